@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -68,6 +69,17 @@ def public_url() -> str:
     if urlsplit(url).path:
         raise InputError("GPULSE_PUBLIC_URL must have no path: gpulse is served from the root of its host")
     return url
+
+
+def trusted_proxies() -> list[IPv4Network | IPv6Network]:
+    entries = (text("GPULSE_TRUSTED_PROXIES") or "").replace(",", " ").split()
+    try:
+        networks = [ip_network(entry) for entry in entries]
+    except ValueError as error:
+        raise InputError(f"GPULSE_TRUSTED_PROXIES takes addresses or networks such as 10.0.0.0/24: {error}") from None
+    if any(network.prefixlen == 0 for network in networks):
+        raise InputError("GPULSE_TRUSTED_PROXIES must not hold every address: name the proxy's own")
+    return networks
 
 
 def duration(name: str, default: timedelta) -> timedelta:

@@ -13,6 +13,7 @@ DEMO = environment.text("GPULSE_DEMO") == "1"
 REDIS_URL = environment.redis_url()
 AGENT_BROKER_URL = environment.agent_broker_url()
 PUBLIC_URL = environment.public_url()
+TRUSTED_PROXIES = environment.trusted_proxies()
 RAW_RETENTION = environment.duration("GPULSE_RAW_RETENTION", timedelta(days=7))
 ROLLUP_RETENTION = environment.duration("GPULSE_ROLLUP_RETENTION", timedelta(days=396))
 SECRET_KEY = environment.secret_key()

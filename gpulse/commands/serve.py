@@ -40,13 +40,17 @@ def announce(url: str, password: str | None) -> None:
 
 
 def serve(listener: socket.socket) -> None:
+    from django.conf import settings
+
+    from core.proxies import behind
     from gpulse.asgi import application
 
     # Once it has shut down, uvicorn raises the signal again. The caller still has its children to stop.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     config = uvicorn.Config(
-        application,
+        behind(settings.TRUSTED_PROXIES, application),
+        proxy_headers=False,  # by default it believes any peer on loopback
         lifespan="on",
         log_config=None,
         access_log=False,
