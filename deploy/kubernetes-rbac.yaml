@@ -37,3 +37,27 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: gpulse
+---
+# Optional, and the only right beyond the namespace: a Node that is deleted retires, and pages nobody.
+# Delete from here on if you may not grant it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpulse-nodes
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpulse-nodes
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpulse-nodes
+subjects:
+  - kind: ServiceAccount
+    name: gpulse
+    namespace: inference  # change it to the account's: `kubectl -n` does not

@@ -12,6 +12,7 @@ from capacity.runs.tasks import waiting_run_ids
 from core.background import Repeater, reconnecting
 from fleet.queue import POLL_SECONDS, ReportQueue
 from gpulse.jobs import JOBS
+from gpulse.pulses import Pulse
 
 WORK_QUEUE = "gpulse.work"  # never the report queue: see fleet/queue.py
 BENCH_QUEUE = "gpulse.bench"
@@ -36,6 +37,7 @@ app.conf.update(
 def _as_task(job: Callable[[], None]) -> Callable[[], None]:
     def run() -> None:
         reconnecting(job)
+        Pulse.TASK_DONE.note()
 
     return run
 
@@ -65,7 +67,13 @@ class TakeReports(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def start(self, worker: Any) -> None:
         assert settings.REDIS_URL is not None
-        self.repeater = Repeater(ReportQueue(settings.REDIS_URL).take_reports, POLL_SECONDS)
+        queue = ReportQueue(settings.REDIS_URL)
+
+        def take_reports() -> None:
+            queue.take_reports()
+            Pulse.REPORTS_TAKEN.note()
+
+        self.repeater = Repeater(take_reports, POLL_SECONDS)
         self.repeater.start()
 
     def stop(self, worker: Any) -> None:

@@ -16,10 +16,12 @@ from core.errors import InputError
 from diagnosis.changes import Form
 from gpulse import environment
 from gpulse.children import follow_parent
+from gpulse.commands.health import health
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 tokens = typer.Typer(rich_markup_mode=None, help="Create and revoke bearer tokens.")
 app.add_typer(tokens, name="token")
+app.command()(health)
 
 Host = Annotated[str, Option(help="The address to listen on. 0.0.0.0 lets other machines' agents in.")]
 Port = Annotated[int, Option(min=1, max=65535)]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from core.errors import InputError
 from gpulse import environment
+from gpulse.pulses import Pulse
 from gpulse.startup import open_database
 
 _WORKER_THREADS = 6
@@ -37,8 +38,11 @@ def worker(queue_names: Sequence[str]) -> None:
 
 def beat() -> None:
     _prepare_celery()
+    from celery.signals import after_task_publish
+
     from gpulse.celery import app
 
+    after_task_publish.connect(lambda **_: Pulse.TASK_SENT.note(), weak=False)
     app.Beat(loglevel="WARNING", quiet=True).run()
 
 
