@@ -8,13 +8,13 @@ from ninja import Query, Router, Status
 from pydantic import BaseModel
 
 from alerts import handling
-from alerts.charts import copy_of
+from alerts.charts import copy_of, zoomed_copy
 from alerts.models import Incident, Severity
 from alerts.payload import IncidentOut
 from alerts.postmortem import postmortem
 from alerts.timeline import Entry, timeline_of
 from core.gate import require
-from core.history.query import History
+from core.history.query import History, Range
 from core.models import Role
 from core.names import Line
 from core.paging import Page, Window
@@ -56,8 +56,10 @@ def get_timeline(request: HttpRequest, id: int, window: Query[Window]) -> Page[E
 
 
 @router.get("/incidents/{int:id}/history", response=History, url_name="incident-history")
-def get_history(request: HttpRequest, id: int) -> History:
-    return copy_of(get_object_or_404(Incident, pk=id))
+def get_history(request: HttpRequest, id: int, query: Query[Range]) -> History:
+    """The incident's own copy. With `start` or `end`, that span of it in more detail."""
+    incident, now = get_object_or_404(Incident, pk=id), timezone.now()
+    return zoomed_copy(incident, *query.span(now), now) if query.start or query.end else copy_of(incident)
 
 
 @router.get("/incidents/{int:id}/postmortem", url_name="postmortem")

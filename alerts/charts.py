@@ -55,6 +55,20 @@ def copy_of(incident: Incident) -> History:
     return History.model_validate(incident.charts or {"start_ms": began_ms, "end_ms": began_ms, "lines": []})
 
 
+def zoomed_copy(incident: Incident, start: datetime, end: datetime, now: datetime) -> History:
+    """The copy's lines over a span, each read again from the history if that still has more of it."""
+    copy = copy_of(incident)
+    fresh = {(line.metric, line.subject): line for line in _read(incident, load_picture(now), start, end)}
+    start_ms, end_ms = to_ms(start), to_ms(end)
+
+    def known(line: Line) -> int:
+        points = zip(line.times_ms, line.values, strict=True)
+        return sum(start_ms <= at <= end_ms and value is not None for at, value in points)
+
+    lines = [max(fresh.get((line.metric, line.subject), line), line, key=known) for line in copy.lines]
+    return History(start_ms=start_ms, end_ms=end_ms, lines=lines, marks=copy.marks)
+
+
 def charts_in(copy: History) -> list[Chart]:
     metrics = {line.metric for line in copy.lines}
     return [chart for chart in CHARTS if chart.metric in metrics]

@@ -178,11 +178,10 @@ def remove_endpoint(request: HttpRequest, name: str) -> Status[None]:
 
 @router.get("/history/endpoints/{path:name}", response=History, url_name="endpoint-history")
 def endpoint_history(request: HttpRequest, name: str, query: Query[Range]) -> History:
-    now = timezone.now()
-    endpoint, start = get_object_or_404(Endpoint, name=name), now - query.range
-    changes = endpoint.changes.filter(at__gte=start)[:_MOST_MARKS]
+    endpoint, (start, end) = get_object_or_404(Endpoint, name=name), query.span(timezone.now())
+    changes = endpoint.changes.filter(at__range=(start, end))[:_MOST_MARKS]
     marks = [Mark(at_ms=to_ms(change.at), kind=change.kind, text=change.summary) for change in changes]
-    return history_of(endpoint, start, now).model_copy(update={"marks": marks})
+    return history_of(endpoint, start, end).model_copy(update={"marks": marks})
 
 
 @router.get("/changes", response=Page[ChangeOut])

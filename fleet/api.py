@@ -15,7 +15,7 @@ from core.paging import Page, Window
 from fleet import exporters
 from fleet.exporter_reports import reading_of
 from fleet.exporters import ExporterSpec
-from fleet.history import history_of
+from fleet.history import history_of, marks_of
 from fleet.models import Event, Gpu, Node
 from fleet.queries import all_gpus, current_nodes
 
@@ -135,8 +135,8 @@ def remove_node(request: HttpRequest, name: str) -> Status[None]:
 
 @router.get("/history/nodes/{name}", response=History, url_name="node-history")
 def node_history(request: HttpRequest, name: str, query: Query[Range]) -> History:
-    now = timezone.now()
-    return history_of(get_object_or_404(Node, name=name), now - query.range, now)
+    node, (start, end) = get_object_or_404(Node, name=name), query.span(timezone.now())
+    return history_of(node, start, end).model_copy(update={"marks": marks_of(node, start, end)})
 
 
 @router.get("/gpus", response=Page[GpuOut])

@@ -2,13 +2,14 @@
 
 from datetime import datetime
 
-from agent.report import Report
+from agent.report import Report, XidEvent
 from core.history import query, store
 from core.models import Sample
-from fleet.models import Node
+from fleet.models import Event, Node
 
 MIB = 2**20
 HOST = "host"
+_MOST_MARKS = 50
 # Field of the report -> the unit in which it is stored as a whole number.
 GPU_FIELDS = {
     "memory_used_bytes": MIB,
@@ -51,3 +52,14 @@ def history_of(node: Node, start: datetime, end: datetime) -> query.History:
         for field, unit in HOST_FIELDS.items()
     ]
     return query.History(start_ms=store.to_ms(start), end_ms=store.to_ms(end), lines=lines)
+
+
+def marks_of(node: Node, start: datetime, end: datetime) -> list[query.Mark]:
+    events = node.events.filter(at__range=(start, end))[:_MOST_MARKS]
+    return [query.Mark(at_ms=store.to_ms(event.at), kind="event", text=_name_of(event)) for event in events]
+
+
+def _name_of(event: Event) -> str:
+    if isinstance(event.details, XidEvent):
+        return event.details.title
+    return "The kernel killed a process for lack of RAM" if event.kind == "oom-kill" else "An engine ended"

@@ -6,6 +6,7 @@ from ninja import NinjaAPI
 from ninja.errors import HttpError, ValidationError
 
 import alerts.api
+import alerts.marks_api
 import alerts.receiver_api
 import alerts.silences_api
 import alerts.tuning_api
@@ -39,6 +40,7 @@ for _router in (
     capacity.what_if.api.router,
     probes.api.router,
     alerts.api.router,
+    alerts.marks_api.router,
     alerts.receiver_api.router,
     alerts.silences_api.router,
     alerts.tuning_api.router,

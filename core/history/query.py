@@ -1,13 +1,16 @@
 """Reads a stretch of a series, thinned to what a chart can show."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 import numpy as np
+from django.conf import settings
+from django.utils import timezone
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from core.durations import Duration
+from core.errors import InputError
 from core.history.codec import Table, decode
 from core.history.store import AT, DAY_MS, RAW, RUN, SEQUENCE, WINDOW_MS, row_of, to_ms
 from core.models import Block, Sample
@@ -40,10 +43,40 @@ class History(BaseModel):
     marks: list[Mark] = []
 
 
+def _in_utc(at: datetime) -> datetime:
+    if not 1970 <= at.year < 3000:
+        raise ValueError("must be between the years 1970 and 2999")
+    return at.astimezone(UTC) if at.tzinfo else at.replace(tzinfo=UTC)
+
+
+Moment = Annotated[datetime, AfterValidator(_in_utc)]
+
+
 class Range(BaseModel):
-    """The query string of a history route: how far back from now."""
+    """The query string of a history route. A time is ISO 8601, in UTC unless it says otherwise, or Unix time."""
 
     range: Annotated[Duration, Field(ge=timedelta(minutes=1))] = timedelta(hours=1)
+    start: Moment | None = Field(None, description="By default, `range` before the end")
+    end: Moment | None = Field(None, description="By default, now")
+
+    def span(self, now: datetime) -> tuple[datetime, datetime]:
+        end = self.end or now
+        start = self.start or end - self.range
+        if start >= end:
+            raise InputError("start must be before end" if self.end else "start must be in the past")
+        return start, end
+
+
+def _begins_in_rollups(series: str, start: datetime, end: datetime) -> bool:
+    """Whether retention has taken the first readings of a span, and left their means."""
+    if start >= timezone.now() - settings.RAW_RETENTION:
+        return False
+    start_ms, end_ms, blocks = to_ms(start), to_ms(end), Block.objects.filter(series=series)
+    oldest_raw_ms = blocks.filter(step_ms=RAW).order_by("start_ms").values_list("start_ms", flat=True).first()
+    until_ms = end_ms if oldest_raw_ms is None else min(end_ms, oldest_raw_ms)
+    days = blocks.filter(step_ms=WINDOW_MS, start_ms__range=(start_ms - DAY_MS, end_ms))
+    windows = (decode(bytes(day.data), {AT}).column(AT) for day in days)
+    return any(((times >= start_ms) & (times < until_ms)).any() for times in windows)
 
 
 class Stretch:
@@ -51,7 +84,8 @@ class Stretch:
 
     def __init__(self, series: str, start: datetime, end: datetime, interval: timedelta) -> None:
         start_ms, end_ms = to_ms(start), to_ms(end)
-        step_ms, block_ms = (RAW, WINDOW_MS) if end - start <= LONGEST_RAW_RANGE else (WINDOW_MS, DAY_MS)
+        is_raw = end - start <= LONGEST_RAW_RANGE and not _begins_in_rollups(series, start, end)
+        step_ms, block_ms = (RAW, WINDOW_MS) if is_raw else (WINDOW_MS, DAY_MS)
         # Points before blocks: one that is packed between the two queries is then read twice, not missed.
         fresh = list(Sample.objects.filter(series=series, at_ms__range=(start_ms, end_ms)))
         blocks = Block.objects.filter(series=series, step_ms=step_ms, start_ms__range=(start_ms - block_ms, end_ms))

@@ -1,0 +1,41 @@
+"""When a node's or an endpoint's incidents opened and resolved, to be drawn across its charts."""
+
+from datetime import datetime
+
+from django.db.models import Q
+from django.http import HttpRequest
+from django.utils import timezone
+from ninja import Query, Router
+
+from alerts.models import Incident
+from core.history.query import Mark, Range
+from core.history.store import to_ms
+from core.paging import Page, Window
+
+router = Router(tags=["incidents"])
+_MOST_INCIDENTS = 50
+
+
+class Subject(Range):
+    node: str | None = None
+    endpoint: str | None = None
+
+
+def incident_marks(subject: Subject, now: datetime) -> list[Mark]:
+    """Of the newest incidents, newest first."""
+    start, end = subject.span(now)
+    named = subject.model_dump(include={"node", "endpoint"}, exclude_none=True)
+    found = Incident.objects.filter(Q(opened_at__range=(start, end)) | Q(resolved_at__range=(start, end)), **named)
+    rows = found.order_by("-opened_at").values_list("opened_at", "resolved_at", "summary")[:_MOST_INCIDENTS]
+    marks = [
+        Mark(at_ms=to_ms(at), kind=kind, text=f"{kind.capitalize()}: {summary}")
+        for opened_at, resolved_at, summary in rows
+        for kind, at in (("opened", opened_at), ("resolved", resolved_at))
+        if at and start <= at <= end
+    ]
+    return sorted(marks, key=lambda mark: -mark.at_ms)
+
+
+@router.get("/incident-marks", response=Page[Mark], url_name="incident-marks")
+def list_marks(request: HttpRequest, subject: Query[Subject], window: Query[Window]) -> Page[Mark]:
+    return window.of(incident_marks(subject, timezone.now()), lambda mark: mark)
