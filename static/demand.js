@@ -1,8 +1,7 @@
 // Draws an endpoint's load, forecast and backtest from the JSON in its page.
+import { CONFIG, colour, layout, local } from "./plots.js";
 
 const demand = JSON.parse(document.getElementById("demand").textContent);
-const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
-const local = (ms) => ms - new Date(ms).getTimezoneOffset() * 60_000;
 const hovertemplate = "%{y:,.3~r}";
 const SHORTEST_FORECAST_DAYS = 28;
 
@@ -33,20 +32,14 @@ function capacity(x) {
 
 function draw(id, traces, xaxis = {}, shapes = []) {
   if (!document.getElementById(id)) return;
-  const axis = { gridcolor: colour("--line"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
-  const layout = {
-    margin: { l: 8, r: 8, t: 8, b: 8 },
-    font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: colour("--muted") },
-    paper_bgcolor: colour("--panel"),
-    plot_bgcolor: colour("--panel"),
-    xaxis: { ...axis, type: "date", nticks: innerWidth < 700 ? 4 : 8, tickangle: 0, ...xaxis },
-    yaxis: { ...axis, rangemode: "tozero", fixedrange: true, nticks: 6 },
+  const look = layout({
+    xaxis: { nticks: innerWidth < 700 ? 4 : 8, ...xaxis },
+    yaxis: { nticks: 6 },
     showlegend: true,
-    legend: { orientation: "h", y: 1, yanchor: "bottom", traceorder: "normal" },
-    hovermode: "x unified",
+    legend: { traceorder: "normal" },
     shapes,
-  };
-  Plotly.react(id, traces, layout, { displayModeBar: false, responsive: true });
+  });
+  Plotly.react(id, traces, look, CONFIG);
 }
 
 function drawPeaks() {
@@ -84,4 +77,4 @@ function drawAll() {
 }
 
 drawAll();
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
+document.addEventListener("themechange", drawAll);

@@ -4,8 +4,19 @@
 export function morph(element, html) {
   const template = document.createElement("template");
   template.innerHTML = html;
+  const focused = element.contains(document.activeElement) ? document.activeElement : null;
+  const purpose = focused && purposeOf(focused);
+  const place = focused && withPurpose(element, purpose).indexOf(focused);
   morphChildren(element, template.content);
+  if (!focused || (focused.isConnected && purposeOf(focused) === purpose)) return;
+  // Elements are matched by position, so a row that came or went above has moved the link that had the focus.
+  const alike = withPurpose(element, purpose);
+  (alike[place] ?? alike[0] ?? element.closest("main")).focus({ preventScroll: true });
 }
+
+const purposeOf = (node) => [node.nodeName, ...["id", "name", "href", "formaction"].map((name) => node.getAttribute(name))].join();
+const withPurpose = (element, purpose) =>
+  [...element.querySelectorAll(purpose.split(",")[0])].filter((node) => purposeOf(node) === purpose);
 
 function morphChildren(parent, wanted) {
   const present = [...parent.childNodes];
@@ -24,7 +35,7 @@ function morphNode(node, wanted) {
   // A button that now does something else must not inherit a click that was meant for the old one.
   if (node.getAttribute("formaction") !== wanted.getAttribute("formaction")) return node.replaceWith(wanted);
   for (const name of node.getAttributeNames()) {
-    if (name !== "open" && !wanted.hasAttribute(name)) node.removeAttribute(name);
+    if (name !== "open" && name !== "tabindex" && !wanted.hasAttribute(name)) node.removeAttribute(name);
   }
   for (const { name, value } of wanted.attributes) {
     if (node.getAttribute(name) !== value) node.setAttribute(name, value);

@@ -43,5 +43,5 @@ def gauge(load: float | None, capacity: float | None) -> str:
     if load is None or not capacity:
         return ""
     share = load / capacity
-    bar = '<span class="gauge {}"><span style="width: {}%"></span></span> {}'
+    bar = '<svg class="gauge {}" aria-hidden="true"><rect width="{}%" height="100%"/></svg> {}'
     return format_html(bar, "over" if share >= 1 else "", round(100 * min(share, 1)), f"{share:.0%}")

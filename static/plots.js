@@ -1,0 +1,25 @@
+// What all Plotly charts share: colours of the theme, axes and local times.
+
+export const CONFIG = { displayModeBar: false, responsive: true, showTips: false };
+export const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
+
+// Plotly knows no time zones, so it is given what a local clock would read.
+export const local = (ms) => new Date(ms - new Date(ms).getTimezoneOffset() * 60_000).toISOString().slice(0, -1);
+export const fromLocal = (text) => new Date(text.includes(":") ? text.replace(" ", "T") : `${text}T00:00`).getTime();
+
+export function layout({ xaxis, yaxis, legend, ...rest }) {
+  const axis = { gridcolor: colour("--line"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
+  return {
+    margin: { l: 8, r: 8, t: 8, b: 8 },
+    font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: colour("--muted") },
+    paper_bgcolor: colour("--panel"),
+    plot_bgcolor: colour("--panel"),
+    xaxis: { ...axis, type: "date", tickangle: 0, ...xaxis },
+    yaxis: { ...axis, rangemode: "tozero", fixedrange: true, ...yaxis },
+    legend: { orientation: "h", y: 1, yanchor: "bottom", ...legend },
+    hovermode: "x unified",
+    // A finger that crosses a chart is scrolling the page.
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+    ...rest,
+  };
+}

@@ -1,0 +1,45 @@
+// The span that a page's charts are zoomed to. It lives in the address, as `start` and `end`.
+
+const SHORTEST_MS = 10_000;
+const LONGEST_MS = 3650 * 86_400_000;
+const iso = (ms) => new Date(ms).toISOString().replace(".000", "");
+
+export function zoomed() {
+  const query = new URLSearchParams(location.search);
+  const [startMs, endMs] = ["start", "end"].map((name) => Date.parse(query.get(name)));
+  return startMs > 0 && startMs < endMs && endMs - startMs <= LONGEST_MS ? { startMs, endMs } : null;
+}
+
+export function withSpan(address, span) {
+  const url = new URL(address, location.href);
+  for (const [name, ms] of [["start", span?.startMs], ["end", span?.endMs]]) {
+    if (span) url.searchParams.set(name, iso(ms));
+    else url.searchParams.delete(name);
+  }
+  return url.href.replaceAll("%3A", ":");
+}
+
+export function zoomTo(span) {
+  const lengthMs = span && Math.min(Math.max(span.endMs - span.startMs, SHORTEST_MS), LONGEST_MS);
+  const startMs = span && Math.round((span.startMs + span.endMs - lengthMs) / 2000) * 1000;
+  const address = withSpan(location.href, span && { startMs, endMs: startMs + Math.floor(lengthMs / 1000) * 1000 });
+  if (address === location.href) return;
+  history.pushState(null, "", address);
+  document.dispatchEvent(new Event("zoom"));
+}
+
+// Each button moves the two ends by a share of the span.
+const MOVES = { Earlier: [-0.5, -0.5], "Zoom in": [0.25, -0.25], "Zoom out": [-0.5, 0.5], Later: [0.5, 0.5] };
+
+export function zoomButtons(shownSpan) {
+  const button = (textContent, onclick) => Object.assign(document.createElement("button"), { type: "button", textContent, onclick });
+  const move = ([start, end]) => {
+    const { startMs, endMs } = zoomed() ?? shownSpan();
+    const moved = { startMs: startMs + start * (endMs - startMs), endMs: endMs + end * (endMs - startMs) };
+    const aheadMs = Math.max(0, moved.endMs - Math.max(endMs, Date.now()));
+    zoomTo({ startMs: moved.startMs - aheadMs, endMs: moved.endMs - aheadMs });
+  };
+  return [...Object.entries(MOVES).map(([name, shares]) => button(name, () => move(shares))), button("Reset", () => zoomTo(null))];
+}
+
+addEventListener("popstate", () => document.dispatchEvent(new Event("zoom")));
