@@ -42,6 +42,7 @@ urlpatterns = [
     path("tune-rule/<name>", rules.tune, name="tune-rule"),
     path("alert-settings", rules.save_settings, name="alert-settings"),
     path("", include("dashboard.demand")),
+    path("", include("dashboard.tour")),
     path("diagnose", diagnose.page, name="diagnose"),
     path("fit", fit.page, name="fit"),
     path("ledger", ledgers.page, name="ledger"),

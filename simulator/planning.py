@@ -1,11 +1,14 @@
 """Gives the demo what capacity planning needs, by the routes that a user would take: prices, weeks of load, sweeps."""
 
+import time
+
 import httpx
 
 from simulator.scenes import Demo
 from simulator.sweeps import sweep_file
 
 _SWEPT = ("chat", "code")
+_RUN = {"label": "baseline", "num_prompts": 30, "request_rate": 3, "input_len": 256, "output_len": 32}
 _PRICES = {"H100": 2.99, "L40S": 1.1, "A10G": 0.75, "A40*": 0.4, "RTX": 0.35, "*": 0.8}
 
 
@@ -19,3 +22,11 @@ def fill_in(api: httpx.Client, demo: Demo) -> None:
         if name in _SWEPT:
             where = {"endpoint": name, "replicas": str(len(servers))}
             api.post("/benchmarks/upload", params=where, content=sweep_file(story, servers[0])).raise_for_status()
+    _run_a_benchmark(api)
+
+
+def _run_a_benchmark(api: httpx.Client) -> None:
+    """Once the endpoint has been probed, since a run asks for the model that probes use."""
+    while api.get("/endpoints/support").raise_for_status().json()["state"] != "serving":
+        time.sleep(1)
+    api.post("/benchmarks", json={"endpoint": "support", **_RUN}).raise_for_status()

@@ -103,7 +103,7 @@ class Demo:
             replicas.append({"url": server.url, "node": node.name})
         where = {"replicas": replicas} if len(replicas) > 1 else replicas[0]
         labels = {"simulated": "true", "team": self.stories[name].team}
-        self.endpoints.append({"name": name, "labels": labels, **where, **_TIMING})
+        self.endpoints.append({"name": name, "labels": labels, "allow_benchmarks": True, **where, **_TIMING})
         return launch
 
     def advance(self, elapsed_seconds: float, now: float) -> None:
