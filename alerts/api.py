@@ -5,7 +5,6 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from django.utils import timezone
 from ninja import Query, Router, Status
-from pydantic import BaseModel
 
 from alerts import handling
 from alerts.charts import copy_of, zoomed_copy
@@ -14,15 +13,18 @@ from alerts.payload import IncidentOut
 from alerts.postmortem import postmortem
 from alerts.timeline import Entry, timeline_of
 from core.gate import require
+from core.history.choice import Choice
 from core.history.query import History, Range
+from core.label_filter import LabelFilter
 from core.models import Role
 from core.names import Line
 from core.paging import Page, Window
+from core.record_sheet import fields_of, records_csv
 
 router = Router(tags=["alerts"])
 
 
-class IncidentFilter(BaseModel):
+class IncidentFilter(LabelFilter):
     state: Literal["open", "resolved"] | None = None
     rule: Line | None = None
     endpoint: Line | None = None
@@ -35,6 +37,8 @@ class IncidentFilter(BaseModel):
 
     def incidents(self) -> QuerySet[Incident]:
         rows = Incident.objects.filter(**self.subject).defer("charts")
+        if self.label:  # compared here, since each database reads an odd key in a JSON path in its own way
+            rows = rows.filter(pk__in=[pk for pk, labels in rows.values_list("pk", "labels") if self.fits(labels)])
         if self.min_severity:
             rows = rows.filter(severity__in=Severity.values[Severity(self.min_severity).rank :])
         return rows if self.state is None else rows.filter(resolved_at__isnull=self.state == "open")
@@ -43,6 +47,12 @@ class IncidentFilter(BaseModel):
 @router.get("/incidents", response=Page[IncidentOut])
 def list_incidents(request: HttpRequest, window: Query[Window], wanted: Query[IncidentFilter]) -> Page[IncidentOut]:
     return window.of_rows(wanted.incidents(), IncidentOut.model_validate)
+
+
+@router.get("/incidents.csv", url_name="incidents-csv")
+def incidents_as_csv(request: HttpRequest, wanted: Query[IncidentFilter]) -> HttpResponse:
+    fields = fields_of(IncidentOut, without=("log_lines",))
+    return records_csv("incidents", fields, map(IncidentOut.model_validate, wanted.incidents().iterator()))
 
 
 @router.get("/incidents/{int:id}", response=IncidentOut)
@@ -55,11 +65,11 @@ def get_timeline(request: HttpRequest, id: int, window: Query[Window]) -> Page[E
     return window.of(timeline_of(get_object_or_404(Incident, pk=id)), lambda entry: entry)
 
 
-@router.get("/incidents/{int:id}/history", response=History, url_name="incident-history")
-def get_history(request: HttpRequest, id: int, query: Query[Range]) -> History:
+@router.get("/incidents/{int:id}/history", response=History, url_name="incident-history", tags=["history"])
+def get_history(request: HttpRequest, id: int, query: Query[Range], choice: Query[Choice]) -> History:
     """The incident's own copy. With `start` or `end`, that span of it in more detail."""
     incident, now = get_object_or_404(Incident, pk=id), timezone.now()
-    return zoomed_copy(incident, *query.span(now), now) if query.start or query.end else copy_of(incident)
+    return choice.of(zoomed_copy(incident, *query.span(now), now) if query.start or query.end else copy_of(incident))
 
 
 @router.get("/incidents/{int:id}/postmortem", url_name="postmortem")

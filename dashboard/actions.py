@@ -17,11 +17,8 @@ from core.errors import InputError
 from core.gate import needs
 from core.models import Role
 from dashboard.endpoint_form import KINDS, EndpointForm
-from endpoints.discovery import discoveries
 from endpoints.models import Endpoint
-from endpoints.picture import load_picture
-from endpoints.register import Change, create_endpoint, free_name, update_endpoint
-from endpoints.spec import EndpointSpec
+from endpoints.register import Change, create_endpoint, update_endpoint, watch_discovery
 from fleet import enrolment, inventory
 from fleet.models import Node
 from probes.api import run_trial
@@ -59,12 +56,10 @@ def remove_endpoint(request: HttpRequest, name: str) -> HttpResponse:
 @require_POST
 @needs(Role.OPERATOR)
 def watch_engine(request: HttpRequest, id: int) -> HttpResponse:
-    found = next((d for d in discoveries(load_picture(timezone.now())) if d.engine.pk == id and d.url), None)
-    if found is None:
+    if (endpoint := watch_discovery(id)) is None:
         messages.warning(request, "That server has stopped, or is already watched.")
         return redirect("overview")
-    spec = EndpointSpec(name=free_name(found.name), url=found.url, node=found.engine.node.name)
-    return redirect("endpoint", create_endpoint(spec).name)
+    return redirect("endpoint", endpoint.name)
 
 
 @never_cache

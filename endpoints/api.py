@@ -1,22 +1,29 @@
 from datetime import datetime
 from typing import Any
 
-from django.http import Http404, HttpRequest
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from django.utils import timezone
 from ninja import Query, Router, Status
 from pydantic import BaseModel
 
+from clients.generation import Generation
+from clients.platforms.base import Queue
 from core.gate import require
+from core.history.choice import Choice
 from core.history.query import History, Mark, Range
 from core.history.store import to_ms
+from core.label_filter import LabelFilter
 from core.models import Role
+from core.names import Line
 from core.paging import Page, Window
+from core.record_sheet import fields_of, records_csv
 from endpoints.discovery import Discovery, discoveries
 from endpoints.history import history_of
 from endpoints.models import Change, Endpoint, State
 from endpoints.picture import EndpointView, ReplicaView, load_picture
-from endpoints.register import create_endpoint, update_endpoint
+from endpoints.register import create_endpoint, update_endpoint, watch_discovery
 from endpoints.spec import EndpointSpec
 
 router = Router(tags=["endpoints"])
@@ -36,6 +43,10 @@ class ReplicaOut(BaseModel):
     image: str | None
     launch: str | None
     ranks: list[str]
+    running: float | None
+    waiting: float | None
+    kv_usage_percent: float | None
+    tokens_per_second: float | None
 
 
 class EndpointOut(BaseModel):
@@ -55,6 +66,8 @@ class EndpointOut(BaseModel):
     labels: dict[str, str]
     platform: str | None
     notes: list[str]
+    platform_read_at: datetime | None
+    queue: Queue | None  # a serverless platform's own counts
     gateway: ReplicaOut | None
     replicas: list[ReplicaOut]
     has_api_key: bool
@@ -70,7 +83,43 @@ class ChangeOut(BaseModel):
     summary: str
 
 
+class ProbeOut(Generation):
+    at: datetime
+    endpoint: str
+    replica: str
+
+
+class EndpointFilter(LabelFilter):
+    state: State | None = None
+    node: Line | None = None
+
+    def endpoints(self) -> list[EndpointView]:
+        return [
+            view
+            for view in load_picture(timezone.now()).endpoints
+            if self.fits(view.row.spec.labels)
+            and self.state in (None, view.row.state)
+            and self.node
+            in (
+                None,
+                *(replica.node.name for replica in view.replicas if replica.node),
+                *(gpu.node.name for gpu in view.gpus),
+            )
+        ]
+
+
+class ChangeFilter(LabelFilter):
+    endpoint: Line | None = None
+
+    def changes(self) -> QuerySet[Change]:
+        rows = Change.objects.select_related("endpoint")
+        if self.label:
+            rows = rows.filter(endpoint__in=[one.pk for one in Endpoint.objects.all() if self.fits(one.spec.labels)])
+        return rows.filter(endpoint__name=self.endpoint) if self.endpoint else rows
+
+
 class DiscoveryOut(BaseModel):
+    id: int
     name: str
     url: str | None
     node: str
@@ -82,6 +131,7 @@ class DiscoveryOut(BaseModel):
 
 def _describe_replica(replica: ReplicaView) -> ReplicaOut:
     seen, instance = replica.observation, replica.instance
+    metrics = seen.current_metrics
     return ReplicaOut(
         name=instance.key if instance else replica.row.url,
         url=replica.row.url or None,
@@ -95,6 +145,10 @@ def _describe_replica(replica: ReplicaView) -> ReplicaOut:
         image=instance.image if instance else None,
         launch=instance.launch if instance else None,
         ranks=[member.name for member in instance.members] if instance else [],
+        running=metrics.total("running") if metrics else None,
+        waiting=metrics.total("waiting") if metrics else None,
+        kv_usage_percent=100 * metrics.kv_usage if metrics and metrics.kv_usage is not None else None,
+        tokens_per_second=seen.tokens_per_second if metrics else None,
     )
 
 
@@ -118,6 +172,8 @@ def _describe(view: EndpointView) -> EndpointOut:
         replicas=[_describe_replica(replica) for replica in view.replicas],
         platform=row.spec.platform_name,
         notes=snapshot.notes if snapshot else [],
+        platform_read_at=row.platform.read_at,
+        queue=snapshot.queue if snapshot else None,
         gateway=_describe_replica(view.gateway) if view.gateway else None,
         has_api_key=bool(credentials.api_key),
         has_platform_key=bool(credentials.platform),
@@ -129,6 +185,7 @@ def _describe(view: EndpointView) -> EndpointOut:
 def _describe_discovery(found: Discovery) -> DiscoveryOut:
     details = found.engine.details
     return DiscoveryOut(
+        id=found.engine.pk,
         name=found.name,
         url=found.url,
         node=found.engine.node.name,
@@ -139,16 +196,43 @@ def _describe_discovery(found: Discovery) -> DiscoveryOut:
     )
 
 
-def _named(name: str) -> EndpointOut:
+def _describe_change(change: Change) -> ChangeOut:
+    return ChangeOut(at=change.at, endpoint=change.endpoint.name, kind=change.kind, summary=change.summary)
+
+
+def _view_of(name: str) -> EndpointView:
     for view in load_picture(timezone.now()).endpoints:
         if view.row.name == name:
-            return _describe(view)
+            return view
     raise Http404
 
 
+def _named(name: str) -> EndpointOut:
+    return _describe(_view_of(name))
+
+
 @router.get("/endpoints", response=Page[EndpointOut])
-def list_endpoints(request: HttpRequest, window: Query[Window]) -> Page[EndpointOut]:
-    return window.of(load_picture(timezone.now()).endpoints, _describe)
+def list_endpoints(request: HttpRequest, window: Query[Window], wanted: Query[EndpointFilter]) -> Page[EndpointOut]:
+    return window.of(wanted.endpoints(), _describe)
+
+
+@router.get("/endpoints.csv", url_name="endpoints-csv")
+def endpoints_as_csv(request: HttpRequest, wanted: Query[EndpointFilter]) -> HttpResponse:
+    fields = fields_of(EndpointOut, without=("gateway", "replicas", "queue", "settings"))
+    return records_csv("endpoints", fields, map(_describe, wanted.endpoints()))
+
+
+@router.get("/probes", response=Page[ProbeOut])
+def list_probes(request: HttpRequest, window: Query[Window], endpoint: Line | None = None) -> Page[ProbeOut]:
+    """The last 30 of each replica, the newest first."""
+    views = [_view_of(endpoint)] if endpoint else load_picture(timezone.now()).endpoints
+    probes = [
+        ProbeOut(at=probe.at, endpoint=view.row.name, replica=replica.row.key, **dict(probe.result))
+        for view in views
+        for replica in filter(None, [view.gateway, *view.replicas])
+        for probe in replica.observation.probes
+    ]
+    return window.of(sorted(probes, key=lambda probe: probe.at, reverse=True), lambda probe: probe)
 
 
 @router.post("/endpoints", response={201: EndpointOut})
@@ -176,22 +260,33 @@ def remove_endpoint(request: HttpRequest, name: str) -> Status[None]:
     return Status(204, None)
 
 
-@router.get("/history/endpoints/{path:name}", response=History, url_name="endpoint-history")
-def endpoint_history(request: HttpRequest, name: str, query: Query[Range]) -> History:
+@router.get("/history/endpoints/{path:name}", response=History, url_name="endpoint-history", tags=["history"])
+def endpoint_history(request: HttpRequest, name: str, query: Query[Range], choice: Query[Choice]) -> History:
     endpoint, (start, end) = get_object_or_404(Endpoint, name=name), query.span(timezone.now())
     changes = endpoint.changes.filter(at__range=(start, end))[:_MOST_MARKS]
     marks = [Mark(at_ms=to_ms(change.at), kind=change.kind, text=change.summary) for change in changes]
-    return history_of(endpoint, start, end).model_copy(update={"marks": marks})
+    return choice.of(history_of(endpoint, start, end)).model_copy(update={"marks": marks})
 
 
 @router.get("/changes", response=Page[ChangeOut])
-def list_changes(request: HttpRequest, window: Query[Window], endpoint: str | None = None) -> Page[ChangeOut]:
-    changes = Change.objects.select_related("endpoint").filter(**{"endpoint__name": endpoint} if endpoint else {})
-    return window.of_rows(
-        changes, lambda one: ChangeOut(at=one.at, endpoint=one.endpoint.name, kind=one.kind, summary=one.summary)
-    )
+def list_changes(request: HttpRequest, window: Query[Window], wanted: Query[ChangeFilter]) -> Page[ChangeOut]:
+    return window.of_rows(wanted.changes(), _describe_change)
+
+
+@router.get("/changes.csv", url_name="changes-csv")
+def changes_as_csv(request: HttpRequest, wanted: Query[ChangeFilter]) -> HttpResponse:
+    return records_csv("changes", fields_of(ChangeOut), map(_describe_change, wanted.changes().iterator()))
 
 
 @router.get("/discoveries", response=Page[DiscoveryOut])
 def list_discoveries(request: HttpRequest, window: Query[Window]) -> Page[DiscoveryOut]:
     return window.of(discoveries(load_picture(timezone.now())), _describe_discovery)
+
+
+@router.post("/discoveries/{int:id}/watch", response={201: EndpointOut})
+def watch(request: HttpRequest, id: int) -> Status[EndpointOut]:
+    """404 if that server has stopped, is already watched, or has no `url`."""
+    require(request, Role.OPERATOR)
+    if (endpoint := watch_discovery(id)) is None:
+        raise Http404
+    return Status(201, _named(endpoint.name))

@@ -11,7 +11,9 @@ from pydantic import ValidationError
 from clients.addresses import host_and_port
 from core.errors import InputError, explain
 from endpoints.credentials import Credentials
+from endpoints.discovery import discoveries
 from endpoints.models import Endpoint
+from endpoints.picture import load_picture
 from endpoints.replicas import synchronise
 from endpoints.spec import EndpointSpec
 
@@ -45,11 +47,11 @@ def update_endpoint(endpoint: Endpoint, spec: EndpointSpec, *, from_file: bool =
     return Change.UPDATED if credentials == had_kept else Change.KEY_DROPPED
 
 
-def save_endpoint(spec: EndpointSpec) -> Change:
-    """For a fleet file."""
+def save_endpoint(spec: EndpointSpec, *, from_file: bool = True) -> Change:
+    """For a fleet file. One that was sent to the API is not `from_file`."""
     if endpoint := Endpoint.objects.filter(name=spec.name).first():
-        return update_endpoint(endpoint, spec, from_file=True)
-    create_endpoint(spec, from_file=True)
+        return update_endpoint(endpoint, spec, from_file=from_file)
+    create_endpoint(spec, from_file=from_file)
     return Change.CREATED
 
 
@@ -57,9 +59,11 @@ def credentials_for(spec: EndpointSpec, stored: Endpoint | None, *, from_file: b
     """Those that these settings may use. Only a fleet file may name a file on the server."""
     earlier = stored.spec if stored else None
     if any(getattr(part, "ca_file", None) for part in (spec, spec.platform)):
-        raise InputError("ca_file is taken only from a fleet file; give the certificate itself as ca")
+        raise InputError(
+            "ca_file is taken only from a fleet file, by `gpulse apply`; give the certificate itself as ca"
+        )
     if not from_file and _kubeconfig(spec) not in (None, _kubeconfig(earlier)):
-        raise InputError("a kubeconfig is taken only from a fleet file; give api_url, token and ca")
+        raise InputError("a kubeconfig is taken only from a fleet file, by `gpulse apply`; give api_url, token and ca")
     kept = stored.credentials.carried_over(stored.spec, spec) if stored else Credentials()
     return kept.overridden_by(spec)
 
@@ -77,6 +81,14 @@ def watch(url: str) -> Endpoint:
         return existing
     host, port = host_and_port(spec.url)
     return create_endpoint(spec.model_copy(update={"name": free_name(f"{host}-{port}")}))
+
+
+def watch_discovery(engine_id: int) -> Endpoint | None:
+    """None if that server has stopped, is already watched, or cannot be reached."""
+    found = next((d for d in discoveries(load_picture(timezone.now())) if d.engine.pk == engine_id and d.url), None)
+    if found is None:
+        return None
+    return create_endpoint(EndpointSpec(name=free_name(found.name), url=found.url, node=found.engine.node.name))
 
 
 def free_name(wish: str) -> str:

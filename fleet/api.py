@@ -1,25 +1,67 @@
 from datetime import datetime
 from typing import Any
 
-from django.http import HttpRequest
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from django.utils import timezone
 from ninja import Query, Router, Status
 from pydantic import BaseModel
 
 from agent import report as schema
+from core.errors import InputError
 from core.gate import require
+from core.history.choice import Choice
 from core.history.query import History, Range
+from core.label_filter import LabelFilter
 from core.models import Role
+from core.names import Line
 from core.paging import Page, Window
-from fleet import exporters
+from core.record_sheet import fields_of, records_csv
+from fleet import enrolment, exporters, inventory
 from fleet.exporter_reports import reading_of
 from fleet.exporters import ExporterSpec
 from fleet.history import history_of, marks_of
 from fleet.models import Event, Gpu, Node
-from fleet.queries import all_gpus, current_nodes
+from fleet.queries import current_nodes
 
 router = Router(tags=["fleet"])
+
+
+class TakeoverOut(BaseModel):
+    """Another machine has asked for this node's name."""
+
+    request: str
+    address: str | None
+    asked_at: datetime | None
+    approved: bool
+
+
+class Approval(BaseModel):
+    request: Line  # so that one which has arrived since is not approved unseen
+
+
+class Forgotten(BaseModel):
+    forgotten: int
+
+
+class NodeFilter(LabelFilter):
+    node: Line | None = None
+
+    def nodes(self) -> list[Node]:
+        return [node for node in current_nodes() if self.node in (None, node.name) and self.fits(node.labels)]
+
+    def gpus(self) -> list[Gpu]:
+        return [gpu for node in self.nodes() for gpu in node.gpus.all()]
+
+
+class EventFilter(NodeFilter):
+    kind: Line | None = None
+
+    def events(self) -> QuerySet[Event]:
+        given = {"node__name": self.node, "kind": self.kind}
+        rows = Event.objects.select_related("node").filter(**{name: value for name, value in given.items() if value})
+        return rows.filter(node__in=[n.pk for n in Node.objects.all() if self.fits(n.labels)]) if self.label else rows
 
 
 class NodeOut(BaseModel):
@@ -29,6 +71,7 @@ class NodeOut(BaseModel):
     driver_status: str | None
     last_seen: datetime | None
     live: bool
+    paused_until: datetime | None  # set while its agent has let go of the driver
     retired: bool  # it is then left out of lists
     labels: dict[str, str]
     transport: str | None
@@ -39,6 +82,8 @@ class NodeOut(BaseModel):
     contested_gpus: dict[str, str]
     dcgm: str | None  # the exporter that it is read from
     dcgm_problem: str | None
+    clock_error_seconds: float  # how far its clock is ahead of the server's
+    takeover: TakeoverOut | None
 
 
 class ExporterOut(BaseModel):
@@ -71,6 +116,7 @@ def describe_node(node: Node) -> NodeOut:
         driver_status=report.driver.status if report else None,
         last_seen=node.last_seen,
         live=node.is_live(timezone.now()),
+        paused_until=node.paused_until,
         retired=node.is_retired,
         labels=node.labels,
         transport=node.transport or None,
@@ -81,6 +127,17 @@ def describe_node(node: Node) -> NodeOut:
         contested_gpus=node.contested_gpus,
         dcgm=node.exporter_url or None,
         dcgm_problem=node.scrape_detail or None,
+        clock_error_seconds=node.clock_error.total_seconds(),
+        takeover=_describe_takeover(node) if node.rival_digest else None,
+    )
+
+
+def _describe_takeover(node: Node) -> TakeoverOut:
+    return TakeoverOut(
+        request=node.rival_digest,
+        address=node.rival_address or None,
+        asked_at=node.rival_asked_at,
+        approved=node.rival_approved,
     )
 
 
@@ -95,8 +152,14 @@ def describe_event(event: Event) -> EventOut:
 
 
 @router.get("/nodes", response=Page[NodeOut])
-def list_nodes(request: HttpRequest, window: Query[Window]) -> Page[NodeOut]:
-    return window.of(current_nodes(), describe_node)
+def list_nodes(request: HttpRequest, window: Query[Window], wanted: Query[NodeFilter]) -> Page[NodeOut]:
+    return window.of(wanted.nodes(), describe_node)
+
+
+@router.get("/nodes.csv", url_name="nodes-csv")
+def nodes_as_csv(request: HttpRequest, wanted: Query[NodeFilter]) -> HttpResponse:
+    fields = fields_of(NodeOut, without=("host", "engines", "takeover"))
+    return records_csv("nodes", fields, map(describe_node, wanted.nodes()))
 
 
 @router.post("/nodes", response={201: NodeOut})
@@ -122,6 +185,7 @@ def get_node(request: HttpRequest, name: str) -> NodeOut:
 def change_node(request: HttpRequest, name: str, spec: ExporterSpec) -> NodeOut:
     require(request, Role.ADMIN)
     node = get_object_or_404(Node, name=name)
+    exporters.refuse_twin(spec, node)
     exporters.save(node, spec)
     return describe_node(node)
 
@@ -133,17 +197,44 @@ def remove_node(request: HttpRequest, name: str) -> Status[None]:
     return Status(204, None)
 
 
-@router.get("/history/nodes/{name}", response=History, url_name="node-history")
-def node_history(request: HttpRequest, name: str, query: Query[Range]) -> History:
+@router.post("/nodes/{name}/takeover", response=NodeOut)
+def approve_takeover(request: HttpRequest, name: str, approval: Approval) -> NodeOut:
+    """Gives the name to the machine that asked for it. `request` is the one in the node's `takeover`."""
+    require(request, Role.ADMIN)
+    if not enrolment.approve_takeover(get_object_or_404(Node, name=name), approval.request):
+        raise InputError("that request is not the one that is waiting; read the node's takeover again")
+    return describe_node(get_object_or_404(Node, name=name))
+
+
+@router.delete("/nodes/{name}/missing-gpus", response=Forgotten)
+def forget_missing_gpus(request: HttpRequest, name: str) -> Forgotten:
+    """For cards that were taken out on purpose."""
+    require(request, Role.OPERATOR)
+    return Forgotten(forgotten=inventory.forget_missing_gpus(get_object_or_404(Node, name=name)))
+
+
+@router.get("/history/nodes/{name}", response=History, url_name="node-history", tags=["history"])
+def node_history(request: HttpRequest, name: str, query: Query[Range], choice: Query[Choice]) -> History:
     node, (start, end) = get_object_or_404(Node, name=name), query.span(timezone.now())
-    return history_of(node, start, end).model_copy(update={"marks": marks_of(node, start, end)})
+    return choice.of(history_of(node, start, end)).model_copy(update={"marks": marks_of(node, start, end)})
 
 
 @router.get("/gpus", response=Page[GpuOut])
-def list_gpus(request: HttpRequest, window: Query[Window]) -> Page[GpuOut]:
-    return window.of(all_gpus(), describe_gpu)
+def list_gpus(request: HttpRequest, window: Query[Window], wanted: Query[NodeFilter]) -> Page[GpuOut]:
+    return window.of(wanted.gpus(), describe_gpu)
+
+
+@router.get("/gpus.csv", url_name="gpus-csv")
+def gpus_as_csv(request: HttpRequest, wanted: Query[NodeFilter]) -> HttpResponse:
+    fields = fields_of(GpuOut, without=("node", "nvlinks", "mig_devices", "processes", "allocations"))
+    return records_csv("gpus", ["node", *fields], map(describe_gpu, wanted.gpus()))
 
 
 @router.get("/events", response=Page[EventOut])
-def list_events(request: HttpRequest, window: Query[Window]) -> Page[EventOut]:
-    return window.of_rows(Event.objects.select_related("node"), describe_event)
+def list_events(request: HttpRequest, window: Query[Window], wanted: Query[EventFilter]) -> Page[EventOut]:
+    return window.of_rows(wanted.events(), describe_event)
+
+
+@router.get("/events.csv", url_name="events-csv")
+def events_as_csv(request: HttpRequest, wanted: Query[EventFilter]) -> HttpResponse:
+    return records_csv("events", fields_of(EventOut), map(describe_event, wanted.events().iterator()))

@@ -13,7 +13,7 @@ from pydantic import AfterValidator
 from agent.report import NODE_NAME_PATTERN
 from clients.addresses import base_url, host_and_port
 from clients.dcgm import ExporterPage, ScrapeFailed, scrape
-from core.durations import Duration
+from core.durations import Duration, format_duration, parse_duration
 from core.errors import InputError
 from core.stored_settings import Strict
 from fleet.models import Node, Transport
@@ -43,7 +43,7 @@ def _address(text: str) -> str:
 def _interval(value: timedelta) -> timedelta:
     if not timedelta(seconds=1) <= value <= LONGEST_INTERVAL:
         raise ValueError("must be from 1s to 1h")
-    return value
+    return parse_duration(format_duration(value))  # as exact as an export can write it
 
 
 class ExporterSpec(Strict):
@@ -63,10 +63,14 @@ def read_now(spec: ExporterSpec) -> ExporterPage:
         raise InputError(f"{spec.dcgm} cannot be read: {failure.detail}") from None
 
 
+def refuse_twin(spec: ExporterSpec, node: Node | None = None) -> None:
+    if twin := Node.objects.filter(exporter_url=spec.dcgm).exclude(pk=node.pk if node else None).first():
+        raise NodeExists(f"that exporter is already read, as {twin.name}")
+
+
 def add(spec: ExporterSpec) -> Node:
     """For someone who waits for the answer: without a name, the page is read at once to learn it."""
-    if twin := Node.objects.filter(exporter_url=spec.dcgm).first():
-        raise NodeExists(f"that exporter is already read, as {twin.name}")
+    refuse_twin(spec)
     name = spec.name or read_now(spec).hostname or ""
     if not is_node_name(name):
         raise InputError("the page has no usable hostname label, so give the node a name")

@@ -2,7 +2,6 @@
 
 from django.core.exceptions import PermissionDenied, RequestDataTooBig
 from django.http import Http404, HttpRequest, JsonResponse
-from ninja import NinjaAPI
 from ninja.errors import HttpError, ValidationError
 
 import alerts.api
@@ -15,23 +14,32 @@ import capacity.demand.api
 import capacity.runs.api
 import capacity.supply.api
 import capacity.what_if.api
+import core.accounts_api
+import core.audit_api
 import dashboard.comeback
 import dashboard.compatibility
 import dashboard.diagnose
 import dashboard.fit
+import dashboard.history_sheet
 import dashboard.ledgers
+import dashboard.status
 import dashboard.supply.placement
 import endpoints.api
 import endpoints.past_api
 import fleet.api
+import fleet.keys_api
+import inventory.api
 import probes.api
 from capacity.runs.target import Refused
 from core.errors import InputError, explain
+from core.throttle import Throttled
+from core.users import UserConflict
 from endpoints.register import NameInUse
 from fleet.exporters import NodeExists
+from gpulse.api_schema import DescribedApi
 
-# core.gate signs every request in. Ninja's documentation page is off because it loads scripts from a CDN.
-api = NinjaAPI(title="gpulse", version="1", urls_namespace="api", docs_url=None)
+# core.gate signs every request in, and dashboard.api_docs is the documentation page.
+api = DescribedApi(title="gpulse", version="1", urls_namespace="api", docs_url=None)
 for _router in (
     fleet.api.router,
     endpoints.api.router,
@@ -53,12 +61,20 @@ for _router in (
     dashboard.fit.router,
     dashboard.ledgers.router,
     dashboard.comeback.router,
+    core.accounts_api.router,
+    fleet.keys_api.router,
+    core.audit_api.router,
+    dashboard.history_sheet.router,
+    dashboard.status.router,
+    inventory.api.router,
 ):
     api.add_router("", _router)
 
 _STATUS: dict[type[Exception], int] = {
     NameInUse: 409,
     NodeExists: 409,
+    UserConflict: 409,
+    Throttled: 429,
     Refused: 409,
     InputError: 400,
     PermissionDenied: 403,

@@ -3,7 +3,6 @@
 import io
 import logging
 import sys
-from enum import StrEnum
 from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Annotated
@@ -16,11 +15,18 @@ from core.errors import InputError
 from diagnosis.changes import Form
 from gpulse import environment
 from gpulse.children import follow_parent
+from gpulse.commands import audit_log, node_keys, tokens, users
+from gpulse.commands import fleet_flags
 from gpulse.commands.health import health
+from gpulse.commands.pause import agents
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-tokens = typer.Typer(rich_markup_mode=None, help="Create and revoke bearer tokens.")
-app.add_typer(tokens, name="token")
+app.add_typer(tokens.app, name="token")
+app.add_typer(users.app, name="user")
+app.add_typer(node_keys.app, name="node")
+app.command()(audit_log.audit)
+app.add_typer(fleet_flags.commands)
+app.add_typer(agents, name="agent")
 app.command()(health)
 
 Host = Annotated[str, Option(help="The address to listen on. 0.0.0.0 lets other machines' agents in.")]
@@ -51,13 +57,6 @@ LaunchFile = Annotated[
     Option("--launch", metavar="FILE", help="A script, manifest, Ray Serve or vLLM config, or RunPod variables."),
 ]
 EngineFlags = Annotated[list[str] | None, Argument(metavar="[-- ENGINE FLAGS]", help="They win over --launch.")]
-
-
-class RoleName(StrEnum):
-    AGENT = "agent"
-    VIEWER = "viewer"
-    OPERATOR = "operator"
-    ADMIN = "admin"
 
 
 def _print_version(asked: bool) -> None:
@@ -124,8 +123,9 @@ def beat() -> None:
     roles.beat()
 
 
-@app.command()
+@agents.callback(invoke_without_command=True)
 def agent(
+    context: typer.Context,
     server: Annotated[str | None, Option(metavar="URL", help="The gpulse server.")] = None,
     token: Annotated[str | None, Option(envvar="GPULSE_TOKEN", help="An agent token, needed to enrol.")] = None,
     broker: Annotated[
@@ -151,6 +151,8 @@ def agent(
     once: Annotated[bool, Option("--once", help="Print one report as JSON; needs no server.")] = False,
 ) -> None:
     """Report this machine's GPUs and engines."""
+    if context.invoked_subcommand:
+        return
     from agent.extras import Extras, parse_labels
     from agent.run import AgentOptions, report_once, run_agent
     from core.durations import parse_duration
@@ -289,32 +291,9 @@ def silence(
     command.run(duration, names, labels or [], comment, everything=everything, end=end, server=server)
 
 
-@tokens.command("create")
-def create_token(
-    name: Annotated[str, Argument(help="What it is for.")],
-    role: Annotated[RoleName, Option()],
-    replace_nodes: Annotated[bool, Option("--replace-nodes", help="It may take over a node's name unasked.")] = False,
-    demo: InDemo = False,
-) -> None:
-    """Print a new token. It cannot be shown again."""
-    from gpulse.commands import manage
-
-    if demo:
-        environment.enter_demo()
-    manage.create_token(name, role, replace_nodes)
-
-
-@tokens.command("revoke")
-def revoke_token(name: str) -> None:
-    """Revoke every token of this name. Nodes that enrolled with one keep their own keys."""
-    from gpulse.commands import manage
-
-    manage.revoke_token(name)
-
-
 @app.command()
 def reset_password() -> None:
-    """Print a new password for the admin account."""
+    """Print a new password for the account `admin`, and make it an enabled admin again."""
     from gpulse.commands import manage
 
     manage.reset_password()

@@ -14,6 +14,8 @@ REDIS_URL = environment.redis_url()
 AGENT_BROKER_URL = environment.agent_broker_url()
 PUBLIC_URL = environment.public_url()
 TRUSTED_PROXIES = environment.trusted_proxies()
+SSO = environment.sso()
+AUDIT_RETENTION = environment.duration("GPULSE_AUDIT_RETENTION", timedelta(days=396))
 RAW_RETENTION = environment.duration("GPULSE_RAW_RETENTION", timedelta(days=7))
 ROLLUP_RETENTION = environment.duration("GPULSE_ROLLUP_RETENTION", timedelta(days=396))
 SECRET_KEY = environment.secret_key()
@@ -47,9 +49,11 @@ INSTALLED_APPS = [
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "core.content_policy.ContentPolicyMiddleware",
+    "core.no_nul.NoNulMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "core.audit_trail.AuditMiddleware",
     "core.gate.GateMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
@@ -81,7 +85,8 @@ CHANNEL_LAYERS: dict[str, Any] = {
 _package = Path(__file__).parent
 _assets = _package if (_package / "templates").is_dir() else _package.parent
 _plotly = find_spec("plotly")  # found, not imported: only its script is used
-assert _plotly and _plotly.origin
+_ninja = find_spec("ninja")
+assert _plotly and _plotly.origin and _ninja and _ninja.origin
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",
@@ -94,7 +99,11 @@ TEMPLATES = [
     }
 ]
 STATIC_URL = "/static/"
-STATICFILES_DIRS = [_assets / "static", ("plotly", Path(_plotly.origin).parent / "package_data")]
+STATICFILES_DIRS = [
+    _assets / "static",
+    ("plotly", Path(_plotly.origin).parent / "package_data"),
+    ("swagger", Path(_ninja.origin).parent / "static" / "ninja"),
+]
 WHITENOISE_USE_FINDERS = True
 
 LOGGING = {

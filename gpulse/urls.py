@@ -1,16 +1,19 @@
 from django.urls import include, path
 
 from agent.wire import ENROL_PATH, REPORT_PATH
-from dashboard import own_health
+from dashboard import api_docs, own_health, own_metrics
 from fleet import agent_routes
+from fleet.installer import INSTALLER_PATH
 from gpulse.api import api
 
 handler500 = own_health.server_error
 urlpatterns = [
-    path(ENROL_PATH.lstrip("/"), agent_routes.enrol),
+    path(ENROL_PATH.lstrip("/"), agent_routes.enrol, name="enrol"),
+    path(INSTALLER_PATH.lstrip("/"), agent_routes.send_installer),
     path(REPORT_PATH.lstrip("/"), agent_routes.receive_report),
+    path("api/v1/docs", api_docs.page, name="api-docs"),
     path("api/v1/", api.urls),
     path("healthz", own_health.healthz),
-    path("metrics", own_health.metrics),
+    path("metrics", own_metrics.metrics),
     path("", include("dashboard.urls")),
 ]

@@ -47,9 +47,14 @@ def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) 
             node, change = _save_node(exporter)
         except InputError as error:
             raise file.error_at(("nodes", index), error) from None
-        nodes.append(node.pk)
+        nodes.append(node)
         applied.append(Applied(f"node {node.name}", change))
-    applied += [Applied(f"endpoint {spec.name}", save_endpoint(spec)) for spec in fleet.endpoints]
+    for index, endpoint in enumerate(fleet.endpoints):
+        try:
+            change = save_endpoint(endpoint, from_file=file.path is not None)
+        except InputError as error:
+            raise file.error_at(("endpoints", index), error) from None
+        applied.append(Applied(f"endpoint {endpoint.name}", change))
     for index, spec in enumerate(fleet.receivers):
         try:
             applied.append(Applied(f"receiver {spec.name}", save_receiver(spec)))
@@ -57,7 +62,7 @@ def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) 
             raise file.error_at(("receivers", index), error) from None
     if prune:
         for word, rows in (
-            ("node", Node.objects.exclude(exporter_url="").exclude(pk__in=nodes)),
+            ("node", Node.objects.exclude(exporter_url="").exclude(pk__in=[node.pk for node in nodes])),
             ("endpoint", Endpoint.objects.exclude(name__in=[spec.name for spec in fleet.endpoints])),
         ):
             applied += [Applied(f"{word} {name}", Change.REMOVED) for name in rows.values_list("name", flat=True)]
@@ -65,6 +70,12 @@ def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) 
         for receiver in Receiver.objects.exclude(name__in=[spec.name for spec in fleet.receivers]):
             applied.append(Applied(f"receiver {receiver.name}", Change.REMOVED))
             remove_receiver(receiver)
+    # Only now, since a file may swap two nodes' addresses.
+    for index, (exporter, node) in enumerate(zip(fleet.nodes, nodes, strict=True)):
+        try:
+            exporters.refuse_twin(exporter, node)
+        except InputError as error:
+            raise file.error_at(("nodes", index), error) from None
     if Applied(Timing.section, Change.UPDATED) in applied:
         make_all_due(timezone.now())
         make_scrapes_due(timezone.now())

@@ -18,6 +18,7 @@ _MOST_VALUES = 200_000  # aliases can make a small file describe an enormous one
 _DEEPEST = 20
 _VARIABLE = re.compile(r"\$\$(?=\{)|\$\{([^}]*)\}")
 _PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:(map|seq|str|int|float|bool|null|timestamp|value|merge)")
+_MERGE = "tag:yaml.org,2002:merge"
 _MARKDOWN_FENCE = re.compile(r"^```\w*[ ]*$", re.MULTILINE)
 _LOOKALIKE_SPACES = re.compile("[\u00a0\u2007\u202f]")
 _CURLY_QUOTED = re.compile("[\u201c\u2018](.*)[\u201d\u2019]", re.DOTALL)
@@ -41,8 +42,8 @@ class Document:
         return next((self.lines[place[:n]] for n in range(len(place), -1, -1) if place[:n] in self.lines), 1)
 
 
-def read_document(data: bytes, variables: Mapping[str, str], without: Collection[str] = ()) -> Document:
-    """The sections in `without` are not read, so their variables need not be set."""
+def read_document(data: bytes, variables: Mapping[str, str] | None, without: Collection[str] = ()) -> Document:
+    """With no `variables`, any is refused. The sections in `without` are not read, so theirs need not be set."""
     text = _LOOKALIKE_SPACES.sub(" ", _decode(data)).replace("\u200b", "").rstrip("\x1a")
     text = _MARKDOWN_FENCE.sub("", text)
     try:
@@ -51,6 +52,8 @@ def read_document(data: bytes, variables: Mapping[str, str], without: Collection
         raise _syntax_error(error, text) from None
     except yaml.reader.ReaderError as error:
         raise LineError(text.count("\n", 0, error.position) + 1, "this is not text; is it the right file?") from None
+    except (ValueError, OverflowError):
+        raise InputError("the file has a \\U escape that is no character") from None
     except RecursionError:
         raise InputError("the file is nested too deeply") from None
     if len(roots) > 1:
@@ -98,7 +101,7 @@ def _is_null(node: yaml.Node) -> bool:
 
 
 class _Reader:
-    def __init__(self, variables: Mapping[str, str], without: Collection[str]) -> None:
+    def __init__(self, variables: Mapping[str, str] | None, without: Collection[str]) -> None:
         self._variables = variables
         self._without = without
         self._count = 0
@@ -118,17 +121,17 @@ class _Reader:
             return [self.read(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
         if _is_null(node):
             return None
-        quoted = _CURLY_QUOTED.fullmatch(node.value)
+        quoted = None if node.style else _CURLY_QUOTED.fullmatch(node.value)
         return _VARIABLE.sub(lambda match: self._expand(match[1], line), quoted[1] if quoted else node.value)
 
     def _mapping(self, node: yaml.MappingNode, place: Place, depth: int) -> dict[str, Value]:
         own: dict[str, Value] = {}
         merged: dict[str, Value] = {}
-        for key, value in sorted(node.value, key=lambda pair: pair[0].value == "<<"):
+        for key, value in sorted(node.value, key=lambda pair: pair[0].tag == _MERGE):
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
                 raise LineError(line, "a setting's name must be plain text")
-            if key.value == "<<":
+            if key.tag == _MERGE:
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(shared := self.read(source, place, depth + 1), dict):
                         raise LineError(line, "`<<` must be given a set of settings")
@@ -144,6 +147,8 @@ class _Reader:
     def _expand(self, reference: str | None, line: int) -> str:
         if reference is None:
             return "$"
+        if self._variables is None:
+            raise LineError(line, "the API expands no variables: write the value in, or use `gpulse apply`")
         name, has_default, default = reference.partition(":-")
         if value := self._variables.get(name):
             return value

@@ -16,7 +16,7 @@ from capacity.cost.prices import Prices, Rate
 from clients.platforms.settings import KubernetesSettings, RayServeSettings, RunPodSettings
 from core.errors import InputError, explain
 from core.stored_settings import Strict
-from endpoints.spec import BuildSpec, EndpointSpec, ReplicaSpec, Timing
+from endpoints.spec import BuildSpec, EndpointSpec, Objectives, ReplicaSpec, Timing
 from fleet.exporters import ExporterSpec
 from inventory.document import MAX_BYTES, Document, LineError, read_document
 from inventory.tuning_errors import line_of, unknown_setting
@@ -41,6 +41,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "endpoints": EndpointSpec,
     "replicas": ReplicaSpec,
     "build": BuildSpec,
+    "objectives": Objectives,
     "kubernetes": KubernetesSettings,
     "ray_serve": RayServeSettings,
     "runpod": RunPodSettings,
@@ -51,12 +52,13 @@ _SECTIONS: dict[str, type[BaseModel]] = {
 
 @dataclass(frozen=True)
 class FleetFile:
-    path: Path
+    path: Path | None  # None where it was sent to the API
     fleet: Fleet
     document: Document
 
     def error_at(self, place: tuple[str | int, ...], problem: object) -> InputError:
-        return InputError(f"{self.path}, line {line_of(self.document, place)}: {problem}")
+        error = LineError(line_of(self.document, place), str(problem))
+        return InputError(f"{self.path}, {error}") if self.path else error
 
 
 def read_fleet_file(path: Path, variables: Mapping[str, str], without: Collection[str] = ()) -> FleetFile:
@@ -68,6 +70,12 @@ def read_fleet_file(path: Path, variables: Mapping[str, str], without: Collectio
         raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
     except InputError as error:
         raise InputError(f"{path}{',' if isinstance(error, LineError) else ':'} {error}") from None
+
+
+def read_sent_fleet(data: bytes) -> FleetFile:
+    """Whoever sent it may read neither this machine's variables nor its files."""
+    document = read_document(data, None)
+    return FleetFile(None, _validate(document), document)
 
 
 def _validate(document: Document) -> Fleet:

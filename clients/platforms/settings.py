@@ -1,5 +1,6 @@
 """How a user names an endpoint on each platform."""
 
+import json
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -26,6 +27,18 @@ def _selector(value: object) -> object:
 
 def _money(value: object) -> object:
     return value.strip().removeprefix("$") if isinstance(value, str) else value
+
+
+def _json_object(value: object) -> object:
+    """It may be JSON text, which is how a fleet file keeps a number a number."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+        text = json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        raise ValueError("must be a JSON object") from None
+    if b"\\u0000" in text or len(text) > 20_000 or text.count(b"{") + text.count(b"[") > 100:
+        raise ValueError("must be a small JSON object, with no NUL in it")
+    return value
 
 
 def _https_unless_said(text: str) -> str:
@@ -78,7 +91,7 @@ class RunPodSettings(PlatformSettings):
     management_url: HttpsUrl = "https://api.runpod.io/v2"
     daily_spend_limit: Money | None = None
     daily_probe_budget: Money | None = None  # opts in to probe jobs, which wake a billed worker
-    probe_input: dict[str, Any] | None = None
+    probe_input: Annotated[dict[str, Any], BeforeValidator(_json_object)] | None = None
 
     @model_validator(mode="after")
     def _money_needs_a_price(self) -> Self:

@@ -1,22 +1,16 @@
 """`gpulse silence`, on the local database or on a server's API."""
 
-import asyncio
 import getpass
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
-from clients.access import Access
-from clients.addresses import base_url
-from clients.http import Answer, Client, RequestFailed
 from core.durations import parse_duration
 from core.errors import InputError, explain
+from gpulse.commands.remote import ask, refusal
 from gpulse.startup import open_database
-
-_DEADLINE_SECONDS = 20
 
 
 def run(
@@ -69,6 +63,7 @@ def _add_here(body: dict[str, Any]) -> tuple[int, list[str]]:
 
     from alerts.known_names import warnings_for
     from alerts.silences import SilenceSpec, add_silence
+    from core.audit import record_command
 
     try:
         spec = SilenceSpec.model_validate(body)
@@ -77,7 +72,9 @@ def _add_here(body: dict[str, Any]) -> tuple[int, list[str]]:
         name = str(problem["loc"][0])
         flag = {"duration": "for", "labels": "label"}.get(name, name)
         raise InputError(f"--{flag} {explain(problem)}") from None
-    return add_silence(spec, _actor(), timezone.now()).pk, warnings_for(spec)
+    silence = add_silence(spec, _actor(), timezone.now())
+    record_command("silence", f"{silence.pk}: {spec.describe()}")
+    return silence.pk, warnings_for(spec)
 
 
 def _end_here(number: int) -> None:
@@ -86,10 +83,12 @@ def _end_here(number: int) -> None:
 
     from alerts.models import Silence
     from alerts.silences import end_silence
+    from core.audit import record_command
 
     if (silence := Silence.objects.filter(pk=number).first()) is None:
         raise InputError(f"there is no silence {number}")
     end_silence(silence, _actor(), timezone.now())
+    record_command("silence --end", str(number))
 
 
 def _actor() -> str:
@@ -100,41 +99,16 @@ def _actor() -> str:
 
 
 def _add_there(body: dict[str, Any], server: str) -> tuple[int, list[str]]:
-    answer = _ask(server, "POST", "silences", body)
+    answer = ask(server, "POST", "silences", body, needs="an operator's")
     made = answer.json_object()
     if answer.status != 201 or "id" not in made:
-        raise _refusal(answer)
+        raise refusal(answer)
     return made["id"], made.get("warnings", [])
 
 
 def _end_there(number: int, server: str) -> None:
-    answer = _ask(server, "DELETE", f"silences/{number}")
+    answer = ask(server, "DELETE", f"silences/{number}", needs="an operator's")
     if answer.status == 404 and "detail" in answer.json_object():
         raise InputError(f"there is no silence {number}")
     if answer.status != 204:
-        raise _refusal(answer)
-
-
-def _ask(server: str, method: str, route: str, body: object = None) -> Answer:
-    token = os.environ.get("GPULSE_TOKEN", "").strip()
-    if not (token and token.isascii() and token.isprintable()):
-        raise InputError("--server needs an operator's token in GPULSE_TOKEN")
-    try:
-        url = f"{base_url(server, keep_path=True)}/api/v1/{route}"
-    except ValueError as error:
-        raise InputError(f"--server {error}") from None
-
-    async def ask() -> Answer:
-        async with Client(Access(api_key=token)) as client:
-            return await client.request(method, url, _DEADLINE_SECONDS, body)
-
-    try:
-        return asyncio.run(ask())
-    except RequestFailed as failure:
-        raise InputError(f"cannot reach the server: {failure.detail}") from None
-
-
-def _refusal(answer: Answer) -> InputError:
-    if answer.status == 401:
-        return InputError("the server does not know the token in GPULSE_TOKEN")
-    return InputError(answer.json_object().get("detail") or f"the server answered {answer.status}, and not as gpulse")
+        raise refusal(answer)

@@ -1,0 +1,44 @@
+"""Picks some of a history's lines, and lays a history out as a table."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from django.http import HttpResponse
+from pydantic import BaseModel, Field
+
+from core.errors import InputError
+from core.history.query import History
+from core.names import Line
+from core.spreadsheet import Cell, csv_response
+
+_MOST_NAMED = 40
+
+
+class Choice(BaseModel):
+    metric: list[Line] = Field([], description="Only these, such as `utilization_percent`. Repeatable")
+    subject: list[Line] = Field([], description="Only these GPUs or replicas, as the lines name them. Repeatable")
+
+    def of(self, history: History) -> History:
+        lines = history.lines
+        for field, wanted in (("metric", self.metric), ("subject", self.subject)):
+            known = list(dict.fromkeys(getattr(line, field) for line in history.lines))
+            if known and (unknown := [name for name in wanted if name not in known]):
+                raise InputError(f"there is no {field} {unknown[0]}; known here: {', '.join(known[:_MOST_NAMED])}")
+            lines = [line for line in lines if not wanted or getattr(line, field) in wanted]
+        return history.model_copy(update={"lines": lines})
+
+
+def history_csv(name: str, history: History) -> HttpResponse:
+    """A row for each time and subject, and a column for each metric. Where nothing was recorded there is no row."""
+    metrics = list(dict.fromkeys(line.metric for line in history.lines))
+    return csv_response(name, ["at", "subject", *metrics], _rows(history, metrics))
+
+
+def _rows(history: History, metrics: list[str]) -> Iterator[list[Cell]]:
+    points: dict[tuple[int, str], dict[str, float]] = {}
+    for line in history.lines:
+        for at_ms, value in zip(line.times_ms, line.values, strict=True):
+            if value is not None:
+                points.setdefault((at_ms, line.subject), {})[line.metric] = value
+    for (at_ms, subject), values in sorted(points.items()):
+        yield [datetime.fromtimestamp(at_ms / 1000, UTC), subject, *map(values.get, metrics)]

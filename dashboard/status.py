@@ -1,0 +1,96 @@
+"""Works out the fleet at a glance, for `gpulse status` and its route."""
+
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.http import HttpRequest
+from django.utils import timezone
+from ninja import Router
+
+from alerts.liveness import why_not_alerting
+from alerts.models import Incident, Severity
+from core import vitals
+from core.durations import describe_duration
+from dashboard.presenter import Presenter
+from dashboard.status_answer import EndpointStatus, FleetStatus, GpuStatus, NodeStatus, Problem
+from endpoints.models import State
+from endpoints.picture import EndpointView
+from fleet.backlog import ingest_lags
+from fleet.models import Gpu, Node
+
+router = Router(tags=["status"])
+_READINGS = ("memory_used_bytes", "memory_total_bytes", "utilization_percent", "temperature_celsius")
+_LONGEST_LAG = timedelta(seconds=30)
+
+
+@router.get("/status", response=FleetStatus)
+def get_status(request: HttpRequest) -> FleetStatus:
+    """Open incidents, endpoints and GPUs in one answer, and whether gpulse itself is up to date."""
+    return fleet_status(timezone.now())
+
+
+def fleet_status(now: datetime) -> FleetStatus:
+    evaluated_at, fleet = vitals.last_beat(vitals.EVALUATION), Presenter(now)
+    is_stale = evaluated_at is None or now - evaluated_at > vitals.LONGEST_PAUSE
+    is_unwell = any(incident.severity != Severity.INFO for incident in fleet.open_incidents)
+    endpoints = [_endpoint(view) for view in fleet.picture.endpoints]
+    nodes = [node for node in fleet.picture.nodes if not node.is_retired]
+    return FleetStatus(
+        verdict="stale" if is_stale else "unwell" if is_unwell else "well",
+        at=now,
+        evaluated_at=evaluated_at,
+        simulated=settings.DEMO,
+        own_troubles=[] if is_stale else _own_troubles(nodes, now),
+        problems=[_problem(incident, now) for incident in fleet.open_incidents],
+        endpoints=sorted(endpoints, key=lambda endpoint: endpoint.state == State.SERVING),
+        nodes=[_node(node, now) for node in nodes],
+    )
+
+
+def _own_troubles(nodes: list[Node], now: datetime) -> list[str]:
+    in_use = {node.transport for node in nodes}
+    late = [
+        f"reports by {transport} were last taken in {describe_duration(lag)} ago"
+        for transport, lag in ingest_lags(now).items()
+        if transport in in_use and lag > _LONGEST_LAG
+    ]
+    return [*filter(None, [why_not_alerting(now)]), *late]
+
+
+def _problem(incident: Incident, now: datetime) -> Problem:
+    same = ("id", "severity", "rule", "cause", "endpoint", "node", "summary", "fix", "opened_at")
+    return Problem(
+        **{name: getattr(incident, name) for name in same},
+        acknowledged_by=incident.acknowledged_by or None,
+        is_silenced=incident.silenced_until is not None and incident.silenced_until > now,
+    )
+
+
+def _endpoint(view: EndpointView) -> EndpointStatus:
+    return EndpointStatus(
+        name=view.row.name,
+        state=view.row.state,
+        reason=view.row.state_reason or None,
+        model=view.row.spec.model or next(iter(view.models), None),
+        gpu_count=len(view.gpus),
+        ttft_ms=view.latency("ttft_ms"),
+        running=view.total("running"),
+        waiting=view.total("waiting"),
+    )
+
+
+def _node(node: Node, now: datetime) -> NodeStatus:
+    is_live = node.is_live(now)
+    gpus = [_gpu(gpu, is_live) for gpu in node.gpus.all()]
+    return NodeStatus(name=node.name, live=is_live, last_seen=node.last_seen, gpus=gpus)
+
+
+def _gpu(gpu: Gpu, is_live: bool) -> GpuStatus:
+    reading = gpu.reading if is_live else None
+    return GpuStatus(
+        uuid=gpu.uuid,
+        index=gpu.index,
+        name=gpu.name or None,
+        status=reading.status if reading else "missing" if is_live else "unknown",
+        **{name: getattr(reading, name) if reading else None for name in _READINGS},
+    )

@@ -1,0 +1,64 @@
+"""The fleet at a glance, as the API gives it. No Django, so that `gpulse status --server` needs no settings."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+
+class Problem(BaseModel):
+    id: int
+    severity: str
+    rule: str
+    cause: str
+    endpoint: str | None
+    node: str | None
+    summary: str
+    fix: str
+    opened_at: datetime
+    acknowledged_by: str | None
+    is_silenced: bool
+
+
+class EndpointStatus(BaseModel):
+    name: str
+    state: str
+    reason: str | None
+    model: str | None
+    gpu_count: int
+    ttft_ms: float | None
+    running: float | None
+    waiting: float | None
+
+
+class GpuStatus(BaseModel):
+    """The readings are null while its node is silent."""
+
+    uuid: str
+    index: int | None
+    name: str | None
+    status: str
+    memory_used_bytes: int | None
+    memory_total_bytes: int | None
+    utilization_percent: float | None
+    temperature_celsius: float | None
+
+
+class NodeStatus(BaseModel):
+    name: str
+    live: bool
+    last_seen: datetime | None
+    gpus: list[GpuStatus]
+
+
+class FleetStatus(BaseModel):
+    """`stale`: the rules have not run lately, so the rest may be out of date. `unwell`: a warning or worse is open."""
+
+    verdict: Literal["well", "unwell", "stale"]
+    at: datetime
+    evaluated_at: datetime | None
+    simulated: bool
+    own_troubles: list[str]
+    problems: list[Problem]
+    endpoints: list[EndpointStatus]
+    nodes: list[NodeStatus]

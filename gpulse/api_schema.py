@@ -1,0 +1,35 @@
+"""Adds to the OpenAPI document what django-ninja cannot see: core.gate's sign-in, and the shape of an error."""
+
+from typing import Any
+
+from ninja import NinjaAPI
+from ninja.openapi.schema import OpenAPISchema
+
+_ABOUT = (
+    'Lists take `limit` and `offset`, and answer `{"items": [...], "count": N}`. What is unknown is `null`.'
+    " A viewer's token reads, an operator's also changes endpoints and handles incidents, and an admin's does the rest."
+)
+_BEARER = {"type": "http", "scheme": "bearer", "description": "From `gpulse token create NAME --role ROLE`."}
+_ERROR = {
+    "description": "Refused: 401 with no valid token, 403 with too low a role, 404 for a name that is not known,"
+    " 409 for one in use, and 400, 413 or 422 for bad input.",
+    "content": {
+        "application/json": {
+            "schema": {"type": "object", "properties": {"detail": {"type": "string"}}, "required": ["detail"]}
+        }
+    },
+}
+
+
+class DescribedApi(NinjaAPI):
+    def get_openapi_schema(self, **options: Any) -> OpenAPISchema:
+        schema = super().get_openapi_schema(**options)
+        schema["info"]["description"] = _ABOUT
+        schema["security"] = [{"bearer": []}]
+        schema["components"] |= {"securitySchemes": {"bearer": _BEARER}, "responses": {"Refused": _ERROR}}
+        for path, operations in schema["paths"].items():
+            for operation in operations.values():
+                operation["responses"]["4XX"] = {"$ref": "#/components/responses/Refused"}
+                if path.endswith(".csv"):
+                    operation["responses"][200]["content"] = {"text/csv": {"schema": {"type": "string"}}}
+        return schema

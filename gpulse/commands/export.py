@@ -1,0 +1,25 @@
+"""`gpulse export`, from the local database or from a server's API."""
+
+import sys
+
+from gpulse.commands.remote import ask, refusal
+from gpulse.startup import open_database
+
+
+def run(server: str | None) -> None:
+    # As UTF-8 whatever the locale, since that is how `apply` reads it.
+    sys.stdout.buffer.write(_export_here() if server is None else _export_there(server))
+
+
+def _export_here() -> bytes:
+    open_database()
+    from inventory.export import export_fleet
+
+    return export_fleet().encode()
+
+
+def _export_there(server: str) -> bytes:
+    answer = ask(server, "GET", "fleet.yaml", needs="an admin's")
+    if answer.status != 200 or "yaml" not in answer.headers.get("content-type", ""):
+        raise refusal(answer)
+    return answer.body

@@ -1,0 +1,48 @@
+from django.http import HttpRequest, HttpResponse
+from ninja import Router
+from pydantic import BaseModel
+
+from core.errors import InputError
+from core.gate import require
+from core.models import Role
+from endpoints.register import Change
+from inventory.apply import apply_fleet
+from inventory.export import export_fleet
+from inventory.fleet_file import read_sent_fleet
+
+router = Router(tags=["fleet.yaml"])
+YAML = "application/yaml"
+_CONTENT = {YAML: {"schema": {"type": "string", "examples": ["endpoints:\n  - {name: chat, url: 'gpu-1:8000'}\n"]}}}
+
+
+class AppliedOut(BaseModel):
+    what: str
+    change: str
+    keys_dropped: bool  # because it has a new host
+
+
+class ApplyOut(BaseModel):
+    dry_run: bool
+    changes: list[AppliedOut]
+
+
+@router.get("/fleet.yaml", url_name="fleet-file", openapi_extra={"responses": {200: {"content": _CONTENT}}})
+def export_fleet_file(request: HttpRequest) -> HttpResponse:
+    """The settings, without secrets."""
+    require(request, Role.ADMIN)
+    headers = {"Content-Disposition": 'attachment; filename="fleet.yaml"'}
+    return HttpResponse(export_fleet(), content_type=f"{YAML}; charset=utf-8", headers=headers)
+
+
+@router.post("/fleet.yaml", response=ApplyOut, openapi_extra={"requestBody": {"content": _CONTENT, "required": True}})
+def apply_fleet_file(request: HttpRequest, dry_run: bool = False, prune: bool = False) -> ApplyOut:
+    """All or nothing. It refuses `${NAME}`, `ca_file` and a new `kubeconfig`. An omitted secret is kept."""
+    require(request, Role.ADMIN)
+    if request.content_type == "multipart/form-data":
+        raise InputError("send the file itself as the body, as curl's --data-binary @fleet.yaml does")
+    changes = []
+    for one in apply_fleet(read_sent_fleet(request.body), dry_run=dry_run, prune=prune):
+        is_dropped = one.change == Change.KEY_DROPPED
+        change = Change.UPDATED if is_dropped else one.change
+        changes.append(AppliedOut(what=one.what, change=change, keys_dropped=is_dropped))
+    return ApplyOut(dry_run=dry_run, changes=changes)
