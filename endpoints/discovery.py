@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from agent.report import ProbedServer
 from clients.addresses import as_ip, is_loopback, url_for
-from core.machine import boot_id
+from core.machine import shares_loopback_with
 from endpoints.linking import DOCKER_BRIDGE
 from endpoints.picture import Picture
 from fleet.models import Engine
@@ -39,7 +39,7 @@ def discoveries(picture: Picture) -> list[Discovery]:
 def _url(engine: Engine) -> str | None:
     node = engine.node
     assert node.report is not None
-    is_here = node.report.host.boot_id is not None and node.report.host.boot_id == boot_id()
+    is_here = shares_loopback_with(node.report.host.boot_id)
     for route in engine.details.routes:
         if route.host is None:
             return url_for("127.0.0.1" if is_here else _address_of(engine), route.port)

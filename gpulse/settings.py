@@ -16,6 +16,7 @@ PUBLIC_URL = environment.public_url()
 TRUSTED_PROXIES = environment.trusted_proxies()
 SSO = environment.sso()
 AUDIT_RETENTION = environment.duration("GPULSE_AUDIT_RETENTION", timedelta(days=396))
+OWN_LOOPBACK = environment.text("GPULSE_OWN_LOOPBACK") == "1"
 RAW_RETENTION = environment.duration("GPULSE_RAW_RETENTION", timedelta(days=7))
 ROLLUP_RETENTION = environment.duration("GPULSE_ROLLUP_RETENTION", timedelta(days=396))
 SECRET_KEY = environment.secret_key()

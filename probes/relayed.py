@@ -11,7 +11,7 @@ from clients.addresses import host_and_port, is_loopback
 from clients.check import Check
 from clients.generation import Generation
 from core.history import store
-from core.machine import boot_id
+from core.machine import shares_loopback_with
 from core.models import Sample
 from endpoints import history
 from endpoints.models import Replica
@@ -82,7 +82,7 @@ def _is_claimed(replica: Replica, now: datetime) -> bool:
 
 def _is_out_of_reach(replica: Replica, node: Node) -> bool:
     """Our own probe of another machine's loopback would find something else, or call it down."""
-    is_here = node.report is not None and node.report.host.boot_id == boot_id()
+    is_here = node.report is not None and shares_loopback_with(node.report.host.boot_id)
     return is_loopback(host_and_port(replica.url)[0]) and not is_here
 
 

@@ -16,7 +16,8 @@ class ProcessFiles:
         self._started_at = started_at
         self._cwd = proc.link(pid, "cwd")
         self._root: Path | None = proc.path(pid, "root")
-        if not os.access(self._root, os.X_OK):
+        # Without effective_ids, the capabilities that a unit gives to a user other than root are not counted.
+        if not os.access(self._root, os.X_OK, effective_ids=True):
             # Another user's process. Its paths are ours only if its mounts are.
             mounts = proc.text(pid, "mountinfo")
             self._root = Path("/") if mounts and mounts == read_text(proc.root / "self/mountinfo") else None
