@@ -36,7 +36,8 @@ class Namespace:
         self.pods = f"/api/v1/namespaces/{self.name}/pods"
         cluster.create(None, {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.name}})
         for manifest in yaml.safe_load_all(RBAC.read_text()):
-            cluster.create(self.name, manifest)
+            if not manifest["kind"].startswith("Cluster"):
+                cluster.create(self.name, manifest)
         self.token = cluster.token_of(self.name, "gpulse")
         self.where = {"namespace": self.name, "selector": "app=chat"}
         self.settings = self.where | {"api_url": cluster.url, "ca": cluster.ca.read_text()}

@@ -1,0 +1,68 @@
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import typer
+import yaml
+
+from gpulse.cli import app
+from tests.support.compose import ROOT
+from tests.support.services import require_program
+
+UNITS = ("gpulse.service", "gpulse-agent.service")
+
+
+def settings_of(unit):
+    lines = (ROOT / "deploy" / unit).read_text().splitlines()
+    return dict(line.split("=", 1) for line in lines if "=" in line and not line.startswith("#"))
+
+
+def parsed(arguments):
+    name, *rest = arguments
+    return typer.main.get_command(app).commands[name].make_context(name, rest).params
+
+
+def test_the_image_is_built_from_all_that_the_wheel_needs_and_nothing_else():
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    rules = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
+    needed = {*wheel["packages"], *wheel["force-include"], "pyproject.toml", "uv.lock", "README.md", "LICENSE"}
+    assert (rules[0], {rule[1:] for rule in rules if rule.startswith("!")}) == ("*", needed)
+
+
+def test_systemd_has_nothing_to_say_against_the_units(tmp_path):
+    for unit in UNITS:
+        text = (ROOT / "deploy" / unit).read_text()
+        (tmp_path / unit).write_text(text.replace("/opt/gpulse/bin", str(Path(sys.executable).parent)))
+    command = [require_program("systemd-analyze", package="systemd"), "verify", "--recursive-errors=no", *UNITS]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stdout + result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("unit", UNITS)
+def test_a_unit_starts_a_command_that_exists(unit):
+    _, *arguments, extra_flags = settings_of(unit)["ExecStart"].split()
+    assert parsed(arguments)
+    assert extra_flags == "$GPULSE_FLAGS"
+
+
+def test_the_agents_unit_hides_nothing_that_the_agent_reads():
+    blinding = {"PrivateDevices", "DeviceAllow", "ProtectClock", "ProtectKernelLogs", "ProtectProc", "ProcSubset"}
+    blinding |= {"PrivateUsers", "PrivateNetwork", "PrivateTmp", "DynamicUser"}
+    assert not blinding & settings_of("gpulse-agent.service").keys()
+
+
+def test_the_daemonset_takes_no_gpu_and_no_api_right_and_keeps_its_key_on_the_host():
+    manifests = {one["kind"]: one for one in yaml.safe_load_all((ROOT / "deploy/kubernetes-agent.yaml").read_text())}
+    pod = manifests["DaemonSet"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert (set(manifests), pod["automountServiceAccountToken"]) == (
+        {"Namespace", "ServiceAccount", "DaemonSet"},
+        False,
+    )
+    assert {name for asked in container["resources"].values() for name in asked} == {"cpu", "memory"}
+
+    (writable,) = (mount for mount in container["volumeMounts"] if not mount.get("readOnly"))
+    assert str(parsed(container["args"])["state_dir"]) == writable["mountPath"]
+    assert "hostPath" in next(volume for volume in pod["volumes"] if volume["name"] == writable["name"])

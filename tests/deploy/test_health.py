@@ -1,0 +1,41 @@
+import os
+import time
+
+import pytest
+from typer.testing import CliRunner
+
+from gpulse.cli import app
+from gpulse.pulses import Pulse
+from tests.support.services import free_port
+
+
+@pytest.fixture(autouse=True)
+def data_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPULSE_DATA_DIR", str(tmp_path))
+
+
+def health(*arguments):
+    result = CliRunner().invoke(app, ["health", *arguments])
+    return result.exit_code, result.output.partition(";")[0].strip()
+
+
+def test_a_worker_must_both_take_reports_and_finish_tasks():
+    assert health("worker") == (1, "no worker has read the report queue with this GPULSE_DATA_DIR")
+    Pulse.REPORTS_TAKEN.note()
+    assert health("worker") == (1, "no worker has finished a task with this GPULSE_DATA_DIR")
+    Pulse.TASK_DONE.note()
+    assert health("worker") == (0, "ok")
+
+
+def test_a_beat_that_has_stopped_sending_is_unwell(tmp_path):
+    Pulse.TASK_SENT.note()
+    assert health("beat") == (0, "ok")
+    (pulse,) = tmp_path.iterdir()
+    os.utime(pulse, (0, time.time() - 60))
+    status, said = health("beat")
+    assert (status, said.startswith("no beat has sent a task for 6")) == (1, True)
+
+
+def test_a_web_that_does_not_listen_is_unwell():
+    port = free_port()
+    assert health("web", "--port", str(port)) == (1, f"web does not answer on port {port}: Connection refused")
