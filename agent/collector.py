@@ -17,7 +17,7 @@ from agent.extras import Extras
 from agent.fact_schedule import FactSchedule
 from agent.fit import MAX_ENGINES, fit
 from agent.host import HostReader
-from agent.nvml.reader import NvmlReader
+from agent.nvml.reader import NvmlReader, Reading
 from agent.nvml.roster import Roster
 from agent.procfs import ProcFs, Roots
 from agent.report import Driver, Engine, Event, Gpu, Report
@@ -68,12 +68,14 @@ class Collector:
         self._processes = Background[Sighting | None]("processes and logs", 2 * deadline_seconds)
         self._engines: list[Engine] = []
         self._statuses: dict[str, str] = {}
+        self.driver: Driver | None = None  # as it was last read
 
-    def collect(self) -> Report:
+    def collect(self, paused_until: float | None = None) -> Report:
+        """In a pause, everything but the driver is read as usual."""
         sequence = next(self._sequence)
-        reading = self._nvml.read()
+        reading = self._nvml.read() if paused_until is None else Reading({"status": "paused"})
         now = time.time()
-        driver = Driver.model_validate(reading.driver)
+        driver = self.driver = Driver.model_validate(reading.driver)
         gpus = self._roster.identify(reading, now)
         self._log_changes(driver, gpus)
         sighting = self._processes.run(lambda: self._observe(gpus))
@@ -91,6 +93,7 @@ class Collector:
             agent_version=self._version,
             labels=dict(self._extras.labels),
             ephemeral=self._extras.ephemeral,
+            paused_until=paused_until,
             driver=driver,
             host=self._host.read(),
             # Processes that are not tied to their engines would look like strangers on the engines' cards.
@@ -104,6 +107,10 @@ class Collector:
         self._facts.mark_reported(report.launch_facts)
         self._events.mark_reported(report.events)
         return report
+
+    def release_driver(self) -> list[int]:
+        """Returns the pids of the NVML readers that have not ended."""
+        return self._nvml.release()
 
     def wait_for_probes(self) -> None:
         if self._prober:
@@ -128,7 +135,7 @@ class Collector:
         sources: dict[str, Driver | Gpu] = {"NVIDIA driver": driver, **{gpu.uuid: gpu for gpu in gpus}}
         for name, source in sources.items():
             if source.status != self._statuses.get(name, "ok"):
-                level = logging.INFO if source.status in ("ok", "absent") else logging.WARNING
+                level = logging.INFO if source.status in ("ok", "absent", "paused") else logging.WARNING
                 detail = f" ({source.status_detail})" if source.status_detail else ""
                 logger.log(level, "%s: %s%s", name, source.status, detail)
         self._statuses = {name: source.status for name, source in sources.items()}

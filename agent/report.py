@@ -117,8 +117,8 @@ class Gpu(Record):
     name: Name | None = None
     pci_bus_id: Name | None = None
     # lost: the driver says so. hung: a call on this GPU did not return. unreadable: any other failure to open it.
-    # missing: the agent remembers it, but the driver no longer lists it.
-    status: Literal["ok", "lost", "hung", "unreadable", "missing"] = "ok"
+    # missing: the agent remembers it, but the driver no longer lists it. paused: it is not being read.
+    status: Literal["ok", "lost", "hung", "unreadable", "missing", "paused"] = "ok"
     status_detail: Text | None = None
     nvml_error: Count | None = None  # the code behind its status
     compute_capability: Name | None = None  # "9.0"
@@ -160,7 +160,7 @@ class Gpu(Record):
 
 class Driver(Record):
     # absent: no NVML library. not-loaded: no kernel module. mismatch: library and module differ in version.
-    status: Literal["ok", "absent", "not-loaded", "mismatch", "hung", "error"] = "ok"
+    status: Literal["ok", "absent", "not-loaded", "mismatch", "hung", "error", "paused"] = "ok"
     status_detail: Text | None = None
     nvml_error: Count | None = None
     version: Name | None = None
@@ -417,6 +417,7 @@ class Report(Record):
     simulated: bool = False
     labels: Annotated[dict[Name, Name], Field(max_length=MAX_LABELS)] = {}
     ephemeral: bool = False  # it may go without notice, as a spot instance does
+    paused_until: Timestamp | None = None  # the agent has let go of the driver, at the latest until then
     driver: Driver
     host: Host = Host()
     gpus: Annotated[list[Gpu], Field(max_length=64)] = []

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import queue
 import re
 import signal
@@ -17,12 +18,14 @@ from agent.credentials import Credentials
 from agent.errors import AgentError
 from agent.extras import Extras
 from agent.fit import report_json
+from agent.pause import Answer, Pause, answer_file, current_pause
 from agent.report import NODE_NAME_PATTERN, Report
 from agent.sender import Sender
 from agent.spool import Spool
 from agent.state import default_state_dir, locked
 from agent.transport import HttpTransport
 from agent.uplink import Uplink, is_broker_url
+from agent.whereabouts import Setup, setup_file
 
 __all__ = ["AgentError", "AgentOptions", "default_name", "report_once", "run_agent"]
 
@@ -31,6 +34,7 @@ logger = logging.getLogger(__name__)
 _DEFAULT_INTERVAL_SECONDS = 10
 _MIN_INTERVAL_SECONDS, _MAX_INTERVAL_SECONDS = 0.1, 3600
 _MIN_DEADLINE_SECONDS, _MAX_DEADLINE_SECONDS = 2.5, 5
+_PAUSE_POLL_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,14 @@ def run_agent(options: AgentOptions) -> None:
         if not token and not credentials.enrolment:
             raise AgentError(f"--token is needed, because {state_dir} holds no key for the node {node}")
         credentials.save_claim()
+        setup_file(state_dir).save(_setup_of(node, options))
         deadline = min(max(interval / 2, _MIN_DEADLINE_SECONDS), _MAX_DEADLINE_SECONDS)
         collector = Collector(node, interval, deadline, options.log_globs, state_dir, extras=options.extras)
         stack.callback(collector.close)
         sender = Sender(Uplink(http, credentials, token, options.broker), Spool(state_dir / "spool"), stop.put)
         stack.callback(sender.close)
         logger.info("Reporting as %s to %s every %g s", node, options.server, interval)
-        if error := _beat(collector, sender, interval, stop):
+        if error := _beat(collector, sender, interval, state_dir, stop):
             raise error
 
 
@@ -100,18 +105,40 @@ def _checked_name(name: str | None) -> str:
     return name
 
 
+def _setup_of(node: str, options: AgentOptions) -> Setup:
+    docker_host = None
+    if options.extras.docker:
+        from agent.supervisors.docker_api import host_from_environment
+
+        docker_host = host_from_environment()
+    return Setup(
+        name=node,
+        server=options.server,
+        broker=options.broker,
+        log_globs=[str(Path(os.path.expanduser(glob)).absolute()) for glob in options.log_globs],  # noqa: PTH111
+        docker_host=docker_host,
+        journal_units=list(options.extras.journal_units),
+    )
+
+
 def _beat(
-    collector: Collector, sender: Sender, interval: float, stop: queue.SimpleQueue[AgentError | None]
+    collector: Collector, sender: Sender, interval: float, state_dir: Path, stop: queue.SimpleQueue[AgentError | None]
 ) -> AgentError | None:
-    due = time.monotonic()
+    answers, due = answer_file(state_dir), time.monotonic()
+    earlier: Pause | None = None
     while True:
-        try:
-            sender.submit(report_json(collector.collect()))
-        except Exception:  # a node that is short of memory or threads is the one most worth hearing from again
-            logger.exception("Could not take a reading")
-        due = max(due + interval, time.monotonic())
+        if (pause := current_pause(state_dir)) != earlier:
+            earlier, due = pause, time.monotonic()
+        readers = collector.release_driver() if pause else []
+        if time.monotonic() >= due:
+            try:
+                sender.submit(report_json(collector.collect(pause.until if pause else None)))
+            except Exception:  # a node that is short of memory or threads is the one most worth hearing from again
+                logger.exception("Could not take a reading")
+            due = max(due + interval, time.monotonic())
+        answers.save(Answer(pause_id=pause.id if pause else None, readers=readers, driver=collector.driver))
         with contextlib.suppress(queue.Empty):
-            return stop.get(timeout=max(0, due - time.monotonic()))
+            return stop.get(timeout=min(max(0, due - time.monotonic()), _PAUSE_POLL_SECONDS))
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -35,7 +36,7 @@ def locked(folder: Path) -> Iterator[None]:
         raise AgentError(f"cannot write to the state folder {folder}: {error.strerror}") from None
     try:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _take(lock)
         except BlockingIOError:
             raise AgentError(f"another agent is using the state folder {folder}") from None
         except OSError as error:
@@ -43,6 +44,28 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(lock)
+
+
+def _take(lock: int) -> None:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:  # `is_locked` holds it for an instant
+        time.sleep(0.07)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether an agent is running there."""
+    try:
+        with (folder / "lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise AgentError(f"cannot tell whether an agent is running in {folder}: {error.strerror}") from None
+    return False
 
 
 def write_private(path: Path, content: bytes, durable: bool = False) -> None:

@@ -43,7 +43,7 @@ def _nodes_of(replica: ReplicaView) -> set[str]:
 
 def _failed_cards(node: Node | None) -> set[str]:
     cards = node.gpus.all() if node else []
-    return {gpu.uuid for gpu in cards if not (gpu.reading and gpu.reading.status == "ok")}
+    return {gpu.uuid for gpu in cards if not (gpu.reading and gpu.reading.status in ("ok", "paused"))}
 
 
 def took_down(rule: str, finding: Finding, facts: Facts) -> list[str]:

@@ -8,12 +8,15 @@ from datetime import datetime, timedelta
 from alerts.causation import took_down
 from alerts.models import Incident, Severity, Suspicion
 from alerts.rules.base import Facts, Finding, NoFinding, PartlyClear, Rule, Verdict, clock, pending_of
+from alerts.rules.gpu_lost import GpuLost
+from alerts.rules.hardware import HARDWARE_RULES
 from endpoints.models import Change
 
 _CHANGES_WITHIN = timedelta(days=7)
 _MOST_CHANGES = 5
 _FLAP_WINDOW, _FLAPS = timedelta(minutes=30), 2
 _MOST_NAMED = 12
+_HELD_IN_A_PAUSE = {GpuLost.name, *(rule.name for rule in HARDWARE_RULES)}
 
 
 class Incidents:
@@ -23,6 +26,7 @@ class Incidents:
         self._facts, self._now = facts, facts.now
         self._open: dict[str, dict[str, Incident]] = defaultdict(dict)
         self._suspected: dict[str, dict[str, Suspicion]] = defaultdict(dict)
+        self._paused = {node.name for node in facts.picture.nodes if node.paused_until}
         self.resolved: list[Incident] = []
         for incident in Incident.objects.filter(resolved_at=None).defer("charts"):
             self._open[incident.rule][incident.subject] = incident
@@ -36,10 +40,11 @@ class Incidents:
 
     def reconcile(self, rule: Rule, verdicts: Mapping[str, Verdict]) -> None:
         incidents, suspected = self._open[rule.name], self._suspected[rule.name]
-        findings = {subject: v for subject, v in verdicts.items() if isinstance(v, Finding)}
+        paused = self._paused if rule.name in _HELD_IN_A_PAUSE else ()
+        findings = {subject: v for subject, v in verdicts.items() if isinstance(v, Finding) and v.node not in paused}
         turned_off = {subject for subject, finding in findings.items() if not self._is_enabled(rule, finding)}
         for subject, incident in list(incidents.items()):
-            match verdicts.get(subject):
+            match NoFinding.CANNOT_TELL if incident.node in paused else verdicts.get(subject):
                 case None:
                     self._resolve(incident, "Its subject was removed, or is no longer watched.")
                 case _ if subject in turned_off or self._facts.tuning(rule.name, incident.labels).enabled is False:

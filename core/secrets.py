@@ -5,12 +5,15 @@ import hmac
 from functools import cache
 
 from cryptography.fernet import Fernet, InvalidToken
+from django.apps import apps
 from django.conf import settings
+from django.db import connection
+from django.db.models import QuerySet
 
 from core.errors import InputError
 from core.models import Setting
 
-_KEY_CHECK = "key-check"
+KEY_CHECK = "key-check"
 
 
 @cache
@@ -28,7 +31,7 @@ def decrypt(stored: str) -> str:
 
 def check_secret_key() -> None:
     """Stop a process with the wrong key before it writes credentials that no other process can read."""
-    check, _ = Setting.objects.get_or_create(name=_KEY_CHECK, defaults={"value": encrypt(_KEY_CHECK)})
+    check, _ = Setting.objects.get_or_create(name=KEY_CHECK, defaults={"value": encrypt(KEY_CHECK)})
     try:
         decrypt(check.value)
     except InvalidToken:
@@ -39,4 +42,32 @@ def check_secret_key() -> None:
 
 
 def adopt_secret_key() -> None:
-    Setting.objects.update_or_create(name=_KEY_CHECK, defaults={"value": encrypt(_KEY_CHECK)})
+    Setting.objects.update_or_create(name=KEY_CHECK, defaults={"value": encrypt(KEY_CHECK)})
+
+
+def stored_key_check() -> str | None:
+    """None in a database that has never had a key."""
+    if Setting._meta.db_table not in connection.introspection.table_names():
+        return None
+    return Setting.objects.filter(name=KEY_CHECK).values_list("value", flat=True).first()
+
+
+def opens(secret_key: str, stored: str) -> bool:
+    try:
+        _cipher(secret_key).decrypt(stored)
+    except InvalidToken:
+        return False
+    return True
+
+
+def re_encrypt(old_key: str) -> None:
+    """From that key to ours. Whatever `encrypt` makes must be kept in a column whose name starts with `encrypted_`."""
+    if old_key == settings.SECRET_KEY:
+        return
+    for model in apps.get_models():
+        rows = QuerySet(model)
+        for name in [field.name for field in model._meta.concrete_fields if field.name.startswith("encrypted_")]:
+            for pk, stored in list(rows.values_list("pk", name)):
+                if stored and opens(old_key, stored):
+                    rows.filter(pk=pk).update(**{name: encrypt(_cipher(old_key).decrypt(stored).decode())})
+    adopt_secret_key()

@@ -24,6 +24,7 @@ class Node(models.Model):
     claim_digest = models.CharField(max_length=64)
     enrolled_at = models.DateTimeField()
     enrolled_from = models.CharField(max_length=64, default="")
+    key_revoked_at = models.DateTimeField(null=True)  # no machine gets the name then without an admin's approval
 
     # Another machine that asked for this name, and waits for an admin.
     rival_digest = models.CharField(max_length=64, default="")
@@ -73,6 +74,11 @@ class Node(models.Model):
 
     def is_live(self, now: datetime) -> bool:
         return self.last_seen is not None and now - self.last_seen <= self.longest_silence
+
+    @property
+    def paused_until(self) -> datetime | None:
+        """If its last report says that the agent has let go of the driver."""
+        return self.our_time(self.report.paused_until) if self.report and self.report.paused_until else None
 
     def missed_its_reports(self, listening: Heartbeat | None) -> bool:
         """Only the time in which our own ingest was up, and had no backlog, counts against it."""

@@ -18,6 +18,7 @@ from gpulse.children import follow_parent
 from gpulse.commands import audit_log, node_keys, tokens, users
 from gpulse.commands import fleet_flags
 from gpulse.commands.health import health
+from gpulse.commands.backup import backup, restore
 from gpulse.commands.pause import agents
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -307,6 +308,10 @@ def forget_secrets(yes: Annotated[bool, Option("--yes", help="Do it.")] = False)
     if not yes:
         raise InputError("this drops every node key, API key and receiver; add --yes if the secret key is really lost")
     manage.forget_secrets()
+
+
+app.command()(backup)
+app.command()(restore)
 
 
 def main() -> None:

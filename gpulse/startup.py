@@ -3,6 +3,7 @@
 import os
 import secrets
 import warnings
+from pathlib import Path
 
 import django
 
@@ -19,10 +20,23 @@ def set_up_django(*, generate_key: bool) -> None:
         raise InputError(f"cannot use the data folder {environment.data_dir()}: {error.strerror}") from None
     if not generate_key and not environment.text("GPULSE_SECRET_KEY"):
         raise InputError("set GPULSE_SECRET_KEY, to the same long random text on every gpulse machine")
+    load_django()
+
+
+def load_django() -> None:
+    """By itself, for the commands that must create nothing."""
     os.environ["DJANGO_SETTINGS_MODULE"] = "gpulse.settings"
     # WhiteNoise serves files synchronously. Django copes under ASGI, but says so each time.
     warnings.filterwarnings("ignore", "StreamingHttpResponse must consume synchronous iterators")
     django.setup()
+
+
+def missing_database() -> Path | None:
+    """A SQLite file that is not there, and that connecting would create."""
+    from django.db import connection
+
+    path = Path(connection.settings_dict["NAME"])
+    return path if connection.vendor == "sqlite" and not path.exists() else None
 
 
 def _generate_key() -> None:

@@ -28,6 +28,7 @@ class Child:
         )
         assert self._process.stdin and self._process.stdout
         self._requests, self._answers = self._process.stdin, self._process.stdout
+        self.pid = self._process.pid
         self._buffer = b""
         self.asked_at = 0.0
         self.skipped: Collection[int] = ()

@@ -58,6 +58,13 @@ class NvmlReader:
         self._start_probe()
         return reading
 
+    def release(self) -> list[int]:
+        """Ends every child, and returns the pids of those that the driver still blocks. The next read starts afresh."""
+        self.close()
+        self._set_aside, self._driver_hung, self._patience = {}, False, 2 * self._deadline
+        self._unkilled = [child for child in self._unkilled if not child.has_ended()]
+        return [child.pid for child in self._unkilled]
+
     def close(self) -> None:
         self._end_child()
         self._end_probe()

@@ -34,7 +34,7 @@ class Roster:
     def identify(self, reading: Reading, now: float) -> list[Gpu]:
         """Every GPU that was read, and every one that should have been."""
         if reading.count is None:
-            status = "hung" if reading.driver.get("status") == "hung" else "unreadable"
+            status = reading.driver["status"] if reading.driver.get("status") in ("hung", "paused") else "unreadable"
             return [_gpu(known, status, reading.driver.get("status_detail")) for known in self._known.values()]
         named = {index: gpu["uuid"] for index, gpu in reading.gpus.items() if _is_id(gpu.get("uuid"))}
         unseen = [known for known in self._known.values() if known.uuid not in named.values()]

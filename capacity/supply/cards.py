@@ -25,7 +25,7 @@ def classify(picture: Picture, idle_after: timedelta = IDLE_AFTER) -> list[Card]
 
 
 def _cards_of(node: Node, now: datetime, tenants: Tenants, pods: Pods, faults: Faults) -> Iterator[Card]:
-    is_live, doubt = node.is_live(now), pods.doubt_on(node)
+    is_live, doubt = node.is_live(now) and not node.paused_until, pods.doubt_on(node)
     by_gpu = {gpu: _seats_of(gpu, tenants, doubt) if is_live else [] for gpu in node.gpus.all()}
     seated = iter(pods.seated(node, [seat for seats in by_gpu.values() for seat in seats]))
     for gpu, before in by_gpu.items():
@@ -34,6 +34,8 @@ def _cards_of(node: Node, now: datetime, tenants: Tenants, pods: Pods, faults: F
             yield Card(gpu, Use.UNHEALTHY, fault, seats)
         elif is_live:
             yield Card(gpu, foremost(seat.use for seat in seats), _reason(node, seats), seats)
+        elif node.is_live(now):
+            yield Card(gpu, Use.UNKNOWN, "Its node's agent is paused, and does not read it.")
         else:
             silence = describe_duration(now - (node.last_seen or node.enrolled_at))
             yield Card(gpu, Use.UNKNOWN, f"Its node has not reported for {silence}.")

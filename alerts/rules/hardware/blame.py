@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from agent.report import Owner
 from alerts.rules.base import Facts, Finding, NoFinding, Rule, Verdict
+from alerts.rules.hardware.readings import report_of
 from fleet.models import Event, Node
 
 _MOST_OWNERS = 20
@@ -48,7 +49,7 @@ def by_owner(
     for event in events:
         groups[f"node:{node.pk}:{_identity(owner_of(event))[:150]}"].append(event)
     found = {subject: describe(group) for subject, group in list(groups.items())[:_MOST_OWNERS]}
-    kept, is_live = facts.memory.recall(rule.name, f"node:{node.pk}", _Blamed), node.is_live(facts.now)
+    kept, is_live = facts.memory.recall(rule.name, f"node:{node.pk}", _Blamed), report_of(node, facts) is not None
     earlier = dict.fromkeys(kept.subjects, NoFinding.CLEAR if is_live else NoFinding.CANNOT_TELL)
     kept.subjects = sorted(found if is_live else {*found, *earlier})
     return {**earlier, **found}

@@ -1,4 +1,4 @@
-"""What a node says now. A silent node, and a card that cannot be read, say nothing."""
+"""What a node says now. A silent or paused node, and a card that cannot be read, say nothing."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -18,7 +18,7 @@ class _Faulty(BaseModel):
 
 
 def report_of(node: Node, facts: Facts) -> schema.Report | None:
-    return node.report if node.is_live(facts.now) else None
+    return node.report if node.is_live(facts.now) and not node.paused_until else None
 
 
 def cards_of(node: Node, facts: Facts) -> Iterator[tuple[Gpu, schema.Gpu | None]]:

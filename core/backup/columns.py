@@ -1,0 +1,43 @@
+"""How each kind of column is spelt in a backup, the same from any database. Part of the stored format."""
+
+import base64
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from django.db import connection, models
+
+_MICROSECOND = timedelta(microseconds=1)
+Convert = Callable[[Any], Any]
+# To the file, and back. Text, numbers, booleans and JSON are themselves.
+_SPELLINGS: dict[str, tuple[Convert, Convert]] = {
+    "BinaryField": (lambda data: base64.b64encode(data).decode(), base64.b64decode),
+    "DateTimeField": (datetime.isoformat, datetime.fromisoformat),
+    "DateField": (date.isoformat, date.fromisoformat),
+    "TimeField": (time.isoformat, time.fromisoformat),
+    "DurationField": (lambda span: span // _MICROSECOND, lambda count: count * _MICROSECOND),
+    "DecimalField": (str, Decimal),
+    "UUIDField": (str, UUID),
+}
+
+
+class Column:
+    def __init__(self, field: "models.Field[Any, Any]") -> None:
+        self.field, self.name = field, str(field.column)
+        kind = (field.target_field if isinstance(field, models.ForeignKey) else field).get_internal_type()
+        self._spelling = _SPELLINGS.get(kind)
+
+    def to_file(self, value: Any) -> Any:
+        return self._spelling[0](value) if self._spelling and value is not None else value
+
+    def to_database(self, value: Any) -> Any:
+        if value is None and isinstance(self.field, models.JSONField) and not self.field.null:
+            return connection.ops.adapt_json_value(None, None)  # JSON's null, which Django would take for SQL's
+        value = self._spelling[1](value) if self._spelling and value is not None else value
+        return self.field.get_db_prep_save(value, connection)
+
+
+def columns_of(model: type[models.Model]) -> list[Column]:
+    return [Column(field) for field in model._meta.local_concrete_fields if not getattr(field, "generated", False)]
