@@ -18,7 +18,12 @@ class Fold:
 
     @property
     def is_minor(self) -> bool:
-        return all(one.severity == Severity.INFO for one in (self.incident, *self.children))
+        return self.severity == Severity.INFO
+
+    @property
+    def severity(self) -> Severity:
+        """The worst among it and those that it explains."""
+        return max((Severity(one.severity) for one in (self.incident, *self.children)), key=lambda one: one.rank)
 
 
 def fold(incidents: Iterable[Incident]) -> list[Fold]:

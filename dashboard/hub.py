@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -16,6 +17,7 @@ from django.utils import timezone
 
 from core import live, vitals
 from core.history.store import to_ms
+from dashboard.pacing import SLOW_SECONDS, Cost, Stopwatch
 from dashboard.presenter import Presenter
 from dashboard.screens import Screen
 
@@ -56,12 +58,24 @@ def is_live_page(page: str) -> bool:
         return False
 
 
-def render_frames(topics: Iterable[Topic]) -> dict[Topic, str]:
+@dataclass(frozen=True)
+class Frame:
+    title: str
+    html: str
+    now_ms: int
+    evaluated_ms: int
+    cost: Cost
+
+    def as_text(self, pace_ms: int) -> str:
+        times = {"now_ms": self.now_ms, "evaluated_ms": self.evaluated_ms, "pace_ms": pace_ms}
+        return json.dumps({**times, "title": self.title, "html": self.html})
+
+
+def render_frames(topics: Iterable[Topic]) -> dict[Topic, Frame]:
     fleet, evaluated_at = Presenter(timezone.now()), vitals.last_beat(vitals.EVALUATION)
-    times = {"now_ms": to_ms(fleet.now), "evaluated_ms": to_ms(evaluated_at) if evaluated_at else 0}
     frames = {}
     for topic in topics:
-        address = urlsplit(topic.page)
+        stopwatch, address = Stopwatch(), urlsplit(topic.page)
         arguments = dict(resolve(unquote(address.path)).kwargs)
         screen: Screen = arguments.pop("screen")
         try:
@@ -71,23 +85,31 @@ def render_frames(topics: Iterable[Topic]) -> dict[Topic, str]:
         except Exception:
             logger.exception("Rendering %r failed; its browsers will say that they are stale", topic.page)
             continue
-        frames[topic] = json.dumps({**times, "title": title, "html": html})
+        evaluated_ms = to_ms(evaluated_at) if evaluated_at else 0
+        frames[topic] = Frame(title, html, to_ms(timezone.now()), evaluated_ms, stopwatch.read())
     return frames
 
 
 class Hub:
+    """Slow pages have a lane of their own, so that quick ones do not wait for them. Each lane rests after its work."""
+
     def __init__(self) -> None:
         self.slots: set[Slot] = set()
-        self._has_changed = asyncio.Event()
+        self._slow: set[Topic] = set()
+        self._has_changed = {False: asyncio.Event(), True: asyncio.Event()}  # by whether the lane is the slow one
 
     def add(self, slot: Slot) -> None:
         self.slots.add(slot)
-        self._has_changed.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        for event in self._has_changed.values():
+            event.set()
 
     async def run(self) -> None:
         live.listen_on(asyncio.get_running_loop())
         try:
-            await asyncio.gather(self._listen(), self._publish())
+            await asyncio.gather(self._listen(), self._publish(is_slow=False), self._publish(is_slow=True))
         finally:
             live.listen_on(None)
 
@@ -99,27 +121,45 @@ class Hub:
                 await layer.group_add(live.GROUP, channel)
                 try:
                     while await asyncio.wait_for(layer.receive(channel), _QUIET_SECONDS):
-                        self._has_changed.set()
+                        self._wake()
                 finally:
                     await layer.group_discard(live.GROUP, channel)
             except TimeoutError:
-                self._has_changed.set()
+                self._wake()
             except Exception as error:
                 logger.warning("Live updates are interrupted: %s", error)
                 await asyncio.sleep(2)
 
-    async def _publish(self) -> None:
-        while await self._has_changed.wait():
-            self._has_changed.clear()
-            if slots := list(self.slots):
+    async def _publish(self, *, is_slow: bool) -> None:
+        # A thread of its own: the one that Channels shares also signs sockets in.
+        thread = ThreadPoolExecutor(1, "live-pages")
+        render = database_sync_to_async(render_frames, thread_sensitive=False, executor=thread)
+        while await self._has_changed[is_slow].wait():
+            self._has_changed[is_slow].clear()
+            wanted = {slot.topic for slot in self.slots}
+            self._slow &= wanted
+            if topics := wanted & self._slow if is_slow else wanted - self._slow:
                 try:
-                    frames = await database_sync_to_async(render_frames)({slot.topic for slot in slots})
+                    frames = await render(topics)
                 except Exception as error:
                     logger.warning("Live updates are interrupted: %s", error)
                     continue
-                for slot in slots:
-                    if slot.topic in frames:
-                        slot.put(frames[slot.topic])
+                await asyncio.sleep(self._hand_out(frames, is_slow).rest_seconds)
+
+    def _hand_out(self, frames: dict[Topic, Frame], is_slow: bool) -> Cost:
+        """Moves topics between the lanes, and gives the cost of those that stay in this one."""
+        whole = Cost.total(frame.cost for frame in frames.values())
+        texts = {topic: frame.as_text(whole.pace_ms) for topic, frame in frames.items()}
+        for slot in self.slots:
+            if slot.topic in texts:
+                slot.put(texts[slot.topic])
+        if is_slow:
+            # They leave together: one may seem quick only because another loaded the fleet for it.
+            if whole.seconds < SLOW_SECONDS / 2:
+                self._slow -= frames.keys()
+            return whole
+        self._slow |= {topic for topic, frame in frames.items() if frame.cost.seconds > SLOW_SECONDS}
+        return Cost.total(frame.cost for topic, frame in frames.items() if topic not in self._slow)
 
 
 hub = Hub()

@@ -7,8 +7,10 @@ from functools import cached_property
 
 from agent import report as schema
 from alerts.models import Incident, Severity
+from dashboard.board.standing import Standings
 from dashboard.memory_bar import Bar, Segment, by_holder, segments
 from endpoints.ledgers import EngineMemory, FleetMemory
+from endpoints.observation import Probe
 from endpoints.picture import EndpointView, Picture, ReplicaView, load_picture
 from endpoints.probing import why_no_generation
 from endpoints.status import LOST
@@ -17,6 +19,7 @@ from fleet.naming import ENGINE_NAMES
 from fleet.pools import pools_of
 
 _BY_URGENCY = [Severity.CRITICAL, Severity.WARNING, Severity.INFO]
+_PROBES_IN_A_ROW = 20
 _STATUS_WORDS = {"lost": "lost", "hung": "not answering", "unreadable": "unreadable"}
 
 
@@ -80,6 +83,10 @@ class EndpointRow:
     gpu_counts: list[tuple[str, int]]
 
     @property
+    def recent_probes(self) -> list[Probe]:
+        return self.shown.observation.probes[-_PROBES_IN_A_ROW:] if self.shown else []
+
+    @property
     def checked_at(self) -> datetime | None:
         return self.view.row.platform.tried_at or (self.shown.observation.checked_at if self.shown else None)
 
@@ -100,6 +107,10 @@ class Presenter:
     def open_incidents(self) -> list[Incident]:
         incidents = Incident.objects.filter(resolved_at=None).defer("log_lines", "charts")
         return sorted(incidents, key=lambda incident: _BY_URGENCY.index(Severity(incident.severity)))
+
+    @cached_property
+    def standings(self) -> Standings:
+        return Standings(self.picture, self.open_incidents)
 
     @cached_property
     def _incident_by_gpu(self) -> dict[str | None, Incident]:

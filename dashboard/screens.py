@@ -7,18 +7,15 @@ from typing import Any
 from urllib.parse import urlencode
 
 from django.conf import settings
-from django.http import Http404, HttpRequest, HttpResponse, QueryDict
+from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.template.loader import render_to_string
 from django.utils import timezone
 from django.utils.safestring import SafeString
-from pydantic import ValidationError
 
-from alerts.api import IncidentFilter
 from alerts.charts import charts_in, copy_of
 from alerts.handling import LONGEST_NOTE
 from alerts.models import Incident
-from alerts.receiver_api import receivers_with_backlog
 from alerts.silences import matcher_for, silences_that_are
 from alerts.spec import AlertSettings
 from alerts.timeline import timeline_of
@@ -27,19 +24,17 @@ from capacity.runs.target import why_refused
 from core import vitals
 from core.gate import principal_of
 from core.history.store import to_ms
-from dashboard.folding import Fold, fold, fold_page
+from dashboard.board.choices import RANGES, length_of
+from dashboard.folding import Fold, fold
 from dashboard.frame import permissions
+from dashboard.pacing import Stopwatch
 from dashboard.presenter import Presenter
 from diagnosis.launch import format_command
-from endpoints.discovery import discoveries
-from endpoints.models import State
-from endpoints.status import LOST
-from fleet.ingest import REFUSED_COUNTERS
+from endpoints.uptime import uptimes
 
 Context = dict[str, Any]
 Query = Mapping[str, str]
 
-RANGES = ["15m", "1h", "6h", "24h", "7d", "30d"]
 _RECENT = 8
 _BULKY = ("log_lines", "charts")
 
@@ -59,33 +54,10 @@ class Screen:
 
 def show(request: HttpRequest, screen: Screen, **arguments: Any) -> HttpResponse:
     fleet, allowed = Presenter(timezone.now()), permissions(principal_of(request))
+    evaluated_at, stopwatch = vitals.last_beat(vitals.EVALUATION), Stopwatch()
     title, content = screen.render(fleet, request.GET.dict(), arguments, allowed)
-    evaluated_at = vitals.last_beat(vitals.EVALUATION)
     context = {"title": title, "content": content, "evaluated_ms": to_ms(evaluated_at) if evaluated_at else 0}
-    return render(request, "live.html", context)
-
-
-def _overview(fleet: Presenter, query: Query) -> Context:
-    picture, folds = fleet.picture, fold(fleet.open_incidents)
-    incidents = [one for one in folds if not one.is_minor]
-    cards = [fleet.node_card(node) for node in picture.nodes]
-    rows = [fleet.endpoint_row(view) for view in picture.endpoints]
-    rows.sort(key=lambda row: (row.view.row.state not in LOST, row.view.row.state == State.SERVING))
-    receivers = list(receivers_with_backlog())
-    return {
-        "title": f"({len(incidents)}) Overview" if incidents else "Overview",
-        "incidents": incidents,
-        "minor": [one for one in folds if one.is_minor],
-        "endpoints": rows,
-        "serving_count": sum(row.view.row.state == State.SERVING for row in rows),
-        "discoveries": discoveries(picture),
-        "nodes": cards,
-        "live_count": sum(card.is_live for card in cards),
-        "gpu_count": sum(len(card.tiles) for card in cards),
-        "has_no_receiver": not receivers and not settings.DEMO,
-        "failing_receivers": [receiver for receiver in receivers if receiver.last_error],
-        "refused": vitals.counts(REFUSED_COUNTERS).items(),
-    }
+    return render(request, "live.html", context | {"pace_ms": stopwatch.read().pace_ms})
 
 
 def _node(fleet: Presenter, query: Query, name: str) -> Context:
@@ -115,6 +87,7 @@ def _endpoint(fleet: Presenter, query: Query, name: str) -> Context:
         "title": name,
         "endpoint": view,
         "row": fleet.endpoint_row(view),
+        "uptime": uptimes(fleet.now, length_of(_range(query)["range"]), view.row)[view.row.pk],
         "replicas": [fleet.replica_card(replica) for replica in view.replicas],
         "gateway": fleet.replica_card(view.gateway) if view.gateway else None,
         "changes": view.row.changes.exclude(kind="benchmark")[:_RECENT],
@@ -159,22 +132,6 @@ def _silencing(incident: Incident, now: datetime) -> Context:
     }
 
 
-def _incidents(fleet: Presenter, query: Query) -> Context:
-    try:
-        wanted = IncidentFilter.model_validate({name: value for name, value in query.items() if value})
-    except ValidationError:
-        wanted = IncidentFilter()
-    page, folds = fold_page(wanted.incidents().defer("log_lines"), query.get("page"))
-    return {
-        "title": "Incidents",
-        "page": page,
-        "incidents": folds,
-        "wanted": wanted,
-        "subject": wanted.subject,
-        "query": QueryDict(urlencode(wanted.model_dump(exclude_none=True))),
-    }
-
-
 def _open_and_recent(fleet: Presenter, **subject: str) -> list[Fold]:
     still_open = [i for i in fleet.open_incidents if all(getattr(i, key) == name for key, name in subject.items())]
     resolved = Incident.objects.filter(**subject).exclude(resolved_at=None).defer(*_BULKY)
@@ -185,8 +142,6 @@ def _range(query: Query) -> Context:
     return {"ranges": RANGES, "range": query["range"] if query.get("range") in RANGES else "1h"}
 
 
-OVERVIEW = Screen("screens/overview.html", _overview)
 NODE = Screen("screens/node.html", _node)
 ENDPOINT = Screen("screens/endpoint.html", _endpoint)
 INCIDENT = Screen("screens/incident.html", _incident)
-INCIDENTS = Screen("screens/incidents.html", _incidents)

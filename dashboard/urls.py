@@ -18,10 +18,9 @@ from dashboard import (
 
 # An endpoint's name may hold slashes, so nothing follows it in a path.
 urlpatterns = [
-    path("", screens.show, {"screen": screens.OVERVIEW}, name="overview"),
+    path("", include("dashboard.board.urls")),
     path("nodes/<name>", screens.show, {"screen": screens.NODE}, name="node"),
     path("endpoints/<path:name>", screens.show, {"screen": screens.ENDPOINT}, name="endpoint"),
-    path("incidents", screens.show, {"screen": screens.INCIDENTS}, name="incidents"),
     path("incidents/<int:id>", screens.show, {"screen": screens.INCIDENT}, name="incident"),
     path("acknowledge/<int:id>", incident_actions.act, {"action": incident_actions.acknowledge}, name="acknowledge"),
     path("take-back/<int:id>", incident_actions.act, {"action": incident_actions.take_back}, name="take-back"),

@@ -106,3 +106,12 @@ class Change(models.Model):
 
     class Meta:
         ordering = ["-at", "-pk"]
+
+
+class Spell(models.Model):
+    """A stretch in which an endpoint was seen to be up, down or starting. Time in no spell is unknown."""
+
+    endpoint = models.ForeignKey(Endpoint, models.CASCADE, related_name="spells")
+    kind = models.CharField(max_length=8)
+    start_ms = models.BigIntegerField()
+    end_ms = models.BigIntegerField(db_index=True)

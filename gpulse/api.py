@@ -16,6 +16,7 @@ import capacity.supply.api
 import capacity.what_if.api
 import core.accounts_api
 import core.audit_api
+import dashboard.board.api
 import dashboard.comeback
 import dashboard.compatibility
 import dashboard.diagnose
@@ -56,6 +57,7 @@ for _router in (
     dashboard.supply.placement.router,
     capacity.cost.api.router,
     capacity.runs.api.router,
+    dashboard.board.api.router,
     dashboard.diagnose.router,
     dashboard.compatibility.router,
     dashboard.fit.router,

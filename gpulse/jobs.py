@@ -6,7 +6,10 @@ from alerts.charts import keep_incident_charts
 from alerts.tasks import dispatch_notifications, evaluate_fleet
 from capacity.cost import holdings
 from capacity.runs.tasks import tend_runs
+from core.audit import expire_audit_log
 from core.tasks import expire_sessions, pack_history
+from core.throttle import expire_sign_in_attempts
+from endpoints import uptime
 from endpoints.retirement import expire_retired_nodes, retire_nodes
 from endpoints.tasks import expire_endpoint_history
 from fleet.tasks import expire_events
@@ -21,6 +24,7 @@ JOBS: dict[Callable[[], None], float] = {
     dispatch_notifications: 1,
     keep_incident_charts: 10,
     retire_nodes: 5,
+    uptime.record_uptime: uptime.EVERY_SECONDS,
     tend_runs: 5,
     holdings.record_holdings: holdings.EVERY_SECONDS,
     pack_history: 60,
@@ -28,4 +32,6 @@ JOBS: dict[Callable[[], None], float] = {
     expire_events: 3600,
     expire_endpoint_history: 3600,
     expire_sessions: 3600,
+    expire_sign_in_attempts: 3600,
+    expire_audit_log: 3600,
 }

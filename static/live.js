@@ -1,5 +1,6 @@
 // Keeps the page in step with the server over a websocket, and says so when it is not.
 import { drawCharts } from "./charts.js";
+import { drawGrid } from "./grid.js";
 import { morph } from "./morph.js";
 
 const STALE_MS = 10_000; // the fleet is evaluated every second
@@ -10,6 +11,7 @@ const banner = document.getElementById("stale");
 
 let clockOffsetMs = Number(content.dataset.nowMs) - Date.now(); // ages are by the server's clock
 let evaluatedMs = Number(content.dataset.evaluatedMs);
+let paceMs = Number(content.dataset.paceMs); // how much longer a page that is costly to render waits for a frame
 let heardMs = Date.now();
 let socket = null;
 let failures = 0;
@@ -38,12 +40,14 @@ async function reconnect() {
 function show(frame) {
   clockOffsetMs = frame.now_ms - Date.now();
   evaluatedMs = frame.evaluated_ms;
+  paceMs = frame.pace_ms;
   heardMs = Date.now();
   failures = 0;
   isSignedOut = false;
   document.title = `${frame.title} · gpulse`;
   morph(content, frame.html);
   tick();
+  drawGrid();
   drawCharts();
 }
 
@@ -58,7 +62,7 @@ function whyStale(now) {
   const shown = evaluatedMs ? `What you see is ${describe(now - evaluatedMs)} old.` : "";
   if (isSignedOut) return `You are signed out. Reload to sign in. ${shown}`;
   if (failures) return `The connection to gpulse is lost. Reconnecting. ${shown}`;
-  if (now - evaluatedMs > STALE_MS) return `gpulse is not evaluating the fleet: check its worker and beat. ${shown}`;
+  if (now - evaluatedMs > STALE_MS + paceMs) return `gpulse is not evaluating the fleet: check its worker and beat. ${shown}`;
   return "";
 }
 
@@ -72,10 +76,13 @@ function tick() {
   const state = why ? "stale" : socket?.readyState === WebSocket.OPEN ? "live" : "connecting";
   indicator.dataset.state = state;
   indicator.textContent = state[0].toUpperCase() + state.slice(1);
+  const age = document.getElementById("wall-age");
+  if (age && evaluatedMs) age.textContent = `As of ${describe(now - evaluatedMs)} ago`;
   banner.hidden = !why;
   banner.textContent = why && `Stale. ${why}`;
 }
 
 connect();
+drawGrid();
 drawCharts();
-setInterval(() => (socket && Date.now() - heardMs > SILENT_MS ? reconnect() : tick()), 1000);
+setInterval(() => (socket && Date.now() - heardMs > SILENT_MS + paceMs ? reconnect() : tick()), 1000);

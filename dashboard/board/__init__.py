@@ -1,0 +1,1 @@
+"""The overview, the lists of endpoints and nodes, and search."""

@@ -1,0 +1,34 @@
+"""The list of incidents, open and resolved."""
+
+from typing import Literal
+
+from alerts.api import IncidentFilter
+from alerts.matching import has_labels
+from core.names import Line
+from dashboard.board.choices import Labelled, choose
+from dashboard.folding import fold_page
+from dashboard.presenter import Presenter
+from dashboard.screens import Context, Query, Screen
+
+
+class IncidentChoices(Labelled):
+    state: Literal["open", "resolved"] | None = None
+    rule: Line | None = None
+    endpoint: Line | None = None
+    node: Line | None = None
+    min_severity: Literal["info", "warning", "critical"] | None = None
+
+
+def _incidents(fleet: Presenter, query: Query) -> Context:
+    chosen = choose(IncidentChoices, query)
+    wanted, labels = IncidentFilter(**chosen.wanted.model_dump(exclude={"label"})), chosen.wanted.labels
+    rows = wanted.incidents().defer("log_lines")
+    if labels:
+        # SQLite cannot look inside JSON as PostgreSQL can, and there are far fewer sets of labels than incidents.
+        sets = rows.order_by().values_list("labels", flat=True).distinct()
+        rows = rows.filter(labels__in=[one for one in sets if has_labels(one, labels)])
+    page, folds = fold_page(rows, query.get("page"))
+    return {**chosen.context, "title": "Incidents", "page": page, "incidents": folds, "subject": wanted.subject}
+
+
+INCIDENTS = Screen("screens/incidents.html", _incidents)

@@ -1,0 +1,95 @@
+"""The first page: problems, then endpoints, then the GPU grid. Each part is bounded, and has the worst first."""
+
+from typing import get_args
+
+from django.conf import settings
+
+from alerts.matching import has_labels
+from alerts.models import Severity
+from alerts.receiver_api import receivers_with_backlog
+from core import vitals
+from dashboard.board.choices import RANGES, Colour, FleetFilter, HealthFilter, RangeName, choose, length_of
+from dashboard.board.grid import Grid
+from dashboard.board.standing import Health, tally
+from dashboard.folding import Fold, fold
+from dashboard.presenter import Presenter
+from dashboard.screens import Context, Query, Screen
+from endpoints.discovery import discoveries
+from endpoints.uptime import uptimes
+from fleet.ingest import REFUSED_COUNTERS
+
+MOST_INCIDENTS, MOST_ENDPOINTS, MOST_NODES, MOST_DISCOVERIES = 8, 15, 10, 3
+_MOST_ON_A_WALL = 6
+
+
+class OverviewChoices(FleetFilter):
+    colour: Colour = "health"
+    range: RangeName = "24h"
+    wall: bool = False
+
+
+def _overview(fleet: Presenter, query: Query) -> Context:
+    chosen = choose(OverviewChoices, query)
+    wanted, standings = chosen.wanted, fleet.standings
+    endpoints = [one for one in standings.endpoints(wanted.labels) if one.health.fits(wanted.state)]
+    nodes = [one for one in standings.nodes(wanted.labels) if one.health.fits(wanted.state)]
+    shown = sorted(endpoints, key=lambda one: one.urgency)[: _MOST_ON_A_WALL if wanted.wall else MOST_ENDPOINTS]
+    troubled = sorted((one for one in nodes if one.health != Health.OK), key=lambda one: one.health.rank)
+    uptime, receivers = uptimes(fleet.now, length_of(wanted.range)), list(receivers_with_backlog())
+    hosts = {one.node.pk for one in nodes}
+    found = [one for one in discoveries(fleet.picture) if one.engine.node_id in hosts]
+    return {
+        **chosen.context,
+        **_incidents(fleet, wanted),
+        "is_filtered": bool(wanted.label or wanted.state),
+        "states": get_args(HealthFilter),
+        "colours": get_args(Colour),
+        "ranges": RANGES,
+        "known_labels": standings.known_labels,
+        "tallies": [
+            ("endpoint", "endpoints", len(endpoints), tally(one.health for one in endpoints)),
+            ("node", "nodes", len(nodes), tally(one.health for one in nodes)),
+            ("GPU", "", sum(len(one.gpus) for one in nodes), tally(g.health for one in nodes for g in one.gpus)),
+        ],
+        "endpoints": [(fleet.endpoint_row(one.view), one.health, uptime[one.view.row.pk]) for one in shown],
+        "endpoint_count": len(endpoints),
+        "has_endpoints": bool(fleet.picture.endpoints),
+        "has_nodes": bool(fleet.picture.nodes),
+        "discoveries": found[:MOST_DISCOVERIES],
+        "discovery_count": len(found),
+        "grid": Grid(fleet, nodes, wanted.colour),
+        "troubled": troubled[:MOST_NODES],
+        "troubled_count": len(troubled),
+        "has_no_receiver": not receivers and not settings.DEMO,
+        "failing_receivers": [receiver for receiver in receivers if receiver.last_error],
+        "refused": vitals.counts(REFUSED_COUNTERS).items(),
+    }
+
+
+def _incidents(fleet: Presenter, wanted: OverviewChoices) -> Context:
+    labels = wanted.labels
+    matching = [
+        one
+        for one in fleet.open_incidents
+        if has_labels(one.labels, labels)
+        and (Health.OK if one.severity == Severity.INFO else Health(one.severity)).fits(wanted.state)
+    ]
+    folds, listed = sorted(fold(matching), key=_urgency), {one.pk for one in matching}
+    major, minor = [one for one in folds if not one.is_minor], [one for one in folds if one.is_minor]
+    return {
+        "title": f"({len(major)}) Overview" if major else "Overview",
+        "incidents": major[: _MOST_ON_A_WALL if wanted.wall else MOST_INCIDENTS],
+        "incident_count": len(major),
+        "worst": major[0].severity if major else None,
+        "minor": minor[:MOST_INCIDENTS],
+        "minor_count": len(minor),
+        "hidden_count": sum(one.pk not in listed and one.severity != Severity.INFO for one in fleet.open_incidents),
+    }
+
+
+def _urgency(one: Fold) -> tuple[int, bool, int]:
+    """Among equals, what nobody has seen to comes first, and then what explains most."""
+    return -one.severity.rank, bool(one.incident.acknowledged_at or one.incident.silenced_until), -len(one.children)
+
+
+OVERVIEW = Screen("screens/overview.html", _overview)
