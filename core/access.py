@@ -2,21 +2,34 @@
 
 import hashlib
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
+from enum import StrEnum
 
 from django.contrib.auth.models import AnonymousUser, User
+from django.db import DatabaseError
+from django.utils import timezone
 
 from core.errors import InputError
 from core.models import Role, Token
 
-FIRST_ADMIN = "admin"
+_USE_NOTED_EVERY = timedelta(minutes=1)
 _RANKS = [Role.VIEWER, Role.OPERATOR, Role.ADMIN]
+
+
+class Via(StrEnum):
+    PASSWORD = "password"
+    SSO = "sso"
+    TOKEN = "token"
+    COMMAND = "command"
 
 
 @dataclass(frozen=True)
 class Principal:
     name: str
     role: Role
+    via: Via
     may_replace_nodes: bool = False
 
     def can(self, role: Role) -> bool:
@@ -31,44 +44,65 @@ def digest(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def create_token(name: str, role: Role, *, may_replace_nodes: bool = False) -> str:
+def issue_token(
+    name: str, role: Role, *, by: str, may_replace_nodes: bool = False, expires_in: timedelta | None = None
+) -> tuple[Token, str]:
+    """Its row, and its secret, which is not kept."""
     name = name.strip()
     if not 0 < len(name) <= 128 or not name.isprintable():
         raise InputError("a token's name must be 1 to 128 printable characters")
     if may_replace_nodes and role != Role.AGENT:
         raise InputError("only an agent token can replace nodes")
+    if expires_in is not None and expires_in < timedelta(seconds=1):
+        raise InputError("a token must last at least 1s")
     secret = f"gpulse_{secrets.token_urlsafe(32)}"
-    Token.objects.create(name=name, role=role, digest=digest(secret), may_replace_nodes=may_replace_nodes)
-    return secret
+    token = Token.objects.create(
+        name=name,
+        role=role,
+        digest=digest(secret),
+        may_replace_nodes=may_replace_nodes,
+        created_by=by,
+        expires_at=timezone.now() + expires_in if expires_in else None,
+    )
+    return token, secret
+
+
+def create_token(name: str, role: Role, *, may_replace_nodes: bool = False) -> str:
+    """For gpulse's own child processes."""
+    return issue_token(name, role, by="gpulse", may_replace_nodes=may_replace_nodes)[1]
 
 
 def revoke_tokens(name: str) -> int:
     return Token.objects.filter(name=name).delete()[0]
 
 
+def is_bearer(authorization: str) -> bool:
+    """Any other scheme is a proxy's own sign-in, passed through."""
+    return authorization.strip().lower().startswith("bearer")
+
+
 def principal_for_header(authorization: str) -> Principal | None:
     scheme, _, secret = authorization.strip().partition(" ")
-    if scheme.lower() != "bearer":
+    token = Token.objects.filter(digest=digest(secret.strip())).first() if scheme.lower() == "bearer" else None
+    if token is None or token.has_expired:
         return None
-    token = Token.objects.filter(digest=digest(secret.strip())).first()
-    return Principal(token.name, Role(token.role), token.may_replace_nodes) if token else None
+    now = timezone.now()
+    if token.last_used_at is None or now - token.last_used_at > _USE_NOTED_EVERY:
+        with suppress(DatabaseError):  # a full disk must not also close /metrics
+            Token.objects.filter(pk=token.pk).update(last_used_at=now)
+    return Principal(token.name, Role(token.role), Via.TOKEN, token.may_replace_nodes)
 
 
-def principal_for_user(user: User | AnonymousUser) -> Principal | None:
-    if not user.is_authenticated:
+def role_of(user: User) -> Role:
+    """Django's two flags hold the three roles, so the query that finds a session's user also finds the role."""
+    return Role.ADMIN if user.is_superuser else Role.OPERATOR if user.is_staff else Role.VIEWER
+
+
+def flags_of(role: Role) -> dict[str, bool]:
+    return {"is_superuser": role == Role.ADMIN, "is_staff": role != Role.VIEWER}
+
+
+def principal_for_user(user: User | AnonymousUser | None) -> Principal | None:
+    if not isinstance(user, User) or not user.is_active:
         return None
-    return Principal(user.username, Role.ADMIN if user.is_superuser else Role.VIEWER)
-
-
-def reset_admin_password() -> str:
-    """Give the first admin a new random password, creating the account if need be. It signs out their browsers."""
-    password = secrets.token_urlsafe(15)
-    user, _ = User.objects.get_or_create(username=FIRST_ADMIN, defaults={"is_superuser": True})
-    user.set_password(password)
-    user.save()
-    return password
-
-
-def create_first_admin() -> str | None:
-    """The password, the one time that there was no account yet."""
-    return None if User.objects.exists() else reset_admin_password()
+    return Principal(user.username, role_of(user), Via.PASSWORD if user.has_usable_password() else Via.SSO)

@@ -10,7 +10,8 @@ from django.http import HttpRequest, HttpResponseBase, JsonResponse
 from django.middleware.csrf import CsrfViewMiddleware
 from django.utils.deprecation import MiddlewareMixin
 
-from core.access import Principal, principal_for_header, principal_for_user
+from core import sso
+from core.access import Principal, Via, is_bearer, principal_for_header, principal_for_user
 from core.models import Role
 
 P = ParamSpec("P")
@@ -18,18 +19,31 @@ R = TypeVar("R")
 View = Callable[Concatenate[HttpRequest, P], R]
 
 _PRINCIPAL = "gpulse.principal"
+SSO_REFUSAL = "gpulse.sso-refusal"
 _FOR_PROGRAMS = ("/api/", "/metrics")
 
 
 def principal_of(request: HttpRequest) -> Principal | None:
+    """A token comes first, then a sign-in by password, then a proxy's word."""
     if _PRINCIPAL not in request.META:
-        header = request.headers.get("Authorization", "")
-        # Any other scheme is a proxy's own sign-in, passed through.
-        is_bearer = header.lower().startswith("bearer")
-        request.META[_PRINCIPAL] = principal_for_header(header) if is_bearer else principal_for_user(request.user)
-        request.META[_PRINCIPAL + ".by_token"] = is_bearer
-    principal: Principal | None = request.META[_PRINCIPAL]
+        request.META[_PRINCIPAL] = _identify(request)
+    return known_principal(request)
+
+
+def known_principal(request: HttpRequest) -> Principal | None:
+    """Only if the request has been asked for its credentials already."""
+    principal: Principal | None = request.META.get(_PRINCIPAL)
     return principal
+
+
+def _identify(request: HttpRequest) -> Principal | None:
+    if is_bearer(header := request.headers.get("Authorization", "")):
+        return principal_for_header(header)
+    try:
+        return principal_for_user(request.user) or principal_for_user(sso.user_named_in(getattr(request, "scope", {})))
+    except PermissionDenied as refusal:
+        request.META[SSO_REFUSAL] = str(refusal)
+        return None
 
 
 def require(request: HttpRequest, role: Role) -> Principal:
@@ -60,17 +74,16 @@ class GateMiddleware(MiddlewareMixin):
         if not getattr(view, "login_required", True):
             return None
         principal = principal_of(request)
-        by_token = request.META[_PRINCIPAL + ".by_token"]
         if principal is None:
-            if by_token or request.path.startswith(_FOR_PROGRAMS):
+            if is_bearer(request.headers.get("Authorization", "")) or request.path.startswith(_FOR_PROGRAMS):
                 return unauthorized()
             return redirect_to_login(request.get_full_path())
         if not principal.can(Role.VIEWER):
             return JsonResponse({"detail": "an agent token can only enrol nodes"}, status=403)
-        if by_token:
+        if principal.via == Via.TOKEN:
             request.csrf_processing_done = True  # type: ignore[attr-defined]  # a browser never adds a token by itself
             return None
-        # django-ninja exempts its views from the CSRF check, so a cookie's request is checked here for all of them.
+        # django-ninja exempts its views from the CSRF check, so a browser's request is checked here for all of them.
         return CsrfViewMiddleware(self.get_response).process_view(request, require, args, kwargs)  # type: ignore[arg-type]
 
 

@@ -1,4 +1,5 @@
 from django.db import models
+from django.utils import timezone
 
 
 class Role(models.TextChoices):
@@ -16,6 +17,47 @@ class Token(models.Model):
     digest = models.CharField(max_length=64, unique=True)
     may_replace_nodes = models.BooleanField(default=False)
     created_at = models.DateTimeField(auto_now_add=True)
+    created_by = models.CharField(max_length=160, default="")
+    expires_at = models.DateTimeField(null=True)
+    last_used_at = models.DateTimeField(null=True)  # to the minute
+
+    def __str__(self) -> str:
+        return f"{self.name} (token {self.pk}, {self.role}{', replaces nodes' if self.may_replace_nodes else ''})"
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= timezone.now()
+
+
+class SignInAttempt(models.Model):
+    """A password that was wrong, or that is being checked. See `core.throttle`."""
+
+    account = models.CharField(max_length=64)  # hashed, since people type their password there too
+    source = models.CharField(max_length=64)
+    from_known_browser = models.BooleanField()
+    at = models.DateTimeField(db_index=True)
+
+
+class Outcome(models.TextChoices):
+    DONE = "done"
+    REFUSED = "refused"
+    FAILED = "failed"
+
+
+class AuditEntry(models.Model):
+    """Names are copies, so that an entry outlives its user, token or subject."""
+
+    at = models.DateTimeField(db_index=True)
+    actor = models.CharField(max_length=160)
+    via = models.CharField(max_length=16)
+    address = models.CharField(max_length=64)
+    action = models.CharField(max_length=400)
+    detail = models.TextField()
+    outcome = models.CharField(max_length=16, choices=Outcome)
+    times = models.IntegerField(default=1)  # the same refusal within a few minutes is one entry
+
+    class Meta:
+        ordering = ["-id"]
 
 
 class Setting(models.Model):

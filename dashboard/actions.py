@@ -1,18 +1,12 @@
 """The forms and buttons that change something."""
 
-import shlex
-from urllib.parse import urlsplit
-
-from django.conf import settings
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
-from django.utils import timezone
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
-from clients.addresses import is_loopback
-from core.access import create_token
+from core.audit_trail import note
 from core.errors import InputError
 from core.gate import needs
 from core.models import Role
@@ -62,32 +56,24 @@ def watch_engine(request: HttpRequest, id: int) -> HttpResponse:
     return redirect("endpoint", endpoint.name)
 
 
-@never_cache
-@needs(Role.ADMIN)
-def add_node(request: HttpRequest) -> HttpResponse:
-    server = settings.PUBLIC_URL or f"{request.scheme}://{request.get_host()}"
-    context = {"title": "Add a node", "is_loopback": is_loopback(urlsplit(server).hostname or "")}
-    if request.method == "POST":
-        name = f"add-node-{timezone.now():%Y%m%d-%H%M%S}"
-        command = f"GPULSE_TOKEN={create_token(name, Role.AGENT)} ./run agent --server {shlex.quote(server)}"
-        context |= {"token_name": name, "command": command}
-    return render(request, "add_node.html", context)
-
-
 @require_POST
 @needs(Role.ADMIN)
 def remove_node(request: HttpRequest, name: str) -> HttpResponse:
     get_object_or_404(Node, name=name).delete()
     messages.success(request, f"{name} is removed, and its key no longer works.")
-    return redirect("overview")
+    return redirect("node-keys" if "listed" in request.GET else "overview")
 
 
 @require_POST
 @needs(Role.ADMIN)
 def approve_takeover(request: HttpRequest, name: str) -> HttpResponse:
-    if not enrolment.approve_takeover(get_object_or_404(Node, name=name), request.POST.get("rival", "")):
+    node, rival = get_object_or_404(Node, name=name), request.POST.get("rival", "")
+    if rival == node.rival_digest and enrolment.approve_takeover(node, rival):
+        note(request, f"for the machine at {node.rival_address}")
+    else:
+        note(request, "nothing was approved")
         messages.warning(request, "Another machine has asked since. Nothing was approved.")
-    return redirect("node", name)
+    return redirect("node-keys") if "listed" in request.GET else redirect("node", name)
 
 
 @require_POST

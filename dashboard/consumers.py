@@ -2,18 +2,18 @@
 
 import asyncio
 from contextlib import suppress
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs
 
 from channels.db import database_sync_to_async
 from channels.generic.websocket import AsyncWebsocketConsumer
-from django.conf import settings
 
-from core.access import Principal, principal_for_header, principal_for_user
 from core.models import Role
+from dashboard.access.sockets import admit, rechecker
 from dashboard.frame import permissions
 from dashboard.hub import Slot, Topic, hub, is_live_page
 
 PATH = "/ws/live"
+REVOKED = 4401  # the close code: connect again, if you still may
 
 
 class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
@@ -23,29 +23,34 @@ class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
 
     async def connect(self) -> None:
         page = parse_qs(self.scope["query_string"].decode(errors="replace")).get("page", ["/"])[0]
-        principal = await database_sync_to_async(self._principal)()
-        if self.scope["path"] != PATH or not is_live_page(page) or not (principal and principal.can(Role.VIEWER)):
+        admission = await database_sync_to_async(admit)(self.scope)
+        if (
+            self.scope["path"] != PATH
+            or not is_live_page(page)
+            or not (admission and admission.principal.can(Role.VIEWER))
+        ):
             await self.close()
             return
         await self.accept()
-        self.slot = Slot(Topic(page, tuple(permissions(principal).items())))
+        self.slot = Slot(Topic(page, tuple(permissions(admission.principal).items())))
         self.sender = asyncio.create_task(self._send_frames(self.slot))
         hub.add(self.slot)
+        rechecker.add(self._revoke, admission)
 
     async def disconnect(self, code: int) -> None:
+        rechecker.discard(self._revoke)
         if self.slot:
             hub.slots.discard(self.slot)
             self.sender.cancel()
 
-    def _principal(self) -> Principal | None:
-        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in self.scope["headers"]}
-        if headers.get("authorization", "").lower().startswith("bearer"):
-            return principal_for_header(headers["authorization"])
-        # A browser sends our cookie with a socket that another site opens, and no CSRF token guards that.
-        origin = headers.get("origin")
-        if origin and origin != settings.PUBLIC_URL and urlsplit(origin).netloc != headers.get("host"):
-            return None
-        return principal_for_user(self.scope["user"])
+    async def _revoke(self) -> None:
+        await self.disconnect(REVOKED)
+        # Not awaited: closing waits for the browser, and the other sockets must not wait with it.
+        self.closer = asyncio.create_task(self._close_quietly())
+
+    async def _close_quietly(self) -> None:
+        with suppress(OSError, RuntimeError):
+            await self.close(REVOKED)
 
     async def _send_frames(self, slot: Slot) -> None:
         # The browser may go while a frame is on its way.

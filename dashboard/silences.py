@@ -15,6 +15,7 @@ from alerts.rules.base import clock
 from alerts.silences import SilenceSpec, add_silence, end_silence, silences_that_are
 from alerts.spec import AlertSettings
 from alerts.windows import MaintenanceWindow
+from core.audit_trail import note
 from core.errors import InputError
 from core.gate import needs, require
 from core.models import Role
@@ -70,6 +71,7 @@ def remove_window(request: HttpRequest, name: str) -> HttpResponse:
 
 
 def _done(request: HttpRequest, news: str, matcher: Matcher | None = None) -> HttpResponse:
+    note(request, news)
     messages.success(request, news)
     for warning in warnings_for(matcher) if matcher else []:
         messages.warning(request, warning)

@@ -1,4 +1,3 @@
-from django.contrib.auth.views import LoginView, LogoutView
 from django.urls import include, path
 
 from dashboard import (
@@ -52,7 +51,6 @@ urlpatterns = [
     path("edit-endpoint/<path:name>", actions.edit_endpoint, name="edit-endpoint"),
     path("remove-endpoint/<path:name>", actions.remove_endpoint, name="remove-endpoint"),
     path("watch-engine/<int:id>", actions.watch_engine, name="watch-engine"),
-    path("add-node", actions.add_node, name="add-node"),
     path("add-exporter", exporters.add_exporter, name="add-exporter"),
     path("remove-node/<name>", actions.remove_node, name="remove-node"),
     path("approve-takeover/<name>", actions.approve_takeover, name="approve-takeover"),
@@ -62,6 +60,5 @@ urlpatterns = [
     path("test-receiver/<path:name>", receivers.test_receiver, name="test-receiver"),
     path("remove-receiver/<path:name>", receivers.remove_receiver, name="remove-receiver"),
     path("", include("dashboard.benchmarks.urls")),
-    path("login", LoginView.as_view(template_name="sign_in.html", extra_context={"title": "Sign in"}), name="sign-in"),
-    path("logout", LogoutView.as_view(), name="sign-out"),
+    path("", include("dashboard.access.urls")),
 ]

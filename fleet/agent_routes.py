@@ -1,19 +1,20 @@
-"""The two routes that agents call. They take a token or a signature, never a browser's session."""
+"""The routes that agents call. They take a token or a signature, never a browser's session."""
 
 from django.contrib.auth.decorators import login_not_required
 from django.core.exceptions import RequestDataTooBig
-from django.http import HttpRequest, JsonResponse
+from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.utils import timezone
 from django.views.decorators.csrf import csrf_exempt
-from django.views.decorators.http import require_POST
+from django.views.decorators.http import require_POST, require_safe
 from pydantic import ValidationError
 
 from agent.wire import EnrolRequest, Envelope
-from core.access import principal_for_header
+from core.access import Principal, is_bearer
+from core.audit_trail import note
 from core.errors import explain
-from core.gate import unauthorized
+from core.gate import principal_of, unauthorized
 from core.models import Role
-from fleet import enrolment
+from fleet import enrolment, installer
 from fleet.ingest import Reason, Refusal, ingest, open_envelope, oversized
 from fleet.models import Transport
 
@@ -24,18 +25,14 @@ _STATUS = {Reason.OVERSIZED: 413, Reason.UNKNOWN_NODE: 401, Reason.BAD_SIGNATURE
 @csrf_exempt
 @require_POST
 def enrol(request: HttpRequest) -> JsonResponse:
-    principal = principal_for_header(request.headers.get("Authorization", ""))
-    if principal is None:
-        return unauthorized("the token is not valid; make one with `gpulse token create NAME --role agent`")
-    if not principal.can(Role.AGENT):
-        return JsonResponse({"detail": f"enrolling needs an agent token, and this is a {principal.role}'s"}, status=403)
+    principal = _token_holder(request)
+    if isinstance(principal, JsonResponse):
+        return principal
     try:
-        answer = enrolment.enrol(
-            EnrolRequest.model_validate_json(request.body),
-            may_replace=principal.may_replace_nodes,
-            address=request.META.get("REMOTE_ADDR", ""),
-            now=timezone.now(),
-        )
+        asked = EnrolRequest.model_validate_json(request.body)
+        note(request, asked.name)
+        address = request.META.get("REMOTE_ADDR", "")
+        answer = enrolment.enrol(asked, may_replace=principal.may_replace_nodes, address=address, now=timezone.now())
     except ValidationError as error:
         problem = error.errors()[0]
         return JsonResponse({"detail": f"{next(iter(problem['loc']), 'body')}: {explain(problem)}"}, status=400)
@@ -56,3 +53,20 @@ def receive_report(request: HttpRequest) -> JsonResponse:
     for refusal in ingest([envelope], Transport.HTTP, timezone.now()):
         return JsonResponse({"detail": refusal.detail}, status=_STATUS.get(refusal.reason, 400))
     return JsonResponse({"detail": "stored"})
+
+
+@login_not_required
+@require_safe
+def send_installer(request: HttpRequest) -> HttpResponse:
+    if isinstance(refusal := _token_holder(request), JsonResponse):
+        return refusal
+    return HttpResponse(installer.script(), content_type="text/x-shellscript")
+
+
+def _token_holder(request: HttpRequest) -> Principal | JsonResponse:
+    principal = principal_of(request) if is_bearer(request.headers.get("Authorization", "")) else None
+    if principal is None:
+        return unauthorized("the token is not valid; make one with `gpulse token create NAME --role agent`")
+    if not principal.can(Role.AGENT):
+        return JsonResponse({"detail": f"enrolling needs an agent token, and this is a {principal.role}'s"}, status=403)
+    return principal

@@ -8,6 +8,7 @@ from django.db import transaction
 
 from agent.wire import Enrolment, EnrolRequest
 from core.access import digest
+from core.errors import InputError
 from core.secrets import decrypt, encrypt
 from fleet.models import Node
 
@@ -24,23 +25,39 @@ def enrol(request: EnrolRequest, *, may_replace: bool, address: str, now: dateti
         )
         is_owner = node.claim_digest == claim
         # A token that replaces nodes is for reinstalled agents. An exporter's node was put there by an admin.
-        replaces = may_replace and not node.exporter_url
+        replaces = may_replace and not node.exporter_url and not node.key_revoked_at
         allowed = is_owner or replaces or (node.rival_approved and node.rival_digest == claim)
         if not allowed:
             _note_rival(node, claim, address, now)
         elif not is_owner or not node.encrypted_key:
             node.claim_digest, node.encrypted_key = claim, encrypt(secrets.token_hex(32))
             node.rival_digest, node.rival_asked_at, node.rival_approved = "", None, False
-            node.enrolled_from = address[:64]
+            node.enrolled_from, node.key_revoked_at = address[:64], None
             if node.exporter_url:
                 _stop_scraping(node)
             node.save()
+    if not allowed and node.key_revoked_at:
+        raise NameTaken(f"{node.name}'s key was revoked: have an admin approve this machine on that node's page")
     if not allowed:
         holder = "a dcgm-exporter is read" if node.exporter_url else "another machine is enrolled"
         raise NameTaken(
             f"{holder} as {node.name}: choose another --name, or have an admin approve the takeover on that node's page"
         )
     return Enrolment(key=decrypt(node.encrypted_key), broker_url=settings.AGENT_BROKER_URL)
+
+
+def revoke_key(node: Node, now: datetime) -> None:
+    """Its claim goes too, since with that and a token the agent would fetch a new key by itself."""
+    if node.exporter_url:
+        raise InputError(f"{node.name} is read from its dcgm-exporter, and has no key")
+    Node.objects.filter(pk=node.pk).update(
+        encrypted_key="",
+        claim_digest="",
+        key_revoked_at=now,
+        rival_digest="",
+        rival_asked_at=None,
+        rival_approved=False,
+    )
 
 
 def _stop_scraping(node: Node) -> None:

@@ -130,6 +130,8 @@ def _verify(envelope: Envelope, nodes: dict[str, Node]) -> tuple[Node, Report]:
     if len(envelope.report) > MAX_REPORT_BYTES:
         raise oversized()
     node = nodes.get(envelope.node)
+    if node and node.key_revoked_at:
+        raise Refusal(Reason.UNKNOWN_NODE, f"{node.name}'s key was revoked")
     if node is None or not node.encrypted_key:
         raise Refusal(Reason.UNKNOWN_NODE, f"no node is enrolled as {envelope.node}")
     if not envelope.is_signed_with(decrypt(node.encrypted_key)):

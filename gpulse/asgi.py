@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from channels.auth import AuthMiddlewareStack
 from channels.routing import ProtocolTypeRouter
 from django.conf import settings
 from django.core.asgi import get_asgi_application
@@ -44,7 +43,7 @@ application = ProtocolTypeRouter(
         "http": limit_body(
             get_asgi_application(), settings.DATA_UPLOAD_MAX_MEMORY_SIZE, UPLOAD_LIMITS | uploads.UPLOAD_LIMITS
         ),
-        "websocket": AuthMiddlewareStack(LiveConsumer.as_asgi()),
+        "websocket": LiveConsumer.as_asgi(),
         "lifespan": lifespan,
     }
 )

@@ -15,10 +15,9 @@ from core.errors import InputError
 from diagnosis.changes import Form
 from gpulse import environment
 from gpulse.children import follow_parent
-from gpulse.commands import audit_log, node_keys, tokens, users
-from gpulse.commands import fleet_flags
-from gpulse.commands.health import health
+from gpulse.commands import audit_log, fleet_flags, node_keys, tokens, users
 from gpulse.commands.backup import backup, restore
+from gpulse.commands.health import health
 from gpulse.commands.pause import agents
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -1,6 +1,7 @@
 """The GPULSE_* variables, checked. Reading them writes nothing."""
 
 import os
+import re
 from datetime import timedelta
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
@@ -8,6 +9,7 @@ from urllib.parse import urlsplit
 
 from core.durations import parse_duration
 from core.errors import InputError
+from core.sso_settings import ROLES, SsoSettings
 
 _REDIS = ("redis", "rediss")
 
@@ -80,6 +82,28 @@ def trusted_proxies() -> list[IPv4Network | IPv6Network]:
     if any(network.prefixlen == 0 for network in networks):
         raise InputError("GPULSE_TRUSTED_PROXIES must not hold every address: name the proxy's own")
     return networks
+
+
+def _header(name: str) -> str | None:
+    if (value := text(name)) and not re.fullmatch(r"[A-Za-z0-9-]+", value):
+        raise InputError(f"{name} must be a header's name with dashes, such as X-Forwarded-User")
+    return value.lower() if value else None
+
+
+def sso() -> SsoSettings | None:
+    if (user_header := _header("GPULSE_SSO_USER_HEADER")) is None:
+        return None
+    if not trusted_proxies():
+        raise InputError("GPULSE_SSO_USER_HEADER needs GPULSE_TRUSTED_PROXIES, the address of the proxy that sets it")
+    if (role := text("GPULSE_SSO_DEFAULT_ROLE") or "viewer") not in (*ROLES, "none"):
+        raise InputError("GPULSE_SSO_DEFAULT_ROLE must be viewer, operator, admin or none")
+    pairs = [pair.rpartition("=") for pair in (text("GPULSE_SSO_GROUP_ROLES") or "").split(",") if pair.strip()]
+    group_roles = {group.strip(): role.strip() for group, _, role in pairs}
+    if "" in group_roles or not set(group_roles.values()) <= set(ROLES):
+        raise InputError("GPULSE_SSO_GROUP_ROLES must look like gpu-admins=admin,on-call=operator")
+    if bool(groups_header := _header("GPULSE_SSO_GROUPS_HEADER")) != bool(group_roles):
+        raise InputError("set both GPULSE_SSO_GROUPS_HEADER and GPULSE_SSO_GROUP_ROLES, or neither")
+    return SsoSettings(user_header, groups_header, None if role == "none" else role, group_roles)
 
 
 def duration(name: str, default: timedelta) -> timedelta:

@@ -21,8 +21,15 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "Benchmarks": ("/benchmarks",),
     },
     "Memory": {"Fit": ("/fit",), "Restart check": ("/restart-check",), "Compatibility": ("/compatibility",)},
+    "Settings": {
+        "Users": ("/users",),
+        "Tokens": ("/tokens",),
+        "Node keys": ("/node-keys",),
+        "Audit log": ("/audit",),
+        "Your account": ("/account",),
+    },
 }
-_FOR_ADMINS = {"Receivers"}
+_FOR_ADMINS = {"Receivers", "Users", "Tokens", "Node keys", "Audit log"}
 
 
 @register.simple_tag

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-from core.errors import InputError
 from gpulse.startup import open_database
 
 
@@ -16,35 +15,24 @@ def apply(path: Path, *, dry_run: bool, prune: bool) -> None:
 
 
 def apply_file(path: Path, *, dry_run: bool = False, prune: bool = False) -> list[str]:
+    from core.audit import record_command
+    from endpoints.register import Change
     from inventory.apply import apply_fleet
     from inventory.fleet_file import read_fleet_file
 
     applied = apply_fleet(read_fleet_file(path, os.environ), dry_run=dry_run, prune=prune)
+    changes = [f"{item.change} {item.what}" for item in applied if item.change != Change.UNCHANGED]
+    for change in [] if dry_run else changes:
+        record_command(f"apply {path.name}", change)
     return [f"{item.change:<9} {item.what}" for item in applied]
-
-
-def create_token(name: str, role: str, may_replace_nodes: bool) -> None:
-    open_database(needs_secrets=False)
-    from core import access
-    from core.models import Role
-
-    print(access.create_token(name, Role(role), may_replace_nodes=may_replace_nodes))
-
-
-def revoke_token(name: str) -> None:
-    open_database(needs_secrets=False)
-    from core import access
-
-    if not (count := access.revoke_tokens(name)):
-        raise InputError(f"there is no token named {name}")
-    print(f"Revoked {count} token(s).")
 
 
 def reset_password() -> None:
     open_database(needs_secrets=False)
-    from core import access
+    from core import audit, users
 
-    print(f"Username: {access.FIRST_ADMIN}\nPassword: {access.reset_admin_password()}")
+    print(f"Username: {users.FIRST_ADMIN}\nPassword: {users.reset_admin_password()}")
+    audit.record_command("reset-password", users.FIRST_ADMIN)
 
 
 def forget_secrets() -> None:
@@ -52,6 +40,7 @@ def forget_secrets() -> None:
     from django.db import transaction
 
     from alerts.models import Receiver
+    from core.audit import record_command
     from core.secrets import adopt_secret_key
     from endpoints.models import Endpoint
     from fleet.models import Node
@@ -61,4 +50,5 @@ def forget_secrets() -> None:
         Endpoint.objects.update(encrypted_credentials="")
         Receiver.objects.all().delete()
         adopt_secret_key()
+        record_command("forget-secrets")
     print("Done. Restart each agent with a token, and apply fleet.yaml again for the API keys and receivers.")

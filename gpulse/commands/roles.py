@@ -15,8 +15,8 @@ def web(host: str, port: int) -> None:
 
     with listen(host, port) as listener:
         open_database(generate_key=False)
-        from core.access import create_first_admin
         from core.locks import exclusive
+        from core.users import create_first_admin
 
         with exclusive("first-admin", wait=True):
             announce(local_url(host, port), create_first_admin())

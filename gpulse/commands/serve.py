@@ -29,7 +29,7 @@ def local_url(host: str, port: int) -> str:
 def announce(url: str, password: str | None) -> None:
     from django.conf import settings
 
-    from core.access import FIRST_ADMIN
+    from core.users import FIRST_ADMIN
 
     print(f"gpulse is at {settings.PUBLIC_URL or url}, and keeps its files in {settings.DATA_DIR}")
     if password:

@@ -23,8 +23,8 @@ def run(host: str, port: int, config: Path | None, watch: Sequence[str], agent_f
         from django.conf import settings
         from django.db import transaction
 
-        from core.access import create_first_admin
         from core.models import Role
+        from core.users import create_first_admin
 
         children, url = [], local_url(host, port)
         if settings.REDIS_URL:
@@ -52,8 +52,8 @@ def run_demo(host: str, port: int) -> None:
         from alerts.models import Incident, Suspicion
         from alerts.spec import AlertSettings
         from capacity.models import Run
-        from core.access import reset_admin_password
         from core.models import Block, Role, Sample
+        from core.users import reset_admin_password
         from endpoints.models import Endpoint
         from fleet.models import Node
 
@@ -79,13 +79,18 @@ def _sole_server(host: str, port: int) -> Iterator[socket.socket]:
 
 
 def _watch(urls: Sequence[str]) -> None:
+    from core.audit import record_command
+    from endpoints.models import Endpoint
     from endpoints.register import watch
 
+    known = list(Endpoint.objects.values_list("pk", flat=True))
     for url in urls:
         try:
             watch(url)
         except ValidationError as error:
             raise InputError(f"--watch {explain(error.errors()[0])}") from None
+    if urls and (added := Endpoint.objects.exclude(pk__in=known)):
+        record_command("up --watch", ", ".join(endpoint.name for endpoint in added))
 
 
 def _fresh_token(role: str) -> str:

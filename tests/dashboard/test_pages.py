@@ -58,6 +58,7 @@ def test_a_users_or_a_nodes_text_stays_text_on_every_page(rig, admin):
 @pytest.mark.parametrize("page", ["/", "/api/v1/endpoints", "/api/v1/gpus", "/metrics"])
 def test_queries_do_not_grow_with_the_fleet(rig, admin, page):
     counts = []
+    admin.get("/api/v1/me")  # a token's first use is written down
     for number in range(3):
         node = rig.node(f"gpu-{number}")
         node.gpus = [gpu(f"GPU-{number}", [process(70, node.launch())])]
@@ -101,7 +102,7 @@ def test_saving_the_form_as_it_is_shown_changes_nothing_and_keeps_the_key(admin)
 
 
 def test_add_node_hands_over_a_command_with_a_token_that_enrols(admin, client):
-    command = admin.post("/add-node").context["command"]
+    command = admin.post("/add-node").context["commands"].installed
     token = command.split()[0].removeprefix("GPULSE_TOKEN=")
     body, headers = {"name": "new", "claim": "c" * 20}, {"Authorization": f"Bearer {token}"}
     assert client.post("/api/v1/enrol", body, content_type="application/json", headers=headers).status_code == 200

@@ -1,0 +1,77 @@
+"""The audit log: who changed what, when and from where."""
+
+import getpass
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+
+from django.conf import settings
+from django.db.models import F, Q, QuerySet
+from django.utils import timezone
+from pydantic import BaseModel, Field
+
+from core.access import Via
+from core.history.query import Moment
+from core.models import AuditEntry, Outcome
+from core.names import Line
+
+_REPEATS_WITHIN = timedelta(minutes=10)
+_LONGEST_DETAIL = 2000
+
+
+@dataclass(frozen=True)
+class Actor:
+    name: str
+    via: Via
+    address: str
+
+
+class AuditFilter(BaseModel):
+    actor: Line = Field("", description="The whole name of a user or token")
+    text: Line = Field("", description="Part of the action, detail or address")
+    outcome: Outcome | None = None
+    start: Moment | None = None
+    end: Moment | None = None
+
+    def entries(self) -> QuerySet[AuditEntry]:
+        given = {"actor__iexact": self.actor, "outcome": self.outcome, "at__gte": self.start, "at__lt": self.end}
+        rows = AuditEntry.objects.filter(**{name: value for name, value in given.items() if value})
+        if text := self.text:
+            rows = rows.filter(Q(action__icontains=text) | Q(detail__icontains=text) | Q(address__icontains=text))
+        return rows
+
+
+def record(actor: Actor, action: str, detail: str = "", outcome: Outcome = Outcome.DONE) -> None:
+    now = timezone.now()
+    entry = {
+        "actor": _plain(actor.name, 160),
+        "via": actor.via,
+        "address": _plain(actor.address, 64),
+        "action": _plain(action, 400),
+        "detail": _plain(detail, _LONGEST_DETAIL),
+        "outcome": outcome,
+    }
+    # An agent that waits for approval asks again every few seconds.
+    repeated = AuditEntry.objects.filter(at__gt=now - _REPEATS_WITHIN, **entry)
+    if outcome == Outcome.DONE or not repeated.update(times=F("times") + 1):
+        AuditEntry.objects.create(at=now, **entry)
+
+
+def shell_user() -> str:
+    try:
+        return getpass.getuser()[:128]
+    except (KeyError, OSError):  # a container's user may have no name
+        return "unknown"
+
+
+def record_command(command: str, detail: str = "") -> None:
+    record(Actor(shell_user(), Via.COMMAND, socket.gethostname()), f"gpulse {command}", detail)
+
+
+def expire_audit_log() -> None:
+    AuditEntry.objects.filter(at__lt=timezone.now() - settings.AUDIT_RETENTION).delete()
+
+
+def _plain(text: str, most: int) -> str:
+    shown = "".join(character if character.isprintable() else "?" for character in text[:most])
+    return shown if len(text) <= most else shown[:-1] + "…"

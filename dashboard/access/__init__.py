@@ -1,0 +1,1 @@
+"""Signing in, the Settings pages, and who may hold a socket."""

@@ -1,0 +1,92 @@
+"""The Users page."""
+
+from django import forms
+from django.conf import settings
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_POST
+
+from core import users
+from core.accounts_api import UserChange, UserSpec, all_users, user_or_404
+from core.audit_trail import note
+from core.errors import InputError
+from core.gate import needs
+from core.models import Role, Token
+from core.sso_settings import ROLES
+from dashboard.forms import SpecForm, text_field
+
+_ROLE_CHOICES = [(role, role) for role in ROLES]
+
+
+class UserForm(SpecForm):
+    name = text_field("Name")
+    role = forms.ChoiceField(label="Role", choices=_ROLE_CHOICES)
+    sso = forms.BooleanField(label="Comes by single sign-on, with no password", required=False)
+
+
+class ChangeForm(SpecForm):
+    role = forms.TypedChoiceField(choices=_ROLE_CHOICES, required=False, empty_value=None)
+    disabled = forms.NullBooleanField()
+
+
+@never_cache
+@needs(Role.ADMIN)
+def page(request: HttpRequest) -> HttpResponse:
+    if request.method != "POST":
+        return _show(request)
+    form = UserForm(request.POST, label_suffix="")
+    if form.is_valid() and (spec := form.validated(UserSpec, form.cleaned_data)):
+        try:
+            user, password = users.add_user(spec.name, Role(spec.role), sso=spec.sso)
+        except InputError as error:
+            form.add_error(None, f"Not added: {error}.")
+        else:
+            note(request, f"{spec.name}, role {spec.role}")
+            return _show(request, whose=user.username, password=password)
+    return _show(request, 400, form=form)
+
+
+@require_POST
+@needs(Role.ADMIN)
+def change(request: HttpRequest, name: str) -> HttpResponse:
+    user, form = user_or_404(name), ChangeForm(request.POST)
+    if not form.is_valid() or (wanted := form.validated(UserChange, form.cleaned_data)) is None:
+        return _show(request, 400, problem="choose viewer, operator or admin")
+    try:
+        news = users.change_user(user, role=Role(wanted.role) if wanted.role else None, disabled=wanted.disabled)
+    except users.UserConflict as error:
+        return _show(request, 409, problem=error)
+    note(request, news)
+    messages.success(request, f"{user.username}: {news}.")
+    return redirect("account" if user == request.user else "users")
+
+
+@never_cache
+@require_POST
+@needs(Role.ADMIN)
+def reset_password(request: HttpRequest, name: str) -> HttpResponse:
+    user = user_or_404(name)
+    try:
+        return _show(request, whose=user.username, password=users.reset_password(user))
+    except users.UserConflict as error:
+        return _show(request, 409, problem=error)
+
+
+@require_POST
+@needs(Role.ADMIN)
+def remove(request: HttpRequest, name: str) -> HttpResponse:
+    try:
+        users.remove_user(user := user_or_404(name))
+    except users.UserConflict as error:
+        return _show(request, 409, problem=error)
+    messages.success(request, f"{user.username} is removed.")
+    if count := sum(not token.has_expired for token in Token.objects.filter(created_by=user.username)):
+        messages.warning(request, f"{count} token(s) that they made still work. Revoke them under Tokens.")
+    return redirect("users")
+
+
+def _show(request: HttpRequest, status: int = 200, **more: object) -> HttpResponse:
+    context = {"title": "Users", "users": all_users(), "roles": ROLES, "sso": settings.SSO}
+    return render(request, "access/users.html", context | {"form": UserForm(label_suffix="")} | more, status=status)

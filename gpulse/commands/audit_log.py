@@ -1,0 +1,29 @@
+"""`gpulse audit`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from core.errors import InputError
+from gpulse.commands.columns import print_columns
+from gpulse.commands.tokens import InDemo, open_data
+
+
+def audit(
+    actor: Annotated[str, Option(metavar="NAME", help="Only this user's or token's.")] = "",
+    text: Annotated[str, Option(help="Part of the action, detail or address.")] = "",
+    limit: Annotated[int, Option(min=1, max=10**6)] = 50,
+    demo: InDemo = False,
+) -> None:
+    """Print the newest entries of the audit log."""
+    open_data(demo)
+    from pydantic import ValidationError
+
+    from core.audit import AuditFilter
+
+    try:
+        entries = AuditFilter(actor=actor, text=text).entries()
+    except ValidationError:
+        raise InputError("--actor and --text must each be one line of at most 200 characters") from None
+    rows = entries.values_list("at", "actor", "via", "address", "outcome", "action", "detail")[:limit]
+    print_columns(("WHEN", "WHO", "BY", "FROM", "OUTCOME", "ACTION", "DETAIL"), reversed(rows))

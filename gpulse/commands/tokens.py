@@ -1,0 +1,84 @@
+"""`gpulse token`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from core.errors import InputError
+from gpulse import environment
+from gpulse.commands.columns import print_columns
+
+app = Typer(rich_markup_mode=None, help="Create, list and revoke bearer tokens.")
+InDemo = Annotated[bool, Option("--demo", help="Act on the demo's data, not the real data.")]
+
+
+class RoleName(StrEnum):
+    AGENT = "agent"
+    VIEWER = "viewer"
+    OPERATOR = "operator"
+    ADMIN = "admin"
+
+
+def open_data(demo: bool) -> None:
+    from gpulse.startup import open_database
+
+    if demo:
+        environment.enter_demo()
+    open_database(needs_secrets=False)
+
+
+@app.command()
+def create(
+    name: Annotated[str, Argument(help="What it is for.")],
+    role: Annotated[RoleName, Option()],
+    expires_in: Annotated[str | None, Option(metavar="DURATION", help="Such as 90d. Default: never.")] = None,
+    replace_nodes: Annotated[bool, Option("--replace-nodes", help="It may take over a node's name unasked.")] = False,
+    demo: InDemo = False,
+) -> None:
+    """Print a new token. It cannot be shown again."""
+    from core.durations import parse_duration
+
+    try:
+        lifetime = None if expires_in is None else parse_duration(expires_in)
+    except ValueError as error:
+        raise InputError(f"--expires-in {error}") from None
+    open_data(demo)
+    from core import access, audit
+    from core.models import Role
+
+    by = f"{audit.shell_user()} at the command line"
+    token, secret = access.issue_token(name, Role(role), by=by, may_replace_nodes=replace_nodes, expires_in=lifetime)
+    audit.record_command("token create", str(token))
+    print(secret)
+
+
+@app.command("list")
+def list_tokens(demo: InDemo = False) -> None:
+    """List the tokens, without their secrets."""
+    open_data(demo)
+    from core.models import Token
+
+    rows = Token.objects.order_by("pk").values_list("pk", "name", "role", "created_by", "last_used_at", "expires_at")
+    print_columns(("ID", "NAME", "ROLE", "MADE BY", "LAST USED", "EXPIRES"), rows)
+
+
+@app.command()
+def revoke(
+    name: Annotated[str | None, Argument(help="Revoke every token of this name.")] = None,
+    number: Annotated[int | None, Option("--id", min=1, max=2**62, help="Revoke only this one.")] = None,
+    demo: InDemo = False,
+) -> None:
+    """Revoke a token. Nodes that enrolled with it keep their own keys."""
+    if (name is None) == (number is None):
+        raise InputError("give a token's NAME, or its --id from `gpulse token list`")
+    open_data(demo)
+    from core import audit
+    from core.models import Token
+
+    if not (tokens := [token for token in Token.objects.all() if token.pk == number or token.name == name]):
+        raise InputError(f"there is no token named {name}" if name else f"there is no token {number}")
+    for token in tokens:
+        audit.record_command("token revoke", str(token))
+        token.delete()
+    print(f"Revoked {len(tokens)} token(s).")
