@@ -21,7 +21,7 @@ from simulator.node import SimulatedNode
 from simulator.scenes import Demo
 
 INTERVAL_SECONDS = 2
-_PAST_SECONDS, _PAST_STEP_SECONDS = 3600, 10
+_PAST_SECONDS, _PAST_STEP_SECONDS = 900, 10
 
 
 class Uplink:
@@ -33,8 +33,8 @@ class Uplink:
             claim = hashlib.sha256(f"{token} {node.name}".encode()).hexdigest()
             self._keys[node.name] = self._transport.enrol(token, EnrolRequest(name=node.name, claim=claim)).key
 
-    def send(self, node: SimulatedNode, sequence: int, at: float) -> None:
-        report = node.report(sequence, at, INTERVAL_SECONDS).model_dump_json(exclude_none=True)
+    def send(self, node: SimulatedNode, sequence: int, at: float, interval_seconds: int = INTERVAL_SECONDS) -> None:
+        report = node.report(sequence, at, interval_seconds).model_dump_json(exclude_none=True)
         with suppress(TransportError):
             self._transport.send(Envelope.seal(node.name, self._keys[node.name], report))
 

@@ -84,9 +84,9 @@ class SimulatedVllm:
         with self._change:
             self._change.wait_for(lambda: not self._is_frozen and not self._traffic.waiting)
 
-    def add_real(self, *counters: str) -> None:
+    def add_real(self, **counts: int) -> None:
         with self._change:
-            self._real.update(counters)
+            self._real.update(counts)
 
     def _count(self) -> None:
         now = time.monotonic()
@@ -101,14 +101,14 @@ class SimulatedVllm:
         tokens, theirs = made_up + real["tokens"], made_up // OUTPUT_TOKENS
         begun, requests = theirs + real["begun"], theirs + real["ended"]
         ttft_seconds = (3 * theirs + real["begun"]) * self.ttft_seconds
-        later_tokens = theirs * OUTPUT_TOKENS + real["ended"] * len(_WORDS)
+        later_tokens = theirs * OUTPUT_TOKENS + real["ended_tokens"]
         labels = f'engine="0",model_name={json.dumps(self.model)}'
         values = {
             "num_requests_running": traffic.running,
             "num_requests_waiting": traffic.waiting,
             "kv_cache_usage_perc": traffic.kv_usage,
             "generation_tokens_total": tokens,
-            "prompt_tokens_total": made_up * PROMPT_TOKENS // OUTPUT_TOKENS + real["begun"] * _REAL_PROMPT_TOKENS,
+            "prompt_tokens_total": made_up * PROMPT_TOKENS // OUTPUT_TOKENS + real["prompt_tokens"],
             "request_success_total": requests,
             "num_preemptions_total": 0,
             "time_to_first_token_seconds_sum": ttft_seconds,
@@ -121,6 +121,14 @@ class SimulatedVllm:
         lines = [f"vllm:{name}{{{labels}}} {value}" for name, value in values.items()]
         lines.append(f'vllm:cache_config_info{{engine="0",gpu_memory_utilization="{self.utilization}"}} 1.0')
         return "\n".join([*lines, f"process_start_time_seconds {self.started_at}", ""])
+
+
+def _lengths(request: dict[str, Any]) -> tuple[int, int]:
+    """Of the prompt and the answer. A benchmark gets what it asks for, with a word as a token."""
+    if not request.get("ignore_eos"):
+        return _REAL_PROMPT_TOKENS, len(_WORDS)
+    words = sum(len(str(message["content"]).split()) for message in request["messages"])
+    return words, request.get("max_completion_tokens") or request.get("max_tokens") or len(_WORDS)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -143,6 +151,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path != "/v1/chat/completions" or request["model"] != self.engine.model:
             self._answer(404, json.dumps({"error": {"message": f"The model `{request['model']}` does not exist."}}))
             return
+        prompt_tokens, tokens = _lengths(request)
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
@@ -150,12 +159,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.engine.wait_for_a_turn()
             time.sleep(self.engine.ttft_seconds * random.uniform(0.85, 1.3))
             self._event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
-            for index, word in enumerate(_WORDS):
-                self._event({"choices": [{"delta": {"content": word}}]})
-                self.engine.add_real("tokens", *["begun"] * (index == 0))
+            for index in range(tokens):
+                self._event({"choices": [{"delta": {"content": _WORDS[index % len(_WORDS)]}}]})
+                self.engine.add_real(tokens=1, **({} if index else {"begun": 1, "prompt_tokens": prompt_tokens}))
                 time.sleep(self.engine.itl_seconds * random.uniform(0.85, 1.2))
-            self.engine.add_real("ended")
-            usage = {"prompt_tokens": _REAL_PROMPT_TOKENS, "completion_tokens": len(_WORDS)}
+            self.engine.add_real(ended=1, ended_tokens=tokens)
+            usage = {"prompt_tokens": prompt_tokens, "completion_tokens": tokens}
             self._event({"choices": [{"delta": {}, "finish_reason": "length"}], "usage": usage})
             self.wfile.write(b"data: [DONE]\n\n")
 

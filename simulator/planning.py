@@ -8,7 +8,7 @@ from simulator.scenes import Demo
 from simulator.sweeps import sweep_file
 
 _SWEPT = ("chat", "code")
-_RUN = {"label": "baseline", "num_prompts": 30, "request_rate": 3, "input_len": 256, "output_len": 32}
+_RUN = {"label": "baseline", "num_prompts": 100, "request_rate": 10, "input_len": 256, "output_len": 16}
 _PRICES = {"H100": 2.99, "L40S": 1.1, "A10G": 0.75, "A40*": 0.4, "RTX": 0.35, "*": 0.8}
 
 

@@ -4,9 +4,10 @@ import { withSpan, zoomButtons, zoomed, zoomTo } from "./zoom.js";
 
 const REFRESH_MS = 5000;
 const COLOURS = ["#4a86cf", "#c97f10", "#2f9663", "#cf5c8a", "#8f73c9", "#2597a6", "#a3873b", "#7f8b99"];
+// Incidents have the top row to themselves, since one often opens at the moment of a restart.
 const MARKS = {
-  opened: { sign: "▲", meaning: "incident opened", colour: "--bad" },
-  resolved: { sign: "✓", meaning: "resolved", colour: "--good" },
+  opened: { sign: "▲", meaning: "incident opened", colour: "--bad", row: 0 },
+  resolved: { sign: "✓", meaning: "resolved", colour: "--good", row: 0 },
   restart: { sign: "↻", meaning: "restart" },
   event: { sign: "◆", meaning: "event", colour: "--warn" },
   benchmark: { sign: "▶", meaning: "benchmark" },
@@ -145,7 +146,7 @@ function draw(figure, marks) {
       line: { width: 1, dash: "dot", color: colour(lookOf(mark).colour) },
     })),
     annotations: marks.map((mark) => ({
-      x: local(mark.at_ms), yref: "paper", y: 1, yanchor: "top", showarrow: false, bgcolor: colour("--panel"),
+      x: local(mark.at_ms), yref: "paper", y: 1, yanchor: "top", yshift: -16 * (lookOf(mark).row ?? 1), showarrow: false, bgcolor: colour("--panel"),
       text: lookOf(mark).sign, font: { color: colour(lookOf(mark).colour) }, hovertext: wrapped(mark.text),
     })),
   });

@@ -55,7 +55,7 @@ class TestStoredSeries:
         add((0, 10), (1, 30), (400, 7))
         store.pack(NOON + timedelta(hours=2))
         store.expire(NOON + timedelta(days=8))
-        assert (values(), values(timedelta(days=7))) == ([20], [20, 7])
+        assert (values(timedelta(minutes=30)), values(timedelta(days=7))) == ([20], [20, 7])
         assert decode(bytes(Block.objects.get().data)).rows()[0]["v:max"] == 30
         store.expire(NOON + timedelta(days=400))
         assert not Block.objects.exists()

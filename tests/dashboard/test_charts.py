@@ -8,6 +8,7 @@ from alerts import charts
 from alerts.models import Incident
 from core.history.store import to_ms
 from core.models import Block, Role, Sample
+from tests.support.rig import gpu
 
 
 @pytest.fixture
@@ -31,8 +32,11 @@ def test_a_span_that_makes_no_sense_is_refused_by_name(viewer, query, cause):
 
 
 def test_a_zoom_gets_its_own_span_and_marks_and_an_incidents_copy_outlives_the_history(rig, viewer):
-    rig.node()
-    rig.run(200, step=2)
+    node = rig.node()
+    node.gpus = [gpu()]
+    for _ in range(100):
+        rig.now += timedelta(seconds=2)
+        node.send()
     opened_at = rig.now - timedelta(seconds=5)
     incident = Incident.objects.create(node="gpu-1", summary="Hot", began_at=opened_at, opened_at=opened_at)
     charts.copy_charts(rig.now)

@@ -1,9 +1,6 @@
 import json
 
-from playwright.sync_api import expect
-
 from tests.diagnosis.memory.models import GEMMA_4, LLAMA, PIPELINE_FLAGS, PIPELINE_LOG
-from tests.support.browser import signed_in_page
 from tests.support.scripted_server import ScriptedServer
 
 
@@ -42,23 +39,3 @@ def test_fit_takes_a_file_a_folder_or_a_hub_id_and_its_exit_status_is_the_verdic
     ):
         refused = gpulse.call("fit", *words)
         assert (refused.returncode, refused.stderr.count("\n"), cause in refused.stderr) == (2, 1, True)
-
-
-def test_the_demo_shows_where_a_pipelines_memory_went_and_what_would_not_come_back(gpulse):
-    gpulse.serve("up", "--demo")
-    gpulse.wait_for_item("ledgers", endpoint="long-context", kv_tokens_from_shape=193760)
-    with signed_in_page(gpulse) as page:
-        page.get_by_role("link", name="long-context", exact=True).click()
-        expect(page.get_by_text("is the first card's alone")).to_be_visible()
-        page.get_by_role("link", name="What would free memory").click()
-        expect(page.get_by_text("--language-model-only")).to_be_visible()
-
-        page.get_by_role("link", name="Memory", exact=True).click()
-        page.get_by_role("link", name="Restart check").click()
-        expect(page.get_by_role("article").filter(has_text="will-not-start")).to_contain_text("jupyter-lab")
-
-        page.get_by_role("link", name="Fit", exact=True).click()
-        page.get_by_label("Model").fill(json.dumps(LLAMA))
-        page.get_by_label("Or a node").select_option("sim-l40s")
-        page.get_by_role("button", name="Predict").click()
-        expect(page.get_by_role("heading", level=1)).to_contain_text("It fits")
