@@ -15,7 +15,7 @@ from alerts.timeline import Entry, timeline_of
 from core.gate import require
 from core.history.choice import Choice
 from core.history.query import History, Range
-from core.label_filter import LabelFilter
+from core.label_filter import ByLabel
 from core.models import Role
 from core.names import Line
 from core.paging import Page, Window
@@ -24,7 +24,7 @@ from core.record_sheet import fields_of, records_csv
 router = Router(tags=["alerts"])
 
 
-class IncidentFilter(LabelFilter):
+class IncidentFilter(ByLabel):
     state: Literal["open", "resolved"] | None = None
     rule: Line | None = None
     endpoint: Line | None = None

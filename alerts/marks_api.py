@@ -12,7 +12,7 @@ from core.history.query import Mark, Range
 from core.history.store import to_ms
 from core.paging import Page, Window
 
-router = Router(tags=["incidents"])
+router = Router(tags=["history"])
 _MOST_INCIDENTS = 50
 
 

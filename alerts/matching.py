@@ -1,11 +1,11 @@
 """Which incidents a silence, a maintenance window, a route or an override is about."""
 
-from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Annotated, Protocol
 
 from pydantic import Field
 
+from core.label_filter import fits
+from core.label_filter import has_labels as has_labels
 from core.names import Line
 from core.stored_settings import Strict
 
@@ -29,16 +29,8 @@ class Matcher(Strict):
 
     def matches(self, incident: Matchable) -> bool:
         named = ((self.rule, incident.rule), (self.endpoint, incident.endpoint), (self.node, incident.node))
-        return all(_fits(wish, value) for wish, value in named if wish) and has_labels(incident.labels, self.labels)
+        return all(fits(wish, value) for wish, value in named if wish) and has_labels(incident.labels, self.labels)
 
     def describe(self) -> str:
         named = [f"{name} {value}" for name in ("rule", "endpoint", "node") if (value := getattr(self, name))]
         return ", ".join([*named, *(f"{name}={value}" for name, value in self.labels.items())]) or "everything"
-
-
-def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:
-    return all(_fits(wish, labels.get(name)) for name, wish in wanted.items())
-
-
-def _fits(wish: str, value: str | None) -> bool:
-    return value is not None and fnmatchcase(value, wish.replace("[", "[[]").replace("?", "[?]"))

@@ -10,11 +10,12 @@ from pydantic import BaseModel
 
 from clients.generation import Generation
 from clients.platforms.base import Queue
+from clients.platforms.runpod.details import Worker, WorkerLog
 from core.gate import require
 from core.history.choice import Choice
 from core.history.query import History, Mark, Range
 from core.history.store import to_ms
-from core.label_filter import LabelFilter
+from core.label_filter import ByLabel
 from core.models import Role
 from core.names import Line
 from core.paging import Page, Window
@@ -24,6 +25,7 @@ from endpoints.history import history_of
 from endpoints.models import Change, Endpoint, State
 from endpoints.picture import EndpointView, ReplicaView, load_picture
 from endpoints.register import create_endpoint, update_endpoint, watch_discovery
+from endpoints.serverless import Serverless
 from endpoints.spec import EndpointSpec
 
 router = Router(tags=["endpoints"])
@@ -49,6 +51,15 @@ class ReplicaOut(BaseModel):
     tokens_per_second: float | None
 
 
+class ServerlessOut(BaseModel):
+    queue: Queue  # the platform's own counts
+    spent_today_usd: float | None  # this and the next are estimates, from the price that was set
+    spent_waiting_usd: float | None
+    probe_charges_today_usd: float
+    workers: list[Worker]
+    logs: list[WorkerLog]
+
+
 class EndpointOut(BaseModel):
     name: str
     url: str | None
@@ -67,7 +78,7 @@ class EndpointOut(BaseModel):
     platform: str | None
     notes: list[str]
     platform_read_at: datetime | None
-    queue: Queue | None  # a serverless platform's own counts
+    serverless: ServerlessOut | None
     gateway: ReplicaOut | None
     replicas: list[ReplicaOut]
     has_api_key: bool
@@ -89,7 +100,7 @@ class ProbeOut(Generation):
     replica: str
 
 
-class EndpointFilter(LabelFilter):
+class EndpointFilter(ByLabel):
     state: State | None = None
     node: Line | None = None
 
@@ -108,7 +119,7 @@ class EndpointFilter(LabelFilter):
         ]
 
 
-class ChangeFilter(LabelFilter):
+class ChangeFilter(ByLabel):
     endpoint: Line | None = None
 
     def changes(self) -> QuerySet[Change]:
@@ -152,6 +163,17 @@ def _describe_replica(replica: ReplicaView) -> ReplicaOut:
     )
 
 
+def _describe_serverless(serverless: Serverless) -> ServerlessOut:
+    return ServerlessOut(
+        queue=serverless.queue,
+        spent_today_usd=serverless.spent_today,
+        spent_waiting_usd=serverless.spent_waiting,
+        probe_charges_today_usd=serverless.charged_today,
+        workers=serverless.details.workers,
+        logs=serverless.details.logs,
+    )
+
+
 def _describe(view: EndpointView) -> EndpointOut:
     row, credentials, snapshot = view.row, view.row.credentials, view.row.platform.snapshot
     return EndpointOut(
@@ -173,7 +195,7 @@ def _describe(view: EndpointView) -> EndpointOut:
         platform=row.spec.platform_name,
         notes=snapshot.notes if snapshot else [],
         platform_read_at=row.platform.read_at,
-        queue=snapshot.queue if snapshot else None,
+        serverless=_describe_serverless(view.serverless) if view.serverless else None,
         gateway=_describe_replica(view.gateway) if view.gateway else None,
         has_api_key=bool(credentials.api_key),
         has_platform_key=bool(credentials.platform),
@@ -218,7 +240,7 @@ def list_endpoints(request: HttpRequest, window: Query[Window], wanted: Query[En
 
 @router.get("/endpoints.csv", url_name="endpoints-csv")
 def endpoints_as_csv(request: HttpRequest, wanted: Query[EndpointFilter]) -> HttpResponse:
-    fields = fields_of(EndpointOut, without=("gateway", "replicas", "queue", "settings"))
+    fields = fields_of(EndpointOut, without=("gateway", "replicas", "serverless", "settings"))
     return records_csv("endpoints", fields, map(_describe, wanted.endpoints()))
 
 

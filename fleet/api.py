@@ -9,16 +9,15 @@ from ninja import Query, Router, Status
 from pydantic import BaseModel
 
 from agent import report as schema
-from core.errors import InputError
 from core.gate import require
 from core.history.choice import Choice
 from core.history.query import History, Range
-from core.label_filter import LabelFilter
+from core.label_filter import ByLabel
 from core.models import Role
 from core.names import Line
 from core.paging import Page, Window
 from core.record_sheet import fields_of, records_csv
-from fleet import enrolment, exporters, inventory
+from fleet import exporters, inventory
 from fleet.exporter_reports import reading_of
 from fleet.exporters import ExporterSpec
 from fleet.history import history_of, marks_of
@@ -28,24 +27,11 @@ from fleet.queries import current_nodes
 router = Router(tags=["fleet"])
 
 
-class TakeoverOut(BaseModel):
-    """Another machine has asked for this node's name."""
-
-    request: str
-    address: str | None
-    asked_at: datetime | None
-    approved: bool
-
-
-class Approval(BaseModel):
-    request: Line  # so that one which has arrived since is not approved unseen
-
-
 class Forgotten(BaseModel):
     forgotten: int
 
 
-class NodeFilter(LabelFilter):
+class NodeFilter(ByLabel):
     node: Line | None = None
 
     def nodes(self) -> list[Node]:
@@ -83,7 +69,6 @@ class NodeOut(BaseModel):
     dcgm: str | None  # the exporter that it is read from
     dcgm_problem: str | None
     clock_error_seconds: float  # how far its clock is ahead of the server's
-    takeover: TakeoverOut | None
 
 
 class ExporterOut(BaseModel):
@@ -128,16 +113,6 @@ def describe_node(node: Node) -> NodeOut:
         dcgm=node.exporter_url or None,
         dcgm_problem=node.scrape_detail or None,
         clock_error_seconds=node.clock_error.total_seconds(),
-        takeover=_describe_takeover(node) if node.rival_digest else None,
-    )
-
-
-def _describe_takeover(node: Node) -> TakeoverOut:
-    return TakeoverOut(
-        request=node.rival_digest,
-        address=node.rival_address or None,
-        asked_at=node.rival_asked_at,
-        approved=node.rival_approved,
     )
 
 
@@ -158,7 +133,7 @@ def list_nodes(request: HttpRequest, window: Query[Window], wanted: Query[NodeFi
 
 @router.get("/nodes.csv", url_name="nodes-csv")
 def nodes_as_csv(request: HttpRequest, wanted: Query[NodeFilter]) -> HttpResponse:
-    fields = fields_of(NodeOut, without=("host", "engines", "takeover"))
+    fields = fields_of(NodeOut, without=("host", "engines"))
     return records_csv("nodes", fields, map(describe_node, wanted.nodes()))
 
 
@@ -195,15 +170,6 @@ def remove_node(request: HttpRequest, name: str) -> Status[None]:
     require(request, Role.ADMIN)
     get_object_or_404(Node, name=name).delete()
     return Status(204, None)
-
-
-@router.post("/nodes/{name}/takeover", response=NodeOut)
-def approve_takeover(request: HttpRequest, name: str, approval: Approval) -> NodeOut:
-    """Gives the name to the machine that asked for it. `request` is the one in the node's `takeover`."""
-    require(request, Role.ADMIN)
-    if not enrolment.approve_takeover(get_object_or_404(Node, name=name), approval.request):
-        raise InputError("that request is not the one that is waiting; read the node's takeover again")
-    return describe_node(get_object_or_404(Node, name=name))
 
 
 @router.delete("/nodes/{name}/missing-gpus", response=Forgotten)

@@ -100,7 +100,7 @@ class FakeNode:
         self.key = enrolment.enrol(request, may_replace=False, address="", now=rig.now).key
         self.gpus, self.engines, self.events = [], [], []
         self.driver = schema.Driver(version="580.65.06", cuda_version="13.0")
-        self.ephemeral = False
+        self.ephemeral, self.labels = False, {}
         self.is_reporting, self.run_id, self.sequence = True, "run-1", itertools.count()
 
     @property
@@ -116,7 +116,7 @@ class FakeNode:
             "interval_seconds": 10,
         }
         state = {name: getattr(self, name) for name in ("driver", "host", "gpus", "engines", "events", "ephemeral")}
-        return schema.Report(**defaults | state | fields)
+        return schema.Report(**defaults | state | {"labels": self.labels} | fields)
 
     def seal(self, report, sent_at=None):
         return Envelope.seal(self.name, self.key, report.model_dump_json(), sent_at or self.rig.now.timestamp())

@@ -1,0 +1,53 @@
+import json
+from datetime import timedelta
+
+import pytest
+
+from alerts.models import Incident
+from clients.http import Answer
+from core.errors import InputError
+from gpulse.commands import export, status
+
+
+@pytest.fixture
+def run(admin, monkeypatch, capsys):
+    """As with --server, with the test client in the network's place."""
+
+    def ask(server, method, route, needs):
+        answer = admin.generic(method, f"/api/v1/{route}")
+        return Answer(answer.status_code, answer.content)
+
+    def run(each_gpu=False, as_json=False):
+        return status.run("monitor", each_gpu=each_gpu, as_json=as_json), capsys.readouterr().out
+
+    monkeypatch.setattr(status, "ask", ask)
+    return run
+
+
+def test_problems_come_first_with_their_fixes_and_decide_the_exit_code(run, rig):
+    code, text = run()
+    fix = " ".join(rig.open("endpoint-down")[0].fix.split())
+    assert code == 1
+    assert text.index("endpoint-down on broken") < text.index("ENDPOINT") < text.index("NODE")
+    assert fix in " ".join(text.split())
+    assert "gpu-1 1 x NVIDIA H100 80GB HBM3 66.0 of 79.6 GiB 40% 60 C ok" in " ".join(text.split())
+
+    Incident.objects.update(summary="a\x1b[2Jb\x9bc\u202ed\re", severity="info")
+    for code, text in (run(each_gpu=True), run(as_json=True)):
+        assert code == 0
+        assert "[2Jb" in text
+        assert text.replace("\n", "").isprintable()
+
+    rig.now += timedelta(minutes=5)
+    code, text = run()
+    assert (code, text[:46]) == (3, "STALE: gpulse last ran its rules 5 min ago, so")
+    assert json.loads(run(as_json=True)[1])["nodes"][0]["gpus"][0]["utilization_percent"] is None
+
+
+def test_another_kind_of_server_is_not_taken_for_gpulse(monkeypatch):
+    for command in (status, export):
+        monkeypatch.setattr(command, "ask", lambda *_, **__: Answer(200, b"<html>"))
+    with pytest.raises(InputError, match="not as gpulse"):
+        status.run("proxy", each_gpu=False, as_json=False)
+    with pytest.raises(InputError, match="not as gpulse"):
+        export.run("proxy")
