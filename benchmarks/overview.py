@@ -50,6 +50,9 @@ def report_of(number: int) -> schema.Report:
 def add_nodes(numbers: range) -> None:
     from django.utils import timezone
 
+    from clients.generation import Generation, Outcome
+    from endpoints.models import Replica
+    from endpoints.observation import Observation, Probe
     from endpoints.register import save_endpoint
     from endpoints.spec import EndpointSpec
     from fleet.models import Gpu, Node
@@ -66,6 +69,8 @@ def add_nodes(numbers: range) -> None:
         Gpu.objects.bulk_create(Gpu(node=node, uuid=gpu.uuid, index=gpu.index, name=gpu.name) for gpu in report.gpus)
         if number % NODES_AN_ENDPOINT == 0:
             save_endpoint(EndpointSpec(name=f"model-{number}", url=f"http://sim-{number}.invalid", node=report.node))
+    probe = Probe(at=timezone.now(), result=Generation(outcome=Outcome.ANSWERED, ttft_ms=50))
+    Replica.objects.update(observation_json=Observation(probes=[probe] * 30).model_dump_json(exclude_defaults=True))
 
 
 def cpu_ms(work: Callable[[], object]) -> int:
@@ -95,7 +100,9 @@ def main() -> None:
             whole = client.get(page)  # which also compiles its templates
             if sys.argv[1:]:
                 Path(sys.argv[1], f"{count * GPUS_A_NODE}-{number}.html").write_bytes(whole.content)
-            [frame] = render_frames([Topic(page, ())]).values()
+            topic = Topic(page, ())
+            frames = [render_frames([topic])[topic] for _ in range(3 if count < 1000 else 1)]
+            frame = sorted(frames, key=lambda one: one.cost.cpu_seconds)[len(frames) // 2]
             size_kb, seconds = len(frame.as_text(0)) / 1000, frame.cost.cpu_seconds
             every = max(1, seconds + frame.cost.rest_seconds)
             print(f"  {page}: {1000 * seconds:.0f} CPU-ms, {size_kb:.0f} kB, a frame every {every:.1f} s")

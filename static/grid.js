@@ -36,6 +36,11 @@ function drawNode(link, line, isLabelled) {
 }
 
 export function drawGrid() {
+  drawMap();
+  fitWall();
+}
+
+function drawMap() {
   const map = document.getElementById("gpu-map");
   if (!map) return;
   const lines = document.getElementById("gpu-lines").textContent.split("|");
@@ -49,6 +54,22 @@ export function drawGrid() {
   if (!map.querySelector('[tabindex="0"]')) map.firstChild.tabIndex = 0;
   const pointedAt = map.querySelector("i:hover") ?? map.querySelector("a:focus");
   if (pointedAt) readOut({ target: pointedAt });
+}
+
+let fittedFor = "";
+
+// Nobody scrolls a wall, so the grid shrinks until all of it shows.
+function fitWall() {
+  const grid = document.querySelector(".wall ~ #gpus :is(#gpu-map, .racks)");
+  const isBeside = grid && matchMedia("(min-width: 1200px)").matches;
+  const shape = isBeside ? `${innerWidth} ${innerHeight} ${grid.querySelectorAll("i").length}` : "";
+  if (shape === fittedFor) return;
+  fittedFor = shape;
+  for (let zoom = 1; zoom > 0.2; zoom *= 0.9) {
+    // On the root, which live updates leave alone.
+    document.documentElement.style.setProperty("--grid-zoom", zoom);
+    if (!isBeside || grid.getBoundingClientRect().bottom + scrollY < innerHeight - 20) break;
+  }
 }
 
 function readOut({ target }) {

@@ -11,7 +11,7 @@ from dashboard.board.standing import GpuStanding, Health, NodeStanding
 from dashboard.presenter import Presenter, Tile
 
 MOST_TILES = 48
-MOST_CELLS = 1024
+MOST_CELLS, MOST_NAMED_NODES = 1024, 150
 # A colouring -> its unit, and where each shade after the first begins.
 _SCALES = {
     "memory": ("%", (20, 40, 60, 80)),
@@ -29,7 +29,13 @@ class Grid:
     @cached_property
     def density(self) -> str:
         places = sum(len(node.gpus) or 1 for node in self.nodes)
-        return "tiles" if places <= MOST_TILES else "cells" if places <= MOST_CELLS else "map"
+        if places <= MOST_TILES:
+            return "tiles"
+        return "cells" if places <= MOST_CELLS and len(self.nodes) <= MOST_NAMED_NODES else "map"
+
+    @property
+    def simulated_count(self) -> int:
+        return sum(len(one.gpus) for one in self.nodes if one.node.report and one.node.report.simulated)
 
     @property
     def unit(self) -> str:

@@ -110,7 +110,7 @@ class Standings:
         incidents = {incident.endpoint: incident for incident in self._mildest_first}
         return [
             EndpointStanding(view, _worst(_OF_STATE.get(view.row.state, Health.OK), _of(incidents.get(view.row.name))))
-            for view in self._picture.endpoints
+            for view in sorted(self._picture.endpoints, key=lambda view: natural(view.row.name))
         ]
 
     @cached_property
