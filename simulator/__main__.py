@@ -20,7 +20,7 @@ from simulator import planning
 from simulator.node import SimulatedNode
 from simulator.scenes import Demo
 
-INTERVAL_SECONDS = 2
+INTERVAL_SECONDS = 5
 _PAST_SECONDS, _PAST_STEP_SECONDS = 900, 10
 
 

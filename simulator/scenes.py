@@ -41,6 +41,7 @@ class Demo:
         desk = SimulatedNode("sim-desk", RTX_4090, 2, boot_id, odd_cards={1: RTX_5070_TI})
         self.nodes = [big, second, shared, self._small, virtual, desk]
         self.endpoints: list[dict[str, Any]] = []
+        self._crashed_in_cycle = -1
         self.stories = stories(time.time())
         self.servers: dict[str, list[SimulatedVllm]] = {}  # by endpoint
 
@@ -107,14 +108,14 @@ class Demo:
         return launch
 
     def advance(self, elapsed_seconds: float, now: float) -> None:
-        second = int(elapsed_seconds) % CYCLE_SECONDS
+        cycle, second = divmod(int(elapsed_seconds), CYCLE_SECONDS)
         for launch in (launch for node in self._own_nodes for launch in node.launches):
             is_frozen = launch is self._freezing and second in _FROZEN
             is_mobbed = launch is self._popular and second in _OVERLOADED
             launch.server.set_traffic(self._traffic(launch, now, is_mobbed))
             launch.server.set_frozen(is_frozen)
             launch.is_working = not is_frozen
-        self._crash_and_restart(second, now)
+        self._crash_and_restart(cycle, second, now)
         for scene in self._scenes:
             scene.advance(second, now)
 
@@ -124,9 +125,10 @@ class Demo:
         waiting = 40 * wave(now, 0) if is_mobbed else story.waiting(now) if story else 0
         return Traffic(round(24 * load), round(waiting), OUTPUT_TOKENS * rate * load, 0.6 * load)
 
-    def _crash_and_restart(self, second: int, now: float) -> None:
+    def _crash_and_restart(self, cycle: int, second: int, now: float) -> None:
         node, launch = self._small, self._crashing
-        if _CRASH <= second < _RELAUNCH and launch in node.launches:
+        if second >= _CRASH and cycle > self._crashed_in_cycle and launch in node.launches:
+            self._crashed_in_cycle = cycle
             before = schema.CardBefore.model_validate(node.gpu(0, now).model_dump())
             node.events.append(
                 schema.EngineExitEvent(

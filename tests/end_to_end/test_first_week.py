@@ -207,7 +207,7 @@ def watch_an_engine_that_was_found(page):
 def enrol_forty_nodes(gpulse, page):
     follow(page, "Add node")
     page.get_by_role("button", name="Create a token").click()
-    command = page.locator(".snippet code").first.inner_text()
+    command = page.locator(".snippet code").last.inner_text()
     check_accessibility(page)
     assert gpulse.url in command
     nodes = [SimulatedNode(f"gpu-{number:02}", H100, 8) for number in range(40)]
