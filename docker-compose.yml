@@ -79,7 +79,7 @@ services:
 
   redis:
     <<: *confined
-    image: redis:7-bookworm
+    image: redis:7.4-bookworm
     user: redis
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:?run deploy/make-env first}

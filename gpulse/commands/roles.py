@@ -1,9 +1,11 @@
 """`gpulse web`, `worker` and `beat`: one role each."""
 
+import logging
 from collections.abc import Sequence
 
 from core.errors import InputError
 from gpulse import environment
+from gpulse.beat_log import OneLineAMinute
 from gpulse.pulses import Pulse
 from gpulse.startup import open_database
 
@@ -43,6 +45,7 @@ def beat() -> None:
     from gpulse.celery import app
 
     after_task_publish.connect(lambda **_: Pulse.TASK_SENT.note(), weak=False)
+    logging.getLogger("celery.beat").addFilter(OneLineAMinute())
     app.Beat(loglevel="WARNING", quiet=True).run()
 
 

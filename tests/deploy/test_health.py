@@ -1,9 +1,11 @@
+import logging
 import os
 import time
 
 import pytest
 from typer.testing import CliRunner
 
+from gpulse.beat_log import OneLineAMinute
 from gpulse.cli import app
 from gpulse.pulses import Pulse
 from tests.support.services import free_port
@@ -39,3 +41,12 @@ def test_a_beat_that_has_stopped_sending_is_unwell(tmp_path):
 def test_a_web_that_does_not_listen_is_unwell():
     port = free_port()
     assert health("web", "--port", str(port)) == (1, f"web does not answer on port {port}: Connection refused")
+
+
+def test_beat_says_once_a_minute_and_in_one_line_that_redis_is_away():
+    brief, said = OneLineAMinute(), []
+    for second in range(90):
+        error = (OSError, OSError("refused"), None)
+        record = logging.makeLogRecord({"msg": "Message Error", "exc_info": error, "created": second})
+        said += [logging.Formatter().format(record)] if brief.filter(record) else []
+    assert said == ["Workers get no work: refused"] * 2

@@ -47,6 +47,15 @@ def test_loopback_means_the_machine_that_the_prober_runs_on(rig):
     assert gpus_of(rig) == ["GPU-5"]
 
 
+@pytest.mark.parametrize(("own_loopback", "url"), [(False, "http://127.0.0.1:8000"), (True, "http://here:8000")])
+def test_a_server_in_a_container_does_not_offer_its_own_loopback_for_its_hosts_engine(rig, settings, own_loopback, url):
+    settings.OWN_LOOPBACK = own_loopback
+    here = rig.node("here", boot_id=boot_id())
+    on_cards(here, here.launch())
+    rig.run(10)
+    assert [found.url for found in discoveries(load_picture(rig.now))] == [url]
+
+
 @pytest.mark.parametrize("clue", ["published port", "start time", "model"])
 def test_two_containers_that_both_listen_on_8000_are_told_apart(rig, clue):
     published = (8001, 8002) if clue == "published port" else (None, None)
