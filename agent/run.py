@@ -51,7 +51,7 @@ class AgentOptions:
 
 def run_agent(options: AgentOptions) -> None:
     """Reports until SIGTERM or SIGINT. Raises AgentError if it cannot."""
-    node, interval = _checked_name(options.name), options.interval_seconds
+    node, interval = checked_name(options.name), options.interval_seconds
     if not _MIN_INTERVAL_SECONDS <= interval <= _MAX_INTERVAL_SECONDS:
         raise AgentError(f"the interval must be from {_MIN_INTERVAL_SECONDS} to {_MAX_INTERVAL_SECONDS} seconds")
     if options.broker and not is_broker_url(options.broker):
@@ -80,7 +80,7 @@ def run_agent(options: AgentOptions) -> None:
 def report_once(name: str | None = None, log_globs: Sequence[str] = (), extras: Extras | None = None) -> Report:
     """Needs no server, and writes nothing."""
     collector = Collector(
-        _checked_name(name), _DEFAULT_INTERVAL_SECONDS, _MAX_DEADLINE_SECONDS, log_globs, extras=extras
+        checked_name(name), _DEFAULT_INTERVAL_SECONDS, _MAX_DEADLINE_SECONDS, log_globs, extras=extras
     )
     with contextlib.closing(collector):
         report = collector.collect()
@@ -94,7 +94,7 @@ def default_name() -> str:
     return re.sub(r"[^A-Za-z0-9._-]+", "-", socket.gethostname()).lstrip("._-")[:128] or "node"
 
 
-def _checked_name(name: str | None) -> str:
+def checked_name(name: str | None) -> str:
     if name is None:
         return default_name()
     if not re.fullmatch(NODE_NAME_PATTERN, name):

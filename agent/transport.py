@@ -10,6 +10,7 @@ import socket
 import ssl
 import threading
 import urllib.request
+from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from pydantic import ValidationError
@@ -21,6 +22,12 @@ _MAX_ANSWER_BYTES = 64 * 1024
 _PRINTABLE = re.compile(r"[!-~]+")
 _ENROL_ERRORS: dict[int, type[TransportError]] = {401: Unauthorized, 403: Unauthorized, 409: NameTaken}
 _REPORT_ERRORS: dict[int, type[TransportError]] = {400: Rejected, 413: Rejected, 401: Unauthorized}
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+    date: str | None
 
 
 class HttpTransport:
@@ -44,9 +51,13 @@ class HttpTransport:
     def send(self, envelope: Envelope) -> None:
         self._post(REPORT_PATH, envelope.model_dump_json(), _REPORT_ERRORS, {})
 
+    def health(self) -> Answer:
+        """Raises the connection's own error, from which a caller can tell DNS from TLS."""
+        return self._exchange(self._server.path.rstrip("/") + "/healthz", None, {})
+
     def _post(self, path: str, body: str, errors: dict[int, type[TransportError]], headers: dict[str, str]) -> bytes:
         try:
-            status, answer = self._exchange(self._server.path.rstrip("/") + path, body.encode(), headers)
+            status, answer, _ = self._exchange(self._server.path.rstrip("/") + path, body.encode(), headers)
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = " ".join(str(error).split())[:200] or type(error).__name__
             raise TransportError(f"cannot reach {self._server.netloc}: {reason}") from None
@@ -56,7 +67,7 @@ class HttpTransport:
             )
         return answer
 
-    def _exchange(self, path: str, body: bytes, headers: dict[str, str]) -> tuple[int, bytes]:
+    def _exchange(self, path: str, body: bytes | None, headers: dict[str, str]) -> Answer:
         headers = {"Content-Type": "application/json", "User-Agent": "gpulse-agent", **headers}
         if self._proxy and not self._tls:
             path = f"http://{self._server.netloc}{path}"
@@ -71,9 +82,9 @@ class HttpTransport:
             try:
                 # A server may refuse a large body and close before it is all sent. Its answer is still there.
                 with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-                    connection.request("POST", path, body, headers)
+                    connection.request("GET" if body is None else "POST", path, body, headers)
                 with connection.getresponse() as response:
-                    return response.status, response.read(_MAX_ANSWER_BYTES)
+                    return Answer(response.status, response.read(_MAX_ANSWER_BYTES), response.getheader("Date"))
             finally:
                 timer.cancel()
                 if expired.is_set():

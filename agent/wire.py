@@ -13,6 +13,7 @@ ENROL_PATH = "/api/v1/enrol"
 REPORT_PATH = "/api/v1/reports"
 REPORT_TASK = "gpulse.report"
 REPORT_QUEUE = "gpulse.reports"
+KEY_CHECK = '{"key_check":true}'  # sent in place of a report, to ask only whether the key is accepted
 MAX_REPORT_BYTES = 1024 * 1024
 # A report's JSON is a string inside the envelope, and escaping can double it.
 MAX_ENVELOPE_BYTES = 2 * MAX_REPORT_BYTES + 1024

@@ -19,18 +19,8 @@ from core.models import Outcome
 logger = logging.getLogger(__name__)
 
 # They take a POST only because their question is long, and store nothing.
-CALCULATORS = frozenset(
-    {
-        "/diagnose",
-        "/compatibility",
-        "/fit",
-        "/ledger",
-        "/restart-check",
-        "/placement",
-        "/api/v1/diagnose",
-        "/api/v1/fit",
-    }
-)
+CALCULATORS = {"/diagnose", "/compatibility", "/fit", "/placement"}
+CALCULATORS |= {"/api/v1/diagnose", "/api/v1/fit", "/api/v1/placement", "/api/v1/placement.csv"}
 _NOTE, _STRANGER = "gpulse.audit.note", "gpulse.audit.stranger"
 _ACTIONS = {"sign-in": "sign in", "sign-out": "sign out", "enrol": "enrol"}
 _REFUSALS = (401, 403, 409, 429)

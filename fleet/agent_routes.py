@@ -8,14 +8,14 @@ from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_POST, require_safe
 from pydantic import ValidationError
 
-from agent.wire import EnrolRequest, Envelope
+from agent.wire import KEY_CHECK, EnrolRequest, Envelope
 from core.access import Principal, is_bearer
 from core.audit_trail import note
 from core.errors import explain
 from core.gate import principal_of, unauthorized
 from core.models import Role
 from fleet import enrolment, installer
-from fleet.ingest import Reason, Refusal, ingest, open_envelope, oversized
+from fleet.ingest import Reason, Refusal, check_key, ingest, open_envelope, oversized
 from fleet.models import Transport
 
 _STATUS = {Reason.OVERSIZED: 413, Reason.UNKNOWN_NODE: 401, Reason.BAD_SIGNATURE: 401}
@@ -50,9 +50,13 @@ def receive_report(request: HttpRequest) -> JsonResponse:
         envelope = open_envelope(request.body)
     except RequestDataTooBig:
         envelope = oversized()
-    for refusal in ingest([envelope], Transport.HTTP, timezone.now()):
+    if isinstance(envelope, Envelope) and envelope.report == KEY_CHECK:
+        refusals, success = check_key(envelope), "the key is accepted"
+    else:
+        refusals, success = ingest([envelope], Transport.HTTP, timezone.now()), "stored"
+    for refusal in refusals:
         return JsonResponse({"detail": refusal.detail}, status=_STATUS.get(refusal.reason, 400))
-    return JsonResponse({"detail": "stored"})
+    return JsonResponse({"detail": success})
 
 
 @login_not_required

@@ -108,6 +108,16 @@ def ingest(
     return refusals
 
 
+def check_key(envelope: Envelope) -> list[Refusal]:
+    """For `gpulse doctor`. It stores and counts nothing."""
+    try:
+        _verify(envelope, {node.name: node for node in Node.objects.filter(name=envelope.node)})
+    except Refusal as refusal:
+        if refusal.reason != Reason.MALFORMED:  # which is found only after the signature has passed
+            return [refusal]
+    return []
+
+
 def ingest_scraped(node: Node, report: Report, now: datetime) -> None:
     """For a report that we made ourselves, from an exporter's page. The caller holds the node's row."""
     _make_current(node, report, Transport.DCGM, now)

@@ -102,6 +102,7 @@ def approve_node_key(request: HttpRequest, name: str, approval: Approval) -> Sta
 @router.post("/node-commands", response={201: Commands})
 def add_node_commands(request: HttpRequest, invitation: Invitation) -> Status[Commands]:
     """Makes an agent token that lasts a week, and the commands that enrol machines with it."""
+    require(request, Role.ADMIN)
     return Status(201, invite(request, invitation))
 
 

@@ -17,6 +17,7 @@ from gpulse import environment
 from gpulse.children import follow_parent
 from gpulse.commands import audit_log, fleet_flags, node_keys, tokens, users
 from gpulse.commands.backup import backup, restore
+from gpulse.commands.doctor import doctor
 from gpulse.commands.health import health
 from gpulse.commands.pause import agents
 
@@ -309,6 +310,7 @@ def forget_secrets(yes: Annotated[bool, Option("--yes", help="Do it.")] = False)
     manage.forget_secrets()
 
 
+app.command()(doctor)
 app.command()(backup)
 app.command()(restore)
 

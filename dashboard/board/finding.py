@@ -15,6 +15,7 @@ from fleet.models import Engine, Gpu, Node
 Kind = Literal["node", "endpoint", "model", "gpu", "user", "pod", "container", "job", "process"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 _SHORTEST_ID = 4
+_BY_ALIAS = 4
 _SHORT_CONTAINER_ID = 12
 
 
@@ -48,7 +49,10 @@ class Thing:
             return 1
         if text in name and self.kind != "container":
             return 2 if name.startswith(text) else 3
-        return 4 if any(alias and text in alias.casefold() for alias in self.aliases) else None
+        return _BY_ALIAS if self.alias_with(text) else None
+
+    def alias_with(self, text: str) -> str | None:
+        return next((alias for alias in self.aliases if alias and text in alias.casefold()), None)
 
     def as_hit(self) -> Hit:
         if self.endpoint:
@@ -65,6 +69,8 @@ def find(picture: Picture, text: str) -> list[Thing]:
     found = {}
     for thing in _everything(picture) if text else ():
         if thing.name and (closeness := thing.closeness(text)) is not None:
+            if closeness == _BY_ALIAS and (alias := thing.alias_with(text) or "") not in thing.detail:
+                thing.detail += f", {alias}"  # so that it shows why it was found
             order = (closeness, KINDS.index(thing.kind), natural(thing.name), natural(thing.detail))
             found[*order, thing.name, thing.endpoint or "", thing.gpu or ""] = thing
     return [found[key] for key in sorted(found)]

@@ -18,7 +18,7 @@ from endpoints.discovery import discoveries
 from endpoints.uptime import uptimes
 from fleet.ingest import REFUSED_COUNTERS
 
-MOST_INCIDENTS, MOST_ENDPOINTS, MOST_NODES, MOST_DISCOVERIES = 8, 15, 10, 3
+MOST_INCIDENTS, MOST_ENDPOINTS, MOST_NODES, MOST_DISCOVERIES = 15, 15, 10, 3
 _MOST_ON_A_WALL = 6
 
 

@@ -47,7 +47,7 @@ _OF_STATE: dict[str, Health] = {
 class GpuStanding:
     gpu: Gpu
     health: Health
-    reading: schema.Gpu | None  # None while its node is silent: an old figure is not today's
+    reading: schema.Gpu | None  # None while its node is silent or paused: an old figure is not today's
     incident: Incident | None
 
     def figure(self, name: str) -> float | None:
@@ -174,16 +174,17 @@ def _worst(*healths: Health) -> Health:
 
 
 def _judge(node: Node, is_live: bool, incident: Incident | None, by_gpu: Mapping[str, Incident]) -> NodeStanding:
-    readings = {reading.uuid: reading for reading in node.listed_gpus} if is_live else {}
+    is_read = is_live and not node.paused_until
+    readings = {reading.uuid: reading for reading in node.listed_gpus} if is_read else {}
     troubles = [(_of(incident), incident.summary)] if incident else []
     gpus = []
     for gpu in node.gpus.all():
         reading, own = readings.get(gpu.uuid), by_gpu.get(gpu.uuid)
-        health = _of(own) if is_live else Health.UNKNOWN
-        if is_live and (reading is None or reading.status != "ok"):
+        health = _of(own) if is_read else Health.UNKNOWN
+        if is_read and (reading is None or reading.status != "ok"):
             health = Health.CRITICAL
             troubles.append((health, f"{gpu.label} is {reading.status if reading else 'missing'}"))
-        elif is_live and own:
+        elif is_read and own:
             troubles.append((health, own.summary))
         gpus.append(GpuStanding(gpu, health, reading, own))
     if node.rival_asked_at and not node.rival_approved:
@@ -192,5 +193,7 @@ def _judge(node: Node, is_live: bool, incident: Incident | None, by_gpu: Mapping
         troubles.append((Health.WARNING, "GPU conflict"))
     if not is_live:
         troubles.append((Health.UNKNOWN, "silent" if node.report else "no report yet"))
+    elif not is_read:
+        troubles.append((Health.UNKNOWN, "its agent is paused"))
     health, reason = min(troubles, key=lambda trouble: trouble[0].rank, default=(Health.OK, ""))
     return NodeStanding(node, health, reason, is_live, gpus)

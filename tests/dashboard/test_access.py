@@ -1,96 +1,96 @@
+"""Every route and socket, as nobody and as each role, against `least_roles.py`."""
+
 import re
 
 import pytest
+from asgiref.sync import async_to_sync
 from django.contrib.auth.models import User
+from django.db import connection
 from django.test import Client
+from django.test.utils import CaptureQueriesContext
 from django.urls import get_resolver
+from ninja.operation import Operation
 
-from core.access import create_token, revoke_tokens
-from core.models import Role
-from endpoints.models import Endpoint
+from core.access import create_token
+from core.audit_trail import CALCULATORS
+from core.models import AuditEntry, Role
+from dashboard import consumers
+from gpulse.api import api
+from tests.dashboard.least_roles import LEAST_ROLES
+from tests.support.sockets import is_admitted
 
-OPEN = {"/healthz", "/login", "/api/v1/enrol", "/api/v1/reports"}
-METHODS = ("post", "put", "delete")
+CALLERS = ("nobody", "a wrong token", *Role.values)
+ALLOWED = {
+    "anyone": CALLERS,
+    "node": CALLERS,  # the signature is all that counts
+    "agent": ("agent", "admin"),
+    "viewer": ("viewer", "operator", "admin"),
+    "operator": ("operator", "admin"),
+    "admin": ("admin",),
+}
 
 
-def every_path(resolver=None, prefix="/"):
+def every_route(resolver=None, prefix="/"):
     for entry in (resolver or get_resolver()).url_patterns:
-        path = prefix + re.sub(r"<[^>]+>", "1", str(entry.pattern))
-        yield from every_path(entry, path) if hasattr(entry, "url_patterns") else [path]
+        route = prefix + re.sub(r"<\w+:", "<", str(entry.pattern))
+        yield from every_route(entry, route) if hasattr(entry, "url_patterns") else [route]
 
 
-@pytest.mark.parametrize("path", sorted(set(every_path()) - OPEN))
-def test_every_route_is_closed_to_nobody_to_a_wrong_token_and_to_an_agents_token(client, as_role, path):
-    for method in ("get", *METHODS):
-        answer = getattr(client, method)(path)
-        assert answer.status_code == 401 or answer.url.startswith("/login?")
-        assert getattr(client, method)(path, headers={"Authorization": "Bearer wrong"}).status_code == 401
-        assert getattr(as_role(Role.AGENT), method)(path).status_code == 403
+def test_the_table_lists_every_route_and_method_and_no_other():
+    assert set(every_route()) - {"/api/v1/"} | {consumers.PATH} == set(LEAST_ROLES)
+    for path, operations in api.get_openapi_schema()["paths"].items():
+        assert set(map(str.upper, operations)) == set(LEAST_ROLES[path.replace("{", "<").replace("}", ">")]), path
 
 
-def test_a_viewer_changes_nothing_by_any_route(rig, as_role):
-    rig.node("1"), rig.endpoint("1")
-    viewer, body = as_role(Role.VIEWER), {"name": "new", "url": "gpu-1"}
-    reading = {
-        "/",
-        "/incidents",
-        "/incidents/1",
-        "/nodes/1",
-        "/endpoints/1",
-        "/metrics",
-        "/logout",
-        "/diagnose",
-        "/api/v1/diagnose",
-        "/compatibility",
-        "/fit",
-        "/api/v1/fit",
-        "/placement",
-        "/ledger",
-        "/restart-check",
-        "/api/v1/openapi.json",
-    }
-    for path in set(every_path()) - OPEN - reading:
-        for method in METHODS:
-            answer = getattr(viewer, method)(path, body, content_type="application/json")
-            assert answer.status_code in (403, 404, 405, 422), (method, path)
-    assert (Endpoint.objects.get().name, rig.nodes[0].row.name) == ("1", "1")
+def is_refusal(answer):
+    return answer.status_code in (401, 403) or answer.get("Location", "").startswith("/login?")
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "/add-window",
-        "/remove-window/1",
-        "/tune-rule/1",
-        "/alert-settings",
-        "/add-node",
-        "/add-exporter",
-        "/benchmarks/new",
-        "/benchmarks/1/cancel",
-        "/receivers",
-        "/test-receiver/1",
-        "/remove-node/1",
-        "/approve-takeover/1",
-    ],
-)
-def test_an_operator_is_not_an_admin(as_role, path):
-    assert as_role(Role.OPERATOR).post(path).status_code == 403
+def writes_in(queries):
+    writes = [query["sql"] for query in queries if query["sql"].startswith(("INSERT", "UPDATE", "DELETE"))]
+    return [sql for sql in writes if "core_auditentry" not in sql and "last_used_at" not in sql]
 
 
-@pytest.mark.parametrize("path", ["/api/v1/endpoints", "/add-endpoint"])
+@pytest.mark.parametrize("caller", CALLERS)
+def test_every_route_and_socket_lets_in_its_least_role_and_no_less(db, keep_connection, caller, monkeypatch):
+    secret = create_token("t", caller) if caller in Role.values else "wrong"
+    headers = {} if caller == "nobody" else {"Authorization": f"Bearer {secret}"}
+    client, validate, wrong = Client(headers=headers, raise_request_exception=False), Operation._get_values, []
+
+    def unchecked(operation, *_):  # else a bad body's 422 would hide whether the role is checked at all
+        return dict.fromkeys(parameter.name for parameter in operation.signature.params)
+
+    for route, methods in LEAST_ROLES.items():
+        path = re.sub(r"<\w+>", "999999", route)
+        for method, least in methods.items():
+            may = caller in ALLOWED[least]
+            if method == "SOCKET":
+                assert async_to_sync(is_admitted)(headers) == may
+                continue
+            monkeypatch.setattr(Operation, "_get_values", validate if may else unchecked)
+            answer = client.generic(method, path, "{}", "application/json")
+            is_wrong_password = (method, path) == ("POST", "/login")
+            if answer.status_code in (405, 500) or is_refusal(answer) != (not may or is_wrong_password):
+                wrong.append((method, route, answer.status_code))
+            elif method != "GET" and caller == "admin" and least not in ("node", "anyone", "agent"):
+                is_logged = AuditEntry.objects.filter(action__in=[f"{method} {path}", "sign out"]).delete()[0]
+                assert bool(is_logged) != (path in CALCULATORS), f"{method} {route} and the audit log"
+    assert wrong == []
+
+
+def test_what_a_viewer_may_post_or_a_page_does_not_list_writes_nothing(as_role):
+    viewer = as_role(Role.VIEWER)
+    for route, methods in LEAST_ROLES.items():
+        if methods.get("POST", "viewer") == "viewer" and (route in CALCULATORS or not route.startswith("/api/")):
+            with CaptureQueriesContext(connection) as queries:
+                viewer.post(re.sub(r"<\w+>", "1", route), {"name": "new", "url": "gpu-1"})
+            assert writes_in(queries) == [], route
+    assert {LEAST_ROLES[path].get("POST") for path in CALCULATORS} == {"viewer"}
+
+
+@pytest.mark.parametrize("path", ["/api/v1/endpoints", "/add-endpoint", "/api/v1/tokens"])
 def test_a_cookie_alone_changes_nothing(db, path):
     browser = Client(enforce_csrf_checks=True)
     browser.force_login(User.objects.create(username="admin", is_superuser=True))
     assert browser.get(path).status_code == 200
     assert browser.post(path, {"name": "x", "url": "x"}, content_type="application/json").status_code == 403
-
-
-def test_a_revoked_token_stops_working(db):
-    client = Client(headers={"Authorization": f"Bearer {create_token('script', Role.VIEWER)}"})
-    assert client.get("/api/v1/nodes").status_code == 200
-    revoke_tokens("script")
-    assert client.get("/api/v1/nodes").status_code == 401
-
-
-def test_the_health_route_is_open(client, db):
-    assert client.get("/healthz").status_code == 200

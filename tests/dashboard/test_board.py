@@ -109,6 +109,13 @@ def test_a_large_grid_is_a_line_a_node_and_a_silent_node_has_no_figures(fleet, v
     assert (listed(page, "gpu"), "gpu-2 o o|" in page.text) == ([], True)
 
 
+def test_a_paused_node_is_unknown_and_not_broken(rig):
+    node = rig.node()
+    node.send(node.report(gpus=[schema.Gpu(uuid="GPU-0", status="paused")], paused_until=rig.now.timestamp() + 60))
+    [standing] = Presenter(rig.now).standings.nodes({})
+    assert (standing.health, standing.reason, standing.gpus[0].health) == ("unknown", "its agent is paused", "unknown")
+
+
 def test_search_finds_each_kind_of_thing(fleet, viewer):
     picture = load_picture(fleet.now)
     wanted = {

@@ -52,7 +52,11 @@ def test_a_zoom_gets_its_own_span_and_marks_and_an_incidents_copy_outlives_the_h
         return [mark["text"] for mark in viewer.get("/api/v1/incident-marks", query).json()["items"]]
 
     assert 19 <= points("history/nodes/gpu-1") == points(f"incidents/{incident.pk}/history") <= 21
-    assert (marks(node="gpu-1", end=rig.now), marks(node="gpu-2", end=rig.now), marks(**span)) == (["Opened: Hot"], [], [])
+    assert (marks(node="gpu-1", end=rig.now), marks(node="gpu-2", end=rig.now), marks(**span)) == (
+        ["Opened: Hot"],
+        [],
+        [],
+    )
     Sample.objects.all().delete()
     Block.objects.all().delete()
     assert 0 < points(f"incidents/{incident.pk}/history") < 19

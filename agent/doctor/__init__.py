@@ -1,0 +1,1 @@
+"""`gpulse doctor` for a node. `lines` is shared with the server's checks."""
