@@ -8,7 +8,7 @@ from cryptography.fernet import Fernet, InvalidToken
 from django.apps import apps
 from django.conf import settings
 from django.db import connection
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 
 from core.errors import InputError
 from core.models import Setting
@@ -65,7 +65,7 @@ def re_encrypt(old_key: str) -> None:
     if old_key == settings.SECRET_KEY:
         return
     for model in apps.get_models():
-        rows = QuerySet(model)
+        rows: QuerySet[Model] = QuerySet(model)
         for name in [field.name for field in model._meta.concrete_fields if field.name.startswith("encrypted_")]:
             for pk, stored in list(rows.values_list("pk", name)):
                 if stored and opens(old_key, stored):

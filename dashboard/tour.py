@@ -9,7 +9,7 @@ from dashboard.presenter import Presenter
 from dashboard.screens import Context, Query, Screen, show
 
 # Name in the template -> the incident that it links to.
-_SCENES = {
+_SCENES: dict[str, dict[str, str | None]] = {
     "stuck": {"endpoint": "burst", "rule": "stuck-queue"},
     "old_pytorch": {"endpoint": "burst-5090", "parent": None},
     "crash_loop": {"endpoint": "assistant", "rule": "crash-loop"},

@@ -29,6 +29,6 @@ def queue_depth() -> int | None:
     patience = {"socket_timeout": _PATIENCE_SECONDS, "socket_connect_timeout": _PATIENCE_SECONDS}
     try:
         with redis.Redis.from_url(settings.REDIS_URL, retry=Retry(NoBackoff(), 0), **patience) as client:
-            return client.llen(REPORT_QUEUE)
+            return int(client.llen(REPORT_QUEUE))
     except (redis.RedisError, OSError):
         return None

@@ -64,7 +64,8 @@ def read_now(spec: ExporterSpec) -> ExporterPage:
 
 
 def refuse_twin(spec: ExporterSpec, node: Node | None = None) -> None:
-    if twin := Node.objects.filter(exporter_url=spec.dcgm).exclude(pk=node.pk if node else None).first():
+    others = Node.objects.exclude(pk=node.pk) if node and node.pk else Node.objects.all()
+    if twin := others.filter(exporter_url=spec.dcgm).first():
         raise NodeExists(f"that exporter is already read, as {twin.name}")
 
 

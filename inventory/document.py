@@ -121,6 +121,7 @@ class _Reader:
             return [self.read(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
         if _is_null(node):
             return None
+        assert isinstance(node, yaml.ScalarNode)
         quoted = None if node.style else _CURLY_QUOTED.fullmatch(node.value)
         return _VARIABLE.sub(lambda match: self._expand(match[1], line), quoted[1] if quoted else node.value)
 

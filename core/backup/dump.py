@@ -31,7 +31,8 @@ def back_up(path: Path, secret_key: str | None) -> int:
             columns = columns_of(model)
             yield archive.Table(table=name, columns=[one.name for one in columns], last_id=schema.last_id(model))
             # Not through a manager, which may hide rows.
-            query = models.QuerySet(model).order_by("pk").values_list(*(one.field.attname for one in columns))
+            every: models.QuerySet[models.Model] = models.QuerySet(model)
+            query = every.order_by("pk").values_list(*(one.field.attname for one in columns))
             for row in query.iterator(_ROWS_AT_A_TIME):
                 rows += 1
                 yield [column.to_file(value) for column, value in zip(columns, row, strict=True)]

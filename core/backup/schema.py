@@ -25,7 +25,7 @@ def pending_migrations(migrations: Collection[Migration]) -> list[str]:
 
 def models_at(migrations: Collection[Migration]) -> dict[str, type[models.Model]]:
     """By table, with those behind many-to-many fields."""
-    apps = MigrationLoader(None).project_state(list(migrations)).apps  # type: ignore[arg-type]
+    apps = MigrationLoader(None).project_state(list(migrations)).apps
     every = apps.get_models(include_auto_created=True)
     tables = {model._meta.db_table: model for model in every if model._meta.managed and not model._meta.proxy}
     return dict(sorted(tables.items()))

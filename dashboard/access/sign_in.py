@@ -28,7 +28,7 @@ class SignIn(LoginView):
 
     def post(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         form = self.get_form()
-        name = form.fields["username"].to_python(request.POST.get("username", ""))
+        name = form.fields["username"].to_python(request.POST.get("username", "")) or ""
         # What is not a user's name may be their password, typed into the wrong box.
         audit_trail.attribute(request, user.username if (user := users.find_user(name)) else "an unknown name")
         try:
