@@ -54,6 +54,7 @@ MIDDLEWARE = [
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "core.api_errors.ApiErrorMiddleware",
     "core.audit_trail.AuditMiddleware",
     "core.gate.GateMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
