@@ -14,6 +14,7 @@ from django.utils import timezone
 from core.errors import InputError
 from core.models import Role, Token
 
+_TOKEN_PREFIX = "gpulse_"
 _USE_NOTED_EVERY = timedelta(minutes=1)
 _RANKS = [Role.VIEWER, Role.OPERATOR, Role.ADMIN]
 
@@ -55,7 +56,7 @@ def issue_token(
         raise InputError("only an agent token can replace nodes")
     if expires_in is not None and expires_in < timedelta(seconds=1):
         raise InputError("a token must last at least 1s")
-    secret = f"gpulse_{secrets.token_urlsafe(32)}"
+    secret = f"{_TOKEN_PREFIX}{secrets.token_urlsafe(32)}"
     token = Token.objects.create(
         name=name,
         role=role,
@@ -77,8 +78,12 @@ def revoke_tokens(name: str) -> int:
 
 
 def is_bearer(authorization: str) -> bool:
-    """Any other scheme is a proxy's own sign-in, passed through."""
     return authorization.strip().lower().startswith("bearer")
+
+
+def is_own_token(authorization: str) -> bool:
+    """Anything else is a proxy's own sign-in, passed through: a password, or its identity provider's bearer token."""
+    return is_bearer(authorization) and authorization.split()[-1].startswith(_TOKEN_PREFIX)
 
 
 def principal_for_header(authorization: str) -> Principal | None:

@@ -11,7 +11,7 @@ from django.middleware.csrf import CsrfViewMiddleware
 from django.utils.deprecation import MiddlewareMixin
 
 from core import sso
-from core.access import Principal, Via, is_bearer, principal_for_header, principal_for_user
+from core.access import Principal, Via, is_bearer, is_own_token, principal_for_header, principal_for_user
 from core.models import Role
 
 P = ParamSpec("P")
@@ -37,7 +37,7 @@ def known_principal(request: HttpRequest) -> Principal | None:
 
 
 def _identify(request: HttpRequest) -> Principal | None:
-    if is_bearer(header := request.headers.get("Authorization", "")):
+    if is_own_token(header := request.headers.get("Authorization", "")):
         return principal_for_header(header)
     try:
         return principal_for_user(request.user) or principal_for_user(sso.user_named_in(getattr(request, "scope", {})))

@@ -9,7 +9,7 @@ from django.views.decorators.http import require_POST, require_safe
 from pydantic import ValidationError
 
 from agent.wire import KEY_CHECK, EnrolRequest, Envelope
-from core.access import Principal, is_bearer
+from core.access import Principal, is_own_token
 from core.audit_trail import note
 from core.errors import explain
 from core.gate import principal_of, unauthorized
@@ -68,7 +68,7 @@ def send_installer(request: HttpRequest) -> HttpResponse:
 
 
 def _token_holder(request: HttpRequest) -> Principal | JsonResponse:
-    principal = principal_of(request) if is_bearer(request.headers.get("Authorization", "")) else None
+    principal = principal_of(request) if is_own_token(request.headers.get("Authorization", "")) else None
     if principal is None:
         return unauthorized("the token is not valid; make one with `gpulse token create NAME --role agent`")
     if not principal.can(Role.AGENT):

@@ -15,7 +15,7 @@ from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, parse_cookie
 
 from core import sso, users
-from core.access import Principal, Via, is_bearer, principal_for_header, principal_for_user
+from core.access import Principal, Via, is_own_token, principal_for_header, principal_for_user
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def admit(scope: Mapping[str, Any]) -> Admission | None:
     own = f"{'https' if scope.get('scheme') == 'wss' else 'http'}://{headers.get('host')}"
     if headers.get("origin", own) not in (own, own.replace("http:", "https:", 1), settings.PUBLIC_URL or own):
         return None
-    if is_bearer(authorization := headers.get("authorization", "")):
+    if is_own_token(authorization := headers.get("authorization", "")):
         return _admit(Credential(Via.TOKEN, authorization))
     session_key = parse_cookie(headers.get("cookie", "")).get(settings.SESSION_COOKIE_NAME, "")
     if session_key.isalnum() and (admission := _admit(Credential(Via.PASSWORD, session_key))):

@@ -89,6 +89,17 @@ def test_single_sign_on_takes_no_account_with_a_password_nor_a_disabled_one_and_
     assert ask(PROXY, ADA).status_code == 401
 
 
+def test_the_identity_providers_own_bearer_token_is_not_taken_for_one_of_ours(sso):
+    users.add_user("ada", Role.ADMIN, sso=True)
+    theirs = ("Authorization", "Bearer eyJhbGciOi.e30.c2ln")
+    assert ask(PROXY, ADA, theirs).json()["via"] == "sso"
+    assert async_to_sync(is_admitted)(dict([ADA, theirs]), peer=PROXY)
+    assert "CSRF" in ask(PROXY, ADA, theirs, method="POST", path="/api/v1/node-commands").json()["detail"]
+    refused = [ask(PROXY, theirs), ask(PROXY, ADA, ("Authorization", "Bearer gpulse_revoked"))]
+    refused.append(ask(PROXY, ADA, theirs, method="POST", path="/api/v1/enrol"))
+    assert [answer.status_code for answer in refused] == [401] * 3
+
+
 def test_the_role_follows_the_groups(sso, settings):
     settings.SSO = SsoSettings("x-user", "x-groups", None, {"ops": "operator", "root": "admin"})
     roles = [ask(PROXY, ADA, ("X-Groups", groups)).json().get("role") for groups in ("x", "ops, root", "ops", "")]
