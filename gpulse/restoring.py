@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from alerts.after_restore import settle
 from capacity.models import ACTIVE, Run, RunState
-from core import vitals
+from core import audit, vitals
 from core.backup import load
 from core.backup.archive import Header
 from core.errors import InputError
@@ -32,6 +32,7 @@ def restore_file(path: Path, header: Header, old_key: str | None, *, replace: bo
         restored.closed_incidents = settle(header.taken_at, timezone.now())
         reason = "It was under way in a backup that was restored. It will not start again by itself."
         Run.objects.filter(state__in=ACTIVE).update(state=RunState.LOST, reason=reason, ended_at=header.taken_at)
+        audit.record_command("restore", f"{path.name}, the backup of {header.taken_at:%Y-%m-%d %H:%M:%S} UTC")
 
     if (check := stored_key_check()) and not opens(settings.SECRET_KEY, check) and _is_served():
         raise InputError("a server with another secret key is using this database; set GPULSE_SECRET_KEY as it has it")

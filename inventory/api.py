@@ -1,5 +1,3 @@
-from collections import Counter
-
 from django.http import HttpRequest, HttpResponse
 from ninja import Router
 from pydantic import BaseModel
@@ -48,6 +46,6 @@ def apply_fleet_file(request: HttpRequest, dry_run: bool = False, prune: bool = 
         is_dropped = one.change == Change.KEY_DROPPED
         change = Change.UPDATED if is_dropped else one.change
         changes.append(AppliedOut(what=one.what, change=change, keys_dropped=is_dropped))
-    counts = Counter(one.change for one in changes)
-    note(request, ("dry run: " if dry_run else "") + ", ".join(f"{count} {change}" for change, count in counts.items()))
+    made = [f"{one.change} {one.what}" for one in changes if one.change != Change.UNCHANGED]
+    note(request, f"{'dry run, ' * dry_run}{len(made)} change(s){': ' * bool(made)}{', '.join(made)}")
     return ApplyOut(dry_run=dry_run, changes=changes)

@@ -131,6 +131,16 @@ def test_the_audit_log_says_who_did_what_from_where_and_holds_no_secret(admin, a
     assert admin.get("/audit?start=soon").status_code == 400
 
 
+def test_the_audit_log_names_what_a_sent_fleet_file_changed(admin):
+    for query in ("?dry_run=true", "", ""):
+        admin.post(f"/api/v1/fleet.yaml{query}", "endpoints: [{name: chat, url: 'gpu-1:8000'}]", "application/yaml")
+    assert [entry.detail for entry in AuditEntry.objects.order_by("pk")] == [
+        "dry run, 1 change(s): created endpoint chat",
+        "1 change(s): created endpoint chat",
+        "0 change(s)",
+    ]
+
+
 def test_old_entries_expire(db, settings):
     audit.record_command("old")
     AuditEntry.objects.update(at=timezone.now() - settings.AUDIT_RETENTION - timedelta(hours=1))

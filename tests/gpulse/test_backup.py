@@ -14,7 +14,7 @@ from alerts.after_restore import settle
 from alerts.models import Incident, Notification, Receiver
 from core.backup import archive, dump
 from core.errors import InputError
-from core.models import Counter
+from core.models import AuditEntry, Counter
 from core.secrets import check_secret_key, decrypt
 from endpoints.models import Endpoint
 from fleet.models import Node
@@ -109,6 +109,7 @@ def test_an_older_release_s_backup_is_loaded_and_migrated_whole_or_not_at_all(tr
     assert every_row() == before
 
     restore(by_hand(tmp_path / "old", OLD_HEADER, *OLD_BODY))
+    assert AuditEntry.objects.get(action="gpulse restore").detail.startswith("old, the backup of ")
     assert list(User.objects.values_list("pk", "username", "date_joined")) == [(7, "ada", LONG_AGO)]
     assert not Counter.objects.exists()
 

@@ -32,8 +32,10 @@ def fill(rig):
 
 
 def every_row(leave_out=("core_heartbeat", "alerts_suspicion")):
-    return {
+    """But for the entry that a restore adds to the audit log."""
+    rows = {
         model._meta.db_table: list(QuerySet(model).order_by("pk").values())
         for model in apps.get_models(include_auto_created=True)
         if model._meta.db_table not in leave_out
     }
+    return rows | {"core_auditentry": [row for row in rows["core_auditentry"] if row["action"] != "gpulse restore"]}
