@@ -50,7 +50,9 @@ start() {
         is_running || fail "the agent stopped: $(tail -n 1 "$home/agent.log")"
         news=$(grep -m 1 -E 'Enrolled as|name is taken|Cannot enrol|token was refused' "$home/agent.log") && break
     done
+    news=${news:-"It runs, but has not enrolled yet"}
     echo "$machine: ${news#*agent: } (pid $(cat "$home/pid"), log $home/agent.log)"
+    echo "$machine: to check this node, run $home/gpulse doctor"
 }
 
 archive() {

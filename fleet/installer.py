@@ -14,6 +14,7 @@ from django.http import HttpRequest
 
 INSTALLER_PATH = "/api/v1/agent-installer"
 _PACKAGES = ("agent", "clients", "core", "diagnosis", "gpulse")
+_FOR_STATUS = ("dashboard/__init__.py", "dashboard/status_answer.py")
 _SERVER_ONLY = re.compile(r"aiohttp|apprise|channels|dj|numpy|plotly|psycopg|uvicorn|websockets|whitenoise")
 
 
@@ -28,7 +29,8 @@ def command_when_installed(server: str, token: str) -> str:
 def command_for_one(server: str, token: str) -> str:
     # `echo` is part of the shell, so the token is in no command line for other users of the machine to read.
     fetch = f'echo "Authorization: Bearer $GPULSE_TOKEN" | curl -fsS -H @- {shlex.quote(server + INSTALLER_PATH)}'
-    return f"export GPULSE_TOKEN={token}; {fetch} | sh -s -- --server {shlex.quote(server)}"
+    # Given no script, `sh` would succeed.
+    return f"export GPULSE_TOKEN={token}; ({fetch} || echo exit 2) | sh -s -- --server {shlex.quote(server)}"
 
 
 def command_for_many(server: str, token: str) -> str:
@@ -49,6 +51,7 @@ def _archive() -> bytes:
         for package in _PACKAGES
         for path in sorted((root / package).rglob("*.py"))
     }
+    files |= {name: (root / name).read_bytes() for name in _FOR_STATUS}
     version = metadata.version("gpulse")
     files[f"gpulse-{version}.dist-info/METADATA"] = (
         f"Metadata-Version: 2.1\nName: gpulse\nVersion: {version}\n".encode()

@@ -100,10 +100,10 @@ def approve_node_key(request: HttpRequest, name: str, approval: Approval) -> Sta
 
 
 @router.post("/node-commands", response={201: Commands})
-def add_node_commands(request: HttpRequest, invitation: Invitation) -> Status[Commands]:
+def add_node_commands(request: HttpRequest, invitation: Invitation | None = None) -> Status[Commands]:
     """Makes an agent token that lasts a week, and the commands that enrol machines with it."""
     require(request, Role.ADMIN)
-    return Status(201, invite(request, invitation))
+    return Status(201, invite(request, invitation or Invitation()))
 
 
 def invite(request: HttpRequest, invitation: Invitation) -> Commands:

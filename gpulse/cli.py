@@ -4,6 +4,7 @@ import io
 import logging
 import sys
 from importlib.metadata import version as installed_version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -325,6 +326,10 @@ def main() -> None:
         problem = str(error)
     except typer.TyperException as error:
         problem = error.format_message()
+    except ModuleNotFoundError as error:
+        if find_spec("django"):
+            raise
+        problem = f"only the agent is installed here, without {error.name}; run this where the server is installed"
     except typer.Abort:
         sys.exit(130)
     print(f"gpulse: {' '.join(problem.split())}", file=sys.stderr)

@@ -3,7 +3,6 @@
 import sys
 
 from gpulse.commands.remote import ask, refusal
-from gpulse.startup import open_database
 
 
 def run(server: str | None) -> None:
@@ -12,6 +11,8 @@ def run(server: str | None) -> None:
 
 
 def _export_here() -> bytes:
+    from gpulse.startup import open_database
+
     open_database()
     from inventory.export import export_fleet
 

@@ -10,7 +10,6 @@ from pydantic import ValidationError
 from core.durations import parse_duration
 from core.errors import InputError, explain
 from gpulse.commands.remote import ask, refusal
-from gpulse.startup import open_database
 
 
 def run(
@@ -58,6 +57,8 @@ def _describe(duration: str | None, names: dict[str, str], labels: Sequence[str]
 
 
 def _add_here(body: dict[str, Any]) -> tuple[int, list[str]]:
+    from gpulse.startup import open_database
+
     open_database(needs_secrets=False)
     from django.utils import timezone
 
@@ -78,6 +79,8 @@ def _add_here(body: dict[str, Any]) -> tuple[int, list[str]]:
 
 
 def _end_here(number: int) -> None:
+    from gpulse.startup import open_database
+
     open_database(needs_secrets=False)
     from django.utils import timezone
 

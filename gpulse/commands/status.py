@@ -7,7 +7,6 @@ from pydantic import ValidationError
 from dashboard.status_answer import FleetStatus
 from gpulse.commands.remote import ask, refusal
 from gpulse.commands.status_text import describe
-from gpulse.startup import open_database
 
 _EXIT_CODES = {"well": 0, "unwell": 1, "stale": 3}
 
@@ -20,6 +19,8 @@ def run(server: str | None, *, each_gpu: bool, as_json: bool) -> int:
 
 
 def _status_here() -> FleetStatus:
+    from gpulse.startup import open_database
+
     open_database(needs_secrets=False)
     from django.utils import timezone
 

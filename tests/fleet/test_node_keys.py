@@ -1,6 +1,8 @@
 import base64
-import io
-import tarfile
+import os
+import shutil
+import subprocess
+import sys
 from datetime import timedelta
 
 from django.test import Client
@@ -64,10 +66,28 @@ def test_a_retired_node_is_listed_with_the_keys_and_can_be_removed(rig, as_role)
     assert not Node.objects.exists()
 
 
-def test_the_installer_carries_the_agent_and_none_of_the_servers_libraries(as_role):
+AGENT_ALONE = """
+import sys
+sys.modules["django"] = None
+from gpulse.cli import main
+from gpulse.commands import export, silence, status
+assert sys.modules["dashboard.status_answer"].__file__.startswith(sys.argv.pop())
+main()
+"""
+
+
+def test_the_installer_carries_the_agent_and_status_and_says_what_needs_the_server(as_role, tmp_path):
     script = as_role(Role.AGENT).get("/api/v1/agent-installer").text
     packed = base64.b64decode(script.split("END-OF-ARCHIVE")[1].removeprefix("'"))
-    with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-        requirements = archive.extractfile("requirements.txt").read().decode()
-        assert {"agent/run.py", "gpulse/__main__.py"} < set(archive.getnames())
-    assert "nvidia-ml-py" in requirements and "django" not in requirements
+    subprocess.run(["tar", "-xzmf", "-", "-C", tmp_path], input=packed, check=True)
+    requirements = (tmp_path / "requirements.txt").read_text()
+    assert "nvidia-ml-py" in requirements and "django" not in requirements and (tmp_path / "agent/run.py").exists()
+    command = [sys.executable, "-c", AGENT_ALONE, "export", tmp_path]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr[:40]) == (2, "gpulse: only the agent is installed here")
+
+
+def test_the_command_for_a_bare_machine_fails_when_its_download_does(as_role, tmp_path):
+    command = as_role(Role.ADMIN).post("/api/v1/node-commands", b"", **JSON).json()["bare_machine"]
+    (tmp_path / "curl").symlink_to(shutil.which("false"))
+    assert subprocess.run(["sh", "-c", command], env={"PATH": f"{tmp_path}:{os.defpath}"}).returncode == 2
