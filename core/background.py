@@ -39,7 +39,6 @@ def submit(work: Coroutine[Any, Any, None]) -> Future[None]:
 
 
 def _log_failure(future: Future[None]) -> None:
-    # While the process exits, work in flight can no longer be recorded. Its claim expires.
     if not future.cancelled() and (error := future.exception()) and threading.main_thread().is_alive():
         logger.error("Background work failed", exc_info=error)
 
@@ -48,7 +47,10 @@ async def in_database(function: Callable[P, R], *args: P.args, **kwargs: P.kwarg
     """Waits out a short outage, since a result that is not written holds its claim until that expires."""
 
     def attempt() -> Awaitable[R]:
-        return asyncio.wrap_future(_database_thread.submit(lambda: reconnecting(function, *args, **kwargs)))
+        try:
+            return asyncio.wrap_future(_database_thread.submit(lambda: reconnecting(function, *args, **kwargs)))
+        except RuntimeError:  # the process is exiting, so nothing more can be recorded. The work's claim expires.
+            raise asyncio.CancelledError from None
 
     give_up_at = time.monotonic() + _OUTAGE_SECONDS
     while time.monotonic() < give_up_at:

@@ -10,7 +10,7 @@ from django.http import QueryDict
 from pydantic import BaseModel, ValidationError
 
 from core.errors import explain
-from dashboard.board.labels import Labels, parse_labels
+from core.label_filter import LabelFilter, parse_labels
 
 RangeName = Literal["15m", "1h", "6h", "24h", "7d", "30d"]
 Colour = Literal["health", "memory", "utilization", "temperature"]
@@ -22,7 +22,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Labelled(BaseModel):
-    label: Labels = ""
+    label: LabelFilter = ""
 
     @property
     def labels(self) -> dict[str, str]:

@@ -42,7 +42,7 @@ def _headline(status: FleetStatus) -> Iterator[str]:
         age = describe_duration(status.at - status.evaluated_at)
         yield f"STALE: gpulse last ran its rules {age} ago, so this may be out of date. Run `gpulse doctor`."
     elif status.verdict == "stale":
-        yield "STALE: gpulse has never run on this database. Start `gpulse up`, or give --server URL."
+        yield "STALE: no server has run its rules on this database yet. Start `gpulse up`, or give --server URL."
     yield from (f"gpulse itself: {_plain(trouble)}." for trouble in status.own_troubles)
     if not (status.nodes or status.endpoints or status.problems):
         yield "Nothing is watched yet. Add a node with `gpulse agent`, or endpoints with `gpulse apply`."

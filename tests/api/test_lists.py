@@ -1,6 +1,8 @@
 import csv
 import io
 
+import pytest
+
 from core.models import Role
 
 API = "/api/v1"
@@ -61,3 +63,9 @@ def test_the_buttons_of_the_overview_and_the_node_page_are_routes(admin, rig, as
     rig.nodes[1].gpus = []
     rig.run(10, 10)
     assert admin.delete(f"{API}/nodes/gpu-2/missing-gpus").json() == {"forgotten": 1}
+
+
+@pytest.mark.parametrize("address", ["/api/v1/nodes/a%00", "/api/v1/incidents?node=%00", "/what-if?node=%00"])
+def test_a_nul_in_an_address_is_refused_before_any_query(as_role, address):
+    answer = as_role(Role.VIEWER).get(address)
+    assert (answer.status_code, "NUL" in answer.json()["detail"]) == (400, True)

@@ -140,7 +140,7 @@ def test_every_grouping_adds_up_in_the_api_the_csv_and_the_page(rig, viewer, dja
     assert viewer.get("/api/v1/supply/gpus", {"use": "free", "group": "L40S"}).json()["count"] == 1
     assert len(viewer.get("/api/v1/supply/gpus.csv").text.splitlines()) == 6
     assert "=&lt;b&gt;search" in viewer.get("/supply", {"by": "team"}).text
-    for bad in ({"idle_after": "nan"}, {"idle_after": "0"}, {"by": "a\0"}, {"use": "busy"}):
+    for bad in ({"idle_after": "nan"}, {"idle_after": "0"}, {"by": "a\1"}, {"use": "busy"}):
         assert (viewer.get("/api/v1/supply/gpus", bad).status_code, viewer.get("/supply", bad).status_code) == (
             422,
             400,

@@ -7,11 +7,11 @@ import pytest
 
 from agent import report as schema
 from alerts.models import Incident
+from core.label_filter import parse_labels
 from core.models import Role
 from dashboard import hub as live_hub
 from dashboard.board import grid, lists, overview
 from dashboard.board.finding import find
-from dashboard.board.labels import parse_labels
 from dashboard.hub import Frame, Hub, Slot, Topic, render_frames
 from dashboard.pacing import Cost
 from dashboard.presenter import Presenter
@@ -111,7 +111,9 @@ def test_a_large_grid_is_a_line_a_node_and_a_silent_node_has_no_figures(fleet, v
 
 def test_a_paused_node_is_unknown_and_not_broken(rig):
     node = rig.node()
-    node.send(node.report(gpus=[schema.Gpu(uuid="GPU-0", status="paused")], paused_until=rig.now.timestamp() + 60))
+    node.send(
+        node.report(gpus=[schema.Gpu(uuid="GPU-0", index=0, status="paused")], paused_until=rig.now.timestamp() + 60)
+    )
     [standing] = Presenter(rig.now).standings.nodes({})
     assert (standing.health, standing.reason, standing.gpus[0].health) == ("unknown", "its agent is paused", "unknown")
 

@@ -58,7 +58,7 @@ def test_one_free_gpu_is_promised_to_one_endpoint_and_the_other_is_told(rig, as_
     "question",
     [
         "what-if?growth=nan",
-        "what-if?node=%00",
+        "what-if?node=%01",
         "what-if?node=nowhere",
         "demand?headroom_percent=100",
         "demand/chat?target=inf",

@@ -39,7 +39,7 @@ def test_a_bad_file_gets_one_line_and_adds_nothing(admin, as_role, monkeypatch):
         answer = send(admin, content)
         assert answer.status_code == 400 and answer.json()["detail"].startswith("the file "), content[:50]
     assert send(admin, good, endpoint="nope").status_code == 400
-    assert send(admin, good, replicas=0).status_code == send(admin, good, endpoint="\0").status_code == 422
+    assert send(admin, good, replicas=0).status_code == send(admin, good, endpoint="\1").status_code == 422
     assert send(as_role(Role.VIEWER), good).status_code == 403
     monkeypatch.setattr(uploads, "MOST_BYTES", 100)
     assert (send(admin, good).status_code, Run.objects.count()) == (413, 0)
