@@ -35,12 +35,13 @@ def fleet_status(now: datetime) -> FleetStatus:
     is_unwell = any(incident.severity != Severity.INFO for incident in fleet.open_incidents)
     endpoints = [_endpoint(view) for view in fleet.picture.endpoints]
     nodes = [node for node in fleet.picture.nodes if not node.is_retired]
+    own_troubles = [] if is_stale else _own_troubles(nodes, now)
     return FleetStatus(
-        verdict="stale" if is_stale else "unwell" if is_unwell else "well",
+        verdict="stale" if is_stale else "unwell" if is_unwell or own_troubles else "well",
         at=now,
         evaluated_at=evaluated_at,
         simulated=settings.DEMO,
-        own_troubles=[] if is_stale else _own_troubles(nodes, now),
+        own_troubles=own_troubles,
         problems=[_problem(incident, now) for incident in fleet.open_incidents],
         endpoints=sorted(endpoints, key=lambda endpoint: endpoint.state == State.SERVING),
         nodes=[_node(node, now) for node in nodes],

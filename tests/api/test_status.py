@@ -44,6 +44,13 @@ def test_problems_come_first_with_their_fixes_and_decide_the_exit_code(run, rig)
     assert json.loads(run(as_json=True)[1])["nodes"][0]["gpus"][0]["utilization_percent"] is None
 
 
+def test_alerts_that_reach_nobody_are_no_clean_bill_of_health(run, monkeypatch):
+    Incident.objects.update(severity="info")
+    monkeypatch.setattr("dashboard.status.why_not_alerting", lambda now: "alerts are not reaching ops")
+    code, text = run()
+    assert (code, "gpulse itself: alerts are not reaching ops." in text) == (1, True)
+
+
 def test_another_kind_of_server_is_not_taken_for_gpulse(monkeypatch):
     for command in (status, export):
         monkeypatch.setattr(command, "ask", lambda *_, **__: Answer(200, b"<html>"))

@@ -58,7 +58,10 @@ def test_every_page_passes_axe_in_both_themes_and_fits_a_phone(gpulse):
                 page.locator(".chart-bar").wait_for()
             faults += accessibility_faults(page)
             page.set_viewport_size({"width": 390, "height": 800})
-            page.wait_for_timeout(300)  # charts follow a resize after a pause
-            if (width := page.evaluate("document.documentElement.scrollWidth")) > 390:
+            for _ in range(20):  # charts follow a resize after a pause
+                page.wait_for_timeout(200)
+                if (width := page.evaluate("document.documentElement.scrollWidth")) <= 390:
+                    break
+            else:
                 faults.append(f"{address} is {width} px wide on a phone")
     assert not faults, "\n".join(faults)
