@@ -2,6 +2,7 @@ from functools import cached_property
 
 from django.db import models
 
+from core.stamps import Stamped
 from endpoints.credentials import Credentials
 from endpoints.observation import Observation
 from endpoints.platform_record import PlatformRecord
@@ -23,7 +24,7 @@ class State(models.TextChoices):
     UNKNOWN = "unknown"
 
 
-class Judged(models.Model):
+class Judged(Stamped):
     state = models.CharField(max_length=16, choices=State, default=State.UNKNOWN)
     state_reason = models.TextField(default="not checked yet")
     state_since = models.DateTimeField(auto_now_add=True)
@@ -33,6 +34,8 @@ class Judged(models.Model):
 
 
 class Endpoint(Judged):
+    unstamped_fields = frozenset({"platform_due_at"})
+
     name = models.CharField(max_length=200, unique=True)
     settings = (
         models.JSONField()
@@ -64,6 +67,8 @@ class Endpoint(Judged):
 
 class Replica(Judged):
     """One server behind an endpoint. It may span several engines' processes, and so several GPUs and nodes."""
+
+    unstamped_fields = frozenset({"check_due_at", "generation_due_at"})
 
     endpoint = models.ForeignKey(Endpoint, models.CASCADE, related_name="replicas")
     key = models.CharField(max_length=1000)  # its address, or its name on its platform

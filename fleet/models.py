@@ -6,6 +6,7 @@ from pydantic import TypeAdapter
 
 from agent import report as schema
 from core.models import Heartbeat
+from core.stamps import Stamped
 from diagnosis.launch import Launch
 
 _EVENT: TypeAdapter[schema.Event] = TypeAdapter(schema.Event)
@@ -18,7 +19,9 @@ class Transport(models.TextChoices):
     DCGM = "dcgm"
 
 
-class Node(models.Model):
+class Node(Stamped):
+    unstamped_fields = frozenset({"scrape_due_at"})
+
     name = models.CharField(max_length=128, unique=True)
     encrypted_key = models.TextField()
     claim_digest = models.CharField(max_length=64)
@@ -103,7 +106,7 @@ class Node(models.Model):
         return next((gpu for gpu in self.listed_gpus if gpu.uuid == uuid), None)
 
 
-class Gpu(models.Model):
+class Gpu(Stamped):
     """A card that a node has had. It stays when the node stops listing it: that is how a lost GPU is noticed."""
 
     uuid = models.CharField(max_length=128, unique=True)
@@ -124,7 +127,7 @@ class Gpu(models.Model):
         return f"GPU {self.uuid if self.index is None else self.index}"
 
 
-class Engine(models.Model):
+class Engine(Stamped):
     """One launch of an engine on a node, kept for a while after it ends."""
 
     node = models.ForeignKey(Node, models.CASCADE, related_name="engines")

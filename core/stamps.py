@@ -1,0 +1,44 @@
+"""Rows that get a new random stamp at every write, by which a copy in memory is known to be current."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, ClassVar, TypeVar
+
+from django.db import models
+
+M = TypeVar("M", bound="Stamped")
+
+
+def new_stamp() -> int:
+    """Random, since neither a clock nor a counter survives a rollback or a restore. Millions add up within 64 bits."""
+    return int.from_bytes(os.urandom(5))
+
+
+class StampedQuerySet(models.QuerySet[M]):
+    def update(self, **values: Any) -> int:
+        return super().update(**values | ({"stamp": new_stamp()} if self.model.is_news(values) else {}))
+
+
+class Stamped(models.Model):
+    """Whoever writes one in plain SQL must stamp it too, as `core.bulk` does."""
+
+    # Fields that change often, and that nobody may read from a mirror.
+    unstamped_fields: ClassVar[frozenset[str]] = frozenset()
+
+    stamp = models.BigIntegerField(default=new_stamp)
+
+    objects = StampedQuerySet.as_manager()
+
+    class Meta:
+        abstract = True
+
+    @classmethod
+    def is_news(cls, fields: Iterable[str]) -> bool:
+        return not cls.unstamped_fields.issuperset(fields)
+
+    def save(self, **options: Any) -> None:
+        fields = options.get("update_fields")
+        if fields is None or self.is_news(fields):
+            self.stamp = new_stamp()
+            options["update_fields"] = fields and [*fields, "stamp"]
+        super().save(**options)
