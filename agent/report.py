@@ -3,6 +3,7 @@
 A reading that the node cannot give is None, never 0. Times are Unix seconds on the node's clock.
 """
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -89,7 +90,9 @@ class MigDevice(Record):
     memory_free_bytes: Count | None = None
 
 
-class NvLink(Record):
+# A node has up to 144 of these. As Records they would be most of a parsed report's memory.
+@dataclass(frozen=True, slots=True)
+class NvLink:
     index: Count
     active: bool
     errors: Count | None = None

@@ -42,7 +42,7 @@ def _nodes_of(replica: ReplicaView) -> set[str]:
 
 
 def _failed_cards(node: Node | None) -> set[str]:
-    cards = node.gpus.all() if node else []
+    cards = node.cards if node else []
     return {gpu.uuid for gpu in cards if not (gpu.reading and gpu.reading.status in ("ok", "paused"))}
 
 

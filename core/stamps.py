@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from django.db import models
+from django.db.models.base import ModelState
 
 M = TypeVar("M", bound="Stamped")
 
@@ -35,6 +36,17 @@ class Stamped(models.Model):
     @classmethod
     def is_news(cls, fields: Iterable[str]) -> bool:
         return not cls.unstamped_fields.issuperset(fields)
+
+    def copy(self) -> Self:
+        """With what has been parsed of it, and without its related rows. Several times as quick as `copy.copy`."""
+        twin, state = object.__new__(type(self)), ModelState()
+        state.adding, state.db = False, self._state.db
+        vars(twin).update(vars(self), _state=state)
+        twin.let_go()
+        return twin
+
+    def let_go(self) -> None:
+        """Drop what points back at this row, so that it is freed at once and not by the garbage collector."""
 
     def save(self, **options: Any) -> None:
         fields = options.get("update_fields")

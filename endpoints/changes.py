@@ -36,7 +36,6 @@ def note_changes(endpoint: EndpointView, now: datetime) -> None:
     with transaction.atomic():
         if Endpoint.objects.filter(pk=row.pk).update(traits=traits):
             Change.objects.bulk_create(changes)
-    row.traits = traits
 
 
 def _traits(replica: ReplicaView) -> dict[str, str | None]:

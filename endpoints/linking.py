@@ -144,7 +144,7 @@ class _Target:
             lambda engine: self._started_within(engine, _SAME_START_SECONDS),
             self._serves_our_model,
             lambda engine: bool(engine.details.listening),
-            lambda engine: any(gpu.uuid in engine.gpu_uuids for gpu in engine.node.gpus.all()),
+            lambda engine: any(gpu.uuid in engine.gpu_uuids for gpu in engine.node.cards),
         ]
         # The last two tests only choose between one server's old and new process, or two agents that see it.
         one_server = len({(engine.node.report.host.boot_id, engine.slot) for engine in engines if engine.node.report})

@@ -2,6 +2,7 @@ from functools import cached_property
 
 from django.db import models
 
+from clients.platforms.base import Instance
 from core.stamps import Stamped
 from endpoints.credentials import Credentials
 from endpoints.observation import Observation
@@ -56,13 +57,21 @@ class Endpoint(Judged):
     def platform(self) -> PlatformRecord:
         return PlatformRecord.model_validate_json(self.platform_json)
 
+    @cached_property
+    def instances(self) -> dict[str, Instance]:
+        """What its platform last said of each replica, by key."""
+        return {one.key: one for one in self.platform.snapshot.instances} if self.platform.snapshot else {}
+
     @property
     def credentials(self) -> Credentials:
         return Credentials.unseal(self.encrypted_credentials)
 
     def timing(self, defaults: Timing) -> Timing:
-        own = {field: value for field in Timing.model_fields if (value := getattr(self.spec, field)) is not None}
-        return defaults.model_copy(update=own)
+        return defaults.model_copy(update=self._own_timing) if self._own_timing else defaults
+
+    @cached_property
+    def _own_timing(self) -> dict[str, object]:
+        return {field: value for field in Timing.model_fields if (value := getattr(self.spec, field)) is not None}
 
 
 class Replica(Judged):

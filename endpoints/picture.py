@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property, lru_cache
+from operator import attrgetter
 
-from django.db.models import Prefetch, Q
+from django.db.models import Q
 
 from clients.platforms import PLATFORMS
 from clients.platforms.base import Instance, Member, Phase
+from core.mirror import Mirror
 from diagnosis.changes import Form
 from diagnosis.launch import Launch, LaunchError, parse_command
 from endpoints.models import Endpoint, Replica
@@ -72,7 +74,7 @@ class ReplicaView:
     def gpus(self) -> list[Gpu]:
         """Those that its processes hold; or, where no agent has seen them, those that its settings single out."""
         if self.launches and not self.has_workers_apart:
-            return [gpu for engine in self.engines for gpu in engine.node.gpus.all() if gpu.uuid in engine.gpu_uuids]
+            return [gpu for engine in self.engines for gpu in engine.node.cards if gpu.uuid in engine.gpu_uuids]
         return declared_gpus(self.node, self.declared_launch or Launch()) if self.node and self.runs_engine else []
 
     @property
@@ -92,7 +94,7 @@ def _parsed(command: str) -> Launch | None:
 
 
 def declared_gpus(node: Node, launch: Launch) -> list[Gpu]:
-    gpus = list(node.gpus.all())
+    gpus = node.cards
     if (visible := launch.environment.get("CUDA_VISIBLE_DEVICES")) is not None:
         words = [word.strip() for word in visible.split(",") if word.strip()]
         by_uuid = [gpu for word in words for gpu in gpus if word.startswith("GPU-") and gpu.uuid.startswith(word)]
@@ -205,42 +207,66 @@ def _went_with_its_node(instance: Instance, retired: Mapping[str, Node]) -> bool
     return instance.phase is Phase.FAILED and any(node_of(member, retired) for member in instance.members)
 
 
+class _Engines:
+    """The mirrored rows, each tied to the newest copy of its node."""
+
+    def __init__(self) -> None:
+        self._mirror = Mirror(Engine, attrgetter("started_at", "pk"), is_steady=True)
+        self._tied: dict[int, tuple[Engine, Node, Engine]] = {}
+
+    def read(self, wanted: Q, nodes: Mapping[int, Node]) -> dict[int, Engine]:
+        earlier, tied = self._tied, {}
+        for pk, row in self._mirror.read(Engine.objects.filter(wanted)).items():
+            # Each query sees the database a moment later than the one before, so a row may name a parent that we lack.
+            if node := nodes.get(row.node_id):
+                known = earlier.get(pk)
+                tied[pk] = known if known and known[0] is row and known[1] is node else (row, node, row.on(node))
+        self._tied = tied
+        return {pk: engine for pk, (_, _, engine) in tied.items()}
+
+
+_ENGINES = _Engines()
+_ENDPOINTS = Mirror(Endpoint, attrgetter("name"), is_steady=True)
+REPLICAS = Mirror(Replica, attrgetter("id"))
+
+
 def load_picture(now: datetime) -> Picture:
-    every_node = list(nodes_with_gpus())
-    nodes = {node.pk: node for node in every_node if not node.is_retired}
-    retired = {node.name: node for node in every_node if node.is_retired}
-    is_current = Q(retired_at=None) | Q(retired_at__gte=now - RECENT)
-    links = Replica.engines.through.objects.filter(replica__in=Replica.objects.filter(is_current))
+    """Its rows are shared with other pictures and threads, so change none. Its views are its own."""
+    every_node = nodes_with_gpus()
+    retired = {node.name: node for node in every_node if node.retired_at and node.is_retired}
+    nodes = {node.id: node for node in every_node if node.name not in retired}
+    current = Replica.objects.filter(Q(retired_at=None) | Q(retired_at__gte=now - RECENT))
+    links = Replica.engines.through.objects.filter(replica__in=current)
     wanted = Q(ended_at=None) | Q(ended_at__gte=now - RECENT) | Q(pk__in=links.values("engine_id"))
-    # Each query sees the database a moment later than the one before, so a row may name a parent that we lack.
-    engines = {engine.pk: engine for engine in Engine.objects.filter(wanted) if engine.node_id in nodes}
-    for engine in engines.values():
-        engine.node = nodes[engine.node_id]
-    launches = defaultdict(list)
-    for replica_id, engine_id in links.order_by("engine__started_at").values_list("replica_id", "engine_id"):
+    engines, launches = _ENGINES.read(wanted, nodes), defaultdict(list)
+    for replica_id, engine_id in links.values_list("replica_id", "engine_id"):
         if engine_id in engines:
             launches[replica_id].append(engines[engine_id])
+    for several in (of_one for of_one in launches.values() if len(of_one) > 1):
+        several.sort(key=attrgetter("started_at", "id"))
 
     defaults, by_name = Timing.load(), {node.name: node for node in nodes.values()}
-    endpoints = []
-    for row in Endpoint.objects.prefetch_related(Prefetch("replicas", Replica.objects.filter(is_current))):
-        view = EndpointView(row, row.timing(defaults))
-        instances = {one.key: one for one in row.platform.snapshot.instances} if row.platform.snapshot else {}
-        for stored in row.replicas.all():
-            instance = instances.get(stored.key)
-            node = by_name.get(stored.node_name) or (
-                node_of(instance.members[0], by_name) if instance and instance.members else None
-            )
-            if instance and node is None and _went_with_its_node(instance, retired):
-                instance = None
-            replica = ReplicaView(stored, view, launches[stored.pk], node, instance)
-            if stored.is_gateway:
-                view.gateway = None if stored.retired_at else replica
-            else:
-                is_listed = not stored.retired_at and (instance or not row.spec.platform)
-                if is_listed:
-                    view.replicas.append(replica)
-                elif row.spec.platform:  # one that the user took out is no longer ours to judge
-                    view.retired.append(replica)
-        endpoints.append(view)
-    return Picture(now, list(nodes.values()), list(engines.values()), endpoints)
+    views = {pk: EndpointView(row, row.timing(defaults)) for pk, row in _ENDPOINTS.read().items()}
+    for pk, stored in REPLICAS.read(current).items():
+        if view := views.get(stored.endpoint_id):
+            _place(stored, view, launches[pk], by_name, retired)
+    return Picture(now, list(nodes.values()), list(engines.values()), list(views.values()))
+
+
+def _place(
+    stored: Replica, view: EndpointView, launches: list[Engine], nodes: Mapping[str, Node], retired: Mapping[str, Node]
+) -> None:
+    instance, platform = view.row.instances.get(stored.key), view.row.spec.platform
+    node = nodes.get(stored.node_name) or (
+        node_of(instance.members[0], nodes) if instance and instance.members else None
+    )
+    if instance and node is None and _went_with_its_node(instance, retired):
+        instance = None
+    replica = ReplicaView(stored, view, launches, node, instance)
+    stored._state.fields_cache["endpoint"] = view.row
+    if stored.is_gateway:
+        view.gateway = None if stored.retired_at else replica
+    elif not stored.retired_at and (instance or not platform):
+        view.replicas.append(replica)
+    elif platform:  # one that the user took out is no longer ours to judge
+        view.retired.append(replica)

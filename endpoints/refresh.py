@@ -1,6 +1,7 @@
 """Brings the stored links and states up to date with what agents and probes have written."""
 
 from datetime import datetime
+from typing import TypeVar
 
 from endpoints.changes import note_changes
 from endpoints.linking import link_replicas
@@ -9,6 +10,8 @@ from endpoints.overall import statuses_of
 from endpoints.picture import Picture, load_picture
 from endpoints.status import Status
 
+Row = TypeVar("Row", Endpoint, Replica)
+
 
 def refresh(now: datetime) -> Picture:
     picture = load_picture(now)
@@ -16,20 +19,23 @@ def refresh(now: datetime) -> Picture:
     for endpoint in picture.endpoints:
         statuses = statuses_of(endpoint, now)
         for replica, status in statuses.replicas:
-            _store(replica.row, status, now)
+            replica.row = _stored(replica.row, status, now)
         if endpoint.gateway and statuses.gateway:
-            _store(endpoint.gateway.row, statuses.gateway, now)
-        _store(endpoint.row, statuses.endpoint, now)
+            endpoint.gateway.row = _stored(endpoint.gateway.row, statuses.gateway, now)
+        endpoint.row = _stored(endpoint.row, statuses.endpoint, now)
         note_changes(endpoint, now)
     return picture
 
 
-def _store(row: Endpoint | Replica, status: Status, now: datetime) -> None:
-    if (row.state, row.state_reason) == (status.state, status.reason):
-        return
+def _stored(shared: Row, status: Status, now: datetime) -> Row:
+    if (shared.state, shared.state_reason) == (status.state, status.reason):
+        return shared
+    row = shared.copy()
+    row._state.fields_cache = dict(shared._state.fields_cache)
     if row.state != status.state:
         row.state_since = now
     row.state, row.state_reason = status.state, status.reason
     # An update, unlike a save, does not mind that the row was removed meanwhile.
     rows = type(row).objects.filter(pk=row.pk)
     rows.update(state=row.state, state_reason=row.state_reason, state_since=row.state_since)
+    return row

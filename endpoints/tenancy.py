@@ -27,7 +27,7 @@ class Occupant:
     @property
     def gpus(self) -> list[Gpu]:
         if self.engine and not (self.replica and self.replica.has_workers_apart):
-            return [gpu for gpu in self.engine.node.gpus.all() if gpu.uuid in self.engine.gpu_uuids]
+            return [gpu for gpu in self.engine.node.cards if gpu.uuid in self.engine.gpu_uuids]
         return self.replica.gpus if self.replica else []
 
     @property
@@ -73,7 +73,7 @@ def tenancies(picture: Picture, everyone: list[Occupant]) -> Iterator[Tenancy]:
         for gpu in occupant.gpus:
             by_gpu[gpu.uuid].append(occupant)
     for node in picture.nodes:
-        for gpu in node.gpus.all() if node.is_live(picture.now) else []:
+        for gpu in node.cards if node.is_live(picture.now) else []:
             for pool in pools_of(gpu) if gpu.uuid in by_gpu else []:
                 here = [_with_holding(one, pool) for one in by_gpu[gpu.uuid] if pool.may_host(one.tenant.id)]
                 if here and not pool.is_unified:

@@ -18,7 +18,7 @@ def devices_for(picture: Picture, node_name: str, launch: Launch) -> tuple[list[
         raise InputError(f"there is no node called {node_name[:60]}")
     if not node.is_live(picture.now):
         raise InputError(f"{node.name} is not reporting, so what is free on it is not known")
-    pools = [pool for gpu in node.gpus.all() for pool in pools_of(gpu)]
+    pools = [pool for gpu in node.cards for pool in pools_of(gpu)]
     if not pools:
         raise InputError(f"{node.name} has no GPU whose memory can be read")
     notes = []

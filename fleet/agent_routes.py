@@ -18,7 +18,7 @@ from fleet import enrolment, installer
 from fleet.ingest import Reason, Refusal, check_key, ingest, open_envelope, oversized
 from fleet.models import Transport
 
-_STATUS = {Reason.OVERSIZED: 413, Reason.UNKNOWN_NODE: 401, Reason.BAD_SIGNATURE: 401}
+_STATUS = {Reason.OVERSIZED: 413, Reason.UNKNOWN_NODE: 401, Reason.BAD_SIGNATURE: 401, Reason.TOO_MANY: 429}
 
 
 @login_not_required
@@ -55,7 +55,8 @@ def receive_report(request: HttpRequest) -> JsonResponse:
     else:
         refusals, success = ingest([envelope], Transport.HTTP, timezone.now()), "stored"
     for refusal in refusals:
-        return JsonResponse({"detail": refusal.detail}, status=_STATUS.get(refusal.reason, 400))
+        headers = {"Retry-After": "1"} if refusal.reason == Reason.TOO_MANY else {}
+        return JsonResponse({"detail": refusal.detail}, status=_STATUS.get(refusal.reason, 400), headers=headers)
     return JsonResponse({"detail": success})
 
 

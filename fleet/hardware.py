@@ -20,6 +20,6 @@ def hardware_of(gpu: Gpu) -> Hardware:
 def kinds_of_hardware(nodes: Iterable[Node]) -> dict[Hardware, list[Gpu]]:
     """The commonest first."""
     kinds = defaultdict(list)
-    for gpu in (gpu for node in nodes for gpu in node.gpus.all() if gpu.reading):
+    for gpu in (gpu for node in nodes for gpu in node.cards if gpu.reading):
         kinds[hardware_of(gpu)].append(gpu)
     return dict(sorted(kinds.items(), key=lambda item: -len(item[1])))

@@ -7,25 +7,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
+from functools import lru_cache
 
 from django.db import transaction
 from pydantic import ValidationError
 
 from agent.report import REPORT_VERSION, EngineExitEvent, Report
 from agent.wire import MAX_ENVELOPE_BYTES, MAX_REPORT_BYTES, Envelope
-from core import vitals
+from core import bulk, vitals
 from core.errors import explain
 from core.history import store
 from core.secrets import decrypt
 from fleet import history, inventory, launch_facts
+from fleet.allowance import REPORTS_A_SECOND, Allowances
 from fleet.models import Engine, Event, Node, Transport
+from fleet.queries import NODES
 
 logger = logging.getLogger(__name__)
 
 REFUSED_COUNTERS = "refused:"
 CLOCK_TOLERANCE = timedelta(seconds=2)
 _CHANGED_FIELDS = [
-    "report_json",
+    "packed_report",
+    "relays_probes",
     "run_id",
     "sequence",
     "last_seen",
@@ -35,6 +39,10 @@ _CHANGED_FIELDS = [
     "inventory_digest",
     "contested_gpus",
 ]
+_ALLOWANCES = Allowances()
+# What the rarer work that a report can bring costs, in plain reports.
+_EVENT_COST, _LAUNCH_COST = 0.1, 2
+_key_of = lru_cache(maxsize=65_536)(decrypt)
 
 
 class Reason(StrEnum):
@@ -43,6 +51,7 @@ class Reason(StrEnum):
     UNKNOWN_NODE = "unknown-node"
     BAD_SIGNATURE = "bad-signature"
     UNSUPPORTED_VERSION = "unsupported-version"
+    TOO_MANY = "too-many"
 
 
 @dataclass
@@ -61,7 +70,7 @@ def open_envelope(body: bytes) -> Envelope | Refusal:
     try:
         return Envelope.model_validate_json(body)
     except ValidationError as error:
-        return _malformed(error)
+        return malformed(error)
 
 
 def oversized() -> Refusal:
@@ -78,26 +87,31 @@ def ingest(
     refusals = [item for item in batch if isinstance(item, Refusal)]
     envelopes = [item for item in batch if isinstance(item, Envelope)]
     with transaction.atomic():
-        # Locked in one order, so that two workers with overlapping batches take turns instead of deadlocking.
-        rows = Node.objects.select_for_update().filter(name__in={envelope.node for envelope in envelopes})
-        nodes = {node.name: node for node in rows.order_by("pk")}
+        rows = NODES.locked(Node.objects.filter(name__in={envelope.node for envelope in envelopes}))
+        nodes = {node.name: node for node in rows}
         changed, samples, events = {}, [], []
         for envelope in envelopes:
             try:
-                node, report = _verify(envelope, nodes)
+                node = _signer(envelope, nodes)
+                report = _read(envelope, node, now)
             except Refusal as refusal:
-                refusals.append(refusal)
+                refusals.append(refusal.with_traceback(None))
                 continue
+            launches = len(report.launch_facts)
             if _is_newest(node, report, envelope):
                 if just_sent:
                     _check_clock(node, envelope, now)
-                _make_current(node, report, transport, now)
+                node.keep(report, envelope.report)
+                if _make_current(node, report, transport, now):
+                    launches += 1 + len(report.engines)
                 changed[node.pk] = node
             launch_facts.store(node, report.launch_facts)
             samples.append(history.sample_of(node, report, min(node.our_time(report.taken_at), now)))
             events += _events_of(node, report, now)
-        for node in changed.values():
-            node.save(update_fields=_CHANGED_FIELDS)
+            if launches or report.events:
+                _ALLOWANCES.charge(node, launches * _LAUNCH_COST + len(report.events) * _EVENT_COST)
+        bulk.update(list(changed.values()), _CHANGED_FIELDS)
+        NODES.offer(changed.values())
         store.add(samples)
         Event.objects.bulk_create(events, ignore_conflicts=True)
         _note_stops(events)
@@ -111,15 +125,15 @@ def ingest(
 def check_key(envelope: Envelope) -> list[Refusal]:
     """For `gpulse doctor`. It stores and counts nothing."""
     try:
-        _verify(envelope, {node.name: node for node in Node.objects.filter(name=envelope.node)})
+        _signer(envelope, {node.name: node for node in Node.objects.filter(name=envelope.node)})
     except Refusal as refusal:
-        if refusal.reason != Reason.MALFORMED:  # which is found only after the signature has passed
-            return [refusal]
+        return [refusal]
     return []
 
 
 def ingest_scraped(node: Node, report: Report, now: datetime) -> None:
     """For a report that we made ourselves, from an exporter's page. The caller holds the node's row."""
+    node.keep(report)
     _make_current(node, report, Transport.DCGM, now)
     node.save(update_fields=_CHANGED_FIELDS)
     store.add([history.sample_of(node, report, now)])
@@ -136,7 +150,7 @@ def _note_stops(events: list[Event]) -> None:
             Engine.objects.filter(node=event.node, launch_id=exit.engine.id, was_stopped=False).update(was_stopped=True)
 
 
-def _verify(envelope: Envelope, nodes: dict[str, Node]) -> tuple[Node, Report]:
+def _signer(envelope: Envelope, nodes: dict[str, Node]) -> Node:
     if len(envelope.report) > MAX_REPORT_BYTES:
         raise oversized()
     node = nodes.get(envelope.node)
@@ -144,32 +158,36 @@ def _verify(envelope: Envelope, nodes: dict[str, Node]) -> tuple[Node, Report]:
         raise Refusal(Reason.UNKNOWN_NODE, f"{node.name}'s key was revoked")
     if node is None or not node.encrypted_key:
         raise Refusal(Reason.UNKNOWN_NODE, f"no node is enrolled as {envelope.node}")
-    if not envelope.is_signed_with(decrypt(node.encrypted_key)):
+    if not envelope.is_signed_with(_key_of(node.encrypted_key)):
         raise Refusal(Reason.BAD_SIGNATURE, f"the report is not signed with {node.name}'s key")
+    return node
+
+
+def _read(envelope: Envelope, node: Node, now: datetime) -> Report:
+    if not _ALLOWANCES.admit(node, envelope, now):
+        raise Refusal(Reason.TOO_MANY, f"{node.name} sends more than the limit of {REPORTS_A_SECOND} reports a second")
     try:
         report = Report.model_validate_json(envelope.report)
     except ValidationError as error:
         if any(problem["loc"] == ("version",) for problem in error.errors()):
             detail = f"this server reads reports of version {REPORT_VERSION}; upgrade it before {node.name}'s agent"
             raise Refusal(Reason.UNSUPPORTED_VERSION, detail) from None
-        raise _malformed(error) from None
+        raise malformed(error) from None
     if report.node != node.name:
         raise Refusal(Reason.BAD_SIGNATURE, f"{node.name} signed a report about {report.node}")
-    return node, report
+    return report
 
 
-def _malformed(error: ValidationError) -> Refusal:
+def malformed(error: ValidationError) -> Refusal:
     problem = error.errors()[0]
     place = json.dumps(".".join(map(str, problem["loc"]))[:100] or "body")
     return Refusal(Reason.MALFORMED, f"the report is malformed: {place}: {explain(problem)[:200]}")
 
 
 def _is_newest(node: Node, report: Report, envelope: Envelope) -> bool:
-    if node.report is None:
-        return True
     if report.run_id == node.run_id:
         return report.sequence > node.sequence
-    if report.taken_at > node.report.taken_at:
+    if node.report is None or report.taken_at > node.report.taken_at:
         return True
     # An older time from another run is a replay from the spool, unless the node restarted with its clock set back.
     # Then the report was sent as soon as it was taken, and we have not stored it before.
@@ -184,13 +202,12 @@ def _check_clock(node: Node, envelope: Envelope, now: datetime) -> None:
         node.clock_error = error if abs(error) > CLOCK_TOLERANCE else timedelta(0)
 
 
-def _make_current(node: Node, report: Report, transport: Transport, now: datetime) -> None:
-    node.report = report.model_copy(update={"events": [], "launch_facts": []})
-    node.report_json = node.report.model_dump_json(exclude_none=True)
+def _make_current(node: Node, report: Report, transport: Transport, now: datetime) -> bool:
+    """Whether its cards or engines have changed."""
     node.run_id, node.sequence, node.transport = report.run_id, report.sequence, transport
     node.interval = timedelta(seconds=report.interval_seconds)
     node.last_seen = min(node.our_time(report.taken_at), now)
-    inventory.synchronise(node, report, node.last_seen)
+    return inventory.synchronise(node, report, node.last_seen)
 
 
 def _events_of(node: Node, report: Report, now: datetime) -> list[Event]:

@@ -4,6 +4,7 @@ import hashlib
 from datetime import datetime
 
 from django.db.models import Q, QuerySet
+from pydantic_core import to_json
 
 from agent import report as schema
 from fleet.models import Engine, Gpu, Node
@@ -17,41 +18,53 @@ def slot_of(engine: schema.Engine) -> str:
     return engine.model or f"pid {engine.pid}"
 
 
-def synchronise(node: Node, report: schema.Report, at: datetime) -> None:
-    held = {
-        engine.id: [gpu.uuid for gpu in report.gpus if any(p.engine_id == engine.id for p in gpu.processes or [])]
-        for engine in report.engines
-    }
+def synchronise(node: Node, report: schema.Report, at: datetime) -> bool:
+    """Whether there was anything to write."""
+    held: dict[str, list[str]] = {engine.id: [] for engine in report.engines}
+    for gpu in report.gpus:
+        for engine_id in held.keys() & [process.engine_id for process in gpu.processes or ()]:
+            held[engine_id].append(gpu.uuid)
     cards = [(gpu.uuid, gpu.index, gpu.name, gpu.pci_bus_id) for gpu in report.gpus]
-    digest = hashlib.sha256(repr((cards, report.engines, held, node.clock_error)).encode()).hexdigest()
+    digest = hashlib.sha256(to_json((cards, report.engines, held, node.clock_error))).hexdigest()
     # A contest is looked at again each time, since it ends when the other node falls silent.
-    if digest != node.inventory_digest or node.contested_gpus:
-        _synchronise_gpus(node, at)
-        _synchronise_engines(node, report, held, at)
-        node.inventory_digest = digest
+    if digest == node.inventory_digest and not node.contested_gpus:
+        return False
+    _synchronise_gpus(node, at)
+    _synchronise_engines(node, report, held, at)
+    node.inventory_digest = digest
+    return True
 
 
 def _synchronise_gpus(node: Node, at: datetime) -> None:
     node.contested_gpus = {}
     # One with no index is only remembered by the agent, and may have been forgotten here on purpose.
     present = [reading for reading in node.listed_gpus if reading.index is not None]
+    rows = Gpu.objects.filter(uuid__in=[reading.uuid for reading in present])
+    stored = {gpu.uuid: gpu for gpu in rows}
+    if new := [_new_row(node, reading) for reading in present if reading.uuid not in stored]:
+        Gpu.objects.bulk_create(new, ignore_conflicts=True)  # another node may bring the same card just now
+        stored = {gpu.uuid: gpu for gpu in rows.all()}
     for reading in present:
-        gpu, _ = Gpu.objects.select_related("node").get_or_create(uuid=reading.uuid, defaults={"node": node})
+        gpu = stored[reading.uuid]
         if gpu.node_id != node.pk:
             if gpu.node.is_live(at) and gpu.node.reading(gpu.uuid):
                 node.contested_gpus[gpu.uuid] = gpu.node.name
                 continue
             # The former owner must look again at its next report, to find that it lost the card.
             Node.objects.filter(pk=gpu.node_id).update(inventory_digest="")
-        gpu.node = node
-        gpu.index = reading.index
-        gpu.name = reading.name or gpu.name
-        gpu.pci_bus_id = reading.pci_bus_id or gpu.pci_bus_id
-        gpu.save()
+        wanted = (node.pk, reading.index, reading.name or gpu.name, reading.pci_bus_id or gpu.pci_bus_id)
+        if wanted != (gpu.node_id, gpu.index, gpu.name, gpu.pci_bus_id):
+            gpu.node_id, gpu.index, gpu.name, gpu.pci_bus_id = wanted
+            gpu.save()
     # A card in a missing one's place is its replacement, or the same card now that it gives its UUID.
     same_address = Q(pci_bus_id__in=[reading.pci_bus_id for reading in present if reading.pci_bus_id])
     same_index = Q(pci_bus_id="", index__in=[reading.index for reading in present])
     _missing_gpus(node).filter(same_address | same_index).delete()
+
+
+def _new_row(node: Node, reading: schema.Gpu) -> Gpu:
+    name, address = reading.name or "", reading.pci_bus_id or ""
+    return Gpu(uuid=reading.uuid, node_id=node.pk, index=reading.index, name=name, pci_bus_id=address)
 
 
 def _missing_gpus(node: Node) -> QuerySet[Gpu]:
@@ -76,4 +89,6 @@ def _synchronise_engines(node: Node, report: schema.Report, held: dict[str, list
 
 def forget_missing_gpus(node: Node) -> int:
     """Accept that the cards which the node no longer lists are gone for good."""
-    return _missing_gpus(node).delete()[0]
+    forgotten = _missing_gpus(node).delete()[0]
+    Node.objects.filter(pk=node.pk).update(inventory_digest="")  # whose new stamp has its pages drawn again
+    return forgotten

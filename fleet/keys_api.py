@@ -71,14 +71,14 @@ def describe_key(node: Node) -> NodeKey:
 
 
 def all_keys() -> list[NodeKey]:
-    return [describe_key(node) for node in Node.objects.defer("report_json")]
+    return [describe_key(node) for node in Node.objects.defer("packed_report")]
 
 
 @router.get("/node-keys", response=Page[NodeKey])
 def list_node_keys(request: HttpRequest, window: Query[Window]) -> Page[NodeKey]:
     """Every node, retired ones too."""
     require(request, Role.ADMIN)
-    return window.of_rows(Node.objects.defer("report_json"), describe_key)
+    return window.of_rows(Node.objects.defer("packed_report"), describe_key)
 
 
 @router.delete("/node-keys/{name}", response={204: None})

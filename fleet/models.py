@@ -1,3 +1,4 @@
+import zlib
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
@@ -36,7 +37,8 @@ class Node(Stamped):
     rival_approved = models.BooleanField(default=False)
 
     # The newest report without its events and launch facts. Readings kept here cost one row a report, not one a GPU.
-    report_json = models.TextField(default="")
+    packed_report = models.BinaryField(default=b"")  # JSON in zlib
+    relays_probes = models.BooleanField(default=False)  # that report holds the results of the agent's own
     run_id = models.CharField(max_length=40, default="")
     sequence = models.BigIntegerField(default=0)
     last_seen = models.DateTimeField(null=True)  # when that report was taken, by our clock
@@ -56,12 +58,35 @@ class Node(Stamped):
     scrape_detail = models.TextField(default="")
     last_xids = models.JSONField(default=dict)  # UUID -> the code on the last page
 
+    card_rows: "list[Gpu] | None" = None  # given by `fleet.queries`, to spare `cards` its query
+
     class Meta:
         ordering = ["name"]
 
     @cached_property
     def report(self) -> schema.Report | None:
-        return schema.Report.model_validate_json(self.report_json) if self.report_json else None
+        return schema.Report.model_validate_json(zlib.decompress(self.packed_report)) if self.packed_report else None
+
+    def keep(self, report: schema.Report, text: str | None = None) -> None:
+        """`text` is the JSON that it was read from, which saves writing it again."""
+        if text is None or report.events or report.launch_facts:
+            report = report.model_copy(update={"events": [], "launch_facts": []})
+            text = report.model_dump_json(exclude_none=True)
+        self.report, self.relays_probes = report, bool(report.probed)
+        self.packed_report = zlib.compress(text.encode(), level=1)
+
+    @cached_property
+    def cards(self) -> list["Gpu"]:
+        """Its GPUs' rows, in order, each with this very object as its node."""
+        if self.card_rows is None:
+            return list(self.gpus.all())
+        cards = [row.copy() for row in self.card_rows]
+        for card in cards:
+            card._state.fields_cache = {"node": self}
+        return cards
+
+    def let_go(self) -> None:
+        vars(self).pop("cards", None)
 
     @property
     def labels(self) -> dict[str, str]:
@@ -103,7 +128,10 @@ class Node(Stamped):
         return [gpu for gpu in self.report.gpus if gpu.status != "missing"] if self.report else []
 
     def reading(self, uuid: str) -> schema.Gpu | None:
-        return next((gpu for gpu in self.listed_gpus if gpu.uuid == uuid), None)
+        for gpu in self.report.gpus if self.report else ():
+            if gpu.uuid == uuid and gpu.status != "missing":
+                return gpu
+        return None
 
 
 class Gpu(Stamped):
@@ -158,6 +186,12 @@ class Engine(Stamped):
         """It costs a query."""
         rows = self.node.events.filter(kind="engine-exit", details_json__contains=f'"engine":{{"id":"{self.launch_id}"')
         return next((row.details for row in rows if isinstance(row.details, schema.EngineExitEvent)), None)
+
+    def on(self, node: Node) -> "Engine":
+        """A copy that has this very object as its node, and shares our parsed details."""
+        twin = self.copy()
+        twin.details, twin._state.fields_cache = self.details, {"node": node}
+        return twin
 
     @property
     def launch(self) -> Launch:

@@ -5,15 +5,16 @@ worker, and a message's callbacks could start any task. Here a message is only e
 """
 
 import base64
-import json
 import time
 
 import redis
 from django.utils import timezone
+from pydantic import ValidationError
+from pydantic_core import from_json
 
 from agent.wire import MAX_ENVELOPE_BYTES, REPORT_QUEUE, REPORT_TASK, Envelope
 from core import vitals
-from fleet.ingest import Reason, Refusal, heartbeat_name, ingest, open_envelope, oversized
+from fleet.ingest import Reason, Refusal, heartbeat_name, ingest, malformed, oversized
 from fleet.models import Transport
 
 BATCH_SIZE = 200
@@ -22,6 +23,23 @@ _HEARTBEAT_SECONDS = 1
 _JUST_SENT_SECONDS = 1.5
 # Celery wraps the envelope in base64, which adds a third, and in headers.
 _MAX_MESSAGE_BYTES = 2 * MAX_ENVELOPE_BYTES
+_BATCH_BYTES = 8 * 1024 * 1024
+
+# The length of the queue, then its oldest messages up to a count and a size. One that is too large never leaves Redis:
+# it is dropped once it is the oldest, and a 0 stands for it.
+_READ_OLDEST = """
+local found, size = {redis.call('LLEN', KEYS[1])}, 0
+for index = 1, math.min(found[1], tonumber(ARGV[1])) do
+  local message = redis.call('LINDEX', KEYS[1], -index)
+  if #message > tonumber(ARGV[3]) then
+    if index == 1 then redis.call('RPOP', KEYS[1]); found[2] = 0 end
+    break
+  end
+  found[index + 1], size = message, size + #message
+  if size >= tonumber(ARGV[2]) then break end
+end
+return found
+"""
 
 # Pops each message only while it is still the oldest. Two workers may store the same batch, which is harmless,
 # but neither can remove a message that it has not committed.
@@ -35,6 +53,7 @@ end
 class ReportQueue:
     def __init__(self, redis_url: str) -> None:
         self._redis = redis.Redis.from_url(redis_url, socket_timeout=30, socket_connect_timeout=5)
+        self._read = self._redis.register_script(_READ_OLDEST)
         self._pop = self._redis.register_script(_POP_IF_OLDEST)
         self._emptied_at = self._beat_at = float("-inf")
 
@@ -42,12 +61,14 @@ class ReportQueue:
         """Store everything that is waiting. A message leaves the queue only after its commit."""
         while True:
             looked_at, now = time.monotonic(), timezone.now()
-            messages = self._redis.lrange(REPORT_QUEUE, -BATCH_SIZE, -1)[::-1]
+            waiting, *messages = self._read(keys=[REPORT_QUEUE], args=[BATCH_SIZE, _BATCH_BYTES, _MAX_MESSAGE_BYTES])
             if messages:
                 just_sent = looked_at - self._emptied_at < _JUST_SENT_SECONDS
-                ingest([unwrap(message) for message in messages], Transport.CELERY, timezone.now(), just_sent=just_sent)
-                self._pop(keys=[REPORT_QUEUE], args=messages)
-            if len(messages) < BATCH_SIZE:
+                batch = [oversized() if message == 0 else unwrap(message) for message in messages]
+                ingest(batch, Transport.CELERY, timezone.now(), just_sent=just_sent)
+                if messages != [0]:
+                    self._pop(keys=[REPORT_QUEUE], args=messages)
+            if len(messages) == waiting:
                 break
         self._emptied_at = looked_at
         if looked_at - self._beat_at >= _HEARTBEAT_SECONDS:
@@ -59,10 +80,11 @@ def unwrap(message: bytes | str) -> Envelope | Refusal:
     if len(message) > _MAX_MESSAGE_BYTES:
         return oversized()
     try:
-        outer = json.loads(message)
+        outer = from_json(message)
         if outer["headers"]["task"] != REPORT_TASK:
             return Refusal(Reason.MALFORMED, f"the message is not a {REPORT_TASK} task")
-        arguments = json.loads(base64.b64decode(outer["body"]))[0]
-        return open_envelope(json.dumps(arguments[0]).encode())
-    except (ValueError, LookupError, TypeError, RecursionError):
+        return Envelope.model_validate(from_json(base64.b64decode(outer["body"]))[0][0])
+    except ValidationError as error:
+        return malformed(error)
+    except (ValueError, LookupError, TypeError):
         return Refusal(Reason.MALFORMED, "the message is not a Celery task with one JSON argument")

@@ -27,7 +27,7 @@ _OWN_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 def take_relayed(now: datetime) -> None:
     """Call it before claiming probes, so that none is started that the node has made."""
-    nodes = {node.pk: node for node in Node.objects.filter(report_json__contains='"probed":[{')}
+    nodes = {node.pk: node for node in Node.objects.filter(relays_probes=True)}
     if not nodes:
         return
     by_name = {node.name: node for node in nodes.values()}

@@ -43,7 +43,7 @@ class GpuLost:
         for node in facts.picture.nodes:
             report = report_of(node, facts)
             driver = report.driver if report else None
-            gpus = list(node.gpus.all())
+            gpus = node.cards
             # These two prove that there is a driver, even on a node whose cards were never seen.
             if gpus or (node.report and node.report.driver.status in ("hung", "mismatch")):
                 verdicts[f"node:{node.pk}"] = _of_driver(node, driver)

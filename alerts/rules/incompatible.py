@@ -58,13 +58,13 @@ class _Plan:
         """The cards, and whether it is known to use all of them rather than some."""
         if self.node is None:
             return [], False
-        if self.engine and (held := [gpu for gpu in self.node.gpus.all() if gpu.uuid in self.engine.gpu_uuids]):
+        if self.engine and (held := [gpu for gpu in self.node.cards if gpu.uuid in self.engine.gpu_uuids]):
             return held, True
         # Inside a container, CUDA_VISIBLE_DEVICES counts only the cards that it was given.
         is_contained = bool(self.engine and self.engine.details.container_id)
         if not is_contained and (chosen := declared_gpus(self.node, self.launch)):
             return chosen, True
-        return list(self.node.gpus.all()), False
+        return self.node.cards, False
 
 
 class Incompatible:

@@ -104,7 +104,7 @@ def _finding(server: Server, explained: Explained, facts: Facts) -> Finding:
         evidence += reason.evidence if reason else [_what_was_looked_at(exit)]
     node = (exit.node if exit else None) or server.node
     cards = exit.cards if exit else []
-    labels = {gpu.uuid: gpu.label for gpu in node.gpus.all()} if node else {}
+    labels = {gpu.uuid: gpu.label for gpu in node.cards} if node else {}
     evidence += [_who_held(card, labels.get(card.uuid, card.uuid)) for card in cards if card.processes]
     if node and not cards and reason and reason.memory == "gpu" and node.is_live(facts.now):
         held = [gpu for gpu in node.listed_gpus if gpu.processes]

@@ -34,7 +34,7 @@ def check_public_url(url: str) -> Iterator[Line]:
 
 
 def check_endpoints() -> Iterator[Line]:
-    probing = list(Node.objects.filter(report_json__contains='"probed":[{').values_list("name", flat=True))
+    probing = list(Node.objects.filter(relays_probes=True).values_list("name", flat=True))
     on_them = Q(replicas__node_name__in=probing) | Q(replicas__engines__node__name__in=probing)
     relayed = set(Endpoint.objects.filter(on_them).values_list("pk", flat=True))
     wanted = []

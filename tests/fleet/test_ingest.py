@@ -127,11 +127,14 @@ def test_time_in_a_queue_is_not_taken_for_a_wrong_clock(rig):
     assert node.row.last_seen == taken_at
 
 
-def test_an_unchanged_inventory_is_not_written_again(rig, django_assert_max_num_queries):
+def test_an_unchanged_inventory_is_not_written_again(
+    rig, django_assert_max_num_queries, django_capture_on_commit_callbacks
+):
     node = rig.node()
     node.gpus = [gpu(f"GPU-{index}") for index in range(8)]
     node.launch()
-    node.send()
+    with django_capture_on_commit_callbacks(execute=True):
+        node.send()
     with django_assert_max_num_queries(5):
         node.send()
 

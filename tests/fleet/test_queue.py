@@ -75,3 +75,14 @@ def test_a_worker_that_was_overtaken_removes_nothing_that_it_did_not_store(url, 
     monkeypatch.setattr(queue, "ingest", be_overtaken)
     ReportQueue(url).take_reports()
     assert (Sample.objects.count(), broker.llen(REPORT_QUEUE)) == (1, 1)
+
+
+def test_a_batch_is_bounded_in_bytes_too(url, broker, push, monkeypatch):
+    sizes, real = [], queue.ingest
+    monkeypatch.setattr(
+        queue, "ingest", lambda batch, *rest, **more: sizes.append(len(batch)) or real(batch, *rest, **more)
+    )
+    broker.lpush(REPORT_QUEUE, *[" " * 3 * 2**20] * 7)
+    push()
+    ReportQueue(url).take_reports()
+    assert (sizes, Sample.objects.count()) == ([3, 3, 2], 1)

@@ -44,7 +44,7 @@ class EccErrors:
         verdicts: dict[str, Verdict] = {}
         for node in facts.picture.nodes:
             kept = facts.memory.recall(self.name, f"node:{node.pk}", _NodeErrors)
-            kept.cards = {gpu.uuid: kept.cards.get(gpu.uuid) or _Errors() for gpu in node.gpus.all()}
+            kept.cards = {gpu.uuid: kept.cards.get(gpu.uuid) or _Errors() for gpu in node.cards}
             for gpu, reading in cards_of(node, facts):
                 verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, kept.cards[gpu.uuid], facts)
         return verdicts

@@ -30,7 +30,7 @@ def _slot(gpu: Gpu) -> str:
 
 def _recall_best(rule_name: str, node: Node, facts: Facts) -> dict[str, int]:
     kept = facts.memory.recall(rule_name, f"node:{node.pk}", _Best)
-    slots = set(map(_slot, node.gpus.all()))
+    slots = set(map(_slot, node.cards))
     kept.seen = {slot: best for slot, best in kept.seen.items() if slot in slots}
     return kept.seen
 

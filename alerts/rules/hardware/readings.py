@@ -24,7 +24,7 @@ def report_of(node: Node, facts: Facts) -> schema.Report | None:
 def cards_of(node: Node, facts: Facts) -> Iterator[tuple[Gpu, schema.Gpu | None]]:
     report = report_of(node, facts)
     readings = {gpu.uuid: gpu for gpu in report.gpus if gpu.status == "ok"} if report else {}
-    for gpu in node.gpus.all():
+    for gpu in node.cards:
         yield gpu, readings.get(gpu.uuid)
 
 
@@ -47,7 +47,7 @@ def identify(gpu: Gpu) -> str:
 
 
 def name_cards(node: Node, uuids: Sequence[str]) -> str:
-    return f"{node.name} {', '.join(gpu.label for gpu in node.gpus.all() if gpu.uuid in uuids)}"
+    return f"{node.name} {', '.join(gpu.label for gpu in node.cards if gpu.uuid in uuids)}"
 
 
 def only(uuids: Sequence[str]) -> str | None:

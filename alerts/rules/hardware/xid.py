@@ -75,7 +75,7 @@ def _of_card(node: Node, gpu: Gpu | None, events: list[Event]) -> Finding | None
 def _of_application(node: Node, facts: Facts, events: list[Event]) -> Finding:
     first = _xid(events[0])
     who = first.owner.description if first.owner else "An unknown program"
-    gpu = next((gpu for gpu in node.gpus.all() if gpu.uuid == first.gpu_uuid), None)
+    gpu = next((gpu for gpu in node.cards if gpu.uuid == first.gpu_uuid), None)
     unnamed = [] if first.owner or first.line else ["Only the kernel log names the process, and it was not read."]
     return Finding(
         "application-fault",

@@ -1,0 +1,101 @@
+import gc
+import weakref
+from datetime import timedelta
+
+import pytest
+from django.db import transaction
+
+from core import bulk
+from core.mirror import Mirror
+from endpoints.picture import load_picture
+from fleet.inventory import forget_missing_gpus
+from fleet.models import Node
+from fleet.queries import nodes_with_gpus
+from tests.support.rig import gpu
+
+
+def by_save(row):
+    row.enrolled_from = "there"
+    row.save(update_fields=["enrolled_from"])
+
+
+def by_update(row):
+    Node.objects.filter(pk=row.pk).update(enrolled_from="there")
+
+
+def in_bulk(row):
+    row.enrolled_from = "there"
+    bulk.update([row], ["enrolled_from"])
+
+
+@pytest.fixture(params=[False, True], ids=["busy", "steady"])
+def mirror(request, rig):
+    rig.node("b"), rig.node("a")
+    return Mirror(Node, lambda node: node.name, is_steady=request.param)
+
+
+@pytest.mark.parametrize("write", [by_save, by_update, in_bulk])
+def test_only_a_row_that_was_written_is_loaded_again(mirror, write, django_assert_num_queries):
+    a, b = mirror.read().values()
+    with django_assert_num_queries(1):
+        assert [row.name for row in mirror.read().values()] == ["a", "b"]
+    write(Node.objects.get(name="b"))
+    same, other = mirror.read().values()
+    assert same is a
+    assert (b.enrolled_from, other.enrolled_from) == ("", "there")
+
+
+def test_rows_come_and_go(mirror, rig):
+    mirror.read()
+    Node.objects.filter(name="a").delete()
+    rig.node("c")
+    assert [row.name for row in mirror.read().values()] == ["b", "c"]
+
+
+def test_what_was_rolled_back_is_not_believed(mirror):
+    with transaction.atomic():
+        by_update(Node.objects.get(name="a"))
+        assert next(iter(mirror.read().values())).enrolled_from == "there"
+        transaction.set_rollback(True)
+    assert next(iter(mirror.read().values())).enrolled_from == ""
+
+
+def test_a_writer_gets_copies_and_can_hand_them_back(mirror, django_capture_on_commit_callbacks):
+    shared, _ = mirror.read().values()
+    with django_capture_on_commit_callbacks(execute=True):
+        [own] = mirror.locked(Node.objects.filter(name="a"))
+        in_bulk(own)
+        mirror.offer([own])
+    assert shared.enrolled_from == ""
+    assert next(iter(mirror.read().values())) is own
+
+
+def test_cards_and_engines_follow_their_nodes_newest_report(rig):
+    node = rig.node()
+    node.launch()
+    for percent in (10, 20):
+        node.gpus = [gpu("GPU-1", utilization_percent=percent), gpu("GPU-0")]
+        node.send()
+        picture = load_picture(rig.now)
+        assert [card.reading.utilization_percent for card in picture.nodes[0].cards] == [0, percent]
+        assert picture.engines[0].node is picture.nodes[0]
+    node.gpus.pop()
+    node.send()
+    assert len(nodes_with_gpus()[0].cards) == 2
+    forget_missing_gpus(node.row)
+    assert [card.uuid for card in nodes_with_gpus()[0].cards] == ["GPU-1"]
+
+
+def test_a_report_that_was_overtaken_is_freed_without_the_garbage_collector(rig):
+    node = rig.node()
+    node.gpus = [gpu()]
+    node.send()
+    gc.disable()
+    try:
+        old = weakref.ref(nodes_with_gpus()[0].cards[0].node)
+        rig.now += timedelta(seconds=10)
+        node.send()
+        nodes_with_gpus()
+        assert old() is None
+    finally:
+        gc.enable()
