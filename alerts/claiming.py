@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from cryptography.fernet import InvalidToken
+from django.db import connection
 from django.db.models import Exists, Max, OuterRef, Q, QuerySet
 
 from alerts.liveness import why_not_alerting
@@ -20,6 +21,17 @@ _RETIRED_FOR = timedelta(days=1)
 _RESOLVED_RESENT_FOR = timedelta(minutes=5)
 _MOST_EARLIER = 3
 _PINGED_KINDS = [name for name, kind in KINDS.items() if "interval" in kind.model_fields]
+# Asked every second, and the answer is nearly always no. Building the real queries costs ten times as much.
+_MAY_HAVE_WORK = f"""
+SELECT 1 FROM {Receiver._meta.db_table} AS receiver
+WHERE retired_at IS NOT NULL OR next_attempt_at <= %(now)s AND (
+    kind IN ({", ".join(f"'{kind}'" for kind in _PINGED_KINDS)}) AND (next_ping_at IS NULL OR next_ping_at <= %(now)s)
+    OR EXISTS (
+        SELECT 1 FROM {Notification._meta.db_table}
+        WHERE receiver_id = receiver.id AND sent_at IS NULL AND refused_at IS NULL AND due_at <= %(now)s
+    )
+) LIMIT 1
+"""
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,9 @@ class Delivery:
 
 def claim_deliveries(now: datetime, only: Receiver | None = None) -> list[Delivery]:
     """Once a receiver's oldest notification has waited `group_wait`, all that has gathered behind it goes too."""
+    with connection.cursor() as cursor:
+        if not cursor.execute(_MAY_HAVE_WORK, {"now": connection.ops.adapt_datetimefield_value(now)}).fetchone():
+            return []
     leaving = _retired_with_work_left(now)
     is_owed = Exists(Notification.objects.filter(Notification.WAITING, receiver=OuterRef("pk"), due_at__lte=now))
     is_ping_due = Q(kind__in=_PINGED_KINDS, retired_at=None) & (Q(next_ping_at=None) | Q(next_ping_at__lte=now))

@@ -69,27 +69,39 @@ def reconnecting(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) ->
         raise
 
 
+class Attempts:
+    """Calls of a job that will be called again. A failure is logged, once while it lasts."""
+
+    def __init__(self, function: Callable[[], object]) -> None:
+        self._function = function
+        self._failing_with: type[Exception] | None = None
+
+    def attempt(self) -> bool:
+        try:
+            reconnecting(self._function)
+        except Exception as error:
+            if type(error) is not self._failing_with:
+                logger.exception("%s failed, and will be tried again", self._function.__name__)
+            self._failing_with = type(error)
+        else:
+            self._failing_with = None
+        return self._failing_with is None
+
+
 class Repeater(threading.Thread):
-    """Calls a function on a steady beat. A failure is logged, once while it lasts, and the beat goes on."""
+    """Calls a function on a steady beat, whether or not it fails."""
 
     def __init__(self, function: Callable[[], object], every_seconds: float) -> None:
         super().__init__(name=function.__name__, daemon=True)
-        self._function = function
+        self._attempts = Attempts(function)
         self._every_seconds = every_seconds
         self._stopping = threading.Event()
 
     def run(self) -> None:
-        failing_with: type[Exception] | None = None
         pause = 0.0
         while not self._stopping.wait(pause):
             started = time.monotonic()
-            try:
-                reconnecting(self._function)
-                failing_with = None
-            except Exception as error:
-                if type(error) is not failing_with:
-                    logger.exception("%s failed, and will be tried again", self.name)
-                failing_with = type(error)
+            self._attempts.attempt()
             pause = max(0.0, started + self._every_seconds - time.monotonic())
         connection.close()
 

@@ -1,23 +1,41 @@
 """gpulse's own health: heartbeats of its parts, and counters."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
-from django.db.models import Case, F, Value, When
+from django.db import connection
+from django.db.models import F
 
 from core.models import Counter, Heartbeat
 
 EVALUATION = "evaluation"
 LONGEST_PAUSE = timedelta(seconds=15)
 
+# Written out, since the ORM takes ten times as long to build these as the database does to run them, every second.
+_BEAT = f"""
+INSERT INTO {Heartbeat._meta.db_table} AS old (name, since, at) VALUES (%(name)s, %(now)s, %(now)s)
+ON CONFLICT (name) DO UPDATE
+SET since = CASE WHEN old.at < %(pause)s THEN excluded.at ELSE old.since END, at = excluded.at
+"""
+_LAST_BEAT = f"SELECT at FROM {Heartbeat._meta.db_table} WHERE name = %s"
+_beaten_here: dict[str, datetime] = {}
+
 
 def beat(name: str, now: datetime) -> None:
-    since = Case(When(at__lt=now - LONGEST_PAUSE, then=Value(now)), default=F("since"))
-    if not Heartbeat.objects.filter(name=name).update(since=since, at=now):
-        Heartbeat.objects.get_or_create(name=name, defaults={"since": now, "at": now})
+    adapt = connection.ops.adapt_datetimefield_value
+    with connection.cursor() as cursor:
+        cursor.execute(_BEAT, {"name": name, "now": adapt(now), "pause": adapt(now - LONGEST_PAUSE)})
+    _beaten_here[name] = now
+
+
+def beaten_here(name: str) -> datetime | None:
+    """The last beat that this process gave."""
+    return _beaten_here.get(name)
 
 
 def last_beat(name: str) -> datetime | None:
-    return Heartbeat.objects.filter(name=name).values_list("at", flat=True).first()
+    with connection.cursor() as cursor:
+        row = cursor.execute(_LAST_BEAT, [name]).fetchone()
+    return row[0].replace(tzinfo=UTC) if row else None
 
 
 def count(name: str, amount: int = 1) -> None:

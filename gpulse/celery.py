@@ -1,49 +1,62 @@
 """The Celery app of distributed mode. Start it with `gpulse worker` and `gpulse beat`, which set Django up first."""
 
 import ssl
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from celery import Celery, bootsteps
+from celery.beat import Scheduler
 from django.conf import settings
+from kombu.entity import Exchange, Queue
 
+from alerts.tasks import evaluate_fleet
 from capacity.runs.supervisor import end_runs, start_run
 from capacity.runs.tasks import waiting_run_ids
-from core.background import Repeater, reconnecting
+from core.background import Attempts, Repeater
 from fleet.queue import POLL_SECONDS, ReportQueue
 from gpulse.jobs import JOBS
 from gpulse.pulses import Pulse
+from gpulse.ticks import Ticks
 
 WORK_QUEUE = "gpulse.work"  # never the report queue: see fleet/queue.py
 BENCH_QUEUE = "gpulse.bench"
+# Ticks are published to every worker and never stored. So they do not pile up, and a full Redis still passes them on.
+_EVERY_WORKER = Exchange("gpulse.ticks", type="fanout")  # type: ignore[no-untyped-call]
+
+
+class RestfulScheduler(Scheduler):  # type: ignore[misc]
+    """Keeps no file. Celery's own wakes 10 ms early for each task, and spins until it is due."""
+
+    def adjust(self, n: float, drift: float = 0) -> float:
+        return n
+
 
 assert settings.REDIS_URL is not None
-app = Celery("gpulse", broker=settings.REDIS_URL)
+# Celery's Django fixup would close the connections of a thread that runs no job, and import every view.
+app = Celery("gpulse", broker=settings.REDIS_URL, fixups=[])
 app.conf.update(
+    task_queues=[Queue(WORK_QUEUE, _EVERY_WORKER), Queue(BENCH_QUEUE, Exchange(BENCH_QUEUE), BENCH_QUEUE)],  # type: ignore[no-untyped-call]
     task_default_queue=WORK_QUEUE,
     task_ignore_result=True,
+    task_publish_retry=False,  # the next one does the same work
     broker_connection_retry_on_startup=True,
     broker_connection_max_retries=None,
+    broker_channel_error_retry=True,  # or a worker that starts on a full Redis would exit, instead of emptying it
+    broker_transport_options={"ack_emulation": False, "socket_connect_timeout": 5, "socket_timeout": 10},
     broker_use_ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED} if settings.REDIS_URL.startswith("rediss://") else None,
     worker_enable_remote_control=False,
     worker_hijack_root_logger=False,
     worker_redirect_stdouts=False,
-    beat_scheduler="celery.beat:Scheduler",  # keeps no file
-    # Without this Celery opens a new database connection for every task.
-    CELERY_DB_REUSE_MAX=10_000,
+    beat_scheduler=RestfulScheduler,
 )
-
-
-def _as_task(job: Callable[[], None]) -> Callable[[], None]:
-    def run() -> None:
-        reconnecting(job)
-        Pulse.TASK_DONE.note()
-
-    return run
+_run_starter = ThreadPoolExecutor(1, "take-run")
 
 
 def take_run(run_id: int) -> None:
-    reconnecting(start_run, run_id)
+    def start_offered_run() -> None:
+        start_run(run_id)
+
+    _run_starter.submit(Attempts(start_offered_run).attempt)
 
 
 def offer_runs() -> None:
@@ -52,12 +65,19 @@ def offer_runs() -> None:
         _take_run.apply_async([run_id], queue=BENCH_QUEUE, expires=10)
 
 
+def tick(seconds: float) -> None:
+    _ticks.tick(seconds)
+
+
+_ticks = Ticks(JOBS | {offer_runs: 1}, evaluate_fleet)
 _take_run = app.task(name="gpulse.take_run")(take_run)
-for _job, _seconds in (JOBS | {offer_runs: 1}).items():
-    _name = f"gpulse.{_job.__name__}"
-    app.task(name=_name)(_as_task(_job))
-    # A late run is worthless, since the next one does the same work.
-    app.conf.beat_schedule[_name] = {"task": _name, "schedule": _seconds, "options": {"expires": max(_seconds, 10)}}
+app.task(name="gpulse.tick")(tick)
+# Declaring the queue would write to Redis. Declaring the exchange does not.
+_to_workers = {"queue": Queue(WORK_QUEUE, _EVERY_WORKER, no_declare=True), "declare": [_EVERY_WORKER]}  # type: ignore[no-untyped-call]
+app.conf.beat_schedule = {
+    f"every {seconds:g} s": {"task": "gpulse.tick", "args": [seconds], "schedule": seconds, "options": _to_workers}
+    for seconds in _ticks.periods
+}
 
 
 class TakeReports(bootsteps.StartStopStep):  # type: ignore[misc]

@@ -9,8 +9,6 @@ from gpulse.beat_log import OneLineAMinute
 from gpulse.pulses import Pulse
 from gpulse.startup import open_database
 
-_WORKER_THREADS = 6
-
 
 def web(host: str, port: int) -> None:
     from gpulse.commands.serve import announce, listen, local_url, serve
@@ -33,9 +31,9 @@ def worker(queue_names: Sequence[str]) -> None:
     if not set(queues) <= set(STEPS):
         raise InputError("--queue must be work or bench")
     app.steps["worker"].update(STEPS[queue] for queue in queues)
-    # Threads, because the tasks only hand work to this process's one outbound loop, or to a run's own process.
+    # No pool, because the tasks only hand work to this process's own threads.
     options = {"queues": queues, "without_gossip": True, "without_mingle": True, "without_heartbeat": True}
-    app.Worker(pool_cls="threads", concurrency=_WORKER_THREADS, loglevel="WARNING", quiet=True, **options).start()
+    app.Worker(pool_cls="solo", concurrency=1, loglevel="WARNING", quiet=True, **options).start()
 
 
 def beat() -> None:
