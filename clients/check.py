@@ -15,9 +15,12 @@ from clients.engines.metrics_url import metrics_address
 from clients.engines.plain import PlainHttp
 from clients.engines.survey import MODELS_PATH, Survey
 from clients.http import Answer, Client, Fault, RequestFailed, one_line
+from clients.limits import PastLimit
 from clients.metrics import Metrics
 
 _MOST_MODELS = 20
+# A quick health route leaves its connection to the metrics. A slow one does not hold them up.
+_HEAD_START_SECONDS = 0.25
 
 
 class Identity(BaseModel):
@@ -74,6 +77,7 @@ async def check_server(
         check = await _check(survey, ADAPTERS.get(current.engine) if current else None, health_path)
         check.is_silent = check.is_silent and client.has_connected
         check.identity, check.addresses = identity, client.addresses
+        check.detail = check.detail or survey.refusal
         return check
 
 
@@ -84,7 +88,11 @@ async def _check(survey: Survey, adapter: Adapter | None, health_path: str | Non
     if isinstance(adapter, LiteLlm) and urlsplit(health_path or "").path.rstrip("/") == "/health":
         health_path = None
     path = health_path or adapter.health_path
-    result, metrics = await asyncio.gather(survey.get(path), adapter.metrics(survey))
+    async with asyncio.TaskGroup() as requests:
+        health = requests.create_task(survey.get(path))
+        await asyncio.wait([health], timeout=_HEAD_START_SECONDS)
+        metrics = await _metrics(survey, adapter)
+    result = health.result()
     check = _verdict(path or "its address", result)
     if isinstance(result, Answer) and (meaning := await adapter.explain(survey, result)):
         check.health, check.detail = meaning
@@ -94,6 +102,14 @@ async def _check(survey: Survey, adapter: Adapter | None, health_path: str | Non
     if metrics is None and (check.health == Health.OK or check.fault == Fault.TIMEOUT):
         check.is_silent = await adapter.is_silent(survey)
     return check
+
+
+async def _metrics(survey: Survey, adapter: Adapter) -> Metrics | None:
+    try:
+        return await adapter.metrics(survey)
+    except PastLimit as error:
+        survey.refuse("its metrics page", error)
+        return None
 
 
 async def _identify(
@@ -125,8 +141,11 @@ async def _identify(
 async def _detect(survey: Survey, before: Adapter | None) -> Adapter | None:
     """What it was is tried first, so that its log does not fill with the other engines' routes."""
     for adapter in (*([before] if before and before not in FALLBACKS else []), *ADAPTERS.values()):
-        if await adapter.recognises(survey):
-            return adapter
+        try:
+            if await adapter.recognises(survey):
+                return adapter
+        except PastLimit as error:
+            survey.refuse("its metrics page", error)
     return None
 
 

@@ -11,7 +11,8 @@ from pydantic import BaseModel
 
 from clients.access import NO_ACCESS, Access
 from clients.answers import Flaw, Reply, is_degenerate_vector
-from clients.http import Client, Fault, RequestFailed
+from clients.http import COMPRESSED, Client, Fault, RequestFailed
+from clients.limits import PastLimit, bounded_lines
 from clients.stream import Stream
 
 CHAT_PATH = "/v1/chat/completions"
@@ -129,8 +130,11 @@ async def _request(
         return Generation(outcome=outcome, detail=detail, path=path, status=status, **fields)
 
     try:
-        async with client.stream("POST", url + path, deadline_seconds, body) as (status, chunks):
-            await stream.read(chunks)
+        async with client.stream("POST", url + path, deadline_seconds, body) as (status, answer):
+            if answer.is_compressed and status < 300:
+                raise PastLimit(COMPRESSED)
+            stream.sent_at, stream.clock = answer.sent_at, answer.arrived_at
+            await stream.read(bounded_lines(answer))
     except RequestFailed as failure:
         if failure.fault != Fault.TIMEOUT:
             outcome = Outcome.UNREACHABLE if status is None else Outcome.FAILED

@@ -1,29 +1,32 @@
 """Every outbound request: a total deadline, a byte cap, no redirects, and no link-local or metadata address."""
 
 import asyncio
+import base64
 import errno
 import json
-import logging
 import os
 import socket
 import ssl
-import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, Self
 
 import httpcore
 import httpx
 
+from clients import sockets
 from clients.access import NO_ACCESS, Access, tls_context
-from clients.addresses import is_off_limits
+from clients.addresses import as_ip, is_off_limits
+from clients.limits import MOST_BODY_BYTES, MOST_BODY_PIECES, PastLimit, size
 from diagnosis.redact import mask_text
 
-logging.getLogger("httpx").setLevel(logging.WARNING)  # at INFO it logs every address, and some are secrets
-
-MAX_BODY_BYTES = 8 * 2**20
+MAX_BODY_BYTES = MOST_BODY_BYTES
+_PIECES_AT_A_TIME = 50
+_COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd", "compress")
+COMPRESSED = "the answer is compressed, although gpulse asks that it is not"
 # An unreachable host, unlike an unreachable network, is what a machine that is switched off looks like.
 _OUR_OWN_ERRORS = (errno.ENETUNREACH, errno.ENETDOWN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
 _NO_RESOLVER = "gpulse's own name server does not answer"
@@ -53,7 +56,7 @@ class Answer:
     status: int
     body: bytes
     headers: Mapping[str, str] = field(default_factory=dict)  # by lower-case name
-    seconds: float = 0
+    seconds: float = 0  # from the request's leaving to the answer's arrival
 
     @property
     def ok(self) -> bool:
@@ -90,16 +93,18 @@ def one_line(value: object, limit: int = 200) -> str:
 
 
 async def resolve(host: str, port: int) -> list[str]:
+    if as_ip(host):
+        return [host]
     found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
-class _GuardedNetwork(httpcore.AnyIOBackend):
+class _GuardedNetwork(httpcore.AsyncNetworkBackend):
     """Connects to the very address that it checked, so a name cannot resolve differently in between."""
 
     def __init__(self) -> None:
         self.addresses: list[str] = []
-        self.has_connected = False
+        self.connections: list[sockets.Connection] = []
         self.unanswered_lookups = 0
 
     async def connect_tcp(
@@ -124,15 +129,52 @@ class _GuardedNetwork(httpcore.AnyIOBackend):
         failures = []
         for address in self.addresses:
             try:
-                stream = await super().connect_tcp(address, port, timeout, local_address, socket_options)
-            except httpcore.ConnectError as error:
+                connection = await sockets.connect(address, port)
+            except OSError as error:
                 failures.append(_explain(error))
             else:
-                self.has_connected = True
-                return stream
+                self.connections.append(connection)
+                return connection
         if failures:  # one address family may have no route while the other has
             raise min(failures, key=lambda failure: failure.fault == Fault.OFFLINE)
         raise RequestFailed(Fault.OFF_LIMITS, "gpulse does not call link-local or cloud metadata addresses")
+
+
+class Body:
+    """An answer's body as it comes. Its times are those of `time.perf_counter`."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        self._response = response
+        connection: sockets.Connection = response.extensions["network_stream"]
+        connection.begin_body()
+        self._timed, self.sent_at = connection.timed, connection.timed.sent_at
+        self._arrived_at = self._timed.arrived_at
+
+    def arrived_at(self) -> float:
+        """Of the last piece that was handed out, or of the headers."""
+        return self._arrived_at
+
+    @property
+    def is_compressed(self) -> bool:
+        return is_compressed(self._response.headers)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        received = pieces = 0
+        assert isinstance(self._response.stream, httpx.AsyncByteStream)
+        async for chunk in self._response.stream:
+            received, pieces, self._arrived_at = received + len(chunk), pieces + 1, self._timed.arrived_at
+            if received > MOST_BODY_BYTES:
+                raise PastLimit(f"the answer is over {size(MOST_BODY_BYTES)}")
+            if pieces > MOST_BODY_PIECES:
+                raise PastLimit(f"the answer comes in over {MOST_BODY_PIECES:,} pieces")
+            if pieces % _PIECES_AT_A_TIME == 0:  # one read can hold thousands, and other requests must go on
+                await asyncio.sleep(0)
+            yield chunk
+
+
+def is_compressed(headers: Mapping[str, str]) -> bool:
+    """Although we ask that it is not. Nothing is unpacked, so that the cap on bytes is also one on memory."""
+    return headers.get("content-encoding", "").lower().startswith(_COMPRESSIONS)
 
 
 class Client:
@@ -142,21 +184,21 @@ class Client:
         self._secrets = access.secrets
         self._network = _GuardedNetwork()
         tls = tls_context(access.ca, access.certificate)
-        transport = httpx.AsyncHTTPTransport(verify=tls)
+        # Without httpx's client, whose cookies and redirects are unwanted and cost a third of a request.
+        self._transport = httpx.AsyncHTTPTransport(verify=tls, trust_env=False)
         # httpx offers no way to pass a network backend.
-        transport._pool = httpcore.AsyncConnectionPool(ssl_context=tls, network_backend=self._network)
-        headers = httpx.Headers({"User-Agent": "gpulse"})
+        self._transport._pool = httpcore.AsyncConnectionPool(ssl_context=tls, network_backend=self._network)
+        self._headers = httpx.Headers({"Accept": "*/*", "User-Agent": "gpulse"})
         if access.api_key:
-            headers["Authorization"] = f"Bearer {access.api_key}"
-        headers.update(access.headers)
-        headers["Accept-Encoding"] = "identity"  # without compression the byte cap is also a cap on memory
-        self._httpx = httpx.AsyncClient(transport=transport, headers=headers, timeout=None, trust_env=False)
+            self._headers["Authorization"] = f"Bearer {access.api_key}"
+        self._headers.update({**access.headers, "Accept-Encoding": "identity"})
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._httpx.aclose()
+        for connection in self._network.connections:
+            connection.timed.close()
 
     @property
     def addresses(self) -> list[str]:
@@ -165,7 +207,7 @@ class Client:
 
     @property
     def has_connected(self) -> bool:
-        return self._network.has_connected
+        return bool(self._network.connections)
 
     def quote(self, value: object) -> str:
         """Some servers repeat the key in their error message."""
@@ -175,48 +217,58 @@ class Client:
         return one_line(text)
 
     async def request(self, method: str, url: str, deadline_seconds: float, body: object = None) -> Answer:
-        sent_at = time.perf_counter()
         async with self._exchange(method, url, deadline_seconds, body) as response:
-            content = b"".join([chunk async for chunk in _capped(response)])
-            return Answer(response.status_code, content, dict(response.headers), time.perf_counter() - sent_at)
+            answer = Body(response)
+            content = b"".join([chunk async for chunk in answer])
+            seconds = answer.arrived_at() - answer.sent_at
+            return Answer(response.status_code, content, dict(response.headers.items()), seconds)
 
     @asynccontextmanager
     async def stream(
         self, method: str, url: str, deadline_seconds: float, body: object = None
-    ) -> AsyncIterator[tuple[int, AsyncIterator[bytes]]]:
+    ) -> AsyncIterator[tuple[int, Body]]:
         async with self._exchange(method, url, deadline_seconds, body) as response:
-            yield response.status_code, _capped(response)
+            yield response.status_code, Body(response)
 
     @asynccontextmanager
     async def listen(self, url: str, deadline_seconds: float) -> AsyncIterator[tuple[Answer, AsyncIterator[bytes]]]:
         """A streamed GET, with its status and headers as an answer that has no body."""
         async with self._exchange("GET", url, deadline_seconds, None) as response:
-            yield Answer(response.status_code, b"", dict(response.headers)), _capped(response)
+            yield Answer(response.status_code, b"", dict(response.headers.items())), aiter(Body(response))
 
     @asynccontextmanager
     async def _exchange(
         self, method: str, url: str, deadline_seconds: float, body: object
     ) -> AsyncIterator[httpx.Response]:
         unanswered_lookups = self._network.unanswered_lookups
-        content: dict[str, Any] = {"content" if isinstance(body, bytes) else "json": body}
         try:
-            async with asyncio.timeout(deadline_seconds), self._httpx.stream(method, url, **content) as response:
-                yield response
+            async with asyncio.timeout(deadline_seconds):
+                response = await self._transport.handle_async_request(self._request(method, url, body))
+                try:
+                    yield response
+                finally:
+                    await response.aclose()
         except TimeoutError:
             if self._network.unanswered_lookups > unanswered_lookups:
                 raise RequestFailed(Fault.OFFLINE, _NO_RESOLVER) from None
             raise RequestFailed(Fault.TIMEOUT, f"no answer within {deadline_seconds:g} s") from None
+        except PastLimit as error:
+            raise RequestFailed(Fault.TOO_LARGE, str(error)) from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             raise _explain(error) from None
 
+    def _request(self, method: str, url: str, body: object) -> httpx.Request:
+        content: dict[str, Any] = {"content" if isinstance(body, bytes) else "json": body}
+        request = httpx.Request(method, address := _parsed(url), headers=self._headers, **content)
+        if address.userinfo:
+            login = base64.b64encode(f"{address.username}:{address.password}".encode())
+            request.headers["Authorization"] = f"Basic {login.decode()}"
+        return request
 
-async def _capped(response: httpx.Response) -> AsyncIterator[bytes]:
-    received = 0
-    async for chunk in response.aiter_raw():
-        received += len(chunk)
-        if received > MAX_BODY_BYTES:
-            raise RequestFailed(Fault.TOO_LARGE, f"the answer is over {MAX_BODY_BYTES // 2**20} MiB")
-        yield chunk
+
+@lru_cache(maxsize=4096)
+def _parsed(url: str) -> httpx.URL:
+    return httpx.URL(url)
 
 
 def _explain(error: BaseException) -> RequestFailed:

@@ -4,12 +4,17 @@ import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
+from itertools import groupby, islice
 
-from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 from pydantic import BaseModel
 
-_MOST_LINES = 5000
+from clients.limits import MOST_CHARACTERS_OF_ALL_SERIES, MOST_SERIES, MOST_SERIES_CHARACTERS, PastLimit, size
+
+# prometheus_client's parser takes ten times as long, which was a quarter of all that a check costs.
+_LABEL = re.compile(r'\s*+([^\s=,{}"]++|"[^"]*+")\s*+=\s*+"((?:[^"\\]++|\\.)*+)"\s*+')
+_AFTER_THE_NAME = re.compile(rf"\s*+(?:\{{(?P<labels>(?:{_LABEL.pattern}(?:,|(?=\}})))*+)\s*+\}})?\s*+(?P<value>\S+)")
+_ESCAPE = re.compile(r'\\([\\"n])')
 
 
 class Load(BaseModel):
@@ -72,13 +77,35 @@ class Metrics(BaseModel):
 
 
 def samples_named(page: str, names: Collection[str]) -> Iterator[Sample]:
-    """Most of a page is histogram buckets, so lines are picked by name before parsing. A bad line is skipped."""
-    for line in _lines_pattern(frozenset(names)).findall("\n" + page)[:_MOST_LINES]:
-        try:
-            samples = [sample for family in text_string_to_metric_families(line) for sample in family.samples]
-        except (ValueError, IndexError):
+    """Most of a page is histogram buckets, so lines are picked by name. A bad one is skipped. Raises PastLimit."""
+    lines = [line.groups() for line in islice(_lines_pattern(frozenset(names)).finditer("\n" + page), MOST_SERIES + 1)]
+    _check_limits([len(name) + len(rest) for name, rest in lines])
+    for name, rest in lines:
+        if not (parts := _AFTER_THE_NAME.match(rest)):
             continue
-        yield from (sample for sample in samples if math.isfinite(sample.value) and abs(sample.value) < 2**53)
+        try:
+            value = float(parts["value"])
+        except ValueError:
+            continue
+        if math.isfinite(value) and abs(value) < 2**53:
+            yield Sample(name, _labels(parts["labels"] or ""), value)
+
+
+def _check_limits(lengths: list[int]) -> None:
+    """Part of a page is never read, since its sums would pass for the whole server's."""
+    if len(lengths) > MOST_SERIES:
+        raise PastLimit(f"the page has over {MOST_SERIES:,} of the series that gpulse reads")
+    if max(lengths, default=0) > MOST_SERIES_CHARACTERS:
+        raise PastLimit(f"a line of the page is over {size(MOST_SERIES_CHARACTERS)}")
+    if sum(lengths) > MOST_CHARACTERS_OF_ALL_SERIES:
+        raise PastLimit(f"the series that gpulse reads are over {size(MOST_CHARACTERS_OF_ALL_SERIES)}")
+
+
+def _labels(text: str) -> dict[str, str]:
+    labels = dict(_LABEL.findall(text))
+    if "\\" not in text:
+        return labels
+    return {name: _ESCAPE.sub(lambda one: one[1].replace("n", "\n"), value) for name, value in labels.items()}
 
 
 def sums_by_field(page: str, fields: Mapping[str, str]) -> dict[str, float]:
@@ -91,4 +118,13 @@ def sums_by_field(page: str, fields: Mapping[str, str]) -> dict[str, float]:
 
 @cache
 def _lines_pattern(names: frozenset[str]) -> re.Pattern[str]:
-    return re.compile(rf"\n((?:{'|'.join(map(re.escape, sorted(names)))})[{{ \t][^\r\n]*)")
+    return re.compile(rf"\n({_any_of(sorted(names))})([{{ \t][^\r\n]*)")
+
+
+def _any_of(names: list[str]) -> str:
+    """Of sorted names. What they begin with is matched once, and not again for each."""
+    if len(names) == 1:
+        return re.escape(names[0])
+    groups = groupby(names, key=lambda name: name[:1])
+    choices = [re.escape(first) + _any_of([name[1:] for name in group]) for first, group in groups]
+    return choices[0] if len(choices) == 1 else f"(?:{'|'.join(choices)})"

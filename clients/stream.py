@@ -21,6 +21,7 @@ class Stream:
         self._has_hidden_reasoning = False
         self._plain = b""  # what is not an event: an error's body, or an answer that was not streamed
         self.sent_at = time.perf_counter()
+        self.clock: Callable[[], float] = time.perf_counter  # asked when the last chunk arrived
         self.text_times: list[float] = []
         self.prompt_tokens: int | None = None
         self.counted_tokens: int | None = None
@@ -33,11 +34,11 @@ class Stream:
     async def read(self, chunks: AsyncIterator[bytes]) -> None:
         rest = b""
         async for chunk in chunks:
-            arrived_at = time.perf_counter()
+            arrived_at = self.clock()
             *lines, rest = (rest + chunk).split(b"\n")
             for line in lines:
                 self._take_line(line, arrived_at)
-        self._take_line(rest, time.perf_counter())
+        self._take_line(rest, self.clock())
         body = parse_object(self._plain.decode(errors="replace"))
         self._take(body)
         self.embedding = _first(body.get("data")).get("embedding")
@@ -102,7 +103,7 @@ class Stream:
         return Reply(self._text, self._reasoning, self.tokens or None, has_ended, self._has_hidden_reasoning)
 
     def timings(self) -> dict[str, float | None]:
-        times, total = self.text_times, _ms(time.perf_counter() - self.sent_at) if self.finished else None
+        times, total = self.text_times, _ms(self.clock() - self.sent_at) if self.finished else None
         return {
             # An embedding has no first token, and its one latency should show wherever the others' does.
             "ttft_ms": _ms(times[0] - self.sent_at) if times else None if self.embedding is None else total,

@@ -7,6 +7,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from clients.dcgm import DEADLINE_SECONDS, ExporterPage, ScrapeFailed, Trouble, scrape
+from clients.limits import PastLimit
 from core import background, vitals
 from endpoints.spec import Timing
 from fleet.exporter_reports import last_xids, report_of
@@ -55,6 +56,8 @@ async def run_scrape(job: ScrapeJob) -> None:
         result = await scrape(job.url)
     except ScrapeFailed as failure:
         result = failure
+    except PastLimit as error:
+        result = ScrapeFailed(Trouble.WRONG_PAGE, str(error))
     await background.in_database(record_scrape, job, result, timezone.now())
 
 

@@ -1,9 +1,11 @@
 """The view of a server that an adapter works from."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
-from clients.http import Answer, Client, Fault, RequestFailed, one_line
+from clients.http import COMPRESSED, Answer, Client, Fault, RequestFailed, is_compressed, one_line
+from clients.limits import PastLimit, check_json
 
 MODELS_PATH = "/v1/models"
 NO_METRICS = "none"  # as a `metrics_url`
@@ -20,24 +22,42 @@ class Survey:
         self._metrics_at = metrics_at
         self._ends_at = time.monotonic() + MOST_DEADLINES * deadline_seconds
         self._results: dict[str, Answer | RequestFailed] = {}
+        self.refusal = ""  # the first answer that was past a limit, and why
 
     @property
     def is_complete(self) -> bool:
         return all(isinstance(result, Answer) for result in self._results.values())
 
-    async def get(self, path: str, patience: float = 1) -> Answer | RequestFailed:
-        return await self._fetch(self._client, self._url + path, patience)
+    def refuse(self, what: str, why: object) -> None:
+        self.refusal = self.refusal or f"{what} is not read, since {why}"
 
-    async def _fetch(self, client: Client, url: str, patience: float) -> Answer | RequestFailed:
+    async def get(self, path: str, patience: float = 1) -> Answer | RequestFailed:
+        return await self._fetch(self._client, self._url + path, path or "its address", patience)
+
+    async def _fetch(self, client: Client, url: str, what: str, patience: float) -> Answer | RequestFailed:
         if url not in self._results:
             allowed = min(patience * self._deadline_seconds, round(self._ends_at - time.monotonic(), 1))
             try:
                 if allowed <= 0:
                     raise RequestFailed(Fault.TIMEOUT, "its other routes used up the time")
-                self._results[url] = await client.request("GET", url, allowed)
+                self._results[url] = self._readable(await client.request("GET", url, allowed), what)
             except RequestFailed as failure:
                 self._results[url] = failure
+                if failure.fault == Fault.TOO_LARGE:
+                    self.refuse(what, failure.detail)
         return self._results[url]
+
+    def _readable(self, answer: Answer, what: str) -> Answer:
+        """Without its body, if that is past a limit. Its status still counts."""
+        try:
+            if is_compressed(answer.headers):
+                raise PastLimit(COMPRESSED)
+            check_json(answer.body)
+        except PastLimit as error:
+            if answer.ok:
+                self.refuse(what, error)
+            return replace(answer, body=b"")
+        return answer
 
     async def page(self, path: str) -> Answer | None:
         """The answer if it was a success."""
@@ -69,7 +89,7 @@ class Survey:
         if self._metrics_at is None:
             return await self.get(usual_path, patience) if usual_path else None
         client, url = self._metrics_at
-        return None if url == NO_METRICS else await self._fetch(client, url, patience)
+        return None if url == NO_METRICS else await self._fetch(client, url, "its metrics page", patience)
 
     async def metrics_page(self, usual_path: str | None = "/metrics") -> str:
         result = await self.metrics(usual_path)

@@ -3,11 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 
 from clients.engines.base import Adapter
 from clients.engines.litellm import LiteLlm
 from clients.engines.survey import Survey
 from clients.http import one_line
+from clients.limits import PastLimit
 from clients.metrics import Load, Metrics, samples_named
 
 # Newest name first. Some releases export an old and a new name together, so only the first one found is read.
@@ -53,8 +55,9 @@ class Vllm(Adapter):
 
     async def recognises(self, survey: Survey) -> bool:
         page = await survey.metrics_page()
-        if parse_metrics(page):
-            return "nv_inference_" not in page  # Triton's vLLM backend uses the same names
+        with suppress(PastLimit):  # reading its metrics will say so
+            if parse_metrics(page):
+                return "nv_inference_" not in page  # Triton's vLLM backend uses the same names
         if not await survey.is_owned_by("vllm") or await LiteLlm().recognises(survey):
             return False
         return bool(await self.version(survey) or await survey.page(self.health_path))
@@ -85,12 +88,12 @@ def parse_metrics(page: str, prefixes: tuple[str, ...] = _PREFIXES) -> Metrics |
             if sample.labels.get("method") == "POST":
                 server_errors = (server_errors or 0) + sample.value * sample.labels.get("status", "").startswith("5")
         elif sample.labels.get("finished_reason") == "error":
-            values = totals[one_line(sample.labels.get("engine", "0"), 20)]
+            values = totals[_engine_name(sample.labels.get("engine", "0"))]
             values[_FAILED] = values.get(_FAILED, 0) + sample.value
         elif name == _CACHE:
             cache = sample.labels
         elif sample.labels.get("finished_reason") not in _NOT_PROGRESS:
-            values = totals[one_line(sample.labels.get("engine", "0"), 20)]
+            values = totals[_engine_name(sample.labels.get("engine", "0"))]
             if name != _SLEEP or sample.labels.get("sleep_state") != "awake":
                 values[name] = values.get(name, 0) + sample.value
     if not totals and not cache:
@@ -112,6 +115,10 @@ def parse_metrics(page: str, prefixes: tuple[str, ...] = _PREFIXES) -> Metrics |
             if _SETTING.fullmatch(value := cache.get(label, "")) and value not in ("None", "auto")
         },
     )
+
+
+def _engine_name(label: str) -> str:
+    return label if label.isdecimal() and len(label) <= 20 else one_line(label, 20)
 
 
 def _load(values: Mapping[str, float]) -> Load:

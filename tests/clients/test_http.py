@@ -4,10 +4,9 @@ import socket
 import ssl
 import subprocess
 
-import httpcore
 import pytest
 
-from clients import http
+from clients import http, sockets
 from clients.http import Client, Fault, RequestFailed
 from tests.support.scripted_server import HANG, ScriptedServer
 from tests.support.services import free_port, require_program
@@ -54,7 +53,7 @@ def test_a_name_that_resolves_to_a_metadata_address_is_never_connected_to(monkey
         pytest.fail("it tried to connect")
 
     monkeypatch.setattr(http, "resolve", resolve)
-    monkeypatch.setattr(httpcore.AnyIOBackend, "connect_tcp", connect)
+    monkeypatch.setattr(sockets, "connect", connect)
     assert fault_of("http://innocent.invalid") == Fault.OFF_LIMITS
 
 
@@ -108,9 +107,39 @@ def test_having_no_network_is_our_own_fault_but_a_missing_host_is_not(monkeypatc
     async def resolve(host, port):
         return list(errors)
 
-    async def connect(self, address, *arguments):
-        raise httpcore.ConnectError from errors[address]
+    async def connect(address, port):
+        raise errors[address]
 
     monkeypatch.setattr(http, "resolve", resolve)
-    monkeypatch.setattr(httpcore.AnyIOBackend, "connect_tcp", connect)
+    monkeypatch.setattr(sockets, "connect", connect)
     assert fault_of("http://engine.invalid") == fault
+
+
+def test_a_login_in_the_address_is_sent_as_basic_authorization():
+    with ScriptedServer({"/": ""}) as server:
+        get(server.url.replace("//", "//ada:p%40ss@"))
+        assert server.requests[0].headers["Authorization"] == "Basic YWRhOnBAc3M="
+
+
+def test_no_socket_stays_open_after_a_request_that_hung_or_was_cancelled(monkeypatch):
+    opened, connect = [], sockets.connect
+
+    async def noting(address, port):
+        opened.append(await connect(address, port))
+        return opened[-1]
+
+    async def fetch(url, deadline_seconds):
+        async with Client() as client:
+            await client.request("GET", url, deadline_seconds)
+
+    async def give_up(server):
+        cancelled = asyncio.create_task(fetch(f"{server.url}/late", 100))
+        while not server.requests:
+            await asyncio.sleep(0.01)
+        cancelled.cancel()
+        return await asyncio.gather(cancelled, fetch(f"{server.url}/late", 0.3), return_exceptions=True)
+
+    monkeypatch.setattr(sockets, "connect", noting)
+    with ScriptedServer({"/late": ["begun", HANG]}) as server:
+        assert [type(end) for end in asyncio.run(give_up(server))] == [asyncio.CancelledError, RequestFailed]
+    assert {connection.timed._socket.fileno() for connection in opened} == {-1}
