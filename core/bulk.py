@@ -1,9 +1,12 @@
 """Writes many rows in one statement. The ORM's own `bulk_create` and `bulk_update` cost several times as much a row."""
 
+import json
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
-from django.db import connection, connections, models
+from django.db import connection, connections, models, transaction
+from django.db.backends.utils import CursorWrapper
 
 from core.stamps import Stamped, new_stamp
 
@@ -41,26 +44,49 @@ def update(rows: Sequence[models.Model], field_names: Sequence[str]) -> None:
     _run(f"UPDATE {table} SET {changes} {where}", fields, rows)
 
 
+def delete(model: type[models.Model], ids: Sequence[int]) -> None:
+    """Nothing cascades."""
+    table, key = connection.ops.quote_name(model._meta.db_table), connection.ops.quote_name(str(model._meta.pk.column))
+    with _cursor() as cursor:
+        if _has_arrays():
+            cursor.execute(f"DELETE FROM {table} WHERE {key} = ANY(%s::bigint[])", [f"{{{','.join(map(str, ids))}}}"])
+        else:
+            cursor.execute(f"DELETE FROM {table} WHERE {key} IN (SELECT value FROM json_each(%s))", [json.dumps(ids)])
+
+
+def _cursor() -> CursorWrapper:
+    """On PostgreSQL, Django's own cursor spells every value into the statement, and bytes in hexadecimal."""
+    if not _has_arrays():
+        return connection.cursor()
+    import psycopg  # which an embedded server does not load
+
+    with connection.cursor():  # connects, with Django's checks
+        bound: Any = psycopg.Cursor(connection.connection)
+    return connection.make_debug_cursor(bound) if connection.queries_logged else connection.make_cursor(bound)
+
+
 def _has_arrays() -> bool:
     return connection.vendor == "postgresql"
 
 
 def _unnest(fields: Sequence["models.Field[Any, Any]"]) -> str:
     types = [str(field.db_type(connection)).partition("(")[0] for field in fields]
-    return f"unnest({', '.join(f'%s::{name}[]' for name in types)})"
+    arrays = [f"%{'b' if name == 'bytea' else 's'}::{name}[]" for name in types]
+    return f"unnest({', '.join(arrays)})"
 
 
 def _run(sql: str, fields: Sequence["models.Field[Any, Any]"], rows: Sequence[models.Model]) -> None:
     columns = [list(map(_reader(field), rows)) for field in fields]
-    with connection.cursor() as cursor:
-        if _has_arrays():
+    if _has_arrays():
+        with _cursor() as cursor:
             cursor.execute(sql, columns)
-        else:
+    else:
+        with transaction.atomic(savepoint=False), _cursor() as cursor:  # or each row would be a commit
             cursor.executemany(sql, list(zip(*columns, strict=True)))
 
 
 def _reader(field: "models.Field[Any, Any]") -> Callable[[models.Model], Any]:
     name, database = field.attname, connections["default"]
     if field.get_internal_type() in _AS_IT_IS:
-        return lambda row: getattr(row, name)
+        return attrgetter(name)
     return lambda row: field.get_db_prep_save(getattr(row, name), database)

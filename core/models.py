@@ -1,6 +1,8 @@
 from django.db import models
 from django.utils import timezone
 
+from core.history import points
+
 
 class Role(models.TextChoices):
     AGENT = "agent"
@@ -87,10 +89,14 @@ class Sample(models.Model):
     run = models.BigIntegerField()
     sequence = models.BigIntegerField()
     at_ms = models.BigIntegerField()
-    values = models.JSONField()
+    data = models.BinaryField()  # see `core.history.points`
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["series", "run", "sequence"], name="one_sample_per_sequence")]
+
+    @property
+    def values(self) -> dict[str, int]:
+        return points.values_of(bytes(self.data))
 
 
 class Block(models.Model):

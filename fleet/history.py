@@ -1,14 +1,17 @@
 """Which of a node's readings are kept over time, and under what names. The column names are a stored format."""
 
 from datetime import datetime
+from itertools import chain, cycle
+from math import nan
+from operator import attrgetter
 
 from agent.report import Report, XidEvent
-from core.history import query, store
+from core.history import query, store, totals
 from core.models import Sample
 from fleet.models import Event, Node
 
 MIB = 2**20
-HOST = "host"
+HOST = totals.HOST
 _MOST_MARKS = 50
 # Field of the report -> the unit in which it is stored as a whole number.
 GPU_FIELDS = {
@@ -21,17 +24,16 @@ GPU_FIELDS = {
     "sm_clock_mhz": 1,
 }
 HOST_FIELDS = {"memory_available_bytes": MIB, "memory_total_bytes": MIB}
+_GPU_NAMES, _HOST_NAMES = list(GPU_FIELDS), list(HOST_FIELDS)
+_read_gpu, _read_host = attrgetter(*GPU_FIELDS), attrgetter(*HOST_FIELDS)
 
 
 def sample_of(node: Node, report: Report, at: datetime) -> Sample:
-    sources = [(HOST, report.host, HOST_FIELDS), *((gpu.uuid, gpu, GPU_FIELDS) for gpu in report.gpus)]
-    values = {
-        f"{subject} {field}": value / unit
-        for subject, source, fields in sources
-        for field, unit in fields.items()
-        if (value := getattr(source, field)) is not None
-    }
-    return store.sample(node.series, at, values, report.run_id, report.sequence)
+    groups = [([HOST], _HOST_NAMES), ([gpu.uuid for gpu in report.gpus], _GPU_NAMES)]
+    values = [*_read_host(report.host), *chain.from_iterable(map(_read_gpu, report.gpus))]
+    units = chain(HOST_FIELDS.values(), cycle(GPU_FIELDS.values()))
+    cells = [nan if value is None else value / unit for value, unit in zip(values, units, strict=False)]
+    return store.grouped_sample(node.series, at, groups, cells, report.run_id, report.sequence)
 
 
 def has_seen(node: Node, report: Report) -> bool:

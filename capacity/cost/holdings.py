@@ -4,9 +4,10 @@ A sample holds the running totals of its window, so that the window's peak is it
 """
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,15 +16,17 @@ from numpy.typing import NDArray
 
 from capacity.supply.cards import classify
 from capacity.supply.uses import Card, Holder, Use
-from core.history import store
-from core.history.codec import Table, decode
-from core.history.store import AT, DAY_MS, PEAK, RAW, WINDOW_MS, row_of, to_ms
+from core.history import blocks, points, store
+from core.history.store import AT, DAY_MS, PEAK, RAW, WINDOW_MS, to_ms
 from core.models import Block, Sample
 from endpoints.picture import Picture, load_picture
+from fleet.models import Gpu
 
 SERIES = "holdings"
 EVERY_SECONDS = 30
 LONGEST_PAUSE_SECONDS = 4 * EVERY_SECONDS
+# A note looks at every card, so a fleet with more cards than this is noted less often, in proportion.
+CARDS_A_NOTE, _SLOWEST_SECONDS = 1000, 300
 
 
 class Holding(NamedTuple):
@@ -38,16 +41,40 @@ class Holding(NamedTuple):
 
 
 def record_holdings() -> None:
-    record(load_picture(timezone.now()))
+    record_if_due(timezone.now())
 
 
-def record(picture: Picture) -> None:
+def seconds_between_notes(now: datetime) -> int:
+    cards = Gpu.objects.filter(node__last_seen__gte=now - timedelta(days=1)).count()
+    return min(EVERY_SECONDS * max(1, cards // CARDS_A_NOTE), _SLOWEST_SECONDS)
+
+
+def record_if_due(now: datetime) -> None:
+    every_seconds = seconds_between_notes(now)
+    if every_seconds == EVERY_SECONDS or not _is_noted_since(to_ms(now) - (every_seconds - EVERY_SECONDS // 2) * 1000):
+        record(load_picture(now), every_seconds)
+
+
+def _is_noted_since(since_ms: int) -> bool:
+    if Sample.objects.filter(series=SERIES, at_ms__gt=since_ms).exists():
+        return True
+    packed = blocks.load(RAW, [(SERIES, since_ms // WINDOW_MS * WINDOW_MS)])
+    return any((blocks.read(data, ()).integers(AT) > since_ms).any() for data in packed.values())
+
+
+def record(picture: Picture, every_seconds: int = EVERY_SECONDS) -> None:
     """The time since the last note goes to those who hold the cards now, unless it was long enough to be a gap."""
     now_ms = to_ms(picture.now)
     window_ms = now_ms // WINDOW_MS * WINDOW_MS
     since_ms, totals = _last_note(now_ms) or (now_ms, {})
-    shares = [share for card in classify(picture) for share in _shares(card)]
-    shares += [(clock, 1) for clock in {Holding(), *(Holding(endpoint=holding.endpoint) for holding, _ in shares)}]
+    if now_ms - since_ms > (every_seconds - EVERY_SECONDS + LONGEST_PAUSE_SECONDS) * 1000:  # the window's totals stand
+        since_ms, totals = now_ms, totals if since_ms >= window_ms else {}
+    held: dict[Holding, float] = defaultdict(float)
+    for card in classify(picture):
+        for holding, share in _shares(card):
+            held[holding] += share
+    held |= dict.fromkeys({Holding(), *(Holding(endpoint=holding.endpoint) for holding in held)}, 1)
+    shares = {json.dumps(holding): share for holding, share in held.items()}
     notes = []
     if since_ms < window_ms:
         notes.append((window_ms - 1, _added(totals, shares, window_ms - since_ms)))
@@ -57,23 +84,20 @@ def record(picture: Picture) -> None:
 
 
 def _last_note(now_ms: int) -> tuple[int, dict[str, int]] | None:
-    """After a gap, the window's totals stand and the time starts again."""
-    window_ms = now_ms // WINDOW_MS * WINDOW_MS
-    point = Sample.objects.filter(series=SERIES, at_ms__lte=now_ms).order_by("-at_ms").first()
-    blocks = Block.objects.filter(series=SERIES, step_ms=RAW, start_ms=window_ms - WINDOW_MS)
-    rows = [row_of(point)] if point else [decode(bytes(block.data)).rows()[-1] for block in blocks]
-    if not rows:
+    newest = Sample.objects.filter(series=SERIES, at_ms__lte=now_ms).order_by("-at_ms")
+    table = points.table_of(newest.values_list(*points.FIELDS)[:1])
+    if not table.length:
+        packed = blocks.load(RAW, [(SERIES, now_ms // WINDOW_MS * WINDOW_MS - WINDOW_MS)])
+        table = next(map(blocks.read, packed.values()), table)
+    if not table.length:
         return None
-    at_ms, totals = rows[0][AT], {name: value for name, value in rows[0].items() if name.startswith("[")}
-    if now_ms - at_ms > LONGEST_PAUSE_SECONDS * 1000:
-        return now_ms, totals if at_ms >= window_ms else {}
-    return at_ms, totals
+    (row,) = table.take(np.array([table.length - 1])).rows()
+    return row[AT], {name: value for name, value in row.items() if name.startswith("[")}
 
 
-def _added(totals: dict[str, int], shares: list[tuple[Holding, float]], elapsed_ms: int) -> Counter[str]:
+def _added(totals: dict[str, int], shares: dict[str, float], elapsed_ms: int) -> Counter[str]:
     sums = Counter(totals)
-    for holding, share in shares:
-        sums[json.dumps(holding)] += round(share * elapsed_ms)
+    sums.update({name: round(share * elapsed_ms) for name, share in shares.items()})
     return sums
 
 
@@ -107,9 +131,9 @@ def read_holdings(start: datetime, end: datetime) -> dict[Holding, NDArray[np.fl
     first, length = to_ms(start) // WINDOW_MS, -(-to_ms(end) // WINDOW_MS) - to_ms(start) // WINDOW_MS
     fresh = Sample.objects.filter(series=SERIES, at_ms__gte=first * WINDOW_MS)
     # Points before blocks: one that is packed between the two queries is then read twice, not missed.
-    tables = [(Table.from_rows([row_of(point) for point in fresh]), "")]
-    blocks = Block.objects.filter(series=SERIES, step_ms=WINDOW_MS, start_ms__gt=first * WINDOW_MS - DAY_MS)
-    tables += [(decode(bytes(block.data)), PEAK) for block in blocks]
+    newest = points.table_of(fresh.values_list(*points.FIELDS))
+    days = Block.objects.filter(series=SERIES, step_ms=WINDOW_MS, start_ms__gt=first * WINDOW_MS - DAY_MS)
+    tables = chain([(newest, "")], ((blocks.read(data), PEAK) for data in days.values_list("data", flat=True)))
     found: dict[str, NDArray[np.float32]] = {}
     for table, suffix in tables:
         windows = (table.column(AT) // WINDOW_MS - first).astype(np.int64)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from capacity.cost.answers import Bill, Cost, EndpointBill, Period
 from capacity.cost.charges import NO_OWNER, Charge, Charges, Hours
-from capacity.cost.holdings import EVERY_SECONDS, LONGEST_PAUSE_SECONDS, Holding, read_holdings
+from capacity.cost.holdings import LONGEST_PAUSE_SECONDS, Holding, read_holdings, seconds_between_notes
 from capacity.cost.prices import Prices
 from capacity.load import STEP_SECONDS, Load, Values, each_load
 from capacity.supply.cards import IDLE_AFTER
@@ -61,7 +61,7 @@ def cost_of(picture: Picture, prices: Prices, span: timedelta) -> Cost:
         unpriced_types=sorted({one.card for one in charges if one.per_hour is None and one.hours.any()}),
         period_seconds=seconds,
         periods=_periods(charges, starts, seconds),
-        assumptions=_assumptions(prices, charges, endpoints),
+        assumptions=_assumptions(prices, charges, endpoints, seconds_between_notes(end)),
     )
 
 
@@ -148,10 +148,12 @@ def _periods(charges: Sequence[Charge], starts: Values, seconds: int) -> list[Pe
     return periods
 
 
-def _assumptions(prices: Prices, charges: Sequence[Charge], endpoints: Sequence[EndpointBill]) -> list[str]:
+def _assumptions(
+    prices: Prices, charges: Sequence[Charge], endpoints: Sequence[EndpointBill], every_seconds: int
+) -> list[str]:
     owner = " or else ".join(f"`{name}`" for name in prices.owner_labels) or "none"
     lines = [
-        f"Holders are noted every {EVERY_SECONDS} s. One is idle once it has served no tokens, or done no other work,"
+        f"Holders are noted every {every_seconds} s. One is idle once it has served no tokens, or done no other work,"
         f" for {describe_duration(IDLE_AFTER)}. Time in which a node or gpulse was silent is left out.",
         "A card is billed once: to those who share it by the memory that each holds, and to MIG slices by their size.",
         f"The owner is the endpoint's label ({owner}), a program's user, or else the node's label.",

@@ -1,9 +1,11 @@
 """Whether one holder is at work: an engine by its tokens, and any other program by its card's utilization."""
 
 import re
-from collections.abc import Sequence
-from datetime import timedelta
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
 
+from agent import report as schema
 from agent.report import GpuProcess
 from capacity.supply.activity import Activity, Spell
 from capacity.supply.uses import Use
@@ -12,7 +14,7 @@ from diagnosis.sizes import GIB
 from endpoints.models import State
 from endpoints.picture import ReplicaView
 from endpoints.status import LOST
-from fleet.models import Gpu
+from fleet.models import Gpu, Node
 
 Judgement = tuple[Use, str]
 
@@ -23,6 +25,39 @@ _MODEL_SERVER = re.compile(r"(?i)ollama|llama[-_]|tritonserver|vllm|sglang|text-
 _LARGEST_WINDOW_BYTES = GIB // 2
 
 
+def activity_of(
+    replicas: Iterable[ReplicaView], cards: Iterable[tuple[Node, schema.Gpu]], now: datetime, idle_after: timedelta
+) -> Activity:
+    """History is read only for those whose newest reading shows no work, which in a busy fleet are few."""
+    columns: dict[str, set[str]] = defaultdict(set)
+    for replica in replicas:
+        if not _just_served(replica, now, idle_after):
+            columns[replica.row.check_series].update(_TRAFFIC)
+    for node, reading in cards:
+        if not _just_computed(node, reading, now, idle_after):
+            columns[node.series].add(_utilization_of(reading.uuid))
+    return Activity(columns, now, idle_after)
+
+
+def _utilization_of(uuid: str) -> str:
+    return f"{uuid} utilization_percent"
+
+
+def _just_served(replica: ReplicaView, now: datetime, idle_after: timedelta) -> Spell | None:
+    seen = replica.observation
+    return _if_at_work(seen.tokens_per_second if seen.current_metrics else None, seen.checked_at, now, idle_after)
+
+
+def _just_computed(node: Node, reading: schema.Gpu | None, now: datetime, idle_after: timedelta) -> Spell | None:
+    return _if_at_work(reading.utilization_percent if reading else None, node.last_seen, now, idle_after)
+
+
+def _if_at_work(newest: float | None, at: datetime | None, now: datetime, idle_after: timedelta) -> Spell | None:
+    if newest is None or newest < 1 or at is None or not now - idle_after < at <= now:
+        return None
+    return Spell(at, watched=idle_after, is_quiet=False)
+
+
 def judge_replica(replica: ReplicaView | None, activity: Activity) -> Judgement:
     if replica is None:
         return Use.UNKNOWN, "is no endpoint, so its tokens are not seen; add it as one"
@@ -31,7 +66,9 @@ def judge_replica(replica: ReplicaView | None, activity: Activity) -> Judgement:
         return Use.IDLE, f"is {state}, and serves nothing"
     if state == State.STARTING:
         return Use.OTHER_WORK, "is starting"
-    spell = activity.spell(replica.row.check_series, _TRAFFIC, replica.endpoint.timing.interval)
+    spell = _just_served(replica, activity.now, activity.idle_after) or activity.spell(
+        replica.row.check_series, _TRAFFIC, replica.endpoint.timing.interval
+    )
     if spell.active_at:
         return Use.SERVING, f"served tokens {describe_duration(activity.now - spell.active_at)} ago"
     # Some engines count a request's tokens only as it ends.
@@ -47,7 +84,9 @@ def judge_process(process: GpuProcess, gpu: Gpu, activity: Activity, *, is_besid
         return Use.IDLE, "is a worker that outlived its engine"
     if _MODEL_SERVER.search(process.name or ""):
         return Use.UNKNOWN, "looks like a model server, and no endpoint's tokens are tied to it"
-    spell = activity.spell(gpu.node.series, [f"{gpu.uuid} utilization_percent"], gpu.node.interval)
+    spell = _just_computed(gpu.node, gpu.reading, activity.now, activity.idle_after) or activity.spell(
+        gpu.node.series, (_utilization_of(gpu.uuid),), gpu.node.interval
+    )
     if not spell.watched:
         return Use.UNKNOWN, "is on a card that reports no utilization"
     if spell.active_at and is_beside_engine:

@@ -6,9 +6,8 @@ from dataclasses import replace
 from datetime import timedelta
 
 from agent import report as schema
-from capacity.supply.activity import Activity
 from capacity.supply.allocation import allocations_on, describe
-from capacity.supply.judging import is_background, judge_process, judge_replica
+from capacity.supply.judging import activity_of, is_background, judge_process, judge_replica
 from capacity.supply.uses import Holder, Seat, Use
 from core.durations import describe_duration
 from diagnosis.sizes import GIB, MIB, describe_size
@@ -35,15 +34,14 @@ class Tenants:
                 self._engines[engine.node_id, uuid].append(engine)
         for replica in picture.replicas:
             self._note_unseen(replica)
-        series = {replica.row.check_series for replica in (*picture.replicas, *self._replicas.values())}
-        series |= {
-            node.series
+        with_other_programs = (
+            (node, reading)
             for node in picture.nodes
-            if any(
-                not self._is_an_engines(node.pk, gpu, one) for gpu in node.listed_gpus for one in gpu.processes or []
-            )
-        }
-        self._activity = Activity(series, picture.now, idle_after)
+            for reading in node.listed_gpus
+            if any(not self._is_an_engines(node.pk, reading, one) for one in reading.processes or [])
+        )
+        replicas = (*picture.replicas, *self._replicas.values())
+        self._activity = activity_of(replicas, with_other_programs, picture.now, idle_after)
 
     def _note_unseen(self, replica: ReplicaView) -> None:
         if not replica.launches or replica.has_workers_apart:

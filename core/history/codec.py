@@ -5,14 +5,21 @@ cell saying whether it is known, then each column's differences, zigzag-coded an
 """
 
 import json
+import logging
 import zlib
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+logger = logging.getLogger(__name__)
+
 _LAYOUT = b"\x01"
+# A day of a node with eight GPUs has 17,000 cells, and of who holds 10,000 GPUs a few million.
+MOST_CELLS, MOST_ROWS, MOST_HEADER_BYTES = 2**23, 2**17, 2**23
+_NAMES_THAT_SURELY_FIT = 500
 Row = Mapping[str, int | None]
 
 
@@ -32,6 +39,42 @@ class Table:
         known = np.array([[row.get(name) is not None for row in rows] for name in names], np.bool_).reshape(shape)
         return cls(names, cells, known)
 
+    @classmethod
+    def joined(cls, tables: Sequence["Table"]) -> "Table":
+        """Their rows in turn. Of more columns than a block can hold, the emptiest are left out."""
+        tables = [table for table in tables if table.length]
+        is_uniform = bool(tables) and all(table.names == tables[0].names for table in tables)
+        names = tables[0].names if is_uniform else sorted({name for table in tables for name in table.names})
+        length = sum(table.length for table in tables)
+        if len(names) > _NAMES_THAT_SURELY_FIT or len(names) * length > MOST_CELLS:
+            names = _fullest(tables, names, length)
+        if is_uniform and names == tables[0].names:
+            return cls(names, np.hstack([one.cells for one in tables]), np.hstack([one.known for one in tables]))
+        places = {name: place for place, name in enumerate(names)}
+        cells, known = np.zeros((len(names), length), np.int64), np.zeros((len(names), length), np.bool_)
+        end = 0
+        for table in tables:
+            begin, end = end, end + table.length
+            kept = [index for index, name in enumerate(table.names) if name in places]
+            into = [places[table.names[index]] for index in kept]
+            cells[into, begin:end], known[into, begin:end] = table.cells[kept], table.known[kept]
+        return cls(names, cells, known)
+
+    @property
+    def length(self) -> int:
+        return int(self.cells.shape[1])
+
+    def take(self, rows: NDArray[np.intp] | NDArray[np.bool_]) -> "Table":
+        return Table(self.names, self.cells[:, rows], self.known[:, rows])
+
+    def only(self, names: Collection[str]) -> "Table":
+        kept = [place for place, name in enumerate(self.names) if name in names]
+        return Table([self.names[place] for place in kept], self.cells[kept], self.known[kept])
+
+    def integers(self, name: str) -> NDArray[np.int64]:
+        """For a column that every row has."""
+        return self.cells[self.names.index(name)] if self.length else np.zeros(0, np.int64)
+
     def rows(self) -> list[dict[str, int]]:
         return [
             {name: value for name, value, is_known in zip(self.names, cells, known, strict=True) if is_known}
@@ -46,6 +89,20 @@ class Table:
         return np.where(self.known[index], self.cells[index], np.nan)
 
 
+def _fullest(tables: Sequence[Table], names: list[str], length: int) -> list[str]:
+    room = MOST_HEADER_BYTES - 100
+    if len(names) * length <= MOST_CELLS and len(json.dumps(names)) <= room:
+        return names
+    counts = Counter[str]()
+    for table in tables:
+        counts.update(dict(zip(table.names, table.known.sum(axis=1).tolist(), strict=True)))
+    # Ours begin with an underscore, and say which row is which.
+    ranked = sorted(names, key=lambda name: (not name.startswith("_"), -counts[name]))[: MOST_CELLS // length]
+    kept = ranked[: np.searchsorted(np.cumsum([len(json.dumps(name)) + 1 for name in ranked]), room)]
+    logger.warning("History keeps %d of the %d columns of one block, such as %.80r", len(kept), len(names), kept[-1])
+    return sorted(kept)
+
+
 def encode(table: Table) -> bytes:
     steps = np.diff(table.cells, axis=1, prepend=0)
     zigzag = ((steps << 1) ^ (steps >> 63)).astype("<i8")
@@ -55,10 +112,10 @@ def encode(table: Table) -> bytes:
 
 
 def decode(data: bytes, only: Collection[str] | None = None) -> Table:
+    """Raises ValueError for a block that is damaged, or larger than any that we write."""
     if data[:1] != _LAYOUT:
-        raise ValueError("this history block was written by a newer gpulse")
-    header, _, body = zlib.decompress(data[1:]).partition(b"\n")
-    names, length = json.loads(header)
+        raise ValueError("this history block is damaged, or was written by a newer gpulse")
+    names, length, body = _inflate(data[1:])
     shape = (len(names), length)
     size = len(names) * length
     raw = np.frombuffer(body, np.uint8)
@@ -71,3 +128,27 @@ def decode(data: bytes, only: Collection[str] | None = None) -> Table:
     zigzag = np.ascontiguousarray(planes.reshape(8, known.size).T).view("<u8").reshape(known.shape)
     steps = (zigzag >> np.uint64(1)).astype(np.int64) ^ -(zigzag & np.uint64(1)).astype(np.int64)
     return Table(names, np.cumsum(steps, axis=1, dtype=np.int64), known)
+
+
+def _inflate(data: bytes) -> tuple[list[str], int, bytes]:
+    """No more is inflated than the header says that there is."""
+    stream = zlib.decompressobj()
+    try:
+        header, newline, body = stream.decompress(data, MOST_HEADER_BYTES).partition(b"\n")
+        names, length = json.loads(header)
+    except (zlib.error, ValueError, TypeError, RecursionError):
+        raise ValueError("this history block is damaged") from None
+    is_sound = isinstance(names, list) and set(map(type, names)) <= {str} and len(set(names)) == len(names)
+    if not (newline and is_sound and type(length) is int and length >= 0):
+        raise ValueError("this history block's header is damaged")
+    if length > MOST_ROWS or (size := len(names) * length) > MOST_CELLS:
+        raise ValueError(f"this history block has more than {MOST_ROWS} rows or {MOST_CELLS} cells")
+    expected = (size + 7) // 8 + 8 * size
+    try:
+        if not stream.eof and len(body) <= expected:
+            body += stream.decompress(stream.unconsumed_tail, expected - len(body) + 1)
+    except zlib.error:
+        raise ValueError("this history block is damaged") from None
+    if len(body) != expected or not stream.eof or stream.unused_data:
+        raise ValueError("this history block is not as long as its header says")
+    return names, length, body

@@ -1,5 +1,6 @@
 """Reads a stretch of a series, thinned to what a chart can show."""
 
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
@@ -11,12 +12,14 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from core.durations import Duration
 from core.errors import InputError
-from core.history.codec import Table, decode
-from core.history.store import AT, DAY_MS, RAW, RUN, SEQUENCE, WINDOW_MS, row_of, to_ms
+from core.history import blocks, points
+from core.history.codec import Table
+from core.history.store import AT, DAY_MS, PEAK, RAW, RUN, SEQUENCE, WINDOW_MS, to_ms
 from core.models import Block, Sample
 
 MOST_POINTS = 720
 LONGEST_RAW_RANGE = timedelta(days=1)
+_CELLS_A_RUN = 2**17
 
 
 class Line(BaseModel):
@@ -71,12 +74,41 @@ def _begins_in_rollups(series: str, start: datetime, end: datetime) -> bool:
     """Whether retention has taken the first readings of a span, and left their means."""
     if start >= timezone.now() - settings.RAW_RETENTION:
         return False
-    start_ms, end_ms, blocks = to_ms(start), to_ms(end), Block.objects.filter(series=series)
-    oldest_raw_ms = blocks.filter(step_ms=RAW).order_by("start_ms").values_list("start_ms", flat=True).first()
+    start_ms, end_ms, stored = to_ms(start), to_ms(end), Block.objects.filter(series=series)
+    oldest_raw_ms = stored.filter(step_ms=RAW).order_by("start_ms").values_list("start_ms", flat=True).first()
     until_ms = end_ms if oldest_raw_ms is None else min(end_ms, oldest_raw_ms)
-    days = blocks.filter(step_ms=WINDOW_MS, start_ms__range=(start_ms - DAY_MS, end_ms))
-    windows = (decode(bytes(day.data), {AT}).column(AT) for day in days)
+    days = stored.filter(step_ms=WINDOW_MS, start_ms__range=(start_ms - DAY_MS, end_ms))
+    windows = (blocks.read(data, ()).column(AT) for data in days.values_list("data", flat=True))
     return any(((times >= start_ms) & (times < until_ms)).any() for times in windows)
+
+
+class Thinning:
+    """Puts points into buckets of time, each of which becomes one point of a line: their mean."""
+
+    def __init__(self, times_ms: NDArray[np.float64], bucket_ms: int) -> None:
+        self.buckets, self._bucket_of = np.unique(times_ms // bucket_ms, return_inverse=True)
+        self.times_ms = self._mean(times_ms)
+        self.break_after(np.zeros(0, np.bool_))
+
+    def break_after(self, is_gap: NDArray[np.bool_]) -> None:
+        """One for each bucket but the last."""
+        self._gaps = np.flatnonzero(is_gap) + 1
+        times = np.insert(self.times_ms, self._gaps, self.times_ms[self._gaps - 1] + 1)
+        self._drawn_ms: list[int] = np.rint(times).astype(np.int64).tolist()
+
+    def line(self, values: NDArray[np.float64], *, metric: str, subject: str, scale: float = 1) -> Line:
+        means = np.insert(self._mean(values) * scale, self._gaps, np.nan)
+        drawn = np.where(means == np.rint(means), means, means.round(3)).astype(object)  # rounding blurs a large one
+        drawn[np.isnan(means)] = None
+        return Line(metric=metric, subject=subject, times_ms=self._drawn_ms, values=drawn.tolist())
+
+    def _mean(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        known = ~np.isnan(values)
+        totals = np.bincount(self._bucket_of, np.where(known, values, 0))
+        counts = np.bincount(self._bucket_of, known)
+        means = np.full(len(totals), np.nan)
+        np.divide(totals, counts, out=means, where=counts > 0)
+        return means
 
 
 class Stretch:
@@ -87,41 +119,44 @@ class Stretch:
         is_raw = end - start <= LONGEST_RAW_RANGE and not _begins_in_rollups(series, start, end)
         step_ms, block_ms = (RAW, WINDOW_MS) if is_raw else (WINDOW_MS, DAY_MS)
         # Points before blocks: one that is packed between the two queries is then read twice, not missed.
-        fresh = list(Sample.objects.filter(series=series, at_ms__range=(start_ms, end_ms)))
-        blocks = Block.objects.filter(series=series, step_ms=step_ms, start_ms__range=(start_ms - block_ms, end_ms))
-        self._tables = [decode(bytes(block.data)) for block in blocks]
-        self._tables.append(Table.from_rows([row_of(point) for point in fresh]))
+        fresh = Sample.objects.filter(series=series, at_ms__range=(start_ms, end_ms))
+        newest = points.table_of(fresh.values_list(*points.FIELDS))
+        stored = Block.objects.filter(series=series, step_ms=step_ms, start_ms__range=(start_ms - block_ms, end_ms))
+        tables = map(blocks.read, stored.order_by("start_ms").values_list("data", flat=True))
+        self._tables = [*_in_runs(tables if is_raw else map(_without_peaks, tables)), newest]
 
         times = self._column(AT)
         keep = np.flatnonzero((times >= start_ms) & (times <= end_ms))
         if step_ms == RAW:
-            identities = np.stack([self._column(RUN), self._column(SEQUENCE)], axis=1)[keep]
-            keep = keep[np.unique(identities, axis=0, return_index=True)[1]]
+            runs, sequences = (np.hstack([one.integers(name) for one in self._tables]) for name in (RUN, SEQUENCE))
+            keep = keep[np.lexsort((sequences[keep], runs[keep]))]
+            keep = keep[(np.diff(runs[keep], prepend=-1) != 0) | (np.diff(sequences[keep], prepend=0) != 0)]
         self._keep = keep
         bucket_ms = max(1, (end_ms - start_ms) // MOST_POINTS)
-        self._bucket = np.unique(times[keep] // bucket_ms, return_inverse=True)[1]
-        self._times = self._mean(times[keep])
-        spacings = np.diff(self._times)
+        self._thinning = Thinning(times[keep], bucket_ms)
+        spacings = np.diff(self._thinning.times_ms)
         usual_ms = max(interval.total_seconds() * 1000, step_ms, bucket_ms, np.median(spacings) if len(spacings) else 0)
-        self._gaps = np.flatnonzero(spacings > 2.5 * usual_ms) + 1
+        self._thinning.break_after(spacings > 2.5 * usual_ms)
 
     def line(self, name: str, *, metric: str, subject: str, scale: float = 1) -> Line:
-        times = np.insert(self._times, self._gaps, self._times[self._gaps - 1] + 1)
-        values = np.insert(self._mean(self._column(name)[self._keep]) * scale, self._gaps, np.nan)
-        return Line(
-            metric=metric,
-            subject=subject,
-            times_ms=[round(time) for time in times.tolist()],
-            values=[None if value != value else round(value, 3) for value in values.tolist()],
-        )
+        return self._thinning.line(self._column(name)[self._keep], metric=metric, subject=subject, scale=scale)
 
     def _column(self, name: str) -> NDArray[np.float64]:
         return np.concatenate([table.column(name) for table in self._tables])
 
-    def _mean(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        known = ~np.isnan(values)
-        totals = np.bincount(self._bucket, np.where(known, values, 0))
-        counts = np.bincount(self._bucket, known)
-        means = np.full(len(totals), np.nan)
-        np.divide(totals, counts, out=means, where=counts > 0)
-        return means
+
+def _without_peaks(rollup: Table) -> Table:
+    return rollup.only({name for name in rollup.names if not name.endswith(PEAK)})
+
+
+def _in_runs(tables: Iterable[Table]) -> Iterator[Table]:
+    """Joins neighbours that have the same columns, since a column is then read in one step and not in hundreds."""
+    run: list[Table] = []
+    size = 0
+    for table in tables:
+        if run and (table.names != run[0].names or size + table.cells.size > _CELLS_A_RUN):
+            yield Table.joined(run)
+            run, size = [], 0
+        run.append(table)
+        size += table.cells.size
+    yield Table.joined(run)

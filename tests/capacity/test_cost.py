@@ -9,7 +9,7 @@ from capacity.cost.prices import Prices
 from capacity.cost.report import cost_of
 from core.errors import InputError
 from core.history import store
-from core.models import Role
+from core.models import Role, Sample
 from endpoints.history import queue_series
 from endpoints.models import Endpoint
 from endpoints.picture import load_picture
@@ -144,3 +144,15 @@ def test_prices_are_set_by_the_file_the_api_and_the_form(db, as_role, tmp_path):
         assert admin.post("/cost/prices", rows | bad).status_code == 400
     assert admin.post("/cost/prices", rows | {"form-0-labels": "pool = spot"}).status_code == 302
     assert [(rate.labels, rate.per_hour) for rate in Prices.load().rates] == [({"pool": "spot"}, 4)]
+
+
+def test_a_large_fleet_is_noted_less_often_and_billed_the_same(rig, monkeypatch):
+    monkeypatch.setattr(holdings, "CARDS_A_NOTE", 1)
+    node_with(rig, 8)
+    for _ in range(25):
+        rig.run(30, 30)
+        holdings.record_if_due(rig.now)
+        store.pack(rig.now)
+    found = cost(rig)
+    assert "every 240 s" in found.assumptions[0] and found.total.spend == pytest.approx(8 * 720)
+    assert Sample.objects.filter(series=holdings.SERIES).count() == 1

@@ -1,13 +1,21 @@
+import random
+import tracemalloc
+import zlib
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.history import store
+from core import bulk
+from core.history import codec, packing, store
 from core.history.codec import Table, decode, encode
 from core.history.query import MOST_POINTS, Stretch
+from core.history.units import RAW, WINDOW_MS
 from core.models import Block, Sample
+from core.tasks import take_turns
 
 NOON = datetime(2026, 1, 5, 12, tzinfo=UTC)
 TEN_SECONDS = timedelta(seconds=10)
@@ -21,6 +29,12 @@ def values(span=timedelta(hours=1)):
     return Stretch("s", NOON, NOON + span, TEN_SECONDS).line("v", metric="v", subject="").values
 
 
+def stored_rows(step_ms):
+    return [
+        row for block in Block.objects.filter(step_ms=step_ms).order_by("start_ms") for row in decode(block.data).rows()
+    ]
+
+
 @given(st.lists(st.dictionaries(st.sampled_from(["a", "b", "é\n"]), st.integers(-(2**63), 2**63 - 1))))
 def test_a_block_gives_back_exactly_what_went_in(rows):
     assert decode(encode(Table.from_rows(rows))).rows() == rows
@@ -29,6 +43,52 @@ def test_a_block_gives_back_exactly_what_went_in(rows):
 def test_a_block_in_the_first_layout_stays_readable():
     stored = bytes.fromhex("01789c8b8e564a54d2514a528ad5318ae57a1011cec8c4c4c480130000bb2e04e6")
     assert decode(stored).rows() == [{"a": 300, "b": -1}, {"a": 0}]
+
+
+def block_of(inflated):
+    return b"\x01" + zlib.compress(inflated, 1)
+
+
+_WHOLE = encode(Table.from_rows([{"a": 1}, {"a": 2}]))
+_DAMAGED = {
+    "empty": lambda: b"",
+    "another layout": lambda: b"\x07" + _WHOLE[1:],
+    "cut short": lambda: _WHOLE[:-3],
+    "more after its end": lambda: _WHOLE + b"x",
+    "a wrong checksum": lambda: _WHOLE[:-1] + bytes([_WHOLE[-1] ^ 1]),
+    "no list": lambda: block_of(b"7\n"),
+    "names that are numbers": lambda: block_of(b"[[1],0]\n"),
+    "a name twice": lambda: block_of(b'[["a","a"],0]\n'),
+    "a negative length": lambda: block_of(b"[[],-1]\n"),
+    "a length that is no integer": lambda: block_of(b"[[],true]\n"),
+    "too few cells": lambda: block_of(b'[["a"],2]\n' + bytes(9)),
+    "deep nesting": lambda: block_of(b"[" * 100_000 + b"\n"),
+    "endless rows": lambda: block_of(b"[[],1000000000000]\n"),
+    "endless cells": lambda: block_of(b'[["a"],1]\n' + bytes(2**26)),
+    "an endless header": lambda: block_of(b" " * 2**26),
+}
+
+
+@pytest.mark.parametrize("fault", _DAMAGED)
+def test_a_damaged_or_huge_block_is_refused_in_little_memory(fault):
+    data = _DAMAGED[fault]()
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="history block"):
+            decode(data)
+        assert tracemalloc.get_traced_memory()[1] < 40 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_point_keeps_whole_numbers_and_drops_what_is_unknown_or_absurd():
+    given = {"a\n": 2.5, "b": -(2**53) + 1, "c": 0, "d": None, "e": float("nan"), "f": float("inf"), "g": 10**400}
+    assert store.sample("s", NOON, given).values == {"a\n": 2, "b": -(2**53) + 1, "c": 0}
+
+
+def test_a_point_in_the_first_layout_stays_readable():
+    stored = b'[[["x","y"],["v"]],[null,["w"]]]\n' + bytes.fromhex("000000000000f03f 000000000000f87f 0000000000000040")
+    assert Sample(data=stored).values == {"x v": 1, "w": 2}
 
 
 @pytest.mark.usefixtures("db")
@@ -63,3 +123,97 @@ class TestStoredSeries:
     def test_a_chart_is_thinned_without_gaining_gaps(self):
         add(*((step, 1) for step in range(2160)))
         assert values(timedelta(hours=6)) == [1] * MOST_POINTS
+
+    def test_a_duplicate_that_is_dated_into_the_next_window_is_stored_once(self):
+        add((59, 1))
+        store.pack(NOON + timedelta(minutes=10))
+        again = store.sample("s", NOON + 61 * TEN_SECONDS, {"v": 1}, "run", 59)
+        assert store.contains(again)
+        store.add([again])
+        store.pack(NOON + timedelta(hours=1))
+        assert (len(stored_rows(RAW)), len(stored_rows(WINDOW_MS)), Sample.objects.count()) == (1, 1, 0)
+
+    def test_a_point_that_comes_after_its_windows_points_expired_leaves_the_rollup_alone(self):
+        add((0, 10), (1, 30))
+        store.pack(NOON + timedelta(hours=1))
+        store.expire(NOON + timedelta(days=8))
+        add((1, 30))
+        store.pack(NOON + timedelta(days=8))
+        assert ([row["v"] for row in stored_rows(WINDOW_MS)], stored_rows(RAW)) == ([20], [])
+
+    def test_a_new_window_rewrites_only_the_newest_hours_and_a_finished_day_is_one_block(self):
+        def pack_window(number):
+            add((60 * number, number))
+            store.pack(NOON + timedelta(days=1))
+            return dict(Block.objects.filter(step_ms=WINDOW_MS).order_by("start_ms").values_list("start_ms", "data"))
+
+        before = [pack_window(number) for number in (0, 1, 20)][-1]
+        after = pack_window(21)
+        assert [before[start] == after[start] for start in after] == [True, False]
+        assert len(pack_window(71)) == 1
+        assert [row["v"] for row in stored_rows(WINDOW_MS)] == [0, 1, 20, 21, 71]
+
+    @pytest.mark.parametrize("seed", range(3))
+    def test_the_order_of_arrival_and_the_size_of_a_batch_change_nothing(self, seed, monkeypatch):
+        monkeypatch.setattr(packing, "POINTS_A_BATCH", 7)
+        dice = random.Random(seed)
+        steps = [60 * window + step for window in (0, 1, 17, 18, 19, 40, 71, 72, 73, 100) for step in (0, 5, 59)]
+        arrivals = dice.sample(steps + dice.sample(steps, 10), len(steps) + 10)
+        for index in range(0, len(arrivals), size := (2, 5, 20)[seed]):
+            add(*((step, step) for step in arrivals[index : index + size]))
+            store.pack(NOON + timedelta(days=2))
+        assert [row["v"] for row in stored_rows(RAW)] == steps
+        rolled = [(row["v"], row["v:max"], row["_first"], row["_last"]) for row in stored_rows(WINDOW_MS)]
+        assert rolled == [(first + 21, first + 59, 0, 590) for first in steps[::3]]
+
+    def test_a_batch_that_dies_as_it_writes_leaves_its_points(self, monkeypatch):
+        add((0, 1), (1, 2))
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(bulk, "delete", lambda *_: 1 / 0)
+            store.pack(NOON + timedelta(hours=1))
+        assert (Block.objects.count(), values()) == (0, [1, 2])
+
+    def test_forty_series_are_packed_in_as_many_queries_as_two(self):
+        def queries(count, at):
+            store.add(store.sample(f"node:{number}", at, {"a power_watts": 1}) for number in range(count))
+            with CaptureQueriesContext(connection) as captured:
+                store.pack(at + timedelta(hours=1))
+            return len(captured)
+
+        queries(1, NOON)
+        assert queries(2, NOON + timedelta(days=1)) == queries(40, NOON + timedelta(days=2))
+
+    def test_packing_and_expiry_stop_when_their_time_is_up_and_go_on_next_time(self, monkeypatch):
+        monkeypatch.setattr(packing, "POINTS_A_BATCH", 2)
+        monkeypatch.setattr(store, "BLOCKS_A_DELETE", 2)
+        add(*((60 * window, window) for window in range(5)))
+        take_turns(packing.steps(store.to_ms(NOON + timedelta(hours=1))), seconds=0)
+        assert (Sample.objects.count(), values()) == (3, [0, 1, 2, 3, 4])
+        take_turns(packing.steps(store.to_ms(NOON + timedelta(hours=1))), seconds=60)
+        take_turns(store.expiry_steps(NOON + timedelta(days=8)), seconds=0)
+        assert (Sample.objects.count(), [row["v"] for row in stored_rows(RAW)]) == (0, [2, 3, 4])
+
+    def test_what_is_stored_levels_off_at_the_retention_that_is_set(self, settings):
+        settings.RAW_RETENTION, settings.ROLLUP_RETENTION, counts = timedelta(days=2), timedelta(days=4), []
+        for day in range(9):
+            add((8640 * day, day))
+            store.pack(now := NOON + timedelta(days=day, hours=1))
+            store.expire(now)
+            counts.append((len(stored_rows(RAW)), len(stored_rows(WINDOW_MS))))
+        assert counts[4:] == [(2, 5)] * 5
+
+    def test_damage_is_a_gap_and_does_not_stop_packing(self):
+        add((0, 1), (60, 2))
+        store.pack(NOON + timedelta(hours=1))
+        Block.objects.filter(step_ms=RAW, start_ms=store.to_ms(NOON)).update(data=b"\x01junk")
+        add((1, 3), (2, 4))
+        Sample.objects.filter(sequence=2).update(data=b"[[null,[]]]\n12345678")
+        assert values() == [3, 2]
+        store.pack(NOON + timedelta(hours=1))
+        assert (values(), Sample.objects.count()) == ([3, 2], 0)
+
+    def test_a_series_that_keeps_inventing_columns_keeps_its_steady_ones(self, monkeypatch):
+        monkeypatch.setattr(codec, "MOST_CELLS", 200)
+        store.add(store.sample("s", NOON + step * TEN_SECONDS, {"v": step, f"a{step}": 1}) for step in range(20))
+        store.pack(NOON + timedelta(hours=1))
+        assert values() == list(range(20))

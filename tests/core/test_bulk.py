@@ -1,0 +1,68 @@
+from datetime import timedelta
+
+import pytest
+from django.db import IntegrityError, transaction
+from django.utils import timezone
+
+from core import bulk
+from core.models import Block
+from fleet.models import Node
+
+pytestmark = pytest.mark.usefixtures("db")
+
+
+def blocks(*rows):
+    return [Block(series=series, step_ms=0, start_ms=2**45, data=data) for series, data in rows]
+
+
+def stored():
+    return [(series, bytes(data)) for series, data in Block.objects.order_by("pk").values_list("series", "data")]
+
+
+def test_rows_are_inserted_in_one_statement_and_the_first_of_a_kind_stands(django_assert_num_queries):
+    awkward = [('a",{%s}\\', bytes(range(256))), ("NULL", b""), ("é", b"x")]
+    with django_assert_num_queries(1):
+        bulk.insert_new(blocks(*awkward, ("é", b"again")))
+    assert stored() == awkward
+
+
+def test_an_update_writes_each_kind_of_field_and_only_those_named():
+    now = timezone.now()
+    first, second = nodes = [Node.objects.create(name=name, enrolled_at=now) for name in "ab"]
+    stamp = first.stamp
+    first.last_seen, first.interval, first.contested_gpus, first.awaits_name = (
+        now,
+        timedelta(seconds=2.5),
+        {"x": "'"},
+        True,
+    )
+    second.run_id = "not named"
+    fields = ["last_seen", "interval", "contested_gpus", "awaits_name"]
+    bulk.update(nodes, fields)
+    assert list(Node.objects.values_list(*fields, "run_id")) == [
+        (now, timedelta(seconds=2.5), {"x": "'"}, True, ""),
+        (None, timedelta(seconds=10), {}, False, ""),
+    ]
+    assert Node.objects.get(name="a").stamp == first.stamp != stamp
+
+
+def test_a_column_may_be_null_in_every_row():
+    node = Node.objects.create(name="a", enrolled_at=timezone.now(), last_seen=timezone.now())
+    node.last_seen = None
+    bulk.update([node], ["last_seen"])
+    assert Node.objects.get().last_seen is None
+
+
+def test_a_refusal_is_djangos_own_error():
+    bulk.insert_new(blocks(("a", b""), ("b", b"")))
+    row = Block.objects.get(series="b")
+    row.series = "a"
+    with pytest.raises(IntegrityError), transaction.atomic():
+        bulk.update([row], ["series"])
+
+
+def test_only_the_given_rows_are_deleted():
+    bulk.insert_new(blocks(("a", b""), ("b", b""), ("c", b"")))
+    bulk.delete(Block, [])
+    bulk.delete(Block, list(Block.objects.exclude(series="b").values_list("pk", flat=True)))
+    assert stored() == [("b", b"")]
