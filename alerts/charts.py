@@ -47,6 +47,7 @@ CHARTS = [
     Chart("host_memory_available_bytes", "Host RAM available", "GiB"),
 ]
 _KEPT = {chart.metric for chart in CHARTS}
+_copied_ms: dict[tuple[int, datetime], int | None] = {}  # by id and opening: until when its copy is known to reach
 
 
 def copy_of(incident: Incident) -> History:
@@ -81,15 +82,27 @@ def keep_incident_charts() -> None:
 
 
 def copy_charts(now: datetime) -> None:
-    recent = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=now - _GIVE_UP_AFTER))
-    rows = recent.values_list("pk", "opened_at", "resolved_at", "charts__end_ms")
-    due = [pk for pk, opened_at, resolved_at, copied_ms in rows if _is_due(opened_at, resolved_at, copied_ms, now)]
-    if not due:
+    if not (due := _due(now)):
         return
     picture = load_picture(now)
-    for incident in Incident.objects.filter(pk__in=due[-_MOST_AT_ONCE:]):
+    for incident in Incident.objects.filter(pk__in=due):
         incident.charts = _copy(incident, picture).model_dump()
         incident.save(update_fields=["charts"])
+        _copied_ms[incident.pk, incident.opened_at] = incident.charts["end_ms"]
+
+
+def _due(now: datetime) -> list[int]:
+    """A copy's end is dear to read out of it, so it is read only if it is not known, or if the copy seems due."""
+    global _copied_ms
+    recent = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=now - _GIVE_UP_AFTER))
+    rows = list(recent.values_list("pk", "opened_at", "resolved_at"))
+    _copied_ms = known = {(pk, opened_at): _copied_ms.get((pk, opened_at)) for pk, opened_at, _ in rows}
+    due: list[int] = []
+    for pk, opened_at, resolved_at in reversed(rows):
+        if len(due) < _MOST_AT_ONCE and _is_due(opened_at, resolved_at, known[pk, opened_at], now):
+            known[pk, opened_at] = Incident.objects.filter(pk=pk).values_list("charts__end_ms", flat=True).first()
+            due += [pk] * _is_due(opened_at, resolved_at, known[pk, opened_at], now)
+    return due
 
 
 def _is_due(opened_at: datetime, resolved_at: datetime | None, copied_ms: int | None, now: datetime) -> bool:
@@ -128,7 +141,7 @@ def _read(incident: Incident, picture: Picture, start: datetime, end: datetime) 
     uuids = {incident.gpu} if incident.gpu else {uuid for _, uuid in cards}
     for node in picture.nodes:
         if node.name == incident.node or node.name in dict(cards):
-            wanted = {node_history.HOST, *(gpu.label for gpu in node.gpus.all() if not uuids or gpu.uuid in uuids)}
+            wanted = {node_history.HOST, *(gpu.label for gpu in node.cards if not uuids or gpu.uuid in uuids)}
             for line in node_history.history_of(node, start, end).lines:
                 if line.subject in wanted:
                     yield line.model_copy(update={"subject": f"{node.name} {line.subject}"})

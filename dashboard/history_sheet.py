@@ -5,11 +5,11 @@ from ninja import Query, Router
 
 import alerts.api
 import endpoints.api
-import fleet.api
 from core.errors import InputError
 from core.history.choice import Choice, history_csv
 from core.history.query import Range
 from core.names import Line
+from fleet.api import history_of_fleet, node_history
 
 router = Router(tags=["history"])
 
@@ -22,13 +22,16 @@ def history_as_csv(
     node: Line | None = None,
     endpoint: Line | None = None,
     incident: int | None = None,
+    fleet: bool = False,
 ) -> HttpResponse:
-    """Of one node, endpoint or incident."""
-    match node, endpoint, incident:
-        case str(name), None, None:
-            return history_csv("node-history", fleet.api.node_history(request, name, query, choice))
-        case None, str(name), None:
+    """Of one node, endpoint or incident, or of the fleet."""
+    match node, endpoint, incident, fleet:
+        case str(name), None, None, False:
+            return history_csv("node-history", node_history(request, name, query, choice))
+        case None, str(name), None, False:
             return history_csv("endpoint-history", endpoints.api.endpoint_history(request, name, query, choice))
-        case None, None, int(number):
+        case None, None, int(number), False:
             return history_csv(f"incident-{number}", alerts.api.get_history(request, number, query, choice))
-    raise InputError("give one of node, endpoint and incident")
+        case None, None, None, True:
+            return history_csv("fleet-history", history_of_fleet(request, query, choice))
+    raise InputError("give one of node, endpoint and incident, or fleet=true")

@@ -7,6 +7,7 @@ from dashboard import (
     diagnose,
     exporters,
     fit,
+    fleet_history,
     incident_actions,
     ledgers,
     receivers,
@@ -18,6 +19,7 @@ from dashboard import (
 # An endpoint's name may hold slashes, so nothing follows it in a path.
 urlpatterns = [
     path("", include("dashboard.board.urls")),
+    path("history", fleet_history.page, name="history"),
     path("nodes/<name>", screens.show, {"screen": screens.NODE}, name="node"),
     path("endpoints/<path:name>", screens.show, {"screen": screens.ENDPOINT}, name="endpoint"),
     path("incidents/<int:id>", screens.show, {"screen": screens.INCIDENT}, name="incident"),

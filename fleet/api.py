@@ -23,6 +23,7 @@ from fleet.exporters import ExporterSpec
 from fleet.history import history_of, marks_of
 from fleet.models import Event, Gpu, Node
 from fleet.queries import current_nodes
+from fleet.totals import fleet_history
 
 router = Router(tags=["fleet"])
 
@@ -38,7 +39,7 @@ class NodeFilter(ByLabel):
         return [node for node in current_nodes() if self.node in (None, node.name) and self.fits(node.labels)]
 
     def gpus(self) -> list[Gpu]:
-        return [gpu for node in self.nodes() for gpu in node.gpus.all()]
+        return [gpu for node in self.nodes() for gpu in node.cards]
 
 
 class EventFilter(NodeFilter):
@@ -177,6 +178,12 @@ def forget_missing_gpus(request: HttpRequest, name: str) -> Forgotten:
     """For cards that were taken out on purpose."""
     require(request, Role.OPERATOR)
     return Forgotten(forgotten=inventory.forget_missing_gpus(get_object_or_404(Node, name=name)))
+
+
+@router.get("/fleet/history", response=History, url_name="fleet-history", tags=["history"])
+def history_of_fleet(request: HttpRequest, query: Query[Range], choice: Query[Choice]) -> History:
+    """Totals over every node, from their ten-minute means. Utilization is the mean over the GPUs that gave it."""
+    return choice.of(fleet_history(*query.span(timezone.now())))
 
 
 @router.get("/history/nodes/{name}", response=History, url_name="node-history", tags=["history"])

@@ -43,7 +43,7 @@ def has_seen(node: Node, report: Report) -> bool:
 
 def history_of(node: Node, start: datetime, end: datetime) -> query.History:
     stretch = query.Stretch(node.series, start, end, node.interval)
-    labels = {gpu.uuid: gpu.label for gpu in node.gpus.all()}
+    labels = {gpu.uuid: gpu.label for gpu in node.cards}
     lines = [
         stretch.line(f"{subject} {field}", metric=field, subject=labels[subject], scale=unit)
         for subject in labels

@@ -81,7 +81,7 @@ def _like_replica(replica: ReplicaView, memory: FleetMemory) -> Wish | None:
 def _last_pools(replica: ReplicaView) -> list[Pool]:
     """Of one that has ended, whose node is silent, or whose engine the agent does not know."""
     last = replica.launches[-1] if replica.launches else None
-    gpus = replica.gpus or ([gpu for gpu in last.node.gpus.all() if gpu.uuid in last.gpu_uuids] if last else [])
+    gpus = replica.gpus or ([gpu for gpu in last.node.cards if gpu.uuid in last.gpu_uuids] if last else [])
     return [pool for gpu in gpus for pool in pools_of(gpu) if pool.may_host(last.launch_id if last else "")]
 
 

@@ -80,7 +80,7 @@ def _read(run: Run, start: datetime, end: datetime) -> Iterator[Line]:
     cards = run.setup.gpus[:MOST_SUBJECTS] if run.setup else []
     uuids = {card.uuid for card in cards}
     for node in Node.objects.filter(name__in={card.node for card in cards}).prefetch_related("gpus"):
-        labels = {gpu.label for gpu in node.gpus.all() if gpu.uuid in uuids}
+        labels = {gpu.label for gpu in node.cards if gpu.uuid in uuids}
         for line in node_history.history_of(node, start, end).lines:
             if line.subject in labels:
                 yield line.model_copy(update={"subject": f"{node.name} {line.subject}"})

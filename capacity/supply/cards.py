@@ -26,7 +26,7 @@ def classify(picture: Picture, idle_after: timedelta = IDLE_AFTER) -> list[Card]
 
 def _cards_of(node: Node, now: datetime, tenants: Tenants, pods: Pods, faults: Faults) -> Iterator[Card]:
     is_live, doubt = node.is_live(now) and not node.paused_until, pods.doubt_on(node)
-    by_gpu = {gpu: _seats_of(gpu, tenants, doubt) if is_live else [] for gpu in node.gpus.all()}
+    by_gpu = {gpu: _seats_of(gpu, tenants, doubt) if is_live else [] for gpu in node.cards}
     seated = iter(pods.seated(node, [seat for seats in by_gpu.values() for seat in seats]))
     for gpu, before in by_gpu.items():
         seats = list(islice(seated, len(before)))

@@ -5,7 +5,7 @@ from django import template
 register = template.Library()
 # A section's tabs: each one's name -> its address, and the others that lie under it.
 _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Fleet": {"Summary": ("/",), "Endpoints": ("/endpoints",), "Nodes": ("/nodes",)},
+    "Fleet": {"Summary": ("/",), "Endpoints": ("/endpoints",), "Nodes": ("/nodes",), "History": ("/history",)},
     "Alerts": {
         "Incidents": ("/incidents",),
         "Silences": ("/silences", "/add-silence", "/add-window"),

@@ -20,6 +20,7 @@ TABLE = """
 /endpoints/<name>                           GET viewer
 /nodes                                      GET viewer
 /nodes/<name>                               GET viewer
+/history                                    GET viewer
 /search                                     GET viewer
 /incidents                                  GET viewer
 /incidents/<id>                             GET viewer
@@ -82,7 +83,8 @@ TABLE = """
 
 /api/v1/status                              GET viewer
 /api/v1/overview                            GET viewer
-/api/v1/search                              GET viewer
+/api/v1/history                                    GET viewer
+/search                              GET viewer
 /api/v1/uptime                              GET viewer
 /api/v1/fleet.yaml                          GET admin       POST admin
 /api/v1/nodes                               GET viewer      POST admin
@@ -94,6 +96,7 @@ TABLE = """
 /api/v1/gpus.csv                            GET viewer
 /api/v1/events                              GET viewer
 /api/v1/events.csv                          GET viewer
+/api/v1/fleet/history                       GET viewer
 /api/v1/history.csv                         GET viewer
 /api/v1/history/nodes/<name>                GET viewer
 /api/v1/history/endpoints/<name>            GET viewer

@@ -1,0 +1,33 @@
+"""The whole fleet's history, from the totals that packing keeps. Its cost does not depend on the fleet's size."""
+
+from datetime import datetime
+
+import numpy as np
+
+from core.history import blocks, packing, totals
+from core.history.codec import Table
+from core.history.query import MOST_POINTS, History, Thinning
+from core.history.store import AT, DAY_MS, WINDOW_MS, to_ms
+from core.models import Block
+from fleet.history import GPU_FIELDS
+
+_MEAN_FIELDS = ("utilization_percent",)
+
+
+def fleet_history(start: datetime, end: datetime) -> History:
+    start_ms, end_ms = to_ms(start), to_ms(end)
+    # A window that is being packed has some of its nodes, and would look like a dip.
+    until_ms = min(end_ms, packing.packed_until_ms() or end_ms)
+    days = Block.objects.filter(series=totals.SERIES, step_ms=WINDOW_MS, start_ms__range=(start_ms - DAY_MS, end_ms))
+    table = Table.joined([blocks.read(data) for data in days.values_list("data", flat=True)])
+    table = table.take((table.integers(AT) >= start_ms) & (table.integers(AT) < until_ms))
+
+    thinning = Thinning(table.column(AT), -(-(end_ms - start_ms) // (MOST_POINTS * WINDOW_MS)) * WINDOW_MS or WINDOW_MS)
+    thinning.break_after(np.diff(thinning.buckets) > 1)
+    lines = [thinning.line(table.column(totals.GPUS), metric="gpus_reporting", subject=totals.SERIES)]
+    for field in totals.FIELDS:
+        counts = table.column(field + totals.COUNT)
+        sums = np.where(counts > 0, table.column(field), np.nan)
+        values = sums / counts if field in _MEAN_FIELDS else sums
+        lines.append(thinning.line(values, metric=field, subject=totals.SERIES, scale=GPU_FIELDS[field]))
+    return History(start_ms=start_ms, end_ms=end_ms, lines=lines)
