@@ -9,12 +9,17 @@ from django.db.models import QuerySet
 from alerts.models import Incident, Severity
 
 _PAGE_SIZE = 50
+_MOST_CHILDREN = 10
 
 
 @dataclass(frozen=True)
 class Fold:
     incident: Incident
     children: list[Incident] = field(default_factory=list)
+
+    @property
+    def first_children(self) -> list[Incident]:
+        return self.children[:_MOST_CHILDREN]
 
     @property
     def is_minor(self) -> bool:

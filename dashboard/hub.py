@@ -1,25 +1,20 @@
 """Keeps this process's open pages up to date. One subscription and one rendering serve every socket on a page."""
 
 import asyncio
-import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from urllib.parse import parse_qsl, unquote, urlsplit
 
 from channels.db import database_sync_to_async
 from channels.layers import get_channel_layer
-from django.http import Http404
-from django.template.loader import render_to_string
-from django.urls import Resolver404, resolve
 from django.utils import timezone
 
-from core import live, vitals
-from core.history.store import to_ms
-from dashboard.pacing import SLOW_SECONDS, Cost, Stopwatch
+from core import live
+from dashboard.pacing import SLOW_SECONDS, Budget, Cost, Stopwatch, audience
 from dashboard.presenter import Presenter
-from dashboard.screens import Screen
+from dashboard.rendering import Content, Frame, render_frames
+from dashboard.rendering import Topic as Topic
+from dashboard.rendering import is_live_page as is_live_page
 
 logger = logging.getLogger(__name__)
 
@@ -27,84 +22,74 @@ logger = logging.getLogger(__name__)
 _QUIET_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Topic:
-    page: str  # a path and its query string
-    allowed: tuple[tuple[str, bool], ...]
-
-
 class Slot:
     """The newest frame for one socket. A browser that reads slowly skips frames instead of queueing them."""
 
     def __init__(self, topic: Topic) -> None:
         self.topic = topic
-        self._frame = ""
+        self._newest: tuple[Frame, int] | None = None
+        self._sent: Content | None = None
         self._is_filled = asyncio.Event()
 
-    def put(self, frame: str) -> None:
-        self._frame = frame
+    def put(self, frame: Frame, pace_ms: int) -> None:
+        self._newest = frame, pace_ms
+        if self._sent is not frame.content:
+            self._sent = None
         self._is_filled.set()
 
     async def take(self) -> str:
         await self._is_filled.wait()
         self._is_filled.clear()
-        return self._frame
+        assert self._newest
+        frame, pace_ms = self._newest
+        text, self._sent = frame.as_text(pace_ms, has=self._sent), frame.content
+        return text
 
 
-def is_live_page(page: str) -> bool:
-    try:
-        return isinstance(resolve(unquote(urlsplit(page).path)).kwargs.get("screen"), Screen)
-    except (Resolver404, ValueError):
-        return False
+class _Lane:
+    def __init__(self) -> None:
+        self.has_work = asyncio.Event()
+        self.has_news = False  # otherwise only pages that have just been opened need a frame
+        self.opened: set[Topic] = set()
+        self.contents: dict[Topic, Content] = {}
+        self.budget = Budget()
+
+    def next_round(self, wanted: set[Topic]) -> set[Topic]:
+        """A page that has just been opened is rendered anew, so that its socket brings nothing older than it shows."""
+        self.contents = {topic: self.contents[topic] for topic in wanted - self.opened if topic in self.contents}
+        topics = wanted if self.has_news else wanted & self.opened
+        self.has_news, self.opened = False, set()
+        self.has_work.clear()
+        return topics
 
 
-@dataclass(frozen=True)
-class Frame:
-    title: str
-    html: str
-    now_ms: int
-    evaluated_ms: int
-    cost: Cost
-
-    def as_text(self, pace_ms: int) -> str:
-        times = {"now_ms": self.now_ms, "evaluated_ms": self.evaluated_ms, "pace_ms": pace_ms}
-        return json.dumps({**times, "title": self.title, "html": self.html})
-
-
-def render_frames(topics: Iterable[Topic]) -> dict[Topic, Frame]:
-    fleet, evaluated_at = Presenter(timezone.now()), vitals.last_beat(vitals.EVALUATION)
-    frames = {}
-    for topic in topics:
-        stopwatch, address = Stopwatch(), urlsplit(topic.page)
-        arguments = dict(resolve(unquote(address.path)).kwargs)
-        screen: Screen = arguments.pop("screen")
-        try:
-            title, html = screen.render(fleet, dict(parse_qsl(address.query)), arguments, dict(topic.allowed))
-        except Http404:
-            title, html = "Not found", render_to_string("screens/gone.html")
-        except Exception:
-            logger.exception("Rendering %r failed; its browsers will say that they are stale", topic.page)
-            continue
-        evaluated_ms = to_ms(evaluated_at) if evaluated_at else 0
-        frames[topic] = Frame(title, html, to_ms(timezone.now()), evaluated_ms, stopwatch.read())
-    return frames
+def _render_round(topics: Iterable[Topic], earlier: Mapping[Topic, Content]) -> tuple[Cost, dict[Topic, Frame]]:
+    """What reading the fleet cost, which is no one page's doing, and the frames."""
+    stopwatch, fleet = Stopwatch(), Presenter(timezone.now(), is_for_updates=True)
+    fleet.catch_up()
+    reading, frames = stopwatch.read(), render_frames(topics, fleet, earlier)
+    fleet.let_go()
+    return reading, frames
 
 
 class Hub:
-    """Slow pages have a lane of their own, so that quick ones do not wait for them. Each lane rests after its work."""
+    """Slow pages have a lane of their own, so that quick ones do not wait for them. Each lane has a budget."""
 
     def __init__(self) -> None:
         self.slots: set[Slot] = set()
         self._slow: set[Topic] = set()
-        self._has_changed = {False: asyncio.Event(), True: asyncio.Event()}  # by whether the lane is the slow one
+        self._lanes = {False: _Lane(), True: _Lane()}  # by whether it is the slow one
 
     def add(self, slot: Slot) -> None:
         self.slots.add(slot)
-        self._wake()
+        lane = self._lanes[slot.topic in self._slow]
+        lane.opened.add(slot.topic)
+        lane.has_work.set()
 
     def _wake(self) -> None:
-        for event in self._has_changed.values():
-            event.set()
+        for lane in self._lanes.values():
+            lane.has_news = True
+            lane.has_work.set()
 
     async def run(self) -> None:
         live.listen_on(asyncio.get_running_loop())
@@ -133,33 +118,34 @@ class Hub:
     async def _publish(self, *, is_slow: bool) -> None:
         # A thread of its own: the one that Channels shares also signs sockets in.
         thread = ThreadPoolExecutor(1, "live-pages")
-        render = database_sync_to_async(render_frames, thread_sensitive=False, executor=thread)
-        while await self._has_changed[is_slow].wait():
-            self._has_changed[is_slow].clear()
+        render = database_sync_to_async(_render_round, thread_sensitive=False, executor=thread)
+        lane = self._lanes[is_slow]
+        while await lane.has_work.wait():
             wanted = {slot.topic for slot in self.slots}
             self._slow &= wanted
-            if topics := wanted & self._slow if is_slow else wanted - self._slow:
+            topics = lane.next_round(wanted & self._slow if is_slow else wanted - self._slow)
+            # With no socket open it still follows the fleet for a while, so that the next page need not read it all.
+            if topics or (audience.is_near and not is_slow):
                 try:
-                    frames = await render(topics)
+                    reading, frames = await render(topics, lane.contents)
                 except Exception as error:
                     logger.warning("Live updates are interrupted: %s", error)
                     continue
-                await asyncio.sleep(self._hand_out(frames, is_slow).rest_seconds)
+                lane.contents |= {topic: frame.content for topic, frame in frames.items()}
+                await asyncio.sleep(lane.budget.rest_after(self._hand_out(frames, reading, is_slow)))
 
-    def _hand_out(self, frames: dict[Topic, Frame], is_slow: bool) -> Cost:
+    def _hand_out(self, frames: dict[Topic, Frame], reading: Cost, is_slow: bool) -> Cost:
         """Moves topics between the lanes, and gives the cost of those that stay in this one."""
-        whole = Cost.total(frame.cost for frame in frames.values())
-        texts = {topic: frame.as_text(whole.pace_ms) for topic, frame in frames.items()}
+        whole = Cost.total([reading, *(frame.cost for frame in frames.values())])
         for slot in self.slots:
-            if slot.topic in texts:
-                slot.put(texts[slot.topic])
+            if frame := frames.get(slot.topic):
+                slot.put(frame, whole.pace_ms)
         if is_slow:
-            # They leave together: one may seem quick only because another loaded the fleet for it.
-            if whole.seconds < SLOW_SECONDS / 2:
-                self._slow -= frames.keys()
+            rendered = {topic: frame.cost for topic, frame in frames.items() if frame.is_new}
+            self._slow -= {topic for topic, cost in rendered.items() if cost.seconds < SLOW_SECONDS / 2}
             return whole
         self._slow |= {topic for topic, frame in frames.items() if frame.cost.seconds > SLOW_SECONDS}
-        return Cost.total(frame.cost for topic, frame in frames.items() if topic not in self._slow)
+        return Cost.total([reading, *(frame.cost for topic, frame in frames.items() if topic not in self._slow)])
 
 
 hub = Hub()

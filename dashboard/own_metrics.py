@@ -66,7 +66,7 @@ class _Fleet(Collector):
         yield _gauge("node_up", "Whether it reports.", ["node"], {(n.name,): n.is_live(fleet.now) for n in nodes})
         seen = {(node.name,): _timestamp(node.last_seen) for node in nodes}
         yield _gauge("node_last_report_timestamp_seconds", "When its newest report was taken.", ["node"], seen)
-        gpus = [gpu for node in nodes if node.is_live(fleet.now) for gpu in node.gpus.all()]
+        gpus = [gpu for node in nodes if node.is_live(fleet.now) for gpu in node.cards]
         readings = {(gpu.node.name, gpu.uuid): gpu.reading for gpu in gpus}
         for field, description in _GPU_GAUGES.items():
             values = {labels: getattr(reading, field, None) for labels, reading in readings.items()}

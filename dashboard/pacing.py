@@ -1,11 +1,14 @@
 """How often a live page may be rendered, going by what it cost the last time."""
 
+import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 SLOW_SECONDS = 0.3
 _RESTS_A_WORK = 3  # so that a lane takes a quarter of a core at most
+_CREDIT_SECONDS = 2  # of rest that a lane may owe, so that one heavy round does not delay the next
+_FOLLOW_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -36,3 +39,32 @@ class Stopwatch:
 
     def read(self) -> Cost:
         return Cost(time.monotonic() - self._began, time.thread_time() - self._cpu_began)
+
+
+class Budget:
+    """Holds a lane to its share of a core over a few seconds."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._paid_at = clock, -math.inf
+
+    def rest_after(self, cost: Cost) -> float:
+        now = self._clock()
+        self._paid_at = max(self._paid_at, now - cost.seconds) + cost.cpu_seconds + cost.rest_seconds
+        return max(0, self._paid_at - now - _CREDIT_SECONDS)
+
+
+class Audience:
+    """Whether anyone has asked for a live page lately, and so may soon ask for another."""
+
+    def __init__(self) -> None:
+        self._seen_at = -math.inf
+
+    def note(self) -> None:
+        self._seen_at = time.monotonic()
+
+    @property
+    def is_near(self) -> bool:
+        return time.monotonic() - self._seen_at < _FOLLOW_SECONDS
+
+
+audience = Audience()

@@ -1,24 +1,41 @@
 """Shapes one Picture of the fleet for templates. Every page that is rendered from it shares the work."""
 
 from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
+from operator import attrgetter
+from typing import TypeVar
 
 from agent import report as schema
 from alerts.models import Incident, Severity
+from capacity.models import ACTIVE, Run
+from core import vitals
 from dashboard.board.standing import Standings
+from dashboard.memo import Memo
 from dashboard.memory_bar import Bar, Segment, by_holder, segments
+from endpoints.discovery import Discovery, discoveries
 from endpoints.ledgers import EngineMemory, FleetMemory
 from endpoints.observation import Probe
 from endpoints.picture import EndpointView, Picture, ReplicaView, load_picture
 from endpoints.probing import why_no_generation
 from endpoints.status import LOST
+from endpoints.uptime import Uptime, uptimes
 from fleet.models import Engine, Gpu, Node
 from fleet.naming import ENGINE_NAMES
 from fleet.pools import pools_of
 
-_BY_URGENCY = [Severity.CRITICAL, Severity.WARNING, Severity.INFO]
+T = TypeVar("T")
+
+# The columns of an incident that a list of them shows.
+LISTED = (
+    *("id", "rule", "cause", "severity", "endpoint", "node", "gpu", "labels", "summary", "fix", "parent_id"),
+    *("opened_at", "resolved_at", "acknowledged_at", "acknowledged_by", "silenced_until", "is_flapping"),
+)
+_as_shown = attrgetter(*LISTED)
+_URGENCY = {severity.value: -severity.rank for severity in Severity}
+_UNHURRIED, _UNHURRIED_SECONDS = Memo(32), 5
 _PROBES_IN_A_ROW = 20
 _STATUS_WORDS = {"lost": "lost", "hung": "not answering", "unreadable": "unreadable"}
 
@@ -28,9 +45,13 @@ class Tile:
     gpu: Gpu
     reading: schema.Gpu | None
     is_live: bool
-    segments: list[Segment]
     incident: Incident | None
     fleet: "Presenter"
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        names = {engine.launch_id: self.fleet.engine_name(engine) for engine in self.fleet.engines_on(self.gpu.node)}
+        return segments(by_holder(self.reading, names)) if self.reading else []
 
     @property
     def bars(self) -> list[Bar]:
@@ -83,6 +104,11 @@ class EndpointRow:
     gpu_counts: list[tuple[str, int]]
 
     @property
+    def stamps(self) -> list[int]:
+        """Of the rows that its figures come from."""
+        return [one.row.stamp for one in (self.view, *self.view.replicas, self.view.gateway) if one]
+
+    @property
     def recent_probes(self) -> list[Probe]:
         return self.shown.observation.probes[-_PROBES_IN_A_ROW:] if self.shown else []
 
@@ -92,12 +118,40 @@ class EndpointRow:
 
 
 class Presenter:
-    def __init__(self, now: datetime) -> None:
-        self.now = now
+    def __init__(self, now: datetime, *, is_for_updates: bool = False) -> None:
+        self.now, self._is_for_updates = now, is_for_updates
+        self._incidents_by: dict[str, dict[object, list[Incident]]] = {}
+
+    def catch_up(self) -> None:
+        """Reads what most pages share. The time of the evaluation comes first, so that it vouches for nothing newer."""
+        _ = self.evaluated_at, self.standings.nodes({})
+
+    def let_go(self) -> None:
+        """Views refer to each other, and would keep a whole fleet's old rows until the garbage collector came."""
+        if picture := vars(self).pop("picture", None):
+            for view in picture.endpoints:
+                view.replicas, view.retired, view.gateway = [], [], None
+
+    def unhurried(self, key: Hashable, work: Callable[[], T]) -> T:
+        """For what is costly and changes slowly. Updates share it for a few seconds, and a request renews it."""
+        version = self.now.timestamp() // _UNHURRIED_SECONDS
+        return _UNHURRIED.get(key, version, work) if self._is_for_updates else _UNHURRIED.put(key, version, work())
+
+    @cached_property
+    def evaluated_at(self) -> datetime | None:
+        return vitals.last_beat(vitals.EVALUATION)
 
     @cached_property
     def picture(self) -> Picture:
         return load_picture(self.now)
+
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in self.picture.nodes}
+
+    @cached_property
+    def endpoints(self) -> dict[str, EndpointView]:
+        return {view.row.name: view for view in self.picture.endpoints}
 
     @cached_property
     def memory(self) -> FleetMemory:
@@ -105,28 +159,60 @@ class Presenter:
 
     @cached_property
     def open_incidents(self) -> list[Incident]:
-        incidents = Incident.objects.filter(resolved_at=None).defer("log_lines", "charts")
-        return sorted(incidents, key=lambda incident: _BY_URGENCY.index(Severity(incident.severity)))
+        incidents = Incident.objects.filter(resolved_at=None).only(*LISTED)
+        return sorted(incidents, key=lambda incident: _URGENCY[incident.severity])
+
+    @cached_property
+    def open_incidents_as_shown(self) -> list[object]:
+        return [_as_shown(incident) for incident in self.open_incidents]
+
+    def incidents_with(self, field: str, value: object) -> list[Incident]:
+        """Of the open ones, the most urgent first."""
+        if field not in self._incidents_by:
+            found = self._incidents_by[field] = defaultdict(list)
+            for incident in self.open_incidents:
+                found[getattr(incident, field)].append(incident)
+        return self._incidents_by[field].get(value, [])
+
+    def incidents_as_shown(self, field: str, value: object) -> list[object]:
+        return [_as_shown(incident) for incident in self.incidents_with(field, value)]
+
+    @cached_property
+    def active_runs(self) -> dict[int | None, object]:
+        """The benchmark under way, by its endpoint's id."""
+        runs = Run.objects.filter(state__in=ACTIVE).values_list("endpoint_id", "pk", "state")
+        return {run[0]: run for run in runs}
 
     @cached_property
     def standings(self) -> Standings:
         return Standings(self.picture, self.open_incidents)
 
+    def uptimes(self, length: timedelta) -> Mapping[int, Uptime]:
+        return self.unhurried(("uptimes", length), lambda: uptimes(self.now, length))
+
     @cached_property
-    def _incident_by_gpu(self) -> dict[str | None, Incident]:
-        return {incident.gpu: incident for incident in reversed(self.open_incidents)}
+    def discoveries(self) -> list[Discovery]:
+        return self.unhurried("discoveries", lambda: discoveries(self.picture))
+
+    @cached_property
+    def known_labels(self) -> list[str]:
+        return self.unhurried("labels", lambda: self.standings.known_labels)
 
     @cached_property
     def replicas_by_engine(self) -> dict[int, ReplicaView]:
         return self.picture.replicas_by_engine()
 
     @cached_property
-    def _engine_names(self) -> dict[int, dict[str, str]]:
-        names: dict[int, dict[str, str]] = defaultdict(dict)
+    def _engines_by_node(self) -> dict[int, list[Engine]]:
+        engines = defaultdict(list)
         for engine in self.picture.engines:
             if engine.ended_at is None:
-                names[engine.node_id][engine.launch_id] = self.engine_name(engine)
-        return names
+                engines[engine.node_id].append(engine)
+        return engines
+
+    def engines_on(self, node: Node) -> list[Engine]:
+        """Those that run, oldest first."""
+        return self._engines_by_node.get(node.pk, [])
 
     def engine_name(self, engine: Engine) -> str:
         replica = self.replicas_by_engine.get(engine.pk)
@@ -134,12 +220,11 @@ class Presenter:
         return replica.endpoint.row.name if replica else engine.details.model or ENGINE_NAMES.get(kind, kind)
 
     def tile(self, gpu: Gpu) -> Tile:
-        reading = gpu.reading
-        parts = segments(by_holder(reading, self._engine_names[gpu.node_id])) if reading else []
-        return Tile(gpu, reading, gpu.node.is_live(self.now), parts, self._incident_by_gpu.get(gpu.uuid), self)
+        incident = next(iter(self.incidents_with("gpu", gpu.uuid)), None)
+        return Tile(gpu, gpu.reading, gpu.node.is_live(self.now), incident, self)
 
     def node_card(self, node: Node) -> NodeCard:
-        return NodeCard(node, node.is_live(self.now), [self.tile(gpu) for gpu in node.gpus.all()])
+        return NodeCard(node, node.is_live(self.now), [self.tile(gpu) for gpu in node.cards])
 
     def replica_card(self, replica: ReplicaView) -> ReplicaCard:
         reason = why_no_generation(replica.row)

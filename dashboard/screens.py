@@ -21,14 +21,14 @@ from alerts.spec import AlertSettings
 from alerts.timeline import timeline_of
 from capacity.runs.results import latest_runs
 from capacity.runs.target import why_refused
-from core import vitals
 from core.gate import principal_of
 from core.history.store import to_ms
+from dashboard import basis
 from dashboard.board.choices import RANGES, length_of
 from dashboard.folding import Fold, fold
 from dashboard.frame import permissions
-from dashboard.pacing import Stopwatch
-from dashboard.presenter import Presenter
+from dashboard.pacing import Stopwatch, audience
+from dashboard.presenter import LISTED, Presenter
 from diagnosis.launch import format_command
 from endpoints.uptime import uptimes
 
@@ -43,6 +43,7 @@ _BULKY = ("log_lines", "charts")
 class Screen:
     template: str
     context: Callable[..., Context]
+    basis: Callable[..., object] | None = None  # see `dashboard.basis`. Without one it is rendered at every change
 
     def render(
         self, fleet: Presenter, query: Query, arguments: Mapping[str, Any], allowed: Mapping[str, bool]
@@ -54,18 +55,19 @@ class Screen:
 
 def show(request: HttpRequest, screen: Screen, **arguments: Any) -> HttpResponse:
     fleet, allowed = Presenter(timezone.now()), permissions(principal_of(request))
-    evaluated_at, stopwatch = vitals.last_beat(vitals.EVALUATION), Stopwatch()
+    evaluated_at, stopwatch = fleet.evaluated_at, Stopwatch()
+    audience.note()
     title, content = screen.render(fleet, request.GET.dict(), arguments, allowed)
+    fleet.let_go()
     context = {"title": title, "content": content, "evaluated_ms": to_ms(evaluated_at) if evaluated_at else 0}
     return render(request, "live.html", context | {"pace_ms": stopwatch.read().pace_ms})
 
 
 def _node(fleet: Presenter, query: Query, name: str) -> Context:
-    node = next((node for node in fleet.picture.nodes if node.name == name), None)
-    if node is None:
+    if (node := fleet.nodes.get(name)) is None:
         raise Http404
     card = fleet.node_card(node)
-    running = [engine for engine in fleet.picture.engines if engine.node == node and engine.ended_at is None]
+    running = fleet.engines_on(node)
     return {
         "title": name,
         "card": card,
@@ -73,15 +75,14 @@ def _node(fleet: Presenter, query: Query, name: str) -> Context:
         "has_missing_gpus": any(tile.reading is None for tile in card.tiles),
         "engines": [(e, format_command(e.launch), fleet.replicas_by_engine.get(e.pk)) for e in running],
         "events": node.events.all()[:_RECENT],
-        "incidents": _open_and_recent(fleet, node=name),
+        "incidents": _open_and_recent(fleet, "node", name),
         "lacks_agent_broker": bool(settings.REDIS_URL and not settings.AGENT_BROKER_URL),
         **_range(query),
     }
 
 
 def _endpoint(fleet: Presenter, query: Query, name: str) -> Context:
-    view = next((view for view in fleet.picture.endpoints if view.row.name == name), None)
-    if view is None:
+    if (view := fleet.endpoints.get(name)) is None:
         raise Http404
     return {
         "title": name,
@@ -93,16 +94,15 @@ def _endpoint(fleet: Presenter, query: Query, name: str) -> Context:
         "changes": view.row.changes.exclude(kind="benchmark")[:_RECENT],
         "runs": latest_runs(view.row),
         "why_no_runs": why_refused(view),
-        "incidents": _open_and_recent(fleet, endpoint=name),
+        "incidents": _open_and_recent(fleet, "endpoint", name),
         **_range(query),
     }
 
 
 def _incident(fleet: Presenter, query: Query, id: int) -> Context:
     incident = get_object_or_404(Incident, pk=id)
-    node = next((node for node in fleet.picture.nodes if node.name == incident.node), None)
-    endpoint = next((view for view in fleet.picture.endpoints if view.row.name == incident.endpoint), None)
-    gpus = [gpu for gpu in node.gpus.all() if gpu.uuid == incident.gpu] if node else []
+    node, endpoint = fleet.nodes.get(incident.node or ""), fleet.endpoints.get(incident.endpoint or "")
+    gpus = [gpu for gpu in node.cards if gpu.uuid == incident.gpu] if node else []
     return {
         "title": incident.summary,
         "incident": incident,
@@ -114,7 +114,7 @@ def _incident(fleet: Presenter, query: Query, id: int) -> Context:
         "longest_note": LONGEST_NOTE,
         "charts": charts_in(copy_of(incident)),
         "parent": Incident.objects.defer(*_BULKY).filter(pk=incident.parent_id).first() if incident.parent_id else None,
-        "children": incident.children.defer(*_BULKY).order_by("pk"),
+        "children": incident.children.only(*LISTED).order_by("pk"),
         **_silencing(incident, fleet.now),
     }
 
@@ -132,16 +132,15 @@ def _silencing(incident: Incident, now: datetime) -> Context:
     }
 
 
-def _open_and_recent(fleet: Presenter, **subject: str) -> list[Fold]:
-    still_open = [i for i in fleet.open_incidents if all(getattr(i, key) == name for key, name in subject.items())]
-    resolved = Incident.objects.filter(**subject).exclude(resolved_at=None).defer(*_BULKY)
-    return fold([*still_open, *resolved[:3]])
+def _open_and_recent(fleet: Presenter, field: str, name: str) -> list[Fold]:
+    resolved = Incident.objects.filter(**{field: name}).exclude(resolved_at=None).only(*LISTED)
+    return fold([*fleet.incidents_with(field, name), *resolved[:3]])
 
 
 def _range(query: Query) -> Context:
     return {"ranges": RANGES, "range": query["range"] if query.get("range") in RANGES else "1h"}
 
 
-NODE = Screen("screens/node.html", _node)
-ENDPOINT = Screen("screens/endpoint.html", _endpoint)
-INCIDENT = Screen("screens/incident.html", _incident)
+NODE = Screen("screens/node.html", _node, basis.of_node_page)
+ENDPOINT = Screen("screens/endpoint.html", _endpoint, basis.of_endpoint_page)
+INCIDENT = Screen("screens/incident.html", _incident, basis.of_incident_page)

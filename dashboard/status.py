@@ -82,7 +82,7 @@ def _endpoint(view: EndpointView) -> EndpointStatus:
 
 def _node(node: Node, now: datetime) -> NodeStatus:
     is_live = node.is_live(now)
-    gpus = [_gpu(gpu, is_live) for gpu in node.gpus.all()]
+    gpus = [_gpu(gpu, is_live) for gpu in node.cards]
     return NodeStatus(name=node.name, live=is_live, last_seen=node.last_seen, gpus=gpus)
 
 

@@ -1,6 +1,7 @@
 """Servers that agents have found and that nobody watches yet."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from agent.report import ProbedServer
 from clients.addresses import as_ip, is_loopback, url_for
@@ -13,7 +14,11 @@ from fleet.models import Engine
 @dataclass(frozen=True)
 class Discovery:
     engine: Engine
-    url: str | None  # None where it listens only on an address that this server cannot reach, and no agent probes
+
+    @cached_property
+    def url(self) -> str | None:
+        """None where it listens only on an address that this server cannot reach, and no agent probes."""
+        return _url(self.engine)
 
     @property
     def name(self) -> str:
@@ -24,8 +29,9 @@ class Discovery:
 def discoveries(picture: Picture) -> list[Discovery]:
     linked = {engine.launch_id for replica in picture.replicas for engine in replica.launches}
     watched = {(replica.row.url, replica.row.node_name) for replica in picture.replicas}
+    hosts = {name for _, name in watched}
     found = [
-        Discovery(engine, _url(engine))
+        Discovery(engine)
         for engine in picture.engines
         if engine.ended_at is None
         and engine.details.routes
@@ -33,7 +39,7 @@ def discoveries(picture: Picture) -> list[Discovery]:
         and engine.node.is_live(picture.now)
     ]
     # One that was added a moment ago is not linked until the next evaluation.
-    return [discovery for discovery in found if (discovery.url, discovery.engine.node.name) not in watched]
+    return [one for one in found if (name := one.engine.node.name) not in hosts or (one.url, name) not in watched]
 
 
 def _url(engine: Engine) -> str | None:

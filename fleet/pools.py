@@ -10,6 +10,7 @@ from diagnosis.memory.cards import Device
 from diagnosis.memory.lines import UNATTRIBUTED
 from diagnosis.memory.span import Basis
 from diagnosis.sizes import MIB
+from fleet.glance import GpuGlance
 from fleet.models import Gpu
 from fleet.naming import describe_process
 
@@ -82,7 +83,7 @@ def pools_of(gpu: Gpu) -> list[Pool]:
     return []
 
 
-def size_of(reading: schema.Gpu | schema.MigDevice) -> int | None:
+def size_of(reading: schema.Gpu | schema.MigDevice | GpuGlance) -> int | None:
     """Many exporters leave out the reserved part, and so the total. Used and free are still all that CUDA gets."""
     if reading.memory_total_bytes or reading.memory_used_bytes is None or reading.memory_free_bytes is None:
         return reading.memory_total_bytes

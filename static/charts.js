@@ -2,7 +2,7 @@
 import { CONFIG, colour, fromLocal, layout, local } from "./plots.js";
 import { withSpan, zoomButtons, zoomed, zoomTo } from "./zoom.js";
 
-const REFRESH_MS = 5000;
+const [QUICKEST_MS, SLOWEST_MS, REFRESHES_A_SPAN] = [5000, 60_000, 240];
 const COLOURS = ["#4a86cf", "#c97f10", "#2f9663", "#cf5c8a", "#8f73c9", "#2597a6", "#a3873b", "#7f8b99"];
 // Incidents have the top row to themselves, since one often opens at the moment of a restart.
 const MARKS = {
@@ -22,9 +22,12 @@ let askedMs = 0;
 let asks = 0;
 let shown = null; // the history on the screen, with the span that is drawn of it
 
+// About as often as the lines move by a pixel or two.
+const refreshMs = () => Math.min(Math.max(shown ? (shown.endMs - shown.startMs) / REFRESHES_A_SPAN : 0, QUICKEST_MS), SLOWEST_MS);
+
 export async function drawCharts() {
   const container = document.querySelector("[data-history]");
-  if (!container || document.hidden || Date.now() - askedMs < REFRESH_MS) return;
+  if (!container || document.hidden || Date.now() - askedMs < refreshMs()) return;
   askedMs = Date.now();
   const [ask, span] = [++asks, zoomed()];
   try {

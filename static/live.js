@@ -44,10 +44,13 @@ function show(frame) {
   heardMs = Date.now();
   failures = 0;
   isSignedOut = false;
-  document.title = `${frame.title} · gpulse`;
-  morph(content, frame.html);
+  // A frame of a page that has not changed has only the times.
+  if ("html" in frame) {
+    document.title = `${frame.title} · gpulse`;
+    morph(content, frame.html);
+    drawGrid();
+  }
   tick();
-  drawGrid();
   drawCharts();
 }
 

@@ -54,8 +54,8 @@ def _describe_health(one: EndpointStanding | NodeStanding) -> HealthOut:
     if isinstance(one, EndpointStanding):
         row = one.view.row
         return HealthOut(kind="endpoint", name=row.name, health=one.health, reason=row.state_reason or None, gpus=None)
-    gpus = {card.gpu.uuid: card.health for card in one.gpus}
-    return HealthOut(kind="node", name=one.node.name, health=one.health, reason=one.reason or None, gpus=gpus)
+    gpus = {card.uuid: card.health for card in one.gpus}
+    return HealthOut(kind="node", name=one.name, health=one.health, reason=one.reason or None, gpus=gpus)
 
 
 @router.get("/search", response=Page[Hit])

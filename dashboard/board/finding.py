@@ -84,7 +84,7 @@ def _everything(picture: Picture) -> Iterator[Thing]:
             yield from _of_engine(engine)
     for node in picture.nodes:
         yield _node(node)
-        for gpu in node.gpus.all():
+        for gpu in node.cards:
             yield from _of_gpu(gpu)
 
 
@@ -120,7 +120,7 @@ def _of_engine(engine: Engine) -> Iterator[Thing]:
 
 
 def _node(node: Node) -> Thing:
-    host, count = node.report.host if node.report else None, len(node.gpus.all())
+    host, count = node.report.host if node.report else None, len(node.cards)
     aliases = [*([host.hostname, *host.addresses] if host else []), *_pairs(node.labels)]
     detail = ", ".join([f"{count} GPU{'s' * (count != 1)}", *_pairs(node.labels)])
     return Thing("node", node.name, detail, node.name, aliases=aliases)

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from dashboard.board.standing import GpuStanding, Health, NodeStanding
 from dashboard.presenter import Presenter, Tile
+from fleet.models import Node
 
 MOST_TILES = 48
 MOST_CELLS, MOST_NAMED_NODES = 1024, 150
@@ -35,7 +36,7 @@ class Grid:
 
     @property
     def simulated_count(self) -> int:
-        return sum(len(one.gpus) for one in self.nodes if one.node.report and one.node.report.simulated)
+        return sum(len(one.gpus) for one in self.nodes if one.is_simulated)
 
     @property
     def unit(self) -> str:
@@ -52,33 +53,37 @@ class Grid:
         return [*((str(shade), some) for shade, some in enumerate(shades)), ("u", "unknown")]
 
     @property
-    def tiles(self) -> list[tuple[NodeStanding, list[tuple[Tile, str]]]]:
-        return [(node, [(self._tile(one), self._paint(one)[0]) for one in node.gpus]) for node in self.nodes]
+    def tiles(self) -> list[tuple[NodeStanding, Node, list[tuple[Tile, str]]]]:
+        pairs = [(one, self.fleet.nodes[one.name]) for one in self.nodes]
+        return [(one, node, self._tiles_of(one, node)) for one, node in pairs]
 
     @property
     def lines(self) -> str:
         """For each node: its name, its health, a mark for each GPU, their figures, and their numbers if unusual."""
-        return "|".join(self._line(node) for node in self.nodes)
+        return "|".join([node.lines.get(self.colour) or self._line(node) for node in self.nodes])
 
     def _line(self, node: NodeStanding) -> str:
-        painted, numbers = [self._paint(one) for one in node.gpus], [one.gpu.index for one in node.gpus]
+        painted, numbers = [self._paint(one) for one in node.gpus], [one.number for one in node.gpus]
         fields = (
-            quote(node.node.name, safe=""),
+            quote(node.name, safe=""),
             node.health[0],
             "".join(mark for mark, _ in painted),
             ",".join(figure for _, figure in painted) if self.unit else "",
             "" if numbers == list(range(len(numbers))) else ",".join("?" if n is None else str(n) for n in numbers),
         )
-        return " ".join(fields).rstrip()
+        return node.lines.setdefault(self.colour, " ".join(fields).rstrip())
 
     def _paint(self, one: GpuStanding) -> tuple[str, str]:
         """A health's first letter or a shade's number, and the figure behind it."""
         if self.colour not in _SCALES:
             return one.health[0], ""
-        if (figure := one.figure(self.colour)) is None:
+        if (figure := getattr(one, self.colour)) is None:
             return "u", ""
         return str(bisect_right(_SCALES[self.colour][1], round(figure))), str(round(figure))
 
-    def _tile(self, one: GpuStanding) -> Tile:
-        tile = self.fleet.tile(one.gpu)
-        return replace(tile, incident=one.incident) if one.incident else tile
+    def _tiles_of(self, standing: NodeStanding, node: Node) -> list[tuple[Tile, str]]:
+        marks, found = {one.uuid: self._paint(one)[0] for one in standing.gpus}, []
+        for tile in map(self.fleet.tile, node.cards):
+            incident = self.fleet.standings.incidents_by_gpu.get(tile.gpu.uuid)
+            found.append((replace(tile, incident=incident) if incident else tile, marks.get(tile.gpu.uuid, "u")))
+        return found

@@ -5,9 +5,10 @@ from typing import Literal
 from alerts.api import IncidentFilter
 from alerts.matching import has_labels
 from core.names import Line
+from dashboard import basis
 from dashboard.board.choices import Labelled, choose
 from dashboard.folding import fold_page
-from dashboard.presenter import Presenter
+from dashboard.presenter import LISTED, Presenter
 from dashboard.screens import Context, Query, Screen
 
 
@@ -22,7 +23,7 @@ class IncidentChoices(Labelled):
 def _incidents(fleet: Presenter, query: Query) -> Context:
     chosen = choose(IncidentChoices, query)
     wanted, labels = IncidentFilter(**chosen.wanted.model_dump(exclude={"label"})), chosen.wanted.labels
-    rows = wanted.incidents().defer("log_lines")
+    rows = wanted.incidents().only(*LISTED)
     if labels:
         # SQLite cannot look inside JSON as PostgreSQL can, and there are far fewer sets of labels than incidents.
         sets = rows.order_by().values_list("labels", flat=True).distinct()
@@ -31,4 +32,4 @@ def _incidents(fleet: Presenter, query: Query) -> Context:
     return {**chosen.context, "title": "Incidents", "page": page, "incidents": folds, "subject": wanted.subject}
 
 
-INCIDENTS = Screen("screens/incidents.html", _incidents)
+INCIDENTS = Screen("screens/incidents.html", _incidents, basis.of_incident_list)

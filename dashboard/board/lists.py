@@ -10,9 +10,7 @@ from dashboard.board.choices import RANGES, FleetFilter, HealthFilter, Labelled,
 from dashboard.board.standing import EndpointStanding, NodeStanding, natural
 from dashboard.presenter import Presenter
 from dashboard.screens import Context, Query, Screen
-from endpoints.discovery import discoveries
 from endpoints.models import State
-from endpoints.uptime import uptimes
 
 PAGE_SIZE = 50
 _ENDPOINT_STATES = [*get_args(HealthFilter), *(s for s in State.values if s not in (State.DRAINING, State.UNKNOWN))]
@@ -41,7 +39,7 @@ class NodeChoices(FleetFilter):
 def _endpoints(fleet: Presenter, query: Query) -> Context:
     chosen = choose(EndpointChoices, query)
     wanted = chosen.wanted
-    uptime = uptimes(fleet.now, length_of(wanted.range))
+    uptime = fleet.uptimes(length_of(wanted.range))
     keys: dict[str, Callable[[EndpointStanding], Any]] = {
         "state": lambda one: one.urgency,
         "name": lambda one: natural(one.view.row.name),
@@ -55,7 +53,7 @@ def _endpoints(fleet: Presenter, query: Query) -> Context:
     }
     labelled = fleet.standings.endpoints(wanted.labels)
     matching = [one for one in labelled if one.health.fits(wanted.state) or one.view.row.state == wanted.state]
-    page, found = _page(matching, keys[wanted.sort], wanted.order, query), discoveries(fleet.picture)
+    page, found = _page(matching, keys[wanted.sort], wanted.order, query), fleet.discoveries
     return {
         **chosen.context,
         "title": "Endpoints",
@@ -66,7 +64,7 @@ def _endpoints(fleet: Presenter, query: Query) -> Context:
         "discovery_count": len(found),
         "states": _ENDPOINT_STATES,
         "ranges": RANGES,
-        "known_labels": fleet.standings.known_labels,
+        "known_labels": fleet.known_labels,
     }
 
 
@@ -75,21 +73,21 @@ def _nodes(fleet: Presenter, query: Query) -> Context:
     wanted = chosen.wanted
     keys: dict[str, Callable[[NodeStanding], Any]] = {
         "state": lambda one: one.health.rank,
-        "name": lambda one: natural(one.node.name),
+        "name": lambda one: one.order,
         "gpus": lambda one: len(one.gpus),
-        "driver": lambda one: natural(one.node.report.driver.version or "") or None if one.node.report else None,
-        "seen": lambda one: one.node.last_seen,
+        "driver": lambda one: natural(one.driver or "") or None,
+        "seen": lambda one: fleet.nodes[one.name].last_seen,
     }
-    matching = [one for one in fleet.standings.nodes(wanted.labels) if one.health.fits(wanted.state)]
+    matching = fleet.standings.nodes(wanted.labels, wanted.state)
     page = _page(matching, keys.get(wanted.sort, lambda one: one.figure(wanted.sort)), wanted.order, query)
     return {
         **chosen.context,
         "title": "Nodes",
         "page": page,
-        "nodes": [(one, one.figure("memory"), one.figure("utilization"), one.figure("temperature")) for one in page],
+        "nodes": [(one, fleet.nodes[one.name]) for one in page],
         "has_nodes": bool(fleet.picture.nodes),
         "states": get_args(HealthFilter),
-        "known_labels": fleet.standings.known_labels,
+        "known_labels": fleet.known_labels,
     }
 
 

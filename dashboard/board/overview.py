@@ -14,8 +14,6 @@ from dashboard.board.standing import Health, tally
 from dashboard.folding import Fold, fold
 from dashboard.presenter import Presenter
 from dashboard.screens import Context, Query, Screen
-from endpoints.discovery import discoveries
-from endpoints.uptime import uptimes
 from fleet.ingest import REFUSED_COUNTERS
 
 MOST_INCIDENTS, MOST_ENDPOINTS, MOST_NODES, MOST_DISCOVERIES = 15, 15, 10, 3
@@ -31,13 +29,13 @@ class OverviewChoices(FleetFilter):
 def _overview(fleet: Presenter, query: Query) -> Context:
     chosen = choose(OverviewChoices, query)
     wanted, standings = chosen.wanted, fleet.standings
-    endpoints = [one for one in standings.endpoints(wanted.labels) if one.health.fits(wanted.state)]
-    nodes = [one for one in standings.nodes(wanted.labels) if one.health.fits(wanted.state)]
+    endpoints, nodes = standings.endpoints(wanted.labels, wanted.state), standings.nodes(wanted.labels, wanted.state)
     shown = sorted(endpoints, key=lambda one: one.urgency)[: _MOST_ON_A_WALL if wanted.wall else MOST_ENDPOINTS]
-    troubled = sorted((one for one in nodes if one.health != Health.OK), key=lambda one: one.health.rank)
-    uptime, receivers = uptimes(fleet.now, length_of(wanted.range)), list(receivers_with_backlog())
-    hosts = {one.node.pk for one in nodes}
-    found = [one for one in discoveries(fleet.picture) if one.engine.node_id in hosts]
+    troubled = sorted((one for one in nodes if one.health != "ok"), key=lambda one: one.health.rank)
+    uptime, marks = fleet.uptimes(length_of(wanted.range)), "".join([one.marks for one in nodes])
+    receivers = fleet.unhurried("receivers", lambda: list(receivers_with_backlog()))
+    hosts = {one.pk for one in nodes}
+    found = [one for one in fleet.discoveries if one.engine.node_id in hosts]
     return {
         **chosen.context,
         **_incidents(fleet, wanted),
@@ -45,11 +43,11 @@ def _overview(fleet: Presenter, query: Query) -> Context:
         "states": get_args(HealthFilter),
         "colours": get_args(Colour),
         "ranges": RANGES,
-        "known_labels": standings.known_labels,
+        "known_labels": fleet.known_labels,
         "tallies": [
-            ("endpoint", "endpoints", len(endpoints), tally(one.health for one in endpoints)),
-            ("node", "nodes", len(nodes), tally(one.health for one in nodes)),
-            ("GPU", "", sum(len(one.gpus) for one in nodes), tally(g.health for one in nodes for g in one.gpus)),
+            ("endpoint", "endpoints", len(endpoints), tally("".join([one.health[0] for one in endpoints]))),
+            ("node", "nodes", len(nodes), tally("".join([one.health[0] for one in nodes]))),
+            ("GPU", "", len(marks), tally(marks)),
         ],
         "endpoints": [(fleet.endpoint_row(one.view), one.health, uptime[one.view.row.pk]) for one in shown],
         "endpoint_count": len(endpoints),
@@ -62,7 +60,7 @@ def _overview(fleet: Presenter, query: Query) -> Context:
         "troubled_count": len(troubled),
         "has_no_receiver": not receivers and not settings.DEMO,
         "failing_receivers": [receiver for receiver in receivers if receiver.last_error],
-        "refused": vitals.counts(REFUSED_COUNTERS).items(),
+        "refused": fleet.unhurried("refused", lambda: vitals.counts(REFUSED_COUNTERS)).items(),
     }
 
 

@@ -1,22 +1,26 @@
 """How each GPU, node and endpoint stands, from readings and open incidents alone. It works out no ledger."""
 
 import re
+import threading
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
+from operator import attrgetter
+from typing import NamedTuple
 
-from agent import report as schema
 from alerts.matching import has_labels
 from alerts.models import Incident, Severity
 from endpoints.models import State
 from endpoints.picture import EndpointView, Picture
 from endpoints.status import LOST
+from fleet.glance import GpuGlance, glance_at
 from fleet.models import Gpu, Node
 from fleet.pools import size_of
 
 _MOST_LABELS = 100
+_UUID, _STAMP = attrgetter("uuid"), attrgetter("stamp")
 
 
 class Health(StrEnum):
@@ -43,41 +47,45 @@ _OF_STATE: dict[str, Health] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class GpuStanding:
-    gpu: Gpu
+class Trouble(NamedTuple):
     health: Health
-    reading: schema.Gpu | None  # None while its node is silent or paused: an old figure is not today's
-    incident: Incident | None
+    reason: str
 
-    def figure(self, name: str) -> float | None:
-        """Memory or utilization in percent, or temperature in °C."""
-        if (reading := self.reading) is None:
-            return None
-        if name != "memory":
-            return reading.utilization_percent if name == "utilization" else reading.temperature_celsius
-        total, used = size_of(reading), reading.memory_used_bytes
-        return 100 * used / total if total and used is not None else None
+
+class GpuStanding(NamedTuple):
+    """Its figures are None while its node is silent or paused: an old figure is not today's."""
+
+    uuid: str
+    number: int | None
+    health: Health
+    memory: float | None = None  # in percent
+    utilization: float | None = None
+    temperature: float | None = None
 
 
 @dataclass(frozen=True)
 class NodeStanding:
-    node: Node
+    """It holds no row and no report, since it is kept for as long as its node stays the same."""
+
+    pk: int
+    name: str
+    order: str
     health: Health
     reason: str
     is_live: bool
+    is_simulated: bool
+    labels: Mapping[str, str]
+    driver: str | None
     gpus: list[GpuStanding]
-
-    @property
-    def models(self) -> list[tuple[str, int]]:
-        return list(Counter(one.gpu.name.removeprefix("NVIDIA ") or "unknown" for one in self.gpus).items())
+    marks: str  # the first letter of each GPU's health
+    lines: dict[str, str] = field(default_factory=dict, compare=False)  # the grid's, by colouring
 
     def figure(self, name: str) -> float | None:
         """The hottest GPU's temperature; otherwise the mean over those that are known."""
-        known = [value for one in self.gpus if (value := one.figure(name)) is not None]
+        known = [value for one in self.gpus if (value := getattr(one, name)) is not None]
         if not known:
             return None
-        return max(known) if name == "temperature" else sum(known) / len(known)
+        return float(max(known) if name == "temperature" else sum(known) / len(known))
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,33 @@ class EndpointStanding:
         return {**self.view.row.spec.labels, "endpoint": self.view.row.name}
 
 
+class _Judge:
+    """Judges a node again only when it, its cards or its incidents have changed. It keeps the last fleet alone."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._known: dict[int, tuple[object, NodeStanding]] = {}
+
+    def judge(
+        self, picture: Picture, by_node: Mapping[str, Trouble], by_gpu: Mapping[str, Trouble]
+    ) -> list[NodeStanding]:
+        with self._lock:
+            known = {}
+            for node in picture.nodes:
+                is_live, trouble, cards = node.is_live(picture.now), by_node.get(node.name), _rows_of_cards(node)
+                on_cards = list(map(by_gpu.get, map(_UUID, cards))) if by_gpu else ()
+                version = (node.stamp, is_live, trouble, sum(map(_STAMP, cards)), any(on_cards) and on_cards)
+                entry = self._known.get(node.id)
+                if entry is None or entry[0] != version:
+                    entry = version, _judge(node, is_live, trouble, by_gpu)
+                known[node.id] = entry
+            self._known = known
+        return sorted((standing for _, standing in known.values()), key=attrgetter("order"))
+
+
+_JUDGE = _Judge()
+
+
 class Standings:
     def __init__(self, picture: Picture, open_incidents: Sequence[Incident]) -> None:
         """The incidents are in order of urgency."""
@@ -108,18 +143,22 @@ class Standings:
     @cached_property
     def _endpoints(self) -> list[EndpointStanding]:
         incidents = {incident.endpoint: incident for incident in self._mildest_first}
-        return [
-            EndpointStanding(view, _worst(_OF_STATE.get(view.row.state, Health.OK), _of(incidents.get(view.row.name))))
-            for view in sorted(self._picture.endpoints, key=lambda view: natural(view.row.name))
-        ]
+        found = []
+        for view in sorted(self._picture.endpoints, key=lambda view: _order_of(view.row.name)):
+            health = _OF_STATE.get(view.row.state, Health.OK)
+            if incident := incidents.get(view.row.name):
+                health = min(health, Health(incident.severity), key=_RANKS.__getitem__)
+            found.append(EndpointStanding(view, health))
+        return found
 
     @cached_property
     def _nodes(self) -> list[NodeStanding]:
-        by_node, by_gpu = {incident.node: incident for incident in self._mildest_first}, self._incidents_by_gpu()
-        nodes = sorted(self._picture.nodes, key=lambda node: natural(node.name))
-        return [_judge(node, node.is_live(self._picture.now), by_node.get(node.name), by_gpu) for node in nodes]
+        by_node = {incident.node: _trouble(incident) for incident in self._mildest_first if incident.node}
+        by_gpu = {uuid: _trouble(incident) for uuid, incident in self.incidents_by_gpu.items()}
+        return _JUDGE.judge(self._picture, by_node, by_gpu)
 
-    def _incidents_by_gpu(self) -> dict[str, Incident]:
+    @cached_property
+    def incidents_by_gpu(self) -> dict[str, Incident]:
         """One that names an endpoint and no GPU marks that endpoint's GPUs."""
         views, found = {view.row.name: view for view in self._picture.endpoints}, {}
         for incident in self._mildest_first:
@@ -129,22 +168,34 @@ class Standings:
                 found |= {gpu.uuid: incident for gpu in view.gpus if incident.node in (None, gpu.node.name)}
         return found
 
-    def endpoints(self, labels: Mapping[str, str]) -> list[EndpointStanding]:
+    def endpoints(self, labels: Mapping[str, str], state: str | None = None) -> list[EndpointStanding]:
         """An endpoint also has the labels of a node that it runs on, as its incidents do."""
-        return [one for one in self._endpoints if has_labels(one.labels, labels) or _nodes_with(one, labels)]
-
-    def nodes(self, labels: Mapping[str, str]) -> list[NodeStanding]:
+        found = [one for one in self._endpoints if one.health.fits(state)] if state else self._endpoints
         if not labels:
-            return self._nodes
-        hosts = {node.pk for one in self._endpoints for node in _nodes_with(one, labels)}
-        return [one for one in self._nodes if one.node.pk in hosts or has_labels(_labels_of(one.node), labels)]
+            return found
+        return [one for one in found if has_labels(one.labels, labels) or self._hosts_with(one, labels)]
+
+    def nodes(self, labels: Mapping[str, str], state: str | None = None) -> list[NodeStanding]:
+        found = [one for one in self._nodes if one.health.fits(state)] if state else self._nodes
+        if not labels:
+            return found
+        hosts = {pk for one in self._endpoints for pk in self._hosts_with(one, labels)}
+        return [one for one in found if one.pk in hosts or has_labels(self._labels_by_node[one.pk], labels)]
+
+    @cached_property
+    def _labels_by_node(self) -> dict[int, dict[str, str]]:
+        return {one.pk: {**one.labels, "node": one.name} for one in self._nodes}
+
+    def _hosts_with(self, endpoint: EndpointStanding, labels: Mapping[str, str]) -> set[int]:
+        hosts, own = {node.id for node in endpoint.nodes}, endpoint.labels
+        return {pk for pk in hosts if has_labels(self._labels_by_node[pk] | own, labels)}
 
     @cached_property
     def known_labels(self) -> list[str]:
         """The commonest, to be offered in a filter."""
-        sets = [*(node.labels for node in self._picture.nodes), *(v.row.spec.labels for v in self._picture.endpoints)]
-        counts = Counter(f"{name}={value}" for labels in sets for name, value in labels.items())
-        return sorted(pair for pair, _ in counts.most_common(_MOST_LABELS))
+        sets = [*(node.labels for node in self._nodes), *(view.row.spec.labels for view in self._picture.endpoints)]
+        counts = Counter(pair for labels in sets for pair in labels.items())
+        return sorted(f"{name}={value}" for (name, value), _ in counts.most_common(_MOST_LABELS))
 
 
 def natural(name: str) -> str:
@@ -152,48 +203,63 @@ def natural(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name.casefold())
 
 
-def tally(healths: Iterable[Health]) -> dict[str, int]:
-    counts = Counter(healths)
-    return {health.value: counts[health] for health in Health if counts[health]}
+_order_of = lru_cache(maxsize=16_384)(natural)
 
 
-def _labels_of(node: Node) -> dict[str, str]:
-    return {**node.labels, "node": node.name}
+def tally(marks: str) -> dict[str, int]:
+    """`marks` has the first letter of each one's health."""
+    return {health.value: count for health in Health if (count := marks.count(health[0]))}
 
 
-def _nodes_with(endpoint: EndpointStanding, labels: Mapping[str, str]) -> list[Node]:
-    return [node for node in endpoint.nodes if has_labels(_labels_of(node) | endpoint.labels, labels)]
+def _rows_of_cards(node: Node) -> Sequence[Gpu]:
+    """`cards` would copy each row."""
+    return node.cards if node.card_rows is None else node.card_rows
 
 
-def _of(incident: Incident | None) -> Health:
-    return Health(incident.severity) if incident else Health.OK
+def _trouble(incident: Incident) -> Trouble:
+    return Trouble(Health(incident.severity), incident.summary)
 
 
-def _worst(*healths: Health) -> Health:
-    return min(healths, key=_RANKS.__getitem__)
-
-
-def _judge(node: Node, is_live: bool, incident: Incident | None, by_gpu: Mapping[str, Incident]) -> NodeStanding:
-    is_read = is_live and not node.paused_until
-    readings = {reading.uuid: reading for reading in node.listed_gpus} if is_read else {}
-    troubles = [(_of(incident), incident.summary)] if incident else []
-    gpus = []
-    for gpu in node.gpus.all():
-        reading, own = readings.get(gpu.uuid), by_gpu.get(gpu.uuid)
-        health = _of(own) if is_read else Health.UNKNOWN
-        if is_read and (reading is None or reading.status != "ok"):
-            health = Health.CRITICAL
-            troubles.append((health, f"{gpu.label} is {reading.status if reading else 'missing'}"))
-        elif is_read and own:
-            troubles.append((health, own.summary))
-        gpus.append(GpuStanding(gpu, health, reading, own))
+def _judge(node: Node, is_live: bool, trouble: Trouble | None, by_gpu: Mapping[str, Trouble]) -> NodeStanding:
+    report, cards, troubles = glance_at(node), _rows_of_cards(node), [trouble] if trouble else []
+    if is_read := is_live and not (report and report.paused_until):
+        readings = {one.uuid: one for one in report.gpus if one.status != "missing"} if report else {}
+        judged = [_judge_gpu(gpu, readings.get(gpu.uuid), by_gpu.get(gpu.uuid)) for gpu in cards]
+        gpus = [standing for standing, _ in judged]
+        troubles += [own for _, own in judged if own]
+    else:
+        gpus = [GpuStanding(gpu.uuid, gpu.index, Health.UNKNOWN) for gpu in cards]
     if node.rival_asked_at and not node.rival_approved:
-        troubles.append((Health.WARNING, "takeover requested"))
+        troubles.append(Trouble(Health.WARNING, "takeover requested"))
     if node.contested_gpus:
-        troubles.append((Health.WARNING, "GPU conflict"))
+        troubles.append(Trouble(Health.WARNING, "GPU conflict"))
     if not is_live:
-        troubles.append((Health.UNKNOWN, "silent" if node.report else "no report yet"))
+        troubles.append(Trouble(Health.UNKNOWN, "silent" if report else "no report yet"))
     elif not is_read:
-        troubles.append((Health.UNKNOWN, "its agent is paused"))
-    health, reason = min(troubles, key=lambda trouble: trouble[0].rank, default=(Health.OK, ""))
-    return NodeStanding(node, health, reason, is_live, gpus)
+        troubles.append(Trouble(Health.UNKNOWN, "its agent is paused"))
+    health, reason = min(troubles, key=lambda one: one.health.rank, default=(Health.OK, ""))
+    return NodeStanding(
+        pk=node.id,
+        name=node.name,
+        order=_order_of(node.name),
+        health=health,
+        reason=reason,
+        is_live=is_live,
+        is_simulated=bool(report and report.simulated),
+        labels=report.labels if report else {},
+        driver=report.driver.version if report else None,
+        gpus=gpus,
+        marks="".join([one.health[0] for one in gpus]),
+    )
+
+
+def _judge_gpu(gpu: Gpu, reading: GpuGlance | None, trouble: Trouble | None) -> tuple[GpuStanding, Trouble | None]:
+    if reading is None or reading.status != "ok":
+        trouble = Trouble(Health.CRITICAL, f"{gpu.label} is {reading.status if reading else 'missing'}")
+    health = trouble.health if trouble else Health.OK
+    if reading is None:
+        return GpuStanding(gpu.uuid, gpu.index, health), trouble
+    total, used = size_of(reading), reading.memory_used_bytes
+    memory = 100 * used / total if total and used is not None else None
+    figures = memory, reading.utilization_percent, reading.temperature_celsius
+    return GpuStanding(gpu.uuid, gpu.index, health, *figures), trouble

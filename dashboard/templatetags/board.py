@@ -1,5 +1,6 @@
-"""Probe strips, and the heads of columns that sort."""
+"""Probe strips, a node's cards taken together, and the heads of columns that sort."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from django import template
@@ -7,8 +8,10 @@ from django.utils.html import format_html, format_html_join
 
 from clients.answers import Flaw
 from clients.generation import Outcome
+from dashboard.board.standing import NodeStanding
 from dashboard.templatetags.figures import UNKNOWN, figure
 from endpoints.observation import Probe
+from fleet.models import Node
 
 register = template.Library()
 _FAILURES = {
@@ -50,6 +53,16 @@ def _told(probe: Probe) -> str:
     ttft_ms = probe.result.ttft_ms
     answered = "answered" if ttft_ms is None else f"answered in {figure(ttft_ms, ' ms')}"
     return f"{probe.at:%d %b %H:%M:%S} UTC: {failure(probe) or answered}"
+
+
+@register.filter
+def card_models(node: Node) -> list[tuple[str, int]]:
+    return list(Counter(gpu.name.removeprefix("NVIDIA ") or "unknown" for gpu in node.cards).items())
+
+
+@register.filter
+def over_cards(node: NodeStanding, name: str) -> float | None:
+    return node.figure(name)
 
 
 @register.simple_tag(takes_context=True)

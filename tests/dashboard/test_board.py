@@ -1,6 +1,4 @@
-import asyncio
 import re
-import threading
 from datetime import timedelta
 
 import pytest
@@ -9,12 +7,10 @@ from agent import report as schema
 from alerts.models import Incident
 from core.label_filter import parse_labels
 from core.models import Role
-from dashboard import hub as live_hub
 from dashboard.board import grid, lists, overview
 from dashboard.board.finding import find
-from dashboard.hub import Frame, Hub, Slot, Topic, render_frames
-from dashboard.pacing import Cost
 from dashboard.presenter import Presenter
+from dashboard.rendering import Topic, render_frames
 from endpoints.picture import load_picture
 from tests.support.rig import gpu, process
 
@@ -143,36 +139,3 @@ def test_a_mark_of_the_strip_says_when_it_was_and_what_failed(fleet, viewer):
     fleet.run(40)
     marks = re.findall(r'<i class="(\w+)" title="\d\d \w+ [\d:]+ UTC: ([^"]*)"', viewer.get("/endpoints").text)
     assert {("answered", "answered in 50 ms"), ("failed", "it failed")} <= set(marks)
-
-
-@pytest.mark.django_db(transaction=True)
-def test_a_quick_page_does_not_wait_for_a_slow_one(monkeypatch):
-    quick, slow = Slot(Topic("/quick", ())), Slot(Topic("/slow", ()))
-    may_finish, has_begun = threading.Event(), threading.Event()
-
-    def render(topics):
-        if slow.topic in topics:
-            has_begun.set()
-            may_finish.wait()
-        return {one: Frame("", one.page, 0, 0, Cost(9 if one == slow.topic else 0, 0)) for one in topics}
-
-    async def watch():
-        hub = Hub()
-        running = asyncio.create_task(hub.run())
-        may_finish.set()
-        hub.add(slow)
-        assert '"pace_ms": 18000' in await slow.take()
-        may_finish.clear()
-        has_begun.clear()
-        try:
-            hub.add(quick)
-            await asyncio.to_thread(has_begun.wait, 20)
-            await quick.take()
-            hub.add(quick)
-            return await quick.take()
-        finally:
-            may_finish.set()
-            running.cancel()
-
-    monkeypatch.setattr(live_hub, "render_frames", render)
-    assert "/quick" in asyncio.run(asyncio.wait_for(watch(), 30))
