@@ -1,39 +1,100 @@
-"""The memory and CPU of an agent and its NVML child, with eight stand-in GPUs and one engine.
+"""The memory and CPU of `gpulse agent` and its NVML child, with eight stand-in GPUs and one engine.
 
-Run from the repository root: .venv/bin/python -m benchmarks.agent [--celery] [--processes 2000] [--no-bytecode]
+From the repository root: .venv/bin/python -m benchmarks.agent [--celery] [--processes 2000] [--no-bytecode] [--soak]
 """
 
 import argparse
 import contextlib
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import redis
 
 from agent.wire import REPORT_QUEUE
+from benchmarks.load import usage
+from benchmarks.load.figures import Figure
 from tests.agent.stub_server import TOKEN, StubServer
 from tests.support.nvml import FakeNvml, card
 from tests.support.services import redis_server, running, wait_for
 from tests.support.vllm_process import VllmProcess
 
-INTERVAL_SECONDS = 10
-GOAL_MB, GOAL_PERCENT = 65, 0.5
-IMPORTS = "import agent.run, agent.nvml.child, agent.celery_transport, celery.app.amqp, kombu.transport.redis"
-AGENT = """
-import pathlib, sys
-from agent.run import AgentOptions, run_agent
-server, token, state, log = sys.argv[1:]
-run_agent(AgentOptions(server, token, state_dir=pathlib.Path(state), log_globs=[log]))
-"""
+INTERVAL_SECONDS, SOAK_INTERVAL_SECONDS = 10, 0.1
+GOAL_MB, GOAL_PERCENT, FLAT_MB_AN_HOUR = 65, 0.5, 0.1
+IMPORTS = "gpulse.cli, agent.run, agent.nvml.child, agent.celery_transport, celery.app.amqp, kombu.transport.redis"
 
 
-def cpu_seconds(processes: list[psutil.Process]) -> float:
-    return sum(sum(process.cpu_times()[:4]) for process in processes)
+@dataclass(frozen=True)
+class Case:
+    celery: bool = False
+    processes: int = 0
+    no_bytecode: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"agent by {'Celery' if self.celery else 'HTTP'}"
+
+
+@contextlib.contextmanager
+def reporting_agent(case: Case, interval_seconds: float) -> Iterator[tuple[int, Callable[[], int]]]:
+    """Yields its pid, and a count of its reports."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        server = stack.enter_context(StubServer())
+        engine = stack.enter_context(VllmProcess(folder))
+        nvml = FakeNvml(folder / "nvml")
+        nvml.set_gpus([card(processes=[(engine.core_pid, 70000)], nvlinks=[(True, 0)] * 18)] * 8)
+        crowd = f"for n in $(seq {case.processes}); do sleep 100000 & done; echo; wait"
+        stack.enter_context(running(["sh", "-c", crowd], stdout=subprocess.PIPE)).stdout.readline()
+        if case.celery:
+            server.broker_url = stack.enter_context(redis_server())
+            broker = stack.enter_context(redis.Redis.from_url(server.broker_url))
+
+        def reports() -> int:
+            return broker.llen(REPORT_QUEUE) if case.celery else len(server.reports)
+
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("GPULSE_")} | nvml.env
+        environment["PYTHONDONTWRITEBYTECODE"] = "1" if case.no_bytecode else ""
+        environment["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+        root = Path(__file__).parents[1]
+        subprocess.run([sys.executable, "-c", f"import {IMPORTS}"], env=environment, cwd=root, check=True)
+        flags = ["--server", server.url, "--token", TOKEN, "--state-dir", folder / "state", "--log-file", engine.log]
+        command = [sys.executable, "-m", "gpulse", "agent", *flags, "--interval", interval_seconds]
+        agent = stack.enter_context(running(command, env=environment, cwd=root, stdout=sys.stderr))
+        wait_for(reports, "a first report", 120)
+        yield agent.pid, reports
+
+
+def cost(case: Case, seconds: float) -> Iterator[Figure]:
+    with reporting_agent(case, INTERVAL_SECONDS) as (pid, reports):
+        time.sleep(INTERVAL_SECONDS / 2)  # so that the measurement starts and ends between readings
+        before = reports()
+        used = usage.watch({"agent": pid}, seconds)
+        note = f"{reports() - before} reports; {len(psutil.pids())} processes on the host"
+        yield Figure(f"{case.name}: CPU", 100 * used.cores(), "% of a core", ("under", GOAL_PERCENT), note)
+        alone, rss = usage.unshared_mb(pid), used.peak_rss_mb["agent"]
+        note = f"{alone:.1f} if no other program shared its libraries; RSS {rss:.1f}"
+        yield Figure(f"{case.name}: PSS", used.pss_mb["agent"][-1][1], "MB", ("under", GOAL_MB), note)
+
+
+def soak(case: Case, seconds: float) -> Iterator[Figure]:
+    """At a hundred times the usual rate, so that minutes hold the reports of hours."""
+    with reporting_agent(case, SOAK_INTERVAL_SECONDS) as (pid, reports):
+        sizes = []
+        for _ in range(50):
+            time.sleep(seconds / 50)
+            sizes.append((reports() * INTERVAL_SECONDS / 3600, usage.unshared_mb(pid)))
+    hours, megabytes = zip(*sizes[25:], strict=True)  # its first half fills caches
+    growth = statistics.linear_regression(hours, megabytes).slope
+    note = f"from {megabytes[0]:.2f} to {megabytes[-1]:.2f} MB, in the later half of {hours[-1]:.1f} hours' reports"
+    yield Figure(f"{case.name}: memory growth in a soak", growth, "MB/hour", ("under", FLAT_MB_AN_HOUR), note)
 
 
 def main() -> None:
@@ -42,35 +103,11 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--processes", type=int, default=0, help="idle processes to add to the host")
     parser.add_argument("--no-bytecode", action="store_true", help="compile every module at start, as a first run does")
+    parser.add_argument("--soak", action="store_true", help="report ten times a second, and see whether memory grows")
     options = parser.parse_args()
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        server = stack.enter_context(StubServer())
-        engine = stack.enter_context(VllmProcess(folder))
-        nvml = FakeNvml(folder / "nvml")
-        nvml.set_gpus([card(processes=[(engine.core_pid, 70000)], nvlinks=[(True, 0)] * 18)] * 8)
-        crowd = f"for n in $(seq {options.processes}); do sleep 100000 & done; echo; wait"
-        stack.enter_context(running(["sh", "-c", crowd], stdout=subprocess.PIPE)).stdout.readline()
-        if options.celery:
-            server.broker_url = stack.enter_context(redis_server())
-            broker = stack.enter_context(redis.Redis.from_url(server.broker_url))
-        command = [sys.executable, "-c", AGENT, server.url, TOKEN, folder / "state", engine.log]
-        environment = os.environ | nvml.env
-        environment["PYTHONDONTWRITEBYTECODE"] = "1" if options.no_bytecode else ""
-        environment["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
-        subprocess.run([sys.executable, "-c", IMPORTS], env=environment, check=True)
-        agent = psutil.Process(stack.enter_context(running(command, env=environment)).pid)
-        wait_for(lambda: broker.llen(REPORT_QUEUE) if options.celery else server.reports, "a first report")
-        time.sleep(INTERVAL_SECONDS / 2)  # so that the measurement starts and ends between readings
-        family = [agent, *agent.children()]
-        before = cpu_seconds(family)
-        time.sleep(options.seconds)
-        percent = 100 * (cpu_seconds(family) - before) / options.seconds
-        memory = [process.memory_full_info() for process in family]
-        pss, rss = (sum(getattr(one, kind) for one in memory) / 1e6 for kind in ("pss", "rss"))
-        print(f"transport: {'Celery' if options.celery else 'HTTP'}; processes on the host: {len(psutil.pids())}")
-        print(f"PSS {pss:.1f} MB ({'meets' if pss < GOAL_MB else 'MISSES'} {GOAL_MB}); RSS {rss:.1f} MB")
-        print(f"CPU {percent:.2f}% of a core ({'meets' if percent < GOAL_PERCENT else 'MISSES'} {GOAL_PERCENT})")
+    case = Case(options.celery, options.processes, options.no_bytecode)
+    for figure in (soak if options.soak else cost)(case, options.seconds):
+        print(figure.as_text())
 
 
 if __name__ == "__main__":

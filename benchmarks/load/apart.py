@@ -1,0 +1,38 @@
+"""Runs a part of the load in a process of its own, so that no other part's work delays its answers."""
+
+import asyncio
+import multiprocessing
+import operator
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from multiprocessing.managers import BaseManager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+SPAWN = multiprocessing.get_context("spawn")
+
+
+class _Manager(BaseManager):
+    pass
+
+
+_Manager.register("call", operator.call)
+
+
+@contextmanager
+def apart(kind: Callable[..., T], *arguments: Any) -> Iterator[T]:
+    """Yields a proxy, which has the object's public methods."""
+    with _Manager(ctx=SPAWN) as manager:
+        yield manager.call(kind, *arguments)  # type: ignore[attr-defined]
+
+
+class Loop:
+    """An event loop on a thread, for callers that are not asynchronous."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()

@@ -1,0 +1,22 @@
+"""The sizes and durations of a run. Each field is a flag, and its default is the size at which the targets are set."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+def _flag(default: Any, meaning: str) -> Any:
+    return field(default=default, metadata={"help": meaning})
+
+
+@dataclass(frozen=True)
+class Options:
+    nodes: int = _flag(1250, "of eight GPUs; embedded has a tenth of these and of the endpoints, shared a fifth")
+    endpoints: int = _flag(500, "each is served by one of the nodes")
+    browsers: int = _flag(50, "in full, hang, ceiling and shared")
+    warm_up: int = _flag(40, "seconds of load before anything is measured; incidents open after 30")
+    seconds: int | None = _flag(None, "how long to measure; by default 600 for full, else 30 to 120")
+    requests: int = _flag(40, "timed loads of each page")
+    step_seconds: int = _flag(15, "at each rate of ceiling")
+    disk_hours: int = _flag(24, "of simulated reports in disk")
+    profile: Path | None = field(default=None, metadata={"help": "a folder that keeps the logs, and pids.json"})

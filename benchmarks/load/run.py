@@ -1,0 +1,160 @@
+"""An installation under the load of a simulated fleet, and what is noted while it is measured."""
+
+import json
+import os
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+import httpx
+import redis
+
+from agent.transport import HttpTransport
+from agent.wire import REPORT_QUEUE
+from benchmarks.load import seeding, stored, usage
+from benchmarks.load.apart import apart
+from benchmarks.load.browsers import ENDPOINT_PAGE, MARKED_OVERVIEW, NODE_PAGE, Browser, Browsers, kinds_of_pages
+from benchmarks.load.engines import Engines
+from benchmarks.load.nodes import FAULTS_EVERY, Node, endpoint_name
+from benchmarks.load.options import Options
+from benchmarks.load.reporters import Broker, Messages, Reporters, enrol
+from benchmarks.load.stack import Stack, say
+
+_MARKED_NODES = 24
+_MOST_TILED_NODES = 6  # up to which the overview has no grid
+
+
+@dataclass(frozen=True)
+class Period:
+    start: float
+    end: float
+    usage: usage.Usage
+    reports: int
+    load_cores: float
+
+
+class Run(Stack):
+    """Of the nodes, the first `options.endpoints` run an engine."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options.profile)
+        self.options, self.broker, self.browsers = options, None, Browsers([])
+        self.began = self.load_began = time.time()
+
+    def note(self, text: str) -> None:
+        say(f"  {time.time() - self.began:4.0f} s: {text}")
+
+    def set_up(self, *, embedded: bool = False, webs: int = 1) -> None:
+        """Up to where nodes can enrol."""
+        self.engines = self.enter_context(apart(Engines, self.options.endpoints))
+        servers = dict(enumerate(self.engines.servers()))
+        self.nodes = [Node(number, servers.get(number)) for number in range(self.options.nodes)]
+        if embedded:
+            self.serve("server", "up", "--no-agent")
+            self.reporters = Reporters(HttpTransport(self.urls[0]).send, waits_for_commit=True)
+        else:
+            self.start_postgres()
+            self.start_redis()
+            for name in _numbered("web", webs):
+                self.serve(name, "web")
+            self.broker = Broker(self.env["GPULSE_AGENT_BROKER_URL"], Messages.learn(self.env["GPULSE_REDIS_URL"]))
+            self.callback(self.broker.close)
+            self.reporters = Reporters(self.broker.send, waits_for_commit=False)
+        self.ask = self.enter_context(self.inside())
+        self.cookie, *self._cookies = self.ask(seeding.cookies, 1 + self.options.browsers)
+
+    def enrol(self, nodes: Sequence[Node]) -> None:
+        self.note(f"enrolling {len(nodes):,} nodes")
+        self.reporters.add(nodes, enrol(self.urls[0], self.ask(seeding.token, "agent"), nodes))
+
+    def add_endpoints(self, nodes: Sequence[Node]) -> None:
+        endpoints = [
+            {"name": endpoint_name(node.number), "url": f"http://127.0.0.1:{node.server.port}", "node": node.name}
+            | {"labels": {"simulated": "true"}}
+            for node in nodes
+            if node.server
+        ]
+        self.note(f"adding {len(endpoints):,} endpoints")
+        headers = {"Authorization": f"Bearer {self.ask(seeding.token, 'admin')}", "Content-Type": "application/yaml"}
+        with httpx.Client(base_url=self.urls[0], headers=headers, trust_env=False, timeout=300) as api:
+            api.post("/api/v1/fleet.yaml", content=json.dumps({"endpoints": endpoints})).raise_for_status()
+
+    def choose_pages(self) -> list[Node]:
+        """Returns the nodes whose pages will be open."""
+        chance, browsers = random.Random(0), []
+        healthy = [node for node in self.nodes if node.number % FAULTS_EVERY not in (1, 2, 3)]
+        marked = chance.sample(healthy, min(_MARKED_NODES, len(healthy)))
+        for node in marked:
+            node.is_marked = True
+        nodes, shown = cycle(marked), []
+        kinds = kinds_of_pages(self.options.browsers)
+        for place, (kind, cookie) in enumerate(zip(kinds, self._cookies, strict=True)):
+            # Each kind of page takes the web processes in turn.
+            browser = Browser(self.urls[kinds[:place].count(kind) % len(self.urls)], kind, cookie)
+            if kind == NODE_PAGE:
+                shown.append(node := next(nodes))
+                browser.page, browser.marked_nodes = kind + node.name, [node.name]
+            elif kind == ENDPOINT_PAGE:
+                count = self.options.endpoints
+                browser.page = kind + endpoint_name(chance.randrange(count)) if count else "/"
+            elif kind == MARKED_OVERVIEW and len(self.nodes) > _MOST_TILED_NODES:
+                browser.marked_nodes = [node.name for node in marked]
+            browsers.append(browser)
+        self.browsers = Browsers(browsers)
+        return list(dict.fromkeys(shown))
+
+    def fill_window(self) -> None:
+        """As if the load had been there since these ten minutes began, so that their packing has its whole work."""
+        start, now = seeding.window_start(time.time()), time.time()
+        self.note(f"filling the first {now - start:.0f} s of the current ten minutes of history")
+        self.ask(seeding.node_points, range(len(self.nodes)), start, now)
+        self.ask(seeding.endpoint_points, start, now)
+
+    def start_load(self, *, workers: int = 1) -> None:
+        if self.broker:
+            for name in _numbered("worker", workers):
+                self.start_role(name, "worker")
+            self.start_role("beat", "beat")
+            self.wait_until(lambda: self.ask(stored.has_evaluated), "a first evaluation")
+        self.note(f"warming up for {self.options.warm_up} s; processes: {json.dumps(self.pids)}")
+        self.load_began = time.time()
+        self.callback(self.reporters.stop)
+        self.reporters.start()
+        self.callback(self.browsers.close)
+        self.browsers.open()
+
+    def warm_up(self) -> None:
+        time.sleep(max(0, self.load_began + self.options.warm_up - time.time()))
+
+    def measure(self, seconds: float) -> Period:
+        self.note(f"measuring for {seconds:g} s")
+        start, load_before = time.time(), self._load_cpu_seconds()
+        used = usage.watch(self.pids, seconds)
+        end = start + used.seconds
+        load_cores = (self._load_cpu_seconds() - load_before) / used.seconds
+        self.last_period = Period(start, end, used, self.reporters.sent_between(start, end), load_cores)
+        return self.last_period
+
+    def stop_load(self, patience_seconds: float = 30) -> None:
+        """Gives the queue some time to empty."""
+        self.reporters.stop()
+        self.browsers.close()
+        if self.broker:
+            give_up_at = time.monotonic() + patience_seconds
+            with redis.Redis.from_url(self.env["GPULSE_REDIS_URL"]) as client:
+                while client.llen(REPORT_QUEUE) and time.monotonic() < give_up_at:
+                    time.sleep(0.2)
+
+    @property
+    def roles(self) -> list[str]:
+        """gpulse's own processes."""
+        return [name for name in self.processes if name.startswith(("web", "worker", "beat", "server"))]
+
+    def _load_cpu_seconds(self) -> float:
+        return sum(usage.cpu_seconds(pid, descendants=False) for pid in (os.getpid(), self.engines.pid()))
+
+
+def _numbered(role: str, count: int) -> list[str]:
+    return [role] if count == 1 else [f"{role}-{number + 1}" for number in range(count)]

@@ -1,0 +1,1 @@
+"""Each scenario is a function from the options to its figures."""
