@@ -19,6 +19,7 @@ from core import vitals
 from dashboard.presenter import Presenter
 from endpoints.models import State
 from fleet.backlog import ingest_lags, queue_depth
+from fleet.glance import read_cards
 from fleet.ingest import REFUSED_COUNTERS, Reason
 
 _GPU_GAUGES = {
@@ -33,7 +34,25 @@ _LATENCY_GAUGES = {"ttft": "Time to first text", "itl": "Time between tokens", "
 
 
 def metrics(request: HttpRequest) -> HttpResponse:
-    return HttpResponse(generate_latest(_Fleet()), CONTENT_TYPE_PLAIN_0_0_4)
+    fleet = Presenter(timezone.now())
+    page = b"".join([generate_latest(_Fleet(fleet)), *_gpu_gauges(fleet)])
+    fleet.let_go()
+    return HttpResponse(page, CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def _gpu_gauges(fleet: Presenter) -> Iterator[bytes]:
+    """prometheus-client takes far longer over these, which are most of the page. No name needs escaping."""
+    cards = [
+        (f'{{gpu="{gpu.uuid}",node="{node.name}"}}', reading)
+        for node in fleet.picture.nodes
+        if node.is_live(fleet.now)
+        for gpu, reading in read_cards(node)
+        if reading
+    ]
+    for field, description in _GPU_GAUGES.items():
+        name = f"gpulse_gpu_{field}"
+        lines = [f"{name}{labels} {value}\n" for labels, one in cards if (value := getattr(one, field)) is not None]
+        yield f"# HELP {name} {description}\n# TYPE {name} gauge\n{''.join(lines)}".encode()
 
 
 def _gauge(name: str, description: str, labels: list[str], values: Mapping[Any, float | None]) -> Metric:
@@ -50,8 +69,11 @@ def _timestamp(at: datetime | None) -> float | None:
 
 
 class _Fleet(Collector):
+    def __init__(self, fleet: Presenter) -> None:
+        self._fleet = fleet
+
     def collect(self) -> Iterator[Metric]:
-        fleet = Presenter(timezone.now())
+        fleet = self._fleet
         yield from self._nodes(fleet)
         yield from self._endpoints(fleet)
         incidents = Counter((incident.rule, incident.severity) for incident in fleet.open_incidents)
@@ -66,11 +88,6 @@ class _Fleet(Collector):
         yield _gauge("node_up", "Whether it reports.", ["node"], {(n.name,): n.is_live(fleet.now) for n in nodes})
         seen = {(node.name,): _timestamp(node.last_seen) for node in nodes}
         yield _gauge("node_last_report_timestamp_seconds", "When its newest report was taken.", ["node"], seen)
-        gpus = [gpu for node in nodes if node.is_live(fleet.now) for gpu in node.cards]
-        readings = {(gpu.node.name, gpu.uuid): gpu.reading for gpu in gpus}
-        for field, description in _GPU_GAUGES.items():
-            values = {labels: getattr(reading, field, None) for labels, reading in readings.items()}
-            yield _gauge(f"gpu_{field}", description, ["node", "gpu"], values)
 
     def _endpoints(self, fleet: Presenter) -> Iterator[Metric]:
         endpoints = {view.row.name: view for view in fleet.picture.endpoints}

@@ -16,6 +16,7 @@ from dashboard.status_answer import EndpointStatus, FleetStatus, GpuStatus, Node
 from endpoints.models import State
 from endpoints.picture import EndpointView
 from fleet.backlog import ingest_lags
+from fleet.glance import GpuGlance, read_cards
 from fleet.models import Gpu, Node
 
 router = Router(tags=["status"])
@@ -82,12 +83,11 @@ def _endpoint(view: EndpointView) -> EndpointStatus:
 
 def _node(node: Node, now: datetime) -> NodeStatus:
     is_live = node.is_live(now)
-    gpus = [_gpu(gpu, is_live) for gpu in node.cards]
+    gpus = [_gpu(gpu, reading if is_live else None, is_live) for gpu, reading in read_cards(node)]
     return NodeStatus(name=node.name, live=is_live, last_seen=node.last_seen, gpus=gpus)
 
 
-def _gpu(gpu: Gpu, is_live: bool) -> GpuStatus:
-    reading = gpu.reading if is_live else None
+def _gpu(gpu: Gpu, reading: GpuGlance | None, is_live: bool) -> GpuStatus:
     return GpuStatus(
         uuid=gpu.uuid,
         index=gpu.index,

@@ -1,5 +1,6 @@
 """Finds things in one Picture by a piece of their name, or by the start of their id."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 
 from dashboard.board.standing import natural
 from endpoints.picture import EndpointView, Picture
+from fleet.glance import json_of, rows_of_cards
 from fleet.models import Engine, Gpu, Node
 
 Kind = Literal["node", "endpoint", "model", "gpu", "user", "pod", "container", "job", "process"]
@@ -67,7 +69,7 @@ def find(picture: Picture, text: str) -> list[Thing]:
     """The closest first."""
     text = " ".join(text.casefold().split())
     found = {}
-    for thing in _everything(picture) if text else ():
+    for thing in _candidates(picture, text) if text else ():
         if thing.name and (closeness := thing.closeness(text)) is not None:
             if closeness == _BY_ALIAS and (alias := thing.alias_with(text) or "") not in thing.detail:
                 thing.detail += f", {alias}"  # so that it shows why it was found
@@ -76,16 +78,25 @@ def find(picture: Picture, text: str) -> list[Thing]:
     return [found[key] for key in sorted(found)]
 
 
-def _everything(picture: Picture) -> Iterator[Thing]:
+def _candidates(picture: Picture, text: str) -> Iterator[Thing]:
     for view in picture.endpoints:
         yield from _of_endpoint(view)
     for engine in picture.engines:
         if engine.ended_at is None:
             yield from _of_engine(engine)
+    words = re.split("[ =]", text)  # at what this file puts between two texts to make a name
     for node in picture.nodes:
-        yield _node(node)
-        for gpu in node.cards:
-            yield from _of_gpu(gpu)
+        if _may_have(node, words):
+            yield _node(node)
+            for gpu in node.cards:
+                yield from _of_gpu(gpu)
+
+
+def _may_have(node: Node, words: Sequence[str]) -> bool:
+    """Spares the parsing of a report. One in which JSON has escaped something does not hold its texts as they are."""
+    cards = (f"{gpu.label} {gpu.uuid} {gpu.name}" for gpu in rows_of_cards(node))
+    known = " ".join([json_of(node).decode(), node.name, *cards]).casefold()
+    return "\\" in known or all(word in known for word in words)
 
 
 def _pairs(labels: dict[str, str]) -> list[str]:

@@ -15,7 +15,7 @@ from alerts.models import Incident, Severity
 from endpoints.models import State
 from endpoints.picture import EndpointView, Picture
 from endpoints.status import LOST
-from fleet.glance import GpuGlance, glance_at
+from fleet.glance import GpuGlance, glance_at, rows_of_cards
 from fleet.models import Gpu, Node
 from fleet.pools import size_of
 
@@ -120,7 +120,7 @@ class _Judge:
         with self._lock:
             known = {}
             for node in picture.nodes:
-                is_live, trouble, cards = node.is_live(picture.now), by_node.get(node.name), _rows_of_cards(node)
+                is_live, trouble, cards = node.is_live(picture.now), by_node.get(node.name), rows_of_cards(node)
                 on_cards = list(map(by_gpu.get, map(_UUID, cards))) if by_gpu else ()
                 version = (node.stamp, is_live, trouble, sum(map(_STAMP, cards)), any(on_cards) and on_cards)
                 entry = self._known.get(node.id)
@@ -211,19 +211,14 @@ def tally(marks: str) -> dict[str, int]:
     return {health.value: count for health in Health if (count := marks.count(health[0]))}
 
 
-def _rows_of_cards(node: Node) -> Sequence[Gpu]:
-    """`cards` would copy each row."""
-    return node.cards if node.card_rows is None else node.card_rows
-
-
 def _trouble(incident: Incident) -> Trouble:
     return Trouble(Health(incident.severity), incident.summary)
 
 
 def _judge(node: Node, is_live: bool, trouble: Trouble | None, by_gpu: Mapping[str, Trouble]) -> NodeStanding:
-    report, cards, troubles = glance_at(node), _rows_of_cards(node), [trouble] if trouble else []
+    report, cards, troubles = glance_at(node), rows_of_cards(node), [trouble] if trouble else []
     if is_read := is_live and not (report and report.paused_until):
-        readings = {one.uuid: one for one in report.gpus if one.status != "missing"} if report else {}
+        readings = report.readings if report else {}
         judged = [_judge_gpu(gpu, readings.get(gpu.uuid), by_gpu.get(gpu.uuid)) for gpu in cards]
         gpus = [standing for standing, _ in judged]
         troubles += [own for _, own in judged if own]
