@@ -9,10 +9,12 @@ from enum import StrEnum
 from prometheus_client.samples import Sample
 
 from clients.http import Client, Fault, RequestFailed, one_line
+from clients.limits import PastLimit
 from clients.metrics import samples_named
 
 DEADLINE_SECONDS = 5
 _MOST_CARDS = _MOST_INSTANCES = 64
+MOST_SERIES = 30_000
 # DCGM writes "no value" as 0x7ffffff0 and up, as 2^47 and up, or in a label as <<<NULL>>> and the like.
 _LARGEST_READING = 1e9
 _BLANK_LABEL = "<<<"
@@ -118,10 +120,15 @@ async def scrape(url: str) -> ExporterPage:
         if 300 <= answer.status < 400:
             remark = ", and redirects are not followed"
         raise ScrapeFailed(trouble, f"/metrics answered {answer.status}{remark}")
-    return read_page(answer.text)
+    try:
+        return read_page(answer.text)
+    except PastLimit as error:
+        raise ScrapeFailed(Trouble.WRONG_PAGE, str(error)) from None
 
 
 def read_page(text: str) -> ExporterPage:
+    if text.count("\nDCGM_") > MOST_SERIES:
+        raise ScrapeFailed(Trouble.WRONG_PAGE, f"the page has over {MOST_SERIES:,} DCGM series: is it one machine's?")
     by_uuid: dict[str, list[Sample]] = defaultdict(list)
     # A name at a time, so that a page which repeats each card for many pods stays within the limit on lines.
     for figure in Figure:

@@ -13,6 +13,7 @@ from django.utils.deprecation import MiddlewareMixin
 from core import sso
 from core.access import Principal, Via, is_bearer, is_own_token, principal_for_header, principal_for_user
 from core.models import Role
+from core.request_rates import refuse_if_too_often
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -80,6 +81,8 @@ class GateMiddleware(MiddlewareMixin):
             return redirect_to_login(request.get_full_path())
         if not principal.can(Role.VIEWER):
             return JsonResponse({"detail": "an agent token can only enrol nodes"}, status=403)
+        if refusal := refuse_if_too_often(request, principal):
+            return refusal
         if principal.via == Via.TOKEN:
             request.csrf_processing_done = True  # type: ignore[attr-defined]  # a browser never adds a token by itself
             return None

@@ -5,15 +5,18 @@ from contextlib import suppress
 from urllib.parse import parse_qs
 
 from channels.db import database_sync_to_async
+from channels.exceptions import StopConsumer
 from channels.generic.websocket import AsyncWebsocketConsumer
 
 from core.models import Role
+from dashboard.access.seats import MESSAGES, seats
 from dashboard.access.sockets import admit, rechecker
 from dashboard.frame import permissions
 from dashboard.hub import Slot, Topic, hub, is_live_page
 
 PATH = "/ws/live"
 REVOKED = 4401  # the close code: connect again, if you still may
+TOO_TALKATIVE = 1008  # the standard code for breaking a policy
 
 
 class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
@@ -31,11 +34,26 @@ class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
         ):
             await self.close()
             return
+        if refusal := seats.take(self, admission.principal):
+            await refusal.send(self.scope, self.base_send)
+            raise StopConsumer
         await self.accept()
         self.slot = Slot(Topic(page, tuple(permissions(admission.principal).items())))
         self.sender = asyncio.create_task(self._send_frames(self.slot))
         hub.add(self.slot)
         rechecker.add(self._revoke, admission)
+
+    async def __call__(self, scope: object, receive: object, send: object) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            seats.give_up(self)
+
+    async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
+        if MESSAGES.wait_for(self):
+            await self.disconnect(TOO_TALKATIVE)
+            await self.close(TOO_TALKATIVE, f"too many messages: the limit is {MESSAGES}")
+            raise StopConsumer
 
     async def disconnect(self, code: int) -> None:
         rechecker.discard(self._revoke)

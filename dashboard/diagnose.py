@@ -1,5 +1,6 @@
 """The paste page and its API route. A log is read and forgotten: nothing of it is stored."""
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from ninja import Query, Router
 from ninja.errors import HttpError
 
 from clients.http import parse_object
+from clients.json_shape import ShapeOverLimit, check_shape
 from core.errors import InputError
 from dashboard.forms import FORM_CHOICES, FORM_NAMES
 from diagnosis.changes import Form
@@ -18,8 +20,7 @@ from diagnosis.logs.decoding import PIECE_BYTES, LogError
 from diagnosis.logs.judge import Diagnosis, diagnose
 
 MAX_UPLOAD_BYTES = 64 * 2**20
-UPLOAD_LIMITS = dict.fromkeys(("/diagnose", "/api/v1/diagnose"), MAX_UPLOAD_BYTES)
-_TOO_LARGE = f"the upload is over {MAX_UPLOAD_BYTES // 2**20} MiB; gzip it, or send its end"
+TOO_LARGE = f"the upload is over {MAX_UPLOAD_BYTES // 2**20} MiB; gzip it, or send its end"
 
 router = Router(tags=["diagnose"])
 
@@ -61,21 +62,30 @@ def diagnose_log(request: HttpRequest, form: Annotated[Form | None, Query(alias=
 
 def _pieces(request: HttpRequest) -> Iterable[bytes]:
     if int(request.headers.get("Content-Length") or 0) > MAX_UPLOAD_BYTES:
-        raise RequestDataTooBig(_TOO_LARGE)
+        raise RequestDataTooBig(TOO_LARGE)
     if request.content_type == "multipart/form-data":
         if upload := request.FILES.get("file"):
             return upload.chunks(PIECE_BYTES)
         return [request.POST.get("log", "").encode()]
     if request.content_type == "application/json":
         body = b"".join(_body(request))
-        log = parse_object(body.decode(errors="replace")).get("log")
-        return [log.encode(errors="replace") if isinstance(log, str) else body]
+        return [_log_in(body)]
     return _body(request)
+
+
+def _log_in(body: bytes) -> bytes:
+    """JSON that is no `{"log": ...}` is itself the log."""
+    try:
+        check_shape(body)
+    except ShapeOverLimit:
+        return body
+    log = parse_object(body.decode(json.detect_encoding(body), "replace")).get("log")
+    return log.encode(errors="replace") if isinstance(log, str) else body
 
 
 def _body(request: HttpRequest) -> Iterator[bytes]:
     size = 0
     while piece := request.read(PIECE_BYTES):
         if (size := size + len(piece)) > MAX_UPLOAD_BYTES:
-            raise RequestDataTooBig(_TOO_LARGE)
+            raise RequestDataTooBig(TOO_LARGE)
         yield piece

@@ -1,4 +1,4 @@
-"""The files that a fleet file may name. A form or an API call never gets here."""
+"""The files that a fleet file or a command may name. A form or an API call never gets here."""
 
 import ssl
 from pathlib import Path
@@ -7,32 +7,38 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from clients.access import checked_ca
+from clients.platforms.kubernetes.access import MOST_FILE_BYTES
 from clients.platforms.settings import KubernetesSettings
 from core.errors import InputError
 
 Settings = TypeVar("Settings", bound=BaseModel)
-_MOST_BYTES = 2**20
 
 
 def _read(setting: str, name: str, folder: Path) -> tuple[Path, bytes]:
     try:
         path = (folder / Path(name).expanduser()).absolute()
         with path.open("rb") as file:
-            return path, file.read(_MOST_BYTES)
+            data = file.read(MOST_FILE_BYTES + 1)
     except (OSError, RuntimeError) as error:
         raise InputError(f"{setting} {name}: {(getattr(error, 'strerror', '') or 'cannot be read').lower()}") from None
+    if len(data) > MOST_FILE_BYTES:
+        raise InputError(f"{setting} {name} is over {MOST_FILE_BYTES // 2**20} MiB; is it the right file?")
+    return path, data
+
+
+def read_ca(setting: str, name: str, folder: Path) -> str:
+    _, data = _read(setting, name, folder)
+    is_binary = data.startswith(b"\x30\x82")
+    try:
+        return checked_ca(ssl.DER_cert_to_PEM_cert(data) if is_binary else data.replace(b"\0", b"").decode("latin-1"))
+    except ValueError as error:
+        raise InputError(f"{setting} {name} {error}") from None
 
 
 def with_ca_read(settings: Settings, folder: Path) -> Settings:
     if not (name := getattr(settings, "ca_file", None)):
         return settings
-    _, data = _read("ca_file", name, folder)
-    is_binary = data.startswith(b"\x30\x82")
-    text = ssl.DER_cert_to_PEM_cert(data) if is_binary else data.replace(b"\0", b"").decode("latin-1")
-    try:
-        return settings.model_copy(update={"ca": checked_ca(text), "ca_file": None})
-    except ValueError as error:
-        raise InputError(f"ca_file {name} {error}") from None
+    return settings.model_copy(update={"ca": read_ca("ca_file", name, folder), "ca_file": None})
 
 
 def with_kubeconfig_found(settings: KubernetesSettings, folder: Path) -> KubernetesSettings:

@@ -12,6 +12,7 @@ from endpoints.past import Imported, forget_past, import_past
 from endpoints.past_file import read_past
 
 router = Router(tags=["endpoints"])
+TOO_LARGE = "the history is over 2 MiB; send it in parts"
 
 
 @router.post("/imported-history/{path:name}", response=Imported)
@@ -21,7 +22,7 @@ def import_history(request: HttpRequest, name: str, metric: str | None = None) -
     try:
         past = read_past(request.body, metric)
     except RequestDataTooBig:
-        raise HttpError(413, "the history is over 2 MiB; send it in parts") from None
+        raise HttpError(413, TOO_LARGE) from None
     return import_past(get_object_or_404(Endpoint, name=name), past, timezone.now())
 
 

@@ -14,6 +14,7 @@ from core.audit_trail import note
 from core.errors import explain
 from core.gate import principal_of, unauthorized
 from core.models import Role
+from core.request_rates import refuse_if_too_often
 from fleet import enrolment, installer
 from fleet.ingest import Reason, Refusal, check_key, ingest, open_envelope, oversized
 from fleet.models import Transport
@@ -24,10 +25,12 @@ _STATUS = {Reason.OVERSIZED: 413, Reason.UNKNOWN_NODE: 401, Reason.BAD_SIGNATURE
 @login_not_required
 @csrf_exempt
 @require_POST
-def enrol(request: HttpRequest) -> JsonResponse:
+def enrol(request: HttpRequest) -> HttpResponse:
     principal = _token_holder(request)
     if isinstance(principal, JsonResponse):
         return principal
+    if refusal := refuse_if_too_often(request, principal):
+        return refusal
     try:
         asked = EnrolRequest.model_validate_json(request.body)
         note(request, asked.name)

@@ -32,15 +32,17 @@ import fleet.keys_api
 import inventory.api
 import probes.api
 from capacity.runs.target import Refused
+from clients.json_shape import ShapeOverLimit
 from core.errors import InputError, explain
 from core.throttle import Throttled
 from core.users import UserConflict
 from endpoints.register import NameInUse
 from fleet.exporters import NodeExists
 from gpulse.api_schema import DescribedApi
+from gpulse.limits import MeasuringParser
 
 # core.gate signs every request in, and dashboard.api_docs is the documentation page.
-api = DescribedApi(title="gpulse", version="1", urls_namespace="api", docs_url=None)
+api = DescribedApi(title="gpulse", version="1", urls_namespace="api", docs_url=None, parser=MeasuringParser())
 for _router in (
     fleet.api.router,
     endpoints.api.router,
@@ -91,8 +93,8 @@ def _answer(request: HttpRequest, error: Exception | type[Exception]) -> JsonRes
         detail, status = f"{place or 'the body'} {explain(problem)}", 422  # type: ignore[arg-type]
     elif isinstance(error, HttpError):
         detail, status = "the body is not valid JSON" if error.status_code == 400 else str(error), error.status_code
-        if isinstance(error.__cause__, RequestDataTooBig):
-            detail, status = "the body is too large", 413
+        if isinstance(error.__cause__, ShapeOverLimit):
+            detail, status = f"the body {error.__cause__}", 413
     elif isinstance(error, Http404):
         detail, status = "there is nothing by that name", 404
     else:

@@ -12,7 +12,7 @@ _ABOUT = (
 _BEARER = {"type": "http", "scheme": "bearer", "description": "From `gpulse token create NAME --role ROLE`."}
 _ERROR = {
     "description": "Refused: 401 with no valid token, 403 with too low a role, 404 for a name that is not known,"
-    " 409 for one in use, and 400, 413 or 422 for bad input.",
+    " 409 for one in use, 400, 413 or 422 for bad input, and 429 with Retry-After for too many.",
     "content": {
         "application/json": {
             "schema": {"type": "object", "properties": {"detail": {"type": "string"}}, "required": ["detail"]}

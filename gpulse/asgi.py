@@ -8,16 +8,14 @@ from channels.routing import ProtocolTypeRouter
 from django.conf import settings
 from django.core.asgi import get_asgi_application
 
-from capacity.runs import uploads
 from capacity.runs.supervisor import end_runs
 from capacity.runs.tasks import start_waiting_runs
 from core.background import Repeater
-from core.body_limit import limit_body
 from dashboard.consumers import LiveConsumer
-from dashboard.diagnose import UPLOAD_LIMITS
 from dashboard.hub import hub
 from fleet.tasks import beat_for_http_ingest
 from gpulse.jobs import JOBS
+from gpulse.limits import within_limits
 
 
 async def lifespan(
@@ -40,9 +38,7 @@ async def lifespan(
 
 application = ProtocolTypeRouter(
     {
-        "http": limit_body(
-            get_asgi_application(), settings.DATA_UPLOAD_MAX_MEMORY_SIZE, UPLOAD_LIMITS | uploads.UPLOAD_LIMITS
-        ),
+        "http": within_limits(get_asgi_application()),
         "websocket": LiveConsumer.as_asgi(),
         "lifespan": lifespan,
     }

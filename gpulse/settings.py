@@ -30,6 +30,7 @@ SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = PUBLIC_URL.startswith("https://")
 SESSION_COOKIE_NAME = "gpulse_demo_session" if DEMO else "gpulse_session"
 CSRF_COOKIE_NAME = "gpulse_csrf"
 DATA_UPLOAD_MAX_MEMORY_SIZE = MAX_ENVELOPE_BYTES
+DATA_UPLOAD_MAX_NUMBER_FIELDS = 5000  # a rule's page with all its overrides
 LOGIN_URL = "sign-in"
 LOGIN_REDIRECT_URL = "overview"
 LOGOUT_REDIRECT_URL = "sign-in"

@@ -5,7 +5,9 @@ from dashboard import api_docs, own_health, own_metrics
 from fleet import agent_routes
 from fleet.installer import INSTALLER_PATH
 from gpulse.api import api
+from gpulse.limits import bad_request
 
+handler400 = bad_request
 handler500 = own_health.server_error
 urlpatterns = [
     path(ENROL_PATH.lstrip("/"), agent_routes.enrol, name="enrol"),

@@ -1,3 +1,4 @@
+from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest, HttpResponse
 from ninja import Router
 from pydantic import BaseModel
@@ -8,6 +9,7 @@ from core.gate import require
 from core.models import Role
 from endpoints.register import Change
 from inventory.apply import apply_fleet
+from inventory.document import MAX_BYTES, TOO_LARGE
 from inventory.export import export_fleet
 from inventory.fleet_file import read_sent_fleet
 
@@ -41,8 +43,10 @@ def apply_fleet_file(request: HttpRequest, dry_run: bool = False, prune: bool = 
     require(request, Role.ADMIN)
     if request.content_type == "multipart/form-data":
         raise InputError("send the file itself as the body, as curl's --data-binary @fleet.yaml does")
+    if len(data := request.read(MAX_BYTES + 1)) > MAX_BYTES:
+        raise RequestDataTooBig(TOO_LARGE)
     changes = []
-    for one in apply_fleet(read_sent_fleet(request.body), dry_run=dry_run, prune=prune):
+    for one in apply_fleet(read_sent_fleet(data), dry_run=dry_run, prune=prune):
         is_dropped = one.change == Change.KEY_DROPPED
         change = Change.UPDATED if is_dropped else one.change
         changes.append(AppliedOut(what=one.what, change=change, keys_dropped=is_dropped))

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 import yaml
 
 from core.errors import InputError
+from inventory.extent import DEEPEST, MOST_PARTS, TOO_DEEP, excess_in
 
-MAX_BYTES = 2 * 2**20
-_MOST_VALUES = 200_000  # aliases can make a small file describe an enormous one
-_DEEPEST = 20
+MAX_BYTES = 16 * 2**20
+TOO_LARGE = f"the file is over {MAX_BYTES // 2**20} MiB; is it the right one?"
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast
 _VARIABLE = re.compile(r"\$\$(?=\{)|\$\{([^}]*)\}")
 _PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:(map|seq|str|int|float|bool|null|timestamp|value|merge)")
 _MERGE = "tag:yaml.org,2002:merge"
@@ -46,16 +47,18 @@ def read_document(data: bytes, variables: Mapping[str, str] | None, without: Col
     """With no `variables`, any is refused. The sections in `without` are not read, so theirs need not be set."""
     text = _LOOKALIKE_SPACES.sub(" ", _decode(data)).replace("\u200b", "").rstrip("\x1a")
     text = _MARKDOWN_FENCE.sub("", text)
+    if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
+        raise LineError(text.count("\n", 0, odd.start()) + 1, "this is not text; is it the right file?")
     try:
-        roots = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
+        if excess := excess_in(yaml.parse(text, _LOADER)):
+            raise LineError(*excess)
+        roots = [node for node in yaml.compose_all(text, _LOADER) if not _is_null(node)]
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
-    except yaml.reader.ReaderError as error:
-        raise LineError(text.count("\n", 0, error.position) + 1, "this is not text; is it the right file?") from None
+    except InputError:
+        raise
     except (ValueError, OverflowError):
         raise InputError("the file has a \\U escape that is no character") from None
-    except RecursionError:
-        raise InputError("the file is nested too deeply") from None
     if len(roots) > 1:
         raise LineError(roots[1].start_mark.line + 1, "a second document starts here; join them into one")
     reader = _Reader(variables, without)
@@ -64,7 +67,7 @@ def read_document(data: bytes, variables: Mapping[str, str] | None, without: Col
 
 def _decode(data: bytes) -> str:
     if len(data) > MAX_BYTES:
-        raise InputError(f"the file is over {MAX_BYTES // 2**20} MiB; is it the right one?")
+        raise InputError(TOO_LARGE)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
     elif b"\0" in data[:2]:
@@ -85,7 +88,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
     began_earlier = any(word in context for word in ("quoted scalar", "flow", "simple key"))
     mark = (error.context_mark if began_earlier else None) or error.problem_mark
     number = mark.line if mark else 0
-    line = [*text.split("\n"), ""][number]
+    line = "".join(text.split("\n", number + 1)[number : number + 1])
+    if "nesting depth" in str(error.problem):  # the parser reads ahead, and has a limit of its own
+        return LineError(number + 1, TOO_DEEP)
     if "\t" in line:
         return LineError(number + 1, "YAML does not allow a tab here; use spaces")
     # The parser's own words would repeat the value, which may be a key.
@@ -110,8 +115,8 @@ class _Reader:
     def read(self, node: yaml.Node, place: Place, depth: int = 0) -> Value:
         line = node.start_mark.line + 1
         self._count += 1
-        if self._count > _MOST_VALUES or depth > _DEEPEST:
-            raise LineError(line, "the file is nested too deeply, or its aliases repeat too much")
+        if self._count > MOST_PARTS or depth > DEEPEST:  # only an alias inside its own anchor passes that count
+            raise LineError(line, TOO_DEEP)
         self.lines.setdefault(place, line)
         if not _PLAIN_TAG.fullmatch(node.tag):
             raise LineError(line, "tags are not supported; quote a value that starts with !")
@@ -123,7 +128,9 @@ class _Reader:
             return None
         assert isinstance(node, yaml.ScalarNode)
         quoted = None if node.style else _CURLY_QUOTED.fullmatch(node.value)
-        return _VARIABLE.sub(lambda match: self._expand(match[1], line), quoted[1] if quoted else node.value)
+        # Only as far as the last brace, or each `${` that is never closed would be followed to the end.
+        head, brace, tail = (quoted[1] if quoted else str(node.value)).rpartition("}")
+        return _VARIABLE.sub(lambda match: self._expand(match[1], line), head + brace) + tail.replace("$${", "${")
 
     def _mapping(self, node: yaml.MappingNode, place: Place, depth: int) -> dict[str, Value]:
         own: dict[str, Value] = {}

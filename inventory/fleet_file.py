@@ -21,6 +21,8 @@ from fleet.exporters import ExporterSpec
 from inventory.document import MAX_BYTES, Document, LineError, read_document
 from inventory.tuning_errors import line_of, unknown_setting
 
+MOST_ENTRIES = {"nodes": 10_000, "endpoints": 20_000, "receivers": 1000}
+
 
 class Fleet(Strict):
     defaults: Timing | None = None
@@ -82,6 +84,10 @@ def _validate(document: Document) -> Fleet:
     # With --prune, an empty file would remove everything.
     if document.value is None:
         raise InputError("the file is empty; to describe an empty fleet, write `endpoints: []`")
+    for section, most in MOST_ENTRIES.items():
+        entries = document.value.get(section) if isinstance(document.value, dict) else None
+        if isinstance(entries, list) and len(entries) > most:
+            raise LineError(document.line_of((section, most)), f"a file may list at most {most:,} {section}")
     try:
         fleet = Fleet.model_validate(document.value)
     except ValidationError as error:

@@ -54,6 +54,15 @@ def django_db_modify_db_settings(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def fresh_rates():
+    """Most tests' tokens have one name."""
+    from core import request_rates
+
+    for rate in (request_rates.UPLOADS, request_rates.ENROLMENTS, request_rates.CHANGES):
+        rate.forget()
+
+
 @pytest.fixture
 def rig(db):
     from tests.support.rig import Rig

@@ -19,15 +19,14 @@ from capacity.runs.setups import setup_of
 from capacity.runs.stored import Setup
 from capacity.runs.target import view_named, working_replicas
 from clients.bench.errors import BadInput
-from clients.bench.files import read_result
+from clients.bench.files import check_result_shape, read_result
 from clients.bench.result import Result, Sweep
 from core.errors import InputError
 from core.names import Line
 from endpoints.picture import EndpointView
 
 MOST_BYTES, MOST_RESULTS = 64 * 2**20, 100
-UPLOAD_LIMITS = dict.fromkeys(("/benchmarks/upload", "/api/v1/benchmarks/upload"), MOST_BYTES)
-_TOO_LARGE = f"the file is over {MOST_BYTES // 2**20} MiB; save it without --save-detailed"
+TOO_LARGE = f"the file is over {MOST_BYTES // 2**20} MiB; save it without --save-detailed"
 _MOST_KEPT_BYTES = 4 * 2**20
 _RECENT, _CLOCK_ERROR = timedelta(minutes=15), timedelta(minutes=5)
 _LONGEST_CREDIBLE = timedelta(days=2)  # planning leaves a run's time out of demand
@@ -49,7 +48,7 @@ class Uploaded:
 def file_in(request: HttpRequest) -> bytes:
     """A form's `file`, or else the body."""
     if int(request.headers.get("Content-Length") or 0) > MOST_BYTES:
-        raise RequestDataTooBig(_TOO_LARGE)
+        raise RequestDataTooBig(TOO_LARGE)
     if request.content_type != "multipart/form-data":
         content = request.read(MOST_BYTES + 1)
     elif file := request.FILES.get("file"):
@@ -57,7 +56,7 @@ def file_in(request: HttpRequest) -> bytes:
     else:
         raise InputError("choose a result file")
     if len(content) > MOST_BYTES:
-        raise RequestDataTooBig(_TOO_LARGE)
+        raise RequestDataTooBig(TOO_LARGE)
     return content
 
 
@@ -75,6 +74,7 @@ def upload(content: bytes, spec: UploadSpec, actor: str, now: datetime) -> Uploa
 
 def _documents(content: bytes) -> Iterator[bytes]:
     """`--append-result` writes one after another. The lists that `--save-detailed` adds, texts and all, are dropped."""
+    check_result_shape(content)
     decoder, at = json.JSONDecoder(), 0
     try:
         text = content.decode(json.detect_encoding(content))

@@ -16,7 +16,7 @@ from clients.bench.prompts import Prompt
 
 _BYTES_A_TOKEN = 4
 _BLOCK_CHARACTERS = 2**20
-_MOST_ENTRY_CHARACTERS = 16 * 2**20
+MOST_ENTRY_CHARACTERS = 16 * 2**20
 _ENTRY_START = re.compile(r"[^\s,\[\]]")
 
 Format = Literal["sharegpt", "custom"]
@@ -72,8 +72,11 @@ def _entries(file: TextIO) -> Iterator[object]:
             entry, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError):
             pending = text[start:]
-            more = file.read(max(_BLOCK_CHARACTERS, len(pending))) if len(pending) < _MOST_ENTRY_CHARACTERS else ""
+            more = file.read(max(_BLOCK_CHARACTERS, len(pending))) if len(pending) < MOST_ENTRY_CHARACTERS else ""
             if not more:
+                if len(pending) >= MOST_ENTRY_CHARACTERS:
+                    too_long = f"is over {MOST_ENTRY_CHARACTERS // 2**20} MiB"
+                    raise BadInput(f"entry {number} is not valid JSON, or {too_long}") from None
                 if pending:
                     raise BadInput(f"entry {number} is not valid JSON") from None
                 return

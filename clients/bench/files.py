@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,8 +11,10 @@ from pydantic import ValidationError
 from clients.bench.errors import BadInput
 from clients.bench.plan import METRICS
 from clients.bench.result import Result, Spread, Sweep
+from clients.json_shape import ShapeOverLimit, check_shape
 
 OUR_KEY = "gpulse"
+MOST_FILE_BYTES = 512 * 2**20
 _SETTINGS = ("date", "backend", "label", "model_id", "num_prompts", "request_rate", "burstiness", "max_concurrency")
 _FIGURES = (
     "completed",
@@ -56,7 +59,7 @@ def spread_keys(metric: str, spread: Spread) -> dict[str, float | None]:
     return {f"{name}_{metric}_ms": value for name, value in figures.items()}
 
 
-def read_result(content: bytes) -> Result | Sweep:
+def read_result(content: bytes | bytearray) -> Result | Sweep:
     """The last in the file, since `--append-result` adds one a line. Raises BadInput, whose message follows a name."""
     document = _last_document(content)
     ours = document.get(OUR_KEY)
@@ -72,7 +75,24 @@ def read_result(content: bytes) -> Result | Sweep:
         raise BadInput(f"has an unusable value for {place[:100]!a}") from None
 
 
-def _last_document(content: bytes) -> dict[str, Any]:
+def read_result_file(path: Path) -> Result | Sweep:
+    content = bytearray()
+    with path.open("rb") as file:
+        while piece := file.read(2**20):
+            content += piece
+            if len(content) > MOST_FILE_BYTES:
+                raise BadInput(f"is over {MOST_FILE_BYTES // 2**20} MiB; save it without --save-detailed")
+    return read_result(content)
+
+
+def check_result_shape(content: bytes) -> None:
+    try:
+        check_shape(content)
+    except ShapeOverLimit as error:
+        raise BadInput(f"{error}; give the file that --save-result writes, without --save-detailed") from None
+
+
+def _last_document(content: bytes | bytearray) -> dict[str, Any]:
     document: dict[str, Any] | None = None
     decoder = json.JSONDecoder()
     try:

@@ -6,6 +6,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from clients.http import Answer, Client, RequestFailed
+from clients.json_shape import ShapeOverLimit, check_shape
 from clients.platforms.base import PlatformError
 
 DEADLINE_SECONDS = 10
@@ -31,6 +32,10 @@ def json_of(answer: Answer, title: str, credential: str) -> dict[str, Any]:
         raise PlatformError(f"{title} answers with a redirect, which is not followed: use the final address")
     if not answer.ok:
         raise PlatformError(f"{title} answers with status {answer.status}")
+    try:
+        check_shape(answer.body)
+    except ShapeOverLimit as error:
+        raise PlatformError(f"the answer of {title} {error}") from None
     if not (body := answer.json_object()):
         raise not_understood(title)
     return body

@@ -11,8 +11,10 @@ import yaml
 from diagnosis.launch import LaunchError
 from diagnosis.launch_files.written import UNSEEN
 
-_DEEPEST = 40
-_LARGEST_EXPANDED = 500_000
+DEEPEST = 40
+_TOO_DEEP = f"the settings are nested more than {DEEPEST} deep"
+LARGEST_EXPANDED = 500_000
+_MOST_EVENTS = 200_000
 _SIZE_OF_A_VARIABLE = 250  # an allowance for what each `$` may turn into
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WORDS = {"": None, "~": None, "null": None, "true": True, "yes": True, "false": False, "no": False}
@@ -26,15 +28,17 @@ class _Node:
     height: int = 0
 
 
-def load_documents(text: str) -> list[Any]:
+def load_documents(text: str, most_characters: int = LARGEST_EXPANDED) -> list[Any]:
     """Built from the parser's events, so that tags construct nothing and aliases are measured before they are used."""
     anchors: dict[str | None, _Node] = {}
     open_nodes: list[tuple[Any, list[_Node]]] = [(None, [])]
     total = 0
-    for event in _events(text):
+    for count, event in enumerate(_events(text)):
+        if count > _MOST_EVENTS:
+            raise LaunchError(f"the YAML holds over {_MOST_EVENTS:,} names and values")
         if isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event, []))
-            _bound(total, len(open_nodes))
+            _bound(total, most_characters, len(open_nodes))
             continue
         if isinstance(event, yaml.CollectionEndEvent):
             event, children = open_nodes.pop()
@@ -50,7 +54,7 @@ def load_documents(text: str) -> list[Any]:
             total += node.size
         else:
             continue
-        _bound(total, len(open_nodes) + node.height)
+        _bound(total, most_characters, len(open_nodes) + node.height)
         anchors[event.anchor] = node
         open_nodes[-1][1].append(node)
     return [node.value for node in open_nodes[0][1] if node.value is not None]
@@ -60,6 +64,8 @@ def _events(text: str) -> Iterator[Any]:
     try:
         yield from yaml.parse(re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(2), text), _LOADER)
     except (yaml.YAMLError, ValueError) as error:
+        if "nesting depth" in str(getattr(error, "problem", "")):  # it reads ahead, and has a limit of its own
+            raise LaunchError(_TOO_DEEP) from None
         # The parser's own message quotes the line, which may hold a secret.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
@@ -70,11 +76,11 @@ def _line(event: Any) -> int:
     return int(event.start_mark.line) + 1
 
 
-def _bound(size: int, depth: int) -> None:
-    if depth > _DEEPEST:
-        raise LaunchError(f"the settings are nested more than {_DEEPEST} deep")
-    if size > _LARGEST_EXPANDED:
-        raise LaunchError("the YAML's aliases and variables expand to far more than any launch needs")
+def _bound(size: int, most_characters: int, depth: int) -> None:
+    if depth > DEEPEST:
+        raise LaunchError(_TOO_DEEP)
+    if size > most_characters:
+        raise LaunchError(f"the YAML's aliases and variables expand to over {most_characters:,} characters")
 
 
 def _scalar(text: str) -> Any:

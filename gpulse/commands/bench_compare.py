@@ -8,7 +8,7 @@ from pathlib import Path
 
 from clients.bench.compare import DEFAULT_THRESHOLD_PERCENT, compare
 from clients.bench.errors import BadInput
-from clients.bench.files import read_result
+from clients.bench.files import read_result_file
 from clients.bench.result import Result, Sweep
 from core.errors import InputError
 from gpulse.commands.bench_flags import Parser
@@ -53,7 +53,7 @@ def _threshold(text: str) -> tuple[str, float]:
 
 def _read(path: Path) -> Result | Sweep:
     try:
-        return read_result(path.read_bytes())
+        return read_result_file(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except BadInput as error:

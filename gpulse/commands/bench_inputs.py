@@ -6,11 +6,12 @@ from argparse import Namespace
 from pathlib import Path
 from random import Random
 
-from clients.access import Access, checked_ca, header_safe
+from clients.access import Access, header_safe
 from clients.addresses import base_url, url_for
 from clients.bench.datasets import Dataset, read_dataset
 from clients.bench.plan import MOST_PROMPTS, Plan
 from core.errors import InputError
+from endpoints.named_files import read_ca
 from gpulse.commands.bench_plan import wants_whole_file
 
 _PROMPTS_FOR_A_SWEEP = 20_000
@@ -46,14 +47,7 @@ def access_of(flags: Namespace) -> Access:
             header_safe(value)
         except ValueError as error:
             raise InputError(f"{source} {error}") from None
-    try:
-        return Access(
-            key, headers, checked_ca(Path(flags.ca_file).read_text(errors="replace")) if flags.ca_file else ""
-        )
-    except OSError as error:
-        raise InputError(f"cannot read --ca-file: {error.strerror}") from None
-    except ValueError as error:
-        raise InputError(f"--ca-file {error}") from None
+    return Access(key, headers, read_ca("--ca-file", flags.ca_file, Path()) if flags.ca_file else "")
 
 
 def with_dataset(flags: Namespace, plan: Plan) -> tuple[Plan, Dataset | None]:

@@ -1,5 +1,6 @@
 """Runs the web server."""
 
+import resource
 import signal
 import socket
 import sys
@@ -43,8 +44,12 @@ def serve(listener: socket.socket) -> None:
     from django.conf import settings
 
     from core.proxies import behind
+    from gpulse import connections
     from gpulse.asgi import application
 
+    # The usual soft limit, 1,024, is fewer connections than a large fleet opens at once.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # Once it has shut down, uvicorn raises the signal again. The caller still has its children to stop.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -55,8 +60,8 @@ def serve(listener: socket.socket) -> None:
         log_config=None,
         access_log=False,
         ws_per_message_deflate=False,  # it would compress each frame again for every socket
-        ws_max_size=4096,
         timeout_graceful_shutdown=5,
+        **connections.OPTIONS,
     )
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])

@@ -1,5 +1,6 @@
 """Where a cluster's API is, and what is shown to it. Files are read at every reading, since tokens rotate."""
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from clients.addresses import base_url
 from clients.platforms.base import PlatformError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_MOST_BYTES = 4 * 2**20
+MOST_FILE_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,12 @@ def in_cluster(ca: str | None) -> Cluster:
 def read_file(path: Path, what: str) -> str:
     try:
         with path.open("rb") as file:
-            return file.read(_MOST_BYTES).decode("utf-8-sig", errors="replace")
+            data = file.read(MOST_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
         raise PlatformError(f"{what} cannot be read: {getattr(error, 'strerror', 'bad path').lower()}") from None
+    if len(data) > MOST_FILE_BYTES:
+        raise PlatformError(f"{what} is over {MOST_FILE_BYTES // 2**20} MiB; is it the right file?")
+    return data.decode(json.detect_encoding(data), errors="replace")  # PowerShell's > writes UTF-16
 
 
 def as_url(text: str, what: str) -> str:

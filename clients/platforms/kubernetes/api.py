@@ -21,6 +21,7 @@ PAGE_SIZE = 100
 OPTIONAL_DEADLINE_SECONDS = 5
 _OPTIONAL_UNTIL_SECONDS = 15  # into a reading
 _MOST_PAGES, _MOST_STARTS = 200, 3
+MOST_ITEMS = _MOST_PAGES * PAGE_SIZE
 _AFTER_REFUSAL, _AFTER_SILENCE = timedelta(minutes=10), timedelta(seconds=30)
 _WITHOUT = {
     "pods/log": "a crash is not explained from its log",
@@ -83,6 +84,8 @@ class Api:
                 continue
             page, token = self._page(answer, kind)
             items += page
+            if len(items) > MOST_ITEMS:  # a server may ignore the size of a page
+                raise PlatformError(f"the list of {resource} has over {MOST_ITEMS:,} items: narrow the selector")
             if not token:
                 return items
         raise PlatformError(f"the list of {resource} has over {_MOST_PAGES} pages: narrow the selector")
@@ -92,6 +95,8 @@ class Api:
         items, metadata = body.get("items", ""), body.get("metadata") or {}
         if not (isinstance(items, list | None) and isinstance(metadata, dict)):
             raise fetch.not_understood(TITLE)
+        if len(items or []) > MOST_ITEMS:
+            raise PlatformError(f"{TITLE} lists over {MOST_ITEMS:,} items on one page: narrow the selector")
         try:
             return [kind.model_validate(item) for item in items or []], str(metadata.get("continue") or "")
         except ValidationError:

@@ -11,7 +11,7 @@ from clients.access import Access, tls_context
 from clients.http import one_line
 from clients.platforms.base import PlatformError
 from clients.platforms.kubernetes import plugins
-from clients.platforms.kubernetes.access import Cluster, as_ca, as_token, as_url, read_file
+from clients.platforms.kubernetes.access import MOST_FILE_BYTES, Cluster, as_ca, as_token, as_url, read_file
 from diagnosis.launch import LaunchError
 from diagnosis.launch_files.documents import as_list, as_map, as_text, load_documents
 
@@ -27,7 +27,7 @@ _UNSUPPORTED = {
 def from_kubeconfig(path: Path, context_name: str | None, now: datetime) -> Cluster:
     """Blocks while a credential plugin runs."""
     try:
-        config = as_map(next(iter(load_documents(read_file(path, "the kubeconfig"))), None))
+        config = as_map(next(iter(load_documents(read_file(path, "the kubeconfig"), MOST_FILE_BYTES)), None))
     except LaunchError as error:
         raise PlatformError(f"the kubeconfig is not valid: {error}") from None
     if not (name := context_name or as_text(config.get("current-context"))):

@@ -152,3 +152,13 @@ def test_a_kubeconfig_that_cannot_be_used_says_why(secure, kubeconfig, user, mor
     with pytest.raises(PlatformError, match=reason) as error:
         read(kubeconfig(user, **more))
     assert "hush" not in str(error.value) and not secure.requests
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_kubeconfig_of_hundreds_of_clusters_is_read_however_it_was_saved(secure, kubeconfig, tmp_path, encoding):
+    settings, path = kubeconfig({"token": "mine"}), tmp_path / "config"
+    config = json.loads(path.read_text())
+    config["users"] += [{"name": f"u{n}", "user": {"client-key-data": "k" * 5000}} for n in range(300)]
+    path.write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
+    read(settings)
+    assert token_sent(secure) == "mine"

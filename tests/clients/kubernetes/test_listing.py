@@ -116,3 +116,15 @@ def test_a_quota_that_keeps_pods_from_being_made_is_quoted(cluster):
 )
 def test_a_selector_is_matched_against_a_template(selector, holds):
     assert matches(selector, {"app": "chat", "tier": "gpu"}) is holds
+
+
+def test_a_list_that_is_too_long_or_too_deep_is_refused(cluster, monkeypatch):
+    monkeypatch.setattr(api, "MOST_ITEMS", 3)
+    for answer, said in (
+        (page([cluster.pod("a")] * 4), "over 3 items on one page"),
+        (page([cluster.pod("a")] * 2, "more"), "pods has over 3 items"),
+        ('{"items": ' + "[" * 100 + "]" * 100 + "}", "nested more than 64 deep"),
+    ):
+        cluster.answers["pods"] = answer
+        with pytest.raises(PlatformError, match=said):
+            cluster.read()

@@ -1,0 +1,91 @@
+"""Gives each route its largest body and its lane, and words the limits that Django itself enforces."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+from channels.db import database_sync_to_async
+from django.conf import settings
+from django.core.exceptions import RequestDataTooBig, TooManyFieldsSent, TooManyFilesSent
+from django.db import DatabaseError
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
+from ninja.parser import Parser
+
+from agent.wire import ENROL_PATH, MAX_ENVELOPE_BYTES, REPORT_PATH
+from capacity.runs import uploads
+from clients.json_shape import check_shape
+from core.body_limit import Application, BodyLimit, limit_body
+from core.refusals import Refusal
+from core.request_rates import UPLOAD_PATHS, is_reading
+from core.turns import Lane, take_turns
+from dashboard import diagnose
+from endpoints import past_api
+from fleet.ingest import ingest, oversized
+from fleet.models import Transport
+from inventory import document
+
+MOST_AT_ONCE, MOST_UPLOADS_AT_ONCE = 16, 2
+MOST_ENROLMENT_BYTES = 4 * 2**10
+_USUAL_MIB = settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20
+USUAL_BODY = BodyLimit(settings.DATA_UPLOAD_MAX_MEMORY_SIZE, f"the body is over {_USUAL_MIB} MiB")
+
+
+async def _count_oversized_report() -> None:
+    with suppress(DatabaseError):
+        await database_sync_to_async(ingest)([oversized()], Transport.HTTP, timezone.now())
+
+
+_LOG = BodyLimit(diagnose.MAX_UPLOAD_BYTES, diagnose.TOO_LARGE)
+_RESULT = BodyLimit(uploads.MOST_BYTES, uploads.TOO_LARGE)
+_HISTORY = BodyLimit(USUAL_BODY.most_bytes, past_api.TOO_LARGE)
+_BODIES = {
+    REPORT_PATH: BodyLimit(MAX_ENVELOPE_BYTES, oversized().detail, _count_oversized_report),
+    ENROL_PATH: BodyLimit(MOST_ENROLMENT_BYTES, f"an enrolment is over {MOST_ENROLMENT_BYTES // 2**10} KiB"),
+    "/diagnose": _LOG,
+    "/api/v1/diagnose": _LOG,
+    "/benchmarks/upload": _RESULT,
+    "/api/v1/benchmarks/upload": _RESULT,
+    "/api/v1/fleet.yaml": BodyLimit(document.MAX_BYTES, document.TOO_LARGE),
+}
+
+
+def _body_limit(path: str) -> BodyLimit:
+    return _HISTORY if path.startswith("/api/v1/imported-history/") else _BODIES.get(path, USUAL_BODY)
+
+
+def within_limits(application: Application) -> Application:
+    agents, others = Lane(MOST_AT_ONCE, "requests of agents"), Lane(MOST_AT_ONCE, "requests")
+    files = Lane(MOST_UPLOADS_AT_ONCE, "uploads")
+
+    def lane_for(scope: Mapping[str, Any]) -> Lane:
+        if scope["path"] in (REPORT_PATH, ENROL_PATH):
+            return agents
+        return files if scope["path"] in UPLOAD_PATHS and not is_reading(scope["method"]) else others
+
+    return limit_body(take_turns(application, lane_for), _body_limit)
+
+
+def _refusal_for(error: Exception) -> Refusal | None:
+    match error:
+        case RequestDataTooBig():
+            detail = f"the text that was sent is over {_USUAL_MIB} MiB; where the page takes a file, send it as one"
+        case TooManyFieldsSent():
+            detail = f"a form or an address may have at most {settings.DATA_UPLOAD_MAX_NUMBER_FIELDS:,} fields"
+        case TooManyFilesSent():
+            detail = f"a form may have at most {settings.DATA_UPLOAD_MAX_NUMBER_FILES:,} files"
+        case _:
+            return None
+    return Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, detail)
+
+
+class MeasuringParser(Parser):
+    def parse_body(self, request: HttpRequest) -> dict[str, Any]:
+        check_shape(request.body)
+        return super().parse_body(request)
+
+
+def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
+    refusal = _refusal_for(exception) or Refusal(HTTPStatus.BAD_REQUEST, "the request is malformed")
+    return refusal.response(request.path)
