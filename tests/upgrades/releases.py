@@ -1,0 +1,73 @@
+"""Where each release's fixtures are, and what is known of all of them. Nothing here needs Django."""
+
+import base64
+import gzip
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+
+from packaging.version import Version
+
+FOLDER = Path(__file__).with_name("fixtures")
+SECRET_KEY = "a fake key, for the upgrade fixtures only"
+PASSWORD = "a fake password"
+API_KEY, HEADER, PLATFORM_KEY = "fake-api-key", "fake-header", "fake-platform-key"
+NODE = "gpu-1"
+
+
+@dataclass(frozen=True)
+class Release:
+    folder: Path
+
+    @property
+    def name(self):
+        return self.folder.name
+
+    @property
+    def database(self):
+        return self.folder / "gpulse.sqlite3.gz"
+
+    @property
+    def backup(self):
+        return self.folder / "backup.gz"
+
+    @property
+    def envelope(self):
+        return self.folder / "envelope.json"
+
+    @property
+    def message(self):
+        return self.folder / "celery-message.json"
+
+    @property
+    def agent_state(self):
+        return self.folder / "agent-state"
+
+    @property
+    def record(self):
+        return self.folder / "recorded.json.gz"
+
+    @cached_property
+    def recorded(self):
+        """What that release itself read from its database, and when."""
+        return json.loads(gzip.decompress(self.record.read_bytes()))
+
+    @property
+    def reports(self):
+        """In the order of their sequence: the envelope's, the Celery message's and the spool's."""
+        queued = json.loads(base64.b64decode(json.loads(self.message.read_bytes())["body"]))[0][0]
+        spooled = [path.read_text() for path in sorted((self.agent_state / "spool").iterdir())]
+        return list(map(json.loads, [json.loads(self.envelope.read_bytes())["report"], queued["report"], *spooled]))
+
+    @property
+    def made_at(self):
+        return datetime.fromisoformat(self.recorded["at"])
+
+
+def every_release():
+    """Oldest first."""
+    return sorted(
+        (Release(path.parent) for path in FOLDER.glob("*/recorded.json.gz")), key=lambda one: Version(one.name)
+    )

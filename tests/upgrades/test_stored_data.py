@@ -1,0 +1,99 @@
+"""Every release's database and backup must open whole in this one. `make.py` adds a release."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from django.apps import apps
+
+from tests.support.installation import Installation
+from tests.support.services import postgres_server
+from tests.upgrades.comparing import losses
+from tests.upgrades.releases import API_KEY, HEADER, PLATFORM_KEY, SECRET_KEY, every_release
+
+RELEASES = every_release()
+# Django's, which gpulse never writes.
+UNUSED = {"auth_group", "auth_group_permissions", "auth_user_groups", "auth_user_user_permissions"}
+# What a new row may look like, where a migration or a restore adds some.
+ADDED = {
+    "auth_permission": {},
+    "django_content_type": {},
+    "core_auditentry": {"action": "gpulse restore"},
+    "core_block": {"series": "fleet"},
+}
+DROPPED_BY_A_RESTORE = {"core_heartbeat", "alerts_suspicion"}
+# Columns that a migration has moved. What they held is still compared, through the API's answers.
+MOVED = {"fleet_node": {"report_json"}, "core_sample": {"values"}}
+WAYS = {
+    "database": ("database", {"GPULSE_SECRET_KEY": SECRET_KEY}),
+    "backup into SQLite": ("backup", {"GPULSE_SECRET_KEY": "another key"}),
+    "backup into PostgreSQL": ("backup", {"GPULSE_SECRET_KEY": SECRET_KEY}),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_release_opens_whole_and_takes_its_agents_reports(release, way, tmp_path, cleanup):
+    source, env = WAYS[way]
+    if "PostgreSQL" in way:
+        env = env | {"GPULSE_DATABASE_URL": cleanup(postgres_server())}
+    opening = Installation(tmp_path, [sys.executable, "-m", "tests.upgrades.opening"])
+    env = env | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    result = opening.call(release.name, source, "found.json", env=env)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    found, recorded = json.loads((tmp_path / "found.json").read_text()), release.recorded
+
+    assert losses(*rows_to_compare(recorded["rows"], found["rows"], source)) == []
+    credentials = json.dumps([row["encrypted_credentials"] for row in found["rows"]["endpoints_endpoint"]])
+    assert all(secret in credentials for secret in (API_KEY, HEADER, PLATFORM_KEY))
+    assert found["password_works"]
+    assert found["signed_in_as"] == ("on-call" if env["GPULSE_SECRET_KEY"] == SECRET_KEY else None)
+
+    if source == "backup":
+        audit = found["routes"]["audit"]
+        assert audit["items"].pop(0)["action"] == "gpulse restore"
+        audit["count"] -= 1
+    assert losses(recorded["routes"], found["routes"]) == []
+    assert found["pages"] == recorded["pages"]
+
+    sent = release.reports
+    current = [{name: report[name] for name in report.keys() - {"events", "launch_facts"}} for report in sent]
+    assert losses(current, found["newest_reports"]) == []
+    busy = [value for value in found["later_history"]["lines"][0]["values"] if value is not None]
+    assert busy[-len(sent) - 1 :] == [40 + (sent[0]["sequence"] + step) % 50 for step in range(-1, len(sent))]
+
+
+def rows_to_compare(recorded, found, source):
+    before, after = {}, {}
+    for table in recorded.keys() - (DROPPED_BY_A_RESTORE if source == "backup" else set()):
+        moved = MOVED.get(table, ())
+        before[table] = [{name: value for name, value in row.items() if name not in moved} for row in recorded[table]]
+        rows, count = found.get(table, []), len(before[table])
+        unexplained = [row for row in rows[count:] if table not in ADDED or not ADDED[table].items() <= row.items()]
+        after[table] = rows[:count] + unexplained
+    return before, after
+
+
+def test_the_newest_fixture_has_rows_of_every_model():
+    tables = {model._meta.db_table for model in apps.get_models(include_auto_created=True)}
+    missing = {table for table in tables - UNUSED if not RELEASES[-1].recorded["rows"].get(table)}
+    assert not missing, "give them rows in story.py, and add a fixture: python -m tests.upgrades.make VERSION"
+
+
+def test_a_fixture_is_never_written_over():
+    before = RELEASES[0].database.read_bytes()
+    command = [sys.executable, "-m", "tests.upgrades.make", RELEASES[0].name]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert (result.returncode, RELEASES[0].database.read_bytes()) == (2, before)
+    assert "is there already" in result.stderr
+
+
+def test_a_loss_is_named_and_an_addition_is_not():
+    assert losses({"a": [{"b": 1}]}, {"a": [{"b": 1, "new": 2}], "newer": 3}) == []
+    assert losses({"a": [{"b": 1, "c": None}], "d": [1, 2]}, {"a": [{"b": 2}], "d": [1]}) == [
+        "/a/0/b was 1, and is 2",
+        "/a/0/c is gone",
+        "/d had 2 items, and has 1",
+    ]

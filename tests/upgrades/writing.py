@@ -1,0 +1,90 @@
+"""Writes a release's fixtures from the story."""
+
+import contextlib
+import gzip
+import json
+import sqlite3
+from datetime import timedelta
+from unittest import mock
+
+import redis
+from django.conf import settings
+from django.utils import timezone
+
+from agent.celery_transport import CeleryTransport
+from agent.credentials import Credentials
+from agent.engines import tracker
+from agent.engines.launch import Member, TrackedLaunch
+from agent.nvml.reader import Reading
+from agent.nvml.roster import Roster
+from agent.spool import Spool
+from agent.state import SavedRecord
+from agent.whereabouts import Setup, setup_file
+from agent.wire import REPORT_QUEUE, Enrolment, Envelope
+from gpulse.commands.backup import backup
+from tests.support.rig import Rig
+from tests.support.services import redis_server
+from tests.upgrades import reading
+from tests.upgrades.releases import NODE
+from tests.upgrades.story import Story
+
+
+def write(release):
+    rig = Rig()
+    rig.now = rig.now.replace(minute=0, second=0, microsecond=0) + timedelta(hours=1)
+    with mock.patch.object(timezone, "now", lambda: rig.now), mock.patch("probes.record.boot_id", lambda: "server"):
+        story = Story(rig)
+        story.tell()
+        asked = reading.questions()
+        reading.answers(story.token, asked)  # which notes the token's use, so that the next reading changes nothing
+        answers = reading.answers(story.token, asked)
+        assert answers["pages"] == asked["pages"], answers["pages"]
+        session = story.browser.cookies[settings.SESSION_COOKIE_NAME].value
+        recorded = {"at": rig.now.isoformat(), "token": story.token, "session": session, "asked": asked}
+        _write_packed(release.record, json.dumps(recorded | answers | {"rows": reading.rows()}, indent=0).encode())
+        backup(release.backup)
+    _write_database(release)
+    _write_reports(release, story)
+    _write_agent_state(release.agent_state, story)
+
+
+def _write_packed(path, content):
+    path.write_bytes(gzip.compress(content, mtime=0))
+
+
+def _write_database(release):
+    copy = settings.DATA_DIR / "copy.sqlite3"
+    with contextlib.closing(sqlite3.connect(settings.DATABASES["default"]["NAME"])) as database:
+        database.execute("VACUUM INTO ?", [str(copy)])
+    _write_packed(release.database, copy.read_bytes())
+
+
+def _write_reports(release, story):
+    def sealed():
+        report = story.next_report()
+        return Envelope.seal(NODE, story.node.key, report.model_dump_json(exclude_none=True), report.taken_at)
+
+    release.envelope.write_text(sealed().model_dump_json() + "\n")
+    with redis_server() as url, redis.Redis.from_url(url) as client:
+        with contextlib.closing(CeleryTransport(url)) as celery:
+            celery.send(sealed())
+        message = json.loads(client.rpop(REPORT_QUEUE))
+    message["headers"]["origin"] = f"gen1@{NODE}"  # Celery names this machine there
+    release.message.write_text(json.dumps(message) + "\n")
+
+
+def _write_agent_state(folder, story):
+    """By the agent's own writers. A running agent would put this machine's name, addresses and processes there."""
+    folder.mkdir()
+    credentials = Credentials(folder / "credentials.json", NODE)
+    credentials.accept(Enrolment(key=story.node.key))
+    setup_file(folder).save(Setup(name=NODE, server="https://gpulse.invalid", log_globs=["/var/log/vllm*.log"]))
+    spool = Spool(folder / "spool")
+    for report in (story.next_report(), story.next_report()):
+        spool.add(report.model_dump_json(exclude_none=True))
+    cards = {gpu.index: gpu.model_dump() for gpu in report.gpus}
+    Roster(NODE, folder / "gpus.json").identify(Reading({"status": "ok"}, len(cards), cards), report.taken_at)
+    engine, members = report.engines[0], {101: Member(start_ticks=7, inner_pid=1)}
+    launch = TrackedLaunch(engine=engine, anchor_pid=engine.pid, anchor_ticks=5, members=members, was_ready=True)
+    saved = tracker._Saved(boot_id=report.host.boot_id, at=report.taken_at, launches=[launch], survivors={})
+    SavedRecord(folder / "engines.json", tracker._Saved).save(saved)
