@@ -1,0 +1,42 @@
+"""Ways to cut and change an input that several targets share."""
+
+import random
+import re
+import zlib
+from collections.abc import Sequence
+
+ODD_NUMBERS = [
+    *(b"0", b"-0", b"-1", b"0.0", b"1", b"0.000000001", b"1e-320", b"1e308", b"1e999", b"NaN", b"Infinity", b"-Inf"),
+    *(b"999999999999999", b"9007199254740991", b"9" * 30, b"9" * 400, b"9" * 5000, "²".encode(), "٣".encode()),
+]
+_NUMBER = re.compile(rb"\d+(?:\.\d+)?")
+
+
+def chunks(data: bytes) -> list[bytes]:
+    """As a network or a pipe might deliver it. The same data is always cut the same way."""
+    choices, parts, start = random.Random(zlib.crc32(data)), [], 0
+    longest = choices.choice([2, 20, 2000]) + len(data) // 500
+    while start < len(data):
+        parts.append(data[start : (start := start + choices.randint(1, longest))])
+    return parts
+
+
+def with_odd_numbers(data: bytes, choices: random.Random) -> bytes:
+    share = choices.choice([1, 3, 10]) / max(len(_NUMBER.findall(data)), 1)
+    return _NUMBER.sub(lambda match: choices.choice(ODD_NUMBERS) if choices.random() < share else match[0], data)
+
+
+def with_line_of(data: bytes, seeds: Sequence[bytes], choices: random.Random) -> bytes:
+    lines = data.split(b"\n")
+    lines.insert(choices.randint(0, len(lines)), choices.choice(choices.choice(seeds).split(b"\n")))
+    return b"\n".join(lines)
+
+
+def mutate_text(data: bytes, seeds: Sequence[bytes], choices: random.Random) -> bytes | None:
+    """None, half of the time, leaves it to libFuzzer. Its coverage sees nothing inside a regular expression."""
+    match choices.randrange(4):
+        case 0:
+            return with_odd_numbers(data, choices)
+        case 1:
+            return with_line_of(data, seeds, choices)
+    return None

@@ -1,0 +1,53 @@
+"""What anyone who can reach the broker or the port may send: a Celery message, an envelope, or a report's text."""
+
+import base64
+import json
+import random
+from functools import cache
+
+from pydantic import ValidationError
+
+from agent.report import Report
+from agent.wire import REPORT_TASK, Envelope
+from fleet.ingest import Refusal, open_envelope
+from fleet.queue import unwrap
+from fuzz.pieces import with_odd_numbers
+from tests.upgrades.reports import full_report, least_report
+
+_AT = 1_767_225_600
+
+
+@cache
+def seeds() -> list[bytes]:
+    reports = [json.dumps(least_report("gpu-1", _AT)), full_report("gpu-1", _AT).model_dump_json(exclude_none=True)]
+    envelope = Envelope.seal("gpu-1", "key", reports[0], _AT).model_dump_json().encode()
+    return [*map(str.encode, reports), envelope, _body(envelope), _message(_body(envelope))]
+
+
+def mutate(data: bytes, choices: random.Random) -> bytes | None:
+    return with_odd_numbers(data, choices) if choices.random() < 0.2 else None
+
+
+def check(data: bytes) -> None:
+    """The data is tried as each layer in turn, since chance would seldom get through base64."""
+    posted, queued = open_envelope(data), unwrap(_message(_body(data)))
+    for outcome in (posted, queued, unwrap(data), unwrap(_message(data))):
+        if isinstance(outcome, Refusal):
+            assert outcome.detail.isprintable() and len(outcome.detail) < 500, "a refusal is one short line"
+        else:
+            assert not outcome.is_signed_with("another key")
+    if isinstance(posted, Envelope):
+        assert queued == posted, "the two transports read it differently"
+    try:
+        report = Report.model_validate_json(data)
+    except ValidationError:
+        return
+    assert Report.model_validate_json(report.model_dump_json(exclude_none=True)) == report
+
+
+def _body(envelope: bytes) -> bytes:
+    return b"[[" + envelope + b"], {}, {}]"
+
+
+def _message(body: bytes) -> bytes:
+    return json.dumps({"headers": {"task": REPORT_TASK}, "body": base64.b64encode(body).decode()}).encode()

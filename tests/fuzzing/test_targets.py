@@ -1,0 +1,25 @@
+"""Each fuzz target without atheris: on its seeds, on what once failed, and on a few of its own mutations."""
+
+import importlib
+import random
+
+import pytest
+
+from fuzz.targets import FOUND, TARGETS
+
+
+@pytest.fixture(params=TARGETS)
+def target(request, db):
+    return importlib.import_module(f"fuzz.targets.{request.param}")
+
+
+def test_the_properties_hold_for_the_seeds_and_a_mutation_of_one(target):
+    seeds = target.seeds()
+    changed = next(filter(None, (target.mutate(seeds[0], random.Random(seed)) for seed in range(100))))
+    for data in (*seeds, changed):
+        target.check(data)
+
+
+@pytest.mark.parametrize("path", sorted(FOUND.glob("*/*")), ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_an_input_that_once_failed_passes(path, db):
+    importlib.import_module(f"fuzz.targets.{path.parent.name}").check(path.read_bytes())
