@@ -1,5 +1,6 @@
 """One cause, one page: finds the incident that explains another, by the links between node, GPU and endpoint."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -52,12 +53,13 @@ def took_down(rule: str, finding: Finding, facts: Facts) -> list[str]:
         rule != NODE_SILENT and (rule not in HARDWARE or finding.severity != Severity.CRITICAL)
     ):
         return []
-    here = [replica for replica in facts.picture.replicas if finding.node in _nodes_of(replica)]
+    node = facts.nodes.get(finding.node)
+    here = [one for one in (facts.picture.replicas_on(node) if node else ()) if finding.node in _nodes_of(one)]
     if rule == NODE_SILENT:
         here = [replica for replica in here if replica.row.state not in READY]
     elif finding.gpu:
         # Cards that fail together are one page, which must list what ran on any of them.
-        cards = {finding.gpu, *_failed_cards(facts.nodes.get(finding.node))}
+        cards = {finding.gpu, *_failed_cards(node)}
         here = [replica for replica in here if cards & _gpus_of(replica)]
     return sorted({replica.endpoint.row.name for replica in here})
 
@@ -76,12 +78,26 @@ def _footing(incident: Incident, facts: Facts) -> _Footing:
     return _Footing(frozenset(nodes), frozenset(filter(None, [incident.gpu])).union(*map(_gpus_of, troubled)))
 
 
-def find_parent(incident: Incident, candidates: Sequence[Incident], facts: Facts) -> Incident | None:
-    """`candidates` are open, or resolved within RECOVERY. One that is explained itself stands for its own parent."""
+class Candidates:
+    """Incidents that are open, or were resolved within RECOVERY, by what they could have in common with another."""
+
+    def __init__(self, incidents: Sequence[Incident]) -> None:
+        self.silent = {one.node for one in incidents if one.rule == NODE_SILENT}
+        self._by_clue = defaultdict(list)
+        for one in incidents:
+            for clue in (one.node, one.endpoint, one.subject, *one.took_down):
+                self._by_clue[clue].append(one)
+
+    def near(self, incident: Incident) -> set[Incident]:
+        clues = (incident.node, incident.endpoint, incident.subject)
+        return {one for clue in clues if clue for one in self._by_clue.get(clue, ())}
+
+
+def find_parent(incident: Incident, causes: Candidates, facts: Facts) -> Incident | None:
+    """One that is explained itself stands for its own parent."""
     if incident.rule not in (*HARDWARE, *EXITS, *OUTAGES, *STRAIN, "rollout-stalled"):
         return None
-    footing = _footing(incident, facts)
-    silent = {other.node for other in candidates if other.rule == NODE_SILENT}
+    footing, candidates, silent = _footing(incident, facts), causes.near(incident), causes.silent
     for other in sorted(candidates, key=lambda one: (one.rule != NODE_SILENT, one.rule not in HARDWARE, one.pk)):
         # What is only for information, such as an application's Xid, is no cause of its neighbour's.
         is_as_grave = Severity(other.severity).rank >= max(Severity(incident.severity).rank, Severity.WARNING.rank)
@@ -141,7 +157,7 @@ def must_wait(incident: Incident, facts: Facts, silent: set[str | None]) -> bool
     """Whether what would explain it, or what it would list, is about to be known. The wait is bounded."""
     waited = facts.now - incident.opened_at
     if incident.rule == NODE_SILENT and (node := facts.nodes.get(incident.node or "")):
-        return waited < _LONGEST_WAIT and any(_is_unchecked(one, node) for one in facts.picture.replicas)
+        return waited < _LONGEST_WAIT and any(_is_unchecked(one, node) for one in facts.picture.replicas_on(node))
     if incident.rule not in (*EXITS, *OUTAGES):
         return False
     footing = _footing(incident, facts)

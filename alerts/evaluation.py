@@ -1,12 +1,14 @@
-"""One pass over the fleet: links, states, every rule, and what each receiver is owed."""
+"""One pass over what is due of the fleet: links, states, every rule, and what each receiver is owed."""
 
 import logging
+import sys
 from collections.abc import Mapping
 from datetime import datetime
 
 from django.db import InterfaceError, OperationalError, transaction
-from django.db.models import Q
+from django.db.models import Max, Q
 
+from alerts.agenda import MOST_A_PASS, Agenda
 from alerts.incidents import Incidents
 from alerts.memory import Memory
 from alerts.models import Incident, Recollection, Suspicion
@@ -14,18 +16,52 @@ from alerts.notifying import notify
 from alerts.rules import RULES
 from alerts.rules.base import Facts, Rule, Verdict
 from alerts.rules.restarts import CrashLoop
+from alerts.scope import Scope
 from alerts.spec import AlertSettings
 from core import vitals
 from core.models import Heartbeat
+from endpoints.linking import Linker
+from endpoints.picture import Picture, load_picture
 from endpoints.refresh import refresh
 from fleet.models import Event
 
 logger = logging.getLogger(__name__)
 Verdicts = list[tuple[Rule, Mapping[str, Verdict]]]
+Troubles = dict[str, datetime | None]
+
+_AGENDA, _LINKER = Agenda(), Linker()
 
 
-def evaluate(now: datetime) -> None:
-    facts = _gather(now)
+def evaluate(now: datetime, *, everything: bool = False) -> None:
+    """One at a time in a process."""
+    agenda, linker, most = (Agenda(), Linker(), sys.maxsize) if everything else (_AGENDA, _LINKER, MOST_A_PASS)
+    # Heartbeats first: one read after the nodes could vouch for reports that the nodes do not show yet.
+    heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
+    settings, picture = AlertSettings.load(), load_picture(now)
+    linker.link(picture)
+    recent = Event.objects.filter(at__gte=now - settings.stable_after).order_by()
+    newest_events = dict(recent.values_list("node_id").annotate(Max("pk")))
+    agenda.note(picture, settings, heartbeats, newest_events)
+    endpoints = agenda.due_endpoints(picture, most)
+    statuses = {view.row.pk: refresh(view, now) for view in endpoints}
+    part = agenda.due_part(picture, endpoints, most)
+    scope = Scope(part)
+
+    events = _events(part, settings, newest_events)
+    facts = Facts(
+        part,
+        settings,
+        exits=[event for event in events if event.kind == "engine-exit"],
+        events=[event for event in events if event.kind != "engine-exit"],
+        heartbeats=heartbeats,
+        loops_ended=_loops_ended(now - settings.stable_after),
+        memory=_memory(scope, with_orphans=agenda.has_lost_owners),
+        _statuses=statuses,
+    )
+    agenda.tick_off(part, _judge(facts, scope), scope.owner_of)
+
+
+def _judge(facts: Facts, scope: Scope) -> Troubles:
     verdicts: Verdicts = []
     for rule in RULES:
         try:
@@ -34,18 +70,20 @@ def evaluate(now: datetime) -> None:
             logger.exception("The rule %s failed; the others go on", rule.name)
     # Nothing was seen to last while we were away.
     last = facts.heartbeats.get(vitals.EVALUATION)
-    if last and now - last.at > vitals.LONGEST_PAUSE + facts.settings.pending:
+    if last and facts.now - last.at > vitals.LONGEST_PAUSE + facts.settings.pending:
         Suspicion.objects.all().delete()
-    if not _commit(verdicts, facts):
+    troubles: Troubles = {}
+    if not _commit(verdicts, facts, scope, troubles):
         for one in verdicts:  # so that one rule's bad finding holds up no other's
-            _commit([one], facts)
+            _commit([one], facts, scope, troubles)
+    return troubles
 
 
-def _commit(verdicts: Verdicts, facts: Facts) -> bool:
+def _commit(verdicts: Verdicts, facts: Facts, scope: Scope, troubles: Troubles) -> bool:
     """Incidents change together with their notifications, or not at all."""
     try:
         with transaction.atomic():
-            incidents = Incidents(facts)
+            incidents = Incidents(facts, scope.covers)
             for rule, found in verdicts:
                 incidents.reconcile(rule, found)
             notify(incidents.open, incidents.resolved, facts)
@@ -56,27 +94,29 @@ def _commit(verdicts: Verdicts, facts: Facts) -> bool:
         if len(verdicts) == 1:
             logger.exception("What the rule %s found could not be stored", verdicts[0][0].name)
         return False
+    troubles |= {subject: at for subject, at in incidents.troubles.items() if not troubles.get(subject)}
     return True
 
 
-def _gather(now: datetime) -> Facts:
-    # Heartbeats first: one read after the nodes could vouch for reports that the nodes do not show yet.
-    heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
-    settings = AlertSettings.load()
-    picture = refresh(now)
-    recently = now - settings.stable_after
+def _events(part: Picture, settings: AlertSettings, newest_events: Mapping[int, int]) -> list[Event]:
+    recently = part.now - settings.stable_after
+    engines = [*part.engines, *(one for view in part.endpoints for replica in view.servers for one in replica.launches)]
+    nodes = newest_events.keys() & {*(node.id for node in part.nodes), *(engine.node_id for engine in engines)}
     # An engine is marked as ended later than its exit is dated. Its event must stay in view until both are old.
-    ended = [engine for engine in picture.engines if engine.ended_at and engine.ended_at > recently]
+    ended = [engine for engine in engines if engine.ended_at and engine.ended_at > recently]
+    if not (nodes or ended):
+        return []
     since = min([recently, *(engine.started_at for engine in ended)])
     of_ended = Q(node__in={engine.node_id for engine in ended}, at__gte=since, kind="engine-exit")
-    events = list(Event.objects.filter(Q(at__gte=recently) | of_ended).order_by("at"))
+    return list(Event.objects.filter(Q(node__in=nodes, at__gte=recently) | of_ended).order_by("at"))
+
+
+def _loops_ended(recently: datetime) -> dict[str, datetime | None]:
     loops = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=recently), rule=CrashLoop.name)
-    return Facts(
-        picture,
-        settings,
-        exits=[event for event in events if event.kind == "engine-exit"],
-        events=[event for event in events if event.kind != "engine-exit"],
-        heartbeats=heartbeats,
-        loops_ended=dict(loops.order_by("pk").values_list("subject", "resolved_at")),
-        memory=Memory(Recollection.objects.all()),
-    )
+    return dict(loops.order_by("pk").values_list("subject", "resolved_at"))
+
+
+def _memory(scope: Scope, *, with_orphans: bool) -> Memory:
+    if with_orphans:
+        return Memory(row for row in Recollection.objects.all() if scope.covers(row.subject))
+    return Memory(Recollection.objects.filter(subject__in=scope.remembered_as))

@@ -1,9 +1,10 @@
 """Turns the rules' verdicts into opened, sharpened and resolved incidents. The caller holds one transaction."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from datetime import datetime, timedelta
+from itertools import chain
 
 from alerts.causation import took_down
 from alerts.models import Incident, Severity, Suspicion
@@ -22,8 +23,10 @@ _HELD_IN_A_PAUSE = {GpuLost.name, *(rule.name for rule in HARDWARE_RULES)}
 class Incidents:
     """The open incidents, and those that one pass of the rules has resolved."""
 
-    def __init__(self, facts: Facts) -> None:
-        self._facts, self._now = facts, facts.now
+    def __init__(self, facts: Facts, covers: Callable[[str], bool]) -> None:
+        """`covers` says of a subject whether the rules have looked at it. The rest stay as they are."""
+        self._facts, self._now, self._covers = facts, facts.now, covers
+        self._ripe_at: dict[str, datetime] = {}
         self._open: dict[str, dict[str, Incident]] = defaultdict(dict)
         self._suspected: dict[str, dict[str, Suspicion]] = defaultdict(dict)
         self._paused = {node.name for node in facts.picture.nodes if node.paused_until}
@@ -38,12 +41,22 @@ class Incidents:
         """Oldest first."""
         return sorted((one for of_rule in self._open.values() for one in of_rule.values()), key=lambda one: one.pk)
 
+    @property
+    def troubles(self) -> dict[str, datetime | None]:
+        """Each subject that has an incident or is suspected, with the time when a suspicion will have lasted enough."""
+        subjects = chain(*self._open.values(), *self._suspected.values())
+        return dict.fromkeys(subjects) | self._ripe_at
+
     def reconcile(self, rule: Rule, verdicts: Mapping[str, Verdict]) -> None:
         incidents, suspected = self._open[rule.name], self._suspected[rule.name]
         paused = self._paused if rule.name in _HELD_IN_A_PAUSE else ()
-        findings = {subject: v for subject, v in verdicts.items() if isinstance(v, Finding) and v.node not in paused}
+        findings = {
+            subject: verdict
+            for subject, verdict in verdicts.items()
+            if type(verdict) is Finding and verdict.node not in paused and self._covers(subject)
+        }
         turned_off = {subject for subject, finding in findings.items() if not self._is_enabled(rule, finding)}
-        for subject, incident in list(incidents.items()):
+        for subject, incident in [pair for pair in incidents.items() if self._covers(pair[0])]:
             match NoFinding.CANNOT_TELL if incident.node in paused else verdicts.get(subject):
                 case None:
                     self._resolve(incident, "Its subject was removed, or is no longer watched.")
@@ -60,12 +73,14 @@ class Incidents:
             if subject in incidents or subject in turned_off:
                 continue
             since = suspected[subject].since if subject in suspected else self._now
-            if self._now - since >= self._pending(rule, finding):
+            if self._now >= (ripe_at := since + self._pending(rule, finding)):
                 incidents[subject] = self._begin(rule, subject, finding, since)
-            elif suspected.pop(subject, None) is None:
+                continue
+            self._ripe_at[subject] = min(ripe_at, self._ripe_at.get(subject, ripe_at))
+            if suspected.pop(subject, None) is None:
                 Suspicion.objects.create(rule=rule.name, subject=subject, since=self._now)
-        if suspected:
-            Suspicion.objects.filter(pk__in=[suspicion.pk for suspicion in suspected.values()]).delete()
+        if over := [suspected.pop(subject).pk for subject in list(suspected) if self._covers(subject)]:
+            Suspicion.objects.filter(pk__in=over).delete()
 
     def _is_enabled(self, rule: Rule, finding: Finding) -> bool:
         return self._facts.tuning(rule.name, self._labels(finding)).enabled is not False

@@ -104,7 +104,7 @@ class Recollection(models.Model):
     """See `alerts.memory`."""
 
     rule = models.CharField(max_length=64)
-    subject = models.CharField(max_length=400)
+    subject = models.CharField(max_length=400, db_index=True)
     value_json = models.TextField()
 
     class Meta:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from alerts.causation import NODE_SILENT, RECOVERY, find_parent, is_released, must_wait
+from alerts.causation import NODE_SILENT, RECOVERY, Candidates, find_parent, is_released, must_wait
 from alerts.matching import has_labels
 from alerts.models import Incident, Notification, Receiver, Severity
 from alerts.payload import IncidentOut
@@ -53,7 +53,7 @@ def _link(open_incidents: Sequence[Incident], hushes: list[Hush], facts: Facts) 
         return
     recent = Incident.objects.filter(resolved_at__gte=facts.now - RECOVERY).defer("log_lines", "charts")
     known = {one.pk: one for one in (*open_incidents, *recent)}
-    causes = [one for one in known.values() if one.told or _may_stand_for_others(one, hushes)]
+    causes = Candidates([one for one in known.values() if one.told or _may_stand_for_others(one, hushes)])
     for incident in untold:
         parent = known.get(incident.parent_id or 0) or incident.parent
         if parent and is_released(incident, parent, facts):

@@ -1,15 +1,17 @@
 """Finds the engine process behind each replica's address. Where two fit equally well, it links neither."""
 
 import ipaddress
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 from clients.addresses import as_ip, host_and_port, is_loopback
-from endpoints.picture import Picture, ReplicaView, node_of
+from endpoints.engine_index import EngineIndex
+from endpoints.node_names import NodesByName
+from endpoints.picture import Picture, ReplicaView
 from fleet.models import Engine, Node
 
 _KEPT_LAUNCHES = 10
+_SWEEP_EVERY = timedelta(seconds=30)  # which notices a node's new address
 # vLLM's `process_start_time_seconds` and the agent's start time come from the same kernel counter, in hundredths of
 # a second. Both add the boot time, which can shift by a second between two readings.
 _SAME_START_SECONDS = 0.02
@@ -18,15 +20,43 @@ _NEAR_START_SECONDS = 1.5
 DOCKER_BRIDGE = ipaddress.ip_network("172.17.0.0/16")
 
 
-def link_replicas(picture: Picture) -> None:
-    running = [engine for engine in picture.engines if engine.ended_at is None]
-    by_port = defaultdict(list)
-    for engine in running:
-        for port in {route.port for route in engine.details.routes}:
-            by_port[port].append(engine)
-    unplaced = []
-    for replica in picture.replicas:
-        if members := _engines_of_members(replica, running, picture):
+class Linker:
+    """Looks again at a replica when what is known of it changes, and at all of them when any engine does."""
+
+    def __init__(self) -> None:
+        self._clues: dict[int, tuple[int, int, object]] = {}
+        self._engine_stamps, self._swept_at = 0, datetime.min.replace(tzinfo=UTC)
+
+    def link(self, picture: Picture) -> None:
+        stamps = sum(engine.stamp for engine in picture.engines)
+        is_sweep = stamps != self._engine_stamps or abs(picture.now - self._swept_at) >= _SWEEP_EVERY
+        earlier, clues, changed = {} if is_sweep else self._clues, {}, []
+        for replica in picture.replicas:
+            known = earlier.get(replica.row.id)
+            if known is None or known[0] != replica.row.stamp or known[1] != replica.endpoint.row.stamp:
+                found = _clues_of(replica)
+                if known is None or known[2] != found:
+                    changed.append(replica)
+                known = (replica.row.stamp, replica.endpoint.row.stamp, found)
+            clues[replica.row.id] = known
+        _link_replicas(picture, changed)
+        self._clues, self._engine_stamps = clues, stamps
+        self._swept_at = picture.now if is_sweep else self._swept_at
+
+
+def _clues_of(replica: ReplicaView) -> object:
+    row, seen, members = replica.row, replica.observation, replica.instance and replica.instance.members
+    started_at = seen.metrics and seen.metrics.process_started_at
+    return (row.url, row.node_name, members, seen.addresses, seen.prober_boot_id, seen.identity, started_at)
+
+
+def _link_replicas(picture: Picture, replicas: list[ReplicaView]) -> None:
+    if not replicas:
+        return
+    running = EngineIndex([engine for engine in picture.engines if engine.ended_at is None])
+    nodes, unplaced = NodesByName.of(picture.nodes), []
+    for replica in replicas:
+        if members := _engines_of_members(replica, running, nodes):
             _link(replica, *members)
             continue
         if not replica.row.url:
@@ -34,25 +64,24 @@ def link_replicas(picture: Picture) -> None:
         target = _Target(replica)
         if target.is_confirmed(picture.now):
             continue
-        routed = [engine for engine in by_port[target.port] if target.is_route_to(engine)]
-        if found := target.pick(routed) or target.by_start_time(running):
+        on_port = (one for one in running.near(target.clues) if any(r.port == target.port for r in one.details.routes))
+        if found := target.pick(list(filter(target.is_route_to, on_port))) or target.by_start_time(running):
             _link(replica, found)
         elif not (replica.engines or replica.instance):
             unplaced.append(target)
-    taken = picture.replicas_by_engine()
-    free = [engine for engine in running if engine.pk not in taken]
+    taken = set(picture.replicas_by_engine()) if unplaced else set()
     for target in unplaced:
-        if found := target.by_elimination(free):
+        if found := target.by_elimination([one for one in running.near(target.clues) if one.pk not in taken]):
             _link(target.replica, found)
-            free.remove(found)
+            taken.add(found.pk)
 
 
-def _engines_of_members(replica: ReplicaView, running: Sequence[Engine], picture: Picture) -> list[Engine]:
+def _engines_of_members(replica: ReplicaView, running: EngineIndex, nodes: NodesByName) -> list[Engine]:
     """A platform names the container or the process of each rank, which settles it."""
     found = []
     for member in replica.instance.members if replica.instance else []:
-        node = node_of(member, {node.name: node for node in picture.nodes}) if member.pid else None
-        for engine in running:
+        node = nodes.of_member(member) if member.pid else None
+        for engine in running.near([node.name if node else None, (member.container_id or "")[:12]]):
             container = engine.details.container_id
             is_inside = container and member.container_id and container[:12] == member.container_id[:12]
             if (is_inside or (engine.node == node and engine.details.pid == member.pid)) and engine not in found:
@@ -76,8 +105,15 @@ class _Target:
         self.addresses = {self.host, *self.seen.addresses}
         self.is_local = any(map(is_loopback, self.addresses))
 
+    @property
+    def clues(self) -> list[str | None]:
+        """Whatever `is_on`, `is_route_to` and `by_elimination` could match."""
+        last_node = self.replica.launches[-1].node.name if self.replica.launches else None
+        machine = self.seen.prober_boot_id if self.is_local else None
+        return [self.replica.row.node_name, last_node, machine, self.host.partition(".")[0], *self.addresses]
+
     def is_confirmed(self, now: datetime) -> bool:
-        """The server vouches for the link that it has, so the whole fleet need not be searched at every tick."""
+        """The server vouches for the link that it has."""
         return any(
             self._started_within(engine, _SAME_START_SECONDS)
             and self.is_route_to(engine)
@@ -111,9 +147,10 @@ class _Target:
         exact = [address for host in hosts if host in self.addresses and (address := as_ip(host or ""))]
         return any(address not in DOCKER_BRIDGE or self._shares_machine(engine.node) for address in exact)
 
-    def by_start_time(self, engines: Sequence[Engine]) -> Engine | None:
+    def by_start_time(self, running: EngineIndex) -> Engine | None:
         """Works through any port mapping or tunnel, since the server itself says when its process began."""
-        named = self.replica.row.node_name
+        named, started = self.replica.row.node_name, self.seen.metrics.process_started_at if self.seen.metrics else None
+        engines = [] if started is None else running.started_around(started, _NEAR_START_SECONDS)
         near = [engine for engine in engines if self._started_within(engine, _NEAR_START_SECONDS)]
         return self.pick([
             engine

@@ -1,7 +1,7 @@
 """The whole fleet at one moment, loaded in a fixed number of queries. States, rules and pages all read this."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property, lru_cache
@@ -15,6 +15,7 @@ from core.mirror import Mirror
 from diagnosis.changes import Form
 from diagnosis.launch import Launch, LaunchError, parse_command
 from endpoints.models import Endpoint, Replica
+from endpoints.node_names import NodesByName
 from endpoints.observation import Observation
 from endpoints.serverless import Serverless
 from endpoints.spec import Timing
@@ -49,6 +50,12 @@ class ReplicaView:
     @property
     def node(self) -> Node | None:
         return self.launches[-1].node if self.launches else self.named_node
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Wherever it runs, has lately run, or is said to."""
+        found = [*(launch.node for launch in self.launches), *filter(None, [self.named_node])]
+        return found if len(found) < 2 else list(dict.fromkeys(found))
 
     @property
     def runs_engine(self) -> bool:
@@ -114,6 +121,11 @@ class EndpointView:
     retired: list[ReplicaView] = field(default_factory=list)  # those that its platform has lately stopped listing
 
     @property
+    def servers(self) -> list[ReplicaView]:
+        """Its replicas, the retired ones and its gateway."""
+        return [*self.replicas, *self.retired, *filter(None, [self.gateway])]
+
+    @property
     def probed(self) -> list[ReplicaView]:
         """The replicas, or the gateway where it is the only way to them."""
         return [one for one in self.replicas if one.observation.healthy_at or not one.instance] or [
@@ -175,36 +187,52 @@ class Picture:
     nodes: list[Node]
     engines: list[Engine]  # oldest first: running, recently ended, or linked to a replica
     endpoints: list[EndpointView]
+    part_of: "Picture | None" = field(default=None, repr=False)
+
+    @property
+    def whole(self) -> "Picture":
+        return self.part_of or self
+
+    def part(self, *, nodes: Sequence[Node] = (), endpoints: Sequence[EndpointView] = ()) -> "Picture":
+        """Those nodes with their engines, and those endpoints. The links that it gives are still the whole fleet's."""
+        node_ids = {node.id for node in nodes}
+        engines = [engine for engine in self.whole.engines if engine.node_id in node_ids] if nodes else []
+        return Picture(self.now, list(nodes), engines, list(endpoints), self.whole)
 
     @property
     def replicas(self) -> list[ReplicaView]:
         return [replica for endpoint in self.endpoints for replica in endpoint.replicas]
 
     def replicas_by_engine(self) -> dict[int, ReplicaView]:
+        if self.part_of:
+            return self.part_of._by_engine
         everyone = [*self.replicas, *(replica for endpoint in self.endpoints for replica in endpoint.retired)]
         return {engine.pk: replica for replica in reversed(everyone) for engine in replica.launches}
 
+    def replicas_on(self, node: Node) -> list[ReplicaView]:
+        """Those that have it among their `nodes`."""
+        return self.whole._by_node.get(node.id, [])
+
+    @cached_property
+    def _by_engine(self) -> dict[int, ReplicaView]:
+        return self.replicas_by_engine()
+
+    @cached_property
+    def _by_node(self) -> dict[int, list[ReplicaView]]:
+        found = defaultdict(list)
+        for replica in self.replicas:
+            for node in replica.nodes:
+                found[node.id].append(replica)
+        return found
+
 
 def node_of(member: Member, nodes: Mapping[str, Node]) -> Node | None:
-    """A platform may know a machine by its full name, its short name or only its address."""
-    name = (member.node or "").lower()
-    if found := nodes.get(member.node or "") or nodes.get(name.partition(".")[0]):
-        return found
-    alike = [
-        node
-        for node in nodes.values()
-        if node.report
-        and (
-            (name and name == (node.report.host.hostname or "").lower())
-            or member.node_address in node.report.host.addresses
-        )
-    ]
-    return alike[0] if len(alike) == 1 else None
+    return NodesByName(nodes).of_member(member)
 
 
-def _went_with_its_node(instance: Instance, retired: Mapping[str, Node]) -> bool:
+def _went_with_its_node(instance: Instance, retired: NodesByName) -> bool:
     """A platform goes on listing it for minutes. One that it still calls ready may have lost only its agent."""
-    return instance.phase is Phase.FAILED and any(node_of(member, retired) for member in instance.members)
+    return instance.phase is Phase.FAILED and any(retired.of_member(member) for member in instance.members)
 
 
 class _Engines:
@@ -233,7 +261,7 @@ REPLICAS = Mirror(Replica, attrgetter("id"))
 def load_picture(now: datetime) -> Picture:
     """Its rows are shared with other pictures and threads, so change none. Its views are its own."""
     every_node = nodes_with_gpus()
-    retired = {node.name: node for node in every_node if node.retired_at and node.is_retired}
+    retired = NodesByName.of(node for node in every_node if node.retired_at and node.is_retired)
     nodes = {node.id: node for node in every_node if node.name not in retired}
     current = Replica.objects.filter(Q(retired_at=None) | Q(retired_at__gte=now - RECENT))
     links = Replica.engines.through.objects.filter(replica__in=current)
@@ -245,7 +273,7 @@ def load_picture(now: datetime) -> Picture:
     for several in (of_one for of_one in launches.values() if len(of_one) > 1):
         several.sort(key=attrgetter("started_at", "id"))
 
-    defaults, by_name = Timing.load(), {node.name: node for node in nodes.values()}
+    defaults, by_name = Timing.load(), NodesByName.of(nodes.values())
     views = {pk: EndpointView(row, row.timing(defaults)) for pk, row in _ENDPOINTS.read().items()}
     for pk, stored in REPLICAS.read(current).items():
         if view := views.get(stored.endpoint_id):
@@ -254,11 +282,11 @@ def load_picture(now: datetime) -> Picture:
 
 
 def _place(
-    stored: Replica, view: EndpointView, launches: list[Engine], nodes: Mapping[str, Node], retired: Mapping[str, Node]
+    stored: Replica, view: EndpointView, launches: list[Engine], nodes: NodesByName, retired: NodesByName
 ) -> None:
     instance, platform = view.row.instances.get(stored.key), view.row.spec.platform
     node = nodes.get(stored.node_name) or (
-        node_of(instance.members[0], nodes) if instance and instance.members else None
+        nodes.of_member(instance.members[0]) if instance and instance.members else None
     )
     if instance and node is None and _went_with_its_node(instance, retired):
         instance = None

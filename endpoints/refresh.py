@@ -1,30 +1,26 @@
-"""Brings the stored links and states up to date with what agents and probes have written."""
+"""Brings an endpoint's stored states up to date with what agents and probes have written."""
 
 from datetime import datetime
 from typing import TypeVar
 
 from endpoints.changes import note_changes
-from endpoints.linking import link_replicas
 from endpoints.models import Endpoint, Replica
-from endpoints.overall import statuses_of
-from endpoints.picture import Picture, load_picture
+from endpoints.overall import Statuses, statuses_of
+from endpoints.picture import EndpointView
 from endpoints.status import Status
 
 Row = TypeVar("Row", Endpoint, Replica)
 
 
-def refresh(now: datetime) -> Picture:
-    picture = load_picture(now)
-    link_replicas(picture)
-    for endpoint in picture.endpoints:
-        statuses = statuses_of(endpoint, now)
-        for replica, status in statuses.replicas:
-            replica.row = _stored(replica.row, status, now)
-        if endpoint.gateway and statuses.gateway:
-            endpoint.gateway.row = _stored(endpoint.gateway.row, statuses.gateway, now)
-        endpoint.row = _stored(endpoint.row, statuses.endpoint, now)
-        note_changes(endpoint, now)
-    return picture
+def refresh(endpoint: EndpointView, now: datetime) -> Statuses:
+    statuses = statuses_of(endpoint, now)
+    for replica, status in statuses.replicas:
+        replica.row = _stored(replica.row, status, now)
+    if endpoint.gateway and statuses.gateway:
+        endpoint.gateway.row = _stored(endpoint.gateway.row, statuses.gateway, now)
+    endpoint.row = _stored(endpoint.row, statuses.endpoint, now)
+    note_changes(endpoint, now)
+    return statuses
 
 
 def _stored(shared: Row, status: Status, now: datetime) -> Row:

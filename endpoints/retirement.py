@@ -4,14 +4,15 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.db import transaction
-from django.db.models import F, Q
+from django.db.models import Q
 from django.utils import timezone
 
 from core.models import Heartbeat
 from endpoints.models import Endpoint
-from endpoints.picture import node_of
+from endpoints.node_names import NodesByName
 from fleet.ingest import heartbeat_name
 from fleet.models import Node
+from fleet.queries import NODES
 
 # A machine that is taken away stops its engines first.
 _SHUTDOWN = timedelta(minutes=2)
@@ -22,11 +23,13 @@ def retire_nodes() -> None:
 
 
 def retire_silent_nodes(now: datetime) -> None:
-    for node in Node.objects.filter(retired_at__lt=F("last_seen")):
-        _welcome_back(node)
     # Heartbeats first: one read after the nodes could vouch for reports that the nodes do not show yet.
     heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
-    overdue = Node.objects.filter(retired_at=None, last_seen__lt=now - F("interval"))
+    nodes = NODES.read().values()
+    for node in nodes:
+        if node.retired_at and node.last_seen and node.retired_at < node.last_seen:
+            _welcome_back(node)
+    overdue = [one for one in nodes if not one.retired_at and one.last_seen and now - one.last_seen > one.interval]
     silent = [node for node in overdue if node.missed_its_reports(heartbeats.get(heartbeat_name(node.transport)))]
     deleted = _deleted_in_kubernetes() if silent else set()
     for node in silent:
@@ -43,8 +46,8 @@ def expire_retired_nodes() -> None:
 def _deleted_in_kubernetes() -> set[int]:
     snapshots = (row.platform.snapshot for row in Endpoint.objects.filter(platform_json__contains='"deleted_nodes"'))
     deleted = [member for snapshot in snapshots if snapshot for member in snapshot.deleted_nodes]
-    nodes = {node.name: node for node in Node.objects.all()} if deleted else {}
-    return {node.pk for member in deleted if (node := node_of(member, nodes))}
+    nodes = NodesByName.of(NODES.read().values() if deleted else ())
+    return {node.pk for member in deleted if (node := nodes.of_member(member))}
 
 
 @transaction.atomic

@@ -97,7 +97,7 @@ class _Watch:
     def look(self, now: datetime) -> bool:
         """Whether there is nothing left to wait for."""
         is_late = time.monotonic() >= self._ends_at
-        evaluate(now)
+        evaluate(now, everything=True)
         picture, incidents = load_picture(now), list(Incident.objects.filter(resolved_at=None))
         for view in picture.endpoints:
             if (name := view.row.name) in self._settled:

@@ -20,7 +20,7 @@ from fleet.models import Event, Node
 
 @dataclass(frozen=True)
 class Facts:
-    picture: Picture
+    picture: Picture  # the part of the fleet that is to be judged
     settings: AlertSettings
     exits: Sequence[Event] = ()  # recent engine exits, oldest first
     events: Sequence[Event] = ()  # all other events of the last `stable_after`, oldest first
@@ -43,11 +43,11 @@ class Facts:
 
     @cached_property
     def nodes(self) -> Mapping[str, Node]:
-        return {node.name: node for node in self.picture.nodes}
+        return {node.name: node for node in self.picture.whole.nodes}
 
     @cached_property
     def endpoints(self) -> Mapping[str, EndpointView]:
-        return {endpoint.row.name: endpoint for endpoint in self.picture.endpoints}
+        return {endpoint.row.name: endpoint for endpoint in self.picture.whole.endpoints}
 
     def labels_of(self, node_name: str | None = None, endpoint_name: str | None = None) -> dict[str, str]:
         """Those of both, and their names as the labels `node` and `endpoint`."""
@@ -115,7 +115,7 @@ class Rule(Protocol):
     waits_for_pending: bool
 
     def evaluate(self, facts: Facts) -> Mapping[str, Verdict]:
-        """A subject that is left out no longer exists, and its incident is resolved."""
+        """A subject of that part which is left out no longer exists. `alerts.scope` says how subjects are named."""
         ...
 
 

@@ -40,7 +40,8 @@ def _between_launches(facts: Facts) -> list[str]:
     """An engine that has exited is not mended by that. Its incident stays while it is expected back."""
     awaited = {
         replica.launches[-1].pk
-        for replica in facts.picture.replicas
+        for node in facts.picture.nodes
+        for replica in facts.picture.replicas_on(node)
         if replica.launches and replica.row.state not in READY
     }
     return [

@@ -43,7 +43,7 @@ def _verdict(node: Node, facts: Facts) -> Verdict:
             f"It reported every {describe_duration(node.interval)} by {node.transport}, last at {clock(heard_at)}."
         ]
     fix = "Check that the machine is up and can reach gpulse, then that its agent runs. If it is retired, remove it."
-    replicas = [replica for replica in facts.picture.replicas if replica.node == node]
+    replicas = [replica for replica in facts.picture.replicas_on(node) if replica.node == node]
     evidence += [f"{replica.name} runs there, and is {replica.row.state}." for replica in replicas]
     if any(replica.observation.is_answering for replica in replicas):
         fix = "An endpoint on it still answers, so the machine is up: restart its agent and read the agent's log."
@@ -52,7 +52,7 @@ def _verdict(node: Node, facts: Facts) -> Verdict:
 
 def _of_exporter(node: Node, facts: Facts) -> Finding:
     trouble = Trouble(node.scrape_trouble)
-    replicas = [replica for replica in facts.picture.replicas if replica.node == node]
+    replicas = [replica for replica in facts.picture.replicas_on(node) if replica.node == node]
     evidence = [
         f"{node.exporter_url}: {node.scrape_detail}.",
         f"It was last read at {clock(node.last_seen)}." if node.last_seen else "It has never been read.",
