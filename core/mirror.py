@@ -34,7 +34,7 @@ class Mirror(Generic[M]):
             stamps = dict(rows.values_list("pk", "stamp"))
             gone = [row for pk, row in self._rows.items() if stamps.get(pk) != row.stamp]
             if gone or len(stamps) != len(self._rows):
-                self._rows = {row.pk: row for row in sorted(self._find(stamps.items()), key=self._order)}
+                self._rows = {row.pk: row for row in sorted(self.find(stamps.items()), key=self._order)}
                 self._total = sum(row.stamp for row in self._rows.values())
                 for row in gone:
                     row.let_go()
@@ -47,14 +47,15 @@ class Mirror(Generic[M]):
         """Copies that the caller may change, held until its transaction ends."""
         # In one order, so that two processes with overlapping rows take turns instead of deadlocking.
         stamps = wanted.select_for_update().order_by("pk").values_list("pk", "stamp")
-        return [row.copy() for row in self._find(stamps)]
+        return [row.copy() for row in self.find(stamps)]
 
     def offer(self, rows: Iterable[M]) -> None:
         """Rows that the caller has just written and will not change again, with whatever it has parsed of them."""
         offered = {row.pk: row for row in rows}
         transaction.on_commit(lambda: self._offered.update(offered))
 
-    def _find(self, stamps: Iterable[tuple[int, int]]) -> list[M]:
+    def find(self, stamps: Iterable[tuple[int, int]]) -> list[M]:
+        """The shared rows with these ids and stamps, or newer."""
         found, missing = [], []
         for pk, stamp in stamps:
             if ((row := self._rows.get(pk)) and row.stamp == stamp) or (

@@ -254,7 +254,7 @@ class _Engines:
 
 
 _ENGINES = _Engines()
-_ENDPOINTS = Mirror(Endpoint, attrgetter("name"), is_steady=True)
+ENDPOINTS = Mirror(Endpoint, attrgetter("name"), is_steady=True)
 REPLICAS = Mirror(Replica, attrgetter("id"))
 
 
@@ -274,7 +274,7 @@ def load_picture(now: datetime) -> Picture:
         several.sort(key=attrgetter("started_at", "id"))
 
     defaults, by_name = Timing.load(), NodesByName.of(nodes.values())
-    views = {pk: EndpointView(row, row.timing(defaults)) for pk, row in _ENDPOINTS.read().items()}
+    views = {pk: EndpointView(row, row.timing(defaults)) for pk, row in ENDPOINTS.read().items()}
     for pk, stored in REPLICAS.read(current).items():
         if view := views.get(stored.endpoint_id):
             _place(stored, view, launches[pk], by_name, retired)
