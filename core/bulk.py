@@ -1,4 +1,4 @@
-"""Writes many rows in one statement. The ORM's own `bulk_create` and `bulk_update` cost several times as much a row."""
+"""Moves many rows in one statement. The ORM's own `bulk_create` and `bulk_update` cost several times as much a row."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -44,14 +44,22 @@ def update(rows: Sequence[models.Model], field_names: Sequence[str]) -> None:
     _run(f"UPDATE {table} SET {changes} {where}", fields, rows)
 
 
-def delete(model: type[models.Model], ids: Sequence[int]) -> None:
+def delete(model: type[models.Model], ids: list[int]) -> None:
     """Nothing cascades."""
     table, key = connection.ops.quote_name(model._meta.db_table), connection.ops.quote_name(str(model._meta.pk.column))
     with _cursor() as cursor:
         if _has_arrays():
-            cursor.execute(f"DELETE FROM {table} WHERE {key} = ANY(%s::bigint[])", [f"{{{','.join(map(str, ids))}}}"])
+            cursor.execute(f"DELETE FROM {table} WHERE {key} = ANY(%s::bigint[])", [_array(ids)])
         else:
             cursor.execute(f"DELETE FROM {table} WHERE {key} IN (SELECT value FROM json_each(%s))", [json.dumps(ids)])
+
+
+def read(rows: "models.QuerySet[Any, tuple[Any, ...]]") -> list[tuple[Any, ...]]:
+    """For a `values_list` of numbers, text and bytes, which need none of the ORM's conversions."""
+    sql, parameters = rows.query.sql_with_params()
+    with _cursor() as cursor:
+        cursor.execute(sql, parameters)
+        return list(cursor.fetchall())
 
 
 def _cursor() -> CursorWrapper:
@@ -62,11 +70,17 @@ def _cursor() -> CursorWrapper:
 
     with connection.cursor():  # connects, with Django's checks
         bound: Any = psycopg.Cursor(connection.connection)
+    bound.format = psycopg.pq.Format.BINARY
     return connection.make_debug_cursor(bound) if connection.queries_logged else connection.make_cursor(bound)
 
 
 def _has_arrays() -> bool:
     return connection.vendor == "postgresql"
+
+
+def _array(values: list[Any]) -> list[Any] | str:
+    """psycopg takes several times as long to spell out whole numbers."""
+    return f"{{{','.join(map(str, values))}}}" if set(map(type, values)) <= {int} else values
 
 
 def _unnest(fields: Sequence["models.Field[Any, Any]"]) -> str:
@@ -79,7 +93,7 @@ def _run(sql: str, fields: Sequence["models.Field[Any, Any]"], rows: Sequence[mo
     columns = [list(map(_reader(field), rows)) for field in fields]
     if _has_arrays():
         with _cursor() as cursor:
-            cursor.execute(sql, columns)
+            cursor.execute(sql, [_array(column) for column in columns])
     else:
         with transaction.atomic(savepoint=False), _cursor() as cursor:  # or each row would be a commit
             cursor.executemany(sql, list(zip(*columns, strict=True)))

@@ -1,15 +1,16 @@
 """Tries a wish on every card of the fleet, and groups those that take it into replicas."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from itertools import takewhile
 from typing import NamedTuple
 
 from capacity.placement.answers import NodeRoom, Place, Placement
 from capacity.placement.neighbours import Neighbours
 from capacity.placement.spots import Spot
-from capacity.placement.wish import Fit, Kind, Wish
+from capacity.placement.wish import Fit, Kind, Situation, Wish
 from capacity.placement.wishes import wish_like
 from capacity.supply.cards import IDLE_AFTER, classify
 from capacity.supply.uses import Card, Use
@@ -52,18 +53,55 @@ class Room:
         self._nodes: dict[str, _Node] = defaultdict(_Node)
         for card in classify(picture, idle_after):
             self._nodes[card.gpu.node.name].add(card)
+        # Spots that no scheduler has: the empty by node, and the held by their kind, the emptiest first.
+        self._empty: dict[str, list[Spot]] = defaultdict(list)
+        self._held: dict[Situation, list[tuple[str, Spot]]] = defaultdict(list)
+        for name, node in self._nodes.items():
+            for spot in (spot for spot in node.spots if not spot.seat.allocated_to):
+                if spot.seat.holders:
+                    self._held[spot.now.emptied].append((name, spot))
+                else:
+                    self._empty[name].append(spot)
+        for alike in self._held.values():
+            alike.sort(key=lambda pair: pair[1].now.taken_bytes)
 
     def more_replicas(
         self, endpoint: EndpointView, without_nodes: Collection[str] = (), without_gpus: Collection[str] = ()
     ) -> Placement:
         """`without_gpus` takes the `gpus` of places that were already given to another endpoint."""
+        wish = self.wish_like(endpoint)
+        return self.place(wish, without_nodes, without_gpus) if isinstance(wish, Wish) else wish
+
+    def wish_like(self, endpoint: EndpointView) -> Wish | Placement:
+        """Or else the answer that says why its room cannot be told."""
         name = endpoint.row.name
         if endpoint.row.spec.runpod:
             return Placement.unknown(name, f"{name} runs on RunPod's cards, and not on this fleet's.")
         if (wish := wish_like(endpoint, self._memory)) is None:
             why = f"No GPU of {name} is known, so neither is what a replica needs. Run an agent on its node."
             return Placement.unknown(name, why)
-        return self.place(wish, without_nodes, without_gpus)
+        return wish
+
+    def empty_places(self, wish: Wish) -> Iterator[Place]:
+        """The places with which `place` begins: sure, and on empty cards. Each is worked out only when it is wanted."""
+        for name, spots in self._empty.items():
+            if len(spots) >= wish.gpu_count:
+                groups = _grouped([_Offer(spot, self._fit(wish, spot)) for spot in spots], wish.gpu_count)
+                yield from (_place(name, group) for group in groups if _starts(group))
+
+    def places(
+        self, wish: Wish, without_nodes: Collection[str] = (), without_gpus: Collection[str] = ()
+    ) -> list[Place]:
+        """Those of `place`, without a look at the nodes that have too few cards with room."""
+        counts = Counter({name: len(spots) for name, spots in self._empty.items()})
+        for alike in self._held.values():
+            counts.update(name for name, _ in takewhile(lambda pair: wish.starts_beside(pair[1].now), alike))
+        return _in_order(
+            place
+            for name in sorted(name for name, count in counts.items() if count >= wish.gpu_count)
+            if name not in without_nodes
+            for place in self._on_node(wish, name, self._nodes[name], without_gpus)[1]
+        )
 
     def place(self, wish: Wish, without_nodes: Collection[str] = (), without_gpus: Collection[str] = ()) -> Placement:
         found = [
@@ -72,14 +110,13 @@ class Room:
             if name not in without_nodes
         ]
         nodes = sorted((room for room, _ in found), key=lambda room: (-room.starts, -room.uncertain, -room.if_released))
-        places = [place for _, here in found for place in here]
         return Placement(
             subject=wish.subject,
             gpus_per_replica=wish.gpu_count,
             starts=sum(room.starts for room in nodes),
             uncertain=sum(room.uncertain for room in nodes),
             if_released=sum(room.if_released for room in nodes),
-            places=sorted(places, key=lambda place: (place.verdict is not Verdict.STARTS, bool(place.shares_with))),
+            places=_in_order(place for _, here in found for place in here),
             nodes=nodes,
             assumptions=[
                 *wish.notes,
@@ -118,12 +155,17 @@ class Room:
         seat = spot.seat
         if seat.allocated_to:
             return Fit(Verdict.WILL_NOT_START, f"Allocated to {seat.allocated_to}.")
-        fit = wish.fit(spot.now)
         if not seat.holders:
+            fit = wish.fit(spot.now)
             return fit.doubted(f"It would start, but {seat.doubt}.") if seat.doubt else fit
         # One that is between two launches has yet to take what it will.
         is_expected = any(holder.memory_bytes == 0 for holder in seat.holders)
-        if fit.verdict is not Verdict.STARTS or fit.takes_bytes is None or is_expected or seat.doubt:
+        if (
+            is_expected
+            or seat.doubt
+            or not wish.starts_beside(spot.now)
+            or (fit := wish.fit(spot.now)).takes_bytes is None
+        ):
             return Fit(Verdict.WILL_NOT_START, f"Held by {spot.held_by}.")
         return self._neighbours.beside(seat, spot.pool, spot.now, fit)
 
@@ -131,6 +173,10 @@ class Room:
 def more_replicas(endpoint: EndpointView, picture: Picture, without_nodes: Collection[str] = ()) -> Placement:
     """How many more replicas of a running endpoint the fleet could hold, and where."""
     return Room(picture).more_replicas(endpoint, without_nodes)
+
+
+def _in_order(places: Iterable[Place]) -> list[Place]:
+    return sorted(places, key=lambda place: (place.verdict is not Verdict.STARTS, bool(place.shares_with)))
 
 
 def _released(wish: Wish, offer: _Offer) -> _Offer:

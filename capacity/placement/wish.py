@@ -1,7 +1,9 @@
 """A launch that is to be placed, and whether it starts on one kind of card with so much of it taken."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from diagnosis.budget import Holder
 from diagnosis.compatibility import Build, Hardware, Workload, problems
@@ -46,6 +48,10 @@ class Situation:
         reserved = min(pool.reserved_bytes or 0, pool.total_bytes - 1)
         return cls(Kind.of(pool), hardware, reserved, round(taken_bytes / _GRAIN) * _GRAIN, pool.is_unified)
 
+    @cached_property
+    def emptied(self) -> "Situation":
+        return replace(self, taken_bytes=0)
+
     @property
     def device(self) -> Device:
         others = [Holder("what is on it now", self.taken_bytes)] if self.taken_bytes else []
@@ -76,11 +82,20 @@ class Wish:
     is_running: bool = False
     proven: Sequence[Hardware] = ()  # it runs there, whatever our tables say
     _fits: dict[Situation, Fit] = field(default_factory=dict)
+    _too_much_bytes: dict[Situation, int] = field(default_factory=dict)  # by emptied situation: the least known
 
     def fit(self, situation: Situation) -> Fit:
         if situation not in self._fits:
             self._fits[situation] = self._fit(situation)
         return self._fits[situation]
+
+    def starts_beside(self, situation: Situation) -> bool:
+        """Where it is not sure to start, it is not with more taken either, which spares most predictions."""
+        if situation.taken_bytes >= self._too_much_bytes.get(situation.emptied, math.inf):
+            return False
+        if not (starts := self.fit(situation).verdict is Verdict.STARTS):
+            self._too_much_bytes[situation.emptied] = situation.taken_bytes
+        return starts
 
     def _fit(self, situation: Situation) -> Fit:
         found = [] if situation.hardware in self.proven else problems(self.build, self.workload, situation.hardware)

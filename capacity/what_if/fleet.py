@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import islice
 
 from capacity.demand.assess import Subject
 from capacity.demand.subjects import serving_replicas, subjects_of
 from capacity.placement.answers import Place, Placement
 from capacity.placement.search import Room
+from capacity.placement.wish import Wish
 from capacity.what_if.answer import NodeLoss, Outcome, Scenario, Verdict, WhatIf
 from capacity.what_if.outcome import Seat, Standing, outcome_of
 from core.errors import InputError
@@ -25,7 +27,8 @@ class Fleet:
     def __init__(self, picture: Picture) -> None:
         self._picture = picture
         self._views = {view.row.name: view for view in picture.endpoints}
-        self._placements: dict[str, Placement] = {}
+        self._wishes: dict[str, Wish | Placement] = {}
+        self._places: dict[str, list[Place]] = {}
         nodes, subjects = {node.name: node for node in picture.nodes}, subjects_of(picture.endpoints, picture.now)
         self._standings = [_standing(view, one, nodes) for view, one in zip(picture.endpoints, subjects, strict=True)]
         named = {node for standing in self._standings for seat in standing.seats for node in seat.nodes}
@@ -73,24 +76,36 @@ class Fleet:
     def _find_room(self, outcome: Outcome, wanted: int, lost: str, promised: dict[str, str]) -> None:
         if not wanted:
             return
-        name, view = outcome.endpoint, self._views[outcome.endpoint]
-        if name not in self._placements:
-            self._placements[name] = self._room.more_replicas(view)
-        if (alone := self._placements[name]).starts is None:
-            outcome.notes += [note for note in alone.assumptions if note not in outcome.notes]
+        name = outcome.endpoint
+        if name not in self._wishes:
+            self._wishes[name] = self._room.wish_like(self._views[name])
+        if isinstance(wish := self._wishes[name], Placement):
+            outcome.notes += [note for note in wish.assumptions if note not in outcome.notes]
             return
-        offered = [place for place in alone.places if place.node != lost]
-        free = [place for place in offered if not promised.keys() & place.gpus]
+        empty = (
+            one for one in self._room.empty_places(wish) if one.node != lost and promised.keys().isdisjoint(one.gpus)
+        )
+        if len(given := list(islice(empty, wanted))) < wanted:
+            given = self._search(outcome, wish, wanted, lost, promised)
+        promised |= {gpu: name for place in given for gpu in place.gpus}
+        outcome.places += [f"{place.node} {', '.join(place.labels)}" for place in given]
+        outcome.room_for = len(outcome.places)
+
+    def _search(self, outcome: Outcome, wish: Wish, wanted: int, lost: str, promised: dict[str, str]) -> list[Place]:
+        """Beside other holders too."""
+        name = outcome.endpoint
+        if name not in self._places:
+            self._places[name] = self._room.places(wish)
+        offered = [place for place in self._places[name] if place.node != lost]
+        free = [place for place in offered if promised.keys().isdisjoint(place.gpus)]
         if len(_sure(free)) < wanted and len(free) < len(offered):  # what is left of them may group in another way
-            free = self._room.more_replicas(view, [lost], promised.keys()).places
+            free = self._room.places(wish, [lost], promised.keys())
         given = _sure(free)[:wanted]
         if len(given) < wanted:
             rivals = {promised.get(gpu, name) for place in _sure(offered) for gpu in place.gpus} - {name}
             outcome.notes += [f"GPUs that would take it went to {', '.join(sorted(rivals))}."] * bool(rivals)
             outcome.might_fit = min(len(free), wanted) - len(given)
-        promised |= {gpu: name for place in given for gpu in place.gpus}
-        outcome.places += [f"{place.node} {', '.join(place.labels)}" for place in given]
-        outcome.room_for = len(outcome.places)
+        return given
 
 
 def _sure(places: list[Place]) -> list[Place]:

@@ -20,7 +20,7 @@ from core.errors import InputError
 
 FORMAT, VERSION = "gpulse-backup", 1
 _MAX_HEADER_BYTES = 1024 * 1024
-_MAX_LINE_BYTES = 512 * 1024 * 1024
+MAX_LINE_BYTES = 64 * 2**20
 _COMPRESSION = 1  # most of it is history, which is compressed already
 
 Row = list[Any]
@@ -91,7 +91,7 @@ def read(path: Path) -> Iterator[Header | Table | Row]:
             first = file.readline(_MAX_HEADER_BYTES)
             yield _header(path, first)
             digest = hashlib.sha256(first)
-            while isinstance(value := json.loads(line := file.readline(_MAX_LINE_BYTES)), list) or "table" in value:
+            while isinstance(value := json.loads(line := _next_line(path, file)), list) or "table" in value:
                 digest.update(line)
                 yield value if isinstance(value, list) else Table.model_validate(value)
             if value != {"sha256": digest.hexdigest()} or file.read(1):
@@ -102,6 +102,12 @@ def read(path: Path) -> Iterator[Header | Table | Row]:
         raise InputError(f"{path} is damaged, cut short, or not a gpulse backup") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _next_line(path: Path, file: gzip.GzipFile) -> bytes:
+    if len(line := file.readline(MAX_LINE_BYTES + 1)) > MAX_LINE_BYTES:
+        raise InputError(f"{path} has a row over {MAX_LINE_BYTES // 2**20} MiB, so it is not a backup")
+    return line
 
 
 def _header(path: Path, line: bytes) -> Header:

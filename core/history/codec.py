@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 logger = logging.getLogger(__name__)
 
 _LAYOUT = b"\x01"
+_COMPRESSION = 3  # half the time of the default, and 4% larger
 # A day of a node with eight GPUs has 17,000 cells, and of who holds 10,000 GPUs a few million.
 MOST_CELLS, MOST_ROWS, MOST_HEADER_BYTES = 2**23, 2**17, 2**23
 _NAMES_THAT_SURELY_FIT = 500
@@ -108,7 +109,8 @@ def encode(table: Table) -> bytes:
     zigzag = ((steps << 1) ^ (steps >> 63)).astype("<i8")
     planes = zigzag.reshape(-1).view(np.uint8).reshape(-1, 8).T
     header = json.dumps([table.names, table.cells.shape[1]], separators=(",", ":")).encode()
-    return _LAYOUT + zlib.compress(header + b"\n" + np.packbits(table.known).tobytes() + planes.tobytes())
+    body = header + b"\n" + np.packbits(table.known).tobytes() + planes.tobytes()
+    return _LAYOUT + zlib.compress(body, _COMPRESSION)
 
 
 def decode(data: bytes, only: Collection[str] | None = None) -> Table:

@@ -60,7 +60,7 @@ def _pack(series: list[str], until_ms: int) -> None:
     finished = Sample.objects.filter(series__in=series, at_ms__lt=until_ms).order_by("at_ms")
     fresh: dict[Key, list[points.Point]] = defaultdict(list)
     ids = []
-    for row in finished.values_list("pk", "series", *points.FIELDS)[:POINTS_A_BATCH]:
+    for row in bulk.read(finished.values_list("pk", "series", *points.FIELDS)[:POINTS_A_BATCH]):
         ids.append(row[0])
         fresh[row[1], row[2] // WINDOW_MS * WINDOW_MS].append(row[2:])
 

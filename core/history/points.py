@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
+from pydantic_core import to_json
 
 from core.history.codec import Table
 from core.history.units import AT, RUN, SEQUENCE
@@ -21,12 +22,11 @@ Group = tuple[Sequence[str] | None, Sequence[str]]
 FIELDS = ("at_ms", "run", "sequence", "data")
 Point = tuple[int, int, int, bytes]  # a Sample's FIELDS
 LARGEST = 2**53
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def encode(groups: Sequence[Group], cells: Sequence[float]) -> bytes:
     """The cells are rounded when they are read."""
-    return _to_json(groups).encode() + struct.pack(f"<c{len(cells)}d", b"\n", *cells)
+    return to_json(groups) + struct.pack(f"<c{len(cells)}d", b"\n", *cells)
 
 
 def values_of(data: bytes) -> dict[str, int]:

@@ -15,21 +15,25 @@ GPUS = "gpus"  # how many gave any reading
 FIELDS = ("memory_used_bytes", "memory_total_bytes", "utilization_percent", "power_watts")
 COUNT = ":count"  # after a field: how many GPUs gave it
 COLUMNS = (GPUS, *FIELDS, *(field + COUNT for field in FIELDS))
+_FIELD_NUMBERS = {field: number for number, field in enumerate(FIELDS)}
 
 
 def share_of(rollup: Table) -> NDArray[np.int64]:
     """What one node adds: a row for each of COLUMNS, and in it a cell for each of the rollup's windows."""
-    of_field: dict[str, list[int]] = {field: [] for field in FIELDS}
-    of_gpu: dict[str, list[int]] = {}
+    gpus: dict[str, int] = {}
+    places, of_gpu, of_field = [], [], []
     for place, name in enumerate(rollup.names):
         subject, _, field = name.partition(" ")
         if field and subject != HOST and not field.endswith(PEAK):
-            of_gpu.setdefault(subject, []).append(place)
-            of_field.get(field, []).append(place)
-    gpus = sum((rollup.known[places].any(axis=0) for places in of_gpu.values()), np.zeros(rollup.length, np.int64))
-    sums = [rollup.cells[places].sum(axis=0) for places in of_field.values()]
-    counts = [rollup.known[places].sum(axis=0) for places in of_field.values()]
-    return np.array([gpus, *sums, *counts], np.int64)
+            places.append(place)
+            of_gpu.append(gpus.setdefault(subject, len(gpus)))
+            of_field.append(_FIELD_NUMBERS.get(field, -1))
+    known = rollup.known[places]
+    is_reporting = np.zeros((len(gpus), rollup.length), np.bool_)
+    columns, windows = np.nonzero(known)
+    is_reporting[np.array(of_gpu, np.intp)[columns], windows] = True
+    is_field = np.equal.outer(np.arange(len(FIELDS)), of_field).astype(np.int64)
+    return np.vstack([is_reporting.sum(axis=0), is_field @ rollup.cells[places], is_field @ known])
 
 
 def table_of(times_ms: NDArray[np.int64], sums: NDArray[np.int64]) -> Table:

@@ -111,3 +111,21 @@ def test_the_page_and_the_csv_answer_both_questions_and_name_bad_input(rig, view
     assert ask(None)["detail"].startswith("give the model")
     assert "more than 1024" in ask(flags="-tp 999 -pp 999")["detail"]
     assert ask(endpoint="chat")["detail"].startswith("give either")
+
+
+@pytest.mark.parametrize(("cards", "utilization", "empty", "shared"), [(1, 0.3, 5, 2), (2, 0.3, 2, 1), (2, 0.9, 2, 0)])
+def test_the_quick_searches_find_what_the_full_one_does(rig, monkeypatch, cards, utilization, empty, shared):
+    home, crowded, _ = node_with(rig, cards), node_with(rig, 8, "gpu-2"), node_with(rig, 5, "gpu-3")
+    serve(rig, home, range(cards), gib=79 * utilization, utilization=utilization, flags=SHORT, facts=FACTS)
+    for index, gib in enumerate((70, 5, 71, 72, 10, 73, 74, 75)):
+        put(crowded, index, process(gib, name="python", pid=index + 1))
+    rig.run(20, 10)
+    room = Room(picture := load_picture(rig.now))
+    calls, predict = [], wish.predict
+    monkeypatch.setattr(wish, "predict", lambda scenario: calls.append(1) or predict(scenario))
+    full = room.more_replicas(picture.endpoints[0]).places
+    assert len(calls) <= 6  # of ten situations: none is tried that is fuller than one that failed
+    assert sum(place.node == "gpu-2" for place in full) == shared
+    assert room.places(room.wish_like(picture.endpoints[0])) == full
+    assert list(room.empty_places(room.wish_like(picture.endpoints[0]))) == full[:empty]
+    assert {place.node for place in full[:empty]} == {"gpu-3"}
