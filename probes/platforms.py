@@ -37,14 +37,16 @@ class PlatformJob:
 
 
 def claim_readings(now: datetime) -> list[PlatformJob]:
-    jobs, until = [], now + _LEASE
-    due = list(Endpoint.objects.filter(platform_due_at__lte=now + _EARLY))
-    defaults = Timing.load() if due else Timing()
-    for row in due:
-        if Endpoint.objects.filter(pk=row.pk, platform_due_at=row.platform_due_at).update(platform_due_at=until):
-            snapshot, secret = row.platform.snapshot, row.credentials.platform
-            jobs.append(PlatformJob(row.pk, row.spec, row.timing(defaults), snapshot, now, until, secret))
-    return jobs
+    due, until = Endpoint.objects.filter(platform_due_at__lte=now + _EARLY), now + _LEASE
+    if not due.exists():  # without SQLite's one write lock
+        return []
+    with transaction.atomic():
+        rows, defaults = list(due.select_for_update(skip_locked=True, no_key=True)), Timing.load()
+        Endpoint.objects.filter(pk__in=[row.pk for row in rows]).update(platform_due_at=until)
+    return [
+        PlatformJob(row.pk, row.spec, row.timing(defaults), row.platform.snapshot, now, until, row.credentials.platform)
+        for row in rows
+    ]
 
 
 async def read_platform(spec: EndpointSpec, secret: str, earlier: Snapshot | None, now: datetime) -> Snapshot:

@@ -1,6 +1,8 @@
 """Runs claimed probes on the outbound event loop, where a hung endpoint holds a socket and nothing else."""
 
 import asyncio
+import logging
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from django.utils import timezone
@@ -9,11 +11,31 @@ from clients.check import check_server
 from clients.generation import Question, generate
 from clients.http import Fault
 from clients.suspension import Vigil
-from core.background import in_database
-from probes import record
+from probes import batches, record
+from probes.pacing import ON_TICKS
 from probes.schedule import CHECK_DEADLINE, CheckJob, GenerationJob, Job, generation_deadline
 
+logger = logging.getLogger(__name__)
+
 _WAITING_NOTES_PER_STUCK_AFTER = 12
+# A replica's check and its generation often fall due together, and the one would slow the other.
+_AFTER_THE_CHECK_SECONDS = 0.4
+
+
+async def run_all(jobs: Sequence[CheckJob | GenerationJob]) -> None:
+    """Each at its start."""
+    now = timezone.now()
+    await asyncio.gather(*(_run(job, min(job.claimed_at - now, ON_TICKS.ahead).total_seconds()) for job in jobs))
+
+
+async def _run(job: CheckJob | GenerationJob, delay_seconds: float) -> None:
+    try:
+        if isinstance(job, CheckJob):
+            await run_check(job, delay_seconds)
+        else:
+            await run_generation(job, delay_seconds + _AFTER_THE_CHECK_SECONDS)
+    except Exception:
+        logger.exception("A probe of %s failed", job.spec.name)
 
 
 async def run_check(job: CheckJob, delay_seconds: float = 0) -> None:
@@ -30,15 +52,14 @@ async def run_check(job: CheckJob, delay_seconds: float = 0) -> None:
             identify=job.identify,
             deadline_seconds=CHECK_DEADLINE.total_seconds(),
         )
-        at = timezone.now()
-        if not await _is_discarded(job, vigil):
-            await in_database(record.record_check, job, check, at, started_at)
+        note = _gap(job, vigil) or record.Checked(job, check, timezone.now(), started_at)
+    await batches.write(note)
 
 
 async def run_generation(job: GenerationJob, delay_seconds: float = 0) -> None:
     await asyncio.sleep(delay_seconds)
     question = Question(job.spec.probe_prompt, job.spec.expect, job.spec.probe_max_tokens)
-    await in_database(record.record_sending, job, question.token_limit)
+    batches.add(record.Sending(job, question.token_limit))
     pause = max(job.timing.stuck_after / _WAITING_NOTES_PER_STUCK_AFTER, timedelta(seconds=1))
     with Vigil() as vigil:
         sent_at, text_came = timezone.now(), asyncio.Event()
@@ -57,22 +78,19 @@ async def run_generation(job: GenerationJob, delay_seconds: float = 0) -> None:
             while True:
                 is_done = (await asyncio.wait([probe], timeout=pause.total_seconds()))[0]
                 at = timezone.now()
-                if await _is_discarded(job, vigil):
-                    return
-                if is_done:
+                if (gap := _gap(job, vigil)) or is_done:
                     break
                 if not text_came.is_set():
-                    await in_database(record.record_waiting, job, sent_at, at)
+                    batches.add(record.Waiting(job, sent_at, at))
                 text_came.clear()
         finally:
             probe.cancel()
-    if probe.result().fault == Fault.OFFLINE:
-        await in_database(record.record_gap, job, sent_at, at)
+    if gap or probe.result().fault == Fault.OFFLINE:
+        await batches.write(gap or record.Gap(job, sent_at, at))
     else:
-        await in_database(record.record_generation, job, probe.result(), sent_at, at)
+        await batches.write(record.Generated(job, probe.result(), sent_at, at))
 
 
-async def _is_discarded(job: Job, vigil: Vigil) -> bool:
-    if slept_at := vigil.slept_at:
-        await in_database(record.record_gap, job, datetime.fromtimestamp(slept_at, UTC), timezone.now())
-    return slept_at is not None
+def _gap(job: Job, vigil: Vigil) -> record.Gap | None:
+    slept_at = vigil.slept_at
+    return record.Gap(job, datetime.fromtimestamp(slept_at, UTC), timezone.now()) if slept_at else None

@@ -10,7 +10,7 @@ from agent.report import ProbedServer
 from clients.addresses import host_and_port, is_loopback
 from clients.check import Check
 from clients.generation import Generation
-from core.history import store
+from core import bulk
 from core.machine import shares_loopback_with
 from core.models import Sample
 from endpoints import history
@@ -18,6 +18,8 @@ from endpoints.models import Replica
 from endpoints.probing import why_no_generation, why_not_checked
 from fleet.ingest import CLOCK_TOLERANCE
 from fleet.models import Node
+from fleet.queries import NODES
+from probes import rows
 
 # Longer than the gap between two ticks, and short enough that this server's probes soon take over again.
 _HOLD = timedelta(seconds=10)
@@ -27,22 +29,36 @@ _OWN_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 def take_relayed(now: datetime) -> None:
     """Call it before claiming probes, so that none is started that the node has made."""
-    nodes = {node.pk: node for node in Node.objects.filter(relays_probes=True)}
+    relaying = Node.objects.filter(relays_probes=True)
+    nodes = {node.pk: node for node in NODES._find(relaying.order_by().values_list("pk", "stamp"))}
     if not nodes:
         return
     by_name = {node.name: node for node in nodes.values()}
-    links = Replica.engines.through.objects.filter(engine__node_id__in=nodes, engine__ended_at=None)
+    links = Replica.engines.through.objects.filter(engine__node__relays_probes=True, engine__ended_at=None)
     launches = {
         replica_id: (nodes[node_id], launch_id)
         for replica_id, node_id, launch_id in links.values_list("replica_id", "engine__node_id", "engine__launch_id")
+        if node_id in nodes
     }
-    replicas = Replica.objects.filter(Q(pk__in=launches) | Q(node_name__in=by_name), retired_at=None, is_gateway=False)
-    for replica in replicas.exclude(url="").select_related("endpoint"):
+    is_theirs = Q(pk__in=links.values("replica_id")) | Q(node_name__in=relaying.values("name"))
+    to_hold: set[int] = set()
+    to_feed: dict[int, tuple[str, Node, ProbedServer]] = {}
+    for replica in rows.replicas(Replica.objects.filter(is_theirs, retired_at=None, is_gateway=False).exclude(url="")):
         node, launch_id = launches.get(replica.pk, (None, None))
         if replica.node_name and (node is None or node.name != replica.node_name):
             node, launch_id = by_name.get(replica.node_name), None
         if node and not why_not_checked(replica) and (probed := _probed_for(replica, node, launch_id)):
-            _take(replica, node, probed, now)
+            is_fresh = _is_fresh(node, probed, now)
+            if (is_fresh or _is_out_of_reach(replica, node)) and _needs_holding(replica, now):
+                to_hold.add(replica.pk)
+            if (
+                is_fresh
+                and _may_be_news(replica, node, probed)
+                and _feed(rows.draft(replica), node, probed, now) is not None
+            ):
+                to_feed[replica.pk] = replica.url, node, probed
+    if to_hold or to_feed:
+        _record(to_hold, to_feed, now)
 
 
 def _probed_for(replica: Replica, node: Node, launch_id: str | None) -> ProbedServer | None:
@@ -63,21 +79,24 @@ def _is_same_address(relayed: str, ours: str) -> bool:
         return False
 
 
-def _take(replica: Replica, node: Node, probed: ProbedServer, now: datetime) -> None:
+def _is_fresh(node: Node, probed: ProbedServer, now: datetime) -> bool:
     # A check that has not finished yet will soon, and our own in between would be another view of it.
     at = node.our_time(probed.check.at) if probed.check else node.last_seen
-    is_fresh = node.is_live(now) and at is not None and now - at <= node.longest_silence + _LONGEST_CHECK
-    if not is_fresh and not _is_out_of_reach(replica, node):
-        return
-    if min(replica.check_due_at, replica.generation_due_at) < now + _HOLD / 2 or _is_claimed(replica, now):
-        # This also voids the claim of any probe of ours that is in flight.
-        Replica.objects.filter(pk=replica.pk).update(check_due_at=now + _HOLD, generation_due_at=now + _HOLD)
-    if is_fresh and _feed(replica, node, probed, now) is not None:
-        _record(replica, node, probed, now)
+    return node.is_live(now) and at is not None and now - at <= node.longest_silence + _LONGEST_CHECK
 
 
-def _is_claimed(replica: Replica, now: datetime) -> bool:
-    return max(replica.check_due_at, replica.generation_due_at) > now + 1.5 * _HOLD
+def _needs_holding(replica: Replica, now: datetime) -> bool:
+    soonest, latest = sorted((replica.check_due_at, replica.generation_due_at))
+    is_claimed = latest > now + 1.5 * _HOLD
+    return soonest < now + _HOLD / 2 or is_claimed
+
+
+def _may_be_news(replica: Replica, node: Node, probed: ProbedServer) -> bool:
+    """A report is looked at on each tick until the next, so most looks end here."""
+    seen = replica.observation
+    times = [(probed.check.at, seen.checked_at)] if probed.check else []
+    times += [(one.at, seen.last_probe.at if seen.last_probe else None) for one in probed.generations]
+    return probed.waiting is not None or any(last is None or node.our_time(at) > last for at, last in times)
 
 
 def _is_out_of_reach(replica: Replica, node: Node) -> bool:
@@ -87,15 +106,21 @@ def _is_out_of_reach(replica: Replica, node: Node) -> bool:
 
 
 @transaction.atomic
-def _record(unlocked: Replica, node: Node, probed: ProbedServer, now: datetime) -> None:
+def _record(to_hold: set[int], to_feed: dict[int, tuple[str, Node, ProbedServer]], now: datetime) -> None:
     """Fed again under the lock, since another worker may have been at the same result."""
-    replica = Replica.objects.select_for_update().filter(pk=unlocked.pk, url=unlocked.url).first()
-    if replica:
-        replica.endpoint = unlocked.endpoint
-        if (samples := _feed(replica, node, probed, now)) is not None:
-            replica.observation_json = replica.observation.model_dump_json(exclude_defaults=True)
-            replica.save(update_fields=["observation_json"])
-            store.add(samples)
+    held, fed, samples = [], [], []
+    for replica in map(rows.draft, rows.locked(Replica.objects.filter(pk__in={*to_hold, *to_feed}))):
+        if replica.pk in to_hold:  # this also voids the claim of any probe of ours that is in flight
+            replica.check_due_at = replica.generation_due_at = now + _HOLD
+            held.append(replica)
+        if replica.pk in to_feed:
+            url, node, probed = to_feed[replica.pk]
+            if replica.url == url and (new_samples := _feed(replica, node, probed, now)) is not None:
+                replica.observation_json = replica.observation.model_dump_json(exclude_defaults=True)
+                fed.append(replica)
+                samples += new_samples
+    bulk.update(held, rows.DUE_FIELDS)
+    rows.save(fed, samples)
 
 
 def _feed(replica: Replica, node: Node, probed: ProbedServer, now: datetime) -> list[Sample] | None:

@@ -2,42 +2,57 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import lru_cache
+from operator import attrgetter
+from typing import ClassVar
+
+from django.db import transaction
 
 from clients.access import Access
 from clients.check import Identity
 from clients.engines.survey import MOST_DEADLINES
+from core import bulk
+from endpoints.credentials import Credentials
 from endpoints.models import Endpoint, Replica
 from endpoints.probing import model_to_probe, why_not_checked
 from endpoints.spec import EndpointSpec, Timing
+from probes import rows
+from probes.pacing import AT_ONCE, Pace
 
 CHECK_DEADLINE = timedelta(seconds=5)
 _CHECK_LEASE = MOST_DEADLINES * CHECK_DEADLINE + timedelta(seconds=5)
 _LATENESS = timedelta(seconds=5)  # a check that starts any later than it should follows a gap
 _IDENTITY_LIFE = timedelta(minutes=1)
 _SHORTEST_WAIT, _LONGEST_WAIT = timedelta(seconds=5), timedelta(minutes=2)
-# Ticks come once a second, so what is due before the middle of the next one goes now.
-_EARLY = timedelta(milliseconds=500)
+# Between the starts of probes that fall due together. With these, 500 fill their default intervals.
+_CHECK_GAP, _GENERATION_GAP = timedelta(milliseconds=20), timedelta(milliseconds=60)
 
 
 @dataclass(frozen=True)
 class Job:
+    due_field: ClassVar[str]
+
     replica_id: int
     url: str
     spec: EndpointSpec
     timing: Timing
-    claimed_at: datetime
+    claimed_at: datetime  # the start that it was claimed for, from which its next is counted
     lease_until: datetime
     access: Access
 
 
 @dataclass(frozen=True)
 class CheckJob(Job):
+    due_field = "check_due_at"
+
     known: Identity | None
     identify: bool
 
 
 @dataclass(frozen=True)
 class GenerationJob(Job):
+    due_field = "generation_due_at"
+
     model: str
     path: str
 
@@ -52,32 +67,39 @@ def unwatched_since(checked_at: datetime | None, timing: Timing, now: datetime) 
     return due_at if due_at and now - due_at > _LATENESS else None
 
 
-def claim_checks(now: datetime) -> list[CheckJob]:
-    jobs, defaults = [], Timing.load()
-    for replica in _due("check_due_at", now):
-        spec, timing, seen = replica.endpoint.spec, replica.endpoint.timing(defaults), replica.observation
+@transaction.atomic
+def claim_checks(now: datetime, pace: Pace = AT_ONCE) -> list[CheckJob]:
+    jobs, due = [], _due(CheckJob.due_field, "interval", now, pace, _CHECK_GAP)
+    for replica, timing, start in due:
+        spec, seen = replica.endpoint.spec, replica.observation
         if why_not_checked(replica):
-            _move(replica, "check_due_at", now + timing.interval)
-        elif _move(replica, "check_due_at", until := now + _CHECK_LEASE):
-            identify = seen.identified_at is None or now - seen.identified_at > _IDENTITY_LIFE
-            access = replica.endpoint.credentials.access(spec)
-            jobs.append(CheckJob(replica.pk, replica.url, spec, timing, now, until, access, seen.identity, identify))
+            replica.check_due_at = start + timing.interval
+        elif start > now + pace.ahead:  # its settings may yet change, and another worker may take it
+            replica.check_due_at = start
+        else:
+            until = replica.check_due_at = start + _CHECK_LEASE
+            identify = seen.identified_at is None or start - seen.identified_at > _IDENTITY_LIFE
+            access = _access(replica.endpoint)
+            jobs.append(CheckJob(replica.pk, replica.url, spec, timing, start, until, access, seen.identity, identify))
+    bulk.update([replica for replica, _, _ in due], [CheckJob.due_field])
     return jobs
 
 
-def claim_generations(now: datetime) -> list[GenerationJob]:
-    jobs, defaults = [], Timing.load()
-    for replica in _due("generation_due_at", now):
-        spec, timing, seen = replica.endpoint.spec, replica.endpoint.timing(defaults), replica.observation
-        model = model_to_probe(replica)
-        if model is None:
-            if seen.checked_at:  # else it stays due, to follow the first check at once
-                _move(replica, "generation_due_at", now + min(timing.interval, timing.probe_interval))
-        elif unwatched_since(seen.checked_at, timing, now):
-            continue  # it may have been put to sleep meanwhile, and the check notes the gap
-        elif _move(replica, "generation_due_at", until := now + generation_deadline(timing) + CHECK_DEADLINE):
-            access, path = replica.endpoint.credentials.access(spec), seen.probe_path
-            jobs.append(GenerationJob(replica.pk, replica.url, spec, timing, now, until, access, model, path))
+@transaction.atomic
+def claim_generations(now: datetime, pace: Pace = AT_ONCE) -> list[GenerationJob]:
+    jobs, due = [], _due(GenerationJob.due_field, "probe_interval", now, pace, _GENERATION_GAP)
+    for replica, timing, start in due:
+        spec, seen, model = replica.endpoint.spec, replica.observation, model_to_probe(replica)
+        if model is None and (seen.checked_at or why_not_checked(replica)):
+            replica.generation_due_at = start + min(timing.interval, timing.probe_interval)
+        # It follows the first check at once, or the first after a gap, in which it may have been put to sleep.
+        elif model is None or unwatched_since(seen.checked_at, timing, now) or start > now + pace.ahead:
+            replica.generation_due_at = start
+        else:
+            until = replica.generation_due_at = start + generation_deadline(timing) + CHECK_DEADLINE
+            access, path = _access(replica.endpoint), seen.probe_path
+            jobs.append(GenerationJob(replica.pk, replica.url, spec, timing, start, until, access, model, path))
+    bulk.update([replica for replica, _, _ in due], [GenerationJob.due_field])
     return jobs
 
 
@@ -87,15 +109,21 @@ def make_all_due(now: datetime) -> None:
     Endpoint.objects.exclude(platform_due_at=None).update(platform_due_at=now)
 
 
-def _due(due_field: str, now: datetime) -> list[Replica]:
-    return list(
-        Replica.objects.filter(**{f"{due_field}__lte": now + _EARLY}, retired_at=None, hold="").select_related(
-            "endpoint"
-        )
-    )
+def _due(
+    due_field: str, interval_field: str, now: datetime, pace: Pace, gap: timedelta
+) -> list[tuple[Replica, Timing, datetime]]:
+    """Each with its start, and locked. What another worker is claiming is passed over."""
+    wanted = Replica.objects.filter(**{f"{due_field}__lte": now + pace.ahead}, retired_at=None, hold="")
+    if not (due := sorted(rows.locked(wanted, skip_locked=True), key=attrgetter(due_field))):
+        return []
+    defaults = Timing.load()
+    timings = [replica.endpoint.timing(defaults) for replica in due]
+    times = [(getattr(one, due_field), getattr(its, interval_field)) for one, its in zip(due, timings, strict=True)]
+    return list(zip(due, timings, pace.starts(times, now, gap), strict=True))
 
 
-def _move(replica: Replica, due_field: str, to: datetime) -> bool:
-    """False if another worker got there first."""
-    unclaimed = Replica.objects.filter(pk=replica.pk, **{due_field: getattr(replica, due_field)})
-    return bool(unclaimed.update(**{due_field: to}))
+def _access(endpoint: Endpoint) -> Access:
+    return _unsealed(endpoint.encrypted_credentials).access(endpoint.spec)
+
+
+_unsealed = lru_cache(maxsize=4096)(Credentials.unseal)

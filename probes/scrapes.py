@@ -1,5 +1,6 @@
 """Reads each dcgm-exporter that is due, on the outbound loop, and hands its page to ingest as a report."""
 
+import asyncio
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -7,16 +8,17 @@ from django.db import transaction
 from django.utils import timezone
 
 from clients.dcgm import DEADLINE_SECONDS, ExporterPage, ScrapeFailed, Trouble, scrape
-from clients.limits import PastLimit
-from core import background, vitals
+from core import background, bulk, vitals
 from endpoints.spec import Timing
 from fleet.exporter_reports import last_xids, report_of
 from fleet.exporters import LONGEST_INTERVAL, is_node_name
 from fleet.ingest import heartbeat_name, ingest_scraped
 from fleet.models import Node, Transport
+from probes.agenda import has_exporters
+from probes.pacing import AT_ONCE, ON_TICKS, Pace
 
 _LEASE = timedelta(seconds=3 * DEADLINE_SECONDS)
-_EARLY = timedelta(milliseconds=500)  # ticks come once a second
+_GAP = timedelta(milliseconds=20)
 
 
 @dataclass(frozen=True)
@@ -24,25 +26,32 @@ class ScrapeJob:
     node_id: int
     url: str
     interval: timedelta
-    claimed_at: datetime
+    claimed_at: datetime  # the start that it was claimed for
     lease_until: datetime
 
 
 def dispatch_scrapes() -> None:
-    for job in claim_scrapes(timezone.now()):
-        background.submit(run_scrape(job))
+    for job in claim_scrapes(now := timezone.now(), ON_TICKS):
+        background.submit(run_scrape(job, (job.claimed_at - now).total_seconds()))
 
 
-def claim_scrapes(now: datetime) -> list[ScrapeJob]:
-    rows = Node.objects.exclude(exporter_url="").values_list("pk", "exporter_url", "exporter_interval", "scrape_due_at")
-    if not rows:
+def claim_scrapes(now: datetime, pace: Pace = AT_ONCE) -> list[ScrapeJob]:
+    if not has_exporters():
         return []
     vitals.beat(heartbeat_name(Transport.DCGM), now)
-    jobs, usual, until = [], min(Timing.load().interval, LONGEST_INTERVAL), now + _LEASE
-    for pk, url, interval, due_at in rows:
-        is_due = due_at is not None and due_at <= now + _EARLY
-        if is_due and Node.objects.filter(pk=pk, scrape_due_at=due_at).update(scrape_due_at=until):
-            jobs.append(ScrapeJob(pk, url, interval or usual, now, until))
+    wanted = Node.objects.filter(scrape_due_at__lte=now + pace.ahead).exclude(exporter_url="").order_by("scrape_due_at")
+    with transaction.atomic():
+        locked = wanted.select_for_update(skip_locked=True, no_key=True)
+        if not (due := list(locked.only("exporter_url", "exporter_interval", "scrape_due_at"))):
+            return []
+        jobs, usual = [], min(Timing.load().interval, LONGEST_INTERVAL)
+        times = [(node.scrape_due_at or now, node.exporter_interval or usual) for node in due]
+        for node, (_, interval), start in zip(due, times, pace.starts(times, now, _GAP), strict=True):
+            node.scrape_due_at = start
+            if start <= now + pace.ahead:
+                node.scrape_due_at += _LEASE
+                jobs.append(ScrapeJob(node.pk, node.exporter_url, interval, start, node.scrape_due_at))
+        bulk.update(due, ["scrape_due_at"])
     return jobs
 
 
@@ -50,14 +59,13 @@ def make_scrapes_due(now: datetime) -> None:
     Node.objects.exclude(exporter_url="").update(scrape_due_at=now)
 
 
-async def run_scrape(job: ScrapeJob) -> None:
+async def run_scrape(job: ScrapeJob, delay_seconds: float = 0) -> None:
+    await asyncio.sleep(delay_seconds)
     result: ExporterPage | ScrapeFailed
     try:
         result = await scrape(job.url)
     except ScrapeFailed as failure:
         result = failure
-    except PastLimit as error:
-        result = ScrapeFailed(Trouble.WRONG_PAGE, str(error))
     await background.in_database(record_scrape, job, result, timezone.now())
 
 

@@ -1,27 +1,27 @@
 from django.utils import timezone
 
 from core import background
+from probes.agenda import agenda
+from probes.pacing import ON_TICKS
 from probes.platforms import claim_readings, run_reading
-from probes.prober import run_check, run_generation
+from probes.prober import run_all
 from probes.queue_jobs import dispatch_queue_jobs
 from probes.relayed import take_relayed
 from probes.schedule import claim_checks, claim_generations
 
-# Starts are spread out, so that one probe's work is not measured as another's latency.
-_GAP_SECONDS = 0.005
-# Evaluation and rendering run on the tick, in this process. Timed probes go between two ticks.
-_QUIET_MOMENT_SECONDS = 0.4
+_READING_GAP_SECONDS = 0.005
 
 
 def dispatch_probes() -> None:
     """Hands what is due to the outbound loop, and waits for none of it."""
     now = timezone.now()
-    for position, reading in enumerate(claim_readings(now)):
-        background.submit(run_reading(reading, position * _GAP_SECONDS))
-    take_relayed(now)
-    dispatch_queue_jobs(now)
-    checks, generations = claim_checks(now), claim_generations(now)
-    for position, check in enumerate(checks):
-        background.submit(run_check(check, position * _GAP_SECONDS))
-    for position, generation in enumerate(generations):
-        background.submit(run_generation(generation, _QUIET_MOMENT_SECONDS + position * _GAP_SECONDS))
+    there_are = agenda(now + ON_TICKS.ahead)
+    if there_are.relays:
+        take_relayed(now)
+    for is_due, claim in ((there_are.checks, claim_checks), (there_are.generations, claim_generations)):
+        if is_due and (jobs := claim(now, ON_TICKS)):
+            background.submit(run_all(jobs))
+    if there_are.platforms:
+        for position, reading in enumerate(claim_readings(now)):
+            background.submit(run_reading(reading, position * _READING_GAP_SECONDS))
+        dispatch_queue_jobs(now)

@@ -1,0 +1,32 @@
+"""Which kinds of work there are, in one statement. Most ticks of a small fleet need no other."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from django.db import connection
+
+# Plain SQL, since the ORM takes ten times as long to write this as the database to answer it.
+_QUESTION = """SELECT
+    EXISTS (SELECT 1 FROM endpoints_replica WHERE check_due_at <= %s AND retired_at IS NULL AND hold = ''),
+    EXISTS (SELECT 1 FROM endpoints_replica WHERE generation_due_at <= %s AND retired_at IS NULL AND hold = ''),
+    EXISTS (SELECT 1 FROM endpoints_endpoint WHERE platform_due_at IS NOT NULL),
+    EXISTS (SELECT 1 FROM fleet_node WHERE relays_probes)"""
+
+
+class Agenda(NamedTuple):
+    checks: bool
+    generations: bool
+    platforms: bool
+    relays: bool
+
+
+def agenda(until: datetime) -> Agenda:
+    with connection.cursor() as cursor:
+        cursor.execute(_QUESTION, [connection.ops.adapt_datetimefield_value(until)] * 2)
+        return Agenda(*map(bool, cursor.fetchone()))
+
+
+def has_exporters() -> bool:
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT 1 FROM fleet_node WHERE scrape_due_at IS NOT NULL LIMIT 1")
+        return cursor.fetchone() is not None
