@@ -1,8 +1,9 @@
 """How much another server may answer. Answers are parsed on the loop that all probes share, so each is bounded."""
 
-import json
 import re
 from collections.abc import AsyncIterable, AsyncIterator
+
+from clients.json_shape import ShapeOverLimit, check_shape
 
 _KIB, _MIB = 2**10, 2**20
 _JSON_START = re.compile(rb"\s*+[{\[]")
@@ -17,8 +18,7 @@ MOST_SERIES_CHARACTERS = 64 * _KIB
 MOST_CHARACTERS_OF_ALL_SERIES = 4 * _MIB
 
 MOST_JSON_BYTES = 4 * _MIB
-MOST_JSON_VALUES = 250_000
-MOST_JSON_DEPTH = 64
+MOST_JSON_PARTS = 500_000  # names and values
 
 MOST_STREAM_LINE_BYTES = _MIB  # an embedding is one line
 MOST_STREAM_LINES = 50_000
@@ -38,24 +38,10 @@ def check_json(body: bytes) -> None:
         return
     if len(body) > MOST_JSON_BYTES:
         raise PastLimit(f"the JSON is over {size(MOST_JSON_BYTES)}")
-    # Counted before parsing, since `[],` takes twenty times its size in memory.
-    containers = body.count(b"[") + body.count(b"{")
-    if containers + body.count(b",") > MOST_JSON_VALUES:
-        raise PastLimit(f"the JSON has over {MOST_JSON_VALUES:,} values")
-    if containers > MOST_JSON_DEPTH and _is_too_deep(body):
-        raise PastLimit(f"the JSON is nested over {MOST_JSON_DEPTH} deep")
-
-
-def _is_too_deep(body: bytes) -> bool:
     try:
-        level = [json.loads(body.decode(errors="replace"))]
-    except (ValueError, RecursionError) as error:
-        return isinstance(error, RecursionError)
-    for _ in range(MOST_JSON_DEPTH):
-        inside = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
-        if not (level := [one for group in inside for one in group if isinstance(one, dict | list)]):
-            return False
-    return True
+        check_shape(body, MOST_JSON_PARTS)
+    except ShapeOverLimit as error:
+        raise PastLimit(f"the JSON {error}") from None
 
 
 async def bounded_lines(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:

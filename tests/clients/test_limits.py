@@ -78,9 +78,9 @@ def test_a_long_line_that_is_not_read_costs_nothing_else():
     ("answer", "why"),
     [
         (lambda: {"version": "9", "pad": "x" * limits.MOST_JSON_BYTES}, "over 4 MiB"),
-        (lambda: {"version": "9", "pad": [[]] * limits.MOST_JSON_VALUES}, "over 250,000 values"),
-        (lambda: '{"version": "9", "pad": ' + "[" * 64 + "]" * 64 + "}", "nested over 64 deep"),
-        (lambda: "[" * 100_000, "nested over 64 deep"),
+        (lambda: {"version": "9", "pad": [[]] * limits.MOST_JSON_PARTS}, "over 500,000 names and values"),
+        (lambda: '{"version": "9", "pad": ' + "[" * 64 + "]" * 64 + "}", "nested more than 64 deep"),
+        (lambda: "[" * 100_000, "nested more than 64 deep"),
         (lambda: (200, BOMB, GZIP), "compressed"),
     ],
 )
