@@ -8,7 +8,7 @@ from core import bulk
 from core.history import store
 from core.models import Sample
 from endpoints.models import Replica
-from endpoints.picture import _ENDPOINTS, REPLICAS
+from endpoints.picture import ENDPOINTS, REPLICAS
 
 DUE_FIELDS = ["check_due_at", "generation_due_at"]
 
@@ -17,9 +17,9 @@ def replicas(wanted: QuerySet[Replica]) -> list[Replica]:
     """Copies with their endpoints and due times. Their observations are shared: see `draft`."""
     # In one order, so that two processes that lock overlapping rows take turns instead of deadlocking.
     found = list(wanted.order_by("pk").values_list("pk", "stamp", "endpoint_id", "endpoint__stamp", *DUE_FIELDS))
-    known = {row.pk: row for row in REPLICAS._find(one[:2] for one in found)}
-    endpoints = {row.pk: row for row in _ENDPOINTS._find({one[2:4] for one in found})}
-    _ENDPOINTS.offer(endpoints.values())
+    known = {row.pk: row for row in REPLICAS.find(one[:2] for one in found)}
+    endpoints = {row.pk: row for row in ENDPOINTS.find({one[2:4] for one in found})}
+    ENDPOINTS.offer(endpoints.values())
     rows = []
     for pk, _, endpoint_id, _, check_due_at, generation_due_at in found:
         if pk in known and endpoint_id in endpoints:
