@@ -9,7 +9,9 @@ from core.paging import Page, Window
 from dashboard.memory_bar import rank_bars
 from diagnosis.memory.answers import MemoryOut, memory_out
 from endpoints.ledgers import EngineMemory, FleetMemory
-from endpoints.picture import load_picture
+from endpoints.picture import Picture, load_picture
+from endpoints.tenancy import engine_subject, replica_subject
+from fleet.models import Node
 
 router = Router(tags=["memory"])
 
@@ -40,9 +42,19 @@ def list_ledgers(
     return window.of(wanted, _describe)
 
 
+def _nodes_of(picture: Picture, subject: str | None) -> list[Node]:
+    """Those whose cards it may hold."""
+    engines = [one for one in picture.engines if engine_subject(one.node_id, one.slot) == subject]
+    replicas = [one for engine in engines for one in picture.replicas_on(engine.node)]
+    replicas += [one for one in picture.replicas if replica_subject(one) == subject]
+    return [*(engine.node for engine in engines), *(node for replica in replicas for node in replica.nodes)]
+
+
 def page(request: HttpRequest) -> HttpResponse:
-    engines = FleetMemory(load_picture(timezone.now())).engines
-    engine = next((one for one in engines if one.occupant.subject == request.GET.get("of")), None)
+    picture, subject = load_picture(timezone.now()), request.GET.get("of")
+    memory = FleetMemory(picture)
+    engines = (one for node in _nodes_of(picture, subject) for one in memory.engines_of(node))
+    engine = next((one for one in engines if one.occupant.subject == subject), None)
     if engine is None:
         raise Http404
     found = _describe(engine)

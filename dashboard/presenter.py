@@ -228,7 +228,7 @@ class Presenter:
 
     def replica_card(self, replica: ReplicaView) -> ReplicaCard:
         reason = why_no_generation(replica.row)
-        memory = next((engine for engine in self.memory.engines if engine.occupant.replica is replica), None)
+        memory = self.memory.of_replica(replica)
         return ReplicaCard(replica, [self.tile(gpu) for gpu in replica.gpus], reason, memory)
 
     def endpoint_row(self, view: EndpointView) -> EndpointRow:

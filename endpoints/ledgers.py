@@ -1,6 +1,5 @@
 """Gathers each running engine's evidence from its agent and its metrics, and draws its ledger when asked."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -14,7 +13,7 @@ from diagnosis.memory.ledger import Ledger, RankLedger, draw_ledger
 from diagnosis.memory.lines import Line, close
 from diagnosis.memory.shape import Shape, ShapeError
 from diagnosis.memory.startup_log import StartupLog, place_of_title, read_log
-from endpoints.picture import Picture
+from endpoints.picture import Picture, ReplicaView
 from endpoints.tenancy import Occupant, occupants
 from fleet.models import Gpu, Node
 from fleet.pools import Pool, pools_of
@@ -103,29 +102,54 @@ def _log(lines: tuple[str, ...]) -> StartupLog:
 
 
 class FleetMemory:
-    """The engines that hold a GPU of a live node."""
+    """The engines that hold a GPU of a live node. A node's are gathered when it is first asked about."""
 
     def __init__(self, picture: Picture) -> None:
-        everyone = occupants(picture)
-        self._names: dict[int, dict[str, str]] = defaultdict(dict)
-        self._by_gpu: dict[str, list[EngineMemory]] = defaultdict(list)
-        self.engines: list[EngineMemory] = []
-        for occupant in everyone:
-            if occupant.engine:
-                self._names[occupant.engine.node_id][occupant.tenant.id] = occupant.tenant.name
-        for occupant in everyone:
-            gpus = [gpu for gpu in occupant.gpus if gpu.node.is_live(picture.now)]
-            pools = [pool for gpu in gpus for pool in pools_of(gpu) if pool.may_host(occupant.tenant.id)]
-            if pools:
-                self.engines.append(EngineMemory(occupant, pools, self.engine_names(pools[0].gpu.node)))
-                for uuid in {pool.gpu.uuid for pool in pools}:
-                    self._by_gpu[uuid].append(self.engines[-1])
+        self._picture = picture
+        self._by_node: dict[int, list[EngineMemory]] = {}
+        self._names: dict[int, dict[str, str]] = {}
+
+    @cached_property
+    def engines(self) -> list[EngineMemory]:
+        """All of them, oldest first."""
+        return self._gather(self._picture.nodes, occupants(self._picture))
 
     def engine_names(self, node: Node) -> Mapping[str, str]:
+        self.engines_of(node)
         return self._names[node.pk]
 
+    def engines_of(self, node: Node) -> list[EngineMemory]:
+        if node.pk not in self._by_node:
+            # Under Ray Serve an engine may run on another of its replica's nodes than the one whose cards it holds.
+            replicas = self._picture.replicas_on(node)
+            nodes = [node, *(other for one in replicas if one.has_workers_apart for other in one.nodes)]
+            views = [replace(one.endpoint, replicas=[one]) for one in replicas]
+            self._gather([node], occupants(self._picture.part(nodes=nodes, endpoints=views)))
+        return self._by_node[node.pk]
+
     def engines_on(self, gpu: Gpu) -> list[EngineMemory]:
-        return self._by_gpu[gpu.uuid]
+        return [one for one in self.engines_of(gpu.node) if any(pool.gpu.uuid == gpu.uuid for pool in one.pools)]
+
+    def of_replica(self, replica: ReplicaView) -> EngineMemory | None:
+        found = (one for node in replica.nodes for one in self.engines_of(node) if one.occupant.replica is replica)
+        return next(found, None)
+
+    def _gather(self, nodes: Sequence[Node], everyone: Sequence[Occupant]) -> list[EngineMemory]:
+        """Those of `everyone` that hold a card of `nodes`."""
+        names: dict[int, dict[str, str]] = {node.pk: {} for node in nodes}
+        by_node: dict[int, list[EngineMemory]] = {node.pk: [] for node in nodes}
+        found = []
+        for occupant in everyone:
+            if occupant.engine and occupant.engine.node_id in names:
+                names[occupant.engine.node_id][occupant.tenant.id] = occupant.tenant.name
+            gpus = [gpu for gpu in occupant.gpus if gpu.node_id in names and gpu.node.is_live(self._picture.now)]
+            if pools := [pool for gpu in gpus for pool in pools_of(gpu) if pool.may_host(occupant.tenant.id)]:
+                found.append(EngineMemory(occupant, pools, names[pools[0].gpu.node_id]))
+                for pk in {pool.gpu.node_id for pool in pools}:
+                    by_node[pk].append(found[-1])
+        self._names |= names
+        self._by_node |= by_node
+        return found
 
     def lines_of(self, pool: Pool) -> list[Line]:
         """The card's whole ledger, with every engine on it broken down. Empty where its use cannot be read."""

@@ -51,6 +51,7 @@ def _overview(fleet: Presenter, query: Query) -> Context:
         ],
         "endpoints": [(fleet.endpoint_row(one.view), one.health, uptime[one.view.row.pk]) for one in shown],
         "endpoint_count": len(endpoints),
+        "are_the_rest_ok": bool(shown) and shown[-1].health == "ok",
         "has_endpoints": bool(fleet.picture.endpoints),
         "has_nodes": bool(fleet.picture.nodes),
         "discoveries": found[:MOST_DISCOVERIES],

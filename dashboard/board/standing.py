@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -18,9 +18,9 @@ from endpoints.status import LOST
 from fleet.glance import GpuGlance, glance_at, rows_of_cards
 from fleet.models import Gpu, Node
 from fleet.pools import size_of
+from fleet.queries import owner_of_card
 
 _MOST_LABELS = 100
-_UUID, _STAMP = attrgetter("uuid"), attrgetter("stamp")
 
 
 class Health(StrEnum):
@@ -107,28 +107,35 @@ class EndpointStanding:
         return {**self.view.row.spec.labels, "endpoint": self.view.row.name}
 
 
+class _Judged(NamedTuple):
+    version: object
+    cards: Sequence[Gpu]  # the same list for as long as none of them changes
+    standing: NodeStanding
+
+
 class _Judge:
     """Judges a node again only when it, its cards or its incidents have changed. It keeps the last fleet alone."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._known: dict[int, tuple[object, NodeStanding]] = {}
+        self._known: dict[int, _Judged] = {}
 
     def judge(
         self, picture: Picture, by_node: Mapping[str, Trouble], by_gpu: Mapping[str, Trouble]
     ) -> list[NodeStanding]:
+        on_cards = defaultdict(list)
+        for uuid, one in by_gpu.items():
+            on_cards[owner_of_card(uuid)].append((uuid, one))
         with self._lock:
             known = {}
             for node in picture.nodes:
                 is_live, trouble, cards = node.is_live(picture.now), by_node.get(node.name), rows_of_cards(node)
-                on_cards = list(map(by_gpu.get, map(_UUID, cards))) if by_gpu else ()
-                version = (node.stamp, is_live, trouble, sum(map(_STAMP, cards)), any(on_cards) and on_cards)
-                entry = self._known.get(node.id)
-                if entry is None or entry[0] != version:
-                    entry = version, _judge(node, is_live, trouble, by_gpu)
+                version, entry = (node.stamp, is_live, trouble, on_cards.get(node.id)), self._known.get(node.id)
+                if entry is None or entry.version != version or entry.cards is not cards:
+                    entry = _Judged(version, cards, _judge(node, is_live, trouble, by_gpu))
                 known[node.id] = entry
             self._known = known
-        return sorted((standing for _, standing in known.values()), key=attrgetter("order"))
+        return sorted([entry.standing for entry in known.values()], key=attrgetter("order"))
 
 
 _JUDGE = _Judge()
