@@ -67,8 +67,11 @@ def reporting_agent(case: Case, interval_seconds: float) -> Iterator[tuple[int, 
         subprocess.run([sys.executable, "-c", f"import {IMPORTS}"], env=environment, cwd=root, check=True)
         flags = ["--server", server.url, "--token", TOKEN, "--state-dir", folder / "state", "--log-file", engine.log]
         command = [sys.executable, "-m", "gpulse", "agent", *flags, "--interval", interval_seconds]
-        agent = stack.enter_context(running(command, env=environment, cwd=root, stdout=sys.stderr))
-        wait_for(reports, "a first report", 120)
+        log = stack.enter_context((folder / "agent.log").open("w"))
+        agent = stack.enter_context(running(command, env=environment, cwd=root, stdout=log, stderr=log))
+        wait_for(lambda: agent.poll() is not None or reports(), "a first report", 120)
+        if agent.poll() is not None:
+            raise RuntimeError(f"the agent has ended:\n{Path(log.name).read_text()}")
         yield agent.pid, reports
 
 

@@ -21,11 +21,26 @@ INTERVAL_SECONDS = 10
 MODEL = "simulated/chat-70b"
 STARTUP = MODEL_70B.start(H100.usable_bytes, 0.92, GPUS, 32768)
 FAULTS_EVERY = 250
-_LOST, _REMAP_PENDING, _DISK_FULL = 1, 2, 3  # among each FAULTS_EVERY nodes
+FAULTS = _LOST, _REMAP_PENDING, _DISK_FULL = 1, 2, 3  # among each FAULTS_EVERY nodes
 _NVLINKS, _INFINIBAND_PORTS = 18, 8
 _RAM = 2015 * GIB
 _CONTEXT_MIB = 10  # what a card uses beyond its process
 _BLANK = re.compile(r'"(%\(\w+\)s)"')
+# A field of the report -> the name of its reading.
+_OWN_READINGS = {"sequence": "sequence", "taken_at": "at"}
+_HOST_GAUGES = {"memory_available_bytes": "available", "uptime_seconds": "uptime"}
+_GPU_GAUGES = [
+    {
+        "memory_used_bytes": "used",
+        "memory_free_bytes": "free",
+        "utilization_percent": f"busy{index}",
+        "memory_bus_percent": f"bus{index}",
+        "temperature_celsius": f"heat{index}",
+        "power_watts": f"watts{index}",
+        "sm_clock_mhz": f"clock{index}",
+    }
+    for index in range(GPUS)
+]
 
 Readings = dict[str, Any]
 
@@ -109,33 +124,33 @@ class Node:
         return self.template % readings
 
     def past_report(self, at: float) -> schema.Report:
-        """Without links and processes, which history does not keep, and which are most of the parsing."""
-        return schema.Report.model_validate_json(self._short_template % (self.read(at) | {"facts": "[]"}))
+        """With only those readings filled in that history may keep."""
+        readings, first = self.read(at), self._lasting_part
+
+        def filled(record: Any, names: dict[str, str]) -> Any:
+            return record.model_copy(update={field: readings[name] for field, name in names.items()})
+
+        gpus = [filled(gpu, _GPU_GAUGES[gpu.index]) if gpu.status == "ok" else gpu for gpu in first.gpus]
+        return filled(first, _OWN_READINGS).model_copy(update={"gpus": gpus, "host": filled(first.host, _HOST_GAUGES)})
+
+    @cached_property
+    def _lasting_part(self) -> schema.Report:
+        report = self._first_report()
+        return report.model_copy(update={"gpus": [gpu.model_copy(update={"nvlinks": None}) for gpu in report.gpus]})
 
     @cached_property
     def template(self) -> str:
-        return _as_template(self.form())
-
-    @cached_property
-    def _short_template(self) -> str:
-        form = self.form() | {"engines": []}
-        for gpu in form["gpus"]:
-            gpu.update(nvlinks=None, processes=None, allocations=None)
-        form["host"]["infiniband"] = None
-        return _as_template(form)
+        return _BLANK.sub(r"\1", json.dumps(self.form(), separators=(",", ":")))
 
     def form(self) -> dict[str, Any]:
         """The report, with the name of a reading, as `%(name)s`, in place of each value that changes."""
         form: dict[str, Any] = json.loads(report_json(self._first_report()))
-        _blank(form, sequence="sequence", taken_at="at", launch_facts="facts")
-        _blank(form["host"], memory_available_bytes="available", uptime_seconds="uptime")
+        _blank(form, **_OWN_READINGS, launch_facts="facts")
+        _blank(form["host"], **_HOST_GAUGES)
         _blank(form["host"]["disks"][1], free_bytes="disk")
         for index, gpu in enumerate(form["gpus"]):
             if gpu["status"] == "ok":
-                _blank(gpu, memory_used_bytes="used", memory_free_bytes="free", throttle_reasons=f"why{index}")
-                _blank(gpu, utilization_percent=f"busy{index}", memory_bus_percent=f"bus{index}")
-                _blank(gpu, temperature_celsius=f"heat{index}", power_watts=f"watts{index}")
-                _blank(gpu, sm_clock_mhz=f"clock{index}")
+                _blank(gpu, **_GPU_GAUGES[index], throttle_reasons=f"why{index}")
                 for process in gpu["processes"]:
                     _blank(process, memory_used_bytes="held")
         return form
@@ -273,7 +288,3 @@ class Node:
 
 def _blank(record: dict[str, Any], **names: str) -> None:
     record.update({field: f"%({name})s" for field, name in names.items()})
-
-
-def _as_template(form: dict[str, Any]) -> str:
-    return _BLANK.sub(r"\1", json.dumps(form, separators=(",", ":")))

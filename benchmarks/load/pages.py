@@ -14,18 +14,20 @@ from benchmarks.load.run import Run
 DAY_SECONDS = 86400
 NODE_VIEW, FLEET_VIEW = "node page with a day's charts", "30-day fleet chart"
 _PAGES = {"overview": "/", NODE_VIEW: f"/nodes/{node_name(0)}?range=24h", FLEET_VIEW: "/history?range=30d"}
+_LEAST_POINTS = 300
 _PAUSE_SECONDS = 0.13  # so that the loads fall on every part of the server's second
 
 Views = Mapping[str, Sequence[str]]
 
 
-def seed(run: Run, watched: Sequence[int]) -> None:
+def seed(run: Run, open_nodes: Sequence[int], open_endpoints: Sequence[int]) -> None:
     """A day of one node's points, an hour of those whose pages will be open, and 30 days of the fleet's totals."""
     run.note("seeding history")
     end = seeding.window_start(time.time())
     run.ask(seeding.fleet_totals, len(run.nodes), 30, end)
     run.ask(seeding.node_points, [0], end - DAY_SECONDS, end)
-    run.ask(seeding.node_points, [number for number in watched if number], end - 3600, end)
+    run.ask(seeding.node_points, [number for number in open_nodes if number], end - 3600, end)
+    run.ask(seeding.endpoint_points, open_endpoints, end - 3600, end)
     run.ask(seeding.pack, end)
     run.ask(seeding.vacuum)
 
@@ -46,11 +48,20 @@ def load_ms(client: httpx.Client, routes: Sequence[str]) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
+def _points(client: httpx.Client, routes: Sequence[str]) -> int | None:
+    """Of the longest line. An empty chart would be quick."""
+    answers = [answer.json() for route in routes[1:] if (answer := client.get(route)).is_success]
+    lines = [line["values"] for answer in answers for line in answer.get("lines", [])]
+    return max((sum(value is not None for value in values) for values in lines), default=None)
+
+
 def timings(run: Run, views: Views) -> Iterator[Figure]:
     run.note("timing pages")
     times: dict[str, list[float]] = {name: [] for name in views}
     failures: dict[str, str] = {}
     with client_of(run) as client:
+        for name in (NODE_VIEW, FLEET_VIEW):
+            yield Figure(f"points drawn on the {name}", _points(client, views[name]), "", ("at least", _LEAST_POINTS))
         for _ in range(run.options.requests):
             for name, routes in views.items():
                 try:

@@ -17,7 +17,7 @@ from benchmarks.load import seeding, stored, usage
 from benchmarks.load.apart import apart
 from benchmarks.load.browsers import ENDPOINT_PAGE, MARKED_OVERVIEW, NODE_PAGE, Browser, Browsers, kinds_of_pages
 from benchmarks.load.engines import Engines
-from benchmarks.load.nodes import FAULTS_EVERY, Node, endpoint_name
+from benchmarks.load.nodes import FAULTS, FAULTS_EVERY, Node, endpoint_name
 from benchmarks.load.options import Options
 from benchmarks.load.reporters import Broker, Messages, Reporters, enrol
 from benchmarks.load.stack import Stack, say
@@ -81,36 +81,38 @@ class Run(Stack):
         with httpx.Client(base_url=self.urls[0], headers=headers, trust_env=False, timeout=300) as api:
             api.post("/api/v1/fleet.yaml", content=json.dumps({"endpoints": endpoints})).raise_for_status()
 
-    def choose_pages(self) -> list[Node]:
-        """Returns the nodes whose pages will be open."""
-        chance, browsers = random.Random(0), []
-        healthy = [node for node in self.nodes if node.number % FAULTS_EVERY not in (1, 2, 3)]
+    def choose_pages(self) -> tuple[list[int], list[int]]:
+        """Returns the numbers of the nodes, and of the endpoints, whose pages will be open."""
+        chance, browsers, open_nodes, open_endpoints = random.Random(0), [], set(), set()
+        healthy = [node for node in self.nodes if node.number % FAULTS_EVERY not in FAULTS]
         marked = chance.sample(healthy, min(_MARKED_NODES, len(healthy)))
         for node in marked:
             node.is_marked = True
-        nodes, shown = cycle(marked), []
-        kinds = kinds_of_pages(self.options.browsers)
+        count, kinds = self.options.endpoints, kinds_of_pages(self.options.browsers)
+        nodes, endpoints = cycle(marked), cycle(chance.sample(range(count), count))
         for place, (kind, cookie) in enumerate(zip(kinds, self._cookies, strict=True)):
             # Each kind of page takes the web processes in turn.
             browser = Browser(self.urls[kinds[:place].count(kind) % len(self.urls)], kind, cookie)
             if kind == NODE_PAGE:
-                shown.append(node := next(nodes))
+                open_nodes.add((node := next(nodes)).number)
                 browser.page, browser.marked_nodes = kind + node.name, [node.name]
+            elif kind == ENDPOINT_PAGE and count:
+                open_endpoints.add(number := next(endpoints))
+                browser.page = kind + endpoint_name(number)
             elif kind == ENDPOINT_PAGE:
-                count = self.options.endpoints
-                browser.page = kind + endpoint_name(chance.randrange(count)) if count else "/"
+                browser.page = "/"
             elif kind == MARKED_OVERVIEW and len(self.nodes) > _MOST_TILED_NODES:
                 browser.marked_nodes = [node.name for node in marked]
             browsers.append(browser)
         self.browsers = Browsers(browsers)
-        return list(dict.fromkeys(shown))
+        return sorted(open_nodes), sorted(open_endpoints)
 
     def fill_window(self) -> None:
         """As if the load had been there since these ten minutes began, so that their packing has its whole work."""
         start, now = seeding.window_start(time.time()), time.time()
         self.note(f"filling the first {now - start:.0f} s of the current ten minutes of history")
         self.ask(seeding.node_points, range(len(self.nodes)), start, now)
-        self.ask(seeding.endpoint_points, start, now)
+        self.ask(seeding.endpoint_points, range(self.options.endpoints), start, now)
 
     def start_load(self, *, workers: int = 1) -> None:
         if self.broker:

@@ -13,7 +13,7 @@ from django.contrib.auth.models import User
 from django.db import connection
 from django.test import Client
 
-from benchmarks.load.nodes import GPUS, INTERVAL_SECONDS, Node, node_name
+from benchmarks.load.nodes import GPUS, INTERVAL_SECONDS, Node, endpoint_name, node_name
 from core.access import create_token
 from core.history import rollups, store, totals
 from core.history.units import DAY_MS, WINDOW_MS
@@ -71,11 +71,11 @@ def node_points(numbers: Iterable[int], start: float, end: float) -> None:
     add_points(points_of(nodes, start, end, INTERVAL_SECONDS))
 
 
-def endpoint_points(start: float, end: float) -> None:
+def endpoint_points(numbers: Iterable[int], start: float, end: float) -> None:
     timing = Timing()
     add_points(
         store.sample(series, moment(at), {name: random.gauss(1000, 50) for name in fields})
-        for replica in Replica.objects.all()
+        for replica in Replica.objects.filter(endpoint__name__in=map(endpoint_name, numbers))
         for series, fields, interval in (
             (replica.check_series, endpoint_history.CHECK_FIELDS, timing.interval),
             (replica.generation_series, endpoint_history.GENERATION_FIELDS, timing.probe_interval),

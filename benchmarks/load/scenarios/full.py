@@ -21,7 +21,7 @@ def phases(options: Options, wanted: Collection[str]) -> Iterator[tuple[str, Fig
         run.add_endpoints(run.nodes)
         watched = run.choose_pages()
         if "full" in wanted:
-            pages.seed(run, [node.number for node in watched])
+            pages.seed(run, *watched)
             run.fill_window()
         run.start_load()
         run.warm_up()

@@ -14,7 +14,7 @@ from benchmarks.load.seeding import WINDOW_SECONDS
 
 _WINDOWS = 30  # of raw history for each node, at first
 _SAME = 1.25  # for work that has not grown: runs this short differ by up to a quarter
-_LOADS = 9
+_LOADS = 21
 _CPU, _PACKING = "CPU of the server", "CPU to pack a report"
 _UNITS = {_CPU: "cores", _PACKING: "ms"}
 
