@@ -10,15 +10,18 @@ import os
 import resource
 import signal
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields
 from importlib import import_module
+from itertools import repeat
 from pathlib import Path
 
 if not __package__:  # as a script, its own folder would hide the packages `agent` and `fleet`
     sys.path[:] = [str(Path(__file__).resolve().parents[1]), *sys.path[1:]]
 
 import psutil
+import pytest
 
 from benchmarks.load.figures import Figure
 from benchmarks.load.options import Options
@@ -33,11 +36,20 @@ def measure(names: Sequence[str], options: Options) -> Iterator[tuple[str, Figur
     from benchmarks.load.scenarios import full
 
     if phases := [name for name in full.PHASES if name in names]:
-        yield from full.phases(options, phases)
+        yield from _or_failure(phases[0], full.phases(options, phases))
     for name in SCENARIOS:
         if name in names and name not in phases:
             scenario = getattr(import_module(f"benchmarks.load.scenarios.{name}"), name)
-            yield from ((name, figure) for figure in scenario(options))
+            yield from _or_failure(name, zip(repeat(name), scenario(options)))
+
+
+def _or_failure(name: str, figures: Iterator[tuple[str, Figure]]) -> Iterator[tuple[str, Figure]]:
+    """A scenario that breaks is a miss, and the others still run."""
+    try:
+        yield from figures
+    except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:  # the last two from tests.support
+        traceback.print_exc()
+        yield name, Figure("failures of the scenario itself", 1, target=("exactly", 0), note=str(error)[:200])
 
 
 def read_arguments() -> tuple[list[str], Options, bool]:

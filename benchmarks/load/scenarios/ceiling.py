@@ -28,6 +28,8 @@ def ceiling(run: Run) -> Iterator[Figure]:
         rate, held = rate * _STEP, sent
     run.reporters.interval_seconds = INTERVAL_SECONDS
     note = f"as many as {held * INTERVAL_SECONDS * GPUS:,.0f} GPUs would send" if held else "the first step failed"
+    if backlog <= _BACKLOG_SECONDS and not run.reporters.refusals:
+        note += "; the ceiling is higher, since it was the load generator that fell behind"
     yield Figure("highest rate with no backlog", held, "reports/s", note=note)
     busiest = max(period.usage.cpu_seconds, key=period.usage.cores)
     yield Figure(f"CPU of the busiest process beyond it, {busiest}", period.usage.cores(busiest), "cores")
