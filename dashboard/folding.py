@@ -2,12 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from django.core.paginator import Page, Paginator
 from django.db.models import QuerySet
 
 from alerts.models import Incident, Severity
 
+# The columns of an incident that a list of them shows.
+LISTED = (
+    *("id", "rule", "cause", "severity", "endpoint", "node", "gpu", "labels", "summary", "fix", "parent_id"),
+    *("opened_at", "resolved_at", "acknowledged_at", "acknowledged_by", "silenced_until", "is_flapping"),
+)
+as_shown = attrgetter(*LISTED)
 _PAGE_SIZE = 50
 _MOST_CHILDREN = 10
 
@@ -20,6 +27,10 @@ class Fold:
     @property
     def first_children(self) -> list[Incident]:
         return self.children[:_MOST_CHILDREN]
+
+    @property
+    def as_shown(self) -> object:
+        return [as_shown(one) for one in (self.incident, *self.first_children)], len(self.children)
 
     @property
     def is_minor(self) -> bool:

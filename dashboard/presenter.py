@@ -5,15 +5,15 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
-from operator import attrgetter
 from typing import TypeVar
 
 from agent import report as schema
 from alerts.models import Incident, Severity
 from capacity.models import ACTIVE, Run
 from core import vitals
+from core.memo import Memo
 from dashboard.board.standing import Standings
-from dashboard.memo import Memo
+from dashboard.folding import LISTED, as_shown
 from dashboard.memory_bar import Bar, Segment, by_holder, segments
 from endpoints.discovery import Discovery, discoveries
 from endpoints.ledgers import EngineMemory, FleetMemory
@@ -28,12 +28,6 @@ from fleet.pools import pools_of
 
 T = TypeVar("T")
 
-# The columns of an incident that a list of them shows.
-LISTED = (
-    *("id", "rule", "cause", "severity", "endpoint", "node", "gpu", "labels", "summary", "fix", "parent_id"),
-    *("opened_at", "resolved_at", "acknowledged_at", "acknowledged_by", "silenced_until", "is_flapping"),
-)
-_as_shown = attrgetter(*LISTED)
 _URGENCY = {severity.value: -severity.rank for severity in Severity}
 _UNHURRIED, _UNHURRIED_SECONDS = Memo(32), 5
 _PROBES_IN_A_ROW = 20
@@ -164,7 +158,7 @@ class Presenter:
 
     @cached_property
     def open_incidents_as_shown(self) -> list[object]:
-        return [_as_shown(incident) for incident in self.open_incidents]
+        return [as_shown(incident) for incident in self.open_incidents]
 
     def incidents_with(self, field: str, value: object) -> list[Incident]:
         """Of the open ones, the most urgent first."""
@@ -175,7 +169,7 @@ class Presenter:
         return self._incidents_by[field].get(value, [])
 
     def incidents_as_shown(self, field: str, value: object) -> list[object]:
-        return [_as_shown(incident) for incident in self.incidents_with(field, value)]
+        return [as_shown(incident) for incident in self.incidents_with(field, value)]
 
     @cached_property
     def active_runs(self) -> dict[int | None, object]:

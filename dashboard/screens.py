@@ -25,10 +25,10 @@ from core.gate import principal_of
 from core.history.store import to_ms
 from dashboard import basis
 from dashboard.board.choices import RANGES, length_of
-from dashboard.folding import Fold, fold
+from dashboard.folding import LISTED, Fold, fold
 from dashboard.frame import permissions
 from dashboard.pacing import Stopwatch, audience
-from dashboard.presenter import LISTED, Presenter
+from dashboard.presenter import Presenter
 from diagnosis.launch import format_command
 from endpoints.uptime import uptimes
 

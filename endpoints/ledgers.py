@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from clients.metrics import Metrics
+from core.memo import Memo
 from diagnosis.changes import Form
 from diagnosis.launch import UTILIZATION, Launch
 from diagnosis.memory.config import parse_config, read_shape
@@ -19,6 +20,7 @@ from fleet.models import Gpu, Node
 from fleet.pools import Pool, pools_of
 
 _OF_THE_CARD = ("driver-reserved", "other-process", "unattributed", "stranded", "unused")
+_LEDGERS = Memo(200)
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,22 @@ class EngineMemory:
     def form(self) -> Form:
         return (self.occupant.replica.endpoint.form if self.occupant.replica else None) or Form.FLAGS
 
-    @cached_property
+    @property
     def ledger(self) -> Ledger:
+        return self._drawn[1]
+
+    @cached_property
+    def _drawn(self) -> tuple[Evidence, Ledger]:
+        """Most reports and checks leave the evidence as it was."""
+        evidence = self._evidence()
+        return _LEDGERS.get(self.occupant.subject, evidence, lambda: (evidence, draw_ledger(evidence)))
+
+    def _evidence(self) -> Evidence:
         tenant, engine, metrics = self.occupant.tenant, self.occupant.engine, self.occupant.metrics
         facts = engine.facts if engine else None
         instance = self.occupant.replica.instance if self.occupant.replica else None
         is_listening = engine is None or engine.details.listening is not False
-        evidence = Evidence(
+        return Evidence(
             launch=_with_metrics(tenant.launch, tenant.setting, metrics),
             version=tenant.version,
             shape=_shape(facts.config_json, facts.weight_bytes) if facts and facts.config_json else None,
@@ -57,14 +68,14 @@ class EngineMemory:
             kv_blocks=metrics.kv_blocks if metrics else None,
             is_settled=is_listening and not tenant.asleep,
         )
-        return draw_ledger(evidence)
 
     @cached_property
     def seats(self) -> list[Seat]:
         return [self._seat(pool) for pool in self.pools]
 
     def rank_on(self, pool: Pool) -> RankLedger | None:
-        devices = [seat.device for seat, ours in zip(self.seats, self.pools, strict=True) if ours.name == pool.name]
+        seats, name = self._drawn[0].seats, pool.name
+        devices = [seat.device for seat, ours in zip(seats, self.pools, strict=True) if ours.name == name]
         return next((rank for rank in self.ledger.ranks if devices and rank.device is devices[0]), None)
 
     def _seat(self, pool: Pool) -> Seat:

@@ -45,7 +45,9 @@ class Chosen(Generic[M]):
 
     @property
     def context(self) -> dict[str, object]:
-        return {"wanted": self.wanted, "query": self.query, "mistakes": self.mistakes}
+        query = self.query
+        asked = (type(self.wanted), query.urlencode())  # the key of pieces that depend on nothing else
+        return {"wanted": self.wanted, "query": query, "asked": asked, "mistakes": self.mistakes}
 
 
 def choose(model: type[M], query: Mapping[str, str]) -> Chosen[M]:

@@ -7,8 +7,8 @@ from alerts.matching import has_labels
 from core.names import Line
 from dashboard import basis
 from dashboard.board.choices import Labelled, choose
-from dashboard.folding import fold_page
-from dashboard.presenter import LISTED, Presenter
+from dashboard.folding import LISTED, fold_page
+from dashboard.presenter import Presenter
 from dashboard.screens import Context, Query, Screen
 
 

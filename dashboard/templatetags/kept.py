@@ -3,10 +3,10 @@
 from django import template
 from django.template.base import FilterExpression, NodeList, Parser, Token
 
-from dashboard.memo import Memo
+from core.memo import Memo
 
 register = template.Library()
-_MOST_PIECES = 300  # of one tag: a few pages of a list
+_MOST_PIECES = 500  # of one tag: ten pages of a list, or the cards of sixty nodes
 
 
 class _Kept(template.Node):

@@ -8,9 +8,9 @@ from datetime import timedelta
 import pytest
 
 from alerts import handling
+from core.memo import Memo
 from dashboard import hub as live_hub
 from dashboard.hub import Hub, Slot
-from dashboard.memo import Memo
 from dashboard.pacing import Budget, Cost
 from dashboard.presenter import Presenter
 from dashboard.rendering import LONGEST_REUSE, Content, Frame, Topic, render_frames

@@ -1,4 +1,4 @@
-"""Keeps what was worked out for a page, for as long as what it was worked out from stays the same."""
+"""Keeps what was worked out, for as long as what it was worked out from stays the same."""
 
 import threading
 from collections.abc import Callable, Hashable
