@@ -21,8 +21,10 @@ class CeleryTransport:
         self._app = Celery("gpulse-agent", set_as_current=False, fixups=[])
         self._queue = Queue(REPORT_QUEUE, no_declare=True)  # type: ignore[no-untyped-call]
         self._producer: Any = None
+        self._queue_length = 0
 
-    def send(self, envelope: Envelope) -> None:
+    def send(self, envelope: Envelope) -> int:
+        """Gives the length of the queue, with this message in it."""
         try:
             self._producer = self._producer or self._connect()
             self._app.send_task(
@@ -38,6 +40,7 @@ class CeleryTransport:
         except Exception as error:  # kombu passes on whatever the Redis client and the socket raise
             self.close()
             raise TransportError(self._describe(error)) from None
+        return self._queue_length
 
     def close(self) -> None:
         producer, self._producer = self._producer, None
@@ -55,7 +58,16 @@ class CeleryTransport:
             connect_timeout=self._timeout_seconds,
             transport_options={**timeouts, "max_retries": 0},
         )
+        # Redis answers LPUSH with the length, which is all that this user may learn. kombu throws that answer away.
+        channel = connection.default_channel
+        client = channel.Client(connection_pool=channel.pool)
+        client.set_response_callback("LPUSH", self._note_length)
+        channel.Client = lambda **_: client
         return self._app.amqp.Producer(connection, auto_declare=False)
+
+    def _note_length(self, length: int, **_: object) -> int:
+        self._queue_length = length
+        return length
 
     def _describe(self, error: Exception) -> str:
         broker = urlsplit(self._url)

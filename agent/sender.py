@@ -12,6 +12,7 @@ logger = logging.getLogger(__name__)
 
 # After an outage every node has a backlog, and they all return together.
 BACKLOG_PER_REPORT = 50
+_MOST_WAITS = 5
 _CLOSE_SECONDS = 1
 
 
@@ -26,6 +27,7 @@ class Sender:
         self._waiting: str | None = None
         self._sending: str | None = None
         self._closing = False
+        self._waits = 0
         self._thread = threading.Thread(target=self._run, name="sender", daemon=True)
         self._thread.start()
 
@@ -46,6 +48,7 @@ class Sender:
             unsent, self._sending, self._waiting = (self._sending, self._waiting), None, None
         for report in filter(None, unsent):
             self._spool.add(report)
+        self._spool.close()
 
     def _run(self) -> None:
         while report := self._take():
@@ -72,9 +75,14 @@ class Sender:
             return self._sending
 
     def _send_backlog(self) -> None:
+        """It gives way to fresh reports: this node's next one, and every other node's while the server is busy."""
+        self._waits = self._waits + 1 if self._uplink.is_busy else 0
+        if self._waits % (_MOST_WAITS + 1):
+            return
         for sent in range(BACKLOG_PER_REPORT):
-            # At least one goes each time, or a server that takes a whole interval to answer would never catch up.
-            if self._closing or (sent and self._waiting) or not (entry := self._spool.oldest()):
+            # At least one goes, or an agent whose server is always slow would never catch up.
+            must_yield = sent and (self._waiting or self._uplink.is_busy)
+            if self._closing or must_yield or not (entry := self._spool.oldest()):
                 return
             if not self._uplink.deliver(entry[1]):
                 return

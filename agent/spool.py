@@ -1,9 +1,9 @@
 """Reports that wait on disk for the server, one to a file. They are unsigned, because the key may change meanwhile."""
 
 import contextlib
-import errno
 import logging
 import threading
+import zlib
 from pathlib import Path
 
 from agent.procfs import list_folder
@@ -13,16 +13,21 @@ from agent.state import write_private
 logger = logging.getLogger(__name__)
 
 MAX_SPOOL_BYTES = 64 * 1024 * 1024
+MAX_HELD_BYTES = 2 * 1024 * 1024
 _BLOCK_BYTES = 4096
 
 
 class Spool:
+    """What the disk will not take is held in memory, compressed."""
+
     def __init__(self, folder: Path, max_bytes: int = MAX_SPOOL_BYTES) -> None:
         self._folder = folder
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
         self._sizes: dict[int, int] = {}  # by number, oldest first
-        self._warned = False
+        self._held: dict[int, bytes] = {}
+        self._held_bytes = 0
+        self._warned: set[str] = set()
         for name in sorted(list_folder(folder)):
             number, _, suffix = name.partition(".")
             with contextlib.suppress(OSError):
@@ -43,10 +48,18 @@ class Spool:
             while self._sizes and self._bytes + size > self._max_bytes:
                 self._warn("The spool is full, so the oldest reports are being dropped")
                 self._remove(next(iter(self._sizes)))
-            if size <= self._max_bytes and self._write(content):
-                self._sizes[self._next] = size
+            if size <= self._max_bytes:
+                number, self._next = self._next, self._next + 1
+                self._sizes[number] = size
                 self._bytes += size
-                self._next += 1
+                if self._write(number, content):
+                    self._write_held()
+                else:
+                    self._hold(number, content)
+
+    def close(self) -> None:
+        with self._lock:
+            self._write_held()
 
     def oldest(self) -> tuple[int, str] | None:
         """A number to `remove` it by, and its JSON."""
@@ -54,36 +67,46 @@ class Spool:
             while self._sizes:
                 number = next(iter(self._sizes))
                 try:
-                    report = self._path(number).read_text(encoding="utf-8")
+                    held = self._held.get(number)
+                    report = (zlib.decompress(held) if held else self._path(number).read_bytes()).decode()
                     Report.model_validate_json(report)
                 except (OSError, ValueError):
                     logger.warning("Dropped %s, which is not a readable report", self._path(number))
                     self._remove(number)
                 else:
                     return number, report
-            self._warned = False
+            self._warned.clear()
             return None
 
     def remove(self, number: int) -> None:
         with self._lock:
             self._remove(number)
 
-    def _write(self, content: bytes) -> bool:
-        for may_retry in (True, False):
-            try:
-                self._folder.mkdir(mode=0o700, exist_ok=True)
-                write_private(self._path(self._next), content)
-            except OSError as error:
-                self._warn(f"Cannot write to the spool, so reports are being dropped: {error.strerror}")
-                if not (may_retry and self._sizes and error.errno in (errno.ENOSPC, errno.EDQUOT)):
-                    break
-                self._remove(next(iter(self._sizes)))
-            else:
-                return True
-        return False
+    def _write(self, number: int, content: bytes) -> bool:
+        try:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            write_private(self._path(number), content)
+        except OSError as error:
+            self._warn(f"Cannot write to the spool, so reports wait in memory: {error.strerror}")
+            return False
+        return True
+
+    def _hold(self, number: int, content: bytes) -> None:
+        self._held[number] = zlib.compress(content)
+        self._held_bytes += len(self._held[number])
+        while self._held_bytes > MAX_HELD_BYTES:
+            self._warn("Too many reports wait in memory, so the oldest of those are being dropped")
+            self._remove(next(iter(self._held)))
+
+    def _write_held(self) -> None:
+        for number in list(self._held):
+            if not self._write(number, zlib.decompress(self._held[number])):
+                return
+            self._held_bytes -= len(self._held.pop(number))
 
     def _remove(self, number: int) -> None:
         self._bytes -= self._sizes.pop(number, 0)
+        self._held_bytes -= len(self._held.pop(number, b""))
         with contextlib.suppress(OSError):
             self._path(number).unlink()
 
@@ -91,9 +114,9 @@ class Spool:
         return self._folder / f"{number:012}.json"
 
     def _warn(self, message: str) -> None:
-        if not self._warned:
+        if message not in self._warned:
             logger.warning(message)
-        self._warned = True
+        self._warned.add(message)
 
 
 def _on_disk(size: int) -> int:

@@ -21,7 +21,7 @@ from agent.wire import ENROL_PATH, REPORT_PATH, Enrolment, EnrolRequest, Envelop
 _MAX_ANSWER_BYTES = 64 * 1024
 _PRINTABLE = re.compile(r"[!-~]+")
 _ENROL_ERRORS: dict[int, type[TransportError]] = {401: Unauthorized, 403: Unauthorized, 409: NameTaken}
-_REPORT_ERRORS: dict[int, type[TransportError]] = {400: Rejected, 413: Rejected, 401: Unauthorized}
+_REPORT_ERRORS: dict[int, type[TransportError]] = {400: Rejected, 413: Rejected, 401: Unauthorized, 409: NameTaken}
 
 
 class Answer(NamedTuple):

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 BROKER_RETRY_SECONDS = 20
+BUSY_QUEUE_LENGTH = 500
+_BUSY_ANSWER_SECONDS = 1
 _REFUSED_TOKEN_RETRY_SECONDS = 300
 
 
@@ -42,6 +44,7 @@ class Uplink:
         self._broker_url: str | None = None
         self._broker_retry_at = 0.0
         self._troubles: dict[str, type[Exception]] = {}
+        self.is_busy = False  # whether the last report found the server with more than enough to do
 
     def enrol_if_due(self) -> None:
         """Raises AgentError if the token is refused and there is no key to go on with."""
@@ -71,10 +74,14 @@ class Uplink:
         envelope = Envelope.seal(self._credentials.request.name, enrolment.key, report)
         if self._send_to_broker(self._given_broker_url or enrolment.broker_url, envelope):
             return True
+        started = time.monotonic()
         try:
             self._http.send(envelope)
         except Rejected as error:
             logger.warning("Dropped a report that the server will not accept: %s", error)
+        except NameTaken as error:
+            self._trouble("server", error, "Reports are kept on disk while another machine uses this node's key")
+            return False
         except Unauthorized as error:
             self._enrol_at = self._token_refused_until
             advice = "" if self._token else "; start the agent with --token to enrol again"
@@ -84,6 +91,7 @@ class Uplink:
             self._broker_retry_at = 0.0  # it may be back before the server is
             self._trouble("server", error, "Reports are kept on disk until the server takes them")
             return False
+        self.is_busy = time.monotonic() - started > _BUSY_ANSWER_SECONDS
         self._recovered("server")
         return True
 
@@ -97,7 +105,7 @@ class Uplink:
         if not self._broker or time.monotonic() < self._broker_retry_at:
             return False
         try:
-            self._broker.send(envelope)
+            self.is_busy = self._broker.send(envelope) > BUSY_QUEUE_LENGTH
         except TransportError as error:
             self._broker_retry_at = time.monotonic() + BROKER_RETRY_SECONDS
             self._trouble("broker", error, "Using HTTP(S) for now")

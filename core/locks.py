@@ -9,6 +9,12 @@ from pathlib import Path
 from django.conf import settings
 from django.db import connection
 
+# A holder that freezes, or whose machine vanishes, closes no connection. So PostgreSQL ends one that goes quiet.
+_GO_QUIET = "set_config('idle_session_timeout', '60s', false)"
+_TRY_LOCK = f"SELECT {_GO_QUIET} WHERE pg_try_advisory_lock(%s)"
+_WAIT_FOR_LOCK = f"SELECT {_GO_QUIET}, pg_advisory_lock(%s)"
+_UNLOCK = "SELECT set_config('idle_session_timeout', NULL, false), pg_advisory_unlock(%s)"
+
 
 @contextmanager
 def exclusive(name: str, *, wait: bool = False) -> Iterator[bool]:
@@ -37,11 +43,11 @@ def file_lock(path: Path, *, wait: bool = False) -> Iterator[bool]:
 @contextmanager
 def _advisory_lock(key: int, wait: bool) -> Iterator[bool]:
     with connection.cursor() as cursor:
-        cursor.execute("SELECT pg_advisory_lock(%s)" if wait else "SELECT pg_try_advisory_lock(%s)", [key])
-        held = wait or bool(cursor.fetchone()[0])
+        cursor.execute(_WAIT_FOR_LOCK if wait else _TRY_LOCK, [key])
+        held, holder = cursor.fetchone() is not None, connection.connection
     try:
         yield held
     finally:
-        if held:
+        if held and connection.connection is holder and not holder.closed:  # or else the lock has gone with it
             with connection.cursor() as cursor:
-                cursor.execute("SELECT pg_advisory_unlock(%s)", [key])
+                cursor.execute(_UNLOCK, [key])

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
+from django.db import Error as DatabaseError
 from django.db import connection
 from django.db.models import F
 
@@ -9,6 +10,7 @@ from core.models import Counter, Heartbeat
 
 EVALUATION = "evaluation"
 LONGEST_PAUSE = timedelta(seconds=15)
+LONGEST_BREAK = timedelta(seconds=2)  # a pause that is known to have been a failure, and not just slow work
 
 # Written out, since the ORM takes ten times as long to build these as the database does to run them, every second.
 _BEAT = f"""
@@ -18,13 +20,25 @@ SET since = CASE WHEN old.at < %(pause)s THEN excluded.at ELSE old.since END, at
 """
 _LAST_BEAT = f"SELECT at FROM {Heartbeat._meta.db_table} WHERE name = %s"
 _beaten_here: dict[str, datetime] = {}
+_broken: set[str] = set()
 
 
 def beat(name: str, now: datetime) -> None:
     adapt = connection.ops.adapt_datetimefield_value
-    with connection.cursor() as cursor:
-        cursor.execute(_BEAT, {"name": name, "now": adapt(now), "pause": adapt(now - LONGEST_PAUSE)})
+    longest = LONGEST_BREAK if name in _broken else LONGEST_PAUSE
+    try:
+        with connection.cursor() as cursor:
+            cursor.execute(_BEAT, {"name": name, "now": adapt(now), "pause": adapt(now - longest)})
+    except DatabaseError:
+        note_break(name)
+        raise
+    _broken.discard(name)
     _beaten_here[name] = now
+
+
+def note_break(name: str) -> None:
+    """This process failed at that work, or has just started. Unless another kept it going, its `since` starts anew."""
+    _broken.add(name)
 
 
 def beaten_here(name: str) -> datetime | None:

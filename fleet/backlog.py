@@ -1,16 +1,19 @@
 """How far behind the taking in of reports is."""
 
 from datetime import datetime, timedelta
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
-import redis
 from django.conf import settings
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from agent.wire import REPORT_QUEUE
 from core.models import Heartbeat
+from core.outages import Outage, outage_behind
 from fleet.ingest import heartbeat_name
 from fleet.models import Transport
+
+if TYPE_CHECKING:
+    from redis import Redis
 
 _PATIENCE_SECONDS = 1
 
@@ -24,11 +27,32 @@ def ingest_lags(now: datetime) -> dict[str, timedelta]:
 
 def queue_depth() -> int | None:
     """None while Redis is away. Without Redis nothing can wait, since a report is stored before it is answered."""
+    return queue_state()[0]
+
+
+def queue_state() -> tuple[int | None, Outage | None]:
     if not settings.REDIS_URL:
-        return 0
-    patience = {"socket_timeout": _PATIENCE_SECONDS, "socket_connect_timeout": _PATIENCE_SECONDS}
+        return 0, None
+    import redis
+
     try:
-        with redis.Redis.from_url(settings.REDIS_URL, retry=Retry(NoBackoff(), 0), **patience) as client:
-            return int(client.llen(REPORT_QUEUE))
+        # Redis refuses any SET while it is full. This one sets nothing otherwise, since the key is never there.
+        asking = _client(settings.REDIS_URL).pipeline(transaction=False)
+        asking.llen(REPORT_QUEUE)
+        asking.set("gpulse.absent", "", xx=True)
+        waiting, answer = asking.execute(raise_on_error=False)
     except (redis.RedisError, OSError):
-        return None
+        return None, Outage.REDIS_AWAY
+    if isinstance(waiting, Exception):
+        return None, Outage.REDIS_AWAY
+    return waiting, outage_behind(answer)
+
+
+@lru_cache(maxsize=1)
+def _client(url: str) -> "Redis":
+    from redis import Redis
+    from redis.backoff import NoBackoff
+    from redis.retry import Retry
+
+    patience = {"socket_timeout": _PATIENCE_SECONDS, "socket_connect_timeout": _PATIENCE_SECONDS}
+    return Redis.from_url(url, retry=Retry(NoBackoff(), 1), **patience)

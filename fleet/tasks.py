@@ -3,16 +3,15 @@ from datetime import timedelta
 from django.conf import settings
 from django.utils import timezone
 
-from core import vitals
-from fleet.ingest import heartbeat_name
-from fleet.models import Engine, Event, Transport
+from fleet.listening import http_ingest
+from fleet.models import Engine, Event
 
 _ENDED_ENGINE_RETENTION = timedelta(days=7)
 
 
 def beat_for_http_ingest() -> None:
     """Run by each web process, so that a node is not called silent while nothing was listening to it."""
-    vitals.beat(heartbeat_name(Transport.HTTP), timezone.now())
+    http_ingest.beat()
 
 
 def expire_events() -> None:

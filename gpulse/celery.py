@@ -12,7 +12,10 @@ from kombu.entity import Exchange, Queue
 from alerts.tasks import evaluate_fleet
 from capacity.runs.supervisor import end_runs, start_run
 from capacity.runs.tasks import waiting_run_ids
+from core import vitals
 from core.background import Attempts, Repeater
+from fleet.ingest import heartbeat_name
+from fleet.models import Transport
 from fleet.queue import POLL_SECONDS, ReportQueue
 from gpulse.jobs import JOBS
 from gpulse.pulses import Pulse
@@ -87,10 +90,15 @@ class TakeReports(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def start(self, worker: Any) -> None:
         assert settings.REDIS_URL is not None
-        queue = ReportQueue(settings.REDIS_URL)
+        queue, heartbeat = ReportQueue(settings.REDIS_URL), heartbeat_name(Transport.CELERY)
+        vitals.note_break(heartbeat)
 
         def take_reports() -> None:
-            queue.take_reports()
+            try:
+                queue.take_reports()
+            except Exception:
+                vitals.note_break(heartbeat)
+                raise
             Pulse.REPORTS_TAKEN.note()
 
         self.repeater = Repeater(take_reports, POLL_SECONDS)

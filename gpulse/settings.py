@@ -76,6 +76,8 @@ if _database["ENGINE"].endswith("sqlite3"):
 else:
     # A worker that freezes in mid-batch must not keep its rows locked.
     _options = {"connect_timeout": 10, "options": "-c idle_in_transaction_session_timeout=30s"}
+    # A database machine that vanishes closes no connection, and a query would wait for it for hours.
+    _options |= {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3, "tcp_user_timeout": 25_000}
 DATABASES = {"default": _database | {"OPTIONS": _options | _database.get("OPTIONS", {})}}
 
 CHANNEL_LAYERS: dict[str, Any] = {
@@ -113,7 +115,8 @@ LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "filters": {"outages": {"()": "core.outages.OneLineAMinute"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain", "filters": ["outages"]}},
     # No lower than WARNING: at INFO, httpx logs every address, and a webhook's is a secret.
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {

@@ -11,16 +11,22 @@ import uvicorn
 from clients.addresses import url_for
 from core.errors import InputError
 
+_MOST_UNSENT_BYTES = 64 * 1024
+
 
 def listen(host: str, port: int) -> socket.socket:
     """Done before anything else, so that a port in use is the first thing said and not the last."""
     try:
-        return socket.create_server(
+        listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
         )
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0].lower()
         raise InputError(f"cannot listen on {host} port {port}: {reason}; choose another --host or --port") from None
+    # Or the kernel would queue megabytes of old frames for a browser that has stopped reading.
+    with suppress(OSError):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
+    return listener
 
 
 def local_url(host: str, port: int) -> str:
@@ -43,7 +49,9 @@ def announce(url: str, password: str | None) -> None:
 def serve(listener: socket.socket) -> None:
     from django.conf import settings
 
+    from core.background import Repeater
     from core.proxies import behind
+    from dashboard.own_health import WATCH_SECONDS, watch
     from gpulse import connections
     from gpulse.asgi import application
 
@@ -63,5 +71,6 @@ def serve(listener: socket.socket) -> None:
         timeout_graceful_shutdown=5,
         **connections.OPTIONS,
     )
+    Repeater(watch.look_at_own_health, WATCH_SECONDS).start()
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])

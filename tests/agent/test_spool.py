@@ -38,7 +38,7 @@ def test_a_corrupt_missing_or_foreign_file_is_passed_over(tmp_path):
     assert drained(spool) == [3]
 
 
-def test_on_a_full_disk_the_newest_report_takes_the_place_of_the_oldest(tmp_path, monkeypatch):
+def test_what_a_full_disk_will_not_take_waits_in_bounded_memory_until_there_is_room(tmp_path, monkeypatch):
     def write_if_room(path, content, write=spool_module.write_private):
         if len(list(tmp_path.iterdir())) >= room:
             raise OSError(errno.ENOSPC, "No space left on device")
@@ -46,6 +46,14 @@ def test_on_a_full_disk_the_newest_report_takes_the_place_of_the_oldest(tmp_path
 
     monkeypatch.setattr(spool_module, "write_private", write_if_room)
     room = 2
-    assert drained(filled(Spool(tmp_path), 0, 1, 2, 3)) == [2, 3]
-    room = 0
-    assert drained(filled(Spool(tmp_path), 4)) == []
+    assert drained(filled(Spool(tmp_path), 0, 1, 2, 3)) == [0, 1, 2, 3]
+
+    spool, room = filled(Spool(tmp_path), 0, 1, 2, 3), 10
+    filled(spool, 4)
+    assert drained(Spool(tmp_path)) == [0, 1, 2, 3, 4]
+
+    room = 2
+    monkeypatch.setattr(spool_module, "MAX_HELD_BYTES", 1000)
+    kept = drained(filled(Spool(tmp_path), *range(100)))
+    assert 4 < len(kept) < 20
+    assert kept == [0, 1, *range(102 - len(kept), 100)]

@@ -111,5 +111,5 @@ def test_a_broker_that_is_absent_or_mute_fails_and_one_that_returns_is_used():
         with socket.create_server(("127.0.0.1", port)), pytest.raises(TransportError):
             transport.send(ENVELOPE)
         with redis_server(port) as url, redis.Redis.from_url(url) as admin:
-            transport.send(ENVELOPE)
-            assert admin.llen(REPORT_QUEUE) == 1
+            assert [transport.send(ENVELOPE), transport.send(ENVELOPE)] == [1, 2]
+            assert admin.llen(REPORT_QUEUE) == 2

@@ -6,9 +6,10 @@ import re
 import subprocess
 
 import httpx
-import redis
 
-from tests.support.services import free_port, postgres_server, redis_server, running, wait_for
+from tests.support.services import PostgresServer, RedisServer, free_port, running, wait_for
+
+_AGENT_USER = "--user agent on >secret %W~gpulse.reports +lpush +ping"
 
 
 class Installation(contextlib.ExitStack):
@@ -46,12 +47,11 @@ class Installation(contextlib.ExitStack):
             return self.enter_context(running([*self.command, *arguments], **options))
 
     def use_redis_and_postgres(self):
-        url = self.enter_context(redis_server())
-        with redis.Redis.from_url(url) as client:
-            client.execute_command("ACL", "SETUSER", "agent", "on", ">secret", "%W~gpulse.reports", "+lpush", "+ping")
+        self.redis = self.enter_context(RedisServer(*_AGENT_USER.split()))
+        self.postgres, url = self.enter_context(PostgresServer()), self.redis.url
         self.env |= {
             "GPULSE_REDIS_URL": url,
-            "GPULSE_DATABASE_URL": self.enter_context(postgres_server()),
+            "GPULSE_DATABASE_URL": self.postgres.url,
             "GPULSE_AGENT_BROKER_URL": url.replace("//", "//agent:secret@"),
         }
 

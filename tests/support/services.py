@@ -71,33 +71,69 @@ def running(command, stop_signal=signal.SIGTERM, **options):
         process.wait()
 
 
+class Service(contextlib.ExitStack):
+    """A server that a test may stop, and start again on the same port and folder."""
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def stop(self, number):
+        self.process.send_signal(number)
+        self.process.wait(60)
+
+
+class RedisServer(Service):
+    def __init__(self, *settings, port=None):
+        super().__init__()
+        self._program = require_program("redis-server", package="redis-server")
+        self._folder = self.enter_context(tempfile.TemporaryDirectory(prefix="gpulse-redis-"))
+        self.settings, self.port = list(settings), port or free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+
+    def start(self):
+        command = [self._program, "--bind", "127.0.0.1", "--port", self.port, "--save", "", "--dir", self._folder]
+        self.process = self.enter_context(running([*command, *self.settings], stdout=subprocess.DEVNULL))
+        wait_for(lambda: port_is_open(self.port), "Redis to listen")
+
+
+class PostgresServer(Service):
+    def __init__(self):
+        super().__init__()
+        debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin/initdb")), reverse=True)
+        self._programs = Path(require_program("initdb", *debian, package="postgresql")).resolve().parent
+        self.port = free_port()
+        self.url = f"postgresql://gpulse@127.0.0.1:{self.port}/postgres"
+        self._folder = self.enter_context(tempfile.TemporaryDirectory(prefix="gpulse-postgres-"))
+        # PostgreSQL refuses to run as root, and cannot reach into pytest's private temporary folder as another user.
+        user = {"user": "nobody"} if os.geteuid() == 0 else {}
+        if user:
+            shutil.chown(self._folder, **user)
+        self._quiet = {"cwd": self._folder, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, **user}
+        initdb = [self._programs / "initdb", "-D", self._folder, "-U", "gpulse", "-A", "trust", "-E", "UTF8"]
+        subprocess.run([*initdb, "--no-sync", "--no-locale"], check=True, **self._quiet)
+
+    def start(self):
+        address = ["-h", "127.0.0.1", "-p", str(self.port)]
+        server = [self._programs / "postgres", "-D", self._folder, *address, "-k", self._folder, "-F"]
+        self.process = self.enter_context(running(server, stop_signal=signal.SIGINT, **self._quiet))
+        ready = [self._programs / "pg_isready", "-q", *address, "-U", "gpulse"]
+        wait_for(lambda: subprocess.run(ready).returncode == 0, "PostgreSQL to accept connections")
+
+
 @contextlib.contextmanager
 def redis_server(port=None):
     """Yields the URL of an empty Redis."""
-    program = require_program("redis-server", package="redis-server")
-    port = port or free_port()
-    command = [program, "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", tempfile.gettempdir()]
-    with running(command, stdout=subprocess.DEVNULL):
-        wait_for(lambda: port_is_open(port), "Redis to listen")
-        yield f"redis://127.0.0.1:{port}/0"
+    with RedisServer(port=port) as server:
+        yield server.url
 
 
 @contextlib.contextmanager
 def postgres_server():
     """Yields the URL of an empty PostgreSQL database."""
-    debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin/initdb")), reverse=True)
-    programs = Path(require_program("initdb", *debian, package="postgresql")).resolve().parent
-    # PostgreSQL refuses to run as root, and cannot reach into pytest's private temporary folder as another user.
-    user = {"user": "nobody"} if os.geteuid() == 0 else {}
-    port = free_port()
-    with tempfile.TemporaryDirectory(prefix="gpulse-postgres-") as folder:
-        if user:
-            shutil.chown(folder, **user)
-        quiet = {"cwd": folder, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, **user}
-        initdb = [programs / "initdb", "-D", folder, "-U", "gpulse", "-A", "trust", "-E", "UTF8", "--no-sync"]
-        subprocess.run([*initdb, "--no-locale"], check=True, **quiet)
-        server = [programs / "postgres", "-D", folder, "-h", "127.0.0.1", "-p", port, "-k", folder, "-F"]
-        with running(server, stop_signal=signal.SIGINT, **quiet):
-            ready = [programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port), "-U", "gpulse"]
-            wait_for(lambda: subprocess.run(ready).returncode == 0, "PostgreSQL to accept connections")
-            yield f"postgresql://gpulse@127.0.0.1:{port}/postgres"
+    with PostgresServer() as server:
+        yield server.url

@@ -1,0 +1,61 @@
+"""Tells an outage of the database or of Redis from a bug, and keeps it from flooding the log."""
+
+import logging
+import sqlite3
+import sys
+from enum import StrEnum
+
+from django.db import Error as DatabaseError
+from django.db import InterfaceError, OperationalError
+
+_REPEAT_SECONDS = 60
+_DISK_FULL = "53100"
+# The connection failed or timed out as idle; the server lacks resources, is shutting down, or is only a standby now.
+_AWAY_STATES = ("08", "25P03", "53", "57P", "25006")
+
+
+class Outage(StrEnum):
+    DATABASE_AWAY = "the database does not answer"
+    DISK_FULL = "the database's disk is full or failing"
+    REDIS_AWAY = "Redis does not answer"
+    REDIS_FULL = "Redis is full"
+
+
+def outage_behind(error: BaseException | None) -> Outage | None:
+    if isinstance(error, DatabaseError):
+        return _of_database(error)
+    if redis := sys.modules.get("redis"):  # embedded, it is never loaded
+        if isinstance(error, redis.exceptions.OutOfMemoryError):
+            return Outage.REDIS_FULL
+        if isinstance(error, redis.ConnectionError | redis.TimeoutError):
+            return Outage.REDIS_AWAY
+    return None
+
+
+def _of_database(error: DatabaseError) -> Outage | None:
+    if code := getattr(error.__cause__, "sqlite_errorcode", None):
+        if code & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+            return Outage.DISK_FULL
+        return Outage.DATABASE_AWAY if code & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN) else None
+    if (state := getattr(error.__cause__, "sqlstate", None)) is None:
+        return Outage.DATABASE_AWAY if isinstance(error, OperationalError | InterfaceError) else None
+    return Outage.DISK_FULL if state == _DISK_FULL else Outage.DATABASE_AWAY if state.startswith(_AWAY_STATES) else None
+
+
+class OneLineAMinute(logging.Filter):
+    """An outage fails every report and every job, and each would log a traceback, perhaps to the disk that is full."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said_at: dict[Outage, float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        if (outage := outage_behind(error)) is None:
+            return True
+        if 0 <= record.created - self._said_at.get(outage, float("-inf")) < _REPEAT_SECONDS:
+            return False
+        self._said_at[outage] = record.created
+        details = (record.getMessage(), outage, " ".join(str(error).split())[:300])
+        record.msg, record.args, record.exc_info, record.exc_text = "%s: %s (%s)", details, None, None
+        return True

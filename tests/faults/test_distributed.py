@@ -1,0 +1,286 @@
+"""Two web processes, two workers, beat, Redis and PostgreSQL. Each test breaks something, and leaves it running."""
+
+import contextlib
+import itertools
+import json
+import shutil
+import signal
+import time
+import zlib
+
+import psutil
+import psycopg
+import pytest
+
+from agent.uplink import BUSY_QUEUE_LENGTH
+from agent.wire import REPORT_QUEUE
+from fleet.queue import unwrap
+from tests.faults.agents import FIRST_SERIAL
+from tests.faults.stack import Stack
+from tests.faults.watcher import Watcher
+from tests.support.services import port_is_open, wait_for
+
+WORKERS = ("worker 1", "worker 2")
+HOUR = 3600
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with Stack(tmp_path_factory.mktemp("distributed")) as stack:
+        stack.open_distributed()
+        yield stack
+
+
+@pytest.fixture
+def stack(running):
+    """With three new nodes: one on Celery, and one on each web process."""
+    wait_for(lambda: port_is_open(running.second_port) and running.listening_workers() == 2, "every role", 90)
+    for options in ({"transport": "celery"}, {}, {"url": running.second_url}):
+        running.add_agent(new_name(), **options).start()
+    running.settle()
+    yield running
+    for agent in list(running.agents):
+        running.remove_agent(agent)
+
+
+def new_name():
+    return f"node-{next(_numbers)}"
+
+
+@contextlib.contextmanager
+def frozen(stack, *roles):
+    for role in roles:
+        stack.roles[role].send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for role in roles:
+            stack.roles[role].send_signal(signal.SIGCONT)
+
+
+def serials_in(messages):
+    return {json.loads(unwrap(message).report)["sequence"] for message in messages}
+
+
+def node_of(stack, agent):
+    return stack.wait_for_item("nodes", name=agent.name)
+
+
+def test_two_workers_and_two_webs_share_the_load(stack):
+    with Watcher(stack) as first, Watcher(stack, url=stack.second_url) as second:
+        for agent in stack.agents:
+            stack.break_a_card(agent)
+        summaries = [f"{agent.name} GPU 0 reported Xid 48" for agent in stack.agents]
+        for watcher in (first, second):
+            watcher.wait_for(lambda message: all(summary in message.get("html", "") for summary in summaries))
+    stack.settle()
+    assert [node_of(stack, agent)["transport"] for agent in stack.agents] == ["celery", "http", "http"]
+
+
+def test_the_other_worker_goes_on_when_one_is_killed(stack):
+    """Both in turn, since only one of them evaluates."""
+    for worker in WORKERS:
+        wait_for(lambda: stack.listening_workers() == 2, "both workers", 90)
+        stack.kill(worker)
+        stack.break_a_card(stack.agents[0])
+        stack.settle()
+        stack.revive(worker)
+
+
+def test_reports_are_stored_while_beat_is_dead_and_their_incident_follows(stack):
+    with Watcher(stack) as watcher:
+        stack.kill("beat")
+        stack.break_a_card(stack.agents[0])
+        watcher.hears_of("not evaluating the fleet")
+        assert all(node["live"] for node in stack.items("nodes"))
+        stack.revive("beat")
+        stack.settle()
+        watcher.is_live_again()
+
+
+def test_nodes_are_not_called_silent_when_the_web_is_killed_but_one_that_stopped_is(stack):
+    gone = stack.agents.pop()
+    stack.kill("web 1", "web 2")
+    gone.stop()
+    stack.break_a_card(stack.agents[1])
+    stack.outlast_the_silence()
+    assert gone.name not in [one["node"] for one in stack.notifications()]
+    stack.revive("web 1")
+    stack.silent_nodes.append(gone.name)
+    stack.settle()
+    stack.revive("web 2")
+    stack.agents.append(gone)
+
+
+def test_a_flush_costs_the_reports_that_were_waiting_and_nothing_else(stack):
+    by_celery = stack.agents[0]
+    with frozen(stack, *WORKERS):
+        stack.break_a_card(by_celery)
+        wait_for(lambda: stack.waiting() > 5, "a backlog")
+        flushed, _ = stack.queue.pipeline().lrange(REPORT_QUEUE, 0, -1).flushall().execute()
+    by_celery.may_lose = serials_in(flushed)
+    stack.settle()
+
+    # The count does notice a loss.
+    newest, by_celery.may_lose = max(by_celery.may_lose), set()
+    assert stack.discrepancies({by_celery: {newest}}) == [f"{by_celery.name}: lost: [{newest}]"]
+
+
+@pytest.mark.parametrize("appendonly", ["no", pytest.param("yes", marks=pytest.mark.real)])
+def test_a_restart_of_redis_costs_the_waiting_reports_unless_it_keeps_them_on_disk(stack, appendonly):
+    by_celery = stack.agents[0]
+    stack.queue.config_set("appendonly", appendonly, "appendfsync", "always")
+    stack.redis.settings += ["--appendonly", appendonly]
+    rewriting = ("aof_rewrite_in_progress", "aof_rewrite_scheduled")
+    wait_for(lambda: not any(map(stack.queue.info().get, rewriting)), "Redis's first file")
+    with Watcher(stack) as first, Watcher(stack, url=stack.second_url) as second:
+        with frozen(stack, *WORKERS):
+            wait_for(lambda: stack.waiting() > 3, "a backlog")
+            stack.queue.client_pause(60_000, all=False)
+            if appendonly == "no":
+                by_celery.may_lose = serials_in(stack.queue.lrange(REPORT_QUEUE, 0, -1))
+            stack.redis.stop(signal.SIGKILL)
+        stack.break_a_card(by_celery)
+        first.hears_of("Redis does not answer")
+        stack.wait_for_item("nodes", name=by_celery.name, transport="http")
+        stack.redis.start()
+        stack.settle()
+        first.is_live_again()
+        second.is_live_again()
+
+
+def test_a_full_redis_is_emptied_and_costs_nothing(stack):
+    by_celery = stack.agents[0]
+    try:
+        with frozen(stack, *WORKERS):
+            wait_for(lambda: stack.waiting() > 3, "a backlog")
+            stack.queue.config_set("maxmemory", 1)
+        stack.break_a_card(by_celery)
+        with Watcher(stack) as watcher:
+            watcher.hears_of("Redis is full")
+        stack.settle()
+        assert (stack.waiting(), node_of(stack, by_celery)["transport"]) == (0, "http")
+    finally:
+        stack.queue.config_set("maxmemory", 0)
+
+
+@pytest.mark.parametrize("how", [signal.SIGQUIT, pytest.param(signal.SIGINT, marks=pytest.mark.real)])
+def test_postgresql_crashes_or_is_restarted(stack, how):
+    with Watcher(stack) as watcher:
+        stack.postgres.stop(how)
+        stack.break_a_card(stack.agents[0])
+        stack.break_a_card(stack.agents[1])
+        watcher.hears_of("The database does not answer")
+        answer = stack.request("GET", "/api/v1/nodes")
+        stack.outlast_the_silence()
+        stack.postgres.start()
+        stack.settle()
+        watcher.is_live_again()
+    assert answer.status_code == 503
+    assert answer.json() == {"detail": "gpulse cannot do this now: the database does not answer"}
+
+
+@pytest.mark.parametrize(("on_celery", "on_http"), [(4, 1), pytest.param(36, 4, marks=pytest.mark.real)])
+@pytest.mark.timeout(900)
+def test_after_an_hour_away_every_agent_replays_at_once(stack, on_celery, on_http):
+    transports = ["celery"] * on_celery + ["http"] * on_http
+    returning = [stack.add_agent(new_name(), transport, every_seconds=len(transports) / 10) for transport in transports]
+    for agent in returning:
+        for ago in range(HOUR, 0, -10):
+            agent.spool.add(agent.take(stack.began_at - 20 - ago))
+    stack.kill(*WORKERS)
+    with Watcher(stack) as watcher:
+        for agent in returning:
+            agent.start()
+        stack.break_a_card(returning[0])
+        watcher.hears_of("gpulse is behind")
+        # Fresh reports never wait behind the whole of a replay.
+        wait_for(lambda: stack.waiting() > BUSY_QUEUE_LENGTH, "the replay to fill the queue")
+        stack.let_reports_pile_up()
+        assert all(len(agent.spool) for agent in returning[:on_celery])
+        stack.revive(*WORKERS)
+        wait_for(lambda: not any(len(agent.spool) for agent in returning), "the spools to empty", 600)
+        stack.settle()
+        watcher.is_live_again()
+    assert all(len(stack.stored(agent)) > HOUR / 10 for agent in returning)
+
+
+def test_a_clock_that_is_hours_wrong_or_is_set_right_misdates_nothing(stack):
+    skewed = {stack.add_agent(new_name(), transport): hours for transport in ("celery", "http") for hours in (-5, 3)}
+    for agent, hours in skewed.items():
+        agent.clock_error = hours * HOUR
+        agent.start()
+        stack.break_a_card(agent)
+    stack.settle()
+    for agent, hours in skewed.items():
+        assert node_of(stack, agent)["clock_error_seconds"] == pytest.approx(hours * HOUR, abs=10)
+        agent.stop()
+        agent.clock_error = 0
+        agent.start(as_a_new_run=hours > 0)
+    stack.settle()
+    assert all(abs(node_of(stack, agent)["clock_error_seconds"]) < 10 for agent in skewed)
+
+
+def test_a_second_machine_with_a_nodes_name_or_its_key_changes_nothing(stack):
+    rivals = []
+    for node, transport, has_key in [(0, "celery", True), (1, "http", True), (2, "http", False)]:
+        original, other = stack.agents[node], new_name()
+        if has_key:
+            shutil.copytree(original.folder, stack.folder / other, ignore=shutil.ignore_patterns("spool"))
+        options = {"folder": stack.folder / other, "machine": other, "first_serial": 2 * FIRST_SERIAL}
+        rivals.append(stack.add_agent(original.name, transport, **options).start())
+    del stack.agents[3:]
+    try:
+        wait_for(lambda: len(rivals[1].spool) > 3 and len(rivals[2].spool) > 3, "the rivals to keep their reports")
+        stack.settle()
+    finally:
+        for rival in rivals:
+            rival.stop()
+    cards = {agent.machine.gpu(index, 0).uuid for agent in stack.agents for index in range(8)}
+    assert {gpu["uuid"] for gpu in stack.items("gpus")} == cards
+    said = " ".join(stack.request("GET", "/api/v1/status").json()["own_troubles"])
+    assert [f"two machines report as {agent.name}:" in said for agent in stack.agents] == [True, True, False]
+    assert "asked for this name" in stack.request("GET", f"/nodes/{stack.agents[2].name}").text
+    assert "a copy of its key" in stack.request("GET", f"/nodes/{stack.agents[1].name}").text
+
+
+@pytest.mark.real
+def test_a_worker_starts_on_a_full_redis_and_empties_it(stack):
+    stack.kill(*WORKERS)
+    stack.break_a_card(stack.agents[0])
+    wait_for(lambda: stack.waiting() > 10, "a backlog", 60)
+    stack.queue.config_set("maxmemory", 1)
+    stack.revive(*WORKERS)
+    wait_for(lambda: not stack.waiting(), "the workers to empty it", 90)
+    stack.let_reports_pile_up(10)
+    stack.queue.config_set("maxmemory", 0)
+    stack.settle()
+    assert [stack.roles[worker].poll() for worker in WORKERS] == [None, None]
+
+
+@pytest.mark.real
+@pytest.mark.timeout(400)
+def test_a_worker_that_freezes_in_mid_evaluation_loses_its_lock(stack, cleanup):
+    database = cleanup(psycopg.connect(stack.postgres.url, autocommit=True))
+    holders = "SELECT client_port FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE objid = %s"
+
+    def freeze_the_holder():
+        for worker in WORKERS:
+            process = psutil.Process(stack.roles[worker].pid)
+            process.suspend()
+            time.sleep(0.05)
+            ports = {(one.laddr.port,) for one in process.net_connections()}
+            if ports & set(database.execute(holders, [zlib.crc32(b"gpulse evaluation")])):
+                return process
+            process.resume()
+        return None
+
+    holder = wait_for(freeze_the_holder, "a worker to be caught evaluating", 200)
+    stack.break_a_card(stack.agents[1])
+    try:
+        stack.settle(timeout=120)
+    finally:
+        holder.resume()
+    stack.break_a_card(stack.agents[1])
+    stack.settle()

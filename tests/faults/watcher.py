@@ -1,0 +1,38 @@
+"""A live page's socket, as a browser holds it."""
+
+import json
+import time
+
+from websockets.sync.client import connect
+
+
+class Watcher:
+    def __init__(self, stack, page="/", url=None, **options):
+        address = f"{(url or stack.url).replace('http', 'ws', 1)}/ws/live?page={page}"
+        self._socket = connect(address, additional_headers=stack.headers, proxy=None, open_timeout=30, **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._socket.close()
+
+    def wait_for(self, condition, timeout=60):
+        deadline = time.monotonic() + timeout
+        while not condition(message := json.loads(self._socket.recv(deadline - time.monotonic()))):
+            pass
+        return message
+
+    def hears_of(self, trouble):
+        self.wait_for(lambda message: any(trouble in one for one in message["troubles"]))
+
+    def is_live_again(self):
+        """Told of each evaluation, and not only looking for itself now and then."""
+        since_ms, evaluations = time.time() * 1000, []
+
+        def has_seen_two_in_a_row(message):
+            if message["evaluated_ms"] > max([since_ms, *evaluations]) and not message["troubles"]:
+                evaluations.append(message["evaluated_ms"])
+            return len(evaluations) > 1 and evaluations[-1] - evaluations[-2] < 3000
+
+        self.wait_for(has_seen_two_in_a_row)
