@@ -1,15 +1,19 @@
 """Keeps this process's open pages up to date. One subscription and one rendering serve every socket on a page."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from channels.db import database_sync_to_async
 from channels.layers import get_channel_layer
 from django.utils import timezone
 
 from core import live
+from core.history.store import to_ms
+from dashboard.own_health import WATCH_SECONDS, watch
 from dashboard.pacing import SLOW_SECONDS, Budget, Cost, Stopwatch, audience
 from dashboard.presenter import Presenter
 from dashboard.rendering import Content, Frame, render_frames
@@ -43,7 +47,12 @@ class Slot:
         assert self._newest
         frame, pace_ms = self._newest
         text, self._sent = frame.as_text(pace_ms, has=self._sent), frame.content
-        return text
+        troubles = watch.troubles
+        return f'{text[:-1]}, "troubles": {json.dumps(troubles)}}}' if troubles else text
+
+    def repeat(self) -> None:
+        if self._newest:
+            self.put(replace(self._newest[0], now_ms=to_ms(timezone.now())), self._newest[1])
 
 
 class _Lane:
@@ -94,9 +103,20 @@ class Hub:
     async def run(self) -> None:
         live.listen_on(asyncio.get_running_loop())
         try:
-            await asyncio.gather(self._listen(), self._publish(is_slow=False), self._publish(is_slow=True))
+            lanes = (self._publish(is_slow=False), self._publish(is_slow=True))
+            await asyncio.gather(self._listen(), self._tell_troubles(), *lanes)
         finally:
             live.listen_on(None)
+
+    async def _tell_troubles(self) -> None:
+        """While Redis or the database is away, no new frame comes to carry the news."""
+        told: tuple[str, ...] = ()
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            if told or watch.troubles:
+                told = watch.troubles
+                for slot in self.slots:
+                    slot.repeat()
 
     async def _listen(self) -> None:
         layer = get_channel_layer()

@@ -16,6 +16,7 @@ let heardMs = Date.now();
 let socket = null;
 let failures = 0;
 let isSignedOut = false;
+let troubles = ""; // what the server knows to be wrong with itself
 
 function connect() {
   const address = new URL("/ws/live", location.href.replace(/^http/, "ws"));
@@ -41,6 +42,7 @@ function show(frame) {
   clockOffsetMs = frame.now_ms - Date.now();
   evaluatedMs = frame.evaluated_ms;
   paceMs = frame.pace_ms;
+  troubles = (frame.troubles ?? []).join(" ");
   heardMs = Date.now();
   failures = 0;
   isSignedOut = false;
@@ -65,7 +67,7 @@ function whyStale(now) {
   const shown = evaluatedMs ? `What you see is ${describe(now - evaluatedMs)} old.` : "";
   if (isSignedOut) return `You are signed out. Reload to sign in. ${shown}`;
   if (failures) return `The connection to gpulse is lost. Reconnecting. ${shown}`;
-  if (now - evaluatedMs > STALE_MS + paceMs) return `gpulse is not evaluating the fleet: check its worker and beat. ${shown}`;
+  if (now - evaluatedMs > STALE_MS + paceMs) return `${troubles || "gpulse is not evaluating the fleet."} ${shown}`;
   return "";
 }
 
@@ -81,8 +83,8 @@ function tick() {
   indicator.textContent = state[0].toUpperCase() + state.slice(1);
   const age = document.getElementById("wall-age");
   if (age && evaluatedMs) age.textContent = `As of ${describe(now - evaluatedMs)} ago`;
-  banner.hidden = !why;
-  banner.textContent = why && `Stale. ${why}`;
+  banner.textContent = why ? `Stale. ${why}` : troubles;
+  banner.hidden = !banner.textContent;
 }
 
 connect();
