@@ -31,6 +31,7 @@ from dashboard.pacing import Stopwatch, audience
 from dashboard.presenter import Presenter
 from diagnosis.launch import format_command
 from endpoints.uptime import uptimes
+from fleet import twins
 
 Context = dict[str, Any]
 Query = Mapping[str, str]
@@ -76,6 +77,7 @@ def _node(fleet: Presenter, query: Query, name: str) -> Context:
         "engines": [(e, format_command(e.launch), fleet.replicas_by_engine.get(e.pk)) for e in running],
         "events": node.events.all()[:_RECENT],
         "incidents": _open_and_recent(fleet, "node", name),
+        "has_twin": name in twins.twinned_names(fleet.now),
         "lacks_agent_broker": bool(settings.REDIS_URL and not settings.AGENT_BROKER_URL),
         **_range(query),
     }

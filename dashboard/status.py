@@ -15,6 +15,7 @@ from dashboard.presenter import Presenter
 from dashboard.status_answer import EndpointStatus, FleetStatus, GpuStatus, NodeStatus, Problem
 from endpoints.models import State
 from endpoints.picture import EndpointView
+from fleet import twins
 from fleet.backlog import ingest_lags
 from fleet.glance import GpuGlance, read_cards
 from fleet.models import Gpu, Node
@@ -56,7 +57,7 @@ def _own_troubles(nodes: list[Node], now: datetime) -> list[str]:
         for transport, lag in ingest_lags(now).items()
         if transport in in_use and lag > _LONGEST_LAG
     ]
-    return [*filter(None, [why_not_alerting(now)]), *late]
+    return [*filter(None, [why_not_alerting(now)]), *late, *map(twins.describe, twins.twinned_names(now))]
 
 
 def _problem(incident: Incident, now: datetime) -> Problem:

@@ -19,7 +19,13 @@ from fleet import enrolment, installer
 from fleet.ingest import Reason, Refusal, check_key, ingest, open_envelope, oversized
 from fleet.models import Transport
 
-_STATUS = {Reason.OVERSIZED: 413, Reason.UNKNOWN_NODE: 401, Reason.BAD_SIGNATURE: 401, Reason.TOO_MANY: 429}
+_STATUS = {
+    Reason.OVERSIZED: 413,
+    Reason.UNKNOWN_NODE: 401,
+    Reason.BAD_SIGNATURE: 401,
+    Reason.TOO_MANY: 429,
+    Reason.COPIED_KEY: 409,
+}
 
 
 @login_not_required

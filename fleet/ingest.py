@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
 
@@ -18,7 +18,7 @@ from core import bulk, vitals
 from core.errors import explain
 from core.history import store
 from core.secrets import decrypt
-from fleet import history, inventory, launch_facts
+from fleet import clocks, history, inventory, launch_facts, twins
 from fleet.allowance import REPORTS_A_SECOND, Allowances
 from fleet.models import Engine, Event, Node, Transport
 from fleet.queries import NODES
@@ -26,7 +26,6 @@ from fleet.queries import NODES
 logger = logging.getLogger(__name__)
 
 REFUSED_COUNTERS = "refused:"
-CLOCK_TOLERANCE = timedelta(seconds=2)
 _CHANGED_FIELDS = [
     "packed_report",
     "relays_probes",
@@ -52,6 +51,7 @@ class Reason(StrEnum):
     BAD_SIGNATURE = "bad-signature"
     UNSUPPORTED_VERSION = "unsupported-version"
     TOO_MANY = "too-many"
+    COPIED_KEY = "copied-key"
 
 
 @dataclass
@@ -78,29 +78,31 @@ def oversized() -> Refusal:
 
 
 def ingest(
-    batch: Sequence[Envelope | Refusal], transport: Transport, now: datetime, *, just_sent: bool = True
+    batch: Sequence[Envelope | Refusal], transport: Transport, now: datetime, *, queued_seconds: float = 0
 ) -> list[Refusal]:
     """Commit every good report of the batch, and count and return the rest.
 
-    `just_sent` says that the batch did not wait in a queue, so its send times can be compared with our clock.
+    `queued_seconds` is the longest that the batch can have waited in a queue, which is not the fault of a clock.
     """
     refusals = [item for item in batch if isinstance(item, Refusal)]
     envelopes = [item for item in batch if isinstance(item, Envelope)]
     with transaction.atomic():
         rows = NODES.locked(Node.objects.filter(name__in={envelope.node for envelope in envelopes}))
         nodes = {node.name: node for node in rows}
-        changed, samples, events = {}, [], []
+        changed, samples, events, twinned = {}, [], [], set()
         for envelope in envelopes:
             try:
                 node = _signer(envelope, nodes)
                 report = _read(envelope, node, now)
+                if (is_newest := _is_newest(node, report, envelope)) and twins.is_from_twin(node, report, now):
+                    twinned.add(node.pk)
+                    raise Refusal(Reason.COPIED_KEY, twins.describe(node.name))
             except Refusal as refusal:
                 refusals.append(refusal.with_traceback(None))
                 continue
             launches = len(report.launch_facts)
-            if _is_newest(node, report, envelope):
-                if just_sent:
-                    _check_clock(node, envelope, now)
+            if is_newest:
+                clocks.check_clock(node, envelope, now, queued_seconds)
                 node.keep(report, envelope.report)
                 if _make_current(node, report, transport, now):
                     launches += 1 + len(report.engines)
@@ -115,6 +117,7 @@ def ingest(
         store.add(samples)
         Event.objects.bulk_create(events, ignore_conflicts=True)
         _note_stops(events)
+        twins.note(twinned, now)
         for reason, amount in sorted(Counter(refusal.reason for refusal in refusals).items()):
             vitals.count(REFUSED_COUNTERS + reason, amount)
     if refusals:
@@ -187,19 +190,16 @@ def malformed(error: ValidationError) -> Refusal:
 def _is_newest(node: Node, report: Report, envelope: Envelope) -> bool:
     if report.run_id == node.run_id:
         return report.sequence > node.sequence
-    if node.report is None or report.taken_at > node.report.taken_at:
+    if node.report is None:
+        return True
+    waited_seconds = envelope.sent_at_ms / 1000 - report.taken_at
+    if waited_seconds < -report.interval_seconds:  # it is from the spool, and from before the clock was set back
+        return False
+    if report.taken_at > node.report.taken_at:
         return True
     # An older time from another run is a replay from the spool, unless the node restarted with its clock set back.
     # Then the report was sent as soon as it was taken, and we have not stored it before.
-    was_spooled = envelope.sent_at_ms / 1000 - report.taken_at > report.interval_seconds
-    return not was_spooled and not history.has_seen(node, report)
-
-
-def _check_clock(node: Node, envelope: Envelope, now: datetime) -> None:
-    error = datetime.fromtimestamp(envelope.sent_at_ms / 1000, UTC) - now
-    # Kept steady, so that a repeated report gets the same time as its first copy.
-    if abs(error - node.clock_error) > CLOCK_TOLERANCE:
-        node.clock_error = error if abs(error) > CLOCK_TOLERANCE else timedelta(0)
+    return waited_seconds <= report.interval_seconds and not history.has_seen(node, report)
 
 
 def _make_current(node: Node, report: Report, transport: Transport, now: datetime) -> bool:

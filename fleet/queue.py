@@ -20,7 +20,6 @@ from fleet.models import Transport
 BATCH_SIZE = 200
 POLL_SECONDS = 0.25
 _HEARTBEAT_SECONDS = 1
-_JUST_SENT_SECONDS = 1.5
 # Celery wraps the envelope in base64, which adds a third, and in headers.
 _MAX_MESSAGE_BYTES = 2 * MAX_ENVELOPE_BYTES
 _BATCH_BYTES = 8 * 1024 * 1024
@@ -63,9 +62,8 @@ class ReportQueue:
             looked_at, now = time.monotonic(), timezone.now()
             waiting, *messages = self._read(keys=[REPORT_QUEUE], args=[BATCH_SIZE, _BATCH_BYTES, _MAX_MESSAGE_BYTES])
             if messages:
-                just_sent = looked_at - self._emptied_at < _JUST_SENT_SECONDS
                 batch = [oversized() if message == 0 else unwrap(message) for message in messages]
-                ingest(batch, Transport.CELERY, timezone.now(), just_sent=just_sent)
+                ingest(batch, Transport.CELERY, timezone.now(), queued_seconds=time.monotonic() - self._emptied_at)
                 if messages != [0]:
                     self._pop(keys=[REPORT_QUEUE], args=messages)
             if len(messages) == waiting:

@@ -1,5 +1,6 @@
 """Notices a second machine that signs with a node's key, as one started from a copy of its disk does."""
 
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from agent.report import Report
@@ -7,7 +8,6 @@ from core import vitals
 from core.models import Heartbeat
 from fleet.models import Node
 
-ADVICE = "stop the copy's agent, delete its state folder, and start it with a token and a name of its own"
 _PREFIX = "twin:"
 _SLACK = timedelta(seconds=5)
 _REMEMBERED = timedelta(minutes=5)
@@ -24,8 +24,16 @@ def is_from_twin(node: Node, report: Report, now: datetime) -> bool:
     return is_another and (report.host.uptime_seconds or 0) > (now - node.last_seen + _SLACK).total_seconds()
 
 
-def note_twin(node: Node, now: datetime) -> None:
-    vitals.beat(f"{_PREFIX}{node.pk}", now)
+def describe(name: str) -> str:
+    return (
+        f"two machines report as {name}: on the one that has a copy of its key, stop the agent, delete its state"
+        " folder, and start it with a token and a name of its own"
+    )
+
+
+def note(node_ids: Iterable[int], now: datetime) -> None:
+    for pk in node_ids:
+        vitals.beat(f"{_PREFIX}{pk}", now)
 
 
 def twinned_names(now: datetime) -> list[str]:

@@ -16,7 +16,7 @@ from core.models import Sample
 from endpoints import history
 from endpoints.models import Replica
 from endpoints.probing import why_no_generation, why_not_checked
-from fleet.ingest import CLOCK_TOLERANCE
+from fleet.clocks import TOLERANCE as CLOCK_TOLERANCE
 from fleet.models import Node
 from fleet.queries import NODES
 from probes import rows

@@ -4,8 +4,8 @@ from alerts.models import Severity
 from alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
 from clients.dcgm import Trouble
 from core.durations import describe_duration
-from fleet.ingest import heartbeat_name
-from fleet.models import Node, Transport
+from fleet.listening import listening_to
+from fleet.models import Node
 
 _EXPORTER_FIXES = {
     Trouble.UNREACHABLE: "Check that the machine is up, that dcgm-exporter runs, and that gpulse can reach its port.",
@@ -29,7 +29,7 @@ def _verdict(node: Node, facts: Facts) -> Verdict:
         return NoFinding.CLEAR
     if node.report and node.report.ephemeral:  # it is about to be retired
         return NoFinding.CANNOT_TELL
-    if not node.missed_its_reports(facts.heartbeats.get(heartbeat_name(node.transport or Transport.HTTP))):
+    if not node.missed_its_reports(listening_to(node, facts.heartbeats)):
         return NoFinding.CANNOT_TELL
     heard_at = node.last_seen or node.enrolled_at
 

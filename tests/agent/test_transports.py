@@ -35,7 +35,7 @@ def test_a_report_arrives_under_the_servers_path_prefix(server):
         (400, TransportError, Rejected),
         (401, Unauthorized, Unauthorized),
         (403, Unauthorized, TransportError),
-        (409, NameTaken, TransportError),
+        (409, NameTaken, NameTaken),
         (413, TransportError, Rejected),
         (503, TransportError, TransportError),
     ],

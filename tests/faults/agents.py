@@ -20,9 +20,10 @@ FIRST_SERIAL = 100_000
 _sender = threading.local()
 
 
-def seal_by_the_senders_clock(node, key, report, seal=Envelope.seal):
-    agent = getattr(_sender, "agent", None)
-    return seal(node, key, report, agent.clock() if agent else None)
+class SealedByTheSendersClock(Envelope):
+    @classmethod
+    def seal(cls, node, key, report):
+        return Envelope.seal(node, key, report, _sender.agent.clock())
 
 
 class _Uplink(Uplink):
@@ -38,7 +39,9 @@ class _Uplink(Uplink):
 class Agent:
     """Each report carries its serial number as a reading, by which it is found again in the node's history."""
 
-    def __init__(self, name, folder, url, token, broker=None, machine=None, first_serial=FIRST_SERIAL, every_seconds=0.5):
+    def __init__(
+        self, name, folder, url, token, broker=None, machine=None, first_serial=FIRST_SERIAL, every_seconds=0.5
+    ):
         self.name, self.folder, self.url, self._token, self._broker = name, folder, url, token, broker
         self.machine = SimulatedNode(machine or name, H100, 8, boot_id=uuid.uuid4().hex)
         # It declares a longer interval than it keeps, so that a busy test machine does not make it silent.

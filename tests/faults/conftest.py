@@ -1,11 +1,10 @@
 import pytest
 
-from agent.wire import Envelope
-from tests.faults.agents import seal_by_the_senders_clock
+from tests.faults.agents import SealedByTheSendersClock
 
 
 @pytest.fixture(scope="module", autouse=True)
 def own_clocks():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Envelope, "seal", seal_by_the_senders_clock)
+        patch.setattr("agent.uplink.Envelope", SealedByTheSendersClock)
         yield

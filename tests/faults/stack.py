@@ -21,8 +21,8 @@ FLEET = """
 alerts: {{pending: 0s, group_wait: 0s, stable_after: 1h}}
 receivers: [{{name: ops, webhook: "{url}/hook"}}]
 """
-# A history has 720 buckets, and none may hold two reports. Those from before a node's start are ten seconds apart.
-_SLICE_SECONDS, _PAST_SECONDS = 120, 4000
+# A history has 720 buckets, and none may hold two reports. Those from before the server's start are ten seconds apart.
+_SLICE_SECONDS = 120
 _DATING_SECONDS = 10
 
 
@@ -86,6 +86,13 @@ class Stack(Installation):
             command = role.split()[0]
             self.roles[role] = self.start(command, *flags.get(command, []))
 
+    def revive_the_dead(self):
+        """So that one test's failure is not also the next one's."""
+        for service in (self.redis, self.postgres):
+            if service.process.poll() is not None:
+                service.start()
+        self.revive(*[role for role, process in self.roles.items() if process.poll() is not None])
+
     def break_a_card(self, agent):
         self.broken_cards.append(agent.break_a_card())
 
@@ -106,7 +113,9 @@ class Stack(Installation):
 
     def stored(self, agent):
         """(serial, Unix time) of each point in the node's history."""
-        edges = [self.began_at - _PAST_SECONDS, self.began_at - _DATING_SECONDS]
+        first = min(agent.made.values())
+        edges = [max(first, self.began_at) - _DATING_SECONDS]
+        edges[:0] = [first - _DATING_SECONDS] if first < self.began_at else []
         while edges[-1] < time.time():
             edges.append(edges[-1] + _SLICE_SECONDS)
         points = []
@@ -152,11 +161,13 @@ class Stack(Installation):
         evaluated_after = time.time()
         while found := self._unsettled(made, evaluated_after):
             assert time.monotonic() < deadline, found
-            time.sleep(0.3)
+            time.sleep(0.5)
         assert [error for agent in self.agents for error in agent.fatal_errors] == []
         assert "Traceback" not in self.output
 
     def _unsettled(self, made, evaluated_after):
+        if any(len(agent.spool) > 10 for agent in made):
+            return ["spools are being emptied"]
         try:
             return ["not evaluated"] if self.evaluated_at() < evaluated_after else self.discrepancies(made)
         except httpx.HTTPError as error:

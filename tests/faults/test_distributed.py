@@ -38,10 +38,13 @@ def stack(running):
     wait_for(lambda: port_is_open(running.second_port) and running.listening_workers() == 2, "every role", 90)
     for options in ({"transport": "celery"}, {}, {"url": running.second_url}):
         running.add_agent(new_name(), **options).start()
-    running.settle()
-    yield running
-    for agent in list(running.agents):
-        running.remove_agent(agent)
+    try:
+        running.settle()
+        yield running
+    finally:
+        running.revive_the_dead()
+        for agent in list(running.agents):
+            running.remove_agent(agent)
 
 
 def new_name():
@@ -80,10 +83,10 @@ def test_two_workers_and_two_webs_share_the_load(stack):
 
 def test_the_other_worker_goes_on_when_one_is_killed(stack):
     """Both in turn, since only one of them evaluates."""
-    for worker in WORKERS:
+    for worker, agent in zip(WORKERS, stack.agents, strict=False):
         wait_for(lambda: stack.listening_workers() == 2, "both workers", 90)
         stack.kill(worker)
-        stack.break_a_card(stack.agents[0])
+        stack.break_a_card(agent)
         stack.settle()
         stack.revive(worker)
 
@@ -282,5 +285,5 @@ def test_a_worker_that_freezes_in_mid_evaluation_loses_its_lock(stack, cleanup):
         stack.settle(timeout=120)
     finally:
         holder.resume()
-    stack.break_a_card(stack.agents[1])
+    stack.break_a_card(stack.agents[2])
     stack.settle()

@@ -7,15 +7,19 @@ from websockets.sync.client import connect
 
 
 class Watcher:
-    def __init__(self, stack, page="/", url=None, **options):
+    def __init__(self, stack, page="/", url=None):
         address = f"{(url or stack.url).replace('http', 'ws', 1)}/ws/live?page={page}"
-        self._socket = connect(address, additional_headers=stack.headers, proxy=None, open_timeout=30, **options)
+        self._connecting = connect(
+            address, additional_headers=stack.headers, proxy=None, open_timeout=30, max_queue=None
+        )
 
     def __enter__(self):
+        self._socket = self._connecting.__enter__()
+        self.wait_for(lambda message: "html" in message)
         return self
 
-    def __exit__(self, *_):
-        self._socket.close()
+    def __exit__(self, *failure):
+        self._connecting.__exit__(*failure)
 
     def wait_for(self, condition, timeout=60):
         deadline = time.monotonic() + timeout

@@ -123,7 +123,7 @@ def test_a_node_whose_clock_is_wrong_is_live_and_charted_at_the_right_time(rig, 
 
 def test_time_in_a_queue_is_not_taken_for_a_wrong_clock(rig):
     node, taken_at = rig.node(), rig.now
-    ingest([node.seal(node.report())], Transport.CELERY, rig.now + timedelta(hours=1), just_sent=False)
+    ingest([node.seal(node.report())], Transport.CELERY, rig.now + timedelta(hours=1), queued_seconds=float("inf"))
     assert node.row.last_seen == taken_at
 
 

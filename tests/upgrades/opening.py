@@ -78,7 +78,7 @@ def _go_on(release, clock):
     clock.now += timedelta(seconds=10)
     post(release.envelope.read_bytes())
     clock.now += timedelta(seconds=40)  # the rest have waited
-    note(ingest([unwrap(release.message.read_bytes())], Transport.CELERY, timezone.now(), just_sent=False))
+    note(ingest([unwrap(release.message.read_bytes())], Transport.CELERY, timezone.now(), queued_seconds=float("inf")))
     state = shutil.copytree(release.agent_state, environment.data_dir() / "agent")
     key, spool = Credentials(state / "credentials.json", NODE).enrolment.key, Spool(state / "spool")
     while oldest := spool.oldest():
