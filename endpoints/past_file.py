@@ -4,15 +4,17 @@ import codecs
 import csv
 import io
 import json
-import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from itertools import chain, repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
+from clients.json_shape import ShapeOverLimit, check_shape
 from core.errors import InputError
+from endpoints.past_cells import Cell, is_number, read_numbers, read_times_ms
 
 TIME = "time"
 # A column of the file -> the stored one.
@@ -24,8 +26,9 @@ COLUMNS = {
     "waiting": "waiting",
     "replicas": "replicas",
 }
-_LARGEST = 1e9
-_MILLISECONDS_FROM = 1e11  # as seconds, the year 5138
+_HEADER = re.compile(rf'(?:^|[,;\t])[ "]*+{TIME}[ "]*+(?:[,;\t]|$)', re.IGNORECASE)
+_MOST_LINES_ABOVE = 20
+_TOTALS = ("total", "grand total")
 _Point = tuple[str, Mapping[str, object]]  # where it is in the file, and its cells
 
 
@@ -42,17 +45,22 @@ def read_past(data: bytes, metric: str | None = None) -> Past:
     names = {name for _, cells in points for name in cells}
     if len(points) < 2:
         raise InputError("the history needs at least two points")
-    if unknown := sorted(names - {TIME, *COLUMNS}):
-        raise InputError(f"{_shown(unknown[0])} is not a known column; they are {TIME}, {', '.join(COLUMNS)}")
-    times_ms = np.array([_time_ms(place, cells.get(TIME)) for place, cells in points], np.int64)
+    # A column of remarks is passed over. One of figures is more likely misspelt.
+    unknown = (
+        name
+        for _, cells in points
+        for name, cell in cells.items()
+        if name not in (TIME, *COLUMNS) and any(map(str.isdigit, _text_of(cell))) and is_number(_text_of(cell))
+    )
+    if (name := next(unknown, None)) is not None:
+        raise InputError(f"{name[:40]!r} is not a known column; they are {TIME}, {', '.join(COLUMNS)}")
+    times_ms = np.array(read_times_ms(_cells(points, [TIME])), np.int64)
     order = np.argsort(times_ms, kind="stable")
     if len(repeats := np.flatnonzero(np.diff(times_ms[order]) == 0)):
         raise InputError(f"{points[order[repeats[0] + 1]][0]} repeats a time; sum the replicas into one point")
-    columns = {
-        name: np.array([_number(place, name, cells.get(name)) for place, cells in points])[order]
-        for name in COLUMNS
-        if name in names
-    }
+    given = [name for name in COLUMNS if name in names]
+    table = np.array(read_numbers(_cells(points, given))).reshape(len(points), len(given))[order]
+    columns = dict(zip(given, table.T, strict=True))
     if not any(np.isfinite(values).any() for values in columns.values()):
         raise InputError(f"the history has no values; give any of {', '.join(COLUMNS)}")
     return Past(times_ms[order], columns)
@@ -69,29 +77,51 @@ def _text(data: bytes) -> str:
     return text.strip()
 
 
+def _cells(points: list[_Point], names: list[str]) -> list[Cell]:
+    return [Cell(place, name, _text_of(cells.get(name))) for place, cells in points for name in names]
+
+
+def _text_of(cell: object) -> str:
+    return "" if cell is None else str(cell).strip()
+
+
 def _csv_points(text: str) -> Iterator[_Point]:
-    if text.startswith("sep="):  # Grafana's export for Excel
-        text = text.partition("\n")[2]
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    rows = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)
+    """Whatever is above the header, such as a title or the `sep=` of Grafana's export for Excel, is passed over."""
+    lines = io.StringIO(text, newline=None).readlines()
+    above = next((index for index, line in enumerate(lines[:_MOST_LINES_ABOVE]) if _HEADER.search(line)), None)
+    if above is None:
+        if lines:
+            raise InputError(f"the history is neither JSON, nor CSV whose header names a column {TIME}")
+        return
+    rows = csv.reader(lines[above:], delimiter=max(",;\t", key=lines[above].count))
     try:
-        header = [name.strip().lower() for name in next(rows, [])]
-        if len(set(header)) < len(header):
+        header = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in next(rows)]
+        if len(named := [name for name in header if name]) > len(set(named)):
             raise InputError("the header names a column twice; sum the replicas into one")
         for row in rows:
-            if len(row) > len(header):
-                raise InputError(f"line {rows.line_num} has more cells than the header")
-            if any(cell.strip() for cell in row):
-                yield f"line {rows.line_num}", dict(zip(header, row, strict=False))
+            place = f"line {above + rows.line_num}"
+            # The first column may be pandas's index, which has no name.
+            if any(
+                cell.strip() for name, cell in zip(chain(header[1:], repeat("")), row[1:], strict=False) if not name
+            ):
+                raise InputError(f"{place} has more cells than the header has names")
+            cells = {name: cell for name, cell in zip(header, row, strict=False) if name}
+            if any(map(str.isdigit, "".join(row))) and cells.get(TIME, "").strip().lower() not in _TOTALS:
+                yield place, cells
     except csv.Error:
-        raise InputError(f"line {rows.line_num} is not valid CSV") from None
+        raise InputError(f"line {above + rows.line_num} is not valid CSV") from None
 
 
 def _json_points(text: str, metric: str | None) -> Iterator[_Point]:
     try:
+        check_shape(text.encode())
         document = json.loads(text)
-    except (ValueError, RecursionError):
-        raise InputError("the history is not valid JSON") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"the history is not valid JSON, at line {error.lineno}, column {error.colno}") from None
+    except ShapeOverLimit as error:
+        raise InputError(f"the history {error}") from None
+    except ValueError:
+        raise InputError("the history holds a number that is too long") from None
     match document:
         case {"points": list(points)} | list(points):
             pass
@@ -109,32 +139,3 @@ def _json_points(text: str, metric: str | None) -> Iterator[_Point]:
         if not isinstance(point, dict):
             raise InputError(f"point {number} must be a set of `name: value` pairs")
         yield f"point {number}", point
-
-
-def _time_ms(place: str, cell: object) -> int:
-    text = str(cell).strip()
-    try:
-        if text.replace(".", "", 1).isdigit():
-            number = float(text)
-            moment = datetime.fromtimestamp(number / 1000 if number >= _MILLISECONDS_FROM else number, UTC)
-        else:
-            moment = datetime.fromisoformat(text)
-        return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
-    except (ValueError, OverflowError, OSError):
-        raise InputError(f"{place}: {TIME} must be a Unix time, or a date like 2025-03-01T14:30:00Z") from None
-
-
-def _number(place: str, name: str, cell: object) -> float:
-    """Prometheus writes NaN where it knows nothing."""
-    text = "" if cell is None else str(cell).strip()
-    try:
-        value = math.nan if text in ("", "null") else float(text)
-    except ValueError:
-        value = math.inf
-    if value < 0 or value > _LARGEST:
-        raise InputError(f"{place}: {name} must be a number from 0 to {_LARGEST:,.0f}, not {_shown(text)}")
-    return value
-
-
-def _shown(text: str) -> str:
-    return repr(text[:40])

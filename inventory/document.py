@@ -144,6 +144,8 @@ class _Reader:
                     if not isinstance(shared := self.read(source, place, depth + 1), dict):
                         raise LineError(line, "`<<` must be given a set of settings")
                     merged = shared | merged
+            elif node.flow_style and _is_null(value) and key.value[:1].isdigit():
+                raise LineError(line, "inside {...} a comma ends a value: write a number as 1250.5, or quote the text")
             elif key.value in own:
                 raise LineError(line, f"{key.value} is given twice")
             elif place or not (key.value.startswith("x-") or key.value in self._without):  # x- keys only hold anchors

@@ -114,8 +114,8 @@ def _from_vllm_keys(document: Mapping[str, Any], our_spreads: object) -> dict[st
     fields["duration_seconds"] = document["duration"]
     fields.setdefault("backend", document.get("endpoint_type"))
     fields.setdefault("request_goodput", document.get("request_goodput:"))  # a slip in early releases
-    asked, completed = document.get("num_prompts"), document["completed"]
-    if "failed" not in fields and isinstance(asked, int) and isinstance(completed, int) and asked >= completed:
+    asked, completed = _count(document.get("num_prompts")), _count(document["completed"])
+    if "failed" not in fields and asked is not None and completed is not None and asked >= completed:
         fields["failed"] = asked - completed
     # With no successes vLLM writes every latency as 0.
     spreads = {metric: _spread(document, metric) for metric in METRICS} if completed else {}
@@ -124,6 +124,12 @@ def _from_vllm_keys(document: Mapping[str, Any], our_spreads: object) -> dict[st
         if isinstance(our_spreads, dict) and isinstance(our_spreads.get(metric), dict):
             spread["samples"] = our_spreads[metric].get("samples")
     return fields
+
+
+def _count(value: object) -> int | None:
+    """A file that went through a table has 8.0 or "8"."""
+    match = re.fullmatch(r"([0-9]{1,18})(\.0*)?", str(value))
+    return int(match[1]) if match else None
 
 
 def _spread(document: Mapping[str, Any], metric: str) -> dict[str, Any]:

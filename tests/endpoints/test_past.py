@@ -38,6 +38,30 @@ def test_a_history_is_read_however_it_was_saved(data):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "time,waiting\n45720,1250.5\n45730.5694444444,3",
+        "time;waiting\n04.03.2025;1.250,5\n14.03.2025 13:40;3",
+        "time;waiting\n04/03/2025 00:00;1 250,5\n14/03/2025 13:40;3",
+        'time,waiting\n3/4/25 12:00 AM,"1,250.5"\n3/14/25 1:40 PM,3',
+        "time,waiting,\n2025/03/04 00:00:00,1250.5,\n2025/03/14 13:40:00,3,",
+        "time,waiting,remarks\n4 Mar 2025 00:00,1250.5,deploy 2\n14 Mar 2025 13:40,3,",
+        "Load,\n,\n# 2025-04-01\nTime,Waiting\n,requests\n2025-03-04,1250.5\n2025-03-14 13:40,3\nTotal,1253.5",
+        ",time,waiting\n0,2025-03-04,1250.5\n1,2025-03-14 13:40,3",
+    ],
+)
+def test_a_spreadsheets_dates_numbers_and_extra_rows_are_understood(text):
+    past = read_past(text.encode())
+    assert past.times_ms.tolist() == [1741046400000, 1741959600000]
+    np.testing.assert_equal(past.columns, {"waiting": [1250.5, 3]})
+
+
+def test_a_columns_name_may_be_words_and_a_cell_may_say_that_it_is_unknown():
+    past = read_past(b"time,Requests Per Second\n1740960600,#N/A\n1740961200,2")
+    np.testing.assert_equal(past.columns, {"requests_per_second": [np.nan, 2]})
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("", "at least two"),
@@ -48,7 +72,14 @@ def test_a_history_is_read_however_it_was_saved(data):
         *((CSV.replace("1.5", value), "line 2: waiting must be") for value in ("-1", "inf", "1e300", "many")),
         *((CSV.replace("1740960600", value), "line 2: time must be") for value in ("", "9" * 400, "²", "today")),
         (CSV + "1740960600,2", "line 4 repeats a time"),
-        ("[" * 9000, "not valid JSON"),
+        ("[" * 9000, "more than 64 deep"),
+        ("[1,]", "not valid JSON, at line 1"),
+        ("// saved\n[]", "neither JSON, nor CSV"),
+        ("time,waiting,\n1740960600,1,5\n1740961200,2,", "line 2 has more cells"),
+        ('A title\ntime,waiting\n1740960600,7\n1740961200,"1,250"', "line 4: the comma in '1,250' may mark"),
+        ("time;waiting\n1740960600;1,5\n1740961200;2.5", "line 2: waiting must be"),
+        ("time,waiting\n3/3/2025 0:10,1\n3/4/2025 0:10,1", "line 3: '3/4/2025 0:10' may have its day or its month"),
+        ("time,waiting\n14/3/2025 0:10,1\n3/15/2025 0:10,1", "line 3: time must be"),
         ("[1, 2]", "point 1 must be"),
         (prometheus([], []), "has 2 series"),
         (prometheus([[1, "1"]]), "metric="),

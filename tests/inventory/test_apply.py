@@ -93,6 +93,7 @@ def test_a_file_as_people_save_it_means_the_same(read, saved):
 @pytest.mark.parametrize(
     ("good", "bad", "message"),
     [
+        ("alerts: {", "prices: {rates: [{per_hour: 2,49}]}\nalerts: {", "line 2: inside {...} a comma ends a value"),
         ("    node:", "\tnode:", "line 8: YAML does not allow a tab"),
         ("    node:", "   node:", "line 8: this is not valid YAML"),
         ("node: gpu-1", "node gpu-1", "line 8: this is not valid YAML"),

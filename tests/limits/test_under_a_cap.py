@@ -38,7 +38,7 @@ def refused_bodies():
     yield "reports", "[" * 2 * MIB, 400, "malformed"
     yield "fit", {"gpus": "H100", "model": "{}", "launch": ALIAS_BOMB}, 400, "over 500,000 characters"
     yield "fit", {"gpus": "H100", "model": '{"a":' * 100_000}, 400, "nested too deeply"
-    yield "imported-history/a", "[" * MIB, 400, "not valid JSON"
+    yield "imported-history/a", "[" * MIB, 400, "more than 64 deep"
     yield "imported-history/a", "1" * 3 * MIB, 413, "over 2 MiB; send it in parts"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,7 +39,10 @@ def read_file(path: Path, what: str) -> str:
         raise PlatformError(f"{what} cannot be read: {getattr(error, 'strerror', 'bad path').lower()}") from None
     if len(data) > MOST_FILE_BYTES:
         raise PlatformError(f"{what} is over {MOST_FILE_BYTES // 2**20} MiB; is it the right file?")
-    return data.decode(json.detect_encoding(data), errors="replace")  # PowerShell's > writes UTF-16
+    text = data.decode(json.detect_encoding(data), errors="replace")  # PowerShell's > writes UTF-16
+    if not text.strip():
+        raise PlatformError(f"{what} is empty")
+    return re.sub(r"\r\n?", "\n", text).replace("\u00a0", " ")
 
 
 def as_url(text: str, what: str) -> str:

@@ -7,6 +7,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from capacity.measured import last_sweep
 from capacity.models import Run
 from capacity.runs import uploads
+from clients.bench.files import read_result
 from core.models import Role
 from endpoints.models import Change, Endpoint
 from tests.capacity.runs.samples import API, VLLM, file_of, result, send, sweep
@@ -90,3 +91,8 @@ def test_the_page_takes_a_file_and_the_lists_show_it(rig, admin):
         assert admin.get(f"{address}?before={first}&after={second}").status_code == 400
     assert admin.get(f"/benchmarks/{10**30}").status_code == 404
     assert admin.post(f"{page}/delete").status_code == 302 and Run.objects.count() == 1
+
+
+@pytest.mark.parametrize("spell", [float, str])
+def test_failures_are_worked_out_from_counts_however_they_are_spelt(spell):
+    assert read_result(json.dumps(VLLM | {"num_prompts": spell(10), "completed": spell(8)}).encode()).failed == 2

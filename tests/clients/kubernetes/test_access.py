@@ -159,6 +159,13 @@ def test_a_kubeconfig_of_hundreds_of_clusters_is_read_however_it_was_saved(secur
     settings, path = kubeconfig({"token": "mine"}), tmp_path / "config"
     config = json.loads(path.read_text())
     config["users"] += [{"name": f"u{n}", "user": {"client-key-data": "k" * 5000}} for n in range(300)]
-    path.write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
+    path.write_text(json.dumps(config, indent=1).replace(": ", ":\u00a0"), encoding, newline="\r\n")
     read(settings)
     assert token_sent(secure) == "mine"
+
+
+def test_an_empty_token_file_is_named_and_nothing_is_sent(secure, kubeconfig, tmp_path):
+    (tmp_path / "token").write_text("\n")
+    with pytest.raises(PlatformError, match="the kubeconfig's tokenFile is empty"):
+        read(kubeconfig({"tokenFile": "token"}))
+    assert secure.requests == []
