@@ -2,18 +2,18 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from core.body_limit import Application, Receive
 from core.refusals import Message, Send, too_many
 
-LONGEST_WAIT_SECONDS = 30
 _RETRY_SECONDS = 5
 
 
 class Lane:
-    def __init__(self, most: int, what: str) -> None:
-        self.most, self.what = most, what
+    def __init__(self, most: int, what: str, wait_seconds: float) -> None:
+        self.most, self.what, self.wait_seconds = most, what, wait_seconds
         self.places = asyncio.Semaphore(most)
 
 
@@ -34,11 +34,13 @@ def take_turns(application: Application, lane_for: Callable[[Mapping[str, Any]],
             nonlocal has_turn, gave_up
             message = await receive()
             if message["type"] == "http.request" and not message.get("more_body"):
+                must_wait = lane.places.locked()
                 try:
-                    async with asyncio.timeout(LONGEST_WAIT_SECONDS):
+                    async with asyncio.timeout(lane.wait_seconds):
                         has_turn = await lane.places.acquire()
                 except TimeoutError:
                     gave_up = True
+                if gave_up or (must_wait and await _has_gone(receive)):
                     return {"type": "http.disconnect"}
             return message
 
@@ -51,7 +53,14 @@ def take_turns(application: Application, lane_for: Callable[[Mapping[str, Any]],
         finally:
             end_turn()
         if gave_up:
-            detail = f"gpulse works on {lane.most} {lane.what} at a time, and this one waited {LONGEST_WAIT_SECONDS} s"
+            detail = f"gpulse works on {lane.most} {lane.what} at a time, and this one waited {lane.wait_seconds:g} s"
             await too_many(detail, _RETRY_SECONDS).send(scope, send)
 
     return in_turn
+
+
+async def _has_gone(receive: Receive) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(0):
+            return bool((await receive())["type"] == "http.disconnect")
+    return False

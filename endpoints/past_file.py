@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,7 @@ COLUMNS = {
     "waiting": "waiting",
     "replicas": "replicas",
 }
+MOST_POINTS = 200_000
 _HEADER = re.compile(rf'(?:^|[,;\t])[ "]*+{TIME}[ "]*+(?:[,;\t]|$)', re.IGNORECASE)
 _MOST_LINES_ABOVE = 20
 _TOTALS = ("total", "grand total")
@@ -41,7 +42,9 @@ class Past:
 def read_past(data: bytes, metric: str | None = None) -> Past:
     """`metric` says what a Prometheus answer holds."""
     text = _text(data)
-    points = list(_json_points(text, metric) if text.startswith(("{", "[")) else _csv_points(text))
+    found = _json_points(text, metric) if text.startswith(("{", "[")) else _csv_points(text)
+    if len(points := list(islice(found, MOST_POINTS + 1))) > MOST_POINTS:
+        raise InputError(f"the history has over {MOST_POINTS:,} points; send it in parts")
     names = {name for _, cells in points for name in cells}
     if len(points) < 2:
         raise InputError("the history needs at least two points")
@@ -98,12 +101,10 @@ def _csv_points(text: str) -> Iterator[_Point]:
         header = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in next(rows)]
         if len(named := [name for name in header if name]) > len(set(named)):
             raise InputError("the header names a column twice; sum the replicas into one")
+        expected = {0, *(index for index, name in enumerate(header) if name)}  # pandas's index has no name
         for row in rows:
             place = f"line {above + rows.line_num}"
-            # The first column may be pandas's index, which has no name.
-            if any(
-                cell.strip() for name, cell in zip(chain(header[1:], repeat("")), row[1:], strict=False) if not name
-            ):
+            if any(cell.strip() for index, cell in enumerate(row) if index not in expected):
                 raise InputError(f"{place} has more cells than the header has names")
             cells = {name: cell for name, cell in zip(header, row, strict=False) if name}
             if any(map(str.isdigit, "".join(row))) and cells.get(TIME, "").strip().lower() not in _TOTALS:

@@ -44,9 +44,12 @@ def secret_key() -> str:
     if key := text("GPULSE_SECRET_KEY"):
         return key
     try:
-        return secret_key_file().read_text().strip()
+        key = secret_key_file().read_text().strip()
     except FileNotFoundError:
         return ""
+    if not key:
+        raise InputError(f"{secret_key_file()} is empty: put the key back, or remove the file to have a new one made")
+    return key
 
 
 def database_url() -> str | None:

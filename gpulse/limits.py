@@ -26,7 +26,10 @@ from fleet.ingest import ingest, oversized
 from fleet.models import Transport
 from inventory import document
 
-MOST_AT_ONCE, MOST_UPLOADS_AT_ONCE = 16, 2
+MOST_AT_ONCE, MOST_ENROLMENTS_AT_ONCE, MOST_UPLOADS_AT_ONCE = 16, 4, 2
+WAIT_SECONDS = 30
+# An agent gives up after 10 s. With a longer line than that, every report would be stored too late to be acknowledged.
+REPORT_WAIT_SECONDS = 5
 MOST_ENROLMENT_BYTES = 4 * 2**10
 _USUAL_MIB = settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20
 USUAL_BODY = BodyLimit(settings.DATA_UPLOAD_MAX_MEMORY_SIZE, f"the body is over {_USUAL_MIB} MiB")
@@ -56,13 +59,14 @@ def _body_limit(path: str) -> BodyLimit:
 
 
 def within_limits(application: Application) -> Application:
-    agents, others = Lane(MOST_AT_ONCE, "requests of agents"), Lane(MOST_AT_ONCE, "requests")
-    files = Lane(MOST_UPLOADS_AT_ONCE, "uploads")
+    files, others = Lane(MOST_UPLOADS_AT_ONCE, "uploads", WAIT_SECONDS), Lane(MOST_AT_ONCE, "requests", WAIT_SECONDS)
+    lanes = dict.fromkeys(UPLOAD_PATHS, files) | {
+        REPORT_PATH: Lane(MOST_AT_ONCE, "reports", REPORT_WAIT_SECONDS),
+        ENROL_PATH: Lane(MOST_ENROLMENTS_AT_ONCE, "enrolments", WAIT_SECONDS),
+    }
 
     def lane_for(scope: Mapping[str, Any]) -> Lane:
-        if scope["path"] in (REPORT_PATH, ENROL_PATH):
-            return agents
-        return files if scope["path"] in UPLOAD_PATHS and not is_reading(scope["method"]) else others
+        return others if is_reading(scope["method"]) else lanes.get(scope["path"], others)
 
     return limit_body(take_turns(application, lane_for), _body_limit)
 

@@ -8,7 +8,7 @@ import socket
 import uvicorn
 from asgiref.testing import ApplicationCommunicator
 
-from core import body_limit, turns
+from core import body_limit
 from core.body_limit import BodyLimit, limit_body
 from core.turns import Lane, take_turns
 from gpulse import connections
@@ -99,18 +99,20 @@ async def test_large_bodies_share_a_budget_that_small_ones_do_not_need(monkeypat
 
 
 @in_a_loop
-async def test_requests_take_turns_and_one_that_waits_too_long_is_refused(monkeypatch, reader):
-    lane = Lane(2, "uploads")
+async def test_requests_take_turns_and_none_is_served_that_has_waited_too_long_or_gone(monkeypatch, reader):
+    lane = Lane(2, "uploads", 30)
     application = take_turns(reader, lambda scope: lane)
     reader.may_answer.clear()
     await Request(application).give(1, more=True)  # it holds no turn while it is still sending
     patient = [await Request(application).give(size) for size in (1, 2, 3)]
-    monkeypatch.setattr(turns, "LONGEST_WAIT_SECONDS", 0.01)
+    await (await Request(application).give(9)).send_input({"type": "http.disconnect"})
+    last = await Request(application).give(5)
+    lane.wait_seconds = 0.01
     status, detail, wait = await (await Request(application).give(4)).answer()
     assert (status, wait, len(reader.bodies)) == (429, b"5", 2) and "2 uploads at a time" in detail
     reader.may_answer.set()
-    assert [(await request.answer())[0] for request in patient] == [200] * 3
-    assert list(map(len, reader.bodies)) == [1, 2, 3]
+    assert [(await request.answer())[0] for request in (*patient, last)] == [200] * 4
+    assert list(map(len, reader.bodies)) == [1, 2, 3, 5]
 
 
 @contextlib.asynccontextmanager

@@ -39,6 +39,7 @@ def refused_bodies():
     yield "fit", {"gpus": "H100", "model": "{}", "launch": ALIAS_BOMB}, 400, "over 500,000 characters"
     yield "fit", {"gpus": "H100", "model": '{"a":' * 100_000}, 400, "nested too deeply"
     yield "imported-history/a", "[" * MIB, 400, "more than 64 deep"
+    yield "imported-history/a", "time" + "," * 100_000 + "\n1" * 900_000, 400, "over 200,000 points"
     yield "imported-history/a", "1" * 3 * MIB, 413, "over 2 MiB; send it in parts"
 
 
@@ -91,6 +92,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from clients.bench.datasets import read_dataset
 from clients.platforms.kubernetes.kubeconfig import from_kubeconfig
+from core.backup.archive import verify
 from diagnosis.logs.decoding import decode
 from endpoints.named_files import read_ca
 
@@ -101,6 +103,7 @@ for read in (
     lambda: read_ca("ca_file", "/dev/zero", Path()),
     lambda: read_dataset(endless, "custom", 1, 1, None),
     lambda: sum(map(len, decode([Path("log.gz").read_bytes()]))),
+    lambda: verify(Path("backup.gz")),
 ):
     try:
         print("read", read())
@@ -111,11 +114,13 @@ for read in (
 
 def test_a_file_that_is_endless_or_unpacks_to_gigabytes_is_refused(tmp_path):
     gigabytes = gzip.compress(b"x" * 4 * MIB) * 1000
+    header = b'{"format":"gpulse-backup","version":1,"release":"0","taken_at":"2025-01-01T00:00:00Z","migrations":[]}\n'
     (tmp_path / "bomb.yaml").write_text(ALIAS_BOMB)
     (tmp_path / "log.gz").write_bytes(gigabytes)
+    (tmp_path / "backup.gz").write_bytes(gzip.compress(header) + gigabytes)
     command = [*capped(512, 15), "-c", READ_FILES]
     done = subprocess.run(command, cwd=tmp_path, env=FEW_RESERVATIONS, capture_output=True, text=True)
-    limits = ["4 MiB", "4,194,304 characters", "4 MiB", "16 MiB", "128 MiB"]
+    limits = ["4 MiB", "4,194,304 characters", "4 MiB", "16 MiB", "128 MiB", "64 MiB"]
     assert done.returncode == 0, done.stderr
     for said, limit in zip(done.stdout.splitlines(), limits, strict=True):
         assert f"over {limit}" in said

@@ -1,0 +1,84 @@
+"""docs/limits.md against the constants."""
+
+import re
+from pathlib import Path
+
+from django.conf import settings
+
+from agent.wire import MAX_REPORT_BYTES
+from capacity.runs import uploads
+from clients import dcgm, json_shape
+from clients import limits as answers
+from clients.bench import datasets, files
+from clients.platforms.base import MOST_INSTANCES
+from clients.platforms.kubernetes import access, api
+from core import body_limit as body
+from core import request_rates as rates
+from core.backup.archive import MAX_LINE_BYTES
+from dashboard.access import seats
+from dashboard.diagnose import MAX_UPLOAD_BYTES
+from diagnosis.launch_files import LONGEST_SETTINGS, documents
+from diagnosis.logs.decoding import MAX_LOG_BYTES
+from diagnosis.memory.config import MAX_CONFIG_BYTES
+from endpoints.past_file import MOST_POINTS
+from fleet import allowance
+from gpulse import connections, limits
+from inventory import document, extent, fleet_file
+
+_UNITS = {"": 1, " KiB": 2**10, " MiB": 2**20}
+USUAL_BYTES = limits.USUAL_BODY.most_bytes // 2**20 * 2**20
+
+
+def of(rate):
+    return rate.burst, rate.per_second
+
+
+# Each row's figures, in the order written. tests/limits/test_shapes.py holds a report to the plain numbers here.
+ROWS = {
+    "Any request": (
+        *(connections.MOST_HEADER_BYTES, connections.HEADER_SECONDS),
+        *(body.SLOWEST_BYTES_A_SECOND, body.LONGEST_PAUSE_SECONDS, limits.MOST_AT_ONCE, limits.WAIT_SECONDS),
+    ),
+    "Bodies held": (body.MOST_HELD_FOR_AN_ADDRESS, body.MOST_HELD_BYTES, body.FREE_BYTES),
+    "API JSON": (USUAL_BYTES, json_shape.DEEPEST, settings.DATA_UPLOAD_MAX_NUMBER_FIELDS, *of(rates.CHANGES)),
+    "Uploads": (*of(rates.UPLOADS), limits.MOST_UPLOADS_AT_ONCE),
+    "Enrolment": (limits.MOST_ENROLMENT_BYTES, *of(rates.ENROLMENTS), limits.MOST_ENROLMENTS_AT_ONCE),
+    "A node's report": (
+        *(MAX_REPORT_BYTES, 200, 64, 256, 128, 200),
+        *(allowance.BURST, allowance.REPORTS_A_SECOND, allowance.BYTES_A_REPORT),
+        *(limits.MOST_AT_ONCE, limits.REPORT_WAIT_SECONDS),
+    ),
+    "`fleet.yaml`": (
+        *(document.MAX_BYTES, extent.DEEPEST, extent.MOST_PARTS, extent.MOST_CHARACTERS),
+        *fleet_file.MOST_ENTRIES.values(),
+    ),
+    "A log": (MAX_UPLOAD_BYTES, MAX_LOG_BYTES),
+    "A benchmark result": (
+        *(uploads.MOST_BYTES, files.MOST_FILE_BYTES),
+        *(json_shape.DEEPEST, json_shape.MOST_PARTS, uploads.MOST_RESULTS),
+    ),
+    "A benchmark's dataset": (datasets.MOST_ENTRY_CHARACTERS,),
+    "An imported history": (USUAL_BYTES, json_shape.DEEPEST, MOST_POINTS),
+    "Launch settings": (LONGEST_SETTINGS, documents.DEEPEST, documents.LARGEST_EXPANDED),
+    "A model's": (MAX_CONFIG_BYTES,),
+    "A kubeconfig": (access.MOST_FILE_BYTES, documents.DEEPEST),
+    "A backup": (MAX_LINE_BYTES,),
+    "Live sockets": (
+        *(connections.MOST_MESSAGE_BYTES, seats.MOST_FOR_AN_ACCOUNT, seats.MOST_SOCKETS),
+        *(*of(seats.OPENINGS), *of(seats.MESSAGES)),
+    ),
+    "Any answer": (answers.MOST_HEAD_BYTES, answers.MOST_BODY_BYTES, answers.MOST_BODY_PIECES),
+    "A metrics page": (answers.MOST_SERIES_CHARACTERS, answers.MOST_CHARACTERS_OF_ALL_SERIES, answers.MOST_SERIES),
+    "An engine's JSON": (answers.MOST_JSON_BYTES, json_shape.DEEPEST, answers.MOST_JSON_PARTS),
+    "A probe's stream": (answers.MOST_STREAM_LINE_BYTES, answers.MOST_STREAM_LINES),
+    "A dcgm-exporter's": (dcgm.MOST_SERIES,),
+    "A platform's": (json_shape.DEEPEST, api.MOST_ITEMS, MOST_INSTANCES),
+}
+
+
+def test_every_figure_in_the_table_is_the_one_in_force():
+    rows = re.findall(r"(?m)^\| (.*)", (Path(__file__).parents[2] / "docs/limits.md").read_text())[1:]
+    for row, (name, figures) in zip(rows, ROWS.items(), strict=True):
+        written = [int(n.replace(",", "")) * _UNITS[unit] for n, unit in re.findall(r"(\d[\d,]*)( [KM]iB|)", row)]
+        assert row.startswith(name) and tuple(written) == figures, name
+    assert of(connections.PINGS) == of(seats.MESSAGES)
