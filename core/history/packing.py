@@ -33,15 +33,15 @@ def packed_until_ms() -> int | None:
 def steps(now_ms: int) -> Iterator[None]:
     """Packs every finished window, and yields after each batch. The caller may stop there."""
     until_ms = now_ms // WINDOW_MS * WINDOW_MS
-    batches = _batches(until_ms)
-    if batches and packed_until_ms() is None:
-        Counter.objects.create(name=_PACKED_UNTIL, value=until_ms - WINDOW_MS)
+    batches, done_ms = _batches(until_ms), packed_until_ms()
+    if batches and done_ms is None:
+        done_ms = Counter.objects.create(name=_PACKED_UNTIL, value=until_ms - WINDOW_MS).value
     for series, count in batches:
         for _ in range(-(-count // POINTS_A_BATCH)):
             _pack(series, until_ms)
             yield
-    if batches:
-        Counter.objects.filter(name=_PACKED_UNTIL, value__lt=until_ms).update(value=until_ms)
+    if done_ms is not None and done_ms < until_ms:
+        Counter.objects.filter(name=_PACKED_UNTIL).update(value=until_ms)
 
 
 def _batches(until_ms: int) -> list[tuple[list[str], int]]:

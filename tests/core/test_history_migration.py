@@ -5,6 +5,9 @@ from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 
+from core.backup.archive import verify
+from core.backup.dump import back_up
+from core.backup.load import restore
 from core.history import store, totals
 from core.history.codec import Table, decode, encode
 from core.history.query import Stretch
@@ -21,7 +24,8 @@ def old(transactional_db):
     call_command("migrate", verbosity=0, skip_checks=True)
 
 
-def test_json_points_and_whole_day_rollups_are_carried_over_and_added_to(old):
+@pytest.mark.parametrize("by_backup", [False, True])
+def test_json_points_and_whole_day_rollups_are_carried_over_and_added_to(old, by_backup, tmp_path):
     def block(series, step_ms, start_ms, *rows):
         data = encode(Table.from_rows(rows))
         old("core.Block").objects.create(series=series, step_ms=step_ms, start_ms=start_ms, data=data)
@@ -36,7 +40,11 @@ def test_json_points_and_whole_day_rollups_are_carried_over_and_added_to(old):
         point = {"series": "node:1", "run": 5, "sequence": sequence, "at_ms": NOON_MS + after_ms}
         old("core.Sample").objects.create(**point, values=values)
 
-    call_command("migrate", verbosity=0, skip_checks=True)
+    if by_backup:
+        back_up(path := tmp_path / "backup", None)
+        restore(path, verify(path), replace=True, finish=lambda: None)
+    else:
+        call_command("migrate", verbosity=0, skip_checks=True)
 
     def fleet():
         rows = [row for one in Block.objects.filter(series=totals.SERIES) for row in decode(one.data).rows()]

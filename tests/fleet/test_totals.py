@@ -78,6 +78,13 @@ def test_ten_minutes_are_not_shown_until_every_node_is_packed(rig, monkeypatch):
     assert chart(rig)["gpus_reporting"] == [2, 2]
 
 
+def test_ten_minutes_are_shown_even_if_packing_died_after_its_last_batch(rig):
+    node_with(rig, "a", {}).send()
+    next(packing.steps(store.to_ms(rig.now + WINDOW)))
+    store.pack(rig.now + WINDOW)
+    assert chart(rig)["gpus_reporting"] == [1]
+
+
 def test_the_route_the_file_and_the_page_cost_the_same_for_any_fleet(rig, as_role, django_assert_num_queries):
     viewer = as_role(Role.VIEWER)
     assert [line["values"] for line in viewer.get("/api/v1/fleet/history?range=30d").json()["lines"]] == [[]] * 5
