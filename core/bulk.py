@@ -11,6 +11,7 @@ from django.db.backends.utils import CursorWrapper
 from core.stamps import Stamped, new_stamp
 
 _AS_IT_IS = ("BigAutoField", "BigIntegerField", "IntegerField", "BinaryField", "CharField", "TextField")
+_IN_BINARY = ("bytea", "text", "varchar")  # as text, psycopg would escape each quote in Python
 
 
 def insert_new(rows: Sequence[models.Model]) -> None:
@@ -85,7 +86,7 @@ def _array(values: list[Any]) -> list[Any] | str:
 
 def _unnest(fields: Sequence["models.Field[Any, Any]"]) -> str:
     types = [str(field.db_type(connection)).partition("(")[0] for field in fields]
-    arrays = [f"%{'b' if name == 'bytea' else 's'}::{name}[]" for name in types]
+    arrays = [f"%{'b' if name in _IN_BINARY else 's'}::{name}[]" for name in types]
     return f"unnest({', '.join(arrays)})"
 
 

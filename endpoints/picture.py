@@ -10,7 +10,7 @@ from operator import attrgetter
 from django.db.models import Q
 
 from clients.platforms import PLATFORMS
-from clients.platforms.base import Instance, Member, Phase
+from clients.platforms.base import Instance, Phase
 from core.mirror import Mirror
 from diagnosis.changes import Form
 from diagnosis.launch import Launch, LaunchError, parse_command
@@ -224,10 +224,6 @@ class Picture:
             for node in replica.nodes:
                 found[node.id].append(replica)
         return found
-
-
-def node_of(member: Member, nodes: Mapping[str, Node]) -> Node | None:
-    return NodesByName(nodes).of_member(member)
 
 
 def _went_with_its_node(instance: Instance, retired: NodesByName) -> bool:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from agent import report as schema
 from capacity.supply.uses import Holder, Seat, Use
-from endpoints.picture import Picture, ReplicaView, node_of
+from endpoints.node_names import NodesByName
+from endpoints.picture import Picture, ReplicaView
 from fleet.models import Node
 from fleet.pools import Pool
 
@@ -32,12 +33,12 @@ class Pods:
     """A pod says how many cards it has, and not which."""
 
     def __init__(self, picture: Picture) -> None:
-        by_name = {node.name: node for node in picture.nodes}
+        by_name = NodesByName.of(picture.nodes)
         self._pods: dict[int, list[tuple[ReplicaView, str, int]]] = defaultdict(list)
         for replica in picture.replicas:
             members = replica.instance.members if replica.instance and replica.endpoint.row.spec.kubernetes else []
             for member in members:
-                if node := node_of(member, by_name):
+                if node := by_name.of_member(member):
                     self._pods[node.pk].append((replica, member.name, member.gpu_count or 0))
 
     def doubt_on(self, node: Node) -> str | None:

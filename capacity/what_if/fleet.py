@@ -14,9 +14,9 @@ from capacity.what_if.outcome import Seat, Standing, outcome_of
 from core.errors import InputError
 from diagnosis.memory import fit
 from endpoints.models import State
-from endpoints.picture import EndpointView, Picture, ReplicaView, node_of
+from endpoints.node_names import NodesByName
+from endpoints.picture import EndpointView, Picture, ReplicaView
 from endpoints.status import READY
-from fleet.models import Node
 
 _SATURATED = "Requests queued last week, so its real peak is higher than the one that it served."
 
@@ -29,7 +29,7 @@ class Fleet:
         self._views = {view.row.name: view for view in picture.endpoints}
         self._wishes: dict[str, Wish | Placement] = {}
         self._places: dict[str, list[Place]] = {}
-        nodes, subjects = {node.name: node for node in picture.nodes}, subjects_of(picture.endpoints, picture.now)
+        nodes, subjects = NodesByName.of(picture.nodes), subjects_of(picture.endpoints, picture.now)
         self._standings = [_standing(view, one, nodes) for view, one in zip(picture.endpoints, subjects, strict=True)]
         named = {node for standing in self._standings for seat in standing.seats for node in seat.nodes}
         self.nodes = sorted(named | nodes.keys())
@@ -112,7 +112,7 @@ def _sure(places: list[Place]) -> list[Place]:
     return [place for place in places if place.verdict is fit.Verdict.STARTS]
 
 
-def _standing(view: EndpointView, subject: Subject, nodes: dict[str, Node]) -> Standing:
+def _standing(view: EndpointView, subject: Subject, nodes: NodesByName) -> Standing:
     serving, usage = {one.row.pk for one in serving_replicas(view)}, subject.usage
     seats = [
         Seat(
@@ -136,11 +136,11 @@ def _standing(view: EndpointView, subject: Subject, nodes: dict[str, Node]) -> S
     )
 
 
-def _nodes_of(replica: ReplicaView, nodes: dict[str, Node]) -> frozenset[str]:
+def _nodes_of(replica: ReplicaView, nodes: NodesByName) -> frozenset[str]:
     """A node that has no agent is known only by the name that the settings or the platform give it."""
     names = {engine.node.name for engine in replica.engines}
     for member in replica.instance.members if replica.instance else []:
-        names.add(node.name if (node := node_of(member, nodes)) else member.node or "")
+        names.add(node.name if (node := nodes.of_member(member)) else member.node or "")
     return frozenset(names - {""} or {replica.node.name if replica.node else replica.row.node_name} - {""})
 
 

@@ -4,6 +4,7 @@ import pytest
 from django.db import IntegrityError, transaction
 from django.utils import timezone
 
+from alerts.models import Incident
 from core import bulk
 from core.models import Block
 from fleet.models import Node
@@ -51,6 +52,15 @@ def test_a_column_may_be_null_in_every_row():
     node.last_seen = None
     bulk.update([node], ["last_seen"])
     assert Node.objects.get().last_seen is None
+
+
+def test_a_text_column_may_be_null_in_every_row_or_in_some():
+    now = timezone.now()
+    rows = [Incident.objects.create(subject=name, node=name, began_at=now, opened_at=now) for name in "ab"]
+    for names in ([None, None], [None, '"é"']):
+        rows[0].node, rows[1].node = names
+        bulk.update(rows, ["node"])
+        assert list(Incident.objects.order_by("pk").values_list("node", flat=True)) == names
 
 
 def test_a_refusal_is_djangos_own_error():

@@ -83,8 +83,7 @@ TABLE = """
 
 /api/v1/status                              GET viewer
 /api/v1/overview                            GET viewer
-/api/v1/history                                    GET viewer
-/search                              GET viewer
+/api/v1/search                              GET viewer
 /api/v1/uptime                              GET viewer
 /api/v1/fleet.yaml                          GET admin       POST admin
 /api/v1/nodes                               GET viewer      POST admin
