@@ -15,6 +15,7 @@ LISTED = (
     *("opened_at", "resolved_at", "acknowledged_at", "acknowledged_by", "silenced_until", "is_flapping"),
 )
 as_shown = attrgetter(*LISTED)
+RANKS = {severity.value: severity.rank for severity in Severity}
 _PAGE_SIZE = 50
 _MOST_CHILDREN = 10
 
@@ -34,18 +35,20 @@ class Fold:
 
     @property
     def is_minor(self) -> bool:
-        return self.severity == Severity.INFO
+        return self.severity == "info"
 
     @property
-    def severity(self) -> Severity:
+    def severity(self) -> str:
         """The worst among it and those that it explains."""
-        return max((Severity(one.severity) for one in (self.incident, *self.children)), key=lambda one: one.rank)
+        if not self.children:
+            return self.incident.severity
+        return max([one.severity for one in (self.incident, *self.children)], key=RANKS.__getitem__)
 
 
 def fold(incidents: Iterable[Incident]) -> list[Fold]:
     """One whose parent is not among them stands alone."""
-    listed = {incident.pk: incident for incident in incidents}
-    roots = {pk: _root(incident, listed) for pk, incident in listed.items()}
+    listed = {incident.id: incident for incident in incidents}
+    roots = {pk: _root(incident, listed) if incident.parent_id else pk for pk, incident in listed.items()}
     folds = {pk: Fold(incident) for pk, incident in listed.items() if roots[pk] == pk}
     for pk, incident in listed.items():
         if pk not in folds:

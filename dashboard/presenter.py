@@ -8,13 +8,14 @@ from functools import cached_property
 from typing import TypeVar
 
 from agent import report as schema
-from alerts.models import Incident, Severity
+from alerts.models import Incident
 from capacity.models import ACTIVE, Run
 from core import vitals
 from core.memo import Memo
 from dashboard.board.standing import Standings
-from dashboard.folding import LISTED, as_shown
+from dashboard.folding import as_shown
 from dashboard.memory_bar import Bar, Segment, by_holder, segments
+from dashboard.open_incidents import read_open_incidents
 from endpoints.discovery import Discovery, discoveries
 from endpoints.ledgers import EngineMemory, FleetMemory
 from endpoints.observation import Probe
@@ -28,7 +29,6 @@ from fleet.pools import pools_of
 
 T = TypeVar("T")
 
-_URGENCY = {severity.value: -severity.rank for severity in Severity}
 _UNHURRIED, _UNHURRIED_SECONDS = Memo(32), 5
 _PROBES_IN_A_ROW = 20
 _STATUS_WORDS = {"lost": "lost", "hung": "not answering", "unreadable": "unreadable"}
@@ -153,8 +153,7 @@ class Presenter:
 
     @cached_property
     def open_incidents(self) -> list[Incident]:
-        incidents = Incident.objects.filter(resolved_at=None).only(*LISTED)
-        return sorted(incidents, key=lambda incident: _URGENCY[incident.severity])
+        return read_open_incidents()
 
     @cached_property
     def open_incidents_as_shown(self) -> list[object]:

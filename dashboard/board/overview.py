@@ -5,13 +5,13 @@ from typing import get_args
 from django.conf import settings
 
 from alerts.matching import has_labels
-from alerts.models import Severity
+from alerts.models import Incident, Severity
 from alerts.receiver_api import receivers_with_backlog
 from core import vitals
 from dashboard.board.choices import RANGES, Colour, FleetFilter, HealthFilter, RangeName, choose, length_of
 from dashboard.board.grid import Grid
 from dashboard.board.standing import Health, tally
-from dashboard.folding import Fold, fold
+from dashboard.folding import RANKS, Fold, fold
 from dashboard.presenter import Presenter
 from dashboard.screens import Context, Query, Screen
 from fleet.ingest import REFUSED_COUNTERS
@@ -67,13 +67,11 @@ def _overview(fleet: Presenter, query: Query) -> Context:
 
 def _incidents(fleet: Presenter, wanted: OverviewChoices) -> Context:
     labels = wanted.labels
-    matching = [
-        one
-        for one in fleet.open_incidents
-        if has_labels(one.labels, labels)
-        and (Health.OK if one.severity == Severity.INFO else Health(one.severity)).fits(wanted.state)
-    ]
-    folds, listed = sorted(fold(matching), key=_urgency), {one.pk for one in matching}
+    matching = fleet.open_incidents
+    if labels or wanted.state:
+        fitting = {one for one in RANKS if Health("ok" if one == Severity.INFO else one).fits(wanted.state)}
+        matching = [one for one in matching if one.severity in fitting and has_labels(one.labels, labels)]
+    folds = sorted(fold(matching), key=_urgency)
     major, minor = [one for one in folds if not one.is_minor], [one for one in folds if one.is_minor]
     return {
         "title": f"({len(major)}) Overview" if major else "Overview",
@@ -82,13 +80,17 @@ def _incidents(fleet: Presenter, wanted: OverviewChoices) -> Context:
         "worst": major[0].severity if major else None,
         "minor": minor[:MOST_INCIDENTS],
         "minor_count": len(minor),
-        "hidden_count": sum(one.pk not in listed and one.severity != Severity.INFO for one in fleet.open_incidents),
+        "hidden_count": _count_major(fleet.open_incidents) - _count_major(matching),
     }
+
+
+def _count_major(incidents: list[Incident]) -> int:
+    return sum(one.severity != "info" for one in incidents)
 
 
 def _urgency(one: Fold) -> tuple[int, bool, int]:
     """Among equals, what nobody has seen to comes first, and then what explains most."""
-    return -one.severity.rank, bool(one.incident.acknowledged_at or one.incident.silenced_until), -len(one.children)
+    return -RANKS[one.severity], bool(one.incident.acknowledged_at or one.incident.silenced_until), -len(one.children)
 
 
 OVERVIEW = Screen("screens/overview.html", _overview)

@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from alerts.matching import has_labels
-from alerts.models import Incident, Severity
+from alerts.models import Incident
 from endpoints.models import State
 from endpoints.picture import EndpointView, Picture
 from endpoints.status import LOST
@@ -40,6 +40,7 @@ class Health(StrEnum):
 
 
 _RANKS = {health: rank for rank, health in enumerate(Health)}
+_HEALTHS = {health.value: health for health in Health}
 _OF_STATE: dict[str, Health] = {
     **dict.fromkeys(LOST, Health.CRITICAL),
     State.DEGRADED: Health.WARNING,
@@ -145,7 +146,7 @@ class Standings:
     def __init__(self, picture: Picture, open_incidents: Sequence[Incident]) -> None:
         """The incidents are in order of urgency."""
         self._picture = picture
-        self._mildest_first = [one for one in reversed(open_incidents) if one.severity != Severity.INFO]
+        self._mildest_first = [one for one in reversed(open_incidents) if one.severity != "info"]
 
     @cached_property
     def _endpoints(self) -> list[EndpointStanding]:
@@ -154,7 +155,7 @@ class Standings:
         for view in sorted(self._picture.endpoints, key=lambda view: _order_of(view.row.name)):
             health = _OF_STATE.get(view.row.state, Health.OK)
             if incident := incidents.get(view.row.name):
-                health = min(health, Health(incident.severity), key=_RANKS.__getitem__)
+                health = min(health, _HEALTHS[incident.severity], key=_RANKS.__getitem__)
             found.append(EndpointStanding(view, health))
         return found
 
@@ -219,7 +220,7 @@ def tally(marks: str) -> dict[str, int]:
 
 
 def _trouble(incident: Incident) -> Trouble:
-    return Trouble(Health(incident.severity), incident.summary)
+    return Trouble(_HEALTHS[incident.severity], incident.summary)
 
 
 def _judge(node: Node, is_live: bool, trouble: Trouble | None, by_gpu: Mapping[str, Trouble]) -> NodeStanding:
