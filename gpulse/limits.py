@@ -28,6 +28,7 @@ from inventory import document
 
 MOST_AT_ONCE, MOST_ENROLMENTS_AT_ONCE, MOST_UPLOADS_AT_ONCE = 16, 4, 2
 WAIT_SECONDS = 30
+ENROLMENT_WAIT_SECONDS = 120  # a whole fleet may come at once
 # An agent gives up after 10 s. With a longer line than that, every report would be stored too late to be acknowledged.
 REPORT_WAIT_SECONDS = 5
 MOST_ENROLMENT_BYTES = 4 * 2**10
@@ -62,7 +63,7 @@ def within_limits(application: Application) -> Application:
     files, others = Lane(MOST_UPLOADS_AT_ONCE, "uploads", WAIT_SECONDS), Lane(MOST_AT_ONCE, "requests", WAIT_SECONDS)
     lanes = dict.fromkeys(UPLOAD_PATHS, files) | {
         REPORT_PATH: Lane(MOST_AT_ONCE, "reports", REPORT_WAIT_SECONDS),
-        ENROL_PATH: Lane(MOST_ENROLMENTS_AT_ONCE, "enrolments", WAIT_SECONDS),
+        ENROL_PATH: Lane(MOST_ENROLMENTS_AT_ONCE, "enrolments", ENROLMENT_WAIT_SECONDS),
     }
 
     def lane_for(scope: Mapping[str, Any]) -> Lane:

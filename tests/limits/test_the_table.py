@@ -42,7 +42,12 @@ ROWS = {
     "Bodies held": (body.MOST_HELD_FOR_AN_ADDRESS, body.MOST_HELD_BYTES, body.FREE_BYTES),
     "API JSON": (USUAL_BYTES, json_shape.DEEPEST, settings.DATA_UPLOAD_MAX_NUMBER_FIELDS, *of(rates.CHANGES)),
     "Uploads": (*of(rates.UPLOADS), limits.MOST_UPLOADS_AT_ONCE),
-    "Enrolment": (limits.MOST_ENROLMENT_BYTES, *of(rates.ENROLMENTS), limits.MOST_ENROLMENTS_AT_ONCE),
+    "Enrolment": (
+        limits.MOST_ENROLMENT_BYTES,
+        *of(rates.ENROLMENTS),
+        limits.MOST_ENROLMENTS_AT_ONCE,
+        limits.ENROLMENT_WAIT_SECONDS,
+    ),
     "A node's report": (
         *(MAX_REPORT_BYTES, 200, 64, 256, 128, 200),
         *(allowance.BURST, allowance.REPORTS_A_SECOND, allowance.BYTES_A_REPORT),
