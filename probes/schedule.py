@@ -14,6 +14,7 @@ from clients.engines.survey import MOST_DEADLINES
 from core import bulk
 from endpoints.credentials import Credentials
 from endpoints.models import Endpoint, Replica
+from endpoints.observation import Observation
 from endpoints.probing import model_to_probe, why_not_checked
 from endpoints.spec import EndpointSpec, Timing
 from probes import rows
@@ -22,7 +23,7 @@ from probes.pacing import AT_ONCE, Pace
 CHECK_DEADLINE = timedelta(seconds=5)
 _CHECK_LEASE = MOST_DEADLINES * CHECK_DEADLINE + timedelta(seconds=5)
 _LATENESS = timedelta(seconds=5)  # a check that starts any later than it should follows a gap
-_IDENTITY_LIFE = timedelta(minutes=1)
+_IDENTITY_LIFE, _IDENTITY_LIFE_OF_ONE_PROCESS = timedelta(minutes=1), timedelta(minutes=5)
 _SHORTEST_WAIT, _LONGEST_WAIT = timedelta(seconds=5), timedelta(minutes=2)
 # Between the starts of probes that fall due together. With these, 500 fill their default intervals.
 _CHECK_GAP, _GENERATION_GAP = timedelta(milliseconds=20), timedelta(milliseconds=60)
@@ -78,8 +79,7 @@ def claim_checks(now: datetime, pace: Pace = AT_ONCE) -> list[CheckJob]:
             replica.check_due_at = start
         else:
             until = replica.check_due_at = start + _CHECK_LEASE
-            identify = seen.identified_at is None or start - seen.identified_at > _IDENTITY_LIFE
-            access = _access(replica.endpoint)
+            access, identify = _access(replica.endpoint), _is_identity_stale(seen, start)
             jobs.append(CheckJob(replica.pk, replica.url, spec, timing, start, until, access, seen.identity, identify))
     bulk.update([replica for replica, _, _ in due], [CheckJob.due_field])
     return jobs
@@ -120,6 +120,13 @@ def _due(
     timings = [replica.endpoint.timing(defaults) for replica in due]
     times = [(getattr(one, due_field), getattr(its, interval_field)) for one, its in zip(due, timings, strict=True)]
     return list(zip(due, timings, pace.starts(times, now, gap), strict=True))
+
+
+def _is_identity_stale(seen: Observation, now: datetime) -> bool:
+    """Where the metrics say when the process started, a restart clears the identity, and little else changes it."""
+    shows_restarts = seen.metrics and seen.metrics.process_started_at and seen.metrics_at == seen.checked_at
+    life = _IDENTITY_LIFE_OF_ONE_PROCESS if shows_restarts else _IDENTITY_LIFE
+    return seen.identified_at is None or now - seen.identified_at > life
 
 
 def _access(endpoint: Endpoint) -> Access:

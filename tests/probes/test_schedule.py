@@ -55,3 +55,19 @@ def test_a_result_for_a_removed_replica_is_dropped(rig):
     rig.endpoint(url="gpu-2:8000")
     record.record_check(job, server.check(), rig.now)
     assert count("check") == 0
+
+
+@pytest.mark.parametrize(("started_at", "is_asked"), [(None, True), (1000.0, False)])
+def test_what_a_server_is_gets_asked_less_often_where_a_restart_would_show(rig, started_at, is_asked):
+    def is_asked_after(seconds):
+        rig.now += timedelta(seconds=seconds)
+        [job] = schedule.claim_checks(rig.now)
+        check = server.check().model_copy(update={} if job.identify else {"identity": None})
+        record.record_check(job, check, rig.now)
+        return job.identify
+
+    server = rig.endpoint()
+    server.metrics_fields = {"process_started_at": started_at}
+    assert [is_asked_after(seconds) for seconds in (0, 50, 20, 301)] == [True, False, is_asked, True]
+    server.metrics_fields = {"process_started_at": started_at and started_at + 60}
+    assert [is_asked_after(10), is_asked_after(10)] == [False, not is_asked]
