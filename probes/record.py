@@ -1,6 +1,7 @@
 """Writes what a probe saw into its replica, and schedules the next one."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -35,23 +36,25 @@ class Note(Protocol):
 @transaction.atomic
 def write(notes: Sequence[Note]) -> None:
     """In their order, and in the same few statements however many there are."""
-    wanted = Replica.objects.filter(pk__in={note.job.replica_id for note in notes})
-    replicas, changed, samples = {row.pk: row for row in rows.locked(wanted)}, {}, []
+    by_replica, changed, samples = defaultdict(list), [], []
     for note in notes:
-        replica = replicas.get(note.job.replica_id)
-        # It was removed, changed or claimed again while the probe ran, so the result is stale.
-        if replica is None or getattr(replica, note.job.due_field) != note.job.lease_until:
-            continue
+        by_replica[note.job.replica_id].append(note)
+    for replica in rows.locked(Replica.objects.filter(pk__in=list(by_replica))):
         try:
-            replica = rows.draft(replica)
-            new_samples = note.add_to(replica)
-            replica.observation_json = replica.observation.model_dump_json(exclude_defaults=True)
+            draft = rows.draft(replica)
+            added = [note.add_to(draft) for note in by_replica[replica.pk] if _is_still_claimed(draft, note.job)]
+            if added:
+                draft.observation_json = draft.observation.model_dump_json(exclude_defaults=True)
+                changed.append(draft)
+                samples += [sample for some in added for sample in some]
         except Exception:
-            logger.exception("A result for %s cannot be recorded", note.job.spec.name)
-        else:
-            replicas[replica.pk] = changed[replica.pk] = replica
-            samples += new_samples
-    rows.save(list(changed.values()), samples)
+            logger.exception("A result for %s cannot be recorded", replica.endpoint.name)
+    rows.save(changed, samples)
+
+
+def _is_still_claimed(replica: Replica, job: Job) -> bool:
+    """If it was changed or claimed again while the probe ran, the result is stale."""
+    return bool(getattr(replica, job.due_field) == job.lease_until)
 
 
 @dataclass(frozen=True)
