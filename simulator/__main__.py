@@ -22,6 +22,8 @@ from simulator.scenes import Demo
 
 INTERVAL_SECONDS = 5
 _PAST_SECONDS, _PAST_STEP_SECONDS = 900, 10
+# For the fleet's chart: a report an hour for a day, which ends before a node page's usual hour begins.
+_EARLIER_SECONDS = range(3900, 25 * 3600, 3600)
 
 
 class Uplink:
@@ -41,8 +43,10 @@ class Uplink:
 
 def _fill_the_past(uplink: Uplink, nodes: list[SimulatedNode], until: float, steps: int) -> None:
     """As an agent replays its spool, newest first."""
-    for step, node in itertools.product(range(1, steps), nodes):
+    for step, node in itertools.product(range(1, steps - len(_EARLIER_SECONDS)), nodes):
         uplink.send(node, steps - step, until - step * _PAST_STEP_SECONDS)
+    for (step, ago), node in itertools.product(enumerate(_EARLIER_SECONDS), nodes):
+        uplink.send(node, len(_EARLIER_SECONDS) - step - 1, until - ago)
 
 
 def main(server_url: str, token: str) -> None:
@@ -55,7 +59,7 @@ def main(server_url: str, token: str) -> None:
         api.delete(f"/endpoints/{endpoint['name']}")
         api.post("/endpoints", json=endpoint).raise_for_status()
 
-    began, steps = time.time(), _PAST_SECONDS // _PAST_STEP_SECONDS
+    began, steps = time.time(), _PAST_SECONDS // _PAST_STEP_SECONDS + len(_EARLIER_SECONDS)
     past = [replace(node, launches=[replace(launch) for launch in node.launches], events=[]) for node in demo.nodes]
     for sequence in itertools.count(steps):
         now = time.time()
