@@ -96,7 +96,7 @@ def nothing_lost(run: Run) -> Iterator[Figure]:
     """It ends the load."""
     run.stop_load()
     sent, refusals = len(run.reporters.sent), run.reporters.refusals
-    kept, copies = run.ask(stored.copies_of_reports, [node.run_id for node in run.nodes], run.load_began)
+    kept, copies = run.ask(stored.copies_of_reports, [node.run_id for node in run.nodes], run.reports_began)
     yield Figure("reports stored", kept, "", ("exactly", sent), "the target is the number sent")
     yield Figure("reports stored twice", copies, "", ("exactly", 0))
     yield Figure("reports refused", len(refusals), "", ("exactly", 0), "".join(refusals[:1]))

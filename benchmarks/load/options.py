@@ -14,7 +14,7 @@ class Options:
     nodes: int = _flag(1250, "of eight GPUs; embedded has a tenth of these and of the endpoints, shared a fifth")
     endpoints: int = _flag(500, "each is served by one of the nodes")
     browsers: int = _flag(50, "in full, hang, ceiling and shared")
-    warm_up: int = _flag(40, "seconds of load before anything is measured; incidents open after 30")
+    warm_up: int = _flag(35, "seconds of the whole load before anything is measured; incidents open after 30")
     seconds: int | None = _flag(None, "how long to measure; by default 600 for full, else 30 to 120")
     requests: int = _flag(40, "timed loads of each page")
     step_seconds: int = _flag(15, "at each rate of ceiling")

@@ -23,7 +23,7 @@ Views = Mapping[str, Sequence[str]]
 def seed(run: Run, open_nodes: Sequence[int], open_endpoints: Sequence[int]) -> None:
     """A day of one node's points, an hour of those whose pages will be open, and 30 days of the fleet's totals."""
     run.note("seeding history")
-    end = seeding.window_start(time.time())
+    end = seeding.window_start(run.reports_began)
     run.ask(seeding.fleet_totals, len(run.nodes), 30, end)
     run.ask(seeding.node_points, [0], end - DAY_SECONDS, end)
     run.ask(seeding.node_points, [number for number in open_nodes if number], end - 3600, end)

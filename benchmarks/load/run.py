@@ -17,12 +17,13 @@ from benchmarks.load import seeding, stored, usage
 from benchmarks.load.apart import apart
 from benchmarks.load.browsers import ENDPOINT_PAGE, MARKED_OVERVIEW, NODE_PAGE, Browser, Browsers, kinds_of_pages
 from benchmarks.load.engines import Engines
-from benchmarks.load.nodes import FAULTS, FAULTS_EVERY, Node, endpoint_name
+from benchmarks.load.nodes import FAULTS, FAULTS_EVERY, INTERVAL_SECONDS, Node, endpoint_name
 from benchmarks.load.options import Options
 from benchmarks.load.reporters import Broker, Messages, Reporters, enrol
 from benchmarks.load.stack import Stack, say
 
 _MARKED_NODES = 24
+_DRAIN_SECONDS = 60
 _MOST_TILED_NODES = 6  # up to which the overview has no grid
 
 
@@ -41,7 +42,7 @@ class Run(Stack):
     def __init__(self, options: Options) -> None:
         super().__init__(options.profile)
         self.options, self.broker, self.browsers = options, None, Browsers([])
-        self.began = self.load_began = time.time()
+        self.began = self.reports_began = self.warm_since = time.time()
 
     def note(self, text: str) -> None:
         say(f"  {time.time() - self.began:4.0f} s: {text}")
@@ -107,28 +108,40 @@ class Run(Stack):
         self.browsers = Browsers(browsers)
         return sorted(open_nodes), sorted(open_endpoints)
 
-    def fill_window(self) -> None:
-        """As if the load had been there since these ten minutes began, so that their packing has its whole work."""
-        start, now = seeding.window_start(time.time()), time.time()
-        self.note(f"filling the first {now - start:.0f} s of the current ten minutes of history")
-        self.ask(seeding.node_points, range(len(self.nodes)), start, now)
-        self.ask(seeding.endpoint_points, range(self.options.endpoints), start, now)
-
-    def start_load(self, *, workers: int = 1) -> None:
-        if self.broker:
-            for name in _numbered("worker", workers):
-                self.start_role(name, "worker")
-            self.start_role("beat", "beat")
-            self.wait_until(lambda: self.ask(stored.has_evaluated), "a first evaluation")
-        self.note(f"warming up for {self.options.warm_up} s; processes: {json.dumps(self.pids)}")
-        self.load_began = time.time()
+    def start_reports(self, *, workers: int = 1) -> None:
+        """Without beat yet, so nothing is probed, judged or packed."""
+        for name in _numbered("worker", workers) if self.broker else ():
+            self.start_role(name, "worker")
+        self.reports_began = time.time()
         self.callback(self.reporters.stop)
         self.reporters.start()
+
+    def fill_window(self) -> None:
+        """As if the reports had come since these ten minutes began, so that their packing has its whole work."""
+        start = seeding.window_start(end := self.reports_began)
+        self.note(f"filling the first {end - start:.0f} s of the current ten minutes of history")
+        self.ask(seeding.node_points, range(len(self.nodes)), start, end)
+        start = seeding.window_start(end := time.time())
+        self.ask(seeding.endpoint_points, range(self.options.endpoints), start, end)
+
+    def start_the_rest(self) -> None:
+        self.take_in_first_reports()
+        if self.broker:
+            self.start_role("beat", "beat")
+            self.wait_until(lambda: self.ask(stored.has_evaluated), "a first evaluation")
         self.callback(self.browsers.close)
         self.browsers.open()
 
+    def take_in_first_reports(self) -> None:
+        """A node's first report also makes the rows of its cards and engines. A real fleet's do not come at once."""
+        self.note("waiting for each node's first report to be stored")
+        self.wait_until(lambda: not self.ask(stored.nodes_yet_to_report), "the nodes' first reports")
+        self._wait_for_queue(at_most=len(self.nodes) // INTERVAL_SECONDS)
+
     def warm_up(self) -> None:
-        time.sleep(max(0, self.load_began + self.options.warm_up - time.time()))
+        self.note(f"warming up for {self.options.warm_up} s; processes: {json.dumps(self.pids)}")
+        time.sleep(self.options.warm_up)
+        self.warm_since = time.time()
 
     def measure(self, seconds: float) -> Period:
         self.note(f"measuring for {seconds:g} s")
@@ -139,14 +152,17 @@ class Run(Stack):
         self.last_period = Period(start, end, used, self.reporters.sent_between(start, end), load_cores)
         return self.last_period
 
-    def stop_load(self, patience_seconds: float = 30) -> None:
-        """Gives the queue some time to empty."""
+    def stop_load(self) -> None:
         self.reporters.stop()
         self.browsers.close()
+        self._wait_for_queue(at_most=0)
+
+    def _wait_for_queue(self, at_most: int) -> None:
+        """For a while. What it has not worked off by then shows in the figures."""
         if self.broker:
-            give_up_at = time.monotonic() + patience_seconds
+            give_up_at = time.monotonic() + _DRAIN_SECONDS
             with redis.Redis.from_url(self.env["GPULSE_REDIS_URL"]) as client:
-                while client.llen(REPORT_QUEUE) and time.monotonic() < give_up_at:
+                while client.llen(REPORT_QUEUE) > at_most and time.monotonic() < give_up_at:
                     time.sleep(0.2)
 
     @property

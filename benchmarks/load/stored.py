@@ -41,6 +41,10 @@ def copies_of_reports(run_ids: Sequence[str], since: float) -> tuple[int, int]:
     return len(counts), sum(counts) - len(counts)
 
 
+def nodes_yet_to_report() -> int:
+    return Node.objects.filter(last_seen=None).count()
+
+
 def has_evaluated() -> bool:
     return vitals.last_beat(vitals.EVALUATION) is not None
 

@@ -18,7 +18,8 @@ def embedded(options: Options) -> Iterator[Figure]:
         # So that its memory is that of a server which has packed history and shown pages.
         end = seeding.window_start(run.began)
         run.ask(seeding.node_points, range(len(run.nodes)), end - seeding.WINDOW_SECONDS, end)
-        run.start_load()
+        run.start_reports()
+        run.start_the_rest()
         run.warm_up()
         run.wait_until(lambda: run.ask(stored.packed_windows) >= len(run.nodes), "the server to pack history")
         with pages.client_of(run) as client:

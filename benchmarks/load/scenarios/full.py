@@ -18,12 +18,13 @@ def phases(options: Options, wanted: Collection[str]) -> Iterator[tuple[str, Fig
     with Run(options) as run:
         run.set_up()
         run.enrol(run.nodes)
-        run.add_endpoints(run.nodes)
         watched = run.choose_pages()
+        run.start_reports()
+        run.add_endpoints(run.nodes)
         if "full" in wanted:
             pages.seed(run, *watched)
             run.fill_window()
-        run.start_load()
+        run.start_the_rest()
         run.warm_up()
         if "full" in wanted:
             views = pages.find_views(run)

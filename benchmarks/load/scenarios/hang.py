@@ -14,7 +14,7 @@ def hang(run: Run) -> Iterator[Figure]:
     seconds = min(run.options.seconds or 90, 90)  # longer than a generation probe's deadline
     hung = set(range(4, run.options.endpoints, 5))
     others = [number for number in range(run.options.endpoints) if number not in hung]
-    time.sleep(max(0, run.load_began + run.options.warm_up + seconds - time.time()))
+    time.sleep(max(0, run.warm_since + seconds - time.time()))
     run.engines.hang(hung)
     during = run.measure(seconds)
     run.engines.hang(())
@@ -27,7 +27,7 @@ def hang(run: Run) -> Iterator[Figure]:
         for when, (start, end) in spans.items():
             # A probe that is overdue at the end counts too.
             gaps = findings.gaps(arrivals, start, end)
-            waits = [end - max((at for at in times if at < end), default=run.load_began) for times in arrivals]
+            waits = [end - max((at for at in times if at < end), default=run.reports_began) for times in arrivals]
             gaps += [wait for wait in waits if wait > interval]
             target = ("at most", interval + _TICK_SECONDS) if when == "during" else None
             name = f"interval of the others' {findings.PROBE_NAMES[path]} {when}, p95"

@@ -29,7 +29,8 @@ def prometheus(options: Options) -> Iterator[Figure]:
         with run.inside() as holder:
             # Packing comes once in ten minutes. It is kept out of this period, and measured whole after it.
             holder(stored.hold_packing)
-            run.start_load()
+            run.start_reports()
+            run.start_the_rest()
             run.warm_up()
             period = run.measure(options.seconds or 120)
             facts = list(_what_prometheus_did(url, len(run.nodes)))
@@ -42,7 +43,7 @@ def prometheus(options: Options) -> Iterator[Figure]:
         facts += [*findings.backlog(run, period), *findings.work_done(run, period), *findings.nothing_lost(run)]
         run.stop(*run.roles)
         run.ask(stored.drop_points)
-        packing_ms = findings.packing_ms_a_report(run, run.nodes, seeding.window_start(run.load_began))
+        packing_ms = findings.packing_ms_a_report(run, run.nodes, seeding.window_start(run.reports_began))
 
         scrapes, seconds = exporters.scrapes_between(period.start, period.end), period.usage.cpu_seconds
         parts = {name: 1000 * seconds[name] / period.reports for name in ours} | {"packing": packing_ms}

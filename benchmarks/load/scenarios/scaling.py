@@ -1,7 +1,6 @@
 """One installation three times: a tenth of the fleet, the same with ten times its history, then the whole fleet."""
 
 import statistics
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -28,7 +27,8 @@ def scaling(options: Options) -> Iterator[Figure]:
         run.enter_context(run.inside())(stored.hold_packing)  # or it could fall into one period and not another
         end = seeding.window_start(run.began) - 2 * WINDOW_SECONDS  # the two that follow are for timing packing
         _seed(run, tenth, end)
-        run.start_load()
+        run.start_reports()
+        run.start_the_rest()
         run.warm_up()
         small = _costs(run) | _reading_ms(run, 1)
         small[_PACKING] = findings.packing_ms_a_report(run, tenth, end + WINDOW_SECONDS, vacuum=False)
@@ -43,7 +43,7 @@ def scaling(options: Options) -> Iterator[Figure]:
 
         run.enrol(rest)
         run.add_endpoints(rest)
-        run.load_began = time.time()
+        run.take_in_first_reports()
         run.warm_up()
         whole = _costs(run) | _reading_ms(run, 10)
         for name in whole:

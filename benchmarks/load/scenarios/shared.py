@@ -15,7 +15,8 @@ def shared(options: Options) -> Iterator[Figure]:
         run.enrol(run.nodes)
         run.add_endpoints(run.nodes)
         run.choose_pages()
-        run.start_load(workers=2)
+        run.start_reports(workers=2)
+        run.start_the_rest()
         run.warm_up()
         workers = {name: pid for name, pid in run.pids.items() if name.startswith("worker")}
         run.engines.count_callers(list(workers.values()))
