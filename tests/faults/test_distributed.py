@@ -30,6 +30,7 @@ def running(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("distributed")) as stack:
         stack.open_distributed()
         yield stack
+        stack.kill(*stack.roles)
 
 
 @pytest.fixture
