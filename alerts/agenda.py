@@ -14,8 +14,8 @@ from alerts.signs import Signs, signs_of
 from alerts.spec import AlertSettings
 from core.models import Heartbeat
 from endpoints.picture import EndpointView, Picture, ReplicaView
-from fleet.ingest import heartbeat_name
-from fleet.models import Node, Transport
+from fleet.listening import listening_to
+from fleet.models import Node
 
 # The longest time between two looks, in seconds.
 QUIET_NODE, QUIET_ENDPOINT, TROUBLED = 120, 15, 10
@@ -157,7 +157,7 @@ def _read_report(entry: _NodeEntry, node: Node) -> bool:
 
 
 def _has_missed_reports(node: Node, heartbeats: Mapping[str, Heartbeat]) -> bool:
-    return node.missed_its_reports(heartbeats.get(heartbeat_name(node.transport or Transport.HTTP)))
+    return node.missed_its_reports(listening_to(node, heartbeats))
 
 
 def _bearing(replica: ReplicaView) -> object:

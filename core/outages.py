@@ -19,6 +19,7 @@ class Outage(StrEnum):
     DISK_FULL = "the database's disk is full or failing"
     REDIS_AWAY = "Redis does not answer"
     REDIS_FULL = "Redis is full"
+    OVERLOADED = "the web process is behind with reports"
 
 
 def outage_behind(error: BaseException | None) -> Outage | None:

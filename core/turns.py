@@ -12,8 +12,10 @@ _RETRY_SECONDS = 5
 
 
 class Lane:
-    def __init__(self, most: int, what: str, wait_seconds: float) -> None:
-        self.most, self.what, self.wait_seconds = most, what, wait_seconds
+    def __init__(
+        self, most: int, what: str, wait_seconds: float, on_refusal: Callable[[], None] = lambda: None
+    ) -> None:
+        self.most, self.what, self.wait_seconds, self.on_refusal = most, what, wait_seconds, on_refusal
         self.places = asyncio.Semaphore(most)
 
 
@@ -53,6 +55,7 @@ def take_turns(application: Application, lane_for: Callable[[Mapping[str, Any]],
         finally:
             end_turn()
         if gave_up:
+            lane.on_refusal()
             detail = f"gpulse works on {lane.most} {lane.what} at a time, and this one waited {lane.wait_seconds:g} s"
             await too_many(detail, _RETRY_SECONDS).send(scope, send)
 

@@ -31,6 +31,7 @@ _CONSEQUENCES = {
     Outage.DISK_FULL: "nothing new is stored, and no alert is sent. Reports are kept until there is room",
     Outage.REDIS_AWAY: "the fleet is not evaluated, and no alert is sent. Agents report by HTTP(S) meanwhile",
     Outage.REDIS_FULL: "agents report by HTTP(S), and no benchmark can start",
+    Outage.OVERLOADED: "some are turned away. Their agents keep them, and send them later",
 }
 
 
@@ -71,6 +72,8 @@ def own_troubles(now: datetime) -> Iterator[str]:
     yield from map(_sentence, filter(None, (outage, redis_outage)))
     if outage or redis_outage == Outage.REDIS_AWAY:
         return
+    if http_ingest.failure() == Outage.OVERLOADED:
+        yield _sentence(Outage.OVERLOADED)
     if waiting and taken_at and now - taken_at > _BEHIND:
         lag = describe_duration(now - taken_at)
         yield f"gpulse is behind: {waiting:,} report(s) wait in Redis, and no worker has emptied it for {lag}."

@@ -10,7 +10,7 @@ from django.utils import timezone
 from core.models import Heartbeat
 from endpoints.models import Endpoint
 from endpoints.node_names import NodesByName
-from fleet.ingest import heartbeat_name
+from fleet.listening import listening_to
 from fleet.models import Node
 from fleet.queries import NODES
 
@@ -30,7 +30,7 @@ def retire_silent_nodes(now: datetime) -> None:
         if node.retired_at and node.last_seen and node.retired_at < node.last_seen:
             _welcome_back(node)
     overdue = [one for one in nodes if not one.retired_at and one.last_seen and now - one.last_seen > one.interval]
-    silent = [node for node in overdue if node.missed_its_reports(heartbeats.get(heartbeat_name(node.transport)))]
+    silent = [node for node in overdue if node.missed_its_reports(listening_to(node, heartbeats))]
     deleted = _deleted_in_kubernetes() if silent else set()
     for node in silent:
         if node.pk in deleted or (node.report and node.report.ephemeral):

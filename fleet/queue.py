@@ -16,6 +16,7 @@ from agent.wire import MAX_ENVELOPE_BYTES, REPORT_QUEUE, REPORT_TASK, Envelope
 from core import vitals
 from fleet.ingest import Reason, Refusal, heartbeat_name, ingest, malformed, oversized
 from fleet.models import Transport
+from fleet.salvage import Batch, salvage
 
 BATCH_SIZE = 200
 POLL_SECONDS = 0.25
@@ -63,7 +64,7 @@ class ReportQueue:
             waiting, *messages = self._read(keys=[REPORT_QUEUE], args=[BATCH_SIZE, _BATCH_BYTES, _MAX_MESSAGE_BYTES])
             if messages:
                 batch = [oversized() if message == 0 else unwrap(message) for message in messages]
-                ingest(batch, Transport.CELERY, timezone.now(), queued_seconds=time.monotonic() - self._emptied_at)
+                salvage(self._store, batch)
                 if messages != [0]:
                     self._pop(keys=[REPORT_QUEUE], args=messages)
             if len(messages) == waiting:
@@ -72,6 +73,9 @@ class ReportQueue:
         if looked_at - self._beat_at >= _HEARTBEAT_SECONDS:
             vitals.beat(heartbeat_name(Transport.CELERY), now)
             self._beat_at = looked_at
+
+    def _store(self, batch: Batch) -> None:
+        ingest(batch, Transport.CELERY, timezone.now(), queued_seconds=time.monotonic() - self._emptied_at)
 
 
 def unwrap(message: bytes | str) -> Envelope | Refusal:

@@ -47,6 +47,7 @@ app.conf.update(
     broker_channel_error_retry=True,  # or a worker that starts on a full Redis would exit, instead of emptying it
     broker_transport_options={"ack_emulation": False, "socket_connect_timeout": 5, "socket_timeout": 10},
     broker_use_ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED} if settings.REDIS_URL.startswith("rediss://") else None,
+    worker_cancel_long_running_tasks_on_connection_loss=True,  # there are none, and unset it warns
     worker_enable_remote_control=False,
     worker_hijack_root_logger=False,
     worker_redirect_stdouts=False,
@@ -84,7 +85,7 @@ app.conf.beat_schedule = {
 
 
 class TakeReports(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Not a task of beat's: a Redis that is full would refuse the very message that is to empty it."""
+    """Not a job of beat's: reports are stored without it, also by a worker that a full Redis keeps from starting."""
 
     repeater: Repeater | None = None
 

@@ -17,12 +17,14 @@ from agent.wire import ENROL_PATH, MAX_ENVELOPE_BYTES, REPORT_PATH
 from capacity.runs import uploads
 from clients.json_shape import check_shape
 from core.body_limit import Application, BodyLimit, limit_body
+from core.outages import Outage
 from core.refusals import Refusal
 from core.request_rates import UPLOAD_PATHS, is_reading
 from core.turns import Lane, take_turns
 from dashboard import diagnose
 from endpoints import past_api
 from fleet.ingest import ingest, oversized
+from fleet.listening import http_ingest
 from fleet.models import Transport
 from inventory import document
 
@@ -39,6 +41,10 @@ USUAL_BODY = BodyLimit(settings.DATA_UPLOAD_MAX_MEMORY_SIZE, f"the body is over 
 async def _count_oversized_report() -> None:
     with suppress(DatabaseError):
         await database_sync_to_async(ingest)([oversized()], Transport.HTTP, timezone.now())
+
+
+def _note_overload() -> None:
+    http_ingest.note_failure(Outage.OVERLOADED)
 
 
 _LOG = BodyLimit(diagnose.MAX_UPLOAD_BYTES, diagnose.TOO_LARGE)
@@ -62,7 +68,7 @@ def _body_limit(path: str) -> BodyLimit:
 def within_limits(application: Application) -> Application:
     files, others = Lane(MOST_UPLOADS_AT_ONCE, "uploads", WAIT_SECONDS), Lane(MOST_AT_ONCE, "requests", WAIT_SECONDS)
     lanes = dict.fromkeys(UPLOAD_PATHS, files) | {
-        REPORT_PATH: Lane(MOST_AT_ONCE, "reports", REPORT_WAIT_SECONDS),
+        REPORT_PATH: Lane(MOST_AT_ONCE, "reports", REPORT_WAIT_SECONDS, _note_overload),
         ENROL_PATH: Lane(MOST_ENROLMENTS_AT_ONCE, "enrolments", ENROLMENT_WAIT_SECONDS),
     }
 

@@ -23,7 +23,7 @@ _PULSES = {
         Pulse.REPORTS_TAKEN: ("read the report queue", "Redis and the database"),
         Pulse.TASK_DONE: ("finished a task", "Redis, the database and beat"),
     },
-    ServerRole.BEAT: {Pulse.TASK_SENT: ("sent a task", "a Redis that is not full")},
+    ServerRole.BEAT: {Pulse.TASK_SENT: ("sent a task", "Redis")},
 }
 
 

@@ -25,12 +25,14 @@ def web(host: str, port: int) -> None:
 
 def worker(queue_names: Sequence[str]) -> None:
     _prepare_celery()
+    from core import collector
     from gpulse.celery import STEPS, app
 
     queues = [f"gpulse.{name.removeprefix('gpulse.')}" for name in queue_names] or list(STEPS)
     if not set(queues) <= set(STEPS):
         raise InputError("--queue must be work or bench")
     app.steps["worker"].update(STEPS[queue] for queue in queues)
+    collector.settle()
     # No pool, because the tasks only hand work to this process's own threads.
     options = {"queues": queues, "without_gossip": True, "without_mingle": True, "without_heartbeat": True}
     app.Worker(pool_cls="solo", concurrency=1, loglevel="WARNING", quiet=True, **options).start()

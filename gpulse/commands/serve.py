@@ -48,7 +48,9 @@ def announce(url: str, password: str | None) -> None:
 
 def serve(listener: socket.socket) -> None:
     from django.conf import settings
+    from django.urls import get_resolver
 
+    from core import collector
     from core.background import Repeater
     from core.proxies import behind
     from dashboard.own_health import WATCH_SECONDS, watch
@@ -71,6 +73,8 @@ def serve(listener: socket.socket) -> None:
         timeout_graceful_shutdown=5,
         **connections.OPTIONS,
     )
+    get_resolver().check()  # which imports every view
+    collector.settle()
     Repeater(watch.look_at_own_health, WATCH_SECONDS).start()
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])

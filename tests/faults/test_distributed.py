@@ -15,6 +15,7 @@ import pytest
 from agent.uplink import BUSY_QUEUE_LENGTH
 from agent.wire import REPORT_QUEUE
 from fleet.queue import unwrap
+from gpulse.limits import MOST_AT_ONCE
 from tests.faults.agents import FIRST_SERIAL
 from tests.faults.stack import Stack
 from tests.faults.watcher import Watcher
@@ -247,6 +248,20 @@ def test_a_second_machine_with_a_nodes_name_or_its_key_changes_nothing(stack):
     assert [f"two machines report as {agent.name}:" in said for agent in stack.agents] == [True, True, False]
     assert "asked for this name" in stack.request("GET", f"/nodes/{stack.agents[2].name}").text
     assert "a copy of its key" in stack.request("GET", f"/nodes/{stack.agents[1].name}").text
+
+
+@pytest.mark.real
+def test_nodes_whose_reports_a_busy_web_turns_away_are_not_called_silent(stack, cleanup):
+    crowd = [stack.add_agent(new_name()).start() for _ in range(MOST_AT_ONCE + 4)]
+    stack.settle()
+    database = cleanup(psycopg.connect(stack.postgres.url))
+    with Watcher(stack) as watcher:
+        # Their reports take every turn, and wait. Heartbeats and evaluation go on.
+        database.execute("SELECT 1 FROM fleet_node WHERE name = ANY(%s) FOR UPDATE", [[one.name for one in crowd]])
+        watcher.hears_of("behind with reports")
+        stack.outlast_the_silence()
+        database.rollback()
+    stack.settle()
 
 
 @pytest.mark.real

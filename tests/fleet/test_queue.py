@@ -9,7 +9,7 @@ from agent.celery_transport import CeleryTransport
 from agent.wire import REPORT_QUEUE
 from core import vitals
 from core.models import Sample
-from fleet import queue
+from fleet import history, queue
 from fleet.ingest import REFUSED_COUNTERS
 from fleet.queue import BATCH_SIZE, ReportQueue
 from tests.support.services import redis_server
@@ -62,6 +62,20 @@ def test_a_report_stays_queued_until_it_is_committed(url, broker, push, monkeypa
     assert (broker.llen(REPORT_QUEUE), vitals.last_beat("ingest:celery")) == (1, None)
     ReportQueue(url).take_reports()
     assert Sample.objects.count() == 1
+
+
+def test_a_report_that_cannot_be_stored_is_dropped_alone(url, broker, push, monkeypatch):
+    def fail_at_the_third(node, report, at, sample_of=history.sample_of):
+        if report.sequence == 2:
+            raise OverflowError
+        return sample_of(node, report, at)
+
+    for _ in range(7):
+        push()
+    monkeypatch.setattr(history, "sample_of", fail_at_the_third)
+    ReportQueue(url).take_reports()
+    assert sorted(Sample.objects.values_list("sequence", flat=True)) == [0, 1, 3, 4, 5, 6]
+    assert (broker.llen(REPORT_QUEUE), vitals.counts(REFUSED_COUNTERS)) == (0, {"malformed": 1})
 
 
 def test_a_worker_that_was_overtaken_removes_nothing_that_it_did_not_store(url, broker, push, monkeypatch):
