@@ -1,6 +1,7 @@
 """Django as the tests have it, on a database that is thrown away."""
 
 import contextlib
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ def loaded(*, migrate: bool, on_postgres: bool) -> Iterator[None]:
         if on_postgres:
             settings.DATABASES["default"] = dict(dj_database_url.parse(stack.enter_context(postgres_server())))
         django.setup()
+        logging.root.setLevel(logging.ERROR)  # bad input is warned of, and here it is the rule
         stack.callback(connections.close_all)
         if migrate:
             call_command("migrate", verbosity=0, skip_checks=True)

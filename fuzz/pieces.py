@@ -5,10 +5,16 @@ import re
 import zlib
 from collections.abc import Sequence
 
-ODD_NUMBERS = [
+_ODD_NUMBERS = [
     *(b"0", b"-0", b"-1", b"0.0", b"1", b"0.000000001", b"1e-320", b"1e308", b"1e999", b"NaN", b"Infinity", b"-Inf"),
     *(b"999999999999999", b"9007199254740991", b"9" * 30, b"9" * 400, b"9" * 5000, "²".encode(), "٣".encode()),
 ]
+_ODD_VALUES = [
+    *(b"true", b"null", b"[]", b"{}", b"[null]", b"[[1]]", b'{"a": {}}', b"-1", b"0", b"1.5", b"[" * 900 + b"]" * 900),
+    *(b'""', b'" "', b'"\\u0000"', b'"\\ud800"', b'"a\\nb"', b'"\\r"', b'"\\u2019"', b'"\\u00a0"', b'"-x"', b'"$X"'),
+    *(b'"a # b"', b'"`"', b'"a\\\\ -b"', b'"|"', b'"A=1"', b'"vllm"', b'"serve"', b'"true"', b'"\\u001b[0m"'),
+]
+_VALUE = re.compile(rb"""(?:(?<=[:=])|(?<=[:-] )|(?<=, ))(?:"[^"\n]*"|[\w./-]+)(?![\w:-])""")
 _NUMBER = re.compile(rb"\d+(?:\.\d+)?")
 
 
@@ -22,8 +28,17 @@ def chunks(data: bytes) -> list[bytes]:
 
 
 def with_odd_numbers(data: bytes, choices: random.Random) -> bytes:
-    share = choices.choice([1, 3, 10]) / max(len(_NUMBER.findall(data)), 1)
-    return _NUMBER.sub(lambda match: choices.choice(ODD_NUMBERS) if choices.random() < share else match[0], data)
+    return _some_replaced(_NUMBER, _ODD_NUMBERS, data, choices)
+
+
+def with_odd_values(data: bytes, choices: random.Random) -> bytes:
+    """Of JSON, YAML and labels: each kind of value where another was expected."""
+    return _some_replaced(_VALUE, _ODD_VALUES, data, choices)
+
+
+def _some_replaced(pattern: re.Pattern[bytes], odd: Sequence[bytes], data: bytes, choices: random.Random) -> bytes:
+    share = choices.choice([1, 3, 10]) / max(len(pattern.findall(data)), 1)
+    return pattern.sub(lambda match: choices.choice(odd) if choices.random() < share else match[0], data)
 
 
 def with_line_of(data: bytes, seeds: Sequence[bytes], choices: random.Random) -> bytes:
@@ -34,9 +49,11 @@ def with_line_of(data: bytes, seeds: Sequence[bytes], choices: random.Random) ->
 
 def mutate_text(data: bytes, seeds: Sequence[bytes], choices: random.Random) -> bytes | None:
     """None, half of the time, leaves it to libFuzzer. Its coverage sees nothing inside a regular expression."""
-    match choices.randrange(4):
+    match choices.randrange(6):
         case 0:
             return with_odd_numbers(data, choices)
         case 1:
             return with_line_of(data, seeds, choices)
+        case 2:
+            return with_odd_values(data, choices)
     return None

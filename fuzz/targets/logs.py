@@ -8,7 +8,7 @@ from functools import cache
 
 from diagnosis.changes import Form
 from diagnosis.launch import LaunchError
-from diagnosis.logs.decoding import LogError
+from diagnosis.logs.decoding import LogError, decode
 from diagnosis.logs.digest import Digest
 from diagnosis.logs.judge import Diagnosis, diagnose
 from diagnosis.memory.answers import memory_out
@@ -27,7 +27,7 @@ def seeds() -> list[bytes]:
     crash = (samples.START + samples.FREE_MEMORY).encode()
     as_json = "\n".join(json.dumps({"log": line, "time": "2026-01-02T03:04:05Z"}) for line in FULL_LOG.splitlines())
     framed = b"".join(b"\2\0\0\0\0\0" + len(line).to_bytes(2) + line for line in crash.splitlines(keepends=True))
-    saved = [gzip.compress(crash, mtime=0), crash.decode().encode("utf-16"), as_json.encode(), framed * 8]
+    saved = [(gzip.compress(crash, mtime=0) + b"\0\0") * 24, crash.decode().encode("utf-16"), as_json.encode(), framed * 8]
     return [*map(str.encode, texts), *saved, *(path.read_bytes() for path in sorted(FIXTURES.glob("*/*.log")))]
 
 
@@ -36,17 +36,17 @@ def mutate(data: bytes, choices: random.Random) -> bytes | None:
 
 
 def check(data: bytes) -> None:
-    whole = _diagnosis([data])
-    assert whole == _diagnosis(chunks(data)), "the diagnosis depends on how the log arrived"
-    if whole:
-        assert Diagnosis.model_validate_json(whole.model_dump_json()) == whole
+    assert _text([data]) == _text(chunks(data)), "the text depends on how the log arrived"
+    with contextlib.suppress(LogError):
+        diagnosis = diagnose([data])
+        assert Diagnosis.model_validate_json(diagnosis.model_dump_json()) == diagnosis
     _check_digest(data.decode(errors="replace"))
     _check_ledger(data)
 
 
-def _diagnosis(pieces: list[bytes]) -> Diagnosis | None:
+def _text(pieces: list[bytes]) -> str | None:
     with contextlib.suppress(LogError):
-        return diagnose(pieces)
+        return "".join(decode(pieces))
     return None
 
 

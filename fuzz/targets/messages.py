@@ -11,7 +11,7 @@ from agent.report import Report
 from agent.wire import REPORT_TASK, Envelope
 from fleet.ingest import Refusal, open_envelope
 from fleet.queue import unwrap
-from fuzz.pieces import with_odd_numbers
+from fuzz.pieces import with_odd_numbers, with_odd_values
 from tests.upgrades.reports import full_report, least_report
 
 _AT = 1_767_225_600
@@ -25,7 +25,7 @@ def seeds() -> list[bytes]:
 
 
 def mutate(data: bytes, choices: random.Random) -> bytes | None:
-    return with_odd_numbers(data, choices) if choices.random() < 0.2 else None
+    return choices.choice([with_odd_numbers, with_odd_values])(data, choices) if choices.random() < 0.3 else None
 
 
 def check(data: bytes) -> None:

@@ -20,7 +20,7 @@ from diagnosis.memory.ledger import draw_ledger
 from diagnosis.memory.question import ask_fit
 from diagnosis.memory.shape import ShapeError
 from diagnosis.memory.startup_log import read_log
-from fuzz.pieces import with_odd_numbers
+from fuzz.pieces import with_odd_numbers, with_odd_values
 from fuzz.targets.launches import COMMANDS
 from tests.diagnosis.memory.models import FULL_LOG, PIPELINE_FLAGS, PIPELINE_LOG, SHAPES
 
@@ -42,7 +42,7 @@ def mutate(data: bytes, choices: random.Random) -> bytes | None:
     if choices.random() < 0.4:
         arguments, log = choices.choice(_LAUNCHES)[0], choices.choice(_LAUNCHES)[1]
         data = _input(choices.choice(list(SHAPES.values())), arguments, log, choices.choice(_VERSIONS))
-    return with_odd_numbers(data, choices) if choices.random() < 0.8 else None
+    return choices.choice([with_odd_numbers, with_odd_values])(data, choices) if choices.random() < 0.8 else None
 
 
 def check(data: bytes) -> None:

@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from fuzz.targets import FOUND, TARGETS
+from alerts.rules import RULES
+from fuzz.targets import FOUND, TARGETS, reports
 
 
 @pytest.fixture(params=TARGETS)
@@ -23,3 +24,10 @@ def test_the_properties_hold_for_the_seeds_and_a_mutation_of_one(target):
 @pytest.mark.parametrize("path", sorted(FOUND.glob("*/*")), ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_an_input_that_once_failed_passes(path, db):
     importlib.import_module(f"fuzz.targets.{path.parent.name}").check(path.read_bytes())
+
+
+def test_a_rule_that_fails_is_noticed_though_evaluation_goes_on(db, monkeypatch):
+    monkeypatch.setattr(type(RULES[0]), "evaluate", lambda *_: 1 / 0)
+    monkeypatch.setattr(reports, "_read_pages", lambda: None)
+    with pytest.raises(ZeroDivisionError):
+        reports.check(b"[{}]")

@@ -10,4 +10,6 @@ def losses(before, after, path=""):
         if len(before) != len(after):
             return [f"{path} had {len(before)} items, and has {len(after)}"]
         return losses(dict(enumerate(before)), dict(enumerate(after)), path)
+    if isinstance(before, float) and isinstance(after, float) and abs(before - after) < 0.0015:
+        return []  # means are given to three places, and the order of a sum can change the last
     return [] if before == after else [f"{path} was {before!r:.200}, and is {after!r:.200}"]
