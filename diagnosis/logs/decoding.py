@@ -12,6 +12,7 @@ _SNIFF_BYTES = 8192
 _ARCHIVES = {b"PK\x03\x04": "a zip", b"\xfd7zXZ": "an xz", b"(\xb5/\xfd": "a zstd", b"BZh9": "a bzip2"}
 _NOT_LOGS = {b"\x89PNG": "a picture", b"\xff\xd8\xff": "a picture", b"%PDF": "a PDF", b"\x7fELF": "a program"}
 _DOCKER_FRAME = re.compile(rb"[\x01\x02]\x00{5}..", re.DOTALL)  # in front of each line of its API's raw stream
+_FRAME_BYTES = 8
 _CONTROL_BYTES = bytes(set(range(32)) - set(b"\a\b\t\n\v\f\r\x1b"))
 
 
@@ -28,7 +29,7 @@ def decode(pieces: Iterable[bytes]) -> Iterator[str]:
     if head.startswith(b"\x1f\x8b"):
         head, pieces = _peek(_gunzip(pieces))
     if _DOCKER_FRAME.match(head):
-        head, pieces = _peek(_DOCKER_FRAME.sub(b"", piece) for piece in pieces)
+        head, pieces = _peek(_without_frames(pieces))
     decoder = codecs.getincrementaldecoder(_encoding(head))(errors="gpulse-windows")
     size = 0
     for piece in pieces:
@@ -55,20 +56,30 @@ def _peek(pieces: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
     return head[:_SNIFF_BYTES], itertools.chain([head], rest)
 
 
+def _without_frames(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The end of each piece waits for the next, since a frame may lie across the two."""
+    rest = b""
+    for piece in pieces:
+        *framed, last = _DOCKER_FRAME.split(rest + piece)
+        yield b"".join([*framed, last[: 1 - _FRAME_BYTES]])
+        rest = last[1 - _FRAME_BYTES :]
+    yield rest
+
+
 def _gunzip(pieces: Iterable[bytes]) -> Iterator[bytes]:
     """A file that is cut short gives what it has. Several members, as `cat a.gz b.gz` makes, are one log."""
-    member, size = zlib.decompressobj(31), 0
+    member, size, is_between = zlib.decompressobj(31), 0, False
     for piece in pieces:
         if (size := size + len(piece)) > MAX_LOG_BYTES:
             raise too_large()
-        while piece:
+        while piece := piece.lstrip(b"\0") if is_between else piece:  # zeros may pad a member
             try:
                 yield member.decompress(piece, PIECE_BYTES)
             except zlib.error:
                 raise LogError("the gzip file is damaged") from None
-            piece = member.unconsumed_tail
-            if member.eof:
-                piece, member = member.unused_data.lstrip(b"\0"), zlib.decompressobj(31)
+            piece, is_between = member.unconsumed_tail, member.eof
+            if is_between:
+                piece, member = member.unused_data, zlib.decompressobj(31)
     yield member.flush()
 
 
