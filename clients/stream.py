@@ -19,7 +19,7 @@ class Stream:
         self._on_text = on_text
         self._text = self._reasoning = ""
         self._has_hidden_reasoning = False
-        self._plain = b""  # what is not an event: an error's body, or an answer that was not streamed
+        self._plain = bytearray()  # what is not an event: an error's body, or an answer that was not streamed
         self.sent_at = time.perf_counter()
         self.clock: Callable[[], float] = time.perf_counter  # asked when the last chunk arrived
         self.text_times: list[float] = []
@@ -32,19 +32,21 @@ class Stream:
         self.error_status: int | None = None
 
     async def read(self, chunks: AsyncIterator[bytes]) -> None:
-        rest = b""
+        rest = bytearray()
         async for chunk in chunks:
             arrived_at = self.clock()
-            *lines, rest = (rest + chunk).split(b"\n")
-            for line in lines:
-                self._take_line(line, arrived_at)
+            rest += chunk
+            if b"\n" in chunk:  # else a long line in small pieces would be searched again for each
+                *lines, rest = rest.split(b"\n")
+                for line in lines:
+                    self._take_line(line, arrived_at)
         self._take_line(rest, self.clock())
         body = parse_object(self._plain.decode(errors="replace"))
         self._take(body)
         self.embedding = _first(body.get("data")).get("embedding")
         self.finished = self.finished or bool(body.get("choices")) or self.embedding is not None
 
-    def _take_line(self, line: bytes, arrived_at: float) -> None:
+    def _take_line(self, line: bytearray, arrived_at: float) -> None:
         name, _, value = line.decode(errors="replace").partition(":")
         if name == "error":  # older llama.cpp
             self._take({"error": parse_object(value) or value})
@@ -126,7 +128,7 @@ def _words(content: object) -> str:
 
 
 def _count(value: object) -> int | None:
-    return min(value, 10**6) if isinstance(value, int) and value > 0 else None
+    return min(value, 10**6) if type(value) is int and value > 0 else None
 
 
 def _ms(seconds: float) -> float:

@@ -5,13 +5,16 @@ import json
 import random
 from functools import cache
 
+from pydantic import ValidationError
+
 from diagnosis.changes import Form
-from diagnosis.launch import Launch, LaunchError, format_command, parse_arguments, parse_command
+from diagnosis.launch import LaunchError, format_command, parse_arguments, parse_command
 from diagnosis.launch_files import read_settings
 from diagnosis.memory.cards import CardError, named_devices
 from diagnosis.memory.config import read_shape
 from diagnosis.memory.question import ask_fit
 from diagnosis.redact import safe_launch
+from endpoints.spec import EndpointSpec
 from fuzz.pieces import mutate_text
 from tests.diagnosis.memory.models import LLAMA
 from tests.diagnosis.test_launch_files import SAMPLES
@@ -47,18 +50,17 @@ def check(data: bytes) -> None:
         assert str(refusal).isprintable() and len(str(refusal)) < 300, "a refusal is one short line"
         return
     launch = safe_launch(written.launch)
-    _check_round_trip(launch)
+    _check_round_trip(text)
     with contextlib.suppress(LaunchError, CardError):
         answer = ask_fit(read_shape(LLAMA), launch, written.version, named_devices(["H100"]), Form.FLAGS)
         json.dumps(answer.model_dump(), allow_nan=False)
 
 
-def _check_round_trip(launch: Launch) -> None:
-    """An endpoint stores its launch as a command, and reads that back at every use."""
-    command = format_command(launch)
+def _check_round_trip(text: str) -> None:
+    """An endpoint stores its launch as a command, which is read at every use and saved again by every edit."""
     try:
-        read_back = [parse_command(command), read_settings(command).launch]
-    except LaunchError as refusal:
-        raise AssertionError(f"{command!r} is refused: {refusal}") from None
-    assert read_back[0] == launch, f"{launch} is stored as {command!r}, which is read as {read_back[0]}"
-    assert read_back[1] == launch, f"{launch} is shown as {command!r}, which is saved as {read_back[1]}"
+        stored = EndpointSpec(name="chat", url="gpu-1:8000", launch=text).launch or ""
+    except ValidationError:
+        return
+    assert EndpointSpec(name="chat", url="gpu-1:8000", launch=stored).launch == stored
+    assert parse_command(stored) == safe_launch(read_settings(text).launch), f"it is stored as {stored!r}"

@@ -27,7 +27,12 @@ def seeds() -> list[bytes]:
     crash = (samples.START + samples.FREE_MEMORY).encode()
     as_json = "\n".join(json.dumps({"log": line, "time": "2026-01-02T03:04:05Z"}) for line in FULL_LOG.splitlines())
     framed = b"".join(b"\2\0\0\0\0\0" + len(line).to_bytes(2) + line for line in crash.splitlines(keepends=True))
-    saved = [(gzip.compress(crash, mtime=0) + b"\0\0") * 24, crash.decode().encode("utf-16"), as_json.encode(), framed * 8]
+    saved = [
+        (gzip.compress(crash, mtime=0) + b"\0\0") * 24,
+        crash.decode().encode("utf-16"),
+        as_json.encode(),
+        framed * 8,
+    ]
     return [*map(str.encode, texts), *saved, *(path.read_bytes() for path in sorted(FIXTURES.glob("*/*.log")))]
 
 

@@ -17,6 +17,7 @@ _PLAIN = [
     {"choices": [{"text": "!!!!!!!"}], "usage": {"completion_tokens_details": {"reasoning_tokens": 3}}},
     {"data": [{"embedding": [0.25, -1, None]}], "usage": {"prompt_tokens": 7}},
     {"object": "error", "message": "no such model", "code": 404},
+    {"choices": [{"text": "1"}], "usage": {"prompt_tokens": True, "completion_tokens": True}},
 ]
 _LOOP = asyncio.new_event_loop()
 
