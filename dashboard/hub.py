@@ -14,7 +14,7 @@ from django.utils import timezone
 from core import live
 from core.history.store import to_ms
 from dashboard.own_health import WATCH_SECONDS, watch
-from dashboard.pacing import SLOW_SECONDS, Budget, Cost, Stopwatch, audience
+from dashboard.pacing import Budget, Cost, Stopwatch, audience
 from dashboard.presenter import Presenter
 from dashboard.rendering import Content, Frame, render_frames
 from dashboard.rendering import Topic as Topic
@@ -161,10 +161,9 @@ class Hub:
             if frame := frames.get(slot.topic):
                 slot.put(frame, whole.pace_ms)
         if is_slow:
-            rendered = {topic: frame.cost for topic, frame in frames.items() if frame.is_new}
-            self._slow -= {topic for topic, cost in rendered.items() if cost.seconds < SLOW_SECONDS / 2}
+            self._slow -= {topic for topic, frame in frames.items() if frame.is_new and frame.cost.slowness < 0.5}
             return whole
-        self._slow |= {topic for topic, frame in frames.items() if frame.cost.seconds > SLOW_SECONDS}
+        self._slow |= {topic for topic, frame in frames.items() if frame.cost.slowness > 1}
         return Cost.total([reading, *(frame.cost for topic, frame in frames.items() if topic not in self._slow)])
 
 

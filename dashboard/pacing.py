@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-SLOW_SECONDS = 0.3
+# A busy machine stretches the time of every page, so that alone makes a page slow only when it is far longer.
+_SLOW_CPU_SECONDS, _SLOW_SECONDS = 0.3, 2
 _RESTS_A_WORK = 3  # so that a lane takes a quarter of a core at most
 _CREDIT_SECONDS = 2  # of rest that a lane may owe, so that one heavy round does not delay the next
 _FOLLOW_SECONDS = 300
@@ -20,6 +21,11 @@ class Cost:
     def total(cls, costs: Iterable["Cost"]) -> "Cost":
         every = list(costs)
         return cls(sum(cost.seconds for cost in every), sum(cost.cpu_seconds for cost in every))
+
+    @property
+    def slowness(self) -> float:
+        """Over 1, its page is too slow to share a lane with quick ones."""
+        return max(self.cpu_seconds / _SLOW_CPU_SECONDS, self.seconds / _SLOW_SECONDS)
 
     @property
     def rest_seconds(self) -> float:

@@ -137,6 +137,11 @@ def test_a_lane_rests_only_once_it_is_past_its_share_for_a_while():
     assert [round_of(0.5) for _ in range(9)][-1] == pytest.approx(1.5)
 
 
+def test_a_quick_page_on_a_busy_machine_is_not_slow():
+    costs = (Cost(seconds=1, cpu_seconds=0.02), Cost(seconds=0.4, cpu_seconds=0.4), Cost(seconds=5, cpu_seconds=0.02))
+    assert [cost.slowness > 1 for cost in costs] == [False, True, True]
+
+
 def test_a_memo_keeps_one_version_of_a_key_and_a_bounded_number_of_keys():
     memo = Memo(2)
     asked = [("a", 1, "first"), ("a", 1, "unused"), ("a", 2, "second"), ("b", 1, "b"), ("c", 1, "c"), ("a", 2, "anew")]
