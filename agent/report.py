@@ -6,7 +6,8 @@ A reading that the node cannot give is None, never 0. Times are Unix seconds on 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema
+from pydantic_core import core_schema
 
 from diagnosis import xids
 
@@ -24,7 +25,7 @@ MAX_ALLOCATIONS = 16
 MAX_RELAYED_GENERATIONS = 3
 
 
-def _storable(limit: int) -> BeforeValidator:
+def _storable(limit: int) -> GetPydanticSchema:
     """Cut text to a length and drop what a database refuses, so that one odd process name cannot sink a report."""
 
     def clean(value: Any) -> Any:
@@ -32,7 +33,14 @@ def _storable(limit: int) -> BeforeValidator:
             return value
         return value[:limit].replace("\0", "").encode(errors="replace").decode()
 
-    return BeforeValidator(clean)
+    # A report has a hundred texts, and calling Python for those that need no cleaning would add a fifth to its parsing.
+    text = core_schema.str_schema()
+    as_it_is = core_schema.str_schema(max_length=limit, pattern=r"^[^\x00]*$", strict=True)
+    cleaned = core_schema.no_info_before_validator_function(clean, text)
+    either = core_schema.union_schema(
+        [as_it_is, cleaned], mode="left_to_right", custom_error_type="string_type", serialization=text
+    )
+    return GetPydanticSchema(lambda *_: either, lambda *_: {"type": "string"})
 
 
 Name = Annotated[str, _storable(200)]
