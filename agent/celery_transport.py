@@ -1,6 +1,7 @@
 """Reports as Celery messages. Imported only when there is a broker, since Celery is a third of the agent's memory."""
 
 import contextlib
+import json
 import ssl
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -9,7 +10,9 @@ from celery import Celery
 from kombu.entity import Queue
 
 from agent.errors import TransportError
-from agent.wire import REPORT_QUEUE, REPORT_TASK, Envelope
+from agent.wire import MAX_COMPRESSED_BYTES, REPORT_QUEUE, REPORT_TASK, Envelope
+
+_AROUND_THE_REPORT_BYTES = 1024
 
 
 class CeleryTransport:
@@ -25,6 +28,7 @@ class CeleryTransport:
 
     def send(self, envelope: Envelope) -> int:
         """Gives the length of the queue, with this message in it."""
+        is_small = len(json.dumps(envelope.report)) < MAX_COMPRESSED_BYTES - _AROUND_THE_REPORT_BYTES
         try:
             self._producer = self._producer or self._connect()
             self._app.send_task(
@@ -33,6 +37,7 @@ class CeleryTransport:
                 argsrepr="(envelope,)",
                 queue=self._queue,
                 serializer="json",
+                compression="zlib" if is_small else None,
                 producer=self._producer,
                 ignore_result=True,
                 retry=False,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pydantic import BaseModel
 
-from agent.report import Engine, EngineExitEvent, Event, Gpu, LaunchFacts, Report
+from agent.report import IN_SHORT, Engine, EngineExitEvent, Event, Gpu, LaunchFacts, Report
 from agent.wire import MAX_REPORT_BYTES
 
 MAX_ENGINES = 128
@@ -14,7 +14,7 @@ _ROOM_FOR_EVENTS = MAX_REPORT_BYTES // 4
 
 def report_json(record: BaseModel) -> str:
     """Every optional field defaults to None, so leaving those out loses nothing."""
-    return record.model_dump_json(exclude_none=True)
+    return record.model_dump_json(exclude_none=True, context=IN_SHORT)
 
 
 def fit(report: Report, events: Sequence[Event], facts: Sequence[LaunchFacts] = ()) -> Report:

@@ -3,10 +3,21 @@
 A reading that the node cannot give is None, never 0. Times are Unix seconds on the node's clock.
 """
 
+import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    WrapSerializer,
+)
 from pydantic_core import core_schema
 
 from diagnosis import xids
@@ -98,12 +109,42 @@ class MigDevice(Record):
     memory_free_bytes: Count | None = None
 
 
-# A node has up to 144 of these. As Records they would be most of a parsed report's memory.
 @dataclass(frozen=True, slots=True)
 class NvLink:
     index: Count
     active: bool
     errors: Count | None = None
+
+
+# A node has up to 144 links, and as objects they would be two thirds of the work of reading its report. So the agent
+# sends a card's as one text, "0:up:0,1:down", with the count of errors last. The list is read too.
+IN_SHORT = {"links": "in short"}  # the context of a dump that writes them so
+_LINK = r"[0-9]{1,18}:(up|down)(:[0-9]{1,18})?"
+_SHORT_LINKS = re.compile(rf"{_LINK}(,{_LINK}){{0,63}}")
+
+
+@lru_cache(maxsize=1024)
+def _links_in(text: str) -> list[NvLink]:
+    if not _SHORT_LINKS.fullmatch(text):
+        raise ValueError('must be a list, or up to 64 links written as "0:up:0,1:down"')
+    links = (link.split(":") for link in text.split(","))
+    return [NvLink(int(index), state == "up", int(errors[0]) if errors else None) for index, state, *errors in links]
+
+
+def _dump_links(links: list[NvLink], as_list: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+    if not links or info.context != IN_SHORT:
+        return as_list(links)
+    parts = ((link.index, "up" if link.active else "down", link.errors) for link in links)
+    return ",".join(":".join(str(part) for part in link if part is not None) for link in parts)
+
+
+NvLinks = Annotated[
+    list[NvLink],
+    Field(max_length=64),
+    BeforeValidator(lambda value: _links_in(value) if isinstance(value, str) else value),
+    WrapSerializer(_dump_links),
+    GetPydanticSchema(get_pydantic_json_schema=lambda schema, describe: describe(schema["schema"])),
+]
 
 
 class Allocation(Record):
@@ -160,7 +201,7 @@ class Gpu(Record):
     pcie_width: Count | None = None
     pcie_width_max: Count | None = None
     pcie_replays: Count | None = None
-    nvlinks: Annotated[list[NvLink], Field(max_length=64)] | None = None
+    nvlinks: NvLinks | None = None
     fabric_state: Name | None = None  # not-started, in-progress, failed or ready. None also where there is no fabric
     vgpu_licensed: bool | None = None  # only in a vGPU guest
     mig_enabled: bool | None = None

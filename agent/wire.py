@@ -17,6 +17,8 @@ KEY_CHECK = '{"key_check":true}'  # sent in place of a report, to ask only wheth
 MAX_REPORT_BYTES = 1024 * 1024
 # A report's JSON is a string inside the envelope, and escaping can double it.
 MAX_ENVELOPE_BYTES = 2 * MAX_REPORT_BYTES + 1024
+# A Celery message's body is compressed up to this size only, so that a small message cannot be much work.
+MAX_COMPRESSED_BYTES = 128 * 1024
 
 
 class EnrolRequest(Record):

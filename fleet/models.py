@@ -6,6 +6,7 @@ from django.db import models
 from pydantic import TypeAdapter
 
 from agent import report as schema
+from agent.fit import report_json
 from core.models import Heartbeat
 from core.stamps import Stamped
 from diagnosis.launch import Launch
@@ -71,7 +72,7 @@ class Node(Stamped):
         """`text` is the JSON that it was read from, which saves writing it again."""
         if text is None or report.events or report.launch_facts:
             report = report.model_copy(update={"events": [], "launch_facts": []})
-            text = report.model_dump_json(exclude_none=True)
+            text = report_json(report)
         self.report, self.relays_probes = report, bool(report.probed)
         self.packed_report = zlib.compress(text.encode(), level=1)
 

@@ -6,13 +6,14 @@ worker, and a message's callbacks could start any task. Here a message is only e
 
 import base64
 import time
+import zlib
 
 import redis
 from django.utils import timezone
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from agent.wire import MAX_ENVELOPE_BYTES, REPORT_QUEUE, REPORT_TASK, Envelope
+from agent.wire import MAX_COMPRESSED_BYTES, MAX_ENVELOPE_BYTES, REPORT_QUEUE, REPORT_TASK, Envelope
 from core import vitals
 from fleet.ingest import Reason, Refusal, heartbeat_name, ingest, malformed, oversized
 from fleet.models import Transport
@@ -85,8 +86,13 @@ def unwrap(message: bytes | str) -> Envelope | Refusal:
         outer = from_json(message)
         if outer["headers"]["task"] != REPORT_TASK:
             return Refusal(Reason.MALFORMED, f"the message is not a {REPORT_TASK} task")
-        return Envelope.model_validate(from_json(base64.b64decode(outer["body"]))[0][0])
+        body = base64.b64decode(outer["body"])
+        if outer["headers"].get("compression"):
+            body = zlib.decompressobj().decompress(body, MAX_COMPRESSED_BYTES + 1)
+            if len(body) > MAX_COMPRESSED_BYTES:
+                return Refusal(Reason.OVERSIZED, f"a compressed message may hold at most {MAX_COMPRESSED_BYTES} bytes")
+        return Envelope.model_validate(from_json(body)[0][0])
     except ValidationError as error:
         return malformed(error)
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, zlib.error):
         return Refusal(Reason.MALFORMED, "the message is not a Celery task with one JSON argument")

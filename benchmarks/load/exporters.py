@@ -47,7 +47,7 @@ def series_of(record: Mapping[str, Any], prefix: str = "node", labels: Sequence[
 class _Exporter:
     def __init__(self, node: Node, scrapes: list[float]) -> None:
         self._node, self._scrapes = node, scrapes
-        self._template = "".join(f"{series} {value}\n" for series, value in sorted(series_of(node.form())))
+        self._template = "".join(f"{series} {value}\n" for series, value in sorted(series_of(node.form(as_sent=False))))
 
     def handle(self, path: str, transport: asyncio.Transport) -> None:
         self._scrapes.append(now := time.time())

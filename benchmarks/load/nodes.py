@@ -142,9 +142,10 @@ class Node:
     def template(self) -> str:
         return _BLANK.sub(r"\1", json.dumps(self.form(), separators=(",", ":")))
 
-    def form(self) -> dict[str, Any]:
+    def form(self, *, as_sent: bool = True) -> dict[str, Any]:
         """The report, with the name of a reading, as `%(name)s`, in place of each value that changes."""
-        form: dict[str, Any] = json.loads(report_json(self._first_report()))
+        report = self._first_report()
+        form = json.loads(report_json(report)) if as_sent else report.model_dump(mode="json", exclude_none=True)
         _blank(form, **_OWN_READINGS, launch_facts="facts")
         _blank(form["host"], **_HOST_GAUGES)
         _blank(form["host"]["disks"][1], free_bytes="disk")

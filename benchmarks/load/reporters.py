@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -36,7 +37,8 @@ class Messages:
 
     def __init__(self, sample: bytes, envelope: Envelope) -> None:
         message = json.loads(sample)
-        self._around = base64.b64decode(message["body"]).decode().split(json.dumps(envelope.model_dump()))
+        body = zlib.decompress(base64.b64decode(message["body"])).decode()
+        self._around = body.split(json.dumps(envelope.model_dump()))
         ids = {message["headers"]["id"]: b"%(id)b", message["properties"]["delivery_tag"]: b"%(tag)b"}
         self._template = sample.replace(b"%", b"%%")
         for text, blank in (ids | {message["body"]: b"%(body)b"}).items():
@@ -55,7 +57,7 @@ class Messages:
             return cls(client.rpop(REPORT_QUEUE), envelope)
 
     def of(self, envelope: Envelope, task_id: str, tag: str) -> bytes:
-        body = base64.b64encode(json.dumps(vars(envelope)).join(self._around).encode())
+        body = base64.b64encode(zlib.compress(json.dumps(vars(envelope)).join(self._around).encode()))
         return self._template % {b"body": body, b"id": task_id.encode(), b"tag": tag.encode()}
 
 

@@ -3,23 +3,27 @@
 import base64
 import json
 import random
+import zlib
 from functools import cache
 
 from pydantic import ValidationError
 
+from agent.fit import report_json
 from agent.report import Report
-from agent.wire import REPORT_TASK, Envelope
+from agent.wire import MAX_COMPRESSED_BYTES, REPORT_TASK, Envelope
 from fleet.ingest import Refusal, open_envelope
 from fleet.queue import unwrap
 from fuzz.pieces import with_odd_numbers, with_odd_values
 from tests.upgrades.reports import full_report, least_report
 
 _AT = 1_767_225_600
+_ZLIB = "application/x-gzip"  # as Celery names it
 
 
 @cache
 def seeds() -> list[bytes]:
-    reports = [json.dumps(least_report("gpu-1", _AT)), full_report("gpu-1", _AT).model_dump_json(exclude_none=True)]
+    reports = [json.dumps(least_report("gpu-1", _AT)), report_json(full := full_report("gpu-1", _AT))]
+    reports.append(full.model_dump_json(exclude_none=True))
     envelope = Envelope.seal("gpu-1", "key", reports[0], _AT).model_dump_json().encode()
     return [*map(str.encode, reports), envelope, _body(envelope), _message(_body(envelope))]
 
@@ -31,7 +35,9 @@ def mutate(data: bytes, choices: random.Random) -> bytes | None:
 def check(data: bytes) -> None:
     """The data is tried as each layer in turn, since chance would seldom get through base64."""
     posted, queued = open_envelope(data), unwrap(_message(_body(data)))
-    for outcome in (posted, queued, unwrap(data), unwrap(_message(data))):
+    unpacked = unwrap(_message(zlib.compress(_body(data)), compression=_ZLIB))
+    assert unpacked == queued or len(_body(data)) > MAX_COMPRESSED_BYTES
+    for outcome in (posted, queued, unwrap(data), unwrap(_message(data)), unwrap(_message(data, compression=_ZLIB))):
         if isinstance(outcome, Refusal):
             assert outcome.detail.isprintable() and len(outcome.detail) < 500, "a refusal is one short line"
         else:
@@ -42,12 +48,12 @@ def check(data: bytes) -> None:
         report = Report.model_validate_json(data)
     except ValidationError:
         return
-    assert Report.model_validate_json(report.model_dump_json(exclude_none=True)) == report
+    assert Report.model_validate_json(report_json(report)) == report
 
 
 def _body(envelope: bytes) -> bytes:
     return b"[[" + envelope + b"], {}, {}]"
 
 
-def _message(body: bytes) -> bytes:
-    return json.dumps({"headers": {"task": REPORT_TASK}, "body": base64.b64encode(body).decode()}).encode()
+def _message(body: bytes, **headers: str) -> bytes:
+    return json.dumps({"headers": {"task": REPORT_TASK} | headers, "body": base64.b64encode(body).decode()}).encode()

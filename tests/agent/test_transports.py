@@ -5,6 +5,7 @@ import socket
 import ssl
 import subprocess
 import time
+import zlib
 
 import pytest
 import redis
@@ -97,7 +98,7 @@ def test_a_write_only_redis_user_can_publish_and_a_wrong_password_stays_out_of_t
             transport.send(ENVELOPE)
         message = json.loads(admin.rpop(REPORT_QUEUE))
         assert (message["headers"]["task"], message["content-type"]) == (REPORT_TASK, "application/json")
-        assert json.loads(base64.b64decode(message["body"]))[0] == [ENVELOPE.model_dump()]
+        assert json.loads(zlib.decompress(base64.b64decode(message["body"])))[0] == [ENVELOPE.model_dump()]
         with pytest.raises(TransportError) as refused:
             CeleryTransport(url.replace("//", "//agent:hunter2@")).send(ENVELOPE)
         assert "hunter2" not in str(refused.value)

@@ -64,7 +64,7 @@ def test_a_report_is_the_text_that_the_agent_would_write(number):
 def test_prometheus_is_given_the_readings_of_the_report():
     gpu = json.loads(Node(0).report(1.8e9))["gpus"][5]
     readings = (node := Node(0)).read(1.8e9)
-    values = {series: float(str(value) % readings) for series, value in series_of(node.form())}
+    values = {series: float(str(value) % readings) for series, value in series_of(node.form(as_sent=False))}
     for field in ("power_watts", "memory_used_bytes", "pcie_width", "ecc_enabled"):
         assert values[f'node_gpus_{field}{{gpus="{gpu["uuid"]}"}}'] == gpu[field]
 

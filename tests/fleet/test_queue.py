@@ -1,4 +1,7 @@
+import base64
 import json
+import tracemalloc
+import zlib
 
 import pytest
 import redis
@@ -6,7 +9,8 @@ from celery import Celery
 from django.db import OperationalError
 
 from agent.celery_transport import CeleryTransport
-from agent.wire import REPORT_QUEUE
+from agent.fit import report_json
+from agent.wire import MAX_COMPRESSED_BYTES, REPORT_QUEUE, REPORT_TASK, Envelope
 from core import vitals
 from core.models import Sample
 from fleet import history, queue
@@ -49,6 +53,29 @@ def test_whatever_else_is_on_the_queue_is_counted_and_dropped_and_never_run(url,
     ReportQueue(url).take_reports()
     assert vitals.counts(REFUSED_COUNTERS) == {"malformed": 5, "oversized": 1}
     assert (Sample.objects.count(), broker.llen(REPORT_QUEUE)) == (1, 0)
+
+
+def test_a_report_too_large_to_be_compressed_is_sent_plain_and_stored(url, broker, rig):
+    node, transport = rig.node(), CeleryTransport(url)
+    for padding in (0, MAX_COMPRESSED_BYTES - 20_000, MAX_COMPRESSED_BYTES):
+        transport.send(
+            Envelope.seal(node.name, node.key, report_json(node.report()) + " " * padding, rig.now.timestamp())
+        )
+    transport.close()
+    messages = reversed(broker.lrange(REPORT_QUEUE, 0, -1))
+    assert ["compression" in json.loads(message)["headers"] for message in messages] == [True, True, False]
+    ReportQueue(url).take_reports()
+    assert Sample.objects.count() == 3
+
+
+def test_a_small_message_that_would_unpack_to_much_is_refused_unread():
+    body = base64.b64encode(zlib.compress(b" " * 100_000_000)).decode()
+    message = json.dumps({"headers": {"task": REPORT_TASK, "compression": "application/x-gzip"}, "body": body})
+    tracemalloc.start()
+    refusal, peak = queue.unwrap(message), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (refusal.reason, str(MAX_COMPRESSED_BYTES) in refusal.detail) == ("oversized", True)
+    assert peak < 2_000_000
 
 
 def test_a_report_stays_queued_until_it_is_committed(url, broker, push, monkeypatch):

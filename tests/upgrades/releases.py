@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import zlib
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -57,13 +58,22 @@ class Release:
     @property
     def reports(self):
         """In the order of their sequence: the envelope's, the Celery message's and the spool's."""
-        queued = json.loads(base64.b64decode(json.loads(self.message.read_bytes())["body"]))[0][0]
+        queued = json.loads(zlib.decompress(base64.b64decode(json.loads(self.message.read_bytes())["body"])))[0][0]
         spooled = [path.read_text() for path in sorted((self.agent_state / "spool").iterdir())]
-        return list(map(json.loads, [json.loads(self.envelope.read_bytes())["report"], queued["report"], *spooled]))
+        texts = [json.loads(self.envelope.read_bytes())["report"], queued["report"], *spooled]
+        return [json.loads(text, object_hook=_with_links_listed) for text in texts]
 
     @property
     def made_at(self):
         return datetime.fromisoformat(self.recorded["at"])
+
+
+def _with_links_listed(record):
+    if not isinstance(record.get("nvlinks"), str):
+        return record
+    links = (link.split(":") for link in record["nvlinks"].split(","))
+    listed = [{"index": int(index), "active": state == "up", "errors": int(errors)} for index, state, errors in links]
+    return record | {"nvlinks": listed}
 
 
 def every_release():

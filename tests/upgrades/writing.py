@@ -15,6 +15,7 @@ from agent.celery_transport import CeleryTransport
 from agent.credentials import Credentials
 from agent.engines import tracker
 from agent.engines.launch import Member, TrackedLaunch
+from agent.fit import report_json
 from agent.nvml.reader import Reading
 from agent.nvml.roster import Roster
 from agent.spool import Spool
@@ -62,7 +63,7 @@ def _write_database(release):
 def _write_reports(release, story):
     def sealed():
         report = story.next_report()
-        return Envelope.seal(NODE, story.node.key, report.model_dump_json(exclude_none=True), report.taken_at)
+        return Envelope.seal(NODE, story.node.key, report_json(report), report.taken_at)
 
     release.envelope.write_text(sealed().model_dump_json() + "\n")
     with redis_server() as url, redis.Redis.from_url(url) as client:
@@ -81,7 +82,7 @@ def _write_agent_state(folder, story):
     setup_file(folder).save(Setup(name=NODE, server="https://gpulse.invalid", log_globs=["/var/log/vllm*.log"]))
     spool = Spool(folder / "spool")
     for report in (story.next_report(), story.next_report()):
-        spool.add(report.model_dump_json(exclude_none=True))
+        spool.add(report_json(report))
     cards = {gpu.index: gpu.model_dump() for gpu in report.gpus}
     Roster(NODE, folder / "gpus.json").identify(Reading({"status": "ok"}, len(cards), cards), report.taken_at)
     engine, members = report.engines[0], {101: Member(start_ticks=7, inner_pid=1)}
