@@ -14,7 +14,7 @@ from django.utils import timezone
 from core import live
 from core.history.store import to_ms
 from dashboard.own_health import WATCH_SECONDS, watch
-from dashboard.pacing import Budget, Cost, Stopwatch, audience
+from dashboard.pacing import Budget, Cost, Patience, Stopwatch, audience
 from dashboard.presenter import Presenter
 from dashboard.rendering import Content, Frame, render_frames
 from dashboard.rendering import Topic as Topic
@@ -74,9 +74,14 @@ class _Lane:
 
 def _render_round(topics: Iterable[Topic], earlier: Mapping[Topic, Content]) -> tuple[Cost, dict[Topic, Frame]]:
     """What reading the fleet cost, which is no one page's doing, and the frames."""
+    patience = Patience()
+    patience.give_way()
     stopwatch, fleet = Stopwatch(), Presenter(timezone.now(), is_for_updates=True)
     fleet.catch_up()
-    reading, frames = stopwatch.read(), render_frames(topics, fleet, earlier)
+    reading, frames = stopwatch.read(), dict[Topic, Frame]()
+    for topic in topics:
+        patience.give_way()
+        frames |= render_frames([topic], fleet, earlier)
     fleet.let_go()
     return reading, frames
 

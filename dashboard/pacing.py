@@ -5,11 +5,14 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from core.foreground import foreground
+
 # A busy machine stretches the time of every page, so that alone makes a page slow only when it is far longer.
 _SLOW_CPU_SECONDS, _SLOW_SECONDS = 0.3, 2
 _RESTS_A_WORK = 3  # so that a lane takes a quarter of a core at most
 _CREDIT_SECONDS = 2  # of rest that a lane may owe, so that one heavy round does not delay the next
 _FOLLOW_SECONDS = 300
+_PATIENCE_SECONDS = 0.4
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,16 @@ class Stopwatch:
 
     def read(self) -> Cost:
         return Cost(time.monotonic() - self._began, time.thread_time() - self._cpu_began)
+
+
+class Patience:
+    """How long one round of rendering may still step aside for pages that are being loaded."""
+
+    def __init__(self) -> None:
+        self._seconds = _PATIENCE_SECONDS
+
+    def give_way(self) -> None:
+        self._seconds = foreground.wait(self._seconds)
 
 
 class Budget:

@@ -53,6 +53,7 @@ def serve(listener: socket.socket) -> None:
     from core import collector
     from core.background import Repeater
     from core.proxies import behind
+    from core.request_threads import keep_connections
     from dashboard.own_health import WATCH_SECONDS, watch
     from gpulse import connections
     from gpulse.asgi import application
@@ -73,8 +74,11 @@ def serve(listener: socket.socket) -> None:
         timeout_graceful_shutdown=5,
         **connections.OPTIONS,
     )
+    keep_connections()
     get_resolver().check()  # which imports every view
     collector.settle()
+    # After each query a request needs the GIL back, and by default would wait 5 ms for it while pages are rendered.
+    sys.setswitchinterval(0.001)
     Repeater(watch.look_at_own_health, WATCH_SECONDS).start()
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])
