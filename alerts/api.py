@@ -13,7 +13,7 @@ from alerts.payload import IncidentOut
 from alerts.postmortem import postmortem
 from alerts.timeline import Entry, timeline_of
 from core.gate import require
-from core.history.choice import Choice
+from core.history.choice import Choice, history_route
 from core.history.query import History, Range
 from core.label_filter import ByLabel
 from core.models import Role
@@ -65,7 +65,7 @@ def get_timeline(request: HttpRequest, id: int, window: Query[Window]) -> Page[E
     return window.of(timeline_of(get_object_or_404(Incident, pk=id)), lambda entry: entry)
 
 
-@router.get("/incidents/{int:id}/history", response=History, url_name="incident-history", tags=["history"])
+@history_route(router, "/incidents/{int:id}/history", "incident-history")
 def get_history(request: HttpRequest, id: int, query: Query[Range], choice: Query[Choice]) -> History:
     """The incident's own copy. With `start` or `end`, that span of it in more detail."""
     incident, now = get_object_or_404(Incident, pk=id), timezone.now()

@@ -12,7 +12,7 @@ from clients.generation import Generation
 from clients.platforms.base import Queue
 from clients.platforms.runpod.details import Worker, WorkerLog
 from core.gate import require
-from core.history.choice import Choice
+from core.history.choice import Choice, history_route
 from core.history.query import History, Mark, Range
 from core.history.store import to_ms
 from core.label_filter import ByLabel
@@ -282,7 +282,7 @@ def remove_endpoint(request: HttpRequest, name: str) -> Status[None]:
     return Status(204, None)
 
 
-@router.get("/history/endpoints/{path:name}", response=History, url_name="endpoint-history", tags=["history"])
+@history_route(router, "/history/endpoints/{path:name}", "endpoint-history")
 def endpoint_history(request: HttpRequest, name: str, query: Query[Range], choice: Query[Choice]) -> History:
     endpoint, (start, end) = get_object_or_404(Endpoint, name=name), query.span(timezone.now())
     changes = endpoint.changes.filter(at__range=(start, end))[:_MOST_MARKS]

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from agent import report as schema
 from core.gate import require
-from core.history.choice import Choice
+from core.history.choice import Choice, history_route
 from core.history.query import History, Range
 from core.label_filter import ByLabel
 from core.models import Role
@@ -180,16 +180,17 @@ def forget_missing_gpus(request: HttpRequest, name: str) -> Forgotten:
     return Forgotten(forgotten=inventory.forget_missing_gpus(get_object_or_404(Node, name=name)))
 
 
-@router.get("/fleet/history", response=History, url_name="fleet-history", tags=["history"])
+@history_route(router, "/fleet/history", "fleet-history")
 def history_of_fleet(request: HttpRequest, query: Query[Range], choice: Query[Choice]) -> History:
     """Totals over every node, from their ten-minute means. Utilization is the mean over the GPUs that gave it."""
     return choice.of(fleet_history(*query.span(timezone.now())))
 
 
-@router.get("/history/nodes/{name}", response=History, url_name="node-history", tags=["history"])
+@history_route(router, "/history/nodes/{name}", "node-history")
 def node_history(request: HttpRequest, name: str, query: Query[Range], choice: Query[Choice]) -> History:
     node, (start, end) = get_object_or_404(Node, name=name), query.span(timezone.now())
-    return choice.of(history_of(node, start, end)).model_copy(update={"marks": marks_of(node, start, end)})
+    history = choice.of(history_of(node, start, end, choice.metric))
+    return history.model_copy(update={"marks": marks_of(node, start, end)})
 
 
 @router.get("/gpus", response=Page[GpuOut])

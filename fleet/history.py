@@ -1,5 +1,6 @@
 """Which of a node's readings are kept over time, and under what names. The column names are a stored format."""
 
+from collections.abc import Collection
 from datetime import datetime
 from itertools import chain, cycle
 from math import nan
@@ -41,17 +42,18 @@ def has_seen(node: Node, report: Report) -> bool:
     return store.contains(store.sample(node.series, at, {}, report.run_id, report.sequence))
 
 
-def history_of(node: Node, start: datetime, end: datetime) -> query.History:
-    stretch = query.Stretch(node.series, start, end, node.interval)
-    labels = {gpu.uuid: gpu.label for gpu in node.cards}
+def history_of(node: Node, start: datetime, end: datetime, metrics: Collection[str] = ()) -> query.History:
+    """With `metrics`, only those are worked out. If one of them is not known, all are, so that they can be named."""
+    columns = {
+        f"{gpu.uuid} {field}": (field, gpu.label, unit) for gpu in node.cards for field, unit in GPU_FIELDS.items()
+    }
+    columns |= {f"{HOST} {field}": (f"host_{field}", HOST, unit) for field, unit in HOST_FIELDS.items()}
+    if metrics and {metric for metric, _, _ in columns.values()}.issuperset(metrics):
+        columns = {name: column for name, column in columns.items() if column[0] in metrics}
+    stretch = query.Stretch(node.series, start, end, node.interval, only=columns)
     lines = [
-        stretch.line(f"{subject} {field}", metric=field, subject=labels[subject], scale=unit)
-        for subject in labels
-        for field, unit in GPU_FIELDS.items()
-    ]
-    lines += [
-        stretch.line(f"{HOST} {field}", metric=f"host_{field}", subject=HOST, scale=unit)
-        for field, unit in HOST_FIELDS.items()
+        stretch.line(name, metric=metric, subject=subject, scale=unit)
+        for name, (metric, subject, unit) in columns.items()
     ]
     return query.History(start_ms=store.to_ms(start), end_ms=store.to_ms(end), lines=lines)
 

@@ -1,9 +1,12 @@
 """Picks some of a history's lines, and lays a history out as a table."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from functools import wraps
+from typing import ParamSpec
 
 from django.http import HttpResponse
+from ninja import Router
 from pydantic import BaseModel, Field
 
 from core.errors import InputError
@@ -12,6 +15,7 @@ from core.names import Line
 from core.spreadsheet import Cell, csv_response
 
 _MOST_NAMED = 40
+P = ParamSpec("P")
 
 
 class Choice(BaseModel):
@@ -26,6 +30,20 @@ class Choice(BaseModel):
                 raise InputError(f"there is no {field} {unknown[0]}; known here: {', '.join(known[:_MOST_NAMED])}")
             lines = [line for line in lines if not wanted or getattr(line, field) in wanted]
         return history.model_copy(update={"lines": lines})
+
+
+def history_route(router: Router, path: str, url_name: str) -> Callable[[Callable[P, History]], Callable[P, History]]:
+    """In place of `router.get`, whose JSON is several times as slow to write. The function itself stays as it is."""
+
+    def add(read: Callable[P, History]) -> Callable[P, History]:
+        @router.get(path, response=History, url_name=url_name, tags=["history"])
+        @wraps(read)
+        def answer(*args: P.args, **kwargs: P.kwargs) -> HttpResponse:
+            return HttpResponse(read(*args, **kwargs).model_dump_json(), content_type="application/json; charset=utf-8")
+
+        return read
+
+    return add
 
 
 def history_csv(name: str, history: History) -> HttpResponse:

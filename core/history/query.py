@@ -1,6 +1,6 @@
 """Reads a stretch of a series, thinned to what a chart can show."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
@@ -10,6 +10,7 @@ from django.utils import timezone
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BaseModel, Field
 
+from core import bulk
 from core.durations import Duration
 from core.errors import InputError
 from core.history import blocks, points
@@ -98,9 +99,10 @@ class Thinning:
 
     def line(self, values: NDArray[np.float64], *, metric: str, subject: str, scale: float = 1) -> Line:
         means = np.insert(self._mean(values) * scale, self._gaps, np.nan)
-        drawn = np.where(means == np.rint(means), means, means.round(3)).astype(object)  # rounding blurs a large one
-        drawn[np.isnan(means)] = None
-        return Line(metric=metric, subject=subject, times_ms=self._drawn_ms, values=drawn.tolist())
+        drawn = np.where(means == np.rint(means), means, means.round(3)).tolist()  # rounding blurs a large one
+        for place in np.flatnonzero(np.isnan(means)).tolist():
+            drawn[place] = None
+        return Line.model_construct(metric=metric, subject=subject, times_ms=list(self._drawn_ms), values=drawn)
 
     def _mean(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         known = ~np.isnan(values)
@@ -114,7 +116,10 @@ class Thinning:
 class Stretch:
     """One series between two times."""
 
-    def __init__(self, series: str, start: datetime, end: datetime, interval: timedelta) -> None:
+    def __init__(
+        self, series: str, start: datetime, end: datetime, interval: timedelta, only: Collection[str] | None = None
+    ) -> None:
+        """`only` names the columns that will be asked for."""
         start_ms, end_ms = to_ms(start), to_ms(end)
         is_raw = end - start <= LONGEST_RAW_RANGE and not _begins_in_rollups(series, start, end)
         step_ms, block_ms = (RAW, WINDOW_MS) if is_raw else (WINDOW_MS, DAY_MS)
@@ -122,7 +127,8 @@ class Stretch:
         fresh = Sample.objects.filter(series=series, at_ms__range=(start_ms, end_ms))
         newest = points.table_of(fresh.values_list(*points.FIELDS))
         stored = Block.objects.filter(series=series, step_ms=step_ms, start_ms__range=(start_ms - block_ms, end_ms))
-        tables = map(blocks.read, stored.order_by("start_ms").values_list("data", flat=True))
+        wanted = None if only is None else {RUN, SEQUENCE, *only}
+        tables = (blocks.read(data, wanted) for (data,) in bulk.read(stored.order_by("start_ms").values_list("data")))
         self._tables = [*_in_runs(tables if is_raw else map(_without_peaks, tables)), newest]
 
         times = self._column(AT)
