@@ -3,16 +3,19 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from channels.db import database_sync_to_async
 from django.conf import settings
 from django.contrib.auth import get_user
+from django.contrib.auth.models import User
 from django.contrib.sessions.backends.db import SessionStore
+from django.contrib.sessions.models import Session
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, parse_cookie
+from django.utils import timezone
 
 from core import sso, users
 from core.access import Principal, Via, is_own_token, principal_for_header, principal_for_user
@@ -22,6 +25,7 @@ logger = logging.getLogger(__name__)
 RECHECK_SECONDS = 2.0
 # Signing out at the proxy cannot be seen from here, so its sockets have to pass it again now and then.
 SSO_SOCKET_SECONDS = 15 * 60
+_USER_FIELDS = ("pk", "username", "password", "is_active", "is_staff", "is_superuser")
 
 
 @dataclass(frozen=True)
@@ -74,8 +78,23 @@ def _admit(credential: Credential) -> Admission | None:
     return Admission(credential, principal) if principal else None
 
 
-def _holders(credentials: Iterable[Credential]) -> dict[Credential, Principal | None]:
-    return {credential: credential.holder() for credential in credentials}
+class _Holders:
+    """Sessions are the most of them, so one is read anew only when its row, or any user's, has changed."""
+
+    def __init__(self) -> None:
+        self._users: list[object] = []
+        self._sessions: dict[str, tuple[str, Principal | None]] = {}
+
+    def of(self, credentials: Collection[Credential]) -> dict[Credential, Principal | None]:
+        by_key = {one.value: one for one in credentials if one.via == Via.PASSWORD}
+        users = list(User.objects.order_by("pk").values_list(*_USER_FIELDS)) if by_key else []
+        known, self._sessions = self._sessions if users == self._users else {}, {}
+        rows = Session.objects.filter(pk__in=by_key, expire_date__gt=timezone.now())
+        for key, data in rows.values_list("pk", "session_data"):
+            self._sessions[key] = known[key] if key in known and known[key][0] == data else (data, by_key[key].holder())
+        self._users = list(users)
+        holders = {one: one.holder() for one in credentials if one.via != Via.PASSWORD}
+        return holders | {one: self._sessions.get(key, ("", None))[1] for key, one in by_key.items()}
 
 
 Close = Callable[[], Awaitable[None]]
@@ -97,11 +116,12 @@ class Rechecker:
         self._sockets.pop(close, None)
 
     async def _run(self) -> None:
+        read = database_sync_to_async(_Holders().of)
         while self._sockets:
             await asyncio.sleep(RECHECK_SECONDS)
             sockets = dict(self._sockets)
             try:
-                holders = await database_sync_to_async(_holders)({given.credential for given in sockets.values()})
+                holders = await read({given.credential for given in sockets.values()})
             except Exception as error:  # no frame can be rendered either
                 logger.warning("Cannot check who holds the open sockets: %s", error)
                 continue
