@@ -59,6 +59,7 @@ def evaluate(now: datetime, *, everything: bool = False) -> None:
         _statuses=statuses,
     )
     agenda.tick_off(part, _judge(facts, scope), scope.owner_of)
+    picture.let_go()
 
 
 def _judge(facts: Facts, scope: Scope) -> Troubles:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 import httpx
@@ -45,6 +46,7 @@ def base_url(text: str, *, keep_path: bool = False) -> str:
     return f"{parts.scheme}://{parts.netloc.lower()}{path}"
 
 
+@lru_cache(maxsize=4096)
 def host_and_port(url: str) -> tuple[str, int]:
     parts = urlsplit(url)
     return (parts.hostname or "").rstrip("."), parts.port or (443 if parts.scheme == "https" else 80)
@@ -59,6 +61,7 @@ def is_billed(url: str) -> bool:
     return host.endswith(tuple(f".{domain}" for domain in _BILLED_DOMAINS))
 
 
+@lru_cache(maxsize=4096)
 def as_ip(host: str) -> IpAddress | None:
     try:
         address = ipaddress.ip_address(host.partition("%")[0])

@@ -1,6 +1,7 @@
 """Rows that get a new random stamp at every write, by which a copy in memory is known to be current."""
 
 import os
+import random
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -8,11 +9,13 @@ from django.db import models
 from django.db.models.base import ModelState
 
 M = TypeVar("M", bound="Stamped")
+_RANDOM = random.Random()  # our own, which nobody can seed
+os.register_at_fork(after_in_child=_RANDOM.seed)
 
 
 def new_stamp() -> int:
     """Random, since neither a clock nor a counter survives a rollback or a restore. Millions add up within 64 bits."""
-    return int.from_bytes(os.urandom(5))
+    return _RANDOM.getrandbits(40)
 
 
 class StampedQuerySet(models.QuerySet[M]):

@@ -121,10 +121,8 @@ class Presenter:
         _ = self.evaluated_at, self.standings.nodes({})
 
     def let_go(self) -> None:
-        """Views refer to each other, and would keep a whole fleet's old rows until the garbage collector came."""
         if picture := vars(self).pop("picture", None):
-            for view in picture.endpoints:
-                view.replicas, view.retired, view.gateway = [], [], None
+            picture.let_go()
 
     def unhurried(self, key: Hashable, work: Callable[[], T]) -> T:
         """For what is costly and changes slowly. Updates share it for a few seconds, and a request renews it."""

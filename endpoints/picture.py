@@ -199,6 +199,11 @@ class Picture:
         engines = [engine for engine in self.whole.engines if engine.node_id in node_ids] if nodes else []
         return Picture(self.now, list(nodes), engines, list(endpoints), self.whole)
 
+    def let_go(self) -> None:
+        """When done with it. Views refer to each other, and would keep its rows until the garbage collector came."""
+        for view in self.endpoints:
+            view.replicas, view.retired, view.gateway = [], [], None
+
     @property
     def replicas(self) -> list[ReplicaView]:
         return [replica for endpoint in self.endpoints for replica in endpoint.replicas]
