@@ -23,6 +23,8 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0].lower()
         raise InputError(f"cannot listen on {host} port {port}: {reason}; choose another --host or --port") from None
+    # asyncio leaves this off for a socket made so, and then an answer's body waits 40 ms for its headers' receipt.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Or the kernel would queue megabytes of old frames for a browser that has stopped reading.
     with suppress(OSError):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
