@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from statistics import fmean
 
 from django.db.models import Q
+from django.db.models.fields.json import KeyTransform
 from django.utils import timezone
 
 from alerts.models import Incident
@@ -22,6 +23,8 @@ POINTS_BEFORE, POINTS_SINCE, MOST_SUBJECTS = 60, 120, 8
 _GIVE_UP_AFTER = timedelta(days=1)
 _SOONEST_MS, _LATEST_MS = 30_000, 3_600_000
 _MOST_AT_ONCE = _MOST_MARKS = 20
+# Given "charts__end_ms", Django keeps an exception, and through it the callers' variables: here the whole fleet.
+_COPIED_UNTIL = KeyTransform("end_ms", "charts")
 
 Point = tuple[int, float | None]
 
@@ -89,6 +92,7 @@ def copy_charts(now: datetime) -> None:
         incident.charts = _copy(incident, picture).model_dump()
         incident.save(update_fields=["charts"])
         _copied_ms[incident.pk, incident.opened_at] = incident.charts["end_ms"]
+    picture.let_go()
 
 
 def _due(now: datetime) -> list[int]:
@@ -100,7 +104,7 @@ def _due(now: datetime) -> list[int]:
     due: list[int] = []
     for pk, opened_at, resolved_at in reversed(rows):
         if len(due) < _MOST_AT_ONCE and _is_due(opened_at, resolved_at, known[pk, opened_at], now):
-            known[pk, opened_at] = Incident.objects.filter(pk=pk).values_list("charts__end_ms", flat=True).first()
+            known[pk, opened_at] = Incident.objects.filter(pk=pk).values_list(_COPIED_UNTIL, flat=True).first()
             due += [pk] * _is_due(opened_at, resolved_at, known[pk, opened_at], now)
     return due
 

@@ -52,7 +52,8 @@ def seconds_between_notes(now: datetime) -> int:
 def record_if_due(now: datetime) -> None:
     every_seconds = seconds_between_notes(now)
     if every_seconds == EVERY_SECONDS or not _is_noted_since(to_ms(now) - (every_seconds - EVERY_SECONDS // 2) * 1000):
-        record(load_picture(now), every_seconds)
+        record(picture := load_picture(now), every_seconds)
+        picture.let_go()
 
 
 def _is_noted_since(since_ms: int) -> bool:

@@ -1,0 +1,34 @@
+"""A Picture holds every node's report. One that waits for the garbage collector doubles a worker's memory."""
+
+import gc
+
+import pytest
+
+from alerts.charts import copy_charts
+from alerts.evaluation import evaluate
+from capacity.cost.holdings import record_if_due
+from endpoints.picture import EndpointView, Picture
+from tests.support.rig import gpu
+
+
+def pictures_and_views():
+    return sum(type(one) in (Picture, EndpointView) for one in gc.get_objects())
+
+
+@pytest.mark.parametrize("job", [evaluate, copy_charts, record_if_due])
+def test_a_job_leaves_no_picture_to_the_garbage_collector(rig, job):
+    node = rig.node()
+    node.launch()
+    rig.endpoint()
+    rig.run(20)
+    node.gpus = [gpu(status="lost")]
+    rig.run(60)
+    assert rig.open()
+    gc.collect()
+    gc.disable()
+    try:
+        before = pictures_and_views()
+        job(rig.now)
+        assert pictures_and_views() == before
+    finally:
+        gc.enable()
