@@ -26,6 +26,9 @@ _held = ExitStack()
 def hold_packing() -> None:
     """Until this process ends, by taking the lock of the job."""
     _held.enter_context(exclusive("history", wait=True))
+    if connection.vendor == "postgresql":  # which would take a holder that does nothing for frozen
+        with connection.cursor() as cursor:
+            cursor.execute("SET idle_session_timeout = 0")
 
 
 def copies_of_reports(run_ids: Sequence[str], since: float) -> tuple[int, int]:
