@@ -79,8 +79,6 @@ def serve(listener: socket.socket) -> None:
     keep_connections()
     get_resolver().check()  # which imports every view
     collector.settle()
-    # After each query a request needs the GIL back, and by default would wait 5 ms for it while pages are rendered.
-    sys.setswitchinterval(0.001)
     Repeater(watch.look_at_own_health, WATCH_SECONDS).start()
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])
