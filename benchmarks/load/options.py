@@ -16,7 +16,7 @@ class Options:
     browsers: int = _flag(50, "in full, hang, ceiling and shared")
     warm_up: int = _flag(35, "seconds of the whole load before anything is measured; incidents open after 30")
     seconds: int | None = _flag(None, "how long to measure; by default 600 for full, else 30 to 120")
-    requests: int = _flag(40, "timed loads of each page")
+    requests: int = _flag(100, "timed loads of each page")
     step_seconds: int = _flag(15, "at each rate of ceiling")
     disk_hours: int = _flag(24, "of simulated reports in disk")
     profile: Path | None = field(default=None, metadata={"help": "a folder that keeps the logs, and pids.json"})
