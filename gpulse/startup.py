@@ -1,6 +1,7 @@
 """What every server-side command does first: the data folder, the secret key, Django, and the schema."""
 
 import os
+import resource
 import secrets
 import warnings
 from pathlib import Path
@@ -29,6 +30,12 @@ def load_django() -> None:
     # WhiteNoise serves files synchronously. Django copes under ASGI, but says so each time.
     warnings.filterwarnings("ignore", "StreamingHttpResponse must consume synchronous iterators")
     django.setup()
+
+
+def allow_many_sockets() -> None:
+    """The usual soft limit, 1,024 files, is fewer than a large fleet's agents open, or its probes when many hang."""
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 def missing_database() -> Path | None:

@@ -7,7 +7,7 @@ from core.errors import InputError
 from gpulse import environment
 from gpulse.beat_log import OneLineAMinute
 from gpulse.pulses import Pulse
-from gpulse.startup import open_database
+from gpulse.startup import allow_many_sockets, open_database
 
 
 def web(host: str, port: int) -> None:
@@ -32,6 +32,7 @@ def worker(queue_names: Sequence[str]) -> None:
     if not set(queues) <= set(STEPS):
         raise InputError("--queue must be work or bench")
     app.steps["worker"].update(STEPS[queue] for queue in queues)
+    allow_many_sockets()
     collector.settle()
     # No pool, because the tasks only hand work to this process's own threads.
     options = {"queues": queues, "without_gossip": True, "without_mingle": True, "without_heartbeat": True}

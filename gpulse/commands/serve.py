@@ -1,6 +1,5 @@
 """Runs the web server."""
 
-import resource
 import signal
 import socket
 import sys
@@ -10,6 +9,7 @@ import uvicorn
 
 from clients.addresses import url_for
 from core.errors import InputError
+from gpulse.startup import allow_many_sockets
 
 _MOST_UNSENT_BYTES = 64 * 1024
 
@@ -60,9 +60,7 @@ def serve(listener: socket.socket) -> None:
     from gpulse import connections
     from gpulse.asgi import application
 
-    # The usual soft limit, 1,024, is fewer connections than a large fleet opens at once.
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_sockets()
     # Once it has shut down, uvicorn raises the signal again. The caller still has its children to stop.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
