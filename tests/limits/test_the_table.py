@@ -5,7 +5,7 @@ from pathlib import Path
 
 from django.conf import settings
 
-from agent.wire import MAX_REPORT_BYTES
+from agent.wire import MAX_COMPRESSED_BYTES, MAX_REPORT_BYTES
 from capacity.runs import uploads
 from clients import dcgm, json_shape
 from clients import limits as answers
@@ -49,7 +49,7 @@ ROWS = {
         limits.ENROLMENT_WAIT_SECONDS,
     ),
     "A node's report": (
-        *(MAX_REPORT_BYTES, 200, 64, 256, 128, 200),
+        *(MAX_REPORT_BYTES, MAX_COMPRESSED_BYTES, 200, 64, 256, 128, 200),
         *(allowance.BURST, allowance.REPORTS_A_SECOND, allowance.BYTES_A_REPORT),
         *(limits.MOST_AT_ONCE, limits.REPORT_WAIT_SECONDS),
     ),
