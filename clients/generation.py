@@ -78,7 +78,7 @@ async def generate(
     """A base model refuses chat, and an embedding model both that and completions, so the routes are tried in turn."""
     ends_at = time.monotonic() + deadline_seconds
     refusals: list[Generation] = []
-    async with Client(access) as client:
+    async with Client(access, for_tokens=True) as client:
         for route in dict.fromkeys((path, CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH)):
             body: dict[str, Any] | None = _body(route, model, question)
             while body:

@@ -102,7 +102,8 @@ async def resolve(host: str, port: int) -> list[str]:
 class _GuardedNetwork(httpcore.AsyncNetworkBackend):
     """Connects to the very address that it checked, so a name cannot resolve differently in between."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, for_tokens: bool = False) -> None:
+        self._for_tokens = for_tokens
         self.addresses: list[str] = []
         self.connections: list[sockets.Connection] = []
         self.unanswered_lookups = 0
@@ -129,7 +130,7 @@ class _GuardedNetwork(httpcore.AsyncNetworkBackend):
         failures = []
         for address in self.addresses:
             try:
-                connection = await sockets.connect(address, port)
+                connection = await sockets.connect(address, port, for_tokens=self._for_tokens)
             except OSError as error:
                 failures.append(_explain(error))
             else:
@@ -180,9 +181,10 @@ def is_compressed(headers: Mapping[str, str]) -> bool:
 class Client:
     """For one target. A pool shared between targets would let a hung one delay the others."""
 
-    def __init__(self, access: Access = NO_ACCESS) -> None:
+    def __init__(self, access: Access = NO_ACCESS, *, for_tokens: bool = False) -> None:
+        """`for_tokens` times each piece of an answer closely."""
         self._secrets = access.secrets
-        self._network = _GuardedNetwork()
+        self._network = _GuardedNetwork(for_tokens=for_tokens)
         tls = tls_context(access.ca, access.certificate)
         # Without httpx's client, whose cookies and redirects are unwanted and cost a third of a request.
         self._transport = httpx.AsyncHTTPTransport(verify=tls, trust_env=False)

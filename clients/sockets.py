@@ -8,8 +8,10 @@ import socket
 import ssl
 import struct
 import sys
+import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +26,9 @@ _SO_TIMESTAMPNS = 35  # Linux's, which `socket` does not name
 _TIMESPEC = struct.Struct("ll")
 _READ_BYTES = 64 * 1024
 _MOST_UNREAD = 16  # reads. After that the sender has to wait
+_DO_NOT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
+MOST_WATCHED, WATCH_SECONDS = 32, 2
+_WATCHERS, _FREE_WATCHERS = ThreadPoolExecutor(MOST_WATCHED, "stream"), threading.Semaphore(MOST_WATCHED)
 
 
 class TimedSocket(ByteStream):
@@ -35,6 +40,9 @@ class TimedSocket(ByteStream):
         self._unread: deque[tuple[bytes | OSError, float]] = deque()
         self._has_unread = asyncio.Event()
         self._is_listening = False
+        self._begin()
+
+    def _begin(self) -> None:
         self._listen(True)
 
     @property
@@ -49,18 +57,22 @@ class TimedSocket(ByteStream):
         self._is_listening = wanted
 
     def _read(self) -> None:
+        with suppress(BlockingIOError):
+            self._listen(self._take(self._socket, _DO_NOT_WAIT))
+            self._has_unread.set()
+
+    def _take(self, source: socket.socket, flags: int) -> bool:
+        """Whether to go on reading. Raises BlockingIOError if nothing has come."""
         data: bytes | OSError
         try:
-            data, notes, _, _ = self._socket.recvmsg(_READ_BYTES, socket.CMSG_SPACE(_TIMESPEC.size))
+            data, notes, _, _ = source.recvmsg(_READ_BYTES, socket.CMSG_SPACE(_TIMESPEC.size), flags)
         except BlockingIOError:
-            return
+            raise
         except OSError as error:
             data, notes = error, []
         # The kernel's clock is the time of day, which may be set. No answer comes before its request.
         self._unread.append((data, max(time.perf_counter() - _age_seconds(notes), self.sent_at)))
-        self._has_unread.set()
-        if isinstance(data, OSError) or not data or len(self._unread) >= _MOST_UNREAD:
-            self._listen(False)
+        return isinstance(data, bytes) and bool(data) and len(self._unread) < _MOST_UNREAD
 
     async def receive(self, max_bytes: int = _READ_BYTES) -> bytes:
         while not self._unread:
@@ -89,6 +101,63 @@ class TimedSocket(ByteStream):
     def close(self) -> None:
         self._listen(False)
         self._socket.close()
+
+
+class WatchedSocket(TimedSocket):
+    """For a stream of tokens. A busy loop comes round only after several, and would time the first by the last.
+
+    So a thread waits inside the read, where it needs no GIL. The loop reads after a silence, or if none is free.
+    """
+
+    _is_watched = _is_closed = False
+
+    def _begin(self) -> None:
+        if not _FREE_WATCHERS.acquire(blocking=False):
+            return super()._begin()
+        try:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMESPEC.pack(WATCH_SECONDS, 0))
+            # A descriptor of its own, or it could read from another connection that has been given this one's number.
+            twin = self._socket.dup()
+            twin.setblocking(True)
+            _WATCHERS.submit(self._watch, twin)
+            self._is_watched = True
+        except (OSError, RuntimeError):
+            _FREE_WATCHERS.release()
+            super()._begin()
+
+    def _watch(self, twin: socket.socket) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            try:
+                with twin, suppress(BlockingIOError):
+                    while self._take(twin, 0):
+                        self._loop.call_soon_threadsafe(self._has_unread.set)
+            finally:
+                _FREE_WATCHERS.release()
+            self._loop.call_soon_threadsafe(self._take_over)
+
+    def _take_over(self) -> None:
+        self._is_watched = False
+        self._listen(len(self._unread) < _MOST_UNREAD)
+        self._has_unread.set()
+
+    def _listen(self, wanted: bool) -> None:
+        super()._listen(wanted and not self._is_watched and not self._is_closed)
+
+    async def send(self, item: bytes) -> None:
+        """The socket blocks, for the thread's sake."""
+        self.sent_at, rest = time.perf_counter(), memoryview(item)
+        while rest:
+            try:
+                rest = rest[self._socket.send(rest, _DO_NOT_WAIT) :]
+            except BlockingIOError:
+                await anyio.wait_writable(self._socket)
+
+    def close(self) -> None:
+        if self._is_watched and not self._is_closed:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # which wakes the thread
+        self._is_closed = True
+        super().close()
 
 
 def _age_seconds(notes: list[tuple[int, int, bytes]]) -> float:
@@ -152,7 +221,7 @@ class Connection(httpcore.AsyncNetworkStream):
         return self.timed.is_readable if info == "is_readable" else None
 
 
-async def connect(address: str, port: int) -> Connection:
+async def connect(address: str, port: int, *, for_tokens: bool = False) -> Connection:
     """To an IP address. Raises OSError."""
     opened = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     try:
@@ -165,4 +234,4 @@ async def connect(address: str, port: int) -> Connection:
     except BaseException:
         opened.close()
         raise
-    return Connection(TimedSocket(opened))
+    return Connection((WatchedSocket if for_tokens and sys.platform == "linux" else TimedSocket)(opened))

@@ -49,7 +49,7 @@ def test_a_name_that_resolves_to_a_metadata_address_is_never_connected_to(monkey
     async def resolve(host, port):
         return [address]
 
-    async def connect(*arguments):
+    async def connect(*arguments, **options):
         pytest.fail("it tried to connect")
 
     monkeypatch.setattr(http, "resolve", resolve)
@@ -107,7 +107,7 @@ def test_having_no_network_is_our_own_fault_but_a_missing_host_is_not(monkeypatc
     async def resolve(host, port):
         return list(errors)
 
-    async def connect(address, port):
+    async def connect(address, port, **options):
         raise errors[address]
 
     monkeypatch.setattr(http, "resolve", resolve)
@@ -124,8 +124,8 @@ def test_a_login_in_the_address_is_sent_as_basic_authorization():
 def test_no_socket_stays_open_after_a_request_that_hung_or_was_cancelled(monkeypatch):
     opened, connect = [], sockets.connect
 
-    async def noting(address, port):
-        opened.append(await connect(address, port))
+    async def noting(address, port, **options):
+        opened.append(await connect(address, port, **options))
         return opened[-1]
 
     async def fetch(url, deadline_seconds):

@@ -3,12 +3,13 @@
 import asyncio
 import socket
 import sys
+import threading
 import time
 
 import pytest
 
 from clients import sockets
-from clients.generation import generate
+from clients.generation import Question, generate
 from tests.support.services import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's kernel is asked for times")
@@ -48,3 +49,78 @@ def test_time_in_which_we_were_too_busy_to_read_is_not_latency(listener):
 
     result, answered_within_ms = asyncio.run(probe())
     assert 50 <= result.ttft_ms == result.total_ms < answered_within_ms + 250
+
+
+HEAD = b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n"
+TOKEN = b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'
+
+
+async def asked(listener, **options):
+    """A probe under way, and the server's end of it once the request has come."""
+    loop, url = asyncio.get_running_loop(), f"http://127.0.0.1:{listener.getsockname()[1]}"
+    result = asyncio.create_task(generate(url, "m", deadline_seconds=30, **options))
+    connection, request = (await loop.sock_accept(listener))[0], b""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    while not request.endswith(b"}}"):
+        request += await loop.sock_recv(connection, 2**20)
+    return result, connection, request
+
+
+def test_tokens_that_come_while_the_loop_is_busy_keep_their_own_times(listener):
+    async def probe():
+        result, connection, _ = await asked(listener)
+        with connection:
+            connection.send(HEAD + TOKEN)
+            time.sleep(0.5)  # holds up the whole loop
+            connection.send(EVENT)
+        return await result
+
+    result = asyncio.run(probe())
+    assert result.total_ms - result.ttft_ms >= 499
+
+
+@pytest.mark.parametrize("why", ["silence", "no thread is free", "too much is unread"])
+def test_the_loop_reads_what_the_thread_does_not(listener, monkeypatch, why):
+    free = threading.Semaphore(why != "no thread is free")
+    monkeypatch.setattr(sockets, "_FREE_WATCHERS", free)
+    monkeypatch.setattr(sockets, "WATCH_SECONDS", 1 if why == "silence" else 60)
+
+    async def probe():
+        result, connection, _ = await asked(listener)
+        with connection:
+            connection.send(HEAD)
+            if why == "silence":
+                assert await asyncio.to_thread(free.acquire, timeout=20)
+            for _ in range(40):
+                connection.send(TOKEN)
+                time.sleep(0.002)
+            connection.send(EVENT)
+        return await result
+
+    result = asyncio.run(probe())
+    assert (result.outcome, result.tokens) == ("answered", 41)
+
+
+def test_a_probe_that_is_given_up_frees_its_thread_and_its_connection(listener, monkeypatch):
+    monkeypatch.setattr(sockets, "_FREE_WATCHERS", free := threading.Semaphore(1))
+    monkeypatch.setattr(sockets, "WATCH_SECONDS", 600)
+
+    async def give_up():
+        result, connection, _ = await asked(listener)
+        with connection:
+            assert not free.acquire(blocking=False)
+            result.cancel()
+            return await asyncio.get_running_loop().sock_recv(connection, 1)
+
+    assert asyncio.run(give_up()) == b""
+    assert free.acquire(timeout=20)
+
+
+def test_a_request_larger_than_the_sockets_buffers_does_not_block_the_loop(listener):
+    async def probe():
+        result, connection, request = await asked(listener, question=Question("x" * 20_000_000))
+        with connection:
+            connection.send(HEAD + EVENT)
+        return (await result).outcome, request.count(b"x" * 1000)
+
+    assert asyncio.run(probe()) == ("answered", 20_000)

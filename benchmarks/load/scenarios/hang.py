@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.load import findings, stored
+from benchmarks.load.engines import TTFT_SECONDS
 from benchmarks.load.figures import Figure, percentile, spread
 from benchmarks.load.run import Run
 
@@ -38,4 +39,6 @@ def hang(run: Run) -> Iterator[Figure]:
         shift = None if earlier is None or later is None else abs(later - earlier)
         note = "" if shift is None else f"from {earlier:.1f} to {later:.1f} ms, of {len(ttfts[0])} and {len(ttfts[1])}"
         yield Figure(f"move of the others' measured time to first token, {name}", shift, "ms", target, note)
+    errors = [ttft - 1000 * TTFT_SECONDS for ttft in ttfts[1]]
+    yield Figure("error of their measured time to first token, p95", percentile(errors, 95), "ms", note=spread(errors))
     yield Figure("CPU of the server meanwhile", during.usage.cores(), "cores")
