@@ -10,7 +10,7 @@ import numpy as np
 from django.conf import settings
 from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import User
-from django.db import connection
+from django.db import connection, transaction
 from django.test import Client
 
 from benchmarks.load.nodes import GPUS, INTERVAL_SECONDS, Node, endpoint_name, node_name
@@ -27,6 +27,7 @@ from simulator.node import H100
 
 WINDOW_SECONDS = WINDOW_MS // 1000
 _POINTS_A_WRITE = 2000
+_MORE_PROBES_THAN_ARE_KEPT = 40
 
 
 def window_start(at: float) -> float:
@@ -82,6 +83,21 @@ def endpoint_points(numbers: Iterable[int], start: float, end: float) -> None:
         )
         for at in np.arange(start, end, interval.total_seconds()).tolist()
     )
+
+
+@transaction.atomic
+def earlier_probes() -> None:
+    """A replica keeps its last 30, so for a quarter of an hour it would grow, and cost less than it does after that."""
+    for replica in Replica.objects.select_for_update().order_by("pk"):
+        seen = replica.observation
+        real, seen.probes = seen.probes, []
+        for probe in real[:1]:
+            for back in range(_MORE_PROBES_THAN_ARE_KEPT, 0, -1):
+                seen.add_probe(probe.model_copy(update={"at": probe.at - back * Timing().probe_interval}))
+        for probe in real:
+            seen.add_probe(probe)
+        replica.observation_json = seen.model_dump_json(exclude_defaults=True)
+        replica.save(update_fields=["observation_json"])
 
 
 def fleet_totals(nodes: int, days: int, end: float) -> None:

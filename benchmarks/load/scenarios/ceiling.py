@@ -9,7 +9,7 @@ from benchmarks.load.figures import Figure
 from benchmarks.load.nodes import GPUS, INTERVAL_SECONDS
 from benchmarks.load.run import Period, Run
 
-_FIRST_FACTOR, _STEP = 2, 1.4
+_FIRST_FACTOR, _STEP = 1.25, 1.25
 _BACKLOG_SECONDS = 1.5
 _SATURATED_CORES = 0.85  # a Python process cannot use much more than one
 

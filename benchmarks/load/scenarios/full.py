@@ -3,13 +3,12 @@
 import time
 from collections.abc import Collection, Iterator
 
-from benchmarks.load import findings, pages, stored
+from benchmarks.load import findings, pages, seeding, stored
 from benchmarks.load.figures import Figure
 from benchmarks.load.options import Options
 from benchmarks.load.run import Run
 from benchmarks.load.scenarios.ceiling import ceiling
 from benchmarks.load.scenarios.hang import hang
-from benchmarks.load.seeding import WINDOW_SECONDS
 
 PHASES = ("full", "hang", "ceiling")
 
@@ -27,6 +26,7 @@ def phases(options: Options, wanted: Collection[str]) -> Iterator[tuple[str, Fig
         run.start_the_rest()
         run.warm_up()
         if "full" in wanted:
+            run.ask(seeding.earlier_probes)
             views = pages.find_views(run)
             yield from (("full", figure) for figure in pages.timings(run, views))
             yield from (("full", figure) for figure in _steady(run))
@@ -42,7 +42,7 @@ def phases(options: Options, wanted: Collection[str]) -> Iterator[tuple[str, Fig
 
 def _steady(run: Run) -> Iterator[Figure]:
     packed_before = _once_packing_rests(run)
-    period = run.measure(run.options.seconds or WINDOW_SECONDS)
+    period = run.measure(run.options.seconds or seeding.WINDOW_SECONDS)
     packed = run.ask(stored.packed_windows) - packed_before
     yield Figure("CPU of the server, in all", period.usage.cores(), "cores", ("under", 1))
     yield from findings.cores(period)
@@ -51,7 +51,7 @@ def _steady(run: Run) -> Iterator[Figure]:
     yield from findings.memory(period, run.roles)
     yield from findings.browser_updates(run, period)
     yield from findings.work_done(run, period)
-    share = 100 * packed / (len(run.nodes) * period.usage.seconds / WINDOW_SECONDS)
+    share = 100 * packed / (len(run.nodes) * period.usage.seconds / seeding.WINDOW_SECONDS)
     note = f"{packed:,} windows of a node; packing comes every ten minutes, so a shorter run has none or too much"
     yield Figure("history packed, of the steady rate", share, "%", ("at least", 98), note)
 
