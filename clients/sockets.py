@@ -28,6 +28,7 @@ _READ_BYTES = 64 * 1024
 _MOST_UNREAD = 16  # reads. After that the sender has to wait
 _DO_NOT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
 MOST_WATCHED, WATCH_SECONDS = 32, 2
+_GATHER_SECONDS = 0.05  # each piece has its time already, so the loop may take several at once
 _WATCHERS, _FREE_WATCHERS = ThreadPoolExecutor(MOST_WATCHED, "stream"), threading.Semaphore(MOST_WATCHED)
 
 
@@ -109,7 +110,7 @@ class WatchedSocket(TimedSocket):
     So a thread waits inside the read, where it needs no GIL. The loop reads after a silence, or if none is free.
     """
 
-    _is_watched = _is_closed = False
+    _is_watched = _is_announced = _is_closed = False
 
     def _begin(self) -> None:
         if not _FREE_WATCHERS.acquire(blocking=False):
@@ -130,10 +131,16 @@ class WatchedSocket(TimedSocket):
             try:
                 with twin, suppress(BlockingIOError):
                     while self._take(twin, 0):
-                        self._loop.call_soon_threadsafe(self._has_unread.set)
+                        if not self._is_announced:
+                            self._is_announced = True
+                            self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_SECONDS, self._hand_over)
             finally:
                 _FREE_WATCHERS.release()
             self._loop.call_soon_threadsafe(self._take_over)
+
+    def _hand_over(self) -> None:
+        self._is_announced = False
+        self._has_unread.set()
 
     def _take_over(self) -> None:
         self._is_watched = False
