@@ -13,6 +13,7 @@ from alerts.scope import Owner
 from alerts.signs import Signs, signs_of
 from alerts.spec import AlertSettings
 from core.models import Heartbeat
+from core.right_of_way import giving_way
 from endpoints.picture import EndpointView, Picture, ReplicaView
 from fleet.listening import listening_to
 from fleet.models import Node
@@ -72,7 +73,7 @@ class Agenda:
             if engine.ended_at and picture.now - engine.ended_at < settings.stable_after:
                 ended.add(engine.node_id)
         changed = []
-        for node in picture.nodes:
+        for node in giving_way(picture.nodes):
             entry = self._nodes.get(node.id) or self._nodes.setdefault(node.id, _NodeEntry())
             is_news = entry.row is not node and _read_report(entry, node)
             is_silent = None if self._now <= entry.live_until else _has_missed_reports(node, heartbeats)

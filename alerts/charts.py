@@ -14,6 +14,7 @@ from alerts.models import Incident
 from core.history.query import History, Line, Mark
 from core.history.store import to_ms
 from core.locks import exclusive
+from core.right_of_way import giving_way
 from endpoints import history as endpoint_history
 from endpoints.picture import Picture, load_picture
 from fleet import history as node_history
@@ -125,7 +126,7 @@ def _copy(incident: Incident, picture: Picture) -> History:
     # What an earlier copy holds stays, since its replica, its endpoint or its history may be gone by now.
     lines = {(line.metric, line.subject): line for line in earlier.lines}
     subjects = Counter(metric for metric, _ in lines)
-    for line in _read(incident, picture, start, end):
+    for line in giving_way(_read(incident, picture, start, end)):
         key = (line.metric, line.subject)
         if line.metric not in _KEPT or all(value is None for value in line.values):
             continue
@@ -146,7 +147,7 @@ def _read(incident: Incident, picture: Picture, start: datetime, end: datetime) 
     for node in picture.nodes:
         if node.name == incident.node or node.name in dict(cards):
             wanted = {node_history.HOST, *(gpu.label for gpu in node.cards if not uuids or gpu.uuid in uuids)}
-            for line in node_history.history_of(node, start, end).lines:
+            for line in node_history.history_of(node, start, end, _KEPT & node_history.METRICS).lines:
                 if line.subject in wanted:
                     yield line.model_copy(update={"subject": f"{node.name} {line.subject}"})
 

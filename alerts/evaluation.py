@@ -20,6 +20,7 @@ from alerts.scope import Scope
 from alerts.spec import AlertSettings
 from core import vitals
 from core.models import Heartbeat
+from core.right_of_way import giving_way
 from endpoints.linking import Linker
 from endpoints.picture import Picture, load_picture
 from endpoints.refresh import refresh
@@ -43,7 +44,7 @@ def evaluate(now: datetime, *, everything: bool = False) -> None:
     newest_events = dict(recent.values_list("node_id").annotate(Max("pk")))
     agenda.note(picture, settings, heartbeats, newest_events)
     endpoints = agenda.due_endpoints(picture, most)
-    statuses = {view.row.pk: refresh(view, now) for view in endpoints}
+    statuses = {view.row.pk: refresh(view, now) for view in giving_way(endpoints)}
     part = agenda.due_part(picture, endpoints, most)
     scope = Scope(part)
 
@@ -64,7 +65,7 @@ def evaluate(now: datetime, *, everything: bool = False) -> None:
 
 def _judge(facts: Facts, scope: Scope) -> Troubles:
     verdicts: Verdicts = []
-    for rule in RULES:
+    for rule in giving_way(RULES):
         try:
             verdicts.append((rule, rule.evaluate(facts)))
         except Exception:
@@ -85,7 +86,7 @@ def _commit(verdicts: Verdicts, facts: Facts, scope: Scope, troubles: Troubles) 
     try:
         with transaction.atomic():
             incidents = Incidents(facts, scope.covers)
-            for rule, found in verdicts:
+            for rule, found in giving_way(verdicts):
                 incidents.reconcile(rule, found)
             notify(incidents.open, incidents.resolved, facts)
             facts.memory.store({rule.name for rule, _ in verdicts})

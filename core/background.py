@@ -12,6 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 from django.db import Error as DatabaseError
 from django.db import InterfaceError, OperationalError, connection
 
+from core import right_of_way
+
 logger = logging.getLogger(__name__)
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,7 +32,7 @@ def submit(work: Coroutine[Any, Any, None]) -> Future[None]:
     global _loop
     with _loop_lock:
         if _loop is None:
-            _loop = asyncio.new_event_loop()
+            _loop = asyncio.SelectorEventLoop(right_of_way.for_the_outbound_loop())
             _loop.set_default_executor(ThreadPoolExecutor(_RESOLVER_THREADS, thread_name_prefix="resolver"))
             threading.Thread(target=_loop.run_forever, name="outbound", daemon=True).start()
     future = asyncio.run_coroutine_threadsafe(work, _loop)

@@ -25,6 +25,7 @@ GPU_FIELDS = {
     "sm_clock_mhz": 1,
 }
 HOST_FIELDS = {"memory_available_bytes": MIB, "memory_total_bytes": MIB}
+METRICS = {*GPU_FIELDS, *(f"host_{field}" for field in HOST_FIELDS)}
 _GPU_NAMES, _HOST_NAMES = list(GPU_FIELDS), list(HOST_FIELDS)
 _read_gpu, _read_host = attrgetter(*GPU_FIELDS), attrgetter(*HOST_FIELDS)
 
@@ -48,7 +49,7 @@ def history_of(node: Node, start: datetime, end: datetime, metrics: Collection[s
         f"{gpu.uuid} {field}": (field, gpu.label, unit) for gpu in node.cards for field, unit in GPU_FIELDS.items()
     }
     columns |= {f"{HOST} {field}": (f"host_{field}", HOST, unit) for field, unit in HOST_FIELDS.items()}
-    if metrics and {metric for metric, _, _ in columns.values()}.issuperset(metrics):
+    if metrics and METRICS.issuperset(metrics):
         columns = {name: column for name, column in columns.items() if column[0] in metrics}
     stretch = query.Stretch(node.series, start, end, node.interval, only=columns)
     lines = [

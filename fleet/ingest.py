@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
+from itertools import chain
 
 from django.db import transaction
 from pydantic import ValidationError
@@ -17,6 +18,7 @@ from agent.wire import MAX_ENVELOPE_BYTES, MAX_REPORT_BYTES, Envelope
 from core import bulk, vitals
 from core.errors import explain
 from core.history import store
+from core.right_of_way import giving_way
 from core.secrets import decrypt
 from fleet import clocks, history, inventory, launch_facts, twins
 from fleet.allowance import REPORTS_A_SECOND, Allowances
@@ -39,6 +41,7 @@ _CHANGED_FIELDS = [
     "contested_gpus",
 ]
 _ALLOWANCES = Allowances()
+_USUAL_BATCH = 100  # a larger one is part of a backlog, which must not starve the probes
 # What the rarer work that a report can bring costs, in plain reports.
 _EVENT_COST, _LAUNCH_COST = 0.1, 2
 _key_of = lru_cache(maxsize=65_536)(decrypt)
@@ -90,7 +93,7 @@ def ingest(
         rows = NODES.locked(Node.objects.filter(name__in={envelope.node for envelope in envelopes}))
         nodes = {node.name: node for node in rows}
         changed, samples, events, twinned = {}, [], [], set()
-        for envelope in envelopes:
+        for envelope in chain(envelopes[:_USUAL_BATCH], giving_way(envelopes[_USUAL_BATCH:])):
             try:
                 node = _signer(envelope, nodes)
                 report = _read(envelope, node, now)

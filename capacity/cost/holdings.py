@@ -19,6 +19,7 @@ from capacity.supply.uses import Card, Holder, Use
 from core.history import blocks, points, store
 from core.history.store import AT, DAY_MS, PEAK, RAW, WINDOW_MS, to_ms
 from core.models import Block, Sample
+from core.right_of_way import giving_way
 from endpoints.picture import Picture, load_picture
 from fleet.models import Gpu
 
@@ -71,7 +72,7 @@ def record(picture: Picture, every_seconds: int = EVERY_SECONDS) -> None:
     if now_ms - since_ms > (every_seconds - EVERY_SECONDS + LONGEST_PAUSE_SECONDS) * 1000:  # the window's totals stand
         since_ms, totals = now_ms, totals if since_ms >= window_ms else {}
     held: dict[Holding, float] = defaultdict(float)
-    for card in classify(picture):
+    for card in giving_way(classify(picture)):
         for holding, share in _shares(card):
             held[holding] += share
     held |= dict.fromkeys({Holding(), *(Holding(endpoint=holding.endpoint) for holding in held)}, 1)

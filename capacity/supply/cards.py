@@ -9,6 +9,7 @@ from capacity.supply.health import Faults
 from capacity.supply.tenants import Tenants
 from capacity.supply.uses import Card, Seat, Use, foremost
 from core.durations import describe_duration
+from core.right_of_way import giving_way
 from diagnosis.sizes import describe_size
 from endpoints.picture import Picture
 from fleet.models import Gpu, Node, Transport
@@ -21,7 +22,7 @@ _MOST_NAMED = 4
 def classify(picture: Picture, idle_after: timedelta = IDLE_AFTER) -> list[Card]:
     """One for each GPU of a node that is not retired, in a fixed number of queries."""
     tenants, pods, faults = Tenants(picture, idle_after), Pods(picture), Faults()
-    return [card for node in picture.nodes for card in _cards_of(node, picture.now, tenants, pods, faults)]
+    return [card for node in giving_way(picture.nodes) for card in _cards_of(node, picture.now, tenants, pods, faults)]
 
 
 def _cards_of(node: Node, now: datetime, tenants: Tenants, pods: Pods, faults: Faults) -> Iterator[Card]:

@@ -20,6 +20,7 @@ from core.history.days import Draft, by_day
 from core.history.summary import summarise
 from core.history.units import AT, RAW, RUN, SEQUENCE, WINDOW_MS
 from core.models import Block, Counter, Sample
+from core.right_of_way import giving_way
 
 POINTS_A_BATCH, SERIES_A_BATCH = 2000, 50
 _PACKED_UNTIL = "history:packed-until-ms"
@@ -67,7 +68,7 @@ def _pack(series: list[str], until_ms: int) -> None:
     packed = blocks.load(RAW, (near for key in fresh for near in around(key)))
     raw: list[Block] = []
     summaries: dict[Key, Table] = {}
-    for key, found in fresh.items():
+    for key, found in giving_way(fresh.items()):
         seen = seen_around(key, packed)  # what was stored first stands
         if (new := points.table_of(point for point in found if point[1:3] not in seen)).length:
             table = Table.joined([blocks.read(packed[key]), new]) if key in packed else new
@@ -101,7 +102,7 @@ def _roll_up(summaries: Mapping[Key, Table], packed: Mapping[Key, Data]) -> tupl
     of_fleet = {(totals.SERIES, start_ms) for series, start_ms in summaries if series.startswith(totals.NODE_SERIES)}
     draft, outlived = Draft([*summaries, *of_fleet]), set()
     changes: dict[int, NDArray[np.int64]] = defaultdict(lambda: np.zeros(len(totals.COLUMNS), np.int64))
-    for day, starts in by_day(summaries).items():
+    for day, starts in giving_way(by_day(summaries).items()):
         series, stored = day[0], draft.stored(day)
         times = stored.integers(AT)
         outlived |= {(series, at) for at in set(starts).intersection(times.tolist()) if (series, at) not in packed}
