@@ -35,10 +35,11 @@ def measure(names: Sequence[str], options: Options) -> Iterator[tuple[str, Figur
     load_django()  # only so that the scenarios can be imported: this process opens no database
     from benchmarks.load.scenarios import full
 
-    if phases := [name for name in full.PHASES if name in names]:
-        yield from _or_failure(phases[0], full.phases(options, phases))
+    for together in (("full", "hang"), ("ceiling",)):  # the incidents that a hang leaves would lower the ceiling
+        if phases := [name for name in together if name in names]:
+            yield from _or_failure(phases[0], full.phases(options, phases))
     for name in SCENARIOS:
-        if name in names and name not in phases:
+        if name in names and name not in full.PHASES:
             scenario = getattr(import_module(f"benchmarks.load.scenarios.{name}"), name)
             yield from _or_failure(name, zip(repeat(name), scenario(options)))
 

@@ -1,4 +1,4 @@
-"""The whole load on one installation. `full`, `hang` and `ceiling` are its phases, and share it when run together."""
+"""The whole load on one installation. `full`, `hang` and `ceiling` are its phases."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -11,6 +11,7 @@ from benchmarks.load.scenarios.ceiling import ceiling
 from benchmarks.load.scenarios.hang import hang
 
 PHASES = ("full", "hang", "ceiling")
+_PACKED_WITHIN_SECONDS = 180  # of a window's end
 
 
 def phases(options: Options, wanted: Collection[str]) -> Iterator[tuple[str, Figure]]:
@@ -25,8 +26,9 @@ def phases(options: Options, wanted: Collection[str]) -> Iterator[tuple[str, Fig
             run.fill_window()
         run.start_the_rest()
         run.warm_up()
-        if "full" in wanted:
+        if "full" in wanted or "ceiling" in wanted:
             run.ask(seeding.earlier_probes)
+        if "full" in wanted:
             views = pages.find_views(run)
             yield from (("full", figure) for figure in pages.timings(run, views))
             yield from (("full", figure) for figure in _steady(run))
@@ -58,6 +60,8 @@ def _steady(run: Run) -> Iterator[Figure]:
 
 def _once_packing_rests(run: Run) -> int:
     """So that ten minutes from now hold one whole round of it, and not the ends of two."""
+    if not run.options.seconds:
+        time.sleep(max(0, _PACKED_WITHIN_SECONDS - time.time() % seeding.WINDOW_SECONDS))
     packed, pause = run.ask(stored.packed_windows), 2
     while True:
         time.sleep(pause)
