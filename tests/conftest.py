@@ -71,6 +71,16 @@ def rig(db):
 
 
 @pytest.fixture
+def pager(close_background_connection, rig, cleanup, monkeypatch):
+    """A webhook receiver with default settings. The whole server, its API included, goes by the rig's clock."""
+    from tests.support.pager import Pager
+    from tests.support.scripted_server import ScriptedServer
+
+    monkeypatch.setattr("django.utils.timezone.now", lambda: rig.now)
+    return Pager(rig, cleanup(ScriptedServer({})))
+
+
+@pytest.fixture
 def as_role(db):
     """A test client that sends a token of the given role."""
     from django.test import Client

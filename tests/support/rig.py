@@ -152,6 +152,7 @@ class Rig:
         self.numbers = itertools.count(1)
         self.nodes, self.servers, self.platforms = [], {}, {}
         self.is_ingest_up = True
+        self.after_step = []  # functions to call at the end of each step
         self._in_flight = []
         self._reported_at = self.now - timedelta(seconds=10)
 
@@ -186,6 +187,8 @@ class Rig:
             self._probe()
             retire_silent_nodes(self.now)
             evaluate(self.now)
+            for function in self.after_step:
+                function()
 
     def seconds_until(self, condition, limit=600, step=1):
         for elapsed in range(step, limit + 1, step):
