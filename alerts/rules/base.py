@@ -86,6 +86,7 @@ class Finding:
     node: str | None = None
     gpu: str | None = None
     happened_at: datetime | None = None  # of the latest event, for a finding about events and not about a state
+    since: datetime | None = None  # when its impact began, if that is known to be before it was found
 
 
 class NoFinding(Enum):

@@ -198,7 +198,7 @@ class Rig:
         raise AssertionError(f"it did not happen in {limit} s")
 
     def _report(self):
-        if self.now - self._reported_at >= timedelta(seconds=10):
+        if not timedelta(0) <= self.now - self._reported_at < timedelta(seconds=10):  # the clock may have stepped
             self._reported_at = self.now
             for node in self.nodes:
                 if node.is_reporting:
