@@ -1,6 +1,7 @@
 """A state, with its reason."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 from clients.platforms.base import Trouble
 from endpoints.models import State
@@ -18,3 +19,4 @@ class Status:
     cause: str = ""  # of an outage
     stall: Stall | None = None
     trouble: Trouble | None = None  # where it is a platform that knows what is wrong
+    since: datetime | None = None  # of a failing state: the best estimate of when its impact began
