@@ -3,9 +3,13 @@
 import os
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlsplit
+
+from clients.addresses import host_and_port
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]+)-----END CERTIFICATE-----")
 _MOST_CA_CHARACTERS = 400_000
@@ -17,15 +21,42 @@ class Access:
     headers: Mapping[str, str] = field(default_factory=dict)
     ca: str = ""  # PEM. If given, it alone is trusted
     certificate: str = ""  # PEM of a client certificate and its key
+    queries: Mapping[str, str] = field(default_factory=dict)  # see `clients.hidden_queries`
 
     @property
     def secrets(self) -> list[str]:
         """Short header values, such as a tenant's number, would be found everywhere."""
-        words = [word for value in self.headers.values() for word in (value, *value.split()) if len(word) >= 8]
-        return [*filter(None, [self.api_key]), *words]
+        words = [word for value in self.headers.values() for word in (value, *value.split())]
+        for query in self.queries.values():
+            words += [query, *(value for _, value in parse_qsl(query))]
+        return [*filter(None, [self.api_key]), *(word for word in words if len(word) >= 8)]
+
+    def without_keys(self) -> "Access":
+        """For a plain HTTP address of an HTTPS server. A query that was written into that address is still sent."""
+        return Access(queries=self.queries)
 
 
 NO_ACCESS = Access()
+
+
+class Destination(NamedTuple):
+    """A server that a secret may be sent to, and who vouches for its identity."""
+
+    scheme: str
+    host: str
+    port: int
+    trusted_certificate: str  # empty for the system's CAs, and for plain HTTP
+
+
+def destinations(urls: Iterable[str], ca: str | None = None) -> set[Destination]:
+    """List each HTTPS address once for each certificate in `ca`, so that trusting one more is a new destination."""
+    certificates = _CERTIFICATE.findall(ca or "") or [""]
+    origins = {(urlsplit(url).scheme, *host_and_port(url)) for url in urls}
+    return {
+        Destination(scheme, host, port, certificate)
+        for scheme, host, port in origins
+        for certificate in (certificates if scheme == "https" else [""])
+    }
 
 
 @lru_cache(maxsize=64)

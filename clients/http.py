@@ -20,6 +20,7 @@ import httpx
 from clients import sockets
 from clients.access import NO_ACCESS, Access, tls_context
 from clients.addresses import as_ip, is_off_limits
+from clients.hidden_queries import with_real_query
 from clients.limits import MOST_BODY_BYTES, MOST_BODY_PIECES, PastLimit, size
 from diagnosis.redact import mask_text
 
@@ -184,6 +185,7 @@ class Client:
     def __init__(self, access: Access = NO_ACCESS, *, for_tokens: bool = False) -> None:
         """`for_tokens` times each piece of an answer closely."""
         self._secrets = access.secrets
+        self._queries = access.queries
         self._network = _GuardedNetwork(for_tokens=for_tokens)
         tls = tls_context(access.ca, access.certificate)
         # Without httpx's client, whose cookies and redirects are unwanted and cost a third of a request.
@@ -261,7 +263,8 @@ class Client:
 
     def _request(self, method: str, url: str, body: object) -> httpx.Request:
         content: dict[str, Any] = {"content" if isinstance(body, bytes) else "json": body}
-        request = httpx.Request(method, address := _parsed(url), headers=self._headers, **content)
+        address = _parsed(with_real_query(url, self._queries))
+        request = httpx.Request(method, address, headers=self._headers, **content)
         if address.userinfo:
             login = base64.b64encode(f"{address.username}:{address.password}".encode())
             request.headers["Authorization"] = f"Basic {login.decode()}"

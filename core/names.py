@@ -9,10 +9,14 @@ from pydantic import AfterValidator
 _NOT_TEXT = ("Cc", "Cs", "Zl", "Zp")
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     if any(unicodedata.category(character) in _NOT_TEXT for character in text):
         raise ValueError("must be one line of printable text")
-    if len(text) > 200:
+    return text
+
+
+def _line(text: str) -> str:
+    if len(printable(text)) > 200:
         raise ValueError("must be at most 200 characters")
     return text
 
@@ -24,5 +28,5 @@ def _name(text: str) -> str:
     return text
 
 
-Line = Annotated[str, AfterValidator(_printable)]
+Line = Annotated[str, AfterValidator(_line)]
 Name = Annotated[Line, AfterValidator(_name)]

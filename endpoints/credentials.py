@@ -1,16 +1,22 @@
-"""An endpoint's secrets. They are stored encrypted, never shown, and never follow it to a new host."""
+"""An endpoint's secrets. They are stored encrypted, never shown, and sent only where they were given for."""
 
 from pydantic import BaseModel, Field
 
-from clients.access import Access
-from clients.addresses import host_and_port
+from clients.access import Access, Destination, destinations
+from clients.engines.metrics_url import metrics_address
+from clients.engines.survey import NO_METRICS
+from clients.hidden_queries import PLACEHOLDERS, query_of, with_query
 from core.secrets import decrypt, encrypt
 from endpoints.spec import EndpointSpec
+
+# Stands for the pods of a Kubernetes endpoint, whose scheme and port are the cluster's to say.
+_ANY_POD = ["http://pod.invalid:1", "https://pod.invalid:1"]
 
 
 class Credentials(BaseModel):
     api_key: str = Field("", repr=False)
     headers: dict[str, str] = Field({}, repr=False)
+    queries: dict[str, str] = Field({}, repr=False)  # of `health_path` and `metrics_url`, by those names
     platform: str = Field("", repr=False)
 
     @classmethod
@@ -21,23 +27,65 @@ class Credentials(BaseModel):
         return encrypt(self.model_dump_json()) if self != Credentials() else ""
 
     def access(self, spec: EndpointSpec) -> Access:
-        return Access(self.api_key, self.headers, spec.ca or "")
+        return Access(self.api_key, self.headers, spec.ca or "", queries=self.queries)
 
     def carried_over(self, earlier: EndpointSpec, spec: EndpointSpec) -> "Credentials":
-        """Otherwise anyone who may edit an endpoint could read its keys, by pointing it at a server of their own."""
+        """Keep the secrets that `spec` would send to no new destination.
+
+        Otherwise anyone who may edit an endpoint could read its keys, by pointing it at a server of their own.
+        """
         old, new = earlier.platform, spec.platform
-        same_platform = old is not None and type(old) is type(new) and new is not None and new.hosts <= old.hosts
-        # Which pods get the engine's key is up to the cluster and the selector.
-        same_pods = spec.kubernetes is None or (
-            earlier.kubernetes and earlier.kubernetes.scope == spec.kubernetes.scope
+        same_platform = old and new and type(old) is type(new) and new.destinations <= old.destinations
+        same_servers = (
+            _destinations(spec) <= _destinations(earlier)
+            and _pod_selection(spec) in (None, _pod_selection(earlier))
+            and (spec.headers is None or _virtual_hosts(spec.headers) == _virtual_hosts(self.headers))
         )
-        kept = self if _hosts(spec) <= _hosts(earlier) and same_pods else Credentials()
+        kept = self if same_servers else Credentials()
         return kept.model_copy(update={"platform": self.platform if same_platform else ""})
 
     def overridden_by(self, spec: EndpointSpec) -> "Credentials":
-        given = {"api_key": spec.api_key, "headers": spec.headers, "platform": spec.platform and spec.platform.secret}
+        given = {
+            "api_key": spec.api_key,
+            "headers": spec.headers,
+            "queries": self._queries_for(spec),
+            "platform": spec.platform.secret if spec.platform else "",
+        }
         return self.model_copy(update={name: value for name, value in given.items() if value is not None})
 
+    def _queries_for(self, spec: EndpointSpec) -> dict[str, str]:
+        """A placeholder keeps the stored query, and anything else replaces it."""
+        queries = {}
+        for setting, placeholder in PLACEHOLDERS.items():
+            written = query_of(getattr(spec, setting))
+            if query := self.queries.get(setting) if written == placeholder else written:
+                queries[setting] = query
+        return queries
 
-def _hosts(spec: EndpointSpec) -> set[str]:
-    return {host_and_port(url)[0] for url in (spec.url, *(replica.url for replica in spec.replicas)) if url}
+    def hide_queries(self, spec: EndpointSpec) -> EndpointSpec:
+        """Return `spec` with a placeholder for each query that these credentials hold, and with no other query."""
+        hidden = {
+            setting: with_query(url, placeholder if setting in self.queries else "")
+            for setting, placeholder in PLACEHOLDERS.items()
+            if (url := getattr(spec, setting))
+        }
+        return spec.model_copy(update=hidden)
+
+
+def _destinations(spec: EndpointSpec) -> set[Destination]:
+    """Where the engine's key, headers and queries are sent."""
+    urls = [*(target.url for target in spec.targets), *(_ANY_POD if spec.kubernetes else [])]
+    if spec.metrics_url and spec.metrics_url != NO_METRICS:
+        urls += [metrics_address(url, spec.metrics_url) for url in urls]
+    return destinations([*urls, *filter(None, [spec.url])], spec.ca)
+
+
+def _pod_selection(spec: EndpointSpec) -> tuple[object, ...] | None:
+    """The settings that decide which pods, and which of their ports, get the engine's key."""
+    cluster = spec.kubernetes
+    return (*cluster.scope, cluster.ca, cluster.container, cluster.port) if cluster else None
+
+
+def _virtual_hosts(headers: dict[str, str]) -> list[str]:
+    """A proxy chooses its backend by the Host header, so that header is part of the destination."""
+    return [value for name, value in headers.items() if name.lower() == "host"]

@@ -9,6 +9,7 @@ from django.utils import timezone
 from pydantic import ValidationError
 
 from clients.addresses import host_and_port
+from clients.hidden_queries import PLACEHOLDERS, query_of
 from core.errors import InputError, explain
 from endpoints.credentials import Credentials
 from endpoints.discovery import discoveries
@@ -21,7 +22,7 @@ from endpoints.spec import EndpointSpec
 class Change(StrEnum):
     CREATED = "created"
     UPDATED = "updated"
-    KEY_DROPPED = "updated, and its keys dropped because it has a new host:"
+    KEY_DROPPED = "updated, and its keys dropped because it has a new address or CA:"
     UNCHANGED = "unchanged"
     REMOVED = "removed"
 
@@ -40,11 +41,11 @@ def create_endpoint(spec: EndpointSpec, *, from_file: bool = False) -> Endpoint:
 @transaction.atomic
 def update_endpoint(endpoint: Endpoint, spec: EndpointSpec, *, from_file: bool = False) -> Change:
     stored, credentials = endpoint.credentials, credentials_for(spec, endpoint, from_file=from_file)
-    if (endpoint.name, endpoint.settings, stored) == (spec.name, _settings(spec), credentials):
+    if (endpoint.name, endpoint.settings, stored) == (spec.name, _settings(spec, credentials), credentials):
         return Change.UNCHANGED
-    had_kept = stored.overridden_by(spec).model_copy(update={} if spec.platform else {"platform": ""})
+    change = Change.KEY_DROPPED if drops_secrets(spec, endpoint) else Change.UPDATED
     _write(endpoint, spec, credentials)
-    return Change.UPDATED if credentials == had_kept else Change.KEY_DROPPED
+    return change
 
 
 def save_endpoint(spec: EndpointSpec, *, from_file: bool = True) -> Change:
@@ -66,6 +67,26 @@ def credentials_for(spec: EndpointSpec, stored: Endpoint | None, *, from_file: b
         raise InputError("a kubeconfig is taken only from a fleet file, by `gpulse apply`; give api_url, token and ca")
     kept = stored.credentials.carried_over(stored.spec, spec) if stored else Credentials()
     return kept.overridden_by(spec)
+
+
+def drops_secrets(spec: EndpointSpec, stored: Endpoint) -> bool:
+    """Whether `spec` relies on a stored secret that may not go to its destinations."""
+    credentials = stored.credentials
+    return credentials.carried_over(stored.spec, spec).overridden_by(spec) != credentials.overridden_by(spec)
+
+
+def encrypt_stored_queries() -> None:
+    """Move the queries that release 0.1.0.dev0 kept in endpoints' settings into their encrypted credentials.
+
+    A migration cannot do this, since migrations run before the secret key is known to be the right one.
+    """
+    for pk, settings in list(Endpoint.objects.values_list("pk", "settings")):
+        if any(query_of(settings.get(name)) not in ("", placeholder) for name, placeholder in PLACEHOLDERS.items()):
+            endpoint = Endpoint.objects.get(pk=pk)
+            credentials = endpoint.credentials.overridden_by(endpoint.spec)
+            Endpoint.objects.filter(pk=pk).update(
+                settings=_settings(endpoint.spec, credentials), encrypted_credentials=credentials.seal()
+            )
 
 
 def _kubeconfig(spec: EndpointSpec | None) -> tuple[str, str | None] | None:
@@ -98,11 +119,11 @@ def free_name(wish: str) -> str:
     return next(name for name in candidates if name not in taken)
 
 
-def _settings(spec: EndpointSpec) -> dict[str, object]:
+def _settings(spec: EndpointSpec, credentials: Credentials) -> dict[str, object]:
     secrets: dict[str, Any] = {"name": True, "api_key": True, "headers": True}
     if spec.platform_name and spec.platform:
         secrets[spec.platform_name] = {spec.platform.secret_field}
-    return spec.model_dump(mode="json", exclude=secrets, exclude_defaults=True)
+    return credentials.hide_queries(spec).model_dump(mode="json", exclude=secrets, exclude_defaults=True)
 
 
 @transaction.atomic
@@ -114,7 +135,8 @@ def _write(endpoint: Endpoint, spec: EndpointSpec, credentials: Credentials) -> 
     if (earlier.platform and earlier.platform.scope) != (spec.platform and spec.platform.scope):
         endpoint.platform_json, endpoint.traits = "{}", {}
     endpoint.__dict__.pop("platform", None)
-    endpoint.name, endpoint.settings, endpoint.encrypted_credentials = spec.name, _settings(spec), credentials.seal()
+    endpoint.name, endpoint.settings = spec.name, _settings(spec, credentials)
+    endpoint.encrypted_credentials = credentials.seal()
     endpoint.platform_due_at = now if spec.platform else None
     try:
         # Read back as every later reader will, since one row that cannot be read would stop all evaluation.

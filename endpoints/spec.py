@@ -21,7 +21,7 @@ from clients.platforms.settings import (
     Text,
 )
 from core.durations import Duration
-from core.names import Line, Name
+from core.names import Line, Name, printable
 from core.stored_settings import StoredSettings, Strict
 from diagnosis.changes import Form
 from diagnosis.compatibility import Build
@@ -132,6 +132,8 @@ def _without_percent_sign(value: object) -> object:
     return value.removesuffix("%").strip() if isinstance(value, str) else value
 
 
+# Longer than a Line, to leave room for a signed query or for its placeholder.
+UrlText = Annotated[str, Field(max_length=1500), AfterValidator(printable)]
 Latency = Annotated[Duration, AfterValidator(_a_latency)]
 Version = Annotated[Line, AfterValidator(_version)]
 Period = Annotated[Duration, AfterValidator(_at_least_a_second)]
@@ -199,8 +201,8 @@ class EndpointSpec(Strict):
     launch: Annotated[str, AfterValidator(_without_secrets)] | None = None
     probe: ProbeMode = "auto"
     model: Line | None = None
-    health_path: Annotated[Line, AfterValidator(_path)] | None = None
-    metrics_url: Annotated[Line, BeforeValidator(_as_text), AfterValidator(checked_metrics_url)] | None = None
+    health_path: Annotated[UrlText, AfterValidator(_path)] | None = None
+    metrics_url: Annotated[UrlText, BeforeValidator(_as_text), AfterValidator(checked_metrics_url)] | None = None
     probe_prompt: Annotated[str, Field(min_length=1, max_length=2000), AfterValidator(_prompt)] | None = None
     expect: Annotated[Line, BeforeValidator(_as_text)] | None = None
     probe_max_tokens: Annotated[int, Field(ge=1, le=4096)] | None = None

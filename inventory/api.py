@@ -21,7 +21,7 @@ _CONTENT = {YAML: {"schema": {"type": "string", "examples": ["endpoints:\n  - {n
 class AppliedOut(BaseModel):
     what: str
     change: str
-    keys_dropped: bool  # because it has a new host
+    keys_dropped: bool  # because it has a new scheme, host, port or CA
 
 
 class ApplyOut(BaseModel):

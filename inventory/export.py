@@ -66,6 +66,7 @@ def _endpoint_needs(endpoint: Endpoint) -> Iterator[str]:
     if credentials.api_key:
         yield "api_key"
     yield from (f"headers.{name}" for name in credentials.headers)
+    yield from (f"the query of {setting}" for setting in credentials.queries)
     if credentials.platform and spec.platform:
         yield f"{spec.platform_name}.{spec.platform.secret_field}"
     if spec.kubernetes and spec.kubernetes.kubeconfig:

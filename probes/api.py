@@ -6,11 +6,16 @@ from pydantic import BaseModel
 from core.gate import require
 from core.models import Role
 from endpoints.models import Endpoint
-from endpoints.register import credentials_for
+from endpoints.register import credentials_for, drops_secrets
 from endpoints.spec import EndpointSpec
 from probes.trial import Attempt, try_connection
 
 router = Router(tags=["endpoints"])
+_SECRETS_WITHHELD = Attempt(
+    target="the stored secrets",
+    ok=None,
+    detail="they were given for another scheme, host, port or CA. Enter them again to use them here",
+)
 
 
 class TrialOut(BaseModel):
@@ -19,7 +24,10 @@ class TrialOut(BaseModel):
 
 
 def run_trial(spec: EndpointSpec, stored: Endpoint | None) -> TrialOut:
-    attempts = async_to_sync(try_connection)(spec, credentials_for(spec, stored))
+    credentials = credentials_for(spec, stored)
+    attempts = async_to_sync(try_connection)(credentials.hide_queries(spec), credentials)
+    if stored and drops_secrets(spec, stored):
+        attempts.append(_SECRETS_WITHHELD)
     return TrialOut(ok=not any(attempt.ok is False for attempt in attempts), attempts=attempts)
 
 

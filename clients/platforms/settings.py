@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from clients.access import checked_ca, header_safe
-from clients.addresses import base_url, host_and_port
+from clients.access import Destination, checked_ca, destinations, header_safe
+from clients.addresses import base_url
 
 
 def _printable(text: str) -> str:
@@ -71,7 +71,7 @@ class PlatformSettings(BaseModel):
         return value
 
     @property
-    def hosts(self) -> set[str]:
+    def destinations(self) -> set[Destination]:
         """Where its secret is sent."""
         raise NotImplementedError
 
@@ -100,8 +100,8 @@ class RunPodSettings(PlatformSettings):
         return self
 
     @property
-    def hosts(self) -> set[str]:
-        return {host_and_port(url)[0] for url in (self.api_url, self.management_url)}
+    def destinations(self) -> set[Destination]:
+        return destinations([self.api_url, self.management_url])
 
     @property
     def scope(self) -> tuple[object, ...]:
@@ -118,8 +118,8 @@ class RayServeSettings(PlatformSettings):
     ca_file: Text | None = None
 
     @property
-    def hosts(self) -> set[str]:
-        return {host_and_port(self.dashboard_url)[0]}
+    def destinations(self) -> set[Destination]:
+        return destinations([self.dashboard_url], self.ca)
 
     @property
     def scope(self) -> tuple[object, ...]:
@@ -153,8 +153,8 @@ class KubernetesSettings(PlatformSettings):
         return self
 
     @property
-    def hosts(self) -> set[str]:
-        return {host_and_port(self.api_url)[0]} if self.api_url else set()
+    def destinations(self) -> set[Destination]:
+        return destinations([self.api_url], self.ca) if self.api_url else set()
 
     @property
     def scope(self) -> tuple[object, ...]:

@@ -41,13 +41,14 @@ def test_a_key_is_stored_encrypted_and_never_shown(send):
 @pytest.mark.parametrize(
     ("change", "key"),
     [
-        ({"url": "gpu-1:9000"}, "hunter2"),
+        ({"url": "gpu-1:8000/v1"}, "hunter2"),
+        ({"url": "gpu-1:9000"}, ""),
         ({"url": "elsewhere:8000"}, ""),
         ({"replicas": ["elsewhere"]}, ""),
         ({"api_key": ""}, ""),
     ],
 )
-def test_an_omitted_key_is_kept_unless_it_would_go_to_another_host(send, change, key):
+def test_an_omitted_key_is_kept_unless_it_would_go_to_another_server(send, change, key):
     send("post", body=CHAT)
     send("put", "/org/chat", {"name": "org/chat", "url": "gpu-1:8000"} | change)
     assert stored_key() == key
