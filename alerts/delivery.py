@@ -38,7 +38,7 @@ async def drain(delivery: Delivery) -> None:
 
 
 async def deliver(delivery: Delivery) -> bool:
-    result = await _send(delivery.target, delivery.notices)
+    result = await send_notices(delivery.target, delivery.notices)
     if isinstance(result, DeliveryFailed):
         logger.warning("Delivery to %s failed: %s", delivery.receiver.name, result)
         await background.in_database(_record_failure, delivery, result, timezone.now())
@@ -50,7 +50,7 @@ async def deliver(delivery: Delivery) -> bool:
 def send_test(receiver: Receiver) -> Attempt:
     """At once, past the backlog, and only once."""
     notice = _test_notice(receiver, timezone.now())
-    result = asyncio.run(_send(target_of(receiver), [notice]))
+    result = asyncio.run(send_notices(target_of(receiver), [notice]))
     if isinstance(result, DeliveryFailed):
         return _log(receiver, TEST, Outcome.FAILED, result.reason, timezone.now())
     if not receiver.notifications.filter(Notification.WAITING).exists():
@@ -58,7 +58,7 @@ def send_test(receiver: Receiver) -> Attempt:
     return _log(receiver, TEST, Outcome.ACCEPTED, result, timezone.now())
 
 
-async def _send(target: Target, notices: Sequence[Notice]) -> str | DeliveryFailed:
+async def send_notices(target: Target, notices: Sequence[Notice]) -> str | DeliveryFailed:
     try:
         async with asyncio.timeout(target.deadline_seconds):
             return await target.send(notices) or ""
