@@ -67,9 +67,9 @@ def get_timeline(request: HttpRequest, id: int, window: Query[Window]) -> Page[E
 
 @history_route(router, "/incidents/{int:id}/history", "incident-history")
 def get_history(request: HttpRequest, id: int, query: Query[Range], choice: Query[Choice]) -> History:
-    """The incident's own copy. With `start` or `end`, that span of it in more detail."""
+    """The incident's own copy. With `range`, `start` or `end`, that span of it in more detail."""
     incident, now = get_object_or_404(Incident, pk=id), timezone.now()
-    return choice.of(zoomed_copy(incident, *query.span(now), now) if query.start or query.end else copy_of(incident))
+    return choice.of(zoomed_copy(incident, *query.span(now), now) if query.model_fields_set else copy_of(incident))
 
 
 @router.get("/incidents/{int:id}/postmortem", url_name="postmortem")

@@ -116,6 +116,7 @@ class Incidents:
             "took_down": lost,
             "clear_since": None,
         }
+        del fields["since"]
         changed = {name for name, value in fields.items() if getattr(incident, name) != value}
         is_news = incident.pk and changed & {"cause", "severity"}
         is_worse = incident.pk and Severity(finding.severity).rank > Severity(incident.severity).rank
