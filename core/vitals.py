@@ -16,7 +16,8 @@ LONGEST_BREAK = timedelta(seconds=2)  # a pause that is known to have been a fai
 _BEAT = f"""
 INSERT INTO {Heartbeat._meta.db_table} AS old (name, since, at) VALUES (%(name)s, %(now)s, %(now)s)
 ON CONFLICT (name) DO UPDATE
-SET since = CASE WHEN old.at < %(pause)s THEN excluded.at ELSE old.since END, at = excluded.at
+SET since = CASE WHEN old.at < %(pause)s OR old.since > excluded.at THEN excluded.at ELSE old.since END,
+    at = excluded.at
 """
 _LAST_BEAT = f"SELECT at FROM {Heartbeat._meta.db_table} WHERE name = %s"
 _beaten_here: dict[str, datetime] = {}
@@ -50,6 +51,11 @@ def last_beat(name: str) -> datetime | None:
     with connection.cursor() as cursor:
         row = cursor.execute(_LAST_BEAT, [name]).fetchone()
     return row[0].replace(tzinfo=UTC) if row else None
+
+
+def is_recent(beat_at: datetime | None, now: datetime, within: timedelta = LONGEST_PAUSE) -> bool:
+    """Whether a beat vouches for the present. One dated in the future, by a clock since set back, does not."""
+    return beat_at is not None and abs(now - beat_at) <= within
 
 
 def count(name: str, amount: int = 1) -> None:

@@ -33,7 +33,7 @@ def get_status(request: HttpRequest) -> FleetStatus:
 
 def fleet_status(now: datetime) -> FleetStatus:
     evaluated_at, fleet = vitals.last_beat(vitals.EVALUATION), Presenter(now)
-    is_stale = evaluated_at is None or now - evaluated_at > vitals.LONGEST_PAUSE
+    is_stale = not vitals.is_recent(evaluated_at, now)
     is_unwell = any(incident.severity != Severity.INFO for incident in fleet.open_incidents)
     endpoints = [_endpoint(view) for view in fleet.picture.endpoints]
     nodes = [node for node in fleet.picture.nodes if not node.is_retired]

@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property, lru_cache
 from operator import attrgetter
+from typing import TypeVar
 
 from django.db.models import Q
 
 from clients.platforms import PLATFORMS
 from clients.platforms.base import Instance, Phase
+from core import vitals
 from core.mirror import Mirror
 from diagnosis.changes import Form
 from diagnosis.launch import Launch, LaunchError, parse_command
-from endpoints.models import Endpoint, Replica
+from endpoints.models import Endpoint, Replica, State
 from endpoints.node_names import NodesByName
 from endpoints.observation import Observation
 from endpoints.serverless import Serverless
@@ -24,6 +26,7 @@ from fleet.queries import nodes_with_gpus
 
 RECENT = timedelta(hours=1)
 _GPU_ENGINES = ("vllm", "sglang", "tgi")
+Row = TypeVar("Row", Endpoint, Replica)
 
 
 @dataclass
@@ -119,6 +122,7 @@ class EndpointView:
     replicas: list[ReplicaView] = field(default_factory=list)
     gateway: ReplicaView | None = None
     retired: list[ReplicaView] = field(default_factory=list)  # those that its platform has lately stopped listing
+    is_stale: bool = False  # evaluation has stopped, so neither its state nor its figures are current
 
     @property
     def servers(self) -> list[ReplicaView]:
@@ -168,14 +172,14 @@ class EndpointView:
 
     def latency(self, field_name: str) -> float | None:
         """Of the slowest replica's last probe. A probe that got no answer has no latency."""
-        probes = [r.observation.last_probe for r in self.probed if r.observation.is_answering]
+        probes = [r.observation.last_probe for r in self.probed if r.observation.is_answering and not self.is_stale]
         values: list[float | None] = [getattr(probe.result, field_name) for probe in probes if probe]
         return max((value for value in values if value is not None), default=None)
 
     def total(self, field_name: str) -> float | None:
         record = self.row.platform
         if record.queue and field_name in ("waiting", "running"):
-            return None if record.error else getattr(record.queue, field_name)
+            return None if record.error or self.is_stale else getattr(record.queue, field_name)
         readings = [replica.observation.current_metrics for replica in self.replicas]
         values = [value for metrics in readings if metrics and (value := metrics.total(field_name)) is not None]
         return sum(values) if values else None
@@ -260,7 +264,37 @@ REPLICAS = Mirror(Replica, attrgetter("id"))
 
 
 def load_picture(now: datetime) -> Picture:
-    """Its rows are shared with other pictures and threads, so change none. Its views are its own."""
+    """The fleet as it may be shown. Every state is `unknown` unless evaluation has lately confirmed it."""
+    # Read first, so that it vouches for nothing newer than itself.
+    evaluated_at = vitals.last_beat(vitals.EVALUATION)
+    picture = load_stored_picture(now)
+    if evaluated_at and not vitals.is_recent(evaluated_at, now):
+        for view in picture.endpoints:
+            view.row, view.is_stale = _as_stale(view.row, evaluated_at, now), True
+            for server in view.servers:
+                server.row = _as_stale(server.row, evaluated_at, now)
+                server.row.observation = server.observation.model_copy(update={"metrics_at": None})
+                server.row._state.fields_cache["endpoint"] = view.row
+    return picture
+
+
+def _as_stale(shared: Row, evaluated_at: datetime, now: datetime) -> Row:
+    """A copy that says what its state was, and that it is no longer known."""
+    row = shared.copy()
+    why = "gpulse is not evaluating the fleet"
+    if shared.state != State.UNKNOWN:
+        row.state_since = evaluated_at
+        why += f"; it was {shared.state} at {evaluated_at:%Y-%m-%d %H:%M:%S} UTC"
+    row.state, row.state_reason, row.state_since = State.UNKNOWN, why, min(row.state_since, now)
+    row.stamp = -shared.stamp  # so that nothing rendered from the stored row is reused for it
+    return row
+
+
+def load_stored_picture(now: datetime) -> Picture:
+    """The fleet with its states as they were last stored, however long ago. Only evaluation should want that.
+
+    Its rows are shared with other pictures and threads, so change none. Its views are its own.
+    """
     every_node = nodes_with_gpus()
     retired = NodesByName.of(node for node in every_node if node.retired_at and node.is_retired)
     nodes = {node.id: node for node in every_node if node.name not in retired}
