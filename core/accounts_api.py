@@ -7,7 +7,7 @@ from django.contrib.auth.models import User
 from django.http import Http404, HttpRequest
 from django.shortcuts import get_object_or_404
 from ninja import Query, Router, Status
-from pydantic import BaseModel, StrictBool
+from pydantic import BaseModel, ConfigDict, StrictBool
 
 from core import throttle, users
 from core.access import Via, issue_token, role_of
@@ -29,6 +29,8 @@ class Me(BaseModel):
 
 
 class PasswordChange(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # not Strict, which would strip the passwords
+
     current: Line
     new: Line
 

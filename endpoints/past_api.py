@@ -13,9 +13,10 @@ from endpoints.past_file import read_past
 
 router = Router(tags=["endpoints"])
 TOO_LARGE = "the history is over 2 MiB; send it in parts"
+_RAW_BODY = {"requestBody": {"content": {"text/csv": {"schema": {"type": "string"}}}, "required": True}}
 
 
-@router.post("/imported-history/{path:name}", response=Imported)
+@router.post("/imported-history/{path:name}", response=Imported, openapi_extra=_RAW_BODY)
 def import_history(request: HttpRequest, name: str, metric: str | None = None) -> Imported:
     """The body is CSV, JSON points, or the answer to a Prometheus range query for `metric`."""
     require(request, Role.ADMIN)
