@@ -74,6 +74,7 @@ if _database["ENGINE"].endswith("sqlite3"):
     # IMMEDIATE makes writers queue for the one write lock, instead of failing when they come to need it.
     _options = {"transaction_mode": "IMMEDIATE", "timeout": 30, "init_command": "PRAGMA journal_mode=WAL"}
 else:
+    _database["ENGINE"] = "core.postgresql"
     # A worker that freezes in mid-batch must not keep its rows locked.
     _options = {"connect_timeout": 10, "options": "-c idle_in_transaction_session_timeout=30s"}
     # A database machine that vanishes closes no connection, and a query would wait for it for hours.
