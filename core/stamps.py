@@ -3,10 +3,13 @@
 import os
 import random
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
 from django.db import models
 from django.db.models.base import ModelState
+
+from core.row_locks import delete_locked
 
 M = TypeVar("M", bound="Stamped")
 _RANDOM = random.Random()  # our own, which nobody can seed
@@ -21,6 +24,11 @@ def new_stamp() -> int:
 class StampedQuerySet(models.QuerySet[M]):
     def update(self, **values: Any) -> int:
         return super().update(**values | ({"stamp": new_stamp()} if self.model.is_news(values) else {}))
+
+    def delete(self) -> tuple[int, dict[str, int]]:
+        return delete_locked(self, super().delete)
+
+    delete.queryset_only = True  # type: ignore[attr-defined]  # as Django's own is: a manager has no `delete`
 
 
 class Stamped(models.Model):
@@ -57,3 +65,7 @@ class Stamped(models.Model):
             self.stamp = new_stamp()
             options["update_fields"] = fields and [*fields, "stamp"]
         super().save(**options)
+
+    def delete(self, *args: Any, **options: Any) -> tuple[int, dict[str, int]]:
+        row = models.QuerySet(type(self)).filter(pk=self.pk)
+        return delete_locked(row, partial(super().delete, *args, **options))

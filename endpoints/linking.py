@@ -4,8 +4,12 @@ import ipaddress
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 
+from django.db import transaction
+
 from clients.addresses import as_ip, host_and_port, is_loopback
+from core.row_locks import lock_against_deletion
 from endpoints.engine_index import EngineIndex
+from endpoints.models import Replica
 from endpoints.node_names import NodesByName
 from endpoints.picture import Picture, ReplicaView
 from fleet.models import Engine, Node
@@ -94,7 +98,10 @@ def _link(replica: ReplicaView, *engines: Engine) -> None:
         return
     ended = [launch for launch in replica.launches if launch.ended_at is not None]
     replica.launches = [*ended[-_KEPT_LAUNCHES:], *engines]
-    replica.row.engines.set(replica.launches)
+    with transaction.atomic():  # the node or the endpoint may have been removed since the snapshot was taken
+        engine_ids = lock_against_deletion(Engine.objects.filter(pk__in=[launch.pk for launch in replica.launches]))
+        if lock_against_deletion(Replica.objects.filter(pk=replica.row.pk)):
+            replica.row.engines.set(engine_ids)
 
 
 class _Target:

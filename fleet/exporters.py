@@ -105,7 +105,8 @@ def save(node: Node, spec: ExporterSpec) -> bool:
     try:
         with transaction.atomic():
             if node.pk:
-                node.save(update_fields=list(wanted))
+                if not Node.objects.filter(pk=node.pk).update(**wanted):
+                    raise InputError(f"the node {node.name} has just been removed")
             else:
                 node.transport, node.enrolled_at = Transport.DCGM, now
                 node.save()

@@ -3,6 +3,7 @@
 import hashlib
 from datetime import datetime
 
+from django.db import transaction
 from django.db.models import Q, QuerySet
 from pydantic_core import to_json
 
@@ -45,10 +46,14 @@ def _synchronise_gpus(node: Node, at: datetime) -> None:
         Gpu.objects.bulk_create(new, ignore_conflicts=True)  # another node may bring the same card just now
         stored = {gpu.uuid: gpu for gpu in rows.all()}
     for reading in present:
-        gpu = stored[reading.uuid]
-        if gpu.node_id != node.pk:
-            if gpu.node.is_live(at) and gpu.node.reading(gpu.uuid):
-                node.contested_gpus[gpu.uuid] = gpu.node.name
+        # Another node that had this GPU may be removed at any moment, and the GPU's row with it.
+        gpu = stored.get(reading.uuid) or _new_row(node, reading)
+        if gpu.pk is None:
+            gpu.save()
+        elif gpu.node_id != node.pk:
+            owner = Node.objects.filter(pk=gpu.node_id).first()
+            if owner and owner.is_live(at) and owner.reading(gpu.uuid):
+                node.contested_gpus[gpu.uuid] = owner.name
                 continue
             # The former owner must look again at its next report, to find that it lost the card.
             Node.objects.filter(pk=gpu.node_id).update(inventory_digest="")
@@ -87,8 +92,11 @@ def _synchronise_engines(node: Node, report: schema.Report, held: dict[str, list
     node.engines.filter(ended_at=None).exclude(launch_id__in=held).update(ended_at=at)
 
 
+@transaction.atomic
 def forget_missing_gpus(node: Node) -> int:
     """Accept that the cards which the node no longer lists are gone for good."""
-    forgotten = _missing_gpus(node).delete()[0]
+    # Read again under the lock that ingest takes, since a report may just have brought a GPU back.
+    current = Node.objects.select_for_update().filter(pk=node.pk).first()
+    forgotten = _missing_gpus(current).delete()[0] if current else 0
     Node.objects.filter(pk=node.pk).update(inventory_digest="")  # whose new stamp has its pages drawn again
     return forgotten

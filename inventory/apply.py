@@ -11,8 +11,9 @@ from alerts.spec import AlertSettings
 from alerts.tuning_check import TuningError, check_tuning
 from capacity.cost.prices import Prices
 from core.errors import InputError
+from core.row_locks import lock_all
 from core.stored_settings import StoredSettings
-from endpoints.models import Endpoint
+from endpoints.models import Endpoint, Replica
 from endpoints.register import Change, save_endpoint
 from endpoints.spec import Timing
 from fleet import exporters
@@ -36,6 +37,8 @@ def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) 
         check_tuning(fleet.alerts or AlertSettings())
     except TuningError as error:
         raise file.error_at(("alerts", *error.place), error) from None
+    # The file's order is not the order in which probes lock their rows.
+    lock_all(Node.objects.exclude(exporter_url=""), Endpoint.objects.all(), Replica.objects.filter(retired_at=None))
     for kind, given in ((Timing, fleet.defaults), (AlertSettings, fleet.alerts)):
         if given or prune:
             applied.append(Applied(kind.section, _store(given or kind(), prune)))

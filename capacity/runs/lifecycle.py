@@ -12,8 +12,9 @@ from capacity.runs.setups import setup_of
 from capacity.runs.stored import Wish
 from capacity.runs.target import Refused, target_of, view_by_id, view_named
 from core.errors import InputError
+from core.row_locks import lock_against_deletion
 from endpoints.load_tests import note_load_test
-from endpoints.models import Change
+from endpoints.models import Change, Endpoint
 from endpoints.picture import load_picture
 
 LONGEST_WAIT, LONGEST_SILENCE = timedelta(minutes=2), timedelta(seconds=45)
@@ -27,6 +28,7 @@ def queue_run(request: RunRequest, actor: str, now: datetime) -> Run:
     give_up_on_runs(now)
     try:
         with transaction.atomic():
+            hold_endpoint(endpoint.row)
             return Run.objects.create(
                 endpoint=endpoint.row,
                 endpoint_name=endpoint.row.name,
@@ -40,6 +42,12 @@ def queue_run(request: RunRequest, actor: str, now: datetime) -> Run:
             )
     except IntegrityError:
         raise Refused(f"{endpoint.row.name} already has a run under way; wait for it, or cancel it") from None
+
+
+def hold_endpoint(endpoint: Endpoint) -> None:
+    """Keep the endpoint from being removed until the transaction that gives it a run ends."""
+    if not lock_against_deletion(Endpoint.objects.filter(pk=endpoint.pk)):
+        raise InputError(f"the endpoint {endpoint.name} has just been removed")
 
 
 def waiting_runs(now: datetime) -> QuerySet[Run]:
@@ -62,6 +70,8 @@ def claim_run(run_id: int, now: datetime) -> Order | None:
     row, setup = endpoint.row, setup_of(endpoint, target.replicas)
     access = row.credentials.access(row.spec)
     with transaction.atomic():
+        if not lock_against_deletion(Endpoint.objects.filter(pk=row.pk)):
+            return None  # the next attempt fails the run, and says why
         if not unclaimed.update(
             state=RunState.RUNNING,
             started_at=now,

@@ -14,6 +14,7 @@ from django.http import HttpRequest
 from pydantic import BaseModel, Field
 
 from capacity.models import Run
+from capacity.runs.lifecycle import hold_endpoint
 from capacity.runs.results import digest_of, ending_of, parts_of, result_columns
 from capacity.runs.setups import setup_of
 from capacity.runs.stored import Setup
@@ -68,6 +69,8 @@ def upload(content: bytes, spec: UploadSpec, actor: str, now: datetime) -> Uploa
     except BadInput as error:
         raise InputError(f"the file {error}") from None
     with transaction.atomic():
+        if endpoint:
+            hold_endpoint(endpoint.row)
         stored = [_store(measured, endpoint, spec, actor, now) for measured in results]
     return Uploaded(list(dict.fromkeys(run for run, _ in stored)), sum(is_new for _, is_new in stored))
 

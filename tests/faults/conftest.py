@@ -1,6 +1,7 @@
 import pytest
 
 from tests.faults.agents import SealedByTheSendersClock
+from tests.faults.stack import HAS_FAILED
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -8,3 +9,11 @@ def own_clocks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("agent.uplink.Envelope", SealedByTheSendersClock)
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        item.stash[HAS_FAILED] = True
+    return report

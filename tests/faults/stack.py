@@ -1,11 +1,13 @@
 """A running gpulse with agents and a webhook, and the count of what went in against what came out."""
 
+import contextlib
 import sys
 import time
 from collections import Counter
 from itertools import pairwise
 
 import httpx
+import pytest
 import redis
 
 from agent.wire import REPORT_QUEUE
@@ -13,7 +15,7 @@ from diagnosis.sizes import MIB
 from tests.faults.agents import Agent
 from tests.support.installation import Installation
 from tests.support.scripted_server import ScriptedServer
-from tests.support.services import free_port, wait_for
+from tests.support.services import PostgresServer, free_port, wait_for
 
 GPULSE = [sys.executable, "-P", "-m", "gpulse"]
 # With no `pending`, a node that seems silent for one evaluation is already an incident.
@@ -24,6 +26,7 @@ receivers: [{{name: ops, webhook: "{url}/hook"}}]
 # A history has 720 buckets, and none may hold two reports. Those from before the server's start are ten seconds apart.
 _SLICE_SECONDS = 120
 _DATING_SECONDS = 10
+HAS_FAILED = pytest.StashKey[bool]()
 
 
 class Stack(Installation):
@@ -39,6 +42,12 @@ class Stack(Installation):
     def open_embedded(self):
         self.roles["up"] = self.serve("up", "--no-agent", "--config", "fleet.yaml")
         self._agent_token = self.token("agent")
+
+    def open_on_postgres(self):
+        """One process, as embedded, but with a database that lets its threads write at once."""
+        self.postgres = self.enter_context(PostgresServer())
+        self.env["GPULSE_DATABASE_URL"] = self.postgres.url
+        self.open_embedded()
 
     def open_distributed(self):
         self.use_redis_and_postgres()
@@ -71,7 +80,8 @@ class Stack(Installation):
     def remove_agent(self, agent):
         agent.stop()
         self.agents.remove(agent)
-        self.request("DELETE", f"/api/v1/nodes/{agent.name}")
+        response = self.request("DELETE", f"/api/v1/nodes/{agent.name}")
+        assert response.status_code in (204, 404), response.text
 
     def kill(self, *roles):
         for role in roles:
@@ -85,13 +95,6 @@ class Stack(Installation):
             flags = {"up": ["--no-agent", "--port", port], "web": ["--port", port]}
             command = role.split()[0]
             self.roles[role] = self.start(command, *flags.get(command, []))
-
-    def revive_the_dead(self):
-        """So that one test's failure is not also the next one's."""
-        for service in (self.redis, self.postgres):
-            if service.process.poll() is not None:
-                service.start()
-        self.revive(*[role for role, process in self.roles.items() if process.poll() is not None])
 
     def break_a_card(self, agent):
         self.broken_cards.append(agent.break_a_card())
@@ -179,3 +182,30 @@ class Stack(Installation):
 
     def evaluated_at(self):
         return self.metric("last_evaluation_timestamp_seconds")
+
+
+class StackKeeper(contextlib.ExitStack):
+    """Shares one stack between a module's tests, since it is slow to start, and replaces it after a test fails.
+
+    `start` is given an ExitStack for whatever it opens, and returns the running stack.
+    """
+
+    def __init__(self, start):
+        super().__init__()
+        self._start, self._stack = start, None
+
+    @contextlib.contextmanager
+    def lend(self, request):
+        """For a fixture, whose own set-up and teardown go inside. pytest raises no test's failure in a fixture."""
+        try:
+            self._stack = self._stack or self._start(self)
+            yield self._stack
+        except BaseException:
+            self._discard()
+            raise
+        if request.node.stash.get(HAS_FAILED, False):
+            self._discard()
+
+    def _discard(self):
+        self._stack = None
+        self.close()

@@ -17,7 +17,7 @@ from agent.wire import REPORT_QUEUE
 from fleet.queue import unwrap
 from gpulse.limits import MOST_AT_ONCE
 from tests.faults.agents import FIRST_SERIAL
-from tests.faults.stack import Stack
+from tests.faults.stack import HAS_FAILED, Stack, StackKeeper
 from tests.faults.watcher import Watcher
 from tests.support.services import port_is_open, wait_for
 
@@ -27,26 +27,29 @@ _numbers = itertools.count()
 
 
 @pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    with Stack(tmp_path_factory.mktemp("distributed")) as stack:
+def keeper(tmp_path_factory):
+    def start(keeper):
+        stack = keeper.enter_context(Stack(tmp_path_factory.mktemp("distributed")))
         stack.open_distributed()
-        yield stack
-        stack.kill(*stack.roles)
+        keeper.callback(stack.kill, *stack.roles)
+        return stack
+
+    with StackKeeper(start) as keeper:
+        yield keeper
 
 
 @pytest.fixture
-def stack(running):
+def stack(keeper, request):
     """With three new nodes: one on Celery, and one on each web process."""
-    wait_for(lambda: port_is_open(running.second_port) and running.listening_workers() == 2, "every role", 90)
-    for options in ({"transport": "celery"}, {}, {"url": running.second_url}):
-        running.add_agent(new_name(), **options).start()
-    try:
-        running.settle()
-        yield running
-    finally:
-        running.revive_the_dead()
-        for agent in list(running.agents):
-            running.remove_agent(agent)
+    with keeper.lend(request) as stack:
+        wait_for(lambda: port_is_open(stack.second_port) and stack.listening_workers() == 2, "every role", 90)
+        for options in ({"transport": "celery"}, {}, {"url": stack.second_url}):
+            stack.add_agent(new_name(), **options).start()
+        stack.settle()
+        yield stack
+        if not request.node.stash.get(HAS_FAILED, False):
+            for agent in list(stack.agents):
+                stack.remove_agent(agent)
 
 
 def new_name():

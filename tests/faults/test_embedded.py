@@ -10,7 +10,7 @@ from websockets.uri import parse_uri
 
 from tests.agent.stub_server import TOKEN, StubServer
 from tests.faults.disk import small_disk
-from tests.faults.stack import GPULSE, Stack
+from tests.faults.stack import GPULSE, Stack, StackKeeper
 from tests.faults.watcher import Watcher
 from tests.support.installation import Installation
 from tests.support.nvml import FakeNvml
@@ -18,17 +18,25 @@ from tests.support.services import wait_for
 
 
 @pytest.fixture(scope="module", params=["tmpfs", pytest.param("capped files", marks=pytest.mark.real)])
-def stack(tmp_path_factory, request):
-    folder = tmp_path_factory.mktemp("embedded")
-    with (
-        small_disk(folder / "data", 32, may_mount=request.param == "tmpfs") as disk,
-        Stack(folder, [*disk.prefix, *GPULSE]) as stack,
-    ):
+def keeper(tmp_path_factory, request):
+    def start(keeper):
+        folder = tmp_path_factory.mktemp("embedded")
+        disk = keeper.enter_context(small_disk(folder / "data", 32, may_mount=request.param == "tmpfs"))
+        stack = keeper.enter_context(Stack(folder, [*disk.prefix, *GPULSE]))
         stack.disk = disk
         stack.open_embedded()
         for number in range(3):
             stack.add_agent(f"node-{number}").start()
         stack.settle()
+        return stack
+
+    with StackKeeper(start) as keeper:
+        yield keeper
+
+
+@pytest.fixture
+def stack(keeper, request):
+    with keeper.lend(request) as stack:
         yield stack
 
 

@@ -1,0 +1,27 @@
+"""A node or an endpoint that is removed after the rules have read the fleet, and before they write."""
+
+import pytest
+from django.db import connection
+
+from alerts import evaluation
+from endpoints.models import Endpoint, Replica
+from fleet.models import Node
+
+
+@pytest.mark.parametrize("model", [Node, Endpoint])
+def test_evaluation_links_nothing_to_what_has_just_been_removed(rig, monkeypatch, model):
+    rig.node().launch()
+    rig.endpoint()
+    rig.run(20)
+    assert Replica.engines.through.objects.all().delete()[0] == 1
+    load = evaluation.load_picture
+
+    def load_and_remove(now):
+        snapshot = load(now)
+        model.objects.all().delete()
+        return snapshot
+
+    monkeypatch.setattr(evaluation, "load_picture", load_and_remove)
+    evaluation.evaluate(rig.now, everything=True)
+    connection.check_constraints()
+    assert not Replica.engines.through.objects.exists()
