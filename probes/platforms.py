@@ -84,6 +84,7 @@ def record_reading(job: PlatformJob, result: Snapshot | PlatformError, at: datet
     row.platform_due_at = job.claimed_at + job.timing.interval
     if isinstance(result, PlatformError):
         row.platform.add_error(str(result), at)
+        synchronise(row, at)
         row.platform_due_at = max(
             row.platform_due_at,
             at + timedelta(seconds=result.retry_after_seconds or 0) + _EARLY * bool(result.retry_after_seconds),
