@@ -10,6 +10,7 @@ from alerts import register
 from alerts.delivery import send_test
 from alerts.models import Attempt, Receiver
 from alerts.receiver_spec import ReceiverSpec
+from core import audit_changes
 from core.gate import require
 from core.models import Role
 from core.names import Line
@@ -74,7 +75,10 @@ def remove_receiver(request: HttpRequest, name: str) -> Status[None]:
 @router.post("/test-receiver/{path:name}", response=AttemptOut)
 def test_receiver(request: HttpRequest, name: str) -> AttemptOut:
     require(request, Role.ADMIN)
-    return AttemptOut.model_validate(send_test(get_object_or_404(Receiver, name=name)))
+    attempt = send_test(get_object_or_404(Receiver, name=name))
+    if attempt.outcome != Attempt.Outcome.ACCEPTED:
+        audit_changes.fail(f"the test did not reach {name}: {attempt.error}")
+    return AttemptOut.model_validate(attempt)
 
 
 @router.get("/deliveries", response=Page[AttemptOut])

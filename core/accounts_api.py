@@ -4,13 +4,14 @@ from datetime import datetime
 
 from django.contrib.auth import update_session_auth_hash
 from django.contrib.auth.models import User
+from django.db.models import QuerySet
 from django.http import Http404, HttpRequest
 from django.shortcuts import get_object_or_404
 from ninja import Query, Router, Status
 from pydantic import BaseModel, ConfigDict, StrictBool
 
 from core import throttle, users
-from core.access import Via, issue_token, role_of
+from core.access import Via, effective_role, issue_token, role_of, transfer_tokens, why_token_is_refused
 from core.audit_trail import note
 from core.durations import Duration
 from core.gate import require
@@ -75,6 +76,10 @@ class TokenOut(BaseModel):
     last_used_at: datetime | None
     expires_at: datetime | None
     has_expired: bool
+    is_personal: bool  # False for the server's own tokens, which are made on its command line
+    owner: str | None  # None for the server's own tokens, and once the owner is removed
+    effective_role: Role | None  # never above the owner's present role; None while the token is refused
+    refused_because: str | None
 
 
 class NewToken(TokenOut):
@@ -92,7 +97,17 @@ def describe_user(user: User) -> UserOut:
 
 
 def describe_token(token: Token) -> TokenOut:
-    return TokenOut.model_validate(token, from_attributes=True)
+    derived = {
+        "owner": token.owner.username if token.owner else None,
+        "effective_role": effective_role(token),
+        "refused_because": why_token_is_refused(token),
+    }
+    stored = {name: getattr(token, name) for name in TokenOut.model_fields if name not in derived}
+    return TokenOut.model_validate(stored | derived)
+
+
+def tokens_newest_first() -> QuerySet[Token]:
+    return Token.objects.select_related("owner").order_by("-pk")
 
 
 def all_users() -> list[UserOut]:
@@ -143,9 +158,13 @@ def change_user(request: HttpRequest, name: str, change: UserChange) -> UserOut:
 
 
 @router.delete("/users/{name}", response={204: None})
-def remove_user(request: HttpRequest, name: str) -> Status[None]:
-    require(request, Role.ADMIN)
-    users.remove_user(user_or_404(name))
+def remove_user(request: HttpRequest, name: str, take_over_tokens: bool = False) -> Status[None]:
+    """Their tokens stop working, unless the caller takes them over."""
+    caller = require(request, Role.ADMIN)
+    if take_over_tokens:
+        users.remove_user_keeping_tokens(user_or_404(name), caller.user)
+    else:
+        users.remove_user(user_or_404(name))
     return Status(204, None)
 
 
@@ -159,7 +178,7 @@ def reset_password(request: HttpRequest, name: str) -> UserWithPassword:
 @router.get("/tokens", response=Page[TokenOut])
 def list_tokens(request: HttpRequest, window: Query[Window]) -> Page[TokenOut]:
     require(request, Role.ADMIN)
-    return window.of_rows(Token.objects.order_by("-pk"), describe_token)
+    return window.of_rows(tokens_newest_first(), describe_token)
 
 
 @router.post("/tokens", response={201: NewToken})
@@ -168,12 +187,27 @@ def add_token(request: HttpRequest, spec: TokenSpec) -> Status[NewToken]:
 
 
 def new_token(request: HttpRequest, spec: TokenSpec) -> NewToken:
-    by = require(request, Role.ADMIN).name
+    """A token that is made by a token belongs to the same owner."""
+    caller = require(request, Role.ADMIN)
     token, secret = issue_token(
-        spec.name, spec.role, by=by, may_replace_nodes=spec.may_replace_nodes, expires_in=spec.expires_in
+        spec.name,
+        spec.role,
+        by=caller.name,
+        owner=caller.user,
+        may_replace_nodes=spec.may_replace_nodes,
+        expires_in=spec.expires_in,
     )
     note(request, str(token))
     return NewToken(token=secret, **dict(describe_token(token)))
+
+
+@router.post("/tokens/{int:id}/take-over", response=TokenOut)
+def take_over_token(request: HttpRequest, id: int) -> TokenOut:
+    """The caller becomes the token's owner. Its secret stays the same."""
+    caller, token = require(request, Role.ADMIN), get_object_or_404(Token, pk=id)
+    transfer_tokens([token], caller.user)
+    note(request, str(token))
+    return describe_token(token)
 
 
 @router.delete("/tokens/{int:id}", response={204: None})

@@ -2,21 +2,27 @@
 
 import getpass
 import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
 from django.conf import settings
+from django.db import DatabaseError
 from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 from pydantic import BaseModel, Field
 
+from core import audit_changes
 from core.access import Via
+from core.errors import InputError
 from core.history.query import Moment
 from core.models import AuditEntry, Outcome
 from core.names import Line
 
 _REPEATS_WITHIN = timedelta(minutes=10)
 _LONGEST_DETAIL = 2000
+_MAX_CHANGE_LENGTH = 50_000  # room for the longest launch settings, before and after
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class Actor:
 
 class AuditFilter(BaseModel):
     actor: Line = Field("", description="The whole name of a user or token")
-    text: Line = Field("", description="Part of the action, detail or address")
+    text: Line = Field("", description="Part of the action, detail, changes or address")
     outcome: Outcome | None = None
     start: Moment | None = None
     end: Moment | None = None
@@ -37,11 +43,14 @@ class AuditFilter(BaseModel):
         given = {"actor__iexact": self.actor, "outcome": self.outcome, "at__gte": self.start, "at__lt": self.end}
         rows = AuditEntry.objects.filter(**{name: value for name, value in given.items() if value})
         if text := self.text:
-            rows = rows.filter(Q(action__icontains=text) | Q(detail__icontains=text) | Q(address__icontains=text))
+            columns = ("action", "detail", "changes", "address")
+            rows = rows.filter(Q(*((f"{column}__icontains", text) for column in columns), _connector=Q.OR))
         return rows
 
 
-def record(actor: Actor, action: str, detail: str = "", outcome: Outcome = Outcome.DONE) -> None:
+def record(
+    actor: Actor, action: str, detail: str = "", outcome: Outcome = Outcome.DONE, changes: Sequence[str] = ()
+) -> None:
     now = timezone.now()
     entry = {
         "actor": _plain(actor.name, 160),
@@ -50,6 +59,7 @@ def record(actor: Actor, action: str, detail: str = "", outcome: Outcome = Outco
         "action": _plain(action, 400),
         "detail": _plain(detail, _LONGEST_DETAIL),
         "outcome": outcome,
+        "changes": "\n".join(_plain(change, _MAX_CHANGE_LENGTH) for change in changes),
     }
     # An agent that waits for approval asks again every few seconds.
     repeated = AuditEntry.objects.filter(at__gt=now - _REPEATS_WITHIN, **entry)
@@ -65,7 +75,27 @@ def shell_user() -> str:
 
 
 def record_command(command: str, detail: str = "") -> None:
-    record(Actor(shell_user(), Via.COMMAND, socket.gethostname()), f"gpulse {command}", detail)
+    record(_shell_actor(), f"gpulse {command}", detail)
+
+
+@contextmanager
+def command(name: str, detail: str = "", *, only_if_changed: bool = False) -> Iterator[audit_changes.Recording]:
+    """Record a command's outcome, and what it changed inside this block."""
+    with audit_changes.recording() as entry:
+        entry.detail = detail
+        try:
+            yield entry
+        except Exception as error:
+            outcome = Outcome.REFUSED if isinstance(error, InputError) else Outcome.FAILED
+            with suppress(DatabaseError):  # the command's own error is the one to report
+                record(_shell_actor(), f"gpulse {name}", entry.detail, outcome, entry.changes())
+            raise
+    if (changes := entry.changes()) or not only_if_changed:
+        record(_shell_actor(), f"gpulse {name}", entry.detail, changes=changes)
+
+
+def _shell_actor() -> Actor:
+    return Actor(shell_user(), Via.COMMAND, socket.gethostname())
 
 
 def expire_audit_log() -> None:

@@ -1,10 +1,11 @@
 """The audit log in /api/v1."""
 
 from datetime import datetime
+from typing import Annotated
 
 from django.http import HttpRequest, HttpResponse
 from ninja import Query, Router
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
 from core.access import Via
 from core.audit import AuditFilter
@@ -17,6 +18,10 @@ router = Router(tags=["access"])
 _MOST_CSV_ROWS = 100_000
 
 
+def _lines(value: object) -> object:
+    return value.splitlines() if isinstance(value, str) else value
+
+
 class AuditEntryOut(BaseModel):
     id: int
     at: datetime
@@ -27,6 +32,7 @@ class AuditEntryOut(BaseModel):
     detail: str
     outcome: Outcome
     times: int
+    changes: Annotated[list[str], BeforeValidator(_lines)]
 
 
 def describe_entry(entry: AuditEntry) -> AuditEntryOut:

@@ -1,3 +1,4 @@
+from django.contrib.auth.models import User
 from django.db import models
 from django.utils import timezone
 
@@ -22,6 +23,10 @@ class Token(models.Model):
     created_by = models.CharField(max_length=160, default="")
     expires_at = models.DateTimeField(null=True)
     last_used_at = models.DateTimeField(null=True)  # to the minute
+    # A personal token has no more rights than its owner, and none without one. The others are the server's own.
+    is_personal = models.BooleanField(default=False)
+    owner = models.ForeignKey(User, models.SET_NULL, null=True, related_name="tokens")
+    is_suspended = models.BooleanField(default=False)  # single sign-on last gave its owner no role
 
     def __str__(self) -> str:
         return f"{self.name} (token {self.pk}, {self.role}{', replaces nodes' if self.may_replace_nodes else ''})"
@@ -55,6 +60,7 @@ class AuditEntry(models.Model):
     address = models.CharField(max_length=64)
     action = models.CharField(max_length=400)
     detail = models.TextField()
+    changes = models.TextField(default="")  # one a line; see `core.audit_changes`
     outcome = models.CharField(max_length=16, choices=Outcome)
     times = models.IntegerField(default=1)  # the same refusal within a few minutes is one entry
 

@@ -9,7 +9,7 @@ from django.contrib.auth.models import User
 from django.core.exceptions import PermissionDenied
 from django.utils import timezone
 
-from core import audit, users
+from core import audit, audit_changes, users
 from core.access import Via, role_of
 from core.models import Role
 from core.proxies import VOUCHED
@@ -33,19 +33,33 @@ def user_named_in(scope: Mapping[str, Any]) -> User | None:
     user = users.find_user(names[0]) or (_enter(names[0], role) if role else None)
     if user and user.has_usable_password():
         raise PermissionDenied(f"{user.username} is an account with a password, so single sign-on cannot use it")
+    if user and sso.groups_header:
+        _follow_groups(user, role, address)
     if user is None or (sso.groups_header and role is None):
         raise PermissionDenied(f"{names[0]} has no role in gpulse; ask an admin for one")
     if not user.is_active:
         raise PermissionDenied(f"{user.username} is disabled")
     actor, now = audit.Actor(user.username, Via.SSO, address), timezone.now()
-    if sso.groups_header and role and role != role_of(user):
-        user.is_superuser, user.is_staff = role == Role.ADMIN, role != Role.VIEWER
-        user.save(update_fields=["is_superuser", "is_staff"])
-        audit.record(actor, "role from groups", f"role {role}")
     is_new_visit = user.last_login is None or now - user.last_login > _VISIT
     if is_new_visit and User.objects.filter(pk=user.pk, last_login=user.last_login).update(last_login=now):
         audit.record(actor, "sign in", f"role {role_of(user)}")
     return user
+
+
+def _follow_groups(user: User, role: Role | None, address: str) -> None:
+    """Store the role that the groups give. With none, store the least role and suspend the user's tokens."""
+    stored_role, is_suspended = role or Role.VIEWER, role is None
+    outdated_tokens = list(user.tokens.exclude(is_suspended=is_suspended))
+    if stored_role == role_of(user) and not outdated_tokens:
+        return
+    with audit_changes.recording() as recording:
+        user.is_superuser, user.is_staff = stored_role == Role.ADMIN, stored_role != Role.VIEWER
+        user.save(update_fields=["is_superuser", "is_staff"])
+        for token in outdated_tokens:
+            token.is_suspended = is_suspended
+            token.save(update_fields=["is_suspended"])
+    actor = audit.Actor(user.username, Via.SSO, address)
+    audit.record(actor, "role from groups", f"role {role}" if role else "no role", changes=recording.changes())
 
 
 def _enter(name: str, role: Role) -> User | None:

@@ -14,8 +14,8 @@ from django.contrib.sessions.models import Session
 from django.core.exceptions import ValidationError
 from django.db import transaction
 
-from core import throttle
-from core.access import flags_of
+from core import audit_changes, throttle
+from core.access import flags_of, transfer_tokens
 from core.errors import InputError
 from core.locks import exclusive
 from core.models import Role
@@ -55,6 +55,7 @@ def change_user(user: User, *, role: Role | None = None, disabled: bool | None =
     """Says what it changed."""
     changes = (flags_of(role) if role else {}) | ({} if disabled is None else {"is_active": not disabled})
     with _keeping_an_admin(user):
+        audit_changes.watch(user)
         User.objects.filter(pk=user.pk).update(**changes)
         if disabled:  # else enabling the account again would revive them
             _end_sessions(user)
@@ -64,8 +65,22 @@ def change_user(user: User, *, role: Role | None = None, disabled: bool | None =
     return ", ".join(filter(None, said)) or "no change"
 
 
-def remove_user(user: User) -> None:
+def remove_user(user: User) -> int:
+    """Return the number of their tokens that stop working. Those stay listed, for an admin to take over."""
     with _keeping_an_admin(user):
+        tokens = list(user.tokens.all())
+        for token in tokens:
+            audit_changes.watch(token)
+        User.objects.filter(pk=user.pk).delete()
+    return sum(not token.has_expired for token in tokens)
+
+
+def remove_user_keeping_tokens(user: User, new_owner: User | None) -> None:
+    """Remove a user and transfer their tokens in one step, so that no script is interrupted."""
+    if new_owner == user:
+        raise UserConflict(f"{user.username} cannot take over their own tokens: another admin must")
+    with _keeping_an_admin(user):
+        transfer_tokens(user.tokens.all(), new_owner)
         User.objects.filter(pk=user.pk).delete()
 
 

@@ -5,6 +5,7 @@ from django.utils import timezone
 from ninja import Router, Status
 from ninja.errors import HttpError
 
+from core.audit_trail import note
 from core.gate import require
 from core.models import Role
 from endpoints.models import Endpoint
@@ -24,7 +25,10 @@ def import_history(request: HttpRequest, name: str, metric: str | None = None) -
         past = read_past(request.body, metric)
     except RequestDataTooBig:
         raise HttpError(413, TOO_LARGE) from None
-    return import_past(get_object_or_404(Endpoint, name=name), past, timezone.now())
+    imported = import_past(get_object_or_404(Endpoint, name=name), past, timezone.now())
+    period = f"{imported.start:%Y-%m-%d %H:%M} to {imported.end:%Y-%m-%d %H:%M} UTC"
+    note(request, f"{imported.points} points of {', '.join(imported.columns)}, from {period}")
+    return imported
 
 
 @router.delete("/imported-history/{path:name}", response={204: None})

@@ -3,6 +3,9 @@ from django.http import HttpRequest
 from ninja import Router
 from pydantic import BaseModel
 
+from clients.engines.survey import NO_METRICS
+from clients.hidden_queries import with_query
+from core import audit_changes
 from core.gate import require
 from core.models import Role
 from endpoints.models import Endpoint
@@ -24,11 +27,29 @@ class TrialOut(BaseModel):
 
 
 def run_trial(spec: EndpointSpec, stored: Endpoint | None) -> TrialOut:
+    audit_changes.describe(f"connection test of {spec.name}: {', '.join(_urls_of(spec))}")
     credentials = credentials_for(spec, stored)
     attempts = async_to_sync(try_connection)(credentials.hide_queries(spec), credentials)
     if stored and drops_secrets(spec, stored):
         attempts.append(_SECRETS_WITHHELD)
-    return TrialOut(ok=not any(attempt.ok is False for attempt in attempts), attempts=attempts)
+    failures = [attempt for attempt in attempts if attempt.ok is False]
+    if failures:
+        audit_changes.fail(f"{failures[0].target}: {failures[0].detail}")
+    return TrialOut(ok=not failures, attempts=attempts)
+
+
+def _urls_of(spec: EndpointSpec) -> list[str]:
+    """Where these settings point a connection test, without any query."""
+    urls = [spec.url, *(replica.url for replica in spec.replicas)]
+    if spec.metrics_url and spec.metrics_url != NO_METRICS:
+        urls.append(f"metrics at {with_query(spec.metrics_url, '')}")
+    if cluster := spec.kubernetes:
+        urls.append(f"pods {cluster.selector} in {cluster.namespace} at {cluster.api_url or 'the configured cluster'}")
+    if spec.ray_serve:
+        urls.append(spec.ray_serve.dashboard_url)
+    if spec.runpod:
+        urls += [f"{spec.runpod.api_url}/{spec.runpod.endpoint_id}", spec.runpod.management_url]
+    return list(dict.fromkeys(filter(None, urls)))
 
 
 @router.post("/connection-tests", response=TrialOut)

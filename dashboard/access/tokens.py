@@ -7,7 +7,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
-from core.accounts_api import TokenSpec, new_token
+from core.accounts_api import TokenSpec, describe_token, new_token, take_over_token, tokens_newest_first
 from core.audit_trail import note
 from core.errors import InputError
 from core.gate import needs
@@ -33,8 +33,16 @@ def page(request: HttpRequest) -> HttpResponse:
                 form, made = TokenForm(label_suffix=""), new_token(request, spec)
         except InputError as error:
             form.add_error(None, f"Not created: {error}.")
-    context = {"title": "Tokens", "tokens": Token.objects.order_by("-pk"), "form": form, "made": made}
+    tokens = [describe_token(token) for token in tokens_newest_first()]
+    context = {"title": "Tokens", "tokens": tokens, "form": form, "made": made}
     return render(request, "access/tokens.html", context, status=400 if form.errors else 200)
+
+
+@require_POST
+@needs(Role.ADMIN)
+def take_over(request: HttpRequest, id: int) -> HttpResponse:
+    messages.success(request, f"You have taken over {take_over_token(request, id).name}.")
+    return redirect("tokens")
 
 
 @require_POST

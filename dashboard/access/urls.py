@@ -12,6 +12,7 @@ urlpatterns = [
     path("users/<name>/reset-password", users.reset_password, name="reset-password"),
     path("users/<name>/remove", users.remove, name="remove-user"),
     path("tokens", tokens.page, name="tokens"),
+    path("tokens/<int:id>/take-over", tokens.take_over, name="take-over-token"),
     path("tokens/<int:id>/revoke", tokens.revoke, name="revoke-token"),
     path("add-node", node_keys.add_node, name="add-node"),
     path("node-keys", node_keys.page, name="node-keys"),

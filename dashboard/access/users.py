@@ -12,7 +12,7 @@ from core import users
 from core.accounts_api import UserChange, UserSpec, all_users, user_or_404
 from core.audit_trail import note
 from core.errors import InputError
-from core.gate import needs
+from core.gate import needs, require
 from core.models import Role, Token
 from core.sso_settings import ROLES
 from dashboard.forms import SpecForm, text_field
@@ -75,18 +75,24 @@ def reset_password(request: HttpRequest, name: str) -> HttpResponse:
 
 
 @require_POST
-@needs(Role.ADMIN)
 def remove(request: HttpRequest, name: str) -> HttpResponse:
+    caller, user, stopped = require(request, Role.ADMIN), user_or_404(name), 0
     try:
-        users.remove_user(user := user_or_404(name))
+        if "take_over_tokens" in request.POST:
+            users.remove_user_keeping_tokens(user, caller.user)
+        else:
+            stopped = users.remove_user(user)
     except users.UserConflict as error:
         return _show(request, 409, problem=error)
     messages.success(request, f"{user.username} is removed.")
-    if count := sum(not token.has_expired for token in Token.objects.filter(created_by=user.username)):
-        messages.warning(request, f"{count} token(s) that they made still work. Revoke them under Tokens.")
+    if stopped:
+        messages.warning(
+            request, f"{stopped} token(s) of theirs no longer work. Take over or revoke them under Tokens."
+        )
     return redirect("users")
 
 
 def _show(request: HttpRequest, status: int = 200, **more: object) -> HttpResponse:
-    context = {"title": "Users", "users": all_users(), "roles": ROLES, "sso": settings.SSO}
+    owners = set(Token.objects.values_list("owner__username", flat=True))
+    context = {"title": "Users", "users": all_users(), "roles": ROLES, "sso": settings.SSO, "token_owners": owners}
     return render(request, "access/users.html", context | {"form": UserForm(label_suffix="")} | more, status=status)

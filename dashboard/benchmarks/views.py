@@ -96,7 +96,7 @@ def delete(request: HttpRequest, id: int) -> HttpResponse:
     try:
         delete_run(run_by_id(id))
     except InputError as error:
-        messages.warning(request, sentence(error))
+        messages.error(request, sentence(error))
         return redirect("benchmark", id)
     messages.success(request, f"Run {id} is deleted.")
     return redirect("benchmarks")

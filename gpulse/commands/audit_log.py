@@ -11,7 +11,7 @@ from gpulse.commands.tokens import InDemo, open_data
 
 def audit(
     actor: Annotated[str, Option(metavar="NAME", help="Only this user's or token's.")] = "",
-    text: Annotated[str, Option(help="Part of the action, detail or address.")] = "",
+    text: Annotated[str, Option(help="Part of the action, detail, changes or address.")] = "",
     limit: Annotated[int, Option(min=1, max=10**6)] = 50,
     demo: InDemo = False,
 ) -> None:
@@ -25,5 +25,6 @@ def audit(
         entries = AuditFilter(actor=actor, text=text).entries()
     except ValidationError:
         raise InputError("--actor and --text must each be one line of at most 200 characters") from None
-    rows = entries.values_list("at", "actor", "via", "address", "outcome", "action", "detail")[:limit]
-    print_columns(("WHEN", "WHO", "BY", "FROM", "OUTCOME", "ACTION", "DETAIL"), reversed(rows))
+    rows = entries.values_list("at", "actor", "via", "address", "outcome", "action", "detail", "changes")[:limit]
+    lines = [(*row, "; ".join(filter(None, [detail, *changes.splitlines()]))) for *row, detail, changes in rows]
+    print_columns(("WHEN", "WHO", "BY", "FROM", "OUTCOME", "ACTION", "DETAIL"), reversed(lines))

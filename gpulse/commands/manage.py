@@ -15,15 +15,14 @@ def apply(path: Path, *, dry_run: bool, prune: bool) -> None:
 
 
 def apply_file(path: Path, *, dry_run: bool = False, prune: bool = False) -> list[str]:
-    from core.audit import record_command
+    from core import audit
     from endpoints.register import Change
     from inventory.apply import apply_fleet
     from inventory.fleet_file import read_fleet_file
 
-    applied = apply_fleet(read_fleet_file(path, os.environ), dry_run=dry_run, prune=prune)
-    changes = [f"{item.change} {item.what}" for item in applied if item.change != Change.UNCHANGED]
-    for change in [] if dry_run else changes:
-        record_command(f"apply {path.name}", change)
+    with audit.command(f"apply {path.name}", "dry run" if dry_run else "", only_if_changed=True) as entry:
+        applied = apply_fleet(read_fleet_file(path, os.environ), dry_run=dry_run, prune=prune)
+        entry.detail = ", ".join(f"{item.change} {item.what}" for item in applied if item.change != Change.UNCHANGED)
     return [f"{item.change:<9} {item.what}" for item in applied]
 
 
@@ -31,8 +30,8 @@ def reset_password() -> None:
     open_database(needs_secrets=False)
     from core import audit, users
 
-    print(f"Username: {users.FIRST_ADMIN}\nPassword: {users.reset_admin_password()}")
-    audit.record_command("reset-password", users.FIRST_ADMIN)
+    with audit.command("reset-password", users.FIRST_ADMIN):
+        print(f"Username: {users.FIRST_ADMIN}\nPassword: {users.reset_admin_password()}")
 
 
 def forget_secrets() -> None:
@@ -50,5 +49,5 @@ def forget_secrets() -> None:
         Endpoint.objects.update(encrypted_credentials="")
         Receiver.objects.all().delete()
         adopt_secret_key()
-        record_command("forget-secrets")
+        record_command("forget-secrets", "dropped every node's key, every endpoint's secrets and every receiver")
     print("Done. Restart each agent with a token, and apply fleet.yaml again for the API keys and receivers.")

@@ -33,11 +33,11 @@ def revoke(name: str, demo: InDemo = False) -> None:
     node = _find(name, demo)
     from django.utils import timezone
 
-    from core.audit import record_command
+    from core import audit
     from fleet.enrolment import revoke_key
 
-    revoke_key(node, timezone.now())
-    record_command("node revoke", name)
+    with audit.command("node revoke", name):
+        revoke_key(node, timezone.now())
     print(f"{name}'s key is revoked.")
 
 
@@ -45,22 +45,24 @@ def revoke(name: str, demo: InDemo = False) -> None:
 def approve(name: str, demo: InDemo = False) -> None:
     """Give a node's name to the machine that last asked for it."""
     node = _find(name, demo)
-    from core.audit import record_command
+    from core import audit
     from fleet.enrolment import approve_takeover
 
-    if not approve_takeover(node, node.rival_digest):
-        raise InputError(f"no machine is waiting for the name {name}")
-    record_command("node approve", f"{name}, for the machine at {node.rival_address}")
+    with audit.command("node approve", name) as entry:
+        if not approve_takeover(node, node.rival_digest):
+            raise InputError(f"no machine is waiting for the name {name}")
+        entry.detail += f", for the machine at {node.rival_address}"
     print(f"The machine at {node.rival_address} becomes {name} when it next asks.")
 
 
 @app.command()
 def remove(name: str, demo: InDemo = False) -> None:
     """Remove a node, its key and its charts."""
-    _find(name, demo).delete()
-    from core.audit import record_command
+    node = _find(name, demo)
+    from core import audit
 
-    record_command("node remove", name)
+    with audit.command("node remove", name):
+        node.delete()
     print(f"{name} is removed.")
 
 

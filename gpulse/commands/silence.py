@@ -64,7 +64,7 @@ def _add_here(body: dict[str, Any]) -> tuple[int, list[str]]:
 
     from alerts.known_names import warnings_for
     from alerts.silences import SilenceSpec, add_silence
-    from core.audit import record_command
+    from core import audit
 
     try:
         spec = SilenceSpec.model_validate(body)
@@ -73,8 +73,9 @@ def _add_here(body: dict[str, Any]) -> tuple[int, list[str]]:
         name = str(problem["loc"][0])
         flag = {"duration": "for", "labels": "label"}.get(name, name)
         raise InputError(f"--{flag} {explain(problem)}") from None
-    silence = add_silence(spec, _actor(), timezone.now())
-    record_command("silence", f"{silence.pk}: {spec.describe()}")
+    with audit.command("silence", spec.describe()) as entry:
+        silence = add_silence(spec, _actor(), timezone.now())
+        entry.detail = f"{silence.pk}: {spec.describe()}"
     return silence.pk, warnings_for(spec)
 
 
@@ -86,12 +87,12 @@ def _end_here(number: int) -> None:
 
     from alerts.models import Silence
     from alerts.silences import end_silence
-    from core.audit import record_command
+    from core import audit
 
     if (silence := Silence.objects.filter(pk=number).first()) is None:
         raise InputError(f"there is no silence {number}")
-    end_silence(silence, _actor(), timezone.now())
-    record_command("silence --end", str(number))
+    with audit.command("silence --end", str(number)):
+        end_silence(silence, _actor(), timezone.now())
 
 
 def _actor() -> str:

@@ -1,7 +1,7 @@
 """`gpulse token`."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
@@ -9,7 +9,12 @@ from core.errors import InputError
 from gpulse import environment
 from gpulse.commands.columns import print_columns
 
-app = Typer(rich_markup_mode=None, help="Create, list and revoke bearer tokens.")
+if TYPE_CHECKING:
+    from django.contrib.auth.models import User
+
+    from core.models import Token
+
+app = Typer(rich_markup_mode=None, help="Create, list, transfer and revoke bearer tokens.")
 InDemo = Annotated[bool, Option("--demo", help="Act on the demo's data, not the real data.")]
 
 
@@ -28,12 +33,23 @@ def open_data(demo: bool) -> None:
     open_database(needs_secrets=False)
 
 
+def user_named(name: str) -> "User":
+    from core.users import find_user
+
+    if (user := find_user(name)) is None:
+        raise InputError(f"there is no user named {name}")
+    return user
+
+
 @app.command()
 def create(
     name: Annotated[str, Argument(help="What it is for.")],
     role: Annotated[RoleName, Option()],
     expires_in: Annotated[str | None, Option(metavar="DURATION", help="Such as 90d. Default: never.")] = None,
     replace_nodes: Annotated[bool, Option("--replace-nodes", help="It may take over a node's name unasked.")] = False,
+    owner: Annotated[
+        str | None, Option(metavar="USER", help="An admin, whose rights it will follow. Default: nobody.")
+    ] = None,
     demo: InDemo = False,
 ) -> None:
     """Print a new token. It cannot be shown again."""
@@ -48,8 +64,12 @@ def create(
     from core.models import Role
 
     by = f"{audit.shell_user()} at the command line"
-    token, secret = access.issue_token(name, Role(role), by=by, may_replace_nodes=replace_nodes, expires_in=lifetime)
-    audit.record_command("token create", str(token))
+    with audit.command("token create", name) as entry:
+        user = None if owner is None else user_named(owner)
+        token, secret = access.issue_token(
+            name, Role(role), by=by, owner=user, may_replace_nodes=replace_nodes, expires_in=lifetime
+        )
+        entry.detail = str(token)
     print(secret)
 
 
@@ -57,10 +77,29 @@ def create(
 def list_tokens(demo: InDemo = False) -> None:
     """List the tokens, without their secrets."""
     open_data(demo)
-    from core.models import Token
+    from core.accounts_api import describe_token, tokens_newest_first
 
-    rows = Token.objects.order_by("pk").values_list("pk", "name", "role", "created_by", "last_used_at", "expires_at")
-    print_columns(("ID", "NAME", "ROLE", "MADE BY", "LAST USED", "EXPIRES"), rows)
+    rows = [
+        (t.id, t.name, t.role, t.effective_role or "refused", t.owner, t.created_by, t.last_used_at, t.expires_at)
+        for t in map(describe_token, tokens_newest_first().reverse())
+    ]
+    print_columns(("ID", "NAME", "ROLE", "ACTS AS", "OWNER", "MADE BY", "LAST USED", "EXPIRES"), rows)
+
+
+@app.command()
+def transfer(
+    owner: Annotated[str, Argument(help="The admin whose rights it will follow.")],
+    number: Annotated[int, Option("--id", min=1, max=2**62, help="From `gpulse token list`.")],
+    demo: InDemo = False,
+) -> None:
+    """Give a token another owner. Its secret stays the same."""
+    open_data(demo)
+    from core import access, audit
+
+    (token,) = _find(None, number)
+    with audit.command("token transfer", str(token)):
+        access.transfer_tokens([token], user := user_named(owner))
+    print(f"{token.name} now belongs to {user.username}.")
 
 
 @app.command()
@@ -74,11 +113,17 @@ def revoke(
         raise InputError("give a token's NAME, or its --id from `gpulse token list`")
     open_data(demo)
     from core import audit
+
+    tokens = _find(name, number)
+    for token in tokens:
+        with audit.command("token revoke", str(token)):
+            token.delete()
+    print(f"Revoked {len(tokens)} token(s).")
+
+
+def _find(name: str | None, number: int | None) -> list["Token"]:
     from core.models import Token
 
     if not (tokens := [token for token in Token.objects.all() if token.pk == number or token.name == name]):
         raise InputError(f"there is no token named {name}" if name else f"there is no token {number}")
-    for token in tokens:
-        audit.record_command("token revoke", str(token))
-        token.delete()
-    print(f"Revoked {len(tokens)} token(s).")
+    return tokens

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, Typer
 
-from core.errors import InputError
 from gpulse.commands.columns import print_columns
-from gpulse.commands.tokens import InDemo, open_data
+from gpulse.commands.tokens import InDemo, open_data, user_named
 
 if TYPE_CHECKING:
     from django.contrib.auth.models import User
@@ -33,8 +32,8 @@ def add(
     from core import audit, users
     from core.models import Role
 
-    _, password = users.add_user(name, Role(role), sso=sso)
-    audit.record_command("user add", f"{name}, role {role}")
+    with audit.command("user add", f"{name}, role {role}"):
+        _, password = users.add_user(name, Role(role), sso=sso)
     print(f"Username: {name}" + (f"\nPassword: {password}" if password else ""))
 
 
@@ -72,34 +71,39 @@ def reset_password(name: str, demo: InDemo = False) -> None:
     user = _find(name, demo)
     from core import audit, users
 
-    print(f"Username: {user.username}\nPassword: {users.reset_password(user)}")
-    audit.record_command("user reset-password", user.username)
+    with audit.command("user reset-password", user.username):
+        print(f"Username: {user.username}\nPassword: {users.reset_password(user)}")
 
 
 @app.command()
-def remove(name: str, demo: InDemo = False) -> None:
-    """Remove a user. The tokens that they made go on working."""
-    user = _find(name, demo)
+def remove(
+    name: str,
+    tokens_to: Annotated[str | None, Option(metavar="USER", help="The admin who takes over their tokens.")] = None,
+    demo: InDemo = False,
+) -> None:
+    """Remove a user. Their tokens stop working, unless another admin takes them over."""
+    user, stopped = _find(name, demo), 0
     from core import audit, users
 
-    users.remove_user(user)
-    audit.record_command("user remove", user.username)
+    with audit.command("user remove", user.username):
+        if tokens_to is None:
+            stopped = users.remove_user(user)
+        else:
+            users.remove_user_keeping_tokens(user, user_named(tokens_to))
     print(f"{user.username} is removed.")
+    if stopped:
+        print(f"{stopped} token(s) of theirs no longer work. `gpulse token transfer` gives one to another admin.")
 
 
 def _find(name: str, demo: bool) -> "User":
     open_data(demo)
-    from core.users import find_user
-
-    if (user := find_user(name)) is None:
-        raise InputError(f"there is no user named {name}")
-    return user
+    return user_named(name)
 
 
 def _change(command: str, user: "User", *, role: RoleName | None = None, disabled: bool | None = None) -> None:
     from core import audit, users
     from core.models import Role
 
-    change = f"{user.username}: {users.change_user(user, role=Role(role) if role else None, disabled=disabled)}"
-    audit.record_command(f"user {command}", change)
-    print(change)
+    with audit.command(f"user {command}", user.username) as entry:
+        entry.detail += f": {users.change_user(user, role=Role(role) if role else None, disabled=disabled)}"
+    print(entry.detail)

@@ -76,6 +76,7 @@ TABLE = """
 /users/<name>/reset-password                POST admin
 /users/<name>/remove                        POST admin
 /tokens                                     GET admin       POST admin
+/tokens/<id>/take-over                      POST admin
 /tokens/<id>/revoke                         POST admin
 /node-keys                                  GET admin
 /node-keys/<name>/revoke                    POST admin
@@ -167,6 +168,7 @@ TABLE = """
 /api/v1/users/<name>/reset-password         POST admin
 /api/v1/tokens                              GET admin       POST admin
 /api/v1/tokens/<id>                         DELETE admin
+/api/v1/tokens/<id>/take-over               POST admin
 /api/v1/node-keys                           GET admin
 /api/v1/node-keys/<name>                    DELETE admin
 /api/v1/node-keys/<name>/approve            POST admin

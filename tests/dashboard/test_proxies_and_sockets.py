@@ -7,7 +7,7 @@ from django.test import AsyncClient, Client
 from django.utils import timezone
 
 from core import users
-from core.access import create_token
+from core.access import create_token, issue_token
 from core.errors import InputError
 from core.models import AuditEntry, Role, Token
 from core.proxies import as_sent
@@ -146,5 +146,36 @@ def test_a_socket_closes_when_its_credential_ends_and_others_stay(sso, monkeypat
             await sync_to_async(end)(user, browser)
             assert await socket.receive_output(30) == {"type": "websocket.close", "code": REVOKED}
             assert await other.receive_nothing(0.02)
+
+    async_to_sync(watch)()
+
+
+def test_a_token_follows_the_role_that_its_owners_groups_last_gave(sso, settings):
+    settings.SSO = SsoSettings("x-user", "x-groups", None, {"ops": "operator", "root": "admin"})
+    ask(PROXY, ADA, ("X-Groups", "root"))
+    _, secret = issue_token("ci", Role.ADMIN, by="ada", owner=users.find_user("ada"))
+    roles = []
+    for groups in ("ops", "", "root"):
+        ask(PROXY, ADA, ("X-Groups", groups))
+        roles.append(ask(STRANGER, ("Authorization", f"Bearer {secret}")).json().get("role"))
+    assert roles == ["operator", None, "admin"]
+    assert (
+        AuditEntry.objects.filter(action="role from groups").last().changes == 'user ada: role: "admin" -> "operator"'
+    )
+
+
+@pytest.mark.parametrize("change", [{"role": Role.VIEWER}, {"disabled": True}, None], ids=str)
+def test_a_tokens_socket_closes_when_its_owner_is_demoted_disabled_or_removed(sso, monkeypatch, change):
+    monkeypatch.setattr(sockets, "RECHECK_SECONDS", 0.01)
+    users.reset_admin_password()
+    owner, browser = users.add_user("bob", Role.ADMIN, sso=True)[0], Client()
+    browser.force_login(owner)
+    made = browser.post("/api/v1/tokens", {"name": "ci", "role": "admin"}, content_type="application/json").json()
+
+    async def watch():
+        async with live_socket({"Authorization": f"Bearer {made['token']}"}) as socket:
+            assert await socket.receive_nothing(0.03)
+            await sync_to_async(users.change_user if change else users.remove_user)(owner, **change or {})
+            assert await socket.receive_output(30) == {"type": "websocket.close", "code": REVOKED}
 
     async_to_sync(watch)()

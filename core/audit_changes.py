@@ -1,0 +1,145 @@
+"""Works out what a request or a command changed, for the audit log.
+
+While a recording is open, a row of a tracked model is described before its first save or delete. It is described again
+from the database at the end, so a change that was rolled back is not reported. Secrets are compared but never written.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.db.models import Model, QuerySet
+from django.db.models.signals import post_save, pre_delete, pre_save
+
+
+@dataclass(frozen=True)
+class Secret:
+    value: object = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Description:
+    subject: str  # such as "endpoint chat"
+    settings: Mapping[str, object]  # may be nested; a secret's value is wrapped in `Secret`
+
+
+Describer = Callable[[Any], Description | None]  # takes a primary key; None if there is no such row to audit
+_DESCRIBERS: dict[type[Model], Describer] = {}
+
+
+@dataclass
+class Recording:
+    """What will go into one entry of the audit log."""
+
+    detail: str = ""
+    has_failed: bool = False
+    before: dict[tuple[type[Model], object], Description | None] = field(default_factory=dict)
+
+    def changes(self) -> list[str]:
+        return [line for (model, pk), old in self.before.items() for line in _compare(old, _DESCRIBERS[model](pk))]
+
+
+_CURRENT: ContextVar[Recording | None] = ContextVar("audit_recording", default=None)
+
+
+def start_recording() -> Recording:
+    _CURRENT.set(started := Recording())
+    return started
+
+
+def stop_recording() -> None:
+    _CURRENT.set(None)
+
+
+@contextmanager
+def recording() -> Iterator[Recording]:
+    outer = _CURRENT.get()
+    try:
+        yield start_recording()
+    finally:
+        _CURRENT.set(outer)
+
+
+def describe(detail: str) -> None:
+    """Set the entry's detail from code that has no request at hand. The detail must hold no secret."""
+    if current := _CURRENT.get():
+        current.detail = detail
+
+
+def fail(reason: str) -> None:
+    """Mark the entry as failed although its response is a success, as that of a connection test is."""
+    if current := _CURRENT.get():
+        current.has_failed = True
+        current.detail = "; ".join(filter(None, [current.detail, reason]))
+
+
+def track(model: type[Model], describer: Describer) -> None:
+    _DESCRIBERS[model] = describer
+    pre_save.connect(_before_write, model)
+    pre_delete.connect(_before_write, model)
+    post_save.connect(_after_save, model)
+
+
+def watch(row: Model) -> None:
+    """Describe a row as it is stored now. Call this before `QuerySet.update`, which sends no signal."""
+    if row.pk is not None:
+        _remember(row._meta.model, row.pk)
+
+
+def watch_all(rows: QuerySet[Any]) -> None:
+    """Watch each of the rows. This costs no query unless a recording is open and their model is tracked."""
+    if _CURRENT.get() and rows.model in _DESCRIBERS:
+        for pk in rows.values_list("pk", flat=True):
+            _remember(rows.model, pk)
+
+
+def _remember(model: type[Model], pk: object) -> None:
+    if (current := _CURRENT.get()) and (model, pk) not in current.before:
+        current.before[model, pk] = _DESCRIBERS[model](pk)
+
+
+def _before_write(instance: Model, **_: object) -> None:
+    watch(instance)
+
+
+def _after_save(instance: Model, created: bool, **_: object) -> None:
+    if created and (current := _CURRENT.get()):
+        current.before.setdefault((instance._meta.model, instance.pk), None)
+
+
+def _compare(old: Description | None, new: Description | None) -> list[str]:
+    if old is None or new is None:
+        return [_whole(only, "removed" if old else "created")] if (only := old or new) else []
+    before, after = dict(_flattened(old.settings)), dict(_flattened(new.settings))
+    lines = [f"{old.subject}: renamed to {new.subject}"] if old.subject != new.subject else []
+    for name in before | after:
+        was, now = before.get(name), after.get(name)
+        if was != now:
+            is_new_secret = isinstance(was, Secret) and isinstance(now, Secret)
+            lines.append(
+                f"{new.subject}: {name}: {_shown(was)} -> {'(a new secret)' if is_new_secret else _shown(now)}"
+            )
+    return lines
+
+
+def _whole(description: Description, verb: str) -> str:
+    settings = ", ".join(f"{name}={_shown(value)}" for name, value in _flattened(description.settings))
+    return f"{description.subject}: {verb}" + (f", with {settings}" if settings else "")
+
+
+def _flattened(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield each setting that has a value, under a dotted name."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}.")
+        elif (value.value if isinstance(value, Secret) else value) not in (None, "", []):
+            yield f"{prefix}{name}", value
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, Secret):
+        return "(a secret)"
+    return "(not set)" if value is None else json.dumps(value, ensure_ascii=False, default=str)
