@@ -113,9 +113,9 @@ def test_a_token_is_shown_once_notes_its_use_rarely_and_ends_alone(admin, django
 def test_the_audit_log_says_who_did_what_from_where_and_holds_no_secret(admin, as_role, password):
     sign_in("hunter2", "hunter2"), sign_in("hunter2", "hunter2")
     _, browser = sign_in("admin", password)
-    browser.post("/api/v1/endpoints?key=hunter2", {"name": "=chat", "url": "gpu-1:8000", "api_key": "hunter2"}, **JSON)
+    browser.post("/api/v1/endpoints", {"name": "=chat", "url": "gpu-1:8000", "api_key": "hunter2"}, **JSON)
     form = "name=ops&webhook=http://receiver.invalid/hunter2"
-    browser.post("/receivers", form, content_type="application/x-www-form-urlencoded")
+    browser.post("/receivers?key=hunter2", form, content_type="application/x-www-form-urlencoded")
     as_role(Role.VIEWER).delete("/api/v1/endpoints/=chat")
     entries = admin.get("/api/v1/audit").json()["items"][::-1]
     assert [tuple(e[key] for key in ("actor", "address", "action", "detail", "outcome", "times")) for e in entries] == [
