@@ -29,6 +29,7 @@ SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = PUBLIC_URL.startswith("https://")
 # Cookies ignore the port, so Django's usual names would collide with any other Django site on the same host.
 SESSION_COOKIE_NAME = "gpulse_demo_session" if DEMO else "gpulse_session"
 CSRF_COOKIE_NAME = "gpulse_csrf"
+CSRF_FAILURE_VIEW = "dashboard.submissions.recovery.csrf_failure"
 DATA_UPLOAD_MAX_MEMORY_SIZE = MAX_ENVELOPE_BYTES
 DATA_UPLOAD_MAX_NUMBER_FIELDS = 5000  # a rule's page with all its overrides
 LOGIN_URL = "sign-in"
@@ -55,11 +56,13 @@ MIDDLEWARE = [
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "dashboard.submissions.deduplication.DeduplicationMiddleware",
     "core.api_errors.ApiErrorMiddleware",
     "core.audit_trail.AuditMiddleware",
     "core.gate.GateMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
+    "dashboard.submissions.recovery.RecoveryMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
 ]
 ROOT_URLCONF = "gpulse.urls"
