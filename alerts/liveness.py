@@ -12,7 +12,7 @@ _STUCK_AFTER = timedelta(minutes=1)
 
 def why_not_alerting(now: datetime) -> str | None:
     evaluated_at = vitals.last_beat(vitals.EVALUATION)
-    if evaluated_at is None or now - evaluated_at > vitals.LONGEST_PAUSE:
+    if not vitals.is_recent(evaluated_at, now):
         return "the rules are not being evaluated"
     is_late = Notification.WAITING & Q(due_at__lte=now - _STUCK_AFTER)
     # A receiver that refuses everything has no backlog, and pages nobody either.

@@ -8,6 +8,7 @@ from django.db.models import Q, QuerySet
 from pydantic_core import to_json
 
 from agent import report as schema
+from fleet import clocks
 from fleet.models import Engine, Gpu, Node
 
 
@@ -85,7 +86,7 @@ def _synchronise_engines(node: Node, report: schema.Report, held: dict[str, list
         # An unreadable or lost GPU lists no processes, which does not mean that the engine left it.
         unreadable = {gpu.uuid for gpu in report.gpus if gpu.processes is None}
         engine.gpu_uuids = held[details.id] + [uuid for uuid in engine.gpu_uuids if uuid in unreadable]
-        engine.started_at = min(node.our_time(details.started_at), at)
+        engine.started_at = min(clocks.start_time(node, details.started_at, engine.started_at), at)
         engine.listening_since = engine.listening_since or (at if details.listening else None)
         engine.ended_at = None
         engine.save()

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from celery import Celery, bootsteps
-from celery.beat import Scheduler
 from django.conf import settings
 from kombu.entity import Exchange, Queue
 
@@ -17,6 +16,7 @@ from core.background import Attempts, Repeater
 from fleet.ingest import heartbeat_name
 from fleet.models import Transport
 from fleet.queue import POLL_SECONDS, ReportQueue
+from gpulse.beat_scheduler import MonotonicScheduler
 from gpulse.jobs import JOBS
 from gpulse.pulses import Pulse
 from gpulse.ticks import Ticks
@@ -25,14 +25,6 @@ WORK_QUEUE = "gpulse.work"  # never the report queue: see fleet/queue.py
 BENCH_QUEUE = "gpulse.bench"
 # Ticks are published to every worker and never stored. So they do not pile up, and a full Redis still passes them on.
 _EVERY_WORKER = Exchange("gpulse.ticks", type="fanout")  # type: ignore[no-untyped-call]
-
-
-class RestfulScheduler(Scheduler):  # type: ignore[misc]
-    """Keeps no file. Celery's own wakes 10 ms early for each task, and spins until it is due."""
-
-    def adjust(self, n: float, drift: float = 0) -> float:
-        return n
-
 
 assert settings.REDIS_URL is not None
 # Celery's Django fixup would close the connections of a thread that runs no job, and import every view.
@@ -51,7 +43,7 @@ app.conf.update(
     worker_enable_remote_control=False,
     worker_hijack_root_logger=False,
     worker_redirect_stdouts=False,
-    beat_scheduler=RestfulScheduler,
+    beat_scheduler=MonotonicScheduler,
 )
 _run_starter = ThreadPoolExecutor(1, "take-run")
 

@@ -50,9 +50,14 @@ def hold_endpoint(endpoint: Endpoint) -> None:
         raise InputError(f"the endpoint {endpoint.name} has just been removed")
 
 
+def _around(now: datetime, margin: timedelta) -> tuple[datetime, datetime]:
+    """A stored time that is far in the future is from before the clock stepped back, and as stale as an old one."""
+    return now - margin, now + margin
+
+
 def waiting_runs(now: datetime) -> QuerySet[Run]:
     """Not those that have waited too long: nobody is expecting their load any more."""
-    return Run.objects.filter(state=RunState.QUEUED, created_at__gt=now - LONGEST_WAIT)
+    return Run.objects.filter(state=RunState.QUEUED, created_at__range=_around(now, LONGEST_WAIT))
 
 
 def claim_run(run_id: int, now: datetime) -> Order | None:
@@ -105,8 +110,8 @@ def delete_run(run: Run) -> None:
 
 
 def give_up_on_runs(now: datetime) -> None:
-    unwanted = Run.objects.filter(state=RunState.QUEUED, created_at__lte=now - LONGEST_WAIT)
-    silent = Run.objects.filter(state=RunState.RUNNING, heartbeat_at__lt=now - LONGEST_SILENCE)
+    unwanted = Run.objects.filter(state=RunState.QUEUED).exclude(created_at__range=_around(now, LONGEST_WAIT))
+    silent = Run.objects.filter(state=RunState.RUNNING).exclude(heartbeat_at__range=_around(now, LONGEST_SILENCE))
     if unwanted.exists():  # an update that changes nothing would still queue for SQLite's write lock
         unwanted.update(state=RunState.FAILED, reason=f"Nothing took it, so it never began. {_NO_WORKER}", ended_at=now)
     if silent.exists():
