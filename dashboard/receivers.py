@@ -33,7 +33,9 @@ def receivers(request: HttpRequest, name: str | None = None) -> HttpResponse:
             if receiver is None and Receiver.objects.filter(name=spec.name).exists():
                 raise InputError(f"there is already a receiver named {spec.name}")
             if register.save_receiver(spec) == Change.KEY_DROPPED:
-                messages.warning(request, "Its secret was dropped, because it has a new host. Edit it to set one.")
+                messages.warning(
+                    request, "Its secret was dropped, because it has a new scheme, host or port. Edit it to set one."
+                )
         except InputError as error:
             form.add_error(None, f"Not saved: {error}.")
         else:
@@ -47,6 +49,7 @@ def receivers(request: HttpRequest, name: str | None = None) -> HttpResponse:
         "kinds": {word: target.title for word, target in KINDS.items()},
         "receivers": listed,
         "attempts": attempts_of(name)[: 100 if name else 10],
+        "lacks_heartbeat": not (name or has_heartbeat or settings.DEMO),
         "heartbeat_held": has_heartbeat and why_not_alerting(timezone.now()),
         "has_links": bool(settings.PUBLIC_URL),
     }

@@ -50,6 +50,9 @@ def check_receivers(now: datetime) -> Iterator[Line]:
     behind = set(overdue.values_list("receiver_id", flat=True))
     if not any(receiver.takes_incidents for receiver in receivers):
         yield warning("receivers", "there are none, so nobody is paged", "Add one on the Receivers page.")
+    if all(receiver.takes_incidents for receiver in receivers):
+        detail = "there is no heartbeat receiver, so nobody is told if gpulse or its machine stops"
+        yield warning("heartbeat", detail, "Add a receiver of the kind Heartbeat on the Receivers page.")
     for receiver in receivers:
         check = f"receiver {receiver.name}"
         if receiver.last_error:
