@@ -3,7 +3,7 @@ from django.utils import timezone
 from alerts.claiming import claim_deliveries
 from alerts.delivery import drain
 from alerts.evaluation import evaluate
-from core import background, live, vitals
+from core import background, live, outages, vitals
 from core.locks import exclusive
 
 
@@ -12,7 +12,9 @@ def evaluate_fleet() -> None:
         if held:
             now = timezone.now()
             evaluate(now)
-            vitals.beat(vitals.EVALUATION, now)
+            # A full disk may still take this small write, while the rules see no new report or probe.
+            if not outages.is_disk_full():
+                vitals.beat(vitals.EVALUATION, now)
             live.announce()
 
 

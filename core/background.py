@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 from django.db import Error as DatabaseError
 from django.db import InterfaceError, OperationalError, connection
 
-from core import right_of_way
+from core import outages, right_of_way
 
 logger = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -66,7 +66,8 @@ def reconnecting(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) ->
     """Call `function` from a long-lived thread. After a database error the next call gets a new connection."""
     try:
         return function(*args, **kwargs)
-    except DatabaseError:
+    except DatabaseError as error:
+        outages.note_failure(error)
         connection.close()
         raise
 

@@ -3,13 +3,17 @@
 import logging
 import sqlite3
 import sys
+import time
 from enum import StrEnum
 
+from django.core.signals import got_request_exception
 from django.db import Error as DatabaseError
 from django.db import InterfaceError, OperationalError
+from django.dispatch import receiver
 
 _REPEAT_SECONDS = 60
 _DISK_FULL = "53100"
+_FULL_FOR_SECONDS = 12  # just over the default interval of reports and health checks, each of which is a write
 # The connection failed or timed out as idle; the server lacks resources, is shutting down, or is only a standby now.
 _AWAY_STATES = ("08", "25P03", "53", "57P", "25006")
 
@@ -41,6 +45,26 @@ def _of_database(error: DatabaseError) -> Outage | None:
     if (state := getattr(error.__cause__, "sqlstate", None)) is None:
         return Outage.DATABASE_AWAY if isinstance(error, OperationalError | InterfaceError) else None
     return Outage.DISK_FULL if state == _DISK_FULL else Outage.DATABASE_AWAY if state.startswith(_AWAY_STATES) else None
+
+
+_disk_full_at = float("-inf")
+
+
+def note_failure(error: BaseException | None) -> None:
+    """Remember a write that found no room, for `is_disk_full`."""
+    global _disk_full_at
+    if outage_behind(error) is Outage.DISK_FULL:
+        _disk_full_at = time.monotonic()
+
+
+@receiver(got_request_exception)
+def _note_failed_request(**_: object) -> None:
+    note_failure(sys.exception())
+
+
+def is_disk_full() -> bool:
+    """Whether the database has just refused a write of this process for lack of room."""
+    return time.monotonic() - _disk_full_at < _FULL_FOR_SECONDS
 
 
 class OneLineAMinute(logging.Filter):

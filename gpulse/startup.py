@@ -1,8 +1,11 @@
 """What every server-side command does first: the data folder, the secret key, Django, and the schema."""
 
+import itertools
+import logging
 import os
 import resource
 import secrets
+import time
 import warnings
 from pathlib import Path
 
@@ -10,6 +13,11 @@ import django
 
 from core.errors import InputError
 from gpulse import environment
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2
+_ATTEMPTS_PER_LOG_LINE = 30
 
 
 def set_up_django(*, generate_key: bool) -> None:
@@ -64,16 +72,51 @@ def _generate_key() -> None:
 
 def open_database(*, generate_key: bool = True, needs_secrets: bool = True) -> None:
     set_up_django(generate_key=generate_key)
+    _migrate(needs_secrets=needs_secrets)
+
+
+def open_database_for_server(*, generate_key: bool = True) -> None:
+    """Also start the watchdog. With receivers to tell, wait for a database that is away, and do not exit."""
+    set_up_django(generate_key=generate_key)
+    from django.db import connection
+
+    from alerts.watchdog.monitor import Watchdog
+    from core.outages import outage_behind
+    from core.query_deadlines import limit_query_time
+
+    watchdog = Watchdog()
+    if has_receivers := bool(watchdog.reader.last_known.receivers):
+        watchdog.start()
+    for attempt in itertools.count():
+        try:
+            _migrate(needs_secrets=True)
+            break
+        except InputError as error:
+            if not (has_receivers and outage_behind(error.__context__)):
+                raise
+            if attempt % _ATTEMPTS_PER_LOG_LINE == 0:
+                logger.error("Waiting to start, because gpulse %s", error)
+        watchdog.note_failed_start()
+        connection.close()
+        time.sleep(_RETRY_SECONDS)
+    limit_query_time()
+    if not has_receivers:
+        watchdog.start()
+
+
+def _migrate(*, needs_secrets: bool) -> None:
     from django.core.management import call_command
     from django.db import DatabaseError
 
     from core.locks import exclusive
     from core.secrets import check_secret_key
+    from endpoints.register import encrypt_stored_queries
 
     try:
         with exclusive("migrate", wait=True):
             call_command("migrate", verbosity=0, skip_checks=True)
             if needs_secrets:
                 check_secret_key()
+                encrypt_stored_queries()
     except DatabaseError as error:
         raise InputError(f"cannot use the database: {str(error).strip().splitlines()[0]}") from None

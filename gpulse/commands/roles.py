@@ -7,14 +7,14 @@ from core.errors import InputError
 from gpulse import environment
 from gpulse.beat_log import OneLineAMinute
 from gpulse.pulses import Pulse
-from gpulse.startup import allow_many_sockets, open_database
+from gpulse.startup import allow_many_sockets, open_database_for_server
 
 
 def web(host: str, port: int) -> None:
     from gpulse.commands.serve import announce, listen, local_url, serve
 
     with listen(host, port) as listener:
-        open_database(generate_key=False)
+        open_database_for_server(generate_key=False)
         from core.locks import exclusive
         from core.users import create_first_admin
 
@@ -51,7 +51,7 @@ def beat() -> None:
 
 
 def _prepare_celery() -> None:
-    open_database(generate_key=False)
+    open_database_for_server(generate_key=False)
     if not environment.redis_url():
         raise InputError("set GPULSE_REDIS_URL; without Redis, `gpulse up` or `gpulse web` does this work itself")
 

@@ -29,6 +29,11 @@ _DATING_SECONDS = 10
 HAS_FAILED = pytest.StashKey[bool]()
 
 
+def _of_the_fleet(incidents):
+    """On a slow machine, a fault that a test makes may last long enough for gpulse to report its own outage."""
+    return [one for one in incidents if one["rule"] != "evaluation-stopped"]
+
+
 class Stack(Installation):
     def __init__(self, folder, command=GPULSE):
         super().__init__(folder, command)
@@ -131,7 +136,7 @@ class Stack(Installation):
         return points
 
     def notifications(self):
-        return [one for request in list(self.hook.requests) for one in request.body["incidents"]]
+        return _of_the_fleet(one for request in list(self.hook.requests) for one in request.body["incidents"])
 
     def discrepancies(self, made):
         """`made` is the serials of each agent that must be stored by now."""
@@ -151,7 +156,10 @@ class Stack(Installation):
             [("xid", card) for card in self.broken_cards] + [("node-silent", n) for n in self.silent_nodes]
         )
         firing = [one for one in self.notifications() if one["notification_kind"] != "resolved"]
-        for kind, listed in {"incidents": self.items("incidents?limit=1000"), "notifications": firing}.items():
+        for kind, listed in {
+            "incidents": _of_the_fleet(self.items("incidents?limit=1000")),
+            "notifications": firing,
+        }.items():
             counted = Counter((one["rule"], one["gpu"] or one["node"]) for one in listed)
             found += [f"{kind} missing: {list(wanted - counted)}"] if wanted - counted else []
             found += [f"{kind} too many: {list((counted - wanted).elements())}"] if counted - wanted else []

@@ -1,0 +1,1 @@
+"""Tells the receivers when gpulse itself stops evaluating, without relying on the database. Start at `monitor`."""

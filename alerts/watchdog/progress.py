@@ -1,0 +1,38 @@
+"""Whether evaluation is moving. It compares no stored time with this machine's clock, so a clock step is no outage."""
+
+from collections import deque
+from datetime import datetime
+
+MAX_STALL_SECONDS = 60
+_MAX_STEADY_PAUSE_SECONDS = MAX_STALL_SECONDS / 2
+_ADVANCES_TO_RECOVER = 3
+
+
+class EvaluationProgress:
+    def __init__(self) -> None:
+        self.stalled_seconds = 0.0
+        self.steady_seconds = 0.0  # since the first of the advances in a row
+        self._advances = 0
+        self._seen: deque[datetime | None] = deque([None], maxlen=10)
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.stalled_seconds >= MAX_STALL_SECONDS
+
+    @property
+    def is_steady(self) -> bool:
+        """One new time proves nothing: it may be the last from before an outage, read only now."""
+        return self._advances >= _ADVANCES_TO_RECOVER
+
+    def observe(self, evaluated_at: datetime | None, elapsed_seconds: float) -> None:
+        # A process that was suspended has not watched for that long, and must look again before it pages.
+        elapsed_seconds = min(elapsed_seconds, _MAX_STEADY_PAUSE_SECONDS)
+        self.steady_seconds = self.steady_seconds + elapsed_seconds if self._advances else 0
+        if evaluated_at is None or evaluated_at in self._seen:
+            self.stalled_seconds += elapsed_seconds
+            if self.stalled_seconds >= _MAX_STEADY_PAUSE_SECONDS:
+                self._advances = 0
+        else:
+            self._seen.append(evaluated_at)
+            self.stalled_seconds = 0
+            self._advances += 1
