@@ -21,6 +21,7 @@ from gpulse.commands.backup import backup, restore
 from gpulse.commands.doctor import doctor
 from gpulse.commands.health import health
 from gpulse.commands.pause import agents
+from gpulse.process_list import hide_secret_arguments
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(tokens.app, name="token")
@@ -317,6 +318,7 @@ app.command()(restore)
 
 
 def main() -> None:
+    hide_secret_arguments()
     follow_parent()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name or a log line may not fit the locale

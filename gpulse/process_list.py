@@ -1,0 +1,44 @@
+"""Takes secrets out of this process's command line, which every user of the machine can read with `ps`."""
+
+import contextlib
+import ctypes
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+# Ours, and the engine flags that `fit` and `memory` take. `bench` accepts --header and --extra-body abbreviated.
+_SECRET_FLAG = re.compile(rb"--(?:(?:.*[-_])?(?:keys?|token|secrets?|password|credentials?)|hea.*|ext.*)")
+_URL_USERINFO = re.compile(rb"://(.*)@", re.DOTALL)
+_URL_QUERY = re.compile(rb"://[^?]*\?(.*)", re.DOTALL)
+_ARG_START_FIELD = 45  # of /proc/PID/stat, counting from the one after the program's name. arg_end follows it
+
+
+def hide_secret_arguments() -> None:
+    """Overwrite secrets in the memory that Linux shows as the command line. `sys.argv` is a copy, and keeps them."""
+    with contextlib.suppress(OSError, ValueError):  # there is no /proc, or it does not give the addresses
+        shown = Path("/proc/self/cmdline").read_bytes()
+        hidden = b"\0".join(_masked(shown.split(b"\0")))
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        start, end = map(int, fields[_ARG_START_FIELD : _ARG_START_FIELD + 2])
+        if hidden != shown and end - start == len(hidden):
+            ctypes.memmove(start, hidden, len(hidden))
+
+
+def _masked(arguments: Sequence[bytes]) -> Iterator[bytes]:
+    """Each argument keeps its length. A secret flag's values run up to the next flag."""
+    is_secret = False
+    for argument in arguments:
+        if argument.startswith(b"--"):
+            flag, equals, value = argument.partition(b"=")
+            is_secret = bool(_SECRET_FLAG.fullmatch(flag))
+        else:
+            flag, equals, value = b"", b"", argument
+        yield flag + equals + (b"*" * len(value) if is_secret else _masked_url(value))
+
+
+def _masked_url(value: bytes) -> bytes:
+    masked = bytearray(value)
+    for pattern in (_URL_USERINFO, _URL_QUERY):
+        if match := pattern.search(value):
+            masked[match.start(1) : match.end(1)] = b"*" * len(match[1])
+    return bytes(masked)
