@@ -10,6 +10,7 @@ import socket
 import ssl
 import threading
 import urllib.request
+from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -74,21 +75,12 @@ class HttpTransport:
             headers |= _proxy_headers(self._proxy)
         with contextlib.closing(self._connection()) as connection:
             connection.connect()
-            # A socket's timeout starts again with every byte, so a server that drips would never meet it.
-            expired = threading.Event()
-            timer = threading.Timer(self._deadline_seconds, _cut, [connection.sock, expired])
-            timer.daemon = True
-            timer.start()
-            try:
+            with socket_deadline(connection.sock, self._deadline_seconds):
                 # A server may refuse a large body and close before it is all sent. Its answer is still there.
                 with contextlib.suppress(BrokenPipeError, ConnectionResetError):
                     connection.request("GET" if body is None else "POST", path, body, headers)
                 with connection.getresponse() as response:
                     return Answer(response.status, response.read(_MAX_ANSWER_BYTES), response.getheader("Date"))
-            finally:
-                timer.cancel()
-                if expired.is_set():
-                    raise TimeoutError(f"no answer within {self._deadline_seconds:g} s")
 
     def _connection(self) -> http.client.HTTPConnection:
         server = (self._server.hostname or "", self._server.port or (443 if self._tls else 80))
@@ -134,6 +126,21 @@ def _proxy_headers(proxy: SplitResult) -> dict[str, str]:
         return {}
     credentials = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
     return {"Proxy-Authorization": f"Basic {base64.b64encode(credentials.encode()).decode()}"}
+
+
+@contextlib.contextmanager
+def socket_deadline(connection: socket.socket, seconds: float) -> Iterator[None]:
+    """Raise TimeoutError after this long in all. A socket's own timeout starts again with every byte."""
+    expired = threading.Event()
+    timer = threading.Timer(seconds, _cut, [connection, expired])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if expired.is_set():
+            raise TimeoutError(f"no answer within {seconds:g} s")
 
 
 def _cut(connection: socket.socket, expired: threading.Event) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from agent.procfs import Process, ProcFs, list_folder
-from agent.report import Route
+from agent.report import Engine, Route
 
 _LISTEN = "0A"
 _WILDCARDS = ("", "0.0.0.0", "::", "[::]")
@@ -76,6 +76,13 @@ class ListenerCache:
         sockets = (sockets_of(self._proc, self._pid) if found else None) or {}
         self._held = {sockets[listener.inode]: listener for listener in found if listener.inode in sockets}
         return None if everything is None else found
+
+
+def local_address(engine: Engine) -> tuple[str, int]:
+    """The host and port at which this node reaches an engine that has a route."""
+    route = engine.routes[0]
+    loopback = "::1" if engine.flags.get("host") == "::" and not engine.own_network else "127.0.0.1"
+    return route.host or loopback, route.port
 
 
 def node_routes(host: str, port: int) -> list[Route]:

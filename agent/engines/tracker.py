@@ -1,7 +1,7 @@
 """Follows engines from one reading to the next, names the processes on each GPU, and reports each engine's end."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from agent.engines.describe import describe_launch, with_network
 from agent.engines.launch import Member, Sighted, TrackedLaunch
 from agent.engines.network import ListenerCache
 from agent.engines.orphans import OrphanFinder, Survivor
+from agent.engines.served_version import VersionLookup
 from agent.engines.trees import TreeFinder
 from agent.kernel_log import KernelLog, Kill
 from agent.logs.binding import Subject
@@ -68,6 +69,7 @@ class EngineTracker:
         self._logs = LogWatcher(log_globs, proc)
         self._launches: dict[str, TrackedLaunch] = {}
         self._listeners: dict[str, ListenerCache] = {}
+        self._version_lookups: dict[str, VersionLookup] = defaultdict(VersionLookup)
         self._orphans = OrphanFinder(proc, self._table)
         self.owners = Owners(proc)
         self._file = SavedRecord(path, _Saved)
@@ -91,6 +93,7 @@ class EngineTracker:
         for launch in ended:
             del self._launches[launch.engine.id]
             self._listeners.pop(launch.engine.id, None)
+            self._version_lookups.pop(launch.engine.id, None)
             self._orphans.note_end(launch)
             self._note_evidence(launch, set(), kills, now)
         self._discover(now)
@@ -109,6 +112,7 @@ class EngineTracker:
         named = self._name_processes(gpus, now)
         self.owners.remember(named, now)
         for launch in self._launches.values():
+            self._look_up_version(launch)
             launch.note_cards(named)
             launch.model_files.refresh(self._proc, self._table.processes[launch.engine.pid], launch.engine, now)
         self._observed_at = now
@@ -172,6 +176,11 @@ class EngineTracker:
             if self._supervision:
                 launch.trace = launch.trace or Trace.of(self._proc, self._table, launch.engine, now)
                 launch.trace.alive_at = now
+
+    def _look_up_version(self, launch: TrackedLaunch) -> None:
+        engine = launch.engine
+        if not engine.version and (version := self._version_lookups[engine.id].poll(engine)):
+            launch.engine = engine.model_copy(update={"version": version})
 
     def _note_evidence(self, launch: TrackedLaunch, pids: set[int], kills: Sequence[Kill], now: float) -> None:
         alive = {}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from agent.command_line import server_of
 from agent.engines.files import ProcessFiles
+from agent.engines.network import local_address
 from agent.engines.settings import read_api_key
 from agent.errors import AgentError
 from agent.procfs import ProcFs
@@ -78,6 +79,4 @@ def _url_of(engine: Engine) -> str | None:
     """None also under TLS, since its certificate will not name the address that the node knows it by."""
     if not engine.routes or "ssl-certfile" in engine.flags:
         return None
-    route = engine.routes[0]
-    loopback = "::1" if engine.flags.get("host") == "::" and not engine.own_network else "127.0.0.1"
-    return url_for(route.host or loopback, route.port)
+    return url_for(*local_address(engine))
