@@ -37,6 +37,10 @@ class Credentials:
         except OSError as error:
             raise AgentError(f"cannot write to the state folder {self._path.parent}: {error.strerror}") from None
 
+    @property
+    def proof(self) -> str | None:
+        return self.enrolment.proof if self.enrolment else None
+
     def accept(self, enrolment: Enrolment) -> None:
         if enrolment == self.enrolment:
             return
@@ -48,7 +52,7 @@ class Credentials:
 
     def _write(self) -> None:
         stored = _Stored(name=self.request.name, claim=self.request.claim, enrolment=self.enrolment)
-        write_private(self._path, stored.model_dump_json().encode(), durable=True)
+        write_private(self._path, stored.model_dump_json(exclude={"proof"}).encode(), durable=True)
         self._is_saved = True
 
     def _load(self) -> _Stored | None:

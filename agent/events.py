@@ -1,4 +1,4 @@
-"""Events repeat in reports for a while, since a report sent through a broker gets no receipt."""
+"""Events repeat in reports for a while, so that a lost report does not delay them until it is resent."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""Launch facts go out in a few reports after they change, since a broker gives no receipt, and then now and again."""
+"""Launch facts go out in a few reports after they change, in case one is lost, and then now and again."""
 
 import time
 from collections.abc import Callable, Sequence

@@ -58,6 +58,7 @@ Name = Annotated[str, _storable(200)]
 Text = Annotated[str, _storable(1000)]
 Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/-]{0,127}$")]
 Count = Annotated[int, Field(ge=0, lt=2**62)]
+RunId = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{1,40}$")]
 Reading = Annotated[float, Field(ge=-1e6, le=1e9)]
 Timestamp = Annotated[float, Field(ge=0, le=2**33)]
 Metric = Annotated[float, Field(gt=-(2**62), lt=2**62)]
@@ -461,7 +462,7 @@ class Report(Record):
 
     version: Literal[1] = 1
     node: Annotated[str, Field(pattern=NODE_NAME_PATTERN)]
-    run_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{1,40}$")]
+    run_id: RunId
     sequence: Count
     taken_at: Timestamp
     interval_seconds: Annotated[float, Field(gt=0, le=3600)]

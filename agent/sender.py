@@ -5,8 +5,9 @@ import threading
 from collections.abc import Callable
 
 from agent.errors import AgentError
+from agent.receipts import Receipts
 from agent.spool import Spool
-from agent.uplink import Uplink
+from agent.uplink import Delivery, Uplink
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ class Sender:
     def __init__(self, uplink: Uplink, spool: Spool, on_fatal: Callable[[AgentError], None]) -> None:
         self._uplink = uplink
         self._spool = spool
+        self._receipts = Receipts(uplink, spool)
         self._on_fatal = on_fatal
         self._changed = threading.Condition()
         self._waiting: str | None = None
@@ -49,13 +51,16 @@ class Sender:
         for report in filter(None, unsent):
             self._spool.add(report)
         self._spool.close()
+        self._receipts.close()
 
     def _run(self) -> None:
         while report := self._take():
             try:
+                self._receipts.apply()
                 self._uplink.enrol_if_due()
-                if self._uplink.deliver(report):
+                if self._deliver(report):
                     self._sending = None
+                    self._receipts.request_if_due()
                     self._send_backlog()
             except AgentError as error:
                 self._on_fatal(error)
@@ -67,6 +72,12 @@ class Sender:
                 if unsent:
                     self._spool.add(unsent)
         self._uplink.close()
+
+    def _deliver(self, report: str) -> bool:
+        delivery = self._uplink.deliver(report)
+        if delivery is Delivery.QUEUED:
+            self._receipts.keep(report)
+        return delivery is not Delivery.FAILED
 
     def _take(self) -> str | None:
         with self._changed:
@@ -84,6 +95,6 @@ class Sender:
             must_yield = sent and (self._waiting or self._uplink.is_busy)
             if self._closing or must_yield or not (entry := self._spool.oldest()):
                 return
-            if not self._uplink.deliver(entry[1]):
+            if not self._deliver(entry[1]):
                 return
             self._spool.remove(entry[0])

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from agent.procfs import list_folder
@@ -21,7 +22,7 @@ class Spool:
     """What the disk will not take is held in memory, compressed."""
 
     def __init__(self, folder: Path, max_bytes: int = MAX_SPOOL_BYTES) -> None:
-        self._folder = folder
+        self.folder = folder
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
         self._sizes: dict[int, int] = {}  # by number, oldest first
@@ -41,21 +42,24 @@ class Spool:
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def add(self, report: str) -> None:
+    def add(self, report: str) -> int | None:
+        """Return the report's number, or None if it is larger than the whole spool."""
         content = report.encode()
         size = _on_disk(len(content))
         with self._lock:
             while self._sizes and self._bytes + size > self._max_bytes:
                 self._warn("The spool is full, so the oldest reports are being dropped")
                 self._remove(next(iter(self._sizes)))
-            if size <= self._max_bytes:
-                number, self._next = self._next, self._next + 1
-                self._sizes[number] = size
-                self._bytes += size
-                if self._write(number, content):
-                    self._write_held()
-                else:
-                    self._hold(number, content)
+            if size > self._max_bytes:
+                return None
+            number, self._next = self._next, self._next + 1
+            self._sizes[number] = size
+            self._bytes += size
+            if self._write(number, content):
+                self._write_held()
+            else:
+                self._hold(number, content)
+            return number
 
     def close(self) -> None:
         with self._lock:
@@ -66,25 +70,40 @@ class Spool:
         with self._lock:
             while self._sizes:
                 number = next(iter(self._sizes))
-                try:
-                    held = self._held.get(number)
-                    report = (zlib.decompress(held) if held else self._path(number).read_bytes()).decode()
-                    Report.model_validate_json(report)
-                except (OSError, ValueError):
-                    logger.warning("Dropped %s, which is not a readable report", self._path(number))
-                    self._remove(number)
-                else:
+                if report := self._read(number):
                     return number, report
             self._warned.clear()
             return None
+
+    def entries(self) -> Iterator[tuple[int, str]]:
+        """Each report's number and JSON, oldest first."""
+        with self._lock:
+            numbers = list(self._sizes)
+        return ((number, report) for number in numbers if (report := self.read(number)))
+
+    def read(self, number: int) -> str | None:
+        with self._lock:
+            return self._read(number) if number in self._sizes else None
 
     def remove(self, number: int) -> None:
         with self._lock:
             self._remove(number)
 
+    def _read(self, number: int) -> str | None:
+        try:
+            held = self._held.get(number)
+            report = (zlib.decompress(held) if held else self._path(number).read_bytes()).decode()
+            Report.model_validate_json(report)
+        except (OSError, ValueError):
+            logger.warning("Dropped %s, which is not a readable report", self._path(number))
+            self._remove(number)
+            return None
+        return report
+
     def _write(self, number: int, content: bytes) -> bool:
         try:
-            self._folder.mkdir(mode=0o700, exist_ok=True)
+            self.folder.parent.mkdir(mode=0o700, exist_ok=True)
+            self.folder.mkdir(mode=0o700, exist_ok=True)
             write_private(self._path(number), content)
         except OSError as error:
             self._warn(f"Cannot write to the spool, so reports wait in memory: {error.strerror}")
@@ -111,7 +130,7 @@ class Spool:
             self._path(number).unlink()
 
     def _path(self, number: int) -> Path:
-        return self._folder / f"{number:012}.json"
+        return self.folder / f"{number:012}.json"
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

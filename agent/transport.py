@@ -11,14 +11,15 @@ import ssl
 import threading
 import urllib.request
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from pydantic import ValidationError
 
 from agent.errors import AgentError, NameTaken, Rejected, TransportError, Unauthorized
-from agent.wire import ENROL_PATH, REPORT_PATH, Enrolment, EnrolRequest, Envelope
+from agent.wire import ENROL_PATH, REPORT_PATH, Enrolment, EnrolRequest, Envelope, Receipt
 
+R = TypeVar("R", Enrolment, Receipt)
 _MAX_ANSWER_BYTES = 64 * 1024
 _PRINTABLE = re.compile(r"[!-~]+")
 _ENROL_ERRORS: dict[int, type[TransportError]] = {401: Unauthorized, 403: Unauthorized, 409: NameTaken}
@@ -40,21 +41,28 @@ class HttpTransport:
         self._proxy = _proxy_for(self._server)
         self._tls = ssl.create_default_context() if self._server.scheme == "https" else None
 
-    def enrol(self, token: str, request: EnrolRequest) -> Enrolment:
-        if not _PRINTABLE.fullmatch(token):
+    def enrol(self, token: str | None, request: EnrolRequest) -> Enrolment:
+        if token and not _PRINTABLE.fullmatch(token):
             raise Unauthorized("it holds a space or another character that no token has")
-        body = self._post(ENROL_PATH, request.model_dump_json(), _ENROL_ERRORS, {"Authorization": f"Bearer {token}"})
-        try:
-            return Enrolment.model_validate_json(body)
-        except ValidationError:
-            raise TransportError(f"{self._server.netloc} did not answer as a gpulse server does") from None
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        body = self._post(ENROL_PATH, request.model_dump_json(exclude_none=True), _ENROL_ERRORS, headers)
+        return self._parse(Enrolment, body)
 
     def send(self, envelope: Envelope) -> None:
         self._post(REPORT_PATH, envelope.model_dump_json(), _REPORT_ERRORS, {})
 
+    def request_receipt(self, envelope: Envelope) -> Receipt:
+        return self._parse(Receipt, self._post(REPORT_PATH, envelope.model_dump_json(), _REPORT_ERRORS, {}))
+
     def health(self) -> Answer:
         """Raises the connection's own error, from which a caller can tell DNS from TLS."""
         return self._exchange(self._server.path.rstrip("/") + "/healthz", None, {})
+
+    def _parse(self, kind: type[R], body: bytes) -> R:
+        try:
+            return kind.model_validate_json(body)
+        except ValidationError:
+            raise TransportError(f"{self._server.netloc} did not answer as a gpulse server does") from None
 
     def _post(self, path: str, body: str, errors: dict[int, type[TransportError]], headers: dict[str, str]) -> bytes:
         try:

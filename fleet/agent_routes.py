@@ -8,16 +8,19 @@ from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_POST, require_safe
 from pydantic import ValidationError
 
-from agent.wire import KEY_CHECK, EnrolRequest, Envelope
-from core.access import Principal, is_own_token
+from agent.wire import KEY_CHECK, RECEIPT_REQUEST_PREFIX, EnrolRequest, Envelope
+from core import audit
+from core.access import Principal, Via, is_own_token
 from core.audit_trail import note
 from core.errors import explain
 from core.gate import principal_of, unauthorized
-from core.models import Role
+from core.models import Outcome, Role
 from core.request_rates import refuse_if_too_often
 from fleet import enrolment, installer
 from fleet.ingest import Reason, Refusal, check_key, ingest, open_envelope, oversized
 from fleet.models import Transport
+from fleet.receipts import receipt_for
+from fleet.salvage import salvage
 
 _STATUS = {
     Reason.OVERSIZED: 413,
@@ -34,7 +37,7 @@ _STATUS = {
 def enrol(request: HttpRequest) -> HttpResponse:
     principal = _token_holder(request)
     if isinstance(principal, JsonResponse):
-        return principal
+        return _enrol_by_proof(request) or principal
     if refusal := refuse_if_too_often(request, principal):
         return refusal
     try:
@@ -59,14 +62,16 @@ def receive_report(request: HttpRequest) -> JsonResponse:
         envelope = open_envelope(request.body)
     except RequestDataTooBig:
         envelope = oversized()
+    if isinstance(envelope, Envelope) and envelope.report.startswith(RECEIPT_REQUEST_PREFIX):
+        try:
+            return JsonResponse(receipt_for(envelope, timezone.now()).model_dump())
+        except Refusal as refusal:
+            return _refused(refusal)
     if isinstance(envelope, Envelope) and envelope.report == KEY_CHECK:
         refusals, success = check_key(envelope), "the key is accepted"
     else:
-        refusals, success = ingest([envelope], Transport.HTTP, timezone.now()), "stored"
-    for refusal in refusals:
-        headers = {"Retry-After": "1"} if refusal.reason == Reason.TOO_MANY else {}
-        return JsonResponse({"detail": refusal.detail}, status=_STATUS.get(refusal.reason, 400), headers=headers)
-    return JsonResponse({"detail": success})
+        refusals, success = salvage(lambda batch: ingest(batch, Transport.HTTP, timezone.now()), [envelope]), "stored"
+    return _refused(refusals[0]) if refusals else JsonResponse({"detail": success})
 
 
 @login_not_required
@@ -75,6 +80,30 @@ def send_installer(request: HttpRequest) -> HttpResponse:
     if isinstance(refusal := _token_holder(request), JsonResponse):
         return refusal
     return HttpResponse(installer.script(), content_type="text/x-shellscript")
+
+
+def _refused(refusal: Refusal) -> JsonResponse:
+    headers = {"Retry-After": "1"} if refusal.reason == Reason.TOO_MANY else {}
+    return JsonResponse({"detail": refusal.detail}, status=_STATUS.get(refusal.reason, 400), headers=headers)
+
+
+def _enrol_by_proof(request: HttpRequest) -> JsonResponse | None:
+    """For a request with no usable token. None unless it proves an earlier enrolment that still counts."""
+    try:
+        asked = EnrolRequest.model_validate_json(request.body)
+    except ValidationError:
+        return None
+    address = request.META.get("REMOTE_ADDR", "")
+    actor = audit.Actor(f"node {asked.name}", Via.TOKEN, address)
+    try:
+        answer = enrolment.enrol_by_proof(asked, address=address, now=timezone.now())
+    except enrolment.NameTaken as error:
+        audit.record(actor, "enrol", asked.name, Outcome.REFUSED)
+        return JsonResponse({"detail": str(error)}, status=409)
+    if answer is None:
+        return None
+    audit.record(actor, "enrol", asked.name)
+    return JsonResponse(answer.model_dump())
 
 
 def _token_holder(request: HttpRequest) -> Principal | JsonResponse:

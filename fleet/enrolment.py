@@ -10,6 +10,7 @@ from agent.wire import Enrolment, EnrolRequest
 from core.access import digest
 from core.errors import InputError
 from core.secrets import decrypt, encrypt
+from fleet.enrolment_proof import has_valid_proof, proof_for
 from fleet.models import Node
 
 
@@ -25,7 +26,8 @@ def enrol(request: EnrolRequest, *, may_replace: bool, address: str, now: dateti
         )
         is_owner = node.claim_digest == claim
         # A token that replaces nodes is for reinstalled agents. An exporter's node was put there by an admin.
-        replaces = may_replace and not node.exporter_url and not node.key_revoked_at
+        # A name that `enrol_by_proof` has only asked for is still free.
+        replaces = (may_replace or not node.claim_digest) and not node.exporter_url and not node.key_revoked_at
         allowed = is_owner or replaces or (node.rival_approved and node.rival_digest == claim)
         if not allowed:
             _note_rival(node, claim, address, now)
@@ -43,7 +45,26 @@ def enrol(request: EnrolRequest, *, may_replace: bool, address: str, now: dateti
         raise NameTaken(
             f"{holder} as {node.name}: choose another --name, or have an admin approve the takeover on that node's page"
         )
-    return Enrolment(key=decrypt(node.encrypted_key), broker_url=settings.AGENT_BROKER_URL)
+    return Enrolment(key=decrypt(node.encrypted_key), broker_url=settings.AGENT_BROKER_URL, proof=proof_for(request))
+
+
+def enrol_by_proof(request: EnrolRequest, *, address: str, now: datetime) -> Enrolment | None:
+    """Enrol a machine that has no usable token, if the name is still its own or an admin has approved it.
+
+    A node that the database no longer has is added without a key. It then pages as silent, and waits for approval.
+    None for any other machine, such as one whose key was revoked: it may not even ask.
+    """
+    if not has_valid_proof(request):
+        return None
+    claim = digest(request.claim)
+    waiting = {"enrolled_at": now, "rival_digest": claim, "rival_address": address[:64], "rival_asked_at": now}
+    with transaction.atomic():
+        node, _ = Node.objects.select_for_update().get_or_create(name=request.name, defaults=waiting)
+        if node.claim_digest == claim or (node.rival_approved and node.rival_digest == claim):
+            return enrol(request, may_replace=False, address=address, now=now)
+    if node.rival_digest == claim:
+        raise NameTaken(f"{node.name} has no valid key or token: have an admin approve it on that node's page")
+    return None
 
 
 def revoke_key(node: Node, now: datetime) -> None:

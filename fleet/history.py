@@ -1,12 +1,13 @@
 """Which of a node's readings are kept over time, and under what names. The column names are a stored format."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from itertools import chain, cycle
 from math import nan
 from operator import attrgetter
 
 from agent.report import Report, XidEvent
+from agent.wire import ReportId
 from core.history import query, store, totals
 from core.models import Sample
 from fleet.models import Event, Node
@@ -39,8 +40,16 @@ def sample_of(node: Node, report: Report, at: datetime) -> Sample:
 
 
 def has_seen(node: Node, report: Report) -> bool:
-    at = node.our_time(report.taken_at)
-    return store.contains(store.sample(node.series, at, {}, report.run_id, report.sequence))
+    return store.contains(_empty_sample(node, report))
+
+
+def are_stored(node: Node, reports: Sequence[ReportId]) -> list[bool]:
+    """A report's sample commits with its events and all else that it brought, so it stands for the whole report."""
+    return store.contains_each(node.series, [_empty_sample(node, report) for report in reports])
+
+
+def _empty_sample(node: Node, report: Report | ReportId) -> Sample:
+    return store.sample(node.series, node.our_time(report.taken_at), {}, report.run_id, report.sequence)
 
 
 def history_of(node: Node, start: datetime, end: datetime, metrics: Collection[str] = ()) -> query.History:

@@ -114,7 +114,7 @@ def ingest(
             samples.append(history.sample_of(node, report, min(node.our_time(report.taken_at), now)))
             events += _events_of(node, report, now)
             if launches or report.events:
-                _ALLOWANCES.charge(node, launches * _LAUNCH_COST + len(report.events) * _EVENT_COST)
+                charge(node, launches * _LAUNCH_COST + len(report.events) * _EVENT_COST)
         bulk.update(list(changed.values()), _CHANGED_FIELDS)
         NODES.offer(changed.values())
         store.add(samples)
@@ -131,10 +131,22 @@ def ingest(
 def check_key(envelope: Envelope) -> list[Refusal]:
     """For `gpulse doctor`. It stores and counts nothing."""
     try:
-        _signer(envelope, {node.name: node for node in Node.objects.filter(name=envelope.node)})
+        _unlocked_signer(envelope)
     except Refusal as refusal:
         return [refusal]
     return []
+
+
+def admitted_signer(envelope: Envelope, now: datetime) -> Node:
+    """The node that signed a request which stores nothing. The request counts against the node's allowance."""
+    node = _unlocked_signer(envelope)
+    _admit(node, envelope, now)
+    return node
+
+
+def charge(node: Node, reports: float) -> None:
+    """Take the cost of an admitted request's extra work from the node's allowance."""
+    _ALLOWANCES.charge(node, reports)
 
 
 def ingest_scraped(node: Node, report: Report, now: datetime) -> None:
@@ -169,9 +181,17 @@ def _signer(envelope: Envelope, nodes: dict[str, Node]) -> Node:
     return node
 
 
-def _read(envelope: Envelope, node: Node, now: datetime) -> Report:
+def _unlocked_signer(envelope: Envelope) -> Node:
+    return _signer(envelope, {node.name: node for node in Node.objects.filter(name=envelope.node)})
+
+
+def _admit(node: Node, envelope: Envelope, now: datetime) -> None:
     if not _ALLOWANCES.admit(node, envelope, now):
         raise Refusal(Reason.TOO_MANY, f"{node.name} sends more than the limit of {REPORTS_A_SECOND} reports a second")
+
+
+def _read(envelope: Envelope, node: Node, now: datetime) -> Report:
+    _admit(node, envelope, now)
     try:
         report = Report.model_validate_json(envelope.report)
     except ValidationError as error:

@@ -48,7 +48,7 @@ start() {
     for _ in $(seq 30); do
         sleep 1
         is_running || fail "the agent stopped: $(tail -n 1 "$home/agent.log")"
-        news=$(grep -m 1 -E 'Enrolled as|name is taken|Cannot enrol|token was refused' "$home/agent.log") && break
+        news=$(grep -m 1 -E 'Enrolled as|Waiting for an admin|Cannot enrol|token was refused' "$home/agent.log") && break
     done
     news=${news:-"It runs, but has not enrolled yet"}
     echo "$machine: ${news#*agent: } (pid $(cat "$home/pid"), log $home/agent.log)"

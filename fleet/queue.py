@@ -75,8 +75,8 @@ class ReportQueue:
             vitals.beat(heartbeat_name(Transport.CELERY), now)
             self._beat_at = looked_at
 
-    def _store(self, batch: Batch) -> None:
-        ingest(batch, Transport.CELERY, timezone.now(), queued_seconds=time.monotonic() - self._emptied_at)
+    def _store(self, batch: Batch) -> list[Refusal]:
+        return ingest(batch, Transport.CELERY, timezone.now(), queued_seconds=time.monotonic() - self._emptied_at)
 
 
 def unwrap(message: bytes | str) -> Envelope | Refusal:

@@ -1,4 +1,4 @@
-"""Keeps one report that cannot be stored from holding up the queue behind it."""
+"""Keeps one report that cannot be stored from holding up those behind it, in the queue or in an agent's spool."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -15,13 +15,11 @@ Batch = Sequence[Envelope | Refusal]
 _OWN_FAULT = (DataError, ValueError, ArithmeticError, LookupError)
 
 
-def salvage(store: Callable[[Batch], object], batch: Batch) -> None:
+def salvage(store: Callable[[Batch], list[Refusal]], batch: Batch) -> list[Refusal]:
     try:
-        store(batch)
+        return store(batch)
     except _OWN_FAULT:
         if len(batch) > 1:
-            salvage(store, batch[: len(batch) // 2])
-            salvage(store, batch[len(batch) // 2 :])
-        else:
-            logger.exception("A report could not be stored, and is dropped")
-            store([Refusal(Reason.MALFORMED, "the report could not be stored")])
+            return salvage(store, batch[: len(batch) // 2]) + salvage(store, batch[len(batch) // 2 :])
+        logger.exception("A report could not be stored, and is dropped")
+        return store([Refusal(Reason.MALFORMED, "the report could not be stored")])

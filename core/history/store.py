@@ -47,10 +47,19 @@ def add(samples: Iterable[Sample]) -> None:
 
 
 def contains(point: Sample) -> bool:
-    if Sample.objects.filter(series=point.series, run=point.run, sequence=point.sequence).exists():
-        return True
-    window = (point.series, point.at_ms // WINDOW_MS * WINDOW_MS)
-    return (point.run, point.sequence) in packing.seen_around(window, blocks.load(RAW, packing.around(window)))
+    return contains_each(point.series, [point])[0]
+
+
+def contains_each(series: str, wanted: Sequence[Sample]) -> list[bool]:
+    """Whether each point of one series is stored. Packing moves rows into blocks, so the rows are read first."""
+    runs, sequences = {point.run for point in wanted}, {point.sequence for point in wanted}
+    rows = Sample.objects.filter(series=series, run__in=runs, sequence__in=sequences)
+    stored = set(rows.values_list("run", "sequence"))
+    missing = [point for point in wanted if (point.run, point.sequence) not in stored]
+    windows = {(series, point.at_ms // WINDOW_MS * WINDOW_MS) for point in missing}
+    packed = blocks.load(RAW, (near for window in windows for near in packing.around(window)))
+    stored.update(*(packing.seen_around(window, packed) for window in windows))
+    return [(point.run, point.sequence) in stored for point in wanted]
 
 
 def row_of(point: Sample) -> dict[str, int]:

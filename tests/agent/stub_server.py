@@ -5,7 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from agent.report import Report
-from agent.wire import ENROL_PATH, Envelope
+from agent.wire import ENROL_PATH, RECEIPT_REQUEST_PREFIX, Envelope
 
 TOKEN = "agent-token"
 
@@ -55,6 +55,8 @@ class StubServer:
     def _report(self, body):
         envelope = Envelope.model_validate_json(body)
         status = self.report_status if envelope.is_signed_with(self.key) else 401
+        if envelope.report.startswith(RECEIPT_REQUEST_PREFIX):  # as a server whose workers have never run
+            return status, {"stored": [False] * len(json.loads(envelope.report)["receipt_for"])}
         if status == 200:
             self.reports.append(Report.model_validate_json(envelope.report))
         return status, {}
