@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from agent.report import REPORT_VERSION, EngineExitEvent, Report
 from agent.wire import MAX_ENVELOPE_BYTES, MAX_REPORT_BYTES, Envelope
 from core import bulk, vitals
+from core.clock_steps import stored_now
 from core.errors import explain
 from core.history import store
 from core.right_of_way import giving_way
@@ -91,6 +92,7 @@ def ingest(
     envelopes = [item for item in batch if isinstance(item, Envelope)]
     with transaction.atomic():
         rows = NODES.locked(Node.objects.filter(name__in={envelope.node for envelope in envelopes}))
+        now = stored_now(now)
         nodes = {node.name: node for node in rows}
         changed, samples, events, twinned = {}, [], [], set()
         for envelope in chain(envelopes[:_USUAL_BATCH], giving_way(envelopes[_USUAL_BATCH:])):
@@ -105,6 +107,7 @@ def ingest(
                 continue
             launches = len(report.launch_facts)
             if is_newest:
+                report = clocks.with_events_redated(node, report)
                 clocks.check_clock(node, envelope, now, queued_seconds)
                 node.keep(report, envelope.report)
                 if _make_current(node, report, transport, now):

@@ -76,6 +76,7 @@ class EngineTracker:
         self._saved_shape: object = []
         self._saved_at = self._observed_at = time.time()
         self._restore()
+        self._known_kills = {kill for kill in self._kernel.kills if kill.at <= self._observed_at}
 
     @property
     def processes(self) -> Mapping[int, Process]:
@@ -88,7 +89,8 @@ class EngineTracker:
         # After the scan, so that the kill of a process that the scan missed is already in the log.
         for event in self._kernel.new_events(now):
             self._emit(self._with_owner(event))
-        kills = [kill for kill in self._kernel.kills if kill.at > self._observed_at]
+        kills = [kill for kill in self._kernel.kills if kill not in self._known_kills]  # not by time, which can step
+        self._known_kills = set(self._kernel.kills)
         ended = [launch for launch in self._launches.values() if not self._is_running(launch)]
         for launch in ended:
             del self._launches[launch.engine.id]
