@@ -1,14 +1,21 @@
 #!/bin/sh
-# Installs gpulse's agent for this user, and starts it in the background with this script's arguments.
-# Running it again upgrades and restarts the agent. Nothing happens until the last line has arrived.
+# Installs gpulse's agent for this user, and runs it with this script's arguments: as a systemd unit where it can,
+# else in the background. Running it again upgrades and restarts the agent.
+# Nothing happens until the last line has arrived.
 set -eu
 umask 077
 machine=$(uname -n)
 # By machine, since a cluster's nodes often share their home folders.
 home=${XDG_DATA_HOME:-$HOME/.local/share}/gpulse-agent/$machine
+marker="# Written by gpulse's agent installer, which replaces this file each time it runs."
+already_running=75 # the exit status of the start script when it finds an agent
+
+say() {
+    echo "$machine: $1"
+}
 
 fail() {
-    echo "$machine: $1" >&2
+    say "$1" >&2
     exit 2
 }
 
@@ -23,7 +30,62 @@ make_environment() {
 }
 
 is_running() {
-    grep -qF "$home/venv" "/proc/$(cat "$home/pid" 2>/dev/null || echo none)/cmdline" 2>/dev/null
+    grep -qF "$home/" "/proc/$(cat "$home/pid" 2>/dev/null || echo none)/cmdline" 2>/dev/null
+}
+
+# Sets `manager` to system, user or none, and says in `boot_note` what will happen at a reboot.
+choose_manager() {
+    manager=none
+    if ! has_manager system; then
+        boot_note="systemd is not running here, so the agent runs in the background and will NOT start after a reboot."
+        boot_note="$boot_note Have this machine run this at boot: $(quoted "$home/start")"
+    elif [ "$(id -u)" = 0 ]; then
+        manager=system unit=gpulse-agent.service
+        unit_file=${GPULSE_SYSTEM_UNIT_DIR:-/etc/systemd/system}/$unit
+        boot_note="It runs as the systemd unit $unit, which starts at boot."
+    else
+        choose_user_manager
+    fi
+    if [ "$manager" != none ] && [ -e "$unit_file" ] && ! grep -qxF "$marker" "$unit_file"; then
+        fail "$unit_file was not made by this installer; upgrade that agent by hand, or remove its unit first"
+    fi
+}
+
+# Without lingering, a user's units start at their login and stop at their logout.
+choose_user_manager() {
+    user=$(id -un)
+    export XDG_RUNTIME_DIR="${XDG_RUNTIME_DIR:-/run/user/$(id -u)}"
+    lingers || loginctl --no-ask-password enable-linger "$user" 2>/dev/null || true
+    for _ in $(seq 10); do if lingers && ! has_manager user; then sleep 1; else break; fi; done
+    if ! has_manager user; then
+        boot_note="systemd runs no user manager for $user, so the agent runs in the background and will NOT start after"
+        boot_note="$boot_note a reboot. Install it as root, or again after: sudo loginctl enable-linger $user"
+        return
+    fi
+    manager=user unit=gpulse-agent-$(printf %s "$machine" | tr -c 'A-Za-z0-9._-' -).service
+    unit_file=${XDG_CONFIG_HOME:-$HOME/.config}/systemd/user/$unit
+    boot_note="It runs as the systemd user unit $unit, which starts at boot because lingering is on for $user."
+    if ! lingers; then
+        boot_note="$user may not turn lingering on, so the agent runs in the background. After a reboot the user unit"
+        boot_note="$boot_note $unit runs it ONLY while $user is logged in, until you run: sudo loginctl enable-linger $user"
+    fi
+}
+
+has_manager() {
+    systemctl "--$1" show --property=Version 2>/dev/null | grep -q '^Version='
+}
+
+lingers() {
+    loginctl show-user "$user" --property=Linger 2>/dev/null | grep -qx Linger=yes
+}
+
+control() {
+    systemctl "--$manager" --quiet "$@"
+}
+
+# As one word for sh. The text may be a secret, so it is in no program's command line.
+quoted() {
+    printf "'%s'" "$(printf %s "$1" | sed "s/'/'\\\\''/g")"
 }
 
 install() {
@@ -36,23 +98,112 @@ install() {
     "$home/venv/bin/python" -c 'import sys, site; print(sys.argv[1], file=open(site.getsitepackages()[0] + "/gpulse.pth", "w"))' "$home/code"
     printf '#!/bin/sh\nexec "${0%%/*}/venv/bin/python" -P -m gpulse "$@"\n' >"$home/gpulse"
     chmod u+x "$home/gpulse"
-    if is_running; then kill "$(cat "$home/pid")"; fi
-    for _ in $(seq 30); do if is_running; then sleep 1; fi; done
+    stop
     rm -rf "$home/code"
     mv "$home/new" "$home/code"
 }
 
+stop() {
+    if [ "$manager" != none ] && [ -e "$unit_file" ]; then control stop "$unit" || true; fi
+    if is_running; then kill "$(cat "$home/pid")" 2>/dev/null || true; fi
+    for _ in $(seq 30); do if is_running; then sleep 1; else return 0; fi; done
+    fail "the earlier agent, pid $(cat "$home/pid"), does not stop"
+}
+
+# The flags, and the variables that the agent reads. Only this user can read it, and so the token.
+start_script() {
+    printf '#!/bin/sh\n%s\nhome=%s\n' "$marker" "$(quoted "$home")"
+    cat <<END
+case \$(tr '\\0' ' ' 2>/dev/null <"/proc/\$(cat "\$home/pid" 2>/dev/null || echo none)/cmdline") in
+"\$home/venv/"*" -m gpulse agent "*) exit $already_running ;;
+esac
+echo \$\$ >"\$home/pid"
+exec >>"\$home/agent.log" 2>&1
+cd $(quoted "$PWD") || cd /
+END
+    for name in GPULSE_TOKEN GPULSE_AGENT_BROKER_URL HOME PATH XDG_STATE_HOME LD_LIBRARY_PATH DOCKER_HOST SLURM_CONF \
+        DOCKER_TLS_VERIFY SSL_CERT_FILE SSL_CERT_DIR http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY; do
+        eval "value=\${$name:-}"
+        if [ -n "$value" ]; then printf 'export %s=%s\n' "$name" "$(quoted "$value")"; fi
+    done
+    flags=
+    while [ $# -gt 0 ]; do
+        # Secrets go by the environment, so that they are never in the agent's command line.
+        case $1 in
+        --token | --token=*) name=GPULSE_TOKEN ;;
+        --broker | --broker=*) name=GPULSE_AGENT_BROKER_URL ;;
+        *) flags="$flags $(quoted "$1")" && shift && continue ;;
+        esac
+        case $1 in
+        *=*) value=${1#*=} && shift ;;
+        *) if [ $# -gt 1 ]; then value=$2 && shift 2; else fail "$1 needs a value"; fi ;;
+        esac
+        printf 'export %s=%s\n' "$name" "$(quoted "$value")"
+    done
+    printf 'exec "$home/gpulse" agent%s\n' "$flags"
+}
+
+unit_text() {
+    escaped_home=$(printf %s "$home" | sed 's/[\\"]/\\&/g; s/[%$]/&&/g')
+    if [ "$manager" = system ]; then
+        target=multi-user.target
+        conditions=$(printf 'Wants=network-online.target\nAfter=network-online.target remote-fs.target %s' \
+            nvidia-persistenced.service)
+        priority=OOMScoreAdjust=-500
+    else
+        target=default.target conditions=ConditionHost=$machine priority=
+    fi
+    cat <<END
+$marker
+[Unit]
+Description=gpulse agent
+$conditions
+StartLimitIntervalSec=0
+
+[Service]
+ExecStart=/bin/sh "$escaped_home/start"
+Restart=always
+RestartSec=10
+SuccessExitStatus=$already_running
+RestartPreventExitStatus=$already_running
+OOMPolicy=continue
+$priority
+
+[Install]
+WantedBy=$target
+END
+}
+
 start() {
-    nohup "$home/gpulse" agent "$@" >"$home/agent.log" 2>&1 &
-    echo $! >"$home/pid"
+    mv "$home/start.new" "$home/start"
+    rm -f "$home/pid"
+    : >"$home/agent.log"
+    if [ "$manager" != none ]; then
+        (umask 022 && mkdir -p "${unit_file%/*}" && unit_text >"$unit_file") && control daemon-reload &&
+            control enable "$unit" || fail "could not install $unit_file, so the agent is not running"
+    fi
+    if [ "$manager" = system ] || { [ "$manager" = user ] && lingers; }; then
+        control start "$unit" || fail "systemd could not start $unit; see: systemctl --$manager status $unit"
+    else
+        nohup /bin/sh "$home/start" >/dev/null 2>&1 &
+    fi
+}
+
+report_outcome() {
     for _ in $(seq 30); do
         sleep 1
-        is_running || fail "the agent stopped: $(tail -n 1 "$home/agent.log")"
+        [ -s "$home/pid" ] || continue
+        if ! is_running; then
+            if [ "$manager" != none ]; then control stop "$unit" && control disable "$unit" || true; fi
+            fail "the agent stopped: $(tail -n 1 "$home/agent.log")"
+        fi
         news=$(grep -m 1 -E 'Enrolled as|Waiting for an admin|Cannot enrol|token was refused' "$home/agent.log") && break
     done
+    [ -s "$home/pid" ] || fail "the agent did not start; try: sh $(quoted "$home/start")"
     news=${news:-"It runs, but has not enrolled yet"}
-    echo "$machine: ${news#*agent: } (pid $(cat "$home/pid"), log $home/agent.log)"
-    echo "$machine: to check this node, run $home/gpulse doctor"
+    say "${news#*agent: } (pid $(cat "$home/pid"), log $home/agent.log)"
+    say "$boot_note"
+    say "to check this node, run $home/gpulse doctor"
 }
 
 archive() {
@@ -62,7 +213,12 @@ END-OF-ARCHIVE
 }
 
 {
-    echo "$machine: installing the agent in $home"
+    say "installing the agent in $home"
+    choose_manager
+    mkdir -p "$home"
+    start_script "$@" >"$home/start.new"
+    chmod u+x "$home/start.new"
     install
-    start "$@"
+    start
+    report_outcome
 } </dev/null
