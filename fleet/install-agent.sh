@@ -197,7 +197,7 @@ report_outcome() {
             if [ "$manager" != none ]; then control stop "$unit" && control disable "$unit" || true; fi
             fail "the agent stopped: $(tail -n 1 "$home/agent.log")"
         fi
-        news=$(grep -m 1 -E 'Enrolled as|Waiting for an admin|Cannot enrol|token was refused' "$home/agent.log") && break
+        news=$(grep -m 1 -E 'Enrolled as|Waiting for an admin|Cannot enrol|stored key is used' "$home/agent.log") && break
     done
     [ -s "$home/pid" ] || fail "the agent did not start; try: sh $(quoted "$home/start")"
     news=${news:-"It runs, but has not enrolled yet"}

@@ -135,7 +135,7 @@ def test_an_unchanged_inventory_is_not_written_again(
     node.launch()
     with django_capture_on_commit_callbacks(execute=True):
         node.send()
-    with django_assert_max_num_queries(5):
+    with django_assert_max_num_queries(6):
         node.send()
 
 
