@@ -1,4 +1,4 @@
-"""What the receivers hear when gpulse itself stops evaluating. `tests/faults/test_own_outages.py` uses real processes."""
+"""What the receivers hear when gpulse itself stops evaluating. `tests/faults` has this with real processes."""
 
 import contextlib
 import sqlite3
@@ -141,7 +141,7 @@ def test_a_disk_that_takes_heartbeats_but_no_reports_is_an_outage(servers, monke
 
 def test_every_kind_of_receiver_is_told_and_the_stateful_ones_are_resolved(servers, cleanup):
     url, mailbox = servers.hook.url, cleanup(Mailbox())
-    mail = {"host": "127.0.0.1", "port": mailbox.port, "security": "none", "from": "a@b.test", "to": ["c@d.test"]}
+    mail = {"host": "127.0.0.1", "port": mailbox.port, "security": "none", "sender": "a@b.test", "to": ["c@d.test"]}
     servers.hook.routes["/apprise"] = ""
     for kind, target in {
         "pagerduty": {"routing_key": "key", "url": f"{url}/pd"},
