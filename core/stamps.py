@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from django.db import models
 from django.db.models.base import ModelState
 
+from core import audit_changes
 from core.row_locks import delete_locked
 
 M = TypeVar("M", bound="Stamped")
@@ -23,7 +24,10 @@ def new_stamp() -> int:
 
 class StampedQuerySet(models.QuerySet[M]):
     def update(self, **values: Any) -> int:
-        return super().update(**values | ({"stamp": new_stamp()} if self.model.is_news(values) else {}))
+        if self.model.is_news(values):
+            audit_changes.watch_all(self)
+            values["stamp"] = new_stamp()
+        return super().update(**values)
 
     def delete(self) -> tuple[int, dict[str, int]]:
         return delete_locked(self, super().delete)

@@ -13,6 +13,7 @@ from pydantic import AfterValidator
 from agent.report import NODE_NAME_PATTERN
 from clients.addresses import base_url, host_and_port
 from clients.dcgm import ExporterPage, ScrapeFailed, scrape
+from core import audit_changes
 from core.durations import Duration, format_duration, parse_duration
 from core.errors import InputError
 from core.stored_settings import Strict
@@ -57,6 +58,7 @@ class NodeExists(InputError):
 
 
 def read_now(spec: ExporterSpec) -> ExporterPage:
+    audit_changes.describe(f"read the exporter at {spec.dcgm}")
     try:
         return async_to_sync(scrape)(spec.dcgm)
     except ScrapeFailed as failure:

@@ -8,6 +8,7 @@ from django.db.models import Q, QuerySet
 from pydantic_core import to_json
 
 from agent import report as schema
+from core import audit_changes
 from fleet import clocks
 from fleet.models import Engine, Gpu, Node
 
@@ -98,6 +99,8 @@ def forget_missing_gpus(node: Node) -> int:
     """Accept that the cards which the node no longer lists are gone for good."""
     # Read again under the lock that ingest takes, since a report may just have brought a GPU back.
     current = Node.objects.select_for_update().filter(pk=node.pk).first()
-    forgotten = _missing_gpus(current).delete()[0] if current else 0
+    missing = _missing_gpus(current) if current else Gpu.objects.none()
+    audit_changes.describe(f"forgot {', '.join(missing.values_list('uuid', flat=True)) or 'no GPU'}")
+    forgotten = missing.delete()[0]
     Node.objects.filter(pk=node.pk).update(inventory_digest="")  # whose new stamp has its pages drawn again
     return forgotten

@@ -11,6 +11,7 @@ from capacity.runs.request import LONGEST_RUN, RunRequest
 from capacity.runs.setups import setup_of
 from capacity.runs.stored import Wish
 from capacity.runs.target import Refused, target_of, view_by_id, view_named
+from core import audit_changes
 from core.errors import InputError
 from core.row_locks import lock_against_deletion
 from endpoints.load_tests import note_load_test
@@ -95,6 +96,7 @@ def claim_run(run_id: int, now: datetime) -> Order | None:
 
 def cancel_run(run: Run, actor: str, now: datetime) -> None:
     """Cancelling one that is over changes nothing, so that a script's clean-up can always run."""
+    audit_changes.watch(run)
     row = Run.objects.filter(pk=run.pk, cancelled_by="")
     reason = f"{actor} cancelled it before it began."
     if not row.filter(state=RunState.QUEUED).update(
