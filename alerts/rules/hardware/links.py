@@ -7,17 +7,38 @@ from pydantic import BaseModel
 from agent import report as schema
 from alerts.models import Severity
 from alerts.rules.base import Facts, Finding, NoFinding, Verdict
-from alerts.rules.hardware.readings import BOOT_MINUTES, cards_of, faulty_parts, identify, is_booting, report_of
+from alerts.rules.hardware.readings import (
+    BOOT_MINUTES,
+    cards_of,
+    faulty_parts,
+    identify,
+    is_booting,
+    is_idle,
+    report_of,
+)
 from alerts.tuning import Threshold
 from fleet.models import Gpu, Node
 
 _ALLOWED_DOWN = Threshold(0, "How many may be down, as after one was unplugged on purpose", most=64)
+# Utilization is a mean over the last moments, so one report may show load on a link that has already gone to rest.
+_REPORTS_TO_CONFIRM = 3
 
 
 class _Best(BaseModel):
     """By card and slot, the most that was seen: a bit for each NVLink, or a PCIe width."""
 
     seen: dict[str, int] = {}
+
+
+class _NarrowLink(BaseModel):
+    """A PCIe link that was seen narrow under load, and has not been at its full width since."""
+
+    width: int
+    sequences: list[int] = []  # of the first few reports that showed it
+
+
+class _NarrowLinks(BaseModel):
+    by_slot: dict[str, _NarrowLink] = {}
 
 
 class _PortsUp(BaseModel):
@@ -85,21 +106,41 @@ class PcieLink:
         verdicts: dict[str, Verdict] = {}
         for node in facts.picture.nodes:
             seen = _recall_best(self.name, node, facts)
+            narrow = facts.memory.recall(self.name, f"faulty:node:{node.pk}", _NarrowLinks)
+            narrow.by_slot = {slot: link for slot, link in narrow.by_slot.items() if slot in seen}
             for gpu, reading in cards_of(node, facts):
-                verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading.pcie_width if reading else None, seen, facts)
+                verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, seen, narrow.by_slot, facts)
         return verdicts
 
-    def _verdict(self, gpu: Gpu, width: int | None, seen: dict[str, int], facts: Facts) -> Verdict:
-        if not width:
+    def _verdict(
+        self, gpu: Gpu, reading: schema.Gpu | None, seen: dict[str, int], narrow: dict[str, _NarrowLink], facts: Facts
+    ) -> Verdict:
+        """A GPU may narrow its link to save power, so only the width under load counts against it."""
+        if reading is None or not reading.pcie_width:
             return NoFinding.CANNOT_TELL
-        widest = seen[_slot(gpu)] = max(width, seen.get(_slot(gpu), 0))
-        if width == widest or width >= (facts.limit(self, "accepted_lanes", node=gpu.node.name) or widest):
+        slot, width = _slot(gpu), reading.pcie_width
+        widest = seen[slot] = max(width, seen.get(slot, 0))
+        enough = min(widest, facts.limit(self, "accepted_lanes", node=gpu.node.name) or widest)
+        link = narrow.get(slot)
+        if width >= enough or (link and is_idle(reading) and link.width >= enough):
+            narrow.pop(slot, None)
             return NoFinding.CLEAR
+        if not is_idle(reading):
+            sequences = list(dict.fromkeys([*(link.sequences if link else []), gpu.node.sequence]))
+            narrow[slot] = _NarrowLink(width=width, sequences=sequences[:_REPORTS_TO_CONFIRM])
+        elif link and len(link.sequences) >= _REPORTS_TO_CONFIRM:
+            width = link.width
+        else:
+            return NoFinding.CANNOT_TELL
         return Finding(
             "link-narrowed",
             Severity.WARNING,
             f"{gpu.node.name} {gpu.label}'s PCIe link has narrowed from x{widest} to x{width}",
-            [identify(gpu), "Loading weights, and whatever else crosses PCIe, is slower by as much."],
+            [
+                identify(gpu),
+                "It was that narrow under load, so this is not power saving.",
+                "Loading weights, and whatever else crosses PCIe, is slower by as much.",
+            ],
             "Power the machine off and on. If it stays narrow, have the card and its riser reseated.",
             "nvidia-smi --query-gpu=index,pcie.link.width.current,pcie.link.width.max --format=csv",
             figures={"lanes": width, "lanes_before": widest},

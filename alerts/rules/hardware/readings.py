@@ -11,6 +11,7 @@ from fleet.models import Gpu, Node
 
 KERNEL_LOG = "sudo dmesg -T | grep -i -E 'NVRM|Xid'"
 BOOT_MINUTES = Threshold(10, "Time after a boot in which it may still be coming up", most=1440)
+_MIN_LOAD_PERCENT = 10
 
 
 class _Faulty(BaseModel):
@@ -31,6 +32,12 @@ def cards_of(node: Node, facts: Facts) -> Iterator[tuple[Gpu, schema.Gpu | None]
 def is_booting(rule: Rule, node: Node, facts: Facts) -> bool:
     uptime = node.report.host.uptime_seconds if node.report else None
     return uptime is not None and uptime < 60 * (facts.limit(rule, "boot_minutes", node=node.name) or 0)
+
+
+def is_idle(reading: schema.Gpu) -> bool:
+    """Whether the GPU is known to be at rest. Under MIG it gives no utilization, and only its idle flag can tell."""
+    is_unused = reading.utilization_percent is not None and reading.utilization_percent < _MIN_LOAD_PERCENT
+    return is_unused or "idle" in (reading.throttle_reasons or ())
 
 
 def faulty_parts(rule: Rule, subject: str, faults: Mapping[str, bool | None], facts: Facts) -> list[str] | NoFinding:

@@ -64,7 +64,7 @@ def test_nvlinks_may_be_down_after_a_boot_by_permission_or_under_mig(rig, show):
 
 def test_a_pcie_link_that_narrows_is_reported_until_its_width_is_accepted(rig, show):
     show(pcie_width=16)
-    assert show(180, 60, pcie_width=8) == [("pcie-link", "link-narrowed", "warning")]
+    assert show(180, 60, pcie_width=8, utilization_percent=90) == [("pcie-link", "link-narrowed", "warning")]
     rig.configure(rules={"pcie-link": {"accepted_lanes": 8}})
     assert show(pcie_width=8) == []
 
