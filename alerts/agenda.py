@@ -151,7 +151,8 @@ def _read_report(entry: _NodeEntry, node: Node) -> bool:
     """Whether it shows anything new."""
     entry.row, signs = node, signs_of(node.report)
     entry.live_until = (node.last_seen + node.longest_silence).timestamp() if node.last_seen else 0
-    entry.own = (node.name, node.enrolled_at, node.contested_gpus, node.exporter_url, node.scrape_trouble)
+    key = (node.key_revoked_at, node.rival_digest, node.rival_approved)
+    entry.own = (node.name, node.enrolled_at, node.contested_gpus, node.exporter_url, node.scrape_trouble, key)
     if is_news := signs.differ_from(entry.signs):
         entry.signs = signs
     return is_news

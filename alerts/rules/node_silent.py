@@ -1,5 +1,7 @@
 """A node has stopped reporting, at a time when gpulse was listening."""
 
+from datetime import datetime
+
 from alerts.models import Severity
 from alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
 from clients.dcgm import Trouble
@@ -35,6 +37,8 @@ def _verdict(node: Node, facts: Facts) -> Verdict:
 
     if node.exporter_url:
         return _of_exporter(node, facts) if node.scrape_trouble else NoFinding.CANNOT_TELL
+    if node.key_revoked_at:
+        return _of_revoked(node, node.key_revoked_at)
     if node.last_seen is None:
         summary, evidence = f"{node.name} enrolled, but has never reported", [f"It enrolled at {clock(heard_at)}."]
     else:
@@ -47,7 +51,33 @@ def _verdict(node: Node, facts: Facts) -> Verdict:
     evidence += [f"{replica.name} runs there, and is {replica.row.state}." for replica in replicas]
     if any(replica.observation.is_answering for replica in replicas):
         fix = "An endpoint on it still answers, so the machine is up: restart its agent and read the agent's log."
-    return Finding("no-reports", Severity.CRITICAL, summary, evidence, fix, node=node.name)
+    if node.rival_asked_at and node.rival_asked_at > heard_at:
+        evidence.append(_takeover_request(node))
+        fix = f"If that is this node with its agent reinstalled, approve the takeover on the node's page. If not: {fix}"
+    return Finding("no-reports", Severity.CRITICAL, summary, evidence, fix, node=node.name, since=heard_at)
+
+
+def _of_revoked(node: Node, revoked_at: datetime) -> Finding:
+    evidence = [f"Its key was revoked at {clock(revoked_at)}, and gpulse has refused its reports since."]
+    fix = "To bring it back, restart its agent with a token, then approve it on the node's page."
+    if node.rival_asked_at:
+        evidence.append(_takeover_request(node))
+        fix = "To bring it back, check that the address is this node's, then approve it on the node's page."
+    if node.rival_approved:
+        fix = "It is approved, and gets a new key when its agent next asks: check that the agent runs with a token."
+    return Finding(
+        "key-revoked",
+        Severity.CRITICAL,
+        f"{node.name} is not watched: its key was revoked",
+        evidence,
+        f"{fix} If it is gone for good, remove it.",
+        node=node.name,
+        since=node.last_seen or node.enrolled_at,
+    )
+
+
+def _takeover_request(node: Node) -> str:
+    return f"A machine at {node.rival_address or 'an unknown address'} has asked to enrol under its name."
 
 
 def _of_exporter(node: Node, facts: Facts) -> Finding:
@@ -62,4 +92,4 @@ def _of_exporter(node: Node, facts: Facts) -> Finding:
     if trouble == Trouble.UNREACHABLE and any(replica.observation.is_answering for replica in replicas):
         fix = "An endpoint on it still answers, so the machine is up: restart dcgm-exporter and read its log."
     summary = f"{node.name}'s dcgm-exporter cannot be read"
-    return Finding(trouble.value, Severity.CRITICAL, summary, evidence, fix, node=node.name)
+    return Finding(trouble.value, Severity.CRITICAL, summary, evidence, fix, node=node.name, since=node.last_seen)
