@@ -5,7 +5,7 @@ log, benchmark results, tokens and sessions keep the dates that they were given.
 """
 
 import logging
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from django.apps import apps
 from django.db import transaction
@@ -18,21 +18,33 @@ from core.durations import describe_duration
 from core.models import Heartbeat, SignInAttempt
 from core.stamps import Stamped, StampedQuerySet
 from endpoints.models import Endpoint, Replica, Spell
-from fleet.models import Node
+from fleet.models import Engine, Event, Node
+from probes.due_times import release_distant_due_times
+from probes.schedule import make_all_due
 
 logger = logging.getLogger(__name__)
 
 _APPS = ("fleet", "endpoints", "alerts")
+_SWEEP_SECONDS = 10
+_MAX_SKEW = timedelta(seconds=15)  # between the clocks of gpulse's own machines
 
 
 def follow_clock(now: datetime) -> None:
     """Call this before a pass reads anything. Only evaluation may, since two machines' clocks would undo each other."""
     evaluated_at = vitals.last_beat(vitals.EVALUATION)
-    if evaluated_at is None or not has_jumped(evaluated_at, now):
+    if evaluated_at is None:
         return
+    if has_jumped(evaluated_at, now):
+        _follow_jump(evaluated_at, now)
+    elif evaluated_at.timestamp() // _SWEEP_SECONDS != now.timestamp() // _SWEEP_SECONDS:
+        _correct_future_times(now)
+
+
+def _follow_jump(evaluated_at: datetime, now: datetime) -> None:
     with transaction.atomic():
         if step := step_for(evaluated_at, now):
             _move_stored_times(step)
+            make_all_due(now)  # the move has voided the claims of the probes in flight
         note_jump(evaluated_at, now, step)
     if step:
         direction = "back" if now < evaluated_at else "forward again"
@@ -54,3 +66,12 @@ def _move_stored_times(step: ClockStep) -> None:
     for model in (*models, Heartbeat, SignInAttempt):
         # Not the default manager, which may leave rows out.
         step.move_columns(StampedQuerySet(model) if issubclass(model, Stamped) else QuerySet(model))
+
+
+def _correct_future_times(now: datetime) -> None:
+    """Correct what a step left that evaluation did not see: one on another machine, or while evaluation was stopped."""
+    release_distant_due_times(now)
+    for model, column in ((Node, "last_seen"), (Engine, "ended_at"), (Event, "at")):
+        future = model.objects.filter(**{f"{column}__gt": now + _MAX_SKEW})
+        for pk in list(future.values_list("pk", flat=True)):  # one at a time, so that no lock order is broken
+            future.filter(pk=pk).update(**{column: now})

@@ -60,7 +60,7 @@ def remember_browser(response: HttpResponseBase, username: str) -> None:
 def begin(username: str, source: Source) -> None:
     """Counts the attempt as wrong before its password is checked, so that guesses sent together gain nothing."""
     account, now = _account(username), timezone.now()
-    recent = SignInAttempt.objects.filter(at__gt=now - WINDOW).order_by("-at")
+    recent = SignInAttempt.objects.filter(at__gt=now - WINDOW, at__lt=now + WINDOW).order_by("-at")
     limits = [(recent.filter(account=account, source=source.name), PER_ACCOUNT_AND_SOURCE)]
     if not source.is_known_browser:
         limits.append((recent.filter(source=source.name), PER_ADDRESS))

@@ -138,6 +138,7 @@ class Hub:
                 self._wake()
             except Exception as error:
                 logger.warning("Live updates are interrupted: %s", error)
+                self._wake()  # so that open pages stop showing states that are no longer confirmed
                 await asyncio.sleep(2)
 
     async def _publish(self, *, is_slow: bool) -> None:

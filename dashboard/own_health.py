@@ -77,7 +77,7 @@ def own_troubles(now: datetime) -> Iterator[str]:
     if waiting and taken_at and now - taken_at > _BEHIND:
         lag = describe_duration(now - taken_at)
         yield f"gpulse is behind: {waiting:,} report(s) wait in Redis, and no worker has emptied it for {lag}."
-    if evaluated_at and now - evaluated_at > _BEHIND:
+    if evaluated_at and not vitals.is_recent(evaluated_at, now, _BEHIND):
         yield f"gpulse is not evaluating the fleet: check its {'worker and beat' if settings.REDIS_URL else 'log'}."
 
 

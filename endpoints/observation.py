@@ -9,6 +9,8 @@ from clients.check import Check, Health, Identity
 from clients.generation import CHAT_PATH, Generation, Outcome
 from clients.http import Fault
 from clients.metrics import Load, Metrics
+from core.clock_steps import TOLERANCE as CLOCK_TOLERANCE
+from core.clock_steps import ClockStep
 from endpoints.gaps import Gaps
 from endpoints.tallies import Tally, with_reading
 from endpoints.traffic import OwnTraffic, without_our_probe
@@ -110,6 +112,12 @@ class Observation(BaseModel):
     def is_answering(self) -> bool:
         return self.health in (Health.OK, Health.UNCLEAR)
 
+    def not_after(self, now: datetime) -> "Observation":
+        """Itself, or a copy with its times moved back if the clock of its last check has since been set back."""
+        if self.checked_at is None or self.checked_at - now <= CLOCK_TOLERANCE:
+            return self
+        return Observation.model_validate_json(ClockStep(now - self.checked_at).moved_json(self.model_dump_json()))
+
     def add_gap(self, start: datetime, end: datetime) -> None:
         self.gaps = self.gaps.including(start, end)
 
@@ -147,6 +155,8 @@ class Observation(BaseModel):
 
     def _add_metrics(self, metrics: Metrics, at: datetime, setup_before: dict[str, str]) -> None:
         earlier = self.metrics
+        if self.metrics_at and self._started_after_step_back(metrics, self.metrics_at, at):
+            self.newest_process_start = None
         if earlier and self.metrics_at and self._is_restart(earlier, metrics):
             restart = Restart(after=self.metrics_at, at=at, setup_before=setup_before)
             self.restarts = [*self.restarts, restart][-_KEPT_RESTARTS:]
@@ -175,6 +185,12 @@ class Observation(BaseModel):
         if self.metrics_at is None or at <= self.metrics_at or self.gaps.unwatched(self.metrics_at, at):
             return None
         return (at - self.metrics_at).total_seconds()
+
+    def _started_after_step_back(self, metrics: Metrics, read_at: datetime, at: datetime) -> bool:
+        """Whether its process began since the last reading, while an earlier process is dated in the future."""
+        started, slack = metrics.process_started_at, _LAUNCHED_TOGETHER_SECONDS
+        is_new = started is not None and read_at.timestamp() - slack <= started <= at.timestamp() + slack
+        return is_new and (self.newest_process_start or 0) > at.timestamp() + slack
 
     def _is_restart(self, earlier: Metrics, metrics: Metrics) -> bool:
         started, started_before = metrics.process_started_at, earlier.process_started_at

@@ -19,7 +19,7 @@ class Pulse(StrEnum):
 
     def age_seconds(self) -> float | None:
         try:
-            return time.time() - self._path.stat().st_mtime
+            return abs(time.time() - self._path.stat().st_mtime)  # a future time is from before a step back
         except OSError:
             return None
 

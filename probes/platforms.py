@@ -21,7 +21,7 @@ from endpoints.spec import EndpointSpec, Timing
 logger = logging.getLogger(__name__)
 
 _DEADLINE = timedelta(seconds=40)  # for all the requests of one reading
-_LEASE = _DEADLINE + timedelta(seconds=5)
+LEASE = _DEADLINE + timedelta(seconds=5)
 _EARLY = timedelta(milliseconds=500)
 
 
@@ -37,7 +37,7 @@ class PlatformJob:
 
 
 def claim_readings(now: datetime) -> list[PlatformJob]:
-    due, until = Endpoint.objects.filter(platform_due_at__lte=now + _EARLY), now + _LEASE
+    due, until = Endpoint.objects.filter(platform_due_at__lte=now + _EARLY), now + LEASE
     if not due.exists():  # without SQLite's one write lock
         return []
     with transaction.atomic():

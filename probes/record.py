@@ -65,7 +65,8 @@ class Checked:
     started_at: datetime
 
     def add_to(self, replica: Replica) -> list[Sample]:
-        seen, at = replica.observation, self.at
+        at = self.at
+        seen = replica.observation = replica.observation.not_after(at)
         if since := unwatched_since(seen.checked_at, self.job.timing, self.started_at):
             seen.add_gap(since, self.started_at)
         earlier, was_timed_by_checks = seen.model_copy(), is_timed_by_checks(replica)

@@ -1,12 +1,13 @@
 """Records the probes that agents have made on their own nodes, in place of this server's."""
 
+import math
 from datetime import datetime, timedelta
 
 from django.db import transaction
 from django.db.models import Q
 from pydantic import ValidationError
 
-from agent.report import ProbedServer
+from agent.report import ProbedServer, RelayedGeneration
 from clients.addresses import host_and_port, is_loopback
 from clients.check import Check
 from clients.generation import Generation
@@ -127,16 +128,23 @@ def _feed(replica: Replica, node: Node, probed: ProbedServer, now: datetime) -> 
     """Adds what is new to the observation, in memory. None if nothing is."""
     seen, samples = replica.observation, []
 
+    def sent_at(node_time: float, at: datetime) -> datetime:
+        """Probes go one after another, so an earlier time is from before the node's clock stepped forward."""
+        return min(max([node.our_time(node_time), *(probe.at for probe in seen.probes[-1:])]), at)
+
     def if_new(node_time: float, last: datetime | None) -> datetime | None:
         at = node.our_time(node_time)
         return at if (last is None or at > last) and at <= now + 2 * CLOCK_TOLERANCE else None
 
     try:
         check = probed.check and Check.model_validate(probed.check.model_dump(exclude_none=True))
-        results = [Generation.model_validate(one.model_dump(exclude_none=True)) for one in probed.generations]
+        generations = _since_clock_step(probed)
+        results = [Generation.model_validate(one.model_dump(exclude_none=True)) for one in generations]
     except ValidationError:  # a newer agent's word for an outcome
         return None
     if probed.check and check and (at := if_new(probed.check.at, seen.checked_at)):
+        if seen.checked_at and at - seen.checked_at > node.longest_silence + _LONGEST_CHECK:
+            seen.add_gap(seen.checked_at, at)
         earlier = seen.model_copy()
         seen.add_check(check, at, node.report.host.boot_id if node.report else None)
         samples.append(history.check_sample(replica, earlier, seen, at))
@@ -144,12 +152,24 @@ def _feed(replica: Replica, node: Node, probed: ProbedServer, now: datetime) -> 
     if why_no_generation(replica) or not probed.generates:
         seen.forget_generations()
         return samples or None
-    for relayed, result in zip(probed.generations, results, strict=True):
+    for relayed, result in zip(generations, results, strict=True):
         if at := if_new(relayed.at, seen.last_probe.at if seen.last_probe else None):
-            seen.add_generation(result, min(node.our_time(relayed.sent_at), at), at)
+            seen.add_generation(result, sent_at(relayed.sent_at, at), at)
             samples.append(history.generation_sample(replica, result, at))
     last_word = seen.unanswered.as_of if seen.unanswered else seen.last_probe.at if seen.last_probe else None
     if probed.waiting and (at := if_new(probed.waiting.as_of, last_word)):
-        seen.add_waiting(min(node.our_time(probed.waiting.sent_at), at), at)
+        seen.add_waiting(sent_at(probed.waiting.sent_at, at), at)
         return samples
     return samples or None
+
+
+def _since_clock_step(probed: ProbedServer) -> list[RelayedGeneration]:
+    """Without the results from before the node's clock was set back, which would be taken for new ones later."""
+    kept: list[RelayedGeneration] = []
+    next_at = probed.waiting.sent_at if probed.waiting else math.inf
+    for generation in reversed(probed.generations):
+        if generation.at > next_at + CLOCK_TOLERANCE.total_seconds():
+            break
+        kept.insert(0, generation)
+        next_at = generation.at
+    return kept

@@ -21,7 +21,7 @@ from probes import rows
 from probes.pacing import AT_ONCE, Pace
 
 CHECK_DEADLINE = timedelta(seconds=5)
-_CHECK_LEASE = MOST_DEADLINES * CHECK_DEADLINE + timedelta(seconds=5)
+CHECK_LEASE = MOST_DEADLINES * CHECK_DEADLINE + timedelta(seconds=5)
 _LATENESS = timedelta(seconds=5)  # a check that starts any later than it should follows a gap
 _IDENTITY_LIFE, _IDENTITY_LIFE_OF_ONE_PROCESS = timedelta(minutes=1), timedelta(minutes=5)
 _SHORTEST_WAIT, _LONGEST_WAIT = timedelta(seconds=5), timedelta(minutes=2)
@@ -63,6 +63,10 @@ def generation_deadline(timing: Timing) -> timedelta:
     return min(max(timing.stuck_after, _SHORTEST_WAIT), _LONGEST_WAIT)
 
 
+def generation_lease(timing: Timing) -> timedelta:
+    return generation_deadline(timing) + CHECK_DEADLINE
+
+
 def unwatched_since(checked_at: datetime | None, timing: Timing, now: datetime) -> datetime | None:
     due_at = checked_at and checked_at + timing.interval
     return due_at if due_at and now - due_at > _LATENESS else None
@@ -78,7 +82,7 @@ def claim_checks(now: datetime, pace: Pace = AT_ONCE) -> list[CheckJob]:
         elif start > now + pace.ahead:  # its settings may yet change, and another worker may take it
             replica.check_due_at = start
         else:
-            until = replica.check_due_at = start + _CHECK_LEASE
+            until = replica.check_due_at = start + CHECK_LEASE
             access, identify = _access(replica.endpoint), _is_identity_stale(seen, start)
             jobs.append(CheckJob(replica.pk, replica.url, spec, timing, start, until, access, seen.identity, identify))
     bulk.update([replica for replica, _, _ in due], [CheckJob.due_field])
@@ -96,7 +100,7 @@ def claim_generations(now: datetime, pace: Pace = AT_ONCE) -> list[GenerationJob
         elif model is None or unwatched_since(seen.checked_at, timing, now) or start > now + pace.ahead:
             replica.generation_due_at = start
         else:
-            until = replica.generation_due_at = start + generation_deadline(timing) + CHECK_DEADLINE
+            until = replica.generation_due_at = start + generation_lease(timing)
             access, path = _access(replica.endpoint), seen.probe_path
             jobs.append(GenerationJob(replica.pk, replica.url, spec, timing, start, until, access, model, path))
     bulk.update([replica for replica, _, _ in due], [GenerationJob.due_field])

@@ -17,7 +17,7 @@ from fleet.models import Node, Transport
 from probes.agenda import has_exporters
 from probes.pacing import AT_ONCE, ON_TICKS, Pace
 
-_LEASE = timedelta(seconds=3 * DEADLINE_SECONDS)
+LEASE = timedelta(seconds=3 * DEADLINE_SECONDS)
 _GAP = timedelta(milliseconds=20)
 
 
@@ -49,7 +49,7 @@ def claim_scrapes(now: datetime, pace: Pace = AT_ONCE) -> list[ScrapeJob]:
         for node, (_, interval), start in zip(due, times, pace.starts(times, now, _GAP), strict=True):
             node.scrape_due_at = start
             if start <= now + pace.ahead:
-                node.scrape_due_at += _LEASE
+                node.scrape_due_at += LEASE
                 jobs.append(ScrapeJob(node.pk, node.exporter_url, interval, start, node.scrape_due_at))
         bulk.update(due, ["scrape_due_at"])
     return jobs

@@ -41,7 +41,7 @@ def steps(now_ms: int) -> Iterator[None]:
         for _ in range(-(-count // POINTS_A_BATCH)):
             _pack(series, until_ms)
             yield
-    if done_ms is not None and done_ms < until_ms:
+    if done_ms is not None and done_ms != until_ms:  # it is later only if the clock was set back
         Counter.objects.filter(name=_PACKED_UNTIL).update(value=until_ms)
 
 

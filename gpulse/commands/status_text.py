@@ -38,7 +38,9 @@ def _count(number: int, noun: str) -> str:
 def _headline(status: FleetStatus) -> Iterator[str]:
     if status.simulated:
         yield "Demo: every node, GPU and endpoint here is simulated."
-    if status.verdict == "stale" and status.evaluated_at:
+    if status.verdict == "stale" and status.evaluated_at and status.evaluated_at > status.at:
+        yield "STALE: gpulse has not run its rules since its clock was set back. Run `gpulse doctor`."
+    elif status.verdict == "stale" and status.evaluated_at:
         age = describe_duration(status.at - status.evaluated_at)
         yield f"STALE: gpulse last ran its rules {age} ago, so this may be out of date. Run `gpulse doctor`."
     elif status.verdict == "stale":
