@@ -39,6 +39,8 @@ def _verdict(node: Node, facts: Facts) -> Verdict:
         return _of_exporter(node, facts) if node.scrape_trouble else NoFinding.CANNOT_TELL
     if node.key_revoked_at:
         return _of_revoked(node, node.key_revoked_at)
+    if node.rival_asked_at and not node.encrypted_key:
+        return _of_unknown_key(node)
     if node.last_seen is None:
         summary, evidence = f"{node.name} enrolled, but has never reported", [f"It enrolled at {clock(heard_at)}."]
     else:
@@ -71,6 +73,19 @@ def _of_revoked(node: Node, revoked_at: datetime) -> Finding:
         f"{node.name} is not watched: its key was revoked",
         evidence,
         f"{fix} If it is gone for good, remove it.",
+        node=node.name,
+        since=node.last_seen or node.enrolled_at,
+    )
+
+
+def _of_unknown_key(node: Node) -> Finding:
+    return Finding(
+        "key-unknown",
+        Severity.CRITICAL,
+        f"{node.name} is running, but gpulse no longer knows its key",
+        [_takeover_request(node)],
+        f"It was removed, or lost in a restore. Run `gpulse node approve {node.name}` to take its reports again."
+        " If it is retired, stop its agent and then remove it.",
         node=node.name,
         since=node.last_seen or node.enrolled_at,
     )
