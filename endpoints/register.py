@@ -65,6 +65,11 @@ def credentials_for(spec: EndpointSpec, stored: Endpoint | None, *, from_file: b
         )
     if not from_file and _kubeconfig(spec) not in (None, _kubeconfig(earlier)):
         raise InputError("a kubeconfig is taken only from a fleet file, by `gpulse apply`; give api_url, token and ca")
+    if not from_file and _in_cluster_ca(spec) not in (None, _in_cluster_ca(earlier)):
+        raise InputError(
+            "a ca for the cluster that gpulse runs in is taken only from a fleet file, by `gpulse apply`;"
+            " leave it out, or give api_url and token with it"
+        )
     kept = stored.credentials.carried_over(stored.spec, spec) if stored else Credentials()
     return kept.overridden_by(spec)
 
@@ -92,6 +97,12 @@ def encrypt_stored_queries() -> None:
 def _kubeconfig(spec: EndpointSpec | None) -> tuple[str, str | None] | None:
     cluster = spec.kubernetes if spec else None
     return (cluster.kubeconfig, cluster.context) if cluster and cluster.kubeconfig else None
+
+
+def _in_cluster_ca(spec: EndpointSpec | None) -> str | None:
+    """A CA that would decide who gets the token of gpulse's own service account."""
+    cluster = spec.kubernetes if spec else None
+    return cluster.ca if cluster and not cluster.api_url else None
 
 
 def watch(url: str) -> Endpoint:

@@ -131,6 +131,12 @@ def test_trusting_another_ca_drops_the_secrets_that_it_would_guard(operator, tmp
     assert kept(second, None) == (False, False)
 
 
+def test_an_operator_cannot_choose_the_ca_that_guards_the_service_accounts_token(operator, tmp_path):
+    settings = {"name": "chat", "kubernetes": {"selector": "a=b", "ca": PrivateCa(tmp_path / "ca").ca.read_text()}}
+    response = operator.post("/api/v1/endpoints", settings, content_type="application/json")
+    assert (response.status_code, "only from a fleet file" in response.text) == (400, True)
+
+
 def test_a_sent_fleet_file_says_that_a_new_port_dropped_the_key(operator, as_role):
     post(operator, "endpoints", url="one:8000", **SECRETS)
     file = "endpoints: [{name: chat, url: 'one:8001'}]"
