@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from agent.errors import Rejected, TransportError, Unauthorized
-from agent.spool import Spool
+from agent.spool import UNCONFIRMED_DIR, Spool
 from agent.uplink import BROKER_RETRY_SECONDS, Uplink
 from agent.wire import MAX_RECEIPT_REPORTS, Receipt, ReportId
 
@@ -36,7 +36,7 @@ class Receipts:
     def __init__(self, uplink: Uplink, spool: Spool) -> None:
         self._uplink = uplink
         self._spool = spool
-        self._unconfirmed = Spool(spool.folder / "unconfirmed")
+        self._unconfirmed = Spool(spool.folder / UNCONFIRMED_DIR)
         self._started_at = self._asked_at = time.monotonic()
         self._queued_at: dict[int, float] = {}
         self._request: threading.Thread | None = None

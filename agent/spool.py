@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 MAX_SPOOL_BYTES = 64 * 1024 * 1024
 MAX_HELD_BYTES = 2 * 1024 * 1024
+UNCONFIRMED_DIR = "unconfirmed"  # inside the spool: a second one, of the reports that the broker has taken
 _BLOCK_BYTES = 4096
 
 

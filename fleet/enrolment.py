@@ -11,7 +11,7 @@ from core.access import digest
 from core.errors import InputError
 from core.secrets import decrypt, encrypt
 from fleet.enrolment_proof import has_valid_proof, proof_for
-from fleet.models import Node
+from fleet.models import Node, RevokedClaim
 
 
 class NameTaken(Exception):
@@ -21,13 +21,15 @@ class NameTaken(Exception):
 def enrol(request: EnrolRequest, *, may_replace: bool, address: str, now: datetime) -> Enrolment:
     claim = digest(request.claim)
     with transaction.atomic():
+        revoked = RevokedClaim.objects.filter(claim_digest=claim).first()
+        standing = {"key_revoked_at": revoked.revoked_at} if revoked else {"claim_digest": claim}
         node, _ = Node.objects.select_for_update().get_or_create(
-            name=request.name, defaults={"claim_digest": claim, "enrolled_at": now}
+            name=request.name, defaults={"enrolled_at": now, **standing}
         )
         is_owner = node.claim_digest == claim
         # A token that replaces nodes is for reinstalled agents. An exporter's node was put there by an admin.
         # A name that `enrol_by_proof` has only asked for is still free.
-        replaces = (may_replace or not node.claim_digest) and not node.exporter_url and not node.key_revoked_at
+        replaces = (may_replace or not node.claim_digest) and not (node.exporter_url or node.key_revoked_at or revoked)
         allowed = is_owner or replaces or (node.rival_approved and node.rival_digest == claim)
         if not allowed:
             _note_rival(node, claim, address, now)
@@ -38,6 +40,8 @@ def enrol(request: EnrolRequest, *, may_replace: bool, address: str, now: dateti
             if node.exporter_url:
                 _stop_scraping(node)
             node.save()
+            if revoked:
+                revoked.delete()
     if not allowed and node.key_revoked_at:
         raise NameTaken(f"{node.name}'s key was revoked: have an admin approve this machine on that node's page")
     if not allowed:
@@ -58,6 +62,9 @@ def enrol_by_proof(request: EnrolRequest, *, address: str, now: datetime) -> Enr
         return None
     claim = digest(request.claim)
     waiting = {"enrolled_at": now, "rival_digest": claim, "rival_address": address[:64], "rival_asked_at": now}
+    is_waiting = Node.objects.filter(name=request.name, rival_digest=claim).exists()
+    if not is_waiting and RevokedClaim.objects.filter(claim_digest=claim).exists():
+        return None
     with transaction.atomic():
         node, _ = Node.objects.select_for_update().get_or_create(name=request.name, defaults=waiting)
         if node.claim_digest == claim or (node.rival_approved and node.rival_digest == claim):
@@ -67,10 +74,13 @@ def enrol_by_proof(request: EnrolRequest, *, address: str, now: datetime) -> Enr
     return None
 
 
+@transaction.atomic
 def revoke_key(node: Node, now: datetime) -> None:
     """Its claim goes too, since with that and a token the agent would fetch a new key by itself."""
     if node.exporter_url:
         raise InputError(f"{node.name} is read from its dcgm-exporter, and has no key")
+    if node.claim_digest:
+        RevokedClaim.objects.get_or_create(claim_digest=node.claim_digest, defaults={"revoked_at": now})
     Node.objects.filter(pk=node.pk).update(
         encrypted_key="",
         claim_digest="",

@@ -135,6 +135,13 @@ class Node(Stamped):
         return None
 
 
+class RevokedClaim(models.Model):
+    """A machine whose key was revoked. It outlasts the node's row, so removing the node does not let it back in."""
+
+    claim_digest = models.CharField(max_length=64, unique=True)
+    revoked_at = models.DateTimeField()
+
+
 class Gpu(Stamped):
     """A card that a node has had. It stays when the node stops listing it: that is how a lost GPU is noticed."""
 

@@ -11,11 +11,12 @@ from pathlib import Path
 from agent.doctor.lines import Line, ok, problem, warning
 from agent.kmsg import Kmsg
 from agent.procfs import ProcFs, list_folder, read_text, user_name
-from agent.spool import MAX_SPOOL_BYTES
+from agent.spool import MAX_SPOOL_BYTES, UNCONFIRMED_DIR
 from agent.state import is_locked
 from agent.supervisors.docker_api import DockerApi, DockerError
 from agent.supervisors.journalctl import Journalctl, JournalError
 
+_MAX_USUAL_UNCONFIRMED = 100
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel's
 _HIDEPID = re.compile(r" - proc \S+ \S*hidepid=(?!0|off)")
 _MOST_FILES = 1000
@@ -118,3 +119,6 @@ def check_state(folder: Path) -> Iterator[Line]:
         yield warning("spool", f"{waiting} report(s) wait to be sent", fix)
     else:
         yield ok("spool", "no report is waiting")
+    if (unconfirmed := len(list_folder(folder / "spool" / UNCONFIRMED_DIR))) > _MAX_USUAL_UNCONFIRMED:
+        fix = "Check that the server's workers run, and that this node can reach the server by HTTP(S)."
+        yield warning("receipts", f"the server has not confirmed {unconfirmed} reports that the broker took", fix)

@@ -180,3 +180,16 @@ def test_a_revoked_node_with_no_token_cannot_even_ask_for_its_name(enrolled, cli
     assert client.post(ENROL_PATH, enrolled, **JSON).status_code == 401
     [key] = admin.get("/api/v1/node-keys").json()["items"]
     assert (key["state"], key["takeover"]) == ("revoked", None)
+
+
+def test_removing_a_revoked_node_does_not_let_its_agent_back_in(enrolled, client, as_role):
+    admin, with_token = as_role(Role.ADMIN), as_role(Role.AGENT)
+    admin.delete("/api/v1/node-keys/gpu-1")
+    assert admin.delete("/api/v1/nodes/gpu-1").status_code == 204
+    assert client.post(ENROL_PATH, enrolled, **JSON).status_code == 401 and not Node.objects.exists()
+    assert with_token.post(ENROL_PATH, enrolled, **JSON).status_code == 409
+    [key] = admin.get("/api/v1/node-keys").json()["items"]
+    admin.post("/api/v1/node-keys/gpu-1/approve", {"takeover": key["takeover"]["id"]}, **JSON)
+    assert with_token.post(ENROL_PATH, enrolled, **JSON).status_code == 200
+    admin.delete("/api/v1/nodes/gpu-1")
+    assert with_token.post(ENROL_PATH, enrolled, **JSON).status_code == 200
