@@ -26,6 +26,9 @@ def remove_quoted_queries(apps: Any, schema_editor: Any) -> None:
         for field in model._meta.concrete_fields:
             if isinstance(field, models.TextField | models.JSONField) and field.name not in _UNTOUCHED:
                 _clean_column(model._base_manager.all(), field.name)
+    if schema_editor.connection.vendor == "postgresql":
+        # A restore runs every migration in one transaction, and a table with checks outstanding cannot be altered.
+        schema_editor.connection.check_constraints()
 
 
 def _clean_column(rows: Any, column: str) -> None:

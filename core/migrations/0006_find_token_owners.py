@@ -66,6 +66,9 @@ def find_token_owners(apps: Any, schema_editor: Any) -> None:
             admin_tokens.setdefault(made.name, set()).add(owner)
         if owner != _SERVER:
             tokens.filter(pk=pk).update(is_personal=True, owner_id=None if owner == _NOBODY else owner)
+    if schema_editor.connection.vendor == "postgresql":
+        # A restore runs every migration in one transaction, and a table with checks outstanding cannot be altered.
+        schema_editor.connection.check_constraints()
 
 
 class Migration(migrations.Migration):

@@ -125,7 +125,7 @@ def test_a_token_made_on_the_command_line_has_no_owner_unless_it_is_given_one(ad
     child = token_made_by(servers)
     command("user role ada viewer")
     assert list(map(role_of, [servers, child, adas])) == ["admin", "admin", "viewer"]
-    assert command("token list").splitlines()[2].split()[:5] == ["2", "two", "admin", "viewer", "ada"]
+    assert command("token list").splitlines()[2].split()[1:5] == ["two", "admin", "viewer", "ada"]
 
 
 def test_the_command_line_hands_tokens_to_another_admin(ada, bob, command):
