@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from diagnosis.redact import mask_text
+
 _RECORD = re.compile(r"\d+,(\d+),(\d+),[^;]*;(.*)")
 _MAX_READS = 50_000
 
@@ -38,7 +40,7 @@ class Kmsg:
                 return
             for line in chunk.decode(errors="replace").split("\n"):
                 if record := _RECORD.match(line):
-                    yield int(record[1]), max(0, now - max(0, uptime - int(record[2]) / 1e6)), record[3]
+                    yield int(record[1]), max(0, now - max(0, uptime - int(record[2]) / 1e6)), mask_text(record[3])
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

@@ -14,6 +14,7 @@ from clients.answers import Flaw, Reply, is_degenerate_vector
 from clients.http import COMPRESSED, Client, Fault, RequestFailed
 from clients.limits import PastLimit, bounded_lines
 from clients.stream import Stream
+from diagnosis.logs.allow_list import filter_message
 
 CHAT_PATH = "/v1/chat/completions"
 COMPLETIONS_PATH = "/v1/completions"
@@ -25,6 +26,7 @@ _NO_SUCH_TASK = 501  # what vLLM answers when its model embeds or transcribes in
 _WRONG_ROUTE = (400, 404, 405, 422, _NO_SUCH_TASK)
 _NO_LOGITS = re.compile(r"does not (support )?logits computation")  # llama.cpp's 500 for chat with an embedding model
 _NAN = re.compile(r"\bnan\b", re.IGNORECASE)
+_REFUSED_FIELDS = re.compile(r"max_completion_tokens|input_type|temperature|stream_options")
 
 
 class Outcome(StrEnum):
@@ -107,6 +109,11 @@ def _body(path: str, model: str, question: Question) -> dict[str, Any]:
     }
 
 
+def filter_error(error: str) -> str:
+    """The harmless parts of an engine's error, which may quote another user's request or a gateway's settings."""
+    return filter_message(error, (_NO_LOGITS, _NAN, _REFUSED_FIELDS))
+
+
 def _as_it_asks(body: dict[str, Any], result: Generation) -> dict[str, Any] | None:
     """The request again, where a refusal names a field that we can do without or give."""
     if result.status not in (400, 422):
@@ -144,9 +151,10 @@ async def _request(
         if stream.text_times:
             return result(Outcome.UNANSWERED, "it stopped in mid-answer")
         return result(Outcome.UNANSWERED, f"no text within {deadline_seconds:g} s")
-    message = f": {client.quote(stream.error)}" if stream.error else ""
+    error = filter_error(client.quote(stream.error)) if stream.error else ""
+    message = f": {error}" if stream.error else ""
     if path == EMBEDDINGS_PATH and _NAN.search(message):  # its JSON encoder refused the vector
-        return result(Outcome.ANSWERED, flaw=Flaw.DEGENERATE, excerpt=client.quote(stream.error))
+        return result(Outcome.ANSWERED, flaw=Flaw.DEGENERATE, excerpt=error)
     # Some releases send an error with status 200, and the real status inside.
     status = stream.error_status if status < 300 and stream.error_status else status
     status = _NO_SUCH_TASK if _NO_LOGITS.search(message) else status

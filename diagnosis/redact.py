@@ -30,7 +30,8 @@ _QUOTED = r"""\\"[^"\n]*+"? | "(?:\\.|[^"\n])*+"? | '(?:\\.|[^'\n])*+'?"""
 _HEADER = re.compile(r"""(?i)((?:authorization|cookie)\\?["']?[ ]?[:=][ ]?).+""")
 _ASSIGNED = re.compile(
     rf"""(
-        (?: api[-_]?keys? | [-_]key | \bkey(?==) | secrets? | password | passwd | passphrase | credentials? | token )
+        (?: api[-_]?keys? | [-_]key | \bkey(?==) | secrets? | password | passwd | passphrase | credentials? | token
+          | [-_](?:pass|pwd?|auth) | signature | \bsig(?==) )
         \\?["']? [ ]{{0,8}}[:=][ ]{{0,8}}
     )( \[removed\] | \[(?:{_QUOTED}|[^\]\n])*+\]? | {_QUOTED} | \S+ )""",
     re.VERBOSE | re.IGNORECASE,
@@ -45,8 +46,10 @@ _FLAG_VALUES = re.compile(
 _BEARER = re.compile(r"(?i)(\bbearer[ ]{1,8})[\w.~+/=-]+")
 _KNOWN_SHAPES = re.compile(
     r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{16,}|(?:sk|nvapi|xox[abps]|glpat)-[\w-]{8,}|(?:rpa|gh[opsu]|github_pat)_\w{16,}"
-    r"|A[KS]IA[A-Z0-9]{16}|eyJ[\w.-]{20,})"
+    r"|gpulse_[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w.-]{20,})"
 )
+_QUERY = re.compile(r"""\?(?=[\w.%\[\]-]{1,80}=)[^\s"'<>]+""")
+_USER_AND_PASSWORD = re.compile(r"""((?<![\w-])(?:-u|--(?:proxy-)?user)["']?,?[ =]?["']?)[^\s:"']{0,200}+:\S+""")
 _URL = re.compile(r"""://[^\s"'<>]+""")
 _HOST_AND_PATH = re.compile(r"(?:[^:@/]*+|\[[^\]]*+\])(?::\d+)?/")
 
@@ -139,6 +142,8 @@ def mask_text(text: str) -> str:
     text = _PROMPT.sub(rf"\1{REMOVED}", text)
     text = _HEADER.sub(rf"\1{REMOVED}", text)
     text = _URL.sub(_mask_url, text)
+    text = _QUERY.sub(f"?{REMOVED}", text)
+    text = _USER_AND_PASSWORD.sub(rf"\1{REMOVED}", text)
     text = _BEARER.sub(rf"\1{REMOVED}", text)
     text = _FLAG_VALUES.sub(rf"\1{REMOVED}", text)
     text = _ASSIGNED.sub(_mask_assigned, text)

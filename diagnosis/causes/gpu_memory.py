@@ -81,6 +81,8 @@ _FRAMES = [
 ]
 _NEVER_STARTED = "<failed to start|initialization failed|ShardCannotStart|Error when initializing model>"
 
+STAGE_CLUES = [*(notation for notation, _ in (*_BUFFERS, *_FRAMES)), _NEVER_STARTED]
+
 
 def stage_of(hit: Hit, stage: Stage) -> Stage | None:
     """None for llama.cpp's KV cache, which is a matter of the context length."""

@@ -112,3 +112,26 @@ DIED = [
 BARE_DEATH = "runner process has terminated: <exit status|signal|%!w>"
 RESTARTING = ["CrashLoopBackOff", "Back-off restarting failed container"]
 KILLED = ["Exit Code'<:|> 137", "exited with code 137", "exit status 137", "exit code<:|> -9"]
+SHUT_DOWN = [
+    "Application shutdown complete",
+    "Finished server process",
+    "Shutdown complete",
+    "starting graceful shutdown",
+]
+# What a platform's own log says of a container.
+CONTAINER_EVENTS = ["<create|start|stop|remove> container", "<exit|exited with> <code|status><:|> {_:int}"]
+
+# A line with one of these may leave the node.
+NEEDED = [
+    *LAUNCH_FACTS,
+    *STANDING_FACTS,
+    *PROGRESS,
+    *FAILED_TO_START,
+    *DIED,
+    BARE_DEATH,
+    *RESTARTING,
+    *KILLED,
+    *SHUT_DOWN,
+    *CONTAINER_EVENTS,
+    "Shutting down",
+]

@@ -3,6 +3,7 @@
 import re
 from collections import deque
 
+from diagnosis.logs.allow_list import GAP, MAX_LINE_CHARACTERS, filter_log
 from diagnosis.redact import mask_text
 
 MAX_CHARACTERS = 48_000
@@ -22,8 +23,6 @@ _DYING = re.compile(r"EngineDeadError|encountered a fatal error|died unexpectedl
 # Requests that were in flight are still logged after a fatal error.
 _SERVING_LINES_TO_SURVIVE = 3
 _LINES_BEFORE, _LINES_AFTER = 8, 2
-_MAX_LINE_CHARACTERS = 1000
-_GAP = "[...]"
 
 
 class Digest:
@@ -54,22 +53,21 @@ class Digest:
             self._weigh(line)
 
     def lines(self, max_lines: int, max_characters: int) -> list[str]:
-        """Masked, oldest first. The evidence has the first claim on the room, then the newest lines."""
+        """Filtered, oldest first. The evidence has the first claim on the room, then the newest lines."""
         kept: dict[int, str] = {}
         evidence = [*self._evidence, self._latest] if self._evidence else []
         for number, line in [*evidence, *self._first_error, *reversed(self._tail)]:
             if number not in kept:
-                masked = mask_text(line)[:_MAX_LINE_CHARACTERS]
-                max_characters -= len(masked)
+                max_characters -= min(len(line), MAX_LINE_CHARACTERS)
                 if max_characters < 0 or len(kept) >= max_lines - 3:  # room for the gaps
                     break
-                kept[number] = masked
+                kept[number] = line
         lines: list[str] = []
         for number in sorted(kept):
             if lines and number - 1 not in kept:
-                lines.append(_GAP)
+                lines.append(GAP)
             lines.append(kept[number])
-        return lines
+        return filter_log(lines, max_lines)
 
     def _weigh(self, line: str) -> None:
         if 0 < self._count - self._first_at <= _LINES_AFTER:

@@ -63,13 +63,26 @@ def without_prefixes(text: str) -> str:
     return _PREFIXES.sub("\n", "\n" + text)[1:]
 
 
+def plain_lines(line: str) -> list[str]:
+    """One line without its colours and its JSON wrapping. Only a line break that was wrapped in JSON splits it."""
+    line = line.replace("\r", " ").replace("\n", " ").replace("#012", " ").replace("#015", " ")
+    return _split(_unwrapped(line))
+
+
 def _clean(text: str) -> list[str]:
+    # A traceback inside a quoted message, as in Ray's status.
+    return _split(_unwrapped(text).replace("\\n", "\n").replace('\\"', '"').replace("\\'", "'"))
+
+
+def _unwrapped(text: str) -> str:
     text = _replace(text)
     for _ in range(2):  # Docker's JSON can hold an engine's
         if '{"' in text or '{ "' in text:
             text = _replace(_JSON_LINE.sub(_unwrap, "\n" + text))
-    # A traceback inside a quoted message, as in Ray's status.
-    text = text.replace("\\n", "\n").replace('\\"', '"').replace("\\'", "'")
+    return text
+
+
+def _split(text: str) -> list[str]:
     if _COLOUR_HINT.search(text):
         text = _COLOUR.sub("", text)
     return [line for line in text.split("\n") if line and not line.isspace()]

@@ -9,9 +9,10 @@ time is linear in the text whatever the pattern.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import re2
 
@@ -32,9 +33,22 @@ _SAME_QUOTES = bytes.maketrans(b'"`', b"''")
 _SPACES = b" \t\v\f\\"
 
 
+class Piece(NamedTuple):
+    """A span of squeezed text that a pattern accounts for."""
+
+    start: int
+    end: int
+    is_name: bool = False  # a `word` field, which in squeezed text runs on through the spaces after it
+
+
 def squeeze(text: str) -> bytes:
     """Text as patterns see it. Line ends are left for the caller."""
     return text.encode("ascii", "ignore").translate(_SAME_QUOTES, _SPACES)
+
+
+def unsqueezed_positions(text: str) -> list[int]:
+    """Where each byte of `squeeze(text)` stands in the text."""
+    return [index for index, character in enumerate(text) if character.isascii() and ord(character) not in _SPACES]
 
 
 def _options() -> Any:
@@ -59,16 +73,24 @@ class Pattern:
 
     @cached_property
     def _regex(self) -> Any:
+        return self._compile(gap=".{0,160}?", figure="({})")
+
+    @cached_property
+    def _regex_of_open_parts(self) -> Any:
+        return self._compile(gap="(.{0,160}?)", figure="(?:{})")
+
+    def _compile(self, gap: str, figure: str) -> Any:
         parts = []
         for position, token in enumerate(self._tokens):
             if position % 2 == 0:
                 parts.append(_literal(token))
             elif token == "...":
-                parts.append(".{0,160}?")
+                parts.append(gap)
             elif token.startswith("<"):
                 parts.append(f"(?:{'|'.join(map(_literal, token[1:-1].split('|')))})")
             else:
-                parts.append(f"({_KINDS[token[1:-1].partition(':')[2]]})")
+                kind = token[1:-1].partition(":")[2]
+                parts.append(("({})" if kind == "word" else figure).format(_KINDS[kind]))
         return re2.compile("".join(parts).encode(), _options())
 
     def search(self, text: bytes, start: int = 0, end: int | None = None) -> Match | None:
@@ -79,6 +101,22 @@ class Pattern:
         pairs = zip(self._fields, match.groups(), strict=True)
         values = {name: _read(kind, value.decode()) for (name, kind), value in pairs if name != "_"}
         return match.start(), match.end(), values
+
+    def pieces(self, text: bytes, line_starts: Sequence[int]) -> Iterator[Piece]:
+        """Every match in squeezed text, less what each `...` took. A last field does not run on into the next line."""
+        position, kinds = 0, [token for token in self._tokens[1::2] if token == "..." or token.endswith(":word}")]
+        while match := self._regex_of_open_parts.search(text, position):
+            line_start = line_starts[bisect_left(line_starts, match.end()) - 1]
+            if self.ends_in_a_field and line_start > match.start():
+                match = self._regex_of_open_parts.search(text, match.start(), line_start) or match
+            start = match.start()
+            for group, kind in enumerate(kinds, 1):
+                yield Piece(start, match.start(group))
+                if kind != "...":
+                    yield Piece(*match.span(group), is_name=True)
+                start = match.end(group)
+            yield Piece(start, match.end())
+            position = match.start() + 1  # a name may have run on into the next match
 
 
 pattern = cache(Pattern)

@@ -2,7 +2,9 @@
 
 import re
 
-from diagnosis.redact import mask_text
+from diagnosis.logs.allow_list import MAX_LINE_CHARACTERS, filter_message
+from diagnosis.logs.lines import plain_lines
+from diagnosis.memory.startup_log import READ_PHRASES
 
 # What each launch prints before any of its figures.
 OPENINGS = {
@@ -65,7 +67,6 @@ _KEPT_SETTING = re.compile(
 _READY = re.compile(r"Application startup complete|The server is fired up|text_generation_router.{0,80} Connected")
 _JSON_PREFIX = re.compile(r'\{".*"(?:message|msg)": ?"[^"\']*')
 _LONGEST_PREFIX = 400
-_LONGEST_LINE = 1000
 
 
 def is_opening(line: str, kind: str) -> bool:
@@ -83,8 +84,14 @@ def worth_keeping(line: str) -> str | None:
         line = line[: match.end()] + ", ".join(_KEPT_SETTING.findall(line, match.end())) + closing
     elif not ((match := _FIGURE.search(line)) and _is_own_words(line, match.start())):
         return None
-    masked = mask_text(line)
-    return masked[:_LONGEST_LINE] if match[0] in masked else None
+    filtered = filter_startup_line(line)
+    return filtered if match[0] in filtered else None
+
+
+def filter_startup_line(line: str) -> str:
+    """The line's figures and settings, and its other harmless parts."""
+    first = next(iter(plain_lines(line)), "")
+    return filter_message(first, (_FIGURE, _SETTINGS, _KEPT_SETTING, *READ_PHRASES))[:MAX_LINE_CHARACTERS]
 
 
 def _is_own_words(line: str, position: int) -> bool:

@@ -102,6 +102,7 @@ def _compile(notation: str) -> re.Pattern[str]:
 
 _FIGURES = [(_compile(n), True) for n in _OF_A_RANK] + [(_compile(n), False) for n in _OF_THE_LAUNCH]
 _SETTING_PATTERNS = [(re.compile(rf"(?<![a-z_]){notation}"), flag) for notation, flag in _SETTINGS.items()]
+READ_PHRASES = [_VERSION, *(pattern for pattern, _ in _FIGURES), *(pattern for pattern, _ in _SETTING_PATTERNS)]
 
 
 @dataclass(frozen=True)

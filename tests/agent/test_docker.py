@@ -57,10 +57,10 @@ def test_a_crash_loop_between_two_readings_gives_each_launch_one_exit_and_its_ow
     agent, container = collector(docker=True), daemon.create(tty=tty)
     for number in range(3):
         container.start(OPENING, f"Received request 1: prompt: '{'private ' * 5000}'")
-        container.print(f"launch {number}", stream=2)
+        container.print(f"ERROR: launch {number} failed", stream=2)
         container.die(1)
     exits = supervised_exits(agent, 3)
-    assert [event.log_lines[2:] for event in exits] == [[f"launch {number}"] for number in range(3)]
+    assert [event.log_lines[2:] for event in exits] == [[f"ERROR: launch {number} failed"] for number in range(3)]
     assert {(event.exit_code, event.supervised_as, event.was_ready) for event in exits} == {(1, "chat", False)}
     assert "private" not in "".join(map(report_json, exits))
     assert supervised_exits(agent, 3) == exits
@@ -179,12 +179,12 @@ def test_a_restarted_agent_reports_what_it_missed_and_repeats_nothing(daemon, co
 def test_a_long_log_gives_its_start_and_its_end(daemon, collector, monkeypatch):
     monkeypatch.setattr(docker_logs, "MAX_BYTES_A_REQUEST", 2000)
     monkeypatch.setattr(docker_logs, "_TAIL_LINES", 5)
-    container = daemon.create().start(OPENING, WEIGHTS, READY, *["filler"] * 500, "last")
+    container = daemon.create().start(OPENING, WEIGHTS, READY, *["filler"] * 500, "Shutting down")
     agent = collector(docker=True)
     report_where(agent, lambda report: any(startup_lines(report, one) for one in unseen_engines(report)))
     container.die(1)
     [event] = supervised_exits(agent, 1)
-    assert (event.log_lines[-1], len(event.log_lines) < 100) == ("last", True)
+    assert (event.log_lines[-1], len(event.log_lines) < 100) == ("Shutting down", True)
 
 
 @pytest.mark.parametrize(

@@ -33,11 +33,11 @@ def test_an_exit_holds_the_last_lines_and_who_held_the_card_before(nvml, collect
     nvml.set_gpus([card("GPU-a", processes=[(os.getpid(), 20000)]), card("GPU-b")])
     agent.collect()
     with server.log.open("ab") as log:
-        log.write(b"\x1b[1;36mcolour\x1b[0m \xff\n 10%|#| 1/9 [00:01]\r 90%|#| 8/9 [00:08]\n" + OOM.encode())
+        log.write(b"\x1b[1;36mfailed\x1b[0m \xff\n 10%|#| 1/9 [00:01]\rerror 90%|#| 8/9\n" + OOM.encode())
     server.kill()
     event = exit_of(agent, server)
     assert (event.engine.id, event.was_ready, event.log_path) == (engine.id, True, str(server.log))
-    assert event.log_lines == ["colour \ufffd", " 90%|#| 8/9 [00:08]", OOM]
+    assert event.log_lines == ["failed [removed]", "error 90%|#| 8/9", OOM]
     [before] = event.cards
     assert (before.uuid, before.memory_used_bytes) == ("GPU-a", 80000 * MIB)
     assert [process.engine_id for process in before.processes] == [engine.id, None]
@@ -146,7 +146,9 @@ def test_engines_that_share_a_file_get_only_the_lines_with_their_pids(collector,
     first = vllm()
     second, agent = vllm(log=first.log), collector(logs=[first.log])
     agent.collect()
-    first.write_log(f"(EngineCore pid={second.core_pid}) {OOM}", OOM, own := f"(APIServer pid={first.pid}) bye")
+    first.write_log(
+        f"(EngineCore pid={second.core_pid}) {OOM}", OOM, own := f"(APIServer pid={first.pid}) Shutting down"
+    )
     first.kill()
     assert exit_of(agent, first).log_lines == [own]
 
@@ -168,7 +170,7 @@ def test_no_secret_or_prompt_is_anywhere_in_a_report_or_the_state_folder(nvml, c
     )
     server.kill()
     event = exit_of(agent, server)
-    assert len(event.log_lines) == 4
+    assert event.log_lines[1:] == ["[...]", OOM]
     assert event.engine.flags["max-num-seqs"] == "3"
     assert "LEAK" not in first.model_dump_json() + agent.collect().model_dump_json() + saved
 

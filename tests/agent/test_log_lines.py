@@ -35,10 +35,8 @@ def last_lines(*lines, max_characters=48_000):
     ],
 )
 def test_the_cause_is_kept_when_tracebacks_push_it_out_of_the_tail(cause):
-    lines = last_lines(
-        "If you are running out of memory, consider less", *["loading"] * 20, "before", cause, *TRACEBACKS
-    )
-    assert lines[7:9] == ["before", cause]
+    lines = last_lines("If you are running out of memory, consider less", *["loading"] * 20, cause, *TRACEBACKS)
+    assert lines[:2] == ["[...]", cause]
     assert lines[-1] == TRACEBACKS[-1]
     assert len(lines) <= 200
 

@@ -94,11 +94,15 @@ def test_a_restart_under_a_running_agent_gets_its_own_lines(collector, vllm, log
         "[2026-12-01 10:00:00 TP0] Load weight end. type=Qwen3ForCausalLM, avail mem=63.1 GB, mem usage=15.3 GB.",
         "[2026-12-01 10:00:00 TP0] KV Cache is allocated. #tokens: 400000, K size: 24.4 GB, V size: 24.4 GB",
         "[2026-12-01 10:00:00 TP0] Capture target decode CUDA graph end. mem usage=0.50 GB, avail mem=11.00 GB.",
-        '{"timestamp":"2026-12-01","level":"INFO","fields":{"message":"KV-cache blocks: 9000, size: 1"}}',
     ],
 )
 def test_a_line_of_figures_is_kept_as_it_is(line):
     assert worth_keeping(line) == line
+
+
+def test_a_json_record_of_figures_keeps_only_its_time_and_message():
+    line = '{"timestamp":"2026-12-01T10:00:00Z","user":"mira","fields":{"message":"KV-cache blocks: 9000, size: 1"}}'
+    assert worth_keeping(line) == "2026-12-01T10:00:00Z KV-cache blocks: 9000, size: 1"
 
 
 @pytest.mark.parametrize(

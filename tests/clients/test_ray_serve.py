@@ -119,12 +119,12 @@ def test_no_secret_of_the_config_or_the_dashboard_is_kept_wherever_it_is_quoted(
     dashboard.config["engine_kwargs"]["hf_token"] = secrets[1]
     quoted = " and ".join(secrets[:4]).replace("looking", "look\x1b[31ming")
     message = ray.start_failure("a", f"RuntimeError: {quoted}. See root cause above.", 0)
-    dashboard.keep_log("a", f"started with {quoted}")
+    dashboard.keep_log("a", f"failed with {quoted}")
     dashboard.show(status="DEPLOY_FAILED", message=message)
 
     kept = read(dashboard).model_dump_json()
 
-    assert "started with" in kept and not [secret for secret in secrets if secret in kept]
+    assert "failed with" in kept and not [secret for secret in secrets if secret in kept]
 
 
 def test_a_log_that_cannot_be_had_is_noted_and_the_failure_still_counts(dashboard):

@@ -112,10 +112,10 @@ def test_each_management_route_obeys_retry_after(runpod, route):
 
 def test_what_a_log_stream_sent_before_it_fell_silent_is_kept(runpod):
     runpod.show(waiting=1, running=1)
-    pieces = [": ping\n\n", event("first"), event("10%\r\x1b[32m20%\r"), 'data: {"line": "cut sh', HANG]
+    pieces = [": ping\n\n", event("first"), event("read 10%\r\x1b[32mread 20%\r"), 'data: {"line": "cut sh', HANG]
     runpod.routes[CONTAINER_LOG] = pieces
     snapshot = read(runpod)
-    assert (logs(snapshot)[0].lines, snapshot.notes) == (["first", "20%"], [])
+    assert (logs(snapshot)[0].lines, snapshot.notes) == (["first", "read 20%"], [])
 
 
 def test_a_busy_queue_behind_long_jobs_is_no_reason_to_read_logs(runpod):
@@ -128,7 +128,7 @@ def test_a_log_outlives_its_worker(runpod):
     runpod.show(waiting=1, log=TOKENIZER_ERROR, running=1)
     snapshot = read(runpod)
     runpod.show(waiting=1)
-    assert logs(read(runpod, snapshot, after=60))[0].lines == TOKENIZER_ERROR
+    assert logs(read(runpod, snapshot, after=60))[0].lines == logs(snapshot)[0].lines != []
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from clients.http import one_line
 from clients.platforms.kubernetes.api import Api
+from clients.platforms.kubernetes.messages import filter_status_message
 from clients.platforms.kubernetes.objects import Workload
 
 _TERMS = re.compile(r"(?:[^,(]|\([^)]*\))+")
@@ -36,7 +36,7 @@ async def find_owners(api: Api, selector: str) -> list[Workload] | None:
 
 def complaints(owners: list[Workload]) -> list[str]:
     return [
-        f"{owner.metadata.name} cannot make its pods: {one_line(condition.message, 600)}"
+        f"{owner.metadata.name} cannot make its pods: {filter_status_message(condition.message)}"
         for owner in owners
         for condition in owner.status.conditions
         if (condition.type, condition.status) == ("ReplicaFailure", "True")

@@ -7,6 +7,7 @@ from clients.platforms.base import Phase, Trouble
 from clients.platforms.kubernetes import troubles
 from clients.platforms.kubernetes.engines import EnginePod
 from clients.platforms.kubernetes.groups import Group
+from clients.platforms.kubernetes.messages import filter_status_message
 from clients.platforms.kubernetes.objects import Container, Pod
 
 _WORST_FIRST = (Phase.CRASH_LOOPING, Phase.BLOCKED, Phase.FAILED, Phase.STARTING, Phase.READY)
@@ -98,7 +99,7 @@ def _unready_around_the_engine(pod: Pod, was_ready: bool) -> Standing:
             phase = Phase.FAILED if was_ready or status.restart_count else Phase.STARTING
             return _troubled(phase, troubles.sidecar_unready(pod, container))
     if (ready := pod.condition("Ready")).reason == "ReadinessGatesNotReady":
-        return Standing(Phase.STARTING, f"it waits for a readiness gate: {ready.message}")
+        return Standing(Phase.STARTING, f"it waits for a readiness gate: {filter_status_message(ready.message)}")
     # The control plane marks the pods of a silent node so, and leaves their containers as they last were.
     return _troubled(Phase.FAILED, troubles.node_lost(pod))
 

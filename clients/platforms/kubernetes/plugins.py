@@ -18,6 +18,7 @@ from clients.http import one_line, parse_object
 from clients.platforms.base import PlatformError
 from clients.platforms.kubernetes.objects import ApiObject
 from diagnosis.launch_files.documents import as_list, as_text, as_variables
+from diagnosis.logs.allow_list import filter_message
 
 DEADLINE_SECONDS = 20
 _WITHOUT_EXPIRY, _EARLY, _AFTER_FAILURE = timedelta(minutes=10), timedelta(minutes=1), timedelta(seconds=30)
@@ -103,7 +104,7 @@ def _run(plugin: Mapping[str, Any], folder: Path, url: str, ca: str) -> str:
                 os.killpg(process.pid, signal.SIGKILL)
             raise PlatformError(f"{what} did not finish within {DEADLINE_SECONDS:g} s") from None
     if process.returncode:
-        last = one_line(complaint.decode(errors="replace").strip().rpartition("\n")[2])
+        last = filter_message(one_line(complaint.decode(errors="replace").strip().rpartition("\n")[2]))
         raise PlatformError(f"{what} exited with status {process.returncode}{last and ': '}{last}")
     return output.decode(errors="replace")
 

@@ -4,11 +4,11 @@ import math
 import re
 from datetime import timedelta
 
-from clients.http import one_line
 from clients.platforms.base import Trouble
 from clients.platforms.kubernetes.api import Api
 from clients.platforms.kubernetes.ends import End
 from clients.platforms.kubernetes.engines import port_of
+from clients.platforms.kubernetes.messages import filter_status_message
 from clients.platforms.kubernetes.objects import Event, Probe
 
 _KILLING = re.compile(r"Container (\S+ )?failed (liveness|startup) probe")
@@ -29,7 +29,7 @@ async def probe_kill(api: Api, end: End, lines: list[str], was_ready: bool | Non
             kind = killing[2]
             probe = container.startup_probe if kind == "startup" else container.liveness_probe
             failures = [one for one in events if one.message.lower().startswith(f"{kind} probe failed")]
-            evidence = [f"Its events say: {one_line(one.message, 300)}" for one in (*failures[-1:], event)]
+            evidence = [f"Its events say: {filter_status_message(one.message)}" for one in (*failures[-1:], event)]
             has_loaded = kind == "liveness" and (was_ready or (was_ready is None and _outlived(end, probe)))
             return _while_serving(probe, evidence) if has_loaded else _while_loading(end, kind, probe, evidence)
     # Events expire, and are dropped when there are many, so the lack of one proves nothing.

@@ -1,8 +1,8 @@
 """Puts what a pod's status says into words."""
 
-from clients.http import one_line
 from clients.platforms.base import Trouble
 from clients.platforms.kubernetes.groups import Group
+from clients.platforms.kubernetes.messages import filter_status_message
 from clients.platforms.kubernetes.objects import Condition, Container, Pod, State
 
 _PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "RegistryUnavailable")
@@ -16,7 +16,7 @@ _EVICTION_FIXES = {
 
 
 def _said(pod: Pod, reason: str, message: str) -> list[str]:
-    words = ": ".join(filter(None, [reason, one_line(message, 600)]))
+    words = ": ".join(filter(None, [reason, filter_status_message(message)]))
     return [f"Kubernetes says of {pod.name}: {words}"] if words else []
 
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from clients.platforms.base import Trouble
 from clients.platforms.ray_serve.answer import Deployment, Replica
 from clients.platforms.ray_serve.masking import lines_of
+from diagnosis.logs.allow_list import GAP
 from diagnosis.redact import mask_text
 
 _ACTOR = re.compile(r"actor_id=([0-9a-f]{32})")
@@ -48,9 +49,9 @@ class Error:
 
     @property
     def headline(self) -> str:
-        lines = lines_of(self.text)
+        lines = [line for line in lines_of(self.text) if line != GAP]
         line = next((line for line in reversed(lines) if _EXCEPTION.match(line)), lines[-1] if lines else "")
-        return mask_text(line.strip()[: 10 * _LONGEST_HEADLINE])[:_LONGEST_HEADLINE].rstrip(".")
+        return line.strip()[:_LONGEST_HEADLINE].rstrip(".")
 
     @property
     def actor_with_cause(self) -> str | None:

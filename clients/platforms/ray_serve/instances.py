@@ -9,7 +9,7 @@ from clients.platforms.base import Instance, Member, Phase, Termination, Trouble
 from clients.platforms.ray_serve import failures
 from clients.platforms.ray_serve.answer import Deployment, Replica
 from clients.platforms.ray_serve.failures import Seen
-from clients.platforms.ray_serve.masking import lines_of
+from clients.platforms.ray_serve.masking import lines_of, ray_says
 from clients.platforms.ray_serve.waiting import why_starting
 
 _PAUSES = {"UPDATING": "it is being reconfigured", "RECOVERING": "Serve's controller has restarted, and is finding it"}
@@ -70,7 +70,7 @@ class DeploymentReading:
             return [*others, self._failing(attempts)]
         found = [self._instance(one) for one in deployment.replicas]
         if deployment.has_failed and all(one.phase in (Phase.READY, Phase.DRAINING) for one in found):
-            said = [f"Ray says: {deployment.message}"]
+            said = [ray_says(deployment)]
             trouble = failures.health_check_trouble(deployment).model_copy(update={"evidence": said})
             found.append(self._stand_in(Phase.FAILED, trouble.summary, trouble))
         elif deployment.target_num_replicas and all(one.phase is Phase.DRAINING for one in found):

@@ -3,11 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from clients.platforms.base import MOST_LOG_LINES
+from clients.platforms.ray_serve.answer import Deployment
+from diagnosis.logs.allow_list import filter_log, filter_message
 from diagnosis.redact import REMOVED
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]")
 _SECRET_NAME = re.compile(r"(?i)(?:keys?|token|secrets?|password|passwd|credentials?|auth)(?![a-z])")
 _RAYS_MARKS = (":job_id:", ":actor_name:", ":task_name:")
+_RESOURCE = re.compile(r'"(?:accelerator_type:[\w-]{1,40}|CPU|GPU|memory)": [\d.]{1,20}')
+_MAX_READ_LINES = 400
 _SHORTEST_SECRET, _MOST_SECRETS = 6, 200
 
 
@@ -39,5 +44,13 @@ def _secrets_in(document: object) -> Iterator[str]:
 
 
 def lines_of(text: str) -> list[str]:
-    lines = (line.rstrip() for line in text.splitlines())
-    return [line for line in lines if line.strip(" \t^~") and not line.startswith(_RAYS_MARKS)]
+    """What may be kept of a traceback or a log."""
+    lines = (line.rstrip() for line in text.split("\n"))
+    filled = [line for line in lines if line.strip(" \t^~") and not line.startswith(_RAYS_MARKS)]
+    return filter_log(filled[-_MAX_READ_LINES:], MOST_LOG_LINES)
+
+
+def ray_says(deployment: Deployment) -> str:
+    """The deployment's message as evidence. It may quote an exception of the application's."""
+    own_name = re.compile(re.escape(f"'{deployment.name}'"))
+    return f"Ray says: {filter_message(' '.join(deployment.message.split()), [own_name, _RESOURCE])}"

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 from clients.platforms.base import Phase, Trouble
 from clients.platforms.ray_serve.answer import Deployment, Replica, Resources, total
 from clients.platforms.ray_serve.launches import runs_engine
+from clients.platforms.ray_serve.masking import ray_says
 
 _FIGURES = re.compile(r"for each replica: ([\[{].{1,4000}?), total resources available: (\{[^}]{0,4000}\})")
 _ASKED: TypeAdapter[Resources | list[Resources]] = TypeAdapter(Resources | list[Resources])
@@ -28,7 +29,7 @@ def why_starting(deployment: Deployment, replica: Replica) -> tuple[Phase, str, 
     """Its phase, its reason for now, and what to say if that lasts. Ray's own message comes only after 30 s."""
     name, message = deployment.name, deployment.message
     if replica.pid is not None:
-        said = [f"Ray says: {' '.join(message.split())}"] * ("to initialize" in message)
+        said = [ray_says(deployment)] if "to initialize" in message else []
         summary = f"a replica of {name} has its place, but has not finished loading"
         return (
             Phase.STARTING,
@@ -36,7 +37,7 @@ def why_starting(deployment: Deployment, replica: Replica) -> tuple[Phase, str, 
             Trouble(cause="slow-start", summary=summary, fix=_SLOW_LOAD, evidence=said),
         )
 
-    evidence = ["Its replica has no process yet.", *[f"Ray says: {message}"] * ("to be scheduled" in message)]
+    evidence = ["Its replica has no process yet.", *([ray_says(deployment)] if "to be scheduled" in message else [])]
     asked, free = _asked_and_free(deployment)
     short = {resource: count for resource, count in asked.items() if free.get(resource, 0) < count}
     has_hidden_needs = runs_engine(deployment) and "GPU" not in asked and not _FIGURES.search(message)

@@ -9,6 +9,7 @@ from clients.http import Client, Fault, RequestFailed
 from clients.platforms.fetch import DEADLINE_SECONDS, retry_after
 from clients.platforms.runpod.health import count
 from clients.platforms.settings import RunPodSettings
+from diagnosis.logs.allow_list import filter_message
 
 EXECUTION_TIMEOUT = timedelta(seconds=30)
 _VLLM_INPUT = {"prompt": "Hi", "sampling_params": {"max_tokens": 1}}
@@ -67,5 +68,5 @@ async def _ask(settings: RunPodSettings, secret: str, method: str, path: str, bo
             status=client.quote(status) if isinstance(status, str) else None,
             delay_ms=count(job, "delayTime"),
             execution_ms=count(job, "executionTime"),
-            problem=client.quote(job.get("error") or ""),
+            problem=filter_message(client.quote(job.get("error") or "")),
         )

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from clients.http import parse_object
-from clients.platforms.base import Termination
+from clients.platforms.base import MOST_LOG_LINES, Termination
 from clients.platforms.runpod.details import Crash, WorkerLog
+from diagnosis.logs.allow_list import filter_log, filter_message
 from diagnosis.redact import REMOVED, mask_text
 
 LOOP_CRASHES = 2
@@ -63,11 +64,12 @@ def log_of(worker: str, container: list[Entry], system: list[Entry], now: dateti
         if is_start:
             is_up = True
             starts += [entry.at] if entry.at else []
+    lines = [one.line for one in container if not (stopped_at and one.at and one.at <= stopped_at)]
     return WorkerLog(
         worker=worker,
         at=now,
-        lines=[one.line for one in container if not (stopped_at and one.at and one.at <= stopped_at)],
-        system_lines=[one.line for one in system[-_KEPT_SYSTEM_LINES:]],
+        lines=filter_log(lines, MOST_LOG_LINES),
+        system_lines=[filter_message(one.line) for one in system[-_KEPT_SYSTEM_LINES:]],
         starts=starts[-_KEPT_CRASHES:],
         crashes=crashes[-_KEPT_CRASHES:],
     )

@@ -1,0 +1,3 @@
+from tests.runpod.conftest import runpod
+
+__all__ = ["runpod"]

@@ -1,0 +1,150 @@
+import random
+
+import pytest
+
+from diagnosis.causes.base import Stage
+from diagnosis.crash import explain_exit
+from diagnosis.launch import Launch, parse_command
+from diagnosis.logs.digest import Digest
+from diagnosis.logs.judge import diagnose_launch
+from diagnosis.logs.startup_lines import worth_keeping
+from diagnosis.redact import mask_text, safe_launch
+from tests.diagnosis.samples import SAMPLES, SERVING, START, WRAPPER
+from tests.log_leaks import planted
+from tests.log_leaks.planted import ERROR, FRAME, OOM, SECRET, SECRET_PLACES, SENTENCES, TEXT_PLACES, WARNING, leaked
+
+
+def last_lines(lines):
+    digest = Digest(200)
+    for line in lines:
+        digest.add(line)
+    return digest.lines(200, 48_000)
+
+
+def sent(lines):
+    """All that an agent sends of these lines, as start-up lines and at the exit."""
+    return "\n".join([*filter(None, map(worth_keeping, lines)), *last_lines(lines)])
+
+
+def cause_of(lines):
+    crash = explain_exit(lines, was_ready=None, version=None, launch=Launch(), form=None)
+    return crash and crash.finding.cause
+
+
+@pytest.mark.parametrize("place", SECRET_PLACES)
+def test_a_secret_does_not_leave_wherever_it_stands(place):
+    assert leaked(sent((place % SECRET).split("\n")), [SECRET]) == []
+
+
+@pytest.mark.parametrize("place", TEXT_PLACES)
+def test_a_prompt_or_an_output_does_not_leave_quoted_or_not(place):
+    for sentence, private in SENTENCES.items():
+        assert leaked(sent(place.replace("%s", sentence).split("\n")), private) == []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_nothing_planted_in_a_random_log_leaves_and_its_crash_is_still_explained(seed):
+    rng = random.Random(seed)
+    for _ in range(10):
+        lines, private = [], []
+        for _ in range(12):
+            lines += rng.choice([START, SERVING, FRAME, ""]).splitlines()[: rng.randint(0, 6)]
+            if rng.random() < 0.6:
+                private.append(planted.secret(rng))
+                lines += planted.wrapped(rng, rng.choice(SECRET_PLACES) % private[-1])
+            else:
+                sentence = rng.choice(list(SENTENCES))
+                private += SENTENCES[sentence]
+                lines += planted.wrapped(rng, rng.choice(TEXT_PLACES).replace("%s", sentence))
+        lines.append(fatal := "RuntimeError: CUDA error: uncorrectable ECC error encountered")
+        assert leaked(sent(lines), private) == []
+        findings = diagnose_launch(last_lines(lines), Stage.UNKNOWN, {}).findings
+        assert any(finding.cause == "gpu-hardware-fault" and fatal in finding.evidence for finding in findings)
+
+
+@pytest.mark.parametrize(
+    ("text", "private"),
+    [
+        (f"{WARNING}Failed to parse the output: please stop the server now", "please"),
+        (f"{ERROR}Failed to parse the output:\n{ERROR}the first job has failed", "first job"),
+        ("ValueError: cannot read 'please stop the server now'", "please"),
+        ("ValueError: wrong password open", "open"),
+        ("ValueError: rejected key 482913", "482913"),
+        ("ValueError: wrong verification code 482913", "482913"),
+        ("ValueError: rejected open-the-gate", "gate"),
+        ("ValueError: rejected root123", "root"),
+        ("ValueError: rejected passcode\n4821", "4821"),
+        ("ValueError: bad ids [9906, 11, 856, 836, 374, 8566, 13]", "8566"),
+    ],
+)
+def test_text_and_secrets_made_only_of_known_words_or_digits_go_by_their_place(text, private):
+    assert private not in sent(text.split("\n"))
+
+
+@pytest.mark.parametrize("cause", SAMPLES)
+def test_every_cause_of_the_catalogue_is_found_in_what_leaves(cause):
+    for sample in SAMPLES[cause]:
+        assert cause_of(last_lines(sample.splitlines())) == cause_of(sample.splitlines())
+
+
+def test_an_unknown_error_keeps_its_frames_its_type_and_the_harmless_part_of_its_message():
+    own_frame = '  File "/app/plugins/billing.py", line 12, in charge_tenant'
+    lines = last_lines(
+        [
+            "Traceback (most recent call last):",
+            FRAME,
+            "    self.run()",
+            own_frame,
+            f'    ledger.open("{SECRET}")',
+            f"plugins.LedgerError: the write lock for shard 3 was lost after 30 seconds: held by {SECRET}",
+            WRAPPER,
+        ]
+    )
+    error = "plugins.LedgerError: the write lock for shard 3 was lost after 30 seconds: held by [removed]"
+    assert lines == ["Traceback (most recent call last):", FRAME, own_frame, error, WRAPPER]
+    crash = explain_exit(lines, was_ready=False, version=None, launch=Launch(), form=None)
+    assert (crash.finding.cause, crash.finding.evidence[0]) == ("unknown", error)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "AttributeError: 'Glm4Config' object has no attribute 'rope_theta'",
+        "TypeError: wrap_ledger() got an unexpected keyword argument 'tenant'",
+        "RuntimeError: mat1 and mat2 shapes cannot be multiplied (4096x1024 and 2048x512)",
+        "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling a kernel",
+        "AssertionError: Tried to load weights of size torch.Size([151936, 896])",
+        "OSError: [Errno 24] Too many open files",
+        "panic: runtime error: index out of range [5] with length 3",
+        "Fatal Python error: Segmentation fault",
+        "the license server is unreachable, giving up",
+    ],
+)
+def test_an_unknown_error_in_a_programs_own_words_leaves_whole(line):
+    assert last_lines([line]) == [line]
+
+
+def test_lines_that_diagnosis_does_not_read_stay_on_the_node():
+    chatter = ["INFO 12-25 09:05:11 [launcher.py:1] Route: /health, Methods: GET"] * 9
+    assert last_lines([*chatter, *[OOM] * 5]) == ["[...]", *[OOM] * 5]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "bucket/m?sig=%s",
+        "X-Amz-Signature=%s",
+        "REDIS_PASS=%s",
+        "curl -u me:%s host",
+        "gpulse_%sAAAAAAAAAAAAAAAAAAAAAAAA",
+    ],
+)
+def test_a_kept_flag_and_the_quotes_of_a_pasted_log_lose_these_too(template):
+    value = template % SECRET
+    launch = safe_launch(parse_command(f"vllm serve '{value}' --tokenizer '{value}'"))
+    assert SECRET not in f"{mask_text(value)} {launch}"
+
+
+@pytest.mark.parametrize("unit", ["'", '"a ', "a.", "Error: ", "1 ", "Killed", "/a", "--a", "key ", "A"])
+def test_a_log_of_long_repetitive_lines_is_filtered_at_all(unit):
+    assert last_lines([*["ValueError: " + unit * 4000] * 10, OOM])[-1] == OOM
