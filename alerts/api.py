@@ -11,6 +11,7 @@ from alerts.charts import copy_of, zoomed_copy
 from alerts.models import Incident, Severity
 from alerts.payload import IncidentOut
 from alerts.postmortem import postmortem
+from alerts.subjects import about
 from alerts.timeline import Entry, timeline_of
 from core.gate import require
 from core.history.choice import Choice, history_route
@@ -36,7 +37,9 @@ class IncidentFilter(ByLabel):
         return self.model_dump(include={"rule", "endpoint", "node"}, exclude_none=True)
 
     def incidents(self) -> QuerySet[Incident]:
-        rows = Incident.objects.filter(**self.subject).defer("charts")
+        rows = Incident.objects.filter(about(self.endpoint, self.node)).defer("charts")
+        if self.rule is not None:
+            rows = rows.filter(rule=self.rule)
         if self.label:  # compared here, since each database reads an odd key in a JSON path in its own way
             rows = rows.filter(pk__in=[pk for pk, labels in rows.values_list("pk", "labels") if self.fits(labels)])
         if self.min_severity:

@@ -1,81 +1,45 @@
-"""One cause, one page: finds the incident that explains another, by the links between node, GPU and endpoint."""
+"""Inhibition: finds the incident whose notification already says what another's would, so that one cause is one page.
+
+An incident inhibits only what its own notification tells people. `covers` checks that at every pass.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-from alerts.models import Incident, Severity
-from alerts.rules.base import Facts, Finding
+from alerts.impact import SAME_FAULT, Location, failed_gpus, locate, nodes_of
+from alerts.models import ClosedAs, Incident, Severity
+from alerts.rule_kinds import (
+    CRASH_LOOP,
+    ENDPOINT_DOWN,
+    ENDPOINT_UNKNOWN,
+    EXITS,
+    HARDWARE,
+    MASS_OUTAGE,
+    NODE_SILENT,
+    OUTAGES,
+    REPLICA_DOWN,
+    STRAIN,
+)
+from alerts.rules.base import Facts
 from endpoints.models import State
 from endpoints.picture import ReplicaView
 from endpoints.status import READY
 from fleet.models import Node
 
-NODE_SILENT = "node-silent"
-HARDWARE = ("gpu-lost", "xid", "ecc-errors", "row-remap", "nvlink-down", "sxid", "pcie-link", "fabric-manager")
-EXITS = ("oom-restart", "engine-restart", "crash-loop")
-OUTAGES = ("endpoint-down", "stuck-queue", "replica-down", "wrong-output")
-# What goes wrong with the rest of an endpoint when part of it is lost.
-STRAIN = ("saturation", "kv-pressure", "latency", "latency-baseline", "error-rate")
-# Once a node or a card is back, its engines get this long to follow before they are paged for themselves.
+# How long an engine gets to follow, once its node or GPU is back or someone has stopped it to end a hang.
 RECOVERY = timedelta(minutes=5)
-_SAME_FAULT, _ONSET = timedelta(minutes=2), timedelta(minutes=10)
+_ONSET = timedelta(minutes=10)
 _LONGEST_WAIT = timedelta(seconds=30)
-
-
-@dataclass(frozen=True)
-class _Footing:
-    """Where the part of an endpoint that is in trouble runs. A replica on no known node adds None."""
-
-    nodes: frozenset[str | None]
-    gpus: frozenset[str]
-
-
-def _gpus_of(replica: ReplicaView) -> set[str]:
-    """Also those that it held when it last ran."""
-    launches = replica.engines or replica.launches[-1:]
-    return {gpu.uuid for gpu in replica.gpus}.union(*(launch.gpu_uuids for launch in launches))
-
-
-def _nodes_of(replica: ReplicaView) -> set[str]:
-    return {engine.node.name for engine in replica.engines} | ({replica.node.name} if replica.node else set())
-
-
-def _failed_cards(node: Node | None) -> set[str]:
-    cards = node.cards if node else []
-    return {gpu.uuid for gpu in cards if not (gpu.reading and gpu.reading.status in ("ok", "paused"))}
-
-
-def took_down(rule: str, finding: Finding, facts: Facts) -> list[str]:
-    """The endpoints with a replica on a silent node that is no longer ready, or on a card that has failed."""
-    if finding.node is None or (
-        rule != NODE_SILENT and (rule not in HARDWARE or finding.severity != Severity.CRITICAL)
-    ):
-        return []
-    node = facts.nodes.get(finding.node)
-    here = [one for one in (facts.picture.replicas_on(node) if node else ()) if finding.node in _nodes_of(one)]
-    if rule == NODE_SILENT:
-        here = [replica for replica in here if replica.row.state not in READY]
-    elif finding.gpu:
-        # Cards that fail together are one page, which must list what ran on any of them.
-        cards = {finding.gpu, *_failed_cards(node)}
-        here = [replica for replica in here if cards & _gpus_of(replica)]
-    return sorted({replica.endpoint.row.name for replica in here})
-
-
-def _footing(incident: Incident, facts: Facts) -> _Footing:
-    endpoint = facts.endpoints.get(incident.endpoint or "")
-    replicas = endpoint.replicas if endpoint else []
-    troubled = [replica for replica in replicas if replica.row.state not in (*READY, State.DRAINING)]
-    if incident.node:
-        troubled = [replica for replica in replicas if incident.node in _nodes_of(replica)]
-    nodes: set[str | None] = {incident.node} if incident.node and not troubled else set()
-    for replica in troubled:
-        # One dead rank takes the whole replica with it.
-        silent = [name for name in _nodes_of(replica) if not facts.nodes[name].is_live(facts.now)]
-        nodes |= {*silent} or {*_nodes_of(replica)} or {None}
-    return _Footing(frozenset(nodes), frozenset(filter(None, [incident.gpu])).union(*map(_gpus_of, troubled)))
+# An agent and a health check learn of one event up to this far apart.
+_REPORT_LAG = timedelta(seconds=30)
+_NO_CAUSE = ("unknown", "deliberate")
+# For each rule about load, those whose fix includes its own.
+_STRAIN_INHIBITORS = {
+    "saturation": ("kv-pressure",),
+    "latency": ("kv-pressure", "saturation", "latency-baseline"),
+    "latency-baseline": ("kv-pressure", "saturation", "latency"),
+}
 
 
 class Candidates:
@@ -90,88 +54,188 @@ class Candidates:
 
     def near(self, incident: Incident) -> set[Incident]:
         clues = (incident.node, incident.endpoint, incident.subject)
-        return {one for clue in clues if clue for one in self._by_clue.get(clue, ())}
+        return {one for clue in clues if clue for one in self._by_clue.get(clue, ()) if one.rule != MASS_OUTAGE}
 
 
-def find_parent(incident: Incident, causes: Candidates, facts: Facts) -> Incident | None:
-    """One that is explained itself stands for its own parent."""
+def lineage(incident: Incident) -> Iterator[Incident]:
+    """The incident, the one that inhibits it, and so on."""
+    link: Incident | None = incident
+    while link:
+        yield link
+        link = link.parent
+
+
+def find_parent(incident: Incident, sources: Candidates, facts: Facts) -> Incident | None:
     if incident.rule not in (*HARDWARE, *EXITS, *OUTAGES, *STRAIN, "rollout-stalled"):
         return None
-    footing, candidates, silent = _footing(incident, facts), causes.near(incident), causes.silent
-    for other in sorted(candidates, key=lambda one: (one.rule != NODE_SILENT, one.rule not in HARDWARE, one.pk)):
-        # What is only for information, such as an application's Xid, is no cause of its neighbour's.
-        is_as_grave = Severity(other.severity).rank >= max(Severity(incident.severity).rank, Severity.WARNING.rank)
+    location = locate(incident, facts)
+    for source in sorted(
+        sources.near(incident), key=lambda one: (one.rule != NODE_SILENT, one.rule not in HARDWARE, one.pk)
+    ):
         if (
-            incident.pk not in (other.pk, other.parent_id)
-            and is_as_grave
-            and _explains(other, incident, footing, silent)
+            _is_related(source, incident, location, sources.silent)
+            and covers(source, incident, facts)
+            and incident not in lineage(source)
         ):
-            return other
+            return source
     return None
 
 
-def _explains(cause: Incident, incident: Incident, footing: _Footing, silent: set[str | None]) -> bool:
-    apart = abs(incident.opened_at - (cause.happened_at or cause.opened_at))
+def _is_related(source: Incident, incident: Incident, location: Location, silent: set[str | None]) -> bool:
+    """Whether the two are in places, and of kinds, that one fault can join."""
+    apart = abs(incident.opened_at - (source.happened_at or source.opened_at))
     if incident.rule in HARDWARE:
-        is_same_card = incident.gpu is not None and incident.gpu == cause.gpu and apart < _ONSET
-        is_earlier = cause.rule in HARDWARE and cause.pk < incident.pk and cause.resolved_at is None
-        return is_earlier and cause.node == incident.node and (is_same_card or apart < _SAME_FAULT)
-    is_listed = incident.endpoint in cause.took_down or (incident.endpoint is None and incident.node == cause.node)
-    if cause.rule == NODE_SILENT:
-        is_on_it = cause.node in footing.nodes and footing.nodes <= silent
-        return is_listed and (is_on_it or incident.rule in STRAIN)
-    if cause.rule in HARDWARE:
-        is_on_it = cause.gpu in footing.gpus if cause.gpu else cause.node in footing.nodes
-        is_lasting = cause.rule == "gpu-lost" and cause.resolved_at is None
+        is_same_gpu = incident.gpu is not None and incident.gpu == source.gpu and apart < _ONSET
+        is_earlier = source.rule in HARDWARE and source.pk < incident.pk and source.resolved_at is None
+        return is_earlier and source.node == incident.node and (is_same_gpu or apart < SAME_FAULT)
+    if source.rule in (NODE_SILENT, *HARDWARE):
+        is_listed = incident.endpoint in source.took_down or (
+            incident.endpoint is None and incident.node == source.node
+        )
+        if source.rule == NODE_SILENT:
+            return is_listed and (
+                incident.rule in STRAIN or (source.node in location.nodes and location.nodes <= silent)
+            )
+        is_on_it = source.gpu in location.gpus if source.gpu else source.node in location.nodes
+        is_lasting = source.rule == "gpu-lost" and source.resolved_at is None
         return is_listed and (is_on_it or incident.rule in STRAIN) and (is_lasting or apart < _ONSET)
-    if cause.resolved_at or (cause.endpoint or cause.subject) != (incident.endpoint or incident.subject):
+    if (source.endpoint or source.subject) != (incident.endpoint or incident.subject):
         return False
     if incident.rule in STRAIN:
-        return (cause.rule in (*EXITS, *OUTAGES) and apart < _ONSET) or (
-            cause.rule in STRAIN and cause.pk < incident.pk
+        return source.rule in _STRAIN_INHIBITORS.get(incident.rule, ()) or (
+            source.rule in (*EXITS, *OUTAGES) and source.rule != ENDPOINT_UNKNOWN and apart < _ONSET
         )
-    if incident.rule == "crash-loop":
-        return cause.rule in EXITS and cause.subject == incident.subject and cause.cause == incident.cause
     if incident.rule == "rollout-stalled":
-        return cause.rule == "crash-loop"
-    return (
-        incident.rule == "endpoint-down"
-        and cause.rule in EXITS
-        and abs(incident.began_at - (cause.happened_at or cause.opened_at)) < _SAME_FAULT
-    )
+        return source.rule == CRASH_LOOP
+    # An exit that an outage inhibits was never told of, so it adds nothing to that outage's notification.
+    if source.rule in EXITS:
+        return not (source.parent and source.parent.rule in OUTAGES)
+    return source.rule in OUTAGES and source.rule not in (incident.rule, ENDPOINT_UNKNOWN)
 
 
-def is_released(incident: Incident, parent: Incident, facts: Facts) -> bool:
-    """Whether it has outlasted what explained it, and so is a problem of its own."""
-    if parent.resolved_at is None:
-        return Severity(incident.severity).rank > Severity(parent.severity).rank
-    if incident.rule in HARDWARE or parent.rule not in (NODE_SILENT, *HARDWARE):
-        return incident.happened_at is None or incident.happened_at > parent.resolved_at
-    if incident.happened_at and incident.rule != "crash-loop":
-        return incident.happened_at > parent.resolved_at + RECOVERY
+def covers(source: Incident, incident: Incident, facts: Facts) -> bool:
+    """Whether people who get the source's notification know all that the incident would now tell them."""
+    # What is only for information, such as an application's Xid, reaches nobody by default.
+    if Severity(source.severity).rank < max(Severity(incident.severity).rank, Severity.WARNING.rank):
+        return False
+    if source.closed_as in (ClosedAs.DISABLED, ClosedAs.REMOVED) and incident.is_ongoing:
+        return False
+    if source.rule == MASS_OUTAGE:
+        has_relapsed = incident.notified_at is not None and incident.onset > incident.notified_at
+        return not (incident.is_ongoing and source.resolved_at) and not has_relapsed
+    if incident.rule in HARDWARE:
+        is_within = source.resolved_at is None or (incident.happened_at or facts.now) <= source.resolved_at
+        return is_within and set(incident.took_down) <= set(source.took_down)
+    if incident.rule in STRAIN:
+        over_at = source.ended_at or source.resolved_at
+        # A rule about load goes by the last five minutes, so it lags behind the outage.
+        return over_at is None or (source.rule not in STRAIN and facts.now - over_at < RECOVERY)
+    if source.rule in (NODE_SILENT, *HARDWARE):
+        return _node_fault_covers(source, incident, facts)
+    if incident.rule == "rollout-stalled":
+        return source.is_ongoing
+    return _is_within_impact(source, incident, facts) and _endpoint_fault_covers(source, incident, facts)
+
+
+def _node_fault_covers(source: Incident, incident: Incident, facts: Facts) -> bool:
+    if incident.endpoint is None:  # an engine that was found gone when the node came back
+        return source.resolved_at is None or incident.onset <= source.resolved_at + _REPORT_LAG
+    told_at = next((one.notified_at for one in lineage(source) if one.notified_at), facts.now)
+    # The page about a GPU lists what runs on it, which may take a moment to die.
+    if incident.onset > told_at + (SAME_FAULT if source.rule in HARDWARE else timedelta(0)):
+        return False
+    if source.rule in HARDWARE and incident.resumed_at and incident.resumed_at > told_at:
+        return False
+    is_awaited = source.resolved_at is None or facts.now - source.resolved_at <= RECOVERY
+    return is_awaited or not incident.is_ongoing or _is_starting(incident, facts)
+
+
+def _is_within_impact(source: Incident, incident: Incident, facts: Facts) -> bool:
+    """Whether it began before the source's impact ended, and has ended too or has only just outlasted it."""
+    if (over_at := source.ended_at or source.resolved_at) is None:
+        return True
+    is_late_news = incident.rule in EXITS and not incident.is_ongoing
+    began_within = incident.onset <= over_at + _REPORT_LAG if is_late_news else incident.onset < over_at
+    return began_within and (not incident.is_ongoing or facts.now - over_at < _REPORT_LAG)
+
+
+def _endpoint_fault_covers(source: Incident, incident: Incident, facts: Facts) -> bool:
+    if incident.rule == ENDPOINT_UNKNOWN:
+        return bool(_endpoints_down(source))
+    if not _endpoints_down(incident) <= _endpoints_down(source):
+        return False
+    if source.rule in EXITS:
+        # Once it has served again, the page about an exit no longer says that it is down.
+        if source.notified_at and source.resumed_at:
+            return False
+        if incident.rule in EXITS:
+            is_one_outage = source.subject == incident.subject or bool(source.took_down) or source.notified_at is None
+            return is_one_outage and incident.cause in (source.cause, *_NO_CAUSE)
+        return incident.rule == ENDPOINT_DOWN or (incident.rule == REPLICA_DOWN and _is_same_replica(source, incident))
+    if source.notified_at and source.onset > source.notified_at:
+        return False
+    if source.rule == ENDPOINT_DOWN:
+        # `alerts.incidents` gives the outage the cause and the fix of such an exit, and sends it again.
+        return incident.rule in (*EXITS, REPLICA_DOWN) and incident.onset > source.onset - SAME_FAULT
+    # What remains is the restart that the page about a hang, wrong output or a lost replica has asked for.
+    if not _is_same_replica(source, incident):
+        return False
+    if incident.rule in EXITS:
+        is_plain_restart = incident.rule != CRASH_LOOP and incident.cause in (source.cause, *_NO_CAUSE)
+        return is_plain_restart and incident.onset > source.onset - _REPORT_LAG
+    is_awaited = facts.now - incident.opened_at <= RECOVERY or _is_starting(incident, facts)
+    return incident.rule in (ENDPOINT_DOWN, REPLICA_DOWN) and (is_awaited or not incident.is_ongoing)
+
+
+def _endpoints_down(incident: Incident) -> set[str | None]:
+    return {incident.endpoint} if incident.rule == ENDPOINT_DOWN else set(incident.took_down)
+
+
+def _is_same_replica(source: Incident, incident: Incident) -> bool:
+    return set(incident.replicas) <= set(source.replicas)
+
+
+def _is_starting(incident: Incident, facts: Facts) -> bool:
     endpoint = facts.endpoints.get(incident.endpoint or "")
-    return facts.now - parent.resolved_at > RECOVERY and not (endpoint and endpoint.row.state == State.STARTING)
+    return endpoint is not None and any(one.row.state == State.STARTING for one in (endpoint, *endpoint.replicas))
 
 
 def must_wait(incident: Incident, facts: Facts, silent: set[str | None]) -> bool:
-    """Whether what would explain it, or what it would list, is about to be known. The wait is bounded."""
+    """Whether what would inhibit it, or what it would list, is about to be known. The wait is bounded."""
     waited = facts.now - incident.opened_at
     if incident.rule == NODE_SILENT and (node := facts.nodes.get(incident.node or "")):
         return waited < _LONGEST_WAIT and any(_is_unchecked(one, node) for one in facts.picture.replicas_on(node))
     if incident.rule not in (*EXITS, *OUTAGES):
         return False
-    footing = _footing(incident, facts)
-    for node in (facts.nodes[name] for name in footing.nodes - silent if name and name in facts.nodes):
-        is_overdue = incident.rule in OUTAGES and node.last_seen is not None and node.last_seen < incident.began_at
-        has_bad_card = bool(footing.gpus & _failed_cards(node))
-        if (is_overdue or has_bad_card) and waited < node.longest_silence + facts.settings.pending + _LONGEST_WAIT:
+    if incident.happened_at and waited < _LONGEST_WAIT and _awaits_checks(incident, facts):
+        return True
+    location = locate(incident, facts)
+    for node in (facts.nodes[name] for name in location.nodes - silent if name and name in facts.nodes):
+        is_overdue = incident.rule in OUTAGES and _stopped_reporting_with(node, incident, facts)
+        has_bad_gpu = bool(location.gpus & failed_gpus(node))
+        if (is_overdue or has_bad_gpu) and waited < node.longest_silence + facts.settings.pending + _LONGEST_WAIT:
             return True
     return False
+
+
+def _stopped_reporting_with(node: Node, outage: Incident, facts: Facts) -> bool:
+    if node.last_seen is None:
+        return False
+    return node.last_seen < outage.onset + node.interval and facts.now - node.last_seen > node.interval
+
+
+def _awaits_checks(exit: Incident, facts: Facts) -> bool:
+    """Whether the other replicas have yet to be checked, which shows if the exit has left the endpoint down."""
+    endpoint = facts.endpoints.get(exit.endpoint or "")
+    if endpoint is None or len(endpoint.replicas) < 2 or not exit.replicas:
+        return False
+    checks = (replica.observation.checked_at for replica in endpoint.replicas)
+    return any(checked_at is not None and checked_at < exit.onset for checked_at in checks)
 
 
 def _is_unchecked(replica: ReplicaView, node: Node) -> bool:
     """It seemed well, but nothing has looked at it since the report that its node failed to send."""
     checked_at = replica.observation.checked_at
-    if node.name not in _nodes_of(replica) or replica.row.state not in READY or not (checked_at and node.last_seen):
+    if node.name not in nodes_of(replica) or replica.row.state not in READY or not (checked_at and node.last_seen):
         return False
     return checked_at < node.last_seen + 1.5 * node.interval

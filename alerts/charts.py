@@ -16,7 +16,7 @@ from core.history.store import to_ms
 from core.locks import exclusive
 from core.right_of_way import giving_way
 from endpoints import history as endpoint_history
-from endpoints.picture import Picture, load_picture
+from endpoints.picture import EndpointView, Picture, load_picture
 from fleet import history as node_history
 
 BEFORE, AFTER = timedelta(minutes=30), timedelta(minutes=2)
@@ -137,15 +137,19 @@ def _copy(incident: Incident, picture: Picture) -> History:
     return History(start_ms=to_ms(start), end_ms=to_ms(end), lines=list(lines.values()), marks=marks)
 
 
+def _endpoint_of(incident: Incident, picture: Picture) -> EndpointView | None:
+    return next((view for view in picture.endpoints if incident.is_about_endpoint(view.row.pk, view.row.name)), None)
+
+
 def _read(incident: Incident, picture: Picture, start: datetime, end: datetime) -> Iterator[Line]:
-    view = next((view for view in picture.endpoints if view.row.name == incident.endpoint), None)
+    view = _endpoint_of(incident, picture)
     if view:
         yield from endpoint_history.history_of(view.row, start, end).lines
     cards = [(gpu.node.name, gpu.uuid) for gpu in view.gpus] if view else []
     cards = [card for card in cards if incident.node in (None, card[0])][:MOST_SUBJECTS]
     uuids = {incident.gpu} if incident.gpu else {uuid for _, uuid in cards}
     for node in picture.nodes:
-        if node.name == incident.node or node.name in dict(cards):
+        if incident.is_about_node(node.pk, node.name) or node.name in dict(cards):
             wanted = {node_history.HOST, *(gpu.label for gpu in node.cards if not uuids or gpu.uuid in uuids)}
             for line in node_history.history_of(node, start, end, _KEPT & node_history.METRICS).lines:
                 if line.subject in wanted:
@@ -155,12 +159,16 @@ def _read(incident: Incident, picture: Picture, start: datetime, end: datetime) 
 def _marks(incident: Incident, earlier: History, picture: Picture, start: datetime, end: datetime) -> list[Mark]:
     changes = [
         Mark(at_ms=to_ms(change.at), kind=change.kind, text=change.summary)
-        for view in picture.endpoints
-        if view.row.name == incident.endpoint
+        for view in filter(None, [_endpoint_of(incident, picture)])
         for change in view.row.changes.filter(at__range=(start, end))[:_MOST_MARKS]
     ]
-    ends = {"opened": incident.opened_at, "resolved": incident.resolved_at}
-    own = [Mark(at_ms=to_ms(at), kind=kind, text=f"The incident {kind}") for kind, at in ends.items() if at]
+    ends = {
+        "opened": (incident.opened_at, "The incident opened"),
+        "resolved": (incident.resolved_at, "The incident resolved"),
+        "began": (incident.began_at, "Its impact began"),
+        "ended": (incident.ended_at, "Its impact ended"),
+    }
+    own = [Mark(at_ms=to_ms(at), kind=kind, text=text) for kind, (at, text) in ends.items() if at]
     return own + (changes or [mark for mark in earlier.marks if mark.kind not in ends])
 
 

@@ -12,7 +12,7 @@ from alerts.liveness import why_not_alerting
 from alerts.models import Notification, Receiver
 from alerts.receivers import KINDS
 from alerts.receivers.base import Notice, Snapshot, Target
-from alerts.register import target_of
+from alerts.register import forget_target, target_of
 
 logger = logging.getLogger(__name__)
 
@@ -24,13 +24,14 @@ _PINGED_KINDS = [name for name, kind in KINDS.items() if "interval" in kind.mode
 # Asked every second, and the answer is nearly always no. Building the real queries costs ten times as much.
 _MAY_HAVE_WORK = f"""
 SELECT 1 FROM {Receiver._meta.db_table} AS receiver
-WHERE retired_at IS NOT NULL OR next_attempt_at <= %(now)s AND (
+WHERE encrypted_target <> '' AND (retired_at IS NOT NULL OR next_attempt_at <= %(now)s AND (
     kind IN ({", ".join(f"'{kind}'" for kind in _PINGED_KINDS)}) AND (next_ping_at IS NULL OR next_ping_at <= %(now)s)
     OR EXISTS (
         SELECT 1 FROM {Notification._meta.db_table}
-        WHERE receiver_id = receiver.id AND sent_at IS NULL AND refused_at IS NULL AND due_at <= %(now)s
+        WHERE receiver_id = receiver.id AND sent_at IS NULL AND refused_at IS NULL AND dropped_at IS NULL
+            AND due_at <= %(now)s
     )
-) LIMIT 1
+)) LIMIT 1
 """
 
 
@@ -51,8 +52,10 @@ def claim_deliveries(now: datetime, only: Receiver | None = None) -> list[Delive
     leaving = _retired_with_work_left(now)
     is_owed = Exists(Notification.objects.filter(Notification.WAITING, receiver=OuterRef("pk"), due_at__lte=now))
     is_ping_due = Q(kind__in=_PINGED_KINDS, retired_at=None) & (Q(next_ping_at=None) | Q(next_ping_at__lte=now))
-    due = Receiver.with_retired.annotate(is_owed=is_owed).filter(
-        Q(is_owed=True) | is_ping_due, next_attempt_at__lte=now
+    due = (
+        Receiver.with_retired.exclude(encrypted_target="")
+        .annotate(is_owed=is_owed)
+        .filter(Q(is_owed=True) | is_ping_due, next_attempt_at__lte=now)
     )
     deliveries = []
     for receiver in due.filter(pk=only.pk) if only else due:
@@ -73,12 +76,12 @@ def _row(receiver: Receiver) -> QuerySet[Receiver]:
 
 def _retired_with_work_left(now: datetime) -> list[Receiver]:
     left = []
-    for receiver in Receiver.with_retired.filter(retired_at__isnull=False):
+    for receiver in Receiver.with_retired.filter(retired_at__isnull=False).exclude(encrypted_target=""):
         is_recent = receiver.retired_at is not None and now - receiver.retired_at < _RETIRED_FOR
         if is_recent and receiver.notifications.filter(Notification.WAITING).exists():
             left.append(receiver)
         else:
-            receiver.delete()
+            forget_target(receiver, now)
     return left
 
 
@@ -93,7 +96,7 @@ def _claim(receiver: Receiver, is_owed: bool, leaving: list[Receiver], now: date
     leased_until = now + timedelta(seconds=target.deadline_seconds) + _LEASE_MARGIN
     if not _row(receiver).filter(next_attempt_at=receiver.next_attempt_at).update(next_attempt_at=leased_until):
         return None
-    batch = _next_batch(receiver, target) if is_owed else []
+    batch = _next_batch(receiver, target, now) if is_owed else []
     notices = [_notice(one, target) for one in batch] if is_owed else _standing(receiver, now)
     if not notices and receiver.takes_incidents:
         _row(receiver).update(next_attempt_at=now, next_ping_at=now + (target.every or timedelta()))
@@ -101,24 +104,37 @@ def _claim(receiver: Receiver, is_owed: bool, leaving: list[Receiver], now: date
     return Delivery(receiver, target, batch, notices, leased_until)
 
 
-def _next_batch(receiver: Receiver, target: Target) -> list[Notification]:
-    """What was refused together is tried one by one, to find which of them it was."""
-    batch = list(receiver.notifications.filter(Notification.WAITING)[: target.batch_size])
+def _next_batch(receiver: Receiver, target: Target, now: datetime) -> list[Notification]:
+    """Claim the oldest notifications. What was refused together is tried one by one, to find which of them it was."""
+    waiting = receiver.notifications.filter(Notification.WAITING)
+    if target.is_stateful:  # a trigger would wake someone for an incident that is over
+        is_over = Q(incident__resolved_at__isnull=False) & ~Q(kind=Notification.Kind.RESOLVED)
+        waiting.filter(is_over).update(dropped_at=now)
+    oldest = waiting.filter(pk__in=list(waiting.values_list("pk", flat=True)[: target.batch_size]))
+    # Read them only once they are claimed, since until then `alerts.grouping` may take them back.
+    oldest.update(is_claimed=True)
+    batch = list(oldest)
     return batch[:1] if batch and batch[0].refusals else batch
 
 
 def _notice(notification: Notification, target: Target) -> Notice:
     earlier: list[Snapshot] = []
-    if target.is_stateful:
+    if target.is_stateful and notification.incident_id:
         same = Notification.objects.filter(receiver_id=notification.receiver_id, incident_id=notification.incident_id)
-        before = same.filter(pk__lt=notification.pk).order_by("-pk").values_list("payload", flat=True)
+        before = (
+            same.filter(Q(is_claimed=True) | Q(sent_at__isnull=False), pk__lt=notification.pk)
+            .order_by("-pk")
+            .values_list("payload", flat=True)
+        )
         earlier = [Snapshot.model_validate(payload) for payload in before[:_MOST_EARLIER]]
     return Notice(notification.key, notification.kind, notification.payload, earlier)
 
 
 def _standing(receiver: Receiver, now: datetime) -> list[Notice]:
     """The last that it accepted of each incident that is open, acknowledged or silenced or not, or just resolved."""
-    is_current = Q(incident__resolved_at=None) | Q(incident__resolved_at__gte=now - _RESOLVED_RESENT_FOR)
+    is_current = Q(incident__isnull=False, incident__resolved_at=None) | Q(
+        incident__resolved_at__gte=now - _RESOLVED_RESENT_FOR
+    )
     accepted = receiver.notifications.filter(is_current, sent_at__isnull=False)
     last = accepted.order_by().values("incident_id").annotate(last=Max("pk")).values("last")
     return [Notice(one.key, one.kind, one.payload) for one in Notification.objects.filter(pk__in=last)]

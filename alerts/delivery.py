@@ -6,14 +6,15 @@ import traceback
 import uuid
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 
-from django.conf import settings
 from django.db import transaction
 from django.db.models import F
 from django.utils import timezone
 
 from alerts.claiming import Delivery, claim_deliveries
+from alerts.links import link_to, usable_link
 from alerts.models import Attempt, Incident, Notification, Receiver
 from alerts.payload import IncidentOut
 from alerts.receivers.base import TEST, DeliveryFailed, Notice, Target
@@ -61,7 +62,7 @@ def send_test(receiver: Receiver) -> Attempt:
 async def send_notices(target: Target, notices: Sequence[Notice]) -> str | DeliveryFailed:
     try:
         async with asyncio.timeout(target.deadline_seconds):
-            return await target.send(notices) or ""
+            return await target.send([_with_usable_link(notice, target) for notice in notices]) or ""
     except DeliveryFailed as failure:
         return failure
     except TimeoutError:
@@ -70,6 +71,11 @@ async def send_notices(target: Target, notices: Sequence[Notice]) -> str | Deliv
         # Without its text, which may hold an address or a key.
         logger.error("Sending raised %s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
         return DeliveryFailed(f"gpulse could not send it ({type(error).__name__})", is_refusal=True)
+
+
+def _with_usable_link(notice: Notice, target: Target) -> Notice:
+    url = usable_link(notice.payload.get("url"), is_receiver_local=target.is_local)
+    return replace(notice, payload={**notice.payload, "url": url})
 
 
 def _release(delivery: Delivery, **fields: object) -> bool:
@@ -111,7 +117,7 @@ def _describe(delivery: Delivery) -> str:
     if not delivery.notifications:
         return f"{len(delivery.notices)} resent" if delivery.notices else "ping"
     if len(delivery.notifications) == 1:
-        return f"incident {delivery.notifications[0].incident_id} {delivery.notifications[0].kind}"
+        return f"incident {delivery.notifications[0].payload['id']} {delivery.notifications[0].kind}"
     return ", ".join(f"{count} {kind}" for kind, count in Counter(one.kind for one in delivery.notifications).items())
 
 
@@ -132,5 +138,5 @@ def _test_notice(receiver: Receiver, now: datetime) -> Notice:
         summary=f"A test of the gpulse receiver {receiver.name}",
         fix="Nothing is wrong. Someone asked for this message.",
     )
-    link = {"url": f"{settings.PUBLIC_URL}/receivers" if settings.PUBLIC_URL else None}
+    link = {"url": link_to("/receivers")}
     return Notice(uuid.uuid4(), TEST, IncidentOut.model_validate(incident).model_dump(mode="json") | link)

@@ -9,10 +9,13 @@ from django.db import InterfaceError, OperationalError, transaction
 from django.db.models import Max, Q
 
 from alerts.agenda import MOST_A_PASS, Agenda
+from alerts.clock_steps import follow_clock
 from alerts.incidents import Incidents
+from alerts.links import load_served_url
 from alerts.memory import Memory
 from alerts.models import Incident, Recollection, Suspicion
 from alerts.notifying import notify
+from alerts.rule_kinds import MASS_OUTAGE
 from alerts.rules import RULES
 from alerts.rules.base import Facts, Rule, Verdict
 from alerts.rules.restarts import CrashLoop
@@ -22,7 +25,7 @@ from core import vitals
 from core.models import Heartbeat
 from core.right_of_way import giving_way
 from endpoints.linking import Linker
-from endpoints.picture import Picture, load_picture
+from endpoints.picture import Picture, load_stored_picture
 from endpoints.refresh import refresh
 from fleet.models import Event
 
@@ -35,10 +38,12 @@ _AGENDA, _LINKER = Agenda(), Linker()
 
 def evaluate(now: datetime, *, everything: bool = False) -> None:
     """One at a time in a process."""
+    follow_clock(now)
+    load_served_url()
     agenda, linker, most = (Agenda(), Linker(), sys.maxsize) if everything else (_AGENDA, _LINKER, MOST_A_PASS)
     # Heartbeats first: one read after the nodes could vouch for reports that the nodes do not show yet.
     heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
-    settings, picture = AlertSettings.load(), load_picture(now)
+    settings, picture = AlertSettings.load(), load_stored_picture(now)
     linker.link(picture)
     recent = Event.objects.filter(at__gte=now - settings.stable_after).order_by()
     newest_events = dict(recent.values_list("node_id").annotate(Max("pk")))
@@ -65,7 +70,7 @@ def evaluate(now: datetime, *, everything: bool = False) -> None:
 
 def _judge(facts: Facts, scope: Scope) -> Troubles:
     verdicts: Verdicts = []
-    for rule in giving_way(RULES):
+    for rule in giving_way([rule for rule in RULES if rule.name != MASS_OUTAGE]):  # `notify` judges that one
         try:
             verdicts.append((rule, rule.evaluate(facts)))
         except Exception:
@@ -88,7 +93,7 @@ def _commit(verdicts: Verdicts, facts: Facts, scope: Scope, troubles: Troubles) 
             incidents = Incidents(facts, scope.covers)
             for rule, found in giving_way(verdicts):
                 incidents.reconcile(rule, found)
-            notify(incidents.open, incidents.resolved, facts)
+            notify(incidents, facts)
             facts.memory.store({rule.name for rule, _ in verdicts})
     except (OperationalError, InterfaceError):
         raise

@@ -8,6 +8,7 @@ from django.utils import timezone
 from ninja import Query, Router
 
 from alerts.models import Incident
+from alerts.subjects import about
 from core.history.query import Mark, Range
 from core.history.store import to_ms
 from core.paging import Page, Window
@@ -24,8 +25,8 @@ class Subject(Range):
 def incident_marks(subject: Subject, now: datetime) -> list[Mark]:
     """Of the newest incidents, newest first."""
     start, end = subject.span(now)
-    named = subject.model_dump(include={"node", "endpoint"}, exclude_none=True)
-    found = Incident.objects.filter(Q(opened_at__range=(start, end)) | Q(resolved_at__range=(start, end)), **named)
+    in_span = Q(opened_at__range=(start, end)) | Q(resolved_at__range=(start, end))
+    found = Incident.objects.filter(in_span, about(subject.endpoint, subject.node))
     rows = found.order_by("-opened_at").values_list("opened_at", "resolved_at", "summary")[:_MOST_INCIDENTS]
     marks = [
         Mark(at_ms=to_ms(at), kind=kind, text=f"{kind.capitalize()}: {summary}")

@@ -1,11 +1,12 @@
 import uuid
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from django.db import models
 from django.utils import timezone
 
 from alerts.matching import Matcher
+from alerts.rule_kinds import EXITS
 
 
 class Severity(models.TextChoices):
@@ -18,37 +19,62 @@ class Severity(models.TextChoices):
         return list(Severity).index(self)
 
 
+class ClosedAs(models.TextChoices):
+    """Why an incident closed. Only the first says that the problem is over."""
+
+    RECOVERED = "recovered"
+    EXPIRED = "expired"  # its event has not happened again
+    SUPERSEDED = "superseded"  # its own part is over, but something else is still wrong
+    REMOVED = "removed"  # its subject is gone, or no longer watched
+    DISABLED = "rule-disabled"
+    RESTORED = "restored"  # a backup replaced the database
+    RECEIVER_REMOVED = "receiver-removed"  # only ever in the last message to that receiver
+
+
 class Incident(models.Model):
-    """It names its endpoint, node and GPU as text, so that it still reads whole after they are removed."""
+    """One problem of one subject. It keeps the names of what it is about, so it still reads whole once they are gone.
+
+    Its impact lasts from `began_at` to `ended_at`. It is detected at `opened_at`, and closed at `resolved_at`.
+    """
 
     rule = models.CharField(max_length=64)
     subject = models.CharField(max_length=400)
     cause = models.CharField(max_length=64)
     severity = models.CharField(max_length=16, choices=Severity)
     key = models.UUIDField(default=uuid.uuid4)  # what receivers know it by, unlike its id unique beyond this database
-    began_at = models.DateTimeField()  # when its finding was first made, or its first event happened
+    began_at = models.DateTimeField()
+    resumed_at = models.DateTimeField(null=True)  # when its impact last began again, after having ended
+    ended_at = models.DateTimeField(null=True)
+    unaffected = models.DurationField(default=timedelta(0))  # the time between its impacts
     opened_at = models.DateTimeField()
     happened_at = models.DateTimeField(null=True)  # of its latest event, if it is about events and not a state
     resolved_at = models.DateTimeField(null=True, db_index=True)
-    resolution = models.CharField(max_length=200, default="")
+    closed_as = models.CharField(max_length=16, choices=ClosedAs, null=True)
+    resolution = models.TextField(default="")
     endpoint = models.CharField(max_length=200, null=True)
     node = models.CharField(max_length=128, null=True)
     gpu = models.CharField(max_length=128, null=True)
+    # Names can be changed and used again. These are no foreign keys, since an incident outlives those rows.
+    endpoint_pk = models.BigIntegerField(null=True, db_index=True)
+    node_pk = models.BigIntegerField(null=True, db_index=True)
+    replicas = models.JSONField(default=list)  # the keys of the listed replicas that it is about
     summary = models.TextField()
     evidence = models.JSONField(default=list)
     fix = models.TextField()
     snippet = models.TextField(default="")  # the part of the fix that is worth copying
     figures = models.JSONField(default=dict)
     log_lines = models.JSONField(default=list)
+    first_diagnosis = models.JSONField(default=dict)  # see `alerts.record`
     changes = models.JSONField(default=list)  # to its endpoint before it opened; they end its evidence
     labels = models.JSONField(default=dict)  # its node's and its endpoint's
     charts = models.JSONField(default=dict)  # a copy of the history around it, which outlives that history
 
-    parent = models.ForeignKey(
-        "self", models.SET_NULL, null=True, related_name="children"
-    )  # which is sent in its place
+    parent = models.ForeignKey("self", models.SET_NULL, null=True, related_name="children")  # which inhibits it
     took_down = models.JSONField(default=list)  # names of endpoints
     told = models.JSONField(default=dict)  # receiver's id -> the cause, severity and time last sent to it as firing
+    # When it was last passed on as news, whether or not any receiver takes it. A repeat is no news.
+    notified_at = models.DateTimeField(null=True)
+    has_news = models.BooleanField(default=False)  # it must be sent again, although its cause and severity are the same
     is_flapping = models.BooleanField(default=False)
     clear_since = models.DateTimeField(null=True)
     silenced_until = models.DateTimeField(null=True)
@@ -67,6 +93,47 @@ class Incident(models.Model):
     def state(self) -> str:
         return "open" if self.resolved_at is None else "resolved"
 
+    @property
+    def is_ongoing(self) -> bool:
+        return self.resolved_at is None and self.ended_at is None
+
+    @property
+    def is_recovered(self) -> bool:
+        return self.closed_as == ClosedAs.RECOVERED
+
+    @property
+    def is_event_only(self) -> bool:
+        """Whether it is about an event, such as an Xid, whose impact gpulse cannot follow."""
+        return self.happened_at is not None and self.rule not in EXITS
+
+    @property
+    def onset(self) -> datetime:
+        """When its latest impact began."""
+        return self.resumed_at or self.began_at
+
+    @property
+    def impact_seconds(self) -> int | None:
+        """How long its impact lasted in all. None unless that was seen to end."""
+        return round(self.impact_until(self.ended_at).total_seconds()) if self.ended_at else None
+
+    def impact_until(self, end: datetime) -> timedelta:
+        return max(end - self.began_at - self.unaffected, timedelta(0))
+
+    def is_about_endpoint(self, pk: int, name: str) -> bool:
+        return self.endpoint_pk == pk if self.endpoint_pk is not None else self.endpoint == name
+
+    def is_about_node(self, pk: int, name: str) -> bool:
+        return self.node == name and self.node_pk in (None, pk)
+
+    def change(self, **fields: object) -> set[str]:
+        """Store those of the fields that differ, and no others, so that a person's change meanwhile is not lost."""
+        changed = {name for name, value in fields.items() if getattr(self, name) != value}
+        for name in changed:
+            setattr(self, name, fields[name])
+        if changed:
+            self.save(update_fields=changed if self.pk else None)
+        return changed
+
     def record(self, kind: str, text: str, at: datetime, actor: str = "", details: Sequence[str] = ()) -> "Moment":
         return Moment.objects.create(incident=self, at=at, kind=kind, text=text, actor=actor, details=list(details))
 
@@ -80,6 +147,7 @@ class Moment(models.Model):
     text = models.TextField()
     actor = models.CharField(max_length=200, default="")  # empty for gpulse itself
     details = models.JSONField(default=list)  # the evidence as it then stood
+    log_lines = models.JSONField(default=list)  # of an engine's exit
 
     class Meta:
         ordering = ["at", "pk"]
@@ -139,7 +207,8 @@ class Receiver(models.Model):
     failures = models.IntegerField(default=0)
     last_error = models.TextField(default="")
     last_delivery_at = models.DateTimeField(null=True)
-    retired_at = models.DateTimeField(null=True)  # it stays only until it has resolved what it fired
+    # A removed receiver keeps its row, for the timelines. It keeps its target only until it has resolved what it fired.
+    retired_at = models.DateTimeField(null=True)
 
     objects = _InService()
     with_retired = models.Manager["Receiver"]()
@@ -168,18 +237,21 @@ class Notification(models.Model):
         REPEAT = "repeat"
         RESOLVED = "resolved"
 
-    WAITING = models.Q(sent_at=None, refused_at=None)
+    WAITING = models.Q(sent_at=None, refused_at=None, dropped_at=None)
 
     key = models.UUIDField(default=uuid.uuid4)  # the same at every attempt
     kind = models.CharField(max_length=16, choices=Kind)
     receiver = models.ForeignKey(Receiver, models.CASCADE, related_name="notifications")
-    incident = models.ForeignKey(Incident, models.CASCADE, related_name="notifications")
+    # None where it resolves an incident that a restore has discarded.
+    incident = models.ForeignKey(Incident, models.CASCADE, null=True, related_name="notifications")
     payload = models.JSONField()
     created_at = models.DateTimeField()
     due_at = models.DateTimeField()
+    is_claimed = models.BooleanField(default=False)  # a delivery has taken it up, so the receiver may have it
     sent_at = models.DateTimeField(null=True)
     refusals = models.IntegerField(default=0)
     refused_at = models.DateTimeField(null=True)  # when it was given up
+    dropped_at = models.DateTimeField(null=True)  # when there was no longer any point in sending it
 
     class Meta:
         ordering = ["pk"]

@@ -3,12 +3,14 @@
 from datetime import datetime
 from uuid import UUID
 
-from django.conf import settings
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
+
+from alerts.links import link_to
+from alerts.models import ClosedAs
 
 
 class IncidentOut(BaseModel):
-    model_config = ConfigDict(from_attributes=True)
+    model_config = ConfigDict(from_attributes=True, use_enum_values=True)
 
     id: int
     key: UUID
@@ -33,8 +35,13 @@ class IncidentOut(BaseModel):
     acknowledged_at: datetime | None
     acknowledged_by: str
     silenced_until: datetime | None
+    began_at: datetime = Field(description="When its impact began, which is before it was detected.")
+    ended_at: datetime | None = Field(description="When its impact ended. It may stay open for a while, to be watched.")
+    impact_seconds: int | None = Field(description="How long its impact lasted in all, once that has ended.")
+    closed_as: ClosedAs | None = Field(description="Why it closed. Only `recovered` says that the problem is over.")
+    resolution: str = Field(description="The same, as a sentence.")
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def url(self) -> str | None:
-        return f"{settings.PUBLIC_URL}/incidents/{self.id}" if settings.PUBLIC_URL else None
+        return link_to(f"/incidents/{self.id}")

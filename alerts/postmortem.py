@@ -1,6 +1,7 @@
 """An incident as a Markdown document. It reads only what the incident keeps, so it never goes out of date."""
 
 from collections.abc import Iterator
+from copy import copy
 from datetime import datetime
 from statistics import fmean
 
@@ -9,7 +10,7 @@ from alerts.markdown import block, bullets, cell, text
 from alerts.models import Incident
 from alerts.rules.base import clock
 from alerts.timeline import Entry, timeline_of
-from core.durations import describe_duration
+from core.durations import describe_precisely
 from core.history.query import Line
 from core.history.store import to_ms
 from diagnosis.sizes import GIB
@@ -17,6 +18,9 @@ from diagnosis.sizes import GIB
 
 def postmortem(incident: Incident, now: datetime) -> str:
     timeline = timeline_of(incident)
+    incident = copy(incident)
+    vars(incident).update(incident.first_diagnosis)
+    is_log_shown = any(entry.log_lines == incident.log_lines for entry in timeline)
     sections = {
         "Summary": text(incident.summary),
         "Impact and duration": bullets(_impact(incident, now)),
@@ -27,7 +31,8 @@ def postmortem(incident: Incident, now: datetime) -> str:
         "Key figures": "\n\n".join(filter(None, [_before_and_during(incident, now), _figures(incident)])),
         "Timeline": "\n".join(map(_entry, timeline)),
         "Related incidents": bullets(_related(incident)),
-        "Log lines": block(incident.log_lines) if incident.log_lines else "",
+        "Exits": _exits(timeline),
+        "Log lines": block(incident.log_lines) if incident.log_lines and not is_log_shown else "",
     }
     place = incident.endpoint or incident.node
     title = text(f"Incident {incident.pk}: {incident.rule}" + (f" on {place}" if place else ""))
@@ -35,7 +40,6 @@ def postmortem(incident: Incident, now: datetime) -> str:
 
 
 def _impact(incident: Incident, now: datetime) -> list[str]:
-    lasted = describe_duration((incident.resolved_at or now) - incident.began_at)
     acknowledged_at, resolved_at = incident.acknowledged_at, incident.resolved_at
     facts = {
         "Severity": incident.severity,
@@ -43,31 +47,55 @@ def _impact(incident: Incident, now: datetime) -> list[str]:
         "Node": incident.node,
         "GPU": incident.gpu,
         "It took down": ", ".join(incident.took_down),
-        "Began": clock(incident.began_at),
-        "Opened": clock(incident.opened_at),
+        "Impact began": clock(incident.began_at),
+        "Impact ended": incident.ended_at and clock(incident.ended_at),
+        "Duration": _duration(incident, now),
+        "Detected": f"{clock(incident.opened_at)}, after {describe_precisely(incident.opened_at - incident.began_at)}",
         "Acknowledged": acknowledged_at and f"{clock(acknowledged_at)}, by {incident.acknowledged_by}",
         "Resolved": resolved_at and f"{clock(resolved_at)}. {incident.resolution}",
-        "Duration": lasted if resolved_at else f"{lasted}, and still open at {clock(now)}",
     }
     return [f"{name}: {value}" for name, value in facts.items() if value]
+
+
+def _duration(incident: Incident, now: datetime) -> str:
+    between = " in all, leaving out the time between its impacts" if incident.resumed_at else ""
+    lasted = describe_precisely(incident.impact_until(incident.ended_at or incident.resolved_at or now)) + between
+    if incident.ended_at:
+        return lasted
+    if incident.happened_at and (incident.resolved_at or incident.is_event_only):
+        return f"not known. Its last event was at {clock(incident.happened_at)}"
+    if incident.resolved_at:
+        return f"{lasted} until it was closed. Its end was not seen"
+    return f"{lasted}, and still happening at {clock(now)}"
 
 
 def _cause(incident: Incident) -> str:
     found = f"The rule `{incident.rule}` found the cause `{incident.cause}`."
     parent = incident.parent
-    return text(f"{found} It was put down to incident {parent.pk}: {parent.summary}" if parent else found)
+    return text(f"{found} It was inhibited by incident {parent.pk}: {parent.summary}" if parent else found)
 
 
 def _before_and_during(incident: Incident, now: datetime) -> str:
-    copy, began_ms, ended_ms = copy_of(incident), to_ms(incident.began_at), to_ms(incident.resolved_at or now)
+    history, began_ms = copy_of(incident), to_ms(incident.began_at)
+    ended_ms = to_ms(incident.ended_at or incident.resolved_at or now)
     rows = [
-        f"| {chart.title} | {cell(line.subject)} | {_mean(line, copy.start_ms, began_ms, chart.unit)} "
-        f"| {_mean(line, began_ms, ended_ms, chart.unit)} |"
+        f"| {chart.title} | {cell(line.subject)} | {_mean(line, history.start_ms, began_ms + 1, chart.unit)} "
+        f"| {_mean(line, began_ms + 1, ended_ms, chart.unit)} |"
         for chart in CHARTS
-        for line in copy.lines
+        for line in history.lines
         if line.metric == chart.metric
     ]
     return "\n".join(["| Mean | Of | Before | During |", "|---|---|--:|--:|", *rows]) if rows else ""
+
+
+def _exits(timeline: list[Entry]) -> str:
+    exits = [entry for entry in timeline if entry.kind == "exit"]
+    parts = [
+        [f"### Exit {number} of {len(exits)}, at {clock(exit.at)}", text(exit.text), bullets(exit.details)]
+        + ([block(exit.log_lines)] if exit.log_lines else [])
+        for number, exit in enumerate(exits, 1)
+    ]
+    return "\n\n".join(piece for part in parts for piece in part if piece)
 
 
 def _mean(line: Line, start_ms: int, end_ms: int, unit: str) -> str:
@@ -91,6 +119,6 @@ def _entry(entry: Entry) -> str:
 
 def _related(incident: Incident) -> Iterator[str]:
     if parent := incident.parent:
-        yield f"Put down to incident {parent.pk} ({parent.rule}, {parent.state}): {parent.summary}"
+        yield f"Inhibited by incident {parent.pk} ({parent.rule}, {parent.state}): {parent.summary}"
     for child in incident.children.defer("charts", "log_lines").order_by("pk"):
-        yield f"Explains incident {child.pk} ({child.rule}, {child.state}): {child.summary}"
+        yield f"Inhibits incident {child.pk} ({child.rule}, {child.state}): {child.summary}"

@@ -6,7 +6,8 @@ from django.conf import settings
 from django.db import transaction
 from django.utils import timezone
 
-from alerts.models import Incident, Notification, Receiver
+from alerts.closing import owe_closing
+from alerts.models import ClosedAs, Incident, Notification, Receiver
 from alerts.payload import IncidentOut
 from alerts.receiver_spec import ReceiverSpec
 from alerts.receivers import KINDS
@@ -32,7 +33,7 @@ def save_receiver(spec: ReceiverSpec) -> Change:
         raise InputError(f"the receiver {spec.name} is new, so it needs a webhook, or one of {others}")
     target, is_dropped = _with_stored_secrets(given, stored)
     if missing := [name for name in target.required if not getattr(target, name)]:
-        why = ", since it has a new host" if is_dropped else ""
+        why = ", since it has a new scheme, host or port" if is_dropped else ""
         raise InputError(f"the receiver {spec.name} needs its {' and '.join(missing)}{why}")
     is_same = stored is not None and (stored.kind, stored.model_dump()) == (target.kind, target.model_dump())
     if receiver and is_same and (receiver.min_severity, receiver.labels) == (spec.severity, spec.labels):
@@ -56,8 +57,27 @@ def save_receiver(spec: ReceiverSpec) -> Change:
 
 @transaction.atomic
 def remove_receiver(receiver: Receiver) -> None:
-    _take_leave(receiver, timezone.now())
-    receiver.delete()
+    now = timezone.now()
+    _take_leave(receiver, now)
+    receiver.retired_at = now
+    receiver.save(update_fields=["retired_at"])
+    forget_target(receiver, now)
+
+
+def forget_target(receiver: Receiver, now: datetime) -> None:
+    """Erase a retired receiver's secrets and its delivery log. The row stays, so that timelines still name it."""
+    Receiver.with_retired.filter(pk=receiver.pk).update(encrypted_target="", last_error="")
+    receiver.notifications.filter(Notification.WAITING).update(dropped_at=now)
+    receiver.attempts.all().delete()
+
+
+@transaction.atomic
+def forget_receivers() -> None:
+    """Remove every receiver without a last message, for when their secrets can no longer be read."""
+    now = timezone.now()
+    Receiver.objects.update(retired_at=now)
+    for receiver in Receiver.with_retired.exclude(encrypted_target=""):
+        forget_target(receiver, now)
 
 
 def _with_stored_secrets(given: Target, stored: Target | None) -> tuple[Target, bool]:
@@ -89,7 +109,8 @@ def _take_leave(receiver: Receiver, now: datetime) -> None:
     kind = KINDS[receiver.kind]
     if not kind.is_stateful:
         return
-    unfinished = {*_told_of(receiver), *(one.incident for one in receiver.notifications.filter(Notification.WAITING))}
+    waiting = receiver.notifications.filter(Notification.WAITING).values_list("incident_id", flat=True)
+    unfinished = {*(incident.pk for incident in _told_of(receiver)), *filter(None, waiting)}
     if not unfinished:
         return
     copy = Receiver.with_retired.create(
@@ -100,16 +121,9 @@ def _take_leave(receiver: Receiver, now: datetime) -> None:
         # After a delivery that may be in flight.
         next_attempt_at=min(receiver.next_attempt_at, now + timedelta(seconds=kind.deadline_seconds)),
     )
-    ended = {"state": "resolved", "resolved_at": now.isoformat()}
-    for incident in sorted(unfinished, key=lambda one: one.pk):
-        told = receiver.notifications.filter(incident=incident)
+    why = "This receiver was removed from gpulse, or pointed elsewhere. No recovery was seen."
+    for incident_id in sorted(unfinished):
+        told = receiver.notifications.filter(incident=incident_id)
         # Alertmanager knows it by the labels that it last accepted, or by those that are on their way.
-        for one in {told.exclude(sent_at=None).last(), told.last()}:
-            if one:
-                copy.notifications.create(
-                    incident=incident,
-                    kind=Notification.Kind.RESOLVED,
-                    payload=one.payload | ended,
-                    created_at=now,
-                    due_at=now,
-                )
+        for one in filter(None, dict.fromkeys([told.exclude(sent_at=None).last(), told.last()])):
+            owe_closing(copy, incident_id, one.payload, ClosedAs.RECEIVER_REMOVED, why, now)

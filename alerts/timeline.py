@@ -18,6 +18,7 @@ class Entry(BaseModel):
     text: str
     actor: str = ""  # empty for gpulse itself
     details: list[str] = []
+    log_lines: list[str] = []  # of an engine's exit
 
 
 def timeline_of(incident: Incident) -> list[Entry]:
@@ -33,5 +34,10 @@ def _sending(notification: Notification) -> Entry:
     if notification.refused_at:
         text = f"Gave up telling {receiver.name} {news}, since it refused the message."
         return Entry(at=notification.refused_at, kind="refused", text=text)
+    if notification.dropped_at or (receiver.retired_at and not receiver.encrypted_target):
+        at = notification.dropped_at or notification.created_at
+        is_removed = receiver.retired_at is not None and receiver.retired_at <= at
+        why = "that receiver had been removed" if is_removed else "it had resolved by then"
+        return Entry(at=at, kind="dropped", text=f"Did not tell {receiver.name} {news}, since {why}.")
     why = f" The last attempt failed: {receiver.last_error}." if receiver.last_error else ""
     return Entry(at=notification.created_at, kind="unsent", text=f"Waiting to tell {receiver.name} {news}.{why}")

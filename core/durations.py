@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from itertools import dropwhile
 from typing import Annotated
 
 from pydantic import BeforeValidator, PlainSerializer, WithJsonSchema
@@ -51,6 +52,15 @@ def describe_duration(duration: timedelta) -> str:
     if seconds < 7200:
         return f"{seconds // 60} min"
     return f"{seconds // 3600} h" if seconds < 172_800 else f"{seconds // 86400} days"
+
+
+def describe_precisely(duration: timedelta) -> str:
+    """A value for a record, in its two largest units: `45 s`, `4 min 30 s`, `3 h 5 min`."""
+    minutes, seconds = divmod(max(0, round(duration.total_seconds())), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = [(hours // 24, "d"), (hours % 24, "h"), (minutes, "min"), (seconds, "s")]
+    largest_two = list(dropwhile(lambda part: part[0] == 0, parts))[:2]
+    return " ".join(f"{count} {unit}" for count, unit in largest_two if count) or "0 s"
 
 
 Duration = Annotated[

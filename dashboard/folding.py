@@ -1,4 +1,4 @@
-"""Lists incidents as causes: one that is put down to an open incident goes under it."""
+"""Lists incidents as causes: one that an open incident inhibits goes under it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from alerts.models import Incident, Severity
 LISTED = (
     *("id", "rule", "cause", "severity", "endpoint", "node", "gpu", "labels", "summary", "fix", "parent_id"),
     *("opened_at", "resolved_at", "acknowledged_at", "acknowledged_by", "silenced_until", "is_flapping"),
+    *("began_at", "resumed_at", "ended_at", "unaffected", "closed_as"),
 )
 as_shown = attrgetter(*LISTED)
 RANKS = {severity.value: severity.rank for severity in Severity}
@@ -38,8 +39,13 @@ class Fold:
         return self.severity == "info"
 
     @property
+    def is_over(self) -> bool:
+        """Whether its impact has ended, and that of all that it inhibits."""
+        return not any(one.is_ongoing for one in (self.incident, *self.children))
+
+    @property
     def severity(self) -> str:
-        """The worst among it and those that it explains."""
+        """The worst among it and those that it inhibits."""
         if not self.children:
             return self.incident.severity
         return max([one.severity for one in (self.incident, *self.children)], key=RANKS.__getitem__)

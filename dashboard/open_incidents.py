@@ -11,11 +11,13 @@ _last_read: dict[int, tuple[object, Incident]] = {}
 
 
 def read_open_incidents() -> list[Incident]:
-    """The most urgent first. They are shared between threads, so change none."""
+    """Those that are still happening first, by severity. They are shared between threads, so change none."""
     global _last_read
     earlier, found = _last_read, {}
     for row in Incident.objects.filter(resolved_at=None).values_list(*_COLUMNS):
         known = earlier.get(row[0])
         found[row[0]] = known if known and known[0] == row else (row, Incident.from_db(DEFAULT_DB_ALIAS, _COLUMNS, row))
     _last_read = found
-    return sorted((incident for _, incident in found.values()), key=lambda incident: -RANKS[incident.severity])
+    return sorted(
+        (incident for _, incident in found.values()), key=lambda one: (not one.is_ongoing, -RANKS[one.severity])
+    )

@@ -18,6 +18,7 @@ from alerts.handling import LONGEST_NOTE
 from alerts.models import Incident
 from alerts.silences import matcher_for, silences_that_are
 from alerts.spec import AlertSettings
+from alerts.subjects import about
 from alerts.timeline import timeline_of
 from capacity.runs.results import latest_runs
 from capacity.runs.target import why_refused
@@ -37,6 +38,7 @@ Context = dict[str, Any]
 Query = Mapping[str, str]
 
 _RECENT = 8
+_MAX_TIMELINE = 300
 _BULKY = ("log_lines", "charts")
 
 
@@ -103,7 +105,11 @@ def _endpoint(fleet: Presenter, query: Query, name: str) -> Context:
 
 def _incident(fleet: Presenter, query: Query, id: int) -> Context:
     incident = get_object_or_404(Incident, pk=id)
-    node, endpoint = fleet.nodes.get(incident.node or ""), fleet.endpoints.get(incident.endpoint or "")
+    node, timeline = fleet.nodes.get(incident.node or ""), timeline_of(incident)
+    node = node if node and incident.is_about_node(node.pk, node.name) else None
+    endpoint = next(
+        (one for name, one in fleet.endpoints.items() if incident.is_about_endpoint(one.row.pk, name)), None
+    )
     gpus = [gpu for gpu in node.cards if gpu.uuid == incident.gpu] if node else []
     return {
         "title": incident.summary,
@@ -112,7 +118,8 @@ def _incident(fleet: Presenter, query: Query, id: int) -> Context:
         "endpoint": endpoint,
         "tiles": [fleet.tile(gpu) for gpu in gpus or (endpoint.gpus if endpoint else [])],
         "figures": {name: value for name, value in incident.figures.items() if value is not None}.items(),
-        "timeline": timeline_of(incident),
+        "timeline": timeline[-_MAX_TIMELINE:],
+        "earlier_entries": len(timeline[:-_MAX_TIMELINE]),
         "longest_note": LONGEST_NOTE,
         "charts": charts_in(copy_of(incident)),
         "parent": Incident.objects.defer(*_BULKY).filter(pk=incident.parent_id).first() if incident.parent_id else None,
@@ -135,7 +142,7 @@ def _silencing(incident: Incident, now: datetime) -> Context:
 
 
 def _open_and_recent(fleet: Presenter, field: str, name: str) -> list[Fold]:
-    resolved = Incident.objects.filter(**{field: name}).exclude(resolved_at=None).only(*LISTED)
+    resolved = Incident.objects.filter(about(**{field: name})).exclude(resolved_at=None).only(*LISTED)
     return fold([*fleet.incidents_with(field, name), *resolved[:3]])
 
 

@@ -7,14 +7,16 @@ from django.conf import settings
 from django.db import connection
 from django.utils import timezone
 
-from alerts.after_restore import settle
+from alerts.after_restore import HeldAlert, held_alerts, settle
+from alerts.links import load_served_url, store_served_url
 from capacity.models import ACTIVE, Run, RunState
 from core import audit, vitals
 from core.backup import load
 from core.backup.archive import Header
 from core.errors import InputError
-from core.models import Heartbeat
+from core.models import Heartbeat, Setting
 from core.secrets import opens, re_encrypt, stored_key_check
+from endpoints.register import encrypt_stored_queries
 
 
 @dataclass
@@ -25,22 +27,33 @@ class Restored:
 
 def restore_file(path: Path, header: Header, old_key: str | None, *, replace: bool) -> Restored:
     restored = Restored()
+    held: list[HeldAlert] = []
+    own_url = ""
+
+    def before() -> None:
+        nonlocal own_url
+        held.extend(held_alerts())
+        if Setting._meta.db_table in connection.introspection.table_names():
+            own_url = load_served_url()
 
     def finish() -> None:
         if old_key is not None:
             re_encrypt(old_key)
-        restored.closed_incidents = settle(header.taken_at, timezone.now())
+            encrypt_stored_queries()
+        if own_url:  # the backup may be another machine's
+            store_served_url(own_url)
+        restored.closed_incidents = settle(header.taken_at, timezone.now(), held)
         reason = "It was under way in a backup that was restored. It will not start again by itself."
         Run.objects.filter(state__in=ACTIVE).update(state=RunState.LOST, reason=reason, ended_at=header.taken_at)
         audit.record_command("restore", f"{path.name}, the backup of {header.taken_at:%Y-%m-%d %H:%M:%S} UTC")
 
     if (check := stored_key_check()) and not opens(settings.SECRET_KEY, check) and _is_served():
         raise InputError("a server with another secret key is using this database; set GPULSE_SECRET_KEY as it has it")
-    restored.rows = load.restore(path, header, replace=replace, finish=finish)
+    restored.rows = load.restore(path, header, replace=replace, before=before, finish=finish)
     return restored
 
 
 def _is_served() -> bool:
     if Heartbeat._meta.db_table not in connection.introspection.table_names():
         return False
-    return Heartbeat.objects.filter(at__gte=timezone.now() - vitals.LONGEST_PAUSE).exists()
+    return any(vitals.is_recent(at, timezone.now()) for at in Heartbeat.objects.values_list("at", flat=True))

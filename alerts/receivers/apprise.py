@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from pydantic import AfterValidator, Field
 
+from alerts.models import ClosedAs
 from alerts.receivers import wording
 from alerts.receivers.base import DeliveryFailed, Notice, Target
 from alerts.receivers.transport import addresses_of, in_thread
@@ -88,7 +89,9 @@ def _notify(service: Any, notices: Sequence[Notice]) -> bool:
     import apprise
 
     worst = wording.latest(notices)[0].incident
-    tone = "success" if worst.resolved_at else {"critical": "failure"}.get(worst.severity, worst.severity)
+    tone = {"critical": "failure"}.get(worst.severity, worst.severity)
+    if worst.resolved_at:
+        tone = "success" if worst.closed_as == ClosedAs.RECOVERED else "info"
     # Apprise cuts what is too long from the end, where the link is, after it has added its own escapes.
     limit = min(service.body_maxlen * 3 // 4, _MOST_BYTES)
     is_markdown = service.notify_format == "markdown"

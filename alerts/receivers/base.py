@@ -11,7 +11,7 @@ from uuid import UUID
 
 from pydantic import AfterValidator, BaseModel, model_validator
 
-from clients.addresses import check_url, host_and_port
+from clients.addresses import check_url, host_and_port, is_loopback
 from core.durations import Duration
 from core.stored_settings import Strict
 
@@ -59,6 +59,10 @@ class Snapshot(BaseModel):
     labels: dict[str, str]
     took_down: list[str]
     url: str | None
+    ended_at: datetime | None = None
+    impact_seconds: int | None = None
+    closed_as: str | None = None
+    resolution: str = ""
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,11 @@ class Target(Strict):
         """Who is handed its secrets."""
         url = getattr(self, "url", "")
         return urlsplit(url).scheme, host_and_port(url)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is on this machine, where its readers can follow a link to loopback."""
+        return is_loopback(urlsplit(getattr(self, "url", "")).hostname or "")
 
     @property
     def every(self) -> timedelta | None:

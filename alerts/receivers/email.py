@@ -76,6 +76,11 @@ class Email(Target):
         return self.host, self._port, self.security
 
     @property
+    def is_local(self) -> bool:
+        """A relay on loopback still delivers elsewhere, so the recipients decide."""
+        return all(to.endswith("@localhost") for to in self.to)
+
+    @property
     def _port(self) -> int:
         return self.port or _PORTS[self.security]
 

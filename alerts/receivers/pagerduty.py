@@ -40,7 +40,7 @@ class PagerDuty(Target):
 
 def _trigger(incident: Snapshot) -> dict[str, object]:
     payload = {
-        "summary": wording.fit(incident.summary, 1024),
+        "summary": wording.fit(wording.summary(incident), 1024),
         "source": wording.fit(incident.node or incident.endpoint or "gpulse", 255),
         "severity": incident.severity,
         "timestamp": incident.opened_at.isoformat(),

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 
-from alerts.models import Severity
+from alerts.models import ClosedAs, Severity
 from alerts.receivers.base import Notice, Snapshot
+from core.durations import describe_precisely
 
 Escape = Callable[[str], str]
 
@@ -64,22 +66,35 @@ def details(incident: Snapshot, limit: int) -> dict[str, str]:
         "fix": incident.fix,
         "took_down": ", ".join(incident.took_down),
         "evidence": " ".join(incident.evidence),
+        "resolution": incident.resolution,
     }
     return {name: fit(text, limit) for name, text in texts.items() if text}
 
 
+def summary(incident: Snapshot) -> str:
+    """What an incident that is still open comes to, saying so if its impact is already over."""
+    if incident.impact_seconds is None:
+        return incident.summary
+    length = describe_precisely(timedelta(seconds=incident.impact_seconds))
+    return f"Over after {length}, and being watched. It was: {incident.summary}"
+
+
 def _headline(notice: Notice) -> str:
     incident = notice.incident
-    state = "resolved" if incident.resolved_at else incident.severity
-    return f"[{state.upper()}] {_PREFIXES.get(notice.kind, '')}{incident.summary}"
+    if incident.resolved_at:
+        word = "Resolved" if incident.closed_as in (ClosedAs.RECOVERED, None) else "Closed"
+        return f"{word}: {incident.resolution or incident.summary}"
+    return f"[{incident.severity.upper()}] {_PREFIXES.get(notice.kind, '')}{summary(incident)}"
 
 
 def _entry(notice: Notice, limit: int, escape: Escape) -> str:
     incident = notice.incident
     lines = [_headline(notice), f"Cause: {incident.cause} ({incident.rule})"]
-    if incident.took_down:
-        lines.append(f"Took down: {', '.join(incident.took_down)}")
-    if not incident.resolved_at:
+    if incident.resolved_at:
+        lines += [f"It was: {incident.summary}"] if incident.resolution else []
+    else:
+        if incident.took_down:
+            lines.append(f"Took down: {', '.join(incident.took_down)}")
         lines.append(f"Fix: {incident.fix}")
     link = incident.url or (f"Incident {incident.id}" if incident.id else "Sent by gpulse")
     room, fitted = limit - size(link), {}

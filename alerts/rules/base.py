@@ -49,6 +49,10 @@ class Facts:
     def endpoints(self) -> Mapping[str, EndpointView]:
         return {endpoint.row.name: endpoint for endpoint in self.picture.whole.endpoints}
 
+    @cached_property
+    def endpoint_names(self) -> Mapping[int, str]:
+        return {endpoint.row.pk: name for name, endpoint in self.endpoints.items()}
+
     def labels_of(self, node_name: str | None = None, endpoint_name: str | None = None) -> dict[str, str]:
         """Those of both, and their names as the labels `node` and `endpoint`."""
         node, endpoint = self.nodes.get(node_name or ""), self.endpoints.get(endpoint_name or "")
@@ -73,6 +77,16 @@ class Facts:
 
 
 @dataclass(frozen=True)
+class ExitRecord:
+    """One exit of an engine, as an incident's timeline keeps it."""
+
+    at: datetime
+    summary: str
+    details: Sequence[str]
+    log_lines: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Finding:
     cause: str
     severity: Severity
@@ -86,7 +100,21 @@ class Finding:
     node: str | None = None
     gpu: str | None = None
     happened_at: datetime | None = None  # of the latest event, for a finding about events and not about a state
-    since: datetime | None = None  # when its impact began, if that is known to be before it was found
+    since: datetime | None = None  # when its latest impact began, if that is known to be before it was found
+    until: datetime | None = None  # when that impact ended, for an event that is still being watched
+    replica: str | None = None  # the key of the one replica that it is about
+    exits: Sequence[ExitRecord] = ()  # each gets an entry in the incident's timeline
+    labels: Mapping[str, str] = field(default_factory=dict)  # beside those of its node and its endpoint
+    took_down: Sequence[str] = ()  # endpoints, beside those that `alerts.impact` finds
+    is_news: bool = False  # it must be sent again, even with the same cause and severity
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """Like CLEAR, from a rule that knows when the impact ended."""
+
+    at: datetime
+    is_stable: bool = True  # until it is, the incident stays open and is watched
 
 
 class NoFinding(Enum):
@@ -105,7 +133,7 @@ class PartlyClear:
         return cause in self.ruled_out or any(figures.get(name) != value for name, value in self.figures.items())
 
 
-Verdict = Finding | NoFinding | PartlyClear
+Verdict = Finding | NoFinding | PartlyClear | Recovered
 
 
 class Rule(Protocol):
@@ -118,6 +146,10 @@ class Rule(Protocol):
     def evaluate(self, facts: Facts) -> Mapping[str, Verdict]:
         """A subject of that part which is left out no longer exists. `alerts.scope` says how subjects are named."""
         ...
+
+
+def recovered(at: datetime | None) -> Verdict:
+    return Recovered(at) if at else NoFinding.CANNOT_TELL
 
 
 def thresholds_of(rule: Rule) -> Mapping[str, Threshold]:

@@ -1,14 +1,17 @@
 """Fewer of an endpoint's replicas are ready than it needs, and the rest are not starting, stuck or in a crash loop."""
 
+from dataclasses import replace
+
 from alerts.models import Severity
-from alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
+from alerts.rules.base import Facts, Finding, Verdict, clock, recovered
 from alerts.rules.troubles import endpoint_subject, finding_of
 from clients.http import Fault
 from endpoints.models import State
 from endpoints.overall import GATEWAY_DOWN
 from endpoints.picture import EndpointView
 from endpoints.probing import why_not_checked
-from endpoints.status import READY, WELL, Status
+from endpoints.recovery import endpoint_serving_since
+from endpoints.status import READY, Status
 
 _MOST_REPLICAS_NAMED = 10
 _FIXES = {
@@ -39,10 +42,10 @@ def _verdict(endpoint: EndpointView, facts: Facts) -> Verdict:
     statuses = facts.statuses_of(endpoint)
     status = statuses.endpoint
     if status.state != State.DOWN:
-        return NoFinding.CLEAR if status.state in WELL else NoFinding.CANNOT_TELL
+        return recovered(endpoint_serving_since(endpoint, facts.now))
     lost = [(replica, own) for replica, own in statuses.replicas if own.state == State.DOWN]
     if status.trouble:
-        return finding_of(endpoint, status.trouble, "is down", Severity.CRITICAL, lost)
+        return replace(finding_of(endpoint, status.trouble, "is down", Severity.CRITICAL, lost), since=status.since)
     if status.cause == GATEWAY_DOWN and endpoint.gateway and statuses.gateway:
         lost = [(endpoint.gateway, statuses.gateway)]
 
@@ -67,6 +70,7 @@ def _verdict(endpoint: EndpointView, facts: Facts) -> Verdict:
         },
         endpoint=endpoint.row.name,
         node=nodes.pop() if len(nodes) == 1 else None,
+        since=status.since,
     )
 
 

@@ -43,6 +43,7 @@ class Exit:
     launch: Launch = field(default_factory=Launch)
     version: str | None = None
     changed: Sequence[str] | None = ()  # in its successor. None while one may yet come
+    last_seen_at: datetime | None = None  # of the old process, where the exit was noticed only from its successor
 
     @property
     def why_deliberate(self) -> str | None:

@@ -16,6 +16,7 @@ from endpoints.models import State
 from endpoints.observation import Restart
 from endpoints.picture import EndpointView, ReplicaView
 from endpoints.probing import why_not_checked
+from endpoints.recovery import endpoint_serving_since, replica_serving_since
 from endpoints.state import CRASH_LOOP_EXITS
 from endpoints.status import READY, WELL
 from endpoints.tenancy import engine_subject, replica_subject
@@ -39,10 +40,30 @@ class Server:
     looping: str = ""  # how we know that it is in a crash loop
     restarts: int = 0  # as its platform counts them
     trouble: Trouble | None = None  # where its platform has the whole story of its loop
+    running: Engine | None = None  # its present launch, as an agent sees it
 
     @property
     def form(self) -> Form | None:
         return self.endpoint.form if self.endpoint else None
+
+    def back_at(self, facts: Facts) -> datetime | None:
+        """When it came back from its last exit. None until it is seen to have."""
+        if self.looping:
+            return None
+        if self.endpoint and self.replica is None:
+            since = endpoint_serving_since(self.endpoint, facts.now)
+            seen_at = self.endpoint.row.platform.read_at
+        elif self.replica and not why_not_checked(self.replica.row):
+            since, seen_at = replica_serving_since(self.replica, facts.now), self.replica.observation.checked_at
+        elif self.running and self.running.details.listening is not False:
+            since, seen_at = self.running.listening_since or self.running.started_at, facts.now
+        else:
+            return None
+        exited_at = self.exits[-1].at if self.exits else None
+        if since is None or exited_at is None or since >= exited_at:
+            return since
+        # Its state has not changed since the exit: either nothing has looked yet, or it was back before the next look.
+        return seen_at if seen_at and seen_at >= exited_at else None
 
     def is_stable(self, facts: Facts) -> bool:
         if self.exits:
@@ -99,7 +120,8 @@ def _seen_by_probes(replica: ReplicaView, restart: Restart, facts: Facts) -> Exi
     changed = what_differs(restart.setup_before, after)
     is_awaited = not changed and seen.identified_at is None and _may_get_successor(restart.at, facts)
     how = "its metrics showed a new process, or counters back at zero"
-    return Exit(restart.at, how, changed=None if is_awaited else changed)
+    last_seen_at = None if seen.gaps.unwatched(restart.after, restart.at) else restart.after
+    return Exit(restart.at, how, changed=None if is_awaited else changed, last_seen_at=last_seen_at)
 
 
 def _may_get_successor(ended_at: datetime, facts: Facts) -> bool:
@@ -124,6 +146,7 @@ def _seen_by_agents(facts: Facts) -> dict[str, Server]:
         subject = subjects[engine.node_id, engine.launch_id] = engine_subject(engine.node_id, engine.slot)
         launches.setdefault(subject, []).append(engine)
         server = found.setdefault(subject, Server(describe_engine(engine.details), engine.node, None))
+        server.running = None if engine.ended_at else engine
         if replica := replicas.get(engine.pk):
             server.name, server.replica, server.endpoint = replica.name, replica, replica.endpoint
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from agent.report import CardBefore, GpuProcess
 from alerts.models import Severity
-from alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
+from alerts.rules.base import ExitRecord, Facts, Finding, NoFinding, Recovered, Verdict, clock
 from alerts.rules.exit_reasons import Exit, Reason
 from alerts.rules.exits import Server, servers
 from alerts.rules.troubles import finding_of
@@ -46,7 +46,7 @@ class CrashLoop:
             elif _is_in_loop(server):
                 verdicts[subject] = _finding(server, _explained(server), facts)
             else:
-                verdicts[subject] = NoFinding.CLEAR if server.is_out_of_loop(facts) else NoFinding.CANNOT_TELL
+                verdicts[subject] = _no_new_exit(server, facts, is_stable=server.is_out_of_loop(facts))
         return verdicts
 
 
@@ -77,7 +77,13 @@ def _restart(subject: str, server: Server, facts: Facts, *, of_memory: bool) -> 
         finding = _finding(server, ours, facts)
         is_meant = all(exit.may_be_deliberate and not reason for exit, reason in ours)
         return _as_deliberate(finding, server, ours[-1][0]) if is_meant else finding
-    return NoFinding.CLEAR if server.is_stable(facts) else NoFinding.CANNOT_TELL
+    return _no_new_exit(server, facts, is_stable=server.is_stable(facts))
+
+
+def _no_new_exit(server: Server, facts: Facts, *, is_stable: bool) -> Verdict:
+    if back_at := server.back_at(facts):
+        return Recovered(back_at, is_stable)
+    return NoFinding.CLEAR if is_stable else NoFinding.CANNOT_TELL
 
 
 def _as_deliberate(finding: Finding, server: Server, last: Exit) -> Finding:
@@ -110,6 +116,8 @@ def _finding(server: Server, explained: Explained, facts: Facts) -> Finding:
         held = [gpu for gpu in node.listed_gpus if gpu.processes]
         evidence += [f"{node.name} GPU {gpu.index} is now held by {_holders(gpu.processes or [])}." for gpu in held]
     what = "is in a crash loop" if server.looping else "exited"
+    # A restart on purpose, such as the one that applies the fix, is no new impact of a crash.
+    latest = next((one for one, its_reason in reversed(explained) if its_reason or not one.may_be_deliberate), exit)
     return Finding(
         cause=reason.cause if reason else "unknown",
         severity=Severity.CRITICAL if reason or server.looping else Severity.WARNING,
@@ -129,7 +137,19 @@ def _finding(server: Server, explained: Explained, facts: Facts) -> Finding:
         endpoint=server.endpoint.row.name if server.endpoint else None,
         node=node.name if node else None,
         gpu=cards[0].uuid if len(cards) == 1 else None,
+        since=(latest.last_seen_at or latest.at) if latest else None,
+        until=server.back_at(facts),
+        replica=server.replica.row.key if server.replica else None,
+        exits=[_record_of(*pair) for pair in explained],
     )
+
+
+def _record_of(exit: Exit, reason: Reason | None) -> ExitRecord:
+    how = f"{exit.how_we_know[:1].upper()}{exit.how_we_know[1:]}."
+    if reason is None:
+        return ExitRecord(exit.at, how, [exit.why_deliberate or _what_was_looked_at(exit)], exit.log_lines)
+    details = [f"Cause: {reason.cause}.", *reason.evidence, f"Fix: {reason.fix}"]
+    return ExitRecord(exit.at, f"{how} {reason.summary}", details, exit.log_lines)
 
 
 def _what_was_looked_at(exit: Exit) -> str:

@@ -1,16 +1,19 @@
 """A replica has work, or our probe, and makes no progress."""
 
+from dataclasses import replace
+
 from alerts.models import Severity
-from alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
+from alerts.rules.base import Facts, Finding, Verdict, clock, recovered
 from alerts.rules.troubles import endpoint_subject, finding_of
 from core.durations import describe_duration
 from endpoints.models import State
 from endpoints.overall import Statuses
 from endpoints.picture import EndpointView, ReplicaView
 from endpoints.probing import why_not_checked
+from endpoints.recovery import endpoint_serving_since, replica_serving_since
 from endpoints.stall import Stall
 from endpoints.state import gpus_are_busy
-from endpoints.status import READY, WELL
+from endpoints.status import WELL
 from endpoints.tenancy import replica_subject
 
 _FULL_KV = 0.95
@@ -30,8 +33,7 @@ class StuckQueue:
                 if status.state == State.STUCK and status.stall:
                     verdicts[replica_subject(replica)] = _finding(replica, status.stall, facts)
                 elif replica.row.hold or not why_not_checked(replica.row):
-                    is_moving = status.state in (*READY, State.DEGRADED)
-                    verdicts[replica_subject(replica)] = NoFinding.CLEAR if is_moving else NoFinding.CANNOT_TELL
+                    verdicts[replica_subject(replica)] = recovered(replica_serving_since(replica, facts.now))
         return verdicts
 
 
@@ -42,17 +44,22 @@ def _as_a_whole(endpoint: EndpointView, statuses: Statuses, facts: Facts) -> Ver
     if trouble := lost[0][1].trouble if lost else status.trouble if status.state == State.STUCK else None:
         if status.state in WELL:
             return finding_of(endpoint, trouble, "has a replica that is stuck", Severity.WARNING, lost)
-        return finding_of(endpoint, trouble, "is stuck", Severity.CRITICAL, lost)
+        return replace(finding_of(endpoint, trouble, "is stuck", Severity.CRITICAL, lost), since=status.since)
     if endpoint.gateway and statuses.gateway and status.stall and status.stall is statuses.gateway.stall:
         return _finding(endpoint.gateway, status.stall, facts)
-    return NoFinding.CLEAR if status.state in WELL else NoFinding.CANNOT_TELL
+    return recovered(endpoint_serving_since(endpoint, facts.now))
 
 
 def _finding(replica: ReplicaView, stall: Stall, facts: Facts) -> Finding:
     load, length = stall.load, describe_duration(stall.length)
     part = "engine" if (stall.scheduler or "").isdigit() else "model"
     name = replica.name + (f", {part} {stall.scheduler}," if stall.scheduler else "")
-    pids = [engine.details.pid for engine in replica.engines if engine.details.pid]
+    # The agent may report a successor before a health check has seen that the frozen process is gone.
+    pids = [
+        one.details.pid
+        for one in replica.engines
+        if one.details.pid and one.started_at < stall.since + stall.length / 2
+    ]
     if stall.is_silence:
         cause, summary = "engine-hang", f"{name} is stuck: its inference loop has not answered for {length}"
         evidence = [
@@ -110,4 +117,6 @@ def _finding(replica: ReplicaView, stall: Stall, facts: Facts) -> Finding:
         endpoint=replica.endpoint.row.name,
         node=replica.node.name if replica.node else None,
         gpu=gpus[0].uuid if len(gpus) == 1 else None,
+        since=stall.since,
+        replica=None if replica.row.is_gateway else replica.row.key,
     )

@@ -1,8 +1,8 @@
 """Which cards are unfit for use, by their readings and by open hardware incidents."""
 
 from agent import report as schema
-from alerts.causation import HARDWARE
 from alerts.models import Incident, Severity
+from alerts.rule_kinds import HARDWARE
 from fleet.models import Gpu
 
 _OF_A_WHOLE_NODE = ("sxid", "fabric-manager", "gpu-lost")

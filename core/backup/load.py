@@ -24,8 +24,14 @@ _JOB_LOCKS = ("migrate", "evaluation", "history", "incident-charts", "run-charts
 _BOOKKEEPING = ("django_migrations", "django_content_type", "auth_permission", "core_heartbeat")
 
 
-def restore(path: Path, header: archive.Header, *, replace: bool, finish: Callable[[], None]) -> int:
-    """Returns the number of rows. `finish` runs on the newest schema, before anyone else sees the result."""
+def restore(
+    path: Path, header: archive.Header, *, replace: bool, before: Callable[[], None], finish: Callable[[], None]
+) -> int:
+    """Returns the number of rows.
+
+    `before` sees the old data once nothing can change it. `finish` runs on the newest schema, before anyone else sees
+    the result.
+    """
     if unknown := schema.unknown_migrations(header.migrations):
         raise InputError(f"{path} is from a newer gpulse ({header.release}, with {unknown[0]}); upgrade this one first")
     with _sole_writer():
@@ -33,6 +39,7 @@ def restore(path: Path, header: archive.Header, *, replace: bool, finish: Callab
         _lock(old)
         if not replace and (table := next(filter(_has_data, old), None)):
             raise InputError(f"the database already has data (in {table}); add --replace to discard all of it")
+        before()
         with connection.cursor() as cursor:
             for table in old:
                 cursor.execute(f"DROP TABLE {schema.quote(table)}{' CASCADE' * (connection.vendor == 'postgresql')}")

@@ -77,7 +77,8 @@ def _incidents(fleet: Presenter, wanted: OverviewChoices) -> Context:
         "title": f"({len(major)}) Overview" if major else "Overview",
         "incidents": major[: _MOST_ON_A_WALL if wanted.wall else MOST_INCIDENTS],
         "incident_count": len(major),
-        "worst": major[0].severity if major else None,
+        "over_count": sum(one.is_over for one in major),
+        "worst": major[0].severity if major and not major[0].is_over else None,
         "minor": minor[:MOST_INCIDENTS],
         "minor_count": len(minor),
         "hidden_count": _count_major(fleet.open_incidents) - _count_major(matching),
@@ -88,9 +89,10 @@ def _count_major(incidents: list[Incident]) -> int:
     return sum(one.severity != "info" for one in incidents)
 
 
-def _urgency(one: Fold) -> tuple[int, bool, int]:
-    """Among equals, what nobody has seen to comes first, and then what explains most."""
-    return -RANKS[one.severity], bool(one.incident.acknowledged_at or one.incident.silenced_until), -len(one.children)
+def _urgency(one: Fold) -> tuple[bool, int, bool, int]:
+    """What is still happening comes first. Among equals, what nobody has seen to, and then what inhibits most."""
+    is_seen_to = bool(one.incident.acknowledged_at or one.incident.silenced_until)
+    return one.is_over, -RANKS[one.severity], is_seen_to, -len(one.children)
 
 
 OVERVIEW = Screen("screens/overview.html", _overview)

@@ -146,7 +146,7 @@ class Standings:
     def __init__(self, picture: Picture, open_incidents: Sequence[Incident]) -> None:
         """The incidents are in order of urgency."""
         self._picture = picture
-        self._mildest_first = [one for one in reversed(open_incidents) if one.severity != "info"]
+        self._mildest_first = [one for one in reversed(open_incidents) if one.severity != "info" and one.is_ongoing]
 
     @cached_property
     def _endpoints(self) -> list[EndpointStanding]:

@@ -8,7 +8,7 @@ from django.utils import timezone
 from django.utils.html import escape, format_html
 from django.utils.safestring import mark_safe
 
-from core.durations import describe_duration, format_duration
+from core.durations import describe_duration, describe_precisely, format_duration
 from core.history.store import to_ms
 from diagnosis.sizes import GIB, describe_size
 from endpoints.serverless import money
@@ -71,6 +71,11 @@ def duration(value: timedelta) -> str:
 @register.filter
 def rough_duration(value: timedelta) -> str:
     return describe_duration(abs(value))
+
+
+@register.filter
+def seconds(value: int) -> str:
+    return describe_precisely(timedelta(seconds=value))
 
 
 @register.filter

@@ -1,10 +1,14 @@
 """Runs the web server."""
 
+import os
+import re
 import signal
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import uvicorn
 
 from clients.addresses import url_for
@@ -35,6 +39,26 @@ def local_url(host: str, port: int) -> str:
     return url_for({"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host), port)
 
 
+def reachable_url(host: str, port: int) -> str | None:
+    """The URL by which people reach a server that listens there, as far as this machine can tell."""
+    if host not in ("0.0.0.0", "::"):
+        return url_for(host, port)
+    # A container's own address and port mean nothing outside it. Docker names one by twelve hexadecimal digits.
+    if "KUBERNETES_SERVICE_HOST" in os.environ or re.fullmatch(r"[0-9a-f]{12}", socket.gethostname()):
+        return None
+    return url_for(_outward_address() or socket.gethostname(), port)
+
+
+def _outward_address() -> str | None:
+    """This machine's IPv4 address on the interface that has the default route."""
+    with suppress(OSError):
+        for name, destination, *_ in map(str.split, Path("/proc/net/route").read_text().splitlines()):
+            addresses = psutil.net_if_addrs().get(name, []) if destination == "00000000" else []
+            if own := next((one.address for one in addresses if one.family == socket.AF_INET), None):
+                return own
+    return None
+
+
 def announce(url: str, password: str | None) -> None:
     from django.conf import settings
 
@@ -52,6 +76,7 @@ def serve(listener: socket.socket) -> None:
     from django.conf import settings
     from django.urls import get_resolver
 
+    from alerts.links import store_served_url
     from core import collector
     from core.background import Repeater
     from core.proxies import behind
@@ -61,6 +86,7 @@ def serve(listener: socket.socket) -> None:
     from gpulse.asgi import application
 
     allow_many_sockets()
+    store_served_url(reachable_url(*listener.getsockname()[:2]))
     # Once it has shut down, uvicorn raises the signal again. The caller still has its children to stop.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

@@ -12,7 +12,7 @@ from gpulse import environment
 from gpulse.children import Child
 from gpulse.commands import manage, roles
 from gpulse.commands.serve import announce, listen, local_url, serve
-from gpulse.startup import open_database
+from gpulse.startup import open_database_for_server
 
 _LOCAL_AGENT = "gpulse up"
 
@@ -69,7 +69,7 @@ def run_demo(host: str, port: int) -> None:
 @contextmanager
 def _sole_server(host: str, port: int) -> Iterator[socket.socket]:
     with listen(host, port) as listener:
-        open_database()
+        open_database_for_server()
         from core.locks import file_lock
 
         with file_lock(environment.data_dir() / "locks" / "up") as held:
@@ -79,18 +79,15 @@ def _sole_server(host: str, port: int) -> Iterator[socket.socket]:
 
 
 def _watch(urls: Sequence[str]) -> None:
-    from core.audit import record_command
-    from endpoints.models import Endpoint
+    from core import audit
     from endpoints.register import watch
 
-    known = list(Endpoint.objects.values_list("pk", flat=True))
-    for url in urls:
-        try:
-            watch(url)
-        except ValidationError as error:
-            raise InputError(f"--watch {explain(error.errors()[0])}") from None
-    if urls and (added := Endpoint.objects.exclude(pk__in=known)):
-        record_command("up --watch", ", ".join(endpoint.name for endpoint in added))
+    with audit.command("up --watch", only_if_changed=True):
+        for url in urls:
+            try:
+                watch(url)
+            except ValidationError as error:
+                raise InputError(f"--watch {explain(error.errors()[0])}") from None
 
 
 def _fresh_token(role: str) -> str:

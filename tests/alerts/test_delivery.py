@@ -169,7 +169,7 @@ def test_pointing_pagerduty_elsewhere_resolves_at_the_old_key_and_fires_at_the_n
     pagerduty.save("pager", "new")
     dispatch(rig.now), dispatch(rig.now)
     assert sorted(pagerduty.events()[1:]) == [("new", "trigger"), ("old", "resolve")]
-    assert Receiver.with_retired.count() == 1
+    assert Receiver.with_retired.exclude(encrypted_target="").count() == 1
 
 
 def test_renaming_pagerduty_leaves_the_alert_firing(rig, pagerduty):

@@ -275,7 +275,7 @@ def test_a_rule_is_tuned_for_the_fleet_and_by_label(rig):
     assert [(incident.endpoint, incident.severity) for incident in rig.open()] == [("a", "warning")]
     rig.configure(rules={"endpoint-down": "off"})
     rig.run(5)
-    assert (rig.open(), Incident.objects.get().resolution) == ([], "Its rule was turned off.")
+    assert (rig.open(), Incident.objects.get().closed_as) == ([], "rule-disabled")
 
 
 def test_a_replayed_crash_is_recorded_and_pages_nobody_until_it_happens_again(rig):

@@ -213,7 +213,10 @@ class Rig:
         for job in jobs:
             server = self.servers[job.url]
             outcome = Outcome.UNREACHABLE if server.health == Health.UNREACHABLE else server.probe_outcome
-            if outcome == Outcome.UNANSWERED and self.now - job.claimed_at < schedule.generation_deadline(job.timing):
+            age = self.now - job.claimed_at
+            if not timedelta(0) <= age <= schedule.generation_deadline(job.timing) + timedelta(seconds=45):
+                continue  # the clock has stepped
+            if outcome == Outcome.UNANSWERED and age < schedule.generation_deadline(job.timing):
                 record.record_waiting(job, job.claimed_at, self.now)
                 self._in_flight.append(job)
                 continue

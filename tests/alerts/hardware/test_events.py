@@ -99,7 +99,7 @@ def test_an_oom_kill_clears_in_time_but_not_while_its_node_is_silent(rig, node):
     node.is_reporting = True
     rig.run(10, step=10)
     incident.refresh_from_db()
-    assert incident.resolution == "It cleared."
+    assert incident.closed_as == "expired"
 
 
 def test_kills_from_before_the_node_was_watched_open_nothing(rig, show):

@@ -48,4 +48,4 @@ def test_a_real_alertmanager_sees_one_alert_fire_stay_change_and_resolve(
     assert len(firing()) == 1
     remove_receiver(Receiver.objects.get())
     dispatch(rig.now), dispatch(rig.now)
-    assert (firing(), Receiver.with_retired.count()) == ([], 0)
+    assert (firing(), Receiver.with_retired.exclude(encrypted_target="").count()) == ([], 0)

@@ -65,7 +65,7 @@ def test_an_omitted_secret_is_kept_unless_the_host_changes(apply, kind, first, s
 @pytest.mark.parametrize(
     ("settings", "complaint"),
     [
-        ("pagerduty: {url: 'http://127.0.0.1:2'}", "needs its routing_key, since it has a new host"),
+        ("pagerduty: {url: 'http://127.0.0.1:2'}", "needs its routing_key, since it has a new scheme, host or port"),
         ("slack: 'ftp://hunter2'", "line 2: url must start with http"),
         ("slack: 'http://127.0.0.1', webhook: 'http://127.0.0.1'", "must be of one kind"),
         ("webhook: {url: 'http://127.0.0.1', secert: hunter2}", "did you mean secret"),

@@ -1,0 +1,15 @@
+"""The kinds of rule that inhibition, grouping and the wording of a resolution tell apart."""
+
+NODE_SILENT = "node-silent"
+ENDPOINT_DOWN = "endpoint-down"
+ENDPOINT_UNKNOWN = "endpoint-unknown"
+REPLICA_DOWN = "replica-down"
+STUCK_QUEUE = "stuck-queue"
+CRASH_LOOP = "crash-loop"
+MASS_OUTAGE = "mass-outage"
+
+HARDWARE = ("gpu-lost", "xid", "ecc-errors", "row-remap", "nvlink-down", "sxid", "pcie-link", "fabric-manager")
+EXITS = ("oom-restart", "engine-restart", CRASH_LOOP)
+OUTAGES = (ENDPOINT_DOWN, STUCK_QUEUE, REPLICA_DOWN, "wrong-output", ENDPOINT_UNKNOWN)
+# What goes wrong with an endpoint under too much load, as when part of it is lost.
+STRAIN = ("saturation", "kv-pressure", "latency", "latency-baseline", "error-rate")
