@@ -57,7 +57,13 @@ def what_if_page(request: HttpRequest) -> HttpResponse:
     except InputError as problem:
         scenario, error = Scenario(), str(problem)
         answer = fleet.what_if(scenario)
-    found = {"answer": answer, "nodes": fleet.nodes, "losses": fleet.node_losses(scenario)}
+    of_each_node = Scenario(**scenario.model_dump(exclude={"node"}))
+    found = {
+        "answer": answer,
+        "nodes": fleet.nodes,
+        "losses": fleet.node_losses(of_each_node),
+        "losses_query": urlencode(of_each_node.model_dump(exclude_defaults=True)),
+    }
     return _page(request, "demand/what_if.html", scenario, error, title="What if", **found)
 
 

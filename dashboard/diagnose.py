@@ -14,6 +14,7 @@ from ninja.errors import HttpError
 from clients.http import parse_object
 from clients.json_shape import ShapeOverLimit, check_shape
 from core.errors import InputError
+from core.uploads import file_body
 from dashboard.forms import FORM_CHOICES, FORM_NAMES
 from diagnosis.changes import Form
 from diagnosis.logs.decoding import PIECE_BYTES, LogError
@@ -49,7 +50,7 @@ def page(request: HttpRequest) -> HttpResponse:
     )
 
 
-@router.post("/diagnose", response=Diagnosis)
+@router.post("/diagnose", response=Diagnosis, openapi_extra=file_body("log"))
 def diagnose_log(request: HttpRequest, form: Annotated[Form | None, Query(alias="as")] = None) -> Diagnosis:
     """The body is the log itself, plain or gzipped; or a form's `file`; or JSON with the log as `log`."""
     try:
@@ -79,8 +80,12 @@ def _log_in(body: bytes) -> bytes:
         check_shape(body)
     except ShapeOverLimit:
         return body
-    log = parse_object(body.decode(json.detect_encoding(body), "replace")).get("log")
-    return log.encode(errors="replace") if isinstance(log, str) else body
+    fields = parse_object(body.decode(json.detect_encoding(body), "replace"))
+    if not isinstance(log := fields.get("log"), str):
+        return body
+    if "as" in fields:  # any other field may be a JSON log line's own
+        raise LogError("give `as` in the query string, not in the body")
+    return log.encode(errors="replace")
 
 
 def _body(request: HttpRequest) -> Iterator[bytes]:

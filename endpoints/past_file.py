@@ -62,6 +62,10 @@ def read_past(data: bytes, metric: str | None = None) -> Past:
     if len(repeats := np.flatnonzero(np.diff(times_ms[order]) == 0)):
         raise InputError(f"{points[order[repeats[0] + 1]][0]} repeats a time; sum the replicas into one point")
     given = [name for name in COLUMNS if name in names]
+    if metric and given != [metric]:
+        raise InputError(
+            f"metric= says that the history holds {metric[:40]!r}, but it names other columns; leave it out"
+        )
     table = np.array(read_numbers(_cells(points, given))).reshape(len(points), len(given))[order]
     columns = dict(zip(given, table.T, strict=True))
     if not any(np.isfinite(values).any() for values in columns.values()):

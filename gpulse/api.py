@@ -38,11 +38,20 @@ from core.throttle import Throttled
 from core.users import UserConflict
 from endpoints.register import NameInUse
 from fleet.exporters import NodeExists
+from gpulse.api_parameters import refuse_ignored_input, without_parameters
 from gpulse.api_schema import DescribedApi
 from gpulse.limits import MeasuringParser
 
 # core.gate signs every request in, and dashboard.api_docs is the documentation page.
-api = DescribedApi(title="gpulse", version="1", urls_namespace="api", docs_url=None, parser=MeasuringParser())
+api = DescribedApi(
+    title="gpulse",
+    version="1",
+    urls_namespace="api",
+    docs_url=None,
+    docs_decorator=without_parameters,
+    parser=MeasuringParser(),
+)
+api.add_decorator(refuse_ignored_input, mode="view")
 for _router in (
     fleet.api.router,
     endpoints.api.router,

@@ -7,6 +7,7 @@ from ninja.openapi.schema import OpenAPISchema
 
 _ABOUT = (
     'Lists take `limit` and `offset`, and answer `{"items": [...], "count": N}`. What is unknown is `null`.'
+    " A parameter or field that a route does not know is refused."
     " A viewer's token reads, an operator's also changes endpoints and handles incidents, and an admin's does the rest."
 )
 _BEARER = {"type": "http", "scheme": "bearer", "description": "From `gpulse token create NAME --role ROLE`."}

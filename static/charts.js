@@ -1,6 +1,6 @@
 // Draws each <figure data-metric> from the history that its container names. Plotly is loaded only where there is one.
 import { CONFIG, colour, fromLocal, layout, local } from "./plots.js";
-import { withSpan, zoomButtons, zoomed, zoomTo } from "./zoom.js";
+import { apiUrlWithSpan, zoomButtons, zoomed, zoomTo } from "./zoom.js";
 
 const [QUICKEST_MS, SLOWEST_MS, REFRESHES_A_SPAN] = [5000, 60_000, 240];
 const COLOURS = ["#4a86cf", "#c97f10", "#2f9663", "#cf5c8a", "#8f73c9", "#2597a6", "#a3873b", "#7f8b99"];
@@ -45,7 +45,7 @@ export async function drawCharts() {
 }
 
 async function read(address, span) {
-  const answer = await fetch(withSpan(address, span));
+  const answer = await fetch(apiUrlWithSpan(address, span));
   if (!answer.ok) throw new Error(`${address} answered ${answer.status}`);
   return answer.json();
 }

@@ -10,13 +10,20 @@ export function zoomed() {
   return startMs > 0 && startMs < endMs && endMs - startMs <= LONGEST_MS ? { startMs, endMs } : null;
 }
 
-export function withSpan(address, span) {
+function withSpan(address, span) {
   const url = new URL(address, location.href);
   for (const [name, ms] of [["start", span?.startMs], ["end", span?.endMs]]) {
     if (span) url.searchParams.set(name, iso(ms));
     else url.searchParams.delete(name);
   }
   return url.href.replaceAll("%3A", ":");
+}
+
+// The API takes at most two of `range`, `start` and `end`.
+export function apiUrlWithSpan(address, span) {
+  const url = new URL(address, location.href);
+  if (span) url.searchParams.delete("range");
+  return withSpan(url, span);
 }
 
 export function zoomTo(span) {

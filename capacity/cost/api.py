@@ -7,28 +7,31 @@ from typing import Annotated, Literal
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from ninja import Query, Router
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator
 
 from capacity.cost.answers import Bill, Cost, EndpointBill
 from capacity.cost.prices import Prices
 from capacity.cost.report import cost_of
 from core.durations import Duration
+from core.errors import InputError
 from core.gate import require
+from core.history.query import Range
 from core.models import Role
 from core.spreadsheet import Cell, csv_response
 from endpoints.picture import load_picture
 
 router = Router(tags=["capacity"])
+MAX_SPAN = timedelta(days=366)
 
 
 def _within_history(value: timedelta) -> timedelta:
-    if not timedelta(minutes=10) <= value <= timedelta(days=366):
+    if not timedelta(minutes=10) <= value <= MAX_SPAN:
         raise ValueError("must be from 10m to 366d")
     return value
 
 
-class Question(BaseModel):
-    range: Annotated[Duration, AfterValidator(_within_history)] = Field(timedelta(days=7), description="Back from now.")
+class Question(Range):
+    range: Annotated[Duration, AfterValidator(_within_history)] = timedelta(days=7)
 
 
 class Sheet(Question):
@@ -36,7 +39,10 @@ class Sheet(Question):
 
 
 def cost_now(question: Question) -> Cost:
-    return cost_of(load_picture(timezone.now()), Prices.load(), question.range)
+    start, end = question.past_span(now := timezone.now())
+    if end - start > MAX_SPAN:
+        raise InputError(f"start must be at most {MAX_SPAN.days}d before end")
+    return cost_of(load_picture(now), Prices.load(), end - start, end)
 
 
 @router.get("/cost", response=Cost)

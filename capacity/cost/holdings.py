@@ -52,16 +52,19 @@ def seconds_between_notes(now: datetime) -> int:
 
 def record_if_due(now: datetime) -> None:
     every_seconds = seconds_between_notes(now)
-    if every_seconds == EVERY_SECONDS or not _is_noted_since(to_ms(now) - (every_seconds - EVERY_SECONDS // 2) * 1000):
+    since_ms = to_ms(now) - (every_seconds - EVERY_SECONDS // 2) * 1000
+    if every_seconds == EVERY_SECONDS or not _is_noted_between(since_ms, to_ms(now)):
         record(picture := load_picture(now), every_seconds)
         picture.let_go()
 
 
-def _is_noted_since(since_ms: int) -> bool:
-    if Sample.objects.filter(series=SERIES, at_ms__gt=since_ms).exists():
+def _is_noted_between(since_ms: int, now_ms: int) -> bool:
+    """Notes dated after now do not count: they are from before the clock stepped back."""
+    if Sample.objects.filter(series=SERIES, at_ms__gt=since_ms, at_ms__lte=now_ms).exists():
         return True
     packed = blocks.load(RAW, [(SERIES, since_ms // WINDOW_MS * WINDOW_MS)])
-    return any((blocks.read(data, ()).integers(AT) > since_ms).any() for data in packed.values())
+    times = (blocks.read(data, ()).integers(AT) for data in packed.values())
+    return any(((times_ms > since_ms) & (times_ms <= now_ms)).any() for times_ms in times)
 
 
 def record(picture: Picture, every_seconds: int = EVERY_SECONDS) -> None:

@@ -22,9 +22,11 @@ _PERIOD_SECONDS = (600, 3600, 6 * 3600, 86_400, 7 * 86_400)
 _MOST_PERIODS = 93
 
 
-def cost_of(picture: Picture, prices: Prices, span: timedelta) -> Cost:
-    end = picture.now
-    start = datetime.fromtimestamp((end - span).timestamp() // STEP_SECONDS * STEP_SECONDS, UTC)
+def cost_of(picture: Picture, prices: Prices, span: timedelta, until: datetime | None = None) -> Cost:
+    """The cost of the span that ends at `until`, or now. It is widened to whole steps, in which holdings are stored."""
+    until = until or picture.now
+    start = datetime.fromtimestamp((until - span).timestamp() // STEP_SECONDS * STEP_SECONDS, UTC)
+    end = min(datetime.fromtimestamp(-(-until.timestamp() // STEP_SECONDS) * STEP_SECONDS, UTC), picture.now)
     starts = np.arange(start.timestamp(), round(end.timestamp(), 3), STEP_SECONDS)
     window_hours = np.minimum(end.timestamp() - starts, STEP_SECONDS) / 3600
     holdings, maker, never = read_holdings(start, end), Charges(picture, prices), np.zeros(len(starts))
@@ -61,7 +63,7 @@ def cost_of(picture: Picture, prices: Prices, span: timedelta) -> Cost:
         unpriced_types=sorted({one.card for one in charges if one.per_hour is None and one.hours.any()}),
         period_seconds=seconds,
         periods=_periods(charges, starts, seconds),
-        assumptions=_assumptions(prices, charges, endpoints, seconds_between_notes(end)),
+        assumptions=_assumptions(prices, charges, endpoints, seconds_between_notes(picture.now)),
     )
 
 

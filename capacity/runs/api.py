@@ -22,11 +22,12 @@ from capacity.runs.uploads import UploadSpec, file_in, upload
 from clients.bench.files import result_document
 from clients.bench.result import Result, Sweep
 from core.gate import require
-from core.history.query import History
+from core.history.query import History, Range
 from core.models import Role
 from core.names import Line
 from core.paging import Page, Window
 from core.spreadsheet import csv_response
+from core.uploads import file_body
 
 router = Router(tags=["benchmarks"])
 RunId = Annotated[int, Field(ge=1, lt=2**63)]
@@ -125,7 +126,7 @@ def start_run(request: HttpRequest, wish: RunRequest) -> Status[RunDetail]:
     return Status(201, _in_detail(queue_run(wish, require(request, Role.ADMIN).name, timezone.now()).pk))
 
 
-@router.post("/benchmarks/upload", response={200: UploadOut, 201: UploadOut})
+@router.post("/benchmarks/upload", response={200: UploadOut, 201: UploadOut}, openapi_extra=file_body())
 def upload_results(request: HttpRequest, spec: Query[UploadSpec]) -> Status[UploadOut]:
     """The body is the result file itself, or a form's `file`. 200 when all of it was already there."""
     actor = require(request, Role.OPERATOR).name
@@ -159,8 +160,10 @@ def ask_to_cancel(request: HttpRequest, id: int) -> RunDetail:
 
 
 @router.get("/benchmarks/{int:id}/history", response=History, url_name="benchmark-history")
-def run_history(request: HttpRequest, id: int) -> History:
-    return charts.history_of(run_by_id(id), timezone.now())
+def run_history(request: HttpRequest, id: int, query: Query[Range]) -> History:
+    """The whole run. With `range`, `start` or `end`, only that span of it."""
+    history = charts.history_of(run_by_id(id), now := timezone.now())
+    return history.between(*query.span(now)) if query.model_fields_set else history
 
 
 @router.get("/benchmarks/{int:id}/result", url_name="benchmark-result")

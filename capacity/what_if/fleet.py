@@ -35,15 +35,20 @@ class Fleet:
         self.nodes = sorted(named | nodes.keys())
 
     def what_if(self, scenario: Scenario) -> WhatIf:
-        if scenario.node and scenario.node not in self.nodes:
-            raise InputError(f"there is no node called {scenario.node}")
+        self._check_node(scenario)
         outcomes = self._play(self._standings, scenario)
         return WhatIf(items=outcomes, count=len(outcomes), scenario=scenario, assumptions=_assumptions(scenario))
 
     def node_losses(self, scenario: Scenario) -> list[NodeLoss]:
-        """Each node in turn, the worst first."""
-        losses = [self._loss(scenario.model_copy(update={"node": node})) for node in self.nodes]
+        """The scenario's node, or else each node in turn, the worst first."""
+        self._check_node(scenario)
+        nodes = [scenario.node] if scenario.node else self.nodes
+        losses = [self._loss(scenario.model_copy(update={"node": node})) for node in nodes]
         return sorted(losses, key=lambda one: (one.verdict.rank, one.has_room is not False, -one.replicas_lost))
+
+    def _check_node(self, scenario: Scenario) -> None:
+        if scenario.node and scenario.node not in self.nodes:
+            raise InputError(f"there is no node called {scenario.node}")
 
     def _loss(self, scenario: Scenario) -> NodeLoss:
         outcomes = self._play((one for one in self._standings if one.is_on(scenario.node)), scenario)

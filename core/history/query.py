@@ -1,8 +1,9 @@
 """Reads a stretch of a series, thinned to what a chart can show."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
 from django.conf import settings
@@ -31,6 +32,10 @@ class Line(BaseModel):
     times_ms: list[int]
     values: list[float | None]
 
+    def between(self, start_ms: int, end_ms: int) -> Self:
+        inside = slice(bisect_left(self.times_ms, start_ms), bisect_right(self.times_ms, end_ms))
+        return self.model_copy(update={"times_ms": self.times_ms[inside], "values": self.values[inside]})
+
 
 class Mark(BaseModel):
     """Something that happened, to be shown across every chart."""
@@ -46,6 +51,12 @@ class History(BaseModel):
     lines: list[Line]
     marks: list[Mark] = []
 
+    def between(self, start: datetime, end: datetime) -> "History":
+        start_ms, end_ms = to_ms(start), to_ms(end)
+        lines = [line.between(start_ms, end_ms) for line in self.lines]
+        marks = [mark for mark in self.marks if start_ms <= mark.at_ms <= end_ms]
+        return History(start_ms=start_ms, end_ms=end_ms, lines=lines, marks=marks)
+
 
 def _in_utc(at: datetime) -> datetime:
     if not 1970 <= at.year < 3000:
@@ -57,18 +68,29 @@ Moment = Annotated[datetime, AfterValidator(_in_utc)]
 
 
 class Range(BaseModel):
-    """The query string of a history route. A time is ISO 8601, in UTC unless it says otherwise, or Unix time."""
+    """A span of time in a query string. A time is ISO 8601, in UTC unless it says otherwise, or Unix time."""
 
     range: Annotated[Duration, Field(ge=timedelta(minutes=1))] = timedelta(hours=1)
     start: Moment | None = Field(None, description="By default, `range` before the end")
-    end: Moment | None = Field(None, description="By default, now")
+    end: Moment | None = Field(None, description="By default, `range` after the start if both are given, else now")
 
     def span(self, now: datetime) -> tuple[datetime, datetime]:
+        if self.start and "range" in self.model_fields_set:
+            if self.end:
+                raise InputError("give at most two of range, start and end")
+            return self.start, self.start + self.range
         end = self.end or now
         start = self.start or end - self.range
         if start >= end:
             raise InputError("start must be before end" if self.end else "start must be in the past")
         return start, end
+
+    def past_span(self, now: datetime) -> tuple[datetime, datetime]:
+        """The part of the span that has already passed."""
+        start, end = self.span(now)
+        if start >= now:
+            raise InputError("start must be in the past")
+        return start, min(end, now)
 
 
 def _begins_in_rollups(series: str, start: datetime, end: datetime) -> bool:

@@ -8,6 +8,7 @@ from ninja import Query, Router
 from pydantic import BaseModel, Field
 
 from core.durations import Duration
+from core.history.query import Range
 from core.names import Line
 from core.paging import Page, Window
 from dashboard.board.choices import FleetFilter
@@ -21,7 +22,7 @@ from endpoints.uptime import Uptime, uptimes
 router = Router(tags=["overview"])
 
 
-class UptimeQuery(BaseModel):
+class UptimeQuery(Range):
     range: Duration = Field(timedelta(days=1), ge=timedelta(minutes=1))
     endpoint: Line | None = None
 
@@ -68,7 +69,8 @@ def search(request: HttpRequest, window: Query[Window], wanted: Query[Search]) -
 def list_uptimes(request: HttpRequest, window: Query[Window], wanted: Query[UptimeQuery]) -> Page[UptimeOut]:
     """Time in which gpulse did not know an endpoint's state counts neither as up nor as down."""
     only = get_object_or_404(Endpoint, name=wanted.endpoint) if wanted.endpoint else None
-    found = uptimes(timezone.now(), wanted.range, only)
+    start, end = wanted.past_span(timezone.now())
+    found = uptimes(end, end - start, only)
     rows = [only] if only else list(Endpoint.objects.only("name"))
     return window.of(rows, lambda row: _describe_uptime(row.name, found[row.pk]))
 

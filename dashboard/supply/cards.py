@@ -1,6 +1,8 @@
 """The page of supply."""
 
-from django.http import HttpRequest, HttpResponse
+from urllib.parse import urlencode
+
+from django.http import HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import render
 from django.views.decorators.http import require_safe
 
@@ -36,6 +38,7 @@ def page(request: HttpRequest) -> HttpResponse:
         "title": "Supply",
         "form": form,
         "choice": choice,
+        "asked": QueryDict(urlencode(choice.model_dump(mode="json", exclude_defaults=True))),
         "supply": supply,
         "bar": _bar(total, total.gpus),
         "classes": [(use, total.gpus_by_use[use], total.memory_bytes_by_use[use]) for use in Use],

@@ -1,6 +1,7 @@
 """The page of cost."""
 
 from collections.abc import Sequence
+from urllib.parse import urlencode
 
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
@@ -10,14 +11,18 @@ from capacity.cost.answers import Bill, Cost
 from capacity.cost.api import Question, cost_now
 from capacity.supply.uses import Use
 from core.durations import format_duration
+from core.errors import InputError
 from dashboard.forms import SpecForm, text_field
 from dashboard.supply.bars import Part, stacked
+from dashboard.templatetags.figures import sentence
 
 _RANGES = ("1h", "1d", "7d", "30d", "90d")
 
 
 class RangeForm(SpecForm):
     range = text_field("The range")
+    start = text_field("Start")
+    end = text_field("End")
 
 
 def _with_bars(bills: Sequence[Bill]) -> list[tuple[Bill, list[Part]]]:
@@ -48,13 +53,20 @@ def _chart(cost: Cost) -> dict[str, object]:
 def page(request: HttpRequest) -> HttpResponse:
     form = RangeForm(request.GET)
     asked = {name: value for name, value in form.cleaned_data.items() if value} if form.is_valid() else {}
+    if "start" in asked and "end" in asked:  # as in a link to zoomed charts
+        asked.pop("range", None)
     question = form.validated(Question, asked) or Question()
-    cost = cost_now(question)
+    try:
+        cost = cost_now(question)
+    except InputError as error:
+        form.add_error(None, sentence(error))
+        cost = cost_now(question := Question())
     context = {
         "title": "Cost",
         "form": form,
         "cost": cost,
-        "range": format_duration(question.range),
+        "range": None if question.start or question.end else format_duration(question.range),
+        "query": urlencode({name: asked[name] for name in sorted(question.model_fields_set)}),
         "ranges": _RANGES,
         "chart": _chart(cost),
         "classes": [(Use(bill.name), bill) for bill in cost.classes],

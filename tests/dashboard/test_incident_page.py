@@ -71,7 +71,7 @@ def test_a_viewer_is_offered_no_button_and_can_use_none(as_role):
         "/api/v1/incidents/{}/acknowledgement",
         "/api/v1/incidents/{}/notes",
     ):
-        assert viewer.post(path.format(one.pk), {"text": "x"}, **JSON).status_code == 403
+        assert viewer.post(path.format(one.pk), {"text": "x"} if "notes" in path else {}, **JSON).status_code == 403
 
 
 def test_what_an_open_incident_explains_is_folded_under_it_and_not_counted(operator):
