@@ -38,6 +38,10 @@ def tune_rule(name: str, tuning: RuleTuning) -> None:
         stored["rules"] = {rule: written for rule, written in rules.items() if written}
 
 
+def window_named(name: str) -> MaintenanceWindow | None:
+    return next((window for window in AlertSettings.load().maintenance if window.name == name), None)
+
+
 def save_window(window: MaintenanceWindow) -> None:
     """It replaces one of the same name."""
     check_rule_name(window.rule)

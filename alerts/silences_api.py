@@ -95,9 +95,13 @@ def list_windows(request: HttpRequest, window: Query[Window]) -> Page[WindowOut]
 
 @router.post("/maintenance-windows", response=NewWindow)
 def set_window(request: HttpRequest, spec: MaintenanceWindow) -> NewWindow:
+    """Adds a window, or replaces the one of the same name, which `warnings` then says."""
     require(request, Role.ADMIN)
+    warnings = warnings_for(spec)
+    if retuning.window_named(spec.name) not in (None, spec):
+        warnings.append(f"It replaced another window named {spec.name}.")
     retuning.save_window(spec)
-    return NewWindow.of(spec, warnings=warnings_for(spec))
+    return NewWindow.of(spec, warnings=warnings)
 
 
 @router.delete("/maintenance-windows/{path:name}", response={204: None})

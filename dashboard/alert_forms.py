@@ -1,7 +1,7 @@
 """The forms of silences, maintenance windows, a rule's tuning and the general alert settings."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from django import forms
 from django.http import QueryDict
@@ -12,7 +12,9 @@ from alerts.retuning import GENERAL
 from alerts.spec import AlertSettings
 from alerts.tuning import Override, RuleTuning, Tuning
 from alerts.tuning_api import RuleOut
+from alerts.windows import MaintenanceWindow
 from dashboard.forms import SpecForm, text_field
+from dashboard.submissions.versions import Version
 
 _MOST_OVERRIDES = 200
 SETTING_WORDS = {
@@ -96,11 +98,22 @@ class WindowForm(MatcherForm):
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in super().given().items() if name != "all"}
 
+    @classmethod
+    def showing(cls, window: MaintenanceWindow) -> Self:
+        """The form that edits this window."""
+        values = window.model_dump(mode="json")
+        values |= {"days": " ".join(window.days), "start": values["start"].removesuffix(":00")}
+        values["all"] = not any(values[name] for name in Matcher.model_fields)
+        form = cls(None, prefix="window", initial=values)
+        form.fields["name"].widget.attrs["readonly"] = True
+        return form
+
 
 class SettingsForm(AlertForm):
     def __init__(self, data: QueryDict | None, settings: AlertSettings) -> None:
         written = settings.model_dump(mode="json", exclude_unset=True)
         super().__init__(data, initial={name: _number(value) for name, value in written.items()})
+        self.version = Version({name: written.get(name) for name in GENERAL}, data)
         defaults = AlertSettings().model_dump(mode="json")
         for name in sorted(GENERAL, key=lambda name: [*SETTING_WORDS, name].index(name)):
             label, meaning = SETTING_WORDS.get(name, (name, ""))
@@ -115,6 +128,7 @@ class TuningForm(AlertForm):
         initial |= {**written, "enabled": {True: "on", False: "off", None: ""}[written.get("enabled")]}
         super().__init__(data, initial=initial, prefix=prefix)
         self.is_override = is_override = prefix != "fleet"
+        self.place = f" of override {int(prefix.removeprefix('override')) + 1}" if is_override else ""
         inherited = ("", "as for the fleet")
         if is_override:
             self.fields["labels"] = LabelsField("One to a line. endpoint=NAME and node=NAME work too.")
@@ -153,6 +167,7 @@ class RuleForms:
         if data:  # which may have been filled in when there were more, or fewer
             count = sum(f"override{index}-labels" in data for index in range(_MOST_OVERRIDES))
             written = [{"labels": {}}] * (count - 1) + [{}]
+        self.version = Version(rule.tuning, data)
         self.fleet = TuningForm(data, rule, rule.tuning, "fleet")
         self.overrides = [TuningForm(data, rule, one, f"override{index}") for index, one in enumerate(written)]
 

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from django import forms
+from django.http import QueryDict
 
 from clients.engines import ADAPTERS
 from dashboard.forms import FORM_CHOICES, SpecForm, text_field
@@ -25,7 +26,8 @@ _BENCHMARKS = [
     ("billed", "billed: yes, even at a serverless address that bills for it"),
 ]
 _STORED = "It is stored encrypted, and never shown again."
-_KEPT = "Leave it empty to keep what is stored, unless the host changes."
+_KEPT = "Leave it empty to keep what is stored, unless the address or CA changes."
+_QUERY_HELP = "A query is stored encrypted, and a placeholder keeps it."
 _CA_HELP = "If it is a private one. Paste it, from its BEGIN CERTIFICATE line."
 _ESSENTIAL = {
     ADDRESS: ("url", "api_key"),
@@ -76,8 +78,10 @@ class EndpointForm(SpecForm):
     min_ready = text_field("Replicas needed", "Fewer ready than this is an outage.", "1")
     engine = forms.ChoiceField(label="Engine", choices=[("", "detect it"), *((n, n) for n in ADAPTERS)], required=False)
     model = text_field("Model", "The one to probe. Default: the first that it lists.")
-    health_path = text_field("Health path", "Default: the engine's own.")
-    metrics_url = text_field("Metrics address", "If they are on another port, as Triton's are.", ":8002/metrics")
+    health_path = text_field("Health path", f"Default: the engine's own. {_QUERY_HELP}")
+    metrics_url = text_field(
+        "Metrics address", f"If they are on another port, as Triton's are. {_QUERY_HELP}", ":8002/metrics"
+    )
     probe_prompt = text_field("Probe prompt", "Default: it is asked to count.")
     expect = text_field("Expected answer", "Text that the answer to that prompt must hold.")
     probe_max_tokens = text_field("Probe tokens", "The most to ask for. A reasoning model needs more.")
@@ -109,11 +113,13 @@ class EndpointForm(SpecForm):
         if endpoint and endpoint.spec.kubernetes and endpoint.spec.kubernetes.kubeconfig:
             for name in ("api_url", "token", "ca"):
                 del self.fields[f"kubernetes__{name}"]
+        if "headers" in self.fields:
+            self.fields["headers"].widget.attrs["data-secret"] = True
         stored = endpoint.credentials if endpoint else Credentials()
         for name, is_stored in zip(self._secret_names, (stored.api_key, stored.headers, stored.platform), strict=True):
             if is_stored and name in self.fields:
                 self.fields[name].help_text = _KEPT
-        if stored == Credentials():
+        if not (stored.api_key or stored.headers or stored.platform):
             del self.fields["remove_secrets"]
 
     def _applies(self, name: str) -> bool:
@@ -173,6 +179,11 @@ class EndpointForm(SpecForm):
         if not all(found for _, found, _ in pairs):
             self.add_error(name, problem)
         return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def kind_of(sent: QueryDict) -> str:
+    """The kind of endpoint whose fields a form was sent with."""
+    return next((kind for kind in KINDS if any(name.startswith(f"{kind}__") for name in sent)), ADDRESS)
 
 
 def _initial(endpoint: Endpoint) -> dict[str, Any]:

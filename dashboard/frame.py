@@ -22,6 +22,7 @@ def frame(request: HttpRequest) -> dict[str, object]:
     return {
         "principal": principal,
         "path": request.get_full_path(),
+        "is_form_response": request.method == "POST",
         "now_ms": to_ms(timezone.now()),
         "is_demo": settings.DEMO,
         **permissions(principal),

@@ -7,7 +7,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 from django.utils import timezone
-from django.views.decorators.http import require_POST
+from django.views.decorators.http import require_http_methods
 from pydantic import ValidationError
 
 from alerts import handling
@@ -20,8 +20,10 @@ from core.models import Role
 Action = Callable[[HttpRequest, Incident, str], object]
 
 
-@require_POST
+@require_http_methods(["GET", "POST"])
 def act(request: HttpRequest, id: int, action: Action, anchor: str = "") -> HttpResponse:
+    if request.method == "GET":  # signing in again leads here
+        return redirect(reverse("incident", args=[id]) + anchor)
     actor = require(request, Role.OPERATOR).name
     try:
         action(request, get_object_or_404(Incident, pk=id), actor)

@@ -11,6 +11,7 @@ from alerts.receivers.base import Target
 from alerts.receivers.heartbeat import Heartbeat
 from alerts.register import target_of
 from dashboard.forms import SpecForm, text_field
+from dashboard.submissions.versions import VERSION_FIELD, Version
 
 _SEVERITIES = [
     (Severity.INFO, "everything"),
@@ -35,7 +36,7 @@ class ReceiverForm(SpecForm):
                     label=label, required=False, choices=[(c, c) for c in get_args(about.annotation)]
                 )
             elif not about.repr:
-                field.widget = forms.PasswordInput({"autocomplete": "new-password"})
+                field.widget = forms.PasswordInput({"autocomplete": "new-password"}, render_value=True)
             self.fields[self._field_for(setting)] = field
         if kind is not Heartbeat:
             self.fields["severity"] = forms.ChoiceField(
@@ -45,6 +46,14 @@ class ReceiverForm(SpecForm):
         if receiver:
             self.fields["name"].disabled = True
             self.initial = self._values_of(receiver)
+            self._check_version(data, receiver)
+
+    def _check_version(self, data: QueryDict | None, receiver: Receiver) -> None:
+        version = Version([receiver.encrypted_target, receiver.min_severity, receiver.labels], data)
+        self.fields[VERSION_FIELD] = forms.CharField(required=False, initial=version.to_send, widget=forms.HiddenInput)
+        if data and version.is_stale:
+            self.data = data.dict() | {VERSION_FIELD: version.to_send}
+            self.add_error(None, version.conflict("this receiver", [ReceiverForm(None, self.kind, receiver)]))
 
     def spec(self) -> ReceiverSpec | None:
         if not self.is_valid():

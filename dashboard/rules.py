@@ -15,6 +15,7 @@ from core.errors import InputError
 from core.gate import needs
 from core.models import Role
 from dashboard.alert_forms import RuleForms, SettingsForm
+from dashboard.submissions.versions import one_save_at_a_time
 
 
 @require_safe
@@ -24,8 +25,12 @@ def page(request: HttpRequest) -> HttpResponse:
 
 @require_POST
 @needs(Role.ADMIN)
+@one_save_at_a_time
 def save_settings(request: HttpRequest) -> HttpResponse:
-    form = SettingsForm(request.POST, AlertSettings.load())
+    stored = AlertSettings.load()
+    form = SettingsForm(request.POST, stored)
+    if form.version.is_stale:
+        form.add_error(None, form.version.conflict("these settings", [SettingsForm(None, stored)]))
     if not (form.is_valid() and (settings := form.validated(AlertSettings, form.given()))):
         messages.error(request, "Not saved: see the settings below the rules.")
         return _show(request, form)
@@ -35,10 +40,15 @@ def save_settings(request: HttpRequest) -> HttpResponse:
 
 
 @needs(Role.ADMIN)
+@one_save_at_a_time
 def tune(request: HttpRequest, name: str) -> HttpResponse:
     rule = describe_rule(rule_named(name), AlertSettings.load())
     forms = RuleForms(request.POST or None, rule)
-    if tuning := forms.tuning():
+    tuning = forms.tuning()
+    if forms.version.is_stale:
+        stored = RuleForms(None, rule)
+        forms.fleet.add_error(None, forms.version.conflict("this rule's tuning", [stored.fleet, *stored.overrides]))
+    elif tuning:
         try:
             retuning.tune_rule(name, tuning)
         except InputError as error:

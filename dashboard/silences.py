@@ -20,6 +20,7 @@ from core.errors import InputError
 from core.gate import needs, require
 from core.models import Role
 from dashboard.alert_forms import SilenceForm, WindowForm
+from dashboard.submissions.versions import VERSION_FIELD, differences, one_save_at_a_time, version_of
 
 _MOST_ENDED = 10
 
@@ -51,22 +52,35 @@ def end(request: HttpRequest, id: int, incident: int | None = None) -> HttpRespo
 
 @require_POST
 @needs(Role.ADMIN)
+@one_save_at_a_time
 def add_window(request: HttpRequest) -> HttpResponse:
-    form = WindowForm(request.POST, prefix="window")
+    """It replaces a window of the same name only if the form carries that window's present version."""
+    form, version = WindowForm(request.POST, prefix="window"), request.POST.get(VERSION_FIELD, "")
     if form.is_valid() and (window := form.validated(MaintenanceWindow, form.given())):
+        stored = retuning.window_named(window.name)
+        if stored and version != (current := _version_of(stored)):
+            form.add_error(
+                None,
+                f"Not saved: there is already a window named {stored.name}, which this form did not show."
+                f" {differences([WindowForm.showing(stored)], request.POST)}"
+                "Give yours another name, or save again to replace that one.",
+            )
+            return _show(request, current, window_form=form)
         try:
             retuning.save_window(window)
         except InputError as error:
             form.add_error(None, f"Not saved: {error}")
         else:
             return _done(request, f"Saved the window {window.name}.", window)
-    return _show(request, window_form=form)
+    return _show(request, version, window_form=form)
 
 
 @require_POST
 @needs(Role.ADMIN)
 def remove_window(request: HttpRequest, name: str) -> HttpResponse:
-    retuning.remove_window(name)
+    if not retuning.remove_window(name):
+        messages.error(request, f"There is no window named {name}.")
+        return redirect("silences")
     return _done(request, f"The window {name} is removed.")
 
 
@@ -78,8 +92,12 @@ def _done(request: HttpRequest, news: str, matcher: Matcher | None = None) -> Ht
     return redirect(reverse("silences") + "#")  # else the browser keeps the form's anchor, below the news
 
 
-def _show(request: HttpRequest, **refused: SilenceForm | WindowForm) -> HttpResponse:
-    now = timezone.now()
+def _version_of(window: MaintenanceWindow) -> str:
+    return version_of(retuning.as_written(window))
+
+
+def _show(request: HttpRequest, window_version: str = "", **refused: SilenceForm | WindowForm) -> HttpResponse:
+    now, edited = timezone.now(), retuning.window_named(request.GET.get("window", ""))
     context = {
         "title": "Silences",
         "now": now,
@@ -88,6 +106,7 @@ def _show(request: HttpRequest, **refused: SilenceForm | WindowForm) -> HttpResp
         "windows": [(window, window.ends_at(now)) for window in AlertSettings.load().maintenance],
         "known": known_names(),
         "form": SilenceForm(None, initial={"duration": "1h", **request.GET.dict()}),
-        "window_form": WindowForm(None, prefix="window"),
+        "window_form": WindowForm.showing(edited) if edited else WindowForm(None, prefix="window"),
+        "window_version": _version_of(edited) if edited else window_version,
     }
     return render(request, "silences.html", context | refused, status=400 if refused else 200)

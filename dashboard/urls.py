@@ -15,6 +15,7 @@ from dashboard import (
     screens,
     silences,
 )
+from dashboard.submissions.versions import one_save_at_a_time
 
 # An endpoint's name may hold slashes, so nothing follows it in a path.
 urlpatterns = [
@@ -57,8 +58,8 @@ urlpatterns = [
     path("remove-node/<name>", actions.remove_node, name="remove-node"),
     path("approve-takeover/<name>", actions.approve_takeover, name="approve-takeover"),
     path("forget-missing-gpus/<name>", actions.forget_missing_gpus, name="forget-missing-gpus"),
-    path("receivers", receivers.receivers, name="receivers"),
-    path("receivers/<path:name>", receivers.receivers, name="receiver"),
+    path("receivers", one_save_at_a_time(receivers.receivers), name="receivers"),
+    path("receivers/<path:name>", one_save_at_a_time(receivers.receivers), name="receiver"),
     path("test-receiver/<path:name>", receivers.test_receiver, name="test-receiver"),
     path("remove-receiver/<path:name>", receivers.remove_receiver, name="remove-receiver"),
     path("", include("dashboard.benchmarks.urls")),

@@ -11,6 +11,7 @@ from django.core.asgi import get_asgi_application
 from capacity.runs.supervisor import end_runs
 from capacity.runs.tasks import start_waiting_runs
 from core.background import Repeater
+from core.disconnects import finish_changes
 from core.request_threads import on_kept_threads
 from dashboard.consumers import LiveConsumer
 from dashboard.hub import hub
@@ -39,7 +40,7 @@ async def lifespan(
 
 application = ProtocolTypeRouter(
     {
-        "http": within_limits(on_kept_threads(get_asgi_application())),
+        "http": within_limits(on_kept_threads(finish_changes(get_asgi_application()))),
         "websocket": LiveConsumer.as_asgi(),
         "lifespan": lifespan,
     }

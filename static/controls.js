@@ -1,4 +1,4 @@
-// Buttons that copy, buttons that ask first, long pastes and drafts.
+// Buttons that copy, buttons that ask first, and long pastes.
 
 async function copy(button) {
   const code = button.parentElement.querySelector("code");
@@ -26,14 +26,3 @@ document.querySelector("[data-paste]")?.addEventListener("formdata", ({ formData
   formData.set("file", new Blob([formData.get("log")]), "pasted.log");
   formData.set("log", "");
 });
-
-// A half-typed note outlives the page load that another button causes.
-const draftKey = `draft ${location.pathname}`;
-const draft = document.querySelector("[data-draft]");
-if (draft) {
-  draft.value ||= sessionStorage.getItem(draftKey) ?? "";
-  draft.form.addEventListener("submit", ({ submitter }) => {
-    if (submitter.matches("[data-sends-draft]") || !submitter.hasAttribute("formaction")) sessionStorage.removeItem(draftKey);
-    else sessionStorage.setItem(draftKey, draft.value);
-  });
-}

@@ -1,5 +1,6 @@
 // Keeps the page in step with the server over a websocket, and says so when it is not.
 import { drawCharts } from "./charts.js";
+import { restoreNote } from "./drafts.js";
 import { drawGrid } from "./grid.js";
 import { morph } from "./morph.js";
 
@@ -34,8 +35,9 @@ async function reconnect() {
   failures += 1;
   setTimeout(connect, Math.min(500 * failures, 4000) * (0.75 + Math.random() / 2));
   tick();
-  // A refused socket does not say why.
-  isSignedOut = await fetch("/api/v1/nodes?limit=1").then((answer) => answer.status === 401, () => false);
+  // A refused socket does not say why. A single sign-on proxy refuses a request, or redirects it.
+  const isRefusal = (response) => response.type === "opaqueredirect" || [401, 403].includes(response.status);
+  isSignedOut = await fetch("/api/v1/me", { redirect: "manual" }).then(isRefusal, () => false);
 }
 
 function show(frame) {
@@ -50,6 +52,7 @@ function show(frame) {
   if ("html" in frame) {
     document.title = `${frame.title} · gpulse`;
     morph(content, frame.html);
+    restoreNote();
     drawGrid();
   }
   tick();

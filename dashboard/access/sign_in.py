@@ -16,6 +16,7 @@ from core.access import Via
 from core.errors import InputError
 from core.gate import SSO_REFUSAL, principal_of, require
 from core.models import Role
+from dashboard.submissions.recovery import show_unsent_note
 
 
 class SignIn(LoginView):
@@ -41,6 +42,7 @@ class SignIn(LoginView):
             return self._refuse(name, "that username and password do not match", 403)
         throttle.succeed(name, source)
         throttle.remember_browser(response := self.form_valid(form), name)
+        show_unsent_note(request, response)
         return response
 
     def _refuse(self, name: str, why: str, status: int) -> HttpResponse:

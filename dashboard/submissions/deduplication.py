@@ -12,12 +12,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from importlib import import_module
 
 from cryptography.fernet import Fernet
 from django.conf import settings
 from django.db import DatabaseError
-from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect
 from django.middleware.csrf import CSRF_TOKEN_LENGTH
 from django.template.loader import render_to_string
 from django.utils import timezone
@@ -84,6 +85,8 @@ class DeduplicationMiddleware:
                 return response
             if isinstance(response, HttpResponse):
                 new_session_key = request.session.session_key if request.session.session_key != session_key else None
+                if new_session_key:  # a repeat loads it, perhaps before the session middleware has saved it
+                    request.session.save()
                 submission.sealed_response = cipher.encrypt(_serialize(response, new_session_key)).decode()
             submission.is_finished = True
             submission.save()
@@ -128,7 +131,9 @@ def _replay(request: HttpRequest, submission: FormSubmission, cipher: Fernet) ->
         return _explain(request, *_ALREADY_DONE)
     recorded = json.loads(cipher.decrypt(submission.sealed_response))
     content = base64.b64decode(recorded["content"])
-    response = HttpResponse(content, status=recorded["status"], headers=recorded["headers"])
+    location = recorded["headers"].get("Location")
+    kind = partial(HttpResponseRedirect, location) if location else HttpResponse
+    response: HttpResponse = kind(content=content, status=recorded["status"], headers=recorded["headers"])
     for cookie in recorded["cookies"]:
         response.cookies.load(cookie)
     if recorded["new_session_key"]:  # changing one's password replaces the session

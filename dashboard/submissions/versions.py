@@ -12,6 +12,8 @@ from typing import ParamSpec
 from django import forms
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.utils.crypto import salted_hmac
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
 
 from core.gate import View
 from core.locks import exclusive
@@ -34,6 +36,11 @@ class Version:
         self.is_stale = shown != self.current and not is_connection_test(self._sent)
         self.to_send = self.current if self.is_stale else shown
 
+    @property
+    def input(self) -> SafeString:
+        """The hidden field for the form's template."""
+        return format_html('<input type="hidden" name="{}" value="{}">', VERSION_FIELD, self.to_send)
+
     def conflict(self, what: str, stored_forms: Iterable[forms.Form]) -> str:
         """The error for a stale form. `stored_forms` are unbound, and show what is stored now."""
         return (
@@ -47,11 +54,14 @@ def version_of(stored: object) -> str:
 
 
 def differences(stored_forms: Iterable[forms.Form], sent: QueryDict) -> str:
-    """A sentence with each stored value that differs from the one sent. Secrets are in no form's initial values."""
+    """A sentence with each stored value that differs from the one sent. Secrets are left out.
+
+    Where a page has several forms with the same labels, each form's `place`, such as " of row 2", tells them apart.
+    """
     found = []
     for field in (field for form in stored_forms for field in form):
         stored, typed = _as_text(field.value()), _as_text(sent.get(field.html_name))
-        is_secret = isinstance(field.field.widget, forms.PasswordInput) or "data-secret" in field.field.widget.attrs
+        is_secret = field.widget_type == "password" or "data-secret" in field.field.widget.attrs
         if is_secret or field.is_hidden or field.field.disabled or field.widget_type == "checkbox":
             continue
         choices = [(_as_text(value), str(label)) for value, label in getattr(field.field, "choices", [])]

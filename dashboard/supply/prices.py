@@ -12,6 +12,7 @@ from capacity.cost.prices import Prices, Rate
 from core.gate import needs
 from core.models import Role
 from dashboard.forms import SpecForm, text_field
+from dashboard.submissions.versions import Version, one_save_at_a_time
 from fleet.queries import all_gpus
 
 _MOST_RATES = 200
@@ -26,6 +27,10 @@ class RateForm(SpecForm):
     gpu = text_field("Card", placeholder="any")
     labels = text_field("Labels", placeholder="any")
     per_hour = text_field("Price per GPU-hour", placeholder="no price")
+
+    @property
+    def place(self) -> str:
+        return f" of row {int(str(self.prefix).removeprefix('form-')) + 1}"
 
     def rate(self) -> Rate | None:
         """A row with no price is left out."""
@@ -53,11 +58,16 @@ def _rows(prices: Prices) -> list[dict[str, Any]]:
 
 
 @needs(Role.ADMIN)
+@one_save_at_a_time
 def page(request: HttpRequest) -> HttpResponse:
     stored, data = Prices.load(), request.POST if request.method == "POST" else None
     initial = {"currency": stored.currency, "owner_labels": ", ".join(stored.owner_labels)}
     general = GeneralForm(data, initial=initial, label_suffix="")
     rows = _RateForms(data, initial=None if data else _rows(stored))
+    version = Version(stored.model_dump(mode="json"), data)
+    if version.is_stale:
+        stored_forms = [GeneralForm(initial=initial), *_RateForms(initial=_rows(stored))]
+        general.add_error(None, version.conflict("the prices", stored_forms))
     if general.is_valid() and rows.is_valid():
         given = {name: value for name, value in general.cleaned_data.items() if value}
         prices = general.validated(Prices, {**given, "rates": [rate for row in rows if (rate := row.rate())]})
@@ -65,5 +75,5 @@ def page(request: HttpRequest) -> HttpResponse:
             prices.store()
             messages.success(request, "Saved the prices.")
             return redirect("cost")
-    context = {"title": "Prices", "general": general, "rows": rows}
+    context = {"title": "Prices", "general": general, "rows": rows, "version": version}
     return render(request, "supply/prices.html", context, status=200 if data is None else 400)
