@@ -19,6 +19,7 @@ _MAX_READ_CHARACTERS = 4000
 
 _FRAME = re.compile(r'(?P<indent>[ |]*)File "(?P<path>[^"]{1,400})", line (?P<rest>\d{1,7}(?:,? in [\w<>.]{1,100})?)')
 _LIBRARY_PATH = re.compile(r"(?:(?:site|dist)-packages|lib/python[\d.]{1,5})/[\w/.-]{1,200}$|^<[\w. ]{1,40}>$")
+_COLUMN = re.compile(r"(?<![\w.:+-])[\w.-]{1,80} {1,40}\|")
 _FILE_NAME = re.compile(r"\w{1,60}\.(?:py|pyx|pxi)")
 _ERROR = re.compile(
     rf"""(?<![\w.])(?:{EXCEPTION_TYPE})(?:[:(]|$) | Traceback[ ]\(most | ^[ |]*assert[ ]
@@ -58,17 +59,30 @@ def filter_message(text: str, known: Sequence[re.Pattern[str]] = ()) -> str:
 def _split(line: str) -> tuple[str, str]:
     """The line's prefix of time, process and level, and its message."""
     message = without_prefixes(line)
-    return line[: len(line) - len(message)], message
+    prefix = line[: len(line) - len(message)]
+    # Compose's `service |` is also how a row of a model's table begins.
+    return _COLUMN.sub(lambda column: column[0] * (keep_harmless(column[0]) == column[0]), prefix), message
 
 
-def _filter_frame(frame: re.Match[str]) -> str:
-    """A library's path is public. Other directories may be named after a user, or after a URL with its token."""
+def _filter_frame(frame: re.Match[str], *, may_be_quoted: bool) -> str:
+    """Keep a library's path, which is public, and the file and function of other code unless a user may have sent them.
+
+    Other directories may be named after a user, or after a URL with its token.
+    """
     directory, slash, name = frame["path"].rpartition("/")
+    directory, rest = directory + slash, frame["rest"]
     if library := _LIBRARY_PATH.search(frame["path"]):
         directory, name = frame["path"][: library.start()], library[0]
-    else:
-        directory, name = directory + slash, name if _FILE_NAME.fullmatch(name) else REMOVED
-    return f'{frame["indent"]}File "{keep_harmless(directory)}{name}", line {frame["rest"]}'
+    elif may_be_quoted or not _FILE_NAME.fullmatch(name):
+        name, rest = keep_harmless(name), keep_harmless(rest)
+    return f'{frame["indent"]}File "{keep_harmless(directory)}{name}", line {rest}'
+
+
+def _continues(record_prefix: str | None, prefix: str, message: str) -> bool:
+    """Whether a line goes on with a record: it repeats that prefix, or the start of it, and has no level of its own."""
+    if record_prefix is None or _LEVEL.search(message, 0, _LEVEL_CHARACTERS):
+        return False
+    return record_prefix.startswith(prefix)
 
 
 class _LogFilter:
@@ -80,6 +94,7 @@ class _LogFilter:
         self._follows_frame = False
         self._message_lines_left = 0
         self._free_text_prefix: str | None = None  # of a record with somebody's text, which may go on for more lines
+        self._quoting_prefix: str | None = None  # of a record that has announced a prompt or an output
 
     def run(self) -> list[str]:
         kept: list[str] = []
@@ -90,9 +105,10 @@ class _LogFilter:
                 continue
             frame = None if _BELOW_ERROR.search(prefix) else _FRAME.match(message)
             self._follows_frame = bool(frame) or is_source
+            is_quoted = self._is_quoted(prefix, message)
             if frame:
                 self._free_text_prefix, self._message_lines_left = None, 0
-            text = _filter_frame(frame) if frame else self._filter(index, prefix, message)
+            text = _filter_frame(frame, may_be_quoted=is_quoted) if frame else self._filter(index, prefix, message)
             if text is not None:
                 kept.append((prefix + text)[:MAX_LINE_CHARACTERS])
             elif kept[-1:] != [GAP]:
@@ -110,7 +126,7 @@ class _LogFilter:
             if _EXCEPTION_LINE.match(text):
                 self._message_lines_left = _MAX_MESSAGE_LINES
             return text
-        if self._continues_free_text(prefix, message):
+        if _continues(self._free_text_prefix, prefix, message):
             return None
 
         is_error = level is not None and level["error"] is not None
@@ -129,14 +145,17 @@ class _LogFilter:
             return f" {REMOVED}"
         return None
 
-    def _continues_free_text(self, prefix: str, message: str) -> bool:
-        """A record's later lines repeat its prefix, or the start of it, and have no level of their own."""
-        if self._free_text_prefix is None or _LEVEL.search(message, 0, _LEVEL_CHARACTERS):
-            return False
-        return self._free_text_prefix.startswith(prefix)
+    def _is_quoted(self, prefix: str, message: str) -> bool:
+        """Whether the line may be part of a prompt or an output, which can hold a whole traceback."""
+        if _continues(self._quoting_prefix, prefix, message):
+            return True
+        is_record = bool(_LEVEL.search(prefix + message[:_LEVEL_CHARACTERS]))
+        self._quoting_prefix = prefix if is_record and introduces_text(message) else None
+        return False
 
     def _harmless(self, index: int, prefix: str, message: str) -> str:
         text = keep_harmless(message, self._phrases.spans(index, message))
-        has_free_text = text.endswith(REMOVED) or introduces_text(text) or self._continues_free_text(prefix, message)
+        was_in_free_text = _continues(self._free_text_prefix, prefix, message)
+        has_free_text = was_in_free_text or text.endswith(REMOVED) or introduces_text(text)
         self._free_text_prefix = prefix if has_free_text else None
         return text

@@ -41,13 +41,13 @@ _PROGRAM_NAMES = re.compile(
         | (?:\d{{4}}[-/]\d\d[-/]\d\d[T ]|[IWEF]\d{{3,4}}[ ])?{_CLOCK} | \d{{4}}[-/]\d\d[-/]\d\d(?=[ ]-[ ]\d\d:)
         | (?:PCI:)?[0-9a-f]{{4,8}}:[0-9a-f]{{2}}:[0-9a-f]{{2}}(?:\.\d)?
         | \d{{1,3}}(?:\.\d{{1,3}}){{3}}(?::\d{{1,5}})?
-        | (?:size|memory|tokens|bytes|length)(?:[ ]to|[ ]of)?[ =:]{{1,2}}\d{{1,13}}
+        | (?:size|memory|tokens|bytes|length|quantity)(?:[ ]to|[ ]of)?[ =:]{{1,2}}\d{{1,13}}
         | \d{{1,4}}(?:\.\d{{1,3}})?(?:it/s|s/it)
         | \d{{1,6}}(?:x\d{{1,6}}){{1,4}}
         | memory[ ]leak | (?:sm|compute)_\d{{2,3}}[af]? | cu\d{{3}} | RTX[ ](?:PRO[ ]|A)?\d{{4}}
         | (?:pid|PID|[Pp]rocess)[ =:]{{1,2}}\d{{1,7}}
         | \d{{1,15}}(?:\.\d{{1,9}})?[ ]?(?:bytes|[KMGTk]i?B|tokens|blocks|seconds|ms|s)
-        | v?\d{{1,3}}\.\d{{1,3}}\.\d{{1,3}}(?:\.?(?:rc|post|dev)\d{{1,8}}){{0,2}}
+        | v\d{{1,2}}\.\d{{1,3}} | v?\d{{1,3}}\.\d{{1,3}}\.\d{{1,3}}(?:\.?(?:rc|post|dev)\d{{1,8}}){{0,2}}
           (?:\+(?:cu\d{{3}}|cpu|g[0-9a-f]{{7,9}}))?
     )(?![\w@-]|\.\w)""",
     re.VERBOSE,

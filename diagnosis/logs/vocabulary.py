@@ -62,60 +62,60 @@ asynchronously auto automatic avail available average avg base big binary callab
 complex concurrent consistent constant contiguous correct critical current custom deep default dense desired
 deterministic different dimensional direct distinct distributed divisible double dual dummy dynamic eager early
 effective ephemeral equal equivalent evictable exact exclusive expandable expected experimental explicit external extra
-false fast final finite floating frozen full generic global good graceful greater half hard hashable healthy high
-hybrid identical idle immediate immutable implicit independent indirect inf infinite info initial inner intermediate
-internal iterable large latest lazy legacy likely live local logical long low main major mandatory manual max maximum
-min minimum minor mixed multi multiple mutually nan native necessary negative nested new nil nonzero normal null
-numeric numerical odd offline ok okay old online optional original outer overridden parallel partial peak pending
-persistent physical piecewise plain positional positive possible potential present previous primary prior proper public
-quick random raw readable readonly ready recent recursive regular relative remote residual responsive safe secondary
-separate sequential serializable short similar simple single sliding slow small soft sparse special specific stable
-standard static strict subscriptable successful sufficient suitable sure symbolic symmetric temporary top total
-transient true unallocated unhashable unified uninitialized unique unsafe unstable unused upper upstream usable usual
-valid verbose virtual visible whole writable
+false fast final finite floating frozen full generic global good graceful greater half hard hashable healthy helpful
+high hybrid identical idle immediate immutable implicit incoming independent indirect inf infinite info initial inner
+intermediate internal iterable large latest lazy legacy likely live local logical long low main major mandatory manual
+max maximum min minimum minor mixed multi multiple mutually nan native necessary negative nested new nil nonzero normal
+null numeric numerical odd offline ok okay old online optional original outer outgoing overridden parallel partial peak
+pending persistent physical piecewise plain positional positive possible potential present previous primary prior
+proper public quick random raw readable readonly ready recent recursive regular relative remote residual responsive
+safe secondary separate sequential serializable short similar simple single sliding slow small soft sparse special
+specific stable standard static strict subscriptable successful sufficient suitable sure symbolic symmetric temporary
+top total transient true unallocated unhashable unified uninitialized unique unsafe unstable unused upper upstream
+usable usual valid verbose virtual visible whole writable
 """
 _THINGS = """
 accelerator action activation actor adapter addr address affinity agent algorithm alias alignment allocation allocator
 amount annotation api app application arch architecture archive arg argument argv array assignment attention attr
 attribute audio authentication authorization autoscaler autotune axes axis backend background backlog bandwidth barrier
-batch bias bin bit blob block board body bool boolean boundary bridge broker bucket budget buffer bundle bus byte cache
-callback capability capacity card case cert certificate chain channel char character chat checkpoint checksum child
-choice chunk class client clock cls cluster cmd code codec codegen col collection collective column combination comm
-command commit communication communicator comparison compatibility compilation compiler completion component
-computation concurrency condition conf config configuration connection connector const constraint constructor container
-content context control controller conv conversion coordinator core coroutine count counter creation ctx cursor cycle
-daemon data database dataset date db debug declaration decoder definition delay delimiter delta dependency deployment
-depth description descriptor destination detail detokenizer dev device dict dictionary difference digest dim dimension
-dir direction directory disk display dist distribution division divisor doc documentation domain draft driver dst dtype
-duration edge element embed embedding encoder endpoint engine entity entry entrypoint enum env environ environment
-event example executable execution executor expert expression ext extension fabric factor factory feature field file
-filename filesystem filter firmware flag float fn folder form format fraction fragmentation frame frontend fs func
-function fusion future gate gateway generation generator goroutine gradient grammar graph grid group guard handler
-handshake hardware hash head header health heap heartbeat height heuristic hidden history home hook host hostname hub
-id identifier idx image impl implementation index indices inference information init initialization initializer inode
-input installation instance instruction int integer interface interpreter interval invariant item iteration iterator
-job kernel key keyword kind kwargs label lambda language latency launcher layer layout leader lease len length level
-lib library license lifespan limit line linear link list listener literal liveness loader location log logger logic
-logit logprob loop machine management manager manifest mapping mask master mat matmul matrix mem member memory mesh
-message meta metadata method metric middleware minute mode model module monitor mount msg multimodal name namespace
-ndarray ndim network node norm notice num number obj object offset op operand operation operator opt optimization
-option order ordinal origin output overhead owner package pad page pair parallelism param parameter parent parser part
-partition patch path pattern payload peer percent performance period permission phase pid pipe pipeline pixel
-placeholder placement plan platform plugin pod point pointer policy pool port position post power precision prefill
-prefix pressure prestart priority probability probe proc processor product program progress proj prompt property
-protocol provider proxy ptr quant quantity quantization query queue quorum quota range rank rate ratio reader readiness
-reason recipe record recursion reduction ref reference regex region registry replica replication repo repository req
-requirement res resolution resolver resource response rest result revision ring role root rope rotary rounding route
-router routine row rule runner runtime sampler scalar sched scheduler schema scheme scope script sec section seed
-segment selector self semaphore seq sequence server serverless service session setting shape shard shell shim side sig
-signal signature signum sink size slab slice slot snapshot socket source space span spec specification speculative
-speed src srv stack stage startup stat state statement status stderr stdin stdout step storage str strategy stream
-stride string struct structure sub subclass subprocess suffix sum supervisor symbol syntax sys system table tag taint
-target task temp temperature template tensor text thread threshold throughput tile time timer timestamp tmp token
-tokenizer tool toolchain toolkit topology traffic transport tree tuple type ulimit unit untolerated uri url usage user
-usr util utilization uuid validation validator value var variable variant vector verification version video view vision
-vocab vocabulary volume watchdog watcher web webserver weight wheel width window word worker workflow workload
-workspace world wrapper writer zone
+batch bias billing bin bit blob block board body bool boolean boundary bridge broker bucket budget buffer bundle bus
+byte cache callback capability capacity card case cert certificate chain channel char character chat checkpoint
+checksum child choice chunk class client clock cls cluster cmd code codec codegen col collection collective column
+combination comm command commit communication communicator comparison compatibility compilation compiler completion
+component computation concurrency condition conf config configuration connection connector const constraint constructor
+consumption container content context control controller conv conversion coordinator core coroutine count counter
+creation ctx cursor cycle daemon data database dataset date db debug declaration decoder definition delay delimiter
+delta dependency deployment depth desc description descriptor destination detail detokenizer dev device dict dictionary
+difference digest dim dimension dir direction directory disk display dist distribution division divisor doc
+documentation domain draft driver dst dtype duration edge element embed embedding encoder endpoint engine entity entry
+entrypoint enum env environ environment event example executable execution executor expert expression ext extension
+fabric factor factory feature field file filename filesystem filter firmware flag float fn folder form format fraction
+fragmentation frame frontend fs func function fusion future gate gateway generation generator goroutine gradient
+grammar graph grid group guard handler handshake hardware hash head header health heap heartbeat height heuristic
+hidden history home hook host hostname hub id identifier idx image impl implementation index indices inference
+information init initialization initializer inode input installation instance instruction int integer interface
+interpreter interval invariant item iteration iterator job kernel key keyword kind kwargs label lambda language latency
+launcher layer layout leader lease len length level lib library license lifespan limit line linear link list listener
+literal liveness loader location log logger logic logit logprob loop machine management manager manifest mapping mask
+master mat matmul matrix mem member memory mesh message meta metadata method metric middleware minute mode model module
+monitor mount msg multimodal name namespace ndarray ndim network node norm notice num number obj object offset op
+operand operation operator opt optimization option order ordinal origin output overhead owner package pad page pair
+parallelism param parameter parent parser part partition patch path pattern payload peer percent performance period
+permission phase pid pipe pipeline pixel placeholder placement plan platform plugin pod point pointer policy pool port
+position post power precision prefill prefix pressure prestart priority probability probe proc processor product
+program progress proj prompt property protocol provider proxy ptr quant quantity quantization query queue quorum quota
+range rank rate ratio reader readiness reason recipe record recursion reduction ref reference regex region registry
+replica replication repo repository req requirement res resolution resolver resource response rest result revision ring
+role root rope rotary rounding route router routine row rule runner runtime sampler scalar sched scheduler schema
+scheme scope script sec section seed segment selector self semaphore seq sequence server serverless service session
+setting shape shard shell shim side sig signal signature signum sink size slab slice slot snapshot socket source space
+span spec specification speculative speed src srv stack stage startup stat state statement status stderr stdin stdout
+step storage str strategy stream stride string struct structure sub subclass subprocess suffix sum supervisor symbol
+syntax sys system table tag taint target task temp temperature template tensor text thread threshold throughput tile
+time timer timestamp tmp token tokenizer tool toolchain toolkit topology traffic transport tree tuple type ulimit unit
+untolerated uri url usage user username usr util utilization uuid validation validator value var variable variant
+vector verification version victim video view vision vocab vocabulary volume watchdog watcher web webserver weight
+wheel width window word worker workflow workload workspace world wrapper writer zone
 """
 _NAMES = """
 aiohttp amd ampere anon anyio arm ascii asgi asyncio aten attn avx awq bash bf bfloat bitsandbytes blackwell blas bnb
@@ -127,10 +127,10 @@ llama llm llvm lm localhost lora malloc mamba marlin mb memcpy memset mib mig mi
 mmap mmu modelscope moe mp mpi mq ms mtp multiproc multiprocessing mxfp nccl nfs ninja nixl nn numa numpy nvcc nvfp
 nvidia nvlink nvml nvrm nvswitch nvtx oci ollama omp openai org os pci pcie pickle pip pp pt ptx ptxas py pydantic
 python pytorch qkv qwen ram ray rdma realloc redis rms rocblas rocm rpc rss rtx runc runpod rust safetensors sdk
-sentencepiece sglang sh shm sigabrt sigbus sigill sigint sigkill sigquit sigsegv sigterm site sm smi softmax spmd ssh
-ssl ssm starlette std swa sxm systemd tb tcp tensorrt tesla tgi tib tiktoken tls torch torchdynamo torchinductor
-torchvision tp transformer triton trt trtllm ttft ucx uid uint unicode unix urllib utf uva uvicorn uvloop venv vllm vm
-vram xformers xgrammar xid xml yaml zmq
+sentencepiece sgl sglang sh shm sigabrt sigbus sigill sigint sigkill sigquit sigsegv sigterm site sm smi softmax spmd
+srt ssh ssl ssm sso starlette std swa sxm systemd tb tcp tensorrt tesla tgi tib tiktoken tls torch torchdynamo
+torchinductor torchvision tp transformer triton trt trtllm ttft ucx uid uint unicode unix urllib utf uva uvicorn uvloop
+venv vllm vm vram xformers xgrammar xid xml yaml zmq
 """
 _WORDS = frozenset(f"{_GRAMMAR} {_FAILURES} {_ACTIONS} {_QUALITIES} {_THINGS} {_NAMES}".split())
 _FAILURE_WORDS = frozenset([*_FAILURES.split(), "cannot", "not", "no"])
@@ -143,7 +143,9 @@ _DOUBLED_LETTER = re.compile(r"(.)\1$")
 @lru_cache(maxsize=8192)
 def is_known_word(word: str) -> bool:
     word = word.lower()
-    return _is_form_of(word, _WORDS, _ENDINGS) or _is_form_of(word, _QUALITY_WORDS, _ADJECTIVE_ENDINGS)
+    if _is_form_of(word, _WORDS, _ENDINGS) or _is_form_of(word, _QUALITY_WORDS, _ADJECTIVE_ENDINGS):
+        return True
+    return len(word) > 6 and word.startswith(("un", "re")) and _is_form_of(word[2:], _WORDS, _ENDINGS)
 
 
 def has_failure_word(text: str) -> bool:

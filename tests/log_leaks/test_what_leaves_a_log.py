@@ -67,6 +67,8 @@ def test_nothing_planted_in_a_random_log_leaves_and_its_crash_is_still_explained
     [
         (f"{WARNING}Failed to parse the output: please stop the server now", "please"),
         (f"{ERROR}Failed to parse the output:\n{ERROR}the first job has failed", "first job"),
+        (f'{WARNING}Bad model output: Sure.\n  File "/home/x/tax_plan.py", line 1, in hide_tax', "tax"),
+        ("Quennell | CUDA out of memory |", "Quennell"),
         ("ValueError: cannot read 'please stop the server now'", "please"),
         ("ValueError: wrong password open", "open"),
         ("ValueError: rejected key 482913", "482913"),
@@ -77,7 +79,7 @@ def test_nothing_planted_in_a_random_log_leaves_and_its_crash_is_still_explained
         ("ValueError: bad ids [9906, 11, 856, 836, 374, 8566, 13]", "8566"),
     ],
 )
-def test_text_and_secrets_made_only_of_known_words_or_digits_go_by_their_place(text, private):
+def test_text_and_secrets_made_only_of_known_words_or_digits_or_shaped_like_a_log_go_by_their_place(text, private):
     assert private not in sent(text.split("\n"))
 
 
