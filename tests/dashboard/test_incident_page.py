@@ -81,16 +81,16 @@ def test_what_an_open_incident_explains_is_folded_under_it_and_not_counted(opera
     incident("worth knowing", severity="info")
     overview = operator.get("/").text
     assert all(
-        text in overview for text in ("<h1>1 open incident</h1>", "It explains 2 more", "1 for your information")
+        text in overview for text in ("<h1>1 open incident</h1>", "It inhibits 2 more", "1 for your information")
     )
     assert operator.get("/incidents").text.count("chat is down") == 1
     assert "worth knowing" not in operator.get("/incidents?min_severity=warning").text
-    assert f"put down to incident {node.pk}" in operator.get("/incidents?rule=endpoint-down").text
-    assert "What it explains" in operator.get(f"/incidents/{node.pk}").text
+    assert f"inhibited by incident {node.pk}" in operator.get("/incidents?rule=endpoint-down").text
+    assert "What it inhibits" in operator.get(f"/incidents/{node.pk}").text
     assert "Start there" in operator.get(f"/incidents/{child.pk}").text
     node.resolved_at = timezone.now()
     node.save()
-    assert "It explains 1 more" in operator.get("/").text
+    assert "It inhibits 1 more" in operator.get("/").text
 
 
 def test_flapping_is_said_in_words(operator):
