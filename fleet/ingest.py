@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from fleet import clocks, history, inventory, launch_facts, twins
 from fleet.allowance import REPORTS_A_SECOND, Allowances
 from fleet.models import Engine, Event, Node, Transport
 from fleet.queries import NODES
+from fleet.report_filter import filter_report
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ _ALLOWANCES = Allowances()
 _USUAL_BATCH = 100  # a larger one is part of a backlog, which must not starve the probes
 # What the rarer work that a report can bring costs, in plain reports.
 _EVENT_COST, _LAUNCH_COST = 0.1, 2
+_REPORT_CPU_SECONDS = 0.0006  # of a plain report
 _key_of = lru_cache(maxsize=65_536)(decrypt)
 
 
@@ -105,11 +108,12 @@ def ingest(
             except Refusal as refusal:
                 refusals.append(refusal.with_traceback(None))
                 continue
+            report, text = _filtered(node, report, envelope.report)
             launches = len(report.launch_facts)
             if is_newest:
                 report = clocks.with_events_redated(node, report)
                 clocks.check_clock(node, envelope, now, queued_seconds)
-                node.keep(report, envelope.report)
+                node.keep(report, text)
                 if _make_current(node, report, transport, now):
                     launches += 1 + len(report.engines)
                 changed[node.pk] = node
@@ -205,6 +209,15 @@ def _read(envelope: Envelope, node: Node, now: datetime) -> Report:
     if report.node != node.name:
         raise Refusal(Reason.BAD_SIGNATURE, f"{node.name} signed a report about {report.node}")
     return report
+
+
+def _filtered(node: Node, received: Report, text: str) -> tuple[Report, str | None]:
+    """The report without the log text that may not be stored, and its JSON if that is still true to it."""
+    started = time.thread_time()
+    report = filter_report(received)
+    if received.events or received.launch_facts or received.probed:
+        charge(node, (time.thread_time() - started) / _REPORT_CPU_SECONDS)
+    return report, text if report is received else None
 
 
 def malformed(error: ValidationError) -> Refusal:
