@@ -71,7 +71,7 @@ class Receipts:
         """Act on the server's response, if one has arrived."""
         if self._exchanges.empty():
             return
-        exchange = self._exchanges.get()
+        exchange, unconfirmed = self._exchanges.get(), len(self._unconfirmed)
         if isinstance(exchange.outcome, Receipt):
             self._settle(exchange, exchange.outcome)
         elif isinstance(exchange.outcome, Unauthorized):
@@ -81,6 +81,9 @@ class Receipts:
             self._min_interval_seconds = MAX_WAIT_SECONDS
             for number in exchange.numbers:
                 self._forget(number)
+        if len(self._unconfirmed) == unconfirmed:  # in an outage each request names more reports, so ask less often
+            backoff_seconds = RECEIPT_SECONDS * len(exchange.numbers) / MAX_RECEIPT_REPORTS
+            self._min_interval_seconds = max(self._min_interval_seconds, backoff_seconds)
 
     def close(self) -> None:
         self._unconfirmed.close()

@@ -55,8 +55,8 @@ class StubServer:
     def _report(self, body):
         envelope = Envelope.model_validate_json(body)
         status = self.report_status if envelope.is_signed_with(self.key) else 401
-        if envelope.report.startswith(RECEIPT_REQUEST_PREFIX):  # as a server whose workers have never run
-            return status, {"stored": [False] * len(json.loads(envelope.report)["receipt_for"])}
+        if envelope.report.startswith(RECEIPT_REQUEST_PREFIX):
+            return status, {"stored": [True] * len(json.loads(envelope.report)["receipt_for"])}
         if status == 200:
             self.reports.append(Report.model_validate_json(envelope.report))
         return status, {}
