@@ -43,7 +43,8 @@ class AttemptOut(BaseModel):
 
 
 def receivers_with_backlog() -> QuerySet[Receiver]:
-    unsent = Count("notifications", filter=Q(notifications__sent_at=None, notifications__refused_at=None))
+    is_waiting = Q(notifications__sent_at=None, notifications__refused_at=None, notifications__dropped_at=None)
+    unsent = Count("notifications", filter=is_waiting)
     refused = Count("notifications", filter=Q(notifications__refused_at__isnull=False))
     return Receiver.objects.annotate(unsent=unsent, refused=refused).order_by("name")
 

@@ -38,7 +38,7 @@ def forget_secrets() -> None:
     open_database(needs_secrets=False)
     from django.db import transaction
 
-    from alerts.models import Receiver
+    from alerts.register import forget_receivers
     from core.audit import record_command
     from core.secrets import adopt_secret_key
     from endpoints.models import Endpoint
@@ -47,7 +47,7 @@ def forget_secrets() -> None:
     with transaction.atomic():
         Node.objects.update(encrypted_key="")
         Endpoint.objects.update(encrypted_credentials="")
-        Receiver.objects.all().delete()
+        forget_receivers()
         adopt_secret_key()
         record_command("forget-secrets", "dropped every node's key, every endpoint's secrets and every receiver")
     print("Done. Restart each agent with a token, and apply fleet.yaml again for the API keys and receivers.")
