@@ -14,6 +14,7 @@ from clients.engines.litellm import LiteLlm
 from clients.engines.metrics_url import metrics_address
 from clients.engines.plain import PlainHttp
 from clients.engines.survey import MODELS_PATH, Survey
+from clients.engines.trtllm import TrtllmServe
 from clients.http import Answer, Client, Fault, RequestFailed, one_line
 from clients.limits import PastLimit
 from clients.metrics import Metrics
@@ -63,7 +64,10 @@ async def check_server(
         if metrics_url:
             address = metrics_address(url, metrics_url)
             is_downgrade = url.startswith("https:") and not address.startswith("https:")
-            metrics_at = await stack.enter_async_context(Client(NO_ACCESS if is_downgrade else access)), address
+            metrics_at = (
+                await stack.enter_async_context(Client(access.without_keys() if is_downgrade else access)),
+                address,
+            )
         survey, identity = Survey(client, url, deadline_seconds, metrics_at), None
         if identify or known is None:
             first = await survey.get(MODELS_PATH)
@@ -116,7 +120,7 @@ async def _identify(
     survey: Survey, engine: str | None, known: Identity | None, health_path: str | None
 ) -> Identity | None:
     before = ADAPTERS.get(known.engine) if known else None
-    detected = await _detect(survey, before)
+    detected = await _detect(survey, before, engine)
     # A server that is too busy or too ill to show what it is has not become something vaguer.
     is_vaguer = detected in FALLBACKS and (isinstance(detected, PlainHttp) or not survey.is_complete)
     if before and is_vaguer and not isinstance(before, PlainHttp):
@@ -138,9 +142,12 @@ async def _identify(
     )
 
 
-async def _detect(survey: Survey, before: Adapter | None) -> Adapter | None:
+async def _detect(survey: Survey, before: Adapter | None, engine: str | None) -> Adapter | None:
     """What it was is tried first, so that its log does not fill with the other engines' routes."""
-    for adapter in (*([before] if before and before not in FALLBACKS else []), *ADAPTERS.values()):
+    candidates = [*([before] if before and before not in FALLBACKS else []), *ADAPTERS.values()]
+    if engine == TrtllmServe.name:  # the other adapters would drain its `/metrics`
+        candidates = [ADAPTERS[LiteLlm.name]]
+    for adapter in candidates:
         try:
             if await adapter.recognises(survey):
                 return adapter

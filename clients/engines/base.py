@@ -23,6 +23,8 @@ class Adapter(Protocol):
     self_hosted: bool
     # Must neither generate, nor load a model, nor cost money.
     health_path: str
+    # Whether one long batch or a burst of requests can keep it silent (see `is_silent`) for longer than `stuck_after`.
+    is_silent_under_load: bool = True
 
     async def recognises(self, survey: Survey) -> bool: ...
 
@@ -45,5 +47,5 @@ class Adapter(Protocol):
         return None
 
     async def is_silent(self, survey: Survey) -> bool:
-        """Whether it gave no answer, in a way that it also does when it is only busy."""
+        """Whether a route that its inference loop serves has timed out, as it may when the engine is only busy."""
         return False

@@ -1,12 +1,13 @@
-"""SGLang's routes and metrics. Its `/health` generates a token, so it is never called."""
+"""SGLang's routes and metrics. Its `/health` generates a token, so it is called only when the scheduler seems hung."""
 
 import asyncio
 from collections import defaultdict
 from dataclasses import dataclass
 
 from clients.engines.base import Adapter
+from clients.engines.litellm import LiteLlm
 from clients.engines.survey import MODELS_PATH, Survey
-from clients.http import Answer, one_line
+from clients.http import Answer, Fault, RequestFailed, one_line
 from clients.metrics import Load, Metrics, samples_named
 
 # Each rank of a scheduler may repeat these.
@@ -46,11 +47,14 @@ class SgLang(Adapter):
     name = "sglang"
     self_hosted = True
     health_path = MODELS_PATH
+    is_silent_under_load = False  # it splits a long prompt into short batches
 
     async def recognises(self, survey: Survey) -> bool:
         if parse_loads(await survey.metrics_page()):
             return True
-        return await survey.is_owned_by("sglang") and await _info(survey) != _Info()
+        if not await survey.is_owned_by("sglang"):
+            return False
+        return await _info(survey) != _Info() or await _has_scheduler_timed_out(survey)
 
     async def version(self, survey: Survey) -> str | None:
         return (await _info(survey)).version
@@ -67,11 +71,25 @@ class SgLang(Adapter):
             kv_tokens=info.kv_tokens,
         )
 
+    async def is_silent(self, survey: Survey) -> bool:
+        if not await _has_scheduler_timed_out(survey) or await LiteLlm().recognises(survey):
+            return False
+        return await survey.page("/health") is None
+
+
+async def _server_info(survey: Survey) -> Answer | RequestFailed:
+    """The scheduler serves this route between two batches, whereas the web server alone serves the model list."""
+    answer = await survey.get("/server_info")
+    return await survey.get("/get_server_info") if isinstance(answer, Answer) and answer.status == 404 else answer
+
+
+async def _has_scheduler_timed_out(survey: Survey) -> bool:
+    result = await _server_info(survey)
+    return isinstance(result, RequestFailed) and result.fault == Fault.TIMEOUT
+
 
 async def _info(survey: Survey) -> _Info:
-    answer = await survey.get("/server_info")
-    if isinstance(answer, Answer) and answer.status == 404:
-        answer = await survey.get("/get_server_info")
+    answer = await _server_info(survey)
     fields = answer.json_object() if isinstance(answer, Answer) and answer.ok else {}
     version, fraction, tokens = map(fields.get, ("version", "mem_fraction_static", "max_total_num_tokens"))
     return _Info(

@@ -64,6 +64,13 @@ class Survey:
         result = await self.get(path)
         return result if isinstance(result, Answer) and result.ok else None
 
+    async def has_route(self, path: str) -> bool:
+        """Whether the server handles that path, even if it fails or hangs there."""
+        result = await self.get(path)
+        if isinstance(result, RequestFailed):
+            return result.fault == Fault.TIMEOUT
+        return result.ok or result.status == 400 or result.status >= 500
+
     async def fields(self, path: str) -> dict[str, Any]:
         answer = await self.page(path)
         return answer.json_object() if answer else {}

@@ -31,6 +31,7 @@ class Triton(Adapter):
     name = "triton"
     self_hosted = False  # it has no request that every model would take
     health_path = "/v2/health/ready"
+    metrics_path: str | None = None
 
     async def recognises(self, survey: Survey) -> bool:
         return (await survey.fields("/v2")).get("name") == self.name
@@ -44,7 +45,7 @@ class Triton(Adapter):
     async def metrics(self, survey: Survey) -> Metrics | None:
         # Each model has a scheduler of its own.
         models: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        for sample in samples_named(await survey.metrics_page(None), _FIELDS):
+        for sample in samples_named(await survey.metrics_page(self.metrics_path), _FIELDS):
             field, unit = _FIELDS[sample.name]
             unit *= sample.labels.get("reason") != "CANCELED"
             models[one_line(sample.labels.get("model", "0"), 100)][field] += unit * sample.value

@@ -94,8 +94,9 @@ def parse_metrics(page: str, prefixes: tuple[str, ...] = _PREFIXES) -> Metrics |
             cache = sample.labels
         elif sample.labels.get("finished_reason") not in _NOT_PROGRESS:
             values = totals[_engine_name(sample.labels.get("engine", "0"))]
-            if name != _SLEEP or sample.labels.get("sleep_state") != "awake":
-                values[name] = values.get(name, 0) + sample.value
+            # A paused engine (sleep level 0) has every state at 0, so only the lack of `awake` shows it.
+            is_awake_series = name == _SLEEP and sample.labels.get("sleep_state") == "awake"
+            values[name] = values.get(name, 0) + (sample.value == 0 if is_awake_series else sample.value)
     if not totals and not cache:
         return None
     if totals and server_errors is not None:  # it is the whole server's

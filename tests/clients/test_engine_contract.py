@@ -12,7 +12,17 @@ from clients.engines import ADAPTERS, FALLBACKS
 from clients.engines.survey import Survey
 from clients.generation import CHAT_PATH, Outcome, generate
 from clients.http import Client
-from tests.support.other_servers import LLAMA_CPP, NIM, OLLAMA, SGLANG, TGI, TRITON, model_list
+from tests.support.other_servers import (
+    LLAMA_CPP,
+    NIM,
+    OLLAMA,
+    SGLANG,
+    TGI,
+    TRITON,
+    TRITON_OPENAI,
+    TRTLLM_SERVE,
+    model_list,
+)
 from tests.support.scripted_server import ScriptedServer, recorded, recorded_vllm
 
 FIGURES = ("waiting", "running", "generation_tokens", "completed", "preemptions")
@@ -24,7 +34,7 @@ class Case:
     version: str | None = None
     figures: tuple | None = None
     models: tuple = ("smollm2",)
-    costly: tuple = ()  # routes that run a model, or cost money
+    costly: tuple = ()  # routes that run a model, cost money, or lose what they return
     options: dict = field(default_factory=dict)
 
 
@@ -35,6 +45,8 @@ CASES = {
     "sglang": Case(SGLANG, "1.0.1", (5, 1, 120, 4, None), costly=("/health",)),
     "tgi": Case(TGI, "3.3.7", (5, 2, 120, 4, None), costly=("/health",)),
     "triton": Case(TRITON, "2.60.0", (5, None, 120, 10, None), options={"metrics_url": "/metrics"}),
+    "triton-openai": Case(TRITON_OPENAI, None, (5, None, 120, 10, None)),
+    "trtllm-serve": Case(TRTLLM_SERVE, "1.0.0", costly=("/metrics",)),
     "nim": Case(NIM, "1.8.4", (5, 2, 120, 4, None)),
     # A gateway may pass the engine's own model list through.
     "litellm": Case(

@@ -58,3 +58,14 @@ NIM = {
     "/v1/version": {"release": "1.8.4", "api": "3.1.0"},
     "/v1/metrics": fixture("written/nim-metrics.txt"),
 }
+TRTLLM_SERVE = {
+    "/v1/models": model_list("tensorrt_llm"),
+    "/health": "",
+    "/version": {"version": "1.0.0"},
+    "/metrics": '[{"iter": 154}]',
+}
+TRITON_OPENAI = {
+    "/v1/models": model_list("Triton Inference Server"),
+    "/health/ready": "",
+    "/metrics": fixture("written/triton-metrics.txt"),
+}
