@@ -6,10 +6,11 @@ from clients.check import Health
 from clients.platforms import PLATFORMS
 from clients.platforms.base import Instance, Phase, Trouble
 from core.durations import describe_duration
+from endpoints.impact import crashed_at
 from endpoints.models import State
 from endpoints.picture import ReplicaView
 from endpoints.probing import why_not_checked
-from endpoints.state import replica_status
+from endpoints.state import replica_status, was_judged
 from endpoints.status import Status
 
 _SLOW_START = "Read its log for a slow download or a hang. If it only needs longer, raise start_timeout."
@@ -24,12 +25,13 @@ def instance_status(replica: ReplicaView, now: datetime) -> Status:
     if instance.phase is Phase.DRAINING:
         return Status(State.DRAINING, instance.reason or "it is shutting down, as it was told to")
     if instance.phase is Phase.CRASH_LOOPING:
-        return Status(State.CRASH_LOOPING, instance.reason or "it exits as often as it is started", "crash-looping")
+        reason = instance.reason or "it exits as often as it is started"
+        return Status(State.CRASH_LOOPING, reason, "crash-looping", since=instance.since)
     if instance.phase is Phase.FAILED:
         return _lost(State.DOWN, instance, Trouble(cause="unhealthy", summary=instance.reason or "failed", fix=_FAILED))
     allowed = endpoint.timing.start_timeout if instance.phase is Phase.STARTING else endpoint.timing.stuck_after
     if now - (instance.since or now) < allowed:
-        return Status(State.STARTING, instance.reason)
+        return Status(State.STARTING, instance.reason, since=crashed_at(replica, now))
     late = Trouble(
         cause="slow-start", summary=f"it has not started within {describe_duration(allowed)}", fix=_SLOW_START
     )
@@ -38,9 +40,17 @@ def instance_status(replica: ReplicaView, now: datetime) -> Status:
     )
 
 
+def last_known_status(replica: ReplicaView, otherwise: Status, now: datetime) -> Status:
+    """The state of a replica while its platform cannot be read: what our probes find, if they ever reached it."""
+    if why_not_checked(replica.row) or not was_judged(replica.observation):
+        return otherwise
+    return replica_status(replica, now)
+
+
 def _lost(state: State, instance: Instance, otherwise: Trouble) -> Status:
     trouble = instance.trouble or otherwise
-    return Status(state, trouble.summary, trouble.cause, trouble=trouble)
+    since = None if instance.phase is Phase.STARTING else instance.since  # loading was no failure until it was late
+    return Status(state, trouble.summary, trouble.cause, trouble=trouble, since=since)
 
 
 def _ready(replica: ReplicaView, now: datetime) -> Status:
@@ -51,6 +61,6 @@ def _ready(replica: ReplicaView, now: datetime) -> Status:
     # A pod's address often means nothing outside its cluster.
     if seen.healthy_at is None and seen.health == Health.UNREACHABLE:
         return Status(State.SERVING, f"{said}, but gpulse has never reached it, so a hang would not show")
-    if status.state == State.UNKNOWN and seen.metrics is None:
+    if status.state == State.UNKNOWN and not (status.cause and was_judged(seen)):
         return Status(State.SERVING, f"{said}; {status.reason}")
     return status

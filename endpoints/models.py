@@ -29,6 +29,8 @@ class Judged(Stamped):
     state = models.CharField(max_length=16, choices=State, default=State.UNKNOWN)
     state_reason = models.TextField(default="not checked yet")
     state_since = models.DateTimeField(auto_now_add=True)
+    state_cause = models.TextField(default="")
+    outage_since = models.DateTimeField(null=True)  # when the current outage began, through any changes of state
 
     class Meta:
         abstract = True

@@ -4,13 +4,14 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from clients.platforms.base import Trouble
-from endpoints.instance_state import instance_status
+from clients.platforms.base import Phase, Trouble
+from endpoints.impact import dated
+from endpoints.instance_state import instance_status, last_known_status
 from endpoints.models import State
 from endpoints.picture import EndpointView, ReplicaView
 from endpoints.queue_state import queue_status
-from endpoints.state import replica_status
-from endpoints.status import LOST, READY, Status
+from endpoints.state import UNVERIFIED, is_verified, replica_status, was_judged
+from endpoints.status import LOST, READY, WELL, Status, UnknownCause, earliest
 
 GATEWAY_DOWN = "gateway-down"
 _WORST_FIRST = (
@@ -24,27 +25,72 @@ _WORST_FIRST = (
 )
 
 
+Replicas = list[tuple[ReplicaView, Status]]
+
+
 @dataclass(frozen=True)
 class Statuses:
     endpoint: Status
-    replicas: list[tuple[ReplicaView, Status]]
+    replicas: Replicas
     gateway: Status | None
+    platform: Status | None = None  # `unknown`, with the reason, while there is no current reading of its platform
 
 
 def statuses_of(endpoint: EndpointView, now: datetime) -> Statuses:
-    row = endpoint.row
-    unknown = row.platform.why_unknown(now, endpoint.timing.interval) if row.spec.platform else None
+    platform, on_platform = _unread_platform(endpoint, now), endpoint.row.spec.platform is not None
     gateway = _gateway_status(endpoint, now)
-    if unknown:
-        status = Status(State.UNKNOWN, unknown)
-        return Statuses(status, [(replica, status) for replica in endpoint.replicas], gateway)
-    if endpoint.serverless:
-        return Statuses(queue_status(endpoint.serverless), [], None)
     replicas = [
-        (one, instance_status(one, now) if one.instance else replica_status(one, now)) for one in endpoint.replicas
+        (replica, dated(_replica_status(replica, platform, now), replica.row, now, on_platform=on_platform))
+        for replica in endpoint.replicas
     ]
-    status = _of_parts(endpoint, replicas) if replicas else _without_replicas(endpoint)
-    return Statuses(_behind_gateway(status, gateway), replicas, gateway)
+    if platform:
+        status = _without_platform(endpoint, replicas, gateway, platform)
+    elif endpoint.serverless:
+        status = queue_status(endpoint.serverless)
+    else:
+        status = _of_parts(endpoint, replicas) if replicas else _without_replicas(endpoint)
+        status = _behind_gateway(endpoint, _after_last_removal(status, endpoint), gateway)
+    return Statuses(dated(status, endpoint.row, now, on_platform=on_platform), replicas, gateway, platform)
+
+
+def _unread_platform(endpoint: EndpointView, now: datetime) -> Status | None:
+    record = endpoint.row.platform
+    if not (endpoint.row.spec.platform and (reason := record.why_unknown(now, endpoint.timing.interval))):
+        return None
+    cause = UnknownCause.PLATFORM_UNREADABLE if record.error else UnknownCause.NOT_CHECKED if record.read_at else ""
+    return Status(State.UNKNOWN, reason, cause, since=record.read_at)
+
+
+def _replica_status(replica: ReplicaView, platform: Status | None, now: datetime) -> Status:
+    if platform:
+        return last_known_status(replica, platform, now)
+    return instance_status(replica, now) if replica.instance else replica_status(replica, now)
+
+
+def _without_platform(endpoint: EndpointView, replicas: Replicas, gateway: Status | None, platform: Status) -> Status:
+    """Judge it by its last known replicas and its gateway. Those replicas may have been replaced since."""
+    status = _of_parts(endpoint, replicas) if replicas else platform
+    if status.trouble or status.state == State.SCALED_TO_ZERO:  # only the old reading says so
+        status = platform
+    if status.state in WELL:
+        status = _behind_gateway(endpoint, status, gateway)
+    elif gateway and endpoint.gateway:
+        is_proven = gateway.state in WELL and is_verified(endpoint.gateway.observation)
+        if (is_proven and status.state != State.STUCK) or (gateway.state in LOST and status.state not in LOST):
+            status = gateway
+    if status.state == State.UNKNOWN:
+        return platform
+    return replace(status, reason="; ".join(filter(None, [status.reason, platform.reason])))
+
+
+def _after_last_removal(status: Status, endpoint: EndpointView) -> Status:
+    """A replica may have failed long ago, while another that has now been taken away still served."""
+    if status.since is None or not status.is_outage:
+        return status
+    instances = [replica.instance for replica in endpoint.replicas if replica.instance]
+    draining = [instance.since for instance in instances if instance.phase is Phase.DRAINING]
+    retired = [replica.row.retired_at for replica in endpoint.retired if replica.row.state in WELL]
+    return replace(status, since=max(filter(None, [status.since, *draining, *retired])))
 
 
 def _gateway_status(endpoint: EndpointView, now: datetime) -> Status | None:
@@ -53,14 +99,22 @@ def _gateway_status(endpoint: EndpointView, now: datetime) -> Status | None:
     status = replica_status(endpoint.gateway, now)
     # Its counters are those of one replica after another, so only a probe that gets no text means anything.
     is_misread = status.stall and not status.stall.unanswered_for and any(one.row.url for one in endpoint.replicas)
-    return Status(State.SERVING) if is_misread else status
+    return Status(State.SERVING) if is_misread else dated(status, endpoint.gateway.row, now)
 
 
-def _behind_gateway(status: Status, gateway: Status | None) -> Status:
-    if gateway is None or status.state not in (State.SERVING, State.SATURATED, State.DEGRADED):
+def _behind_gateway(endpoint: EndpointView, status: Status, gateway: Status | None) -> Status:
+    if gateway is None or endpoint.gateway is None:
+        return status
+    if status.state == State.UNKNOWN and gateway.state in LOST:
+        return gateway
+    if status.state not in (State.SERVING, State.SATURATED, State.DEGRADED):
         return status
     if gateway.state == State.DOWN:
-        return Status(State.DOWN, f"its replicas are ready, but the gateway is not: {gateway.reason}", GATEWAY_DOWN)
+        reason = f"its replicas are ready, but the gateway is not: {gateway.reason}"
+        # A gateway also fails while its replicas load, and that time is not its own outage.
+        return Status(State.DOWN, reason, GATEWAY_DOWN, since=gateway.since if endpoint.row.state in WELL else None)
+    if gateway.state == State.UNKNOWN and gateway.cause and was_judged(endpoint.gateway.observation):
+        return replace(gateway, reason=f"its replicas are ready, but the gateway cannot be judged: {gateway.reason}")
     if status.state == State.SERVING and gateway.state in (State.STUCK, State.DEGRADED):
         return replace(gateway, reason=f"its replicas are ready, but through the gateway it is {gateway.reason}")
     return status
@@ -82,7 +136,7 @@ def _without_replicas(endpoint: EndpointView) -> Status:
     return Status(State.DOWN, trouble.summary, trouble.cause, trouble=trouble)
 
 
-def _of_parts(endpoint: EndpointView, replicas: list[tuple[ReplicaView, Status]]) -> Status:
+def _of_parts(endpoint: EndpointView, replicas: Replicas) -> Status:
     """That of its worst part, so that a healthy router does not hide a dead engine."""
     snapshot, needed = endpoint.row.platform.snapshot, endpoint.row.spec.min_ready
     if snapshot is None or len(snapshot.parts) < 2:
@@ -110,20 +164,30 @@ def _of_replicas(endpoint: EndpointView, every: list[Status], needed: int) -> St
     others = "".join(f", {count} {state}" for state, count in counts.items() if state != State.SERVING)
     reason = f"{ready} of {len(statuses)} replicas ready{others}"
     if ready + counts[State.DEGRADED] >= needed:
-        if any(counts[state] for state in (*LOST, State.DEGRADED)):
-            return Status(State.DEGRADED, reason)
+        if impaired := [status for status in statuses if status.state in (*LOST, State.DEGRADED)]:
+            return Status(State.DEGRADED, reason, since=earliest(impaired))
         if counts[State.SATURATED]:
             return Status(State.SATURATED, reason)
+        if counts[State.SERVING] == sum(status.is_unverified for status in statuses) > 0:
+            return Status(State.SERVING, f"{reason}; {UNVERIFIED}", is_unverified=True)
         return Status(State.SERVING if counts[State.SERVING] else State.SLEEPING, reason)
     # Too few are ready. The state is the mildest one that accounts for the shortfall.
     reason += f"; it needs {needed}"
+    since = _shortfall_since(statuses, needed)
     for state in (State.UNKNOWN, State.STARTING, State.STUCK):
         ready += counts[state]
         if ready >= needed:
-            return Status(state, reason)
+            return Status(state, reason, since=since)
     state = State.CRASH_LOOPING if counts[State.CRASH_LOOPING] else State.DOWN
     # Where they all have one trouble, that is the endpoint's.
     troubles = [status.trouble for status in statuses if status.state == state]
     if troubles and troubles[0] and all(one and one.cause == troubles[0].cause for one in troubles):
-        return Status(state, f"{troubles[0].summary} ({reason})", troubles[0].cause, trouble=troubles[0])
-    return Status(state, reason, "too-few-replicas")
+        return Status(state, f"{troubles[0].summary} ({reason})", troubles[0].cause, trouble=troubles[0], since=since)
+    return Status(state, reason, "too-few-replicas", since=since)
+
+
+def _shortfall_since(statuses: list[Status], needed: int) -> datetime | None:
+    """When the failure that left fewer than `needed` replicas began. None unless failures alone leave too few."""
+    failures = sorted(status.since for status in statuses if status.is_outage and status.since)
+    spare = max(len(statuses) - needed, 0)
+    return failures[spare] if len(failures) > spare else None

@@ -42,7 +42,8 @@ class PlatformRecord(BaseModel):
 
     def _dated(self, instance: Instance, before: Instance | None, at: datetime) -> Instance:
         is_same = before is not None and before.phase == instance.phase and self.watched_since != at
-        since = instance.since or (before.since if before and is_same else None) or at
+        given = instance.since if instance.since and instance.since <= at else None  # its clock may be ahead of ours
+        since = given or (before.since if before and is_same else None) or at
         return instance.model_copy(update={"since": min(since, at)})
 
     def _with_earlier(self, found: list[Termination], before: dict[str, Instance], at: datetime) -> list[Termination]:

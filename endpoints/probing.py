@@ -33,6 +33,8 @@ def why_no_generation(replica: Replica) -> str | None:
     snapshot = replica.endpoint.platform.snapshot if replica.is_gateway and spec.probe == "auto" else None
     if snapshot and snapshot.scales_to_zero:
         return why_not_checked(replica) or "a probe would keep it from scaling to zero; `probe: generate` opts in"
+    if replica.is_gateway and spec.probe == "auto" and snapshot is None:
+        return why_not_checked(replica) or "its platform has not said whether it scales to zero"
     if spec.probe == "passive":
         return "`probe: passive` sends no requests for tokens"
     identity = observation.identity

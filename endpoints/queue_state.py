@@ -1,6 +1,6 @@
 """The state of a serverless endpoint, from its queue, its workers and their logs."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from clients.platforms.base import Trouble
 from clients.platforms.runpod.worker_logs import LOOP_CRASHES
@@ -23,11 +23,11 @@ def queue_status(endpoint: Serverless) -> Status:
     status = _behind_running_jobs(endpoint, wait, shown) if endpoint.queue.running else _untaken(endpoint, wait, shown)
     if status.trouble is None:
         return status
-    return _lost(status.state, troubles.with_wait(status.trouble, endpoint, wait, shown))
+    return _lost(status.state, troubles.with_wait(status.trouble, endpoint, wait, shown), wait.since)
 
 
-def _lost(state: State, trouble: Trouble) -> Status:
-    return Status(state, trouble.summary, trouble.cause, trouble=trouble)
+def _lost(state: State, trouble: Trouble, since: datetime | None = None) -> Status:
+    return Status(state, trouble.summary, trouble.cause, trouble=trouble, since=since)
 
 
 def _with_no_wait(endpoint: Serverless) -> Status:
@@ -62,7 +62,7 @@ def _by_probe_job(endpoint: Serverless) -> Status | None:
         return None
     shown = shown_by(endpoint.logs_during(wait), endpoint)
     trouble = troubles.from_log(shown) or troubles.probe_not_taken(job.give_up_at - job.sent_at)
-    return _lost(State.STUCK, troubles.with_wait(trouble, endpoint, wait, shown))
+    return _lost(State.STUCK, troubles.with_wait(trouble, endpoint, wait, shown), wait.since)
 
 
 def _impaired(endpoint: Serverless) -> Status | None:

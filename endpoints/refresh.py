@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import TypeVar
 
 from endpoints.changes import note_changes
+from endpoints.impact import outage_start
 from endpoints.models import Endpoint, Replica
 from endpoints.overall import Statuses, statuses_of
 from endpoints.picture import EndpointView
@@ -24,14 +25,18 @@ def refresh(endpoint: EndpointView, now: datetime) -> Statuses:
 
 
 def _stored(shared: Row, status: Status, now: datetime) -> Row:
-    if (shared.state, shared.state_reason) == (status.state, status.reason):
+    fields = {
+        "state": status.state,
+        "state_reason": status.reason,
+        "state_cause": status.cause,
+        "state_since": shared.state_since if shared.state == status.state else now,
+        "outage_since": outage_start(status, shared, now),
+    }
+    if all(getattr(shared, name) == value for name, value in fields.items()):
         return shared
     row = shared.copy()
     row._state.fields_cache = dict(shared._state.fields_cache)
-    if row.state != status.state:
-        row.state_since = now
-    row.state, row.state_reason = status.state, status.reason
+    vars(row).update(fields)
     # An update, unlike a save, does not mind that the row was removed meanwhile.
-    rows = type(row).objects.filter(pk=row.pk)
-    rows.update(state=row.state, state_reason=row.state_reason, state_since=row.state_since)
+    type(row).objects.filter(pk=row.pk).update(**fields)
     return row

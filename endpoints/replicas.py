@@ -25,8 +25,16 @@ def _wanted(endpoint: Endpoint) -> dict[str, _Wanted]:
         hold = "it has no address of its own" if not one.url else f"it is {one.phase}" * (one.phase is not Phase.READY)
         wanted[one.key] = _Wanted(one.url or "", node, hold)
     if spec.gateway_url:
-        wanted[GATEWAY] = _Wanted(spec.gateway_url, hold=_NOTHING_BEHIND * bool(spec.platform and _is_empty(snapshot)))
+        wanted[GATEWAY] = _Wanted(spec.gateway_url, hold=_NOTHING_BEHIND * _is_gateway_held(endpoint))
     return wanted
+
+
+def _is_gateway_held(endpoint: Endpoint) -> bool:
+    snapshot = endpoint.platform.snapshot
+    if not (endpoint.spec.platform and _is_empty(snapshot)):
+        return False
+    # While the platform cannot be read, only the gateway can show an outage. One known to scale to zero is left asleep.
+    return not endpoint.platform.error or (snapshot is not None and (snapshot.scales_to_zero or snapshot.desired == 0))
 
 
 def _is_empty(snapshot: Snapshot | None) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from clients.engines import ADAPTERS
 from clients.metrics import Load
 from endpoints.observation import Observation
 
@@ -45,10 +46,16 @@ def is_saturated(observation: Observation, stuck_after: timedelta) -> bool:
 
 
 def _of_silence(observation: Observation, since: datetime, stuck_after: timedelta) -> Stall | None:
-    """A long batch or a burst of requests looks the same from outside, so it gets a long prefill's allowance."""
+    """Where a long batch or a burst of requests looks the same from outside, it gets a long prefill's allowance."""
     since = max(since, observation.last_answer.at) if observation.last_answer else since
     length = observation.gaps.watched(since, observation.checked_at or since)
-    return Stall(since, length, None, is_silence=True) if length >= PREFILL_ALLOWANCE * stuck_after else None
+    allowed = stuck_after * (PREFILL_ALLOWANCE if is_silent_under_load(observation) else 1)
+    return Stall(since, length, None, is_silence=True) if length >= allowed else None
+
+
+def is_silent_under_load(observation: Observation) -> bool:
+    adapter = ADAPTERS.get(observation.identity.engine) if observation.identity else None
+    return adapter is None or adapter.is_silent_under_load
 
 
 def _counted_loads(observation: Observation) -> dict[str, Load]:

@@ -127,6 +127,8 @@ class _Watch:
             verdict.reason = _WITHHELD
             for replica in verdict.replicas:
                 replica.reason = _WITHHELD
+        if view.row.platform.error and verdict.state in HEALTHY:  # a gate must not pass on half of the facts
+            verdict.state = State.UNKNOWN
         if doubt and verdict.state in (*HEALTHY, State.UNKNOWN):
             verdict.state, verdict.reason = (
                 State.UNKNOWN,

@@ -16,9 +16,7 @@ def awaited(endpoint: EndpointView, first_queue: Queue | None) -> str | None:
     record = endpoint.row.platform
     if endpoint.row.spec.platform and record.tried_at is None:
         return f"{endpoint.platform_title} has not answered"
-    if record.error:
-        return None
-    if _is_queue_undecided(endpoint, first_queue):
+    if not record.error and _is_queue_undecided(endpoint, first_queue):
         return "requests are waiting, and none has finished"
     servers = [*endpoint.replicas, *filter(None, [endpoint.gateway])]
     for server in servers:

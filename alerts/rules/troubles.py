@@ -1,23 +1,39 @@
-"""Findings for what a platform itself knows to be wrong."""
+"""Findings and fixes for lost replicas, and the rule `rollout-stalled`."""
 
 from collections.abc import Sequence
 
 from alerts.models import Severity
 from alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
+from clients.http import Fault
 from clients.platforms.base import Trouble
 from core.durations import describe_duration
 from endpoints.models import State
 from endpoints.overall import Statuses
 from endpoints.picture import EndpointView, ReplicaView
-from endpoints.status import LOST, READY, WELL, Status
+from endpoints.status import LOST, READY, WELL, Status, earliest
 
 _MOST_NAMED = 10
+_FIXES = {
+    Fault.REFUSED: "Nothing listens at that address. Start the engine, or correct the endpoint's port.",
+    Fault.TIMEOUT: "Check that the machine is up, that no firewall drops the port, and that the process is not frozen.",
+    Fault.NO_SUCH_HOST: "Correct the host name, or the name service of the machine that gpulse runs on.",
+    Fault.TLS: "Renew or correct its certificate. To trust a private CA, give the endpoint its ca_file.",
+    Fault.BROKEN: "Check the network path to it, and that the engine behind any proxy or published port is running.",
+    "unhealthy": "It reports itself unwell, as vLLM does once its engine has died. Read its log, and restart it.",
+    "generation-fails": "Its web server is up but cannot generate. Read its log for the first error, and restart it.",
+    "slow-start": "Read its log for a slow download or a hang. If it only needs longer, raise start_timeout.",
+}
 Lost = Sequence[tuple[ReplicaView, Status]]
 
 
 def endpoint_subject(endpoint: EndpointView) -> str:
     """A platform's replicas come and go, so their incidents belong to the endpoint."""
     return f"endpoint:{endpoint.row.pk}"
+
+
+def fix_for(status: Status) -> str:
+    """What to do about a replica or a gateway that is down."""
+    return status.trouble.fix if status.trouble else _FIXES.get(status.cause, "Read its log, and restart it.")
 
 
 def finding_of(endpoint: EndpointView, trouble: Trouble, what: str, severity: Severity, lost: Lost = ()) -> Finding:
@@ -34,16 +50,19 @@ def finding_of(endpoint: EndpointView, trouble: Trouble, what: str, severity: Se
         log_lines=trouble.log_lines,
         endpoint=endpoint.row.name,
         node=nodes.pop() if len(nodes) == 1 else None,
+        since=endpoint.row.outage_since or earliest(status for _, status in lost),
     )
 
 
 def _describe(replica: ReplicaView, status: Status) -> str:
+    if status.trouble is None and status.reason:  # our probes found it, so its platform's phase would mislead
+        return f"{replica.row.key} is {status.state}: {status.reason}."
     instance = replica.instance
     since = f", and has been {instance.phase} since {clock(instance.since)}" if instance and instance.since else ""
     return f"{replica.row.key} is {status.state}{since}."
 
 
-def _failing_rollout(statuses: Statuses) -> Lost:
+def failing_rollout(statuses: Statuses) -> Lost:
     parts: dict[str | None, list[tuple[ReplicaView, Status]]] = {}
     for replica, status in statuses.replicas:
         parts.setdefault(replica.instance.part if replica.instance else None, []).append((replica, status))
@@ -76,7 +95,7 @@ class RolloutStalled:
 
     def _verdict(self, endpoint: EndpointView, facts: Facts) -> Verdict:
         statuses = facts.statuses_of(endpoint)
-        if not (lost := _failing_rollout(statuses)):
+        if not (lost := failing_rollout(statuses)):
             is_settled = not any(status.state in (State.STARTING, State.UNKNOWN) for _, status in statuses.replicas)
             return NoFinding.CLEAR if is_settled and statuses.endpoint.state in WELL else NoFinding.CANNOT_TELL
         replica, status = lost[0]
@@ -92,28 +111,3 @@ class RolloutStalled:
             }
         )
         return finding_of(endpoint, trouble, "has a stalled rollout", Severity.WARNING, lost)
-
-
-class ReplicaDown:
-    name = "replica-down"
-    waits_for_pending = True
-
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {
-            endpoint_subject(one): self._verdict(one, facts) for one in facts.picture.endpoints if one.row.spec.platform
-        }
-
-    def _verdict(self, endpoint: EndpointView, facts: Facts) -> Verdict:
-        statuses = facts.statuses_of(endpoint)
-        if statuses.endpoint.state not in WELL:
-            return NoFinding.CANNOT_TELL
-        in_rollout = [replica for replica, _ in _failing_rollout(statuses)]
-        lost = [
-            (replica, status)
-            for replica, status in statuses.replicas
-            if status.state == State.DOWN and status.trouble and not any(replica is other for other in in_rollout)
-        ]
-        if not lost or (trouble := lost[0][1].trouble) is None:
-            return NoFinding.CLEAR
-        what = f"still serves, but lacks {len(lost)} of {len(statuses.replicas)} replicas"
-        return finding_of(endpoint, trouble, what, Severity.WARNING, lost)

@@ -68,4 +68,6 @@ def _finding(replica: ReplicaView, probe: Probe) -> Finding:
         endpoint=replica.endpoint.row.name,
         node=replica.node.name if replica.node else None,
         gpu=gpus[0].uuid if len(gpus) == 1 else None,
+        replica=replica.row.key,
+        since=replica.observation.flawed[0].at,
     )

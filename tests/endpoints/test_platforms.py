@@ -64,12 +64,12 @@ def test_a_start_has_its_time_and_no_more(rig, cluster):
     assert settle(rig, cluster, pod()) == ("serving", [])
 
 
-def test_a_platform_that_cannot_be_read_is_unknown_and_resolves_nothing(rig, cluster):
+def test_a_platform_that_cannot_be_read_is_named_and_resolves_nothing(rig, cluster):
     settle(rig, cluster, pod(), pod("b", Phase.CRASH_LOOPING))
     cluster.answer = PlatformError("Kubernetes refuses the token")
     rig.run(60)
-    assert (rig.state(), rig.view().row.state_reason) == ("unknown", "Kubernetes refuses the token")
-    assert [incident.rule for incident in rig.open()] == ["crash-loop"]
+    assert rig.view().row.state_reason == "1 of 2 replicas ready, 1 unknown; Kubernetes refuses the token"
+    assert {incident.rule for incident in rig.open()} == {"crash-loop", "endpoint-unknown"}
 
 
 def test_a_request_to_slow_down_is_obeyed(rig, cluster):

@@ -12,13 +12,13 @@ def test_one_lost_replica_is_degraded_and_fewer_than_min_ready_is_an_outage(rig)
     assert rig.state() == "serving"
     first.close_port()
     rig.run(60)
-    assert (rig.state(), rig.ever()) == ("degraded", [])
+    assert (rig.state(), rig.ever()) == ("degraded", [("replica-down", "connection-refused")])
     second.close_port()
     rig.run(60)
-    assert (rig.state(), rig.ever()) == ("down", [("endpoint-down", "too-few-replicas")])
+    assert (rig.state(), rig.ever()[1:]) == ("down", [("endpoint-down", "too-few-replicas")])
     second.health = Health.OK
     rig.run(10)
-    assert (rig.state(), rig.open()) == ("degraded", [])
+    assert (rig.state(), rig.open("endpoint-down")) == ("degraded", [])
 
 
 def test_one_hung_replica_behind_a_balancer_shows(rig):

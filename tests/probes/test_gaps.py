@@ -44,7 +44,7 @@ def test_a_hang_that_only_our_probe_shows_is_still_one_incident_after_a_sleep(ri
     assert (len(rig.open()), len(rig.ever())) == (1, 1)
 
 
-def test_being_offline_is_unknown_with_no_page_and_no_stall_afterwards(rig):
+def test_being_offline_is_unknown_with_no_outage_and_no_stall_afterwards(rig):
     server = rig.endpoint(probe="passive")
     server.running = 1
     rig.run(10)
@@ -53,7 +53,7 @@ def test_being_offline_is_unknown_with_no_page_and_no_stall_afterwards(rig):
     assert (rig.state(), rig.view().row.state_reason) == ("unknown", OFFLINE.detail)
     del server.check
     rig.run(20)
-    assert (rig.state(), rig.ever()) == ("serving", [])
+    assert (rig.state(), rig.ever(), rig.open()) == ("serving", [("endpoint-unknown", "no-route")], [])
 
 
 @pytest.mark.parametrize("lapse", [(3600, 0), (3600, 3600), (0, 3600)], ids=["wall", "both", "monotonic"])
