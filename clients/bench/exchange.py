@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from clients.bench.plan import MOST_TOKENS, Objective
-from clients.http import MAX_BODY_BYTES, parse_object
+from clients.http import MAX_BODY_BYTES, one_line, parse_object
+from diagnosis.logs.allow_list import filter_message
 
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls", "refusal")
 _decode = json.JSONDecoder().raw_decode
@@ -113,7 +114,7 @@ class EventReader:
         if self._exchange.chunk_times or not self._plain.strip():
             return "the stream ended before the answer did"
         if error := _error_in(parse_object(self._plain.decode(errors="replace"))):
-            return f"error in a 200 answer: {error}"
+            return f"error in a 200 answer: {_harmless(error)}"
         return "the answer was not a stream of events"
 
     def _take_data(self, data: str, now: float) -> None:
@@ -130,7 +131,7 @@ class EventReader:
 
     def _take_event(self, event: dict[str, Any], now: float) -> None:
         if error := _error_in(event):
-            raise BadAnswer(f"error in a 200 stream: {error}")
+            raise BadAnswer(f"error in a 200 stream: {_harmless(error)}")
         if usage := event.get("usage"):
             note_usage(self._exchange, usage)
         if not (choices := event.get("choices")):
@@ -180,7 +181,14 @@ def note_usage(exchange: Exchange, usage: object) -> None:
 
 def error_message(body: bytes) -> str:
     answer = parse_object(body.decode(errors="replace"))
-    return str(_error_in(answer) or answer.get("message") or answer.get("detail") or body.decode(errors="replace"))
+    return _harmless(
+        _error_in(answer) or answer.get("message") or answer.get("detail") or body.decode(errors="replace")
+    )
+
+
+def _harmless(error: object) -> str:
+    """A server's error can quote a prompt or a key."""
+    return filter_message(one_line(error, 300))
 
 
 def _count(usage: object, name: str) -> int | None:

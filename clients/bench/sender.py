@@ -16,7 +16,6 @@ from clients.bench.network import explain, is_our_fault
 from clients.bench.plan import Plan
 from clients.bench.prompts import Prompt
 from clients.http import MAX_BODY_BYTES, one_line, parse_object
-from diagnosis.logs.allow_list import filter_message
 
 _PROBE_SECONDS = 120
 _AFTER_DONE_SECONDS = 1
@@ -113,8 +112,7 @@ class Sender:
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, BadAnswer):
-            ours, colon, said = one_line(self._without_secrets(str(error)), 300).partition(": ")
-            return ours + colon + filter_message(said)
+            return one_line(self._without_secrets(str(error)), 300)
         return "no answer in time" if isinstance(error, TimeoutError) else explain(error)
 
     def _without_secrets(self, text: str) -> str:

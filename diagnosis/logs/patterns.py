@@ -113,7 +113,7 @@ class Pattern:
             for group, kind in enumerate(kinds, 1):
                 yield Piece(start, match.start(group))
                 if kind != "...":
-                    yield Piece(*match.span(group), is_name=True)
+                    yield Piece(match.start(group), match.end(group), is_name=True)
                 start = match.end(group)
             yield Piece(start, match.end())
             position = match.start() + 1  # a name may have run on into the next match

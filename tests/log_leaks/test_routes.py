@@ -1,13 +1,16 @@
 """Each way by which a log's text can reach the database, a viewer or a receiver."""
 
 import asyncio
+import json
 import zlib
 from datetime import UTC, datetime
 
 import pytest
 from django.apps import apps
 
+from agent import report as schema
 from clients.access import Access
+from clients.bench.exchange import error_message
 from clients.generation import CHAT_PATH, generate
 from clients.platforms import PLATFORMS
 from clients.platforms.base import Reading
@@ -17,6 +20,7 @@ from simulator.runpod import EXITED, STARTED
 from tests.log_leaks.planted import LOG, OOM, PRIVATE, SECRET, leaked
 from tests.support.kubernetes import PROBE, FakeCluster, stamp
 from tests.support.ray_serve import RayDashboard
+from tests.support.rig import gpu
 from tests.support.scripted_server import ScriptedServer
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)
@@ -28,6 +32,25 @@ def database():
     rows = [list(model.objects.values()) for model in apps.get_models()]
     reports = apps.get_model("fleet", "Node").objects.values_list("packed_report", flat=True)
     return repr([rows, [zlib.decompress(report) for report in reports if report]])
+
+
+def test_what_a_released_agent_sends_is_filtered_before_it_is_stored_or_paged(rig, pager):
+    node, server = rig.node(), rig.endpoint()
+    node.gpus = [gpu()]
+    engine = node.launch(model=f"bucket/model?sig={SECRET}", flags={"tokenizer": f"bucket/t?sig={SECRET}"})
+    rig.run(20)
+    facts = schema.LaunchFacts(engine_id=engine.id, startup_lines=[f"Available KV cache memory: 4.5 GiB {SECRET}"])
+    now = rig.now.timestamp()
+    probe = {"sent_at": now, "at": now, "outcome": "failed", "path": CHAT_PATH, "status": 500}
+    probed = schema.ProbedServer(url="http://127.0.0.1:9", generations=[probe | {"detail": f"status 500: {ERROR}"}])
+    node.send(node.report(launch_facts=[facts], probed=[probed]))
+    assert "Available KV cache memory: 4.5 GiB" in database()
+    assert leaked(database(), PRIVATE) == []
+
+    node.end(engine, was_ready=True, log_lines=LOG), server.close_port()
+    rig.run(60)
+    assert OOM in pager.pages[0].incident["log_lines"]
+    assert leaked(database() + json.dumps([page.incident for page in pager.pages]), PRIVATE) == []
 
 
 def test_a_pods_log_status_and_events_are_filtered(cleanup):
@@ -72,3 +95,7 @@ def test_an_engines_error_body_is_filtered():
     with ScriptedServer({CHAT_PATH: (500, {"error": {"message": ERROR}})}) as server:
         result = asyncio.run(generate(server.url, "m", access=Access(), deadline_seconds=10))
     assert result.detail == "status 500: RuntimeError: upstream refused [removed]"
+
+
+def test_the_error_with_which_a_benchmarks_request_fails_is_filtered():
+    assert error_message(json.dumps({"error": ERROR}).encode()) == "RuntimeError: upstream refused [removed]"
