@@ -6,6 +6,7 @@ from collections.abc import Collection
 from alerts.rules import RULES
 from alerts.rules.base import thresholds_of
 from alerts.spec import AlertSettings
+from alerts.watchdog import notices
 from core.errors import InputError
 
 
@@ -34,7 +35,7 @@ def check_tuning(settings: AlertSettings) -> None:
 
 
 def check_rule_name(name: str | None, place: tuple[str | int, ...] = ()) -> None:
-    names = [rule.name for rule in RULES]
+    names = [*(rule.name for rule in RULES), notices.RULE]
     if name and "*" not in name and name not in names:
         raise TuningError(place, f"there is no rule called {name}; {_hint(name, names)}")
 

@@ -186,8 +186,9 @@ def test_a_receiver_that_fails_is_tried_again_with_the_same_key(servers):
     assert len({page["notification_key"] for page in servers.pages}) == 1
 
 
-def test_a_silence_of_everything_holds_the_page_until_it_ends(servers):
-    add_silence(SilenceSpec(all=True, duration="3m"), "ada", servers.now)
+@pytest.mark.parametrize("matcher", [{"all": True}, {"rule": "evaluation-stopped"}])
+def test_a_silence_holds_the_page_until_it_ends(servers, matcher):
+    add_silence(SilenceSpec(**matcher, duration="3m"), "ada", servers.now)
     servers.run(5)
     servers.lose_the_database(150)
     assert servers.heard() == []

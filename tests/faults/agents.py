@@ -48,7 +48,6 @@ class Agent:
         self._every_seconds, self.interval = every_seconds, 4 * every_seconds
         self.clock_error = 0
         self.made = {}  # serial -> when it was really taken
-        self.may_lose = set()  # the serials that were in Redis when a test destroyed it
         self.fatal_errors = []
         self._next_serial, self._broken_cards, self._thread = first_serial, 0, None
         folder.mkdir(exist_ok=True)

@@ -8,6 +8,7 @@ from tests.faults.stack import HAS_FAILED
 def own_clocks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("agent.uplink.Envelope", SealedByTheSendersClock)
+        patch.setattr("agent.receipts.BROKER_RETRY_SECONDS", 1)  # so that the next test finds it back on Celery
         yield
 
 

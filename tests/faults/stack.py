@@ -146,7 +146,7 @@ class Stack(Installation):
             stored = Counter(serial for serial, _ in points)
             misdated = [serial for serial, at in points if abs(agent.made.get(serial, at) - at) > _DATING_SECONDS]
             for kind, wrong in {
-                "lost": serials - agent.may_lose - stored.keys(),
+                "lost": serials - stored.keys(),
                 "stored twice": [serial for serial, count in stored.items() if count > 1],
                 "never sent": stored.keys() - set(agent.made),
                 "misdated": misdated,

@@ -1,16 +1,17 @@
 """Deletes on a real PostgreSQL, each against a writer that is halfway through its transaction."""
 
 import itertools
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
 
-from tests.faults.stack import Stack, StackKeeper
+from tests.faults.stack import FLEET, Stack, StackKeeper
 from tests.support.services import free_port, wait_for
 
 # gpulse's own jobs may wait for the writer too, with other statements than these.
-_BLOCKED = "SELECT 1 FROM pg_stat_activity WHERE %s = ANY(pg_blocking_pids(pid)) AND query ~ '^DELETE|FOR UPDATE OF'"
+_BLOCKED = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query ~ '^DELETE|FOR UPDATE'"
 _numbers = itertools.count()
 
 
@@ -37,8 +38,7 @@ def race(stack, delete, first, then):
         assert writer.execute(first).rowcount
         deleting = pool.submit(delete)
         with psycopg.connect(stack.postgres.url, autocommit=True) as observer:
-            pid = [writer.info.backend_pid]
-            wait_for(lambda: deleting.done() or observer.execute(_BLOCKED, pid).fetchone(), "the delete to wait", 90)
+            wait_for(lambda: deleting.done() or observer.execute(_BLOCKED).fetchone(), "the delete to wait", 90)
         assert writer.execute(then).rowcount
         writer.commit()
         return deleting.result()
@@ -101,16 +101,18 @@ def test_an_endpoint_is_removed_while_something_is_written_about_it(stack, first
     assert name not in [endpoint["name"] for endpoint in stack.items("endpoints")]
 
 
-def test_a_fleet_file_prunes_endpoints_while_their_probes_are_recorded(stack):
-    (_, earlier), (_, later) = add_endpoint(stack), add_endpoint(stack)
+def test_a_fleet_file_changes_and_prunes_endpoints_while_their_probes_are_recorded(stack):
+    (kept, earlier), (changed, later), _ = (add_endpoint(stack) for _ in range(3))
+    endpoints = [{"name": name, "url": f"http://127.0.0.1:{free_port()}"} for name in (changed, kept)]
+    (stack.folder / "pruned.yaml").write_text(f"{FLEET.format(url=stack.hook.url)}endpoints: {json.dumps(endpoints)}")
     result = race(
         stack,
-        lambda: stack.call("apply", "--prune", "fleet.yaml"),
+        lambda: stack.call("apply", "--prune", "pruned.yaml"),
         f"SELECT 1 FROM endpoints_replica WHERE endpoint_id = {earlier} FOR NO KEY UPDATE",
         f"UPDATE endpoints_replica SET hold = '' WHERE endpoint_id = {later}",
     )
     assert (result.returncode, result.stderr) == (0, "")
-    assert stack.items("endpoints") == []
+    assert {endpoint["name"] for endpoint in stack.items("endpoints")} == {kept, changed}
 
 
 @pytest.mark.parametrize("rounds", [4, pytest.param(60, marks=pytest.mark.real)])

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import shutil
 import signal
 import time
@@ -13,8 +12,6 @@ import psycopg
 import pytest
 
 from agent.uplink import BUSY_QUEUE_LENGTH
-from agent.wire import REPORT_QUEUE
-from fleet.queue import unwrap
 from gpulse.limits import MOST_AT_ONCE
 from tests.faults.agents import FIRST_SERIAL
 from tests.faults.stack import HAS_FAILED, Stack, StackKeeper
@@ -67,10 +64,6 @@ def frozen(stack, *roles):
             stack.roles[role].send_signal(signal.SIGCONT)
 
 
-def serials_in(messages):
-    return {json.loads(unwrap(message).report)["sequence"] for message in messages}
-
-
 def node_of(stack, agent):
     return stack.wait_for_item("nodes", name=agent.name)
 
@@ -121,22 +114,20 @@ def test_nodes_are_not_called_silent_when_the_web_is_killed_but_one_that_stopped
     stack.agents.append(gone)
 
 
-def test_a_flush_costs_the_reports_that_were_waiting_and_nothing_else(stack):
+def test_a_flush_of_redis_costs_no_report(stack):
     by_celery = stack.agents[0]
     with frozen(stack, *WORKERS):
         stack.break_a_card(by_celery)
         wait_for(lambda: stack.waiting() > 5, "a backlog")
-        flushed, _ = stack.queue.pipeline().lrange(REPORT_QUEUE, 0, -1).flushall().execute()
-    by_celery.may_lose = serials_in(flushed)
+        stack.queue.flushall()
     stack.settle()
 
     # The count does notice a loss.
-    newest, by_celery.may_lose = max(by_celery.may_lose), set()
-    assert stack.discrepancies({by_celery: {newest}}) == [f"{by_celery.name}: lost: [{newest}]"]
+    assert stack.discrepancies({by_celery: {-1}}) == [f"{by_celery.name}: lost: [-1]"]
 
 
 @pytest.mark.parametrize("appendonly", ["no", pytest.param("yes", marks=pytest.mark.real)])
-def test_a_restart_of_redis_costs_the_waiting_reports_unless_it_keeps_them_on_disk(stack, appendonly):
+def test_a_restart_of_redis_costs_no_report(stack, appendonly):
     by_celery = stack.agents[0]
     stack.queue.config_set("appendonly", appendonly, "appendfsync", "always")
     stack.redis.settings += ["--appendonly", appendonly]
@@ -146,8 +137,6 @@ def test_a_restart_of_redis_costs_the_waiting_reports_unless_it_keeps_them_on_di
         with frozen(stack, *WORKERS):
             wait_for(lambda: stack.waiting() > 3, "a backlog")
             stack.queue.client_pause(60_000, all=False)
-            if appendonly == "no":
-                by_celery.may_lose = serials_in(stack.queue.lrange(REPORT_QUEUE, 0, -1))
             stack.redis.stop(signal.SIGKILL)
         stack.break_a_card(by_celery)
         first.hears_of("Redis does not answer")
