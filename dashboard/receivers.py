@@ -10,6 +10,7 @@ from django.views.decorators.http import require_POST
 
 from alerts import register
 from alerts.delivery import send_test
+from alerts.links import load_served_url, usable_link
 from alerts.liveness import why_not_alerting
 from alerts.models import Attempt, Receiver
 from alerts.receiver_api import attempts_of, receivers_with_backlog
@@ -51,7 +52,7 @@ def receivers(request: HttpRequest, name: str | None = None) -> HttpResponse:
         "attempts": attempts_of(name)[: 100 if name else 10],
         "lacks_heartbeat": not (name or has_heartbeat or settings.DEMO),
         "heartbeat_held": has_heartbeat and why_not_alerting(timezone.now()),
-        "has_links": bool(settings.PUBLIC_URL),
+        "has_links": bool(settings.PUBLIC_URL or usable_link(load_served_url(), is_receiver_local=False)),
     }
     return render(request, "receivers.html", context, status=400 if form.errors else 200)
 

@@ -4,7 +4,7 @@ from uuid import uuid5
 
 from django.db import transaction
 
-from alerts.models import Incident, Notification, Severity
+from alerts.models import ClosedAs, Incident, Notification, Severity
 from alerts.payload import IncidentOut
 from alerts.receivers.base import Notice
 from alerts.watchdog.records import EvaluationOutage
@@ -51,7 +51,8 @@ def incident_of(outage: EvaluationOutage) -> Incident:
     )
     if outage.ended_at:
         gap = describe_duration(outage.ended_at - outage.began_at)
-        incident.resolved_at = outage.ended_at
+        incident.ended_at = incident.resolved_at = outage.ended_at
+        incident.closed_as = ClosedAs.RECOVERED
         incident.resolution = f"gpulse is evaluating the fleet again, after {gap} without evaluation"
     return incident
 
@@ -59,8 +60,7 @@ def incident_of(outage: EvaluationOutage) -> Incident:
 def notice_of(outage: EvaluationOutage, receiver_id: str) -> Notice:
     incident = incident_of(outage)
     incident.id = 0  # it has no row, and so no page, until it is over
-    payload = IncidentOut.model_validate(incident).model_dump(mode="json")
-    payload |= {"url": None, "resolution": incident.resolution}
+    payload = IncidentOut.model_validate(incident).model_dump(mode="json") | {"url": None}
     kind = Notification.Kind.RESOLVED if outage.ended_at else Notification.Kind.FIRING
     return Notice(uuid5(outage.key, f"{receiver_id} {kind}"), kind.value, payload)
 

@@ -25,19 +25,26 @@ def examine_server() -> list[Line]:
             "data folder": storage.check_data_folder,
             "database": partial(_with_database, storage.check_database),
             "Redis": partial(broker.check_redis, settings.REDIS_URL, settings.AGENT_BROKER_URL),
-            "public URL": partial(reach.check_public_url, settings.PUBLIC_URL),
         }
     )
     well = {line.check for line in lines if line.status is not Status.PROBLEM}
     if "migrations" not in well:
-        return lines
+        return lines + run_checks({"public URL": partial(reach.check_public_url, settings.PUBLIC_URL)})
     checks: dict[str, Check] = {
+        "public URL": lambda: reach.check_public_url(settings.PUBLIC_URL, _served_url()),
         "evaluation": lambda: work.check_parts(timezone.now()),
         "receivers": lambda: work.check_receivers(timezone.now()),
         "exporters": work.check_exporters,
         **({"endpoints": reach.check_endpoints} if "secret key" in well else {}),
     }
     return lines + run_checks({name: partial(_with_database, check) for name, check in checks.items()})
+
+
+def _served_url() -> str:
+    """Empty unless other machines can use it."""
+    from alerts.links import load_served_url, usable_link
+
+    return usable_link(load_served_url(), is_receiver_local=False) or ""
 
 
 def _with_database(check: Check) -> Iterator[Line]:

@@ -21,10 +21,13 @@ _ONE_SECONDS, _ALL_SECONDS = 15, DEADLINE_SECONDS - 5
 _FIX = "Check that it runs, its address and key, and the firewall. Where only its node reaches it, use --probe-engines."
 
 
-def check_public_url(url: str) -> Iterator[Line]:
+def check_public_url(url: str, served_url: str = "") -> Iterator[Line]:
     if not url:
         fix = "Set GPULSE_PUBLIC_URL to the address that people use. It is needed behind a proxy."
-        yield warning("public URL", "none is set, so alerts have no links", fix)
+        if served_url:
+            yield ok("public URL", f"none is set, so alerts link to {served_url}, where gpulse listens")
+        else:
+            yield warning("public URL", "none is set, so alerts have no link that works on another machine", fix)
         return
     line, _ = reach("public URL", url)
     if line.fix is None and is_loopback(urlsplit(url).hostname or ""):

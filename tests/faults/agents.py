@@ -35,6 +35,10 @@ class _Uplink(Uplink):
         _sender.agent = self._agent
         return super().deliver(report)
 
+    def request_receipt(self, reports):
+        _sender.agent = self._agent
+        return super().request_receipt(reports)
+
 
 class Agent:
     """Each report carries its serial number as a reading, by which it is found again in the node's history."""
