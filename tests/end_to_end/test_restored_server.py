@@ -4,8 +4,8 @@ from tests.support.nvml import FakeNvml, card
 from tests.support.services import redis_server, wait_for
 
 
-def test_a_node_with_a_token_enrols_again_and_one_without_asks_for_approval(gpulse, cleanup, tmp_path):
-    gpulse.env["GPULSE_REDIS_URL"] = gpulse.env["GPULSE_AGENT_BROKER_URL"] = cleanup(redis_server())
+def test_a_node_with_a_token_enrols_again_and_one_without_asks_for_approval(gpulse, tmp_path):
+    gpulse.env["GPULSE_REDIS_URL"] = gpulse.env["GPULSE_AGENT_BROKER_URL"] = gpulse.enter_context(redis_server())
     gpulse.serve("up", "--no-agent")
 
     def new_token(name):
