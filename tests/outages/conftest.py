@@ -1,0 +1,35 @@
+import pytest
+
+from alerts.receiver_spec import ReceiverSpec
+from alerts.register import save_receiver
+from tests.support.engine_process import deploy
+
+
+@pytest.fixture
+def chat(rig, pager):
+    """An endpoint that has served for a minute, on a node with an agent."""
+    engine = deploy(rig, node=rig.node())
+    rig.run(60)
+    return engine
+
+
+@pytest.fixture
+def operator(as_role):
+    return as_role("operator")
+
+
+@pytest.fixture
+def slack(pager):
+    """Returns the texts that a Slack stand-in has been sent."""
+    pager.server.routes["/slack"] = "ok"
+    save_receiver(ReceiverSpec(name="chat-room", slack=f"{pager.server.url}/slack"))
+    return lambda: [one.body["text"].replace("\u200b", "") for one in pager.server.requests if one.path == "/slack"]
+
+
+@pytest.fixture
+def pagerduty(pager):
+    """Returns the events that a PagerDuty stand-in has been sent."""
+    pager.server.routes["/pagerduty"] = (202, "")
+    target = {"routing_key": "key", "url": f"{pager.server.url}/pagerduty"}
+    save_receiver(ReceiverSpec(name="pagerduty", pagerduty=target))
+    return lambda: [one.body for one in pager.server.requests if one.path == "/pagerduty"]
