@@ -150,7 +150,7 @@ def _awaits_recheck(incident: Incident, silences: RecentSilences, facts: Facts) 
     checks = [
         replica.observation.checked_at or endpoint.row.platform.tried_at for replica in troubled_replicas(endpoint)
     ]
-    is_confirmed = bool(checks) and all(checked_at and checked_at >= ended_at for checked_at in checks)
+    is_confirmed = bool(checks) and all(checked_at and checked_at > ended_at for checked_at in checks)
     return not is_confirmed and facts.now - ended_at < _LONGEST_RECHECK
 
 

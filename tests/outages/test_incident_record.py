@@ -20,7 +20,13 @@ def postmortem(client, rule):
 
 
 def text_of(page):
-    return " ".join(re.sub(r"<[^>]+>", " ", page.text.partition("<main")[2]).split())
+    return " ".join(
+        re.sub(
+            r"<[^>]+>",
+            " ",
+            page.text.partition('<article class="incident">' if "<article" in page.text else "<main")[2],
+        ).split()
+    )
 
 
 def test_a_short_outage_is_recorded_with_its_own_length_and_its_time_of_return(rig, chat, operator):
@@ -59,10 +65,10 @@ def test_the_record_of_a_freeze_names_the_frozen_process_and_not_its_successor(r
 
 def test_the_record_of_an_overload_keeps_the_advice_that_held_during_it(rig, pager, operator):
     rig.endpoint(objectives={"ttft": "500ms"})
-    server = rig.servers["http://gpu-1:8000"] = BusyServer(rig)
-    server.ttft_ms, server.running, server.waiting, server.tokens_per_second = 4000, 8, 30, 80
+    server = BusyServer(rig, "http://gpu-1:8000")
+    server.ttft_seconds, server.waiting = 4, 30
     rig.run(540, step=30)
-    server.ttft_ms, server.waiting = 100, 0
+    server.ttft_seconds, server.waiting = 0.1, 0
     rig.run(360, step=30)
     document = postmortem(operator, "latency")
     assert pager.heard() == [("latency", "open"), ("latency", "resolved")]
@@ -108,7 +114,10 @@ def test_a_renamed_endpoint_keeps_its_incidents_and_a_new_one_with_the_old_name_
     renamed = {"name": "assistant", "url": "chat.test:8000"}
     assert admin.put("/api/v1/endpoints/chat", renamed, content_type=JSON).status_code == 200
     deploy(rig, "other")
-    assert admin.post("/api/v1/endpoints", {"name": "chat", "url": "other.test:8000"}, content_type=JSON).status_code == 201
+    assert (
+        admin.post("/api/v1/endpoints", {"name": "chat", "url": "other.test:8000"}, content_type=JSON).status_code
+        == 201
+    )
     rig.run(20)
     assert [one["endpoint"] for one in incidents(admin, "endpoint=assistant")] == ["assistant"] * count
     assert count >= 2 and incidents(admin, "endpoint=chat") == []

@@ -26,7 +26,9 @@ def test_an_engine_that_dies_for_good_after_an_acknowledged_oom_restart_pages(ri
     assert pager.heard() == [("oom-restart", "open"), ("endpoint-down", "open")]
 
 
-def test_a_second_crash_that_takes_minutes_to_load_is_sent_again_despite_the_acknowledgement(rig, pager, chat, operator):
+def test_a_second_crash_that_takes_minutes_to_load_is_sent_again_despite_the_acknowledgement(
+    rig, pager, chat, operator
+):
     chat.restart(rig, OOM_LOG)
     acknowledge(operator, pager)
     rig.run(100)
@@ -85,8 +87,8 @@ def test_an_endpoint_that_was_already_down_is_not_put_under_a_later_silent_node(
 
 def test_saturation_is_sent_although_latency_was_sent_first(rig, pager):
     rig.endpoint(objectives={"ttft": "500ms"})
-    server = rig.servers["http://gpu-1:8000"] = BusyServer(rig)
-    server.ttft_ms, server.running, server.waiting, server.tokens_per_second = 4000, 8, 30, 80
+    server = BusyServer(rig, "http://gpu-1:8000")
+    server.ttft_seconds, server.waiting = 4, 30
     rig.run(780, step=30)
     assert pager.heard() == [("latency", "open"), ("saturation", "open")]
     assert "--max-num-seqs" in pager.last["fix"]
@@ -107,7 +109,9 @@ def test_a_restart_inside_a_silence_pages_nobody_when_the_silence_ends(rig, page
     assert pager.heard() == []
 
 
-def test_a_crash_inside_a_silence_is_sent_when_the_silence_ends_if_the_endpoint_is_still_down(rig, pager, chat, operator):
+def test_a_crash_inside_a_silence_is_sent_when_the_silence_ends_if_the_endpoint_is_still_down(
+    rig, pager, chat, operator
+):
     silence(operator, "2m")
     chat.exit(OOM_LOG)
     rig.run(110)

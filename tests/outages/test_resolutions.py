@@ -44,4 +44,6 @@ def test_a_node_that_is_back_says_which_of_its_endpoints_are_not(rig, slack, cha
     rig.run(120)
     chat.node.is_reporting = True
     rig.run(30)
-    assert slack()[-1].startswith("Resolved: gpu-1 is reporting again, after 2 min 10 s without reports. Not serving yet: chat.")
+    assert slack()[-1].startswith(
+        "Resolved: gpu-1 is reporting again, after 2 min 10 s without reports. Not serving yet: chat."
+    )

@@ -19,6 +19,7 @@ class EngineProcess:
 
     def __init__(self, server, node=None, port=8000):
         self.server, self.node, self.port, self.engine = server, node, port, None
+        self.launches = 0
         if node:
             self._slot = len(node.gpus)
             node.gpus.append(None)
@@ -27,6 +28,7 @@ class EngineProcess:
         self.serve()
 
     def _launch(self, **details):
+        self.launches += 1
         if self.node:
             self.engine = self.node.launch(port=self.port, **details)
             self._hold([process(70, self.engine, pid=self.engine.pid)])

@@ -1,0 +1,74 @@
+"""Plays seeded random sequences of faults, recoveries, acknowledgements, silences, restarts and clock steps.
+
+Set GPULSE_TEST_SEEDS to a range such as 0-200 to play more of them.
+"""
+
+import os
+
+import pytest
+
+from tests.outages.world import STEP, World
+
+FIRST_SEED, LAST_SEED = map(int, os.environ.get("GPULSE_TEST_SEEDS", "0-5").split("-"))
+PAGED_WITHIN = 180
+# A failure this young may not have been noticed, so an earlier one may still be reported as over.
+NOTICED_WITHIN = 120
+ABOUT_FAILURE = ("endpoint-down", "stuck-queue", "oom-restart", "engine-restart", "crash-loop")
+
+
+class Judge:
+    """Checks the two invariants after each step."""
+
+    def __init__(self, world, pager):
+        self.world, self.pager, self._pages_read = world, pager, 0
+        self.told_failing_at = dict.fromkeys(world.endpoints, -1)
+
+    def check(self):
+        pages, self._pages_read = self.pager.pages[self._pages_read :], len(self.pager.pages)
+        for incident in (page.incident for page in pages):
+            what = incident["resolution"] or incident["summary"]
+            self.world.story.append(
+                f"{self.world.elapsed}:     {incident['notification_kind']} #{incident['id']} {incident['rule']}: {what[:130]}"
+            )
+            if incident["state"] == "open" and incident["ended_at"] is None:
+                named = [incident["endpoint"]] if incident["rule"] in ABOUT_FAILURE else []
+                self.told_failing_at |= dict.fromkeys([*named, *incident["took_down"]], self.world.elapsed)
+            elif incident["state"] == "resolved" and incident["closed_as"] == "recovered":
+                self._nothing_is_reported_as_recovered_while_it_is_not(incident)
+        self._whatever_has_failed_its_users_for_three_minutes_has_been_notified()
+
+    def _whatever_has_failed_its_users_for_three_minutes_has_been_notified(self):
+        world = self.world
+        for name, truth in world.endpoints.items():
+            if world.elapsed - max(truth.served_at, truth.silenced_until, world.watched_since) >= PAGED_WITHIN:
+                self._require(self.told_failing_at[name] >= truth.failure_began, f"nobody was told that {name} fails")
+
+    def _nothing_is_reported_as_recovered_while_it_is_not(self, incident):
+        world = self.world
+        if incident["rule"] == "node-silent":
+            silent_for = world.elapsed - max(world.reported_at[incident["node"]], world.watched_since)
+            self._require(silent_for <= 3 * STEP, f"{incident['node']} is not reporting")
+        elif incident["rule"] in (*ABOUT_FAILURE, "replica-down"):
+            failing_for = world.watched_for(since=world.endpoints[incident["endpoint"]].served_at)
+            self._require(failing_for <= NOTICED_WITHIN, f"{incident['endpoint']} has not recovered")
+
+    def _require(self, condition, complaint):
+        assert condition, "\n".join([f"At {self.world.elapsed}, {complaint}:", *self.world.story])
+
+
+@pytest.mark.parametrize("seed", range(FIRST_SEED, LAST_SEED + 1))
+def test_every_failure_is_notified_and_nothing_is_called_recovered_too_soon(rig, pager, operator, monkeypatch, seed):
+    world = World(rig, operator, monkeypatch, seed)
+    judge = Judge(world, pager)
+    for _ in range(150):
+        if world.random.random() < 0.25:
+            world.have_something_happen()
+        world.step()
+        judge.check()
+    world.mend_everything()
+    for _ in range(6):
+        world.step()
+        judge.check()
+    rig.run(780, step=30)
+    last_word = {page.incident["id"]: page.incident["state"] for page in pager.pages}
+    assert set(last_word.values()) == {"resolved"}, "\n".join(world.story)

@@ -1,0 +1,234 @@
+"""A small fleet to which random things happen, and which knows the truth about whom it is failing.
+
+Its own time, `elapsed`, only ever goes forward, whatever happens to the server's clock.
+"""
+
+import random
+from datetime import timedelta
+
+from alerts import evaluation
+from alerts.agenda import Agenda
+from clients.check import Health
+from endpoints.linking import Linker
+from tests.support.engine_process import BAD_FLAG_LOG, CLEAN_LOG, OOM_LOG, EngineProcess, deploy
+
+STEP = 10
+# An endpoint that serves for less than this between two failures has had one failure: nobody may have seen it serve.
+SHORTEST_RECOVERY = 60
+
+
+class Truth:
+    """What one endpoint's users have met with."""
+
+    def __init__(self, engines):
+        self.engines = engines
+        self.failure_began = None  # of the present failure, short recoveries included
+        self.served_at = self.failed_at = self.silenced_until = 0
+
+    def observe(self, elapsed):
+        if any(engine.phase == "serving" and engine.server.health == Health.OK for engine in self.engines):
+            self.served_at = elapsed
+            if elapsed - self.failed_at >= SHORTEST_RECOVERY:
+                self.failure_began = None
+        else:
+            self.failed_at = elapsed
+            self.failure_began = elapsed - STEP if self.failure_began is None else self.failure_began
+
+
+class World:
+    def __init__(self, rig, operator, monkeypatch, seed):
+        self.rig, self.operator, self.monkeypatch, self.random = rig, operator, monkeypatch, random.Random(seed)
+        self.elapsed = self.watched_since = 0
+        self._pauses = []
+        self.story, self._later, self._silences, self._powered_off = [], [], [], set()
+        first, second = rig.node("gpu-1"), rig.node("gpu-2")
+        pair = rig.endpoint("pair", url=None, replicas=["gpu-2:8000", "pair.test:8000"])
+        self.endpoints = {
+            "chat": Truth([deploy(rig, "chat", first)]),
+            "code": Truth([deploy(rig, "code", first, port=8001)]),
+            "remote": Truth([deploy(rig, "remote")]),
+            "pair": Truth([EngineProcess(pair[0], second), EngineProcess(pair[1])]),
+        }
+        self.engines = {
+            f"{name}/{number}": engine
+            for name, truth in self.endpoints.items()
+            for number, engine in enumerate(truth.engines)
+        }
+        self.reported_at = {node.name: 0 for node in rig.nodes}
+        rig.run(60)
+
+    def step(self):
+        due = [one for one in self._later if one[0] <= self.elapsed]
+        self._later = [one for one in self._later if one[0] > self.elapsed]
+        for _, action in due:
+            action()
+        self.elapsed += STEP
+        for truth in self.endpoints.values():
+            truth.observe(self.elapsed)
+        self.reported_at |= {node.name: self.elapsed for node in self.rig.nodes if node.is_reporting}
+        self.rig.run(STEP, STEP)
+
+    def watched_for(self, since):
+        """The seconds since then in which gpulse was running."""
+        return self.elapsed - since - sum(seconds for ended, seconds in self._pauses if ended > since)
+
+    def have_something_happen(self):
+        weights = {
+            self.crash: 6,
+            self.freeze: 3,
+            self.block_port: 2,
+            self.recover: 8,
+            self.power_off: 1,
+            self.stop_agent: 1,
+            self.acknowledge: 4,
+            self.silence: 1,
+            self.deploy: 1,
+            self.end_silence: 1,
+            self.restart_gpulse: 1,
+            self.step_clock: 1,
+        }
+        (action,) = self.random.choices(list(weights), list(weights.values()))
+        if (what := action()) is not None:
+            self.story.append(f"{self.elapsed}: {action.__name__} {what}")
+
+    def _after(self, seconds, action):
+        self._later.append((self.elapsed + seconds, action))
+
+    def _pick(self, *phases):
+        wanted = [
+            name for name, one in self.engines.items() if one.phase in phases and one.node not in self._powered_off
+        ]
+        name = self.random.choice(wanted) if wanted else None
+        return name, self.engines.get(name)
+
+    def _start(self, engine, loading):
+        if engine.phase == "dead" and engine.node not in self._powered_off:
+            engine.start()
+            launch = engine.launches
+            self._after(loading, lambda: engine.phase == "loading" and engine.launches == launch and engine.serve())
+
+    def crash(self):
+        name, engine = self._pick("serving", "loading", "frozen")
+        if engine:
+            logs = {"oom": OOM_LOG, "bad flag": BAD_FLAG_LOG, "no log": []}
+            why, loading = self.random.choice(list(logs)), self.random.choice([None, 0, 20, 60, 300])
+            engine.exit(logs[why])
+            if loading is not None:
+                self._start(engine, loading)
+            return f"{name}, {why}, loading {loading}"
+        return None
+
+    def freeze(self):
+        name, engine = self._pick("serving")
+        if engine:
+            engine.freeze()
+        return name
+
+    def block_port(self):
+        name, engine = self._pick("serving")
+        if engine:
+            engine.server.close_port()
+            engine.phase = "blocked"
+        return name
+
+    def recover(self):
+        name, engine = self._pick("frozen", "blocked", "dead")
+        if engine is None:
+            return None
+        if engine.phase == "blocked" or (engine.phase == "frozen" and self.random.random() < 0.5):
+            engine.serve()
+            return name
+        engine.exit()
+        self._start(engine, loading := self.random.choice([10, 60, 240]))
+        return f"{name} by a restart, loading {loading}"
+
+    def power_off(self):
+        node = self.random.choice(self.rig.nodes)
+        if not node.is_reporting:
+            return None
+        engines = [engine for engine in self.engines.values() if engine.node is node]
+        node.is_reporting = False
+        self._powered_off.add(node)
+        for engine in engines:
+            engine.exit(is_reported=False)
+
+        def power_on():
+            node.is_reporting = True
+            self._powered_off.discard(node)
+            for engine in engines:
+                self._start(engine, self.random.choice([20, 120]))
+
+        self._after(seconds := self.random.choice([60, 150, 400]), power_on)
+        return f"{node.name} for {seconds}"
+
+    def stop_agent(self):
+        node = self.random.choice(self.rig.nodes)
+        if not node.is_reporting:
+            return None
+        node.is_reporting = False
+        self._after(seconds := self.random.choice([40, 200, 500]), lambda: setattr(node, "is_reporting", True))
+        return f"{node.name} for {seconds}"
+
+    def acknowledge(self):
+        for incident in self.operator.get("/api/v1/incidents?state=open").json()["items"]:
+            assert self.operator.post(f"/api/v1/incidents/{incident['id']}/acknowledgement").status_code == 200
+        return "all"
+
+    def silence(self, name=None, seconds=None):
+        name, seconds = name or self.random.choice(list(self.endpoints)), seconds or self.random.choice([60, 300])
+        if self.endpoints[name].silenced_until > self.elapsed:
+            return None
+        wanted = {"endpoint": name, "duration": f"{seconds}s"}
+        response = self.operator.post("/api/v1/silences", wanted, content_type="application/json")
+        self._silences.append((name, response.json()["id"]))
+        self.endpoints[name].silenced_until = self.elapsed + seconds
+        return f"{name} for {seconds}"
+
+    def end_silence(self):
+        if not self._silences:
+            return None
+        name, id = self._silences.pop()
+        self._silences = [pair for pair in self._silences if pair[0] != name]
+        assert self.operator.delete(f"/api/v1/silences/{id}").status_code < 300
+        self.endpoints[name].silenced_until = min(self.endpoints[name].silenced_until, self.elapsed)
+        return name
+
+    def deploy(self):
+        """A planned restart, which is no failure of gpulse's to page for, so it is over well within three minutes."""
+        name, engine = self._pick("serving")
+        if engine:
+            self.silence(name.partition("/")[0], 120)
+            engine.exit(CLEAN_LOG)
+            self._start(engine, 60)
+        return name
+
+    def restart_gpulse(self):
+        seconds = self.random.choice([0, 30, 120])
+        self.monkeypatch.setattr(evaluation, "_AGENDA", Agenda())
+        self.monkeypatch.setattr(evaluation, "_LINKER", Linker())
+        self.rig.lose_probes_in_flight()
+        self.rig.now += timedelta(seconds=seconds)
+        self.elapsed += seconds
+        self._pauses.append((self.elapsed, seconds))
+        if seconds:
+            self.watched_since = self.elapsed
+        return f"after {seconds}"
+
+    def step_clock(self):
+        seconds = self.random.choice([-30, -3600, -86400, 3600])
+        self.rig.now += timedelta(seconds=seconds)
+        if seconds > 0:  # from inside, that is a pause, in which silences run out
+            self.watched_since = self.elapsed
+            for truth in self.endpoints.values():
+                truth.silenced_until = min(truth.silenced_until, self.elapsed)
+        return f"by {seconds}"
+
+    def mend_everything(self):
+        self._later, self._powered_off = [], set()
+        for node in self.rig.nodes:
+            node.is_reporting = True
+        for engine in self.engines.values():
+            if engine.phase == "dead":
+                engine.start()
+            engine.serve()
+        self.story.append(f"{self.elapsed}: everything is mended")
