@@ -13,7 +13,7 @@ from alerts.models import Incident, Severity
 LISTED = (
     *("id", "rule", "cause", "severity", "endpoint", "node", "gpu", "labels", "summary", "fix", "parent_id"),
     *("opened_at", "resolved_at", "acknowledged_at", "acknowledged_by", "silenced_until", "is_flapping"),
-    *("began_at", "resumed_at", "ended_at", "unaffected", "closed_as"),
+    *("began_at", "resumed_at", "ended_at", "unaffected", "closed_as", "happened_at"),
 )
 as_shown = attrgetter(*LISTED)
 RANKS = {severity.value: severity.rank for severity in Severity}

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from alerts.models import Severity
 from alerts.rules.base import Facts, Finding, Verdict, clock, recovered
-from alerts.rules.troubles import endpoint_subject, finding_of
-from clients.http import Fault
+from alerts.rules.troubles import endpoint_subject, finding_of, fix_for
 from endpoints.models import State
 from endpoints.overall import GATEWAY_DOWN
 from endpoints.picture import EndpointView
@@ -14,16 +13,6 @@ from endpoints.recovery import endpoint_serving_since
 from endpoints.status import READY, Status
 
 _MOST_REPLICAS_NAMED = 10
-_FIXES = {
-    Fault.REFUSED: "Nothing listens at that address. Start the engine, or correct the endpoint's port.",
-    Fault.TIMEOUT: "Check that the machine is up, that no firewall drops the port, and that the process is not frozen.",
-    Fault.NO_SUCH_HOST: "Correct the host name, or the name service of the machine that gpulse runs on.",
-    Fault.TLS: "Renew or correct its certificate. To trust a private CA, give the endpoint its ca_file.",
-    Fault.BROKEN: "Check the network path to it, and that the engine behind any proxy or published port is running.",
-    "unhealthy": "It reports itself unwell, as vLLM does once its engine has died. Read its log, and restart it.",
-    "generation-fails": "Its web server is up but cannot generate. Read its log for the first error, and restart it.",
-    "slow-start": "Read its log for a slow download or a hang. If it only needs longer, raise start_timeout.",
-}
 
 
 class EndpointDown:
@@ -46,8 +35,9 @@ def _verdict(endpoint: EndpointView, facts: Facts) -> Verdict:
     lost = [(replica, own) for replica, own in statuses.replicas if own.state == State.DOWN]
     if status.trouble:
         return replace(finding_of(endpoint, status.trouble, "is down", Severity.CRITICAL, lost), since=status.since)
-    if status.cause == GATEWAY_DOWN and endpoint.gateway and statuses.gateway:
-        lost = [(endpoint.gateway, statuses.gateway)]
+    gateway = statuses.gateway
+    if endpoint.gateway and gateway and gateway.state == State.DOWN and (status.cause == GATEWAY_DOWN or not lost):
+        lost = [(endpoint.gateway, gateway)]
 
     evidence = []
     for replica, own in lost[:_MOST_REPLICAS_NAMED]:
@@ -57,6 +47,8 @@ def _verdict(endpoint: EndpointView, facts: Facts) -> Verdict:
             evidence.append(f"It last answered at {clock(healthy_at)}." if healthy_at else "It has never answered.")
         if replica.node and not replica.node.is_live(facts.now):
             evidence.append(f"Its node, {replica.node.name}, is not reporting either.")
+    if statuses.platform:
+        evidence.append(f"{endpoint.platform_title} cannot be read, so its replicas may have changed.")
     nodes = {replica.node.name if replica.node else None for replica, _ in lost}
     return Finding(
         cause=status.cause,
@@ -77,7 +69,6 @@ def _verdict(endpoint: EndpointView, facts: Facts) -> Verdict:
 def _fix(status: Status, first: Status | None) -> str:
     if first is None:
         return "Add replicas, or lower min_ready."
-    fix = first.trouble.fix if first.trouble else _FIXES.get(first.cause, "Read its log, and restart it.")
     if status.cause == GATEWAY_DOWN:
         return "Mend or restart the gateway, and check its routes to the replicas. Leave the replicas alone."
-    return fix
+    return fix_for(first)

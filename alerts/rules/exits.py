@@ -8,7 +8,7 @@ from agent.report import EngineExitEvent
 from alerts.rules.base import Facts
 from alerts.rules.exit_reasons import Exit
 from alerts.rules.troubles import endpoint_subject
-from clients.platforms.base import Termination, Trouble
+from clients.platforms.base import Phase, Termination, Trouble
 from diagnosis.changes import Form
 from diagnosis.launch import Launch
 from endpoints.deliberate import setup_of, what_differs
@@ -25,6 +25,8 @@ from fleet.models import Engine, Node
 from fleet.naming import describe_engine
 
 _SAME_EXIT = timedelta(seconds=45)
+# An exit is dated by its node's clock, so a check from just before it may seem to come after it.
+_CLOCK_ERROR = timedelta(seconds=10)
 _SUCCESSOR_WITHIN = 4  # times `pending`
 
 
@@ -46,9 +48,15 @@ class Server:
     def form(self) -> Form | None:
         return self.endpoint.form if self.endpoint else None
 
+    @property
+    def was_looping_when_last_read(self) -> bool:
+        """Only a new reading of its platform can show that such a loop is over."""
+        instances = self.endpoint.row.instances.values() if self.endpoint else ()
+        return any(instance.phase is Phase.CRASH_LOOPING for instance in instances)
+
     def back_at(self, facts: Facts) -> datetime | None:
         """When it came back from its last exit. None until it is seen to have."""
-        if self.looping:
+        if self.looping or self.was_looping_when_last_read:
             return None
         if self.endpoint and self.replica is None:
             since = endpoint_serving_since(self.endpoint, facts.now)
@@ -63,7 +71,7 @@ class Server:
         if since is None or exited_at is None or since >= exited_at:
             return since
         # Its state has not changed since the exit: either nothing has looked yet, or it was back before the next look.
-        return seen_at if seen_at and seen_at >= exited_at else None
+        return seen_at if seen_at and seen_at >= exited_at + _CLOCK_ERROR else None
 
     def is_stable(self, facts: Facts) -> bool:
         if self.exits:
@@ -79,7 +87,7 @@ class Server:
     def is_out_of_loop(self, facts: Facts) -> bool:
         """A platform goes on calling it a loop between attempts. Otherwise only time shows that one is over."""
         if self.endpoint and self.replica is None:
-            return self.endpoint.row.state in WELL and not self.looping
+            return self.endpoint.row.state in WELL and not (self.looping or self.was_looping_when_last_read)
         return self.is_stable(facts)
 
 

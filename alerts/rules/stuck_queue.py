@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from alerts.models import Severity
-from alerts.rules.base import Facts, Finding, Verdict, clock, recovered
+from alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock, recovered
 from alerts.rules.troubles import endpoint_subject, finding_of
 from core.durations import describe_duration
 from endpoints.models import State
@@ -11,7 +11,7 @@ from endpoints.overall import Statuses
 from endpoints.picture import EndpointView, ReplicaView
 from endpoints.probing import why_not_checked
 from endpoints.recovery import endpoint_serving_since, replica_serving_since
-from endpoints.stall import Stall
+from endpoints.stall import Stall, is_silent_under_load
 from endpoints.state import gpus_are_busy
 from endpoints.status import WELL
 from endpoints.tenancy import replica_subject
@@ -47,6 +47,8 @@ def _as_a_whole(endpoint: EndpointView, statuses: Statuses, facts: Facts) -> Ver
         return replace(finding_of(endpoint, trouble, "is stuck", Severity.CRITICAL, lost), since=status.since)
     if endpoint.gateway and statuses.gateway and status.stall and status.stall is statuses.gateway.stall:
         return _finding(endpoint.gateway, status.stall, facts)
+    if statuses.platform and any(one.trouble for one in endpoint.row.instances.values()):  # they may still be stuck
+        return NoFinding.CANNOT_TELL
     return recovered(endpoint_serving_since(endpoint, facts.now))
 
 
@@ -60,7 +62,11 @@ def _finding(replica: ReplicaView, stall: Stall, facts: Facts) -> Finding:
         for one in replica.engines
         if one.details.pid and one.started_at < stall.since + stall.length / 2
     ]
-    if stall.is_silence:
+    if stall.is_silence and not is_silent_under_load(replica.observation):
+        cause, summary = "engine-hang", f"{name} is stuck: its scheduler has not answered for {length}"
+        evidence = ["It takes connections, but its health route and the routes that its scheduler serves fail."]
+        fix = "Restart the engine. To learn why it hung, first save its last log lines and a stack dump."
+    elif stall.is_silence:
         cause, summary = "engine-hang", f"{name} is stuck: its inference loop has not answered for {length}"
         evidence = [
             "It takes connections. A long prompt or a burst of requests silences it too, but not for this long."
@@ -97,7 +103,7 @@ def _finding(replica: ReplicaView, stall: Stall, facts: Facts) -> Finding:
             )
     if stall.unanswered_for:
         evidence.append(f"Our own request has had no text for {describe_duration(stall.unanswered_for)}.")
-    if replica.observation.is_answering:
+    if replica.observation.is_answering and (not stall.is_silence or is_silent_under_load(replica.observation)):
         evidence.append("Its health route still answers, which shows only that the web server is alive.")
     if load and gpus_are_busy(replica, facts.now):
         evidence.append("Its GPU is busy, as when a rank spins in a collective. A prefill would not take this long.")

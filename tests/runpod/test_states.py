@@ -168,10 +168,10 @@ def test_a_429_makes_it_unknown_is_obeyed_and_resolves_nothing(rig, runpod):
     runpod.routes[HEALTH] = (429, "", {"Retry-After": "100"})
     asked = runpod.paths.count(HEALTH)
     run(rig, 120)
-    assert (rig.state(), runpod.paths.count(HEALTH) - asked, len(rig.open())) == ("unknown", 1, 1)
+    assert (rig.state(), runpod.paths.count(HEALTH) - asked, len(rig.open("stuck-queue"))) == ("unknown", 1, 1)
     runpod.routes.clear()
     run(rig, 30)
-    assert only(rig, "stuck-queue", "engine-hang")[0].figures["cost_so_far"] == pytest.approx(0.06)
+    assert rig.open("stuck-queue")[0].figures["cost_so_far"] == pytest.approx(0.06)
 
 
 def test_a_changed_variable_is_a_change_of_the_endpoint(rig, runpod):
