@@ -16,6 +16,9 @@ class Problem(BaseModel):
     summary: str
     fix: str
     opened_at: datetime
+    began_at: datetime | None = None  # of its impact. Like the next two, an older server does not send it
+    ended_at: datetime | None = None  # set once the impact is over, while the incident is still being watched
+    impact_seconds: int | None = None  # in all, or so far. None for an event whose impact cannot be followed
     acknowledged_by: str | None
     is_silenced: bool
 

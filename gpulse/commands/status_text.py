@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from statistics import fmean
 from unicodedata import east_asian_width
 
@@ -57,11 +57,16 @@ def _headline(status: FleetStatus) -> Iterator[str]:
 
 
 def _problem(problem: Problem, now: datetime) -> Iterator[str]:
-    notes = [f"open for {describe_duration(now - problem.opened_at)}"]
+    label, notes = problem.severity.upper(), [f"open for {describe_duration(now - problem.opened_at)}"]
+    if problem.impact_seconds is not None:
+        length = describe_duration(timedelta(seconds=problem.impact_seconds))
+        notes = [f"still happening, for {length}"]
+        if problem.ended_at:
+            label, notes = "OVER", [problem.severity, f"lasted {length}", "being watched"]
     notes += [f"acknowledged by {problem.acknowledged_by}"] if problem.acknowledged_by else []
     notes += ["silenced"] if problem.is_silenced else []
     subject = problem.endpoint or problem.node or "the fleet"
-    yield _plain(f"{problem.severity.upper()} #{problem.id} {problem.rule} on {subject} ({', '.join(notes)})")
+    yield _plain(f"{label} #{problem.id} {problem.rule} on {subject} ({', '.join(notes)})")
     yield hanging("What", _plain(problem.summary), 6)
     if fix := _plain(problem.fix):
         yield hanging("Fix", fix, 6)

@@ -58,3 +58,10 @@ def test_another_kind_of_server_is_not_taken_for_gpulse(monkeypatch):
         status.run("proxy", each_gpu=False, as_json=False)
     with pytest.raises(InputError, match="not as gpulse"):
         export.run("proxy")
+
+
+def test_a_problems_first_line_says_whether_it_is_still_happening(run, rig):
+    assert "endpoint-down on broken (still happening, for " in run()[1]
+    Incident.objects.update(began_at=rig.now - timedelta(seconds=20), ended_at=rig.now - timedelta(seconds=5))
+    [incident] = rig.open("endpoint-down")
+    assert f"OVER #{incident.pk} endpoint-down on broken (critical, lasted 15 s, being watched)" in run()[1]
