@@ -11,7 +11,7 @@ from django.apps import apps
 from django.db import transaction
 from django.db.models import F, QuerySet
 
-from alerts.models import Incident, Recollection
+from alerts.models import Incident, Receiver, Recollection
 from core import vitals
 from core.clock_steps import ClockStep, has_jumped, note_jump, step_for
 from core.durations import describe_duration
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _APPS = ("fleet", "endpoints", "alerts")
 _SWEEP_SECONDS = 10
+_MAX_DELIVERY = timedelta(seconds=75)  # longer than the lease of any kind of receiver
 _MAX_SKEW = timedelta(seconds=15)  # between the clocks of gpulse's own machines
 
 
@@ -71,6 +72,13 @@ def _move_stored_times(step: ClockStep) -> None:
 def _correct_future_times(now: datetime) -> None:
     """Correct what a step left that evaluation did not see: one on another machine, or while evaluation was stopped."""
     release_distant_due_times(now)
+    # A receiver that has failed may have asked for a long pause.
+    if held := list(
+        Receiver.with_retired.filter(last_error="", next_attempt_at__gt=now + _MAX_DELIVERY).values_list(
+            "pk", flat=True
+        )
+    ):
+        Receiver.with_retired.filter(pk__in=held).update(next_attempt_at=now, next_ping_at=None)
     for model, column in ((Node, "last_seen"), (Engine, "ended_at"), (Event, "at")):
         future = model.objects.filter(**{f"{column}__gt": now + _MAX_SKEW})
         for pk in list(future.values_list("pk", flat=True)):  # one at a time, so that no lock order is broken

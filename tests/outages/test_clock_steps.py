@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from agent import report as schema
+from alerts.models import Receiver
 from clients.check import Health
 from clients.dcgm import ScrapeFailed, Trouble, read_page
 from clients.platforms.base import Instance, Phase, Snapshot
@@ -59,7 +60,7 @@ def heard(pager, state):
         (HOUR, "agents"),
         (YEAR, "both"),
     ],
-    ids=str,
+    ids=lambda value: f"{value.total_seconds():+.0f}s" if isinstance(value, timedelta) else value,
 )
 def test_a_step_pages_nobody_hides_no_outage_and_resolves_nothing(rig, pager, offset, who):
     fleet = Fleet(rig)
@@ -134,6 +135,7 @@ def test_platforms_exporters_and_probes_go_on_after_a_step_back(rig, pager, is_s
     if not is_seen:  # two hours pass, at the end of which all but evaluation runs
         rig.now += 2 * HOUR
         rig._report(), rig._probe(), scrape()
+        Receiver.objects.update(next_attempt_at=rig.now)  # as a delivery leaves it
     step_clock(rig, -HOUR)
     server.close_port()
     cluster.answer = Snapshot(instances=[], desired=1, form="kubernetes")
