@@ -11,6 +11,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.db.models import DateTimeField, F, QuerySet
+from django.utils import timezone
 
 from core import vitals
 from core.history.store import to_ms
@@ -20,6 +21,8 @@ TOLERANCE = timedelta(seconds=2)
 _LAST_JUMP = "clock-jump"  # a heartbeat's row: the clock went from `since` to `at`
 _MIN_JUMP = timedelta(minutes=1)
 _MAX_REBOOT = timedelta(minutes=10)
+_MIN_LEAP = timedelta(days=7)
+_LEAP_DOUBTED_FOR = timedelta(days=1)
 _EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
 _LATEST = datetime(9000, 1, 1, tzinfo=UTC)
 _JSON_TIME = re.compile(r'(?<!\\)"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d:\d\d))"')
@@ -32,6 +35,10 @@ class ClockStep:
     offset: timedelta
     start: datetime = _EARLIEST
     end: datetime = _LATEST
+
+    @property
+    def undoes_last_jump(self) -> bool:
+        return (self.start, self.end) != (_EARLIEST, _LATEST)
 
     def rows_with(self, rows: QuerySet[Any], column: str) -> QuerySet[Any]:
         """Those rows whose time in that column is to be moved."""
@@ -74,7 +81,17 @@ def stored_now(now: datetime) -> datetime:
     return evaluated_at if evaluated_at and evaluated_at - now > TOLERANCE else now
 
 
+def retention_now() -> datetime:
+    """The time from which retention counts back. A leap of the clock deletes nothing until it has lasted a day."""
+    now, evaluated_at = timezone.now(), vitals.last_beat(vitals.EVALUATION)
+    if evaluated_at and now - evaluated_at > _MIN_LEAP:  # evaluation has yet to note it
+        return evaluated_at
+    last = Heartbeat.objects.filter(name=_LAST_JUMP, at__gt=now - _LEAP_DOUBTED_FOR).first()
+    return min(last.since, now) if last and last.at - last.since > _MIN_LEAP else now
+
+
 def has_jumped(evaluated_at: datetime, now: datetime) -> bool:
+    """Whether the clock went back since that evaluation, or forward by more than a slow pass would explain."""
     return not -TOLERANCE <= now - evaluated_at < _MIN_JUMP
 
 
@@ -96,7 +113,7 @@ def note_jump(evaluated_at: datetime, now: datetime, step: ClockStep | None) -> 
     """Remember a long jump, in case it is undone. Call this after the stored times have been moved."""
     if abs(now - evaluated_at) < _MIN_JUMP:
         return
-    if step and step != ClockStep(step.offset):
+    if step and step.undoes_last_jump:
         Heartbeat.objects.filter(name=_LAST_JUMP).delete()
     else:
         Heartbeat.objects.update_or_create(name=_LAST_JUMP, defaults={"since": evaluated_at, "at": now})

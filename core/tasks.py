@@ -5,6 +5,7 @@ from datetime import timedelta
 from django.contrib.sessions.backends.db import SessionStore
 from django.utils import timezone
 
+from core.clock_steps import retention_now
 from core.history import packing, store
 from core.locks import exclusive
 
@@ -17,7 +18,7 @@ def pack_history() -> None:
     with exclusive("history") as held:
         if held:
             # Expiry first: on a full disk it is what makes room.
-            take_turns(store.expiry_steps(timezone.now()), _EXPIRY_SECONDS)
+            take_turns(store.expiry_steps(retention_now()), _EXPIRY_SECONDS)
             take_turns(packing.steps(store.to_ms(timezone.now() - _SETTLING)), _PACKING_SECONDS)
 
 

@@ -61,10 +61,11 @@ def _own_troubles(nodes: list[Node], now: datetime) -> list[str]:
 
 
 def _problem(incident: Incident, now: datetime) -> Problem:
-    same = ("id", "severity", "rule", "cause", "endpoint", "node", "summary", "fix", "opened_at", "began_at", "ended_at")
+    same = ("id", "severity", "rule", "cause", "endpoint", "node", "summary", "fix")
+    times = ("opened_at", "began_at", "ended_at")
     impact = incident.impact_until(incident.ended_at or now)
     return Problem(
-        **{name: getattr(incident, name) for name in same},
+        **{name: getattr(incident, name) for name in (*same, *times)},
         impact_seconds=None if incident.is_event_only else round(impact.total_seconds()),
         acknowledged_by=incident.acknowledged_by or None,
         is_silenced=incident.silenced_until is not None and incident.silenced_until > now,

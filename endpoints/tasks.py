@@ -1,12 +1,12 @@
 from django.conf import settings
-from django.utils import timezone
 
+from core.clock_steps import retention_now
 from core.history.store import to_ms
 from endpoints.models import Change, Replica, Spell
 
 
 def expire_endpoint_history() -> None:
-    oldest = timezone.now() - settings.ROLLUP_RETENTION
+    oldest = retention_now() - settings.ROLLUP_RETENTION
     Change.objects.filter(at__lt=oldest).delete()
     Spell.objects.filter(end_ms__lt=to_ms(oldest)).delete()
     Replica.objects.filter(retired_at__lt=oldest).delete()

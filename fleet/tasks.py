@@ -1,8 +1,8 @@
 from datetime import timedelta
 
 from django.conf import settings
-from django.utils import timezone
 
+from core.clock_steps import retention_now
 from fleet.listening import http_ingest
 from fleet.models import Engine, Event
 
@@ -15,6 +15,6 @@ def beat_for_http_ingest() -> None:
 
 
 def expire_events() -> None:
-    now = timezone.now()
+    now = retention_now()
     Event.objects.filter(at__lt=now - settings.ROLLUP_RETENTION).delete()
     Engine.objects.filter(ended_at__lt=now - _ENDED_ENGINE_RETENTION).delete()

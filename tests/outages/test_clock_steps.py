@@ -3,12 +3,17 @@
 from datetime import timedelta
 
 import pytest
+from django.urls import reverse
 
 from agent import report as schema
 from alerts.models import Receiver
 from clients.check import Health
 from clients.dcgm import ScrapeFailed, Trouble, read_page
 from clients.platforms.base import Instance, Phase, Snapshot
+from core import vitals
+from core.history import store
+from core.models import Block
+from core.tasks import pack_history
 from fleet import exporters
 from probes import scrapes
 from probes.relayed import take_relayed
@@ -156,6 +161,42 @@ def test_a_step_that_is_undone_leaves_the_records_dated_as_they_were(rig, pager,
         rig.run(20)
     [incident] = viewer.get("/api/v1/incidents").json()["items"]
     assert incident["opened_at"] == before
+
+
+def test_a_clock_that_is_years_ahead_for_a_while_deletes_no_history(rig, pager, as_role):
+    NodeWithOwnClock(rig, "gpu-1")
+    rig.run(20)
+    store.pack(rig.now + HOUR)
+
+    def points():
+        return as_role("viewer").get("/api/v1/history/nodes/gpu-1").json()["lines"][0]["times_ms"]
+
+    assert (before := points())
+    step_clock(rig, 2 * YEAR)
+    pack_history(), rig.run(10, 10), pack_history()
+    step_clock(rig, -2 * YEAR)
+    rig.run(10, 10)
+    assert points()[: len(before)] == before
+
+    step_clock(rig, 2 * YEAR)
+    rig.run(10, 10)
+    rig.now += 25 * HOUR  # in which gpulse runs
+    vitals.beat(vitals.EVALUATION, rig.now)
+    pack_history()
+    assert not Block.objects.filter(start_ms__lt=store.to_ms(rig.now - 1.5 * YEAR)).exists()
+
+
+def test_wrong_passwords_lock_nobody_out_for_longer_after_a_step_back(rig, pager, client):
+    def sign_in():
+        return client.post(reverse("sign-in"), {"username": "ada", "password": "wrong"}).status_code
+
+    rig.run(10, 10)
+    assert [sign_in() == 429 for _ in range(6)] == [False] * 5 + [True]
+    step_clock(rig, -YEAR)
+    rig.run(10, 10)
+    assert sign_in() == 429
+    rig.now += timedelta(minutes=16)
+    assert sign_in() != 429
 
 
 class RelayingNode(NodeWithOwnClock):
