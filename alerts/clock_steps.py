@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 
 from django.apps import apps
 from django.db import transaction
-from django.db.models import F, QuerySet
+from django.db.models import F, Model, QuerySet
 
 from alerts.models import Incident, Receiver, Recollection
 from core import vitals
@@ -63,8 +63,9 @@ def _move_stored_times(step: ClockStep) -> None:
     step.move_json(Recollection.objects.all(), "value_json")
     step.move_json(Incident.objects.filter(resolved_at=None), "told")
     step.move_milliseconds(Spell.objects.all(), "start_ms", "end_ms")
-    models = [model for label in _APPS for model in apps.get_app_config(label).get_models()]
-    for model in (*models, Heartbeat, SignInAttempt):
+    models: list[type[Model]] = [model for label in _APPS for model in apps.get_app_config(label).get_models()]
+    models += [Heartbeat, SignInAttempt]
+    for model in models:
         # Not the default manager, which may leave rows out.
         step.move_columns(StampedQuerySet(model) if issubclass(model, Stamped) else QuerySet(model))
 

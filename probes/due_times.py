@@ -32,13 +32,18 @@ def release_distant_due_times(now: datetime) -> None:
     for pk, due_at in Endpoint.objects.filter(platform_due_at__gt=soon + platforms.LEASE).values_list(
         "pk", "platform_due_at"
     ):
-        if pk in endpoints and due_at > soon + timings[pk].interval and not _was_told_to_wait(endpoints[pk], now):
+        if (
+            pk in endpoints
+            and due_at
+            and due_at > soon + timings[pk].interval
+            and not _was_told_to_wait(endpoints[pk], now)
+        ):
             Endpoint.objects.filter(pk=pk).update(platform_due_at=now)
 
     for pk, interval, due_at in Node.objects.filter(scrape_due_at__gt=soon + scrapes.LEASE).values_list(
         "pk", "interval", "scrape_due_at"
     ):
-        if due_at > soon + interval:
+        if due_at and due_at > soon + interval:
             Node.objects.filter(pk=pk).update(scrape_due_at=now)
 
 
