@@ -114,7 +114,7 @@ def test_a_note_survives_signing_in_again_whether_it_was_sent_or_the_page_was_re
     button(page, "Add note").click()
     sign_in(page, server)
     expect(note_box(page)).to_have_value("All typed")
-    expect(page.locator("#unsent-notice")).to_be_visible()
+    expect(page.locator("#unsent-notice")).to_be_in_viewport()
     assert notes(server, "All typed") == 0
     add_note(page)
     assert notes(server, "All typed") == 1
