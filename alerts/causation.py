@@ -197,7 +197,10 @@ def _is_same_replica(source: Incident, incident: Incident) -> bool:
 
 def _is_starting(incident: Incident, facts: Facts) -> bool:
     endpoint = facts.endpoints.get(incident.endpoint or "")
-    return endpoint is not None and any(one.row.state == State.STARTING for one in (endpoint, *endpoint.replicas))
+    return endpoint is not None and State.STARTING in (
+        endpoint.row.state,
+        *(one.row.state for one in endpoint.replicas),
+    )
 
 
 def must_wait(incident: Incident, facts: Facts, silent: set[str | None]) -> bool:

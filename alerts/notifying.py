@@ -57,7 +57,8 @@ def _sort_out(incidents: Incidents, silences: RecentSilences, facts: Facts) -> t
     open_incidents = incidents.open
     _link(open_incidents, incidents.resolved, silences, facts)
     silent = {incident.node for incident in open_incidents if incident.rule == NODE_SILENT}
-    sendable, waiting = [], []
+    sendable: list[Incident] = []
+    waiting: list[Incident] = []
     for incident in open_incidents:
         if incident.rule == MASS_OUTAGE or _is_silenced(incident, silences, facts):
             continue

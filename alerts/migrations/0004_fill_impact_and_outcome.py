@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from django.apps.registry import Apps
 from django.db import migrations
 
 CLOSED_AS = {
@@ -14,7 +15,7 @@ CLOSED_AS = {
 GONE = 0  # the id of an endpoint or node that no longer exists
 
 
-def fill(apps, schema_editor):
+def fill(apps: Apps, schema_editor: object) -> None:
     incidents = apps.get_model("alerts", "Incident").objects
     endpoints = dict(apps.get_model("endpoints", "Endpoint").objects.values_list("name", "pk"))
     replicas = dict(apps.get_model("endpoints", "Replica").objects.values_list("pk", "endpoint_id"))
@@ -24,7 +25,7 @@ def fill(apps, schema_editor):
         # A subject holds an id, which a rename or a reused name does not mislead.
         kind, _, rest = incident.subject.removeprefix("faulty:").partition(":")
         owner = int(number) if (number := rest.partition(":")[0]).isdecimal() else GONE
-        fields = {}
+        fields: dict[str, object] = {}
         if incident.endpoint:
             by_subject = {"endpoint": owner, "replica": replicas.get(owner, GONE)}
             fields["endpoint_pk"] = by_subject.get(kind, endpoints.get(incident.endpoint, GONE))

@@ -1,5 +1,8 @@
 """A last message says why the incident closed, and calls recovered only what has been seen to recover."""
 
+from datetime import timedelta
+
+from alerts.after_restore import settle
 from tests.support.engine_process import deploy
 
 
@@ -47,3 +50,13 @@ def test_a_node_that_is_back_says_which_of_its_endpoints_are_not(rig, slack, cha
     assert slack()[-1].startswith(
         "Resolved: gpu-1 is reporting again, after 2 min 10 s without reports. Not serving yet: chat."
     )
+
+
+def test_an_alert_that_was_open_in_an_old_backup_is_resolved_at_pagerduty_when_that_is_restored(rig, pagerduty, chat):
+    chat.server.close_port()
+    rig.run(60)
+    chat.serve()
+    settle(taken_at=rig.now - timedelta(days=1), now=rig.now)
+    rig.run(20)
+    trigger, resolve = pagerduty()
+    assert (resolve["event_action"], resolve["dedup_key"]) == ("resolve", trigger["dedup_key"])

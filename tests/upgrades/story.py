@@ -14,6 +14,7 @@ from clients.platforms.base import Queue, Snapshot
 from core import vitals
 from core.access import create_token
 from core.history import store
+from dashboard.models import FormSubmission
 from endpoints.uptime import record_uptime
 from fleet.ingest import heartbeat_name
 from fleet.models import Transport
@@ -123,3 +124,5 @@ class Story:
         Client().post("/login", {"username": "on-call", "password": "wrong"})
         Client().post("/api/v1/reports", {}, content_type="application/json")
         self._post("nodes", name="scraped", dcgm="scraped.invalid")
+        self._post("node-keys/gpu-2", "DELETE")
+        FormSubmission.objects.create(fingerprint="0" * 64, received_at=self.rig.now, is_finished=True)

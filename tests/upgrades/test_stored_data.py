@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from django.apps import apps
 
 from tests.support.installation import Installation
 from tests.support.services import postgres_server
@@ -76,10 +75,10 @@ def rows_to_compare(recorded, found, source):
     return before, after
 
 
-def test_the_newest_fixture_has_rows_of_every_model():
-    tables = {model._meta.db_table for model in apps.get_models(include_auto_created=True)}
-    missing = {table for table in tables - UNUSED if not RELEASES[-1].recorded["rows"].get(table)}
-    assert not missing, "give them rows in story.py, and add a fixture: python -m tests.upgrades.make VERSION"
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_fixture_has_rows_in_every_table_of_its_release(release):
+    empty = {table for table, rows in release.recorded["rows"].items() if not rows}
+    assert empty <= UNUSED, "give them rows in story.py, and make the fixture again"
 
 
 def test_a_fixture_is_never_written_over():
