@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from agent import report as schema
 from agent.report import EngineExitEvent
+from diagnosis.logs.context import SHUT_DOWN
 from diagnosis.logs.digest import shows_serving
 from fleet.models import Engine
 
-_CLEAN = re.compile(
-    r"Application shutdown complete|Finished server process|Shutdown complete|starting graceful shutdown"
-)
+_CLEAN = re.compile("|".join(SHUT_DOWN))
 # vLLM's web server also shuts down in good order after its engine has died.
 _ERROR = re.compile(r"Traceback|[a-z](?:Error|Exception)\b|\b(?:ERROR|CRITICAL|FATAL)\b|died unexpectedly")
 _ASKED_TO_END = (None, 0, 130, 143)

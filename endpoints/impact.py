@@ -37,13 +37,13 @@ def stopped_answering_at(replica: ReplicaView) -> datetime | None:
     seen = replica.observation
     if seen.healthy_at is None or seen.health_since is None:
         return None
-    exits = [max(launch.ended_at, seen.healthy_at) for launch in _ended_since_healthy(replica) if launch.ended_at]
+    exits = [max(launch.ended_at, seen.healthy_at) for launch in ended_since_healthy(replica) if launch.ended_at]
     return min([seen.health_since, *exits])
 
 
 def unplanned_restart_since(replica: ReplicaView) -> datetime | None:
     """For a server that is loading: when it failed, or None if this is its first start or a planned restart."""
-    ended, earlier = _ended_since_healthy(replica), replica.row.outage_since
+    ended, earlier = ended_since_healthy(replica), replica.row.outage_since
     if not ended or crashes_among([launch for launch in ended if not launch.was_stopped], replica.launches):
         return stopped_answering_at(replica)
     # Somebody stopped it. That is still an outage if it was done to end one.
@@ -59,7 +59,8 @@ def crashed_at(replica: ReplicaView, now: datetime) -> datetime | None:
     return max((one.at for one in terminations if one.at > earliest and one.was_ready is not False), default=None)
 
 
-def _ended_since_healthy(replica: ReplicaView) -> list[Engine]:
+def ended_since_healthy(replica: ReplicaView) -> list[Engine]:
+    """The launches of its engine that have exited since it last passed a health check."""
     if (healthy_at := replica.observation.healthy_at) is None:
         return []
     earliest = healthy_at - replica.endpoint.timing.interval  # an agent dates an exit only roughly

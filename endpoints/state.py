@@ -7,11 +7,12 @@ from clients.check import Health
 from clients.engines.openai import OpenAiCompatible
 from clients.engines.plain import PlainHttp
 from clients.generation import Outcome
+from clients.http import Fault
 from core.durations import describe_duration
 from endpoints.deliberate import crashes_among
-from endpoints.impact import stopped_answering_at, unplanned_restart_since
+from endpoints.impact import ended_since_healthy, stopped_answering_at, unplanned_restart_since
 from endpoints.models import State
-from endpoints.observation import Observation
+from endpoints.observation import Observation, Probe
 from endpoints.picture import ReplicaView
 from endpoints.probing import why_no_generation, why_not_checked
 from endpoints.stall import BUSY_PERCENT, PREFILL_ALLOWANCE, Stall, find_stall, is_saturated
@@ -48,7 +49,9 @@ def replica_status(replica: ReplicaView, now: datetime) -> Status:
         return _stalled(replica, stall, now)
 
     recent = [probe.result for probe in seen.probes[-_FAILED_PROBES_FOR_DOWN:]]
-    failing = len(recent) == _FAILED_PROBES_FOR_DOWN and all(result.outcome == Outcome.FAILED for result in recent)
+    failing = (
+        sum(_has_failed(probe, seen) for probe in seen.probes[-_FAILED_PROBES_FOR_DOWN:]) == _FAILED_PROBES_FOR_DOWN
+    )
     if not failing and (flawed := seen.lasting_flaw) and (flaw := flawed.result.flaw):
         return Status(State.DEGRADED, f'{_FLAWS[flaw]}: "{flawed.result.excerpt}"', flaw, since=seen.flawed[0].at)
     if is_saturated(seen, timing.stuck_after):
@@ -64,6 +67,13 @@ def replica_status(replica: ReplicaView, now: datetime) -> Status:
     if seen.health == Health.UNCLEAR and not (recent and recent[-1].outcome == Outcome.ANSWERED):
         return _inconclusive(replica, UnknownCause.HEALTH_UNCLEAR, now)
     return _serving(replica)
+
+
+def _has_failed(probe: Probe, seen: Observation) -> bool:
+    """A dropped connection counts if the health checks passed all the while. Otherwise they tell the story."""
+    if probe.result.outcome == Outcome.UNREACHABLE:
+        return probe.result.fault != Fault.OFFLINE and seen.health_since is not None and seen.health_since < probe.at
+    return probe.result.outcome == Outcome.FAILED
 
 
 def was_judged(seen: Observation) -> bool:
@@ -122,7 +132,12 @@ def _not_answering(replica: ReplicaView, now: datetime) -> Status:
         reason = f"its engine has exited {len(exits)} times in {describe_duration(_CRASH_LOOP_WINDOW)}"
         return Status(State.CRASH_LOOPING, reason, "crash-looping", since=stopped_answering_at(replica))
     if seen.health == Health.LOADING and seen.health_since:
-        if seen.gaps.watched(seen.health_since, seen.checked_at or now) < timing.start_timeout:
+        loading_for = seen.gaps.watched(seen.health_since, seen.checked_at or now)
+        # With no exit to explain it, no other rule would tell of a server that has stopped serving.
+        if seen.healthy_at and loading_for >= timing.stuck_after and not ended_since_healthy(replica):
+            reason = f"it has stopped serving, and says that {seen.detail or 'it is loading'}"
+            return Status(State.DOWN, reason, "reloading", since=seen.health_since)
+        if loading_for < timing.start_timeout:
             return Status(State.STARTING, seen.detail, since=unplanned_restart_since(replica))
         return Status(State.DOWN, f"it has not loaded within {describe_duration(timing.start_timeout)}", "slow-start")
     for engine in replica.engines:

@@ -21,6 +21,7 @@ _FIXES = {
     Fault.BROKEN: "Check the network path to it, and that the engine behind any proxy or published port is running.",
     "unhealthy": "It reports itself unwell, as vLLM does once its engine has died. Read its log, and restart it.",
     "generation-fails": "Its web server is up but cannot generate. Read its log for the first error, and restart it.",
+    "reloading": "Read its log for why it is loading again. If somebody restarted it, wait until it has loaded.",
     "slow-start": "Read its log for a slow download or a hang. If it only needs longer, raise start_timeout.",
 }
 Lost = Sequence[tuple[ReplicaView, Status]]
