@@ -71,5 +71,5 @@ class Stamped(models.Model):
         super().save(**options)
 
     def delete(self, *args: Any, **options: Any) -> tuple[int, dict[str, int]]:
-        row = models.QuerySet(type(self)).filter(pk=self.pk)
+        row: models.QuerySet[Self] = models.QuerySet(type(self)).filter(pk=self.pk)
         return delete_locked(row, partial(super().delete, *args, **options))

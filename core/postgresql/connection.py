@@ -52,7 +52,7 @@ class DeadlineConnection(psycopg.Connection[Any]):
 
     @classmethod
     def open(cls, **parameters: Any) -> Self:
-        connection = cls.connect(**parameters | {"autocommit": True})
+        connection = cls.connect(autocommit=True, **parameters)
         try:
             connection._terminate_abandoned()
             if row := connection.execute(_OWN_SESSION).fetchone():
@@ -101,7 +101,7 @@ class DeadlineConnection(psycopg.Connection[Any]):
         if self._session is None:
             return False
         try:
-            with type(self).connect(**self._parameters | {"autocommit": True}) as second:
+            with type(self).connect(autocommit=True, **self._parameters) as second:
                 return second.execute(_IS_WORKING, [self._session.pid, self._session.started_at]).fetchone() is not None
         except psycopg.Error as error:
             return bool(_NO_FREE_SLOT.search(str(error)))  # the server is there, and cannot be asked just now
