@@ -7,6 +7,7 @@ from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
+from core.clock_steps import retention_now
 from core.models import Heartbeat
 from endpoints.models import Endpoint
 from endpoints.node_names import NodesByName
@@ -39,7 +40,7 @@ def retire_silent_nodes(now: datetime) -> None:
 
 def expire_retired_nodes() -> None:
     """Once the last of its history has gone. One that was declared by its exporter is its owner's to remove."""
-    oldest = timezone.now() - settings.ROLLUP_RETENTION
+    oldest = retention_now() - settings.ROLLUP_RETENTION
     Node.objects.filter(retired_at__lt=oldest, last_seen__lt=oldest, exporter_url="").delete()
 
 
