@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field
 
 from core import audit_changes
 from core.access import Via
+from core.clock_steps import retention_now
 from core.errors import InputError
 from core.history.query import Moment
 from core.models import AuditEntry, Outcome
@@ -99,7 +100,7 @@ def _shell_actor() -> Actor:
 
 
 def expire_audit_log() -> None:
-    AuditEntry.objects.filter(at__lt=timezone.now() - settings.AUDIT_RETENTION).delete()
+    AuditEntry.objects.filter(at__lt=retention_now() - settings.AUDIT_RETENTION).delete()
 
 
 def _plain(text: str, most: int) -> str:

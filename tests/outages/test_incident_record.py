@@ -67,9 +67,9 @@ def test_the_record_of_an_overload_keeps_the_advice_that_held_during_it(rig, pag
     rig.endpoint(objectives={"ttft": "500ms"})
     server = BusyServer(rig, "http://gpu-1:8000")
     server.ttft_seconds, server.waiting = 4, 30
-    rig.run(540, step=30)
+    rig.run(540)
     server.ttft_seconds, server.waiting = 0.1, 0
-    rig.run(360, step=30)
+    rig.run(360)
     document = postmortem(operator, "latency")
     assert pager.heard() == [("latency", "open"), ("latency", "resolved")]
     assert "Requests are queueing" in document and "throttled" not in document

@@ -89,7 +89,7 @@ def test_saturation_is_sent_although_latency_was_sent_first(rig, pager):
     rig.endpoint(objectives={"ttft": "500ms"})
     server = BusyServer(rig, "http://gpu-1:8000")
     server.ttft_seconds, server.waiting = 4, 30
-    rig.run(780, step=30)
+    rig.run(700)
     assert pager.heard() == [("latency", "open"), ("saturation", "open")]
     assert "--max-num-seqs" in pager.last["fix"]
 

@@ -27,9 +27,8 @@ class Judge:
         pages, self._pages_read = self.pager.pages[self._pages_read :], len(self.pager.pages)
         for incident in (page.incident for page in pages):
             what = incident["resolution"] or incident["summary"]
-            self.world.story.append(
-                f"{self.world.elapsed}:     {incident['notification_kind']} #{incident['id']} {incident['rule']}: {what[:130]}"
-            )
+            title = f"{incident['notification_kind']} #{incident['id']} {incident['rule']}"
+            self.world.story.append(f"{self.world.elapsed}:     {title}: {what[:130]}")
             if incident["state"] == "open" and incident["ended_at"] is None:
                 named = [incident["endpoint"]] if incident["rule"] in ABOUT_FAILURE else []
                 self.told_failing_at |= dict.fromkeys([*named, *incident["took_down"]], self.world.elapsed)
