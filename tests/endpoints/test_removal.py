@@ -4,6 +4,7 @@ import pytest
 from django.db import connection
 
 from alerts import evaluation
+from endpoints.linking import Linker
 from endpoints.models import Endpoint, Replica
 from fleet.models import Node
 
@@ -14,14 +15,13 @@ def test_evaluation_links_nothing_to_what_has_just_been_removed(rig, monkeypatch
     rig.endpoint()
     rig.run(20)
     assert Replica.engines.through.objects.all().delete()[0] == 1
-    load = evaluation.load_picture
+    link = Linker.link
 
-    def load_and_remove(now):
-        snapshot = load(now)
+    def remove_and_link(linker, snapshot):
         model.objects.all().delete()
-        return snapshot
+        link(linker, snapshot)
 
-    monkeypatch.setattr(evaluation, "load_picture", load_and_remove)
+    monkeypatch.setattr(Linker, "link", remove_and_link)
     evaluation.evaluate(rig.now, everything=True)
     connection.check_constraints()
     assert not Replica.engines.through.objects.exists()

@@ -29,7 +29,7 @@ def send_late(rig, node, late_seconds, **options):
 def test_reports_that_the_server_kept_waiting_are_not_a_slow_clock_but_a_steady_lag_is(rig):
     node = rig.node()
     assert [send_late(rig, node, seconds) for seconds in (12, 8, 3, 0)] == [0, 0, 0, 0]
-    assert [send_late(rig, node, 40) for _ in range(2)] == [0, pytest.approx(-40, abs=0.01)]
+    assert [send_late(rig, node, 8) for _ in range(2)] == [0, pytest.approx(-8, abs=0.01)]
     assert send_late(rig, node, 0) == 0
 
 
