@@ -81,8 +81,10 @@ def _judge(facts: Facts, scope: Scope) -> Troubles:
         Suspicion.objects.all().delete()
     troubles: Troubles = {}
     if not _commit(verdicts, facts, scope, troubles):
-        for one in verdicts:  # so that one rule's bad finding holds up no other's
-            _commit([one], facts, scope, troubles)
+        # One at a time, so that one rule's bad finding holds up no other's.
+        stored = [_commit([one], facts, scope, troubles) for one in verdicts]
+        if not any(stored):  # the pass then leaves no heartbeat, and the watchdog pages
+            raise RuntimeError("no rule's verdicts could be stored")
     return troubles
 
 

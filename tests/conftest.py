@@ -47,7 +47,7 @@ def django_db_modify_db_settings(request):
         return
     with services.postgres_server() as url:
         port = url.rpartition(":")[2].partition("/")[0]
-        database.update(ENGINE="django.db.backends.postgresql", NAME="postgres", USER="gpulse", OPTIONS={})
+        database.update(ENGINE="core.postgresql", NAME="postgres", USER="gpulse", OPTIONS={})
         database.update(HOST="127.0.0.1", PORT=port)
         with contextlib.suppress(AttributeError):
             del connections["default"]

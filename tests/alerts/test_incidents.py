@@ -70,6 +70,12 @@ def test_an_incident_is_not_stored_without_its_notification(rig, receiver, monke
     assert rig.ever() == []
 
 
+def test_a_pass_that_can_store_nothing_fails_so_that_the_watchdog_notices(rig, monkeypatch):
+    monkeypatch.setattr("alerts.evaluation.notify", lambda *arguments: 1 / 0)
+    with pytest.raises(RuntimeError, match="could be stored"):
+        rig.run(5)
+
+
 def test_one_broken_rule_does_not_silence_the_others(rig, monkeypatch):
     monkeypatch.setattr(RULES[0], "evaluate", lambda facts: 1 / 0)
     rig.endpoint().close_port()

@@ -26,13 +26,13 @@ class Judge:
     def check(self):
         pages, self._pages_read = self.pager.pages[self._pages_read :], len(self.pager.pages)
         for incident in (page.incident for page in pages):
-            what = incident["resolution"] or incident["summary"]
+            what = incident.get("resolution") or incident["summary"]
             title = f"{incident['notification_kind']} #{incident['id']} {incident['rule']}"
             self.world.story.append(f"{self.world.elapsed}:     {title}: {what[:130]}")
-            if incident["state"] == "open" and incident["ended_at"] is None:
+            if incident["state"] == "open" and not incident.get("ended_at"):
                 named = [incident["endpoint"]] if incident["rule"] in ABOUT_FAILURE else []
                 self.told_failing_at |= dict.fromkeys([*named, *incident["took_down"]], self.world.elapsed)
-            elif incident["state"] == "resolved" and incident["closed_as"] == "recovered":
+            elif incident["state"] == "resolved" and incident.get("closed_as", "recovered") == "recovered":
                 self._nothing_is_reported_as_recovered_while_it_is_not(incident)
         self._whatever_has_failed_its_users_for_three_minutes_has_been_notified()
 
