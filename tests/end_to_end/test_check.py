@@ -74,7 +74,7 @@ receivers: [{{name: ops, webhook: "{receiver.url}"}}]
         "closed": ("down", ["connection-refused"]),
         "broken": ("down", ["generation-fails"]),
         "babbling": ("degraded", ["degenerate-output"]),
-        "pool": ("degraded", []),
+        "pool": ("degraded", ["connection-refused"]),
         "tight": ("serving", ["reserved-memory"]),
     }
     assert [replica["state"] for replica in endpoints["pool"]["replicas"]] == ["serving", "down"]
