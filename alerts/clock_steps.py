@@ -16,6 +16,7 @@ from core import vitals
 from core.clock_steps import ClockStep, has_jumped, note_jump, step_for
 from core.durations import describe_duration
 from core.models import Heartbeat, SignInAttempt
+from core.row_locks import lock_all
 from core.stamps import Stamped, StampedQuerySet
 from endpoints.models import Endpoint, Replica, Spell
 from fleet.models import Engine, Event, Node
@@ -55,8 +56,8 @@ def _follow_jump(evaluated_at: datetime, now: datetime) -> None:
 
 
 def _move_stored_times(step: ClockStep) -> None:
-    # Nodes first, in ingest's order. A batch of reports is then stored wholly before the move or wholly after it.
-    list(Node.objects.select_for_update().order_by("pk").values_list("pk"))
+    # A batch of reports or of probe results is then stored wholly before the move, or wholly after it.
+    lock_all(Node.objects.all(), Endpoint.objects.all(), Replica.objects.all())
     step.rows_with(Node.objects.all(), "last_seen").update(clock_error=F("clock_error") - step.offset)
     step.move_json(Endpoint.objects.all(), "platform_json")
     step.move_json(Replica.objects.all(), "observation_json")

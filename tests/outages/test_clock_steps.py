@@ -88,6 +88,14 @@ def test_a_step_pages_nobody_hides_no_outage_and_resolves_nothing(rig, pager, of
     assert heard(pager, "resolved") == OUTAGES - {("oom-restart", "oom")}
 
 
+def test_a_crash_just_after_a_step_back_is_not_called_over(rig, pager):
+    fleet = Fleet(rig)
+    step_clock(rig, -HOUR)
+    fleet.crash()
+    rig.run(30)
+    assert [incident.ended_at for incident in rig.open("oom-restart")] == [None]
+
+
 def test_a_crash_that_was_resolved_an_hour_ago_does_not_page_again_or_hide_the_next(rig, pager):
     fleet = Fleet(rig)
     fleet.crash()
