@@ -71,7 +71,8 @@ def _add_card(gpu: schema.Gpu, signs: Signs) -> None:
     is_everyday = reasons is not None and _EVERYDAY_THROTTLES.issuperset(reasons)
     links = gpu.nvlinks and (len(gpu.nvlinks), [link.index for link in gpu.nvlinks if not link.active])
     signs.exact.extend((_OF_GPU(gpu), is_everyday or reasons, links, gpu.processes is None))
-    signs.exact.append(gpu.pcie_width != gpu.pcie_width_max and is_idle(gpu))  # a narrow link is judged under load
+    is_narrow = (gpu.pcie_width or 0) < (gpu.pcie_width_max or 0)
+    signs.exact.append(is_narrow and is_idle(gpu))  # a narrow link is judged under load
     if gpu.processes is not None and not any(process.engine_id or process.orphaned for process in gpu.processes):
         return  # no rule minds who else uses a card that has no engine
     signs.exact.extend((*map(_OF_PROCESS, gpu.processes or ()), *map(_OF_SLICE, gpu.mig_devices)))
