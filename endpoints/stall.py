@@ -9,7 +9,7 @@ from endpoints.observation import Observation
 
 # vLLM counts a prompt's tokens only with its first output token, so a long prefill looks like a hang. A busy GPU
 # earns it this many times `stuck_after`, and no more: a rank that spins in a dead collective is just as busy.
-PREFILL_ALLOWANCE = 3
+PREFILL_ALLOWANCE = 2.5
 BUSY_PERCENT = 50
 
 

@@ -68,10 +68,16 @@ class Server:
         else:
             return None
         exited_at = self.exits[-1].at if self.exits else None
-        if since is None or exited_at is None or since >= exited_at:
+        if since is None or exited_at is None:
             return since
-        # Its state has not changed since the exit: either nothing has looked yet, or it was back before the next look.
-        return seen_at if seen_at and seen_at >= exited_at + _CLOCK_ERROR else None
+        # Only a check made since gpulse learnt of the exit shows its successor, whatever the node's clock says.
+        ends = [launch.ended_at for launch in self.replica.launches if launch.ended_at] if self.replica else []
+        if seen_at is None or seen_at < max([exited_at, *ends]):
+            return None
+        if since >= exited_at:
+            return since
+        # Its state has not changed, so it was back before the next check.
+        return seen_at if seen_at >= exited_at + _CLOCK_ERROR else None
 
     def is_stable(self, facts: Facts) -> bool:
         if self.exits:

@@ -10,3 +10,12 @@ def test_an_endpoint_that_dies_pages_within_two_minutes_and_resolves_when_it_is_
     server.health = "ok"
     rig.run(60)
     assert pager.heard() == [("endpoint-down", "open"), ("endpoint-down", "resolved")]
+
+
+def test_a_hang_that_keeps_its_gpu_busy_pages_within_three_minutes(rig, pager, chat):
+    chat.node.gpus[0] = chat.node.gpus[0].model_copy(update={"utilization_percent": 100})
+    chat.freeze()
+    rig.run(120)
+    assert pager.heard() == []  # it could be a long prefill
+    rig.run(50)
+    assert pager.heard() == [("stuck-queue", "open")]
