@@ -42,7 +42,7 @@ def test_json_points_and_whole_day_rollups_are_carried_over_and_added_to(old, by
 
     if by_backup:
         back_up(path := tmp_path / "backup", None)
-        restore(path, verify(path), replace=True, finish=lambda: None)
+        restore(path, verify(path), replace=True, before=lambda: None, finish=lambda: None)
     else:
         call_command("migrate", verbosity=0, skip_checks=True)
 
