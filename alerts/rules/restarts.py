@@ -10,6 +10,7 @@ from alerts.rules.exits import Server, servers
 from alerts.rules.troubles import finding_of
 from core.durations import describe_duration
 from diagnosis.sizes import describe_size
+from fleet.models import Node
 from fleet.naming import describe_process
 
 _MOST_HOLDERS = 5
@@ -113,8 +114,7 @@ def _finding(server: Server, explained: Explained, facts: Facts) -> Finding:
     labels = {gpu.uuid: gpu.label for gpu in node.cards} if node else {}
     evidence += [_who_held(card, labels.get(card.uuid, card.uuid)) for card in cards if card.processes]
     if node and not cards and reason and reason.memory == "gpu" and node.is_live(facts.now):
-        held = [gpu for gpu in node.listed_gpus if gpu.processes]
-        evidence += [f"{node.name} GPU {gpu.index} is now held by {_holders(gpu.processes or [])}." for gpu in held]
+        evidence += _who_holds_now(node, server)
     what = "is in a crash loop" if server.looping else "exited"
     # A restart on purpose, such as the one that applies the fix, is no new impact of a crash.
     latest = next((one for one, its_reason in reversed(explained) if its_reason or not one.may_be_deliberate), exit)
@@ -175,6 +175,16 @@ def _holders(processes: list[GpuProcess]) -> str:
     if len(largest) > _MOST_HOLDERS:
         parts.append(f"{len(largest) - _MOST_HOLDERS} more")
     return "; ".join(parts)
+
+
+def _who_holds_now(node: Node, server: Server) -> list[str]:
+    """Name the processes on the node's GPUs, but not the engine's successor, which had no part in the crash."""
+    successor = server.running.launch_id if server.running else None
+    lines = []
+    for gpu in node.listed_gpus:
+        if others := [process for process in gpu.processes or () if not successor or process.engine_id != successor]:
+            lines.append(f"{node.name} GPU {gpu.index} is now held by {_holders(others)}.")
+    return lines
 
 
 def _who_held(card: CardBefore, label: str) -> str:

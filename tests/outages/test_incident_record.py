@@ -38,7 +38,7 @@ def test_a_short_outage_is_recorded_with_its_own_length_and_its_time_of_return(r
     began, ended = (datetime.fromisoformat(incident[name]) - crashed_at for name in ("began_at", "ended_at"))
     assert (round(began.total_seconds()), round(ended.total_seconds()), incident["state"]) == (0, 20, "resolved")
     document = postmortem(operator, "oom-restart")
-    assert "- Duration: 20 s\n" in document
+    assert "- Duration: 20 s\n" in document and f"pid {chat.engine.pid}" not in document
     assert f"- Impact ended: {crashed_at + timedelta(seconds=20):%Y-%m-%d %H:%M:%S} UTC" in document
 
 
