@@ -82,7 +82,7 @@ def test_a_busy_gpu_extends_the_wait_within_a_bound(rig):
     server = busy(rig.endpoint())
     rig.run(20)
     server.freeze()
-    assert 170 <= rig.seconds_until(rig.open, step=5) <= 200
+    assert 140 <= rig.seconds_until(rig.open, step=5) <= 160
 
 
 def test_a_gpu_that_stirs_does_not_resolve_a_hang(rig):

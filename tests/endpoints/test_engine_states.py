@@ -20,7 +20,7 @@ def test_a_silent_llama_cpp_is_busy_at_first_and_frozen_if_it_lasts(rig, silence
     rig.run(10)
     server.freeze()
     server.check = lambda: silence
-    rig.run(170, step=10)
+    rig.run(140, step=10)
     assert (rig.state(), rig.ever()) == ("saturated", [])
     rig.run(30, step=10)
     assert (rig.state(), rig.ever()) == ("stuck", [("stuck-queue", "engine-hang")])
