@@ -5,7 +5,7 @@ import sys
 
 from django.core.management import execute_from_command_line
 
-from gpulse.startup import set_up_django
+from gpulse.server.startup import set_up_django
 
 if __name__ == "__main__":
     set_up_django(generate_key=True)

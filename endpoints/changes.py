@@ -6,9 +6,9 @@ from datetime import datetime
 
 from django.db import transaction
 
-from diagnosis.launch import Launch
 from endpoints.models import Change, Endpoint
-from endpoints.picture import EndpointView, ReplicaView
+from endpoints.snapshot import EndpointView, ReplicaView
+from gpulse.diagnosis.launch import Launch
 
 _MOST_FLAGS_NAMED = 6
 _WORDS = {"image": "The image", "version": "The engine's version", "driver": "The driver"}

@@ -2,12 +2,12 @@
 
 from pydantic import BaseModel, Field
 
-from clients.access import Access, Destination, destinations
-from clients.engines.metrics_url import metrics_address
-from clients.engines.survey import NO_METRICS
-from clients.hidden_queries import PLACEHOLDERS, query_of, with_query
-from core.secrets import decrypt, encrypt
 from endpoints.spec import EndpointSpec
+from gpulse.clients.access import Access, Destination, destinations
+from gpulse.clients.engines.metrics_url import metrics_address
+from gpulse.clients.engines.survey import NO_METRICS
+from gpulse.clients.hidden_queries import PLACEHOLDERS, query_of, with_query
+from gpulse.core.secrets import decrypt, encrypt
 
 # Stands for the pods of a Kubernetes endpoint, whose scheme and port are the cluster's to say.
 _ANY_POD = ["http://pod.invalid:1", "https://pod.invalid:1"]

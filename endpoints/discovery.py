@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from agent.report import ProbedServer
-from clients.addresses import as_ip, is_loopback, url_for
-from core.machine import shares_loopback_with
-from endpoints.linking import DOCKER_BRIDGE
-from endpoints.picture import Picture
+from endpoints.linking.linker import DOCKER_BRIDGE
+from endpoints.snapshot import Picture
 from fleet.models import Engine
+from gpulse.clients.addresses import as_ip, is_loopback, url_for
+from gpulse.core.runtime.machine import shares_loopback_with
+from gpulse.protocol.report import ProbedServer
 
 
 @dataclass(frozen=True)

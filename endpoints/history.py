@@ -4,16 +4,16 @@ from datetime import datetime
 
 from django.db.models import Q
 
-from clients.check import Health
-from clients.generation import Generation, Outcome
-from clients.metrics import Metrics
-from core.history import query, store
-from core.models import Sample
 from endpoints.models import Endpoint, Replica
-from endpoints.observation import Observation
-from endpoints.queue_record import billed_workers
+from endpoints.observations.observation import Observation
+from endpoints.observations.traffic import OwnTraffic
+from endpoints.serverless.queue_record import billed_workers
 from endpoints.spec import Timing
-from endpoints.traffic import OwnTraffic
+from gpulse.clients.generation_probe import Generation, Outcome
+from gpulse.clients.health_check import Health
+from gpulse.clients.metrics import Metrics
+from gpulse.core.models import Sample
+from gpulse.core.timeseries import query, store
 
 # Name -> the unit in which it is stored as a whole number.
 CHECK_FIELDS = {

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from datetime import datetime
 
-from core import vitals
-from core.models import Heartbeat
-from endpoints.picture import EndpointView
-from endpoints.tallies import WINDOW
+from endpoints.observations.traffic_buckets import WINDOW
+from endpoints.snapshot import EndpointView
+from gpulse.core import heartbeats as vitals
+from gpulse.core.models import Heartbeat
 
 _PROBES_JUDGED = 5
 

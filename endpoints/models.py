@@ -2,13 +2,13 @@ from functools import cached_property
 
 from django.db import models
 
-from clients.platforms.base import Instance
-from core.stamps import Stamped
 from endpoints.credentials import Credentials
-from endpoints.observation import Observation
-from endpoints.platform_record import PlatformRecord
+from endpoints.observations.observation import Observation
+from endpoints.observations.platform_record import PlatformRecord
 from endpoints.spec import EndpointSpec, Timing
 from fleet.models import Engine
+from gpulse.clients.platforms.base import Instance
+from gpulse.core.db.row_version import Stamped
 
 
 class State(models.TextChoices):

@@ -8,15 +8,15 @@ from django.db import IntegrityError, transaction
 from django.utils import timezone
 from pydantic import ValidationError
 
-from clients.addresses import host_and_port
-from clients.hidden_queries import PLACEHOLDERS, query_of
-from core.errors import InputError, explain
 from endpoints.credentials import Credentials
 from endpoints.discovery import discoveries
 from endpoints.models import Endpoint
-from endpoints.picture import load_picture
 from endpoints.replicas import synchronise
+from endpoints.snapshot import load_picture
 from endpoints.spec import EndpointSpec
+from gpulse.clients.addresses import host_and_port
+from gpulse.clients.hidden_queries import PLACEHOLDERS, query_of
+from gpulse.common.errors import InputError, explain
 
 
 class Change(StrEnum):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from clients.platforms.base import Phase, Snapshot
 from endpoints.models import Endpoint, Replica
+from gpulse.clients.platforms.base import Phase, Snapshot
 
 GATEWAY = "(gateway)"
 _NOTHING_BEHIND = "no replica is ready behind it, and a request might start one"

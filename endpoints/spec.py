@@ -7,11 +7,11 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from agent.report import NODE_NAME_PATTERN
-from clients.addresses import base_url, host_and_port
-from clients.engines import ADAPTERS
-from clients.engines.metrics_url import checked_metrics_url, host_named
-from clients.platforms.settings import (
+from gpulse.clients.addresses import base_url, host_and_port
+from gpulse.clients.engines import ADAPTERS
+from gpulse.clients.engines.metrics_url import checked_metrics_url, host_named
+from gpulse.clients.named_files import with_ca_read, with_kubeconfig_found
+from gpulse.clients.platforms.settings import (
     Ca,
     KubernetesSettings,
     PlatformSettings,
@@ -20,17 +20,17 @@ from clients.platforms.settings import (
     Secret,
     Text,
 )
-from core.durations import Duration
-from core.names import Line, Name, printable
-from core.stored_settings import StoredSettings, Strict
-from diagnosis.changes import Form
-from diagnosis.compatibility import Build
-from diagnosis.cuda import cuda_of_tag, numbers, parse_targets
-from diagnosis.engine_flags import own_name
-from diagnosis.launch import UTILIZATION, format_command, parse_command
-from diagnosis.launch_files import read_settings
-from diagnosis.redact import safe_launch
-from endpoints.named_files import with_ca_read, with_kubeconfig_found
+from gpulse.common.durations import Duration
+from gpulse.common.names import Line, Name, printable
+from gpulse.core.stored_settings import StoredSettings, Strict
+from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.compatibility import Build
+from gpulse.diagnosis.cuda import cuda_of_tag, numbers, parse_targets
+from gpulse.diagnosis.engine_flags import own_name
+from gpulse.diagnosis.launch import UTILIZATION, format_command, parse_command
+from gpulse.diagnosis.launch_files import read_settings
+from gpulse.diagnosis.redact import safe_launch
+from gpulse.protocol.report import NODE_NAME_PATTERN
 
 _LONGEST_LAUNCH = 20_000
 _OUR_HEADERS = ("content-length", "content-type", "transfer-encoding", "connection", "accept-encoding")

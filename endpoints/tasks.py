@@ -1,8 +1,8 @@
 from django.conf import settings
 
-from core.clock_steps import retention_now
-from core.history.store import to_ms
 from endpoints.models import Change, Replica, Spell
+from gpulse.core.clock_steps import retention_now
+from gpulse.core.timeseries.store import to_ms
 
 
 def expire_endpoint_history() -> None:

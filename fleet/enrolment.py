@@ -6,12 +6,12 @@ from datetime import datetime
 from django.conf import settings
 from django.db import transaction
 
-from agent.wire import Enrolment, EnrolRequest
-from core.access import digest
-from core.errors import InputError
-from core.secrets import decrypt, encrypt
 from fleet.enrolment_proof import has_valid_proof, proof_for
 from fleet.models import Node, RevokedClaim
+from gpulse.common.errors import InputError
+from gpulse.core.auth.principals import digest
+from gpulse.core.secrets import decrypt, encrypt
+from gpulse.protocol.envelope import Enrolment, EnrolRequest
 
 
 class NameTaken(Exception):

@@ -7,8 +7,8 @@ import hmac
 
 from django.utils.crypto import salted_hmac
 
-from agent.wire import EnrolRequest
-from core.models import Setting
+from gpulse.core.models import Setting
+from gpulse.protocol.envelope import EnrolRequest
 
 _SETTING = "enrolment-proof-key"
 

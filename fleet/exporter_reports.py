@@ -2,10 +2,10 @@
 
 from datetime import datetime, timedelta
 
-from agent import report as schema
-from clients.dcgm import Card, ExporterPage, Figure, Figures
-from diagnosis.sizes import MIB
 from fleet.models import Node
+from gpulse.clients.dcgm import Card, ExporterPage, Figure, Figures
+from gpulse.common.sizes import MIB
+from gpulse.protocol import report as schema
 
 _RUN_ID = "dcgm"
 _FELL_OFF_THE_BUS = 79

@@ -10,14 +10,14 @@ from django.db import IntegrityError, transaction
 from django.utils import timezone
 from pydantic import AfterValidator
 
-from agent.report import NODE_NAME_PATTERN
-from clients.addresses import base_url, host_and_port
-from clients.dcgm import ExporterPage, ScrapeFailed, scrape
-from core import audit_changes
-from core.durations import Duration, format_duration, parse_duration
-from core.errors import InputError
-from core.stored_settings import Strict
 from fleet.models import Node, Transport
+from gpulse.clients.addresses import base_url, host_and_port
+from gpulse.clients.dcgm import ExporterPage, ScrapeFailed, scrape
+from gpulse.common.durations import Duration, format_duration, parse_duration
+from gpulse.common.errors import InputError
+from gpulse.core.audit import changes
+from gpulse.core.stored_settings import Strict
+from gpulse.protocol.report import NODE_NAME_PATTERN
 
 LONGEST_INTERVAL = timedelta(hours=1)
 _USUAL_PORT = 9400
@@ -58,7 +58,7 @@ class NodeExists(InputError):
 
 
 def read_now(spec: ExporterSpec) -> ExporterPage:
-    audit_changes.describe(f"read the exporter at {spec.dcgm}")
+    changes.describe(f"read the exporter at {spec.dcgm}")
     try:
         return async_to_sync(scrape)(spec.dcgm)
     except ScrapeFailed as failure:

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from diagnosis.compatibility import Hardware
 from fleet.models import Gpu, Node
+from gpulse.diagnosis.compatibility import Hardware
 
 
 def hardware_of(gpu: Gpu) -> Hardware:

@@ -6,11 +6,11 @@ from itertools import chain, cycle
 from math import nan
 from operator import attrgetter
 
-from agent.report import Report, XidEvent
-from agent.wire import ReportId
-from core.history import query, store, totals
-from core.models import Sample
 from fleet.models import Event, Node
+from gpulse.core.models import Sample
+from gpulse.core.timeseries import query, store, totals
+from gpulse.protocol.envelope import ReportId
+from gpulse.protocol.report import Report, XidEvent
 
 MIB = 2**20
 HOST = totals.HOST

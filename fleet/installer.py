@@ -13,8 +13,7 @@ from django.conf import settings
 from django.http import HttpRequest
 
 INSTALLER_PATH = "/api/v1/agent-installer"
-_PACKAGES = ("agent", "clients", "core", "diagnosis", "gpulse")
-_FOR_STATUS = ("dashboard/__init__.py", "dashboard/status_answer.py")
+_PACKAGES = ("gpulse",)
 _SERVER_ONLY = re.compile(r"aiohttp|apprise|channels|dj|numpy|plotly|psycopg|uvicorn|websockets|whitenoise")
 
 
@@ -51,7 +50,6 @@ def _archive() -> bytes:
         for package in _PACKAGES
         for path in sorted((root / package).rglob("*.py"))
     }
-    files |= {name: (root / name).read_bytes() for name in _FOR_STATUS}
     version = metadata.version("gpulse")
     files[f"gpulse-{version}.dist-info/METADATA"] = (
         f"Metadata-Version: 2.1\nName: gpulse\nVersion: {version}\n".encode()

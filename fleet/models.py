@@ -5,11 +5,11 @@ from functools import cached_property
 from django.db import models
 from pydantic import TypeAdapter
 
-from agent import report as schema
-from agent.fit import report_json
-from core.models import Heartbeat
-from core.stamps import Stamped
-from diagnosis.launch import Launch
+from gpulse.core.db.row_version import Stamped
+from gpulse.core.models import Heartbeat
+from gpulse.diagnosis.launch import Launch
+from gpulse.protocol import report as schema
+from gpulse.protocol.report_size import report_json
 
 _EVENT: TypeAdapter[schema.Event] = TypeAdapter(schema.Event)
 _LEAST_SILENCE = timedelta(seconds=5)
@@ -48,7 +48,7 @@ class Node(Stamped):
     clock_error = models.DurationField(default=timedelta(0))  # how far the node's clock is ahead of ours
     inventory_digest = models.CharField(max_length=64, default="")
     contested_gpus = models.JSONField(default=dict)  # UUID -> the live node that reported it first
-    retired_at = models.DateTimeField(null=True)  # see `endpoints.retirement`
+    retired_at = models.DateTimeField(null=True)  # see `endpoints.node_retirement`
 
     # Only for a node that has no agent, and is read from its dcgm-exporter.
     exporter_url = models.CharField(max_length=520, default="")
@@ -59,7 +59,7 @@ class Node(Stamped):
     scrape_detail = models.TextField(default="")
     last_xids = models.JSONField(default=dict)  # UUID -> the code on the last page
 
-    card_rows: "list[Gpu] | None" = None  # given by `fleet.queries`, to spare `cards` its query
+    card_rows: "list[Gpu] | None" = None  # given by `fleet.cached_rows`, to spare `cards` its query
 
     class Meta:
         ordering = ["name"]

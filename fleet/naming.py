@@ -1,7 +1,7 @@
 """How processes and engines are named in sentences."""
 
-from agent import report as schema
-from fleet.inventory import slot_of
+from fleet.ingest.inventory import slot_of
+from gpulse.protocol import report as schema
 
 ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang", "tgi": "TGI"}
 

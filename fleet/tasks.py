@@ -2,9 +2,9 @@ from datetime import timedelta
 
 from django.conf import settings
 
-from core.clock_steps import retention_now
-from fleet.listening import http_ingest
+from fleet.ingest.listening import http_ingest
 from fleet.models import Engine, Event
+from gpulse.core.clock_steps import retention_now
 
 _ENDED_ENGINE_RETENTION = timedelta(days=7)
 

@@ -4,12 +4,12 @@ from datetime import datetime
 
 import numpy as np
 
-from core.history import blocks, packing, totals
-from core.history.codec import Table
-from core.history.query import MOST_POINTS, History, Thinning
-from core.history.store import AT, DAY_MS, WINDOW_MS, to_ms
-from core.models import Block
 from fleet.history import GPU_FIELDS
+from gpulse.core.models import Block
+from gpulse.core.timeseries import blocks, packing, totals
+from gpulse.core.timeseries.codec import Table
+from gpulse.core.timeseries.query import MOST_POINTS, History, Thinning
+from gpulse.core.timeseries.store import AT, DAY_MS, WINDOW_MS, to_ms
 
 _MEAN_FIELDS = ("utilization_percent",)
 

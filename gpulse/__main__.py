@@ -1,3 +1,3 @@
-from gpulse.cli import main
+from gpulse.cli.main import main
 
 main()

@@ -8,16 +8,16 @@ from channels.routing import ProtocolTypeRouter
 from django.conf import settings
 from django.core.asgi import get_asgi_application
 
-from capacity.runs.supervisor import end_runs
-from capacity.runs.tasks import start_waiting_runs
-from core.background import Repeater
-from core.disconnects import finish_changes
-from core.request_threads import on_kept_threads
-from dashboard.consumers import LiveConsumer
-from dashboard.hub import hub
 from fleet.tasks import beat_for_http_ingest
+from gpulse.capacity.benchmarks.supervisor import end_runs
+from gpulse.capacity.benchmarks.tasks import start_waiting_runs
+from gpulse.core.middleware.disconnects import finish_changes
+from gpulse.core.middleware.request_threads import on_kept_threads
+from gpulse.core.runtime.background import Repeater
+from gpulse.dashboard.live.consumers import LiveConsumer
+from gpulse.dashboard.live.hub import hub
 from gpulse.jobs import JOBS
-from gpulse.limits import within_limits
+from gpulse.server.limits import within_limits
 
 
 async def lifespan(

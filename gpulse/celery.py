@@ -8,23 +8,23 @@ from celery import Celery, bootsteps
 from django.conf import settings
 from kombu.entity import Exchange, Queue
 
-from alerts.tasks import evaluate_fleet
-from capacity.runs.supervisor import end_runs, start_run
-from capacity.runs.tasks import waiting_run_ids
-from core import vitals
-from core.background import Attempts, Repeater
-from fleet.ingest import heartbeat_name
+from fleet.ingest.queue import POLL_SECONDS, ReportQueue
+from fleet.ingest.reports import heartbeat_name
 from fleet.models import Transport
-from fleet.queue import POLL_SECONDS, ReportQueue
-from gpulse.beat_scheduler import MonotonicScheduler
+from gpulse.alerts.tasks import evaluate_fleet
+from gpulse.capacity.benchmarks.supervisor import end_runs, start_run
+from gpulse.capacity.benchmarks.tasks import waiting_run_ids
+from gpulse.core import heartbeats
+from gpulse.core.runtime.background import Attempts, Repeater
 from gpulse.jobs import JOBS
-from gpulse.pulses import Pulse
-from gpulse.ticks import Ticks
+from gpulse.server.beat_scheduler import MonotonicScheduler
+from gpulse.server.liveness_files import Pulse
+from gpulse.server.ticks import Ticks
 
-WORK_QUEUE = "gpulse.work"  # never the report queue: see fleet/queue.py
+WORK_QUEUE = "gpulse.work"  # never the report queue: see fleet/ingest/queue.py
 BENCH_QUEUE = "gpulse.bench"
 # Ticks are published to every worker and never stored. So they do not pile up, and a full Redis still passes them on.
-_EVERY_WORKER = Exchange("gpulse.ticks", type="fanout")  # type: ignore[no-untyped-call]
+_EVERY_WORKER = Exchange("gpulse.server.ticks", type="fanout")  # type: ignore[no-untyped-call]
 
 assert settings.REDIS_URL is not None
 # Celery's Django fixup would close the connections of a thread that runs no job, and import every view.
@@ -84,13 +84,13 @@ class TakeReports(bootsteps.StartStopStep):  # type: ignore[misc]
     def start(self, worker: Any) -> None:
         assert settings.REDIS_URL is not None
         queue, heartbeat = ReportQueue(settings.REDIS_URL), heartbeat_name(Transport.CELERY)
-        vitals.note_break(heartbeat)
+        heartbeats.note_break(heartbeat)
 
         def take_reports() -> None:
             try:
                 queue.take_reports()
             except Exception:
-                vitals.note_break(heartbeat)
+                heartbeats.note_break(heartbeat)
                 raise
             Pulse.REPORTS_TAKEN.note()
 

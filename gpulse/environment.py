@@ -7,9 +7,9 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from core.durations import parse_duration
-from core.errors import InputError
-from core.sso_settings import ROLES, SsoSettings
+from gpulse.common.durations import parse_duration
+from gpulse.common.errors import InputError
+from gpulse.common.sso_settings import ROLES, SsoSettings
 
 _REDIS = ("redis", "rediss")
 

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
-from alerts.charts import keep_incident_charts
-from alerts.tasks import dispatch_notifications, evaluate_fleet
-from capacity.cost import holdings
-from capacity.runs.tasks import tend_runs
-from core.audit import expire_audit_log
-from core.tasks import expire_sessions, pack_history
-from core.throttle import expire_sign_in_attempts
-from endpoints import uptime
-from endpoints.retirement import expire_retired_nodes, retire_nodes
+from endpoints.node_retirement import expire_retired_nodes, retire_nodes
+from endpoints.state import uptime
 from endpoints.tasks import expire_endpoint_history
 from fleet.tasks import expire_events
-from probes.scrapes import dispatch_scrapes
+from gpulse.alerts.incidents.charts import keep_incident_charts
+from gpulse.alerts.tasks import dispatch_notifications, evaluate_fleet
+from gpulse.capacity.benchmarks.tasks import tend_runs
+from gpulse.capacity.cost import holdings
+from gpulse.core.audit.log import expire_audit_log
+from gpulse.core.auth.sign_in_throttle import expire_sign_in_attempts
+from gpulse.core.tasks import expire_sessions, pack_history
+from probes.exporter_scrapes import dispatch_scrapes
 from probes.tasks import dispatch_probes
 
 # Function -> seconds between runs. Each is safe to run twice at once, and to skip.

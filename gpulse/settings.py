@@ -5,8 +5,8 @@ from typing import Any
 
 import dj_database_url
 
-from agent.wire import MAX_ENVELOPE_BYTES
 from gpulse import environment
+from gpulse.protocol.envelope import MAX_ENVELOPE_BYTES
 
 DATA_DIR = environment.data_dir()
 DEMO = environment.text("GPULSE_DEMO") == "1"
@@ -29,7 +29,7 @@ SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = PUBLIC_URL.startswith("https://")
 # Cookies ignore the port, so Django's usual names would collide with any other Django site on the same host.
 SESSION_COOKIE_NAME = "gpulse_demo_session" if DEMO else "gpulse_session"
 CSRF_COOKIE_NAME = "gpulse_csrf"
-CSRF_FAILURE_VIEW = "dashboard.submissions.recovery.csrf_failure"
+CSRF_FAILURE_VIEW = "gpulse.dashboard.submissions.recovery.csrf_failure"
 DATA_UPLOAD_MAX_MEMORY_SIZE = MAX_ENVELOPE_BYTES
 DATA_UPLOAD_MAX_NUMBER_FIELDS = 5000  # a rule's page with all its overrides
 LOGIN_URL = "sign-in"
@@ -42,27 +42,27 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.messages",
     "django.contrib.staticfiles",
-    "core",
+    "gpulse.core",
     "fleet",
     "endpoints",
-    "alerts",
-    "capacity",
-    "dashboard",
+    "gpulse.alerts",
+    "gpulse.capacity",
+    "gpulse.dashboard",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
-    "core.content_policy.ContentPolicyMiddleware",
-    "core.no_nul.NoNulMiddleware",
+    "gpulse.core.middleware.content_security_policy.ContentPolicyMiddleware",
+    "gpulse.core.middleware.no_nul.NoNulMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
-    "dashboard.submissions.deduplication.DeduplicationMiddleware",
-    "core.api_errors.ApiErrorMiddleware",
-    "core.audit_trail.AuditMiddleware",
-    "core.gate.GateMiddleware",
+    "gpulse.dashboard.submissions.deduplication.DeduplicationMiddleware",
+    "gpulse.core.middleware.api_errors.ApiErrorMiddleware",
+    "gpulse.core.middleware.audit_middleware.AuditMiddleware",
+    "gpulse.core.middleware.auth_middleware.GateMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
-    "dashboard.submissions.recovery.RecoveryMiddleware",
+    "gpulse.dashboard.submissions.recovery.RecoveryMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
 ]
 ROOT_URLCONF = "gpulse.urls"
@@ -77,7 +77,7 @@ if _database["ENGINE"].endswith("sqlite3"):
     # IMMEDIATE makes writers queue for the one write lock, instead of failing when they come to need it.
     _options = {"transaction_mode": "IMMEDIATE", "timeout": 30, "init_command": "PRAGMA journal_mode=WAL"}
 else:
-    _database["ENGINE"] = "core.postgresql"
+    _database["ENGINE"] = "gpulse.core.db.postgresql"
     # A worker that freezes in mid-batch must not keep its rows locked.
     _options = {"connect_timeout": 10, "options": "-c idle_in_transaction_session_timeout=30s"}
     # A database machine that vanishes closes no connection, and a query would wait for it for hours.
@@ -102,8 +102,11 @@ TEMPLATES = [
         "DIRS": [_assets / "templates"],
         "APP_DIRS": True,
         "OPTIONS": {
-            "context_processors": ["django.contrib.messages.context_processors.messages", "dashboard.frame.frame"],
-            "builtins": ["django.templatetags.static", "dashboard.templatetags.figures"],
+            "context_processors": [
+                "django.contrib.messages.context_processors.messages",
+                "gpulse.dashboard.context_processors.frame",
+            ],
+            "builtins": ["django.templatetags.static", "gpulse.dashboard.templatetags.figures"],
         },
     }
 ]
@@ -119,7 +122,7 @@ LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "filters": {"outages": {"()": "core.outages.OneLineAMinute"}},
+    "filters": {"outages": {"()": "gpulse.core.db.outages.OneLineAMinute"}},
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain", "filters": ["outages"]}},
     # No lower than WARNING: at INFO, httpx logs every address, and a webhook's is a secret.
     "root": {"handlers": ["stderr"], "level": "WARNING"},

@@ -3,15 +3,15 @@ from django.http import HttpRequest
 from ninja import Router
 from pydantic import BaseModel
 
-from clients.engines.survey import NO_METRICS
-from clients.hidden_queries import with_query
-from core import audit_changes
-from core.gate import require
-from core.models import Role
 from endpoints.models import Endpoint
 from endpoints.register import credentials_for, drops_secrets
 from endpoints.spec import EndpointSpec
-from probes.trial import Attempt, try_connection
+from gpulse.clients.engines.survey import NO_METRICS
+from gpulse.clients.hidden_queries import with_query
+from gpulse.core.audit import changes
+from gpulse.core.middleware.auth_middleware import require
+from gpulse.core.models import Role
+from probes.connection_test import Attempt, try_connection
 
 router = Router(tags=["endpoints"])
 _SECRETS_WITHHELD = Attempt(
@@ -27,14 +27,14 @@ class TrialOut(BaseModel):
 
 
 def run_trial(spec: EndpointSpec, stored: Endpoint | None) -> TrialOut:
-    audit_changes.describe(f"connection test of {spec.name}: {', '.join(_urls_of(spec))}")
+    changes.describe(f"connection test of {spec.name}: {', '.join(_urls_of(spec))}")
     credentials = credentials_for(spec, stored)
     attempts = async_to_sync(try_connection)(credentials.hide_queries(spec), credentials)
     if stored and drops_secrets(spec, stored):
         attempts.append(_SECRETS_WITHHELD)
     failures = [attempt for attempt in attempts if attempt.ok is False]
     if failures:
-        audit_changes.fail(f"{failures[0].target}: {failures[0].detail}")
+        changes.fail(f"{failures[0].target}: {failures[0].detail}")
     return TrialOut(ok=not failures, attempts=attempts)
 
 

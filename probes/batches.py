@@ -4,7 +4,7 @@ import asyncio
 import logging
 from datetime import timedelta
 
-from core.background import in_database
+from gpulse.core.runtime.background import in_database
 from probes import record
 
 logger = logging.getLogger(__name__)

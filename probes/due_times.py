@@ -7,10 +7,10 @@ while evaluation was stopped.
 from datetime import datetime, timedelta
 
 from endpoints.models import Endpoint, Replica
-from endpoints.picture import ENDPOINTS
+from endpoints.snapshot import ENDPOINTS
 from endpoints.spec import Timing
 from fleet.models import Node
-from probes import platforms, schedule, scrapes
+from probes import exporter_scrapes, platforms, schedule
 
 _SLACK = timedelta(seconds=10)
 
@@ -40,7 +40,7 @@ def release_distant_due_times(now: datetime) -> None:
         ):
             Endpoint.objects.filter(pk=pk).update(platform_due_at=now)
 
-    for pk, interval, due_at in Node.objects.filter(scrape_due_at__gt=soon + scrapes.LEASE).values_list(
+    for pk, interval, due_at in Node.objects.filter(scrape_due_at__gt=soon + exporter_scrapes.LEASE).values_list(
         "pk", "interval", "scrape_due_at"
     ):
         if due_at and due_at > soon + interval:

@@ -8,15 +8,15 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.utils import timezone
 
-from clients.platforms import PLATFORMS
-from clients.platforms.base import PlatformError, Reading, Snapshot
-from clients.platforms.fetch import not_understood
-from core.background import in_database
-from core.history import store
 from endpoints import history
 from endpoints.models import Endpoint
 from endpoints.replicas import synchronise
 from endpoints.spec import EndpointSpec, Timing
+from gpulse.clients.platforms import PLATFORMS
+from gpulse.clients.platforms.base import PlatformError, Reading, Snapshot
+from gpulse.clients.platforms.fetch import not_understood
+from gpulse.core.runtime.background import in_database
+from gpulse.core.timeseries import store
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from datetime import UTC, datetime, timedelta
 
 from django.utils import timezone
 
-from clients.check import check_server
-from clients.generation import Question, generate
-from clients.http import Fault
-from clients.suspension import Vigil
+from gpulse.clients.generation_probe import Question, generate
+from gpulse.clients.health_check import check_server
+from gpulse.clients.http import Fault
+from gpulse.clients.suspension import Vigil
 from probes import batches, record
 from probes.pacing import ON_TICKS
 from probes.schedule import CHECK_DEADLINE, CheckJob, GenerationJob, Job, generation_deadline

@@ -8,14 +8,14 @@ from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
-from clients.platforms.runpod import jobs
-from clients.platforms.runpod.jobs import JobAnswer
-from clients.platforms.settings import RunPodSettings
-from core import background
 from endpoints.models import Endpoint
-from endpoints.queue_record import ProbeJob, Probing
-from endpoints.serverless import Serverless
+from endpoints.serverless.queue_record import ProbeJob, Probing
+from endpoints.serverless.view import Serverless
 from endpoints.spec import Timing
+from gpulse.clients.platforms.runpod import jobs
+from gpulse.clients.platforms.runpod.jobs import JobAnswer
+from gpulse.clients.platforms.settings import RunPodSettings
+from gpulse.core.runtime import background
 
 _LEASE = timedelta(seconds=20)
 _AFTER_A_FAULT = timedelta(seconds=30)

@@ -9,14 +9,14 @@ from typing import Protocol
 
 from django.db import transaction
 
-from clients.check import Check, Health
-from clients.generation import Generation, Outcome
-from core.machine import boot_id
-from core.models import Sample
 from endpoints import history
 from endpoints.models import Replica
-from endpoints.observation import Probe
-from endpoints.probing import is_timed_by_checks, why_no_generation
+from endpoints.observations.observation import Probe
+from endpoints.probe_policy import is_timed_by_checks, why_no_generation
+from gpulse.clients.generation_probe import Generation, Outcome
+from gpulse.clients.health_check import Check, Health
+from gpulse.core.models import Sample
+from gpulse.core.runtime.machine import boot_id
 from probes import rows
 from probes.schedule import CheckJob, GenerationJob, Job, unwatched_since
 

@@ -7,19 +7,19 @@ from django.db import transaction
 from django.db.models import Q
 from pydantic import ValidationError
 
-from agent.report import ProbedServer, RelayedGeneration
-from clients.addresses import host_and_port, is_loopback
-from clients.check import Check
-from clients.generation import Generation
-from core import bulk
-from core.machine import shares_loopback_with
-from core.models import Sample
 from endpoints import history
 from endpoints.models import Replica
-from endpoints.probing import why_no_generation, why_not_checked
-from fleet.clocks import TOLERANCE as CLOCK_TOLERANCE
+from endpoints.probe_policy import why_no_generation, why_not_checked
+from fleet.cached_rows import NODES
+from fleet.ingest.clock_skew import TOLERANCE as CLOCK_TOLERANCE
 from fleet.models import Node
-from fleet.queries import NODES
+from gpulse.clients.addresses import host_and_port, is_loopback
+from gpulse.clients.generation_probe import Generation
+from gpulse.clients.health_check import Check
+from gpulse.core.db import bulk
+from gpulse.core.models import Sample
+from gpulse.core.runtime.machine import shares_loopback_with
+from gpulse.protocol.report import ProbedServer, RelayedGeneration
 from probes import rows
 
 # Longer than the gap between two ticks, and short enough that this server's probes soon take over again.

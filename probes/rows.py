@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from django.db.models import QuerySet
 
-from core import bulk
-from core.history import store
-from core.models import Sample
 from endpoints.models import Replica
-from endpoints.picture import ENDPOINTS, REPLICAS
+from endpoints.snapshot import ENDPOINTS, REPLICAS
+from gpulse.core.db import bulk
+from gpulse.core.models import Sample
+from gpulse.core.timeseries import store
 
 DUE_FIELDS = ["check_due_at", "generation_due_at"]
 

@@ -8,15 +8,15 @@ from typing import ClassVar
 
 from django.db import transaction
 
-from clients.access import Access
-from clients.check import Identity
-from clients.engines.survey import MOST_DEADLINES
-from core import bulk
 from endpoints.credentials import Credentials
 from endpoints.models import Endpoint, Replica
-from endpoints.observation import Observation
-from endpoints.probing import model_to_probe, why_not_checked
+from endpoints.observations.observation import Observation
+from endpoints.probe_policy import model_to_probe, why_not_checked
 from endpoints.spec import EndpointSpec, Timing
+from gpulse.clients.access import Access
+from gpulse.clients.engines.survey import MOST_DEADLINES
+from gpulse.clients.health_check import Identity
+from gpulse.core.db import bulk
 from probes import rows
 from probes.pacing import AT_ONCE, Pace
 

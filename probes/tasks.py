@@ -1,7 +1,7 @@
 from django.utils import timezone
 
-from core import background
-from probes.agenda import agenda
+from gpulse.core.runtime import background
+from probes.due_work import agenda
 from probes.pacing import ON_TICKS
 from probes.platforms import claim_readings, run_reading
 from probes.prober import run_all

@@ -1,7 +1,7 @@
 // Keeps what was typed until gpulse has received it, so that it survives a sign-in that has ended.
 //
 // A form's values are copied to this tab's sessionStorage when it is sent, and a note's as it is typed. The server
-// confirms a form with a cookie (dashboard/submissions/recovery.py). Without that, the values are put back into the
+// confirms a form with a cookie (gpulse/dashboard/submissions/recovery.py). Without that, the values are put back into the
 // form, and the person sends it again. Passwords, files and fields marked `data-secret` are never copied.
 
 const { user, formResponse } = document.body.dataset;

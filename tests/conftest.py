@@ -47,7 +47,7 @@ def django_db_modify_db_settings(request):
         return
     with services.postgres_server() as url:
         port = url.rpartition(":")[2].partition("/")[0]
-        database.update(ENGINE="core.postgresql", NAME="postgres", USER="gpulse", OPTIONS={})
+        database.update(ENGINE="gpulse.core.db.postgresql", NAME="postgres", USER="gpulse", OPTIONS={})
         database.update(HOST="127.0.0.1", PORT=port)
         with contextlib.suppress(AttributeError):
             del connections["default"]
@@ -57,9 +57,9 @@ def django_db_modify_db_settings(request):
 @pytest.fixture(autouse=True)
 def fresh_rates():
     """Most tests' tokens have one name."""
-    from core import request_rates
+    from gpulse.core.middleware import rate_limit
 
-    for rate in (request_rates.UPLOADS, request_rates.ENROLMENTS, request_rates.CHANGES):
+    for rate in (rate_limit.UPLOADS, rate_limit.ENROLMENTS, rate_limit.CHANGES):
         rate.forget()
 
 
@@ -85,14 +85,14 @@ def as_role(db):
     """A test client that sends a token of the given role."""
     from django.test import Client
 
-    from core.access import create_token
+    from gpulse.core.auth.principals import create_token
 
     return lambda role: Client(enforce_csrf_checks=True, headers={"Authorization": f"Bearer {create_token('t', role)}"})
 
 
 @pytest.fixture
 def close_background_connection(transactional_db):
-    from core import background
+    from gpulse.core.runtime import background
 
     yield
     background.submit(background.in_database(connections.close_all)).result()

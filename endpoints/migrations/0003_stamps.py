@@ -2,7 +2,7 @@
 
 from django.db import migrations, models
 
-import core.stamps
+import gpulse.core.db.row_version
 
 
 class Migration(migrations.Migration):
@@ -14,11 +14,11 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="endpoint",
             name="stamp",
-            field=models.BigIntegerField(default=core.stamps.new_stamp),
+            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_stamp),
         ),
         migrations.AddField(
             model_name="replica",
             name="stamp",
-            field=models.BigIntegerField(default=core.stamps.new_stamp),
+            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_stamp),
         ),
     ]

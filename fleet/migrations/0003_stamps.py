@@ -2,7 +2,7 @@
 
 from django.db import migrations, models
 
-import core.stamps
+import gpulse.core.db.row_version
 
 
 class Migration(migrations.Migration):
@@ -14,16 +14,16 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="engine",
             name="stamp",
-            field=models.BigIntegerField(default=core.stamps.new_stamp),
+            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_stamp),
         ),
         migrations.AddField(
             model_name="gpu",
             name="stamp",
-            field=models.BigIntegerField(default=core.stamps.new_stamp),
+            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_stamp),
         ),
         migrations.AddField(
             model_name="node",
             name="stamp",
-            field=models.BigIntegerField(default=core.stamps.new_stamp),
+            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_stamp),
         ),
     ]

@@ -3,9 +3,9 @@ import contextlib
 import psutil
 import pytest
 
-from agent.collector import Collector
-from agent.extras import Extras
-from agent.procfs import ProcFs, Roots
+from gpulse.agent.collector import Collector
+from gpulse.agent.optional_sources import Extras
+from gpulse.agent.procfs import ProcFs, Roots
 from tests.agent.stub_server import StubServer
 from tests.support.nvml import FakeNvml
 from tests.support.vllm_process import VllmProcess

@@ -4,8 +4,8 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from agent.report import Report
-from agent.wire import ENROL_PATH, RECEIPT_REQUEST_PREFIX, Envelope
+from gpulse.protocol.envelope import ENROL_PATH, RECEIPT_REQUEST_PREFIX, Envelope
+from gpulse.protocol.report import Report
 
 TOKEN = "agent-token"
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from agent.run import report_once
+from gpulse.agent.run import report_once
 from tests.support.nvml import FakeNvml
 from tests.support.vllm_process import VllmProcess
 

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from agent.engines import network
-from agent.procfs import ProcFs
-from agent.report import Route
+from gpulse.agent.engines import network
+from gpulse.agent.procfs import ProcFs
+from gpulse.protocol.report import Route
 from tests.agent.reports import engine_of
 from tests.support.services import require_program, wait_for
 
@@ -55,9 +55,9 @@ def test_a_containers_network_is_seen_without_privilege(vllm, in_network):
     code = f"""
 import os
 from pathlib import Path
-from agent.engines import network
-from agent.procfs import ProcFs
-from agent.report import Route
+from gpulse.agent.engines import network
+from gpulse.agent.procfs import ProcFs
+from gpulse.protocol.report import Route
 os.setuid(65534)
 proc = ProcFs(Path("/proc"))
 assert network.sockets_of(proc, {server.pid}) is None

@@ -2,10 +2,10 @@ import time
 
 import pytest
 
-from agent.fit import report_json
-from agent.report import Route
-from agent.supervisors import docker, docker_api, docker_logs, supervision
-from agent.supervisors.docker_logs import Unframer
+from gpulse.agent.supervisors import docker, docker_api, docker_logs, supervision
+from gpulse.agent.supervisors.docker_logs import Unframer
+from gpulse.protocol.report import Route
+from gpulse.protocol.report_size import report_json
 from tests.agent.reports import engine_of
 from tests.agent.supervised import (
     CUDA_OOM,
@@ -104,7 +104,9 @@ def test_a_process_that_appears_late_keeps_its_id_and_ends_once_with_dockers_wor
     agent = collector(docker=True)
     [listed] = unseen_engines(agent.collect())
     server = vllm()
-    monkeypatch.setattr("agent.procfs.ProcFs.container_id", lambda _, pid: container.id if pid == server.pid else None)
+    monkeypatch.setattr(
+        "gpulse.agent.procfs.ProcFs.container_id", lambda _, pid: container.id if pid == server.pid else None
+    )
     report = agent.collect()
     assert unseen_engines(report) == [engine_of(report, server)]
     assert (engine_of(report, server).id, engine_of(report, server).image) == (listed.id, listed.image)

@@ -7,17 +7,17 @@ import time
 import pytest
 from typer.testing import CliRunner
 
-from agent.credentials import Credentials
-from agent.doctor import host, network
-from agent.doctor.driver import check_driver
-from agent.doctor.lines import ok, run_checks
-from agent.pause import REQUEST_FILE, Pause
-from agent.procfs import ProcFs, Roots
-from agent.state import locked
-from agent.transport import Answer, HttpTransport
-from agent.whereabouts import Setup, setup_file
-from agent.wire import KEY_CHECK, REPORT_PATH, Enrolment
-from gpulse.cli import app
+from gpulse.agent.delivery.credentials import Credentials
+from gpulse.agent.delivery.http_transport import Answer, HttpTransport
+from gpulse.agent.doctor import host, network
+from gpulse.agent.doctor.driver import check_driver
+from gpulse.agent.doctor.lines import ok, run_checks
+from gpulse.agent.locate import Setup, setup_file
+from gpulse.agent.pause_file import REQUEST_FILE, Pause
+from gpulse.agent.procfs import ProcFs, Roots
+from gpulse.agent.state import locked
+from gpulse.cli.main import app
+from gpulse.protocol.envelope import KEY_CHECK, REPORT_PATH, Enrolment
 from tests.support.doctor import troubles, unused_address
 from tests.support.nvml import NO_PERMISSION, VERSION_MISMATCH, card, error
 from tests.support.scripted_server import ScriptedServer
@@ -42,7 +42,7 @@ def test_a_lost_card_and_one_that_hides_its_processes_are_named(nvml, roots):
 
 
 def test_the_driver_is_left_alone_during_a_pause(roots, tmp_path, monkeypatch):
-    monkeypatch.delattr("agent.doctor.driver.NvmlReader")
+    monkeypatch.delattr("gpulse.agent.doctor.driver.NvmlReader")
     (tmp_path / REQUEST_FILE).write_text(Pause(id="p", until=time.time() + 60).model_dump_json())
     assert "gpulse agent resume" in troubles(check_driver(roots, tmp_path))["warning driver"]
 

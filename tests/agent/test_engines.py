@@ -8,10 +8,10 @@ import time
 import psutil
 import pytest
 
-from agent.command_line import display_name, server_of
-from agent.process_table import REREAD_PER_SCAN, ProcessTable
-from agent.procfs import Process, ProcFs
-from agent.report import Route
+from gpulse.agent.command_line import display_name, server_of
+from gpulse.agent.process_table import REREAD_PER_SCAN, ProcessTable
+from gpulse.agent.procfs import Process, ProcFs
+from gpulse.protocol.report import Route
 from tests.agent.reports import engine_of, exit_of
 from tests.support.nvml import card
 from tests.support.services import running, wait_for

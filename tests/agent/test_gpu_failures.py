@@ -3,10 +3,10 @@ import ctypes.util
 import psutil
 import pytest
 
-from agent.nvml import reader
-from agent.nvml.pipe import Child
-from agent.nvml.reader import MAX_UNKILLED_CHILDREN, NvmlReader, Reading
-from agent.nvml.roster import FORGET_AFTER_SECONDS, Roster
+from gpulse.agent.nvml import reader
+from gpulse.agent.nvml.gpu_inventory import FORGET_AFTER_SECONDS, Roster
+from gpulse.agent.nvml.pipe import Child
+from gpulse.agent.nvml.reader import MAX_UNKILLED_CHILDREN, NvmlReader, Reading
 from tests.support.nvml import DRIVER_NOT_LOADED, HANG, UNKNOWN, VERSION_MISMATCH, card, error
 from tests.support.services import wait_for
 
@@ -16,7 +16,7 @@ def statuses(report):
 
 
 def readers():
-    return [child for child in psutil.Process().children() if "agent.nvml.child" in child.cmdline()]
+    return [child for child in psutil.Process().children() if "gpulse.agent.nvml.child" in child.cmdline()]
 
 
 def test_a_hung_gpu_is_reported_beside_the_others_and_recovers(nvml, collector):

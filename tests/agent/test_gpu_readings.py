@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.report import Gpu
+from gpulse.protocol.report import Gpu
 from tests.support.nvml import MIB, NO_PERMISSION, card, error, mig_device
 from tests.support.services import running
 

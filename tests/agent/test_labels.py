@@ -3,9 +3,9 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from agent.errors import AgentError
-from agent.extras import parse_labels
-from gpulse.cli import app
+from gpulse.agent.errors import AgentError
+from gpulse.agent.optional_sources import parse_labels
+from gpulse.cli.main import app
 
 
 def test_labels_and_being_ephemeral_go_into_the_report(nvml):

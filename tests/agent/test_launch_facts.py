@@ -4,12 +4,12 @@ import time
 
 import pytest
 
-from agent.engines.config_shape import shape_of
-from agent.fact_schedule import REFRESH_SECONDS, REPEAT_REPORTS, FactSchedule
-from agent.fit import fit, report_json
-from agent.report import MAX_CONFIG_CHARACTERS, LaunchFacts
-from agent.run import report_once
-from agent.wire import MAX_REPORT_BYTES
+from gpulse.agent.engines.config_shape import shape_of
+from gpulse.agent.launch_fact_schedule import REFRESH_SECONDS, REPEAT_REPORTS, FactSchedule
+from gpulse.agent.run import report_once
+from gpulse.protocol.envelope import MAX_REPORT_BYTES
+from gpulse.protocol.report import MAX_CONFIG_CHARACTERS, LaunchFacts
+from gpulse.protocol.report_size import fit, report_json
 from tests.agent.reports import facts_of
 from tests.agent.test_report_size import EMPTY, exit_event
 from tests.support.vllm_process import IDLE

@@ -1,6 +1,6 @@
 import pytest
 
-from agent.fit import report_json
+from gpulse.protocol.report_size import report_json
 from tests.agent.reports import engine_of, exit_of
 from tests.log_leaks.planted import LOG, OOM, PRIVATE, leaked
 

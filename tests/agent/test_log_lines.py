@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.logs.binding import Basis, Candidate, Clues, Subject, by_content
-from agent.logs.lines import LineDecoder
-from agent.report import Engine
-from diagnosis.logs.digest import Digest
+from gpulse.agent.logs.binding import Basis, Candidate, Clues, Subject, by_content
+from gpulse.agent.logs.lines import LineDecoder
+from gpulse.diagnosis.logs.digest import Digest
+from gpulse.protocol.report import Engine
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory."
 SERVING = "Engine 000: Avg prompt throughput: 20.3 tokens/s, Avg generation throughput: 6.3 tokens/s, Running: 4 reqs"

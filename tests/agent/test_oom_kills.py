@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from agent.procfs import Roots
+from gpulse.agent.procfs import Roots
 from tests.agent.reports import engine_of
 
 pytestmark = pytest.mark.usefixtures("nvml")

@@ -4,7 +4,7 @@ import signal
 import psutil
 import pytest
 
-from agent.engines import orphans
+from gpulse.agent.engines import orphans
 from tests.support.nvml import card
 from tests.support.services import wait_for
 from tests.support.vllm_process import IDLE, LISTEN

@@ -4,8 +4,8 @@ import sys
 import psutil
 import pytest
 
-from agent.command_line import server_of
-from agent.report import Route
+from gpulse.agent.command_line import server_of
+from gpulse.protocol.report import Route
 from tests.agent.reports import engine_of, exit_of, facts_of
 from tests.agent.test_engines import process
 from tests.agent.test_orphans import flags, hold, kill_only

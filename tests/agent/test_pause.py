@@ -5,11 +5,11 @@ import time
 import psutil
 import pytest
 
-from agent import pausing, whereabouts
-from agent.errors import AgentError
-from agent.nvml.pipe import Child
-from agent.pause import REQUEST_FILE, Answer, answer_file, current_pause
-from agent.state import locked
+from gpulse.agent import locate, pause_client
+from gpulse.agent.errors import AgentError
+from gpulse.agent.nvml.pipe import Child
+from gpulse.agent.pause_file import REQUEST_FILE, Answer, answer_file, current_pause
+from gpulse.agent.state import locked
 from tests.agent.stub_server import TOKEN
 from tests.support.nvml import default_uuid
 from tests.support.services import running, wait_for
@@ -18,7 +18,7 @@ from tests.support.services import running, wait_for
 @pytest.fixture
 def state(tmp_path, monkeypatch, only_our_processes):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(whereabouts, "_SERVICE_FOLDER", tmp_path / "no-service")
+    monkeypatch.setattr(locate, "_SERVICE_FOLDER", tmp_path / "no-service")
     return tmp_path / "somewhere"
 
 
@@ -28,9 +28,9 @@ def test_a_running_agent_is_found_lets_go_stays_paused_when_restarted_and_loads_
     with running(command) as agent:
         wait_for(lambda: server.reports, "a report")
         assert psutil.Process(agent.pid).children()
-        assert whereabouts.find_state_dir(None) == state
-        assert whereabouts.find_state_dir("another") is None
-        assert pausing.pause(state, 600, 30).is_done
+        assert locate.find_state_dir(None) == state
+        assert locate.find_state_dir("another") is None
+        assert pause_client.pause(state, 600, 30).is_done
         assert psutil.Process(agent.pid).children() == []
         wait_for(lambda: sum(bool(report.paused_until) for report in server.reports) > 1, "heartbeats")
     first_run = server.reports[0].run_id
@@ -40,10 +40,10 @@ def test_a_running_agent_is_found_lets_go_stays_paused_when_restarted_and_loads_
         assert (report.driver.status, report.paused_until) == ("paused", current_pause(state).until)
         assert [(gpu.uuid, gpu.status, gpu.processes) for gpu in report.gpus] == [(default_uuid(0), "paused", None)]
         nvml.set_driver(version="595.10")
-        outcome = pausing.resume(state, 30)
+        outcome = pause_client.resume(state, 30)
         assert outcome.is_done
         assert "595.10" in outcome.message
-        pausing.pause(state, 1, 30)
+        pause_client.pause(state, 1, 30)
         wait_for(lambda: not current_pause(state) and psutil.Process(agent.pid).children(), "the pause to run out")
 
 
@@ -59,20 +59,20 @@ def test_a_reader_that_the_driver_blocks_is_named_until_it_ends(nvml, collector,
 def test_pause_does_not_claim_what_the_agent_has_not_confirmed(state, monkeypatch):
     with locked(state):
         answer_file(state).save(Answer(pause_id="an earlier one"))
-        silent = pausing.pause(state, 60, 0)
-        monkeypatch.setattr(pausing.uuid, "uuid4", lambda: type("Id", (), {"hex": "this one"}))
+        silent = pause_client.pause(state, 60, 0)
+        monkeypatch.setattr(pause_client.uuid, "uuid4", lambda: type("Id", (), {"hex": "this one"}))
         answer_file(state).save(Answer(pause_id="this one", readers=[4242]))
-        blocked = pausing.pause(state, 60, 0)
+        blocked = pause_client.pause(state, 60, 0)
     assert (silent.is_done, blocked.is_done) == (False, False)
     assert "has not answered" in silent.message
     assert "pid 4242" in blocked.message
-    assert "No agent is running" in pausing.pause(state, 60, 0).message
+    assert "No agent is running" in pause_client.pause(state, 60, 0).message
 
 
 @pytest.mark.parametrize("seconds", [0, 24 * 3600 + 1])
 def test_a_pause_must_have_an_end(state, seconds):
     with pytest.raises(AgentError, match="from 1s to 24h"):
-        pausing.pause(state, seconds, 0)
+        pause_client.pause(state, seconds, 0)
 
 
 @pytest.mark.parametrize("ahead", [-1, 10 * 24 * 3600, float("nan"), None])

@@ -4,12 +4,12 @@ import time
 
 import pytest
 
-from agent import report as schema
-from agent.errors import AgentError
-from agent.fit import report_json
-from agent.probing import prober
-from clients import check, generation, metrics
-from simulator.engine import SimulatedVllm
+from gpulse.agent.errors import AgentError
+from gpulse.agent.probing import prober
+from gpulse.clients import generation_probe, health_check, metrics
+from gpulse.protocol import report as schema
+from gpulse.protocol.report_size import report_json
+from gpulse.simulator.engine import SimulatedVllm
 from tests.agent.reports import engine_of
 from tests.agent.supervised import report_where
 from tests.support.scripted_server import HANG, ScriptedServer
@@ -17,7 +17,7 @@ from tests.support.scripted_server import HANG, ScriptedServer
 pytestmark = pytest.mark.usefixtures("nvml", "only_our_processes")
 
 GUARDED = """
-from simulator import engine
+from gpulse.simulator import engine
 def guarded(method):
     def handle(self):
         is_allowed = self.headers.get("Authorization") == "Bearer key-1234" or not self.path.startswith("/v1")
@@ -80,13 +80,15 @@ def test_a_bad_address_is_refused_without_being_repeated(collector, url):
 
 
 @pytest.mark.parametrize(
-    "model", [check.Check, check.Identity, generation.Generation, metrics.Metrics, metrics.Load], ids=str
+    "model",
+    [health_check.Check, health_check.Identity, generation_probe.Generation, metrics.Metrics, metrics.Load],
+    ids=str,
 )
 def test_a_report_can_carry_all_that_a_probe_finds(model):
     assert set(model.model_fields) - set(getattr(schema, f"Relayed{model.__name__}").model_fields) <= {"addresses"}
 
 
 def test_an_agent_without_these_options_loads_none_of_their_code():
-    heavy = "{'httpx', 'yaml', 'agent.probing.prober', 'agent.supervisors.supervision'}"
+    heavy = "{'httpx', 'yaml', 'gpulse.agent.probing.prober', 'gpulse.agent.supervisors.supervision'}"
     code = f"import sys, agent.run; sys.exit(sorted({heavy} & set(sys.modules)) or 0)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from agent.collector import Collector
+from gpulse.agent.collector import Collector
 from tests.agent.nvidia_smi import number, processes, read_dump, switch
 from tests.support.nvml import MIB, FakeNvml, card, mig_device
 from tests.support.shared import shared_files

@@ -2,11 +2,11 @@ from datetime import timedelta
 
 import pytest
 
-from agent import report as schema
-from core.models import Sample
 from endpoints.discovery import discoveries
 from endpoints.models import Replica
-from endpoints.picture import load_picture
+from endpoints.snapshot import load_picture
+from gpulse.core.models import Sample
+from gpulse.protocol import report as schema
 from probes.relayed import take_relayed
 
 URL = "http://127.0.0.1:8000"

@@ -1,10 +1,10 @@
 import threading
 
-from agent.engines.tracker import EngineTracker
-from agent.events import REPEAT_REPORTS, REPEAT_SECONDS, EventBuffer
-from agent.fit import fit, report_json
-from agent.report import CardBefore, Driver, Engine, EngineExitEvent, Gpu, GpuProcess, Report, XidEvent
-from agent.wire import MAX_REPORT_BYTES
+from gpulse.agent.engines.tracker import EngineTracker
+from gpulse.agent.events import REPEAT_REPORTS, REPEAT_SECONDS, EventBuffer
+from gpulse.protocol.envelope import MAX_REPORT_BYTES
+from gpulse.protocol.report import CardBefore, Driver, Engine, EngineExitEvent, Gpu, GpuProcess, Report, XidEvent
+from gpulse.protocol.report_size import fit, report_json
 from tests.agent.reports import engine_of
 
 EMPTY = Report(node="n", run_id="r", sequence=0, taken_at=0, interval_seconds=1, driver=Driver())

@@ -10,11 +10,11 @@ import psutil
 import pytest
 import redis
 
-from agent.run import AgentError, AgentOptions, default_name, report_once, run_agent
-from agent.sender import BACKLOG_PER_REPORT
-from agent.spool import Spool
-from agent.state import locked
-from agent.wire import REPORT_QUEUE
+from gpulse.agent.delivery.sender import BACKLOG_PER_REPORT
+from gpulse.agent.delivery.spool import Spool
+from gpulse.agent.run import AgentError, AgentOptions, default_name, report_once, run_agent
+from gpulse.agent.state import locked
+from gpulse.protocol.envelope import REPORT_QUEUE
 from tests.agent.stub_server import TOKEN
 from tests.agent.test_spool import filled
 from tests.support.nvml import card
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("nvml")
 
 MAIN = """
 import json, logging, pathlib, sys
-from agent.run import AgentOptions, run_agent
+from gpulse.agent.run import AgentOptions, run_agent
 logging.basicConfig(level=logging.INFO)
 run_agent(AgentOptions(state_dir=pathlib.Path(sys.argv[1]), **json.loads(sys.argv[2])))
 print("celery" in sys.modules, "django" in sys.modules)

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from agent.procfs import Process, ProcFs, Roots
-from agent.report import Gpu, MigDevice
-from agent.schedulers import scontrol
-from agent.schedulers.reader import SchedulerReader
+from gpulse.agent.procfs import Process, ProcFs, Roots
+from gpulse.agent.schedulers import scontrol
+from gpulse.agent.schedulers.reader import SchedulerReader
+from gpulse.protocol.report import Gpu, MigDevice
 
 LIVING, ENDED = "11111111-2222-3333-4444-555555555555", "aaaaaaaa-2222-3333-4444-555555555555"
 GPUS = [Gpu(uuid=f"GPU-{n}", index=n, pci_bus_id=f"00000000:0{n}:00.0") for n in range(4)]

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from agent.engines import served_version
+from gpulse.agent.engines import served_version
 from tests.support.nvml import card
 from tests.support.services import wait_for
 

@@ -3,8 +3,8 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from agent.fit import report_json
-from agent.report import Gpu, NvLink
+from gpulse.protocol.report import Gpu, NvLink
+from gpulse.protocol.report_size import report_json
 
 LINKS = [NvLink(0, True, 0), NvLink(1, False), NvLink(17, True, 12)]
 

@@ -1,9 +1,9 @@
 import errno
 
-from agent import spool as spool_module
-from agent.fit import report_json
-from agent.report import Driver, Report
-from agent.spool import Spool
+from gpulse.agent.delivery import spool as spool_module
+from gpulse.agent.delivery.spool import Spool
+from gpulse.protocol.report import Driver, Report
+from gpulse.protocol.report_size import report_json
 
 
 def filled(spool, *sequences):

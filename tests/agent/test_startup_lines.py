@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from agent.logs import startup
-from diagnosis.logs.startup_lines import worth_keeping
+from gpulse.agent.logs import startup
+from gpulse.diagnosis.logs.startup_lines import worth_keeping
 from tests.agent.reports import facts_of
 from tests.support.vllm_process import IDLE, LISTEN
 

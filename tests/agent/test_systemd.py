@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from agent.errors import AgentError
-from agent.extras import Extras
-from agent.fit import report_json
-from agent.supervisors import supervision, systemd
+from gpulse.agent.errors import AgentError
+from gpulse.agent.optional_sources import Extras
+from gpulse.agent.supervisors import supervision, systemd
+from gpulse.protocol.report_size import report_json
 from tests.agent.reports import engine_of
 from tests.agent.supervised import (
     CUDA_OOM,

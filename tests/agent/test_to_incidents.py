@@ -1,6 +1,6 @@
 """From the real agent, through the real server, to a state or an incident."""
 
-from simulator.engine import SimulatedVllm
+from gpulse.simulator.engine import SimulatedVllm
 from tests.agent.supervised import OPENING, READY
 from tests.support.docker_daemon import DockerDaemon
 

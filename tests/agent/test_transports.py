@@ -10,12 +10,12 @@ import zlib
 import pytest
 import redis
 
-from agent.celery_transport import CeleryTransport
-from agent.errors import NameTaken, Rejected, TransportError, Unauthorized
-from agent.fit import report_json
-from agent.report import Driver, Report
-from agent.transport import HttpTransport
-from agent.wire import REPORT_PATH, REPORT_QUEUE, REPORT_TASK, EnrolRequest, Envelope
+from gpulse.agent.delivery.celery_transport import CeleryTransport
+from gpulse.agent.delivery.http_transport import HttpTransport
+from gpulse.agent.errors import NameTaken, Rejected, TransportError, Unauthorized
+from gpulse.protocol.envelope import REPORT_PATH, REPORT_QUEUE, REPORT_TASK, EnrolRequest, Envelope
+from gpulse.protocol.report import Driver, Report
+from gpulse.protocol.report_size import report_json
 from tests.agent.stub_server import TOKEN, StubServer
 from tests.support.services import free_port, redis_server, require_program
 

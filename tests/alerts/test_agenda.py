@@ -5,11 +5,12 @@ from datetime import timedelta
 import pytest
 from django.db import OperationalError
 
-from agent import report as schema
-from alerts import agenda, evaluation
-from alerts.evaluation import evaluate
-from alerts.models import Incident, Recollection, Suspicion
-from diagnosis.sizes import GIB
+from gpulse.alerts.evaluation import agenda
+from gpulse.alerts.evaluation import evaluate as evaluation
+from gpulse.alerts.evaluation.evaluate import evaluate
+from gpulse.alerts.models import Incident, Recollection, Suspicion
+from gpulse.common.sizes import GIB
+from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
 
 

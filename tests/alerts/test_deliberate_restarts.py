@@ -1,7 +1,7 @@
 import pytest
 
-from alerts.models import Notification, Receiver
-from clients.check import Health
+from gpulse.alerts.models import Notification, Receiver
+from gpulse.clients.health_check import Health
 from tests.diagnosis.samples import STATS
 from tests.support.rig import gpu
 

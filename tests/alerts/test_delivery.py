@@ -5,13 +5,14 @@ import pytest
 from django.db import OperationalError
 from django.utils import timezone
 
-from alerts.claiming import claim_deliveries
-from alerts.delivery import deliver, drain
-from alerts.models import Attempt, Notification, Receiver
-from alerts.receiver_spec import ReceiverSpec
-from alerts.register import remove_receiver, save_receiver
-from alerts.tasks import dispatch_notifications
-from core import background, vitals
+from gpulse.alerts.models import Attempt, Notification, Receiver
+from gpulse.alerts.notifications.claiming import claim_deliveries
+from gpulse.alerts.notifications.delivery import deliver, drain
+from gpulse.alerts.receivers.register import remove_receiver, save_receiver
+from gpulse.alerts.receivers.spec import ReceiverSpec
+from gpulse.alerts.tasks import dispatch_notifications
+from gpulse.core import heartbeats
+from gpulse.core.runtime import background
 from tests.support.receivers import dispatch
 from tests.support.scripted_server import HANG, ScriptedServer
 from tests.support.services import wait_for
@@ -104,7 +105,7 @@ def later(rig):
 
 
 def test_retries_back_off_obey_retry_after_keep_their_key_and_fill_a_bounded_log(rig, hook, monkeypatch):
-    monkeypatch.setattr("alerts.delivery._MOST_ATTEMPTS_KEPT", 5)
+    monkeypatch.setattr("gpulse.alerts.notifications.delivery._MOST_ATTEMPTS_KEPT", 5)
     fail(rig, "a")
     pauses = []
     for wait in ("", "", "", "120", "soon", "nan", "99999999", "Mon, 01 Jan 2001 00:00:00 GMT", "", ""):
@@ -184,7 +185,7 @@ def test_a_heartbeat_is_pinged_only_while_evaluation_and_delivery_both_move(rig,
     def pings_after(minutes, *, is_evaluating=True):
         before, now = len(watchdog.requests), timezone.now() + timedelta(minutes=minutes)
         if is_evaluating:
-            vitals.beat(vitals.EVALUATION, now)
+            heartbeats.beat(heartbeats.EVALUATION, now)
         dispatch(now), dispatch(now)
         return len(watchdog.requests) > before
 

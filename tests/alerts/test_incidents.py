@@ -3,17 +3,17 @@ from pathlib import Path
 import pytest
 from django.db import IntegrityError
 
-from alerts import notifying
-from alerts.models import Incident, Notification
-from alerts.receiver_spec import ReceiverSpec
-from alerts.register import save_receiver
-from alerts.rules import RULES
-from alerts.rules.base import Facts, thresholds_of
-from alerts.spec import AlertSettings
-from clients.platforms.base import PlatformError, Queue, Snapshot
-from core.models import Role
 from endpoints.models import Endpoint
-from endpoints.picture import load_picture
+from endpoints.snapshot import load_picture
+from gpulse.alerts.models import Incident, Notification
+from gpulse.alerts.notifications import notify
+from gpulse.alerts.receivers.register import save_receiver
+from gpulse.alerts.receivers.spec import ReceiverSpec
+from gpulse.alerts.rules import RULES
+from gpulse.alerts.rules.base import Facts, thresholds_of
+from gpulse.alerts.settings import AlertSettings
+from gpulse.clients.platforms.base import PlatformError, Queue, Snapshot
+from gpulse.core.models import Role
 from tests.support.rig import gpu, process
 
 SERVERLESS = {"endpoint_id": "a", "price_per_hour": 1, "daily_spend_limit": 1}
@@ -64,14 +64,14 @@ def test_opening_a_new_cause_and_resolving_are_news_but_moving_figures_are_not(r
 
 
 def test_an_incident_is_not_stored_without_its_notification(rig, receiver, monkeypatch):
-    monkeypatch.setattr(notifying, "_owe", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(notify, "_owe", lambda *arguments: 1 / 0)
     rig.endpoint().close_port()
     rig.run(60)
     assert rig.ever() == []
 
 
 def test_a_pass_that_can_store_nothing_fails_so_that_the_watchdog_notices(rig, monkeypatch):
-    monkeypatch.setattr("alerts.evaluation.notify", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("gpulse.alerts.evaluation.evaluate.notify", lambda *arguments: 1 / 0)
     with pytest.raises(RuntimeError, match="could be stored"):
         rig.run(5)
 

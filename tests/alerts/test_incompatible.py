@@ -1,6 +1,6 @@
 import pytest
 
-from agent.report import Driver
+from gpulse.protocol.report import Driver
 from tests.support.rig import gpu, process
 
 OLD_BUILD = {"torch_version": "2.6.0+cu124", "cuda_version": "12.4"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from simulator.kubernetes import READY_AT, REPLACED_AT, ModelEndpointScene
+from gpulse.simulator.kubernetes import READY_AT, REPLACED_AT, ModelEndpointScene
 from tests.support.kubernetes import CUDA_OOM, LOADING, NO_FREE_MEMORY, PROBE, FakeCluster, workload
 from tests.support.rig import gpu, process
 

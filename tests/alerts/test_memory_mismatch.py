@@ -1,7 +1,7 @@
 import pytest
 
-from agent.report import MigDevice
-from diagnosis.sizes import GIB
+from gpulse.common.sizes import GIB
+from gpulse.protocol.report import MigDevice
 from tests.support.rig import gpu, process
 
 NOTEBOOK = process(12, name="python jupyter", pid=7, user="research")

@@ -1,6 +1,6 @@
 import pytest
 
-from agent.report import Driver
+from gpulse.protocol.report import Driver
 from tests.support.rig import gpu
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from clients.check import Identity
+from gpulse.clients.health_check import Identity
 from tests.support.rig import gpu, process
 
 VGPU = {"total_mib": 24576, "reserved_mib": 2949}

@@ -4,13 +4,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from agent import report as schema
-from alerts.models import Incident, Notification, Receiver, Severity, Silence
-from alerts.rules import RULES
-from alerts.rules.base import Finding
-from alerts.windows import MaintenanceWindow
-from clients.check import Health
-from core import vitals
+from gpulse.alerts.matchers import MaintenanceWindow
+from gpulse.alerts.models import Incident, Notification, Receiver, Severity, Silence
+from gpulse.alerts.rules import RULES
+from gpulse.alerts.rules.base import Finding
+from gpulse.clients.health_check import Health
+from gpulse.core import heartbeats
+from gpulse.protocol import report as schema
 from tests.diagnosis.samples import FREE_MEMORY
 from tests.support.rig import gpu, process
 
@@ -295,7 +295,7 @@ def test_after_our_own_outage_nothing_counts_as_having_lasted_through_it(rig):
     node, _ = host(rig, "")
     node.gpus = [gpu(processes=[process(79, node.launch(0.99))])]
     rig.run(15)
-    vitals.beat(vitals.EVALUATION, rig.now)
+    heartbeats.beat(heartbeats.EVALUATION, rig.now)
     rig.now += timedelta(hours=2)
     rig.run(5)
     assert rig.ever() == []

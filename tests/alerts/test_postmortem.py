@@ -4,13 +4,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from alerts import charts, markdown
-from alerts.models import Incident
-from alerts.postmortem import postmortem
-from core.history import store
-from core.models import Block, Role, Sample
 from endpoints.models import Endpoint, Replica
 from fleet.models import Node
+from gpulse.alerts.incidents import charts, markdown
+from gpulse.alerts.incidents.postmortem import postmortem
+from gpulse.alerts.models import Incident
+from gpulse.core.models import Block, Role, Sample
+from gpulse.core.timeseries import store
 from tests.support.incidents import incident
 from tests.support.rig import gpu, process
 

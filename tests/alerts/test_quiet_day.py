@@ -1,8 +1,8 @@
-"""The day of benchmarks/quiet_day.py, with one busy spell and longer steps."""
+"""The day of tools/perf/quiet_day.py, with one busy spell and longer steps."""
 
-from alerts.models import Incident
 from endpoints.models import Endpoint
-from endpoints.picture import load_picture
+from endpoints.snapshot import load_picture
+from gpulse.alerts.models import Incident
 from tests.support.kubernetes import FakeCluster
 from tests.support.quiet_day import NODES, SHARED_ENDPOINTS, Day, WatchfulRig
 

@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent.report import CardBefore
-from clients.check import Health
-from diagnosis.sizes import GIB
+from gpulse.clients.health_check import Health
+from gpulse.common.sizes import GIB
+from gpulse.protocol.report import CardBefore
 from tests.diagnosis.samples import STATS, WRAPPER
 from tests.support.rig import gpu, process
 

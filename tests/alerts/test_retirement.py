@@ -1,10 +1,10 @@
 import pytest
 
-from agent.wire import EnrolRequest
-from alerts.models import Notification, Receiver
-from endpoints.picture import load_picture
+from endpoints.snapshot import load_picture
 from fleet import enrolment
-from fleet.queries import all_gpus
+from fleet.cached_rows import all_gpus
+from gpulse.alerts.models import Notification, Receiver
+from gpulse.protocol.envelope import EnrolRequest
 from tests.support.kubernetes import FakeCluster
 from tests.support.rig import gpu, process
 

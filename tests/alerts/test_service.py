@@ -2,14 +2,14 @@
 
 import pytest
 
-from alerts.models import Recollection
-from clients.engines.vllm import parse_metrics
-from clients.generation import Generation, Outcome
-from clients.metrics import Load, Metrics
-from dashboard.endpoint_form import EndpointForm
 from endpoints.models import Endpoint
-from endpoints.tallies import with_reading
-from endpoints.traffic import OwnTraffic
+from endpoints.observations.traffic import OwnTraffic
+from endpoints.observations.traffic_buckets import with_reading
+from gpulse.alerts.models import Recollection
+from gpulse.clients.engines.vllm import parse_metrics
+from gpulse.clients.generation_probe import Generation, Outcome
+from gpulse.clients.metrics import Load, Metrics
+from gpulse.dashboard.forms.endpoint import EndpointForm
 from tests.support.busy_server import BusyServer
 
 URL = "http://gpu-1:8000"

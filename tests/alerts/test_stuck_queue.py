@@ -2,9 +2,9 @@ from datetime import timedelta
 
 import pytest
 
-from clients.check import Health
-from clients.generation import Outcome
-from clients.metrics import Load
+from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.health_check import Health
+from gpulse.clients.metrics import Load
 from tests.support.rig import gpu, process
 
 

@@ -8,12 +8,13 @@ import pytest
 from django.db import OperationalError, connection
 from django.utils import timezone
 
-from alerts.receiver_spec import ReceiverSpec
-from alerts.register import save_receiver
-from alerts.silences import SilenceSpec, add_silence
-from alerts.tasks import evaluate_fleet
-from alerts.watchdog.monitor import INTERVAL_SECONDS, Watchdog
-from core import background, outages
+from gpulse.alerts.receivers.register import save_receiver
+from gpulse.alerts.receivers.spec import ReceiverSpec
+from gpulse.alerts.silences import SilenceSpec, add_silence
+from gpulse.alerts.tasks import evaluate_fleet
+from gpulse.alerts.watchdog.monitor import INTERVAL_SECONDS, Watchdog
+from gpulse.core.db import outages
+from gpulse.core.runtime import background
 from tests.support.receivers import Mailbox
 from tests.support.scripted_server import ScriptedServer
 from tests.support.services import redis_server

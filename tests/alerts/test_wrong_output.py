@@ -1,6 +1,6 @@
 import pytest
 
-from clients.answers import Flaw
+from gpulse.clients.output_checks import Flaw
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import re
 
 from django.contrib.staticfiles import finders
 
-from core.models import Role
+from gpulse.core.models import Role
 
 
 def test_the_docs_load_only_our_own_files_and_describe_the_token(as_role):

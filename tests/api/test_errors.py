@@ -1,4 +1,4 @@
-from core.models import Role
+from gpulse.core.models import Role
 
 
 def test_a_wrong_route_or_method_is_answered_in_json_too(as_role):

@@ -1,6 +1,6 @@
 import pytest
 
-from core.models import Role
+from gpulse.core.models import Role
 
 
 @pytest.mark.parametrize(

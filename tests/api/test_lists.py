@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from core.models import Role
+from gpulse.core.models import Role
 
 API = "/api/v1"
 

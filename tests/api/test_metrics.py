@@ -4,7 +4,7 @@ from datetime import timedelta
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 
-from agent.wire import REPORT_PATH, REPORT_QUEUE
+from gpulse.protocol.envelope import REPORT_PATH, REPORT_QUEUE
 from tests.support.services import redis_server, require_program
 
 

@@ -8,11 +8,11 @@ from html import unescape
 
 import pytest
 
-from capacity.cost import holdings
-from capacity.cost.prices import Prices
-from endpoints.picture import load_picture
-from endpoints.uptime import extend_spells
-from tests.capacity.runs import samples
+from endpoints.snapshot import load_picture
+from endpoints.state.uptime import extend_spells
+from gpulse.capacity.cost import holdings
+from gpulse.capacity.cost.prices import Prices
+from tests.capacity.benchmarks import samples
 from tests.capacity.supplied import node_with, serve
 from tests.dashboard.least_roles import LEAST_ROLES
 from tests.dashboard.test_access import every_route

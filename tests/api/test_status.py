@@ -3,10 +3,10 @@ from datetime import timedelta
 
 import pytest
 
-from alerts.models import Incident
-from clients.http import Answer
-from core.errors import InputError
-from gpulse.commands import export, status
+from gpulse.alerts.models import Incident
+from gpulse.cli import export, status
+from gpulse.clients.http import Answer
+from gpulse.common.errors import InputError
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_problems_come_first_with_their_fixes_and_decide_the_exit_code(run, rig)
 
 def test_alerts_that_reach_nobody_are_no_clean_bill_of_health(run, monkeypatch):
     Incident.objects.update(severity="info")
-    monkeypatch.setattr("dashboard.status.why_not_alerting", lambda now: "alerts are not reaching ops")
+    monkeypatch.setattr("gpulse.api.status.why_not_alerting", lambda now: "alerts are not reaching ops")
     code, text = run()
     assert (code, "gpulse itself: alerts are not reaching ops." in text) == (1, True)
 

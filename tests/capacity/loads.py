@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from capacity.load import Load
-from capacity.measured import MeasuredSweep
+from gpulse.capacity.benchmarks.measured import MeasuredSweep
+from gpulse.capacity.load import Load
 
 A_DAY = 144
 MONDAY = datetime(2025, 3, 3, tzinfo=UTC)

@@ -2,9 +2,9 @@
 
 from datetime import timedelta
 
-from agent import report as schema
-from capacity.supply.cards import classify
-from endpoints.picture import load_picture
+from endpoints.snapshot import load_picture
+from gpulse.capacity.supply.gpus import classify
+from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
 
 

@@ -4,17 +4,17 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from capacity.cost import holdings
-from capacity.cost.prices import Prices
-from capacity.cost.report import cost_of
-from core.errors import InputError
-from core.history import store
-from core.models import Role, Sample
 from endpoints.history import queue_series
 from endpoints.models import Endpoint
-from endpoints.picture import load_picture
-from inventory.apply import apply_fleet
-from inventory.fleet_file import read_fleet_file
+from endpoints.snapshot import load_picture
+from gpulse.capacity.cost import holdings
+from gpulse.capacity.cost.prices import Prices
+from gpulse.capacity.cost.report import cost_of
+from gpulse.common.errors import InputError
+from gpulse.core.models import Role, Sample
+from gpulse.core.timeseries import store
+from gpulse.fleetfile.apply import apply_fleet
+from gpulse.fleetfile.fleet_file import read_fleet_file
 from tests.capacity.supplied import node_with, put, serve
 from tests.support.rig import process
 

@@ -3,9 +3,9 @@ from datetime import date, timedelta
 import numpy as np
 import pytest
 
-from capacity.demand.answer import Question
-from capacity.demand.assess import Subject, assess
-from capacity.demand.detail import detail
+from gpulse.capacity.demand.answer import Question
+from gpulse.capacity.demand.assess import Subject, assess
+from gpulse.capacity.demand.detail import detail
 from tests.capacity.loads import A_DAY, MONDAY, daily, load_of, sweep_of
 
 FLAT, GROWING = daily([10.0] * 28), daily(10 + 0.2 * np.arange(28))

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from benchmarks.forecast import trial
-from capacity.demand.days import days_of
-from capacity.demand.forecast import backtest, days_missing, forecast
+from gpulse.capacity.demand.days import days_of
+from gpulse.capacity.demand.forecast import backtest, days_missing, forecast
 from tests.capacity.loads import A_DAY, daily
 from tests.support.synthetic_traffic import Traffic
+from tools.perf.forecast import trial
 
 WEEK = np.array([1, 1, 1, 1, 1, 0.3, 0.3])
 

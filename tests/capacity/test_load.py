@@ -3,13 +3,13 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
-from capacity.load import load_of, loads_of
-from capacity.models import Run, RunState
-from core.history import store
 from endpoints.history import CHECK_FIELDS, QUEUE_FIELDS, queue_series
+from endpoints.history_import.file import read_past
+from endpoints.history_import.store import import_past
 from endpoints.models import Endpoint
-from endpoints.past import import_past
-from endpoints.past_file import read_past
+from gpulse.capacity.load import load_of, loads_of
+from gpulse.capacity.models import Run, RunState
+from gpulse.core.timeseries import store
 from tests.capacity.loads import MONDAY
 
 HALF_HOUR = MONDAY, MONDAY + timedelta(minutes=30)

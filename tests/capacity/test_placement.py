@@ -3,11 +3,11 @@ import json
 import pytest
 from django.utils import timezone
 
-from agent import report as schema
-from capacity.placement import wish
-from capacity.placement.search import Room, more_replicas
-from core.models import Role
-from endpoints.picture import load_picture
+from endpoints.snapshot import load_picture
+from gpulse.capacity.placement import request
+from gpulse.capacity.placement.search import Room, more_replicas
+from gpulse.core.models import Role
+from gpulse.protocol import report as schema
 from tests.capacity.supplied import node_with, put, report_with, serve
 from tests.diagnosis.memory.models import LLAMA, LLAMA_70B
 from tests.support.rig import process
@@ -42,8 +42,8 @@ def test_groups_stay_on_one_node_and_like_cards_and_each_kind_is_predicted_once(
     mixed = node_with(rig, 4, "mixed")
     put(mixed, 3, name="NVIDIA H200", memory_total_bytes=143771 * 2**20)
     rig.run(10, 10)
-    calls, predict = [], wish.predict
-    monkeypatch.setattr(wish, "predict", lambda scenario: calls.append(1) or predict(scenario))
+    calls, predict = [], request.predict
+    monkeypatch.setattr(request, "predict", lambda scenario: calls.append(1) or predict(scenario))
     found = ask(LLAMA_70B, "-tp 4")
     assert [place["node"] for place in found["places"]] == ["gpu-1", "gpu-2", "gpu-2"]
     assert len({uuid for place in found["places"] for uuid in place["gpus"]}) == 12
@@ -121,8 +121,8 @@ def test_the_quick_searches_find_what_the_full_one_does(rig, monkeypatch, cards,
         put(crowded, index, process(gib, name="python", pid=index + 1))
     rig.run(20, 10)
     room = Room(picture := load_picture(rig.now))
-    calls, predict = [], wish.predict
-    monkeypatch.setattr(wish, "predict", lambda scenario: calls.append(1) or predict(scenario))
+    calls, predict = [], request.predict
+    monkeypatch.setattr(request, "predict", lambda scenario: calls.append(1) or predict(scenario))
     full = room.more_replicas(picture.endpoints[0]).places
     assert len(calls) <= 6  # of ten situations: none is tried that is fuller than one that failed
     assert sum(place.node == "gpu-2" for place in full) == shared

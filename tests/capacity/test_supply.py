@@ -3,13 +3,13 @@ import csv
 import pytest
 from django.utils import timezone
 
-from agent import report as schema
-from alerts.models import Incident
-from clients.dcgm import read_page
-from core.history import store
-from core.models import Role
-from diagnosis.sizes import GIB
 from fleet.exporter_reports import reading_of
+from gpulse.alerts.models import Incident
+from gpulse.clients.dcgm import read_page
+from gpulse.common.sizes import GIB
+from gpulse.core.models import Role
+from gpulse.core.timeseries import store
+from gpulse.protocol import report as schema
 from tests.capacity.supplied import cards, node_with, put, report_with, serve, uses
 from tests.support import exporter
 from tests.support.kubernetes import FakeCluster

@@ -1,8 +1,8 @@
 import pytest
 
-from capacity.demand.answer import Capacity
-from capacity.what_if.answer import Scenario
-from capacity.what_if.outcome import Seat, Standing, outcome_of
+from gpulse.capacity.demand.answer import Capacity
+from gpulse.capacity.what_if.answer import Scenario
+from gpulse.capacity.what_if.outcome import Seat, Standing, outcome_of
 
 SWEPT = Capacity(basis="sweep", low=10, expected=10, high=10, explanation="")
 FLOOR = SWEPT.model_copy(update={"basis": type(SWEPT.basis).AT_LEAST})

@@ -10,10 +10,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from clients.access import Access, checked_ca
-from clients.check import Health, check_server
-from clients.generation import CHAT_PATH, Outcome, generate
-from clients.http import Fault
+from gpulse.clients.access import Access, checked_ca
+from gpulse.clients.generation_probe import CHAT_PATH, Outcome, generate
+from gpulse.clients.health_check import Health, check_server
+from gpulse.clients.http import Fault
 from tests.support.scripted_server import ScriptedServer, recorded_vllm
 
 PEM = serialization.Encoding.PEM

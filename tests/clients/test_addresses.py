@@ -1,6 +1,6 @@
 import pytest
 
-from clients.addresses import base_url, is_billed
+from gpulse.clients.addresses import base_url, is_billed
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
-from clients.answers import Flaw, Reply
-from clients.generation import EMBEDDINGS_PATH, Outcome, Question
+from gpulse.clients.generation_probe import EMBEDDINGS_PATH, Outcome, Question
+from gpulse.clients.output_checks import Flaw, Reply
 from tests.clients.test_generation import DONE, event, probe
 
 PARIS = Question("The capital of France?", "Paris")

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from clients.check import Health, Identity, check_server
+from gpulse.clients.health_check import Health, Identity, check_server
 from tests.support.scripted_server import HANG, ScriptedServer, recorded, recorded_vllm
 
 LITELLM = {"/v1/models": recorded("v1-models.json"), "/health/liveliness": '"I\'m alive!"', "/health": "paid"}

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from clients.access import Access
-from clients.check import Health, check_server
-from clients.engines import ADAPTERS, FALLBACKS
-from clients.engines.survey import Survey
-from clients.generation import CHAT_PATH, Outcome, generate
-from clients.http import Client
+from gpulse.clients.access import Access
+from gpulse.clients.engines import ADAPTERS, FALLBACKS
+from gpulse.clients.engines.survey import Survey
+from gpulse.clients.generation_probe import CHAT_PATH, Outcome, generate
+from gpulse.clients.health_check import Health, check_server
+from gpulse.clients.http import Client
 from tests.support.other_servers import (
     LLAMA_CPP,
     NIM,

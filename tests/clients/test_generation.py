@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from clients import stream as streams
-from clients.access import Access
-from clients.generation import ANY_ANSWER, CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, Outcome, generate
+from gpulse.clients import stream as streams
+from gpulse.clients.access import Access
+from gpulse.clients.generation_probe import ANY_ANSWER, CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, Outcome, generate
 from tests.support.scripted_server import HANG, ScriptedServer, recorded
 
 DONE = "data: [DONE]\n\n"

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from clients import http, sockets
-from clients.http import Client, Fault, RequestFailed
+from gpulse.clients import http, sockets
+from gpulse.clients.http import Client, Fault, RequestFailed
 from tests.support.scripted_server import HANG, ScriptedServer
 from tests.support.services import free_port, require_program
 

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from clients.hub import HubError, fetch_model
+from gpulse.clients.hub import HubError, fetch_model
 from tests.support.scripted_server import ScriptedServer
 
 CONFIG = "/org/model/resolve/main/config.json"

@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from clients import http, limits
-from clients.check import Health, check_server
-from clients.generation import CHAT_PATH, EMBEDDINGS_PATH, Outcome, generate
-from clients.http import Client, Fault, RequestFailed
+from gpulse.clients import http, limits
+from gpulse.clients.generation_probe import CHAT_PATH, EMBEDDINGS_PATH, Outcome, generate
+from gpulse.clients.health_check import Health, check_server
+from gpulse.clients.http import Client, Fault, RequestFailed
 from tests.support.scripted_server import ScriptedServer, recorded, recorded_vllm
 
 GZIP = {"Content-Encoding": "gzip"}

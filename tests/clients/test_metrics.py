@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from clients.metrics import samples_named
+from gpulse.clients.metrics import samples_named
 from tests.support.scripted_server import recorded
 
 

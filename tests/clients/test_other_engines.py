@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from clients.check import Health, Identity
-from clients.engines.sglang import parse_loads
+from gpulse.clients.engines.sglang import parse_loads
+from gpulse.clients.health_check import Health, Identity
 from tests.clients.test_check import check
 from tests.support.other_servers import LLAMA_CPP, MODELS, NIM, OLLAMA, SGLANG, TGI, TRITON, fixture
 from tests.support.scripted_server import HANG, recorded, recorded_vllm

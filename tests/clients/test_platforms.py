@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clients.platforms import PLATFORMS
-from clients.platforms.base import PlatformError, Snapshot
 from endpoints.spec import PLATFORM_KEYS, EndpointSpec
+from gpulse.clients.platforms import PLATFORMS
+from gpulse.clients.platforms.base import PlatformError, Snapshot
 from probes.platforms import read_platform
 from tests.support.scripted_server import FIXTURES, ScriptedServer
 from tests.support.services import free_port

@@ -3,10 +3,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from clients.platforms import PLATFORMS
-from clients.platforms.base import Phase, PlatformError, Reading
-from clients.platforms.settings import RayServeSettings
-from simulator import ray_answers as ray
+from gpulse.clients.platforms import PLATFORMS
+from gpulse.clients.platforms.base import Phase, PlatformError, Reading
+from gpulse.clients.platforms.settings import RayServeSettings
+from gpulse.simulator import ray_answers as ray
 from tests.support.ray_serve import ENGINE, MODEL, PATH, RayDashboard, recorded_ray
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)

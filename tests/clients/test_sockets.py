@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from clients import sockets
-from clients.generation import Question, generate
+from gpulse.clients import sockets
+from gpulse.clients.generation_probe import Question, generate
 from tests.support.services import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's kernel is asked for times")

@@ -1,6 +1,6 @@
 import pytest
 
-from clients.engines.vllm import parse_metrics
+from gpulse.clients.engines.vllm import parse_metrics
 from tests.support.scripted_server import recorded
 
 

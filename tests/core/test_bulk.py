@@ -4,10 +4,10 @@ import pytest
 from django.db import IntegrityError, transaction
 from django.utils import timezone
 
-from alerts.models import Incident
-from core import bulk
-from core.models import Block
 from fleet.models import Node
+from gpulse.alerts.models import Incident
+from gpulse.core.db import bulk
+from gpulse.core.models import Block
 
 pytestmark = pytest.mark.usefixtures("db")
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from core import collector
+from gpulse.core.runtime import gc_tuning
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has a heap for each thread")
 
 FOUR_THREADS_ALLOCATE = """
 import ctypes, threading
-from core import collector
+from gpulse.core.runtime import gc_tuning as collector
 
 collector.settle()
 together = threading.Barrier(4)
@@ -28,6 +28,6 @@ ctypes.CDLL(None).malloc_stats()
 @pytest.mark.parametrize(("setting", "heaps"), [({}, 1), ({"MALLOC_ARENA_MAX": "3"}, 3)])
 def test_threads_share_one_heap_unless_the_operator_has_chosen(setting, heaps):
     env = {name: value for name, value in os.environ.items() if name != "MALLOC_ARENA_MAX"} | setting
-    command, root = [sys.executable, "-c", FOUR_THREADS_ALLOCATE], Path(collector.__file__).parents[1]
+    command, root = [sys.executable, "-c", FOUR_THREADS_ALLOCATE], Path(gc_tuning.__file__).parents[1]
     done = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True, check=True)
     assert done.stderr.count("Arena ") == heaps

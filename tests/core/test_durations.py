@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.durations import format_duration, parse_duration
+from gpulse.common.durations import format_duration, parse_duration
 
 
 @pytest.mark.parametrize("typed", ["90s", "90", 90, "1m30s", "1.5m", " 90 S ", "1 min 30 seconds", "90000ms"])

@@ -9,13 +9,13 @@ from django.test.utils import CaptureQueriesContext
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core import bulk
-from core.history import codec, packing, store
-from core.history.codec import Table, decode, encode
-from core.history.query import MOST_POINTS, Stretch
-from core.history.units import RAW, WINDOW_MS
-from core.models import Block, Sample
-from core.tasks import take_turns
+from gpulse.core.db import bulk
+from gpulse.core.models import Block, Sample
+from gpulse.core.tasks import take_turns
+from gpulse.core.timeseries import codec, packing, store
+from gpulse.core.timeseries.codec import Table, decode, encode
+from gpulse.core.timeseries.query import MOST_POINTS, Stretch
+from gpulse.core.timeseries.units import RAW, WINDOW_MS
 
 NOON = datetime(2026, 1, 5, 12, tzinfo=UTC)
 TEN_SECONDS = timedelta(seconds=10)

@@ -5,14 +5,14 @@ from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 
-from core.backup.archive import verify
-from core.backup.dump import back_up
-from core.backup.load import restore
-from core.history import store, totals
-from core.history.codec import Table, decode, encode
-from core.history.query import Stretch
-from core.history.units import WINDOW_MS
-from core.models import Block, Sample
+from gpulse.core.backup.archive import verify
+from gpulse.core.backup.dump import back_up
+from gpulse.core.backup.load import restore
+from gpulse.core.models import Block, Sample
+from gpulse.core.timeseries import store, totals
+from gpulse.core.timeseries.codec import Table, decode, encode
+from gpulse.core.timeseries.query import Stretch
+from gpulse.core.timeseries.units import WINDOW_MS
 
 MIDNIGHT = datetime(2026, 1, 5, tzinfo=UTC)
 DAY_MS, NOON_MS = store.to_ms(MIDNIGHT), store.to_ms(MIDNIGHT + timedelta(hours=12))

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from django.db import connection
 
-from core.locks import exclusive
+from gpulse.core.db.locks import exclusive
 
 
 def is_free_for_another(name):

@@ -5,12 +5,12 @@ from datetime import timedelta
 import pytest
 from django.db import transaction
 
-from core import bulk
-from core.mirror import Mirror
-from endpoints.picture import load_picture
-from fleet.inventory import forget_missing_gpus
+from endpoints.snapshot import load_picture
+from fleet.cached_rows import nodes_with_gpus
+from fleet.ingest.inventory import forget_missing_gpus
 from fleet.models import Node
-from fleet.queries import nodes_with_gpus
+from gpulse.core.db import bulk
+from gpulse.core.db.row_cache import Mirror
 from tests.support.rig import gpu
 
 

@@ -5,7 +5,7 @@ import pytest
 from django.db import OperationalError
 from django.db.utils import ConnectionHandler
 
-from core import query_deadlines
+from gpulse.core.db import query_deadlines
 from tests.support.services import PostgresServer, wait_for
 from tests.support.tcp_proxy import TcpProxy
 
@@ -25,7 +25,7 @@ def proxy(postgres, cleanup):
 def database(proxy, monkeypatch, django_db_blocker):
     monkeypatch.setattr(query_deadlines, "MAX_SILENCE_SECONDS", 0.3)
     address = {"HOST": "127.0.0.1", "PORT": proxy.port, "NAME": "postgres", "USER": "gpulse"}
-    settings = {"ENGINE": "core.postgresql", "OPTIONS": {"connect_timeout": 2}, **address}
+    settings = {"ENGINE": "gpulse.core.db.postgresql", "OPTIONS": {"connect_timeout": 2}, **address}
     with django_db_blocker.unblock():
         database = ConnectionHandler({"default": settings})["default"]
         database.ensure_connection()

@@ -3,8 +3,8 @@ import threading
 
 from asgiref.sync import sync_to_async
 
-from core.foreground import foreground
-from core.request_threads import MOST_KEPT, on_kept_threads
+from gpulse.core.middleware.request_threads import MOST_KEPT, on_kept_threads
+from gpulse.core.runtime.foreground import foreground
 
 
 def serving(view):

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from core import right_of_way
-from core.right_of_way import Selector, giving_way
+from gpulse.core.runtime import right_of_way
+from gpulse.core.runtime.right_of_way import Selector, giving_way
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import csv
 from datetime import UTC, datetime
 
-from core.spreadsheet import csv_response
+from gpulse.core.api.csv_response import csv_response
 
 
 def test_text_stays_text_a_number_stays_a_number_and_unknown_stays_empty():

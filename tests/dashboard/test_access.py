@@ -11,11 +11,11 @@ from django.test.utils import CaptureQueriesContext
 from django.urls import get_resolver
 from ninja.operation import Operation
 
-from core.access import create_token
-from core.audit_trail import CALCULATORS
-from core.models import AuditEntry, Role
-from dashboard import consumers
-from gpulse.api import api
+from gpulse.api.root import api
+from gpulse.core.auth.principals import create_token
+from gpulse.core.middleware.audit_middleware import CALCULATORS
+from gpulse.core.models import AuditEntry, Role
+from gpulse.dashboard.live import consumers
 from tests.dashboard.least_roles import LEAST_ROLES
 from tests.support.sockets import is_admitted
 

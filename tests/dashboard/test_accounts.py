@@ -6,8 +6,9 @@ from django.db.models import F
 from django.test import Client
 from django.utils import timezone
 
-from core import audit, throttle, users
-from core.models import AuditEntry, Role, SignInAttempt, Token
+from gpulse.core.audit import log
+from gpulse.core.auth import sign_in_throttle, users
+from gpulse.core.models import AuditEntry, Role, SignInAttempt, Token
 
 JSON = {"content_type": "application/json"}
 
@@ -74,21 +75,21 @@ def test_changing_ones_password_needs_the_old_one_and_signs_out_other_browsers(p
 def test_five_wrong_passwords_stop_that_address_for_a_while_and_no_other(password):
     assert [sign_in("admin", guess)[0] for guess in (*"abcde", password)] == [403] * 5 + [429]
     assert sign_in("admin", password, "192.0.2.2")[0] == 302
-    SignInAttempt.objects.update(at=F("at") - throttle.WINDOW)
+    SignInAttempt.objects.update(at=F("at") - sign_in_throttle.WINDOW)
     assert sign_in("admin", password)[0] == 302
 
 
 def test_one_network_cannot_try_many_accounts(password):
-    for number in range(throttle.PER_ADDRESS):
-        throttle.begin(f"user{number}", throttle.Source("2001:db8::/64"))
+    for number in range(sign_in_throttle.PER_ADDRESS):
+        sign_in_throttle.begin(f"user{number}", sign_in_throttle.Source("2001:db8::/64"))
     assert sign_in("admin", password, "2001:db8::77")[0] == 429
 
 
 def test_strangers_who_use_up_an_accounts_guesses_do_not_lock_out_its_own_browser(password):
     _, own = sign_in("admin", password)
     own.post("/logout")
-    for number in range(throttle.PER_ACCOUNT):
-        throttle.begin("admin", throttle.Source(f"198.51.100.{number}"))
+    for number in range(sign_in_throttle.PER_ACCOUNT):
+        sign_in_throttle.begin("admin", sign_in_throttle.Source(f"198.51.100.{number}"))
     assert sign_in("admin", password)[0] == 429
     assert sign_in("admin", password, browser=own)[0] == 302
 
@@ -142,19 +143,19 @@ def test_the_audit_log_names_what_a_sent_fleet_file_changed(admin):
 
 
 def test_old_entries_expire(db, settings):
-    audit.record_command("old")
+    log.record_command("old")
     AuditEntry.objects.update(at=timezone.now() - settings.AUDIT_RETENTION - timedelta(hours=1))
-    audit.record_command("new")
-    audit.expire_audit_log()
+    log.record_command("new")
+    log.expire_audit_log()
     assert AuditEntry.objects.get().action == "gpulse new"
 
 
 def test_commands_change_users_and_tokens_and_are_audited(db, monkeypatch, tmp_path):
     from typer.testing import CliRunner
 
-    from gpulse.cli import app
+    from gpulse.cli.main import app
 
-    for name in ("gpulse.startup.open_database", "gpulse.commands.manage.open_database"):
+    for name in ("gpulse.server.startup.open_database", "gpulse.cli.manage.open_database"):
         monkeypatch.setattr(name, lambda **_: None)
     (file := tmp_path / "fleet.yaml").write_text("endpoints: [{name: chat, url: 'gpu-1:8000', api_key: hunter2}]")
     commands = ["user add ada --role viewer", "user role ada operator", "token create ci --role viewer --expires-in 1d"]

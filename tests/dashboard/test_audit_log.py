@@ -3,9 +3,9 @@
 import pytest
 from typer.testing import CliRunner
 
-from core import users
-from core.models import Role
-from gpulse.cli import app
+from gpulse.cli.main import app
+from gpulse.core.auth import users
+from gpulse.core.models import Role
 from tests.support.scripted_server import ScriptedServer, recorded_vllm
 
 JSON = {"content_type": "application/json"}
@@ -24,7 +24,7 @@ def server(cleanup):
 
 @pytest.fixture
 def incident(rig):
-    from alerts.models import Incident
+    from gpulse.alerts.models import Incident
 
     times = {"began_at": rig.now, "opened_at": rig.now}
     return Incident.objects.create(rule="endpoint-down", subject="chat", cause="down", severity="critical", **times)
@@ -32,7 +32,7 @@ def incident(rig):
 
 @pytest.fixture
 def command(db, monkeypatch):
-    for name in ("gpulse.startup.open_database", "gpulse.commands.manage.open_database"):
+    for name in ("gpulse.server.startup.open_database", "gpulse.cli.manage.open_database"):
         monkeypatch.setattr(name, lambda **_: None)
     return lambda line: CliRunner().invoke(app, line).stdout
 

@@ -3,15 +3,15 @@ from datetime import timedelta
 
 import pytest
 
-from agent import report as schema
-from alerts.models import Incident
-from core.label_filter import parse_labels
-from core.models import Role
-from dashboard.board import grid, lists, overview
-from dashboard.board.finding import find
-from dashboard.presenter import Presenter
-from dashboard.rendering import Topic, render_frames
-from endpoints.picture import load_picture
+from endpoints.snapshot import load_picture
+from gpulse.alerts.models import Incident
+from gpulse.core.api.label_filter import parse_labels
+from gpulse.core.models import Role
+from gpulse.dashboard.live.rendering import Topic, render_frames
+from gpulse.dashboard.presenter import Presenter
+from gpulse.dashboard.views.board import grid, lists, overview
+from gpulse.dashboard.views.board.finding import find
+from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
 
 

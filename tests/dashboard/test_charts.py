@@ -4,10 +4,10 @@ from datetime import timedelta
 
 import pytest
 
-from alerts import charts
-from alerts.models import Incident
-from core.history.store import to_ms
-from core.models import Block, Role, Sample
+from gpulse.alerts.incidents import charts
+from gpulse.alerts.models import Incident
+from gpulse.core.models import Block, Role, Sample
+from gpulse.core.timeseries.store import to_ms
 from tests.support.rig import gpu
 
 

@@ -4,10 +4,10 @@ from urllib.parse import quote
 
 import pytest
 
-from core.models import Role
-from simulator.engine import SimulatedVllm
-from simulator.stories import stories
-from simulator.sweeps import sweep_file
+from gpulse.core.models import Role
+from gpulse.simulator.engine import SimulatedVllm
+from gpulse.simulator.stories import stories
+from gpulse.simulator.sweeps import sweep_file
 from tests.support.rig import gpu, process
 
 NAME = "=a/<b>chat"

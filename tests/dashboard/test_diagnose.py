@@ -3,9 +3,9 @@ import gzip
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 
-from agent.report import Driver
-from core.models import Role
-from dashboard import diagnose
+from gpulse.core.models import Role
+from gpulse.dashboard.views import diagnose
+from gpulse.protocol.report import Driver
 from tests.diagnosis.samples import FREE_MEMORY, START
 from tests.support.rig import gpu
 

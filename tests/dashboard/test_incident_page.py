@@ -1,8 +1,8 @@
 import pytest
 from django.utils import timezone
 
-from alerts.models import Notification, Receiver, Silence
-from core.models import Role
+from gpulse.alerts.models import Notification, Receiver, Silence
+from gpulse.core.models import Role
 from tests.support.incidents import incident
 
 JSON = {"content_type": "application/json"}

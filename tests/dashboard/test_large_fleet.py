@@ -7,15 +7,15 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from agent import report as schema
-from core.models import Role
-from dashboard.board import standing
-from dashboard.board.finding import find
-from dashboard.presenter import Presenter
-from dashboard.rendering import Topic, render_frames
-from endpoints.picture import load_picture
-from fleet import glance
+from endpoints.snapshot import load_picture
+from fleet import report_summary
 from fleet.models import Node
+from gpulse.core.models import Role
+from gpulse.dashboard.live.rendering import Topic, render_frames
+from gpulse.dashboard.presenter import Presenter
+from gpulse.dashboard.views.board import health
+from gpulse.dashboard.views.board.finding import find
+from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
 
 LIVE_PAGES = ("/", "/?wall=1", "/?colour=memory&label=zone=eu", "/nodes", "/endpoints?sort=kv", "/incidents")
@@ -82,7 +82,7 @@ def test_a_page_about_one_node_parses_no_other_nodes_report(fleet, as_role, page
 def test_a_node_is_judged_again_only_when_it_or_its_incidents_change(fleet, monkeypatch):
     def judged():
         names = []
-        monkeypatch.setattr(standing, "glance_at", lambda node: names.append(node.name) or glance.glance_at(node))
+        monkeypatch.setattr(health, "glance_at", lambda node: names.append(node.name) or report_summary.glance_at(node))
         return names, {one.name: one.reason for one in Presenter(fleet.now).standings.nodes({})}
 
     judged()
@@ -113,7 +113,7 @@ def test_a_glance_reads_what_the_whole_report_does():
     for fields in (least, least | most | {"driver": {"version": "580.65.06"}}):
         node, text = Node(), json.dumps(fields)
         node.keep(schema.Report.model_validate_json(text), text)
-        assert agree(glance.glance_at(node), node.report)
+        assert agree(report_summary.glance_at(node), node.report)
 
 
 @pytest.mark.parametrize("user", ['a"b', "Straße", "a\\b", "ada lovelace", "a=b"])
@@ -129,7 +129,7 @@ def test_a_list_shows_only_the_first_few_that_an_incident_explains(fleet, as_rol
     for incident in others:
         incident.parent = cause
         incident.save()
-    monkeypatch.setattr("dashboard.folding._MOST_CHILDREN", 1)
+    monkeypatch.setattr("gpulse.dashboard.folding._MOST_CHILDREN", 1)
     page = as_role(Role.VIEWER).get("/incidents").text
     assert [incident.summary in page for incident in others].count(True) == 1
     assert "It inhibits 2 more" in page and "See them all" in page

@@ -7,13 +7,13 @@ from datetime import timedelta
 
 import pytest
 
-from alerts import handling
-from core.memo import Memo
-from dashboard import hub as live_hub
-from dashboard.hub import Hub, Slot
-from dashboard.pacing import Budget, Cost
-from dashboard.presenter import Presenter
-from dashboard.rendering import LONGEST_REUSE, Content, Frame, Topic, render_frames
+from gpulse.alerts.incidents import acknowledgements
+from gpulse.common.memo import Memo
+from gpulse.dashboard.live import hub as live_hub
+from gpulse.dashboard.live.hub import Hub, Slot
+from gpulse.dashboard.live.pacing import Budget, Cost
+from gpulse.dashboard.live.rendering import LONGEST_REUSE, Content, Frame, Topic, render_frames
+from gpulse.dashboard.presenter import Presenter
 from tests.support.rig import gpu, process
 
 FREE = Cost(0, 0)
@@ -82,8 +82,8 @@ def test_a_page_that_is_not_rendered_again_is_still_true(fleet):
             assert browsers.out_of_date() == []
 
     for act in (
-        lambda: handling.add_note(incident, handling.Note(text="looking"), "ada", fleet.now),
-        lambda: handling.acknowledge(incident, "ada", fleet.now),
+        lambda: acknowledgements.add_note(incident, acknowledgements.Note(text="looking"), "ada", fleet.now),
+        lambda: acknowledgements.acknowledge(incident, "ada", fleet.now),
         lambda: fleet.endpoint("chat-1", "gpu-1:8000", labels={"team": "search"}),
     ):
         act()

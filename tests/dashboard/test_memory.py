@@ -3,9 +3,9 @@ import json
 import pytest
 from django.utils import timezone
 
-from agent import report as schema
-from core.models import Role
-from diagnosis.sizes import GIB, MIB
+from gpulse.common.sizes import GIB, MIB
+from gpulse.core.models import Role
+from gpulse.protocol import report as schema
 from tests.diagnosis.memory.models import FULL_LOG, LLAMA
 from tests.support.rig import gpu, process
 

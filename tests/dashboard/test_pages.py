@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from agent import report as schema
-from alerts.models import Incident
-from core.models import Role
-from dashboard.memory_bar import by_holder
-from diagnosis.sizes import GIB
 from endpoints.models import Endpoint
+from gpulse.alerts.models import Incident
+from gpulse.common.sizes import GIB
+from gpulse.core.models import Role
+from gpulse.dashboard.memory_bar import by_holder
+from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
 
 HOSTILE = '<script>alert("x")</script>&?#%'

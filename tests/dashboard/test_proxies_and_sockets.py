@@ -6,15 +6,15 @@ from django.contrib.auth.models import User
 from django.test import AsyncClient, Client
 from django.utils import timezone
 
-from core import users
-from core.access import create_token, issue_token
-from core.errors import InputError
-from core.models import AuditEntry, Role, Token
-from core.proxies import as_sent
-from core.sso_settings import SsoSettings
-from dashboard.access import sockets
-from dashboard.consumers import REVOKED
 from gpulse import environment
+from gpulse.common.errors import InputError
+from gpulse.common.sso_settings import SsoSettings
+from gpulse.core.auth import users
+from gpulse.core.auth.principals import create_token, issue_token
+from gpulse.core.middleware.proxies import as_sent
+from gpulse.core.models import AuditEntry, Role, Token
+from gpulse.dashboard.live import websocket_auth
+from gpulse.dashboard.live.consumers import REVOKED
 from tests.support.sockets import is_admitted, live_socket
 
 PROXY, STRANGER, PROXIES = "10.0.0.1", "192.0.2.9", [ip_network("10.0.0.0/24")]
@@ -134,7 +134,7 @@ ENDINGS = {
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_socket_closes_when_its_credential_ends_and_others_stay(sso, monkeypatch, ending):
-    monkeypatch.setattr(sockets, "RECHECK_SECONDS", 0.01)
+    monkeypatch.setattr(websocket_auth, "RECHECK_SECONDS", 0.01)
     (kind, end), user, browser = ENDINGS[ending], users.add_user("bob", Role.OPERATOR)[0], Client()
     browser.force_login(user)
     ends, stays = ({"Authorization": f"Bearer {create_token(name, Role.VIEWER)}"} for name in ("ends", "stays"))
@@ -166,7 +166,7 @@ def test_a_token_follows_the_role_that_its_owners_groups_last_gave(sso, settings
 
 @pytest.mark.parametrize("change", [{"role": Role.VIEWER}, {"disabled": True}, None], ids=str)
 def test_a_tokens_socket_closes_when_its_owner_is_demoted_disabled_or_removed(sso, monkeypatch, change):
-    monkeypatch.setattr(sockets, "RECHECK_SECONDS", 0.01)
+    monkeypatch.setattr(websocket_auth, "RECHECK_SECONDS", 0.01)
     users.reset_admin_password()
     owner, browser = users.add_user("bob", Role.ADMIN, sso=True)[0], Client()
     browser.force_login(owner)

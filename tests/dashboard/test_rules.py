@@ -1,8 +1,8 @@
 import pytest
 
-from alerts.rules import RULES
-from alerts.tuning import Threshold
-from core.models import Role, Setting
+from gpulse.alerts.rule_overrides import Threshold
+from gpulse.alerts.rules import RULES
+from gpulse.core.models import Role, Setting
 
 JSON = {"content_type": "application/json"}
 

@@ -3,9 +3,9 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from alerts.models import Silence
-from alerts.spec import AlertSettings
-from core.models import Role, Setting
+from gpulse.alerts.models import Silence
+from gpulse.alerts.settings import AlertSettings
+from gpulse.core.models import Role, Setting
 
 JSON = {"content_type": "application/json"}
 

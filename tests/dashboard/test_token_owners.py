@@ -4,9 +4,9 @@ import pytest
 from django.test import Client
 from typer.testing import CliRunner
 
-from core import users
-from core.models import Role
-from gpulse.cli import app
+from gpulse.cli.main import app
+from gpulse.core.auth import users
+from gpulse.core.models import Role
 
 JSON = {"content_type": "application/json"}
 
@@ -29,7 +29,7 @@ def bob(db):
 
 @pytest.fixture
 def command(db, monkeypatch):
-    monkeypatch.setattr("gpulse.startup.open_database", lambda **_: None)
+    monkeypatch.setattr("gpulse.server.startup.open_database", lambda **_: None)
     return lambda line: CliRunner().invoke(app, line, catch_exceptions=False).stdout
 
 

@@ -7,7 +7,7 @@ import pytest
 import typer
 import yaml
 
-from gpulse.cli import app
+from gpulse.cli.main import app
 from tests.support.compose import ROOT
 from tests.support.services import require_program
 

@@ -5,9 +5,9 @@ import time
 import pytest
 from typer.testing import CliRunner
 
-from gpulse.beat_log import OneLineAMinute
-from gpulse.cli import app
-from gpulse.pulses import Pulse
+from gpulse.cli.main import app
+from gpulse.server.beat_log import OneLineAMinute
+from gpulse.server.liveness_files import Pulse
 from tests.support.services import free_port
 
 

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from diagnosis.causes import CAUSES
-from diagnosis.changes import Form
-from diagnosis.logs.judge import diagnose
-from diagnosis.logs.patterns import pattern
-from diagnosis.logs.reader import _everything_to_look_for
+from gpulse.diagnosis.causes import CAUSES
+from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.logs.analysis import diagnose
+from gpulse.diagnosis.logs.patterns import pattern
+from gpulse.diagnosis.logs.reader import _everything_to_look_for
 from tests.diagnosis.samples import FREE_MEMORY, SAMPLES, SERVING, START, STATS, WRAPPER, traceback
 from tests.support.scripted_server import FIXTURES, recorded
 from tests.support.shared import shared_files

@@ -1,7 +1,7 @@
 import pytest
 
-from diagnosis.compatibility import Build, Hardware, Workload, problems
-from diagnosis.cuda import parse_targets, runs_on
+from gpulse.diagnosis.compatibility import Build, Hardware, Workload, problems
+from gpulse.diagnosis.cuda import parse_targets, runs_on
 
 RTX_5090 = Hardware("RTX 5090", "12.0", "570.124.06", "12.8")
 T4 = Hardware("Tesla T4", "7.5", "580.65.06", "13.0")

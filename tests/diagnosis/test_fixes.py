@@ -3,8 +3,8 @@ import json
 import pytest
 import yaml
 
-from diagnosis.changes import Advice, Form
-from diagnosis.logs.judge import diagnose
+from gpulse.diagnosis.changes import Advice, Form
+from gpulse.diagnosis.logs.analysis import diagnose
 from tests.diagnosis.samples import FREE_MEMORY, SAMPLES, START, WRAPPER, traceback
 
 WARM_UP = "RuntimeError: CUDA out of memory occurred when warming up sampler with 256 dummy requests."

@@ -5,8 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from diagnosis.engine_flags import SHORTEST_PREFIX, canonical_flag
-from diagnosis.launch import Launch, LaunchError, format_command, merge, parse_arguments, parse_command, parse_words
+from gpulse.diagnosis.engine_flags import SHORTEST_PREFIX, canonical_flag
+from gpulse.diagnosis.launch import (
+    Launch,
+    LaunchError,
+    format_command,
+    merge,
+    parse_arguments,
+    parse_command,
+    parse_words,
+)
 
 
 @pytest.mark.parametrize(

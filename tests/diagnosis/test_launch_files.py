@@ -8,13 +8,13 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from diagnosis.changes import Advice, Form
-from diagnosis.launch import Launch, LaunchError, format_command, parse_command
-from diagnosis.launch_files import LONGEST_SETTINGS, read_settings
-from diagnosis.launch_files.kubernetes import launch_of_container
-from diagnosis.launch_files.ray import launch_of_engine_kwargs
-from diagnosis.redact import safe_launch
 from endpoints.spec import EndpointSpec
+from gpulse.diagnosis.changes import Advice, Form
+from gpulse.diagnosis.launch import Launch, LaunchError, format_command, parse_command
+from gpulse.diagnosis.launch_files import LONGEST_SETTINGS, read_settings
+from gpulse.diagnosis.launch_files.kubernetes import launch_of_container
+from gpulse.diagnosis.launch_files.ray import launch_of_engine_kwargs
+from gpulse.diagnosis.redact import safe_launch
 
 SECRET = "Zq7hunter2"
 

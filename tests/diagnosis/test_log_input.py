@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diagnosis.logs import decoding, lines
-from diagnosis.logs.decoding import LogError
-from diagnosis.logs.judge import diagnose
+from gpulse.diagnosis.logs import decoding, lines
+from gpulse.diagnosis.logs.analysis import diagnose
+from gpulse.diagnosis.logs.decoding import LogError
 from tests.diagnosis.samples import FREE_MEMORY, SAMPLES, SERVING, START
 from tests.support.shared import shared_files
 

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from diagnosis.accounting import accounting_for
-from diagnosis.budget import Card, Guideline, Holder, Tenant
-from diagnosis.launch import Launch, parse_command
-from diagnosis.mismatch import Judgement, Mismatch, judge
-from diagnosis.sizes import GIB, MIB
+from gpulse.common.sizes import GIB, MIB
+from gpulse.diagnosis.accounting import accounting_for
+from gpulse.diagnosis.budget import Card, Guideline, Holder, Tenant
+from gpulse.diagnosis.launch import Launch, parse_command
+from gpulse.diagnosis.mismatch import Judgement, Mismatch, judge
 
 H100, A10G, T4, SMALL, VGPU = (81559, 479), (23028, 435), (15360, 447), (8192, 350), (24576, 2949)
 VERSIONS = ["0.6.3", "0.8.5", "0.9.1", "0.19.1", "0.20.0", "0.33.0", "0.34.0", "0.35.0"]

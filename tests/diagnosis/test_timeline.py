@@ -1,6 +1,6 @@
 import pytest
 
-from diagnosis.logs.judge import diagnose
+from gpulse.diagnosis.logs.analysis import diagnose
 from tests.diagnosis.samples import FREE_MEMORY, SAMPLES, START, WRAPPER
 from tests.support.scripted_server import recorded
 

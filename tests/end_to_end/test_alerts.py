@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from simulator.engine import SimulatedVllm, Traffic
+from gpulse.simulator.engine import SimulatedVllm, Traffic
 from tests.support.nvml import FakeNvml, card, default_uuid
 from tests.support.scripted_server import HANG, ScriptedServer
 from tests.support.services import free_port, running, wait_for
@@ -13,7 +13,7 @@ from tests.support.vllm_process import IDLE, VllmProcess
 
 SERVE = """
 import psutil
-from simulator.engine import SimulatedVllm
+from gpulse.simulator.engine import SimulatedVllm
 SimulatedVllm("org/model", port=PORT).start(psutil.Process().create_time())
 ready()
 """

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 import redis
 
-from simulator.engine import SimulatedVllm
+from gpulse.simulator.engine import SimulatedVllm
 from tests.support.services import wait_for
 
 API = "/api/v1/benchmarks"

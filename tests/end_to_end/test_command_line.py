@@ -8,7 +8,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from simulator.engine import SimulatedVllm
+from gpulse.simulator.engine import SimulatedVllm
 from tests.support.nvml import FakeNvml, default_uuid
 from tests.support.services import free_port, wait_for
 

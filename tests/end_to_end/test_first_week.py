@@ -10,9 +10,9 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from simulator.__main__ import Uplink
-from simulator.engine import SimulatedVllm
-from simulator.node import H100, SimulatedNode
+from gpulse.simulator.__main__ import Uplink
+from gpulse.simulator.engine import SimulatedVllm
+from gpulse.simulator.node import H100, SimulatedNode
 from tests.diagnosis.memory.models import LLAMA
 from tests.support.browser import accessibility_faults, signed_in_page
 from tests.support.installation import Installation

@@ -2,8 +2,8 @@
 
 import pytest
 
-from alerts.links import usable_link
-from gpulse.commands.serve import reachable_url
+from gpulse.alerts.incidents.links import usable_link
+from gpulse.cli.serve import reachable_url
 from tests.support.scripted_server import ScriptedServer
 from tests.support.services import free_port, wait_for
 

@@ -1,8 +1,8 @@
 import itertools
 import time
 
-from simulator.__main__ import Uplink
-from simulator.ray_serve import ACT_SECONDS, RayServeScene
+from gpulse.simulator.__main__ import Uplink
+from gpulse.simulator.ray_serve import ACT_SECONDS, RayServeScene
 from tests.support.services import wait_for
 
 FLEET = "defaults: {interval: 1s, stuck_after: 1s}\nalerts: {pending: 0s}"

@@ -1,6 +1,6 @@
 import json
 
-from simulator.runpod import EXITED, OLD_PYTORCH, OLD_VLLM, STARTED, TOKENIZER_ERROR, downloading
+from gpulse.simulator.runpod import EXITED, OLD_PYTORCH, OLD_VLLM, STARTED, TOKENIZER_ERROR, downloading
 from tests.support.runpod import CANCEL, KEY, RUN, STATUS, FakeRunPod
 from tests.support.services import wait_for
 

@@ -3,7 +3,7 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from gpulse import cli
+from gpulse.cli import main
 from tests.support.browser import signed_in_page
 from tests.support.services import free_port
 
@@ -24,7 +24,7 @@ from tests.support.services import free_port
 def test_bad_usage_exits_2_with_one_line(monkeypatch, capsys, arguments, cause):
     monkeypatch.setattr(sys, "argv", ["gpulse", "silence", *arguments])
     with pytest.raises(SystemExit) as stopped:
-        cli.main()
+        main.main()
     printed = capsys.readouterr()
     assert (stopped.value.code, printed.out, printed.err.count("\n")) == (2, "", 1)
     assert cause in printed.err

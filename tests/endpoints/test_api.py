@@ -1,8 +1,8 @@
 import pytest
 
-from core.models import Role
 from endpoints.models import Endpoint
 from endpoints.register import watch
+from gpulse.core.models import Role
 
 CHAT = {"name": "org/chat", "url": "gpu-1:8000/v1", "api_key": "hunter2", "launch": "vllm serve m --api-key hunter2"}
 

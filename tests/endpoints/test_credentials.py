@@ -1,9 +1,9 @@
 import pytest
 
-from core.models import Role
 from endpoints.models import Endpoint
 from endpoints.register import save_endpoint
 from endpoints.spec import EndpointSpec
+from gpulse.core.models import Role
 from tests.support.scripted_server import ScriptedServer, recorded_vllm
 
 SECRET = "hunter2-hunter2"

@@ -3,12 +3,12 @@
 import pytest
 from pydantic import ValidationError
 
-from clients.check import Check, Health, Identity
-from clients.engines.metrics_url import metrics_address
-from clients.generation import Outcome
-from clients.http import Fault
-from clients.metrics import Load
 from endpoints.spec import EndpointSpec
+from gpulse.clients.engines.metrics_url import metrics_address
+from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.health_check import Check, Health, Identity
+from gpulse.clients.http import Fault
+from gpulse.clients.metrics import Load
 
 STARVED = Check(health=Health.UNREACHABLE, fault=Fault.TIMEOUT, is_silent=True)
 IN_A_LONG_BATCH = Check(health=Health.OK, is_silent=True)

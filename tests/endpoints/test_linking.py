@@ -1,9 +1,9 @@
 import pytest
 
-from agent.report import Route
-from core.machine import boot_id
 from endpoints.discovery import discoveries
-from endpoints.picture import load_picture
+from endpoints.snapshot import load_picture
+from gpulse.core.runtime.machine import boot_id
+from gpulse.protocol.report import Route
 from tests.support.rig import gpu, process
 
 

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from clients.check import Check, Health
-from clients.generation import Generation, Outcome
-from clients.metrics import Load, Metrics
 from endpoints import history
-from endpoints.observation import Observation
+from endpoints.observations.observation import Observation
+from gpulse.clients.generation_probe import Generation, Outcome
+from gpulse.clients.health_check import Check, Health
+from gpulse.clients.metrics import Load, Metrics
 
 OURS = Generation(outcome=Outcome.ANSWERED, prompt_tokens=40, tokens=8, ttft_ms=20, itl_ms=10, total_ms=90)
 RATES = ("tokens_per_second", "prompt_tokens_per_second", "requests_per_second")

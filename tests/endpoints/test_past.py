@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from django.utils import timezone
 
-from capacity.load import load_of
-from core.errors import InputError
-from core.models import Role
+from endpoints.history_import.file import read_past
 from endpoints.models import Endpoint
-from endpoints.past_file import read_past
+from gpulse.capacity.load import load_of
+from gpulse.common.errors import InputError
+from gpulse.core.models import Role
 
 CSV = "time,waiting\n1740960600,1.5\n1740961200,\n"
 ROUTE = "/api/v1/imported-history/chat"

@@ -4,9 +4,9 @@ from datetime import timedelta
 
 import pytest
 
-from clients.platforms.base import Instance, Member, Phase, PlatformError, Snapshot, Termination, Trouble
-from diagnosis.changes import Form
 from endpoints.models import Change, Endpoint, Replica
+from gpulse.clients.platforms.base import Instance, Member, Phase, PlatformError, Snapshot, Termination, Trouble
+from gpulse.diagnosis.changes import Form
 from tests.diagnosis.samples import FREE_MEMORY
 from tests.support.rig import FakeServer, gpu, process
 

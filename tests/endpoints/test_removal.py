@@ -3,10 +3,10 @@
 import pytest
 from django.db import connection
 
-from alerts import evaluation
-from endpoints.linking import Linker
+from endpoints.linking.linker import Linker
 from endpoints.models import Endpoint, Replica
 from fleet.models import Node
+from gpulse.alerts.evaluation import evaluate
 
 
 @pytest.mark.parametrize("model", [Node, Endpoint])
@@ -22,6 +22,6 @@ def test_evaluation_links_nothing_to_what_has_just_been_removed(rig, monkeypatch
         link(linker, snapshot)
 
     monkeypatch.setattr(Linker, "link", remove_and_link)
-    evaluation.evaluate(rig.now, everything=True)
+    evaluate.evaluate(rig.now, everything=True)
     connection.check_constraints()
     assert not Replica.engines.through.objects.exists()

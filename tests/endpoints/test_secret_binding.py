@@ -2,7 +2,7 @@
 
 import pytest
 
-from core.models import Role
+from gpulse.core.models import Role
 from tests.support.private_ca import PrivateCa
 from tests.support.scripted_server import ScriptedServer, recorded_vllm
 

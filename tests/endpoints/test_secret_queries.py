@@ -4,8 +4,8 @@ import ssl
 
 import pytest
 
-from core.models import AuditEntry, Role
 from endpoints.models import Endpoint
+from gpulse.core.models import AuditEntry, Role
 from tests.support.private_ca import PrivateCa
 from tests.support.scripted_server import ScriptedServer, recorded_vllm
 

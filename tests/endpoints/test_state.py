@@ -1,7 +1,7 @@
 import pytest
 
-from clients.check import Health
-from clients.generation import Outcome
+from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.health_check import Health
 
 REPLICAS = ["gpu-1:8000", "gpu-2:8000", "gpu-3:8000"]
 

@@ -2,10 +2,10 @@ from datetime import timedelta
 
 import pytest
 
-from core import vitals
-from core.models import Role
 from endpoints.models import Endpoint, Spell
-from endpoints.uptime import Uptime, extend_spells, record_uptime, uptimes
+from endpoints.state.uptime import Uptime, extend_spells, record_uptime, uptimes
+from gpulse.core import heartbeats
+from gpulse.core.models import Role
 
 HOUR = timedelta(hours=1)
 
@@ -69,7 +69,7 @@ def test_nothing_is_added_while_the_fleet_is_not_evaluated(rig):
     rig.endpoint()
     Endpoint.objects.update(state="serving", state_since=rig.now)
     for at in (rig.now, rig.now + seconds(5)):
-        vitals.beat(vitals.EVALUATION, at)
+        heartbeats.beat(heartbeats.EVALUATION, at)
         record_uptime()
         record_uptime()
     assert [uptime.up for uptime in uptimes(rig.now + HOUR, 2 * HOUR).values()] == [seconds(5)]

@@ -4,16 +4,16 @@ import threading
 import time
 import uuid
 
-from agent.credentials import Credentials
-from agent.fit import report_json
-from agent.report import XidEvent
-from agent.sender import Sender
-from agent.spool import Spool
-from agent.transport import HttpTransport
-from agent.uplink import Uplink
-from agent.wire import Envelope
-from diagnosis.sizes import MIB
-from simulator.node import H100, SimulatedNode
+from gpulse.agent.delivery.credentials import Credentials
+from gpulse.agent.delivery.http_transport import HttpTransport
+from gpulse.agent.delivery.sender import Sender
+from gpulse.agent.delivery.spool import Spool
+from gpulse.agent.delivery.uplink import Uplink
+from gpulse.common.sizes import MIB
+from gpulse.protocol.envelope import Envelope
+from gpulse.protocol.report import XidEvent
+from gpulse.protocol.report_size import report_json
+from gpulse.simulator.node import H100, SimulatedNode
 
 FIRST_SERIAL = 100_000
 

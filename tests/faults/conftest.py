@@ -7,8 +7,10 @@ from tests.faults.stack import HAS_FAILED
 @pytest.fixture(scope="module", autouse=True)
 def own_clocks():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("agent.uplink.Envelope", SealedByTheSendersClock)
-        patch.setattr("agent.receipts.BROKER_RETRY_SECONDS", 1)  # so that the next test finds it back on Celery
+        patch.setattr("gpulse.agent.delivery.uplink.Envelope", SealedByTheSendersClock)
+        patch.setattr(
+            "gpulse.agent.delivery.receipts.BROKER_RETRY_SECONDS", 1
+        )  # so that the next test finds it back on Celery
         yield
 
 

@@ -10,8 +10,8 @@ import httpx
 import pytest
 import redis
 
-from agent.wire import REPORT_QUEUE
-from diagnosis.sizes import MIB
+from gpulse.common.sizes import MIB
+from gpulse.protocol.envelope import REPORT_QUEUE
 from tests.faults.agents import Agent
 from tests.support.installation import Installation
 from tests.support.scripted_server import ScriptedServer

@@ -11,8 +11,8 @@ import psutil
 import psycopg
 import pytest
 
-from agent.uplink import BUSY_QUEUE_LENGTH
-from gpulse.limits import MOST_AT_ONCE
+from gpulse.agent.delivery.uplink import BUSY_QUEUE_LENGTH
+from gpulse.server.limits import MOST_AT_ONCE
 from tests.faults.agents import FIRST_SERIAL
 from tests.faults.stack import HAS_FAILED, Stack, StackKeeper
 from tests.faults.watcher import Watcher

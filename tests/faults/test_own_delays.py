@@ -7,13 +7,13 @@ from datetime import timedelta
 import pytest
 from django.db import OperationalError
 
-from agent.report import Host
-from core import vitals
-from core.models import Heartbeat
-from core.outages import OneLineAMinute
-from fleet.ingest import heartbeat_name, ingest
-from fleet.listening import listening_to
+from fleet.ingest.listening import listening_to
+from fleet.ingest.reports import heartbeat_name, ingest
 from fleet.models import Transport
+from gpulse.core import heartbeats as vitals
+from gpulse.core.db.outages import OneLineAMinute
+from gpulse.core.models import Heartbeat
+from gpulse.protocol.report import Host
 from tests.support.rig import gpu
 
 HTTP, CELERY = heartbeat_name(Transport.HTTP), heartbeat_name(Transport.CELERY)

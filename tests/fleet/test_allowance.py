@@ -3,18 +3,18 @@ from datetime import timedelta
 
 import pytest
 
-from agent.wire import REPORT_PATH, Envelope
-from core import vitals
-from fleet import allowance
-from fleet.ingest import REFUSED_COUNTERS, ingest
+from fleet.ingest import rate_limit
+from fleet.ingest.reports import REFUSED_COUNTERS, ingest
 from fleet.models import Transport
+from gpulse.core import heartbeats
+from gpulse.protocol.envelope import REPORT_PATH, Envelope
 
 BURST = 60
 
 
 @pytest.fixture(autouse=True)
 def small_burst(monkeypatch):
-    monkeypatch.setattr(allowance, "BURST", BURST)
+    monkeypatch.setattr(rate_limit, "BURST", BURST)
 
 
 def refused(rig, envelopes):
@@ -27,7 +27,7 @@ def test_a_noisy_node_is_refused_and_its_neighbour_is_not(rig):
     rig.now += timedelta(seconds=10)
     flood = [noisy.seal(noisy.report()) for _ in range(BURST + 40)]
     assert refused(rig, [*flood, quiet.seal(quiet.report())]) == {"too-many": 40}
-    assert vitals.counts(REFUSED_COUNTERS) == {"too-many": 40}
+    assert heartbeats.counts(REFUSED_COUNTERS) == {"too-many": 40}
     assert quiet.row.last_seen is not None
     rig.now += timedelta(seconds=0.305)
     assert refused(rig, flood[BURST:]) == {"too-many": 10}
@@ -51,7 +51,7 @@ def test_made_up_send_times_earn_nothing(rig, hours):
 
 def test_a_large_report_counts_as_several(rig):
     node = rig.node()
-    padded = (node.report().model_dump_json().ljust(20 * allowance.BYTES_A_REPORT) for _ in range(5))
+    padded = (node.report().model_dump_json().ljust(20 * rate_limit.BYTES_A_REPORT) for _ in range(5))
     envelopes = [Envelope.seal(node.name, node.key, text, rig.now.timestamp()) for text in padded]
     assert refused(rig, envelopes) == {"too-many": 2}
 
@@ -63,7 +63,7 @@ def test_a_forger_cannot_spend_a_nodes_allowance(rig):
 
 
 def test_over_http_the_agent_is_told_to_come_back(rig, client, monkeypatch):
-    monkeypatch.setattr(allowance, "BURST", 0)
+    monkeypatch.setattr(rate_limit, "BURST", 0)
     node = rig.node()
     answer = client.post(REPORT_PATH, node.seal(node.report()).model_dump_json(), content_type="application/json")
     assert (answer.status_code, answer.headers["Retry-After"]) == (429, "1")

@@ -1,10 +1,10 @@
 import pytest
 from django.test import Client
 
-from agent.wire import ENROL_PATH
-from core.access import create_token
-from core.models import Role
 from fleet.models import Node
+from gpulse.core.auth.principals import create_token
+from gpulse.core.models import Role
+from gpulse.protocol.envelope import ENROL_PATH
 
 FIRST, SECOND, THIRD = "a" * 20, "b" * 20, "c" * 20
 

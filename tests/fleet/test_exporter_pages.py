@@ -1,8 +1,8 @@
 import pytest
 
-from clients.dcgm import ScrapeFailed, Trouble, read_page
-from diagnosis.sizes import MIB
 from fleet.exporter_reports import reading_of
+from gpulse.clients.dcgm import ScrapeFailed, Trouble, read_page
+from gpulse.common.sizes import MIB
 from tests.support.exporter import IDLE, page, series
 from tests.support.scripted_server import recorded
 from tests.support.shared import shared_files

@@ -3,15 +3,15 @@ from datetime import timedelta
 
 import pytest
 
-from agent.report import XidEvent
-from agent.wire import MAX_REPORT_BYTES, REPORT_PATH, Envelope
-from core import vitals
-from core.history import store
-from core.models import Sample
 from fleet.history import history_of
-from fleet.ingest import REFUSED_COUNTERS, ingest, open_envelope
-from fleet.inventory import forget_missing_gpus
+from fleet.ingest.inventory import forget_missing_gpus
+from fleet.ingest.reports import REFUSED_COUNTERS, ingest, open_envelope
 from fleet.models import Event, Gpu, Node, Transport
+from gpulse.core import heartbeats
+from gpulse.core.models import Sample
+from gpulse.core.timeseries import store
+from gpulse.protocol.envelope import MAX_REPORT_BYTES, REPORT_PATH, Envelope
+from gpulse.protocol.report import XidEvent
 from tests.support.rig import gpu
 
 
@@ -57,7 +57,7 @@ BAD_REPORTS = {
 def test_a_bad_report_is_refused_and_counted_and_stops_nothing(rig, client, make, status, reason):
     node, _ = rig.node(), rig.node("other")
     assert client.post(REPORT_PATH, make(node), content_type="application/json").status_code == status
-    assert vitals.counts(REFUSED_COUNTERS) == {reason: 1}
+    assert heartbeats.counts(REFUSED_COUNTERS) == {reason: 1}
     assert not Node.objects.exclude(last_seen=None).exists()
     assert client.post(REPORT_PATH, edited(node), content_type="application/json").status_code == 200
 

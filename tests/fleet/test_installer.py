@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from core.models import Role
+from gpulse.core.models import Role
 from tests.agent.stub_server import TOKEN, StubServer
 from tests.support.nvml import FakeNvml
 from tests.support.services import require_program, wait_for

@@ -2,8 +2,8 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from agent.report import LaunchFacts
 from fleet.models import Engine
+from gpulse.protocol.report import LaunchFacts
 
 
 @pytest.fixture

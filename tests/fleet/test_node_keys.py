@@ -7,11 +7,11 @@ from datetime import timedelta
 
 from django.test import Client
 
-from agent.wire import ENROL_PATH
-from core.access import create_token
-from core.models import AuditEntry, Role, Sample
-from fleet.ingest import ingest
+from fleet.ingest.reports import ingest
 from fleet.models import Gpu, Node, Transport
+from gpulse.core.auth.principals import create_token
+from gpulse.core.models import AuditEntry, Role, Sample
+from gpulse.protocol.envelope import ENROL_PATH
 from tests.support.rig import gpu
 
 JSON = {"content_type": "application/json"}
@@ -71,7 +71,7 @@ import sys
 sys.modules["django"] = None
 from gpulse.cli import main
 from gpulse.commands import export, silence, status
-assert sys.modules["dashboard.status_answer"].__file__.startswith(sys.argv.pop())
+assert sys.modules["gpulse.protocol.status"].__file__.startswith(sys.argv.pop())
 main()
 """
 
@@ -81,7 +81,9 @@ def test_the_installer_carries_the_agent_and_status_and_says_what_needs_the_serv
     packed = base64.b64decode(script.split("END-OF-ARCHIVE")[1].removeprefix("'"))
     subprocess.run(["tar", "-xzmf", "-", "-C", tmp_path], input=packed, check=True)
     requirements = (tmp_path / "requirements.txt").read_text()
-    assert "nvidia-ml-py" in requirements and "django" not in requirements and (tmp_path / "agent/run.py").exists()
+    assert (
+        "nvidia-ml-py" in requirements and "django" not in requirements and (tmp_path / "gpulse/agent/run.py").exists()
+    )
     command = [sys.executable, "-c", AGENT_ALONE, "export", tmp_path]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr[:40]) == (2, "gpulse: only the agent is installed here")

@@ -8,14 +8,15 @@ import redis
 from celery import Celery
 from django.db import OperationalError
 
-from agent.celery_transport import CeleryTransport
-from agent.fit import report_json
-from agent.wire import MAX_COMPRESSED_BYTES, REPORT_QUEUE, REPORT_TASK, Envelope
-from core import vitals
-from core.models import Sample
-from fleet import history, queue
-from fleet.ingest import REFUSED_COUNTERS
-from fleet.queue import BATCH_SIZE, ReportQueue
+from fleet import history
+from fleet.ingest import queue
+from fleet.ingest.queue import BATCH_SIZE, ReportQueue
+from fleet.ingest.reports import REFUSED_COUNTERS
+from gpulse.agent.delivery.celery_transport import CeleryTransport
+from gpulse.core import heartbeats
+from gpulse.core.models import Sample
+from gpulse.protocol.envelope import MAX_COMPRESSED_BYTES, REPORT_QUEUE, REPORT_TASK, Envelope
+from gpulse.protocol.report_size import report_json
 from tests.support.services import redis_server
 
 
@@ -51,7 +52,7 @@ def test_whatever_else_is_on_the_queue_is_counted_and_dropped_and_never_run(url,
         app.send_task("gpulse.pack_history", queue=REPORT_QUEUE)
     push()
     ReportQueue(url).take_reports()
-    assert vitals.counts(REFUSED_COUNTERS) == {"malformed": 5, "oversized": 1}
+    assert heartbeats.counts(REFUSED_COUNTERS) == {"malformed": 5, "oversized": 1}
     assert (Sample.objects.count(), broker.llen(REPORT_QUEUE)) == (1, 0)
 
 
@@ -86,7 +87,7 @@ def test_a_report_stays_queued_until_it_is_committed(url, broker, push, monkeypa
     with monkeypatch.context() as patch, pytest.raises(OperationalError):
         patch.setattr(queue, "ingest", fail)
         ReportQueue(url).take_reports()
-    assert (broker.llen(REPORT_QUEUE), vitals.last_beat("ingest:celery")) == (1, None)
+    assert (broker.llen(REPORT_QUEUE), heartbeats.last_beat("ingest:celery")) == (1, None)
     ReportQueue(url).take_reports()
     assert Sample.objects.count() == 1
 
@@ -102,7 +103,7 @@ def test_a_report_that_cannot_be_stored_is_dropped_alone(url, broker, push, monk
     monkeypatch.setattr(history, "sample_of", fail_at_the_third)
     ReportQueue(url).take_reports()
     assert sorted(Sample.objects.values_list("sequence", flat=True)) == [0, 1, 3, 4, 5, 6]
-    assert (broker.llen(REPORT_QUEUE), vitals.counts(REFUSED_COUNTERS)) == (0, {"malformed": 1})
+    assert (broker.llen(REPORT_QUEUE), heartbeats.counts(REFUSED_COUNTERS)) == (0, {"malformed": 1})
 
 
 def test_a_worker_that_was_overtaken_removes_nothing_that_it_did_not_store(url, broker, push, monkeypatch):

@@ -5,13 +5,13 @@ from datetime import timedelta
 import pytest
 import redis
 
-from agent.wire import ENROL_PATH, REPORT_PATH, REPORT_QUEUE, Envelope
-from core.access import create_token
-from core.history import store
-from core.models import Role, Sample
-from fleet import ingest
+from fleet.ingest import reports as ingest
+from fleet.ingest.queue import ReportQueue
 from fleet.models import Node
-from fleet.queue import ReportQueue
+from gpulse.core.auth.principals import create_token
+from gpulse.core.models import Role, Sample
+from gpulse.core.timeseries import store
+from gpulse.protocol.envelope import ENROL_PATH, REPORT_PATH, REPORT_QUEUE, Envelope
 from tests.support.nvml import FakeNvml
 from tests.support.services import redis_server, wait_for
 

@@ -5,10 +5,10 @@ from datetime import timedelta
 
 import pytest
 
-from core.history import packing, store
-from core.models import Role
-from diagnosis.sizes import MIB
 from fleet.totals import fleet_history
+from gpulse.common.sizes import MIB
+from gpulse.core.models import Role
+from gpulse.core.timeseries import packing, store
 from tests.support.rig import gpu
 
 WINDOW = timedelta(minutes=10)

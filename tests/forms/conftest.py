@@ -12,7 +12,7 @@ def ada(db):
 @pytest.fixture
 def incident(rig):
     """The id of an open incident."""
-    from alerts.models import Incident
+    from gpulse.alerts.models import Incident
 
     rig.configure(pending="0s")
     server = rig.endpoint()

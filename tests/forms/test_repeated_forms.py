@@ -14,7 +14,7 @@ from django.contrib.auth.models import User
 from django.db import connections
 from django.utils import timezone
 
-from alerts import handling
+from gpulse.alerts.incidents import acknowledgements
 from tests.support.html_forms import PASSWORD, button_form, open_form, signed_in_admin
 
 TOKEN = re.compile(r"gpulse_[\w-]{40,}")
@@ -131,7 +131,7 @@ def send_twice_at_once(form, monkeypatch, owner, name):
 
 
 def test_two_requests_in_flight_make_one_note(transactional_db, ada, incident, monkeypatch):
-    first, second = send_twice_at_once(note_form(ada, incident), monkeypatch, handling, "add_note")
+    first, second = send_twice_at_once(note_form(ada, incident), monkeypatch, acknowledgements, "add_note")
     assert notes(ada, incident) == ["Restarted it"] and first["Location"] == second["Location"]
 
 

@@ -7,7 +7,7 @@ from html import unescape
 import pytest
 from django.db import connections
 
-from capacity.cost.prices import Prices
+from gpulse.capacity.cost.prices import Prices
 from tests.support.html_forms import form_in, open_form, signed_in_admin
 
 JSON = "application/json"

@@ -4,9 +4,9 @@ import gzip
 
 import pytest
 
-from clients.metrics import sums_by_field
-from diagnosis.logs.decoding import decode
-from fuzz.targets import FOUND
+from gpulse.clients.metrics import sums_by_field
+from gpulse.diagnosis.logs.decoding import decode
+from tools.fuzz.targets import FOUND
 
 
 @pytest.mark.parametrize("name", ["number-too-large-for-a-float", "space-inside-a-name"])

@@ -5,13 +5,13 @@ import random
 
 import pytest
 
-from alerts.rules import RULES
-from fuzz.targets import FOUND, TARGETS, reports
+from gpulse.alerts.rules import RULES
+from tools.fuzz.targets import FOUND, TARGETS, reports
 
 
 @pytest.fixture(params=TARGETS)
 def target(request, db):
-    return importlib.import_module(f"fuzz.targets.{request.param}")
+    return importlib.import_module(f"tools.fuzz.targets.{request.param}")
 
 
 def test_the_properties_hold_for_the_seeds_and_a_mutation_of_one(target):
@@ -23,7 +23,7 @@ def test_the_properties_hold_for_the_seeds_and_a_mutation_of_one(target):
 
 @pytest.mark.parametrize("path", sorted(FOUND.glob("*/*")), ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_an_input_that_once_failed_passes(path, db):
-    importlib.import_module(f"fuzz.targets.{path.parent.name}").check(path.read_bytes())
+    importlib.import_module(f"tools.fuzz.targets.{path.parent.name}").check(path.read_bytes())
 
 
 def test_a_rule_that_fails_is_noticed_though_evaluation_goes_on(db, monkeypatch):

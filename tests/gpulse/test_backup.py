@@ -10,15 +10,15 @@ from django.contrib.auth.models import User
 from django.db import connection
 from django.utils import timezone
 
-from alerts.after_restore import settle
-from alerts.models import Incident, Notification, Receiver
-from core.backup import archive, dump
-from core.errors import InputError
-from core.models import AuditEntry, Counter
-from core.secrets import check_secret_key, decrypt
 from endpoints.models import Endpoint
 from fleet.models import Node
-from gpulse.restoring import restore_file
+from gpulse.alerts.models import Incident, Notification, Receiver
+from gpulse.alerts.notifications.after_restore import settle
+from gpulse.common.errors import InputError
+from gpulse.core.backup import archive, dump
+from gpulse.core.models import AuditEntry, Counter
+from gpulse.core.secrets import check_secret_key, decrypt
+from gpulse.server.restore import restore_file
 from tests.support.backups import LONG_AGO, every_row, fill
 from tests.support.rig import Rig, gpu, process
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from core.errors import InputError
-from gpulse.commands import bench
+from gpulse.bench.cli import command as bench
+from gpulse.common.errors import InputError
 from tests.support.scripted_server import ScriptedServer
 from tests.support.services import running, wait_for
 from tests.support.shared import shared_files

@@ -7,16 +7,16 @@ from django.db.migrations.recorder import MigrationRecorder
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from agent.wire import KEY_CHECK, REPORT_PATH, Envelope
-from alerts.models import Receiver
-from core import vitals
-from core.secrets import check_secret_key
 from fleet.enrolment import revoke_key
-from fleet.ingest import heartbeat_name
+from fleet.ingest.reports import heartbeat_name
 from fleet.models import Node, Transport
 from gpulse import environment
-from gpulse.doctor import broker, reach, storage, work
-from gpulse.doctor.examination import examine_server
+from gpulse.alerts.models import Receiver
+from gpulse.core import heartbeats
+from gpulse.core.secrets import check_secret_key
+from gpulse.protocol.envelope import KEY_CHECK, REPORT_PATH, Envelope
+from gpulse.server.doctor import broker, reach, storage, work
+from gpulse.server.doctor.examination import examine_server
 from tests.support.doctor import troubles, unused_address
 from tests.support.scripted_server import ScriptedServer
 from tests.support.services import redis_server
@@ -54,7 +54,7 @@ def test_a_schema_that_is_older_or_newer_is_a_problem(db):
 
 def test_without_a_database_it_makes_none_and_checks_nothing_that_needs_one(tmp_path, monkeypatch, settings):
     monkeypatch.setattr(storage, "missing_database", lambda: tmp_path / "data/gpulse.sqlite3")
-    monkeypatch.setattr("gpulse.doctor.examination.load_django", lambda: None)
+    monkeypatch.setattr("gpulse.server.doctor.examination.load_django", lambda: None)
     settings.DATA_DIR, settings.PUBLIC_URL = tmp_path / "data", ""
     found = troubles(examine_server())
     assert list(found) == ["warning data folder", "problem database", "warning public URL"]
@@ -63,7 +63,7 @@ def test_without_a_database_it_makes_none_and_checks_nothing_that_needs_one(tmp_
 
 def test_a_bad_setting_is_named_without_its_value(monkeypatch):
     monkeypatch.setenv("GPULSE_REDIS_URL", "reddis://:hunter2@localhost")
-    monkeypatch.setattr("gpulse.doctor.examination.load_django", environment.redis_url)
+    monkeypatch.setattr("gpulse.server.doctor.examination.load_django", environment.redis_url)
     found = troubles(examine_server())["problem settings"]
     assert "GPULSE_REDIS_URL" in found and "hunter2" not in found
 
@@ -71,16 +71,16 @@ def test_a_bad_setting_is_named_without_its_value(monkeypatch):
 @pytest.mark.parametrize(
     ("moving", "stopped", "fix"),
     [
-        ([heartbeat_name(Transport.CELERY), vitals.EVALUATION], "problem web", "gpulse web"),
+        ([heartbeat_name(Transport.CELERY), heartbeats.EVALUATION], "problem web", "gpulse web"),
         ([heartbeat_name(Transport.HTTP)], "problem workers", "gpulse worker"),
         ([heartbeat_name(Transport.HTTP), heartbeat_name(Transport.CELERY)], "problem beat", "gpulse beat"),
     ],
 )
 def test_the_part_that_has_stopped_is_named(db, settings, moving, stopped, fix):
     settings.REDIS_URL, now = "redis://localhost", timezone.now()
-    vitals.beat(vitals.EVALUATION, now - timedelta(minutes=5))
+    heartbeats.beat(heartbeats.EVALUATION, now - timedelta(minutes=5))
     for name in moving:
-        vitals.beat(name, now)
+        heartbeats.beat(name, now)
     assert fix in troubles(work.check_parts(now))[stopped]
 
 

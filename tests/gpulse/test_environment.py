@@ -1,7 +1,7 @@
 import pytest
 
-from core.errors import InputError
 from gpulse import environment
+from gpulse.common.errors import InputError
 
 
 def test_an_empty_key_file_is_not_taken_for_the_key(monkeypatch, tmp_path):

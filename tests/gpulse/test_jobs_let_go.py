@@ -4,10 +4,10 @@ import gc
 
 import pytest
 
-from alerts.charts import copy_charts
-from alerts.evaluation import evaluate
-from capacity.cost.holdings import record_if_due
-from endpoints.picture import EndpointView, Picture
+from endpoints.snapshot import EndpointView, Picture
+from gpulse.alerts.evaluation.evaluate import evaluate
+from gpulse.alerts.incidents.charts import copy_charts
+from gpulse.capacity.cost.holdings import record_if_due
 from tests.support.rig import gpu
 
 

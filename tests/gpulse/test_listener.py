@@ -1,6 +1,6 @@
 import socket
 
-from gpulse.commands.serve import listen
+from gpulse.cli.serve import listen
 
 
 def test_a_small_answer_is_not_held_back_for_the_receipt_of_the_last():

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import redis
 
-from agent.wire import REPORT_QUEUE
+from gpulse.protocol.envelope import REPORT_QUEUE
 from tests.agent.stub_server import TOKEN, StubServer
 from tests.support.nvml import FakeNvml
 from tests.support.scripted_server import HANG, ScriptedServer

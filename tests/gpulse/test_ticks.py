@@ -3,9 +3,9 @@ import threading
 from django.db import connection
 from django.utils import timezone
 
-from core import vitals
-from core.models import Heartbeat
-from gpulse.ticks import TAKE_OVER_TICKS, Lead, Ticks
+from gpulse.core import heartbeats
+from gpulse.core.models import Heartbeat
+from gpulse.server.ticks import TAKE_OVER_TICKS, Lead, Ticks
 from tests.support.services import wait_for
 
 
@@ -15,10 +15,10 @@ def test_evaluation_stays_on_one_worker_until_that_one_stops(db, monkeypatch):
     def worker(name):
         def evaluate():
             passes.append(name)
-            vitals.beat(vitals.EVALUATION, timezone.now())
+            heartbeats.beat(heartbeats.EVALUATION, timezone.now())
 
         def tick():
-            monkeypatch.setattr(vitals, "_beaten_here", beats[name])  # as if each were a process
+            monkeypatch.setattr(heartbeats, "_beaten_here", beats[name])  # as if each were a process
             lead.evaluate_fleet()
 
         lead = Lead(evaluate)

@@ -8,10 +8,10 @@ import socket
 import uvicorn
 from asgiref.testing import ApplicationCommunicator
 
-from core import body_limit
-from core.body_limit import BodyLimit, limit_body
-from core.turns import Lane, take_turns
-from gpulse import connections
+from gpulse.core.middleware import body_limit
+from gpulse.core.middleware.body_limit import BodyLimit, limit_body
+from gpulse.core.middleware.concurrency_limit import Lane, take_turns
+from gpulse.server import connections
 
 LIMIT = BodyLimit(1000, "over 1000 bytes")
 

@@ -5,14 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.wire import REPORT_PATH, Envelope
-from clients import dcgm, json_shape
-from clients.json_shape import ShapeOverLimit, check_shape
-from core.errors import InputError
 from fleet.models import Node
-from inventory import extent, fleet_file
-from inventory.document import MAX_BYTES, read_document
-from inventory.fleet_file import read_sent_fleet
+from gpulse.clients import dcgm
+from gpulse.common import json_limits
+from gpulse.common.errors import InputError
+from gpulse.common.json_limits import ShapeOverLimit, check_shape
+from gpulse.fleetfile import extent, fleet_file
+from gpulse.fleetfile.document import MAX_BYTES, read_document
+from gpulse.fleetfile.fleet_file import read_sent_fleet
+from gpulse.protocol.envelope import REPORT_PATH, Envelope
 from tests.support import exporter
 from tests.support.scripted_server import ScriptedServer
 
@@ -29,7 +30,7 @@ def depth_of(value):
 @settings(max_examples=60)
 @given(VALUES, st.sampled_from(["utf-8", "utf-16"]))
 def test_json_is_refused_exactly_past_its_depth_whatever_its_strings_hold(value, encoding):
-    room, text = json_shape.DEEPEST - depth_of(value), json.dumps(value, ensure_ascii=False)
+    room, text = json_limits.DEEPEST - depth_of(value), json.dumps(value, ensure_ascii=False)
     check_shape(("[" * room + text + "]" * room).encode(encoding))
     with pytest.raises(ShapeOverLimit, match="more than 64 deep"):
         check_shape(("[" * (room + 1) + text + "]" * (room + 1)).encode(encoding))

@@ -90,10 +90,10 @@ def test_the_server_refuses_each_and_goes_on_with_nothing_changed(tmp_path, clea
 READ_FILES = """
 from datetime import UTC, datetime
 from pathlib import Path
-from clients.bench.datasets import read_dataset
-from clients.platforms.kubernetes.kubeconfig import from_kubeconfig
-from core.backup.archive import verify
-from diagnosis.logs.decoding import decode
+from gpulse.bench.datasets import read_dataset
+from gpulse.clients.platforms.kubernetes.kubeconfig import from_kubeconfig
+from gpulse.core.backup.archive import verify
+from gpulse.diagnosis.logs.decoding import decode
 from endpoints.named_files import read_ca
 
 endless, now = Path("/dev/zero"), datetime.now(UTC)

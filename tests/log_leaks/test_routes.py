@@ -8,15 +8,15 @@ from datetime import UTC, datetime
 import pytest
 from django.apps import apps
 
-from agent import report as schema
-from clients.access import Access
-from clients.bench.exchange import error_message
-from clients.generation import CHAT_PATH, generate
-from clients.platforms import PLATFORMS
-from clients.platforms.base import Reading
-from clients.platforms.settings import RayServeSettings
-from simulator import ray_answers as ray
-from simulator.runpod import EXITED, STARTED
+from gpulse.bench.exchange import error_message
+from gpulse.clients.access import Access
+from gpulse.clients.generation_probe import CHAT_PATH, generate
+from gpulse.clients.platforms import PLATFORMS
+from gpulse.clients.platforms.base import Reading
+from gpulse.clients.platforms.settings import RayServeSettings
+from gpulse.protocol import report as schema
+from gpulse.simulator import ray_answers as ray
+from gpulse.simulator.runpod import EXITED, STARTED
 from tests.log_leaks.planted import LOG, OOM, PRIVATE, SECRET, leaked
 from tests.support.kubernetes import PROBE, FakeCluster, stamp
 from tests.support.ray_serve import RayDashboard

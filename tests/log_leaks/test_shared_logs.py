@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from agent.logs.lines import LineDecoder
-from diagnosis.causes.base import Stage
-from diagnosis.logs import digest, startup_lines
-from diagnosis.logs.allow_list import filter_log
-from diagnosis.logs.judge import diagnose_launch
-from diagnosis.memory.startup_log import read_log
+from gpulse.agent.logs.lines import LineDecoder
+from gpulse.diagnosis.causes.base import Stage
+from gpulse.diagnosis.logs import digest, startup_lines
+from gpulse.diagnosis.logs.allow_list import filter_log
+from gpulse.diagnosis.logs.analysis import diagnose_launch
+from gpulse.diagnosis.memory.startup_log import read_log
 from tests.support.shared import shared_files
 
 LOGS = [*shared_files("incidents", "*.log"), *shared_files("logs", "*.log")]

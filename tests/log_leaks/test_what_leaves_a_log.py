@@ -2,13 +2,13 @@ import random
 
 import pytest
 
-from diagnosis.causes.base import Stage
-from diagnosis.crash import explain_exit
-from diagnosis.launch import Launch, parse_command
-from diagnosis.logs.digest import Digest
-from diagnosis.logs.judge import diagnose_launch
-from diagnosis.logs.startup_lines import worth_keeping
-from diagnosis.redact import mask_text, safe_launch
+from gpulse.diagnosis.causes.base import Stage
+from gpulse.diagnosis.crash import explain_exit
+from gpulse.diagnosis.launch import Launch, parse_command
+from gpulse.diagnosis.logs.analysis import diagnose_launch
+from gpulse.diagnosis.logs.digest import Digest
+from gpulse.diagnosis.logs.startup_lines import worth_keeping
+from gpulse.diagnosis.redact import mask_text, safe_launch
 from tests.diagnosis.samples import SAMPLES, SERVING, START, WRAPPER
 from tests.log_leaks import planted
 from tests.log_leaks.planted import ERROR, FRAME, OOM, SECRET, SECRET_PLACES, SENTENCES, TEXT_PLACES, WARNING, leaked

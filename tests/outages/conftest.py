@@ -1,7 +1,7 @@
 import pytest
 
-from alerts.receiver_spec import ReceiverSpec
-from alerts.register import save_receiver
+from gpulse.alerts.receivers.register import save_receiver
+from gpulse.alerts.receivers.spec import ReceiverSpec
 from tests.support.engine_process import deploy
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from clients.check import Health
-from clients.generation import Outcome
-from inventory.check import check_fleet
-from inventory.fleet_file import read_fleet_file
+from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.health_check import Health
+from gpulse.fleetfile.check import check_fleet
+from gpulse.fleetfile.fleet_file import read_fleet_file
 from tests.support.scripted_server import ScriptedServer, recorded_vllm
 
 

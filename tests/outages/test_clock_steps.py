@@ -5,17 +5,17 @@ from datetime import timedelta
 import pytest
 from django.urls import reverse
 
-from agent import report as schema
-from alerts.models import Receiver
-from clients.check import Health
-from clients.dcgm import ScrapeFailed, Trouble, read_page
-from clients.platforms.base import Instance, Phase, Snapshot
-from core import vitals
-from core.history import store
-from core.models import Block
-from core.tasks import pack_history
 from fleet import exporters
-from probes import scrapes
+from gpulse.alerts.models import Receiver
+from gpulse.clients.dcgm import ScrapeFailed, Trouble, read_page
+from gpulse.clients.health_check import Health
+from gpulse.clients.platforms.base import Instance, Phase, Snapshot
+from gpulse.core import heartbeats
+from gpulse.core.models import Block
+from gpulse.core.tasks import pack_history
+from gpulse.core.timeseries import store
+from gpulse.protocol import report as schema
+from probes import exporter_scrapes
 from probes.relayed import take_relayed
 from tests.support.exporter import page, series
 from tests.support.stepping import NodeWithOwnClock, step_clock
@@ -140,8 +140,8 @@ def test_platforms_exporters_and_probes_go_on_after_a_step_back(rig, pager, is_s
     exporters.add(exporters.ExporterSpec(name="scraped", dcgm="scraped.invalid"))
 
     def scrape():
-        for job in scrapes.claim_scrapes(rig.now):
-            scrapes.record_scrape(job, answer, rig.now)
+        for job in exporter_scrapes.claim_scrapes(rig.now):
+            exporter_scrapes.record_scrape(job, answer, rig.now)
 
     rig.after_step.insert(0, scrape)
     rig.run(40)
@@ -189,7 +189,7 @@ def test_a_clock_that_is_years_ahead_for_a_while_deletes_no_history(rig, pager, 
     step_clock(rig, 2 * YEAR)
     rig.run(10, 10)
     rig.now += 25 * HOUR  # in which gpulse runs
-    vitals.beat(vitals.EVALUATION, rig.now)
+    heartbeats.beat(heartbeats.EVALUATION, rig.now)
     pack_history()
     assert not Block.objects.filter(start_ms__lt=store.to_ms(rig.now - 1.5 * YEAR)).exists()
 

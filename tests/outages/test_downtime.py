@@ -2,9 +2,9 @@
 
 import pytest
 
-from clients.check import Health
-from clients.platforms.base import Phase, PlatformError
-from endpoints.uptime import record_uptime
+from endpoints.state.uptime import record_uptime
+from gpulse.clients.health_check import Health
+from gpulse.clients.platforms.base import Phase, PlatformError
 from tests.endpoints.test_platforms import ended, pod, snapshot
 
 CRASH = {"exit_code": 1, "log_lines": ["torch.OutOfMemoryError: CUDA out of memory."], "was_ready": True}

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from clients.generation import CHAT_PATH
+from gpulse.clients.generation_probe import CHAT_PATH
 from tests.support.other_servers import MODELS, SGLANG, TRITON_OPENAI, TRTLLM_SERVE, model_list
 from tests.support.over_http import watch
 from tests.support.scripted_server import HANG, ScriptedServer, recorded, recorded_vllm

@@ -3,7 +3,7 @@
 import re
 from datetime import datetime, timedelta
 
-from alerts import charts
+from gpulse.alerts.incidents import charts
 from tests.support.busy_server import BusyServer
 from tests.support.engine_process import NO_MEMORY_LOG, OOM_LOG, deploy
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from clients.check import Health
+from gpulse.clients.health_check import Health
 from tests.support.busy_server import BusyServer
 from tests.support.engine_process import BAD_FLAG_LOG, CLEAN_LOG, OOM_LOG, EngineProcess, deploy
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from clients.check import Check, Health
-from clients.generation import Outcome
+from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.health_check import Check, Health
 from tests.endpoints.test_platforms import pod, snapshot
 
 REPLICAS = ["a:8000", "b:8000", "c:8000"]

@@ -1,8 +1,8 @@
 """Many incidents that open together are one page."""
 
-from alerts.receiver_spec import ReceiverSpec
-from alerts.register import save_receiver
-from clients.check import Health
+from gpulse.alerts.receivers.register import save_receiver
+from gpulse.alerts.receivers.spec import ReceiverSpec
+from gpulse.clients.health_check import Health
 from tests.support.engine_process import deploy
 
 

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from alerts.after_restore import settle
+from gpulse.alerts.notifications.after_restore import settle
 from tests.support.engine_process import deploy
 
 

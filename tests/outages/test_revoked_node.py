@@ -2,8 +2,8 @@
 
 import pytest
 
-from agent.wire import EnrolRequest
 from fleet import enrolment
+from gpulse.protocol.envelope import EnrolRequest
 
 
 def ask_to_enrol(rig):

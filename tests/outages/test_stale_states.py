@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from dashboard.status_answer import FleetStatus
-from gpulse.commands.status_text import describe
+from gpulse.cli.status_text import describe
+from gpulse.protocol.status import FleetStatus
 
 
 @pytest.fixture

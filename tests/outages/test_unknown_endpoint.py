@@ -4,9 +4,9 @@ from datetime import timedelta
 
 import pytest
 
-from clients.check import Check, Health
-from clients.http import Fault
-from clients.platforms.base import PlatformError
+from gpulse.clients.health_check import Check, Health
+from gpulse.clients.http import Fault
+from gpulse.clients.platforms.base import PlatformError
 from tests.endpoints.test_platforms import pod, snapshot
 
 NO_RESOLVER = Check(health=Health.OFFLINE, fault=Fault.OFFLINE, detail="the name server does not answer")

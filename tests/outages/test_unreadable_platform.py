@@ -2,8 +2,8 @@
 
 import pytest
 
-from clients.check import Health
-from clients.platforms.base import Phase, PlatformError
+from gpulse.clients.health_check import Health
+from gpulse.clients.platforms.base import Phase, PlatformError
 from tests.endpoints.test_platforms import NO_GPU, pod, snapshot
 from tests.support.runpod import HEALTH, FakeRunPod
 

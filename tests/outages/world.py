@@ -6,10 +6,10 @@ Its own time, `elapsed`, only ever goes forward, whatever happens to the server'
 import random
 from datetime import timedelta
 
-from alerts import evaluation
-from alerts.agenda import Agenda
-from clients.check import Health
-from endpoints.linking import Linker
+from endpoints.linking.linker import Linker
+from gpulse.alerts.evaluation import evaluate
+from gpulse.alerts.evaluation.agenda import Agenda
+from gpulse.clients.health_check import Health
 from tests.support.engine_process import BAD_FLAG_LOG, CLEAN_LOG, OOM_LOG, EngineProcess, deploy
 
 STEP = 10
@@ -204,8 +204,8 @@ class World:
 
     def restart_gpulse(self):
         seconds = self.random.choice([0, 30, 120])
-        self.monkeypatch.setattr(evaluation, "_AGENDA", Agenda())
-        self.monkeypatch.setattr(evaluation, "_LINKER", Linker())
+        self.monkeypatch.setattr(evaluate, "_AGENDA", Agenda())
+        self.monkeypatch.setattr(evaluate, "_LINKER", Linker())
         self.rig.lose_probes_in_flight()
         self.rig.now += timedelta(seconds=seconds)
         self.elapsed += seconds

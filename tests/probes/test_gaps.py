@@ -6,12 +6,12 @@ from datetime import timedelta
 
 import pytest
 
-from clients import suspension
-from clients.check import Check, Health
-from clients.generation import CHAT_PATH, Outcome
-from clients.http import Fault
-from core import background
 from endpoints.models import Replica
+from gpulse.clients import suspension
+from gpulse.clients.generation_probe import CHAT_PATH, Outcome
+from gpulse.clients.health_check import Check, Health
+from gpulse.clients.http import Fault
+from gpulse.core.runtime import background
 from probes import prober, schedule
 from tests.support.rig import Rig
 from tests.support.scripted_server import HANG, ScriptedServer

@@ -10,14 +10,14 @@ from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from clients.generation import Generation, Outcome
-from core.models import Sample
 from endpoints.models import Replica
-from endpoints.picture import load_picture
 from endpoints.register import save_endpoint
+from endpoints.snapshot import load_picture
 from endpoints.spec import EndpointSpec
 from fleet.models import Node
-from probes import record, schedule, scrapes
+from gpulse.clients.generation_probe import Generation, Outcome
+from gpulse.core.models import Sample
+from probes import exporter_scrapes, record, schedule
 from probes.pacing import ON_TICKS
 from probes.tasks import dispatch_probes
 from tests.support.rig import FakeServer
@@ -69,7 +69,7 @@ def test_claiming_forty_exporters_takes_as_many_statements_as_two(db):
         fields = {"exporter_url": "http://gpu.invalid", "scrape_due_at": now, "enrolled_at": now}
         Node.objects.bulk_create(Node(name=f"gpu-{count}-{n}", **fields) for n in range(count))
         with CaptureQueriesContext(connection) as queries:
-            assert len(scrapes.claim_scrapes(now)) == count
+            assert len(exporter_scrapes.claim_scrapes(now)) == count
         return len(queries)
 
     claim(1)  # makes the heartbeat's row
@@ -79,7 +79,7 @@ def test_claiming_forty_exporters_takes_as_many_statements_as_two(db):
 def test_a_tick_with_nothing_due_is_one_statement(db):
     now = add_replicas(3, probe="off")
     assert schedule.claim_checks(now) == schedule.claim_generations(now) == []
-    assert (count_statements(dispatch_probes), count_statements(scrapes.dispatch_scrapes)) == (1, 1)
+    assert (count_statements(dispatch_probes), count_statements(exporter_scrapes.dispatch_scrapes)) == (1, 1)
 
 
 def test_probes_that_fall_due_together_are_spread_and_keep_their_interval_however_the_ticks_come(db):

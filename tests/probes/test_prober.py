@@ -4,12 +4,12 @@ import pytest
 from django.db import OperationalError
 from django.utils import timezone
 
-from clients.generation import CHAT_PATH, Outcome
-from core import background
-from core.models import Sample
 from endpoints.models import Replica
 from endpoints.register import save_endpoint
 from endpoints.spec import EndpointSpec
+from gpulse.clients.generation_probe import CHAT_PATH, Outcome
+from gpulse.core.models import Sample
+from gpulse.core.runtime import background
 from probes import prober, record, schedule
 from tests.support.scripted_server import HANG, ScriptedServer, recorded, recorded_vllm
 from tests.support.services import wait_for

@@ -2,9 +2,9 @@ from datetime import timedelta
 
 import pytest
 
-from clients.check import Identity
-from core.models import Sample
 from endpoints.models import Replica
+from gpulse.clients.health_check import Identity
+from gpulse.core.models import Sample
 from probes import record, schedule
 
 RUNPOD = "https://api.runpod.ai/v2/abc/openai/v1"

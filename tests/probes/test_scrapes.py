@@ -3,19 +3,19 @@ from datetime import timedelta
 
 import pytest
 
-from agent.wire import EnrolRequest
-from clients.dcgm import ScrapeFailed, Trouble, read_page, scrape
-from clients.http import Client, Fault, RequestFailed
-from core import background
-from core.errors import InputError
-from core.models import Role
 from fleet import enrolment, exporters
 from fleet.exporters import ExporterSpec
 from fleet.history import history_of
 from fleet.models import Event, Node
-from inventory.apply import apply_fleet
-from inventory.fleet_file import read_fleet_file
-from probes import scrapes
+from gpulse.clients.dcgm import ScrapeFailed, Trouble, read_page, scrape
+from gpulse.clients.http import Client, Fault, RequestFailed
+from gpulse.common.errors import InputError
+from gpulse.core.models import Role
+from gpulse.core.runtime import background
+from gpulse.fleetfile.apply import apply_fleet
+from gpulse.fleetfile.fleet_file import read_fleet_file
+from gpulse.protocol.envelope import EnrolRequest
+from probes import exporter_scrapes
 from tests.support.exporter import IDLE, page, series
 from tests.support.scripted_server import ScriptedServer
 
@@ -31,9 +31,9 @@ class Exporter:
     def run(self, seconds):
         for _ in range(0, seconds, 5):
             self.rig.run(5)
-            for job in scrapes.claim_scrapes(self.rig.now):
+            for job in exporter_scrapes.claim_scrapes(self.rig.now):
                 result = read_page(self.answer) if isinstance(self.answer, str) else self.answer
-                scrapes.record_scrape(job, result, self.rig.now)
+                exporter_scrapes.record_scrape(job, result, self.rig.now)
 
 
 @pytest.fixture
@@ -66,10 +66,10 @@ def test_its_gpus_and_their_history_arrive_as_an_agents_would(rig, exporter, as_
 
 def test_a_scrape_is_claimed_once_and_its_result_is_dropped_if_the_node_changed_meanwhile(rig, exporter):
     later = rig.now + timedelta(seconds=10)
-    (job,) = scrapes.claim_scrapes(later)
-    assert scrapes.claim_scrapes(later) == []
+    (job,) = exporter_scrapes.claim_scrapes(later)
+    assert exporter_scrapes.claim_scrapes(later) == []
     exporters.save(Node.objects.get(), ExporterSpec(dcgm="gpu-8"))
-    scrapes.record_scrape(job, REFUSED, later)
+    exporter_scrapes.record_scrape(job, REFUSED, later)
     assert Node.objects.values_list("exporter_url", "scrape_detail").get() == ("http://gpu-8:9400", "")
 
 
@@ -154,7 +154,7 @@ def test_an_agent_takes_a_scraped_node_only_with_an_admins_approval(rig, exporte
     node = Node.objects.get()
     enrolment.approve_takeover(node, node.rival_digest)
     assert enrolment.enrol(request, may_replace=False, address="", now=rig.now).key
-    assert scrapes.claim_scrapes(rig.now + timedelta(hours=1)) == []
+    assert exporter_scrapes.claim_scrapes(rig.now + timedelta(hours=1)) == []
 
 
 def test_pruning_removes_scraped_nodes_and_never_an_agents(rig, exporter, apply):
@@ -207,8 +207,8 @@ def test_the_form_tests_the_connection_without_saving_and_then_adds_the_node(as_
 def test_a_due_exporter_is_read_on_the_outbound_loop(close_background_connection, cleanup, answer, said):
     server = cleanup(ScriptedServer({"/metrics": answer}))
     node = exporters.add(ExporterSpec(name="gpu-7", dcgm=f"{server.url}/metrics"))
-    (job,) = scrapes.claim_scrapes(node.scrape_due_at)
-    background.submit(scrapes.run_scrape(job)).result()
+    (job,) = exporter_scrapes.claim_scrapes(node.scrape_due_at)
+    background.submit(exporter_scrapes.run_scrape(job)).result()
     assert (Node.objects.get().scrape_detail, node.gpus.count()) == (said, int(not said))
 
 

@@ -73,8 +73,8 @@ def test_with_the_units_capabilities_a_plain_user_reads_an_engine_in_another_mou
     capabilities = [f"--{kind}-caps={','.join(granted)}" for kind in ("inh", "ambient")]
     script = f"""
 import pathlib, time
-from agent.engines.files import ProcessFiles
-from agent.procfs import ProcFs
+from gpulse.agent.engines.files import ProcessFiles
+from gpulse.agent.procfs import ProcFs
 proc = ProcFs(pathlib.Path("/proc"))
 files = ProcessFiles(proc, {engine.pid}, time.time())
 print(proc.environment({engine.pid}).get("MARK"), files.read("{tmp_path}/config.yaml"))

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from simulator.engine import SimulatedVllm
+from gpulse.simulator.engine import SimulatedVllm
 from tests.end_to_end.test_benchmark_runs import API, has_measured
 from tests.support.services import wait_for
 

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from clients.platforms.base import Phase, PlatformError
-from clients.platforms.kubernetes import access, api
+from gpulse.clients.platforms.base import Phase, PlatformError
+from gpulse.clients.platforms.kubernetes import access, api
 from tests.real import kubernetes_lab
 from tests.support.kubernetes import NO_FREE_MEMORY, PROBE, Pod, read, stamp
 from tests.support.services import wait_for

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from clients.check import check_server
-from clients.generation import EMBEDDINGS_PATH, Outcome, Question, generate
+from gpulse.clients.generation_probe import EMBEDDINGS_PATH, Outcome, Question, generate
+from gpulse.clients.health_check import check_server
 from tests.real.gguf_lab import SERVED_AS, SLOTS, RealLlamaCpp
 from tests.real.use import after_more, assert_charts_as_idle, becomes, history, timed, users, watching
 from tests.support.services import wait_for

@@ -29,8 +29,8 @@ print(json.dumps(backups.every_row(), default=spell, sort_keys=True))
 """
 AFTERWARDS = f"""{START}
 from django.utils import timezone
-from agent.report import Driver, Report
-from agent.wire import Envelope
+from gpulse.protocol.report import Driver, Report
+from gpulse.protocol.envelope import Envelope
 from endpoints.models import Endpoint
 from fleet.ingest import ingest
 from fleet.models import Node

@@ -8,9 +8,9 @@ import pytest
 import redis
 from websockets.sync.client import connect
 
-from agent.celery_transport import CeleryTransport
-from agent.errors import TransportError
-from agent.wire import Envelope
+from gpulse.agent.delivery.celery_transport import CeleryTransport
+from gpulse.agent.errors import TransportError
+from gpulse.protocol.envelope import Envelope
 from tests.support.nvml import FakeNvml
 from tests.support.private_ca import PrivateCa
 from tests.support.services import free_port, port_is_open, require_program, running, wait_for

@@ -4,12 +4,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from clients.platforms.base import PlatformError, Reading
-from clients.platforms.runpod import RunPod, management
-from clients.platforms.runpod.details import Details, setup_of
-from clients.platforms.runpod.worker_logs import Entry, log_of
-from clients.platforms.settings import RunPodSettings
-from simulator.runpod import EXITED, STARTED, TOKENIZER_ERROR
+from gpulse.clients.platforms.base import PlatformError, Reading
+from gpulse.clients.platforms.runpod import RunPod, management
+from gpulse.clients.platforms.runpod.details import Details, setup_of
+from gpulse.clients.platforms.runpod.worker_logs import Entry, log_of
+from gpulse.clients.platforms.settings import RunPodSettings
+from gpulse.simulator.runpod import EXITED, STARTED, TOKENIZER_ERROR
 from tests.support.runpod import CONTAINER_LOG, HEALTH, KEY, SETTINGS, WORKERS
 from tests.support.scripted_server import HANG
 from tests.support.services import free_port

@@ -4,7 +4,7 @@ import pytest
 
 from endpoints.history import history_of
 from endpoints.models import Change, Endpoint
-from simulator.runpod import EXITED, MODEL, OLD_PYTORCH, OLD_VLLM, STARTED, TOKENIZER_ERROR, downloading
+from gpulse.simulator.runpod import EXITED, MODEL, OLD_PYTORCH, OLD_VLLM, STARTED, TOKENIZER_ERROR, downloading
 from tests.support.runpod import HEALTH, SETTINGS
 
 TIMING = {"interval": "30s", "stuck_after": "60s", "start_timeout": "3m"}

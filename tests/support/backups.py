@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 from django.apps import apps
 from django.db.models import JSONField, QuerySet, Value
 
-from alerts.models import Receiver
-from core.access import create_token
-from core.models import Block, Setting, Token
-from core.secrets import check_secret_key, encrypt
 from fleet.models import Node
+from gpulse.alerts.models import Receiver
+from gpulse.core.auth.principals import create_token
+from gpulse.core.models import Block, Setting, Token
+from gpulse.core.secrets import check_secret_key, encrypt
 from tests.support.rig import gpu, process
 
 LONG_AGO = datetime(2024, 2, 29, 1, 2, 3, 456789, UTC)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from clients.metrics import Load, Metrics
+from gpulse.clients.metrics import Load, Metrics
 from tests.support.rig import FakeServer
 
 _TOKENS_A_REQUEST = 100

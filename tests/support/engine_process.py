@@ -1,6 +1,6 @@
 """One engine of a rig's fleet, as both its agent and gpulse's probes see it, with what can happen to it."""
 
-from clients.check import Health
+from gpulse.clients.health_check import Health
 from tests.support.kubernetes import CUDA_OOM, NO_FREE_MEMORY, OPENING
 from tests.support.rig import gpu, process
 

@@ -12,12 +12,12 @@ from django.db import transaction
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
-from alerts.evaluation import evaluate
-from alerts.models import Incident, Silence
-from capacity.models import Run
-from core.models import Token
 from fleet.models import Engine
-from tests.capacity.runs import samples
+from gpulse.alerts.evaluation.evaluate import evaluate
+from gpulse.alerts.models import Incident, Silence
+from gpulse.capacity.models import Run
+from gpulse.core.models import Token
+from tests.capacity.benchmarks import samples
 from tests.support.no_network import refuse_network
 from tests.support.small_fleet import populate
 

@@ -4,7 +4,7 @@ import itertools
 
 from django.utils import timezone
 
-from alerts.models import Incident
+from gpulse.alerts.models import Incident
 
 _subjects = itertools.count()
 

@@ -10,10 +10,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from clients.platforms.base import Reading, Snapshot
-from clients.platforms.kubernetes import Kubernetes
-from clients.platforms.kubernetes.owners import matches
-from clients.platforms.settings import KubernetesSettings
+from gpulse.clients.platforms.base import Reading, Snapshot
+from gpulse.clients.platforms.kubernetes import Kubernetes
+from gpulse.clients.platforms.kubernetes.owners import matches
+from gpulse.clients.platforms.settings import KubernetesSettings
 from tests.support.scripted_server import ScriptedServer
 
 OPENING = "INFO [api_server.py] vLLM API server version 0.32.0"

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from clients.check import check_server
-from clients.generation import CHAT_PATH, Outcome
+from gpulse.clients.generation_probe import CHAT_PATH, Outcome
+from gpulse.clients.health_check import check_server
 from tests.support.rig import FakeServer
 from tests.support.scripted_server import HANG
 

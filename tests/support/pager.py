@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from alerts.receiver_spec import ReceiverSpec
-from alerts.register import save_receiver
-from core import vitals
+from gpulse.alerts.receivers.register import save_receiver
+from gpulse.alerts.receivers.spec import ReceiverSpec
+from gpulse.core import heartbeats
 from tests.support.receivers import dispatch
 
 
@@ -24,7 +24,7 @@ class Pager:
         rig.after_step.append(self._deliver)
 
     def _deliver(self):
-        vitals.beat(vitals.EVALUATION, self.rig.now)
+        heartbeats.beat(heartbeats.EVALUATION, self.rig.now)
         dispatch(self.rig.now)
         unread, self._requests_read = self.server.requests[self._requests_read :], len(self.server.requests)
         if self.server.routes["/hook"] == "":

@@ -10,12 +10,12 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import timedelta
 
-from alerts.models import Notification, Receiver
-from clients.check import Health
-from clients.generation import Outcome
-from core.models import Heartbeat
-from fleet.ingest import ingest
+from fleet.ingest.reports import ingest
 from fleet.models import Transport
+from gpulse.alerts.models import Notification, Receiver
+from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.health_check import Health
+from gpulse.core.models import Heartbeat
 from probes import record, schedule
 from tests.support.busy_server import BusyServer
 from tests.support.kubernetes import STARTED, workload

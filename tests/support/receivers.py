@@ -12,10 +12,10 @@ import httpx
 from aiosmtpd.controller import Controller
 from django.utils import timezone
 
-from alerts.claiming import claim_deliveries
-from alerts.delivery import deliver
-from alerts.receivers.base import Notice
-from core import background
+from gpulse.alerts.notifications.claiming import claim_deliveries
+from gpulse.alerts.notifications.delivery import deliver
+from gpulse.alerts.receivers.base import Notice
+from gpulse.core.runtime import background
 from tests.support.services import free_port, port_is_open, require_program, running, wait_for
 
 

@@ -6,26 +6,26 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from agent import report as schema
-from agent.wire import EnrolRequest, Envelope
-from alerts.evaluation import evaluate
-from alerts.models import Incident
-from alerts.spec import AlertSettings
-from clients.check import Check, Health, Identity
-from clients.generation import Generation, Outcome
-from clients.http import Fault
-from clients.metrics import Load, Metrics
-from clients.platforms.base import PlatformError
-from core import vitals
-from diagnosis.sizes import GIB, MIB
 from endpoints.models import Endpoint
-from endpoints.picture import load_picture
+from endpoints.node_retirement import retire_silent_nodes
 from endpoints.register import save_endpoint
-from endpoints.retirement import retire_silent_nodes
+from endpoints.snapshot import load_picture
 from endpoints.spec import EndpointSpec
 from fleet import enrolment
-from fleet.ingest import heartbeat_name, ingest
+from fleet.ingest.reports import heartbeat_name, ingest
 from fleet.models import Node, Transport
+from gpulse.alerts.evaluation.evaluate import evaluate
+from gpulse.alerts.models import Incident
+from gpulse.alerts.settings import AlertSettings
+from gpulse.clients.generation_probe import Generation, Outcome
+from gpulse.clients.health_check import Check, Health, Identity
+from gpulse.clients.http import Fault
+from gpulse.clients.metrics import Load, Metrics
+from gpulse.clients.platforms.base import PlatformError
+from gpulse.common.sizes import GIB, MIB
+from gpulse.core import heartbeats
+from gpulse.protocol import report as schema
+from gpulse.protocol.envelope import EnrolRequest, Envelope
 from probes import platforms, record, schedule
 
 
@@ -182,7 +182,7 @@ class Rig:
             for server in self.servers.values():
                 server.tokens += server.tokens_per_second * step
             if self.is_ingest_up:
-                vitals.beat(heartbeat_name(Transport.HTTP), self.now)
+                heartbeats.beat(heartbeat_name(Transport.HTTP), self.now)
                 self._report()
             self._probe()
             retire_silent_nodes(self.now)

@@ -2,7 +2,7 @@
 
 from urllib.parse import parse_qsl, urlsplit
 
-from simulator.runpod import SimulatedEndpoint
+from gpulse.simulator.runpod import SimulatedEndpoint
 from tests.support.scripted_server import ScriptedServer
 
 KEY = "key-of-the-tests"

@@ -4,16 +4,16 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from agent import report as schema
-from alerts.receiver_spec import ReceiverSpec
-from alerts.register import save_receiver
-from alerts.retuning import save_window
-from alerts.silences import SilenceSpec, add_silence
-from alerts.windows import MaintenanceWindow
-from capacity.cost.prices import Prices
-from clients.platforms.base import Queue, Snapshot
-from core import vitals
 from fleet import exporters
+from gpulse.alerts.matchers import MaintenanceWindow
+from gpulse.alerts.receivers.register import save_receiver
+from gpulse.alerts.receivers.spec import ReceiverSpec
+from gpulse.alerts.rule_settings import save_window
+from gpulse.alerts.silences import SilenceSpec, add_silence
+from gpulse.capacity.cost.prices import Prices
+from gpulse.clients.platforms.base import Queue, Snapshot
+from gpulse.core import heartbeats
+from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
 
 
@@ -48,5 +48,5 @@ def populate(rig, monkeypatch):
     broken.close_port()
     rig.servers["http://gpu-1:8000"].identity = broken.identity.model_copy(update={"version": "0.33.0"})
     rig.run(40, 10)
-    vitals.beat(vitals.EVALUATION, rig.now)
+    heartbeats.beat(heartbeats.EVALUATION, rig.now)
     exporters.add(exporters.ExporterSpec(name="scraped", dcgm="scraped.invalid"))

@@ -5,8 +5,8 @@ import contextlib
 from asgiref.testing import ApplicationCommunicator
 from django.conf import settings
 
-from core.proxies import behind
 from gpulse.asgi import application
+from gpulse.core.middleware.proxies import behind
 
 
 @contextlib.asynccontextmanager

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from core.history.units import DAY_MS, WINDOW_MS
+from gpulse.core.timeseries.units import DAY_MS, WINDOW_MS
 
 A_DAY = DAY_MS // WINDOW_MS
 _JITTER = 0.03

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from gpulse.startup import open_database
+from gpulse.server.startup import open_database
 from tests.upgrades.releases import FOLDER, SECRET_KEY, Release
 
 

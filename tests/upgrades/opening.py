@@ -15,12 +15,12 @@ from unittest import mock
 
 from django.utils import timezone
 
-from agent.credentials import Credentials
-from agent.spool import Spool
-from agent.wire import REPORT_PATH, Envelope
 from gpulse import environment
-from gpulse.commands.backup import restore
-from gpulse.startup import open_database
+from gpulse.agent.delivery.credentials import Credentials
+from gpulse.agent.delivery.spool import Spool
+from gpulse.cli.backup import restore
+from gpulse.protocol.envelope import REPORT_PATH, Envelope
+from gpulse.server.startup import open_database
 from tests.upgrades.releases import FOLDER, NODE, PASSWORD, Release
 
 
@@ -59,11 +59,11 @@ def _go_on(release, clock):
     """The node's newest report after each way in, and then the history with all of them, packed."""
     from django.test import Client
 
-    from alerts.tasks import evaluate_fleet
-    from core.history import store
-    from fleet.ingest import ingest
+    from fleet.ingest.queue import unwrap
+    from fleet.ingest.reports import ingest
     from fleet.models import Node, Transport
-    from fleet.queue import unwrap
+    from gpulse.alerts.tasks import evaluate_fleet
+    from gpulse.core.timeseries import store
 
     newest = []
 

@@ -8,7 +8,7 @@ from django.db.models import QuerySet
 from django.test import Client
 from django.utils.html import escape
 
-from core.secrets import decrypt
+from gpulse.core.secrets import decrypt
 
 _ROUTES = """
     nodes nodes/gpu-1 gpus events node-keys endpoints endpoints/chat endpoints/burst changes probes uptime

@@ -2,8 +2,8 @@
 
 import json
 
-from agent import report as schema
-from diagnosis.sizes import GIB, MIB
+from gpulse.common.sizes import GIB, MIB
+from gpulse.protocol import report as schema
 
 _CONFIG = {
     "architectures": ["LlamaForCausalLM"],

@@ -5,21 +5,21 @@ from datetime import timedelta
 from django.contrib.auth.models import User
 from django.test import Client
 
-from alerts.charts import keep_incident_charts
-from alerts.models import Incident
-from alerts.tasks import evaluate_fleet
-from capacity.cost.holdings import record_holdings
-from capacity.runs.charts import copy_charts
-from clients.platforms.base import Queue, Snapshot
-from core import vitals
-from core.access import create_token
-from core.history import store
-from dashboard.models import FormSubmission
-from endpoints.uptime import record_uptime
-from fleet.ingest import heartbeat_name
+from endpoints.state.uptime import record_uptime
+from fleet.ingest.reports import heartbeat_name
 from fleet.models import Transport
+from gpulse.alerts.incidents.charts import keep_incident_charts
+from gpulse.alerts.models import Incident
+from gpulse.alerts.tasks import evaluate_fleet
+from gpulse.capacity.benchmarks.charts import copy_charts
+from gpulse.capacity.cost.holdings import record_holdings
+from gpulse.clients.platforms.base import Queue, Snapshot
+from gpulse.core import heartbeats
+from gpulse.core.auth.principals import create_token
+from gpulse.core.timeseries import store
+from gpulse.dashboard.models import FormSubmission
 from probes.relayed import take_relayed
-from tests.capacity.runs import samples
+from tests.capacity.benchmarks import samples
 from tests.support.receivers import dispatch
 from tests.support.rig import gpu, process
 from tests.support.scripted_server import ScriptedServer
@@ -67,7 +67,7 @@ class Story:
         for _ in range(round(6 * minutes)):
             self.node.send(self.next_report())
             self.other.send()
-            vitals.beat(heartbeat_name(Transport.HTTP), self.rig.now)
+            heartbeats.beat(heartbeat_name(Transport.HTTP), self.rig.now)
             for server in self.rig.servers.values():
                 server.tokens += 10 * server.tokens_per_second
             take_relayed(self.rig.now)

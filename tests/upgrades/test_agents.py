@@ -8,16 +8,16 @@ import typing
 import pytest
 from pydantic import BaseModel
 
-from agent.credentials import Credentials
-from agent.engines import tracker
-from agent.nvml.reader import Reading
-from agent.nvml.roster import Roster
-from agent.report import Report
-from agent.state import SavedRecord
-from agent.whereabouts import setup_file
-from agent.wire import ENROL_PATH, REPORT_PATH, Envelope
-from alerts.evaluation import evaluate
 from fleet.models import Event, Node
+from gpulse.agent.delivery.credentials import Credentials
+from gpulse.agent.engines import tracker
+from gpulse.agent.locate import setup_file
+from gpulse.agent.nvml.gpu_inventory import Roster
+from gpulse.agent.nvml.reader import Reading
+from gpulse.agent.state import SavedRecord
+from gpulse.alerts.evaluation.evaluate import evaluate
+from gpulse.protocol.envelope import ENROL_PATH, REPORT_PATH, Envelope
+from gpulse.protocol.report import Report
 from tests.upgrades.comparing import losses
 from tests.upgrades.releases import NODE, every_release
 from tests.upgrades.reports import full_report, least_report

@@ -11,18 +11,18 @@ import redis
 from django.conf import settings
 from django.utils import timezone
 
-from agent.celery_transport import CeleryTransport
-from agent.credentials import Credentials
-from agent.engines import tracker
-from agent.engines.launch import Member, TrackedLaunch
-from agent.fit import report_json
-from agent.nvml.reader import Reading
-from agent.nvml.roster import Roster
-from agent.spool import Spool
-from agent.state import SavedRecord
-from agent.whereabouts import Setup, setup_file
-from agent.wire import REPORT_QUEUE, Enrolment, Envelope
-from gpulse.commands.backup import backup
+from gpulse.agent.delivery.celery_transport import CeleryTransport
+from gpulse.agent.delivery.credentials import Credentials
+from gpulse.agent.delivery.spool import Spool
+from gpulse.agent.engines import tracker
+from gpulse.agent.engines.launch import Member, TrackedLaunch
+from gpulse.agent.locate import Setup, setup_file
+from gpulse.agent.nvml.gpu_inventory import Roster
+from gpulse.agent.nvml.reader import Reading
+from gpulse.agent.state import SavedRecord
+from gpulse.cli.backup import backup
+from gpulse.protocol.envelope import REPORT_QUEUE, Enrolment, Envelope
+from gpulse.protocol.report_size import report_json
 from tests.support.rig import Rig
 from tests.support.services import redis_server
 from tests.upgrades import reading

@@ -1,6 +1,6 @@
 import pytest
 
-from agent.report import Driver, NvLink
+from gpulse.protocol.report import Driver, NvLink
 from tests.support.rig import gpu
 
 

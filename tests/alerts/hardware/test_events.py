@@ -1,7 +1,7 @@
 import pytest
 
-from agent.report import OomKillEvent, Owner, XidEvent
-from core.models import Role
+from gpulse.core.models import Role
+from gpulse.protocol.report import OomKillEvent, Owner, XidEvent
 from tests.support.rig import gpu, process
 
 JOB = Owner(pid=7, name="python train.py", user="ada", slurm_job="4711")

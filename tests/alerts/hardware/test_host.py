@@ -1,7 +1,7 @@
 import pytest
 
-from agent.report import Disk, InfinibandPort
-from diagnosis.sizes import GIB
+from gpulse.common.sizes import GIB
+from gpulse.protocol.report import Disk, InfinibandPort
 
 
 def ports(*states):

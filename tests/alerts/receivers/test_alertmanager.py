@@ -1,8 +1,8 @@
 from datetime import timedelta
 
-from alerts.models import Incident, Notification, Receiver
-from alerts.receiver_spec import ReceiverSpec
-from alerts.register import remove_receiver, save_receiver
+from gpulse.alerts.models import Incident, Notification, Receiver
+from gpulse.alerts.receivers.register import remove_receiver, save_receiver
+from gpulse.alerts.receivers.spec import ReceiverSpec
 from tests.support.receivers import alertmanager, dispatch
 from tests.support.scripted_server import ScriptedServer
 from tests.support.services import wait_for

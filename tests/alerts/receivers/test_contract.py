@@ -7,10 +7,10 @@ import re
 
 import pytest
 
-from alerts.receiver_spec import ReceiverSpec
-from alerts.receivers import KINDS
-from alerts.receivers.base import DeliveryFailed
-from clients import http
+from gpulse.alerts.receivers import KINDS
+from gpulse.alerts.receivers.base import DeliveryFailed
+from gpulse.alerts.receivers.spec import ReceiverSpec
+from gpulse.clients import http
 from tests.support.receivers import Mailbox, notice, send
 from tests.support.scripted_server import HANG, ScriptedServer
 from tests.support.services import free_port
@@ -76,7 +76,7 @@ def test_it_calls_no_address_that_is_off_limits(kind, peer, monkeypatch):
         return ["127.0.0.1"]
 
     monkeypatch.setattr(http, "resolve", resolve)
-    for module in ("clients.http", "alerts.receivers.transport"):
+    for module in ("gpulse.clients.http", "gpulse.alerts.receivers.transport"):
         monkeypatch.setattr(f"{module}.is_off_limits", lambda address: address == "127.0.0.1")
     with pytest.raises(DeliveryFailed, match="link-local or cloud metadata"):
         send(target_at(kind, "localhost", peer.server.port), notice())

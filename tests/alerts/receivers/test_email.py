@@ -1,9 +1,9 @@
 import pytest
 from aiosmtpd.smtp import AuthResult
 
-from alerts.receivers.base import DeliveryFailed
-from alerts.receivers.email import Email
-from clients.access import tls_context
+from gpulse.alerts.receivers.base import DeliveryFailed
+from gpulse.alerts.receivers.email import Email
+from gpulse.clients.access import tls_context
 from tests.support.receivers import Mailbox, certificate_for_loopback, notice, send
 
 
@@ -29,7 +29,7 @@ def test_it_logs_in_over_tls_and_only_to_a_server_that_it_trusts(security, tmp_p
     with pytest.raises(DeliveryFailed, match="TLS failed"):
         send(Email(**settings, password="hunter2"), notice())
 
-    monkeypatch.setattr("alerts.receivers.email.tls_context", lambda: tls_context(certificate))
+    monkeypatch.setattr("gpulse.alerts.receivers.email.tls_context", lambda: tls_context(certificate))
     with pytest.raises(DeliveryFailed, match="user name and password"):
         send(Email(**settings, password="wrong"), notice())
     send(Email(**settings, password="hunter2"), notice())

@@ -7,10 +7,10 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from alerts.receivers.apprise import Apprise
-from alerts.receivers.base import DeliveryFailed
-from alerts.receivers.pagerduty import PagerDuty
-from alerts.receivers.webhook import Webhook
+from gpulse.alerts.receivers.apprise import Apprise
+from gpulse.alerts.receivers.base import DeliveryFailed
+from gpulse.alerts.receivers.pagerduty import PagerDuty
+from gpulse.alerts.receivers.webhook import Webhook
 from tests.support.receivers import certificate_for_loopback, notice, send
 from tests.support.scripted_server import ScriptedServer
 

@@ -2,13 +2,13 @@
 
 import pytest
 
-from alerts.models import Receiver
-from alerts.receivers import KINDS
-from alerts.register import target_of
-from core.errors import InputError
-from core.models import Role
-from inventory.apply import apply_fleet
-from inventory.fleet_file import read_fleet_file
+from gpulse.alerts.models import Receiver
+from gpulse.alerts.receivers import KINDS
+from gpulse.alerts.receivers.register import target_of
+from gpulse.common.errors import InputError
+from gpulse.core.models import Role
+from gpulse.fleetfile.apply import apply_fleet
+from gpulse.fleetfile.fleet_file import read_fleet_file
 from tests.support.scripted_server import ScriptedServer
 
 MAIL = "to: [a@a.test], sender: b@a.test, username: me"

@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from clients.platforms.base import PlatformError
-from clients.platforms.kubernetes import access, plugins
+from gpulse.clients.platforms.base import PlatformError
+from gpulse.clients.platforms.kubernetes import access, plugins
 from tests.support.kubernetes import FakeCluster, read, self_signed
 
 PODS = {"selector": "app=chat"}

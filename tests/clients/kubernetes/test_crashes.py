@@ -1,6 +1,6 @@
 import pytest
 
-from clients.platforms.base import MOST_LOG_LINES, Phase
+from gpulse.clients.platforms.base import MOST_LOG_LINES, Phase
 from tests.support.kubernetes import CUDA_OOM, LOADING, NO_FREE_MEMORY, PROBE, STARTED, stamp
 
 LIVENESS = PROBE | {"initialDelaySeconds": 60, "periodSeconds": 10, "failureThreshold": 3}

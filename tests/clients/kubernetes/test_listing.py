@@ -1,8 +1,8 @@
 import pytest
 
-from clients.platforms.base import Phase, PlatformError
-from clients.platforms.kubernetes import api
-from clients.platforms.kubernetes.owners import matches
+from gpulse.clients.platforms.base import Phase, PlatformError
+from gpulse.clients.platforms.kubernetes import api
+from gpulse.clients.platforms.kubernetes.owners import matches
 from tests.support.kubernetes import workload
 from tests.support.scripted_server import FIXTURES, HANG
 

@@ -1,7 +1,7 @@
 import pytest
 
-from clients.platforms.base import Phase, PlatformError
-from diagnosis.changes import Form
+from gpulse.clients.platforms.base import Phase, PlatformError
+from gpulse.diagnosis.changes import Form
 from tests.support.kubernetes import STARTED
 
 PROXY = {"name": "istio-proxy", "image": "istio/proxyv2", "ports": [{"containerPort": 15090}]}

@@ -1,6 +1,6 @@
 import pytest
 
-from clients.platforms.base import Phase
+from gpulse.clients.platforms.base import Phase
 from tests.support.kubernetes import CUDA_OOM, NCCL_ECHO, NO_FREE_MEMORY
 
 LWS = "leaderworkerset.sigs.k8s.io"

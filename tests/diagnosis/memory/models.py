@@ -1,16 +1,16 @@
 """Real models' shapes, and short ways to ask about them."""
 
-from benchmarks.fit import SHAPES
-from diagnosis.changes import Form
-from diagnosis.launch import parse_command
-from diagnosis.memory.answers import memory_out
-from diagnosis.memory.cards import named_devices
-from diagnosis.memory.config import read_shape
-from diagnosis.memory.evidence import Evidence, Seat
-from diagnosis.memory.ledger import draw_ledger
-from diagnosis.memory.question import ask_fit
-from diagnosis.memory.sizing import Scenario
-from diagnosis.memory.startup_log import read_log_file
+from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.launch import parse_command
+from gpulse.diagnosis.memory.breakdown import draw_ledger
+from gpulse.diagnosis.memory.config import read_shape
+from gpulse.diagnosis.memory.evidence import Evidence, Seat
+from gpulse.diagnosis.memory.fit_request import ask_fit
+from gpulse.diagnosis.memory.gpus import named_devices
+from gpulse.diagnosis.memory.results import memory_out
+from gpulse.diagnosis.memory.sizing import Scenario
+from gpulse.diagnosis.memory.startup_log import read_log_file
+from tools.perf.fit import SHAPES
 
 LLAMA, LLAMA_70B = SHAPES["meta-llama/Llama-3.1-8B"], SHAPES["meta-llama/Llama-3.1-70B"]
 QWEN, QWEN_MOE, QWEN_LINEAR = (SHAPES[f"Qwen/{name}"] for name in ("Qwen3-8B", "Qwen3-30B-A3B", "Qwen3.5-27B"))

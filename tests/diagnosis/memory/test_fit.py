@@ -2,10 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.fit import TARGET, results
-from diagnosis.budget import Holder
-from diagnosis.memory.cards import named_device
-from diagnosis.sizes import GIB
+from gpulse.common.sizes import GIB
+from gpulse.diagnosis.budget import Holder
+from gpulse.diagnosis.memory.gpus import named_device
 from tests.diagnosis.memory.models import (
     DEEPSEEK,
     GEMMA_3,
@@ -20,6 +19,7 @@ from tests.diagnosis.memory.models import (
     lever,
     sizes,
 )
+from tools.perf.fit import TARGET, results
 
 SHORT = "--max-model-len 8k"
 AT_90 = f"{SHORT} --gpu-memory-utilization 0.9"

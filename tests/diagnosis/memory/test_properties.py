@@ -4,24 +4,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.fit import SHAPES
-from diagnosis.budget import Holder
-from diagnosis.changes import Form
-from diagnosis.launch import Launch, parse_command
-from diagnosis.memory.answers import memory_out
-from diagnosis.memory.cards import CARDS, sized_device
-from diagnosis.memory.comeback import would_come_back
-from diagnosis.memory.config import read_shape
-from diagnosis.memory.evidence import Evidence, Seat
-from diagnosis.memory.fit import predict
-from diagnosis.memory.ledger import draw_ledger
-from diagnosis.memory.question import ask_fit
-from diagnosis.memory.shape import ShapeError
-from diagnosis.memory.sizing import Scenario
-from diagnosis.memory.span import Basis
-from diagnosis.memory.startup_log import read_log
-from diagnosis.sizes import GIB
+from gpulse.common.sizes import GIB
+from gpulse.diagnosis.budget import Holder
+from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.launch import Launch, parse_command
+from gpulse.diagnosis.memory.breakdown import draw_ledger
+from gpulse.diagnosis.memory.config import read_shape
+from gpulse.diagnosis.memory.estimate import Basis
+from gpulse.diagnosis.memory.evidence import Evidence, Seat
+from gpulse.diagnosis.memory.fit import predict
+from gpulse.diagnosis.memory.fit_request import ask_fit
+from gpulse.diagnosis.memory.gpus import CARDS, sized_device
+from gpulse.diagnosis.memory.restart_check import would_come_back
+from gpulse.diagnosis.memory.results import memory_out
+from gpulse.diagnosis.memory.shape import ShapeError
+from gpulse.diagnosis.memory.sizing import Scenario
+from gpulse.diagnosis.memory.startup_log import read_log
 from tests.diagnosis.memory.models import LLAMA
+from tools.perf.fit import SHAPES
 
 shapes = st.sampled_from(sorted(SHAPES)).map(lambda name: read_shape(SHAPES[name]))
 versions = st.sampled_from(["0.7.3", "0.8.5", "0.11.0", "0.19.0", "0.23.0", "0.32.0", "0.35.0", "0.35.0"])

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from diagnosis.memory.cards import CardError, named_device, named_devices, parse_size
-from diagnosis.memory.config import parse_config, read_shape
-from diagnosis.memory.shape import ShapeError
-from diagnosis.memory.weights import rank_weights
-from diagnosis.sizes import GIB, MIB
+from gpulse.common.sizes import GIB, MIB
+from gpulse.diagnosis.memory.config import parse_config, read_shape
+from gpulse.diagnosis.memory.gpus import CardError, named_device, named_devices, parse_size
+from gpulse.diagnosis.memory.shape import ShapeError
+from gpulse.diagnosis.memory.weights import rank_weights
 from tests.diagnosis.memory.models import (
     DEEPSEEK,
     GEMMA_3,

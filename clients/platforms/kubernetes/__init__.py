@@ -1,5 +1,0 @@
-"""Pods, chosen by a selector, as an endpoint's replicas."""
-
-from clients.platforms.kubernetes.adapter import Kubernetes
-
-__all__ = ["Kubernetes"]

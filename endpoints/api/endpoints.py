@@ -1,0 +1,314 @@
+from datetime import datetime
+from typing import Any
+
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.utils import timezone
+from ninja import Query, Router, Status
+from pydantic import BaseModel
+
+from endpoints.discovery import Discovery, discoveries
+from endpoints.history import history_of
+from endpoints.models import Change, Endpoint, State
+from endpoints.register import create_endpoint, update_endpoint, watch_discovery
+from endpoints.serverless.view import Serverless
+from endpoints.snapshot import EndpointView, ReplicaView, load_picture
+from endpoints.spec import EndpointSpec
+from gpulse.clients.generation_probe import Generation
+from gpulse.clients.platforms.base import Queue
+from gpulse.clients.platforms.runpod.details import Worker, WorkerLog
+from gpulse.common.names import Line
+from gpulse.core.api.label_filter import ByLabel
+from gpulse.core.api.pagination import Page, Window
+from gpulse.core.api.record_csv import fields_of, records_csv
+from gpulse.core.middleware.auth_middleware import require
+from gpulse.core.models import Role
+from gpulse.core.timeseries.query import History, Mark, Range
+from gpulse.core.timeseries.selection import Choice, history_route
+from gpulse.core.timeseries.store import to_ms
+
+router = Router(tags=["endpoints"])
+_MOST_MARKS = 50
+
+
+class ReplicaOut(BaseModel):
+    name: str  # its address, or what its platform calls it
+    url: str | None
+    state: State
+    reason: str | None
+    version: str | None
+    node: str | None
+    gpus: list[str]
+    checked_at: datetime | None
+    restarts: int | None
+    image: str | None
+    launch: str | None
+    ranks: list[str]
+    running: float | None
+    waiting: float | None
+    kv_usage_percent: float | None
+    tokens_per_second: float | None
+
+
+class ServerlessOut(BaseModel):
+    queue: Queue  # the platform's own counts
+    spent_today_usd: float | None  # this and the next are estimates, from the price that was set
+    spent_waiting_usd: float | None
+    probe_charges_today_usd: float
+    workers: list[Worker]
+    logs: list[WorkerLog]
+
+
+class EndpointOut(BaseModel):
+    name: str
+    url: str | None
+    engine: str | None
+    state: State
+    reason: str | None
+    state_since: datetime
+    models: list[str]
+    gpus: list[str]
+    ttft_ms: float | None
+    itl_ms: float | None
+    total_ms: float | None
+    waiting: float | None
+    running: float | None
+    labels: dict[str, str]
+    platform: str | None
+    notes: list[str]
+    platform_read_at: datetime | None
+    serverless: ServerlessOut | None
+    gateway: ReplicaOut | None
+    replicas: list[ReplicaOut]
+    has_api_key: bool
+    has_platform_key: bool
+    header_names: list[str]
+    settings: dict[str, Any]
+
+
+class ChangeOut(BaseModel):
+    at: datetime
+    endpoint: str
+    kind: str
+    summary: str
+
+
+class ProbeOut(Generation):
+    at: datetime
+    endpoint: str
+    replica: str
+
+
+class EndpointFilter(ByLabel):
+    state: State | None = None
+    node: Line | None = None
+
+    def endpoints(self) -> list[EndpointView]:
+        return [
+            view
+            for view in load_picture(timezone.now()).endpoints
+            if self.fits(view.row.spec.labels)
+            and self.state in (None, view.row.state)
+            and self.node
+            in (
+                None,
+                *(replica.node.name for replica in view.replicas if replica.node),
+                *(gpu.node.name for gpu in view.gpus),
+            )
+        ]
+
+
+class ChangeFilter(ByLabel):
+    endpoint: Line | None = None
+
+    def changes(self) -> QuerySet[Change]:
+        rows = Change.objects.select_related("endpoint")
+        if self.label:
+            rows = rows.filter(endpoint__in=[one.pk for one in Endpoint.objects.all() if self.fits(one.spec.labels)])
+        return rows.filter(endpoint__name=self.endpoint) if self.endpoint else rows
+
+
+class DiscoveryOut(BaseModel):
+    id: int
+    name: str
+    url: str | None
+    node: str
+    engine: str
+    version: str | None
+    model: str | None
+    gpus: list[str]
+
+
+def _describe_replica(replica: ReplicaView) -> ReplicaOut:
+    seen, instance = replica.observation, replica.instance
+    metrics = seen.current_metrics
+    return ReplicaOut(
+        name=instance.key if instance else replica.row.url,
+        url=replica.row.url or None,
+        state=State(replica.row.state),
+        reason=replica.row.state_reason or None,
+        version=seen.identity.version if seen.identity else instance.version if instance else None,
+        node=replica.node.name if replica.node else instance.members[0].node if instance and instance.members else None,
+        gpus=[gpu.uuid for gpu in replica.gpus],
+        checked_at=seen.checked_at,
+        restarts=instance.restarts if instance else None,
+        image=instance.image if instance else None,
+        launch=instance.launch if instance else None,
+        ranks=[member.name for member in instance.members] if instance else [],
+        running=metrics.total("running") if metrics else None,
+        waiting=metrics.total("waiting") if metrics else None,
+        kv_usage_percent=100 * metrics.kv_usage if metrics and metrics.kv_usage is not None else None,
+        tokens_per_second=seen.tokens_per_second if metrics else None,
+    )
+
+
+def _describe_serverless(serverless: Serverless) -> ServerlessOut:
+    return ServerlessOut(
+        queue=serverless.queue,
+        spent_today_usd=serverless.spent_today,
+        spent_waiting_usd=serverless.spent_waiting,
+        probe_charges_today_usd=serverless.charged_today,
+        workers=serverless.details.workers,
+        logs=serverless.details.logs,
+    )
+
+
+def _describe(view: EndpointView) -> EndpointOut:
+    row, credentials, snapshot = view.row, view.row.credentials, view.row.platform.snapshot
+    return EndpointOut(
+        name=row.name,
+        url=row.spec.url,
+        engine=view.engine,
+        state=State(row.state),
+        reason=row.state_reason or None,
+        state_since=row.state_since,
+        models=view.models,
+        gpus=[gpu.uuid for gpu in view.gpus],
+        ttft_ms=view.latency("ttft_ms"),
+        itl_ms=view.latency("itl_ms"),
+        total_ms=view.latency("total_ms"),
+        waiting=view.total("waiting"),
+        running=view.total("running"),
+        labels=row.spec.labels,
+        replicas=[_describe_replica(replica) for replica in view.replicas],
+        platform=row.spec.platform_name,
+        notes=snapshot.notes if snapshot else [],
+        platform_read_at=row.platform.read_at,
+        serverless=_describe_serverless(view.serverless) if view.serverless else None,
+        gateway=_describe_replica(view.gateway) if view.gateway else None,
+        has_api_key=bool(credentials.api_key),
+        has_platform_key=bool(credentials.platform),
+        header_names=list(credentials.headers),
+        settings={"name": row.name, **row.settings},
+    )
+
+
+def _describe_discovery(found: Discovery) -> DiscoveryOut:
+    details = found.engine.details
+    return DiscoveryOut(
+        id=found.engine.pk,
+        name=found.name,
+        url=found.url,
+        node=found.engine.node.name,
+        engine=details.kind,
+        version=details.version,
+        model=details.model,
+        gpus=found.engine.gpu_uuids,
+    )
+
+
+def _describe_change(change: Change) -> ChangeOut:
+    return ChangeOut(at=change.at, endpoint=change.endpoint.name, kind=change.kind, summary=change.summary)
+
+
+def _view_of(name: str) -> EndpointView:
+    for view in load_picture(timezone.now()).endpoints:
+        if view.row.name == name:
+            return view
+    raise Http404
+
+
+def _named(name: str) -> EndpointOut:
+    return _describe(_view_of(name))
+
+
+@router.get("/endpoints", response=Page[EndpointOut])
+def list_endpoints(request: HttpRequest, window: Query[Window], wanted: Query[EndpointFilter]) -> Page[EndpointOut]:
+    return window.of(wanted.endpoints(), _describe)
+
+
+@router.get("/endpoints.csv", url_name="endpoints-csv")
+def endpoints_as_csv(request: HttpRequest, wanted: Query[EndpointFilter]) -> HttpResponse:
+    fields = fields_of(EndpointOut, without=("gateway", "replicas", "serverless", "settings"))
+    return records_csv("endpoints", fields, map(_describe, wanted.endpoints()))
+
+
+@router.get("/probes", response=Page[ProbeOut])
+def list_probes(request: HttpRequest, window: Query[Window], endpoint: Line | None = None) -> Page[ProbeOut]:
+    """The last 30 of each replica, the newest first."""
+    views = [_view_of(endpoint)] if endpoint else load_picture(timezone.now()).endpoints
+    probes = [
+        ProbeOut(at=probe.at, endpoint=view.row.name, replica=replica.row.key, **dict(probe.result))
+        for view in views
+        for replica in filter(None, [view.gateway, *view.replicas])
+        for probe in replica.observation.probes
+    ]
+    return window.of(sorted(probes, key=lambda probe: probe.at, reverse=True), lambda probe: probe)
+
+
+@router.post("/endpoints", response={201: EndpointOut})
+def add_endpoint(request: HttpRequest, spec: EndpointSpec) -> Status[EndpointOut]:
+    require(request, Role.OPERATOR)
+    return Status(201, _named(create_endpoint(spec).name))
+
+
+@router.get("/endpoints/{path:name}", response=EndpointOut)
+def get_endpoint(request: HttpRequest, name: str) -> EndpointOut:
+    return _named(name)
+
+
+@router.put("/endpoints/{path:name}", response=EndpointOut)
+def replace_endpoint(request: HttpRequest, name: str, spec: EndpointSpec) -> EndpointOut:
+    require(request, Role.OPERATOR)
+    update_endpoint(get_object_or_404(Endpoint, name=name), spec)
+    return _named(spec.name)
+
+
+@router.delete("/endpoints/{path:name}", response={204: None})
+def remove_endpoint(request: HttpRequest, name: str) -> Status[None]:
+    require(request, Role.OPERATOR)
+    get_object_or_404(Endpoint, name=name).delete()
+    return Status(204, None)
+
+
+@history_route(router, "/history/endpoints/{path:name}", "endpoint-history")
+def endpoint_history(request: HttpRequest, name: str, query: Query[Range], choice: Query[Choice]) -> History:
+    endpoint, (start, end) = get_object_or_404(Endpoint, name=name), query.span(timezone.now())
+    changes = endpoint.changes.filter(at__range=(start, end))[:_MOST_MARKS]
+    marks = [Mark(at_ms=to_ms(change.at), kind=change.kind, text=change.summary) for change in changes]
+    return choice.of(history_of(endpoint, start, end)).model_copy(update={"marks": marks})
+
+
+@router.get("/changes", response=Page[ChangeOut])
+def list_changes(request: HttpRequest, window: Query[Window], wanted: Query[ChangeFilter]) -> Page[ChangeOut]:
+    return window.of_rows(wanted.changes(), _describe_change)
+
+
+@router.get("/changes.csv", url_name="changes-csv")
+def changes_as_csv(request: HttpRequest, wanted: Query[ChangeFilter]) -> HttpResponse:
+    return records_csv("changes", fields_of(ChangeOut), map(_describe_change, wanted.changes().iterator()))
+
+
+@router.get("/discoveries", response=Page[DiscoveryOut])
+def list_discoveries(request: HttpRequest, window: Query[Window]) -> Page[DiscoveryOut]:
+    return window.of(discoveries(load_picture(timezone.now())), _describe_discovery)
+
+
+@router.post("/discoveries/{int:id}/watch", response={201: EndpointOut})
+def watch(request: HttpRequest, id: int) -> Status[EndpointOut]:
+    """404 if that server has stopped, is already watched, or has no `url`."""
+    require(request, Role.OPERATOR)
+    if (endpoint := watch_discovery(id)) is None:
+        raise Http404
+    return Status(201, _named(endpoint.name))

@@ -1,0 +1,68 @@
+"""Stores an endpoint's imported past. It has a series of its own, so it cannot replace what gpulse measured."""
+
+from datetime import UTC, datetime
+
+import numpy as np
+from django.conf import settings
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from endpoints.history import IMPORTED_FIELDS, imported_series
+from endpoints.history_import.file import COLUMNS, Past
+from endpoints.models import Endpoint
+from gpulse.common.errors import InputError
+from gpulse.core.models import Block
+from gpulse.core.timeseries import rollups
+from gpulse.core.timeseries.store import to_ms
+from gpulse.core.timeseries.units import DAY_MS, WINDOW_MS
+
+_HOUR_MS = 3_600_000
+
+
+class Imported(BaseModel):
+    points: int
+    step_seconds: float
+    start: datetime
+    end: datetime
+    columns: list[str]
+    warnings: list[str]
+
+
+def import_past(endpoint: Endpoint, past: Past, now: datetime) -> Imported:
+    """A point is the mean of the step that ends at its time, as Prometheus's `rate` is."""
+    step_ms = int(np.quantile(np.diff(past.times_ms), 0.25, method="lower"))  # longer spacings are gaps
+    if step_ms > DAY_MS:
+        raise InputError("the points are more than a day apart")
+    if past.times_ms[-1] > to_ms(now) + WINDOW_MS:
+        raise InputError("the last point is in the future; a time with no zone is read as UTC")
+    kept = np.flatnonzero(past.times_ms >= to_ms(now - settings.ROLLUP_RETENTION))
+    if not len(kept):
+        raise InputError("every point is older than GPULSE_ROLLUP_RETENTION")
+    # Each point goes to the window of its middle, or of the middle of each ten minutes that it covers.
+    count = -(-step_ms // WINDOW_MS)
+    middles_ms = past.times_ms[kept, None] - ((np.arange(count) + 0.5) * step_ms / count).astype(np.int64)
+    windows, slots = np.unique(middles_ms.ravel() // WINDOW_MS, return_inverse=True)
+    columns = {
+        COLUMNS[name]: _means(slots, values[kept].repeat(count)) / IMPORTED_FIELDS[COLUMNS[name]]
+        for name, values in past.columns.items()
+    }
+    rollups.write(imported_series(endpoint), windows * WINDOW_MS, columns)
+
+    warnings = []
+    if old := len(past.times_ms) - len(kept):
+        warnings.append(f"Points older than GPULSE_ROLLUP_RETENTION were left out: {old}.")
+    if step_ms > _HOUR_MS:
+        warnings.append("Points that are over an hour apart flatten the daily peak.")
+    start, end = (datetime.fromtimestamp(int(one) * WINDOW_MS / 1000, UTC) for one in (windows[0], windows[-1] + 1))
+    return Imported(
+        points=len(kept), step_seconds=step_ms / 1000, start=start, end=end, columns=[*past.columns], warnings=warnings
+    )
+
+
+def forget_past(endpoint: Endpoint) -> None:
+    Block.objects.filter(series=imported_series(endpoint)).delete()
+
+
+def _means(slots: NDArray[np.intp], values: NDArray[np.float64]) -> NDArray[np.float64]:
+    counts = np.bincount(slots, np.isfinite(values))
+    return np.where(counts > 0, np.bincount(slots, np.nan_to_num(values)) / np.maximum(counts, 1), np.nan)

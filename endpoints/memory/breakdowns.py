@@ -1,0 +1,189 @@
+"""Gathers each running engine's evidence from its agent and its metrics, and draws its ledger when asked."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from endpoints.memory.gpu_occupancy import Occupant, occupants
+from endpoints.snapshot import Picture, ReplicaView
+from fleet.memory_pools import Pool, pools_of
+from fleet.models import Gpu, Node
+from gpulse.clients.metrics import Metrics
+from gpulse.common.memo import Memo
+from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.launch import UTILIZATION, Launch
+from gpulse.diagnosis.memory.breakdown import Ledger, RankLedger, draw_ledger
+from gpulse.diagnosis.memory.breakdown_items import Line, close
+from gpulse.diagnosis.memory.config import parse_config, read_shape
+from gpulse.diagnosis.memory.evidence import Evidence, Seat
+from gpulse.diagnosis.memory.shape import Shape, ShapeError
+from gpulse.diagnosis.memory.startup_log import StartupLog, place_of_title, read_log
+
+_OF_THE_CARD = ("driver-reserved", "other-process", "unattributed", "stranded", "unused")
+_LEDGERS = Memo(200)
+
+
+@dataclass(frozen=True)
+class EngineMemory:
+    occupant: Occupant
+    pools: Sequence[Pool]
+    engine_names: Mapping[str, str]
+
+    @property
+    def node(self) -> Node:
+        return self.pools[0].gpu.node
+
+    @property
+    def endpoint_name(self) -> str | None:
+        return self.occupant.replica.endpoint.row.name if self.occupant.replica else None
+
+    @property
+    def form(self) -> Form:
+        return (self.occupant.replica.endpoint.form if self.occupant.replica else None) or Form.FLAGS
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._drawn[1]
+
+    @cached_property
+    def _drawn(self) -> tuple[Evidence, Ledger]:
+        """Most reports and checks leave the evidence as it was."""
+        evidence = self._evidence()
+        return _LEDGERS.get(self.occupant.subject, evidence, lambda: (evidence, draw_ledger(evidence)))
+
+    def _evidence(self) -> Evidence:
+        tenant, engine, metrics = self.occupant.tenant, self.occupant.engine, self.occupant.metrics
+        facts = engine.facts if engine else None
+        instance = self.occupant.replica.instance if self.occupant.replica else None
+        is_listening = engine is None or engine.details.listening is not False
+        return Evidence(
+            launch=_with_metrics(tenant.launch, tenant.setting, metrics),
+            version=tenant.version,
+            shape=_shape(facts.config_json, facts.weight_bytes) if facts and facts.config_json else None,
+            log=_log(tuple((facts.startup_lines if facts else None) or (instance.startup_lines if instance else ()))),
+            seats=self.seats,
+            kv_tokens=metrics.kv_tokens
+            if metrics and (metrics.kv_tokens_are_stated or not metrics.kv_blocks)
+            else None,
+            kv_blocks=metrics.kv_blocks if metrics else None,
+            is_settled=is_listening and not tenant.asleep,
+        )
+
+    @cached_property
+    def seats(self) -> list[Seat]:
+        return [self._seat(pool) for pool in self.pools]
+
+    def rank_on(self, pool: Pool) -> RankLedger | None:
+        seats, name = self._drawn[0].seats, pool.name
+        devices = [seat.device for seat, ours in zip(seats, self.pools, strict=True) if ours.name == name]
+        return next((rank for rank in self.ledger.ranks if devices and rank.device is devices[0]), None)
+
+    def _seat(self, pool: Pool) -> Seat:
+        identity = self.occupant.tenant.id
+        titles = (place_of_title(process.name) for process in pool.processes or [] if process.engine_id == identity)
+        device, place = pool.device(self.engine_names, [identity]), next(filter(None, titles), None)
+        if (held := pool.held_by(identity)) is not None:
+            return Seat(device, held, place=place)
+        # Any process that is no other engine's may be this one's.
+        others = [holder for holder in device.others if holder.tenant_id or holder.is_orphan]
+        device = replace(device, others=others)
+        in_use = None if pool.used_bytes is None else max(0, pool.used_bytes - device.others_bytes)
+        return Seat(device, in_use, is_attributed=False, place=place)
+
+
+def _with_metrics(launch: Launch, fraction: float | None, metrics: Metrics | None) -> Launch:
+    """Of the cache's settings, those that the engine chose itself or that are out of the agent's sight."""
+    known: dict[str, object] = {UTILIZATION: fraction}
+    if metrics and launch.engine == "vllm":
+        known |= {name: value for name, value in metrics.cache_settings.items() if name not in launch.flags}
+    return launch.changed({name: value for name, value in known.items() if value is not None})
+
+
+@lru_cache(maxsize=256)
+def _shape(config_json: str, file_bytes: int | None) -> Shape | None:
+    try:
+        return read_shape(parse_config(config_json), file_bytes)
+    except ShapeError:
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _log(lines: tuple[str, ...]) -> StartupLog:
+    return read_log(lines)
+
+
+class FleetMemory:
+    """The engines that hold a GPU of a live node. A node's are gathered when it is first asked about."""
+
+    def __init__(self, picture: Picture) -> None:
+        self._picture = picture
+        self._by_node: dict[int, list[EngineMemory]] = {}
+        self._names: dict[int, dict[str, str]] = {}
+
+    @cached_property
+    def engines(self) -> list[EngineMemory]:
+        """All of them, oldest first."""
+        return self._gather(self._picture.nodes, occupants(self._picture))
+
+    def engine_names(self, node: Node) -> Mapping[str, str]:
+        self.engines_of(node)
+        return self._names[node.pk]
+
+    def engines_of(self, node: Node) -> list[EngineMemory]:
+        if node.pk not in self._by_node:
+            # Under Ray Serve an engine may run on another of its replica's nodes than the one whose cards it holds.
+            replicas = self._picture.replicas_on(node)
+            nodes = [node, *(other for one in replicas if one.has_workers_apart for other in one.nodes)]
+            views = [replace(one.endpoint, replicas=[one]) for one in replicas]
+            self._gather([node], occupants(self._picture.part(nodes=nodes, endpoints=views)))
+        return self._by_node[node.pk]
+
+    def engines_on(self, gpu: Gpu) -> list[EngineMemory]:
+        return [one for one in self.engines_of(gpu.node) if any(pool.gpu.uuid == gpu.uuid for pool in one.pools)]
+
+    def of_replica(self, replica: ReplicaView) -> EngineMemory | None:
+        found = (one for node in replica.nodes for one in self.engines_of(node) if one.occupant.replica is replica)
+        return next(found, None)
+
+    def _gather(self, nodes: Sequence[Node], everyone: Sequence[Occupant]) -> list[EngineMemory]:
+        """Those of `everyone` that hold a card of `nodes`."""
+        names: dict[int, dict[str, str]] = {node.pk: {} for node in nodes}
+        by_node: dict[int, list[EngineMemory]] = {node.pk: [] for node in nodes}
+        found = []
+        for occupant in everyone:
+            if occupant.engine and occupant.engine.node_id in names:
+                names[occupant.engine.node_id][occupant.tenant.id] = occupant.tenant.name
+            gpus = [gpu for gpu in occupant.gpus if gpu.node_id in names and gpu.node.is_live(self._picture.now)]
+            if pools := [pool for gpu in gpus for pool in pools_of(gpu) if pool.may_host(occupant.tenant.id)]:
+                found.append(EngineMemory(occupant, pools, names[pools[0].gpu.node_id]))
+                for pk in {pool.gpu.node_id for pool in pools}:
+                    by_node[pk].append(found[-1])
+        self._names |= names
+        self._by_node |= by_node
+        return found
+
+    def lines_of(self, pool: Pool) -> list[Line]:
+        """The card's whole ledger, with every engine on it broken down. Empty where its use cannot be read."""
+        if pool.used_bytes is None:
+            return []
+        ranks = {e.occupant.tenant.id: (e, rank) for e in self.engines_on(pool.gpu) if (rank := e.rank_on(pool))}
+        if not ranks:
+            return close(pool.device(self.engine_names(pool.gpu.node)), [], is_held=True)
+        first, first_rank = next(iter(ranks.values()))
+        lines = []
+        for line in first_rank.lines:
+            if line.owner in ranks and line.owner and pool.held_by(line.owner) == line.size_bytes:
+                engine, rank = ranks[line.owner]
+                lines += [_named(own, engine) for own in rank.lines if own.kind not in _OF_THE_CARD]
+            else:
+                is_shared = len(ranks) > 1 or line.kind == "engine"
+                lines.append(_named(line, first) if is_shared and line.kind not in _OF_THE_CARD else line)
+        return lines
+
+
+def _named(line: Line, engine: EngineMemory) -> Line:
+    name = engine.endpoint_name or engine.occupant.tenant.name
+    return replace(
+        line,
+        label=f"{name}{line.label.removeprefix('the engine')}" if line.kind == "engine" else f"{name}: {line.label}",
+    )

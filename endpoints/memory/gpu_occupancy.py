@@ -1,0 +1,147 @@
+"""Joins each card's readings with the engines on it and their settings, as `gpulse.diagnosis.mismatch` needs them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from endpoints.snapshot import Picture, ReplicaView
+from fleet.memory_pools import Pool, pools_of
+from fleet.models import Engine, Gpu
+from fleet.naming import describe_engine, describe_process
+from gpulse.clients.metrics import Metrics
+from gpulse.diagnosis.accounting import accounting_for, has_explicit_kv_size
+from gpulse.diagnosis.budget import Card, Holder, Tenant
+from gpulse.diagnosis.launch import UTILIZATION, Launch
+from gpulse.protocol import report as schema
+
+
+@dataclass(frozen=True)
+class Occupant:
+    """An engine that an agent has seen, or a replica that only its settings place on a node."""
+
+    subject: str
+    tenant: Tenant
+    engine: Engine | None
+    replica: ReplicaView | None
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        if self.engine and not (self.replica and self.replica.has_workers_apart):
+            return [gpu for gpu in self.engine.node.cards if gpu.uuid in self.engine.gpu_uuids]
+        return self.replica.gpus if self.replica else []
+
+    @property
+    def metrics(self) -> Metrics | None:
+        return self.replica.observation.metrics if self.replica and _is_current(self.engine, self.replica) else None
+
+
+@dataclass(frozen=True)
+class Tenancy:
+    gpu: Gpu
+    card: Card
+    occupants: list[Occupant]
+
+
+def engine_subject(node_id: int, slot: str) -> str:
+    return f"engine:{node_id}:{slot}"
+
+
+def replica_subject(replica: ReplicaView) -> str:
+    return f"replica:{replica.row.pk}"
+
+
+def occupants(picture: Picture) -> list[Occupant]:
+    """Oldest first."""
+    replicas = picture.replicas_by_engine()
+    found = []
+    for engine in picture.engines:
+        if engine.ended_at is None:
+            owner = replicas.get(engine.pk)
+            tenant = _tenant(engine.launch_id, owner.name if owner else describe_engine(engine.details), engine, owner)
+            found.append(Occupant(engine_subject(engine.node_id, engine.slot), tenant, engine, owner))
+    for replica in picture.replicas:
+        if not replica.launches and replica.named_node and replica.engine_kind:
+            subject = replica_subject(replica)
+            found.append(Occupant(subject, _tenant(subject, replica.name, None, replica), None, replica))
+    return found
+
+
+def tenancies(picture: Picture, everyone: list[Occupant]) -> Iterator[Tenancy]:
+    """The cards of live nodes that have an engine on them. Unified memory is not judged."""
+    by_gpu = defaultdict(list)
+    for occupant in everyone:
+        for gpu in occupant.gpus:
+            by_gpu[gpu.uuid].append(occupant)
+    for node in picture.nodes:
+        for gpu in node.cards if node.is_live(picture.now) else []:
+            for pool in pools_of(gpu) if gpu.uuid in by_gpu else []:
+                here = [_with_holding(one, pool) for one in by_gpu[gpu.uuid] if pool.may_host(one.tenant.id)]
+                if here and not pool.is_unified:
+                    yield Tenancy(gpu, _card(pool, [occupant.tenant for occupant in here]), here)
+
+
+def _card(pool: Pool, tenants: list[Tenant]) -> Card:
+    names = {tenant.id: tenant.name for tenant in tenants}
+    holders = None if pool.processes is None else [_holder(process, names) for process in pool.processes]
+    return Card(pool.name, pool.total_bytes, pool.reserved_bytes, pool.used_bytes, holders, tenants)
+
+
+def _holder(process: schema.GpuProcess, engine_names: dict[str, str]) -> Holder:
+    name = describe_process(process)
+    if process.engine_id in engine_names:
+        name = f"the engine {engine_names[process.engine_id]}, as {name}"
+    return Holder(name, process.memory_used_bytes, process.engine_id, bool(process.orphaned))
+
+
+def _with_holding(occupant: Occupant, pool: Pool) -> Occupant:
+    return replace(occupant, tenant=replace(occupant.tenant, held_bytes=pool.held_by(occupant.tenant.id)))
+
+
+def _is_current(engine: Engine | None, replica: ReplicaView | None) -> bool:
+    """What was read before this launch began describes the one before it."""
+    read_at = replica.observation.metrics_at if replica else None
+    return bool(read_at and (engine is None or read_at > engine.started_at))
+
+
+def _tenant(identity: str, name: str, engine: Engine | None, replica: ReplicaView | None) -> Tenant:
+    """The running process is believed first, then its metrics, and last the command that the user wrote down."""
+    seen = replica.observation if replica else None
+    is_current = _is_current(engine, replica)
+    metrics = seen.metrics if seen and is_current else None
+    is_complete = engine is not None and engine.details.flags_complete
+    declared = replica.declared_launch if replica and not is_complete else None
+    kind = engine.details.kind if engine else (replica and replica.engine_kind) or "vllm"
+    if declared and declared.engine != kind:
+        declared = None
+    own, written = engine.launch if engine else Launch(), declared or Launch()
+    flags, environment = {**written.flags, **own.flags}, {**written.environment, **own.environment}
+    launch = Launch(own.model or written.model, flags, environment, kind)
+
+    sources = [
+        (own.utilization, "its command line"),
+        (metrics.memory_utilization if metrics else None, "its metrics"),
+        (written.utilization, "its launch setting"),
+    ]
+    setting, source = next(((value, source) for value, source in sources if value is not None), (None, ""))
+    is_unset = (is_complete or declared is not None) and launch.value(UTILIZATION) is None
+    served_version = seen.identity.version if seen and seen.identity and seen.identity.engine == kind else None
+    own_version = (
+        (engine.details.version if engine else None)
+        or (replica and replica.instance and replica.instance.version)
+        or None
+    )
+    version = (served_version or own_version) if is_current else (own_version or served_version)
+    return Tenant(
+        id=identity,
+        name=name,
+        setting=setting,
+        setting_source=source,
+        settings_known=setting is not None or is_unset,
+        version=version,
+        accounting=accounting_for(version, launch),
+        explicit_kv=has_explicit_kv_size(launch) or bool(metrics and metrics.kv_size_is_explicit),
+        eager=bool(launch.switch("enforce-eager")),
+        asleep=bool(metrics and metrics.asleep),
+        engine=kind,
+        launch=launch,
+    )

@@ -1,0 +1,259 @@
+"""What the probes have seen of a replica. It is stored, so that no rule depends on one worker's memory."""
+
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from endpoints.observations.gaps import Gaps
+from endpoints.observations.traffic import OwnTraffic, without_our_probe
+from endpoints.observations.traffic_buckets import Tally, with_reading
+from gpulse.clients.generation_probe import CHAT_PATH, Generation, Outcome
+from gpulse.clients.health_check import Check, Health, Identity
+from gpulse.clients.http import Fault
+from gpulse.clients.metrics import Load, Metrics
+from gpulse.clients.output_checks import Flaw
+from gpulse.core.clock_steps import TOLERANCE as CLOCK_TOLERANCE
+from gpulse.core.clock_steps import ClockStep
+
+_KEPT_PROBES = 30
+_KEPT_RESTARTS = 20
+_LAUNCHED_TOGETHER_SECONDS = 2
+_FLAWS_IN_A_ROW = 2
+
+
+class Progress(BaseModel):
+    """Of one scheduler."""
+
+    moved_at: datetime  # when a token or completion counter was last seen to have moved
+    work_since: datetime | None = None
+    waiting_since: datetime | None = None
+
+
+class Restart(BaseModel):
+    """The engine restarted between two readings of its metrics."""
+
+    after: datetime
+    at: datetime
+    setup_before: dict[str, str] = {}
+
+
+class Probe(BaseModel):
+    at: datetime
+    result: Generation
+
+
+class Unanswered(BaseModel):
+    """A run of probes with no text. `as_of` is renewed while one waits, so a probe lost in a crash adds nothing."""
+
+    since: datetime
+    as_of: datetime
+
+
+class Observation(BaseModel):
+    identity: Identity | None = None
+    identified_at: datetime | None = None
+
+    checked_at: datetime | None = None
+    health: Health | None = None
+    health_since: datetime | None = None
+    detail: str = ""
+    fault: Fault | None = None
+    healthy_at: datetime | None = None
+    addresses: list[str] = []
+    prober_boot_id: str | None = None
+    silent_since: datetime | None = None  # see `Check.is_silent`
+    gaps: Gaps = Gaps()
+
+    metrics: Metrics | None = None  # as they were read
+    metrics_count_our_probe: bool = False
+    metrics_at: datetime | None = None
+    progress: dict[str, Progress] = {}
+    tokens_per_second: float | None = None
+    tallies: list[Tally] = []
+    newest_process_start: float | None = None
+    restarts: list[Restart] = []
+
+    probes: list[Probe] = []
+    unanswered: Unanswered | None = None
+    probe_path: str = CHAT_PATH  # the route that last answered
+    flawed: list[Probe] = []  # the last answers with a flaw, since the last sound one
+    own: OwnTraffic = OwnTraffic()
+
+    @property
+    def current_metrics(self) -> Metrics | None:
+        """None unless the last check read them. Our own probe is not among the running or the waiting."""
+        if self.metrics is None or self.metrics_at != self.checked_at:
+            return None
+        return without_our_probe(self.metrics) if self.metrics_count_our_probe else self.metrics
+
+    @property
+    def setup(self) -> dict[str, str]:
+        """What the server itself shows of how it was launched."""
+        found: dict[str, str | None] = {}
+        if identity := self.identity:
+            found |= {"version": identity.version, "model": ", ".join(sorted(identity.models))}
+        if (metrics := self.metrics) and (metrics.memory_utilization or metrics.cache_settings):
+            found["flags"] = repr((metrics.memory_utilization, sorted(metrics.cache_settings.items())))
+        return {name: value for name, value in found.items() if value}
+
+    @property
+    def lasting_flaw(self) -> Probe | None:
+        return self.flawed[-1] if len(self.flawed) >= _FLAWS_IN_A_ROW else None
+
+    @property
+    def last_probe(self) -> Probe | None:
+        return self.probes[-1] if self.probes else None
+
+    @property
+    def last_answer(self) -> Probe | None:
+        return next((probe for probe in reversed(self.probes) if probe.result.outcome == Outcome.ANSWERED), None)
+
+    @property
+    def is_answering(self) -> bool:
+        return self.health in (Health.OK, Health.UNCLEAR)
+
+    def not_after(self, now: datetime) -> "Observation":
+        """Itself, or a copy with its times moved back if the clock of its last check has since been set back."""
+        if self.checked_at is None or self.checked_at - now <= CLOCK_TOLERANCE:
+            return self
+        return Observation.model_validate_json(ClockStep(now - self.checked_at).moved_json(self.model_dump_json()))
+
+    def add_gap(self, start: datetime, end: datetime) -> None:
+        self.gaps = self.gaps.including(start, end)
+
+    def add_check(
+        self, check: Check, at: datetime, prober_boot_id: str | None = None, started_at: datetime | None = None
+    ) -> None:
+        if self.checked_at and Health.OFFLINE in (check.health, self.health):
+            self.add_gap(self.checked_at, at)
+        if check.health != Health.OFFLINE:
+            self._add_silence(check, at)
+        setup_before = self.setup
+        if check.identity:
+            self.identity, self.identified_at = check.identity, at
+        if check.health != self.health:
+            self.health_since = at
+        self.checked_at, self.health, self.detail, self.fault = at, check.health, check.detail, check.fault
+        self.addresses = check.addresses or self.addresses
+        self.prober_boot_id = prober_boot_id
+        if check.health == Health.OK:
+            self.healthy_at = at
+        else:
+            self.identified_at = None  # what comes back may be another version, or another model
+        self.tokens_per_second = None
+        if check.metrics:
+            self._add_metrics(check.metrics, at, setup_before)
+            self.metrics_count_our_probe = self.own.was_in_flight_since(started_at or at)
+
+    def _add_silence(self, check: Check, at: datetime) -> None:
+        if self.silent_since is None:
+            was_well = check.health == Health.OK or self.health in (Health.OK, Health.OFFLINE)
+            self.silent_since = at if check.is_silent and was_well else None
+        # Once the backlog of a frozen process is full, connecting times out too.
+        elif not check.is_silent and check.fault != Fault.TIMEOUT:
+            self.silent_since, self.unanswered = None, None
+
+    def _add_metrics(self, metrics: Metrics, at: datetime, setup_before: dict[str, str]) -> None:
+        earlier = self.metrics
+        if self.metrics_at and self._started_after_step_back(metrics, self.metrics_at, at):
+            self.newest_process_start = None
+        if earlier and self.metrics_at and self._is_restart(earlier, metrics):
+            restart = Restart(after=self.metrics_at, at=at, setup_before=setup_before)
+            self.restarts = [*self.restarts, restart][-_KEPT_RESTARTS:]
+            self.unanswered, self.identified_at, earlier = None, None, None
+        loads_before = earlier.loads if earlier else {}
+        self.progress = {
+            name: _advance(self.progress.get(name), loads_before.get(name), load, at)
+            for name, load in metrics.loads.items()
+        }
+        if earlier and (seconds := self.seconds_since_reading(at)):
+            tokens = self.own.served(earlier, metrics, "generation_tokens")
+            self.tokens_per_second = None if tokens is None else tokens / seconds
+            is_same_process = earlier.process_started_at == metrics.process_started_at
+            self.tallies = (
+                with_reading(self.tallies, earlier, metrics, self.own, seconds, at) if is_same_process else []
+            )
+        else:
+            self.tallies = []
+        self.own = self.own.after_reading(earlier, self.metrics_at, metrics)
+        if metrics.process_started_at is not None:
+            self.newest_process_start = max(self.newest_process_start or 0, metrics.process_started_at)
+        self.metrics, self.metrics_at = metrics, at
+
+    def seconds_since_reading(self, at: datetime) -> float | None:
+        """None where no rate can be taken over that time."""
+        if self.metrics_at is None or at <= self.metrics_at or self.gaps.unwatched(self.metrics_at, at):
+            return None
+        return (at - self.metrics_at).total_seconds()
+
+    def _started_after_step_back(self, metrics: Metrics, read_at: datetime, at: datetime) -> bool:
+        """Whether its process began since the last reading, while an earlier process is dated in the future."""
+        started, slack = metrics.process_started_at, _LAUNCHED_TOGETHER_SECONDS
+        is_new = started is not None and read_at.timestamp() - slack <= started <= at.timestamp() + slack
+        return is_new and (self.newest_process_start or 0) > at.timestamp() + slack
+
+    def _is_restart(self, earlier: Metrics, metrics: Metrics) -> bool:
+        started, started_before = metrics.process_started_at, earlier.process_started_at
+        if started and started_before and started != started_before:
+            # Behind a balancer the answers alternate between processes. Only one well after all others is a restart.
+            return started > (self.newest_process_start or 0) + _LAUNCHED_TOGETHER_SECONDS
+        return any(
+            now is not None and before is not None and now < before
+            for name, load in metrics.loads.items()
+            if name in earlier.loads
+            for now, before in zip(load.counters, earlier.loads[name].counters, strict=True)
+        )
+
+    def add_waiting(self, sent_at: datetime, at: datetime) -> None:
+        """A probe sent at `sent_at` still has no text at `at`."""
+        earlier, last = self.unanswered, self.last_probe
+        if earlier is None:
+            since = sent_at
+        elif earlier.as_of >= sent_at or (last and last.at == earlier.as_of):  # this probe, or one that timed out
+            since = earlier.since
+        else:  # the one before was lost, and counts for as long as it was seen waiting
+            since = self.gaps.back_from(sent_at, self.gaps.watched(earlier.since, earlier.as_of))
+        self.unanswered = Unanswered(since=since, as_of=at)
+
+    def add_generation(self, result: Generation, sent_at: datetime, at: datetime) -> None:
+        if result.outcome == Outcome.UNANSWERED:
+            self.add_waiting(sent_at, at)
+        else:
+            self.unanswered = None
+        self.own = self.own.ending(result, at)
+        self.add_probe(Probe(at=at, result=result))
+        if result.outcome == Outcome.ANSWERED:
+            self.probe_path = result.path
+            self._add_answer(Probe(at=at, result=result))
+
+    def add_probe(self, probe: Probe) -> None:
+        self.probes = [*self.probes, probe][-_KEPT_PROBES:]
+
+    def _add_answer(self, probe: Probe) -> None:
+        if probe.result.flaw:
+            self.flawed = [*self.flawed, probe][-_FLAWS_IN_A_ROW:]
+            return
+        # A model that is still thinking has shown that its output is sound, but not that its answer is right.
+        still_open = self.lasting_flaw if probe.result.is_cut_short else None
+        if still_open is None or still_open.result.flaw != Flaw.WRONG_ANSWER:
+            self.flawed = []
+
+    def pause(self) -> None:
+        """It is not probed for now, and what was under way must not seem to have lasted all that time."""
+        self.checked_at, self.unanswered, self.metrics, self.metrics_at, self.progress = None, None, None, None, {}
+        self.silent_since = None
+
+    def forget_generations(self) -> None:
+        self.probes, self.unanswered, self.flawed, self.probe_path = [], None, [], CHAT_PATH
+
+
+def _advance(progress: Progress | None, before: Load | None, load: Load, at: datetime) -> Progress:
+    if progress is None or before is None:
+        progress = Progress(moved_at=at)
+    # Time asleep is no stall, so the clock starts again on waking.
+    moved = before is None or before.progress != load.progress or before.asleep or load.asleep
+    return Progress(
+        moved_at=at if moved else progress.moved_at,
+        work_since=(progress.work_since or at) if load.has_work else None,
+        waiting_since=(progress.waiting_since or at) if load.waiting else None,
+    )

@@ -1,0 +1,191 @@
+"""What an incident says of a serverless endpoint that takes no job."""
+
+from datetime import timedelta
+
+from endpoints.serverless.queue_record import Usage, Wait
+from endpoints.serverless.view import Serverless, counted, money
+from endpoints.serverless.worker_logs import Shown
+from gpulse.clients.platforms.base import Trouble
+from gpulse.common.durations import describe_duration
+from gpulse.diagnosis.changes import Advice, Form
+
+_SCALE_DOWN = (
+    "RunPod lowers max workers to 2 after 3 days with no request and to 0 after 7, and also after repeated crashes."
+    " It never raises it again."
+)
+_UNWATCHED_SLACK = timedelta(seconds=5)
+_KEEP_WEIGHTS = Advice(
+    "Attach a network volume and keep the weights on it, so that they are downloaded once; or use a cached model, or"
+    " put them in the image.",
+    environment={"HF_HOME": "/runpod-volume/huggingface-cache"},
+)
+
+
+def from_log(shown: Shown) -> Trouble | None:
+    if not (shown.error and shown.log):
+        return None
+    found = shown.error.finding
+    summary = found.summary.removesuffix(".")
+    return Trouble(
+        cause=found.cause,
+        summary=summary[0].lower() + summary[1:] if summary[1].islower() or summary[1] == " " else summary,
+        fix=found.fix,
+        evidence=[f"The log of worker {shown.log.worker} says: {line}" for line in found.evidence],
+        snippet=shown.error.change,
+        figures=dict(found.figures),
+    )
+
+
+def _doing(shown: Shown) -> str:
+    now = shown.timeline.now if shown.timeline and shown.phase != "ready" else None
+    return now.removeprefix("It ").removesuffix(".") if now else "has not finished starting"
+
+
+def crash_loop(shown: Shown, crashes: int) -> Trouble:
+    trouble = from_log(shown) or Trouble(
+        cause="unknown",
+        summary="its workers exit as often as they are started",
+        fix="Check that the image is built for linux/amd64, that its command starts the handler and stays up, and that"
+        " the container disk holds the model. Run the image on a pod to see its first error.",
+        evidence=["Its container printed nothing."] if shown.log and not shown.log.lines else [],
+    )
+    seen = f"Its workers have crashed {crashes} times in a row." if crashes else "Its workers are marked unhealthy."
+    trouble.evidence = [f"{seen} RunPod still lists them, and bills each start.", *trouble.evidence]
+    trouble.figures["restarts"] = crashes or None
+    return trouble
+
+
+def no_workers_allowed() -> Trouble:
+    return Trouble(
+        cause="no-capacity",
+        summary="its max workers is 0, so no job can be taken",
+        fix="Raise max workers in the endpoint's settings on RunPod. If it is meant to be off, remove it here.",
+        evidence=[_SCALE_DOWN],
+        figures={"max_workers": 0},
+    )
+
+
+def throttled(endpoint: Serverless) -> Trouble:
+    places = sorted(
+        {f"{one.gpu} in {one.data_center}" for one in endpoint.details.workers if one.gpu and one.data_center}
+    )
+    tied = " Its network volume ties it to one data centre: add one in another." * bool(
+        endpoint.details.setup.has_volume
+    )
+    return Trouble(
+        cause="no-capacity",
+        summary="its workers are throttled, since their hosts have no free GPU",
+        fix=f"Allow more GPU types and data centres, raise max workers, or pay for a minimum worker.{tied}",
+        evidence=[f"They wait for: {', '.join(places)}."] if places else [],
+    )
+
+
+def no_worker(endpoint: Serverless) -> Trouble:
+    is_unknown = endpoint.queue.max_workers is None
+    return Trouble(
+        cause="no-capacity",
+        summary="RunPod has given it no worker",
+        fix="Check that max workers is above 0, that the account has credit, and that its GPU types are in stock in"
+        " its data centres.",
+        evidence=[f"Its max workers could not be read, and may be 0. {_SCALE_DOWN}"] * is_unknown,
+    )
+
+
+def slow_start(endpoint: Serverless, shown: Shown) -> Trouble:
+    setup, evidence = endpoint.details.setup, []
+    advice = Advice("If it only needs longer, raise start_timeout. A smaller image, or FlashBoot, shortens a start.")
+    if shown.log and shown.timeline and shown.timeline.now:
+        evidence.append(f"The log of worker {shown.log.worker} shows no error. {shown.timeline.now}")
+    if shown.phase in ("compile", "graphs"):
+        advice = Advice(f"{advice.text} Eager mode skips this step, at some cost in speed.", {"enforce-eager": True})
+    elif shown.phase in (None, "download") and setup.has_volume is False:
+        evidence.append("It has no network volume, so each new worker downloads whatever is not in its image.")
+        advice = _KEEP_WEIGHTS
+    elif shown.phase == "download":
+        attached = "Check that the download goes to its network volume, and that the volume has room."
+        advice = Advice(attached, environment=_KEEP_WEIGHTS.environment) if setup.has_volume else _KEEP_WEIGHTS
+    return Trouble(
+        cause="slow-start",
+        summary=f"its worker {_doing(shown)}",
+        fix=advice.fix(Form.RUNPOD),
+        snippet=advice.change(Form.RUNPOD),
+        evidence=evidence,
+    )
+
+
+def takes_nothing(shown: Shown) -> Trouble:
+    evidence = ["A worker that RunPod calls ready is only scaled down, which does not show that it can start."]
+    if shown.log:
+        started = "that it finished starting, and no error" if shown.phase == "ready" else "no cause"
+        evidence.append(f"The log of worker {shown.log.worker} shows {started}.")
+    return Trouble(
+        cause="engine-hang",
+        summary="its workers look ready, but take no job",
+        fix="Read a worker's log for a download or an error, and check that the image calls runpod.serverless.start."
+        " Then terminate the workers, so that new ones are made. If it only starts slowly, raise stuck_after.",
+        evidence=evidence,
+    )
+
+
+def jobs_never_end(limit: timedelta) -> Trouble:
+    return Trouble(
+        cause="engine-hang",
+        summary="the jobs that its workers hold do not end",
+        fix="Terminate those workers. If a job may take this long, raise the endpoint's execution timeout.",
+        evidence=[f"That is longer than its execution timeout of {describe_duration(limit)}."],
+    )
+
+
+def probe_not_taken(allowed: timedelta) -> Trouble:
+    return Trouble(
+        cause="slow-start",
+        summary=f"no worker took our probe job within {describe_duration(allowed)}",
+        fix="Read its workers' logs. If it only needs longer, raise start_timeout and daily_probe_budget.",
+    )
+
+
+def with_workers(trouble: Trouble, endpoint: Serverless, shown: Shown) -> Trouble:
+    counts = ", ".join(f"{number} {state}" for state, number in endpoint.worker_counts if number)
+    evidence = [*trouble.evidence, f"Its workers: {counts or 'none'}.", *endpoint.details.notes]
+    return trouble.model_copy(update={"evidence": evidence, "log_lines": shown.lines})
+
+
+def with_wait(trouble: Trouble, endpoint: Serverless, wait: Wait, shown: Shown) -> Trouble:
+    """Adds since when, and what it has cost."""
+    trouble, record, length = with_workers(trouble, endpoint, shown), endpoint.record, wait.until - wait.since
+    who = f"{counted(record.waiting, 'job')} waiting" if record.waiting else "Only our own probe job has waited"
+    since = f"{wait.since:%Y-%m-%d %H:%M:%S} UTC"
+    evidence = [f"{who}, and none taken or finished since {since} ({describe_duration(length)})."]
+    evidence += [*trouble.evidence, *billing(endpoint, wait)]
+    if (unwatched := length - wait.watched) > _UNWATCHED_SLACK:
+        evidence.append(f"gpulse did not see {describe_duration(unwatched)} of that, and counts no cost for it.")
+    figures = {
+        "stalled_seconds": round(length.total_seconds()),
+        "waiting": record.waiting,
+        "running": record.running,
+        "cost_so_far": endpoint.cost_of(wait),
+    }
+    return trouble.model_copy(update={"evidence": evidence, "figures": trouble.figures | figures})
+
+
+def billing(endpoint: Serverless, usage: Usage) -> list[str]:
+    rule, cost = "Running workers are billed; queueing itself is not.", endpoint.cost_of(usage)
+    worked = f"{describe_duration(timedelta(seconds=usage.billed_seconds))} of worker time"
+    if not usage.is_counted:
+        return [f"{rule} RunPod did not say how many ran, so the cost is not known."]
+    if not usage.billed_seconds:
+        lines = [f"It has cost nothing so far, since no worker was seen running. {rule}"]
+    elif cost is None:
+        lines = [f"It has used {worked} so far; set price_per_hour to see the cost. {rule}"]
+    else:
+        price = money(endpoint.settings.price_per_hour or 0)
+        lines = [f"It has cost {money(cost)} so far, by estimate: {worked} at {price} an hour. {rule}"]
+    if usage.initializing_seconds:
+        extra = endpoint.price_of(usage.initializing_seconds)
+        length = describe_duration(timedelta(seconds=usage.initializing_seconds))
+        lines.append(
+            f"Another {length} of initializing is not counted:"
+            " RunPod's documentation says that it is free, though one of its guides says otherwise."
+            + (f" If billed, it adds {money(extra)}." if extra else "")
+        )
+    return lines

@@ -1,0 +1,173 @@
+"""What the readings of a serverless queue add up to: how long jobs have waited, what was billed, and what failed."""
+
+from datetime import date, datetime, timedelta
+from typing import Literal
+
+from pydantic import BaseModel
+
+from gpulse.clients.platforms.base import Queue
+
+FAILURE_WINDOW = timedelta(minutes=15)
+_TALLY_STEP = timedelta(minutes=1)
+_COUNTING_LAG = timedelta(minutes=1)  # by which a job's end shows in the counters
+
+
+class Usage(BaseModel):
+    """Summed only between readings with no gap."""
+
+    watched_seconds: float = 0
+    billed_seconds: float = 0  # of one worker
+    initializing_seconds: float = 0
+    is_counted: bool = True  # False if the platform left out how many workers ran
+
+    def add(self, before: Queue, after: Queue, seconds: float) -> None:
+        self.watched_seconds += seconds
+        first, second = billed_workers(before), billed_workers(after)
+        if first is None or second is None:
+            self.is_counted = False
+            return
+        self.billed_seconds += seconds * (first + second) / 2
+        self.initializing_seconds += seconds * sum(one.workers.get("initializing", 0) for one in (before, after)) / 2
+
+
+class Spell(Usage):
+    since: datetime
+    until: datetime
+
+    @property
+    def watched(self) -> timedelta:
+        return timedelta(seconds=self.watched_seconds)
+
+
+class Wait(Spell):
+    """Jobs have been in the queue all this while, and none was taken or finished."""
+
+    is_cold_start: bool = False  # a worker was seen to be woken for them
+    crashes: int = 0  # how often a worker was seen to turn unhealthy
+
+
+class Tally(BaseModel):
+    at: datetime
+    completed: int = 0
+    failed: int = 0
+
+
+class ProbeJob(BaseModel):
+    sent_at: datetime
+    give_up_at: datetime
+    id: str | None = None  # None while the answer to sending it is awaited, or if that was lost
+    status: str | None = None
+    outcome: Literal["completed", "failed", "given-up", "not-sent", "lost"] | None = None
+    ended_at: datetime | None = None
+    detail: str = ""
+    delay_ms: int | None = None
+    execution_ms: int | None = None
+    is_given_up: bool = False  # and so to be cancelled
+    was_throttled: bool = False  # it got a 429, and may be sent again when that allows
+    is_counted: bool = False  # its end has been taken out of the platform's counters
+
+
+class Probing(BaseModel):
+    day: date | None = None
+    charged: float = 0
+    job: ProbeJob | None = None  # the last
+    due_at: datetime | None = None  # while a request is in flight, when it may be given up as lost
+
+    def charged_on(self, day: date) -> float:
+        return self.charged if self.day == day else 0
+
+    @property
+    def outstanding(self) -> ProbeJob | None:
+        return self.job if self.job and self.job.outcome is None else None
+
+
+class QueueRecord(BaseModel):
+    waiting: int = 0  # this and the next are without our own job
+    running: int = 0
+    day: date | None = None  # in UTC
+    today: Usage = Usage()
+    wait: Wait | None = None
+    last_wait: Wait | None = None
+    idle: Spell | None = None  # workers are billed, and there is no job
+    moved_at: datetime | None = None  # a job was last taken or finished
+    proven_at: datetime | None = None  # one of the user's jobs last completed
+    tallies: list[Tally] = []
+    probing: Probing = Probing()
+
+    def add(self, before: Queue | None, queue: Queue, at: datetime, seconds: float | None) -> None:
+        """`seconds` is the time since the reading before, or None across a gap."""
+        completed, failed = _rises(before, queue)
+        has_moved = bool(completed or failed) or (before is not None and _was_taken(before, queue))
+        self.moved_at = at if has_moved else self.moved_at
+        completed, failed = self._without_own_job(queue, completed, failed, at)
+        self.proven_at = at if completed and seconds is not None else self.proven_at
+        self._tally(at, *((completed, failed) if seconds is not None else (0, 0)))
+        if self.day != at.date():
+            self.day, self.today = at.date(), Usage()
+
+        if self.wait and (has_moved or not queue.waiting):
+            self.wait, self.last_wait = None, self.wait
+        is_idle = bool(billed_workers(queue)) and not (self.waiting or self.running or completed or failed)
+        self.idle = self.idle if is_idle else None
+        if before and seconds is not None:
+            since_midnight = at - at.replace(hour=0, minute=0, second=0, microsecond=0)
+            self.today.add(before, queue, min(seconds, since_midnight.total_seconds()))
+            for spell in filter(None, (self.wait, self.idle)):
+                spell.add(before, queue, seconds)
+        if is_idle:
+            self.idle = self.idle or Spell(since=at, until=at)
+            self.idle.until = at
+        if queue.waiting:
+            self._note_wait(before, queue, at)
+
+    def _note_wait(self, before: Queue | None, queue: Queue, at: datetime) -> None:
+        wait = self.wait = self.wait or Wait(since=at, until=at)
+        wait.until = at
+        was_cold = before is not None and not before.workers.get("running")
+        wait.is_cold_start |= bool(queue.workers.get("initializing") or (was_cold and queue.workers.get("running")))
+        wait.crashes += max(queue.workers.get("unhealthy", 0) - (before or queue).workers.get("unhealthy", 0), 0)
+
+    def _without_own_job(self, queue: Queue, completed: int, failed: int, at: datetime) -> tuple[int, int]:
+        self.waiting, self.running = queue.waiting, queue.running
+        job = self.probing.job
+        if job and not (job.id or job.outcome) and at > job.give_up_at + _COUNTING_LAG:  # its ttl has ended it
+            job.outcome, job.ended_at, job.is_counted = "lost", at, True
+        if job is None or job.is_counted or at - (job.ended_at or at) > _COUNTING_LAG:
+            return completed, failed
+        if completed and job.outcome != "failed":
+            job.is_counted, completed = True, completed - 1
+        elif failed and job.outcome != "completed":
+            job.is_counted, failed = True, failed - 1
+        elif job.outcome is None and self.waiting and not (self.running and job.status == "IN_PROGRESS"):
+            self.waiting -= 1
+        elif job.outcome is None and self.running:
+            self.running -= 1
+        return completed, failed
+
+    def _tally(self, at: datetime, completed: int, failed: int) -> None:
+        self.tallies = [one for one in self.tallies if at - one.at < FAILURE_WINDOW]
+        if not (completed or failed):
+            return
+        if not self.tallies or at - self.tallies[-1].at >= _TALLY_STEP:
+            self.tallies.append(Tally(at=at))
+        self.tallies[-1].completed += completed
+        self.tallies[-1].failed += failed
+
+
+def billed_workers(queue: Queue) -> int | None:
+    """Minimum workers are billed even while they show as idle."""
+    if (running := queue.workers.get("running")) is None:
+        return None
+    return max(running, min(queue.min_workers or 0, running + queue.workers.get("idle", 0)))
+
+
+def _rises(before: Queue | None, after: Queue) -> tuple[int, int]:
+    """Nothing is known of a step in which a counter fell."""
+    pairs = [(before.completed, after.completed), (before.failed, after.failed)] if before else [(None, None)] * 2
+    completed, failed = (0 if old is None or new is None else new - old for old, new in pairs)
+    return (completed, failed) if min(completed, failed) >= 0 else (0, 0)
+
+
+def _was_taken(before: Queue, after: Queue) -> bool:
+    # With none running, a shorter queue means only that jobs were cancelled or expired.
+    return after.running > before.running or bool(after.running and after.waiting < before.waiting)

@@ -1,0 +1,118 @@
+"""A serverless endpoint as its judge, its rules and its page read it: counts, money and kept logs."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property, lru_cache
+
+from endpoints.models import Endpoint
+from endpoints.serverless.probe_budget import Allowance, allowance
+from endpoints.serverless.queue_record import QueueRecord, Spell, Usage, billed_workers
+from endpoints.spec import Timing
+from gpulse.clients.platforms.base import Queue
+from gpulse.clients.platforms.runpod.details import Details, WorkerLog
+from gpulse.clients.platforms.runpod.health import WORKER_STATES
+from gpulse.clients.platforms.settings import RunPodSettings
+from gpulse.diagnosis.launch import Launch, LaunchError, parse_command
+
+_FAILING_SHARE, _FEWEST_FAILURES = 0.25, 3
+_LOG_SLACK = timedelta(seconds=40)  # a log is dated at the start of its reading, and a wait at the end
+
+
+def money(amount: float) -> str:
+    return "under $0.01" if 0 < amount < 0.005 else f"${amount:,.2f}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+@lru_cache(maxsize=256)
+def _parsed(command: str) -> Launch | None:
+    try:
+        return parse_command(command)
+    except LaunchError:
+        return None
+
+
+@dataclass
+class Serverless:
+    row: Endpoint
+    timing: Timing
+    settings: RunPodSettings
+    queue: Queue
+    record: QueueRecord
+
+    @classmethod
+    def of(cls, row: Endpoint, timing: Timing) -> "Serverless | None":
+        """None for any other endpoint, and before the first reading."""
+        snapshot, record = row.platform.snapshot, row.platform.queue
+        if row.spec.runpod and snapshot and snapshot.queue and record:
+            return cls(row, timing, row.spec.runpod, snapshot.queue, record)
+        return None
+
+    @cached_property
+    def details(self) -> Details:
+        snapshot = self.row.platform.snapshot
+        return Details.model_validate(snapshot.memo if snapshot else {})
+
+    @property
+    def launch(self) -> Launch | None:
+        """Where its variables are those of RunPod's vLLM worker."""
+        return _parsed(self.details.setup.launch) if self.details.setup.launch else None
+
+    def workers(self, *states: str) -> int:
+        return sum(self.queue.workers.get(state, 0) for state in states)
+
+    @property
+    def worker_counts(self) -> list[tuple[str, int | None]]:
+        return [(state, self.queue.workers.get(state)) for state in WORKER_STATES]
+
+    @property
+    def billed_workers(self) -> int | None:
+        return billed_workers(self.queue)
+
+    def price_of(self, worker_seconds: float) -> float | None:
+        price = self.settings.price_per_hour
+        return None if price is None else round(price * worker_seconds / 3600, 4)
+
+    def cost_of(self, usage: Usage | None) -> float | None:
+        return self.price_of(usage.billed_seconds) if usage and usage.is_counted else None
+
+    @property
+    def spent_today(self) -> float | None:
+        """A lower bound, so it holds even if some readings gave no count of workers."""
+        today = self.record.today
+        return self.price_of(today.billed_seconds) if today.is_counted or today.billed_seconds else None
+
+    @property
+    def charged_today(self) -> float:
+        """For probe jobs."""
+        return self.record.probing.charged_on(self.record.day) if self.record.day else 0
+
+    @property
+    def watched_today(self) -> timedelta:
+        return timedelta(seconds=self.record.today.watched_seconds)
+
+    @property
+    def spent_waiting(self) -> float | None:
+        return self.cost_of(self.record.wait)
+
+    @property
+    def recent_jobs(self) -> tuple[int, int]:
+        """How many failed, of how many that ended."""
+        failed = sum(one.failed for one in self.record.tallies)
+        return failed, failed + sum(one.completed for one in self.record.tallies)
+
+    @property
+    def is_failing(self) -> bool:
+        failed, ended = self.recent_jobs
+        return failed >= _FEWEST_FAILURES and failed >= _FAILING_SHARE * ended
+
+    def logs_during(self, spell: Spell) -> list[WorkerLog]:
+        return [log for log in self.details.logs if log.at >= spell.since - _LOG_SLACK]
+
+    @property
+    def allowance(self) -> Allowance | None:
+        """None unless the user has opted in to probe jobs."""
+        is_wanted = self.settings.daily_probe_budget and self.row.spec.probe not in ("off", "passive")
+        return allowance(self.settings, self.timing, self.details.setup) if is_wanted else None

@@ -1,0 +1,55 @@
+"""What the kept logs of a serverless endpoint's workers show: an error, a start in progress, or a crash loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
+
+from endpoints.serverless.view import Serverless
+from gpulse.clients.platforms.runpod.details import WorkerLog
+from gpulse.clients.platforms.runpod.worker_logs import LOOP_CRASHES
+from gpulse.diagnosis.causes.base import Stage
+from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.crash import Crash, explain_exit
+from gpulse.diagnosis.launch import Launch
+from gpulse.diagnosis.logs.analysis import diagnose_launch
+from gpulse.diagnosis.logs.timeline import Timeline
+
+
+@dataclass(frozen=True)
+class Shown:
+    log: WorkerLog | None = None  # the most telling
+    error: Crash | None = None
+    timeline: Timeline | None = None
+
+    @property
+    def phase(self) -> str | None:
+        return self.timeline.phases[-1].name if self.timeline and self.timeline.phases else None
+
+    @property
+    def lines(self) -> list[str]:
+        return (self.log.lines or self.log.system_lines) if self.log else []
+
+
+def shown_by(logs: Sequence[WorkerLog], endpoint: Serverless) -> Shown:
+    form, launch = endpoint.row.spec.fixes_as or Form.RUNPOD, endpoint.launch or Launch()
+    for log in logs:
+        was_killed = bool(log.crashes and log.crashes[-1].is_oom_kill)
+        for lines in filter(None, (log.lines, log.system_lines)):
+            error = explain_exit(lines, oom_killed=was_killed, was_ready=None, version=None, launch=launch, form=form)
+            if error:
+                return Shown(log, error)
+    telling = next((log for log in logs if log.lines), next(iter(logs), None))
+    return Shown(telling, None, _timeline(tuple(telling.lines)) if telling and telling.lines else None)
+
+
+def crashes_in(log: WorkerLog, since: datetime, moved_at: datetime | None) -> int:
+    """0 unless they make a loop. Those before a job was last taken were got over."""
+    crashes = [one for one in log.crashes if not (one.at and moved_at and one.at < moved_at)]
+    number = max(len(crashes), sum(start >= since for start in log.starts) - 1)
+    return number if number >= LOOP_CRASHES else 0
+
+
+@lru_cache(maxsize=256)
+def _timeline(lines: tuple[str, ...]) -> Timeline:
+    return diagnose_launch(lines, Stage.UNKNOWN, {}).timeline

@@ -1,0 +1,193 @@
+"""One state and one reason for an endpoint: from its replicas, its platform and its gateway."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from endpoints.models import State
+from endpoints.serverless.state import queue_status
+from endpoints.snapshot import EndpointView, ReplicaView
+from endpoints.state.impact import dated
+from endpoints.state.platform_replica import instance_status, last_known_status
+from endpoints.state.replica import UNVERIFIED, is_verified, replica_status, was_judged
+from endpoints.state.status import LOST, READY, WELL, Status, UnknownCause, earliest
+from gpulse.clients.platforms.base import Phase, Trouble
+
+GATEWAY_DOWN = "gateway-down"
+_WORST_FIRST = (
+    State.CRASH_LOOPING,
+    State.DOWN,
+    State.STUCK,
+    State.UNKNOWN,
+    State.STARTING,
+    State.DEGRADED,
+    State.SCALED_TO_ZERO,
+)
+
+
+Replicas = list[tuple[ReplicaView, Status]]
+
+
+@dataclass(frozen=True)
+class Statuses:
+    endpoint: Status
+    replicas: Replicas
+    gateway: Status | None
+    platform: Status | None = None  # `unknown`, with the reason, while there is no current reading of its platform
+
+
+def statuses_of(endpoint: EndpointView, now: datetime) -> Statuses:
+    platform, on_platform = _unread_platform(endpoint, now), endpoint.row.spec.platform is not None
+    gateway = _gateway_status(endpoint, now)
+    replicas = [
+        (replica, dated(_replica_status(replica, platform, now), replica.row, now, on_platform=on_platform))
+        for replica in endpoint.replicas
+    ]
+    if platform:
+        status = _without_platform(endpoint, replicas, gateway, platform)
+    elif endpoint.serverless:
+        status = queue_status(endpoint.serverless)
+    else:
+        status = _of_parts(endpoint, replicas) if replicas else _without_replicas(endpoint)
+        status = _behind_gateway(endpoint, _after_last_removal(status, endpoint), gateway)
+    return Statuses(dated(status, endpoint.row, now, on_platform=on_platform), replicas, gateway, platform)
+
+
+def _unread_platform(endpoint: EndpointView, now: datetime) -> Status | None:
+    record = endpoint.row.platform
+    if not (endpoint.row.spec.platform and (reason := record.why_unknown(now, endpoint.timing.interval))):
+        return None
+    cause = UnknownCause.PLATFORM_UNREADABLE if record.error else UnknownCause.NOT_CHECKED if record.read_at else ""
+    return Status(State.UNKNOWN, reason, cause, since=record.read_at)
+
+
+def _replica_status(replica: ReplicaView, platform: Status | None, now: datetime) -> Status:
+    if platform:
+        return last_known_status(replica, platform, now)
+    return instance_status(replica, now) if replica.instance else replica_status(replica, now)
+
+
+def _without_platform(endpoint: EndpointView, replicas: Replicas, gateway: Status | None, platform: Status) -> Status:
+    """Judge it by its last known replicas and its gateway. Those replicas may have been replaced since."""
+    status = _of_parts(endpoint, replicas) if replicas else platform
+    if status.trouble or status.state == State.SCALED_TO_ZERO:  # only the old reading says so
+        status = platform
+    if status.state in WELL:
+        status = _behind_gateway(endpoint, status, gateway)
+    elif gateway and endpoint.gateway:
+        is_proven = gateway.state in WELL and is_verified(endpoint.gateway.observation)
+        if (is_proven and status.state != State.STUCK) or (gateway.state in LOST and status.state not in LOST):
+            status = gateway
+    if status.state == State.UNKNOWN:
+        return platform
+    return replace(status, reason="; ".join(filter(None, [status.reason, platform.reason])))
+
+
+def _after_last_removal(status: Status, endpoint: EndpointView) -> Status:
+    """A replica may have failed long ago, while another that has now been taken away still served."""
+    if status.since is None or not status.is_outage:
+        return status
+    instances = [replica.instance for replica in endpoint.replicas if replica.instance]
+    draining = [instance.since for instance in instances if instance.phase is Phase.DRAINING]
+    retired = [replica.row.retired_at for replica in endpoint.retired if replica.row.state in WELL]
+    return replace(status, since=max(filter(None, [status.since, *draining, *retired])))
+
+
+def _gateway_status(endpoint: EndpointView, now: datetime) -> Status | None:
+    if endpoint.gateway is None:
+        return None
+    status = replica_status(endpoint.gateway, now)
+    # Its counters are those of one replica after another, so only a probe that gets no text means anything.
+    is_misread = status.stall and not status.stall.unanswered_for and any(one.row.url for one in endpoint.replicas)
+    return Status(State.SERVING) if is_misread else dated(status, endpoint.gateway.row, now)
+
+
+def _behind_gateway(endpoint: EndpointView, status: Status, gateway: Status | None) -> Status:
+    if gateway is None or endpoint.gateway is None:
+        return status
+    if status.state == State.UNKNOWN and gateway.state in LOST:
+        return gateway
+    if status.state not in (State.SERVING, State.SATURATED, State.DEGRADED):
+        return status
+    if gateway.state == State.DOWN:
+        reason = f"its replicas are ready, but the gateway is not: {gateway.reason}"
+        # A gateway also fails while its replicas load, and that time is not its own outage.
+        return Status(State.DOWN, reason, GATEWAY_DOWN, since=gateway.since if endpoint.row.state in WELL else None)
+    if gateway.state == State.UNKNOWN and gateway.cause and was_judged(endpoint.gateway.observation):
+        return replace(gateway, reason=f"its replicas are ready, but the gateway cannot be judged: {gateway.reason}")
+    if status.state == State.SERVING and gateway.state in (State.STUCK, State.DEGRADED):
+        return replace(gateway, reason=f"its replicas are ready, but through the gateway it is {gateway.reason}")
+    return status
+
+
+def _without_replicas(endpoint: EndpointView) -> Status:
+    record = endpoint.row.platform
+    snapshot = record.snapshot
+    if snapshot and snapshot.desired == 0:
+        return Status(State.SCALED_TO_ZERO, "it is meant to have no replica now")
+    if snapshot is None or not (snapshot.desired or record.has_had_instances):
+        return Status(State.UNKNOWN, f"{endpoint.platform_title} lists no replica of it: check its settings")
+    trouble = Trouble(
+        cause="no-replicas",
+        summary=f"{endpoint.platform_title} lists no replica of it",
+        fix="See why none is made: a quota, a removed deployment, or changed labels. If it is retired, remove it here.",
+        evidence=snapshot.notes,
+    )
+    return Status(State.DOWN, trouble.summary, trouble.cause, trouble=trouble)
+
+
+def _of_parts(endpoint: EndpointView, replicas: Replicas) -> Status:
+    """That of its worst part, so that a healthy router does not hide a dead engine."""
+    snapshot, needed = endpoint.row.platform.snapshot, endpoint.row.spec.min_ready
+    if snapshot is None or len(snapshot.parts) < 2:
+        return _of_replicas(endpoint, [status for _, status in replicas], needed)
+    has_engines = any(part.runs_engine for part in snapshot.parts)
+    found = [_without_replicas(endpoint)] if snapshot.desired == 0 else []
+    for part in sorted((part for part in snapshot.parts if part.desired), key=lambda part: not part.runs_engine):
+        own = [status for one, status in replicas if one.instance and one.instance.part == part.name]
+        is_counted = part.runs_engine or (not has_engines and part.desired >= needed)
+        status = _of_replicas(endpoint, own, needed if is_counted else 1) if own else _without_replicas(endpoint)
+        found.append(replace(status, reason=f"{part.name}: {status.reason}"))
+    return min(found, key=lambda status: (*_WORST_FIRST, status.state).index(status.state))
+
+
+def _of_replicas(endpoint: EndpointView, every: list[Status], needed: int) -> Status:
+    statuses = [status for status in every if status.state != State.DRAINING]
+    snapshot = endpoint.row.platform.snapshot
+    if not statuses:
+        state = State.SCALED_TO_ZERO if snapshot and snapshot.desired == 0 else State.DEGRADED
+        return Status(state, "its last replicas are draining")
+    if len(statuses) == 1 == needed:
+        return statuses[0]
+    counts = Counter(status.state for status in every)
+    ready = sum(counts[state] for state in READY)
+    others = "".join(f", {count} {state}" for state, count in counts.items() if state != State.SERVING)
+    reason = f"{ready} of {len(statuses)} replicas ready{others}"
+    if ready + counts[State.DEGRADED] >= needed:
+        if impaired := [status for status in statuses if status.state in (*LOST, State.DEGRADED)]:
+            return Status(State.DEGRADED, reason, since=earliest(impaired))
+        if counts[State.SATURATED]:
+            return Status(State.SATURATED, reason)
+        if counts[State.SERVING] == sum(status.is_unverified for status in statuses) > 0:
+            return Status(State.SERVING, f"{reason}; {UNVERIFIED}", is_unverified=True)
+        return Status(State.SERVING if counts[State.SERVING] else State.SLEEPING, reason)
+    # Too few are ready. The state is the mildest one that accounts for the shortfall.
+    reason += f"; it needs {needed}"
+    since = _shortfall_since(statuses, needed)
+    for state in (State.UNKNOWN, State.STARTING, State.STUCK):
+        ready += counts[state]
+        if ready >= needed:
+            return Status(state, reason, since=since)
+    state = State.CRASH_LOOPING if counts[State.CRASH_LOOPING] else State.DOWN
+    # Where they all have one trouble, that is the endpoint's.
+    troubles = [status.trouble for status in statuses if status.state == state]
+    if troubles and troubles[0] and all(one and one.cause == troubles[0].cause for one in troubles):
+        return Status(state, f"{troubles[0].summary} ({reason})", troubles[0].cause, trouble=troubles[0], since=since)
+    return Status(state, reason, "too-few-replicas", since=since)
+
+
+def _shortfall_since(statuses: list[Status], needed: int) -> datetime | None:
+    """When the failure that left fewer than `needed` replicas began. None unless failures alone leave too few."""
+    failures = sorted(status.since for status in statuses if status.is_outage and status.since)
+    spare = max(len(statuses) - needed, 0)
+    return failures[spare] if len(failures) > spare else None

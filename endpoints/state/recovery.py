@@ -1,0 +1,41 @@
+"""Says since when a replica or an endpoint has been serving. An open port proves nothing, so it waits for a token."""
+
+from datetime import datetime
+
+from endpoints.models import State
+from endpoints.probe_policy import why_no_generation
+from endpoints.snapshot import EndpointView, ReplicaView
+from endpoints.state.stall import PREFILL_ALLOWANCE
+from endpoints.state.status import READY, WELL
+from gpulse.clients.generation_probe import Outcome
+
+_ANSWERING = (*READY, State.DEGRADED)
+
+
+def replica_serving_since(replica: ReplicaView, now: datetime) -> datetime | None:
+    """None unless it is ready, and its present process has shown that it generates."""
+    is_serving = replica.row.state in _ANSWERING and _has_generated(replica, now)
+    return replica.row.state_since if is_serving else None
+
+
+def endpoint_serving_since(endpoint: EndpointView, now: datetime) -> datetime | None:
+    """None unless a request to it would be served."""
+    if endpoint.row.state not in WELL:
+        return None
+    ready = [replica for replica in endpoint.probed if replica.row.state in _ANSWERING]
+    return endpoint.row.state_since if not ready or any(_has_generated(one, now) for one in ready) else None
+
+
+def _has_generated(replica: ReplicaView, now: datetime) -> bool:
+    """Also true where gpulse has no way to find out."""
+    seen, timing = replica.observation, replica.endpoint.timing
+    if not seen.is_answering or seen.health_since is None or replica.row.state == State.SLEEPING:
+        return True
+    up_since = max([seen.health_since, *(restart.at for restart in seen.restarts[-1:])])
+    # A hang would have been found by now.
+    if now - up_since > PREFILL_ALLOWANCE * timing.stuck_after + timing.probe_interval:
+        return True
+    if any(progress.moved_at > up_since for progress in seen.progress.values()):
+        return True
+    answers = (probe for probe in seen.probes if probe.result.outcome in (Outcome.ANSWERED, Outcome.REFUSED))
+    return any(probe.at >= up_since for probe in answers) or bool(why_no_generation(replica.row))

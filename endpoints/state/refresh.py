@@ -1,0 +1,42 @@
+"""Brings an endpoint's stored states up to date with what agents and probes have written."""
+
+from datetime import datetime
+from typing import TypeVar
+
+from endpoints.changes import note_changes
+from endpoints.models import Endpoint, Replica
+from endpoints.snapshot import EndpointView
+from endpoints.state.endpoint import Statuses, statuses_of
+from endpoints.state.impact import outage_start
+from endpoints.state.status import Status
+
+Row = TypeVar("Row", Endpoint, Replica)
+
+
+def refresh(endpoint: EndpointView, now: datetime) -> Statuses:
+    statuses = statuses_of(endpoint, now)
+    for replica, status in statuses.replicas:
+        replica.row = _stored(replica.row, status, now)
+    if endpoint.gateway and statuses.gateway:
+        endpoint.gateway.row = _stored(endpoint.gateway.row, statuses.gateway, now)
+    endpoint.row = _stored(endpoint.row, statuses.endpoint, now)
+    note_changes(endpoint, now)
+    return statuses
+
+
+def _stored(shared: Row, status: Status, now: datetime) -> Row:
+    fields = {
+        "state": status.state,
+        "state_reason": status.reason,
+        "state_cause": status.cause,
+        "state_since": shared.state_since if shared.state == status.state else now,
+        "outage_since": outage_start(status, shared, now),
+    }
+    if all(getattr(shared, name) == value for name, value in fields.items()):
+        return shared
+    row = shared.copy()
+    row._state.fields_cache = dict(shared._state.fields_cache)
+    vars(row).update(fields)
+    # An update, unlike a save, does not mind that the row was removed meanwhile.
+    type(row).objects.filter(pk=row.pk).update(**fields)
+    return row

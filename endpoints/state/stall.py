@@ -1,0 +1,104 @@
+"""Tells a queue that does not move from one that is only long."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from endpoints.observations.observation import Observation
+from gpulse.clients.engines import ADAPTERS
+from gpulse.clients.metrics import Load
+
+# vLLM counts a prompt's tokens only with its first output token, so a long prefill looks like a hang. A busy GPU
+# earns it this many times `stuck_after`, and no more: a rank that spins in a dead collective is just as busy.
+PREFILL_ALLOWANCE = 2.5
+BUSY_PERCENT = 50
+
+
+@dataclass(frozen=True)
+class Stall:
+    since: datetime
+    length: timedelta  # as far as it has been observed
+    load: Load | None  # None where there are no counters to go by
+    scheduler: str | None = None  # which one, where a server has several
+    unanswered_for: timedelta | None = None
+    is_silence: bool = False
+
+
+def find_stall(observation: Observation, stuck_after: timedelta) -> Stall | None:
+    """A stall that has lasted `stuck_after`, if there is one."""
+    if observation.silent_since:
+        return _of_silence(observation, observation.silent_since, stuck_after)
+    stalls = [*_with_work_present(observation), *_with_a_probe_unanswered(observation)]
+    return max((stall for stall in stalls if stall.length >= stuck_after), key=lambda s: s.length, default=None)
+
+
+def is_saturated(observation: Observation, stuck_after: timedelta) -> bool:
+    """Requests have waited for half of `stuck_after`, and tokens came all the while."""
+    if observation.metrics is None or observation.current_metrics is None:
+        return False
+    for name, progress in observation.progress.items():
+        since = progress.waiting_since
+        # Where the queue is not shown, our own probe is the one request that we see wait.
+        if observation.metrics.loads[name].waiting is None and progress.work_since and observation.unanswered:
+            since = max(observation.unanswered.since, progress.work_since)
+        if since and observation.gaps.watched(since, progress.moved_at) >= stuck_after / 2:
+            return True
+    return False
+
+
+def _of_silence(observation: Observation, since: datetime, stuck_after: timedelta) -> Stall | None:
+    """Where a long batch or a burst of requests looks the same from outside, it gets a long prefill's allowance."""
+    since = max(since, observation.last_answer.at) if observation.last_answer else since
+    length = observation.gaps.watched(since, observation.checked_at or since)
+    allowed = stuck_after * (PREFILL_ALLOWANCE if is_silent_under_load(observation) else 1)
+    return Stall(since, length, None, is_silence=True) if length >= allowed else None
+
+
+def is_silent_under_load(observation: Observation) -> bool:
+    adapter = ADAPTERS.get(observation.identity.engine) if observation.identity else None
+    return adapter is None or adapter.is_silent_under_load
+
+
+def _counted_loads(observation: Observation) -> dict[str, Load]:
+    loads = observation.metrics.loads if observation.metrics else {}
+    return {name: load for name, load in loads.items() if any(value is not None for value in load.progress)}
+
+
+def _with_work_present(observation: Observation) -> list[Stall]:
+    loads, answer, stalls = _counted_loads(observation), observation.last_answer, []
+    for name, load in loads.items():
+        progress = observation.progress[name]
+        if progress.work_since is None or observation.metrics_at is None:
+            continue
+        since = max(progress.moved_at, progress.work_since)
+        # An answer is progress too, unless it may have come from another scheduler of the same server.
+        if answer and len(loads) == 1:
+            since = max(since, answer.at)
+        scheduler = name if len(loads) > 1 else None
+        length = observation.gaps.watched(since, observation.metrics_at)
+        stalls.append(Stall(since, length, load, scheduler, _unanswered_for(observation, since)))
+    return stalls
+
+
+def _with_a_probe_unanswered(observation: Observation) -> list[Stall]:
+    if observation.unanswered is None:
+        return []
+    loads, answer = _counted_loads(observation), observation.last_answer
+    signs_of_life = [observation.progress[name].moved_at for name in loads]
+    if not (loads and observation.current_metrics and observation.metrics_at):
+        since = max([observation.unanswered.since, *signs_of_life])
+        length = observation.gaps.watched(since, observation.unanswered.as_of)
+        return [Stall(since, length, None, None, _unanswered_for(observation, since))]
+    since = max(signs_of_life + ([answer.at] if answer else []))
+    waited = _unanswered_for(observation, since)
+    if waited is None:
+        return []
+    load = max(loads.values(), key=lambda load: load.has_work)
+    # An idle engine's counters are flat anyway, so the probe must have been waiting for at least half of the stall.
+    return [Stall(since, min(observation.gaps.watched(since, observation.metrics_at), 2 * waited), load, None, waited)]
+
+
+def _unanswered_for(observation: Observation, last_progress: datetime) -> timedelta | None:
+    unanswered = observation.unanswered
+    if unanswered is None or unanswered.as_of <= last_progress:
+        return None
+    return observation.gaps.watched(max(unanswered.since, last_progress), unanswered.as_of)

@@ -1,0 +1,45 @@
+"""A state, with its reason."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+
+from endpoints.models import State
+from endpoints.state.stall import Stall
+from gpulse.clients.platforms.base import Trouble
+
+READY = (State.SERVING, State.SATURATED, State.SLEEPING)
+LOST = (State.DOWN, State.STUCK, State.CRASH_LOOPING)
+WELL = (*READY, State.DEGRADED, State.SCALED_TO_ZERO)  # of an endpoint: a request to it would be served
+
+
+class UnknownCause(StrEnum):
+    """The fault that makes a state `unknown`. One that is not probed, or not checked yet, has no cause."""
+
+    PLATFORM_UNREADABLE = "platform-unreadable"
+    NOT_CHECKED = "not-checked"
+    NO_ROUTE = "no-route"
+    HEALTH_UNCLEAR = "health-unclear"
+    METRICS_UNREADABLE = "metrics-unreadable"
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    reason: str = ""
+    cause: str = ""  # of an outage, or an UnknownCause
+    stall: Stall | None = None
+    trouble: Trouble | None = None  # where it is a platform that knows what is wrong
+    since: datetime | None = None  # of a failing state: the best estimate of when its impact began
+    is_unverified: bool = False  # it answers, but neither a generation probe nor a token counter vouches for it
+
+    @property
+    def is_outage(self) -> bool:
+        """Loading counts when it is the way back from a failure, and only then does it have a `since`."""
+        return self.state in LOST or (self.state == State.STARTING and self.since is not None)
+
+
+def earliest(statuses: Iterable[Status]) -> datetime | None:
+    """When the first of these failures began."""
+    return min((status.since for status in statuses if status.since), default=None)

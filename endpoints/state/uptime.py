@@ -1,0 +1,108 @@
+"""Keeps each endpoint's judged state as spells, and adds them up. A check alone would call a frozen engine up."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django.db import transaction
+from django.db.models import BigIntegerField, Sum, Value
+from django.db.models.functions import Greatest, Least
+
+from endpoints.models import Endpoint, Spell, State
+from endpoints.state.status import LOST, WELL
+from gpulse.core import heartbeats
+from gpulse.core.db.locks import exclusive
+from gpulse.core.db.row_locks import lock_against_deletion
+from gpulse.core.models import Heartbeat
+from gpulse.core.timeseries.store import to_ms
+
+EVERY_SECONDS = 5
+_LONGEST_STEP_MS = 30_000
+_MAX_UNBROKEN_MS = 2000 * EVERY_SECONDS  # allows for one late run
+_KINDS: dict[str, str] = {**dict.fromkeys(WELL, "up"), **dict.fromkeys(LOST, "down"), State.STARTING: "starting"}
+
+
+@dataclass(frozen=True)
+class Uptime:
+    range: timedelta
+    up: timedelta = timedelta(0)
+    down: timedelta = timedelta(0)
+    starting: timedelta = timedelta(0)
+
+    @property
+    def judged(self) -> timedelta:
+        return self.up + self.down
+
+    @property
+    def unknown(self) -> timedelta:
+        return self.range - self.judged - self.starting
+
+    @property
+    def percent(self) -> float | None:
+        """Of the time that it was up or down. Rounded down, so that no outage reads as 100."""
+        return 10_000 * self.up // self.judged / 100 if self.judged else None
+
+    @property
+    def is_partial(self) -> bool:
+        return self.judged < 0.95 * self.range
+
+
+def record_uptime() -> None:
+    with exclusive("uptime") as held:
+        if held and (evaluation := Heartbeat.objects.filter(name=heartbeats.EVALUATION).first()):
+            extend_spells(evaluation.at, evaluation.since)
+
+
+@transaction.atomic
+def extend_spells(judged_at: datetime, judged_since: datetime) -> None:
+    """States have been kept up to date from `judged_since` to `judged_at`. No spell reaches over a break in that."""
+    lock_against_deletion(Endpoint.objects.all())
+    at_ms = to_ms(judged_at)
+    recent = Spell.objects.filter(end_ms__gte=max(to_ms(judged_since), at_ms - _LONGEST_STEP_MS))
+    newest = {spell.endpoint_id: spell for spell in recent.order_by("end_ms", "pk")}
+    lasting, ended, begun, outages = [], [], [], {}
+    for pk, state, since, outage_since in Endpoint.objects.values_list("pk", "state", "state_since", "outage_since"):
+        kind, last, since_ms = _KINDS.get(state), newest.get(pk), to_ms(since)
+        if outage_since and kind in ("down", "starting"):
+            kind, outages[pk] = "down", to_ms(outage_since)
+        if kind is None or (last and last.end_ms >= at_ms):
+            continue
+        # One that was last extended a while before this state began has an unknown stretch after it.
+        is_unbroken = last is not None and since_ms - last.end_ms <= _MAX_UNBROKEN_MS
+        if last and last.kind == kind and is_unbroken:
+            lasting.append(last.pk)
+        else:
+            start_ms = min(max(last.end_ms, since_ms), at_ms) if last else at_ms
+            begun.append(Spell(endpoint_id=pk, kind=kind, start_ms=start_ms, end_ms=at_ms))
+            if last and is_unbroken:
+                last.end_ms = start_ms
+                ended.append(last)
+    Spell.objects.filter(pk__in=lasting).update(end_ms=at_ms)
+    Spell.objects.bulk_update(ended, ["end_ms"])
+    Spell.objects.bulk_create(begun)
+    if outages:
+        _backdate(outages)
+
+
+def _backdate(outages: dict[int, int]) -> None:
+    """Count as down what was recorded otherwise between an outage's start, in ms by endpoint id, and its detection."""
+    suspects = Spell.objects.filter(endpoint__in=list(outages), end_ms__gt=min(outages.values())).exclude(kind="down")
+    for spell in suspects:
+        if (start_ms := outages[spell.endpoint_id]) <= spell.start_ms:
+            Spell.objects.filter(pk=spell.pk).update(kind="down")
+        elif start_ms < spell.end_ms:
+            Spell.objects.filter(pk=spell.pk).update(end_ms=start_ms)
+            Spell.objects.create(endpoint_id=spell.endpoint_id, kind="down", start_ms=start_ms, end_ms=spell.end_ms)
+
+
+def uptimes(now: datetime, length: timedelta, only: Endpoint | None = None) -> defaultdict[int, Uptime]:
+    """Uptime over the `length` that ends at `now`, which may be in the past. By endpoint id, in one query."""
+    end_ms = to_ms(now)
+    start_ms = end_ms - length // timedelta(milliseconds=1)
+    spells = (only.spells if only else Spell.objects).filter(end_ms__gt=start_ms, start_ms__lt=end_ms)
+    start, end = Value(start_ms, BigIntegerField()), Value(end_ms, BigIntegerField())
+    inside = Sum(Least("end_ms", end) - Greatest("start_ms", start))
+    totals: dict[int, dict[str, timedelta]] = defaultdict(dict)
+    for pk, kind, total_ms in spells.values_list("endpoint_id", "kind").annotate(total_ms=inside):
+        totals[pk][kind] = timedelta(milliseconds=int(total_ms))
+    return defaultdict(lambda: Uptime(length), {pk: Uptime(length, **kinds) for pk, kinds in totals.items()})

@@ -1,0 +1,115 @@
+"""The routes that agents call. They take a token or a signature, never a browser's session."""
+
+from django.contrib.auth.decorators import login_not_required
+from django.core.exceptions import RequestDataTooBig
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.utils import timezone
+from django.views.decorators.csrf import csrf_exempt
+from django.views.decorators.http import require_POST, require_safe
+from pydantic import ValidationError
+
+from fleet import enrolment, installer
+from fleet.ingest.poison_messages import salvage
+from fleet.ingest.receipts import receipt_for
+from fleet.ingest.reports import Reason, Refusal, check_key, ingest, open_envelope, oversized
+from fleet.models import Transport
+from gpulse.common.errors import explain
+from gpulse.core.audit import log
+from gpulse.core.auth.principals import Principal, Via, is_own_token
+from gpulse.core.middleware.audit_middleware import note
+from gpulse.core.middleware.auth_middleware import principal_of, unauthorized
+from gpulse.core.middleware.rate_limit import refuse_if_too_often
+from gpulse.core.models import Outcome, Role
+from gpulse.protocol.envelope import KEY_CHECK, RECEIPT_REQUEST_PREFIX, EnrolRequest, Envelope
+
+_STATUS = {
+    Reason.OVERSIZED: 413,
+    Reason.UNKNOWN_NODE: 401,
+    Reason.BAD_SIGNATURE: 401,
+    Reason.TOO_MANY: 429,
+    Reason.COPIED_KEY: 409,
+}
+
+
+@login_not_required
+@csrf_exempt
+@require_POST
+def enrol(request: HttpRequest) -> HttpResponse:
+    principal = _token_holder(request)
+    if isinstance(principal, JsonResponse):
+        return _enrol_by_proof(request) or principal
+    if refusal := refuse_if_too_often(request, principal):
+        return refusal
+    try:
+        asked = EnrolRequest.model_validate_json(request.body)
+        note(request, asked.name)
+        address = request.META.get("REMOTE_ADDR", "")
+        answer = enrolment.enrol(asked, may_replace=principal.may_replace_nodes, address=address, now=timezone.now())
+    except ValidationError as error:
+        problem = error.errors()[0]
+        return JsonResponse({"detail": f"{next(iter(problem['loc']), 'body')}: {explain(problem)}"}, status=400)
+    except enrolment.NameTaken as error:
+        return JsonResponse({"detail": str(error)}, status=409)
+    return JsonResponse(answer.model_dump())
+
+
+@login_not_required
+@csrf_exempt
+@require_POST
+def receive_report(request: HttpRequest) -> JsonResponse:
+    envelope: Envelope | Refusal
+    try:
+        envelope = open_envelope(request.body)
+    except RequestDataTooBig:
+        envelope = oversized()
+    if isinstance(envelope, Envelope) and envelope.report.startswith(RECEIPT_REQUEST_PREFIX):
+        try:
+            return JsonResponse(receipt_for(envelope, timezone.now()).model_dump())
+        except Refusal as refusal:
+            return _refused(refusal)
+    if isinstance(envelope, Envelope) and envelope.report == KEY_CHECK:
+        refusals, success = check_key(envelope), "the key is accepted"
+    else:
+        refusals, success = salvage(lambda batch: ingest(batch, Transport.HTTP, timezone.now()), [envelope]), "stored"
+    return _refused(refusals[0]) if refusals else JsonResponse({"detail": success})
+
+
+@login_not_required
+@require_safe
+def send_installer(request: HttpRequest) -> HttpResponse:
+    if isinstance(refusal := _token_holder(request), JsonResponse):
+        return refusal
+    return HttpResponse(installer.script(), content_type="text/x-shellscript")
+
+
+def _refused(refusal: Refusal) -> JsonResponse:
+    headers = {"Retry-After": "1"} if refusal.reason == Reason.TOO_MANY else {}
+    return JsonResponse({"detail": refusal.detail}, status=_STATUS.get(refusal.reason, 400), headers=headers)
+
+
+def _enrol_by_proof(request: HttpRequest) -> JsonResponse | None:
+    """For a request with no usable token. None unless it proves an earlier enrolment that still counts."""
+    try:
+        asked = EnrolRequest.model_validate_json(request.body)
+    except ValidationError:
+        return None
+    address = request.META.get("REMOTE_ADDR", "")
+    actor = log.Actor(f"node {asked.name}", Via.TOKEN, address)
+    try:
+        answer = enrolment.enrol_by_proof(asked, address=address, now=timezone.now())
+    except enrolment.NameTaken as error:
+        log.record(actor, "enrol", asked.name, Outcome.REFUSED)
+        return JsonResponse({"detail": str(error)}, status=409)
+    if answer is None:
+        return None
+    log.record(actor, "enrol", asked.name)
+    return JsonResponse(answer.model_dump())
+
+
+def _token_holder(request: HttpRequest) -> Principal | JsonResponse:
+    principal = principal_of(request) if is_own_token(request.headers.get("Authorization", "")) else None
+    if principal is None:
+        return unauthorized("the token is not valid; make one with `gpulse token create NAME --role agent`")
+    if not principal.can(Role.AGENT):
+        return JsonResponse({"detail": f"enrolling needs an agent token, and this is a {principal.role}'s"}, status=403)
+    return principal

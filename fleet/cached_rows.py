@@ -1,0 +1,62 @@
+"""The fleet's rows, from this process's mirrors of them, in a fixed number of queries."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Mapping
+from operator import attrgetter
+
+from fleet.models import Gpu, Node
+from gpulse.core.db.row_cache import Mirror
+
+NODES = Mirror(Node, attrgetter("name"))
+_GPUS = Mirror(Gpu, lambda gpu: (gpu.index is None, gpu.index or 0, gpu.uuid), is_steady=True)
+
+
+class _Cards:
+    """The rows of the GPUs, sorted by node once for each change among them."""
+
+    def __init__(self) -> None:
+        self._rows: Mapping[int, Gpu] = {}
+        self.by_node: dict[int, list[Gpu]] = {}
+        self.owners: dict[str, int] = {}
+
+    def update(self) -> None:
+        if (rows := _GPUS.read()) is self._rows:
+            return
+        by_node = defaultdict(list)
+        for gpu in rows.values():
+            by_node[gpu.node_id].append(gpu)
+        stamps = attrgetter("stamp")
+        for pk, earlier in self.by_node.items():
+            if list(map(stamps, earlier)) == list(map(stamps, by_node.get(pk, ()))):
+                by_node[pk] = earlier
+        self._rows, self.by_node = rows, dict(by_node)
+        self.owners = {gpu.uuid: gpu.node_id for gpu in rows.values()}
+
+
+_CARDS, _NO_CARDS, _LOCK = _Cards(), list[Gpu](), threading.Lock()
+
+
+def nodes_with_gpus() -> list[Node]:
+    """By name. They are shared between threads, so change none."""
+    with _LOCK:
+        nodes = NODES.read()
+        _CARDS.update()
+        for pk, node in nodes.items():
+            if node.card_rows is not (rows := _CARDS.by_node.get(pk, _NO_CARDS)):
+                node.card_rows = rows
+                node.let_go()
+    return list(nodes.values())
+
+
+def owner_of_card(uuid: str) -> int | None:
+    """The id of its node, when the nodes were last read."""
+    return _CARDS.owners.get(uuid)
+
+
+def current_nodes() -> list[Node]:
+    return [node for node in nodes_with_gpus() if not node.is_retired]
+
+
+def all_gpus() -> list[Gpu]:
+    return [gpu for node in current_nodes() for gpu in node.cards]

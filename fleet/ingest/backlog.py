@@ -1,0 +1,58 @@
+"""How far behind the taking in of reports is."""
+
+from datetime import datetime, timedelta
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from django.conf import settings
+
+from fleet.ingest.reports import heartbeat_name
+from fleet.models import Transport
+from gpulse.core.db.outages import Outage, outage_behind
+from gpulse.core.models import Heartbeat
+from gpulse.protocol.envelope import REPORT_QUEUE
+
+if TYPE_CHECKING:
+    from redis import Redis
+
+_PATIENCE_SECONDS = 1
+
+
+def ingest_lags(now: datetime) -> dict[str, timedelta]:
+    """Since each transport last had nothing left to take in. One that has never run is left out."""
+    transports = {heartbeat_name(transport): transport for transport in Transport.values}
+    beats = Heartbeat.objects.filter(name__in=transports).order_by("name")
+    return {transports[beat.name]: max(now - beat.at, timedelta(0)) for beat in beats}
+
+
+def queue_depth() -> int | None:
+    """None while Redis is away. Without Redis nothing can wait, since a report is stored before it is answered."""
+    return queue_state()[0]
+
+
+def queue_state() -> tuple[int | None, Outage | None]:
+    if not settings.REDIS_URL:
+        return 0, None
+    import redis
+
+    try:
+        # Redis refuses any SET while it is full. This one sets nothing otherwise, since the key is never there.
+        asking = _client(settings.REDIS_URL).pipeline(transaction=False)
+        asking.llen(REPORT_QUEUE)
+        asking.set("gpulse.absent", "", xx=True)
+        waiting, answer = asking.execute(raise_on_error=False)
+    except (redis.RedisError, OSError):
+        return None, Outage.REDIS_AWAY
+    if isinstance(waiting, Exception):
+        return None, Outage.REDIS_AWAY
+    return waiting, outage_behind(answer)
+
+
+@lru_cache(maxsize=1)
+def _client(url: str) -> "Redis":
+    from redis import Redis
+    from redis.backoff import NoBackoff
+    from redis.retry import Retry
+
+    patience = {"socket_timeout": _PATIENCE_SECONDS, "socket_connect_timeout": _PATIENCE_SECONDS}
+    return Redis.from_url(url, retry=Retry(NoBackoff(), 1), **patience)

@@ -1,0 +1,58 @@
+"""Measures how wrong a node's clock is, from the times at which its reports were sent."""
+
+from datetime import UTC, datetime, timedelta
+
+from fleet.models import Node
+from gpulse.protocol.envelope import Envelope
+from gpulse.protocol.report import Report
+
+TOLERANCE = timedelta(seconds=2)
+_LONGEST_DELAY_SECONDS = 300
+_JUST_SENT_SECONDS = 1.5
+_MIN_STEP_SECONDS = 60
+_AGREEMENT = timedelta(milliseconds=250)
+
+# By node: when a report that seemed to show a slow clock was sent, and the error that it showed.
+_doubts: dict[int, tuple[datetime, timedelta]] = {}
+
+
+def check_clock(node: Node, envelope: Envelope, now: datetime, queued_seconds: float) -> None:
+    """`queued_seconds` is the longest that the report can have waited in Redis."""
+    sent_at = datetime.fromtimestamp(envelope.sent_at_ms / 1000, UTC)
+    error, doubt = sent_at - now, _doubts.pop(node.pk, None)
+    # Kept steady, so that a repeated report gets the same time as its first copy.
+    if abs(error - node.clock_error) <= TOLERANCE:
+        return
+    was_set_back = node.report is not None and sent_at.timestamp() < node.report.taken_at
+    # A report that we kept waiting looks like a slow clock too. But the next one does not wait just as long.
+    if not was_set_back and 0 < (node.clock_error - error).total_seconds() < _LONGEST_DELAY_SECONDS + queued_seconds:
+        if queued_seconds > _JUST_SENT_SECONDS:
+            return
+        if doubt is None or abs(error - doubt[1]) > _AGREEMENT:
+            _doubts[node.pk] = sent_at, error
+            return
+        if sent_at - doubt[0] < TOLERANCE:
+            _doubts[node.pk] = doubt
+            return
+    node.clock_error = error if abs(error) > TOLERANCE else timedelta(0)
+
+
+def with_events_redated(node: Node, report: Report) -> Report:
+    """Date by the node's new clock the events from just before it stepped forward, which would else seem long past."""
+    last = node.report
+    if last is None or not report.events or (report.run_id, report.sequence) != (last.run_id, last.sequence + 1):
+        return report
+    expected_at = last.taken_at + report.interval_seconds
+    if (step_seconds := report.taken_at - expected_at) < _MIN_STEP_SECONDS:
+        return report
+    events = [
+        event.model_copy(update={"at": event.at + step_seconds}) if event.at <= expected_at else event
+        for event in report.events
+    ]
+    return report.model_copy(update={"events": events})
+
+
+def start_time(node: Node, node_timestamp: float, stored: datetime | None) -> datetime:
+    """When an engine started, by our clock. An agent dates a launch once, and its clock may have stepped since."""
+    started_at = node.our_time(node_timestamp)
+    return stored if stored and abs(started_at - stored).total_seconds() > _LONGEST_DELAY_SECONDS else started_at

@@ -1,0 +1,55 @@
+"""Bounds the work that one node's reports may cause, so that a noisy node cannot starve the rest."""
+
+import threading
+from dataclasses import dataclass
+from datetime import datetime
+
+from fleet.models import Node
+from gpulse.protocol.envelope import Envelope
+
+# An agent that replays its spool sends 51 reports an interval.
+REPORTS_A_SECOND = 100
+BURST = 2000
+BYTES_A_REPORT = 32 * 1024  # a larger one counts as several
+_IDLE_SECONDS = 3600
+
+
+@dataclass
+class _Bucket:
+    left: float
+    filled_at: float  # by our clock
+    sent_until: float  # the latest send time that it has been filled for
+
+
+class Allowances:
+    """One process's count. A node also earns for the time that its reports waited in the queue."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[str, _Bucket] = {}
+        self._lock = threading.Lock()
+
+    def admit(self, node: Node, envelope: Envelope, now: datetime) -> bool:
+        """Only for a report whose signature has passed, or anyone could spend a node's allowance."""
+        clock = now.timestamp()
+        sent_at = min(envelope.sent_at_ms / 1000 - node.clock_error.total_seconds(), clock)
+        with self._lock:
+            if (bucket := self._buckets.get(node.encrypted_key)) is None:
+                self._forget_idle(clock)
+                heard_at = (node.last_seen or node.enrolled_at).timestamp()
+                bucket = self._buckets[node.encrypted_key] = _Bucket(BURST, clock, heard_at)
+            earned = max(0, clock - bucket.filled_at, sent_at - bucket.sent_until) * REPORTS_A_SECOND
+            bucket.left = min(BURST, bucket.left + earned)
+            bucket.filled_at, bucket.sent_until = clock, max(bucket.sent_until, sent_at)
+            if bucket.left < 1:
+                return False
+            bucket.left -= max(1, len(envelope.report) / BYTES_A_REPORT)
+            return True
+
+    def charge(self, node: Node, reports: float) -> None:
+        """For work beyond the usual that an admitted report turned out to cause."""
+        with self._lock:
+            self._buckets[node.encrypted_key].left -= reports
+
+    def _forget_idle(self, clock: float) -> None:
+        if len(self._buckets) % 1000 == 0:
+            self._buckets = {key: one for key, one in self._buckets.items() if clock - one.filled_at < _IDLE_SECONDS}

@@ -1,0 +1,47 @@
+"""Tells an agent on Celery which of its reports are stored. The answer comes from history, so ingest pays nothing."""
+
+from datetime import datetime
+from functools import lru_cache
+
+from django.conf import settings
+from pydantic import ValidationError
+
+from fleet import history
+from fleet.ingest.reports import admitted_signer, charge, heartbeat_name, malformed
+from fleet.models import Node, Transport
+from gpulse.core import heartbeats
+from gpulse.protocol.envelope import Envelope, Receipt, ReceiptRequest
+
+MAX_RECEIPTS_PER_SECOND = 40  # for the whole fleet, which agents keep to by asking less often
+_COST_PER_REPORT = 0.2  # of the node's allowance, in which storing one report costs 1
+_FLEET_SIZE_CACHE_SECONDS = 300
+
+
+def receipt_for(envelope: Envelope, now: datetime) -> Receipt:
+    """Raises Refusal, as ingest would refuse a report with this signature."""
+    node = admitted_signer(envelope, now)
+    try:
+        reports = ReceiptRequest.model_validate_json(envelope.report).receipt_for
+    except ValidationError as error:
+        raise malformed(error) from None
+    charge(node, len(reports) * _COST_PER_REPORT)
+    # The lag is read first. Otherwise a report that is stored between the two reads would seem to be lost.
+    lag_seconds = _queue_lag_seconds(now)
+    return Receipt(
+        stored=history.are_stored(node, reports),
+        queue_lag_seconds=lag_seconds,
+        min_interval_seconds=_fleet_size(now.timestamp() // _FLEET_SIZE_CACHE_SECONDS) / MAX_RECEIPTS_PER_SECOND,
+    )
+
+
+def _queue_lag_seconds(now: datetime) -> float | None:
+    if not settings.REDIS_URL:  # no worker will ever read the agent's broker
+        return 0
+    emptied_at = heartbeats.last_beat(heartbeat_name(Transport.CELERY))
+    return max((now - emptied_at).total_seconds(), 0) if emptied_at else None
+
+
+@lru_cache(maxsize=1)
+def _fleet_size(period: float) -> int:
+    """Counted once in each period."""
+    return Node.objects.filter(transport=Transport.CELERY).count()

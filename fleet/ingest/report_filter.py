@@ -1,0 +1,69 @@
+"""Applies the log allow-list to a report, since an older agent sends lines that it has only masked."""
+
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from gpulse.clients.generation_probe import filter_error
+from gpulse.diagnosis.logs.allow_list import filter_log
+from gpulse.diagnosis.logs.startup_lines import filter_startup_line
+from gpulse.diagnosis.redact import mask_text
+from gpulse.protocol.report import MAX_LOG_LINES, Engine, EngineExitEvent, Event, LaunchFacts, ProbedServer, Report
+
+_Record = TypeVar("_Record", bound=BaseModel)
+
+# An agent repeats its engines and probe results in every report, and an event for two minutes.
+_mask = lru_cache(maxsize=16_384)(mask_text)
+_filter_startup_line = lru_cache(maxsize=4096)(filter_startup_line)
+_filter_error = lru_cache(maxsize=1024)(filter_error)
+_filter_log = lru_cache(maxsize=128)(filter_log)
+
+
+def filter_report(report: Report) -> Report:
+    """The report without the text that may not be stored. It is the same object if it had none."""
+    return _updated(
+        report,
+        engines=[_filter_engine(engine) for engine in report.engines],
+        launch_facts=[_filter_facts(facts) for facts in report.launch_facts],
+        events=[_filter_event(event) for event in report.events],
+        probed=[_filter_probed(server) for server in report.probed],
+    )
+
+
+def _updated(record: _Record, **fields: Any) -> _Record:
+    """The record with these values. A change is validated again, since `[removed]` can make a text too long."""
+    if all(getattr(record, name) == value for name, value in fields.items()):
+        return record
+    return record.model_validate(dict(record) | fields)
+
+
+def _filter_engine(engine: Engine) -> Engine:
+    flags = {name: _mask(value) for name, value in engine.flags.items()}
+    return _updated(engine, model=engine.model and _mask(engine.model), flags=flags)
+
+
+def _filter_facts(facts: LaunchFacts) -> LaunchFacts:
+    return _updated(facts, startup_lines=[_filter_startup_line(line) for line in facts.startup_lines])
+
+
+def _filter_event(event: Event) -> Event:
+    if not isinstance(event, EngineExitEvent):
+        return _updated(event, line=event.line and _mask(event.line))
+    return _updated(
+        event,
+        engine=_filter_engine(event.engine),
+        log_lines=_filter_log(tuple(event.log_lines), MAX_LOG_LINES),
+        kernel_lines=[_mask(line) for line in event.kernel_lines],
+    )
+
+
+def _filter_probed(server: ProbedServer) -> ProbedServer:
+    generations = []
+    for generation in server.generations:
+        # With a status and no fault, what follows the colon is the engine's own error.
+        ours, colon, said = generation.detail.partition(": ")
+        if said and generation.status and not generation.fault:
+            said = _filter_error(said)
+        generations.append(_updated(generation, detail=ours + colon + said))
+    return _updated(server, generations=generations)

@@ -1,0 +1,264 @@
+"""Checks and stores reports, a batch at a time. Every transport ends here."""
+
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import StrEnum
+from functools import lru_cache
+from itertools import chain
+
+from django.db import transaction
+from pydantic import ValidationError
+
+from fleet import history
+from fleet.cached_rows import NODES
+from fleet.ingest import clock_skew, cloned_nodes, inventory, launch_facts
+from fleet.ingest.rate_limit import REPORTS_A_SECOND, Allowances
+from fleet.ingest.report_filter import filter_report
+from fleet.models import Engine, Event, Node, Transport
+from gpulse.common.errors import explain
+from gpulse.core import heartbeats
+from gpulse.core.clock_steps import stored_now
+from gpulse.core.db import bulk
+from gpulse.core.runtime.right_of_way import giving_way
+from gpulse.core.secrets import decrypt
+from gpulse.core.timeseries import store
+from gpulse.protocol.envelope import MAX_ENVELOPE_BYTES, MAX_REPORT_BYTES, Envelope
+from gpulse.protocol.report import REPORT_VERSION, EngineExitEvent, Report
+
+logger = logging.getLogger(__name__)
+
+REFUSED_COUNTERS = "refused:"
+_CHANGED_FIELDS = [
+    "packed_report",
+    "relays_probes",
+    "run_id",
+    "sequence",
+    "last_seen",
+    "interval",
+    "transport",
+    "clock_error",
+    "inventory_digest",
+    "contested_gpus",
+]
+_ALLOWANCES = Allowances()
+_USUAL_BATCH = 100  # a larger one is part of a backlog, which must not starve the probes
+# What the rarer work that a report can bring costs, in plain reports.
+_EVENT_COST, _LAUNCH_COST = 0.1, 2
+_REPORT_CPU_SECONDS = 0.0006  # of a plain report
+_key_of = lru_cache(maxsize=65_536)(decrypt)
+
+
+class Reason(StrEnum):
+    MALFORMED = "malformed"
+    OVERSIZED = "oversized"
+    UNKNOWN_NODE = "unknown-node"
+    BAD_SIGNATURE = "bad-signature"
+    UNSUPPORTED_VERSION = "unsupported-version"
+    TOO_MANY = "too-many"
+    COPIED_KEY = "copied-key"
+
+
+@dataclass
+class Refusal(Exception):
+    reason: Reason
+    detail: str
+
+
+def heartbeat_name(transport: str) -> str:
+    return f"ingest:{transport}"
+
+
+def open_envelope(body: bytes) -> Envelope | Refusal:
+    if len(body) > MAX_ENVELOPE_BYTES:
+        return oversized()
+    try:
+        return Envelope.model_validate_json(body)
+    except ValidationError as error:
+        return malformed(error)
+
+
+def oversized() -> Refusal:
+    return Refusal(Reason.OVERSIZED, f"a report may be at most {MAX_REPORT_BYTES} bytes")
+
+
+def ingest(
+    batch: Sequence[Envelope | Refusal], transport: Transport, now: datetime, *, queued_seconds: float = 0
+) -> list[Refusal]:
+    """Commit every good report of the batch, and count and return the rest.
+
+    `queued_seconds` is the longest that the batch can have waited in a queue, which is not the fault of a clock.
+    """
+    refusals = [item for item in batch if isinstance(item, Refusal)]
+    envelopes = [item for item in batch if isinstance(item, Envelope)]
+    with transaction.atomic():
+        rows = NODES.locked(Node.objects.filter(name__in={envelope.node for envelope in envelopes}))
+        now = stored_now(now)
+        nodes = {node.name: node for node in rows}
+        changed, samples, events, twinned = {}, [], [], set()
+        for envelope in chain(envelopes[:_USUAL_BATCH], giving_way(envelopes[_USUAL_BATCH:])):
+            try:
+                node = _signer(envelope, nodes)
+                report = _read(envelope, node, now)
+                if (is_newest := _is_newest(node, report, envelope)) and cloned_nodes.is_from_twin(node, report, now):
+                    twinned.add(node.pk)
+                    raise Refusal(Reason.COPIED_KEY, cloned_nodes.describe(node.name))
+            except Refusal as refusal:
+                refusals.append(refusal.with_traceback(None))
+                continue
+            report, text = _filtered(node, report, envelope.report)
+            launches = len(report.launch_facts)
+            if is_newest:
+                report = clock_skew.with_events_redated(node, report)
+                clock_skew.check_clock(node, envelope, now, queued_seconds)
+                node.keep(report, text)
+                if _make_current(node, report, transport, now):
+                    launches += 1 + len(report.engines)
+                changed[node.pk] = node
+            launch_facts.store(node, report.launch_facts)
+            samples.append(history.sample_of(node, report, min(node.our_time(report.taken_at), now)))
+            events += _events_of(node, report, now)
+            if launches or report.events:
+                charge(node, launches * _LAUNCH_COST + len(report.events) * _EVENT_COST)
+        bulk.update(list(changed.values()), _CHANGED_FIELDS)
+        NODES.offer(changed.values())
+        store.add(samples)
+        Event.objects.bulk_create(events, ignore_conflicts=True)
+        _note_stops(events)
+        cloned_nodes.note(twinned, now)
+        for reason, amount in sorted(Counter(refusal.reason for refusal in refusals).items()):
+            heartbeats.count(REFUSED_COUNTERS + reason, amount)
+    if refusals:
+        logger.warning("Refused %d report(s) by %s; the first: %s", len(refusals), transport, refusals[0].detail)
+    return refusals
+
+
+def check_key(envelope: Envelope) -> list[Refusal]:
+    """For `gpulse doctor`. It stores and counts nothing."""
+    try:
+        _unlocked_signer(envelope)
+    except Refusal as refusal:
+        return [refusal]
+    return []
+
+
+def admitted_signer(envelope: Envelope, now: datetime) -> Node:
+    """The node that signed a request which stores nothing. The request counts against the node's allowance."""
+    node = _unlocked_signer(envelope)
+    _admit(node, envelope, now)
+    return node
+
+
+def charge(node: Node, reports: float) -> None:
+    """Take the cost of an admitted request's extra work from the node's allowance."""
+    _ALLOWANCES.charge(node, reports)
+
+
+def ingest_scraped(node: Node, report: Report, now: datetime) -> None:
+    """For a report that we made ourselves, from an exporter's page. The caller holds the node's row."""
+    node.keep(report)
+    _make_current(node, report, Transport.DCGM, now)
+    node.save(update_fields=_CHANGED_FIELDS)
+    store.add([history.sample_of(node, report, now)])
+    Event.objects.bulk_create(_events_of(node, report, now), ignore_conflicts=True)
+
+
+def _note_stops(events: list[Event]) -> None:
+    for event in events:
+        if (
+            event.kind == "engine-exit"
+            and isinstance(exit := event.details, EngineExitEvent)
+            and exit.stopped_on_purpose
+        ):
+            Engine.objects.filter(node=event.node, launch_id=exit.engine.id, was_stopped=False).update(was_stopped=True)
+
+
+def _signer(envelope: Envelope, nodes: dict[str, Node]) -> Node:
+    if len(envelope.report) > MAX_REPORT_BYTES:
+        raise oversized()
+    node = nodes.get(envelope.node)
+    if node and node.key_revoked_at:
+        raise Refusal(Reason.UNKNOWN_NODE, f"{node.name}'s key was revoked")
+    if node is None or not node.encrypted_key:
+        raise Refusal(Reason.UNKNOWN_NODE, f"no node is enrolled as {envelope.node}")
+    if not envelope.is_signed_with(_key_of(node.encrypted_key)):
+        raise Refusal(Reason.BAD_SIGNATURE, f"the report is not signed with {node.name}'s key")
+    return node
+
+
+def _unlocked_signer(envelope: Envelope) -> Node:
+    return _signer(envelope, {node.name: node for node in Node.objects.filter(name=envelope.node)})
+
+
+def _admit(node: Node, envelope: Envelope, now: datetime) -> None:
+    if not _ALLOWANCES.admit(node, envelope, now):
+        raise Refusal(Reason.TOO_MANY, f"{node.name} sends more than the limit of {REPORTS_A_SECOND} reports a second")
+
+
+def _read(envelope: Envelope, node: Node, now: datetime) -> Report:
+    _admit(node, envelope, now)
+    try:
+        report = Report.model_validate_json(envelope.report)
+    except ValidationError as error:
+        if any(problem["loc"] == ("version",) for problem in error.errors()):
+            detail = f"this server reads reports of version {REPORT_VERSION}; upgrade it before {node.name}'s agent"
+            raise Refusal(Reason.UNSUPPORTED_VERSION, detail) from None
+        raise malformed(error) from None
+    if report.node != node.name:
+        raise Refusal(Reason.BAD_SIGNATURE, f"{node.name} signed a report about {report.node}")
+    return report
+
+
+def _filtered(node: Node, received: Report, text: str) -> tuple[Report, str | None]:
+    """The report without the log text that may not be stored, and its JSON if that is still true to it."""
+    started = time.thread_time()
+    report = filter_report(received)
+    if received.events or received.launch_facts or received.probed:
+        charge(node, (time.thread_time() - started) / _REPORT_CPU_SECONDS)
+    return report, text if report is received else None
+
+
+def malformed(error: ValidationError) -> Refusal:
+    problem = error.errors()[0]
+    place = json.dumps(".".join(map(str, problem["loc"]))[:100] or "body")
+    return Refusal(Reason.MALFORMED, f"the report is malformed: {place}: {explain(problem)[:200]}")
+
+
+def _is_newest(node: Node, report: Report, envelope: Envelope) -> bool:
+    if report.run_id == node.run_id:
+        return report.sequence > node.sequence
+    if node.report is None:
+        return True
+    waited_seconds = envelope.sent_at_ms / 1000 - report.taken_at
+    if waited_seconds < -report.interval_seconds:  # it is from the spool, and from before the clock was set back
+        return False
+    if report.taken_at > node.report.taken_at:
+        return True
+    # An older time from another run is a replay from the spool, unless the node restarted with its clock set back.
+    # Then the report was sent as soon as it was taken, and we have not stored it before.
+    return waited_seconds <= report.interval_seconds and not history.has_seen(node, report)
+
+
+def _make_current(node: Node, report: Report, transport: Transport, now: datetime) -> bool:
+    """Whether its cards or engines have changed."""
+    node.run_id, node.sequence, node.transport = report.run_id, report.sequence, transport
+    node.interval = timedelta(seconds=report.interval_seconds)
+    node.last_seen = min(node.our_time(report.taken_at), now)
+    return inventory.synchronise(node, report, node.last_seen)
+
+
+def _events_of(node: Node, report: Report, now: datetime) -> list[Event]:
+    return [
+        Event(
+            node=node,
+            event_id=event.id,
+            kind=event.kind,
+            at=min(node.our_time(event.at), now),
+            details_json=event.model_dump_json(exclude_none=True),
+        )
+        for event in report.events
+    ]

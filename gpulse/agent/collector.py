@@ -1,0 +1,170 @@
+"""Takes one reading of everything, and makes a report of it."""
+
+import importlib.metadata
+import itertools
+import logging
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpulse.agent.background import Background
+from gpulse.agent.engines.tracker import EngineTracker, Sighting
+from gpulse.agent.events import EventBuffer
+from gpulse.agent.host import HostReader
+from gpulse.agent.launch_fact_schedule import FactSchedule
+from gpulse.agent.nvml.gpu_inventory import Roster
+from gpulse.agent.nvml.reader import NvmlReader, Reading
+from gpulse.agent.optional_sources import Extras
+from gpulse.agent.procfs import ProcFs, Roots
+from gpulse.agent.schedulers.reader import SchedulerReader
+from gpulse.agent.xids import XidWatcher
+from gpulse.protocol.report import Driver, Engine, Event, Gpu, Report
+from gpulse.protocol.report_size import MAX_ENGINES, fit
+
+if TYPE_CHECKING:
+    from gpulse.agent.probing.prober import Prober
+    from gpulse.agent.probing.targets import TargetFinder
+    from gpulse.agent.supervisors.supervision import Supervision
+
+logger = logging.getLogger(__name__)
+
+
+class Collector:
+    """`deadline_seconds` is how long any one source may keep a report waiting."""
+
+    def __init__(
+        self,
+        node: str,
+        interval_seconds: float,
+        deadline_seconds: float,
+        log_globs: Sequence[str] = (),
+        state_dir: Path | None = None,
+        roots: Roots | None = None,
+        extras: Extras | None = None,
+    ) -> None:
+        self._node = node
+        self._interval_seconds = interval_seconds
+        self._run_id = str(uuid.uuid4())
+        self._sequence = itertools.count()
+        self._version = _installed_version()
+        self._events = EventBuffer()
+        self._facts = FactSchedule()
+        roots, extras = roots or Roots(), extras or Extras()
+        self._extras = extras
+        proc = ProcFs(roots.proc)
+        self._targets, self._prober = _probing(extras, proc, interval_seconds)
+        self._nvml = NvmlReader(deadline_seconds)
+        self._roster = Roster(node, state_dir and state_dir / "gpus.json")
+        self._host = HostReader(proc, roots.infiniband, deadline_seconds)
+        self._supervision = _supervision(extras, proc, state_dir, self._events.add)
+        self._tracker = EngineTracker(
+            proc, roots, log_globs, state_dir and state_dir / "engines.json", self._events.add, self._supervision
+        )
+        self._schedulers = SchedulerReader(proc, roots)
+        self._xids = XidWatcher(roots.kmsg, proc.boot_id, self._tracker.owners, interval_seconds)
+        self._processes = Background[Sighting | None]("processes and logs", 2 * deadline_seconds)
+        self._engines: list[Engine] = []
+        self._statuses: dict[str, str] = {}
+        self.driver: Driver | None = None  # as it was last read
+
+    def collect(self, paused_until: float | None = None) -> Report:
+        """In a pause, everything but the driver is read as usual."""
+        sequence = next(self._sequence)
+        reading = self._nvml.read() if paused_until is None else Reading({"status": "paused"})
+        now = time.time()
+        driver = self.driver = Driver.model_validate(reading.driver)
+        gpus = self._roster.identify(reading, now)
+        self._log_changes(driver, gpus)
+        sighting = self._processes.run(lambda: self._observe(gpus))
+        if sighting:
+            self._engines = sighting.engines[:MAX_ENGINES]
+            self._facts.update(sighting.facts[:MAX_ENGINES])
+        for event in self._xids.new_events(reading.xids, gpus, now):
+            self._events.add(event)
+        report = Report(
+            node=self._node,
+            run_id=self._run_id,
+            sequence=sequence,
+            taken_at=now,
+            interval_seconds=self._interval_seconds,
+            agent_version=self._version,
+            labels=dict(self._extras.labels),
+            ephemeral=self._extras.ephemeral,
+            paused_until=paused_until,
+            driver=driver,
+            host=self._host.read(),
+            # Processes that are not tied to their engines would look like strangers on the engines' cards.
+            gpus=sighting.gpus if sighting else [gpu.model_copy(update={"processes": None}) for gpu in gpus],
+            engines=self._engines,
+            supervisors=self._supervision.statuses if self._supervision else [],
+            probed=self._prober.results() if self._prober else [],
+            schedulers=self._schedulers.schedulers if sighting else self._schedulers.unread(),
+        )
+        report = fit(report, self._events.due(), self._facts.due())
+        self._facts.mark_reported(report.launch_facts)
+        self._events.mark_reported(report.events)
+        return report
+
+    def release_driver(self) -> list[int]:
+        """Returns the pids of the NVML readers that have not ended."""
+        return self._nvml.release()
+
+    def wait_for_probes(self) -> None:
+        if self._prober:
+            self._prober.wait_for_checks()
+
+    def close(self) -> None:
+        if self._prober:
+            self._prober.close()
+        self._nvml.close()
+        self._xids.close()
+        self._processes.run(self._tracker.close)
+        if self._supervision:
+            self._supervision.close()
+
+    def _observe(self, gpus: Sequence[Gpu]) -> Sighting:
+        sighting = self._tracker.observe(gpus)
+        if self._targets and self._prober:
+            self._prober.aim_at(self._targets.find(sighting.engines, time.monotonic()))
+        return replace(sighting, gpus=self._schedulers.with_allocations(sighting.gpus, self._tracker.processes))
+
+    def _log_changes(self, driver: Driver, gpus: Sequence[Gpu]) -> None:
+        sources: dict[str, Driver | Gpu] = {"NVIDIA driver": driver, **{gpu.uuid: gpu for gpu in gpus}}
+        for name, source in sources.items():
+            if source.status != self._statuses.get(name, "ok"):
+                level = logging.INFO if source.status in ("ok", "absent", "paused") else logging.WARNING
+                detail = f" ({source.status_detail})" if source.status_detail else ""
+                logger.log(level, "%s: %s%s", name, source.status, detail)
+        self._statuses = {name: source.status for name, source in sources.items()}
+
+
+def _supervision(
+    extras: Extras, proc: ProcFs, state_dir: Path | None, emit: Callable[[Event], None]
+) -> "Supervision | None":
+    if not (extras.docker or extras.journal_units):
+        return None
+    from gpulse.agent.supervisors.docker_api import host_from_environment
+    from gpulse.agent.supervisors.supervision import Supervision
+
+    host = host_from_environment() if extras.docker else None
+    return Supervision(host, extras.journal_units, proc.boot_id, state_dir and state_dir / "runs.json", emit)
+
+
+def _probing(extras: Extras, proc: ProcFs, interval_seconds: float) -> "tuple[TargetFinder | None, Prober | None]":
+    if not extras.probes:
+        return None, None
+    from gpulse.agent.probing.prober import Prober
+    from gpulse.agent.probing.targets import TargetFinder
+
+    targets = TargetFinder(proc, extras.probe_urls, extras.probe_engines)
+    return targets, Prober(interval_seconds, generates=not extras.probe_passive)
+
+
+def _installed_version() -> str | None:
+    try:
+        return importlib.metadata.version("gpulse")
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,100 @@
+"""Delivers reports from a thread of its own, so that a slow server never delays a reading."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from gpulse.agent.delivery.receipts import Receipts
+from gpulse.agent.delivery.spool import Spool
+from gpulse.agent.delivery.uplink import Delivery, Uplink
+from gpulse.agent.errors import AgentError
+
+logger = logging.getLogger(__name__)
+
+# After an outage every node has a backlog, and they all return together.
+BACKLOG_PER_REPORT = 50
+_MOST_WAITS = 5
+_CLOSE_SECONDS = 1
+
+
+class Sender:
+    """The newest report always goes first. A portion of the backlog follows, until a newer one is ready."""
+
+    def __init__(self, uplink: Uplink, spool: Spool, on_fatal: Callable[[AgentError], None]) -> None:
+        self._uplink = uplink
+        self._spool = spool
+        self._receipts = Receipts(uplink, spool)
+        self._on_fatal = on_fatal
+        self._changed = threading.Condition()
+        self._waiting: str | None = None
+        self._sending: str | None = None
+        self._closing = False
+        self._waits = 0
+        self._thread = threading.Thread(target=self._run, name="sender", daemon=True)
+        self._thread.start()
+
+    def submit(self, report: str) -> None:
+        with self._changed:
+            overtaken, self._waiting = self._waiting, report
+            self._changed.notify()
+        if overtaken:
+            self._spool.add(overtaken)
+
+    def close(self) -> None:
+        """What is not yet delivered is spooled. If it arrives after all, the server ignores the second copy."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._thread.join(_CLOSE_SECONDS)
+        with self._changed:
+            unsent, self._sending, self._waiting = (self._sending, self._waiting), None, None
+        for report in filter(None, unsent):
+            self._spool.add(report)
+        self._spool.close()
+        self._receipts.close()
+
+    def _run(self) -> None:
+        while report := self._take():
+            try:
+                self._receipts.apply()
+                self._uplink.enrol_if_due()
+                if self._deliver(report):
+                    self._sending = None
+                    self._receipts.request_if_due()
+                    self._send_backlog()
+            except AgentError as error:
+                self._on_fatal(error)
+                break
+            except Exception:
+                logger.exception("Could not send a report")
+            with self._changed:
+                unsent, self._sending = self._sending, None
+                if unsent:
+                    self._spool.add(unsent)
+        self._uplink.close()
+
+    def _deliver(self, report: str) -> bool:
+        delivery = self._uplink.deliver(report)
+        if delivery is Delivery.QUEUED:
+            self._receipts.keep(report)
+        return delivery is not Delivery.FAILED
+
+    def _take(self) -> str | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._closing)
+            self._sending, self._waiting = self._waiting, None
+            return self._sending
+
+    def _send_backlog(self) -> None:
+        """It gives way to fresh reports: this node's next one, and every other node's while the server is busy."""
+        self._waits = self._waits + 1 if self._uplink.is_busy else 0
+        if self._waits % (_MOST_WAITS + 1):
+            return
+        for sent in range(BACKLOG_PER_REPORT):
+            # At least one goes, or an agent whose server is always slow would never catch up.
+            must_yield = sent and (self._waiting or self._uplink.is_busy)
+            if self._closing or must_yield or not (entry := self._spool.oldest()):
+                return
+            if not self._deliver(entry[1]):
+                return
+            self._spool.remove(entry[0])

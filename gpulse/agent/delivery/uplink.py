@@ -1,0 +1,178 @@
+"""Gets one report to the server: enrols when it must, signs, and chooses between the broker and HTTP(S)."""
+
+import contextlib
+import logging
+import time
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from gpulse.agent.delivery.credentials import Credentials
+from gpulse.agent.delivery.http_transport import HttpTransport
+from gpulse.agent.errors import AgentError, NameTaken, Rejected, TransportError, Unauthorized
+from gpulse.protocol.envelope import Envelope, Receipt, ReceiptRequest, ReportId
+
+if TYPE_CHECKING:
+    from gpulse.agent.delivery.celery_transport import CeleryTransport
+
+logger = logging.getLogger(__name__)
+
+BROKER_RETRY_SECONDS = 20
+BUSY_QUEUE_LENGTH = 500
+_BUSY_ANSWER_SECONDS = 1
+_REFUSED_ENROLMENT_RETRY_SECONDS = 300
+
+
+class Delivery(Enum):
+    DONE = auto()  # the server has stored the report, or will never accept it
+    QUEUED = auto()  # the broker has it, and may yet lose it
+    FAILED = auto()
+
+
+def is_broker_url(url: str) -> bool:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        database = parts.path.strip("/") or "0"
+        return parts.scheme in ("redis", "rediss") and bool(parts.hostname) and parts.port != 0 and database.isdigit()
+    return False
+
+
+class Uplink:
+    def __init__(
+        self, http: HttpTransport, credentials: Credentials, token: str | None, broker_url: str | None
+    ) -> None:
+        self._http = http
+        self._credentials = credentials
+        self._token = token
+        self._given_broker_url = broker_url
+        self._enrol_at: float | None = 0.0 if token else None
+        self._refused_until = 0.0
+        self._broker: CeleryTransport | None = None
+        self._broker_url: str | None = None
+        self._broker_retry_at = 0.0
+        self._broker_pause_seconds: float | None = None  # set until HTTP(S) has taken a report
+        self._is_key_refused = False
+        self._troubles: dict[str, type[Exception]] = {}
+        self.is_busy = False  # whether the last report found the server with more than enough to do
+
+    def enrol_if_due(self) -> None:
+        """Raises AgentError if the token is refused and there is no key to go on with."""
+        proof = self._credentials.proof if self._is_key_refused else None
+        if not (self._token or proof) or self._enrol_at is None or time.monotonic() < self._enrol_at:
+            return
+        request = self._credentials.request.model_copy(update={"proof": proof})
+        try:
+            self._credentials.accept(self._http.enrol(self._token, request))
+        except Unauthorized as error:
+            if self._credentials.enrolment is None:
+                raise AgentError(f"the agent token was refused: {error}") from None
+            self._enrol_at = None
+            if self._is_key_refused:
+                self._refused_until = time.monotonic() + _REFUSED_ENROLMENT_RETRY_SECONDS
+                self._trouble("re-enrolment", error, "Cannot enrol again; start the agent with a new --token")
+            else:
+                self._trouble("enrolment", error, "The agent token was refused, so the stored key is used")
+        except NameTaken as error:
+            self._trouble("enrolment", error, "Waiting for an admin to approve this machine")
+        except TransportError as error:
+            self._trouble("enrolment", error, "Cannot enrol yet, and will keep trying")
+        else:
+            self._enrol_at = None
+            self._troubles.pop("enrolment", None)
+            self._troubles.pop("re-enrolment", None)
+            logger.info("Enrolled as %s", self._credentials.request.name)
+
+    def deliver(self, report: str) -> Delivery:
+        enrolment = self._credentials.enrolment
+        if enrolment is None:
+            return Delivery.FAILED
+        envelope = Envelope.seal(self._credentials.request.name, enrolment.key, report)
+        if self._send_to_broker(self._given_broker_url or enrolment.broker_url, envelope):
+            return Delivery.QUEUED
+        return self._send_by_http(envelope)
+
+    def request_receipt(self, reports: list[ReportId]) -> Receipt:
+        """Raises TransportError. It may be called from another thread."""
+        enrolment, request = self._credentials.enrolment, ReceiptRequest(receipt_for=reports).model_dump_json()
+        assert enrolment, "a receipt is only asked for after a delivery"
+        try:
+            receipt = self._http.request_receipt(Envelope.seal(self._credentials.request.name, enrolment.key, request))
+            if len(receipt.stored) != len(reports):
+                raise TransportError("the receipt is for another number of reports")
+        except Rejected as error:
+            self._trouble("receipts", error, "The server gives no receipts until it is upgraded")
+            raise
+        except TransportError as error:
+            self._trouble("receipts", error, "Reports that the broker took stay on disk until the server confirms them")
+            raise
+        self._troubles.pop("receipts", None)
+        return receipt
+
+    def pause_broker(self, seconds: float) -> None:
+        """Use HTTP(S), which says why a report is refused, until it has taken one and for this long afterwards."""
+        self._broker_pause_seconds = seconds
+
+    def close(self) -> None:
+        if self._broker:
+            self._broker.close()
+
+    def _send_by_http(self, envelope: Envelope) -> Delivery:
+        started = time.monotonic()
+        try:
+            self._http.send(envelope)
+        except Rejected as error:
+            logger.warning("Dropped a report that the server will not accept: %s", error)
+        except NameTaken as error:
+            self._trouble("server", error, "Reports are kept on disk while another machine uses this node's key")
+            self.pause_broker(0)
+            return Delivery.FAILED
+        except Unauthorized as error:
+            self._is_key_refused, self._enrol_at = True, self._refused_until
+            advice = "" if self._token or self._credentials.proof else "; start the agent with --token to enrol again"
+            self._trouble("server", error, f"The server does not accept this node's key{advice}")
+            self.pause_broker(0)
+            return Delivery.FAILED
+        except TransportError as error:
+            self._broker_retry_at, self._broker_pause_seconds = 0.0, None  # it may be back before the server is
+            self._trouble("server", error, "Reports are kept on disk until the server takes them")
+            return Delivery.FAILED
+        if self._broker_pause_seconds is not None:
+            self._broker_retry_at, self._broker_pause_seconds = time.monotonic() + self._broker_pause_seconds, None
+        self._is_key_refused = False
+        self.is_busy = time.monotonic() - started > _BUSY_ANSWER_SECONDS
+        self._recovered("server")
+        return Delivery.DONE
+
+    def _send_to_broker(self, url: str | None, envelope: Envelope) -> bool:
+        if url != self._broker_url:
+            self._switch_broker(url)
+        if not self._broker or self._broker_pause_seconds is not None or time.monotonic() < self._broker_retry_at:
+            return False
+        try:
+            self.is_busy = self._broker.send(envelope) > BUSY_QUEUE_LENGTH
+        except TransportError as error:
+            self._broker_retry_at = time.monotonic() + BROKER_RETRY_SECONDS
+            self._trouble("broker", error, "Using HTTP(S) for now")
+            return False
+        self._recovered("broker")
+        return True
+
+    def _switch_broker(self, url: str | None) -> None:
+        self.close()
+        self._broker, self._broker_url, self._broker_retry_at = None, url, 0.0
+        if url and is_broker_url(url):
+            from gpulse.agent.delivery.celery_transport import CeleryTransport
+
+            self._broker = CeleryTransport(url)
+        elif url:
+            logger.warning("The broker address from the server is not a Redis URL, so HTTP(S) is used")
+
+    def _trouble(self, part: str, error: Exception, consequence: str) -> None:
+        """Each kind is logged when it begins, not at every report."""
+        if self._troubles.get(part) is not type(error):
+            logger.warning("%s: %s", consequence, error)
+        self._troubles[part] = type(error)
+
+    def _recovered(self, part: str) -> None:
+        if self._troubles.pop(part, None):
+            logger.info("The %s is taking reports again", part)

@@ -1,0 +1,122 @@
+"""Whether the server and the broker can be reached, by the way that the agent takes. Nothing is stored by either."""
+
+import contextlib
+import http.client
+import socket
+import ssl
+import time
+from collections.abc import Iterator
+from email.utils import parsedate_to_datetime
+from urllib.parse import unquote, urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from gpulse.agent.delivery.http_transport import HttpTransport
+from gpulse.agent.delivery.uplink import is_broker_url
+from gpulse.agent.doctor.lines import TIMEOUT_SECONDS, Line, ok, problem, warning
+from gpulse.agent.errors import TransportError, Unauthorized
+from gpulse.protocol.envelope import KEY_CHECK, Envelope
+
+_SKEW_SECONDS = 5  # a Date header is good to two seconds at best
+_ENROL = "Start the agent with --token. A name that another machine held needs an admin's approval on the node's page."
+REDIS_ERRORS = (redis.RedisError, OSError, ValueError, TypeError)
+
+
+def reach(check: str, url: str) -> tuple[Line, float | None]:
+    """Also how many seconds this machine's clock is ahead of the server's, if it gave its time."""
+    transport, asked_at = HttpTransport(url, TIMEOUT_SECONDS), time.time()
+    try:
+        answer = transport.health()
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        detail, fix = _explain(error)
+        return problem(check, f"{url}: {detail}", fix), None
+    skew = None
+    with contextlib.suppress(ValueError, OverflowError):
+        server_time = parsedate_to_datetime(answer.date or "").timestamp()
+        skew = min(max(server_time, asked_at), time.time()) - server_time  # the least that fits the round trip
+    if (answer.status, answer.body.strip()) == (200, b"ok"):
+        return ok(check, f"{url} answers{', with a trusted certificate' * url.startswith('https')}"), skew
+    if 300 <= answer.status < 400:
+        fix = "Agents follow no redirect: give the final address, and let /healthz and /api/v1 past any sign-in proxy."
+    elif answer.status >= 500:
+        fix = "gpulse, or the proxy before it, is in trouble. Run `gpulse doctor` on the server."
+    else:
+        fix = "Check the host and port, and that no proxy in between asks for a sign-in."
+    return problem(check, f"{url}/healthz answered {answer.status}, not as a healthy gpulse does", fix), skew
+
+
+def _explain(error: Exception) -> tuple[str, str]:
+    if isinstance(error, socket.gaierror):
+        return f"the name is not found ({error.strerror})", "Check its spelling, and this machine's DNS."
+    if isinstance(error, ssl.SSLCertVerificationError):
+        fix = "Use the name on the certificate, renew it, or set SSL_CERT_FILE to your CA's. Check this clock too."
+        return f"its certificate is not trusted ({error.verify_message})", fix
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({error.reason})", "gpulse itself speaks plain HTTP: use http://, or the TLS proxy's port."
+    if isinstance(error, ConnectionRefusedError):
+        return "the connection is refused", "Start gpulse there. Other machines need it to have --host 0.0.0.0."
+    if isinstance(error, OSError):
+        detail = f"no answer within {TIMEOUT_SECONDS} s" if isinstance(error, TimeoutError) else error.strerror
+        return detail or "the connection failed", "Check the route, the firewall and any https_proxy or http_proxy."
+    return "its answer is not HTTP", "Check the port, and whether it should be https://."
+
+
+def check_server(url: str, node: str, key: str | None) -> Iterator[Line]:
+    line, skew = reach("server", url.rstrip("/"))
+    yield line
+    if skew is not None and abs(skew) > _SKEW_SECONDS:
+        detail = f"it is {abs(skew):.0f} s {'ahead of' if skew > 0 else 'behind'} the server's"
+        yield warning("clock", detail, "Turn on NTP on both. gpulse corrects reports' times, but not those in logs.")
+    elif skew is not None:
+        yield ok("clock", f"it is within {_SKEW_SECONDS} s of the server's")
+    if key is None:
+        yield warning("node key", f"{node} has not enrolled", _ENROL)
+    elif line.fix is None:
+        yield _of_key(url, node, key)
+
+
+def _of_key(url: str, node: str, key: str) -> Line:
+    try:
+        HttpTransport(url, TIMEOUT_SECONDS).send(Envelope.seal(node, key, KEY_CHECK))
+    except Unauthorized as error:
+        return problem("node key", str(error), _ENROL)
+    except TransportError as error:
+        return problem("node key", f"it could not be tried: {error}", "Let POST /api/v1/reports through any proxy.")
+    return ok("node key", f"the server accepts {node}'s")
+
+
+def connect(url: str) -> redis.Redis:
+    patience = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+    return redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), decode_responses=True, **patience)
+
+
+def redis_trouble(url: str, error: Exception) -> tuple[str, str]:
+    """The detail, without the password, and the fix."""
+    parts, reason = urlsplit(url), " ".join(str(error).split())[:200]
+    for password in filter(None, [parts.password, unquote(parts.password or "")]):
+        reason = reason.replace(password, "[removed]")
+    if isinstance(error, redis.AuthenticationError | redis.exceptions.NoPermissionError):
+        fix = "Check the URL's user and password against Redis's ACL. A database other than 0 needs +select."
+    elif "CERTIFICATE" in reason or "SSL" in reason:
+        fix = "Use the name on its certificate, and set SSL_CERT_FILE to your CA's."
+    else:
+        fix = "Check that Redis runs and listens there, the firewall, and redis:// against rediss://."
+    return f"{parts.netloc.rpartition('@')[2]}: {reason}", fix
+
+
+def check_broker(url: str | None) -> Iterator[Line]:
+    if url is None:
+        yield ok("broker", "none is set, so reports go by HTTP(S)")
+    elif not is_broker_url(url):
+        yield problem("broker", "its address is not a Redis URL", "Write it as redis://USER:PASSWORD@HOST:PORT/0.")
+    else:
+        try:
+            with connect(url) as client:
+                client.ping()
+        except REDIS_ERRORS as error:
+            detail, fix = redis_trouble(url, error)
+            yield problem("broker", detail, f"{fix} Meanwhile reports go by HTTP(S).")
+        else:
+            yield ok("broker", f"{urlsplit(url).netloc.rpartition('@')[2]} accepts this node's login")

@@ -1,0 +1,95 @@
+"""Builds an engine's record: once for what is fixed at its launch, and at each reading for its network."""
+
+from collections.abc import Collection, Mapping
+
+from gpulse.agent.engines import network
+from gpulse.agent.engines.files import ProcessFiles
+from gpulse.agent.engines.model_config import architecture_and_quantization, read_config
+from gpulse.agent.engines.settings import read_launch
+from gpulse.agent.engines.trees import Tree
+from gpulse.agent.engines.version import installed_versions
+from gpulse.agent.process_table import ProcessTable
+from gpulse.agent.procfs import ProcFs
+from gpulse.diagnosis.launch import Launch
+from gpulse.protocol.report import Engine
+
+_DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000, "tgi": 3000}
+_DEFAULT_HOSTS = {"sglang": "127.0.0.1"}
+
+
+def describe_launch(proc: ProcFs, tree: Tree) -> Engine:
+    pid = tree.root.pid
+    started_at = proc.started_at(tree.root)
+    files = ProcessFiles(proc, pid, started_at)
+    environment = proc.environment(pid)
+    launch, complete = read_launch(tree.kind, tree.arguments, environment, files)
+    networks = network.namespace_of(proc, pid), network.namespace_of(proc, "self")
+    installed = installed_versions(proc, tree.root, tree.kind, environment, files)
+    architecture, quantization = architecture_and_quantization(launch, read_config(launch, environment, files) or {})
+    return Engine(
+        id=f"{(proc.boot_id or 'boot')[:8]}-{tree.anchor.pid}-{tree.anchor.start_ticks}",
+        kind=tree.kind,
+        pid=pid,
+        started_at=started_at,
+        user=proc.user(pid),
+        container_id=proc.container_id(pid),
+        version=installed.engine,
+        torch_version=installed.torch,
+        cuda_version=installed.cuda,
+        model=launch.model,
+        architecture=architecture,
+        quantization=quantization,
+        flags=dict(launch.flags),
+        flags_complete=complete,
+        environment=dict(launch.environment),
+        port=port_of(launch, complete),
+        own_network=None not in networks and networks[0] != networks[1],
+    )
+
+
+def with_network(
+    proc: ProcFs,
+    table: ProcessTable,
+    engine: Engine,
+    members: Collection[int],
+    cache: network.ListenerCache,
+    contested: bool,
+) -> Engine:
+    """`contested`: another engine has the same port number, so an open port may be that one's."""
+    port = engine.port or (None if engine.flags_complete else _only_open_port(proc, engine.pid))
+    open_ports = cache.on_port(port) if port else None
+    if port is None or open_ports is None:
+        return engine
+    host = host_of(engine.kind, engine.flags)
+    if contested and not engine.own_network and network.sockets_of(proc, engine.pid) is not None:
+        held = {inode for pid in members for inode in network.sockets_of(proc, pid) or ()}
+        open_ports = [listener for listener in open_ports if listener.inode in held]
+    bound = sorted({listener.host for listener in open_ports})
+    if bound and host not in bound:
+        host = bound[0]  # the flag was a name, or is out of sight
+    if engine.own_network:
+        routes = network.container_routes(proc, engine.pid, host, port, table.processes.values())
+    else:
+        routes = network.node_routes(host, port)
+    return engine.model_copy(update={"port": port, "listening": bool(open_ports), "routes": routes})
+
+
+def _only_open_port(proc: ProcFs, pid: int) -> int | None:
+    sockets = network.sockets_of(proc, pid)
+    if not sockets:
+        return None
+    ports = {listener.port for listener in network.listeners(proc, pid) or () if listener.inode in sockets}
+    return ports.pop() if len(ports) == 1 else None
+
+
+def host_of(kind: str, flags: Mapping[str, str]) -> str:
+    return flags.get("host", _DEFAULT_HOSTS.get(kind, ""))
+
+
+def port_of(launch: Launch, flags_complete: bool) -> int | None:
+    if "uds" in launch.flags or launch.switch("headless") or (launch.engine == "sglang" and launch.number("node-rank")):
+        return None
+    if "port" not in launch.flags:
+        return _DEFAULT_PORTS[launch.engine] if flags_complete else None
+    port = launch.number("port")
+    return int(port) if port is not None and 0 < port < 65536 else None

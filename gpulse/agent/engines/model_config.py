@@ -1,0 +1,49 @@
+"""Finds a model's folder and config.json, where they are on the node already. Nothing is downloaded."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gpulse.agent.engines.files import ProcessFiles
+from gpulse.diagnosis.launch import Launch
+
+_OVERRIDES = ("hf-overrides", "json-model-override-args")
+_MAX_CONFIG_BYTES = 2 * 1024 * 1024
+
+
+def read_config(launch: Launch, environment: Mapping[str, str], files: ProcessFiles) -> dict[str, Any] | None:
+    if "hf-config-path" in launch.flags:
+        return None
+    for folder in model_folders(launch, environment, files):
+        try:
+            config = json.loads(files.read(f"{folder}/config.json", _MAX_CONFIG_BYTES) or "")
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(config, dict):
+            return config
+    return None
+
+
+def architecture_and_quantization(launch: Launch, config: Mapping[str, Any]) -> tuple[str | None, str | None]:
+    # With overrides, the file need not be what the engine goes by.
+    if any(flag.startswith(_OVERRIDES) for flag in launch.flags):
+        return None, None
+    try:
+        architecture = (config.get("architectures") or [None])[0]
+        method = (config.get("quantization_config") or {}).get("quant_method")
+    except (AttributeError, LookupError, TypeError):
+        return None, None
+    return architecture if isinstance(architecture, str) else None, method if isinstance(method, str) else None
+
+
+def model_folders(launch: Launch, environment: Mapping[str, str], files: ProcessFiles) -> Iterator[str]:
+    if not launch.model:
+        return
+    yield launch.model
+    caches = environment.get("XDG_CACHE_HOME") or f"{environment.get('HOME', '/root')}/.cache"
+    hub = environment.get("HF_HUB_CACHE") or environment.get("HUGGINGFACE_HUB_CACHE")
+    hub = hub or f"{environment.get('HF_HOME') or f'{caches}/huggingface'}/hub"
+    revision = launch.flags.get("revision", "main")
+    for cache in filter(None, (launch.flags.get("download-dir"), launch.flags.get("huggingface-hub-cache"), hub)):
+        repository = f"{cache}/models--{launch.model.replace('/', '--')}"
+        yield f"{repository}/snapshots/{(files.read(f'{repository}/refs/{revision}') or revision).strip()}"

@@ -1,0 +1,45 @@
+"""What a launch's model files say. They may arrive long after its start, and be replaced long before its end."""
+
+from pydantic import BaseModel
+
+from gpulse.agent.command_line import server_of
+from gpulse.agent.engines.config_shape import shape_of
+from gpulse.agent.engines.files import ProcessFiles
+from gpulse.agent.engines.model_config import model_folders, read_config
+from gpulse.agent.engines.weights import weight_bytes
+from gpulse.agent.procfs import Process, ProcFs
+from gpulse.diagnosis.launch import Launch, read_flags
+from gpulse.protocol.report import Engine
+
+# A file written this long after the engine was last known to be starting is not of its download.
+_DOWNLOAD_SECONDS = 2 * 3600
+
+
+class ModelFiles(BaseModel):
+    config_json: str | None = None
+    weight_bytes: int | None = None
+    starting_at: float = 0  # when it was last seen with its port closed
+    is_final: bool = False
+
+    def refresh(self, proc: ProcFs, root: Process, engine: Engine, now: float) -> None:
+        if self.is_final or not engine.model:
+            return
+        is_starting = engine.listening is False
+        if is_starting:
+            self.starting_at = now
+            if self.config_json and self.weight_bytes:
+                return
+        deadline = max(engine.started_at, self.starting_at) + _DOWNLOAD_SECONDS
+        files, environment = ProcessFiles(proc, root.pid, deadline), proc.environment(root.pid)
+        launch = _with_paths(engine, root)
+        sizes = (weight_bytes(folder, files) for folder in model_folders(launch, environment, files))
+        self.config_json = shape_of(read_config(launch, environment, files) or {}) or self.config_json
+        self.weight_bytes = next(filter(None, sizes), self.weight_bytes)
+        self.is_final = not is_starting and (bool(self.config_json and self.weight_bytes) or now > deadline)
+
+
+def _with_paths(engine: Engine, root: Process) -> Launch:
+    """The engine's record has had its paths removed."""
+    server = server_of(root)
+    flags = read_flags(server.arguments, server.kind).flags if server else {}
+    return Launch(engine.model, {**engine.flags, **flags})

@@ -1,0 +1,82 @@
+"""Tells the workers that have outlived their server from those whose server is only out of sight."""
+
+from collections.abc import Collection, Mapping
+
+from pydantic import BaseModel
+
+from gpulse.agent.command_line import is_tgi_shard, server_of
+from gpulse.agent.engines.launch import TrackedLaunch
+from gpulse.agent.process_table import ProcessTable
+from gpulse.agent.procfs import Process, ProcFs
+
+# Workers take a few seconds to follow their server in a normal shutdown.
+GRACE_SECONDS = 15
+_WORKER_TITLES = ("VLLM::EngineCore", "VLLM::Worker", "sglang::scheduler", "sglang::data_parallel_controller")
+# What keeps a container alive, and starts no worker itself.
+_KEEPERS = ("bash", "sh", "dash", "sleep", "tail", "tini", "docker-init", "dumb-init", "catatonit")
+
+
+class Survivor(BaseModel):
+    """A member of a launch that has ended."""
+
+    start_ticks: int
+    root_pid: int
+
+
+class OrphanFinder:
+    def __init__(self, proc: ProcFs, table: ProcessTable) -> None:
+        self._proc = proc
+        self._table = table
+        self._alone_since: dict[tuple[int, int], float] | None = None
+        self.survivors: dict[int, Survivor] = {}
+
+    def note_end(self, launch: TrackedLaunch) -> None:
+        root = launch.engine.pid
+        for pid in launch.living - {root}:
+            self.survivors[pid] = Survivor(start_ticks=launch.members[pid].start_ticks, root_pid=root)
+
+    def forget_the_dead(self) -> None:
+        processes = self._table.processes
+        self.survivors = {
+            pid: survivor
+            for pid, survivor in self.survivors.items()
+            if pid in processes and processes[pid].start_ticks == survivor.start_ticks
+        }
+
+    def among(self, pids: Collection[int], now: float) -> Mapping[int, bool]:
+        """Once a reading, with the processes on cards that no living engine owns. Some cannot be told."""
+        processes = [self._table.processes[pid] for pid in pids if pid in self._table.processes]
+        alone = [(process.pid, process.start_ticks) for process in processes if self._is_alone(process)]
+        # What the first reading finds may have been so for days.
+        known = dict.fromkeys(alone, 0.0) if self._alone_since is None else self._alone_since
+        self._alone_since = {key: known.get(key, now) for key in alone}
+        unrelated = {one.pid: False for one in processes if one.pid not in self.survivors and not _is_worker(one)}
+        return unrelated | {pid: True for (pid, _), since in self._alone_since.items() if now - since >= GRACE_SECONDS}
+
+    def _is_alone(self, process: Process) -> bool:
+        ancestors = list(self._table.ancestors(process.pid))
+        if survivor := self.survivors.get(process.pid):
+            # A program that hosts several engines outlives the first of them.
+            return all(ancestor.pid != survivor.root_pid for ancestor in ancestors)
+        if not _is_worker(process) or any(ancestor.command == "raylet" for ancestor in ancestors):
+            return False
+        for parent in ancestors:
+            if not _is_worker(parent):
+                return self._is_adopted(process, parent)
+            process = parent
+        return False
+
+    def _is_adopted(self, worker: Process, parent: Process) -> bool:
+        if server_of(parent):
+            return False
+        if is_tgi_shard(worker):
+            return True
+        # A server leaves its workers in its own process group. One that leads a group was started on purpose.
+        if worker.group == worker.pid:
+            return False
+        return worker.group != parent.group or (parent.command in _KEEPERS and self._proc.inner_pid(parent.pid) == 1)
+
+
+def _is_worker(process: Process) -> bool:
+    is_untitled_fork = process.forked and server_of(process) is not None
+    return process.arguments[0].startswith(_WORKER_TITLES) or is_untitled_fork or is_tgi_shard(process)

@@ -1,0 +1,78 @@
+"""Asks a listening engine for its version, where neither its files nor its log give it. No key is sent."""
+
+import contextlib
+import http.client
+import json
+import re
+import ssl
+import threading
+import time
+from http import HTTPStatus
+
+from gpulse.agent.delivery.http_transport import socket_deadline
+from gpulse.agent.engines.network import local_address
+from gpulse.protocol.report import Engine
+
+DEADLINE_SECONDS = 5
+FIRST_RETRY_SECONDS = 2
+MAX_RETRY_SECONDS = 60
+MAX_RESPONSE_BYTES = 256 * 1024
+# Each has a `version` field, and none runs the model. A later path is tried when the one before it is not found.
+_PATHS = {"vllm": ["/version"], "sglang": ["/server_info", "/get_server_info"], "tgi": ["/info"]}
+_VERSION = re.compile(r"\d[\w.+!-]{0,59}", re.ASCII)
+
+
+class VersionLookup:
+    """The lookup for one launch. Requests run in a thread, so a later reading gets the result and none waits."""
+
+    def __init__(self) -> None:
+        self._version: str | None = None
+        self._ask_at: float | None = 0.0  # None while a request runs, and once the engine has answered
+        self._retry_seconds: float = FIRST_RETRY_SECONDS
+
+    def poll(self, engine: Engine) -> str | None:
+        """Return the version if it has arrived, and start a request if one is due."""
+        if self._ask_at is not None and time.monotonic() >= self._ask_at and engine.listening and engine.routes:
+            self._ask_at = None
+            threading.Thread(target=self._ask, args=[engine], name="engine version", daemon=True).start()
+        return self._version
+
+    def _ask(self, engine: Engine) -> None:
+        with contextlib.suppress(OSError, ValueError, http.client.HTTPException):
+            for path in _PATHS[engine.kind]:
+                status, body = _get(engine, path)
+                if status != HTTPStatus.NOT_FOUND:
+                    break
+            if status < HTTPStatus.INTERNAL_SERVER_ERROR and status != HTTPStatus.TOO_MANY_REQUESTS:
+                self._version = _version_in(body) if status == HTTPStatus.OK else None
+                return
+        # An engine may open its port minutes before it has loaded its model and can answer.
+        wait_seconds, self._retry_seconds = self._retry_seconds, min(2 * self._retry_seconds, MAX_RETRY_SECONDS)
+        self._ask_at = time.monotonic() + wait_seconds
+
+
+def _get(engine: Engine, path: str) -> tuple[int, bytes]:
+    with contextlib.closing(_connection(engine)) as connection:
+        connection.connect()
+        with socket_deadline(connection.sock, DEADLINE_SECONDS):
+            connection.request("GET", path, headers={"User-Agent": "gpulse-agent"})
+            with connection.getresponse() as response:
+                return response.status, response.read(MAX_RESPONSE_BYTES)
+
+
+def _connection(engine: Engine) -> http.client.HTTPConnection:
+    host, port = local_address(engine)
+    if "ssl-certfile" not in engine.flags:
+        return http.client.HTTPConnection(host, port, timeout=DEADLINE_SECONDS)
+    # Its certificate will not name this address, and the request holds no secret.
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname = False
+    tls.verify_mode = ssl.CERT_NONE
+    return http.client.HTTPSConnection(host, port, timeout=DEADLINE_SECONDS, context=tls)
+
+
+def _version_in(body: bytes) -> str | None:
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        if match := _VERSION.fullmatch(json.loads(body)["version"]):
+            return match[0]
+    return None

@@ -1,0 +1,69 @@
+"""An engine's flags, from its command line and the file that `--config` names."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gpulse.agent.engines.files import ProcessFiles
+from gpulse.diagnosis.launch import Launch, merge, read_flags, with_environment
+from gpulse.diagnosis.redact import safe_launch
+
+MAX_FLAGS = 200
+_MAX_CONFIG_BYTES = 64 * 1024
+_KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "tgi": "API_KEY"}
+
+
+def read_launch(
+    kind: str, arguments: Sequence[str] | None, environment: Mapping[str, str], files: ProcessFiles
+) -> tuple[Launch, bool]:
+    """The launch without its secrets, and whether every flag is in it."""
+    launch, has_config = _read_with_secrets(kind, arguments, environment, files)
+    # TGI takes any flag from a variable, and another user's variables cannot be read.
+    is_in_sight = arguments is not None and has_config and (kind != "tgi" or bool(environment))
+    flags = dict(list(launch.flags.items())[-MAX_FLAGS:])
+    return safe_launch(replace(launch, flags=flags)), is_in_sight and len(launch.flags) <= MAX_FLAGS
+
+
+def read_api_key(
+    kind: str, arguments: Sequence[str] | None, environment: Mapping[str, str], files: ProcessFiles
+) -> str:
+    """For the agent's own probes. It must never be put in a report or a file."""
+    keys = _read_with_secrets(kind, arguments, environment, files)[0].flags.get("api-key", "").split()
+    key = keys[0] if keys else environment.get(_KEY_VARIABLES.get(kind, ""), "")
+    return key if key.isascii() and key.isprintable() else ""
+
+
+def _read_with_secrets(
+    kind: str, arguments: Sequence[str] | None, environment: Mapping[str, str], files: ProcessFiles
+) -> tuple[Launch, bool]:
+    """Also whether its config file, if it has one, could be read."""
+    launch = with_environment(read_flags(arguments or (), kind), environment)
+    config = _read_config(kind, launch.flags["config"], files) if "config" in launch.flags else Launch(engine=kind)
+    return merge(config, launch) if config else launch, config is not None
+
+
+def _read_config(kind: str, name: str, files: ProcessFiles) -> Launch | None:
+    import yaml  # most engines have no such file, and the module is a megabyte
+
+    content = files.read(name, _MAX_CONFIG_BYTES) if name.endswith((".yaml", ".yml")) else None
+    try:
+        # Aliases can make a small file expand without limit.
+        if content is None or any(isinstance(part, yaml.AliasEvent) for part in yaml.parse(content)):
+            return None
+        settings = yaml.safe_load(content) or {}
+        return read_flags(list(_as_arguments(settings)), kind) if isinstance(settings, dict) else None
+    except (ValueError, TypeError, RecursionError, yaml.YAMLError):
+        return None
+
+
+def _as_arguments(settings: dict[Any, Any]) -> Iterator[str]:
+    for name, value in settings.items():
+        if isinstance(value, bool):
+            yield f"--{name}={str(value).lower()}"
+        elif isinstance(value, list):
+            yield f"--{name}={' '.join(map(str, value))}"
+        elif isinstance(value, dict):
+            yield f"--{name}={json.dumps(value, default=str)}"
+        elif value is not None:
+            yield f"--{name}={value}"

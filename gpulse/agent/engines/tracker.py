@@ -1,0 +1,256 @@
+"""Follows engines from one reading to the next, names the processes on each GPU, and reports each engine's end."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from gpulse.agent.command_line import display_name
+from gpulse.agent.engines.cgroup import Cgroup
+from gpulse.agent.engines.describe import describe_launch, with_network
+from gpulse.agent.engines.launch import Member, Sighted, TrackedLaunch
+from gpulse.agent.engines.network import ListenerCache
+from gpulse.agent.engines.orphans import OrphanFinder, Survivor
+from gpulse.agent.engines.served_version import VersionLookup
+from gpulse.agent.engines.trees import TreeFinder
+from gpulse.agent.kernel_log import KernelLog, Kill
+from gpulse.agent.logs.binding import Subject
+from gpulse.agent.logs.watcher import LogWatcher
+from gpulse.agent.process_owners import Owners
+from gpulse.agent.process_table import ProcessTable
+from gpulse.agent.procfs import Process, ProcFs, Roots
+from gpulse.agent.state import SavedRecord
+from gpulse.agent.supervisors.traces import Trace
+from gpulse.diagnosis.redact import mask_text
+from gpulse.protocol.report import Engine, Event, Gpu, GpuProcess, LaunchFacts, OomKillEvent
+
+if TYPE_CHECKING:
+    from gpulse.agent.supervisors.supervision import Supervision
+
+_SAVE_EVERY_SECONDS = 60
+_STALE_AFTER_SECONDS = 24 * 3600
+
+
+class _Saved(BaseModel):
+    boot_id: str | None
+    at: float
+    launches: list[TrackedLaunch]
+    survivors: dict[int, Survivor]
+
+
+@dataclass(frozen=True)
+class Sighting:
+    engines: list[Engine]
+    gpus: list[Gpu]
+    facts: list[LaunchFacts]
+
+
+class EngineTracker:
+    def __init__(
+        self,
+        proc: ProcFs,
+        roots: Roots,
+        log_globs: Sequence[str],
+        path: Path | None,
+        emit: Callable[[Event], None],
+        supervision: "Supervision | None" = None,
+    ) -> None:
+        self._proc = proc
+        self._roots = roots
+        self._emit = emit
+        self._supervision = supervision
+        self._table = ProcessTable(proc)
+        self._finder = TreeFinder(self._table)
+        self._kernel = KernelLog(proc, roots.kmsg)
+        self._logs = LogWatcher(log_globs, proc)
+        self._launches: dict[str, TrackedLaunch] = {}
+        self._listeners: dict[str, ListenerCache] = {}
+        self._version_lookups: dict[str, VersionLookup] = defaultdict(VersionLookup)
+        self._orphans = OrphanFinder(proc, self._table)
+        self.owners = Owners(proc)
+        self._file = SavedRecord(path, _Saved)
+        self._saved_shape: object = []
+        self._saved_at = self._observed_at = time.time()
+        self._restore()
+        self._known_kills = {kill for kill in self._kernel.kills if kill.at <= self._observed_at}
+
+    @property
+    def processes(self) -> Mapping[int, Process]:
+        return self._table.processes
+
+    def observe(self, gpus: Sequence[Gpu]) -> Sighting:
+        now = time.time()
+        on_gpus = {process.pid for gpu in gpus for process in gpu.processes or ()}
+        self._table.scan(on_gpus.union(self._orphans.survivors, *(launch.living for launch in self._launches.values())))
+        # After the scan, so that the kill of a process that the scan missed is already in the log.
+        for event in self._kernel.new_events(now):
+            self._emit(self._with_owner(event))
+        kills = [kill for kill in self._kernel.kills if kill not in self._known_kills]  # not by time, which can step
+        self._known_kills = set(self._kernel.kills)
+        ended = [launch for launch in self._launches.values() if not self._is_running(launch)]
+        for launch in ended:
+            del self._launches[launch.engine.id]
+            self._listeners.pop(launch.engine.id, None)
+            self._version_lookups.pop(launch.engine.id, None)
+            self._orphans.note_end(launch)
+            self._note_evidence(launch, set(), kills, now)
+        self._discover(now)
+        self._follow(kills, now)
+        self._logs.update(
+            [self._subject(launch) for launch in self._launches.values()], list(map(self._subject, ended))
+        )
+        for launch in [*ended, *self._launches.values()]:
+            launch.note_logged_version(self._logs.version(launch.engine.id))
+        for launch in ended:
+            exit = launch.exit_event(*self._logs.finish(launch.engine.id), now)
+            if self._supervision and launch.trace:
+                self._supervision.note_exit(exit, launch.trace)
+            else:
+                self._emit(exit)
+        named = self._name_processes(gpus, now)
+        self.owners.remember(named, now)
+        for launch in self._launches.values():
+            self._look_up_version(launch)
+            launch.note_cards(named)
+            launch.model_files.refresh(self._proc, self._table.processes[launch.engine.pid], launch.engine, now)
+        self._observed_at = now
+        self._save_if_due(now)
+        seen = [
+            Sighted(launch.engine, launch.facts(self._logs.startup_lines(engine_id)), launch.trace)
+            for engine_id, launch in self._launches.items()
+        ]
+        if self._supervision:
+            seen = self._supervision.observe(seen)
+        return Sighting([one.engine for one in seen], named, [one.facts for one in seen if one.facts])
+
+    def close(self) -> None:
+        self._save()
+        self._logs.close()
+        self._kernel.close()
+
+    def _with_owner(self, event: OomKillEvent) -> OomKillEvent:
+        if event.owner is None:
+            return event
+        owner = self.owners.complete(event.owner)
+        for engine_id, launch in self._launches.items():
+            if owner.pid in launch.members:  # also one that is on no card, such as the API server
+                owner = owner.model_copy(update={"engine_id": engine_id})
+        return event.model_copy(update={"owner": owner})
+
+    def _is_running(self, launch: TrackedLaunch) -> bool:
+        anchor = self._table.processes.get(launch.anchor_pid)
+        return bool(anchor and anchor.start_ticks == launch.anchor_ticks and launch.engine.pid in self._table.processes)
+
+    def _discover(self, now: float) -> None:
+        self._orphans.forget_the_dead()
+        claimed = {*self._orphans.survivors, *(launch.engine.pid for launch in self._launches.values())}
+        for tree in self._finder.find(claimed):
+            engine = describe_launch(self._proc, tree)
+            # What was read of a process that ended meanwhile may be incomplete.
+            if self._proc.is_alive(tree.anchor.pid, tree.anchor.start_ticks):
+                trace = Trace.of(self._proc, self._table, engine, now) if self._supervision else None
+                if self._supervision and trace and (listed := self._supervision.listed_id(trace)):
+                    engine = engine.model_copy(update={"id": listed})
+                self._launches[engine.id] = TrackedLaunch(
+                    trace=trace,
+                    engine=engine,
+                    anchor_pid=tree.anchor.pid,
+                    anchor_ticks=tree.anchor.start_ticks,
+                    cgroup=Cgroup.of(self._proc, self._roots.cgroup, engine.pid),
+                )
+
+    def _follow(self, kills: Sequence[Kill], now: float) -> None:
+        roots = {launch.engine.pid for launch in self._launches.values()}
+        ports = Counter(launch.engine.port for launch in self._launches.values())
+        for launch in self._launches.values():
+            pids = self._finder.members(launch.engine.pid, launch.anchor_pid, roots)
+            # A worker whose parent has died is still the engine's, and may still hold its memory.
+            pids |= {pid for pid in launch.living - roots if self._proc.is_alive(pid, launch.members[pid].start_ticks)}
+            self._note_evidence(launch, pids & self._table.processes.keys(), kills, now)
+            contested = ports[launch.engine.port] > 1
+            cache = self._listeners.setdefault(launch.engine.id, ListenerCache(self._proc, launch.engine.pid))
+            launch.engine = with_network(self._proc, self._table, launch.engine, pids, cache, contested)
+            launch.was_ready = launch.was_ready or launch.engine.listening
+            if self._supervision:
+                launch.trace = launch.trace or Trace.of(self._proc, self._table, launch.engine, now)
+                launch.trace.alive_at = now
+
+    def _look_up_version(self, launch: TrackedLaunch) -> None:
+        engine = launch.engine
+        if not engine.version and (version := self._version_lookups[engine.id].poll(engine)):
+            launch.engine = engine.model_copy(update={"version": version})
+
+    def _note_evidence(self, launch: TrackedLaunch, pids: set[int], kills: Sequence[Kill], now: float) -> None:
+        alive = {}
+        for pid in pids:
+            known, ticks = launch.members.get(pid), self._table.processes[pid].start_ticks
+            same = known and known.start_ticks == ticks and known.gone_at is None
+            alive[pid] = known if known and same else Member(start_ticks=ticks, inner_pid=self._proc.inner_pid(pid))
+        lost_process = launch.note_members(alive, now)
+        launch.note_kills(kills, now)
+        if launch.cgroup:
+            launch.cgroup.observe(self._table, launch.members.keys(), lost_process, kills, now)
+
+    def _subject(self, launch: TrackedLaunch) -> Subject:
+        return Subject(
+            engine=launch.engine,
+            anchor=(launch.anchor_pid, launch.anchor_ticks),
+            pids=frozenset(launch.members),
+            inner_pids=frozenset(member.inner_pid for member in launch.members.values()),
+            saved_marks=launch.log_marks,
+        )
+
+    def _name_processes(self, gpus: Sequence[Gpu], now: float) -> list[Gpu]:
+        owners = {pid: launch.engine.id for launch in self._launches.values() for pid in launch.living}
+        pids = {process.pid for gpu in gpus for process in gpu.processes or ()}
+        orphaned = self._orphans.among(pids - owners.keys(), now)
+        details: dict[int, dict[str, object]] = {}
+        for pid in pids:
+            if process := self._table.processes.get(pid):
+                details[pid] = {
+                    "name": mask_text(display_name(process)),
+                    "user": self._proc.user(pid),
+                    "container_id": self._proc.container_id(pid),
+                    "slurm_job": self.owners.slurm_job(process),
+                    "engine_id": owners.get(pid),
+                    "orphaned": False if pid in owners else orphaned.get(pid),
+                }
+
+        def named(process: GpuProcess) -> GpuProcess:
+            return GpuProcess.model_validate(process.model_dump() | details.get(process.pid, {}))
+
+        return [gpu.model_copy(update={"processes": gpu.processes and list(map(named, gpu.processes))}) for gpu in gpus]
+
+    def _restore(self) -> None:
+        saved = self._file.load()
+        if saved is None or time.time() - saved.at > _STALE_AFTER_SECONDS:
+            return
+        saved = saved.model_copy(deep=True)
+        if saved.boot_id == self._proc.boot_id:
+            self._orphans.survivors, self._observed_at = saved.survivors, saved.at
+        else:
+            for launch in saved.launches:  # its pids and its cgroup are now those of strangers
+                launch.anchor_ticks, launch.members, launch.cgroup, launch.trace = -1, {}, None, None
+        self._launches = {launch.engine.id: launch for launch in saved.launches}
+        self._saved_shape = None
+
+    def _save_if_due(self, now: float) -> None:
+        shape = [
+            (launch.engine, launch.living, launch.was_ready, set(launch.cards), len(self._logs.marks(engine_id)))
+            for engine_id, launch in self._launches.items()
+        ]
+        if shape != self._saved_shape or (shape and now - self._saved_at > _SAVE_EVERY_SECONDS):
+            self._saved_shape, self._saved_at = shape, now
+            self._save()
+
+    def _save(self) -> None:
+        launches = [
+            launch.model_copy(update={"log_marks": self._logs.marks(engine_id) or launch.log_marks}, deep=True)
+            for engine_id, launch in self._launches.items()
+        ]
+        boot_id, survivors = self._proc.boot_id, dict(self._orphans.survivors)
+        self._file.save(_Saved(boot_id=boot_id, at=self._observed_at, launches=launches, survivors=survivors))

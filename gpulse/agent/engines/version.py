@@ -1,0 +1,78 @@
+"""The engine, PyTorch and CUDA that a process runs, from its files. Nothing of it is run or imported."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from gpulse.agent.command_line import python_target
+from gpulse.agent.engines.files import ProcessFiles
+from gpulse.agent.procfs import Process, ProcFs, list_folder
+
+_DIST_INFO = {
+    "vllm": re.compile(r"vllm(?:_cpu|_tpu)?-(\d[\w.+!]*)\.dist-info"),
+    "sglang": re.compile(r"sglang-(\d[\w.+!]*)\.dist-info"),
+    # TGI's version is its router's, which is not Python. The shards' package is numbered apart from it.
+    "tgi": re.compile(r"text_generation_server-()\d[\w.+!]*\.dist-info"),
+}
+_ASSIGNMENT = re.compile(r"""^(__version__|cuda)\b[^=\n]{0,40}= ['"]([\w.+]{1,60})['"]""", re.MULTILINE)
+_PACKAGES = re.compile(r" (/\S*/(?:site|dist)-packages)/(vllm/|sglang/)?")
+
+
+@dataclass(frozen=True)
+class Installed:
+    engine: str | None = None
+    torch: str | None = None
+    cuda: str | None = None
+
+
+def installed_versions(
+    proc: ProcFs, process: Process, kind: str, environment: Mapping[str, str], files: ProcessFiles
+) -> Installed:
+    for folder in _package_folders(proc, process, environment, files):
+        path = files.locate(folder)
+        found = [match for name in list_folder(path) if (match := _DIST_INFO[kind].fullmatch(name))] if path else []
+        if path and found:
+            is_sure = len(found) == 1 and files.predates_launch(path / found[0][0])
+            torch = dict(_ASSIGNMENT.findall(files.read(f"{folder}/torch/version.py") or ""))
+            return Installed((is_sure and found[0][1]) or None, torch.get("__version__"), torch.get("cuda"))
+    return Installed()
+
+
+def _package_folders(
+    proc: ProcFs, process: Process, environment: Mapping[str, str], files: ProcessFiles
+) -> Iterator[str]:
+    """The surest first. An interpreter's real path is not tried: a virtual environment links to another's Python."""
+    mapped = dict.fromkeys(_PACKAGES.findall(proc.text(process.pid, "maps")))
+    yield from (folder for folder, has_engine in mapped if has_engine)
+    yield from filter(None, environment.get("PYTHONPATH", "").split(":"))
+    target = python_target(process)[0] or ""
+    if "/vllm/entrypoints/" in target:
+        yield target.partition("/vllm/entrypoints/")[0]
+    for program in (target, _on_path(process.arguments[0], environment, files)):
+        if "/" in program:
+            yield from _under_prefix(posixpath.join(posixpath.dirname(program), ".."), files)
+    yield from (folder for folder, _ in mapped)
+    if process.arguments[0].endswith("text-generation-launcher"):
+        shard = _on_path("text-generation-server", environment, files)
+        yield from _under_prefix(posixpath.join(posixpath.dirname(shard), ".."), files) if "/" in shard else ()
+    if prefix := environment.get("VIRTUAL_ENV"):
+        yield from _under_prefix(prefix, files)
+
+
+def _on_path(program: str, environment: Mapping[str, str], files: ProcessFiles) -> str:
+    for folder in environment.get("PATH", "").split(":") if "/" not in program else ():
+        candidate = posixpath.join(folder, program)
+        if (path := files.locate(posixpath.dirname(candidate))) and program in list_folder(path):
+            return candidate
+    return program
+
+
+def _under_prefix(prefix: str, files: ProcessFiles) -> Iterator[str]:
+    # Debian's /usr/bin/python3 installs into /usr/local/lib.
+    for library in (f"{prefix}/lib", f"{prefix}/lib64", f"{prefix}/local/lib"):
+        path = files.locate(library)
+        for name in sorted(list_folder(path)) if path else ():
+            if name.startswith("python"):
+                yield f"{library}/{name}/site-packages"
+                yield f"{library}/{name}/dist-packages"

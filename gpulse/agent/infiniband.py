@@ -1,0 +1,26 @@
+"""The state of the node's InfiniBand and RoCE ports, from sysfs."""
+
+from pathlib import Path
+
+from gpulse.agent.procfs import list_folder, read_text
+from gpulse.protocol.report import MAX_INFINIBAND_PORTS, InfinibandPort
+
+
+def read_ports(root: Path) -> list[InfinibandPort] | None:
+    ports = [
+        InfinibandPort(
+            name=f"{device}/{number}",
+            state=_word(root / device / "ports" / number / "state"),
+            physical_state=_word(root / device / "ports" / number / "phys_state"),
+        )
+        for device in sorted(list_folder(root))
+        # A virtual function comes and goes with the pod or guest that uses it.
+        if "physfn" not in list_folder(root / device / "device")
+        for number in sorted(list_folder(root / device / "ports"))
+    ]
+    return ports[:MAX_INFINIBAND_PORTS] or None
+
+
+def _word(path: Path) -> str | None:
+    """The file reads like `4: ACTIVE`."""
+    return read_text(path).partition(":")[2].strip() or None

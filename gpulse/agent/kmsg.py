@@ -1,0 +1,48 @@
+"""The kernel's log, record by record and without waiting. It is empty where /dev/kmsg may not be read."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpulse.diagnosis.redact import mask_text
+
+_RECORD = re.compile(r"\d+,(\d+),(\d+),[^;]*;(.*)")
+_MAX_READS = 50_000
+
+
+class Kmsg:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._descriptor: int | None = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            self._descriptor = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor is not None
+
+    def records(self) -> Iterator[tuple[int, float, str]]:
+        """The sequence number, time and text of each one not yet read. Times are rough: its clock drifts."""
+        now, uptime = time.time(), time.monotonic()
+        for _ in range(_MAX_READS):
+            try:
+                chunk = b"" if self._descriptor is None else os.read(self._descriptor, 65536)
+            except BrokenPipeError:  # the kernel overwrote records that we had not read
+                continue
+            except BlockingIOError:
+                return
+            except OSError:
+                self.close()
+                return
+            if not chunk:
+                return
+            for line in chunk.decode(errors="replace").split("\n"):
+                if record := _RECORD.match(line):
+                    yield int(record[1]), max(0, now - max(0, uptime - int(record[2]) / 1e6)), mask_text(record[3])
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)

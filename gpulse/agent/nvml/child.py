@@ -1,0 +1,121 @@
+"""The process that calls NVML. For each request line it writes JSON lines, so the parent sees how far it got:
+
+{"driver", "count", "xids"}, then {"identity"} and {"gpu"} for each GPU that the request wants.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import pynvml
+
+from gpulse.agent.nvml.calls import Caller, Device, Fields, describe_error
+
+_DRIVER_STATUS = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "absent",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "not-loaded",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "mismatch",
+}
+_LOST = {pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED}
+_UNSUPPORTED = {0, pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND}
+_MAX_GPUS = 64
+_MAX_XIDS = 1000
+_PR_SET_PDEATHSIG = 1
+
+
+class Session:
+    def __init__(self) -> None:
+        self._initialized = False
+        self._event_set: Any = None
+        self._watched: dict[int | None, int] = {}  # GPU index by the address in its handle
+
+    def answer(self, skip: list[int], only: int | None) -> Iterator[Fields]:
+        call = Caller()
+        if not self._initialized:
+            call("nvmlInit")
+            self._initialized = not call.last_error
+        count = call("nvmlDeviceGetCount") if self._initialized else None
+        if count is None:
+            status = _DRIVER_STATUS.get(call.last_error, "error")
+            yield {"driver": _failure(status, call.last_error)}
+            return
+        count = min(count, _MAX_GPUS)
+        cuda = call("nvmlSystemGetCudaDriverVersion_v2") or call("nvmlSystemGetCudaDriverVersion")
+        driver = {
+            "version": call("nvmlSystemGetDriverVersion"),
+            "cuda_version": f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+        }
+        yield {"driver": driver, "count": count, "xids": self._xids(call)}
+        for index in range(count):
+            if index not in skip and only in (None, index):
+                yield from self._read(index)
+
+    def _read(self, index: int) -> Iterator[Fields]:
+        call = Caller()
+        handle = call("nvmlDeviceGetHandleByIndex", index)
+        failure = call.last_error
+        fields: Fields = {}
+        if handle is not None:
+            device = Device(call, handle)
+            yield {"identity": device.identity()}
+            self._watch(index, handle)
+            fields = device.memory()
+            # A GB10 has no memory figures, and a MIG parent may withhold them. Any other error is a fault.
+            if call.last_error not in {*_UNSUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION}:
+                failure = call.last_error
+            else:
+                fields |= device.readings()
+        if lost := call.errors & _LOST:
+            fields = _failure("lost", min(lost))
+        elif failure:
+            fields = _failure("unreadable", failure)
+        yield {"gpu": fields}
+
+    def _watch(self, index: int, handle: Any) -> None:
+        if index in self._watched.values():
+            return
+        call = Caller()
+        if self._event_set is None:
+            self._event_set = call("nvmlEventSetCreate")
+        if self._event_set is not None:
+            call("nvmlDeviceRegisterEvents", handle, pynvml.nvmlEventTypeXidCriticalError, self._event_set)
+        if call.last_error in _UNSUPPORTED:
+            self._watched[_address(handle)] = index
+
+    def _xids(self, call: Caller) -> list[tuple[int | None, int]]:
+        found: list[tuple[int | None, int]] = []
+        while self._event_set is not None and len(found) < _MAX_XIDS:
+            event = call("nvmlEventSetWait_v2", self._event_set, 0)
+            if event is None:
+                break
+            found.append((self._watched.get(_address(event.device)), event.eventData))
+        return list(dict.fromkeys(found))  # one fault raises the same Xid many times
+
+
+def _failure(status: str, code: int) -> Fields:
+    return {"status": status, "status_detail": describe_error(code), "nvml_error": code}
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def main() -> None:
+    if sys.platform == "linux":
+        # A child that hangs in the driver would not notice that its input has closed.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # The library sometimes prints, so the answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    session = Session()
+    for request in sys.stdin:
+        for message in session.answer(**json.loads(request)):
+            answers.write(json.dumps(message) + "\n")
+
+
+if __name__ == "__main__":
+    main()

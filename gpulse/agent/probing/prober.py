@@ -1,0 +1,183 @@
+"""Runs the probes on an event loop in a thread, where a hung engine holds a socket and delays no report."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Sequence
+
+from gpulse.agent.probing.targets import Target
+from gpulse.clients.access import Access
+from gpulse.clients.generation_probe import CHAT_PATH, Outcome, generate
+from gpulse.clients.health_check import Check, Health, Identity, check_server
+from gpulse.protocol.report import (
+    MAX_LOADS,
+    MAX_RELAYED_GENERATIONS,
+    ProbedServer,
+    RelayedCheck,
+    RelayedGeneration,
+    Waiting,
+)
+
+logger = logging.getLogger(__name__)
+
+CHECK_DEADLINE_SECONDS = 5
+GENERATION_DEADLINE_SECONDS = 60
+_CHECKS_A_GENERATION = 3
+_LONGEST_INTERVAL_SECONDS = 10
+_IDENTITY_LIFE_SECONDS = 60
+_WORTH_SAYING_SECONDS = 1  # any probe is in flight for a moment
+
+
+class _Watch:
+    """One target. Its loop replaces whole values, which other threads may therefore read."""
+
+    def __init__(self, target: Target, interval_seconds: float, generates: bool) -> None:
+        self.target = target
+        self.has_checked = threading.Event()
+        self._interval_seconds = interval_seconds
+        self._generates = generates
+        self._access = Access(api_key=target.api_key)
+        self._identity: Identity | None = None
+        self._identified_at: float | None = None
+        self._model: str | None = None  # None while nothing may be generated
+        self._path = CHAT_PATH
+        self._check: RelayedCheck | None = None
+        self._generations: list[RelayedGeneration] = []
+        self._sent_at: float | None = None
+
+    def result(self) -> ProbedServer:
+        now = time.time()
+        sent_at = self._sent_at
+        waiting = Waiting(sent_at=sent_at, as_of=now) if sent_at and now - sent_at >= _WORTH_SAYING_SECONDS else None
+        return ProbedServer(
+            url=self.target.url,
+            engine_id=self.target.engine_id,
+            generates=self._generates,
+            check=self._check,
+            generations=self._generations,
+            waiting=waiting,
+        )
+
+    async def run(self) -> None:
+        await self._attempt(self._run_check)
+        self.has_checked.set()
+        await asyncio.gather(self._keep_checking(), self._keep_generating())
+
+    async def _keep_checking(self) -> None:
+        due = time.monotonic()
+        while True:
+            due = max(due + self._interval_seconds, time.monotonic())
+            await asyncio.sleep(due - time.monotonic())
+            await self._attempt(self._run_check)
+
+    async def _keep_generating(self) -> None:
+        while self._generates and self.target.may_generate:
+            started, pause = time.monotonic(), self._interval_seconds * (_CHECKS_A_GENERATION if self._model else 1)
+            await self._attempt(self._run_generation)
+            await asyncio.sleep(started + pause - time.monotonic())
+
+    async def _attempt(self, probe: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await probe()
+        except Exception as error:
+            logger.warning("Could not probe %s (%s)", self.target.url, type(error).__name__)
+
+    async def _run_check(self) -> None:
+        is_known = self._identified_at and time.monotonic() - self._identified_at < _IDENTITY_LIFE_SECONDS
+        check = await check_server(
+            self.target.url,
+            access=self._access,
+            known=self._identity,
+            identify=not is_known,
+            deadline_seconds=CHECK_DEADLINE_SECONDS,
+        )
+        if check.identity:
+            self._identity, self._identified_at = check.identity, time.monotonic()
+        if check.health != Health.OK:
+            self._identified_at = None  # what comes back may be another version, or another model
+        self._model = _model_to_probe(check, self._identity)
+        fields = check.model_copy(update={"identity": self._identity}).model_dump(mode="json")
+        if metrics := fields["metrics"]:  # the identity goes each time, since the server may have missed a report
+            metrics["loads"] = dict(list(metrics["loads"].items())[:MAX_LOADS])
+        self._check = RelayedCheck(at=time.time(), **fields)
+
+    async def _run_generation(self) -> None:
+        if self._model is None:
+            return
+        sent_at = self._sent_at = time.time()
+        try:
+            result = await generate(
+                self.target.url,
+                self._model,
+                access=self._access,
+                path=self._path,
+                deadline_seconds=GENERATION_DEADLINE_SECONDS,
+            )
+        finally:
+            self._sent_at = None
+        if result.outcome == Outcome.ANSWERED:
+            self._path = result.path
+        relayed = RelayedGeneration(sent_at=sent_at, at=time.time(), **result.model_dump(mode="json"))
+        self._generations = [*self._generations, relayed][-MAX_RELAYED_GENERATIONS:]
+
+
+def _model_to_probe(check: Check, identity: Identity | None) -> str | None:
+    """As under `probe: auto`: a gateway's tokens may cost money, and a sleeping engine must be left so."""
+    if not (identity and identity.models and identity.is_free_to_probe):
+        return None
+    is_awake = check.health in (Health.OK, Health.UNCLEAR) and not (check.metrics and check.metrics.asleep)
+    return identity.models[0] if is_awake else None
+
+
+class Prober:
+    def __init__(self, interval_seconds: float, generates: bool) -> None:
+        logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs each request
+        self._interval_seconds = min(interval_seconds, _LONGEST_INTERVAL_SECONDS)
+        self._generates = generates
+        self._watches: dict[Target, _Watch] = {}
+        self._loop = asyncio.new_event_loop()
+        self._changed = asyncio.Event()
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="probes", daemon=True)
+        self._thread.start()
+
+    def aim_at(self, targets: Sequence[Target]) -> None:
+        if targets != list(self._watches):
+            self._watches = {
+                target: self._watches.get(target) or _Watch(target, self._interval_seconds, self._generates)
+                for target in targets
+            }
+            self._notify()
+
+    def results(self) -> list[ProbedServer]:
+        return [watch.result() for watch in self._watches.values()]
+
+    def wait_for_checks(self) -> None:
+        deadline = time.monotonic() + 2 * CHECK_DEADLINE_SECONDS
+        for watch in self._watches.values():
+            watch.has_checked.wait(max(0, deadline - time.monotonic()))
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._notify()
+        self._thread.join(1)
+
+    def _notify(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            self._loop.call_soon_threadsafe(self._changed.set)
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._supervise())
+
+    async def _supervise(self) -> None:
+        tasks: dict[_Watch, asyncio.Task[None]] = {}
+        while not self._is_closed:
+            wanted = set(self._watches.values())
+            for watch in tasks.keys() - wanted:
+                tasks.pop(watch).cancel()
+            tasks |= {watch: asyncio.create_task(watch.run()) for watch in wanted - tasks.keys()}
+            await self._changed.wait()
+            self._changed.clear()

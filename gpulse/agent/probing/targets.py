@@ -1,0 +1,82 @@
+"""Which addresses the agent probes, and with which key. They come from this node alone, never from the server."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gpulse.agent.command_line import server_of
+from gpulse.agent.engines.files import ProcessFiles
+from gpulse.agent.engines.network import local_address
+from gpulse.agent.engines.settings import read_api_key
+from gpulse.agent.errors import AgentError
+from gpulse.agent.procfs import ProcFs
+from gpulse.clients.addresses import base_url, host_and_port, is_billed, is_loopback, url_for
+from gpulse.protocol.report import MAX_PROBED_SERVERS, Engine
+
+# An engine that has ended is still asked for this long, so that its endpoint is seen to be down.
+LINGER_SECONDS = 24 * 3600
+_SAME_START_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    engine_id: str | None = None
+    api_key: str = field(default="", repr=False)
+    may_generate: bool = True
+
+
+def checked_url(text: str) -> str:
+    try:
+        url = base_url(text)
+    except ValueError as error:
+        raise AgentError(f"--probe-url {str(error).partition(': give')[0]}") from None
+    if is_billed(url):
+        raise AgentError("--probe-url is for this node's servers, and a request to RunPod can wake a billed worker")
+    return url
+
+
+class TargetFinder:
+    def __init__(self, proc: ProcFs, urls: Sequence[str], probes_engines: bool) -> None:
+        self._proc = proc
+        self._urls = list(map(checked_url, urls))
+        self._probes_engines = probes_engines
+        self._keys: dict[tuple[str, int], str] = {}
+        self._last_held: dict[str, float] = {}  # when each loopback address last had an engine
+
+    def find(self, engines: Sequence[Engine], now: float) -> list[Target]:
+        engines = engines if self._probes_engines else ()
+        targets = {url: Target(url) for url in self._urls}
+        keys, self._keys = self._keys, {}
+        # Of an old and a new launch at one address, the one that listens wins.
+        for engine in sorted(engines, key=lambda engine: (bool(engine.listening), engine.started_at)):
+            if (url := _url_of(engine)) is None:
+                continue
+            is_local = is_loopback(host_and_port(url)[0])
+            if is_local:
+                self._last_held[url] = now
+            # Until it listens, its port may be another program's, which must not be given its key.
+            if engine.listening:
+                launch = (engine.id, engine.pid)
+                self._keys[launch] = keys[launch] if launch in keys else self._api_key(engine)
+                targets[url] = Target(url, engine.id, self._keys[launch])
+            elif is_local:
+                targets[url] = Target(url, engine.id, may_generate=engine.listening is None)
+        self._last_held = {url: at for url, at in self._last_held.items() if now - at < LINGER_SECONDS}
+        for url in sorted(self._last_held, key=lambda url: -self._last_held[url]):
+            targets.setdefault(url, Target(url, may_generate=False))
+        return list(targets.values())[:MAX_PROBED_SERVERS]
+
+    def _api_key(self, engine: Engine) -> str:
+        process = self._proc.process(engine.pid)
+        # A pid that a supervisor gave may be of another namespace.
+        if process is None or abs(self._proc.started_at(process) - engine.started_at) > _SAME_START_SECONDS:
+            return ""
+        server, files = server_of(process), ProcessFiles(self._proc, engine.pid, engine.started_at)
+        return read_api_key(engine.kind, server and server.arguments, self._proc.environment(engine.pid), files)
+
+
+def _url_of(engine: Engine) -> str | None:
+    """None also under TLS, since its certificate will not name the address that the node knows it by."""
+    if not engine.routes or "ssl-certfile" in engine.flags:
+        return None
+    return url_for(*local_address(engine))

@@ -1,0 +1,111 @@
+"""The state folder: its lock, and small records that survive a restart."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from pydantic import BaseModel
+
+from gpulse.agent.errors import AgentError
+
+logger = logging.getLogger(__name__)
+R = TypeVar("R", bound=BaseModel)
+
+
+def default_state_dir(node: str) -> Path:
+    base = Path(os.environ.get("XDG_STATE_HOME", ""))
+    if not base.is_absolute():
+        try:
+            base = Path.home() / ".local" / "state"
+        except RuntimeError:
+            raise AgentError("this user has no home folder, so --state-dir is needed") from None
+    return base / "gpulse-agent" / node
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise AgentError(f"cannot write to the state folder {folder}: {error.strerror}") from None
+    try:
+        try:
+            _take(lock)
+        except BlockingIOError:
+            raise AgentError(f"another agent is using the state folder {folder}") from None
+        except OSError as error:
+            raise AgentError(f"cannot lock the state folder {folder}: {error.strerror}") from None
+        yield
+    finally:
+        os.close(lock)
+
+
+def _take(lock: int) -> None:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:  # `is_locked` holds it for an instant
+        time.sleep(0.07)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether an agent is running there."""
+    try:
+        with (folder / "lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise AgentError(f"cannot tell whether an agent is running in {folder}: {error.strerror}") from None
+    return False
+
+
+def write_private(path: Path, content: bytes, durable: bool = False) -> None:
+    """Replace a file in one step, readable by its owner alone."""
+    draft = path.with_suffix(".draft")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+
+
+class SavedRecord(Generic[R]):
+    """Something that the agent can do without: a missing, corrupt or unwritable file stops nothing."""
+
+    def __init__(self, path: Path | None, kind: type[R]) -> None:
+        self._path = path
+        self._kind = kind
+        self._on_disk: R | None = None
+        self._failing = False
+
+    def load(self) -> R | None:
+        if self._path:
+            with contextlib.suppress(OSError, ValueError):
+                self._on_disk = self._kind.model_validate_json(self._path.read_bytes())
+        return self._on_disk
+
+    def save(self, record: R) -> None:
+        if not self._path or record == self._on_disk:
+            return
+        try:
+            write_private(self._path, record.model_dump_json().encode())
+            self._on_disk, self._failing = record, False
+        except (OSError, ValueError) as error:  # ValueError: a path that is not UTF-8
+            if not self._failing:
+                logger.warning("Cannot save %s: %s", self._path, error)
+            self._failing = True

@@ -1,0 +1,153 @@
+"""The fields that the agent reads of Docker's answers. Everything else is dropped as an answer is parsed."""
+
+import re
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_pascal
+
+from gpulse.agent.supervisors.recognise import engine_of_container
+from gpulse.agent.supervisors.runs import Run
+from gpulse.diagnosis.redact import mask_text
+from gpulse.protocol.report import Count, Route
+
+ContainerId = Annotated[str, Field(pattern=r"^[0-9a-f]{12,64}$")]
+_TIME = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d)")
+_WILDCARDS = ("", "0.0.0.0", "::")
+
+
+def parse_time_ns(text: str) -> int | None:
+    """Docker writes the year 1 for never."""
+    if not (match := _TIME.fullmatch(text)) or match[1] < "1971":
+        return None
+    try:
+        seconds = int(datetime.fromisoformat(match[1] + match[3]).timestamp())
+    except ValueError:
+        return None
+    return seconds * 10**9 + int((match[2] or "").ljust(9, "0"))
+
+
+def _seconds(text: Any) -> float | None:
+    nanoseconds = parse_time_ns(str(text))
+    return None if nanoseconds is None else nanoseconds / 1e9
+
+
+class _Answer(BaseModel):
+    model_config = ConfigDict(alias_generator=to_pascal, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        """Go writes null for an empty list or map."""
+        return {key: one for key, one in fields.items() if one is not None} if isinstance(fields, dict) else fields
+
+
+class Listed(_Answer):
+    id: ContainerId
+    image: str = ""
+    command: str = Field("", repr=False)
+    state: str = ""
+
+
+class _Actor(_Answer):
+    id: ContainerId = Field(alias="ID")
+    attributes: dict[str, str] = Field({}, repr=False)
+
+
+class Event(_Answer):
+    action: str
+    actor: _Actor
+    at_ns: Count = Field(alias="timeNano")
+
+    def number(self, attribute: str) -> int | None:
+        value = self.actor.attributes.get(attribute, "")
+        return int(value) if re.fullmatch(r"[0-9]{1,9}", value) else None
+
+
+class _State(_Answer):
+    status: str
+    pid: Count = 0
+    exit_code: int | None = None
+    oom_killed: bool = Field(False, alias="OOMKilled")
+    started_at: Annotated[float | None, BeforeValidator(_seconds)] = None
+    finished_at: Annotated[float | None, BeforeValidator(_seconds)] = None
+
+    @property
+    def is_alive(self) -> bool:
+        return self.status in ("running", "paused")
+
+
+class _Config(_Answer):
+    image: str = ""
+    tty: bool = False
+    entrypoint: list[str] = Field([], repr=False)
+    cmd: list[str] = Field([], repr=False)
+    env: list[str] = Field([], repr=False)
+
+
+class _Binding(_Answer):
+    host_ip: str = ""
+    host_port: str = ""
+
+
+class _HostConfig(_Answer):
+    memory: Count = 0
+    network_mode: str = ""
+    port_bindings: dict[str, list[_Binding] | None] = {}
+
+
+class _Network(_Answer):
+    address: str = Field("", alias="IPAddress")
+
+
+class _NetworkSettings(_Answer):
+    ports: dict[str, list[_Binding] | None] = {}
+    networks: dict[str, _Network] = {}
+
+
+class Container(_Answer):
+    """Its command and variables hold secrets. It lives only until a run has been made of it."""
+
+    id: ContainerId
+    name: str = ""
+    state: _State
+    config: _Config = _Config()
+    host_config: _HostConfig = _HostConfig()
+    network_settings: _NetworkSettings = _NetworkSettings()
+
+    def run(self, started_at: float) -> Run:
+        config, is_current = self.config, started_at == self.state.started_at
+        run = bare_run(self.id, self.name, config.image, started_at)
+        run.pid = (self.state.pid or None) if is_current else None
+        run.has_tty, run.published = config.tty, self._published()
+        run.memory_limit_bytes = self.host_config.memory or None
+        environment = {name: value for name, _, value in (entry.partition("=") for entry in config.env)}
+        addresses = sorted(filter(None, (network.address for network in self.network_settings.networks.values())))
+        own_addresses = None if self.host_config.network_mode == "host" else addresses
+        run.engine = engine_of_container(run, config.entrypoint, config.cmd, environment, own_addresses)
+        return run
+
+    def _published(self) -> dict[int, list[Route]]:
+        """A stopped container has only the ports that were asked for."""
+        published = {}
+        for inside, bindings in (self.network_settings.ports or self.host_config.port_bindings).items():
+            outside = {
+                (int(one.host_port), "" if one.host_ip in _WILDCARDS else one.host_ip)
+                for one in bindings or ()
+                if re.fullmatch(r"[0-9]{1,5}", one.host_port) and 0 < int(one.host_port) < 65536
+            }
+            if outside and (port := re.fullmatch(r"([0-9]{1,5})/tcp", inside)):
+                published[int(port[1])] = [Route(host=host or None, port=number) for number, host in sorted(outside)]
+        return published
+
+
+def bare_run(container_id: str, name: str, image: str, started_at: float) -> Run:
+    return Run(
+        id=f"docker-{container_id[:12]}-{round(started_at * 1e6)}",
+        supervisor="docker",
+        owner=container_id,
+        name=name.lstrip("/")[:200] or container_id[:12],
+        image=mask_text(image)[:200] or None,
+        started_at=started_at,
+    )

@@ -1,0 +1,199 @@
+"""Keeps the runs of containers from Docker's events. The next start clears the OOM flag, so polling would miss it."""
+
+import contextlib
+import json
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+from pydantic import TypeAdapter, ValidationError
+
+from gpulse.agent.supervisors.containers import Container, Event, Listed, bare_run
+from gpulse.agent.supervisors.docker_api import DockerApi, DockerError, unix_time
+from gpulse.agent.supervisors.docker_logs import LogReader
+from gpulse.agent.supervisors.recognise import MENTION
+from gpulse.agent.supervisors.runs import Run, RunBook, Standing
+from gpulse.diagnosis.redact import mask_text
+
+logger = logging.getLogger(__name__)
+
+RETRY_SECONDS = 2
+_SOURCE = "docker"
+_FILTERS = json.dumps({"type": ["container"], "event": ["start", "die", "oom", "kill"]})
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM)
+_KILLED = 128 + signal.SIGKILL
+_START_EVENT_SECONDS = 30  # how long after `StartedAt` its event may come
+_MAX_EVENT_BYTES = 256 * 1024
+_MAX_CONTAINERS = 500
+_MAX_READERS = 128
+_LISTING = TypeAdapter(list[Listed])
+
+
+class DockerSource:
+    def __init__(self, host: str, book: RunBook) -> None:
+        self.standing = Standing("docker", f"Docker at {mask_text(host)}")
+        self._host = host
+        self._api = DockerApi(host)
+        self._book = book
+        self._readers: dict[str, LogReader] = {}
+        self._closed = threading.Event()
+        book.cursor(_SOURCE)
+        threading.Thread(target=self._watch, name="docker", daemon=True).start()
+
+    def want_output(self, run: Run) -> None:
+        with self._book.lock:
+            for run_id in self._readers.keys() - self._book.runs.keys():
+                self._readers.pop(run_id).close()
+            is_new = run.supervisor == "docker" and run.id not in self._readers
+            if is_new and len(self._readers) < _MAX_READERS and not self._closed.is_set():
+                # A run known only by its start event may have printed a moment before it.
+                ends = [one.ended_at for one in self._book.of(run.owner) if one.saw_end and one.ended_at]
+                since = max((end for end in ends if end <= run.started_at), default=run.started_at)
+                reader = self._readers[run.id] = LogReader(self._host, run, max(since, run.started_at - 1))
+                if run.ended_at is not None:
+                    reader.end_at(self._last_line_by(run))
+                reader.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._api.close()
+        with self._book.lock:
+            for reader in self._readers.values():
+                reader.close()
+
+    def _watch(self) -> None:
+        while True:
+            try:
+                self._catch_up()
+                self.standing.note(None)
+                for event in self._events(None):
+                    self._apply(event)
+            except DockerError as error:
+                if not self._closed.is_set():
+                    self.standing.note(str(error))
+            except ValidationError:
+                self.standing.note("its answer is not Docker's")
+            except Exception as error:
+                logger.debug("Could not read Docker", exc_info=True)
+                self.standing.note(f"its answer could not be used ({type(error).__name__})")
+            if self._closed.wait(RETRY_SECONDS):
+                return
+
+    def _catch_up(self) -> None:
+        """The daemon keeps only its last few hundred events, and none across a restart. States fill the rest in."""
+        since, now_ns = self._book.cursor(_SOURCE) / 1e9, time.time_ns()
+        for event in self._events(now_ns):
+            self._apply(event)
+        listed = _LISTING.validate_python(self._api.get("/containers/json", {"all": "true"}))
+        with self._book.lock:
+            ours = [run for run in self._book.runs.values() if run.supervisor == "docker"]
+        wanted = [run.owner for run in ours if run.ended_at is None]
+        wanted += [one.id for one in listed if one.state in ("running", "paused", "restarting")]
+        wanted += [one.id for one in listed if MENTION.search(one.image + one.command)]
+        for container_id in list(dict.fromkeys(wanted))[:_MAX_CONTAINERS]:
+            with contextlib.suppress(DockerError, ValidationError):  # one broken container must not hide the rest
+                self._reconcile(container_id, self._inspect(container_id), since)
+        self._book.advance(_SOURCE, now_ns)
+        for run in ours:
+            if run.engine or run.is_claimed:
+                self.want_output(run)
+
+    def _events(self, until_ns: int | None) -> Iterator[Event]:
+        since_ns = self._book.cursor(_SOURCE) + 1
+        if until_ns is not None and until_ns <= since_ns:
+            return
+        query = {"since": unix_time(since_ns), "filters": _FILTERS}
+        if until_ns is not None:
+            query["until"] = unix_time(until_ns)
+        rest = b""
+        for chunk in self._api.read("/events", query, follow=until_ns is None):
+            *lines, rest = (rest + chunk).split(b"\n")
+            rest = rest[:_MAX_EVENT_BYTES]
+            for line in lines:
+                try:
+                    yield Event.model_validate_json(line)
+                except ValidationError:
+                    continue
+
+    def _inspect(self, container_id: str) -> Container | None:
+        try:
+            return Container.model_validate(self._api.get(f"/containers/{container_id}/json"))
+        except DockerError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def _apply(self, event: Event) -> None:
+        at, owner = event.at_ns / 1e9, event.actor.id
+        container = None
+        with contextlib.suppress(DockerError, ValidationError):
+            container = self._inspect(owner) if event.action == "start" else None
+        with self._book.lock:
+            run = next((run for run in reversed(self._book.of(owner)) if run.started_at <= at), None)
+            if event.action == "start":
+                self._note_start(event, run, container)
+            elif run is not None and event.action == "oom":
+                run.note_oom(at)
+            elif run is not None and run.exit_code is None:
+                if event.action == "kill" and event.number("signal") in _STOP_SIGNALS:
+                    run.stop_asked_at = at
+                elif event.action == "die":
+                    run.saw_end = True
+                    self._end(run, at, event.number("exitCode"))
+            self._book.advance(_SOURCE, event.at_ns)
+
+    def _note_start(self, event: Event, last: Run | None, container: Container | None) -> None:
+        at, attributes = event.at_ns / 1e9, event.actor.attributes
+        if last and at - last.started_at < _START_EVENT_SECONDS and at <= (last.ended_at or at):
+            return
+        stated = container.state.started_at if container else None
+        started_at = stated if stated and stated <= at and not (last and stated <= last.started_at) else at
+        if last and last.ended_at is None:
+            self._end(last, started_at, None)
+        if container:
+            self._open(container.run(started_at))
+        else:
+            self._open(bare_run(event.actor.id, attributes.get("name", ""), attributes.get("image", ""), started_at))
+
+    def _reconcile(self, container_id: str, container: Container | None, since: float) -> None:
+        with self._book.lock:
+            run = next(reversed(self._book.of(container_id)), None)
+            if container is None or (started_at := container.state.started_at) is None:
+                if run and run.ended_at is None:
+                    self._end(run, time.time(), None)
+                return
+            state = container.state
+            if run is None or started_at > run.started_at:
+                if run and run.ended_at is None:
+                    is_known = state.finished_at is not None and run.started_at < state.finished_at < started_at
+                    self._end(run, state.finished_at if is_known and state.finished_at else started_at, None)
+                if not state.is_alive and (state.finished_at or 0) <= since:
+                    return
+                run = self._open(container.run(started_at))
+                since = started_at
+            if run.ended_at is not None:
+                return
+            ended_at = None if state.is_alive else state.finished_at or time.time()
+            if state.oom_killed and not run.oom_times:
+                # The flag has no time, and stays set after any child's kill. The earliest that it can be is assumed.
+                run.note_oom(ended_at if ended_at and state.exit_code == _KILLED else max(since, started_at))
+            if ended_at is not None:
+                self._end(run, ended_at, state.exit_code)
+
+    def _open(self, run: Run) -> Run:
+        run = self._book.runs.setdefault(run.id, run)
+        if run.engine:
+            self.want_output(run)
+        return run
+
+    def _end(self, run: Run, at: float, exit_code: int | None) -> None:
+        run.ended_at, run.exit_code = at, exit_code
+        if reader := self._readers.get(run.id):
+            reader.end_at(self._last_line_by(run))
+
+    def _last_line_by(self, run: Run) -> float:
+        """`FinishedAt` can be a moment before the last line's time, which the `die` event is not."""
+        assert run.ended_at is not None
+        return run.ended_at + (0 if run.saw_end or run.exit_code is None else 0.05)

@@ -1,0 +1,84 @@
+"""What a container or unit printed in one run, cut where an engine was started again inside it."""
+
+import threading
+from dataclasses import dataclass, field
+
+from gpulse.diagnosis.logs.digest import MAX_CHARACTERS, Digest, shows_serving
+from gpulse.diagnosis.logs.startup_lines import OPENINGS, is_opening, is_ready, worth_keeping
+from gpulse.protocol.report import MAX_LOG_LINES, MAX_STARTUP_LINES
+
+_KEPT_SECTIONS = 5
+_START_ERROR_SECONDS = 2  # the kernel gives a process's start from a boot time in whole seconds
+
+
+@dataclass
+class _Section:
+    digest: Digest = field(default_factory=lambda: Digest(MAX_LOG_LINES))
+    startup_lines: list[str] = field(default_factory=list)
+    opened_at: float | None = None
+    is_ready: bool = False
+    has_failed: bool = False
+
+
+@dataclass(frozen=True)
+class Startup:
+    lines: list[str]
+    version: str | None
+    is_ready: bool | None
+
+
+class Output:
+    """`started_at` picks an engine's section by when its process began. None picks the last one."""
+
+    def __init__(self) -> None:
+        self.kind: str | None = None  # of the engine whose opening line it has
+        self.served_at: float | None = None
+        self.is_complete = False
+        self._sections = [_Section()]
+        self._lock = threading.Lock()
+
+    def add(self, line: str, at: float) -> None:
+        with self._lock:
+            section = self._sections[-1]
+            if kind := next((kind for kind in OPENINGS if is_opening(line, kind)), None):
+                if section.opened_at is not None and (section.is_ready or section.has_failed):
+                    section = self._begin_section()
+                self.kind, section.opened_at, section.has_failed = kind, section.opened_at or at, False
+            section.digest.add(line)
+            section.has_failed = section.has_failed or "Traceback (most recent call last)" in line
+            if shows_serving(line):
+                self.served_at, section.is_ready = at, True
+            if not section.is_ready:
+                section.is_ready = is_ready(line)
+                if len(section.startup_lines) < MAX_STARTUP_LINES and (kept := worth_keeping(line)):
+                    section.startup_lines.append(kept)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._sections, self.served_at = [_Section()], None
+
+    def startup(self, started_at: float | None = None) -> Startup:
+        with self._lock:
+            section = self._section(started_at) or _Section()
+            ready = section.is_ready or (None if section.opened_at is None else False)
+            return Startup(list(section.startup_lines), section.digest.version, ready)
+
+    def finish(self, started_at: float | None = None) -> list[str]:
+        """The last lines of an engine that has ended. What follows is not its."""
+        with self._lock:
+            section = self._section(started_at) or self._sections[-1]
+            if section is self._sections[-1]:
+                self._begin_section()
+            return section.digest.lines(MAX_LOG_LINES, MAX_CHARACTERS)
+
+    def _begin_section(self) -> _Section:
+        self._sections = [*self._sections, _Section()][-_KEPT_SECTIONS:]
+        return self._sections[-1]
+
+    def _section(self, started_at: float | None) -> _Section | None:
+        last = self._sections[-1]
+        if started_at is None:
+            return last
+        earliest = started_at - _START_ERROR_SECONDS
+        own = (one for one in self._sections if one.opened_at is not None and one.opened_at >= earliest)
+        return next(own, last if last.opened_at is None else None)

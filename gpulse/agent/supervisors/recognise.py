@@ -1,0 +1,85 @@
+"""Describes an engine whose process the agent has not seen, from what its supervisor knows."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gpulse.agent.engines import network
+from gpulse.agent.engines.describe import host_of, port_of
+from gpulse.agent.engines.settings import MAX_FLAGS
+from gpulse.agent.supervisors.runs import Run
+from gpulse.diagnosis.launch import Launch, LaunchError, engine_of_image, find_program, read_flags
+from gpulse.diagnosis.redact import safe_launch
+from gpulse.protocol.report import Engine, Route
+
+MENTION = re.compile("vllm|sglang|text-generation")
+_NOT_SERVING = {"-h", "--help", "-V", "--version"}
+
+
+def engine_of_container(
+    run: Run,
+    entrypoint: Sequence[str],
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    own_addresses: Sequence[str] | None,
+) -> Engine | None:
+    """`own_addresses` is None on the node's network."""
+    image, words = run.image or "", [*entrypoint, *command]
+    if not any(map(MENTION.search, [image, *words])) or _NOT_SERVING.intersection(words):
+        return None
+    from gpulse.diagnosis.launch_files.script import read_container  # it brings yaml
+
+    # Docker lists the image's own entry point like any other, and TGI's is a script.
+    is_script = len(entrypoint) == 1 and entrypoint[0].endswith("entrypoint.sh")
+    if is_script and engine_of_image(image) == "tgi" and all(word.startswith("-") for word in command[:1]):
+        entrypoint = []
+    try:
+        found = read_container(image, entrypoint, command, environment)
+    except LaunchError:
+        return None
+    if not found:
+        return None
+    written = found[0].without_unseen()
+    engine = _engine(run, written.launch, is_whole=not written.unseen and not written.notes)
+    routes = engine.routes
+    if own_addresses is not None and engine.port:
+        inside = [Route(host=address, port=engine.port) for address in own_addresses]
+        routes = [*run.published.get(engine.port, ()), *inside][: network.MAX_ROUTES]
+    known = {"version": written.version, "container_id": run.owner, "own_network": own_addresses is not None}
+    return engine.model_copy(update=known | {"routes": routes})
+
+
+def engine_of_command_line(run: Run, command_line: str) -> Engine | None:
+    """Older journals join the words without quotes, so a value with a space in it is cut."""
+    try:
+        words = shlex.split(command_line) if MENTION.search(command_line) else []
+    except ValueError:
+        words = command_line.split()
+    if not (program := find_program(words)) or _NOT_SERVING.intersection(words):
+        return None
+    # TGI takes any flag from a variable, and the journal has none of those.
+    return _engine(run, read_flags(words[program[1] :], program[0]), is_whole=program[0] != "tgi")
+
+
+def engine_of_kind(run: Run, kind: str) -> Engine:
+    return _engine(run, Launch(engine=kind), is_whole=False)
+
+
+def _engine(run: Run, launch: Launch, is_whole: bool) -> Engine:
+    is_whole = is_whole and "config" not in launch.flags and len(launch.flags) <= MAX_FLAGS
+    launch = safe_launch(replace(launch, flags=dict(list(launch.flags.items())[-MAX_FLAGS:])))
+    port = port_of(launch, is_whole)
+    return Engine(
+        id=run.id,
+        kind=launch.engine,
+        pid=run.pid or 0,
+        started_at=run.started_at,
+        image=run.image,
+        model=launch.model,
+        flags=dict(launch.flags),
+        flags_complete=is_whole,
+        environment=dict(launch.environment),
+        port=port,
+        routes=network.node_routes(host_of(launch.engine, launch.flags), port) if port else [],
+    )

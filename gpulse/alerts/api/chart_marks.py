@@ -1,0 +1,42 @@
+"""When a node's or an endpoint's incidents opened and resolved, to be drawn across its charts."""
+
+from datetime import datetime
+
+from django.db.models import Q
+from django.http import HttpRequest
+from django.utils import timezone
+from ninja import Query, Router
+
+from gpulse.alerts.incidents.subjects import about
+from gpulse.alerts.models import Incident
+from gpulse.core.api.pagination import Page, Window
+from gpulse.core.timeseries.query import Mark, Range
+from gpulse.core.timeseries.store import to_ms
+
+router = Router(tags=["history"])
+_MOST_INCIDENTS = 50
+
+
+class Subject(Range):
+    node: str | None = None
+    endpoint: str | None = None
+
+
+def incident_marks(subject: Subject, now: datetime) -> list[Mark]:
+    """Of the newest incidents, newest first."""
+    start, end = subject.span(now)
+    in_span = Q(opened_at__range=(start, end)) | Q(resolved_at__range=(start, end))
+    found = Incident.objects.filter(in_span, about(subject.endpoint, subject.node))
+    rows = found.order_by("-opened_at").values_list("opened_at", "resolved_at", "summary")[:_MOST_INCIDENTS]
+    marks = [
+        Mark(at_ms=to_ms(at), kind=kind, text=f"{kind.capitalize()}: {summary}")
+        for opened_at, resolved_at, summary in rows
+        for kind, at in (("opened", opened_at), ("resolved", resolved_at))
+        if at and start <= at <= end
+    ]
+    return sorted(marks, key=lambda mark: -mark.at_ms)
+
+
+@router.get("/incident-marks", response=Page[Mark], url_name="incident-marks")
+def list_marks(request: HttpRequest, subject: Query[Subject], window: Query[Window]) -> Page[Mark]:
+    return window.of(incident_marks(subject, timezone.now()), lambda mark: mark)

@@ -1,0 +1,87 @@
+from datetime import datetime
+
+from django.db.models import Count, Q, QuerySet
+from django.http import HttpRequest
+from django.shortcuts import get_object_or_404
+from ninja import Query, Router, Status
+from pydantic import BaseModel, ConfigDict
+
+from gpulse.alerts.models import Attempt, Receiver
+from gpulse.alerts.notifications.delivery import send_test
+from gpulse.alerts.receivers import register
+from gpulse.alerts.receivers.spec import ReceiverSpec
+from gpulse.common.names import Line
+from gpulse.core.api.pagination import Page, Window
+from gpulse.core.audit import changes
+from gpulse.core.middleware.auth_middleware import require
+from gpulse.core.models import Role
+
+router = Router(tags=["receivers"])
+
+
+class ReceiverOut(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    name: str
+    kind: str
+    severity: str
+    labels: dict[str, str]
+    unsent: int
+    refused: int
+    last_delivery_at: datetime | None
+    last_error: str
+
+
+class AttemptOut(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    receiver_name: str
+    at: datetime
+    message: str
+    outcome: str
+    error: str
+
+
+def receivers_with_backlog() -> QuerySet[Receiver]:
+    is_waiting = Q(notifications__sent_at=None, notifications__refused_at=None, notifications__dropped_at=None)
+    unsent = Count("notifications", filter=is_waiting)
+    refused = Count("notifications", filter=Q(notifications__refused_at__isnull=False))
+    return Receiver.objects.annotate(unsent=unsent, refused=refused).order_by("name")
+
+
+def attempts_of(name: str | None) -> QuerySet[Attempt]:
+    attempts = Attempt.objects.select_related("receiver")
+    return attempts.filter(receiver__name=name) if name else attempts
+
+
+@router.get("/receivers", response=Page[ReceiverOut])
+def list_receivers(request: HttpRequest, window: Query[Window]) -> Page[ReceiverOut]:
+    return window.of_rows(receivers_with_backlog(), ReceiverOut.model_validate)
+
+
+@router.post("/receivers", response=ReceiverOut)
+def set_receiver(request: HttpRequest, spec: ReceiverSpec) -> ReceiverOut:
+    require(request, Role.ADMIN)
+    register.save_receiver(spec)
+    return ReceiverOut.model_validate(receivers_with_backlog().get(name=spec.name))
+
+
+@router.delete("/receivers/{path:name}", response={204: None})
+def remove_receiver(request: HttpRequest, name: str) -> Status[None]:
+    require(request, Role.ADMIN)
+    register.remove_receiver(get_object_or_404(Receiver, name=name))
+    return Status(204, None)
+
+
+@router.post("/test-receiver/{path:name}", response=AttemptOut)
+def test_receiver(request: HttpRequest, name: str) -> AttemptOut:
+    require(request, Role.ADMIN)
+    attempt = send_test(get_object_or_404(Receiver, name=name))
+    if attempt.outcome != Attempt.Outcome.ACCEPTED:
+        changes.fail(f"the test did not reach {name}: {attempt.error}")
+    return AttemptOut.model_validate(attempt)
+
+
+@router.get("/deliveries", response=Page[AttemptOut])
+def list_deliveries(request: HttpRequest, window: Query[Window], receiver: Line | None = None) -> Page[AttemptOut]:
+    return window.of_rows(attempts_of(receiver), AttemptOut.model_validate)

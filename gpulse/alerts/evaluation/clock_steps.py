@@ -1,0 +1,87 @@
+"""Moves the stored times when the server's clock has stepped, so that no due time or age notices the step.
+
+Every DateTimeField of the fleet, endpoints and alerts apps moves, so a new one needs no entry here. History, the audit
+log, benchmark results, tokens and sessions keep the dates that they were given.
+"""
+
+import logging
+from datetime import datetime, timedelta
+
+from django.apps import apps
+from django.db import transaction
+from django.db.models import F, Model, QuerySet
+
+from endpoints.models import Endpoint, Replica, Spell
+from fleet.models import Engine, Event, Node
+from gpulse.alerts.models import Incident, Receiver, Recollection
+from gpulse.common.durations import describe_duration
+from gpulse.core import heartbeats
+from gpulse.core.clock_steps import ClockStep, has_jumped, note_jump, step_for
+from gpulse.core.db.row_locks import lock_all
+from gpulse.core.db.row_version import Stamped, StampedQuerySet
+from gpulse.core.models import Heartbeat, SignInAttempt
+from probes.due_times import release_distant_due_times
+from probes.schedule import make_all_due
+
+logger = logging.getLogger(__name__)
+
+_APPS = ("fleet", "endpoints", "alerts")
+_SWEEP_SECONDS = 10
+_MAX_DELIVERY = timedelta(seconds=75)  # longer than the lease of any kind of receiver
+_MAX_SKEW = timedelta(seconds=15)  # between the clocks of gpulse's own machines
+
+
+def follow_clock(now: datetime) -> None:
+    """Call this before a pass reads anything. Only evaluation may, since two machines' clocks would undo each other."""
+    evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
+    if evaluated_at is None:
+        return
+    if has_jumped(evaluated_at, now):
+        _follow_jump(evaluated_at, now)
+    elif evaluated_at.timestamp() // _SWEEP_SECONDS != now.timestamp() // _SWEEP_SECONDS:
+        _correct_future_times(now)
+
+
+def _follow_jump(evaluated_at: datetime, now: datetime) -> None:
+    with transaction.atomic():
+        if step := step_for(evaluated_at, now):
+            _move_stored_times(step)
+            make_all_due(now)  # the move has voided the claims of the probes in flight
+        note_jump(evaluated_at, now, step)
+    if step:
+        direction = "back" if now < evaluated_at else "forward again"
+        logger.warning(
+            "The clock went %s by %s. Stored times were moved with it", direction, describe_duration(abs(step.offset))
+        )
+
+
+def _move_stored_times(step: ClockStep) -> None:
+    # A batch of reports or of probe results is then stored wholly before the move, or wholly after it.
+    lock_all(Node.objects.all(), Endpoint.objects.all(), Replica.objects.all())
+    step.rows_with(Node.objects.all(), "last_seen").update(clock_error=F("clock_error") - step.offset)
+    step.move_json(Endpoint.objects.all(), "platform_json")
+    step.move_json(Replica.objects.all(), "observation_json")
+    step.move_json(Recollection.objects.all(), "value_json")
+    step.move_json(Incident.objects.filter(resolved_at=None), "told")
+    step.move_milliseconds(Spell.objects.all(), "start_ms", "end_ms")
+    models: list[type[Model]] = [model for label in _APPS for model in apps.get_app_config(label).get_models()]
+    models += [Heartbeat, SignInAttempt]
+    for model in models:
+        # Not the default manager, which may leave rows out.
+        step.move_columns(StampedQuerySet(model) if issubclass(model, Stamped) else QuerySet(model))
+
+
+def _correct_future_times(now: datetime) -> None:
+    """Correct what a step left that evaluation did not see: one on another machine, or while evaluation was stopped."""
+    release_distant_due_times(now)
+    # A receiver that has failed may have asked for a long pause.
+    if held := list(
+        Receiver.with_retired.filter(last_error="", next_attempt_at__gt=now + _MAX_DELIVERY).values_list(
+            "pk", flat=True
+        )
+    ):
+        Receiver.with_retired.filter(pk__in=held).update(next_attempt_at=now, next_ping_at=None)
+    for model, column in ((Node, "last_seen"), (Engine, "ended_at"), (Event, "at")):
+        future = model.objects.filter(**{f"{column}__gt": now + _MAX_SKEW})
+        for pk in list(future.values_list("pk", flat=True)):  # one at a time, so that no lock order is broken
+            future.filter(pk=pk).update(**{column: now})

@@ -1,0 +1,131 @@
+"""One pass over what is due of the fleet: links, states, every rule, and what each receiver is owed."""
+
+import logging
+import sys
+from collections.abc import Mapping
+from datetime import datetime
+
+from django.db import InterfaceError, OperationalError, transaction
+from django.db.models import Max, Q
+
+from endpoints.linking.linker import Linker
+from endpoints.snapshot import Picture, load_stored_picture
+from endpoints.state.refresh import refresh
+from fleet.models import Event
+from gpulse.alerts.evaluation.agenda import MOST_A_PASS, Agenda
+from gpulse.alerts.evaluation.clock_steps import follow_clock
+from gpulse.alerts.evaluation.rule_state import Memory
+from gpulse.alerts.evaluation.scope import Scope
+from gpulse.alerts.incidents.links import load_served_url
+from gpulse.alerts.incidents.reconcile import Incidents
+from gpulse.alerts.models import Incident, Recollection, Suspicion
+from gpulse.alerts.notifications.notify import notify
+from gpulse.alerts.rule_kinds import MASS_OUTAGE
+from gpulse.alerts.rules import RULES
+from gpulse.alerts.rules.base import Facts, Rule, Verdict
+from gpulse.alerts.rules.restarts import CrashLoop
+from gpulse.alerts.settings import AlertSettings
+from gpulse.core import heartbeats as vitals
+from gpulse.core.models import Heartbeat
+from gpulse.core.runtime.right_of_way import giving_way
+
+logger = logging.getLogger(__name__)
+Verdicts = list[tuple[Rule, Mapping[str, Verdict]]]
+Troubles = dict[str, datetime | None]
+
+_AGENDA, _LINKER = Agenda(), Linker()
+
+
+def evaluate(now: datetime, *, everything: bool = False) -> None:
+    """One at a time in a process."""
+    follow_clock(now)
+    load_served_url()
+    agenda, linker, most = (Agenda(), Linker(), sys.maxsize) if everything else (_AGENDA, _LINKER, MOST_A_PASS)
+    # Heartbeats first: one read after the nodes could vouch for reports that the nodes do not show yet.
+    heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
+    settings, picture = AlertSettings.load(), load_stored_picture(now)
+    linker.link(picture)
+    recent = Event.objects.filter(at__gte=now - settings.stable_after).order_by()
+    newest_events = dict(recent.values_list("node_id").annotate(Max("pk")))
+    agenda.note(picture, settings, heartbeats, newest_events)
+    endpoints = agenda.due_endpoints(picture, most)
+    statuses = {view.row.pk: refresh(view, now) for view in giving_way(endpoints)}
+    part = agenda.due_part(picture, endpoints, most)
+    scope = Scope(part)
+
+    events = _events(part, settings, newest_events)
+    facts = Facts(
+        part,
+        settings,
+        exits=[event for event in events if event.kind == "engine-exit"],
+        events=[event for event in events if event.kind != "engine-exit"],
+        heartbeats=heartbeats,
+        loops_ended=_loops_ended(now - settings.stable_after),
+        memory=_memory(scope, with_orphans=agenda.has_lost_owners),
+        _statuses=statuses,
+    )
+    agenda.tick_off(part, _judge(facts, scope), scope.owner_of)
+    picture.let_go()
+
+
+def _judge(facts: Facts, scope: Scope) -> Troubles:
+    verdicts: Verdicts = []
+    for rule in giving_way([rule for rule in RULES if rule.name != MASS_OUTAGE]):  # `notify` judges that one
+        try:
+            verdicts.append((rule, rule.evaluate(facts)))
+        except Exception:
+            logger.exception("The rule %s failed; the others go on", rule.name)
+    # Nothing was seen to last while we were away.
+    last = facts.heartbeats.get(vitals.EVALUATION)
+    if last and facts.now - last.at > vitals.LONGEST_PAUSE + facts.settings.pending:
+        Suspicion.objects.all().delete()
+    troubles: Troubles = {}
+    if not _commit(verdicts, facts, scope, troubles):
+        # One at a time, so that one rule's bad finding holds up no other's.
+        stored = [_commit([one], facts, scope, troubles) for one in verdicts]
+        if not any(stored):  # the pass then leaves no heartbeat, and the watchdog pages
+            raise RuntimeError("no rule's verdicts could be stored")
+    return troubles
+
+
+def _commit(verdicts: Verdicts, facts: Facts, scope: Scope, troubles: Troubles) -> bool:
+    """Incidents change together with their notifications, or not at all."""
+    try:
+        with transaction.atomic():
+            incidents = Incidents(facts, scope.covers)
+            for rule, found in giving_way(verdicts):
+                incidents.reconcile(rule, found)
+            notify(incidents, facts)
+            facts.memory.store({rule.name for rule, _ in verdicts})
+    except (OperationalError, InterfaceError):
+        raise
+    except Exception:
+        if len(verdicts) == 1:
+            logger.exception("What the rule %s found could not be stored", verdicts[0][0].name)
+        return False
+    troubles |= {subject: at for subject, at in incidents.troubles.items() if not troubles.get(subject)}
+    return True
+
+
+def _events(part: Picture, settings: AlertSettings, newest_events: Mapping[int, int]) -> list[Event]:
+    recently = part.now - settings.stable_after
+    engines = [*part.engines, *(one for view in part.endpoints for replica in view.servers for one in replica.launches)]
+    nodes = newest_events.keys() & {*(node.id for node in part.nodes), *(engine.node_id for engine in engines)}
+    # An engine is marked as ended later than its exit is dated. Its event must stay in view until both are old.
+    ended = [engine for engine in engines if engine.ended_at and engine.ended_at > recently]
+    if not (nodes or ended):
+        return []
+    since = min([recently, *(engine.started_at for engine in ended)])
+    of_ended = Q(node__in={engine.node_id for engine in ended}, at__gte=since, kind="engine-exit")
+    return list(Event.objects.filter(Q(node__in=nodes, at__gte=recently) | of_ended).order_by("at"))
+
+
+def _loops_ended(recently: datetime) -> dict[str, datetime | None]:
+    loops = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=recently), rule=CrashLoop.name)
+    return dict(loops.order_by("pk").values_list("subject", "resolved_at"))
+
+
+def _memory(scope: Scope, *, with_orphans: bool) -> Memory:
+    if with_orphans:
+        return Memory(row for row in Recollection.objects.all() if scope.covers(row.subject))
+    return Memory(Recollection.objects.filter(subject__in=scope.remembered_as))

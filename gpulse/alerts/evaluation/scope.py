@@ -1,0 +1,59 @@
+"""Which subjects a pass of the rules speaks for. Each subject belongs to one node or one endpoint."""
+
+from functools import cached_property
+from typing import Literal
+
+from endpoints.snapshot import Picture
+from fleet.cached_rows import owner_of_card
+
+Owner = tuple[Literal["node", "endpoint"], int]
+
+
+class Scope:
+    def __init__(self, part: Picture) -> None:
+        self._part, self._whole = part, part.whole
+        self._owners = owners_in(part)
+
+    def covers(self, subject: str) -> bool:
+        """One whose owner is gone is covered by every pass, so that its incident is resolved."""
+        kind, _, name = subject.partition(":")
+        owner = self.owner_of(subject)
+        return owner is None or (name in self._cards if kind == "gpu" else owner in self._owners)
+
+    def owner_of(self, subject: str) -> Owner | None:
+        kind, _, name = subject.removeprefix("faulty:").partition(":")
+        pk = int(number) if (number := name.partition(":")[0]).isdecimal() else 0
+        owner: Owner
+        match kind:
+            case "node" | "engine":
+                owner = "node", pk
+            case "gpu":
+                owner = "node", owner_of_card(name) or 0
+            case "replica":
+                owner = "endpoint", self._endpoints_of_replicas.get(pk, 0)
+            case _:
+                owner = "endpoint", pk if kind == "endpoint" else 0
+        return owner if owner[1] in self._existing[owner[0]] else None
+
+    @property
+    def remembered_as(self) -> list[str]:
+        """The subjects under which rules may keep their recollections of these owners."""
+        return [f"{prefix}{kind}:{pk}" for kind, pk in self._owners for prefix in ("", "faulty:")]
+
+    @cached_property
+    def _existing(self) -> dict[str, set[int]]:
+        nodes, endpoints = self._whole.nodes, self._whole.endpoints
+        return {"node": {node.id for node in nodes}, "endpoint": {view.row.id for view in endpoints}}
+
+    @cached_property
+    def _cards(self) -> set[str]:
+        return {gpu.uuid for node in self._part.nodes for gpu in node.cards}
+
+    @cached_property
+    def _endpoints_of_replicas(self) -> dict[int, int]:
+        return {replica.row.id: view.row.id for view in self._whole.endpoints for replica in view.servers}
+
+
+def owners_in(picture: Picture) -> set[Owner]:
+    nodes: set[Owner] = {("node", node.id) for node in picture.nodes}
+    return nodes | {("endpoint", view.row.id) for view in picture.endpoints}

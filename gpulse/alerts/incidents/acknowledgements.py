@@ -1,0 +1,56 @@
+"""What a person does to an incident: acknowledge it, take that back, and write notes."""
+
+from datetime import datetime
+from typing import Annotated
+
+from django.db import transaction
+from pydantic import AfterValidator
+
+from gpulse.alerts.models import Incident, Moment
+from gpulse.common.errors import InputError
+from gpulse.core.stored_settings import Strict
+
+LONGEST_NOTE = 4000
+_ACKNOWLEDGEMENT = ["acknowledged_at", "acknowledged_by"]
+
+
+def _a_note(text: str) -> str:
+    text = "\n".join(text.splitlines())
+    if not 0 < len(text) <= LONGEST_NOTE:
+        raise ValueError(f"must be 1 to {LONGEST_NOTE} characters")
+    return text.replace("\0", "\ufffd")  # PostgreSQL stores no NUL
+
+
+class Note(Strict):
+    text: Annotated[str, AfterValidator(_a_note)]
+
+
+@transaction.atomic
+def acknowledge(incident: Incident, actor: str, now: datetime) -> None:
+    """The first to acknowledge it keeps it."""
+    _lock_while_open(incident)
+    if incident.acknowledged_at is None:
+        incident.acknowledged_at, incident.acknowledged_by = now, actor
+        incident.save(update_fields=_ACKNOWLEDGEMENT)
+        incident.record("acknowledged", "Acknowledged.", now, actor)
+
+
+@transaction.atomic
+def take_back(incident: Incident, actor: str, now: datetime) -> None:
+    _lock_while_open(incident)
+    if incident.acknowledged_at is not None:
+        incident.acknowledged_at, incident.acknowledged_by = None, ""
+        incident.save(update_fields=_ACKNOWLEDGEMENT)
+        incident.record("unacknowledged", "Took the acknowledgement back.", now, actor)
+
+
+def add_note(incident: Incident, note: Note, actor: str, now: datetime) -> Moment:
+    return incident.record("note", note.text, now, actor)
+
+
+def _lock_while_open(incident: Incident) -> None:
+    incident.refresh_from_db(
+        fields=["resolved_at", *_ACKNOWLEDGEMENT], from_queryset=Incident.objects.select_for_update()
+    )
+    if incident.resolved_at:
+        raise InputError("this incident has already resolved")

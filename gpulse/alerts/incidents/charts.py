@@ -1,0 +1,201 @@
+"""Copies the history around each incident into the incident, where it outlives retention and the endpoint itself."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from statistics import fmean
+
+from django.db.models import Q
+from django.db.models.fields.json import KeyTransform
+from django.utils import timezone
+
+from endpoints import history as endpoint_history
+from endpoints.snapshot import EndpointView, Picture, load_picture
+from fleet import history as node_history
+from gpulse.alerts.models import Incident
+from gpulse.core.db.locks import exclusive
+from gpulse.core.runtime.right_of_way import giving_way
+from gpulse.core.timeseries.query import History, Line, Mark
+from gpulse.core.timeseries.store import to_ms
+
+BEFORE, AFTER = timedelta(minutes=30), timedelta(minutes=2)
+POINTS_BEFORE, POINTS_SINCE, MOST_SUBJECTS = 60, 120, 8
+_GIVE_UP_AFTER = timedelta(days=1)
+_SOONEST_MS, _LATEST_MS = 30_000, 3_600_000
+_MOST_AT_ONCE = _MOST_MARKS = 20
+# Given "charts__end_ms", Django keeps an exception, and through it the callers' variables: here the whole fleet.
+_COPIED_UNTIL = KeyTransform("end_ms", "charts")
+
+Point = tuple[int, float | None]
+
+
+@dataclass(frozen=True)
+class Chart:
+    metric: str
+    title: str
+    unit: str = ""
+
+
+CHARTS = [
+    Chart("ttft_ms", "Probe: time to first text", "ms"),
+    Chart("served_ttft_ms", "All requests: mean time to first token", "ms"),
+    Chart("running", "Requests running"),
+    Chart("waiting", "Requests waiting"),
+    Chart("tokens_per_second", "Tokens generated", "/s"),
+    Chart("kv_usage_percent", "KV cache in use", "%"),
+    Chart("billed_workers", "Workers billed"),
+    Chart("memory_used_bytes", "GPU memory used", "GiB"),
+    Chart("utilization_percent", "GPU busy", "%"),
+    Chart("temperature_celsius", "GPU temperature", "°C"),
+    Chart("host_memory_available_bytes", "Host RAM available", "GiB"),
+]
+_KEPT = {chart.metric for chart in CHARTS}
+_copied_ms: dict[tuple[int, datetime], int | None] = {}  # by id and opening: until when its copy is known to reach
+
+
+def copy_of(incident: Incident) -> History:
+    """With no lines, until a copy is made."""
+    began_ms = to_ms(incident.began_at)
+    return History.model_validate(incident.charts or {"start_ms": began_ms, "end_ms": began_ms, "lines": []})
+
+
+def zoomed_copy(incident: Incident, start: datetime, end: datetime, now: datetime) -> History:
+    """The copy's lines over a span, each read again from the history if that still has more of it."""
+    copy = copy_of(incident)
+    fresh = {(line.metric, line.subject): line for line in _read(incident, load_picture(now), start, end)}
+    start_ms, end_ms = to_ms(start), to_ms(end)
+
+    def known(line: Line) -> int:
+        points = zip(line.times_ms, line.values, strict=True)
+        return sum(start_ms <= at <= end_ms and value is not None for at, value in points)
+
+    lines = [max(fresh.get((line.metric, line.subject), line), line, key=known) for line in copy.lines]
+    return History(start_ms=start_ms, end_ms=end_ms, lines=lines, marks=copy.marks)
+
+
+def charts_in(copy: History) -> list[Chart]:
+    metrics = {line.metric for line in copy.lines}
+    return [chart for chart in CHARTS if chart.metric in metrics]
+
+
+def keep_incident_charts() -> None:
+    with exclusive("incident-charts") as held:
+        if held:
+            copy_charts(timezone.now())
+
+
+def copy_charts(now: datetime) -> None:
+    if not (due := _due(now)):
+        return
+    picture = load_picture(now)
+    for incident in Incident.objects.filter(pk__in=due):
+        incident.charts = _copy(incident, picture).model_dump()
+        incident.save(update_fields=["charts"])
+        _copied_ms[incident.pk, incident.opened_at] = incident.charts["end_ms"]
+    picture.let_go()
+
+
+def _due(now: datetime) -> list[int]:
+    """A copy's end is dear to read out of it, so it is read only if it is not known, or if the copy seems due."""
+    global _copied_ms
+    recent = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=now - _GIVE_UP_AFTER))
+    rows = list(recent.values_list("pk", "opened_at", "resolved_at"))
+    _copied_ms = known = {(pk, opened_at): _copied_ms.get((pk, opened_at)) for pk, opened_at, _ in rows}
+    due: list[int] = []
+    for pk, opened_at, resolved_at in reversed(rows):
+        if len(due) < _MOST_AT_ONCE and _is_due(opened_at, resolved_at, known[pk, opened_at], now):
+            known[pk, opened_at] = Incident.objects.filter(pk=pk).values_list(_COPIED_UNTIL, flat=True).first()
+            due += [pk] * _is_due(opened_at, resolved_at, known[pk, opened_at], now)
+    return due
+
+
+def _is_due(opened_at: datetime, resolved_at: datetime | None, copied_ms: int | None, now: datetime) -> bool:
+    """At once, then whenever its age has doubled, and a last time when it has settled."""
+    if copied_ms is None:
+        return True
+    if resolved_at and now >= resolved_at + AFTER:
+        return copied_ms < to_ms(resolved_at + AFTER)
+    return to_ms(now) - copied_ms >= min(max(copied_ms - to_ms(opened_at), _SOONEST_MS), _LATEST_MS)
+
+
+def _copy(incident: Incident, picture: Picture) -> History:
+    start = incident.began_at - BEFORE
+    end = min(picture.now, incident.resolved_at + AFTER) if incident.resolved_at else picture.now
+    earlier = copy_of(incident)
+    # What an earlier copy holds stays, since its replica, its endpoint or its history may be gone by now.
+    lines = {(line.metric, line.subject): line for line in earlier.lines}
+    subjects = Counter(metric for metric, _ in lines)
+    for line in giving_way(_read(incident, picture, start, end)):
+        key = (line.metric, line.subject)
+        if line.metric not in _KEPT or all(value is None for value in line.values):
+            continue
+        if key in lines or subjects[line.metric] < MOST_SUBJECTS:
+            subjects[line.metric] += key not in lines
+            lines[key] = _merged(lines.get(key), line, to_ms(incident.began_at))
+    marks = _marks(incident, earlier, picture, start, end)
+    return History(start_ms=to_ms(start), end_ms=to_ms(end), lines=list(lines.values()), marks=marks)
+
+
+def _endpoint_of(incident: Incident, picture: Picture) -> EndpointView | None:
+    return next((view for view in picture.endpoints if incident.is_about_endpoint(view.row.pk, view.row.name)), None)
+
+
+def _read(incident: Incident, picture: Picture, start: datetime, end: datetime) -> Iterator[Line]:
+    view = _endpoint_of(incident, picture)
+    if view:
+        yield from endpoint_history.history_of(view.row, start, end).lines
+    cards = [(gpu.node.name, gpu.uuid) for gpu in view.gpus] if view else []
+    cards = [card for card in cards if incident.node in (None, card[0])][:MOST_SUBJECTS]
+    uuids = {incident.gpu} if incident.gpu else {uuid for _, uuid in cards}
+    for node in picture.nodes:
+        if incident.is_about_node(node.pk, node.name) or node.name in dict(cards):
+            wanted = {node_history.HOST, *(gpu.label for gpu in node.cards if not uuids or gpu.uuid in uuids)}
+            for line in node_history.history_of(node, start, end, _KEPT & node_history.METRICS).lines:
+                if line.subject in wanted:
+                    yield line.model_copy(update={"subject": f"{node.name} {line.subject}"})
+
+
+def _marks(incident: Incident, earlier: History, picture: Picture, start: datetime, end: datetime) -> list[Mark]:
+    changes = [
+        Mark(at_ms=to_ms(change.at), kind=change.kind, text=change.summary)
+        for view in filter(None, [_endpoint_of(incident, picture)])
+        for change in view.row.changes.filter(at__range=(start, end))[:_MOST_MARKS]
+    ]
+    ends = {
+        "opened": (incident.opened_at, "The incident opened"),
+        "resolved": (incident.resolved_at, "The incident resolved"),
+        "began": (incident.began_at, "Its impact began"),
+        "ended": (incident.ended_at, "Its impact ended"),
+    }
+    own = [Mark(at_ms=to_ms(at), kind=kind, text=text) for kind, (at, text) in ends.items() if at]
+    return own + (changes or [mark for mark in earlier.marks if mark.kind not in ends])
+
+
+def _merged(old: Line | None, new: Line, began_ms: int) -> Line:
+    old_before, old_since = _split(old, began_ms) if old else ([], [])
+    before, since = _split(new, began_ms)
+    # A long stretch is read coarsely, so the first copy shows the lead-up best.
+    if len(before) < len(old_before):
+        before = old_before + [point for point in before[-1:] if point[1] is None and point[0] > old_before[-1][0]]
+    since = [point for point in old_since if not since or point[0] < since[0][0]] + since
+    points = _thinned(before, POINTS_BEFORE) + _thinned(since, POINTS_SINCE)
+    return new.model_copy(update={"times_ms": [at for at, _ in points], "values": [value for _, value in points]})
+
+
+def _split(line: Line, at_ms: int) -> tuple[list[Point], list[Point]]:
+    points = list(zip(line.times_ms, line.values, strict=True))
+    return [point for point in points if point[0] < at_ms], [point for point in points if point[0] >= at_ms]
+
+
+def _thinned(points: list[Point], most: int) -> list[Point]:
+    """Means of neighbours. A gap stays a gap, which can double the count."""
+    size = -(-len(points) // most)
+    thinned: list[Point] = []
+    for index in range(0, len(points), size or 1):
+        group = points[index : index + size]
+        known = [(at, value) for at, value in group if value is not None]
+        if known:
+            thinned.append((round(fmean(at for at, _ in known)), round(fmean(value for _, value in known), 2)))
+        thinned += [point for point in group if point[1] is None][:1]
+    return sorted(thinned, key=lambda point: point[0])

@@ -1,0 +1,91 @@
+"""Works out which nodes, GPUs, replicas and endpoints an incident involves."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from endpoints.models import State
+from endpoints.snapshot import EndpointView, ReplicaView
+from endpoints.state.status import LOST, READY, WELL
+from fleet.models import Node
+from gpulse.alerts.models import Incident, Severity
+from gpulse.alerts.rule_kinds import ENDPOINT_DOWN, EXITS, HARDWARE, NODE_SILENT, REPLICA_DOWN, STUCK_QUEUE
+from gpulse.alerts.rules.base import Facts, Finding
+
+# One fault shows in its several ways within this time.
+SAME_FAULT = timedelta(minutes=2)
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where the part of an endpoint that is in trouble runs. A replica on no known node adds None."""
+
+    nodes: frozenset[str | None]
+    gpus: frozenset[str]
+
+
+def locate(incident: Incident, facts: Facts) -> Location:
+    endpoint = facts.endpoints.get(incident.endpoint or "")
+    troubled = troubled_replicas(endpoint) if endpoint else []
+    if incident.node and endpoint:
+        troubled = [replica for replica in endpoint.replicas if incident.node in nodes_of(replica)]
+    nodes: set[str | None] = {incident.node} if incident.node and not troubled else set()
+    for replica in troubled:
+        # One dead rank takes the whole replica with it.
+        silent = [name for name in nodes_of(replica) if not facts.nodes[name].is_live(facts.now)]
+        nodes |= {*silent} or {*nodes_of(replica)} or {None}
+    return Location(frozenset(nodes), frozenset(filter(None, [incident.gpu])).union(*map(_gpus_of, troubled)))
+
+
+def troubled_replicas(endpoint: EndpointView) -> list[ReplicaView]:
+    return [replica for replica in endpoint.replicas if replica.row.state not in (*READY, State.DRAINING)]
+
+
+def nodes_of(replica: ReplicaView) -> set[str]:
+    return {engine.node.name for engine in replica.engines} | ({replica.node.name} if replica.node else set())
+
+
+def failed_gpus(node: Node | None) -> set[str]:
+    gpus = node.cards if node else []
+    return {gpu.uuid for gpu in gpus if not (gpu.reading and gpu.reading.status in ("ok", "paused"))}
+
+
+def replicas_of(rule: str, finding: Finding, facts: Facts) -> list[str]:
+    """The keys of the replicas that a finding is about. A platform's replicas come and go, so it has none."""
+    endpoint = facts.endpoints.get(finding.endpoint or "")
+    if endpoint is None or endpoint.row.spec.platform:
+        return []
+    if rule in (ENDPOINT_DOWN, REPLICA_DOWN):
+        return sorted(replica.row.key for replica in endpoint.replicas if replica.row.state in LOST)
+    return [finding.replica] if finding.replica else []
+
+
+def took_down(rule: str, finding: Finding, began_at: datetime, facts: Facts) -> list[str]:
+    """The names of the endpoints that are in trouble because of a finding."""
+    endpoint, node = facts.endpoints.get(finding.endpoint or ""), facts.nodes.get(finding.node or "")
+    if endpoint and rule in (*EXITS, STUCK_QUEUE):
+        # An agent may report the exit of the only replica before a health check has noticed it.
+        is_down = endpoint.row.state not in WELL or len(endpoint.replicas) == 1
+        return [endpoint.row.name] if is_down and finding.until is None else []
+    if node is None or not (rule == NODE_SILENT or (rule in HARDWARE and finding.severity == Severity.CRITICAL)):
+        return list(finding.took_down)
+    here = [replica for replica in facts.picture.replicas_on(node) if node.name in nodes_of(replica)]
+    if rule == NODE_SILENT:
+        here = [replica for replica in here if replica.row.state not in READY]
+        earliest = (node.last_seen or began_at) - node.interval
+    else:
+        # GPUs that fail together are one page, which must list what ran on any of them.
+        gpus = {finding.gpu, *failed_gpus(node)}
+        here = [replica for replica in here if not finding.gpu or gpus & _gpus_of(replica)]
+        earliest = began_at - SAME_FAULT
+    return sorted({replica.endpoint.row.name for replica in here if not _failed_before(replica, earliest, facts)})
+
+
+def _failed_before(replica: ReplicaView, moment: datetime, facts: Facts) -> bool:
+    status = next((status for one, status in facts.statuses_of(replica.endpoint).replicas if one is replica), None)
+    return status is not None and status.state in LOST and (status.since or replica.row.state_since) < moment
+
+
+def _gpus_of(replica: ReplicaView) -> set[str]:
+    """The GPUs that it holds, or held when it last ran."""
+    launches = replica.engines or replica.launches[-1:]
+    return {gpu.uuid for gpu in replica.gpus}.union(*(launch.gpu_uuids for launch in launches))

@@ -1,0 +1,265 @@
+"""Turns the rules' verdicts into opened, updated and resolved incidents. The caller holds one transaction."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from datetime import datetime, timedelta
+from itertools import chain
+from typing import Any
+
+from endpoints.models import Change
+from gpulse.alerts.incidents import record, resolutions
+from gpulse.alerts.incidents.impact import replicas_of, took_down
+from gpulse.alerts.incidents.resolutions import Resolution
+from gpulse.alerts.models import Incident, Severity, Suspicion
+from gpulse.alerts.rule_kinds import ENDPOINT_DOWN, EXITS, HARDWARE, NODE_SILENT, OUTAGES, REPLICA_DOWN
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, PartlyClear, Recovered, Rule, Verdict, clock, pending_of
+from gpulse.alerts.rules.gpu_lost import GpuLost
+from gpulse.alerts.rules.hardware import HARDWARE_RULES
+
+_CHANGES_WITHIN = timedelta(days=7)
+_MOST_CHANGES = 5
+_FLAP_WINDOW, _FLAPS = timedelta(minutes=30), 2
+_HELD_IN_A_PAUSE = {GpuLost.name, *(rule.name for rule in HARDWARE_RULES)}
+# An open incident whose impact had ended is sent again once a new impact has lasted this long.
+RELAPSE = timedelta(seconds=90)
+
+
+class Incidents:
+    """The open incidents, and those that one pass of the rules has resolved."""
+
+    def __init__(self, facts: Facts, covers: Callable[[str], bool]) -> None:
+        """`covers` says of a subject whether the rules have looked at it. The rest stay as they are."""
+        self._facts, self._now, self._covers = facts, facts.now, covers
+        self._ripe_at: dict[str, datetime] = {}
+        self._open: dict[str, dict[str, Incident]] = defaultdict(dict)
+        self._by_endpoint: dict[str | None, list[Incident]] = defaultdict(list)
+        self._suspected: dict[str, dict[str, Suspicion]] = defaultdict(dict)
+        self._paused = {node.name for node in facts.picture.nodes if node.paused_until}
+        self.resolved: list[Incident] = []
+        for incident in Incident.objects.filter(resolved_at=None).defer("charts"):
+            if name := facts.endpoint_names.get(incident.endpoint_pk or 0):
+                incident.change(endpoint=name)
+            self._add(incident)
+        for suspicion in Suspicion.objects.all():
+            self._suspected[suspicion.rule][suspicion.subject] = suspicion
+
+    def _add(self, incident: Incident) -> None:
+        self._open[incident.rule][incident.subject] = incident
+        self._by_endpoint[incident.endpoint].append(incident)
+
+    @property
+    def open(self) -> list[Incident]:
+        """Oldest first."""
+        return sorted((one for of_rule in self._open.values() for one in of_rule.values()), key=lambda one: one.pk)
+
+    @property
+    def pending_by_rule(self) -> Counter[str]:
+        """How many findings of each rule have yet to last long enough."""
+        return Counter({rule: len(subjects) for rule, subjects in self._suspected.items()})
+
+    @property
+    def troubles(self) -> dict[str, datetime | None]:
+        """Each subject that has an incident or is suspected, with the time when a suspicion will have lasted enough."""
+        subjects = chain(*self._open.values(), *self._suspected.values())
+        return dict.fromkeys(subjects) | self._ripe_at
+
+    def find(self, rule: Rule, subject: str) -> Incident | None:
+        return self._open[rule.name].get(subject)
+
+    def reconcile(self, rule: Rule, verdicts: Mapping[str, Verdict]) -> None:
+        incidents, suspected = self._open[rule.name], self._suspected[rule.name]
+        paused = self._paused if rule.name in _HELD_IN_A_PAUSE else ()
+        findings = {
+            subject: verdict
+            for subject, verdict in verdicts.items()
+            if type(verdict) is Finding and verdict.node not in paused and self._covers(subject)
+        }
+        turned_off = {subject for subject, finding in findings.items() if not self._is_enabled(rule, finding)}
+        for subject, incident in [pair for pair in incidents.items() if self._covers(pair[0])]:
+            verdict = NoFinding.CANNOT_TELL if incident.node in paused else verdicts.get(subject)
+            if verdict is None:
+                self.resolve(incident, resolutions.subject_removed(incident, self._facts))
+            elif subject in turned_off or self._facts.tuning(rule.name, incident.labels).enabled is False:
+                self.resolve(incident, resolutions.rule_disabled(incident))
+            else:
+                self._apply(verdict, incident)
+
+        still_pending = set()
+        for subject, finding in findings.items():
+            if subject in incidents or subject in turned_off:
+                continue
+            since = suspected[subject].since if subject in suspected else self._now
+            if self._now >= (ripe_at := since + self._pending(rule, finding)):
+                self._add(self._begin(rule, subject, finding, since))
+                continue
+            self._ripe_at[subject] = min(ripe_at, self._ripe_at.get(subject, ripe_at))
+            still_pending.add(subject)
+            if subject not in suspected:
+                suspected[subject] = Suspicion.objects.create(rule=rule.name, subject=subject, since=self._now)
+        over = [subject for subject in suspected if subject not in still_pending and self._covers(subject)]
+        if over:
+            Suspicion.objects.filter(pk__in=[suspected.pop(subject).pk for subject in over]).delete()
+
+    def _apply(self, verdict: Verdict, incident: Incident) -> None:
+        match verdict:
+            case Finding():
+                self._update(incident, verdict)
+            case Recovered(at, is_stable):
+                record.end_impact(incident, min(at, self._now))
+                if is_stable:
+                    self._clear(incident)
+            case NoFinding.CLEAR:
+                # An event that has not happened again shows no time of recovery.
+                if incident.happened_at is None:
+                    record.end_impact(incident, self._now)
+                self._clear(incident)
+            case PartlyClear() if incident.cause in verdict.ruled_out:
+                self._apply(NoFinding.CLEAR, incident)
+            case PartlyClear() if verdict.clears(incident.cause, incident.figures):
+                self.resolve(incident, resolutions.settings_changed(incident))
+        if self._has_relapsed(incident):
+            self._make_news(incident, f"It has been happening again since {clock(incident.onset)}.")
+
+    def _is_enabled(self, rule: Rule, finding: Finding) -> bool:
+        return self._facts.tuning(rule.name, self._labels(finding)).enabled is not False
+
+    def _labels(self, finding: Finding) -> dict[str, str]:
+        return {**finding.labels, **self._facts.labels_of(finding.node, finding.endpoint)}
+
+    def _pending(self, rule: Rule, finding: Finding) -> timedelta:
+        tuned = self._facts.tuning(rule.name, self._labels(finding)).pending
+        return pending_of(rule, self._facts.settings) if tuned is None else tuned
+
+    def _begin(self, rule: Rule, subject: str, finding: Finding, since: datetime) -> Incident:
+        earlier = Incident.objects.filter(rule=rule.name, subject=subject, resolved_at__gte=self._now - _FLAP_WINDOW)
+        began_at = min(filter(None, [finding.since, finding.happened_at, since]))
+        incident = Incident(rule=rule.name, subject=subject, began_at=began_at, opened_at=self._now)
+        incident.is_flapping, incident.changes = earlier.count() >= _FLAPS, _changes_before(finding, self._now)
+        self._update(incident, finding)
+        incident.record("opened", incident.summary, self._now, details=incident.evidence)
+        if incident.is_flapping:
+            incident.record("flapping", "It keeps coming back, so it will resolve only once it stays clear.", self._now)
+        return incident
+
+    def _update(self, incident: Incident, finding: Finding) -> None:
+        if incident.ended_at and _is_new_impact(finding, incident.ended_at):
+            record.resume_impact(incident, min(finding.since or self._now, self._now))
+        if incident.rule == ENDPOINT_DOWN:
+            finding = self._with_exit(incident, finding)
+        before = (incident.evidence, incident.happened_at)
+        self._describe(incident, finding)
+        if finding.exits and before != (incident.evidence, incident.happened_at):
+            record.record_exits(incident, finding.exits)
+        if finding.until:
+            record.end_impact(incident, min(finding.until, self._now))
+
+    def _describe(self, incident: Incident, finding: Finding) -> None:
+        facts, labels = self._facts, self._labels(finding)
+        if severity := facts.tuning(incident.rule, labels).severity:
+            finding = replace(finding, severity=Severity(severity))
+        replicas = replicas_of(incident.rule, finding, facts)
+        is_news = finding.is_news or (incident.rule == REPLICA_DOWN and not set(replicas) <= set(incident.replicas))
+        # What it covers is settled when it is sent. Anything later has a page of its own.
+        if incident.notified_at and not (is_news or incident.has_news or incident.onset > incident.notified_at):
+            lost, replicas = incident.took_down, incident.replicas
+        else:
+            lost = took_down(incident.rule, finding, incident.began_at, facts)
+        others = (
+            [name for name in lost if name != finding.endpoint] if incident.rule in (NODE_SILENT, *HARDWARE) else []
+        )
+        diagnosis: dict[str, Any] = {name: getattr(finding, name) for name in record.DIAGNOSIS} | {
+            "summary": finding.summary + (f". It affects {resolutions.named(others)}" if others else ""),
+            "log_lines": list(finding.log_lines),
+            "evidence": [*finding.evidence, *incident.changes],
+            "figures": dict(finding.figures),
+        }
+        is_better = not incident.pk or is_news or record.is_better(diagnosis, incident)
+        if incident.ended_at and not is_better:
+            incident.change(labels=labels, happened_at=finding.happened_at)
+            return
+        is_worse = incident.pk and Severity(finding.severity).rank > Severity(incident.severity).rank
+        was_stored, endpoint, node = (
+            incident.pk,
+            facts.endpoints.get(finding.endpoint or ""),
+            facts.nodes.get(finding.node or ""),
+        )
+        changed = incident.change(
+            **diagnosis,
+            first_diagnosis={} if is_better else record.first_diagnosis_after(diagnosis, incident),
+            endpoint=finding.endpoint,
+            endpoint_pk=endpoint.row.pk if endpoint else None,
+            node_pk=node.pk if node else incident.node_pk,
+            happened_at=finding.happened_at,
+            labels=labels,
+            took_down=lost or (incident.took_down if finding.until else []),
+            replicas=replicas,
+        )
+        if was_stored and changed & {"cause", "severity"}:
+            text = f"It is now {incident.severity}, with the cause {incident.cause}: {incident.summary}"
+            incident.record("changed", text, self._now, details=[*incident.evidence, f"Fix: {incident.fix}"])
+        if is_news and incident.notified_at:
+            self._make_news(incident, f"There is more to tell: {incident.summary}")
+        if is_worse:
+            incident.change(acknowledged_at=None, acknowledged_by="")
+
+    def _with_exit(self, outage: Incident, finding: Finding) -> Finding:
+        """Give an outage the fix of the crash behind it, which knows more than a closed port does."""
+        crashes = (one for one in self._by_endpoint[finding.endpoint] if one.rule in EXITS and one.is_ongoing)
+        crash = next((one for one in reversed(list(crashes)) if one.cause not in ("unknown", "deliberate")), None)
+        if crash is None:
+            return finding
+        return replace(
+            finding,
+            summary=f"{finding.summary}. {crash.summary}",
+            evidence=[*finding.evidence, *(line for line in crash.evidence if line not in crash.changes)],
+            fix=crash.fix,
+            snippet=crash.snippet,
+            log_lines=crash.log_lines,
+            figures={**finding.figures, "exit_cause": crash.cause},
+            is_news=crash.notified_at is None and outage.figures.get("exit_cause") != crash.cause,
+        )
+
+    def _has_relapsed(self, incident: Incident) -> bool:
+        """Whether it has been happening again for RELAPSE, and nothing sent since then says so."""
+        if incident.rule not in (NODE_SILENT, GpuLost.name, *EXITS, *OUTAGES) or not incident.is_ongoing:
+            return False
+        if not incident.notified_at or not incident.notified_at < incident.onset <= self._now - RELAPSE:
+            return False
+        others = self._by_endpoint[incident.endpoint] if incident.endpoint else []
+        outages = (
+            one for one in others if one.rule == ENDPOINT_DOWN or (one.rule in (*EXITS, *OUTAGES) and one.took_down)
+        )
+        return not any(one.is_ongoing and one.notified_at and one.notified_at >= incident.onset for one in outages)
+
+    def _make_news(self, incident: Incident, text: str) -> None:
+        """Have it sent again. An acknowledgement was of what people had been told before."""
+        if "has_news" in incident.change(has_news=True, acknowledged_at=None, acknowledged_by=""):
+            incident.record("changed", text, self._now, details=incident.evidence)
+
+    def _clear(self, incident: Incident) -> None:
+        if incident.is_flapping and incident.clear_since is None:
+            incident.change(clear_since=self._now)
+        if not incident.clear_since or self._now - incident.clear_since >= self._facts.settings.stable_after:
+            self.resolve(incident, resolutions.cleared(incident, self._facts))
+
+    def resolve(self, incident: Incident, resolution: Resolution) -> None:
+        incident.change(resolved_at=self._now, closed_as=resolution.closed_as, resolution=resolution.text)
+        incident.record("resolved", resolution.text, self._now)
+        del self._open[incident.rule][incident.subject]
+        self.resolved.append(incident)
+
+
+def _is_new_impact(finding: Finding, ended_at: datetime) -> bool:
+    """A finding about a state means that it is back. One about an event stays while the event is remembered."""
+    return finding.happened_at is None or (finding.since or finding.happened_at) >= ended_at
+
+
+def _changes_before(finding: Finding, now: datetime) -> list[str]:
+    """An incident about exits lists those itself."""
+    if finding.endpoint is None:
+        return []
+    changes = Change.objects.filter(endpoint__name=finding.endpoint, at__gte=now - _CHANGES_WITHIN)
+    listed = list(changes.exclude(kind="restart")[:_MOST_CHANGES])
+    listed += [] if "restarts" in finding.figures else changes.filter(kind="restart")[:1]
+    return [f"Before this, at {clock(one.at)}: {one.summary}." for one in sorted(listed, key=lambda one: one.at)]

@@ -1,0 +1,68 @@
+"""Keeps an incident's record true: when its impact began and ended, what was found meanwhile, and every exit.
+
+While an incident lasts, it shows the latest reading. Readings change most as the impact fades, so when a later one
+gives another cause or fix, the first diagnosis is set aside, and put back once the impact has ended.
+"""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from gpulse.alerts.models import Incident, Moment, Severity
+from gpulse.alerts.rules.base import ExitRecord
+
+DIAGNOSIS = ("cause", "severity", "summary", "evidence", "fix", "snippet", "figures", "log_lines", "node", "gpu")
+_ADVICE = ("cause", "fix", "snippet")
+# A fast crash loop has thousands of exits. After these, a log is kept only for an exit that differs from the last.
+_MAX_EXITS_WITH_LOG = 20
+
+
+def diagnosis_of(incident: Incident) -> dict[str, Any]:
+    return {name: getattr(incident, name) for name in DIAGNOSIS}
+
+
+def is_better(diagnosis: Mapping[str, Any], incident: Incident) -> bool:
+    """Whether a diagnosis should take the place of the incident's first for good."""
+    first = incident.first_diagnosis or diagnosis_of(incident)
+    return bool(
+        Severity(diagnosis["severity"]).rank > Severity(first["severity"]).rank
+        or (first["cause"] == "unknown" and diagnosis["cause"] != "unknown")
+        or (diagnosis["log_lines"] and not first["log_lines"])
+    )
+
+
+def first_diagnosis_after(diagnosis: Mapping[str, Any], incident: Incident) -> dict[str, Any]:
+    """What to set aside when the incident takes on this diagnosis. Nothing, while it gives the same advice."""
+    first = incident.first_diagnosis or diagnosis_of(incident)
+    return {} if all(diagnosis[name] == first[name] for name in _ADVICE) else first
+
+
+def end_impact(incident: Incident, at: datetime) -> None:
+    if incident.ended_at is None:
+        ended_at = max(at, incident.onset)
+        incident.change(**incident.first_diagnosis, first_diagnosis={}, ended_at=ended_at, has_news=False)
+        incident.record("ended", "Its impact ended.", ended_at)
+
+
+def resume_impact(incident: Incident, at: datetime) -> None:
+    if incident.ended_at is not None:
+        resumed_at = max(at, incident.ended_at)
+        unaffected = incident.unaffected + (resumed_at - incident.ended_at)
+        incident.change(resumed_at=resumed_at, unaffected=unaffected, ended_at=None, clear_since=None)
+        incident.record("resumed", "Its impact began again.", resumed_at)
+
+
+def record_exits(incident: Incident, exits: Sequence[ExitRecord]) -> None:
+    """Give each exit an entry in the timeline, and complete an entry whose log came later."""
+    entries = incident.moments.filter(kind="exit")
+    known = {entry.at: entry for entry in entries.filter(at__in=[exit.at for exit in exits])}
+    for exit in exits:
+        entry = known.get(exit.at) or Moment(incident=incident, kind="exit", at=exit.at)
+        if (entry.text, entry.details) == (exit.summary, list(exit.details)):
+            continue
+        last = entries.filter(at__lt=exit.at).last()
+        is_repeat = last is not None and last.details[:1] == list(exit.details[:1])
+        keeps_log = not is_repeat or entries.count() < _MAX_EXITS_WITH_LOG
+        entry.text, entry.details = exit.summary, list(exit.details)
+        entry.log_lines = (list(exit.log_lines) if keeps_log else []) or entry.log_lines
+        entry.save()

@@ -1,0 +1,101 @@
+"""Says why an incident closes. Only what has been seen to recover is called recovered."""
+
+from typing import NamedTuple
+
+from endpoints.state.recovery import endpoint_serving_since
+from gpulse.alerts.models import ClosedAs, Incident
+from gpulse.alerts.rule_kinds import (
+    ENDPOINT_UNKNOWN,
+    EXITS,
+    MASS_OUTAGE,
+    NODE_SILENT,
+    OUTAGES,
+    REPLICA_DOWN,
+    STUCK_QUEUE,
+)
+from gpulse.alerts.rules.base import Facts, clock
+from gpulse.common.durations import describe_precisely
+
+_MAX_NAMED = 12
+
+
+class Resolution(NamedTuple):
+    closed_as: ClosedAs
+    text: str
+
+
+def named(names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more
+
+
+def cleared(incident: Incident, facts: Facts) -> Resolution:
+    if incident.ended_at is None:
+        last = clock(incident.happened_at or incident.onset)
+        return Resolution(ClosedAs.EXPIRED, f"{_title(incident)} has not happened again since {last}.")
+    length = describe_precisely(incident.impact_until(incident.ended_at))
+    in_all = " in all" if incident.resumed_at else ""
+    endpoint = facts.endpoints.get(incident.endpoint or "")
+    if incident.rule == NODE_SILENT:
+        text = f"{incident.node} is reporting again, after {length}{in_all} without reports."
+    elif incident.rule == MASS_OUTAGE:
+        text = f"All {incident.figures['incidents']} incidents of the mass outage have cleared, after {length}."
+    elif incident.rule == ENDPOINT_UNKNOWN and endpoint:
+        text = f"gpulse can judge {incident.endpoint} again, after {length}{in_all}. It is {endpoint.row.state}."
+    elif incident.rule not in (*EXITS, *OUTAGES):
+        text = f"{_title(incident)} has cleared, after {length}{in_all}."
+    elif endpoint is None:
+        text = f"The engine on {incident.node} is running again, after {length}{in_all}."
+    elif endpoint_serving_since(endpoint, facts.now) is None:
+        text = f"{_title(incident)} ended after {length}{in_all}, but {incident.endpoint} is now {endpoint.row.state}."
+        return Resolution(ClosedAs.SUPERSEDED, text)
+    else:
+        who = _who(incident, len(endpoint.replicas))
+        text = f"{who} is {_doing(endpoint.row.state)}, after {length}{in_all} {_lack(incident)}."
+    views = (facts.endpoints.get(name) for name in incident.took_down if name != incident.endpoint)
+    if still_out := [view.row.name for view in views if view and not endpoint_serving_since(view, facts.now)]:
+        text += f" Not serving yet: {named(still_out)}."
+    return Resolution(ClosedAs.RECOVERED, text)
+
+
+def rule_disabled(incident: Incident) -> Resolution:
+    return _unrecovered(incident, ClosedAs.DISABLED, f"The rule {incident.rule} was turned off.")
+
+
+def subject_removed(incident: Incident, facts: Facts) -> Resolution:
+    if incident.endpoint and incident.endpoint not in facts.endpoints:
+        why = f"The endpoint {incident.endpoint} was removed from gpulse."
+    elif incident.node and incident.node not in facts.nodes:
+        why = f"The node {incident.node} was removed from gpulse, or has retired."
+    else:
+        why = f"What {_title(incident)} was about is gone, or is no longer watched."
+    return _unrecovered(incident, ClosedAs.REMOVED, why)
+
+
+def settings_changed(incident: Incident) -> Resolution:
+    return Resolution(ClosedAs.SUPERSEDED, f"What {_title(incident)} rested on has changed, so it is judged afresh.")
+
+
+def _unrecovered(incident: Incident, closed_as: ClosedAs, why: str) -> Resolution:
+    return Resolution(closed_as, why if incident.ended_at else f"{why} No recovery was seen.")
+
+
+def _title(incident: Incident) -> str:
+    place = incident.endpoint or incident.node
+    return f"{incident.rule} on {place}" if place else incident.rule
+
+
+def _who(incident: Incident, replica_count: int) -> str:
+    if incident.rule == REPLICA_DOWN:
+        return f"Every replica of {incident.endpoint}"
+    is_one_replica = replica_count > 1 and len(incident.replicas) == 1 and not incident.took_down
+    return f"{incident.endpoint} ({incident.replicas[0]})" if is_one_replica else str(incident.endpoint)
+
+
+def _doing(state: str) -> str:
+    return state if state in ("sleeping", "scaled-to-zero") else "serving again"
+
+
+def _lack(incident: Incident) -> str:
+    lacks = {STUCK_QUEUE: "without tokens", "wrong-output": "of wrong output", REPLICA_DOWN: "with too few"}
+    return lacks.get(incident.rule, "out of service")

@@ -1,0 +1,24 @@
+"""Ties incidents to the endpoint or node that they are about, whose name may change or be used again."""
+
+from django.db.models import Q
+
+from endpoints.models import Endpoint
+from fleet.models import Node
+from gpulse.alerts.models import Incident
+
+
+def about(endpoint: str | None = None, node: str | None = None) -> Q:
+    """Select the incidents of whatever has these names now. A name that nothing has selects those that once had it."""
+    wanted = Q()
+    for field, model, name in (("endpoint", Endpoint, endpoint), ("node", Node, node)):
+        if name is not None:
+            pk = model.objects.filter(name=name).values_list("pk", flat=True).first()
+            wanted &= Q(**{f"{field}_pk": pk}) | Q(**{f"{field}_pk": None, field: name}) if pk else Q(**{field: name})
+    return wanted
+
+
+def follow_rename(instance: Endpoint, created: bool, **_: object) -> None:
+    """Give a renamed endpoint's resolved incidents its new name. Evaluation does that for the open ones."""
+    if not created:
+        resolved = Incident.objects.filter(endpoint_pk=instance.pk, resolved_at__isnull=False)
+        resolved.exclude(endpoint=instance.name).update(endpoint=instance.name)

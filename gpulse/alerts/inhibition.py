@@ -1,0 +1,244 @@
+"""Inhibition: finds the incident whose notification already says what another's would, so that one cause is one page.
+
+An incident inhibits only what its own notification tells people. `covers` checks that at every pass.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+from endpoints.models import State
+from endpoints.snapshot import ReplicaView
+from endpoints.state.status import READY
+from fleet.models import Node
+from gpulse.alerts.incidents.impact import SAME_FAULT, Location, failed_gpus, locate, nodes_of
+from gpulse.alerts.models import ClosedAs, Incident, Severity
+from gpulse.alerts.rule_kinds import (
+    CRASH_LOOP,
+    ENDPOINT_DOWN,
+    ENDPOINT_UNKNOWN,
+    EXITS,
+    HARDWARE,
+    MASS_OUTAGE,
+    NODE_SILENT,
+    OUTAGES,
+    REPLICA_DOWN,
+    STRAIN,
+)
+from gpulse.alerts.rules.base import Facts
+
+# How long an engine gets to follow, once its node or GPU is back or someone has stopped it to end a hang.
+RECOVERY = timedelta(minutes=5)
+_ONSET = timedelta(minutes=10)
+_LONGEST_WAIT = timedelta(seconds=30)
+# An agent and a health check learn of one event up to this far apart.
+_REPORT_LAG = timedelta(seconds=30)
+_NO_CAUSE = ("unknown", "deliberate")
+# For each rule about load, those whose fix includes its own.
+_STRAIN_INHIBITORS = {
+    "saturation": ("kv-pressure",),
+    "latency": ("kv-pressure", "saturation", "latency-baseline"),
+    "latency-baseline": ("kv-pressure", "saturation", "latency"),
+}
+
+
+class Candidates:
+    """Incidents that are open, or were resolved within RECOVERY, by what they could have in common with another."""
+
+    def __init__(self, incidents: Sequence[Incident]) -> None:
+        self.silent = {one.node for one in incidents if one.rule == NODE_SILENT}
+        self._by_clue = defaultdict(list)
+        for one in incidents:
+            for clue in (one.node, one.endpoint, one.subject, *one.took_down):
+                self._by_clue[clue].append(one)
+
+    def near(self, incident: Incident) -> set[Incident]:
+        clues = (incident.node, incident.endpoint, incident.subject)
+        return {one for clue in clues if clue for one in self._by_clue.get(clue, ()) if one.rule != MASS_OUTAGE}
+
+
+def lineage(incident: Incident) -> Iterator[Incident]:
+    """The incident, the one that inhibits it, and so on."""
+    link: Incident | None = incident
+    while link:
+        yield link
+        link = link.parent
+
+
+def find_parent(incident: Incident, sources: Candidates, facts: Facts) -> Incident | None:
+    if incident.rule not in (*HARDWARE, *EXITS, *OUTAGES, *STRAIN, "rollout-stalled"):
+        return None
+    location = locate(incident, facts)
+    for source in sorted(
+        sources.near(incident), key=lambda one: (one.rule != NODE_SILENT, one.rule not in HARDWARE, one.pk)
+    ):
+        if (
+            _is_related(source, incident, location, sources.silent)
+            and covers(source, incident, facts)
+            and incident not in lineage(source)
+        ):
+            return source
+    return None
+
+
+def _is_related(source: Incident, incident: Incident, location: Location, silent: set[str | None]) -> bool:
+    """Whether the two are in places, and of kinds, that one fault can join."""
+    apart = abs(incident.opened_at - (source.happened_at or source.opened_at))
+    if incident.rule in HARDWARE:
+        is_same_gpu = incident.gpu is not None and incident.gpu == source.gpu and apart < _ONSET
+        is_earlier = source.rule in HARDWARE and source.pk < incident.pk and source.resolved_at is None
+        return is_earlier and source.node == incident.node and (is_same_gpu or apart < SAME_FAULT)
+    if source.rule in (NODE_SILENT, *HARDWARE):
+        is_listed = incident.endpoint in source.took_down or (
+            incident.endpoint is None and incident.node == source.node
+        )
+        if source.rule == NODE_SILENT:
+            return is_listed and (
+                incident.rule in STRAIN or (source.node in location.nodes and location.nodes <= silent)
+            )
+        is_on_it = source.gpu in location.gpus if source.gpu else source.node in location.nodes
+        is_lasting = source.rule == "gpu-lost" and source.resolved_at is None
+        return is_listed and (is_on_it or incident.rule in STRAIN) and (is_lasting or apart < _ONSET)
+    if (source.endpoint or source.subject) != (incident.endpoint or incident.subject):
+        return False
+    if incident.rule in STRAIN:
+        return source.rule in _STRAIN_INHIBITORS.get(incident.rule, ()) or (
+            source.rule in (*EXITS, *OUTAGES) and source.rule != ENDPOINT_UNKNOWN and apart < _ONSET
+        )
+    if incident.rule == "rollout-stalled":
+        return source.rule == CRASH_LOOP
+    # An exit that an outage inhibits was never told of, so it adds nothing to that outage's notification.
+    if source.rule in EXITS:
+        return not (source.parent and source.parent.rule in OUTAGES)
+    return source.rule in OUTAGES and source.rule not in (incident.rule, ENDPOINT_UNKNOWN)
+
+
+def covers(source: Incident, incident: Incident, facts: Facts) -> bool:
+    """Whether people who get the source's notification know all that the incident would now tell them."""
+    # What is only for information, such as an application's Xid, reaches nobody by default.
+    if Severity(source.severity).rank < max(Severity(incident.severity).rank, Severity.WARNING.rank):
+        return False
+    if source.closed_as in (ClosedAs.DISABLED, ClosedAs.REMOVED) and incident.is_ongoing:
+        return False
+    if source.rule == MASS_OUTAGE:
+        has_relapsed = incident.notified_at is not None and incident.onset > incident.notified_at
+        return not (incident.is_ongoing and source.resolved_at) and not has_relapsed
+    if incident.rule in HARDWARE:
+        is_within = source.resolved_at is None or (incident.happened_at or facts.now) <= source.resolved_at
+        return is_within and set(incident.took_down) <= set(source.took_down)
+    if incident.rule in STRAIN:
+        over_at = source.ended_at or source.resolved_at
+        # A rule about load goes by the last five minutes, so it lags behind the outage.
+        return over_at is None or (source.rule not in STRAIN and facts.now - over_at < RECOVERY)
+    if source.rule in (NODE_SILENT, *HARDWARE):
+        return _node_fault_covers(source, incident, facts)
+    if incident.rule == "rollout-stalled":
+        return source.is_ongoing
+    return _is_within_impact(source, incident, facts) and _endpoint_fault_covers(source, incident, facts)
+
+
+def _node_fault_covers(source: Incident, incident: Incident, facts: Facts) -> bool:
+    if incident.endpoint is None:  # an engine that was found gone when the node came back
+        return source.resolved_at is None or incident.onset <= source.resolved_at + _REPORT_LAG
+    told_at = next((one.notified_at for one in lineage(source) if one.notified_at), facts.now)
+    # The page about a GPU lists what runs on it, which may take a moment to die.
+    if incident.onset > told_at + (SAME_FAULT if source.rule in HARDWARE else timedelta(0)):
+        return False
+    if source.rule in HARDWARE and incident.resumed_at and incident.resumed_at > told_at:
+        return False
+    is_awaited = source.resolved_at is None or facts.now - source.resolved_at <= RECOVERY
+    return is_awaited or not incident.is_ongoing or _is_starting(incident, facts)
+
+
+def _is_within_impact(source: Incident, incident: Incident, facts: Facts) -> bool:
+    """Whether it began before the source's impact ended, and has ended too or has only just outlasted it."""
+    if (over_at := source.ended_at or source.resolved_at) is None:
+        return True
+    is_late_news = incident.rule in EXITS and not incident.is_ongoing
+    began_within = incident.onset <= over_at + _REPORT_LAG if is_late_news else incident.onset < over_at
+    return began_within and (not incident.is_ongoing or facts.now - over_at < _REPORT_LAG)
+
+
+def _endpoint_fault_covers(source: Incident, incident: Incident, facts: Facts) -> bool:
+    if incident.rule == ENDPOINT_UNKNOWN:
+        return bool(_endpoints_down(source))
+    if not _endpoints_down(incident) <= _endpoints_down(source):
+        return False
+    if source.rule in EXITS:
+        # Once it has served again, the page about an exit no longer says that it is down.
+        if source.notified_at and source.resumed_at:
+            return False
+        if incident.rule in EXITS:
+            is_one_outage = source.subject == incident.subject or bool(source.took_down) or source.notified_at is None
+            return is_one_outage and incident.cause in (source.cause, *_NO_CAUSE)
+        return incident.rule == ENDPOINT_DOWN or (incident.rule == REPLICA_DOWN and _is_same_replica(source, incident))
+    if source.notified_at and source.onset > source.notified_at:
+        return False
+    if source.rule == ENDPOINT_DOWN:
+        # `gpulse.alerts.incidents.reconcile` gives the outage the cause and the fix of such an exit, and sends it again.
+        return incident.rule in (*EXITS, REPLICA_DOWN) and incident.onset > source.onset - SAME_FAULT
+    # What remains is the restart that the page about a hang, wrong output or a lost replica has asked for.
+    if not _is_same_replica(source, incident):
+        return False
+    if incident.rule in EXITS:
+        is_plain_restart = incident.rule != CRASH_LOOP and incident.cause in (source.cause, *_NO_CAUSE)
+        return is_plain_restart and incident.onset > source.onset - _REPORT_LAG
+    is_awaited = facts.now - incident.opened_at <= RECOVERY or _is_starting(incident, facts)
+    return incident.rule in (ENDPOINT_DOWN, REPLICA_DOWN) and (is_awaited or not incident.is_ongoing)
+
+
+def _endpoints_down(incident: Incident) -> set[str | None]:
+    return {incident.endpoint} if incident.rule == ENDPOINT_DOWN else set(incident.took_down)
+
+
+def _is_same_replica(source: Incident, incident: Incident) -> bool:
+    return set(incident.replicas) <= set(source.replicas)
+
+
+def _is_starting(incident: Incident, facts: Facts) -> bool:
+    endpoint = facts.endpoints.get(incident.endpoint or "")
+    return endpoint is not None and State.STARTING in (
+        endpoint.row.state,
+        *(one.row.state for one in endpoint.replicas),
+    )
+
+
+def must_wait(incident: Incident, facts: Facts, silent: set[str | None]) -> bool:
+    """Whether what would inhibit it, or what it would list, is about to be known. The wait is bounded."""
+    waited = facts.now - incident.opened_at
+    if incident.rule == NODE_SILENT and (node := facts.nodes.get(incident.node or "")):
+        return waited < _LONGEST_WAIT and any(_is_unchecked(one, node) for one in facts.picture.replicas_on(node))
+    if incident.rule not in (*EXITS, *OUTAGES):
+        return False
+    if incident.happened_at and waited < _LONGEST_WAIT and _awaits_checks(incident, facts):
+        return True
+    location = locate(incident, facts)
+    for node in (facts.nodes[name] for name in location.nodes - silent if name and name in facts.nodes):
+        is_overdue = incident.rule in OUTAGES and _stopped_reporting_with(node, incident, facts)
+        has_bad_gpu = bool(location.gpus & failed_gpus(node))
+        if (is_overdue or has_bad_gpu) and waited < node.longest_silence + facts.settings.pending + _LONGEST_WAIT:
+            return True
+    return False
+
+
+def _stopped_reporting_with(node: Node, outage: Incident, facts: Facts) -> bool:
+    if node.last_seen is None:
+        return False
+    return node.last_seen < outage.onset + node.interval and facts.now - node.last_seen > node.interval
+
+
+def _awaits_checks(exit: Incident, facts: Facts) -> bool:
+    """Whether the other replicas have yet to be checked, which shows if the exit has left the endpoint down."""
+    endpoint = facts.endpoints.get(exit.endpoint or "")
+    if endpoint is None or len(endpoint.replicas) < 2 or not exit.replicas:
+        return False
+    checks = (replica.observation.checked_at for replica in endpoint.replicas)
+    return any(checked_at is not None and checked_at < exit.onset for checked_at in checks)
+
+
+def _is_unchecked(replica: ReplicaView, node: Node) -> bool:
+    """It seemed well, but nothing has looked at it since the report that its node failed to send."""
+    checked_at = replica.observation.checked_at
+    if node.name not in nodes_of(replica) or replica.row.state not in READY or not (checked_at and node.last_seen):
+        return False
+    return checked_at < node.last_seen + 1.5 * node.interval

@@ -1,0 +1,280 @@
+import uuid
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from django.db import models
+from django.utils import timezone
+
+from gpulse.alerts.matchers import Matcher
+from gpulse.alerts.rule_kinds import EXITS
+
+
+class Severity(models.TextChoices):
+    INFO = "info"
+    WARNING = "warning"
+    CRITICAL = "critical"
+
+    @property
+    def rank(self) -> int:
+        return list(Severity).index(self)
+
+
+class ClosedAs(models.TextChoices):
+    """Why an incident closed. Only the first says that the problem is over."""
+
+    RECOVERED = "recovered"
+    EXPIRED = "expired"  # its event has not happened again
+    SUPERSEDED = "superseded"  # its own part is over, but something else is still wrong
+    REMOVED = "removed"  # its subject is gone, or no longer watched
+    DISABLED = "rule-disabled"
+    RESTORED = "restored"  # a backup replaced the database
+    RECEIVER_REMOVED = "receiver-removed"  # only ever in the last message to that receiver
+
+
+class Incident(models.Model):
+    """One problem of one subject. It keeps the names of what it is about, so it still reads whole once they are gone.
+
+    Its impact lasts from `began_at` to `ended_at`. It is detected at `opened_at`, and closed at `resolved_at`.
+    """
+
+    rule = models.CharField(max_length=64)
+    subject = models.CharField(max_length=400)
+    cause = models.CharField(max_length=64)
+    severity = models.CharField(max_length=16, choices=Severity)
+    key = models.UUIDField(default=uuid.uuid4)  # what receivers know it by, unlike its id unique beyond this database
+    began_at = models.DateTimeField()
+    resumed_at = models.DateTimeField(null=True)  # when its impact last began again, after having ended
+    ended_at = models.DateTimeField(null=True)
+    unaffected = models.DurationField(default=timedelta(0))  # the time between its impacts
+    opened_at = models.DateTimeField()
+    happened_at = models.DateTimeField(null=True)  # of its latest event, if it is about events and not a state
+    resolved_at = models.DateTimeField(null=True, db_index=True)
+    closed_as = models.CharField(max_length=16, choices=ClosedAs, null=True)
+    resolution = models.TextField(default="")
+    endpoint = models.CharField(max_length=200, null=True)
+    node = models.CharField(max_length=128, null=True)
+    gpu = models.CharField(max_length=128, null=True)
+    # Names can be changed and used again. These are no foreign keys, since an incident outlives those rows.
+    endpoint_pk = models.BigIntegerField(null=True, db_index=True)
+    node_pk = models.BigIntegerField(null=True, db_index=True)
+    replicas = models.JSONField(default=list)  # the keys of the listed replicas that it is about
+    summary = models.TextField()
+    evidence = models.JSONField(default=list)
+    fix = models.TextField()
+    snippet = models.TextField(default="")  # the part of the fix that is worth copying
+    figures = models.JSONField(default=dict)
+    log_lines = models.JSONField(default=list)
+    first_diagnosis = models.JSONField(default=dict)  # see `gpulse.alerts.incidents.record`
+    changes = models.JSONField(default=list)  # to its endpoint before it opened; they end its evidence
+    labels = models.JSONField(default=dict)  # its node's and its endpoint's
+    charts = models.JSONField(default=dict)  # a copy of the history around it, which outlives that history
+
+    parent = models.ForeignKey("self", models.SET_NULL, null=True, related_name="children")  # which inhibits it
+    took_down = models.JSONField(default=list)  # names of endpoints
+    told = models.JSONField(default=dict)  # receiver's id -> the cause, severity and time last sent to it as firing
+    # When it was last passed on as news, whether or not any receiver takes it. A repeat is no news.
+    notified_at = models.DateTimeField(null=True)
+    has_news = models.BooleanField(default=False)  # it must be sent again, although its cause and severity are the same
+    is_flapping = models.BooleanField(default=False)
+    clear_since = models.DateTimeField(null=True)
+    silenced_until = models.DateTimeField(null=True)
+    acknowledged_at = models.DateTimeField(null=True)
+    acknowledged_by = models.CharField(max_length=200, default="")
+
+    class Meta:
+        ordering = ["-opened_at", "-pk"]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["rule", "subject"], condition=models.Q(resolved_at=None), name="one_open_incident_per_subject"
+            )
+        ]
+
+    @property
+    def state(self) -> str:
+        return "open" if self.resolved_at is None else "resolved"
+
+    @property
+    def is_ongoing(self) -> bool:
+        return self.resolved_at is None and self.ended_at is None
+
+    @property
+    def is_recovered(self) -> bool:
+        return self.closed_as == ClosedAs.RECOVERED
+
+    @property
+    def is_event_only(self) -> bool:
+        """Whether it is about an event, such as an Xid, whose impact gpulse cannot follow."""
+        return self.happened_at is not None and self.rule not in EXITS
+
+    @property
+    def onset(self) -> datetime:
+        """When its latest impact began."""
+        return self.resumed_at or self.began_at
+
+    @property
+    def impact_seconds(self) -> int | None:
+        """How long its impact lasted in all. None unless that was seen to end."""
+        return round(self.impact_until(self.ended_at).total_seconds()) if self.ended_at else None
+
+    def impact_until(self, end: datetime) -> timedelta:
+        return max(end - self.began_at - self.unaffected, timedelta(0))
+
+    def is_about_endpoint(self, pk: int, name: str) -> bool:
+        return self.endpoint_pk == pk if self.endpoint_pk is not None else self.endpoint == name
+
+    def is_about_node(self, pk: int, name: str) -> bool:
+        return self.node == name and self.node_pk in (None, pk)
+
+    def change(self, **fields: object) -> set[str]:
+        """Store those of the fields that differ, and no others, so that a person's change meanwhile is not lost."""
+        changed = {name for name, value in fields.items() if getattr(self, name) != value}
+        for name in changed:
+            setattr(self, name, fields[name])
+        if changed:
+            self.save(update_fields=changed if self.pk else None)
+        return changed
+
+    def record(self, kind: str, text: str, at: datetime, actor: str = "", details: Sequence[str] = ()) -> "Moment":
+        return Moment.objects.create(incident=self, at=at, kind=kind, text=text, actor=actor, details=list(details))
+
+
+class Moment(models.Model):
+    """One entry of an incident's timeline."""
+
+    incident = models.ForeignKey(Incident, models.CASCADE, related_name="moments")
+    at = models.DateTimeField()
+    kind = models.CharField(max_length=16)
+    text = models.TextField()
+    actor = models.CharField(max_length=200, default="")  # empty for gpulse itself
+    details = models.JSONField(default=list)  # the evidence as it then stood
+    log_lines = models.JSONField(default=list)  # of an engine's exit
+
+    class Meta:
+        ordering = ["at", "pk"]
+
+
+class Silence(models.Model):
+    matcher_json = models.JSONField()
+    starts_at = models.DateTimeField()
+    ends_at = models.DateTimeField(db_index=True)
+    created_by = models.CharField(max_length=200)
+    comment = models.CharField(max_length=200, default="")
+
+    class Meta:
+        ordering = ["-ends_at", "-pk"]
+
+    @property
+    def matcher(self) -> Matcher:
+        return Matcher.model_validate(self.matcher_json)
+
+
+class Recollection(models.Model):
+    """See `gpulse.alerts.evaluation.rule_state`."""
+
+    rule = models.CharField(max_length=64)
+    subject = models.CharField(max_length=400, db_index=True)
+    value_json = models.TextField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["rule", "subject"], name="one_recollection_per_subject")]
+
+
+class Suspicion(models.Model):
+    """A finding that has not yet lasted long enough to be an incident."""
+
+    rule = models.CharField(max_length=64)
+    subject = models.CharField(max_length=400)
+    since = models.DateTimeField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["rule", "subject"], name="one_suspicion_per_subject")]
+
+
+class _InService(models.Manager["Receiver"]):
+    def get_queryset(self) -> models.QuerySet["Receiver"]:
+        return super().get_queryset().filter(retired_at=None)
+
+
+class Receiver(models.Model):
+    name = models.CharField(max_length=200)
+    kind = models.CharField(max_length=32)
+    encrypted_target = models.TextField()
+    min_severity = models.CharField(max_length=16, choices=Severity, default=Severity.WARNING)
+    labels = models.JSONField(default=dict)  # it gets only the incidents that have them all
+    # Not before this: a delivery is in flight, or the last one failed.
+    next_attempt_at = models.DateTimeField(default=timezone.now)
+    next_ping_at = models.DateTimeField(null=True)  # of a heartbeat, or of the resend to Alertmanager
+    failures = models.IntegerField(default=0)
+    last_error = models.TextField(default="")
+    last_delivery_at = models.DateTimeField(null=True)
+    # A removed receiver keeps its row, for the timelines. It keeps its target only until it has resolved what it fired.
+    retired_at = models.DateTimeField(null=True)
+
+    objects = _InService()
+    with_retired = models.Manager["Receiver"]()
+
+    class Meta:
+        ordering = ["name"]
+        constraints = [
+            models.UniqueConstraint(fields=["name"], condition=models.Q(retired_at=None), name="one_receiver_per_name")
+        ]
+
+    @property
+    def severity(self) -> str:
+        return self.min_severity
+
+    @property
+    def takes_incidents(self) -> bool:
+        return self.kind != "heartbeat"
+
+
+class Notification(models.Model):
+    """One change of one incident, owed to one receiver. It is committed together with the change."""
+
+    class Kind(models.TextChoices):
+        FIRING = "firing"
+        CHANGED = "changed"
+        REPEAT = "repeat"
+        RESOLVED = "resolved"
+
+    WAITING = models.Q(sent_at=None, refused_at=None, dropped_at=None)
+
+    key = models.UUIDField(default=uuid.uuid4)  # the same at every attempt
+    kind = models.CharField(max_length=16, choices=Kind)
+    receiver = models.ForeignKey(Receiver, models.CASCADE, related_name="notifications")
+    # None where it resolves an incident that a restore has discarded.
+    incident = models.ForeignKey(Incident, models.CASCADE, null=True, related_name="notifications")
+    payload = models.JSONField()
+    created_at = models.DateTimeField()
+    due_at = models.DateTimeField()
+    is_claimed = models.BooleanField(default=False)  # a delivery has taken it up, so the receiver may have it
+    sent_at = models.DateTimeField(null=True)
+    refusals = models.IntegerField(default=0)
+    refused_at = models.DateTimeField(null=True)  # when it was given up
+    dropped_at = models.DateTimeField(null=True)  # when there was no longer any point in sending it
+
+    class Meta:
+        ordering = ["pk"]
+        indexes = [models.Index(fields=["receiver", "due_at"], condition=models.Q(sent_at=None), name="unsent")]
+
+
+class Attempt(models.Model):
+    """One line of a receiver's delivery log."""
+
+    class Outcome(models.TextChoices):
+        ACCEPTED = "accepted", "accepted"
+        FAILED = "failed", "failed"
+        REFUSED = "refused", "refused, and given up"
+
+    receiver = models.ForeignKey(Receiver, models.CASCADE, related_name="attempts")
+    at = models.DateTimeField()
+    message = models.CharField(max_length=200)
+    outcome = models.CharField(max_length=16, choices=Outcome)
+    error = models.TextField(default="")
+
+    class Meta:
+        ordering = ["-pk"]
+
+    @property
+    def receiver_name(self) -> str:
+        return self.receiver.name

@@ -1,0 +1,26 @@
+"""Ends the alerts that PagerDuty or Alertmanager would otherwise hold open for ever."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from gpulse.alerts.models import ClosedAs, Notification, Receiver
+
+
+def owe_closing(
+    receiver: Receiver,
+    incident_id: int | None,
+    payload: Mapping[str, Any],
+    closed_as: ClosedAs,
+    why: str,
+    now: datetime,
+) -> None:
+    """`payload` is what the receiver was last sent, since Alertmanager knows an alert by its labels."""
+    closed = {"state": "resolved", "resolved_at": now.isoformat(), "closed_as": closed_as, "resolution": why}
+    receiver.notifications.create(
+        incident_id=incident_id,
+        kind=Notification.Kind.RESOLVED,
+        payload=payload if payload.get("resolved_at") else {**payload, **closed},
+        created_at=now,
+        due_at=now,
+    )

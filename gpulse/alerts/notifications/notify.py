@@ -1,0 +1,209 @@
+"""Decides what each receiver is owed. It runs in the transaction that changed the incidents."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from functools import cache
+
+from endpoints.models import State
+from endpoints.state.status import WELL
+from gpulse.alerts.incidents.impact import troubled_replicas
+from gpulse.alerts.incidents.payload import IncidentOut
+from gpulse.alerts.incidents.reconcile import RELAPSE, Incidents
+from gpulse.alerts.inhibition import RECOVERY, Candidates, covers, find_parent, lineage, must_wait
+from gpulse.alerts.matchers import has_labels
+from gpulse.alerts.models import Incident, Notification, Receiver, Severity
+from gpulse.alerts.notifications.grouping import Grouping, group
+from gpulse.alerts.rule_kinds import EXITS, HARDWARE, MASS_OUTAGE, NODE_SILENT, OUTAGES
+from gpulse.alerts.rules.base import Facts, clock
+from gpulse.alerts.silences import RecentSilences
+
+Kind = Notification.Kind
+# An event that is this old when we first hear of it was replayed, and is history.
+_STALE = timedelta(minutes=5)
+_LONGEST_RECHECK = timedelta(seconds=30)
+
+
+def notify(incidents: Incidents, facts: Facts) -> None:
+    if not (incidents.open or incidents.resolved):
+        return
+    silences = RecentSilences(facts.now, facts.settings)
+    sendable, waiting = _sort_out(incidents, silences, facts)
+    grouping = group(incidents, [one for one in sendable if not one.parent_id], waiting, silences, facts)
+    groups = [one for one in incidents.open if one.rule == MASS_OUTAGE and not _is_silenced(one, silences, facts)]
+
+    receivers = list(Receiver.objects.all())
+    for incident in incidents.resolved:
+        for receiver in receivers:
+            if str(receiver.pk) in incident.told:  # whatever has been silenced or rerouted since
+                _owe(receiver, incident, Kind.RESOLVED, facts)
+
+    @cache
+    def reaches(incident: Incident, receiver: Receiver) -> bool:
+        return str(receiver.pk) in incident.told or _is_routed(incident, receiver, grouping, facts)
+
+    for incident in (*sendable, *groups):
+        if incident.pk in grouping.held:
+            continue
+        sources = list(lineage(incident))[1:]
+        if sources and sources[-1].rule == MASS_OUTAGE:
+            continue
+        # An incident is inhibited only for the receivers that get the one which inhibits it.
+        uninformed = [one for one in receivers if not any(reaches(source, one) for source in sources)]
+        _send(incident, uninformed, grouping, facts)
+
+
+def _sort_out(incidents: Incidents, silences: RecentSilences, facts: Facts) -> tuple[list[Incident], list[Incident]]:
+    """The incidents that nothing but inhibition holds back, and those that wait for their likely cause to be known."""
+    open_incidents = incidents.open
+    _link(open_incidents, incidents.resolved, silences, facts)
+    silent = {incident.node for incident in open_incidents if incident.rule == NODE_SILENT}
+    sendable: list[Incident] = []
+    waiting: list[Incident] = []
+    for incident in open_incidents:
+        if incident.rule == MASS_OUTAGE or _is_silenced(incident, silences, facts):
+            continue
+        if _is_history(incident, silences, facts) or _awaits_recheck(incident, silences, facts):
+            continue
+        is_waiting = not (incident.notified_at or incident.parent_id) and must_wait(incident, facts, silent)
+        (waiting if is_waiting else sendable).append(incident)
+    return sendable, waiting
+
+
+def _is_silenced(incident: Incident, silences: RecentSilences, facts: Facts) -> bool:
+    """Also note in the incident when a silence begins or ends."""
+    hush = next(iter(silences.in_force(incident)), None)
+    if incident.change(silenced_until=hush.until if hush else None):
+        text = f"Silenced until {clock(hush.until)} by {hush.name}." if hush else "It is no longer silenced."
+        incident.record("silenced" if hush else "unsilenced", text, facts.now)
+    return hush is not None
+
+
+def _link(
+    open_incidents: Sequence[Incident], resolved: Sequence[Incident], silences: RecentSilences, facts: Facts
+) -> None:
+    """Find what inhibits each incident that has not been sent, and release those that have outgrown their parent."""
+    unsent = [incident for incident in open_incidents if incident.parent_id or not incident.notified_at]
+    if not unsent:
+        return
+    stored = Incident.objects.defer("log_lines", "charts")
+    recent = {
+        one.pk: one for one in (*stored.filter(resolved_at__gte=facts.now - RECOVERY), *resolved, *open_incidents)
+    }
+    known = dict(recent)
+    while missing := {one.parent_id for one in known.values() if one.parent_id} - known.keys():
+        known |= stored.in_bulk(missing)
+    for incident in known.values():
+        incident.parent = known.get(incident.parent_id or 0)
+
+    @cache
+    def may_inhibit(source: Incident) -> bool:
+        return _may_inhibit(source, silences, facts)
+
+    sources = Candidates([one for one in recent.values() if may_inhibit(one)])
+    # Outages go first: of an outage and an exit that open together, the exit knows the cause.
+    for incident in sorted(unsent, key=lambda one: one.rule in EXITS):
+        earlier = incident.parent
+        if earlier and may_inhibit(earlier) and covers(earlier, incident, facts):
+            continue
+        parent = find_parent(incident, sources, facts)
+        if parent:
+            incident.change(parent=parent)
+            incident.record("explained", f"Inhibited by incident {parent.pk}: {parent.summary}", facts.now)
+        elif earlier:
+            incident.change(parent=None, notified_at=None)
+            incident.record("released", f"Incident {earlier.pk} no longer covers it, so it stands alone.", facts.now)
+
+
+def _may_inhibit(source: Incident, silences: RecentSilences, facts: Facts) -> bool:
+    """Whether it has been sent or will be. A silence on a node or an endpoint also covers what follows from it."""
+    if any(one.notified_at for one in lineage(source)):
+        return True
+    if in_force := silences.in_force(source):
+        return not all(hush.matcher.rule for hush in in_force)
+    return source.resolved_at is None and not _is_history(source, silences, facts)
+
+
+def _is_history(incident: Incident, silences: RecentSilences, facts: Facts) -> bool:
+    """Whether it is still open only to be watched, and came at a time when nobody was to be told."""
+    if (happened_at := incident.happened_at) is None:
+        return not incident.is_ongoing
+    if incident.opened_at - happened_at > _STALE:
+        return True
+    if incident.rule in HARDWARE and incident.severity == Severity.CRITICAL:  # the GPU stays broken
+        return False
+    if not silences.last_end(
+        incident, min(incident.onset, happened_at) if incident.rule in EXITS else happened_at, happened_at
+    ):
+        return False
+    endpoint = facts.endpoints.get(incident.endpoint or "")
+    return not (incident.rule in EXITS and incident.is_ongoing and endpoint and endpoint.row.state not in WELL)
+
+
+def _awaits_recheck(incident: Incident, silences: RecentSilences, facts: Facts) -> bool:
+    """Whether a silence has just ended on an endpoint that may be back, as when a deploy script ends its own."""
+    endpoint = facts.endpoints.get(incident.endpoint or "")
+    if endpoint is None or incident.rule not in (*EXITS, *OUTAGES):
+        return False
+    if (ended_at := silences.last_end(incident, facts.now - RELAPSE, facts.now)) is None or incident.onset > ended_at:
+        return False
+    if endpoint.row.state == State.STARTING:
+        return True
+    checks = [
+        replica.observation.checked_at or endpoint.row.platform.tried_at for replica in troubled_replicas(endpoint)
+    ]
+    is_confirmed = bool(checks) and all(checked_at and checked_at > ended_at for checked_at in checks)
+    return not is_confirmed and facts.now - ended_at < _LONGEST_RECHECK
+
+
+def _send(incident: Incident, receivers: Sequence[Receiver], grouping: Grouping, facts: Facts) -> None:
+    owed = [(receiver, kind) for receiver in receivers if (kind := _kind_owed(incident, receiver, grouping, facts))]
+    for receiver, kind in owed:
+        _owe(receiver, incident, kind, facts)
+    told = {str(receiver.pk): [incident.cause, incident.severity, facts.now.isoformat()] for receiver, _ in owed}
+    incident.change(told=incident.told | told)
+    is_news = not incident.notified_at or incident.has_news or any(kind == Kind.CHANGED for _, kind in owed)
+    if is_news and incident.severity != Severity.INFO and not incident.parent_id:
+        incident.change(notified_at=facts.now)
+        for member in grouping.members.get(incident.pk, ()):
+            member.change(notified_at=member.notified_at or facts.now)
+    incident.change(has_news=False)
+
+
+def _is_routed(incident: Incident, receiver: Receiver, grouping: Grouping, facts: Facts) -> bool:
+    """Whoever would have heard of an endpoint's outage hears of what took it down, and of the group that it is in."""
+    if incident.rule == MASS_OUTAGE:
+        return any(_is_routed(member, receiver, grouping, facts) for member in grouping.members[incident.pk])
+    if Severity(incident.severity).rank < Severity(receiver.min_severity).rank:
+        return False
+    label_sets = (facts.labels_of(incident.node, name) for name in incident.took_down)
+    return has_labels(incident.labels, receiver.labels) or any(has_labels(one, receiver.labels) for one in label_sets)
+
+
+def _kind_owed(incident: Incident, receiver: Receiver, grouping: Grouping, facts: Facts) -> Notification.Kind | None:
+    if (told := incident.told.get(str(receiver.pk))) is None:
+        return Kind.FIRING if receiver.takes_incidents and _is_routed(incident, receiver, grouping, facts) else None
+    cause, severity, told_at = told
+    # Figures move all the time. Another cause or severity is news, but not while it flaps or once it is over.
+    is_worse = Severity(incident.severity).rank > Severity(severity).rank
+    is_different = (cause, severity) != (incident.cause, incident.severity) and not incident.is_flapping
+    is_new_event = incident.happened_at is not None and incident.happened_at > datetime.fromisoformat(told_at)
+    if is_worse or incident.has_news or (is_different and (incident.is_ongoing or is_new_event or cause == "unknown")):
+        return Kind.CHANGED
+    every = facts.settings.repeat_interval
+    is_wanted = every and incident.acknowledged_at is None and incident.is_ongoing
+    if is_wanted and facts.now - datetime.fromisoformat(told_at) >= every:
+        # One that is still waiting to be sent says the same.
+        return None if receiver.notifications.filter(Notification.WAITING, incident=incident).exists() else Kind.REPEAT
+    return None
+
+
+def _owe(receiver: Receiver, incident: Incident, kind: Notification.Kind, facts: Facts) -> None:
+    has_waited = incident.rule == MASS_OUTAGE
+    Notification.objects.create(
+        receiver=receiver,
+        incident=incident,
+        kind=kind,
+        payload=IncidentOut.model_validate(incident).model_dump(mode="json"),
+        created_at=facts.now,
+        due_at=facts.now if has_waited else facts.now + facts.settings.group_wait,
+    )

@@ -1,0 +1,117 @@
+"""Incidents as text for people. Limits are in UTF-8 bytes, which is never fewer than a receiver counts."""
+
+import re
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+from gpulse.alerts.models import ClosedAs, Severity
+from gpulse.alerts.receivers.base import Notice, Snapshot
+from gpulse.common.durations import describe_precisely
+
+Escape = Callable[[str], str]
+
+_ZERO_WIDTH_SPACE = "\u200b"
+# A mention, a tag, a Markdown link, a scheme, a host name, an IPv4 address.
+_LIVE = re.compile(r"[@<](?=\S)|\](?=[(\[:])|:(?=//)|(?<=\w)\.(?=[^\W\d_]{2,}\b|\d+\.\d+\.\d)|(?<=www)\.", re.I)
+_PREFIXES = {"changed": "Changed: ", "repeat": "Still open: "}
+_LEAST_ENTRY_BYTES = 500
+_MOST_EVIDENCE = 3
+
+
+def defuse(text: str) -> str:
+    """One line that reads the same, but that no chat or mail program takes for a mention or a link."""
+    line = "".join(character for character in " ".join(text.split()) if character.isprintable())
+    return _LIVE.sub(lambda match: match[0] + _ZERO_WIDTH_SPACE, line)
+
+
+def size(text: str) -> int:
+    return len(text.encode())
+
+
+def fit(text: str, limit: int, escape: Escape = defuse) -> str:
+    """Cuts before it escapes, so that no escape is cut in two."""
+    kept = text[: max(limit, 0)]
+    while size(result := escape(kept) + ("…" if kept != text else "")) > limit:
+        if not kept:
+            return ""
+        kept = kept[: min(len(kept) - 1, len(kept) * max(limit, 0) // size(result))]
+    return result
+
+
+def latest(notices: Sequence[Notice]) -> list[Notice]:
+    """The last word on each incident, the most pressing first."""
+    last = {notice.incident.key: notice for notice in notices}.values()
+    return sorted(last, key=lambda one: (bool(one.incident.resolved_at), -Severity(one.incident.severity).rank))
+
+
+def title(notices: Sequence[Notice], limit: int, escape: Escape = defuse) -> str:
+    first, *rest = latest(notices)
+    more = f" (and {len(rest)} more)" if rest else ""
+    return fit(_headline(first), limit - len(more), escape) + more
+
+
+def body(notices: Sequence[Notice], limit: int, most: int = 5, escape: Escape = defuse) -> str:
+    """As many incidents as there is room for, and a count of the others."""
+    everything = latest(notices)
+    shown = everything[: max(1, min(most, limit // _LEAST_ENTRY_BYTES))]
+    ending = [_others(everything[len(shown) :])] if len(shown) < len(everything) else []
+    room = (limit - sum(map(size, ending))) // len(shown) - 2
+    return "\n\n".join([*(_entry(notice, room, escape) for notice in shown), *ending])
+
+
+def details(incident: Snapshot, limit: int) -> dict[str, str]:
+    """For receivers that take named fields. The limit is for each."""
+    texts = {
+        "cause": incident.cause,
+        "fix": incident.fix,
+        "took_down": ", ".join(incident.took_down),
+        "evidence": " ".join(incident.evidence),
+        "resolution": incident.resolution,
+    }
+    return {name: fit(text, limit) for name, text in texts.items() if text}
+
+
+def summary(incident: Snapshot) -> str:
+    """What an incident that is still open comes to, saying so if its impact is already over."""
+    if incident.impact_seconds is None:
+        return incident.summary
+    length = describe_precisely(timedelta(seconds=incident.impact_seconds))
+    return f"Over after {length}, and being watched. It was: {incident.summary}"
+
+
+def _headline(notice: Notice) -> str:
+    incident = notice.incident
+    if incident.resolved_at:
+        word = "Resolved" if incident.closed_as in (ClosedAs.RECOVERED, None) else "Closed"
+        return f"{word}: {incident.resolution or incident.summary}"
+    return f"[{incident.severity.upper()}] {_PREFIXES.get(notice.kind, '')}{summary(incident)}"
+
+
+def _entry(notice: Notice, limit: int, escape: Escape) -> str:
+    incident = notice.incident
+    lines = [_headline(notice), f"Cause: {incident.cause} ({incident.rule})"]
+    if incident.resolved_at:
+        lines += [f"It was: {incident.summary}"] if incident.resolution else []
+    else:
+        if incident.took_down:
+            lines.append(f"Took down: {', '.join(incident.took_down)}")
+        lines.append(f"Fix: {incident.fix}")
+    link = incident.url or (f"Incident {incident.id}" if incident.id else "Sent by gpulse")
+    room, fitted = limit - size(link), {}
+    # Shortest first, so that what a short line leaves of its share goes to the long ones.
+    for left, line in zip(range(len(lines), 0, -1), sorted(lines, key=len), strict=True):
+        fitted[line] = fit(line, room // left - 1, escape)
+        room -= size(fitted[line]) + 1
+    kept = [fitted[line] for line in lines]
+    for fact in () if incident.resolved_at else incident.evidence[:_MOST_EVIDENCE]:
+        if room > 80:
+            kept.append(fit(f"• {fact}", min(room - 1, 400), escape))
+            room -= size(kept[-1]) + 1
+    return "\n".join([*kept, link])
+
+
+def _others(notices: Sequence[Notice]) -> str:
+    resolved = sum(bool(notice.incident.resolved_at) for notice in notices)
+    url = notices[0].incident.url
+    link = f"\n{url.rpartition('/')[0]}" if url else ""
+    return f"And {len(notices)} more: {len(notices) - resolved} open, {resolved} resolved.{link}"

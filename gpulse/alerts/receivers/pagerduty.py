@@ -1,0 +1,57 @@
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from gpulse.alerts.receivers import message_text
+from gpulse.alerts.receivers.base import TEST, Notice, Snapshot, Target, Url
+from gpulse.alerts.receivers.transport import call, encode
+from gpulse.common.names import Line
+
+
+class PagerDuty(Target):
+    kind = "pagerduty"
+    title = "PagerDuty"
+    short_form = "routing_key"
+    required = ("routing_key",)
+    batch_size = 1  # it takes one event a request, and each is recorded before the next
+    is_stateful = True
+
+    routing_key: Line = Field("", repr=False, title="Routing key", description="Of an Events API v2 integration.")
+    url: Url = Field(
+        "https://events.pagerduty.com/v2/enqueue",
+        repr=False,
+        title="Address",
+        description="Optional. For the EU region, or a service that speaks the same API.",
+    )
+
+    @property
+    def destination(self) -> object:
+        return self.url, self.routing_key
+
+    async def send(self, notices: Sequence[Notice]) -> None:
+        for notice in notices:
+            incident = notice.incident
+            keys = {"routing_key": self.routing_key, "dedup_key": str(incident.key)}
+            if not incident.resolved_at:
+                await call(self.url, encode(keys | _trigger(incident)))
+            if incident.resolved_at or notice.kind == TEST:
+                await call(self.url, encode(keys | {"event_action": "resolve"}))
+
+
+def _trigger(incident: Snapshot) -> dict[str, object]:
+    payload = {
+        "summary": message_text.fit(message_text.summary(incident), 1024),
+        "source": message_text.fit(incident.node or incident.endpoint or "gpulse", 255),
+        "severity": incident.severity,
+        "timestamp": incident.opened_at.isoformat(),
+        "component": message_text.fit(incident.endpoint or incident.gpu or "", 255),
+        "group": incident.rule,
+        "class": incident.cause,
+        "custom_details": message_text.details(incident, 8000),
+    }
+    return {
+        "event_action": "trigger",
+        "payload": {name: value for name, value in payload.items() if value},
+        "client": "gpulse",
+        "links": [{"href": incident.url, "text": "Open in gpulse"}] if incident.url else [],
+    }

@@ -1,0 +1,42 @@
+"""A receiver as a user describes it."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from gpulse.alerts.matchers import Labels
+from gpulse.alerts.receivers import KINDS
+from gpulse.alerts.receivers.alertmanager import Alertmanager
+from gpulse.alerts.receivers.apprise import Apprise
+from gpulse.alerts.receivers.base import Target
+from gpulse.alerts.receivers.email import Email
+from gpulse.alerts.receivers.heartbeat import Heartbeat
+from gpulse.alerts.receivers.pagerduty import PagerDuty
+from gpulse.alerts.receivers.slack import Slack
+from gpulse.alerts.receivers.webhook import Webhook
+from gpulse.common.names import Name
+from gpulse.core.stored_settings import Strict
+
+
+class ReceiverSpec(Strict):
+    name: Name
+    severity: Literal["info", "warning", "critical"] = "warning"
+    labels: Labels = {}
+    webhook: Webhook | None = None
+    slack: Slack | None = None
+    pagerduty: PagerDuty | None = None
+    alertmanager: Alertmanager | None = None
+    email: Email | None = None
+    apprise: Apprise | None = None
+    heartbeat: Heartbeat | None = None
+
+    @model_validator(mode="after")
+    def _of_one_kind(self) -> Self:
+        if len(given := [kind for kind in KINDS if getattr(self, kind)]) > 1:
+            raise ValueError(f"must be of one kind, not both {given[0]} and {given[1]}")
+        return self
+
+    @property
+    def target(self) -> Target | None:
+        """None keeps the stored one."""
+        return next((target for kind in KINDS if (target := getattr(self, kind))), None)

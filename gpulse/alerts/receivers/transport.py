@@ -1,0 +1,72 @@
+"""The two ways out: gpulse's guarded HTTP client, or a blocking library in a thread."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import TypeVar
+
+from django.utils import timezone
+
+from gpulse.alerts.receivers.base import DeliveryFailed, Target
+from gpulse.clients import http
+from gpulse.clients.access import Access
+from gpulse.clients.addresses import is_off_limits
+
+R = TypeVar("R")
+# A 401, 403 or 404 is about the receiver's settings. The message must wait until they are put right.
+_ABOUT_THE_MESSAGE = (400, 413, 415, 422)
+
+
+def encode(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+async def call(url: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> None:
+    """A POST of JSON, or a GET with no body."""
+    access = Access(headers={"Content-Type": "application/json", **(headers or {})} if body else {})
+    try:
+        async with http.Client(access) as client:
+            answer = await client.request("POST" if body else "GET", url, Target.deadline_seconds, body)
+    except http.RequestFailed as failure:
+        raise DeliveryFailed(failure.detail) from None
+    if not answer.ok:  # its text is not quoted, since it may repeat the address or the key
+        wait = _seconds_to_wait(answer.headers.get("retry-after", ""))
+        raise DeliveryFailed(f"it answered {answer.status}", answer.status in _ABOUT_THE_MESSAGE, wait)
+
+
+def _seconds_to_wait(header: str) -> float:
+    with suppress(ValueError):
+        return max(0.0, float(header))
+    with suppress(ValueError, TypeError, OverflowError):
+        return (parsedate_to_datetime(header) - timezone.now()).total_seconds()
+    return 0
+
+
+async def addresses_of(host: str, port: int) -> list[str]:
+    """IPv4 first. A name with any address that is off limits is refused, since a library may pick that one."""
+    try:
+        found = await http.resolve(host, port)
+    except (OSError, UnicodeError):
+        raise DeliveryFailed("the host name does not resolve") from None
+    if any(map(is_off_limits, found)):
+        raise DeliveryFailed("gpulse does not call link-local or cloud metadata addresses")
+    return sorted(found, key=lambda address: ":" in address)
+
+
+async def in_thread(function: Callable[[], R]) -> R:
+    """A thread of its own: a hung one in the loop's pool would hold up name lookups, and the process's exit."""
+    result: Future[R] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(function())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="receiver", daemon=True).start()
+    return await asyncio.wrap_future(result)

@@ -1,0 +1,30 @@
+import hmac
+import time
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from gpulse.alerts.receivers.base import Notice, Target, Url
+from gpulse.alerts.receivers.transport import call, encode
+from gpulse.common.names import Line
+
+
+class Webhook(Target):
+    kind = "webhook"
+    title = "Webhook"
+    batch_size = 20
+
+    url: Url = Field("", repr=False, title="Address", description='Gets a POST of {"incidents": [...]}.')
+    secret: Line = Field("", repr=False, title="Signing secret", description="Optional. Signs each request.")
+
+    async def send(self, notices: Sequence[Notice]) -> None:
+        incidents = [
+            {**one.payload, "notification_key": str(one.key), "notification_kind": one.kind} for one in notices
+        ]
+        body = encode({"incidents": incidents})
+        await call(self.url, body, self._signature(body) if self.secret else None)
+
+    def _signature(self, body: bytes) -> dict[str, str]:
+        timestamp = str(int(time.time()))
+        digest = hmac.digest(self.secret.encode(), f"{timestamp}.".encode() + body, "sha256")
+        return {"X-Gpulse-Timestamp": timestamp, "X-Gpulse-Signature": f"sha256={digest.hex()}"}

@@ -1,0 +1,66 @@
+"""What a user may change of a rule, for the whole fleet or by label."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from gpulse.alerts.matchers import Labels, has_labels
+from gpulse.common.durations import Duration
+from gpulse.common.names import Line
+from gpulse.core.stored_settings import Strict
+
+SeverityName = Annotated[
+    Literal["info", "warning", "critical"], BeforeValidator(lambda word: str(word).strip().lower())
+]
+Figure = Annotated[float, BeforeValidator(lambda value: value.removesuffix("%") if isinstance(value, str) else value)]
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """A rule declares its own. Its unit is in its name."""
+
+    default: float | None  # None leaves that check off until a user sets it
+    meaning: str
+    least: float = 0
+    most: float = 1e12
+
+
+class Tuning(Strict):
+    enabled: bool | None = None
+    severity: SeverityName | None = None
+    pending: Duration | None = None
+    thresholds: dict[Line, Figure] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _thresholds_may_stand_alone(cls, value: Any) -> Any:
+        if str(value).lower() in ("off", "false"):
+            return {"enabled": False}
+        if not isinstance(value, dict) or not isinstance(given := value.get("thresholds", {}), dict):
+            return value
+        own = {name: item for name, item in value.items() if name in cls.model_fields}
+        loose = {name: item for name, item in value.items() if name not in own}
+        return own | {"thresholds": given | loose} if loose else value
+
+
+class Override(Tuning):
+    labels: Annotated[Labels, Field(min_length=1)]
+
+
+class RuleTuning(Tuning):
+    overrides: Annotated[list[Override], Field(max_length=200)] = []
+
+    def for_labels(self, labels: Mapping[str, str]) -> Tuning:
+        """Of two overrides that match, the later wins."""
+        result: Tuning = self
+        for override in self.overrides:
+            if has_labels(labels, override.labels):
+                given = {name: getattr(override, name) for name in ("enabled", "severity", "pending")}
+                changes = {name: value for name, value in given.items() if value is not None}
+                result = result.model_copy(update=changes | {"thresholds": result.thresholds | override.thresholds})
+        return result
+
+
+UNTUNED = RuleTuning()

@@ -1,0 +1,51 @@
+"""The rules that ship on. To add one, write its file and list it here."""
+
+from gpulse.alerts.rules.base import Rule
+from gpulse.alerts.rules.endpoint_down import EndpointDown
+from gpulse.alerts.rules.endpoint_unknown import EndpointUnknown
+from gpulse.alerts.rules.error_rate import ErrorRate
+from gpulse.alerts.rules.failing_jobs import FailingJobs
+from gpulse.alerts.rules.gpu_lost import GpuLost
+from gpulse.alerts.rules.hardware import HARDWARE_RULES
+from gpulse.alerts.rules.incompatible import Incompatible
+from gpulse.alerts.rules.kv_pressure import KvPressure
+from gpulse.alerts.rules.latency import Latency
+from gpulse.alerts.rules.latency_baseline import LatencyBaseline
+from gpulse.alerts.rules.lost_replicas import RolloutStalled
+from gpulse.alerts.rules.mass_outage import MassOutage
+from gpulse.alerts.rules.memory_mismatch import MemoryMismatch
+from gpulse.alerts.rules.node_silent import NodeSilent
+from gpulse.alerts.rules.orphaned_engine import OrphanedEngine
+from gpulse.alerts.rules.replica_down import ReplicaDown
+from gpulse.alerts.rules.restarts import CrashLoop, EngineRestart, OomRestart
+from gpulse.alerts.rules.saturation import Saturation
+from gpulse.alerts.rules.spend import DailySpend, IdleWorkers
+from gpulse.alerts.rules.stuck_queue import StuckQueue
+from gpulse.alerts.rules.wrong_output import WrongOutput
+
+RULES: list[Rule] = [
+    MemoryMismatch(),
+    StuckQueue(),
+    WrongOutput(),
+    OomRestart(),
+    EngineRestart(),
+    CrashLoop(),
+    OrphanedEngine(),
+    Incompatible(),
+    NodeSilent(),
+    GpuLost(),
+    *HARDWARE_RULES,
+    EndpointDown(),
+    EndpointUnknown(),
+    ReplicaDown(),
+    RolloutStalled(),
+    KvPressure(),
+    Saturation(),
+    Latency(),
+    ErrorRate(),
+    LatencyBaseline(),
+    FailingJobs(),
+    DailySpend(),
+    IdleWorkers(),
+    MassOutage(),
+]

@@ -1,0 +1,165 @@
+"""What a rule is: a pure function from the fleet's facts to one verdict for each of its subjects."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import Enum
+from functools import cached_property
+from typing import Protocol
+
+from endpoints.load_tests import is_load_tested
+from endpoints.snapshot import EndpointView, Picture
+from endpoints.state.endpoint import Statuses, statuses_of
+from fleet.models import Event, Node
+from gpulse.alerts.evaluation.rule_state import Memory
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rule_overrides import UNTUNED, Threshold, Tuning
+from gpulse.alerts.settings import AlertSettings
+from gpulse.core.models import Heartbeat
+
+
+@dataclass(frozen=True)
+class Facts:
+    picture: Picture  # the part of the fleet that is to be judged
+    settings: AlertSettings
+    exits: Sequence[Event] = ()  # recent engine exits, oldest first
+    events: Sequence[Event] = ()  # all other events of the last `stable_after`, oldest first
+    memory: Memory = field(default_factory=Memory)
+    heartbeats: Mapping[str, Heartbeat] = field(default_factory=dict)
+    loops_ended: Mapping[str, datetime | None] = field(default_factory=dict)  # by subject; None while one is open
+    _statuses: dict[int, Statuses] = field(default_factory=dict)
+
+    def statuses_of(self, endpoint: EndpointView) -> Statuses:
+        if endpoint.row.pk not in self._statuses:
+            self._statuses[endpoint.row.pk] = statuses_of(endpoint, self.now)
+        return self._statuses[endpoint.row.pk]
+
+    def is_load_tested(self, endpoint: EndpointView) -> bool:
+        return is_load_tested(endpoint, self.heartbeats, self.now)
+
+    @property
+    def now(self) -> datetime:
+        return self.picture.now
+
+    @cached_property
+    def nodes(self) -> Mapping[str, Node]:
+        return {node.name: node for node in self.picture.whole.nodes}
+
+    @cached_property
+    def endpoints(self) -> Mapping[str, EndpointView]:
+        return {endpoint.row.name: endpoint for endpoint in self.picture.whole.endpoints}
+
+    @cached_property
+    def endpoint_names(self) -> Mapping[int, str]:
+        return {endpoint.row.pk: name for name, endpoint in self.endpoints.items()}
+
+    def labels_of(self, node_name: str | None = None, endpoint_name: str | None = None) -> dict[str, str]:
+        """Those of both, and their names as the labels `node` and `endpoint`."""
+        node, endpoint = self.nodes.get(node_name or ""), self.endpoints.get(endpoint_name or "")
+        names = {"node": node_name, "endpoint": endpoint_name}
+        return {
+            **(node.labels if node else {}),
+            **(endpoint.row.spec.labels if endpoint else {}),
+            **{label: name for label, name in names.items() if name},
+        }
+
+    def tuning(self, rule_name: str, labels: Mapping[str, str]) -> Tuning:
+        return self.settings.rules.get(rule_name, UNTUNED).for_labels(labels)
+
+    def limit(self, rule: "Rule", name: str, *, node: str | None = None, endpoint: str | None = None) -> float | None:
+        """One of the rule's `thresholds`, as the user has set it for that node or endpoint."""
+        tuned = (
+            self.tuning(rule.name, self.labels_of(node, endpoint)).thresholds
+            if rule.name in self.settings.rules
+            else {}
+        )
+        return tuned.get(name, thresholds_of(rule)[name].default)
+
+
+@dataclass(frozen=True)
+class ExitRecord:
+    """One exit of an engine, as an incident's timeline keeps it."""
+
+    at: datetime
+    summary: str
+    details: Sequence[str]
+    log_lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    severity: Severity
+    summary: str
+    evidence: list[str]
+    fix: str
+    snippet: str = ""
+    figures: Mapping[str, float | str | None] = field(default_factory=dict)
+    log_lines: Sequence[str] = ()
+    endpoint: str | None = None
+    node: str | None = None
+    gpu: str | None = None
+    happened_at: datetime | None = None  # of the latest event, for a finding about events and not about a state
+    since: datetime | None = None  # when its latest impact began, if that is known to be before it was found
+    until: datetime | None = None  # when that impact ended, for an event that is still being watched
+    replica: str | None = None  # the key of the one replica that it is about
+    exits: Sequence[ExitRecord] = ()  # each gets an entry in the incident's timeline
+    labels: Mapping[str, str] = field(default_factory=dict)  # beside those of its node and its endpoint
+    took_down: Sequence[str] = ()  # endpoints, beside those that `gpulse.alerts.incidents.impact` finds
+    is_news: bool = False  # it must be sent again, even with the same cause and severity
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """Like CLEAR, from a rule that knows when the impact ended."""
+
+    at: datetime
+    is_stable: bool = True  # until it is, the incident stays open and is watched
+
+
+class NoFinding(Enum):
+    CLEAR = "clear"  # there is evidence that all is well, which resolves an open incident
+    CANNOT_TELL = "cannot tell"  # which neither opens nor resolves one
+
+
+@dataclass(frozen=True)
+class PartlyClear:
+    """Cannot tell in general, but an incident with one of these causes, or resting on other figures, is over."""
+
+    ruled_out: Collection[str]
+    figures: Mapping[str, float | None]
+
+    def clears(self, cause: str, figures: Mapping[str, object]) -> bool:
+        return cause in self.ruled_out or any(figures.get(name) != value for name, value in self.figures.items())
+
+
+Verdict = Finding | NoFinding | PartlyClear | Recovered
+
+
+class Rule(Protocol):
+    """It may also have `thresholds`, a mapping of names to Threshold, and a `pending` of its own."""
+
+    name: str
+    # False for a rule that has a wait of its own, or that reports something which has already happened.
+    waits_for_pending: bool
+
+    def evaluate(self, facts: Facts) -> Mapping[str, Verdict]:
+        """A subject of that part which is left out no longer exists. `gpulse.alerts.evaluation.scope` says how subjects are named."""
+        ...
+
+
+def recovered(at: datetime | None) -> Verdict:
+    return Recovered(at) if at else NoFinding.CANNOT_TELL
+
+
+def thresholds_of(rule: Rule) -> Mapping[str, Threshold]:
+    return getattr(rule, "thresholds", {})
+
+
+def pending_of(rule: Rule, settings: AlertSettings) -> timedelta:
+    """How long a finding must last, unless the user has said."""
+    return getattr(rule, "pending", settings.pending if rule.waits_for_pending else timedelta(0))
+
+
+def clock(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"

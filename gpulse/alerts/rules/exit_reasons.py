@@ -1,0 +1,107 @@
+"""One exit of an engine, by whoever saw it, and why it happened."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from endpoints.state.planned_restarts import shows_error, shut_down_cleanly
+from fleet.models import Node
+from gpulse.clients.platforms.base import Termination, Trouble
+from gpulse.common.sizes import describe_size
+from gpulse.diagnosis.causes.unexplained import UNKNOWN
+from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.crash import Crash, explain_exit
+from gpulse.diagnosis.launch import Launch
+from gpulse.protocol.report import CardBefore, EngineExitEvent
+
+_WHICH_MEMORY = {"host": "That is the host's RAM, not the card's.", "gpu": "That is the card's memory."}
+
+
+@dataclass(frozen=True)
+class Reason:
+    cause: str
+    summary: str
+    evidence: Sequence[str]
+    fix: str
+    snippet: str
+    figures: Mapping[str, float | str | None]
+    memory: str | None = None  # host or gpu
+
+
+def _reason_of(known: Trouble) -> Reason:
+    summary = known.summary[:1].upper() + known.summary[1:]
+    return Reason(known.cause, summary, known.evidence, known.fix, known.snippet, known.figures)
+
+
+@dataclass(frozen=True)
+class Exit:
+    at: datetime
+    how_we_know: str
+    event: EngineExitEvent | None = None  # from an agent
+    termination: Termination | None = None  # from a platform
+    node: Node | None = None
+    launch: Launch = field(default_factory=Launch)
+    version: str | None = None
+    changed: Sequence[str] | None = ()  # in its successor. None while one may yet come
+    last_seen_at: datetime | None = None  # of the old process, where the exit was noticed only from its successor
+
+    @property
+    def why_deliberate(self) -> str | None:
+        if shut_down_cleanly(self.log_lines, self.event):
+            why = "Its log shows a clean shutdown."
+        elif self.changed and not shows_error(self.log_lines, self.event):
+            why = f"It showed no error, and came back with a change of {' and '.join(self.changed)}."
+        else:
+            return None
+        return None if self.explain(None) else why
+
+    @property
+    def may_be_deliberate(self) -> bool:
+        return bool(self.why_deliberate) or (self.changed is None and not shows_error(self.log_lines, self.event))
+
+    @property
+    def log_lines(self) -> Sequence[str]:
+        return (self.termination.log_lines if self.termination else None) or (
+            self.event.log_lines if self.event else ()
+        )
+
+    @property
+    def cards(self) -> Sequence[CardBefore]:
+        return self.event.cards if self.event else []
+
+    def explain(self, form: Form | None) -> Reason | None:
+        event, ended = self.event, self.termination
+        if ended and (known := ended.trouble):
+            return _reason_of(known)
+        if not (event or ended):
+            return None
+        crash = explain_exit(
+            self.log_lines,
+            kernel_lines=event.kernel_lines if event else (),
+            hit_cgroup_limit=bool((event and event.cgroup_oom_kills) or (ended and ended.is_oom_kill)),
+            was_ready=ended.was_ready if ended else event.was_ready if event else None,
+            version=self.version if self.launch.engine == "vllm" else None,
+            launch=self.launch,
+            form=form,
+        )
+        if ended and ended.otherwise and (crash is None or crash.finding.cause == UNKNOWN):
+            return _reason_of(ended.otherwise)
+        if crash is None:
+            return None
+        found = crash.finding
+        return Reason(
+            found.cause, found.summary, self._why(crash), found.fix, crash.change, found.figures, crash.memory
+        )
+
+    def _why(self, crash: Crash) -> list[str]:
+        event, lines = self.event, []
+        if self.termination and self.termination.is_oom_kill:
+            lines.append("Its platform says that it was killed for want of memory.")
+        if event:
+            lines += [f"The kernel log says: {line}" for line in event.kernel_lines[-2:]]
+        if event and event.cgroup_oom_kills:
+            limit = event.cgroup_memory_limit_bytes
+            under = f", under a limit of {describe_size(limit)}" if limit else ""
+            lines.append(f"Its cgroup counted {event.cgroup_oom_kills} out-of-memory kill(s){under}.")
+        lines = lines or [f"Its log says: {line}" for line in crash.finding.evidence]
+        return [*lines, _WHICH_MEMORY[crash.memory]] if crash.memory else lines

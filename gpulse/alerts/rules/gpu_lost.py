@@ -1,0 +1,81 @@
+"""A GPU that a node used to have is lost, hung or no longer listed, or the driver under all of them is gone."""
+
+from fleet.models import Gpu, Node
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
+from gpulse.alerts.rules.hardware.agent_blind import NVML_UNKNOWN, blindness
+from gpulse.alerts.rules.hardware.readings import KERNEL_LOG, identify, report_of
+from gpulse.protocol.report import Driver
+
+_REBOOT = "Move work off the node and reboot it."
+_CARD_FAULTS = {
+    "lost": ("fell-off-bus", "is lost", f"{_REBOOT} If it happens again, have its power and seating checked."),
+    "hung": (
+        "gpu-hung",
+        "does not answer",
+        "Stop what runs on it and reset it with nvidia-smi -r, or reboot the node.",
+    ),
+    "unreadable": ("gpu-unreadable", "cannot be opened", f"It has usually fallen off the bus. {_REBOOT}"),
+    "missing": ("not-listed", "is no longer listed", f"{_REBOOT} If it was taken out, forget it on the node's page."),
+}
+_DRIVER_FAULTS = {
+    "hung": ("nvml-hung", "does not answer", f"A sick GPU usually blocks it. {_REBOOT}"),
+    "not-loaded": (
+        "driver-not-loaded",
+        "is not loaded",
+        "Load it with modprobe nvidia; a new kernel needs it rebuilt.",
+    ),
+    "absent": (
+        "driver-absent",
+        "is gone",
+        "Reinstall it. If the cards were taken out, forget them on the node's page.",
+    ),
+    "mismatch": ("driver-library-mismatch", "differs from its library", f"It was upgraded while loaded. {_REBOOT}"),
+}
+
+
+class GpuLost:
+    name = "gpu-lost"
+    waits_for_pending = True
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        verdicts: dict[str, Verdict] = {}
+        for node in facts.picture.nodes:
+            report = report_of(node, facts)
+            driver = report.driver if report else None
+            gpus = node.cards
+            # These two prove that there is a driver, even on a node whose cards were never seen.
+            if gpus or (node.report and node.report.driver.status in ("hung", "mismatch")):
+                verdicts[f"node:{node.pk}"] = _of_driver(node, driver)
+            can_see = report is not None and report.driver.status == "ok" and not blindness(report)
+            for gpu in gpus:
+                verdicts[f"gpu:{gpu.uuid}"] = _of_card(gpu) if can_see else NoFinding.CANNOT_TELL
+        return verdicts
+
+
+def _of_driver(node: Node, driver: Driver | None) -> Verdict:
+    # Any other error may be only the agent's: a container can lose access to NVML while its GPUs work on.
+    if driver is None or driver.status not in _DRIVER_FAULTS:
+        return NoFinding.CLEAR if driver and driver.status == "ok" else NoFinding.CANNOT_TELL
+    cause, what, fix = _DRIVER_FAULTS[driver.status]
+    evidence = ["The agent still reports, but can read none of the node's GPUs."]
+    if driver.status_detail:
+        evidence.append(f"It says: {driver.status_detail}")
+    summary = f"The NVIDIA driver on {node.name} {what}"
+    return Finding(cause, Severity.CRITICAL, summary, evidence, fix, KERNEL_LOG, node=node.name)
+
+
+def _of_card(gpu: Gpu) -> Verdict:
+    reading = gpu.reading
+    status = reading.status if reading else "missing"
+    if status not in _CARD_FAULTS or (reading and status == "unreadable" and reading.nvml_error != NVML_UNKNOWN):
+        return NoFinding.CLEAR if status == "ok" else NoFinding.CANNOT_TELL
+    cause, what, fix = _CARD_FAULTS[status]
+    evidence = [identify(gpu)]
+    if reading and reading.status_detail:
+        evidence.append(f"The {'exporter' if gpu.node.exporter_url else 'agent'} says: {reading.status_detail}")
+    elif gpu.node.exporter_url:
+        evidence.append("Its dcgm-exporter still answers, but has no series for this card.")
+        fix = f"If nvidia-smi there lists it, restart dcgm-exporter and check which devices it watches. Else: {fix}"
+    summary = f"{gpu.node.name} {gpu.label} {what}"
+    return Finding(cause, Severity.CRITICAL, summary, evidence, fix, KERNEL_LOG, node=gpu.node.name, gpu=gpu.uuid)

@@ -1,0 +1,47 @@
+"""GPUs behind NVSwitches have not joined their fabric, without which CUDA does not start on them."""
+
+from datetime import timedelta
+
+from fleet.models import Node
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
+from gpulse.alerts.rules.hardware.readings import BOOT_MINUTES, cards_of, faulty_parts, is_booting, name_cards, only
+
+_START = "Start nvidia-fabricmanager. If it will not, read its log: its version must be exactly the driver's."
+_RESET = "Read Fabric Manager's log. Then stop it, reset the GPUs with nvidia-smi -r and start it again, or reboot."
+# The gravest first.
+_STATES = {
+    "failed": ("registration-failed", "failed to join", _RESET),
+    "not-started": ("not-started", "did not begin to join", _START),
+    "in-progress": ("registration-stuck", "did not finish joining", _START),
+}
+
+
+class FabricManager:
+    name = "fabric-manager"
+    waits_for_pending = True
+    pending = timedelta(minutes=2)
+    thresholds = {"boot_minutes": BOOT_MINUTES}
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        return {f"node:{node.pk}": self._verdict(node, facts) for node in facts.picture.nodes}
+
+    def _verdict(self, node: Node, facts: Facts) -> Verdict:
+        states = {gpu.uuid: reading.fabric_state if reading else None for gpu, reading in cards_of(node, facts)}
+        faults = {uuid: state in _STATES if state else None for uuid, state in states.items()}
+        if isinstance(outside := faulty_parts(self, f"node:{node.pk}", faults, facts), NoFinding):
+            return outside
+        state = next(state for state in _STATES if state in states.values())
+        if state != "failed" and is_booting(self, node, facts):
+            return NoFinding.CANNOT_TELL
+        cause, what, fix = _STATES[state]
+        return Finding(
+            cause,
+            Severity.CRITICAL,
+            f"Fabric Manager is not ready on {node.name}",
+            [f"{name_cards(node, outside)} {what} the NVLink fabric.", "CUDA fails there with error 802."],
+            fix,
+            "systemctl status nvidia-fabricmanager; sudo tail /var/log/fabricmanager.log",
+            node=node.name,
+            gpu=only(outside),
+        )

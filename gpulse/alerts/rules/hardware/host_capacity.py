@@ -1,0 +1,135 @@
+"""A disk or the host's RAM is about to run out: little is left, or what is left is going fast."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import pairwise
+
+from pydantic import BaseModel
+
+from fleet.models import Node
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rule_overrides import Threshold
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Rule, Verdict
+from gpulse.alerts.rules.hardware.readings import cards_of, report_of
+from gpulse.common.sizes import GIB, describe_size, gib
+
+_MARK_EVERY, _MARKS = timedelta(minutes=2), 3
+_SMALLEST_DISK_BYTES = 4 * GIB  # below which it is /boot or the like
+_UNIFIED = re.compile(r"\b(?:GB10|Orin|Thor|Tegra)\b")
+
+
+class _Trend(BaseModel):
+    marks: list[tuple[datetime, int]] = []
+
+    def minutes_left(self, free: int, total: int, now: datetime) -> float | None:
+        """At the slowest of its recent rates, so that one download or one model's load is no trend."""
+        if free > total / 2:  # which also spares a healthy node any write
+            self.marks = []
+        elif not self.marks or now - self.marks[-1][0] >= _MARK_EVERY:
+            self.marks = [*self.marks, (now, free)][-_MARKS:]
+        if len(self.marks) < _MARKS:
+            return None
+        rate = min((was - left) / (to - since).total_seconds() for (since, was), (to, left) in pairwise(self.marks))
+        return free / rate / 60 if rate > 0 else None
+
+
+class _Disks(BaseModel):
+    trends: dict[str, _Trend] = {}
+
+
+class _Ram(_Trend):
+    is_unified: bool = False
+
+
+@dataclass(frozen=True)
+class _Room:
+    node: Node
+    title: str
+    free: int
+    total: int
+    fix: str
+    snippet: str
+
+
+def _thresholds(free_gib: float, minutes: float) -> dict[str, Threshold]:
+    return {
+        "free_percent": Threshold(5, "It is low when less than this share is free, and less than free_gib", most=100),
+        "free_gib": Threshold(free_gib, "More than this is never low"),
+        "critical_free_gib": Threshold(1, "Low and under this is critical"),
+        "full_within_minutes": Threshold(minutes, "How soon a steady fall may use up what is left", most=1440),
+    }
+
+
+def _judge(rule: Rule, room: _Room, trend: _Trend, facts: Facts) -> Verdict:
+    def limit(name: str) -> float:
+        return facts.limit(rule, name, node=room.node.name) or 0
+
+    minutes = trend.minutes_left(room.free, room.total, facts.now)
+    is_low = room.free < min(room.total * limit("free_percent") / 100, limit("free_gib") * GIB)
+    if not is_low and (minutes is None or minutes >= limit("full_within_minutes")):
+        return NoFinding.CLEAR
+    evidence = [f"{describe_size(room.free)} of {describe_size(room.total)} is free."]
+    if minutes is not None and minutes < limit("full_within_minutes"):
+        evidence.append(f"At the rate of the last few minutes, that lasts about {max(1, round(minutes))} min.")
+    return Finding(
+        "nearly-full" if is_low else "filling-fast",
+        Severity.CRITICAL if is_low and room.free < limit("critical_free_gib") * GIB else Severity.WARNING,
+        f"{room.title} on {room.node.name} is {'nearly full' if is_low else 'filling fast'}",
+        evidence,
+        room.fix,
+        room.snippet,
+        figures={"free_gib": gib(room.free), "total_gib": gib(room.total)},
+        node=room.node.name,
+    )
+
+
+class DiskSpace:
+    name = "disk-space"
+    waits_for_pending = True
+    pending = timedelta(minutes=2)
+    thresholds = _thresholds(free_gib=50, minutes=30)
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        verdicts: dict[str, Verdict] = {}
+        fix = "Delete what is not needed. Model caches, container images and logs are the usual bulk."
+        for node in facts.picture.nodes:
+            report, kept = report_of(node, facts), facts.memory.recall(self.name, f"node:{node.pk}", _Disks)
+            if report is None or not report.host.disks:
+                verdicts |= {f"node:{node.pk}:{path}": NoFinding.CANNOT_TELL for path in kept.trends}
+                continue
+            disks = [one for one in report.host.disks if one.total_bytes >= _SMALLEST_DISK_BYTES and not one.read_only]
+            kept.trends = {disk.path: kept.trends.get(disk.path) or _Trend() for disk in disks}
+            for disk in disks:
+                snippet = f"sudo du -xh -d2 {shlex.quote(disk.path)} | sort -h | tail"
+                room = _Room(node, f"The disk {disk.path}", disk.free_bytes, disk.total_bytes, fix, snippet)
+                verdicts[f"node:{node.pk}:{disk.path}"] = _judge(self, room, kept.trends[disk.path], facts)
+        return verdicts
+
+
+class HostMemory:
+    name = "host-memory"
+    waits_for_pending = True
+    pending = timedelta(minutes=2)
+    thresholds = _thresholds(free_gib=16, minutes=10)
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        return {f"node:{node.pk}": self._verdict(node, facts) for node in facts.picture.nodes}
+
+    def _verdict(self, node: Node, facts: Facts) -> Verdict:
+        report, kept = report_of(node, facts), facts.memory.recall(self.name, f"node:{node.pk}", _Ram)
+        if report is None or report.host.memory_available_bytes is None or not report.host.memory_total_bytes:
+            return NoFinding.CANNOT_TELL
+        if cards := [reading for _, reading in cards_of(node, facts) if reading]:
+            # Such a card has no memory of its own to report. A MIG parent may only be withholding it.
+            kept.is_unified = any(
+                _UNIFIED.search(card.name or "") or (card.memory_total_bytes is None and not card.mig_enabled)
+                for card in cards
+            )
+        if kept.is_unified:
+            return NoFinding.CLEAR
+        fix = "Stop or limit what is growing, before the kernel kills something. An engine's CPU offload counts too."
+        snippet = "ps -eo pid,user,rss,comm --sort=-rss | head; df -h /dev/shm"
+        room = _Room(node, "The RAM", report.host.memory_available_bytes, report.host.memory_total_bytes, fix, snippet)
+        return _judge(self, room, kept, facts)

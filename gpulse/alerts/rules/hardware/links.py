@@ -1,0 +1,185 @@
+"""A link is worse than it has been. One that was never up, or always narrow, is how the machine was built."""
+
+from datetime import timedelta
+
+from pydantic import BaseModel
+
+from fleet.models import Gpu, Node
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rule_overrides import Threshold
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
+from gpulse.alerts.rules.hardware.readings import (
+    BOOT_MINUTES,
+    cards_of,
+    faulty_parts,
+    identify,
+    is_booting,
+    is_idle,
+    report_of,
+)
+from gpulse.protocol import report as schema
+
+_ALLOWED_DOWN = Threshold(0, "How many may be down, as after one was unplugged on purpose", most=64)
+# Utilization is a mean over the last moments, so one report may show load on a link that has already gone to rest.
+_REPORTS_TO_CONFIRM = 3
+
+
+class _Best(BaseModel):
+    """By card and slot, the most that was seen: a bit for each NVLink, or a PCIe width."""
+
+    seen: dict[str, int] = {}
+
+
+class _NarrowLink(BaseModel):
+    """A PCIe link that was seen narrow under load, and has not been at its full width since."""
+
+    width: int
+    sequences: list[int] = []  # of the first few reports that showed it
+
+
+class _NarrowLinks(BaseModel):
+    by_slot: dict[str, _NarrowLink] = {}
+
+
+class _PortsUp(BaseModel):
+    names: list[str] = []
+
+
+def _slot(gpu: Gpu) -> str:
+    return f"{gpu.uuid} {gpu.pci_bus_id}"
+
+
+def _recall_best(rule_name: str, node: Node, facts: Facts) -> dict[str, int]:
+    kept = facts.memory.recall(rule_name, f"node:{node.pk}", _Best)
+    slots = set(map(_slot, node.cards))
+    kept.seen = {slot: best for slot, best in kept.seen.items() if slot in slots}
+    return kept.seen
+
+
+class NvlinkDown:
+    name = "nvlink-down"
+    waits_for_pending = True
+    thresholds = {"allowed_down": _ALLOWED_DOWN, "boot_minutes": BOOT_MINUTES}
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        verdicts: dict[str, Verdict] = {}
+        for node in facts.picture.nodes:
+            seen = _recall_best(self.name, node, facts)
+            for gpu, reading in cards_of(node, facts):
+                verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, seen, facts)
+        return verdicts
+
+    def _verdict(self, gpu: Gpu, reading: schema.Gpu | None, seen: dict[str, int], facts: Facts) -> Verdict:
+        if reading and reading.mig_enabled:  # which turns NVLink off
+            seen.pop(_slot(gpu), None)
+            return NoFinding.CLEAR
+        if reading is None or not reading.nvlinks:
+            return NoFinding.CANNOT_TELL
+        links = {link.index: link.active for link in reading.nvlinks if link.index < 64}
+        were_up = seen[_slot(gpu)] = seen.get(_slot(gpu), 0) | sum(1 << index for index, up in links.items() if up)
+        down = [index for index, up in links.items() if not up and were_up >> index & 1]
+        if not down or len(down) <= (facts.limit(self, "allowed_down", node=gpu.node.name) or 0):
+            is_each_read = not were_up & ~sum(1 << index for index in links)
+            return NoFinding.CLEAR if is_each_read else NoFinding.CANNOT_TELL
+        if reading.fabric_state not in (None, "ready") or is_booting(self, gpu.node, facts):
+            return NoFinding.CANNOT_TELL
+        return Finding(
+            "link-down",
+            Severity.CRITICAL,
+            f"{gpu.node.name} {gpu.label} has lost {len(down)} of its {were_up.bit_count()} NVLinks",
+            [identify(gpu), f"Links that were up and are now down: {', '.join(map(str, down))}."],
+            "Move work off the node and reset its GPUs, or reboot. If it stays down, have the bridge or board checked.",
+            f"nvidia-smi nvlink --status -i {gpu.uuid}",
+            figures={"links_down": len(down)},
+            node=gpu.node.name,
+            gpu=gpu.uuid,
+        )
+
+
+class PcieLink:
+    name = "pcie-link"
+    waits_for_pending = True
+    pending = timedelta(minutes=2)
+    thresholds = {"accepted_lanes": Threshold(None, "A width that is enough, whatever the card had", least=1, most=32)}
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        verdicts: dict[str, Verdict] = {}
+        for node in facts.picture.nodes:
+            seen = _recall_best(self.name, node, facts)
+            narrow = facts.memory.recall(self.name, f"faulty:node:{node.pk}", _NarrowLinks)
+            narrow.by_slot = {slot: link for slot, link in narrow.by_slot.items() if slot in seen}
+            for gpu, reading in cards_of(node, facts):
+                verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, seen, narrow.by_slot, facts)
+        return verdicts
+
+    def _verdict(
+        self, gpu: Gpu, reading: schema.Gpu | None, seen: dict[str, int], narrow: dict[str, _NarrowLink], facts: Facts
+    ) -> Verdict:
+        """A GPU may narrow its link to save power, so only the width under load counts against it."""
+        if reading is None or not reading.pcie_width:
+            return NoFinding.CANNOT_TELL
+        slot, width = _slot(gpu), reading.pcie_width
+        widest = seen[slot] = max(width, seen.get(slot, 0))
+        enough = min(widest, facts.limit(self, "accepted_lanes", node=gpu.node.name) or widest)
+        link = narrow.get(slot)
+        if width >= enough or (link and is_idle(reading) and link.width >= enough):
+            narrow.pop(slot, None)
+            return NoFinding.CLEAR
+        if not is_idle(reading):
+            sequences = list(dict.fromkeys([*(link.sequences if link else []), gpu.node.sequence]))
+            narrow[slot] = _NarrowLink(width=width, sequences=sequences[:_REPORTS_TO_CONFIRM])
+        elif link and len(link.sequences) >= _REPORTS_TO_CONFIRM:
+            width = link.width
+        else:
+            return NoFinding.CANNOT_TELL
+        return Finding(
+            "link-narrowed",
+            Severity.WARNING,
+            f"{gpu.node.name} {gpu.label}'s PCIe link has narrowed from x{widest} to x{width}",
+            [
+                identify(gpu),
+                "It was that narrow under load, so this is not power saving.",
+                "Loading weights, and whatever else crosses PCIe, is slower by as much.",
+            ],
+            "Power the machine off and on. If it stays narrow, have the card and its riser reseated.",
+            "nvidia-smi --query-gpu=index,pcie.link.width.current,pcie.link.width.max --format=csv",
+            figures={"lanes": width, "lanes_before": widest},
+            node=gpu.node.name,
+            gpu=gpu.uuid,
+        )
+
+
+class InfinibandDown:
+    name = "infiniband-down"
+    waits_for_pending = True
+    thresholds = {"allowed_down": _ALLOWED_DOWN, "boot_minutes": BOOT_MINUTES}
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        return {f"node:{node.pk}": self._verdict(node, facts) for node in facts.picture.nodes}
+
+    def _verdict(self, node: Node, facts: Facts) -> Verdict:
+        report, kept = report_of(node, facts), facts.memory.recall(self.name, f"node:{node.pk}", _PortsUp)
+        ports = {port.name: port for port in (report.host.infiniband if report else None) or () if port.state}
+        up = {name for name, port in ports.items() if port.state in ("ACTIVE", "ACTIVE_DEFER")}
+        kept.names = sorted({*kept.names, *up})[: 2 * schema.MAX_INFINIBAND_PORTS]
+        faults = {name: name not in up if name in ports else None for name in kept.names}
+        if isinstance(down := faulty_parts(self, f"node:{node.pk}", faults, facts), NoFinding):
+            return down
+        if len(down) <= (facts.limit(self, "allowed_down", node=node.name) or 0):
+            return NoFinding.CLEAR
+        if is_booting(self, node, facts):
+            return NoFinding.CANNOT_TELL
+        if all(ports[name].state == "INIT" for name in down):
+            cause, fix = "no-subnet-manager", "The link is up but not configured: check the fabric's subnet manager."
+        else:
+            cause, fix = "port-down", "Check the cable, the transceivers and the switch's port."
+        return Finding(
+            cause,
+            Severity.WARNING,
+            f"InfiniBand on {node.name} is down at {', '.join(down)}",
+            [f"{name} was active, and is {ports[name].state} ({ports[name].physical_state or '?'})." for name in down],
+            fix,
+            "ibstat",
+            figures={"ports_down": len(down)},
+            node=node.name,
+        )

@@ -1,0 +1,52 @@
+"""The kernel killed a process for lack of RAM. An engine that dies of it has an `oom-restart` as well."""
+
+from functools import partial
+from typing import cast
+
+from fleet.models import Event, Node
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rules.base import Facts, Finding, Verdict, clock
+from gpulse.alerts.rules.hardware.attribution import MOST_LISTED, by_owner, endpoint_of, events_by_node, owner_of
+from gpulse.protocol.report import OomKillEvent
+
+_CAUSES = {
+    "cgroup-limit": ("at its memory limit", "Raise the limit of its job, container or unit, or have it use less."),
+    "host-out-of-memory": ("as the host ran out of RAM", "Find what holds the RAM, and give it a memory limit."),
+    "unknown": ("for lack of RAM", "Read the kernel log. With CAP_SYSLOG the agent names the process itself."),
+}
+
+
+class OomKill:
+    name = "oom-kill"
+    waits_for_pending = False
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        verdicts: dict[str, Verdict] = {}
+        by_node = events_by_node(facts, "oom-kill")
+        for node in facts.picture.nodes:
+            verdicts |= by_owner(self, node, by_node[node.pk], facts, partial(_finding, node, facts))
+        return verdicts
+
+
+def _finding(node: Node, facts: Facts, events: list[Event]) -> Finding:
+    lines = [line for event in events if (line := cast(OomKillEvent, event.details).line)]
+    cause = "unknown" if not lines else "cgroup-limit" if "Memory cgroup" in lines[-1] else "host-out-of-memory"
+    why, fix = _CAUSES[cause]
+    return Finding(
+        cause,
+        Severity.INFO,
+        f"The kernel on {node.name} killed {_victim(events[-1])} {why}",
+        [f"At {clock(event.at)} it killed {_victim(event)}." for event in events[-MOST_LISTED:]],
+        fix,
+        "sudo dmesg -T | grep -i -E 'oom-kill|out of memory'",
+        figures={"kills": len(events)},
+        log_lines=lines[-MOST_LISTED:],
+        endpoint=endpoint_of(owner_of(events[-1]), node, facts),
+        node=node.name,
+        happened_at=events[-1].at,
+    )
+
+
+def _victim(event: Event) -> str:
+    kill = cast(OomKillEvent, event.details)
+    return kill.owner.description if kill.owner else kill.name or "a process"

@@ -1,0 +1,59 @@
+"""An endpoint is slower than its objective."""
+
+from datetime import timedelta
+
+from endpoints.snapshot import EndpointView
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rule_overrides import Threshold
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, PartlyClear, Verdict
+from gpulse.alerts.rules.lost_replicas import endpoint_subject
+from gpulse.alerts.rules.service_level import (
+    NAMES,
+    at_work,
+    describe_ms,
+    is_resting,
+    latency_fix,
+    probed_timing,
+    served_timing,
+)
+
+
+class Latency:
+    name = "latency"
+    waits_for_pending = True
+    pending = timedelta(minutes=5)
+    thresholds = {
+        "ttft_ms": Threshold(None, "The time to first token, for an endpoint with no objective of its own", least=1),
+        "itl_ms": Threshold(None, "The time between tokens, for an endpoint with no objective of its own", least=1),
+    }
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        return {endpoint_subject(one): self._verdict(one, facts) for one in facts.picture.endpoints}
+
+    def _objective_ms(self, endpoint: EndpointView, latency: str, facts: Facts) -> float | None:
+        own: timedelta | None = getattr(endpoint.row.spec.objectives, latency, None)
+        return 1000 * own.total_seconds() if own else facts.limit(self, f"{latency}_ms", endpoint=endpoint.row.name)
+
+    def _verdict(self, endpoint: EndpointView, facts: Facts) -> Verdict:
+        if facts.is_load_tested(endpoint):
+            return NoFinding.CANNOT_TELL
+        replicas, met = at_work(endpoint), []
+        for latency, words in NAMES.items():
+            if (objective := self._objective_ms(endpoint, latency, facts)) is None:
+                met.append(latency)
+                continue
+            timing = served_timing(replicas, latency) or probed_timing(replicas, latency)
+            if timing and min(timing.ms, timing.latest_ms) > objective:
+                return Finding(
+                    cause=f"slow-{latency}",
+                    severity=Severity.WARNING,
+                    summary=f"{endpoint.row.name}'s {words} is over its objective of {describe_ms(objective)}",
+                    evidence=[f"It is {describe_ms(timing.ms)}.", timing.basis],
+                    fix=latency_fix(replicas, latency),
+                    figures={f"{latency}_ms": round(timing.ms), "objective_ms": objective},
+                    endpoint=endpoint.row.name,
+                )
+            met += [latency] if timing and timing.ms <= objective else []
+        if len(met) == len(NAMES) or is_resting(endpoint):
+            return NoFinding.CLEAR
+        return PartlyClear([f"slow-{latency}" for latency in met], {})

@@ -1,0 +1,136 @@
+"""An endpoint is far slower than it has been, and its load does not account for that."""
+
+import hashlib
+from datetime import datetime, timedelta
+
+from pydantic import BaseModel
+
+from endpoints.snapshot import EndpointView, ReplicaView
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rule_overrides import Threshold
+from gpulse.alerts.rules import service_level
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, PartlyClear, Verdict, clock
+from gpulse.alerts.rules.lost_replicas import endpoint_subject
+from gpulse.alerts.rules.service_level import NAMES, Timing, describe_ms
+
+_LEARN_EVERY, _LEAST_READINGS = timedelta(minutes=10), 6
+# It rises over hours and sinks over a day, and so settles near the busy part of the day.
+_WEIGHT_UP, _WEIGHT_DOWN = 0.08, 0.007
+_MOST_FOR_LOAD = 4
+_SETTLED = timedelta(minutes=15)
+
+
+class Usual(BaseModel):
+    ms: float = 0
+    load: float = 0
+    readings: int = 0
+
+    def learn(self, ms: float, load: float) -> None:
+        self.readings += 1
+        weight = max(1 / self.readings, _WEIGHT_UP if ms > self.ms else _WEIGHT_DOWN)
+        self.ms += weight * (ms - self.ms)
+        self.load += weight * (load - self.load)
+
+    def expected_ms(self, load: float) -> float:
+        return self.ms * min(max((load + 1) / (self.load + 1), 1), _MOST_FOR_LOAD)
+
+
+class Baseline(BaseModel):
+    setup: str = ""
+    since: datetime | None = None
+    changed_at: datetime | None = None  # since when it has had another setup
+    learnt_at: datetime | None = None
+    usual: dict[str, Usual] = {}  # by source and latency
+
+    def follow(self, setup: str, now: datetime) -> None:
+        """A change that is soon rolled back leaves it as it was."""
+        if setup == self.setup:
+            self.changed_at = None
+        elif self.since is None or (self.changed_at and now - self.changed_at >= _SETTLED):
+            self.setup, self.since, self.changed_at, self.learnt_at, self.usual = setup, now, None, None, {}
+        else:
+            self.changed_at = self.changed_at or now
+
+
+class LatencyBaseline:
+    name = "latency-baseline"
+    waits_for_pending = True
+    pending = timedelta(minutes=10)
+    thresholds = {
+        "ratio": Threshold(3, "How many times its baseline the latency must be", least=1),
+        "ttft_margin_ms": Threshold(1000, "How far above its baseline the time to first token must also be"),
+        "itl_margin_ms": Threshold(50, "How far above its baseline the time between tokens must also be"),
+    }
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        return {endpoint_subject(one): self._verdict(one, facts) for one in facts.picture.endpoints}
+
+    def _verdict(self, endpoint: EndpointView, facts: Facts) -> Verdict:
+        baseline = facts.memory.recall(self.name, endpoint_subject(endpoint), Baseline)
+        if facts.is_load_tested(endpoint):  # after the recall, which is what keeps the baseline
+            return NoFinding.CANNOT_TELL
+        replicas = service_level.at_work(endpoint)
+        timings = {
+            (latency, timing.source): timing
+            for latency in NAMES
+            for timing in (
+                service_level.served_timing(replicas, latency),
+                service_level.probed_timing(replicas, latency),
+            )
+            if timing
+        }
+        if not timings:
+            return NoFinding.CLEAR if service_level.is_resting(endpoint) else NoFinding.CANNOT_TELL
+        baseline.follow(_setup(endpoint), facts.now)
+        if baseline.changed_at or baseline.since is None:
+            return NoFinding.CANNOT_TELL
+        load, met = _load(replicas), []
+        figures = {"baseline_since": baseline.since.timestamp()}
+        for latency in NAMES:
+            timing = timings.get((latency, service_level.SERVED)) or timings.get((latency, service_level.PROBES))
+            usual = baseline.usual.get(f"{timing.source} {latency}") if timing else None
+            if timing is None or usual is None or usual.readings < _LEAST_READINGS:
+                continue
+            if self._is_far_above(timing.ms, usual.expected_ms(load), latency, endpoint, facts):
+                return _finding(endpoint, replicas, latency, timing, usual, baseline.since)
+            met.append(f"slow-{latency}")
+        if baseline.learnt_at is None or facts.now - baseline.learnt_at >= _LEARN_EVERY:
+            baseline.learnt_at = facts.now
+            for (latency, source), timing in timings.items():
+                baseline.usual.setdefault(f"{source} {latency}", Usual()).learn(timing.ms, load)
+        return NoFinding.CLEAR if len(met) == len(NAMES) else PartlyClear(met, figures)
+
+    def _is_far_above(self, ms: float, expected: float, latency: str, endpoint: EndpointView, facts: Facts) -> bool:
+        ratio = facts.limit(self, "ratio", endpoint=endpoint.row.name) or 1
+        margin = facts.limit(self, f"{latency}_margin_ms", endpoint=endpoint.row.name) or 0
+        return ms > max(ratio * expected, expected + margin)
+
+
+def _setup(endpoint: EndpointView) -> str:
+    """Not its image or version: an upgrade that makes it slow is news."""
+    return hashlib.sha256(repr((sorted(endpoint.models), endpoint.row.traits.get("flags"))).encode()).hexdigest()[:16]
+
+
+def _load(replicas: list[ReplicaView]) -> float:
+    """A replica's work a minute. Unlike the number of running requests, it does not rise because the engine is slow."""
+    tallies = service_level.tallies_of(replicas)
+    work = sum(service_level.total(tallies, name) for name in ("prompt_tokens", "generation_tokens", "completed"))
+    return 60 * work / sum(one.seconds for one in tallies) if tallies else 0
+
+
+def _finding(
+    endpoint: EndpointView, replicas: list[ReplicaView], latency: str, timing: Timing, usual: Usual, since: datetime
+) -> Finding:
+    return Finding(
+        cause=f"slow-{latency}",
+        severity=Severity.WARNING,
+        summary=f"{endpoint.row.name}'s {NAMES[latency]} is far above its usual {describe_ms(usual.ms)}",
+        evidence=[f"It is {describe_ms(timing.ms)}.", timing.basis, f"The baseline dates from {clock(since)}."],
+        fix=f"If it began with an upgrade, roll that back. {service_level.latency_fix(replicas, latency)}",
+        figures={
+            f"{latency}_ms": round(timing.ms),
+            "baseline_ms": round(usual.ms),
+            "baseline_since": since.timestamp(),
+        },
+        endpoint=endpoint.row.name,
+    )

@@ -1,0 +1,124 @@
+"""Many incidents open together. One page then says what they have in common."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from urllib.parse import urlsplit
+
+from endpoints.state.status import WELL
+from gpulse.alerts.incidents.resolutions import named
+from gpulse.alerts.models import Incident, Severity
+from gpulse.alerts.rule_kinds import ENDPOINT_DOWN, ENDPOINT_UNKNOWN, MASS_OUTAGE, NODE_SILENT
+from gpulse.alerts.rule_overrides import Threshold
+from gpulse.alerts.rules.base import Facts, Finding, Verdict
+
+_MAX_QUOTED = 10
+_NEARLY_ALL = 0.9
+_STATES = {
+    NODE_SILENT: "node{s} {are} not reporting",
+    ENDPOINT_DOWN: "endpoint{s} {are} down",
+    ENDPOINT_UNKNOWN: "endpoint{s} cannot be judged",
+}
+# A broken network shows as any mix of these.
+UNREACHABLE = tuple(_STATES)
+_OWN_NETWORK = (
+    "Suspect gpulse's own network first. On the machine that runs it, check the link, DNS, firewall and proxy, and run"
+    " `gpulse doctor`. Try one endpoint from another machine. If that fails too, look for what they all depend on."
+)
+_SHARED = "Look first at what they share: power, network, storage or a change to them all."
+
+
+class MassOutage:
+    """Its subjects are groups of other incidents, so `gpulse.alerts.notifications.grouping` judges it, after the other rules."""
+
+    name = MASS_OUTAGE
+    waits_for_pending = False
+    thresholds = {"incidents": Threshold(5, "How many incidents of one kind must open together", least=2)}
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        return {}
+
+
+def finding_for(members: Sequence[Incident], facts: Facts) -> Finding:
+    shared = dict(set.intersection(*(set(member.labels.items()) for member in members)))
+    took_down = {name for member in members for name in member.took_down}
+    took_down |= {member.endpoint for member in members if member.rule == ENDPOINT_DOWN and member.endpoint}
+    causes = Counter(member.cause for member in members)
+    typical = next(member for member in members if member.cause == causes.most_common(1)[0][0])
+    common, everything = list(_in_common(members, shared, facts)), _everything(members, facts)
+    if everything:
+        summary = f"{_counted(members)}. That is {everything}, so suspect gpulse's own network"
+        fix = f"{_OWN_NETWORK} The fix for one of them: {typical.fix}"
+    else:
+        summary = _counted(members) + (f". They share {', '.join(common[:3])}" if common else "")
+        fix = f"{_SHARED} The fix for one of them: {typical.fix}"
+    evidence = [
+        f"They have in common: {', '.join(common)}." if common else "They share no label, host or platform.",
+        f"Causes: {', '.join(f'{cause} ({count})' for cause, count in causes.most_common())}.",
+        *_still_well(members, facts),
+        *(member.summary for member in members[:_MAX_QUOTED]),
+    ]
+    return Finding(
+        cause="gpulse-network" if everything else "common-cause",
+        severity=max((Severity(member.severity) for member in members), key=lambda severity: severity.rank),
+        summary=summary,
+        evidence=evidence,
+        fix=fix,
+        figures={"incidents": len(members)},
+        endpoint=shared.get("endpoint"),
+        node=shared.get("node"),
+        since=min(member.onset for member in members),
+        labels=shared,
+        took_down=sorted(took_down),
+        is_news=True,
+    )
+
+
+def _counted(members: Sequence[Incident]) -> str:
+    if members[0].rule not in UNREACHABLE:
+        places = sorted({member.endpoint or member.node or "" for member in members})
+        return f"{len(members)} incidents of {members[0].rule} ({members[0].cause}) opened together, on {named(places)}"
+    counts = Counter(member.rule for member in members)
+    return " and ".join(
+        f"{count} " + _STATES[rule].format(s="s" * (count > 1), are="are" if count > 1 else "is")
+        for rule, count in counts.most_common()
+    )
+
+
+def _in_common(members: Sequence[Incident], labels: dict[str, str], facts: Facts) -> Iterator[str]:
+    yield from (f"{name}={value}" for name, value in sorted(labels.items()))
+    traits = [_traits(member, facts) for member in members]
+    yield from sorted(set.intersection(*traits))
+
+
+def _traits(member: Incident, facts: Facts) -> set[str]:
+    traits = set()
+    if endpoint := facts.endpoints.get(member.endpoint or ""):
+        hosts = {urlsplit(server.row.url).hostname for server in endpoint.servers if server.row.url}
+        traits |= {f"the host {host}" for host in hosts}
+        traits |= {f"the platform {endpoint.platform_title}"} if endpoint.platform_title else set()
+    if member.rule not in UNREACHABLE and (node := facts.nodes.get(member.node or "")) and node.report:
+        traits |= {f"the driver {node.report.driver.version}"} if node.report.driver.version else set()
+    return traits
+
+
+def _everything(members: Sequence[Incident], facts: Facts) -> str | None:
+    """What gpulse has lost all or nearly all of, in words."""
+    if members[0].rule not in UNREACHABLE:
+        return None
+    nodes = sum(member.rule == NODE_SILENT for member in members)
+    endpoints = {name for member in members for name in (member.endpoint, *member.took_down) if name}
+    lost = {"node": (nodes, len(facts.nodes)), "endpoint": (len(endpoints), len(facts.endpoints))}
+    kinds = [kind for kind, (count, total) in lost.items() if count > 1 and count >= _NEARLY_ALL * total]
+    if "node" not in kinds and nodes:  # the endpoints went with some of the nodes, and the others still report
+        return None
+    nearly = "nearly " * any(lost[kind][0] < lost[kind][1] for kind in kinds)
+    return f"{nearly}every {' and '.join(kinds)} that gpulse watches" if kinds else None
+
+
+def _still_well(members: Sequence[Incident], facts: Facts) -> list[str]:
+    if members[0].rule not in UNREACHABLE:
+        return []
+    live = sum(node.is_live(facts.now) for node in facts.nodes.values())
+    serving = sum(view.row.state in WELL for view in facts.endpoints.values())
+    counts = [(live, len(facts.nodes), "nodes report"), (serving, len(facts.endpoints), "endpoints serve")]
+    return [f"Meanwhile {' and '.join(f'{count} of {total} {what}' for count, total, what in counts if total)}."]

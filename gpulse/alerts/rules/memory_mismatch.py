@@ -1,0 +1,74 @@
+"""An engine's utilization setting does not suit its card. One incident an engine, for its worst card."""
+
+from collections import defaultdict
+
+from endpoints.memory.gpu_occupancy import Occupant, Tenancy, engine_subject, occupants, tenancies
+from endpoints.state.status import READY
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, PartlyClear, Verdict
+from gpulse.diagnosis.changes import Advice, Form, respelt
+from gpulse.diagnosis.launch import UTILIZATION
+from gpulse.diagnosis.mismatch import CAUSES, NEED_NO_ATTRIBUTION, Judgement, Mismatch, judge
+
+
+class MemoryMismatch:
+    name = "memory-mismatch"
+    waits_for_pending = True
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        everyone = occupants(facts.picture)
+        verdicts: dict[str, Verdict] = dict.fromkeys(_between_launches(facts), NoFinding.CANNOT_TELL)
+        verdicts |= dict.fromkeys((occupant.subject for occupant in everyone), NoFinding.CANNOT_TELL)
+
+        judged = defaultdict(list)
+        for tenancy in tenancies(facts.picture, everyone):
+            for occupant in tenancy.occupants:
+                result = judge(tenancy.card, occupant.tenant, facts.settings.guideline)
+                judged[occupant.subject].append((result, tenancy, occupant))
+        for subject, results in judged.items():
+            mismatches = [(result, card, who) for result, card, who in results if isinstance(result, Mismatch)]
+            if mismatches:
+                verdicts[subject] = _finding(mismatches)
+            elif all(result is Judgement.FINE for result, _, _ in results):
+                verdicts[subject] = NoFinding.CLEAR
+            elif (utilization := results[-1][2].tenant.utilization) is not None:
+                verdicts[subject] = PartlyClear(NEED_NO_ATTRIBUTION, {"utilization": utilization})
+        return verdicts
+
+
+def _between_launches(facts: Facts) -> list[str]:
+    """An engine that has exited is not mended by that. Its incident stays while it is expected back."""
+    awaited = {
+        replica.launches[-1].pk
+        for node in facts.picture.nodes
+        for replica in facts.picture.replicas_on(node)
+        if replica.launches and replica.row.state not in READY
+    }
+    return [
+        engine_subject(engine.node_id, engine.slot)
+        for engine in facts.picture.engines
+        if engine.ended_at and (engine.pk in awaited or facts.now - engine.ended_at < facts.settings.stable_after)
+    ]
+
+
+def _finding(mismatches: list[tuple[Mismatch, Tenancy, Occupant]]) -> Finding:
+    # One setting serves all of an engine's cards, so the card that allows the least decides.
+    mismatch, tenancy, occupant = min(
+        mismatches, key=lambda item: (item[0].safe_utilization or 0, CAUSES.index(item[0].cause))
+    )
+    others = [f"Also on {other.card.name}: {found.cause}." for found, other, _ in mismatches if other is not tenancy]
+    form = (occupant.replica.endpoint.form if occupant.replica else None) or Form.FLAGS
+    flags = {UTILIZATION: mismatch.safe_utilization} if mismatch.safe_utilization else {}
+    change = Advice(respelt(mismatch.fix, form), flags)
+    return Finding(
+        cause=mismatch.cause,
+        severity=Severity.WARNING,
+        summary=mismatch.summary,
+        evidence=mismatch.evidence + others,
+        fix=mismatch.fix if form == Form.FLAGS else change.fix(form, occupant.tenant.engine),
+        snippet=change.change(form, occupant.tenant.engine),
+        figures=mismatch.figures,
+        endpoint=occupant.replica.endpoint.row.name if occupant.replica else None,
+        node=tenancy.gpu.node.name,
+        gpu=tenancy.gpu.uuid,
+    )

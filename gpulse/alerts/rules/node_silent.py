@@ -1,0 +1,110 @@
+"""A node has stopped reporting, at a time when gpulse was listening."""
+
+from datetime import datetime
+
+from fleet.ingest.listening import listening_to
+from fleet.models import Node
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
+from gpulse.clients.dcgm import Trouble
+from gpulse.common.durations import describe_duration
+
+_EXPORTER_FIXES = {
+    Trouble.UNREACHABLE: "Check that the machine is up, that dcgm-exporter runs, and that gpulse can reach its port.",
+    Trouble.WRONG_PAGE: "Correct the address: dcgm-exporter usually listens on port 9400. If it is right, read the"
+    " exporter's log, and run nvidia-smi there.",
+    Trouble.SEVERAL_MACHINES: "Give each machine's exporter as a node of its own, by an address that leads only to it."
+    " If the machine was replaced, remove the node and add it again.",
+}
+
+
+class NodeSilent:
+    name = "node-silent"
+    waits_for_pending = True
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        return {f"node:{node.pk}": _verdict(node, facts) for node in facts.picture.nodes}
+
+
+def _verdict(node: Node, facts: Facts) -> Verdict:
+    if node.is_live(facts.now):
+        return NoFinding.CLEAR
+    if node.report and node.report.ephemeral:  # it is about to be retired
+        return NoFinding.CANNOT_TELL
+    if not node.missed_its_reports(listening_to(node, facts.heartbeats)):
+        return NoFinding.CANNOT_TELL
+    heard_at = node.last_seen or node.enrolled_at
+
+    if node.exporter_url:
+        return _of_exporter(node, facts) if node.scrape_trouble else NoFinding.CANNOT_TELL
+    if node.key_revoked_at:
+        return _of_revoked(node, node.key_revoked_at)
+    if node.rival_asked_at and not node.encrypted_key:
+        return _of_unknown_key(node)
+    if node.last_seen is None:
+        summary, evidence = f"{node.name} enrolled, but has never reported", [f"It enrolled at {clock(heard_at)}."]
+    else:
+        summary = f"{node.name} has stopped reporting"
+        evidence = [
+            f"It reported every {describe_duration(node.interval)} by {node.transport}, last at {clock(heard_at)}."
+        ]
+    fix = "Check that the machine is up and can reach gpulse, then that its agent runs. If it is retired, remove it."
+    replicas = [replica for replica in facts.picture.replicas_on(node) if replica.node == node]
+    evidence += [f"{replica.name} runs there, and is {replica.row.state}." for replica in replicas]
+    if any(replica.observation.is_answering for replica in replicas):
+        fix = "An endpoint on it still answers, so the machine is up: restart its agent and read the agent's log."
+    if node.rival_asked_at and node.rival_asked_at > heard_at:
+        evidence.append(_takeover_request(node))
+        fix = f"If that is this node with its agent reinstalled, approve the takeover on the node's page. If not: {fix}"
+    return Finding("no-reports", Severity.CRITICAL, summary, evidence, fix, node=node.name, since=heard_at)
+
+
+def _of_revoked(node: Node, revoked_at: datetime) -> Finding:
+    evidence = [f"Its key was revoked at {clock(revoked_at)}, and gpulse has refused its reports since."]
+    fix = "To bring it back, restart its agent with a token, then approve it on the node's page."
+    if node.rival_asked_at:
+        evidence.append(_takeover_request(node))
+        fix = "To bring it back, check that the address is this node's, then approve it on the node's page."
+    if node.rival_approved:
+        fix = "It is approved, and gets a new key when its agent next asks: check that the agent runs with a token."
+    return Finding(
+        "key-revoked",
+        Severity.CRITICAL,
+        f"{node.name} is not watched: its key was revoked",
+        evidence,
+        f"{fix} If it is gone for good, remove it.",
+        node=node.name,
+        since=node.last_seen or node.enrolled_at,
+    )
+
+
+def _of_unknown_key(node: Node) -> Finding:
+    return Finding(
+        "key-unknown",
+        Severity.CRITICAL,
+        f"{node.name} is running, but gpulse no longer knows its key",
+        [_takeover_request(node)],
+        f"It was removed, or lost in a restore. Run `gpulse node approve {node.name}` to take its reports again."
+        " If it is retired, stop its agent and then remove it.",
+        node=node.name,
+        since=node.last_seen or node.enrolled_at,
+    )
+
+
+def _takeover_request(node: Node) -> str:
+    return f"A machine at {node.rival_address or 'an unknown address'} has asked to enrol under its name."
+
+
+def _of_exporter(node: Node, facts: Facts) -> Finding:
+    trouble = Trouble(node.scrape_trouble)
+    replicas = [replica for replica in facts.picture.replicas_on(node) if replica.node == node]
+    evidence = [
+        f"{node.exporter_url}: {node.scrape_detail}.",
+        f"It was last read at {clock(node.last_seen)}." if node.last_seen else "It has never been read.",
+        *(f"{replica.name} runs there, and is {replica.row.state}." for replica in replicas),
+    ]
+    fix = _EXPORTER_FIXES[trouble]
+    if trouble == Trouble.UNREACHABLE and any(replica.observation.is_answering for replica in replicas):
+        fix = "An endpoint on it still answers, so the machine is up: restart dcgm-exporter and read its log."
+    summary = f"{node.name}'s dcgm-exporter cannot be read"
+    return Finding(trouble.value, Severity.CRITICAL, summary, evidence, fix, node=node.name, since=node.last_seen)

@@ -1,0 +1,70 @@
+"""Some of an endpoint's replicas are down, while the endpoint as a whole is not."""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from endpoints.models import State
+from endpoints.probe_policy import why_not_checked
+from endpoints.snapshot import EndpointView, ReplicaView
+from endpoints.state.endpoint import Statuses
+from endpoints.state.recovery import replica_serving_since
+from endpoints.state.status import LOST, READY, WELL, Status
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
+from gpulse.alerts.rules.lost_replicas import Lost, endpoint_subject, failing_rollout, finding_of, fix_for
+from gpulse.clients.platforms.base import Trouble
+
+# A platform goes on calling a replica ready for about this long after its spot node was taken away.
+_PLATFORM_LAG = timedelta(seconds=45)
+
+
+class ReplicaDown:
+    name = "replica-down"
+    waits_for_pending = True
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        return {
+            endpoint_subject(endpoint): _verdict(endpoint, facts.statuses_of(endpoint), facts.now)
+            for endpoint in facts.picture.endpoints
+            if endpoint.row.spec.platform or not all(why_not_checked(replica.row) for replica in endpoint.replicas)
+        }
+
+
+def _verdict(endpoint: EndpointView, statuses: Statuses, now: datetime) -> Verdict:
+    if statuses.endpoint.state in LOST:
+        return NoFinding.CANNOT_TELL
+    in_rollout = {replica.row.pk for replica, _ in failing_rollout(statuses)}
+    others = [(replica, status) for replica, status in statuses.replicas if replica.row.pk not in in_rollout]
+    lost = [(replica, status) for replica, status in others if status.state == State.DOWN]
+    if not all(_awaits_platform(replica, status, now) for replica, status in lost):
+        return _finding(endpoint, statuses, lost)
+    if statuses.endpoint.state not in WELL or statuses.platform or any(_is_unsettled(*pair, now) for pair in others):
+        return NoFinding.CANNOT_TELL
+    return NoFinding.CLEAR
+
+
+def _awaits_platform(replica: ReplicaView, status: Status, now: datetime) -> bool:
+    is_only_unreachable = status.trouble is None and not replica.observation.is_answering
+    return replica.instance is not None and is_only_unreachable and now - (status.since or now) < _PLATFORM_LAG
+
+
+def _is_unsettled(replica: ReplicaView, status: Status, now: datetime) -> bool:
+    """Whether a replica that was down may have gone into this state without having recovered."""
+    if status.state in READY:
+        return replica_serving_since(replica, now) is None
+    return status.state in (*LOST, State.STARTING) or (status.state == State.UNKNOWN and bool(status.cause))
+
+
+def _finding(endpoint: EndpointView, statuses: Statuses, lost: Lost) -> Finding:
+    first = next((status for _, status in lost if status.trouble), lost[0][1])
+    trouble = first.trouble or Trouble(cause=first.cause, summary=first.reason, fix=fix_for(first))
+    count = f"{len(lost)} of {len(statuses.replicas)} replicas"
+    if statuses.endpoint.state in WELL:
+        what, severity = f"still serves, but lacks {count}", Severity.WARNING
+    else:
+        what, severity = f"lacks {count}, and too few others are known to serve", Severity.CRITICAL
+    finding = finding_of(endpoint, trouble, what, severity, lost)
+    if statuses.platform:
+        doubt = f"Its platform may have replaced them: {statuses.platform.reason}."
+        return replace(finding, evidence=[*finding.evidence, doubt])
+    return finding

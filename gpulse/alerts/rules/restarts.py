@@ -1,0 +1,191 @@
+"""An engine ended: `oom-restart` where memory is the cause, `crash-loop` where it keeps on, else `engine-restart`."""
+
+from dataclasses import replace
+
+from fleet.models import Node
+from fleet.naming import describe_process
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rules.base import ExitRecord, Facts, Finding, NoFinding, Recovered, Verdict, clock
+from gpulse.alerts.rules.exit_reasons import Exit, Reason
+from gpulse.alerts.rules.exits import Server, servers
+from gpulse.alerts.rules.lost_replicas import finding_of
+from gpulse.common.durations import describe_duration
+from gpulse.common.sizes import describe_size
+from gpulse.protocol.report import CardBefore, GpuProcess
+
+_MOST_HOLDERS = 5
+# It ran out of memory that it had been using. That is an OOM restart however often it happens.
+_OOM_KILLS = ("host-oom-kill", "oom-runtime")
+Explained = list[tuple[Exit, Reason | None]]
+
+
+class OomRestart:
+    name = "oom-restart"
+    waits_for_pending = False
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        return {subject: _restart(subject, one, facts, of_memory=True) for subject, one in servers(facts).items()}
+
+
+class EngineRestart:
+    name = "engine-restart"
+    waits_for_pending = False
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        return {subject: _restart(subject, one, facts, of_memory=False) for subject, one in servers(facts).items()}
+
+
+class CrashLoop:
+    name = "crash-loop"
+    waits_for_pending = False
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        verdicts: dict[str, Verdict] = {}
+        for subject, server in servers(facts).items():
+            if server.endpoint and server.trouble and _is_in_loop(server):
+                verdicts[subject] = finding_of(server.endpoint, server.trouble, "is in a crash loop", Severity.CRITICAL)
+            elif _is_in_loop(server):
+                verdicts[subject] = _finding(server, _explained(server), facts)
+            else:
+                verdicts[subject] = _no_new_exit(server, facts, is_stable=server.is_out_of_loop(facts))
+        return verdicts
+
+
+def _explained(server: Server) -> Explained:
+    return [(exit, exit.explain(server.form)) for exit in server.exits]
+
+
+def _telling(explained: Explained) -> tuple[Exit, Reason | None] | None:
+    """The last with a cause. A restart by hand that follows a crash must not wipe out the crash's."""
+    return max(reversed(explained), key=lambda pair: (pair[1] is not None, not pair[0].may_be_deliberate), default=None)
+
+
+def _is_in_loop(server: Server) -> bool:
+    last = _telling(_explained(server)) if server.looping else None
+    return bool(server.looping) and not (last and last[1] and last[1].cause in _OOM_KILLS)
+
+
+def _restart(subject: str, server: Server, facts: Facts, *, of_memory: bool) -> Verdict:
+    ended = facts.loops_ended.get(subject)
+    if _is_in_loop(server) or (subject in facts.loops_ended and ended is None):
+        return NoFinding.CANNOT_TELL
+    ours = [
+        (exit, reason)
+        for exit, reason in _explained(server)
+        if bool(reason and reason.memory) == of_memory and (ended is None or exit.at > ended)
+    ]
+    if ours:
+        finding = _finding(server, ours, facts)
+        is_meant = all(exit.may_be_deliberate and not reason for exit, reason in ours)
+        return _as_deliberate(finding, server, ours[-1][0]) if is_meant else finding
+    return _no_new_exit(server, facts, is_stable=server.is_stable(facts))
+
+
+def _no_new_exit(server: Server, facts: Facts, *, is_stable: bool) -> Verdict:
+    if back_at := server.back_at(facts):
+        return Recovered(back_at, is_stable)
+    return NoFinding.CLEAR if is_stable else NoFinding.CANNOT_TELL
+
+
+def _as_deliberate(finding: Finding, server: Server, last: Exit) -> Finding:
+    if (why := last.why_deliberate) is None:
+        wait = "It showed no error, so this is no warning until it is clear that it was not redeployed."
+        return replace(finding, severity=Severity.INFO, evidence=[*finding.evidence, wait])
+    return replace(
+        finding,
+        cause="deliberate",
+        severity=Severity.INFO,
+        summary=f"{server.name} was stopped or restarted on purpose",
+        evidence=[f"At {clock(last.at)} {last.how_we_know}.", why],
+        fix="Nothing, if that was meant.",
+    )
+
+
+def _finding(server: Server, explained: Explained, facts: Facts) -> Finding:
+    exit, reason = _telling(explained) or (None, None)
+    evidence = [f"{server.looping[0].upper()}{server.looping[1:]}."] if server.looping else []
+    if exit:
+        evidence.append(f"At {clock(exit.at)} {exit.how_we_know}.")
+        if len(explained) > 1:
+            evidence.append(f"That makes {len(explained)} times in {describe_duration(facts.settings.stable_after)}.")
+        evidence += reason.evidence if reason else [_what_was_looked_at(exit)]
+    node = (exit.node if exit else None) or server.node
+    cards = exit.cards if exit else []
+    labels = {gpu.uuid: gpu.label for gpu in node.cards} if node else {}
+    evidence += [_who_held(card, labels.get(card.uuid, card.uuid)) for card in cards if card.processes]
+    if node and not cards and reason and reason.memory == "gpu" and node.is_live(facts.now):
+        evidence += _who_holds_now(node, server)
+    what = "is in a crash loop" if server.looping else "exited"
+    # A restart on purpose, such as the one that applies the fix, is no new impact of a crash.
+    latest = next((one for one, its_reason in reversed(explained) if its_reason or not one.may_be_deliberate), exit)
+    return Finding(
+        cause=reason.cause if reason else "unknown",
+        severity=Severity.CRITICAL if reason or server.looping else Severity.WARNING,
+        summary=f"{server.name} {what}. {reason.summary}"
+        if reason
+        else f"{server.name} {what}{' or restarted' * (not server.looping)}",
+        evidence=evidence,
+        fix=reason.fix if reason else "If nobody restarted it on purpose, read the end of its log for the first error.",
+        snippet=reason.snippet if reason else "",
+        figures={
+            "restarts": max(len(explained), server.restarts),
+            **(server.trouble.figures if server.trouble else {}),
+            **(reason.figures if reason else {}),
+        },
+        log_lines=exit.log_lines if exit else (),
+        happened_at=explained[-1][0].at if explained and not server.looping else None,
+        endpoint=server.endpoint.row.name if server.endpoint else None,
+        node=node.name if node else None,
+        gpu=cards[0].uuid if len(cards) == 1 else None,
+        since=(latest.last_seen_at or latest.at) if latest else None,
+        until=server.back_at(facts),
+        replica=server.replica.row.key if server.replica else None,
+        exits=[_record_of(*pair) for pair in explained],
+    )
+
+
+def _record_of(exit: Exit, reason: Reason | None) -> ExitRecord:
+    how = f"{exit.how_we_know[:1].upper()}{exit.how_we_know[1:]}."
+    if reason is None:
+        return ExitRecord(exit.at, how, [exit.why_deliberate or _what_was_looked_at(exit)], exit.log_lines)
+    details = [f"Cause: {reason.cause}.", *reason.evidence, f"Fix: {reason.fix}"]
+    return ExitRecord(exit.at, f"{how} {reason.summary}", details, exit.log_lines)
+
+
+def _what_was_looked_at(exit: Exit) -> str:
+    if exit.termination:
+        return "Its log shows no cause." if exit.log_lines else "Its log could not be had, so nothing says why."
+    if exit.event is None:
+        return "No agent saw it end, so there is no log to say why."
+    if not exit.log_lines:
+        return (
+            "The kernel showed no out-of-memory kill. Give the agent --log-file, --docker or --journal-unit to have the"
+            " engine's log read too."
+        )
+    return "Neither its log nor the kernel shows a cause."
+
+
+def _holders(processes: list[GpuProcess]) -> str:
+    largest = sorted(processes, key=lambda process: -(process.memory_used_bytes or 0))
+    parts = [
+        describe_process(process)
+        + ("" if process.memory_used_bytes is None else f" with {describe_size(process.memory_used_bytes)}")
+        for process in largest[:_MOST_HOLDERS]
+    ]
+    if len(largest) > _MOST_HOLDERS:
+        parts.append(f"{len(largest) - _MOST_HOLDERS} more")
+    return "; ".join(parts)
+
+
+def _who_holds_now(node: Node, server: Server) -> list[str]:
+    """Name the processes on the node's GPUs, but not the engine's successor, which had no part in the crash."""
+    successor = server.running.launch_id if server.running else None
+    lines = []
+    for gpu in node.listed_gpus:
+        if others := [process for process in gpu.processes or () if not successor or process.engine_id != successor]:
+            lines.append(f"{node.name} GPU {gpu.index} is now held by {_holders(others)}.")
+    return lines
+
+
+def _who_held(card: CardBefore, label: str) -> str:
+    return f"Just before, {label} was held by {_holders(card.processes)}."

@@ -1,0 +1,87 @@
+"""A serverless endpoint costs more than it should."""
+
+from datetime import timedelta
+
+from endpoints.serverless.problems import billing
+from endpoints.serverless.view import Serverless, counted, money
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
+from gpulse.alerts.rules.lost_replicas import endpoint_subject
+from gpulse.common.durations import describe_duration
+
+
+class DailySpend:
+    name = "daily-spend"
+    waits_for_pending = False
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        return {
+            endpoint_subject(one): _over_limit(one.serverless, limit, facts)
+            for one in facts.picture.endpoints
+            if one.serverless and (limit := one.serverless.settings.daily_spend_limit)
+        }
+
+
+def _over_limit(endpoint: Serverless, limit: float, facts: Facts) -> Verdict:
+    spent, record = endpoint.spent_today, endpoint.record
+    if record.day != facts.now.date() or spent is None:
+        return NoFinding.CANNOT_TELL
+    if spent <= limit:
+        return NoFinding.CLEAR
+    watched = (
+        f"gpulse has watched it for {describe_duration(endpoint.watched_today)} today (UTC), and counts only that."
+    )
+    return Finding(
+        cause="over-limit",
+        severity=Severity.WARNING,
+        summary=f"{endpoint.row.name} has cost about {money(spent)} today, over its limit of {money(limit)}",
+        evidence=[*billing(endpoint, record.today), watched],
+        fix="Lower its minimum or max workers or its idle timeout on RunPod, or raise daily_spend_limit."
+        " gpulse stops nothing itself.",
+        figures={"spent_today": spent, "daily_spend_limit": limit},
+        endpoint=endpoint.row.name,
+    )
+
+
+class IdleWorkers:
+    name = "idle-workers"
+    waits_for_pending = False  # `idle_after` is its wait
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        return {
+            endpoint_subject(one): _idle(one.serverless, facts) for one in facts.picture.endpoints if one.serverless
+        }
+
+
+def _idle(endpoint: Serverless, facts: Facts) -> Verdict:
+    idle, billed = endpoint.record.idle, endpoint.billed_workers
+    if billed is None or endpoint.row.platform.why_unknown(facts.now, endpoint.timing.interval):
+        return NoFinding.CANNOT_TELL
+    if idle is None or idle.watched < facts.settings.idle_after:
+        return NoFinding.CLEAR
+    least, timeout = endpoint.queue.min_workers, timedelta(seconds=endpoint.details.setup.idle_timeout_seconds or 0)
+    if least and billed <= least:
+        cause, why = "minimum-workers", f"You set its minimum workers to {least}, and those are billed at all times."
+        fix = "If a cold start is acceptable, set its minimum (active) workers to 0 on RunPod."
+    elif timeout >= idle.watched:
+        cause, why = "idle-timeout", f"Its idle timeout keeps a worker for {describe_duration(timeout)} after each job."
+        fix = "Shorten its idle timeout on RunPod."
+    else:
+        cause = "unknown" if least is None else "not-scaling-down"
+        why = "Its settings could not be read." if least is None else f"Its minimum workers is only {least}."
+        fix = "Check its minimum (active) workers and idle timeout on RunPod. Terminate a worker that neither explains."
+    return Finding(
+        cause=cause,
+        severity=Severity.INFO if cause == "minimum-workers" else Severity.WARNING,
+        summary=f"{endpoint.row.name} is billed for {counted(billed, 'worker')} with no job for"
+        f" {describe_duration(idle.watched)}",
+        evidence=[f"It has had no job since {clock(idle.since)}.", why, *billing(endpoint, idle)],
+        fix=fix,
+        figures={
+            "workers": billed,
+            "min_workers": least,
+            "cost_so_far": endpoint.cost_of(idle),
+            "cost_per_day": endpoint.price_of(billed * 86_400),
+        },
+        endpoint=endpoint.row.name,
+    )

@@ -1,0 +1,128 @@
+"""A replica has work, or our probe, and makes no progress."""
+
+from dataclasses import replace
+
+from endpoints.memory.gpu_occupancy import replica_subject
+from endpoints.models import State
+from endpoints.probe_policy import why_not_checked
+from endpoints.snapshot import EndpointView, ReplicaView
+from endpoints.state.endpoint import Statuses
+from endpoints.state.recovery import endpoint_serving_since, replica_serving_since
+from endpoints.state.replica import gpus_are_busy
+from endpoints.state.stall import Stall, is_silent_under_load
+from endpoints.state.status import WELL
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock, recovered
+from gpulse.alerts.rules.lost_replicas import endpoint_subject, finding_of
+from gpulse.common.durations import describe_duration
+
+_FULL_KV = 0.95
+
+
+class StuckQueue:
+    name = "stuck-queue"
+    waits_for_pending = False  # `stuck_after` is its wait
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        verdicts: dict[str, Verdict] = {}
+        for endpoint in facts.picture.endpoints:
+            statuses = facts.statuses_of(endpoint)
+            if endpoint.row.spec.platform or endpoint.gateway:
+                verdicts[endpoint_subject(endpoint)] = _as_a_whole(endpoint, statuses, facts)
+            for replica, status in statuses.replicas:
+                if status.state == State.STUCK and status.stall:
+                    verdicts[replica_subject(replica)] = _finding(replica, status.stall, facts)
+                elif replica.row.hold or not why_not_checked(replica.row):
+                    verdicts[replica_subject(replica)] = recovered(replica_serving_since(replica, facts.now))
+        return verdicts
+
+
+def _as_a_whole(endpoint: EndpointView, statuses: Statuses, facts: Facts) -> Verdict:
+    """Its platform holds requests that nothing takes, or they get no further than its gateway."""
+    status = statuses.endpoint
+    lost = [(replica, own) for replica, own in statuses.replicas if own.state == State.STUCK and own.trouble]
+    if trouble := lost[0][1].trouble if lost else status.trouble if status.state == State.STUCK else None:
+        if status.state in WELL:
+            return finding_of(endpoint, trouble, "has a replica that is stuck", Severity.WARNING, lost)
+        return replace(finding_of(endpoint, trouble, "is stuck", Severity.CRITICAL, lost), since=status.since)
+    if endpoint.gateway and statuses.gateway and status.stall and status.stall is statuses.gateway.stall:
+        return _finding(endpoint.gateway, status.stall, facts)
+    if statuses.platform and any(one.trouble for one in endpoint.row.instances.values()):  # they may still be stuck
+        return NoFinding.CANNOT_TELL
+    return recovered(endpoint_serving_since(endpoint, facts.now))
+
+
+def _finding(replica: ReplicaView, stall: Stall, facts: Facts) -> Finding:
+    load, length = stall.load, describe_duration(stall.length)
+    part = "engine" if (stall.scheduler or "").isdigit() else "model"
+    name = replica.name + (f", {part} {stall.scheduler}," if stall.scheduler else "")
+    # The agent may report a successor before a health check has seen that the frozen process is gone.
+    pids = [
+        one.details.pid
+        for one in replica.engines
+        if one.details.pid and one.started_at < stall.since + stall.length / 2
+    ]
+    if stall.is_silence and not is_silent_under_load(replica.observation):
+        cause, summary = "engine-hang", f"{name} is stuck: its scheduler has not answered for {length}"
+        evidence = ["It takes connections, but its health route and the routes that its scheduler serves fail."]
+        fix = "Restart the engine. To learn why it hung, first save its last log lines and a stack dump."
+    elif stall.is_silence:
+        cause, summary = "engine-hang", f"{name} is stuck: its inference loop has not answered for {length}"
+        evidence = [
+            "It takes connections. A long prompt or a burst of requests silences it too, but not for this long."
+        ]
+        fix = (
+            "Restart it, unless its log shows a prompt in progress: then lower --batch-size or raise stuck_after."
+            " If it follows bursts of requests, raise --threads-http."
+        )
+    elif load is None:
+        cause, summary = "unknown", f"{name} is stuck or overloaded: our probe has had no text for {length}"
+        evidence = ["It has no metrics that we can read, so a hang cannot be told from a long queue."]
+        fix = (
+            "Look at its log: if requests still finish, add a replica or shed load; if none does, restart it."
+            " If it has metrics, let gpulse reach them to tell these apart."
+        )
+    else:
+        summary = f"{name} is stuck: it has produced no token for {length}"
+        evidence = [f"No token or completion counter has moved since {clock(stall.since)}."]
+        if load.has_work:
+            gauges = {"running": load.running, "waiting": load.waiting}
+            counts = " and ".join(f"{count:g} {word}" for word, count in gauges.items() if count is not None)
+            evidence.append(f"It reports {counts} requests.")
+        else:
+            evidence.append("Its queue looks empty, as it does when an engine freezes while idle.")
+        if load.waiting and not load.running and (load.kv_usage or 0) >= _FULL_KV:
+            cause = "no-capacity"
+            evidence.append(f"Its KV cache is {load.kv_usage:.0%} full, and nothing runs that would free it.")
+            fix = "Restart the engine. Then give it more KV cache, or lower --max-model-len so that any request fits."
+        else:
+            cause = "engine-hang"
+            fix = (
+                "Restart the engine; its health check will not do that for you. To learn why it hung, first save its"
+                " last log lines and a stack dump of its processes."
+            )
+    if stall.unanswered_for:
+        evidence.append(f"Our own request has had no text for {describe_duration(stall.unanswered_for)}.")
+    if replica.observation.is_answering and (not stall.is_silence or is_silent_under_load(replica.observation)):
+        evidence.append("Its health route still answers, which shows only that the web server is alive.")
+    if load and gpus_are_busy(replica, facts.now):
+        evidence.append("Its GPU is busy, as when a rank spins in a collective. A prefill would not take this long.")
+    gpus = replica.gpus
+    return Finding(
+        cause=cause,
+        severity=Severity.CRITICAL,
+        summary=summary,
+        evidence=evidence,
+        fix=fix,
+        snippet=f"py-spy dump --subprocesses --pid {pids[0]}" if pids and cause == "engine-hang" else "",
+        figures={
+            "stalled_seconds": round(stall.length.total_seconds()),
+            "waiting": load.waiting if load else None,
+            "running": load.running if load else None,
+        },
+        endpoint=replica.endpoint.row.name,
+        node=replica.node.name if replica.node else None,
+        gpu=gpus[0].uuid if len(gpus) == 1 else None,
+        since=stall.since,
+        replica=None if replica.row.is_gateway else replica.row.key,
+    )

@@ -1,0 +1,73 @@
+"""A replica answers our probes, and what it answers is wrong or degenerate."""
+
+from endpoints.memory.gpu_occupancy import replica_subject
+from endpoints.observations.observation import Probe
+from endpoints.probe_policy import why_no_generation
+from endpoints.snapshot import ReplicaView
+from gpulse.alerts.models import Severity
+from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
+from gpulse.clients.generation_probe import EMBEDDINGS_PATH, PROMPT
+from gpulse.clients.output_checks import Flaw
+
+_DEGENERATE_FIX = (
+    "Restart the engine. If it comes back, the model's numbers overflow or its weights are damaged: use bfloat16"
+    " or float32 in place of float16, go without a quantized KV cache, download the weights again, and look for"
+    " ECC errors or Xids on its GPUs."
+)
+_WRONG_FIX = (
+    "Check that the intended model, adapter and chat template are loaded, and roll back what changed last. If the"
+    " answer is acceptable, change expect or probe_prompt."
+)
+
+
+class WrongOutput:
+    name = "wrong-output"
+    waits_for_pending = False  # the second probe is its wait
+
+    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+        verdicts: dict[str, Verdict] = {}
+        for endpoint in facts.picture.endpoints:
+            probed = [one for one in endpoint.replicas if one.row.hold or not why_no_generation(one.row)]
+            verdicts |= {replica_subject(replica): _verdict(replica) for replica in probed}
+            gateway = endpoint.gateway
+            if gateway and not why_no_generation(gateway.row):
+                verdict = _verdict(gateway)
+                # It may only be passing on what a replica says.
+                is_explained = isinstance(verdict, Finding) and any(one.observation.flawed for one in probed)
+                verdicts[replica_subject(gateway)] = NoFinding.CANNOT_TELL if is_explained else verdict
+        return verdicts
+
+
+def _verdict(replica: ReplicaView) -> Verdict:
+    seen = replica.observation
+    if probe := seen.lasting_flaw:
+        return _finding(replica, probe)
+    return NoFinding.CLEAR if seen.last_answer and not seen.flawed else NoFinding.CANNOT_TELL
+
+
+def _finding(replica: ReplicaView, probe: Probe) -> Finding:
+    spec, result, gpus = replica.endpoint.row.spec, probe.result, replica.gpus
+    evidence = [
+        f'We sent "{spec.probe_prompt or PROMPT}" to {result.path}.',
+        f'At {clock(probe.at)} it answered "{result.excerpt}". The answer before that had a flaw too.',
+    ]
+    if result.flaw == Flaw.WRONG_ANSWER:
+        summary, fix = f"{replica.name} gives a wrong answer to our probe", _WRONG_FIX
+        evidence.append(f'The answer must contain "{spec.expect}".')
+        if result.is_cut_short:
+            fix += " It was cut at the token limit: if the model thinks aloud first, raise probe_max_tokens."
+    else:
+        what = "embeddings that are NaN or all zero" if result.path == EMBEDDINGS_PATH else "degenerate output"
+        summary, fix = f"{replica.name} gives {what}", _DEGENERATE_FIX
+    return Finding(
+        cause=str(result.flaw),
+        severity=Severity.CRITICAL if result.flaw == Flaw.DEGENERATE else Severity.WARNING,
+        summary=summary,
+        evidence=evidence,
+        fix=fix,
+        endpoint=replica.endpoint.row.name,
+        node=replica.node.name if replica.node else None,
+        gpu=gpus[0].uuid if len(gpus) == 1 else None,
+        replica=replica.row.key,
+        since=replica.observation.flawed[0].at,
+    )

@@ -1,0 +1,186 @@
+"""Silences: adding and ending them, and finding those, and the maintenance windows, that hold an incident back."""
+
+import difflib
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Self
+
+from django.db.models import QuerySet
+from pydantic import AfterValidator, Field, model_validator
+
+from endpoints.models import Endpoint
+from fleet.models import Node
+from gpulse.alerts.matchers import Matcher, has_labels
+from gpulse.alerts.models import Incident, Silence
+from gpulse.alerts.rule_settings import check_rule_name
+from gpulse.alerts.rules import RULES
+from gpulse.alerts.settings import AlertSettings
+from gpulse.common.durations import Duration
+from gpulse.common.errors import InputError
+from gpulse.common.names import Line
+
+_YEAR = timedelta(days=365)
+
+
+def _within_a_year(length: timedelta) -> timedelta:
+    if not timedelta(seconds=1) <= length <= _YEAR:
+        raise ValueError("must be from 1s to 365d")
+    return length
+
+
+def _in_utc_unless_said(moment: datetime) -> datetime:
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+class SilenceSpec(Matcher):
+    duration: Annotated[Duration, AfterValidator(_within_a_year)]
+    starts_at: Annotated[datetime, AfterValidator(_in_utc_unless_said)] | None = None
+    comment: Line = ""
+    all: bool = Field(False, description="Needed when nothing else says what is silenced.")
+
+    @model_validator(mode="after")
+    def _nothing_is_empty(self) -> Self:
+        if "" in (self.rule, self.endpoint, self.node, *self.labels, *self.labels.values()):
+            raise ValueError("has an empty rule, endpoint, node or label")
+        return self
+
+    @property
+    def matcher(self) -> Matcher:
+        return Matcher.model_validate(self.model_dump(include=set(Matcher.model_fields)))
+
+
+def add_silence(spec: SilenceSpec, actor: str, now: datetime) -> Silence:
+    wanted = spec.matcher.model_dump(exclude_defaults=True)
+    if not (wanted or spec.all):
+        raise InputError("name a rule, an endpoint, a node or a label, or ask for all")
+    if wanted and spec.all:
+        raise InputError("a silence of all takes no rule, endpoint, node or label")
+    check_rule_name(spec.rule)
+    start = spec.starts_at or now
+    if start > now + _YEAR:
+        raise InputError("it must start within a year")
+    if start <= now - spec.duration:
+        raise InputError("it would already be over")
+    return Silence.objects.create(
+        matcher_json=wanted, starts_at=start, ends_at=start + spec.duration, created_by=actor, comment=spec.comment
+    )
+
+
+def matcher_for(incident: Incident) -> Matcher:
+    """The same rule, in the same place."""
+    return Matcher(rule=incident.rule, endpoint=incident.endpoint or None, node=incident.node or None)
+
+
+def end_silence(silence: Silence, actor: str, now: datetime) -> None:
+    """Ending one that is over changes nothing, so that a script's clean-up can always run."""
+    was_in_force = silence.starts_at <= now
+    if not Silence.objects.filter(pk=silence.pk, ends_at__gt=now).update(
+        starts_at=min(silence.starts_at, now), ends_at=now
+    ):
+        return
+    for incident in Incident.objects.filter(resolved_at=None).defer("charts", "log_lines"):
+        if was_in_force and silence.matcher.matches(incident):
+            incident.record("silence-ended", f"Ended silence {silence.pk}.", now, actor)
+
+
+def state_of(silence: Silence, now: datetime) -> str:
+    return "ended" if silence.ends_at <= now else "active" if silence.starts_at <= now else "scheduled"
+
+
+def silences_that_are(state: str | None, now: datetime) -> QuerySet[Silence]:
+    match state:
+        case "active":
+            return Silence.objects.filter(starts_at__lte=now, ends_at__gt=now)
+        case "scheduled":
+            return Silence.objects.filter(starts_at__gt=now)
+        case "ended":
+            return Silence.objects.filter(ends_at__lte=now)
+    return Silence.objects.all()
+
+
+# Longer than any event is remembered.
+_KEPT_FOR = timedelta(hours=2)
+
+
+@dataclass(frozen=True)
+class Hush:
+    matcher: Matcher
+    until: datetime
+    name: str  # completes "Silenced by ..."
+
+
+def hushes_at(now: datetime, settings: AlertSettings) -> list[Hush]:
+    """The longest first."""
+    return RecentSilences(now, settings).active
+
+
+def hush_for(incident: Incident, hushes: list[Hush]) -> Hush | None:
+    return next((hush for hush in hushes if hush.matcher.matches(incident)), None)
+
+
+class RecentSilences:
+    """The silences and maintenance windows that are in force, or lately were."""
+
+    def __init__(self, now: datetime, settings: AlertSettings) -> None:
+        recent = Silence.objects.filter(starts_at__lte=now, ends_at__gt=now - _KEPT_FOR)
+        self._silences = [(silence, silence.matcher) for silence in recent]
+        self._windows = settings.maintenance
+        active = [
+            Hush(matcher, one.ends_at, one.created_by + (f" ({one.comment})" if one.comment else ""))
+            for one, matcher in self._silences
+            if one.ends_at > now
+        ]
+        for window in self._windows:
+            if until := window.ends_at(now):
+                active.append(Hush(window, until, f"the maintenance window {window.name}"))
+        self.active = sorted(active, key=lambda hush: hush.until, reverse=True)
+
+    def in_force(self, incident: Incident) -> list[Hush]:
+        """Those that match the incident now, the longest first."""
+        return [hush for hush in self.active if hush.matcher.matches(incident)]
+
+    def last_end(self, incident: Incident, start: datetime, end: datetime) -> datetime | None:
+        """When the last one ends or ended, of those that matched the incident at some time from `start` to `end`."""
+        ends = [
+            silence.ends_at
+            for silence, matcher in self._silences
+            if silence.starts_at <= end
+            and silence.ends_at >= start
+            and silence.starts_at < silence.ends_at
+            and matcher.matches(incident)
+        ]
+        windows = [window for window in self._windows if window.matches(incident)]
+        return max(
+            filter(None, [*ends, *(window.ends_at(at) for window in windows for at in (start, end))]), default=None
+        )
+
+
+def known_names() -> dict[str, list[str]]:
+    return {
+        "rule": sorted(rule.name for rule in RULES),
+        "endpoint": list(Endpoint.objects.values_list("name", flat=True)),
+        "node": list(Node.objects.values_list("name", flat=True)),
+    }
+
+
+def warnings_for(matcher: Matcher) -> list[str]:
+    warnings = [
+        f"No {kind} is called {wish}.{_guess(wish, known)}"
+        for kind, known in known_names().items()
+        if (wish := getattr(matcher, kind)) and not any(has_labels({kind: name}, {kind: wish}) for name in known)
+    ]
+    labelled = [
+        *({**endpoint.spec.labels, "endpoint": endpoint.name} for endpoint in Endpoint.objects.all()),
+        *({**node.labels, "node": node.name} for node in Node.objects.all()),
+    ]
+    pairs = {f"{name}={value}" for labels in labelled for name, value in labels.items()}
+    return warnings + [
+        f"No endpoint or node has the label {name}={wish}.{_guess(f'{name}={wish}', pairs)}"
+        for name, wish in matcher.labels.items()
+        if not any(has_labels(labels, {name: wish}) for labels in labelled)
+    ]
+
+
+def _guess(wish: str, known: Collection[str]) -> str:
+    return "".join(f" Did you mean {guess}?" for guess in difflib.get_close_matches(wish, list(known), 1))

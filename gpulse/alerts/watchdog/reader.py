@@ -1,0 +1,66 @@
+"""Keeps the last known receivers and evaluation time. It has its own thread, since the database may hang it."""
+
+import time
+from contextlib import suppress
+
+from cryptography.fernet import InvalidToken
+from django.db import Error as DatabaseError
+from django.db import connection
+from django.utils import timezone
+
+from gpulse.alerts.models import Incident, Receiver
+from gpulse.alerts.settings import AlertSettings
+from gpulse.alerts.silences import hush_for, hushes_at
+from gpulse.alerts.watchdog.notices import RULE
+from gpulse.alerts.watchdog.records import KnownReceiver, LastKnown
+from gpulse.alerts.watchdog.stores import Store
+from gpulse.core import heartbeats
+from gpulse.core.secrets import decrypt
+
+_MAX_READ_SECONDS = 5
+
+
+class LastKnownReader:
+    def __init__(self, file: Store, redis: Store | None) -> None:
+        self._file, self._redis = file, redis
+        self._in_file = file.read(LastKnown)
+        self.last_known = (redis and redis.read(LastKnown)) or self._in_file or LastKnown()
+        self._has_read = False
+        self._reading_since: float | None = None
+
+    @property
+    def is_database_up(self) -> bool:
+        since = self._reading_since
+        return self._has_read and (since is None or time.monotonic() - since < _MAX_READ_SECONDS)
+
+    def read_last_known(self) -> None:
+        self._reading_since = time.monotonic()
+        try:
+            self.last_known, self._has_read = _from_database(), True
+        except DatabaseError:
+            self._has_read = False
+            connection.close()
+            # If only this process is cut off from the database, the others' reads show that evaluation goes on.
+            self.last_known = (self._redis and self._redis.read(LastKnown)) or self.last_known
+        finally:
+            self._reading_since = None
+        if self._redis and self._has_read:
+            self._redis.write(self.last_known)
+        lasting = self.last_known.model_copy(update={"evaluated_at": None})
+        if lasting != self._in_file and self._file.write(lasting):
+            self._in_file = lasting
+
+
+def _from_database() -> LastKnown:
+    receivers = []
+    for row in Receiver.objects.all():
+        with suppress(InvalidToken, ValueError):  # the Receivers page says that its settings cannot be read
+            receiver = KnownReceiver(name=row.name, kind=row.kind, target_json=decrypt(row.encrypted_target))
+            if row.takes_incidents and receiver.target:
+                receivers.append(receiver)
+    silence = hush_for(Incident(rule=RULE), hushes_at(timezone.now(), AlertSettings.load()))
+    return LastKnown(
+        receivers=receivers,
+        silenced_until=silence.until if silence else None,
+        evaluated_at=heartbeats.last_beat(heartbeats.EVALUATION),
+    )

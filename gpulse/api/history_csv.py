@@ -1,0 +1,41 @@
+"""Any history as a CSV file. Its subject is in the query string, since a name may itself end in `.csv`."""
+
+from django.http import HttpRequest, HttpResponse
+from ninja import Query, Router
+
+import endpoints.api.endpoints
+import gpulse.alerts.api.incidents
+from fleet.api.nodes import history_of_fleet, node_history
+from gpulse.common.errors import InputError
+from gpulse.common.names import Line
+from gpulse.core.timeseries.query import Range
+from gpulse.core.timeseries.selection import Choice, history_csv
+
+router = Router(tags=["history"])
+
+
+@router.get("/history.csv", url_name="history-csv")
+def history_as_csv(
+    request: HttpRequest,
+    query: Query[Range],
+    choice: Query[Choice],
+    node: Line | None = None,
+    endpoint: Line | None = None,
+    incident: int | None = None,
+    fleet: bool = False,
+) -> HttpResponse:
+    """Of one node, endpoint or incident, or of the fleet."""
+    match node, endpoint, incident, fleet:
+        case str(name), None, None, False:
+            return history_csv("node-history", node_history(request, name, query, choice))
+        case None, str(name), None, False:
+            return history_csv(
+                "endpoint-history", endpoints.api.endpoints.endpoint_history(request, name, query, choice)
+            )
+        case None, None, int(number), False:
+            return history_csv(
+                f"incident-{number}", gpulse.alerts.api.incidents.get_history(request, number, query, choice)
+            )
+        case None, None, None, True:
+            return history_csv("fleet-history", history_of_fleet(request, query, choice))
+    raise InputError("give one of node, endpoint and incident, or fleet=true")

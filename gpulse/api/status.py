@@ -1,0 +1,101 @@
+"""Works out the fleet at a glance, for `gpulse status` and its route."""
+
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.http import HttpRequest
+from django.utils import timezone
+from ninja import Router
+
+from endpoints.models import State
+from endpoints.snapshot import EndpointView
+from fleet.ingest import cloned_nodes
+from fleet.ingest.backlog import ingest_lags
+from fleet.models import Gpu, Node
+from fleet.report_summary import GpuGlance, read_cards
+from gpulse.alerts.models import Incident, Severity
+from gpulse.alerts.notifications.liveness import why_not_alerting
+from gpulse.common.durations import describe_duration
+from gpulse.core import heartbeats
+from gpulse.dashboard.presenter import Presenter
+from gpulse.protocol.status import EndpointStatus, FleetStatus, GpuStatus, NodeStatus, Problem
+
+router = Router(tags=["status"])
+_READINGS = ("memory_used_bytes", "memory_total_bytes", "utilization_percent", "temperature_celsius")
+_LONGEST_LAG = timedelta(seconds=30)
+
+
+@router.get("/status", response=FleetStatus)
+def get_status(request: HttpRequest) -> FleetStatus:
+    """Open incidents, endpoints and GPUs in one answer, and whether gpulse itself is up to date."""
+    return fleet_status(timezone.now())
+
+
+def fleet_status(now: datetime) -> FleetStatus:
+    evaluated_at, fleet = heartbeats.last_beat(heartbeats.EVALUATION), Presenter(now)
+    is_stale = not heartbeats.is_recent(evaluated_at, now)
+    is_unwell = any(incident.severity != Severity.INFO for incident in fleet.open_incidents)
+    endpoints = [_endpoint(view) for view in fleet.picture.endpoints]
+    nodes = [node for node in fleet.picture.nodes if not node.is_retired]
+    own_troubles = [] if is_stale else _own_troubles(nodes, now)
+    return FleetStatus(
+        verdict="stale" if is_stale else "unwell" if is_unwell or own_troubles else "well",
+        at=now,
+        evaluated_at=evaluated_at,
+        simulated=settings.DEMO,
+        own_troubles=own_troubles,
+        problems=[_problem(incident, now) for incident in fleet.open_incidents],
+        endpoints=sorted(endpoints, key=lambda endpoint: endpoint.state == State.SERVING),
+        nodes=[_node(node, now) for node in nodes],
+    )
+
+
+def _own_troubles(nodes: list[Node], now: datetime) -> list[str]:
+    in_use = {node.transport for node in nodes}
+    late = [
+        f"reports by {transport} were last taken in {describe_duration(lag)} ago"
+        for transport, lag in ingest_lags(now).items()
+        if transport in in_use and lag > _LONGEST_LAG
+    ]
+    return [*filter(None, [why_not_alerting(now)]), *late, *map(cloned_nodes.describe, cloned_nodes.twinned_names(now))]
+
+
+def _problem(incident: Incident, now: datetime) -> Problem:
+    same = ("id", "severity", "rule", "cause", "endpoint", "node", "summary", "fix")
+    times = ("opened_at", "began_at", "ended_at")
+    impact = incident.impact_until(incident.ended_at or now)
+    return Problem(
+        **{name: getattr(incident, name) for name in (*same, *times)},
+        impact_seconds=None if incident.is_event_only else round(impact.total_seconds()),
+        acknowledged_by=incident.acknowledged_by or None,
+        is_silenced=incident.silenced_until is not None and incident.silenced_until > now,
+    )
+
+
+def _endpoint(view: EndpointView) -> EndpointStatus:
+    return EndpointStatus(
+        name=view.row.name,
+        state=view.row.state,
+        reason=view.row.state_reason or None,
+        model=view.row.spec.model or next(iter(view.models), None),
+        gpu_count=len(view.gpus),
+        ttft_ms=view.latency("ttft_ms"),
+        running=view.total("running"),
+        waiting=view.total("waiting"),
+    )
+
+
+def _node(node: Node, now: datetime) -> NodeStatus:
+    is_live = node.is_live(now)
+    gpus = [_gpu(gpu, reading if is_live else None, is_live) for gpu, reading in read_cards(node)]
+    return NodeStatus(name=node.name, live=is_live, last_seen=node.last_seen, gpus=gpus)
+
+
+def _gpu(gpu: Gpu, reading: GpuGlance | None, is_live: bool) -> GpuStatus:
+    return GpuStatus(
+        uuid=gpu.uuid,
+        index=gpu.index,
+        name=gpu.name or None,
+        status=reading.status if reading else "missing" if is_live else "unknown",
+        **{name: getattr(reading, name) if reading else None for name in _READINGS},
+    )

@@ -1,0 +1,71 @@
+"""The process that sends a run's load. Apart from the server, it neither slows probes nor is slowed by pages."""
+
+import asyncio
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from gpulse.bench.errors import BadInput, CannotStart
+from gpulse.bench.messages import News, Order
+from gpulse.bench.progress import Progress
+from gpulse.bench.result import Step, Sweep
+from gpulse.bench.run import run
+
+STOP_SECONDS = 5
+
+
+class _Reporter:
+    def __init__(self, order: Order) -> None:
+        self._plan, self._started_at, self._step_count = order.plan, datetime.now(UTC), 0
+
+    def __call__(self, progress: Progress) -> None:
+        so_far = self._sweep(progress.steps) if len(progress.steps) > self._step_count else None
+        self._step_count = len(progress.steps)
+        _send(News(progress=replace(progress, steps=()), measured=so_far))
+
+    def _sweep(self, steps: tuple[Step, ...]) -> Sweep:
+        assert self._plan.goodput is not None
+        return Sweep(
+            plan=self._plan,
+            objective=self._plan.goodput,
+            started_at=self._started_at,
+            ended_at=datetime.now(UTC),
+            partial=True,
+            outcome="stopped",
+            summary=f"Only its first {len(steps)} step(s) are known.",
+            steps=list(steps),
+        )
+
+
+def _send(news: News) -> None:
+    with suppress(BrokenPipeError):  # the parent has died, and the end of our input follows
+        print(news.model_dump_json(), flush=True)
+
+
+def _follow_parent(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
+    while os.read(0, 1024):
+        pass
+    with suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(stop.set)
+    time.sleep(STOP_SECONDS)
+    os._exit(1)
+
+
+async def _measure(order: Order) -> News:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    threading.Thread(target=_follow_parent, args=(loop, stop), daemon=True).start()
+    deadline = loop.call_later(order.longest_seconds, stop.set)
+    try:
+        measured = await run(order.plan, order.url, order.access, on_progress=_Reporter(order), stop=stop)
+    except (CannotStart, BadInput) as error:
+        return News(problem=f"It could not start: {error}", is_last=True)
+    is_over_time = measured.partial and loop.time() >= deadline.when()
+    return News(measured=measured, problem="It reached the time limit of a run." * is_over_time, is_last=True)
+
+
+if __name__ == "__main__":
+    _send(asyncio.run(_measure(Order.model_validate_json(sys.stdin.buffer.readline()))))

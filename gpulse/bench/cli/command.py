@@ -1,0 +1,101 @@
+"""`gpulse bench`: needs no server, no database and no tokenizer."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+import sys
+from argparse import Namespace
+from collections import deque
+from collections.abc import Sequence
+
+from gpulse.bench import run as engine
+from gpulse.bench.cli import compare
+from gpulse.bench.cli.flags import harmless_notices, parse_flags
+from gpulse.bench.cli.inputs import access_of, pairs, url_of, with_dataset
+from gpulse.bench.cli.plan import idle_flag_notices, plan_of
+from gpulse.bench.cli.progress_bar import ProgressBar
+from gpulse.bench.cli.saving import check_writable, queue_spreads, save
+from gpulse.bench.cli.text import SECTIONS, run_lines, sweep_lines
+from gpulse.bench.errors import BadInput, CannotStart
+from gpulse.bench.load import Batch
+from gpulse.bench.plan import Plan
+from gpulse.bench.result import Result, Sweep
+from gpulse.clients.access import Access
+from gpulse.common.errors import InputError
+
+_INTERRUPTED = 130
+
+
+def run(arguments: Sequence[str]) -> int:
+    word, *rest = arguments or [""]
+    if word in ("latency", "throughput", "startup", "mm-processor"):
+        raise InputError(f"`vllm bench {word}` runs a model itself; gpulse has serve, sweep and compare")
+    try:
+        if word == "compare":
+            return compare.run(rest)
+        return _benchmark(parse_flags({"serve": rest, "sweep": ["--sweep", *rest]}.get(word, arguments)))
+    except BadInput as error:
+        raise InputError(str(error)) from None
+
+
+def _benchmark(flags: Namespace) -> int:
+    plan, url, access = plan_of(flags), url_of(flags), access_of(flags)
+    metrics, metadata = _metrics(flags, plan), pairs(flags.metadata, "--metadata")
+    plan, dataset = with_dataset(flags, plan)
+    if is_saved := flags.save_result or flags.append_result:
+        check_writable(flags)
+    for notice in (*harmless_notices(flags), *idle_flag_notices(flags)):
+        print(f"Note: {notice}", file=sys.stderr)
+    last: deque[Batch] = deque(maxlen=1)
+    local, stop = engine.Local(dataset, flags.insecure, flags.save_detailed, last.append), asyncio.Event()
+    try:
+        measured = asyncio.run(_measure(plan, url, access, local, stop, has_bar=not flags.disable_tqdm))
+    except CannotStart as error:
+        print(f"gpulse: {error}", file=sys.stderr)
+        return _INTERRUPTED if stop.is_set() else 1
+    try:
+        if isinstance(measured, Sweep):
+            print("\n".join(sweep_lines(measured, metrics)), flush=True)
+        else:
+            print("\n".join(run_lines(measured, metrics, queue_spreads(last[0], plan))), flush=True)
+    finally:  # Ctrl-C also ends a `tee` that we print to
+        if is_saved:
+            print(f"Saved {save(measured, last[0], plan, flags, metadata)}", file=sys.stderr)
+    return _exit_code(measured)
+
+
+def _metrics(flags: Namespace, plan: Plan) -> list[str]:
+    given = flags.percentile_metrics or ("e2el" if plan.is_embedding else "ttft,tpot,itl")
+    names = given.replace(",", " ").split()
+    if unknown := [name for name in names if name not in SECTIONS]:
+        raise InputError(f"--percentile-metrics has no {unknown[0]}; it takes {', '.join(SECTIONS)}")
+    return names
+
+
+async def _measure(
+    plan: Plan, url: str, access: Access, local: engine.Local, stop: asyncio.Event, *, has_bar: bool
+) -> Result | Sweep:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    with contextlib.suppress(ValueError, OSError):  # the usual 1024 open files would be a hidden concurrency limit
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    bar = ProgressBar(sys.stderr)
+    gc.freeze()  # or a full collection of every imported module would land in someone's latency
+    try:
+        return await engine.run(plan, url, access, on_progress=bar.show if has_bar else None, stop=stop, local=local)
+    finally:
+        gc.unfreeze()
+        bar.close()
+
+
+def _exit_code(measured: Result | Sweep) -> int:
+    if measured.partial:
+        return _INTERRUPTED
+    if isinstance(measured, Sweep):
+        return 0 if measured.best else 1
+    if not measured.completed:
+        print(f"gpulse: every request failed: {measured.errors[0].message}", file=sys.stderr)
+    return 0 if measured.completed else 1

@@ -1,0 +1,134 @@
+"""Sets two results side by side, and says what got worse by more than a threshold."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from gpulse.bench.errors import BadInput
+from gpulse.bench.files import spread_keys
+from gpulse.bench.result import Result, Sweep
+
+DEFAULT_THRESHOLD_PERCENT = 10.0
+_HIGHER_IS_BETTER = ("best_rate", "request_throughput", "request_goodput", "output_throughput")
+_FAILED = "failed_percent"
+_MOST_NEW_FAILURES_POINTS = 1.0
+_LEAST_LATENCY_CHANGE_MS = 1.0  # what the client itself can add
+_ALIKE_LENGTHS = 0.05
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str  # the result key, such as p99_ttft_ms
+    before: float
+    after: float
+    change_percent: float | None  # None from zero
+    threshold_percent: float | None  # None where it is shown and not judged
+    regressed: bool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[Change]
+    warnings: list[str]  # how the two are not alike
+
+    @property
+    def regressed(self) -> bool:
+        return any(change.regressed for change in self.changes)
+
+
+def compare(
+    before: Result | Sweep,
+    after: Result | Sweep,
+    threshold_percent: float = DEFAULT_THRESHOLD_PERCENT,
+    thresholds: Mapping[str, float] | None = None,
+) -> Comparison:
+    """`thresholds` is by result key. Raises BadInput for a run against a sweep, or a key that either lacks."""
+    if before.kind != after.kind:
+        raise BadInput("one is a sweep and the other a single run, so they cannot be compared")
+    old, new, thresholds = _figures(before), _figures(after), thresholds or {}
+    shared = [name for name in old if name in new]
+    for name in thresholds:
+        # A run in which everything failed has no latencies, and is a regression, not a slip of the hand.
+        if name not in shared and not (name in old and new.get(_FAILED) == 100):
+            raise BadInput(f"{name!a} is not a figure of both results; they share {', '.join(shared)}")
+    defaults = dict.fromkeys(shared, threshold_percent) | {_FAILED: _MOST_NEW_FAILURES_POINTS}
+    if isinstance(before, Sweep):  # the rest was measured at different rates
+        defaults = {"best_rate": threshold_percent}
+    limits = defaults | dict(thresholds)
+    changes = [_change(name, old[name], new[name], limits.get(name)) for name in shared]
+    return Comparison(changes, list(_differences(before, after)))
+
+
+def _figures(measured: Result | Sweep) -> dict[str, float]:
+    if isinstance(measured, Sweep):
+        best = measured.best
+        return {"best_rate": best.rate, **_figures(best.result)} if best else {"best_rate": 0}
+    figures: dict[str, float | None] = {name: getattr(measured, name) for name in _HIGHER_IS_BETTER[1:]}
+    if measured.failed is not None:
+        figures[_FAILED] = 100 * measured.failed / max(measured.failed + measured.completed, 1)
+    for metric, spread in measured.latencies.items():
+        figures |= {name: value for name, value in spread_keys(metric, spread).items() if not re.match("std", name)}
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def _change(name: str, before: float, after: float, threshold: float | None) -> Change:
+    percent = 100 * (after - before) / before if before > 1e-9 else None
+    if threshold is None:
+        regressed = False
+    elif name == _FAILED:  # in points, since it starts from zero
+        regressed = after - before > threshold
+    elif name in _HIGHER_IS_BETTER:
+        regressed = 100 * (before - after) > threshold * before
+    else:
+        regressed = 100 * (after - before) > threshold * before and after - before > _LEAST_LATENCY_CHANGE_MS
+    return Change(name, before, after, percent, threshold, regressed)
+
+
+def _differences(before: Result | Sweep, after: Result | Sweep) -> Iterator[str]:
+    for which, measured in (("first", before), ("second", after)):
+        if measured.partial:
+            yield f"The {which} was stopped early."
+        if isinstance(measured, Result) and measured.client_limited:
+            yield f"In the {which}, the client was the bottleneck."
+        if isinstance(measured, Sweep) and measured.best and not measured.found_limit:
+            yield f"The {which} found no limit, so its rate is only a floor."
+    old, new = _settings(before), _settings(after)
+    for name in old:
+        if name in new and old[name] != new[name]:
+            yield f"The {name} differs: {old[name]} against {new[name]}."
+    first, second = _typical_run(before), _typical_run(after)
+    if first is None or second is None:
+        return
+    for name, one, other in (
+        ("prompt", first.mean_input_tokens, second.mean_input_tokens),
+        ("output", first.mean_output_tokens, second.mean_output_tokens),
+    ):
+        if one and other and abs(one - other) > _ALIKE_LENGTHS * one:
+            yield f"The mean {name} length differs: {one:.0f} against {other:.0f} tokens."
+    if first.tool != second.tool:
+        yield "One is vLLM's. Before 0.33 it times a chat's empty first chunk, and it repeats its prompts every run."
+
+
+def _typical_run(measured: Result | Sweep) -> Result | None:
+    if isinstance(measured, Result):
+        return measured
+    return measured.steps[0].result if measured.steps else None
+
+
+def _settings(measured: Result | Sweep) -> dict[str, object]:
+    settings: dict[str, object] = {}
+    if run := _typical_run(measured):
+        settings = {
+            "model": run.model_id,
+            "backend": "openai" if run.backend == "vllm" else run.backend,
+            "dataset": run.dataset,
+            "concurrency limit": run.max_concurrency or "none",
+            "burstiness": run.burstiness or "inf",
+            "source of token counts": run.token_basis,
+        }
+    if isinstance(measured, Result):
+        settings |= {"request rate": measured.request_rate or "inf", "number of prompts": measured.num_prompts}
+    if plan := measured.plan:
+        settings |= {"objective": plan.goodput or "none", "ramp-up": plan.ramp_up or "none"}
+        settings["shared prefix length"] = plan.prefix_len
+    return {name: value for name, value in settings.items() if value is not None}

@@ -1,0 +1,138 @@
+"""Result files: vLLM's keys, with what only gpulse measures under the key `gpulse`."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from gpulse.bench.errors import BadInput
+from gpulse.bench.plan import METRICS
+from gpulse.bench.result import Result, Spread, Sweep
+from gpulse.common.json_limits import ShapeOverLimit, check_shape
+
+OUR_KEY = "gpulse"
+MOST_FILE_BYTES = 512 * 2**20
+_SETTINGS = ("date", "backend", "label", "model_id", "num_prompts", "request_rate", "burstiness", "max_concurrency")
+_FIGURES = (
+    "completed",
+    "failed",
+    "total_input_tokens",
+    "total_output_tokens",
+    "request_throughput",
+    "request_goodput",
+    "output_throughput",
+    "total_token_throughput",
+    "max_output_tokens_per_s",
+    "max_concurrent_requests",
+)
+_ENDLESS = ("request_rate", "burstiness")  # vLLM writes infinity where we have None
+_NOT_SPACE = re.compile(r"\S")
+_NOT_A_RESULT = "is not a result of gpulse bench or vllm bench serve"
+
+
+def result_document(measured: Result | Sweep) -> dict[str, Any]:
+    """For `json.dumps`. The vLLM keys of a sweep are those of its best step."""
+    ours = measured.model_dump(mode="json")
+    if isinstance(measured, Sweep):
+        best = measured.best
+        return (_vllm_keys(best.result) if best else {}) | {"partial": measured.partial, OUR_KEY: ours}
+    for name in (*_SETTINGS, *_FIGURES, "duration_seconds"):
+        del ours[name]
+    return _vllm_keys(measured) | {"partial": measured.partial, OUR_KEY: ours}
+
+
+def _vllm_keys(result: Result) -> dict[str, Any]:
+    keys: dict[str, Any] = {name: getattr(result, name) for name in (*_SETTINGS, *_FIGURES)}
+    keys |= {name: "inf" for name in _ENDLESS if keys[name] is None}
+    keys |= {"endpoint_type": result.backend, "tokenizer_id": None, "duration": result.duration_seconds}
+    for metric, spread in result.latencies.items():
+        keys |= spread_keys(metric, spread)
+    return keys
+
+
+def spread_keys(metric: str, spread: Spread) -> dict[str, float | None]:
+    figures = {"mean": spread.mean_ms, "median": spread.median_ms, "std": spread.std_ms}
+    figures |= {f"p{name}": value for name, value in spread.percentiles_ms.items()}
+    return {f"{name}_{metric}_ms": value for name, value in figures.items()}
+
+
+def read_result(content: bytes | bytearray) -> Result | Sweep:
+    """The last in the file, since `--append-result` adds one a line. Raises BadInput, whose message follows a name."""
+    document = _last_document(content)
+    ours = document.get(OUR_KEY)
+    try:
+        if isinstance(ours, dict) and ours.get("kind") == "sweep":
+            return Sweep.model_validate(ours)
+        if "duration" not in document or "completed" not in document:
+            raise BadInput(_NOT_A_RESULT)
+        ours = ours if isinstance(ours, dict) else {"tool": "vllm"}
+        return Result.model_validate(ours | _from_vllm_keys(document, ours.get("latencies")))
+    except ValidationError as error:
+        place = ".".join(str(part) for part in error.errors()[0]["loc"])
+        raise BadInput(f"has an unusable value for {place[:100]!a}") from None
+
+
+def read_result_file(path: Path) -> Result | Sweep:
+    content = bytearray()
+    with path.open("rb") as file:
+        while piece := file.read(2**20):
+            content += piece
+            if len(content) > MOST_FILE_BYTES:
+                raise BadInput(f"is over {MOST_FILE_BYTES // 2**20} MiB; save it without --save-detailed")
+    return read_result(content)
+
+
+def check_result_shape(content: bytes) -> None:
+    try:
+        check_shape(content)
+    except ShapeOverLimit as error:
+        raise BadInput(f"{error}; give the file that --save-result writes, without --save-detailed") from None
+
+
+def _last_document(content: bytes | bytearray) -> dict[str, Any]:
+    document: dict[str, Any] | None = None
+    decoder = json.JSONDecoder()
+    try:
+        text, end = content.decode(json.detect_encoding(content)), 0
+        while start := _NOT_SPACE.search(text, end):
+            document, end = decoder.raw_decode(text, start.start())
+            if not isinstance(document, dict):
+                raise ValueError
+    except (ValueError, RecursionError):
+        raise BadInput(f"{_NOT_A_RESULT}: it is not a whole JSON object") from None
+    if document is None:
+        raise BadInput("is empty")
+    return document
+
+
+def _from_vllm_keys(document: Mapping[str, Any], our_spreads: object) -> dict[str, Any]:
+    fields = {name: document[name] for name in (*_SETTINGS, *_FIGURES) if name in document}
+    fields |= {name: None for name in _ENDLESS if fields.get(name) in ("inf", float("inf"))}
+    fields["duration_seconds"] = document["duration"]
+    fields.setdefault("backend", document.get("endpoint_type"))
+    fields.setdefault("request_goodput", document.get("request_goodput:"))  # a slip in early releases
+    asked, completed = _count(document.get("num_prompts")), _count(document["completed"])
+    if "failed" not in fields and asked is not None and completed is not None and asked >= completed:
+        fields["failed"] = asked - completed
+    # With no successes vLLM writes every latency as 0.
+    spreads = {metric: _spread(document, metric) for metric in METRICS} if completed else {}
+    fields["latencies"] = {metric: spread for metric, spread in spreads.items() if any(spread.values())}
+    for metric, spread in fields["latencies"].items():
+        if isinstance(our_spreads, dict) and isinstance(our_spreads.get(metric), dict):
+            spread["samples"] = our_spreads[metric].get("samples")
+    return fields
+
+
+def _count(value: object) -> int | None:
+    """A file that went through a table has 8.0 or "8"."""
+    match = re.fullmatch(r"([0-9]{1,18})(\.0*)?", str(value))
+    return int(match[1]) if match else None
+
+
+def _spread(document: Mapping[str, Any], metric: str) -> dict[str, Any]:
+    spread = {f"{name}_ms": document.get(f"{name}_{metric}_ms") for name in ("mean", "median", "std")}
+    found = (re.fullmatch(rf"p([0-9.]+)_{metric}_ms", key) for key in document)
+    return spread | {"percentiles_ms": {match[1]: document[match[0]] for match in found if match}}

@@ -1,0 +1,107 @@
+"""The benchmark's connections, under the rules of `gpulse/clients/http.py`: no link-local or metadata address, no proxy."""
+
+import contextlib
+import errno
+import os
+import socket
+import time
+from types import SimpleNamespace
+
+import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
+
+from gpulse.clients import http
+from gpulse.clients.access import Access, tls_context
+from gpulse.clients.addresses import is_off_limits
+
+# Below the idle limit of common servers, or a request could be written to a connection that is being closed.
+_KEEP_ALIVE_SECONDS = 1.5
+_OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL)
+_OFF_LIMITS = "gpulse does not call link-local or cloud metadata addresses"
+
+
+class _Resolver(AbstractResolver):
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        return [
+            ResolveResult(
+                hostname=host,
+                host=address,
+                port=port,
+                family=socket.AF_INET6 if ":" in address else socket.AF_INET,
+                proto=0,
+                flags=socket.AI_NUMERICHOST,
+            )
+            for address in sorted(await http.resolve(host, port), key=lambda address: ":" in address)
+        ]
+
+    async def close(self) -> None:
+        """It holds nothing."""
+
+
+def guarded_socket(address_info: aiohttp.AddrInfoType) -> socket.socket:
+    """Sees the very address that will be called, whether it was resolved or typed."""
+    family, kind, protocol, _, (host, *_) = address_info
+    with contextlib.suppress(OSError):
+        host = socket.inet_ntoa(socket.inet_aton(host))  # one long number is an address too
+    if is_off_limits(host):
+        raise OSError(None, _OFF_LIMITS)
+    return socket.socket(family, kind, protocol)
+
+
+async def _note_sending(_session: aiohttp.ClientSession, context: SimpleNamespace, _details: object) -> None:
+    if context.trace_request_ctx:
+        context.trace_request_ctx["exchange"].sent_at = time.perf_counter()
+
+
+def open_session(access: Access, *, is_tls: bool, insecure: bool) -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(
+        limit=0,
+        keepalive_timeout=_KEEP_ALIVE_SECONDS,
+        resolver=_Resolver(),
+        socket_factory=guarded_socket,
+        ssl=tls_context(access.ca, access.certificate) if is_tls and not insecure else not insecure,
+    )
+    trace = aiohttp.TraceConfig()
+    trace.on_request_chunk_sent.append(_note_sending)
+    # A compressor may hold tokens back.
+    headers = {"User-Agent": "gpulse", "Accept-Encoding": "identity", "Content-Type": "application/json"}
+    if access.api_key:
+        headers["Authorization"] = f"Bearer {access.api_key}"
+    given = {name.lower() for name in access.headers}
+    return aiohttp.ClientSession(
+        connector=connector,
+        headers={name: value for name, value in headers.items() if name.lower() not in given} | dict(access.headers),
+        timeout=aiohttp.ClientTimeout(total=None),
+        cookie_jar=aiohttp.DummyCookieJar(),  # or a balancer's cookie would pin every request to one replica
+        auto_decompress=False,
+        trace_configs=[trace],
+    )
+
+
+def is_our_fault(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in _OUT_OF_SOCKETS
+
+
+def explain(error: Exception) -> str:
+    """Without the address, which may be a secret."""
+    match error:
+        case aiohttp.ClientConnectorDNSError() if not is_our_fault(error):
+            return "the host name does not resolve"
+        case aiohttp.ClientConnectorCertificateError():
+            return f"TLS failed: {getattr(error.certificate_error, 'verify_message', 'a bad certificate')}"
+        case aiohttp.ClientSSLError():
+            return "TLS failed: does the server speak plain HTTP?"
+        case aiohttp.ClientConnectorError() if _OFF_LIMITS in str(error.os_error):
+            return _OFF_LIMITS
+        case OSError(errno=int(number)) if number > 0:
+            where = "this machine ran out of sockets" if is_our_fault(error) else "the connection failed"
+            return f"{where}: {os.strerror(number).lower()}"
+        case aiohttp.ClientConnectorError():
+            return "no connection could be made"
+        case aiohttp.ClientResponseError():
+            return "the answer was not HTTP"
+        case aiohttp.InvalidURL() | UnicodeError():
+            return "the address is not valid"
+    return "the connection closed before the answer was complete"

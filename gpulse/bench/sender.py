@@ -1,0 +1,150 @@
+"""Turns a prompt into one request, and its answer into an `Exchange`."""
+
+import asyncio
+import json
+import re
+import secrets
+import time
+from itertools import count
+
+import aiohttp
+
+from gpulse.bench.errors import CannotStart
+from gpulse.bench.exchange import BadAnswer, EventReader, Exchange, error_message, read_embedding
+from gpulse.bench.network import explain, is_our_fault
+from gpulse.bench.plan import Plan
+from gpulse.bench.prompts import Prompt
+from gpulse.clients.access import Access
+from gpulse.clients.http import MAX_BODY_BYTES, one_line, parse_object
+
+_PROBE_SECONDS = 120
+_AFTER_DONE_SECONDS = 1
+_NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, UnicodeError)
+_LENGTH_SETTINGS = ("min_tokens", "max_tokens", "max_completion_tokens")
+
+
+def request_url(base_url: str, route: str) -> str:
+    base = base_url.rstrip("/")
+    return (base.removesuffix("/v1") if route.startswith("/v1/") else base) + route
+
+
+class Sender:
+    def __init__(self, session: aiohttp.ClientSession, plan: Plan, base_url: str, access: Access, keep_text: bool):
+        self.model = plan.served_model_name or plan.model or ""
+        self._session, self._plan, self._keep_text = session, plan, keep_text
+        self._url = request_url(base_url, plan.route)
+        self._secrets = sorted(
+            (one for one in access.secrets if len(one) > 3), key=len, reverse=True
+        )  # not a dummy "x"
+        self._id_prefix = plan.request_id_prefix or f"bench-{secrets.token_hex(4)}-"
+        self._numbers = count()
+
+    async def first_model(self) -> tuple[str, str]:
+        """The name that it is served under, and the name of its weights."""
+        url = re.sub(r"(chat/completions|completions|embeddings)/?(\?.*)?$", "models", self._url)
+        try:
+            async with asyncio.timeout(min(self._plan.request_timeout_seconds, 30)):
+                async with self._session.get(url, allow_redirects=False) as response:
+                    await _check_status(response)
+                    listed = parse_object((await _body(response)).decode(errors="replace")).get("data")
+        except (BadAnswer, *_NETWORK_ERRORS) as error:
+            raise CannotStart(f"no model was named, and the server did not list any: {self._describe(error)}") from None
+        first = listed[0] if isinstance(listed, list) and listed and isinstance(listed[0], dict) else {}
+        name, root = first.get("id"), first.get("root")
+        if not name or not isinstance(name, str):
+            raise CannotStart("no model was named, and the server lists none")
+        return name, root if root and isinstance(root, str) else name
+
+    async def probe(self, text: str) -> Exchange:
+        """A request for one token."""
+        exchange = Exchange(0, 1)
+        extra = {name: value for name, value in self._plan.extra_body.items() if name not in _LENGTH_SETTINGS}
+        seconds = min(self._plan.request_timeout_seconds, _PROBE_SECONDS)
+        await self._exchange(exchange, self._payload(Prompt(text, 0, 1)) | extra, seconds, {})
+        return exchange
+
+    async def send(self, prompt: Prompt, exchange: Exchange) -> None:
+        headers = {"X-Request-Id": f"{self._id_prefix}{next(self._numbers)}"}
+        payload = self._payload(prompt) | self._plan.extra_body
+        await self._exchange(exchange, payload, self._plan.request_timeout_seconds, headers)
+
+    def _payload(self, prompt: Prompt) -> dict[str, object]:
+        payload: dict[str, object] = {"model": prompt.adapter or self.model}
+        if self._plan.is_embedding:
+            return payload | {"input": prompt.text, "truncate_prompt_tokens": -1}
+        payload |= {"max_tokens": prompt.output_tokens, "stream": True, "stream_options": {"include_usage": True}}
+        payload["ignore_eos"] = self._plan.ignore_eos or None
+        if self._plan.backend != "openai-chat":
+            return payload | {"prompt": prompt.text, "repetition_penalty": 1.0}
+        # Ollama knows only the older of the two names for the limit.
+        limit = self._plan.extra_body.get("max_tokens") or prompt.output_tokens
+        return payload | {"messages": [{"role": "user", "content": prompt.text}], "max_completion_tokens": limit}
+
+    async def _exchange(
+        self, exchange: Exchange, payload: dict[str, object], seconds: float, headers: dict[str, str]
+    ) -> None:
+        body = json.dumps({name: value for name, value in payload.items() if value is not None}).encode()
+        exchange.sent_at = time.perf_counter()  # until the connection says better
+        try:
+            async with (
+                asyncio.timeout(seconds),
+                self._session.post(
+                    self._url,
+                    data=body,
+                    headers=headers,
+                    allow_redirects=False,
+                    trace_request_ctx={"exchange": exchange},
+                ) as response,
+            ):
+                await _check_status(response)
+                if self._plan.is_embedding:
+                    read_embedding(exchange, await _body(response), time.perf_counter())
+                else:
+                    await _read_events(response, EventReader(exchange, self._keep_text))
+        except (BadAnswer, *_NETWORK_ERRORS) as error:
+            is_late = isinstance(error, TimeoutError) and not error.errno
+            exchange.error = f"no whole answer within {seconds:g} s" if is_late else self._describe(error)
+            exchange.is_our_fault = is_our_fault(error)
+        else:
+            exchange.succeeded, exchange.text = True, self._without_secrets(exchange.text)
+        finally:
+            exchange.ended_at = time.perf_counter()
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, BadAnswer):
+            return one_line(self._without_secrets(str(error)), 300)
+        return "no answer in time" if isinstance(error, TimeoutError) else explain(error)
+
+    def _without_secrets(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[removed]")
+        return text
+
+
+async def _check_status(response: aiohttp.ClientResponse) -> None:
+    if 300 <= response.status < 400:
+        raise BadAnswer(f"HTTP {response.status}: a redirect, which gpulse does not follow")
+    if response.status != 200:
+        raise BadAnswer(f"HTTP {response.status}: {error_message(await _body(response)).strip() or response.reason}")
+
+
+async def _body(response: aiohttp.ClientResponse) -> bytes:
+    body = bytearray()
+    while data := await response.content.readany():
+        body += data
+        if len(body) > MAX_BODY_BYTES:
+            raise BadAnswer(f"HTTP {response.status}: the answer is over 8 MiB")
+    return bytes(body)
+
+
+async def _read_events(response: aiohttp.ClientResponse, reader: EventReader) -> None:
+    content = response.content
+    while not reader.is_done and (data := await content.readany()):
+        reader.feed(data, time.perf_counter())
+    reader.finish(time.perf_counter())
+    if not content.at_eof():
+        try:  # only a connection that was read to its end can be used again
+            async with asyncio.timeout(_AFTER_DONE_SECONDS):
+                await content.readany()
+        except _NETWORK_ERRORS:
+            response.close()

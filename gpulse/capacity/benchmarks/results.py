@@ -1,0 +1,79 @@
+"""Puts a result into a run's row, and takes it out again."""
+
+import hashlib
+from typing import Annotated, Any
+
+from django.db.models import QuerySet
+from pydantic import Field, TypeAdapter
+
+from endpoints.models import Endpoint
+from gpulse.bench.result import Result, Spread, Sweep
+from gpulse.capacity.benchmarks.stored import Summary
+from gpulse.capacity.models import BULKY, Run, RunState
+
+_LATEST = 3
+_MEASURED: TypeAdapter[Result | Sweep] = TypeAdapter(Annotated[Result | Sweep, Field(discriminator="kind")])
+
+
+def latest_runs(endpoint: Endpoint) -> QuerySet[Run]:
+    return Run.objects.filter(endpoint=endpoint).defer(*BULKY)[:_LATEST]
+
+
+def measured_of(run: Run) -> Result | Sweep | None:
+    return _MEASURED.validate_python(run.result) if run.result else None
+
+
+def parts_of(measured: Result | Sweep) -> list[Result]:
+    return [step.result for step in measured.steps] if isinstance(measured, Sweep) else [measured]
+
+
+def result_columns(measured: Result | Sweep) -> dict[str, Any]:
+    return {"result": measured.model_dump(mode="json"), "summary_json": _summary(measured).model_dump()}
+
+
+def digest_of(measured: Result | Sweep, endpoint_id: int | None) -> str:
+    """Of what a file says, so that its encoding and layout do not matter."""
+    return hashlib.sha256(f"{endpoint_id} {measured.model_dump_json(exclude_defaults=True)}".encode()).hexdigest()
+
+
+def ending_of(measured: Result | Sweep) -> tuple[RunState, str]:
+    parts = parts_of(measured)
+    if measured.partial:
+        return RunState.CANCELLED, "It was stopped early."
+    if not any(part.completed for part in parts):
+        commonest = next((failure.message for part in parts for failure in part.errors), None)
+        return RunState.FAILED, "No request succeeded" + (f": {commonest}" if commonest else ".")
+    if isinstance(measured, Sweep) and measured.best is None and measured.outcome != "none-passed":
+        return RunState.FAILED, measured.summary
+    return RunState.FINISHED, ""
+
+
+def _summary(measured: Result | Sweep) -> Summary:
+    if isinstance(measured, Result):
+        return _of_result(measured)
+    best, parts = measured.best, parts_of(measured)
+    of_best = _of_result(best.result) if best else Summary(model=parts[0].model_id if parts else None)
+    return of_best.model_copy(
+        update={
+            "best_rate": best.rate if best else None,
+            "found_limit": measured.outcome in ("limit-found", "none-passed"),
+            "objective": str(measured.objective),
+        }
+    )
+
+
+def _of_result(result: Result) -> Summary:
+    ttft, tpot = result.latencies.get("ttft", Spread()), result.latencies.get("tpot", Spread())
+    return Summary(
+        model=result.model_id,
+        completed=result.completed,
+        failed=result.failed,
+        requests_per_second=result.request_throughput,
+        output_tokens_per_second=result.output_throughput,
+        mean_prompt_tokens=result.mean_input_tokens,
+        mean_output_tokens=result.mean_output_tokens,
+        median_ttft_ms=ttft.median_ms,
+        p99_ttft_ms=ttft.percentiles_ms.get("99"),
+        median_tpot_ms=tpot.median_ms,
+        warnings=result.warnings,
+    )

@@ -1,0 +1,23 @@
+from django.utils import timezone
+
+from gpulse.capacity.benchmarks.charts import copy_charts
+from gpulse.capacity.benchmarks.lifecycle import give_up_on_runs, waiting_runs
+from gpulse.capacity.benchmarks.supervisor import start_run
+from gpulse.core.db.locks import exclusive
+
+
+def waiting_run_ids() -> list[int]:
+    return list(waiting_runs(timezone.now()).values_list("pk", flat=True))
+
+
+def start_waiting_runs() -> None:
+    """Embedded only. With Celery, each is offered on a queue of its own."""
+    for run_id in waiting_run_ids():
+        start_run(run_id)
+
+
+def tend_runs() -> None:
+    give_up_on_runs(timezone.now())
+    with exclusive("run-charts") as held:
+        if held:
+            copy_charts(timezone.now())

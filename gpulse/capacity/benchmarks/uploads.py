@@ -1,0 +1,163 @@
+"""Takes in result files from the command line, ours or vLLM's."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+from django.core.exceptions import RequestDataTooBig
+from django.db import transaction
+from django.http import HttpRequest
+from pydantic import BaseModel, Field
+
+from endpoints.snapshot import EndpointView
+from gpulse.bench.errors import BadInput
+from gpulse.bench.files import check_result_shape, read_result
+from gpulse.bench.result import Result, Sweep
+from gpulse.capacity.benchmarks.lifecycle import hold_endpoint
+from gpulse.capacity.benchmarks.results import digest_of, ending_of, parts_of, result_columns
+from gpulse.capacity.benchmarks.setups import setup_of
+from gpulse.capacity.benchmarks.stored import Setup
+from gpulse.capacity.benchmarks.target import view_named, working_replicas
+from gpulse.capacity.models import Run
+from gpulse.common.errors import InputError
+from gpulse.common.names import Line
+
+MOST_BYTES, MOST_RESULTS = 64 * 2**20, 100
+TOO_LARGE = f"the file is over {MOST_BYTES // 2**20} MiB; save it without --save-detailed"
+_MOST_KEPT_BYTES = 4 * 2**20
+_RECENT, _CLOCK_ERROR = timedelta(minutes=15), timedelta(minutes=5)
+_LONGEST_CREDIBLE = timedelta(days=2)  # planning leaves a run's time out of demand
+_NEXT_DOCUMENT = re.compile(r"\S")
+
+
+class UploadSpec(BaseModel):
+    endpoint: Line = ""
+    replicas: Annotated[int, Field(ge=1, le=10_000)] | None = Field(None, description="How many took the load.")
+    label: Line = ""
+
+
+@dataclass(frozen=True)
+class Uploaded:
+    runs: list[Run]
+    new_count: int
+
+
+def file_in(request: HttpRequest) -> bytes:
+    """A form's `file`, or else the body."""
+    if int(request.headers.get("Content-Length") or 0) > MOST_BYTES:
+        raise RequestDataTooBig(TOO_LARGE)
+    if request.content_type != "multipart/form-data":
+        content = request.read(MOST_BYTES + 1)
+    elif file := request.FILES.get("file"):
+        content = file.read(MOST_BYTES + 1)
+    else:
+        raise InputError("choose a result file")
+    if len(content) > MOST_BYTES:
+        raise RequestDataTooBig(TOO_LARGE)
+    return content
+
+
+def upload(content: bytes, spec: UploadSpec, actor: str, now: datetime) -> Uploaded:
+    """All of a file's results or none. One that is already there only takes the label and the replicas given."""
+    endpoint = view_named(spec.endpoint, now) if spec.endpoint else None
+    try:
+        results = [_storable(read_result(document)) for document in _documents(content)]
+    except BadInput as error:
+        raise InputError(f"the file {error}") from None
+    with transaction.atomic():
+        if endpoint:
+            hold_endpoint(endpoint.row)
+        stored = [_store(measured, endpoint, spec, actor, now) for measured in results]
+    return Uploaded(list(dict.fromkeys(run for run, _ in stored)), sum(is_new for _, is_new in stored))
+
+
+def _documents(content: bytes) -> Iterator[bytes]:
+    """`--append-result` writes one after another. The lists that `--save-detailed` adds, texts and all, are dropped."""
+    check_result_shape(content)
+    decoder, at = json.JSONDecoder(), 0
+    try:
+        text = content.decode(json.detect_encoding(content))
+        for count in range(MOST_RESULTS + 1):
+            if not (found := _NEXT_DOCUMENT.search(text, at)):
+                if count == 0:
+                    raise BadInput("is empty")
+                return
+            document, at = decoder.raw_decode(text, found.start())
+            if isinstance(document, dict):
+                document = {name: value for name, value in document.items() if not isinstance(value, list)}
+            if len(kept := json.dumps(document).encode()) > _MOST_KEPT_BYTES:
+                raise BadInput(f"has over {_MOST_KEPT_BYTES // 2**20} MiB in one result, apart from its details")
+            yield kept
+    except BadInput:
+        raise
+    except (ValueError, RecursionError):
+        raise BadInput("is not whole JSON; upload the file that --save-result writes") from None
+    raise BadInput(f"holds over {MOST_RESULTS} results")
+
+
+def _storable(measured: Result | Sweep) -> Result | Sweep:
+    """A plan's extra body is free-form, and PostgreSQL takes neither NUL nor half a character."""
+    with suppress(ValueError):
+        if "\\u0000" not in measured.model_dump_json():
+            return measured
+    raise BadInput("holds characters that are not text")
+
+
+def _store(
+    measured: Result | Sweep, endpoint: EndpointView | None, spec: UploadSpec, actor: str, now: datetime
+) -> tuple[Run, bool]:
+    start, end = measured.started_at, measured.ended_at
+    if not (start and end and end - _LONGEST_CREDIBLE <= start <= end <= now + _CLOCK_ERROR):
+        start = end = None
+    setup = _setup_then(measured, endpoint, start, end, now) if endpoint and start and end else None
+    is_one_server = setup and endpoint and len(endpoint.replicas) == 1 and not endpoint.row.spec.platform
+    own_label = measured.plan.label if isinstance(measured, Sweep) else measured.label
+    state, reason = ending_of(measured)
+    row = endpoint.row if endpoint else None
+    run, is_new = Run.objects.get_or_create(
+        digest=digest_of(measured, row.pk if row else None),
+        defaults={
+            "endpoint": row,
+            "endpoint_name": spec.endpoint,
+            "is_sweep": isinstance(measured, Sweep),
+            "label": (own_label or "")[:200],
+            "state": state,
+            "reason": reason,
+            "created_by": actor,
+            "created_at": now,
+            "started_at": start,
+            "ended_at": end,
+            "dated_at": min(start or _local_date(measured) or now, now),
+            "replicas": 1 if is_one_server else None,
+            "setup_json": setup.model_dump() if setup else None,
+            **result_columns(measured),
+        },
+    )
+    if run.is_upload:
+        run.label, run.replicas = spec.label or run.label, spec.replicas or run.replicas
+        run.save(update_fields=["label", "replicas"])
+    return run, is_new
+
+
+def _local_date(measured: Result | Sweep) -> datetime | None:
+    """vLLM names no time zone, so this is only good for putting runs in order."""
+    try:
+        date = datetime.strptime(getattr(measured, "date", None) or "", "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
+    except ValueError:
+        return None
+    return date if date.year >= 2000 else None
+
+
+def _setup_then(
+    measured: Result | Sweep, endpoint: EndpointView, start: datetime, end: datetime, now: datetime
+) -> Setup | None:
+    """Today's settings are the result's only if it has just ended, is of this model, and nothing changed since."""
+    models = {part.model_id for part in parts_of(measured)}
+    changes = endpoint.row.changes.filter(at__gte=start).exclude(kind="benchmark")
+    if now - end > _RECENT or not models <= set(endpoint.models) or changes.exists():
+        return None
+    return setup_of(endpoint, working_replicas(endpoint))

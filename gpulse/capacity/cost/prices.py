@@ -1,0 +1,59 @@
+"""What a GPU-hour costs, as a user describes it."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated, ClassVar
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from gpulse.common.names import Line
+from gpulse.core.stored_settings import StoredSettings, Strict
+
+
+def _currency(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z]{3}", text):
+        raise ValueError("must be a code of three letters, such as USD or EUR")
+    return text.upper()
+
+
+def _amount(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value.strip("$€£¥ ") if isinstance(value, str) else value
+
+
+def _as_list(value: object) -> object:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+def _words(name: str) -> str:
+    return " ".join(re.split(r"[\s_-]+", name.lower()))
+
+
+class Rate(Strict):
+    gpu: Line = Field("*", description="Whole words of the card's name, such as `H100` or `A100*80GB`.")
+    labels: Annotated[dict[Line, Line], Field(max_length=20)] = {}
+    per_hour: Annotated[float, BeforeValidator(_amount), Field(ge=0, le=1_000_000)]
+
+    def matches(self, card_name: str, labels: Mapping[str, str]) -> bool:
+        """By whole words, so that a price for the A10 is not the A100's."""
+        is_named = fnmatchcase(f" {_words(card_name)} ", f"* {_words(self.gpu or '*')} *")
+        return is_named and all(labels.get(name) == value for name, value in self.labels.items())
+
+
+class Prices(StoredSettings):
+    section: ClassVar[str] = "prices"
+
+    currency: Annotated[str, AfterValidator(_currency)] = "USD"
+    owner_labels: Annotated[list[Line], BeforeValidator(_as_list), Field(max_length=10)] = ["owner", "team"]
+    rates: Annotated[list[Rate], Field(max_length=200)] = []
+
+    def per_hour(self, card_name: str, labels: Mapping[str, str]) -> float | None:
+        """The rate that names most labels wins, then the one that spells out most of the name, then the first."""
+        fitting = [rate for rate in self.rates if rate.matches(card_name, labels)]
+        best = max(fitting, key=lambda rate: (len(rate.labels), len(rate.gpu.replace("*", ""))), default=None)
+        return best.per_hour if best else None
+
+    def owner_in(self, labels: Mapping[str, str]) -> str | None:
+        return next((labels[name] for name in self.owner_labels if labels.get(name)), None)

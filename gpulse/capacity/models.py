@@ -1,0 +1,84 @@
+from functools import cached_property
+
+from django.db import models
+
+from endpoints.models import Endpoint
+from gpulse.capacity.benchmarks.stored import Setup, Summary, Wish
+
+
+class RunState(models.TextChoices):
+    QUEUED = "queued"
+    RUNNING = "running"
+    FINISHED = "finished"
+    CANCELLED = "cancelled"
+    FAILED = "failed"
+    LOST = "lost"  # its process died
+
+
+ACTIVE = (RunState.QUEUED, RunState.RUNNING)
+BULKY = ("result", "charts")
+
+
+class Run(models.Model):
+    """One benchmark or sweep. It outlives its endpoint."""
+
+    endpoint = models.ForeignKey(Endpoint, models.SET_NULL, null=True, related_name="runs")
+    endpoint_name = models.CharField(max_length=200, default="")  # as it was then
+    is_sweep = models.BooleanField(default=False)
+    label = models.CharField(max_length=200, default="")
+    state = models.CharField(max_length=16, choices=RunState, default=RunState.QUEUED, db_index=True)
+    reason = models.TextField(default="")  # why it did not finish
+    created_by = models.CharField(max_length=200, default="")
+    created_at = models.DateTimeField()
+    # Both stay None for an upload that does not say when it ran, or not in which time zone.
+    started_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+    dated_at = models.DateTimeField(db_index=True)  # the best guess at when it ran, which orders runs
+
+    request = models.JSONField(default=dict)  # a Wish; empty for an upload
+    digest = models.CharField(max_length=64, null=True, unique=True)  # of its result and its endpoint
+    target_url = models.CharField(max_length=520, default="")
+    replicas = models.PositiveIntegerField(null=True)  # how many stood behind the target
+    setup_json = models.JSONField(null=True)
+
+    heartbeat_at = models.DateTimeField(null=True)
+    progress = models.JSONField(default=dict)
+    cancelled_by = models.CharField(max_length=200, default="")  # the wish to cancel
+
+    result = models.JSONField(null=True)
+    summary_json = models.JSONField(default=dict)
+    charts = models.JSONField(default=dict)  # a History
+    charted_at = models.DateTimeField(null=True)  # when the last copy was made, once the run was over
+
+    class Meta:
+        ordering = ["-dated_at", "-pk"]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["endpoint"], condition=models.Q(state__in=["queued", "running"]), name="one_run_at_a_time"
+            )
+        ]
+
+    @cached_property
+    def wish(self) -> Wish | None:
+        return Wish.model_validate(self.request) if self.request else None
+
+    @cached_property
+    def setup(self) -> Setup | None:
+        return None if self.setup_json is None else Setup.model_validate(self.setup_json)
+
+    @cached_property
+    def summary(self) -> Summary:
+        return Summary.model_validate(self.summary_json)
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ACTIVE
+
+    @property
+    def is_upload(self) -> bool:
+        return not self.request
+
+    @property
+    def name(self) -> str:
+        """Its endpoint's present name, or the last that we know."""
+        return self.endpoint.name if self.endpoint else self.endpoint_name

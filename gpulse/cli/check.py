@@ -1,0 +1,81 @@
+"""`gpulse check`: runs the server's own pipeline once, on a database that lasts only as long as the command."""
+
+import os
+import signal
+import sys
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpulse.cli.text import hanging
+from gpulse.common.durations import parse_duration
+from gpulse.common.errors import InputError
+from gpulse.server.startup import open_database
+
+if TYPE_CHECKING:
+    from gpulse.fleetfile.verdicts import FindingOut, Verdicts
+
+
+def run(path: Path, timeout: str | None, *, as_json: bool) -> int:
+    limit = None if timeout is None else _parse_timeout(timeout)
+    variables = dict(os.environ)
+    # A CI job that is cancelled still removes its folder.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    with _temporary_folder() as folder:
+        for name in [name for name in os.environ if name.startswith("GPULSE_")]:
+            del os.environ[name]
+        os.environ["GPULSE_DATA_DIR"] = folder
+        open_database()
+        from gpulse.fleetfile.check import check_fleet
+        from gpulse.fleetfile.fleet_file import read_fleet_file
+
+        verdicts = check_fleet(read_fleet_file(path, variables, without=["receivers"]), limit)
+    print(verdicts.model_dump_json(indent=2, ensure_ascii=True) if as_json else "\n".join(_as_text(verdicts)))
+    return 0 if all(endpoint.ok for endpoint in verdicts.endpoints) else 1
+
+
+def _parse_timeout(text: str) -> timedelta:
+    try:
+        limit = parse_duration(text)
+    except ValueError as error:
+        raise InputError(f"--timeout {error}") from None
+    if limit < timedelta(seconds=1):
+        raise InputError("--timeout must be at least 1s")
+    return limit
+
+
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="gpulse-check-")
+    except OSError:
+        raise InputError("there is no temporary folder to write in; set TMPDIR to one") from None
+
+
+def _as_text(verdicts: "Verdicts") -> Iterator[str]:
+    name_width = max(len(endpoint.name) for endpoint in verdicts.endpoints)
+    state_width = max(len(endpoint.state) for endpoint in verdicts.endpoints)
+    for endpoint in verdicts.endpoints:
+        latency = "" if endpoint.ttft_ms is None else f"first text in {endpoint.ttft_ms:.0f} ms"
+        yield f"{endpoint.name:<{name_width}}  {endpoint.state:<{state_width}}  {endpoint.reason or latency}".rstrip()
+    for node in verdicts.nodes:
+        if node.problem:
+            yield f"\n{node.name}: its dcgm-exporter cannot be read: {node.problem}"
+    for name, findings in [
+        *((endpoint.name, endpoint.findings) for endpoint in verdicts.endpoints),
+        *((node.name, node.findings) for node in verdicts.nodes),
+    ]:
+        for finding in findings:
+            yield from _finding_as_text(name, finding)
+
+
+def _finding_as_text(subject: str, finding: "FindingOut") -> Iterator[str]:
+    yield f"\n{subject}: {finding.rule}, {finding.cause} ({finding.severity})"
+    yield hanging("What", finding.summary)
+    yield from (hanging("Why", line) for line in finding.evidence)
+    yield hanging("Fix", finding.fix)
+    if finding.snippet:
+        yield textwrap.indent(f"\n{finding.snippet}", " " * 11)

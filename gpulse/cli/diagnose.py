@@ -1,0 +1,37 @@
+"""`gpulse diagnose`: needs no server, no database and no network."""
+
+import textwrap
+from collections.abc import Iterator
+
+from gpulse.cli.log_input import log_pieces
+from gpulse.cli.text import hanging
+from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.logs.analysis import Diagnosis, diagnose
+
+
+def run(name: str, form: Form | None, *, as_json: bool) -> int:
+    with log_pieces(name) as pieces:
+        diagnosis = diagnose(pieces, form)
+    print(diagnosis.model_dump_json(indent=2, ensure_ascii=True) if as_json else "\n".join(_as_text(diagnosis)))
+    return 1 if diagnosis.findings else 0
+
+
+def _as_text(diagnosis: Diagnosis) -> Iterator[str]:
+    if not diagnosis.findings:
+        yield "No cause of failure found."
+    for number, finding in enumerate(diagnosis.findings):
+        yield ("\nAlso: " if number else "Root cause: ") + f"{finding.cause} ({finding.confidence} confidence)"
+        yield hanging("What", finding.summary)
+        yield from (hanging("Log", line) for line in finding.evidence)
+        yield hanging("Fix", finding.fix)
+        if change := finding.changes.get(diagnosis.form):
+            yield textwrap.indent(f"\n{change}", " " * 11)
+    if timeline := diagnosis.timeline.now:
+        yield f"\nStart-up: {timeline}"
+    for phase in diagnosis.timeline.phases:
+        seconds = diagnosis.timeline.total_seconds if phase.name == "ready" else phase.seconds
+        length = "" if seconds is None else f"{seconds:g} s{' in all' * (phase.name == 'ready')}"
+        yield f"  {phase.name:<9}{phase.status:<9}{length}".rstrip()
+    if diagnosis.notes:
+        yield "\nNotes:"
+        yield from (hanging("-", note, 2) for note in diagnosis.notes)

@@ -1,0 +1,338 @@
+"""The command line. Each command imports what it needs when it runs, so that an agent never loads Django."""
+
+import io
+import logging
+import sys
+from importlib.metadata import version as installed_version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from gpulse import environment
+from gpulse.agent.errors import AgentError
+from gpulse.cli import audit_log, fleet_flags, node_keys, tokens, users
+from gpulse.cli.backup import backup, restore
+from gpulse.cli.child_processes import follow_parent
+from gpulse.cli.doctor import doctor
+from gpulse.cli.health import health
+from gpulse.cli.pause import agents
+from gpulse.cli.process_list import hide_secret_arguments
+from gpulse.common.errors import InputError
+from gpulse.diagnosis.changes import Form
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(tokens.app, name="token")
+app.add_typer(users.app, name="user")
+app.add_typer(node_keys.app, name="node")
+app.command()(audit_log.audit)
+app.add_typer(fleet_flags.commands)
+app.add_typer(agents, name="agent")
+app.command()(health)
+
+Host = Annotated[str, Option(help="The address to listen on. 0.0.0.0 lets other machines' agents in.")]
+Port = Annotated[int, Option(min=1, max=65535)]
+LogFiles = Annotated[
+    list[str] | None, Option("--log-file", metavar="GLOB", help="Engine logs to read when an engine exits. Repeatable.")
+]
+Docker = Annotated[
+    bool, Option("--docker", help="Read engines' exits and logs from Docker, at DOCKER_HOST or its usual socket.")
+]
+JournalUnits = Annotated[
+    list[str] | None, Option("--journal-unit", metavar="UNIT", help="A systemd unit that runs an engine. Repeatable.")
+]
+InDemo = Annotated[bool, Option("--demo", help="Act on the demo's data, not the real data.")]
+AsJson = Annotated[bool, Option("--json")]
+FixForm = Annotated[Form | None, Option("--as", help="How to write a change. Default: as the input suggests.")]
+Model = Annotated[
+    str | None, Option(metavar="CONFIG|FOLDER|HUB_ID", help="A config.json, its folder, or a Hugging Face id.")
+]
+Cards = Annotated[
+    list[str] | None,
+    Option("--gpu", metavar="NAME", help='Such as H100, "2x RTX 4090" or "A100 MIG 3g.40gb". Repeat it in rank order.'),
+]
+CudaTotal = Annotated[str | None, Option(metavar="SIZE", help="A card's memory as the engine logs it: 23.6GiB.")]
+EngineVersion = Annotated[str | None, Option(metavar="V", help="Default: the log's or the image's, else the newest.")]
+LaunchFile = Annotated[
+    Path | None,
+    Option("--launch", metavar="FILE", help="A script, manifest, Ray Serve or vLLM config, or RunPod variables."),
+]
+EngineFlags = Annotated[list[str] | None, Argument(metavar="[-- ENGINE FLAGS]", help="They win over --launch.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gpulse {installed_version('gpulse')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print it.")] = False,
+) -> None:
+    """Says what is wrong with your GPUs and LLM endpoints, why, and what to change."""
+
+
+@app.command()
+def up(
+    host: Host = "127.0.0.1",
+    port: Port = 8470,
+    config: Annotated[Path | None, Option(metavar="FILE", help="A fleet.yaml to apply first.")] = None,
+    watch: Annotated[list[str] | None, Option(metavar="URL", help="A server to watch. Repeatable.")] = None,
+    log_files: LogFiles = None,
+    docker: Docker = False,
+    units: JournalUnits = None,
+    demo: Annotated[bool, Option("--demo", help="Run a simulated fleet, in a data folder of its own.")] = False,
+    no_agent: Annotated[bool, Option("--no-agent", help="Do not watch this machine's GPUs.")] = False,
+) -> None:
+    """Run everything, with an agent for this machine."""
+    from gpulse.agent.optional_sources import Extras
+    from gpulse.cli import up as command
+
+    agent_flags = [*(f"--log-file={glob}" for glob in log_files or []), *Extras(docker, units or []).supervisor_flags]
+    if not demo:
+        command.run(host, port, config, watch or [], None if no_agent else agent_flags)
+    elif config or watch or agent_flags:
+        raise InputError("--demo watches nothing real, so it takes no --config, --watch, --log-file or the like")
+    else:
+        command.run_demo(host, port)
+
+
+@app.command()
+def web(host: Host = "127.0.0.1", port: Port = 8470) -> None:
+    """Serve pages, the API and sockets. Needs GPULSE_SECRET_KEY."""
+    from gpulse.cli import roles
+
+    roles.web(host, port)
+
+
+@app.command()
+def worker(
+    queue: Annotated[list[str] | None, typer.Option(help="Serve only this queue: work, or bench.")] = None,
+) -> None:
+    """Take reports, probe, evaluate, deliver and benchmark. Needs GPULSE_SECRET_KEY and GPULSE_REDIS_URL."""
+    from gpulse.cli import roles
+
+    roles.worker(queue or [])
+
+
+@app.command()
+def beat() -> None:
+    """Send the workers their periodic work. Needs GPULSE_SECRET_KEY and GPULSE_REDIS_URL."""
+    from gpulse.cli import roles
+
+    roles.beat()
+
+
+@agents.callback(invoke_without_command=True)
+def agent(
+    context: typer.Context,
+    server: Annotated[str | None, Option(metavar="URL", help="The gpulse server.")] = None,
+    token: Annotated[str | None, Option(envvar="GPULSE_TOKEN", help="An agent token, needed to enrol.")] = None,
+    broker: Annotated[
+        str | None, Option(metavar="URL", envvar="GPULSE_AGENT_BROKER_URL", help="Push by Celery, to this Redis.")
+    ] = None,
+    name: Annotated[str | None, Option(metavar="NODE", help="Default: the host name.")] = None,
+    interval: Annotated[str, Option(metavar="SECONDS", help="Between reports.")] = "10",
+    state_dir: Annotated[Path | None, Option(metavar="DIR", help="For the node's key and spool.")] = None,
+    log_files: LogFiles = None,
+    docker: Docker = False,
+    units: JournalUnits = None,
+    probe_engines: Annotated[
+        bool, Option("--probe-engines", help="Probe this node's engines, for a server that cannot reach them.")
+    ] = False,
+    probe_urls: Annotated[
+        list[str] | None, Option("--probe-url", metavar="URL", help="Another server on this node to probe. Repeatable.")
+    ] = None,
+    probe_passive: Annotated[bool, Option("--probe-passive", help="Ask them for no tokens.")] = False,
+    labels: Annotated[
+        list[str] | None, Option("--label", metavar="NAME=VALUE", help="For routes, silences and tuning. Repeatable.")
+    ] = None,
+    ephemeral: Annotated[bool, Option("--ephemeral", help="It may go without notice, as a spot node does.")] = False,
+    once: Annotated[bool, Option("--once", help="Print one report as JSON; needs no server.")] = False,
+) -> None:
+    """Report this machine's GPUs and engines."""
+    if context.invoked_subcommand:
+        return
+    from gpulse.agent.optional_sources import Extras, parse_labels
+    from gpulse.agent.run import AgentOptions, report_once, run_agent
+    from gpulse.common.durations import parse_duration
+
+    extras = Extras(
+        docker, units or [], probe_engines, probe_urls or [], probe_passive, parse_labels(labels or []), ephemeral
+    )
+    if once:
+        print(report_once(name, log_files or [], extras).model_dump_json(indent=2))
+        return
+    if server is None:
+        raise InputError("give --server URL, or --once to print one report")
+    try:
+        seconds = parse_duration(interval).total_seconds()
+    except ValueError as error:
+        raise InputError(f"--interval {error}") from None
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s agent: %(message)s")
+    run_agent(
+        AgentOptions(
+            server=server,
+            token=token,
+            broker=broker,
+            name=name,
+            interval_seconds=seconds,
+            state_dir=state_dir,
+            log_globs=log_files or [],
+            extras=extras,
+        )
+    )
+
+
+@app.command()
+def apply(
+    file: Path,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would change, and change nothing.")] = False,
+    prune: Annotated[bool, Option("--prune", help="Also remove whatever the file does not list.")] = False,
+) -> None:
+    """Load a fleet.yaml, all or nothing."""
+    from gpulse.cli import manage
+
+    manage.apply(file, dry_run=dry_run, prune=prune)
+
+
+@app.command()
+def check(
+    file: Path,
+    as_json: AsJson = False,
+    timeout: Annotated[
+        str | None, Option(metavar="DURATION", help="Wait no longer. Default: 30s more than the longest stuck_after.")
+    ] = None,
+) -> None:
+    """Give a verdict on each endpoint of a fleet.yaml, once. Exits 1 if any is unwell. Needs no server."""
+    from gpulse.cli import check as command
+
+    raise typer.Exit(command.run(file, timeout, as_json=as_json))
+
+
+@app.command()
+def diagnose(
+    file: Annotated[str, Argument(metavar="FILE|-", help="Any log, plain or gzipped. - is standard input.")],
+    as_json: AsJson = False,
+    form: FixForm = None,
+) -> None:
+    """Find the root cause in a log, and the change to make. Exits 1 if it finds one. Needs no server."""
+    from gpulse.cli import diagnose as command
+
+    raise typer.Exit(command.run(file, form, as_json=as_json))
+
+
+@app.command()
+def memory(
+    log: Annotated[str, Argument(metavar="LOG|-", help="An engine's start-up log. - is standard input.")],
+    flags: EngineFlags = None,
+    gpus: Cards = None,
+    cuda_total: CudaTotal = None,
+    model: Model = None,
+    engine_version: EngineVersion = None,
+    launch: LaunchFile = None,
+    form: FixForm = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show where each card's memory went in a launch, and what would free some. Needs no server."""
+    from gpulse.cli import memory as command
+
+    given = command.Given(model, gpus or [], cuda_total, engine_version, launch, flags or [], form, as_json)
+    raise typer.Exit(command.memory(log, given))
+
+
+@app.command()
+def fit(
+    flags: EngineFlags = None,
+    model: Model = None,
+    gpus: Cards = None,
+    cuda_total: CudaTotal = None,
+    engine_version: EngineVersion = None,
+    launch: LaunchFile = None,
+    form: FixForm = None,
+    as_json: AsJson = False,
+) -> None:
+    """Predict whether a launch will start, and with how many KV tokens. Exits 1 if it will not. Needs no server."""
+    from gpulse.cli import memory as command
+
+    given = command.Given(model, gpus or [], cuda_total, engine_version, launch, flags or [], form, as_json)
+    raise typer.Exit(command.fit(given))
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
+def bench(context: typer.Context) -> None:
+    """Load-test an endpoint with the flags of `vllm bench serve`, sweep it, or compare results. Needs no server."""
+    from gpulse.bench.cli import command
+
+    raise typer.Exit(command.run(context.args))
+
+
+@app.command()
+def silence(
+    duration: Annotated[str | None, Option("--for", metavar="DURATION", help="Such as 30m or 4h.")] = None,
+    endpoint: Annotated[str | None, Option(metavar="NAME", help="Here and below, * stands for any text.")] = None,
+    node: Annotated[str | None, Option(metavar="NAME")] = None,
+    rule: Annotated[str | None, Option(metavar="NAME")] = None,
+    labels: Annotated[list[str] | None, Option("--label", metavar="NAME=VALUE", help="Repeatable.")] = None,
+    everything: Annotated[bool, Option("--all", help="Silence the whole fleet.")] = False,
+    comment: Annotated[str | None, Option(metavar="TEXT")] = None,
+    end: Annotated[int | None, Option(metavar="ID", help="End this silence instead.")] = None,
+    server: Annotated[
+        str | None, Option(metavar="URL", help="Ask this server, with GPULSE_TOKEN. Default: the local database.")
+    ] = None,
+    demo: InDemo = False,
+) -> None:
+    """Hold back alerts for a while, and print the silence's id."""
+    from gpulse.cli import silence as command
+
+    if demo:
+        environment.enter_demo()
+    names = {"endpoint": endpoint, "node": node, "rule": rule}
+    command.run(duration, names, labels or [], comment, everything=everything, end=end, server=server)
+
+
+@app.command()
+def reset_password() -> None:
+    """Print a new password for the account `admin`, and make it an enabled admin again."""
+    from gpulse.cli import manage
+
+    manage.reset_password()
+
+
+@app.command()
+def forget_secrets(yes: Annotated[bool, Option("--yes", help="Do it.")] = False) -> None:
+    """After losing the secret key: drop the node keys, API keys and receivers that it encrypted."""
+    from gpulse.cli import manage
+
+    if not yes:
+        raise InputError("this drops every node key, API key and receiver; add --yes if the secret key is really lost")
+    manage.forget_secrets()
+
+
+app.command()(doctor)
+app.command()(backup)
+app.command()(restore)
+
+
+def main() -> None:
+    hide_secret_arguments()
+    follow_parent()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name or a log line may not fit the locale
+    try:
+        sys.exit(app(args=sys.argv[1:] or ["--help"], prog_name="gpulse", standalone_mode=False))
+    except (InputError, AgentError) as error:
+        problem = str(error)
+    except typer.TyperException as error:
+        problem = error.format_message()
+    except ModuleNotFoundError as error:
+        if find_spec("django"):
+            raise
+        problem = f"only the agent is installed here, without {error.name}; run this where the server is installed"
+    except typer.Abort:
+        sys.exit(130)
+    print(f"gpulse: {' '.join(problem.split())}", file=sys.stderr)
+    sys.exit(2)

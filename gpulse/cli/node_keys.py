@@ -1,0 +1,76 @@
+"""`gpulse node`."""
+
+from typing import TYPE_CHECKING
+
+from typer import Typer
+
+from gpulse.cli.columns import print_columns
+from gpulse.cli.tokens import InDemo, open_data
+from gpulse.common.errors import InputError
+
+if TYPE_CHECKING:
+    from fleet.models import Node
+
+app = Typer(rich_markup_mode=None, help="List nodes' keys, revoke one, approve a reinstalled node, or remove one.")
+
+
+@app.command("list")
+def list_nodes(demo: InDemo = False) -> None:
+    """List every node and its key, retired ones too."""
+    open_data(demo)
+    from fleet.api.node_keys import all_keys
+
+    rows = [
+        (key.name, key.state, key.last_seen, "yes" if key.retired else "", key.takeover and key.takeover.address)
+        for key in all_keys()
+    ]
+    print_columns(("NAME", "KEY", "LAST REPORT", "RETIRED", "ASKED FOR FROM"), rows)
+
+
+@app.command()
+def revoke(name: str, demo: InDemo = False) -> None:
+    """Refuse a node's reports until an admin approves it again. Its history stays."""
+    node = _find(name, demo)
+    from django.utils import timezone
+
+    from fleet.enrolment import revoke_key
+    from gpulse.core.audit import log
+
+    with log.command("node revoke", name):
+        revoke_key(node, timezone.now())
+    print(f"{name}'s key is revoked.")
+
+
+@app.command()
+def approve(name: str, demo: InDemo = False) -> None:
+    """Give a node's name to the machine that last asked for it."""
+    node = _find(name, demo)
+    from fleet.enrolment import approve_takeover
+    from gpulse.core.audit import log
+
+    with log.command("node approve", name) as entry:
+        if not approve_takeover(node, node.rival_digest):
+            raise InputError(f"no machine is waiting for the name {name}")
+        entry.detail += f", for the machine at {node.rival_address}"
+    print(f"The machine at {node.rival_address} becomes {name} when it next asks.")
+
+
+@app.command()
+def remove(name: str, demo: InDemo = False) -> None:
+    """Remove a node, its key and its charts."""
+    node = _find(name, demo)
+    from gpulse.core.audit import log
+
+    with log.command("node remove", name):
+        node.delete()
+    print(f"{name} is removed.")
+
+
+def _find(name: str, demo: bool) -> "Node":
+    open_data(demo)
+    from fleet.exporters import is_node_name
+    from fleet.models import Node
+
+    if not is_node_name(name) or (node := Node.objects.filter(name=name).first()) is None:
+        raise InputError(f"there is no node named {name}")
+    return node

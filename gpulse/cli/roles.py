@@ -1,0 +1,66 @@
+"""`gpulse web`, `worker` and `beat`: one role each."""
+
+import logging
+from collections.abc import Sequence
+
+from gpulse import environment
+from gpulse.common.errors import InputError
+from gpulse.server.beat_log import OneLineAMinute
+from gpulse.server.liveness_files import Pulse
+from gpulse.server.startup import allow_many_sockets, open_database_for_server
+
+
+def web(host: str, port: int) -> None:
+    from gpulse.cli.serve import announce, listen, local_url, serve
+
+    with listen(host, port) as listener:
+        open_database_for_server(generate_key=False)
+        from gpulse.core.auth.users import create_first_admin
+        from gpulse.core.db.locks import exclusive
+
+        with exclusive("first-admin", wait=True):
+            announce(local_url(host, port), create_first_admin())
+        serve(listener)
+
+
+def worker(queue_names: Sequence[str]) -> None:
+    _prepare_celery()
+    from gpulse.celery import STEPS, app
+    from gpulse.core.runtime import gc_tuning
+
+    queues = [f"gpulse.{name.removeprefix('gpulse.')}" for name in queue_names] or list(STEPS)
+    if not set(queues) <= set(STEPS):
+        raise InputError("--queue must be work or bench")
+    app.steps["worker"].update(STEPS[queue] for queue in queues)
+    allow_many_sockets()
+    gc_tuning.settle()
+    # No pool, because the tasks only hand work to this process's own threads.
+    options = {"queues": queues, "without_gossip": True, "without_mingle": True, "without_heartbeat": True}
+    app.Worker(pool_cls="solo", concurrency=1, loglevel="WARNING", quiet=True, **options).start()
+
+
+def beat() -> None:
+    _prepare_celery()
+    from celery.signals import after_task_publish
+
+    from gpulse.celery import app
+
+    after_task_publish.connect(lambda **_: Pulse.TASK_SENT.note(), weak=False)
+    logging.getLogger("celery.beat").addFilter(OneLineAMinute())
+    app.Beat(loglevel="WARNING", quiet=True).run()
+
+
+def _prepare_celery() -> None:
+    open_database_for_server(generate_key=False)
+    if not environment.redis_url():
+        raise InputError("set GPULSE_REDIS_URL; without Redis, `gpulse up` or `gpulse web` does this work itself")
+
+
+def check_redis() -> None:
+    import redis
+
+    try:
+        with redis.Redis.from_url(environment.redis_url() or "", socket_timeout=5, socket_connect_timeout=5) as client:
+            client.ping()
+    except (redis.RedisError, ValueError) as error:
+        raise InputError(f"cannot use the Redis of GPULSE_REDIS_URL: {error}") from None

@@ -1,0 +1,113 @@
+"""`gpulse up`: every role on one machine."""
+
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from gpulse import environment
+from gpulse.cli import manage, roles
+from gpulse.cli.child_processes import Child
+from gpulse.cli.serve import announce, listen, local_url, serve
+from gpulse.common.errors import InputError, explain
+from gpulse.server.startup import open_database_for_server
+
+_LOCAL_AGENT = "gpulse up"
+
+
+def run(host: str, port: int, config: Path | None, watch: Sequence[str], agent_flags: Sequence[str] | None) -> None:
+    """`agent_flags` is None for no agent."""
+    with _sole_server(host, port) as listener:
+        from django.conf import settings
+        from django.db import transaction
+
+        from gpulse.core.auth.users import create_first_admin
+        from gpulse.core.models import Role
+
+        children, url = [], local_url(host, port)
+        if settings.REDIS_URL:
+            roles.check_redis()
+            key = {"GPULSE_SECRET_KEY": settings.SECRET_KEY}
+            children += [Child(role, "gpulse", [role], key) for role in ("worker", "beat")]
+        with transaction.atomic():
+            changes = manage.apply_file(config) if config else []
+            _watch(watch)
+        for line in changes:
+            print(line)
+        if agent_flags is not None:
+            arguments = ["agent", f"--server={url}", f"--state-dir={settings.DATA_DIR / 'agent'}"]
+            arguments += agent_flags
+            # In the environment, not in the command line that every user of the machine can read.
+            secrets = {"GPULSE_TOKEN": _fresh_token(Role.AGENT), "GPULSE_AGENT_BROKER_URL": settings.REDIS_URL or ""}
+            children.append(Child("agent", "gpulse", arguments, secrets))
+        announce(url, create_first_admin())
+        _serve_with(listener, children)
+
+
+def run_demo(host: str, port: int) -> None:
+    environment.enter_demo()
+    with _sole_server(host, port) as listener:
+        from endpoints.models import Endpoint
+        from fleet.models import Node
+        from gpulse.alerts.models import Incident, Suspicion
+        from gpulse.alerts.settings import AlertSettings
+        from gpulse.capacity.models import Run
+        from gpulse.core.auth.users import reset_admin_password
+        from gpulse.core.models import Block, Role, Sample
+
+        for model in (Incident, Suspicion, Run, Endpoint, Node, Sample, Block):
+            model.objects.all().delete()
+        AlertSettings.model_validate({"pending": "5s", "stable_after": "2m"}).store()
+        url = local_url(host, port)
+        print("This is a demo. Its fleet is simulated, and it sends no alerts.")
+        announce(url, reset_admin_password())
+        _serve_with(
+            listener, [Child("simulator", "gpulse.simulator", [url], {"GPULSE_TOKEN": _fresh_token(Role.ADMIN)})]
+        )
+
+
+@contextmanager
+def _sole_server(host: str, port: int) -> Iterator[socket.socket]:
+    with listen(host, port) as listener:
+        open_database_for_server()
+        from gpulse.core.db.locks import file_lock
+
+        with file_lock(environment.data_dir() / "locks" / "up") as held:
+            if not held:
+                raise InputError(f"another `gpulse up` is using {environment.data_dir()}; set GPULSE_DATA_DIR")
+            yield listener
+
+
+def _watch(urls: Sequence[str]) -> None:
+    from endpoints.register import watch
+    from gpulse.core.audit import log
+
+    with log.command("up --watch", only_if_changed=True):
+        for url in urls:
+            try:
+                watch(url)
+            except ValidationError as error:
+                raise InputError(f"--watch {explain(error.errors()[0])}") from None
+
+
+def _fresh_token(role: str) -> str:
+    from gpulse.core.auth.principals import create_token, revoke_tokens
+    from gpulse.core.models import Role
+
+    name = f"{_LOCAL_AGENT} on {socket.gethostname()}"
+    revoke_tokens(name)
+    return create_token(name, Role(role))
+
+
+def _serve_with(listener: socket.socket, children: Sequence[Child]) -> None:
+    try:
+        for child in children:
+            child.start()
+        serve(listener)
+    finally:
+        for child in children:
+            child.ask_to_stop()
+        for child in children:
+            child.wait_until_stopped()

@@ -1,0 +1,32 @@
+"""The kinds of server that gpulse can tell apart. To add one, write its file and list it here."""
+
+from gpulse.clients.engines.base import Adapter
+from gpulse.clients.engines.litellm import LiteLlm
+from gpulse.clients.engines.llama_cpp import LlamaCpp
+from gpulse.clients.engines.nim import Nim
+from gpulse.clients.engines.ollama import Ollama
+from gpulse.clients.engines.openai import OpenAiCompatible
+from gpulse.clients.engines.plain import PlainHttp
+from gpulse.clients.engines.sglang import SgLang
+from gpulse.clients.engines.tgi import Tgi
+from gpulse.clients.engines.triton import Triton
+from gpulse.clients.engines.triton_openai import TritonOpenAi
+from gpulse.clients.engines.trtllm import TrtllmServe
+from gpulse.clients.engines.vllm import Vllm
+
+# Asked in this order. trtllm-serve and llama.cpp are first because the others read `/metrics`, which would drain the
+# one and wake the other. NIM is before the vLLM that may be inside it.
+_PARTICULAR: list[Adapter] = [
+    TrtllmServe(),
+    LlamaCpp(),
+    Nim(),
+    Vllm(),
+    LiteLlm(),
+    SgLang(),
+    Tgi(),
+    Ollama(),
+    Triton(),
+    TritonOpenAi(),
+]
+FALLBACKS: list[Adapter] = [OpenAiCompatible(), PlainHttp()]
+ADAPTERS: dict[str, Adapter] = {adapter.name: adapter for adapter in (*_PARTICULAR, *FALLBACKS)}

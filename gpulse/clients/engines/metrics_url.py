@@ -1,0 +1,44 @@
+"""The `metrics_url` setting: another port or path of the replica's own host, so that its key goes nowhere else."""
+
+import re
+from urllib.parse import urlsplit
+
+from gpulse.clients.addresses import check_url, host_and_port
+from gpulse.clients.engines.survey import NO_METRICS
+
+_ANY_HOST = "http://replica"
+
+
+def checked_metrics_url(text: str) -> str:
+    """`none`, a whole address, or one without its host: `:8002`, `:8002/metrics` or `/stats`."""
+    if text.lower() == NO_METRICS:
+        return NO_METRICS
+    text = f":{text}" if re.fullmatch(r"\d+(/.*)?", text) else text
+    text = text if _lacks_host(text) or "://" in text else f"http://{text}"
+    if urlsplit(check_url(_whole(text))).username is not None:
+        raise ValueError("must not hold a user name or password")
+    return text
+
+
+def host_named(metrics_url: str) -> str | None:
+    return None if metrics_url == NO_METRICS or _lacks_host(metrics_url) else host_and_port(metrics_url)[0]
+
+
+def metrics_address(url: str, metrics_url: str) -> str:
+    """Whatever host the setting names, the one that is called is `url`'s."""
+    if metrics_url == NO_METRICS:
+        return NO_METRICS
+    own, given = urlsplit(url), urlsplit(_whole(metrics_url))
+    host = f"[{own.hostname}]" if ":" in (own.hostname or "") else own.hostname
+    scheme = own.scheme if _lacks_host(metrics_url) else given.scheme
+    port = own.port if metrics_url.startswith("/") else given.port
+    path = given.path if given.path.strip("/") else "/metrics"
+    return given._replace(scheme=scheme, netloc=f"{host}:{port}" if port else f"{host}", path=path).geturl()
+
+
+def _lacks_host(text: str) -> bool:
+    return text.startswith((":", "/"))
+
+
+def _whole(text: str) -> str:
+    return _ANY_HOST + text if _lacks_host(text) else text

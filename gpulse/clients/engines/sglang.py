@@ -1,0 +1,128 @@
+"""SGLang's routes and metrics. Its `/health` generates a token, so it is called only when the scheduler seems hung."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass
+
+from gpulse.clients.engines.base import Adapter
+from gpulse.clients.engines.litellm import LiteLlm
+from gpulse.clients.engines.survey import MODELS_PATH, Survey
+from gpulse.clients.http import Answer, Fault, RequestFailed, one_line
+from gpulse.clients.metrics import Load, Metrics, samples_named
+
+# Each rank of a scheduler may repeat these.
+_OF_SCHEDULERS = {
+    "num_queue_reqs": "waiting",
+    "num_running_reqs": "running",
+    "token_usage": "kv_usage",
+    "num_retracted_requests_total": "preemptions",
+    "realtime_tokens_total": "activity",
+}
+_OF_SERVER = {
+    "prompt_tokens_total": "prompt_tokens",
+    "generation_tokens_total": "generation_tokens",
+    "num_requests_total": "completed",
+    "time_to_first_token_seconds_sum": "ttft_seconds_sum",
+    "time_to_first_token_seconds_count": "ttft_count",
+    "inter_token_latency_seconds_sum": "itl_seconds_sum",
+    "inter_token_latency_seconds_count": "itl_count",
+    "e2e_request_latency_seconds_sum": "request_seconds_sum",
+    "e2e_request_latency_seconds_count": "request_count",
+}
+_PREFIXES = ("sglang:", "sglang_")
+_WANTED = frozenset(prefix + name for prefix in _PREFIXES for name in (*_OF_SCHEDULERS, *_OF_SERVER))
+
+
+@dataclass(frozen=True)
+class _Info:
+    """All that is kept of `/server_info`, which also lists the server's keys."""
+
+    version: str | None = None
+    fraction: float | None = None
+    kv_tokens: int | None = None
+    kv_size_is_explicit: bool = False
+
+
+class SgLang(Adapter):
+    name = "sglang"
+    self_hosted = True
+    health_path = MODELS_PATH
+    is_silent_under_load = False  # it splits a long prompt into short batches
+
+    async def recognises(self, survey: Survey) -> bool:
+        if parse_loads(await survey.metrics_page()):
+            return True
+        if not await survey.is_owned_by("sglang"):
+            return False
+        return await _info(survey) != _Info() or await _has_scheduler_timed_out(survey)
+
+    async def version(self, survey: Survey) -> str | None:
+        return (await _info(survey)).version
+
+    async def metrics(self, survey: Survey) -> Metrics | None:
+        page, info = await asyncio.gather(survey.metrics_page(), _info(survey))
+        loads = parse_loads(page)
+        if not loads and info.fraction is None:
+            return None
+        return Metrics(
+            loads=loads,
+            memory_utilization=info.fraction,
+            kv_size_is_explicit=info.kv_size_is_explicit,
+            kv_tokens=info.kv_tokens,
+        )
+
+    async def is_silent(self, survey: Survey) -> bool:
+        if not await _has_scheduler_timed_out(survey) or await LiteLlm().recognises(survey):
+            return False
+        return await survey.page("/health") is None
+
+
+async def _server_info(survey: Survey) -> Answer | RequestFailed:
+    """The scheduler serves this route between two batches, whereas the web server alone serves the model list."""
+    answer = await survey.get("/server_info")
+    return await survey.get("/get_server_info") if isinstance(answer, Answer) and answer.status == 404 else answer
+
+
+async def _has_scheduler_timed_out(survey: Survey) -> bool:
+    result = await _server_info(survey)
+    return isinstance(result, RequestFailed) and result.fault == Fault.TIMEOUT
+
+
+async def _info(survey: Survey) -> _Info:
+    answer = await _server_info(survey)
+    fields = answer.json_object() if isinstance(answer, Answer) and answer.ok else {}
+    version, fraction, tokens = map(fields.get, ("version", "mem_fraction_static", "max_total_num_tokens"))
+    return _Info(
+        version=one_line(version, 60) if isinstance(version, str) else None,
+        fraction=fraction if isinstance(fraction, float) and 0 < fraction <= 1 else None,
+        kv_tokens=tokens if isinstance(tokens, int) and 0 < tokens < 2**53 else None,
+        kv_size_is_explicit=isinstance(fields.get("max_total_tokens"), int),
+    )
+
+
+def parse_loads(page: str) -> dict[str, Load]:
+    """By data-parallel rank. What is counted for the whole server goes with the first."""
+    server: dict[str, float] = defaultdict(float)
+    ranks: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for sample in samples_named(page, _WANTED):
+        name = sample.name[len(_PREFIXES[0]) :]
+        if name in _OF_SERVER:
+            server[_OF_SERVER[name]] += sample.value
+        elif not sample.labels.get("priority"):  # the empty priority is the total
+            values, field = ranks[one_line(sample.labels.get("dp_rank", "0"), 20)], _OF_SCHEDULERS[name]
+            values[field] = values[field] + sample.value if field == "activity" else max(values[field], sample.value)
+    # Its token counter moves only as a request ends, so a long one would look like a hang. The histograms keep up.
+    if "itl_count" in server:
+        streamed = server["itl_count"] + server.get("ttft_count", 0)
+        server["generation_tokens"] = max(server["generation_tokens"], streamed)
+    if not any("activity" in values for values in ranks.values()):  # an older release: one rank cannot be judged alone
+        merged = _merged(list(ranks.values())) | server
+        return {"0": Load.model_validate(merged)} if merged else {}
+    ranks[min(ranks)].update(server)
+    # A rank's counter appears with its first token.
+    return {rank: Load.model_validate({"activity": 0, **values}) for rank, values in ranks.items()}
+
+
+def _merged(ranks: list[dict[str, float]]) -> dict[str, float]:
+    found = {field: [values[field] for values in ranks if field in values] for field in _OF_SCHEDULERS.values()}
+    return {field: max(each) if field == "kv_usage" else sum(each) for field, each in found.items() if each}

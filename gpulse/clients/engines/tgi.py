@@ -1,0 +1,51 @@
+"""Text Generation Inference's routes and metrics. Its `/health` may run the model, so it is never called."""
+
+from gpulse.clients.engines.base import Adapter
+from gpulse.clients.engines.survey import Survey
+from gpulse.clients.metrics import Load, Metrics, samples_named, sums_by_field
+
+_FIELDS = {
+    "tgi_queue_size": "waiting",
+    "tgi_batch_current_size": "running",
+    "tgi_batch_inference_success": "activity",
+    "tgi_batch_inference_success_total": "activity",  # how some relays spell a counter
+    "tgi_request_input_length_sum": "prompt_tokens",
+    "tgi_request_generated_tokens_sum": "generation_tokens",  # moves only as a request ends
+    "tgi_request_success": "completed",
+    "tgi_request_success_total": "completed",
+    "tgi_request_mean_time_per_token_duration_sum": "itl_seconds_sum",
+    "tgi_request_mean_time_per_token_duration_count": "itl_count",
+    "tgi_request_duration_sum": "request_seconds_sum",
+    "tgi_request_duration_count": "request_count",
+}
+_FAILURES = ("tgi_request_failure", "tgi_request_failure_total")
+_CLIENTS_FAULT = ("validation", "template", "dropped")
+
+
+class Tgi(Adapter):
+    name = "tgi"
+    self_hosted = True
+    health_path = "/info"
+
+    async def recognises(self, survey: Survey) -> bool:
+        if await self.metrics(survey):
+            return True
+        # It exports no metric before its first request.
+        return {"model_id", "max_total_tokens", "max_best_of"} <= (await survey.fields("/info")).keys()
+
+    async def version(self, survey: Survey) -> str | None:
+        return await survey.version("/info")
+
+    async def models(self, survey: Survey) -> list[object]:
+        return await super().models(survey) or [(await survey.fields("/info")).get("model_id")]
+
+    async def metrics(self, survey: Survey) -> Metrics | None:
+        page = await survey.metrics_page()
+        values = sums_by_field(page, _FIELDS)
+        if "completed" in values:  # a counter appears with its first failure
+            failures = samples_named(page, _FAILURES)
+            values["failed"] = sum(one.value for one in failures if one.labels.get("err") not in _CLIENTS_FAULT)
+        # They are counted as a request is accepted, so on a frozen shard they would pass for progress.
+        if "activity" not in values:
+            values.pop("prompt_tokens", None)
+        return Metrics(loads={"0": Load.model_validate(values)}, itl_counts_requests=True) if values else None

@@ -1,0 +1,61 @@
+"""Triton Inference Server. Its metrics are on a port of their own, which is never guessed."""
+
+from collections import defaultdict
+
+from gpulse.clients.engines.base import Adapter, Health
+from gpulse.clients.engines.survey import Survey
+from gpulse.clients.http import Answer, one_line
+from gpulse.clients.metrics import Load, Metrics, samples_named
+
+# Metric -> the field, and what brings it to that field's unit.
+_FIELDS = {
+    "nv_inference_pending_request_count": ("waiting", 1),
+    "nv_inference_request_success": ("completed", 1),
+    "nv_inference_request_success_total": ("completed", 1),  # how some relays spell a counter
+    "nv_inference_request_failure": ("failed", 1),
+    "nv_inference_request_failure_total": ("failed", 1),
+    "nv_inference_request_duration_us": ("request_seconds_sum", 1e-6),
+    "nv_inference_request_duration_us_total": ("request_seconds_sum", 1e-6),
+    "nv_inference_first_response_histogram_ms_sum": ("ttft_seconds_sum", 1e-3),
+    "nv_inference_first_response_histogram_ms_count": ("ttft_count", 1),
+    # From its vLLM backend:
+    "vllm:prompt_tokens_total": ("prompt_tokens", 1),
+    "vllm:generation_tokens_total": ("generation_tokens", 1),
+    "vllm:time_per_output_token_seconds_sum": ("itl_seconds_sum", 1),
+    "vllm:time_per_output_token_seconds_count": ("itl_count", 1),
+}
+_MOST_MODELS = 200
+
+
+class Triton(Adapter):
+    name = "triton"
+    self_hosted = False  # it has no request that every model would take
+    health_path = "/v2/health/ready"
+    metrics_path: str | None = None
+
+    async def recognises(self, survey: Survey) -> bool:
+        return (await survey.fields("/v2")).get("name") == self.name
+
+    async def version(self, survey: Survey) -> str | None:
+        return await survey.version("/v2")
+
+    async def models(self, survey: Survey) -> list[object]:
+        return [model.get("name") for model in await survey.entries("/v2/models/stats", "model_stats") or []]
+
+    async def metrics(self, survey: Survey) -> Metrics | None:
+        # Each model has a scheduler of its own.
+        models: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        for sample in samples_named(await survey.metrics_page(self.metrics_path), _FIELDS):
+            field, unit = _FIELDS[sample.name]
+            unit *= sample.labels.get("reason") != "CANCELED"
+            models[one_line(sample.labels.get("model", "0"), 100)][field] += unit * sample.value
+        loads = {
+            name: Load.model_validate({**values, "request_count": values.get("completed")})
+            for name, values in list(models.items())[:_MOST_MODELS]
+        }
+        return Metrics(loads=loads) if loads else None
+
+    async def explain(self, survey: Survey, answer: Answer) -> tuple[Health, str] | None:
+        if answer.status == 400:
+            return Health.FAILING, "Triton says that it is not ready: a model has not loaded"
+        return None

@@ -1,0 +1,145 @@
+"""vLLM's routes, and its metrics under every release's names."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+
+from gpulse.clients.engines.base import Adapter
+from gpulse.clients.engines.litellm import LiteLlm
+from gpulse.clients.engines.survey import Survey
+from gpulse.clients.http import one_line
+from gpulse.clients.limits import PastLimit
+from gpulse.clients.metrics import Load, Metrics, samples_named
+
+# Newest name first. Some releases export an old and a new name together, so only the first one found is read.
+_NAMES = {
+    "waiting": ["num_requests_waiting"],
+    "running": ["num_requests_running"],
+    "kv_usage": ["kv_cache_usage_perc", "gpu_cache_usage_perc"],
+    "prompt_tokens": ["prompt_tokens_total"],
+    "generation_tokens": ["generation_tokens_total"],
+    "completed": ["request_success_total"],
+    "preemptions": ["num_preemptions_total"],
+    "ttft_seconds_sum": ["time_to_first_token_seconds_sum"],
+    "ttft_count": ["time_to_first_token_seconds_count"],
+    "itl_seconds_sum": ["inter_token_latency_seconds_sum", "time_per_output_token_seconds_sum"],
+    "itl_count": ["inter_token_latency_seconds_count", "time_per_output_token_seconds_count"],
+    "request_seconds_sum": ["e2e_request_latency_seconds_sum"],
+    "request_count": ["e2e_request_latency_seconds_count"],
+}
+_SWAPPED = "num_requests_swapped"  # V0's preempted requests, which wait like any other
+_SLEEP = "engine_sleep_state"
+_CACHE = "cache_config_info"
+_CACHE_SETTINGS = {
+    "block_size": "block-size",
+    "cache_dtype": "kv-cache-dtype",
+    "enable_prefix_caching": "enable-prefix-caching",
+    "kv_cache_memory_bytes": "kv-cache-memory-bytes",
+    "mamba_ssm_cache_dtype": "mamba-ssm-cache-dtype",
+    "num_gpu_blocks_override": "num-gpu-blocks-override",
+}
+_SETTING = re.compile(r"\w{1,30}", re.ASCII)
+_STARTED = "process_start_time_seconds"
+_PREFIXES = ("vllm:", "vllm_")  # some relays replace the colon
+_WANTED = [name for names in (*_NAMES.values(), [_SWAPPED, _SLEEP, _CACHE]) for name in names]
+# A client that gives up, our own probe included, is counted here even while the engine is frozen.
+_NOT_PROGRESS = ("abort", "error")
+_HTTP, _FAILED, _SERVER_ERRORS = "http_requests_total", "failed", "server_errors"
+
+
+class Vllm(Adapter):
+    name = "vllm"
+    self_hosted = True
+    health_path = "/health"
+
+    async def recognises(self, survey: Survey) -> bool:
+        page = await survey.metrics_page()
+        with suppress(PastLimit):  # reading its metrics will say so
+            if parse_metrics(page):
+                return "nv_inference_" not in page  # Triton's vLLM backend uses the same names
+        if not await survey.is_owned_by("vllm") or await LiteLlm().recognises(survey):
+            return False
+        return bool(await self.version(survey) or await survey.page(self.health_path))
+
+    async def version(self, survey: Survey) -> str | None:
+        return await survey.version("/version")
+
+    async def metrics(self, survey: Survey) -> Metrics | None:
+        page = await survey.metrics_page()
+        metrics = parse_metrics(page)
+        # Before 0.11.1 only a route tells of sleep. It is there whenever the one that causes sleep is.
+        if metrics and _SLEEP not in page and (await survey.fields("/is_sleeping")).get("is_sleeping") is True:
+            for load in metrics.loads.values():
+                load.asleep = True
+        return metrics
+
+
+def parse_metrics(page: str, prefixes: tuple[str, ...] = _PREFIXES) -> Metrics | None:
+    """None for a page that is not vLLM's."""
+    totals: dict[str, dict[str, float]] = defaultdict(dict)
+    cache: Mapping[str, str] = {}
+    started_at, server_errors = None, None
+    for sample in samples_named(page, {_STARTED, _HTTP, *(prefix + name for prefix in prefixes for name in _WANTED)}):
+        name = sample.name[len(prefixes[0]) :]
+        if sample.name == _STARTED:
+            started_at = sample.value
+        elif sample.name == _HTTP:
+            if sample.labels.get("method") == "POST":
+                server_errors = (server_errors or 0) + sample.value * sample.labels.get("status", "").startswith("5")
+        elif sample.labels.get("finished_reason") == "error":
+            values = totals[_engine_name(sample.labels.get("engine", "0"))]
+            values[_FAILED] = values.get(_FAILED, 0) + sample.value
+        elif name == _CACHE:
+            cache = sample.labels
+        elif sample.labels.get("finished_reason") not in _NOT_PROGRESS:
+            values = totals[_engine_name(sample.labels.get("engine", "0"))]
+            # A paused engine (sleep level 0) has every state at 0, so only the lack of `awake` shows it.
+            is_awake_series = name == _SLEEP and sample.labels.get("sleep_state") == "awake"
+            values[name] = values.get(name, 0) + (sample.value == 0 if is_awake_series else sample.value)
+    if not totals and not cache:
+        return None
+    if totals and server_errors is not None:  # it is the whole server's
+        totals[min(totals)][_SERVER_ERRORS] = server_errors
+    utilization = _number(cache.get("gpu_memory_utilization"))
+    return Metrics(
+        loads={engine: _load(values) for engine, values in totals.items()},
+        process_started_at=started_at,
+        memory_utilization=utilization if utilization and utilization <= 1 else None,
+        kv_size_is_explicit=any(_number(cache.get(k)) for k in ("kv_cache_memory_bytes", "num_gpu_blocks_override")),
+        kv_tokens=_kv_tokens(cache),
+        kv_tokens_are_stated=bool(_number(cache.get("kv_cache_size_tokens"))),
+        kv_blocks=round(_number(cache.get("num_gpu_blocks")) or 0) or None,
+        cache_settings={
+            flag: value.lower()
+            for label, flag in _CACHE_SETTINGS.items()
+            if _SETTING.fullmatch(value := cache.get(label, "")) and value not in ("None", "auto")
+        },
+    )
+
+
+def _engine_name(label: str) -> str:
+    return label if label.isdecimal() and len(label) <= 20 else one_line(label, 20)
+
+
+def _load(values: Mapping[str, float]) -> Load:
+    found = {field: next((values[name] for name in names if name in values), None) for field, names in _NAMES.items()}
+    if found["waiting"] is not None:
+        found["waiting"] += values.get(_SWAPPED, 0)
+    found |= {name: values.get(name) for name in (_FAILED, _SERVER_ERRORS)}
+    return Load(asleep=values.get(_SLEEP, 0) > 0, **found)
+
+
+def _kv_tokens(cache: Mapping[str, str]) -> int | None:
+    blocks, block_size = _number(cache.get("num_gpu_blocks")), _number(cache.get("block_size"))
+    tokens = _number(cache.get("kv_cache_size_tokens")) or (blocks * block_size if blocks and block_size else None)
+    return round(tokens) if tokens else None
+
+
+def _number(label: str | None) -> float | None:
+    """Labels are strings, and often "None"."""
+    try:
+        value = float(label or "")
+    except ValueError:
+        return None
+    return value if 0 < value < 2**53 else None

@@ -1,0 +1,185 @@
+"""The active probe: a few tokens, or one embedding, from an OpenAI-compatible server."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from pydantic import BaseModel
+
+from gpulse.clients.access import NO_ACCESS, Access
+from gpulse.clients.http import COMPRESSED, Client, Fault, RequestFailed
+from gpulse.clients.limits import PastLimit, bounded_lines
+from gpulse.clients.output_checks import Flaw, Reply, is_degenerate_vector
+from gpulse.clients.stream import Stream
+from gpulse.diagnosis.logs.allow_list import filter_message
+
+CHAT_PATH = "/v1/chat/completions"
+COMPLETIONS_PATH = "/v1/completions"
+EMBEDDINGS_PATH = "/v1/embeddings"
+PROMPT = "Count from 1 to 20."
+MAX_TOKENS = 8
+MAX_TOKENS_FOR_AN_ANSWER = 64
+_NO_SUCH_TASK = 501  # what vLLM answers when its model embeds or transcribes instead
+_WRONG_ROUTE = (400, 404, 405, 422, _NO_SUCH_TASK)
+_NO_LOGITS = re.compile(r"does not (support )?logits computation")  # llama.cpp's 500 for chat with an embedding model
+_NAN = re.compile(r"\bnan\b", re.IGNORECASE)
+_REFUSED_FIELDS = re.compile(r"max_completion_tokens|input_type|temperature|stream_options")
+
+
+class Outcome(StrEnum):
+    ANSWERED = "answered"
+    UNANSWERED = "unanswered"  # no text before the deadline
+    REFUSED = "refused"  # a 3xx or 4xx: our request is wrong, which says nothing about the engine
+    FAILED = "failed"  # a 5xx, an error inside the stream, or a stream cut short
+    UNREACHABLE = "unreachable"
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: str | None = None
+    expect: str | None = None  # text that the answer must contain
+    max_tokens: int | None = None
+
+    @property
+    def token_limit(self) -> int:
+        return self.max_tokens or (MAX_TOKENS_FOR_AN_ANSWER if self.expect else MAX_TOKENS)
+
+
+ANY_ANSWER = Question()
+
+
+class Generation(BaseModel):
+    outcome: Outcome
+    detail: str = ""
+    fault: Fault | None = None
+    path: str = CHAT_PATH
+    status: int | None = None
+    ttft_ms: float | None = None
+    itl_ms: float | None = None
+    total_ms: float | None = None
+    prompt_tokens: int | None = None
+    tokens: int | None = None
+    flaw: Flaw | None = None
+    excerpt: str = ""  # of an answer with a flaw: one line, from another server
+    is_cut_short: bool = False  # before the expected text came
+
+
+async def generate(
+    url: str,
+    model: str,
+    *,
+    access: Access = NO_ACCESS,
+    path: str = CHAT_PATH,
+    question: Question = ANY_ANSWER,
+    on_text: Callable[[], object] | None = None,
+    deadline_seconds: float,
+) -> Generation:
+    """A base model refuses chat, and an embedding model both that and completions, so the routes are tried in turn."""
+    ends_at = time.monotonic() + deadline_seconds
+    refusals: list[Generation] = []
+    async with Client(access, for_tokens=True) as client:
+        for route in dict.fromkeys((path, CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH)):
+            body: dict[str, Any] | None = _body(route, model, question)
+            while body:
+                allowed, stream = max(round(ends_at - time.monotonic(), 1), 0.1), Stream(on_text)
+                result = await _request(client, url, route, body, stream, allowed)
+                body = _as_it_asks(body, result)
+            if result.outcome == Outcome.ANSWERED:
+                return _judged(result, stream, question, client)
+            if result.outcome != Outcome.REFUSED or (not refusals and result.status not in _WRONG_ROUTE):
+                return result
+            refusals.append(result)
+    return refusals[0]
+
+
+def _body(path: str, model: str, question: Question) -> dict[str, Any]:
+    prompt = question.prompt or PROMPT
+    if path == EMBEDDINGS_PATH:
+        return {"model": model, "input": prompt}
+    return {
+        "model": model,
+        **({"messages": [{"role": "user", "content": prompt}]} if path == CHAT_PATH else {"prompt": prompt}),
+        **({"temperature": 0} if question.expect else {}),
+        "max_tokens": question.token_limit,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+
+def filter_error(error: str) -> str:
+    """The harmless parts of an engine's error, which may quote another user's request or a gateway's settings."""
+    return filter_message(error, (_NO_LOGITS, _NAN, _REFUSED_FIELDS))
+
+
+def _as_it_asks(body: dict[str, Any], result: Generation) -> dict[str, Any] | None:
+    """The request again, where a refusal names a field that we can do without or give."""
+    if result.status not in (400, 422):
+        return None
+    if "max_tokens" in body and "max_completion_tokens" in result.detail:
+        return {"max_completion_tokens" if name == "max_tokens" else name: value for name, value in body.items()}
+    if "input" in body and "input_type" not in body and "input_type" in result.detail:
+        return body | {"input_type": "query"}
+    unwanted = [name for name in ("temperature", "stream_options") if name in body and name in result.detail]
+    return {name: value for name, value in body.items() if name not in unwanted} if unwanted else None
+
+
+async def _request(
+    client: Client, url: str, path: str, body: dict[str, Any], stream: Stream, deadline_seconds: float
+) -> Generation:
+    status = None
+
+    def result(outcome: Outcome, detail: str = "", **fields: Any) -> Generation:
+        fields |= stream.timings() if outcome == Outcome.ANSWERED else {}
+        fields |= {"prompt_tokens": stream.prompt_tokens, "tokens": stream.tokens or None}
+        return Generation(outcome=outcome, detail=detail, path=path, status=status, **fields)
+
+    try:
+        async with client.stream("POST", url + path, deadline_seconds, body) as (status, answer):
+            if answer.is_compressed and status < 300:
+                raise PastLimit(COMPRESSED)
+            stream.sent_at, stream.clock = answer.sent_at, answer.arrived_at
+            await stream.read(bounded_lines(answer))
+    except RequestFailed as failure:
+        if failure.fault != Fault.TIMEOUT:
+            outcome = Outcome.UNREACHABLE if status is None else Outcome.FAILED
+            return result(outcome, failure.detail, fault=failure.fault)
+        if stream.text_times and time.perf_counter() - stream.text_times[-1] < deadline_seconds / 2:
+            return result(Outcome.ANSWERED, f"slowly, and unfinished after {deadline_seconds:g} s")
+        if stream.text_times:
+            return result(Outcome.UNANSWERED, "it stopped in mid-answer")
+        return result(Outcome.UNANSWERED, f"no text within {deadline_seconds:g} s")
+    error = filter_error(client.quote(stream.error)) if stream.error else ""
+    message = f": {error}" if stream.error else ""
+    if path == EMBEDDINGS_PATH and _NAN.search(message):  # its JSON encoder refused the vector
+        return result(Outcome.ANSWERED, flaw=Flaw.DEGENERATE, excerpt=error)
+    # Some releases send an error with status 200, and the real status inside.
+    status = stream.error_status if status < 300 and stream.error_status else status
+    status = _NO_SUCH_TASK if _NO_LOGITS.search(message) else status
+    if status in (408, 504):  # a proxy gave up waiting before we did
+        return result(Outcome.UNANSWERED, f"status {status}{message}")
+    if status >= 300:
+        is_our_fault = status < 500 or status == _NO_SUCH_TASK
+        return result(Outcome.REFUSED if is_our_fault else Outcome.FAILED, f"status {status}{message}")
+    if stream.error:
+        return result(Outcome.FAILED, f"an error inside the stream{message}")
+    return result(Outcome.ANSWERED) if stream.finished else result(Outcome.FAILED, "the stream ended early")
+
+
+def _judged(result: Generation, stream: Stream, question: Question, client: Client) -> Generation:
+    reply, expect = stream.reply(), question.expect
+    if isinstance(stream.embedding, list) and is_degenerate_vector(stream.embedding):
+        result.flaw, result.excerpt = Flaw.DEGENERATE, client.quote(stream.embedding[:16])
+    elif (part := reply.degenerate_part) and not (expect and Reply(expect).degenerate_part):
+        result.flaw, result.excerpt = Flaw.DEGENERATE, client.quote(part.replace("\0", "\ufffd"))
+    elif expect and result.path != EMBEDDINGS_PATH and not reply.contains(expect):
+        result.is_cut_short = not reply.has_ended
+        if stream.finished and not reply.was_cut_while_thinking:
+            result.flaw, result.excerpt = Flaw.WRONG_ANSWER, client.quote(reply.answer)
+        elif stream.finished:
+            result.detail = "it was still thinking at its last token, so raise probe_max_tokens to check its answer"
+    if result.flaw:
+        result.detail = "its output is degenerate" if result.flaw == Flaw.DEGENERATE else "its answer is wrong"
+    return result

@@ -1,0 +1,293 @@
+"""Every outbound request: a total deadline, a byte cap, no redirects, and no link-local or metadata address."""
+
+import asyncio
+import base64
+import errno
+import json
+import os
+import socket
+import ssl
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import lru_cache
+from typing import Any, Self
+
+import httpcore
+import httpx
+
+from gpulse.clients import sockets
+from gpulse.clients.access import NO_ACCESS, Access, tls_context
+from gpulse.clients.addresses import as_ip, is_off_limits
+from gpulse.clients.hidden_queries import with_real_query
+from gpulse.clients.limits import MOST_BODY_BYTES, MOST_BODY_PIECES, PastLimit, size
+from gpulse.diagnosis.redact import mask_text
+
+MAX_BODY_BYTES = MOST_BODY_BYTES
+_PIECES_AT_A_TIME = 50
+_COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd", "compress")
+COMPRESSED = "the answer is compressed, although gpulse asks that it is not"
+# An unreachable host, unlike an unreachable network, is what a machine that is switched off looks like.
+_OUR_OWN_ERRORS = (errno.ENETUNREACH, errno.ENETDOWN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
+_NO_RESOLVER = "gpulse's own name server does not answer"
+
+
+class Fault(StrEnum):
+    REFUSED = "connection-refused"
+    TIMEOUT = "no-answer"
+    NO_SUCH_HOST = "name-not-found"
+    TLS = "tls-error"
+    OFF_LIMITS = "address-not-allowed"
+    TOO_LARGE = "answer-too-large"
+    BROKEN = "connection-failed"
+    OFFLINE = "gpulse-offline"  # our own network's fault, which says nothing of the server
+
+
+@dataclass
+class RequestFailed(Exception):
+    """No complete answer came. The detail never holds the address, which may be a secret."""
+
+    fault: Fault
+    detail: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    body: bytes
+    headers: Mapping[str, str] = field(default_factory=dict)  # by lower-case name
+    seconds: float = 0  # from the request's leaving to the answer's arrival
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def text(self) -> str:
+        return self.body.decode(errors="replace")
+
+    def json_object(self) -> dict[str, Any]:
+        """Empty for anything that is not a JSON object."""
+        return parse_object(self.text)
+
+    def json_value(self) -> object:
+        return _parse(self.text)
+
+
+def _parse(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    value = _parse(text)
+    return value if isinstance(value, dict) else {}
+
+
+def one_line(value: object, limit: int = 200) -> str:
+    """Text from another server, made fit to store and show."""
+    words = mask_text(str(value)[: 10 * limit]).split()
+    return "".join(character for character in " ".join(words) if character.isprintable())[:limit]
+
+
+async def resolve(host: str, port: int) -> list[str]:
+    if as_ip(host):
+        return [host]
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+class _GuardedNetwork(httpcore.AsyncNetworkBackend):
+    """Connects to the very address that it checked, so a name cannot resolve differently in between."""
+
+    def __init__(self, *, for_tokens: bool = False) -> None:
+        self._for_tokens = for_tokens
+        self.addresses: list[str] = []
+        self.connections: list[sockets.Connection] = []
+        self.unanswered_lookups = 0
+
+    async def connect_tcp(
+        self,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        local_address: str | None = None,
+        socket_options: Iterable[Any] | None = None,
+    ) -> httpcore.AsyncNetworkStream:
+        try:
+            found = await resolve(host, port)
+        except asyncio.CancelledError:
+            self.unanswered_lookups += 1
+            raise
+        except (OSError, UnicodeError) as error:
+            if isinstance(error, OSError) and error.errno in (socket.EAI_AGAIN, *_OUR_OWN_ERRORS):
+                raise RequestFailed(Fault.OFFLINE, _NO_RESOLVER) from None
+            raise RequestFailed(Fault.NO_SUCH_HOST, "the host name does not resolve") from None
+        # IPv4 first: engines listen on it by default, and a dead IPv6 route would use up the deadline.
+        self.addresses = sorted((address for address in found if not is_off_limits(address)), key=lambda a: ":" in a)
+        failures = []
+        for address in self.addresses:
+            try:
+                connection = await sockets.connect(address, port, for_tokens=self._for_tokens)
+            except OSError as error:
+                failures.append(_explain(error))
+            else:
+                self.connections.append(connection)
+                return connection
+        if failures:  # one address family may have no route while the other has
+            raise min(failures, key=lambda failure: failure.fault == Fault.OFFLINE)
+        raise RequestFailed(Fault.OFF_LIMITS, "gpulse does not call link-local or cloud metadata addresses")
+
+
+class Body:
+    """An answer's body as it comes. Its times are those of `time.perf_counter`."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        self._response = response
+        connection: sockets.Connection = response.extensions["network_stream"]
+        connection.begin_body()
+        self._timed, self.sent_at = connection.timed, connection.timed.sent_at
+        self._arrived_at = self._timed.arrived_at
+
+    def arrived_at(self) -> float:
+        """Of the last piece that was handed out, or of the headers."""
+        return self._arrived_at
+
+    @property
+    def is_compressed(self) -> bool:
+        return is_compressed(self._response.headers)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        received = pieces = 0
+        assert isinstance(self._response.stream, httpx.AsyncByteStream)
+        async for chunk in self._response.stream:
+            received, pieces, self._arrived_at = received + len(chunk), pieces + 1, self._timed.arrived_at
+            if received > MOST_BODY_BYTES:
+                raise PastLimit(f"the answer is over {size(MOST_BODY_BYTES)}")
+            if pieces > MOST_BODY_PIECES:
+                raise PastLimit(f"the answer comes in over {MOST_BODY_PIECES:,} pieces")
+            if pieces % _PIECES_AT_A_TIME == 0:  # one read can hold thousands, and other requests must go on
+                await asyncio.sleep(0)
+            yield chunk
+
+
+def is_compressed(headers: Mapping[str, str]) -> bool:
+    """Although we ask that it is not. Nothing is unpacked, so that the cap on bytes is also one on memory."""
+    return headers.get("content-encoding", "").lower().startswith(_COMPRESSIONS)
+
+
+class Client:
+    """For one target. A pool shared between targets would let a hung one delay the others."""
+
+    def __init__(self, access: Access = NO_ACCESS, *, for_tokens: bool = False) -> None:
+        """`for_tokens` times each piece of an answer closely."""
+        self._secrets = access.secrets
+        self._queries = access.queries
+        self._network = _GuardedNetwork(for_tokens=for_tokens)
+        tls = tls_context(access.ca, access.certificate)
+        # Without httpx's client, whose cookies and redirects are unwanted and cost a third of a request.
+        self._transport = httpx.AsyncHTTPTransport(verify=tls, trust_env=False)
+        # httpx offers no way to pass a network backend.
+        self._transport._pool = httpcore.AsyncConnectionPool(ssl_context=tls, network_backend=self._network)
+        self._headers = httpx.Headers({"Accept": "*/*", "User-Agent": "gpulse"})
+        if access.api_key:
+            self._headers["Authorization"] = f"Bearer {access.api_key}"
+        self._headers.update({**access.headers, "Accept-Encoding": "identity"})
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        for connection in self._network.connections:
+            connection.timed.close()
+
+    @property
+    def addresses(self) -> list[str]:
+        """What the target's host name last resolved to."""
+        return self._network.addresses
+
+    @property
+    def has_connected(self) -> bool:
+        return bool(self._network.connections)
+
+    def quote(self, value: object) -> str:
+        """Some servers repeat the key in their error message."""
+        text = str(value)
+        for secret in self._secrets:
+            text = text.replace(secret, "[removed]")
+        return one_line(text)
+
+    async def request(self, method: str, url: str, deadline_seconds: float, body: object = None) -> Answer:
+        async with self._exchange(method, url, deadline_seconds, body) as response:
+            answer = Body(response)
+            content = b"".join([chunk async for chunk in answer])
+            seconds = answer.arrived_at() - answer.sent_at
+            return Answer(response.status_code, content, dict(response.headers.items()), seconds)
+
+    @asynccontextmanager
+    async def stream(
+        self, method: str, url: str, deadline_seconds: float, body: object = None
+    ) -> AsyncIterator[tuple[int, Body]]:
+        async with self._exchange(method, url, deadline_seconds, body) as response:
+            yield response.status_code, Body(response)
+
+    @asynccontextmanager
+    async def listen(self, url: str, deadline_seconds: float) -> AsyncIterator[tuple[Answer, AsyncIterator[bytes]]]:
+        """A streamed GET, with its status and headers as an answer that has no body."""
+        async with self._exchange("GET", url, deadline_seconds, None) as response:
+            yield Answer(response.status_code, b"", dict(response.headers.items())), aiter(Body(response))
+
+    @asynccontextmanager
+    async def _exchange(
+        self, method: str, url: str, deadline_seconds: float, body: object
+    ) -> AsyncIterator[httpx.Response]:
+        unanswered_lookups = self._network.unanswered_lookups
+        try:
+            async with asyncio.timeout(deadline_seconds):
+                response = await self._transport.handle_async_request(self._request(method, url, body))
+                try:
+                    yield response
+                finally:
+                    await response.aclose()
+        except TimeoutError:
+            if self._network.unanswered_lookups > unanswered_lookups:
+                raise RequestFailed(Fault.OFFLINE, _NO_RESOLVER) from None
+            raise RequestFailed(Fault.TIMEOUT, f"no answer within {deadline_seconds:g} s") from None
+        except PastLimit as error:
+            raise RequestFailed(Fault.TOO_LARGE, str(error)) from None
+        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+            raise _explain(error) from None
+
+    def _request(self, method: str, url: str, body: object) -> httpx.Request:
+        content: dict[str, Any] = {"content" if isinstance(body, bytes) else "json": body}
+        address = _parsed(with_real_query(url, self._queries))
+        request = httpx.Request(method, address, headers=self._headers, **content)
+        if address.userinfo:
+            login = base64.b64encode(f"{address.username}:{address.password}".encode())
+            request.headers["Authorization"] = f"Basic {login.decode()}"
+        return request
+
+
+@lru_cache(maxsize=4096)
+def _parsed(url: str) -> httpx.URL:
+    return httpx.URL(url)
+
+
+def _explain(error: BaseException) -> RequestFailed:
+    cause: BaseException | None = error
+    detail = "the connection closed without a complete answer"
+    while cause is not None:
+        if isinstance(cause, ConnectionRefusedError):
+            return RequestFailed(Fault.REFUSED, "the connection was refused")
+        if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLWantReadError):
+            reason = getattr(cause, "verify_message", None) or getattr(cause, "reason", None) or "handshake failed"
+            return RequestFailed(Fault.TLS, f"TLS failed: {one_line(reason)}")
+        if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ssl.SSLError):
+            if cause.errno in _OUR_OWN_ERRORS:
+                return RequestFailed(Fault.OFFLINE, f"gpulse's own network failed: {os.strerror(cause.errno).lower()}")
+            detail = f"the connection failed: {os.strerror(cause.errno).lower()}"
+        cause = cause.__cause__ or cause.__context__
+    return RequestFailed(Fault.BROKEN, detail)

@@ -1,0 +1,99 @@
+"""A model's config.json and file sizes from the Hugging Face Hub. No weights are fetched."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from urllib.parse import quote, urljoin, urlsplit
+
+from gpulse.clients.access import Access
+from gpulse.clients.http import Answer, Client, RequestFailed
+from gpulse.diagnosis.memory.checkpoint import checkpoint_bytes
+
+_DEADLINE_SECONDS = 15
+_MOST_REDIRECTS = 3
+_ID = re.compile(
+    r"(?:https?://(?:www\.)?(?:huggingface\.co|hf\.co)/|hf://)?(\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?)"
+    r"(?:/(?:tree|blob|resolve)/([\w.-]{1,100})(?:/config\.json)?)?/?",
+    re.ASCII,
+)
+_OTHERWISE = "or give its config.json instead"
+
+
+class HubError(ValueError):
+    """The message names the cause."""
+
+
+@dataclass(frozen=True)
+class HubModel:
+    config: bytes
+    file_bytes: int | None
+
+
+def is_hub_id(text: str) -> bool:
+    return bool(_ID.fullmatch(text)) and ".." not in text
+
+
+async def fetch_model(text: str, revision: str | None = None, token: str = "") -> HubModel:
+    match = _ID.fullmatch(text)
+    if not match or ".." in text + (revision or ""):
+        raise HubError(f"{text[:60]!r} is not a Hugging Face id such as Qwen/Qwen3-8B")
+    name, revision = match[1], quote(revision or match[2] or "main", safe="")
+    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
+        raise HubError(f"HF_HUB_OFFLINE is set, so {name} was not looked up; give its config.json instead")
+    if not (token.isascii() and token.isprintable()):
+        raise HubError("HF_TOKEN holds characters that no token has")
+    hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    async with Client(Access(token)) as client:
+        try:
+            config = await _get(client, f"{hub}/{name}/resolve/{revision}/config.json")
+        except RequestFailed as failure:
+            raise HubError(f"the hub was not reached for {name} ({failure.detail}); give its config.json") from None
+        if not config.ok:
+            raise HubError(_refusal(name, config, has_token=bool(token)))
+        return HubModel(config.body, await _file_bytes(client, f"{hub}/api/models/{name}", revision))
+
+
+async def _get(client: Client, url: str) -> Answer:
+    """The hub redirects within itself, for a renamed model and for small files. The token goes nowhere else."""
+    answer = await client.request("GET", url, _DEADLINE_SECONDS)
+    for _ in range(_MOST_REDIRECTS):
+        following = urljoin(url, answer.headers.get("location", ""))
+        if not 300 <= answer.status < 400 or following == url or urlsplit(following)[:2] != urlsplit(url)[:2]:
+            break
+        url, answer = following, await client.request("GET", following, _DEADLINE_SECONDS)
+    return answer
+
+
+def _refusal(name: str, answer: Answer, has_token: bool) -> str:
+    code = answer.headers.get("x-error-code", "")
+    if code == "GatedRepo" or re.search(r"(?i)gated|restricted|authorized list", answer.text[:2000]):
+        todo = "the token's account has not been given access" if has_token else "accept its terms and set HF_TOKEN"
+        return f"{name} is a gated model: {todo}, {_OTHERWISE}"
+    if code == "RevisionNotFound":
+        return f"{name} has no such revision"
+    if code == "EntryNotFound":
+        return f"{name} has no config.json; for a GGUF or an adapter, name the model that it was made from"
+    if answer.status in (401, 403):
+        return f"{name} is gated, private or misspelt (HTTP {answer.status}): check it and HF_TOKEN, {_OTHERWISE}"
+    if answer.status == 404:
+        return f"there is no file, folder or hub model called {name}"
+    return f"the hub answered HTTP {answer.status} for {name}; try again, {_OTHERWISE}"
+
+
+async def _file_bytes(client: Client, api: str, revision: str) -> int | None:
+    """The second route is for a list of files too long for the first one's page, and for mirrors that lack it."""
+    for url in (f"{api}/tree/{revision}", f"{api}/revision/{revision}?blobs=true"):
+        try:
+            listing = json.loads((await _get(client, url)).text)
+        except (RequestFailed, ValueError, RecursionError):
+            continue
+        entries = listing.get("siblings") if isinstance(listing, dict) else listing
+        sizes = {
+            str(entry.get("path") or entry.get("rfilename")): entry["size"]
+            for entry in (entries if isinstance(entries, list) else [])
+            if isinstance(entry, dict) and isinstance(entry.get("size"), int) and 0 < entry["size"] < 2**50
+        }
+        if size := checkpoint_bytes([name for name in sizes if "/" not in name], sizes.get):
+            return size
+    return None

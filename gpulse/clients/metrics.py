@@ -1,0 +1,130 @@
+"""The one set of figures that every engine's metrics map to, and reading them off a Prometheus page."""
+
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from functools import cache
+from itertools import groupby, islice
+
+from prometheus_client.samples import Sample
+from pydantic import BaseModel
+
+from gpulse.clients.limits import MOST_CHARACTERS_OF_ALL_SERIES, MOST_SERIES, MOST_SERIES_CHARACTERS, PastLimit, size
+
+# prometheus_client's parser takes ten times as long, which was a quarter of all that a check costs.
+_LABEL = re.compile(r'\s*+([^\s=,{}"]++|"[^"]*+")\s*+=\s*+"((?:[^"\\]++|\\.)*+)"\s*+')
+_AFTER_THE_NAME = re.compile(rf"\s*+(?:\{{(?P<labels>(?:{_LABEL.pattern}(?:,|(?=\}})))*+)\s*+\}})?\s*+(?P<value>\S+)")
+_ESCAPE = re.compile(r'\\([\\"n])')
+
+
+class Load(BaseModel):
+    """One scheduler. A data-parallel server has several. A metric that the page lacks is None."""
+
+    waiting: float | None = None
+    running: float | None = None
+    kv_usage: float | None = None  # 0 to 1
+    asleep: bool = False
+    activity: float | None = None  # changes with every step, where the token counters wait for a request's end
+    # Counters:
+    prompt_tokens: float | None = None
+    generation_tokens: float | None = None
+    completed: float | None = None
+    failed: float | None = None  # by the engine's fault: no client's abort or bad request
+    server_errors: float | None = None  # answers with a 5xx, which may be the same requests
+    preemptions: float | None = None
+    ttft_seconds_sum: float | None = None
+    ttft_count: float | None = None
+    itl_seconds_sum: float | None = None
+    itl_count: float | None = None
+    request_seconds_sum: float | None = None
+    request_count: float | None = None
+
+    @property
+    def counters(self) -> tuple[float | None, ...]:
+        return (self.prompt_tokens, self.generation_tokens, self.completed)
+
+    @property
+    def progress(self) -> tuple[float | None, ...]:
+        return self.counters if self.activity is None else (self.activity,)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running)
+
+
+class Metrics(BaseModel):
+    loads: dict[str, Load]
+    itl_counts_requests: bool = False  # one mean for each, in place of every gap between two tokens
+    process_started_at: float | None = None  # on the engine's clock
+    memory_utilization: float | None = None
+    kv_size_is_explicit: bool = False
+    kv_tokens: int | None = None
+    kv_tokens_are_stated: bool = False  # else they are blocks times their size, which is wrong for a hybrid model
+    kv_blocks: int | None = None
+    cache_settings: dict[str, str] = {}  # by the name of the flag
+
+    def total(self, field: str) -> float | None:
+        values = [value for load in self.loads.values() if (value := getattr(load, field)) is not None]
+        return sum(values) if values else None
+
+    @property
+    def kv_usage(self) -> float | None:
+        return max((load.kv_usage for load in self.loads.values() if load.kv_usage is not None), default=None)
+
+    @property
+    def asleep(self) -> bool:
+        return bool(self.loads) and all(load.asleep for load in self.loads.values())
+
+
+def samples_named(page: str, names: Collection[str]) -> Iterator[Sample]:
+    """Most of a page is histogram buckets, so lines are picked by name. A bad one is skipped. Raises PastLimit."""
+    lines = [line.groups() for line in islice(_lines_pattern(frozenset(names)).finditer("\n" + page), MOST_SERIES + 1)]
+    _check_limits([len(name) + len(rest) for name, rest in lines])
+    for name, rest in lines:
+        if not (parts := _AFTER_THE_NAME.match(rest)):
+            continue
+        try:
+            value = float(parts["value"])
+        except ValueError:
+            continue
+        if math.isfinite(value) and abs(value) < 2**53:
+            yield Sample(name, _labels(parts["labels"] or ""), value)
+
+
+def _check_limits(lengths: list[int]) -> None:
+    """Part of a page is never read, since its sums would pass for the whole server's."""
+    if len(lengths) > MOST_SERIES:
+        raise PastLimit(f"the page has over {MOST_SERIES:,} of the series that gpulse reads")
+    if max(lengths, default=0) > MOST_SERIES_CHARACTERS:
+        raise PastLimit(f"a line of the page is over {size(MOST_SERIES_CHARACTERS)}")
+    if sum(lengths) > MOST_CHARACTERS_OF_ALL_SERIES:
+        raise PastLimit(f"the series that gpulse reads are over {size(MOST_CHARACTERS_OF_ALL_SERIES)}")
+
+
+def _labels(text: str) -> dict[str, str]:
+    labels = dict(_LABEL.findall(text))
+    if "\\" not in text:
+        return labels
+    return {name: _ESCAPE.sub(lambda one: one[1].replace("n", "\n"), value) for name, value in labels.items()}
+
+
+def sums_by_field(page: str, fields: Mapping[str, str]) -> dict[str, float]:
+    """`fields` gives each metric's field of Load. Labels are summed over."""
+    sums: dict[str, float] = {}
+    for sample in samples_named(page, fields):
+        sums[fields[sample.name]] = sums.get(fields[sample.name], 0) + sample.value
+    return sums
+
+
+@cache
+def _lines_pattern(names: frozenset[str]) -> re.Pattern[str]:
+    return re.compile(rf"\n({_any_of(sorted(names))})([{{ \t][^\r\n]*)")
+
+
+def _any_of(names: list[str]) -> str:
+    """Of sorted names. What they begin with is matched once, and not again for each."""
+    if len(names) == 1:
+        return re.escape(names[0])
+    groups = groupby(names, key=lambda name: name[:1])
+    choices = [re.escape(first) + _any_of([name[1:] for name in group]) for first, group in groups]
+    return choices[0] if len(choices) == 1 else f"(?:{'|'.join(choices)})"

@@ -1,0 +1,66 @@
+"""Where a cluster's API is, and what is shown to it. Files are read at every reading, since tokens rotate."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpulse.clients.access import Access, checked_ca, header_safe
+from gpulse.clients.addresses import base_url
+from gpulse.clients.platforms.base import PlatformError
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+MOST_FILE_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Cluster:
+    url: str
+    access: Access
+    credential: str  # what the user should correct if it is refused
+
+
+def in_cluster(ca: str | None) -> Cluster:
+    host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
+    if not host:
+        raise PlatformError("gpulse does not run in a Kubernetes pod: give a kubeconfig, or api_url with a token")
+    url = as_url(f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}", "KUBERNETES_SERVICE_HOST")
+    token = as_token(read_file(SERVICE_ACCOUNT / "token", "the service account's token"), "the service account's token")
+    ca = ca or as_ca(read_file(SERVICE_ACCOUNT / "ca.crt", "the service account's CA"), "the service account's CA")
+    return Cluster(url, Access(token, ca=ca), "service account's token")
+
+
+def read_file(path: Path, what: str) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise PlatformError(f"{what} cannot be read: {getattr(error, 'strerror', 'bad path').lower()}") from None
+    if len(data) > MOST_FILE_BYTES:
+        raise PlatformError(f"{what} is over {MOST_FILE_BYTES // 2**20} MiB; is it the right file?")
+    text = data.decode(json.detect_encoding(data), errors="replace")  # PowerShell's > writes UTF-16
+    if not text.strip():
+        raise PlatformError(f"{what} is empty")
+    return re.sub(r"\r\n?", "\n", text).replace("\u00a0", " ")
+
+
+def as_url(text: str, what: str) -> str:
+    try:
+        return base_url(text if "://" in text else f"https://{text}", keep_path=True)
+    except ValueError as error:
+        raise PlatformError(f"{what} {error}") from None
+
+
+def as_token(text: str, what: str) -> str:
+    try:
+        return header_safe(text.strip())
+    except ValueError as error:
+        raise PlatformError(f"{what} {error}") from None
+
+
+def as_ca(text: str, what: str) -> str:
+    try:
+        return checked_ca(text)
+    except ValueError as error:
+        raise PlatformError(f"{what} {error}") from None

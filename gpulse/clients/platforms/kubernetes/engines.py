@@ -1,0 +1,131 @@
+"""The engine in a pod: which container it is, how it was launched and where it listens."""
+
+import re
+from dataclasses import dataclass, field
+
+from gpulse.clients.addresses import as_ip, url_for
+from gpulse.clients.platforms.base import Member, PlatformError
+from gpulse.clients.platforms.kubernetes.objects import Container, ContainerStatus, Pod, Target
+from gpulse.clients.platforms.settings import KubernetesSettings
+from gpulse.diagnosis.launch import Launch
+from gpulse.diagnosis.launch_files.kubernetes import launch_of_container
+
+RAY_CLUSTER = "ray.io/cluster"
+_ENGINE_WORDS = re.compile(
+    r"vllm|sglang|text-generation|llama|triton|/nim/|infinity|kserve-container|ray-(head|worker)"
+)
+_SIDECAR_WORDS = re.compile(r"proxy|sidecar|envoy|exporter|fluent|autoscaler|router")
+_PORT_FLAG = re.compile(r"--(?:http[-_])?port[= ]+(\d{1,5})\b")
+_SERVING_PORTS = ("http", "serve", "api", "http1", "https")
+_OTHER_PORTS = re.compile(r"metrics|grpc|gcs|redis|dashboard|client|nccl|dist|zmq")
+_MESH_PORTS = (15020, 15021)  # Istio rewrites every probe to one of these
+_DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000, "tgi": 80}
+_VMWARE = re.compile(r"pais\.vmware\.com|(?:vmware|broadcom)\.com/(?:[\w.-]+/)*pais\b|(?:^|/)pais/")
+
+
+@dataclass(frozen=True)
+class EnginePod:
+    pod: Pod
+    container: Container
+    launch: Launch | None = field(repr=False)  # with its secrets
+    url: str | None
+
+    @property
+    def name(self) -> str:
+        return self.pod.name
+
+    @property
+    def status(self) -> ContainerStatus:
+        return self.pod.status_of(self.container)
+
+    @property
+    def tells_readiness(self) -> bool:
+        """Without a probe, Kubernetes calls a container ready from its first second."""
+        return bool(self.container.readiness_probe or self.container.startup_probe)
+
+    @property
+    def member(self) -> Member:
+        return Member(
+            name=self.name,
+            node=self.pod.spec.node_name or None,
+            node_address=self.pod.status.host_ip or None,
+            container_id=self.status.container_id.rpartition("://")[2] or None,
+            gpu_count=self.pod.gpu_count or None,
+        )
+
+    def flag(self, *names: str) -> str | None:
+        return next((value for name in names if self.launch and (value := self.launch.flags.get(name))), None)
+
+
+def is_model_endpoint(pod: Pod) -> bool:
+    """VMware does not document these pods' labels, so any mark of its own counts."""
+    metadata = pod.metadata
+    marks = [*metadata.labels, *metadata.labels.values(), *metadata.annotations]
+    marks += [owner.api_version for owner in metadata.owner_references]
+    marks += [container.image for container in (*pod.spec.containers, *pod.spec.init_containers)]
+    return any(map(_VMWARE.search, marks)) or any(one.kind == "ModelEndpoint" for one in metadata.owner_references)
+
+
+def engine_pods(pods: list[Pod], settings: KubernetesSettings, are_selected: bool = True) -> list[EnginePod]:
+    found = [_engine_pod(pod, settings) for pod in pods]
+    names = {one.container.name for one in found}
+    if are_selected and found and settings.container and settings.container not in names:
+        raise PlatformError(f"none of the selected pods has a container named {settings.container}")
+    return found
+
+
+def _engine_pod(pod: Pod, settings: KubernetesSettings) -> EnginePod:
+    is_vmware = is_model_endpoint(pod)
+    # A cut-down pod list, as some proxies give, has statuses and no spec.
+    containers = pod.spec.containers or [Container(name=one.name) for one in pod.status.container_statuses]
+    launches = {one.name: _launch(one) for one in containers}
+
+    def likelihood(one: Container) -> tuple[bool, ...]:
+        words = f"{one.name} {one.image}"
+        return (
+            one.name == settings.container,
+            is_vmware and one.name == "main",
+            any("gpu" in name or "mig-" in name for name in one.resources.limits),
+            launches[one.name] is not None,
+            not _SIDECAR_WORDS.search(words),
+            bool(_ENGINE_WORDS.search(words)),
+            one.name == pod.metadata.annotations.get("kubectl.kubernetes.io/default-container", "main"),
+            bool(one.ports),
+        )
+
+    container = max(containers, key=likelihood, default=Container(name=""))
+    launch = launches.get(container.name)
+    return EnginePod(pod, container, launch, _url(pod, container, launch, settings.port))
+
+
+def _launch(container: Container) -> Launch | None:
+    written = container.model_dump(include={"image", "command", "args", "env"})
+    # A vendor's own build has a name of its own, and the engine as its entrypoint.
+    is_vllm = "vllm" in container.image and not _SIDECAR_WORDS.search(container.image) and not container.command
+    return launch_of_container(written) or (launch_of_container(written | {"image": "vllm"}) if is_vllm else None)
+
+
+def _url(pod: Pod, container: Container, launch: Launch | None, chosen: int | None) -> str | None:
+    probes = (container.readiness_probe, container.startup_probe, container.liveness_probe)
+    targets = [target for probe in probes if probe and (target := probe.http_get or probe.tcp_socket)]
+    is_ray = RAY_CLUSTER in pod.metadata.labels  # its probes ask Ray, and not what runs on it
+    flag = _PORT_FLAG.search(" ".join([*container.command, *container.args]))
+    declared = [port for port in container.ports if not _OTHER_PORTS.search(port.name)]
+    candidates = [
+        chosen,
+        launch.count("port") if launch else int(flag[1]) if flag and not is_ray else None,
+        *(port for target in targets if not is_ray and (port := port_of(target, container)) not in _MESH_PORTS),
+        *(port.container_port for port in sorted(declared, key=lambda port: port.name not in _SERVING_PORTS)),
+        _DEFAULT_PORTS.get(launch.engine) if launch else None,
+    ]
+    port = next((port for port in candidates if port and 0 < port < 65536), None)
+    if port is None or (address := as_ip(pod.status.pod_ip)) is None:
+        return None
+    is_tls = any(target.scheme == "HTTPS" and port_of(target, container) == port for target in targets)
+    return url_for(str(address), port).replace("http", "https" if is_tls else "http", 1)
+
+
+def port_of(target: Target, container: Container) -> int | None:
+    if isinstance(target.port, int):
+        return target.port
+    return next((port.container_port for port in container.ports if port.name == target.port), None)

@@ -1,0 +1,117 @@
+"""A kubeconfig's credential plugin, such as `aws eks get-token`. What it gives is kept in memory only."""
+
+import base64
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from pydantic import AwareDatetime, ValidationError
+
+from gpulse.clients.http import one_line, parse_object
+from gpulse.clients.platforms.base import PlatformError
+from gpulse.clients.platforms.kubernetes.objects import ApiObject
+from gpulse.diagnosis.launch_files.documents import as_list, as_text, as_variables
+from gpulse.diagnosis.logs.allow_list import filter_message
+
+DEADLINE_SECONDS = 20
+_WITHOUT_EXPIRY, _EARLY, _AFTER_FAILURE = timedelta(minutes=10), timedelta(minutes=1), timedelta(seconds=30)
+
+
+class _Issued(ApiObject):
+    token: str = ""
+    client_certificate_data: str = ""
+    client_key_data: str = ""
+    expiration_timestamp: AwareDatetime | None = None
+
+
+@dataclass(repr=False)
+class _Result:
+    url: str
+    at: datetime
+    until: datetime
+    token: str = ""
+    certificate: str = ""
+    error: str = ""
+
+
+_results: dict[str, _Result] = {}
+
+
+def credentials(plugin: Mapping[str, Any], folder: Path, url: str, ca: str, now: datetime) -> tuple[str, str]:
+    """A token, and a client certificate with its key. Either may be empty."""
+    key = json.dumps([plugin, str(folder), url])
+    result = _results.get(key)
+    if result is None or now >= result.until:
+        try:
+            issued = _issued(_run(plugin, folder, url, ca))
+        except PlatformError as error:
+            result = _Result(url, now, now + _AFTER_FAILURE, error=str(error))
+        else:
+            until = issued.expiration_timestamp - _EARLY if issued.expiration_timestamp else now + _WITHOUT_EXPIRY
+            pair = f"{issued.client_certificate_data}\n{issued.client_key_data}".strip()
+            result = _Result(url, now, until, issued.token, pair)
+        _results[key] = result
+    if result.error:
+        raise PlatformError(result.error)
+    return result.token, result.certificate
+
+
+def distrust(url: str) -> None:
+    """That cluster refused what a plugin gave, so the plugin is soon asked again."""
+    for result in list(_results.values()):
+        if result.url == url:
+            result.until = min(result.until, result.at + _AFTER_FAILURE)
+
+
+def _environment(plugin: Mapping[str, Any], url: str, ca: str) -> dict[str, str]:
+    spec: dict[str, object] = {"interactive": False}
+    if plugin.get("provideClusterInfo"):
+        spec["cluster"] = {"server": url, "certificate-authority-data": base64.b64encode(ca.encode()).decode()}
+    request = {"apiVersion": plugin.get("apiVersion"), "kind": "ExecCredential", "spec": spec}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("GPULSE_")}
+    return inherited | as_variables(plugin.get("env")) | {"KUBERNETES_EXEC_INFO": json.dumps(request)}
+
+
+def _run(plugin: Mapping[str, Any], folder: Path, url: str, ca: str) -> str:
+    command = as_text(plugin.get("command"))
+    what = f"the kubeconfig's plugin {one_line(Path(command).name)}"
+    if plugin.get("interactiveMode") == "Always":
+        raise PlatformError(f"{what} needs a terminal: use a service account's token")
+    words = [str(folder / command) if "/" in command else command, *map(as_text, as_list(plugin.get("args")))]
+    try:
+        process = subprocess.Popen(
+            words,
+            env=_environment(plugin, url, ca),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+    except (OSError, ValueError):
+        raise PlatformError(f"{what} cannot be run: install it where gpulse runs") from None
+    with process:
+        try:
+            output, complaint = process.communicate(timeout=DEADLINE_SECONDS)
+        except subprocess.TimeoutExpired:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise PlatformError(f"{what} did not finish within {DEADLINE_SECONDS:g} s") from None
+    if process.returncode:
+        last = filter_message(one_line(complaint.decode(errors="replace").strip().rpartition("\n")[2]))
+        raise PlatformError(f"{what} exited with status {process.returncode}{last and ': '}{last}")
+    return output.decode(errors="replace")
+
+
+def _issued(output: str) -> _Issued:
+    with contextlib.suppress(ValidationError):
+        issued = _Issued.model_validate(parse_object(output).get("status"))
+        if issued.token or issued.client_certificate_data:
+            return issued
+    raise PlatformError("the kubeconfig's plugin printed no credential")

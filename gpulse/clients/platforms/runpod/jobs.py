@@ -1,0 +1,72 @@
+"""The only requests that can cost money: one probe job, its status, and its cancellation."""
+
+import re
+from dataclasses import dataclass
+from datetime import timedelta
+
+from gpulse.clients.access import Access
+from gpulse.clients.http import Client, Fault, RequestFailed
+from gpulse.clients.platforms.fetch import DEADLINE_SECONDS, retry_after
+from gpulse.clients.platforms.runpod.health import count
+from gpulse.clients.platforms.settings import RunPodSettings
+from gpulse.diagnosis.logs.allow_list import filter_message
+
+EXECUTION_TIMEOUT = timedelta(seconds=30)
+_VLLM_INPUT = {"prompt": "Hi", "sampling_params": {"max_tokens": 1}}
+_NEVER_ARRIVED = (Fault.REFUSED, Fault.NO_SUCH_HOST, Fault.TLS, Fault.OFF_LIMITS)
+_ID = re.compile(r"\w[\w-]{0,199}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class JobAnswer:
+    job_id: str | None = None
+    status: str | None = None
+    delay_ms: int | None = None
+    execution_ms: int | None = None
+    problem: str = ""
+    was_turned_away: bool = False  # so the request certainly did nothing
+    is_gone: bool = False
+    retry_after_seconds: float | None = None
+
+
+async def send(settings: RunPodSettings, secret: str, ttl: timedelta) -> JobAnswer:
+    policy = {"ttl": _ms(ttl), "executionTimeout": _ms(min(EXECUTION_TIMEOUT, ttl))}
+    job_input = _VLLM_INPUT if settings.probe_input is None else settings.probe_input
+    return await _ask(settings, secret, "POST", "run", {"input": job_input, "policy": policy})
+
+
+async def poll(settings: RunPodSettings, secret: str, job_id: str) -> JobAnswer:
+    return await _ask(settings, secret, "GET", f"status/{job_id}")
+
+
+async def cancel(settings: RunPodSettings, secret: str, job_id: str) -> JobAnswer:
+    return await _ask(settings, secret, "POST", f"cancel/{job_id}")
+
+
+def _ms(duration: timedelta) -> int:
+    return round(duration.total_seconds() * 1000)
+
+
+async def _ask(settings: RunPodSettings, secret: str, method: str, path: str, body: object = None) -> JobAnswer:
+    async with Client(Access(secret)) as client:
+        try:
+            url = f"{settings.api_url}/{settings.endpoint_id}/{path}"
+            answer = await client.request(method, url, DEADLINE_SECONDS, body)
+        except RequestFailed as failure:
+            return JobAnswer(problem=failure.detail, was_turned_away=failure.fault in _NEVER_ARRIVED)
+        if not answer.ok:
+            return JobAnswer(
+                problem=f"RunPod answered with status {answer.status}",
+                was_turned_away=answer.status < 500,
+                is_gone=answer.status == 404,
+                retry_after_seconds=retry_after(answer) if answer.status == 429 else None,
+            )
+        job = answer.json_object()
+        job_id, status = job.get("id"), job.get("status")
+        return JobAnswer(
+            job_id=job_id if isinstance(job_id, str) and _ID.fullmatch(job_id) else None,
+            status=client.quote(status) if isinstance(status, str) else None,
+            delay_ms=count(job, "delayTime"),
+            execution_ms=count(job, "executionTime"),
+            problem=filter_message(client.quote(job.get("error") or "")),
+        )

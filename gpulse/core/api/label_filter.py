@@ -1,0 +1,44 @@
+"""Labels as an address gives them: `team=search,zone=eu-*`. A name alone stands for any value."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from gpulse.common.names import Line
+
+# A comma that no name follows is part of a value.
+_SEPARATOR = re.compile(r",(?=[^,=]*=)")
+
+
+def parse_labels(text: str) -> dict[str, str]:
+    parts = [part.partition("=") for part in _SEPARATOR.split(text.strip(", ")) if part.strip()]
+    if not all(name.strip() for name, _, _ in parts):
+        raise ValueError("must be name=value, with commas between several")
+    return {name.strip(): value.strip() if sign else "*" for name, sign, value in parts}
+
+
+def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:
+    return all(fits(wish, labels.get(name)) for name, wish in wanted.items())
+
+
+def fits(wish: str, value: str | None) -> bool:
+    """Only `*` is special."""
+    return value is not None and fnmatchcase(value, wish.replace("[", "[[]").replace("?", "[?]"))
+
+
+def _checked(text: str) -> str:
+    parse_labels(text)
+    return text
+
+
+LabelFilter = Annotated[Line, AfterValidator(_checked)]
+
+
+class ByLabel(BaseModel):
+    label: LabelFilter | None = Field(None, description="Such as `team=search,zone=eu-*`")
+
+    def fits(self, labels: Mapping[str, str]) -> bool:
+        return has_labels(labels, parse_labels(self.label or ""))

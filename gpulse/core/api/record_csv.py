@@ -1,0 +1,30 @@
+"""The items of an API list as a CSV file, under the same field names."""
+
+import json
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from django.http import HttpResponse
+from pydantic import BaseModel
+
+from gpulse.core.api.csv_response import Cell, csv_response
+
+
+def records_csv(name: str, fields: Sequence[str], records: Iterable[BaseModel]) -> HttpResponse:
+    return csv_response(name, fields, ([_cell(getattr(record, field)) for field in fields] for record in records))
+
+
+def fields_of(kind: type[BaseModel], without: Sequence[str] = ()) -> list[str]:
+    return [name for name in kind.model_fields if name not in without]
+
+
+def _cell(value: object) -> Cell:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if value is None or isinstance(value, int | float | datetime):
+        return value
+    if isinstance(value, list):
+        return "; ".join(map(str, value))
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False, default=str) if value else None
+    return str(value)

@@ -1,0 +1,163 @@
+"""Who is asking, and what they may do."""
+
+import hashlib
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from enum import StrEnum
+
+from django.contrib.auth.models import AnonymousUser, User
+from django.db import DatabaseError
+from django.utils import timezone
+
+from gpulse.common.errors import InputError
+from gpulse.core.models import Role, Token
+
+_TOKEN_PREFIX = "gpulse_"
+_USE_NOTED_EVERY = timedelta(minutes=1)
+_RANKS = [Role.VIEWER, Role.OPERATOR, Role.ADMIN]
+
+
+class Via(StrEnum):
+    PASSWORD = "password"
+    SSO = "sso"
+    TOKEN = "token"
+    COMMAND = "command"
+
+
+@dataclass(frozen=True)
+class Principal:
+    name: str
+    role: Role
+    via: Via
+    may_replace_nodes: bool = False
+    user: User | None = field(default=None, compare=False)  # for a token, its owner
+
+    def can(self, role: Role) -> bool:
+        """Viewer, operator and admin each include the one before. An agent token only enrols; so may an admin."""
+        if Role.AGENT in (role, self.role):
+            return self.role in (role, Role.ADMIN)
+        return _RANKS.index(self.role) >= _RANKS.index(role)
+
+
+def digest(secret: str) -> str:
+    # Tokens and claims are long and random, so a slow password hash would add nothing.
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def issue_token(
+    name: str,
+    role: Role,
+    *,
+    by: str,
+    owner: User | None = None,
+    may_replace_nodes: bool = False,
+    expires_in: timedelta | None = None,
+) -> tuple[Token, str]:
+    """Return the new token's row, and its secret, which is not kept. With no owner, the token is the server's own."""
+    _check_may_own_tokens(owner)
+    name = name.strip()
+    if not 0 < len(name) <= 128 or not name.isprintable():
+        raise InputError("a token's name must be 1 to 128 printable characters")
+    if may_replace_nodes and role != Role.AGENT:
+        raise InputError("only an agent token can replace nodes")
+    if expires_in is not None and expires_in < timedelta(seconds=1):
+        raise InputError("a token must last at least 1s")
+    secret = f"{_TOKEN_PREFIX}{secrets.token_urlsafe(32)}"
+    token = Token.objects.create(
+        name=name,
+        role=role,
+        digest=digest(secret),
+        may_replace_nodes=may_replace_nodes,
+        created_by=by,
+        owner=owner,
+        is_personal=owner is not None,
+        expires_at=timezone.now() + expires_in if expires_in else None,
+    )
+    return token, secret
+
+
+def create_token(name: str, role: Role, *, may_replace_nodes: bool = False) -> str:
+    """For gpulse's own child processes."""
+    return issue_token(name, role, by="gpulse", may_replace_nodes=may_replace_nodes)[1]
+
+
+def revoke_tokens(name: str) -> int:
+    return Token.objects.filter(name=name).delete()[0]
+
+
+def transfer_tokens(tokens: Iterable[Token], owner: User | None) -> None:
+    """Make the tokens follow another admin's rights. With no owner, they become the server's own."""
+    _check_may_own_tokens(owner)
+    for token in tokens:
+        token.owner, token.is_personal, token.is_suspended = owner, owner is not None, False
+        token.save(update_fields=["owner", "is_personal", "is_suspended"])
+
+
+def _check_may_own_tokens(user: User | None) -> None:
+    if user and not (user.is_active and role_of(user) == Role.ADMIN):
+        raise InputError(f"{user.username} is not an enabled admin, and only an admin can be given a token")
+
+
+def why_token_is_refused(token: Token) -> str | None:
+    if token.has_expired:
+        return "it has expired"
+    if not token.is_personal:
+        return None
+    if token.owner is None:
+        return "its owner was removed"
+    if not token.owner.is_active:
+        return "its owner is disabled"
+    if token.is_suspended:
+        return "single sign-on gives its owner no role"
+    if token.role == Role.AGENT and role_of(token.owner) != Role.ADMIN:
+        return "its owner is no longer an admin"
+    return None
+
+
+def effective_role(token: Token) -> Role | None:
+    """The lesser of the token's own role and its owner's present one. None if the token is refused."""
+    if why_token_is_refused(token):
+        return None
+    if token.owner is None or token.role == Role.AGENT:
+        return Role(token.role)
+    return min(Role(token.role), role_of(token.owner), key=_RANKS.index)
+
+
+def is_bearer(authorization: str) -> bool:
+    return authorization.strip().lower().startswith("bearer")
+
+
+def is_own_token(authorization: str) -> bool:
+    """Anything else is a proxy's own sign-in, passed through: a password, or its identity provider's bearer token."""
+    return is_bearer(authorization) and authorization.split()[-1].startswith(_TOKEN_PREFIX)
+
+
+def principal_for_header(authorization: str) -> Principal | None:
+    scheme, _, secret = authorization.strip().partition(" ")
+    tokens = Token.objects.select_related("owner")
+    token = tokens.filter(digest=digest(secret.strip())).first() if scheme.lower() == "bearer" else None
+    if token is None or (role := effective_role(token)) is None:
+        return None
+    now = timezone.now()
+    if token.last_used_at is None or abs(now - token.last_used_at) > _USE_NOTED_EVERY:
+        with suppress(DatabaseError):  # a full disk must not also close /metrics
+            Token.objects.filter(pk=token.pk).update(last_used_at=now)
+    return Principal(token.name, role, Via.TOKEN, token.may_replace_nodes, token.owner)
+
+
+def role_of(user: User) -> Role:
+    """Django's two flags hold the three roles, so the query that finds a session's user also finds the role."""
+    return Role.ADMIN if user.is_superuser else Role.OPERATOR if user.is_staff else Role.VIEWER
+
+
+def flags_of(role: Role) -> dict[str, bool]:
+    return {"is_superuser": role == Role.ADMIN, "is_staff": role != Role.VIEWER}
+
+
+def principal_for_user(user: User | AnonymousUser | None) -> Principal | None:
+    if not isinstance(user, User) or not user.is_active:
+        return None
+    return Principal(user.username, role_of(user), Via.PASSWORD if user.has_usable_password() else Via.SSO, user=user)

@@ -1,0 +1,93 @@
+"""Slows the guessing of passwords, by account and by address.
+
+A limit on an account would let a stranger lock its owner out. So a browser that has signed in to the account before
+carries a signed cookie, and is judged by its own failures alone.
+"""
+
+import math
+import secrets
+from dataclasses import dataclass
+from datetime import timedelta
+from ipaddress import IPv6Address, ip_network
+
+from django.conf import settings
+from django.http import HttpRequest, HttpResponseBase
+from django.utils import timezone
+from django.utils.crypto import salted_hmac
+
+from gpulse.common.errors import InputError
+from gpulse.core.db.locks import exclusive
+from gpulse.core.middleware.proxies import parse_address
+from gpulse.core.models import SignInAttempt
+
+WINDOW = timedelta(minutes=15)
+PER_ACCOUNT_AND_SOURCE, PER_ADDRESS, PER_ACCOUNT = 5, 20, 20
+_BROWSER_KNOWN_FOR = timedelta(days=365)
+
+
+class Throttled(InputError):
+    def __init__(self, wait: timedelta) -> None:
+        self.wait_seconds = max(1, math.ceil(wait.total_seconds()))
+        super().__init__(f"too many wrong passwords: try again in {math.ceil(self.wait_seconds / 60)} min")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    is_known_browser: bool = False
+
+
+def source_of(request: HttpRequest, username: str) -> Source:
+    if browser := request.get_signed_cookie(_cookie(username), None, _account(username), _BROWSER_KNOWN_FOR):
+        return Source(browser, is_known_browser=True)
+    address = parse_address(request.META.get("REMOTE_ADDR", ""))
+    # One subscriber has a whole /64.
+    return Source(str(ip_network((address, 64), strict=False) if isinstance(address, IPv6Address) else address))
+
+
+def remember_browser(response: HttpResponseBase, username: str) -> None:
+    response.set_signed_cookie(
+        _cookie(username),
+        secrets.token_hex(16),
+        _account(username),
+        max_age=_BROWSER_KNOWN_FOR,
+        secure=settings.SESSION_COOKIE_SECURE,
+        httponly=True,
+        samesite="Lax",
+    )
+
+
+def begin(username: str, source: Source) -> None:
+    """Counts the attempt as wrong before its password is checked, so that guesses sent together gain nothing."""
+    account, now = _account(username), timezone.now()
+    recent = SignInAttempt.objects.filter(at__gt=now - WINDOW, at__lt=now + WINDOW).order_by("-at")
+    limits = [(recent.filter(account=account, source=source.name), PER_ACCOUNT_AND_SOURCE)]
+    if not source.is_known_browser:
+        limits.append((recent.filter(source=source.name), PER_ADDRESS))
+        limits.append((recent.filter(account=account, from_known_browser=False), PER_ACCOUNT))
+    with exclusive("sign-in", wait=True):
+        if blocking := [attempt.at for attempts, most in limits for attempt in attempts[most - 1 : most]]:
+            raise Throttled(max(blocking) + WINDOW - now)
+        SignInAttempt.objects.create(
+            account=account, source=source.name, from_known_browser=source.is_known_browser, at=now
+        )
+
+
+def succeed(username: str, source: Source) -> None:
+    SignInAttempt.objects.filter(account=_account(username), source=source.name).delete()
+
+
+def forget(username: str) -> None:
+    SignInAttempt.objects.filter(account=_account(username)).delete()
+
+
+def expire_sign_in_attempts() -> None:
+    SignInAttempt.objects.filter(at__lt=timezone.now() - WINDOW).delete()
+
+
+def _account(username: str) -> str:
+    return salted_hmac("gpulse sign-in", username.encode(errors="replace"), algorithm="sha256").hexdigest()
+
+
+def _cookie(username: str) -> str:
+    return f"gpulse_browser_{_account(username)[:8]}"

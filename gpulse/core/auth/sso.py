@@ -1,0 +1,70 @@
+"""Single sign-on: a trusted proxy names the user on every request, so gpulse keeps no session for them."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.core.exceptions import PermissionDenied
+from django.utils import timezone
+
+from gpulse.core.audit import changes, log
+from gpulse.core.auth import users
+from gpulse.core.auth.principals import Via, role_of
+from gpulse.core.middleware.proxies import VOUCHED
+from gpulse.core.models import Role
+
+_VISIT = timedelta(hours=8)
+
+
+def user_named_in(scope: Mapping[str, Any]) -> User | None:
+    """None if no trusted proxy names anyone. Raises PermissionDenied for someone who is named, and may not enter."""
+    sso, headers = settings.SSO, scope.get(VOUCHED, {})
+    names = headers.get(sso.user_header, []) if sso else []
+    if sso is None or not any(names):
+        return None
+    # A proxy that adds its header beside the visitor's own leaves no way to tell which is which.
+    if len(names) > 1 or len(groups := headers.get(sso.groups_header, [])) > 1:
+        raise PermissionDenied("the proxy sent a single sign-on header twice; it must replace the visitor's own")
+    if not users.is_username(names[0]):
+        raise PermissionDenied("single sign-on gave a name that gpulse cannot use")
+    given = sso.role_for(group.strip() for group in "".join(groups).split(","))
+    role, address = Role(given) if given else None, scope["client"][0]
+    user = users.find_user(names[0]) or (_enter(names[0], role) if role else None)
+    if user and user.has_usable_password():
+        raise PermissionDenied(f"{user.username} is an account with a password, so single sign-on cannot use it")
+    if user and sso.groups_header:
+        _follow_groups(user, role, address)
+    if user is None or (sso.groups_header and role is None):
+        raise PermissionDenied(f"{names[0]} has no role in gpulse; ask an admin for one")
+    if not user.is_active:
+        raise PermissionDenied(f"{user.username} is disabled")
+    actor, now = log.Actor(user.username, Via.SSO, address), timezone.now()
+    is_new_visit = user.last_login is None or now - user.last_login > _VISIT
+    if is_new_visit and User.objects.filter(pk=user.pk, last_login=user.last_login).update(last_login=now):
+        log.record(actor, "sign in", f"role {role_of(user)}")
+    return user
+
+
+def _follow_groups(user: User, role: Role | None, address: str) -> None:
+    """Store the role that the groups give. With none, store the least role and suspend the user's tokens."""
+    stored_role, is_suspended = role or Role.VIEWER, role is None
+    outdated_tokens = list(user.tokens.exclude(is_suspended=is_suspended))
+    if stored_role == role_of(user) and not outdated_tokens:
+        return
+    with changes.recording() as recording:
+        user.is_superuser, user.is_staff = stored_role == Role.ADMIN, stored_role != Role.VIEWER
+        user.save(update_fields=["is_superuser", "is_staff"])
+        for token in outdated_tokens:
+            token.is_suspended = is_suspended
+            token.save(update_fields=["is_suspended"])
+    actor = log.Actor(user.username, Via.SSO, address)
+    log.record(actor, "role from groups", f"role {role}" if role else "no role", changes=recording.changes())
+
+
+def _enter(name: str, role: Role) -> User | None:
+    try:
+        return users.add_user(name, role, sso=True)[0]
+    except users.UserConflict:  # their first two requests came together
+        return users.find_user(name)

@@ -1,0 +1,151 @@
+"""Accounts: adding, changing and removing them, without ever losing the last admin."""
+
+import re
+import secrets
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from django.contrib.auth import SESSION_KEY
+from django.contrib.auth.models import User
+from django.contrib.auth.password_validation import CommonPasswordValidator
+from django.contrib.sessions.models import Session
+from django.core.exceptions import ValidationError
+from django.db import transaction
+
+from gpulse.common.errors import InputError
+from gpulse.core.audit import changes as audit_changes
+from gpulse.core.auth import sign_in_throttle
+from gpulse.core.auth.principals import flags_of, transfer_tokens
+from gpulse.core.db.locks import exclusive
+from gpulse.core.models import Role
+
+UserRole = Literal["viewer", "operator", "admin"]
+FIRST_ADMIN = "admin"
+SHORTEST_PASSWORD = 12
+
+
+class UserConflict(InputError):
+    pass
+
+
+def is_username(name: str) -> bool:
+    # Django's sign-in form normalises what is typed, so a name in another form could never sign in.
+    return bool(re.fullmatch(r"\w[\w.@+|-]{0,127}", name)) and unicodedata.is_normalized("NFKC", name)
+
+
+def find_user(name: str) -> User | None:
+    return User.objects.filter(username__iexact=name).first() if is_username(name) else None
+
+
+def add_user(name: str, role: Role, *, sso: bool = False) -> tuple[User, str | None]:
+    """The user, and a first password unless they come by single sign-on."""
+    if not is_username(name):
+        raise InputError("a user's name must be 1 to 128 letters, digits or . _ @ + | -, and not start with a sign")
+    user, password = User(username=name, **flags_of(role)), None if sso else _random_password()
+    user.set_password(password)
+    with exclusive("users", wait=True):
+        if twin := find_user(name):
+            raise UserConflict(f"there is already a user named {twin.username}")
+        user.save()
+    return user, password
+
+
+def change_user(user: User, *, role: Role | None = None, disabled: bool | None = None) -> str:
+    """Says what it changed."""
+    changes = (flags_of(role) if role else {}) | ({} if disabled is None else {"is_active": not disabled})
+    with _keeping_an_admin(user):
+        audit_changes.watch(user)
+        User.objects.filter(pk=user.pk).update(**changes)
+        if disabled:  # else enabling the account again would revive them
+            _end_sessions(user)
+    for name, value in changes.items():
+        setattr(user, name, value)
+    said = [f"role {role}" if role else "", "" if disabled is None else "disabled" if disabled else "enabled"]
+    return ", ".join(filter(None, said)) or "no change"
+
+
+def remove_user(user: User) -> int:
+    """Return the number of their tokens that stop working. Those stay listed, for an admin to take over."""
+    with _keeping_an_admin(user):
+        tokens = list(user.tokens.all())
+        for token in tokens:
+            audit_changes.watch(token)
+        User.objects.filter(pk=user.pk).delete()
+    return sum(not token.has_expired for token in tokens)
+
+
+def remove_user_keeping_tokens(user: User, new_owner: User | None) -> None:
+    """Remove a user and transfer their tokens in one step, so that no script is interrupted."""
+    if new_owner == user:
+        raise UserConflict(f"{user.username} cannot take over their own tokens: another admin must")
+    with _keeping_an_admin(user):
+        transfer_tokens(user.tokens.all(), new_owner)
+        User.objects.filter(pk=user.pk).delete()
+
+
+def reset_password(user: User) -> str:
+    """It signs out their browsers, and forgets the wrong guesses at the old one."""
+    _check_has_password(user)
+    user.set_password(password := _random_password())
+    user.save(update_fields=["password"])
+    sign_in_throttle.forget(user.username)
+    return password
+
+
+def change_password(user: User, current: str, new: str, source: sign_in_throttle.Source) -> None:
+    _check_has_password(user)
+    if len(new) < SHORTEST_PASSWORD:
+        raise InputError(f"the new password must have at least {SHORTEST_PASSWORD} characters")
+    try:
+        CommonPasswordValidator().validate(new)
+    except ValidationError:
+        raise InputError("the new password is one of the most common ones") from None
+    sign_in_throttle.begin(user.username, source)
+    if not user.check_password(current):
+        raise InputError("the current password is not right")
+    sign_in_throttle.succeed(user.username, source)
+    user.set_password(new)
+    user.save(update_fields=["password"])
+
+
+def reset_admin_password() -> str:
+    """Make `admin` an enabled admin with a new random password, whatever has become of the account."""
+    user = User.objects.filter(username=FIRST_ADMIN).first() or User(username=FIRST_ADMIN)
+    user.is_active = user.is_superuser = user.is_staff = True
+    user.set_password(password := _random_password())
+    user.save()
+    sign_in_throttle.forget(FIRST_ADMIN)
+    return password
+
+
+def create_first_admin() -> str | None:
+    """The password, if there was no admin yet."""
+    return None if User.objects.filter(is_superuser=True).exists() or find_user(FIRST_ADMIN) else reset_admin_password()
+
+
+@contextmanager
+def _keeping_an_admin(user: User) -> Iterator[None]:
+    """Under a lock, since two admins could each remove the other at once."""
+    admins = User.objects.filter(is_superuser=True, is_active=True)
+    with exclusive("users", wait=True), transaction.atomic():
+        had_one = admins.exists()
+        yield
+        if had_one and not admins.exists():
+            raise UserConflict(f"{user.username} is the last admin: make another admin first")
+
+
+def _end_sessions(user: User) -> None:
+    for session in Session.objects.all():
+        if session.get_decoded().get(SESSION_KEY) == str(user.pk):
+            session.delete()
+
+
+def _check_has_password(user: User) -> None:
+    if not user.has_usable_password():
+        raise UserConflict(f"{user.username} signs in by single sign-on, and has no password here")
+
+
+def _random_password() -> str:
+    return secrets.token_urlsafe(15)

@@ -1,0 +1,126 @@
+"""The backup file. This is a stored format: every later release must read version 1.
+
+It is gzipped JSON, a value a line: a Header; for each table a Table, then its rows as lists; last, the SHA-256 of all
+the lines before.
+"""
+
+import gzip
+import hashlib
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import AwareDatetime, BaseModel, Field
+
+from gpulse.common.errors import InputError
+
+FORMAT, VERSION = "gpulse-backup", 1
+_MAX_HEADER_BYTES = 1024 * 1024
+MAX_LINE_BYTES = 64 * 2**20
+_COMPRESSION = 1  # most of it is history, which is compressed already
+
+Row = list[Any]
+
+
+class Header(BaseModel):
+    format: str = FORMAT
+    version: int = VERSION
+    release: str
+    taken_at: AwareDatetime
+    migrations: list[tuple[str, str]]  # those that were applied, by app and name
+    key_check: str | None = None  # a text that the secret key encrypted, by which to know that key
+    secret_key: str | None = Field(None, repr=False)
+
+
+class Table(BaseModel):
+    table: str
+    columns: list[str]
+    last_id: int | None = None  # the highest that was ever handed out, which may have been deleted since
+
+
+def write(path: Path, records: Iterable[Header | Table | Row]) -> None:
+    """The file appears whole or not at all, and only its owner can read it."""
+    try:
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".gpulse-backup-")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                with gzip.GzipFile("", "wb", _COMPRESSION, file) as packed:
+                    packed.writelines(_lines(records))
+                file.flush()
+                os.fsync(descriptor)
+            Path(draft).replace(path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _lines(records: Iterable[Header | Table | Row]) -> Iterator[bytes]:
+    digest = hashlib.sha256()
+    for record in records:
+        value = record if isinstance(record, list) else record.model_dump(mode="json")
+        line = json.dumps(value, separators=(",", ":")).encode() + b"\n"
+        digest.update(line)
+        yield line
+    yield json.dumps({"sha256": digest.hexdigest()}).encode() + b"\n"
+
+
+def verify(path: Path) -> Header:
+    """Reads all of it."""
+    records = read(path)
+    header = next(records)
+    assert isinstance(header, Header)
+    for _ in records:
+        pass
+    return header
+
+
+def read(path: Path) -> Iterator[Header | Table | Row]:
+    """The header comes first. Nothing may be relied on until the end, where damage raises InputError."""
+    try:
+        with gzip.open(path) as file:
+            first = file.readline(_MAX_HEADER_BYTES)
+            yield _header(path, first)
+            digest = hashlib.sha256(first)
+            while isinstance(value := json.loads(line := _next_line(path, file)), list) or "table" in value:
+                digest.update(line)
+                yield value if isinstance(value, list) else Table.model_validate(value)
+            if value != {"sha256": digest.hexdigest()} or file.read(1):
+                raise InputError(f"{path} is damaged: its checksum does not match")
+    except InputError:
+        raise
+    except (gzip.BadGzipFile, zlib.error, EOFError, ValueError, TypeError, RecursionError):
+        raise InputError(f"{path} is damaged, cut short, or not a gpulse backup") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _next_line(path: Path, file: gzip.GzipFile) -> bytes:
+    if len(line := file.readline(MAX_LINE_BYTES + 1)) > MAX_LINE_BYTES:
+        raise InputError(f"{path} has a row over {MAX_LINE_BYTES // 2**20} MiB, so it is not a backup")
+    return line
+
+
+def _header(path: Path, line: bytes) -> Header:
+    fields = json.loads(line)
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise InputError(f"{path} is not a gpulse backup")
+    if fields.get("version") != VERSION:
+        raise InputError(f"{path} is in the format of a newer gpulse; upgrade this one first")
+    return Header.model_validate(fields)
+
+
+def is_backup(path: Path) -> bool:
+    try:
+        return bool(next(read(path)))
+    except InputError:
+        return False

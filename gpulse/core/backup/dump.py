@@ -1,0 +1,73 @@
+"""Writes one snapshot of every table. It changes nothing, migrates nothing, and keeps no writer waiting."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+from django.db import connection, models, transaction
+from django.utils import timezone
+
+from gpulse.common.errors import InputError
+from gpulse.core.backup import archive, schema
+from gpulse.core.backup.columns import columns_of
+from gpulse.core.secrets import opens, stored_key_check
+
+_ROWS_AT_A_TIME = 200
+
+
+def back_up(path: Path, secret_key: str | None) -> int:
+    """Returns the number of rows. With no `secret_key`, the file can be restored only by someone who has it."""
+    if not (migrations := schema.applied_migrations()):
+        raise InputError("the database is empty; set GPULSE_DATA_DIR or GPULSE_DATABASE_URL as the server has them")
+    if unknown := schema.unknown_migrations(migrations):
+        raise InputError(f"a newer gpulse has migrated this database ({unknown[0]}); back it up with that one")
+    tables, rows = schema.models_at(migrations), 0
+
+    def records(header: archive.Header) -> Iterator[archive.Header | archive.Table | archive.Row]:
+        nonlocal rows
+        yield header
+        for name, model in tables.items():
+            columns = columns_of(model)
+            yield archive.Table(table=name, columns=[one.name for one in columns], last_id=schema.last_id(model))
+            # Not through a manager, which may hide rows.
+            every: models.QuerySet[models.Model] = models.QuerySet(model)
+            query = every.order_by("pk").values_list(*(one.field.attname for one in columns))
+            for row in query.iterator(_ROWS_AT_A_TIME):
+                rows += 1
+                yield [column.to_file(value) for column, value in zip(columns, row, strict=True)]
+
+    with _snapshot(tables):
+        if schema.applied_migrations() != migrations:
+            raise InputError("the database is being migrated; try again when that is done")
+        check = stored_key_check()
+        if secret_key is not None and check and not opens(secret_key, check):
+            raise InputError("the secret key is not this database's: set GPULSE_SECRET_KEY to it, or add --no-key")
+        header = archive.Header(
+            release=version("gpulse"),
+            taken_at=timezone.now(),
+            migrations=migrations,
+            key_check=check,
+            secret_key=secret_key or None,
+        )
+        archive.write(path, records(header))
+    return rows
+
+
+@contextmanager
+def _snapshot(tables: Collection[str]) -> Iterator[None]:
+    if connection.vendor == "postgresql":
+        with transaction.atomic(), connection.cursor() as cursor:
+            cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+            cursor.execute("SET LOCAL idle_in_transaction_session_timeout = 0")  # the disk may be slow
+            # A table that was replaced after the snapshot began would look empty. This lock stops only that.
+            cursor.execute(f"LOCK TABLE {', '.join(map(schema.quote, tables))} IN ACCESS SHARE MODE")
+            yield
+        return
+    # Not `atomic`, which our settings make take SQLite's one write lock.
+    with connection.cursor() as cursor:
+        cursor.execute("BEGIN DEFERRED")
+        try:
+            yield
+        finally:
+            cursor.execute("ROLLBACK")

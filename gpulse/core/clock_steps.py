@@ -1,0 +1,119 @@
+"""Notices that the server's clock was set back, and says how to move stored times so that their ages stay true.
+
+The last evaluation's time is the reference, so a step is noticed after a restart too. A step forward cannot be told
+from a time in which gpulse did not run, and is treated as one. `gpulse.alerts.evaluation.clock_steps` moves the times.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from django.db.models import DateTimeField, F, QuerySet
+from django.utils import timezone
+
+from gpulse.core import heartbeats
+from gpulse.core.models import Heartbeat
+from gpulse.core.timeseries.store import to_ms
+
+TOLERANCE = timedelta(seconds=2)
+_LAST_JUMP = "clock-jump"  # a heartbeat's row: the clock went from `since` to `at`
+_MIN_JUMP = timedelta(minutes=1)
+_MAX_REBOOT = timedelta(minutes=10)
+_MIN_LEAP = timedelta(days=7)
+_LEAP_DOUBTED_FOR = timedelta(days=1)
+_EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
+_LATEST = datetime(9000, 1, 1, tzinfo=UTC)
+_JSON_TIME = re.compile(r'(?<!\\)"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d:\d\d))"')
+
+
+@dataclass(frozen=True)
+class ClockStep:
+    """Moves each stored time from `start` to `end` by `offset`, which is negative if the clock went back."""
+
+    offset: timedelta
+    start: datetime = _EARLIEST
+    end: datetime = _LATEST
+
+    @property
+    def undoes_last_jump(self) -> bool:
+        return (self.start, self.end) != (_EARLIEST, _LATEST)
+
+    def rows_with(self, rows: QuerySet[Any], column: str) -> QuerySet[Any]:
+        """Those rows whose time in that column is to be moved."""
+        return rows.filter(**{f"{column}__range": (self.start, self.end)})
+
+    def move_columns(self, rows: QuerySet[Any]) -> None:
+        """Move every DateTimeField of these rows."""
+        for field in rows.model._meta.concrete_fields:
+            if isinstance(field, DateTimeField):
+                self.rows_with(rows, field.name).update(**{field.name: F(field.name) + self.offset})
+
+    def move_milliseconds(self, rows: QuerySet[Any], *columns: str) -> None:
+        """Move columns that hold Unix time in milliseconds."""
+        offset_ms, wanted = self.offset // timedelta(milliseconds=1), (to_ms(self.start), to_ms(self.end))
+        for column in columns:
+            rows.filter(**{f"{column}__range": wanted}).update(**{column: F(column) + offset_ms})
+
+    def move_json(self, rows: QuerySet[Any], column: str) -> None:
+        """Move the ISO 8601 times in a column of JSON, or of JSON text. The caller holds a transaction."""
+        for pk, value in list(rows.select_for_update(no_key=True).order_by("pk").values_list("pk", column)):
+            text = value if isinstance(value, str) else json.dumps(value)
+            if (moved := self.moved_json(text)) != text:
+                rows.filter(pk=pk).update(**{column: moved if isinstance(value, str) else json.loads(moved)})
+
+    def moved_json(self, text: str) -> str:
+        """Move each string that is a time and nothing else. A time within a log line or a name is left alone."""
+        return _JSON_TIME.sub(self._moved_string, text)
+
+    def _moved_string(self, match: re.Match[str]) -> str:
+        try:
+            moment = datetime.fromisoformat(match[1])
+        except ValueError:
+            return match[0]
+        return f'"{(moment + self.offset).isoformat()}"' if self.start <= moment <= self.end else match[0]
+
+
+def stored_now(now: datetime) -> datetime:
+    """The time to store for `now`. After a step back it stands still, until evaluation has moved the stored times."""
+    evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
+    return evaluated_at if evaluated_at and evaluated_at - now > TOLERANCE else now
+
+
+def retention_now() -> datetime:
+    """The time from which retention counts back. A leap of the clock deletes nothing until it has lasted a day."""
+    now, evaluated_at = timezone.now(), heartbeats.last_beat(heartbeats.EVALUATION)
+    if evaluated_at and now - evaluated_at > _MIN_LEAP:  # evaluation has yet to note it
+        return evaluated_at
+    last = Heartbeat.objects.filter(name=_LAST_JUMP, at__gt=now - _LEAP_DOUBTED_FOR).first()
+    return min(last.since, now) if last and last.at - last.since > _MIN_LEAP else now
+
+
+def has_jumped(evaluated_at: datetime, now: datetime) -> bool:
+    """Whether the clock went back since that evaluation, or forward by more than a slow pass would explain."""
+    return not -TOLERANCE <= now - evaluated_at < _MIN_JUMP
+
+
+def step_for(evaluated_at: datetime, now: datetime) -> ClockStep | None:
+    """How stored times must move after that jump, if at all. A jump that undoes the last one restores their dates."""
+    jump, last = now - evaluated_at, Heartbeat.objects.filter(name=_LAST_JUMP).first()
+    last_jump = last.at - last.since if last else timedelta()
+    if jump < timedelta():
+        is_undone = last is not None and -jump <= last_jump + TOLERANCE
+        # What was stored before the clock went forward was never dated by the wrong clock.
+        return ClockStep(jump, start=last.since + last_jump / 2) if last and is_undone else ClockStep(jump)
+    if last_jump < timedelta() and timedelta() <= jump + last_jump <= _MAX_REBOOT:
+        # Reports and probes may have been stored since the jump, and are dated rightly.
+        return ClockStep(-last_jump, end=evaluated_at + jump / 2)
+    return None
+
+
+def note_jump(evaluated_at: datetime, now: datetime, step: ClockStep | None) -> None:
+    """Remember a long jump, in case it is undone. Call this after the stored times have been moved."""
+    if abs(now - evaluated_at) < _MIN_JUMP:
+        return
+    if step and step.undoes_last_jump:
+        Heartbeat.objects.filter(name=_LAST_JUMP).delete()
+    else:
+        Heartbeat.objects.update_or_create(name=_LAST_JUMP, defaults={"since": evaluated_at, "at": now})

@@ -1,0 +1,107 @@
+"""Moves many rows in one statement. The ORM's own `bulk_create` and `bulk_update` cost several times as much a row."""
+
+import json
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from django.db import connection, connections, models, transaction
+from django.db.backends.utils import CursorWrapper
+
+from gpulse.core.db.row_version import Stamped, new_stamp
+
+_AS_IT_IS = ("BigAutoField", "BigIntegerField", "IntegerField", "BinaryField", "CharField", "TextField")
+_IN_BINARY = ("bytea", "text", "varchar")  # as text, psycopg would escape each quote in Python
+
+
+def insert_new(rows: Sequence[models.Model]) -> None:
+    """A row that would break a unique index is left out. The rows are not told their ids."""
+    if not rows:
+        return
+    meta, quote = rows[0]._meta, connection.ops.quote_name
+    fields = [field for field in meta.concrete_fields if not field.primary_key]
+    names = ", ".join(quote(str(field.column)) for field in fields)
+    source = f"SELECT * FROM {_unnest(fields)}" if _has_arrays() else f"VALUES ({', '.join(['%s'] * len(fields))})"
+    _run(f"INSERT INTO {quote(meta.db_table)} ({names}) {source} ON CONFLICT DO NOTHING", fields, rows)
+
+
+def update(rows: Sequence[models.Model], field_names: Sequence[str]) -> None:
+    """Each row at most once. One that has been removed meanwhile is passed over."""
+    if not rows:
+        return
+    if isinstance(rows[0], Stamped) and rows[0].is_news(field_names):
+        field_names = [*field_names, "stamp"]
+        for row in rows:
+            vars(row)["stamp"] = new_stamp()
+    meta, quote = rows[0]._meta, connection.ops.quote_name
+    by_name = {field.name: field for field in meta.concrete_fields}
+    fields, table = [*(by_name[name] for name in field_names), meta.pk], quote(meta.db_table)
+    *columns, key = names = [quote(str(field.column)) for field in fields]
+    if _has_arrays():
+        changes = ", ".join(f"{column} = given.{column}" for column in columns)
+        where = f"FROM {_unnest(fields)} AS given ({', '.join(names)}) WHERE {table}.{key} = given.{key}"
+    else:
+        changes, where = ", ".join(f"{column} = %s" for column in columns), f"WHERE {key} = %s"
+    _run(f"UPDATE {table} SET {changes} {where}", fields, rows)
+
+
+def delete(model: type[models.Model], ids: list[int]) -> None:
+    """Nothing cascades."""
+    table, key = connection.ops.quote_name(model._meta.db_table), connection.ops.quote_name(str(model._meta.pk.column))
+    with _cursor() as cursor:
+        if _has_arrays():
+            cursor.execute(f"DELETE FROM {table} WHERE {key} = ANY(%s::bigint[])", [_array(ids)])
+        else:
+            cursor.execute(f"DELETE FROM {table} WHERE {key} IN (SELECT value FROM json_each(%s))", [json.dumps(ids)])
+
+
+def read(rows: "models.QuerySet[Any, tuple[Any, ...]]") -> list[tuple[Any, ...]]:
+    """For a `values_list` of numbers, text and bytes, which need none of the ORM's conversions."""
+    sql, parameters = rows.query.sql_with_params()
+    with _cursor() as cursor:
+        cursor.execute(sql, parameters)
+        return list(cursor.fetchall())
+
+
+def _cursor() -> CursorWrapper:
+    """On PostgreSQL, Django's own cursor spells every value into the statement, and bytes in hexadecimal."""
+    if not _has_arrays():
+        return connection.cursor()
+    import psycopg  # which an embedded server does not load
+
+    with connection.cursor():  # connects, with Django's checks
+        bound: Any = psycopg.Cursor(connection.connection)
+    bound.format = psycopg.pq.Format.BINARY
+    return connection.make_debug_cursor(bound) if connection.queries_logged else connection.make_cursor(bound)
+
+
+def _has_arrays() -> bool:
+    return connection.vendor == "postgresql"
+
+
+def _array(values: list[Any]) -> list[Any] | str:
+    """psycopg takes several times as long to spell out whole numbers."""
+    return f"{{{','.join(map(str, values))}}}" if set(map(type, values)) <= {int} else values
+
+
+def _unnest(fields: Sequence["models.Field[Any, Any]"]) -> str:
+    types = [str(field.db_type(connection)).partition("(")[0] for field in fields]
+    arrays = [f"%{'b' if name in _IN_BINARY else 's'}::{name}[]" for name in types]
+    return f"unnest({', '.join(arrays)})"
+
+
+def _run(sql: str, fields: Sequence["models.Field[Any, Any]"], rows: Sequence[models.Model]) -> None:
+    columns = [list(map(_reader(field), rows)) for field in fields]
+    if _has_arrays():
+        with _cursor() as cursor:
+            cursor.execute(sql, [_array(column) for column in columns])
+    else:
+        with transaction.atomic(savepoint=False), _cursor() as cursor:  # or each row would be a commit
+            cursor.executemany(sql, list(zip(*columns, strict=True)))
+
+
+def _reader(field: "models.Field[Any, Any]") -> Callable[[models.Model], Any]:
+    name, database = field.attname, connections["default"]
+    if field.get_internal_type() in _AS_IT_IS:
+        return attrgetter(name)
+    return lambda row: field.get_db_prep_save(getattr(row, name), database)

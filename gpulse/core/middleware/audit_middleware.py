@@ -1,0 +1,104 @@
+"""Writes every request that could change something to the audit log, so that a new route cannot forget to.
+
+Neither the body nor the query string is kept. What changed is read from the database: see `gpulse.core.audit.changes`.
+"""
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from django.contrib import messages
+from django.db import DatabaseError
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.utils.deprecation import MiddlewareMixin
+
+from gpulse.core.audit import changes, log
+from gpulse.core.auth.principals import Via
+from gpulse.core.middleware.auth_middleware import known_principal
+from gpulse.core.middleware.rate_limit import is_reading
+from gpulse.core.models import Outcome
+
+logger = logging.getLogger(__name__)
+
+# They take a POST only because their question is long, and store nothing.
+CALCULATORS = {"/diagnose", "/compatibility", "/fit", "/placement"}
+CALCULATORS |= {"/api/v1/diagnose", "/api/v1/fit", "/api/v1/placement", "/api/v1/placement.csv"}
+_RECORDING = "gpulse.audit.recording"
+_STRANGER = "gpulse.audit.stranger"
+_REPORTS = "/api/v1/reports"
+_ACTIONS = {"sign-in": "sign in", "sign-out": "sign out", "enrol": "enrol"}
+_REFUSALS = (401, 403, 409, 429)
+
+
+def note(request: HttpRequest, detail: str) -> None:
+    """Says more than the route does. It must hold no secret."""
+    if recording := request.META.get(_RECORDING):
+        recording.detail = detail
+
+
+def attribute(request: HttpRequest, name: str) -> None:
+    """For someone who is not signed in yet."""
+    request.META[_STRANGER] = name
+
+
+class AuditMiddleware(MiddlewareMixin):
+    def process_view(
+        self, request: HttpRequest, view: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        if not is_reading(request.method) and request.path not in CALCULATORS and request.path != _REPORTS:
+            request.META[_RECORDING] = changes.start_recording()
+
+    def process_response(self, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+        if (recording := request.META.get(_RECORDING)) is None:
+            return response
+        changes.stop_recording()
+        if (route := request.resolver_match) is None or response.status_code == 405:
+            return response
+        if (actor := _actor_of(request)) is None:
+            return response
+        action = _ACTIONS.get(route.view_name, f"{request.method} {request.path}")
+        outcome, detail = _result(request, response, recording)
+        try:
+            log.record(actor, action, detail, outcome, recording.changes())
+        except DatabaseError as error:  # the change is made, so its answer must still go out
+            logger.error("Not in the audit log: %r by %r, %s: %s", action, actor.name, outcome, error)
+        return response
+
+
+def _result(request: HttpRequest, response: HttpResponseBase, recording: changes.Recording) -> tuple[Outcome, str]:
+    """Return the outcome and the detail. A status below 400 is no proof: a page may redirect to its error message."""
+    status, error = response.status_code, _error_message(request)
+    if status >= 400:
+        outcome = Outcome.REFUSED if status in _REFUSALS else Outcome.FAILED
+        return outcome, recording.detail or error or f"status {status}"
+    if error or recording.has_failed:
+        return Outcome.FAILED, recording.detail or error
+    return Outcome.DONE, recording.detail or _subject(request, response)
+
+
+def _error_message(request: HttpRequest) -> str:
+    """An error message that this request has queued for the next page. Reading it the public way would use it up."""
+    queued = getattr(messages.get_messages(request), "_queued_messages", [])
+    return next((str(message) for message in queued if message.level >= messages.ERROR), "")
+
+
+def _actor_of(request: HttpRequest) -> log.Actor | None:
+    """None for a stranger who was turned away."""
+    address = request.META.get("REMOTE_ADDR", "")
+    if _STRANGER in request.META:
+        return log.Actor(request.META[_STRANGER], Via.PASSWORD, address)
+    principal = known_principal(request)
+    return log.Actor(principal.name, principal.via, address) if principal else None
+
+
+def _subject(request: HttpRequest, response: HttpResponseBase) -> str:
+    """What was made, which the path cannot say."""
+    if isinstance(response, HttpResponse) and response.get("Content-Type", "").startswith("application/json"):
+        with suppress(ValueError, AttributeError):
+            answer = json.loads(response.content)
+            return str(answer.get("name") or answer.get("id") or "")
+    elif request.content_type == "application/x-www-form-urlencoded":
+        return request.POST.get("name", "")
+    return ""

@@ -1,0 +1,48 @@
+"""Keeps the threads of finished requests, and with them their database connections, for the requests that follow.
+
+Left alone, Django starts a thread and connects for each request, which costs more than most requests do.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any
+
+from asgiref.sync import ThreadSensitiveContext
+from django.db import connections
+
+from gpulse.core.middleware.body_limit import Application, Receive
+from gpulse.core.middleware.limit_responses import Send
+from gpulse.core.runtime.foreground import foreground
+
+MOST_KEPT = 4
+_CONNECTION_SECONDS = 600
+
+
+def keep_connections() -> None:
+    """For a server's process. One that has died meanwhile is replaced before a request uses it."""
+    connections.settings["default"].update(CONN_MAX_AGE=_CONNECTION_SECONDS, CONN_HEALTH_CHECKS=True)
+
+
+def on_kept_threads(application: Application) -> Application:
+    idle: list[ThreadPoolExecutor] = []
+
+    async def on_a_thread(scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+        thread = idle.pop() if idle else ThreadPoolExecutor(1, "request")
+        is_kept = False
+        try:
+            with foreground.busy() if scope["method"] == "GET" else nullcontext():
+                async with ThreadSensitiveContext(executor=thread):
+                    await application(scope, receive, send)
+            # A view goes on after its client has gone, and the next request must not wait for it.
+            await asyncio.wrap_future(thread.submit(int))
+            is_kept = len(idle) < MOST_KEPT
+        finally:
+            if is_kept:
+                idle.append(thread)
+            else:
+                thread.submit(connections.close_all)
+                thread.shutdown(wait=False)
+
+    return on_a_thread

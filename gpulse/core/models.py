@@ -1,0 +1,118 @@
+from django.contrib.auth.models import User
+from django.db import models
+from django.utils import timezone
+
+from gpulse.core.timeseries import points
+
+
+class Role(models.TextChoices):
+    AGENT = "agent"
+    VIEWER = "viewer"
+    OPERATOR = "operator"
+    ADMIN = "admin"
+
+
+class Token(models.Model):
+    """A bearer token. Only its hash is kept."""
+
+    name = models.CharField(max_length=128)
+    role = models.CharField(max_length=16, choices=Role)
+    digest = models.CharField(max_length=64, unique=True)
+    may_replace_nodes = models.BooleanField(default=False)
+    created_at = models.DateTimeField(auto_now_add=True)
+    created_by = models.CharField(max_length=160, default="")
+    expires_at = models.DateTimeField(null=True)
+    last_used_at = models.DateTimeField(null=True)  # to the minute
+    # A personal token has no more rights than its owner, and none without one. The others are the server's own.
+    is_personal = models.BooleanField(default=False)
+    owner = models.ForeignKey(User, models.SET_NULL, null=True, related_name="tokens")
+    is_suspended = models.BooleanField(default=False)  # single sign-on last gave its owner no role
+
+    def __str__(self) -> str:
+        return f"{self.name} (token {self.pk}, {self.role}{', replaces nodes' if self.may_replace_nodes else ''})"
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= timezone.now()
+
+
+class SignInAttempt(models.Model):
+    """A password that was wrong, or that is being checked. See `gpulse.core.auth.sign_in_throttle`."""
+
+    account = models.CharField(max_length=64)  # hashed, since people type their password there too
+    source = models.CharField(max_length=64)
+    from_known_browser = models.BooleanField()
+    at = models.DateTimeField(db_index=True)
+
+
+class Outcome(models.TextChoices):
+    DONE = "done"
+    REFUSED = "refused"
+    FAILED = "failed"
+
+
+class AuditEntry(models.Model):
+    """Names are copies, so that an entry outlives its user, token or subject."""
+
+    at = models.DateTimeField(db_index=True)
+    actor = models.CharField(max_length=160)
+    via = models.CharField(max_length=16)
+    address = models.CharField(max_length=64)
+    action = models.CharField(max_length=400)
+    detail = models.TextField()
+    changes = models.TextField(default="")  # one a line; see `gpulse.core.audit.changes`
+    outcome = models.CharField(max_length=16, choices=Outcome)
+    times = models.IntegerField(default=1)  # the same refusal within a few minutes is one entry
+
+    class Meta:
+        ordering = ["-id"]
+
+
+class Setting(models.Model):
+    """A group of settings that users change at run time, such as the `alerts` section of fleet.yaml."""
+
+    name = models.CharField(max_length=64, primary_key=True)
+    value = models.JSONField()
+
+
+class Heartbeat(models.Model):
+    """When a part of gpulse last did its work, and since when it has done so without a break."""
+
+    name = models.CharField(max_length=64, primary_key=True)
+    since = models.DateTimeField()
+    at = models.DateTimeField()
+
+
+class Counter(models.Model):
+    name = models.CharField(max_length=64, primary_key=True)
+    value = models.BigIntegerField(default=0)
+
+
+class Sample(models.Model):
+    """One fresh point of a series, until it is packed into a Block."""
+
+    series = models.CharField(max_length=64)
+    run = models.BigIntegerField()
+    sequence = models.BigIntegerField()
+    at_ms = models.BigIntegerField()
+    data = models.BinaryField()  # see `gpulse.core.timeseries.points`
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["series", "run", "sequence"], name="one_sample_per_sequence")]
+
+    @property
+    def values(self) -> dict[str, int]:
+        return points.values_of(bytes(self.data))
+
+
+class Block(models.Model):
+    """A stretch of one series as compressed columns: raw points when `step_ms` is 0, else a rollup."""
+
+    series = models.CharField(max_length=64)
+    step_ms = models.IntegerField()
+    start_ms = models.BigIntegerField()
+    data = models.BinaryField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["series", "step_ms", "start_ms"], name="one_block_per_stretch")]
+        indexes = [models.Index(fields=["step_ms", "start_ms"], name="block_age")]

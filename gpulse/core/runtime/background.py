@@ -1,0 +1,114 @@
+"""Work that outlives the call that starts it: repeating jobs, and one event loop for all outbound requests."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
+
+from django.db import Error as DatabaseError
+from django.db import InterfaceError, OperationalError, connection
+
+from gpulse.core.db import outages
+from gpulse.core.runtime import right_of_way
+
+logger = logging.getLogger(__name__)
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_loop: asyncio.AbstractEventLoop | None = None
+_loop_lock = threading.Lock()
+# One thread, so that results are written in the order in which they were seen.
+_database_thread = ThreadPoolExecutor(1, thread_name_prefix="database")
+# A name server that does not answer holds a thread for each lookup.
+_RESOLVER_THREADS = 64
+_OUTAGE_SECONDS = 60
+
+
+def submit(work: Coroutine[Any, Any, None]) -> Future[None]:
+    """Start `work` on this process's outbound loop, and return at once."""
+    global _loop
+    with _loop_lock:
+        if _loop is None:
+            _loop = asyncio.SelectorEventLoop(right_of_way.for_the_outbound_loop())
+            _loop.set_default_executor(ThreadPoolExecutor(_RESOLVER_THREADS, thread_name_prefix="resolver"))
+            threading.Thread(target=_loop.run_forever, name="outbound", daemon=True).start()
+    future = asyncio.run_coroutine_threadsafe(work, _loop)
+    future.add_done_callback(_log_failure)
+    return future
+
+
+def _log_failure(future: Future[None]) -> None:
+    if not future.cancelled() and (error := future.exception()) and threading.main_thread().is_alive():
+        logger.error("Background work failed", exc_info=error)
+
+
+async def in_database(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+    """Waits out a short outage, since a result that is not written holds its claim until that expires."""
+
+    def attempt() -> Awaitable[R]:
+        try:
+            return asyncio.wrap_future(_database_thread.submit(lambda: reconnecting(function, *args, **kwargs)))
+        except RuntimeError:  # the process is exiting, so nothing more can be recorded. The work's claim expires.
+            raise asyncio.CancelledError from None
+
+    give_up_at = time.monotonic() + _OUTAGE_SECONDS
+    while time.monotonic() < give_up_at:
+        with suppress(OperationalError, InterfaceError):
+            return await attempt()
+        await asyncio.sleep(1)
+    return await attempt()
+
+
+def reconnecting(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+    """Call `function` from a long-lived thread. After a database error the next call gets a new connection."""
+    try:
+        return function(*args, **kwargs)
+    except DatabaseError as error:
+        outages.note_failure(error)
+        connection.close()
+        raise
+
+
+class Attempts:
+    """Calls of a job that will be called again. A failure is logged, once while it lasts."""
+
+    def __init__(self, function: Callable[[], object]) -> None:
+        self._function = function
+        self._failing_with: type[Exception] | None = None
+
+    def attempt(self) -> bool:
+        try:
+            reconnecting(self._function)
+        except Exception as error:
+            if type(error) is not self._failing_with:
+                logger.exception("%s failed, and will be tried again", self._function.__name__)
+            self._failing_with = type(error)
+        else:
+            self._failing_with = None
+        return self._failing_with is None
+
+
+class Repeater(threading.Thread):
+    """Calls a function on a steady beat, whether or not it fails."""
+
+    def __init__(self, function: Callable[[], object], every_seconds: float) -> None:
+        super().__init__(name=function.__name__, daemon=True)
+        self._attempts = Attempts(function)
+        self._every_seconds = every_seconds
+        self._stopping = threading.Event()
+
+    def run(self) -> None:
+        pause = 0.0
+        while not self._stopping.wait(pause):
+            started = time.monotonic()
+            self._attempts.attempt()
+            pause = max(0.0, started + self._every_seconds - time.monotonic())
+        connection.close()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self.join(5)

@@ -1,0 +1,30 @@
+"""Tells every web process that the database holds a newer picture of the fleet."""
+
+import asyncio
+
+from channels.layers import get_channel_layer
+
+from gpulse.core.runtime import background
+
+GROUP = "live"
+_TIMEOUT_SECONDS = 5
+
+_listener_loop: asyncio.AbstractEventLoop | None = None
+
+
+def listen_on(loop: asyncio.AbstractEventLoop | None) -> None:
+    """The in-memory layer is not thread-safe, so announcements must run on the loop that receives them."""
+    global _listener_loop
+    _listener_loop = loop
+
+
+def announce() -> None:
+    if _listener_loop is None:
+        background.submit(_send())
+    else:
+        asyncio.run_coroutine_threadsafe(_send(), _listener_loop)
+
+
+async def _send() -> None:
+    async with asyncio.timeout(_TIMEOUT_SECONDS):
+        await get_channel_layer().group_send(GROUP, {"type": "changed"})

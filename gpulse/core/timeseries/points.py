@@ -1,0 +1,78 @@
+"""The stored form of a fresh point: quick to write one at a time, and to read many at once.
+
+It is a JSON list of groups, a newline, and a little-endian double for each column, NaN where it is unknown. A group is
+`[subjects, fields]`, for the columns "subject field" of each subject in turn, or `[null, names]`.
+"""
+
+import json
+import logging
+import struct
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+from pydantic_core import to_json
+
+from gpulse.core.timeseries.codec import Table
+from gpulse.core.timeseries.units import AT, RUN, SEQUENCE
+
+logger = logging.getLogger(__name__)
+
+Group = tuple[Sequence[str] | None, Sequence[str]]
+FIELDS = ("at_ms", "run", "sequence", "data")
+Point = tuple[int, int, int, bytes]  # a Sample's FIELDS
+LARGEST = 2**53
+
+
+def encode(groups: Sequence[Group], cells: Sequence[float]) -> bytes:
+    """The cells are rounded when they are read."""
+    return to_json(groups) + struct.pack(f"<c{len(cells)}d", b"\n", *cells)
+
+
+def values_of(data: bytes) -> dict[str, int]:
+    rows = table_of([(0, 0, 0, data)]).rows()
+    return {name: value for row in rows for name, value in row.items() if name not in (AT, RUN, SEQUENCE)}
+
+
+def table_of(points: Iterable[Point], only: Collection[str] | None = None) -> Table:
+    """In no order. A damaged point is left out."""
+    alike: dict[tuple[bytes, int], tuple[list[tuple[int, int, int]], list[bytes]]] = defaultdict(lambda: ([], []))
+    for at_ms, run, sequence, data in points:
+        header, _, body = bytes(data).partition(b"\n")
+        identities, bodies = alike[header, len(body)]
+        identities.append((at_ms, run, sequence))
+        bodies.append(body)
+    tables = []
+    for (header, _), (identities, bodies) in alike.items():
+        try:
+            tables.append(_table(header, identities, bodies, only))
+        except (ValueError, TypeError, RecursionError):
+            logger.warning("Passed over %d damaged point(s) of history", len(bodies))
+    return Table.joined(tables)
+
+
+def _table(
+    header: bytes, identities: list[tuple[int, int, int]], bodies: list[bytes], only: Collection[str] | None
+) -> Table:
+    groups = json.loads(header)
+    count = sum(len(fields) * (1 if subjects is None else len(subjects)) for subjects, fields in groups)
+    if len(bodies[0]) != 8 * count:
+        raise ValueError("a point's cells do not match its names")
+    values = np.frombuffer(b"".join(bodies), "<f8").reshape(len(bodies), count).T
+    is_known = np.abs(values) < LARGEST
+    names = [name for group in groups for name in _names(*group)]
+    places = {
+        name: place
+        for place, (name, is_used) in enumerate(zip(names, is_known.any(axis=1).tolist(), strict=True))
+        if is_used and (only is None or name in only)
+    }
+    places |= {AT: count, RUN: count + 1, SEQUENCE: count + 2}
+    cells = np.vstack([np.rint(np.where(is_known, values, 0)).astype(np.int64), np.array(identities, np.int64).T])
+    known = np.vstack([is_known, np.ones((3, len(bodies)), np.bool_)])
+    ordered = sorted(places)
+    order = [places[name] for name in ordered]
+    return Table(ordered, cells[order], known[order])
+
+
+def _names(subjects: Sequence[str] | None, fields: Sequence[str]) -> Sequence[str]:
+    return fields if subjects is None else [f"{subject} {field}" for subject in subjects for field in fields]

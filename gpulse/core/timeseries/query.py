@@ -1,0 +1,190 @@
+"""Reads a stretch of a series, thinned to what a chart can show."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Self
+
+import numpy as np
+from django.conf import settings
+from django.utils import timezone
+from numpy.typing import NDArray
+from pydantic import AfterValidator, BaseModel, Field
+
+from gpulse.common.durations import Duration
+from gpulse.common.errors import InputError
+from gpulse.core.db import bulk
+from gpulse.core.models import Block, Sample
+from gpulse.core.timeseries import blocks, points
+from gpulse.core.timeseries.codec import Table
+from gpulse.core.timeseries.store import AT, DAY_MS, PEAK, RAW, RUN, SEQUENCE, WINDOW_MS, to_ms
+
+MOST_POINTS = 720
+LONGEST_RAW_RANGE = timedelta(days=1)
+_CELLS_A_RUN = 2**17
+
+
+class Line(BaseModel):
+    """Where nothing was recorded there is a point with no value, so that a chart draws a gap."""
+
+    metric: str
+    subject: str
+    times_ms: list[int]
+    values: list[float | None]
+
+    def between(self, start_ms: int, end_ms: int) -> Self:
+        inside = slice(bisect_left(self.times_ms, start_ms), bisect_right(self.times_ms, end_ms))
+        return self.model_copy(update={"times_ms": self.times_ms[inside], "values": self.values[inside]})
+
+
+class Mark(BaseModel):
+    """Something that happened, to be shown across every chart."""
+
+    at_ms: int
+    kind: str
+    text: str
+
+
+class History(BaseModel):
+    start_ms: int
+    end_ms: int
+    lines: list[Line]
+    marks: list[Mark] = []
+
+    def between(self, start: datetime, end: datetime) -> "History":
+        start_ms, end_ms = to_ms(start), to_ms(end)
+        lines = [line.between(start_ms, end_ms) for line in self.lines]
+        marks = [mark for mark in self.marks if start_ms <= mark.at_ms <= end_ms]
+        return History(start_ms=start_ms, end_ms=end_ms, lines=lines, marks=marks)
+
+
+def _in_utc(at: datetime) -> datetime:
+    if not 1970 <= at.year < 3000:
+        raise ValueError("must be between the years 1970 and 2999")
+    return at.astimezone(UTC) if at.tzinfo else at.replace(tzinfo=UTC)
+
+
+Moment = Annotated[datetime, AfterValidator(_in_utc)]
+
+
+class Range(BaseModel):
+    """A span of time in a query string. A time is ISO 8601, in UTC unless it says otherwise, or Unix time."""
+
+    range: Annotated[Duration, Field(ge=timedelta(minutes=1))] = timedelta(hours=1)
+    start: Moment | None = Field(None, description="By default, `range` before the end")
+    end: Moment | None = Field(None, description="By default, `range` after the start if both are given, else now")
+
+    def span(self, now: datetime) -> tuple[datetime, datetime]:
+        if self.start and "range" in self.model_fields_set:
+            if self.end:
+                raise InputError("give at most two of range, start and end")
+            return self.start, self.start + self.range
+        end = self.end or now
+        start = self.start or end - self.range
+        if start >= end:
+            raise InputError("start must be before end" if self.end else "start must be in the past")
+        return start, end
+
+    def past_span(self, now: datetime) -> tuple[datetime, datetime]:
+        """The part of the span that has already passed."""
+        start, end = self.span(now)
+        if start >= now:
+            raise InputError("start must be in the past")
+        return start, min(end, now)
+
+
+def _begins_in_rollups(series: str, start: datetime, end: datetime) -> bool:
+    """Whether retention has taken the first readings of a span, and left their means."""
+    if start >= timezone.now() - settings.RAW_RETENTION:
+        return False
+    start_ms, end_ms, stored = to_ms(start), to_ms(end), Block.objects.filter(series=series)
+    oldest_raw_ms = stored.filter(step_ms=RAW).order_by("start_ms").values_list("start_ms", flat=True).first()
+    until_ms = end_ms if oldest_raw_ms is None else min(end_ms, oldest_raw_ms)
+    days = stored.filter(step_ms=WINDOW_MS, start_ms__range=(start_ms - DAY_MS, end_ms))
+    windows = (blocks.read(data, ()).column(AT) for data in days.values_list("data", flat=True))
+    return any(((times >= start_ms) & (times < until_ms)).any() for times in windows)
+
+
+class Thinning:
+    """Puts points into buckets of time, each of which becomes one point of a line: their mean."""
+
+    def __init__(self, times_ms: NDArray[np.float64], bucket_ms: int) -> None:
+        self.buckets, self._bucket_of = np.unique(times_ms // bucket_ms, return_inverse=True)
+        self.times_ms = self._mean(times_ms)
+        self.break_after(np.zeros(0, np.bool_))
+
+    def break_after(self, is_gap: NDArray[np.bool_]) -> None:
+        """One for each bucket but the last."""
+        self._gaps = np.flatnonzero(is_gap) + 1
+        times = np.insert(self.times_ms, self._gaps, self.times_ms[self._gaps - 1] + 1)
+        self._drawn_ms: list[int] = np.rint(times).astype(np.int64).tolist()
+
+    def line(self, values: NDArray[np.float64], *, metric: str, subject: str, scale: float = 1) -> Line:
+        means = np.insert(self._mean(values) * scale, self._gaps, np.nan)
+        drawn = np.where(means == np.rint(means), means, means.round(3)).tolist()  # rounding blurs a large one
+        for place in np.flatnonzero(np.isnan(means)).tolist():
+            drawn[place] = None
+        return Line.model_construct(metric=metric, subject=subject, times_ms=list(self._drawn_ms), values=drawn)
+
+    def _mean(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        known = ~np.isnan(values)
+        totals = np.bincount(self._bucket_of, np.where(known, values, 0))
+        counts = np.bincount(self._bucket_of, known)
+        means = np.full(len(totals), np.nan)
+        np.divide(totals, counts, out=means, where=counts > 0)
+        return means
+
+
+class Stretch:
+    """One series between two times."""
+
+    def __init__(
+        self, series: str, start: datetime, end: datetime, interval: timedelta, only: Collection[str] | None = None
+    ) -> None:
+        """`only` names the columns that will be asked for."""
+        start_ms, end_ms = to_ms(start), to_ms(end)
+        is_raw = end - start <= LONGEST_RAW_RANGE and not _begins_in_rollups(series, start, end)
+        step_ms, block_ms = (RAW, WINDOW_MS) if is_raw else (WINDOW_MS, DAY_MS)
+        # Points before blocks: one that is packed between the two queries is then read twice, not missed.
+        fresh = Sample.objects.filter(series=series, at_ms__range=(start_ms, end_ms))
+        newest = points.table_of(fresh.values_list(*points.FIELDS))
+        stored = Block.objects.filter(series=series, step_ms=step_ms, start_ms__range=(start_ms - block_ms, end_ms))
+        wanted = None if only is None else {RUN, SEQUENCE, *only}
+        tables = (blocks.read(data, wanted) for (data,) in bulk.read(stored.order_by("start_ms").values_list("data")))
+        self._tables = [*_in_runs(tables if is_raw else map(_without_peaks, tables)), newest]
+
+        times = self._column(AT)
+        keep = np.flatnonzero((times >= start_ms) & (times <= end_ms))
+        if step_ms == RAW:
+            runs, sequences = (np.hstack([one.integers(name) for one in self._tables]) for name in (RUN, SEQUENCE))
+            keep = keep[np.lexsort((sequences[keep], runs[keep]))]
+            keep = keep[(np.diff(runs[keep], prepend=-1) != 0) | (np.diff(sequences[keep], prepend=0) != 0)]
+        self._keep = keep
+        bucket_ms = max(1, (end_ms - start_ms) // MOST_POINTS)
+        self._thinning = Thinning(times[keep], bucket_ms)
+        spacings = np.diff(self._thinning.times_ms)
+        usual_ms = max(interval.total_seconds() * 1000, step_ms, bucket_ms, np.median(spacings) if len(spacings) else 0)
+        self._thinning.break_after(spacings > 2.5 * usual_ms)
+
+    def line(self, name: str, *, metric: str, subject: str, scale: float = 1) -> Line:
+        return self._thinning.line(self._column(name)[self._keep], metric=metric, subject=subject, scale=scale)
+
+    def _column(self, name: str) -> NDArray[np.float64]:
+        return np.concatenate([table.column(name) for table in self._tables])
+
+
+def _without_peaks(rollup: Table) -> Table:
+    return rollup.only({name for name in rollup.names if not name.endswith(PEAK)})
+
+
+def _in_runs(tables: Iterable[Table]) -> Iterator[Table]:
+    """Joins neighbours that have the same columns, since a column is then read in one step and not in hundreds."""
+    run: list[Table] = []
+    size = 0
+    for table in tables:
+        if run and (table.names != run[0].names or size + table.cells.size > _CELLS_A_RUN):
+            yield Table.joined(run)
+            run, size = [], 0
+        run.append(table)
+        size += table.cells.size
+    yield Table.joined(run)

@@ -1,0 +1,84 @@
+"""Reads the ten-minute rollups of many series at once, and writes those that come ready-made."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from django.db import transaction
+from numpy.typing import NDArray
+
+from gpulse.core.models import Block, Sample
+from gpulse.core.timeseries import blocks, points
+from gpulse.core.timeseries.codec import Table
+from gpulse.core.timeseries.days import Draft, by_day
+from gpulse.core.timeseries.summary import summarise
+from gpulse.core.timeseries.units import AT, DAY_MS, PEAK, WINDOW_MS
+
+_SERIES_A_QUERY = 500
+
+
+class Rollup:
+    """One series' windows, in order of time. Those in which nothing was recorded are left out."""
+
+    def __init__(self, tables: list[Table], names: Sequence[str], start_ms: int, end_ms: int) -> None:
+        """The tables hold no columns but the time and `names`."""
+        rows = {name: row for row, name in enumerate([AT, *names])}
+        ends = np.cumsum([0, *(table.length for table in tables)]).tolist()
+        cells = np.full((len(rows), ends[-1]), np.nan)
+        for table, begin, end in zip(tables, ends, ends[1:], strict=False):
+            cells[[rows[name] for name in table.names], begin:end] = np.where(table.known, table.cells, np.nan)
+        inside = np.flatnonzero((cells[0] >= start_ms) & (cells[0] < end_ms))
+        times, first = np.unique(cells[0, inside], return_index=True)
+        self.windows: NDArray[np.int64] = (times.astype(np.int64) - start_ms) // WINDOW_MS  # counted from `start_ms`
+        self.columns = dict(zip(names, cells[1:, inside[first]], strict=True))
+
+
+class Rollups:
+    """Two queries for every 500 series. A series stays compressed until it is asked for."""
+
+    def __init__(self, series: Sequence[str], start_ms: int, end_ms: int) -> None:
+        """The two times are multiples of ten minutes."""
+        self._start_ms, self._end_ms = start_ms, end_ms
+        self._fresh: dict[str, list[points.Point]] = defaultdict(list)
+        self._blocks: dict[str, list[blocks.Data]] = defaultdict(list)
+        for some in _batches(series):
+            # Points before blocks: a window that is packed between the two queries is then read twice, not missed.
+            fresh = Sample.objects.filter(series__in=some, at_ms__gte=start_ms, at_ms__lt=end_ms)
+            for row in fresh.values_list("series", *points.FIELDS):
+                self._fresh[row[0]].append(row[1:])
+            days = Block.objects.filter(step_ms=WINDOW_MS, start_ms__gt=start_ms - DAY_MS, start_ms__lt=end_ms)
+            for name, data in days.filter(series__in=some).values_list("series", "data"):
+                self._blocks[name].append(data)
+
+    def of(self, series: str, names: Sequence[str]) -> Rollup:
+        # Packed windows come first and so stand: a late point alone says less than the rest of its window.
+        tables = [blocks.read(data, names) for data in self._blocks.get(series, [])]
+        if fresh := self._fresh.get(series):
+            table = points.table_of(fresh, {name.removesuffix(PEAK) for name in names})
+            tables.append(summarise(table).only({AT, *names}))
+        return Rollup(tables, names, self._start_ms, self._end_ms)
+
+
+def _batches(series: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (series[index : index + _SERIES_A_QUERY] for index in range(0, len(series), _SERIES_A_QUERY))
+
+
+@transaction.atomic
+def write(series: str, times_ms: NDArray[np.int64], columns: Mapping[str, NDArray[np.float64]]) -> None:
+    """Straight into the rollups of a series that has no points. A NaN leaves its cell as it was."""
+    windows = [(series, start_ms) for start_ms in times_ms.tolist()]
+    draft = Draft(windows)
+    for day in by_day(windows):
+        old, today = draft.stored(day), times_ms // DAY_MS * DAY_MS == day[1]
+        old_times = old.integers(AT)
+        times = np.union1d(old_times, times_ms[today])
+        names = sorted({AT, *old.names, *columns})
+        cells = np.full((len(names), len(times)), np.nan)
+        for row, name in zip(cells, names, strict=True):
+            row[np.searchsorted(times, old_times)] = old.column(name)
+            values = times_ms.astype(np.float64) if name == AT else columns.get(name)
+            if values is not None:
+                is_given = today & np.isfinite(values)
+                row[np.searchsorted(times, times_ms[is_given])] = values[is_given]
+        draft.replace(day, old, Table(names, np.rint(np.nan_to_num(cells)).astype(np.int64), np.isfinite(cells)))
+    draft.save()

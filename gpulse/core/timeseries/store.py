@@ -1,0 +1,89 @@
+"""Writes points, packs them into blocks, and drops what is past its retention."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+
+from django.conf import settings
+
+from gpulse.core.db import bulk
+from gpulse.core.models import Block, Sample
+from gpulse.core.timeseries import blocks, packing, points
+from gpulse.core.timeseries.units import AT as AT
+from gpulse.core.timeseries.units import DAY_MS as DAY_MS
+from gpulse.core.timeseries.units import FIRST as FIRST
+from gpulse.core.timeseries.units import LAST as LAST
+from gpulse.core.timeseries.units import PEAK as PEAK
+from gpulse.core.timeseries.units import RAW as RAW
+from gpulse.core.timeseries.units import RUN as RUN
+from gpulse.core.timeseries.units import SEQUENCE as SEQUENCE
+from gpulse.core.timeseries.units import WINDOW_MS as WINDOW_MS
+
+BLOCKS_A_DELETE = 250
+
+
+def to_ms(moment: datetime) -> int:
+    return round(moment.timestamp() * 1000)
+
+
+def sample(series: str, at: datetime, values: Mapping[str, float | None], run: str = "", sequence: int = -1) -> Sample:
+    """A point is identified by its run and sequence where it has them, else by its time."""
+    cells = [math.nan if value is None or abs(value) >= points.LARGEST else value for value in values.values()]
+    return grouped_sample(series, at, [(None, list(values))], cells, run, sequence)
+
+
+def grouped_sample(
+    series: str, at: datetime, groups: Sequence[points.Group], cells: Sequence[float], run: str, sequence: int
+) -> Sample:
+    """The same, for subjects that share their fields. What is unknown is NaN."""
+    at_ms, run_number = to_ms(at), int.from_bytes(hashlib.blake2b(run.encode(), digest_size=6).digest())
+    # By position, which Django takes in half the time.
+    return Sample(None, series, run_number, sequence if run else at_ms, at_ms, points.encode(groups, cells))
+
+
+def add(samples: Iterable[Sample]) -> None:
+    bulk.insert_new(list(samples))
+
+
+def contains(point: Sample) -> bool:
+    return contains_each(point.series, [point])[0]
+
+
+def contains_each(series: str, wanted: Sequence[Sample]) -> list[bool]:
+    """Whether each point of one series is stored. Packing moves rows into blocks, so the rows are read first."""
+    runs, sequences = {point.run for point in wanted}, {point.sequence for point in wanted}
+    rows = Sample.objects.filter(series=series, run__in=runs, sequence__in=sequences)
+    stored = set(rows.values_list("run", "sequence"))
+    missing = [point for point in wanted if (point.run, point.sequence) not in stored]
+    windows = {(series, point.at_ms // WINDOW_MS * WINDOW_MS) for point in missing}
+    packed = blocks.load(RAW, (near for window in windows for near in packing.around(window)))
+    stored.update(*(packing.seen_around(window, packed) for window in windows))
+    return [(point.run, point.sequence) in stored for point in wanted]
+
+
+def row_of(point: Sample) -> dict[str, int]:
+    return {**point.values, AT: point.at_ms, RUN: point.run, SEQUENCE: point.sequence}
+
+
+def pack(now: datetime) -> None:
+    """Move the points of every finished window into its block."""
+    for _ in packing.steps(to_ms(now)):
+        pass
+
+
+def expire(now: datetime) -> None:
+    for _ in expiry_steps(now):
+        pass
+
+
+def expiry_steps(now: datetime) -> Iterator[None]:
+    """Yields after each statement. The caller may stop there."""
+    for step_ms, before_ms in (
+        (RAW, to_ms(now - settings.RAW_RETENTION) - WINDOW_MS),
+        (WINDOW_MS, to_ms(now - settings.ROLLUP_RETENTION) - DAY_MS),
+    ):
+        old = Block.objects.filter(step_ms=step_ms, start_ms__lt=before_ms).order_by("start_ms")
+        while ids := list(old.values_list("pk", flat=True)[:BLOCKS_A_DELETE]):
+            bulk.delete(Block, ids)
+            yield

@@ -1,0 +1,10 @@
+from django.apps import AppConfig
+
+
+class DashboardConfig(AppConfig):
+    name = "gpulse.dashboard"
+
+    def ready(self) -> None:
+        from gpulse.fleetfile.audited import track_audited_models
+
+        track_audited_models()

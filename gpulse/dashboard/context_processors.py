@@ -1,0 +1,29 @@
+"""What the frame around every page needs."""
+
+from django.conf import settings
+from django.http import HttpRequest
+from django.utils import timezone
+
+from gpulse.core.auth.principals import Principal
+from gpulse.core.middleware.auth_middleware import principal_of
+from gpulse.core.models import Role
+from gpulse.core.timeseries.store import to_ms
+
+
+def permissions(principal: Principal | None) -> dict[str, bool]:
+    return {
+        "can_operate": principal is not None and principal.can(Role.OPERATOR),
+        "can_administer": principal is not None and principal.can(Role.ADMIN),
+    }
+
+
+def frame(request: HttpRequest) -> dict[str, object]:
+    principal = principal_of(request)
+    return {
+        "principal": principal,
+        "path": request.get_full_path(),
+        "is_form_response": request.method == "POST",
+        "now_ms": to_ms(timezone.now()),
+        "is_demo": settings.DEMO,
+        **permissions(principal),
+    }

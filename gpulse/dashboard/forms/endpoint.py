@@ -1,0 +1,199 @@
+"""The form for an endpoint, by its address or on each platform. A platform's fields are named `PLATFORM__FIELD`."""
+
+import re
+from typing import Any
+
+from django import forms
+from django.http import QueryDict
+
+from endpoints.credentials import Credentials
+from endpoints.models import Endpoint
+from endpoints.spec import BuildSpec, EndpointSpec, Objectives
+from gpulse.clients.engines import ADAPTERS
+from gpulse.dashboard.forms.base import FORM_CHOICES, SpecForm, text_field
+
+ADDRESS = "address"
+KINDS = {ADDRESS: "By its address", "kubernetes": "Kubernetes", "ray_serve": "Ray Serve", "runpod": "RunPod"}
+_PROBE_MODES = [
+    ("auto", "auto: a few tokens, but only from a self-hosted engine"),
+    ("generate", "generate: a few tokens from any server, even one that bills for them"),
+    ("passive", "passive: health and metrics only"),
+    ("off", "off: no requests at all"),
+]
+_BENCHMARKS = [
+    ("", "no"),
+    ("True", "yes: an admin may put it under load from here"),
+    ("billed", "billed: yes, even at a serverless address that bills for it"),
+]
+_STORED = "It is stored encrypted, and never shown again."
+_KEPT = "Leave it empty to keep what is stored, unless the address or CA changes."
+_QUERY_HELP = "A query is stored encrypted, and a placeholder keeps it."
+_CA_HELP = "If it is a private one. Paste it, from its BEGIN CERTIFICATE line."
+_ESSENTIAL = {
+    ADDRESS: ("url", "api_key"),
+    "kubernetes": tuple(f"kubernetes__{name}" for name in ("namespace", "selector", "api_url", "token", "ca")),
+    "ray_serve": (*(f"ray_serve__{name}" for name in ("dashboard_url", "application", "token")), "url"),
+    "runpod": tuple(f"runpod__{name}" for name in ("endpoint_id", "api_key", "price_per_hour")),
+}
+_ONLY_BY_ADDRESS = ("replicas", "node")
+_ON_RUNPOD_TOO = ("name", "remove_secrets", "fixes_as", "labels", "interval", "stuck_after", "start_timeout")
+
+
+def _secret_field(label: str, help_text: str) -> forms.CharField:
+    widget = forms.PasswordInput({"autocomplete": "new-password"}, render_value=True)
+    return forms.CharField(label=label, required=False, help_text=f"{help_text} {_STORED}", widget=widget)
+
+
+class EndpointForm(SpecForm):
+    name = text_field("Name", placeholder="chat")
+    kubernetes__namespace = text_field("Namespace", placeholder="default")
+    kubernetes__selector = text_field("Selector", "Its pods, as for kubectl -l.", "app=chat")
+    kubernetes__api_url = text_field("API server", "Leave it empty if gpulse runs in that cluster.")
+    kubernetes__token = _secret_field("Token", "Of an account that may list pods and read their logs.")
+    kubernetes__ca = text_field("The cluster's CA", _CA_HELP, rows=2)
+    kubernetes__container = text_field("Container", "Default: the one that runs an engine.")
+    kubernetes__port = text_field("Port", "Default: the engine's.")
+    ray_serve__dashboard_url = text_field("Dashboard", placeholder="http://head:8265")
+    ray_serve__application = text_field("Application", "Needed if there are several.")
+    ray_serve__token = _secret_field("Token", "If the cluster asks for one.")
+    ray_serve__ca = text_field("The dashboard's CA", _CA_HELP, rows=2)
+    runpod__endpoint_id = text_field("Endpoint ID")
+    runpod__api_key = _secret_field("API key", "A read-only one will do.")
+    runpod__price_per_hour = text_field("Price of a worker for an hour", "To estimate what is spent.", "4.18")
+    runpod__daily_spend_limit = text_field("Daily spend limit", "Alert when a day's estimate passes this.")
+    runpod__daily_probe_budget = text_field(
+        "Daily probe budget", "Allows test jobs, which are billed, up to this much."
+    )
+    runpod__api_url = text_field("API address", "Default: RunPod's own.")
+    runpod__management_url = text_field("Management API address", "Default: RunPod's own.")
+    url = text_field("Address", "With or without /v1.", "http://gpu-1:8000")
+    api_key = _secret_field("API key", "If the engine needs one.")
+    headers = text_field("Extra headers", f"One Name: value a line. {_STORED}", rows=2)
+    remove_secrets = forms.BooleanField(label="Remove the stored keys and headers", required=False)
+    ca = text_field("The engine's CA", _CA_HELP, rows=2)
+    probe = forms.ChoiceField(label="Probe", choices=_PROBE_MODES, required=False)
+    replicas = text_field(
+        "Replicas", "One address a line, then its node if you like. The address above is then their gateway.", rows=3
+    )
+    min_ready = text_field("Replicas needed", "Fewer ready than this is an outage.", "1")
+    engine = forms.ChoiceField(label="Engine", choices=[("", "detect it"), *((n, n) for n in ADAPTERS)], required=False)
+    model = text_field("Model", "The one to probe. Default: the first that it lists.")
+    health_path = text_field("Health path", f"Default: the engine's own. {_QUERY_HELP}")
+    metrics_url = text_field(
+        "Metrics address", f"If they are on another port, as Triton's are. {_QUERY_HELP}", ":8002/metrics"
+    )
+    probe_prompt = text_field("Probe prompt", "Default: it is asked to count.")
+    expect = text_field("Expected answer", "Text that the answer to that prompt must hold.")
+    probe_max_tokens = text_field("Probe tokens", "The most to ask for. A reasoning model needs more.")
+    node = text_field("Node", "Where it runs, if gpulse cannot work that out.")
+    launch = text_field("Launch settings", "For when nothing else shows them. Keys in them are dropped.", rows=2)
+    vllm = text_field("vLLM version", "This and the next four are for checking a launch before an agent can see it.")
+    torch = text_field("PyTorch version", placeholder="2.8.0+cu128")
+    cuda = text_field("CUDA of the build", placeholder="12.8")
+    targets = text_field("Compiled for", "As torch.cuda.get_arch_list() gives it, for a build of your own.")
+    architecture = text_field("Architecture", "From the model's config.json.")
+    fixes_as = forms.ChoiceField(label="Write fixes as", choices=FORM_CHOICES, required=False)
+    ttft = text_field("Objective for the first token", "Alert when it takes longer than this, such as 2s.")
+    itl = text_field("Objective between tokens", "Alert when they are further apart than this, such as 100ms.")
+    error_percent = text_field("Objective for errors", "Alert when more than this percentage of requests fails.")
+    allow_benchmarks = forms.ChoiceField(label="Allow benchmarks", choices=_BENCHMARKS, required=False)
+    labels = text_field("Labels", "One name=value a line.", rows=2)
+    interval = text_field("Check interval", "Between checks, such as 10s.")
+    probe_interval = text_field("Probe interval", "Between requests for tokens, such as 30s.")
+    stuck_after = text_field("Stuck after", "This long without progress is a stuck queue, such as 60s.")
+    start_timeout = text_field("Start timeout", "How long it may take to start, such as 20m.")
+
+    def __init__(self, data: Any = None, endpoint: Endpoint | None = None, kind: str | None = None) -> None:
+        super().__init__(data, initial=_initial(endpoint) if endpoint else None, label_suffix="")
+        self.kind = (endpoint.spec.platform_name if endpoint else kind if kind in KINDS else None) or ADDRESS
+        self._stored = endpoint.settings if endpoint else {}
+        self.fields = {name: field for name, field in self.fields.items() if self._applies(name)}
+        if self.kind != ADDRESS and "url" in self.fields:
+            self.fields["url"].label, self.fields["url"].help_text = "Gateway", "Where its users reach it. Optional."
+        if endpoint and endpoint.spec.kubernetes and endpoint.spec.kubernetes.kubeconfig:
+            for name in ("api_url", "token", "ca"):
+                del self.fields[f"kubernetes__{name}"]
+        if "headers" in self.fields:
+            self.fields["headers"].widget.attrs["data-secret"] = True
+        stored = endpoint.credentials if endpoint else Credentials()
+        for name, is_stored in zip(self._secret_names, (stored.api_key, stored.headers, stored.platform), strict=True):
+            if is_stored and name in self.fields:
+                self.fields[name].help_text = _KEPT
+        if not (stored.api_key or stored.headers or stored.platform):
+            del self.fields["remove_secrets"]
+
+    def _applies(self, name: str) -> bool:
+        platform, is_nested, _ = name.partition("__")
+        if is_nested:
+            return platform == self.kind
+        return name in _ON_RUNPOD_TOO if self.kind == "runpod" else self.kind == ADDRESS or name not in _ONLY_BY_ADDRESS
+
+    @property
+    def _secret_names(self) -> tuple[str, str, str]:
+        return "api_key", "headers", f"{self.kind}__{'api_key' if self.kind == 'runpod' else 'token'}"
+
+    @property
+    def essential_fields(self) -> list[forms.BoundField]:
+        return [field for field in self if field.name in ("name", "remove_secrets", *_ESSENTIAL[self.kind])]
+
+    @property
+    def other_fields(self) -> list[forms.BoundField]:
+        return [field for field in self if field.name not in ("name", "remove_secrets", *_ESSENTIAL[self.kind])]
+
+    @property
+    def shows_other_fields(self) -> bool:
+        return any(field.errors or field.value() not in (None, "", "auto") for field in self.other_fields)
+
+    def spec(self) -> EndpointSpec | None:
+        if not self.is_valid():
+            return None
+        values = {name: value for name, value in self.cleaned_data.items() if value}
+        values["labels"] = self._pairs("labels", "=", "Write each label as name=value.")
+        if "headers" in values:
+            values["headers"] = self._pairs("headers", ":", "Write each header as Name: value.")
+        if values.pop("remove_secrets", False):
+            values = {
+                name: {} if name == "headers" else "" for name in self._secret_names if name in self.fields
+            } | values
+        values["build"] = {name: values.pop(name) for name in BuildSpec.model_fields if name in values} or None
+        values["objectives"] = {name: values.pop(name) for name in Objectives.model_fields if name in values} or None
+        values["replicas"] = [
+            dict(zip(("url", "node"), entry.split(None, 1), strict=False))
+            for entry in re.split(r"[\n,]|\s(?=https?://)", values.get("replicas", ""))
+            if entry.strip()
+        ]
+        # What only a fleet file or the API can set has no field, and stays as it is.
+        unshown = {name: value for name, value in self._stored.items() if name not in (*self.fields, *values)}
+        if self.kind != ADDRESS:
+            prefix = f"{self.kind}__"
+            own = {
+                name: value for name, value in unshown.get(self.kind, {}).items() if prefix + name not in self.fields
+            }
+            nested = [name for name in values if name.startswith(prefix)]
+            values[self.kind] = own | {name.removeprefix(prefix): values.pop(name) for name in nested}
+        spec = self.validated(EndpointSpec, unshown | values)
+        return None if self.errors else spec
+
+    def _pairs(self, name: str, joint: str, problem: str) -> dict[str, str]:
+        pairs = [line.partition(joint) for line in self.cleaned_data.get(name, "").splitlines() if line.strip()]
+        if not all(found for _, found, _ in pairs):
+            self.add_error(name, problem)
+        return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def kind_of(sent: QueryDict) -> str:
+    """The kind of endpoint whose fields a form was sent with."""
+    return next((kind for kind in KINDS if any(name.startswith(f"{kind}__") for name in sent)), ADDRESS)
+
+
+def _initial(endpoint: Endpoint) -> dict[str, Any]:
+    spec, platform = endpoint.spec, endpoint.spec.platform_name
+    return {
+        **endpoint.settings,
+        **endpoint.settings.get("build", {}),
+        **endpoint.settings.get("objectives", {}),
+        **{f"{platform}__{name}": value for name, value in endpoint.settings.get(platform, {}).items()},
+        "name": endpoint.name,
+        "replicas": "\n".join(f"{replica.url} {replica.node or ''}".strip() for replica in spec.replicas),
+        "labels": "\n".join(f"{name}={value}" for name, value in spec.labels.items()),
+    }

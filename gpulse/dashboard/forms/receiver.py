@@ -1,0 +1,83 @@
+"""The form for one kind of receiver, made from that kind's settings."""
+
+from typing import Any, Literal, get_args, get_origin
+
+from django import forms
+from django.http import QueryDict
+
+from gpulse.alerts.models import Receiver, Severity
+from gpulse.alerts.receivers.base import Target
+from gpulse.alerts.receivers.heartbeat import Heartbeat
+from gpulse.alerts.receivers.register import target_of
+from gpulse.alerts.receivers.spec import ReceiverSpec
+from gpulse.dashboard.forms.base import SpecForm, text_field
+from gpulse.dashboard.submissions.versions import VERSION_FIELD, Version
+
+_SEVERITIES = [
+    (Severity.INFO, "everything"),
+    (Severity.WARNING, "warning and critical"),
+    (Severity.CRITICAL, "critical"),
+]
+
+
+class ReceiverForm(SpecForm):
+    name = text_field("Name", placeholder="ops")
+
+    def __init__(self, data: QueryDict | None, kind: type[Target], receiver: Receiver | None) -> None:
+        super().__init__(data, label_suffix="")
+        self.kind, self.kind_name = kind, kind.kind
+        for setting, about in kind.model_fields.items():
+            label, hint = about.title or setting, about.description or ""
+            if not about.repr:
+                hint += " Leave it empty to keep what is stored." if receiver else " It is never shown again."
+            field: forms.Field = text_field(label, hint.strip())
+            if get_origin(about.annotation) is Literal:
+                field = forms.ChoiceField(
+                    label=label, required=False, choices=[(c, c) for c in get_args(about.annotation)]
+                )
+            elif not about.repr:
+                field.widget = forms.PasswordInput({"autocomplete": "new-password"}, render_value=True)
+            self.fields[self._field_for(setting)] = field
+        if kind is not Heartbeat:
+            self.fields["severity"] = forms.ChoiceField(
+                label="Severity", choices=_SEVERITIES, initial=Severity.WARNING, required=False
+            )
+            self.fields["labels"] = text_field("Labels", "Optional. Only incidents with all of these.", "team=search")
+        if receiver:
+            self.fields["name"].disabled = True
+            self.initial = self._values_of(receiver)
+            self._check_version(data, receiver)
+
+    def _check_version(self, data: QueryDict | None, receiver: Receiver) -> None:
+        version = Version([receiver.encrypted_target, receiver.min_severity, receiver.labels], data)
+        self.fields[VERSION_FIELD] = forms.CharField(required=False, initial=version.to_send, widget=forms.HiddenInput)
+        if data and version.is_stale:
+            self.data = data.dict() | {VERSION_FIELD: version.to_send}
+            self.add_error(None, version.conflict("this receiver", [ReceiverForm(None, self.kind, receiver)]))
+
+    def spec(self) -> ReceiverSpec | None:
+        if not self.is_valid():
+            return None
+        given = {name: value for name, value in self.cleaned_data.items() if value}
+        pairs = [pair.partition("=") for pair in given.get("labels", "").split(",") if pair.strip()]
+        if not all(name.strip() and value.strip() for name, _, value in pairs):
+            self.add_error("labels", "Labels must be written as name=value, with commas between.")
+            return None
+        values: dict[str, Any] = {name: given[name] for name in ("name", "severity") if name in given}
+        values["labels"] = {name: value for name, _, value in pairs}
+        settings = {setting: self._field_for(setting) for setting in self.kind.model_fields}
+        values[self.kind.kind] = {setting: given[field] for setting, field in settings.items() if field in given}
+        return self.validated(ReceiverSpec, values)
+
+    def _field_for(self, setting: str) -> str:
+        is_main = setting == (self.kind.short_form or self.kind.required[0])
+        return self.kind.kind if is_main else f"{self.kind.kind}__{setting}"
+
+    def _values_of(self, receiver: Receiver) -> dict[str, Any]:
+        shown = target_of(receiver).model_dump(mode="json", exclude=set(self.kind.secret_fields()))
+        return {
+            "name": receiver.name,
+            "severity": receiver.min_severity,
+            "labels": ", ".join(f"{name}={value}" for name, value in receiver.labels.items()),
+            **{self._field_for(name): ", ".join(v) if isinstance(v, list) else v for name, v in shown.items()},
+        }

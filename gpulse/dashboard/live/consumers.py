@@ -1,0 +1,77 @@
+"""The websocket of a live page: /ws/live?page=PATH. It only sends."""
+
+import asyncio
+from contextlib import suppress
+from urllib.parse import parse_qs
+
+from channels.db import database_sync_to_async
+from channels.exceptions import StopConsumer
+from channels.generic.websocket import AsyncWebsocketConsumer
+
+from gpulse.core.models import Role
+from gpulse.dashboard.context_processors import permissions
+from gpulse.dashboard.live.hub import Slot, Topic, hub, is_live_page
+from gpulse.dashboard.live.websocket_auth import admit, rechecker
+from gpulse.dashboard.live.websocket_limits import MESSAGES, seats
+
+PATH = "/ws/live"
+REVOKED = 4401  # the close code: connect again, if you still may
+TOO_TALKATIVE = 1008  # the standard code for breaking a policy
+
+
+class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
+    # The hub holds this process's one subscription, so a socket needs no channel of its own.
+    channel_layer_alias = "none"
+    slot: Slot | None = None
+
+    async def connect(self) -> None:
+        page = parse_qs(self.scope["query_string"].decode(errors="replace")).get("page", ["/"])[0]
+        admission = await database_sync_to_async(admit)(self.scope)
+        if (
+            self.scope["path"] != PATH
+            or not is_live_page(page)
+            or not (admission and admission.principal.can(Role.VIEWER))
+        ):
+            await self.close()
+            return
+        if refusal := seats.take(self, admission.principal):
+            await refusal.send(self.scope, self.base_send)
+            raise StopConsumer
+        await self.accept()
+        self.slot = Slot(Topic(page, tuple(permissions(admission.principal).items())))
+        self.sender = asyncio.create_task(self._send_frames(self.slot))
+        hub.add(self.slot)
+        rechecker.add(self._revoke, admission)
+
+    async def __call__(self, scope: object, receive: object, send: object) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            seats.give_up(self)
+
+    async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
+        if MESSAGES.wait_for(self):
+            await self.disconnect(TOO_TALKATIVE)
+            await self.close(TOO_TALKATIVE, f"too many messages: the limit is {MESSAGES}")
+            raise StopConsumer
+
+    async def disconnect(self, code: int) -> None:
+        rechecker.discard(self._revoke)
+        if self.slot:
+            hub.slots.discard(self.slot)
+            self.sender.cancel()
+
+    async def _revoke(self) -> None:
+        await self.disconnect(REVOKED)
+        # Not awaited: closing waits for the browser, and the other sockets must not wait with it.
+        self.closer = asyncio.create_task(self._close_quietly())
+
+    async def _close_quietly(self) -> None:
+        with suppress(OSError, RuntimeError):
+            await self.close(REVOKED)
+
+    async def _send_frames(self, slot: Slot) -> None:
+        # The browser may go while a frame is on its way.
+        with suppress(OSError, RuntimeError):
+            while True:
+                await self.send(await slot.take())

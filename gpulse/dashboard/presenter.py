@@ -1,0 +1,241 @@
+"""Shapes one Picture of the fleet for templates. Every page that is rendered from it shares the work."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import TypeVar
+
+from endpoints.discovery import Discovery, discoveries
+from endpoints.memory.breakdowns import EngineMemory, FleetMemory
+from endpoints.observations.observation import Probe
+from endpoints.probe_policy import why_no_generation
+from endpoints.snapshot import EndpointView, Picture, ReplicaView, load_picture
+from endpoints.state.status import LOST
+from endpoints.state.uptime import Uptime, uptimes
+from fleet.memory_pools import pools_of
+from fleet.models import Engine, Gpu, Node
+from fleet.naming import ENGINE_NAMES
+from gpulse.alerts.models import Incident
+from gpulse.capacity.models import ACTIVE, Run
+from gpulse.common.memo import Memo
+from gpulse.core import heartbeats
+from gpulse.dashboard.folding import as_shown
+from gpulse.dashboard.memory_bar import Bar, Segment, by_holder, segments
+from gpulse.dashboard.open_incidents import read_open_incidents
+from gpulse.dashboard.views.board.health import Standings
+from gpulse.protocol import report as schema
+
+T = TypeVar("T")
+
+_UNHURRIED, _UNHURRIED_SECONDS = Memo(32), 5
+_PROBES_IN_A_ROW = 20
+_STATUS_WORDS = {"lost": "lost", "hung": "not answering", "unreadable": "unreadable"}
+
+
+@dataclass(frozen=True)
+class Tile:
+    gpu: Gpu
+    reading: schema.Gpu | None
+    is_live: bool
+    incident: Incident | None
+    fleet: "Presenter"
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        names = {engine.launch_id: self.fleet.engine_name(engine) for engine in self.fleet.engines_on(self.gpu.node)}
+        return segments(by_holder(self.reading, names)) if self.reading else []
+
+    @property
+    def bars(self) -> list[Bar]:
+        """The ledger of the card, or of each MIG slice."""
+        found = [Bar(segments(self.fleet.memory.lines_of(pool)), pool.slice_name) for pool in pools_of(self.gpu)]
+        return found or [Bar(self.segments)]
+
+    @property
+    def engines(self) -> list[EngineMemory]:
+        return self.fleet.memory.engines_on(self.gpu)
+
+    @property
+    def fault(self) -> str | None:
+        return "missing" if self.reading is None else _STATUS_WORDS.get(self.reading.status)
+
+    @property
+    def active_links(self) -> int:
+        return sum(link.active for link in self.reading.nvlinks or []) if self.reading else 0
+
+    @property
+    def tenants(self) -> str:
+        return ", ".join(part.line.label for part in self.segments if part.line.kind in ("engine", "other-process"))
+
+
+@dataclass(frozen=True)
+class NodeCard:
+    node: Node
+    is_live: bool
+    tiles: list[Tile]
+
+
+@dataclass(frozen=True)
+class ReplicaCard:
+    view: ReplicaView
+    tiles: list[Tile]
+    why_no_generation: str | None
+    memory: EngineMemory | None
+
+
+@dataclass(frozen=True)
+class EndpointRow:
+    view: EndpointView
+    shown: ReplicaView | None  # the replica whose probes stand for the endpoint: one in trouble, if any is
+    model: str
+    ttft_ms: float | None
+    itl_ms: float | None
+    running: float | None
+    waiting: float | None
+    kv_percent: float | None
+    gpu_counts: list[tuple[str, int]]
+
+    @property
+    def stamps(self) -> list[int]:
+        """Of the rows that its figures come from."""
+        return [one.row.stamp for one in (self.view, *self.view.replicas, self.view.gateway) if one]
+
+    @property
+    def recent_probes(self) -> list[Probe]:
+        return self.shown.observation.probes[-_PROBES_IN_A_ROW:] if self.shown else []
+
+    @property
+    def checked_at(self) -> datetime | None:
+        return self.view.row.platform.tried_at or (self.shown.observation.checked_at if self.shown else None)
+
+
+class Presenter:
+    def __init__(self, now: datetime, *, is_for_updates: bool = False) -> None:
+        self.now, self._is_for_updates = now, is_for_updates
+        self._incidents_by: dict[str, dict[object, list[Incident]]] = {}
+
+    def catch_up(self) -> None:
+        """Reads what most pages share. The time of the evaluation comes first, so that it vouches for nothing newer."""
+        _ = self.evaluated_at, self.standings.nodes({})
+
+    def let_go(self) -> None:
+        if picture := vars(self).pop("picture", None):
+            picture.let_go()
+
+    def unhurried(self, key: Hashable, work: Callable[[], T]) -> T:
+        """For what is costly and changes slowly. Updates share it for a few seconds, and a request renews it."""
+        version = self.now.timestamp() // _UNHURRIED_SECONDS
+        return _UNHURRIED.get(key, version, work) if self._is_for_updates else _UNHURRIED.put(key, version, work())
+
+    @cached_property
+    def evaluated_at(self) -> datetime | None:
+        return heartbeats.last_beat(heartbeats.EVALUATION)
+
+    @cached_property
+    def picture(self) -> Picture:
+        return load_picture(self.now)
+
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in self.picture.nodes}
+
+    @cached_property
+    def endpoints(self) -> dict[str, EndpointView]:
+        return {view.row.name: view for view in self.picture.endpoints}
+
+    @cached_property
+    def memory(self) -> FleetMemory:
+        return FleetMemory(self.picture)
+
+    @cached_property
+    def open_incidents(self) -> list[Incident]:
+        return read_open_incidents()
+
+    @cached_property
+    def open_incidents_as_shown(self) -> list[object]:
+        return [as_shown(incident) for incident in self.open_incidents]
+
+    def incidents_with(self, field: str, value: object) -> list[Incident]:
+        """Of the open ones, the most urgent first."""
+        if field not in self._incidents_by:
+            found = self._incidents_by[field] = defaultdict(list)
+            for incident in self.open_incidents:
+                found[getattr(incident, field)].append(incident)
+        return self._incidents_by[field].get(value, [])
+
+    def incidents_as_shown(self, field: str, value: object) -> list[object]:
+        return [as_shown(incident) for incident in self.incidents_with(field, value)]
+
+    @cached_property
+    def active_runs(self) -> dict[int | None, object]:
+        """The benchmark under way, by its endpoint's id."""
+        runs = Run.objects.filter(state__in=ACTIVE).values_list("endpoint_id", "pk", "state")
+        return {run[0]: run for run in runs}
+
+    @cached_property
+    def standings(self) -> Standings:
+        return Standings(self.picture, self.open_incidents)
+
+    def uptimes(self, length: timedelta) -> Mapping[int, Uptime]:
+        return self.unhurried(("uptimes", length), lambda: uptimes(self.now, length))
+
+    @cached_property
+    def discoveries(self) -> list[Discovery]:
+        return self.unhurried("discoveries", lambda: discoveries(self.picture))
+
+    @cached_property
+    def known_labels(self) -> list[str]:
+        return self.unhurried("labels", lambda: self.standings.known_labels)
+
+    @cached_property
+    def replicas_by_engine(self) -> dict[int, ReplicaView]:
+        return self.picture.replicas_by_engine()
+
+    @cached_property
+    def _engines_by_node(self) -> dict[int, list[Engine]]:
+        engines = defaultdict(list)
+        for engine in self.picture.engines:
+            if engine.ended_at is None:
+                engines[engine.node_id].append(engine)
+        return engines
+
+    def engines_on(self, node: Node) -> list[Engine]:
+        """Those that run, oldest first."""
+        return self._engines_by_node.get(node.pk, [])
+
+    def engine_name(self, engine: Engine) -> str:
+        replica = self.replicas_by_engine.get(engine.pk)
+        kind = engine.details.kind
+        return replica.endpoint.row.name if replica else engine.details.model or ENGINE_NAMES.get(kind, kind)
+
+    def tile(self, gpu: Gpu) -> Tile:
+        incident = next(iter(self.incidents_with("gpu", gpu.uuid)), None)
+        return Tile(gpu, gpu.reading, gpu.node.is_live(self.now), incident, self)
+
+    def node_card(self, node: Node) -> NodeCard:
+        return NodeCard(node, node.is_live(self.now), [self.tile(gpu) for gpu in node.cards])
+
+    def replica_card(self, replica: ReplicaView) -> ReplicaCard:
+        reason = why_no_generation(replica.row)
+        memory = self.memory.of_replica(replica)
+        return ReplicaCard(replica, [self.tile(gpu) for gpu in replica.gpus], reason, memory)
+
+    def endpoint_row(self, view: EndpointView) -> EndpointRow:
+        readings = [replica.observation.current_metrics for replica in view.replicas]
+        usages = [100 * metrics.kv_usage for metrics in readings if metrics and metrics.kv_usage is not None]
+        gpu_counts: dict[str, int] = defaultdict(int)
+        for gpu in view.gpus:
+            gpu_counts[gpu.node.name] += 1
+        return EndpointRow(
+            view=view,
+            shown=max(view.probed, key=lambda replica: replica.row.state in LOST, default=None),
+            model=view.row.spec.model or next(iter(view.models), ""),
+            ttft_ms=view.latency("ttft_ms"),
+            itl_ms=view.latency("itl_ms"),
+            running=view.total("running"),
+            waiting=view.total("waiting"),
+            kv_percent=max(usages, default=None),
+            gpu_counts=list(gpu_counts.items()),
+        )

@@ -1,0 +1,93 @@
+"""Figures as pages show them. An unknown one is a dash, never a zero."""
+
+import re
+from datetime import datetime, timedelta
+
+from django import template
+from django.utils import timezone
+from django.utils.html import escape, format_html
+from django.utils.safestring import mark_safe
+
+from endpoints.serverless.view import money
+from gpulse.common.durations import describe_duration, describe_precisely, format_duration
+from gpulse.common.sizes import GIB, describe_size
+from gpulse.core.timeseries.store import to_ms
+
+register = template.Library()
+_TO_TYPE = re.compile(r"`([^`]+)`|(?<!\S)--[a-z][\w=-]*")
+UNKNOWN = "\u2013"
+
+
+@register.filter
+def size(value: object) -> str:
+    return describe_size(value) if isinstance(value, int | float) else UNKNOWN
+
+
+@register.filter
+def gib(value: object, decimals: int = 1) -> str:
+    return f"{value / GIB:.{decimals}f}" if isinstance(value, int | float) else UNKNOWN
+
+
+@register.filter
+def figure(value: object, unit: str = "") -> str:
+    if not isinstance(value, int | float):
+        return UNKNOWN
+    return (f"{value:,.0f}" if abs(value) >= 10 or value == int(value) else f"{value:.1f}") + unit
+
+
+@register.filter
+def dollars(value: object) -> str:
+    return money(value) if isinstance(value, int | float) else UNKNOWN
+
+
+@register.filter
+def yes_no(value: object) -> str:
+    return ("yes" if value else "no") if isinstance(value, bool) else UNKNOWN
+
+
+@register.filter
+def known(value: object) -> object:
+    return UNKNOWN if value is None or value == "" else value
+
+
+@register.filter
+def prose(text: str) -> str:
+    """Sets off what is to be typed: what advice puts in backticks, and any flag."""
+    return mark_safe(_TO_TYPE.sub(lambda match: f"<code>{match[1] or match[0]}</code>", escape(text)))
+
+
+@register.filter
+def sentence(problem: object) -> str:
+    """An error's one line. A name or a flag at its start keeps its case."""
+    first, space, rest = str(problem).removesuffix(".").partition(" ")
+    return f"{first.capitalize() if first.isalpha() and first.islower() else first}{space}{rest}."
+
+
+@register.filter
+def duration(value: timedelta) -> str:
+    return format_duration(value)
+
+
+@register.filter
+def rough_duration(value: timedelta) -> str:
+    return describe_duration(abs(value))
+
+
+@register.filter
+def seconds(value: int) -> str:
+    return describe_precisely(timedelta(seconds=value))
+
+
+@register.filter
+def age(moment: object, suffix: str = " ago") -> str:
+    """The browser keeps it counting, so that a figure is seen to grow old even when nothing arrives."""
+    if not isinstance(moment, datetime):
+        return "never"
+    return format_html(
+        '<time datetime="{}" title="{}" data-ms="{}" data-suffix="{}">{}</time>',
+        moment.isoformat(timespec="seconds"),
+        f"{moment:%Y-%m-%d %H:%M:%S} UTC",
+        to_ms(moment),
+        suffix,
+        describe_duration(timezone.now() - moment) + suffix,
+    )

@@ -1,0 +1,48 @@
+"""The Audit log page."""
+
+from urllib.parse import urlencode
+
+from django import forms
+from django.conf import settings
+from django.core.paginator import Paginator
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.views.decorators.http import require_safe
+
+from gpulse.core.audit.log import AuditFilter
+from gpulse.core.middleware.auth_middleware import needs
+from gpulse.core.models import AuditEntry, Outcome, Role
+from gpulse.dashboard.forms.base import SpecForm, text_field
+
+_PER_PAGE = 50
+
+
+def _time_field(label: str) -> forms.CharField:
+    return forms.CharField(label=label, required=False, widget=forms.TextInput({"type": "datetime-local"}))
+
+
+class FilterForm(SpecForm):
+    actor = text_field("Who", placeholder="a user or token")
+    text = text_field("Containing", placeholder="a name or address")
+    outcome = forms.ChoiceField(
+        label="Outcome", choices=[("", "any"), *((o, o) for o in Outcome.values)], required=False
+    )
+    start = _time_field("From (UTC)")
+    end = _time_field("Until (UTC)")
+
+
+@require_safe
+@needs(Role.ADMIN)
+def page(request: HttpRequest) -> HttpResponse:
+    form = FilterForm(request.GET, label_suffix="")
+    given = {name: value for name, value in form.cleaned_data.items() if value} if form.is_valid() else {}
+    only = form.validated(AuditFilter, given)
+    entries = only.entries() if only and not form.errors else AuditEntry.objects.none()
+    context = {
+        "title": "Audit log",
+        "form": form,
+        "filters": urlencode(given),
+        "entries": Paginator(entries, _PER_PAGE).get_page(request.GET.get("page")),
+        "retention": settings.AUDIT_RETENTION,
+    }
+    return render(request, "access/audit.html", context, status=400 if form.errors else 200)

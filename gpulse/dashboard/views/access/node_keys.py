@@ -1,0 +1,51 @@
+"""The pages that add nodes and list their keys."""
+
+from urllib.parse import urlsplit
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.utils import timezone
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_POST, require_safe
+
+from fleet import enrolment, installer
+from fleet.api.node_keys import Invitation, all_keys, invite
+from fleet.models import Node
+from gpulse.clients.addresses import is_loopback
+from gpulse.common.errors import InputError
+from gpulse.core.middleware.auth_middleware import needs
+from gpulse.core.models import Role
+
+
+@never_cache
+@needs(Role.ADMIN)
+def add_node(request: HttpRequest) -> HttpResponse:
+    server = urlsplit(installer.server_url(request))
+    context = {"title": "Add a node", "is_loopback": is_loopback(server.hostname or ""), "scheme": server.scheme}
+    if request.method == "POST":
+        context["commands"] = invite(request, Invitation(may_replace_nodes="replace" in request.POST))
+    return render(request, "add_node.html", context)
+
+
+@require_safe
+@needs(Role.ADMIN)
+def page(request: HttpRequest) -> HttpResponse:
+    return _show(request)
+
+
+@require_POST
+@needs(Role.ADMIN)
+def revoke(request: HttpRequest, name: str) -> HttpResponse:
+    try:
+        enrolment.revoke_key(get_object_or_404(Node, name=name), timezone.now())
+    except InputError as error:
+        return _show(request, error)
+    messages.success(request, f"{name}'s key is revoked. Its reports are refused until you approve it again.")
+    return redirect("node-keys")
+
+
+def _show(request: HttpRequest, problem: InputError | None = None) -> HttpResponse:
+    keys = sorted(all_keys(), key=lambda key: (key.takeover is None, key.state != "revoked"))
+    context = {"title": "Node keys", "keys": keys, "problem": problem}
+    return render(request, "access/node_keys.html", context, status=400 if problem else 200)

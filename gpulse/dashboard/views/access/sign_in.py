@@ -1,0 +1,89 @@
+"""Signing in with a password, and changing one's own."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.contrib.auth import update_session_auth_hash
+from django.contrib.auth.models import User
+from django.contrib.auth.views import LoginView
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.cache import never_cache
+
+from gpulse.common.errors import InputError
+from gpulse.core.auth import sign_in_throttle, users
+from gpulse.core.auth.principals import Via
+from gpulse.core.middleware import audit_middleware
+from gpulse.core.middleware.auth_middleware import SSO_REFUSAL, principal_of, require
+from gpulse.core.models import Role
+from gpulse.dashboard.submissions.recovery import show_unsent_note
+
+
+class SignIn(LoginView):
+    template_name = "sign_in.html"
+
+    def get_context_data(self, **given: Any) -> dict[str, Any]:
+        principal_of(self.request)  # it notes why single sign-on did not let them in
+        context = super().get_context_data(**given)
+        return context | {"title": "Sign in", "sso_refusal": self.request.META.get(SSO_REFUSAL)}
+
+    def post(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        form = self.get_form()
+        name = form.fields["username"].to_python(request.POST.get("username", "")) or ""
+        # What is not a user's name may be their password, typed into the wrong box.
+        audit_middleware.attribute(request, user.username if (user := users.find_user(name)) else "an unknown name")
+        try:
+            sign_in_throttle.begin(name, source := sign_in_throttle.source_of(request, name))
+        except sign_in_throttle.Throttled as refusal:
+            response = self._refuse(name, str(refusal), 429)
+            response["Retry-After"] = refusal.wait_seconds
+            return response
+        if not form.is_valid():
+            return self._refuse(name, "that username and password do not match", 403)
+        sign_in_throttle.succeed(name, source)
+        sign_in_throttle.remember_browser(response := self.form_valid(form), name)
+        show_unsent_note(request, response)
+        return response
+
+    def _refuse(self, name: str, why: str, status: int) -> HttpResponse:
+        audit_middleware.note(self.request, why.partition(":")[0])
+        blank = self.get_form_class()(self.request, initial={"username": name})  # a bound one would check the password
+        return self.render_to_response(self.get_context_data(form=blank, refusal=why), status=status)
+
+
+def _password_field(label: str, autocomplete: str, help_text: str = "") -> forms.CharField:
+    widget = forms.PasswordInput({"autocomplete": autocomplete})
+    return forms.CharField(label=label, help_text=help_text, strip=False, max_length=200, widget=widget)
+
+
+class PasswordForm(forms.Form):
+    current = _password_field("Current password", "current-password")
+    new = _password_field("New password", "new-password", f"At least {users.SHORTEST_PASSWORD} characters.")
+    again = _password_field("New password again", "new-password")
+
+    def clean_again(self) -> str:
+        if "new" in self.cleaned_data and self.cleaned_data["again"] != self.cleaned_data["new"]:
+            raise forms.ValidationError("The two new passwords differ.")
+        return ""
+
+
+@never_cache
+def account(request: HttpRequest) -> HttpResponse:
+    has_password = require(request, Role.VIEWER).via == Via.PASSWORD
+    form = PasswordForm(request.POST if request.method == "POST" else None, label_suffix="")
+    if has_password and isinstance(user := request.user, User) and form.is_valid():
+        given = form.cleaned_data
+        try:
+            users.change_password(
+                user, given["current"], given["new"], sign_in_throttle.source_of(request, user.username)
+            )
+        except InputError as error:
+            form.add_error(None, f"Not changed: {error}.")
+        else:
+            update_session_auth_hash(request, user)
+            audit_middleware.note(request, "own password changed")
+            messages.success(request, "Your password is changed, and your other browsers are signed out.")
+            return redirect("account")
+    context = {"title": "Your account", "form": form if has_password else None}
+    return render(request, "access/account.html", context, status=400 if form.is_bound else 200)

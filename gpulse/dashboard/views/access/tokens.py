@@ -1,0 +1,55 @@
+"""The Tokens page."""
+
+from django import forms
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_POST
+
+from gpulse.common.errors import InputError
+from gpulse.core.api.accounts import TokenSpec, describe_token, new_token, take_over_token, tokens_newest_first
+from gpulse.core.middleware.audit_middleware import note
+from gpulse.core.middleware.auth_middleware import needs
+from gpulse.core.models import Role, Token
+from gpulse.dashboard.forms.base import SpecForm, text_field
+
+
+class TokenForm(SpecForm):
+    name = text_field("Name", placeholder="what it is for")
+    role = forms.ChoiceField(label="Role", choices=[(role, role) for role in Role.values], initial=Role.VIEWER)
+    expires_in = text_field("Expires in", "Empty for never.", "90d")
+    may_replace_nodes = forms.BooleanField(label="As an agent, it may take over a node's name unasked", required=False)
+
+
+@never_cache
+@needs(Role.ADMIN)
+def page(request: HttpRequest) -> HttpResponse:
+    form, made = TokenForm(request.POST if request.method == "POST" else None, label_suffix=""), None
+    if form.is_valid():
+        given = form.cleaned_data | {"expires_in": form.cleaned_data["expires_in"] or None}
+        try:
+            if spec := form.validated(TokenSpec, given):
+                form, made = TokenForm(label_suffix=""), new_token(request, spec)
+        except InputError as error:
+            form.add_error(None, f"Not created: {error}.")
+    tokens = [describe_token(token) for token in tokens_newest_first()]
+    context = {"title": "Tokens", "tokens": tokens, "form": form, "made": made}
+    return render(request, "access/tokens.html", context, status=400 if form.errors else 200)
+
+
+@require_POST
+@needs(Role.ADMIN)
+def take_over(request: HttpRequest, id: int) -> HttpResponse:
+    messages.success(request, f"You have taken over {take_over_token(request, id).name}.")
+    return redirect("tokens")
+
+
+@require_POST
+@needs(Role.ADMIN)
+def revoke(request: HttpRequest, id: int) -> HttpResponse:
+    token = get_object_or_404(Token, pk=id)
+    note(request, str(token))
+    token.delete()
+    messages.success(request, f"{token.name} is revoked.")
+    return redirect("tokens")

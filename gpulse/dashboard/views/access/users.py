@@ -1,0 +1,98 @@
+"""The Users page."""
+
+from django import forms
+from django.conf import settings
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_POST
+
+from gpulse.common.errors import InputError
+from gpulse.common.sso_settings import ROLES
+from gpulse.core.api.accounts import UserChange, UserSpec, all_users, user_or_404
+from gpulse.core.auth import users
+from gpulse.core.middleware.audit_middleware import note
+from gpulse.core.middleware.auth_middleware import needs, require
+from gpulse.core.models import Role, Token
+from gpulse.dashboard.forms.base import SpecForm, text_field
+
+_ROLE_CHOICES = [(role, role) for role in ROLES]
+
+
+class UserForm(SpecForm):
+    name = text_field("Name")
+    role = forms.ChoiceField(label="Role", choices=_ROLE_CHOICES)
+    sso = forms.BooleanField(label="Comes by single sign-on, with no password", required=False)
+
+
+class ChangeForm(SpecForm):
+    role = forms.TypedChoiceField(choices=_ROLE_CHOICES, required=False, empty_value=None)
+    disabled = forms.NullBooleanField()
+
+
+@never_cache
+@needs(Role.ADMIN)
+def page(request: HttpRequest) -> HttpResponse:
+    if request.method != "POST":
+        return _show(request)
+    form = UserForm(request.POST, label_suffix="")
+    if form.is_valid() and (spec := form.validated(UserSpec, form.cleaned_data)):
+        try:
+            user, password = users.add_user(spec.name, Role(spec.role), sso=spec.sso)
+        except InputError as error:
+            form.add_error(None, f"Not added: {error}.")
+        else:
+            note(request, f"{spec.name}, role {spec.role}")
+            return _show(request, whose=user.username, password=password)
+    return _show(request, 400, form=form)
+
+
+@require_POST
+@needs(Role.ADMIN)
+def change(request: HttpRequest, name: str) -> HttpResponse:
+    user, form = user_or_404(name), ChangeForm(request.POST)
+    if not form.is_valid() or (wanted := form.validated(UserChange, form.cleaned_data)) is None:
+        return _show(request, 400, problem="choose viewer, operator or admin")
+    try:
+        news = users.change_user(user, role=Role(wanted.role) if wanted.role else None, disabled=wanted.disabled)
+    except users.UserConflict as error:
+        return _show(request, 409, problem=error)
+    note(request, news)
+    messages.success(request, f"{user.username}: {news}.")
+    return redirect("account" if user == request.user else "users")
+
+
+@never_cache
+@require_POST
+@needs(Role.ADMIN)
+def reset_password(request: HttpRequest, name: str) -> HttpResponse:
+    user = user_or_404(name)
+    try:
+        return _show(request, whose=user.username, password=users.reset_password(user))
+    except users.UserConflict as error:
+        return _show(request, 409, problem=error)
+
+
+@require_POST
+def remove(request: HttpRequest, name: str) -> HttpResponse:
+    caller, user, stopped = require(request, Role.ADMIN), user_or_404(name), 0
+    try:
+        if "take_over_tokens" in request.POST:
+            users.remove_user_keeping_tokens(user, caller.user)
+        else:
+            stopped = users.remove_user(user)
+    except users.UserConflict as error:
+        return _show(request, 409, problem=error)
+    messages.success(request, f"{user.username} is removed.")
+    if stopped:
+        messages.warning(
+            request, f"{stopped} token(s) of theirs no longer work. Take over or revoke them under Tokens."
+        )
+    return redirect("users")
+
+
+def _show(request: HttpRequest, status: int = 200, **more: object) -> HttpResponse:
+    owners = set(Token.objects.values_list("owner__username", flat=True))
+    context = {"title": "Users", "users": all_users(), "roles": ROLES, "sso": settings.SSO, "token_owners": owners}
+    return render(request, "access/users.html", context | {"form": UserForm(label_suffix="")} | more, status=status)

@@ -1,0 +1,99 @@
+"""A sweep's rate against its latencies, laid out for `benchmarks/curve.html` to draw as SVG."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpulse.bench.plan import METRICS
+from gpulse.bench.result import Spread, Step, Sweep
+from gpulse.dashboard.views.benchmarks.tables import LATENCY_NAMES
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 388, 12, 182  # in the template's view box
+# An overloaded step can be a hundred times over the objective, and would flatten all the others.
+_MOST_OBJECTIVES = 4
+
+
+@dataclass(frozen=True)
+class Dot:
+    x: float
+    y: float
+    step: Step
+    value: float
+    is_off_scale: bool
+
+
+@dataclass(frozen=True)
+class Curve:
+    title: str
+    unit: str
+    lines: dict[str, list[Dot]]  # by name; the first has the markers
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    objective_y: float | None
+    best_x: float | None
+
+
+def curves_of(sweep: Sweep) -> list[Curve]:
+    steps = sorted(sweep.steps, key=lambda step: step.rate)
+    limits, curves = sweep.objective.limits, []
+    for metric in (metric for metric in METRICS if metric == "ttft" or metric in limits):
+        spreads = [step.result.latencies.get(metric, Spread()) for step in steps]
+        lines = {"median": [spread.median_ms for spread in spreads]}
+        if known := {name for spread in spreads for name in spread.percentiles_ms}:
+            tail = min(known, key=lambda name: abs(float(name) - _share_wanted(sweep)))
+            lines = {f"p{tail}": [spread.percentiles_ms.get(tail) for spread in spreads], **lines}
+        curves.append(_curve(LATENCY_NAMES[metric], "ms", sweep, steps, lines, limits.get(metric)))
+    within = {"of those sent": [step.attainment_percent for step in steps]}
+    tokens = {"all requests": [step.result.output_throughput for step in steps]}
+    curves.append(_curve("Requests within the objective", "%", sweep, steps, within, _share_wanted(sweep)))
+    curves.append(_curve("Output tokens a second", "", sweep, steps, tokens, None))
+    return [curve for curve in curves if any(curve.lines.values())]
+
+
+def _share_wanted(sweep: Sweep) -> float:
+    return sweep.plan.sweep.attainment_percent if sweep.plan.sweep else 100
+
+
+def _curve(
+    title: str,
+    unit: str,
+    sweep: Sweep,
+    steps: list[Step],
+    lines: Mapping[str, Sequence[float | None]],
+    objective: float | None,
+) -> Curve:
+    highest = max((value for values in lines.values() for value in values if value is not None), default=0)
+    xs = _ticks(max((step.rate for step in steps), default=0))
+    ys = _ticks(max(min(highest, _MOST_OBJECTIVES * objective), objective) if objective else highest)
+
+    def x_of(rate: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * rate / xs[-1], 1)
+
+    def y_of(value: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * min(value / ys[-1], 1), 1)
+
+    dots = {
+        name: [
+            Dot(x_of(step.rate), y_of(value), step, value, value > ys[-1])
+            for step, value in zip(steps, values, strict=True)
+            if value is not None
+        ]
+        for name, values in lines.items()
+    }
+    return Curve(
+        title,
+        unit,
+        dots,
+        x_ticks=[(x_of(tick), f"{tick:,g}") for tick in xs],
+        y_ticks=[(y_of(tick), f"{tick:,g}") for tick in ys],
+        objective_y=y_of(objective) if objective else None,
+        best_x=x_of(sweep.best.rate) if sweep.best else None,
+    )
+
+
+def _ticks(highest: float) -> list[float]:
+    """Round numbers from zero to at least `highest`."""
+    highest = max(highest, 0.001)
+    magnitude = 10.0 ** math.floor(math.log10(highest / 5))
+    step = next(factor * magnitude for factor in (1, 2, 5, 10, 20) if highest / (factor * magnitude) <= 5)
+    return [index * step for index in range(math.ceil(highest / step) + 1)]

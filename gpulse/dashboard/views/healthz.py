@@ -1,0 +1,118 @@
+"""/healthz, and what gpulse says when it fails or is behind."""
+
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from django.conf import settings
+from django.contrib.auth.decorators import login_not_required
+from django.db import DatabaseError, connection
+from django.db import Error as AnyDatabaseError
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.utils import timezone
+
+from fleet.ingest.backlog import queue_state
+from fleet.ingest.listening import http_ingest
+from fleet.ingest.reports import heartbeat_name
+from fleet.models import Transport
+from gpulse.common.durations import describe_duration
+from gpulse.core import heartbeats
+from gpulse.core.db.outages import Outage, outage_behind
+from gpulse.protocol.envelope import REPORT_PATH
+
+WATCH_SECONDS = 2
+_BEHIND = timedelta(seconds=10)
+_LEAST_FREE_BYTES = 1024 * 1024
+_CONSEQUENCES = {
+    Outage.DATABASE_AWAY: "nothing is stored or evaluated, and no alert is sent. Reports are kept until it is back",
+    Outage.DISK_FULL: "nothing new is stored, and no alert is sent. Reports are kept until there is room",
+    Outage.REDIS_AWAY: "the fleet is not evaluated, and no alert is sent. Agents report by HTTP(S) meanwhile",
+    Outage.REDIS_FULL: "agents report by HTTP(S), and no benchmark can start",
+    Outage.OVERLOADED: "some are turned away. Their agents keep them, and send them later",
+}
+
+
+class Watch:
+    """What is wrong with gpulse itself, for the banner. Kept in memory, since the database may be what is wrong."""
+
+    _found: tuple[str, ...] = ()
+    _looking_since: float | None = None
+
+    @property
+    def troubles(self) -> tuple[str, ...]:
+        since = self._looking_since
+        # Only the database can keep a look waiting.
+        is_stuck = since is not None and time.monotonic() - since > _BEHIND.total_seconds()
+        return (_sentence(Outage.DATABASE_AWAY),) if is_stuck else self._found
+
+    def look_at_own_health(self) -> None:
+        self._looking_since = time.monotonic()
+        try:
+            self._found = tuple(own_troubles(timezone.now()))
+        finally:
+            self._looking_since = None
+
+
+watch = Watch()
+
+
+def own_troubles(now: datetime) -> Iterator[str]:
+    """Causes, and not also what follows from them."""
+    outage, evaluated_at, taken_at = _disk_outage(), None, None
+    try:
+        evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
+        taken_at = heartbeats.last_beat(heartbeat_name(Transport.CELERY)) if settings.REDIS_URL else None
+    except AnyDatabaseError as error:
+        connection.close()
+        outage = outage or outage_behind(error) or Outage.DATABASE_AWAY
+    waiting, redis_outage = queue_state()
+    yield from map(_sentence, filter(None, (outage, redis_outage)))
+    if outage or redis_outage == Outage.REDIS_AWAY:
+        return
+    if http_ingest.failure() == Outage.OVERLOADED:
+        yield _sentence(Outage.OVERLOADED)
+    if waiting and taken_at and now - taken_at > _BEHIND:
+        lag = describe_duration(now - taken_at)
+        yield f"gpulse is behind: {waiting:,} report(s) wait in Redis, and no worker has emptied it for {lag}."
+    if evaluated_at and not heartbeats.is_recent(evaluated_at, now, _BEHIND):
+        yield f"gpulse is not evaluating the fleet: check its {'worker and beat' if settings.REDIS_URL else 'log'}."
+
+
+def _sentence(outage: Outage) -> str:
+    return f"{outage[0].upper()}{outage[1:]}, so {_CONSEQUENCES[outage]}."
+
+
+def _disk_outage() -> Outage | None:
+    if http_ingest.failure() == Outage.DISK_FULL:
+        return Outage.DISK_FULL
+    if connection.vendor != "sqlite":
+        return None
+    try:
+        free = shutil.disk_usage(Path(connection.settings_dict["NAME"]).parent).free
+    except OSError:
+        return Outage.DISK_FULL
+    return Outage.DISK_FULL if free < _LEAST_FREE_BYTES else None
+
+
+@login_not_required
+def healthz(request: HttpRequest) -> HttpResponse:
+    try:
+        heartbeats.last_beat(heartbeats.EVALUATION)
+    except DatabaseError:
+        return HttpResponse("the database does not answer\n", "text/plain", status=503)
+    return HttpResponse("ok\n", "text/plain")
+
+
+def server_error(request: HttpRequest) -> HttpResponse:
+    """It touches no database, which may be the trouble."""
+    detail, status = "gpulse could not answer; its log says why, and /healthz whether its database is up", 500
+    if outage := outage_behind(sys.exception()):
+        detail, status = f"gpulse cannot do this now: {outage}", 503
+        if request.path == REPORT_PATH:
+            http_ingest.note_failure(outage)
+    if request.path.startswith("/api/"):
+        return JsonResponse({"detail": detail}, status=status)
+    return HttpResponse(f"{detail}\n", "text/plain", status=status)

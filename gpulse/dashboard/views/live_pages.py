@@ -1,0 +1,157 @@
+"""The live pages. Each is a function from the fleet to a template's context, used for the page and for its updates."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlencode
+
+from django.conf import settings
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, render
+from django.template.loader import render_to_string
+from django.utils import timezone
+from django.utils.safestring import SafeString
+
+from endpoints.state.uptime import uptimes
+from fleet.ingest import cloned_nodes
+from gpulse.alerts.incidents.acknowledgements import LONGEST_NOTE
+from gpulse.alerts.incidents.charts import charts_in, copy_of
+from gpulse.alerts.incidents.subjects import about
+from gpulse.alerts.incidents.timeline import timeline_of
+from gpulse.alerts.models import Incident
+from gpulse.alerts.settings import AlertSettings
+from gpulse.alerts.silences import matcher_for, silences_that_are
+from gpulse.capacity.benchmarks.results import latest_runs
+from gpulse.capacity.benchmarks.target import why_refused
+from gpulse.core.middleware.auth_middleware import principal_of
+from gpulse.core.timeseries.store import to_ms
+from gpulse.dashboard.context_processors import permissions
+from gpulse.dashboard.folding import LISTED, Fold, fold
+from gpulse.dashboard.live import basis
+from gpulse.dashboard.live.pacing import Stopwatch, audience
+from gpulse.dashboard.presenter import Presenter
+from gpulse.dashboard.views.board.choices import RANGES, length_of
+from gpulse.diagnosis.launch import format_command
+
+Context = dict[str, Any]
+Query = Mapping[str, str]
+
+_RECENT = 8
+_MAX_TIMELINE = 300
+_BULKY = ("log_lines", "charts")
+
+
+@dataclass(frozen=True)
+class Screen:
+    template: str
+    context: Callable[..., Context]
+    basis: Callable[..., object] | None = (
+        None  # see `gpulse.dashboard.live.basis`. Without one it is rendered at every change
+    )
+
+    def render(
+        self, fleet: Presenter, query: Query, arguments: Mapping[str, Any], allowed: Mapping[str, bool]
+    ) -> tuple[str, SafeString]:
+        """The title and the content. It must hold nothing of one browser's, since many are sent the same."""
+        context = self.context(fleet, query, **arguments)
+        return context["title"], render_to_string(self.template, {**context, **allowed})
+
+
+def show(request: HttpRequest, screen: Screen, **arguments: Any) -> HttpResponse:
+    fleet, allowed = Presenter(timezone.now()), permissions(principal_of(request))
+    evaluated_at, stopwatch = fleet.evaluated_at, Stopwatch()
+    audience.note()
+    title, content = screen.render(fleet, request.GET.dict(), arguments, allowed)
+    fleet.let_go()
+    context = {"title": title, "content": content, "evaluated_ms": to_ms(evaluated_at) if evaluated_at else 0}
+    return render(request, "live.html", context | {"pace_ms": stopwatch.read().pace_ms})
+
+
+def _node(fleet: Presenter, query: Query, name: str) -> Context:
+    if (node := fleet.nodes.get(name)) is None:
+        raise Http404
+    card = fleet.node_card(node)
+    running = fleet.engines_on(node)
+    return {
+        "title": name,
+        "card": card,
+        "node": node,
+        "has_missing_gpus": any(tile.reading is None for tile in card.tiles),
+        "engines": [(e, format_command(e.launch), fleet.replicas_by_engine.get(e.pk)) for e in running],
+        "events": node.events.all()[:_RECENT],
+        "incidents": _open_and_recent(fleet, "node", name),
+        "has_twin": name in cloned_nodes.twinned_names(fleet.now),
+        "lacks_agent_broker": bool(settings.REDIS_URL and not settings.AGENT_BROKER_URL),
+        **_range(query),
+    }
+
+
+def _endpoint(fleet: Presenter, query: Query, name: str) -> Context:
+    if (view := fleet.endpoints.get(name)) is None:
+        raise Http404
+    return {
+        "title": name,
+        "endpoint": view,
+        "row": fleet.endpoint_row(view),
+        "uptime": uptimes(fleet.now, length_of(_range(query)["range"]), view.row)[view.row.pk],
+        "replicas": [fleet.replica_card(replica) for replica in view.replicas],
+        "gateway": fleet.replica_card(view.gateway) if view.gateway else None,
+        "changes": view.row.changes.exclude(kind="benchmark")[:_RECENT],
+        "runs": latest_runs(view.row),
+        "why_no_runs": why_refused(view),
+        "incidents": _open_and_recent(fleet, "endpoint", name),
+        **_range(query),
+    }
+
+
+def _incident(fleet: Presenter, query: Query, id: int) -> Context:
+    incident = get_object_or_404(Incident, pk=id)
+    node, timeline = fleet.nodes.get(incident.node or ""), timeline_of(incident)
+    node = node if node and incident.is_about_node(node.pk, node.name) else None
+    endpoint = next(
+        (one for name, one in fleet.endpoints.items() if incident.is_about_endpoint(one.row.pk, name)), None
+    )
+    gpus = [gpu for gpu in node.cards if gpu.uuid == incident.gpu] if node else []
+    return {
+        "title": incident.summary,
+        "incident": incident,
+        "node": node,
+        "endpoint": endpoint,
+        "tiles": [fleet.tile(gpu) for gpu in gpus or (endpoint.gpus if endpoint else [])],
+        "figures": {name: value for name, value in incident.figures.items() if value is not None}.items(),
+        "timeline": timeline[-_MAX_TIMELINE:],
+        "earlier_entries": len(timeline[:-_MAX_TIMELINE]),
+        "longest_note": LONGEST_NOTE,
+        "charts": charts_in(copy_of(incident)),
+        "parent": Incident.objects.defer(*_BULKY).filter(pk=incident.parent_id).first() if incident.parent_id else None,
+        "children": incident.children.only(*LISTED).order_by("pk"),
+        **_silencing(incident, fleet.now),
+    }
+
+
+def _silencing(incident: Incident, now: datetime) -> Context:
+    alert_settings, matcher = AlertSettings.load(), matcher_for(incident)
+    windows = [window for window in alert_settings.maintenance if window.matches(incident)]
+    return {
+        "settings": alert_settings,
+        "silences": [silence for silence in silences_that_are("active", now) if silence.matcher.matches(incident)],
+        "windows": [(window, until) for window in windows if (until := window.ends_at(now))],
+        "matcher": matcher,
+        "silence_lengths": ["1h", "4h", "1d"],
+        "silence_query": urlencode(matcher.model_dump(exclude_defaults=True)),
+    }
+
+
+def _open_and_recent(fleet: Presenter, field: str, name: str) -> list[Fold]:
+    resolved = Incident.objects.filter(about(**{field: name})).exclude(resolved_at=None).only(*LISTED)
+    return fold([*fleet.incidents_with(field, name), *resolved[:3]])
+
+
+def _range(query: Query) -> Context:
+    return {"ranges": RANGES, "range": query["range"] if query.get("range") in RANGES else "1h"}
+
+
+NODE = Screen("screens/node.html", _node, basis.of_node_page)
+ENDPOINT = Screen("screens/endpoint.html", _endpoint, basis.of_endpoint_page)
+INCIDENT = Screen("screens/incident.html", _incident, basis.of_incident_page)

@@ -1,0 +1,64 @@
+"""Each running engine's ledger and advice, as a page and an API route."""
+
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.utils import timezone
+from ninja import Query, Router
+
+from endpoints.memory.breakdowns import EngineMemory, FleetMemory
+from endpoints.memory.gpu_occupancy import engine_subject, replica_subject
+from endpoints.snapshot import Picture, load_picture
+from fleet.models import Node
+from gpulse.core.api.pagination import Page, Window
+from gpulse.dashboard.memory_bar import rank_bars
+from gpulse.diagnosis.memory.results import MemoryOut, memory_out
+
+router = Router(tags=["memory"])
+
+
+class LedgerOut(MemoryOut):
+    name: str
+    endpoint: str | None
+    node: str
+    gpus: list[str]
+
+
+def _describe(engine: EngineMemory) -> LedgerOut:
+    return LedgerOut(
+        name=engine.occupant.tenant.name,
+        endpoint=engine.endpoint_name,
+        node=engine.node.name,
+        gpus=list(dict.fromkeys(pool.gpu.uuid for pool in engine.pools)),
+        **dict(memory_out(engine.ledger, engine.form)),
+    )
+
+
+@router.get("/ledgers", response=Page[LedgerOut])
+def list_ledgers(
+    request: HttpRequest, window: Query[Window], endpoint: str | None = None, node: str | None = None
+) -> Page[LedgerOut]:
+    engines = FleetMemory(load_picture(timezone.now())).engines
+    wanted = [one for one in engines if endpoint in (None, one.endpoint_name) and node in (None, one.node.name)]
+    return window.of(wanted, _describe)
+
+
+def _nodes_of(picture: Picture, subject: str | None) -> list[Node]:
+    """Those whose cards it may hold."""
+    engines = [one for one in picture.engines if engine_subject(one.node_id, one.slot) == subject]
+    replicas = [one for engine in engines for one in picture.replicas_on(engine.node)]
+    replicas += [one for one in picture.replicas if replica_subject(one) == subject]
+    return [*(engine.node for engine in engines), *(node for replica in replicas for node in replica.nodes)]
+
+
+def page(request: HttpRequest) -> HttpResponse:
+    picture, subject = load_picture(timezone.now()), request.GET.get("of")
+    memory = FleetMemory(picture)
+    engines = (one for node in _nodes_of(picture, subject) for one in memory.engines_of(node))
+    engine = next((one for one in engines if one.occupant.subject == subject), None)
+    if engine is None:
+        raise Http404
+    found = _describe(engine)
+    ranks = rank_bars(found.ranks, found.limiting_rank)
+    return render(
+        request, "ledger.html", {"title": f"Memory of {found.name}", "engine": engine, "answer": found, "ranks": ranks}
+    )

@@ -1,0 +1,126 @@
+"""/metrics: the fleet and gpulse's own health, as Prometheus text."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from typing import Any
+
+from django.conf import settings
+from django.db.models import Min
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from endpoints.models import State
+from fleet.ingest.backlog import ingest_lags, queue_depth
+from fleet.ingest.reports import REFUSED_COUNTERS, Reason
+from fleet.report_summary import read_cards
+from gpulse.alerts.api.receivers import receivers_with_backlog
+from gpulse.alerts.models import Notification
+from gpulse.core import heartbeats
+from gpulse.dashboard.presenter import Presenter
+
+_GPU_GAUGES = {
+    "memory_total_bytes": "The card's whole memory.",
+    "memory_reserved_bytes": "Memory that the driver reserves.",
+    "memory_used_bytes": "Memory in use, without the reserved part.",
+    "utilization_percent": "Share of the time in which a kernel ran.",
+    "temperature_celsius": "Core temperature.",
+    "power_watts": "Power draw.",
+}
+_LATENCY_GAUGES = {"ttft": "Time to first text", "itl": "Time between tokens", "total": "Total time"}
+
+
+def metrics(request: HttpRequest) -> HttpResponse:
+    fleet = Presenter(timezone.now())
+    page = b"".join([generate_latest(_Fleet(fleet)), *_gpu_gauges(fleet)])
+    fleet.let_go()
+    return HttpResponse(page, CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def _gpu_gauges(fleet: Presenter) -> Iterator[bytes]:
+    """prometheus-client takes far longer over these, which are most of the page. No name needs escaping."""
+    cards = [
+        (f'{{gpu="{gpu.uuid}",node="{node.name}"}}', reading)
+        for node in fleet.picture.nodes
+        if node.is_live(fleet.now)
+        for gpu, reading in read_cards(node)
+        if reading
+    ]
+    for field, description in _GPU_GAUGES.items():
+        name = f"gpulse_gpu_{field}"
+        lines = [f"{name}{labels} {value}\n" for labels, one in cards if (value := getattr(one, field)) is not None]
+        yield f"# HELP {name} {description}\n# TYPE {name} gauge\n{''.join(lines)}".encode()
+
+
+def _gauge(name: str, description: str, labels: list[str], values: Mapping[Any, float | None]) -> Metric:
+    """What is unknown has no series."""
+    family = GaugeMetricFamily(f"gpulse_{name}", description, labels=labels)
+    for label_values, value in values.items():
+        if value is not None:
+            family.add_metric(label_values, value)
+    return family
+
+
+def _timestamp(at: datetime | None) -> float | None:
+    return at.timestamp() if at else None
+
+
+class _Fleet(Collector):
+    def __init__(self, fleet: Presenter) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[Metric]:
+        fleet = self._fleet
+        yield from self._nodes(fleet)
+        yield from self._endpoints(fleet)
+        incidents = Counter((incident.rule, incident.severity) for incident in fleet.open_incidents)
+        yield _gauge("incidents_open", "Open incidents.", ["rule", "severity"], incidents)
+        evaluated_at = _timestamp(heartbeats.last_beat(heartbeats.EVALUATION))
+        yield _gauge("last_evaluation_timestamp_seconds", "When the rules last ran.", [], {(): evaluated_at})
+        yield from self._ingest(fleet.now)
+        yield from self._delivery(fleet.now)
+
+    def _nodes(self, fleet: Presenter) -> Iterator[Metric]:
+        nodes = fleet.picture.nodes
+        yield _gauge("node_up", "Whether it reports.", ["node"], {(n.name,): n.is_live(fleet.now) for n in nodes})
+        seen = {(node.name,): _timestamp(node.last_seen) for node in nodes}
+        yield _gauge("node_last_report_timestamp_seconds", "When its newest report was taken.", ["node"], seen)
+
+    def _endpoints(self, fleet: Presenter) -> Iterator[Metric]:
+        endpoints = {view.row.name: view for view in fleet.picture.endpoints}
+        states = {(name, state): view.row.state == state for name, view in endpoints.items() for state in State.values}
+        yield _gauge("endpoint_state", "1 for the state that it is in.", ["endpoint", "state"], states)
+        for kind, words in _LATENCY_GAUGES.items():
+            times = {name: view.latency(f"{kind}_ms") for name, view in endpoints.items()}
+            seconds = {(name,): value / 1000 for name, value in times.items() if value is not None}
+            yield _gauge(f"endpoint_probe_{kind}_seconds", f"{words} of the last probe.", ["endpoint"], seconds)
+        for kind in ("waiting", "running"):
+            counts = {(name,): view.total(kind) for name, view in endpoints.items()}
+            yield _gauge(f"endpoint_requests_{kind}", f"Requests {kind}.", ["endpoint"], counts)
+
+    def _ingest(self, now: datetime) -> Iterator[Metric]:
+        lags = {(transport,): lag.total_seconds() for transport, lag in ingest_lags(now).items()}
+        yield _gauge("ingest_lag_seconds", "Time since ingest was last up to date.", ["transport"], lags)
+        depth = queue_depth()
+        yield _gauge("report_queue_depth", "Reports that wait in Redis.", [], {(): depth})
+        if settings.REDIS_URL:
+            yield _gauge("redis_up", "Whether Redis answers.", [], {(): depth is not None})
+        refused = CounterMetricFamily("gpulse_reports_refused", "Reports that were refused.", labels=["reason"])
+        counts = heartbeats.counts(REFUSED_COUNTERS)
+        for reason in Reason:
+            refused.add_metric([reason], counts.get(reason, 0))
+        yield refused
+
+    def _delivery(self, now: datetime) -> Iterator[Metric]:
+        receivers = list(receivers_with_backlog().values_list("name", "unsent", "refused"))  # type: ignore[misc]
+        unsent = {(name,): count for name, count, _ in receivers}
+        yield _gauge("notifications_unsent", "Notifications that a receiver is still owed.", ["receiver"], unsent)
+        refused = {(name,): count for name, _, count in receivers}
+        yield _gauge("notifications_refused", "Notifications that were given up.", ["receiver"], refused)
+        overdue = Notification.objects.filter(Notification.WAITING, due_at__lte=now)
+        yield _gauge("delivery_backlog", "Notifications that are due and not sent.", [], {(): overdue.count()})
+        age = now - (overdue.aggregate(oldest=Min("due_at"))["oldest"] or now)
+        yield _gauge("delivery_backlog_age_seconds", "How long the oldest has been due.", [], {(): age.total_seconds()})

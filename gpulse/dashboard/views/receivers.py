@@ -1,0 +1,75 @@
+"""The receivers' page: the list, the form, the test button and the delivery log."""
+
+from django.conf import settings
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.utils import timezone
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_POST
+
+from endpoints.register import Change
+from gpulse.alerts.api.receivers import attempts_of, receivers_with_backlog
+from gpulse.alerts.incidents.links import load_served_url, usable_link
+from gpulse.alerts.models import Attempt, Receiver
+from gpulse.alerts.notifications.delivery import send_test
+from gpulse.alerts.notifications.liveness import why_not_alerting
+from gpulse.alerts.receivers import KINDS, register
+from gpulse.alerts.receivers.webhook import Webhook
+from gpulse.common.errors import InputError
+from gpulse.core.middleware.auth_middleware import needs
+from gpulse.core.models import Role
+from gpulse.dashboard.forms.receiver import ReceiverForm
+
+
+@never_cache
+@needs(Role.ADMIN)
+def receivers(request: HttpRequest, name: str | None = None) -> HttpResponse:
+    receiver = get_object_or_404(Receiver, name=name) if name else None
+    kind = KINDS.get(receiver.kind if receiver else request.GET.get("kind", ""), Webhook)
+    form = ReceiverForm(request.POST or None, kind, receiver)
+    if spec := form.spec():
+        try:
+            if receiver is None and Receiver.objects.filter(name=spec.name).exists():
+                raise InputError(f"there is already a receiver named {spec.name}")
+            if register.save_receiver(spec) == Change.KEY_DROPPED:
+                messages.warning(
+                    request, "Its secret was dropped, because it has a new scheme, host or port. Edit it to set one."
+                )
+        except InputError as error:
+            form.add_error(None, f"Not saved: {error}.")
+        else:
+            return redirect("receivers")
+    listed = list(receivers_with_backlog().filter(name=name) if name else receivers_with_backlog())
+    has_heartbeat = not all(one.takes_incidents for one in listed)
+    context = {
+        "title": name or "Receivers",
+        "name": name,
+        "form": form,
+        "kinds": {word: target.title for word, target in KINDS.items()},
+        "receivers": listed,
+        "attempts": attempts_of(name)[: 100 if name else 10],
+        "lacks_heartbeat": not (name or has_heartbeat or settings.DEMO),
+        "heartbeat_held": has_heartbeat and why_not_alerting(timezone.now()),
+        "has_links": bool(settings.PUBLIC_URL or usable_link(load_served_url(), is_receiver_local=False)),
+    }
+    return render(request, "receivers.html", context, status=400 if form.errors else 200)
+
+
+@require_POST
+@needs(Role.ADMIN)
+def test_receiver(request: HttpRequest, name: str) -> HttpResponse:
+    attempt = send_test(get_object_or_404(Receiver, name=name))
+    if attempt.outcome == Attempt.Outcome.ACCEPTED:
+        messages.success(request, f"{name} accepted the test{', but ' + attempt.error if attempt.error else ''}.")
+    else:
+        messages.error(request, f"The test did not reach {name}: {attempt.error}.")
+    return redirect("receivers")
+
+
+@require_POST
+@needs(Role.ADMIN)
+def remove_receiver(request: HttpRequest, name: str) -> HttpResponse:
+    register.remove_receiver(get_object_or_404(Receiver, name=name))
+    messages.success(request, f"{name} is removed.")
+    return redirect("receivers")

@@ -1,0 +1,57 @@
+"""The page of supply."""
+
+from urllib.parse import urlencode
+
+from django.http import HttpRequest, HttpResponse, QueryDict
+from django.shortcuts import render
+from django.views.decorators.http import require_safe
+
+from gpulse.capacity.supply.api import Choice, gpus_now
+from gpulse.capacity.supply.summary import ENDPOINT, NODE, TYPE, Group, summarise
+from gpulse.capacity.supply.uses import Use
+from gpulse.dashboard.forms.base import SpecForm, text_field
+from gpulse.dashboard.views.supply.bars import Part, stacked
+
+_MOST_LISTED = 300
+
+
+class ChoiceForm(SpecForm):
+    by = text_field("The grouping")
+    idle_after = text_field("Idle after")
+    use = text_field("The class")
+    group = text_field("The group")
+
+
+def _bar(group: Group, whole: int) -> list[Part]:
+    return stacked(((use, use.caption, count) for use, count in group.gpus_by_use.items()), whole)
+
+
+@require_safe
+def page(request: HttpRequest) -> HttpResponse:
+    form = ChoiceForm(request.GET)
+    asked = {name: value for name, value in form.cleaned_data.items() if value} if form.is_valid() else {}
+    choice = form.validated(Choice, asked) or Choice()
+    gpus = gpus_now(choice)
+    supply, listed = summarise(gpus, choice.by, choice.idle_after), choice.among(gpus)
+    total, largest = supply.total, max((group.gpus for group in supply.groups), default=0)
+    context = {
+        "title": "Supply",
+        "form": form,
+        "choice": choice,
+        "asked": QueryDict(urlencode(choice.model_dump(mode="json", exclude_defaults=True))),
+        "supply": supply,
+        "bar": _bar(total, total.gpus),
+        "classes": [(use, total.gpus_by_use[use], total.memory_bytes_by_use[use]) for use in Use],
+        "groupings": list(dict.fromkeys([TYPE, NODE, ENDPOINT, *supply.label_names, choice.by])),
+        "groups": [
+            (
+                group,
+                _bar(group, largest),
+                [(use, group.gpus_by_use[use], group.memory_bytes_by_use[use]) for use in Use],
+            )
+            for group in supply.groups
+        ],
+        "gpus": listed[:_MOST_LISTED],
+        "count": len(listed),
+    }
+    return render(request, "supply/cards.html", context, status=400 if form.errors else 200)

@@ -1,0 +1,206 @@
+"""The card, its driver, and the container's way to them."""
+
+from gpulse.diagnosis import cuda, xids
+from gpulse.diagnosis.causes.base import Case, Cause, Proof, Sign, Stage
+from gpulse.diagnosis.changes import Advice
+from gpulse.diagnosis.logs.patterns import Values
+from gpulse.diagnosis.logs.scan import Hit
+
+_XID = "NVRM: Xid (...): {xid:int},"
+_AFTER_A_DEAD_DRIVER = ["no-gpu-visible", "nccl-failure", "broken-install", "engine-hang"]
+
+
+def _is_hardware_xid(hit: Hit, stage: Stage) -> bool:
+    number = hit.values["xid"]
+    return number in xids.HARDWARE and not (number in xids.NVLINK_5 and "nonfatal" in hit.line.lower())
+
+
+def _xid(case: Case) -> xids.Xid | None:
+    return xids.HARDWARE.get(int(case.number("xid") or 0))
+
+
+def _hardware(case: Case) -> Advice:
+    xid = _xid(case)
+    action = (
+        xid.action if xid else "Move work off the card and reset it, or reboot. `dmesg | grep Xid` names the fault."
+    )
+    return Advice(f"{action} No engine setting will help.")
+
+
+def _driver_cuda(values: Values) -> dict[str, float]:
+    found = values.get("_found")
+    return {"_driver_cuda": int(found) // 1000 + int(found) % 1000 // 10 / 10} if isinstance(found, int) else {}
+
+
+def _too_old(case: Case) -> Advice:
+    wanted = case.word("_needs_cuda")
+    offered = case.number("_driver_cuda") or case.word("driver_cuda") or cuda.cuda_of_driver(case.word("driver"))
+    paired = cuda.paired_driver(wanted) if wanted else None
+    upgrade = f"to {paired} or later, for CUDA {wanted}" if paired else "to one that supports the build's CUDA"
+    older = f"CUDA {offered} or earlier" if offered else "the CUDA version that `nvidia-smi` shows"
+    return Advice(f"Upgrade the host's driver {upgrade}. Or use an image or wheel built for {older}.")
+
+
+def _mismatch(case: Case) -> Advice:
+    if case.saw("803", "unsupported display driver"):
+        return Advice(
+            "If this is a container, its own cuda-compat library is hiding the host's: put the host's first."
+            " Otherwise reboot, or reinstall the driver in one version.",
+            environment={"LD_LIBRARY_PATH": "/usr/local/nvidia/lib64:/usr/lib/x86_64-linux-gnu:THE_PRESENT_VALUE"},
+        )
+    return Advice("The driver was upgraded while loaded: reboot. If that does not help, reinstall it in one version.")
+
+
+def _no_gpu(case: Case) -> Advice:
+    if case.saw("Unknown Error"):
+        return Advice(
+            "A running container lost its GPUs, as `systemctl daemon-reload` can cause. Restart the container."
+        )
+    return Advice(
+        "Check `nvidia-smi` on the host, then inside the container. A container needs the NVIDIA container toolkit and"
+        " --gpus all, or a limit for nvidia.com/gpu. A machine with no GPU needs the engine's CPU build."
+    )
+
+
+CAUSES = [
+    Cause(
+        "gpu-hardware-fault",
+        "A GPU has a hardware or firmware fault.",
+        [
+            Sign(_XID, when=_is_hardware_xid),
+            Sign("caused by previous Xid {xid:int}", Proof.LIKELY, when=_is_hardware_xid),
+            Sign("XidCriticalError: Xid={xid:int}", when=_is_hardware_xid),
+            "fallen off the bus",
+            "uncorrectable <ECC|NVLink> error",
+            "cudaErrorECCUncorrectable",
+            "Invalid access of peer GPU memory over nvlink or a hardware error",
+            "GPU is lost",
+            "GPU requires reset",
+            "Unable to determine the device handle for GPU",
+            "RmInitAdapter failed",
+            "NVIDIA probe routine failed",
+            "NVMLError_GpuIsLost",
+            "Timeout waiting for RPC from GSP",
+            "SXid (...): {_:int}, Fatal",
+        ],
+        _hardware,
+        lambda case: f"Xid {case.number('xid')}: {xid.meaning}." if (xid := _xid(case)) else None,
+        explains=["illegal-memory-access", *_AFTER_A_DEAD_DRIVER],
+        counts_as_a_warning=True,
+    ),
+    Cause(
+        "driver-library-mismatch",
+        "The driver's libraries and its kernel module are different versions.",
+        [
+            "Driver/library version mismatch",
+            "NVMLError_LibRmVersionMismatch",
+            "RM has detected an NVML/RM version mismatch",
+            "NVRM: API mismatch",
+            "system has unsupported display driver / cuda driver combination",
+            "cudaGetDeviceCount... <Error|returned> 803",
+            "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
+            "kernel version ... does not match DSO version",
+        ],
+        _mismatch,
+        explains=["driver-too-old", *_AFTER_A_DEAD_DRIVER],
+        counts_as_a_warning=True,
+    ),
+    Cause(
+        "fabric-manager-not-ready",
+        "The GPUs are behind NVSwitches, and Fabric Manager has not set them up (CUDA error 802).",
+        [
+            "system not yet initialized",
+            "cudaErrorSystemNotReady",
+            "CUDA_ERROR_SYSTEM_NOT_READY",
+            "fabric manager NVIDIA GPU driver interface version ... don't match",
+            "Failed to start <NVIDIA fabric manager|nvidia-fabricmanager>",
+        ],
+        Advice(
+            "On the host, install nvidia-fabricmanager in exactly the driver's version and run `systemctl enable --now"
+            " nvidia-fabricmanager`. Start the engine once `nvidia-smi -q` shows the fabric's state as Completed."
+        ),
+        explains=_AFTER_A_DEAD_DRIVER,
+        counts_as_a_warning=True,
+    ),
+    Cause(
+        "driver-too-old",
+        "The driver is too old for the CUDA that it was built with.",
+        [
+            "PTX was compiled with an unsupported toolchain",
+            "cudaErrorUnsupportedPtxVersion",
+            "CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
+            "forward compatibility was attempted on non supported HW",
+            "unsatisfied condition: cuda>=",
+            "The NVIDIA driver on your system is too old",
+            "CUDA driver version is insufficient for CUDA runtime version",
+            "cudaErrorInsufficientDriver",
+            "CUDA driver is too old",
+            "Unsupported .version {_}; current version is",
+            "API call is not supported in the installed CUDA driver",
+            "This container was built for NVIDIA Driver Release ... compatibility mode is UNAVAILABLE",
+        ],
+        _too_old,
+        figures=["cuda>={_needs_cuda:version}", "(found version {_found:int})"],
+        derive=_driver_cuda,
+        explains=_AFTER_A_DEAD_DRIVER,
+        counts_as_a_warning=True,
+    ),
+    Cause(
+        "no-gpu-visible",
+        "It sees no GPU.",
+        [
+            "Failed to infer device type",
+            "Device string must not be empty",
+            "Attempting to deserialize object on a CUDA device but",
+            "No CUDA GPUs are available",
+            "Found no NVIDIA driver on your system",
+            "no CUDA-capable device is detected",
+            "could not select device driver ... with capabilities: [[",
+            "unknown or invalid runtime name: nvidia",
+            "NVIDIA-SMI has failed because it couldn't communicate",
+            "Failed to initialize NVML: Unknown Error",
+            "Failed to initialize NVML",
+            "could not load NVML library",
+            "NVML Shared Library Not Found",
+            "NVMLError_<LibraryNotFound|DriverNotLoaded>",
+            "nvidia-container-cli: <initialization|device> error",
+            "unresolvable CDI devices nvidia.com/gpu",
+            "<libcuda|libnvidia-ml>.so.1: cannot open shared object file",
+            "No accelerator ... is available",
+            "Tensile host: No devices found",
+            "No devices were found",
+            "No HIP GPUs are available",
+            "cudaErrorNoDevice",
+            "CUDA_ERROR_NO_DEVICE",
+            "CUDA driver initialization failed",
+            Sign("CUDA unknown error - this may be due to an incorrectly set up environment", Proof.LIKELY),
+            Sign("no compatible GPUs were discovered", Proof.UNLESS_IT_GOES_ON),
+            Sign("The NVIDIA Driver was not detected", Proof.IF_IT_FAILS),
+            Sign("vLLM is running on UnspecifiedPlatform", Proof.IF_IT_FAILS),
+        ],
+        _no_gpu,
+        explains=["broken-install", "nccl-failure"],
+        hints=["CUDA <is not|not> available", "no <GPU|CUDA device>", "requires <a GPU|CUDA>", "NVMLError"],
+    ),
+    Cause(
+        "illegal-memory-access",
+        "A CUDA kernel crashed on a bad address or instruction.",
+        [
+            "an illegal <memory access|instruction> was encountered",
+            "cudaErrorIllegalAddress",
+            "CUDA_ERROR_ILLEGAL_ADDRESS",
+            "illegal memory access",
+            "CUDA error: <misaligned address|unspecified launch failure|device-side assert triggered>",
+            "Memory access fault by GPU node",
+            Sign(_XID, Proof.LIKELY, when=lambda hit, stage: hit.values["xid"] in xids.APPLICATION),
+        ],
+        Advice(
+            "Restart it. This is usually a bug in the engine or a kernel library, so try a newer release, or do without"
+            " CUDA graphs. If it keeps to one card, look for a hardware Xid in dmesg. CUDA_LAUNCH_BLOCKING=1"
+            " names the kernel.",
+            levers=["enforce-eager", "attention-backend"],
+        ),
+        explains=["nccl-failure", "engine-hang"],
+        counts_as_a_warning=True,
+    ),
+]

@@ -1,0 +1,229 @@
+"""CUDA ran out of memory. The message is the same in every phase, and the fix is not."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from gpulse.diagnosis.causes.base import Case, Cause, Proof, Sign, Stage
+from gpulse.diagnosis.changes import Advice, Value
+from gpulse.diagnosis.logs.scan import FAR_AFTER, FAR_BEFORE, Hit
+
+_OUT_OF_MEMORY = [
+    "CUDA out of memory",
+    "HIP out of memory",
+    "CUDA ran out of memory",
+    "<CUDA|CUDA driver|CUDA runtime|HIP|ROCm> error: out of memory",
+    "CUDA error {_:int} at ...: out of memory",
+    "cudaMalloc failed: out of memory",
+    "cudaErrorMemoryAllocation",
+    "CUDA_ERROR_OUT_OF_MEMORY",
+    "Cuda failure <2|> 'out of memory'",
+    "Triton Error [CUDA]: out of memory",
+    "would exceed allowed memory",
+    "torch.<|cuda.>OutOfMemoryError",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "ErrorOutOfDeviceMemory",
+    "failed to allocate compute <|pp |tg >buffers",
+]
+RECOVERS = ["retrying without pipeline parallelism", "model layout did not fit, applying backoff"]
+FIGURES = [
+    "Tried to allocate {tried_gib:size}",
+    "Requested : {tried_gib:size}",
+    "allocating {tried_gib:size} on device",
+    "total <capacity|capacty> of {total_gib:size} of which {free_gib:size} is free",
+    "; {total_gib:size} total capacity; ...; {free_gib:size} free",
+    "Device limit : {total_gib:size}",
+    "Free (according to CUDA): {free_gib:size}",
+    "Process {_first_pid:int} has {_first_gib:size} memory in use. <Process|Including>",
+    "this process has {_own_gib:size} memory in use",
+    "and {_cached_gib:size} is reserved by PyTorch but unallocated",
+    "with {_dummy_requests:int} dummy requests",
+    "to handle {_prefill_tokens:int} prefill tokens",
+]
+# llama.cpp says what the buffer was for just after it fails to get it.
+_BUFFERS = [
+    ("llama_kv_cache_update", Stage.SERVING),
+    ("failed to allocate buffer for <kv|rs> cache", None),
+    ("failed for self-attention cache", None),
+    ("unable to allocate ... buffer", Stage.WEIGHTS),
+    ("error loading model", Stage.WEIGHTS),
+    ("failed to allocate compute", Stage.WARM_UP),
+    ("ggml_gallocr_reserve", Stage.WARM_UP),
+]
+# What the traceback, or the lines right after it, say of the phase. Warm-up runs the model, and runs inside the
+# engine's constructor, so its frames come first.
+_FRAMES = [
+    ("warming up <sampler|pooler|the sampler|the pooler>", Stage.WARM_UP),
+    ("Failed to load model - not enough GPU memory", Stage.WEIGHTS),
+    ("llama runner process has terminated", Stage.WEIGHTS),  # said only while Ollama waits for a model to load
+    (
+        ", in <profile_run|_dummy_run|_dummy_sampler_run|capture_model|compile_or_warm_up_model|warmup|Warmup"
+        "|determine_available_memory|determine_num_available_blocks|profile_num_available_blocks|_initialize_kv_caches"
+        "|initialize_kv_cache|_allocate_kv_cache|allocate_gpu_cache|_init_cache|init_memory_pool|init_cuda_graphs"
+        "|init_device_graphs|capture_one_batch_size|kernel_warmup|profile_cudagraph_memory>",
+        Stage.WARM_UP,
+    ),
+    ("<Capture cuda graph failed|Method Warmup encountered>", Stage.WARM_UP),
+    (
+        ", in <load_model|load_weights|create_weights|process_weights_after_loading|initialize_model|_initialize_model"
+        "|get_model|from_pretrained|make_layers|init_device|set_module_tensor_to_device|_load_state_dict|gptq_marlin_repac"
+        "k"
+        "|awq_marlin_repack|get_tensor|get_sharded|get_multi_weights|_load_pretrained_model>",
+        Stage.WEIGHTS,
+    ),
+    (
+        ", in <execute_model|step|run_busy_loop|event_loop_|run_batch|generate|output_handler|sample_tokens>",
+        Stage.SERVING,
+    ),
+    (
+        "<Error in model execution|output_handler failed|encountered a fatal error|Method Prefill|Method Decode>",
+        Stage.SERVING,
+    ),
+]
+_NEVER_STARTED = "<failed to start|initialization failed|ShardCannotStart|Error when initializing model>"
+
+STAGE_CLUES = [*(notation for notation, _ in (*_BUFFERS, *_FRAMES)), _NEVER_STARTED]
+
+
+def stage_of(hit: Hit, stage: Stage) -> Stage | None:
+    """None for llama.cpp's KV cache, which is a matter of the context length."""
+    for notation, shown in _BUFFERS:
+        if hit.nearby(notation, 120, 400):
+            return shown
+    # The nearest traceback first, since an earlier launch's may stand further up.
+    for before, after in ((1200, 300), (FAR_BEFORE, 1500)):
+        for notation, shown in _FRAMES:
+            is_far_or_final = before == FAR_BEFORE or shown != Stage.SERVING
+            if is_far_or_final and hit.nearby(notation, before, after):
+                return shown
+    if stage in (Stage.WEIGHTS, Stage.WARM_UP) and not hit.nearby("ShardCannotStart", 0, FAR_AFTER):
+        return stage
+    if hit.nearby(_NEVER_STARTED, 3000, FAR_AFTER):
+        return Stage.WEIGHTS
+    return Stage.WEIGHTS if stage == Stage.UNKNOWN and hit.nearby(", in __init__", 1500, 0) else Stage.SERVING
+
+
+def out_of_memory_in(wanted: Stage | None) -> list[Sign]:
+    def is_wanted(hit: Hit, stage: Stage) -> bool:
+        return stage_of(hit, stage) == wanted
+
+    return [Sign(notation, unless=RECOVERS, when=is_wanted) for notation in _OUT_OF_MEMORY]
+
+
+def _detail(case: Case) -> str | None:
+    tried, free, total = (case.number(name) for name in ("tried_gib", "free_gib", "total_gib"))
+    if tried is None:
+        return None
+    text = f"It asked for {tried:.2f} GiB" + (
+        f", with {free:.2f} of {total:.2f} GiB free." if free is not None and total else "."
+    )
+    own = case.number("_own_gib")
+    if (held := case.number("_first_gib")) and total and held < total / 2:
+        text += f" Another process, pid {case.number('_first_pid')}, held {held:.1f} GiB."
+    elif own and total and free is not None and total - free - own > 1:
+        text += f" Other processes held {total - free - own:.1f} GiB."
+    return text
+
+
+def _lowered(case: Case, least_step: float) -> float | None:
+    """A setting that frees twice what the failed allocation lacked."""
+    utilization, tried, total = (case.number(name) for name in ("utilization", "tried_gib", "total_gib"))
+    if utilization is None:
+        return None
+    free = case.number("free_gib") or 0
+    missing = 0 if tried is None else tried - free if free < tried else tried
+    lowered = round(utilization - max(least_step, 2 * missing / total + 0.005 if total else 0), 2)
+    return lowered if lowered >= 0.5 else None
+
+
+def _with_utilization(text: str, safe: float | None, flags: dict[str, Value], levers: list[str]) -> Advice:
+    if safe is None:
+        return Advice(text, flags, levers=["gpu-memory-utilization", *levers])
+    return Advice(text, {"gpu-memory-utilization": safe, **flags}, levers=levers, figures={"safe_utilization": safe})
+
+
+def _weights(case: Case) -> Advice:
+    levers = ["tensor-parallel-size", "pipeline-parallel-size", "quantization", "cpu-offload-gb"]
+    return Advice(
+        "Free the card of other processes, use a smaller or quantized checkpoint, or spread it over more GPUs."
+        " No memory fraction makes weights smaller.",
+        levers=levers,
+    )
+
+
+def _warm_up(case: Case) -> Advice:
+    levers = ["max-model-len", "enforce-eager", "limit-mm-per-prompt", "mm-processor-cache-gb", "tensor-parallel-size"]
+    if tokens := case.number("_prefill_tokens"):
+        flags: dict[str, Value] = {"max-num-batched-tokens": int(tokens // 2)} if tokens >= 1024 else {}
+        levers = ["quantization", *levers] if flags else ["max-num-batched-tokens", "quantization", *levers]
+        return Advice("Warm up with fewer tokens, or make the model smaller.", flags, levers=levers)
+    if requests := case.number("_dummy_requests"):
+        # Only vLLM prints this, and only releases whose default is 0.9 or just above.
+        safe = _lowered(case, 0.1) if "utilization" in case.values else 0.8
+        text = f"Warm-up's memory grows with its {requests:.0f} sequences: halve them, and leave it more of the card."
+        return _with_utilization(text, safe, {"max-num-seqs": max(1, int(requests // 2))}, levers)
+    text = "The weights fit, but its working memory does not: make its batches or its context smaller."
+    return _with_utilization(text, _lowered(case, 0.05), {}, ["max-num-batched-tokens", "max-num-seqs", *levers])
+
+
+def _serving(case: Case) -> Advice:
+    if case.saw("alloc_req_slots", "Try to lower your batch size"):
+        return Advice("Its own pool ran out, not the card: run fewer requests at once.", levers=["max-num-seqs"])
+    text = "Leave more of the card for peaks, make its batches smaller, and keep other processes off the card."
+    levers = ["max-num-batched-tokens", "max-num-seqs", "max-model-len", "enforce-eager", "limit-mm-per-prompt"]
+    advice = _with_utilization(
+        text, _lowered(case, 0.05), {}, [*levers, "mm-processor-cache-gb", "tensor-parallel-size"]
+    )
+    if (case.number("_cached_gib") or 0) > max(1, case.number("tried_gib") or 0):
+        fragmented = f"{advice.text} Enough was held but in fragments, which expandable segments avoid."
+        return replace(advice, text=fragmented, environment={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+    return advice
+
+
+def _cause(code: str, doing: str, signs: list[str | Sign], advice: Callable[[Case], Advice], *explains: str) -> Cause:
+    return Cause(
+        code,
+        f"It ran out of GPU memory while {doing}.",
+        signs,
+        advice,
+        _detail,
+        FIGURES,
+        explains=("nccl-failure", "engine-hang", *explains),
+        memory="gpu",
+    )
+
+
+CAUSES = [
+    _cause(
+        "oom-loading-weights",
+        "loading its weights",
+        [
+            "Failed to load model - not enough GPU memory",
+            "Make sure you have enough GPU RAM to fit",
+            "memory layout cannot be allocated",
+            "error loading model: unable to allocate <CUDA|ROCm|Vulkan|backend>",
+            *out_of_memory_in(Stage.WEIGHTS),
+        ],
+        _weights,
+    ),
+    _cause(
+        "oom-warmup",
+        "warming up",
+        [
+            "out of memory <occurred when|when|while|> warming up",
+            "Not enough memory to handle {_:int} <prefill|total> tokens",
+            *(Sign(recovery, Proof.IF_IT_FAILS) for recovery in RECOVERS),
+            *out_of_memory_in(Stage.WARM_UP),
+        ],
+        _warm_up,
+    ),
+    _cause(
+        "oom-runtime",
+        "serving",
+        [
+            Sign("<Prefill|Decode> out of memory. Try to lower your batch size", Proof.LIKELY),
+            Sign("alloc_req_slots runs out of memory", Proof.LIKELY),
+            *out_of_memory_in(Stage.SERVING),
+        ],
+        _serving,
+    ),
+]

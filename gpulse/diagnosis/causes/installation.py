@@ -1,0 +1,63 @@
+"""The packages do not fit together."""
+
+from gpulse.diagnosis.causes.base import Case, Cause, Proof, Sign
+from gpulse.diagnosis.changes import Advice
+
+_REINSTALL = "Install the engine into a fresh environment and let it choose its own PyTorch, or use its official image."
+
+
+def _advice(case: Case) -> Advice:
+    if case.saw("C compiler", "Python.h", "nvcc", "'ninja'"):
+        return Advice(
+            "It compiles kernels at start-up. Install a C compiler, Python's headers, ninja and the CUDA toolkit."
+        )
+    if case.saw("undefined symbol", "does not exist"):
+        return Advice(f"An extension was compiled for another PyTorch or CUDA than the installed one. {_REINSTALL}")
+    if case.saw("vllm._C", "_OpNamespace"):
+        return Advice(f"Its compiled extension did not load. Do not run it from inside a source checkout. {_REINSTALL}")
+    return Advice(_REINSTALL)
+
+
+CAUSES = [
+    Cause(
+        "broken-install",
+        "The installation is broken: a library or an extension is missing, or was built for other versions.",
+        [
+            "undefined symbol:",
+            "No module named 'vllm._C",
+            "_OpNamespace' ... object has no attribute",
+            "operator torchvision::nms does not exist",
+            Sign(
+                "cannot open shared object file",
+                unless=[
+                    "<libcuda|libnvidia-ml>.so.1: cannot",
+                    "NET/Plugin",
+                    "TUNER/Plugin",
+                    "libnccl-",
+                    "Could not load dynamic library",
+                    "libibverbs",
+                ],
+            ),
+            "version '<GLIBC|GLIBCXX|CXXABI>_... not found",
+            "DLL load failed while importing",
+            "Shared library with base name ... not found",
+            "Failed to load shared library",
+            "numpy.dtype size changed",
+            "Torch not compiled with CUDA enabled",
+            "were compiled with different CUDA <major |>versions",
+            "Could not load any common_ops library",
+            "Failed to find C compiler",
+            "Python.h: No such file or directory",
+            "Could not find nvcc",
+            "No such file or directory: 'ninja'",
+            "is already used by a Transformers config",
+            Sign("ModuleNotFoundError: No module named", Proof.UNLESS_IT_GOES_ON),
+            Sign("ImportError: cannot import name", Proof.UNLESS_IT_GOES_ON),
+            Sign("Model architectures [...] failed to be inspected", Proof.UNLESS_IT_GOES_ON),
+        ],
+        _advice,
+        lambda case: f"It lacks the module {name}." if (name := case.word("_module")) else None,
+        figures=["No module named <'|'>{_module:word}'"],
+        explains=["nccl-failure"],
+    ),
+]

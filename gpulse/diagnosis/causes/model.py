@@ -1,0 +1,198 @@
+"""Getting and reading the model's files."""
+
+from gpulse.diagnosis.causes.base import Case, Cause, Proof, Sign
+from gpulse.diagnosis.changes import Advice
+
+_REGISTRIES = [
+    "huggingface",
+    "hf.co",
+    "hf-mirror",
+    "hf_hub",
+    "xethub",
+    "modelscope",
+    "registry.ollama.ai",
+    "download",
+    "pull model",
+]
+_NETWORK_ERRORS = [
+    "Max retries exceeded",
+    "Read timed out",
+    "IncompleteRead",
+    "Connection reset by peer",
+    "Temporary failure in name resolution",
+    "Network is unreachable",
+    "CERTIFICATE_VERIFY_FAILED",
+    "TLS handshake timeout",
+    "i/o timeout",
+    "no such host",
+    "x509: certificate",
+    "error sending request for url",
+    "<500|502|503|504> Server Error",
+    "Too Many Requests for url",
+    "ChunkedEncodingError",
+]
+
+
+def _access(case: Case) -> Advice:
+    page = f"huggingface.co/{name}" if (name := case.word("_repository")) else "the model's page"
+    text = f"Accept the licence at {page}, and give the engine a read token of that same account."
+    return Advice(text, environment={"HF_TOKEN": "YOUR_TOKEN"})
+
+
+def _tokenizer(case: Case) -> Advice:
+    if case.saw("has no attribute", "untagged enum", "Tokenizer class", "pre-tokenizer"):
+        return Advice(
+            "The installed transformers, tokenizers or engine is too old or too new for this tokenizer."
+            " Use the versions that the engine's release pins, or a release as new as the model.",
+            levers=["tokenizer"],
+        )
+    return Advice(
+        "Check that the model's folder has its tokenizer files, or point it at the base model's tokenizer.",
+        levers=["tokenizer", "tokenizer-mode", "trust-remote-code"],
+    )
+
+
+CAUSES = [
+    Cause(
+        "model-access-denied",
+        "The model is gated or private, and it has no token that may read it.",
+        [
+            "trying to access a gated repo",
+            "Cannot access gated repo",
+            "GatedRepoError",
+            "is gated. You must be authenticated",
+            "you are not in the authorized list",
+            "Access to model ... is restricted",
+            "is awaiting a review from the repo authors",
+            "enable access to public gated repositories",
+            "LocalTokenNotFoundError",
+            "Invalid <user token|credentials in Authorization header>",
+            Sign(
+                "Client error '<401|403>",
+                near=["huggingface"],
+                unless=["Repository Not Found", "RepositoryNotFoundError"],
+            ),
+            Sign("401 Client Error", near=["huggingface"], unless=["Repository Not Found", "RepositoryNotFoundError"]),
+            Sign("403 Client Error", near=["huggingface"]),
+            Sign("403 Forbidden", near=["huggingface"]),
+            Sign("status code <401|403>", Proof.LIKELY, near=["huggingface"]),
+            Sign("(401 Unauthorized) for url", near=["huggingface"]),
+        ],
+        _access,
+        figures=["Access to model {_repository:word} is restricted"],
+        explains=["model-not-found", "download-failed", "tokenizer-error"],
+        hints=["gated <repo|model>", "unauthorized", "HF_TOKEN"],
+    ),
+    Cause(
+        "download-failed",
+        "The model could not be downloaded.",
+        [
+            "We couldn't connect to 'http",
+            "An error happened while trying to locate the file",
+            "An error occurred while downloading using 'hf_transfer'",
+            "Consistency check failed: file should be of size",
+            "CAS service error",
+            "outgoing traffic has been disabled",
+            "digest mismatch, file must be downloaded again",
+            "Error: max retries exceeded",
+            "failed to download model from",
+            Sign("Error: DownloadError", Proof.LIKELY),
+            *(
+                Sign(error, near=_REGISTRIES, unless=["Retrying in", "Trying to resume", ", retrying"])
+                for error in _NETWORK_ERRORS
+            ),
+        ],
+        Advice(
+            "Check that it can reach the hub, through a proxy if need be, and try again; a download resumes. Better,"
+            " fetch the weights once onto a volume and start from there."
+        ),
+        explains=["tokenizer-error", "model-files-corrupt"],
+    ),
+    Cause(
+        "model-not-found",
+        "There is no usable model by that name, or at that path.",
+        [
+            "Invalid repository ID or local directory specified",
+            "is not a local folder and is not a valid model identifier",
+            "Repository Not Found for url",
+            "RepositoryNotFoundError",
+            "Revision Not Found for url",
+            "Repo id must <be in the form|use alphanumeric chars>",
+            "Incorrect path_or_model_id",
+            "does not appear to have a file named",
+            "Can't load the configuration of",
+            "No supported config format found in",
+            "Could not detect config format",
+            "Cannot find any model weights with",
+            "No <.bin|.safetensors|local> weights found",
+            "no file named <pytorch_model.bin|model.safetensors>",
+            "pull model manifest: file does not exist",
+            "not found, try pulling it first",
+            "failed to open GGUF file",
+            Sign(
+                "No such file or directory",
+                near=["config.json'", ".gguf", ".safetensors"],
+                unless=["tokenizer", "generation_config"],
+            ),
+            Sign("The model '...' does not exist", Proof.UNLESS_IT_GOES_ON),
+        ],
+        Advice(
+            "Check the name, with its organisation in front, and that it holds config.json, which a GGUF repository"
+            " does not. For a path, check that it is mounted in the container. A private model also"
+            " looks missing without HF_TOKEN."
+        ),
+        explains=["tokenizer-error", "download-failed"],
+        hints=["404", "model ... <not found|does not exist>", "config.json", "EntryNotFoundError"],
+    ),
+    Cause(
+        "model-files-corrupt",
+        "A file of the model is damaged or incomplete.",
+        [
+            "Error while deserializing header",
+            "failed finding central directory",
+            "invalid magic <characters|number>",
+            "model is corrupted or incomplete",
+            "invalid load key, 'v'",
+        ],
+        Advice(
+            "Delete the file and download it again. A clone made without git-lfs holds only pointers to the weights."
+        ),
+    ),
+    Cause(
+        "tokenizer-error",
+        "Its tokenizer could not be loaded.",
+        [
+            "Failed to load the tokenizer",
+            "Can't load tokenizer for",
+            "Couldn't instantiate the backend tokenizer",
+            "Tokenizer class ... does not exist",
+            "Tokenizer<|Fast>'<| object> has no attribute",
+            "TokenizersBackend has no attribute",
+            "has no attribute 'all_special_tokens_extended",
+            "did not match any variant of untagged enum",
+            "unknown pre-tokenizer type",
+            "error loading model vocabulary",
+            "Converting from <Tiktoken|SentencePiece and Tiktoken> failed",
+            "No tokenizer file found in directory",
+            "sentencepiece_processor.cc",
+            "error downloading or loading vocab file",
+            Sign(
+                "TypeError: <not a string|expected str, bytes or os.PathLike object>",
+                Proof.LIKELY,
+                near=["tokenization_", "sentencepiece", "vocab_file"],
+            ),
+        ],
+        _tokenizer,
+        hints=["tokenizer", "sentencepiece", "tiktoken"],
+    ),
+    Cause(
+        "remote-code-not-trusted",
+        "The model needs code of its own to be run, which is not allowed.",
+        [
+            "contains custom code which must be executed",
+            "requires you to execute the <configuration|tokenizer|modeling> file",
+        ],
+        Advice("Read that code, and allow it if you trust it.", {"trust-remote-code": True}),
+        explains=["tokenizer-error"],
+    ),
+]

@@ -1,0 +1,100 @@
+"""Kubernetes or Ray would not place it, or would not wait for it."""
+
+from gpulse.diagnosis.causes.base import Case, Cause, Proof, Rank, Sign
+from gpulse.diagnosis.changes import Advice
+
+
+def _is_ray(case: Case) -> bool:
+    return case.saw("to be scheduled", "node type", "no GPU available", "placement group", "cannot be scheduled")
+
+
+def _unschedulable(case: Case) -> Advice:
+    if _is_ray(case):
+        return Advice(
+            "Compare what a replica asks for with `ray status`. Add a node that has it, correct accelerator_type, or"
+            " ask for fewer GPUs."
+        )
+    if case.saw("Insufficient nvidia"):
+        return Advice(
+            "Free a GPU or add a node. If `kubectl describe node` lists no nvidia.com/gpu at all, the device plugin is"
+            " not running there. In a rolling update with no spare GPU, set maxSurge to 0."
+        )
+    return Advice(
+        "Make its requests, node selector, tolerations and volumes fit a node, as the scheduler's message says."
+    )
+
+
+CAUSES = [
+    Cause(
+        "unschedulable",
+        "No node can give it what it asks for.",
+        [
+            "Insufficient nvidia.com/",
+            "0/{_:int} nodes are available",
+            "FailedScheduling",
+            "reason': 'Unschedulable",
+            Sign("PodScheduled False", Proof.LIKELY),
+            "cannot be scheduled<| right now>. It requires",
+            "no nodes available to schedule pods",
+            "didn't trigger scale-up",
+            "Requested number of devices unavailable for nvidia.com",
+            "that have taken more than {_:int}s to be scheduled",
+            "No available node types can fulfill resource request",
+            "Cannot provide a placement group",
+            "could not find a node type to satisfy the request",
+            "Current node has no GPU available",
+            "resource request cannot be scheduled right now",
+            Sign("Waiting for creating a placement group of specs", Proof.UNLESS_IT_GOES_ON),
+        ],
+        _unschedulable,
+        explains=["slow-start"],
+        ended_by=["Successfully assigned"],
+        counts_as_a_warning=True,
+    ),
+    Cause(
+        "image-pull-failed",
+        "Its container image could not be pulled.",
+        ["ImagePullBackOff", "ErrImagePull", "Failed to pull image", "pull access denied for"],
+        Advice("Check the image's name and tag, the pull secret, and that the node can reach the registry."),
+        ended_by=["Successfully pulled image"],
+        rank=Rank.SYMPTOM,
+        counts_as_a_warning=True,
+    ),
+    Cause(
+        "probe-killed-startup",
+        "It was stopped from outside before it had started, as a liveness or startup probe does.",
+        [
+            "failed <liveness|startup> probe, will be restarted",
+            "Container failed liveness probe",
+            Sign("KeyboardInterrupt: terminated", Proof.LIKELY),
+            Sign("KeyboardInterrupt: MQLLMEngine terminated", Proof.LIKELY),
+            Sign("Liveness probe failed: ... connection refused", Proof.UNLESS_IT_GOES_ON),
+            Sign("Startup probe failed: ... connection refused", Proof.IF_IT_FAILS),
+        ],
+        Advice(
+            "Give the container a startupProbe on /health that allows its slowest start, such as periodSeconds: 10 and"
+            " failureThreshold: 120. The pod's events say whether a probe sent the signal."
+        ),
+        rank=Rank.SYMPTOM,
+        explains=["slow-start"],
+        counts_as_a_warning=True,
+    ),
+    Cause(
+        "slow-start",
+        "It took too long to start.",
+        [
+            "Timed out waiting for <|new >engine core processes to start",
+            "timed out waiting for llama runner to start",
+            "Did not receive response from front-end process within",
+            Sign("that have taken more than {_:int}s to initialize", Proof.UNLESS_IT_GOES_ON),
+        ],
+        lambda case: Advice(
+            "The usual reason is a download at every start: keep the weights on a volume near the GPU, such as a"
+            " network"
+            " volume on RunPod. If it is only slow, wait longer.",
+            environment={"VLLM_ENGINE_READY_TIMEOUT_S": "1800"} if case.saw("engine core") else {},
+        ),
+        rank=Rank.SYMPTOM,
+        counts_as_a_warning=True,
+    ),
+]

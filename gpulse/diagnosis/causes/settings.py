@@ -1,0 +1,145 @@
+"""A setting, or a request, asks for what the model or the machine cannot give."""
+
+from gpulse.diagnosis.causes.base import Case, Cause, Proof, Rank, Sign
+from gpulse.diagnosis.changes import Advice, Value
+
+
+def _context(case: Case) -> Advice:
+    limit = case.number("_model_limit")
+    return Advice(
+        "Ask for no more than the model was trained for. Going beyond that needs the RoPE scaling that its"
+        " card describes.",
+        {"max-model-len": int(limit)} if limit else {},
+        levers=[] if limit else ["max-model-len"],
+    )
+
+
+def _context_detail(case: Case) -> str | None:
+    asked, limit = case.number("max_model_len"), case.number("_model_limit")
+    return f"It asks for {asked:,.0f} tokens, and the model has {limit:,.0f}." if asked and limit else None
+
+
+def _parallelism(case: Case) -> Advice:
+    heads, size, present = (case.number(name) for name in ("_heads", "_size", "_present"))
+    if heads and size and 0 < size <= 1024:
+        fitting = max(n for n in range(1, int(size) + 1) if heads % n == 0 and size % n == 0)
+        flags: dict[str, Value] = {"tensor-parallel-size": fitting}
+        if fitting < size:
+            flags["pipeline-parallel-size"] = int(size // fitting)
+        return Advice(
+            f"The tensor-parallel size must divide {heads:.0f}. Pipeline stages can use the other GPUs.", flags
+        )
+    if present:
+        return Advice("Ask for no more GPUs than it sees, or give it more.", {"tensor-parallel-size": int(present)})
+    text = (
+        "Make tensor x pipeline x data parallel size equal the GPUs that it sees, with a tensor size that"
+        " divides the model."
+    )
+    return Advice(text, levers=["tensor-parallel-size", "pipeline-parallel-size"])
+
+
+def _prompt_detail(case: Case) -> str | None:
+    asked = case.number("_asked")
+    limit = case.number("max_model_len") or case.number("_limit")
+    return f"It needed {asked:,.0f} tokens, and the limit is {limit:,.0f}." if asked and limit else None
+
+
+CAUSES = [
+    Cause(
+        "context-exceeds-model",
+        "Its context length is set higher than the model allows.",
+        [
+            "User-specified <max_model_len|context_length> ({max_model_len:int}) is greater than the derived",
+            "is greater than the derived <max_model_len|context_length>",
+        ],
+        _context,
+        _context_detail,
+        figures=[
+            "the derived max_model_len (...={_model_limit:int}",
+            "the derived context_length ({_model_limit:int})",
+        ],
+    ),
+    Cause(
+        "parallelism-mismatch",
+        "Its parallel sizes do not suit the model, or the GPUs that it has.",
+        [
+            "<be|not> divisible by <|the |the number of ><tensor parallel|tensor_parallel|tp_size|tp"
+            " size|TP=|world size>",
+            "must be divisible by 'num_shards'",
+            "divisible by <mp_size|world_size>",
+            "The number of required GPUs exceeds the total number of available GPUs",
+            "is larger than the number of available GPUs",
+            "to less than max local gpu count",
+            "must evenly divide the total world size",
+            "is not aligned with the quantized weight shape",
+            "is not divisible by <weight quantization block|min_thread_|'num_shard'>",
+            "'sharded' is true but only found",
+            "CUDA error: invalid device ordinal",
+            "Duplicate GPU detected",
+            "DP adjusted local rank {_:int} is out of bounds",
+            "Pipeline parallelism is not supported for this model",
+            Sign("AssertionError: {_heads:int} is not divisible by {_size:int}", Proof.LIKELY),
+            Sign("tp_size == 0", Proof.LIKELY, near=["assert"]),
+            Sign("world_size == 0", Proof.LIKELY, near=["assert"]),
+        ],
+        _parallelism,
+        figures=[
+            "attention heads ({_heads:int}) must be divisible by tensor parallel size ({_size:int})",
+            "'num_heads': {_heads:int} and 'num_shards': {_size:int}",
+            "number of available GPUs ({_present:int})",
+            "max local gpu count ({_present:int})",
+        ],
+        explains=["nccl-failure", "unschedulable"],
+        hints=["divisible", "tensor<_|-|>parallel", "pipeline<_|-|>parallel", "world<_|>size"],
+    ),
+    Cause(
+        "invalid-argument",
+        "It does not understand one of its flags.",
+        [
+            "error: unrecognized arguments:",
+            "error: argument --",
+            "error: unexpected argument '--",
+            "error: invalid argument: --",
+        ],
+        Advice("Compare the flag with this release's --help. Flags are renamed and dropped between releases."),
+    ),
+    Cause(
+        "prompt-too-long",
+        "A request was longer than the context length. That alone does not harm the server.",
+        [
+            "maximum context length is {max_model_len:int} tokens",
+            "is longer than the maximum model length of {max_model_len:int}",
+            "exceeds model's maximum context length",
+            "exceeds the maximum allowed length",
+            "is too long to fit into the model",
+            "context_length_exceeded",
+            "the model's context length is only",
+            "'max_completion_tokens' is too large",
+            "is longer than the model's context length",
+            "exceeds the model's maximum context length",
+            "exceeds the available context size",
+            "is too long and exceeds <limit of|the capacity of>",
+            "Prompt length of {_asked:int} is longer than",
+            "'inputs' tokens + 'max_new_tokens' must be <=",
+            "'inputs' must have less than",
+            "exceed context window of",
+            "input length exceeds <the|maximum> context length",
+            "input is too large to process",
+            "max_tokens must be at least 1, got -",
+            Sign("truncating input prompt", Proof.LIKELY),
+        ],
+        Advice(
+            "Shorten the prompt or its max_tokens. If the model and the memory allow, raise the limit.",
+            levers=["max-model-len"],
+        ),
+        _prompt_detail,
+        figures=[
+            "you requested {_asked:int} tokens",
+            "Input length ({_asked:int}",
+            "prompt (length {_asked:int})",
+            "maximum allowed length ({_limit:int}",
+        ],
+        rank=Rank.REQUEST,
+        counts_as_a_warning=True,
+    ),
+]

@@ -1,0 +1,175 @@
+"""The engine did its own sums at start-up, and refused to go on."""
+
+from gpulse.common.sizes import GIB
+from gpulse.diagnosis.budget import CONTEXT_MOST, HIGHEST_ADVISED, round_down
+from gpulse.diagnosis.causes import gpu_memory
+from gpulse.diagnosis.causes.base import Case, Cause, Proof, Sign, Stage
+from gpulse.diagnosis.changes import Advice
+from gpulse.diagnosis.logs.scan import Hit
+
+_LOWEST_USEFUL = 0.1
+_LEAST_USEFUL_KV_GIB = 1
+_SHRINK_THE_MODEL = ["tensor-parallel-size", "pipeline-parallel-size", "quantization"]
+
+
+def _is_negative(hit: Hit, stage: Stage) -> bool:
+    return any(isinstance(value, int | float) and value < 0 for value in hit.values.values())
+
+
+def _taken(case: Case) -> str | None:
+    free, total = case.number("free_gib"), case.number("total_gib")
+    if free is None or not total:
+        return None
+    return f"Only {free:g} of {total:g} GiB was free; other processes and its own CUDA context held {total - free:.1f}."
+
+
+def _free_memory(case: Case) -> Advice:
+    free, total = case.number("free_gib"), case.number("total_gib")
+    find = "Stop whatever else holds the card; `nvidia-smi` names it, and it is often an earlier engine's worker"
+    if free is None or not total:
+        return Advice(f"{find}. Or ask for less.", levers=["gpu-memory-utilization"])
+    ceiling, safe = round_down(free / total, 3), round_down((free - CONTEXT_MOST / GIB) / total, 2)
+    if safe < _LOWEST_USEFUL:
+        return Advice(f"{find}. Too little is free for any setting.", figures={"max_utilization": ceiling})
+    return Advice(
+        f"{find}. Or ask for less: {ceiling:g} is the most that would start, and {safe:g} leaves a margin.",
+        {"gpu-memory-utilization": safe},
+        figures={"max_utilization": ceiling, "safe_utilization": safe},
+    )
+
+
+def _shortfall(case: Case) -> str | None:
+    available = case.number("available_gib")
+    return f"Its budget was {-available:g} GiB short." if available and available < 0 else None
+
+
+def _no_kv(case: Case) -> Advice:
+    utilization, available, total = (case.number(name) for name in ("utilization", "available_gib", "total_gib"))
+    levers = [*_SHRINK_THE_MODEL, "max-num-seqs", "max-num-batched-tokens", "enforce-eager", "limit-mm-per-prompt"]
+    wanted = case.number("_least_fraction")
+    if wanted is None and utilization and available is not None and total:
+        wanted = utilization + (_LEAST_USEFUL_KV_GIB - available) / total
+    if max(wanted or 0, utilization or 0) >= HIGHEST_ADVISED:
+        return Advice(
+            "No setting leaves room on this card: spread the model over more GPUs, or shrink it.", levers=levers
+        )
+    text = "Give it more of the card if nothing else needs that; else spread the model over more GPUs, or shrink it."
+    if wanted is None and utilization is None:
+        return Advice(text, levers=["gpu-memory-utilization", *levers])
+    if wanted is None:
+        return Advice(
+            text, {"gpu-memory-utilization": 0.9 if (utilization or 0) < 0.88 else HIGHEST_ADVISED}, levers=levers
+        )
+    safe = round(round_down(wanted, 2) + 0.01, 2)
+    return Advice(text, {"gpu-memory-utilization": safe}, levers=levers, figures={"safe_utilization": safe})
+
+
+def _fitting_length(case: Case) -> int | None:
+    length, needed, available = (case.number(name) for name in ("max_model_len", "needed_gib", "available_gib"))
+    if estimated := case.number("estimated_max_len"):
+        return int(estimated)
+    # Both sizes are rounded to hundredths, so the worst case of each is taken.
+    return int(length * (available - 0.005) / (needed + 0.005)) // 16 * 16 if length and needed and available else None
+
+
+def _too_long(case: Case) -> str | None:
+    length, fits = case.number("max_model_len"), _fitting_length(case)
+    return f"It was asked for {length:,.0f} tokens, and {fits:,} fit." if length and fits else None
+
+
+def _kv_too_small(case: Case) -> Advice:
+    levers = ["gpu-memory-utilization", "kv-cache-dtype", *_SHRINK_THE_MODEL]
+    if blocks := case.number("_mamba_blocks"):
+        return Advice(
+            "Run no more sequences than it has state blocks for.", {"max-num-seqs": int(blocks)}, levers=levers
+        )
+    if (fits := _fitting_length(case)) and fits > 0:
+        return Advice(
+            "Shorten the context to what fits, or give the cache more room.", {"max-model-len": fits}, levers=levers
+        )
+    return Advice(
+        "Shorten the context, or give the cache more room.", levers=["max-model-len", "max-num-seqs", *levers]
+    )
+
+
+CAUSES = [
+    Cause(
+        "startup-free-memory",
+        "Less GPU memory was free at start-up than its utilization setting asks for.",
+        [
+            "on startup is less than <desired|the desired|the engine's budget>",
+            "Free memory ... is less than <the|> desired GPU memory utilization",
+            "The memory capacity is unbalanced",
+        ],
+        _free_memory,
+        _taken,
+        figures=[
+            "({free_gib}/{total_gib} GiB) on startup is less",
+            "desired GPU memory utilization ({utilization}<,|)>",
+        ],
+        explains=["nccl-failure", "engine-hang"],
+        memory="gpu",
+    ),
+    Cause(
+        "neighbour-changed-memory",
+        "Another process took or freed GPU memory while it was measuring its own.",
+        ["Error in memory profiling. Initial free memory"],
+        Advice(
+            "Start engines that share a card one after the other, or give each a fixed cache size.",
+            levers=["kv-cache-memory-bytes"],
+        ),
+    ),
+    Cause(
+        "no-kv-memory",
+        "The weights and working memory used up its budget, leaving nothing for the KV cache.",
+        [
+            "No available memory for the cache blocks",
+            "not enough GPU memory available to serve even a single token",
+            "Not enough memory. Please try to increase --mem-fraction-static",
+            "Loaded weights leave no GPU memory for the KV cache",
+            "Not enough GPU memory for hybrid",
+            "Not enough <|GPU >memory for <|the >KV cache",
+            Sign("Available KV cache memory: {available_gib} GiB", Proof.LIKELY, when=_is_negative),
+            Sign("reserved for KV Cache is {available_gib} GiB", Proof.LIKELY, when=_is_negative),
+            Sign("is larger than the profiled value {_tokens:int}", Proof.LIKELY, when=_is_negative),
+            # A model that needs no cache has no CPU blocks either.
+            Sign("blocks: 0, # CPU blocks: {_cpu:int}", Proof.LIKELY, when=lambda hit, stage: bool(hit.values["_cpu"])),
+        ],
+        _no_kv,
+        _shortfall,
+        figures=[
+            "Raise --mem-fraction-static above {_least_fraction}",
+            "The current --gpu-memory-utilization={utilization}",
+        ],
+        facts=["utilization", "available_gib", "total_gib"],
+        hints=["KV cache", "cache blocks"],
+        counts_as_a_warning=True,
+        memory="gpu",
+    ),
+    Cause(
+        "kv-cache-too-small",
+        "The KV cache cannot hold even one request of the full context length.",
+        [
+            "KV cache is needed, which is larger than the available",
+            "is larger than the maximum number of tokens that can be stored in KV cache",
+            "exceeds available Mamba cache blocks",
+            "'max_total_tokens' must be <= 'max_batch_total_tokens'",
+            Sign("failed to allocate buffer for <kv|rs> cache", unless=gpu_memory.RECOVERS),
+            "failed for self-attention cache",
+            *gpu_memory.out_of_memory_in(None),
+        ],
+        _kv_too_small,
+        _too_long,
+        figures=[
+            "max seq len ({max_model_len:int})",
+            "({needed_gib} <GiB|GB> KV cache is needed",
+            "the available KV cache memory ({available_gib} <GiB|GB>",
+            "estimated maximum model length is {estimated_max_len:int}",
+            "stored in KV cache ({estimated_max_len:int})",
+            "available Mamba cache blocks ({_mamba_blocks:int})",
+            "allocating {tried_gib:size} on device",
+        ],
+        facts=["utilization", "available_gib", "total_gib"],
+        memory="gpu",
+    ),
+]

@@ -1,0 +1,35 @@
+"""The engine died, and no other cause was found. These have no signs: the judge falls back on them."""
+
+from gpulse.diagnosis.causes.base import Case, Cause
+from gpulse.diagnosis.changes import Advice
+
+CUT = "log-truncated"
+UNKNOWN = "unknown"
+
+
+def _what_to_paste(case: Case) -> Advice:
+    if case.word("_where") == "pod":
+        return Advice("Paste the log of the container that crashed: `kubectl logs POD --previous`.")
+    if case.engine == "ollama":
+        return Advice("Paste Ollama's server log, from the model's load on: `journalctl -u ollama`, or its server.log.")
+    return Advice(
+        "Paste the whole launch, from its first line, with both output streams: `docker logs NAME 2>&1`, or"
+        " `kubectl logs"
+        " POD --previous`. The cause is in the first traceback, from the EngineCore or Worker process. If"
+        " there is none,"
+        " the process was killed: add `dmesg -T | tail -50`, or `kubectl describe pod POD`."
+    )
+
+
+CAUSES = [
+    Cause(CUT, "The engine failed, but the cause is not in this part of the log.", [], _what_to_paste),
+    Cause(
+        UNKNOWN,
+        "The engine failed with an error that gpulse does not know.",
+        [],
+        Advice(
+            "Start from the first error, shown here; what follows it is its consequence. Search the engine's"
+            " issues for it."
+        ),
+    ),
+]

@@ -1,0 +1,164 @@
+"""Whether a build and a model can run on a card, before anyone tries. What is not known raises nothing."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpulse.diagnosis import architectures, cuda
+from gpulse.diagnosis.accounting import parse_version
+from gpulse.diagnosis.changes import Advice
+from gpulse.diagnosis.cuda import numbers
+
+_OFFICIAL_WHEEL = re.compile(r"\d+\.\d+(\.\d+)?(\+cu\d+)?")
+
+
+@dataclass(frozen=True)
+class Build:
+    vllm: str | None = None
+    torch: str | None = None
+    cuda: str | None = None
+    targets: Sequence[str] | None = None  # what it is compiled for, where that is known rather than assumed
+
+
+@dataclass(frozen=True)
+class Workload:
+    dtype: str | None = None
+    quantization: str | None = None
+    architecture: str | None = None
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str | None = None
+    capability: str | None = None
+    driver: str | None = None
+    driver_cuda: str | None = None
+
+    @property
+    def highest_cuda(self) -> str | None:
+        return self.driver_cuda or cuda.cuda_of_driver(self.driver)
+
+
+@dataclass(frozen=True)
+class Problem:
+    cause: str  # the code that its log would be given
+    summary: str
+    advice: Advice
+    is_fatal: bool = True
+
+
+def problems(build: Build, workload: Workload, hardware: Hardware) -> list[Problem]:
+    """In the order in which a launch would meet them, the fatal ones first."""
+    found = [
+        _driver(build, hardware),
+        _architecture(build, workload),
+        _code_for_card(build, hardware),
+        _dtype(workload, hardware),
+        _quantization(build, workload, hardware),
+    ]
+    return sorted(filter(None, found), key=lambda problem: not problem.is_fatal)
+
+
+def _is_below(have: str | None, need: str | None) -> bool:
+    ours, theirs = numbers(have), numbers(need)
+    # A driver given as 570.124 is not below 570.124.04.
+    return ours is not None and theirs is not None and ours < theirs[: len(ours)]
+
+
+def _driver(build: Build, hardware: Hardware) -> Problem | None:
+    offered = hardware.highest_cuda
+    if not build.cuda or not offered or not _is_below(offered, build.cuda):
+        return None
+    paired, lowest = cuda.paired_driver(build.cuda), cuda.lowest_driver(build.cuda)
+    upgrade = f"Upgrade the driver to {paired} or later" if paired else f"Upgrade the driver for CUDA {build.cuda}"
+    driver = f"Driver {hardware.driver}" if hardware.driver else "The driver"
+    if _is_below(offered.partition(".")[0], build.cuda.partition(".")[0]) or _is_below(hardware.driver, lowest):
+        advice = Advice(
+            f"{upgrade}, or use a build for CUDA {offered} or earlier. On a data-centre card, NVIDIA's cuda-compat"
+            " package can bridge the gap."
+        )
+        return Problem("driver-too-old", f"{driver} supports CUDA {offered}, and the build needs {build.cuda}", advice)
+    summary = f"{driver} runs a CUDA {build.cuda} build, unless a kernel has to be compiled from its newer PTX"
+    return Problem("driver-too-old", summary, Advice(f"{upgrade} if it fails with CUDA error 222."), is_fatal=False)
+
+
+def _code_for_card(build: Build, hardware: Hardware) -> Problem | None:
+    capability, targets = hardware.capability, build.targets
+    if targets is None and build.cuda and _OFFICIAL_WHEEL.fullmatch(build.torch or "0.0"):
+        targets = cuda.pytorch_targets(build.torch, build.cuda)
+    # Wheels for the newest CUDA may carry PTX that serves cards which are newer still.
+    is_beyond_our_table = build.targets is None and _is_below("12.9", capability) and not _is_below(build.cuda, "12.8")
+    if capability is None or targets is None or is_beyond_our_table or cuda.runs_on(targets, capability):
+        return None
+    whose = "The build" if build.targets else f"PyTorch for CUDA {build.cuda}"
+    summary = f"{whose} has no code for the {hardware.name or 'card'} (sm_{capability.replace('.', '')})"
+    return Problem("gpu-arch-unsupported", f"{summary}: it has {', '.join(targets)}", build_for(hardware))
+
+
+def build_for(hardware: Hardware) -> Advice:
+    capability, offered = hardware.capability, hardware.highest_cuda
+    if _is_below(capability, "7.5"):
+        return Advice("Newer builds have dropped this card. Use a build for CUDA 12.6 or earlier, or a newer card.")
+    needed = cuda.first_cuda(capability) if capability else None
+    if needed is None or _is_below(capability, "10.0"):
+        return Advice(
+            "Use a build of the engine and of PyTorch that is compiled for this card; an RTX 50 or a B200 needs one for"
+            " CUDA 12.8 or later. `torch.cuda.get_arch_list()` shows what a build has."
+        )
+    text = f"Use a build of the engine and of PyTorch for CUDA {needed} or later."
+    if offered is None:
+        return Advice(f"{text} The driver is fine if it is {cuda.paired_driver(needed)} or later.")
+    if _is_below(offered, needed):
+        return Advice(f"{text} That also needs driver {cuda.paired_driver(needed)} or later.")
+    return Advice(f"{text} The driver is fine: {hardware.driver or 'it'} supports CUDA {offered}.")
+
+
+def _needs(what: str, capability: str, hardware: Hardware) -> str:
+    return f"{what} needs compute capability {capability}, and the {hardware.name or 'card'} has {hardware.capability}"
+
+
+def _dtype(workload: Workload, hardware: Hardware) -> Problem | None:
+    if (workload.dtype or "").lower() not in ("bfloat16", "bf16") or not _is_below(
+        hardware.capability, architectures.BFLOAT16_NEEDS
+    ):
+        return None
+    # Gemma's activations overflow in float16, and vLLM refuses it.
+    dtype = "float32" if (workload.architecture or "").startswith(("Gemma2", "Gemma3")) else "float16"
+    advice = Advice(f"Run it in {dtype}, or on a newer card.", {"dtype": dtype})
+    return Problem("dtype-unsupported", _needs("bfloat16", architectures.BFLOAT16_NEEDS, hardware), advice)
+
+
+def _quantization(build: Build, workload: Workload, hardware: Hardware) -> Problem | None:
+    method = workload.quantization
+    needed = architectures.quantization_needs(method, parse_version(build.vllm)) if method else None
+    if not method or not needed or not _is_below(hardware.capability, needed):
+        return None
+    advice = Advice("Use a newer card, or a checkpoint in a format that this one runs, such as GPTQ or plain 16-bit.")
+    return Problem("quantization-unsupported", _needs(method, needed, hardware), advice)
+
+
+def _architecture(build: Build, workload: Workload) -> Problem | None:
+    name, version = workload.architecture, build.vllm
+    if not name or parse_version(version) is None:
+        return None
+    if not (
+        _is_below(version, architectures.first_release(name)) or _is_below(architectures.last_release(name), version)
+    ):
+        return None
+    return Problem("model-arch-unsupported", f"vLLM {version} does not have {name}", release_for(name, version))
+
+
+def release_for(architecture: str | None, version: str | None) -> Advice:
+    first = architectures.first_release(architecture) if architecture else None
+    last = architectures.last_release(architecture) if architecture else None
+    if last and (version is None or _is_below(last, version)):
+        return Advice(f"vLLM dropped it after {last}. Use that release, or another model.")
+    if first and parse_version(version) and not _is_below(version, first):
+        return Advice(f"vLLM {version} has this architecture, so upgrade the transformers package beside it.")
+    if first:
+        return Advice(
+            f"Upgrade vLLM{f' from {version}' if version else ''} to {first} or later, with its own transformers."
+        )
+    return Advice(
+        "Upgrade the engine and its transformers package. If the newest does not list the model, use another engine."
+    )

@@ -1,0 +1,145 @@
+"""Reads an engine's command line the way its own parser would."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+
+from gpulse.diagnosis.engine_flags import canonical_flag, engine_of_flags, is_switch
+from gpulse.diagnosis.launch.checks import check
+from gpulse.diagnosis.launch.programs import engine_of_image, find_program, image_position
+from gpulse.diagnosis.launch.values import Launch, LaunchError, with_environment
+
+ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
+ENGINE_VARIABLE = re.compile(r"(?:VLLM|SGLANG|TGI|CUDA|NVIDIA|PYTORCH|NCCL|HF)_[A-Z0-9_]+(?:=|$)")
+
+LIST_FLAGS = {
+    "served-model-name",
+    "api-key",
+    "lora-modules",
+    "middleware",
+    "allowed-origins",
+    "cudagraph-capture-sizes",
+}
+_FLAG = re.compile(r"--?[A-Za-z]")
+_JOINED = re.compile(r"--?[A-Za-z][^\s=]*+\s")
+OPERATOR = re.compile(r"\d?>|[&|;]")
+_REPOSITORY = re.compile(r"\w[\w.-]*/[\w.:-]+(?<!\.py)(?<!\.sh)")
+LONG_DASH = re.compile(r"(?:[\u2013\u2014\u2212][-\u2013]?|-[\u2013\u2014])(?=[a-z])")
+_TYPOGRAPHY = str.maketrans(
+    dict.fromkeys("\u201c\u201d\u201e", '"')
+    | dict.fromkeys("\u2018\u2019", "'")
+    | dict.fromkeys("\u00a0\u2007\u2009\u202f\u3000", " ")
+    | dict.fromkeys("\u2010\u2011", "-")
+    | dict.fromkeys("\0\u00ad\u200b\ufeff", "")
+)
+
+
+def parse_arguments(arguments: Sequence[str], engine: str = "vllm") -> Launch:
+    """Read a server's arguments. Never fails: unknown flags are kept. Another engine's own flags overrule "vllm"."""
+    if program := find_program(list(takewhile(lambda word: not word.startswith("--"), arguments))):
+        return read_flags(arguments[program[1] :], program[0])
+    return read_flags(arguments, engine_of_flags(arguments) or engine if engine == "vllm" else engine)
+
+
+def read_flags(arguments: Sequence[str], engine: str) -> Launch:
+    """As `parse_arguments`, where the engine is certain and the arguments do not include its program."""
+    values: dict[str, list[str]] = {}
+    positional: list[str] = []
+    name, is_waiting = "", False  # the latest flag, and whether the next plain word may belong to it
+    for word in straightened(arguments):
+        if re.fullmatch(r"-O\d", word):
+            values["optimization-level"], is_waiting = [word[2:]], False
+        elif _FLAG.match(word):
+            written, equals, value = word.partition("=")
+            name, is_waiting = canonical_flag(written, engine), not equals
+            if name.startswith("no-") and not equals:
+                values[canonical_flag(name.removeprefix("no-"), engine)], is_waiting = ["false"], False
+            else:
+                values[name] = [value] if equals else []
+        elif is_waiting and not is_switch(name):
+            values[name].append(word)
+            is_waiting = name in LIST_FLAGS
+        elif is_waiting and word.lower() in ("true", "false"):
+            values[name], is_waiting = [word.lower()], False
+        else:
+            positional.append(word)
+            is_waiting = False
+    flags = {name: " ".join(words) if words else "true" for name, words in values.items()}
+    named = flags.pop("model", None)
+    # A later plain word may be the second value of a flag that we do not know to take several.
+    is_positional = bool(positional) and (named is None or arguments[0] == positional[0])
+    return Launch((positional[0] if is_positional else named) or None, flags, engine=engine)
+
+
+def parse_command(text: str) -> Launch:
+    """Read one command as a person pastes it: with variables in front, line continuations, or only its flags."""
+    text = re.sub(r"\\[ \t]*+\r?\n|\\ (?=[ \t]*+-)", " ", plain_text(text))
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise LaunchError(f"the command cannot be split into words: {str(error).lower()}") from None
+    program = find_program(words)
+    start = program[1] if program else 0
+    launch = launch_of_words([*words[:start], *takewhile(lambda word: not OPERATOR.match(word), words[start:])])
+    check(launch)
+    return launch
+
+
+def parse_words(words: Sequence[str]) -> Launch:
+    """Read a command that a shell has split already, or one word that holds all of it."""
+    if len(words) == 1:
+        return parse_command(words[0])
+    # A shell does not split at a no-break space, and leaves curly quotes in.
+    parts = [part for word in words for part in word.split("\u00a0") if part.strip()]
+    launch = launch_of_words([plain_text(part.strip("\u201c\u201d\u2018\u2019")).strip() for part in parts])
+    check(launch)
+    return launch
+
+
+def plain_text(text: str) -> str:
+    """Undoes what word processors and web pages do to quotes, spaces and hyphens."""
+    return text.translate(_TYPOGRAPHY)
+
+
+def straightened(words: Sequence[str]) -> list[str]:
+    """Forums turn the `--` of a flag into one long dash, and people list a flag and its value as one item."""
+    straight: list[str] = []
+    for word in words:
+        if dash := LONG_DASH.match(word):
+            word = "--" + word[dash.end() :]
+        if _JOINED.match(word):
+            straight += [part for pair in re.split(r"\s(?=--[a-z])", word) for part in pair.strip().split(None, 1)]
+        else:
+            straight.append(word)
+    return straight
+
+
+def launch_of_words(words: Sequence[str], environment: Mapping[str, str] | None = None) -> Launch:
+    """Finds the server's own arguments among whatever starts it. The values are not checked."""
+    words = straightened(words)
+    image = image_position(words)
+    if program := find_program(words):
+        engine, start = program
+    else:
+        start = _first_argument(words) if image is None else image + 1
+        of_image = None if image is None else engine_of_image(words[image])
+        engine = of_image or engine_of_flags(words[start:]) or "vllm"
+    start += not program and words[start : start + 1] == ["serve"]
+    variables = dict(environment or {})
+    arguments = []
+    for position, word in enumerate(words):
+        assignment = ASSIGNMENT.fullmatch(word.removeprefix("--env=") if position < start else word)
+        if assignment and (position < start or ENGINE_VARIABLE.match(word)):
+            variables[assignment[1]] = assignment[2]
+        elif position >= start:
+            arguments.append(word)
+    return with_environment(read_flags(arguments, engine), variables)
+
+
+def _first_argument(words: Sequence[str]) -> int:
+    first_flag = next((position for position, word in enumerate(words) if _FLAG.match(word)), len(words))
+    if "serve" in words[:first_flag]:
+        return words.index("serve")
+    leading = [position for position in range(first_flag) if not ASSIGNMENT.fullmatch(words[position])]
+    return leading[0] if len(leading) == 1 and _REPOSITORY.fullmatch(words[leading[0]]) else first_flag

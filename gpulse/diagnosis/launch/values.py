@@ -1,0 +1,94 @@
+"""A launch: its model, flags and environment."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+
+from gpulse.diagnosis.engine_flags import TGI_VARIABLES, canonical_flag, own_name
+
+UTILIZATION = "gpu-memory-utilization"
+LAYER_PARTITION = "VLLM_PP_LAYER_PARTITION"
+_COUNT = re.compile(r"(\d[\d_]{0,20})(\.\d{1,9})?([kmgtKMGT]?)", re.ASCII)
+
+
+class LaunchError(ValueError):
+    """A launch command that cannot be read. The message names the cause."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Flags are keyed by their long name with dashes and no leading `--`. A switch is "true" or "false"."""
+
+    model: str | None = None
+    flags: Mapping[str, str] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
+    engine: str = "vllm"  # or sglang or tgi, whose flags keep their own names
+
+    def value(self, flag: str) -> str | None:
+        """This and the readers below take vLLM's name for a setting, or the engine's own."""
+        return self.flags.get(own_name(flag, self.engine) or flag)
+
+    def number(self, flag: str) -> float | None:
+        try:
+            value = float(self.value(flag) or "")
+        except ValueError:
+            return None
+        return value if math.isfinite(value) else None
+
+    def count(self, flag: str) -> int | None:
+        """A whole number, where `32k` is 32,000 and `32K` is 32,768."""
+        match = _COUNT.fullmatch((self.value(flag) or "").strip())
+        if match is None:
+            return None
+        whole, decimals, unit = match[1].replace("_", ""), match[2] or "", match[3]
+        if unit.isupper():
+            return None if decimals else int(whole) << 10 * ("KMGT".index(unit) + 1)
+        scaled = Decimal(whole + decimals) * 1000 ** ("kmgt".index(unit) + 1 if unit else 0)
+        return int(scaled) if unit or scaled == int(scaled) else None
+
+    def switch(self, flag: str) -> bool | None:
+        return {"true": True, "false": False}.get((self.value(flag) or "").lower())
+
+    def changed(self, flags: Mapping[str, object], environment: Mapping[str, str] | None = None) -> "Launch":
+        """With these settings, by vLLM's names, in place of its own."""
+        spelt = {
+            own_name(name, self.engine) or name: str(value).lower() if isinstance(value, bool) else str(value)
+            for name, value in flags.items()
+        }
+        return replace(self, flags={**self.flags, **spelt}, environment={**self.environment, **(environment or {})})
+
+    @property
+    def utilization(self) -> float | None:
+        value = self.number(UTILIZATION)
+        return value if value is not None and 0 < value <= 1 else None
+
+    @property
+    def served_names(self) -> list[str]:
+        return self.flags.get("served-model-name", self.model or "").split()
+
+    @property
+    def gpu_count(self) -> int:
+        # SGLang's data-parallel attention divides the tensor-parallel GPUs instead of adding more.
+        kinds = ["tensor", "pipeline", "prefill-context", *([] if self.switch("enable-dp-attention") else ["data"])]
+        return math.prod(int(self.number(f"{kind}-parallel-size") or 1) for kind in kinds)
+
+
+def merge(base: Launch, override: Launch) -> Launch:
+    """`override` wins, as a command line does over its `--config` file."""
+    engine = base.engine if override.engine == "vllm" else override.engine
+    flags = {
+        canonical_flag(name if launch.engine == engine else own_name(name, engine) or name, engine): value
+        for launch in (base, override)
+        for name, value in launch.flags.items()
+    }
+    return Launch(override.model or base.model, flags, {**base.environment, **override.environment}, engine)
+
+
+def with_environment(launch: Launch, environment: Mapping[str, str]) -> Launch:
+    """The launch as started with these variables. Those that TGI takes for flags become flags."""
+    named = TGI_VARIABLES if launch.engine == "tgi" else {}
+    flags = {named[name]: value for name, value in environment.items() if name in named and value}
+    rest = {name: value for name, value in environment.items() if name not in named}
+    return merge(Launch(flags.pop("model", None), flags, rest, launch.engine), launch)

@@ -1,0 +1,37 @@
+"""Spells a launch as a command."""
+
+import shlex
+
+from gpulse.diagnosis.engine_flags import is_switch
+from gpulse.diagnosis.launch.reading import ASSIGNMENT, LIST_FLAGS, LONG_DASH, OPERATOR
+from gpulse.diagnosis.launch.values import Launch
+
+_PROGRAMS = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server", "tgi": "text-generation-launcher"}
+_MODEL_FLAGS = {"sglang": "model-path", "tgi": "model-id"}
+
+
+def format_command(launch: Launch) -> str:
+    """One spelling of a launch, which `parse_command` reads back."""
+    words = [f"{name}={shlex.quote(value)}" for name, value in launch.environment.items()]
+    words.append(_PROGRAMS.get(launch.engine, _PROGRAMS["vllm"]))
+    if launch.model and launch.engine == "vllm" and _stands_alone(launch.model):
+        words.append(shlex.quote(launch.model))
+    elif launch.model:
+        words.append(_format_flag(_MODEL_FLAGS.get(launch.engine, "model"), launch.model, launch.engine))
+    return " ".join(words + [_format_flag(name, value, launch.engine) for name, value in launch.flags.items()])
+
+
+def _format_flag(name: str, value: str, engine: str) -> str:
+    if value == "true" and not name.startswith("no-") and name != "sharded":
+        return shlex.quote(f"--{name}")
+    if value == "false" and engine == "vllm":
+        return shlex.quote(f"--no-{name}")
+    parts = value.split(" ") if name in LIST_FLAGS else [value]
+    if is_switch(name) or name.startswith("no-") or not all(map(_stands_alone, parts)):
+        return shlex.quote(f"--{name}={value}")
+    return shlex.join([f"--{name}", *parts])
+
+
+def _stands_alone(word: str) -> bool:
+    """Whether it would be read as a value, and not as a flag, a variable or the shell's own."""
+    return bool(word) and word[0] != "-" and not any(kind.match(word) for kind in (LONG_DASH, OPERATOR, ASSIGNMENT))

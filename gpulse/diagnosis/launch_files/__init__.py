@@ -1,0 +1,92 @@
+"""Reads launch settings in whichever form people keep them. The text is untrusted, and nothing else is consulted."""
+
+import codecs
+import re
+import textwrap
+from dataclasses import replace
+
+from gpulse.diagnosis.launch import ASSIGNMENT, LaunchError, check, plain_text
+from gpulse.diagnosis.launch_files import compose, kubernetes, model_endpoint, ray, runpod, script, vllm_config
+from gpulse.diagnosis.launch_files.documents import load_documents
+from gpulse.diagnosis.launch_files.written import Written
+
+__all__ = ["LONGEST_SETTINGS", "Written", "read_settings"]
+
+LONGEST_SETTINGS = 200_000  # characters
+_MOST_VARIABLES = 1000
+
+# The first that finds an engine in a document decides, so whole formats come before fragments and bare maps.
+_READERS = (
+    model_endpoint.read_document,
+    ray.read_document,
+    kubernetes.read_document,
+    compose.read_document,
+    compose.read_fragment,
+    kubernetes.read_fragment,
+    runpod.read_document,
+    vllm_config.read_document,
+)
+_COLOUR = re.compile(r"\x1b\[[0-9;]{0,40}[mK]")
+_FENCE = re.compile(r"(?m)^[ \t]*+(?:```|~~~)[\w -]*+$")
+_STRUCTURED = re.compile(r"""---|%YAML|[\[{]|-(?:\s|$)|["']?[\w.-]++["']?[ ]*+:(?:\s|$)""")
+_COMMAND_LINE = re.compile(
+    r"(?m)^(?:\$ |ExecStart=\S{0,200}?)?(?:vllm serve|python3? -m|sglang serve|text-generation-launcher|docker run) "
+)
+
+
+def read_settings(data: bytes | str) -> Written:
+    """Raises `LaunchError` where there is no launch in it, or a value that the engine would refuse."""
+    engines = _engines(_clean(data))
+    if not engines:
+        raise LaunchError(
+            "no vLLM, SGLang or TGI launch was found: give a command, a vLLM or Ray Serve config, "
+            "a Kubernetes or compose manifest, a ModelEndpoint or RunPod variables"
+        )
+    written = engines[0].without_unseen()
+    environment = {name: value for name, value in written.launch.environment.items() if _is_variable(name)}
+    written = replace(written, launch=replace(written.launch, environment=environment))
+    check(written.launch)
+    if len(engines) > 1:
+        written = written.noting(f"The file holds {len(engines)} engines, and the first was taken.")
+    if "config" in written.launch.flags:
+        written = written.noting("--config names a file that was not given, so the settings in it are missing.")
+    return written
+
+
+def _is_variable(name: str) -> bool:
+    return "=" not in name and ASSIGNMENT.fullmatch(f"{name}=") is not None
+
+
+def _clean(data: bytes | str) -> str:
+    if isinstance(data, bytes):
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        data = data[: 4 * LONGEST_SETTINGS + 4].decode("utf-16" if is_wide else "utf-8", "replace")
+    if len(data) > LONGEST_SETTINGS:
+        raise LaunchError(f"the settings must be at most {LONGEST_SETTINGS:,} characters")
+    if data.count("$") > _MOST_VARIABLES:
+        raise LaunchError(f"the settings use more than {_MOST_VARIABLES:,} variables")
+    text = re.sub(r"\r\n?", "\n", plain_text(data.encode(errors="replace").decode())).rstrip("\x1a")
+    blocks = _FENCE.split(_COLOUR.sub("", text))
+    text = "".join(blocks[1::2]) if "".join(blocks[1::2]).strip() else "".join(blocks)
+    if inline := re.fullmatch(r"(`{1,3})([^`]++)\1", text.strip()):
+        text = inline[2]
+    return textwrap.dedent(text)
+
+
+def _engines(text: str) -> list[Written]:
+    lines = (line for line in map(str.strip, text.split("\n")) if line and not line.startswith("#"))
+    if not _STRUCTURED.match(next(lines, "")):
+        return runpod.read_lines(text) or script.read_script(text)
+    try:
+        documents = load_documents(text)
+    except LaunchError:
+        # A heading such as "Command:" makes a command look like YAML.
+        if _COMMAND_LINE.search(text):
+            return script.read_script(text)
+        raise
+    documents = [*ray.embedded_documents(documents), *documents]
+    return [engine for document in documents for engine in _first_reading(document)]
+
+
+def _first_reading(document: object) -> list[Written]:
+    return next((engines for read in _READERS if (engines := read(document))), [])

@@ -1,0 +1,60 @@
+"""Any Kubernetes object that holds pod specs, or one container of it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.launch import Launch, LaunchError
+from gpulse.diagnosis.launch_files.documents import as_list, as_map, as_text, as_variables, maps_with
+from gpulse.diagnosis.launch_files.script import read_container
+from gpulse.diagnosis.launch_files.shell import Shell
+from gpulse.diagnosis.launch_files.written import UNSEEN, Written
+
+_REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][\w.-]{0,200})\)")
+
+
+def read_document(document: object) -> list[Written]:
+    engines = []
+    for holder in maps_with(document, "leaderWorkerTemplate", "containers"):
+        group = as_map(holder.get("leaderWorkerTemplate"))
+        pods = maps_with([group.get("leaderTemplate"), group.get("workerTemplate")] if group else holder, "containers")
+        found = [engine for pod in pods for entry in as_list(pod["containers"]) for engine in _read(as_map(entry))]
+        engines += found[:1] if group else found  # a leader and its workers are one engine
+    return engines
+
+
+def read_fragment(document: object) -> list[Written]:
+    """A container, or only its arguments, cut out of a manifest."""
+    if isinstance(document, list) and not any(isinstance(entry, Mapping) for entry in document):
+        document = {"args": document}
+    return [engine for container in maps_with(document, "args", "command", "image") for engine in _read(container)]
+
+
+def launch_of_container(container: Mapping[str, Any]) -> Launch | None:
+    """None for a sidecar, or a command that cannot be read. The values are not checked, and secrets are still in."""
+    try:
+        engines = _read(container)
+    except LaunchError:
+        return None
+    return engines[0].without_unseen().launch if engines else None
+
+
+def _read(container: Mapping[str, Any]) -> list[Written]:
+    known = Shell()
+    for name, value in as_variables(container.get("env")).items():
+        known.variables[name] = _expand(value, known)
+    command, arguments = (
+        [_expand(as_text(word), known) for word in as_list(container.get(key))] for key in ("command", "args")
+    )
+    is_cut_out = "image" not in container and not command and any(word.startswith("-") for word in arguments)
+    engines = read_container(as_text(container.get("image")), command, arguments, known.variables)
+    if is_cut_out and not engines:
+        engines = read_container("vllm", [], arguments, known.variables)
+    notes = ["The variables of envFrom are not in the container's spec."] if container.get("envFrom") else []
+    return [replace(engine, form=Form.KUBERNETES).noting(*notes) for engine in engines]
+
+
+def _expand(text: str, known: Shell) -> str:
+    return _REFERENCE.sub(lambda found: known.spend(known.variables.get(found[1], UNSEEN)) if found[1] else "$", text)

@@ -1,0 +1,113 @@
+"""A command or a shell script, and the command line of a container."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import islice, pairwise
+
+from gpulse.diagnosis.engine_flags import engine_of_flags
+from gpulse.diagnosis.launch import (
+    ASSIGNMENT,
+    engine_of_image,
+    find_program,
+    image_position,
+    launch_of_words,
+    read_flags,
+    straightened,
+    with_environment,
+)
+from gpulse.diagnosis.launch_files import runpod
+from gpulse.diagnosis.launch_files.shell import Shell
+from gpulse.diagnosis.launch_files.written import UNSEEN, Written, version_of_image
+from gpulse.diagnosis.redact import KEPT_VARIABLES
+
+_MOST_NESTED_SHELLS = 2
+_MOST_ENGINES = 20
+_SHELLS = ("sh", "bash", "ash", "dash", "zsh")
+
+
+def read_script(text: str) -> list[Written]:
+    """Where no command is plainly an engine's, the last one that has flags is taken for it."""
+    if engines := _engines_of_script(text, Shell(), 0):
+        return engines
+    shell = Shell()
+    flagged = [words for words in shell.commands(text) if any(word.startswith("-") for word in straightened(words))]
+    if not flagged and not KEPT_VARIABLES.intersection(shell.environment):
+        return []
+    return [Written(launch_of_words(flagged[-1] if flagged else [], shell.environment))]
+
+
+def read_container(
+    image: str, entrypoint: Sequence[str], arguments: Sequence[str], environment: Mapping[str, str], depth: int = 0
+) -> list[Written]:
+    """Nothing for a container that runs no engine. An empty `entrypoint` is the image's own."""
+    if runpod.is_worker_image(image):
+        return [runpod.read_variables(environment)]
+    words = straightened([*entrypoint, *arguments])
+    of_image = engine_of_image(image)
+    # SGLang's image has no entry point, and a shell in another's place is there to run something else.
+    is_own = of_image and not entrypoint and of_image != "sglang" and _inner_script(words) is None
+    if of_image and is_own and not find_program(words):
+        launch = read_flags(words[words[:1] == ["serve"] :], of_image)
+        engines = [_noting_strays(Written(with_environment(launch, environment)), words)]
+    else:
+        engines = _engines_of_command(words, Shell(environment), depth)
+    return [replace(engine, version=engine.version or version_of_image(image)) for engine in engines]
+
+
+def _engines_of_script(text: str, shell: Shell, depth: int) -> list[Written]:
+    engines = (engine for words in shell.commands(text) for engine in _engines_of_command(words, shell, depth))
+    return [engine.noting(*shell.notes) for engine in islice(engines, _MOST_ENGINES)]
+
+
+def _engines_of_command(words: Sequence[str], shell: Shell, depth: int) -> list[Written]:
+    words = straightened(words)
+    if not words or words[0] in ("echo", "printf", "pkill", "pgrep", "grep") or "pull" in words[:3]:
+        return []
+    image = image_position(words)
+    if depth <= _MOST_NESTED_SHELLS and image is not None:
+        return _engines_of_docker(words[:image], words[image], words[image + 1 :], shell, depth + 1)
+    if depth <= _MOST_NESTED_SHELLS and (inner := _inner_script(words)) is not None:
+        leading = {match[1]: match[2] for word in words[:inner] if (match := ASSIGNMENT.fullmatch(word))}
+        shell.environment |= leading
+        # The words after the script are its $0, $1 and so on.
+        shell.variables |= leading | {str(n): word for n, word in enumerate(words[inner + 1 : inner + 11])}
+        shell.arrays["@"] = list(words[inner + 2 :])
+        return _engines_of_script(words[inner], shell, depth + 1)
+    if find_program(words) or (engine_of_flags(words) and "bench" not in words[:3]):
+        return [_noting_strays(Written(launch_of_words(words, shell.environment)), words)]
+    return []
+
+
+def _engines_of_docker(
+    options: Sequence[str], image: str, arguments: Sequence[str], shell: Shell, depth: int
+) -> list[Written]:
+    environment, entrypoint, notes = {}, [], []
+    for word, following in pairwise([*options, ""]):
+        option, equals, joined = word.partition("=")
+        value = joined if equals else following
+        if option in ("-e", "--env"):
+            name, has_value, text = value.partition("=")
+            environment[name] = text if has_value else shell.variables.get(name, UNSEEN)
+        elif option == "--entrypoint":
+            entrypoint = [value]
+        elif option == "--env-file":
+            notes = ["The variables of --env-file are not in what was given."]
+    return [engine.noting(*notes) for engine in read_container(image, entrypoint, arguments, environment, depth)]
+
+
+def _inner_script(words: Sequence[str]) -> int | None:
+    """The position of the script in `sh -c SCRIPT`."""
+    is_shell = False
+    for position, word in enumerate(words[:-1]):
+        if is_shell and re.fullmatch(r"-[a-z]{0,6}c[a-z]{0,6}", word):
+            return position + 1 + (words[position + 1] == "--" and position + 2 < len(words))
+        is_shell = word.rpartition("/")[2] in _SHELLS or (is_shell and (word.startswith("-") or word == "pipefail"))
+    return None
+
+
+def _noting_strays(written: Written, words: Sequence[str]) -> Written:
+    launch = written.launch
+    if words.count(UNSEEN) > [launch.model, *launch.flags.values()].count(UNSEEN):
+        return written.noting("Some arguments come from a variable that is not in the file, and were left out.")
+    return written

@@ -1,0 +1,161 @@
+"""Decides what of a log may be sent, stored or shown. Every route that log text takes goes through here.
+
+A line stays only if diagnosis reads it, or if it is part of an error or a traceback. Of such a line, only the phrases
+that diagnosis looks for (`phrases`) and the parts that are known to be harmless (`harmless`) stay.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from gpulse.diagnosis.logs.harmless import EXCEPTION_TYPE, introduces_text, keep_harmless
+from gpulse.diagnosis.logs.lines import plain_lines, without_prefixes
+from gpulse.diagnosis.logs.phrases import Phrases
+from gpulse.diagnosis.logs.vocabulary import has_failure_word
+from gpulse.diagnosis.redact import REMOVED, mask_text
+
+GAP = "[...]"
+MAX_LINE_CHARACTERS = 1000
+_MAX_READ_CHARACTERS = 4000
+
+_FRAME = re.compile(r'(?P<indent>[ |]*)File "(?P<path>[^"]{1,400})", line (?P<rest>\d{1,7}(?:,? in [\w<>.]{1,100})?)')
+_LIBRARY_PATH = re.compile(r"(?:(?:site|dist)-packages|lib/python[\d.]{1,5})/[\w/.-]{1,200}$|^<[\w. ]{1,40}>$")
+_COLUMN = re.compile(r"(?<![\w.:+-])[\w.-]{1,80} {1,40}\|")
+_FILE_NAME = re.compile(r"\w{1,60}\.(?:py|pyx|pxi)")
+_ERROR = re.compile(
+    rf"""(?<![\w.])(?:{EXCEPTION_TYPE})(?:[:(]|$) | Traceback[ ]\(most | ^[ |]*assert[ ]
+      | (?:^|[:\]][ ])[ ]*(?i:(?:fatal[ ](?:python[ ])?)?error|fatal|panic)\b[: ]
+      | \bpanicked[ ]at[ ] | \bwhat\(\): | terminate[ ]called | Segmentation[ ]fault
+      | core[ ]dumped | (?:ASSERT|[Aa]ssertion).{{0,200}}failed | \bSIG[A-Z]{{3,4}}\b
+      | command[ ]not[ ]found | (?i:permission[ ]denied|no[ ]such[ ]file|exec[ ]format[ ]error)
+      | During[ ]handling[ ]of[ ]the[ ]above | was[ ]the[ ]direct[ ]cause""",
+    re.VERBOSE,
+)
+_BELOW_ERROR = re.compile(r"\b(?:DEBUG|INFO|WARNING) \d\d-\d\d ")
+_LEVEL = re.compile(r"\b(?:(?P<error>ERROR|FATAL|CRITICAL|[EF]\d{3,4}(?= \d\d:))|DEBUG(?!=)|INFO|WARN(?:ING)?)\b")
+_FAILURE = re.compile(r"(?i)\b(?:fail|error|fatal|abort|unable to|not enough|out of memory|low on memory)")
+_PLAIN_WORDS = re.compile(r"""(?=.*[A-Za-z]{3})(?!.*\d{4})[^"']*""")  # no quote, and no number that could be a PIN
+_EXCEPTION_LINE = re.compile(rf"[ |]*{EXCEPTION_TYPE}(?::|$)")
+# An exception's message may go on for a few lines, as those of pydantic and CUDA do.
+_MAX_MESSAGE_LINES = 3
+# The last lines show what a program was doing when it ended, or why it gave up.
+_LAST_LINES = 5
+_LEVEL_CHARACTERS = 60  # how far past the prefix a line's level may stand
+
+
+def filter_log(lines: Iterable[str], max_lines: int) -> list[str]:
+    """The last `max_lines` of the lines that may be kept, in order, with `[...]` where others were."""
+    plain = [mask_text(part[:_MAX_READ_CHARACTERS]) for line in lines for part in plain_lines(line)]
+    return _LogFilter(plain).run()[-max_lines:] if plain else []
+
+
+def filter_message(text: str, known: Sequence[re.Pattern[str]] = ()) -> str:
+    """The harmless parts of one line that the caller needs, such as an error's body. What `known` matches stays."""
+    line = mask_text(text[:_MAX_READ_CHARACTERS].replace("\n", " "))
+    prefix, message = _split(line)
+    spans = [found.span() for regex in known for found in regex.finditer(message)]
+    return prefix + keep_harmless(message, [*spans, *Phrases([line]).spans(0, message)])
+
+
+def _split(line: str) -> tuple[str, str]:
+    """The line's prefix of time, process and level, and its message."""
+    message = without_prefixes(line)
+    prefix = line[: len(line) - len(message)]
+    # Compose's `service |` is also how a row of a model's table begins.
+    return _COLUMN.sub(lambda column: column[0] * (keep_harmless(column[0]) == column[0]), prefix), message
+
+
+def _filter_frame(frame: re.Match[str], *, may_be_quoted: bool) -> str:
+    """Keep a library's path, which is public, and the file and function of other code unless a user may have sent them.
+
+    Other directories may be named after a user, or after a URL with its token.
+    """
+    directory, slash, name = frame["path"].rpartition("/")
+    directory, rest = directory + slash, frame["rest"]
+    if library := _LIBRARY_PATH.search(frame["path"]):
+        directory, name = frame["path"][: library.start()], library[0]
+    elif may_be_quoted or not _FILE_NAME.fullmatch(name):
+        name, rest = keep_harmless(name), keep_harmless(rest)
+    return f'{frame["indent"]}File "{keep_harmless(directory)}{name}", line {rest}'
+
+
+def _continues(record_prefix: str | None, prefix: str, message: str) -> bool:
+    """Whether a line goes on with a record: it repeats that prefix, or the start of it, and has no level of its own."""
+    if record_prefix is None or _LEVEL.search(message, 0, _LEVEL_CHARACTERS):
+        return False
+    return record_prefix.startswith(prefix)
+
+
+class _LogFilter:
+    """Goes through a log once, since what a line is depends on the lines before it."""
+
+    def __init__(self, lines: list[str]) -> None:
+        self._lines = lines
+        self._phrases = Phrases(lines)
+        self._follows_frame = False
+        self._message_lines_left = 0
+        self._free_text_prefix: str | None = None  # of a record with somebody's text, which may go on for more lines
+        self._quoting_prefix: str | None = None  # of a record that has announced a prompt or an output
+
+    def run(self) -> list[str]:
+        kept: list[str] = []
+        for index, line in enumerate(self._lines):
+            prefix, message = _split(line)
+            is_source = self._follows_frame and message.startswith(("   ", "\t")) and not _FRAME.match(message)
+            if is_source and not (index in self._phrases.needed or _ERROR.match(message)):
+                continue
+            frame = None if _BELOW_ERROR.search(prefix) else _FRAME.match(message)
+            self._follows_frame = bool(frame) or is_source
+            is_quoted = self._is_quoted(prefix, message)
+            if frame:
+                self._free_text_prefix, self._message_lines_left = None, 0
+            text = _filter_frame(frame, may_be_quoted=is_quoted) if frame else self._filter(index, prefix, message)
+            if text is not None:
+                kept.append((prefix + text)[:MAX_LINE_CHARACTERS])
+            elif kept[-1:] != [GAP]:
+                kept.append(GAP)
+        return kept
+
+    def _filter(self, index: int, prefix: str, message: str) -> str | None:
+        """What stays of the line's message, or None if the line goes."""
+        lines_left, self._message_lines_left = self._message_lines_left, 0
+        level = _LEVEL.search(prefix + message[:_LEVEL_CHARACTERS])
+        is_debug = level is not None and level[0] == "DEBUG"
+        is_needed = index in self._phrases.needed or (not _BELOW_ERROR.search(prefix) and _ERROR.search(message))
+        if is_needed and not is_debug:
+            text = self._harmless(index, prefix, message)
+            if _EXCEPTION_LINE.match(text):
+                self._message_lines_left = _MAX_MESSAGE_LINES
+            return text
+        if _continues(self._free_text_prefix, prefix, message):
+            return None
+
+        is_error = level is not None and level["error"] is not None
+        is_last = index >= len(self._lines) - _LAST_LINES and not is_debug
+        is_sequel = lines_left > 0 and (is_error or not level)
+        if not (is_error or is_last or is_sequel or (not level and _FAILURE.search(message))):
+            self._free_text_prefix = prefix if introduces_text(message) else None
+            return None
+        text = self._harmless(index, prefix, message)
+        is_whole = REMOVED not in text and _PLAIN_WORDS.fullmatch(text)
+        if (has_failure_word(text) and (is_error or not level)) or (is_whole and (is_last or is_sequel)):
+            self._message_lines_left = max(0, lines_left - 1)
+            return text
+        if is_error:  # that there was an error tells a crash from a clean stop
+            self._free_text_prefix = prefix
+            return f" {REMOVED}"
+        return None
+
+    def _is_quoted(self, prefix: str, message: str) -> bool:
+        """Whether the line may be part of a prompt or an output, which can hold a whole traceback."""
+        if _continues(self._quoting_prefix, prefix, message):
+            return True
+        is_record = bool(_LEVEL.search(prefix + message[:_LEVEL_CHARACTERS]))
+        self._quoting_prefix = prefix if is_record and introduces_text(message) else None
+        return False
+
+    def _harmless(self, index: int, prefix: str, message: str) -> str:
+        text = keep_harmless(message, self._phrases.spans(index, message))
+        was_in_free_text = _continues(self._free_text_prefix, prefix, message)
+        has_free_text = was_in_free_text or text.endswith(REMOVED) or introduces_text(text)
+        self._free_text_prefix = prefix if has_free_text else None
+        return text

@@ -1,0 +1,137 @@
+"""What a log says besides its errors: whose it is, how it was launched, and whether it went on working."""
+
+from gpulse.diagnosis.changes import Form
+
+# Asked in this order: Ollama relays llama.cpp's lines, and SGLang's tracebacks can run through vLLM's package.
+ENGINES = {
+    "ollama": ["/.ollama/", "llama runner", "OLLAMA_", "ollama server", "ollama app", "source=sched.go"],
+    "llama.cpp": ["ggml_", "llama_model_load", "llama_context", "llama_kv_cache", "llama-server", "ggml-cuda"],
+    "tgi": ["text_generation_", "ShardCannotStart", "--max-batch-prefill-tokens", "text-generation-launcher"],
+    "sglang": [
+        "sglang",
+        "mem_fraction_static",
+        "mem-fraction-static",
+        "Load weight end",
+        "--allow-auto-truncate",
+        "--max-running-requests",
+        "is longer than the model's context length",
+        "Try to lower your batch size",
+        "detokenizer for last",
+    ],
+    "vllm": ["vllm/", "vLLM API server", "EngineCore", "gpu_memory_utilization", "LLM engine (v"],
+}
+FORMS = {
+    Form.MODEL_ENDPOINT: ["pais.vmware.com", "ModelEndpoint", "inferenceServerCustomization", "Private AI Services"],
+    Form.RUNPOD: [
+        "runpod-volume",
+        "runpod/worker",
+        "Starting Serverless Worker",
+        "/src/handler.py",
+        "/runpod/serverless",
+    ],
+    Form.RAY: ["ServeReplica", "ray/serve/", "ray.serve.", "engine_kwargs", "LLMDeployment", "in application '"],
+    Form.KUBERNETES: [
+        "CrashLoopBackOff",
+        "default-scheduler",
+        "kubelet",
+        "kubectl ",
+        "Restart Count:",
+        "kubernetes.io/",
+    ],
+}
+# Said in a line's prefix, which patterns do not see.
+IN_PREFIXES = {"ollama": "ollama", "[pod/": Form.KUBERNETES, "(ServeReplica": Form.RAY, "(ServeController": Form.RAY}
+
+# Of one launch. The value that was printed last before an error is the one that goes with it.
+LAUNCH_FACTS = [
+    "gpu_memory_utilization'<=|:> {utilization}",
+    "x gpu_memory_utilization ({utilization})",
+    "The current --gpu-memory-utilization={utilization}",
+    "Desired GPU memory utilization is ({utilization},",
+    "mem_fraction_static={utilization}",
+    "total_gpu_memory <(|=> {total_gib} GiB",
+    "Free memory on device ({_}/{total_gib} GiB) on startup",
+    "Available KV cache memory: {available_gib} GiB",
+    "kv_cache_size={available_gib} GiB",
+    "reserved for KV Cache is {available_gib} GiB",
+    "max_seq_len={max_model_len:int},",
+    "max_model_len': {max_model_len:int}",
+    "n_ctx = {max_model_len:int}",
+    "max_num_seqs'<=|:> {max_num_seqs:int}",
+    "max_num_batched_tokens'<=|:> {max_num_batched_tokens:int}",
+    "tensor_parallel_size'<=|:> {tensor_parallel_size:int}",
+]
+# Of the machine and the installation, wherever they stand.
+STANDING_FACTS = [
+    "Driver Version: {driver:version}",
+    "Driver <|version> {driver:version}",
+    "CUDA Version: {driver_cuda:version}",
+    "API server version <:|> {version:version}",
+    "LLM engine (v{version:version}",
+    "vLLM Version: {version:version}",
+]
+
+# It has produced something, so it outlived whatever came before.
+PROGRESS = [
+    "Avg generation throughput: {rate} tokens/s",
+    "gen throughput (token/s): {rate}",
+    "'POST /... HTTP/1.1' 200",
+    "Processed prompts: 100%",
+    "init engine (profile, create kv cache, warmup model) took",
+    "all slots are idle",
+    "| 200 |... | POST",
+]
+# The engine is dead. These say nothing about why.
+FAILED_TO_START = [
+    "Engine core initialization failed",
+    "EngineCore failed to start",
+    "Engine process failed to start",
+    "WorkerProc <failed to start|initialization failed>",
+    "ShardCannotStart",
+    "Error when initializing model",
+    "Shard {_:int} failed to start",
+    "The deployment failed to start",
+    "RPCServer process died before responding",
+    "scheduler is dead. Please check",
+    "exiting due to model loading error",
+]
+DIED = [
+    "EngineDeadError",
+    "EngineCore encountered <a fatal error|an issue>",
+    "died unexpectedly",
+    "Background loop <has errored|is stopped>",
+    "MQEngineDeadError",
+    "Received sigquit from a child",
+    "runner process has terminated",
+    "model runner has unexpectedly stopped",
+    "Webserver Crashed",
+    "Shard {_:int} crashed",
+    "ActorDiedError",
+]
+# Ollama puts the error itself after its own words.
+BARE_DEATH = "runner process has terminated: <exit status|signal|%!w>"
+RESTARTING = ["CrashLoopBackOff", "Back-off restarting failed container"]
+KILLED = ["Exit Code'<:|> 137", "exited with code 137", "exit status 137", "exit code<:|> -9"]
+SHUT_DOWN = [
+    "Application shutdown complete",
+    "Finished server process",
+    "Shutdown complete",
+    "starting graceful shutdown",
+]
+# What a platform's own log says of a container.
+CONTAINER_EVENTS = ["<create|start|stop|remove> container", "<exit|exited with> <code|status><:|> {_:int}"]
+
+# A line with one of these may leave the node.
+NEEDED = [
+    *LAUNCH_FACTS,
+    *STANDING_FACTS,
+    *PROGRESS,
+    *FAILED_TO_START,
+    *DIED,
+    BARE_DEATH,
+    *RESTARTING,
+    *KILLED,
+    *SHUT_DOWN,
+    *CONTAINER_EVENTS,
+    "Shutting down",
+]

@@ -1,0 +1,95 @@
+"""The few lines of one launch's log that are worth sending when it ends."""
+
+import re
+from collections import deque
+
+from gpulse.diagnosis.logs.allow_list import GAP, MAX_LINE_CHARACTERS, filter_log
+from gpulse.diagnosis.redact import mask_text
+
+MAX_CHARACTERS = 48_000
+# "If you are running out of memory" is advice that a healthy start prints.
+_OUT_OF_MEMORY = re.compile(
+    r"(?<!running )(?<!run )[Oo]ut of [Mm]emory|OutOfMemory|MemoryError|OUT_OF_MEMORY|on startup is less than desired"
+    r"|Free memory on device.{0,80} less than|No available memory for the cache blocks|KV cache is needed"
+    r"|can be stored in KV cache|[Nn]ot enough (?:GPU )?memory|cudaMalloc failed|cudaErrorMemoryAllocation"
+    r"|_ALLOC_FAILED|would exceed allowed memory|running low on memory|[Cc]an(?:no|')t allocate memory|std::bad_alloc"
+)
+_VERSION = re.compile(r"(?:API server version:? |[█▀▄] +version |LLM engine \(v)(\d+\.\d+[\w.+]{0,60})")
+_EXCEPTION = re.compile(r"[a-z](?:Error|Exception): \S")
+_STARTED = "Application startup complete"
+_TOKENS = re.compile(r"generation throughput: (?!0\.0 )\d")
+_SERVING = re.compile(rf'{_TOKENS.pattern}|"POST /\S{{0,200}} HTTP/[\d.]+" 200')
+_DYING = re.compile(r"EngineDeadError|encountered a fatal error|died unexpectedly|Shutting down|Background loop")
+# Requests that were in flight are still logged after a fatal error.
+_SERVING_LINES_TO_SURVIVE = 3
+_LINES_BEFORE, _LINES_AFTER = 8, 2
+
+
+class Digest:
+    def __init__(self, max_lines: int) -> None:
+        self.version: str | None = None
+        self._tail: deque[tuple[int, str]] = deque(maxlen=max_lines)
+        self._count = 0
+        self._evidence: list[tuple[int, str]] = []  # the first out-of-memory line not survived, and those around it
+        self._latest = (0, "")
+        self._first_at = self._served = 0
+        self._dying = False
+        self._first_error: list[tuple[int, str]] = []  # since it last served; the root cause of any other crash
+
+    def add(self, line: str) -> None:
+        self._count += 1
+        self._tail.append((self._count, line))
+        if not self.version and (version := _VERSION.search(line)):
+            self.version = version[1]
+        if not self._first_error and _is_error(line):
+            self._first_error = list(self._tail)[-_LINES_BEFORE - 1 :]
+        elif self._first_error and (_STARTED in line or _TOKENS.search(line)):
+            self._first_error = []
+        if is_out_of_memory(line):
+            if not self._evidence:
+                self._evidence, self._first_at, self._dying = list(self._tail)[-_LINES_BEFORE - 1 :], self._count, False
+            self._latest, self._served = (self._count, line), 0
+        if self._evidence:
+            self._weigh(line)
+
+    def lines(self, max_lines: int, max_characters: int) -> list[str]:
+        """Filtered, oldest first. The evidence has the first claim on the room, then the newest lines."""
+        kept: dict[int, str] = {}
+        evidence = [*self._evidence, self._latest] if self._evidence else []
+        for number, line in [*evidence, *self._first_error, *reversed(self._tail)]:
+            if number not in kept:
+                max_characters -= min(len(line), MAX_LINE_CHARACTERS)
+                if max_characters < 0 or len(kept) >= max_lines - 3:  # room for the gaps
+                    break
+                kept[number] = line
+        lines: list[str] = []
+        for number in sorted(kept):
+            if lines and number - 1 not in kept:
+                lines.append(GAP)
+            lines.append(kept[number])
+        return filter_log(lines, max_lines)
+
+    def _weigh(self, line: str) -> None:
+        if 0 < self._count - self._first_at <= _LINES_AFTER:
+            self._evidence.append((self._count, line))
+        self._dying = self._dying or bool(_DYING.search(line))
+        self._served += not self._dying and shows_serving(line)
+        if self._served >= _SERVING_LINES_TO_SURVIVE or _STARTED in line:
+            self._evidence, self._first_error = [], []
+            while self._tail and self._tail[0][0] <= self._latest[0]:
+                self._tail.popleft()
+
+
+def shows_serving(line: str) -> bool:
+    return bool(_SERVING.search(line))
+
+
+def _is_error(line: str) -> bool:
+    return bool(_EXCEPTION.search(line) and "WARNING" not in line and _EXCEPTION.search(mask_text(line)))
+
+
+def is_out_of_memory(line: str) -> bool:
+    """Anyone can put those words in a prompt, so they count only if they are still there after masking."""
+    lowered = line.lower()
+    is_likely = "memory" in lowered or "alloc" in lowered or "kv cache is" in lowered or "in kv cache" in lowered
+    return is_likely and bool(_OUT_OF_MEMORY.search(line) and _OUT_OF_MEMORY.search(mask_text(line)))

@@ -1,0 +1,207 @@
+"""Reduces one message to the parts that are known to be harmless. The rest becomes `[removed]`.
+
+A term stays if it is a small number, a time, or made of words from `vocabulary`. A second unknown word in a clause
+shows that the clause is somebody's own text, so its known words go too, and with them the rest of the line.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from gpulse.diagnosis.logs.vocabulary import has_failure_word, is_known_word
+from gpulse.diagnosis.redact import REMOVED
+
+Span = tuple[int, int]
+
+EXCEPTION_TYPE = (
+    r"(?:[a-z_]\w{0,40}\.){0,6}"
+    r"(?:[A-Z]\w{0,60}(?:Error|Exception)|Exception|KeyboardInterrupt|SystemExit|Stop(?:Async)?Iteration)\b"
+)
+_NAME = r"[A-Za-z_][\w.]{0,80}"
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
+# Where only a program's own names and figures stand. These stay even in the midst of text that is removed.
+_ALWAYS_KEPT = re.compile(
+    rf"""(?<![\w.-])(?:{EXCEPTION_TYPE}:? | [A-Z]\w{{0,40}}Warning: | (?:WARN|WARNING|ERROR|FATAL|CRITICAL|DEBUG)\b
+        | (?:CUDA|CUBLAS|CUDNN|CUSOLVER|NCCL|NVML|HIP)_(?:ERROR|STATUS)_[A-Z_]{{1,50}}\b )
+      | \[[IWEF]\d{{3,4}}[ ] | ^[ ]?(?:\d+[ ]+)?(?=Killed)
+    """,
+    re.VERBOSE,
+)
+# These count as known words, and so go with a clause that is removed.
+_PROGRAM_NAMES = re.compile(
+    rf"""(?<![\w.-])(?:
+          (?:has[ ]no[ ]attribute|No[ ]module[ ]named|cannot[ ]import[ ]name|keyword[ ]argument|positional[ ]arguments?:
+            |not[ ]implemented[ ]for)[ ]'{_NAME}'
+        | (?<=Error:[ ])(?:'{_NAME}'[ ]object|module[ ]'{_NAME}'|{_NAME}\(\))
+        | undefined[ ]symbol:[ ]\w{{1,200}}
+        | lib[\w+-]{{1,40}}\.so(?:\.\d{{1,4}}){{0,3}}
+        | \w{{1,60}}\.(?:py|cuh?|cpp|cc?|h|hpp|rs|go):\d{{1,6}}(?::\d{{1,4}})?
+        | --[a-z]{{1,20}}(?:[-_][a-z]{{1,20}}\d?){{0,7}}
+        | (?:\d{{4}}[-/]\d\d[-/]\d\d[T ]|[IWEF]\d{{3,4}}[ ])?{_CLOCK} | \d{{4}}[-/]\d\d[-/]\d\d(?=[ ]-[ ]\d\d:)
+        | (?:PCI:)?[0-9a-f]{{4,8}}:[0-9a-f]{{2}}:[0-9a-f]{{2}}(?:\.\d)?
+        | \d{{1,3}}(?:\.\d{{1,3}}){{3}}(?::\d{{1,5}})?
+        | (?:size|memory|tokens|bytes|length|quantity)(?:[ ]to|[ ]of)?[ =:]{{1,2}}\d{{1,13}}
+        | \d{{1,4}}(?:\.\d{{1,3}})?(?:it/s|s/it)
+        | \d{{1,6}}(?:x\d{{1,6}}){{1,4}}
+        | memory[ ]leak | (?:sm|compute)_\d{{2,3}}[af]? | cu\d{{3}} | RTX[ ](?:PRO[ ]|A)?\d{{4}}
+        | (?:pid|PID|[Pp]rocess)[ =:]{{1,2}}\d{{1,7}}
+        | \d{{1,15}}(?:\.\d{{1,9}})?[ ]?(?:bytes|[KMGTk]i?B|tokens|blocks|seconds|ms|s)
+        | v\d{{1,2}}\.\d{{1,3}} | v?\d{{1,3}}\.\d{{1,3}}\.\d{{1,3}}(?:\.?(?:rc|post|dev)\d{{1,8}}){{0,2}}
+          (?:\+(?:cu\d{{3}}|cpu|g[0-9a-f]{{7,9}}))?
+    )(?![\w@-]|\.\w)""",
+    re.VERBOSE,
+)
+# What follows these is a secret or somebody's text, whatever words it is made of.
+_INTRODUCTION = re.compile(
+    r"""(?ix) (?<![a-z])(?:pass(?:word|wd|phrase|code)|pwd|secret|pin|otp|credential|cookie)s?(?![a-z]|_mem)
+      | (?<![a-z])(?:prompt|output|response|completion|text|content|input|message|query|body|payload|delta|chunk|call
+                    |answer|reply|reasoning|user|assistant|said|generated|data)s?(?:[ ](?:is|was))?[ ]?[:=]"""
+)
+_KEY_VALUE = re.compile(r"(?i)(?<![a-z])(?:key|token|auth|login|account)[ ](?:(?:is|was|id)[ ])?(\S*[\d_-]\S*)")
+_IDENTIFYING_NUMBER = re.compile(r"(?i)(?<![a-z])(?:code|id|user|order|number)(?: is)?[ =:#]{1,3}(\d{4,})")
+# A card or telephone number, or a list of token IDs. A tensor's shape is shorter.
+_NUMBER_RUN = re.compile(r"(?<![\w.:])(?:\d{2,6}(?: \d{2,6}){2,}|\d{1,9}(?:, ?\d{1,9}){5,})")
+_QUOTED = re.compile(r"""(?<![A-Za-z0-9])[bfru]?(?:"((?:\\.|[^"\\])*+)"?|'((?:\\.|[^'\\]|(?<=\w)'(?=\w))*+)'?)""")
+_LOGFMT_MESSAGE = ("msg=", "err=", "error=")
+_REQUEST_LINE = re.compile(r"(?:GET|POST) /")
+_TERM = re.compile(r"""\[removed\]|[^\s"'`()\[\]{}<>,;=|\u2500-\u259f]++(?:(?<=[a-z])'(?:t|s|re|ll|ve)\b)?""")
+_CLAUSE_END = re.compile(r"[:.;!?](?= |$)")
+_PATH_START = re.compile(r"[a-z0-9+]{1,12}://|[.~]{0,2}/")
+_SEGMENT = re.compile(r"[^/]+")
+_NUMBER = re.compile(r"[-+#]?(?:\d{1,6}(?:\.\d{1,12})?|\.\d{1,12})(?:e[-+]?\d{1,3}|[%xkKMGB])?")
+_CODE = re.compile(r"[_\d]|[a-z][A-Z]|\w[.:/]\w")  # an unknown identifier is no sign of prose
+_LONG_NUMBER = re.compile(r"(?<![\d.])\d{4}")
+_PARTS = re.compile(r"[A-Z]{2,}s?(?![a-z])|[A-Z]?[a-z]+|[A-Z]|\d+")
+_IDENTIFIER = re.compile(r"[\w.+*-]{1,80}", re.ASCII)
+_REMOVED_RUN = re.compile(rf"{re.escape(REMOVED)}(?: ?{re.escape(REMOVED)})+")
+_PASSWORD_LIKE = re.compile(r"(?i)\w-\w+-|\d{3}|(?:key|token|user|root)[_-]?\d")
+_MAX_SHORT_PARTS = 5
+
+
+def keep_harmless(text: str, known: Iterable[Span] = ()) -> str:
+    """The text with all but its harmless parts removed. The caller vouches for the `known` spans."""
+    vouched = _marks(len(text), [*known, *_spans(_ALWAYS_KEPT, text)])
+    removed = bytearray(len(text))
+    for start, end in _doubtful_spans(text, vouched):
+        removed[start:end] = b"\1" * (end - start)
+    if not any(removed):
+        return text
+    pieces, position = [], 0
+    for is_removed, run in itertools.groupby(map(int.__gt__, removed, vouched)):
+        piece = text[position : (position := position + len(list(run)))]
+        pieces.append(_replacement(piece) if is_removed else piece)
+    return _REMOVED_RUN.sub(REMOVED, "".join(pieces))
+
+
+def introduces_text(text: str) -> bool:
+    """Whether it announces a prompt, an output or a secret, which may go on in the next line."""
+    return bool(_INTRODUCTION.search(text))
+
+
+def _replacement(piece: str) -> str:
+    if not piece.strip(" \t'\":,.()[]"):
+        return piece
+    return " " * piece.startswith(" ") + REMOVED + " " * piece.endswith(" ")
+
+
+def _doubtful_spans(text: str, vouched: bytearray) -> Iterator[Span]:
+    introductions = (found for found in _INTRODUCTION.finditer(text) if not vouched[found.end() - 1])
+    if introduction := next(introductions, None):
+        yield introduction.end(), len(text)
+        text = text[: introduction.end()]
+    yield from (found.span(1) for regex in (_KEY_VALUE, _IDENTIFYING_NUMBER) for found in regex.finditer(text))
+    yield from _spans(_NUMBER_RUN, text)
+
+    settled = bytearray(vouched)
+    for start, end in _spans(_PROGRAM_NAMES, text):
+        settled[start:end] = b"\1" * (end - start)
+    for start, end in _free_quotes(text, settled):
+        yield start, end
+        settled[start:end] = b"\1" * (end - start)
+    yield from _unknown_terms(text, settled)
+
+
+def _free_quotes(text: str, settled: bytearray) -> list[Span]:
+    """Quoted text of more than one word. A single word is judged like any other term."""
+    return [
+        found.span(found.lastindex or 0)
+        for found in _QUOTED.finditer(text)
+        if " " in (inside := found[found.lastindex or 0])
+        and not text.endswith(_LOGFMT_MESSAGE, 0, found.start())
+        and not _REQUEST_LINE.match(inside)
+        and not all(settled[found.start() : found.start() + 2])
+    ]
+
+
+def _unknown_terms(text: str, settled: bytearray) -> Iterator[Span]:
+    ends = [found.end() for found in _CLAUSE_END.finditer(text)]
+    has_doubt = False
+    for start, end in itertools.pairwise([0, *ends, len(text)]):
+        terms = [term for term in _TERM.finditer(text, start, end) if not all(settled[slice(*_core(term))])]
+        unknown = []
+        for term in terms:
+            first, last = _core(term)
+            if _PATH_START.match(term[0]):
+                yield from _unknown_in_path(text, first, last, settled)
+            elif not _is_harmless(text[first:last]):
+                unknown.append((first, last))
+        yield from unknown
+        if has_doubt := has_doubt or bool(unknown):
+            yield from (_core(term) for term in terms if _LONG_NUMBER.search(term[0]))
+        if sum(not _CODE.search(text, first, last) for first, last in unknown) > 1:
+            lead = unknown[0][0]
+            is_programs = has_failure_word(text[start:lead]) or text.endswith(("Error:", "Exception:"), 0, start)
+            yield (lead if is_programs else start), len(settled)
+            return
+
+
+def _core(term: re.Match[str]) -> Span:
+    """A term's span without the punctuation that ends its clause."""
+    return term.start(), term.start() + len(term[0].rstrip(".:!?"))
+
+
+def _unknown_in_path(text: str, start: int, end: int, settled: bytearray) -> Iterator[Span]:
+    """From the first segment of a path or URL that is not harmless to the last."""
+    segments = [found.span() for found in _SEGMENT.finditer(text, start, end)]
+    unknown = [(a, b) for a, b in segments if not (all(settled[a:b]) or _is_harmless(text[a:b]))]
+    if unknown:
+        yield unknown[0][0], unknown[-1][1]
+
+
+@lru_cache(maxsize=8192)
+def _is_harmless(term: str) -> bool:
+    segments = re.split(r"[/:]+", term.partition("'")[0])
+    digits = sum(map(str.isdigit, term))
+    is_few = len(segments) <= 2 or digits <= 7
+    return term == REMOVED or (is_few and all(_NUMBER.fullmatch(part) or _is_name(part) for part in segments))
+
+
+def _is_name(text: str) -> bool:
+    """Whether it is a word, or an identifier made of known words and a few short numbers, such as `fp8_e5m2`."""
+    if len(text) <= 1 or not text.strip("-+*=.^~#&!_"):
+        return text.isascii() and text != "I"
+    if not _IDENTIFIER.fullmatch(text):
+        return False
+    if is_known_word(text):
+        return True
+    parts = _PARTS.findall(text)
+    short = [part for part in parts if len(part) == 1 or part.isdigit()]
+    words = [part for part in parts if part not in short]
+    digits = sum(len(part) for part in short if part.isdigit())
+    if not words:  # such as H100
+        return len(short) <= 2 and digits <= 3
+    # A password of known words is likely to have several hyphens, or to end in several digits.
+    is_modest = len(short) <= _MAX_SHORT_PARTS and digits <= 3 and not _PASSWORD_LIKE.search(text)
+    return is_modest and all(map(is_known_word, words))
+
+
+def _spans(regex: re.Pattern[str], text: str) -> list[Span]:
+    return [found.span() for found in regex.finditer(text)]
+
+
+def _marks(length: int, spans: Iterable[Span]) -> bytearray:
+    marks = bytearray(length)
+    for start, end in spans:
+        marks[start:end] = b"\1" * (end - start)
+    return marks

@@ -1,0 +1,99 @@
+"""Finds the phrases that diagnosis looks for, so that `allow_list` can keep them.
+
+They are taken from the catalogue of causes, so a new cause needs no entry here.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+
+from gpulse.diagnosis.causes import CAUSES
+from gpulse.diagnosis.causes.base import Cause, Sign
+from gpulse.diagnosis.causes.gpu_memory import STAGE_CLUES
+from gpulse.diagnosis.logs import context
+from gpulse.diagnosis.logs.harmless import Span
+from gpulse.diagnosis.logs.patterns import PatternSet, Piece, pattern, unsqueezed_positions
+from gpulse.diagnosis.logs.scan import Window
+from gpulse.diagnosis.logs.timeline import LAUNCHES, MARKS, NEARLY_READY
+
+_Entry = tuple[str, Cause | None, Sign | None]  # a notation, and the cause and sign that it belongs to
+
+
+class Phrases:
+    """Where those phrases stand in some lines. A phrase may be wrapped over several."""
+
+    def __init__(self, lines: list[str]) -> None:
+        self.needed: set[int] = set()  # the indexes of the lines that diagnosis reads
+        self._window = Window(lines)
+        self._pieces: dict[int, list[Piece]] = defaultdict(list)
+        self._found: dict[str, bool] = {}
+        for cause in self._add_signs():
+            for notation in (*cause.figures, *(STAGE_CLUES if cause.memory == "gpu" else ())):
+                self._add(notation)
+        patterns, notations = _clues()
+        for index, _ in patterns.candidates(self._window.text):
+            self._add(notations[index], is_clue=True)
+
+    def spans(self, index: int, message: str) -> Iterator[Span]:
+        """The spans that belong to a phrase in that line's message, which is the line without its prefix."""
+        positions = unsqueezed_positions(message) if index in self._pieces else []
+        for piece in self._pieces.get(index, ()):
+            start, end = positions[piece.start], positions[piece.end - 1] + 1
+            yield start, start + len(message[start:end].split()[0]) if piece.is_name else end
+
+    def _add_signs(self) -> list[Cause]:
+        """Add the phrases that stand by themselves, and return the causes that have a sign among them."""
+        patterns, entries = _catalogue()
+        text, causes = self._window.text, {}
+        for index, _ in patterns.candidates(text):
+            notation, cause, sign = entries[index]
+            if sign and sign.near and not any(pattern(other).search(text) for other in sign.near):
+                continue
+            if self._add(notation) and cause and sign:
+                causes[cause.code] = cause
+                for other in (*sign.near, *sign.unless):
+                    self._add(other)
+        return list(causes.values())
+
+    def _add(self, notation: str, *, is_clue: bool = False) -> bool:
+        """Whether it is in the lines. A clue keeps no line, and once in a line is enough for it."""
+        if notation not in self._found:
+            seen: set[int] = set()
+            for piece in pattern(notation).pieces(self._window.text, self._window.offsets):
+                for index, part in self._by_line(piece):
+                    if not (is_clue and index in seen):
+                        self._pieces[index].append(part)
+                    seen.add(index)
+            self.needed.update(() if is_clue else seen)
+            self._found[notation] = bool(seen)
+        return self._found[notation]
+
+    def _by_line(self, piece: Piece) -> Iterator[tuple[int, Piece]]:
+        window = self._window
+        for index in range(window.line_at(piece.start), window.line_at(piece.end - 1) + 1):
+            first, last = window.offsets[index : index + 2]
+            start, end = max(piece.start, first), min(piece.end, last)
+            if start < end:
+                yield index, Piece(start - first, end - first, piece.is_name)
+                if piece.is_name:
+                    return
+
+
+@cache
+def _catalogue() -> tuple[PatternSet, list[_Entry]]:
+    """The phrases for which a line is kept, each with the cause that it is a sign of."""
+    notations = [*context.NEEDED, *LAUNCHES, *NEARLY_READY, *(mark.notation for mark in MARKS)]
+    entries: list[_Entry] = [(notation, None, None) for notation in notations]
+    for cause in CAUSES.values():
+        signs = [Sign(sign) if isinstance(sign, str) else sign for sign in cause.signs]
+        entries += [(sign.notation, cause, sign) for sign in signs]
+        entries += [(notation, None, None) for notation in cause.ended_by]
+    return PatternSet([pattern(notation) for notation, _, _ in entries]), entries
+
+
+@cache
+def _clues() -> tuple[PatternSet, list[str]]:
+    """The phrases that stay in a line which is kept for another reason."""
+    groups = [*context.ENGINES.values(), *context.FORMS.values(), *(cause.hints for cause in CAUSES.values())]
+    notations = [notation for group in groups for notation in group]
+    return PatternSet([pattern(notation) for notation in notations]), notations

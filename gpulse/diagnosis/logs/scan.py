@@ -1,0 +1,167 @@
+"""Finds where patterns occur in a log, a block at a time."""
+
+import itertools
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpulse.diagnosis.logs.lines import without_prefixes
+from gpulse.diagnosis.logs.patterns import Match, Pattern, PatternSet, Values, pattern, squeeze
+from gpulse.diagnosis.redact import mask_text
+
+# How far around a hit may be looked at, in squeezed characters. Before is longer, to take in a traceback.
+FAR_BEFORE, FAR_AFTER = 12_000, 5_000
+# A pattern that recurs is followed this often in a block, and after that only to its last occurrence there.
+_FIRST_HITS = 16
+_USUAL_WIDTHS = {72, 76, 78, 79, 80, 100, 120, 132, 160}
+_LONGEST_QUOTE = 600
+_MOST_CARRIED_LINES = 2000
+_MOST_CARRIED_CHARACTERS = 100_000
+_WARNING = re.compile(r"\bWARN(?:ING)?\b|[a-z]Warning:|\[W\d{3,4} |Failed to import from|Ignore import error")
+_DEBUG = re.compile(r"\bDEBUG\b(?!=)")
+# What a user wrote, or a model answered, can say anything.
+_SOMEONES_TEXT = re.compile(r"""Received request |Generated response |\bprompt["']?[:=] ?["']|["']content["']: ?["']""")
+
+
+class Window:
+    """Some lines of a log, and the same lines squeezed into one run of bytes."""
+
+    def __init__(self, lines: list[str]) -> None:
+        self.lines = lines
+        parts = squeeze(without_prefixes("\n".join(lines))).split(b"\n")
+        self.text = b"".join(parts)
+        self.offsets = [0, *itertools.accumulate(map(len, parts))]
+
+    def line_at(self, offset: int) -> int:
+        return min(bisect_right(self.offsets, max(0, offset)), len(self.lines)) - 1
+
+    def search(self, wanted: Pattern, start: int, end: int | None = None) -> Match | None:
+        """A number at the end of a line does not run on into the next, unless the line was cut there."""
+        found = wanted.search(self.text, start, end)
+        if found and wanted.ends_in_a_field and (line := self.line_at(found[1] - 1)) > self.line_at(found[0]):
+            return found if self._was_cut(line - 1) else wanted.search(self.text, found[0], self.offsets[line]) or found
+        return found
+
+    def _was_cut(self, index: int) -> bool:
+        """As a terminal cuts: at a usual width, or at the same width as the line before."""
+        before, line = self.lines[max(0, index - 1)], self.lines[index]
+        widths = {len(line), len(without_prefixes(line[:1000]).removeprefix(" "))}
+        return bool(widths & _USUAL_WIDTHS) or (index > 0 and len(before) == len(line))
+
+
+@dataclass(frozen=True)
+class Hit:
+    index: int  # of its pattern
+    window: Window
+    start: int
+    end: int
+    values: Values
+
+    @cached_property
+    def _first_line(self) -> int:
+        return self.window.line_at(self.start)
+
+    @property
+    def line(self) -> str:
+        return self.window.lines[self._first_line][:4000]
+
+    @property
+    def message(self) -> str:
+        return without_prefixes(self.line).strip("> \t")
+
+    @cached_property
+    def _span(self) -> tuple[str, int]:
+        """Its lines as one, and about where in them it begins."""
+        first, offsets = self._first_line, self.window.offsets
+        head, *others = self.window.lines[first : self.window.line_at(self.end - 1) + 1]
+        share_after = (offsets[first + 1] - self.start) / max(1, offsets[first + 1] - offsets[first])
+        length_after = round(share_after * len(without_prefixes(head))) if len(head) < 4000 else share_after * len(head)
+        return " ".join([head, *map(without_prefixes, others)]), max(0, len(head) - int(length_after))
+
+    @property
+    def _lead(self) -> str:
+        text, position = self._span
+        return text[: min(position + 10, 4000)]
+
+    @property
+    def is_warning(self) -> bool:
+        return bool(_WARNING.search(self._lead))
+
+    @property
+    def is_noise(self) -> bool:
+        return bool(_DEBUG.search(self._lead) or _SOMEONES_TEXT.search(self._lead))
+
+    def quote(self) -> str:
+        text, position = self._span
+        # Masked before it is cut, since a secret is known by what comes before it.
+        start = max(0, position - 4000)
+        cut_at = 0 if position < _LONGEST_QUOTE / 2 else len(mask_text(text[start:position])) - 120
+        masked = mask_text(text[start : position + 4000])[max(0, cut_at) :]
+        words = " ".join("".join(c if c.isprintable() else " " for c in masked[: 2 * _LONGEST_QUOTE]).split())
+        return "... " * (cut_at > 0) + words[:_LONGEST_QUOTE] + " ..." * (len(words) > _LONGEST_QUOTE)
+
+    def has_in_line(self, notation: str) -> bool:
+        start, end = self.window.offsets[self._first_line : self._first_line + 2]
+        return (
+            pattern(notation).search(self.window.text, max(start, self.start - 200), min(end, self.end + 400))
+            is not None
+        )
+
+    def nearby(self, notation: str, before: int, after: int) -> "Hit | None":
+        """Another pattern close to this one. What follows the hit's start is preferred."""
+        other, window, end = pattern(notation), self.window, self.end + after
+        found = window.search(other, self.start, end) or window.search(other, max(0, self.start - before), end)
+        return Hit(-1, self.window, *found) if found else None
+
+
+def scan(blocks: Iterable[list[str]], patterns: PatternSet) -> Iterator[Hit]:
+    """Hits in the order of the log. Each block is seen together with the end of the one before."""
+    carried: list[str] = []
+    done = 0  # how much of the carried text has been searched
+    for block, following in itertools.pairwise(itertools.chain(blocks, [None])):
+        assert block is not None
+        if not (lines := carried + block):
+            continue
+        window = Window(lines)
+        until = len(window.text) if following is None else max(done, len(window.text) - FAR_AFTER)
+        hits = [
+            Hit(index, window, *found)
+            for index, member in patterns.candidates(window.text)
+            for found in _occurrences(member, window, done, until)
+        ]
+        yield from sorted(hits, key=lambda hit: (hit.start, hit.index))
+
+        carried = _tail(lines[window.line_at(until - FAR_BEFORE) :])
+        unsearched = len(window.text) - until
+        done = max(0, len(Window(carried).text) - unsearched)
+
+
+def _tail(lines: Sequence[str]) -> list[str]:
+    kept, room = [], _MOST_CARRIED_CHARACTERS
+    for line in reversed(lines[-_MOST_CARRIED_LINES:]):
+        kept.append(line[-room:])
+        if (room := room - len(line)) <= 0:
+            break
+    return kept[::-1]
+
+
+def _occurrences(member: Pattern, window: Window, start: int, until: int) -> Iterator[Match]:
+    def first_from(position: int) -> Match | None:
+        found = window.search(member, position)
+        return found if found and found[0] < until else None
+
+    for _ in range(_FIRST_HITS):
+        if (found := first_from(start)) is None:
+            return
+        yield found
+        start = found[1]
+    last, high = None, until
+    while start < high:
+        if found := first_from(middle := (start + high) // 2):
+            last, start = found, found[1]
+        else:
+            high = middle
+    if last:
+        yield last

@@ -1,0 +1,183 @@
+"""The phases of an engine's last start, how long each took, and where it is now."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from gpulse.diagnosis.logs.scan import Hit
+
+PHASES = {
+    "download": "downloading its weights",
+    "weights": "loading its weights",
+    "compile": "compiling",
+    "profile": "profiling its memory",
+    "graphs": "capturing CUDA graphs",
+    "ready": "serving",
+}
+_CLOCK = re.compile(r"\d\d[T ](?:- )?(\d\d):(\d\d):(\d\d(?:\.\d+)?)")
+_DAY_SECONDS = 86_400
+
+
+@dataclass(frozen=True)
+class Mark:
+    notation: str
+    phase: str
+    ends: bool = False
+
+
+LAUNCHES = [
+    "vLLM API server version",
+    "non-default args:",
+    "Initializing <an|a V0|a V1> LLM engine",
+    "server_args=ServerArgs(",
+    "text_generation_launcher: Args {",
+    "msg='starting <llama server|runner>",
+    "llama_model_loader: loaded meta data",
+]
+# Printed whether or not the weights are on disk already, so they show a download only if nothing else follows.
+_MAY_DOWNLOAD = ("Starting to load model", "Using model weights format")
+# The line that says it is ready has no time, so that of one just before it is used.
+NEARLY_READY = ["init engine (profile, create kv cache, warmup model) took", "Starting vLLM <|API >server"]
+MARKS = [
+    *(Mark(notation, "download") for notation in _MAY_DOWNLOAD),
+    Mark("Starting download process", "download"),
+    Mark("Download: [{_:int}/{_:int}] -- ETA", "download"),
+    Mark("Downloading shards: {percent:int}%", "download"),
+    Mark(".safetensors: {percent:int}%", "download"),
+    Mark("Time spent downloading weights for ...: {seconds} seconds", "download", ends=True),
+    Mark("Successfully downloaded weights", "download", ends=True),
+    Mark("checkpoint shards: {percent:int}%", "weights"),
+    Mark("Load weight begin", "weights"),
+    Mark("load_tensors: loading model tensors", "weights"),
+    Mark("Starting shard rank", "weights"),
+    Mark("Loading weights took {seconds} seconds", "weights", ends=True),
+    Mark("Loading model weights took", "weights", ends=True),
+    Mark("Model loading took", "weights", ends=True),
+    Mark("Load weight end", "weights", ends=True),
+    Mark("Shard ready in {seconds}s", "weights", ends=True),
+    Mark("constructing llama_context", "weights", ends=True),
+    Mark("for vLLM's torch.compile", "compile"),
+    Mark("Dynamo bytecode transform time", "compile"),
+    Mark("Compiling a graph for", "compile"),
+    Mark("torch.compile <takes|took> {seconds} s", "compile", ends=True),
+    Mark("Warming up model", "profile"),
+    Mark("Memory profiling takes {seconds} seconds", "profile", ends=True),
+    Mark("Initial profiling/warmup run took {seconds} s", "profile", ends=True),
+    Mark("Available KV cache memory: {_} GiB", "profile", ends=True),
+    Mark("KV cache size: {_:int}", "profile", ends=True),
+    Mark("blocks: {_:int}, # CPU blocks", "profile", ends=True),
+    Mark("KV Cache is allocated", "profile", ends=True),
+    Mark("Setting max batch total tokens to", "profile", ends=True),
+    Mark("Capturing CUDA graph...: {percent:int}%", "graphs"),
+    Mark("Capturing cudagraphs for decoding", "graphs"),
+    Mark("Capturing the model for CUDA graphs", "graphs"),
+    Mark("Capture cuda graph begin", "graphs"),
+    Mark("Graph capturing finished in {seconds} secs", "graphs", ends=True),
+    Mark("Capture cuda graph end. Time elapsed: {seconds} s", "graphs", ends=True),
+    Mark("Application startup complete", "ready", ends=True),
+    Mark("The server is fired up and ready to roll", "ready", ends=True),
+    Mark("main: <server is listening on|model loaded>", "ready", ends=True),
+    Mark("runner started in {seconds} seconds", "ready", ends=True),
+    Mark("text_generation_router...: Connected", "ready", ends=True),
+]
+
+
+class Phase(BaseModel):
+    name: str
+    status: Literal["done", "running", "failed"] = "running"
+    seconds: float | None = None
+    basis: Literal["logged", "timestamps"] | None = None  # the engine's own figure, or the times of its lines
+    percent: int | None = None
+
+
+class Timeline(BaseModel):
+    phases: list[Phase] = []
+    now: str | None = None  # one sentence
+    total_seconds: float | None = None
+
+
+class TimelineBuilder:
+    def __init__(self) -> None:
+        self._phases: dict[str, Phase] = {}
+        self._began: dict[str, float | None] = {}
+        self._first_at: float | None = None
+        self._last_at: float | None = None
+        self._ready_at: float | None = None
+        self._logged_total: float | None = None
+        self._is_download_certain = False
+        self.current: Phase | None = None
+        self.has_failed = False
+
+    def note_time(self, hit: Hit) -> float | None:
+        """The outermost time of its line, since that is the one that every line has."""
+        if not (match := _CLOCK.search(hit.line, 0, 300)):
+            return None
+        self._last_at = 3600 * int(match[1]) + 60 * int(match[2]) + float(match[3])
+        self._first_at = self._last_at if self._first_at is None else self._first_at
+        return self._last_at
+
+    def add(self, mark: Mark, hit: Hit) -> None:
+        if "ready" in self._phases or self.has_failed:
+            return
+        previous_at, at = self._last_at, self.note_time(hit)
+        if mark.phase == "download" and "weights" in self._phases and mark.notation in _MAY_DOWNLOAD:
+            return  # a slower rank, or a draft model
+        self._is_download_certain |= mark.phase == "download" and mark.notation not in _MAY_DOWNLOAD
+        if mark.phase not in self._phases:
+            self._begin(mark.phase, previous_at if mark.ends or at is None else at)
+        phase = self.current = self._phases[mark.phase]
+        if isinstance(percent := hit.values.get("percent"), int) and phase.status == "running":
+            phase.percent = min(percent, 100)
+        if mark.phase == "ready" and isinstance(total := hit.values.get("seconds"), float):
+            self._logged_total = total
+        if mark.ends:
+            self._end(phase, at, hit.values.get("seconds"))
+
+    def _begin(self, name: str, at: float | None) -> None:
+        if name != "download" and not self._is_download_certain and "download" in self._phases:
+            del self._phases["download"]
+            at = self._began["download"]
+        for phase in self._phases.values():
+            if phase.status == "running":
+                self._end(phase, at)
+        self._phases[name], self._began[name] = Phase(name=name), at
+
+    def _end(self, phase: Phase, at: float | None, logged: object = None) -> None:
+        phase.status, phase.percent = "done", None
+        if phase.name == "ready":
+            self._ready_at = self._last_at
+        elif isinstance(logged, float):
+            phase.seconds, phase.basis = (
+                round(max(logged, phase.seconds or 0 if phase.basis == "logged" else 0), 1),
+                "logged",
+            )
+        elif phase.basis is None and (seconds := _between(self._began[phase.name], at)) is not None:
+            phase.seconds, phase.basis = seconds, "timestamps"
+
+    def build(self) -> Timeline:
+        phase = self.current
+        if phase is None:
+            return Timeline()
+        doing = PHASES[phase.name]
+        if phase.name == "download" and not self._is_download_certain:
+            doing = "downloading its weights, or looking for them"
+        if phase.name == "ready":
+            now = "It finished starting."
+        elif phase.status == "done":
+            now = f"It failed after {doing}." if self.has_failed else f"It has finished {doing}, and is not ready yet."
+        else:
+            phase.status = "failed" if self.has_failed else "running"
+            progress = "" if phase.percent is None else f", at {phase.percent}%"
+            now = f"It failed while {doing}{progress}." if self.has_failed else f"It is still {doing}{progress}."
+        total = self._logged_total or _between(self._first_at, self._ready_at)
+        return Timeline(phases=list(self._phases.values()), now=now, total_seconds=total or None)
+
+
+def _between(start: float | None, end: float | None) -> float | None:
+    """Lines carry no year and often no zone, so only the time of day is used. Over half a day is a misreading."""
+    if start is None or end is None:
+        return None
+    seconds = (end - start) % _DAY_SECONDS
+    return round(seconds, 1) if seconds < _DAY_SECONDS / 2 else None

@@ -1,0 +1,103 @@
+"""What stops a launch whatever the memory, under the code that its log would be given."""
+
+from collections.abc import Iterator
+
+from gpulse.diagnosis.changes import Advice
+from gpulse.diagnosis.compatibility import Build, Hardware, Workload, problems
+from gpulse.diagnosis.memory.failures import Failure
+from gpulse.diagnosis.memory.settings import PARTITION, given_partition
+from gpulse.diagnosis.memory.shape import Attention
+from gpulse.diagnosis.memory.sizing import Scenario
+
+_REMOVED_FORMATS = {"gguf": (0, 24, 0), "bitsandbytes": (0, 28, 0)}
+_INVALID = "invalid-argument"
+
+
+def refusal(scenario: Scenario) -> Failure | None:
+    return next(_refusals(scenario), None)
+
+
+def _refusals(scenario: Scenario) -> Iterator[Failure]:
+    shape, settings, launch = scenario.shape, scenario.settings, scenario.launch
+    parallel, layers = settings.parallel, len(shape.layers)
+    if parallel.size > len(scenario.devices):
+        reason = f"Its parallel sizes need {parallel.size} GPUs, and there are {len(scenario.devices)}."
+        yield Failure("parallelism-mismatch", reason)
+    yield from _incompatibilities(scenario)
+    # Of a launch that happened, the version or a setting may be only a guess.
+    if settings.engine == "vllm" and not scenario.calibration.is_exact:
+        yield from _settings_too_new(scenario)
+        yield from _batch_too_small(scenario)
+    if shape.is_stand_in:
+        return
+    if parallel.tensor % (spread := launch.count("decode-context-parallel-size") or 1):
+        reason = f"Decode context parallelism of {spread} must divide the tensor-parallel size, {parallel.tensor}."
+        yield Failure("parallelism-mismatch", reason, Advice("Do without it.", {"decode-context-parallel-size": 1}))
+    is_allowed = launch.environment.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1" or settings.engine != "vllm"
+    is_stretched = any(flag.startswith(("rope-scaling", "hf-overrides")) for flag in launch.flags)
+    if shape.max_context and settings.context > shape.max_context and not (is_allowed or is_stretched):
+        yield Failure(
+            "context-exceeds-model",
+            f"A context of {settings.context:,} tokens is more than the model's {shape.max_context:,}.",
+            Advice("Ask for no more than the model has.", {"max-model-len": shape.max_context}),
+        )
+    if layers and not splits_evenly(scenario, parallel.tensor):
+        size = max(n for n in range(1, parallel.tensor) if parallel.tensor % n == 0 and splits_evenly(scenario, n))
+        stages = parallel.pipeline * parallel.tensor // size
+        yield Failure(
+            "parallelism-mismatch",
+            f"The model's {shape.heads} attention heads, or its KV heads, cannot be split {parallel.tensor} ways.",
+            Advice("Split it by layers instead.", {"tensor-parallel-size": size, "pipeline-parallel-size": stages}),
+        )
+    if layers and parallel.pipeline > layers:
+        yield Failure("parallelism-mismatch", f"{layers} layers cannot fill {parallel.pipeline} pipeline stages.")
+    if layers and PARTITION in launch.environment and not given_partition(launch, layers):
+        reason = f"{PARTITION} must list {parallel.pipeline} numbers that add up to the model's {layers} layers."
+        even = ",".join(map(str, settings.partition))
+        yield Failure(_INVALID, reason, Advice("Give each stage its layers.", environment={PARTITION: even}))
+
+
+def splits_evenly(scenario: Scenario, ways: int) -> bool:
+    counts = {layer.cache.kv_heads for layer in scenario.shape.layers if isinstance(layer.cache, Attention)}
+    return scenario.shape.heads % ways == 0 and all(max(n, ways) % min(n, ways) == 0 for n in counts)
+
+
+def _incompatibilities(scenario: Scenario) -> Iterator[Failure]:
+    settings = scenario.settings
+    if settings.engine != "vllm":
+        return
+    method = settings.quantization.method if settings.quantization else None
+    build = Build(vllm=".".join(map(str, settings.version)))
+    workload = Workload(scenario.launch.value("dtype"), method, scenario.shape.architecture)
+    for hardware in dict.fromkeys(Hardware(d.name, d.capability) for d in scenario.devices[: settings.parallel.size]):
+        for problem in problems(build, workload, hardware):
+            yield Failure(problem.cause, f"{problem.summary}.", problem.advice)
+    method = "gguf" if (scenario.launch.model or "").lower().endswith(".gguf") else method
+    if method in _REMOVED_FORMATS and settings.version >= _REMOVED_FORMATS[method]:
+        reason = f"vLLM has not had {method} built in since 0.{_REMOVED_FORMATS[method][1]}."
+        advice = Advice("Use an earlier release, or a checkpoint in another format such as AWQ or fp8.")
+        yield Failure("quantization-unsupported", reason, advice)
+
+
+def _settings_too_new(scenario: Scenario) -> Iterator[Failure]:
+    settings = scenario.settings
+    for is_used, setting, since in (
+        (settings.explicit_kv_bytes, "--kv-cache-memory-bytes", (0, 10, 2)),
+        (settings.fits_context, "--max-model-len auto", (0, 14, 0)),
+        (scenario.launch.switch("language-model-only"), "--language-model-only", (0, 16, 0)),
+    ):
+        if is_used and settings.version < since:
+            reason = f"vLLM {'.'.join(map(str, settings.version))} does not have {setting} yet."
+            yield Failure(_INVALID, reason, Advice(f"Do without {setting}, or use a later release."))
+
+
+def _batch_too_small(scenario: Scenario) -> Iterator[Failure]:
+    settings = scenario.settings
+    for least, what in (
+        (settings.sequences, "one token for each sequence"),
+        (0 if settings.is_chunked else settings.context, "a whole context, without chunked prefill"),
+        (0 if settings.text_only else scenario.shape.largest_item_tokens, "this model's largest image or video"),
+    ):
+        if scenario.launch.count("max-num-batched-tokens") and settings.batched_tokens < least:
+            reason = f"A batch of {settings.batched_tokens:,} tokens cannot hold {what}, which is {least:,}."
+            yield Failure(_INVALID, reason, Advice("Make the batch large enough.", {"max-num-batched-tokens": least}))

@@ -1,0 +1,230 @@
+"""What `gpulse memory` and `gpulse fit` answer. A released format: add fields, never rename or remove one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from pydantic import BaseModel
+
+from gpulse.common.sizes import GIB, gib
+from gpulse.diagnosis.changes import Advice, Form
+from gpulse.diagnosis.memory.advice import Option, options, remedy
+from gpulse.diagnosis.memory.breakdown import Ledger
+from gpulse.diagnosis.memory.breakdown_items import Line, predicted_lines
+from gpulse.diagnosis.memory.estimate import Basis
+from gpulse.diagnosis.memory.failures import CONTEXT, WARM_UP
+from gpulse.diagnosis.memory.fit import Prediction, Verdict, predict
+from gpulse.diagnosis.memory.gpus import Device
+from gpulse.diagnosis.memory.weights import disk_bytes
+
+
+class LineOut(BaseModel):
+    name: str
+    label: str
+    gib: float
+    basis: Basis
+
+
+class RankOut(BaseModel):
+    rank: int
+    label: str  # "PP1 TP0", or empty for the only one
+    gpu: str | None
+    total_gib: float | None
+    lines: list[LineOut]
+
+
+class AdviceOut(BaseModel):
+    lever: str
+    helps: bool
+    text: str
+    cost: str | None = None
+    frees_gib: float = 0
+    change: str | None = None  # ready to paste, in the form asked for
+    settings: dict[str, str | int | float | bool] = {}  # by vLLM's flag names
+    environment: dict[str, str] = {}
+    verdict: Verdict | None = None  # these three with this change alone
+    kv_tokens: int | None = None
+    longest_context: int | None = None
+
+    @property
+    def outcome(self) -> str:
+        if self.verdict is Verdict.WILL_NOT_START:
+            return "It is not enough alone."
+        reach = f", for a context of up to {self.longest_context:,}" if self.longest_context else ""
+        doubt = " It may still not start." if self.verdict is Verdict.UNCERTAIN else ""
+        return f"Then {self.kv_tokens:,} KV tokens{reach}.{doubt}" if self.kv_tokens else ""
+
+
+class TokenRange(BaseModel):
+    low: int
+    expected: int
+    high: int
+
+
+class FitOut(BaseModel):
+    verdict: Verdict
+    cause: str | None
+    reason: str
+    kv_tokens: TokenRange | None  # of one data-parallel engine
+    context: int | None
+    longest_context: int | None
+    concurrency: float | None
+    disk_gib: float | None
+    engine: str
+    engine_version: str | None
+    utilization: float
+    ranks: list[RankOut]
+    limiting_rank: int | None
+    fix: AdviceOut | None  # settings with which it starts
+    advice: list[AdviceOut]
+    notes: list[str]
+
+    @property
+    def has_kv_cache(self) -> bool:
+        """Whether the launch gets far enough for the figures of its KV cache to mean something."""
+        return bool(self.kv_tokens and self.kv_tokens.high and self.cause in (None, CONTEXT, WARM_UP))
+
+
+class MemoryOut(BaseModel):
+    ranks: list[RankOut]
+    limiting_rank: int | None
+    kv_tokens: int | None  # as the engine reported them
+    kv_tokens_from_shape: int | None
+    advice: list[AdviceOut]
+    notes: list[str]
+
+
+def rank_out(rank: int, label: str, device: Device | None, lines: Sequence[Line]) -> RankOut:
+    sizes = [round(line.size_bytes / GIB, 3) for line in lines]
+    total = round(device.total_bytes / GIB, 3) if device else None
+    if total is not None:  # what rounding loses goes to the last line that can take it
+        error = total - sum(sizes)
+        index = max(n for n, size in enumerate(sizes) if size + error >= 0)
+        sizes[index] = round(sizes[index] + error, 3)
+    out = [
+        LineOut(
+            name=f"{line.kind}: {line.label}" if line.kind == "other-process" else line.kind,
+            label=line.label,
+            gib=size,
+            basis=line.basis,
+        )
+        for line, size in zip(lines, sizes, strict=True)
+    ]
+    return RankOut(rank=rank, label=label, gpu=device.name if device else None, total_gib=total, lines=out)
+
+
+def alike_together(ranks: Sequence[RankOut], limiting: int | None) -> list[tuple[str, RankOut, bool]]:
+    """A label, a ledger and whether it is the limit. Neighbouring ranks with the same ledger are shown as one."""
+    runs = [list(run) for _, run in groupby(ranks, lambda rank: (rank.gpu, rank.lines))]
+    is_limit_of_note = any(line.name == "stranded" for rank in ranks for line in rank.lines) or not all(
+        rank.total_gib == ranks[0].total_gib and rank.lines for rank in ranks
+    )
+    return [
+        (
+            f"{run[0].label} to {run[-1].label}, each" if len(run) > 1 else run[0].label,
+            run[0],
+            is_limit_of_note and any(rank.rank == limiting for rank in run),
+        )
+        for run in runs
+    ]
+
+
+def _with_result(lever: str, advice: Advice, result: Prediction, form: Form) -> AdviceOut:
+    has_tokens = bool(result.scenario.layout.groups)
+    return AdviceOut(
+        lever=lever,
+        helps=True,
+        text=advice.text,
+        change=advice.change(form, result.scenario.launch.engine) or None,
+        settings=dict(advice.flags),
+        environment=dict(advice.environment),
+        verdict=result.verdict,
+        kv_tokens=result.likely.tokens if has_tokens else None,
+        longest_context=result.likely.longest_context if has_tokens else None,
+    )
+
+
+def _option_out(option: Option, form: Form) -> AdviceOut:
+    if option.move is None or option.result is None:
+        return AdviceOut(lever=option.lever, helps=False, text=option.text)
+    out = _with_result(
+        option.lever, Advice(option.text, option.move.flags, option.move.environment), option.result, form
+    )
+    return out.model_copy(update={"cost": option.move.cost, "frees_gib": gib(option.freed_bytes)})
+
+
+def _fix(prediction: Prediction, form: Form) -> AdviceOut | None:
+    if found := remedy(prediction):
+        return _with_result("fix", *found, form)
+    advice = prediction.failure.advice if prediction.failure else None
+    # Where it is not a setting, such as another release, there is nothing to try it with.
+    is_plain = advice and not (advice.flags or advice.environment)
+    if advice and is_plain:
+        return AdviceOut(lever="fix", helps=True, text=advice.text)
+    scenario = prediction.scenario
+    vacated = replace(scenario, devices=[replace(device, others=()) for device in scenario.devices])
+    is_crowded = any(device.others and not device.is_unified for device in scenario.devices)
+    if prediction.verdict is Verdict.WILL_NOT_START and is_crowded and predict(vacated).verdict is Verdict.STARTS:
+        return AdviceOut(lever="fix", helps=True, text="It would start on these cards if nothing else held them.")
+    return None
+
+
+def fit_out(prediction: Prediction, form: Form, notes: Sequence[str]) -> FitOut:
+    scenario, likely = prediction.scenario, prediction.likely
+    settings, has_layers = scenario.settings, bool(scenario.shape.layers)
+    is_whole = len(likely.ranks) == settings.parallel.size
+    has_tokens = bool(scenario.layout.groups) and is_whole
+    counts = sorted(outcome.tokens for outcome in (prediction.worst, likely, prediction.best))
+    disk = disk_bytes(scenario.shape, settings)
+    ranks = [
+        rank_out(rank, settings.parallel.label(plan.place), plan.device, predicted_lines(likely, plan))
+        for rank, plan in enumerate(likely.ranks if has_layers and is_whole else [])
+    ]
+    return FitOut(
+        verdict=prediction.verdict,
+        cause=prediction.failure.cause if prediction.failure else None,
+        reason=prediction.reason,
+        kv_tokens=TokenRange(low=counts[0], expected=likely.tokens, high=counts[-1]) if has_tokens else None,
+        context=likely.context if has_tokens else None,
+        longest_context=likely.longest_context if has_tokens else None,
+        concurrency=round(likely.concurrency, 2) if has_tokens and likely.concurrency is not None else None,
+        disk_gib=None if disk is None else gib(disk),
+        engine=settings.engine,
+        engine_version=".".join(map(str, settings.version)) if settings.engine == "vllm" else scenario.version,
+        utilization=settings.utilization,
+        ranks=ranks,
+        limiting_rank=likely.limiting_rank if ranks else None,
+        fix=_fix(prediction, form),
+        advice=[_option_out(option, form) for option in options(prediction)],
+        notes=list(notes),
+    )
+
+
+def memory_out(ledger: Ledger, form: Form, notes: Sequence[str] = ()) -> MemoryOut:
+    past, remarks = ledger.reconstruction, [*ledger.notes, *notes]
+    advice = [_option_out(option, form) for option in options(predict(past.replay))] if past.replay else []
+    if past.scenario.shape.is_stand_in:
+        # Bytes a token are an average of the whole cache, so they say little of one request's length.
+        knows = bool(past.record.tokens or past.record.blocks)
+        update = {"longest_context": None} | ({} if knows else {"kv_tokens": None, "verdict": None})
+        advice = [item.model_copy(update=update) for item in advice]
+    if any(rank.device and rank.device.basis is Basis.MEASURED for rank in ledger.ranks):
+        remarks += ["The ranks on other nodes are out of its agent's sight."] * any(not r.device for r in ledger.ranks)
+    elif any(rank.device is None for rank in ledger.ranks):
+        remarks.append("The size of a card is not in the log. Name the cards to see all of their memory, and advice.")
+    elif past.scenario.shape.is_stand_in and not past.record.evidence.shape:
+        remarks.append("With the model's config, the ledger has more lines and more levers can be weighed.")
+    if past.tokens_from_shape and past.record.tokens and past.blocks:
+        error = past.tokens_from_shape / past.record.tokens - 1
+        remarks.append(
+            f"The model's shape gives {past.tokens_from_shape:,} tokens from that memory, and the engine reported"
+            f" {past.record.tokens:,} ({error:+.1%})."
+        )
+    return MemoryOut(
+        ranks=[rank_out(number, rank.label, rank.device, rank.lines) for number, rank in enumerate(ledger.ranks)],
+        limiting_rank=ledger.limiting_rank,
+        kv_tokens=past.reported_tokens,
+        kv_tokens_from_shape=past.tokens_from_shape,
+        advice=advice,
+        notes=remarks,
+    )

@@ -1,0 +1,216 @@
+"""A launch's settings with every default filled in, which depends on the engine's version, the model and the card."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from gpulse.common.sizes import GIB
+from gpulse.diagnosis.accounting import Accounting, Version, accounting_for, parse_version
+from gpulse.diagnosis.launch import Launch
+from gpulse.diagnosis.memory.gpus import Device
+from gpulse.diagnosis.memory.quantization import by_name
+from gpulse.diagnosis.memory.shape import Quantization, Shape
+
+NEWEST_VLLM = "0.35.0"
+PARTITION = "VLLM_PP_LAYER_PARTITION"
+_CONTEXT_IF_UNKNOWN = 8192
+_LARGE_CARD, _LARGEST_CARD = 70 * GIB, 160 * GIB
+_KV_BYTES = {"bfloat16": 2, "bf16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_ds_mla": 1}
+_TOKEN_LIMITS = {"sglang": "max-total-tokens", "tgi": "max-batch-total-tokens"}
+_UNMODELLED = {
+    "speculative-": "speculative decoding loads a draft model and caches for it",
+    "enable-lora": "LoRA adapters take memory that depends on their rank and number",
+    "enable-dp-attention": "data-parallel attention splits the model in a way of its own",
+    "prefill-context-parallel-size": "prefill context parallelism splits the cache in a way of its own",
+    "kv-cache-dtype-skip-layers": "some layers keep a KV cache of another type",
+    "hf-overrides": "--hf-overrides may change the model's shape",
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Ranks are numbered with tensor varying fastest, then pipeline, then data."""
+
+    data: int = 0
+    pipeline: int = 0
+    tensor: int = 0
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    data: int = 1
+    pipeline: int = 1
+    tensor: int = 1
+
+    @classmethod
+    def of(cls, launch: Launch) -> "Parallelism":
+        return cls(*(max(1, launch.count(f"{kind}-parallel-size") or 1) for kind in ("data", "pipeline", "tensor")))
+
+    @property
+    def size(self) -> int:
+        return self.data * self.pipeline * self.tensor
+
+    @property
+    def places(self) -> list[Place]:
+        return [Place(d, p, t) for d in range(self.data) for p in range(self.pipeline) for t in range(self.tensor)]
+
+    def label(self, place: Place) -> str:
+        parts = [
+            ("DP", self.data, place.data),
+            ("PP", self.pipeline, place.pipeline),
+            ("TP", self.tensor, place.tensor),
+        ]
+        return " ".join(f"{name}{index}" for name, size, index in parts if size > 1)
+
+
+@dataclass(frozen=True)
+class Settings:
+    engine: str
+    version: Version  # vLLM's; the newest for any other engine
+    accounting: Accounting
+    is_v0: bool
+    utilization: float
+    parallel: Parallelism
+    partition: Sequence[int]
+    context: int
+    fits_context: bool  # it shortens the context to what fits, and so starts anyway
+    batched_tokens: int
+    is_chunked: bool  # else a whole context is one batch
+    in_flight_tokens: int
+    sequences: int
+    eager: bool
+    text_only: bool
+    weight_bytes: int  # an unquantized parameter
+    quantization: Quantization | None
+    kv_dtype: str
+    kv_bytes: int  # an element
+    block_tokens: int
+    explicit_kv_bytes: int | None
+    explicit_blocks: int | None
+    most_tokens: int | None  # SGLang and TGI take a limit on the KV cache
+    doubts: Sequence[str]
+    launch: Launch
+
+    def stage(self, pipeline_rank: int) -> range:
+        ends = [0, *accumulate(self.partition)]
+        return range(ends[pipeline_rank], ends[pipeline_rank + 1])
+
+
+def resolve(launch: Launch, version_text: str | None, shape: Shape, device: Device | None) -> Settings:
+    """Without a version, the newest that gpulse knows."""
+    is_vllm = launch.engine == "vllm"
+    version_text = version_text if is_vllm and parse_version(version_text) else NEWEST_VLLM
+    version = parse_version(version_text)
+    accounting = accounting_for(version_text, Launch(None, launch.flags, launch.environment))
+    assert version and accounting
+    is_v0 = is_vllm and not (accounting.checks_free_memory or accounting.charges_other_processes or accounting.elastic)
+    parallel = Parallelism.of(launch)
+    context = launch.count("max-model-len") or shape.max_context or _CONTEXT_IF_UNKNOWN
+    text_only = _is_text_only(launch)
+    is_chunked = launch.switch("enable-chunked-prefill")
+    if is_chunked is None:
+        is_chunked = not is_v0 or context > 32768
+    batched, sequences = _batch_limits(launch, version, is_v0, 0 if is_chunked else context, device)
+    if not text_only and not launch.count("max-num-batched-tokens"):
+        batched = max(batched, shape.largest_item_tokens)
+    batches = parallel.pipeline + (launch.switch("async-scheduling") is not False) if version >= (0, 26, 0) else 1
+    is_float32 = launch.value("dtype") in ("float32", "float")
+    method = launch.value("quantization")
+    quantization = shape.quantization or (by_name(method) if method and method.lower() != "none" else None)
+    kv_dtype = (launch.value("kv-cache-dtype") or "auto").lower()
+    if kv_dtype == "auto" and quantization and quantization.has_fp8_kv:
+        kv_dtype = "fp8"
+    doubts = [why for start, why in _UNMODELLED.items() if any(_is_set(launch, flag, start) for flag in launch.flags)]
+    if kv_dtype not in ("auto", *_KV_BYTES):
+        doubts.append(f"gpulse does not know the size of a {kv_dtype[:30]} KV cache, and took it for 8 bits")
+    if quantization and quantization.is_guess and not (shape.quantization or shape.file_bytes):
+        doubts.append(f"the config does not say how large {quantization.method[:30]} weights are")
+    return Settings(
+        engine=launch.engine,
+        version=version,
+        accounting=accounting,
+        is_v0=is_v0,
+        utilization=launch.utilization or _default_fraction(launch, accounting, batched, parallel, device),
+        parallel=parallel,
+        partition=given_partition(launch, len(shape.layers)) or even_partition(len(shape.layers), parallel.pipeline),
+        context=context,
+        fits_context=launch.value("max-model-len") in ("auto", "-1") or _takes_any_context(launch),
+        batched_tokens=batched,
+        is_chunked=is_chunked,
+        in_flight_tokens=batched * batches,
+        sequences=sequences,
+        eager=bool(launch.switch("enforce-eager")),
+        text_only=text_only,
+        weight_bytes=4 if is_float32 else 2,
+        quantization=quantization,
+        kv_dtype=kv_dtype,
+        kv_bytes=(4 if is_float32 else 2) if kv_dtype == "auto" else _KV_BYTES.get(kv_dtype, 1),
+        block_tokens=launch.count("block-size") or (16 if is_vllm else 1),
+        explicit_kv_bytes=launch.count("kv-cache-memory-bytes") or None,
+        explicit_blocks=launch.count("num-gpu-blocks-override") or None,
+        most_tokens=launch.count(_TOKEN_LIMITS[launch.engine]) if launch.engine in _TOKEN_LIMITS else None,
+        doubts=doubts,
+        launch=launch,
+    )
+
+
+def _is_set(launch: Launch, flag: str, start: str) -> bool:
+    return flag.startswith(start) and launch.flags[flag] not in ("false", "1", "{}")
+
+
+def _takes_any_context(launch: Launch) -> bool:
+    return launch.engine == "sglang" or (launch.engine == "tgi" and not launch.count("max-model-len"))
+
+
+def _is_text_only(launch: Launch) -> bool:
+    limits = "".join(f"{flag}={value}," for flag, value in launch.flags.items() if flag.startswith("limit-mm-per-pr"))
+    counts = "".join(character for character in limits if character.isdigit())
+    return bool(launch.switch("language-model-only") or ("image" in limits and counts and not counts.strip("0")))
+
+
+def _batch_limits(launch: Launch, version: Version, is_v0: bool, least: int, device: Device | None) -> tuple[int, int]:
+    size, name = (device.usable_bytes, device.name.lower()) if device else (0, "")
+    is_large = size >= _LARGE_CARD and "a100" not in name and not (device and device.is_unified)
+    if launch.engine == "sglang":
+        tokens, sequences = (2048 if size < 20 * GIB else 4096 if size < 60 * GIB else 8192), 256
+    elif launch.engine == "tgi":
+        tokens, sequences = 4096, 128
+    elif is_v0:
+        tokens, sequences = 2048, 256
+    elif version < (0, 8, 3):
+        tokens, sequences = (8192 if "h100" in name or "h200" in name else 2048), 1024
+    elif size >= _LARGEST_CARD and version >= (0, 28, 0):
+        tokens, sequences = 16384, 1024
+    else:
+        tokens, sequences = (8192, 1024) if is_large else (2048, 256)
+    tokens = launch.count("max-num-batched-tokens") or max(tokens, least)
+    return tokens, launch.count("max-num-seqs") or min(sequences, tokens)
+
+
+def _default_fraction(
+    launch: Launch, accounting: Accounting, batched_tokens: int, parallel: Parallelism, device: Device | None
+) -> float:
+    if launch.engine == "tgi":
+        return 1.0
+    if launch.engine == "vllm":
+        return accounting.default_utilization
+    if device is None:
+        return 0.88
+    # SGLang sets aside an amount for activations, graphs and communication, and at least 10 GiB on a large card.
+    aside = (1.25 + 1.5 * batched_tokens / 1024 + parallel.tensor * parallel.pipeline / 8) * GIB
+    aside = max(aside, 10 * GIB) if device.usable_bytes > 60 * GIB else aside
+    return max(0.05, round(1 - aside / device.usable_bytes, 3))
+
+
+def given_partition(launch: Launch, layer_count: int) -> list[int] | None:
+    """None also for one that does not suit the model or the pipeline, which the engine refuses."""
+    words = [word.strip() for word in launch.environment.get(PARTITION, "").split(",")]
+    sizes = [int(word) for word in words if word.isascii() and word.isdigit() and len(word) < 6]
+    suits = len(sizes) == len(words) == Parallelism.of(launch).pipeline and sum(sizes) == layer_count
+    return sizes if suits else None
+
+
+def even_partition(layer_count: int, stages: int) -> list[int]:
+    """What is left over goes to the stages before the last, from the back."""
+    share, rest = divmod(layer_count, stages)
+    return [share + (stages - 1 - rest <= stage < stages - 1) for stage in range(stages)]

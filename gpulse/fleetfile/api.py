@@ -1,0 +1,55 @@
+from django.core.exceptions import RequestDataTooBig
+from django.http import HttpRequest, HttpResponse
+from ninja import Router
+from pydantic import BaseModel
+
+from endpoints.register import Change
+from gpulse.common.errors import InputError
+from gpulse.core.middleware.audit_middleware import note
+from gpulse.core.middleware.auth_middleware import require
+from gpulse.core.models import Role
+from gpulse.fleetfile.apply import apply_fleet
+from gpulse.fleetfile.document import MAX_BYTES, TOO_LARGE
+from gpulse.fleetfile.export import export_fleet
+from gpulse.fleetfile.fleet_file import read_sent_fleet
+
+router = Router(tags=["fleet.yaml"])
+YAML = "application/yaml"
+_CONTENT = {YAML: {"schema": {"type": "string", "examples": ["endpoints:\n  - {name: chat, url: 'gpu-1:8000'}\n"]}}}
+
+
+class AppliedOut(BaseModel):
+    what: str
+    change: str
+    keys_dropped: bool  # because it has a new scheme, host, port or CA
+
+
+class ApplyOut(BaseModel):
+    dry_run: bool
+    changes: list[AppliedOut]
+
+
+@router.get("/fleet.yaml", url_name="fleet-file", openapi_extra={"responses": {200: {"content": _CONTENT}}})
+def export_fleet_file(request: HttpRequest) -> HttpResponse:
+    """The settings, without secrets."""
+    require(request, Role.ADMIN)
+    headers = {"Content-Disposition": 'attachment; filename="fleet.yaml"'}
+    return HttpResponse(export_fleet(), content_type=f"{YAML}; charset=utf-8", headers=headers)
+
+
+@router.post("/fleet.yaml", response=ApplyOut, openapi_extra={"requestBody": {"content": _CONTENT, "required": True}})
+def apply_fleet_file(request: HttpRequest, dry_run: bool = False, prune: bool = False) -> ApplyOut:
+    """All or nothing. It refuses `${NAME}`, `ca_file` and a new `kubeconfig`. An omitted secret is kept."""
+    require(request, Role.ADMIN)
+    if request.content_type == "multipart/form-data":
+        raise InputError("send the file itself as the body, as curl's --data-binary @fleet.yaml does")
+    if len(data := request.read(MAX_BYTES + 1)) > MAX_BYTES:
+        raise RequestDataTooBig(TOO_LARGE)
+    changes = []
+    for one in apply_fleet(read_sent_fleet(data), dry_run=dry_run, prune=prune):
+        is_dropped = one.change == Change.KEY_DROPPED
+        change = Change.UPDATED if is_dropped else one.change
+        changes.append(AppliedOut(what=one.what, change=change, keys_dropped=is_dropped))
+    made = [f"{one.change} {one.what}" for one in changes if one.change != Change.UNCHANGED]
+    note(request, f"{'dry run, ' * dry_run}{len(made)} change(s){': ' * bool(made)}{', '.join(made)}")
+    return ApplyOut(dry_run=dry_run, changes=changes)

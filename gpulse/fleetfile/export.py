@@ -1,0 +1,87 @@
+"""The stored settings as a fleet file, without secrets, that `apply` takes back unchanged."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from endpoints.models import Endpoint
+from endpoints.spec import Timing
+from fleet.models import Node
+from gpulse.alerts.models import Receiver
+from gpulse.alerts.receivers.base import Target
+from gpulse.alerts.receivers.register import target_of
+from gpulse.alerts.settings import AlertSettings
+from gpulse.capacity.cost.prices import Prices
+from gpulse.common.durations import format_duration
+from gpulse.fleetfile.writing import comment, write_document
+
+_HEADING = "Written by `gpulse export`. It holds no secrets: applied to the same gpulse, it keeps the stored ones."
+_NOT_IN_IT = "Nodes with an agent enrol by themselves. Users, tokens, silences and history move by `gpulse backup`."
+
+
+def export_fleet() -> str:
+    endpoints = list(Endpoint.objects.order_by("name"))
+    receivers = [(receiver, target_of(receiver)) for receiver in Receiver.objects.order_by("name")]
+    sections: dict[str, object] = {
+        kind.section: kind.load().model_dump(mode="json", exclude_unset=True)
+        for kind in (Timing, AlertSettings, Prices)
+    }
+    sections |= {
+        "nodes": [_node(node) for node in Node.objects.exclude(exporter_url="")],
+        "endpoints": [_endpoint(endpoint) for endpoint in endpoints],
+        "receivers": [_receiver(receiver, target) for receiver, target in receivers],
+    }
+    needs = {f"endpoint {endpoint.name}": list(_endpoint_needs(endpoint)) for endpoint in endpoints}
+    needs |= {f"receiver {receiver.name}": _receiver_needs(target) for receiver, target in receivers}
+    # `endpoints` is always written, since a file with nothing in it is refused.
+    parts = [write_document({name: value}) for name, value in sections.items() if value or name == "endpoints"]
+    return "\n".join([_preamble(needs), *parts])
+
+
+def _preamble(needs: dict[str, list[str]]) -> str:
+    lines = [f"  {subject}: {', '.join(names)}" for subject, names in needs.items() if names]
+    if lines:
+        lines.insert(0, "A fresh install also needs these. Write a secret as ${NAME}, and set that variable:")
+    return "".join(map(comment, [_HEADING, *lines, _NOT_IN_IT]))
+
+
+def _node(node: Node) -> dict[str, str | None]:
+    return {
+        "name": None if node.awaits_name else node.name,
+        "dcgm": node.exporter_url,
+        "interval": format_duration(node.exporter_interval) if node.exporter_interval else None,
+    }
+
+
+def _endpoint(endpoint: Endpoint) -> dict[str, Any]:
+    written = endpoint.spec.model_dump(mode="json", exclude_defaults=True)
+    if (runpod := endpoint.spec.runpod) and runpod.probe_input is not None:
+        # As JSON text, since the reader of a fleet file would make text of its numbers.
+        written["runpod"]["probe_input"] = json.dumps(runpod.probe_input, ensure_ascii=False, sort_keys=True)
+    return written
+
+
+def _endpoint_needs(endpoint: Endpoint) -> Iterator[str]:
+    credentials, spec = endpoint.credentials, endpoint.spec
+    if credentials.api_key:
+        yield "api_key"
+    yield from (f"headers.{name}" for name in credentials.headers)
+    yield from (f"the query of {setting}" for setting in credentials.queries)
+    if credentials.platform and spec.platform:
+        yield f"{spec.platform_name}.{spec.platform.secret_field}"
+    if spec.kubernetes and spec.kubernetes.kubeconfig:
+        yield f"the file {spec.kubernetes.kubeconfig}"
+
+
+def _receiver(receiver: Receiver, target: Target) -> dict[str, object]:
+    return {
+        "name": receiver.name,
+        "severity": receiver.min_severity,
+        "labels": receiver.labels or None,
+        target.kind: target.model_dump(mode="json", exclude=set(target.secret_fields()), exclude_defaults=True),
+    }
+
+
+def _receiver_needs(target: Target) -> list[str]:
+    given = target.model_dump(exclude_defaults=True)
+    return [f"{target.kind}.{name}" for name in target.secret_fields() if name in given]

@@ -1,0 +1,133 @@
+"""The schema of fleet.yaml, and its errors as a line and a cause."""
+
+import difflib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from endpoints.spec import BuildSpec, EndpointSpec, Objectives, ReplicaSpec, Timing
+from fleet.exporters import ExporterSpec
+from gpulse.alerts.matchers import MaintenanceWindow
+from gpulse.alerts.receivers import KINDS
+from gpulse.alerts.receivers.spec import ReceiverSpec
+from gpulse.alerts.settings import AlertSettings
+from gpulse.capacity.cost.prices import Prices, Rate
+from gpulse.clients.platforms.settings import KubernetesSettings, RayServeSettings, RunPodSettings
+from gpulse.common.errors import InputError, explain
+from gpulse.core.stored_settings import Strict
+from gpulse.fleetfile.document import MAX_BYTES, Document, LineError, read_document
+from gpulse.fleetfile.tuning_errors import line_of, unknown_setting
+
+MOST_ENTRIES = {"nodes": 10_000, "endpoints": 20_000, "receivers": 1000}
+
+
+class Fleet(Strict):
+    defaults: Timing | None = None
+    alerts: AlertSettings | None = None
+    prices: Prices | None = None
+    nodes: list[ExporterSpec] = []
+    endpoints: list[EndpointSpec] = []
+    receivers: list[ReceiverSpec] = []
+
+
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "defaults": Timing,
+    "alerts": AlertSettings,
+    "maintenance": MaintenanceWindow,
+    "prices": Prices,
+    "rates": Rate,
+    "nodes": ExporterSpec,
+    "endpoints": EndpointSpec,
+    "replicas": ReplicaSpec,
+    "build": BuildSpec,
+    "objectives": Objectives,
+    "kubernetes": KubernetesSettings,
+    "ray_serve": RayServeSettings,
+    "runpod": RunPodSettings,
+    "receivers": ReceiverSpec,
+    **KINDS,
+}
+
+
+@dataclass(frozen=True)
+class FleetFile:
+    path: Path | None  # None where it was sent to the API
+    fleet: Fleet
+    document: Document
+
+    def error_at(self, place: tuple[str | int, ...], problem: object) -> InputError:
+        error = LineError(line_of(self.document, place), str(problem))
+        return InputError(f"{self.path}, {error}") if self.path else error
+
+
+def read_fleet_file(path: Path, variables: Mapping[str, str], without: Collection[str] = ()) -> FleetFile:
+    try:
+        with path.open("rb") as file:
+            document = read_document(file.read(MAX_BYTES + 1), variables, without)
+        return FleetFile(path, _with_files_read(_validate(document), document, path.parent), document)
+    except OSError as error:
+        raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
+    except InputError as error:
+        raise InputError(f"{path}{',' if isinstance(error, LineError) else ':'} {error}") from None
+
+
+def read_sent_fleet(data: bytes) -> FleetFile:
+    """Whoever sent it may read neither this machine's variables nor its files."""
+    document = read_document(data, None)
+    return FleetFile(None, _validate(document), document)
+
+
+def _validate(document: Document) -> Fleet:
+    # With --prune, an empty file would remove everything.
+    if document.value is None:
+        raise InputError("the file is empty; to describe an empty fleet, write `endpoints: []`")
+    for section, most in MOST_ENTRIES.items():
+        entries = document.value.get(section) if isinstance(document.value, dict) else None
+        if isinstance(entries, list) and len(entries) > most:
+            raise LineError(document.line_of((section, most)), f"a file may list at most {most:,} {section}")
+    try:
+        fleet = Fleet.model_validate(document.value)
+    except ValidationError as error:
+        # A misspelt key also shows up as a missing one, and is the better thing to report.
+        problem = min(error.errors(), key=lambda p: (p["type"] == "missing", document.line_of(p["loc"])))
+        raise LineError(line_of(document, problem["loc"]), unknown_setting(problem) or _describe(problem)) from None
+    _refuse_repeats(document, "nodes", [node.name for node in fleet.nodes])
+    _refuse_repeats(document, "nodes", [node.dcgm for node in fleet.nodes], "address")
+    _refuse_repeats(document, "endpoints", [endpoint.name for endpoint in fleet.endpoints])
+    _refuse_repeats(document, "receivers", [receiver.name for receiver in fleet.receivers])
+    return fleet
+
+
+def _with_files_read(fleet: Fleet, document: Document, folder: Path) -> Fleet:
+    endpoints = []
+    for index, endpoint in enumerate(fleet.endpoints):
+        try:
+            endpoints.append(endpoint.with_files_read(folder))
+        except InputError as error:
+            raise LineError(document.line_of(("endpoints", index)), str(error)) from None
+    return fleet.model_copy(update={"endpoints": endpoints})
+
+
+def _describe(problem: ErrorDetails) -> str:
+    names = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
+    if not names:
+        return "the file must hold the sections defaults, alerts, prices, nodes, endpoints or receivers"
+    name = " ".join(names[-1].split())[:60]
+    if problem["type"] != "extra_forbidden":
+        return f"{f'this entry of {name}' if isinstance(problem['loc'][-1], int) else name} {explain(problem)}"
+    known = list((_SECTIONS[names[-2]] if len(names) > 1 else Fleet).model_fields)
+    guesses = difflib.get_close_matches(name.lower(), known, 1)
+    hint = f"did you mean {guesses[0]}?" if guesses else f"known here: {', '.join(known)}"
+    return f"{name} {explain(problem)}; {hint}"
+
+
+def _refuse_repeats(document: Document, section: str, names: Sequence[str | None], word: str = "name") -> None:
+    first_at: dict[str, int] = {}
+    for index, name in enumerate(names):
+        if name and first_at.setdefault(name, index) != index:
+            first_line = document.line_of((section, first_at[name]))
+            problem = f"the {word} {name} is already used on line {first_line}"
+            raise LineError(document.line_of((section, index)), problem)

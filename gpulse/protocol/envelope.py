@@ -1,0 +1,78 @@
+"""How enrolment and signed reports travel. Agent and server share this module, and both transports carry one form."""
+
+import hashlib
+import hmac
+import time
+from typing import Annotated, Self
+
+from pydantic import Field
+
+from gpulse.protocol.report import NODE_NAME_PATTERN, Count, Record, RunId, Timestamp
+
+ENROL_PATH = "/api/v1/enrol"
+REPORT_PATH = "/api/v1/reports"
+REPORT_TASK = "gpulse.report"
+REPORT_QUEUE = "gpulse.reports"
+KEY_CHECK = '{"key_check":true}'  # sent in place of a report, to ask only whether the key is accepted
+RECEIPT_REQUEST_PREFIX = '{"receipt_for":'  # how a ReceiptRequest begins, which is also sent in place of a report
+MAX_RECEIPT_REPORTS = 360
+MAX_REPORT_BYTES = 1024 * 1024
+# A report's JSON is a string inside the envelope, and escaping can double it.
+MAX_ENVELOPE_BYTES = 2 * MAX_REPORT_BYTES + 1024
+# A Celery message's body is compressed up to this size only, so that a small message cannot be much work.
+MAX_COMPRESSED_BYTES = 128 * 1024
+
+HexDigest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class EnrolRequest(Record):
+    name: Annotated[str, Field(pattern=NODE_NAME_PATTERN)]
+    # A random secret that the agent keeps. Asking again with the same claim gives the same key, so a lost answer
+    # does not look like a second machine taking over the name.
+    claim: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{16,128}$")]
+    proof: HexDigest | None = None  # from an earlier enrolment; sent when the key is refused, in case the token is too
+
+
+class Enrolment(Record):
+    key: str
+    broker_url: str | None = None
+    proof: HexDigest | None = None
+
+
+class ReportId(Record):
+    """The fields of a report by which the server finds it in history."""
+
+    run_id: RunId
+    sequence: Count
+    taken_at: Timestamp
+
+
+class ReceiptRequest(Record):
+    receipt_for: Annotated[list[ReportId], Field(max_length=MAX_RECEIPT_REPORTS)]
+
+
+class Receipt(Record):
+    stored: list[bool]  # for each report of the request, in order
+    queue_lag_seconds: float | None = None  # since the workers last found the queue empty; None if they never have
+    min_interval_seconds: float = 0  # between one agent's requests, which grows with the fleet
+
+
+class Envelope(Record):
+    """The HTTP body of a report, and the one argument of its Celery task."""
+
+    node: Annotated[str, Field(pattern=NODE_NAME_PATTERN)]
+    sent_at_ms: Annotated[int, Field(ge=0, le=2**33 * 1000)]  # lets the server see that the node's clock is wrong
+    report: str  # the JSON text exactly as signed
+    signature: HexDigest
+
+    @classmethod
+    def seal(cls, node: str, key: str, report: str, sent_at: float | None = None) -> Self:
+        sent_at_ms = round((time.time() if sent_at is None else sent_at) * 1000)
+        return cls(node=node, sent_at_ms=sent_at_ms, report=report, signature=_sign(key, node, sent_at_ms, report))
+
+    def is_signed_with(self, key: str) -> bool:
+        return hmac.compare_digest(self.signature, _sign(key, self.node, self.sent_at_ms, self.report))
+
+
+def _sign(key: str, node: str, sent_at_ms: int, report: str) -> str:
+    return hmac.new(key.encode(), f"{node}\n{sent_at_ms}\n{report}".encode(), hashlib.sha256).hexdigest()

@@ -1,0 +1,85 @@
+"""Keeps a report within the size that the server accepts."""
+
+from collections.abc import Iterable, Sequence
+
+from pydantic import BaseModel
+
+from gpulse.protocol.envelope import MAX_REPORT_BYTES
+from gpulse.protocol.report import IN_SHORT, Engine, EngineExitEvent, Event, Gpu, LaunchFacts, Report
+
+MAX_ENGINES = 128
+_MAX_EVENTS = 200
+_ROOM_FOR_EVENTS = MAX_REPORT_BYTES // 4
+
+
+def report_json(record: BaseModel) -> str:
+    """Every optional field defaults to None, so leaving those out loses nothing."""
+    return record.model_dump_json(exclude_none=True, context=IN_SHORT)
+
+
+def fit(report: Report, events: Sequence[Event], facts: Sequence[LaunchFacts] = ()) -> Report:
+    """The report with as many of the events, and then of the facts, as there is room for, in the order given."""
+    for step in range(9):
+        room = MAX_REPORT_BYTES - _size(report)
+        if room >= _ROOM_FOR_EVENTS:
+            break
+        gpus = [_with_largest_processes(gpu, 128 >> step) for gpu in report.gpus]
+        engines = [_with_short_flags(engine) for engine in report.engines[: MAX_ENGINES >> max(0, step - 3)]]
+        probed = _as_many_as_fit(report.probed, _ROOM_FOR_EVENTS)[0]
+        report = report.model_copy(update={"gpus": gpus, "engines": engines, "probed": probed})
+    else:
+        gpus = [
+            gpu.model_copy(
+                update={"mig_devices": [], "nvlinks": None, "allocations": (gpu.allocations or [])[:1] or None}
+            )
+            for gpu in report.gpus
+        ]
+        report = report.model_copy(update={"gpus": gpus, "engines": []})
+        room = MAX_REPORT_BYTES - _size(report)
+    chosen, room = _as_many_as_fit(map(_shrunk, events[:_MAX_EVENTS]), room)
+    return report.model_copy(update={"events": chosen, "launch_facts": _as_many_as_fit(facts, room)[0]})
+
+
+def _as_many_as_fit(records: Iterable[BaseModel], room: int) -> tuple[list[BaseModel], int]:
+    chosen = []
+    for record in records:
+        size = _size(record) + 1
+        if size < room:
+            room -= size
+            chosen.append(record)
+    return chosen, room
+
+
+def _size(record: BaseModel) -> int:
+    return len(report_json(record).encode())
+
+
+def _with_largest_processes(gpu: Gpu, count: int) -> Gpu:
+    if not gpu.processes or len(gpu.processes) <= count:
+        return gpu
+    largest_first = sorted(gpu.processes, key=lambda process: -(process.memory_used_bytes or 0))
+    return gpu.model_copy(update={"processes": largest_first[:count] or None})
+
+
+def _with_short_flags(engine: Engine) -> Engine:
+    flags = {name: value for name, value in engine.flags.items() if len(name) + len(value) <= 100}
+    return engine if flags == engine.flags else engine.model_copy(update={"flags": flags, "flags_complete": False})
+
+
+def _shrunk(event: Event) -> Event:
+    """Small enough for any report."""
+    if not isinstance(event, EngineExitEvent):
+        return event
+    for count in (16, 4, 0):
+        if _size(event) < _ROOM_FOR_EVENTS - 1:
+            return event
+        cards = [
+            card.model_copy(
+                update={"processes": sorted(card.processes, key=lambda one: -(one.memory_used_bytes or 0))[:count]}
+            )
+            for card in event.cards
+        ]
+        event = event.model_copy(update={"cards": cards, "engine": _with_short_flags(event.engine)})
+    while _size(event) >= _ROOM_FOR_EVENTS - 1 and event.log_lines:
+        event = event.model_copy(update={"log_lines": event.log_lines[len(event.log_lines) // 2 + 1 :]})
+    return event

@@ -1,0 +1,101 @@
+"""Redis: whether it would lose reports, and whether agents can do more than send them."""
+
+import contextlib
+from collections.abc import Iterator
+from urllib.parse import unquote, urlsplit
+
+import redis
+
+from gpulse.agent.doctor.lines import Line, ok, problem, warning
+from gpulse.agent.doctor.network import REDIS_ERRORS, connect, redis_trouble
+from gpulse.protocol.envelope import REPORT_QUEUE
+
+_BACKLOG = 1000
+_NEARLY_FULL = 0.9
+_ACL = f"Run `ACL SETUSER NAME reset on >PASSWORD %W~{REPORT_QUEUE} +lpush +ping`, and keep that in Redis's config."
+_FORBIDDEN = [
+    f"LRANGE {REPORT_QUEUE} 0 0",
+    f"RPOP {REPORT_QUEUE}",
+    f"LTRIM {REPORT_QUEUE} 1 0",
+    f"DEL {REPORT_QUEUE}",
+    "LPUSH gpulse.work x",
+    "PUBLISH any x",
+    "FLUSHALL",
+    "CONFIG SET maxmemory 0",
+    "ACL SETUSER any",
+]
+
+
+def check_redis(url: str | None, agent_url: str | None) -> Iterator[Line]:
+    if url is None:
+        yield ok("Redis", "none is set, so the server does the periodic work itself")
+        return
+    try:
+        with connect(url) as client:
+            waiting = client.llen(REPORT_QUEUE)
+            if waiting < _BACKLOG:
+                yield ok("Redis", f"it answers, and {waiting} report(s) wait")
+            else:
+                yield warning("Redis", f"{waiting} reports wait", "Start a `gpulse worker`, or another one.")
+            yield from _of_settings(client)
+            yield _of_agent_user(client, agent_url)
+    except REDIS_ERRORS as error:
+        yield problem("Redis", *redis_trouble(url, error))
+
+
+def _of_settings(client: redis.Redis) -> Iterator[Line]:
+    try:
+        facts = client.info()
+    except redis.ResponseError:
+        fix = "See for yourself that it has `maxmemory-policy noeviction` and `appendonly yes`."
+        yield warning("Redis eviction", "cannot tell, since this user may not run INFO", fix)
+        return
+    policy, cap = facts.get("maxmemory_policy"), facts.get("maxmemory")
+    if policy != "noeviction":
+        # Reports have no expiry, so only an allkeys policy can drop them.
+        grade = problem if str(policy).startswith("allkeys") else warning
+        yield grade("Redis eviction", f"its policy is {policy}", "Set `maxmemory-policy noeviction`.")
+    elif not cap:
+        yield warning("Redis eviction", "it has no cap, so a backlog can take all the RAM", "Set `maxmemory 512mb`.")
+    elif facts["used_memory"] > _NEARLY_FULL * cap:
+        yield problem("Redis eviction", "it is nearly full", "Start a worker to empty it, or raise maxmemory.")
+    else:
+        yield ok("Redis eviction", "it evicts nothing, and has a cap")
+    if "err" in (facts.get("aof_last_write_status"), facts.get("rdb_last_bgsave_status")):
+        yield problem("Redis persistence", "its last write to disk failed", "Check its disk, and read its log.")
+    elif facts.get("aof_enabled"):
+        yield ok("Redis persistence", "waiting reports survive a restart")
+    else:
+        yield warning("Redis persistence", "a restart can lose the reports that wait", "Set `appendonly yes`.")
+
+
+def _of_agent_user(client: redis.Redis, url: str | None) -> Line:
+    if url is None:
+        return ok("agent user", "GPULSE_AGENT_BROKER_URL is not set, so agents push by HTTP(S)")
+    user, allowed, may_send = unquote(urlsplit(url).username or "default"), [], None
+    with contextlib.suppress(redis.ResponseError):  # Redis 6, a managed one, or no such user
+        allowed = [command for command in _FORBIDDEN if _may(client, user, command)]
+        may_send = _may(client, user, f"LPUSH {REPORT_QUEUE} x")
+    if allowed:
+        return problem("agent user", f"it is not write-only: every node may run {allowed[0]}", _ACL)
+    if may_send is False:
+        return problem("agent user", "it may not send reports", _ACL)
+    try:
+        with connect(url) as agent:
+            agent.ping()
+            with contextlib.suppress(redis.exceptions.NoPermissionError):
+                agent.llen(REPORT_QUEUE)
+                return problem("agent user", "it is not write-only: every node may read the queue", _ACL)
+    except redis.AuthenticationError as error:
+        return problem("agent user", *redis_trouble(url, error))
+    except REDIS_ERRORS as error:
+        detail, fix = redis_trouble(url, error)
+        return warning("agent user", detail, f"If only nodes can reach that address, run this on one. Else: {fix}")
+    if may_send is None:
+        return warning("agent user", "it may not read the queue; Redis would not say what else it may do", _ACL)
+    return ok("agent user", "it can send reports, and cannot read or remove them or start tasks")
+
+
+def _may(client: redis.Redis, user: str, command: str) -> bool:
+    """Redis only says whether it would allow it."""
+    return client.execute_command("ACL", "DRYRUN", user, *command.split()) in ("OK", True)

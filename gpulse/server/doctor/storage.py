@@ -1,0 +1,79 @@
+"""The data folder, the database, and the secret key that goes with it."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from django.conf import settings
+from django.db import Error, connection
+
+from gpulse import environment
+from gpulse.agent.doctor.lines import Line, ok, problem, warning
+from gpulse.common.sizes import GIB, MIB, describe_size
+from gpulse.core.backup import schema
+from gpulse.core.secrets import opens, stored_key_check
+from gpulse.server.startup import missing_database
+
+_SETTINGS = "set GPULSE_DATA_DIR and GPULSE_DATABASE_URL as the server has them"
+
+
+def check_data_folder() -> Iterator[Line]:
+    folder: Path = settings.DATA_DIR
+    if not os.access(folder, os.F_OK):
+        yield warning("data folder", f"{folder} is not there", f"It is made at the first start. Else {_SETTINGS}.")
+        return
+    if os.access(folder, os.W_OK | os.X_OK):
+        yield ok("data folder", f"{folder} can be written")
+    else:
+        yield problem("data folder", f"{folder} cannot be written", "Give it to gpulse's user, and run this as that.")
+    free = shutil.disk_usage(folder).free
+    detail, fix = f"{describe_size(free)} is free there", "Free some space, or shorten GPULSE_RAW_RETENTION."
+    yield ok("disk", detail) if free >= GIB else (warning if free >= 100 * MIB else problem)("disk", detail, fix)
+
+
+def check_database() -> Iterator[Line]:
+    if path := missing_database():
+        yield problem("database", f"there is no {path}", f"Run `gpulse up` to make it, or {_SETTINGS}.")
+        return
+    try:
+        applied, key_check = schema.applied_migrations(), stored_key_check()
+        is_read_only = _is_read_only()
+    except Error as error:
+        fix = "Check that it runs, and GPULSE_DATABASE_URL. A damaged SQLite file must be restored from a backup."
+        yield problem("database", str(error).strip().partition("\n")[0][:300], fix)
+        return
+    if is_read_only:
+        yield problem("database", "it is read-only", "Point at the primary, or let gpulse's user write the file.")
+    else:
+        yield ok("database", f"{connection.display_name} answers")
+    if unknown := schema.unknown_migrations(applied):
+        fix = "Upgrade this one, or restore a backup from before the upgrade."
+        yield problem("migrations", f"a newer gpulse has applied {unknown[0]}", fix)
+    elif pending := schema.pending_migrations(applied):
+        fix = "Run `gpulse backup FILE`, then start or restart gpulse, which applies them."
+        yield problem("migrations", f"{len(pending)} not applied yet, such as {pending[0]}", fix)
+    else:
+        yield ok("migrations", "all are applied")
+    yield _of_key(key_check)
+
+
+def _is_read_only() -> bool:
+    if connection.vendor == "sqlite":
+        return not os.access(connection.settings_dict["NAME"], os.W_OK)
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW transaction_read_only")
+        return bool(cursor.fetchone()[0] == "on")
+
+
+def _of_key(key_check: str | None) -> Line:
+    key, file = environment.secret_key(), environment.secret_key_file()
+    if key_check is None:
+        return ok("secret key", "the database has not been given one yet")
+    if not key or not opens(key, key_check):
+        detail = "it is not the one that this database was set up with" if key else f"none is set, nor in {file}"
+        fix = "Set GPULSE_SECRET_KEY to that key, which backups hold too. If it is lost, run `gpulse forget-secrets`."
+        return problem("secret key", detail, fix)
+    if not environment.text("GPULSE_SECRET_KEY") and file.stat().st_mode & 0o077:
+        return warning("secret key", f"{file} is open to other users", f"Run `chmod 600 {file}`.")
+    return ok("secret key", "it opens the stored credentials")

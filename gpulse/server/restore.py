@@ -1,0 +1,60 @@
+"""A whole restore: the rows, the secret key, and what each app must let go of. Django is set up first."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from django.conf import settings
+from django.db import connection
+from django.utils import timezone
+
+from endpoints.register import encrypt_stored_queries
+from gpulse.alerts.incidents.links import load_served_url, store_served_url
+from gpulse.alerts.notifications.after_restore import HeldAlert, held_alerts, settle
+from gpulse.capacity.models import ACTIVE, Run, RunState
+from gpulse.common.errors import InputError
+from gpulse.core import heartbeats
+from gpulse.core.audit import log
+from gpulse.core.backup import load
+from gpulse.core.backup.archive import Header
+from gpulse.core.models import Heartbeat, Setting
+from gpulse.core.secrets import opens, re_encrypt, stored_key_check
+
+
+@dataclass
+class Restored:
+    rows: int = 0
+    closed_incidents: int = 0
+
+
+def restore_file(path: Path, header: Header, old_key: str | None, *, replace: bool) -> Restored:
+    restored = Restored()
+    held: list[HeldAlert] = []
+    own_url = ""
+
+    def before() -> None:
+        nonlocal own_url
+        held.extend(held_alerts())
+        if Setting._meta.db_table in connection.introspection.table_names():
+            own_url = load_served_url()
+
+    def finish() -> None:
+        if old_key is not None:
+            re_encrypt(old_key)
+            encrypt_stored_queries()
+        if own_url:  # the backup may be another machine's
+            store_served_url(own_url)
+        restored.closed_incidents = settle(header.taken_at, timezone.now(), held)
+        reason = "It was under way in a backup that was restored. It will not start again by itself."
+        Run.objects.filter(state__in=ACTIVE).update(state=RunState.LOST, reason=reason, ended_at=header.taken_at)
+        log.record_command("restore", f"{path.name}, the backup of {header.taken_at:%Y-%m-%d %H:%M:%S} UTC")
+
+    if (check := stored_key_check()) and not opens(settings.SECRET_KEY, check) and _is_served():
+        raise InputError("a server with another secret key is using this database; set GPULSE_SECRET_KEY as it has it")
+    restored.rows = load.restore(path, header, replace=replace, before=before, finish=finish)
+    return restored
+
+
+def _is_served() -> bool:
+    if Heartbeat._meta.db_table not in connection.introspection.table_names():
+        return False
+    return any(heartbeats.is_recent(at, timezone.now()) for at in Heartbeat.objects.values_list("at", flat=True))

@@ -1,0 +1,97 @@
+"""Simulated models: a config, and the start-up lines that vLLM would print for one."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from gpulse.common.sizes import GIB
+
+_VOCABULARY, _HEAD_DIM, _KV_HEADS = 128256, 128, 8
+_NON_TORCH_GIB, _ACTIVATION_GIB, _GRAPHS_GIB = 0.27, 0.9, 0.45
+
+
+@dataclass(frozen=True)
+class Startup:
+    config: dict[str, Any]
+    lines: list[str]
+    flags: dict[str, str]
+
+    @property
+    def config_json(self) -> str:
+        return json.dumps(self.config)
+
+
+@dataclass(frozen=True)
+class DenseModel:
+    layers: int
+    hidden: int
+    width: int
+
+    def start(self, usable_bytes: int, utilization: float, ranks: int, context: int) -> Startup:
+        config = {
+            "model_type": "llama",
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.width,
+            "num_attention_heads": self.hidden // _HEAD_DIM,
+            "num_key_value_heads": _KV_HEADS,
+            "vocab_size": _VOCABULARY,
+            "max_position_embeddings": 131072,
+        }
+        layer = self.hidden * (2 * self.hidden + 2 * _KV_HEADS * _HEAD_DIM + 3 * self.width)
+        weights = 2 * (self.layers * layer + 2 * _VOCABULARY * self.hidden) / ranks / GIB + 0.03
+        total = usable_bytes / GIB
+        kv = utilization * total - weights - _NON_TORCH_GIB - _ACTIVATION_GIB - _GRAPHS_GIB
+        tokens = int(kv * GIB / (self.layers * 4 * _HEAD_DIM * _KV_HEADS / ranks)) // 16 * 16
+        worker = "(Worker_TP0 pid=2) INFO" if ranks > 1 else "(EngineCore pid=2) INFO"
+        lines = [
+            f"{worker} Model loading took {weights:.2f} GiB memory and 21.4 seconds",
+            f"{worker} Estimated CUDA graph memory: {_GRAPHS_GIB} GiB total",
+            f"{worker} Available KV cache memory: {kv:.2f} GiB",
+            f"(EngineCore pid=2) INFO GPU KV cache size: {tokens:,} tokens",
+            f"{worker} Actual usage is {weights + _NON_TORCH_GIB:.2f} GiB for consumed memory (weights + non-torch),"
+            f" {_ACTIVATION_GIB + _GRAPHS_GIB:.2f} GiB for peak activation, and {_GRAPHS_GIB} GiB for CUDAGraph memory",
+        ]
+        return Startup(config, lines, {"max-model-len": str(context)})
+
+
+MODEL_70B, MODEL_32B = DenseModel(80, 8192, 28672), DenseModel(64, 5120, 27648)
+MODEL_14B, MODEL_8B = DenseModel(40, 5120, 17408), DenseModel(32, 4096, 14336)
+
+# A 31B hybrid in 4 bits on two unlike cards, whose log speaks for the first card alone.
+UNEVEN_PIPELINE = Startup(
+    config={
+        "model_type": "gemma4",
+        "architectures": ["Gemma4ForConditionalGeneration"],
+        "quantization_config": {"quant_method": "auto-round", "bits": 4, "group_size": 128},
+        "text_config": {
+            "num_hidden_layers": 60,
+            "hidden_size": 5376,
+            "intermediate_size": 21504,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 16,
+            "head_dim": 256,
+            "num_global_key_value_heads": 4,
+            "global_head_dim": 512,
+            "sliding_window": 1024,
+            "vocab_size": 262144,
+            "max_position_embeddings": 262144,
+        },
+    },
+    lines=[
+        "(Worker_PP0 pid=2) INFO Model loading took 13.46 GiB memory and 5.0 seconds",
+        "(Worker_PP0 pid=2) INFO Available KV cache memory: 7.64 GiB",
+        "(EngineCore pid=1) INFO Auto-fit max_model_len: reduced from 262144 to 193760 to fit in available GPU memory"
+        " (7.64 GiB available for KV cache)",
+        "(EngineCore pid=1) INFO GPU KV cache size: 193,760 tokens",
+    ],
+    flags={
+        "tensor-parallel-size": "1",
+        "pipeline-parallel-size": "2",
+        "max-model-len": "auto",
+        "max-num-seqs": "2",
+        "max-num-batched-tokens": "8192",
+        "kv-cache-dtype": "fp8",
+        "enforce-eager": "true",
+    },
+)

@@ -1,0 +1,170 @@
+"""Simulated nodes, and the reports that their agents would send."""
+
+import math
+import random
+import uuid
+from dataclasses import dataclass, field
+
+from gpulse.common.sizes import GIB, MIB
+from gpulse.protocol import report as schema
+from gpulse.simulator.engine import SimulatedVllm
+from gpulse.simulator.models import Startup
+from gpulse.simulator.stories import Story
+
+
+@dataclass(frozen=True)
+class CardModel:
+    name: str
+    total_mib: int
+    reserved_mib: int
+    capability: str
+    power_limit_watts: int | None  # None for a vGPU, whose guest sees neither power nor temperature
+
+    @property
+    def usable_bytes(self) -> int:
+        return (self.total_mib - self.reserved_mib) * MIB
+
+
+H100 = CardModel("NVIDIA H100 80GB HBM3", 81559, 479, "9.0", 700)
+L40S = CardModel("NVIDIA L40S", 46068, 609, "8.9", 350)
+A10G = CardModel("NVIDIA A10G", 23028, 435, "8.6", 300)
+RTX_4090 = CardModel("NVIDIA GeForce RTX 4090", 24564, 480, "8.9", 450)
+RTX_5070_TI = CardModel("NVIDIA GeForce RTX 5070 Ti", 16303, 461, "12.0", 300)
+VGPU = CardModel("NVIDIA A40-24Q", 24576, 2949, "8.6", None)
+
+
+def wave(at: float, phase: float) -> float:
+    """A load between 0.2 and 1 that rises and falls over minutes."""
+    return 0.6 + 0.28 * math.sin(at / 170 + phase) + 0.12 * math.sin(at / 37 + 2 * phase)
+
+
+@dataclass
+class Launch:
+    """A simulated engine's processes, and the cards that they hold."""
+
+    server: SimulatedVllm
+    gpus: list[int]
+    started_at: float
+    pid: int = field(default_factory=lambda: random.randrange(2000, 400_000))
+    is_listening: bool = True
+    is_working: bool = True
+    held_share: float | None = None  # of each card; default: its utilization setting
+    startup: Startup | None = None
+    layer_split: str | None = None  # makes it a pipeline
+    story: Story | None = None
+
+    def load(self, at: float) -> float:
+        return self.story.share(at) if self.story else wave(at, self.server.port)
+
+    @property
+    def id(self) -> str:
+        return f"simulated-{self.pid}"
+
+    def details(self) -> schema.Engine:
+        flags = {"port": str(self.server.port), "tensor-parallel-size": str(len(self.gpus))}
+        if self.server.utilization:
+            flags["gpu-memory-utilization"] = str(self.server.utilization)
+        return schema.Engine(
+            id=self.id,
+            pid=self.pid,
+            started_at=self.started_at,
+            user="vllm",
+            version=self.server.version,
+            model=self.server.model,
+            flags=flags | (self.startup.flags if self.startup else {}),
+            environment={"VLLM_PP_LAYER_PARTITION": self.layer_split} if self.layer_split else {},
+            port=self.server.port,
+            listening=self.is_listening,
+            routes=[schema.Route(host="127.0.0.1", port=self.server.port)],
+        )
+
+    def facts(self) -> list[schema.LaunchFacts]:
+        if not (self.startup and self.is_listening):
+            return []
+        return [
+            schema.LaunchFacts(
+                engine_id=self.id, config_json=self.startup.config_json, startup_lines=self.startup.lines
+            )
+        ]
+
+    def process(self, card: CardModel, rank: int) -> schema.GpuProcess:
+        share = (self.held_share or self.server.utilization or 0.92) if self.is_listening else 0.4
+        # A later stage has fewer layers, and leaves some of its budget unused.
+        axis, share = ("PP", share - 0.03 * rank) if self.layer_split else ("TP", share)
+        return schema.GpuProcess(
+            pid=self.pid + 1 + rank,
+            name="VLLM::EngineCore" if len(self.gpus) == 1 else f"VLLM::Worker_{axis}{rank}",
+            user="vllm",
+            memory_used_bytes=round(share * (card.total_mib - card.reserved_mib) + 350) * MIB,
+            engine_id=self.id,
+        )
+
+
+@dataclass
+class SimulatedNode:
+    name: str
+    card: CardModel
+    gpu_count: int
+    boot_id: str | None = None
+    driver: tuple[str, str] = ("580.65.06", "13.0")
+    odd_cards: dict[int, CardModel] = field(default_factory=dict)  # by GPU index
+    launches: list[Launch] = field(default_factory=list)
+    others: dict[int, list[schema.GpuProcess]] = field(default_factory=dict)  # by GPU index
+    events: list[schema.Event] = field(default_factory=list)
+    addresses: list[str] = field(default_factory=list)
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def gpu(self, index: int, at: float) -> schema.Gpu:
+        card = self.odd_cards.get(index, self.card)
+        here = [launch for launch in self.launches if index in launch.gpus]
+        processes = [launch.process(card, launch.gpus.index(index)) for launch in here] + self.others.get(index, [])
+        used = sum(process.memory_used_bytes or 0 for process in processes)
+        loads = [launch.load(at) for launch in here if launch.is_listening and launch.is_working]
+        load = min(1.0, sum(loads) * random.uniform(0.95, 1.05))
+        limit = card.power_limit_watts
+        return schema.Gpu(
+            uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self.name} {index}')}",
+            index=index,
+            name=card.name,
+            pci_bus_id=f"00000000:{0x18 + 0x10 * index:02X}:00.0",
+            compute_capability=card.capability,
+            memory_total_bytes=card.total_mib * MIB,
+            memory_reserved_bytes=card.reserved_mib * MIB,
+            memory_used_bytes=used,
+            memory_free_bytes=(card.total_mib - card.reserved_mib) * MIB - used,
+            utilization_percent=round(100 * load),
+            temperature_celsius=round(32 + index + 38 * load) if limit else None,
+            power_watts=round(limit * (0.1 + 0.8 * load)) if limit else None,
+            power_limit_watts=limit,
+            sm_clock_mhz=1980 if load else 345,
+            throttle_reasons=[] if limit else None,
+            ecc_enabled=True,
+            ecc_corrected_volatile=0,
+            ecc_uncorrected_volatile=0,
+            processes=processes,
+        )
+
+    def report(self, sequence: int, at: float, interval_seconds: float) -> schema.Report:
+        ram = 64 * self.gpu_count * GIB
+        return schema.Report(
+            node=self.name,
+            run_id=self.run_id,
+            sequence=sequence,
+            taken_at=at,
+            interval_seconds=interval_seconds,
+            simulated=True,
+            driver=schema.Driver(version=self.driver[0], cuda_version=self.driver[1]),
+            host=schema.Host(
+                hostname=self.name,
+                addresses=self.addresses,
+                boot_id=self.boot_id,
+                memory_total_bytes=ram,
+                memory_available_bytes=round(ram * (0.8 - 0.1 * wave(at, 0))),
+                disks=[schema.Disk(path="/", total_bytes=1800 * GIB, free_bytes=1140 * GIB)],
+                oom_kills=0,
+            ),
+            gpus=[self.gpu(index, at) for index in range(self.gpu_count)],
+            engines=[launch.details() for launch in self.launches],
+            launch_facts=[facts for launch in self.launches for facts in launch.facts()],
+            events=self.events[-3:],
+        )

@@ -1,0 +1,113 @@
+"""A Ray Serve application that is deployed again and again, and meets each usual failure before it serves."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpulse.protocol import report as schema
+from gpulse.simulator import ray_answers as ray
+from gpulse.simulator.node import VGPU, CardModel, SimulatedNode
+from gpulse.simulator.server import serve
+
+NAME = "translate"
+ACT_SECONDS = 40
+_ATTEMPT_SECONDS, _ATTEMPTS = 8, 3
+_T4 = CardModel("Tesla T4", 15360, 447, "7.5", 70)
+_MODEL = "simulated/assistant-8b"
+_IN_THE_CORE = "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
+_CORE_FAILS = "EngineCore failed to start.\nTraceback (most recent call last):\n"
+
+
+@dataclass(frozen=True)
+class _Failure:
+    engine_kwargs: Mapping[str, Any]
+    error: str
+    log: str = ""
+
+
+_FAILURES = [
+    _Failure(
+        {"dtype": "float16"},
+        "OSError: You are trying to access a gated repo.\n"
+        f"Access to model {_MODEL} is restricted. You must have access to it and be authenticated to access it.",
+    ),
+    _Failure({"dtype": "float16"}, "OSError: [Errno 28] No space left on device: '/home/ray/.cache/huggingface/hub'"),
+    _Failure(
+        {},
+        _IN_THE_CORE,
+        log=f"{_CORE_FAILS}ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0."
+        " Your Tesla T4 GPU has compute capability 7.5.",
+    ),
+    _Failure(
+        {"dtype": "float16"},
+        "ValueError: The quantization method mxfp4 is not supported for the current GPU. Minimum capability: 80."
+        " Current capability: 75.",
+    ),
+    _Failure(
+        {"dtype": "float16", "gpu_memory_utilization": 0.9},
+        _IN_THE_CORE,
+        log=f'{_CORE_FAILS}  File "vllm/v1/worker/gpu_model_runner.py", line 3100, in profile_run\n'
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 896.00 MiB."
+        " GPU 0 has a total capacity of 14.56 GiB of which 412.00 MiB is free.",
+    ),
+]
+
+
+class RayServeScene:
+    """After the failures it waits for a larger card, and then serves on one whose driver reserves 12%."""
+
+    def __init__(self) -> None:
+        self._small = SimulatedNode("sim-ray-t4", _T4, 1, addresses=["192.0.2.41"])
+        self._large = SimulatedNode("sim-ray-vgpu", VGPU, 1, addresses=["192.0.2.42"])
+        self.nodes = [self._small, self._large]
+        self._began = self._deployed_at = time.time()
+        self._act, self._deploys = -1, 0
+        self._log = ""
+        self.advance(0, self._began)
+        settings = {"dashboard_url": serve(self._answer), "application": NAME}
+        self.endpoints: list[dict[str, Any]] = [{"name": NAME, "ray_serve": settings}]
+
+    def _answer(self, path: str, query: Mapping[str, str]) -> object:
+        if path == "/api/v0/logs/file":
+            return self._log if query.get("suffix") == "out" else ""
+        return self._cluster if path == "/api/serve/applications/" else None
+
+    def advance(self, second: int, now: float) -> None:
+        act = min(second // ACT_SECONDS, len(_FAILURES) + 1)
+        if act != self._act:
+            self._act, self._deploys, self._deployed_at = act, self._deploys + 1, now
+        kwargs: Mapping[str, Any] = {"gpu_memory_utilization": 0.9}
+        if act < len(_FAILURES):
+            kwargs, self._log = _FAILURES[act].engine_kwargs, _FAILURES[act].log
+            engine = self._failing(_FAILURES[act], 1 + second % ACT_SECONDS // _ATTEMPT_SECONDS)
+        elif act == len(_FAILURES):
+            engine = self._engine([self._replica(0, "STARTING", None)], status="UPDATING")
+        else:
+            engine = self._engine([self._replica(0, "RUNNING", self._large)])
+        held = round(0.9 * VGPU.usable_bytes)
+        worker = schema.GpuProcess(pid=4177, name="ray::RayWorkerWrapper", user="ray", memory_used_bytes=held)
+        self._large.others = {0: [worker]} if engine["status"] == "HEALTHY" else {}
+        router = ray.replica("router", at=self._began, address=self._small.addresses[0], pid=3900)
+        deployments = [ray.deployment(ray.ROUTER, [router]), engine]
+        configs = [ray.llm_config(_MODEL, max_model_len=8192, **kwargs)]
+        self._cluster = ray.cluster(ray.application(NAME, deployments, configs, at=self._deployed_at))
+
+    def _failing(self, failure: _Failure, attempts: int) -> ray.Json:
+        dead = [self._replica(number, "STOPPED", self._small) for number in range(min(attempts, _ATTEMPTS))]
+        left = _ATTEMPTS - len(dead)
+        return self._engine(
+            [self._replica(len(dead), "STARTING", self._small)] if left else [],
+            status="UPDATING" if left else "DEPLOY_FAILED",
+            status_trigger="CONFIG_UPDATE_STARTED" if left else "REPLICA_STARTUP_FAILED",
+            message=ray.start_failure(dead[-1]["replica_id"], failure.error, left),
+            recent_dead_replicas=dead,
+        )
+
+    def _engine(self, replicas: list[ray.Json], **fields: Any) -> ray.Json:
+        return ray.engine_deployment(_MODEL, replicas, target_version=f"v{self._deploys}", **fields)
+
+    def _replica(self, number: int, state: str, node: SimulatedNode | None) -> ray.Json:
+        name, version = ray.actor_id(f"{self._deploys} {number}")[:8], f"v{self._deploys}"
+        address = node.addresses[0] if node else None
+        return ray.replica(name, state, at=self._deployed_at, address=address, pid=4100 + number, version=version)

@@ -1,0 +1,45 @@
+"""A loopback server that stands in for a platform's API, and what a scene of the demo offers."""
+
+import json
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, Protocol
+from urllib.parse import parse_qsl, urlsplit
+
+from gpulse.simulator.node import SimulatedNode
+
+# From a GET's path and query to text, to something that is sent as JSON, or to None for 404.
+Answering = Callable[[str, Mapping[str, str]], object]
+
+
+class Scene(Protocol):
+    endpoints: list[dict[str, Any]]  # as the API takes them
+    nodes: list[SimulatedNode]
+
+    def advance(self, second: int, now: float) -> None:
+        """`second` counts from the start of the demo's cycle."""
+        ...
+
+
+def serve(answer: Answering) -> str:
+    """Its address. It runs until the process ends."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            parts = urlsplit(self.path)
+            found = answer(parts.path, dict(parse_qsl(parts.query)))
+            body = (found if isinstance(found, str) else json.dumps(found)).encode()
+            with suppress(OSError):
+                self.send_response(404 if found is None else 200)
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body)
+
+        def log_message(self, format: str, *args: Any) -> None:
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return f"http://127.0.0.1:{server.server_address[1]}"

@@ -1,0 +1,115 @@
+"""Reads each dcgm-exporter that is due, on the outbound loop, and hands its page to ingest as a report."""
+
+import asyncio
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django.db import transaction
+from django.utils import timezone
+
+from endpoints.spec import Timing
+from fleet.exporter_reports import last_xids, report_of
+from fleet.exporters import LONGEST_INTERVAL, is_node_name
+from fleet.ingest.reports import heartbeat_name, ingest_scraped
+from fleet.models import Node, Transport
+from gpulse.clients.dcgm import DEADLINE_SECONDS, ExporterPage, ScrapeFailed, Trouble, scrape
+from gpulse.core import heartbeats
+from gpulse.core.db import bulk
+from gpulse.core.runtime import background
+from probes.due_work import has_exporters
+from probes.pacing import AT_ONCE, ON_TICKS, Pace
+
+LEASE = timedelta(seconds=3 * DEADLINE_SECONDS)
+_GAP = timedelta(milliseconds=20)
+
+
+@dataclass(frozen=True)
+class ScrapeJob:
+    node_id: int
+    url: str
+    interval: timedelta
+    claimed_at: datetime  # the start that it was claimed for
+    lease_until: datetime
+
+
+def dispatch_scrapes() -> None:
+    for job in claim_scrapes(now := timezone.now(), ON_TICKS):
+        background.submit(run_scrape(job, (job.claimed_at - now).total_seconds()))
+
+
+def claim_scrapes(now: datetime, pace: Pace = AT_ONCE) -> list[ScrapeJob]:
+    if not has_exporters():
+        return []
+    heartbeats.beat(heartbeat_name(Transport.DCGM), now)
+    wanted = Node.objects.filter(scrape_due_at__lte=now + pace.ahead).exclude(exporter_url="").order_by("scrape_due_at")
+    with transaction.atomic():
+        locked = wanted.select_for_update(skip_locked=True, no_key=True)
+        if not (due := list(locked.only("exporter_url", "exporter_interval", "scrape_due_at"))):
+            return []
+        jobs, usual = [], min(Timing.load().interval, LONGEST_INTERVAL)
+        times = [(node.scrape_due_at or now, node.exporter_interval or usual) for node in due]
+        for node, (_, interval), start in zip(due, times, pace.starts(times, now, _GAP), strict=True):
+            node.scrape_due_at = start
+            if start <= now + pace.ahead:
+                node.scrape_due_at += LEASE
+                jobs.append(ScrapeJob(node.pk, node.exporter_url, interval, start, node.scrape_due_at))
+        bulk.update(due, ["scrape_due_at"])
+    return jobs
+
+
+def make_scrapes_due(now: datetime) -> None:
+    Node.objects.exclude(exporter_url="").update(scrape_due_at=now)
+
+
+async def run_scrape(job: ScrapeJob, delay_seconds: float = 0) -> None:
+    await asyncio.sleep(delay_seconds)
+    result: ExporterPage | ScrapeFailed
+    try:
+        result = await scrape(job.url)
+    except ScrapeFailed as failure:
+        result = failure
+    await background.in_database(record_scrape, job, result, timezone.now())
+
+
+@transaction.atomic
+def record_scrape(job: ScrapeJob, result: ExporterPage | ScrapeFailed, at: datetime) -> None:
+    node = Node.objects.select_for_update().filter(pk=job.node_id, scrape_due_at=job.lease_until).first()
+    if node is None:  # removed, changed, taken over or claimed again while its page was read
+        return
+    if isinstance(result, ExporterPage) and _is_another_machine(node, result):
+        result = ScrapeFailed(Trouble.SEVERAL_MACHINES, f"another machine answered, {result.hostname}, with other GPUs")
+    if isinstance(result, ScrapeFailed):
+        node.scrape_trouble, node.scrape_detail = result.trouble or "", result.detail
+    else:
+        _take_name(node, result.hostname or "")
+        ingest_scraped(node, report_of(node, result, job.interval, at), at)
+        node.scrape_trouble = node.scrape_detail = ""
+        node.last_xids = last_xids(result)
+    node.interval, node.scrape_due_at = job.interval, job.claimed_at + job.interval
+    node.save(
+        update_fields=[
+            "name",
+            "awaits_name",
+            "interval",
+            "scrape_due_at",
+            "scrape_trouble",
+            "scrape_detail",
+            "last_xids",
+        ]
+    )
+
+
+def _is_another_machine(node: Node, page: ExporterPage) -> bool:
+    """Behind a balancer, each machine's turn would read as the loss of the last one's cards.
+
+    The name alone does not tell: in Kubernetes it is often the exporter's pod's, and changes with it.
+    """
+    known = {gpu.uuid for gpu in node.listed_gpus}
+    if not (node.report and known and page.cards):
+        return False
+    return page.hostname != node.report.host.hostname and known.isdisjoint(card.uuid for card in page.cards)
+
+
+def _take_name(node: Node, hostname: str) -> None:
+    if node.awaits_name and is_node_name(hostname) and not Node.objects.filter(name=hostname).exists():
+        node.name, node.awaits_name = hostname, False

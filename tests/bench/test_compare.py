@@ -1,0 +1,79 @@
+import json
+
+import pytest
+
+from gpulse.bench.compare import compare
+from gpulse.bench.errors import BadInput
+from gpulse.bench.files import read_result, result_document
+from tests.bench.records import answered, batch_of, result_of
+
+VLLM = {
+    "backend": "openai",
+    "model_id": "org/model",
+    "num_prompts": 100,
+    "request_rate": "inf",
+    "burstiness": float("inf"),
+    "duration": 10,
+    "completed": 100,
+    "total_input_tokens": 5000,
+    "request_throughput": 10,
+    "median_ttft_ms": 100,
+    "p99.9_ttft_ms": 200,
+    "median_itl_ms": 0.2,
+}
+
+
+def vllm(**changes):
+    return read_result(json.dumps(VLLM | changes).encode())
+
+
+def test_our_file_gives_back_the_result():
+    result = result_of(batch_of([answered(0, 1, 2), answered(1, 2, 4)]))
+    assert read_result(json.dumps(result_document(result)).encode("utf-16")) == result
+
+
+def test_the_last_of_vllms_appended_results_is_read():
+    result = read_result(f"{json.dumps(VLLM)}\n{json.dumps(VLLM | {'completed': 90})}".encode())
+    assert (result.tool, result.failed, result.request_rate, result.total_output_tokens) == ("vllm", 10, None, None)
+    assert result.latencies["ttft"].percentiles_ms == {"99.9": 200}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"[]", b"{}", b"\xff", b'{"duration": 1', b"[" * 10**5, b'{"gpulse": {"kind": "sweep"}}']
+    + [json.dumps(VLLM | {"median_ttft_ms": value}).encode() for value in (float("nan"), -1, 10**400, "x", [1])],
+    ids=lambda content: str(len(content)),
+)
+def test_what_is_not_a_result_is_refused(content):
+    with pytest.raises(BadInput):
+        read_result(content)
+
+
+@pytest.mark.parametrize(
+    ("changes", "thresholds", "regressed"),
+    [
+        ({"median_ttft_ms": 110, "request_throughput": 9}, {}, []),
+        ({"median_ttft_ms": 50, "request_throughput": 20, "median_itl_ms": 0.4}, {}, []),
+        ({"median_ttft_ms": 111, "request_throughput": 8.9}, {}, ["request_throughput", "median_ttft_ms"]),
+        ({"median_ttft_ms": 105, "p99.9_ttft_ms": 290}, {"median_ttft_ms": 2, "p99.9_ttft_ms": 50}, ["median_ttft_ms"]),
+        ({"completed": 97}, {}, ["failed_percent"]),
+        ({"completed": 0, "request_throughput": 0}, {"median_ttft_ms": 5}, ["request_throughput", "failed_percent"]),
+    ],
+)
+def test_only_what_got_worse_past_its_threshold_regresses(changes, thresholds, regressed):
+    comparison = compare(vllm(), vllm(**changes), thresholds=thresholds)
+    assert [change.name for change in comparison.changes if change.regressed] == regressed
+    assert comparison.regressed == bool(regressed)
+
+
+def test_a_threshold_on_a_figure_that_is_not_there_is_an_error():
+    with pytest.raises(BadInput, match="p99_ttft_ms"):
+        compare(vllm(), vllm(), thresholds={"p99_ttft_ms": 5})
+
+
+def test_runs_that_are_not_alike_are_called_so():
+    assert compare(vllm(), vllm(backend="vllm")).warnings == []
+    assert compare(vllm(), vllm(request_rate=4, total_input_tokens=9000)).warnings == [
+        "The request rate differs: inf against 4.0.",
+        "The mean prompt length differs: 50 against 90 tokens.",
+    ]

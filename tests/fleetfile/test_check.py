@@ -1,0 +1,98 @@
+from datetime import timedelta
+
+import pytest
+
+from endpoints.spec import EndpointSpec
+from gpulse.clients.platforms import PLATFORMS
+from gpulse.clients.platforms.base import Instance, Phase, PlatformError, Snapshot, Trouble
+from gpulse.common.errors import InputError
+from gpulse.diagnosis.changes import Form
+from gpulse.fleetfile.check import check_fleet, unbilled
+from gpulse.fleetfile.fleet_file import read_fleet_file
+from tests.support.scripted_server import HANG, ScriptedServer, recorded_vllm
+
+NOWHERE = "http://127.0.0.1:1"  # never called: the platform is a stand-in
+RAY = f"ray_serve: {{dashboard_url: '{NOWHERE}'}}"
+NO_GPU = Trouble(cause="no-capacity", summary="no node has a free GPU", fix="Add one.")
+
+
+class StandIn:
+    title, holds_requests = "The platform", True
+
+    def __init__(self, answer):
+        self.answer = answer
+
+    async def read(self, reading):
+        if isinstance(self.answer, Exception):
+            raise self.answer
+        return Snapshot(form=Form.FLAGS, **self.answer)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(settings):
+        (path := tmp_path / "fleet.yaml").write_text(f"endpoints:\n  - name: chat\n    {settings}")
+        return read_fleet_file(path, {})
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("answer", "state", "ok"),
+    [
+        ({"instances": [Instance(key="a", phase=Phase.READY)]}, "serving", True),
+        ({"instances": [Instance(key="a", phase=Phase.STARTING)]}, "starting", True),
+        ({"desired": 0}, "scaled-to-zero", True),
+        ({"instances": [Instance(key="a", phase=Phase.BLOCKED, trouble=NO_GPU)]}, "stuck", False),
+        (PlatformError("it refuses the token"), "unknown", False),
+    ],
+)
+def test_a_platforms_endpoint_gets_the_servers_own_verdict(transactional_db, monkeypatch, read, answer, state, ok):
+    monkeypatch.setitem(PLATFORMS, "ray_serve", StandIn(answer))
+    (verdict,) = check_fleet(read(f"{RAY}\n    stuck_after: 1s"), None).endpoints
+    assert (verdict.state, verdict.ok) == (state, ok)
+
+
+@pytest.mark.parametrize(("waiting", "state"), [(0, "scaled-to-zero"), (3, "stuck")])
+def test_runpod_is_judged_by_its_queue_and_sent_no_job_whatever_the_budget(
+    transactional_db, cleanup, read, waiting, state
+):
+    health = {"jobs": {"inQueue": waiting, "inProgress": 0}, "workers": {"running": 0, "throttled": waiting}}
+    runpod = cleanup(ScriptedServer({"/a/health": health}))
+    settings = f"endpoint_id: a, api_key: k, api_url: '{runpod.url}', management_url: '{runpod.url}'"
+    file = read(f"runpod: {{{settings}, price_per_hour: 1, daily_probe_budget: 5}}\n    stuck_after: 1s")
+    assert check_fleet(file, None).endpoints[0].state == state
+    assert {request.method for request in runpod.requests} == {"GET"}
+    assert unbilled(file.fleet.endpoints[0]).runpod.daily_probe_budget is None
+
+
+def test_what_is_not_settled_by_the_timeout_is_never_called_healthy(transactional_db, cleanup, read):
+    frozen = cleanup(ScriptedServer(recorded_vllm() | {"/v1/chat/completions": [HANG]}))
+    (verdict,) = check_fleet(read(f"url: {frozen.url}"), timedelta(seconds=1)).endpoints
+    assert (verdict.state, verdict.ok) == ("unknown", False)
+    assert verdict.reason.startswith("no verdict within 1 s: ")
+
+
+def test_opting_in_to_billed_probes_is_undone_and_other_probes_are_left_alone():
+    billed, own = (EndpointSpec(name="a", url=url, probe="generate") for url in ("api.runpod.ai/v2/a/openai", "gpu-1"))
+    assert (unbilled(billed).probe, unbilled(own).probe) == ("auto", "generate")
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ("runpod: {endpointid: a}", "line 3: .*did you mean endpoint_id"),
+        ("ray_serve: {dashboard: a}", "line 3: .*did you mean dashboard_url"),
+        ("kubernetes: {selecter: a}", "line 3: .*did you mean selector"),
+        ("kubernetes: {selector: a, kubeconfig: absent}", "line 2: kubeconfig absent: no such file"),
+    ],
+)
+def test_a_mistake_in_a_platforms_settings_is_named_with_its_line(read, settings, said):
+    with pytest.raises(InputError, match=said):
+        read(settings)
+
+
+def test_a_relative_path_starts_at_the_fleet_file(read, tmp_path):
+    (tmp_path / "config").write_text("clusters: []")
+    (spec,) = read("kubernetes: {selector: a, kubeconfig: config}").fleet.endpoints
+    assert spec.kubernetes.kubeconfig == str(tmp_path / "config")

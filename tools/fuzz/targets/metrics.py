@@ -1,0 +1,89 @@
+"""A metrics page, as each engine's and as dcgm-exporter's."""
+
+import asyncio
+import contextlib
+import random
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from typing import cast
+
+from endpoints.history import check_sample
+from endpoints.models import Replica
+from endpoints.observations.observation import Observation
+from fleet.exporter_reports import report_of
+from fleet.models import Node
+from gpulse.clients.dcgm import ScrapeFailed, read_page
+from gpulse.clients.engines import ADAPTERS
+from gpulse.clients.engines.survey import Survey
+from gpulse.clients.health_check import Check, Health
+from gpulse.clients.http import Answer, Client
+from gpulse.clients.limits import PastLimit
+from gpulse.clients.metrics import Metrics
+from gpulse.protocol.report import RelayedLoad, RelayedMetrics
+from tests.support import exporter
+from tools.fuzz.pieces import mutate_text
+from tools.fuzz.targets import FIXTURES
+
+_AT = datetime(2026, 1, 1, tzinfo=UTC)
+_LOOP = asyncio.new_event_loop()
+
+
+class _OnePage:
+    """In place of a client, so that nothing is connected to."""
+
+    def __init__(self, page: bytes) -> None:
+        self._page = page
+
+    async def request(self, method: str, url: str, *_: object, **__: object) -> Answer:
+        return Answer(200, self._page) if url.endswith("/metrics") else Answer(404, b"")
+
+
+@cache
+def seeds() -> list[bytes]:
+    """Without the comments and buckets, which are most of a page and are never parsed."""
+    pages = [path.read_bytes().splitlines() for path in sorted(FIXTURES.glob("*/*metrics*.txt"))]
+    unread = (b"# ", b"_bucket", b"_created", b"python_")
+    engines = [b"\n".join(line for line in page if not any(text in line for text in unread)) for page in pages]
+    sliced = exporter.series(1, GPU_I_ID=3, GPU_I_PROFILE="1g.10gb", pod="chat-0", namespace="llm", hpc_job=7)
+    return [*engines, exporter.page(exporter.series(0, exporter.IDLE | {"XID_ERRORS": 48}), sliced).encode()]
+
+
+def mutate(data: bytes, choices: random.Random) -> bytes | None:
+    return mutate_text(data, seeds(), choices)
+
+
+def check(data: bytes) -> None:
+    with contextlib.suppress(PastLimit, ScrapeFailed):
+        _check_engines(data)
+        page = read_page(data.decode(errors="replace"))
+        report_of(Node(name="gpu-1"), page, timedelta(seconds=10), _AT).model_dump_json()
+
+
+def _check_engines(data: bytes) -> None:
+    for metrics in _LOOP.run_until_complete(_as_every_engine(data)):
+        assert Metrics.model_validate_json(metrics.model_dump_json()) == metrics, "it is not stored as it was read"
+        RelayedMetrics.model_validate(metrics.model_dump() | {"loads": {}})  # as an agent sends it on
+        for load in metrics.loads.values():
+            RelayedLoad.model_validate(load.model_dump())
+        _check_observing(metrics)
+
+
+async def _as_every_engine(data: bytes) -> list[Metrics]:
+    client = cast(Client, _OnePage(data))
+    survey = Survey(client, "http://engine.invalid", 600, (client, "http://engine.invalid/metrics"))
+    return [metrics for adapter in ADAPTERS.values() if (metrics := await adapter.metrics(survey))]
+
+
+def _check_observing(metrics: Metrics) -> None:
+    """After a page of zeros, so that each counter has risen by all that it reads."""
+    zeros = metrics.model_copy(deep=True)
+    for load in zeros.loads.values():
+        for name, value in load:
+            if isinstance(value, float):
+                setattr(load, name, 0.0)
+    seen, later = Observation(), _AT + timedelta(seconds=10)
+    seen.add_check(Check(health=Health.OK, metrics=zeros), _AT)
+    earlier = seen.model_copy()
+    seen.add_check(Check(health=Health.OK, metrics=metrics), later)
+    check_sample(Replica(pk=1), earlier, seen, later)
+    Observation.model_validate_json(seen.model_dump_json())

@@ -1,0 +1,68 @@
+"""How honest the demand forecast is, on seeded synthetic traffic whose true run-out date is known.
+
+Run it as `.venv/bin/python -m tools.perf.forecast [SERIES]`. docs/capacity.md quotes its table.
+"""
+
+import sys
+from dataclasses import replace
+
+import numpy as np
+
+from gpulse.capacity.demand import forecast
+from gpulse.capacity.demand.days import days_of
+from tests.support.synthetic_traffic import Traffic
+
+KINDS = {
+    "Flat": {},
+    "Flat, with one step up": {"has_step": True},
+    "Straight growth": {"growth": "straight"},
+    "Compounding growth": {"growth": "compounding"},
+    "Straight growth, with one step up": {"growth": "straight", "has_step": True},
+}
+
+
+def trial(traffic: Traffic) -> dict[str, float]:
+    days = days_of(traffic.start_ms, traffic.observed())
+    if forecast.days_missing(days.peaks):
+        return {}
+    today = len(days.peaks)
+    truth = traffic.usual_peaks(days, today + forecast.HORIZON_DAYS)[today:]
+    random = np.random.default_rng(traffic.seed)
+    # Growing traffic meets its limit in one to ten weeks. Flat traffic has a fifth to spare.
+    limit = truth[: random.integers(14, 70)].max() * random.uniform(0.97, 1) if traffic.growth else 1.2 * truth.max()
+    ahead = forecast.forecast(days.peaks)
+    early, likely, late = ahead.days_until(limit, limit)
+    test = forecast.backtest(days.peaks)
+    is_dated = early is not None and ahead.is_growing
+    found = {
+        "dated": is_dated,
+        "unsure": not is_dated and (early is not None or ahead.may_reach(limit)),
+        "in range": test.days_in_range / test.is_judged.sum(),
+        "error": test.error(test.band.expected),
+        "naive": test.error(test.week_before),
+    }
+    if traffic.growth and is_dated:
+        true = int(np.argmax(truth >= limit))
+        found["covered"] = early <= true <= (forecast.HORIZON_DAYS if late is None else late)
+        found["miss"] = abs((forecast.HORIZON_DAYS if likely is None else likely) - true)
+    return found
+
+
+def main(count: int) -> None:
+    print("| Traffic | A date | Cannot tell | Range held the date | Median miss | Days in range | Error | Naive |")
+    print("|---" * 8 + "|")
+    for name, kind in KINDS.items():
+        trials = [trial(replace(Traffic(seed), **kind)) for seed in range(10_000, 10_000 + count)]
+
+        def figure(key: str, summary=np.mean, form: str = "{:.0%}", trials=trials) -> str:
+            values = [one[key] for one in trials if one.get(key) is not None]
+            return form.format(summary(values)) if values else ""
+
+        cells = [figure("dated", form="{:.1%}"), figure("unsure", form="{:.1%}")]
+        cells += [figure("covered"), figure("miss", np.median, "{:.0f} days")]
+        cells += [figure("in range"), figure("error", np.median, "{:.1%}"), figure("naive", np.median, "{:.1%}")]
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 500)
