@@ -8,7 +8,7 @@ from endpoints.observations.platform_record import PlatformRecord
 from endpoints.spec import EndpointSpec, Timing
 from fleet.models import Engine
 from gpulse.clients.platforms.base import Instance
-from gpulse.core.db.row_version import Stamped
+from gpulse.core.db.row_version import VersionedModel
 
 
 class State(models.TextChoices):
@@ -25,7 +25,7 @@ class State(models.TextChoices):
     UNKNOWN = "unknown"
 
 
-class Judged(Stamped):
+class Judged(VersionedModel):
     state = models.CharField(max_length=16, choices=State, default=State.UNKNOWN)
     state_reason = models.TextField(default="not checked yet")
     state_since = models.DateTimeField(auto_now_add=True)
@@ -37,7 +37,7 @@ class Judged(Stamped):
 
 
 class Endpoint(Judged):
-    unstamped_fields = frozenset({"platform_due_at"})
+    unversioned_fields = frozenset({"platform_due_at"})
 
     name = models.CharField(max_length=200, unique=True)
     settings = (
@@ -79,7 +79,7 @@ class Endpoint(Judged):
 class Replica(Judged):
     """One server behind an endpoint. It may span several engines' processes, and so several GPUs and nodes."""
 
-    unstamped_fields = frozenset({"check_due_at", "generation_due_at"})
+    unversioned_fields = frozenset({"check_due_at", "generation_due_at"})
 
     endpoint = models.ForeignKey(Endpoint, models.CASCADE, related_name="replicas")
     key = models.CharField(max_length=1000)  # its address, or its name on its platform
@@ -124,10 +124,13 @@ class Change(models.Model):
         ordering = ["-at", "-pk"]
 
 
-class Spell(models.Model):
+class UptimeInterval(models.Model):
     """A stretch in which an endpoint was seen to be up, down or starting. Time in no spell is unknown."""
 
-    endpoint = models.ForeignKey(Endpoint, models.CASCADE, related_name="spells")
+    endpoint = models.ForeignKey(Endpoint, models.CASCADE, related_name="uptime_intervals")
     kind = models.CharField(max_length=8)
     start_ms = models.BigIntegerField()
     end_ms = models.BigIntegerField(db_index=True)
+
+    class Meta:
+        db_table = "endpoints_spell"

@@ -286,7 +286,7 @@ def _as_stale(shared: Row, evaluated_at: datetime, now: datetime) -> Row:
         row.state_since = evaluated_at
         why += f"; it was {shared.state} at {evaluated_at:%Y-%m-%d %H:%M:%S} UTC"
     row.state, row.state_reason, row.state_since = State.UNKNOWN, why, min(row.state_since, now)
-    row.stamp = -shared.stamp  # so that nothing rendered from the stored row is reused for it
+    row.row_version = -shared.row_version  # so that nothing rendered from the stored row is reused for it
     return row
 
 

@@ -1,6 +1,6 @@
 from django.conf import settings
 
-from endpoints.models import Change, Replica, Spell
+from endpoints.models import Change, Replica, UptimeInterval
 from gpulse.core.clock_steps import retention_now
 from gpulse.core.timeseries.store import to_ms
 
@@ -8,5 +8,5 @@ from gpulse.core.timeseries.store import to_ms
 def expire_endpoint_history() -> None:
     oldest = retention_now() - settings.ROLLUP_RETENTION
     Change.objects.filter(at__lt=oldest).delete()
-    Spell.objects.filter(end_ms__lt=to_ms(oldest)).delete()
+    UptimeInterval.objects.filter(end_ms__lt=to_ms(oldest)).delete()
     Replica.objects.filter(retired_at__lt=oldest).delete()

@@ -26,7 +26,7 @@ class _Cards:
         by_node = defaultdict(list)
         for gpu in rows.values():
             by_node[gpu.node_id].append(gpu)
-        stamps = attrgetter("stamp")
+        stamps = attrgetter("row_version")
         for pk, earlier in self.by_node.items():
             if list(map(stamps, earlier)) == list(map(stamps, by_node.get(pk, ()))):
                 by_node[pk] = earlier

@@ -5,7 +5,7 @@ from functools import cached_property
 from django.db import models
 from pydantic import TypeAdapter
 
-from gpulse.core.db.row_version import Stamped
+from gpulse.core.db.row_version import VersionedModel
 from gpulse.core.models import Heartbeat
 from gpulse.diagnosis.launch import Launch
 from gpulse.protocol import report as schema
@@ -21,8 +21,8 @@ class Transport(models.TextChoices):
     DCGM = "dcgm"
 
 
-class Node(Stamped):
-    unstamped_fields = frozenset({"scrape_due_at"})
+class Node(VersionedModel):
+    unversioned_fields = frozenset({"scrape_due_at"})
 
     name = models.CharField(max_length=128, unique=True)
     encrypted_key = models.TextField()
@@ -142,7 +142,7 @@ class RevokedClaim(models.Model):
     revoked_at = models.DateTimeField()
 
 
-class Gpu(Stamped):
+class Gpu(VersionedModel):
     """A card that a node has had. It stays when the node stops listing it: that is how a lost GPU is noticed."""
 
     uuid = models.CharField(max_length=128, unique=True)
@@ -163,7 +163,7 @@ class Gpu(Stamped):
         return f"GPU {self.uuid if self.index is None else self.index}"
 
 
-class Engine(Stamped):
+class Engine(VersionedModel):
     """One launch of an engine on a node, kept for a while after it ends."""
 
     node = models.ForeignKey(Node, models.CASCADE, related_name="engines")

@@ -31,7 +31,7 @@ _OWN_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 def take_relayed(now: datetime) -> None:
     """Call it before claiming probes, so that none is started that the node has made."""
     relaying = Node.objects.filter(relays_probes=True)
-    nodes = {node.pk: node for node in NODES.find(relaying.order_by().values_list("pk", "stamp"))}
+    nodes = {node.pk: node for node in NODES.find(relaying.order_by().values_list("pk", "row_version"))}
     if not nodes:
         return
     by_name = {node.name: node for node in nodes.values()}

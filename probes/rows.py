@@ -16,7 +16,9 @@ DUE_FIELDS = ["check_due_at", "generation_due_at"]
 def replicas(wanted: QuerySet[Replica]) -> list[Replica]:
     """Copies with their endpoints and due times. Their observations are shared: see `draft`."""
     # In one order, so that two processes that lock overlapping rows take turns instead of deadlocking.
-    found = list(wanted.order_by("pk").values_list("pk", "stamp", "endpoint_id", "endpoint__stamp", *DUE_FIELDS))
+    found = list(
+        wanted.order_by("pk").values_list("pk", "row_version", "endpoint_id", "endpoint__row_version", *DUE_FIELDS)
+    )
     known = {row.pk: row for row in REPLICAS.find(one[:2] for one in found)}
     endpoints = {row.pk: row for row in ENDPOINTS.find({one[2:4] for one in found})}
     ENDPOINTS.offer(endpoints.values())

@@ -32,16 +32,16 @@ class Linker:
         self._engine_stamps, self._swept_at = 0, datetime.min.replace(tzinfo=UTC)
 
     def link(self, picture: Picture) -> None:
-        stamps = sum(engine.stamp for engine in picture.engines)
+        stamps = sum(engine.row_version for engine in picture.engines)
         is_sweep = stamps != self._engine_stamps or abs(picture.now - self._swept_at) >= _SWEEP_EVERY
         earlier, clues, changed = {} if is_sweep else self._clues, {}, []
         for replica in picture.replicas:
             known = earlier.get(replica.row.id)
-            if known is None or known[0] != replica.row.stamp or known[1] != replica.endpoint.row.stamp:
+            if known is None or known[0] != replica.row.row_version or known[1] != replica.endpoint.row.row_version:
                 found = _clues_of(replica)
                 if known is None or known[2] != found:
                     changed.append(replica)
-                known = (replica.row.stamp, replica.endpoint.row.stamp, found)
+                known = (replica.row.row_version, replica.endpoint.row.row_version, found)
             clues[replica.row.id] = known
         _link_replicas(picture, changed)
         self._clues, self._engine_stamps = clues, stamps

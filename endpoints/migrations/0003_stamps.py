@@ -14,11 +14,11 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="endpoint",
             name="stamp",
-            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_stamp),
+            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_row_version),
         ),
         migrations.AddField(
             model_name="replica",
             name="stamp",
-            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_stamp),
+            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_row_version),
         ),
     ]

@@ -8,7 +8,7 @@ from django.db import transaction
 from django.db.models import BigIntegerField, Sum, Value
 from django.db.models.functions import Greatest, Least
 
-from endpoints.models import Endpoint, Spell, State
+from endpoints.models import Endpoint, State, UptimeInterval
 from endpoints.state.status import LOST, WELL
 from gpulse.core import heartbeats
 from gpulse.core.db.locks import exclusive
@@ -58,7 +58,7 @@ def extend_spells(judged_at: datetime, judged_since: datetime) -> None:
     """States have been kept up to date from `judged_since` to `judged_at`. No spell reaches over a break in that."""
     lock_against_deletion(Endpoint.objects.all())
     at_ms = to_ms(judged_at)
-    recent = Spell.objects.filter(end_ms__gte=max(to_ms(judged_since), at_ms - _LONGEST_STEP_MS))
+    recent = UptimeInterval.objects.filter(end_ms__gte=max(to_ms(judged_since), at_ms - _LONGEST_STEP_MS))
     newest = {spell.endpoint_id: spell for spell in recent.order_by("end_ms", "pk")}
     lasting, ended, begun, outages = [], [], [], {}
     for pk, state, since, outage_since in Endpoint.objects.values_list("pk", "state", "state_since", "outage_since"):
@@ -73,33 +73,39 @@ def extend_spells(judged_at: datetime, judged_since: datetime) -> None:
             lasting.append(last.pk)
         else:
             start_ms = min(max(last.end_ms, since_ms), at_ms) if last else at_ms
-            begun.append(Spell(endpoint_id=pk, kind=kind, start_ms=start_ms, end_ms=at_ms))
+            begun.append(UptimeInterval(endpoint_id=pk, kind=kind, start_ms=start_ms, end_ms=at_ms))
             if last and is_unbroken:
                 last.end_ms = start_ms
                 ended.append(last)
-    Spell.objects.filter(pk__in=lasting).update(end_ms=at_ms)
-    Spell.objects.bulk_update(ended, ["end_ms"])
-    Spell.objects.bulk_create(begun)
+    UptimeInterval.objects.filter(pk__in=lasting).update(end_ms=at_ms)
+    UptimeInterval.objects.bulk_update(ended, ["end_ms"])
+    UptimeInterval.objects.bulk_create(begun)
     if outages:
         _backdate(outages)
 
 
 def _backdate(outages: dict[int, int]) -> None:
     """Count as down what was recorded otherwise between an outage's start, in ms by endpoint id, and its detection."""
-    suspects = Spell.objects.filter(endpoint__in=list(outages), end_ms__gt=min(outages.values())).exclude(kind="down")
+    suspects = UptimeInterval.objects.filter(endpoint__in=list(outages), end_ms__gt=min(outages.values())).exclude(
+        kind="down"
+    )
     for spell in suspects:
         if (start_ms := outages[spell.endpoint_id]) <= spell.start_ms:
-            Spell.objects.filter(pk=spell.pk).update(kind="down")
+            UptimeInterval.objects.filter(pk=spell.pk).update(kind="down")
         elif start_ms < spell.end_ms:
-            Spell.objects.filter(pk=spell.pk).update(end_ms=start_ms)
-            Spell.objects.create(endpoint_id=spell.endpoint_id, kind="down", start_ms=start_ms, end_ms=spell.end_ms)
+            UptimeInterval.objects.filter(pk=spell.pk).update(end_ms=start_ms)
+            UptimeInterval.objects.create(
+                endpoint_id=spell.endpoint_id, kind="down", start_ms=start_ms, end_ms=spell.end_ms
+            )
 
 
 def uptimes(now: datetime, length: timedelta, only: Endpoint | None = None) -> defaultdict[int, Uptime]:
     """Uptime over the `length` that ends at `now`, which may be in the past. By endpoint id, in one query."""
     end_ms = to_ms(now)
     start_ms = end_ms - length // timedelta(milliseconds=1)
-    spells = (only.spells if only else Spell.objects).filter(end_ms__gt=start_ms, start_ms__lt=end_ms)
+    spells = (only.uptime_intervals if only else UptimeInterval.objects).filter(
+        end_ms__gt=start_ms, start_ms__lt=end_ms
+    )
     start, end = Value(start_ms, BigIntegerField()), Value(end_ms, BigIntegerField())
     inside = Sum(Least("end_ms", end) - Greatest("start_ms", start))
     totals: dict[int, dict[str, timedelta]] = defaultdict(dict)

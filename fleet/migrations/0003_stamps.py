@@ -14,16 +14,16 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="engine",
             name="stamp",
-            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_stamp),
+            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_row_version),
         ),
         migrations.AddField(
             model_name="gpu",
             name="stamp",
-            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_stamp),
+            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_row_version),
         ),
         migrations.AddField(
             model_name="node",
             name="stamp",
-            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_stamp),
+            field=models.BigIntegerField(default=gpulse.core.db.row_version.new_row_version),
         ),
     ]

@@ -134,14 +134,18 @@ class Incident(models.Model):
             self.save(update_fields=changed if self.pk else None)
         return changed
 
-    def record(self, kind: str, text: str, at: datetime, actor: str = "", details: Sequence[str] = ()) -> "Moment":
-        return Moment.objects.create(incident=self, at=at, kind=kind, text=text, actor=actor, details=list(details))
+    def record(
+        self, kind: str, text: str, at: datetime, actor: str = "", details: Sequence[str] = ()
+    ) -> "TimelineEntry":
+        return TimelineEntry.objects.create(
+            incident=self, at=at, kind=kind, text=text, actor=actor, details=list(details)
+        )
 
 
-class Moment(models.Model):
+class TimelineEntry(models.Model):
     """One entry of an incident's timeline."""
 
-    incident = models.ForeignKey(Incident, models.CASCADE, related_name="moments")
+    incident = models.ForeignKey(Incident, models.CASCADE, related_name="timeline_entries")
     at = models.DateTimeField()
     kind = models.CharField(max_length=16)
     text = models.TextField()
@@ -150,6 +154,7 @@ class Moment(models.Model):
     log_lines = models.JSONField(default=list)  # of an engine's exit
 
     class Meta:
+        db_table = "alerts_moment"
         ordering = ["at", "pk"]
 
 
@@ -168,7 +173,7 @@ class Silence(models.Model):
         return Matcher.model_validate(self.matcher_json)
 
 
-class Recollection(models.Model):
+class RuleState(models.Model):
     """See `gpulse.alerts.evaluation.rule_state`."""
 
     rule = models.CharField(max_length=64)
@@ -176,10 +181,11 @@ class Recollection(models.Model):
     value_json = models.TextField()
 
     class Meta:
+        db_table = "alerts_recollection"
         constraints = [models.UniqueConstraint(fields=["rule", "subject"], name="one_recollection_per_subject")]
 
 
-class Suspicion(models.Model):
+class PendingAlert(models.Model):
     """A finding that has not yet lasted long enough to be an incident."""
 
     rule = models.CharField(max_length=64)
@@ -187,6 +193,7 @@ class Suspicion(models.Model):
     since = models.DateTimeField()
 
     class Meta:
+        db_table = "alerts_suspicion"
         constraints = [models.UniqueConstraint(fields=["rule", "subject"], name="one_suspicion_per_subject")]
 
 
@@ -258,7 +265,7 @@ class Notification(models.Model):
         indexes = [models.Index(fields=["receiver", "due_at"], condition=models.Q(sent_at=None), name="unsent")]
 
 
-class Attempt(models.Model):
+class DeliveryAttempt(models.Model):
     """One line of a receiver's delivery log."""
 
     class Outcome(models.TextChoices):
@@ -273,6 +280,7 @@ class Attempt(models.Model):
     error = models.TextField(default="")
 
     class Meta:
+        db_table = "alerts_attempt"
         ordering = ["-pk"]
 
     @property

@@ -51,13 +51,13 @@ def run_demo(host: str, port: int) -> None:
     with _sole_server(host, port) as listener:
         from endpoints.models import Endpoint
         from fleet.models import Node
-        from gpulse.alerts.models import Incident, Suspicion
+        from gpulse.alerts.models import Incident, PendingAlert
         from gpulse.alerts.settings import AlertSettings
         from gpulse.capacity.models import Run
         from gpulse.core.auth.users import reset_admin_password
         from gpulse.core.models import Block, Role, Sample
 
-        for model in (Incident, Suspicion, Run, Endpoint, Node, Sample, Block):
+        for model in (Incident, PendingAlert, Run, Endpoint, Node, Sample, Block):
             model.objects.all().delete()
         AlertSettings.model_validate({"pending": "5s", "stable_after": "2m"}).store()
         url = local_url(host, port)

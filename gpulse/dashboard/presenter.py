@@ -100,7 +100,7 @@ class EndpointRow:
     @property
     def stamps(self) -> list[int]:
         """Of the rows that its figures come from."""
-        return [one.row.stamp for one in (self.view, *self.view.replicas, self.view.gateway) if one]
+        return [one.row.row_version for one in (self.view, *self.view.replicas, self.view.gateway) if one]
 
     @property
     def recent_probes(self) -> list[Probe]:

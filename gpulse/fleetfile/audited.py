@@ -10,7 +10,7 @@ from django.contrib.auth.models import User
 from endpoints.models import Endpoint
 from endpoints.spec import Timing
 from fleet.models import Node
-from gpulse.alerts.models import Incident, Moment, Receiver, Silence
+from gpulse.alerts.models import Incident, Receiver, Silence, TimelineEntry
 from gpulse.alerts.receivers.register import target_of
 from gpulse.alerts.settings import AlertSettings
 from gpulse.capacity.cost.prices import Prices
@@ -33,7 +33,7 @@ def track_audited_models() -> None:
     track(Token, _token)
     track(Silence, _silence)
     track(Incident, _incident)
-    track(Moment, _note)
+    track(TimelineEntry, _note)
     track(Run, _benchmark_run)
 
 
@@ -133,7 +133,7 @@ def _incident(pk: int) -> Description | None:
 
 
 def _note(pk: int) -> Description | None:
-    note = Moment.objects.filter(pk=pk, kind="note").first()
+    note = TimelineEntry.objects.filter(pk=pk, kind="note").first()
     return Description(f"note on incident {note.incident_id}", {"text": note.text}) if note else None
 
 

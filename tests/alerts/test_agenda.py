@@ -8,7 +8,7 @@ from django.db import OperationalError
 from gpulse.alerts.evaluation import agenda
 from gpulse.alerts.evaluation import evaluate as evaluation
 from gpulse.alerts.evaluation.evaluate import evaluate
-from gpulse.alerts.models import Incident, Recollection, Suspicion
+from gpulse.alerts.models import Incident, PendingAlert, RuleState
 from gpulse.common.sizes import GIB
 from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
@@ -54,7 +54,7 @@ def test_a_fault_is_seen_with_its_report_and_opens_when_it_has_lasted(rig):
     rig.run(10)
     node.gpus = [gpu("GPU-0-0", status="lost")]
     node.send()
-    assert rig.seconds_until(Suspicion.objects.exists) == 1
+    assert rig.seconds_until(PendingAlert.objects.exists) == 1
     assert rig.seconds_until(rig.open) == 30
 
 
@@ -91,7 +91,7 @@ def test_a_node_that_is_not_looked_at_keeps_its_incident_and_memory_and_a_remove
     evaluate(rig.now)
     assert looks[-1] == []
     assert [incident.node for incident in rig.open()] == ["n0"]
-    assert set(Recollection.objects.values_list("subject", flat=True)) == {f"node:{kept.row.pk}"}
+    assert set(RuleState.objects.values_list("subject", flat=True)) == {f"node:{kept.row.pk}"}
 
 
 def _upset(rig, servers, chance):
@@ -134,7 +134,7 @@ def _upset(rig, servers, chance):
 
 def _judgements():
     incidents = Incident.objects.filter(resolved_at=None).values_list("rule", "subject", "cause")
-    return sorted(incidents), sorted(Suspicion.objects.values_list("rule", "subject"))
+    return sorted(incidents), sorted(PendingAlert.objects.values_list("rule", "subject"))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -5,7 +5,7 @@ import pytest
 from django.db import OperationalError
 from django.utils import timezone
 
-from gpulse.alerts.models import Attempt, Notification, Receiver
+from gpulse.alerts.models import DeliveryAttempt, Notification, Receiver
 from gpulse.alerts.notifications.claiming import claim_deliveries
 from gpulse.alerts.notifications.delivery import deliver, drain
 from gpulse.alerts.receivers.register import remove_receiver, save_receiver
@@ -97,7 +97,7 @@ def fail(rig, *names):
 
 
 def pause():
-    return round((Receiver.objects.get().next_attempt_at - Attempt.objects.first().at).total_seconds())
+    return round((Receiver.objects.get().next_attempt_at - DeliveryAttempt.objects.first().at).total_seconds())
 
 
 def later(rig):
@@ -114,7 +114,7 @@ def test_retries_back_off_obey_retry_after_keep_their_key_and_fill_a_bounded_log
         pauses.append(pause())
     assert pauses == [1, 2, 4, 120, 16, 32, 3600, 128, 256, 300]
     assert len({request.body["incidents"][0]["notification_key"] for request in hook.requests}) == 1
-    assert Attempt.objects.count() == 5
+    assert DeliveryAttempt.objects.count() == 5
 
 
 def test_a_message_that_is_refused_for_good_is_singled_out_shown_and_passed_over(rig, hook):
@@ -128,7 +128,7 @@ def test_a_message_that_is_refused_for_good_is_singled_out_shown_and_passed_over
         dispatch(later(rig))
     assert ["".join(name for name, _ in message) for message in heard(hook)] == ["abc", "a", "b", "b", "c"]
     assert Notification.objects.get(sent_at=None, refused_at__isnull=False).incident.endpoint == "b"
-    assert Attempt.objects.get(outcome="refused").error == "it answered 400"
+    assert DeliveryAttempt.objects.get(outcome="refused").error == "it answered 400"
 
 
 def test_an_acceptance_by_an_address_that_has_just_been_replaced_does_not_count(rig, hook):

@@ -183,7 +183,7 @@ def test_a_silence_holds_a_page_back_only_for_what_it_matches_and_only_until_it_
     assert [one.payload["endpoint"] for one in Notification.objects.all()] == ["b"]
     rig.run(80, step=10)
     assert [one.payload["endpoint"] for one in Notification.objects.all()] == ["b", "a"]
-    kinds = [moment.kind for moment in Incident.objects.get(endpoint="a").moments.all()]
+    kinds = [moment.kind for moment in Incident.objects.get(endpoint="a").timeline_entries.all()]
     assert kinds == ["opened", "silenced", "unsilenced"]
 
 

@@ -5,7 +5,7 @@ import pytest
 from endpoints.models import Endpoint
 from endpoints.observations.traffic import OwnTraffic
 from endpoints.observations.traffic_buckets import with_reading
-from gpulse.alerts.models import Recollection
+from gpulse.alerts.models import RuleState
 from gpulse.clients.engines.vllm import parse_metrics
 from gpulse.clients.generation_probe import Generation, Outcome
 from gpulse.clients.metrics import Load, Metrics
@@ -169,11 +169,11 @@ def learnt(rig):
 
 
 def test_latency_far_above_the_baseline_stays_open_for_as_long_as_it_lasts(rig, learnt):
-    before = Recollection.objects.get(rule="latency-baseline").value_json
+    before = RuleState.objects.get(rule="latency-baseline").value_json
     learnt.ttft_seconds = 4
     minutes(rig, 300, 10)
     assert (rules(rig), rig.ever()) == (["latency-baseline"], [("latency-baseline", "slow-ttft")])
-    assert Recollection.objects.get(rule="latency-baseline").value_json == before
+    assert RuleState.objects.get(rule="latency-baseline").value_json == before
     learnt.ttft_seconds = 0.2
     minutes(rig, 10, 10)
     assert rules(rig) == []

@@ -30,7 +30,7 @@ def test_rows_are_inserted_in_one_statement_and_the_first_of_a_kind_stands(djang
 def test_an_update_writes_each_kind_of_field_and_only_those_named():
     now = timezone.now()
     first, second = nodes = [Node.objects.create(name=name, enrolled_at=now) for name in "ab"]
-    stamp = first.stamp
+    stamp = first.row_version
     first.last_seen, first.interval, first.contested_gpus, first.awaits_name = (
         now,
         timedelta(seconds=2.5),
@@ -44,7 +44,7 @@ def test_an_update_writes_each_kind_of_field_and_only_those_named():
         (now, timedelta(seconds=2.5), {"x": "'"}, True, ""),
         (None, timedelta(seconds=10), {}, False, ""),
     ]
-    assert Node.objects.get(name="a").stamp == first.stamp != stamp
+    assert Node.objects.get(name="a").row_version == first.row_version != stamp
 
 
 def test_a_column_may_be_null_in_every_row():

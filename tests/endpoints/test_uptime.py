@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from endpoints.models import Endpoint, Spell
+from endpoints.models import Endpoint, UptimeInterval
 from endpoints.state.uptime import Uptime, extend_spells, record_uptime, uptimes
 from gpulse.core import heartbeats
 from gpulse.core.models import Role
@@ -37,7 +37,12 @@ def live_through(rig):
 
 def test_stuck_is_down_and_scaled_to_zero_is_not(live_through):
     uptime = live_through("serving", "scaled-to-zero", "starting", "saturated", "stuck")
-    assert (uptime.percent, uptime.down, uptime.starting, Spell.objects.count()) == (75, seconds(20), seconds(20), 4)
+    assert (uptime.percent, uptime.down, uptime.starting, UptimeInterval.objects.count()) == (
+        75,
+        seconds(20),
+        seconds(20),
+        4,
+    )
 
 
 @pytest.mark.parametrize("gap", [None, "unknown"])

@@ -38,9 +38,15 @@ def questions():
 def rows():
     """By table, with secrets opened and long bytes hashed."""
     return {
-        model._meta.db_table: [_plain(row) for row in QuerySet(model).order_by("pk").values()]
+        model._meta.db_table: [_plain(row) for row in _by_column(model)]
         for model in apps.get_models(include_auto_created=True)
     }
+
+
+def _by_column(model):
+    """A field may be renamed while its column keeps its name."""
+    columns = {field.attname: field.column for field in model._meta.concrete_fields}
+    return [{columns[name]: value for name, value in row.items()} for row in QuerySet(model).order_by("pk").values()]
 
 
 def _plain(row):

@@ -6,7 +6,7 @@ from django.shortcuts import get_object_or_404
 from ninja import Query, Router, Status
 from pydantic import BaseModel, ConfigDict
 
-from gpulse.alerts.models import Attempt, Receiver
+from gpulse.alerts.models import DeliveryAttempt, Receiver
 from gpulse.alerts.notifications.delivery import send_test
 from gpulse.alerts.receivers import register
 from gpulse.alerts.receivers.spec import ReceiverSpec
@@ -49,8 +49,8 @@ def receivers_with_backlog() -> QuerySet[Receiver]:
     return Receiver.objects.annotate(unsent=unsent, refused=refused).order_by("name")
 
 
-def attempts_of(name: str | None) -> QuerySet[Attempt]:
-    attempts = Attempt.objects.select_related("receiver")
+def attempts_of(name: str | None) -> QuerySet[DeliveryAttempt]:
+    attempts = DeliveryAttempt.objects.select_related("receiver")
     return attempts.filter(receiver__name=name) if name else attempts
 
 
@@ -77,7 +77,7 @@ def remove_receiver(request: HttpRequest, name: str) -> Status[None]:
 def test_receiver(request: HttpRequest, name: str) -> AttemptOut:
     require(request, Role.ADMIN)
     attempt = send_test(get_object_or_404(Receiver, name=name))
-    if attempt.outcome != Attempt.Outcome.ACCEPTED:
+    if attempt.outcome != DeliveryAttempt.Outcome.ACCEPTED:
         changes.fail(f"the test did not reach {name}: {attempt.error}")
     return AttemptOut.model_validate(attempt)
 

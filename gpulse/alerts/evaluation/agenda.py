@@ -69,7 +69,7 @@ class Agenda:
         self._forget_all_but(picture)
         stamps, ended = defaultdict(list), set()
         for engine in picture.engines:
-            stamps[engine.node_id].append(engine.stamp)
+            stamps[engine.node_id].append(engine.row_version)
             if engine.ended_at and picture.now - engine.ended_at < settings.stable_after:
                 ended.add(engine.node_id)
         changed = []
@@ -87,8 +87,8 @@ class Agenda:
                 entry.due_at = min(entry.due_at, entry.judged_at + TROUBLED)
         for view in picture.endpoints:
             of_endpoint = self._endpoints.get(view.row.id) or self._endpoints.setdefault(view.row.id, _EndpointEntry())
-            servers = [(one.row.stamp, [launch.stamp for launch in one.launches]) for one in view.servers]
-            of_endpoint.compare((view.row.stamp, servers))
+            servers = [(one.row.row_version, [launch.row_version for launch in one.launches]) for one in view.servers]
+            of_endpoint.compare((view.row.row_version, servers))
         for node in changed:
             for replica in picture.replicas_on(node):
                 self._endpoints[replica.endpoint.row.id].due_at = _CHANGED
@@ -164,7 +164,7 @@ def _has_missed_reports(node: Node, heartbeats: Mapping[str, Heartbeat]) -> bool
 
 def _bearing(replica: ReplicaView) -> object:
     seen, metrics = replica.observation, replica.observation.metrics
-    launches = [(one.stamp, seen.metrics_at and seen.metrics_at > one.started_at) for one in replica.launches]
+    launches = [(one.row_version, seen.metrics_at and seen.metrics_at > one.started_at) for one in replica.launches]
     settings = metrics and (metrics.memory_utilization, metrics.kv_size_is_explicit, metrics.asleep)
     described = (replica.name, replica.endpoint.row.settings, replica.declared_launch, replica.endpoint.form)
     return (*described, replica.row.state, seen.identity, settings, launches)

@@ -11,14 +11,14 @@ from django.apps import apps
 from django.db import transaction
 from django.db.models import F, Model, QuerySet
 
-from endpoints.models import Endpoint, Replica, Spell
+from endpoints.models import Endpoint, Replica, UptimeInterval
 from fleet.models import Engine, Event, Node
-from gpulse.alerts.models import Incident, Receiver, Recollection
+from gpulse.alerts.models import Incident, Receiver, RuleState
 from gpulse.common.durations import describe_duration
 from gpulse.core import heartbeats
 from gpulse.core.clock_steps import ClockStep, has_jumped, note_jump, step_for
 from gpulse.core.db.row_locks import lock_all
-from gpulse.core.db.row_version import Stamped, StampedQuerySet
+from gpulse.core.db.row_version import VersionedModel, VersionedQuerySet
 from gpulse.core.models import Heartbeat, SignInAttempt
 from probes.due_times import release_distant_due_times
 from probes.schedule import make_all_due
@@ -61,14 +61,14 @@ def _move_stored_times(step: ClockStep) -> None:
     step.rows_with(Node.objects.all(), "last_seen").update(clock_error=F("clock_error") - step.offset)
     step.move_json(Endpoint.objects.all(), "platform_json")
     step.move_json(Replica.objects.all(), "observation_json")
-    step.move_json(Recollection.objects.all(), "value_json")
+    step.move_json(RuleState.objects.all(), "value_json")
     step.move_json(Incident.objects.filter(resolved_at=None), "told")
-    step.move_milliseconds(Spell.objects.all(), "start_ms", "end_ms")
+    step.move_milliseconds(UptimeInterval.objects.all(), "start_ms", "end_ms")
     models: list[type[Model]] = [model for label in _APPS for model in apps.get_app_config(label).get_models()]
     models += [Heartbeat, SignInAttempt]
     for model in models:
         # Not the default manager, which may leave rows out.
-        step.move_columns(StampedQuerySet(model) if issubclass(model, Stamped) else QuerySet(model))
+        step.move_columns(VersionedQuerySet(model) if issubclass(model, VersionedModel) else QuerySet(model))
 
 
 def _correct_future_times(now: datetime) -> None:

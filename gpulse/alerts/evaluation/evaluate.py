@@ -18,7 +18,7 @@ from gpulse.alerts.evaluation.rule_state import Memory
 from gpulse.alerts.evaluation.scope import Scope
 from gpulse.alerts.incidents.links import load_served_url
 from gpulse.alerts.incidents.reconcile import Incidents
-from gpulse.alerts.models import Incident, Recollection, Suspicion
+from gpulse.alerts.models import Incident, PendingAlert, RuleState
 from gpulse.alerts.notifications.notify import notify
 from gpulse.alerts.rule_kinds import MASS_OUTAGE
 from gpulse.alerts.rules import RULES
@@ -78,7 +78,7 @@ def _judge(facts: Facts, scope: Scope) -> Troubles:
     # Nothing was seen to last while we were away.
     last = facts.heartbeats.get(vitals.EVALUATION)
     if last and facts.now - last.at > vitals.LONGEST_PAUSE + facts.settings.pending:
-        Suspicion.objects.all().delete()
+        PendingAlert.objects.all().delete()
     troubles: Troubles = {}
     if not _commit(verdicts, facts, scope, troubles):
         # One at a time, so that one rule's bad finding holds up no other's.
@@ -127,5 +127,5 @@ def _loops_ended(recently: datetime) -> dict[str, datetime | None]:
 
 def _memory(scope: Scope, *, with_orphans: bool) -> Memory:
     if with_orphans:
-        return Memory(row for row in Recollection.objects.all() if scope.covers(row.subject))
-    return Memory(Recollection.objects.filter(subject__in=scope.remembered_as))
+        return Memory(row for row in RuleState.objects.all() if scope.covers(row.subject))
+    return Memory(RuleState.objects.filter(subject__in=scope.remembered_as))

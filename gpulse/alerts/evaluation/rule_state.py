@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from gpulse.alerts.models import Recollection
+from gpulse.alerts.models import RuleState
 
 Kept = TypeVar("Kept", bound=BaseModel)
 
@@ -13,7 +13,7 @@ Kept = TypeVar("Kept", bound=BaseModel)
 class Memory:
     """A rule reads and changes it with no query. What it no longer asks for in a pass is forgotten."""
 
-    def __init__(self, rows: Iterable[Recollection] = ()) -> None:
+    def __init__(self, rows: Iterable[RuleState] = ()) -> None:
         self._rows = {(row.rule, row.subject): row for row in rows}
         self._asked: dict[tuple[str, str], BaseModel] = {}
 
@@ -33,8 +33,8 @@ class Memory:
         for (rule, subject), kept in self._asked.items():
             row, value = self._rows.get((rule, subject)), kept.model_dump_json(exclude_defaults=True)
             if rule in rules and value != (row.value_json if row else "{}"):
-                row = row or Recollection(rule=rule, subject=subject)
+                row = row or RuleState(rule=rule, subject=subject)
                 row.value_json = value
                 row.save()
         if gone := [row.pk for key, row in self._rows.items() if key[0] in rules and key not in self._asked]:
-            Recollection.objects.filter(pk__in=gone).delete()
+            RuleState.objects.filter(pk__in=gone).delete()

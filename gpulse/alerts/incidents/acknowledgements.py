@@ -6,7 +6,7 @@ from typing import Annotated
 from django.db import transaction
 from pydantic import AfterValidator
 
-from gpulse.alerts.models import Incident, Moment
+from gpulse.alerts.models import Incident, TimelineEntry
 from gpulse.common.errors import InputError
 from gpulse.core.stored_settings import Strict
 
@@ -44,7 +44,7 @@ def take_back(incident: Incident, actor: str, now: datetime) -> None:
         incident.record("unacknowledged", "Took the acknowledgement back.", now, actor)
 
 
-def add_note(incident: Incident, note: Note, actor: str, now: datetime) -> Moment:
+def add_note(incident: Incident, note: Note, actor: str, now: datetime) -> TimelineEntry:
     return incident.record("note", note.text, now, actor)
 
 

@@ -11,7 +11,7 @@ from endpoints.models import Change
 from gpulse.alerts.incidents import record, resolutions
 from gpulse.alerts.incidents.impact import replicas_of, took_down
 from gpulse.alerts.incidents.resolutions import Resolution
-from gpulse.alerts.models import Incident, Severity, Suspicion
+from gpulse.alerts.models import Incident, PendingAlert, Severity
 from gpulse.alerts.rule_kinds import ENDPOINT_DOWN, EXITS, HARDWARE, NODE_SILENT, OUTAGES, REPLICA_DOWN
 from gpulse.alerts.rules.base import Facts, Finding, NoFinding, PartlyClear, Recovered, Rule, Verdict, clock, pending_of
 from gpulse.alerts.rules.gpu_lost import GpuLost
@@ -34,14 +34,14 @@ class Incidents:
         self._ripe_at: dict[str, datetime] = {}
         self._open: dict[str, dict[str, Incident]] = defaultdict(dict)
         self._by_endpoint: dict[str | None, list[Incident]] = defaultdict(list)
-        self._suspected: dict[str, dict[str, Suspicion]] = defaultdict(dict)
+        self._suspected: dict[str, dict[str, PendingAlert]] = defaultdict(dict)
         self._paused = {node.name for node in facts.picture.nodes if node.paused_until}
         self.resolved: list[Incident] = []
         for incident in Incident.objects.filter(resolved_at=None).defer("charts"):
             if name := facts.endpoint_names.get(incident.endpoint_pk or 0):
                 incident.change(endpoint=name)
             self._add(incident)
-        for suspicion in Suspicion.objects.all():
+        for suspicion in PendingAlert.objects.all():
             self._suspected[suspicion.rule][suspicion.subject] = suspicion
 
     def _add(self, incident: Incident) -> None:
@@ -96,10 +96,10 @@ class Incidents:
             self._ripe_at[subject] = min(ripe_at, self._ripe_at.get(subject, ripe_at))
             still_pending.add(subject)
             if subject not in suspected:
-                suspected[subject] = Suspicion.objects.create(rule=rule.name, subject=subject, since=self._now)
+                suspected[subject] = PendingAlert.objects.create(rule=rule.name, subject=subject, since=self._now)
         over = [subject for subject in suspected if subject not in still_pending and self._covers(subject)]
         if over:
-            Suspicion.objects.filter(pk__in=[suspected.pop(subject).pk for subject in over]).delete()
+            PendingAlert.objects.filter(pk__in=[suspected.pop(subject).pk for subject in over]).delete()
 
     def _apply(self, verdict: Verdict, incident: Incident) -> None:
         match verdict:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from gpulse.alerts.models import Incident, Moment, Severity
+from gpulse.alerts.models import Incident, Severity, TimelineEntry
 from gpulse.alerts.rules.base import ExitRecord
 
 DIAGNOSIS = ("cause", "severity", "summary", "evidence", "fix", "snippet", "figures", "log_lines", "node", "gpu")
@@ -54,10 +54,10 @@ def resume_impact(incident: Incident, at: datetime) -> None:
 
 def record_exits(incident: Incident, exits: Sequence[ExitRecord]) -> None:
     """Give each exit an entry in the timeline, and complete an entry whose log came later."""
-    entries = incident.moments.filter(kind="exit")
+    entries = incident.timeline_entries.filter(kind="exit")
     known = {entry.at: entry for entry in entries.filter(at__in=[exit.at for exit in exits])}
     for exit in exits:
-        entry = known.get(exit.at) or Moment(incident=incident, kind="exit", at=exit.at)
+        entry = known.get(exit.at) or TimelineEntry(incident=incident, kind="exit", at=exit.at)
         if (entry.text, entry.details) == (exit.summary, list(exit.details)):
             continue
         last = entries.filter(at__lt=exit.at).last()

@@ -23,7 +23,7 @@ class Entry(BaseModel):
 
 def timeline_of(incident: Incident) -> list[Entry]:
     newest = incident.notifications.select_related("receiver").defer("payload").order_by("-pk")[:_MOST_NOTIFICATIONS]
-    entries = [*map(Entry.model_validate, incident.moments.all()), *map(_sending, reversed(list(newest)))]
+    entries = [*map(Entry.model_validate, incident.timeline_entries.all()), *map(_sending, reversed(list(newest)))]
     return sorted(entries, key=lambda entry: entry.at)
 
 

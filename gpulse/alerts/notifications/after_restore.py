@@ -11,7 +11,7 @@ from django.db.models import Q
 
 from endpoints.models import Replica
 from fleet.models import Engine, Node
-from gpulse.alerts.models import ClosedAs, Incident, Notification, Receiver, Suspicion
+from gpulse.alerts.models import ClosedAs, Incident, Notification, PendingAlert, Receiver
 from gpulse.alerts.notifications.closing import owe_closing
 from gpulse.alerts.receivers import KINDS
 from gpulse.alerts.receivers.register import target_of
@@ -55,7 +55,7 @@ def settle(taken_at: datetime, now: datetime, held: Sequence[HeldAlert] = ()) ->
     """Returns how many incidents were closed. `held` are the alerts of the database that the backup has replaced."""
     # Nothing has been watched since, so no silence or finding has lasted.
     Heartbeat.objects.all().delete()
-    Suspicion.objects.all().delete()
+    PendingAlert.objects.all().delete()
     waiting = Notification.objects.filter(Notification.WAITING)
     if now - taken_at <= FRESH_FOR:
         # An end is still owed to whoever was told of the beginning.

@@ -15,14 +15,14 @@ from django.utils import timezone
 
 from gpulse.alerts.incidents.links import link_to, usable_link
 from gpulse.alerts.incidents.payload import IncidentOut
-from gpulse.alerts.models import Attempt, Incident, Notification, Receiver
+from gpulse.alerts.models import DeliveryAttempt, Incident, Notification, Receiver
 from gpulse.alerts.notifications.claiming import Delivery, claim_deliveries
 from gpulse.alerts.receivers.base import TEST, DeliveryFailed, Notice, Target
 from gpulse.alerts.receivers.register import target_of
 from gpulse.core.runtime import background
 
 logger = logging.getLogger(__name__)
-Outcome = Attempt.Outcome
+Outcome = DeliveryAttempt.Outcome
 
 _LONGEST_BACK_OFF_SECONDS = 300
 _LONGEST_RETRY_AFTER_SECONDS = 3600
@@ -48,7 +48,7 @@ async def deliver(delivery: Delivery) -> bool:
     return True
 
 
-def send_test(receiver: Receiver) -> Attempt:
+def send_test(receiver: Receiver) -> DeliveryAttempt:
     """At once, past the backlog, and only once."""
     notice = _test_notice(receiver, timezone.now())
     result = asyncio.run(send_notices(target_of(receiver), [notice]))
@@ -121,9 +121,11 @@ def _describe(delivery: Delivery) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in Counter(one.kind for one in delivery.notifications).items())
 
 
-def _log(receiver: Receiver, message: str, outcome: str, error: str, now: datetime) -> Attempt:
+def _log(receiver: Receiver, message: str, outcome: str, error: str, now: datetime) -> DeliveryAttempt:
     attempt = receiver.attempts.create(at=now, message=message, outcome=outcome, error=error)
-    Attempt.objects.filter(pk__in=list(receiver.attempts.values_list("pk", flat=True)[_MOST_ATTEMPTS_KEPT:])).delete()
+    DeliveryAttempt.objects.filter(
+        pk__in=list(receiver.attempts.values_list("pk", flat=True)[_MOST_ATTEMPTS_KEPT:])
+    ).delete()
     return attempt
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from django.db import connection, connections, models, transaction
 from django.db.backends.utils import CursorWrapper
 
-from gpulse.core.db.row_version import Stamped, new_stamp
+from gpulse.core.db.row_version import VersionedModel, new_row_version
 
 _AS_IT_IS = ("BigAutoField", "BigIntegerField", "IntegerField", "BinaryField", "CharField", "TextField")
 _IN_BINARY = ("bytea", "text", "varchar")  # as text, psycopg would escape each quote in Python
@@ -29,10 +29,10 @@ def update(rows: Sequence[models.Model], field_names: Sequence[str]) -> None:
     """Each row at most once. One that has been removed meanwhile is passed over."""
     if not rows:
         return
-    if isinstance(rows[0], Stamped) and rows[0].is_news(field_names):
-        field_names = [*field_names, "stamp"]
+    if isinstance(rows[0], VersionedModel) and rows[0].is_news(field_names):
+        field_names = [*field_names, "row_version"]
         for row in rows:
-            vars(row)["stamp"] = new_stamp()
+            vars(row)["row_version"] = new_row_version()
     meta, quote = rows[0]._meta, connection.ops.quote_name
     by_name = {field.name: field for field in meta.concrete_fields}
     fields, table = [*(by_name[name] for name in field_names), meta.pk], quote(meta.db_table)

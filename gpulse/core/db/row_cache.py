@@ -28,25 +28,25 @@ class Mirror(Generic[M]):
         rows = (QuerySet(self._model) if wanted is None else wanted).order_by()
         with self._lock:
             if self._is_steady:
-                found = rows.aggregate(count=Count("*"), total=Sum("stamp", default=0))
+                found = rows.aggregate(count=Count("*"), total=Sum("row_version", default=0))
                 if (found["count"], found["total"]) == (len(self._rows), self._total):
                     return self._rows
-            stamps = dict(rows.values_list("pk", "stamp"))
-            gone = [row for pk, row in self._rows.items() if stamps.get(pk) != row.stamp]
+            stamps = dict(rows.values_list("pk", "row_version"))
+            gone = [row for pk, row in self._rows.items() if stamps.get(pk) != row.row_version]
             if gone or len(stamps) != len(self._rows):
                 self._rows = {row.pk: row for row in sorted(self.find(stamps.items()), key=self._order)}
-                self._total = sum(row.stamp for row in self._rows.values())
+                self._total = sum(row.row_version for row in self._rows.values())
                 for row in gone:
                     row.let_go()
             for pk in list(self._offered):
-                if pk not in stamps or self._offered[pk].stamp == stamps[pk]:
+                if pk not in stamps or self._offered[pk].row_version == stamps[pk]:
                     del self._offered[pk]
             return self._rows
 
     def locked(self, wanted: QuerySet[M]) -> list[M]:
         """Copies that the caller may change, held until its transaction ends."""
         # In one order, so that two processes with overlapping rows take turns instead of deadlocking.
-        stamps = wanted.select_for_update().order_by("pk").values_list("pk", "stamp")
+        stamps = wanted.select_for_update().order_by("pk").values_list("pk", "row_version")
         return [row.copy() for row in self.find(stamps)]
 
     def offer(self, rows: Iterable[M]) -> None:
@@ -58,8 +58,8 @@ class Mirror(Generic[M]):
         """The shared rows with these ids and stamps, or newer."""
         found, missing = [], []
         for pk, stamp in stamps:
-            if ((row := self._rows.get(pk)) and row.stamp == stamp) or (
-                (row := self._offered.get(pk)) and row.stamp == stamp
+            if ((row := self._rows.get(pk)) and row.row_version == stamp) or (
+                (row := self._offered.get(pk)) and row.row_version == stamp
             ):
                 found.append(row)
             else:

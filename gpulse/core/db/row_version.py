@@ -12,21 +12,21 @@ from django.db.models.base import ModelState
 from gpulse.core.audit import changes
 from gpulse.core.db.row_locks import delete_locked
 
-M = TypeVar("M", bound="Stamped")
+M = TypeVar("M", bound="VersionedModel")
 _RANDOM = random.Random()  # our own, which nobody can seed
 os.register_at_fork(after_in_child=_RANDOM.seed)
 
 
-def new_stamp() -> int:
+def new_row_version() -> int:
     """Random, since neither a clock nor a counter survives a rollback or a restore. Millions add up within 64 bits."""
     return _RANDOM.getrandbits(40)
 
 
-class StampedQuerySet(models.QuerySet[M]):
+class VersionedQuerySet(models.QuerySet[M]):
     def update(self, **values: Any) -> int:
         if self.model.is_news(values):
             changes.watch_all(self)
-            values["stamp"] = new_stamp()
+            values["row_version"] = new_row_version()
         return super().update(**values)
 
     def delete(self) -> tuple[int, dict[str, int]]:
@@ -35,22 +35,22 @@ class StampedQuerySet(models.QuerySet[M]):
     delete.queryset_only = True  # type: ignore[attr-defined]  # as Django's own is: a manager has no `delete`
 
 
-class Stamped(models.Model):
+class VersionedModel(models.Model):
     """Whoever writes one in plain SQL must stamp it too, as `gpulse.core.db.bulk` does."""
 
     # Fields that change often, and that nobody may read from a mirror.
-    unstamped_fields: ClassVar[frozenset[str]] = frozenset()
+    unversioned_fields: ClassVar[frozenset[str]] = frozenset()
 
-    stamp = models.BigIntegerField(default=new_stamp)
+    row_version = models.BigIntegerField(default=new_row_version, db_column="stamp")
 
-    objects = StampedQuerySet.as_manager()
+    objects = VersionedQuerySet.as_manager()
 
     class Meta:
         abstract = True
 
     @classmethod
     def is_news(cls, fields: Iterable[str]) -> bool:
-        return not cls.unstamped_fields.issuperset(fields)
+        return not cls.unversioned_fields.issuperset(fields)
 
     def copy(self) -> Self:
         """With what has been parsed of it, and without its related rows. Several times as quick as `copy.copy`."""
@@ -66,8 +66,8 @@ class Stamped(models.Model):
     def save(self, **options: Any) -> None:
         fields = options.get("update_fields")
         if fields is None or self.is_news(fields):
-            self.stamp = new_stamp()
-            options["update_fields"] = fields and [*fields, "stamp"]
+            self.row_version = new_row_version()
+            options["update_fields"] = fields and [*fields, "row_version"]
         super().save(**options)
 
     def delete(self, *args: Any, **options: Any) -> tuple[int, dict[str, int]]:

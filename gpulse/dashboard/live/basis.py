@@ -12,7 +12,7 @@ def of_node_page(fleet: Presenter, name: str) -> object:
     """What probes add to its engines' ledgers waits for its next report."""
     if (node := fleet.nodes.get(name)) is None:
         return None
-    engines = [(engine.stamp, fleet.engine_name(engine)) for engine in fleet.engines_on(node)]
+    engines = [(engine.row_version, fleet.engine_name(engine)) for engine in fleet.engines_on(node)]
     return _of_node(fleet, node), engines, fleet.incidents_as_shown("node", name)
 
 
@@ -24,7 +24,7 @@ def of_endpoint_page(fleet: Presenter, name: str) -> object:
 
 def of_incident_page(fleet: Presenter, id: int) -> object:
     columns = [field.attname for field in Incident._meta.concrete_fields if field.name not in ("charts", "log_lines")]
-    row = Incident.objects.filter(pk=id).values(*columns).annotate(Count("moments")).first()
+    row = Incident.objects.filter(pk=id).values(*columns).annotate(Count("timeline_entries")).first()
     if row is None:
         return None
     node, view = fleet.nodes.get(row["node"]), fleet.endpoints.get(row["endpoint"])
@@ -38,15 +38,15 @@ def of_incident_list(fleet: Presenter) -> object:
 
 
 def _of_node(fleet: Presenter, node: Node) -> object:
-    return node.stamp, node.is_live(fleet.now), [gpu.stamp for gpu in node.cards]
+    return node.row_version, node.is_live(fleet.now), [gpu.row_version for gpu in node.cards]
 
 
 def _of_endpoint(fleet: Presenter, view: EndpointView) -> object:
     replicas = [_of_replica(fleet, replica) for replica in (*view.replicas, view.gateway) if replica]
-    return view.row.stamp, view.timing, replicas
+    return view.row.row_version, view.timing, replicas
 
 
 def _of_replica(fleet: Presenter, replica: ReplicaView) -> object:
     nodes = [*(engine.node for engine in replica.engines), replica.node]
-    engines = [engine.stamp for engine in replica.launches]
-    return replica.row.stamp, engines, [_of_node(fleet, node) for node in nodes if node]
+    engines = [engine.row_version for engine in replica.launches]
+    return replica.row.row_version, engines, [_of_node(fleet, node) for node in nodes if node]

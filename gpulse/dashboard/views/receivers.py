@@ -11,7 +11,7 @@ from django.views.decorators.http import require_POST
 from endpoints.register import Change
 from gpulse.alerts.api.receivers import attempts_of, receivers_with_backlog
 from gpulse.alerts.incidents.links import load_served_url, usable_link
-from gpulse.alerts.models import Attempt, Receiver
+from gpulse.alerts.models import DeliveryAttempt, Receiver
 from gpulse.alerts.notifications.delivery import send_test
 from gpulse.alerts.notifications.liveness import why_not_alerting
 from gpulse.alerts.receivers import KINDS, register
@@ -60,7 +60,7 @@ def receivers(request: HttpRequest, name: str | None = None) -> HttpResponse:
 @needs(Role.ADMIN)
 def test_receiver(request: HttpRequest, name: str) -> HttpResponse:
     attempt = send_test(get_object_or_404(Receiver, name=name))
-    if attempt.outcome == Attempt.Outcome.ACCEPTED:
+    if attempt.outcome == DeliveryAttempt.Outcome.ACCEPTED:
         messages.success(request, f"{name} accepted the test{', but ' + attempt.error if attempt.error else ''}.")
     else:
         messages.error(request, f"The test did not reach {name}: {attempt.error}.")

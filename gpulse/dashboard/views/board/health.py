@@ -131,7 +131,7 @@ class _Judge:
             known = {}
             for node in picture.nodes:
                 is_live, trouble, cards = node.is_live(picture.now), by_node.get(node.name), rows_of_cards(node)
-                version, entry = (node.stamp, is_live, trouble, on_cards.get(node.id)), self._known.get(node.id)
+                version, entry = (node.row_version, is_live, trouble, on_cards.get(node.id)), self._known.get(node.id)
                 if entry is None or entry.version != version or entry.cards is not cards:
                     entry = _Judged(version, cards, _judge(node, is_live, trouble, by_gpu))
                 known[node.id] = entry
