@@ -1,1 +1,1 @@
-"""Rules, incidents and their delivery."""
+"""Alerting: rules find problems, findings become incidents, and notifications go to receivers."""

@@ -1,3 +1,5 @@
+"""Registers the alerts app, and makes incidents follow an endpoint's rename."""
+
 from django.apps import AppConfig
 from django.db.models.signals import post_save
 

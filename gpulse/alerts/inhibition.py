@@ -46,15 +46,17 @@ class Candidates:
     """Incidents that are open, or were resolved within RECOVERY, by what they could have in common with another."""
 
     def __init__(self, incidents: Sequence[Incident]) -> None:
-        self.silent = {one.node for one in incidents if one.rule == NODE_SILENT}
+        self.silent = {incident.node for incident in incidents if incident.rule == NODE_SILENT}
         self._by_clue = defaultdict(list)
-        for one in incidents:
-            for clue in (one.node, one.endpoint, one.subject, *one.took_down):
-                self._by_clue[clue].append(one)
+        for incident in incidents:
+            for clue in (incident.node, incident.endpoint, incident.subject, *incident.took_down):
+                self._by_clue[clue].append(incident)
 
     def near(self, incident: Incident) -> set[Incident]:
         clues = (incident.node, incident.endpoint, incident.subject)
-        return {one for clue in clues if clue for one in self._by_clue.get(clue, ()) if one.rule != MASS_OUTAGE}
+        return {
+            source for clue in clues if clue for source in self._by_clue.get(clue, ()) if source.rule != MASS_OUTAGE
+        }
 
 
 def lineage(incident: Incident) -> Iterator[Incident]:
@@ -65,16 +67,16 @@ def lineage(incident: Incident) -> Iterator[Incident]:
         link = link.parent
 
 
-def find_parent(incident: Incident, sources: Candidates, facts: Facts) -> Incident | None:
+def find_parent(incident: Incident, sources: Candidates, context: Facts) -> Incident | None:
     if incident.rule not in (*HARDWARE, *EXITS, *OUTAGES, *STRAIN, "rollout-stalled"):
         return None
-    location = locate(incident, facts)
+    location = locate(incident, context)
     for source in sorted(
-        sources.near(incident), key=lambda one: (one.rule != NODE_SILENT, one.rule not in HARDWARE, one.pk)
+        sources.near(incident), key=lambda source: (source.rule != NODE_SILENT, source.rule not in HARDWARE, source.pk)
     ):
         if (
             _is_related(source, incident, location, sources.silent)
-            and covers(source, incident, facts)
+            and covers(source, incident, context)
             and incident not in lineage(source)
         ):
             return source
@@ -82,7 +84,7 @@ def find_parent(incident: Incident, sources: Candidates, facts: Facts) -> Incide
 
 
 def _is_related(source: Incident, incident: Incident, location: Location, silent: set[str | None]) -> bool:
-    """Whether the two are in places, and of kinds, that one fault can join."""
+    """Return whether the two are in places, and of kinds, that one fault can join."""
     apart = abs(incident.opened_at - (source.happened_at or source.opened_at))
     if incident.rule in HARDWARE:
         is_same_gpu = incident.gpu is not None and incident.gpu == source.gpu and apart < _ONSET
@@ -113,8 +115,8 @@ def _is_related(source: Incident, incident: Incident, location: Location, silent
     return source.rule in OUTAGES and source.rule not in (incident.rule, ENDPOINT_UNKNOWN)
 
 
-def covers(source: Incident, incident: Incident, facts: Facts) -> bool:
-    """Whether people who get the source's notification know all that the incident would now tell them."""
+def covers(source: Incident, incident: Incident, context: Facts) -> bool:
+    """Return whether people who get the source's notification know all that the incident would now tell them."""
     # What is only for information, such as an application's Xid, reaches nobody by default.
     if Severity(source.severity).rank < max(Severity(incident.severity).rank, Severity.WARNING.rank):
         return False
@@ -124,42 +126,42 @@ def covers(source: Incident, incident: Incident, facts: Facts) -> bool:
         has_relapsed = incident.notified_at is not None and incident.onset > incident.notified_at
         return not (incident.is_ongoing and source.resolved_at) and not has_relapsed
     if incident.rule in HARDWARE:
-        is_within = source.resolved_at is None or (incident.happened_at or facts.now) <= source.resolved_at
+        is_within = source.resolved_at is None or (incident.happened_at or context.now) <= source.resolved_at
         return is_within and set(incident.took_down) <= set(source.took_down)
     if incident.rule in STRAIN:
         over_at = source.ended_at or source.resolved_at
         # A rule about load goes by the last five minutes, so it lags behind the outage.
-        return over_at is None or (source.rule not in STRAIN and facts.now - over_at < RECOVERY)
+        return over_at is None or (source.rule not in STRAIN and context.now - over_at < RECOVERY)
     if source.rule in (NODE_SILENT, *HARDWARE):
-        return _node_fault_covers(source, incident, facts)
+        return _node_fault_covers(source, incident, context)
     if incident.rule == "rollout-stalled":
         return source.is_ongoing
-    return _is_within_impact(source, incident, facts) and _endpoint_fault_covers(source, incident, facts)
+    return _is_within_impact(source, incident, context) and _endpoint_fault_covers(source, incident, context)
 
 
-def _node_fault_covers(source: Incident, incident: Incident, facts: Facts) -> bool:
+def _node_fault_covers(source: Incident, incident: Incident, context: Facts) -> bool:
     if incident.endpoint is None:  # an engine that was found gone when the node came back
         return source.resolved_at is None or incident.onset <= source.resolved_at + _REPORT_LAG
-    told_at = next((one.notified_at for one in lineage(source) if one.notified_at), facts.now)
+    told_at = next((ancestor.notified_at for ancestor in lineage(source) if ancestor.notified_at), context.now)
     # The page about a GPU lists what runs on it, which may take a moment to die.
     if incident.onset > told_at + (SAME_FAULT if source.rule in HARDWARE else timedelta(0)):
         return False
     if source.rule in HARDWARE and incident.resumed_at and incident.resumed_at > told_at:
         return False
-    is_awaited = source.resolved_at is None or facts.now - source.resolved_at <= RECOVERY
-    return is_awaited or not incident.is_ongoing or _is_starting(incident, facts)
+    is_awaited = source.resolved_at is None or context.now - source.resolved_at <= RECOVERY
+    return is_awaited or not incident.is_ongoing or _is_starting(incident, context)
 
 
-def _is_within_impact(source: Incident, incident: Incident, facts: Facts) -> bool:
-    """Whether it began before the source's impact ended, and has ended too or has only just outlasted it."""
+def _is_within_impact(source: Incident, incident: Incident, context: Facts) -> bool:
+    """Return whether it began before the source's impact ended, and has ended too or has only just outlasted it."""
     if (over_at := source.ended_at or source.resolved_at) is None:
         return True
     is_late_news = incident.rule in EXITS and not incident.is_ongoing
     began_within = incident.onset <= over_at + _REPORT_LAG if is_late_news else incident.onset < over_at
-    return began_within and (not incident.is_ongoing or facts.now - over_at < _REPORT_LAG)
+    return began_within and (not incident.is_ongoing or context.now - over_at < _REPORT_LAG)
 
 
-def _endpoint_fault_covers(source: Incident, incident: Incident, facts: Facts) -> bool:
+def _endpoint_fault_covers(source: Incident, incident: Incident, context: Facts) -> bool:
     if incident.rule == ENDPOINT_UNKNOWN:
         return bool(_endpoints_down(source))
     if not _endpoints_down(incident) <= _endpoints_down(source):
@@ -183,7 +185,7 @@ def _endpoint_fault_covers(source: Incident, incident: Incident, facts: Facts) -
     if incident.rule in EXITS:
         is_plain_restart = incident.rule != CRASH_LOOP and incident.cause in (source.cause, *_NO_CAUSE)
         return is_plain_restart and incident.onset > source.onset - _REPORT_LAG
-    is_awaited = facts.now - incident.opened_at <= RECOVERY or _is_starting(incident, facts)
+    is_awaited = context.now - incident.opened_at <= RECOVERY or _is_starting(incident, context)
     return incident.rule in (ENDPOINT_DOWN, REPLICA_DOWN) and (is_awaited or not incident.is_ongoing)
 
 
@@ -195,41 +197,43 @@ def _is_same_replica(source: Incident, incident: Incident) -> bool:
     return set(incident.replicas) <= set(source.replicas)
 
 
-def _is_starting(incident: Incident, facts: Facts) -> bool:
-    endpoint = facts.endpoints.get(incident.endpoint or "")
+def _is_starting(incident: Incident, context: Facts) -> bool:
+    endpoint = context.endpoints.get(incident.endpoint or "")
     return endpoint is not None and State.STARTING in (
         endpoint.row.state,
-        *(one.row.state for one in endpoint.replicas),
+        *(replica.row.state for replica in endpoint.replicas),
     )
 
 
-def must_wait(incident: Incident, facts: Facts, silent: set[str | None]) -> bool:
-    """Whether what would inhibit it, or what it would list, is about to be known. The wait is bounded."""
-    waited = facts.now - incident.opened_at
-    if incident.rule == NODE_SILENT and (node := facts.nodes.get(incident.node or "")):
-        return waited < _LONGEST_WAIT and any(_is_unchecked(one, node) for one in facts.picture.replicas_on(node))
+def must_wait(incident: Incident, context: Facts, silent: set[str | None]) -> bool:
+    """Return whether what would inhibit it, or what it would list, is about to be known. The wait is bounded."""
+    waited = context.now - incident.opened_at
+    if incident.rule == NODE_SILENT and (node := context.nodes.get(incident.node or "")):
+        return waited < _LONGEST_WAIT and any(
+            _is_unchecked(replica, node) for replica in context.picture.replicas_on(node)
+        )
     if incident.rule not in (*EXITS, *OUTAGES):
         return False
-    if incident.happened_at and waited < _LONGEST_WAIT and _awaits_checks(incident, facts):
+    if incident.happened_at and waited < _LONGEST_WAIT and _awaits_checks(incident, context):
         return True
-    location = locate(incident, facts)
-    for node in (facts.nodes[name] for name in location.nodes - silent if name and name in facts.nodes):
-        is_overdue = incident.rule in OUTAGES and _stopped_reporting_with(node, incident, facts)
+    location = locate(incident, context)
+    for node in (context.nodes[name] for name in location.nodes - silent if name and name in context.nodes):
+        is_overdue = incident.rule in OUTAGES and _stopped_reporting_with(node, incident, context)
         has_bad_gpu = bool(location.gpus & failed_gpus(node))
-        if (is_overdue or has_bad_gpu) and waited < node.longest_silence + facts.settings.pending + _LONGEST_WAIT:
+        if (is_overdue or has_bad_gpu) and waited < node.longest_silence + context.settings.pending + _LONGEST_WAIT:
             return True
     return False
 
 
-def _stopped_reporting_with(node: Node, outage: Incident, facts: Facts) -> bool:
+def _stopped_reporting_with(node: Node, outage: Incident, context: Facts) -> bool:
     if node.last_seen is None:
         return False
-    return node.last_seen < outage.onset + node.interval and facts.now - node.last_seen > node.interval
+    return node.last_seen < outage.onset + node.interval and context.now - node.last_seen > node.interval
 
 
-def _awaits_checks(exit: Incident, facts: Facts) -> bool:
-    """Whether the other replicas have yet to be checked, which shows if the exit has left the endpoint down."""
-    endpoint = facts.endpoints.get(exit.endpoint or "")
+def _awaits_checks(exit: Incident, context: Facts) -> bool:
+    """Return whether the other replicas have yet to be checked, which shows if the exit has left the endpoint down."""
+    endpoint = context.endpoints.get(exit.endpoint or "")
     if endpoint is None or len(endpoint.replicas) < 2 or not exit.replicas:
         return False
     checks = (replica.observation.checked_at for replica in endpoint.replicas)

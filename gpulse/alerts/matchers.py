@@ -1,4 +1,7 @@
-"""Matchers select incidents by rule, endpoint, node and labels. A maintenance window is a matcher with a weekly time."""
+"""Matchers select incidents by rule, endpoint, node and labels.
+
+A maintenance window is a matcher with a weekly time.
+"""
 
 from datetime import UTC, datetime, time, timedelta
 from typing import Annotated, Protocol
@@ -23,7 +26,7 @@ class Matchable(Protocol):
 
 
 class Matcher(Strict):
-    """All that is given must hold, so an empty one matches everything. `*` stands for any text."""
+    """Selects the incidents that match every field given, so an empty matcher selects all. `*` stands for any text."""
 
     rule: Line | None = None
     endpoint: Line | None = None
@@ -81,13 +84,13 @@ def _within_a_week(length: timedelta) -> timedelta:
 
 class MaintenanceWindow(Matcher):
     name: Name
-    days: Annotated[list[str], BeforeValidator(_days)] = []  # on which it starts; none means every day
+    days: Annotated[list[str], BeforeValidator(_days)] = []  # the days on which it starts; empty means every day
     start: Annotated[time, BeforeValidator(_time_of_day), AfterValidator(_without_offset)]
     duration: Annotated[Duration, AfterValidator(_within_a_week)]
     timezone: Annotated[str, AfterValidator(_zone)] = "UTC"
 
     def ends_at(self, now: datetime) -> datetime | None:
-        """None unless it is open now."""
+        """Return when the window ends if it is open at `now`, and otherwise None."""
         zone = ZoneInfo(self.timezone)
         for back in range(8):
             day = now.astimezone(zone).date() - timedelta(days=back)

@@ -1,3 +1,5 @@
+"""The tables of alerting: incidents, their timelines, silences, rule state, receivers and notifications."""
+
 import uuid
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -20,7 +22,7 @@ class Severity(models.TextChoices):
 
 
 class ClosedAs(models.TextChoices):
-    """Why an incident closed. Only the first says that the problem is over."""
+    """Why an incident closed. Only RECOVERED means that the problem is over."""
 
     RECOVERED = "recovered"
     EXPIRED = "expired"  # its event has not happened again
@@ -41,13 +43,13 @@ class Incident(models.Model):
     subject = models.CharField(max_length=400)
     cause = models.CharField(max_length=64)
     severity = models.CharField(max_length=16, choices=Severity)
-    key = models.UUIDField(default=uuid.uuid4)  # what receivers know it by, unlike its id unique beyond this database
+    key = models.UUIDField(default=uuid.uuid4)  # receivers' deduplication key; unlike the id, unique across databases
     began_at = models.DateTimeField()
     resumed_at = models.DateTimeField(null=True)  # when its impact last began again, after having ended
     ended_at = models.DateTimeField(null=True)
     unaffected = models.DurationField(default=timedelta(0))  # the time between its impacts
     opened_at = models.DateTimeField()
-    happened_at = models.DateTimeField(null=True)  # of its latest event, if it is about events and not a state
+    happened_at = models.DateTimeField(null=True)  # the time of its latest event; None for an incident about a state
     resolved_at = models.DateTimeField(null=True, db_index=True)
     closed_as = models.CharField(max_length=16, choices=ClosedAs, null=True)
     resolution = models.TextField(default="")
@@ -65,14 +67,15 @@ class Incident(models.Model):
     figures = models.JSONField(default=dict)
     log_lines = models.JSONField(default=list)
     first_diagnosis = models.JSONField(default=dict)  # see `gpulse.alerts.incidents.record`
-    changes = models.JSONField(default=list)  # to its endpoint before it opened; they end its evidence
-    labels = models.JSONField(default=dict)  # its node's and its endpoint's
+    changes = models.JSONField(default=list)  # the endpoint's recent changes, which are also appended to the evidence
+    labels = models.JSONField(default=dict)  # the labels of its node and its endpoint
     charts = models.JSONField(default=dict)  # a copy of the history around it, which outlives that history
 
-    parent = models.ForeignKey("self", models.SET_NULL, null=True, related_name="children")  # which inhibits it
-    took_down = models.JSONField(default=list)  # names of endpoints
+    # The incident that inhibits it.
+    parent = models.ForeignKey("self", models.SET_NULL, null=True, related_name="children")
+    took_down = models.JSONField(default=list)  # the names of the endpoints that it made fail
     told = models.JSONField(default=dict)  # receiver's id -> the cause, severity and time last sent to it as firing
-    # When it was last passed on as news, whether or not any receiver takes it. A repeat is no news.
+    # When it was last released to receivers as new or changed, even if no receiver matched it. A repeat does not count.
     notified_at = models.DateTimeField(null=True)
     has_news = models.BooleanField(default=False)  # it must be sent again, although its cause and severity are the same
     is_flapping = models.BooleanField(default=False)
@@ -103,17 +106,17 @@ class Incident(models.Model):
 
     @property
     def is_event_only(self) -> bool:
-        """Whether it is about an event, such as an Xid, whose impact gpulse cannot follow."""
+        """Return whether it is about an event, such as an Xid, whose impact gpulse cannot follow."""
         return self.happened_at is not None and self.rule not in EXITS
 
     @property
     def onset(self) -> datetime:
-        """When its latest impact began."""
+        """Return when its latest impact began."""
         return self.resumed_at or self.began_at
 
     @property
     def impact_seconds(self) -> int | None:
-        """How long its impact lasted in all. None unless that was seen to end."""
+        """Return how long its impact lasted in all, or None if the impact was not seen to end."""
         return round(self.impact_until(self.ended_at).total_seconds()) if self.ended_at else None
 
     def impact_until(self, end: datetime) -> timedelta:
@@ -126,7 +129,10 @@ class Incident(models.Model):
         return self.node == name and self.node_pk in (None, pk)
 
     def change(self, **fields: object) -> set[str]:
-        """Store those of the fields that differ, and no others, so that a person's change meanwhile is not lost."""
+        """Save those of the fields that differ, and return their names.
+
+        Other columns are not written, so that a concurrent acknowledgement is not lost.
+        """
         changed = {name for name, value in fields.items() if getattr(self, name) != value}
         for name in changed:
             setattr(self, name, fields[name])
@@ -149,9 +155,9 @@ class TimelineEntry(models.Model):
     at = models.DateTimeField()
     kind = models.CharField(max_length=16)
     text = models.TextField()
-    actor = models.CharField(max_length=200, default="")  # empty for gpulse itself
-    details = models.JSONField(default=list)  # the evidence as it then stood
-    log_lines = models.JSONField(default=list)  # of an engine's exit
+    actor = models.CharField(max_length=200, default="")  # the user or token that acted; empty for gpulse itself
+    details = models.JSONField(default=list)  # the evidence at that time
+    log_lines = models.JSONField(default=list)  # the end of the log, in an entry for an engine's exit
 
     class Meta:
         db_table = "alerts_moment"
@@ -174,7 +180,7 @@ class Silence(models.Model):
 
 
 class RuleState(models.Model):
-    """See `gpulse.alerts.evaluation.rule_state`."""
+    """What one rule remembers of one subject between passes. See `gpulse.alerts.evaluation.rule_state`."""
 
     rule = models.CharField(max_length=64)
     subject = models.CharField(max_length=400, db_index=True)
@@ -186,7 +192,7 @@ class RuleState(models.Model):
 
 
 class PendingAlert(models.Model):
-    """A finding that has not yet lasted long enough to be an incident."""
+    """A finding that has not yet lasted for its rule's `pending` time, after which it becomes an incident."""
 
     rule = models.CharField(max_length=64)
     subject = models.CharField(max_length=400)
@@ -207,14 +213,15 @@ class Receiver(models.Model):
     kind = models.CharField(max_length=32)
     encrypted_target = models.TextField()
     min_severity = models.CharField(max_length=16, choices=Severity, default=Severity.WARNING)
-    labels = models.JSONField(default=dict)  # it gets only the incidents that have them all
-    # Not before this: a delivery is in flight, or the last one failed.
+    labels = models.JSONField(default=dict)  # it gets only the incidents that have all of these labels
+    # No delivery starts before this time. It is a lease while a delivery is in flight, and a back-off after a failure.
     next_attempt_at = models.DateTimeField(default=timezone.now)
-    next_ping_at = models.DateTimeField(null=True)  # of a heartbeat, or of the resend to Alertmanager
+    next_ping_at = models.DateTimeField(null=True)  # when the next heartbeat ping, or resend to Alertmanager, is due
     failures = models.IntegerField(default=0)
     last_error = models.TextField(default="")
     last_delivery_at = models.DateTimeField(null=True)
-    # A removed receiver keeps its row, for the timelines. It keeps its target only until it has resolved what it fired.
+    # A removed receiver keeps its row, so that timelines can name it. Its settings are erased once its alerts are
+    # resolved.
     retired_at = models.DateTimeField(null=True)
 
     objects = _InService()
@@ -236,7 +243,7 @@ class Receiver(models.Model):
 
 
 class Notification(models.Model):
-    """One change of one incident, owed to one receiver. It is committed together with the change."""
+    """One message about one incident, queued for one receiver in the transaction that changed the incident."""
 
     class Kind(models.TextChoices):
         FIRING = "firing"
@@ -246,7 +253,7 @@ class Notification(models.Model):
 
     WAITING = models.Q(sent_at=None, refused_at=None, dropped_at=None)
 
-    key = models.UUIDField(default=uuid.uuid4)  # the same at every attempt
+    key = models.UUIDField(default=uuid.uuid4)  # the same at every attempt, so that receivers can drop duplicates
     kind = models.CharField(max_length=16, choices=Kind)
     receiver = models.ForeignKey(Receiver, models.CASCADE, related_name="notifications")
     # None where it resolves an incident that a restore has discarded.
@@ -257,8 +264,8 @@ class Notification(models.Model):
     is_claimed = models.BooleanField(default=False)  # a delivery has taken it up, so the receiver may have it
     sent_at = models.DateTimeField(null=True)
     refusals = models.IntegerField(default=0)
-    refused_at = models.DateTimeField(null=True)  # when it was given up
-    dropped_at = models.DateTimeField(null=True)  # when there was no longer any point in sending it
+    refused_at = models.DateTimeField(null=True)  # when gpulse gave up, after repeated refusals
+    dropped_at = models.DateTimeField(null=True)  # when it became obsolete before being sent
 
     class Meta:
         ordering = ["pk"]

@@ -1,4 +1,4 @@
-"""What a user may change of a rule, for the whole fleet or by label."""
+"""The schema of what a user may override in a rule, for the whole fleet or by label."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Figure = Annotated[float, BeforeValidator(lambda value: value.removesuffix("%") 
 
 @dataclass(frozen=True)
 class Threshold:
-    """A rule declares its own. Its unit is in its name."""
+    """A number that a rule declares and a user may override. Its name includes its unit."""
 
     default: float | None  # None leaves that check off until a user sets it
     meaning: str
@@ -53,7 +53,7 @@ class RuleTuning(Tuning):
     overrides: Annotated[list[Override], Field(max_length=200)] = []
 
     def for_labels(self, labels: Mapping[str, str]) -> Tuning:
-        """Of two overrides that match, the later wins."""
+        """Return the options that apply to something with these labels. Of two matching overrides, the later wins."""
         result: Tuning = self
         for override in self.overrides:
             if has_labels(labels, override.labels):

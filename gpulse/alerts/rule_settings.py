@@ -20,7 +20,7 @@ from gpulse.core.db.locks import exclusive
 class TuningError(InputError):
     def __init__(self, place: tuple[str | int, ...], problem: str) -> None:
         super().__init__(problem)
-        self.place = place  # within the `alerts` section
+        self.place = place  # the path to the mistake within the `alerts` section
 
 
 def check_tuning(settings: AlertSettings) -> None:
@@ -57,12 +57,12 @@ GENERAL = [name for name in AlertSettings.model_fields if name not in _NESTED]
 
 
 def as_written(part: BaseModel) -> dict[str, Any]:
-    """Without whatever only repeats a default."""
+    """Return the settings as a user would write them, leaving out default values."""
     return part.model_dump(mode="json", exclude_defaults=True)
 
 
 def replace_settings(given: AlertSettings) -> None:
-    """The general settings are replaced. Rules and windows are too, but only if they are given."""
+    """Replace the general alert settings. Rule overrides and maintenance windows are replaced only if given."""
     check_tuning(given)
     with _editing() as stored:
         for name in GENERAL:
@@ -82,7 +82,7 @@ def window_named(name: str) -> MaintenanceWindow | None:
 
 
 def save_window(window: MaintenanceWindow) -> None:
-    """It replaces one of the same name."""
+    """Store a maintenance window, replacing any with the same name."""
     check_rule_name(window.rule)
     with _editing() as stored:
         stored["maintenance"] = [*_other_windows(stored, window.name), as_written(window)]

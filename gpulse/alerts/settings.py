@@ -1,4 +1,4 @@
-"""Alert settings and receivers as a user describes them."""
+"""The `alerts` section of fleet.yaml: waiting times, rule overrides and maintenance windows."""
 
 from datetime import timedelta
 from typing import Annotated, ClassVar

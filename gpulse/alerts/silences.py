@@ -1,4 +1,4 @@
-"""Silences: adding and ending them, and finding those, and the maintenance windows, that hold an incident back."""
+"""Adds and ends silences, and finds the silences and maintenance windows that match an incident."""
 
 import difflib
 from collections.abc import Collection
@@ -68,12 +68,12 @@ def add_silence(spec: SilenceSpec, actor: str, now: datetime) -> Silence:
 
 
 def matcher_for(incident: Incident) -> Matcher:
-    """The same rule, in the same place."""
+    """Return a matcher for the incident's rule on the same endpoint and node."""
     return Matcher(rule=incident.rule, endpoint=incident.endpoint or None, node=incident.node or None)
 
 
 def end_silence(silence: Silence, actor: str, now: datetime) -> None:
-    """Ending one that is over changes nothing, so that a script's clean-up can always run."""
+    """End a silence now. Ending one that is over does nothing, so that a script's clean-up can always run."""
     was_in_force = silence.starts_at <= now
     if not Silence.objects.filter(pk=silence.pk, ends_at__gt=now).update(
         starts_at=min(silence.starts_at, now), ends_at=now
@@ -99,7 +99,7 @@ def silences_that_are(state: str | None, now: datetime) -> QuerySet[Silence]:
     return Silence.objects.all()
 
 
-# Longer than any event is remembered.
+# Ended silences are loaded for this long, which is longer than any rule looks back for events.
 _KEPT_FOR = timedelta(hours=2)
 
 
@@ -111,12 +111,12 @@ class Hush:
 
 
 def hushes_at(now: datetime, settings: AlertSettings) -> list[Hush]:
-    """The longest first."""
+    """Return the silences and maintenance windows in force, with the one that ends last first."""
     return RecentSilences(now, settings).active
 
 
-def hush_for(incident: Incident, hushes: list[Hush]) -> Hush | None:
-    return next((hush for hush in hushes if hush.matcher.matches(incident)), None)
+def hush_for(incident: Incident, silences: list[Hush]) -> Hush | None:
+    return next((active for active in silences if active.matcher.matches(incident)), None)
 
 
 class RecentSilences:
@@ -127,21 +127,21 @@ class RecentSilences:
         self._silences = [(silence, silence.matcher) for silence in recent]
         self._windows = settings.maintenance
         active = [
-            Hush(matcher, one.ends_at, one.created_by + (f" ({one.comment})" if one.comment else ""))
-            for one, matcher in self._silences
-            if one.ends_at > now
+            Hush(matcher, silence.ends_at, silence.created_by + (f" ({silence.comment})" if silence.comment else ""))
+            for silence, matcher in self._silences
+            if silence.ends_at > now
         ]
         for window in self._windows:
             if until := window.ends_at(now):
                 active.append(Hush(window, until, f"the maintenance window {window.name}"))
-        self.active = sorted(active, key=lambda hush: hush.until, reverse=True)
+        self.active = sorted(active, key=lambda active: active.until, reverse=True)
 
     def in_force(self, incident: Incident) -> list[Hush]:
-        """Those that match the incident now, the longest first."""
-        return [hush for hush in self.active if hush.matcher.matches(incident)]
+        """Return those that match the incident now, with the one that ends last first."""
+        return [active for active in self.active if active.matcher.matches(incident)]
 
     def last_end(self, incident: Incident, start: datetime, end: datetime) -> datetime | None:
-        """When the last one ends or ended, of those that matched the incident at some time from `start` to `end`."""
+        """Return the latest end among those that matched the incident at some time from `start` to `end`."""
         ends = [
             silence.ends_at
             for silence, matcher in self._silences

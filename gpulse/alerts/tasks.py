@@ -1,3 +1,5 @@
+"""The periodic jobs of alerting: evaluating the fleet, and dispatching notifications."""
+
 from django.utils import timezone
 
 from gpulse.alerts.evaluation.evaluate import evaluate
@@ -14,13 +16,14 @@ def evaluate_fleet() -> None:
         if held:
             now = timezone.now()
             evaluate(now)
-            # A full disk may still take this small write, while the rules see no new report or probe.
+            # Skip the heartbeat while the disk is full. It might still fit, although the rules get no new reports or
+            # probe results.
             if not outages.is_disk_full():
                 heartbeats.beat(heartbeats.EVALUATION, now)
             live_updates.announce()
 
 
 def dispatch_notifications() -> None:
-    """Hands what is owed to the outbound loop, so that a hung receiver delays no other."""
+    """Start each due delivery on the outbound event loop, so that a hung receiver delays no other."""
     for delivery in claim_deliveries(timezone.now()):
         background.submit(drain(delivery))

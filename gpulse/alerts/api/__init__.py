@@ -1,0 +1,1 @@
+"""The API routes of incidents, silences, rules and receivers."""

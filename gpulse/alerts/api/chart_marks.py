@@ -1,4 +1,4 @@
-"""When a node's or an endpoint's incidents opened and resolved, to be drawn across its charts."""
+"""The API route that lists when a node's or an endpoint's incidents opened and resolved, for marks on its charts."""
 
 from datetime import datetime
 
@@ -23,7 +23,7 @@ class Subject(Range):
 
 
 def incident_marks(subject: Subject, now: datetime) -> list[Mark]:
-    """Of the newest incidents, newest first."""
+    """Return the marks of the newest incidents in the span, newest first."""
     start, end = subject.span(now)
     in_span = Q(opened_at__range=(start, end)) | Q(resolved_at__range=(start, end))
     found = Incident.objects.filter(in_span, about(subject.endpoint, subject.node))

@@ -1,3 +1,5 @@
+"""The API routes that list incidents, acknowledge them, and give their timelines, charts and post-mortems."""
+
 from typing import Literal
 
 from django.db.models import QuerySet
@@ -40,7 +42,7 @@ class IncidentFilter(ByLabel):
         rows = Incident.objects.filter(about(self.endpoint, self.node)).defer("charts")
         if self.rule is not None:
             rows = rows.filter(rule=self.rule)
-        if self.label:  # compared here, since each database reads an odd key in a JSON path in its own way
+        if self.label:  # filtered in Python, since SQLite and PostgreSQL read unusual JSON keys differently
             rows = rows.filter(pk__in=[pk for pk, labels in rows.values_list("pk", "labels") if self.fits(labels)])
         if self.min_severity:
             rows = rows.filter(severity__in=Severity.values[Severity(self.min_severity).rank :])
@@ -70,7 +72,7 @@ def get_timeline(request: HttpRequest, id: int, window: Query[Window]) -> Page[E
 
 @history_route(router, "/incidents/{int:id}/history", "incident-history")
 def get_history(request: HttpRequest, id: int, query: Query[Range], choice: Query[Choice]) -> History:
-    """The incident's own copy. With `range`, `start` or `end`, that span of it in more detail."""
+    """Return the history that the incident keeps. With `range`, `start` or `end`, return that span in more detail."""
     incident, now = get_object_or_404(Incident, pk=id), timezone.now()
     return choice.of(zoomed_copy(incident, *query.span(now), now) if query.model_fields_set else copy_of(incident))
 

@@ -1,3 +1,5 @@
+"""The API routes that list, save, remove and test receivers, and list their delivery attempts."""
+
 from datetime import datetime
 
 from django.db.models import Count, Q, QuerySet

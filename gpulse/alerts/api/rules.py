@@ -1,4 +1,4 @@
-"""The routes that list and tune the rules, and those of the general alert settings."""
+"""The API routes that list and tune rules, and that read and replace the general alert settings."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ class ThresholdOut(BaseModel):
 
 
 class RuleOut(BaseModel):
-    """As it stands for the fleet, before any override."""
+    """A rule with its fleet-wide settings, before any override by label."""
 
     name: str
     enabled: bool

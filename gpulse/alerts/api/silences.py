@@ -1,4 +1,4 @@
-"""The routes of silences and maintenance windows."""
+"""The API routes of silences and maintenance windows."""
 
 from datetime import datetime
 from typing import Literal, Self
@@ -94,7 +94,7 @@ def list_windows(request: HttpRequest, window: Query[Window]) -> Page[WindowOut]
 
 @router.post("/maintenance-windows", response=NewWindow)
 def set_window(request: HttpRequest, spec: MaintenanceWindow) -> NewWindow:
-    """Adds a window, or replaces the one of the same name, which `warnings` then says."""
+    """Add a maintenance window. If one has the same name, replace it and say so in `warnings`."""
     require(request, Role.ADMIN)
     warnings = warnings_for(spec)
     if rule_settings.window_named(spec.name) not in (None, spec):

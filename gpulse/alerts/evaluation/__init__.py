@@ -1,0 +1,1 @@
+"""Runs the rules over the fleet. Start at `evaluate.py`."""

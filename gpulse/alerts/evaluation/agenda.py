@@ -1,6 +1,7 @@
-"""Chooses what a pass of the rules looks at: whatever has changed, is in trouble, or has not been seen for a while.
+"""Chooses which nodes and endpoints the next evaluation pass covers.
 
-It remembers only what it may forget. A new process finds everything changed, and so judges the whole fleet.
+It picks those that have changed, those with an open or pending alert, and those that have not been evaluated for a
+while. This state is only a cache: a new process treats everything as changed, and evaluates the whole fleet.
 """
 
 import heapq
@@ -18,15 +19,17 @@ from gpulse.alerts.settings import AlertSettings
 from gpulse.core.models import Heartbeat
 from gpulse.core.runtime.right_of_way import giving_way
 
-# The longest time between two looks, in seconds.
-QUIET_NODE, QUIET_ENDPOINT, TROUBLED = 120, 15, 10
-MOST_A_PASS = 250  # of each kind, so that a pass stays short. Those that have waited longest go first
+# The longest time between two evaluations of a quiet node, a quiet endpoint, and one with an open or pending alert.
+QUIET_NODE = 120
+QUIET_ENDPOINT = 15
+TROUBLED = 10
+MOST_A_PASS = 250  # nodes, and as many endpoints, so that a pass stays short; the most overdue go first
 _CHANGED = float("-inf")
 
 
 @dataclass(slots=True)
 class _Entry:
-    marks: object = None  # what its rows last looked like
+    marks: object = None  # the row versions and values that were last compared
     due_at: float = _CHANGED
     judged_at: float = _CHANGED
 
@@ -47,7 +50,7 @@ class _NodeEntry(_Entry):
 
 @dataclass(slots=True)
 class _EndpointEntry(_Entry):
-    bearing: object = None  # what the rules about its engines can see of it
+    bearing: object = None  # the part of its state that rules about engines depend on
     nodes: frozenset[int] = frozenset()
 
 
@@ -60,20 +63,23 @@ class Agenda:
         self.has_lost_owners = True
 
     def note(
-        self, picture: Picture, settings: AlertSettings, heartbeats: Mapping[str, Heartbeat], events: Mapping[int, int]
+        self, snapshot: Picture, settings: AlertSettings, heartbeats: Mapping[str, Heartbeat], events: Mapping[int, int]
     ) -> None:
-        """`events` is the id of each node's newest."""
-        if settings != self._settings or picture.now.timestamp() < self._now:
+        """Mark as due whatever has changed since the last call.
+
+        `events` maps each node's id to its newest event's id.
+        """
+        if settings != self._settings or snapshot.now.timestamp() < self._now:
             self._nodes, self._endpoints, self.has_lost_owners = {}, {}, True
-        self._settings, self._now = settings, picture.now.timestamp()
-        self._forget_all_but(picture)
+        self._settings, self._now = settings, snapshot.now.timestamp()
+        self._forget_all_but(snapshot)
         stamps, ended = defaultdict(list), set()
-        for engine in picture.engines:
+        for engine in snapshot.engines:
             stamps[engine.node_id].append(engine.row_version)
-            if engine.ended_at and picture.now - engine.ended_at < settings.stable_after:
+            if engine.ended_at and snapshot.now - engine.ended_at < settings.stable_after:
                 ended.add(engine.node_id)
         changed = []
-        for node in giving_way(picture.nodes):
+        for node in giving_way(snapshot.nodes):
             entry = self._nodes.get(node.id) or self._nodes.setdefault(node.id, _NodeEntry())
             is_news = entry.row is not node and _read_report(entry, node)
             is_silent = None if self._now <= entry.live_until else _has_missed_reports(node, heartbeats)
@@ -83,50 +89,63 @@ class Agenda:
             ):
                 entry.due_at = _CHANGED
                 changed.append(node)
-            elif node.id in ended:  # what is said of an exit depends on how long ago it was
+            elif node.id in ended:  # a verdict on a recent exit changes with time alone
                 entry.due_at = min(entry.due_at, entry.judged_at + TROUBLED)
-        for view in picture.endpoints:
+        for view in snapshot.endpoints:
             of_endpoint = self._endpoints.get(view.row.id) or self._endpoints.setdefault(view.row.id, _EndpointEntry())
-            servers = [(one.row.row_version, [launch.row_version for launch in one.launches]) for one in view.servers]
+            servers = [
+                (server.row.row_version, [launch.row_version for launch in server.launches]) for server in view.servers
+            ]
             of_endpoint.compare((view.row.row_version, servers))
         for node in changed:
-            for replica in picture.replicas_on(node):
+            for replica in snapshot.replicas_on(node):
                 self._endpoints[replica.endpoint.row.id].due_at = _CHANGED
 
-    def due_endpoints(self, picture: Picture, most: int) -> list[EndpointView]:
+    def due_endpoints(self, snapshot: Picture, most: int) -> list[EndpointView]:
         wanted = self._due(self._endpoints, most)
-        return [view for view in picture.endpoints if view.row.id in wanted]
+        return [view for view in snapshot.endpoints if view.row.id in wanted]
 
-    def due_part(self, picture: Picture, endpoints: list[EndpointView], most: int) -> Picture:
-        """Once the states of those endpoints are up to date, since their engines are judged by them."""
+    def due_part(self, snapshot: Picture, endpoints: list[EndpointView], most: int) -> Picture:
+        """Return the part of the fleet to evaluate: these endpoints, and the nodes that are due.
+
+        Call it after the endpoints' states are refreshed, since a changed state makes the nodes under that endpoint
+        due.
+        """
         for view in endpoints:
-            entry, bearing = self._endpoints[view.row.id], [_bearing(one) for one in view.servers]
+            entry, bearing = self._endpoints[view.row.id], [_bearing(server) for server in view.servers]
             nodes = frozenset(node.id for replica in view.servers for node in replica.nodes)
             if (bearing, nodes) != (entry.bearing, entry.nodes):
                 self._disturb(entry.nodes | nodes)
                 entry.bearing, entry.nodes = bearing, nodes
         node_ids, endpoint_ids = self._due(self._nodes, most), {view.row.id for view in endpoints}
-        _add_bonded(picture, node_ids, endpoint_ids)
-        return picture.part(
-            nodes=[node for node in picture.nodes if node.id in node_ids],
-            endpoints=[view for view in picture.endpoints if view.row.id in endpoint_ids],
+        _add_bonded(snapshot, node_ids, endpoint_ids)
+        return snapshot.part(
+            nodes=[node for node in snapshot.nodes if node.id in node_ids],
+            endpoints=[view for view in snapshot.endpoints if view.row.id in endpoint_ids],
         )
 
     def tick_off(
-        self, part: Picture, troubles: Mapping[str, datetime | None], owner_of: Callable[[str], Owner | None]
+        self, part: Picture, active_subjects: Mapping[str, datetime | None], owner_of: Callable[[str], Owner | None]
     ) -> None:
-        """After the commit. `troubles` has each open or suspected subject, with the time when a suspicion is ripe."""
+        """Schedule the next evaluation of everything in `part`. Call it after the pass has committed.
+
+        `troubles` maps each subject with an open or pending alert to the time at which a pending alert may fire.
+        """
         for node in part.nodes:
             entry = self._nodes[node.id]
-            # Each node has its own second in the round, or those that were first seen together would stay together.
+            # Spread nodes over the interval by id. Otherwise nodes that enrolled together would always be due together.
             entry.judged_at, entry.due_at = self._now, self._now + QUIET_NODE - (self._now - node.id) % QUIET_NODE
         for view in part.endpoints:
             of_endpoint = self._endpoints[view.row.id]
             of_endpoint.judged_at, of_endpoint.due_at = self._now, self._now + QUIET_ENDPOINT
-        for subject, ripe_at in troubles.items():
+        for subject, ripe_at in active_subjects.items():
             if owner := owner_of(subject):
-                one: _Entry = (self._nodes if owner[0] == "node" else self._endpoints)[owner[1]]
-                one.due_at = min(one.due_at, one.judged_at + TROUBLED, ripe_at.timestamp() if ripe_at else one.due_at)
+                owner_entry: _Entry = (self._nodes if owner[0] == "node" else self._endpoints)[owner[1]]
+                owner_entry.due_at = min(
+                    owner_entry.due_at,
+                    owner_entry.judged_at + TROUBLED,
+                    ripe_at.timestamp() if ripe_at else owner_entry.due_at,
+                )
         self.has_lost_owners = False
 
     def _due(self, entries: Mapping[int, _Entry], most: int) -> set[int]:
@@ -138,17 +157,17 @@ class Agenda:
             if entry := self._nodes.get(pk):
                 entry.due_at = _CHANGED
 
-    def _forget_all_but(self, picture: Picture) -> None:
-        for pk in self._nodes.keys() - {node.id for node in picture.nodes}:
+    def _forget_all_but(self, snapshot: Picture) -> None:
+        for pk in self._nodes.keys() - {node.id for node in snapshot.nodes}:
             del self._nodes[pk]
             self.has_lost_owners = True
-        for pk in self._endpoints.keys() - {view.row.id for view in picture.endpoints}:
+        for pk in self._endpoints.keys() - {view.row.id for view in snapshot.endpoints}:
             self._disturb(self._endpoints.pop(pk).nodes)
             self.has_lost_owners = True
 
 
 def _read_report(entry: _NodeEntry, node: Node) -> bool:
-    """Whether it shows anything new."""
+    """Take the fingerprint of the node's newest report, and return whether it differs from the last one evaluated."""
     entry.row, signs = node, signs_of(node.report)
     entry.live_until = (node.last_seen + node.longest_silence).timestamp() if node.last_seen else 0
     key = (node.key_revoked_at, node.rival_digest, node.rival_approved)
@@ -163,18 +182,25 @@ def _has_missed_reports(node: Node, heartbeats: Mapping[str, Heartbeat]) -> bool
 
 
 def _bearing(replica: ReplicaView) -> object:
-    seen, metrics = replica.observation, replica.observation.metrics
-    launches = [(one.row_version, seen.metrics_at and seen.metrics_at > one.started_at) for one in replica.launches]
+    observation, metrics = replica.observation, replica.observation.metrics
+    launches = [
+        (launch.row_version, observation.metrics_at and observation.metrics_at > launch.started_at)
+        for launch in replica.launches
+    ]
     settings = metrics and (metrics.memory_utilization, metrics.kv_size_is_explicit, metrics.asleep)
     described = (replica.name, replica.endpoint.row.settings, replica.declared_launch, replica.endpoint.form)
-    return (*described, replica.row.state, seen.identity, settings, launches)
+    return (*described, replica.row.state, observation.identity, settings, launches)
 
 
-def _add_bonded(picture: Picture, node_ids: set[int], endpoint_ids: set[int]) -> None:
-    """A replica that only its settings put on a card is judged together with all else on that card."""
+def _add_bonded(snapshot: Picture, node_ids: set[int], endpoint_ids: set[int]) -> None:
+    """Add the nodes and endpoints that must be evaluated together with those already chosen.
+
+    A replica that no agent has linked to a process is placed on a GPU only by its settings. Rules about that GPU need
+    the replica and the node in the same pass.
+    """
     bonds = [
         (replica.endpoint.row.id, node.id)
-        for replica in picture.replicas
+        for replica in snapshot.replicas
         if (replica.has_workers_apart if replica.launches else replica.named_node)
         for node in replica.nodes
     ]

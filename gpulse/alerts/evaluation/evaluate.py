@@ -1,4 +1,4 @@
-"""One pass over what is due of the fleet: links, states, every rule, and what each receiver is owed."""
+"""One evaluation pass: link replicas to engines, refresh states, run the rules, and queue the notifications."""
 
 import logging
 import sys
@@ -33,70 +33,72 @@ logger = logging.getLogger(__name__)
 Verdicts = list[tuple[Rule, Mapping[str, Verdict]]]
 Troubles = dict[str, datetime | None]
 
-_AGENDA, _LINKER = Agenda(), Linker()
+_AGENDA = Agenda()
+_LINKER = Linker()
 
 
 def evaluate(now: datetime, *, everything: bool = False) -> None:
-    """One at a time in a process."""
+    """Evaluate the nodes and endpoints that are due, or with `everything` the whole fleet. Not thread-safe."""
     follow_clock(now)
     load_served_url()
-    agenda, linker, most = (Agenda(), Linker(), sys.maxsize) if everything else (_AGENDA, _LINKER, MOST_A_PASS)
-    # Heartbeats first: one read after the nodes could vouch for reports that the nodes do not show yet.
+    schedule, linker, most = (Agenda(), Linker(), sys.maxsize) if everything else (_AGENDA, _LINKER, MOST_A_PASS)
+    # Read heartbeats before nodes. A later heartbeat could claim that reports were ingested which the nodes do not show
+    # yet.
     heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
-    settings, picture = AlertSettings.load(), load_stored_picture(now)
-    linker.link(picture)
+    settings, snapshot = AlertSettings.load(), load_stored_picture(now)
+    linker.link(snapshot)
     recent = Event.objects.filter(at__gte=now - settings.stable_after).order_by()
     newest_events = dict(recent.values_list("node_id").annotate(Max("pk")))
-    agenda.note(picture, settings, heartbeats, newest_events)
-    endpoints = agenda.due_endpoints(picture, most)
+    schedule.note(snapshot, settings, heartbeats, newest_events)
+    endpoints = schedule.due_endpoints(snapshot, most)
     statuses = {view.row.pk: refresh(view, now) for view in giving_way(endpoints)}
-    part = agenda.due_part(picture, endpoints, most)
+    part = schedule.due_part(snapshot, endpoints, most)
     scope = Scope(part)
 
     events = _events(part, settings, newest_events)
-    facts = Facts(
+    context = Facts(
         part,
         settings,
         exits=[event for event in events if event.kind == "engine-exit"],
         events=[event for event in events if event.kind != "engine-exit"],
         heartbeats=heartbeats,
         loops_ended=_loops_ended(now - settings.stable_after),
-        memory=_memory(scope, with_orphans=agenda.has_lost_owners),
+        rule_state=_memory(scope, with_orphans=schedule.has_lost_owners),
         _statuses=statuses,
     )
-    agenda.tick_off(part, _judge(facts, scope), scope.owner_of)
-    picture.let_go()
+    schedule.tick_off(part, _judge(context, scope), scope.owner_of)
+    snapshot.let_go()
 
 
-def _judge(facts: Facts, scope: Scope) -> Troubles:
+def _judge(context: Facts, scope: Scope) -> Troubles:
     verdicts: Verdicts = []
-    for rule in giving_way([rule for rule in RULES if rule.name != MASS_OUTAGE]):  # `notify` judges that one
+    for rule in giving_way([rule for rule in RULES if rule.name != MASS_OUTAGE]):  # `notify` evaluates mass-outage
         try:
-            verdicts.append((rule, rule.evaluate(facts)))
+            verdicts.append((rule, rule.evaluate(context)))
         except Exception:
             logger.exception("The rule %s failed; the others go on", rule.name)
-    # Nothing was seen to last while we were away.
-    last = facts.heartbeats.get(vitals.EVALUATION)
-    if last and facts.now - last.at > vitals.LONGEST_PAUSE + facts.settings.pending:
+    # After a pause of gpulse, pending alerts start again, since nothing shows that they held throughout the pause.
+    last = context.heartbeats.get(vitals.EVALUATION)
+    if last and context.now - last.at > vitals.LONGEST_PAUSE + context.settings.pending:
         PendingAlert.objects.all().delete()
     troubles: Troubles = {}
-    if not _commit(verdicts, facts, scope, troubles):
-        # One at a time, so that one rule's bad finding holds up no other's.
-        stored = [_commit([one], facts, scope, troubles) for one in verdicts]
+    if not _commit(verdicts, context, scope, troubles):
+        # Commit the rules one by one, so that a finding which cannot be stored does not block the other rules.
+        stored = [_commit([of_rule], context, scope, troubles) for of_rule in verdicts]
         if not any(stored):  # the pass then leaves no heartbeat, and the watchdog pages
             raise RuntimeError("no rule's verdicts could be stored")
     return troubles
 
 
-def _commit(verdicts: Verdicts, facts: Facts, scope: Scope, troubles: Troubles) -> bool:
-    """Incidents change together with their notifications, or not at all."""
+def _commit(verdicts: Verdicts, context: Facts, scope: Scope, troubles: Troubles) -> bool:
+    """Store the incidents and their notifications in one transaction, and return whether that succeeded."""
     try:
         with transaction.atomic():
-            incidents = Incidents(facts, scope.covers)
+            incidents = Incidents(context, scope.covers)
             for rule, found in giving_way(verdicts):
                 incidents.reconcile(rule, found)
-            notify(incidents, facts)
-            facts.memory.store({rule.name for rule, _ in verdicts})
+            notify(incidents, context)
+            context.rule_state.store({rule.name for rule, _ in verdicts})
     except (OperationalError, InterfaceError):
         raise
     except Exception:
@@ -109,9 +111,13 @@ def _commit(verdicts: Verdicts, facts: Facts, scope: Scope, troubles: Troubles) 
 
 def _events(part: Picture, settings: AlertSettings, newest_events: Mapping[int, int]) -> list[Event]:
     recently = part.now - settings.stable_after
-    engines = [*part.engines, *(one for view in part.endpoints for replica in view.servers for one in replica.launches)]
+    engines = [
+        *part.engines,
+        *(launch for view in part.endpoints for replica in view.servers for launch in replica.launches),
+    ]
     nodes = newest_events.keys() & {*(node.id for node in part.nodes), *(engine.node_id for engine in engines)}
-    # An engine is marked as ended later than its exit is dated. Its event must stay in view until both are old.
+    # An engine's `ended_at` is later than its exit event. Load the event for as long as the engine counts as recently
+    # ended.
     ended = [engine for engine in engines if engine.ended_at and engine.ended_at > recently]
     if not (nodes or ended):
         return []

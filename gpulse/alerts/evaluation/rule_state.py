@@ -1,4 +1,4 @@
-"""What a rule remembers between passes, such as a counter's last value or a baseline. It is kept in the database."""
+"""Stores what a rule must remember between passes, such as a counter's last value or a latency baseline."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -11,14 +11,20 @@ Kept = TypeVar("Kept", bound=BaseModel)
 
 
 class Memory:
-    """A rule reads and changes it with no query. What it no longer asks for in a pass is forgotten."""
+    """The rules' stored state for one pass. Rules read and change it without queries.
+
+    State that a rule does not ask for during a pass is deleted afterwards.
+    """
 
     def __init__(self, rows: Iterable[RuleState] = ()) -> None:
         self._rows = {(row.rule, row.subject): row for row in rows}
         self._asked: dict[tuple[str, str], BaseModel] = {}
 
     def recall(self, rule: str, subject: str, kind: type[Kept]) -> Kept:
-        """Every field of `kind` needs a default. Change it in place, and seldom: each change is a write."""
+        """Return a rule's state for a subject, to be changed in place.
+
+        Every field of `kind` needs a default. Each change costs a database write, so change it seldom.
+        """
         if not isinstance(kept := self._asked.get((rule, subject)), kind):
             row = self._rows.get((rule, subject))
             try:
@@ -29,7 +35,7 @@ class Memory:
         return kept
 
     def store(self, rules: set[str]) -> None:
-        """`rules` are those that ran to their end."""
+        """Write the changed state of `rules`, which are the rules that finished without an error."""
         for (rule, subject), kept in self._asked.items():
             row, value = self._rows.get((rule, subject)), kept.model_dump_json(exclude_defaults=True)
             if rule in rules and value != (row.value_json if row else "{}"):

@@ -1,4 +1,8 @@
-"""Which subjects a pass of the rules speaks for. Each subject belongs to one node or one endpoint."""
+"""Says which subjects an evaluation pass covers.
+
+A subject is a string such as `node:ID`, `gpu:UUID`, `engine:NODE_ID:SLOT`, `endpoint:ID` or `replica:ID`. Each belongs
+to one node or one endpoint, its owner.
+"""
 
 from functools import cached_property
 from typing import Literal
@@ -15,10 +19,13 @@ class Scope:
         self._owners = owners_in(part)
 
     def covers(self, subject: str) -> bool:
-        """One whose owner is gone is covered by every pass, so that its incident is resolved."""
+        """Return whether this pass evaluates the subject.
+
+        Every pass covers a subject whose owner was removed, so that its incident is closed.
+        """
         kind, _, name = subject.partition(":")
         owner = self.owner_of(subject)
-        return owner is None or (name in self._cards if kind == "gpu" else owner in self._owners)
+        return owner is None or (name in self._gpu_uuids if kind == "gpu" else owner in self._owners)
 
     def owner_of(self, subject: str) -> Owner | None:
         kind, _, name = subject.removeprefix("faulty:").partition(":")
@@ -37,7 +44,7 @@ class Scope:
 
     @property
     def remembered_as(self) -> list[str]:
-        """The subjects under which rules may keep their recollections of these owners."""
+        """Return the subjects under which rules may have stored state for the owners in this pass."""
         return [f"{prefix}{kind}:{pk}" for kind, pk in self._owners for prefix in ("", "faulty:")]
 
     @cached_property
@@ -46,7 +53,7 @@ class Scope:
         return {"node": {node.id for node in nodes}, "endpoint": {view.row.id for view in endpoints}}
 
     @cached_property
-    def _cards(self) -> set[str]:
+    def _gpu_uuids(self) -> set[str]:
         return {gpu.uuid for node in self._part.nodes for gpu in node.cards}
 
     @cached_property
@@ -54,6 +61,6 @@ class Scope:
         return {replica.row.id: view.row.id for view in self._whole.endpoints for replica in view.servers}
 
 
-def owners_in(picture: Picture) -> set[Owner]:
-    nodes: set[Owner] = {("node", node.id) for node in picture.nodes}
-    return nodes | {("endpoint", view.row.id) for view in picture.endpoints}
+def owners_in(snapshot: Picture) -> set[Owner]:
+    nodes: set[Owner] = {("node", node.id) for node in snapshot.nodes}
+    return nodes | {("endpoint", view.row.id) for view in snapshot.endpoints}

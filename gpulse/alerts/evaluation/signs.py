@@ -1,6 +1,7 @@
-"""What the rules could notice of a node's report, in a form that is cheap to compare with the one last judged.
+"""Reduces a node's report to a fingerprint that is cheap to compare, so that an unchanged node need not be evaluated.
 
-Every field counts unless it is named here, so a new field is safe, and a new gauge is only slow.
+Every field is part of the fingerprint unless it is excluded here. A new field is therefore never missed. A new reading
+that changes constantly only makes its node be evaluated more often.
 """
 
 import math
@@ -16,7 +17,7 @@ from gpulse.protocol import report as schema
 _MEMORY_STEP_BYTES = 512 * MIB
 _ROOM_STEP = math.log(1.05)
 _BOOT_MINUTES = 60
-# They change in a healthy node, and no finding begins with them.
+# Readings that change constantly on a healthy node. No alert starts with a change in one of them.
 _GAUGES = (
     *("utilization_percent", "memory_bus_percent", "temperature_celsius", "power_watts", "sm_clock_mhz"),
     *("memory_clock_mhz", "pcie_generation", "pcie_replays", "ecc_corrected_volatile", "ecc_corrected_lifetime"),
@@ -36,14 +37,14 @@ _OF_SLICE = _all_but(schema.MigDevice, *_USE)
 _OF_PROCESS = _all_but(schema.GpuProcess, "memory_used_bytes")
 _OF_HOST = _all_but(schema.Host, "memory_available_bytes", "disks", "uptime_seconds")
 _OF_DISK = _all_but(schema.Disk, "free_bytes")
-# Engines, events and probes reach the rules as rows of their own.
+# Engines, events and probe results are left out, since they are stored in their own tables.
 _OF_REPORT = _all_but(schema.Report, "sequence", "taken_at", "host", "gpus", "engines", "probed")
 
 
 @dataclass(frozen=True, slots=True)
 class Signs:
     exact: list[object]
-    levels: list[float]  # each in steps of what is worth another look
+    levels: list[float]  # scaled so that a difference of 1 is worth a new evaluation
 
     def differ_from(self, judged: "Signs") -> bool:
         if self.exact != judged.exact or len(self.levels) != len(judged.levels):
@@ -52,34 +53,34 @@ class Signs:
 
 
 def signs_of(report: schema.Report | None) -> Signs:
-    signs = Signs([], [])
+    fingerprint = Signs([], [])
     if report is None:
-        return signs
+        return fingerprint
     host = report.host
-    signs.exact.extend((_OF_REPORT(report), _OF_HOST(host), min((host.uptime_seconds or 0) // 60, _BOOT_MINUTES)))
-    signs.levels.append(_room(host.memory_available_bytes, host.memory_total_bytes))
+    fingerprint.exact.extend((_OF_REPORT(report), _OF_HOST(host), min((host.uptime_seconds or 0) // 60, _BOOT_MINUTES)))
+    fingerprint.levels.append(_room(host.memory_available_bytes, host.memory_total_bytes))
     for disk in host.disks:
-        signs.exact.append(_OF_DISK(disk))
-        signs.levels.append(_room(disk.free_bytes, disk.total_bytes))
+        fingerprint.exact.append(_OF_DISK(disk))
+        fingerprint.levels.append(_room(disk.free_bytes, disk.total_bytes))
     for gpu in report.gpus:
-        _add_card(gpu, signs)
-    return signs
+        _add_card(gpu, fingerprint)
+    return fingerprint
 
 
-def _add_card(gpu: schema.Gpu, signs: Signs) -> None:
+def _add_card(gpu: schema.Gpu, fingerprint: Signs) -> None:
     reasons = gpu.throttle_reasons
     is_everyday = reasons is not None and _EVERYDAY_THROTTLES.issuperset(reasons)
     links = gpu.nvlinks and (len(gpu.nvlinks), [link.index for link in gpu.nvlinks if not link.active])
-    signs.exact.extend((_OF_GPU(gpu), is_everyday or reasons, links, gpu.processes is None))
+    fingerprint.exact.extend((_OF_GPU(gpu), is_everyday or reasons, links, gpu.processes is None))
     is_narrow = (gpu.pcie_width or 0) < (gpu.pcie_width_max or 0)
-    signs.exact.append(is_narrow and is_idle(gpu))  # a narrow link is judged under load
+    fingerprint.exact.append(is_narrow and is_idle(gpu))  # `pcie-link` judges a narrow link only under load
     if gpu.processes is not None and not any(process.engine_id or process.orphaned for process in gpu.processes):
-        return  # no rule minds who else uses a card that has no engine
-    signs.exact.extend((*map(_OF_PROCESS, gpu.processes or ()), *map(_OF_SLICE, gpu.mig_devices)))
+        return  # no rule depends on the other processes of a GPU that has no engine
+    fingerprint.exact.extend((*map(_OF_PROCESS, gpu.processes or ()), *map(_OF_SLICE, gpu.mig_devices)))
     for used in map(_MEMORY_USED, (gpu, *gpu.mig_devices, *(gpu.processes or ()))):
-        signs.levels.append(-1 if used is None else used / _MEMORY_STEP_BYTES)
+        fingerprint.levels.append(-1 if used is None else used / _MEMORY_STEP_BYTES)
 
 
 def _room(free: int | None, total: int | None) -> float:
-    """It matters in proportion, and only once half is gone."""
+    """Return free space on a logarithmic scale, on which changes count only once less than half is free."""
     return -1 if free is None or not total else math.log1p(min(free, total / 2)) / _ROOM_STEP

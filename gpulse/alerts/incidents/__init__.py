@@ -1,0 +1,1 @@
+"""Opens, updates and closes incidents, and keeps their record: timeline, charts and post-mortem."""

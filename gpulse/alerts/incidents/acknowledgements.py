@@ -1,4 +1,4 @@
-"""What a person does to an incident: acknowledge it, take that back, and write notes."""
+"""What a person does to an incident: acknowledge it, withdraw the acknowledgement, and add notes."""
 
 from datetime import datetime
 from typing import Annotated
@@ -18,7 +18,7 @@ def _a_note(text: str) -> str:
     text = "\n".join(text.splitlines())
     if not 0 < len(text) <= LONGEST_NOTE:
         raise ValueError(f"must be 1 to {LONGEST_NOTE} characters")
-    return text.replace("\0", "\ufffd")  # PostgreSQL stores no NUL
+    return text.replace("\0", "\ufffd")  # PostgreSQL cannot store NUL
 
 
 class Note(Strict):
@@ -27,7 +27,7 @@ class Note(Strict):
 
 @transaction.atomic
 def acknowledge(incident: Incident, actor: str, now: datetime) -> None:
-    """The first to acknowledge it keeps it."""
+    """Acknowledge an open incident. If someone already has, their acknowledgement stays."""
     _lock_while_open(incident)
     if incident.acknowledged_at is None:
         incident.acknowledged_at, incident.acknowledged_by = now, actor

@@ -1,4 +1,4 @@
-"""Copies the history around each incident into the incident, where it outlives retention and the endpoint itself."""
+"""Copies the history around each incident into the incident, so that its charts outlive retention and removals."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -19,12 +19,16 @@ from gpulse.core.runtime.right_of_way import giving_way
 from gpulse.core.timeseries.query import History, Line, Mark
 from gpulse.core.timeseries.store import to_ms
 
-BEFORE, AFTER = timedelta(minutes=30), timedelta(minutes=2)
-POINTS_BEFORE, POINTS_SINCE, MOST_SUBJECTS = 60, 120, 8
+BEFORE = timedelta(minutes=30)
+AFTER = timedelta(minutes=2)
+POINTS_BEFORE = 60
+POINTS_SINCE = 120
+MOST_SUBJECTS = 8
 _GIVE_UP_AFTER = timedelta(days=1)
-_SOONEST_MS, _LATEST_MS = 30_000, 3_600_000
+_SOONEST_MS = 30_000
+_LATEST_MS = 3_600_000
 _MOST_AT_ONCE = _MOST_MARKS = 20
-# Given "charts__end_ms", Django keeps an exception, and through it the callers' variables: here the whole fleet.
+# The lookup "charts__end_ms" would make Django keep an exception, whose traceback would keep the fleet snapshot alive.
 _COPIED_UNTIL = KeyTransform("end_ms", "charts")
 
 Point = tuple[int, float | None]
@@ -38,30 +42,30 @@ class Chart:
 
 
 CHARTS = [
-    Chart("ttft_ms", "Probe: time to first text", "ms"),
-    Chart("served_ttft_ms", "All requests: mean time to first token", "ms"),
+    Chart("ttft_ms", "Probe TTFT", "ms"),
+    Chart("served_ttft_ms", "Mean TTFT of all requests", "ms"),
     Chart("running", "Requests running"),
     Chart("waiting", "Requests waiting"),
     Chart("tokens_per_second", "Tokens generated", "/s"),
     Chart("kv_usage_percent", "KV cache in use", "%"),
     Chart("billed_workers", "Workers billed"),
     Chart("memory_used_bytes", "GPU memory used", "GiB"),
-    Chart("utilization_percent", "GPU busy", "%"),
+    Chart("utilization_percent", "GPU utilization", "%"),
     Chart("temperature_celsius", "GPU temperature", "°C"),
     Chart("host_memory_available_bytes", "Host RAM available", "GiB"),
 ]
 _KEPT = {chart.metric for chart in CHARTS}
-_copied_ms: dict[tuple[int, datetime], int | None] = {}  # by id and opening: until when its copy is known to reach
+_copied_ms: dict[tuple[int, datetime], int | None] = {}  # by incident id and opening time: where its stored copy ends
 
 
 def copy_of(incident: Incident) -> History:
-    """With no lines, until a copy is made."""
+    """Return the history that the incident keeps. It has no lines until the first copy is made."""
     began_ms = to_ms(incident.began_at)
     return History.model_validate(incident.charts or {"start_ms": began_ms, "end_ms": began_ms, "lines": []})
 
 
 def zoomed_copy(incident: Incident, start: datetime, end: datetime, now: datetime) -> History:
-    """The copy's lines over a span, each read again from the history if that still has more of it."""
+    """Return the incident's lines over a span, each from the live history if that has more points there."""
     copy = copy_of(incident)
     fresh = {(line.metric, line.subject): line for line in _read(incident, load_picture(now), start, end)}
     start_ms, end_ms = to_ms(start), to_ms(end)
@@ -88,16 +92,19 @@ def keep_incident_charts() -> None:
 def copy_charts(now: datetime) -> None:
     if not (due := _due(now)):
         return
-    picture = load_picture(now)
+    snapshot = load_picture(now)
     for incident in Incident.objects.filter(pk__in=due):
-        incident.charts = _copy(incident, picture).model_dump()
+        incident.charts = _copy(incident, snapshot).model_dump()
         incident.save(update_fields=["charts"])
         _copied_ms[incident.pk, incident.opened_at] = incident.charts["end_ms"]
-    picture.let_go()
+    snapshot.let_go()
 
 
 def _due(now: datetime) -> list[int]:
-    """A copy's end is dear to read out of it, so it is read only if it is not known, or if the copy seems due."""
+    """Return the ids of the incidents whose copy should be renewed now.
+
+    Reading a copy's end out of its JSON is slow, so the end is cached, and read again only when the copy seems due.
+    """
     global _copied_ms
     recent = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=now - _GIVE_UP_AFTER))
     rows = list(recent.values_list("pk", "opened_at", "resolved_at"))
@@ -111,7 +118,7 @@ def _due(now: datetime) -> list[int]:
 
 
 def _is_due(opened_at: datetime, resolved_at: datetime | None, copied_ms: int | None, now: datetime) -> bool:
-    """At once, then whenever its age has doubled, and a last time when it has settled."""
+    """Return whether to copy now: at once, then each time the incident's age has doubled, and once after it closes."""
     if copied_ms is None:
         return True
     if resolved_at and now >= resolved_at + AFTER:
@@ -119,47 +126,47 @@ def _is_due(opened_at: datetime, resolved_at: datetime | None, copied_ms: int | 
     return to_ms(now) - copied_ms >= min(max(copied_ms - to_ms(opened_at), _SOONEST_MS), _LATEST_MS)
 
 
-def _copy(incident: Incident, picture: Picture) -> History:
+def _copy(incident: Incident, snapshot: Picture) -> History:
     start = incident.began_at - BEFORE
-    end = min(picture.now, incident.resolved_at + AFTER) if incident.resolved_at else picture.now
+    end = min(snapshot.now, incident.resolved_at + AFTER) if incident.resolved_at else snapshot.now
     earlier = copy_of(incident)
-    # What an earlier copy holds stays, since its replica, its endpoint or its history may be gone by now.
+    # Keep the lines of the earlier copy, since their replica, endpoint or history may have been removed since.
     lines = {(line.metric, line.subject): line for line in earlier.lines}
     subjects = Counter(metric for metric, _ in lines)
-    for line in giving_way(_read(incident, picture, start, end)):
+    for line in giving_way(_read(incident, snapshot, start, end)):
         key = (line.metric, line.subject)
         if line.metric not in _KEPT or all(value is None for value in line.values):
             continue
         if key in lines or subjects[line.metric] < MOST_SUBJECTS:
             subjects[line.metric] += key not in lines
             lines[key] = _merged(lines.get(key), line, to_ms(incident.began_at))
-    marks = _marks(incident, earlier, picture, start, end)
+    marks = _marks(incident, earlier, snapshot, start, end)
     return History(start_ms=to_ms(start), end_ms=to_ms(end), lines=list(lines.values()), marks=marks)
 
 
-def _endpoint_of(incident: Incident, picture: Picture) -> EndpointView | None:
-    return next((view for view in picture.endpoints if incident.is_about_endpoint(view.row.pk, view.row.name)), None)
+def _endpoint_of(incident: Incident, snapshot: Picture) -> EndpointView | None:
+    return next((view for view in snapshot.endpoints if incident.is_about_endpoint(view.row.pk, view.row.name)), None)
 
 
-def _read(incident: Incident, picture: Picture, start: datetime, end: datetime) -> Iterator[Line]:
-    view = _endpoint_of(incident, picture)
+def _read(incident: Incident, snapshot: Picture, start: datetime, end: datetime) -> Iterator[Line]:
+    view = _endpoint_of(incident, snapshot)
     if view:
         yield from endpoint_history.history_of(view.row, start, end).lines
-    cards = [(gpu.node.name, gpu.uuid) for gpu in view.gpus] if view else []
-    cards = [card for card in cards if incident.node in (None, card[0])][:MOST_SUBJECTS]
-    uuids = {incident.gpu} if incident.gpu else {uuid for _, uuid in cards}
-    for node in picture.nodes:
-        if incident.is_about_node(node.pk, node.name) or node.name in dict(cards):
+    gpu_keys = [(gpu.node.name, gpu.uuid) for gpu in view.gpus] if view else []
+    gpu_keys = [gpu_key for gpu_key in gpu_keys if incident.node in (None, gpu_key[0])][:MOST_SUBJECTS]
+    uuids = {incident.gpu} if incident.gpu else {uuid for _, uuid in gpu_keys}
+    for node in snapshot.nodes:
+        if incident.is_about_node(node.pk, node.name) or node.name in dict(gpu_keys):
             wanted = {node_history.HOST, *(gpu.label for gpu in node.cards if not uuids or gpu.uuid in uuids)}
             for line in node_history.history_of(node, start, end, _KEPT & node_history.METRICS).lines:
                 if line.subject in wanted:
                     yield line.model_copy(update={"subject": f"{node.name} {line.subject}"})
 
 
-def _marks(incident: Incident, earlier: History, picture: Picture, start: datetime, end: datetime) -> list[Mark]:
+def _marks(incident: Incident, earlier: History, snapshot: Picture, start: datetime, end: datetime) -> list[Mark]:
     changes = [
         Mark(at_ms=to_ms(change.at), kind=change.kind, text=change.summary)
-        for view in filter(None, [_endpoint_of(incident, picture)])
+        for view in filter(None, [_endpoint_of(incident, snapshot)])
         for change in view.row.changes.filter(at__range=(start, end))[:_MOST_MARKS]
     ]
     ends = {
@@ -175,7 +182,7 @@ def _marks(incident: Incident, earlier: History, picture: Picture, start: dateti
 def _merged(old: Line | None, new: Line, began_ms: int) -> Line:
     old_before, old_since = _split(old, began_ms) if old else ([], [])
     before, since = _split(new, began_ms)
-    # A long stretch is read coarsely, so the first copy shows the lead-up best.
+    # A longer span is read at a lower resolution, so the earliest copy has the most detail from before the incident.
     if len(before) < len(old_before):
         before = old_before + [point for point in before[-1:] if point[1] is None and point[0] > old_before[-1][0]]
     since = [point for point in old_since if not since or point[0] < since[0][0]] + since
@@ -189,7 +196,7 @@ def _split(line: Line, at_ms: int) -> tuple[list[Point], list[Point]]:
 
 
 def _thinned(points: list[Point], most: int) -> list[Point]:
-    """Means of neighbours. A gap stays a gap, which can double the count."""
+    """Reduce the points to about `most` by averaging neighbours. Gaps are kept, which can double the count."""
     size = -(-len(points) // most)
     thinned: list[Point] = []
     for index in range(0, len(points), size or 1):

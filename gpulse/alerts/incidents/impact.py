@@ -23,15 +23,15 @@ class Location:
     gpus: frozenset[str]
 
 
-def locate(incident: Incident, facts: Facts) -> Location:
-    endpoint = facts.endpoints.get(incident.endpoint or "")
+def locate(incident: Incident, context: Facts) -> Location:
+    endpoint = context.endpoints.get(incident.endpoint or "")
     troubled = troubled_replicas(endpoint) if endpoint else []
     if incident.node and endpoint:
         troubled = [replica for replica in endpoint.replicas if incident.node in nodes_of(replica)]
     nodes: set[str | None] = {incident.node} if incident.node and not troubled else set()
     for replica in troubled:
         # One dead rank takes the whole replica with it.
-        silent = [name for name in nodes_of(replica) if not facts.nodes[name].is_live(facts.now)]
+        silent = [name for name in nodes_of(replica) if not context.nodes[name].is_live(context.now)]
         nodes |= {*silent} or {*nodes_of(replica)} or {None}
     return Location(frozenset(nodes), frozenset(filter(None, [incident.gpu])).union(*map(_gpus_of, troubled)))
 
@@ -49,9 +49,9 @@ def failed_gpus(node: Node | None) -> set[str]:
     return {gpu.uuid for gpu in gpus if not (gpu.reading and gpu.reading.status in ("ok", "paused"))}
 
 
-def replicas_of(rule: str, finding: Finding, facts: Facts) -> list[str]:
+def replicas_of(rule: str, finding: Finding, context: Facts) -> list[str]:
     """The keys of the replicas that a finding is about. A platform's replicas come and go, so it has none."""
-    endpoint = facts.endpoints.get(finding.endpoint or "")
+    endpoint = context.endpoints.get(finding.endpoint or "")
     if endpoint is None or endpoint.row.spec.platform:
         return []
     if rule in (ENDPOINT_DOWN, REPLICA_DOWN):
@@ -59,16 +59,16 @@ def replicas_of(rule: str, finding: Finding, facts: Facts) -> list[str]:
     return [finding.replica] if finding.replica else []
 
 
-def took_down(rule: str, finding: Finding, began_at: datetime, facts: Facts) -> list[str]:
+def took_down(rule: str, finding: Finding, began_at: datetime, context: Facts) -> list[str]:
     """The names of the endpoints that are in trouble because of a finding."""
-    endpoint, node = facts.endpoints.get(finding.endpoint or ""), facts.nodes.get(finding.node or "")
+    endpoint, node = context.endpoints.get(finding.endpoint or ""), context.nodes.get(finding.node or "")
     if endpoint and rule in (*EXITS, STUCK_QUEUE):
         # An agent may report the exit of the only replica before a health check has noticed it.
         is_down = endpoint.row.state not in WELL or len(endpoint.replicas) == 1
         return [endpoint.row.name] if is_down and finding.until is None else []
     if node is None or not (rule == NODE_SILENT or (rule in HARDWARE and finding.severity == Severity.CRITICAL)):
         return list(finding.took_down)
-    here = [replica for replica in facts.picture.replicas_on(node) if node.name in nodes_of(replica)]
+    here = [replica for replica in context.picture.replicas_on(node) if node.name in nodes_of(replica)]
     if rule == NODE_SILENT:
         here = [replica for replica in here if replica.row.state not in READY]
         earliest = (node.last_seen or began_at) - node.interval
@@ -77,11 +77,13 @@ def took_down(rule: str, finding: Finding, began_at: datetime, facts: Facts) -> 
         gpus = {finding.gpu, *failed_gpus(node)}
         here = [replica for replica in here if not finding.gpu or gpus & _gpus_of(replica)]
         earliest = began_at - SAME_FAULT
-    return sorted({replica.endpoint.row.name for replica in here if not _failed_before(replica, earliest, facts)})
+    return sorted({replica.endpoint.row.name for replica in here if not _failed_before(replica, earliest, context)})
 
 
-def _failed_before(replica: ReplicaView, moment: datetime, facts: Facts) -> bool:
-    status = next((status for one, status in facts.statuses_of(replica.endpoint).replicas if one is replica), None)
+def _failed_before(replica: ReplicaView, moment: datetime, context: Facts) -> bool:
+    status = next(
+        (status for other, status in context.statuses_of(replica.endpoint).replicas if other is replica), None
+    )
     return status is not None and status.state in LOST and (status.since or replica.row.state_since) < moment
 
 

@@ -1,9 +1,9 @@
-"""Puts other people's text into Markdown so that it stays text: no link, mention, HTML, heading or broken fence."""
+"""Escapes text from logs and users for Markdown, so that it cannot form a link, mention, HTML tag, heading or fence."""
 
 import re
 from collections.abc import Iterable
 
-# A backslash does not stop every renderer from linking an address or a mention. A code span does.
+# Some renderers link a URL or a mention despite a backslash, so those go into a code span.
 _AS_CODE = re.compile(r"`([^`]+)`|(?<![^\s`])[^\s`]*(?://|www\.|@)(?:[^\s`]*[^\s`.,;:])?", re.IGNORECASE)
 _MARKUP = re.compile(r"[\\`*\[\]<>&~|$#]|(?<![^\W_])_|_(?![^\W_])")
 _LIST_OR_RULE = re.compile(r"^(\d*)([-+=.):])(?=[\s=-]|$)")
@@ -11,10 +11,10 @@ _LONGEST = 8000
 
 
 def text(value: object) -> str:
-    """One line. What was in backticks is still set as code."""
+    """Return the text as one escaped line. What it has in backticks stays code."""
     line, parts, position = " ".join(_printable(str(value)[:_LONGEST]).split()), [], 0
     for match in _AS_CODE.finditer(line):
-        # Two spans that touch would be read as one with another fence.
+        # Markdown would read two adjacent code spans as one span with a longer fence.
         parts += [_escaped(line[position : match.start()]) or " ", _code(match[1] or match[0])]
         position = match.end()
     return _LIST_OR_RULE.sub(r"\1\\\2", "".join([*parts, _escaped(line[position:])]).strip())

@@ -1,4 +1,4 @@
-"""An incident as the API and every receiver give it."""
+"""The JSON form of an incident, which the API returns and every receiver is sent."""
 
 from datetime import datetime
 from uuid import UUID

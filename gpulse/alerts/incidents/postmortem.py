@@ -1,4 +1,7 @@
-"""An incident as a Markdown document. It reads only what the incident keeps, so it never goes out of date."""
+"""Writes an incident's post-mortem in Markdown.
+
+It uses only what the incident stores, so it works at any later time.
+"""
 
 from collections.abc import Iterator
 from copy import copy
@@ -41,7 +44,7 @@ def postmortem(incident: Incident, now: datetime) -> str:
 
 def _impact(incident: Incident, now: datetime) -> list[str]:
     acknowledged_at, resolved_at = incident.acknowledged_at, incident.resolved_at
-    facts = {
+    context = {
         "Severity": incident.severity,
         "Endpoint": incident.endpoint,
         "Node": incident.node,
@@ -54,7 +57,7 @@ def _impact(incident: Incident, now: datetime) -> list[str]:
         "Acknowledged": acknowledged_at and f"{clock(acknowledged_at)}, by {incident.acknowledged_by}",
         "Resolved": resolved_at and f"{clock(resolved_at)}. {incident.resolution}",
     }
-    return [f"{name}: {value}" for name, value in facts.items() if value]
+    return [f"{name}: {value}" for name, value in context.items() if value]
 
 
 def _duration(incident: Incident, now: datetime) -> str:

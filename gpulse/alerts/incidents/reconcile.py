@@ -19,7 +19,8 @@ from gpulse.alerts.rules.hardware import HARDWARE_RULES
 
 _CHANGES_WITHIN = timedelta(days=7)
 _MOST_CHANGES = 5
-_FLAP_WINDOW, _FLAPS = timedelta(minutes=30), 2
+_FLAP_WINDOW = timedelta(minutes=30)
+_FLAPS = 2
 _HELD_IN_A_PAUSE = {GpuLost.name, *(rule.name for rule in HARDWARE_RULES)}
 # An open incident whose impact had ended is sent again once a new impact has lasted this long.
 RELAPSE = timedelta(seconds=90)
@@ -28,21 +29,21 @@ RELAPSE = timedelta(seconds=90)
 class Incidents:
     """The open incidents, and those that one pass of the rules has resolved."""
 
-    def __init__(self, facts: Facts, covers: Callable[[str], bool]) -> None:
+    def __init__(self, context: Facts, covers: Callable[[str], bool]) -> None:
         """`covers` says of a subject whether the rules have looked at it. The rest stay as they are."""
-        self._facts, self._now, self._covers = facts, facts.now, covers
+        self._context, self._now, self._covers = context, context.now, covers
         self._ripe_at: dict[str, datetime] = {}
         self._open: dict[str, dict[str, Incident]] = defaultdict(dict)
         self._by_endpoint: dict[str | None, list[Incident]] = defaultdict(list)
-        self._suspected: dict[str, dict[str, PendingAlert]] = defaultdict(dict)
-        self._paused = {node.name for node in facts.picture.nodes if node.paused_until}
+        self._pending_alerts: dict[str, dict[str, PendingAlert]] = defaultdict(dict)
+        self._paused = {node.name for node in context.picture.nodes if node.paused_until}
         self.resolved: list[Incident] = []
         for incident in Incident.objects.filter(resolved_at=None).defer("charts"):
-            if name := facts.endpoint_names.get(incident.endpoint_pk or 0):
+            if name := context.endpoint_names.get(incident.endpoint_pk or 0):
                 incident.change(endpoint=name)
             self._add(incident)
-        for suspicion in PendingAlert.objects.all():
-            self._suspected[suspicion.rule][suspicion.subject] = suspicion
+        for pending_alert in PendingAlert.objects.all():
+            self._pending_alerts[pending_alert.rule][pending_alert.subject] = pending_alert
 
     def _add(self, incident: Incident) -> None:
         self._open[incident.rule][incident.subject] = incident
@@ -51,24 +52,27 @@ class Incidents:
     @property
     def open(self) -> list[Incident]:
         """Oldest first."""
-        return sorted((one for of_rule in self._open.values() for one in of_rule.values()), key=lambda one: one.pk)
+        return sorted(
+            (incident for of_rule in self._open.values() for incident in of_rule.values()),
+            key=lambda incident: incident.pk,
+        )
 
     @property
     def pending_by_rule(self) -> Counter[str]:
-        """How many findings of each rule have yet to last long enough."""
-        return Counter({rule: len(subjects) for rule, subjects in self._suspected.items()})
+        """Return how many findings of each rule have yet to last long enough."""
+        return Counter({rule: len(subjects) for rule, subjects in self._pending_alerts.items()})
 
     @property
     def troubles(self) -> dict[str, datetime | None]:
         """Each subject that has an incident or is suspected, with the time when a suspicion will have lasted enough."""
-        subjects = chain(*self._open.values(), *self._suspected.values())
+        subjects = chain(*self._open.values(), *self._pending_alerts.values())
         return dict.fromkeys(subjects) | self._ripe_at
 
     def find(self, rule: Rule, subject: str) -> Incident | None:
         return self._open[rule.name].get(subject)
 
     def reconcile(self, rule: Rule, verdicts: Mapping[str, Verdict]) -> None:
-        incidents, suspected = self._open[rule.name], self._suspected[rule.name]
+        incidents, pending_alerts = self._open[rule.name], self._pending_alerts[rule.name]
         paused = self._paused if rule.name in _HELD_IN_A_PAUSE else ()
         findings = {
             subject: verdict
@@ -79,8 +83,8 @@ class Incidents:
         for subject, incident in [pair for pair in incidents.items() if self._covers(pair[0])]:
             verdict = NoFinding.CANNOT_TELL if incident.node in paused else verdicts.get(subject)
             if verdict is None:
-                self.resolve(incident, resolutions.subject_removed(incident, self._facts))
-            elif subject in turned_off or self._facts.tuning(rule.name, incident.labels).enabled is False:
+                self.resolve(incident, resolutions.subject_removed(incident, self._context))
+            elif subject in turned_off or self._context.tuning(rule.name, incident.labels).enabled is False:
                 self.resolve(incident, resolutions.rule_disabled(incident))
             else:
                 self._apply(verdict, incident)
@@ -89,17 +93,17 @@ class Incidents:
         for subject, finding in findings.items():
             if subject in incidents or subject in turned_off:
                 continue
-            since = suspected[subject].since if subject in suspected else self._now
+            since = pending_alerts[subject].since if subject in pending_alerts else self._now
             if self._now >= (ripe_at := since + self._pending(rule, finding)):
                 self._add(self._begin(rule, subject, finding, since))
                 continue
             self._ripe_at[subject] = min(ripe_at, self._ripe_at.get(subject, ripe_at))
             still_pending.add(subject)
-            if subject not in suspected:
-                suspected[subject] = PendingAlert.objects.create(rule=rule.name, subject=subject, since=self._now)
-        over = [subject for subject in suspected if subject not in still_pending and self._covers(subject)]
+            if subject not in pending_alerts:
+                pending_alerts[subject] = PendingAlert.objects.create(rule=rule.name, subject=subject, since=self._now)
+        over = [subject for subject in pending_alerts if subject not in still_pending and self._covers(subject)]
         if over:
-            PendingAlert.objects.filter(pk__in=[suspected.pop(subject).pk for subject in over]).delete()
+            PendingAlert.objects.filter(pk__in=[pending_alerts.pop(subject).pk for subject in over]).delete()
 
     def _apply(self, verdict: Verdict, incident: Incident) -> None:
         match verdict:
@@ -122,14 +126,14 @@ class Incidents:
             self._make_news(incident, f"It has been happening again since {clock(incident.onset)}.")
 
     def _is_enabled(self, rule: Rule, finding: Finding) -> bool:
-        return self._facts.tuning(rule.name, self._labels(finding)).enabled is not False
+        return self._context.tuning(rule.name, self._labels(finding)).enabled is not False
 
     def _labels(self, finding: Finding) -> dict[str, str]:
-        return {**finding.labels, **self._facts.labels_of(finding.node, finding.endpoint)}
+        return {**finding.labels, **self._context.labels_of(finding.node, finding.endpoint)}
 
     def _pending(self, rule: Rule, finding: Finding) -> timedelta:
-        tuned = self._facts.tuning(rule.name, self._labels(finding)).pending
-        return pending_of(rule, self._facts.settings) if tuned is None else tuned
+        tuned = self._context.tuning(rule.name, self._labels(finding)).pending
+        return pending_of(rule, self._context.settings) if tuned is None else tuned
 
     def _begin(self, rule: Rule, subject: str, finding: Finding, since: datetime) -> Incident:
         earlier = Incident.objects.filter(rule=rule.name, subject=subject, resolved_at__gte=self._now - _FLAP_WINDOW)
@@ -155,16 +159,16 @@ class Incidents:
             record.end_impact(incident, min(finding.until, self._now))
 
     def _describe(self, incident: Incident, finding: Finding) -> None:
-        facts, labels = self._facts, self._labels(finding)
-        if severity := facts.tuning(incident.rule, labels).severity:
+        context, labels = self._context, self._labels(finding)
+        if severity := context.tuning(incident.rule, labels).severity:
             finding = replace(finding, severity=Severity(severity))
-        replicas = replicas_of(incident.rule, finding, facts)
+        replicas = replicas_of(incident.rule, finding, context)
         is_news = finding.is_news or (incident.rule == REPLICA_DOWN and not set(replicas) <= set(incident.replicas))
         # What it covers is settled when it is sent. Anything later has a page of its own.
         if incident.notified_at and not (is_news or incident.has_news or incident.onset > incident.notified_at):
             lost, replicas = incident.took_down, incident.replicas
         else:
-            lost = took_down(incident.rule, finding, incident.began_at, facts)
+            lost = took_down(incident.rule, finding, incident.began_at, context)
         others = (
             [name for name in lost if name != finding.endpoint] if incident.rule in (NODE_SILENT, *HARDWARE) else []
         )
@@ -181,8 +185,8 @@ class Incidents:
         is_worse = incident.pk and Severity(finding.severity).rank > Severity(incident.severity).rank
         was_stored, endpoint, node = (
             incident.pk,
-            facts.endpoints.get(finding.endpoint or ""),
-            facts.nodes.get(finding.node or ""),
+            context.endpoints.get(finding.endpoint or ""),
+            context.nodes.get(finding.node or ""),
         )
         changed = incident.change(
             **diagnosis,
@@ -205,8 +209,8 @@ class Incidents:
 
     def _with_exit(self, outage: Incident, finding: Finding) -> Finding:
         """Give an outage the fix of the crash behind it, which knows more than a closed port does."""
-        crashes = (one for one in self._by_endpoint[finding.endpoint] if one.rule in EXITS and one.is_ongoing)
-        crash = next((one for one in reversed(list(crashes)) if one.cause not in ("unknown", "deliberate")), None)
+        crashes = (other for other in self._by_endpoint[finding.endpoint] if other.rule in EXITS and other.is_ongoing)
+        crash = next((other for other in reversed(list(crashes)) if other.cause not in ("unknown", "deliberate")), None)
         if crash is None:
             return finding
         return replace(
@@ -221,16 +225,20 @@ class Incidents:
         )
 
     def _has_relapsed(self, incident: Incident) -> bool:
-        """Whether it has been happening again for RELAPSE, and nothing sent since then says so."""
+        """Return whether it has been happening again for RELAPSE, and nothing sent since then says so."""
         if incident.rule not in (NODE_SILENT, GpuLost.name, *EXITS, *OUTAGES) or not incident.is_ongoing:
             return False
         if not incident.notified_at or not incident.notified_at < incident.onset <= self._now - RELAPSE:
             return False
         others = self._by_endpoint[incident.endpoint] if incident.endpoint else []
         outages = (
-            one for one in others if one.rule == ENDPOINT_DOWN or (one.rule in (*EXITS, *OUTAGES) and one.took_down)
+            other
+            for other in others
+            if other.rule == ENDPOINT_DOWN or (other.rule in (*EXITS, *OUTAGES) and other.took_down)
         )
-        return not any(one.is_ongoing and one.notified_at and one.notified_at >= incident.onset for one in outages)
+        return not any(
+            other.is_ongoing and other.notified_at and other.notified_at >= incident.onset for other in outages
+        )
 
     def _make_news(self, incident: Incident, text: str) -> None:
         """Have it sent again. An acknowledgement was of what people had been told before."""
@@ -240,8 +248,8 @@ class Incidents:
     def _clear(self, incident: Incident) -> None:
         if incident.is_flapping and incident.clear_since is None:
             incident.change(clear_since=self._now)
-        if not incident.clear_since or self._now - incident.clear_since >= self._facts.settings.stable_after:
-            self.resolve(incident, resolutions.cleared(incident, self._facts))
+        if not incident.clear_since or self._now - incident.clear_since >= self._context.settings.stable_after:
+            self.resolve(incident, resolutions.cleared(incident, self._context))
 
     def resolve(self, incident: Incident, resolution: Resolution) -> None:
         incident.change(resolved_at=self._now, closed_as=resolution.closed_as, resolution=resolution.text)
@@ -262,4 +270,7 @@ def _changes_before(finding: Finding, now: datetime) -> list[str]:
     changes = Change.objects.filter(endpoint__name=finding.endpoint, at__gte=now - _CHANGES_WITHIN)
     listed = list(changes.exclude(kind="restart")[:_MOST_CHANGES])
     listed += [] if "restarts" in finding.figures else changes.filter(kind="restart")[:1]
-    return [f"Before this, at {clock(one.at)}: {one.summary}." for one in sorted(listed, key=lambda one: one.at)]
+    return [
+        f"Before this, at {clock(change.at)}: {change.summary}."
+        for change in sorted(listed, key=lambda change: change.at)
+    ]

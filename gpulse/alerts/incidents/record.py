@@ -22,7 +22,7 @@ def diagnosis_of(incident: Incident) -> dict[str, Any]:
 
 
 def is_better(diagnosis: Mapping[str, Any], incident: Incident) -> bool:
-    """Whether a diagnosis should take the place of the incident's first for good."""
+    """Return whether a diagnosis should take the place of the incident's first for good."""
     first = incident.first_diagnosis or diagnosis_of(incident)
     return bool(
         Severity(diagnosis["severity"]).rank > Severity(first["severity"]).rank
@@ -32,7 +32,7 @@ def is_better(diagnosis: Mapping[str, Any], incident: Incident) -> bool:
 
 
 def first_diagnosis_after(diagnosis: Mapping[str, Any], incident: Incident) -> dict[str, Any]:
-    """What to set aside when the incident takes on this diagnosis. Nothing, while it gives the same advice."""
+    """Return what to set aside when the incident takes on this diagnosis. Nothing, while it gives the same advice."""
     first = incident.first_diagnosis or diagnosis_of(incident)
     return {} if all(diagnosis[name] == first[name] for name in _ADVICE) else first
 

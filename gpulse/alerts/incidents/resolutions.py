@@ -29,13 +29,13 @@ def named(names: list[str]) -> str:
     return ", ".join(names[:_MAX_NAMED]) + more
 
 
-def cleared(incident: Incident, facts: Facts) -> Resolution:
+def cleared(incident: Incident, context: Facts) -> Resolution:
     if incident.ended_at is None:
         last = clock(incident.happened_at or incident.onset)
         return Resolution(ClosedAs.EXPIRED, f"{_title(incident)} has not happened again since {last}.")
     length = describe_precisely(incident.impact_until(incident.ended_at))
     in_all = " in all" if incident.resumed_at else ""
-    endpoint = facts.endpoints.get(incident.endpoint or "")
+    endpoint = context.endpoints.get(incident.endpoint or "")
     if incident.rule == NODE_SILENT:
         text = f"{incident.node} is reporting again, after {length}{in_all} without reports."
     elif incident.rule == MASS_OUTAGE:
@@ -46,14 +46,14 @@ def cleared(incident: Incident, facts: Facts) -> Resolution:
         text = f"{_title(incident)} has cleared, after {length}{in_all}."
     elif endpoint is None:
         text = f"The engine on {incident.node} is running again, after {length}{in_all}."
-    elif endpoint_serving_since(endpoint, facts.now) is None:
+    elif endpoint_serving_since(endpoint, context.now) is None:
         text = f"{_title(incident)} ended after {length}{in_all}, but {incident.endpoint} is now {endpoint.row.state}."
         return Resolution(ClosedAs.SUPERSEDED, text)
     else:
         who = _who(incident, len(endpoint.replicas))
         text = f"{who} is {_doing(endpoint.row.state)}, after {length}{in_all} {_lack(incident)}."
-    views = (facts.endpoints.get(name) for name in incident.took_down if name != incident.endpoint)
-    if still_out := [view.row.name for view in views if view and not endpoint_serving_since(view, facts.now)]:
+    views = (context.endpoints.get(name) for name in incident.took_down if name != incident.endpoint)
+    if still_out := [view.row.name for view in views if view and not endpoint_serving_since(view, context.now)]:
         text += f" Not serving yet: {named(still_out)}."
     return Resolution(ClosedAs.RECOVERED, text)
 
@@ -62,10 +62,10 @@ def rule_disabled(incident: Incident) -> Resolution:
     return _unrecovered(incident, ClosedAs.DISABLED, f"The rule {incident.rule} was turned off.")
 
 
-def subject_removed(incident: Incident, facts: Facts) -> Resolution:
-    if incident.endpoint and incident.endpoint not in facts.endpoints:
+def subject_removed(incident: Incident, context: Facts) -> Resolution:
+    if incident.endpoint and incident.endpoint not in context.endpoints:
         why = f"The endpoint {incident.endpoint} was removed from gpulse."
-    elif incident.node and incident.node not in facts.nodes:
+    elif incident.node and incident.node not in context.nodes:
         why = f"The node {incident.node} was removed from gpulse, or has retired."
     else:
         why = f"What {_title(incident)} was about is gone, or is no longer watched."

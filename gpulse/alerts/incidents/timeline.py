@@ -1,4 +1,4 @@
-"""What happened to an incident, and who was told, in order."""
+"""Builds an incident's timeline from its stored entries and its notifications, oldest first."""
 
 from datetime import datetime
 
@@ -16,9 +16,9 @@ class Entry(BaseModel):
     at: datetime
     kind: str
     text: str
-    actor: str = ""  # empty for gpulse itself
+    actor: str = ""  # the user or token that acted; empty for gpulse itself
     details: list[str] = []
-    log_lines: list[str] = []  # of an engine's exit
+    log_lines: list[str] = []  # the end of the log, in an entry for an engine's exit
 
 
 def timeline_of(incident: Incident) -> list[Entry]:

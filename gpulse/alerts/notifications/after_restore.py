@@ -1,4 +1,4 @@
-"""A restored database remembers a moment that has passed. None of that may be paged as news."""
+"""Settles incidents and notifications after a restore, so that nothing from the backup's time is paged as new."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from gpulse.alerts.receivers import KINDS
 from gpulse.alerts.receivers.register import target_of
 from gpulse.core.models import Heartbeat
 
-# Up to this age it is a move, and what was wrong then is taken to be wrong still, as after a restart.
+# A backup up to this old is treated as a move to another database: its open incidents stay open, as after a restart.
 FRESH_FOR = timedelta(minutes=30)
 _RESTORED = "A backup of gpulse was restored, and no recovery was seen. If it is still so, a new incident opens."
 
@@ -33,7 +33,10 @@ class HeldAlert:
 
 
 def held_alerts() -> list[HeldAlert]:
-    """Every alert whose resolution has not been accepted. It reads only columns that every release has."""
+    """Return every alert that PagerDuty or Alertmanager has not accepted a resolution for.
+
+    It runs on the database before migration, so it reads only columns that every release has.
+    """
     if Notification._meta.db_table not in connection.introspection.table_names():
         return []
     stateful = [name for name, kind in KINDS.items() if kind.is_stateful]
@@ -52,13 +55,16 @@ def held_alerts() -> list[HeldAlert]:
 
 
 def settle(taken_at: datetime, now: datetime, held: Sequence[HeldAlert] = ()) -> int:
-    """Returns how many incidents were closed. `held` are the alerts of the database that the backup has replaced."""
-    # Nothing has been watched since, so no silence or finding has lasted.
+    """Close or keep the backup's open incidents, by its age, and return how many were closed.
+
+    `held` are the open alerts of the database that the backup replaced. Those that no incident continues are resolved.
+    """
+    # Nothing was watched since the backup, so its heartbeats and pending alerts prove nothing.
     Heartbeat.objects.all().delete()
     PendingAlert.objects.all().delete()
     waiting = Notification.objects.filter(Notification.WAITING)
     if now - taken_at <= FRESH_FOR:
-        # An end is still owed to whoever was told of the beginning.
+        # Of a resolved incident, send only the resolution, and only to receivers that got the first notification.
         is_over = Q(incident__resolved_at__isnull=False)
         for unheard in waiting.filter(is_over, kind=Notification.Kind.FIRING):
             waiting.filter(incident=unheard.incident_id, receiver=unheard.receiver_id).delete()
@@ -79,7 +85,7 @@ def settle(taken_at: datetime, now: datetime, held: Sequence[HeldAlert] = ()) ->
 
 
 def _identity(alert: HeldAlert) -> tuple[object, str] | None:
-    """Where it is held, and under which key. None if the secret key does not open its receiver."""
+    """Return the alert's destination and key, or None if the secret key cannot decrypt its receiver."""
     try:
         target = target_of(Receiver(kind=alert.kind, encrypted_target=alert.encrypted_target))
     except InvalidToken:
@@ -105,7 +111,7 @@ def _close(alerts: Sequence[HeldAlert], now: datetime) -> None:
 
 
 def _forget_what_was_running(taken_at: datetime) -> None:
-    """Otherwise every engine that was replaced since would seem to exit at the next report or probe."""
+    """Mark the backup's engines as ended, so that those replaced since do not show up as new exits."""
     Engine.objects.filter(ended_at=None).update(ended_at=taken_at)
     Node.objects.update(inventory_digest="")  # so that the next report brings back those that still run
     Replica.objects.update(observation_json="{}")

@@ -1,4 +1,4 @@
-"""Picks each receiver's next message, and leases the receiver so that nobody else sends to it meanwhile."""
+"""Picks each receiver's next batch of notifications, and leases the receiver so that one process sends at a time."""
 
 import logging
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ _RETIRED_FOR = timedelta(days=1)
 _RESOLVED_RESENT_FOR = timedelta(minutes=5)
 _MOST_EARLIER = 3
 _PINGED_KINDS = [name for name, kind in KINDS.items() if "interval" in kind.model_fields]
-# Asked every second, and the answer is nearly always no. Building the real queries costs ten times as much.
+# A cheap test that runs every second and nearly always finds nothing. Building the ORM queries costs ten times as much.
 _MAY_HAVE_WORK = f"""
 SELECT 1 FROM {Receiver._meta.db_table} AS receiver
 WHERE encrypted_target <> '' AND (retired_at IS NOT NULL OR next_attempt_at <= %(now)s AND (
@@ -39,13 +39,16 @@ WHERE encrypted_target <> '' AND (retired_at IS NOT NULL OR next_attempt_at <= %
 class Delivery:
     receiver: Receiver
     target: Target = field(repr=False)
-    notifications: list[Notification]  # none for a ping or a resend
+    notifications: list[Notification]  # empty for a heartbeat ping or a resend
     notices: list[Notice]
     leased_until: datetime
 
 
 def claim_deliveries(now: datetime, only: Receiver | None = None) -> list[Delivery]:
-    """Once a receiver's oldest notification has waited `group_wait`, all that has gathered behind it goes too."""
+    """Lease each receiver that has something due, and return its delivery.
+
+    A batch is due once its oldest notification has waited `group_wait`. Later notifications go with it.
+    """
     with connection.cursor() as cursor:
         if not cursor.execute(_MAY_HAVE_WORK, {"now": connection.ops.adapt_datetimefield_value(now)}).fetchone():
             return []
@@ -87,8 +90,13 @@ def _retired_with_work_left(now: datetime) -> list[Receiver]:
 
 def _claim(receiver: Receiver, is_owed: bool, leaving: list[Receiver], now: datetime) -> Delivery | None:
     target = target_of(receiver)
-    # After a rename, the old name's resolves would otherwise end what the new name has just fired.
-    twins = (one for one in leaving if one.kind == receiver.kind and not (one.last_error or receiver.retired_at))
+    # After a receiver is renamed, wait for the old one's resolutions. Sent later, they would close the new one's
+    # alerts.
+    twins = (
+        retired
+        for retired in leaving
+        if retired.kind == receiver.kind and not (retired.last_error or receiver.retired_at)
+    )
     if any(target_of(twin).destination == target.destination for twin in twins):
         return None
     if not receiver.takes_incidents and why_not_alerting(now):
@@ -97,7 +105,7 @@ def _claim(receiver: Receiver, is_owed: bool, leaving: list[Receiver], now: date
     if not _row(receiver).filter(next_attempt_at=receiver.next_attempt_at).update(next_attempt_at=leased_until):
         return None
     batch = _next_batch(receiver, target, now) if is_owed else []
-    notices = [_notice(one, target) for one in batch] if is_owed else _standing(receiver, now)
+    notices = [_notice(notification, target) for notification in batch] if is_owed else _standing(receiver, now)
     if not notices and receiver.takes_incidents:
         _row(receiver).update(next_attempt_at=now, next_ping_at=now + (target.every or timedelta()))
         return None
@@ -105,7 +113,7 @@ def _claim(receiver: Receiver, is_owed: bool, leaving: list[Receiver], now: date
 
 
 def _next_batch(receiver: Receiver, target: Target, now: datetime) -> list[Notification]:
-    """Claim the oldest notifications. What was refused together is tried one by one, to find which of them it was."""
+    """Claim the oldest notifications. After a batch is refused, claim one at a time to find the one at fault."""
     waiting = receiver.notifications.filter(Notification.WAITING)
     if target.is_stateful:  # a trigger would wake someone for an incident that is over
         is_over = Q(incident__resolved_at__isnull=False) & ~Q(kind=Notification.Kind.RESOLVED)
@@ -131,10 +139,13 @@ def _notice(notification: Notification, target: Target) -> Notice:
 
 
 def _standing(receiver: Receiver, now: datetime) -> list[Notice]:
-    """The last that it accepted of each incident that is open, acknowledged or silenced or not, or just resolved."""
+    """Return the last accepted notification of each incident that is open or has just resolved, to be sent again."""
     is_current = Q(incident__isnull=False, incident__resolved_at=None) | Q(
         incident__resolved_at__gte=now - _RESOLVED_RESENT_FOR
     )
     accepted = receiver.notifications.filter(is_current, sent_at__isnull=False)
     last = accepted.order_by().values("incident_id").annotate(last=Max("pk")).values("last")
-    return [Notice(one.key, one.kind, one.payload) for one in Notification.objects.filter(pk__in=last)]
+    return [
+        Notice(notification.key, notification.kind, notification.payload)
+        for notification in Notification.objects.filter(pk__in=last)
+    ]

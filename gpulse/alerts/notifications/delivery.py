@@ -1,4 +1,4 @@
-"""Sends each receiver what it is owed, in order: send, retry, and only then record."""
+"""Sends claimed notifications to their receiver, records the result, and schedules a retry after a failure."""
 
 import asyncio
 import logging
@@ -31,7 +31,7 @@ _MOST_ATTEMPTS_KEPT = 100
 
 
 async def drain(delivery: Delivery) -> None:
-    """Goes on to the receiver's next message without waiting for the next tick."""
+    """Send a delivery, and then the receiver's next ones without waiting for the scheduler."""
     while await deliver(delivery) and delivery.notifications:
         if not (claimed := await background.in_database(claim_deliveries, timezone.now(), delivery.receiver)):
             return
@@ -49,7 +49,7 @@ async def deliver(delivery: Delivery) -> bool:
 
 
 def send_test(receiver: Receiver) -> DeliveryAttempt:
-    """At once, past the backlog, and only once."""
+    """Send one test message now, ahead of any backlog and with no retry."""
     notice = _test_notice(receiver, timezone.now())
     result = asyncio.run(send_notices(target_of(receiver), [notice]))
     if isinstance(result, DeliveryFailed):
@@ -66,9 +66,9 @@ async def send_notices(target: Target, notices: Sequence[Notice]) -> str | Deliv
     except DeliveryFailed as failure:
         return failure
     except TimeoutError:
-        return DeliveryFailed(f"no answer within {target.deadline_seconds:g} s")
+        return DeliveryFailed(f"no response within {target.deadline_seconds:g} s")
     except Exception as error:
-        # Without its text, which may hold an address or a key.
+        # Log the type and traceback only, since the exception's text may hold a URL or a key.
         logger.error("Sending raised %s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
         return DeliveryFailed(f"gpulse could not send it ({type(error).__name__})", is_refusal=True)
 
@@ -79,7 +79,10 @@ def _with_usable_link(notice: Notice, target: Target) -> Notice:
 
 
 def _release(delivery: Delivery, **fields: object) -> bool:
-    """False if the lease is lost, or the receiver has changed. Then nothing is recorded, and it is sent again."""
+    """End the lease and update the receiver. Return False if the lease was lost or the receiver was changed.
+
+    The caller then records nothing, and the batch is sent again.
+    """
     return bool(
         Receiver.with_retired.filter(pk=delivery.receiver.pk, next_attempt_at=delivery.leased_until).update(**fields)
     )
@@ -91,8 +94,8 @@ def _record_success(delivery: Delivery, remark: str, now: datetime) -> None:
     ping = {"next_ping_at": now + every} if every and not delivery.notifications else {}
     if not _release(delivery, next_attempt_at=now, failures=0, last_error="", last_delivery_at=now, **ping):
         return
-    Notification.objects.filter(pk__in=[one.pk for one in delivery.notifications]).update(sent_at=now)
-    # One routine success after another would push everything else out of the log.
+    Notification.objects.filter(pk__in=[notification.pk for notification in delivery.notifications]).update(sent_at=now)
+    # Routine pings and resends are not logged, since they would push everything else out of the delivery log.
     if delivery.notifications or receiver.failures or not receiver.last_delivery_at:
         _log(receiver, _describe(delivery), Outcome.ACCEPTED, remark, now)
 
@@ -108,7 +111,7 @@ def _record_failure(delivery: Delivery, failure: DeliveryFailed, now: datetime) 
     if not _release(delivery, next_attempt_at=now + pause, failures=failures, last_error=failure.reason):
         return
     if failure.is_refusal:
-        rows = Notification.objects.filter(pk__in=[one.pk for one in batch])
+        rows = Notification.objects.filter(pk__in=[notification.pk for notification in batch])
         rows.update(refusals=F("refusals") + 1, refused_at=now if is_final else None)
     _log(receiver, _describe(delivery), Outcome.REFUSED if is_final else Outcome.FAILED, failure.reason, now)
 
@@ -118,7 +121,10 @@ def _describe(delivery: Delivery) -> str:
         return f"{len(delivery.notices)} resent" if delivery.notices else "ping"
     if len(delivery.notifications) == 1:
         return f"incident {delivery.notifications[0].payload['id']} {delivery.notifications[0].kind}"
-    return ", ".join(f"{count} {kind}" for kind, count in Counter(one.kind for one in delivery.notifications).items())
+    return ", ".join(
+        f"{count} {kind}"
+        for kind, count in Counter(notification.kind for notification in delivery.notifications).items()
+    )
 
 
 def _log(receiver: Receiver, message: str, outcome: str, error: str, now: datetime) -> DeliveryAttempt:

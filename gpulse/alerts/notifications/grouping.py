@@ -32,55 +32,58 @@ def group(
     sendable: Sequence[Incident],
     waiting: Sequence[Incident],
     silences: RecentSilences,
-    facts: Facts,
+    context: Facts,
 ) -> Grouping:
     """`sendable` are neither silenced nor inhibited. `waiting` will be sendable shortly, unless they are inhibited."""
-    grouping, groups = Grouping(), {one.pk: one for one in incidents.open if one.rule == MASS_OUTAGE}
+    grouping, groups = (
+        Grouping(),
+        {incident.pk: incident for incident in incidents.open if incident.rule == MASS_OUTAGE},
+    )
     for incident in incidents.open:
         if incident.parent_id in groups:
             grouping.members[incident.parent_id].append(incident)
     fresh: dict[str, list[Incident]] = defaultdict(list)
     for incident in sendable:
-        if _may_join(incident, facts):
+        if _may_join(incident, context):
             fresh[_kind(incident)].append(incident)
     if not (fresh or groups):
         return grouping
 
-    least = facts.limit(_RULE, "incidents") or 2
+    least = context.limit(_RULE, "incidents") or 2
     coming = Counter(_kind(incident) for incident in waiting)
     for rule, count in incidents.pending_by_rule.items():
         coming[_kind_of_rule(rule)] += count
-    verdicts: dict[str, Verdict] = {one.subject: NoFinding.CANNOT_TELL for one in groups.values()}
+    verdicts: dict[str, Verdict] = {parent.subject: NoFinding.CANNOT_TELL for parent in groups.values()}
     joining: dict[str, list[Incident]] = {}
     for kind, newcomers in fresh.items():
-        young = (one for one in groups.values() if facts.now - one.opened_at < _WINDOW)
-        existing = next((one for one in young if one.subject.startswith(f"group:{kind}:")), None)
+        young = (parent for parent in groups.values() if context.now - parent.opened_at < _WINDOW)
+        existing = next((parent for parent in young if parent.subject.startswith(f"group:{kind}:")), None)
         if existing or len(newcomers) >= least:
             subject = existing.subject if existing else f"group:{kind}:{newcomers[0].pk}"
             earlier = list(existing.children.defer("charts").order_by("pk")) if existing else []
-            finding = finding_for([*earlier, *newcomers], facts)
+            finding = finding_for([*earlier, *newcomers], context)
             # A silence on this rule must not hide the members, which are then sent one by one.
             prospect = Incident(rule=MASS_OUTAGE, endpoint=finding.endpoint, node=finding.node, labels=finding.labels)
             if not silences.in_force(prospect):
                 verdicts[subject], joining[subject] = finding, newcomers
-        elif len(newcomers) + _still_coming(kind, coming) >= least and _is_enabled(facts):
-            grouping.held |= {one.pk for one in newcomers if facts.now - one.opened_at < _LONGEST_WAIT}
+        elif len(newcomers) + _still_coming(kind, coming) >= least and _is_enabled(context):
+            grouping.held |= {incident.pk for incident in newcomers if context.now - incident.opened_at < _LONGEST_WAIT}
     incidents.reconcile(_RULE, verdicts)
 
     for subject in verdicts:
         if (parent := incidents.find(_RULE, subject)) is None:
             continue
         members = grouping.members[parent.pk]
-        members += [_join(incident, parent, facts) for incident in joining.get(subject, ())]
-        if _is_gathering(parent, members, coming, facts):
+        members += [_join(incident, parent, context) for incident in joining.get(subject, ())]
+        if _is_gathering(parent, members, coming, context):
             grouping.held.add(parent.pk)
         elif sum(member.is_ongoing for member in members) < least:
-            _wind_up(parent, members, incidents, facts)
+            _wind_up(parent, members, incidents, context)
     return grouping
 
 
-def _is_enabled(facts: Facts) -> bool:
-    return facts.tuning(MASS_OUTAGE, {}).enabled is not False
+def _is_enabled(context: Facts) -> bool:
+    return context.tuning(MASS_OUTAGE, {}).enabled is not False
 
 
 def _kind_of_rule(rule: str) -> str:
@@ -96,47 +99,49 @@ def _still_coming(kind: str, coming: Counter[str]) -> int:
     return sum(coming[name] for name in {kind, kind.partition("/")[0]})
 
 
-def _may_join(incident: Incident, facts: Facts) -> bool:
-    """Whether it is about to be sent for the first time, or its first notification still waits for others."""
+def _may_join(incident: Incident, context: Facts) -> bool:
+    """Return whether it is about to be sent for the first time, or its first notification still waits for others."""
     if incident.rule == MASS_OUTAGE or incident.severity == Severity.INFO:
         return False
     if incident.notified_at is None:
         return True
-    return facts.now - incident.notified_at < facts.settings.group_wait and facts.now - incident.opened_at < _WINDOW
+    return (
+        context.now - incident.notified_at < context.settings.group_wait and context.now - incident.opened_at < _WINDOW
+    )
 
 
-def _join(incident: Incident, parent: Incident, facts: Facts) -> Incident:
+def _join(incident: Incident, parent: Incident, context: Facts) -> Incident:
     """Take back its notifications that no delivery has claimed. A receiver that may have one is owed the resolution."""
     if incident.told:
         incident.notifications.filter(Notification.WAITING, is_claimed=False).delete()
         informed = {str(pk) for pk in incident.notifications.values_list("receiver_id", flat=True)}
         incident.change(told={pk: told for pk, told in incident.told.items() if pk in informed})
     incident.change(parent=parent, notified_at=None)
-    incident.record("explained", f"Sent as part of incident {parent.pk}.", facts.now)
+    incident.record("explained", f"Sent as part of incident {parent.pk}.", context.now)
     return incident
 
 
-def _is_gathering(parent: Incident, members: Sequence[Incident], coming: Counter[str], facts: Facts) -> bool:
+def _is_gathering(parent: Incident, members: Sequence[Incident], coming: Counter[str], context: Facts) -> bool:
     untold = [member for member in members if member.notified_at is None]
-    if not untold or facts.now - min(member.opened_at for member in untold) >= _LONGEST_WAIT:
+    if not untold or context.now - min(member.opened_at for member in untold) >= _LONGEST_WAIT:
         return False
-    is_quiet = facts.now - max(member.opened_at for member in untold) >= facts.settings.group_wait
+    is_quiet = context.now - max(member.opened_at for member in untold) >= context.settings.group_wait
     return not is_quiet or _still_coming(_kind(untold[0]), coming) > 0
 
 
-def _wind_up(parent: Incident, members: Sequence[Incident], incidents: Incidents, facts: Facts) -> None:
+def _wind_up(parent: Incident, members: Sequence[Incident], incidents: Incidents, context: Facts) -> None:
     """Close a group once its members are over, or once the few that are left have had time to follow the rest."""
     if parent.notified_at is None and members:
         return
     ends = list(parent.children.values_list("ended_at", "resolved_at"))
-    last_end = max((ended_at or resolved_at or parent.opened_at for ended_at, resolved_at in ends), default=facts.now)
+    last_end = max((ended_at or resolved_at or parent.opened_at for ended_at, resolved_at in ends), default=context.now)
     left = [member for member in members if member.is_ongoing]
     recovered = sum(ended_at is not None for ended_at, _ in ends)
     total = parent.figures["incidents"]
     if recovered == total:
         record.end_impact(parent, last_end)
-        incidents.resolve(parent, resolutions.cleared(parent, facts))
-    elif not left or facts.now - last_end >= _WINDOW:
+        incidents.resolve(parent, resolutions.cleared(parent, context))
+    elif not left or context.now - last_end >= _WINDOW:
         text = f"Of the {total} incidents of the mass outage, {recovered} cleared."
         if closed := len(ends) - recovered - len(left):
             text += f" {closed} closed with no recovery seen."

@@ -1,4 +1,4 @@
-"""Whether an incident that opened now would reach people. A heartbeat says so to the outside."""
+"""Says whether a new incident would reach people now. Heartbeat receivers are pinged only while it would."""
 
 from datetime import datetime, timedelta
 
@@ -15,7 +15,7 @@ def why_not_alerting(now: datetime) -> str | None:
     if not heartbeats.is_recent(evaluated_at, now):
         return "the rules are not being evaluated"
     is_late = Notification.WAITING & Q(due_at__lte=now - _STUCK_AFTER)
-    # A receiver that refuses everything has no backlog, and pages nobody either.
+    # A receiver that refuses every message has no backlog, but it pages nobody either.
     is_lost = Q(refused_at__isnull=False, incident__resolved_at=None, receiver__last_error__gt="")
     stuck = Notification.objects.filter(is_late | is_lost, sent_at=None, receiver__retired_at=None)
     name = stuck.values_list("receiver__name", flat=True).first()

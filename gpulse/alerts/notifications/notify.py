@@ -23,23 +23,29 @@ _STALE = timedelta(minutes=5)
 _LONGEST_RECHECK = timedelta(seconds=30)
 
 
-def notify(incidents: Incidents, facts: Facts) -> None:
+def notify(incidents: Incidents, context: Facts) -> None:
     if not (incidents.open or incidents.resolved):
         return
-    silences = RecentSilences(facts.now, facts.settings)
-    sendable, waiting = _sort_out(incidents, silences, facts)
-    grouping = group(incidents, [one for one in sendable if not one.parent_id], waiting, silences, facts)
-    groups = [one for one in incidents.open if one.rule == MASS_OUTAGE and not _is_silenced(one, silences, facts)]
+    silences = RecentSilences(context.now, context.settings)
+    sendable, waiting = _sort_out(incidents, silences, context)
+    grouping = group(
+        incidents, [incident for incident in sendable if not incident.parent_id], waiting, silences, context
+    )
+    groups = [
+        incident
+        for incident in incidents.open
+        if incident.rule == MASS_OUTAGE and not _is_silenced(incident, silences, context)
+    ]
 
     receivers = list(Receiver.objects.all())
     for incident in incidents.resolved:
         for receiver in receivers:
             if str(receiver.pk) in incident.told:  # whatever has been silenced or rerouted since
-                _owe(receiver, incident, Kind.RESOLVED, facts)
+                _owe(receiver, incident, Kind.RESOLVED, context)
 
     @cache
     def reaches(incident: Incident, receiver: Receiver) -> bool:
-        return str(receiver.pk) in incident.told or _is_routed(incident, receiver, grouping, facts)
+        return str(receiver.pk) in incident.told or _is_routed(incident, receiver, grouping, context)
 
     for incident in (*sendable, *groups):
         if incident.pk in grouping.held:
@@ -48,38 +54,38 @@ def notify(incidents: Incidents, facts: Facts) -> None:
         if sources and sources[-1].rule == MASS_OUTAGE:
             continue
         # An incident is inhibited only for the receivers that get the one which inhibits it.
-        uninformed = [one for one in receivers if not any(reaches(source, one) for source in sources)]
-        _send(incident, uninformed, grouping, facts)
+        uninformed = [receiver for receiver in receivers if not any(reaches(source, receiver) for source in sources)]
+        _send(incident, uninformed, grouping, context)
 
 
-def _sort_out(incidents: Incidents, silences: RecentSilences, facts: Facts) -> tuple[list[Incident], list[Incident]]:
+def _sort_out(incidents: Incidents, silences: RecentSilences, context: Facts) -> tuple[list[Incident], list[Incident]]:
     """The incidents that nothing but inhibition holds back, and those that wait for their likely cause to be known."""
     open_incidents = incidents.open
-    _link(open_incidents, incidents.resolved, silences, facts)
+    _link(open_incidents, incidents.resolved, silences, context)
     silent = {incident.node for incident in open_incidents if incident.rule == NODE_SILENT}
     sendable: list[Incident] = []
     waiting: list[Incident] = []
     for incident in open_incidents:
-        if incident.rule == MASS_OUTAGE or _is_silenced(incident, silences, facts):
+        if incident.rule == MASS_OUTAGE or _is_silenced(incident, silences, context):
             continue
-        if _is_history(incident, silences, facts) or _awaits_recheck(incident, silences, facts):
+        if _is_history(incident, silences, context) or _awaits_recheck(incident, silences, context):
             continue
-        is_waiting = not (incident.notified_at or incident.parent_id) and must_wait(incident, facts, silent)
+        is_waiting = not (incident.notified_at or incident.parent_id) and must_wait(incident, context, silent)
         (waiting if is_waiting else sendable).append(incident)
     return sendable, waiting
 
 
-def _is_silenced(incident: Incident, silences: RecentSilences, facts: Facts) -> bool:
+def _is_silenced(incident: Incident, silences: RecentSilences, context: Facts) -> bool:
     """Also note in the incident when a silence begins or ends."""
-    hush = next(iter(silences.in_force(incident)), None)
-    if incident.change(silenced_until=hush.until if hush else None):
-        text = f"Silenced until {clock(hush.until)} by {hush.name}." if hush else "It is no longer silenced."
-        incident.record("silenced" if hush else "unsilenced", text, facts.now)
-    return hush is not None
+    silence = next(iter(silences.in_force(incident)), None)
+    if incident.change(silenced_until=silence.until if silence else None):
+        text = f"Silenced until {clock(silence.until)} by {silence.name}." if silence else "It is no longer silenced."
+        incident.record("silenced" if silence else "unsilenced", text, context.now)
+    return silence is not None
 
 
 def _link(
-    open_incidents: Sequence[Incident], resolved: Sequence[Incident], silences: RecentSilences, facts: Facts
+    open_incidents: Sequence[Incident], resolved: Sequence[Incident], silences: RecentSilences, context: Facts
 ) -> None:
     """Find what inhibits each incident that has not been sent, and release those that have outgrown their parent."""
     unsent = [incident for incident in open_incidents if incident.parent_id or not incident.notified_at]
@@ -87,44 +93,45 @@ def _link(
         return
     stored = Incident.objects.defer("log_lines", "charts")
     recent = {
-        one.pk: one for one in (*stored.filter(resolved_at__gte=facts.now - RECOVERY), *resolved, *open_incidents)
+        incident.pk: incident
+        for incident in (*stored.filter(resolved_at__gte=context.now - RECOVERY), *resolved, *open_incidents)
     }
     known = dict(recent)
-    while missing := {one.parent_id for one in known.values() if one.parent_id} - known.keys():
+    while missing := {incident.parent_id for incident in known.values() if incident.parent_id} - known.keys():
         known |= stored.in_bulk(missing)
     for incident in known.values():
         incident.parent = known.get(incident.parent_id or 0)
 
     @cache
     def may_inhibit(source: Incident) -> bool:
-        return _may_inhibit(source, silences, facts)
+        return _may_inhibit(source, silences, context)
 
-    sources = Candidates([one for one in recent.values() if may_inhibit(one)])
+    sources = Candidates([incident for incident in recent.values() if may_inhibit(incident)])
     # Outages go first: of an outage and an exit that open together, the exit knows the cause.
-    for incident in sorted(unsent, key=lambda one: one.rule in EXITS):
+    for incident in sorted(unsent, key=lambda incident: incident.rule in EXITS):
         earlier = incident.parent
-        if earlier and may_inhibit(earlier) and covers(earlier, incident, facts):
+        if earlier and may_inhibit(earlier) and covers(earlier, incident, context):
             continue
-        parent = find_parent(incident, sources, facts)
+        parent = find_parent(incident, sources, context)
         if parent:
             incident.change(parent=parent)
-            incident.record("explained", f"Inhibited by incident {parent.pk}: {parent.summary}", facts.now)
+            incident.record("explained", f"Inhibited by incident {parent.pk}: {parent.summary}", context.now)
         elif earlier:
             incident.change(parent=None, notified_at=None)
-            incident.record("released", f"Incident {earlier.pk} no longer covers it, so it stands alone.", facts.now)
+            incident.record("released", f"Incident {earlier.pk} no longer covers it, so it stands alone.", context.now)
 
 
-def _may_inhibit(source: Incident, silences: RecentSilences, facts: Facts) -> bool:
-    """Whether it has been sent or will be. A silence on a node or an endpoint also covers what follows from it."""
-    if any(one.notified_at for one in lineage(source)):
+def _may_inhibit(source: Incident, silences: RecentSilences, context: Facts) -> bool:
+    """Return whether it has been sent or will be. A silence on a node or an endpoint also covers what follows from it."""
+    if any(ancestor.notified_at for ancestor in lineage(source)):
         return True
     if in_force := silences.in_force(source):
-        return not all(hush.matcher.rule for hush in in_force)
-    return source.resolved_at is None and not _is_history(source, silences, facts)
+        return not all(silence.matcher.rule for silence in in_force)
+    return source.resolved_at is None and not _is_history(source, silences, context)
 
 
-def _is_history(incident: Incident, silences: RecentSilences, facts: Facts) -> bool:
-    """Whether it is still open only to be watched, and came at a time when nobody was to be told."""
+def _is_history(incident: Incident, silences: RecentSilences, context: Facts) -> bool:
+    """Return whether it is still open only to be watched, and came at a time when nobody was to be told."""
     if (happened_at := incident.happened_at) is None:
         return not incident.is_ongoing
     if incident.opened_at - happened_at > _STALE:
@@ -135,16 +142,18 @@ def _is_history(incident: Incident, silences: RecentSilences, facts: Facts) -> b
         incident, min(incident.onset, happened_at) if incident.rule in EXITS else happened_at, happened_at
     ):
         return False
-    endpoint = facts.endpoints.get(incident.endpoint or "")
+    endpoint = context.endpoints.get(incident.endpoint or "")
     return not (incident.rule in EXITS and incident.is_ongoing and endpoint and endpoint.row.state not in WELL)
 
 
-def _awaits_recheck(incident: Incident, silences: RecentSilences, facts: Facts) -> bool:
-    """Whether a silence has just ended on an endpoint that may be back, as when a deploy script ends its own."""
-    endpoint = facts.endpoints.get(incident.endpoint or "")
+def _awaits_recheck(incident: Incident, silences: RecentSilences, context: Facts) -> bool:
+    """Return whether a silence has just ended on an endpoint that may be back, as when a deploy script ends its own."""
+    endpoint = context.endpoints.get(incident.endpoint or "")
     if endpoint is None or incident.rule not in (*EXITS, *OUTAGES):
         return False
-    if (ended_at := silences.last_end(incident, facts.now - RELAPSE, facts.now)) is None or incident.onset > ended_at:
+    if (
+        ended_at := silences.last_end(incident, context.now - RELAPSE, context.now)
+    ) is None or incident.onset > ended_at:
         return False
     if endpoint.row.state == State.STARTING:
         return True
@@ -152,36 +161,38 @@ def _awaits_recheck(incident: Incident, silences: RecentSilences, facts: Facts) 
         replica.observation.checked_at or endpoint.row.platform.tried_at for replica in troubled_replicas(endpoint)
     ]
     is_confirmed = bool(checks) and all(checked_at and checked_at > ended_at for checked_at in checks)
-    return not is_confirmed and facts.now - ended_at < _LONGEST_RECHECK
+    return not is_confirmed and context.now - ended_at < _LONGEST_RECHECK
 
 
-def _send(incident: Incident, receivers: Sequence[Receiver], grouping: Grouping, facts: Facts) -> None:
-    owed = [(receiver, kind) for receiver in receivers if (kind := _kind_owed(incident, receiver, grouping, facts))]
+def _send(incident: Incident, receivers: Sequence[Receiver], grouping: Grouping, context: Facts) -> None:
+    owed = [(receiver, kind) for receiver in receivers if (kind := _kind_owed(incident, receiver, grouping, context))]
     for receiver, kind in owed:
-        _owe(receiver, incident, kind, facts)
-    told = {str(receiver.pk): [incident.cause, incident.severity, facts.now.isoformat()] for receiver, _ in owed}
+        _owe(receiver, incident, kind, context)
+    told = {str(receiver.pk): [incident.cause, incident.severity, context.now.isoformat()] for receiver, _ in owed}
     incident.change(told=incident.told | told)
     is_news = not incident.notified_at or incident.has_news or any(kind == Kind.CHANGED for _, kind in owed)
     if is_news and incident.severity != Severity.INFO and not incident.parent_id:
-        incident.change(notified_at=facts.now)
+        incident.change(notified_at=context.now)
         for member in grouping.members.get(incident.pk, ()):
-            member.change(notified_at=member.notified_at or facts.now)
+            member.change(notified_at=member.notified_at or context.now)
     incident.change(has_news=False)
 
 
-def _is_routed(incident: Incident, receiver: Receiver, grouping: Grouping, facts: Facts) -> bool:
+def _is_routed(incident: Incident, receiver: Receiver, grouping: Grouping, context: Facts) -> bool:
     """Whoever would have heard of an endpoint's outage hears of what took it down, and of the group that it is in."""
     if incident.rule == MASS_OUTAGE:
-        return any(_is_routed(member, receiver, grouping, facts) for member in grouping.members[incident.pk])
+        return any(_is_routed(member, receiver, grouping, context) for member in grouping.members[incident.pk])
     if Severity(incident.severity).rank < Severity(receiver.min_severity).rank:
         return False
-    label_sets = (facts.labels_of(incident.node, name) for name in incident.took_down)
-    return has_labels(incident.labels, receiver.labels) or any(has_labels(one, receiver.labels) for one in label_sets)
+    label_sets = (context.labels_of(incident.node, name) for name in incident.took_down)
+    return has_labels(incident.labels, receiver.labels) or any(
+        has_labels(labels, receiver.labels) for labels in label_sets
+    )
 
 
-def _kind_owed(incident: Incident, receiver: Receiver, grouping: Grouping, facts: Facts) -> Notification.Kind | None:
+def _kind_owed(incident: Incident, receiver: Receiver, grouping: Grouping, context: Facts) -> Notification.Kind | None:
     if (told := incident.told.get(str(receiver.pk))) is None:
-        return Kind.FIRING if receiver.takes_incidents and _is_routed(incident, receiver, grouping, facts) else None
+        return Kind.FIRING if receiver.takes_incidents and _is_routed(incident, receiver, grouping, context) else None
     cause, severity, told_at = told
     # Figures move all the time. Another cause or severity is news, but not while it flaps or once it is over.
     is_worse = Severity(incident.severity).rank > Severity(severity).rank
@@ -189,21 +200,21 @@ def _kind_owed(incident: Incident, receiver: Receiver, grouping: Grouping, facts
     is_new_event = incident.happened_at is not None and incident.happened_at > datetime.fromisoformat(told_at)
     if is_worse or incident.has_news or (is_different and (incident.is_ongoing or is_new_event or cause == "unknown")):
         return Kind.CHANGED
-    every = facts.settings.repeat_interval
+    every = context.settings.repeat_interval
     is_wanted = every and incident.acknowledged_at is None and incident.is_ongoing
-    if is_wanted and facts.now - datetime.fromisoformat(told_at) >= every:
+    if is_wanted and context.now - datetime.fromisoformat(told_at) >= every:
         # One that is still waiting to be sent says the same.
         return None if receiver.notifications.filter(Notification.WAITING, incident=incident).exists() else Kind.REPEAT
     return None
 
 
-def _owe(receiver: Receiver, incident: Incident, kind: Notification.Kind, facts: Facts) -> None:
+def _owe(receiver: Receiver, incident: Incident, kind: Notification.Kind, context: Facts) -> None:
     has_waited = incident.rule == MASS_OUTAGE
     Notification.objects.create(
         receiver=receiver,
         incident=incident,
         kind=kind,
         payload=IncidentOut.model_validate(incident).model_dump(mode="json"),
-        created_at=facts.now,
-        due_at=facts.now if has_waited else facts.now + facts.settings.group_wait,
+        created_at=context.now,
+        due_at=context.now if has_waited else context.now + context.settings.group_wait,
     )

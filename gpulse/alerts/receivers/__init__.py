@@ -1,4 +1,4 @@
-"""Where incidents can be sent. To add a kind, write its file, and list it here and in `ReceiverSpec`."""
+"""The kinds of receiver. To add one, write its file, and list it in `KINDS` here and as a field of `ReceiverSpec`."""
 
 from gpulse.alerts.receivers.alertmanager import Alertmanager
 from gpulse.alerts.receivers.apprise import Apprise

@@ -1,3 +1,5 @@
+"""Sends incidents to Prometheus Alertmanager as alerts, and resends them while they are open."""
+
 import re
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -11,7 +13,8 @@ from gpulse.alerts.receivers.base import TEST, Interval, Notice, Snapshot, Targe
 from gpulse.alerts.receivers.transport import call, encode
 
 _ROUTE = "/api/v2/alerts"
-# Long, so that an outage of gpulse's own does not read as a recovery.
+# Alertmanager resolves an alert that is not resent within this time. It is long, so that gpulse being down does not
+# resolve it.
 _LIFETIME = timedelta(hours=1)
 _TEST_LIFETIME = timedelta(minutes=2)
 _JUST_NOW = timedelta(seconds=1)
@@ -22,7 +25,7 @@ class Alertmanager(Target):
     title = "Alertmanager"
     is_stateful = True
 
-    url: Url = Field("", repr=False, title="Address", description="Such as http://alertmanager:9093.")
+    url: Url = Field("", repr=False, title="URL", description="Such as http://alertmanager:9093.")
     interval: Interval = Field(timedelta(minutes=1), title="Resend every", description="1m unless you say otherwise.")
 
     async def send(self, notices: Sequence[Notice]) -> None:
@@ -32,8 +35,8 @@ class Alertmanager(Target):
             incident = notice.incident
             ends_at = min(incident.resolved_at, now - _JUST_NOW) if incident.resolved_at else now + lifetime
             # Labels are an alert's identity, so a new severity is a new alert, and the one before it must be ended.
-            for one, end in (*((before, now - _JUST_NOW) for before in notice.earlier), (incident, ends_at)):
-                alerts[frozenset(_labels(one).items())] = _alert(one, end)
+            for version, end in (*((before, now - _JUST_NOW) for before in notice.earlier), (incident, ends_at)):
+                alerts[frozenset(_labels(version).items())] = _alert(version, end)
         parts = urlsplit(self.url)
         url = parts._replace(path=parts.path.rstrip("/").removesuffix(_ROUTE) + _ROUTE).geturl()
         await call(url, encode(list(alerts.values())))

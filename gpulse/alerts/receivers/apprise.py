@@ -1,4 +1,4 @@
-"""Teams, Discord, Telegram, ntfy and others, through the Apprise library, which is slow to import."""
+"""Sends incidents to Teams, Discord, Telegram, ntfy and others through Apprise, which is imported only when used."""
 
 import logging
 import re
@@ -13,7 +13,7 @@ from gpulse.alerts.receivers import message_text
 from gpulse.alerts.receivers.base import DeliveryFailed, Notice, Target
 from gpulse.alerts.receivers.transport import addresses_of, in_thread
 
-# A list of what is allowed, since each release of Apprise may add a scheme that runs a program or reaches a device.
+# An allow-list, since any release of Apprise may add a scheme that runs a program or reaches a local device.
 _AT_A_FIXED_HOST = {
     *("discord", "tgram", "telegram", "gchat", "wxteams", "webex", "pover", "pbul"),
     *("feishu", "lark", "dingtalk", "wecombot", "line"),
@@ -24,14 +24,14 @@ _AT_THE_USERS_HOST = {
     for ending in ("", "s")
 }
 _SCHEMES = _AT_A_FIXED_HOST | _AT_THE_USERS_HOST
-# These read a file, follow redirects, or take retrying and the word on failure away from gpulse.
+# These options read a file, follow redirects, or let Apprise retry or hide a failure that gpulse must handle.
 _REFUSED_OPTION = re.compile(r"[?&;][\s+]*(template|keyfile|redirect|optional|retry|wait|overflow)[\s+]*(=|&|;|$)")
 _MOST_BYTES = 3500
 _STEP_SECONDS = 10
 
 
 def _open(url: str) -> Any:
-    # Both log addresses, which here are keys.
+    # Both libraries log URLs, which contain the receiver's key.
     for name in ("apprise", "urllib3"):
         logging.getLogger(name).propagate = False
     import apprise
@@ -50,13 +50,13 @@ def _scheme(url: str) -> str:
 
 def _usable(url: str) -> str:
     if len(url) > 2000 or not url.isprintable() or " " in url:
-        raise ValueError("must be one address of at most 2000 characters, with no spaces")
+        raise ValueError("must be one URL of at most 2000 characters, with no spaces")
     if _scheme(url) not in _SCHEMES:
-        raise ValueError(f"must be an Apprise address with one of the schemes {', '.join(sorted(_SCHEMES))}")
+        raise ValueError(f"must be an Apprise URL with one of the schemes {', '.join(sorted(_SCHEMES))}")
     if option := _REFUSED_OPTION.search(unquote(url).lower()):
         raise ValueError(f"must not set {option[1]}")
     if _open(url) is None:
-        raise ValueError("is not an address that Apprise understands")
+        raise ValueError("is not a URL that Apprise understands")
     return url
 
 
@@ -68,14 +68,14 @@ class Apprise(Target):
     url: Annotated[str, AfterValidator(_usable)] = Field(
         "",
         repr=False,
-        title="Apprise address",
+        title="Apprise URL",
         description="Such as workflows://HOST/WORKFLOW/SIGNATURE for Teams, discord://ID/TOKEN, tgram://TOKEN/CHAT"
         " or ntfys://HOST/TOPIC.",
     )
 
     @property
     def origin(self) -> object:
-        return None  # its only secret is the address itself
+        return None  # its only secret is the URL itself
 
     async def send(self, notices: Sequence[Notice]) -> None:
         service = await in_thread(lambda: _open(self.url))
@@ -92,7 +92,7 @@ def _notify(service: Any, notices: Sequence[Notice]) -> bool:
     tone = {"critical": "failure"}.get(worst.severity, worst.severity)
     if worst.resolved_at:
         tone = "success" if worst.closed_as == ClosedAs.RECOVERED else "info"
-    # Apprise cuts what is too long from the end, where the link is, after it has added its own escapes.
+    # Apprise adds escapes and then truncates from the end, where the link is, so leave it room.
     limit = min(service.body_maxlen * 3 // 4, _MOST_BYTES)
     is_markdown = service.notify_format == "markdown"
     text = _as_markdown(notices, limit) if is_markdown else message_text.body(notices, limit)
@@ -102,7 +102,10 @@ def _notify(service: Any, notices: Sequence[Notice]) -> bool:
 
 
 def _as_markdown(notices: Sequence[Notice], limit: int) -> str:
-    """Apprise's own conversion would escape our link too. Only a line of ours can still start with a scheme."""
+    """Return the message as Markdown. Apprise's own conversion would also escape the link to the incident.
+
+    Text from incidents is defused first, so only gpulse's own link can start a line with a scheme.
+    """
     text = message_text.body(
         notices, limit, escape=lambda line: re.sub(r"[\\*_`\[\]]", r"\\\g<0>", message_text.defuse(line))
     )

@@ -1,4 +1,4 @@
-"""What a kind of receiver is given, and what it must do."""
+"""The interface that every kind of receiver implements, and the notices that it is given."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -30,10 +30,10 @@ Interval = Annotated[Duration, AfterValidator(_within_a_day)]
 
 @dataclass
 class DeliveryFailed(Exception):
-    """The receiver did not accept. The reason never holds an address or a key."""
+    """The receiver did not accept a message. The reason never contains a URL or a key."""
 
     reason: str
-    is_refusal: bool = False  # of this very message, where another might pass
+    is_refusal: bool = False  # the receiver rejected this message, and might accept another
     retry_after_seconds: float = 0
 
     def __str__(self) -> str:
@@ -70,7 +70,7 @@ class Notice:
     key: UUID  # the same at every attempt
     kind: str  # a Notification.Kind, or TEST
     payload: Mapping[str, Any]
-    earlier: Sequence[Snapshot] = ()  # what a stateful receiver was last told of the same incident
+    earlier: Sequence[Snapshot] = ()  # what a stateful receiver was sent before about this incident
 
     @cached_property
     def incident(self) -> Snapshot:
@@ -82,11 +82,11 @@ class Target(Strict):
 
     kind: ClassVar[str]
     title: ClassVar[str]
-    short_form: ClassVar[str | None] = "url"  # the field that a lone string stands for
+    short_form: ClassVar[str | None] = "url"  # the field that is meant when fleet.yaml gives only a string
     required: ClassVar[tuple[str, ...]] = ("url",)  # checked once the stored secrets are filled in
     batch_size: ClassVar[int] = 100
     deadline_seconds: ClassVar[float] = 10
-    is_stateful: ClassVar[bool] = False  # it holds an alert open until it is told otherwise
+    is_stateful: ClassVar[bool] = False  # it keeps an alert open until it is sent a resolution
 
     @model_validator(mode="before")
     @classmethod
@@ -99,25 +99,28 @@ class Target(Strict):
 
     @property
     def destination(self) -> object:
-        """Differs between two targets if they reach different people."""
+        """Return a value that differs between two receivers if they reach different people."""
         return getattr(self, "url", None)
 
     @property
     def origin(self) -> object:
-        """Who is handed its secrets."""
+        """Return the server that is sent the secrets. A stored secret is dropped when this changes."""
         url = getattr(self, "url", "")
         return urlsplit(url).scheme, host_and_port(url)
 
     @property
     def is_local(self) -> bool:
-        """Whether it is on this machine, where its readers can follow a link to loopback."""
+        """Return whether the receiver is on this machine, where its readers can follow a link to loopback."""
         return is_loopback(urlsplit(getattr(self, "url", "")).hostname or "")
 
     @property
     def every(self) -> timedelta | None:
-        """How often it must hear from gpulse when nothing changes."""
+        """Return how often the receiver must be contacted when nothing changes, or None."""
         return getattr(self, "interval", None)
 
     @abstractmethod
     async def send(self, notices: Sequence[Notice]) -> str | None:
-        """Return only once all are accepted, with a remark for the log if need be. Else raise DeliveryFailed."""
+        """Send the notices, and return once all are accepted, with an optional remark for the delivery log.
+
+        Raise DeliveryFailed otherwise.
+        """

@@ -1,3 +1,5 @@
+"""Sends incidents by email over SMTP, threaded by incident."""
+
 import hashlib
 import re
 import smtplib
@@ -77,7 +79,7 @@ class Email(Target):
 
     @property
     def is_local(self) -> bool:
-        """A relay on loopback still delivers elsewhere, so the recipients decide."""
+        """Return whether all recipients are local. An SMTP relay on loopback may still deliver elsewhere."""
         return all(to.endswith("@localhost") for to in self.to)
 
     @property
@@ -95,7 +97,8 @@ class Email(Target):
             session.hang_up()
         remark = ", ".join(f"recipient {self.to.index(to) + 1} got {code}" for to, (code, _) in refused.items())
         if any(code < 500 for code, _ in refused.values()):
-            # As a refusal, so that one full mailbox does not hold up the others' next page.
+            # Count it as a refusal, which is given up after three tries, so that one full mailbox does not block later
+            # pages.
             raise DeliveryFailed(f"the others have it, but {remark}", is_refusal=True)
         return remark or None
 
@@ -107,7 +110,7 @@ class Email(Target):
             if self.username:
                 session.login(self.username, self.password)
             refused = session.send_message(message, self.sender, self.to)
-            with suppress(OSError):  # it has the mail, whatever it says to this
+            with suppress(OSError):  # the mail is already accepted, so an error here does not matter
                 session.putcmd("quit")
             return refused
 
@@ -121,7 +124,8 @@ class Email(Target):
         if [notice.kind for notice in notices] == ["firing"]:
             message["Message-ID"] = threads[0]
         else:
-            # Mailboxes drop a second mail with the same id, so a retry that has grown needs another.
+            # Mailboxes drop a mail whose Message-ID they have seen, so a retry with more notifications in it needs a
+            # new one.
             digest = hashlib.sha256(b"".join(notice.key.bytes for notice in notices)).hexdigest()
             message["Message-ID"] = f"<{digest[:32]}@gpulse>"
             message["In-Reply-To"], message["References"] = threads[0], " ".join(threads)
@@ -143,7 +147,7 @@ class _Session(smtplib.SMTP):
             raise smtplib.SMTPConnectError(code, greeting)
 
     def hang_up(self) -> None:
-        """From another thread, to end a conversation that has passed its deadline."""
+        """Shut the connection down from another thread, to end a session that has passed its deadline."""
         if connection := self.sock:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)

@@ -1,3 +1,5 @@
+"""Pings a dead man's switch, such as Healthchecks.io, for as long as gpulse is able to alert."""
+
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -12,7 +14,7 @@ class Heartbeat(Target):
     title = "Heartbeat"
 
     url: Url = Field(
-        "", repr=False, title="Address", description="Gets a GET while gpulse is able to alert, and no incidents."
+        "", repr=False, title="URL", description="Gets a GET while gpulse is able to alert, and no incidents."
     )
     interval: Interval = Field(timedelta(minutes=1), title="Ping every", description="1m unless you say otherwise.")
 

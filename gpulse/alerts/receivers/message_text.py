@@ -1,4 +1,7 @@
-"""Incidents as text for people. Limits are in UTF-8 bytes, which is never fewer than a receiver counts."""
+"""Words incidents for chat, email and pagers.
+
+Limits are in UTF-8 bytes, so they also hold when counted in characters.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -19,7 +22,7 @@ _MOST_EVIDENCE = 3
 
 
 def defuse(text: str) -> str:
-    """One line that reads the same, but that no chat or mail program takes for a mention or a link."""
+    """Return the text as one line, with zero-width spaces that stop programs from making links or mentions of it."""
     line = "".join(character for character in " ".join(text.split()) if character.isprintable())
     return _LIVE.sub(lambda match: match[0] + _ZERO_WIDTH_SPACE, line)
 
@@ -29,7 +32,7 @@ def size(text: str) -> int:
 
 
 def fit(text: str, limit: int, escape: Escape = defuse) -> str:
-    """Cuts before it escapes, so that no escape is cut in two."""
+    """Escape the text and truncate it to `limit` bytes. It is cut before escaping, so no escape is cut in half."""
     kept = text[: max(limit, 0)]
     while size(result := escape(kept) + ("…" if kept != text else "")) > limit:
         if not kept:
@@ -39,9 +42,11 @@ def fit(text: str, limit: int, escape: Escape = defuse) -> str:
 
 
 def latest(notices: Sequence[Notice]) -> list[Notice]:
-    """The last word on each incident, the most pressing first."""
+    """Return the last notice of each incident, with open and more severe ones first."""
     last = {notice.incident.key: notice for notice in notices}.values()
-    return sorted(last, key=lambda one: (bool(one.incident.resolved_at), -Severity(one.incident.severity).rank))
+    return sorted(
+        last, key=lambda notice: (bool(notice.incident.resolved_at), -Severity(notice.incident.severity).rank)
+    )
 
 
 def title(notices: Sequence[Notice], limit: int, escape: Escape = defuse) -> str:
@@ -51,7 +56,7 @@ def title(notices: Sequence[Notice], limit: int, escape: Escape = defuse) -> str
 
 
 def body(notices: Sequence[Notice], limit: int, most: int = 5, escape: Escape = defuse) -> str:
-    """As many incidents as there is room for, and a count of the others."""
+    """Return a message with as many incidents as fit in `limit` bytes, and a count of the rest."""
     everything = latest(notices)
     shown = everything[: max(1, min(most, limit // _LEAST_ENTRY_BYTES))]
     ending = [_others(everything[len(shown) :])] if len(shown) < len(everything) else []
@@ -60,7 +65,7 @@ def body(notices: Sequence[Notice], limit: int, most: int = 5, escape: Escape = 
 
 
 def details(incident: Snapshot, limit: int) -> dict[str, str]:
-    """For receivers that take named fields. The limit is for each."""
+    """Return named fields for receivers that take them, each of at most `limit` bytes."""
     texts = {
         "cause": incident.cause,
         "fix": incident.fix,
@@ -72,7 +77,7 @@ def details(incident: Snapshot, limit: int) -> dict[str, str]:
 
 
 def summary(incident: Snapshot) -> str:
-    """What an incident that is still open comes to, saying so if its impact is already over."""
+    """Return an open incident's summary, preceded by a note if its impact is already over."""
     if incident.impact_seconds is None:
         return incident.summary
     length = describe_precisely(timedelta(seconds=incident.impact_seconds))

@@ -1,3 +1,5 @@
+"""Triggers and resolves PagerDuty alerts through its Events API v2."""
+
 from collections.abc import Sequence
 
 from pydantic import Field
@@ -13,14 +15,14 @@ class PagerDuty(Target):
     title = "PagerDuty"
     short_form = "routing_key"
     required = ("routing_key",)
-    batch_size = 1  # it takes one event a request, and each is recorded before the next
+    batch_size = 1  # the API takes one event a request, and each is recorded before the next is sent
     is_stateful = True
 
     routing_key: Line = Field("", repr=False, title="Routing key", description="Of an Events API v2 integration.")
     url: Url = Field(
         "https://events.pagerduty.com/v2/enqueue",
         repr=False,
-        title="Address",
+        title="URL",
         description="Optional. For the EU region, or a service that speaks the same API.",
     )
 

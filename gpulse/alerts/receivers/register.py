@@ -81,7 +81,10 @@ def forget_receivers() -> None:
 
 
 def _with_stored_secrets(given: Target, stored: Target | None) -> tuple[Target, bool]:
-    """Also says whether a secret was dropped, rather than handed to another host."""
+    """Fill in omitted secrets from the stored settings, and return whether any was dropped instead.
+
+    A stored secret is dropped when the new settings would send it to another server.
+    """
     if stored is None or stored.kind != given.kind:
         return given, False
     omitted = {name: getattr(stored, name) for name in given.secret_fields() if name not in given.model_fields_set}
@@ -94,7 +97,7 @@ def _told_of(receiver: Receiver) -> list[Incident]:
 
 
 def _tell_again(receiver: Receiver, now: datetime) -> None:
-    """Its new address has heard of nothing that is open."""
+    """Queue every open incident again, for a receiver that now points to a new destination."""
     waiting = set(receiver.notifications.filter(Notification.WAITING).values_list("incident_id", flat=True))
     for incident in _told_of(receiver):
         if incident.pk not in waiting:
@@ -105,7 +108,7 @@ def _tell_again(receiver: Receiver, now: datetime) -> None:
 
 
 def _take_leave(receiver: Receiver, now: datetime) -> None:
-    """A retired copy stays behind, to resolve what the old address would otherwise hold open for ever."""
+    """Resolve the alerts that a stateful receiver holds open, through a retired copy of its old settings."""
     kind = KINDS[receiver.kind]
     if not kind.is_stateful:
         return
@@ -118,12 +121,13 @@ def _take_leave(receiver: Receiver, now: datetime) -> None:
         kind=receiver.kind,
         encrypted_target=receiver.encrypted_target,
         retired_at=now,
-        # After a delivery that may be in flight.
+        # Wait for any delivery that is in flight.
         next_attempt_at=min(receiver.next_attempt_at, now + timedelta(seconds=kind.deadline_seconds)),
     )
     why = "This receiver was removed from gpulse, or pointed elsewhere. No recovery was seen."
     for incident_id in sorted(unfinished):
         told = receiver.notifications.filter(incident=incident_id)
-        # Alertmanager knows it by the labels that it last accepted, or by those that are on their way.
-        for one in filter(None, dict.fromkeys([told.exclude(sent_at=None).last(), told.last()])):
-            owe_closing(copy, incident_id, one.payload, ClosedAs.RECEIVER_REMOVED, why, now)
+        # Alertmanager identifies an alert by its labels, so resolve both the last accepted version and the last queued
+        # one.
+        for notification in filter(None, dict.fromkeys([told.exclude(sent_at=None).last(), told.last()])):
+            owe_closing(copy, incident_id, notification.payload, ClosedAs.RECEIVER_REMOVED, why, now)

@@ -1,3 +1,5 @@
+"""Posts incidents to a Slack channel through an incoming webhook."""
+
 import html
 from collections.abc import Sequence
 

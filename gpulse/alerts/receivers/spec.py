@@ -1,4 +1,4 @@
-"""A receiver as a user describes it."""
+"""A receiver's settings as fleet.yaml, the API and the form give them."""
 
 from typing import Literal, Self
 
@@ -38,5 +38,5 @@ class ReceiverSpec(Strict):
 
     @property
     def target(self) -> Target | None:
-        """None keeps the stored one."""
+        """Return the settings of the one kind that was given, or None to keep the stored settings."""
         return next((target for kind in KINDS if (target := getattr(self, kind))), None)

@@ -1,4 +1,4 @@
-"""The two ways out: gpulse's guarded HTTP client, or a blocking library in a thread."""
+"""How receivers connect: by gpulse's guarded HTTP client, or by a blocking library in a thread."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from gpulse.clients.access import Access
 from gpulse.clients.addresses import is_off_limits
 
 R = TypeVar("R")
-# A 401, 403 or 404 is about the receiver's settings. The message must wait until they are put right.
+# Statuses that reject the message itself. A 401, 403 or 404 means wrong settings, so the message waits for a fix.
 _ABOUT_THE_MESSAGE = (400, 413, 415, 422)
 
 
@@ -26,14 +26,14 @@ def encode(value: object) -> bytes:
 
 
 async def call(url: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> None:
-    """A POST of JSON, or a GET with no body."""
+    """POST the JSON body, or GET if there is none. Raise DeliveryFailed unless the response is 2xx."""
     access = Access(headers={"Content-Type": "application/json", **(headers or {})} if body else {})
     try:
         async with http.Client(access) as client:
             answer = await client.request("POST" if body else "GET", url, Target.deadline_seconds, body)
     except http.RequestFailed as failure:
         raise DeliveryFailed(failure.detail) from None
-    if not answer.ok:  # its text is not quoted, since it may repeat the address or the key
+    if not answer.ok:  # the response's text is not quoted, since it may repeat the URL or the key
         wait = _seconds_to_wait(answer.headers.get("retry-after", ""))
         raise DeliveryFailed(f"it answered {answer.status}", answer.status in _ABOUT_THE_MESSAGE, wait)
 
@@ -47,7 +47,7 @@ def _seconds_to_wait(header: str) -> float:
 
 
 async def addresses_of(host: str, port: int) -> list[str]:
-    """IPv4 first. A name with any address that is off limits is refused, since a library may pick that one."""
+    """Resolve the host, IPv4 first. Refuse it if any address is off limits, since a library may pick that one."""
     try:
         found = await http.resolve(host, port)
     except (OSError, UnicodeError):
@@ -58,7 +58,10 @@ async def addresses_of(host: str, port: int) -> list[str]:
 
 
 async def in_thread(function: Callable[[], R]) -> R:
-    """A thread of its own: a hung one in the loop's pool would hold up name lookups, and the process's exit."""
+    """Run a blocking function in a new daemon thread.
+
+    If it hung in the event loop's pool, it would hold up name lookups and the process's exit.
+    """
     result: Future[R] = Future()
     result.set_running_or_notify_cancel()
 

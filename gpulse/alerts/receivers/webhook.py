@@ -1,3 +1,5 @@
+"""Posts incidents as JSON to any URL, with an optional HMAC signature."""
+
 import hmac
 import time
 from collections.abc import Sequence
@@ -14,12 +16,13 @@ class Webhook(Target):
     title = "Webhook"
     batch_size = 20
 
-    url: Url = Field("", repr=False, title="Address", description='Gets a POST of {"incidents": [...]}.')
+    url: Url = Field("", repr=False, title="URL", description='Gets a POST of {"incidents": [...]}.')
     secret: Line = Field("", repr=False, title="Signing secret", description="Optional. Signs each request.")
 
     async def send(self, notices: Sequence[Notice]) -> None:
         incidents = [
-            {**one.payload, "notification_key": str(one.key), "notification_kind": one.kind} for one in notices
+            {**notice.payload, "notification_key": str(notice.key), "notification_kind": notice.kind}
+            for notice in notices
         ]
         body = encode({"incidents": incidents})
         await call(self.url, body, self._signature(body) if self.secret else None)

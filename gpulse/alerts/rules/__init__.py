@@ -1,4 +1,7 @@
-"""The rules that ship on. To add one, write its file and list it here."""
+"""The alert rules, all enabled by default.
+
+To add one, write its file, list it in `RULES`, and add it to the runbook.
+"""
 
 from gpulse.alerts.rules.base import Rule
 from gpulse.alerts.rules.endpoint_down import EndpointDown

@@ -1,4 +1,7 @@
-"""What a rule is: a pure function from the fleet's facts to one verdict for each of its subjects."""
+"""The interface of an alert rule: it reads a `RuleContext`, and returns a verdict for each of its subjects.
+
+A rule makes no queries. It may keep state between passes in `context.rule_state`.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,13 +23,14 @@ from gpulse.core.models import Heartbeat
 
 @dataclass(frozen=True)
 class Facts:
-    picture: Picture  # the part of the fleet that is to be judged
+    picture: Picture  # the nodes and endpoints that this pass evaluates
     settings: AlertSettings
     exits: Sequence[Event] = ()  # recent engine exits, oldest first
     events: Sequence[Event] = ()  # all other events of the last `stable_after`, oldest first
-    memory: Memory = field(default_factory=Memory)
+    rule_state: Memory = field(default_factory=Memory)
     heartbeats: Mapping[str, Heartbeat] = field(default_factory=dict)
-    loops_ended: Mapping[str, datetime | None] = field(default_factory=dict)  # by subject; None while one is open
+    # When each subject's crash loop resolved; None while it is open.
+    loops_ended: Mapping[str, datetime | None] = field(default_factory=dict)
     _statuses: dict[int, Statuses] = field(default_factory=dict)
 
     def statuses_of(self, endpoint: EndpointView) -> Statuses:
@@ -54,7 +58,7 @@ class Facts:
         return {endpoint.row.pk: name for name, endpoint in self.endpoints.items()}
 
     def labels_of(self, node_name: str | None = None, endpoint_name: str | None = None) -> dict[str, str]:
-        """Those of both, and their names as the labels `node` and `endpoint`."""
+        """Return the labels of a node and an endpoint, with their names as the labels `node` and `endpoint`."""
         node, endpoint = self.nodes.get(node_name or ""), self.endpoints.get(endpoint_name or "")
         names = {"node": node_name, "endpoint": endpoint_name}
         return {
@@ -67,7 +71,7 @@ class Facts:
         return self.settings.rules.get(rule_name, UNTUNED).for_labels(labels)
 
     def limit(self, rule: "Rule", name: str, *, node: str | None = None, endpoint: str | None = None) -> float | None:
-        """One of the rule's `thresholds`, as the user has set it for that node or endpoint."""
+        """Return one of the rule's thresholds, with any override that applies to that node or endpoint."""
         tuned = (
             self.tuning(rule.name, self.labels_of(node, endpoint)).thresholds
             if rule.name in self.settings.rules
@@ -99,32 +103,35 @@ class Finding:
     endpoint: str | None = None
     node: str | None = None
     gpu: str | None = None
-    happened_at: datetime | None = None  # of the latest event, for a finding about events and not about a state
+    happened_at: datetime | None = None  # the time of the latest event; None for a finding about a state
     since: datetime | None = None  # when its latest impact began, if that is known to be before it was found
     until: datetime | None = None  # when that impact ended, for an event that is still being watched
     replica: str | None = None  # the key of the one replica that it is about
     exits: Sequence[ExitRecord] = ()  # each gets an entry in the incident's timeline
-    labels: Mapping[str, str] = field(default_factory=dict)  # beside those of its node and its endpoint
-    took_down: Sequence[str] = ()  # endpoints, beside those that `gpulse.alerts.incidents.impact` finds
+    labels: Mapping[str, str] = field(default_factory=dict)  # added to the labels of its node and its endpoint
+    took_down: Sequence[str] = ()  # endpoint names, for a rule that knows them itself
     is_news: bool = False  # it must be sent again, even with the same cause and severity
 
 
 @dataclass(frozen=True)
 class Recovered:
-    """Like CLEAR, from a rule that knows when the impact ended."""
+    """A verdict like CLEAR, from a rule that also knows when the impact ended."""
 
     at: datetime
-    is_stable: bool = True  # until it is, the incident stays open and is watched
+    is_stable: bool = True  # if False, the incident stays open and is watched
 
 
 class NoFinding(Enum):
     CLEAR = "clear"  # there is evidence that all is well, which resolves an open incident
-    CANNOT_TELL = "cannot tell"  # which neither opens nor resolves one
+    CANNOT_TELL = "cannot tell"  # neither opens nor resolves an incident
 
 
 @dataclass(frozen=True)
 class PartlyClear:
-    """Cannot tell in general, but an incident with one of these causes, or resting on other figures, is over."""
+    """The verdict of a rule that cannot tell in general, but can rule some incidents out.
+
+    It closes an incident whose cause is in `ruled_out`, or whose figures differ from `figures`.
+    """
 
     ruled_out: Collection[str]
     figures: Mapping[str, float | None]
@@ -137,14 +144,18 @@ Verdict = Finding | NoFinding | PartlyClear | Recovered
 
 
 class Rule(Protocol):
-    """It may also have `thresholds`, a mapping of names to Threshold, and a `pending` of its own."""
+    """An alert rule. It may also have `thresholds`, a mapping of names to Threshold, and its own `pending` time."""
 
     name: str
-    # False for a rule that has a wait of its own, or that reports something which has already happened.
+    # False for a rule that does its own waiting, or that reports an event which has already happened.
     waits_for_pending: bool
 
-    def evaluate(self, facts: Facts) -> Mapping[str, Verdict]:
-        """A subject of that part which is left out no longer exists. `gpulse.alerts.evaluation.scope` says how subjects are named."""
+    def evaluate(self, context: Facts) -> Mapping[str, Verdict]:
+        """Return a verdict for each subject in the context.
+
+        A subject that is left out is taken to be gone, and its incident is closed. `gpulse.alerts.evaluation.scope`
+        says how subjects are named.
+        """
         ...
 
 
@@ -157,7 +168,7 @@ def thresholds_of(rule: Rule) -> Mapping[str, Threshold]:
 
 
 def pending_of(rule: Rule, settings: AlertSettings) -> timedelta:
-    """How long a finding must last, unless the user has said."""
+    """Return how long a finding of this rule must last before it opens an incident, unless a user overrides that."""
     return getattr(rule, "pending", settings.pending if rule.waits_for_pending else timedelta(0))
 
 

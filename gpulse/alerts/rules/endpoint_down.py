@@ -1,4 +1,4 @@
-"""Fewer of an endpoint's replicas are ready than it needs, and the rest are not starting, stuck or in a crash loop."""
+"""`endpoint-down`: too few replicas are ready, and the rest are not starting, stuck or in a crash loop."""
 
 from dataclasses import replace
 
@@ -19,19 +19,19 @@ class EndpointDown:
     name = "endpoint-down"
     waits_for_pending = True
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         return {
-            endpoint_subject(endpoint): _verdict(endpoint, facts)
-            for endpoint in facts.picture.endpoints
+            endpoint_subject(endpoint): _verdict(endpoint, context)
+            for endpoint in context.picture.endpoints
             if endpoint.row.spec.platform or not all(why_not_checked(replica.row) for replica in endpoint.replicas)
         }
 
 
-def _verdict(endpoint: EndpointView, facts: Facts) -> Verdict:
-    statuses = facts.statuses_of(endpoint)
+def _verdict(endpoint: EndpointView, context: Facts) -> Verdict:
+    statuses = context.statuses_of(endpoint)
     status = statuses.endpoint
     if status.state != State.DOWN:
-        return recovered(endpoint_serving_since(endpoint, facts.now))
+        return recovered(endpoint_serving_since(endpoint, context.now))
     lost = [(replica, own) for replica, own in statuses.replicas if own.state == State.DOWN]
     if status.trouble:
         return replace(finding_of(endpoint, status.trouble, "is down", Severity.CRITICAL, lost), since=status.since)
@@ -45,7 +45,7 @@ def _verdict(endpoint: EndpointView, facts: Facts) -> Verdict:
         evidence.append(f"{replica.row.url or replica.row.key}: {own.reason}.")
         if replica.row.url and not replica.observation.is_answering:
             evidence.append(f"It last answered at {clock(healthy_at)}." if healthy_at else "It has never answered.")
-        if replica.node and not replica.node.is_live(facts.now):
+        if replica.node and not replica.node.is_live(context.now):
             evidence.append(f"Its node, {replica.node.name}, is not reporting either.")
     if statuses.platform:
         evidence.append(f"{endpoint.platform_title} cannot be read, so its replicas may have changed.")

@@ -1,4 +1,4 @@
-"""An endpoint, or part of one, that gpulse used to judge and no longer can. An outage there would go unseen."""
+"""`endpoint-unknown`: gpulse can no longer tell an endpoint's state, or part of it, so an outage would go unseen."""
 
 from datetime import datetime, timedelta
 
@@ -32,10 +32,10 @@ class EndpointUnknown:
     # Longer than gpulse takes to check everything after its own restart, and than a platform's usual pause after a 429.
     pending = timedelta(seconds=45)
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         return {
-            endpoint_subject(endpoint): _verdict(endpoint, facts.statuses_of(endpoint), facts.now)
-            for endpoint in facts.picture.endpoints
+            endpoint_subject(endpoint): _verdict(endpoint, context.statuses_of(endpoint), context.now)
+            for endpoint in context.picture.endpoints
             if endpoint.row.spec.platform or not all(why_not_checked(server.row) for server in endpoint.servers)
         }
 

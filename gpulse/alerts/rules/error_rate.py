@@ -1,4 +1,4 @@
-"""More of an endpoint's requests fail than its objective allows."""
+"""`error-rate`: more of an endpoint's requests fail than its SLO allows."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,7 +13,7 @@ from gpulse.alerts.rules.service_level import at_work, by_minute, goes_on, is_la
 from gpulse.clients.generation_probe import Outcome
 
 _LEAST_FAILURES = 3
-_PROBES = 20  # the last of each replica
+_PROBES = 20  # how many of each replica's latest probes are counted
 
 
 @dataclass(frozen=True)
@@ -30,25 +30,25 @@ class ErrorRate:
     waits_for_pending = True
     pending = timedelta(minutes=3)
     thresholds = {
-        "error_percent": Threshold(10, "The share that may fail, where an endpoint has no objective", most=100),
+        "error_percent": Threshold(10, "The share that may fail, where an endpoint has no SLO", most=100),
         "least_requests": Threshold(20, "How many requests it takes to judge", least=1),
     }
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {endpoint_subject(one): self._verdict(one, facts) for one in facts.picture.endpoints}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {endpoint_subject(endpoint): self._verdict(endpoint, context) for endpoint in context.picture.endpoints}
 
-    def _verdict(self, endpoint: EndpointView, facts: Facts) -> Verdict:
+    def _verdict(self, endpoint: EndpointView, context: Facts) -> Verdict:
         name, objectives, replicas = endpoint.row.name, endpoint.row.spec.objectives, at_work(endpoint)
         allowed = objectives.error_percent if objectives else None
         if allowed is None:
-            allowed = facts.limit(self, "error_percent", endpoint=name) or 0
-        least = facts.limit(self, "least_requests", endpoint=name) or 1
-        tallies = [one for one in tallies_of(replicas) if "failed" in one.sums]
-        count = _of_users(tallies) if tallies else _of_probes(replicas)
+            allowed = context.limit(self, "error_percent", endpoint=name) or 0
+        least = context.limit(self, "least_requests", endpoint=name) or 1
+        buckets = [bucket for bucket in tallies_of(replicas) if "failed" in bucket.sums]
+        count = _of_users(buckets) if buckets else _of_probes(replicas)
         if count.requests < least:
-            # Its users may have left for good. Then only our probes can show that it works again.
+            # With too few requests from users, only generation probes can show that the endpoint works again.
             probes = _of_probes(replicas)
-            is_quiet = is_lasting([one] for one in tallies) and not count.failed
+            is_quiet = is_lasting([bucket] for bucket in buckets) and not count.failed
             works = is_quiet and probes.requests > 0 and not probes.failed
             return NoFinding.CLEAR if works or is_resting(endpoint) else NoFinding.CANNOT_TELL
         percent = 100 * count.failed / count.requests
@@ -69,18 +69,18 @@ class ErrorRate:
         )
 
 
-def _of_users(tallies: list[Tally]) -> _Count:
-    failed = total(tallies, "failed")
-    lasts = is_lasting(by_minute(tallies, "failed")) and goes_on(
-        (one for one in tallies if one.sums["failed"]), tallies
+def _of_users(buckets: list[Tally]) -> _Count:
+    failed = total(buckets, "failed")
+    lasts = is_lasting(by_minute(buckets, "failed")) and goes_on(
+        (bucket for bucket in buckets if bucket.sums["failed"]), buckets
     )
-    return _Count(failed, failed + total(tallies, "completed"), "requests", lasts)
+    return _Count(failed, failed + total(buckets, "completed"), "requests", lasts)
 
 
 def _of_probes(replicas: list[ReplicaView]) -> _Count:
-    """A refusal is our own mistake, and no answer at all has rules of its own."""
-    probes = [probe for one in replicas for probe in one.observation.probes[-_PROBES:]]
+    """Count failed generation probes. Refused probes are a mistake in our settings, and hung ones have another rule."""
+    probes = [probe for replica in replicas for probe in replica.observation.probes[-_PROBES:]]
     counted = [probe for probe in probes if probe.result.outcome in (Outcome.ANSWERED, Outcome.FAILED)]
-    failed = sorted((probe for probe in counted if probe.result.outcome == Outcome.FAILED), key=lambda one: one.at)
+    failed = sorted((probe for probe in counted if probe.result.outcome == Outcome.FAILED), key=lambda probe: probe.at)
     is_spread = bool(failed) and failed[-1].at - failed[0].at >= timedelta(minutes=2)
     return _Count(len(failed), len(counted), "probes", is_spread, failed[-1].result.detail if failed else "")

@@ -1,4 +1,4 @@
-"""One exit of an engine, by whoever saw it, and why it happened."""
+"""Describes one exit of an engine, as an agent, a platform or a health check saw it, and diagnoses its cause."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from gpulse.diagnosis.crash import Crash, explain_exit
 from gpulse.diagnosis.launch import Launch
 from gpulse.protocol.report import CardBefore, EngineExitEvent
 
-_WHICH_MEMORY = {"host": "That is the host's RAM, not the card's.", "gpu": "That is the card's memory."}
+_WHICH_MEMORY = {"host": "It ran out of host RAM, not GPU memory.", "gpu": "It ran out of GPU memory, not host RAM."}
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Reason:
     fix: str
     snippet: str
     figures: Mapping[str, float | str | None]
-    memory: str | None = None  # host or gpu
+    memory: str | None = None  # which memory ran out: "host" or "gpu"
 
 
 def _reason_of(known: Trouble) -> Reason:
@@ -42,8 +42,9 @@ class Exit:
     node: Node | None = None
     launch: Launch = field(default_factory=Launch)
     version: str | None = None
-    changed: Sequence[str] | None = ()  # in its successor. None while one may yet come
-    last_seen_at: datetime | None = None  # of the old process, where the exit was noticed only from its successor
+    # The settings that differ in its successor; None while a successor may still come.
+    changed: Sequence[str] | None = ()
+    last_seen_at: datetime | None = None  # when the old process was last seen, if only its successor revealed the exit
 
     @property
     def why_deliberate(self) -> str | None:
@@ -66,7 +67,7 @@ class Exit:
         )
 
     @property
-    def cards(self) -> Sequence[CardBefore]:
+    def gpus_before(self) -> Sequence[CardBefore]:
         return self.event.cards if self.event else []
 
     def explain(self, form: Form | None) -> Reason | None:

@@ -1,4 +1,4 @@
-"""Many of a serverless endpoint's recent jobs have failed."""
+"""`failing-jobs`: many of a serverless endpoint's recent jobs have failed."""
 
 from endpoints.serverless.problems import from_log
 from endpoints.serverless.queue_record import FAILURE_WINDOW
@@ -16,19 +16,21 @@ class FailingJobs:
     name = "failing-jobs"
     waits_for_pending = True
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         return {
-            endpoint_subject(one): _verdict(one.serverless, facts) for one in facts.picture.endpoints if one.serverless
+            endpoint_subject(endpoint): _verdict(endpoint.serverless, context)
+            for endpoint in context.picture.endpoints
+            if endpoint.serverless
         }
 
 
-def _verdict(endpoint: Serverless, facts: Facts) -> Verdict:
+def _verdict(endpoint: Serverless, context: Facts) -> Verdict:
     failed, ended = endpoint.recent_jobs
-    if not ended or endpoint.row.platform.why_unknown(facts.now, endpoint.timing.interval):
+    if not ended or endpoint.row.platform.why_unknown(context.now, endpoint.timing.interval):
         return NoFinding.CANNOT_TELL
     if not endpoint.is_failing:
         return NoFinding.CLEAR if failed <= _CLEAR_SHARE * ended else NoFinding.CANNOT_TELL
-    shown = shown_by([log for log in endpoint.details.logs if facts.now - log.at < FAILURE_WINDOW], endpoint)
+    shown = shown_by([log for log in endpoint.details.logs if context.now - log.at < FAILURE_WINDOW], endpoint)
     logged = from_log(shown)
     return Finding(
         cause=logged.cause if logged else "unknown",

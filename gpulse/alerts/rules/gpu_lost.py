@@ -1,4 +1,4 @@
-"""A GPU that a node used to have is lost, hung or no longer listed, or the driver under all of them is gone."""
+"""`gpu-lost`: a GPU that a node used to have is lost, hung or no longer listed, or the node's driver is gone."""
 
 from fleet.models import Gpu, Node
 from gpulse.alerts.models import Severity
@@ -19,7 +19,7 @@ _CARD_FAULTS = {
     "missing": ("not-listed", "is no longer listed", f"{_REBOOT} If it was taken out, forget it on the node's page."),
 }
 _DRIVER_FAULTS = {
-    "hung": ("nvml-hung", "does not answer", f"A sick GPU usually blocks it. {_REBOOT}"),
+    "hung": ("nvml-hung", "does not answer", f"A failing GPU usually blocks it. {_REBOOT}"),
     "not-loaded": (
         "driver-not-loaded",
         "is not loaded",
@@ -28,7 +28,7 @@ _DRIVER_FAULTS = {
     "absent": (
         "driver-absent",
         "is gone",
-        "Reinstall it. If the cards were taken out, forget them on the node's page.",
+        "Reinstall it. If the GPUs were taken out, forget them on the node's page.",
     ),
     "mismatch": ("driver-library-mismatch", "differs from its library", f"It was upgraded while loaded. {_REBOOT}"),
 }
@@ -38,13 +38,13 @@ class GpuLost:
     name = "gpu-lost"
     waits_for_pending = True
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         verdicts: dict[str, Verdict] = {}
-        for node in facts.picture.nodes:
-            report = report_of(node, facts)
+        for node in context.picture.nodes:
+            report = report_of(node, context)
             driver = report.driver if report else None
             gpus = node.cards
-            # These two prove that there is a driver, even on a node whose cards were never seen.
+            # The statuses "hung" and "mismatch" prove that a driver exists, even if no GPU was ever seen.
             if gpus or (node.report and node.report.driver.status in ("hung", "mismatch")):
                 verdicts[f"node:{node.pk}"] = _of_driver(node, driver)
             can_see = report is not None and report.driver.status == "ok" and not blindness(report)
@@ -54,7 +54,7 @@ class GpuLost:
 
 
 def _of_driver(node: Node, driver: Driver | None) -> Verdict:
-    # Any other error may be only the agent's: a container can lose access to NVML while its GPUs work on.
+    # Any other error may affect only the agent: a container can lose access to NVML while the GPUs keep working.
     if driver is None or driver.status not in _DRIVER_FAULTS:
         return NoFinding.CLEAR if driver and driver.status == "ok" else NoFinding.CANNOT_TELL
     cause, what, fix = _DRIVER_FAULTS[driver.status]
@@ -75,7 +75,7 @@ def _of_card(gpu: Gpu) -> Verdict:
     if reading and reading.status_detail:
         evidence.append(f"The {'exporter' if gpu.node.exporter_url else 'agent'} says: {reading.status_detail}")
     elif gpu.node.exporter_url:
-        evidence.append("Its dcgm-exporter still answers, but has no series for this card.")
+        evidence.append("Its dcgm-exporter still answers, but has no series for this GPU.")
         fix = f"If nvidia-smi there lists it, restart dcgm-exporter and check which devices it watches. Else: {fix}"
     summary = f"{gpu.node.name} {gpu.label} {what}"
     return Finding(cause, Severity.CRITICAL, summary, evidence, fix, KERNEL_LOG, node=gpu.node.name, gpu=gpu.uuid)

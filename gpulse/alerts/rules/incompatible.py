@@ -1,4 +1,4 @@
-"""An engine's build, number format or model cannot run where it is placed."""
+"""`incompatible`: an engine's build, dtype or model cannot run on the GPUs or driver where it is placed."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -18,7 +18,7 @@ from gpulse.diagnosis.launch import Launch
 
 @dataclass(frozen=True)
 class _Plan:
-    """A launch that is running, has just failed, or is only written down."""
+    """A launch to check: one that is running, has just failed, or is only declared in an endpoint's settings."""
 
     name: str
     node: Node | None
@@ -34,13 +34,19 @@ class _Plan:
         return own if self.engine.details.flags_complete else replace(own, flags={**declared.flags, **own.flags})
 
     def what_runs(self) -> tuple[Build, Workload]:
-        """The tables of models and number formats are vLLM's, so of another engine only the build is judged."""
+        """Return the build and workload to check. For an engine other than vLLM, only the build is checked.
+
+        The tables of supported models and dtypes describe vLLM alone.
+        """
         build, workload = self._as_described()
         kind = self.engine.details.kind if self.engine else self.replica and self.replica.engine_kind
         return (build, workload) if kind == "vllm" else (replace(build, vllm=None), Workload())
 
     def _as_described(self) -> tuple[Build, Workload]:
-        """A process that has opened its port has proved its build and its model, whatever our tables say."""
+        """Return the build and workload as reported or declared.
+
+        A process that has opened its port has proved that both work, whatever the compatibility tables say.
+        """
         details = self.engine.details if self.engine else None
         identity = self.replica.observation.identity if self.replica else None
         build = Build(vllm=(details.version if details else None) or (identity.version if identity else None))
@@ -55,12 +61,12 @@ class _Plan:
         return build, workload
 
     def gpus(self) -> tuple[list[Gpu], bool]:
-        """The cards, and whether it is known to use all of them rather than some."""
+        """Return the candidate GPUs, and whether the launch is known to use all of them."""
         if self.node is None:
             return [], False
         if self.engine and (held := [gpu for gpu in self.node.cards if gpu.uuid in self.engine.gpu_uuids]):
             return held, True
-        # Inside a container, CUDA_VISIBLE_DEVICES counts only the cards that it was given.
+        # Inside a container, CUDA_VISIBLE_DEVICES numbers only the GPUs that the container was given.
         is_contained = bool(self.engine and self.engine.details.container_id)
         if not is_contained and (chosen := declared_gpus(self.node, self.launch)):
             return chosen, True
@@ -69,24 +75,25 @@ class _Plan:
 
 class Incompatible:
     name = "incompatible"
-    waits_for_pending = False  # it is a matter of fact, and the launch may fail sooner than `pending`
+    waits_for_pending = False  # the verdict cannot flap, and the launch may fail sooner than `pending`
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {subject: _verdict(plan, facts) for subject, plan in _plans(facts)}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {subject: _verdict(plan, context) for subject, plan in _plans(context)}
 
 
-def _plans(facts: Facts) -> Iterator[tuple[str, _Plan]]:
-    linked = facts.picture.replicas_by_engine()
-    for engine in facts.picture.engines:  # oldest first, so a slot's newest launch has the last word
-        is_recent = engine.ended_at is None or facts.now - engine.ended_at < facts.settings.stable_after
+def _plans(context: Facts) -> Iterator[tuple[str, _Plan]]:
+    linked = context.picture.replicas_by_engine()
+    for engine in context.picture.engines:  # oldest first, so that the verdict on a slot's newest launch wins
+        is_recent = engine.ended_at is None or context.now - engine.ended_at < context.settings.stable_after
         if is_recent and engine.pk not in linked:
             yield (
                 engine_subject(engine.node_id, engine.slot),
                 _Plan(describe_engine(engine.details), engine.node, engine, None),
             )
-    for replica in facts.picture.replicas:
+    for replica in context.picture.replicas:
         last = replica.launches[-1] if replica.launches else None
-        if last and last.ended_at and replica.row.state in READY:  # something that no agent sees has taken over
+        # A server that no agent sees has taken over the replica.
+        if last and last.ended_at and replica.row.state in READY:
             last = None
         if replica.engine_kind:
             yield (
@@ -95,22 +102,25 @@ def _plans(facts: Facts) -> Iterator[tuple[str, _Plan]]:
             )
 
 
-def _verdict(plan: _Plan, facts: Facts) -> Verdict:
+def _verdict(plan: _Plan, context: Facts) -> Verdict:
     build, workload = plan.what_runs()
     is_on_cpu = plan.launch.environment.get("VLLM_TARGET_DEVICE") == "cpu" or "cpu" in (build.vllm or "")
     gpus, uses_all = ([], False) if is_on_cpu else plan.gpus()
-    cards: dict[Hardware, Gpu | None] = {hardware_of(gpu): gpu for gpu in reversed(gpus)} or {Hardware(): None}
-    fatal = {card: [p for p in problems(build, workload, card) if p.is_fatal] for card in cards}
+    gpus_by_hardware: dict[Hardware, Gpu | None] = {hardware_of(gpu): gpu for gpu in reversed(gpus)} or {
+        Hardware(): None
+    }
+    fatal = {hardware: [p for p in problems(build, workload, hardware) if p.is_fatal] for hardware in gpus_by_hardware}
     if (any if uses_all else all)(fatal.values()):
-        card = next(card for card, found in fatal.items() if found)
-        return _finding(plan, build, card, fatal[card], cards[card] if uses_all else None)
+        hardware = next(hardware for hardware, found in fatal.items() if found)
+        return _finding(plan, build, hardware, fatal[hardware], gpus_by_hardware[hardware] if uses_all else None)
     is_blind = plan.node is not None and (
-        not plan.node.is_live(facts.now) or any(not card.capability for card in cards if card.name)
+        not plan.node.is_live(context.now)
+        or any(not hardware.capability for hardware in gpus_by_hardware if hardware.name)
     )
     return NoFinding.CANNOT_TELL if is_blind else NoFinding.CLEAR
 
 
-def _finding(plan: _Plan, build: Build, card: Hardware, found: list[Problem], gpu: Gpu | None) -> Finding:
+def _finding(plan: _Plan, build: Build, hardware: Hardware, found: list[Problem], gpu: Gpu | None) -> Finding:
     first, where = found[0], f" on {plan.node.name}" if plan.node else ""
     form = (plan.replica.endpoint.form if plan.replica else None) or Form.FLAGS
     parts = [
@@ -121,8 +131,10 @@ def _finding(plan: _Plan, build: Build, card: Hardware, found: list[Problem], gp
     evidence = [f"{problem.summary}." for problem in found]
     if parts:
         evidence.append(f"Its build is {', '.join(parts)}.")
-    if card.capability:
-        evidence.append(f"The card is compute capability {card.capability}, on driver {card.driver or 'unknown'}.")
+    if hardware.capability:
+        evidence.append(
+            f"The GPU has compute capability {hardware.capability}, on driver {hardware.driver or 'unknown'}."
+        )
     return Finding(
         cause=first.cause,
         severity=Severity.WARNING,

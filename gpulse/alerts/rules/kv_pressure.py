@@ -1,4 +1,4 @@
-"""A KV cache stays so full that running requests are thrown out and computed again. A full cache alone is normal."""
+"""`kv-pressure`: a KV cache stays so full that running requests are preempted. A full cache alone is normal."""
 
 from datetime import timedelta
 
@@ -12,7 +12,7 @@ from gpulse.alerts.rules.service_level import at_work, goes_on, is_lasting, is_r
 _MOST_NAMED = 10
 _FIX = (
     "Add replicas, or admit fewer requests at once with a lower --max-num-seqs. For a larger cache, use"
-    " --kv-cache-dtype fp8 or more GPUs a replica; its memory ledger shows whether the card has room to spare."
+    " --kv-cache-dtype fp8 or more GPUs a replica; its memory breakdown shows whether the GPU has room to spare."
 )
 
 
@@ -25,25 +25,27 @@ class KvPressure:
         "preemptions_per_minute": Threshold(1, "How often a replica must preempt a request meanwhile"),
     }
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {endpoint_subject(one): self._verdict(one, facts) for one in facts.picture.endpoints}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {endpoint_subject(endpoint): self._verdict(endpoint, context) for endpoint in context.picture.endpoints}
 
-    def _verdict(self, endpoint: EndpointView, facts: Facts) -> Verdict:
-        if facts.is_load_tested(endpoint):
+    def _verdict(self, endpoint: EndpointView, context: Facts) -> Verdict:
+        if context.is_load_tested(endpoint):
             return NoFinding.CANNOT_TELL
         name = endpoint.row.name
-        full = (facts.limit(self, "kv_percent", endpoint=name) or 0) / 100
-        least_rate = facts.limit(self, "preemptions_per_minute", endpoint=name) or 0
+        full = (context.limit(self, "kv_percent", endpoint=name) or 0) / 100
+        least_rate = context.limit(self, "preemptions_per_minute", endpoint=name) or 0
         evidence, rates, is_known = [], [], False
         for replica in at_work(endpoint):
-            tallies = [one for one in tallies_of([replica]) if "preemptions" in one.sums]
-            is_known = is_known or is_lasting([one] for one in tallies)
-            pressed = [one for one in tallies if one.sums["preemptions"] and (one.peak_kv_usage or 0) >= full]
-            if not is_lasting([one] for one in pressed) or not goes_on(pressed, tallies):
+            buckets = [bucket for bucket in tallies_of([replica]) if "preemptions" in bucket.sums]
+            is_known = is_known or is_lasting([bucket] for bucket in buckets)
+            pressed = [
+                bucket for bucket in buckets if bucket.sums["preemptions"] and (bucket.peak_kv_usage or 0) >= full
+            ]
+            if not is_lasting([bucket] for bucket in pressed) or not goes_on(pressed, buckets):
                 continue
-            rate = 60 * total(tallies, "preemptions") / sum(one.seconds for one in tallies)
+            rate = 60 * total(buckets, "preemptions") / sum(bucket.seconds for bucket in buckets)
             if rate >= least_rate:
-                peak = max(one.peak_kv_usage or 0 for one in pressed)
+                peak = max(bucket.peak_kv_usage or 0 for bucket in pressed)
                 rates.append(rate)
                 evidence.append(f"{replica.name} preempts {rate:.0f} requests a minute, its cache {peak:.0%} full.")
         if not rates:

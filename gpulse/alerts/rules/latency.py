@@ -1,4 +1,4 @@
-"""An endpoint is slower than its objective."""
+"""`latency`: an endpoint's TTFT or ITL is above its SLO."""
 
 from datetime import timedelta
 
@@ -23,23 +23,23 @@ class Latency:
     waits_for_pending = True
     pending = timedelta(minutes=5)
     thresholds = {
-        "ttft_ms": Threshold(None, "The time to first token, for an endpoint with no objective of its own", least=1),
-        "itl_ms": Threshold(None, "The time between tokens, for an endpoint with no objective of its own", least=1),
+        "ttft_ms": Threshold(None, "The time to first token, for an endpoint with no SLO of its own", least=1),
+        "itl_ms": Threshold(None, "The time between tokens, for an endpoint with no SLO of its own", least=1),
     }
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {endpoint_subject(one): self._verdict(one, facts) for one in facts.picture.endpoints}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {endpoint_subject(endpoint): self._verdict(endpoint, context) for endpoint in context.picture.endpoints}
 
-    def _objective_ms(self, endpoint: EndpointView, latency: str, facts: Facts) -> float | None:
+    def _objective_ms(self, endpoint: EndpointView, latency: str, context: Facts) -> float | None:
         own: timedelta | None = getattr(endpoint.row.spec.objectives, latency, None)
-        return 1000 * own.total_seconds() if own else facts.limit(self, f"{latency}_ms", endpoint=endpoint.row.name)
+        return 1000 * own.total_seconds() if own else context.limit(self, f"{latency}_ms", endpoint=endpoint.row.name)
 
-    def _verdict(self, endpoint: EndpointView, facts: Facts) -> Verdict:
-        if facts.is_load_tested(endpoint):
+    def _verdict(self, endpoint: EndpointView, context: Facts) -> Verdict:
+        if context.is_load_tested(endpoint):
             return NoFinding.CANNOT_TELL
         replicas, met = at_work(endpoint), []
         for latency, words in NAMES.items():
-            if (objective := self._objective_ms(endpoint, latency, facts)) is None:
+            if (objective := self._objective_ms(endpoint, latency, context)) is None:
                 met.append(latency)
                 continue
             timing = served_timing(replicas, latency) or probed_timing(replicas, latency)
@@ -47,7 +47,7 @@ class Latency:
                 return Finding(
                     cause=f"slow-{latency}",
                     severity=Severity.WARNING,
-                    summary=f"{endpoint.row.name}'s {words} is over its objective of {describe_ms(objective)}",
+                    summary=f"{endpoint.row.name}'s {words} is over its SLO of {describe_ms(objective)}",
                     evidence=[f"It is {describe_ms(timing.ms)}.", timing.basis],
                     fix=latency_fix(replicas, latency),
                     figures={f"{latency}_ms": round(timing.ms), "objective_ms": objective},

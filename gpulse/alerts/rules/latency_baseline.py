@@ -1,4 +1,4 @@
-"""An endpoint is far slower than it has been, and its load does not account for that."""
+"""`latency-baseline`: an endpoint is far slower than its learnt baseline, and its load does not explain that."""
 
 import hashlib
 from datetime import datetime, timedelta
@@ -13,9 +13,11 @@ from gpulse.alerts.rules.base import Facts, Finding, NoFinding, PartlyClear, Ver
 from gpulse.alerts.rules.lost_replicas import endpoint_subject
 from gpulse.alerts.rules.service_level import NAMES, Timing, describe_ms
 
-_LEARN_EVERY, _LEAST_READINGS = timedelta(minutes=10), 6
-# It rises over hours and sinks over a day, and so settles near the busy part of the day.
-_WEIGHT_UP, _WEIGHT_DOWN = 0.08, 0.007
+_LEARN_EVERY = timedelta(minutes=10)
+_LEAST_READINGS = 6
+# The baseline rises within hours and falls within a day, so it settles near the latency of the day's peak.
+_WEIGHT_UP = 0.08
+_WEIGHT_DOWN = 0.007
 _MOST_FOR_LOAD = 4
 _SETTLED = timedelta(minutes=15)
 
@@ -38,12 +40,12 @@ class Usual(BaseModel):
 class Baseline(BaseModel):
     setup: str = ""
     since: datetime | None = None
-    changed_at: datetime | None = None  # since when it has had another setup
+    changed_at: datetime | None = None  # since when the endpoint has had a different model or flags
     learnt_at: datetime | None = None
     usual: dict[str, Usual] = {}  # by source and latency
 
     def follow(self, setup: str, now: datetime) -> None:
-        """A change that is soon rolled back leaves it as it was."""
+        """Start a new baseline once a changed setup has lasted. A change that is soon rolled back keeps the old one."""
         if setup == self.setup:
             self.changed_at = None
         elif self.since is None or (self.changed_at and now - self.changed_at >= _SETTLED):
@@ -62,12 +64,12 @@ class LatencyBaseline:
         "itl_margin_ms": Threshold(50, "How far above its baseline the time between tokens must also be"),
     }
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {endpoint_subject(one): self._verdict(one, facts) for one in facts.picture.endpoints}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {endpoint_subject(endpoint): self._verdict(endpoint, context) for endpoint in context.picture.endpoints}
 
-    def _verdict(self, endpoint: EndpointView, facts: Facts) -> Verdict:
-        baseline = facts.memory.recall(self.name, endpoint_subject(endpoint), Baseline)
-        if facts.is_load_tested(endpoint):  # after the recall, which is what keeps the baseline
+    def _verdict(self, endpoint: EndpointView, context: Facts) -> Verdict:
+        baseline = context.rule_state.recall(self.name, endpoint_subject(endpoint), Baseline)
+        if context.is_load_tested(endpoint):  # checked after `recall`, since state that is not recalled is deleted
             return NoFinding.CANNOT_TELL
         replicas = service_level.at_work(endpoint)
         timings = {
@@ -81,7 +83,7 @@ class LatencyBaseline:
         }
         if not timings:
             return NoFinding.CLEAR if service_level.is_resting(endpoint) else NoFinding.CANNOT_TELL
-        baseline.follow(_setup(endpoint), facts.now)
+        baseline.follow(_setup(endpoint), context.now)
         if baseline.changed_at or baseline.since is None:
             return NoFinding.CANNOT_TELL
         load, met = _load(replicas), []
@@ -91,31 +93,37 @@ class LatencyBaseline:
             usual = baseline.usual.get(f"{timing.source} {latency}") if timing else None
             if timing is None or usual is None or usual.readings < _LEAST_READINGS:
                 continue
-            if self._is_far_above(timing.ms, usual.expected_ms(load), latency, endpoint, facts):
+            if self._is_far_above(timing.ms, usual.expected_ms(load), latency, endpoint, context):
                 return _finding(endpoint, replicas, latency, timing, usual, baseline.since)
             met.append(f"slow-{latency}")
-        if baseline.learnt_at is None or facts.now - baseline.learnt_at >= _LEARN_EVERY:
-            baseline.learnt_at = facts.now
+        if baseline.learnt_at is None or context.now - baseline.learnt_at >= _LEARN_EVERY:
+            baseline.learnt_at = context.now
             for (latency, source), timing in timings.items():
                 baseline.usual.setdefault(f"{source} {latency}", Usual()).learn(timing.ms, load)
         return NoFinding.CLEAR if len(met) == len(NAMES) else PartlyClear(met, figures)
 
-    def _is_far_above(self, ms: float, expected: float, latency: str, endpoint: EndpointView, facts: Facts) -> bool:
-        ratio = facts.limit(self, "ratio", endpoint=endpoint.row.name) or 1
-        margin = facts.limit(self, f"{latency}_margin_ms", endpoint=endpoint.row.name) or 0
+    def _is_far_above(self, ms: float, expected: float, latency: str, endpoint: EndpointView, context: Facts) -> bool:
+        ratio = context.limit(self, "ratio", endpoint=endpoint.row.name) or 1
+        margin = context.limit(self, f"{latency}_margin_ms", endpoint=endpoint.row.name) or 0
         return ms > max(ratio * expected, expected + margin)
 
 
 def _setup(endpoint: EndpointView) -> str:
-    """Not its image or version: an upgrade that makes it slow is news."""
+    """Return a hash of the endpoint's models and flags.
+
+    The image and version are left out, so that an upgrade which slows the endpoint is judged by the old baseline.
+    """
     return hashlib.sha256(repr((sorted(endpoint.models), endpoint.row.traits.get("flags"))).encode()).hexdigest()[:16]
 
 
 def _load(replicas: list[ReplicaView]) -> float:
-    """A replica's work a minute. Unlike the number of running requests, it does not rise because the engine is slow."""
-    tallies = service_level.tallies_of(replicas)
-    work = sum(service_level.total(tallies, name) for name in ("prompt_tokens", "generation_tokens", "completed"))
-    return 60 * work / sum(one.seconds for one in tallies) if tallies else 0
+    """Return a replica's work per minute.
+
+    Unlike the count of running requests, it does not rise when the engine is slow.
+    """
+    buckets = service_level.tallies_of(replicas)
+    work = sum(service_level.total(buckets, name) for name in ("prompt_tokens", "generation_tokens", "completed"))
+    return 60 * work / sum(bucket.seconds for bucket in buckets) if buckets else 0
 
 
 def _finding(

@@ -1,4 +1,4 @@
-"""Findings and fixes for lost replicas, and the rule `rollout-stalled`."""
+"""`rollout-stalled`, and the findings and fixes for lost replicas that several rules share."""
 
 from collections.abc import Sequence
 
@@ -14,12 +14,12 @@ from gpulse.common.durations import describe_duration
 
 _MOST_NAMED = 10
 _FIXES = {
-    Fault.REFUSED: "Nothing listens at that address. Start the engine, or correct the endpoint's port.",
+    Fault.REFUSED: "Nothing listens at that URL. Start the engine, or correct the endpoint's port.",
     Fault.TIMEOUT: "Check that the machine is up, that no firewall drops the port, and that the process is not frozen.",
     Fault.NO_SUCH_HOST: "Correct the host name, or the name service of the machine that gpulse runs on.",
     Fault.TLS: "Renew or correct its certificate. To trust a private CA, give the endpoint its ca_file.",
     Fault.BROKEN: "Check the network path to it, and that the engine behind any proxy or published port is running.",
-    "unhealthy": "It reports itself unwell, as vLLM does once its engine has died. Read its log, and restart it.",
+    "unhealthy": "It reports itself unhealthy, as vLLM does once its engine has died. Read its log, and restart it.",
     "generation-fails": "Its web server is up but cannot generate. Read its log for the first error, and restart it.",
     "reloading": "Read its log for why it is loading again. If somebody restarted it, wait until it has loaded.",
     "slow-start": "Read its log for a slow download or a hang. If it only needs longer, raise start_timeout.",
@@ -28,17 +28,17 @@ Lost = Sequence[tuple[ReplicaView, Status]]
 
 
 def endpoint_subject(endpoint: EndpointView) -> str:
-    """A platform's replicas come and go, so their incidents belong to the endpoint."""
+    """Return the subject for incidents about a whole endpoint. A platform's replicas come and go, so they share it."""
     return f"endpoint:{endpoint.row.pk}"
 
 
 def fix_for(status: Status) -> str:
-    """What to do about a replica or a gateway that is down."""
+    """Return the fix for a replica or a gateway that is down."""
     return status.trouble.fix if status.trouble else _FIXES.get(status.cause, "Read its log, and restart it.")
 
 
 def finding_of(endpoint: EndpointView, trouble: Trouble, what: str, severity: Severity, lost: Lost = ()) -> Finding:
-    """`what` follows the endpoint's name, as in "is stuck"."""
+    """Turn a platform's diagnosis into a finding. `what` follows the endpoint's name, as in "is stuck"."""
     nodes = {replica.node.name if replica.node else None for replica, _ in lost}
     return Finding(
         cause=trouble.cause,
@@ -56,7 +56,8 @@ def finding_of(endpoint: EndpointView, trouble: Trouble, what: str, severity: Se
 
 
 def _describe(replica: ReplicaView, status: Status) -> str:
-    if status.trouble is None and status.reason:  # our probes found it, so its platform's phase would mislead
+    # A health check found the failure, so the platform's phase would mislead.
+    if status.trouble is None and status.reason:
         return f"{replica.row.key} is {status.state}: {status.reason}."
     instance = replica.instance
     since = f", and has been {instance.phase} since {clock(instance.since)}" if instance and instance.since else ""
@@ -67,11 +68,11 @@ def failing_rollout(statuses: Statuses) -> Lost:
     parts: dict[str | None, list[tuple[ReplicaView, Status]]] = {}
     for replica, status in statuses.replicas:
         parts.setdefault(replica.instance.part if replica.instance else None, []).append((replica, status))
-    return [one for replicas in parts.values() for one in _failing_template(replicas)]
+    return [lost for replicas in parts.values() for lost in _failing_template(replicas)]
 
 
 def _failing_template(replicas: Lost) -> Lost:
-    """The replicas of the newest template, if none of them is ready and older ones still serve."""
+    """Return the failed replicas of the newest template, if none of that template is ready and older ones serve."""
     dated = [
         (replica.instance.created_at, replica.instance.revision, replica, status)
         for replica, status in replicas
@@ -89,13 +90,15 @@ class RolloutStalled:
     name = "rollout-stalled"
     waits_for_pending = True
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         return {
-            endpoint_subject(one): self._verdict(one, facts) for one in facts.picture.endpoints if one.row.spec.platform
+            endpoint_subject(endpoint): self._verdict(endpoint, context)
+            for endpoint in context.picture.endpoints
+            if endpoint.row.spec.platform
         }
 
-    def _verdict(self, endpoint: EndpointView, facts: Facts) -> Verdict:
-        statuses = facts.statuses_of(endpoint)
+    def _verdict(self, endpoint: EndpointView, context: Facts) -> Verdict:
+        statuses = context.statuses_of(endpoint)
         if not (lost := failing_rollout(statuses)):
             is_settled = not any(status.state in (State.STARTING, State.UNKNOWN) for _, status in statuses.replicas)
             return NoFinding.CLEAR if is_settled and statuses.endpoint.state in WELL else NoFinding.CANNOT_TELL
@@ -104,7 +107,7 @@ class RolloutStalled:
         own = status.trouble or Trouble(
             cause=status.cause or "unknown", summary=status.reason, fix="See its other incident."
         )
-        age = describe_duration(facts.now - replica.instance.created_at)
+        age = describe_duration(context.now - replica.instance.created_at)
         trouble = own.model_copy(
             update={
                 "evidence": [f"Its new replica is {age} old. The old ones still serve.", *own.evidence],

@@ -34,17 +34,17 @@ class MassOutage:
     waits_for_pending = False
     thresholds = {"incidents": Threshold(5, "How many incidents of one kind must open together", least=2)}
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         return {}
 
 
-def finding_for(members: Sequence[Incident], facts: Facts) -> Finding:
+def finding_for(members: Sequence[Incident], context: Facts) -> Finding:
     shared = dict(set.intersection(*(set(member.labels.items()) for member in members)))
     took_down = {name for member in members for name in member.took_down}
     took_down |= {member.endpoint for member in members if member.rule == ENDPOINT_DOWN and member.endpoint}
     causes = Counter(member.cause for member in members)
     typical = next(member for member in members if member.cause == causes.most_common(1)[0][0])
-    common, everything = list(_in_common(members, shared, facts)), _everything(members, facts)
+    common, everything = list(_in_common(members, shared, context)), _everything(members, context)
     if everything:
         summary = f"{_counted(members)}. That is {everything}, so suspect gpulse's own network"
         fix = f"{_OWN_NETWORK} The fix for one of them: {typical.fix}"
@@ -54,7 +54,7 @@ def finding_for(members: Sequence[Incident], facts: Facts) -> Finding:
     evidence = [
         f"They have in common: {', '.join(common)}." if common else "They share no label, host or platform.",
         f"Causes: {', '.join(f'{cause} ({count})' for cause, count in causes.most_common())}.",
-        *_still_well(members, facts),
+        *_still_well(members, context),
         *(member.summary for member in members[:_MAX_QUOTED]),
     ]
     return Finding(
@@ -84,30 +84,30 @@ def _counted(members: Sequence[Incident]) -> str:
     )
 
 
-def _in_common(members: Sequence[Incident], labels: dict[str, str], facts: Facts) -> Iterator[str]:
+def _in_common(members: Sequence[Incident], labels: dict[str, str], context: Facts) -> Iterator[str]:
     yield from (f"{name}={value}" for name, value in sorted(labels.items()))
-    traits = [_traits(member, facts) for member in members]
+    traits = [_traits(member, context) for member in members]
     yield from sorted(set.intersection(*traits))
 
 
-def _traits(member: Incident, facts: Facts) -> set[str]:
+def _traits(member: Incident, context: Facts) -> set[str]:
     traits = set()
-    if endpoint := facts.endpoints.get(member.endpoint or ""):
+    if endpoint := context.endpoints.get(member.endpoint or ""):
         hosts = {urlsplit(server.row.url).hostname for server in endpoint.servers if server.row.url}
         traits |= {f"the host {host}" for host in hosts}
         traits |= {f"the platform {endpoint.platform_title}"} if endpoint.platform_title else set()
-    if member.rule not in UNREACHABLE and (node := facts.nodes.get(member.node or "")) and node.report:
+    if member.rule not in UNREACHABLE and (node := context.nodes.get(member.node or "")) and node.report:
         traits |= {f"the driver {node.report.driver.version}"} if node.report.driver.version else set()
     return traits
 
 
-def _everything(members: Sequence[Incident], facts: Facts) -> str | None:
-    """What gpulse has lost all or nearly all of, in words."""
+def _everything(members: Sequence[Incident], context: Facts) -> str | None:
+    """Return what gpulse has lost all or nearly all of, in words."""
     if members[0].rule not in UNREACHABLE:
         return None
     nodes = sum(member.rule == NODE_SILENT for member in members)
     endpoints = {name for member in members for name in (member.endpoint, *member.took_down) if name}
-    lost = {"node": (nodes, len(facts.nodes)), "endpoint": (len(endpoints), len(facts.endpoints))}
+    lost = {"node": (nodes, len(context.nodes)), "endpoint": (len(endpoints), len(context.endpoints))}
     kinds = [kind for kind, (count, total) in lost.items() if count > 1 and count >= _NEARLY_ALL * total]
     if "node" not in kinds and nodes:  # the endpoints went with some of the nodes, and the others still report
         return None
@@ -115,10 +115,10 @@ def _everything(members: Sequence[Incident], facts: Facts) -> str | None:
     return f"{nearly}every {' and '.join(kinds)} that gpulse watches" if kinds else None
 
 
-def _still_well(members: Sequence[Incident], facts: Facts) -> list[str]:
+def _still_well(members: Sequence[Incident], context: Facts) -> list[str]:
     if members[0].rule not in UNREACHABLE:
         return []
-    live = sum(node.is_live(facts.now) for node in facts.nodes.values())
-    serving = sum(view.row.state in WELL for view in facts.endpoints.values())
-    counts = [(live, len(facts.nodes), "nodes report"), (serving, len(facts.endpoints), "endpoints serve")]
+    live = sum(node.is_live(context.now) for node in context.nodes.values())
+    serving = sum(view.row.state in WELL for view in context.endpoints.values())
+    counts = [(live, len(context.nodes), "nodes report"), (serving, len(context.endpoints), "endpoints serve")]
     return [f"Meanwhile {' and '.join(f'{count} of {total} {what}' for count, total, what in counts if total)}."]

@@ -1,4 +1,7 @@
-"""An engine's utilization setting does not suit its card. One incident an engine, for its worst card."""
+"""`memory-mismatch`: an engine's memory utilization setting does not suit its GPU.
+
+It reports each engine's worst GPU.
+"""
 
 from collections import defaultdict
 
@@ -15,18 +18,20 @@ class MemoryMismatch:
     name = "memory-mismatch"
     waits_for_pending = True
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        everyone = occupants(facts.picture)
-        verdicts: dict[str, Verdict] = dict.fromkeys(_between_launches(facts), NoFinding.CANNOT_TELL)
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        everyone = occupants(context.picture)
+        verdicts: dict[str, Verdict] = dict.fromkeys(_between_launches(context), NoFinding.CANNOT_TELL)
         verdicts |= dict.fromkeys((occupant.subject for occupant in everyone), NoFinding.CANNOT_TELL)
 
         judged = defaultdict(list)
-        for tenancy in tenancies(facts.picture, everyone):
+        for tenancy in tenancies(context.picture, everyone):
             for occupant in tenancy.occupants:
-                result = judge(tenancy.card, occupant.tenant, facts.settings.guideline)
+                result = judge(tenancy.card, occupant.tenant, context.settings.guideline)
                 judged[occupant.subject].append((result, tenancy, occupant))
         for subject, results in judged.items():
-            mismatches = [(result, card, who) for result, card, who in results if isinstance(result, Mismatch)]
+            mismatches = [
+                (result, gpu_reading, who) for result, gpu_reading, who in results if isinstance(result, Mismatch)
+            ]
             if mismatches:
                 verdicts[subject] = _finding(mismatches)
             elif all(result is Judgement.FINE for result, _, _ in results):
@@ -36,23 +41,23 @@ class MemoryMismatch:
         return verdicts
 
 
-def _between_launches(facts: Facts) -> list[str]:
-    """An engine that has exited is not mended by that. Its incident stays while it is expected back."""
+def _between_launches(context: Facts) -> list[str]:
+    """Return the subjects of engines that have exited and are expected back, whose incidents must stay open."""
     awaited = {
         replica.launches[-1].pk
-        for node in facts.picture.nodes
-        for replica in facts.picture.replicas_on(node)
+        for node in context.picture.nodes
+        for replica in context.picture.replicas_on(node)
         if replica.launches and replica.row.state not in READY
     }
     return [
         engine_subject(engine.node_id, engine.slot)
-        for engine in facts.picture.engines
-        if engine.ended_at and (engine.pk in awaited or facts.now - engine.ended_at < facts.settings.stable_after)
+        for engine in context.picture.engines
+        if engine.ended_at and (engine.pk in awaited or context.now - engine.ended_at < context.settings.stable_after)
     ]
 
 
 def _finding(mismatches: list[tuple[Mismatch, Tenancy, Occupant]]) -> Finding:
-    # One setting serves all of an engine's cards, so the card that allows the least decides.
+    # One setting applies to all of an engine's GPUs, so the GPU with the least room decides.
     mismatch, tenancy, occupant = min(
         mismatches, key=lambda item: (item[0].safe_utilization or 0, CAUSES.index(item[0].cause))
     )

@@ -1,4 +1,4 @@
-"""A node has stopped reporting, at a time when gpulse was listening."""
+"""`node-silent`: a node has stopped reporting, during a time when gpulse was able to receive its reports."""
 
 from datetime import datetime
 
@@ -11,7 +11,7 @@ from gpulse.common.durations import describe_duration
 
 _EXPORTER_FIXES = {
     Trouble.UNREACHABLE: "Check that the machine is up, that dcgm-exporter runs, and that gpulse can reach its port.",
-    Trouble.WRONG_PAGE: "Correct the address: dcgm-exporter usually listens on port 9400. If it is right, read the"
+    Trouble.WRONG_PAGE: "Correct the URL: dcgm-exporter usually listens on port 9400. If it is right, read the"
     " exporter's log, and run nvidia-smi there.",
     Trouble.SEVERAL_MACHINES: "Give each machine's exporter as a node of its own, by an address that leads only to it."
     " If the machine was replaced, remove the node and add it again.",
@@ -22,21 +22,21 @@ class NodeSilent:
     name = "node-silent"
     waits_for_pending = True
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": _verdict(node, facts) for node in facts.picture.nodes}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {f"node:{node.pk}": _verdict(node, context) for node in context.picture.nodes}
 
 
-def _verdict(node: Node, facts: Facts) -> Verdict:
-    if node.is_live(facts.now):
+def _verdict(node: Node, context: Facts) -> Verdict:
+    if node.is_live(context.now):
         return NoFinding.CLEAR
     if node.report and node.report.ephemeral:  # it is about to be retired
         return NoFinding.CANNOT_TELL
-    if not node.missed_its_reports(listening_to(node, facts.heartbeats)):
+    if not node.missed_its_reports(listening_to(node, context.heartbeats)):
         return NoFinding.CANNOT_TELL
     heard_at = node.last_seen or node.enrolled_at
 
     if node.exporter_url:
-        return _of_exporter(node, facts) if node.scrape_trouble else NoFinding.CANNOT_TELL
+        return _of_exporter(node, context) if node.scrape_trouble else NoFinding.CANNOT_TELL
     if node.key_revoked_at:
         return _of_revoked(node, node.key_revoked_at)
     if node.rival_asked_at and not node.encrypted_key:
@@ -49,7 +49,7 @@ def _verdict(node: Node, facts: Facts) -> Verdict:
             f"It reported every {describe_duration(node.interval)} by {node.transport}, last at {clock(heard_at)}."
         ]
     fix = "Check that the machine is up and can reach gpulse, then that its agent runs. If it is retired, remove it."
-    replicas = [replica for replica in facts.picture.replicas_on(node) if replica.node == node]
+    replicas = [replica for replica in context.picture.replicas_on(node) if replica.node == node]
     evidence += [f"{replica.name} runs there, and is {replica.row.state}." for replica in replicas]
     if any(replica.observation.is_answering for replica in replicas):
         fix = "An endpoint on it still answers, so the machine is up: restart its agent and read the agent's log."
@@ -95,9 +95,9 @@ def _takeover_request(node: Node) -> str:
     return f"A machine at {node.rival_address or 'an unknown address'} has asked to enrol under its name."
 
 
-def _of_exporter(node: Node, facts: Facts) -> Finding:
+def _of_exporter(node: Node, context: Facts) -> Finding:
     trouble = Trouble(node.scrape_trouble)
-    replicas = [replica for replica in facts.picture.replicas_on(node) if replica.node == node]
+    replicas = [replica for replica in context.picture.replicas_on(node) if replica.node == node]
     evidence = [
         f"{node.exporter_url}: {node.scrape_detail}.",
         f"It was last read at {clock(node.last_seen)}." if node.last_seen else "It has never been read.",

@@ -1,4 +1,4 @@
-"""An engine's server is gone, but its workers still hold their cards. One incident a node."""
+"""`orphaned-engine`: an engine's server is gone, but its workers still hold GPU memory. Each node has one incident."""
 
 from collections import defaultdict
 
@@ -17,15 +17,15 @@ class OrphanedEngine:
     name = "orphaned-engine"
     waits_for_pending = True
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": _verdict(node, facts) for node in facts.picture.nodes}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {f"node:{node.pk}": _verdict(node, context) for node in context.picture.nodes}
 
 
-def _verdict(node: Node, facts: Facts) -> Verdict:
-    if node.report is None or not node.is_live(facts.now) or node.report.driver.status != "ok":
+def _verdict(node: Node, context: Facts) -> Verdict:
+    if node.report is None or not node.is_live(context.now) or node.report.driver.status != "ok":
         return NoFinding.CANNOT_TELL
     gpus = [gpu for gpu in node.listed_gpus if gpu.uuid not in node.contested_gpus]
-    # To `kill`, pid 0 means the caller's own group.
+    # Leave pid 0 out of the suggested command, since `kill 0` signals the user's own process group.
     held = [(gpu, process) for gpu in gpus for process in gpu.processes or () if process.orphaned and process.pid]
     if held:
         return _finding(node, held)
@@ -44,7 +44,7 @@ def _finding(node: Node, held: list[_Holding]) -> Finding:
         who = f"{len(by_pid)} workers whose engine has ended still hold"
     command = f"sudo kill -9 {' '.join(map(str, sorted(by_pid)))}"
     where = "itself, outside any container" if any(process.container_id for _, process in held) else ""
-    size, cards = _bytes(held), {gpu.uuid for gpu, _ in held}
+    size, gpu_names = _bytes(held), {gpu.uuid for gpu, _ in held}
     return Finding(
         cause="server-gone",
         severity=Severity.WARNING,
@@ -55,7 +55,7 @@ def _finding(node: Node, held: list[_Holding]) -> Finding:
         snippet=command,
         figures={"processes": len(by_pid), "held_gib": None if size is None else gib(size)},
         node=node.name,
-        gpu=cards.pop() if len(cards) == 1 else None,
+        gpu=gpu_names.pop() if len(gpu_names) == 1 else None,
     )
 
 
@@ -66,5 +66,5 @@ def _bytes(held: list[_Holding]) -> int | None:
 
 def _share(held: list[_Holding]) -> str:
     size = _bytes(held)
-    cards = dict.fromkeys(gpu.uuid if gpu.index is None else str(gpu.index) for gpu, _ in held)
-    return f"{'an unknown amount' if size is None else describe_size(size)} of GPU {', '.join(cards)}"
+    gpu_names = dict.fromkeys(gpu.uuid if gpu.index is None else str(gpu.index) for gpu, _ in held)
+    return f"{'an unknown amount' if size is None else describe_size(size)} of GPU {', '.join(gpu_names)}"

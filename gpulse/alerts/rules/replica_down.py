@@ -1,4 +1,4 @@
-"""Some of an endpoint's replicas are down, while the endpoint as a whole is not."""
+"""`replica-down`: some of an endpoint's replicas are down, while the endpoint as a whole is not."""
 
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -22,10 +22,10 @@ class ReplicaDown:
     name = "replica-down"
     waits_for_pending = True
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         return {
-            endpoint_subject(endpoint): _verdict(endpoint, facts.statuses_of(endpoint), facts.now)
-            for endpoint in facts.picture.endpoints
+            endpoint_subject(endpoint): _verdict(endpoint, context.statuses_of(endpoint), context.now)
+            for endpoint in context.picture.endpoints
             if endpoint.row.spec.platform or not all(why_not_checked(replica.row) for replica in endpoint.replicas)
         }
 
@@ -49,7 +49,7 @@ def _awaits_platform(replica: ReplicaView, status: Status, now: datetime) -> boo
 
 
 def _is_unsettled(replica: ReplicaView, status: Status, now: datetime) -> bool:
-    """Whether a replica that was down may have gone into this state without having recovered."""
+    """Return whether a replica that was down could be in this state without having recovered."""
     if status.state in READY:
         return replica_serving_since(replica, now) is None
     return status.state in (*LOST, State.STARTING) or (status.state == State.UNKNOWN and bool(status.cause))

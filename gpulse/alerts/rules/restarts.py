@@ -1,4 +1,4 @@
-"""An engine ended: `oom-restart` where memory is the cause, `crash-loop` where it keeps on, else `engine-restart`."""
+"""The rules about an engine's exit: `oom-restart` (out of memory), `crash-loop` (it recurs) and `engine-restart`."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from gpulse.common.sizes import describe_size
 from gpulse.protocol.report import CardBefore, GpuProcess
 
 _MOST_HOLDERS = 5
-# It ran out of memory that it had been using. That is an OOM restart however often it happens.
+# With these causes the engine ran out of memory while running. They stay `oom-restart` however often they recur.
 _OOM_KILLS = ("host-oom-kill", "oom-runtime")
 Explained = list[tuple[Exit, Reason | None]]
 
@@ -23,31 +23,35 @@ class OomRestart:
     name = "oom-restart"
     waits_for_pending = False
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {subject: _restart(subject, one, facts, of_memory=True) for subject, one in servers(facts).items()}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {
+            subject: _restart(subject, server, context, of_memory=True) for subject, server in servers(context).items()
+        }
 
 
 class EngineRestart:
     name = "engine-restart"
     waits_for_pending = False
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {subject: _restart(subject, one, facts, of_memory=False) for subject, one in servers(facts).items()}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {
+            subject: _restart(subject, server, context, of_memory=False) for subject, server in servers(context).items()
+        }
 
 
 class CrashLoop:
     name = "crash-loop"
     waits_for_pending = False
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         verdicts: dict[str, Verdict] = {}
-        for subject, server in servers(facts).items():
+        for subject, server in servers(context).items():
             if server.endpoint and server.trouble and _is_in_loop(server):
                 verdicts[subject] = finding_of(server.endpoint, server.trouble, "is in a crash loop", Severity.CRITICAL)
             elif _is_in_loop(server):
-                verdicts[subject] = _finding(server, _explained(server), facts)
+                verdicts[subject] = _finding(server, _explained(server), context)
             else:
-                verdicts[subject] = _no_new_exit(server, facts, is_stable=server.is_out_of_loop(facts))
+                verdicts[subject] = _no_new_exit(server, context, is_stable=server.is_out_of_loop(context))
         return verdicts
 
 
@@ -56,7 +60,7 @@ def _explained(server: Server) -> Explained:
 
 
 def _telling(explained: Explained) -> tuple[Exit, Reason | None] | None:
-    """The last with a cause. A restart by hand that follows a crash must not wipe out the crash's."""
+    """Return the last exit with a known cause, so that a manual restart after a crash does not hide the crash."""
     return max(reversed(explained), key=lambda pair: (pair[1] is not None, not pair[0].may_be_deliberate), default=None)
 
 
@@ -65,9 +69,9 @@ def _is_in_loop(server: Server) -> bool:
     return bool(server.looping) and not (last and last[1] and last[1].cause in _OOM_KILLS)
 
 
-def _restart(subject: str, server: Server, facts: Facts, *, of_memory: bool) -> Verdict:
-    ended = facts.loops_ended.get(subject)
-    if _is_in_loop(server) or (subject in facts.loops_ended and ended is None):
+def _restart(subject: str, server: Server, context: Facts, *, of_memory: bool) -> Verdict:
+    ended = context.loops_ended.get(subject)
+    if _is_in_loop(server) or (subject in context.loops_ended and ended is None):
         return NoFinding.CANNOT_TELL
     ours = [
         (exit, reason)
@@ -75,14 +79,14 @@ def _restart(subject: str, server: Server, facts: Facts, *, of_memory: bool) -> 
         if bool(reason and reason.memory) == of_memory and (ended is None or exit.at > ended)
     ]
     if ours:
-        finding = _finding(server, ours, facts)
+        finding = _finding(server, ours, context)
         is_meant = all(exit.may_be_deliberate and not reason for exit, reason in ours)
         return _as_deliberate(finding, server, ours[-1][0]) if is_meant else finding
-    return _no_new_exit(server, facts, is_stable=server.is_stable(facts))
+    return _no_new_exit(server, context, is_stable=server.is_stable(context))
 
 
-def _no_new_exit(server: Server, facts: Facts, *, is_stable: bool) -> Verdict:
-    if back_at := server.back_at(facts):
+def _no_new_exit(server: Server, context: Facts, *, is_stable: bool) -> Verdict:
+    if back_at := server.back_at(context):
         return Recovered(back_at, is_stable)
     return NoFinding.CLEAR if is_stable else NoFinding.CANNOT_TELL
 
@@ -101,23 +105,32 @@ def _as_deliberate(finding: Finding, server: Server, last: Exit) -> Finding:
     )
 
 
-def _finding(server: Server, explained: Explained, facts: Facts) -> Finding:
+def _finding(server: Server, explained: Explained, context: Facts) -> Finding:
     exit, reason = _telling(explained) or (None, None)
     evidence = [f"{server.looping[0].upper()}{server.looping[1:]}."] if server.looping else []
     if exit:
         evidence.append(f"At {clock(exit.at)} {exit.how_we_know}.")
         if len(explained) > 1:
-            evidence.append(f"That makes {len(explained)} times in {describe_duration(facts.settings.stable_after)}.")
+            evidence.append(
+                f"It has exited {len(explained)} times in {describe_duration(context.settings.stable_after)}."
+            )
         evidence += reason.evidence if reason else [_what_was_looked_at(exit)]
     node = (exit.node if exit else None) or server.node
-    cards = exit.cards if exit else []
+    gpus_before = exit.gpus_before if exit else []
     labels = {gpu.uuid: gpu.label for gpu in node.cards} if node else {}
-    evidence += [_who_held(card, labels.get(card.uuid, card.uuid)) for card in cards if card.processes]
-    if node and not cards and reason and reason.memory == "gpu" and node.is_live(facts.now):
+    evidence += [
+        _who_held(gpu_before, labels.get(gpu_before.uuid, gpu_before.uuid))
+        for gpu_before in gpus_before
+        if gpu_before.processes
+    ]
+    if node and not gpus_before and reason and reason.memory == "gpu" and node.is_live(context.now):
         evidence += _who_holds_now(node, server)
     what = "is in a crash loop" if server.looping else "exited"
     # A restart on purpose, such as the one that applies the fix, is no new impact of a crash.
-    latest = next((one for one, its_reason in reversed(explained) if its_reason or not one.may_be_deliberate), exit)
+    latest = next(
+        (candidate for candidate, its_reason in reversed(explained) if its_reason or not candidate.may_be_deliberate),
+        exit,
+    )
     return Finding(
         cause=reason.cause if reason else "unknown",
         severity=Severity.CRITICAL if reason or server.looping else Severity.WARNING,
@@ -136,9 +149,9 @@ def _finding(server: Server, explained: Explained, facts: Facts) -> Finding:
         happened_at=explained[-1][0].at if explained and not server.looping else None,
         endpoint=server.endpoint.row.name if server.endpoint else None,
         node=node.name if node else None,
-        gpu=cards[0].uuid if len(cards) == 1 else None,
+        gpu=gpus_before[0].uuid if len(gpus_before) == 1 else None,
         since=(latest.last_seen_at or latest.at) if latest else None,
-        until=server.back_at(facts),
+        until=server.back_at(context),
         replica=server.replica.row.key if server.replica else None,
         exits=[_record_of(*pair) for pair in explained],
     )
@@ -187,5 +200,5 @@ def _who_holds_now(node: Node, server: Server) -> list[str]:
     return lines
 
 
-def _who_held(card: CardBefore, label: str) -> str:
-    return f"Just before, {label} was held by {_holders(card.processes)}."
+def _who_held(gpu_before: CardBefore, label: str) -> str:
+    return f"Just before, {label} was held by {_holders(gpu_before.processes)}."

@@ -1,4 +1,4 @@
-"""Requests have had to wait for a long time, although tokens flow. A burst is normal."""
+"""`saturation`: requests have been queueing for a long time, although tokens flow. A short burst is normal."""
 
 from datetime import timedelta
 
@@ -23,28 +23,39 @@ class Saturation:
         "replicas_percent": Threshold(50, "The share of ready replicas that must be saturated", most=100),
     }
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {endpoint_subject(one): self._verdict(one, facts) for one in facts.picture.endpoints}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {endpoint_subject(endpoint): self._verdict(endpoint, context) for endpoint in context.picture.endpoints}
 
-    def _verdict(self, endpoint: EndpointView, facts: Facts) -> Verdict:
-        if facts.is_load_tested(endpoint):
+    def _verdict(self, endpoint: EndpointView, context: Facts) -> Verdict:
+        if context.is_load_tested(endpoint):
             return NoFinding.CANNOT_TELL
         name, replicas = endpoint.row.name, at_work(endpoint)
-        least = facts.limit(self, "waiting", endpoint=name) or 0
-        share = (facts.limit(self, "replicas_percent", endpoint=name) or 0) / 100
-        # Our own probe may have been taken for the one request that waits.
-        queued = [one for one in replicas if one.row.state == State.SATURATED and max(_waiting(one) or 0, 1) >= least]
+        least = context.limit(self, "waiting", endpoint=name) or 0
+        share = (context.limit(self, "replicas_percent", endpoint=name) or 0) / 100
+        # Count at least one waiting request, since the only one may have been mistaken for gpulse's probe and
+        # subtracted.
+        queued = [
+            replica
+            for replica in replicas
+            if replica.row.state == State.SATURATED and max(_waiting(replica) or 0, 1) >= least
+        ]
         if not queued or len(queued) < share * len(replicas):
-            is_known = bool(replicas) and not any(_is_undecided(one) for one in replicas)
+            is_known = bool(replicas) and not any(_is_undecided(replica) for replica in replicas)
             return NoFinding.CLEAR if is_known or is_resting(endpoint) else NoFinding.CANNOT_TELL
-        readings = [metrics for one in queued if (metrics := one.observation.current_metrics)]
-        has_room = bool(readings) and all(one.kv_usage is not None and one.kv_usage < _FULL_KV for one in readings)
+        readings = [metrics for replica in queued if (metrics := replica.observation.current_metrics)]
+        has_room = bool(readings) and all(
+            metrics.kv_usage is not None and metrics.kv_usage < _FULL_KV for metrics in readings
+        )
         return Finding(
             cause="over-capacity",
             severity=Severity.WARNING,
             summary=f"{name} gets more requests than it can serve",
             evidence=[f"{len(queued)} of {len(replicas)} ready replicas have a queue that does not empty."]
-            + [f"{one.name} has {count:.0f} waiting." for one in queued[:_MOST_NAMED] if (count := _waiting(one))],
+            + [
+                f"{replica.name} has {count:.0f} waiting."
+                for replica in queued[:_MOST_NAMED]
+                if (count := _waiting(replica))
+            ],
             fix="Add replicas, or limit what its clients send."
             + " Its KV cache has room, so a higher --max-num-seqs may do." * has_room,
             figures={"waiting": endpoint.total("waiting")},

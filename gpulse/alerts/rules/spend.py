@@ -1,4 +1,4 @@
-"""A serverless endpoint costs more than it should."""
+"""`daily-spend` and `idle-workers`: a serverless endpoint costs more than its limit, or is billed while idle."""
 
 from datetime import timedelta
 
@@ -14,17 +14,17 @@ class DailySpend:
     name = "daily-spend"
     waits_for_pending = False
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         return {
-            endpoint_subject(one): _over_limit(one.serverless, limit, facts)
-            for one in facts.picture.endpoints
-            if one.serverless and (limit := one.serverless.settings.daily_spend_limit)
+            endpoint_subject(endpoint): _over_limit(endpoint.serverless, limit, context)
+            for endpoint in context.picture.endpoints
+            if endpoint.serverless and (limit := endpoint.serverless.settings.daily_spend_limit)
         }
 
 
-def _over_limit(endpoint: Serverless, limit: float, facts: Facts) -> Verdict:
+def _over_limit(endpoint: Serverless, limit: float, context: Facts) -> Verdict:
     spent, record = endpoint.spent_today, endpoint.record
-    if record.day != facts.now.date() or spent is None:
+    if record.day != context.now.date() or spent is None:
         return NoFinding.CANNOT_TELL
     if spent <= limit:
         return NoFinding.CLEAR
@@ -47,17 +47,19 @@ class IdleWorkers:
     name = "idle-workers"
     waits_for_pending = False  # `idle_after` is its wait
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         return {
-            endpoint_subject(one): _idle(one.serverless, facts) for one in facts.picture.endpoints if one.serverless
+            endpoint_subject(endpoint): _idle(endpoint.serverless, context)
+            for endpoint in context.picture.endpoints
+            if endpoint.serverless
         }
 
 
-def _idle(endpoint: Serverless, facts: Facts) -> Verdict:
+def _idle(endpoint: Serverless, context: Facts) -> Verdict:
     idle, billed = endpoint.record.idle, endpoint.billed_workers
-    if billed is None or endpoint.row.platform.why_unknown(facts.now, endpoint.timing.interval):
+    if billed is None or endpoint.row.platform.why_unknown(context.now, endpoint.timing.interval):
         return NoFinding.CANNOT_TELL
-    if idle is None or idle.watched < facts.settings.idle_after:
+    if idle is None or idle.watched < context.settings.idle_after:
         return NoFinding.CLEAR
     least, timeout = endpoint.queue.min_workers, timedelta(seconds=endpoint.details.setup.idle_timeout_seconds or 0)
     if least and billed <= least:

@@ -1,4 +1,4 @@
-"""A replica has work, or our probe, and makes no progress."""
+"""`stuck-queue`: a replica has requests, or gpulse's probe, and produces no tokens."""
 
 from dataclasses import replace
 
@@ -23,22 +23,22 @@ class StuckQueue:
     name = "stuck-queue"
     waits_for_pending = False  # `stuck_after` is its wait
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         verdicts: dict[str, Verdict] = {}
-        for endpoint in facts.picture.endpoints:
-            statuses = facts.statuses_of(endpoint)
+        for endpoint in context.picture.endpoints:
+            statuses = context.statuses_of(endpoint)
             if endpoint.row.spec.platform or endpoint.gateway:
-                verdicts[endpoint_subject(endpoint)] = _as_a_whole(endpoint, statuses, facts)
+                verdicts[endpoint_subject(endpoint)] = _as_a_whole(endpoint, statuses, context)
             for replica, status in statuses.replicas:
                 if status.state == State.STUCK and status.stall:
-                    verdicts[replica_subject(replica)] = _finding(replica, status.stall, facts)
+                    verdicts[replica_subject(replica)] = _finding(replica, status.stall, context)
                 elif replica.row.hold or not why_not_checked(replica.row):
-                    verdicts[replica_subject(replica)] = recovered(replica_serving_since(replica, facts.now))
+                    verdicts[replica_subject(replica)] = recovered(replica_serving_since(replica, context.now))
         return verdicts
 
 
-def _as_a_whole(endpoint: EndpointView, statuses: Statuses, facts: Facts) -> Verdict:
-    """Its platform holds requests that nothing takes, or they get no further than its gateway."""
+def _as_a_whole(endpoint: EndpointView, statuses: Statuses, context: Facts) -> Verdict:
+    """Judge the endpoint as a whole: its platform may hold requests that no replica takes, or its gateway may hang."""
     status = statuses.endpoint
     lost = [(replica, own) for replica, own in statuses.replicas if own.state == State.STUCK and own.trouble]
     if trouble := lost[0][1].trouble if lost else status.trouble if status.state == State.STUCK else None:
@@ -46,21 +46,22 @@ def _as_a_whole(endpoint: EndpointView, statuses: Statuses, facts: Facts) -> Ver
             return finding_of(endpoint, trouble, "has a replica that is stuck", Severity.WARNING, lost)
         return replace(finding_of(endpoint, trouble, "is stuck", Severity.CRITICAL, lost), since=status.since)
     if endpoint.gateway and statuses.gateway and status.stall and status.stall is statuses.gateway.stall:
-        return _finding(endpoint.gateway, status.stall, facts)
-    if statuses.platform and any(one.trouble for one in endpoint.row.instances.values()):  # they may still be stuck
+        return _finding(endpoint.gateway, status.stall, context)
+    # The platform cannot be read, so its replicas may still be stuck.
+    if statuses.platform and any(instance.trouble for instance in endpoint.row.instances.values()):
         return NoFinding.CANNOT_TELL
-    return recovered(endpoint_serving_since(endpoint, facts.now))
+    return recovered(endpoint_serving_since(endpoint, context.now))
 
 
-def _finding(replica: ReplicaView, stall: Stall, facts: Facts) -> Finding:
+def _finding(replica: ReplicaView, stall: Stall, context: Facts) -> Finding:
     load, length = stall.load, describe_duration(stall.length)
     part = "engine" if (stall.scheduler or "").isdigit() else "model"
     name = replica.name + (f", {part} {stall.scheduler}," if stall.scheduler else "")
     # The agent may report a successor before a health check has seen that the frozen process is gone.
     pids = [
-        one.details.pid
-        for one in replica.engines
-        if one.details.pid and one.started_at < stall.since + stall.length / 2
+        engine.details.pid
+        for engine in replica.engines
+        if engine.details.pid and engine.started_at < stall.since + stall.length / 2
     ]
     if stall.is_silence and not is_silent_under_load(replica.observation):
         cause, summary = "engine-hang", f"{name} is stuck: its scheduler has not answered for {length}"
@@ -105,7 +106,7 @@ def _finding(replica: ReplicaView, stall: Stall, facts: Facts) -> Finding:
         evidence.append(f"Our own request has had no text for {describe_duration(stall.unanswered_for)}.")
     if replica.observation.is_answering and (not stall.is_silence or is_silent_under_load(replica.observation)):
         evidence.append("Its health route still answers, which shows only that the web server is alive.")
-    if load and gpus_are_busy(replica, facts.now):
+    if load and gpus_are_busy(replica, context.now):
         evidence.append("Its GPU is busy, as when a rank spins in a collective. A prefill would not take this long.")
     gpus = replica.gpus
     return Finding(

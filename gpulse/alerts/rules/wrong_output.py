@@ -1,4 +1,4 @@
-"""A replica answers our probes, and what it answers is wrong or degenerate."""
+"""`wrong-output`: a replica responds to generation probes, but its output is wrong or degenerate."""
 
 from endpoints.memory.gpu_occupancy import replica_subject
 from endpoints.observations.observation import Probe
@@ -22,27 +22,29 @@ _WRONG_FIX = (
 
 class WrongOutput:
     name = "wrong-output"
-    waits_for_pending = False  # the second probe is its wait
+    waits_for_pending = False  # it already waits for a second bad probe
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         verdicts: dict[str, Verdict] = {}
-        for endpoint in facts.picture.endpoints:
-            probed = [one for one in endpoint.replicas if one.row.hold or not why_no_generation(one.row)]
+        for endpoint in context.picture.endpoints:
+            probed = [
+                replica for replica in endpoint.replicas if replica.row.hold or not why_no_generation(replica.row)
+            ]
             verdicts |= {replica_subject(replica): _verdict(replica) for replica in probed}
             gateway = endpoint.gateway
             if gateway and not why_no_generation(gateway.row):
                 verdict = _verdict(gateway)
-                # It may only be passing on what a replica says.
-                is_explained = isinstance(verdict, Finding) and any(one.observation.flawed for one in probed)
+                # The gateway may only be passing on a replica's bad output, which has its own incident.
+                is_explained = isinstance(verdict, Finding) and any(replica.observation.flawed for replica in probed)
                 verdicts[replica_subject(gateway)] = NoFinding.CANNOT_TELL if is_explained else verdict
         return verdicts
 
 
 def _verdict(replica: ReplicaView) -> Verdict:
-    seen = replica.observation
-    if probe := seen.lasting_flaw:
+    observation = replica.observation
+    if probe := observation.lasting_flaw:
         return _finding(replica, probe)
-    return NoFinding.CLEAR if seen.last_answer and not seen.flawed else NoFinding.CANNOT_TELL
+    return NoFinding.CLEAR if observation.last_answer and not observation.flawed else NoFinding.CANNOT_TELL
 
 
 def _finding(replica: ReplicaView, probe: Probe) -> Finding:

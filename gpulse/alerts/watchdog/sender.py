@@ -23,7 +23,9 @@ class OutageSender:
     def owed(self, outage: EvaluationOutage, known: LastKnown, now: datetime) -> dict[str, KnownReceiver]:
         """The receivers to send to now, by id. Labels do not narrow it, since every team's fleet goes unwatched."""
         if outage.ended_at:
-            told = {id: one for id, one in outage.tried.items() if id in outage.fired_at or one.target.is_stateful}
+            told = {
+                id: tried for id, tried in outage.tried.items() if id in outage.fired_at or tried.target.is_stateful
+            }
             owed = {id: receiver for id, receiver in told.items() if id not in outage.resolved}
         else:
             is_silenced = known.silenced_until is not None and now < known.silenced_until

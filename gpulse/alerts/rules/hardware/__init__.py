@@ -1,4 +1,4 @@
-"""The rules about a node's cards, links, disks and RAM."""
+"""The rules about a node's GPUs, links, disks and RAM."""
 
 from gpulse.alerts.rules.base import Rule
 from gpulse.alerts.rules.hardware.agent_blind import AgentBlind
@@ -11,7 +11,7 @@ from gpulse.alerts.rules.hardware.throttled import GpuThrottled
 from gpulse.alerts.rules.hardware.vgpu import VgpuUnlicensed
 from gpulse.alerts.rules.hardware.xid import Sxid, Xid
 
-# Of incidents that open in one pass the first explains the rest, so causes come before their effects.
+# Causes are listed before their effects, since the first of the incidents that open in one pass inhibits the rest.
 HARDWARE_RULES: list[Rule] = [
     Sxid(),
     Xid(),

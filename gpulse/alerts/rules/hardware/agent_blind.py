@@ -1,4 +1,4 @@
-"""The agent can read none of the cards, and nothing says that they are at fault."""
+"""`agent-blind`: the agent cannot read any GPU, and nothing shows that the GPUs or the driver are at fault."""
 
 from fleet.models import Node
 from gpulse.alerts.models import Severity
@@ -7,7 +7,7 @@ from gpulse.alerts.rules.hardware.readings import report_of
 from gpulse.protocol.report import Report
 
 NVML_UNKNOWN = 999
-_NVML_REFUSALS = {4, 17}  # no permission, and blocked by the operating system
+_NVML_REFUSALS = {4, 17}  # NVML's error codes for no permission, and blocked by the operating system
 _FIXES = {
     "container-lost-access": "Restart the agent's container. With systemd managing cgroups, a daemon-reload takes away"
     " devices that the NVIDIA runtime added by its hook. To prevent it, give the container its GPUs through CDI, or"
@@ -21,12 +21,12 @@ class AgentBlind:
     name = "agent-blind"
     waits_for_pending = True
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": _verdict(node, report_of(node, facts)) for node in facts.picture.nodes}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {f"node:{node.pk}": _verdict(node, report_of(node, context)) for node in context.picture.nodes}
 
 
 def blindness(report: Report) -> str | None:
-    """Why the agent sees no card, where that is not known to be the fault of the cards or the driver."""
+    """Return why the agent sees no GPU, or None if it sees one or the GPUs or driver are known to be at fault."""
     listed = [gpu for gpu in report.gpus if gpu.status != "missing"]
     if report.driver.status == "error":
         codes = {report.driver.nvml_error}
@@ -38,7 +38,7 @@ def blindness(report: Report) -> str | None:
         return "container-lost-access"
     if codes <= _NVML_REFUSALS:
         return "no-permission"
-    # On the bare host, a card that answers "Unknown Error" is lost.
+    # Outside a container, "Unknown Error" means that the GPU is lost.
     is_lost = report.driver.status == "ok" and codes == {NVML_UNKNOWN} and report.host.in_container is False
     return None if is_lost else "nvml-error"
 

@@ -1,4 +1,4 @@
-"""Puts an application's events down to the job, container, engine or program that they came from."""
+"""Attributes events such as Xids and OOM kills to the job, container, engine or program that caused them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -18,9 +18,9 @@ class _Blamed(BaseModel):
     subjects: list[str] = []
 
 
-def events_by_node(facts: Facts, kind: str) -> defaultdict[int, list[Event]]:
+def events_by_node(context: Facts, kind: str) -> defaultdict[int, list[Event]]:
     found = defaultdict(list)
-    for event in facts.events:
+    for event in context.events:
         if event.kind == kind:
             found[event.node_id].append(event)
     return found
@@ -30,28 +30,34 @@ def owner_of(event: Event) -> Owner | None:
     return getattr(event.details, "owner", None)
 
 
-def endpoint_of(owner: Owner | None, node: Node, facts: Facts) -> str | None:
-    """Only where the process was in that engine's own tree."""
+def endpoint_of(owner: Owner | None, node: Node, context: Facts) -> str | None:
+    """Return the name of the endpoint whose engine's process tree contained the process, or None."""
     if owner is None or owner.engine_id is None:
         return None
-    for engine in facts.picture.engines:
+    for engine in context.picture.engines:
         if (engine.node_id, engine.launch_id) == (node.pk, owner.engine_id):
-            replica = facts.picture.replicas_by_engine().get(engine.pk)
+            replica = context.picture.replicas_by_engine().get(engine.pk)
             return replica.endpoint.row.name if replica else None
     return None
 
 
 def by_owner(
-    rule: Rule, node: Node, events: Sequence[Event], facts: Facts, describe: Callable[[list[Event]], Finding]
+    rule: Rule, node: Node, events: Sequence[Event], context: Facts, describe: Callable[[list[Event]], Finding]
 ) -> dict[str, Verdict]:
-    """A finding for each owner. It clears when the node, still reporting, has had no more of its events."""
+    """Return a finding for each owner of events.
+
+    It clears once the node, still reporting, has no more from that owner.
+    """
     groups = defaultdict(list)
     for event in events:
         groups[f"node:{node.pk}:{_identity(owner_of(event))[:150]}"].append(event)
     found = {subject: describe(group) for subject, group in list(groups.items())[:_MOST_OWNERS]}
-    kept, is_live = facts.memory.recall(rule.name, f"node:{node.pk}", _Blamed), report_of(node, facts) is not None
-    earlier = dict.fromkeys(kept.subjects, NoFinding.CLEAR if is_live else NoFinding.CANNOT_TELL)
-    kept.subjects = sorted(found if is_live else {*found, *earlier})
+    state, is_live = (
+        context.rule_state.recall(rule.name, f"node:{node.pk}", _Blamed),
+        report_of(node, context) is not None,
+    )
+    earlier = dict.fromkeys(state.subjects, NoFinding.CLEAR if is_live else NoFinding.CANNOT_TELL)
+    state.subjects = sorted(found if is_live else {*found, *earlier})
     return {**earlier, **found}
 
 

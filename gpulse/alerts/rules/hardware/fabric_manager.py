@@ -1,4 +1,4 @@
-"""GPUs behind NVSwitches have not joined their fabric, without which CUDA does not start on them."""
+"""`fabric-manager`: GPUs behind NVSwitches have not joined their fabric, so CUDA cannot start on them."""
 
 from datetime import timedelta
 
@@ -9,7 +9,7 @@ from gpulse.alerts.rules.hardware.readings import BOOT_MINUTES, cards_of, faulty
 
 _START = "Start nvidia-fabricmanager. If it will not, read its log: its version must be exactly the driver's."
 _RESET = "Read Fabric Manager's log. Then stop it, reset the GPUs with nvidia-smi -r and start it again, or reboot."
-# The gravest first.
+# Ordered from the most severe state.
 _STATES = {
     "failed": ("registration-failed", "failed to join", _RESET),
     "not-started": ("not-started", "did not begin to join", _START),
@@ -23,16 +23,16 @@ class FabricManager:
     pending = timedelta(minutes=2)
     thresholds = {"boot_minutes": BOOT_MINUTES}
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": self._verdict(node, facts) for node in facts.picture.nodes}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {f"node:{node.pk}": self._verdict(node, context) for node in context.picture.nodes}
 
-    def _verdict(self, node: Node, facts: Facts) -> Verdict:
-        states = {gpu.uuid: reading.fabric_state if reading else None for gpu, reading in cards_of(node, facts)}
+    def _verdict(self, node: Node, context: Facts) -> Verdict:
+        states = {gpu.uuid: reading.fabric_state if reading else None for gpu, reading in cards_of(node, context)}
         faults = {uuid: state in _STATES if state else None for uuid, state in states.items()}
-        if isinstance(outside := faulty_parts(self, f"node:{node.pk}", faults, facts), NoFinding):
+        if isinstance(outside := faulty_parts(self, f"node:{node.pk}", faults, context), NoFinding):
             return outside
         state = next(state for state in _STATES if state in states.values())
-        if state != "failed" and is_booting(self, node, facts):
+        if state != "failed" and is_booting(self, node, context):
             return NoFinding.CANNOT_TELL
         cause, what, fix = _STATES[state]
         return Finding(

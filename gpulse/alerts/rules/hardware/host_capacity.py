@@ -1,4 +1,4 @@
-"""A disk or the host's RAM is about to run out: little is left, or what is left is going fast."""
+"""`disk-space` and `host-memory`: a disk or the host's RAM is nearly full, or is filling fast."""
 
 import re
 import shlex
@@ -15,8 +15,9 @@ from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Rule, Verdict
 from gpulse.alerts.rules.hardware.readings import cards_of, report_of
 from gpulse.common.sizes import GIB, describe_size, gib
 
-_MARK_EVERY, _MARKS = timedelta(minutes=2), 3
-_SMALLEST_DISK_BYTES = 4 * GIB  # below which it is /boot or the like
+_MARK_EVERY = timedelta(minutes=2)
+_MARKS = 3
+_SMALLEST_DISK_BYTES = 4 * GIB  # smaller file systems, such as /boot, are ignored
 _UNIFIED = re.compile(r"\b(?:GB10|Orin|Thor|Tegra)\b")
 
 
@@ -24,8 +25,8 @@ class _Trend(BaseModel):
     marks: list[tuple[datetime, int]] = []
 
     def minutes_left(self, free: int, total: int, now: datetime) -> float | None:
-        """At the slowest of its recent rates, so that one download or one model's load is no trend."""
-        if free > total / 2:  # which also spares a healthy node any write
+        """Return the minutes until it is full at the slowest of its recent rates, so that one download is no trend."""
+        if free > total / 2:  # no trend is kept while half is free, so a healthy node causes no writes
             self.marks = []
         elif not self.marks or now - self.marks[-1][0] >= _MARK_EVERY:
             self.marks = [*self.marks, (now, free)][-_MARKS:]
@@ -62,11 +63,11 @@ def _thresholds(free_gib: float, minutes: float) -> dict[str, Threshold]:
     }
 
 
-def _judge(rule: Rule, room: _Room, trend: _Trend, facts: Facts) -> Verdict:
+def _judge(rule: Rule, room: _Room, trend: _Trend, context: Facts) -> Verdict:
     def limit(name: str) -> float:
-        return facts.limit(rule, name, node=room.node.name) or 0
+        return context.limit(rule, name, node=room.node.name) or 0
 
-    minutes = trend.minutes_left(room.free, room.total, facts.now)
+    minutes = trend.minutes_left(room.free, room.total, context.now)
     is_low = room.free < min(room.total * limit("free_percent") / 100, limit("free_gib") * GIB)
     if not is_low and (minutes is None or minutes >= limit("full_within_minutes")):
         return NoFinding.CLEAR
@@ -91,20 +92,24 @@ class DiskSpace:
     pending = timedelta(minutes=2)
     thresholds = _thresholds(free_gib=50, minutes=30)
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         verdicts: dict[str, Verdict] = {}
         fix = "Delete what is not needed. Model caches, container images and logs are the usual bulk."
-        for node in facts.picture.nodes:
-            report, kept = report_of(node, facts), facts.memory.recall(self.name, f"node:{node.pk}", _Disks)
+        for node in context.picture.nodes:
+            report, state = report_of(node, context), context.rule_state.recall(self.name, f"node:{node.pk}", _Disks)
             if report is None or not report.host.disks:
-                verdicts |= {f"node:{node.pk}:{path}": NoFinding.CANNOT_TELL for path in kept.trends}
+                verdicts |= {f"node:{node.pk}:{path}": NoFinding.CANNOT_TELL for path in state.trends}
                 continue
-            disks = [one for one in report.host.disks if one.total_bytes >= _SMALLEST_DISK_BYTES and not one.read_only]
-            kept.trends = {disk.path: kept.trends.get(disk.path) or _Trend() for disk in disks}
+            disks = [
+                reading
+                for reading in report.host.disks
+                if reading.total_bytes >= _SMALLEST_DISK_BYTES and not reading.read_only
+            ]
+            state.trends = {disk.path: state.trends.get(disk.path) or _Trend() for disk in disks}
             for disk in disks:
                 snippet = f"sudo du -xh -d2 {shlex.quote(disk.path)} | sort -h | tail"
                 room = _Room(node, f"The disk {disk.path}", disk.free_bytes, disk.total_bytes, fix, snippet)
-                verdicts[f"node:{node.pk}:{disk.path}"] = _judge(self, room, kept.trends[disk.path], facts)
+                verdicts[f"node:{node.pk}:{disk.path}"] = _judge(self, room, state.trends[disk.path], context)
         return verdicts
 
 
@@ -114,22 +119,24 @@ class HostMemory:
     pending = timedelta(minutes=2)
     thresholds = _thresholds(free_gib=16, minutes=10)
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": self._verdict(node, facts) for node in facts.picture.nodes}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {f"node:{node.pk}": self._verdict(node, context) for node in context.picture.nodes}
 
-    def _verdict(self, node: Node, facts: Facts) -> Verdict:
-        report, kept = report_of(node, facts), facts.memory.recall(self.name, f"node:{node.pk}", _Ram)
+    def _verdict(self, node: Node, context: Facts) -> Verdict:
+        report, state = report_of(node, context), context.rule_state.recall(self.name, f"node:{node.pk}", _Ram)
         if report is None or report.host.memory_available_bytes is None or not report.host.memory_total_bytes:
             return NoFinding.CANNOT_TELL
-        if cards := [reading for _, reading in cards_of(node, facts) if reading]:
-            # Such a card has no memory of its own to report. A MIG parent may only be withholding it.
-            kept.is_unified = any(
-                _UNIFIED.search(card.name or "") or (card.memory_total_bytes is None and not card.mig_enabled)
-                for card in cards
+        if gpu_readings := [reading for _, reading in cards_of(node, context) if reading]:
+            # A GPU with unified memory reports no memory size. A MIG parent may also report none, but it has its own
+            # memory.
+            state.is_unified = any(
+                _UNIFIED.search(gpu_reading.name or "")
+                or (gpu_reading.memory_total_bytes is None and not gpu_reading.mig_enabled)
+                for gpu_reading in gpu_readings
             )
-        if kept.is_unified:
+        if state.is_unified:
             return NoFinding.CLEAR
         fix = "Stop or limit what is growing, before the kernel kills something. An engine's CPU offload counts too."
         snippet = "ps -eo pid,user,rss,comm --sort=-rss | head; df -h /dev/shm"
         room = _Room(node, "The RAM", report.host.memory_available_bytes, report.host.memory_total_bytes, fix, snippet)
-        return _judge(self, room, kept, facts)
+        return _judge(self, room, state, context)

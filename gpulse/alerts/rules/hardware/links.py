@@ -1,4 +1,7 @@
-"""A link is worse than it has been. One that was never up, or always narrow, is how the machine was built."""
+"""`nvlink-down`, `pcie-link` and `infiniband-down`: a link is worse than it has been before.
+
+A link that was never up, or was always narrow, is taken to be part of the machine's design.
+"""
 
 from datetime import timedelta
 
@@ -25,16 +28,16 @@ _REPORTS_TO_CONFIRM = 3
 
 
 class _Best(BaseModel):
-    """By card and slot, the most that was seen: a bit for each NVLink, or a PCIe width."""
+    """The best state seen for each GPU and slot: a bit for each NVLink that was up, or a PCIe width."""
 
-    seen: dict[str, int] = {}
+    observation: dict[str, int] = {}
 
 
 class _NarrowLink(BaseModel):
     """A PCIe link that was seen narrow under load, and has not been at its full width since."""
 
     width: int
-    sequences: list[int] = []  # of the first few reports that showed it
+    sequences: list[int] = []  # the sequence numbers of the first few reports that showed it
 
 
 class _NarrowLinks(BaseModel):
@@ -49,11 +52,11 @@ def _slot(gpu: Gpu) -> str:
     return f"{gpu.uuid} {gpu.pci_bus_id}"
 
 
-def _recall_best(rule_name: str, node: Node, facts: Facts) -> dict[str, int]:
-    kept = facts.memory.recall(rule_name, f"node:{node.pk}", _Best)
+def _recall_best(rule_name: str, node: Node, context: Facts) -> dict[str, int]:
+    state = context.rule_state.recall(rule_name, f"node:{node.pk}", _Best)
     slots = set(map(_slot, node.cards))
-    kept.seen = {slot: best for slot, best in kept.seen.items() if slot in slots}
-    return kept.seen
+    state.seen = {slot: best for slot, best in state.seen.items() if slot in slots}
+    return state.seen
 
 
 class NvlinkDown:
@@ -61,27 +64,29 @@ class NvlinkDown:
     waits_for_pending = True
     thresholds = {"allowed_down": _ALLOWED_DOWN, "boot_minutes": BOOT_MINUTES}
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         verdicts: dict[str, Verdict] = {}
-        for node in facts.picture.nodes:
-            seen = _recall_best(self.name, node, facts)
-            for gpu, reading in cards_of(node, facts):
-                verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, seen, facts)
+        for node in context.picture.nodes:
+            observation = _recall_best(self.name, node, context)
+            for gpu, reading in cards_of(node, context):
+                verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, observation, context)
         return verdicts
 
-    def _verdict(self, gpu: Gpu, reading: schema.Gpu | None, seen: dict[str, int], facts: Facts) -> Verdict:
-        if reading and reading.mig_enabled:  # which turns NVLink off
-            seen.pop(_slot(gpu), None)
+    def _verdict(self, gpu: Gpu, reading: schema.Gpu | None, observation: dict[str, int], context: Facts) -> Verdict:
+        if reading and reading.mig_enabled:  # MIG turns NVLink off
+            observation.pop(_slot(gpu), None)
             return NoFinding.CLEAR
         if reading is None or not reading.nvlinks:
             return NoFinding.CANNOT_TELL
         links = {link.index: link.active for link in reading.nvlinks if link.index < 64}
-        were_up = seen[_slot(gpu)] = seen.get(_slot(gpu), 0) | sum(1 << index for index, up in links.items() if up)
+        were_up = observation[_slot(gpu)] = observation.get(_slot(gpu), 0) | sum(
+            1 << index for index, up in links.items() if up
+        )
         down = [index for index, up in links.items() if not up and were_up >> index & 1]
-        if not down or len(down) <= (facts.limit(self, "allowed_down", node=gpu.node.name) or 0):
+        if not down or len(down) <= (context.limit(self, "allowed_down", node=gpu.node.name) or 0):
             is_each_read = not were_up & ~sum(1 << index for index in links)
             return NoFinding.CLEAR if is_each_read else NoFinding.CANNOT_TELL
-        if reading.fabric_state not in (None, "ready") or is_booting(self, gpu.node, facts):
+        if reading.fabric_state not in (None, "ready") or is_booting(self, gpu.node, context):
             return NoFinding.CANNOT_TELL
         return Finding(
             "link-down",
@@ -100,27 +105,32 @@ class PcieLink:
     name = "pcie-link"
     waits_for_pending = True
     pending = timedelta(minutes=2)
-    thresholds = {"accepted_lanes": Threshold(None, "A width that is enough, whatever the card had", least=1, most=32)}
+    thresholds = {"accepted_lanes": Threshold(None, "A width that is enough, whatever the GPU had", least=1, most=32)}
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         verdicts: dict[str, Verdict] = {}
-        for node in facts.picture.nodes:
-            seen = _recall_best(self.name, node, facts)
-            narrow = facts.memory.recall(self.name, f"faulty:node:{node.pk}", _NarrowLinks)
-            narrow.by_slot = {slot: link for slot, link in narrow.by_slot.items() if slot in seen}
-            for gpu, reading in cards_of(node, facts):
-                verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, seen, narrow.by_slot, facts)
+        for node in context.picture.nodes:
+            observation = _recall_best(self.name, node, context)
+            narrow = context.rule_state.recall(self.name, f"faulty:node:{node.pk}", _NarrowLinks)
+            narrow.by_slot = {slot: link for slot, link in narrow.by_slot.items() if slot in observation}
+            for gpu, reading in cards_of(node, context):
+                verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, observation, narrow.by_slot, context)
         return verdicts
 
     def _verdict(
-        self, gpu: Gpu, reading: schema.Gpu | None, seen: dict[str, int], narrow: dict[str, _NarrowLink], facts: Facts
+        self,
+        gpu: Gpu,
+        reading: schema.Gpu | None,
+        observation: dict[str, int],
+        narrow: dict[str, _NarrowLink],
+        context: Facts,
     ) -> Verdict:
-        """A GPU may narrow its link to save power, so only the width under load counts against it."""
+        """Judge the link by its width under load, since an idle GPU may narrow its link to save power."""
         if reading is None or not reading.pcie_width:
             return NoFinding.CANNOT_TELL
         slot, width = _slot(gpu), reading.pcie_width
-        widest = seen[slot] = max(width, seen.get(slot, 0))
-        enough = min(widest, facts.limit(self, "accepted_lanes", node=gpu.node.name) or widest)
+        widest = observation[slot] = max(width, observation.get(slot, 0))
+        enough = min(widest, context.limit(self, "accepted_lanes", node=gpu.node.name) or widest)
         link = narrow.get(slot)
         if width >= enough or (link and is_idle(reading) and link.width >= enough):
             narrow.pop(slot, None)
@@ -141,7 +151,7 @@ class PcieLink:
                 "It was that narrow under load, so this is not power saving.",
                 "Loading weights, and whatever else crosses PCIe, is slower by as much.",
             ],
-            "Power the machine off and on. If it stays narrow, have the card and its riser reseated.",
+            "Power the machine off and on. If it stays narrow, have the GPU and its riser reseated.",
             "nvidia-smi --query-gpu=index,pcie.link.width.current,pcie.link.width.max --format=csv",
             figures={"lanes": width, "lanes_before": widest},
             node=gpu.node.name,
@@ -154,20 +164,20 @@ class InfinibandDown:
     waits_for_pending = True
     thresholds = {"allowed_down": _ALLOWED_DOWN, "boot_minutes": BOOT_MINUTES}
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": self._verdict(node, facts) for node in facts.picture.nodes}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {f"node:{node.pk}": self._verdict(node, context) for node in context.picture.nodes}
 
-    def _verdict(self, node: Node, facts: Facts) -> Verdict:
-        report, kept = report_of(node, facts), facts.memory.recall(self.name, f"node:{node.pk}", _PortsUp)
+    def _verdict(self, node: Node, context: Facts) -> Verdict:
+        report, state = report_of(node, context), context.rule_state.recall(self.name, f"node:{node.pk}", _PortsUp)
         ports = {port.name: port for port in (report.host.infiniband if report else None) or () if port.state}
         up = {name for name, port in ports.items() if port.state in ("ACTIVE", "ACTIVE_DEFER")}
-        kept.names = sorted({*kept.names, *up})[: 2 * schema.MAX_INFINIBAND_PORTS]
-        faults = {name: name not in up if name in ports else None for name in kept.names}
-        if isinstance(down := faulty_parts(self, f"node:{node.pk}", faults, facts), NoFinding):
+        state.names = sorted({*state.names, *up})[: 2 * schema.MAX_INFINIBAND_PORTS]
+        faults = {name: name not in up if name in ports else None for name in state.names}
+        if isinstance(down := faulty_parts(self, f"node:{node.pk}", faults, context), NoFinding):
             return down
-        if len(down) <= (facts.limit(self, "allowed_down", node=node.name) or 0):
+        if len(down) <= (context.limit(self, "allowed_down", node=node.name) or 0):
             return NoFinding.CLEAR
-        if is_booting(self, node, facts):
+        if is_booting(self, node, context):
             return NoFinding.CANNOT_TELL
         if all(ports[name].state == "INIT" for name in down):
             cause, fix = "no-subnet-manager", "The link is up but not configured: check the fabric's subnet manager."

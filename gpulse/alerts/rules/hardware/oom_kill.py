@@ -1,4 +1,4 @@
-"""The kernel killed a process for lack of RAM. An engine that dies of it has an `oom-restart` as well."""
+"""`oom-kill`: the kernel killed a process for lack of RAM. If that ends an engine, `oom-restart` fires as well."""
 
 from functools import partial
 from typing import cast
@@ -20,15 +20,15 @@ class OomKill:
     name = "oom-kill"
     waits_for_pending = False
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         verdicts: dict[str, Verdict] = {}
-        by_node = events_by_node(facts, "oom-kill")
-        for node in facts.picture.nodes:
-            verdicts |= by_owner(self, node, by_node[node.pk], facts, partial(_finding, node, facts))
+        by_node = events_by_node(context, "oom-kill")
+        for node in context.picture.nodes:
+            verdicts |= by_owner(self, node, by_node[node.pk], context, partial(_finding, node, context))
         return verdicts
 
 
-def _finding(node: Node, facts: Facts, events: list[Event]) -> Finding:
+def _finding(node: Node, context: Facts, events: list[Event]) -> Finding:
     lines = [line for event in events if (line := cast(OomKillEvent, event.details).line)]
     cause = "unknown" if not lines else "cgroup-limit" if "Memory cgroup" in lines[-1] else "host-out-of-memory"
     why, fix = _CAUSES[cause]
@@ -41,7 +41,7 @@ def _finding(node: Node, facts: Facts, events: list[Event]) -> Finding:
         "sudo dmesg -T | grep -i -E 'oom-kill|out of memory'",
         figures={"kills": len(events)},
         log_lines=lines[-MOST_LISTED:],
-        endpoint=endpoint_of(owner_of(events[-1]), node, facts),
+        endpoint=endpoint_of(owner_of(events[-1]), node, context),
         node=node.name,
         happened_at=events[-1].at,
     )

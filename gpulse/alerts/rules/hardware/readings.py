@@ -1,4 +1,7 @@
-"""What a node says now. A silent or paused node, and a card that cannot be read, say nothing."""
+"""Gives hardware rules a node's current readings.
+
+A paused node, one that is not reporting, and a failed GPU have none.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -18,39 +21,42 @@ class _Faulty(BaseModel):
     names: list[str] = []
 
 
-def report_of(node: Node, facts: Facts) -> schema.Report | None:
-    return node.report if node.is_live(facts.now) and not node.paused_until else None
+def report_of(node: Node, context: Facts) -> schema.Report | None:
+    return node.report if node.is_live(context.now) and not node.paused_until else None
 
 
-def cards_of(node: Node, facts: Facts) -> Iterator[tuple[Gpu, schema.Gpu | None]]:
-    report = report_of(node, facts)
+def cards_of(node: Node, context: Facts) -> Iterator[tuple[Gpu, schema.Gpu | None]]:
+    report = report_of(node, context)
     readings = {gpu.uuid: gpu for gpu in report.gpus if gpu.status == "ok"} if report else {}
     for gpu in node.cards:
         yield gpu, readings.get(gpu.uuid)
 
 
-def is_booting(rule: Rule, node: Node, facts: Facts) -> bool:
+def is_booting(rule: Rule, node: Node, context: Facts) -> bool:
     uptime = node.report.host.uptime_seconds if node.report else None
-    return uptime is not None and uptime < 60 * (facts.limit(rule, "boot_minutes", node=node.name) or 0)
+    return uptime is not None and uptime < 60 * (context.limit(rule, "boot_minutes", node=node.name) or 0)
 
 
 def is_idle(reading: schema.Gpu) -> bool:
-    """Whether the GPU is known to be at rest. Under MIG it gives no utilization, and only its idle flag can tell."""
+    """Return whether the GPU is known to be idle. Under MIG it reports no utilization, so its idle flag is used."""
     is_unused = reading.utilization_percent is not None and reading.utilization_percent < _MIN_LOAD_PERCENT
     return is_unused or "idle" in (reading.throttle_reasons or ())
 
 
-def faulty_parts(rule: Rule, subject: str, faults: Mapping[str, bool | None], facts: Facts) -> list[str] | NoFinding:
-    """For one incident about several parts. It is clear only once each part that was at fault is seen to be well."""
-    kept = facts.memory.recall(rule.name, f"faulty:{subject}", _Faulty)
-    kept.names = sorted(name for name, fault in faults.items() if fault or (fault is None and name in kept.names))
+def faulty_parts(rule: Rule, subject: str, faults: Mapping[str, bool | None], context: Facts) -> list[str] | NoFinding:
+    """Return the faulty parts for an incident that covers several, or else a verdict.
+
+    The verdict is CLEAR only once every part that was faulty has been seen to be healthy.
+    """
+    state = context.rule_state.recall(rule.name, f"faulty:{subject}", _Faulty)
+    state.names = sorted(name for name, fault in faults.items() if fault or (fault is None and name in state.names))
     if faulty := [name for name, fault in faults.items() if fault]:
         return faulty
-    return NoFinding.CLEAR if False in faults.values() and not kept.names else NoFinding.CANNOT_TELL
+    return NoFinding.CLEAR if False in faults.values() and not state.names else NoFinding.CANNOT_TELL
 
 
 def identify(gpu: Gpu) -> str:
-    return f"It is the {gpu.name or 'card'} at {gpu.pci_bus_id or 'an unknown address'}, {gpu.uuid}."
+    return f"It is the {gpu.name or 'GPU'} at {gpu.pci_bus_id or 'an unknown address'}, {gpu.uuid}."
 
 
 def name_cards(node: Node, uuids: Sequence[str]) -> str:

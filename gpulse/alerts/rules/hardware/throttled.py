@@ -1,4 +1,4 @@
-"""Cards are held back by heat or by the power brake. The ordinary power cap, and idling, are how a card works."""
+"""`gpu-throttled`: GPUs are slowed by heat or by the power brake. The ordinary power cap and idling do not count."""
 
 from datetime import datetime, timedelta
 
@@ -10,8 +10,9 @@ from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
 from gpulse.alerts.rules.hardware.readings import cards_of, faulty_parts, name_cards, only
 from gpulse.protocol import report as schema
 
-# A hot card goes in and out of throttling between readings, so a short gap does not end it.
-_GAP, _NOTE_EVERY = timedelta(seconds=60), timedelta(seconds=30)
+# A hot GPU goes in and out of throttling between readings, so a short gap does not end the period.
+_GAP = timedelta(seconds=60)
+_NOTE_EVERY = timedelta(seconds=30)
 _REASONS = {
     "power-brake": "power-brake",
     "hardware-thermal": "thermal",
@@ -39,27 +40,30 @@ class GpuThrottled:
     waits_for_pending = True
     pending = timedelta(minutes=5)
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": self._verdict(node, facts) for node in facts.picture.nodes}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {f"node:{node.pk}": self._verdict(node, context) for node in context.picture.nodes}
 
-    def _verdict(self, node: Node, facts: Facts) -> Verdict:
-        kept, cards = facts.memory.recall(self.name, f"node:{node.pk}", _Spells), list(cards_of(node, facts))
-        kept.cards = {uuid: spell for uuid, spell in kept.cards.items() if facts.now - spell.seen_at <= _GAP}
+    def _verdict(self, node: Node, context: Facts) -> Verdict:
+        state, readings = (
+            context.rule_state.recall(self.name, f"node:{node.pk}", _Spells),
+            list(cards_of(node, context)),
+        )
+        state.cards = {uuid: period for uuid, period in state.cards.items() if context.now - period.seen_at <= _GAP}
         faults: dict[str, bool | None] = {}
-        for gpu, reading in cards:
-            spell, cause = kept.cards.get(gpu.uuid), _cause(reading) if reading else None
-            if cause and (spell is None or facts.now - spell.seen_at >= _NOTE_EVERY):
-                kept.cards[gpu.uuid] = _Spell(cause=cause, seen_at=facts.now)
-            faults[gpu.uuid] = gpu.uuid in kept.cards if reading and reading.throttle_reasons is not None else None
-        if isinstance(slowed := faulty_parts(self, f"node:{node.pk}", faults, facts), NoFinding):
+        for gpu, reading in readings:
+            period, cause = state.cards.get(gpu.uuid), _cause(reading) if reading else None
+            if cause and (period is None or context.now - period.seen_at >= _NOTE_EVERY):
+                state.cards[gpu.uuid] = _Spell(cause=cause, seen_at=context.now)
+            faults[gpu.uuid] = gpu.uuid in state.cards if reading and reading.throttle_reasons is not None else None
+        if isinstance(slowed := faulty_parts(self, f"node:{node.pk}", faults, context), NoFinding):
             return slowed
-        cause = min((kept.cards[uuid].cause for uuid in slowed), key=list(_CAUSES).index)
+        cause = min((state.cards[uuid].cause for uuid in slowed), key=list(_CAUSES).index)
         what, fix = _CAUSES[cause]
         return Finding(
             cause,
             Severity.WARNING,
             f"{what} is throttling {name_cards(node, slowed)}",
-            [f"{gpu.label}: {_state(reading)}." for gpu, reading in cards if reading and gpu.uuid in slowed],
+            [f"{gpu.label}: {_state(reading)}." for gpu, reading in readings if reading and gpu.uuid in slowed],
             fix,
             "nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER",
             node=node.name,
@@ -69,7 +73,7 @@ class GpuThrottled:
 
 def _cause(reading: schema.Gpu) -> str | None:
     reasons = set(reading.throttle_reasons or ())
-    if "idle" in reasons:  # some cards flag this one whenever they rest
+    if "idle" in reasons:  # some GPUs also set this reason whenever they are idle
         reasons.discard("software-thermal")
     return next((cause for reason, cause in _REASONS.items() if reason in reasons), None)
 

@@ -1,4 +1,4 @@
-"""A vGPU has no licence. The driver then slows or refuses CUDA, while every other reading looks well."""
+"""`vgpu-unlicensed`: a vGPU has no licence, so the driver slows or refuses CUDA while its readings look normal."""
 
 from datetime import timedelta
 
@@ -13,15 +13,15 @@ class VgpuUnlicensed:
     waits_for_pending = True
     pending = timedelta(minutes=5)  # a guest fetches its lease after it has booted
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": self._verdict(node, facts) for node in facts.picture.nodes}
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        return {f"node:{node.pk}": self._verdict(node, context) for node in context.picture.nodes}
 
-    def _verdict(self, node: Node, facts: Facts) -> Verdict:
+    def _verdict(self, node: Node, context: Facts) -> Verdict:
         faults = {
             gpu.uuid: None if reading is None or reading.vgpu_licensed is None else not reading.vgpu_licensed
-            for gpu, reading in cards_of(node, facts)
+            for gpu, reading in cards_of(node, context)
         }
-        if isinstance(unlicensed := faulty_parts(self, f"node:{node.pk}", faults, facts), NoFinding):
+        if isinstance(unlicensed := faulty_parts(self, f"node:{node.pk}", faults, context), NoFinding):
             return unlicensed
         return Finding(
             "no-licence",

@@ -1,4 +1,4 @@
-"""The driver reported an error: a card's own, an application's on a card, or an NVSwitch's."""
+"""`xid` and `sxid`: the driver reported an error of a GPU, of an application on a GPU, or of an NVSwitch."""
 
 from collections import defaultdict
 from functools import partial
@@ -19,22 +19,22 @@ class Xid:
     name = "xid"
     waits_for_pending = False
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
         verdicts: dict[str, Verdict] = {}
-        by_node = events_by_node(facts, "xid")
-        for node in facts.picture.nodes:
+        by_node = events_by_node(context, "xid")
+        for node in context.picture.nodes:
             events = [event for event in by_node[node.pk] if not _xid(event).nvswitch]
             on_card = defaultdict(list)
             for event in events:
                 on_card[_xid(event).gpu_uuid].append(event)
-            for gpu, reading in cards_of(node, facts):
+            for gpu, reading in cards_of(node, context):
                 quiet = NoFinding.CLEAR if reading else NoFinding.CANNOT_TELL
                 verdicts[f"gpu:{gpu.uuid}"] = _of_card(node, gpu, on_card.pop(gpu.uuid, [])) or quiet
-            # A card that failed before the agent first looked is known only by its address.
+            # A GPU that failed before the agent started is known only by its PCI address.
             unplaced = on_card[None]
-            verdicts[f"node:{node.pk}"] = _of_card(node, None, unplaced) or _quiet(node, facts)
+            verdicts[f"node:{node.pk}"] = _of_card(node, None, unplaced) or _quiet(node, context)
             own = [event for event in events if _side(event) == Side.APPLICATION]
-            verdicts |= by_owner(self, node, own, facts, partial(_of_application, node, facts))
+            verdicts |= by_owner(self, node, own, context, partial(_of_application, node, context))
         return verdicts
 
 
@@ -42,10 +42,11 @@ class Sxid:
     name = "sxid"
     waits_for_pending = False
 
-    def evaluate(self, facts: Facts) -> dict[str, Verdict]:
-        by_node = events_by_node(facts, "xid")
+    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+        by_node = events_by_node(context, "xid")
         return {
-            f"node:{node.pk}": _of_switch(node, by_node[node.pk]) or _quiet(node, facts) for node in facts.picture.nodes
+            f"node:{node.pk}": _of_switch(node, by_node[node.pk]) or _quiet(node, context)
+            for node in context.picture.nodes
         }
 
 
@@ -54,13 +55,13 @@ def _of_card(node: Node, gpu: Gpu | None, events: list[Event]) -> Finding | None
     if not (faults := [event for event in events if _side(event) == side]):
         return None
     first = _xid(faults[0])
-    card = gpu.label if gpu else f"GPU at {first.pci_address or 'an unknown address'}"
+    gpu_name = gpu.label if gpu else f"GPU at {first.pci_address or 'an unknown address'}"
     evidence = [*([identify(gpu)] if gpu else []), *_listed(events)]
     if first.owner and first.xid in NAMES_ONLY_THE_CALLER:
         evidence.append(f"The log names {first.owner.description}, which was only the caller and is not the cause.")
     return Finding(
         *_GRADES[side],
-        f"{node.name} {card} reported {first.title}: {first.explanation.meaning}",
+        f"{node.name} {gpu_name} reported {first.title}: {first.explanation.meaning}",
         evidence,
         " ".join(dict.fromkeys(_xid(event).explanation.action for event in faults)),
         KERNEL_LOG,
@@ -72,7 +73,7 @@ def _of_card(node: Node, gpu: Gpu | None, events: list[Event]) -> Finding | None
     )
 
 
-def _of_application(node: Node, facts: Facts, events: list[Event]) -> Finding:
+def _of_application(node: Node, context: Facts, events: list[Event]) -> Finding:
     first = _xid(events[0])
     who = first.owner.description if first.owner else "An unknown program"
     gpu = next((gpu for gpu in node.cards if gpu.uuid == first.gpu_uuid), None)
@@ -85,7 +86,7 @@ def _of_application(node: Node, facts: Facts, events: list[Event]) -> Finding:
         first.explanation.action,
         figures={"xid": first.xid, "events": len(events)},
         log_lines=_lines(events),
-        endpoint=endpoint_of(first.owner, node, facts),
+        endpoint=endpoint_of(first.owner, node, context),
         node=node.name,
         gpu=gpu.uuid if gpu else None,
         happened_at=events[-1].at,
@@ -110,12 +111,12 @@ def _of_switch(node: Node, events: list[Event]) -> Finding | None:
     )
 
 
-def _quiet(node: Node, facts: Facts) -> NoFinding:
-    return NoFinding.CLEAR if node.is_live(facts.now) else NoFinding.CANNOT_TELL
+def _quiet(node: Node, context: Facts) -> NoFinding:
+    return NoFinding.CLEAR if node.is_live(context.now) else NoFinding.CANNOT_TELL
 
 
 def _listed(events: list[Event]) -> list[str]:
-    """Each Xid once, at the time that it first came."""
+    """Return one line of evidence for each Xid number, with the time of its first occurrence."""
     firsts = sorted({_xid(event).xid: event for event in reversed(events)}.values(), key=lambda event: event.at)
     return [
         f"At {clock(event.at)}, {_xid(event).title} ({_side(event)}): {_xid(event).explanation.meaning}."
