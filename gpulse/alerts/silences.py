@@ -116,7 +116,7 @@ def hushes_at(now: datetime, settings: AlertSettings) -> list[Hush]:
 
 
 def hush_for(incident: Incident, silences: list[Hush]) -> Hush | None:
-    return next((active for active in silences if active.matcher.matches(incident)), None)
+    return next((silence for silence in silences if silence.matcher.matches(incident)), None)
 
 
 class RecentSilences:
@@ -134,11 +134,11 @@ class RecentSilences:
         for window in self._windows:
             if until := window.ends_at(now):
                 active.append(Hush(window, until, f"the maintenance window {window.name}"))
-        self.active = sorted(active, key=lambda active: active.until, reverse=True)
+        self.active = sorted(active, key=lambda silence: silence.until, reverse=True)
 
     def in_force(self, incident: Incident) -> list[Hush]:
         """Return those that match the incident now, with the one that ends last first."""
-        return [active for active in self.active if active.matcher.matches(incident)]
+        return [silence for silence in self.active if silence.matcher.matches(incident)]
 
     def last_end(self, incident: Incident, start: datetime, end: datetime) -> datetime | None:
         """Return the latest end among those that matched the incident at some time from `start` to `end`."""
