@@ -10,11 +10,11 @@ from endpoints.models import Change, Endpoint
 from endpoints.snapshot import EndpointView, ReplicaView
 from gpulse.diagnosis.launch import Launch
 
-_MOST_FLAGS_NAMED = 6
-_WORDS = {"image": "The image", "version": "The engine's version", "driver": "The driver"}
+_MAX_FLAGS_NAMED = 6
+_TRAIT_NAMES = {"image": "The image", "version": "The engine's version", "driver": "The driver"}
 
 
-def note_changes(endpoint: EndpointView, now: datetime) -> None:
+def record_changes(endpoint: EndpointView, now: datetime) -> None:
     """A value is news when no replica had it before, so a rollout is one change however many replicas it takes."""
     row, restarts = endpoint.row, dict(_restarts(endpoint))
     found: dict[str, list[str]] = {"restart": sorted(restarts)}
@@ -79,9 +79,9 @@ def _restarts(endpoint: EndpointView) -> Iterator[tuple[str, tuple[datetime, str
 
 def _describe(kind: str, before: str, after: str) -> str:
     if kind != "flags":
-        return f"{_WORDS[kind]} changed from {before} to {after}"
+        return f"{_TRAIT_NAMES[kind]} changed from {before} to {after}"
     old, new = json.loads(before), json.loads(after)
     names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
-    parts = [f"{name} from {old.get(name, 'unset')} to {new.get(name, 'unset')}" for name in names[:_MOST_FLAGS_NAMED]]
-    more = f", and {len(names) - _MOST_FLAGS_NAMED} more" if len(names) > _MOST_FLAGS_NAMED else ""
+    parts = [f"{name} from {old.get(name, 'unset')} to {new.get(name, 'unset')}" for name in names[:_MAX_FLAGS_NAMED]]
+    more = f", and {len(names) - _MAX_FLAGS_NAMED} more" if len(names) > _MAX_FLAGS_NAMED else ""
     return f"The launch changed: {', '.join(parts)}{more}"

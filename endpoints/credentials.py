@@ -4,8 +4,8 @@ from pydantic import BaseModel, Field
 
 from endpoints.spec import EndpointSpec
 from gpulse.clients.access import Access, Destination, destinations
-from gpulse.clients.engines.metrics_url import metrics_address
-from gpulse.clients.engines.survey import NO_METRICS
+from gpulse.clients.engines.fetcher import NO_METRICS
+from gpulse.clients.engines.metrics_url import resolve_metrics_url
 from gpulse.clients.hidden_queries import PLACEHOLDERS, query_of, with_query
 from gpulse.core.secrets import decrypt, encrypt
 
@@ -76,7 +76,7 @@ def _destinations(spec: EndpointSpec) -> set[Destination]:
     """Where the engine's key, headers and queries are sent."""
     urls = [*(target.url for target in spec.targets), *(_ANY_POD if spec.kubernetes else [])]
     if spec.metrics_url and spec.metrics_url != NO_METRICS:
-        urls += [metrics_address(url, spec.metrics_url) for url in urls]
+        urls += [resolve_metrics_url(url, spec.metrics_url) for url in urls]
     return destinations([*urls, *filter(None, [spec.url])], spec.ca)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from endpoints.linking.linker import DOCKER_BRIDGE
-from endpoints.snapshot import Picture
+from endpoints.snapshot import FleetSnapshot
 from fleet.models import Engine
 from gpulse.clients.addresses import as_ip, is_loopback, url_for
 from gpulse.core.runtime.machine import shares_loopback_with
@@ -18,7 +18,7 @@ class Discovery:
     @cached_property
     def url(self) -> str | None:
         """None where it listens only on an address that this server cannot reach, and no agent probes."""
-        return _url(self.engine)
+        return _reachable_url(self.engine)
 
     @property
     def name(self) -> str:
@@ -26,7 +26,7 @@ class Discovery:
         return names[0].rstrip("/").rpartition("/")[2] if names else self.engine.node.name
 
 
-def discoveries(picture: Picture) -> list[Discovery]:
+def discoveries(picture: FleetSnapshot) -> list[Discovery]:
     linked = {engine.launch_id for replica in picture.replicas for engine in replica.launches}
     watched = {(replica.row.url, replica.row.node_name) for replica in picture.replicas}
     hosts = {name for _, name in watched}
@@ -42,7 +42,7 @@ def discoveries(picture: Picture) -> list[Discovery]:
     return [one for one in found if (name := one.engine.node.name) not in hosts or (one.url, name) not in watched]
 
 
-def _url(engine: Engine) -> str | None:
+def _reachable_url(engine: Engine) -> str | None:
     node = engine.node
     assert node.report is not None
     is_here = shares_loopback_with(node.report.host.boot_id)
@@ -51,10 +51,10 @@ def _url(engine: Engine) -> str | None:
             return url_for("127.0.0.1" if is_here else _address_of(engine), route.port)
         if is_here or not _is_private_to_node(route.host):
             return url_for(route.host, route.port)
-    return next((probed.url for probed in node.report.probed if _is_its_own(probed, engine)), None)
+    return next((probed.url for probed in node.report.probed if _is_route_of(probed, engine)), None)
 
 
-def _is_its_own(probed: ProbedServer, engine: Engine) -> bool:
+def _is_route_of(probed: ProbedServer, engine: Engine) -> bool:
     """The node's word for the address counts only if that is one of the engine's routes."""
     urls = (url_for(route.host, route.port) for route in engine.details.routes if route.host)
     return probed.engine_id == engine.launch_id and probed.url in urls

@@ -6,10 +6,10 @@ from django.db.models import Q
 
 from endpoints.models import Endpoint, Replica
 from endpoints.observations.observation import Observation
-from endpoints.observations.traffic import OwnTraffic
+from endpoints.observations.traffic import ProbeTraffic
 from endpoints.serverless.queue_record import billed_workers
 from endpoints.spec import Timing
-from gpulse.clients.generation_probe import Generation, Outcome
+from gpulse.clients.generation_probe import Generation, ProbeOutcome
 from gpulse.clients.health_check import Health
 from gpulse.clients.metrics import Metrics
 from gpulse.core.models import Sample
@@ -61,18 +61,18 @@ def check_sample(replica: Replica, earlier: Observation, seen: Observation, at: 
         values |= {"kv_usage_percent": kv_percent, "tokens_per_second": seen.tokens_per_second}
         has_restarted = seen.restarts and seen.restarts[-1].at == at
         if earlier.metrics and not has_restarted and (seconds := earlier.seconds_since_reading(at)):
-            values |= _between(earlier.metrics, metrics, seconds, earlier.own)
+            values |= _served_between(earlier.metrics, metrics, seconds, earlier.own)
     return _sample(replica.check_series, at, values, CHECK_FIELDS)
 
 
-def _between(earlier: Metrics, later: Metrics, seconds: float, own: OwnTraffic) -> dict[str, float | None]:
+def _served_between(earlier: Metrics, later: Metrics, seconds: float, own: ProbeTraffic) -> dict[str, float | None]:
     rises = {name: own.served(earlier, later, counter) for name, counter in _RATES.items()}
     rates = {name: None if rise is None else rise / seconds for name, rise in rises.items()}
     return rates | {f"served_{name}_ms": own.served_ms(earlier, later, name) for name in ("ttft", "itl", "request")}
 
 
 def generation_sample(replica: Replica, result: Generation, at: datetime) -> Sample:
-    values = {"answered": result.outcome == Outcome.ANSWERED, **result.model_dump(include=set(GENERATION_FIELDS))}
+    values = {"answered": result.outcome == ProbeOutcome.ANSWERED, **result.model_dump(include=set(GENERATION_FIELDS))}
     return _sample(replica.generation_series, at, values, GENERATION_FIELDS)
 
 
@@ -95,9 +95,9 @@ def history_of(endpoint: Endpoint, start: datetime, end: datetime) -> query.Hist
             (replica.check_series, timing.interval, CHECK_FIELDS),
             (replica.generation_series, timing.probe_interval, GENERATION_FIELDS),
         ):
-            stretch = query.Stretch(series, start, end, interval)
+            stretch = query.SeriesReader(series, start, end, interval)
             lines += [stretch.line(name, metric=name, subject=replica.key, scale=unit) for name, unit in fields.items()]
     if endpoint.platform.queue:
-        stretch = query.Stretch(queue_series(endpoint), start, end, timing.interval)
+        stretch = query.SeriesReader(queue_series(endpoint), start, end, timing.interval)
         lines += [stretch.line(name, metric=name, subject="queue", scale=unit) for name, unit in QUEUE_FIELDS.items()]
     return query.History(start_ms=store.to_ms(start), end_ms=store.to_ms(end), lines=lines)

@@ -11,7 +11,7 @@ from gpulse.core.models import Heartbeat
 _PROBES_JUDGED = 5
 
 
-def note_load_test(endpoint_id: int, now: datetime) -> None:
+def record_load_test(endpoint_id: int, now: datetime) -> None:
     """To be called for as long as the load lasts. A process that dies thus mutes nothing for good."""
     vitals.beat(_heartbeat_name(endpoint_id), now)
 

@@ -25,7 +25,7 @@ class State(models.TextChoices):
     UNKNOWN = "unknown"
 
 
-class Judged(VersionedModel):
+class StatefulModel(VersionedModel):
     state = models.CharField(max_length=16, choices=State, default=State.UNKNOWN)
     state_reason = models.TextField(default="not checked yet")
     state_since = models.DateTimeField(auto_now_add=True)
@@ -36,7 +36,7 @@ class Judged(VersionedModel):
         abstract = True
 
 
-class Endpoint(Judged):
+class Endpoint(StatefulModel):
     unversioned_fields = frozenset({"platform_due_at"})
 
     name = models.CharField(max_length=200, unique=True)
@@ -76,7 +76,7 @@ class Endpoint(Judged):
         return {field: value for field in Timing.model_fields if (value := getattr(self.spec, field)) is not None}
 
 
-class Replica(Judged):
+class Replica(StatefulModel):
     """One server behind an endpoint. It may span several engines' processes, and so several GPUs and nodes."""
 
     unversioned_fields = frozenset({"check_due_at", "generation_due_at"})

@@ -10,7 +10,7 @@ from django.utils import timezone
 from endpoints.linking.node_names import NodesByName
 from endpoints.models import Endpoint
 from fleet.cached_rows import NODES
-from fleet.ingest.listening import listening_to
+from fleet.ingest.listening import ingest_heartbeat_for
 from fleet.models import Node
 from gpulse.core.clock_steps import retention_now
 from gpulse.core.models import Heartbeat
@@ -20,18 +20,18 @@ _SHUTDOWN = timedelta(minutes=2)
 
 
 def retire_nodes() -> None:
-    retire_silent_nodes(timezone.now())
+    retire_departed_nodes(timezone.now())
 
 
-def retire_silent_nodes(now: datetime) -> None:
+def retire_departed_nodes(now: datetime) -> None:
     # Heartbeats first: one read after the nodes could vouch for reports that the nodes do not show yet.
     heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
     nodes = NODES.read().values()
     for node in nodes:
         if node.retired_at and node.last_seen and node.retired_at < node.last_seen:
-            _welcome_back(node)
+            _unretire(node)
     overdue = [one for one in nodes if not one.retired_at and one.last_seen and now - one.last_seen > one.interval]
-    silent = [node for node in overdue if node.missed_its_reports(listening_to(node, heartbeats))]
+    silent = [node for node in overdue if node.missed_its_reports(ingest_heartbeat_for(node, heartbeats))]
     deleted = _deleted_in_kubernetes() if silent else set()
     for node in silent:
         if node.pk in deleted or (node.report and node.report.ephemeral):
@@ -58,6 +58,6 @@ def _retire(node: Node, now: datetime) -> None:
 
 
 @transaction.atomic
-def _welcome_back(node: Node) -> None:
+def _unretire(node: Node) -> None:
     Node.objects.filter(pk=node.pk, retired_at=node.retired_at).update(retired_at=None)
     node.engines.filter(ended_at=None).update(was_stopped=False)

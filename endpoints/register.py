@@ -11,15 +11,15 @@ from pydantic import ValidationError
 from endpoints.credentials import Credentials
 from endpoints.discovery import discoveries
 from endpoints.models import Endpoint
-from endpoints.replicas import synchronise
-from endpoints.snapshot import load_picture
+from endpoints.replicas import sync_replicas
+from endpoints.snapshot import load_snapshot
 from endpoints.spec import EndpointSpec
 from gpulse.clients.addresses import host_and_port
 from gpulse.clients.hidden_queries import PLACEHOLDERS, query_of
-from gpulse.common.errors import InputError, explain
+from gpulse.common.errors import InputError, describe_validation_error
 
 
-class Change(StrEnum):
+class SaveResult(StrEnum):
     CREATED = "created"
     UPDATED = "updated"
     KEY_DROPPED = "updated, and its keys dropped because it has a new address or CA:"
@@ -39,21 +39,21 @@ def create_endpoint(spec: EndpointSpec, *, from_file: bool = False) -> Endpoint:
 
 
 @transaction.atomic
-def update_endpoint(endpoint: Endpoint, spec: EndpointSpec, *, from_file: bool = False) -> Change:
+def update_endpoint(endpoint: Endpoint, spec: EndpointSpec, *, from_file: bool = False) -> SaveResult:
     stored, credentials = endpoint.credentials, credentials_for(spec, endpoint, from_file=from_file)
     if (endpoint.name, endpoint.settings, stored) == (spec.name, _settings(spec, credentials), credentials):
-        return Change.UNCHANGED
-    change = Change.KEY_DROPPED if drops_secrets(spec, endpoint) else Change.UPDATED
+        return SaveResult.UNCHANGED
+    change = SaveResult.KEY_DROPPED if drops_secrets(spec, endpoint) else SaveResult.UPDATED
     _write(endpoint, spec, credentials)
     return change
 
 
-def save_endpoint(spec: EndpointSpec, *, from_file: bool = True) -> Change:
+def save_endpoint(spec: EndpointSpec, *, from_file: bool = True) -> SaveResult:
     """For a fleet file. One that was sent to the API is not `from_file`."""
     if endpoint := Endpoint.objects.filter(name=spec.name).first():
         return update_endpoint(endpoint, spec, from_file=from_file)
     create_endpoint(spec, from_file=from_file)
-    return Change.CREATED
+    return SaveResult.CREATED
 
 
 def credentials_for(spec: EndpointSpec, stored: Endpoint | None, *, from_file: bool = False) -> Credentials:
@@ -105,7 +105,7 @@ def _in_cluster_ca(spec: EndpointSpec | None) -> str | None:
     return cluster.ca if cluster and not cluster.api_url else None
 
 
-def watch(url: str) -> Endpoint:
+def watch_url(url: str) -> Endpoint:
     """The endpoint that already has this address, or a new one named after it."""
     spec = EndpointSpec(name="new", url=url)
     assert spec.url is not None
@@ -117,7 +117,7 @@ def watch(url: str) -> Endpoint:
 
 def watch_discovery(engine_id: int) -> Endpoint | None:
     """None if that server has stopped, is already watched, or cannot be reached."""
-    found = next((d for d in discoveries(load_picture(timezone.now())) if d.engine.pk == engine_id and d.url), None)
+    found = next((d for d in discoveries(load_snapshot(timezone.now())) if d.engine.pk == engine_id and d.url), None)
     if found is None:
         return None
     return create_endpoint(EndpointSpec(name=free_name(found.name), url=found.url, node=found.engine.node.name))
@@ -156,12 +156,12 @@ def _write(endpoint: Endpoint, spec: EndpointSpec, credentials: Credentials) -> 
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(
-            f"{spec.name} cannot be stored: {'.'.join(map(str, problem['loc']))} {explain(problem)}"
+            f"{spec.name} cannot be stored: {'.'.join(map(str, problem['loc']))} {describe_validation_error(problem)}"
         ) from None
     except IntegrityError:
         raise NameInUse(spec.name) from None
 
-    synchronise(endpoint, now)
+    sync_replicas(endpoint, now)
     for replica in endpoint.replicas.filter(retired_at=None):
         replica.check_due_at = replica.generation_due_at = now
         seen = replica.observation

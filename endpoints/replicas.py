@@ -4,47 +4,51 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from endpoints.models import Endpoint, Replica
-from gpulse.clients.platforms.base import Phase, Snapshot
+from gpulse.clients.platforms.base import InstancePhase, PlatformSnapshot
 
 GATEWAY = "(gateway)"
-_NOTHING_BEHIND = "no replica is ready behind it, and a request might start one"
+_GATEWAY_HOLD_REASON = "no replica is ready behind it, and a request might start one"
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _DesiredReplica:
     url: str
     node_name: str = ""
     hold: str = ""
 
 
-def _wanted(endpoint: Endpoint) -> dict[str, _Wanted]:
+def _desired_replicas(endpoint: Endpoint) -> dict[str, _DesiredReplica]:
     spec, snapshot = endpoint.spec, endpoint.platform.snapshot
     node = spec.node or ""
-    wanted = {target.url: _Wanted(target.url, target.node or node) for target in spec.targets}
+    wanted = {target.url: _DesiredReplica(target.url, target.node or node) for target in spec.targets}
     for one in snapshot.instances if snapshot else []:
-        hold = "it has no address of its own" if not one.url else f"it is {one.phase}" * (one.phase is not Phase.READY)
-        wanted[one.key] = _Wanted(one.url or "", node, hold)
+        hold = (
+            "it has no address of its own"
+            if not one.url
+            else f"it is {one.phase}" * (one.phase is not InstancePhase.READY)
+        )
+        wanted[one.key] = _DesiredReplica(one.url or "", node, hold)
     if spec.gateway_url:
-        wanted[GATEWAY] = _Wanted(spec.gateway_url, hold=_NOTHING_BEHIND * _is_gateway_held(endpoint))
+        wanted[GATEWAY] = _DesiredReplica(spec.gateway_url, hold=_GATEWAY_HOLD_REASON * _is_gateway_held(endpoint))
     return wanted
 
 
 def _is_gateway_held(endpoint: Endpoint) -> bool:
     snapshot = endpoint.platform.snapshot
-    if not (endpoint.spec.platform and _is_empty(snapshot)):
+    if not (endpoint.spec.platform and _lacks_ready_replicas(snapshot)):
         return False
     # While the platform cannot be read, only the gateway can show an outage. One known to scale to zero is left asleep.
     return not endpoint.platform.error or (snapshot is not None and (snapshot.scales_to_zero or snapshot.desired == 0))
 
 
-def _is_empty(snapshot: Snapshot | None) -> bool:
-    ready = {one.part for one in snapshot.instances if one.phase is Phase.READY} if snapshot else set()
+def _lacks_ready_replicas(snapshot: PlatformSnapshot | None) -> bool:
+    ready = {one.part for one in snapshot.instances if one.phase is InstancePhase.READY} if snapshot else set()
     return snapshot is None or not ready or any(part.name not in ready for part in snapshot.parts)
 
 
-def synchronise(endpoint: Endpoint, now: datetime) -> None:
+def sync_replicas(endpoint: Endpoint, now: datetime) -> None:
     """One that is no longer listed is retired and not deleted, since its charts are the endpoint's past."""
-    wanted, rows = _wanted(endpoint), endpoint.replicas.select_for_update()
+    wanted, rows = _desired_replicas(endpoint), endpoint.replicas.select_for_update()
     present = {row.key: row for row in rows.filter(retired_at=None)}
     if gone := present.keys() - wanted.keys():
         rows.filter(key__in=gone).update(retired_at=now)

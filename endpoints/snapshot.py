@@ -13,15 +13,15 @@ from django.db.models import Q
 from endpoints.linking.node_names import NodesByName
 from endpoints.models import Endpoint, Replica, State
 from endpoints.observations.observation import Observation
-from endpoints.serverless.view import Serverless
+from endpoints.serverless.view import ServerlessView
 from endpoints.spec import Timing
 from fleet.cached_rows import nodes_with_gpus
 from fleet.models import Engine, Gpu, Node
 from gpulse.clients.platforms import PLATFORMS
-from gpulse.clients.platforms.base import Instance, Phase
+from gpulse.clients.platforms.base import Instance, InstancePhase
 from gpulse.core import heartbeats
-from gpulse.core.db.row_cache import Mirror
-from gpulse.diagnosis.changes import Form
+from gpulse.core.db.row_cache import RowCache
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch, LaunchError, parse_command
 
 RECENT = timedelta(hours=1)
@@ -83,12 +83,12 @@ class ReplicaView:
     @property
     def gpus(self) -> list[Gpu]:
         """Those that its processes hold; or, where no agent has seen them, those that its settings single out."""
-        if self.launches and not self.has_workers_apart:
-            return [gpu for engine in self.engines for gpu in engine.node.cards if gpu.uuid in engine.gpu_uuids]
+        if self.launches and not self.has_detached_workers:
+            return [gpu for engine in self.engines for gpu in engine.node.known_gpus if gpu.uuid in engine.gpu_uuids]
         return declared_gpus(self.node, self.declared_launch or Launch()) if self.node and self.runs_engine else []
 
     @property
-    def has_workers_apart(self) -> bool:
+    def has_detached_workers(self) -> bool:
         """Under Ray Serve the processes on the cards are the raylet's children, and so outside the engine's tree."""
         is_ray = bool(self.endpoint.row.spec.ray_serve and self.engines)
         return is_ray and not any(engine.gpu_uuids for engine in self.engines)
@@ -104,7 +104,7 @@ def _parsed(command: str) -> Launch | None:
 
 
 def declared_gpus(node: Node, launch: Launch) -> list[Gpu]:
-    gpus = node.cards
+    gpus = node.known_gpus
     if (visible := launch.environment.get("CUDA_VISIBLE_DEVICES")) is not None:
         words = [word.strip() for word in visible.split(",") if word.strip()]
         by_uuid = [gpu for word in words for gpu in gpus if word.startswith("GPU-") and gpu.uuid.startswith(word)]
@@ -137,8 +137,8 @@ class EndpointView:
         ]
 
     @cached_property
-    def serverless(self) -> Serverless | None:
-        return Serverless.of(self.row, self.timing)
+    def serverless(self) -> ServerlessView | None:
+        return ServerlessView.of(self.row, self.timing)
 
     @property
     def platform_title(self) -> str | None:
@@ -146,7 +146,7 @@ class EndpointView:
         return PLATFORMS[name].title if name else None
 
     @property
-    def form(self) -> Form | None:
+    def form(self) -> ConfigFormat | None:
         """How its fixes are written. None leaves it to each log."""
         snapshot = self.row.platform.snapshot
         return self.row.spec.fixes_as or (snapshot.form if snapshot else None)
@@ -186,24 +186,24 @@ class EndpointView:
 
 
 @dataclass
-class Picture:
+class FleetSnapshot:
     now: datetime
     nodes: list[Node]
     engines: list[Engine]  # oldest first: running, recently ended, or linked to a replica
     endpoints: list[EndpointView]
-    part_of: "Picture | None" = field(default=None, repr=False)
+    subset_of: "FleetSnapshot | None" = field(default=None, repr=False)
 
     @property
-    def whole(self) -> "Picture":
-        return self.part_of or self
+    def full(self) -> "FleetSnapshot":
+        return self.subset_of or self
 
-    def part(self, *, nodes: Sequence[Node] = (), endpoints: Sequence[EndpointView] = ()) -> "Picture":
+    def subset(self, *, nodes: Sequence[Node] = (), endpoints: Sequence[EndpointView] = ()) -> "FleetSnapshot":
         """Those nodes with their engines, and those endpoints. The links that it gives are still the whole fleet's."""
         node_ids = {node.id for node in nodes}
-        engines = [engine for engine in self.whole.engines if engine.node_id in node_ids] if nodes else []
-        return Picture(self.now, list(nodes), engines, list(endpoints), self.whole)
+        engines = [engine for engine in self.full.engines if engine.node_id in node_ids] if nodes else []
+        return FleetSnapshot(self.now, list(nodes), engines, list(endpoints), self.full)
 
-    def let_go(self) -> None:
+    def release_references(self) -> None:
         """When done with it. Views refer to each other, and would keep its rows until the garbage collector came."""
         for view in self.endpoints:
             view.replicas, view.retired, view.gateway = [], [], None
@@ -213,14 +213,14 @@ class Picture:
         return [replica for endpoint in self.endpoints for replica in endpoint.replicas]
 
     def replicas_by_engine(self) -> dict[int, ReplicaView]:
-        if self.part_of:
-            return self.part_of._by_engine
+        if self.subset_of:
+            return self.subset_of._by_engine
         everyone = [*self.replicas, *(replica for endpoint in self.endpoints for replica in endpoint.retired)]
         return {engine.pk: replica for replica in reversed(everyone) for engine in replica.launches}
 
     def replicas_on(self, node: Node) -> list[ReplicaView]:
         """Those that have it among their `nodes`."""
-        return self.whole._by_node.get(node.id, [])
+        return self.full._by_node.get(node.id, [])
 
     @cached_property
     def _by_engine(self) -> dict[int, ReplicaView]:
@@ -235,16 +235,16 @@ class Picture:
         return found
 
 
-def _went_with_its_node(instance: Instance, retired: NodesByName) -> bool:
+def _is_on_retired_node(instance: Instance, retired: NodesByName) -> bool:
     """A platform goes on listing it for minutes. One that it still calls ready may have lost only its agent."""
-    return instance.phase is Phase.FAILED and any(retired.of_member(member) for member in instance.members)
+    return instance.phase is InstancePhase.FAILED and any(retired.of_member(member) for member in instance.members)
 
 
-class _Engines:
+class _EngineCache:
     """The mirrored rows, each tied to the newest copy of its node."""
 
     def __init__(self) -> None:
-        self._mirror = Mirror(Engine, attrgetter("started_at", "pk"), is_steady=True)
+        self._mirror = RowCache(Engine, attrgetter("started_at", "pk"), is_steady=True)
         self._tied: dict[int, tuple[Engine, Node, Engine]] = {}
 
     def read(self, wanted: Q, nodes: Mapping[int, Node]) -> dict[int, Engine]:
@@ -258,16 +258,16 @@ class _Engines:
         return {pk: engine for pk, (_, _, engine) in tied.items()}
 
 
-_ENGINES = _Engines()
-ENDPOINTS = Mirror(Endpoint, attrgetter("name"), is_steady=True)
-REPLICAS = Mirror(Replica, attrgetter("id"))
+_ENGINES = _EngineCache()
+ENDPOINTS = RowCache(Endpoint, attrgetter("name"), is_steady=True)
+REPLICAS = RowCache(Replica, attrgetter("id"))
 
 
-def load_picture(now: datetime) -> Picture:
+def load_snapshot(now: datetime) -> FleetSnapshot:
     """The fleet as it may be shown. Every state is `unknown` unless evaluation has lately confirmed it."""
     # Read first, so that it vouches for nothing newer than itself.
     evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
-    picture = load_stored_picture(now)
+    picture = load_stored_snapshot(now)
     if evaluated_at and not heartbeats.is_recent(evaluated_at, now):
         for view in picture.endpoints:
             view.row, view.is_stale = _as_stale(view.row, evaluated_at, now), True
@@ -290,7 +290,7 @@ def _as_stale(shared: Row, evaluated_at: datetime, now: datetime) -> Row:
     return row
 
 
-def load_stored_picture(now: datetime) -> Picture:
+def load_stored_snapshot(now: datetime) -> FleetSnapshot:
     """The fleet with its states as they were last stored, however long ago. Only evaluation should want that.
 
     Its rows are shared with other pictures and threads, so change none. Its views are its own.
@@ -312,18 +312,18 @@ def load_stored_picture(now: datetime) -> Picture:
     views = {pk: EndpointView(row, row.timing(defaults)) for pk, row in ENDPOINTS.read().items()}
     for pk, stored in REPLICAS.read(current).items():
         if view := views.get(stored.endpoint_id):
-            _place(stored, view, launches[pk], by_name, retired)
-    return Picture(now, list(nodes.values()), list(engines.values()), list(views.values()))
+            _add_replica(stored, view, launches[pk], by_name, retired)
+    return FleetSnapshot(now, list(nodes.values()), list(engines.values()), list(views.values()))
 
 
-def _place(
+def _add_replica(
     stored: Replica, view: EndpointView, launches: list[Engine], nodes: NodesByName, retired: NodesByName
 ) -> None:
     instance, platform = view.row.instances.get(stored.key), view.row.spec.platform
     node = nodes.get(stored.node_name) or (
         nodes.of_member(instance.members[0]) if instance and instance.members else None
     )
-    if instance and node is None and _went_with_its_node(instance, retired):
+    if instance and node is None and _is_on_retired_node(instance, retired):
         instance = None
     replica = ReplicaView(stored, view, launches, node, instance)
     stored._state.fields_cache["endpoint"] = view.row

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gpulse.clients.addresses import base_url, host_and_port
 from gpulse.clients.engines import ADAPTERS
-from gpulse.clients.engines.metrics_url import checked_metrics_url, host_named
-from gpulse.clients.named_files import with_ca_read, with_kubeconfig_found
+from gpulse.clients.engines.metrics_url import metrics_host, validate_metrics_url
+from gpulse.clients.named_files import load_ca_file, resolve_kubeconfig_path
 from gpulse.clients.platforms.settings import (
     Ca,
     KubernetesSettings,
@@ -21,19 +21,19 @@ from gpulse.clients.platforms.settings import (
     Text,
 )
 from gpulse.common.durations import Duration
-from gpulse.common.names import Line, Name, printable
-from gpulse.core.stored_settings import StoredSettings, Strict
-from gpulse.diagnosis.changes import Form
-from gpulse.diagnosis.compatibility import Build
-from gpulse.diagnosis.cuda import cuda_of_tag, numbers, parse_targets
-from gpulse.diagnosis.engine_flags import own_name
+from gpulse.common.names import Name, TextLine, check_printable
+from gpulse.core.stored_settings import StoredSettings, StrictModel
+from gpulse.diagnosis.changes import ConfigFormat
+from gpulse.diagnosis.compatibility import EngineBuild
+from gpulse.diagnosis.cuda import cuda_of_tag, parse_targets, version_tuple
+from gpulse.diagnosis.engine_flags import engine_flag_name
 from gpulse.diagnosis.launch import UTILIZATION, format_command, parse_command
 from gpulse.diagnosis.launch_files import read_settings
-from gpulse.diagnosis.redact import safe_launch
+from gpulse.diagnosis.launch_redaction import safe_launch
 from gpulse.protocol.report import NODE_NAME_PATTERN
 
-_LONGEST_LAUNCH = 20_000
-_OUR_HEADERS = ("content-length", "content-type", "transfer-encoding", "connection", "accept-encoding")
+_MAX_LAUNCH_LENGTH = 20_000
+_RESERVED_HEADERS = ("content-length", "content-type", "transfer-encoding", "connection", "accept-encoding")
 PLATFORM_KEYS = ("kubernetes", "ray_serve", "runpod")
 
 
@@ -50,7 +50,7 @@ def _known_engine(name: str) -> str:
 
 
 def _header_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,100}", name) or name.lower() in _OUR_HEADERS:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,100}", name) or name.lower() in _RESERVED_HEADERS:
         raise ValueError("must be the name of a header, and not one that frames the request")
     return name
 
@@ -76,11 +76,11 @@ def _without_secrets(settings: str) -> str:
         return ""
     written = read_settings(settings)
     # Left out, it would later be taken for the engine's default.
-    if (utilization := own_name(UTILIZATION, written.launch.engine)) in written.unseen:
+    if (utilization := engine_flag_name(UTILIZATION, written.launch.engine)) in written.unseen:
         raise ValueError(f"takes --{utilization} from a variable that is not in it: write the value in")
     stored = format_command(safe_launch(written.launch))
-    if len(stored) > _LONGEST_LAUNCH:
-        raise ValueError(f"must be at most {_LONGEST_LAUNCH} characters")
+    if len(stored) > _MAX_LAUNCH_LENGTH:
+        raise ValueError(f"must be at most {_MAX_LAUNCH_LENGTH} characters")
     # What is stored passes here and then through parse_command each time it is read, so it has to fail now or never.
     read_back = (read_settings(stored).launch, parse_command(stored))
     if any(format_command(safe_launch(launch)) != stored for launch in read_back):
@@ -88,7 +88,7 @@ def _without_secrets(settings: str) -> str:
     return stored
 
 
-def _probe_word(value: object) -> object:
+def _probe_mode(value: object) -> object:
     # A YAML tool that rewrites a file turns `off` into `false`.
     word = str(value).strip().lower()
     return "off" if word == "false" else word
@@ -102,13 +102,13 @@ def _permission(value: object) -> object:
 
 
 def _version(text: str) -> str:
-    if len(numbers(text) or ()) < 2:
+    if len(version_tuple(text) or ()) < 2:
         raise ValueError("must be a version such as 2.8.0")
     return text
 
 
 def _cuda_version(text: str) -> str:
-    version = numbers(cuda_of_tag(text.lower()) or text) or ()
+    version = version_tuple(cuda_of_tag(text.lower()) or text) or ()
     if len(version) < 2 or not 10 <= version[0] < 100:
         raise ValueError("must be a CUDA version such as 12.8 or cu128")
     return f"{version[0]}.{version[1]}"
@@ -122,7 +122,7 @@ def _targets(text: str) -> str:
     return " ".join(parse_targets(text))
 
 
-def _a_latency(value: timedelta) -> timedelta:
+def _at_least_a_millisecond(value: timedelta) -> timedelta:
     if value < timedelta(milliseconds=1):
         raise ValueError("must be at least 1ms")
     return value
@@ -133,14 +133,14 @@ def _without_percent_sign(value: object) -> object:
 
 
 # Longer than a Line, to leave room for a signed query or for its placeholder.
-UrlText = Annotated[str, Field(max_length=1500), AfterValidator(printable)]
-Latency = Annotated[Duration, AfterValidator(_a_latency)]
-Version = Annotated[Line, AfterValidator(_version)]
+UrlText = Annotated[str, Field(max_length=1500), AfterValidator(check_printable)]
+Latency = Annotated[Duration, AfterValidator(_at_least_a_millisecond)]
+Version = Annotated[TextLine, AfterValidator(_version)]
 Period = Annotated[Duration, AfterValidator(_at_least_a_second)]
 Url = Annotated[str, AfterValidator(base_url)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 NodeName = Annotated[str, Field(pattern=NODE_NAME_PATTERN)]
-ProbeMode = Annotated[Literal["auto", "generate", "passive", "off"], BeforeValidator(_probe_word)]
+ProbeMode = Annotated[Literal["auto", "generate", "passive", "off"], BeforeValidator(_probe_mode)]
 
 
 class Timing(StoredSettings):
@@ -154,20 +154,20 @@ class Timing(StoredSettings):
     start_timeout: Period = timedelta(minutes=20)
 
 
-class BuildSpec(Strict):
+class BuildSpec(StrictModel):
     """What an engine is built from, as far as the user knows."""
 
     vllm: Version | None = None
     torch: Version | None = None
     cuda: Annotated[str, AfterValidator(_cuda_version)] | None = None
-    targets: Annotated[Line, BeforeValidator(_joined), AfterValidator(_targets)] | None = None
+    targets: Annotated[TextLine, BeforeValidator(_joined), AfterValidator(_targets)] | None = None
 
-    def build(self) -> Build:
+    def build(self) -> EngineBuild:
         cuda = self.cuda or cuda_of_tag(self.torch) or cuda_of_tag(self.vllm)
-        return Build(self.vllm, self.torch, cuda, self.targets.split() if self.targets else None)
+        return EngineBuild(self.vllm, self.torch, cuda, self.targets.split() if self.targets else None)
 
 
-class Objectives(Strict):
+class Objectives(StrictModel):
     """What its users are promised. One that is left out follows the rule's threshold."""
 
     ttft: Latency | None = None
@@ -175,7 +175,7 @@ class Objectives(Strict):
     error_percent: Annotated[float, BeforeValidator(_without_percent_sign), Field(ge=0, le=100)] | None = None
 
 
-class ReplicaSpec(Strict):
+class ReplicaSpec(StrictModel):
     url: Url
     node: NodeName | None = None
 
@@ -185,7 +185,7 @@ class ReplicaSpec(Strict):
         return {"url": value} if isinstance(value, str) else value
 
 
-class EndpointSpec(Strict):
+class EndpointSpec(StrictModel):
     name: Name
     url: Url | None = None
     # For these two, None keeps what is stored and an empty one removes it.
@@ -200,18 +200,18 @@ class EndpointSpec(Strict):
     node: NodeName | None = None
     launch: Annotated[str, AfterValidator(_without_secrets)] | None = None
     probe: ProbeMode = "auto"
-    model: Line | None = None
+    model: TextLine | None = None
     health_path: Annotated[UrlText, AfterValidator(_path)] | None = None
-    metrics_url: Annotated[UrlText, BeforeValidator(_as_text), AfterValidator(checked_metrics_url)] | None = None
+    metrics_url: Annotated[UrlText, BeforeValidator(_as_text), AfterValidator(validate_metrics_url)] | None = None
     probe_prompt: Annotated[str, Field(min_length=1, max_length=2000), AfterValidator(_prompt)] | None = None
-    expect: Annotated[Line, BeforeValidator(_as_text)] | None = None
+    expect: Annotated[TextLine, BeforeValidator(_as_text)] | None = None
     probe_max_tokens: Annotated[int, Field(ge=1, le=4096)] | None = None
     build: BuildSpec | None = None
-    architecture: Line | None = None
-    fixes_as: Form | None = None
+    architecture: TextLine | None = None
+    fixes_as: ConfigFormat | None = None
     objectives: Objectives | None = None
     allow_benchmarks: Annotated[bool | Literal["billed"], BeforeValidator(_permission)] = False
-    labels: Annotated[dict[Line, Line], Field(max_length=50)] = {}
+    labels: Annotated[dict[TextLine, TextLine], Field(max_length=50)] = {}
     replicas: Annotated[list[ReplicaSpec], Field(max_length=500)] = []
     min_ready: Annotated[int, Field(ge=1)] = 1
     interval: Period | None = None
@@ -236,7 +236,7 @@ class EndpointSpec(Strict):
 
     @model_validator(mode="after")
     def _metrics_are_on_its_host(self) -> Self:
-        host = host_named(self.metrics_url) if self.metrics_url else None
+        host = metrics_host(self.metrics_url) if self.metrics_url else None
         if host and {host_and_port(replica.url)[0] for replica in self.targets} != {host}:
             raise ValueError("has a metrics_url on another host: for each replica's own, write it as :8002/metrics")
         return self
@@ -262,11 +262,11 @@ class EndpointSpec(Strict):
 
     def with_files_read(self, folder: Path) -> Self:
         """For a fleet file. A CA is taken in now; a kubeconfig is read at each use, since its token may rotate."""
-        spec = with_ca_read(self, folder)
+        spec = load_ca_file(self, folder)
         if self.ray_serve:
-            spec = spec.model_copy(update={"ray_serve": with_ca_read(self.ray_serve, folder)})
+            spec = spec.model_copy(update={"ray_serve": load_ca_file(self.ray_serve, folder)})
         if self.kubernetes:
             spec = spec.model_copy(
-                update={"kubernetes": with_kubeconfig_found(with_ca_read(self.kubernetes, folder), folder)}
+                update={"kubernetes": resolve_kubeconfig_path(load_ca_file(self.kubernetes, folder), folder)}
             )
         return spec

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from operator import attrgetter
 
 from fleet.models import Gpu, Node
-from gpulse.core.db.row_cache import Mirror
+from gpulse.core.db.row_cache import RowCache
 
-NODES = Mirror(Node, attrgetter("name"))
-_GPUS = Mirror(Gpu, lambda gpu: (gpu.index is None, gpu.index or 0, gpu.uuid), is_steady=True)
+NODES = RowCache(Node, attrgetter("name"))
+_GPUS = RowCache(Gpu, lambda gpu: (gpu.index is None, gpu.index or 0, gpu.uuid), is_steady=True)
 
 
-class _Cards:
+class _GpusByNode:
     """The rows of the GPUs, sorted by node once for each change among them."""
 
     def __init__(self) -> None:
@@ -34,24 +34,24 @@ class _Cards:
         self.owners = {gpu.uuid: gpu.node_id for gpu in rows.values()}
 
 
-_CARDS, _NO_CARDS, _LOCK = _Cards(), list[Gpu](), threading.Lock()
+_GPUS_BY_NODE, _NO_GPUS, _LOCK = _GpusByNode(), list[Gpu](), threading.Lock()
 
 
 def nodes_with_gpus() -> list[Node]:
     """By name. They are shared between threads, so change none."""
     with _LOCK:
         nodes = NODES.read()
-        _CARDS.update()
+        _GPUS_BY_NODE.update()
         for pk, node in nodes.items():
-            if node.card_rows is not (rows := _CARDS.by_node.get(pk, _NO_CARDS)):
-                node.card_rows = rows
-                node.let_go()
+            if node.gpu_rows is not (rows := _GPUS_BY_NODE.by_node.get(pk, _NO_GPUS)):
+                node.gpu_rows = rows
+                node.release_references()
     return list(nodes.values())
 
 
-def owner_of_card(uuid: str) -> int | None:
+def node_id_of_gpu(uuid: str) -> int | None:
     """The id of its node, when the nodes were last read."""
-    return _CARDS.owners.get(uuid)
+    return _GPUS_BY_NODE.owners.get(uuid)
 
 
 def current_nodes() -> list[Node]:
@@ -59,4 +59,4 @@ def current_nodes() -> list[Node]:
 
 
 def all_gpus() -> list[Gpu]:
-    return [gpu for node in current_nodes() for gpu in node.cards]
+    return [gpu for node in current_nodes() for gpu in node.known_gpus]

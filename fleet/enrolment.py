@@ -32,7 +32,7 @@ def enrol(request: EnrolRequest, *, may_replace: bool, address: str, now: dateti
         replaces = (may_replace or not node.claim_digest) and not (node.exporter_url or node.key_revoked_at or revoked)
         allowed = is_owner or replaces or (node.rival_approved and node.rival_digest == claim)
         if not allowed:
-            _note_rival(node, claim, address, now)
+            _record_takeover_request(node, claim, address, now)
         elif not is_owner or not node.encrypted_key:
             node.claim_digest, node.encrypted_key = claim, encrypt(secrets.token_hex(32))
             node.rival_digest, node.rival_asked_at, node.rival_approved = "", None, False
@@ -97,7 +97,7 @@ def _stop_scraping(node: Node) -> None:
     node.awaits_name, node.last_xids = False, {}
 
 
-def _note_rival(node: Node, claim: str, address: str, now: datetime) -> None:
+def _record_takeover_request(node: Node, claim: str, address: str, now: datetime) -> None:
     if node.rival_approved:  # the approved machine has yet to collect its key
         return
     node.rival_digest, node.rival_address, node.rival_asked_at = claim, address[:64], now

@@ -3,28 +3,28 @@
 from datetime import datetime, timedelta
 
 from fleet.models import Node
-from gpulse.clients.dcgm import Card, ExporterPage, Figure, Figures
+from gpulse.clients.dcgm import DcgmField, DcgmValues, ExporterGpu, ExporterPage
 from gpulse.common.sizes import MIB
 from gpulse.protocol import report as schema
 
 _RUN_ID = "dcgm"
 _FELL_OFF_THE_BUS = 79
 _COUNTS = {
-    "sm_clock_mhz": Figure.SM_CLOCK,
-    "memory_clock_mhz": Figure.MEMORY_CLOCK,
-    "pcie_replays": Figure.PCIE_REPLAYS,
-    "ecc_corrected_volatile": Figure.ECC_CORRECTED,
-    "ecc_uncorrected_volatile": Figure.ECC_UNCORRECTED,
-    "ecc_corrected_lifetime": Figure.ECC_CORRECTED_LIFETIME,
-    "ecc_uncorrected_lifetime": Figure.ECC_UNCORRECTED_LIFETIME,
-    "remapped_rows_correctable": Figure.ROWS_CORRECTABLE,
-    "remapped_rows_uncorrectable": Figure.ROWS_UNCORRECTABLE,
+    "sm_clock_mhz": DcgmField.SM_CLOCK,
+    "memory_clock_mhz": DcgmField.MEMORY_CLOCK,
+    "pcie_replays": DcgmField.PCIE_REPLAYS,
+    "ecc_corrected_volatile": DcgmField.ECC_CORRECTED,
+    "ecc_uncorrected_volatile": DcgmField.ECC_UNCORRECTED,
+    "ecc_corrected_lifetime": DcgmField.ECC_CORRECTED_LIFETIME,
+    "ecc_uncorrected_lifetime": DcgmField.ECC_UNCORRECTED_LIFETIME,
+    "remapped_rows_correctable": DcgmField.ROWS_CORRECTABLE,
+    "remapped_rows_uncorrectable": DcgmField.ROWS_UNCORRECTABLE,
 }
 # No running card reads 0 for these: it means that there is no sensor, as on a vGPU.
 _SENSORS = {
-    "temperature_celsius": Figure.TEMPERATURE,
-    "power_watts": Figure.POWER,
-    "power_limit_watts": Figure.POWER_LIMIT,
+    "temperature_celsius": DcgmField.TEMPERATURE,
+    "power_watts": DcgmField.POWER,
+    "power_limit_watts": DcgmField.POWER_LIMIT,
 }
 
 
@@ -51,13 +51,13 @@ def report_of(node: Node, page: ExporterPage, interval: timedelta, at: datetime)
 
 
 def last_xids(page: ExporterPage) -> dict[str, int]:
-    return {card.uuid: xid for card in page.cards if (xid := int(card.figures.get(Figure.LAST_XID, 0)))}
+    return {card.uuid: xid for card in page.cards if (xid := int(card.figures.get(DcgmField.LAST_XID, 0)))}
 
 
-def reading_of(card: Card) -> schema.Gpu:
+def reading_of(card: ExporterGpu) -> schema.Gpu:
     figures = card.figures
     identity = {"uuid": card.uuid, "index": card.index, "name": card.name, "pci_bus_id": card.pci_bus_id}
-    if figures.get(Figure.LAST_XID) == _FELL_OFF_THE_BUS:
+    if figures.get(DcgmField.LAST_XID) == _FELL_OFF_THE_BUS:
         return schema.Gpu.model_validate(identity | {"status": "lost", "status_detail": "Its last Xid is 79."})
     if not figures and not any(instance.figures for instance in card.instances.values()):
         return schema.Gpu.model_validate(identity | {"status": "unreadable", "status_detail": "Every value is blank."})
@@ -72,9 +72,9 @@ def reading_of(card: Card) -> schema.Gpu:
             **_memory(figures),
             **{name: int(figures[figure]) for name, figure in _COUNTS.items() if figure in figures},
             **{name: figures.get(figure) or None for name, figure in _SENSORS.items()},
-            "utilization_percent": figures.get(Figure.BUSY_PERCENT),
-            "memory_bus_percent": figures.get(Figure.MEMORY_BUS_PERCENT),
-            "remap_failed": bool(figures[Figure.REMAP_FAILED]) if Figure.REMAP_FAILED in figures else None,
+            "utilization_percent": figures.get(DcgmField.UTILIZATION_PERCENT),
+            "memory_bus_percent": figures.get(DcgmField.MEMORY_BUS_PERCENT),
+            "remap_failed": bool(figures[DcgmField.REMAP_FAILED]) if DcgmField.REMAP_FAILED in figures else None,
             "mig_enabled": True if devices else None,
             "mig_devices": devices,
             "allocations": _allocations(card) or None,
@@ -82,7 +82,7 @@ def reading_of(card: Card) -> schema.Gpu:
     )
 
 
-def _allocations(card: Card) -> list[schema.Allocation]:
+def _allocations(card: ExporterGpu) -> list[schema.Allocation]:
     return [
         schema.Allocation(
             scheduler=claim.scheduler,
@@ -93,14 +93,14 @@ def _allocations(card: Card) -> list[schema.Allocation]:
     ]
 
 
-def _memory(figures: Figures) -> dict[str, int | None]:
+def _memory(figures: DcgmValues) -> dict[str, int | None]:
     """The default page has no total. It is the sum of the three parts, and unknown without any one of them."""
     parts = {
-        "memory_free_bytes": figures.get(Figure.FREE_MIB),
-        "memory_used_bytes": figures.get(Figure.USED_MIB),
-        "memory_reserved_bytes": figures.get(Figure.RESERVED_MIB),
+        "memory_free_bytes": figures.get(DcgmField.FREE_MIB),
+        "memory_used_bytes": figures.get(DcgmField.USED_MIB),
+        "memory_reserved_bytes": figures.get(DcgmField.RESERVED_MIB),
     }
     known = [size for size in parts.values() if size is not None]
-    total = figures.get(Figure.TOTAL_MIB) or (sum(known) if len(known) == len(parts) else None)
+    total = figures.get(DcgmField.TOTAL_MIB) or (sum(known) if len(known) == len(parts) else None)
     sizes = parts | {"memory_total_bytes": total} if total != 0 else {}
     return {name: None if mib is None else round(mib * MIB) for name, mib in sizes.items()}

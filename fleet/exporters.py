@@ -16,11 +16,11 @@ from gpulse.clients.dcgm import ExporterPage, ScrapeFailed, scrape
 from gpulse.common.durations import Duration, format_duration, parse_duration
 from gpulse.common.errors import InputError
 from gpulse.core.audit import changes
-from gpulse.core.stored_settings import Strict
+from gpulse.core.stored_settings import StrictModel
 from gpulse.protocol.report import NODE_NAME_PATTERN
 
-LONGEST_INTERVAL = timedelta(hours=1)
-_USUAL_PORT = 9400
+MAX_SCRAPE_INTERVAL = timedelta(hours=1)
+_DEFAULT_PORT = 9400
 
 
 def is_node_name(text: str) -> bool:
@@ -33,23 +33,23 @@ def _name(text: str) -> str:
     return text
 
 
-def _address(text: str) -> str:
+def _exporter_url(text: str) -> str:
     if "@" in text:
         raise ValueError("must not hold a user name or password: gpulse sends an exporter no credentials")
     url = base_url(text).removesuffix("/metrics")
     is_bare_host = "://" not in text and urlsplit(url).port is None and not urlsplit(url).path
-    return f"{url}:{_USUAL_PORT}" if is_bare_host else url
+    return f"{url}:{_DEFAULT_PORT}" if is_bare_host else url
 
 
 def _interval(value: timedelta) -> timedelta:
-    if not timedelta(seconds=1) <= value <= LONGEST_INTERVAL:
+    if not timedelta(seconds=1) <= value <= MAX_SCRAPE_INTERVAL:
         raise ValueError("must be from 1s to 1h")
     return parse_duration(format_duration(value))  # as exact as an export can write it
 
 
-class ExporterSpec(Strict):
+class ExporterSpec(StrictModel):
     name: Annotated[str, AfterValidator(_name)] | None = None
-    dcgm: Annotated[str, AfterValidator(_address)]
+    dcgm: Annotated[str, AfterValidator(_exporter_url)]
     interval: Annotated[Duration, AfterValidator(_interval)] | None = None
 
 
@@ -57,15 +57,15 @@ class NodeExists(InputError):
     pass
 
 
-def read_now(spec: ExporterSpec) -> ExporterPage:
-    changes.describe(f"read the exporter at {spec.dcgm}")
+def scrape_now(spec: ExporterSpec) -> ExporterPage:
+    changes.set_detail(f"read the exporter at {spec.dcgm}")
     try:
         return async_to_sync(scrape)(spec.dcgm)
     except ScrapeFailed as failure:
         raise InputError(f"{spec.dcgm} cannot be read: {failure.detail}") from None
 
 
-def refuse_twin(spec: ExporterSpec, node: Node | None = None) -> None:
+def refuse_duplicate(spec: ExporterSpec, node: Node | None = None) -> None:
     others = Node.objects.exclude(pk=node.pk) if node and node.pk else Node.objects.all()
     if twin := others.filter(exporter_url=spec.dcgm).first():
         raise NodeExists(f"that exporter is already read, as {twin.name}")
@@ -73,8 +73,8 @@ def refuse_twin(spec: ExporterSpec, node: Node | None = None) -> None:
 
 def add(spec: ExporterSpec) -> Node:
     """For someone who waits for the answer: without a name, the page is read at once to learn it."""
-    refuse_twin(spec)
-    name = spec.name or read_now(spec).hostname or ""
+    refuse_duplicate(spec)
+    name = spec.name or scrape_now(spec).hostname or ""
     if not is_node_name(name):
         raise InputError("the page has no usable hostname label, so give the node a name")
     node = Node()
@@ -93,7 +93,7 @@ def save(node: Node, spec: ExporterSpec) -> bool:
     if node.pk and not node.exporter_url:
         raise _in_use(node)
     wanted = {
-        "name": spec.name or node.name or _name_for_now(spec.dcgm),
+        "name": spec.name or node.name or _provisional_name(spec.dcgm),
         "awaits_name": not spec.name and (node.awaits_name or not node.pk),
         "exporter_url": spec.dcgm,
         "exporter_interval": spec.interval,
@@ -123,7 +123,7 @@ def _in_use(node: Node) -> NodeExists:
     return NodeExists(f"an agent has enrolled as {node.name}: choose another name, or remove that node first")
 
 
-def _name_for_now(url: str) -> str:
+def _provisional_name(url: str) -> str:
     host, port = host_and_port(url)
     stem = re.sub(r"[^A-Za-z0-9.]+", "-", f"{host[:100]}-{port}").strip("-.")
     taken = set(Node.objects.filter(name__startswith=stem).values_list("name", flat=True))

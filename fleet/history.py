@@ -14,7 +14,7 @@ from gpulse.protocol.report import Report, XidEvent
 
 MIB = 2**20
 HOST = totals.HOST
-_MOST_MARKS = 50
+_MAX_MARKS = 50
 # Field of the report -> the unit in which it is stored as a whole number.
 GPU_FIELDS = {
     "memory_used_bytes": MIB,
@@ -39,7 +39,7 @@ def sample_of(node: Node, report: Report, at: datetime) -> Sample:
     return store.grouped_sample(node.series, at, groups, cells, report.run_id, report.sequence)
 
 
-def has_seen(node: Node, report: Report) -> bool:
+def is_stored(node: Node, report: Report) -> bool:
     return store.contains(_empty_sample(node, report))
 
 
@@ -49,18 +49,18 @@ def are_stored(node: Node, reports: Sequence[ReportId]) -> list[bool]:
 
 
 def _empty_sample(node: Node, report: Report | ReportId) -> Sample:
-    return store.sample(node.series, node.our_time(report.taken_at), {}, report.run_id, report.sequence)
+    return store.sample(node.series, node.to_server_time(report.taken_at), {}, report.run_id, report.sequence)
 
 
 def history_of(node: Node, start: datetime, end: datetime, metrics: Collection[str] = ()) -> query.History:
     """With `metrics`, only those are worked out. If one of them is not known, all are, so that they can be named."""
     columns = {
-        f"{gpu.uuid} {field}": (field, gpu.label, unit) for gpu in node.cards for field, unit in GPU_FIELDS.items()
+        f"{gpu.uuid} {field}": (field, gpu.label, unit) for gpu in node.known_gpus for field, unit in GPU_FIELDS.items()
     }
     columns |= {f"{HOST} {field}": (f"host_{field}", HOST, unit) for field, unit in HOST_FIELDS.items()}
     if metrics and METRICS.issuperset(metrics):
         columns = {name: column for name, column in columns.items() if column[0] in metrics}
-    stretch = query.Stretch(node.series, start, end, node.interval, only=columns)
+    stretch = query.SeriesReader(node.series, start, end, node.interval, only=columns)
     lines = [
         stretch.line(name, metric=metric, subject=subject, scale=unit)
         for name, (metric, subject, unit) in columns.items()
@@ -68,9 +68,9 @@ def history_of(node: Node, start: datetime, end: datetime, metrics: Collection[s
     return query.History(start_ms=store.to_ms(start), end_ms=store.to_ms(end), lines=lines)
 
 
-def marks_of(node: Node, start: datetime, end: datetime) -> list[query.Mark]:
-    events = node.events.filter(at__range=(start, end))[:_MOST_MARKS]
-    return [query.Mark(at_ms=store.to_ms(event.at), kind="event", text=_name_of(event)) for event in events]
+def marks_of(node: Node, start: datetime, end: datetime) -> list[query.HistoryMark]:
+    events = node.events.filter(at__range=(start, end))[:_MAX_MARKS]
+    return [query.HistoryMark(at_ms=store.to_ms(event.at), kind="event", text=_name_of(event)) for event in events]
 
 
 def _name_of(event: Event) -> str:

@@ -21,19 +21,19 @@ def server_url(request: HttpRequest) -> str:
     return settings.PUBLIC_URL or f"{request.scheme}://{request.get_host()}"
 
 
-def command_when_installed(server: str, token: str) -> str:
+def run_command(server: str, token: str) -> str:
     return f"GPULSE_TOKEN={token} gpulse agent --server {shlex.quote(server)}"
 
 
-def command_for_one(server: str, token: str) -> str:
+def install_command(server: str, token: str) -> str:
     # `echo` is part of the shell, so the token is in no command line for other users of the machine to read.
     fetch = f'echo "Authorization: Bearer $GPULSE_TOKEN" | curl -fsS -H @- {shlex.quote(server + INSTALLER_PATH)}'
     # Given no script, `sh` would succeed.
     return f"export GPULSE_TOKEN={token}; ({fetch} || echo exit 2) | sh -s -- --server {shlex.quote(server)}"
 
 
-def command_for_many(server: str, token: str) -> str:
-    one = command_for_one(server, token)
+def ssh_install_command(server: str, token: str) -> str:
+    one = install_command(server, token)
     return f"for host in $(cat hosts.txt); do ssh \"$host\" sh <<'END' &\n{one}\nEND\ndone; wait"
 
 

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 
 from fleet.models import Gpu
 from fleet.naming import describe_process
-from fleet.report_summary import GpuGlance
+from fleet.report_summary import GpuReadingSummary
 from gpulse.common.sizes import MIB
-from gpulse.diagnosis.budget import Holder
+from gpulse.diagnosis.budget import MemoryHolder
 from gpulse.diagnosis.memory.breakdown_items import UNATTRIBUTED
-from gpulse.diagnosis.memory.estimate import Basis
-from gpulse.diagnosis.memory.gpus import Device
+from gpulse.diagnosis.memory.estimate import FigureBasis
+from gpulse.diagnosis.memory.gpus import GpuDevice
 from gpulse.protocol import report as schema
 
-_UNIFIED_CARDS = ("GB10", "Thor", "Orin")
-_SMALLEST_REMAINDER = 32 * MIB
+_UNIFIED_MEMORY_GPUS = ("GB10", "Thor", "Orin")
+_MIN_UNATTRIBUTED_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True)
-class Pool:
+class MemoryPool:
     gpu: Gpu
     slice_name: str  # empty for a whole card
     total_bytes: int
@@ -41,7 +41,7 @@ class Pool:
         sizes = [process.memory_used_bytes for process in self.processes or [] if process.engine_id == engine_id]
         return sum(size or 0 for size in sizes) if sizes and None not in sizes else None
 
-    def device(self, engine_names: Mapping[str, str], without: Collection[str] = ()) -> Device:
+    def device(self, engine_names: Mapping[str, str], without: Collection[str] = ()) -> GpuDevice:
         """With everything on it as a neighbour, apart from the engines in `without`."""
         held: dict[tuple[str, str | None, bool], int] = defaultdict(int)
         for process in self.processes or []:
@@ -49,48 +49,50 @@ class Pool:
                 known = engine_names.get(process.engine_id or "")
                 name = known or f"{'orphaned ' * bool(process.orphaned)}{describe_process(process)}"
                 held[name, process.engine_id, bool(process.orphaned)] += process.memory_used_bytes or 0
-        others = [Holder(name, size, engine, is_orphan) for (name, engine, is_orphan), size in held.items() if size]
+        others = [
+            MemoryHolder(name, size, engine, is_orphan) for (name, engine, is_orphan), size in held.items() if size
+        ]
         rest = (self.used_bytes or 0) - sum(process.memory_used_bytes or 0 for process in self.processes or [])
-        if rest >= _SMALLEST_REMAINDER:
-            others.append(Holder("the machine's other programs" if self.is_unified else UNATTRIBUTED, rest))
+        if rest >= _MIN_UNATTRIBUTED_BYTES:
+            others.append(MemoryHolder("the machine's other programs" if self.is_unified else UNATTRIBUTED, rest))
         reading = self.gpu.reading
-        return Device(
+        return GpuDevice(
             name=f"{self.gpu.name.removeprefix('NVIDIA ')} at {self.name}" if self.gpu.name else self.name,
             total_bytes=self.total_bytes,
             reserved_bytes=min(self.reserved_bytes or 0, self.total_bytes - 1),
             capability=reading.compute_capability if reading else None,
             others=others,
-            basis=Basis.MEASURED,
+            basis=FigureBasis.MEASURED,
             is_unified=self.is_unified,
             doubt=None if self.used_bytes is not None else f"the memory in use on {self.name} cannot be read",
         )
 
 
-def pools_of(gpu: Gpu) -> list[Pool]:
+def pools_of(gpu: Gpu) -> list[MemoryPool]:
     """Those whose size is known."""
     reading, report = gpu.reading, gpu.node.report
     if reading is None or report is None:
         return []
     if reading.mig_enabled:
-        return _slices(gpu, reading)
+        return _mig_pools(gpu, reading)
     if size := size_of(reading):
         sizes = (size, reading.memory_reserved_bytes, reading.memory_used_bytes)
-        return [Pool(gpu, "", *sizes, reading.processes)]
+        return [MemoryPool(gpu, "", *sizes, reading.processes)]
     total, available = report.host.memory_total_bytes, report.host.memory_available_bytes
-    if total and reading.status == "ok" and any(name in gpu.name for name in _UNIFIED_CARDS):
+    if total and reading.status == "ok" and any(name in gpu.name for name in _UNIFIED_MEMORY_GPUS):
         used = None if available is None else max(0, total - available)
-        return [Pool(gpu, "", total, 0, used, reading.processes, is_unified=True)]
+        return [MemoryPool(gpu, "", total, 0, used, reading.processes, is_unified=True)]
     return []
 
 
-def size_of(reading: schema.Gpu | schema.MigDevice | GpuGlance) -> int | None:
+def size_of(reading: schema.Gpu | schema.MigDevice | GpuReadingSummary) -> int | None:
     """Many exporters leave out the reserved part, and so the total. Used and free are still all that CUDA gets."""
     if reading.memory_total_bytes or reading.memory_used_bytes is None or reading.memory_free_bytes is None:
         return reading.memory_total_bytes
     return reading.memory_used_bytes + reading.memory_free_bytes
 
 
-def _slices(gpu: Gpu, reading: schema.Gpu) -> list[Pool]:
+def _mig_pools(gpu: Gpu, reading: schema.Gpu) -> list[MemoryPool]:
     """Compute instances of one GPU instance share its memory."""
     instances = defaultdict(list)
     for device in reading.mig_devices:
@@ -101,5 +103,5 @@ def _slices(gpu: Gpu, reading: schema.Gpu) -> list[Pool]:
         processes = [process for process in reading.processes or [] if process.mig_uuid in uuids]
         if size := size_of(first):
             sizes = (size, first.memory_reserved_bytes, first.memory_used_bytes)
-            pools.append(Pool(gpu, f"MIG {key}", *sizes, processes, slice_uuids=uuids))
+            pools.append(MemoryPool(gpu, f"MIG {key}", *sizes, processes, slice_uuids=uuids))
     return pools

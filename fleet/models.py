@@ -12,7 +12,7 @@ from gpulse.protocol import report as schema
 from gpulse.protocol.report_size import report_json
 
 _EVENT: TypeAdapter[schema.Event] = TypeAdapter(schema.Event)
-_LEAST_SILENCE = timedelta(seconds=5)
+_MIN_REPORT_TIMEOUT = timedelta(seconds=5)
 
 
 class Transport(models.TextChoices):
@@ -59,7 +59,7 @@ class Node(VersionedModel):
     scrape_detail = models.TextField(default="")
     last_xids = models.JSONField(default=dict)  # UUID -> the code on the last page
 
-    card_rows: "list[Gpu] | None" = None  # given by `fleet.cached_rows`, to spare `cards` its query
+    gpu_rows: "list[Gpu] | None" = None  # given by `fleet.cached_rows`, to spare `known_gpus` its query
 
     class Meta:
         ordering = ["name"]
@@ -77,17 +77,17 @@ class Node(VersionedModel):
         self.packed_report = zlib.compress(text.encode(), level=1)
 
     @cached_property
-    def cards(self) -> list["Gpu"]:
+    def known_gpus(self) -> list["Gpu"]:
         """Its GPUs' rows, in order, each with this very object as its node."""
-        if self.card_rows is None:
+        if self.gpu_rows is None:
             return list(self.gpus.all())
-        cards = [row.copy() for row in self.card_rows]
+        cards = [row.copy() for row in self.gpu_rows]
         for card in cards:
             card._state.fields_cache = {"node": self}
         return cards
 
-    def let_go(self) -> None:
-        vars(self).pop("cards", None)
+    def release_references(self) -> None:
+        vars(self).pop("known_gpus", None)
 
     @property
     def labels(self) -> dict[str, str]:
@@ -98,21 +98,21 @@ class Node(VersionedModel):
         return f"node:{self.pk}"
 
     @property
-    def longest_silence(self) -> timedelta:
-        return max(3.5 * self.interval, _LEAST_SILENCE)
+    def report_timeout(self) -> timedelta:
+        return max(3.5 * self.interval, _MIN_REPORT_TIMEOUT)
 
     def is_live(self, now: datetime) -> bool:
-        return self.last_seen is not None and now - self.last_seen <= self.longest_silence
+        return self.last_seen is not None and now - self.last_seen <= self.report_timeout
 
     @property
     def paused_until(self) -> datetime | None:
         """If its last report says that the agent has let go of the driver."""
-        return self.our_time(self.report.paused_until) if self.report and self.report.paused_until else None
+        return self.to_server_time(self.report.paused_until) if self.report and self.report.paused_until else None
 
     def missed_its_reports(self, listening: Heartbeat | None) -> bool:
         """Only the time in which our own ingest was up, and had no backlog, counts against it."""
         heard_at = self.last_seen or self.enrolled_at
-        return listening is not None and listening.at - max(heard_at, listening.since) > self.longest_silence
+        return listening is not None and listening.at - max(heard_at, listening.since) > self.report_timeout
 
     @property
     def is_retired(self) -> bool:
@@ -121,7 +121,7 @@ class Node(VersionedModel):
             return False
         return self.rival_asked_at is None or self.rival_asked_at < self.last_seen
 
-    def our_time(self, node_timestamp: float) -> datetime:
+    def to_server_time(self, node_timestamp: float) -> datetime:
         return datetime.fromtimestamp(node_timestamp, UTC) - self.clock_error
 
     @property

@@ -11,7 +11,7 @@ from gpulse.protocol.report import Name
 
 
 @dataclass(slots=True)
-class GpuGlance:
+class GpuReadingSummary:
     uuid: str
     status: str = "ok"
     memory_total_bytes: int | None = None
@@ -24,43 +24,43 @@ class GpuGlance:
 
 
 @dataclass(slots=True)
-class DriverGlance:
+class DriverSummary:
     version: Name | None = None
 
 
 @dataclass(slots=True)
-class Glance:
+class ReportSummary:
     """Each field is named, and defaults, as in `gpulse.protocol.report.Report`, by which the text has already been checked."""
 
-    driver: DriverGlance
+    driver: DriverSummary
     simulated: bool = False
     labels: dict[Name, Name] = field(default_factory=dict)
     paused_until: float | None = None
-    gpus: list[GpuGlance] = field(default_factory=list)
+    gpus: list[GpuReadingSummary] = field(default_factory=list)
 
     @property
-    def readings(self) -> dict[str, GpuGlance]:
+    def readings(self) -> dict[str, GpuReadingSummary]:
         """Of the cards that the driver lists, by UUID."""
         return {one.uuid: one for one in self.gpus if one.status != "missing"}
 
 
-_GLANCE = TypeAdapter(Glance)
+_SUMMARY = TypeAdapter(ReportSummary)
 
 
-def glance_at(node: Node) -> Glance | None:
+def report_summary_of(node: Node) -> ReportSummary | None:
     """None until its first report. Unlike `node.report` it is not kept."""
-    return _GLANCE.validate_json(json_of(node)) if node.packed_report else None
+    return _SUMMARY.validate_json(stored_report_json(node)) if node.packed_report else None
 
 
-def json_of(node: Node) -> bytes:
+def stored_report_json(node: Node) -> bytes:
     return zlib.decompress(node.packed_report) if node.packed_report else b""
 
 
-def rows_of_cards(node: Node) -> Sequence[Gpu]:
-    """Only to read their own columns. `node.cards` would copy each, to tie it to the node."""
-    return node.cards if node.card_rows is None else node.card_rows
+def gpu_rows_of(node: Node) -> Sequence[Gpu]:
+    """Only to read their own columns. `node.known_gpus` would copy each, to tie it to the node."""
+    return node.known_gpus if node.gpu_rows is None else node.gpu_rows
 
 
-def read_cards(node: Node) -> list[tuple[Gpu, GpuGlance | None]]:
-    readings = glance.readings if (glance := glance_at(node)) else {}
-    return [(gpu, readings.get(gpu.uuid)) for gpu in rows_of_cards(node)]
+def gpus_with_readings(node: Node) -> list[tuple[Gpu, GpuReadingSummary | None]]:
+    readings = glance.readings if (glance := report_summary_of(node)) else {}
+    return [(gpu, readings.get(gpu.uuid)) for gpu in gpu_rows_of(node)]

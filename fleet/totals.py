@@ -8,7 +8,7 @@ from fleet.history import GPU_FIELDS
 from gpulse.core.models import Block
 from gpulse.core.timeseries import blocks, packing, totals
 from gpulse.core.timeseries.codec import Table
-from gpulse.core.timeseries.query import MOST_POINTS, History, Thinning
+from gpulse.core.timeseries.query import MAX_POINTS, Downsampler, History
 from gpulse.core.timeseries.store import AT, DAY_MS, WINDOW_MS, to_ms
 
 _MEAN_FIELDS = ("utilization_percent",)
@@ -22,8 +22,10 @@ def fleet_history(start: datetime, end: datetime) -> History:
     table = Table.joined([blocks.read(data) for data in days.values_list("data", flat=True)])
     table = table.take((table.integers(AT) >= start_ms) & (table.integers(AT) < until_ms))
 
-    thinning = Thinning(table.column(AT), -(-(end_ms - start_ms) // (MOST_POINTS * WINDOW_MS)) * WINDOW_MS or WINDOW_MS)
-    thinning.break_after(np.diff(thinning.buckets) > 1)
+    thinning = Downsampler(
+        table.column(AT), -(-(end_ms - start_ms) // (MAX_POINTS * WINDOW_MS)) * WINDOW_MS or WINDOW_MS
+    )
+    thinning.insert_gaps(np.diff(thinning.buckets) > 1)
     lines = [thinning.line(table.column(totals.GPUS), metric="gpus_reporting", subject=totals.SERIES)]
     for field in totals.FIELDS:
         counts = table.column(field + totals.COUNT)

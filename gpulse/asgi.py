@@ -11,13 +11,13 @@ from django.core.asgi import get_asgi_application
 from fleet.tasks import beat_for_http_ingest
 from gpulse.capacity.benchmarks.supervisor import end_runs
 from gpulse.capacity.benchmarks.tasks import start_waiting_runs
-from gpulse.core.middleware.disconnects import finish_changes
-from gpulse.core.middleware.request_threads import on_kept_threads
-from gpulse.core.runtime.background import Repeater
+from gpulse.core.middleware.disconnects import shield_writes_from_disconnect
+from gpulse.core.middleware.request_threads import with_reused_threads
+from gpulse.core.runtime.background import PeriodicThread
 from gpulse.dashboard.live.consumers import LiveConsumer
 from gpulse.dashboard.live.hub import hub
 from gpulse.jobs import JOBS
-from gpulse.server.limits import within_limits
+from gpulse.server.limits import with_request_limits
 
 
 async def lifespan(
@@ -25,7 +25,7 @@ async def lifespan(
 ) -> None:
     await receive()
     jobs = {beat_for_http_ingest: 1.0} | ({} if settings.REDIS_URL else JOBS | {start_waiting_runs: 1})
-    repeaters = [Repeater(job, seconds) for job, seconds in jobs.items()]
+    repeaters = [PeriodicThread(job, seconds) for job, seconds in jobs.items()]
     listener = asyncio.create_task(hub.run())
     for repeater in repeaters:
         repeater.start()
@@ -40,7 +40,7 @@ async def lifespan(
 
 application = ProtocolTypeRouter(
     {
-        "http": within_limits(on_kept_threads(finish_changes(get_asgi_application()))),
+        "http": with_request_limits(with_reused_threads(shield_writes_from_disconnect(get_asgi_application()))),
         "websocket": LiveConsumer.as_asgi(),
         "lifespan": lifespan,
     }

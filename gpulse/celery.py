@@ -15,16 +15,16 @@ from gpulse.alerts.tasks import evaluate_fleet
 from gpulse.capacity.benchmarks.supervisor import end_runs, start_run
 from gpulse.capacity.benchmarks.tasks import waiting_run_ids
 from gpulse.core import heartbeats
-from gpulse.core.runtime.background import Attempts, Repeater
+from gpulse.core.runtime.background import PeriodicThread, RetriedJob
 from gpulse.jobs import JOBS
 from gpulse.server.beat_scheduler import MonotonicScheduler
-from gpulse.server.liveness_files import Pulse
-from gpulse.server.ticks import Ticks
+from gpulse.server.liveness_files import LivenessFile
+from gpulse.server.ticks import TickDispatcher
 
 WORK_QUEUE = "gpulse.work"  # never the report queue: see fleet/ingest/queue.py
 BENCH_QUEUE = "gpulse.bench"
 # Ticks are published to every worker and never stored. So they do not pile up, and a full Redis still passes them on.
-_EVERY_WORKER = Exchange("gpulse.server.ticks", type="fanout")  # type: ignore[no-untyped-call]
+_EVERY_WORKER = Exchange("gpulse.ticks", type="fanout")  # type: ignore[no-untyped-call]
 
 assert settings.REDIS_URL is not None
 # Celery's Django fixup would close the connections of a thread that runs no job, and import every view.
@@ -52,7 +52,7 @@ def take_run(run_id: int) -> None:
     def start_offered_run() -> None:
         start_run(run_id)
 
-    _run_starter.submit(Attempts(start_offered_run).attempt)
+    _run_starter.submit(RetriedJob(start_offered_run).attempt)
 
 
 def offer_runs() -> None:
@@ -65,7 +65,7 @@ def tick(seconds: float) -> None:
     _ticks.tick(seconds)
 
 
-_ticks = Ticks(JOBS | {offer_runs: 1}, evaluate_fleet)
+_ticks = TickDispatcher(JOBS | {offer_runs: 1}, evaluate_fleet)
 _take_run = app.task(name="gpulse.take_run")(take_run)
 app.task(name="gpulse.tick")(tick)
 # Declaring the queue would write to Redis. Declaring the exchange does not.
@@ -79,22 +79,22 @@ app.conf.beat_schedule = {
 class TakeReports(bootsteps.StartStopStep):  # type: ignore[misc]
     """Not a job of beat's: reports are stored without it, also by a worker that a full Redis keeps from starting."""
 
-    repeater: Repeater | None = None
+    repeater: PeriodicThread | None = None
 
     def start(self, worker: Any) -> None:
         assert settings.REDIS_URL is not None
         queue, heartbeat = ReportQueue(settings.REDIS_URL), heartbeat_name(Transport.CELERY)
-        heartbeats.note_break(heartbeat)
+        heartbeats.record_interruption(heartbeat)
 
         def take_reports() -> None:
             try:
                 queue.take_reports()
             except Exception:
-                heartbeats.note_break(heartbeat)
+                heartbeats.record_interruption(heartbeat)
                 raise
-            Pulse.REPORTS_TAKEN.note()
+            LivenessFile.REPORTS_TAKEN.note()
 
-        self.repeater = Repeater(take_reports, POLL_SECONDS)
+        self.repeater = PeriodicThread(take_reports, POLL_SECONDS)
         self.repeater.start()
 
     def stop(self, worker: Any) -> None:

@@ -8,7 +8,7 @@ from endpoints.tasks import expire_endpoint_history
 from fleet.tasks import expire_events
 from gpulse.alerts.incidents.charts import keep_incident_charts
 from gpulse.alerts.tasks import dispatch_notifications, evaluate_fleet
-from gpulse.capacity.benchmarks.tasks import tend_runs
+from gpulse.capacity.benchmarks.tasks import maintain_runs
 from gpulse.capacity.cost import holdings
 from gpulse.core.audit.log import expire_audit_log
 from gpulse.core.auth.sign_in_throttle import expire_sign_in_attempts
@@ -25,7 +25,7 @@ JOBS: dict[Callable[[], None], float] = {
     keep_incident_charts: 10,
     retire_nodes: 5,
     uptime.record_uptime: uptime.EVERY_SECONDS,
-    tend_runs: 5,
+    maintain_runs: 5,
     holdings.record_holdings: holdings.EVERY_SECONDS,
     pack_history: 60,
     expire_retired_nodes: 3600,

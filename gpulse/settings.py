@@ -51,7 +51,7 @@ INSTALLED_APPS = [
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
-    "gpulse.core.middleware.content_security_policy.ContentPolicyMiddleware",
+    "gpulse.core.middleware.content_security_policy.ContentSecurityPolicyMiddleware",
     "gpulse.core.middleware.no_nul.NoNulMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
@@ -59,7 +59,7 @@ MIDDLEWARE = [
     "gpulse.dashboard.submissions.deduplication.DeduplicationMiddleware",
     "gpulse.core.middleware.api_errors.ApiErrorMiddleware",
     "gpulse.core.middleware.audit_middleware.AuditMiddleware",
-    "gpulse.core.middleware.auth_middleware.GateMiddleware",
+    "gpulse.core.middleware.auth_middleware.AuthMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "gpulse.dashboard.submissions.recovery.RecoveryMiddleware",
@@ -104,7 +104,7 @@ TEMPLATES = [
         "OPTIONS": {
             "context_processors": [
                 "django.contrib.messages.context_processors.messages",
-                "gpulse.dashboard.context_processors.frame",
+                "gpulse.dashboard.context_processors.base_context",
             ],
             "builtins": ["django.templatetags.static", "gpulse.dashboard.templatetags.figures"],
         },

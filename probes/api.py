@@ -6,36 +6,36 @@ from pydantic import BaseModel
 from endpoints.models import Endpoint
 from endpoints.register import credentials_for, drops_secrets
 from endpoints.spec import EndpointSpec
-from gpulse.clients.engines.survey import NO_METRICS
+from gpulse.clients.engines.fetcher import NO_METRICS
 from gpulse.clients.hidden_queries import with_query
 from gpulse.core.audit import changes
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
-from probes.connection_test import Attempt, try_connection
+from probes.connection_test import ConnectionAttempt, try_connection
 
 router = Router(tags=["endpoints"])
-_SECRETS_WITHHELD = Attempt(
+_SECRETS_WITHHELD = ConnectionAttempt(
     target="the stored secrets",
     ok=None,
     detail="they were given for another scheme, host, port or CA. Enter them again to use them here",
 )
 
 
-class TrialOut(BaseModel):
+class ConnectionTestOut(BaseModel):
     ok: bool
-    attempts: list[Attempt]
+    attempts: list[ConnectionAttempt]
 
 
-def run_trial(spec: EndpointSpec, stored: Endpoint | None) -> TrialOut:
-    changes.describe(f"connection test of {spec.name}: {', '.join(_urls_of(spec))}")
+def run_connection_test(spec: EndpointSpec, stored: Endpoint | None) -> ConnectionTestOut:
+    changes.set_detail(f"connection test of {spec.name}: {', '.join(_urls_of(spec))}")
     credentials = credentials_for(spec, stored)
     attempts = async_to_sync(try_connection)(credentials.hide_queries(spec), credentials)
     if stored and drops_secrets(spec, stored):
         attempts.append(_SECRETS_WITHHELD)
     failures = [attempt for attempt in attempts if attempt.ok is False]
     if failures:
-        changes.fail(f"{failures[0].target}: {failures[0].detail}")
-    return TrialOut(ok=not failures, attempts=attempts)
+        changes.mark_failed(f"{failures[0].target}: {failures[0].detail}")
+    return ConnectionTestOut(ok=not failures, attempts=attempts)
 
 
 def _urls_of(spec: EndpointSpec) -> list[str]:
@@ -52,8 +52,8 @@ def _urls_of(spec: EndpointSpec) -> list[str]:
     return list(dict.fromkeys(filter(None, urls)))
 
 
-@router.post("/connection-tests", response=TrialOut)
-def test_connection(request: HttpRequest, spec: EndpointSpec) -> TrialOut:
+@router.post("/connection-tests", response=ConnectionTestOut)
+def test_connection(request: HttpRequest, spec: EndpointSpec) -> ConnectionTestOut:
     """Takes an endpoint's settings, and saves nothing. An omitted secret is that of the endpoint with this name."""
     require(request, Role.OPERATOR)
-    return run_trial(spec, Endpoint.objects.filter(name=spec.name).first())
+    return run_connection_test(spec, Endpoint.objects.filter(name=spec.name).first())

@@ -11,35 +11,35 @@ from endpoints.spec import EndpointSpec
 from gpulse.clients.addresses import is_billed
 from gpulse.clients.health_check import Health, check_server
 from gpulse.clients.platforms import PLATFORMS
-from gpulse.clients.platforms.base import Phase, PlatformError, Snapshot
+from gpulse.clients.platforms.base import InstancePhase, PlatformError, PlatformSnapshot
 from probes.platforms import read_platform
 from probes.schedule import CHECK_DEADLINE
 
-_MOST_ADDRESSES = 10
+_MAX_URLS = 10
 
 
-class Attempt(BaseModel):
+class ConnectionAttempt(BaseModel):
     target: str
     ok: bool | None  # None where nothing was sent
     detail: str
 
 
-async def try_connection(spec: EndpointSpec, credentials: Credentials) -> list[Attempt]:
+async def try_connection(spec: EndpointSpec, credentials: Credentials) -> list[ConnectionAttempt]:
     attempts, urls = [], [*filter(None, [spec.gateway_url]), *(target.url for target in spec.targets)]
     if spec.platform_name:
         title = PLATFORMS[spec.platform_name].title
         try:
             snapshot = await read_platform(spec, credentials.platform, None, timezone.now())
         except PlatformError as error:
-            return [Attempt(target=title, ok=False, detail=str(error))]
+            return [ConnectionAttempt(target=title, ok=False, detail=str(error))]
         attempts.append(_of_platform(title, snapshot))
-        ready = [one for one in snapshot.instances if one.phase is Phase.READY]
+        ready = [one for one in snapshot.instances if one.phase is InstancePhase.READY]
         # With nothing ready, a request to the gateway might start a replica.
         urls = [*urls, *filter(None, [ready[0].url])] if ready else []
-    return attempts + await asyncio.gather(*(_of_server(url, spec, credentials) for url in urls[:_MOST_ADDRESSES]))
+    return attempts + await asyncio.gather(*(_of_server(url, spec, credentials) for url in urls[:_MAX_URLS]))
 
 
-def _of_platform(title: str, snapshot: Snapshot) -> Attempt:
+def _of_platform(title: str, snapshot: PlatformSnapshot) -> ConnectionAttempt:
     counts = Counter(str(one.phase) for one in snapshot.instances)
     if queue := snapshot.queue:
         detail = f"{queue.waiting} jobs are waiting and {queue.running} running"
@@ -48,13 +48,13 @@ def _of_platform(title: str, snapshot: Snapshot) -> Attempt:
     else:
         detail = "it is scaled to zero" if snapshot.desired == 0 else "it lists no replica for these settings"
     is_found = bool(snapshot.queue or counts or snapshot.desired is not None or snapshot.terminations)
-    return Attempt(target=title, ok=is_found, detail=" ".join([f"{detail}.", *snapshot.notes]))
+    return ConnectionAttempt(target=title, ok=is_found, detail=" ".join([f"{detail}.", *snapshot.notes]))
 
 
-async def _of_server(url: str, spec: EndpointSpec, credentials: Credentials) -> Attempt:
+async def _of_server(url: str, spec: EndpointSpec, credentials: Credentials) -> ConnectionAttempt:
     if spec.probe == "off" or is_billed(url):
         why = "probing is off" if spec.probe == "off" else "any request to it can wake a billed worker"
-        return Attempt(target=url, ok=None, detail=f"not tried, since {why}")
+        return ConnectionAttempt(target=url, ok=None, detail=f"not tried, since {why}")
     check = await check_server(
         url,
         access=credentials.access(spec),
@@ -64,11 +64,11 @@ async def _of_server(url: str, spec: EndpointSpec, credentials: Credentials) -> 
         deadline_seconds=CHECK_DEADLINE.total_seconds(),
     )
     if check.health != Health.OK:
-        return Attempt(target=url, ok=False, detail=check.detail)
+        return ConnectionAttempt(target=url, ok=False, detail=check.detail)
     if (identity := check.identity) is None:
-        return Attempt(target=url, ok=True, detail="it answers")
+        return ConnectionAttempt(target=url, ok=True, detail="it answers")
     models = f", serving {', '.join(identity.models[:3])}" if identity.models else ", which lists no model"
     metrics = "Its metrics can be read" if check.metrics else "No metrics were found"
-    return Attempt(
+    return ConnectionAttempt(
         target=url, ok=True, detail=f"{f'{identity.engine} {identity.version or str()}'.strip()}{models}. {metrics}"
     )

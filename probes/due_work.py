@@ -6,24 +6,24 @@ from typing import NamedTuple
 from django.db import connection
 
 # Plain SQL, since the ORM takes ten times as long to write this as the database to answer it.
-_QUESTION = """SELECT
+_QUERY = """SELECT
     EXISTS (SELECT 1 FROM endpoints_replica WHERE check_due_at <= %s AND retired_at IS NULL AND hold = ''),
     EXISTS (SELECT 1 FROM endpoints_replica WHERE generation_due_at <= %s AND retired_at IS NULL AND hold = ''),
     EXISTS (SELECT 1 FROM endpoints_endpoint WHERE platform_due_at IS NOT NULL),
     EXISTS (SELECT 1 FROM fleet_node WHERE relays_probes)"""
 
 
-class Agenda(NamedTuple):
+class DueWork(NamedTuple):
     checks: bool
     generations: bool
     platforms: bool
     relays: bool
 
 
-def agenda(until: datetime) -> Agenda:
+def find_due_work(until: datetime) -> DueWork:
     with connection.cursor() as cursor:
-        cursor.execute(_QUESTION, [connection.ops.adapt_datetimefield_value(until)] * 2)
-        return Agenda(*map(bool, cursor.fetchone()))
+        cursor.execute(_QUERY, [connection.ops.adapt_datetimefield_value(until)] * 2)
+        return DueWork(*map(bool, cursor.fetchone()))
 
 
 def has_exporters() -> bool:

@@ -9,15 +9,15 @@ from django.utils import timezone
 
 from endpoints.spec import Timing
 from fleet.exporter_reports import last_xids, report_of
-from fleet.exporters import LONGEST_INTERVAL, is_node_name
+from fleet.exporters import MAX_SCRAPE_INTERVAL, is_node_name
 from fleet.ingest.reports import heartbeat_name, ingest_scraped
 from fleet.models import Node, Transport
-from gpulse.clients.dcgm import DEADLINE_SECONDS, ExporterPage, ScrapeFailed, Trouble, scrape
+from gpulse.clients.dcgm import DEADLINE_SECONDS, ExporterPage, ScrapeFailed, ScrapeProblem, scrape
 from gpulse.core import heartbeats
 from gpulse.core.db import bulk
 from gpulse.core.runtime import background
 from probes.due_work import has_exporters
-from probes.pacing import AT_ONCE, ON_TICKS, Pace
+from probes.pacing import AT_ONCE, ON_TICKS, Pacing
 
 LEASE = timedelta(seconds=3 * DEADLINE_SECONDS)
 _GAP = timedelta(milliseconds=20)
@@ -37,7 +37,7 @@ def dispatch_scrapes() -> None:
         background.submit(run_scrape(job, (job.claimed_at - now).total_seconds()))
 
 
-def claim_scrapes(now: datetime, pace: Pace = AT_ONCE) -> list[ScrapeJob]:
+def claim_scrapes(now: datetime, pace: Pacing = AT_ONCE) -> list[ScrapeJob]:
     if not has_exporters():
         return []
     heartbeats.beat(heartbeat_name(Transport.DCGM), now)
@@ -46,7 +46,7 @@ def claim_scrapes(now: datetime, pace: Pace = AT_ONCE) -> list[ScrapeJob]:
         locked = wanted.select_for_update(skip_locked=True, no_key=True)
         if not (due := list(locked.only("exporter_url", "exporter_interval", "scrape_due_at"))):
             return []
-        jobs, usual = [], min(Timing.load().interval, LONGEST_INTERVAL)
+        jobs, usual = [], min(Timing.load().interval, MAX_SCRAPE_INTERVAL)
         times = [(node.scrape_due_at or now, node.exporter_interval or usual) for node in due]
         for node, (_, interval), start in zip(due, times, pace.starts(times, now, _GAP), strict=True):
             node.scrape_due_at = start
@@ -68,7 +68,7 @@ async def run_scrape(job: ScrapeJob, delay_seconds: float = 0) -> None:
         result = await scrape(job.url)
     except ScrapeFailed as failure:
         result = failure
-    await background.in_database(record_scrape, job, result, timezone.now())
+    await background.run_in_database_thread(record_scrape, job, result, timezone.now())
 
 
 @transaction.atomic
@@ -77,7 +77,9 @@ def record_scrape(job: ScrapeJob, result: ExporterPage | ScrapeFailed, at: datet
     if node is None:  # removed, changed, taken over or claimed again while its page was read
         return
     if isinstance(result, ExporterPage) and _is_another_machine(node, result):
-        result = ScrapeFailed(Trouble.SEVERAL_MACHINES, f"another machine answered, {result.hostname}, with other GPUs")
+        result = ScrapeFailed(
+            ScrapeProblem.SEVERAL_MACHINES, f"another machine answered, {result.hostname}, with other GPUs"
+        )
     if isinstance(result, ScrapeFailed):
         node.scrape_trouble, node.scrape_detail = result.trouble or "", result.detail
     else:

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 
 @dataclass(frozen=True)
-class Pace:
+class Pacing:
     ahead: timedelta  # what starts within this is claimed
     is_staggered: bool
 
@@ -25,5 +25,5 @@ class Pace:
 
 
 # Ticks come once a second, and one may be half a second late without delaying anything.
-ON_TICKS = Pace(timedelta(milliseconds=1500), is_staggered=True)
-AT_ONCE = Pace(timedelta(milliseconds=500), is_staggered=False)
+ON_TICKS = Pacing(timedelta(milliseconds=1500), is_staggered=True)
+AT_ONCE = Pacing(timedelta(milliseconds=500), is_staggered=False)

@@ -10,12 +10,12 @@ from django.utils import timezone
 
 from endpoints import history
 from endpoints.models import Endpoint
-from endpoints.replicas import synchronise
+from endpoints.replicas import sync_replicas
 from endpoints.spec import EndpointSpec, Timing
 from gpulse.clients.platforms import PLATFORMS
-from gpulse.clients.platforms.base import PlatformError, Reading, Snapshot
-from gpulse.clients.platforms.fetch import not_understood
-from gpulse.core.runtime.background import in_database
+from gpulse.clients.platforms.base import PlatformError, PlatformSnapshot, PollContext
+from gpulse.clients.platforms.fetch import unexpected_response
+from gpulse.core.runtime.background import run_in_database_thread
 from gpulse.core.timeseries import store
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class PlatformJob:
     endpoint_id: int
     spec: EndpointSpec
     timing: Timing
-    earlier: Snapshot | None
+    earlier: PlatformSnapshot | None
     claimed_at: datetime
     lease_until: datetime
     secret: str = field(repr=False)
@@ -49,13 +49,15 @@ def claim_readings(now: datetime) -> list[PlatformJob]:
     ]
 
 
-async def read_platform(spec: EndpointSpec, secret: str, earlier: Snapshot | None, now: datetime) -> Snapshot:
+async def read_platform(
+    spec: EndpointSpec, secret: str, earlier: PlatformSnapshot | None, now: datetime
+) -> PlatformSnapshot:
     """Raises PlatformError, and nothing else."""
     assert spec.platform_name and spec.platform
     platform = PLATFORMS[spec.platform_name]
     try:
         async with asyncio.timeout(_DEADLINE.total_seconds()):
-            return await platform.read(Reading(spec.platform, secret, now, earlier))
+            return await platform.read(PollContext(spec.platform, secret, now, earlier))
     except TimeoutError:
         raise PlatformError(f"{platform.title} was not read within {_DEADLINE.total_seconds():g} s") from None
     except PlatformError:
@@ -63,35 +65,35 @@ async def read_platform(spec: EndpointSpec, secret: str, earlier: Snapshot | Non
     except Exception as error:
         # Its message may quote the answer, and with it a secret.
         logger.error("Reading %s for %s failed with %s", platform.title, spec.name, type(error).__name__)
-        raise not_understood(platform.title) from None
+        raise unexpected_response(platform.title) from None
 
 
 async def run_reading(job: PlatformJob, delay_seconds: float = 0) -> None:
     await asyncio.sleep(delay_seconds)
-    result: Snapshot | PlatformError
+    result: PlatformSnapshot | PlatformError
     try:
         result = await read_platform(job.spec, job.secret, job.earlier, timezone.now())
     except PlatformError as error:
         result = error
-    await in_database(record_reading, job, result, timezone.now())
+    await run_in_database_thread(record_reading, job, result, timezone.now())
 
 
 @transaction.atomic
-def record_reading(job: PlatformJob, result: Snapshot | PlatformError, at: datetime) -> None:
+def record_reading(job: PlatformJob, result: PlatformSnapshot | PlatformError, at: datetime) -> None:
     row = Endpoint.objects.select_for_update().filter(pk=job.endpoint_id, platform_due_at=job.lease_until).first()
     if row is None or at > job.lease_until:  # it was changed meanwhile, or gpulse slept through the reading
         return
     row.platform_due_at = job.claimed_at + job.timing.interval
     if isinstance(result, PlatformError):
         row.platform.add_error(str(result), at)
-        synchronise(row, at)
+        sync_replicas(row, at)
         row.platform_due_at = max(
             row.platform_due_at,
             at + timedelta(seconds=result.retry_after_seconds or 0) + _EARLY * bool(result.retry_after_seconds),
         )
     else:
         row.platform.add_snapshot(result, at, job.timing.interval)
-        synchronise(row, at)
+        sync_replicas(row, at)
         store.add(history.queue_samples(row, at))
     row.platform_json = row.platform.model_dump_json(exclude_defaults=True)
     row.save(update_fields=["platform_json", "platform_due_at"])

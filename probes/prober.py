@@ -7,21 +7,21 @@ from datetime import UTC, datetime, timedelta
 
 from django.utils import timezone
 
-from gpulse.clients.generation_probe import Question, generate
+from gpulse.clients.generation_probe import ProbePrompt, generate
 from gpulse.clients.health_check import check_server
 from gpulse.clients.http import Fault
-from gpulse.clients.suspension import Vigil
+from gpulse.clients.suspend_detector import SuspendDetector
 from probes import batches, record
 from probes.pacing import ON_TICKS
-from probes.schedule import CHECK_DEADLINE, CheckJob, GenerationJob, Job, generation_deadline
+from probes.schedule import CHECK_DEADLINE, CheckJob, GenerationJob, ReplicaJob, generation_deadline
 
 logger = logging.getLogger(__name__)
 
-_WAITING_NOTES_PER_STUCK_AFTER = 12
+_WAITING_UPDATES_PER_STUCK_AFTER = 12
 # A replica's check and its generation often fall due together, and the one would slow the other.
 _AFTER_THE_CHECK_SECONDS = 0.4
 # Checks that start within this go together, which saves a fifth of their cost in turns of the loop.
-_CHECK_GRAIN_SECONDS = 0.1
+_CHECK_ALIGNMENT_SECONDS = 0.1
 
 
 async def run_all(jobs: Sequence[CheckJob | GenerationJob]) -> None:
@@ -33,7 +33,7 @@ async def run_all(jobs: Sequence[CheckJob | GenerationJob]) -> None:
 async def _run(job: CheckJob | GenerationJob, delay_seconds: float) -> None:
     try:
         if isinstance(job, CheckJob):
-            to_next_grain = -job.claimed_at.timestamp() % _CHECK_GRAIN_SECONDS
+            to_next_grain = -job.claimed_at.timestamp() % _CHECK_ALIGNMENT_SECONDS
             await run_check(job, delay_seconds + to_next_grain)
         else:
             await run_generation(job, delay_seconds + _AFTER_THE_CHECK_SECONDS)
@@ -43,7 +43,7 @@ async def _run(job: CheckJob | GenerationJob, delay_seconds: float) -> None:
 
 async def run_check(job: CheckJob, delay_seconds: float = 0) -> None:
     await asyncio.sleep(delay_seconds)
-    with Vigil() as vigil:
+    with SuspendDetector() as vigil:
         started_at = timezone.now()
         check = await check_server(
             job.url,
@@ -55,16 +55,16 @@ async def run_check(job: CheckJob, delay_seconds: float = 0) -> None:
             identify=job.identify,
             deadline_seconds=CHECK_DEADLINE.total_seconds(),
         )
-        note = _gap(job, vigil) or record.Checked(job, check, timezone.now(), started_at)
+        note = _gap(job, vigil) or record.CheckFinished(job, check, timezone.now(), started_at)
     await batches.write(note)
 
 
 async def run_generation(job: GenerationJob, delay_seconds: float = 0) -> None:
     await asyncio.sleep(delay_seconds)
-    question = Question(job.spec.probe_prompt, job.spec.expect, job.spec.probe_max_tokens)
-    batches.add(record.Sending(job, question.token_limit))
-    pause = max(job.timing.stuck_after / _WAITING_NOTES_PER_STUCK_AFTER, timedelta(seconds=1))
-    with Vigil() as vigil:
+    question = ProbePrompt(job.spec.probe_prompt, job.spec.expect, job.spec.probe_max_tokens)
+    batches.add(record.ProbeSent(job, question.token_limit))
+    pause = max(job.timing.stuck_after / _WAITING_UPDATES_PER_STUCK_AFTER, timedelta(seconds=1))
+    with SuspendDetector() as vigil:
         sent_at, text_came = timezone.now(), asyncio.Event()
         probe = asyncio.create_task(
             generate(
@@ -84,16 +84,20 @@ async def run_generation(job: GenerationJob, delay_seconds: float = 0) -> None:
                 if (gap := _gap(job, vigil)) or is_done:
                     break
                 if not text_came.is_set():
-                    batches.add(record.Waiting(job, sent_at, at))
+                    batches.add(record.ProbeStillWaiting(job, sent_at, at))
                 text_came.clear()
         finally:
             probe.cancel()
     if gap or probe.result().fault == Fault.OFFLINE:
-        await batches.write(gap or record.Gap(job, sent_at, at))
+        await batches.write(gap or record.ProbeInterrupted(job, sent_at, at))
     else:
-        await batches.write(record.Generated(job, probe.result(), sent_at, at))
+        await batches.write(record.ProbeFinished(job, probe.result(), sent_at, at))
 
 
-def _gap(job: Job, vigil: Vigil) -> record.Gap | None:
-    slept_at = vigil.slept_at
-    return record.Gap(job, datetime.fromtimestamp(slept_at, UTC), timezone.now()) if slept_at else None
+def _gap(job: ReplicaJob, vigil: SuspendDetector) -> record.ProbeInterrupted | None:
+    suspended_at = vigil.suspended_at
+    return (
+        record.ProbeInterrupted(job, datetime.fromtimestamp(suspended_at, UTC), timezone.now())
+        if suspended_at
+        else None
+    )

@@ -9,23 +9,23 @@ from django.db.models import Q
 from django.utils import timezone
 
 from endpoints.models import Endpoint
-from endpoints.serverless.queue_record import ProbeJob, Probing
-from endpoints.serverless.view import Serverless
+from endpoints.serverless.queue_record import ProbeJob, ProbeJobState
+from endpoints.serverless.view import ServerlessView
 from endpoints.spec import Timing
 from gpulse.clients.platforms.runpod import jobs
-from gpulse.clients.platforms.runpod.jobs import JobAnswer
+from gpulse.clients.platforms.runpod.jobs import JobResponse
 from gpulse.clients.platforms.settings import RunPodSettings
 from gpulse.core.runtime import background
 
 _LEASE = timedelta(seconds=20)
 _AFTER_A_FAULT = timedelta(seconds=30)
-_LAST_LOOK = timedelta(seconds=5)  # before its ttl, after which RunPod no longer knows it
+_LAST_POLL_MARGIN = timedelta(seconds=5)  # before its ttl, after which RunPod no longer knows it
 _CANCEL_FOR = timedelta(hours=1)  # by then its ttl has long since ended it
 Action = Literal["send", "poll", "cancel"]
 
 
 @dataclass(frozen=True)
-class Step:
+class ProbeJobStep:
     endpoint_id: int
     action: Action
     settings: RunPodSettings
@@ -40,17 +40,17 @@ def dispatch_queue_jobs(now: datetime) -> None:
         background.submit(_run(step))
 
 
-async def _run(step: Step) -> None:
-    await background.in_database(record_step, step, await take_step(step), timezone.now())
+async def _run(step: ProbeJobStep) -> None:
+    await background.run_in_database_thread(record_step, step, await take_step(step), timezone.now())
 
 
-def claim_steps(now: datetime) -> list[Step]:
+def claim_steps(now: datetime) -> list[ProbeJobStep]:
     # One that is out must be cancelled even if its budget has been taken away.
     has_job = Q(settings__has_key="runpod", platform_json__contains='"give_up_at"')
     rows = list(Endpoint.objects.filter(Q(settings__runpod__has_key="daily_probe_budget") | has_job))
     steps, defaults = [], Timing.load() if rows else Timing()
     for row in rows:
-        endpoint = Serverless.of(row, row.timing(defaults))
+        endpoint = ServerlessView.of(row, row.timing(defaults))
         step = _next_step(endpoint, now) if endpoint else None
         # Of two workers that read the same record, one finds it changed.
         unchanged = Endpoint.objects.filter(pk=row.pk, platform_json=row.platform_json)
@@ -59,7 +59,7 @@ def claim_steps(now: datetime) -> list[Step]:
     return steps
 
 
-def _next_step(endpoint: Serverless, now: datetime) -> Step | None:
+def _next_step(endpoint: ServerlessView, now: datetime) -> ProbeJobStep | None:
     """Changes the record to what it must say before the step is taken."""
     probing, allowance, charge = endpoint.record.probing, endpoint.allowance, 0.0
     if probing.due_at and now < probing.due_at:
@@ -67,20 +67,22 @@ def _next_step(endpoint: Serverless, now: datetime) -> Step | None:
     action: Action
     if (job := probing.outstanding) and job.id:
         action = "cancel" if job.is_given_up or allowance is None else "poll"
-    elif allowance and job is None and _is_time_for_one(endpoint, allowance.spacing, now):
+    elif allowance and job is None and _is_probe_job_due(endpoint, allowance.spacing, now):
         action, charge = "send", allowance.worst_case
         charged = probing.charged_on(now.date()) + charge
-        if not allowance.jobs_a_day or round(charged, 6) > (endpoint.settings.daily_probe_budget or 0):
+        if not allowance.jobs_per_day or round(charged, 6) > (endpoint.settings.daily_probe_budget or 0):
             return None
         job = probing.job = ProbeJob(sent_at=now, give_up_at=now + allowance.ttl)
         probing.day, probing.charged = now.date(), charged
     else:
         return None
     probing.due_at, row = now + _LEASE, endpoint.row
-    return Step(row.pk, action, endpoint.settings, job, charge, endpoint.timing.interval, row.credentials.platform)
+    return ProbeJobStep(
+        row.pk, action, endpoint.settings, job, charge, endpoint.timing.interval, row.credentials.platform
+    )
 
 
-def _is_time_for_one(endpoint: Serverless, spacing: timedelta, now: datetime) -> bool:
+def _is_probe_job_due(endpoint: ServerlessView, spacing: timedelta, now: datetime) -> bool:
     platform, record, queue = endpoint.row.platform, endpoint.record, endpoint.queue
     if platform.why_unknown(now, endpoint.timing.interval) or queue.waiting or queue.running or queue.max_workers == 0:
         return False
@@ -92,7 +94,7 @@ def _is_time_for_one(endpoint: Serverless, spacing: timedelta, now: datetime) ->
     return all(now - moment >= spacing for moment in (record.proven_at, tried_at) if moment)
 
 
-async def take_step(step: Step) -> JobAnswer:
+async def take_step(step: ProbeJobStep) -> JobResponse:
     if step.action == "send":
         return await jobs.send(step.settings, step.secret, step.job.give_up_at - step.job.sent_at)
     assert step.job.id
@@ -100,7 +102,7 @@ async def take_step(step: Step) -> JobAnswer:
 
 
 @transaction.atomic
-def record_step(step: Step, answer: JobAnswer, at: datetime) -> None:
+def record_step(step: ProbeJobStep, answer: JobResponse, at: datetime) -> None:
     row = Endpoint.objects.select_for_update().filter(pk=step.endpoint_id).first()
     probing = row.platform.queue.probing if row and row.platform.queue else None
     if not (row and probing and (job := probing.outstanding) and job.sent_at == step.job.sent_at):
@@ -110,7 +112,7 @@ def record_step(step: Step, answer: JobAnswer, at: datetime) -> None:
     job.status, job.detail = answer.status or job.status, answer.problem
     job.delay_ms, job.execution_ms = answer.delay_ms, answer.execution_ms
     if step.action == "send":
-        _note_sending(probing, job, step, answer)
+        _record_sending(probing, job, step, answer)
     elif answer.status in ("COMPLETED", "FAILED", "TIMED_OUT"):
         job.outcome = "completed" if answer.status == "COMPLETED" else "failed"
     elif answer.status == "CANCELLED" or answer.is_gone or at > job.give_up_at + _CANCEL_FOR:
@@ -118,18 +120,18 @@ def record_step(step: Step, answer: JobAnswer, at: datetime) -> None:
         job.outcome, job.is_counted = "given-up" if job.is_given_up else "lost", True
     elif step.action == "cancel" and answer.status:
         job.outcome = "given-up" if job.is_given_up else "lost"
-    elif at >= job.give_up_at - _LAST_LOOK:
+    elif at >= job.give_up_at - _LAST_POLL_MARGIN:
         job.is_given_up = True
     if answer.status:
-        probing.due_at = at if job.is_given_up else min(probing.due_at, job.give_up_at - _LAST_LOOK)
+        probing.due_at = at if job.is_given_up else min(probing.due_at, job.give_up_at - _LAST_POLL_MARGIN)
     job.ended_at = at if job.outcome else None
     row.platform_json = row.platform.model_dump_json(exclude_defaults=True)
     row.save(update_fields=["platform_json"])
 
 
-def _note_sending(probing: Probing, job: ProbeJob, step: Step, answer: JobAnswer) -> None:
+def _record_sending(probing: ProbeJobState, job: ProbeJob, step: ProbeJobStep, answer: JobResponse) -> None:
     """With no id and no refusal it may be queued, so it stays charged and out until its ttl has ended it."""
     job.id = answer.job_id
-    if answer.was_turned_away:
+    if answer.was_rejected:
         job.outcome, job.is_counted, job.was_throttled = "not-sent", True, bool(answer.retry_after_seconds)
         probing.charged = max(probing.charged - step.charge, 0)

@@ -11,37 +11,41 @@ from django.db import transaction
 
 from endpoints import history
 from endpoints.models import Replica
-from endpoints.observations.observation import Probe
+from endpoints.observations.observation import ProbeResult
 from endpoints.probe_policy import is_timed_by_checks, why_no_generation
-from gpulse.clients.generation_probe import Generation, Outcome
-from gpulse.clients.health_check import Check, Health
+from gpulse.clients.generation_probe import Generation, ProbeOutcome
+from gpulse.clients.health_check import Health, HealthCheck
 from gpulse.core.models import Sample
 from gpulse.core.runtime.machine import boot_id
 from probes import rows
-from probes.schedule import CheckJob, GenerationJob, Job, unwatched_since
+from probes.schedule import CheckJob, GenerationJob, ReplicaJob, unwatched_since
 
 logger = logging.getLogger(__name__)
 
-_OUTCOMES = {Health.OK: Outcome.ANSWERED, Health.UNCLEAR: Outcome.REFUSED, Health.FAILING: Outcome.FAILED}
+_OUTCOMES = {
+    Health.OK: ProbeOutcome.ANSWERED,
+    Health.UNCLEAR: ProbeOutcome.REFUSED,
+    Health.FAILING: ProbeOutcome.FAILED,
+}
 
 
-class Note(Protocol):
+class ReplicaUpdate(Protocol):
     @property
-    def job(self) -> Job: ...
+    def job(self) -> ReplicaJob: ...
 
     def add_to(self, replica: Replica) -> list[Sample]:
         """Changes the replica in memory."""
 
 
 @transaction.atomic
-def write(notes: Sequence[Note]) -> None:
+def write(notes: Sequence[ReplicaUpdate]) -> None:
     """In their order, and in the same few statements however many there are."""
     by_replica, changed, samples = defaultdict(list), [], []
     for note in notes:
         by_replica[note.job.replica_id].append(note)
     for replica in rows.locked(Replica.objects.filter(pk__in=list(by_replica))):
         try:
-            draft = rows.draft(replica)
+            draft = rows.editable_copy(replica)
             added = [note.add_to(draft) for note in by_replica[replica.pk] if _is_still_claimed(draft, note.job)]
             if added:
                 draft.observation_json = draft.observation.model_dump_json(exclude_defaults=True)
@@ -52,15 +56,15 @@ def write(notes: Sequence[Note]) -> None:
     rows.save(changed, samples)
 
 
-def _is_still_claimed(replica: Replica, job: Job) -> bool:
+def _is_still_claimed(replica: Replica, job: ReplicaJob) -> bool:
     """If it was changed or claimed again while the probe ran, the result is stale."""
     return bool(getattr(replica, job.due_field) == job.lease_until)
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckFinished:
     job: CheckJob
-    check: Check
+    check: HealthCheck
     at: datetime
     started_at: datetime
 
@@ -76,22 +80,22 @@ class Checked:
         samples = [history.check_sample(replica, earlier, seen, at)]
         if is_timed_by_checks(replica) and self.check.health != Health.OFFLINE:
             result = _as_probe(self.check)
-            seen.add_probe(Probe(at=at, result=result))
+            seen.add_probe(ProbeResult(at=at, result=result))
             samples.append(history.generation_sample(replica, result, at))
         replica.check_due_at = self.job.claimed_at + self.job.timing.interval
         return samples
 
 
-def _as_probe(check: Check) -> Generation:
-    outcome = _OUTCOMES.get(check.health, Outcome.UNREACHABLE)
+def _as_probe(check: HealthCheck) -> Generation:
+    outcome = _OUTCOMES.get(check.health, ProbeOutcome.UNREACHABLE)
     return Generation(outcome=outcome, detail=check.detail, ttft_ms=check.response_ms, total_ms=check.response_ms)
 
 
 @dataclass(frozen=True)
-class Gap:
+class ProbeInterrupted:
     """In place of a result that our own sleep, or our own network, has spoilt."""
 
-    job: Job
+    job: ReplicaJob
     start: datetime
     end: datetime
 
@@ -107,7 +111,7 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class Sending:
+class ProbeSent:
     job: GenerationJob
     token_limit: int
 
@@ -117,7 +121,7 @@ class Sending:
 
 
 @dataclass(frozen=True)
-class Waiting:
+class ProbeStillWaiting:
     job: GenerationJob
     sent_at: datetime
     at: datetime
@@ -128,7 +132,7 @@ class Waiting:
 
 
 @dataclass(frozen=True)
-class Generated:
+class ProbeFinished:
     job: GenerationJob
     result: Generation
     sent_at: datetime
@@ -140,13 +144,13 @@ class Generated:
         return [history.generation_sample(replica, self.result, self.at)]
 
 
-def record_check(job: CheckJob, check: Check, at: datetime, started_at: datetime | None = None) -> None:
-    write([Checked(job, check, at, started_at or job.claimed_at)])
+def record_check(job: CheckJob, check: HealthCheck, at: datetime, started_at: datetime | None = None) -> None:
+    write([CheckFinished(job, check, at, started_at or job.claimed_at)])
 
 
 def record_waiting(job: GenerationJob, sent_at: datetime, at: datetime) -> None:
-    write([Waiting(job, sent_at, at)])
+    write([ProbeStillWaiting(job, sent_at, at)])
 
 
 def record_generation(job: GenerationJob, result: Generation, sent_at: datetime, at: datetime) -> None:
-    write([Generated(job, result, sent_at, at)])
+    write([ProbeFinished(job, result, sent_at, at)])

@@ -37,7 +37,7 @@ def locked(wanted: QuerySet[Replica], *, skip_locked: bool = False) -> list[Repl
     return replicas(wanted.select_for_update(skip_locked=skip_locked, no_key=True, of=["self"]))
 
 
-def draft(row: Replica) -> Replica:
+def editable_copy(row: Replica) -> Replica:
     """A copy whose observation may be changed. A shallow one is enough, since its methods replace whole fields."""
     twin = row.copy()
     twin.observation, twin._state.fields_cache = row.observation.model_copy(), {"endpoint": row.endpoint}

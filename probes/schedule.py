@@ -14,23 +14,23 @@ from endpoints.observations.observation import Observation
 from endpoints.probe_policy import model_to_probe, why_not_checked
 from endpoints.spec import EndpointSpec, Timing
 from gpulse.clients.access import Access
-from gpulse.clients.engines.survey import MOST_DEADLINES
-from gpulse.clients.health_check import Identity
+from gpulse.clients.engines.fetcher import MAX_DEADLINES
+from gpulse.clients.health_check import ServerIdentity
 from gpulse.core.db import bulk
 from probes import rows
-from probes.pacing import AT_ONCE, Pace
+from probes.pacing import AT_ONCE, Pacing
 
 CHECK_DEADLINE = timedelta(seconds=5)
-CHECK_LEASE = MOST_DEADLINES * CHECK_DEADLINE + timedelta(seconds=5)
-_LATENESS = timedelta(seconds=5)  # a check that starts any later than it should follows a gap
-_IDENTITY_LIFE, _IDENTITY_LIFE_OF_ONE_PROCESS = timedelta(minutes=1), timedelta(minutes=5)
-_SHORTEST_WAIT, _LONGEST_WAIT = timedelta(seconds=5), timedelta(minutes=2)
+CHECK_LEASE = MAX_DEADLINES * CHECK_DEADLINE + timedelta(seconds=5)
+_MAX_LATENESS = timedelta(seconds=5)  # a check that starts any later than it should follows a gap
+_IDENTITY_TTL, _IDENTITY_TTL_IF_RESTARTS_SHOW = timedelta(minutes=1), timedelta(minutes=5)
+_MIN_GENERATION_DEADLINE, _MAX_GENERATION_DEADLINE = timedelta(seconds=5), timedelta(minutes=2)
 # Between the starts of probes that fall due together. With these, 500 fill their default intervals.
 _CHECK_GAP, _GENERATION_GAP = timedelta(milliseconds=20), timedelta(milliseconds=60)
 
 
 @dataclass(frozen=True)
-class Job:
+class ReplicaJob:
     due_field: ClassVar[str]
 
     replica_id: int
@@ -43,15 +43,15 @@ class Job:
 
 
 @dataclass(frozen=True)
-class CheckJob(Job):
+class CheckJob(ReplicaJob):
     due_field = "check_due_at"
 
-    known: Identity | None
+    known: ServerIdentity | None
     identify: bool
 
 
 @dataclass(frozen=True)
-class GenerationJob(Job):
+class GenerationJob(ReplicaJob):
     due_field = "generation_due_at"
 
     model: str
@@ -60,7 +60,7 @@ class GenerationJob(Job):
 
 def generation_deadline(timing: Timing) -> timedelta:
     """Long enough that a slow answer is an answer, and that a thawing engine is seen at once."""
-    return min(max(timing.stuck_after, _SHORTEST_WAIT), _LONGEST_WAIT)
+    return min(max(timing.stuck_after, _MIN_GENERATION_DEADLINE), _MAX_GENERATION_DEADLINE)
 
 
 def generation_lease(timing: Timing) -> timedelta:
@@ -69,11 +69,11 @@ def generation_lease(timing: Timing) -> timedelta:
 
 def unwatched_since(checked_at: datetime | None, timing: Timing, now: datetime) -> datetime | None:
     due_at = checked_at and checked_at + timing.interval
-    return due_at if due_at and now - due_at > _LATENESS else None
+    return due_at if due_at and now - due_at > _MAX_LATENESS else None
 
 
 @transaction.atomic
-def claim_checks(now: datetime, pace: Pace = AT_ONCE) -> list[CheckJob]:
+def claim_checks(now: datetime, pace: Pacing = AT_ONCE) -> list[CheckJob]:
     jobs, due = [], _due(CheckJob.due_field, "interval", now, pace, _CHECK_GAP)
     for replica, timing, start in due:
         spec, seen = replica.endpoint.spec, replica.observation
@@ -90,7 +90,7 @@ def claim_checks(now: datetime, pace: Pace = AT_ONCE) -> list[CheckJob]:
 
 
 @transaction.atomic
-def claim_generations(now: datetime, pace: Pace = AT_ONCE) -> list[GenerationJob]:
+def claim_generations(now: datetime, pace: Pacing = AT_ONCE) -> list[GenerationJob]:
     jobs, due = [], _due(GenerationJob.due_field, "probe_interval", now, pace, _GENERATION_GAP)
     for replica, timing, start in due:
         spec, seen, model = replica.endpoint.spec, replica.observation, model_to_probe(replica)
@@ -114,7 +114,7 @@ def make_all_due(now: datetime) -> None:
 
 
 def _due(
-    due_field: str, interval_field: str, now: datetime, pace: Pace, gap: timedelta
+    due_field: str, interval_field: str, now: datetime, pace: Pacing, gap: timedelta
 ) -> list[tuple[Replica, Timing, datetime]]:
     """Each with its start, and locked. What another worker is claiming is passed over."""
     wanted = Replica.objects.filter(**{f"{due_field}__lte": now + pace.ahead}, retired_at=None, hold="")
@@ -129,7 +129,7 @@ def _due(
 def _is_identity_stale(seen: Observation, now: datetime) -> bool:
     """Where the metrics say when the process started, a restart clears the identity, and little else changes it."""
     shows_restarts = seen.metrics and seen.metrics.process_started_at and seen.metrics_at == seen.checked_at
-    life = _IDENTITY_LIFE_OF_ONE_PROCESS if shows_restarts else _IDENTITY_LIFE
+    life = _IDENTITY_TTL_IF_RESTARTS_SHOW if shows_restarts else _IDENTITY_TTL
     return seen.identified_at is None or now - seen.identified_at > life
 
 

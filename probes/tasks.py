@@ -1,12 +1,12 @@
 from django.utils import timezone
 
 from gpulse.core.runtime import background
-from probes.due_work import agenda
+from probes.due_work import find_due_work
 from probes.pacing import ON_TICKS
 from probes.platforms import claim_readings, run_reading
 from probes.prober import run_all
 from probes.queue_jobs import dispatch_queue_jobs
-from probes.relayed import take_relayed
+from probes.relayed import record_relayed_probes
 from probes.schedule import claim_checks, claim_generations
 
 _READING_GAP_SECONDS = 0.005
@@ -15,9 +15,9 @@ _READING_GAP_SECONDS = 0.005
 def dispatch_probes() -> None:
     """Hands what is due to the outbound loop, and waits for none of it."""
     now = timezone.now()
-    there_are = agenda(now + ON_TICKS.ahead)
+    there_are = find_due_work(now + ON_TICKS.ahead)
     if there_are.relays:
-        take_relayed(now)
+        record_relayed_probes(now)
     for is_due, claim in ((there_are.checks, claim_checks), (there_are.generations, claim_generations)):
         if is_due and (jobs := claim(now, ON_TICKS)):
             background.submit(run_all(jobs))

@@ -1,4 +1,4 @@
-// Draws the GPU grid of a large fleet from the lines of gpulse/dashboard/views/board/grid.py, touching only nodes that changed.
+// Draws the GPU grid of a large fleet from the lines of gpulse/dashboard/gpu_grid.py, touching only nodes that changed.
 
 const HEALTH = { c: "critical", w: "warning", u: "unknown", o: "ok" };
 

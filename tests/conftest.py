@@ -95,7 +95,7 @@ def close_background_connection(transactional_db):
     from gpulse.core.runtime import background
 
     yield
-    background.submit(background.in_database(connections.close_all)).result()
+    background.submit(background.run_in_database_thread(connections.close_all)).result()
 
 
 @pytest.fixture

@@ -12,24 +12,24 @@ from endpoints.discovery import Discovery, discoveries
 from endpoints.history import history_of
 from endpoints.models import Change, Endpoint, State
 from endpoints.register import create_endpoint, update_endpoint, watch_discovery
-from endpoints.serverless.view import Serverless
-from endpoints.snapshot import EndpointView, ReplicaView, load_picture
+from endpoints.serverless.view import ServerlessView
+from endpoints.snapshot import EndpointView, ReplicaView, load_snapshot
 from endpoints.spec import EndpointSpec
 from gpulse.clients.generation_probe import Generation
-from gpulse.clients.platforms.base import Queue
-from gpulse.clients.platforms.runpod.details import Worker, WorkerLog
-from gpulse.common.names import Line
-from gpulse.core.api.label_filter import ByLabel
-from gpulse.core.api.pagination import Page, Window
+from gpulse.clients.platforms.base import QueueCounts
+from gpulse.clients.platforms.runpod.details import RunPodWorker, WorkerLog
+from gpulse.common.names import TextLine
+from gpulse.core.api.label_filter import LabelQuery
+from gpulse.core.api.pagination import Page, Pagination
 from gpulse.core.api.record_csv import fields_of, records_csv
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
-from gpulse.core.timeseries.query import History, Mark, Range
-from gpulse.core.timeseries.selection import Choice, history_route
+from gpulse.core.timeseries.query import History, HistoryMark, TimeRange
+from gpulse.core.timeseries.selection import LineFilter, history_route
 from gpulse.core.timeseries.store import to_ms
 
 router = Router(tags=["endpoints"])
-_MOST_MARKS = 50
+_MAX_MARKS = 50
 
 
 class ReplicaOut(BaseModel):
@@ -52,11 +52,11 @@ class ReplicaOut(BaseModel):
 
 
 class ServerlessOut(BaseModel):
-    queue: Queue  # the platform's own counts
+    queue: QueueCounts  # the platform's own counts
     spent_today_usd: float | None  # this and the next are estimates, from the price that was set
     spent_waiting_usd: float | None
     probe_charges_today_usd: float
-    workers: list[Worker]
+    workers: list[RunPodWorker]
     logs: list[WorkerLog]
 
 
@@ -100,14 +100,14 @@ class ProbeOut(Generation):
     replica: str
 
 
-class EndpointFilter(ByLabel):
+class EndpointFilter(LabelQuery):
     state: State | None = None
-    node: Line | None = None
+    node: TextLine | None = None
 
     def endpoints(self) -> list[EndpointView]:
         return [
             view
-            for view in load_picture(timezone.now()).endpoints
+            for view in load_snapshot(timezone.now()).endpoints
             if self.fits(view.row.spec.labels)
             and self.state in (None, view.row.state)
             and self.node
@@ -119,8 +119,8 @@ class EndpointFilter(ByLabel):
         ]
 
 
-class ChangeFilter(ByLabel):
-    endpoint: Line | None = None
+class ChangeFilter(LabelQuery):
+    endpoint: TextLine | None = None
 
     def changes(self) -> QuerySet[Change]:
         rows = Change.objects.select_related("endpoint")
@@ -163,7 +163,7 @@ def _describe_replica(replica: ReplicaView) -> ReplicaOut:
     )
 
 
-def _describe_serverless(serverless: Serverless) -> ServerlessOut:
+def _describe_serverless(serverless: ServerlessView) -> ServerlessOut:
     return ServerlessOut(
         queue=serverless.queue,
         spent_today_usd=serverless.spent_today,
@@ -222,19 +222,19 @@ def _describe_change(change: Change) -> ChangeOut:
     return ChangeOut(at=change.at, endpoint=change.endpoint.name, kind=change.kind, summary=change.summary)
 
 
-def _view_of(name: str) -> EndpointView:
-    for view in load_picture(timezone.now()).endpoints:
+def _view_by_name(name: str) -> EndpointView:
+    for view in load_snapshot(timezone.now()).endpoints:
         if view.row.name == name:
             return view
     raise Http404
 
 
-def _named(name: str) -> EndpointOut:
-    return _describe(_view_of(name))
+def _describe_by_name(name: str) -> EndpointOut:
+    return _describe(_view_by_name(name))
 
 
 @router.get("/endpoints", response=Page[EndpointOut])
-def list_endpoints(request: HttpRequest, window: Query[Window], wanted: Query[EndpointFilter]) -> Page[EndpointOut]:
+def list_endpoints(request: HttpRequest, window: Query[Pagination], wanted: Query[EndpointFilter]) -> Page[EndpointOut]:
     return window.of(wanted.endpoints(), _describe)
 
 
@@ -245,9 +245,9 @@ def endpoints_as_csv(request: HttpRequest, wanted: Query[EndpointFilter]) -> Htt
 
 
 @router.get("/probes", response=Page[ProbeOut])
-def list_probes(request: HttpRequest, window: Query[Window], endpoint: Line | None = None) -> Page[ProbeOut]:
+def list_probes(request: HttpRequest, window: Query[Pagination], endpoint: TextLine | None = None) -> Page[ProbeOut]:
     """The last 30 of each replica, the newest first."""
-    views = [_view_of(endpoint)] if endpoint else load_picture(timezone.now()).endpoints
+    views = [_view_by_name(endpoint)] if endpoint else load_snapshot(timezone.now()).endpoints
     probes = [
         ProbeOut(at=probe.at, endpoint=view.row.name, replica=replica.row.key, **dict(probe.result))
         for view in views
@@ -260,19 +260,19 @@ def list_probes(request: HttpRequest, window: Query[Window], endpoint: Line | No
 @router.post("/endpoints", response={201: EndpointOut})
 def add_endpoint(request: HttpRequest, spec: EndpointSpec) -> Status[EndpointOut]:
     require(request, Role.OPERATOR)
-    return Status(201, _named(create_endpoint(spec).name))
+    return Status(201, _describe_by_name(create_endpoint(spec).name))
 
 
 @router.get("/endpoints/{path:name}", response=EndpointOut)
 def get_endpoint(request: HttpRequest, name: str) -> EndpointOut:
-    return _named(name)
+    return _describe_by_name(name)
 
 
 @router.put("/endpoints/{path:name}", response=EndpointOut)
 def replace_endpoint(request: HttpRequest, name: str, spec: EndpointSpec) -> EndpointOut:
     require(request, Role.OPERATOR)
     update_endpoint(get_object_or_404(Endpoint, name=name), spec)
-    return _named(spec.name)
+    return _describe_by_name(spec.name)
 
 
 @router.delete("/endpoints/{path:name}", response={204: None})
@@ -283,16 +283,16 @@ def remove_endpoint(request: HttpRequest, name: str) -> Status[None]:
 
 
 @history_route(router, "/history/endpoints/{path:name}", "endpoint-history")
-def endpoint_history(request: HttpRequest, name: str, query: Query[Range], choice: Query[Choice]) -> History:
+def endpoint_history(request: HttpRequest, name: str, query: Query[TimeRange], choice: Query[LineFilter]) -> History:
     endpoint, (start, end) = get_object_or_404(Endpoint, name=name), query.span(timezone.now())
-    changes = endpoint.changes.filter(at__range=(start, end))[:_MOST_MARKS]
-    marks = [Mark(at_ms=to_ms(change.at), kind=change.kind, text=change.summary) for change in changes]
+    changes = endpoint.changes.filter(at__range=(start, end))[:_MAX_MARKS]
+    marks = [HistoryMark(at_ms=to_ms(change.at), kind=change.kind, text=change.summary) for change in changes]
     return choice.of(history_of(endpoint, start, end)).model_copy(update={"marks": marks})
 
 
 @router.get("/changes", response=Page[ChangeOut])
-def list_changes(request: HttpRequest, window: Query[Window], wanted: Query[ChangeFilter]) -> Page[ChangeOut]:
-    return window.of_rows(wanted.changes(), _describe_change)
+def list_changes(request: HttpRequest, window: Query[Pagination], wanted: Query[ChangeFilter]) -> Page[ChangeOut]:
+    return window.paginate_rows(wanted.changes(), _describe_change)
 
 
 @router.get("/changes.csv", url_name="changes-csv")
@@ -301,8 +301,8 @@ def changes_as_csv(request: HttpRequest, wanted: Query[ChangeFilter]) -> HttpRes
 
 
 @router.get("/discoveries", response=Page[DiscoveryOut])
-def list_discoveries(request: HttpRequest, window: Query[Window]) -> Page[DiscoveryOut]:
-    return window.of(discoveries(load_picture(timezone.now())), _describe_discovery)
+def list_discoveries(request: HttpRequest, window: Query[Pagination]) -> Page[DiscoveryOut]:
+    return window.of(discoveries(load_snapshot(timezone.now())), _describe_discovery)
 
 
 @router.post("/discoveries/{int:id}/watch", response={201: EndpointOut})
@@ -311,4 +311,4 @@ def watch(request: HttpRequest, id: int) -> Status[EndpointOut]:
     require(request, Role.OPERATOR)
     if (endpoint := watch_discovery(id)) is None:
         raise Http404
-    return Status(201, _named(endpoint.name))
+    return Status(201, _describe_by_name(endpoint.name))

@@ -5,10 +5,10 @@ from django.utils import timezone
 from ninja import Router, Status
 from ninja.errors import HttpError
 
-from endpoints.history_import.file import read_past
-from endpoints.history_import.store import Imported, forget_past, import_past
+from endpoints.history_import.file import parse_history
+from endpoints.history_import.store import HistoryImportOut, delete_imported_history, store_history
 from endpoints.models import Endpoint
-from gpulse.core.middleware.audit_middleware import note
+from gpulse.core.middleware.audit_middleware import set_audit_detail
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
 
@@ -17,22 +17,22 @@ TOO_LARGE = "the history is over 2 MiB; send it in parts"
 _RAW_BODY = {"requestBody": {"content": {"text/csv": {"schema": {"type": "string"}}}, "required": True}}
 
 
-@router.post("/imported-history/{path:name}", response=Imported, openapi_extra=_RAW_BODY)
-def import_history(request: HttpRequest, name: str, metric: str | None = None) -> Imported:
+@router.post("/imported-history/{path:name}", response=HistoryImportOut, openapi_extra=_RAW_BODY)
+def import_history(request: HttpRequest, name: str, metric: str | None = None) -> HistoryImportOut:
     """The body is CSV, JSON points, or the answer to a Prometheus range query for `metric`."""
     require(request, Role.ADMIN)
     try:
-        past = read_past(request.body, metric)
+        past = parse_history(request.body, metric)
     except RequestDataTooBig:
         raise HttpError(413, TOO_LARGE) from None
-    imported = import_past(get_object_or_404(Endpoint, name=name), past, timezone.now())
+    imported = store_history(get_object_or_404(Endpoint, name=name), past, timezone.now())
     period = f"{imported.start:%Y-%m-%d %H:%M} to {imported.end:%Y-%m-%d %H:%M} UTC"
-    note(request, f"{imported.points} points of {', '.join(imported.columns)}, from {period}")
+    set_audit_detail(request, f"{imported.points} points of {', '.join(imported.columns)}, from {period}")
     return imported
 
 
 @router.delete("/imported-history/{path:name}", response={204: None})
 def forget_history(request: HttpRequest, name: str) -> Status[None]:
     require(request, Role.ADMIN)
-    forget_past(get_object_or_404(Endpoint, name=name))
+    delete_imported_history(get_object_or_404(Endpoint, name=name))
     return Status(204, None)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpulse.common.errors import InputError
 
-LARGEST = 1e9
+MAX_VALUE = 1e9
 _UNKNOWN = ("", "null", "nan", "n/a", "#n/a", "na", "-")
 _GROUP_SPACE = re.compile(r"(?<=\d)[ '\u00a0\u202f](?=\d{3}(?!\d))")
 _POINT = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
@@ -45,8 +45,8 @@ def read_numbers(cells: Sequence[Cell]) -> list[float]:
             doubt = f"the comma in {text[:40]!r} may mark decimals or thousands"
             raise InputError(f"{place}: {doubt}; write {column} with a point, or with no comma")
     for (place, column, text), value in zip(cells, values, strict=True):
-        if value is None or value < 0 or value > LARGEST:
-            raise InputError(f"{place}: {column} must be a number from 0 to {LARGEST:,.0f}, not {text[:40]!r}")
+        if value is None or value < 0 or value > MAX_VALUE:
+            raise InputError(f"{place}: {column} must be a number from 0 to {MAX_VALUE:,.0f}, not {text[:40]!r}")
     return [value for value in values if value is not None]
 
 

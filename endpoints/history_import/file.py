@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from endpoints.history_import.cells import Cell, is_number, read_numbers, read_times_ms
 from gpulse.common.errors import InputError
-from gpulse.common.json_limits import ShapeOverLimit, check_shape
+from gpulse.common.json_limits import JsonOverLimit, check_json_limits
 
 TIME = "time"
 # A column of the file -> the stored one.
@@ -26,25 +26,25 @@ COLUMNS = {
     "waiting": "waiting",
     "replicas": "replicas",
 }
-MOST_POINTS = 200_000
+MAX_POINTS = 200_000
 _HEADER = re.compile(rf'(?:^|[,;\t])[ "]*+{TIME}[ "]*+(?:[,;\t]|$)', re.IGNORECASE)
-_MOST_LINES_ABOVE = 20
+_MAX_LINES_ABOVE_HEADER = 20
 _TOTALS = ("total", "grand total")
 _Point = tuple[str, Mapping[str, object]]  # where it is in the file, and its cells
 
 
 @dataclass(frozen=True)
-class Past:
+class LoadHistory:
     times_ms: NDArray[np.int64]  # rising
     columns: dict[str, NDArray[np.float64]]  # by the file's names. NaN is unknown
 
 
-def read_past(data: bytes, metric: str | None = None) -> Past:
+def parse_history(data: bytes, metric: str | None = None) -> LoadHistory:
     """`metric` says what a Prometheus answer holds."""
     text = _text(data)
     found = _json_points(text, metric) if text.startswith(("{", "[")) else _csv_points(text)
-    if len(points := list(islice(found, MOST_POINTS + 1))) > MOST_POINTS:
-        raise InputError(f"the history has over {MOST_POINTS:,} points; send it in parts")
+    if len(points := list(islice(found, MAX_POINTS + 1))) > MAX_POINTS:
+        raise InputError(f"the history has over {MAX_POINTS:,} points; send it in parts")
     names = {name for _, cells in points for name in cells}
     if len(points) < 2:
         raise InputError("the history needs at least two points")
@@ -70,7 +70,7 @@ def read_past(data: bytes, metric: str | None = None) -> Past:
     columns = dict(zip(given, table.T, strict=True))
     if not any(np.isfinite(values).any() for values in columns.values()):
         raise InputError(f"the history has no values; give any of {', '.join(COLUMNS)}")
-    return Past(times_ms[order], columns)
+    return LoadHistory(times_ms[order], columns)
 
 
 def _text(data: bytes) -> str:
@@ -95,7 +95,7 @@ def _text_of(cell: object) -> str:
 def _csv_points(text: str) -> Iterator[_Point]:
     """Whatever is above the header, such as a title or the `sep=` of Grafana's export for Excel, is passed over."""
     lines = io.StringIO(text, newline=None).readlines()
-    above = next((index for index, line in enumerate(lines[:_MOST_LINES_ABOVE]) if _HEADER.search(line)), None)
+    above = next((index for index, line in enumerate(lines[:_MAX_LINES_ABOVE_HEADER]) if _HEADER.search(line)), None)
     if above is None:
         if lines:
             raise InputError(f"the history is neither JSON, nor CSV whose header names a column {TIME}")
@@ -119,11 +119,11 @@ def _csv_points(text: str) -> Iterator[_Point]:
 
 def _json_points(text: str, metric: str | None) -> Iterator[_Point]:
     try:
-        check_shape(text.encode())
+        check_json_limits(text.encode())
         document = json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(f"the history is not valid JSON, at line {error.lineno}, column {error.colno}") from None
-    except ShapeOverLimit as error:
+    except JsonOverLimit as error:
         raise InputError(f"the history {error}") from None
     except ValueError:
         raise InputError("the history holds a number that is too long") from None

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from endpoints.history import IMPORTED_FIELDS, imported_series
-from endpoints.history_import.file import COLUMNS, Past
+from endpoints.history_import.file import COLUMNS, LoadHistory
 from endpoints.models import Endpoint
 from gpulse.common.errors import InputError
 from gpulse.core.models import Block
@@ -19,7 +19,7 @@ from gpulse.core.timeseries.units import DAY_MS, WINDOW_MS
 _HOUR_MS = 3_600_000
 
 
-class Imported(BaseModel):
+class HistoryImportOut(BaseModel):
     points: int
     step_seconds: float
     start: datetime
@@ -28,7 +28,7 @@ class Imported(BaseModel):
     warnings: list[str]
 
 
-def import_past(endpoint: Endpoint, past: Past, now: datetime) -> Imported:
+def store_history(endpoint: Endpoint, past: LoadHistory, now: datetime) -> HistoryImportOut:
     """A point is the mean of the step that ends at its time, as Prometheus's `rate` is."""
     step_ms = int(np.quantile(np.diff(past.times_ms), 0.25, method="lower"))  # longer spacings are gaps
     if step_ms > DAY_MS:
@@ -54,12 +54,12 @@ def import_past(endpoint: Endpoint, past: Past, now: datetime) -> Imported:
     if step_ms > _HOUR_MS:
         warnings.append("Points that are over an hour apart flatten the daily peak.")
     start, end = (datetime.fromtimestamp(int(one) * WINDOW_MS / 1000, UTC) for one in (windows[0], windows[-1] + 1))
-    return Imported(
+    return HistoryImportOut(
         points=len(kept), step_seconds=step_ms / 1000, start=start, end=end, columns=[*past.columns], warnings=warnings
     )
 
 
-def forget_past(endpoint: Endpoint) -> None:
+def delete_imported_history(endpoint: Endpoint) -> None:
     Block.objects.filter(series=imported_series(endpoint)).delete()
 
 

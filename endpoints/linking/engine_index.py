@@ -14,7 +14,7 @@ class EngineIndex:
         self._running = running
         self._by_clue: dict[Hashable, list[int]] = defaultdict(list)
         for place, engine in enumerate(running):
-            for clue in set(_clues(engine)):
+            for clue in set(_index_keys(engine)):
                 self._by_clue[clue].append(place)
         self._starts = sorted((engine.details.started_at, place) for place, engine in enumerate(running))
 
@@ -32,7 +32,7 @@ class EngineIndex:
         return [self._running[place] for place in sorted(set(places))]
 
 
-def _clues(engine: Engine) -> Iterator[str | None]:
+def _index_keys(engine: Engine) -> Iterator[str | None]:
     node = engine.node
     yield from (node.name, node.name.lower(), (engine.details.container_id or "")[:12])
     yield from (route.host for route in engine.details.routes)

@@ -9,13 +9,13 @@ from django.db import transaction
 from endpoints.linking.engine_index import EngineIndex
 from endpoints.linking.node_names import NodesByName
 from endpoints.models import Replica
-from endpoints.snapshot import Picture, ReplicaView
+from endpoints.snapshot import FleetSnapshot, ReplicaView
 from fleet.models import Engine, Node
 from gpulse.clients.addresses import as_ip, host_and_port, is_loopback
 from gpulse.core.db.row_locks import lock_against_deletion
 
 _KEPT_LAUNCHES = 10
-_SWEEP_EVERY = timedelta(seconds=30)  # which notices a node's new address
+_RELINK_ALL_EVERY = timedelta(seconds=30)  # which notices a node's new address
 # vLLM's `process_start_time_seconds` and the agent's start time come from the same kernel counter, in hundredths of
 # a second. Both add the boot time, which can shift by a second between two readings.
 _SAME_START_SECONDS = 0.02
@@ -31,14 +31,14 @@ class Linker:
         self._clues: dict[int, tuple[int, int, object]] = {}
         self._engine_stamps, self._swept_at = 0, datetime.min.replace(tzinfo=UTC)
 
-    def link(self, picture: Picture) -> None:
+    def link(self, picture: FleetSnapshot) -> None:
         stamps = sum(engine.row_version for engine in picture.engines)
-        is_sweep = stamps != self._engine_stamps or abs(picture.now - self._swept_at) >= _SWEEP_EVERY
+        is_sweep = stamps != self._engine_stamps or abs(picture.now - self._swept_at) >= _RELINK_ALL_EVERY
         earlier, clues, changed = {} if is_sweep else self._clues, {}, []
         for replica in picture.replicas:
             known = earlier.get(replica.row.id)
             if known is None or known[0] != replica.row.row_version or known[1] != replica.endpoint.row.row_version:
-                found = _clues_of(replica)
+                found = _link_inputs(replica)
                 if known is None or known[2] != found:
                     changed.append(replica)
                 known = (replica.row.row_version, replica.endpoint.row.row_version, found)
@@ -48,13 +48,13 @@ class Linker:
         self._swept_at = picture.now if is_sweep else self._swept_at
 
 
-def _clues_of(replica: ReplicaView) -> object:
+def _link_inputs(replica: ReplicaView) -> object:
     row, seen, members = replica.row, replica.observation, replica.instance and replica.instance.members
     started_at = seen.metrics and seen.metrics.process_started_at
     return (row.url, row.node_name, members, seen.addresses, seen.prober_boot_id, seen.identity, started_at)
 
 
-def _link_replicas(picture: Picture, replicas: list[ReplicaView]) -> None:
+def _link_replicas(picture: FleetSnapshot, replicas: list[ReplicaView]) -> None:
     if not replicas:
         return
     running = EngineIndex([engine for engine in picture.engines if engine.ended_at is None])
@@ -65,7 +65,7 @@ def _link_replicas(picture: Picture, replicas: list[ReplicaView]) -> None:
             continue
         if not replica.row.url:
             continue
-        target = _Target(replica)
+        target = _ReplicaMatcher(replica)
         if target.is_confirmed(picture.now):
             continue
         on_port = (one for one in running.near(target.clues) if any(r.port == target.port for r in one.details.routes))
@@ -104,7 +104,7 @@ def _link(replica: ReplicaView, *engines: Engine) -> None:
             replica.row.engines.set(engine_ids)
 
 
-class _Target:
+class _ReplicaMatcher:
     def __init__(self, replica: ReplicaView) -> None:
         self.replica = replica
         self.seen = replica.observation
@@ -169,7 +169,7 @@ class _Target:
     def by_elimination(self, free: Sequence[Engine]) -> Engine | None:
         if self.replica.launches:
             last = self.replica.launches[-1]
-            alike = [engine for engine in free if _succeeds(engine, last)]
+            alike = [engine for engine in free if _is_successor(engine, last)]
             return self.pick([engine for engine in alike if engine.slot == last.slot] or alike)
         identity = self.seen.identity
         return self.pick([
@@ -188,7 +188,7 @@ class _Target:
             lambda engine: self._started_within(engine, _SAME_START_SECONDS),
             self._serves_our_model,
             lambda engine: bool(engine.details.listening),
-            lambda engine: any(gpu.uuid in engine.gpu_uuids for gpu in engine.node.cards),
+            lambda engine: any(gpu.uuid in engine.gpu_uuids for gpu in engine.node.known_gpus),
         ]
         # The last two tests only choose between one server's old and new process, or two agents that see it.
         one_server = len({(engine.node.report.host.boot_id, engine.slot) for engine in engines if engine.node.report})
@@ -205,7 +205,7 @@ class _Target:
         return not ours or not its or not set(ours).isdisjoint(its)
 
 
-def _succeeds(engine: Engine, last: Engine) -> bool:
+def _is_successor(engine: Engine, last: Engine) -> bool:
     if engine.node_id != last.node_id or engine.started_at <= last.started_at:
         return False
     same_container_settings = (engine.details.model, engine.details.port) == (last.details.model, last.details.port)

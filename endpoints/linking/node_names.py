@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from fleet.models import Node
-from gpulse.clients.platforms.base import Member
+from gpulse.clients.platforms.base import InstanceMember
 
 
 class NodesByName(dict[str, Node]):
@@ -13,7 +13,7 @@ class NodesByName(dict[str, Node]):
     def of(cls, nodes: Iterable[Node]) -> "NodesByName":
         return cls({node.name: node for node in nodes})
 
-    def of_member(self, member: Member) -> Node | None:
+    def of_member(self, member: InstanceMember) -> Node | None:
         """A platform may know a machine by its full name, its short name or only its address."""
         name = (member.node or "").lower()
         if found := self.get(member.node or "") or self.get(name.partition(".")[0]):

@@ -5,28 +5,28 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from endpoints.memory.gpu_occupancy import Occupant, occupants
-from endpoints.snapshot import Picture, ReplicaView
-from fleet.memory_pools import Pool, pools_of
+from endpoints.snapshot import FleetSnapshot, ReplicaView
+from fleet.memory_pools import MemoryPool, pools_of
 from fleet.models import Gpu, Node
 from gpulse.clients.metrics import Metrics
-from gpulse.common.memo import Memo
-from gpulse.diagnosis.changes import Form
+from gpulse.common.versioned_cache import VersionedCache
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import UTILIZATION, Launch
-from gpulse.diagnosis.memory.breakdown import Ledger, RankLedger, draw_ledger
-from gpulse.diagnosis.memory.breakdown_items import Line, close
+from gpulse.diagnosis.memory.breakdown import MemoryBreakdown, RankBreakdown, build_breakdown
+from gpulse.diagnosis.memory.breakdown_items import BreakdownItem, fill_to_gpu_total
 from gpulse.diagnosis.memory.config import parse_config, read_shape
-from gpulse.diagnosis.memory.evidence import Evidence, Seat
-from gpulse.diagnosis.memory.shape import Shape, ShapeError
-from gpulse.diagnosis.memory.startup_log import StartupLog, place_of_title, read_log
+from gpulse.diagnosis.memory.evidence import AssignedGpu, LaunchEvidence
+from gpulse.diagnosis.memory.shape import ModelShape, ShapeError
+from gpulse.diagnosis.memory.startup_log import ParsedStartupLog, position_of_title, read_log
 
-_OF_THE_CARD = ("driver-reserved", "other-process", "unattributed", "stranded", "unused")
-_LEDGERS = Memo(200)
+_GPU_LEVEL_KINDS = ("driver-reserved", "other-process", "unattributed", "stranded", "unused")
+_BREAKDOWNS = VersionedCache(200)
 
 
 @dataclass(frozen=True)
 class EngineMemory:
     occupant: Occupant
-    pools: Sequence[Pool]
+    pools: Sequence[MemoryPool]
     engine_names: Mapping[str, str]
 
     @property
@@ -38,25 +38,25 @@ class EngineMemory:
         return self.occupant.replica.endpoint.row.name if self.occupant.replica else None
 
     @property
-    def form(self) -> Form:
-        return (self.occupant.replica.endpoint.form if self.occupant.replica else None) or Form.FLAGS
+    def form(self) -> ConfigFormat:
+        return (self.occupant.replica.endpoint.form if self.occupant.replica else None) or ConfigFormat.FLAGS
 
     @property
-    def ledger(self) -> Ledger:
+    def ledger(self) -> MemoryBreakdown:
         return self._drawn[1]
 
     @cached_property
-    def _drawn(self) -> tuple[Evidence, Ledger]:
+    def _drawn(self) -> tuple[LaunchEvidence, MemoryBreakdown]:
         """Most reports and checks leave the evidence as it was."""
         evidence = self._evidence()
-        return _LEDGERS.get(self.occupant.subject, evidence, lambda: (evidence, draw_ledger(evidence)))
+        return _BREAKDOWNS.get(self.occupant.subject, evidence, lambda: (evidence, build_breakdown(evidence)))
 
-    def _evidence(self) -> Evidence:
+    def _evidence(self) -> LaunchEvidence:
         tenant, engine, metrics = self.occupant.tenant, self.occupant.engine, self.occupant.metrics
         facts = engine.facts if engine else None
         instance = self.occupant.replica.instance if self.occupant.replica else None
         is_listening = engine is None or engine.details.listening is not False
-        return Evidence(
+        return LaunchEvidence(
             launch=_with_metrics(tenant.launch, tenant.setting, metrics),
             version=tenant.version,
             shape=_shape(facts.config_json, facts.weight_bytes) if facts and facts.config_json else None,
@@ -70,25 +70,25 @@ class EngineMemory:
         )
 
     @cached_property
-    def seats(self) -> list[Seat]:
+    def seats(self) -> list[AssignedGpu]:
         return [self._seat(pool) for pool in self.pools]
 
-    def rank_on(self, pool: Pool) -> RankLedger | None:
+    def rank_on(self, pool: MemoryPool) -> RankBreakdown | None:
         seats, name = self._drawn[0].seats, pool.name
         devices = [seat.device for seat, ours in zip(seats, self.pools, strict=True) if ours.name == name]
         return next((rank for rank in self.ledger.ranks if devices and rank.device is devices[0]), None)
 
-    def _seat(self, pool: Pool) -> Seat:
+    def _seat(self, pool: MemoryPool) -> AssignedGpu:
         identity = self.occupant.tenant.id
-        titles = (place_of_title(process.name) for process in pool.processes or [] if process.engine_id == identity)
+        titles = (position_of_title(process.name) for process in pool.processes or [] if process.engine_id == identity)
         device, place = pool.device(self.engine_names, [identity]), next(filter(None, titles), None)
         if (held := pool.held_by(identity)) is not None:
-            return Seat(device, held, place=place)
+            return AssignedGpu(device, held, place=place)
         # Any process that is no other engine's may be this one's.
         others = [holder for holder in device.others if holder.tenant_id or holder.is_orphan]
         device = replace(device, others=others)
         in_use = None if pool.used_bytes is None else max(0, pool.used_bytes - device.others_bytes)
-        return Seat(device, in_use, is_attributed=False, place=place)
+        return AssignedGpu(device, in_use, is_attributed=False, place=place)
 
 
 def _with_metrics(launch: Launch, fraction: float | None, metrics: Metrics | None) -> Launch:
@@ -100,7 +100,7 @@ def _with_metrics(launch: Launch, fraction: float | None, metrics: Metrics | Non
 
 
 @lru_cache(maxsize=256)
-def _shape(config_json: str, file_bytes: int | None) -> Shape | None:
+def _shape(config_json: str, file_bytes: int | None) -> ModelShape | None:
     try:
         return read_shape(parse_config(config_json), file_bytes)
     except ShapeError:
@@ -108,14 +108,14 @@ def _shape(config_json: str, file_bytes: int | None) -> Shape | None:
 
 
 @lru_cache(maxsize=1024)
-def _log(lines: tuple[str, ...]) -> StartupLog:
+def _log(lines: tuple[str, ...]) -> ParsedStartupLog:
     return read_log(lines)
 
 
 class FleetMemory:
     """The engines that hold a GPU of a live node. A node's are gathered when it is first asked about."""
 
-    def __init__(self, picture: Picture) -> None:
+    def __init__(self, picture: FleetSnapshot) -> None:
         self._picture = picture
         self._by_node: dict[int, list[EngineMemory]] = {}
         self._names: dict[int, dict[str, str]] = {}
@@ -133,9 +133,9 @@ class FleetMemory:
         if node.pk not in self._by_node:
             # Under Ray Serve an engine may run on another of its replica's nodes than the one whose cards it holds.
             replicas = self._picture.replicas_on(node)
-            nodes = [node, *(other for one in replicas if one.has_workers_apart for other in one.nodes)]
+            nodes = [node, *(other for one in replicas if one.has_detached_workers for other in one.nodes)]
             views = [replace(one.endpoint, replicas=[one]) for one in replicas]
-            self._gather([node], occupants(self._picture.part(nodes=nodes, endpoints=views)))
+            self._gather([node], occupants(self._picture.subset(nodes=nodes, endpoints=views)))
         return self._by_node[node.pk]
 
     def engines_on(self, gpu: Gpu) -> list[EngineMemory]:
@@ -162,26 +162,28 @@ class FleetMemory:
         self._by_node |= by_node
         return found
 
-    def lines_of(self, pool: Pool) -> list[Line]:
+    def lines_of(self, pool: MemoryPool) -> list[BreakdownItem]:
         """The card's whole ledger, with every engine on it broken down. Empty where its use cannot be read."""
         if pool.used_bytes is None:
             return []
         ranks = {e.occupant.tenant.id: (e, rank) for e in self.engines_on(pool.gpu) if (rank := e.rank_on(pool))}
         if not ranks:
-            return close(pool.device(self.engine_names(pool.gpu.node)), [], is_held=True)
+            return fill_to_gpu_total(pool.device(self.engine_names(pool.gpu.node)), [], is_held=True)
         first, first_rank = next(iter(ranks.values()))
         lines = []
         for line in first_rank.lines:
             if line.owner in ranks and line.owner and pool.held_by(line.owner) == line.size_bytes:
                 engine, rank = ranks[line.owner]
-                lines += [_named(own, engine) for own in rank.lines if own.kind not in _OF_THE_CARD]
+                lines += [_with_engine_name(own, engine) for own in rank.lines if own.kind not in _GPU_LEVEL_KINDS]
             else:
                 is_shared = len(ranks) > 1 or line.kind == "engine"
-                lines.append(_named(line, first) if is_shared and line.kind not in _OF_THE_CARD else line)
+                lines.append(
+                    _with_engine_name(line, first) if is_shared and line.kind not in _GPU_LEVEL_KINDS else line
+                )
         return lines
 
 
-def _named(line: Line, engine: EngineMemory) -> Line:
+def _with_engine_name(line: BreakdownItem, engine: EngineMemory) -> BreakdownItem:
     name = engine.endpoint_name or engine.occupant.tenant.name
     return replace(
         line,

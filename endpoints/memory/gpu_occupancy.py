@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from endpoints.snapshot import Picture, ReplicaView
-from fleet.memory_pools import Pool, pools_of
+from endpoints.snapshot import FleetSnapshot, ReplicaView
+from fleet.memory_pools import MemoryPool, pools_of
 from fleet.models import Engine, Gpu
 from fleet.naming import describe_engine, describe_process
 from gpulse.clients.metrics import Metrics
 from gpulse.diagnosis.accounting import accounting_for, has_explicit_kv_size
-from gpulse.diagnosis.budget import Card, Holder, Tenant
+from gpulse.diagnosis.budget import GpuMemoryUsage, GpuTenant, MemoryHolder
 from gpulse.diagnosis.launch import UTILIZATION, Launch
 from gpulse.protocol import report as schema
 
@@ -20,25 +20,29 @@ class Occupant:
     """An engine that an agent has seen, or a replica that only its settings place on a node."""
 
     subject: str
-    tenant: Tenant
+    tenant: GpuTenant
     engine: Engine | None
     replica: ReplicaView | None
 
     @property
     def gpus(self) -> list[Gpu]:
-        if self.engine and not (self.replica and self.replica.has_workers_apart):
-            return [gpu for gpu in self.engine.node.cards if gpu.uuid in self.engine.gpu_uuids]
+        if self.engine and not (self.replica and self.replica.has_detached_workers):
+            return [gpu for gpu in self.engine.node.known_gpus if gpu.uuid in self.engine.gpu_uuids]
         return self.replica.gpus if self.replica else []
 
     @property
     def metrics(self) -> Metrics | None:
-        return self.replica.observation.metrics if self.replica and _is_current(self.engine, self.replica) else None
+        return (
+            self.replica.observation.metrics
+            if self.replica and _metrics_are_current(self.engine, self.replica)
+            else None
+        )
 
 
 @dataclass(frozen=True)
-class Tenancy:
+class GpuOccupancy:
     gpu: Gpu
-    card: Card
+    card: GpuMemoryUsage
     occupants: list[Occupant]
 
 
@@ -50,7 +54,7 @@ def replica_subject(replica: ReplicaView) -> str:
     return f"replica:{replica.row.pk}"
 
 
-def occupants(picture: Picture) -> list[Occupant]:
+def occupants(picture: FleetSnapshot) -> list[Occupant]:
     """Oldest first."""
     replicas = picture.replicas_by_engine()
     found = []
@@ -66,47 +70,47 @@ def occupants(picture: Picture) -> list[Occupant]:
     return found
 
 
-def tenancies(picture: Picture, everyone: list[Occupant]) -> Iterator[Tenancy]:
+def gpu_occupancies(picture: FleetSnapshot, everyone: list[Occupant]) -> Iterator[GpuOccupancy]:
     """The cards of live nodes that have an engine on them. Unified memory is not judged."""
     by_gpu = defaultdict(list)
     for occupant in everyone:
         for gpu in occupant.gpus:
             by_gpu[gpu.uuid].append(occupant)
     for node in picture.nodes:
-        for gpu in node.cards if node.is_live(picture.now) else []:
+        for gpu in node.known_gpus if node.is_live(picture.now) else []:
             for pool in pools_of(gpu) if gpu.uuid in by_gpu else []:
-                here = [_with_holding(one, pool) for one in by_gpu[gpu.uuid] if pool.may_host(one.tenant.id)]
+                here = [_with_held_bytes(one, pool) for one in by_gpu[gpu.uuid] if pool.may_host(one.tenant.id)]
                 if here and not pool.is_unified:
-                    yield Tenancy(gpu, _card(pool, [occupant.tenant for occupant in here]), here)
+                    yield GpuOccupancy(gpu, _gpu_usage(pool, [occupant.tenant for occupant in here]), here)
 
 
-def _card(pool: Pool, tenants: list[Tenant]) -> Card:
+def _gpu_usage(pool: MemoryPool, tenants: list[GpuTenant]) -> GpuMemoryUsage:
     names = {tenant.id: tenant.name for tenant in tenants}
     holders = None if pool.processes is None else [_holder(process, names) for process in pool.processes]
-    return Card(pool.name, pool.total_bytes, pool.reserved_bytes, pool.used_bytes, holders, tenants)
+    return GpuMemoryUsage(pool.name, pool.total_bytes, pool.reserved_bytes, pool.used_bytes, holders, tenants)
 
 
-def _holder(process: schema.GpuProcess, engine_names: dict[str, str]) -> Holder:
+def _holder(process: schema.GpuProcess, engine_names: dict[str, str]) -> MemoryHolder:
     name = describe_process(process)
     if process.engine_id in engine_names:
         name = f"the engine {engine_names[process.engine_id]}, as {name}"
-    return Holder(name, process.memory_used_bytes, process.engine_id, bool(process.orphaned))
+    return MemoryHolder(name, process.memory_used_bytes, process.engine_id, bool(process.orphaned))
 
 
-def _with_holding(occupant: Occupant, pool: Pool) -> Occupant:
+def _with_held_bytes(occupant: Occupant, pool: MemoryPool) -> Occupant:
     return replace(occupant, tenant=replace(occupant.tenant, held_bytes=pool.held_by(occupant.tenant.id)))
 
 
-def _is_current(engine: Engine | None, replica: ReplicaView | None) -> bool:
+def _metrics_are_current(engine: Engine | None, replica: ReplicaView | None) -> bool:
     """What was read before this launch began describes the one before it."""
     read_at = replica.observation.metrics_at if replica else None
     return bool(read_at and (engine is None or read_at > engine.started_at))
 
 
-def _tenant(identity: str, name: str, engine: Engine | None, replica: ReplicaView | None) -> Tenant:
+def _tenant(identity: str, name: str, engine: Engine | None, replica: ReplicaView | None) -> GpuTenant:
     """The running process is believed first, then its metrics, and last the command that the user wrote down."""
     seen = replica.observation if replica else None
-    is_current = _is_current(engine, replica)
+    is_current = _metrics_are_current(engine, replica)
     metrics = seen.metrics if seen and is_current else None
     is_complete = engine is not None and engine.details.flags_complete
     declared = replica.declared_launch if replica and not is_complete else None
@@ -131,7 +135,7 @@ def _tenant(identity: str, name: str, engine: Engine | None, replica: ReplicaVie
         or None
     )
     version = (served_version or own_version) if is_current else (own_version or served_version)
-    return Tenant(
+    return GpuTenant(
         id=identity,
         name=name,
         setting=setting,

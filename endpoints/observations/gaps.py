@@ -4,22 +4,22 @@ from datetime import datetime, timedelta
 
 from pydantic import RootModel
 
-_KEPT = 20
+_KEPT_GAPS = 20
 
 
-class Gaps(RootModel[list[tuple[datetime, datetime]]]):
+class MonitoringGaps(RootModel[list[tuple[datetime, datetime]]]):
     """Starts and ends, in order and apart."""
 
     root: list[tuple[datetime, datetime]] = []
 
-    def including(self, start: datetime, end: datetime) -> "Gaps":
+    def including(self, start: datetime, end: datetime) -> "MonitoringGaps":
         merged: list[tuple[datetime, datetime]] = []
         for first, last in sorted([*self.root, (start, max(start, end))]):
             if merged and first <= merged[-1][1]:
                 merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
             else:
                 merged.append((first, last))
-        return Gaps(merged[-_KEPT:])
+        return MonitoringGaps(merged[-_KEPT_GAPS:])
 
     def unwatched(self, start: datetime, end: datetime) -> timedelta:
         overlaps = (min(end, last) - max(start, first) for first, last in self.root)

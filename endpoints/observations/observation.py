@@ -4,14 +4,14 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
-from endpoints.observations.gaps import Gaps
-from endpoints.observations.traffic import OwnTraffic, without_our_probe
-from endpoints.observations.traffic_buckets import Tally, with_reading
-from gpulse.clients.generation_probe import CHAT_PATH, Generation, Outcome
-from gpulse.clients.health_check import Check, Health, Identity
+from endpoints.observations.gaps import MonitoringGaps
+from endpoints.observations.traffic import ProbeTraffic, without_our_probe
+from endpoints.observations.traffic_buckets import TrafficBucket, with_reading
+from gpulse.clients.generation_probe import CHAT_PATH, Generation, ProbeOutcome
+from gpulse.clients.health_check import Health, HealthCheck, ServerIdentity
 from gpulse.clients.http import Fault
-from gpulse.clients.metrics import Load, Metrics
-from gpulse.clients.output_checks import Flaw
+from gpulse.clients.metrics import Metrics, SchedulerMetrics
+from gpulse.clients.output_checks import OutputFlaw
 from gpulse.core.clock_steps import TOLERANCE as CLOCK_TOLERANCE
 from gpulse.core.clock_steps import ClockStep
 
@@ -21,7 +21,7 @@ _LAUNCHED_TOGETHER_SECONDS = 2
 _FLAWS_IN_A_ROW = 2
 
 
-class Progress(BaseModel):
+class SchedulerProgress(BaseModel):
     """Of one scheduler."""
 
     moved_at: datetime  # when a token or completion counter was last seen to have moved
@@ -29,7 +29,7 @@ class Progress(BaseModel):
     waiting_since: datetime | None = None
 
 
-class Restart(BaseModel):
+class ObservedRestart(BaseModel):
     """The engine restarted between two readings of its metrics."""
 
     after: datetime
@@ -37,12 +37,12 @@ class Restart(BaseModel):
     setup_before: dict[str, str] = {}
 
 
-class Probe(BaseModel):
+class ProbeResult(BaseModel):
     at: datetime
     result: Generation
 
 
-class Unanswered(BaseModel):
+class UnansweredProbes(BaseModel):
     """A run of probes with no text. `as_of` is renewed while one waits, so a probe lost in a crash adds nothing."""
 
     since: datetime
@@ -50,7 +50,7 @@ class Unanswered(BaseModel):
 
 
 class Observation(BaseModel):
-    identity: Identity | None = None
+    identity: ServerIdentity | None = None
     identified_at: datetime | None = None
 
     checked_at: datetime | None = None
@@ -61,23 +61,23 @@ class Observation(BaseModel):
     healthy_at: datetime | None = None
     addresses: list[str] = []
     prober_boot_id: str | None = None
-    silent_since: datetime | None = None  # see `Check.is_silent`
-    gaps: Gaps = Gaps()
+    silent_since: datetime | None = None  # see `HealthCheck.is_silent`
+    gaps: MonitoringGaps = MonitoringGaps()
 
     metrics: Metrics | None = None  # as they were read
     metrics_count_our_probe: bool = False
     metrics_at: datetime | None = None
-    progress: dict[str, Progress] = {}
+    progress: dict[str, SchedulerProgress] = {}
     tokens_per_second: float | None = None
-    tallies: list[Tally] = []
+    tallies: list[TrafficBucket] = []
     newest_process_start: float | None = None
-    restarts: list[Restart] = []
+    restarts: list[ObservedRestart] = []
 
-    probes: list[Probe] = []
-    unanswered: Unanswered | None = None
+    probes: list[ProbeResult] = []
+    unanswered: UnansweredProbes | None = None
     probe_path: str = CHAT_PATH  # the route that last answered
-    flawed: list[Probe] = []  # the last answers with a flaw, since the last sound one
-    own: OwnTraffic = OwnTraffic()
+    flawed: list[ProbeResult] = []  # the last answers with a flaw, since the last sound one
+    own: ProbeTraffic = ProbeTraffic()
 
     @property
     def current_metrics(self) -> Metrics | None:
@@ -97,16 +97,16 @@ class Observation(BaseModel):
         return {name: value for name, value in found.items() if value}
 
     @property
-    def lasting_flaw(self) -> Probe | None:
+    def lasting_flaw(self) -> ProbeResult | None:
         return self.flawed[-1] if len(self.flawed) >= _FLAWS_IN_A_ROW else None
 
     @property
-    def last_probe(self) -> Probe | None:
+    def last_probe(self) -> ProbeResult | None:
         return self.probes[-1] if self.probes else None
 
     @property
-    def last_answer(self) -> Probe | None:
-        return next((probe for probe in reversed(self.probes) if probe.result.outcome == Outcome.ANSWERED), None)
+    def last_answer(self) -> ProbeResult | None:
+        return next((probe for probe in reversed(self.probes) if probe.result.outcome == ProbeOutcome.ANSWERED), None)
 
     @property
     def is_answering(self) -> bool:
@@ -122,7 +122,7 @@ class Observation(BaseModel):
         self.gaps = self.gaps.including(start, end)
 
     def add_check(
-        self, check: Check, at: datetime, prober_boot_id: str | None = None, started_at: datetime | None = None
+        self, check: HealthCheck, at: datetime, prober_boot_id: str | None = None, started_at: datetime | None = None
     ) -> None:
         if self.checked_at and Health.OFFLINE in (check.health, self.health):
             self.add_gap(self.checked_at, at)
@@ -145,7 +145,7 @@ class Observation(BaseModel):
             self._add_metrics(check.metrics, at, setup_before)
             self.metrics_count_our_probe = self.own.was_in_flight_since(started_at or at)
 
-    def _add_silence(self, check: Check, at: datetime) -> None:
+    def _add_silence(self, check: HealthCheck, at: datetime) -> None:
         if self.silent_since is None:
             was_well = check.health == Health.OK or self.health in (Health.OK, Health.OFFLINE)
             self.silent_since = at if check.is_silent and was_well else None
@@ -158,7 +158,7 @@ class Observation(BaseModel):
         if self.metrics_at and self._started_after_step_back(metrics, self.metrics_at, at):
             self.newest_process_start = None
         if earlier and self.metrics_at and self._is_restart(earlier, metrics):
-            restart = Restart(after=self.metrics_at, at=at, setup_before=setup_before)
+            restart = ObservedRestart(after=self.metrics_at, at=at, setup_before=setup_before)
             self.restarts = [*self.restarts, restart][-_KEPT_RESTARTS:]
             self.unanswered, self.identified_at, earlier = None, None, None
         loads_before = earlier.loads if earlier else {}
@@ -213,29 +213,29 @@ class Observation(BaseModel):
             since = earlier.since
         else:  # the one before was lost, and counts for as long as it was seen waiting
             since = self.gaps.back_from(sent_at, self.gaps.watched(earlier.since, earlier.as_of))
-        self.unanswered = Unanswered(since=since, as_of=at)
+        self.unanswered = UnansweredProbes(since=since, as_of=at)
 
     def add_generation(self, result: Generation, sent_at: datetime, at: datetime) -> None:
-        if result.outcome == Outcome.UNANSWERED:
+        if result.outcome == ProbeOutcome.UNANSWERED:
             self.add_waiting(sent_at, at)
         else:
             self.unanswered = None
         self.own = self.own.ending(result, at)
-        self.add_probe(Probe(at=at, result=result))
-        if result.outcome == Outcome.ANSWERED:
+        self.add_probe(ProbeResult(at=at, result=result))
+        if result.outcome == ProbeOutcome.ANSWERED:
             self.probe_path = result.path
-            self._add_answer(Probe(at=at, result=result))
+            self._add_answer(ProbeResult(at=at, result=result))
 
-    def add_probe(self, probe: Probe) -> None:
+    def add_probe(self, probe: ProbeResult) -> None:
         self.probes = [*self.probes, probe][-_KEPT_PROBES:]
 
-    def _add_answer(self, probe: Probe) -> None:
+    def _add_answer(self, probe: ProbeResult) -> None:
         if probe.result.flaw:
             self.flawed = [*self.flawed, probe][-_FLAWS_IN_A_ROW:]
             return
         # A model that is still thinking has shown that its output is sound, but not that its answer is right.
         still_open = self.lasting_flaw if probe.result.is_cut_short else None
-        if still_open is None or still_open.result.flaw != Flaw.WRONG_ANSWER:
+        if still_open is None or still_open.result.flaw != OutputFlaw.WRONG_ANSWER:
             self.flawed = []
 
     def pause(self) -> None:
@@ -247,12 +247,14 @@ class Observation(BaseModel):
         self.probes, self.unanswered, self.flawed, self.probe_path = [], None, [], CHAT_PATH
 
 
-def _advance(progress: Progress | None, before: Load | None, load: Load, at: datetime) -> Progress:
+def _advance(
+    progress: SchedulerProgress | None, before: SchedulerMetrics | None, load: SchedulerMetrics, at: datetime
+) -> SchedulerProgress:
     if progress is None or before is None:
-        progress = Progress(moved_at=at)
+        progress = SchedulerProgress(moved_at=at)
     # Time asleep is no stall, so the clock starts again on waking.
     moved = before is None or before.progress != load.progress or before.asleep or load.asleep
-    return Progress(
+    return SchedulerProgress(
         moved_at=at if moved else progress.moved_at,
         work_since=(progress.work_since or at) if load.has_work else None,
         waiting_since=(progress.waiting_since or at) if load.waiting else None,

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from pydantic import BaseModel
 
 from endpoints.serverless.queue_record import QueueRecord
-from gpulse.clients.platforms.base import MOST_INSTANCES, MOST_LOG_LINES, Instance, Snapshot, Termination
+from gpulse.clients.platforms.base import MAX_INSTANCES, MAX_LOG_LINES, Instance, PlatformSnapshot, Termination
 
 _KEPT_TERMINATIONS, _KEPT_LOGS = 30, 5
 _SLACK = timedelta(seconds=45)
@@ -13,7 +13,7 @@ _CLOCK_ERROR = timedelta(minutes=1)
 
 
 class PlatformRecord(BaseModel):
-    snapshot: Snapshot | None = None  # the last good one, with the terminations of those before it
+    snapshot: PlatformSnapshot | None = None  # the last good one, with the terminations of those before it
     read_at: datetime | None = None
     tried_at: datetime | None = None
     error: str = ""  # of the last try
@@ -24,8 +24,8 @@ class PlatformRecord(BaseModel):
     def add_error(self, reason: str, at: datetime) -> None:
         self.tried_at, self.error = at, reason
 
-    def add_snapshot(self, snapshot: Snapshot, at: datetime, interval: timedelta) -> None:
-        if self.read_at is None or at - self.read_at > longest_gap(interval):
+    def add_snapshot(self, snapshot: PlatformSnapshot, at: datetime, interval: timedelta) -> None:
+        if self.read_at is None or at - self.read_at > max_reading_gap(interval):
             self.watched_since = at
         if snapshot.queue:
             is_gap = self.watched_since == at or bool(self.error) or at < (self.read_at or at)
@@ -33,7 +33,7 @@ class PlatformRecord(BaseModel):
             self.queue = self.queue or QueueRecord()
             self.queue.add(self.snapshot.queue if self.snapshot else None, snapshot.queue, at, seconds)
         before = {one.key: one for one in self.snapshot.instances} if self.snapshot else {}
-        unique = {one.key: one for one in snapshot.instances[:MOST_INSTANCES]}.values()
+        unique = {one.key: one for one in snapshot.instances[:MAX_INSTANCES]}.values()
         instances = [self._dated(one, before.get(one.key), at) for one in unique]
         terminations = self._with_earlier(snapshot.terminations, before, at)
         self.snapshot = snapshot.model_copy(update={"instances": instances, "terminations": terminations})
@@ -52,7 +52,7 @@ class PlatformRecord(BaseModel):
             # It is new since the last reading, whatever the platform's clock says.
             is_misdated = one.instance in before and self.read_at and one.at < self.read_at - _CLOCK_ERROR
             when = kept[one.id].at if one.id in kept else at if is_misdated else min(one.at, at)
-            lines = one.log_lines[-MOST_LOG_LINES:] or (kept[one.id].log_lines if one.id in kept else [])
+            lines = one.log_lines[-MAX_LOG_LINES:] or (kept[one.id].log_lines if one.id in kept else [])
             kept[one.id] = one.model_copy(update={"at": when, "log_lines": lines})
         ordered = sorted(kept.values(), key=lambda one: one.at)[-_KEPT_TERMINATIONS:]
         with_logs = {one.id for one in [one for one in ordered if one.log_lines][-_KEPT_LOGS:]}
@@ -63,8 +63,8 @@ class PlatformRecord(BaseModel):
             return self.error
         if self.read_at is None:
             return "not checked yet"
-        return "gpulse has not checked it lately" if now - self.read_at > longest_gap(interval) else None
+        return "gpulse has not checked it lately" if now - self.read_at > max_reading_gap(interval) else None
 
 
-def longest_gap(interval: timedelta) -> timedelta:
+def max_reading_gap(interval: timedelta) -> timedelta:
     return 2 * interval + _SLACK

@@ -4,13 +4,13 @@ from datetime import datetime
 
 from pydantic import BaseModel, ConfigDict
 
-from gpulse.clients.generation_probe import EMBEDDINGS_PATH, MAX_TOKENS, Generation, Outcome
+from gpulse.clients.generation_probe import EMBEDDINGS_PATH, MAX_TOKENS, Generation, ProbeOutcome
 from gpulse.clients.metrics import Metrics
 
 _ASSUMED_PROMPT_TOKENS = 100  # more than a chat template usually makes of ours
 
 
-class OwnTraffic(BaseModel):
+class ProbeTraffic(BaseModel):
     """A reading may fall in the middle of a probe, so its likely share is booked as it is sent, and corrected after."""
 
     model_config = ConfigDict(frozen=True)
@@ -21,35 +21,35 @@ class OwnTraffic(BaseModel):
     ended_at: datetime | None = None
     last: Generation | None = None  # that was answered
 
-    def sending(self, token_limit: int, until: datetime) -> "OwnTraffic":
-        booked = _share(self.last or Generation(outcome=Outcome.ANSWERED, tokens=token_limit))
+    def sending(self, token_limit: int, until: datetime) -> "ProbeTraffic":
+        booked = _counter_increments(self.last or Generation(outcome=ProbeOutcome.ANSWERED, tokens=token_limit))
         return self.model_copy(update={"owed": _sum(self.owed, booked), "booked": booked, "in_flight_until": until})
 
-    def ending(self, result: Generation | None, at: datetime) -> "OwnTraffic":
+    def ending(self, result: Generation | None, at: datetime) -> "ProbeTraffic":
         """With no result, what was booked stands."""
-        owed = _sum(_sum(self.owed, _share(result)), self.booked, sign=-1) if result else self.owed
-        is_answered = result is not None and result.outcome == Outcome.ANSWERED
-        return OwnTraffic(owed=owed, ended_at=at, last=result if is_answered else self.last)
+        owed = _sum(_sum(self.owed, _counter_increments(result)), self.booked, sign=-1) if result else self.owed
+        is_answered = result is not None and result.outcome == ProbeOutcome.ANSWERED
+        return ProbeTraffic(owed=owed, ended_at=at, last=result if is_answered else self.last)
 
     def was_in_flight_since(self, moment: datetime) -> bool:
         end = self.in_flight_until or self.ended_at
         return end is not None and end > moment
 
-    def after_reading(self, earlier: Metrics | None, earlier_at: datetime | None, later: Metrics) -> "OwnTraffic":
+    def after_reading(self, earlier: Metrics | None, earlier_at: datetime | None, later: Metrics) -> "ProbeTraffic":
         # What a whole interval has not shown will not come: it went to another process, or was overestimated.
         if earlier is None or earlier_at is None or not self.was_in_flight_since(earlier_at):
             return self.model_copy(update={"owed": self.booked if earlier is None else {}})
-        rises = {counter: _rise(earlier, later, counter) or 0 for counter in self.owed}
+        rises = {counter: _increase(earlier, later, counter) or 0 for counter in self.owed}
         return self.model_copy(update={"owed": _sum(self.owed, rises, sign=-1)})
 
     def served(self, earlier: Metrics, later: Metrics, counter: str) -> float | None:
-        rise = _rise(earlier, later, counter)
+        rise = _increase(earlier, later, counter)
         ours = self.owed.get("request_count" if counter == "itl_count" and later.itl_counts_requests else counter, 0)
         return None if rise is None else max(rise - ours, 0)
 
     def served_ms(self, earlier: Metrics, later: Metrics, latency: str) -> float | None:
         """The mean of `ttft`, `itl` or `request`. None where no user's request was timed."""
-        seconds, count = (_rise(earlier, later, f"{latency}_{part}") for part in ("seconds_sum", "count"))
+        seconds, count = (_increase(earlier, later, f"{latency}_{part}") for part in ("seconds_sum", "count"))
         theirs = self.served(earlier, later, f"{latency}_count")
         if seconds is None or not count or not theirs:
             return None
@@ -69,9 +69,9 @@ def without_our_probe(metrics: Metrics) -> Metrics:
     return metrics
 
 
-def _share(result: Generation) -> dict[str, float]:
-    is_answered = result.outcome == Outcome.ANSWERED
-    is_error = result.outcome == Outcome.FAILED or (result.status or 0) >= 500
+def _counter_increments(result: Generation) -> dict[str, float]:
+    is_answered = result.outcome == ProbeOutcome.ANSWERED
+    is_error = result.outcome == ProbeOutcome.FAILED or (result.status or 0) >= 500
     errors = {"failed": 1.0, "server_errors": 1.0} if is_error else {}
     if not is_answered and not result.tokens:
         return errors
@@ -92,6 +92,6 @@ def _sum(first: dict[str, float], second: dict[str, float], sign: int = 1) -> di
     return {name: value for name, value in sums.items() if value > 0}
 
 
-def _rise(earlier: Metrics, later: Metrics, counter: str) -> float | None:
+def _increase(earlier: Metrics, later: Metrics, counter: str) -> float | None:
     before, after = earlier.total(counter), later.total(counter)
     return None if before is None or after is None or after < before else after - before

@@ -4,14 +4,14 @@ from datetime import datetime, timedelta
 
 from pydantic import BaseModel
 
-from endpoints.observations.traffic import OwnTraffic
+from endpoints.observations.traffic import ProbeTraffic
 from gpulse.clients.metrics import Metrics
 
 WINDOW = timedelta(minutes=5)
 LATENCIES = ("ttft", "itl")
 
 
-class Tally(BaseModel):
+class TrafficBucket(BaseModel):
     """Of the readings that fell in one minute, without our own probes. What the engine does not count is left out."""
 
     minute: datetime
@@ -21,12 +21,12 @@ class Tally(BaseModel):
 
 
 def with_reading(
-    tallies: list[Tally], earlier: Metrics, later: Metrics, own: OwnTraffic, seconds: float, at: datetime
-) -> list[Tally]:
+    tallies: list[TrafficBucket], earlier: Metrics, later: Metrics, own: ProbeTraffic, seconds: float, at: datetime
+) -> list[TrafficBucket]:
     minute = at.replace(second=0, microsecond=0)
-    so_far = next((one for one in tallies if one.minute == minute), Tally(minute=minute))
-    rises = _rises(earlier, later, own)
-    tally = Tally(
+    so_far = next((one for one in tallies if one.minute == minute), TrafficBucket(minute=minute))
+    rises = _increases(earlier, later, own)
+    tally = TrafficBucket(
         minute=minute,
         seconds=so_far.seconds + seconds,
         sums=so_far.sums | {name: round(so_far.sums.get(name, 0) + rise, 2) for name, rise in rises.items()},
@@ -35,7 +35,7 @@ def with_reading(
     return [*(one for one in tallies if minute - WINDOW < one.minute < minute), tally]
 
 
-def _rises(earlier: Metrics, later: Metrics, own: OwnTraffic) -> dict[str, float]:
+def _increases(earlier: Metrics, later: Metrics, own: ProbeTraffic) -> dict[str, float]:
     counters = ("completed", "preemptions", "prompt_tokens", "generation_tokens")
     rises = {name: own.served(earlier, later, name) for name in counters}
     # One failure may show in either counter, or in both.

@@ -2,12 +2,12 @@
 
 from datetime import timedelta
 
-from endpoints.serverless.queue_record import Usage, Wait
-from endpoints.serverless.view import Serverless, counted, money
-from endpoints.serverless.worker_logs import Shown
-from gpulse.clients.platforms.base import Trouble
+from endpoints.serverless.queue_record import QueueWait, WorkerUsage
+from endpoints.serverless.view import ServerlessView, count_with_noun, format_usd
+from endpoints.serverless.worker_logs import WorkerLogAnalysis
+from gpulse.clients.platforms.base import PlatformProblem
 from gpulse.common.durations import describe_duration
-from gpulse.diagnosis.changes import Advice, Form
+from gpulse.diagnosis.changes import Advice, ConfigFormat
 
 _SCALE_DOWN = (
     "RunPod lowers max workers to 2 after 3 days with no request and to 0 after 7, and also after repeated crashes."
@@ -21,12 +21,12 @@ _KEEP_WEIGHTS = Advice(
 )
 
 
-def from_log(shown: Shown) -> Trouble | None:
+def from_log(shown: WorkerLogAnalysis) -> PlatformProblem | None:
     if not (shown.error and shown.log):
         return None
     found = shown.error.finding
     summary = found.summary.removesuffix(".")
-    return Trouble(
+    return PlatformProblem(
         cause=found.cause,
         summary=summary[0].lower() + summary[1:] if summary[1].islower() or summary[1] == " " else summary,
         fix=found.fix,
@@ -36,13 +36,13 @@ def from_log(shown: Shown) -> Trouble | None:
     )
 
 
-def _doing(shown: Shown) -> str:
+def _startup_activity(shown: WorkerLogAnalysis) -> str:
     now = shown.timeline.now if shown.timeline and shown.phase != "ready" else None
     return now.removeprefix("It ").removesuffix(".") if now else "has not finished starting"
 
 
-def crash_loop(shown: Shown, crashes: int) -> Trouble:
-    trouble = from_log(shown) or Trouble(
+def crash_loop(shown: WorkerLogAnalysis, crashes: int) -> PlatformProblem:
+    trouble = from_log(shown) or PlatformProblem(
         cause="unknown",
         summary="its workers exit as often as they are started",
         fix="Check that the image is built for linux/amd64, that its command starts the handler and stays up, and that"
@@ -55,8 +55,8 @@ def crash_loop(shown: Shown, crashes: int) -> Trouble:
     return trouble
 
 
-def no_workers_allowed() -> Trouble:
-    return Trouble(
+def no_workers_allowed() -> PlatformProblem:
+    return PlatformProblem(
         cause="no-capacity",
         summary="its max workers is 0, so no job can be taken",
         fix="Raise max workers in the endpoint's settings on RunPod. If it is meant to be off, remove it here.",
@@ -65,14 +65,14 @@ def no_workers_allowed() -> Trouble:
     )
 
 
-def throttled(endpoint: Serverless) -> Trouble:
+def throttled(endpoint: ServerlessView) -> PlatformProblem:
     places = sorted(
         {f"{one.gpu} in {one.data_center}" for one in endpoint.details.workers if one.gpu and one.data_center}
     )
     tied = " Its network volume ties it to one data centre: add one in another." * bool(
         endpoint.details.setup.has_volume
     )
-    return Trouble(
+    return PlatformProblem(
         cause="no-capacity",
         summary="its workers are throttled, since their hosts have no free GPU",
         fix=f"Allow more GPU types and data centres, raise max workers, or pay for a minimum worker.{tied}",
@@ -80,9 +80,9 @@ def throttled(endpoint: Serverless) -> Trouble:
     )
 
 
-def no_worker(endpoint: Serverless) -> Trouble:
+def no_worker(endpoint: ServerlessView) -> PlatformProblem:
     is_unknown = endpoint.queue.max_workers is None
-    return Trouble(
+    return PlatformProblem(
         cause="no-capacity",
         summary="RunPod has given it no worker",
         fix="Check that max workers is above 0, that the account has credit, and that its GPU types are in stock in"
@@ -91,7 +91,7 @@ def no_worker(endpoint: Serverless) -> Trouble:
     )
 
 
-def slow_start(endpoint: Serverless, shown: Shown) -> Trouble:
+def slow_start(endpoint: ServerlessView, shown: WorkerLogAnalysis) -> PlatformProblem:
     setup, evidence = endpoint.details.setup, []
     advice = Advice("If it only needs longer, raise start_timeout. A smaller image, or FlashBoot, shortens a start.")
     if shown.log and shown.timeline and shown.timeline.now:
@@ -104,21 +104,21 @@ def slow_start(endpoint: Serverless, shown: Shown) -> Trouble:
     elif shown.phase == "download":
         attached = "Check that the download goes to its network volume, and that the volume has room."
         advice = Advice(attached, environment=_KEEP_WEIGHTS.environment) if setup.has_volume else _KEEP_WEIGHTS
-    return Trouble(
+    return PlatformProblem(
         cause="slow-start",
-        summary=f"its worker {_doing(shown)}",
-        fix=advice.fix(Form.RUNPOD),
-        snippet=advice.change(Form.RUNPOD),
+        summary=f"its worker {_startup_activity(shown)}",
+        fix=advice.fix(ConfigFormat.RUNPOD),
+        snippet=advice.change(ConfigFormat.RUNPOD),
         evidence=evidence,
     )
 
 
-def takes_nothing(shown: Shown) -> Trouble:
+def takes_no_jobs(shown: WorkerLogAnalysis) -> PlatformProblem:
     evidence = ["A worker that RunPod calls ready is only scaled down, which does not show that it can start."]
     if shown.log:
         started = "that it finished starting, and no error" if shown.phase == "ready" else "no cause"
         evidence.append(f"The log of worker {shown.log.worker} shows {started}.")
-    return Trouble(
+    return PlatformProblem(
         cause="engine-hang",
         summary="its workers look ready, but take no job",
         fix="Read a worker's log for a download or an error, and check that the image calls runpod.serverless.start."
@@ -127,8 +127,8 @@ def takes_nothing(shown: Shown) -> Trouble:
     )
 
 
-def jobs_never_end(limit: timedelta) -> Trouble:
-    return Trouble(
+def jobs_never_end(limit: timedelta) -> PlatformProblem:
+    return PlatformProblem(
         cause="engine-hang",
         summary="the jobs that its workers hold do not end",
         fix="Terminate those workers. If a job may take this long, raise the endpoint's execution timeout.",
@@ -136,24 +136,26 @@ def jobs_never_end(limit: timedelta) -> Trouble:
     )
 
 
-def probe_not_taken(allowed: timedelta) -> Trouble:
-    return Trouble(
+def probe_not_taken(allowed: timedelta) -> PlatformProblem:
+    return PlatformProblem(
         cause="slow-start",
         summary=f"no worker took our probe job within {describe_duration(allowed)}",
         fix="Read its workers' logs. If it only needs longer, raise start_timeout and daily_probe_budget.",
     )
 
 
-def with_workers(trouble: Trouble, endpoint: Serverless, shown: Shown) -> Trouble:
+def with_workers(trouble: PlatformProblem, endpoint: ServerlessView, shown: WorkerLogAnalysis) -> PlatformProblem:
     counts = ", ".join(f"{number} {state}" for state, number in endpoint.worker_counts if number)
     evidence = [*trouble.evidence, f"Its workers: {counts or 'none'}.", *endpoint.details.notes]
     return trouble.model_copy(update={"evidence": evidence, "log_lines": shown.lines})
 
 
-def with_wait(trouble: Trouble, endpoint: Serverless, wait: Wait, shown: Shown) -> Trouble:
+def with_wait(
+    trouble: PlatformProblem, endpoint: ServerlessView, wait: QueueWait, shown: WorkerLogAnalysis
+) -> PlatformProblem:
     """Adds since when, and what it has cost."""
     trouble, record, length = with_workers(trouble, endpoint, shown), endpoint.record, wait.until - wait.since
-    who = f"{counted(record.waiting, 'job')} waiting" if record.waiting else "Only our own probe job has waited"
+    who = f"{count_with_noun(record.waiting, 'job')} waiting" if record.waiting else "Only our own probe job has waited"
     since = f"{wait.since:%Y-%m-%d %H:%M:%S} UTC"
     evidence = [f"{who}, and none taken or finished since {since} ({describe_duration(length)})."]
     evidence += [*trouble.evidence, *billing(endpoint, wait)]
@@ -168,7 +170,7 @@ def with_wait(trouble: Trouble, endpoint: Serverless, wait: Wait, shown: Shown) 
     return trouble.model_copy(update={"evidence": evidence, "figures": trouble.figures | figures})
 
 
-def billing(endpoint: Serverless, usage: Usage) -> list[str]:
+def billing(endpoint: ServerlessView, usage: WorkerUsage) -> list[str]:
     rule, cost = "Running workers are billed; queueing itself is not.", endpoint.cost_of(usage)
     worked = f"{describe_duration(timedelta(seconds=usage.billed_seconds))} of worker time"
     if not usage.is_counted:
@@ -178,14 +180,14 @@ def billing(endpoint: Serverless, usage: Usage) -> list[str]:
     elif cost is None:
         lines = [f"It has used {worked} so far; set price_per_hour to see the cost. {rule}"]
     else:
-        price = money(endpoint.settings.price_per_hour or 0)
-        lines = [f"It has cost {money(cost)} so far, by estimate: {worked} at {price} an hour. {rule}"]
+        price = format_usd(endpoint.settings.price_per_hour or 0)
+        lines = [f"It has cost {format_usd(cost)} so far, by estimate: {worked} at {price} an hour. {rule}"]
     if usage.initializing_seconds:
         extra = endpoint.price_of(usage.initializing_seconds)
         length = describe_duration(timedelta(seconds=usage.initializing_seconds))
         lines.append(
             f"Another {length} of initializing is not counted:"
             " RunPod's documentation says that it is free, though one of its guides says otherwise."
-            + (f" If billed, it adds {money(extra)}." if extra else "")
+            + (f" If billed, it adds {format_usd(extra)}." if extra else "")
         )
     return lines

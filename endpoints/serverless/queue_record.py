@@ -5,14 +5,14 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from gpulse.clients.platforms.base import Queue
+from gpulse.clients.platforms.base import QueueCounts
 
 FAILURE_WINDOW = timedelta(minutes=15)
-_TALLY_STEP = timedelta(minutes=1)
+_BUCKET_WIDTH = timedelta(minutes=1)
 _COUNTING_LAG = timedelta(minutes=1)  # by which a job's end shows in the counters
 
 
-class Usage(BaseModel):
+class WorkerUsage(BaseModel):
     """Summed only between readings with no gap."""
 
     watched_seconds: float = 0
@@ -20,7 +20,7 @@ class Usage(BaseModel):
     initializing_seconds: float = 0
     is_counted: bool = True  # False if the platform left out how many workers ran
 
-    def add(self, before: Queue, after: Queue, seconds: float) -> None:
+    def add(self, before: QueueCounts, after: QueueCounts, seconds: float) -> None:
         self.watched_seconds += seconds
         first, second = billed_workers(before), billed_workers(after)
         if first is None or second is None:
@@ -30,7 +30,7 @@ class Usage(BaseModel):
         self.initializing_seconds += seconds * sum(one.workers.get("initializing", 0) for one in (before, after)) / 2
 
 
-class Spell(Usage):
+class UsagePeriod(WorkerUsage):
     since: datetime
     until: datetime
 
@@ -39,14 +39,14 @@ class Spell(Usage):
         return timedelta(seconds=self.watched_seconds)
 
 
-class Wait(Spell):
+class QueueWait(UsagePeriod):
     """Jobs have been in the queue all this while, and none was taken or finished."""
 
     is_cold_start: bool = False  # a worker was seen to be woken for them
     crashes: int = 0  # how often a worker was seen to turn unhealthy
 
 
-class Tally(BaseModel):
+class JobCountBucket(BaseModel):
     at: datetime
     completed: int = 0
     failed: int = 0
@@ -67,7 +67,7 @@ class ProbeJob(BaseModel):
     is_counted: bool = False  # its end has been taken out of the platform's counters
 
 
-class Probing(BaseModel):
+class ProbeJobState(BaseModel):
     day: date | None = None
     charged: float = 0
     job: ProbeJob | None = None  # the last
@@ -85,25 +85,25 @@ class QueueRecord(BaseModel):
     waiting: int = 0  # this and the next are without our own job
     running: int = 0
     day: date | None = None  # in UTC
-    today: Usage = Usage()
-    wait: Wait | None = None
-    last_wait: Wait | None = None
-    idle: Spell | None = None  # workers are billed, and there is no job
+    today: WorkerUsage = WorkerUsage()
+    wait: QueueWait | None = None
+    last_wait: QueueWait | None = None
+    idle: UsagePeriod | None = None  # workers are billed, and there is no job
     moved_at: datetime | None = None  # a job was last taken or finished
     proven_at: datetime | None = None  # one of the user's jobs last completed
-    tallies: list[Tally] = []
-    probing: Probing = Probing()
+    tallies: list[JobCountBucket] = []
+    probing: ProbeJobState = ProbeJobState()
 
-    def add(self, before: Queue | None, queue: Queue, at: datetime, seconds: float | None) -> None:
+    def add(self, before: QueueCounts | None, queue: QueueCounts, at: datetime, seconds: float | None) -> None:
         """`seconds` is the time since the reading before, or None across a gap."""
-        completed, failed = _rises(before, queue)
+        completed, failed = _increases(before, queue)
         has_moved = bool(completed or failed) or (before is not None and _was_taken(before, queue))
         self.moved_at = at if has_moved else self.moved_at
         completed, failed = self._without_own_job(queue, completed, failed, at)
         self.proven_at = at if completed and seconds is not None else self.proven_at
         self._tally(at, *((completed, failed) if seconds is not None else (0, 0)))
         if self.day != at.date():
-            self.day, self.today = at.date(), Usage()
+            self.day, self.today = at.date(), WorkerUsage()
 
         if self.wait and (has_moved or not queue.waiting):
             self.wait, self.last_wait = None, self.wait
@@ -115,19 +115,19 @@ class QueueRecord(BaseModel):
             for spell in filter(None, (self.wait, self.idle)):
                 spell.add(before, queue, seconds)
         if is_idle:
-            self.idle = self.idle or Spell(since=at, until=at)
+            self.idle = self.idle or UsagePeriod(since=at, until=at)
             self.idle.until = at
         if queue.waiting:
             self._note_wait(before, queue, at)
 
-    def _note_wait(self, before: Queue | None, queue: Queue, at: datetime) -> None:
-        wait = self.wait = self.wait or Wait(since=at, until=at)
+    def _note_wait(self, before: QueueCounts | None, queue: QueueCounts, at: datetime) -> None:
+        wait = self.wait = self.wait or QueueWait(since=at, until=at)
         wait.until = at
         was_cold = before is not None and not before.workers.get("running")
         wait.is_cold_start |= bool(queue.workers.get("initializing") or (was_cold and queue.workers.get("running")))
         wait.crashes += max(queue.workers.get("unhealthy", 0) - (before or queue).workers.get("unhealthy", 0), 0)
 
-    def _without_own_job(self, queue: Queue, completed: int, failed: int, at: datetime) -> tuple[int, int]:
+    def _without_own_job(self, queue: QueueCounts, completed: int, failed: int, at: datetime) -> tuple[int, int]:
         self.waiting, self.running = queue.waiting, queue.running
         job = self.probing.job
         if job and not (job.id or job.outcome) and at > job.give_up_at + _COUNTING_LAG:  # its ttl has ended it
@@ -148,26 +148,26 @@ class QueueRecord(BaseModel):
         self.tallies = [one for one in self.tallies if at - one.at < FAILURE_WINDOW]
         if not (completed or failed):
             return
-        if not self.tallies or at - self.tallies[-1].at >= _TALLY_STEP:
-            self.tallies.append(Tally(at=at))
+        if not self.tallies or at - self.tallies[-1].at >= _BUCKET_WIDTH:
+            self.tallies.append(JobCountBucket(at=at))
         self.tallies[-1].completed += completed
         self.tallies[-1].failed += failed
 
 
-def billed_workers(queue: Queue) -> int | None:
+def billed_workers(queue: QueueCounts) -> int | None:
     """Minimum workers are billed even while they show as idle."""
     if (running := queue.workers.get("running")) is None:
         return None
     return max(running, min(queue.min_workers or 0, running + queue.workers.get("idle", 0)))
 
 
-def _rises(before: Queue | None, after: Queue) -> tuple[int, int]:
+def _increases(before: QueueCounts | None, after: QueueCounts) -> tuple[int, int]:
     """Nothing is known of a step in which a counter fell."""
     pairs = [(before.completed, after.completed), (before.failed, after.failed)] if before else [(None, None)] * 2
     completed, failed = (0 if old is None or new is None else new - old for old, new in pairs)
     return (completed, failed) if min(completed, failed) >= 0 else (0, 0)
 
 
-def _was_taken(before: Queue, after: Queue) -> bool:
+def _was_taken(before: QueueCounts, after: QueueCounts) -> bool:
     # With none running, a shorter queue means only that jobs were cancelled or expired.
     return after.running > before.running or bool(after.running and after.waiting < before.waiting)

@@ -5,24 +5,24 @@ from datetime import timedelta
 from functools import cached_property, lru_cache
 
 from endpoints.models import Endpoint
-from endpoints.serverless.probe_budget import Allowance, allowance
-from endpoints.serverless.queue_record import QueueRecord, Spell, Usage, billed_workers
+from endpoints.serverless.probe_budget import ProbeBudget, plan_probe_budget
+from endpoints.serverless.queue_record import QueueRecord, UsagePeriod, WorkerUsage, billed_workers
 from endpoints.spec import Timing
-from gpulse.clients.platforms.base import Queue
-from gpulse.clients.platforms.runpod.details import Details, WorkerLog
+from gpulse.clients.platforms.base import QueueCounts
+from gpulse.clients.platforms.runpod.details import RunPodDetails, WorkerLog
 from gpulse.clients.platforms.runpod.health import WORKER_STATES
 from gpulse.clients.platforms.settings import RunPodSettings
 from gpulse.diagnosis.launch import Launch, LaunchError, parse_command
 
-_FAILING_SHARE, _FEWEST_FAILURES = 0.25, 3
+_FAILING_SHARE, _MIN_FAILURES = 0.25, 3
 _LOG_SLACK = timedelta(seconds=40)  # a log is dated at the start of its reading, and a wait at the end
 
 
-def money(amount: float) -> str:
+def format_usd(amount: float) -> str:
     return "under $0.01" if 0 < amount < 0.005 else f"${amount:,.2f}"
 
 
-def counted(number: int, noun: str) -> str:
+def count_with_noun(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
@@ -35,15 +35,15 @@ def _parsed(command: str) -> Launch | None:
 
 
 @dataclass
-class Serverless:
+class ServerlessView:
     row: Endpoint
     timing: Timing
     settings: RunPodSettings
-    queue: Queue
+    queue: QueueCounts
     record: QueueRecord
 
     @classmethod
-    def of(cls, row: Endpoint, timing: Timing) -> "Serverless | None":
+    def of(cls, row: Endpoint, timing: Timing) -> "ServerlessView | None":
         """None for any other endpoint, and before the first reading."""
         snapshot, record = row.platform.snapshot, row.platform.queue
         if row.spec.runpod and snapshot and snapshot.queue and record:
@@ -51,9 +51,9 @@ class Serverless:
         return None
 
     @cached_property
-    def details(self) -> Details:
+    def details(self) -> RunPodDetails:
         snapshot = self.row.platform.snapshot
-        return Details.model_validate(snapshot.memo if snapshot else {})
+        return RunPodDetails.model_validate(snapshot.memo if snapshot else {})
 
     @property
     def launch(self) -> Launch | None:
@@ -75,7 +75,7 @@ class Serverless:
         price = self.settings.price_per_hour
         return None if price is None else round(price * worker_seconds / 3600, 4)
 
-    def cost_of(self, usage: Usage | None) -> float | None:
+    def cost_of(self, usage: WorkerUsage | None) -> float | None:
         return self.price_of(usage.billed_seconds) if usage and usage.is_counted else None
 
     @property
@@ -106,13 +106,13 @@ class Serverless:
     @property
     def is_failing(self) -> bool:
         failed, ended = self.recent_jobs
-        return failed >= _FEWEST_FAILURES and failed >= _FAILING_SHARE * ended
+        return failed >= _MIN_FAILURES and failed >= _FAILING_SHARE * ended
 
-    def logs_during(self, spell: Spell) -> list[WorkerLog]:
+    def logs_during(self, spell: UsagePeriod) -> list[WorkerLog]:
         return [log for log in self.details.logs if log.at >= spell.since - _LOG_SLACK]
 
     @property
-    def allowance(self) -> Allowance | None:
+    def allowance(self) -> ProbeBudget | None:
         """None unless the user has opted in to probe jobs."""
         is_wanted = self.settings.daily_probe_budget and self.row.spec.probe not in ("off", "passive")
-        return allowance(self.settings, self.timing, self.details.setup) if is_wanted else None
+        return plan_probe_budget(self.settings, self.timing, self.details.setup) if is_wanted else None

@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 
-from endpoints.serverless.view import Serverless
+from endpoints.serverless.view import ServerlessView
 from gpulse.clients.platforms.runpod.details import WorkerLog
 from gpulse.clients.platforms.runpod.worker_logs import LOOP_CRASHES
-from gpulse.diagnosis.causes.base import Stage
-from gpulse.diagnosis.changes import Form
-from gpulse.diagnosis.crash import Crash, explain_exit
+from gpulse.diagnosis.causes.base import LaunchStage
+from gpulse.diagnosis.changes import ConfigFormat
+from gpulse.diagnosis.crash import ExitDiagnosis, explain_exit
 from gpulse.diagnosis.launch import Launch
 from gpulse.diagnosis.logs.analysis import diagnose_launch
-from gpulse.diagnosis.logs.timeline import Timeline
+from gpulse.diagnosis.logs.timeline import StartupTimeline
 
 
 @dataclass(frozen=True)
-class Shown:
+class WorkerLogAnalysis:
     log: WorkerLog | None = None  # the most telling
-    error: Crash | None = None
-    timeline: Timeline | None = None
+    error: ExitDiagnosis | None = None
+    timeline: StartupTimeline | None = None
 
     @property
     def phase(self) -> str | None:
@@ -31,16 +31,16 @@ class Shown:
         return (self.log.lines or self.log.system_lines) if self.log else []
 
 
-def shown_by(logs: Sequence[WorkerLog], endpoint: Serverless) -> Shown:
-    form, launch = endpoint.row.spec.fixes_as or Form.RUNPOD, endpoint.launch or Launch()
+def analyse_logs(logs: Sequence[WorkerLog], endpoint: ServerlessView) -> WorkerLogAnalysis:
+    form, launch = endpoint.row.spec.fixes_as or ConfigFormat.RUNPOD, endpoint.launch or Launch()
     for log in logs:
         was_killed = bool(log.crashes and log.crashes[-1].is_oom_kill)
         for lines in filter(None, (log.lines, log.system_lines)):
             error = explain_exit(lines, oom_killed=was_killed, was_ready=None, version=None, launch=launch, form=form)
             if error:
-                return Shown(log, error)
+                return WorkerLogAnalysis(log, error)
     telling = next((log for log in logs if log.lines), next(iter(logs), None))
-    return Shown(telling, None, _timeline(tuple(telling.lines)) if telling and telling.lines else None)
+    return WorkerLogAnalysis(telling, None, _timeline(tuple(telling.lines)) if telling and telling.lines else None)
 
 
 def crashes_in(log: WorkerLog, since: datetime, moved_at: datetime | None) -> int:
@@ -51,5 +51,5 @@ def crashes_in(log: WorkerLog, since: datetime, moved_at: datetime | None) -> in
 
 
 @lru_cache(maxsize=256)
-def _timeline(lines: tuple[str, ...]) -> Timeline:
-    return diagnose_launch(lines, Stage.UNKNOWN, {}).timeline
+def _timeline(lines: tuple[str, ...]) -> StartupTimeline:
+    return diagnose_launch(lines, LaunchStage.UNKNOWN, {}).timeline

@@ -7,11 +7,11 @@ from datetime import datetime
 from endpoints.models import State
 from endpoints.serverless.state import queue_status
 from endpoints.snapshot import EndpointView, ReplicaView
-from endpoints.state.impact import dated
+from endpoints.state.impact import with_impact_start
 from endpoints.state.platform_replica import instance_status, last_known_status
-from endpoints.state.replica import UNVERIFIED, is_verified, replica_status, was_judged
-from endpoints.state.status import LOST, READY, WELL, Status, UnknownCause, earliest
-from gpulse.clients.platforms.base import Phase, Trouble
+from endpoints.state.replica import UNVERIFIED, has_been_healthy, is_verified, replica_status
+from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES, READY_STATES, Status, UnknownCause, earliest_since
+from gpulse.clients.platforms.base import InstancePhase, PlatformProblem
 
 GATEWAY_DOWN = "gateway-down"
 _WORST_FIRST = (
@@ -25,22 +25,22 @@ _WORST_FIRST = (
 )
 
 
-Replicas = list[tuple[ReplicaView, Status]]
+ReplicaStatuses = list[tuple[ReplicaView, Status]]
 
 
 @dataclass(frozen=True)
-class Statuses:
+class EndpointStatuses:
     endpoint: Status
-    replicas: Replicas
+    replicas: ReplicaStatuses
     gateway: Status | None
     platform: Status | None = None  # `unknown`, with the reason, while there is no current reading of its platform
 
 
-def statuses_of(endpoint: EndpointView, now: datetime) -> Statuses:
+def statuses_of(endpoint: EndpointView, now: datetime) -> EndpointStatuses:
     platform, on_platform = _unread_platform(endpoint, now), endpoint.row.spec.platform is not None
     gateway = _gateway_status(endpoint, now)
     replicas = [
-        (replica, dated(_replica_status(replica, platform, now), replica.row, now, on_platform=on_platform))
+        (replica, with_impact_start(_replica_status(replica, platform, now), replica.row, now, on_platform=on_platform))
         for replica in endpoint.replicas
     ]
     if platform:
@@ -50,7 +50,9 @@ def statuses_of(endpoint: EndpointView, now: datetime) -> Statuses:
     else:
         status = _of_parts(endpoint, replicas) if replicas else _without_replicas(endpoint)
         status = _behind_gateway(endpoint, _after_last_removal(status, endpoint), gateway)
-    return Statuses(dated(status, endpoint.row, now, on_platform=on_platform), replicas, gateway, platform)
+    return EndpointStatuses(
+        with_impact_start(status, endpoint.row, now, on_platform=on_platform), replicas, gateway, platform
+    )
 
 
 def _unread_platform(endpoint: EndpointView, now: datetime) -> Status | None:
@@ -67,16 +69,20 @@ def _replica_status(replica: ReplicaView, platform: Status | None, now: datetime
     return instance_status(replica, now) if replica.instance else replica_status(replica, now)
 
 
-def _without_platform(endpoint: EndpointView, replicas: Replicas, gateway: Status | None, platform: Status) -> Status:
+def _without_platform(
+    endpoint: EndpointView, replicas: ReplicaStatuses, gateway: Status | None, platform: Status
+) -> Status:
     """Judge it by its last known replicas and its gateway. Those replicas may have been replaced since."""
     status = _of_parts(endpoint, replicas) if replicas else platform
     if status.trouble or status.state == State.SCALED_TO_ZERO:  # only the old reading says so
         status = platform
-    if status.state in WELL:
+    if status.state in AVAILABLE_STATES:
         status = _behind_gateway(endpoint, status, gateway)
     elif gateway and endpoint.gateway:
-        is_proven = gateway.state in WELL and is_verified(endpoint.gateway.observation)
-        if (is_proven and status.state != State.STUCK) or (gateway.state in LOST and status.state not in LOST):
+        is_proven = gateway.state in AVAILABLE_STATES and is_verified(endpoint.gateway.observation)
+        if (is_proven and status.state != State.STUCK) or (
+            gateway.state in OUTAGE_STATES and status.state not in OUTAGE_STATES
+        ):
             status = gateway
     if status.state == State.UNKNOWN:
         return platform
@@ -88,8 +94,8 @@ def _after_last_removal(status: Status, endpoint: EndpointView) -> Status:
     if status.since is None or not status.is_outage:
         return status
     instances = [replica.instance for replica in endpoint.replicas if replica.instance]
-    draining = [instance.since for instance in instances if instance.phase is Phase.DRAINING]
-    retired = [replica.row.retired_at for replica in endpoint.retired if replica.row.state in WELL]
+    draining = [instance.since for instance in instances if instance.phase is InstancePhase.DRAINING]
+    retired = [replica.row.retired_at for replica in endpoint.retired if replica.row.state in AVAILABLE_STATES]
     return replace(status, since=max(filter(None, [status.since, *draining, *retired])))
 
 
@@ -99,21 +105,23 @@ def _gateway_status(endpoint: EndpointView, now: datetime) -> Status | None:
     status = replica_status(endpoint.gateway, now)
     # Its counters are those of one replica after another, so only a probe that gets no text means anything.
     is_misread = status.stall and not status.stall.unanswered_for and any(one.row.url for one in endpoint.replicas)
-    return Status(State.SERVING) if is_misread else dated(status, endpoint.gateway.row, now)
+    return Status(State.SERVING) if is_misread else with_impact_start(status, endpoint.gateway.row, now)
 
 
 def _behind_gateway(endpoint: EndpointView, status: Status, gateway: Status | None) -> Status:
     if gateway is None or endpoint.gateway is None:
         return status
-    if status.state == State.UNKNOWN and gateway.state in LOST:
+    if status.state == State.UNKNOWN and gateway.state in OUTAGE_STATES:
         return gateway
     if status.state not in (State.SERVING, State.SATURATED, State.DEGRADED):
         return status
     if gateway.state == State.DOWN:
         reason = f"its replicas are ready, but the gateway is not: {gateway.reason}"
         # A gateway also fails while its replicas load, and that time is not its own outage.
-        return Status(State.DOWN, reason, GATEWAY_DOWN, since=gateway.since if endpoint.row.state in WELL else None)
-    if gateway.state == State.UNKNOWN and gateway.cause and was_judged(endpoint.gateway.observation):
+        return Status(
+            State.DOWN, reason, GATEWAY_DOWN, since=gateway.since if endpoint.row.state in AVAILABLE_STATES else None
+        )
+    if gateway.state == State.UNKNOWN and gateway.cause and has_been_healthy(endpoint.gateway.observation):
         return replace(gateway, reason=f"its replicas are ready, but the gateway cannot be judged: {gateway.reason}")
     if status.state == State.SERVING and gateway.state in (State.STUCK, State.DEGRADED):
         return replace(gateway, reason=f"its replicas are ready, but through the gateway it is {gateway.reason}")
@@ -127,7 +135,7 @@ def _without_replicas(endpoint: EndpointView) -> Status:
         return Status(State.SCALED_TO_ZERO, "it is meant to have no replica now")
     if snapshot is None or not (snapshot.desired or record.has_had_instances):
         return Status(State.UNKNOWN, f"{endpoint.platform_title} lists no replica of it: check its settings")
-    trouble = Trouble(
+    trouble = PlatformProblem(
         cause="no-replicas",
         summary=f"{endpoint.platform_title} lists no replica of it",
         fix="See why none is made: a quota, a removed deployment, or changed labels. If it is retired, remove it here.",
@@ -136,7 +144,7 @@ def _without_replicas(endpoint: EndpointView) -> Status:
     return Status(State.DOWN, trouble.summary, trouble.cause, trouble=trouble)
 
 
-def _of_parts(endpoint: EndpointView, replicas: Replicas) -> Status:
+def _of_parts(endpoint: EndpointView, replicas: ReplicaStatuses) -> Status:
     """That of its worst part, so that a healthy router does not hide a dead engine."""
     snapshot, needed = endpoint.row.platform.snapshot, endpoint.row.spec.min_ready
     if snapshot is None or len(snapshot.parts) < 2:
@@ -160,12 +168,12 @@ def _of_replicas(endpoint: EndpointView, every: list[Status], needed: int) -> St
     if len(statuses) == 1 == needed:
         return statuses[0]
     counts = Counter(status.state for status in every)
-    ready = sum(counts[state] for state in READY)
+    ready = sum(counts[state] for state in READY_STATES)
     others = "".join(f", {count} {state}" for state, count in counts.items() if state != State.SERVING)
     reason = f"{ready} of {len(statuses)} replicas ready{others}"
     if ready + counts[State.DEGRADED] >= needed:
-        if impaired := [status for status in statuses if status.state in (*LOST, State.DEGRADED)]:
-            return Status(State.DEGRADED, reason, since=earliest(impaired))
+        if impaired := [status for status in statuses if status.state in (*OUTAGE_STATES, State.DEGRADED)]:
+            return Status(State.DEGRADED, reason, since=earliest_since(impaired))
         if counts[State.SATURATED]:
             return Status(State.SATURATED, reason)
         if counts[State.SERVING] == sum(status.is_unverified for status in statuses) > 0:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from endpoints.models import Judged, State
+from endpoints.models import State, StatefulModel
 from endpoints.snapshot import ReplicaView
 from endpoints.state.planned_restarts import crashes_among
 from endpoints.state.status import Status
@@ -13,7 +13,7 @@ from fleet.models import Engine
 _MAX_HANDOVER = timedelta(seconds=60)
 
 
-def dated(status: Status, row: Judged, now: datetime, *, on_platform: bool = False) -> Status:
+def with_impact_start(status: Status, row: StatefulModel, now: datetime, *, on_platform: bool = False) -> Status:
     """Give a failing status its `since`, which is the start of the outage that `row` is already in, if any."""
     earlier = row.outage_since
     # A platform's new replica has no past of its own that would show it to be part of an outage.
@@ -25,7 +25,7 @@ def dated(status: Status, row: Judged, now: datetime, *, on_platform: bool = Fal
     return status
 
 
-def outage_start(status: Status, row: Judged, now: datetime) -> datetime | None:
+def outage_start(status: Status, row: StatefulModel, now: datetime) -> datetime | None:
     """The value to store in `outage_since`. An `unknown` state does not end an outage."""
     if status.state == State.UNKNOWN:
         return row.outage_since and min(row.outage_since, now)

@@ -12,14 +12,16 @@ from gpulse.protocol.report import EngineExitEvent
 _CLEAN = re.compile("|".join(SHUT_DOWN))
 # vLLM's web server also shuts down in good order after its engine has died.
 _ERROR = re.compile(r"Traceback|[a-z](?:Error|Exception)\b|\b(?:ERROR|CRITICAL|FATAL)\b|died unexpectedly")
-_ASKED_TO_END = (None, 0, 130, 143)
+_GRACEFUL_EXIT_CODES = (None, 0, 130, 143)
 _KILLED = 137  # as `docker rm -f` leaves it
 _LAST_LINES = 20
 
 
 def shows_error(log_lines: Sequence[str], event: EngineExitEvent | None) -> bool:
     """One that it went on serving after does not count."""
-    if event and (event.kernel_lines or event.cgroup_oom_kills or event.exit_code not in (*_ASKED_TO_END, _KILLED)):
+    if event and (
+        event.kernel_lines or event.cgroup_oom_kills or event.exit_code not in (*_GRACEFUL_EXIT_CODES, _KILLED)
+    ):
         return True
     last = next((line for line in reversed(log_lines) if _ERROR.search(line) or shows_serving(line)), "")
     return bool(_ERROR.search(last))
@@ -27,7 +29,9 @@ def shows_error(log_lines: Sequence[str], event: EngineExitEvent | None) -> bool
 
 def shut_down_cleanly(log_lines: Sequence[str], event: EngineExitEvent | None) -> bool:
     is_logged = any(_CLEAN.search(line) for line in log_lines[-_LAST_LINES:])
-    return is_logged and not shows_error(log_lines, event) and (event is None or event.exit_code in _ASKED_TO_END)
+    return (
+        is_logged and not shows_error(log_lines, event) and (event is None or event.exit_code in _GRACEFUL_EXIT_CODES)
+    )
 
 
 def setup_of(engine: schema.Engine) -> dict[str, str]:
@@ -38,18 +42,18 @@ def setup_of(engine: schema.Engine) -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
-def what_differs(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+def changed_keys(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
     """What is not known of both has not changed."""
     return [name for name in before if after.get(name, before[name]) != before[name]]
 
 
 def crashes_among(ended: Sequence[Engine], launches: Sequence[Engine]) -> list[Engine]:
     """It loads each one's exit, so ask only of a replica that seems to be in a loop."""
-    return [one for one in ended if not _was_meant(one, launches)]
+    return [one for one in ended if not _was_planned(one, launches)]
 
 
-def _was_meant(ended: Engine, launches: Sequence[Engine]) -> bool:
+def _was_planned(ended: Engine, launches: Sequence[Engine]) -> bool:
     lines = ended.exit.log_lines if ended.exit else []
     successor = next((one for one in launches if one.started_at > ended.started_at), None)
-    is_changed = successor is not None and bool(what_differs(setup_of(ended.details), setup_of(successor.details)))
+    is_changed = successor is not None and bool(changed_keys(setup_of(ended.details), setup_of(successor.details)))
     return shut_down_cleanly(lines, ended.exit) or (is_changed and not shows_error(lines, ended.exit))

@@ -6,11 +6,11 @@ from endpoints.models import State
 from endpoints.probe_policy import why_not_checked
 from endpoints.snapshot import ReplicaView
 from endpoints.state.impact import crashed_at
-from endpoints.state.replica import replica_status, was_judged
+from endpoints.state.replica import has_been_healthy, replica_status
 from endpoints.state.status import Status
 from gpulse.clients.health_check import Health
 from gpulse.clients.platforms import PLATFORMS
-from gpulse.clients.platforms.base import Instance, Phase, Trouble
+from gpulse.clients.platforms.base import Instance, InstancePhase, PlatformProblem
 from gpulse.common.durations import describe_duration
 
 _SLOW_START = "Read its log for a slow download or a hang. If it only needs longer, raise start_timeout."
@@ -20,36 +20,40 @@ _FAILED = "Read its log and its platform's events for why."
 def instance_status(replica: ReplicaView, now: datetime) -> Status:
     instance, endpoint = replica.instance, replica.endpoint
     assert instance and endpoint.row.spec.platform_name
-    if instance.phase is Phase.READY:
+    if instance.phase is InstancePhase.READY:
         return _ready(replica, now)
-    if instance.phase is Phase.DRAINING:
+    if instance.phase is InstancePhase.DRAINING:
         return Status(State.DRAINING, instance.reason or "it is shutting down, as it was told to")
-    if instance.phase is Phase.CRASH_LOOPING:
+    if instance.phase is InstancePhase.CRASH_LOOPING:
         reason = instance.reason or "it exits as often as it is started"
         return Status(State.CRASH_LOOPING, reason, "crash-looping", since=instance.since)
-    if instance.phase is Phase.FAILED:
-        return _lost(State.DOWN, instance, Trouble(cause="unhealthy", summary=instance.reason or "failed", fix=_FAILED))
-    allowed = endpoint.timing.start_timeout if instance.phase is Phase.STARTING else endpoint.timing.stuck_after
+    if instance.phase is InstancePhase.FAILED:
+        return _outage(
+            State.DOWN, instance, PlatformProblem(cause="unhealthy", summary=instance.reason or "failed", fix=_FAILED)
+        )
+    allowed = endpoint.timing.start_timeout if instance.phase is InstancePhase.STARTING else endpoint.timing.stuck_after
     if now - (instance.since or now) < allowed:
         return Status(State.STARTING, instance.reason, since=crashed_at(replica, now))
-    late = Trouble(
+    late = PlatformProblem(
         cause="slow-start", summary=f"it has not started within {describe_duration(allowed)}", fix=_SLOW_START
     )
-    return _lost(
+    return _outage(
         State.STUCK if PLATFORMS[endpoint.row.spec.platform_name].holds_requests else State.DOWN, instance, late
     )
 
 
 def last_known_status(replica: ReplicaView, otherwise: Status, now: datetime) -> Status:
     """The state of a replica while its platform cannot be read: what our probes find, if they ever reached it."""
-    if why_not_checked(replica.row) or not was_judged(replica.observation):
+    if why_not_checked(replica.row) or not has_been_healthy(replica.observation):
         return otherwise
     return replica_status(replica, now)
 
 
-def _lost(state: State, instance: Instance, otherwise: Trouble) -> Status:
+def _outage(state: State, instance: Instance, otherwise: PlatformProblem) -> Status:
     trouble = instance.trouble or otherwise
-    since = None if instance.phase is Phase.STARTING else instance.since  # loading was no failure until it was late
+    since = (
+        None if instance.phase is InstancePhase.STARTING else instance.since
+    )  # loading was no failure until it was late
     return Status(state, trouble.summary, trouble.cause, trouble=trouble, since=since)
 
 
@@ -61,6 +65,6 @@ def _ready(replica: ReplicaView, now: datetime) -> Status:
     # A pod's address often means nothing outside its cluster.
     if seen.healthy_at is None and seen.health == Health.UNREACHABLE:
         return Status(State.SERVING, f"{said}, but gpulse has never reached it, so a hang would not show")
-    if status.state == State.UNKNOWN and not (status.cause and was_judged(seen)):
+    if status.state == State.UNKNOWN and not (status.cause and has_been_healthy(seen)):
         return Status(State.SERVING, f"{said}; {status.reason}")
     return status

@@ -6,10 +6,10 @@ from endpoints.models import State
 from endpoints.probe_policy import why_no_generation
 from endpoints.snapshot import EndpointView, ReplicaView
 from endpoints.state.stall import PREFILL_ALLOWANCE
-from endpoints.state.status import READY, WELL
-from gpulse.clients.generation_probe import Outcome
+from endpoints.state.status import AVAILABLE_STATES, READY_STATES
+from gpulse.clients.generation_probe import ProbeOutcome
 
-_ANSWERING = (*READY, State.DEGRADED)
+_ANSWERING = (*READY_STATES, State.DEGRADED)
 
 
 def replica_serving_since(replica: ReplicaView, now: datetime) -> datetime | None:
@@ -20,7 +20,7 @@ def replica_serving_since(replica: ReplicaView, now: datetime) -> datetime | Non
 
 def endpoint_serving_since(endpoint: EndpointView, now: datetime) -> datetime | None:
     """None unless a request to it would be served."""
-    if endpoint.row.state not in WELL:
+    if endpoint.row.state not in AVAILABLE_STATES:
         return None
     ready = [replica for replica in endpoint.probed if replica.row.state in _ANSWERING]
     return endpoint.row.state_since if not ready or any(_has_generated(one, now) for one in ready) else None
@@ -37,5 +37,5 @@ def _has_generated(replica: ReplicaView, now: datetime) -> bool:
         return True
     if any(progress.moved_at > up_since for progress in seen.progress.values()):
         return True
-    answers = (probe for probe in seen.probes if probe.result.outcome in (Outcome.ANSWERED, Outcome.REFUSED))
+    answers = (probe for probe in seen.probes if probe.result.outcome in (ProbeOutcome.ANSWERED, ProbeOutcome.REFUSED))
     return any(probe.at >= up_since for probe in answers) or bool(why_no_generation(replica.row))

@@ -3,28 +3,28 @@
 from datetime import datetime
 from typing import TypeVar
 
-from endpoints.changes import note_changes
+from endpoints.changes import record_changes
 from endpoints.models import Endpoint, Replica
 from endpoints.snapshot import EndpointView
-from endpoints.state.endpoint import Statuses, statuses_of
+from endpoints.state.endpoint import EndpointStatuses, statuses_of
 from endpoints.state.impact import outage_start
 from endpoints.state.status import Status
 
 Row = TypeVar("Row", Endpoint, Replica)
 
 
-def refresh(endpoint: EndpointView, now: datetime) -> Statuses:
+def refresh_states(endpoint: EndpointView, now: datetime) -> EndpointStatuses:
     statuses = statuses_of(endpoint, now)
     for replica, status in statuses.replicas:
-        replica.row = _stored(replica.row, status, now)
+        replica.row = _save_status(replica.row, status, now)
     if endpoint.gateway and statuses.gateway:
-        endpoint.gateway.row = _stored(endpoint.gateway.row, statuses.gateway, now)
-    endpoint.row = _stored(endpoint.row, statuses.endpoint, now)
-    note_changes(endpoint, now)
+        endpoint.gateway.row = _save_status(endpoint.gateway.row, statuses.gateway, now)
+    endpoint.row = _save_status(endpoint.row, statuses.endpoint, now)
+    record_changes(endpoint, now)
     return statuses
 
 
-def _stored(shared: Row, status: Status, now: datetime) -> Row:
+def _save_status(shared: Row, status: Status, now: datetime) -> Row:
     fields = {
         "state": status.state,
         "state_reason": status.reason,

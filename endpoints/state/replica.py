@@ -3,28 +3,31 @@
 from datetime import datetime, timedelta
 
 from endpoints.models import State
-from endpoints.observations.observation import Observation, Probe
+from endpoints.observations.observation import Observation, ProbeResult
 from endpoints.probe_policy import why_no_generation, why_not_checked
 from endpoints.snapshot import ReplicaView
 from endpoints.state.impact import ended_since_healthy, stopped_answering_at, unplanned_restart_since
 from endpoints.state.planned_restarts import crashes_among
-from endpoints.state.stall import BUSY_PERCENT, PREFILL_ALLOWANCE, Stall, find_stall, is_saturated
+from endpoints.state.stall import PREFILL_ALLOWANCE, UTILIZATION_PERCENT, Stall, find_stall, is_saturated
 from endpoints.state.status import Status, UnknownCause
 from gpulse.clients.engines.openai import OpenAiCompatible
 from gpulse.clients.engines.plain import PlainHttp
-from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.generation_probe import ProbeOutcome
 from gpulse.clients.health_check import Health
 from gpulse.clients.http import Fault
-from gpulse.clients.output_checks import Flaw
+from gpulse.clients.output_checks import OutputFlaw
 from gpulse.common.durations import describe_duration
 
 CRASH_LOOP_EXITS = 3
 _CRASH_LOOP_WINDOW = timedelta(minutes=15)
 _FAILED_PROBES_FOR_DOWN = 2
-_LONGEST_CHECK = timedelta(seconds=40)
+_MAX_CHECK_DURATION = timedelta(seconds=40)
 _INTERVALS_STILL_DOWN = 2.5
 UNVERIFIED = "generation is unverified"
-_FLAWS = {Flaw.WRONG_ANSWER: "giving a wrong answer to our probe", Flaw.DEGENERATE: "giving degenerate output"}
+_FLAWS = {
+    OutputFlaw.WRONG_ANSWER: "giving a wrong answer to our probe",
+    OutputFlaw.DEGENERATE: "giving degenerate output",
+}
 
 
 def replica_status(replica: ReplicaView, now: datetime) -> Status:
@@ -33,14 +36,14 @@ def replica_status(replica: ReplicaView, now: datetime) -> Status:
         return Status(State.UNKNOWN, reason)
     if seen.checked_at is None:
         return Status(State.UNKNOWN, "not checked yet")
-    if now - seen.checked_at > 2 * timing.interval + _LONGEST_CHECK:
+    if now - seen.checked_at > 2 * timing.interval + _MAX_CHECK_DURATION:
         return Status(
             State.UNKNOWN, "gpulse has not checked it lately", UnknownCause.NOT_CHECKED, since=seen.checked_at
         )
     if seen.health == Health.OFFLINE:
         return _inconclusive(replica, UnknownCause.NO_ROUTE, now)
     if seen.silent_since:
-        return _silent(replica)
+        return _unresponsive(replica)
     if not seen.is_answering:
         return _not_answering(replica, now)
     if seen.current_metrics and seen.current_metrics.asleep:
@@ -64,19 +67,19 @@ def replica_status(replica: ReplicaView, now: datetime) -> Status:
             seen.probes[-_FAILED_PROBES_FOR_DOWN].at,
         )
         return Status(State.DOWN, reason, "generation-fails", since=since)
-    if seen.health == Health.UNCLEAR and not (recent and recent[-1].outcome == Outcome.ANSWERED):
+    if seen.health == Health.UNCLEAR and not (recent and recent[-1].outcome == ProbeOutcome.ANSWERED):
         return _inconclusive(replica, UnknownCause.HEALTH_UNCLEAR, now)
     return _serving(replica)
 
 
-def _has_failed(probe: Probe, seen: Observation) -> bool:
+def _has_failed(probe: ProbeResult, seen: Observation) -> bool:
     """A dropped connection counts if the health checks passed all the while. Otherwise they tell the story."""
-    if probe.result.outcome == Outcome.UNREACHABLE:
+    if probe.result.outcome == ProbeOutcome.UNREACHABLE:
         return probe.result.fault != Fault.OFFLINE and seen.health_since is not None and seen.health_since < probe.at
-    return probe.result.outcome == Outcome.FAILED
+    return probe.result.outcome == ProbeOutcome.FAILED
 
 
-def was_judged(seen: Observation) -> bool:
+def has_been_healthy(seen: Observation) -> bool:
     """Whether a check or a generation probe has ever found it well."""
     return seen.healthy_at is not None or seen.last_answer is not None
 
@@ -84,14 +87,14 @@ def was_judged(seen: Observation) -> bool:
 def is_verified(seen: Observation) -> bool:
     """Whether a hang would show: a probe got text, token counters can be read, or it is a plain HTTP server."""
     is_plain = seen.identity is not None and seen.identity.engine == PlainHttp.name
-    has_answered = seen.last_probe is not None and seen.last_probe.result.outcome == Outcome.ANSWERED
+    has_answered = seen.last_probe is not None and seen.last_probe.result.outcome == ProbeOutcome.ANSWERED
     return is_plain or has_answered or bool(seen.metrics_at == seen.checked_at and seen.metrics and seen.metrics.loads)
 
 
 def _serving(replica: ReplicaView) -> Status:
     seen = replica.observation
     notes, is_unverified = [seen.detail if seen.health == Health.OK else ""], False
-    if (probe := seen.last_probe) and probe.result.outcome == Outcome.REFUSED:
+    if (probe := seen.last_probe) and probe.result.outcome == ProbeOutcome.REFUSED:
         notes = [f"our probe is refused ({probe.result.detail}): check api_key and model"]
         is_unverified = not is_verified(seen)
     elif not is_verified(seen) and why_no_generation(replica.row):
@@ -112,7 +115,7 @@ def _inconclusive(replica: ReplicaView, cause: UnknownCause, now: datetime) -> S
     return Status(State.UNKNOWN, seen.detail, cause, since=seen.health_since)
 
 
-def _silent(replica: ReplicaView) -> Status:
+def _unresponsive(replica: ReplicaView) -> Status:
     seen = replica.observation
     what = "its inference loop does not answer" if seen.is_answering else "it takes connections, and answers nothing"
     if stall := find_stall(seen, replica.endpoint.timing.stuck_after):
@@ -173,4 +176,4 @@ def _stalled(replica: ReplicaView, stall: Stall, now: datetime) -> Status:
 
 def gpus_are_busy(replica: ReplicaView, now: datetime) -> bool:
     readings = [gpu.reading for gpu in replica.gpus if gpu.node.is_live(now)]
-    return any(reading and (reading.utilization_percent or 0) >= BUSY_PERCENT for reading in readings)
+    return any(reading and (reading.utilization_percent or 0) >= UTILIZATION_PERCENT for reading in readings)

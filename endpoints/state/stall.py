@@ -5,28 +5,28 @@ from datetime import datetime, timedelta
 
 from endpoints.observations.observation import Observation
 from gpulse.clients.engines import ADAPTERS
-from gpulse.clients.metrics import Load
+from gpulse.clients.metrics import SchedulerMetrics
 
 # vLLM counts a prompt's tokens only with its first output token, so a long prefill looks like a hang. A busy GPU
 # earns it this many times `stuck_after`, and no more: a rank that spins in a dead collective is just as busy.
 PREFILL_ALLOWANCE = 2.5
-BUSY_PERCENT = 50
+UTILIZATION_PERCENT = 50
 
 
 @dataclass(frozen=True)
 class Stall:
     since: datetime
     length: timedelta  # as far as it has been observed
-    load: Load | None  # None where there are no counters to go by
+    load: SchedulerMetrics | None  # None where there are no counters to go by
     scheduler: str | None = None  # which one, where a server has several
     unanswered_for: timedelta | None = None
-    is_silence: bool = False
+    is_unresponsive: bool = False
 
 
 def find_stall(observation: Observation, stuck_after: timedelta) -> Stall | None:
     """A stall that has lasted `stuck_after`, if there is one."""
     if observation.silent_since:
-        return _of_silence(observation, observation.silent_since, stuck_after)
+        return _while_unresponsive(observation, observation.silent_since, stuck_after)
     stalls = [*_with_work_present(observation), *_with_a_probe_unanswered(observation)]
     return max((stall for stall in stalls if stall.length >= stuck_after), key=lambda s: s.length, default=None)
 
@@ -45,20 +45,20 @@ def is_saturated(observation: Observation, stuck_after: timedelta) -> bool:
     return False
 
 
-def _of_silence(observation: Observation, since: datetime, stuck_after: timedelta) -> Stall | None:
+def _while_unresponsive(observation: Observation, since: datetime, stuck_after: timedelta) -> Stall | None:
     """Where a long batch or a burst of requests looks the same from outside, it gets a long prefill's allowance."""
     since = max(since, observation.last_answer.at) if observation.last_answer else since
     length = observation.gaps.watched(since, observation.checked_at or since)
-    allowed = stuck_after * (PREFILL_ALLOWANCE if is_silent_under_load(observation) else 1)
-    return Stall(since, length, None, is_silence=True) if length >= allowed else None
+    allowed = stuck_after * (PREFILL_ALLOWANCE if may_block_under_load(observation) else 1)
+    return Stall(since, length, None, is_unresponsive=True) if length >= allowed else None
 
 
-def is_silent_under_load(observation: Observation) -> bool:
+def may_block_under_load(observation: Observation) -> bool:
     adapter = ADAPTERS.get(observation.identity.engine) if observation.identity else None
-    return adapter is None or adapter.is_silent_under_load
+    return adapter is None or adapter.may_time_out_under_load
 
 
-def _counted_loads(observation: Observation) -> dict[str, Load]:
+def _counted_loads(observation: Observation) -> dict[str, SchedulerMetrics]:
     loads = observation.metrics.loads if observation.metrics else {}
     return {name: load for name, load in loads.items() if any(value is not None for value in load.progress)}
 

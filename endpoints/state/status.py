@@ -7,11 +7,15 @@ from enum import StrEnum
 
 from endpoints.models import State
 from endpoints.state.stall import Stall
-from gpulse.clients.platforms.base import Trouble
+from gpulse.clients.platforms.base import PlatformProblem
 
-READY = (State.SERVING, State.SATURATED, State.SLEEPING)
-LOST = (State.DOWN, State.STUCK, State.CRASH_LOOPING)
-WELL = (*READY, State.DEGRADED, State.SCALED_TO_ZERO)  # of an endpoint: a request to it would be served
+READY_STATES = (State.SERVING, State.SATURATED, State.SLEEPING)
+OUTAGE_STATES = (State.DOWN, State.STUCK, State.CRASH_LOOPING)
+AVAILABLE_STATES = (
+    *READY_STATES,
+    State.DEGRADED,
+    State.SCALED_TO_ZERO,
+)  # of an endpoint: a request to it would be served
 
 
 class UnknownCause(StrEnum):
@@ -30,16 +34,16 @@ class Status:
     reason: str = ""
     cause: str = ""  # of an outage, or an UnknownCause
     stall: Stall | None = None
-    trouble: Trouble | None = None  # where it is a platform that knows what is wrong
+    trouble: PlatformProblem | None = None  # where it is a platform that knows what is wrong
     since: datetime | None = None  # of a failing state: the best estimate of when its impact began
     is_unverified: bool = False  # it answers, but neither a generation probe nor a token counter vouches for it
 
     @property
     def is_outage(self) -> bool:
         """Loading counts when it is the way back from a failure, and only then does it have a `since`."""
-        return self.state in LOST or (self.state == State.STARTING and self.since is not None)
+        return self.state in OUTAGE_STATES or (self.state == State.STARTING and self.since is not None)
 
 
-def earliest(statuses: Iterable[Status]) -> datetime | None:
+def earliest_since(statuses: Iterable[Status]) -> datetime | None:
     """When the first of these failures began."""
     return min((status.since for status in statuses if status.since), default=None)

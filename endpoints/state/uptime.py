@@ -9,7 +9,7 @@ from django.db.models import BigIntegerField, Sum, Value
 from django.db.models.functions import Greatest, Least
 
 from endpoints.models import Endpoint, State, UptimeInterval
-from endpoints.state.status import LOST, WELL
+from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES
 from gpulse.core import heartbeats
 from gpulse.core.db.locks import exclusive
 from gpulse.core.db.row_locks import lock_against_deletion
@@ -17,9 +17,13 @@ from gpulse.core.models import Heartbeat
 from gpulse.core.timeseries.store import to_ms
 
 EVERY_SECONDS = 5
-_LONGEST_STEP_MS = 30_000
+_MAX_STEP_MS = 30_000
 _MAX_UNBROKEN_MS = 2000 * EVERY_SECONDS  # allows for one late run
-_KINDS: dict[str, str] = {**dict.fromkeys(WELL, "up"), **dict.fromkeys(LOST, "down"), State.STARTING: "starting"}
+_KINDS: dict[str, str] = {
+    **dict.fromkeys(AVAILABLE_STATES, "up"),
+    **dict.fromkeys(OUTAGE_STATES, "down"),
+    State.STARTING: "starting",
+}
 
 
 @dataclass(frozen=True)
@@ -50,15 +54,15 @@ class Uptime:
 def record_uptime() -> None:
     with exclusive("uptime") as held:
         if held and (evaluation := Heartbeat.objects.filter(name=heartbeats.EVALUATION).first()):
-            extend_spells(evaluation.at, evaluation.since)
+            extend_intervals(evaluation.at, evaluation.since)
 
 
 @transaction.atomic
-def extend_spells(judged_at: datetime, judged_since: datetime) -> None:
+def extend_intervals(judged_at: datetime, judged_since: datetime) -> None:
     """States have been kept up to date from `judged_since` to `judged_at`. No spell reaches over a break in that."""
     lock_against_deletion(Endpoint.objects.all())
     at_ms = to_ms(judged_at)
-    recent = UptimeInterval.objects.filter(end_ms__gte=max(to_ms(judged_since), at_ms - _LONGEST_STEP_MS))
+    recent = UptimeInterval.objects.filter(end_ms__gte=max(to_ms(judged_since), at_ms - _MAX_STEP_MS))
     newest = {spell.endpoint_id: spell for spell in recent.order_by("end_ms", "pk")}
     lasting, ended, begun, outages = [], [], [], {}
     for pk, state, since, outage_since in Endpoint.objects.values_list("pk", "state", "state_since", "outage_since"):

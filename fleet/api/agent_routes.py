@@ -9,25 +9,25 @@ from django.views.decorators.http import require_POST, require_safe
 from pydantic import ValidationError
 
 from fleet import enrolment, installer
-from fleet.ingest.poison_messages import salvage
+from fleet.ingest.poison_messages import store_or_bisect
 from fleet.ingest.receipts import receipt_for
-from fleet.ingest.reports import Reason, Refusal, check_key, ingest, open_envelope, oversized
+from fleet.ingest.reports import RefusalReason, ReportRefusal, check_key, ingest, open_envelope, oversized
 from fleet.models import Transport
-from gpulse.common.errors import explain
+from gpulse.common.errors import describe_validation_error
 from gpulse.core.audit import log
 from gpulse.core.auth.principals import Principal, Via, is_own_token
-from gpulse.core.middleware.audit_middleware import note
+from gpulse.core.middleware.audit_middleware import set_audit_detail
 from gpulse.core.middleware.auth_middleware import principal_of, unauthorized
-from gpulse.core.middleware.rate_limit import refuse_if_too_often
-from gpulse.core.models import Outcome, Role
+from gpulse.core.middleware.rate_limit import check_rate_limit
+from gpulse.core.models import AuditOutcome, Role
 from gpulse.protocol.envelope import KEY_CHECK, RECEIPT_REQUEST_PREFIX, EnrolRequest, Envelope
 
 _STATUS = {
-    Reason.OVERSIZED: 413,
-    Reason.UNKNOWN_NODE: 401,
-    Reason.BAD_SIGNATURE: 401,
-    Reason.TOO_MANY: 429,
-    Reason.COPIED_KEY: 409,
+    RefusalReason.OVERSIZED: 413,
+    RefusalReason.UNKNOWN_NODE: 401,
+    RefusalReason.BAD_SIGNATURE: 401,
+    RefusalReason.TOO_MANY: 429,
+    RefusalReason.COPIED_KEY: 409,
 }
 
 
@@ -38,16 +38,18 @@ def enrol(request: HttpRequest) -> HttpResponse:
     principal = _token_holder(request)
     if isinstance(principal, JsonResponse):
         return _enrol_by_proof(request) or principal
-    if refusal := refuse_if_too_often(request, principal):
+    if refusal := check_rate_limit(request, principal):
         return refusal
     try:
         asked = EnrolRequest.model_validate_json(request.body)
-        note(request, asked.name)
+        set_audit_detail(request, asked.name)
         address = request.META.get("REMOTE_ADDR", "")
         answer = enrolment.enrol(asked, may_replace=principal.may_replace_nodes, address=address, now=timezone.now())
     except ValidationError as error:
         problem = error.errors()[0]
-        return JsonResponse({"detail": f"{next(iter(problem['loc']), 'body')}: {explain(problem)}"}, status=400)
+        return JsonResponse(
+            {"detail": f"{next(iter(problem['loc']), 'body')}: {describe_validation_error(problem)}"}, status=400
+        )
     except enrolment.NameTaken as error:
         return JsonResponse({"detail": str(error)}, status=409)
     return JsonResponse(answer.model_dump())
@@ -57,7 +59,7 @@ def enrol(request: HttpRequest) -> HttpResponse:
 @csrf_exempt
 @require_POST
 def receive_report(request: HttpRequest) -> JsonResponse:
-    envelope: Envelope | Refusal
+    envelope: Envelope | ReportRefusal
     try:
         envelope = open_envelope(request.body)
     except RequestDataTooBig:
@@ -65,12 +67,15 @@ def receive_report(request: HttpRequest) -> JsonResponse:
     if isinstance(envelope, Envelope) and envelope.report.startswith(RECEIPT_REQUEST_PREFIX):
         try:
             return JsonResponse(receipt_for(envelope, timezone.now()).model_dump())
-        except Refusal as refusal:
+        except ReportRefusal as refusal:
             return _refused(refusal)
     if isinstance(envelope, Envelope) and envelope.report == KEY_CHECK:
         refusals, success = check_key(envelope), "the key is accepted"
     else:
-        refusals, success = salvage(lambda batch: ingest(batch, Transport.HTTP, timezone.now()), [envelope]), "stored"
+        refusals, success = (
+            store_or_bisect(lambda batch: ingest(batch, Transport.HTTP, timezone.now()), [envelope]),
+            "stored",
+        )
     return _refused(refusals[0]) if refusals else JsonResponse({"detail": success})
 
 
@@ -82,8 +87,8 @@ def send_installer(request: HttpRequest) -> HttpResponse:
     return HttpResponse(installer.script(), content_type="text/x-shellscript")
 
 
-def _refused(refusal: Refusal) -> JsonResponse:
-    headers = {"Retry-After": "1"} if refusal.reason == Reason.TOO_MANY else {}
+def _refused(refusal: ReportRefusal) -> JsonResponse:
+    headers = {"Retry-After": "1"} if refusal.reason == RefusalReason.TOO_MANY else {}
     return JsonResponse({"detail": refusal.detail}, status=_STATUS.get(refusal.reason, 400), headers=headers)
 
 
@@ -98,7 +103,7 @@ def _enrol_by_proof(request: HttpRequest) -> JsonResponse | None:
     try:
         answer = enrolment.enrol_by_proof(asked, address=address, now=timezone.now())
     except enrolment.NameTaken as error:
-        log.record(actor, "enrol", asked.name, Outcome.REFUSED)
+        log.record(actor, "enrol", asked.name, AuditOutcome.REFUSED)
         return JsonResponse({"detail": str(error)}, status=409)
     if answer is None:
         return None

@@ -16,35 +16,35 @@ from fleet.history import history_of, marks_of
 from fleet.ingest import inventory
 from fleet.models import Event, Gpu, Node
 from fleet.totals import fleet_history
-from gpulse.common.names import Line
-from gpulse.core.api.label_filter import ByLabel
-from gpulse.core.api.pagination import Page, Window
+from gpulse.common.names import TextLine
+from gpulse.core.api.label_filter import LabelQuery
+from gpulse.core.api.pagination import Page, Pagination
 from gpulse.core.api.record_csv import fields_of, records_csv
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
-from gpulse.core.timeseries.query import History, Range
-from gpulse.core.timeseries.selection import Choice, history_route
+from gpulse.core.timeseries.query import History, TimeRange
+from gpulse.core.timeseries.selection import LineFilter, history_route
 from gpulse.protocol import report as schema
 
 router = Router(tags=["fleet"])
 
 
-class Forgotten(BaseModel):
+class ForgottenGpusOut(BaseModel):
     forgotten: int
 
 
-class NodeFilter(ByLabel):
-    node: Line | None = None
+class NodeFilter(LabelQuery):
+    node: TextLine | None = None
 
     def nodes(self) -> list[Node]:
         return [node for node in current_nodes() if self.node in (None, node.name) and self.fits(node.labels)]
 
     def gpus(self) -> list[Gpu]:
-        return [gpu for node in self.nodes() for gpu in node.cards]
+        return [gpu for node in self.nodes() for gpu in node.known_gpus]
 
 
 class EventFilter(NodeFilter):
-    kind: Line | None = None
+    kind: TextLine | None = None
 
     def events(self) -> QuerySet[Event]:
         given = {"node__name": self.node, "kind": self.kind}
@@ -129,7 +129,7 @@ def describe_event(event: Event) -> EventOut:
 
 
 @router.get("/nodes", response=Page[NodeOut])
-def list_nodes(request: HttpRequest, window: Query[Window], wanted: Query[NodeFilter]) -> Page[NodeOut]:
+def list_nodes(request: HttpRequest, window: Query[Pagination], wanted: Query[NodeFilter]) -> Page[NodeOut]:
     return window.of(wanted.nodes(), describe_node)
 
 
@@ -148,7 +148,7 @@ def add_node(request: HttpRequest, spec: ExporterSpec) -> Status[NodeOut]:
 @router.post("/test-exporter", response=ExporterOut)
 def try_exporter(request: HttpRequest, spec: ExporterSpec) -> ExporterOut:
     require(request, Role.ADMIN)
-    page = exporters.read_now(spec)
+    page = exporters.scrape_now(spec)
     gpus = [reading_of(card) for card in page.cards]
     return ExporterOut(hostname=page.hostname, driver_version=page.driver_version, gpus=gpus)
 
@@ -162,7 +162,7 @@ def get_node(request: HttpRequest, name: str) -> NodeOut:
 def change_node(request: HttpRequest, name: str, spec: ExporterSpec) -> NodeOut:
     require(request, Role.ADMIN)
     node = get_object_or_404(Node, name=name)
-    exporters.refuse_twin(spec, node)
+    exporters.refuse_duplicate(spec, node)
     exporters.save(node, spec)
     return describe_node(node)
 
@@ -174,28 +174,28 @@ def remove_node(request: HttpRequest, name: str) -> Status[None]:
     return Status(204, None)
 
 
-@router.delete("/nodes/{name}/missing-gpus", response=Forgotten)
-def forget_missing_gpus(request: HttpRequest, name: str) -> Forgotten:
+@router.delete("/nodes/{name}/missing-gpus", response=ForgottenGpusOut)
+def forget_missing_gpus(request: HttpRequest, name: str) -> ForgottenGpusOut:
     """For cards that were taken out on purpose."""
     require(request, Role.OPERATOR)
-    return Forgotten(forgotten=inventory.forget_missing_gpus(get_object_or_404(Node, name=name)))
+    return ForgottenGpusOut(forgotten=inventory.forget_missing_gpus(get_object_or_404(Node, name=name)))
 
 
 @history_route(router, "/fleet/history", "fleet-history")
-def history_of_fleet(request: HttpRequest, query: Query[Range], choice: Query[Choice]) -> History:
+def history_of_fleet(request: HttpRequest, query: Query[TimeRange], choice: Query[LineFilter]) -> History:
     """Totals over every node, from their ten-minute means. Utilization is the mean over the GPUs that gave it."""
     return choice.of(fleet_history(*query.span(timezone.now())))
 
 
 @history_route(router, "/history/nodes/{name}", "node-history")
-def node_history(request: HttpRequest, name: str, query: Query[Range], choice: Query[Choice]) -> History:
+def node_history(request: HttpRequest, name: str, query: Query[TimeRange], choice: Query[LineFilter]) -> History:
     node, (start, end) = get_object_or_404(Node, name=name), query.span(timezone.now())
     history = choice.of(history_of(node, start, end, choice.metric))
     return history.model_copy(update={"marks": marks_of(node, start, end)})
 
 
 @router.get("/gpus", response=Page[GpuOut])
-def list_gpus(request: HttpRequest, window: Query[Window], wanted: Query[NodeFilter]) -> Page[GpuOut]:
+def list_gpus(request: HttpRequest, window: Query[Pagination], wanted: Query[NodeFilter]) -> Page[GpuOut]:
     return window.of(wanted.gpus(), describe_gpu)
 
 
@@ -206,8 +206,8 @@ def gpus_as_csv(request: HttpRequest, wanted: Query[NodeFilter]) -> HttpResponse
 
 
 @router.get("/events", response=Page[EventOut])
-def list_events(request: HttpRequest, window: Query[Window], wanted: Query[EventFilter]) -> Page[EventOut]:
-    return window.of_rows(wanted.events(), describe_event)
+def list_events(request: HttpRequest, window: Query[Pagination], wanted: Query[EventFilter]) -> Page[EventOut]:
+    return window.paginate_rows(wanted.events(), describe_event)
 
 
 @router.get("/events.csv", url_name="events-csv")

@@ -8,14 +8,14 @@ from django.conf import settings
 
 from fleet.ingest.reports import heartbeat_name
 from fleet.models import Transport
-from gpulse.core.db.outages import Outage, outage_behind
+from gpulse.core.db.outages import Outage, classify_outage
 from gpulse.core.models import Heartbeat
 from gpulse.protocol.envelope import REPORT_QUEUE
 
 if TYPE_CHECKING:
     from redis import Redis
 
-_PATIENCE_SECONDS = 1
+_TIMEOUT_SECONDS = 1
 
 
 def ingest_lags(now: datetime) -> dict[str, timedelta]:
@@ -45,7 +45,7 @@ def queue_state() -> tuple[int | None, Outage | None]:
         return None, Outage.REDIS_AWAY
     if isinstance(waiting, Exception):
         return None, Outage.REDIS_AWAY
-    return waiting, outage_behind(answer)
+    return waiting, classify_outage(answer)
 
 
 @lru_cache(maxsize=1)
@@ -54,5 +54,5 @@ def _client(url: str) -> "Redis":
     from redis.backoff import NoBackoff
     from redis.retry import Retry
 
-    patience = {"socket_timeout": _PATIENCE_SECONDS, "socket_connect_timeout": _PATIENCE_SECONDS}
+    patience = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
     return Redis.from_url(url, retry=Retry(NoBackoff(), 1), **patience)

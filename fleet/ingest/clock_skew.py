@@ -7,32 +7,32 @@ from gpulse.protocol.envelope import Envelope
 from gpulse.protocol.report import Report
 
 TOLERANCE = timedelta(seconds=2)
-_LONGEST_DELAY_SECONDS = 300
+_MAX_DELAY_SECONDS = 300
 _JUST_SENT_SECONDS = 1.5
 _MIN_STEP_SECONDS = 60
 _AGREEMENT = timedelta(milliseconds=250)
 
 # By node: when a report that seemed to show a slow clock was sent, and the error that it showed.
-_doubts: dict[int, tuple[datetime, timedelta]] = {}
+_unconfirmed_skews: dict[int, tuple[datetime, timedelta]] = {}
 
 
 def check_clock(node: Node, envelope: Envelope, now: datetime, queued_seconds: float) -> None:
     """`queued_seconds` is the longest that the report can have waited in Redis."""
     sent_at = datetime.fromtimestamp(envelope.sent_at_ms / 1000, UTC)
-    error, doubt = sent_at - now, _doubts.pop(node.pk, None)
+    error, doubt = sent_at - now, _unconfirmed_skews.pop(node.pk, None)
     # Kept steady, so that a repeated report gets the same time as its first copy.
     if abs(error - node.clock_error) <= TOLERANCE:
         return
     was_set_back = node.report is not None and sent_at.timestamp() < node.report.taken_at
     # A report that we kept waiting looks like a slow clock too. But the next one does not wait just as long.
-    if not was_set_back and 0 < (node.clock_error - error).total_seconds() < _LONGEST_DELAY_SECONDS + queued_seconds:
+    if not was_set_back and 0 < (node.clock_error - error).total_seconds() < _MAX_DELAY_SECONDS + queued_seconds:
         if queued_seconds > _JUST_SENT_SECONDS:
             return
         if doubt is None or abs(error - doubt[1]) > _AGREEMENT:
-            _doubts[node.pk] = sent_at, error
+            _unconfirmed_skews[node.pk] = sent_at, error
             return
         if sent_at - doubt[0] < TOLERANCE:
-            _doubts[node.pk] = doubt
+            _unconfirmed_skews[node.pk] = doubt
             return
     node.clock_error = error if abs(error) > TOLERANCE else timedelta(0)
 
@@ -54,5 +54,5 @@ def with_events_redated(node: Node, report: Report) -> Report:
 
 def start_time(node: Node, node_timestamp: float, stored: datetime | None) -> datetime:
     """When an engine started, by our clock. An agent dates a launch once, and its clock may have stepped since."""
-    started_at = node.our_time(node_timestamp)
-    return stored if stored and abs(started_at - stored).total_seconds() > _LONGEST_DELAY_SECONDS else started_at
+    started_at = node.to_server_time(node_timestamp)
+    return stored if stored and abs(started_at - stored).total_seconds() > _MAX_DELAY_SECONDS else started_at

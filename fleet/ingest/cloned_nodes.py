@@ -13,7 +13,7 @@ _SLACK = timedelta(seconds=5)
 _REMEMBERED = timedelta(minutes=5)
 
 
-def is_from_twin(node: Node, report: Report, now: datetime) -> bool:
+def is_from_clone(node: Node, report: Report, now: datetime) -> bool:
     """Another machine, and one that was already up when the node last reported. So it is not the node, rebooted."""
     if report.run_id == node.run_id or not node.is_live(now) or node.report is None or node.last_seen is None:
         return False
@@ -36,7 +36,7 @@ def note(node_ids: Iterable[int], now: datetime) -> None:
         heartbeats.beat(f"{_PREFIX}{pk}", now)
 
 
-def twinned_names(now: datetime) -> list[str]:
+def cloned_node_names(now: datetime) -> list[str]:
     beats = Heartbeat.objects.filter(name__startswith=_PREFIX, at__gt=now - _REMEMBERED)
     ids = [name.removeprefix(_PREFIX) for name in beats.values_list("name", flat=True)]
     return list(Node.objects.filter(pk__in=ids).values_list("name", flat=True))

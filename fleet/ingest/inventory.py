@@ -21,7 +21,7 @@ def slot_of(engine: schema.Engine) -> str:
     return engine.model or f"pid {engine.pid}"
 
 
-def synchronise(node: Node, report: schema.Report, at: datetime) -> bool:
+def sync_inventory(node: Node, report: schema.Report, at: datetime) -> bool:
     """Whether there was anything to write."""
     held: dict[str, list[str]] = {engine.id: [] for engine in report.engines}
     for gpu in report.gpus:
@@ -32,13 +32,13 @@ def synchronise(node: Node, report: schema.Report, at: datetime) -> bool:
     # A contest is looked at again each time, since it ends when the other node falls silent.
     if digest == node.inventory_digest and not node.contested_gpus:
         return False
-    _synchronise_gpus(node, at)
-    _synchronise_engines(node, report, held, at)
+    _sync_gpus(node, at)
+    _sync_engines(node, report, held, at)
     node.inventory_digest = digest
     return True
 
 
-def _synchronise_gpus(node: Node, at: datetime) -> None:
+def _sync_gpus(node: Node, at: datetime) -> None:
     node.contested_gpus = {}
     # One with no index is only remembered by the agent, and may have been forgotten here on purpose.
     present = [reading for reading in node.listed_gpus if reading.index is not None]
@@ -78,7 +78,7 @@ def _missing_gpus(node: Node) -> QuerySet[Gpu]:
     return node.gpus.exclude(uuid__in=[reading.uuid for reading in node.listed_gpus])
 
 
-def _synchronise_engines(node: Node, report: schema.Report, held: dict[str, list[str]], at: datetime) -> None:
+def _sync_engines(node: Node, report: schema.Report, held: dict[str, list[str]], at: datetime) -> None:
     stored = {engine.launch_id: engine for engine in node.engines.filter(launch_id__in=held)}
     for details in report.engines:
         engine = stored.setdefault(details.id, Engine(node=node, launch_id=details.id))
@@ -100,7 +100,7 @@ def forget_missing_gpus(node: Node) -> int:
     # Read again under the lock that ingest takes, since a report may just have brought a GPU back.
     current = Node.objects.select_for_update().filter(pk=node.pk).first()
     missing = _missing_gpus(current) if current else Gpu.objects.none()
-    changes.describe(f"forgot {', '.join(missing.values_list('uuid', flat=True)) or 'no GPU'}")
+    changes.set_detail(f"forgot {', '.join(missing.values_list('uuid', flat=True)) or 'no GPU'}")
     forgotten = missing.delete()[0]
     Node.objects.filter(pk=node.pk).update(inventory_digest="")  # whose new stamp has its pages drawn again
     return forgotten

@@ -12,33 +12,33 @@ from gpulse.core import heartbeats as vitals
 from gpulse.core.db.outages import Outage
 from gpulse.core.models import Heartbeat
 
-_DEAF_SECONDS = vitals.LONGEST_BREAK.total_seconds() + 1
+_HEARTBEAT_PAUSE_SECONDS = vitals.MAX_PAUSE_AFTER_FAILURE.total_seconds() + 1
 _REMEMBERED_SECONDS = 15
 
 
-class HttpIngest:
+class HttpIngestHeartbeat:
     """One web process's part in the heartbeat. On a full disk a heartbeat may still fit where a report does not."""
 
     def __init__(self) -> None:
         self._failure: tuple[float, Outage] | None = None
-        vitals.note_break(heartbeat_name(Transport.HTTP))
+        vitals.record_interruption(heartbeat_name(Transport.HTTP))
 
     def note_failure(self, outage: Outage) -> None:
         self._failure = (time.monotonic(), outage)
-        vitals.note_break(heartbeat_name(Transport.HTTP))
+        vitals.record_interruption(heartbeat_name(Transport.HTTP))
 
     def failure(self, within_seconds: float = _REMEMBERED_SECONDS) -> Outage | None:
         return self._failure[1] if self._failure and time.monotonic() - self._failure[0] < within_seconds else None
 
     def beat(self) -> None:
-        if not self.failure(_DEAF_SECONDS):
+        if not self.failure(_HEARTBEAT_PAUSE_SECONDS):
             vitals.beat(heartbeat_name(Transport.HTTP), timezone.now())
 
 
-http_ingest = HttpIngest()
+http_ingest = HttpIngestHeartbeat()
 
 
-def listening_to(node: Node, heartbeats: Mapping[str, Heartbeat]) -> Heartbeat | None:
+def ingest_heartbeat_for(node: Node, heartbeats: Mapping[str, Heartbeat]) -> Heartbeat | None:
     """An agent that was last heard by HTTP(S) may have gone back to the broker since, and be waiting in its queue."""
     own = heartbeats.get(heartbeat_name(node.transport or Transport.HTTP))
     queue = heartbeats.get(heartbeat_name(Transport.CELERY))

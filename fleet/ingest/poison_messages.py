@@ -5,21 +5,21 @@ from collections.abc import Callable, Sequence
 
 from django.db import DataError
 
-from fleet.ingest.reports import Reason, Refusal
+from fleet.ingest.reports import RefusalReason, ReportRefusal
 from gpulse.protocol.envelope import Envelope
 
 logger = logging.getLogger(__name__)
-Batch = Sequence[Envelope | Refusal]
+ReportBatch = Sequence[Envelope | ReportRefusal]
 
 # What a report's content can cause. An outage, or a schema that has moved on, is not here: then everything must wait.
-_OWN_FAULT = (DataError, ValueError, ArithmeticError, LookupError)
+_CONTENT_ERRORS = (DataError, ValueError, ArithmeticError, LookupError)
 
 
-def salvage(store: Callable[[Batch], list[Refusal]], batch: Batch) -> list[Refusal]:
+def store_or_bisect(store: Callable[[ReportBatch], list[ReportRefusal]], batch: ReportBatch) -> list[ReportRefusal]:
     try:
         return store(batch)
-    except _OWN_FAULT:
+    except _CONTENT_ERRORS:
         if len(batch) > 1:
-            return salvage(store, batch[: len(batch) // 2]) + salvage(store, batch[len(batch) // 2 :])
+            return store_or_bisect(store, batch[: len(batch) // 2]) + store_or_bisect(store, batch[len(batch) // 2 :])
         logger.exception("A report could not be stored, and is dropped")
-        return store([Refusal(Reason.MALFORMED, "the report could not be stored")])
+        return store([ReportRefusal(RefusalReason.MALFORMED, "the report could not be stored")])

@@ -13,8 +13,8 @@ from django.utils import timezone
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from fleet.ingest.poison_messages import Batch, salvage
-from fleet.ingest.reports import Reason, Refusal, heartbeat_name, ingest, malformed, oversized
+from fleet.ingest.poison_messages import ReportBatch, store_or_bisect
+from fleet.ingest.reports import RefusalReason, ReportRefusal, heartbeat_name, ingest, malformed, oversized
 from fleet.models import Transport
 from gpulse.core import heartbeats
 from gpulse.protocol.envelope import MAX_COMPRESSED_BYTES, MAX_ENVELOPE_BYTES, REPORT_QUEUE, REPORT_TASK, Envelope
@@ -65,7 +65,7 @@ class ReportQueue:
             waiting, *messages = self._read(keys=[REPORT_QUEUE], args=[BATCH_SIZE, _BATCH_BYTES, _MAX_MESSAGE_BYTES])
             if messages:
                 batch = [oversized() if message == 0 else unwrap(message) for message in messages]
-                salvage(self._store, batch)
+                store_or_bisect(self._store, batch)
                 if messages != [0]:
                     self._pop(keys=[REPORT_QUEUE], args=messages)
             if len(messages) == waiting:
@@ -75,24 +75,26 @@ class ReportQueue:
             heartbeats.beat(heartbeat_name(Transport.CELERY), now)
             self._beat_at = looked_at
 
-    def _store(self, batch: Batch) -> list[Refusal]:
+    def _store(self, batch: ReportBatch) -> list[ReportRefusal]:
         return ingest(batch, Transport.CELERY, timezone.now(), queued_seconds=time.monotonic() - self._emptied_at)
 
 
-def unwrap(message: bytes | str) -> Envelope | Refusal:
+def unwrap(message: bytes | str) -> Envelope | ReportRefusal:
     if len(message) > _MAX_MESSAGE_BYTES:
         return oversized()
     try:
         outer = from_json(message)
         if outer["headers"]["task"] != REPORT_TASK:
-            return Refusal(Reason.MALFORMED, f"the message is not a {REPORT_TASK} task")
+            return ReportRefusal(RefusalReason.MALFORMED, f"the message is not a {REPORT_TASK} task")
         body = base64.b64decode(outer["body"])
         if outer["headers"].get("compression"):
             body = zlib.decompressobj().decompress(body, MAX_COMPRESSED_BYTES + 1)
             if len(body) > MAX_COMPRESSED_BYTES:
-                return Refusal(Reason.OVERSIZED, f"a compressed message may hold at most {MAX_COMPRESSED_BYTES} bytes")
+                return ReportRefusal(
+                    RefusalReason.OVERSIZED, f"a compressed message may hold at most {MAX_COMPRESSED_BYTES} bytes"
+                )
         return Envelope.model_validate(from_json(body)[0][0])
     except ValidationError as error:
         return malformed(error)
     except (ValueError, LookupError, TypeError, zlib.error):
-        return Refusal(Reason.MALFORMED, "the message is not a Celery task with one JSON argument")
+        return ReportRefusal(RefusalReason.MALFORMED, "the message is not a Celery task with one JSON argument")

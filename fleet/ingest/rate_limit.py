@@ -8,24 +8,24 @@ from fleet.models import Node
 from gpulse.protocol.envelope import Envelope
 
 # An agent that replays its spool sends 51 reports an interval.
-REPORTS_A_SECOND = 100
+REPORTS_PER_SECOND = 100
 BURST = 2000
-BYTES_A_REPORT = 32 * 1024  # a larger one counts as several
+BYTES_PER_REPORT = 32 * 1024  # a larger one counts as several
 _IDLE_SECONDS = 3600
 
 
 @dataclass
-class _Bucket:
+class _TokenBucket:
     left: float
     filled_at: float  # by our clock
     sent_until: float  # the latest send time that it has been filled for
 
 
-class Allowances:
+class NodeRateLimiter:
     """One process's count. A node also earns for the time that its reports waited in the queue."""
 
     def __init__(self) -> None:
-        self._buckets: dict[str, _Bucket] = {}
+        self._buckets: dict[str, _TokenBucket] = {}
         self._lock = threading.Lock()
 
     def admit(self, node: Node, envelope: Envelope, now: datetime) -> bool:
@@ -36,13 +36,13 @@ class Allowances:
             if (bucket := self._buckets.get(node.encrypted_key)) is None:
                 self._forget_idle(clock)
                 heard_at = (node.last_seen or node.enrolled_at).timestamp()
-                bucket = self._buckets[node.encrypted_key] = _Bucket(BURST, clock, heard_at)
-            earned = max(0, clock - bucket.filled_at, sent_at - bucket.sent_until) * REPORTS_A_SECOND
+                bucket = self._buckets[node.encrypted_key] = _TokenBucket(BURST, clock, heard_at)
+            earned = max(0, clock - bucket.filled_at, sent_at - bucket.sent_until) * REPORTS_PER_SECOND
             bucket.left = min(BURST, bucket.left + earned)
             bucket.filled_at, bucket.sent_until = clock, max(bucket.sent_until, sent_at)
             if bucket.left < 1:
                 return False
-            bucket.left -= max(1, len(envelope.report) / BYTES_A_REPORT)
+            bucket.left -= max(1, len(envelope.report) / BYTES_PER_REPORT)
             return True
 
     def charge(self, node: Node, reports: float) -> None:

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from gpulse.clients.generation_probe import filter_error
+from gpulse.diagnosis.launch_redaction import mask_text
 from gpulse.diagnosis.logs.allow_list import filter_log
 from gpulse.diagnosis.logs.startup_lines import filter_startup_line
-from gpulse.diagnosis.redact import mask_text
 from gpulse.protocol.report import MAX_LOG_LINES, Engine, EngineExitEvent, Event, LaunchFacts, ProbedServer, Report
 
 _Record = TypeVar("_Record", bound=BaseModel)

@@ -17,14 +17,14 @@ from pydantic import ValidationError
 from fleet import history
 from fleet.cached_rows import NODES
 from fleet.ingest import clock_skew, cloned_nodes, inventory, launch_facts
-from fleet.ingest.rate_limit import REPORTS_A_SECOND, Allowances
+from fleet.ingest.rate_limit import REPORTS_PER_SECOND, NodeRateLimiter
 from fleet.ingest.report_filter import filter_report
 from fleet.models import Engine, Event, Node, Transport
-from gpulse.common.errors import explain
+from gpulse.common.errors import describe_validation_error
 from gpulse.core import heartbeats
 from gpulse.core.clock_steps import stored_now
 from gpulse.core.db import bulk
-from gpulse.core.runtime.right_of_way import giving_way
+from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 from gpulse.core.secrets import decrypt
 from gpulse.core.timeseries import store
 from gpulse.protocol.envelope import MAX_ENVELOPE_BYTES, MAX_REPORT_BYTES, Envelope
@@ -45,7 +45,7 @@ _CHANGED_FIELDS = [
     "inventory_digest",
     "contested_gpus",
 ]
-_ALLOWANCES = Allowances()
+_RATE_LIMITER = NodeRateLimiter()
 _USUAL_BATCH = 100  # a larger one is part of a backlog, which must not starve the probes
 # What the rarer work that a report can bring costs, in plain reports.
 _EVENT_COST, _LAUNCH_COST = 0.1, 2
@@ -53,7 +53,7 @@ _REPORT_CPU_SECONDS = 0.0006  # of a plain report
 _key_of = lru_cache(maxsize=65_536)(decrypt)
 
 
-class Reason(StrEnum):
+class RefusalReason(StrEnum):
     MALFORMED = "malformed"
     OVERSIZED = "oversized"
     UNKNOWN_NODE = "unknown-node"
@@ -64,8 +64,8 @@ class Reason(StrEnum):
 
 
 @dataclass
-class Refusal(Exception):
-    reason: Reason
+class ReportRefusal(Exception):
+    reason: RefusalReason
     detail: str
 
 
@@ -73,7 +73,7 @@ def heartbeat_name(transport: str) -> str:
     return f"ingest:{transport}"
 
 
-def open_envelope(body: bytes) -> Envelope | Refusal:
+def open_envelope(body: bytes) -> Envelope | ReportRefusal:
     if len(body) > MAX_ENVELOPE_BYTES:
         return oversized()
     try:
@@ -82,32 +82,32 @@ def open_envelope(body: bytes) -> Envelope | Refusal:
         return malformed(error)
 
 
-def oversized() -> Refusal:
-    return Refusal(Reason.OVERSIZED, f"a report may be at most {MAX_REPORT_BYTES} bytes")
+def oversized() -> ReportRefusal:
+    return ReportRefusal(RefusalReason.OVERSIZED, f"a report may be at most {MAX_REPORT_BYTES} bytes")
 
 
 def ingest(
-    batch: Sequence[Envelope | Refusal], transport: Transport, now: datetime, *, queued_seconds: float = 0
-) -> list[Refusal]:
+    batch: Sequence[Envelope | ReportRefusal], transport: Transport, now: datetime, *, queued_seconds: float = 0
+) -> list[ReportRefusal]:
     """Commit every good report of the batch, and count and return the rest.
 
     `queued_seconds` is the longest that the batch can have waited in a queue, which is not the fault of a clock.
     """
-    refusals = [item for item in batch if isinstance(item, Refusal)]
+    refusals = [item for item in batch if isinstance(item, ReportRefusal)]
     envelopes = [item for item in batch if isinstance(item, Envelope)]
     with transaction.atomic():
         rows = NODES.locked(Node.objects.filter(name__in={envelope.node for envelope in envelopes}))
         now = stored_now(now)
         nodes = {node.name: node for node in rows}
         changed, samples, events, twinned = {}, [], [], set()
-        for envelope in chain(envelopes[:_USUAL_BATCH], giving_way(envelopes[_USUAL_BATCH:])):
+        for envelope in chain(envelopes[:_USUAL_BATCH], yielding_to_outbound(envelopes[_USUAL_BATCH:])):
             try:
                 node = _signer(envelope, nodes)
                 report = _read(envelope, node, now)
-                if (is_newest := _is_newest(node, report, envelope)) and cloned_nodes.is_from_twin(node, report, now):
+                if (is_newest := _is_newest(node, report, envelope)) and cloned_nodes.is_from_clone(node, report, now):
                     twinned.add(node.pk)
-                    raise Refusal(Reason.COPIED_KEY, cloned_nodes.describe(node.name))
-            except Refusal as refusal:
+                    raise ReportRefusal(RefusalReason.COPIED_KEY, cloned_nodes.describe(node.name))
+            except ReportRefusal as refusal:
                 refusals.append(refusal.with_traceback(None))
                 continue
             report, text = _filtered(node, report, envelope.report)
@@ -120,7 +120,7 @@ def ingest(
                     launches += 1 + len(report.engines)
                 changed[node.pk] = node
             launch_facts.store(node, report.launch_facts)
-            samples.append(history.sample_of(node, report, min(node.our_time(report.taken_at), now)))
+            samples.append(history.sample_of(node, report, min(node.to_server_time(report.taken_at), now)))
             events += _events_of(node, report, now)
             if launches or report.events:
                 charge(node, launches * _LAUNCH_COST + len(report.events) * _EVENT_COST)
@@ -128,20 +128,20 @@ def ingest(
         NODES.offer(changed.values())
         store.add(samples)
         Event.objects.bulk_create(events, ignore_conflicts=True)
-        _note_stops(events)
+        _mark_stopped_engines(events)
         cloned_nodes.note(twinned, now)
         for reason, amount in sorted(Counter(refusal.reason for refusal in refusals).items()):
-            heartbeats.count(REFUSED_COUNTERS + reason, amount)
+            heartbeats.increment_counter(REFUSED_COUNTERS + reason, amount)
     if refusals:
         logger.warning("Refused %d report(s) by %s; the first: %s", len(refusals), transport, refusals[0].detail)
     return refusals
 
 
-def check_key(envelope: Envelope) -> list[Refusal]:
+def check_key(envelope: Envelope) -> list[ReportRefusal]:
     """For `gpulse doctor`. It stores and counts nothing."""
     try:
         _unlocked_signer(envelope)
-    except Refusal as refusal:
+    except ReportRefusal as refusal:
         return [refusal]
     return []
 
@@ -155,7 +155,7 @@ def admitted_signer(envelope: Envelope, now: datetime) -> Node:
 
 def charge(node: Node, reports: float) -> None:
     """Take the cost of an admitted request's extra work from the node's allowance."""
-    _ALLOWANCES.charge(node, reports)
+    _RATE_LIMITER.charge(node, reports)
 
 
 def ingest_scraped(node: Node, report: Report, now: datetime) -> None:
@@ -167,7 +167,7 @@ def ingest_scraped(node: Node, report: Report, now: datetime) -> None:
     Event.objects.bulk_create(_events_of(node, report, now), ignore_conflicts=True)
 
 
-def _note_stops(events: list[Event]) -> None:
+def _mark_stopped_engines(events: list[Event]) -> None:
     for event in events:
         if (
             event.kind == "engine-exit"
@@ -182,11 +182,11 @@ def _signer(envelope: Envelope, nodes: dict[str, Node]) -> Node:
         raise oversized()
     node = nodes.get(envelope.node)
     if node and node.key_revoked_at:
-        raise Refusal(Reason.UNKNOWN_NODE, f"{node.name}'s key was revoked")
+        raise ReportRefusal(RefusalReason.UNKNOWN_NODE, f"{node.name}'s key was revoked")
     if node is None or not node.encrypted_key:
-        raise Refusal(Reason.UNKNOWN_NODE, f"no node is enrolled as {envelope.node}")
+        raise ReportRefusal(RefusalReason.UNKNOWN_NODE, f"no node is enrolled as {envelope.node}")
     if not envelope.is_signed_with(_key_of(node.encrypted_key)):
-        raise Refusal(Reason.BAD_SIGNATURE, f"the report is not signed with {node.name}'s key")
+        raise ReportRefusal(RefusalReason.BAD_SIGNATURE, f"the report is not signed with {node.name}'s key")
     return node
 
 
@@ -195,8 +195,10 @@ def _unlocked_signer(envelope: Envelope) -> Node:
 
 
 def _admit(node: Node, envelope: Envelope, now: datetime) -> None:
-    if not _ALLOWANCES.admit(node, envelope, now):
-        raise Refusal(Reason.TOO_MANY, f"{node.name} sends more than the limit of {REPORTS_A_SECOND} reports a second")
+    if not _RATE_LIMITER.admit(node, envelope, now):
+        raise ReportRefusal(
+            RefusalReason.TOO_MANY, f"{node.name} sends more than the limit of {REPORTS_PER_SECOND} reports a second"
+        )
 
 
 def _read(envelope: Envelope, node: Node, now: datetime) -> Report:
@@ -206,10 +208,10 @@ def _read(envelope: Envelope, node: Node, now: datetime) -> Report:
     except ValidationError as error:
         if any(problem["loc"] == ("version",) for problem in error.errors()):
             detail = f"this server reads reports of version {REPORT_VERSION}; upgrade it before {node.name}'s agent"
-            raise Refusal(Reason.UNSUPPORTED_VERSION, detail) from None
+            raise ReportRefusal(RefusalReason.UNSUPPORTED_VERSION, detail) from None
         raise malformed(error) from None
     if report.node != node.name:
-        raise Refusal(Reason.BAD_SIGNATURE, f"{node.name} signed a report about {report.node}")
+        raise ReportRefusal(RefusalReason.BAD_SIGNATURE, f"{node.name} signed a report about {report.node}")
     return report
 
 
@@ -222,10 +224,12 @@ def _filtered(node: Node, received: Report, text: str) -> tuple[Report, str | No
     return report, text if report is received else None
 
 
-def malformed(error: ValidationError) -> Refusal:
+def malformed(error: ValidationError) -> ReportRefusal:
     problem = error.errors()[0]
     place = json.dumps(".".join(map(str, problem["loc"]))[:100] or "body")
-    return Refusal(Reason.MALFORMED, f"the report is malformed: {place}: {explain(problem)[:200]}")
+    return ReportRefusal(
+        RefusalReason.MALFORMED, f"the report is malformed: {place}: {describe_validation_error(problem)[:200]}"
+    )
 
 
 def _is_newest(node: Node, report: Report, envelope: Envelope) -> bool:
@@ -240,15 +244,15 @@ def _is_newest(node: Node, report: Report, envelope: Envelope) -> bool:
         return True
     # An older time from another run is a replay from the spool, unless the node restarted with its clock set back.
     # Then the report was sent as soon as it was taken, and we have not stored it before.
-    return waited_seconds <= report.interval_seconds and not history.has_seen(node, report)
+    return waited_seconds <= report.interval_seconds and not history.is_stored(node, report)
 
 
 def _make_current(node: Node, report: Report, transport: Transport, now: datetime) -> bool:
     """Whether its cards or engines have changed."""
     node.run_id, node.sequence, node.transport = report.run_id, report.sequence, transport
     node.interval = timedelta(seconds=report.interval_seconds)
-    node.last_seen = min(node.our_time(report.taken_at), now)
-    return inventory.synchronise(node, report, node.last_seen)
+    node.last_seen = min(node.to_server_time(report.taken_at), now)
+    return inventory.sync_inventory(node, report, node.last_seen)
 
 
 def _events_of(node: Node, report: Report, now: datetime) -> list[Event]:
@@ -257,7 +261,7 @@ def _events_of(node: Node, report: Report, now: datetime) -> list[Event]:
             node=node,
             event_id=event.id,
             kind=event.kind,
-            at=min(node.our_time(event.at), now),
+            at=min(node.to_server_time(event.at), now),
             details_json=event.model_dump_json(exclude_none=True),
         )
         for event in report.events

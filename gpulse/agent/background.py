@@ -9,7 +9,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Background(Generic[T]):
+class BackgroundCall(Generic[T]):
     """Runs one call at a time in a thread, and waits for it no longer than a deadline."""
 
     def __init__(self, what: str, deadline_seconds: float) -> None:

@@ -10,23 +10,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpulse.agent.background import Background
-from gpulse.agent.engines.tracker import EngineTracker, Sighting
+from gpulse.agent.background import BackgroundCall
+from gpulse.agent.engines.tracker import EngineScan, EngineTracker
 from gpulse.agent.events import EventBuffer
 from gpulse.agent.host import HostReader
-from gpulse.agent.launch_fact_schedule import FactSchedule
-from gpulse.agent.nvml.gpu_inventory import Roster
-from gpulse.agent.nvml.reader import NvmlReader, Reading
-from gpulse.agent.optional_sources import Extras
-from gpulse.agent.procfs import ProcFs, Roots
+from gpulse.agent.launch_fact_schedule import LaunchFactsSchedule
+from gpulse.agent.nvml.gpu_inventory import GpuInventory
+from gpulse.agent.nvml.reader import NvmlReader, NvmlReading
+from gpulse.agent.optional_features import OptionalFeatures
+from gpulse.agent.procfs import HostPaths, ProcFs
 from gpulse.agent.schedulers.reader import SchedulerReader
 from gpulse.agent.xids import XidWatcher
 from gpulse.protocol.report import Driver, Engine, Event, Gpu, Report
-from gpulse.protocol.report_size import MAX_ENGINES, fit
+from gpulse.protocol.report_size import MAX_ENGINES, fit_report
 
 if TYPE_CHECKING:
-    from gpulse.agent.probing.prober import Prober
-    from gpulse.agent.probing.targets import TargetFinder
+    from gpulse.agent.probing.prober import LocalProber
+    from gpulse.agent.probing.targets import LocalTargetFinder
     from gpulse.agent.supervisors.supervision import Supervision
 
 logger = logging.getLogger(__name__)
@@ -42,8 +42,8 @@ class Collector:
         deadline_seconds: float,
         log_globs: Sequence[str] = (),
         state_dir: Path | None = None,
-        roots: Roots | None = None,
-        extras: Extras | None = None,
+        roots: HostPaths | None = None,
+        features: OptionalFeatures | None = None,
     ) -> None:
         self._node = node
         self._interval_seconds = interval_seconds
@@ -51,21 +51,21 @@ class Collector:
         self._sequence = itertools.count()
         self._version = _installed_version()
         self._events = EventBuffer()
-        self._facts = FactSchedule()
-        roots, extras = roots or Roots(), extras or Extras()
-        self._extras = extras
+        self._facts = LaunchFactsSchedule()
+        roots, features = roots or HostPaths(), features or OptionalFeatures()
+        self._extras = features
         proc = ProcFs(roots.proc)
-        self._targets, self._prober = _probing(extras, proc, interval_seconds)
+        self._targets, self._prober = _start_probing(features, proc, interval_seconds)
         self._nvml = NvmlReader(deadline_seconds)
-        self._roster = Roster(node, state_dir and state_dir / "gpus.json")
+        self._roster = GpuInventory(node, state_dir and state_dir / "gpus.json")
         self._host = HostReader(proc, roots.infiniband, deadline_seconds)
-        self._supervision = _supervision(extras, proc, state_dir, self._events.add)
+        self._supervision = _start_supervision(features, proc, state_dir, self._events.add)
         self._tracker = EngineTracker(
             proc, roots, log_globs, state_dir and state_dir / "engines.json", self._events.add, self._supervision
         )
         self._schedulers = SchedulerReader(proc, roots)
         self._xids = XidWatcher(roots.kmsg, proc.boot_id, self._tracker.owners, interval_seconds)
-        self._processes = Background[Sighting | None]("processes and logs", 2 * deadline_seconds)
+        self._processes = BackgroundCall[EngineScan | None]("processes and logs", 2 * deadline_seconds)
         self._engines: list[Engine] = []
         self._statuses: dict[str, str] = {}
         self.driver: Driver | None = None  # as it was last read
@@ -73,7 +73,7 @@ class Collector:
     def collect(self, paused_until: float | None = None) -> Report:
         """In a pause, everything but the driver is read as usual."""
         sequence = next(self._sequence)
-        reading = self._nvml.read() if paused_until is None else Reading({"status": "paused"})
+        reading = self._nvml.read() if paused_until is None else NvmlReading({"status": "paused"})
         now = time.time()
         driver = self.driver = Driver.model_validate(reading.driver)
         gpus = self._roster.identify(reading, now)
@@ -103,7 +103,7 @@ class Collector:
             probed=self._prober.results() if self._prober else [],
             schedulers=self._schedulers.schedulers if sighting else self._schedulers.unread(),
         )
-        report = fit(report, self._events.due(), self._facts.due())
+        report = fit_report(report, self._events.due(), self._facts.due())
         self._facts.mark_reported(report.launch_facts)
         self._events.mark_reported(report.events)
         return report
@@ -125,10 +125,10 @@ class Collector:
         if self._supervision:
             self._supervision.close()
 
-    def _observe(self, gpus: Sequence[Gpu]) -> Sighting:
+    def _observe(self, gpus: Sequence[Gpu]) -> EngineScan:
         sighting = self._tracker.observe(gpus)
         if self._targets and self._prober:
-            self._prober.aim_at(self._targets.find(sighting.engines, time.monotonic()))
+            self._prober.set_targets(self._targets.find(sighting.engines, time.monotonic()))
         return replace(sighting, gpus=self._schedulers.with_allocations(sighting.gpus, self._tracker.processes))
 
     def _log_changes(self, driver: Driver, gpus: Sequence[Gpu]) -> None:
@@ -141,26 +141,28 @@ class Collector:
         self._statuses = {name: source.status for name, source in sources.items()}
 
 
-def _supervision(
-    extras: Extras, proc: ProcFs, state_dir: Path | None, emit: Callable[[Event], None]
+def _start_supervision(
+    features: OptionalFeatures, proc: ProcFs, state_dir: Path | None, emit: Callable[[Event], None]
 ) -> "Supervision | None":
-    if not (extras.docker or extras.journal_units):
+    if not (features.docker or features.journal_units):
         return None
     from gpulse.agent.supervisors.docker_api import host_from_environment
     from gpulse.agent.supervisors.supervision import Supervision
 
-    host = host_from_environment() if extras.docker else None
-    return Supervision(host, extras.journal_units, proc.boot_id, state_dir and state_dir / "runs.json", emit)
+    host = host_from_environment() if features.docker else None
+    return Supervision(host, features.journal_units, proc.boot_id, state_dir and state_dir / "runs.json", emit)
 
 
-def _probing(extras: Extras, proc: ProcFs, interval_seconds: float) -> "tuple[TargetFinder | None, Prober | None]":
-    if not extras.probes:
+def _start_probing(
+    features: OptionalFeatures, proc: ProcFs, interval_seconds: float
+) -> "tuple[LocalTargetFinder | None, LocalProber | None]":
+    if not features.probes:
         return None, None
-    from gpulse.agent.probing.prober import Prober
-    from gpulse.agent.probing.targets import TargetFinder
+    from gpulse.agent.probing.prober import LocalProber
+    from gpulse.agent.probing.targets import LocalTargetFinder
 
-    targets = TargetFinder(proc, extras.probe_urls, extras.probe_engines)
-    return targets, Prober(interval_seconds, generates=not extras.probe_passive)
+    targets = LocalTargetFinder(proc, features.probe_urls, features.probe_engines)
+    return targets, LocalProber(interval_seconds, generates=not features.probe_passive)
 
 
 def _installed_version() -> str | None:

@@ -9,35 +9,35 @@ from gpulse.agent.procfs import Process
 _PYTHON = re.compile(r"(?i)(?:python|pypy)[\d.]*[dmt]?")
 _PYTHON_OPTION = re.compile(r"-[bBdEiIOPqRsSuvx]*([cmWX])(.*)", re.DOTALL)
 # Programs and modules that are a server, and those that are one when `serve` follows.
-_SERVERS = {
+_SERVER_PROGRAMS = {
     "vllm.entrypoints.openai.api_server": "vllm",
     "vllm.entrypoints.api_server": "vllm",
     "sglang.launch_server": "sglang",
     "text-generation-launcher": "tgi",
 }
-_COMMANDS = {
+_SERVE_SUBCOMMAND_PROGRAMS = {
     "vllm": "vllm",
     "vllm.entrypoints.cli.main": "vllm",
     "vllm.scripts": "vllm",
     "sglang": "sglang",
     "sglang.cli.main": "sglang",
 }
-_MENTION = re.compile("vllm|sglang|text-generation-launcher")
-_TITLE = re.compile(r"\w{1,40}::[\w.-]{1,80}")
+_ENGINE_MENTION = re.compile("vllm|sglang|text-generation-launcher")
+_PROCESS_TITLE = re.compile(r"\w{1,40}::[\w.-]{1,80}")
 
 
-class Server(NamedTuple):
+class ServerCommand(NamedTuple):
     kind: str
     arguments: Sequence[str]
 
 
 def is_python(process: Process) -> bool:
-    return bool(_PYTHON.fullmatch(_basename(_words(process)[0])))
+    return bool(_PYTHON.fullmatch(_basename(_argv(process)[0])))
 
 
 def python_target(process: Process) -> tuple[str | None, Sequence[str]]:
     """The script or module that an interpreter runs, and the arguments that follow it."""
-    words = _words(process)
+    words = _argv(process)
     position = 1
     while is_python(process) and position < len(words):
         word = words[position]
@@ -55,22 +55,22 @@ def python_target(process: Process) -> tuple[str | None, Sequence[str]]:
     return None, ()
 
 
-def server_of(process: Process) -> Server | None:
+def parse_server_command(process: Process) -> ServerCommand | None:
     """If the process itself is an engine's server. A shell, `docker run` or `grep` only mentions one."""
-    if not any(map(_MENTION.search, process.arguments)):
+    if not any(map(_ENGINE_MENTION.search, process.arguments)):
         return None
     target, arguments = python_target(process)
     if target is None:
-        target, *arguments = _words(process)
+        target, *arguments = _argv(process)
     module = "." + target.removesuffix(".py").replace("/", ".")
     if {"-h", "--help", "-V", "--version"} & {argument.partition("=")[0] for argument in arguments}:
         return None
-    for name, kind in _SERVERS.items():
+    for name, kind in _SERVER_PROGRAMS.items():
         if module.endswith(f".{name}"):
-            return Server(kind, arguments)
-    for name, kind in _COMMANDS.items():
+            return ServerCommand(kind, arguments)
+    for name, kind in _SERVE_SUBCOMMAND_PROGRAMS.items():
         if module.endswith(f".{name}") and list(arguments[:1]) == ["serve"]:
-            return Server(kind, arguments[1:])
+            return ServerCommand(kind, arguments[1:])
     return None
 
 
@@ -83,16 +83,16 @@ def is_tgi_shard(process: Process) -> bool:
 def display_name(process: Process) -> str:
     """The program, with its script or module. Arguments can hold secrets, and so can a title's later words."""
     first = process.arguments[0]
-    if title := _TITLE.match(first):
+    if title := _PROCESS_TITLE.match(first):
         return title[0]
     if not is_python(process):
         program = _basename(first.partition(" ")[0])
         return program if program.startswith(process.command) else process.command
     target = python_target(process)[0]
-    return f"{_basename(_words(process)[0])} {_basename(target or '')}".strip()
+    return f"{_basename(_argv(process)[0])} {_basename(target or '')}".strip()
 
 
-def _words(process: Process) -> Sequence[str]:
+def _argv(process: Process) -> Sequence[str]:
     # A process that sets its own title has one long argument.
     return (process.arguments[0].split() or [""]) if len(process.arguments) == 1 else process.arguments
 

@@ -13,9 +13,9 @@ class Unauthorized(TransportError):
     """The server does not accept the token, or does not know the node or its key."""
 
 
-class NameTaken(TransportError):
+class NodeNameConflict(TransportError):
     """Another machine holds this name, until an admin approves the change."""
 
 
-class Rejected(TransportError):
+class MessageRejected(TransportError):
     """The server will never accept this message."""

@@ -9,12 +9,12 @@ from gpulse.protocol.report import Event
 
 REPEAT_SECONDS = 120
 REPEAT_REPORTS = 3
-_MAX_HELD = 1000
+_MAX_BUFFERED = 1000
 _PRIORITY = {"engine-exit": 0, "xid": 1, "oom-kill": 2}
 
 
 @dataclass
-class _Held:
+class _BufferedEvent:
     event: Event
     since: float
     reports: int = 0
@@ -23,13 +23,13 @@ class _Held:
 class EventBuffer:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._held: dict[str, _Held] = {}
+        self._held: dict[str, _BufferedEvent] = {}
         self._lock = threading.Lock()
 
     def add(self, event: Event) -> None:
         with self._lock:
-            self._held.setdefault(event.id, _Held(event, self._clock()))
-            if len(self._held) > _MAX_HELD:
+            self._held.setdefault(event.id, _BufferedEvent(event, self._clock()))
+            if len(self._held) > _MAX_BUFFERED:
                 least = max(self._held.values(), key=lambda held: (held.reports > 0, _PRIORITY[held.event.kind]))
                 del self._held[least.event.id]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from gpulse.agent.background import Background
+from gpulse.agent.background import BackgroundCall
 from gpulse.agent.infiniband import read_ports
 from gpulse.agent.procfs import ProcFs, container_of, read_counter, read_text
 from gpulse.protocol.report import Disk, Host, InfinibandPort
@@ -24,9 +24,9 @@ _OVERLAY_ROOT = re.compile(r"^(?:\S+ ){4}/ .* - overlay ", re.MULTILINE)
 class HostReader:
     def __init__(self, proc: ProcFs, infiniband: Path, deadline_seconds: float) -> None:
         self._proc = proc
-        self._disks = Background[list[Disk]]("the disks", deadline_seconds)
+        self._disks = BackgroundCall[list[Disk]]("the disks", deadline_seconds)
         self._infiniband = infiniband
-        self._ports = Background[list[InfinibandPort] | None]("the InfiniBand ports", deadline_seconds)
+        self._ports = BackgroundCall[list[InfinibandPort] | None]("the InfiniBand ports", deadline_seconds)
         self._in_container = _in_container(proc.root / "self")
 
     def read(self) -> Host:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gpulse.agent.procfs import list_folder, read_text
+from gpulse.agent.procfs import list_directory, read_text
 from gpulse.protocol.report import MAX_INFINIBAND_PORTS, InfinibandPort
 
 
@@ -10,17 +10,17 @@ def read_ports(root: Path) -> list[InfinibandPort] | None:
     ports = [
         InfinibandPort(
             name=f"{device}/{number}",
-            state=_word(root / device / "ports" / number / "state"),
-            physical_state=_word(root / device / "ports" / number / "phys_state"),
+            state=_read_state(root / device / "ports" / number / "state"),
+            physical_state=_read_state(root / device / "ports" / number / "phys_state"),
         )
-        for device in sorted(list_folder(root))
+        for device in sorted(list_directory(root))
         # A virtual function comes and goes with the pod or guest that uses it.
-        if "physfn" not in list_folder(root / device / "device")
-        for number in sorted(list_folder(root / device / "ports"))
+        if "physfn" not in list_directory(root / device / "device")
+        for number in sorted(list_directory(root / device / "ports"))
     ]
     return ports[:MAX_INFINIBAND_PORTS] or None
 
 
-def _word(path: Path) -> str | None:
+def _read_state(path: Path) -> str | None:
     """The file reads like `4: ACTIVE`."""
     return read_text(path).partition(":")[2].strip() or None

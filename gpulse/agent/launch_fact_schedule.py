@@ -11,20 +11,20 @@ REFRESH_SECONDS = 300
 
 
 @dataclass
-class _Held:
+class _ScheduledFacts:
     facts: LaunchFacts
     reports: int = 0
     reported_at: float = 0
 
 
-class FactSchedule:
+class LaunchFactsSchedule:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._held: dict[str, _Held] = {}
+        self._held: dict[str, _ScheduledFacts] = {}
 
     def update(self, current: Sequence[LaunchFacts]) -> None:
         unchanged = {key: held for key, held in self._held.items() if held.facts in current}
-        self._held = {facts.engine_id: unchanged.get(facts.engine_id) or _Held(facts) for facts in current}
+        self._held = {facts.engine_id: unchanged.get(facts.engine_id) or _ScheduledFacts(facts) for facts in current}
 
     def due(self) -> list[LaunchFacts]:
         """The least often sent first, so that what does not fit in one report leads the next."""

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from gpulse.agent.procfs import Process, ProcFs
-from gpulse.protocol.report import Gpu, GpuProcess, Owner
+from gpulse.protocol.report import Gpu, GpuProcess, ProcessOwner
 
-REMEMBER_SECONDS = 120
+OWNER_TTL_SECONDS = 120
 
 
-class Owners:
+class ProcessOwnerCache:
     def __init__(self, proc: ProcFs) -> None:
         self._proc = proc
         self._seen: dict[int, tuple[float, GpuProcess]] = {}
@@ -23,13 +23,13 @@ class Owners:
 
     def remember(self, gpus: Sequence[Gpu], now: float) -> None:
         # Those of the last reading are kept however long the interval is.
-        since, self._read_at = min(now - REMEMBER_SECONDS, self._read_at), now
+        since, self._read_at = min(now - OWNER_TTL_SECONDS, self._read_at), now
         living = {one.pid: (now, one) for gpu in gpus for one in gpu.processes or () if one.name}
         kept = {pid: seen for pid, seen in self._seen.items() if seen[0] >= since}
         self._seen = kept | living  # replaced whole, as another thread reads it
         self._jobs = {pid: job for pid, job in self._jobs.items() if pid in self._seen}
 
-    def complete(self, owner: Owner) -> Owner:
+    def complete(self, owner: ProcessOwner) -> ProcessOwner:
         if (seen := self._seen.get(owner.pid)) is None:
             return owner
-        return Owner.model_validate(owner.model_dump() | seen[1].model_dump(exclude_none=True))
+        return ProcessOwner.model_validate(owner.model_dump() | seen[1].model_dump(exclude_none=True))

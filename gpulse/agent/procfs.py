@@ -15,7 +15,7 @@ _SLURM_JOB = re.compile(r"slurm[^/\n]*/(?:uid_\d+/)?job_(\d+)")
 
 
 @dataclass(frozen=True)
-class Roots:
+class HostPaths:
     """Where the kernel's files are."""
 
     proc: Path = Path("/proc")
@@ -60,7 +60,7 @@ def read_counter(path: Path, name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def list_folder(path: str | Path) -> list[str]:
+def list_directory(path: str | Path) -> list[str]:
     try:
         return os.listdir(path)  # noqa: PTH208 (a Path for each of thousands of pids is dear)
     except OSError:
@@ -89,7 +89,7 @@ class ProcFs:
         return read_text(f"{self.root}/{pid}/{name}")
 
     def pids(self) -> set[int]:
-        return {int(name) for name in list_folder(self.root) if name.isdigit()}
+        return {int(name) for name in list_directory(self.root) if name.isdigit()}
 
     def process(self, pid: int) -> Process | None:
         """None also for a zombie."""

@@ -14,15 +14,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpulse.agent.collector import Collector
-from gpulse.agent.delivery.credentials import Credentials
+from gpulse.agent.delivery.credentials import NodeCredentials
 from gpulse.agent.delivery.http_transport import HttpTransport
-from gpulse.agent.delivery.sender import Sender
+from gpulse.agent.delivery.sender import ReportSender
 from gpulse.agent.delivery.spool import Spool
 from gpulse.agent.delivery.uplink import Uplink, is_broker_url
 from gpulse.agent.errors import AgentError
-from gpulse.agent.locate import Setup, setup_file
-from gpulse.agent.optional_sources import Extras
-from gpulse.agent.pause_file import Answer, Pause, answer_file, current_pause
+from gpulse.agent.locate import AgentSetup, setup_file
+from gpulse.agent.optional_features import OptionalFeatures
+from gpulse.agent.pause_file import PauseRequest, PauseStatus, current_pause, status_file
 from gpulse.agent.state import default_state_dir, locked
 from gpulse.protocol.report import NODE_NAME_PATTERN, Report
 from gpulse.protocol.report_size import report_json
@@ -46,12 +46,12 @@ class AgentOptions:
     interval_seconds: float = _DEFAULT_INTERVAL_SECONDS
     state_dir: Path | None = None
     log_globs: Sequence[str] = ()
-    extras: Extras = field(default_factory=Extras)
+    features: OptionalFeatures = field(default_factory=OptionalFeatures)
 
 
 def run_agent(options: AgentOptions) -> None:
     """Reports until SIGTERM or SIGINT. Raises AgentError if it cannot."""
-    node, interval = checked_name(options.name), options.interval_seconds
+    node, interval = validate_node_name(options.name), options.interval_seconds
     if not _MIN_INTERVAL_SECONDS <= interval <= _MAX_INTERVAL_SECONDS:
         raise AgentError(f"the interval must be from {_MIN_INTERVAL_SECONDS} to {_MAX_INTERVAL_SECONDS} seconds")
     if options.broker and not is_broker_url(options.broker):
@@ -62,25 +62,27 @@ def run_agent(options: AgentOptions) -> None:
     # Unlike an Event, this can be written to from a signal handler that interrupts its reader.
     stop: queue.SimpleQueue[AgentError | None] = queue.SimpleQueue()
     with locked(state_dir), _on_stop_signal(lambda: stop.put(None)), contextlib.ExitStack() as stack:
-        credentials = Credentials(state_dir / "credentials.json", node)
+        credentials = NodeCredentials(state_dir / "credentials.json", node)
         if not token and not credentials.enrolment:
             raise AgentError(f"--token is needed, because {state_dir} holds no key for the node {node}")
         credentials.save_claim()
         setup_file(state_dir).save(_setup_of(node, options))
         deadline = min(max(interval / 2, _MIN_DEADLINE_SECONDS), _MAX_DEADLINE_SECONDS)
-        collector = Collector(node, interval, deadline, options.log_globs, state_dir, extras=options.extras)
+        collector = Collector(node, interval, deadline, options.log_globs, state_dir, features=options.features)
         stack.callback(collector.close)
-        sender = Sender(Uplink(http, credentials, token, options.broker), Spool(state_dir / "spool"), stop.put)
+        sender = ReportSender(Uplink(http, credentials, token, options.broker), Spool(state_dir / "spool"), stop.put)
         stack.callback(sender.close)
         logger.info("Reporting as %s to %s every %g s", node, options.server, interval)
-        if error := _beat(collector, sender, interval, state_dir, stop):
+        if error := _report_loop(collector, sender, interval, state_dir, stop):
             raise error
 
 
-def report_once(name: str | None = None, log_globs: Sequence[str] = (), extras: Extras | None = None) -> Report:
+def report_once(
+    name: str | None = None, log_globs: Sequence[str] = (), features: OptionalFeatures | None = None
+) -> Report:
     """Needs no server, and writes nothing."""
     collector = Collector(
-        checked_name(name), _DEFAULT_INTERVAL_SECONDS, _MAX_DEADLINE_SECONDS, log_globs, extras=extras
+        validate_node_name(name), _DEFAULT_INTERVAL_SECONDS, _MAX_DEADLINE_SECONDS, log_globs, features=features
     )
     with contextlib.closing(collector):
         report = collector.collect()
@@ -94,7 +96,7 @@ def default_name() -> str:
     return re.sub(r"[^A-Za-z0-9._-]+", "-", socket.gethostname()).lstrip("._-")[:128] or "node"
 
 
-def checked_name(name: str | None) -> str:
+def validate_node_name(name: str | None) -> str:
     if name is None:
         return default_name()
     if not re.fullmatch(NODE_NAME_PATTERN, name):
@@ -105,27 +107,31 @@ def checked_name(name: str | None) -> str:
     return name
 
 
-def _setup_of(node: str, options: AgentOptions) -> Setup:
+def _setup_of(node: str, options: AgentOptions) -> AgentSetup:
     docker_host = None
-    if options.extras.docker:
+    if options.features.docker:
         from gpulse.agent.supervisors.docker_api import host_from_environment
 
         docker_host = host_from_environment()
-    return Setup(
+    return AgentSetup(
         name=node,
         server=options.server,
         broker=options.broker,
         log_globs=[str(Path(os.path.expanduser(glob)).absolute()) for glob in options.log_globs],  # noqa: PTH111
         docker_host=docker_host,
-        journal_units=list(options.extras.journal_units),
+        journal_units=list(options.features.journal_units),
     )
 
 
-def _beat(
-    collector: Collector, sender: Sender, interval: float, state_dir: Path, stop: queue.SimpleQueue[AgentError | None]
+def _report_loop(
+    collector: Collector,
+    sender: ReportSender,
+    interval: float,
+    state_dir: Path,
+    stop: queue.SimpleQueue[AgentError | None],
 ) -> AgentError | None:
-    answers, due = answer_file(state_dir), time.monotonic()
-    earlier: Pause | None = None
+    answers, due = status_file(state_dir), time.monotonic()
+    earlier: PauseRequest | None = None
     while True:
         if (pause := current_pause(state_dir)) != earlier:
             earlier, due = pause, time.monotonic()
@@ -136,7 +142,7 @@ def _beat(
             except Exception:  # a node that is short of memory or threads is the one most worth hearing from again
                 logger.exception("Could not take a reading")
             due = max(due + interval, time.monotonic())
-        answers.save(Answer(pause_id=pause.id if pause else None, readers=readers, driver=collector.driver))
+        answers.save(PauseStatus(pause_id=pause.id if pause else None, readers=readers, driver=collector.driver))
         with contextlib.suppress(queue.Empty):
             return stop.get(timeout=min(max(0, due - time.monotonic()), _PAUSE_POLL_SECONDS))
 

@@ -36,7 +36,7 @@ def locked(folder: Path) -> Iterator[None]:
         raise AgentError(f"cannot write to the state folder {folder}: {error.strerror}") from None
     try:
         try:
-            _take(lock)
+            _acquire_lock(lock)
         except BlockingIOError:
             raise AgentError(f"another agent is using the state folder {folder}") from None
         except OSError as error:
@@ -46,7 +46,7 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(lock)
 
 
-def _take(lock: int) -> None:
+def _acquire_lock(lock: int) -> None:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:  # `is_locked` holds it for an instant

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gpulse.agent.kmsg import Kmsg
-from gpulse.agent.process_owners import REMEMBER_SECONDS, Owners
-from gpulse.diagnosis.xids import Side
-from gpulse.protocol.report import Gpu, Owner, XidEvent
+from gpulse.agent.process_owners import OWNER_TTL_SECONDS, ProcessOwnerCache
+from gpulse.diagnosis.xids import FaultSource
+from gpulse.protocol.report import Gpu, ProcessOwner, XidEvent
 
 _ADDRESS = r"(?P<address>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.\d)?"
 _XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)]*\): (?P<number>\d{{1,9}}),")
 _SXID = re.compile(rf"nvidia-nvswitch\d+: SXid \(PCI:{_ADDRESS}\): (?P<number>\d{{1,9}}), (?:Non-f|F)atal")
 _OFF_THE_BUS = re.compile(rf"NVRM: GPU (?:at )?{_ADDRESS}:? (?:GPU )?has fallen off the bus")
 _PROCESS = re.compile(r", pid='?([1-9]\d{0,8})'?(?:, name=([^,<][^,]*))?")
-_GRAVITY = re.compile(r"\b(?:Non-?fatal|(Fatal))\b")
+_FATALITY = re.compile(r"\b(?:Non-?fatal|(Fatal))\b")
 _FELL_OFF_THE_BUS, _UNKNOWN_XID = 79, 999
 _SAME_FAULT_SECONDS = 60
 _MAX_EVENTS = 100
@@ -25,7 +25,7 @@ _MAX_EVENTS = 100
 class XidWatcher:
     """It reads the log itself, because the thread that reads processes can block on the very GPU that has failed."""
 
-    def __init__(self, kmsg: Path, boot_id: str | None, owners: Owners, interval_seconds: float) -> None:
+    def __init__(self, kmsg: Path, boot_id: str | None, owners: ProcessOwnerCache, interval_seconds: float) -> None:
         self._kmsg = Kmsg(kmsg)
         self._boot_id = boot_id or uuid.uuid4().hex
         self._owners = owners
@@ -54,7 +54,7 @@ class XidWatcher:
             if not any(self._repeats(event, earlier) for earlier in (*events[-_MAX_EVENTS:], *self._told)):
                 events.append(event)
         # A flood of programs' faults must not crowd out the card's own.
-        events.sort(key=lambda event: (event.explanation.side != Side.HARDWARE, -event.at))
+        events.sort(key=lambda event: (event.explanation.side != FaultSource.HARDWARE, -event.at))
         events = sorted(events[:_MAX_EVENTS], key=lambda event: event.at)
         self._told.extend(events)
         return events
@@ -67,18 +67,20 @@ class XidWatcher:
             if not (match := _XID.match(line) or _SXID.match(line) or _OFF_THE_BUS.match(line)):
                 continue
             at = min(printed_at, now) if self._is_first_reading else now
-            address, gravity = _plain(match["address"]), _GRAVITY.search(line)
-            owner = Owner(pid=int(named[1]), name=named[2]) if (named := _PROCESS.search(line)) else None
+            address, gravity = _normalize_pci_address(match["address"]), _FATALITY.search(line)
+            owner = ProcessOwner(pid=int(named[1]), name=named[2]) if (named := _PROCESS.search(line)) else None
             yield XidEvent(
                 id=f"xid:{self._boot_id}:{sequence}",
                 at=at,
                 xid=int(match.groupdict().get("number", _FELL_OFF_THE_BUS)),
-                gpu_uuid=next((gpu.uuid for gpu in gpus if _plain(gpu.pci_bus_id or "") == address), None),
+                gpu_uuid=next(
+                    (gpu.uuid for gpu in gpus if _normalize_pci_address(gpu.pci_bus_id or "") == address), None
+                ),
                 nvswitch=match.re is _SXID or None,
                 pci_address=address,
                 fatal=bool(gravity[1]) if gravity else None,
                 # An old line's pid may be a stranger's by now.
-                owner=self._owners.complete(owner) if owner and now - at < REMEMBER_SECONDS else owner,
+                owner=self._owners.complete(owner) if owner and now - at < OWNER_TTL_SECONDS else owner,
                 line=line,
             )
 
@@ -90,12 +92,12 @@ class XidWatcher:
         else:
             is_same_card = event.gpu_uuid in (None, earlier.gpu_uuid)
         is_a_neighbours = event.owner and earlier.owner and event.owner.pid != earlier.owner.pid
-        if is_a_neighbours and event.explanation.side == Side.APPLICATION:
+        if is_a_neighbours and event.explanation.side == FaultSource.APPLICATION:
             return False
         return is_same_card and abs(event.at - earlier.at) <= self._window_seconds
 
 
-def _plain(address: str) -> str:
+def _normalize_pci_address(address: str) -> str:
     """NVML writes 00000000:3B:00.0 for what the driver's log calls 0000:3b:00."""
     domain, _, rest = address.lower().partition(".")[0].partition(":")
     return f"{domain.lstrip('0'):0>4}:{rest}"

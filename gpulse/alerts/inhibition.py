@@ -9,40 +9,40 @@ from datetime import timedelta
 
 from endpoints.models import State
 from endpoints.snapshot import ReplicaView
-from endpoints.state.status import READY
+from endpoints.state.status import READY_STATES
 from fleet.models import Node
-from gpulse.alerts.incidents.impact import SAME_FAULT, Location, failed_gpus, locate, nodes_of
+from gpulse.alerts.incidents.impact import SAME_FAULT, IncidentLocation, failed_gpus, locate, nodes_of
 from gpulse.alerts.models import ClosedAs, Incident, Severity
 from gpulse.alerts.rule_kinds import (
     CRASH_LOOP,
     ENDPOINT_DOWN,
     ENDPOINT_UNKNOWN,
-    EXITS,
-    HARDWARE,
+    EXIT_RULES,
+    HARDWARE_FAULT_RULES,
+    LOAD_RULES,
     MASS_OUTAGE,
     NODE_SILENT,
-    OUTAGES,
+    OUTAGE_RULES,
     REPLICA_DOWN,
-    STRAIN,
 )
-from gpulse.alerts.rules.base import Facts
+from gpulse.alerts.rules.base import RuleContext
 
 # How long an engine gets to follow, once its node or GPU is back or someone has stopped it to end a hang.
 RECOVERY = timedelta(minutes=5)
-_ONSET = timedelta(minutes=10)
-_LONGEST_WAIT = timedelta(seconds=30)
+_MAX_TIME_APART = timedelta(minutes=10)
+_MAX_WAIT = timedelta(seconds=30)
 # An agent and a health check learn of one event up to this far apart.
 _REPORT_LAG = timedelta(seconds=30)
 _NO_CAUSE = ("unknown", "deliberate")
 # For each rule about load, those whose fix includes its own.
-_STRAIN_INHIBITORS = {
+_LOAD_INHIBITORS = {
     "saturation": ("kv-pressure",),
     "latency": ("kv-pressure", "saturation", "latency-baseline"),
     "latency-baseline": ("kv-pressure", "saturation", "latency"),
 }
 
 
-class Candidates:
+class InhibitionSources:
     """Incidents that are open, or were resolved within RECOVERY, by what they could have in common with another."""
 
     def __init__(self, incidents: Sequence[Incident]) -> None:
@@ -67,12 +67,13 @@ def lineage(incident: Incident) -> Iterator[Incident]:
         link = link.parent
 
 
-def find_parent(incident: Incident, sources: Candidates, context: Facts) -> Incident | None:
-    if incident.rule not in (*HARDWARE, *EXITS, *OUTAGES, *STRAIN, "rollout-stalled"):
+def find_parent(incident: Incident, sources: InhibitionSources, context: RuleContext) -> Incident | None:
+    if incident.rule not in (*HARDWARE_FAULT_RULES, *EXIT_RULES, *OUTAGE_RULES, *LOAD_RULES, "rollout-stalled"):
         return None
     location = locate(incident, context)
     for source in sorted(
-        sources.near(incident), key=lambda source: (source.rule != NODE_SILENT, source.rule not in HARDWARE, source.pk)
+        sources.near(incident),
+        key=lambda source: (source.rule != NODE_SILENT, source.rule not in HARDWARE_FAULT_RULES, source.pk),
     ):
         if (
             _is_related(source, incident, location, sources.silent)
@@ -83,39 +84,39 @@ def find_parent(incident: Incident, sources: Candidates, context: Facts) -> Inci
     return None
 
 
-def _is_related(source: Incident, incident: Incident, location: Location, silent: set[str | None]) -> bool:
+def _is_related(source: Incident, incident: Incident, location: IncidentLocation, silent: set[str | None]) -> bool:
     """Return whether the two are in places, and of kinds, that one fault can join."""
     apart = abs(incident.opened_at - (source.happened_at or source.opened_at))
-    if incident.rule in HARDWARE:
-        is_same_gpu = incident.gpu is not None and incident.gpu == source.gpu and apart < _ONSET
-        is_earlier = source.rule in HARDWARE and source.pk < incident.pk and source.resolved_at is None
+    if incident.rule in HARDWARE_FAULT_RULES:
+        is_same_gpu = incident.gpu is not None and incident.gpu == source.gpu and apart < _MAX_TIME_APART
+        is_earlier = source.rule in HARDWARE_FAULT_RULES and source.pk < incident.pk and source.resolved_at is None
         return is_earlier and source.node == incident.node and (is_same_gpu or apart < SAME_FAULT)
-    if source.rule in (NODE_SILENT, *HARDWARE):
+    if source.rule in (NODE_SILENT, *HARDWARE_FAULT_RULES):
         is_listed = incident.endpoint in source.took_down or (
             incident.endpoint is None and incident.node == source.node
         )
         if source.rule == NODE_SILENT:
             return is_listed and (
-                incident.rule in STRAIN or (source.node in location.nodes and location.nodes <= silent)
+                incident.rule in LOAD_RULES or (source.node in location.nodes and location.nodes <= silent)
             )
         is_on_it = source.gpu in location.gpus if source.gpu else source.node in location.nodes
         is_lasting = source.rule == "gpu-lost" and source.resolved_at is None
-        return is_listed and (is_on_it or incident.rule in STRAIN) and (is_lasting or apart < _ONSET)
+        return is_listed and (is_on_it or incident.rule in LOAD_RULES) and (is_lasting or apart < _MAX_TIME_APART)
     if (source.endpoint or source.subject) != (incident.endpoint or incident.subject):
         return False
-    if incident.rule in STRAIN:
-        return source.rule in _STRAIN_INHIBITORS.get(incident.rule, ()) or (
-            source.rule in (*EXITS, *OUTAGES) and source.rule != ENDPOINT_UNKNOWN and apart < _ONSET
+    if incident.rule in LOAD_RULES:
+        return source.rule in _LOAD_INHIBITORS.get(incident.rule, ()) or (
+            source.rule in (*EXIT_RULES, *OUTAGE_RULES) and source.rule != ENDPOINT_UNKNOWN and apart < _MAX_TIME_APART
         )
     if incident.rule == "rollout-stalled":
         return source.rule == CRASH_LOOP
     # An exit that an outage inhibits was never told of, so it adds nothing to that outage's notification.
-    if source.rule in EXITS:
-        return not (source.parent and source.parent.rule in OUTAGES)
-    return source.rule in OUTAGES and source.rule not in (incident.rule, ENDPOINT_UNKNOWN)
+    if source.rule in EXIT_RULES:
+        return not (source.parent and source.parent.rule in OUTAGE_RULES)
+    return source.rule in OUTAGE_RULES and source.rule not in (incident.rule, ENDPOINT_UNKNOWN)
 
 
-def covers(source: Incident, incident: Incident, context: Facts) -> bool:
+def covers(source: Incident, incident: Incident, context: RuleContext) -> bool:
     """Return whether people who get the source's notification know all that the incident would now tell them."""
     # What is only for information, such as an application's Xid, reaches nobody by default.
     if Severity(source.severity).rank < max(Severity(incident.severity).rank, Severity.WARNING.rank):
@@ -125,52 +126,52 @@ def covers(source: Incident, incident: Incident, context: Facts) -> bool:
     if source.rule == MASS_OUTAGE:
         has_relapsed = incident.notified_at is not None and incident.onset > incident.notified_at
         return not (incident.is_ongoing and source.resolved_at) and not has_relapsed
-    if incident.rule in HARDWARE:
+    if incident.rule in HARDWARE_FAULT_RULES:
         is_within = source.resolved_at is None or (incident.happened_at or context.now) <= source.resolved_at
         return is_within and set(incident.took_down) <= set(source.took_down)
-    if incident.rule in STRAIN:
+    if incident.rule in LOAD_RULES:
         over_at = source.ended_at or source.resolved_at
         # A rule about load goes by the last five minutes, so it lags behind the outage.
-        return over_at is None or (source.rule not in STRAIN and context.now - over_at < RECOVERY)
-    if source.rule in (NODE_SILENT, *HARDWARE):
+        return over_at is None or (source.rule not in LOAD_RULES and context.now - over_at < RECOVERY)
+    if source.rule in (NODE_SILENT, *HARDWARE_FAULT_RULES):
         return _node_fault_covers(source, incident, context)
     if incident.rule == "rollout-stalled":
         return source.is_ongoing
     return _is_within_impact(source, incident, context) and _endpoint_fault_covers(source, incident, context)
 
 
-def _node_fault_covers(source: Incident, incident: Incident, context: Facts) -> bool:
+def _node_fault_covers(source: Incident, incident: Incident, context: RuleContext) -> bool:
     if incident.endpoint is None:  # an engine that was found gone when the node came back
         return source.resolved_at is None or incident.onset <= source.resolved_at + _REPORT_LAG
     told_at = next((ancestor.notified_at for ancestor in lineage(source) if ancestor.notified_at), context.now)
     # The page about a GPU lists what runs on it, which may take a moment to die.
-    if incident.onset > told_at + (SAME_FAULT if source.rule in HARDWARE else timedelta(0)):
+    if incident.onset > told_at + (SAME_FAULT if source.rule in HARDWARE_FAULT_RULES else timedelta(0)):
         return False
-    if source.rule in HARDWARE and incident.resumed_at and incident.resumed_at > told_at:
+    if source.rule in HARDWARE_FAULT_RULES and incident.resumed_at and incident.resumed_at > told_at:
         return False
     is_awaited = source.resolved_at is None or context.now - source.resolved_at <= RECOVERY
     return is_awaited or not incident.is_ongoing or _is_starting(incident, context)
 
 
-def _is_within_impact(source: Incident, incident: Incident, context: Facts) -> bool:
+def _is_within_impact(source: Incident, incident: Incident, context: RuleContext) -> bool:
     """Return whether it began before the source's impact ended, and has ended too or has only just outlasted it."""
     if (over_at := source.ended_at or source.resolved_at) is None:
         return True
-    is_late_news = incident.rule in EXITS and not incident.is_ongoing
+    is_late_news = incident.rule in EXIT_RULES and not incident.is_ongoing
     began_within = incident.onset <= over_at + _REPORT_LAG if is_late_news else incident.onset < over_at
     return began_within and (not incident.is_ongoing or context.now - over_at < _REPORT_LAG)
 
 
-def _endpoint_fault_covers(source: Incident, incident: Incident, context: Facts) -> bool:
+def _endpoint_fault_covers(source: Incident, incident: Incident, context: RuleContext) -> bool:
     if incident.rule == ENDPOINT_UNKNOWN:
         return bool(_endpoints_down(source))
     if not _endpoints_down(incident) <= _endpoints_down(source):
         return False
-    if source.rule in EXITS:
+    if source.rule in EXIT_RULES:
         # Once it has served again, the page about an exit no longer says that it is down.
         if source.notified_at and source.resumed_at:
             return False
-        if incident.rule in EXITS:
+        if incident.rule in EXIT_RULES:
             is_one_outage = source.subject == incident.subject or bool(source.took_down) or source.notified_at is None
             return is_one_outage and incident.cause in (source.cause, *_NO_CAUSE)
         return incident.rule == ENDPOINT_DOWN or (incident.rule == REPLICA_DOWN and _is_same_replica(source, incident))
@@ -178,11 +179,11 @@ def _endpoint_fault_covers(source: Incident, incident: Incident, context: Facts)
         return False
     if source.rule == ENDPOINT_DOWN:
         # `gpulse.alerts.incidents.reconcile` gives the outage the cause and the fix of such an exit, and sends it again.
-        return incident.rule in (*EXITS, REPLICA_DOWN) and incident.onset > source.onset - SAME_FAULT
+        return incident.rule in (*EXIT_RULES, REPLICA_DOWN) and incident.onset > source.onset - SAME_FAULT
     # What remains is the restart that the page about a hang, wrong output or a lost replica has asked for.
     if not _is_same_replica(source, incident):
         return False
-    if incident.rule in EXITS:
+    if incident.rule in EXIT_RULES:
         is_plain_restart = incident.rule != CRASH_LOOP and incident.cause in (source.cause, *_NO_CAUSE)
         return is_plain_restart and incident.onset > source.onset - _REPORT_LAG
     is_awaited = context.now - incident.opened_at <= RECOVERY or _is_starting(incident, context)
@@ -197,7 +198,7 @@ def _is_same_replica(source: Incident, incident: Incident) -> bool:
     return set(incident.replicas) <= set(source.replicas)
 
 
-def _is_starting(incident: Incident, context: Facts) -> bool:
+def _is_starting(incident: Incident, context: RuleContext) -> bool:
     endpoint = context.endpoints.get(incident.endpoint or "")
     return endpoint is not None and State.STARTING in (
         endpoint.row.state,
@@ -205,33 +206,33 @@ def _is_starting(incident: Incident, context: Facts) -> bool:
     )
 
 
-def must_wait(incident: Incident, context: Facts, silent: set[str | None]) -> bool:
+def must_wait(incident: Incident, context: RuleContext, silent: set[str | None]) -> bool:
     """Return whether what would inhibit it, or what it would list, is about to be known. The wait is bounded."""
     waited = context.now - incident.opened_at
     if incident.rule == NODE_SILENT and (node := context.nodes.get(incident.node or "")):
-        return waited < _LONGEST_WAIT and any(
-            _is_unchecked(replica, node) for replica in context.picture.replicas_on(node)
+        return waited < _MAX_WAIT and any(
+            _is_unchecked(replica, node) for replica in context.snapshot.replicas_on(node)
         )
-    if incident.rule not in (*EXITS, *OUTAGES):
+    if incident.rule not in (*EXIT_RULES, *OUTAGE_RULES):
         return False
-    if incident.happened_at and waited < _LONGEST_WAIT and _awaits_checks(incident, context):
+    if incident.happened_at and waited < _MAX_WAIT and _awaits_checks(incident, context):
         return True
     location = locate(incident, context)
     for node in (context.nodes[name] for name in location.nodes - silent if name and name in context.nodes):
-        is_overdue = incident.rule in OUTAGES and _stopped_reporting_with(node, incident, context)
+        is_overdue = incident.rule in OUTAGE_RULES and _stopped_reporting_with(node, incident, context)
         has_bad_gpu = bool(location.gpus & failed_gpus(node))
-        if (is_overdue or has_bad_gpu) and waited < node.longest_silence + context.settings.pending + _LONGEST_WAIT:
+        if (is_overdue or has_bad_gpu) and waited < node.report_timeout + context.settings.pending + _MAX_WAIT:
             return True
     return False
 
 
-def _stopped_reporting_with(node: Node, outage: Incident, context: Facts) -> bool:
+def _stopped_reporting_with(node: Node, outage: Incident, context: RuleContext) -> bool:
     if node.last_seen is None:
         return False
     return node.last_seen < outage.onset + node.interval and context.now - node.last_seen > node.interval
 
 
-def _awaits_checks(exit: Incident, context: Facts) -> bool:
+def _awaits_checks(exit: Incident, context: RuleContext) -> bool:
     """Return whether the other replicas have yet to be checked, which shows if the exit has left the endpoint down."""
     endpoint = context.endpoints.get(exit.endpoint or "")
     if endpoint is None or len(endpoint.replicas) < 2 or not exit.replicas:
@@ -243,6 +244,10 @@ def _awaits_checks(exit: Incident, context: Facts) -> bool:
 def _is_unchecked(replica: ReplicaView, node: Node) -> bool:
     """It seemed well, but nothing has looked at it since the report that its node failed to send."""
     checked_at = replica.observation.checked_at
-    if node.name not in nodes_of(replica) or replica.row.state not in READY or not (checked_at and node.last_seen):
+    if (
+        node.name not in nodes_of(replica)
+        or replica.row.state not in READY_STATES
+        or not (checked_at and node.last_seen)
+    ):
         return False
     return checked_at < node.last_seen + 1.5 * node.interval

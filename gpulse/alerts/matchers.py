@@ -10,12 +10,12 @@ from zoneinfo import ZoneInfo
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from gpulse.common.durations import Duration
-from gpulse.common.names import Line, Name
-from gpulse.core.api.label_filter import fits
+from gpulse.common.names import Name, TextLine
 from gpulse.core.api.label_filter import has_labels as has_labels
-from gpulse.core.stored_settings import Strict
+from gpulse.core.api.label_filter import matches_pattern
+from gpulse.core.stored_settings import StrictModel
 
-Labels = Annotated[dict[Line, Line], Field(max_length=50)]
+Labels = Annotated[dict[TextLine, TextLine], Field(max_length=50)]
 
 
 class Matchable(Protocol):
@@ -25,17 +25,19 @@ class Matchable(Protocol):
     labels: dict[str, str]
 
 
-class Matcher(Strict):
+class Matcher(StrictModel):
     """Selects the incidents that match every field given, so an empty matcher selects all. `*` stands for any text."""
 
-    rule: Line | None = None
-    endpoint: Line | None = None
-    node: Line | None = None
+    rule: TextLine | None = None
+    endpoint: TextLine | None = None
+    node: TextLine | None = None
     labels: Labels = {}
 
     def matches(self, incident: Matchable) -> bool:
         named = ((self.rule, incident.rule), (self.endpoint, incident.endpoint), (self.node, incident.node))
-        return all(fits(wish, value) for wish, value in named if wish) and has_labels(incident.labels, self.labels)
+        return all(matches_pattern(wish, value) for wish, value in named if wish) and has_labels(
+            incident.labels, self.labels
+        )
 
     def describe(self) -> str:
         named = [f"{name} {value}" for name in ("rule", "endpoint", "node") if (value := getattr(self, name))]

@@ -8,7 +8,7 @@ from django.db import models
 from django.utils import timezone
 
 from gpulse.alerts.matchers import Matcher
-from gpulse.alerts.rule_kinds import EXITS
+from gpulse.alerts.rule_kinds import EXIT_RULES
 
 
 class Severity(models.TextChoices):
@@ -107,7 +107,7 @@ class Incident(models.Model):
     @property
     def is_event_only(self) -> bool:
         """Return whether it is about an event, such as an Xid, whose impact gpulse cannot follow."""
-        return self.happened_at is not None and self.rule not in EXITS
+        return self.happened_at is not None and self.rule not in EXIT_RULES
 
     @property
     def onset(self) -> datetime:

@@ -8,8 +8,17 @@ STUCK_QUEUE = "stuck-queue"
 CRASH_LOOP = "crash-loop"
 MASS_OUTAGE = "mass-outage"
 
-HARDWARE = ("gpu-lost", "xid", "ecc-errors", "row-remap", "nvlink-down", "sxid", "pcie-link", "fabric-manager")
-EXITS = ("oom-restart", "engine-restart", CRASH_LOOP)
-OUTAGES = (ENDPOINT_DOWN, STUCK_QUEUE, REPLICA_DOWN, "wrong-output", ENDPOINT_UNKNOWN)
+HARDWARE_FAULT_RULES = (
+    "gpu-lost",
+    "xid",
+    "ecc-errors",
+    "row-remap",
+    "nvlink-down",
+    "sxid",
+    "pcie-link",
+    "fabric-manager",
+)
+EXIT_RULES = ("oom-restart", "engine-restart", CRASH_LOOP)
+OUTAGE_RULES = (ENDPOINT_DOWN, STUCK_QUEUE, REPLICA_DOWN, "wrong-output", ENDPOINT_UNKNOWN)
 # What goes wrong with an endpoint under too much load, as when part of it is lost.
-STRAIN = ("saturation", "kv-pressure", "latency", "latency-baseline", "error-rate")
+LOAD_RULES = ("saturation", "kv-pressure", "latency", "latency-baseline", "error-rate")

@@ -8,13 +8,15 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from gpulse.alerts.matchers import Labels, has_labels
 from gpulse.common.durations import Duration
-from gpulse.common.names import Line
-from gpulse.core.stored_settings import Strict
+from gpulse.common.names import TextLine
+from gpulse.core.stored_settings import StrictModel
 
 SeverityName = Annotated[
     Literal["info", "warning", "critical"], BeforeValidator(lambda word: str(word).strip().lower())
 ]
-Figure = Annotated[float, BeforeValidator(lambda value: value.removesuffix("%") if isinstance(value, str) else value)]
+ThresholdValue = Annotated[
+    float, BeforeValidator(lambda value: value.removesuffix("%") if isinstance(value, str) else value)
+]
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,11 @@ class Threshold:
     most: float = 1e12
 
 
-class Tuning(Strict):
+class RuleOptions(StrictModel):
     enabled: bool | None = None
     severity: SeverityName | None = None
     pending: Duration | None = None
-    thresholds: dict[Line, Figure] = {}
+    thresholds: dict[TextLine, ThresholdValue] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -45,16 +47,16 @@ class Tuning(Strict):
         return own | {"thresholds": given | loose} if loose else value
 
 
-class Override(Tuning):
+class LabelOverride(RuleOptions):
     labels: Annotated[Labels, Field(min_length=1)]
 
 
-class RuleTuning(Tuning):
-    overrides: Annotated[list[Override], Field(max_length=200)] = []
+class RuleOverrides(RuleOptions):
+    overrides: Annotated[list[LabelOverride], Field(max_length=200)] = []
 
-    def for_labels(self, labels: Mapping[str, str]) -> Tuning:
+    def for_labels(self, labels: Mapping[str, str]) -> RuleOptions:
         """Return the options that apply to something with these labels. Of two matching overrides, the later wins."""
-        result: Tuning = self
+        result: RuleOptions = self
         for override in self.overrides:
             if has_labels(labels, override.labels):
                 given = {name: getattr(override, name) for name in ("enabled", "severity", "pending")}
@@ -63,4 +65,4 @@ class RuleTuning(Tuning):
         return result
 
 
-UNTUNED = RuleTuning()
+NO_OVERRIDES = RuleOverrides()

@@ -8,43 +8,43 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from gpulse.alerts.matchers import MaintenanceWindow
-from gpulse.alerts.rule_overrides import RuleTuning
+from gpulse.alerts.rule_overrides import RuleOverrides
 from gpulse.alerts.rules import RULES
 from gpulse.alerts.rules.base import thresholds_of
 from gpulse.alerts.settings import AlertSettings
 from gpulse.alerts.watchdog import notices
-from gpulse.common.errors import InputError, explain
+from gpulse.common.errors import InputError, describe_validation_error
 from gpulse.core.db.locks import exclusive
 
 
-class TuningError(InputError):
+class RuleOverrideError(InputError):
     def __init__(self, place: tuple[str | int, ...], problem: str) -> None:
         super().__init__(problem)
         self.place = place  # the path to the mistake within the `alerts` section
 
 
-def check_tuning(settings: AlertSettings) -> None:
+def check_overrides(settings: AlertSettings) -> None:
     rules = {rule.name: rule for rule in RULES}
     for index, window in enumerate(settings.maintenance):
         check_rule_name(window.rule, ("maintenance", index))
     for name, tuning in settings.rules.items():
         if name not in rules:
-            raise TuningError(("rules", name), f"there is no rule called {name}; {_hint(name, rules)}")
+            raise RuleOverrideError(("rules", name), f"there is no rule called {name}; {_hint(name, rules)}")
         known = thresholds_of(rules[name])
         for part in (tuning, *tuning.overrides):
             for key, value in part.thresholds.items():
                 if key not in known:
                     hint = _hint(key, [*known, "enabled", "severity", "pending", "overrides"])
-                    raise TuningError(("rules", name, key), f"{name} has no setting called {key}; {hint}")
+                    raise RuleOverrideError(("rules", name, key), f"{name} has no setting called {key}; {hint}")
                 if not known[key].least <= value <= known[key].most:
                     bounds = f"from {known[key].least:g} to {known[key].most:g}"
-                    raise TuningError(("rules", name, key), f"{key} of {name} is {value:g}, but must be {bounds}")
+                    raise RuleOverrideError(("rules", name, key), f"{key} of {name} is {value:g}, but must be {bounds}")
 
 
 def check_rule_name(name: str | None, place: tuple[str | int, ...] = ()) -> None:
     names = [*(rule.name for rule in RULES), notices.RULE]
     if name and "*" not in name and name not in names:
-        raise TuningError(place, f"there is no rule called {name}; {_hint(name, names)}")
+        raise RuleOverrideError(place, f"there is no rule called {name}; {_hint(name, names)}")
 
 
 def _hint(name: str, known: Collection[str]) -> str:
@@ -63,15 +63,15 @@ def as_written(part: BaseModel) -> dict[str, Any]:
 
 def replace_settings(given: AlertSettings) -> None:
     """Replace the general alert settings. Rule overrides and maintenance windows are replaced only if given."""
-    check_tuning(given)
+    check_overrides(given)
     with _editing() as stored:
         for name in GENERAL:
             stored.pop(name, None)
         stored.update(given.model_dump(mode="json", exclude_unset=True))
 
 
-def tune_rule(name: str, tuning: RuleTuning) -> None:
-    check_tuning(AlertSettings(rules={name: tuning}))
+def tune_rule(name: str, tuning: RuleOverrides) -> None:
+    check_overrides(AlertSettings(rules={name: tuning}))
     with _editing() as stored:
         rules = stored.get("rules", {}) | {name: as_written(tuning)}
         stored["rules"] = {rule: written for rule, written in rules.items() if written}
@@ -107,5 +107,5 @@ def _editing() -> Iterator[dict[str, Any]]:
             settings = AlertSettings.model_validate({name: v for name, v in stored.items() if v not in ({}, [])})
         except ValidationError as error:
             problem = error.errors()[0]
-            raise InputError(f"{problem['loc'][0]}: {explain(problem)}") from None
+            raise InputError(f"{problem['loc'][0]}: {describe_validation_error(problem)}") from None
         settings.store()

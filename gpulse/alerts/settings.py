@@ -7,11 +7,11 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from endpoints.snapshot import RECENT
 from gpulse.alerts.matchers import MaintenanceWindow
-from gpulse.alerts.rule_overrides import RuleTuning
+from gpulse.alerts.rule_overrides import RuleOverrides
 from gpulse.common.durations import Duration
-from gpulse.common.names import Line
+from gpulse.common.names import TextLine
 from gpulse.core.stored_settings import StoredSettings
-from gpulse.diagnosis.budget import Guideline
+from gpulse.diagnosis.budget import ReservedMemoryGuideline
 
 
 def _without_sign(value: object) -> object:
@@ -47,11 +47,11 @@ class AlertSettings(StoredSettings):
     stable_after: Annotated[Duration, AfterValidator(_within_memory)] = timedelta(minutes=10)
     idle_after: Duration = timedelta(minutes=30)
     repeat_interval: Annotated[Duration, AfterValidator(_never_or_not_at_once)] = timedelta(hours=4)
-    rules: dict[Line, RuleTuning] = {}
+    rules: dict[TextLine, RuleOverrides] = {}
     maintenance: Annotated[list[MaintenanceWindow], Field(max_length=200)] = []
     reserved_limit_percent: Percent = 10
     headroom_percent: Percent = 10
 
     @property
-    def guideline(self) -> Guideline:
-        return Guideline(self.reserved_limit_percent / 100, self.headroom_percent / 100)
+    def guideline(self) -> ReservedMemoryGuideline:
+        return ReservedMemoryGuideline(self.reserved_limit_percent / 100, self.headroom_percent / 100)

@@ -18,7 +18,7 @@ from gpulse.alerts.rules import RULES
 from gpulse.alerts.settings import AlertSettings
 from gpulse.common.durations import Duration
 from gpulse.common.errors import InputError
-from gpulse.common.names import Line
+from gpulse.common.names import TextLine
 
 _YEAR = timedelta(days=365)
 
@@ -36,7 +36,7 @@ def _in_utc_unless_said(moment: datetime) -> datetime:
 class SilenceSpec(Matcher):
     duration: Annotated[Duration, AfterValidator(_within_a_year)]
     starts_at: Annotated[datetime, AfterValidator(_in_utc_unless_said)] | None = None
-    comment: Line = ""
+    comment: TextLine = ""
     all: bool = Field(False, description="Needed when nothing else says what is silenced.")
 
     @model_validator(mode="after")
@@ -104,18 +104,18 @@ _KEPT_FOR = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
-class Hush:
+class ActiveSilence:
     matcher: Matcher
     until: datetime
     name: str  # completes "Silenced by ..."
 
 
-def hushes_at(now: datetime, settings: AlertSettings) -> list[Hush]:
+def active_silences(now: datetime, settings: AlertSettings) -> list[ActiveSilence]:
     """Return the silences and maintenance windows in force, with the one that ends last first."""
     return RecentSilences(now, settings).active
 
 
-def hush_for(incident: Incident, silences: list[Hush]) -> Hush | None:
+def silence_for(incident: Incident, silences: list[ActiveSilence]) -> ActiveSilence | None:
     return next((silence for silence in silences if silence.matcher.matches(incident)), None)
 
 
@@ -127,16 +127,18 @@ class RecentSilences:
         self._silences = [(silence, silence.matcher) for silence in recent]
         self._windows = settings.maintenance
         active = [
-            Hush(matcher, silence.ends_at, silence.created_by + (f" ({silence.comment})" if silence.comment else ""))
+            ActiveSilence(
+                matcher, silence.ends_at, silence.created_by + (f" ({silence.comment})" if silence.comment else "")
+            )
             for silence, matcher in self._silences
             if silence.ends_at > now
         ]
         for window in self._windows:
             if until := window.ends_at(now):
-                active.append(Hush(window, until, f"the maintenance window {window.name}"))
+                active.append(ActiveSilence(window, until, f"the maintenance window {window.name}"))
         self.active = sorted(active, key=lambda silence: silence.until, reverse=True)
 
-    def in_force(self, incident: Incident) -> list[Hush]:
+    def in_force(self, incident: Incident) -> list[ActiveSilence]:
         """Return those that match the incident now, with the one that ends last first."""
         return [silence for silence in self.active if silence.matcher.matches(incident)]
 

@@ -7,9 +7,9 @@ import endpoints.api.endpoints
 import gpulse.alerts.api.incidents
 from fleet.api.nodes import history_of_fleet, node_history
 from gpulse.common.errors import InputError
-from gpulse.common.names import Line
-from gpulse.core.timeseries.query import Range
-from gpulse.core.timeseries.selection import Choice, history_csv
+from gpulse.common.names import TextLine
+from gpulse.core.timeseries.query import TimeRange
+from gpulse.core.timeseries.selection import LineFilter, history_csv
 
 router = Router(tags=["history"])
 
@@ -17,10 +17,10 @@ router = Router(tags=["history"])
 @router.get("/history.csv", url_name="history-csv")
 def history_as_csv(
     request: HttpRequest,
-    query: Query[Range],
-    choice: Query[Choice],
-    node: Line | None = None,
-    endpoint: Line | None = None,
+    query: Query[TimeRange],
+    choice: Query[LineFilter],
+    node: TextLine | None = None,
+    endpoint: TextLine | None = None,
     incident: int | None = None,
     fleet: bool = False,
 ) -> HttpResponse:

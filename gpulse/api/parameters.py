@@ -25,7 +25,7 @@ def refuse_ignored_input(run: View) -> View:
     @wraps(run)
     def checked(request: HttpRequest, **path_parameters: Any) -> HttpResponseBase:
         problem = _query_problem(request, *_query_parameters(operation)) or _body_problem(request, operation)
-        return _refusal(problem) if problem else run(request, **path_parameters)
+        return _unprocessable(problem) if problem else run(request, **path_parameters)
 
     return checked
 
@@ -36,12 +36,12 @@ def without_parameters(view: View) -> View:
     @wraps(view)
     def checked(request: HttpRequest, **path_parameters: Any) -> HttpResponseBase:
         problem = _query_problem(request, (), ())
-        return _refusal(problem) if problem else view(request, **path_parameters)
+        return _unprocessable(problem) if problem else view(request, **path_parameters)
 
     return checked
 
 
-def _refusal(problem: str) -> JsonResponse:
+def _unprocessable(problem: str) -> JsonResponse:
     return JsonResponse({"detail": problem}, status=422)
 
 

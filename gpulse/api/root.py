@@ -14,17 +14,17 @@ import gpulse.alerts.api.receivers
 import gpulse.alerts.api.rules
 import gpulse.alerts.api.silences
 import gpulse.api.history_csv
+import gpulse.api.overview
 import gpulse.api.status
+import gpulse.capacity.allocation.api
 import gpulse.capacity.benchmarks.api
 import gpulse.capacity.cost.api
-import gpulse.capacity.demand.api
-import gpulse.capacity.supply.api
+import gpulse.capacity.forecast.api
 import gpulse.capacity.what_if.api
 import gpulse.core.api.accounts
 import gpulse.core.api.audit
-import gpulse.dashboard.views.board.api
+import gpulse.dashboard.log_upload
 import gpulse.dashboard.views.compatibility
-import gpulse.dashboard.views.diagnose
 import gpulse.dashboard.views.fit
 import gpulse.dashboard.views.memory_breakdown
 import gpulse.dashboard.views.restart_check
@@ -34,29 +34,29 @@ import probes.api
 from endpoints.register import NameInUse
 from fleet.exporters import NodeExists
 from gpulse.api.parameters import refuse_ignored_input, without_parameters
-from gpulse.api.schema import DescribedApi
-from gpulse.capacity.benchmarks.target import Refused
-from gpulse.common.errors import InputError, explain
-from gpulse.common.json_limits import ShapeOverLimit
+from gpulse.api.schema import DocumentedApi
+from gpulse.capacity.benchmarks.target import RunRefused
+from gpulse.common.errors import InputError, describe_validation_error
+from gpulse.common.json_limits import JsonOverLimit
 from gpulse.core.auth.sign_in_throttle import Throttled
 from gpulse.core.auth.users import UserConflict
-from gpulse.server.limits import MeasuringParser
+from gpulse.server.limits import LimitedJsonParser
 
 # core.gate signs every request in, and dashboard.api_docs is the documentation page.
-api = DescribedApi(
+api = DocumentedApi(
     title="gpulse",
     version="1",
     urls_namespace="api",
     docs_url=None,
     docs_decorator=without_parameters,
-    parser=MeasuringParser(),
+    parser=LimitedJsonParser(),
 )
 api.add_decorator(refuse_ignored_input, mode="view")
 for _router in (
     fleet.api.nodes.router,
     endpoints.api.endpoints.router,
     endpoints.api.history_import.router,
-    gpulse.capacity.demand.api.router,
+    gpulse.capacity.forecast.api.router,
     gpulse.capacity.what_if.api.router,
     probes.api.router,
     gpulse.alerts.api.incidents.router,
@@ -64,12 +64,12 @@ for _router in (
     gpulse.alerts.api.receivers.router,
     gpulse.alerts.api.silences.router,
     gpulse.alerts.api.rules.router,
-    gpulse.capacity.supply.api.router,
+    gpulse.capacity.allocation.api.router,
     gpulse.dashboard.views.supply.placement.router,
     gpulse.capacity.cost.api.router,
     gpulse.capacity.benchmarks.api.router,
-    gpulse.dashboard.views.board.api.router,
-    gpulse.dashboard.views.diagnose.router,
+    gpulse.api.overview.router,
+    gpulse.dashboard.log_upload.router,
     gpulse.dashboard.views.compatibility.router,
     gpulse.dashboard.views.fit.router,
     gpulse.dashboard.views.memory_breakdown.router,
@@ -88,21 +88,21 @@ _STATUS: dict[type[Exception], int] = {
     NodeExists: 409,
     UserConflict: 409,
     Throttled: 429,
-    Refused: 409,
+    RunRefused: 409,
     InputError: 400,
     PermissionDenied: 403,
     RequestDataTooBig: 413,
 }
 
 
-def _answer(request: HttpRequest, error: Exception | type[Exception]) -> JsonResponse:
+def _error_response(request: HttpRequest, error: Exception | type[Exception]) -> JsonResponse:
     if isinstance(error, ValidationError):
         problem = min(error.errors, key=lambda problem: problem["type"] == "missing")
         place = ".".join(map(str, problem["loc"][2:] if problem["loc"][0] == "body" else problem["loc"][-1:]))
-        detail, status = f"{place or 'the body'} {explain(problem)}", 422  # type: ignore[arg-type]
+        detail, status = f"{place or 'the body'} {describe_validation_error(problem)}", 422  # type: ignore[arg-type]
     elif isinstance(error, HttpError):
         detail, status = "the body is not valid JSON" if error.status_code == 400 else str(error), error.status_code
-        if isinstance(error.__cause__, ShapeOverLimit):
+        if isinstance(error.__cause__, JsonOverLimit):
             detail, status = f"the body {error.__cause__}", 413
     elif isinstance(error, Http404):
         detail, status = "there is nothing by that name", 404
@@ -112,4 +112,4 @@ def _answer(request: HttpRequest, error: Exception | type[Exception]) -> JsonRes
 
 
 for _kind in (*_STATUS, ValidationError, HttpError, Http404):
-    api.add_exception_handler(_kind, _answer)
+    api.add_exception_handler(_kind, _error_response)

@@ -5,7 +5,7 @@ from typing import Any
 from ninja import NinjaAPI
 from ninja.openapi.schema import OpenAPISchema
 
-_ABOUT = (
+_DESCRIPTION = (
     'Lists take `limit` and `offset`, and answer `{"items": [...], "count": N}`. What is unknown is `null`.'
     " A parameter or field that a route does not know is refused."
     " A viewer's token reads, an operator's also changes endpoints and handles incidents, and an admin's does the rest."
@@ -22,10 +22,10 @@ _ERROR = {
 }
 
 
-class DescribedApi(NinjaAPI):
+class DocumentedApi(NinjaAPI):
     def get_openapi_schema(self, **options: Any) -> OpenAPISchema:
         schema = super().get_openapi_schema(**options)
-        schema["info"]["description"] = _ABOUT
+        schema["info"]["description"] = _DESCRIPTION
         schema["security"] = [{"bearer": []}]
         schema["components"] |= {"securitySchemes": {"bearer": _BEARER}, "responses": {"Refused": _ERROR}}
         for path, operations in schema["paths"].items():

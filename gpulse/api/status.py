@@ -12,17 +12,17 @@ from endpoints.snapshot import EndpointView
 from fleet.ingest import cloned_nodes
 from fleet.ingest.backlog import ingest_lags
 from fleet.models import Gpu, Node
-from fleet.report_summary import GpuGlance, read_cards
+from fleet.report_summary import GpuReadingSummary, gpus_with_readings
 from gpulse.alerts.models import Incident, Severity
 from gpulse.alerts.notifications.liveness import why_not_alerting
 from gpulse.common.durations import describe_duration
 from gpulse.core import heartbeats
 from gpulse.dashboard.presenter import Presenter
-from gpulse.protocol.status import EndpointStatus, FleetStatus, GpuStatus, NodeStatus, Problem
+from gpulse.protocol.status import EndpointStatus, FleetStatus, GpuStatus, IncidentStatus, NodeStatus
 
 router = Router(tags=["status"])
 _READINGS = ("memory_used_bytes", "memory_total_bytes", "utilization_percent", "temperature_celsius")
-_LONGEST_LAG = timedelta(seconds=30)
+_MAX_INGEST_LAG = timedelta(seconds=30)
 
 
 @router.get("/status", response=FleetStatus)
@@ -35,8 +35,8 @@ def fleet_status(now: datetime) -> FleetStatus:
     evaluated_at, fleet = heartbeats.last_beat(heartbeats.EVALUATION), Presenter(now)
     is_stale = not heartbeats.is_recent(evaluated_at, now)
     is_unwell = any(incident.severity != Severity.INFO for incident in fleet.open_incidents)
-    endpoints = [_endpoint(view) for view in fleet.picture.endpoints]
-    nodes = [node for node in fleet.picture.nodes if not node.is_retired]
+    endpoints = [_endpoint(view) for view in fleet.snapshot.endpoints]
+    nodes = [node for node in fleet.snapshot.nodes if not node.is_retired]
     own_troubles = [] if is_stale else _own_troubles(nodes, now)
     return FleetStatus(
         verdict="stale" if is_stale else "unwell" if is_unwell or own_troubles else "well",
@@ -55,16 +55,20 @@ def _own_troubles(nodes: list[Node], now: datetime) -> list[str]:
     late = [
         f"reports by {transport} were last taken in {describe_duration(lag)} ago"
         for transport, lag in ingest_lags(now).items()
-        if transport in in_use and lag > _LONGEST_LAG
+        if transport in in_use and lag > _MAX_INGEST_LAG
     ]
-    return [*filter(None, [why_not_alerting(now)]), *late, *map(cloned_nodes.describe, cloned_nodes.twinned_names(now))]
+    return [
+        *filter(None, [why_not_alerting(now)]),
+        *late,
+        *map(cloned_nodes.describe, cloned_nodes.cloned_node_names(now)),
+    ]
 
 
-def _problem(incident: Incident, now: datetime) -> Problem:
+def _problem(incident: Incident, now: datetime) -> IncidentStatus:
     same = ("id", "severity", "rule", "cause", "endpoint", "node", "summary", "fix")
     times = ("opened_at", "began_at", "ended_at")
     impact = incident.impact_until(incident.ended_at or now)
-    return Problem(
+    return IncidentStatus(
         **{name: getattr(incident, name) for name in (*same, *times)},
         impact_seconds=None if incident.is_event_only else round(impact.total_seconds()),
         acknowledged_by=incident.acknowledged_by or None,
@@ -87,11 +91,11 @@ def _endpoint(view: EndpointView) -> EndpointStatus:
 
 def _node(node: Node, now: datetime) -> NodeStatus:
     is_live = node.is_live(now)
-    gpus = [_gpu(gpu, reading if is_live else None, is_live) for gpu, reading in read_cards(node)]
+    gpus = [_gpu(gpu, reading if is_live else None, is_live) for gpu, reading in gpus_with_readings(node)]
     return NodeStatus(name=node.name, live=is_live, last_seen=node.last_seen, gpus=gpus)
 
 
-def _gpu(gpu: Gpu, reading: GpuGlance | None, is_live: bool) -> GpuStatus:
+def _gpu(gpu: Gpu, reading: GpuReadingSummary | None, is_live: bool) -> GpuStatus:
     return GpuStatus(
         uuid=gpu.uuid,
         index=gpu.index,

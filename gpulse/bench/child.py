@@ -10,24 +10,24 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from gpulse.bench.errors import BadInput, CannotStart
-from gpulse.bench.messages import News, Order
-from gpulse.bench.progress import Progress
-from gpulse.bench.result import Step, Sweep
+from gpulse.bench.messages import RunOrder, RunUpdate
+from gpulse.bench.progress import RunProgress
+from gpulse.bench.result import Sweep, SweepStep
 from gpulse.bench.run import run
 
 STOP_SECONDS = 5
 
 
-class _Reporter:
-    def __init__(self, order: Order) -> None:
+class _ProgressReporter:
+    def __init__(self, order: RunOrder) -> None:
         self._plan, self._started_at, self._step_count = order.plan, datetime.now(UTC), 0
 
-    def __call__(self, progress: Progress) -> None:
+    def __call__(self, progress: RunProgress) -> None:
         so_far = self._sweep(progress.steps) if len(progress.steps) > self._step_count else None
         self._step_count = len(progress.steps)
-        _send(News(progress=replace(progress, steps=()), measured=so_far))
+        _send(RunUpdate(progress=replace(progress, steps=()), measured=so_far))
 
-    def _sweep(self, steps: tuple[Step, ...]) -> Sweep:
+    def _sweep(self, steps: tuple[SweepStep, ...]) -> Sweep:
         assert self._plan.goodput is not None
         return Sweep(
             plan=self._plan,
@@ -41,12 +41,12 @@ class _Reporter:
         )
 
 
-def _send(news: News) -> None:
+def _send(news: RunUpdate) -> None:
     with suppress(BrokenPipeError):  # the parent has died, and the end of our input follows
         print(news.model_dump_json(), flush=True)
 
 
-def _follow_parent(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
+def _stop_when_stdin_closes(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
     while os.read(0, 1024):
         pass
     with suppress(RuntimeError):  # the loop has closed
@@ -55,17 +55,17 @@ def _follow_parent(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None
     os._exit(1)
 
 
-async def _measure(order: Order) -> News:
+async def _measure(order: RunOrder) -> RunUpdate:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    threading.Thread(target=_follow_parent, args=(loop, stop), daemon=True).start()
+    threading.Thread(target=_stop_when_stdin_closes, args=(loop, stop), daemon=True).start()
     deadline = loop.call_later(order.longest_seconds, stop.set)
     try:
-        measured = await run(order.plan, order.url, order.access, on_progress=_Reporter(order), stop=stop)
+        measured = await run(order.plan, order.url, order.access, on_progress=_ProgressReporter(order), stop=stop)
     except (CannotStart, BadInput) as error:
-        return News(problem=f"It could not start: {error}", is_last=True)
+        return RunUpdate(problem=f"It could not start: {error}", is_last=True)
     is_over_time = measured.partial and loop.time() >= deadline.when()
-    return News(measured=measured, problem="It reached the time limit of a run." * is_over_time, is_last=True)
+    return RunUpdate(measured=measured, problem="It reached the time limit of a run." * is_over_time, is_last=True)
 
 
 if __name__ == "__main__":
-    _send(asyncio.run(_measure(Order.model_validate_json(sys.stdin.buffer.readline()))))
+    _send(asyncio.run(_measure(RunOrder.model_validate_json(sys.stdin.buffer.readline()))))

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gpulse.bench.errors import BadInput
-from gpulse.bench.files import spread_keys
+from gpulse.bench.files import latency_keys
 from gpulse.bench.result import Result, Sweep
 
 DEFAULT_THRESHOLD_PERCENT = 10.0
 _HIGHER_IS_BETTER = ("best_rate", "request_throughput", "request_goodput", "output_throughput")
 _FAILED = "failed_percent"
-_MOST_NEW_FAILURES_POINTS = 1.0
-_LEAST_LATENCY_CHANGE_MS = 1.0  # what the client itself can add
-_ALIKE_LENGTHS = 0.05
+_MAX_FAILURE_INCREASE_POINTS = 1.0
+_MIN_LATENCY_CHANGE_MS = 1.0  # what the client itself can add
+_LENGTH_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
-class Change:
+class MetricChange:
     name: str  # the result key, such as p99_ttft_ms
     before: float
     after: float
@@ -28,7 +28,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Comparison:
-    changes: list[Change]
+    changes: list[MetricChange]
     warnings: list[str]  # how the two are not alike
 
     @property
@@ -45,13 +45,13 @@ def compare(
     """`thresholds` is by result key. Raises BadInput for a run against a sweep, or a key that either lacks."""
     if before.kind != after.kind:
         raise BadInput("one is a sweep and the other a single run, so they cannot be compared")
-    old, new, thresholds = _figures(before), _figures(after), thresholds or {}
+    old, new, thresholds = _metrics(before), _metrics(after), thresholds or {}
     shared = [name for name in old if name in new]
     for name in thresholds:
         # A run in which everything failed has no latencies, and is a regression, not a slip of the hand.
         if name not in shared and not (name in old and new.get(_FAILED) == 100):
             raise BadInput(f"{name!a} is not a figure of both results; they share {', '.join(shared)}")
-    defaults = dict.fromkeys(shared, threshold_percent) | {_FAILED: _MOST_NEW_FAILURES_POINTS}
+    defaults = dict.fromkeys(shared, threshold_percent) | {_FAILED: _MAX_FAILURE_INCREASE_POINTS}
     if isinstance(before, Sweep):  # the rest was measured at different rates
         defaults = {"best_rate": threshold_percent}
     limits = defaults | dict(thresholds)
@@ -59,19 +59,19 @@ def compare(
     return Comparison(changes, list(_differences(before, after)))
 
 
-def _figures(measured: Result | Sweep) -> dict[str, float]:
+def _metrics(measured: Result | Sweep) -> dict[str, float]:
     if isinstance(measured, Sweep):
         best = measured.best
-        return {"best_rate": best.rate, **_figures(best.result)} if best else {"best_rate": 0}
+        return {"best_rate": best.rate, **_metrics(best.result)} if best else {"best_rate": 0}
     figures: dict[str, float | None] = {name: getattr(measured, name) for name in _HIGHER_IS_BETTER[1:]}
     if measured.failed is not None:
         figures[_FAILED] = 100 * measured.failed / max(measured.failed + measured.completed, 1)
     for metric, spread in measured.latencies.items():
-        figures |= {name: value for name, value in spread_keys(metric, spread).items() if not re.match("std", name)}
+        figures |= {name: value for name, value in latency_keys(metric, spread).items() if not re.match("std", name)}
     return {name: value for name, value in figures.items() if value is not None}
 
 
-def _change(name: str, before: float, after: float, threshold: float | None) -> Change:
+def _change(name: str, before: float, after: float, threshold: float | None) -> MetricChange:
     percent = 100 * (after - before) / before if before > 1e-9 else None
     if threshold is None:
         regressed = False
@@ -80,8 +80,8 @@ def _change(name: str, before: float, after: float, threshold: float | None) -> 
     elif name in _HIGHER_IS_BETTER:
         regressed = 100 * (before - after) > threshold * before
     else:
-        regressed = 100 * (after - before) > threshold * before and after - before > _LEAST_LATENCY_CHANGE_MS
-    return Change(name, before, after, percent, threshold, regressed)
+        regressed = 100 * (after - before) > threshold * before and after - before > _MIN_LATENCY_CHANGE_MS
+    return MetricChange(name, before, after, percent, threshold, regressed)
 
 
 def _differences(before: Result | Sweep, after: Result | Sweep) -> Iterator[str]:
@@ -103,7 +103,7 @@ def _differences(before: Result | Sweep, after: Result | Sweep) -> Iterator[str]
         ("prompt", first.mean_input_tokens, second.mean_input_tokens),
         ("output", first.mean_output_tokens, second.mean_output_tokens),
     ):
-        if one and other and abs(one - other) > _ALIKE_LENGTHS * one:
+        if one and other and abs(one - other) > _LENGTH_TOLERANCE * one:
             yield f"The mean {name} length differs: {one:.0f} against {other:.0f} tokens."
     if first.tool != second.tool:
         yield "One is vLLM's. Before 0.33 it times a chat's empty first chunk, and it repeats its prompts every run."

@@ -11,25 +11,27 @@ from random import Random
 from typing import Literal, TextIO
 
 from gpulse.bench.errors import BadInput
-from gpulse.bench.plan import MOST_TOKENS
+from gpulse.bench.plan import MAX_TOKENS
 from gpulse.bench.prompts import Prompt
 
-_BYTES_A_TOKEN = 4
+_BYTES_PER_TOKEN = 4
 _BLOCK_CHARACTERS = 2**20
-MOST_ENTRY_CHARACTERS = 16 * 2**20
+MAX_ENTRY_CHARACTERS = 16 * 2**20
 _ENTRY_START = re.compile(r"[^\s,\[\]]")
 
-Format = Literal["sharegpt", "custom"]
+DatasetFormat = Literal["sharegpt", "custom"]
 
 
 @dataclass(frozen=True)
 class Dataset:
-    name: Format
+    name: DatasetFormat
     prompts: list[Prompt]
     usable: int  # how many the file holds, as far as it was read
 
 
-def read_dataset(path: Path, name: Format, most: int, output_tokens: int | None, random: Random | None) -> Dataset:
+def read_dataset(
+    path: Path, name: DatasetFormat, most: int, output_tokens: int | None, random: Random | None
+) -> Dataset:
     """Without `output_tokens` each entry gives its own. Without `random` the first entries are taken, in order."""
     convert = _from_sharegpt if name == "sharegpt" else _from_custom
     try:
@@ -72,10 +74,10 @@ def _entries(file: TextIO) -> Iterator[object]:
             entry, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError):
             pending = text[start:]
-            more = file.read(max(_BLOCK_CHARACTERS, len(pending))) if len(pending) < MOST_ENTRY_CHARACTERS else ""
+            more = file.read(max(_BLOCK_CHARACTERS, len(pending))) if len(pending) < MAX_ENTRY_CHARACTERS else ""
             if not more:
-                if len(pending) >= MOST_ENTRY_CHARACTERS:
-                    too_long = f"is over {MOST_ENTRY_CHARACTERS // 2**20} MiB"
+                if len(pending) >= MAX_ENTRY_CHARACTERS:
+                    too_long = f"is over {MAX_ENTRY_CHARACTERS // 2**20} MiB"
                     raise BadInput(f"entry {number} is not valid JSON, or {too_long}") from None
                 if pending:
                     raise BadInput(f"entry {number} is not valid JSON") from None
@@ -87,7 +89,7 @@ def _entries(file: TextIO) -> Iterator[object]:
 
 
 def _estimated_tokens(text: str) -> int:
-    return max(round(len(text.encode(errors="replace")) / _BYTES_A_TOKEN), 1)
+    return max(round(len(text.encode(errors="replace")) / _BYTES_PER_TOKEN), 1)
 
 
 def _from_sharegpt(entry: object, output_tokens: int | None, number: int) -> Prompt | None:
@@ -107,6 +109,6 @@ def _from_custom(entry: object, output_tokens: int | None, number: int) -> Promp
     if not isinstance(entry, dict) or not isinstance(text := entry.get("prompt"), str) or not text:
         raise BadInput(f'entry {number} has no text under "prompt"')
     length = str(output_tokens or entry.get("output_tokens")).removesuffix(".0")
-    if not re.fullmatch(r"[0-9]{1,9}", length) or not 1 <= int(length) <= MOST_TOKENS:
+    if not re.fullmatch(r"[0-9]{1,9}", length) or not 1 <= int(length) <= MAX_TOKENS:
         raise BadInput(f'entry {number} needs a whole number of at least 1 under "output_tokens"')
     return Prompt(text, _estimated_tokens(text), int(length))

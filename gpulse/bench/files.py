@@ -10,13 +10,13 @@ from pydantic import ValidationError
 
 from gpulse.bench.errors import BadInput
 from gpulse.bench.plan import METRICS
-from gpulse.bench.result import Result, Spread, Sweep
-from gpulse.common.json_limits import ShapeOverLimit, check_shape
+from gpulse.bench.result import LatencyStats, Result, Sweep
+from gpulse.common.json_limits import JsonOverLimit, check_json_limits
 
-OUR_KEY = "gpulse"
-MOST_FILE_BYTES = 512 * 2**20
-_SETTINGS = ("date", "backend", "label", "model_id", "num_prompts", "request_rate", "burstiness", "max_concurrency")
-_FIGURES = (
+GPULSE_KEY = "gpulse"
+MAX_FILE_BYTES = 512 * 2**20
+_SETTING_KEYS = ("date", "backend", "label", "model_id", "num_prompts", "request_rate", "burstiness", "max_concurrency")
+_METRIC_KEYS = (
     "completed",
     "failed",
     "total_input_tokens",
@@ -28,7 +28,7 @@ _FIGURES = (
     "max_output_tokens_per_s",
     "max_concurrent_requests",
 )
-_ENDLESS = ("request_rate", "burstiness")  # vLLM writes infinity where we have None
+_INFINITE_KEYS = ("request_rate", "burstiness")  # vLLM writes infinity where we have None
 _NOT_SPACE = re.compile(r"\S")
 _NOT_A_RESULT = "is not a result of gpulse bench or vllm bench serve"
 
@@ -38,22 +38,22 @@ def result_document(measured: Result | Sweep) -> dict[str, Any]:
     ours = measured.model_dump(mode="json")
     if isinstance(measured, Sweep):
         best = measured.best
-        return (_vllm_keys(best.result) if best else {}) | {"partial": measured.partial, OUR_KEY: ours}
-    for name in (*_SETTINGS, *_FIGURES, "duration_seconds"):
+        return (_vllm_keys(best.result) if best else {}) | {"partial": measured.partial, GPULSE_KEY: ours}
+    for name in (*_SETTING_KEYS, *_METRIC_KEYS, "duration_seconds"):
         del ours[name]
-    return _vllm_keys(measured) | {"partial": measured.partial, OUR_KEY: ours}
+    return _vllm_keys(measured) | {"partial": measured.partial, GPULSE_KEY: ours}
 
 
 def _vllm_keys(result: Result) -> dict[str, Any]:
-    keys: dict[str, Any] = {name: getattr(result, name) for name in (*_SETTINGS, *_FIGURES)}
-    keys |= {name: "inf" for name in _ENDLESS if keys[name] is None}
+    keys: dict[str, Any] = {name: getattr(result, name) for name in (*_SETTING_KEYS, *_METRIC_KEYS)}
+    keys |= {name: "inf" for name in _INFINITE_KEYS if keys[name] is None}
     keys |= {"endpoint_type": result.backend, "tokenizer_id": None, "duration": result.duration_seconds}
     for metric, spread in result.latencies.items():
-        keys |= spread_keys(metric, spread)
+        keys |= latency_keys(metric, spread)
     return keys
 
 
-def spread_keys(metric: str, spread: Spread) -> dict[str, float | None]:
+def latency_keys(metric: str, spread: LatencyStats) -> dict[str, float | None]:
     figures = {"mean": spread.mean_ms, "median": spread.median_ms, "std": spread.std_ms}
     figures |= {f"p{name}": value for name, value in spread.percentiles_ms.items()}
     return {f"{name}_{metric}_ms": value for name, value in figures.items()}
@@ -62,7 +62,7 @@ def spread_keys(metric: str, spread: Spread) -> dict[str, float | None]:
 def read_result(content: bytes | bytearray) -> Result | Sweep:
     """The last in the file, since `--append-result` adds one a line. Raises BadInput, whose message follows a name."""
     document = _last_document(content)
-    ours = document.get(OUR_KEY)
+    ours = document.get(GPULSE_KEY)
     try:
         if isinstance(ours, dict) and ours.get("kind") == "sweep":
             return Sweep.model_validate(ours)
@@ -80,15 +80,15 @@ def read_result_file(path: Path) -> Result | Sweep:
     with path.open("rb") as file:
         while piece := file.read(2**20):
             content += piece
-            if len(content) > MOST_FILE_BYTES:
-                raise BadInput(f"is over {MOST_FILE_BYTES // 2**20} MiB; save it without --save-detailed")
+            if len(content) > MAX_FILE_BYTES:
+                raise BadInput(f"is over {MAX_FILE_BYTES // 2**20} MiB; save it without --save-detailed")
     return read_result(content)
 
 
 def check_result_shape(content: bytes) -> None:
     try:
-        check_shape(content)
-    except ShapeOverLimit as error:
+        check_json_limits(content)
+    except JsonOverLimit as error:
         raise BadInput(f"{error}; give the file that --save-result writes, without --save-detailed") from None
 
 
@@ -109,8 +109,8 @@ def _last_document(content: bytes | bytearray) -> dict[str, Any]:
 
 
 def _from_vllm_keys(document: Mapping[str, Any], our_spreads: object) -> dict[str, Any]:
-    fields = {name: document[name] for name in (*_SETTINGS, *_FIGURES) if name in document}
-    fields |= {name: None for name in _ENDLESS if fields.get(name) in ("inf", float("inf"))}
+    fields = {name: document[name] for name in (*_SETTING_KEYS, *_METRIC_KEYS) if name in document}
+    fields |= {name: None for name in _INFINITE_KEYS if fields.get(name) in ("inf", float("inf"))}
     fields["duration_seconds"] = document["duration"]
     fields.setdefault("backend", document.get("endpoint_type"))
     fields.setdefault("request_goodput", document.get("request_goodput:"))  # a slip in early releases
@@ -118,7 +118,7 @@ def _from_vllm_keys(document: Mapping[str, Any], our_spreads: object) -> dict[st
     if "failed" not in fields and asked is not None and completed is not None and asked >= completed:
         fields["failed"] = asked - completed
     # With no successes vLLM writes every latency as 0.
-    spreads = {metric: _spread(document, metric) for metric in METRICS} if completed else {}
+    spreads = {metric: _latency_fields(document, metric) for metric in METRICS} if completed else {}
     fields["latencies"] = {metric: spread for metric, spread in spreads.items() if any(spread.values())}
     for metric, spread in fields["latencies"].items():
         if isinstance(our_spreads, dict) and isinstance(our_spreads.get(metric), dict):
@@ -132,7 +132,7 @@ def _count(value: object) -> int | None:
     return int(match[1]) if match else None
 
 
-def _spread(document: Mapping[str, Any], metric: str) -> dict[str, Any]:
+def _latency_fields(document: Mapping[str, Any], metric: str) -> dict[str, Any]:
     spread = {f"{name}_ms": document.get(f"{name}_{metric}_ms") for name in ("mean", "median", "std")}
     found = (re.fullmatch(rf"p([0-9.]+)_{metric}_ms", key) for key in document)
     return spread | {"percentiles_ms": {match[1]: document[match[0]] for match in found if match}}

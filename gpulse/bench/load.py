@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from gpulse.bench.exchange import Exchange
 from gpulse.bench.prompts import Prompt
+from gpulse.bench.request_record import RequestRecord
 
 _TICK_SECONDS = 0.02
 
-Send = Callable[[Prompt, Exchange], Awaitable[None]]
+Send = Callable[[Prompt, RequestRecord], Awaitable[None]]
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Batch:
     start: float = field(default_factory=time.perf_counter)
     seconds: float = 0
     cpu_seconds: float = 0
-    exchanges: list[Exchange] = field(default_factory=list)
+    exchanges: list[RequestRecord] = field(default_factory=list)
     lags_seconds: list[float] = field(default_factory=list)
     completed: int = 0
     failed: int = 0
@@ -43,7 +43,7 @@ async def send_batch(
 ) -> None:
     slots = asyncio.Semaphore(max_concurrency or batch.total)
 
-    async def send_one(prompt: Prompt, exchange: Exchange) -> None:
+    async def send_one(prompt: Prompt, exchange: RequestRecord) -> None:
         await send(prompt, exchange)
         slots.release()
         if exchange.succeeded:
@@ -62,7 +62,7 @@ async def send_batch(
                 await asyncio.sleep(max(due_at - time.perf_counter(), 0))
                 await slots.acquire()
                 now = time.perf_counter()
-                exchange = Exchange(prompt.input_tokens, prompt.output_tokens, due_at, now, now, now)
+                exchange = RequestRecord(prompt.input_tokens, prompt.output_tokens, due_at, now, now, now)
                 batch.exchanges.append(exchange)
                 requests.create_task(send_one(prompt, exchange))
     finally:

@@ -3,12 +3,12 @@
 from pydantic import BaseModel, ConfigDict, Field
 
 from gpulse.bench.plan import Plan
-from gpulse.bench.progress import Progress
+from gpulse.bench.progress import RunProgress
 from gpulse.bench.result import Result, Sweep
 from gpulse.clients.access import Access
 
 
-class Order(BaseModel):
+class RunOrder(BaseModel):
     """The one line that the process reads. The end of its input tells it to stop."""
 
     model_config = ConfigDict(hide_input_in_errors=True)
@@ -19,8 +19,8 @@ class Order(BaseModel):
     longest_seconds: float
 
 
-class News(BaseModel):
-    progress: Progress | None = None
+class RunUpdate(BaseModel):
+    progress: RunProgress | None = None
     measured: Result | Sweep | None = None  # a sweep also sends itself after each step
     problem: str = ""
     is_last: bool = False

@@ -12,12 +12,12 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 
 from gpulse.clients import http
 from gpulse.clients.access import Access, tls_context
-from gpulse.clients.addresses import is_off_limits
+from gpulse.clients.addresses import is_blocked_address
 
 # Below the idle limit of common servers, or a request could be written to a connection that is being closed.
 _KEEP_ALIVE_SECONDS = 1.5
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL)
-_OFF_LIMITS = "gpulse does not call link-local or cloud metadata addresses"
+_BLOCKED = "gpulse does not call link-local or cloud metadata addresses"
 
 
 class _Resolver(AbstractResolver):
@@ -45,12 +45,12 @@ def guarded_socket(address_info: aiohttp.AddrInfoType) -> socket.socket:
     family, kind, protocol, _, (host, *_) = address_info
     with contextlib.suppress(OSError):
         host = socket.inet_ntoa(socket.inet_aton(host))  # one long number is an address too
-    if is_off_limits(host):
-        raise OSError(None, _OFF_LIMITS)
+    if is_blocked_address(host):
+        raise OSError(None, _BLOCKED)
     return socket.socket(family, kind, protocol)
 
 
-async def _note_sending(_session: aiohttp.ClientSession, context: SimpleNamespace, _details: object) -> None:
+async def _record_send_time(_session: aiohttp.ClientSession, context: SimpleNamespace, _details: object) -> None:
     if context.trace_request_ctx:
         context.trace_request_ctx["exchange"].sent_at = time.perf_counter()
 
@@ -64,7 +64,7 @@ def open_session(access: Access, *, is_tls: bool, insecure: bool) -> aiohttp.Cli
         ssl=tls_context(access.ca, access.certificate) if is_tls and not insecure else not insecure,
     )
     trace = aiohttp.TraceConfig()
-    trace.on_request_chunk_sent.append(_note_sending)
+    trace.on_request_chunk_sent.append(_record_send_time)
     # A compressor may hold tokens back.
     headers = {"User-Agent": "gpulse", "Accept-Encoding": "identity", "Content-Type": "application/json"}
     if access.api_key:
@@ -80,23 +80,23 @@ def open_session(access: Access, *, is_tls: bool, insecure: bool) -> aiohttp.Cli
     )
 
 
-def is_our_fault(error: Exception) -> bool:
+def is_out_of_sockets(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in _OUT_OF_SOCKETS
 
 
-def explain(error: Exception) -> str:
+def describe_network_error(error: Exception) -> str:
     """Without the address, which may be a secret."""
     match error:
-        case aiohttp.ClientConnectorDNSError() if not is_our_fault(error):
+        case aiohttp.ClientConnectorDNSError() if not is_out_of_sockets(error):
             return "the host name does not resolve"
         case aiohttp.ClientConnectorCertificateError():
             return f"TLS failed: {getattr(error.certificate_error, 'verify_message', 'a bad certificate')}"
         case aiohttp.ClientSSLError():
             return "TLS failed: does the server speak plain HTTP?"
-        case aiohttp.ClientConnectorError() if _OFF_LIMITS in str(error.os_error):
-            return _OFF_LIMITS
+        case aiohttp.ClientConnectorError() if _BLOCKED in str(error.os_error):
+            return _BLOCKED
         case OSError(errno=int(number)) if number > 0:
-            where = "this machine ran out of sockets" if is_our_fault(error) else "the connection failed"
+            where = "this machine ran out of sockets" if is_out_of_sockets(error) else "the connection failed"
             return f"{where}: {os.strerror(number).lower()}"
         case aiohttp.ClientConnectorError():
             return "no connection could be made"

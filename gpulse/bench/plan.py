@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
-MOST_PROMPTS = 1_000_000
-MOST_TOKENS = 10_000_000
+MAX_PROMPTS = 1_000_000
+MAX_TOKENS = 10_000_000
 _ROUTES = {"openai-chat": "/v1/chat/completions", "openai-embeddings": "/v1/embeddings"}
 
 Backend = Literal["openai", "vllm", "openai-chat", "openai-embeddings"]
@@ -36,15 +36,15 @@ Word = Annotated[str, Field(max_length=500), AfterValidator(_one_word)]
 Name = Annotated[str, Field(min_length=1, max_length=500), AfterValidator(_printable)]
 Rate = Annotated[float, Field(ge=0.001, le=100_000)]  # requests a second
 Milliseconds = Annotated[float, Field(ge=0, le=1e9)]
-Tokens = Annotated[int, Field(ge=1, le=MOST_TOKENS)]
+Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 Ratio = Annotated[float, Field(ge=0, lt=1)]
 
 
-class _Settings(BaseModel):
+class _PlanModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Objective(_Settings):
+class Objective(_PlanModel):
     """Limits that one request meets or misses, as in `--goodput`."""
 
     ttft_ms: Milliseconds | None = None
@@ -66,7 +66,7 @@ class Objective(_Settings):
         return " and ".join(f"{name.upper()} <= {limit:g} ms" for name, limit in self.limits.items())
 
 
-class RampUp(_Settings):
+class RampUp(_PlanModel):
     strategy: Literal["linear", "exponential"]
     start_rps: Rate
     end_rps: Rate
@@ -78,13 +78,13 @@ class RampUp(_Settings):
         return self
 
 
-class Search(_Settings):
+class SweepSettings(_PlanModel):
     """A sweep doubles the rate until one fails, then halves the gap. A step sends rate x `step_seconds` requests."""
 
     start_rate: Rate = 1
     max_rate: Rate = 256
     step_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 30
-    least_prompts: Annotated[int, Field(ge=8, le=MOST_PROMPTS)] = 20  # of a step, however low its rate
+    least_prompts: Annotated[int, Field(ge=8, le=MAX_PROMPTS)] = 20  # of a step, however low its rate
     max_steps: Annotated[int, Field(ge=1, le=50)] = 14
     attainment_percent: Annotated[float, Field(gt=0, le=100)] = 95  # of requests sent, that must meet the objective
     precision_percent: Annotated[float, Field(ge=1, le=100)] = 10
@@ -93,12 +93,12 @@ class Search(_Settings):
     def _has_room(self) -> Self:
         if self.start_rate > self.max_rate:
             raise ValueError("must not start above its highest rate")
-        if self.max_rate * self.step_seconds > MOST_PROMPTS:
-            raise ValueError(f"would send over {MOST_PROMPTS:,} requests in one step")
+        if self.max_rate * self.step_seconds > MAX_PROMPTS:
+            raise ValueError(f"would send over {MAX_PROMPTS:,} requests in one step")
         return self
 
 
-class Plan(_Settings):
+class Plan(_PlanModel):
     """Defaults are those of `vllm bench serve`, but for `seed`, `endpoint` and the deadline."""
 
     backend: Backend = "openai"
@@ -114,16 +114,16 @@ class Plan(_Settings):
     output_len: Tokens = 128
     input_range_ratio: Ratio = 0
     output_range_ratio: Ratio = 0
-    prefix_len: Annotated[int, Field(ge=0, le=MOST_TOKENS)] = 0
+    prefix_len: Annotated[int, Field(ge=0, le=MAX_TOKENS)] = 0
     num_prefixes: Annotated[int, Field(ge=1, le=10_000)] = 1
     seed: Annotated[int, Field(ge=0, lt=2**53)] | None = None  # None gives new prompts every run
 
-    num_prompts: Annotated[int, Field(ge=1, le=MOST_PROMPTS)] = 1000
+    num_prompts: Annotated[int, Field(ge=1, le=MAX_PROMPTS)] = 1000
     request_rate: Rate | None = None  # None sends all at once
     burstiness: Annotated[float, Field(ge=0.001, le=1e9)] | None = 1  # None spaces requests evenly
-    max_concurrency: Annotated[int, Field(ge=1, le=MOST_PROMPTS)] | None = None
+    max_concurrency: Annotated[int, Field(ge=1, le=MAX_PROMPTS)] | None = None
     ramp_up: RampUp | None = None
-    sweep: Search | None = None  # needs `goodput`, and chooses `request_rate` and `num_prompts` itself
+    sweep: SweepSettings | None = None  # needs `goodput`, and chooses `request_rate` and `num_prompts` itself
 
     num_warmups: Annotated[int, Field(ge=0, le=100_000)] = 0
     ready_timeout_seconds: Annotated[float, Field(ge=0, le=86_400)] = 0

@@ -6,15 +6,15 @@ from random import Random
 
 from gpulse.bench.errors import CannotStart
 from gpulse.bench.plan import Plan
-from gpulse.bench.prompts import Scale, random_words
-from gpulse.bench.sender import Sender
+from gpulse.bench.prompts import TokenCalibration, random_words
+from gpulse.bench.sender import RequestSender
 
 _RETRY_SECONDS = 1
 _FEW_WORDS = 8
 _QUICK_SECONDS = 5
 
 
-async def wait_until_ready(plan: Plan, sender: Sender) -> str:
+async def wait_until_ready(plan: Plan, sender: RequestSender) -> str:
     """Gives the model's name for the result."""
     if not plan.ready_timeout_seconds:
         return await _model_id(plan, sender)
@@ -35,24 +35,24 @@ async def wait_until_ready(plan: Plan, sender: Sender) -> str:
         raise CannotStart(f"the endpoint was not ready within {plan.ready_timeout_seconds:g} s: {problem}") from None
 
 
-async def _model_id(plan: Plan, sender: Sender) -> str:
+async def _model_id(plan: Plan, sender: RequestSender) -> str:
     if named := plan.model or plan.served_model_name:
         return named
     sender.model, model_id = await sender.first_model()
     return model_id
 
 
-async def calibrate(plan: Plan, sender: Sender) -> Scale | None:
+async def calibrate(plan: Plan, sender: RequestSender) -> TokenCalibration | None:
     """Two prompts give the tokens of a word and of the template. Both are short, so that they fit any context."""
     more_words = min(max((plan.input_len + plan.prefix_len) // 4, 16), 512)
     probes = (_prompt_tokens(sender, words) for words in (_FEW_WORDS, _FEW_WORDS + more_words))
     short, long = [await probe for probe in probes] if plan.max_concurrency == 1 else await asyncio.gather(*probes)
     if not short or not long or not 0.1 <= (per_word := (long - short) / more_words) <= 10:
         return None
-    return Scale(per_word, max(short - _FEW_WORDS * per_word, 0))
+    return TokenCalibration(per_word, max(short - _FEW_WORDS * per_word, 0))
 
 
-async def _prompt_tokens(sender: Sender, words: int) -> int | None:
+async def _prompt_tokens(sender: RequestSender, words: int) -> int | None:
     started = time.perf_counter()
     exchange = await sender.probe(random_words(words, Random()))
     if exchange.error and not exchange.prompt_tokens and time.perf_counter() - started < _QUICK_SECONDS:

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from gpulse.bench.result import Step
+from gpulse.bench.result import SweepStep
 
-Phase = Literal["preparing", "warming up", "measuring"]
+RunPhase = Literal["preparing", "warming up", "measuring"]
 
 
 @dataclass(frozen=True)
-class Progress:
+class RunProgress:
     """Counts are of the phase, or of the sweep's present step."""
 
-    phase: Phase
+    phase: RunPhase
     total: int = 0
     completed: int = 0
     failed: int = 0
@@ -21,7 +21,7 @@ class Progress:
     output_tokens: int = 0  # of the completed requests
     elapsed_seconds: float = 0
     rate: float | None = None
-    steps: tuple[Step, ...] = ()  # those of a sweep that have ended
+    steps: tuple[SweepStep, ...] = ()  # those of a sweep that have ended
 
 
-OnProgress = Callable[[Progress], object]  # called on the event loop, so it must not block
+OnProgress = Callable[[RunProgress], object]  # called on the event loop, so it must not block

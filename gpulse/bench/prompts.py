@@ -9,7 +9,7 @@ from random import Random
 from gpulse.bench.plan import Plan
 
 # Common enough to be one token each in most vocabularies, and of one length for those where they are not.
-_COMMON = """
+_COMMON_WORDS = """
 able area army away baby back ball band bank base bill blue body book born call card care case cell city club cold come
 cost dark data date deal deep door down draw drop each east easy edge even face fact fall farm fast feel film find fine
 fire fish five food foot form four free full game girl give goal gold good grow hair half hand hard head hear heat help
@@ -17,7 +17,7 @@ high hold home hope hour idea join just keep kind king know land last late lead 
 look lost love main make mean meet mind more move name near need news next note open over page park part past plan play
 read real rest road rock role room rule
 """
-_WORD_OF_BYTE = [f" {word}" for word in _COMMON.split()] * 2
+_WORD_OF_BYTE = [f" {word}" for word in _COMMON_WORDS.split()] * 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Scale:
+class TokenCalibration:
     """How the server counts random words."""
 
     tokens_per_word: float = 1
@@ -40,23 +40,23 @@ def random_words(count: int, random: Random) -> str:
     return "".join(map(_WORD_OF_BYTE.__getitem__, random.randbytes(count)))
 
 
-def random_prompts(plan: Plan, scale: Scale, random: Random) -> Iterator[Prompt]:
+def random_prompts(plan: Plan, scale: TokenCalibration, random: Random) -> Iterator[Prompt]:
     """As in vLLM, special tokens are part of the input length, and a chat template or a shared prefix comes on top."""
     prefix_words = round(plan.prefix_len / scale.tokens_per_word)
     prefix_seeds = [random.random() for _ in range(plan.num_prefixes)]
     included = 0 if plan.backend == "openai-chat" else scale.fixed_tokens
     while True:
-        input_tokens = _around(plan.input_len, plan.input_range_ratio, random)
+        input_tokens = _random_length(plan.input_len, plan.input_range_ratio, random)
         words = max(round((input_tokens - included) / scale.tokens_per_word), 1)
         prefix = random_words(prefix_words, Random(random.choice(prefix_seeds))) if prefix_words else ""
         yield Prompt(
             prefix + random_words(words, random),
             round((prefix_words + words) * scale.tokens_per_word + scale.fixed_tokens),
-            _around(plan.output_len, plan.output_range_ratio, random),
+            _random_length(plan.output_len, plan.output_range_ratio, random),
         )
 
 
-def _around(length: int, ratio: float, random: Random) -> int:
+def _random_length(length: int, ratio: float, random: Random) -> int:
     return random.randint(max(math.floor(length * (1 - ratio)), 1), math.ceil(length * (1 + ratio)))
 
 

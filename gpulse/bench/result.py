@@ -11,20 +11,20 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 from gpulse.bench.plan import Metric, Objective, Plan
 
 
-def _tidy(text: str) -> str:
+def _printable_prefix(text: str) -> str:
     return "".join(character for character in text[:500] if character.isprintable())
 
 
-def _of_our_times(moment: datetime) -> datetime:
+def _plausible_date(moment: datetime) -> datetime:
     if not 2000 <= moment.year < 3000:
         raise ValueError("must be a date of this millennium")
     return moment
 
 
-Text = Annotated[str, AfterValidator(_tidy)]
+Text = Annotated[str, AfterValidator(_printable_prefix)]
 Count = Annotated[int, Field(ge=0, le=10**15)]
-Figure = Annotated[float, Field(ge=0, le=1e15)]
-Moment = Annotated[AwareDatetime, AfterValidator(_of_our_times)]
+Measurement = Annotated[float, Field(ge=0, le=1e15)]
+Timestamp = Annotated[AwareDatetime, AfterValidator(_plausible_date)]
 PercentileName = Annotated[str, Field(pattern=r"^(100|[0-9]{1,2}(\.[0-9]{1,12})?)$")]
 SweepOutcome = Literal[
     "limit-found",  # `best` passed, and a higher rate failed
@@ -35,39 +35,39 @@ SweepOutcome = Literal[
 ]
 
 
-class _Record(BaseModel):
+class _ResultModel(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Spread(_Record):
-    mean_ms: Figure | None = None
-    median_ms: Figure | None = None
-    std_ms: Figure | None = None
-    percentiles_ms: dict[PercentileName, Figure] = Field(default_factory=dict)  # {"99": ..., "99.9": ...}
+class LatencyStats(_ResultModel):
+    mean_ms: Measurement | None = None
+    median_ms: Measurement | None = None
+    std_ms: Measurement | None = None
+    percentiles_ms: dict[PercentileName, Measurement] = Field(default_factory=dict)  # {"99": ..., "99.9": ...}
     samples: Count | None = None
 
 
-class Second(_Record):
+class SecondStats(_ResultModel):
     """Item n of a series is the second that begins n seconds after `started_at`."""
 
-    output_tokens: Figure
+    output_tokens: Measurement
     in_flight: Count  # the most at one moment
-    ttft_ms: Figure | None = None  # the median of the requests whose first text came in it
+    ttft_ms: Measurement | None = None  # the median of the requests whose first text came in it
     failed: Count = 0
 
 
-class Failure(_Record):
+class ErrorCount(_ResultModel):
     message: Text
     count: Count
 
 
-class Result(_Record):
+class Result(_ResultModel):
     """Names and definitions are those of vLLM's result keys. What a file does not say is None or empty."""
 
     kind: Literal["run"] = "run"
     tool: Literal["gpulse", "vllm"] = "gpulse"
-    started_at: Moment | None = None  # vLLM writes no time zone, so its files have neither time
-    ended_at: Moment | None = None
+    started_at: Timestamp | None = None  # vLLM writes no time zone, so its files have neither time
+    ended_at: Timestamp | None = None
     date: Text | None = None  # the end, on the measuring machine's clock: 20261225-090745
     partial: bool = False
     plan: Plan | None = None
@@ -77,33 +77,33 @@ class Result(_Record):
     dataset: Text | None = None
     seed: Count | None = None
     num_prompts: Count | None = None
-    request_rate: Figure | None = None  # None where all were sent at once
-    burstiness: Figure | None = None
+    request_rate: Measurement | None = None  # None where all were sent at once
+    burstiness: Measurement | None = None
     max_concurrency: Count | None = None
 
-    duration_seconds: Figure
+    duration_seconds: Measurement
     completed: Count
     failed: Count | None = None
     unfinished: Count = 0  # in flight when the run was stopped
     total_input_tokens: Count | None = None
     total_output_tokens: Count | None = None
     token_basis: Literal["usage", "chunks"] | None = None  # "chunks" if any answer came without the server's count
-    request_throughput: Figure
-    request_goodput: Figure | None = None
-    output_throughput: Figure | None = None
-    total_token_throughput: Figure | None = None
-    max_output_tokens_per_s: Figure | None = None
+    request_throughput: Measurement
+    request_goodput: Measurement | None = None
+    output_throughput: Measurement | None = None
+    total_token_throughput: Measurement | None = None
+    max_output_tokens_per_s: Measurement | None = None
     max_concurrent_requests: Count | None = None  # vLLM's: all that were active in any part of one second
     peak_in_flight: Count | None = None
-    latencies: dict[Metric, Spread] = Field(default_factory=dict)
+    latencies: dict[Metric, LatencyStats] = Field(default_factory=dict)
 
-    client_wait: Spread | None = None  # from when a request was due until it was sent
-    client_lag: Spread | None = None  # how late this process's event loop ran
-    client_cpu_percent: Figure | None = None
+    client_wait: LatencyStats | None = None  # from when a request was due until it was sent
+    client_lag: LatencyStats | None = None  # how late this process's event loop ran
+    client_cpu_percent: Measurement | None = None
     client_limited: bool = False
-    errors: list[Failure] = Field(default_factory=list, max_length=20)  # the commonest first
+    errors: list[ErrorCount] = Field(default_factory=list, max_length=20)  # the commonest first
     warnings: list[Text] = Field(default_factory=list, max_length=50)
-    series: list[Second] = Field(default_factory=list)
+    series: list[SecondStats] = Field(default_factory=list)
 
     @property
     def mean_input_tokens(self) -> float | None:
@@ -114,27 +114,27 @@ class Result(_Record):
         return self.total_output_tokens / self.completed if self.total_output_tokens and self.completed else None
 
 
-class Step(_Record):
+class SweepStep(_ResultModel):
     rate: Annotated[float, Field(gt=0, le=1e9)]
     passed: bool
     reason: Text  # why it failed, or by how much it passed
-    attainment_percent: Figure
+    attainment_percent: Measurement
     result: Result
 
 
-class Sweep(_Record):
+class Sweep(_ResultModel):
     kind: Literal["sweep"] = "sweep"
     plan: Plan
     objective: Objective
-    started_at: Moment
-    ended_at: Moment
+    started_at: Timestamp
+    ended_at: Timestamp
     partial: bool = False
     outcome: SweepOutcome
     summary: Text  # one sentence
-    steps: list[Step] = Field(max_length=50)  # in the order they ran
+    steps: list[SweepStep] = Field(max_length=50)  # in the order they ran
 
     @property
-    def best(self) -> Step | None:
+    def best(self) -> SweepStep | None:
         return max((step for step in self.steps if step.passed), key=lambda step: step.rate, default=None)
 
     @property

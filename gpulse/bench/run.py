@@ -12,24 +12,24 @@ from random import Random
 
 from gpulse.bench import sweep
 from gpulse.bench.arrivals import arrivals
-from gpulse.bench.cautions import bottleneck, cautions, missed_length
+from gpulse.bench.caveats import client_bottleneck, prompt_length_warnings, result_warnings
 from gpulse.bench.datasets import Dataset
 from gpulse.bench.errors import CannotStart
 from gpulse.bench.load import Batch, send_batch
 from gpulse.bench.network import open_session
-from gpulse.bench.plan import MOST_PROMPTS, Objective, Plan, Search
+from gpulse.bench.plan import MAX_PROMPTS, Objective, Plan, SweepSettings
 from gpulse.bench.prepare import calibrate, wait_until_ready
-from gpulse.bench.progress import OnProgress, Phase, Progress
-from gpulse.bench.prompts import Prompt, Scale, random_prompts, random_words, with_adapters
-from gpulse.bench.result import Result, Step, Sweep
-from gpulse.bench.sender import Sender
+from gpulse.bench.progress import OnProgress, RunPhase, RunProgress
+from gpulse.bench.prompts import Prompt, TokenCalibration, random_prompts, random_words, with_adapters
+from gpulse.bench.result import Result, Sweep, SweepStep
+from gpulse.bench.sender import RequestSender
 from gpulse.clients.access import NO_ACCESS, Access
 
 _PROGRESS_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Local:
+class LocalOptions:
     """What only someone at the command line may ask for."""
 
     dataset: Dataset | None = None
@@ -45,15 +45,15 @@ async def run(
     *,
     on_progress: OnProgress | None = None,
     stop: asyncio.Event | None = None,
-    local: Local | None = None,
+    local: LocalOptions | None = None,
 ) -> Result | Sweep:
     """A Sweep if the plan has one. Raises `errors.CannotStart` where nothing was measured.
 
     Setting `stop` ends it at once with what was measured, marked partial.
     """
-    local = local or Local()
+    local = local or LocalOptions()
     async with open_session(access, is_tls=base_url.startswith("https"), insecure=local.insecure) as session:
-        bench = _Bench(plan, Sender(session, plan, base_url, access, local.keep_text), local)
+        bench = _Benchmark(plan, RequestSender(session, plan, base_url, access, local.keep_text), local)
         work = asyncio.create_task(bench.work())
         stopping = asyncio.create_task((stop or asyncio.Event()).wait())
         try:
@@ -70,25 +70,25 @@ async def run(
     return bench.outcome(stopped=work.cancelled())
 
 
-class _Bench:
-    def __init__(self, plan: Plan, sender: Sender, local: Local) -> None:
+class _Benchmark:
+    def __init__(self, plan: Plan, sender: RequestSender, local: LocalOptions) -> None:
         self._plan, self._sender, self._local = plan, sender, local
         self._seed = secrets.randbits(48) if plan.seed is None else plan.seed
         # Apart, so that a seed gives the same prompts at every rate.
         self._prompt_random, self._arrival_random = Random(self._seed), Random(self._seed + 1)
         self._model_id = ""
-        self._scale: Scale | None = None
-        self._phase: Phase = "preparing"
+        self._scale: TokenCalibration | None = None
+        self._phase: RunPhase = "preparing"
         self._batch = Batch(0)
         self._rate = plan.request_rate
         self._prompts_sent = 0
         self._result: Result | None = None
-        self._steps: list[Step] = []
+        self._steps: list[SweepStep] = []
 
-    def progress(self) -> Progress:
+    def progress(self) -> RunProgress:
         batch = self._batch
         counts = (batch.total, batch.completed, batch.failed, batch.in_flight, batch.output_tokens)
-        return Progress(self._phase, *counts, time.perf_counter() - batch.start, self._rate, tuple(self._steps))
+        return RunProgress(self._phase, *counts, time.perf_counter() - batch.start, self._rate, tuple(self._steps))
 
     async def work(self) -> None:
         plan, dataset = self._plan, self._local.dataset
@@ -96,7 +96,9 @@ class _Bench:
         if dataset is None:
             self._scale = await calibrate(plan, self._sender)
         prompts = (
-            cycle(dataset.prompts) if dataset else random_prompts(plan, self._scale or Scale(), self._prompt_random)
+            cycle(dataset.prompts)
+            if dataset
+            else random_prompts(plan, self._scale or TokenCalibration(), self._prompt_random)
         )
         prompts = with_adapters(prompts, plan, self._prompt_random)
         if plan.num_warmups:
@@ -117,19 +119,21 @@ class _Bench:
                 replace(prompt, text=random_words(prompt.input_tokens, random)) for prompt in cycle(dataset.prompts)
             )
         else:
-            prompts = random_prompts(self._plan, self._scale or Scale(), random)
+            prompts = random_prompts(self._plan, self._scale or TokenCalibration(), random)
         return with_adapters(prompts, self._plan, random)
 
-    async def _sweep(self, prompts: Iterator[Prompt], objective: Objective, search: Search) -> None:
+    async def _sweep(self, prompts: Iterator[Prompt], objective: Objective, search: SweepSettings) -> None:
         while rate := sweep.next_rate(self._steps, search):
-            count = min(sweep.prompts_of_step(rate, self._steps, search), MOST_PROMPTS)
+            count = min(sweep.prompts_for_step(rate, self._steps, search), MAX_PROMPTS)
             self._rate, self._result = rate, None
             step = self._plan.model_copy(update={"sweep": None, "request_rate": rate, "num_prompts": count})
             try:
                 await self._measure(step, prompts)
             finally:
                 if self._result:
-                    self._steps.append(sweep.judge(rate, self._result, self._batch.exchanges, objective, search))
+                    self._steps.append(
+                        sweep.evaluate_step(rate, self._result, self._batch.exchanges, objective, search)
+                    )
 
     async def _measure(self, plan: Plan, prompts: Iterator[Prompt]) -> None:
         due_seconds = arrivals(plan, self._arrival_random)
@@ -144,7 +148,7 @@ class _Bench:
                     self._local.on_batch(batch)
 
     def _result_of(self, batch: Batch, plan: Plan) -> Result:
-        from gpulse.bench.figures import figures  # numpy would hold up the first request
+        from gpulse.bench.stats import result_fields  # numpy would hold up the first request
 
         ended_at = batch.started_at + timedelta(seconds=batch.seconds)
         result = Result(
@@ -158,10 +162,12 @@ class _Bench:
             seed=self._seed,
             **plan.model_dump(include={"backend", "label", "num_prompts", "request_rate", "burstiness"}),
             max_concurrency=plan.max_concurrency,
-            **figures(batch, plan),
+            **result_fields(batch, plan),
         )
-        warnings = [*cautions(result, batch, plan), *(self._prompt_cautions(batch) if batch.completed else ())]
-        return result.model_copy(update={"warnings": warnings, "client_limited": bool(bottleneck(result, batch))})
+        warnings = [*result_warnings(result, batch, plan), *(self._prompt_cautions(batch) if batch.completed else ())]
+        return result.model_copy(
+            update={"warnings": warnings, "client_limited": bool(client_bottleneck(result, batch))}
+        )
 
     def _prompt_cautions(self, batch: Batch) -> Iterator[str]:
         dataset = self._local.dataset
@@ -172,7 +178,7 @@ class _Bench:
         elif dataset and self._prompts_sent > dataset.usable / 5:
             yield "Another run would send many of the same prompts, and find them in the server's prefix cache."
         if self._scale:
-            yield from missed_length(batch)
+            yield from prompt_length_warnings(batch)
         elif not dataset:
             yield "Prompt lengths could not be calibrated against the server's usage: a word was taken as one token."
 

@@ -1,4 +1,4 @@
-"""Turns a prompt into one request, and its answer into an `Exchange`."""
+"""Turns a prompt into one request, and its answer into an `RequestRecord`."""
 
 import asyncio
 import json
@@ -10,12 +10,13 @@ from itertools import count
 import aiohttp
 
 from gpulse.bench.errors import CannotStart
-from gpulse.bench.exchange import BadAnswer, EventReader, Exchange, error_message, read_embedding
-from gpulse.bench.network import explain, is_our_fault
+from gpulse.bench.network import describe_network_error, is_out_of_sockets
 from gpulse.bench.plan import Plan
 from gpulse.bench.prompts import Prompt
+from gpulse.bench.request_record import BadResponse, RequestRecord, TokenTimer, error_message, read_embedding
 from gpulse.clients.access import Access
-from gpulse.clients.http import MAX_BODY_BYTES, one_line, parse_object
+from gpulse.clients.http import one_line, parse_object
+from gpulse.clients.limits import MAX_BODY_BYTES
 
 _PROBE_SECONDS = 120
 _AFTER_DONE_SECONDS = 1
@@ -28,7 +29,7 @@ def request_url(base_url: str, route: str) -> str:
     return (base.removesuffix("/v1") if route.startswith("/v1/") else base) + route
 
 
-class Sender:
+class RequestSender:
     def __init__(self, session: aiohttp.ClientSession, plan: Plan, base_url: str, access: Access, keep_text: bool):
         self.model = plan.served_model_name or plan.model or ""
         self._session, self._plan, self._keep_text = session, plan, keep_text
@@ -47,7 +48,7 @@ class Sender:
                 async with self._session.get(url, allow_redirects=False) as response:
                     await _check_status(response)
                     listed = parse_object((await _body(response)).decode(errors="replace")).get("data")
-        except (BadAnswer, *_NETWORK_ERRORS) as error:
+        except (BadResponse, *_NETWORK_ERRORS) as error:
             raise CannotStart(f"no model was named, and the server did not list any: {self._describe(error)}") from None
         first = listed[0] if isinstance(listed, list) and listed and isinstance(listed[0], dict) else {}
         name, root = first.get("id"), first.get("root")
@@ -55,15 +56,15 @@ class Sender:
             raise CannotStart("no model was named, and the server lists none")
         return name, root if root and isinstance(root, str) else name
 
-    async def probe(self, text: str) -> Exchange:
+    async def probe(self, text: str) -> RequestRecord:
         """A request for one token."""
-        exchange = Exchange(0, 1)
+        exchange = RequestRecord(0, 1)
         extra = {name: value for name, value in self._plan.extra_body.items() if name not in _LENGTH_SETTINGS}
         seconds = min(self._plan.request_timeout_seconds, _PROBE_SECONDS)
         await self._exchange(exchange, self._payload(Prompt(text, 0, 1)) | extra, seconds, {})
         return exchange
 
-    async def send(self, prompt: Prompt, exchange: Exchange) -> None:
+    async def send(self, prompt: Prompt, exchange: RequestRecord) -> None:
         headers = {"X-Request-Id": f"{self._id_prefix}{next(self._numbers)}"}
         payload = self._payload(prompt) | self._plan.extra_body
         await self._exchange(exchange, payload, self._plan.request_timeout_seconds, headers)
@@ -81,7 +82,7 @@ class Sender:
         return payload | {"messages": [{"role": "user", "content": prompt.text}], "max_completion_tokens": limit}
 
     async def _exchange(
-        self, exchange: Exchange, payload: dict[str, object], seconds: float, headers: dict[str, str]
+        self, exchange: RequestRecord, payload: dict[str, object], seconds: float, headers: dict[str, str]
     ) -> None:
         body = json.dumps({name: value for name, value in payload.items() if value is not None}).encode()
         exchange.sent_at = time.perf_counter()  # until the connection says better
@@ -100,20 +101,20 @@ class Sender:
                 if self._plan.is_embedding:
                     read_embedding(exchange, await _body(response), time.perf_counter())
                 else:
-                    await _read_events(response, EventReader(exchange, self._keep_text))
-        except (BadAnswer, *_NETWORK_ERRORS) as error:
+                    await _read_events(response, TokenTimer(exchange, self._keep_text))
+        except (BadResponse, *_NETWORK_ERRORS) as error:
             is_late = isinstance(error, TimeoutError) and not error.errno
             exchange.error = f"no whole answer within {seconds:g} s" if is_late else self._describe(error)
-            exchange.is_our_fault = is_our_fault(error)
+            exchange.is_out_of_sockets = is_out_of_sockets(error)
         else:
             exchange.succeeded, exchange.text = True, self._without_secrets(exchange.text)
         finally:
             exchange.ended_at = time.perf_counter()
 
     def _describe(self, error: Exception) -> str:
-        if isinstance(error, BadAnswer):
+        if isinstance(error, BadResponse):
             return one_line(self._without_secrets(str(error)), 300)
-        return "no answer in time" if isinstance(error, TimeoutError) else explain(error)
+        return "no answer in time" if isinstance(error, TimeoutError) else describe_network_error(error)
 
     def _without_secrets(self, text: str) -> str:
         for secret in self._secrets:
@@ -123,9 +124,9 @@ class Sender:
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:
     if 300 <= response.status < 400:
-        raise BadAnswer(f"HTTP {response.status}: a redirect, which gpulse does not follow")
+        raise BadResponse(f"HTTP {response.status}: a redirect, which gpulse does not follow")
     if response.status != 200:
-        raise BadAnswer(f"HTTP {response.status}: {error_message(await _body(response)).strip() or response.reason}")
+        raise BadResponse(f"HTTP {response.status}: {error_message(await _body(response)).strip() or response.reason}")
 
 
 async def _body(response: aiohttp.ClientResponse) -> bytes:
@@ -133,11 +134,11 @@ async def _body(response: aiohttp.ClientResponse) -> bytes:
     while data := await response.content.readany():
         body += data
         if len(body) > MAX_BODY_BYTES:
-            raise BadAnswer(f"HTTP {response.status}: the answer is over 8 MiB")
+            raise BadResponse(f"HTTP {response.status}: the answer is over 8 MiB")
     return bytes(body)
 
 
-async def _read_events(response: aiohttp.ClientResponse, reader: EventReader) -> None:
+async def _read_events(response: aiohttp.ClientResponse, reader: TokenTimer) -> None:
     content = response.content
     while not reader.is_done and (data := await content.readany()):
         reader.feed(data, time.perf_counter())

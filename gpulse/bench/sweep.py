@@ -4,18 +4,20 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, median
 
-from gpulse.bench.exchange import Exchange
-from gpulse.bench.plan import Objective, Search
-from gpulse.bench.result import Result, Step, SweepOutcome
+from gpulse.bench.plan import Objective, SweepSettings
+from gpulse.bench.request_record import RequestRecord
+from gpulse.bench.result import Result, SweepOutcome, SweepStep
 
-_MOST_HALVINGS = 3
-_LATENCIES_A_STEP = 4
-_MOST_STRETCH = 10
+_MAX_HALVINGS = 3
+_LATENCIES_PER_STEP = 4
+_MAX_STRETCH = 10
 # Added delays, as shares of a step's length. A queue fed 5% too fast adds 3% between the first and the last third.
 _STANDING_SHARE, _GROWTH_SHARE, _BACKLOG_SHARE = 0.01, 0.03, 0.07
 
 
-def judge(rate: float, result: Result, exchanges: Sequence[Exchange], objective: Objective, search: Search) -> Step:
+def evaluate_step(
+    rate: float, result: Result, exchanges: Sequence[RequestRecord], objective: Objective, search: SweepSettings
+) -> SweepStep:
     """A user would have waited in the client too, so here that wait counts."""
     met = 100 * sum(exchange.meets(objective, exchange.wait_seconds) for exchange in exchanges) / len(exchanges)
     passed, reason = False, f"{met:.1f}% of requests met the objective"
@@ -27,10 +29,10 @@ def judge(rate: float, result: Result, exchanges: Sequence[Exchange], objective:
         reason = f"the queue kept growing: the last requests took {1000 * growth:.0f} ms longer than the first"
     else:
         passed = True
-    return Step(rate=rate, passed=passed, reason=reason, attainment_percent=met, result=result)
+    return SweepStep(rate=rate, passed=passed, reason=reason, attainment_percent=met, result=result)
 
 
-def queue_growth_seconds(good: Sequence[Exchange]) -> float | None:
+def queue_growth_seconds(good: Sequence[RequestRecord]) -> float | None:
     """A short step can meet a lax objective at a rate that the server could not keep up."""
     third = len(good) // 3
     if third < 2:
@@ -42,9 +44,9 @@ def queue_growth_seconds(good: Sequence[Exchange]) -> float | None:
     whole = [delay + one.tpot_seconds * (length - 1) for delay, one in zip(first_text, good, strict=True)]
     for delays, noise in ((first_text, 0.1), (whole, 0.25)):
         early, late = delays[:third], delays[-third:]
-        unqueued = _low(early)
+        unqueued = _low_quantile(early)
         # A stable queue has bursts too, but it empties between them.
-        if _low(late) - unqueued <= max(_STANDING_SHARE * span, noise * unqueued):
+        if _low_quantile(late) - unqueued <= max(_STANDING_SHARE * span, noise * unqueued):
             continue
         growth, backlog = median(late) - median(early), median(late[-max(third // 6, 3) :]) - unqueued
         if growth > max(_GROWTH_SHARE * span, noise * median(early)):
@@ -54,18 +56,18 @@ def queue_growth_seconds(good: Sequence[Exchange]) -> float | None:
     return None
 
 
-def _low(values: Sequence[float]) -> float:
+def _low_quantile(values: Sequence[float]) -> float:
     return sorted(values)[len(values) // 5]
 
 
-def _bounds(steps: Sequence[Step]) -> tuple[Step | None, Step | None]:
+def _bounds(steps: Sequence[SweepStep]) -> tuple[SweepStep | None, SweepStep | None]:
     """The highest that passed and the lowest that failed."""
     ordered = sorted((step for step in steps if not step.result.partial), key=lambda step: step.rate)
     passed, failed = [step for step in ordered if step.passed], [step for step in ordered if not step.passed]
     return passed[-1] if passed else None, failed[0] if failed else None
 
 
-def next_rate(steps: Sequence[Step], search: Search) -> float | None:
+def next_rate(steps: Sequence[SweepStep], search: SweepSettings) -> float | None:
     best, failed = _bounds(steps)
     if len(steps) >= search.max_steps:
         return None
@@ -76,19 +78,21 @@ def next_rate(steps: Sequence[Step], search: Search) -> float | None:
         return min(2 * best.rate, search.max_rate) if best.rate < search.max_rate else None
     if failed:
         is_hopeless = not failed.result.completed or (failed.result.peak_in_flight or 0) <= 1
-        return None if is_hopeless or len(steps) > _MOST_HALVINGS or failed.rate < 0.002 else failed.rate / 2
+        return None if is_hopeless or len(steps) > _MAX_HALVINGS or failed.rate < 0.002 else failed.rate / 2
     return search.start_rate
 
 
-def prompts_of_step(rate: float, steps: Sequence[Step], search: Search) -> int:
+def prompts_for_step(rate: float, steps: Sequence[SweepStep], search: SweepSettings) -> int:
     """A step no longer than its requests would end before the server had filled."""
     best, _ = _bounds(steps)
     latency_seconds = (best.result.latencies["e2el"].median_ms or 0) / 1000 if best else 0
-    seconds = min(max(search.step_seconds, _LATENCIES_A_STEP * latency_seconds), _MOST_STRETCH * search.step_seconds)
+    seconds = min(max(search.step_seconds, _LATENCIES_PER_STEP * latency_seconds), _MAX_STRETCH * search.step_seconds)
     return max(math.ceil(rate * seconds), search.least_prompts)
 
 
-def conclude(steps: Sequence[Step], objective: Objective, search: Search, stopped: bool) -> tuple[SweepOutcome, str]:
+def conclude(
+    steps: Sequence[SweepStep], objective: Objective, search: SweepSettings, stopped: bool
+) -> tuple[SweepOutcome, str]:
     best, failed = _bounds(steps)
     goal = f"{objective} for {search.attainment_percent:g}% of requests"
     floor = f" {best.rate:g} req/s met {goal}, so the capacity is at least that." if best else ""

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from endpoints.history import CHECK_FIELDS, IMPORTED_FIELDS, QUEUE_FIELDS, REPLICAS, imported_series, queue_series
 from endpoints.models import Endpoint, Replica
-from gpulse.capacity.benchmarks.measured import bench_spans
+from gpulse.capacity.benchmarks.queries import benchmark_periods
 from gpulse.capacity.models import Run
-from gpulse.core.timeseries.rollups import Rollup, Rollups
+from gpulse.core.timeseries.rollups import Rollup, RollupReader
 from gpulse.core.timeseries.store import FIRST, LAST, PEAK, WINDOW_MS, to_ms
 
 Values = NDArray[np.float64]
@@ -27,13 +27,13 @@ _COLUMNS = {
     "waiting_peak": "waiting" + PEAK,
 }
 _UP, _BILLED = "up", "billed_workers"
-_READ = [*_COLUMNS.values(), _UP, _BILLED, REPLICAS, FIRST, LAST]
+_READ_COLUMNS = [*_COLUMNS.values(), _UP, _BILLED, REPLICAS, FIRST, LAST]
 _UNITS = CHECK_FIELDS | QUEUE_FIELDS | IMPORTED_FIELDS
-_WHOLE_WINDOW = 0.8  # checks are staggered, so a replica that was there all along seems a little short of it
+_WHOLE_WINDOW_SHARE = 0.8  # checks are staggered, so a replica that was there all along seems a little short of it
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadHistory:
     """Each array has one mean for each window. NaN is unknown: not watched, down, or an engine with no such metric.
 
     gpulse's own probes are left out, and so is a window in which a benchmark ran. The last may be under way.
@@ -57,16 +57,16 @@ class Load:
         return self.start_ms + WINDOW_MS * np.arange(len(self.running), dtype=np.int64)
 
 
-def load_of(endpoint: Endpoint, start: datetime, end: datetime) -> Load:
+def load_of(endpoint: Endpoint, start: datetime, end: datetime) -> LoadHistory:
     return loads_of([endpoint], start, end)[endpoint.pk]
 
 
-def loads_of(endpoints: Sequence[Endpoint], start: datetime, end: datetime) -> dict[int, Load]:
+def loads_of(endpoints: Sequence[Endpoint], start: datetime, end: datetime) -> dict[int, LoadHistory]:
     """By the endpoint's primary key, for every window that overlaps the time between the two."""
-    return {endpoint.pk: load for endpoint, load in each_load(endpoints, start, end)}
+    return {endpoint.pk: load for endpoint, load in iter_loads(endpoints, start, end)}
 
 
-def each_load(endpoints: Sequence[Endpoint], start: datetime, end: datetime) -> Iterator[tuple[Endpoint, Load]]:
+def iter_loads(endpoints: Sequence[Endpoint], start: datetime, end: datetime) -> Iterator[tuple[Endpoint, LoadHistory]]:
     """One at a time, since weeks of a large fleet are many megabytes. Only a benchmarked one adds a query."""
     start_ms, end_ms = to_ms(start) // WINDOW_MS * WINDOW_MS, -(-to_ms(end) // WINDOW_MS) * WINDOW_MS
     replicas = defaultdict(list)
@@ -75,26 +75,30 @@ def each_load(endpoints: Sequence[Endpoint], start: datetime, end: datetime) -> 
         replicas[row.endpoint_id].append(row)
     series = [row.check_series for own in replicas.values() for row in own]
     series += [name(endpoint) for endpoint in endpoints for name in (queue_series, imported_series)]
-    rollups, length = Rollups(series, start_ms, end_ms), max(0, (end_ms - start_ms) // WINDOW_MS)
+    rollups, length = RollupReader(series, start_ms, end_ms), max(0, (end_ms - start_ms) // WINDOW_MS)
     benchmarked = set(Run.objects.exclude(ended_at__lt=start).order_by().values_list("endpoint_id", flat=True))
     for endpoint in endpoints:
         fields, unmetered = _measured(endpoint, replicas[endpoint.pk], rollups, length)
-        imported = _total([rollups.of(imported_series(endpoint), _READ)], length, up=REPLICAS)
-        is_imported, is_benchmark = _fill_in(fields, imported), np.zeros(length, np.bool_)
-        for began, ended in bench_spans(endpoint, start, end) if endpoint.pk in benchmarked else []:
+        imported = _total([rollups.of(imported_series(endpoint), _READ_COLUMNS)], length, up=REPLICAS)
+        is_imported, is_benchmark = _fill_from_imported(fields, imported), np.zeros(length, np.bool_)
+        for began, ended in benchmark_periods(endpoint, start, end) if endpoint.pk in benchmarked else []:
             is_benchmark[(to_ms(began) - start_ms) // WINDOW_MS : (to_ms(ended) - start_ms) // WINDOW_MS + 1] = True
         for name in _COLUMNS:
             fields[name][is_benchmark] = np.nan
         yield (
             endpoint,
-            Load(start_ms, **fields, is_imported=is_imported, is_benchmark=is_benchmark, unmetered_replicas=unmetered),
+            LoadHistory(
+                start_ms, **fields, is_imported=is_imported, is_benchmark=is_benchmark, unmetered_replicas=unmetered
+            ),
         )
 
 
-def _measured(endpoint: Endpoint, rows: list[Replica], rollups: Rollups, length: int) -> tuple[dict[str, Values], int]:
-    if len((queue := rollups.of(queue_series(endpoint), _READ)).windows):
+def _measured(
+    endpoint: Endpoint, rows: list[Replica], rollups: RollupReader, length: int
+) -> tuple[dict[str, Values], int]:
+    if len((queue := rollups.of(queue_series(endpoint), _READ_COLUMNS)).windows):
         return _total([queue], length, up=_BILLED), 0
-    read = [(row, rollups.of(row.check_series, _READ)) for row in rows]
+    read = [(row, rollups.of(row.check_series, _READ_COLUMNS)) for row in rows]
     behind = [(row, rollup) for row, rollup in read if not row.is_gateway]
     if metered := [rollup for _, rollup in behind if _has_metrics(rollup)]:
         silent = [rollup for row, rollup in behind if not row.retired_at and not _has_metrics(rollup)]
@@ -109,7 +113,7 @@ def _has_metrics(rollup: Rollup) -> bool:
 
 
 def _total(rollups: list[Rollup], length: int, up: str = _UP) -> dict[str, Values]:
-    shares, fields = _shares(rollups, length), {}
+    shares, fields = _presence_shares(rollups, length), {}
     for field, column in (_COLUMNS | {"replicas_up": up}).items():
         total, is_known, is_short = np.zeros(length), np.zeros(length, np.bool_), np.zeros(length, np.bool_)
         for rollup, share in zip(rollups, shares, strict=True):
@@ -125,7 +129,7 @@ def _total(rollups: list[Rollup], length: int, up: str = _UP) -> dict[str, Value
     return fields
 
 
-def _shares(rollups: list[Rollup], length: int) -> list[Values]:
+def _presence_shares(rollups: list[Rollup], length: int) -> list[Values]:
     """For how much of the watched part of each window a replica existed. One that replaces another is not a second."""
     first, last = np.full(length, np.inf), np.full(length, -np.inf)
     for one in rollups:
@@ -135,11 +139,11 @@ def _shares(rollups: list[Rollup], length: int) -> list[Values]:
     for one in rollups:
         watched = (last - first)[one.windows]
         share = (one.columns[LAST] - one.columns[FIRST]) / np.maximum(watched, 1)
-        shares.append(np.where((watched > STEP_SECONDS / 2) & (share < _WHOLE_WINDOW), share, 1))
+        shares.append(np.where((watched > STEP_SECONDS / 2) & (share < _WHOLE_WINDOW_SHARE), share, 1))
     return shares
 
 
-def _fill_in(fields: dict[str, Values], imported: dict[str, Values]) -> NDArray[np.bool_]:
+def _fill_from_imported(fields: dict[str, Values], imported: dict[str, Values]) -> NDArray[np.bool_]:
     """Only into windows in which gpulse saw neither load nor an outage."""
     is_used: NDArray[np.bool_] = _has_load(imported) & ~_has_load(fields) & (fields["replicas_up"] != 0)
     for name, values in fields.items():

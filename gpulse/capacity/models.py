@@ -3,7 +3,7 @@ from functools import cached_property
 from django.db import models
 
 from endpoints.models import Endpoint
-from gpulse.capacity.benchmarks.stored import Setup, Summary, Wish
+from gpulse.capacity.benchmarks.schemas import RunSetup, RunSpec, RunSummary
 
 
 class RunState(models.TextChoices):
@@ -15,8 +15,8 @@ class RunState(models.TextChoices):
     LOST = "lost"  # its process died
 
 
-ACTIVE = (RunState.QUEUED, RunState.RUNNING)
-BULKY = ("result", "charts")
+ACTIVE_STATES = (RunState.QUEUED, RunState.RUNNING)
+LARGE_FIELDS = ("result", "charts")
 
 
 class Run(models.Model):
@@ -59,20 +59,20 @@ class Run(models.Model):
         ]
 
     @cached_property
-    def wish(self) -> Wish | None:
-        return Wish.model_validate(self.request) if self.request else None
+    def wish(self) -> RunSpec | None:
+        return RunSpec.model_validate(self.request) if self.request else None
 
     @cached_property
-    def setup(self) -> Setup | None:
-        return None if self.setup_json is None else Setup.model_validate(self.setup_json)
+    def setup(self) -> RunSetup | None:
+        return None if self.setup_json is None else RunSetup.model_validate(self.setup_json)
 
     @cached_property
-    def summary(self) -> Summary:
-        return Summary.model_validate(self.summary_json)
+    def summary(self) -> RunSummary:
+        return RunSummary.model_validate(self.summary_json)
 
     @property
     def is_active(self) -> bool:
-        return self.state in ACTIVE
+        return self.state in ACTIVE_STATES
 
     @property
     def is_upload(self) -> bool:

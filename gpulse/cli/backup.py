@@ -11,7 +11,7 @@ from gpulse import environment
 from gpulse.common.errors import InputError
 
 if TYPE_CHECKING:
-    from gpulse.core.backup.archive import Header
+    from gpulse.core.backup.archive import BackupHeader
 
 _OLD_KEY = "GPULSE_BACKUP_SECRET_KEY"
 
@@ -73,11 +73,11 @@ def restore(
         print("Its credentials cannot be read. Run `gpulse forget-secrets --yes` next.")
 
 
-def _key_of(header: "Header") -> str | None:
-    from gpulse.core.secrets import opens
+def _key_of(header: "BackupHeader") -> str | None:
+    from gpulse.core.secrets import can_decrypt
 
     keys = filter(None, [header.secret_key, environment.text(_OLD_KEY), environment.secret_key()])
-    return next((key for key in keys if header.key_check is None or opens(key, header.key_check)), None)
+    return next((key for key in keys if header.key_check is None or can_decrypt(key, header.key_check)), None)
 
 
 @contextmanager

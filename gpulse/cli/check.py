@@ -10,13 +10,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpulse.cli.text import hanging
+from gpulse.cli.text import hanging_indent
 from gpulse.common.durations import parse_duration
 from gpulse.common.errors import InputError
 from gpulse.server.startup import open_database
 
 if TYPE_CHECKING:
-    from gpulse.fleetfile.verdicts import FindingOut, Verdicts
+    from gpulse.fleetfile.check_report import CheckFinding, FleetCheckReport
 
 
 def run(path: Path, timeout: str | None, *, as_json: bool) -> int:
@@ -55,7 +55,7 @@ def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
         raise InputError("there is no temporary folder to write in; set TMPDIR to one") from None
 
 
-def _as_text(verdicts: "Verdicts") -> Iterator[str]:
+def _as_text(verdicts: "FleetCheckReport") -> Iterator[str]:
     name_width = max(len(endpoint.name) for endpoint in verdicts.endpoints)
     state_width = max(len(endpoint.state) for endpoint in verdicts.endpoints)
     for endpoint in verdicts.endpoints:
@@ -72,10 +72,10 @@ def _as_text(verdicts: "Verdicts") -> Iterator[str]:
             yield from _finding_as_text(name, finding)
 
 
-def _finding_as_text(subject: str, finding: "FindingOut") -> Iterator[str]:
+def _finding_as_text(subject: str, finding: "CheckFinding") -> Iterator[str]:
     yield f"\n{subject}: {finding.rule}, {finding.cause} ({finding.severity})"
-    yield hanging("What", finding.summary)
-    yield from (hanging("Why", line) for line in finding.evidence)
-    yield hanging("Fix", finding.fix)
+    yield hanging_indent("What", finding.summary)
+    yield from (hanging_indent("Why", line) for line in finding.evidence)
+    yield hanging_indent("Fix", finding.fix)
     if finding.snippet:
         yield textwrap.indent(f"\n{finding.snippet}", " " * 11)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 logger = logging.getLogger(__name__)
 
-_FOLLOW = "GPULSE_FOLLOW_PARENT"
+_FOLLOW_PARENT_VARIABLE = "GPULSE_FOLLOW_PARENT"
 _RESTART_SECONDS = 5
 _STOP_SECONDS = 10
 
@@ -23,16 +23,16 @@ def follow_parent() -> None:
             pass
         os.kill(os.getpid(), signal.SIGTERM)
 
-    if os.environ.pop(_FOLLOW, None):
+    if os.environ.pop(_FOLLOW_PARENT_VARIABLE, None):
         threading.Thread(target=wait, name="parent", daemon=True).start()
 
 
-class Child(threading.Thread):
+class SupervisedProcess(threading.Thread):
     def __init__(self, name: str, module: str, arguments: Sequence[str], variables: Mapping[str, str] | None = None):
         super().__init__(name=name, daemon=True)
         # -P keeps the caller's folder, which may have an `agent` or a `core` of its own, off the import path.
         self._command = [sys.executable, "-P", "-m", module, *arguments]
-        self._variables = {**os.environ, **(variables or {}), _FOLLOW: "1"}
+        self._variables = {**os.environ, **(variables or {}), _FOLLOW_PARENT_VARIABLE: "1"}
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._stopping = threading.Event()

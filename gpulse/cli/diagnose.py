@@ -3,14 +3,14 @@
 import textwrap
 from collections.abc import Iterator
 
-from gpulse.cli.log_input import log_pieces
-from gpulse.cli.text import hanging
-from gpulse.diagnosis.changes import Form
+from gpulse.cli.log_input import open_log
+from gpulse.cli.text import hanging_indent
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.logs.analysis import Diagnosis, diagnose
 
 
-def run(name: str, form: Form | None, *, as_json: bool) -> int:
-    with log_pieces(name) as pieces:
+def run(name: str, form: ConfigFormat | None, *, as_json: bool) -> int:
+    with open_log(name) as pieces:
         diagnosis = diagnose(pieces, form)
     print(diagnosis.model_dump_json(indent=2, ensure_ascii=True) if as_json else "\n".join(_as_text(diagnosis)))
     return 1 if diagnosis.findings else 0
@@ -21,9 +21,9 @@ def _as_text(diagnosis: Diagnosis) -> Iterator[str]:
         yield "No cause of failure found."
     for number, finding in enumerate(diagnosis.findings):
         yield ("\nAlso: " if number else "Root cause: ") + f"{finding.cause} ({finding.confidence} confidence)"
-        yield hanging("What", finding.summary)
-        yield from (hanging("Log", line) for line in finding.evidence)
-        yield hanging("Fix", finding.fix)
+        yield hanging_indent("What", finding.summary)
+        yield from (hanging_indent("Log", line) for line in finding.evidence)
+        yield hanging_indent("Fix", finding.fix)
         if change := finding.changes.get(diagnosis.form):
             yield textwrap.indent(f"\n{change}", " " * 11)
     if timeline := diagnosis.timeline.now:
@@ -34,4 +34,4 @@ def _as_text(diagnosis: Diagnosis) -> Iterator[str]:
         yield f"  {phase.name:<9}{phase.status:<9}{length}".rstrip()
     if diagnosis.notes:
         yield "\nNotes:"
-        yield from (hanging("-", note, 2) for note in diagnosis.notes)
+        yield from (hanging_indent("-", note, 2) for note in diagnosis.notes)

@@ -2,7 +2,7 @@
 
 import sys
 
-from gpulse.cli.remote import ask, refusal
+from gpulse.cli.remote import api_error, call_api
 
 
 def run(server: str | None) -> None:
@@ -20,7 +20,7 @@ def _export_here() -> bytes:
 
 
 def _export_there(server: str) -> bytes:
-    answer = ask(server, "GET", "fleet.yaml", needs="an admin's")
+    answer = call_api(server, "GET", "fleet.yaml", needs="an admin's")
     if answer.status != 200 or "yaml" not in answer.headers.get("content-type", ""):
-        raise refusal(answer)
+        raise api_error(answer)
     return answer.body

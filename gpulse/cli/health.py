@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from gpulse.server.liveness_files import Pulse
+from gpulse.server.liveness_files import LivenessFile
 
-LONGEST_QUIET_SECONDS = 30
+MAX_LIVENESS_AGE_SECONDS = 30
 _TIMEOUT_SECONDS = 5
 
 
@@ -20,10 +20,10 @@ class ServerRole(StrEnum):
 # Pulse -> what was not done, and what it needs.
 _PULSES = {
     ServerRole.WORKER: {
-        Pulse.REPORTS_TAKEN: ("read the report queue", "Redis and the database"),
-        Pulse.TASK_DONE: ("finished a task", "Redis, the database and beat"),
+        LivenessFile.REPORTS_TAKEN: ("read the report queue", "Redis and the database"),
+        LivenessFile.TASK_DONE: ("finished a task", "Redis, the database and beat"),
     },
-    ServerRole.BEAT: {Pulse.TASK_SENT: ("sent a task", "Redis")},
+    ServerRole.BEAT: {LivenessFile.TASK_SENT: ("sent a task", "Redis")},
 }
 
 
@@ -54,7 +54,7 @@ def _web_trouble(port: int) -> str | None:
 def _pulse_trouble(role: ServerRole) -> str | None:
     for pulse, (deed, needs) in _PULSES[role].items():
         age = pulse.age_seconds()
-        if age is None or age > LONGEST_QUIET_SECONDS:
+        if age is None or age > MAX_LIVENESS_AGE_SECONDS:
             since = "with this GPULSE_DATA_DIR" if age is None else f"for {age:.0f} s"
             return f"no {role} has {deed} {since}; it needs {needs}, and its log says more"
     return None

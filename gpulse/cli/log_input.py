@@ -11,7 +11,7 @@ from gpulse.diagnosis.logs.decoding import MAX_LOG_BYTES, PIECE_BYTES, LogError,
 
 
 @contextmanager
-def log_pieces(name: str) -> Iterator[Iterator[bytes]]:
+def open_log(name: str) -> Iterator[Iterator[bytes]]:
     """`-` is standard input. Whatever goes wrong in reading it becomes one line that names it."""
     label = "standard input" if name == "-" else name
     try:

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from gpulse import environment
 from gpulse.agent.errors import AgentError
-from gpulse.cli import audit_log, fleet_flags, node_keys, tokens, users
+from gpulse.cli import audit_log, fleet_commands, node_keys, tokens, users
 from gpulse.cli.backup import backup, restore
 from gpulse.cli.child_processes import follow_parent
 from gpulse.cli.doctor import doctor
@@ -21,14 +21,14 @@ from gpulse.cli.health import health
 from gpulse.cli.pause import agents
 from gpulse.cli.process_list import hide_secret_arguments
 from gpulse.common.errors import InputError
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.changes import ConfigFormat
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(tokens.app, name="token")
 app.add_typer(users.app, name="user")
 app.add_typer(node_keys.app, name="node")
 app.command()(audit_log.audit)
-app.add_typer(fleet_flags.commands)
+app.add_typer(fleet_commands.commands)
 app.add_typer(agents, name="agent")
 app.command()(health)
 
@@ -45,11 +45,11 @@ JournalUnits = Annotated[
 ]
 InDemo = Annotated[bool, Option("--demo", help="Act on the demo's data, not the real data.")]
 AsJson = Annotated[bool, Option("--json")]
-FixForm = Annotated[Form | None, Option("--as", help="How to write a change. Default: as the input suggests.")]
+FixForm = Annotated[ConfigFormat | None, Option("--as", help="How to write a change. Default: as the input suggests.")]
 Model = Annotated[
     str | None, Option(metavar="CONFIG|FOLDER|HUB_ID", help="A config.json, its folder, or a Hugging Face id.")
 ]
-Cards = Annotated[
+Gpus = Annotated[
     list[str] | None,
     Option("--gpu", metavar="NAME", help='Such as H100, "2x RTX 4090" or "A100 MIG 3g.40gb". Repeat it in rank order.'),
 ]
@@ -88,10 +88,13 @@ def up(
     no_agent: Annotated[bool, Option("--no-agent", help="Do not watch this machine's GPUs.")] = False,
 ) -> None:
     """Run everything, with an agent for this machine."""
-    from gpulse.agent.optional_sources import Extras
+    from gpulse.agent.optional_features import OptionalFeatures
     from gpulse.cli import up as command
 
-    agent_flags = [*(f"--log-file={glob}" for glob in log_files or []), *Extras(docker, units or []).supervisor_flags]
+    agent_flags = [
+        *(f"--log-file={glob}" for glob in log_files or []),
+        *OptionalFeatures(docker, units or []).supervisor_flags,
+    ]
     if not demo:
         command.run(host, port, config, watch or [], None if no_agent else agent_flags)
     elif config or watch or agent_flags:
@@ -156,15 +159,15 @@ def agent(
     """Report this machine's GPUs and engines."""
     if context.invoked_subcommand:
         return
-    from gpulse.agent.optional_sources import Extras, parse_labels
+    from gpulse.agent.optional_features import OptionalFeatures, parse_labels
     from gpulse.agent.run import AgentOptions, report_once, run_agent
     from gpulse.common.durations import parse_duration
 
-    extras = Extras(
+    features = OptionalFeatures(
         docker, units or [], probe_engines, probe_urls or [], probe_passive, parse_labels(labels or []), ephemeral
     )
     if once:
-        print(report_once(name, log_files or [], extras).model_dump_json(indent=2))
+        print(report_once(name, log_files or [], features).model_dump_json(indent=2))
         return
     if server is None:
         raise InputError("give --server URL, or --once to print one report")
@@ -182,7 +185,7 @@ def agent(
             interval_seconds=seconds,
             state_dir=state_dir,
             log_globs=log_files or [],
-            extras=extras,
+            features=features,
         )
     )
 
@@ -229,7 +232,7 @@ def diagnose(
 def memory(
     log: Annotated[str, Argument(metavar="LOG|-", help="An engine's start-up log. - is standard input.")],
     flags: EngineFlags = None,
-    gpus: Cards = None,
+    gpus: Gpus = None,
     cuda_total: CudaTotal = None,
     model: Model = None,
     engine_version: EngineVersion = None,
@@ -240,7 +243,7 @@ def memory(
     """Show where each card's memory went in a launch, and what would free some. Needs no server."""
     from gpulse.cli import memory as command
 
-    given = command.Given(model, gpus or [], cuda_total, engine_version, launch, flags or [], form, as_json)
+    given = command.MemoryOptions(model, gpus or [], cuda_total, engine_version, launch, flags or [], form, as_json)
     raise typer.Exit(command.memory(log, given))
 
 
@@ -248,7 +251,7 @@ def memory(
 def fit(
     flags: EngineFlags = None,
     model: Model = None,
-    gpus: Cards = None,
+    gpus: Gpus = None,
     cuda_total: CudaTotal = None,
     engine_version: EngineVersion = None,
     launch: LaunchFile = None,
@@ -258,7 +261,7 @@ def fit(
     """Predict whether a launch will start, and with how many KV tokens. Exits 1 if it will not. Needs no server."""
     from gpulse.cli import memory as command
 
-    given = command.Given(model, gpus or [], cuda_total, engine_version, launch, flags or [], form, as_json)
+    given = command.MemoryOptions(model, gpus or [], cuda_total, engine_version, launch, flags or [], form, as_json)
     raise typer.Exit(command.fit(given))
 
 

@@ -15,14 +15,16 @@ def apply(path: Path, *, dry_run: bool, prune: bool) -> None:
 
 
 def apply_file(path: Path, *, dry_run: bool = False, prune: bool = False) -> list[str]:
-    from endpoints.register import Change
+    from endpoints.register import SaveResult
     from gpulse.core.audit import log
     from gpulse.fleetfile.apply import apply_fleet
     from gpulse.fleetfile.fleet_file import read_fleet_file
 
     with log.command(f"apply {path.name}", "dry run" if dry_run else "", only_if_changed=True) as entry:
         applied = apply_fleet(read_fleet_file(path, os.environ), dry_run=dry_run, prune=prune)
-        entry.detail = ", ".join(f"{item.change} {item.what}" for item in applied if item.change != Change.UNCHANGED)
+        entry.detail = ", ".join(
+            f"{item.change} {item.what}" for item in applied if item.change != SaveResult.UNCHANGED
+        )
     return [f"{item.change:<9} {item.what}" for item in applied]
 
 

@@ -3,15 +3,19 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from gpulse.cli.text import hanging
-from gpulse.diagnosis.memory.fit import Verdict
-from gpulse.diagnosis.memory.results import AdviceOut, FitOut, MemoryOut, RankOut, alike_together
+from gpulse.cli.text import hanging_indent
+from gpulse.diagnosis.memory.fit import FitVerdict
+from gpulse.diagnosis.memory.results import AdviceOut, FitOut, MemoryOut, RankOut, group_identical_ranks
 
 _BAR_WIDTH = 40
-_HEADINGS = {Verdict.STARTS: "It starts", Verdict.WILL_NOT_START: "It will not start", Verdict.UNCERTAIN: "Uncertain"}
+_HEADINGS = {
+    FitVerdict.STARTS: "It starts",
+    FitVerdict.WILL_NOT_START: "It will not start",
+    FitVerdict.UNCERTAIN: "Uncertain",
+}
 
 
-def ledger_text(answer: MemoryOut) -> Iterator[str]:
+def breakdown_text(answer: MemoryOut) -> Iterator[str]:
     yield from _ranks(answer.ranks, answer.limiting_rank)
     yield from _notes(answer.notes)
     yield from _advice(answer.advice)
@@ -19,19 +23,19 @@ def ledger_text(answer: MemoryOut) -> Iterator[str]:
 
 def fit_text(answer: FitOut) -> Iterator[str]:
     yield _HEADINGS[answer.verdict] + (f" ({answer.cause})" if answer.cause else "")
-    yield hanging("", answer.reason, 0)
+    yield hanging_indent("", answer.reason, 0)
     if answer.fix:
         yield "\nWhat to change:"
-        yield hanging("", answer.fix.text, 0)
+        yield hanging_indent("", answer.fix.text, 0)
         yield from _change(answer.fix, 4)
     yield ""
     if (tokens := answer.kv_tokens) and answer.has_kv_cache:
-        yield hanging("KV tokens", f"{tokens.expected:,} (from {tokens.low:,} to {tokens.high:,})", 17)
-        yield hanging("Longest context", f"{answer.longest_context:,} tokens", 17)
-        yield hanging("Concurrency", f"{answer.concurrency or 0:g} requests of {answer.context:,} tokens", 17)
+        yield hanging_indent("KV tokens", f"{tokens.expected:,} (from {tokens.low:,} to {tokens.high:,})", 17)
+        yield hanging_indent("Longest context", f"{answer.longest_context:,} tokens", 17)
+        yield hanging_indent("Concurrency", f"{answer.concurrency or 0:g} requests of {answer.context:,} tokens", 17)
     if answer.disk_gib is not None:
-        yield hanging("Weights on disk", f"{answer.disk_gib:g} GiB", 17)
-    yield hanging(
+        yield hanging_indent("Weights on disk", f"{answer.disk_gib:g} GiB", 17)
+    yield hanging_indent(
         "Engine", f"{answer.engine} {answer.engine_version or ''}, memory fraction {answer.utilization:g}", 17
     )
     yield ""
@@ -41,7 +45,7 @@ def fit_text(answer: FitOut) -> Iterator[str]:
 
 
 def _ranks(ranks: Sequence[RankOut], limiting: int | None) -> Iterator[str]:
-    for label, rank, is_limit in alike_together(ranks, limiting):
+    for label, rank, is_limit in group_identical_ranks(ranks, limiting):
         size = f", {rank.total_gib:.2f} GiB" if rank.total_gib else ""
         yield f"{label}{': ' * bool(label)}{rank.gpu or 'unknown card'}{size}{' (limits the KV cache)' * is_limit}"
         for line in rank.lines:
@@ -55,7 +59,7 @@ def _ranks(ranks: Sequence[RankOut], limiting: int | None) -> Iterator[str]:
 def _notes(notes: Sequence[str]) -> Iterator[str]:
     if notes:
         yield "Notes:"
-        yield from (hanging("-", note, 2) for note in notes)
+        yield from (hanging_indent("-", note, 2) for note in notes)
         yield ""
 
 
@@ -68,9 +72,9 @@ def _advice(advice: Sequence[AdviceOut]) -> Iterator[str]:
     if helping := [item for item in advice if item.helps]:
         yield "What would free memory, on the tightest card:"
     for item in helping:
-        yield hanging(f"{item.frees_gib:+.2f} GiB", f"{item.text} Cost: {item.cost} {item.outcome}".strip(), 12)
+        yield hanging_indent(f"{item.frees_gib:+.2f} GiB", f"{item.text} Cost: {item.cost} {item.outcome}".strip(), 12)
         yield from _change(item, 16)
     yield from [""] * bool(helping)
     if others := [item for item in advice if not item.helps]:
         yield "What will not help:"
-        yield from (hanging(item.lever, item.text, 24) for item in others)
+        yield from (hanging_indent(item.lever, item.text, 24) for item in others)

@@ -11,7 +11,7 @@ from gpulse import environment
 from gpulse.common.errors import InputError
 
 if TYPE_CHECKING:
-    from gpulse.agent.pause_client import Outcome
+    from gpulse.agent.pause_client import PauseResult
 
 agents = typer.Typer(rich_markup_mode=None, subcommand_metavar="[pause|resume]")
 
@@ -66,6 +66,6 @@ def _folder(context: typer.Context, state_dir: Path | None, name: str | None) ->
     raise InputError(f"no agent was found on this machine; {advice}, or give its --state-dir")
 
 
-def _finish(outcome: "Outcome") -> None:
+def _finish(outcome: "PauseResult") -> None:
     print(outcome.message, file=sys.stdout if outcome.is_done else sys.stderr)
     raise typer.Exit(0 if outcome.is_done else 1)

@@ -5,13 +5,13 @@ import os
 
 from gpulse.clients.access import Access
 from gpulse.clients.addresses import base_url
-from gpulse.clients.http import Answer, Client, RequestFailed, one_line
+from gpulse.clients.http import Client, RequestFailed, Response, one_line
 from gpulse.common.errors import InputError
 
 _DEADLINE_SECONDS = 20
 
 
-def ask(server: str, method: str, route: str, body: object = None, *, needs: str) -> Answer:
+def call_api(server: str, method: str, route: str, body: object = None, *, needs: str) -> Response:
     """`needs` completes "... token": "an operator's"."""
     token = os.environ.get("GPULSE_TOKEN", "").strip()
     if not (token and token.isascii() and token.isprintable()):
@@ -21,7 +21,7 @@ def ask(server: str, method: str, route: str, body: object = None, *, needs: str
     except ValueError as error:
         raise InputError(f"--server {error}") from None
 
-    async def request() -> Answer:
+    async def request() -> Response:
         async with Client(Access(api_key=token)) as client:
             return await client.request(method, url, _DEADLINE_SECONDS, body)
 
@@ -31,7 +31,7 @@ def ask(server: str, method: str, route: str, body: object = None, *, needs: str
         raise InputError(f"cannot reach the server: {failure.detail}") from None
 
 
-def refusal(answer: Answer) -> InputError:
+def api_error(answer: Response) -> InputError:
     if answer.status == 401:
         return InputError("the server does not know the token in GPULSE_TOKEN")
     detail = str(answer.json_object().get("detail") or f"the server answered {answer.status}, and not as gpulse")

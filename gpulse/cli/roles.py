@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from gpulse import environment
 from gpulse.common.errors import InputError
 from gpulse.server.beat_log import OneLineAMinute
-from gpulse.server.liveness_files import Pulse
-from gpulse.server.startup import allow_many_sockets, open_database_for_server
+from gpulse.server.liveness_files import LivenessFile
+from gpulse.server.startup import open_database_for_server, raise_open_file_limit
 
 
 def web(host: str, port: int) -> None:
-    from gpulse.cli.serve import announce, listen, local_url, serve
+    from gpulse.cli.serve import listen, local_url, print_banner, serve
 
     with listen(host, port) as listener:
         open_database_for_server(generate_key=False)
@@ -19,7 +19,7 @@ def web(host: str, port: int) -> None:
         from gpulse.core.db.locks import exclusive
 
         with exclusive("first-admin", wait=True):
-            announce(local_url(host, port), create_first_admin())
+            print_banner(local_url(host, port), create_first_admin())
         serve(listener)
 
 
@@ -32,8 +32,8 @@ def worker(queue_names: Sequence[str]) -> None:
     if not set(queues) <= set(STEPS):
         raise InputError("--queue must be work or bench")
     app.steps["worker"].update(STEPS[queue] for queue in queues)
-    allow_many_sockets()
-    gc_tuning.settle()
+    raise_open_file_limit()
+    gc_tuning.tune_memory()
     # No pool, because the tasks only hand work to this process's own threads.
     options = {"queues": queues, "without_gossip": True, "without_mingle": True, "without_heartbeat": True}
     app.Worker(pool_cls="solo", concurrency=1, loglevel="WARNING", quiet=True, **options).start()
@@ -45,7 +45,7 @@ def beat() -> None:
 
     from gpulse.celery import app
 
-    after_task_publish.connect(lambda **_: Pulse.TASK_SENT.note(), weak=False)
+    after_task_publish.connect(lambda **_: LivenessFile.TASK_SENT.note(), weak=False)
     logging.getLogger("celery.beat").addFilter(OneLineAMinute())
     app.Beat(loglevel="WARNING", quiet=True).run()
 

@@ -13,9 +13,9 @@ import uvicorn
 
 from gpulse.clients.addresses import url_for
 from gpulse.common.errors import InputError
-from gpulse.server.startup import allow_many_sockets
+from gpulse.server.startup import raise_open_file_limit
 
-_MOST_UNSENT_BYTES = 64 * 1024
+_MAX_UNSENT_BYTES = 64 * 1024
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -31,7 +31,7 @@ def listen(host: str, port: int) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Or the kernel would queue megabytes of old frames for a browser that has stopped reading.
     with suppress(OSError):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
     return listener
 
 
@@ -59,7 +59,7 @@ def _outward_address() -> str | None:
     return None
 
 
-def announce(url: str, password: str | None) -> None:
+def print_banner(url: str, password: str | None) -> None:
     from django.conf import settings
 
     from gpulse.core.auth.users import FIRST_ADMIN
@@ -78,31 +78,31 @@ def serve(listener: socket.socket) -> None:
 
     from gpulse.alerts.incidents.links import store_served_url
     from gpulse.asgi import application
-    from gpulse.core.middleware.proxies import behind
+    from gpulse.core.middleware.proxies import with_trusted_proxies
     from gpulse.core.middleware.request_threads import keep_connections
     from gpulse.core.runtime import gc_tuning
-    from gpulse.core.runtime.background import Repeater
-    from gpulse.dashboard.views.healthz import WATCH_SECONDS, watch
+    from gpulse.core.runtime.background import PeriodicThread
+    from gpulse.dashboard.views.healthz import SELF_CHECK_SECONDS, self_monitor
     from gpulse.server import connections
 
-    allow_many_sockets()
+    raise_open_file_limit()
     store_served_url(reachable_url(*listener.getsockname()[:2]))
     # Once it has shut down, uvicorn raises the signal again. The caller still has its children to stop.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     config = uvicorn.Config(
-        behind(settings.TRUSTED_PROXIES, application),
+        with_trusted_proxies(settings.TRUSTED_PROXIES, application),
         proxy_headers=False,  # by default it believes any peer on loopback
         lifespan="on",
         log_config=None,
         access_log=False,
         ws_per_message_deflate=False,  # it would compress each frame again for every socket
         timeout_graceful_shutdown=5,
-        **connections.OPTIONS,
+        **connections.UVICORN_OPTIONS,
     )
     keep_connections()
     get_resolver().check()  # which imports every view
-    gc_tuning.settle()
-    Repeater(watch.look_at_own_health, WATCH_SECONDS).start()
+    gc_tuning.tune_memory()
+    PeriodicThread(self_monitor.check_own_health, SELF_CHECK_SECONDS).start()
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])

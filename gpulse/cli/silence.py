@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from gpulse.cli.remote import ask, refusal
+from gpulse.cli.remote import api_error, call_api
 from gpulse.common.durations import parse_duration
-from gpulse.common.errors import InputError, explain
+from gpulse.common.errors import InputError, describe_validation_error
 
 
 def run(
@@ -71,7 +71,7 @@ def _add_here(body: dict[str, Any]) -> tuple[int, list[str]]:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         flag = {"duration": "for", "labels": "label"}.get(name, name)
-        raise InputError(f"--{flag} {explain(problem)}") from None
+        raise InputError(f"--{flag} {describe_validation_error(problem)}") from None
     with log.command("silence", spec.describe()) as entry:
         silence = add_silence(spec, _actor(), timezone.now())
         entry.detail = f"{silence.pk}: {spec.describe()}"
@@ -102,16 +102,16 @@ def _actor() -> str:
 
 
 def _add_there(body: dict[str, Any], server: str) -> tuple[int, list[str]]:
-    answer = ask(server, "POST", "silences", body, needs="an operator's")
+    answer = call_api(server, "POST", "silences", body, needs="an operator's")
     made = answer.json_object()
     if answer.status != 201 or "id" not in made:
-        raise refusal(answer)
+        raise api_error(answer)
     return made["id"], made.get("warnings", [])
 
 
 def _end_there(number: int, server: str) -> None:
-    answer = ask(server, "DELETE", f"silences/{number}", needs="an operator's")
+    answer = call_api(server, "DELETE", f"silences/{number}", needs="an operator's")
     if answer.status == 404 and "detail" in answer.json_object():
         raise InputError(f"there is no silence {number}")
     if answer.status != 204:
-        raise refusal(answer)
+        raise api_error(answer)

@@ -4,8 +4,8 @@ import json
 
 from pydantic import ValidationError
 
-from gpulse.cli.remote import ask, refusal
-from gpulse.cli.status_text import describe
+from gpulse.cli.remote import api_error, call_api
+from gpulse.cli.status_text import format_status
 from gpulse.protocol.status import FleetStatus
 
 _EXIT_CODES = {"well": 0, "unwell": 1, "stale": 3}
@@ -14,7 +14,7 @@ _EXIT_CODES = {"well": 0, "unwell": 1, "stale": 3}
 def run(server: str | None, *, each_gpu: bool, as_json: bool) -> int:
     status = _status_here() if server is None else _status_there(server)
     # json.dumps escapes every control character, where pydantic's own leaves some.
-    print(json.dumps(status.model_dump(mode="json"), indent=2) if as_json else describe(status, each_gpu=each_gpu))
+    print(json.dumps(status.model_dump(mode="json"), indent=2) if as_json else format_status(status, each_gpu=each_gpu))
     return _EXIT_CODES[status.verdict]
 
 
@@ -30,8 +30,8 @@ def _status_here() -> FleetStatus:
 
 
 def _status_there(server: str) -> FleetStatus:
-    answer = ask(server, "GET", "status", needs="a viewer's")
+    answer = call_api(server, "GET", "status", needs="a viewer's")
     try:
         return FleetStatus.model_validate_json(answer.body)
     except ValidationError:
-        raise refusal(answer) from None
+        raise api_error(answer) from None

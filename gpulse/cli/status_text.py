@@ -6,16 +6,16 @@ from datetime import datetime, timedelta
 from statistics import fmean
 from unicodedata import east_asian_width
 
-from gpulse.cli.text import hanging
+from gpulse.cli.text import hanging_indent
 from gpulse.common.durations import describe_duration
 from gpulse.common.sizes import GIB
-from gpulse.protocol.status import EndpointStatus, FleetStatus, GpuStatus, NodeStatus, Problem
+from gpulse.protocol.status import EndpointStatus, FleetStatus, GpuStatus, IncidentStatus, NodeStatus
 
 _UNKNOWN = "-"
 _GPU_COLUMNS = ("MEMORY", "BUSY", "TEMP", "STATE")
 
 
-def describe(status: FleetStatus, *, each_gpu: bool = False) -> str:
+def format_status(status: FleetStatus, *, each_gpu: bool = False) -> str:
     blocks: list[Iterable[str]] = [_headline(status), *(_problem(one, status.at) for one in status.problems)]
     if status.endpoints:
         header = ("ENDPOINT", "STATE", "MODEL", "GPUS", "FIRST TEXT", "RUNNING", "WAITING", "")
@@ -56,7 +56,7 @@ def _headline(status: FleetStatus) -> Iterator[str]:
     yield f"{found}. {_count(len(status.endpoints), 'endpoint')}, {gpus} on {_count(len(status.nodes), 'node')}."
 
 
-def _problem(problem: Problem, now: datetime) -> Iterator[str]:
+def _problem(problem: IncidentStatus, now: datetime) -> Iterator[str]:
     label, notes = problem.severity.upper(), [f"open for {describe_duration(now - problem.opened_at)}"]
     if problem.impact_seconds is not None:
         length = describe_duration(timedelta(seconds=problem.impact_seconds))
@@ -67,9 +67,9 @@ def _problem(problem: Problem, now: datetime) -> Iterator[str]:
     notes += ["silenced"] if problem.is_silenced else []
     subject = problem.endpoint or problem.node or "the fleet"
     yield _plain(f"{label} #{problem.id} {problem.rule} on {subject} ({', '.join(notes)})")
-    yield hanging("What", _plain(problem.summary), 6)
+    yield hanging_indent("What", _plain(problem.summary), 6)
     if fix := _plain(problem.fix):
-        yield hanging("Fix", fix, 6)
+        yield hanging_indent("Fix", fix, 6)
 
 
 def _figure(value: float | None, unit: str = "") -> str:

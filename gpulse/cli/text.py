@@ -3,6 +3,6 @@
 import textwrap
 
 
-def hanging(label: str, text: str, width: int = 9) -> str:
+def hanging_indent(label: str, text: str, width: int = 9) -> str:
     head = f"  {label:<{width}}"
     return textwrap.TextWrapper(110, head, " " * len(head), break_on_hyphens=False, break_long_words=False).fill(text)

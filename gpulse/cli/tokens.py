@@ -18,7 +18,7 @@ app = Typer(rich_markup_mode=None, help="Create, list, transfer and revoke beare
 InDemo = Annotated[bool, Option("--demo", help="Act on the demo's data, not the real data.")]
 
 
-class RoleName(StrEnum):
+class TokenRole(StrEnum):
     AGENT = "agent"
     VIEWER = "viewer"
     OPERATOR = "operator"
@@ -44,7 +44,7 @@ def user_named(name: str) -> "User":
 @app.command()
 def create(
     name: Annotated[str, Argument(help="What it is for.")],
-    role: Annotated[RoleName, Option()],
+    role: Annotated[TokenRole, Option()],
     expires_in: Annotated[str | None, Option(metavar="DURATION", help="Such as 90d. Default: never.")] = None,
     replace_nodes: Annotated[bool, Option("--replace-nodes", help="It may take over a node's name unasked.")] = False,
     owner: Annotated[

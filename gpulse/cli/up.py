@@ -9,9 +9,9 @@ from pydantic import ValidationError
 
 from gpulse import environment
 from gpulse.cli import manage, roles
-from gpulse.cli.child_processes import Child
-from gpulse.cli.serve import announce, listen, local_url, serve
-from gpulse.common.errors import InputError, explain
+from gpulse.cli.child_processes import SupervisedProcess
+from gpulse.cli.serve import listen, local_url, print_banner, serve
+from gpulse.common.errors import InputError, describe_validation_error
 from gpulse.server.startup import open_database_for_server
 
 _LOCAL_AGENT = "gpulse up"
@@ -30,7 +30,7 @@ def run(host: str, port: int, config: Path | None, watch: Sequence[str], agent_f
         if settings.REDIS_URL:
             roles.check_redis()
             key = {"GPULSE_SECRET_KEY": settings.SECRET_KEY}
-            children += [Child(role, "gpulse", [role], key) for role in ("worker", "beat")]
+            children += [SupervisedProcess(role, "gpulse", [role], key) for role in ("worker", "beat")]
         with transaction.atomic():
             changes = manage.apply_file(config) if config else []
             _watch(watch)
@@ -41,8 +41,8 @@ def run(host: str, port: int, config: Path | None, watch: Sequence[str], agent_f
             arguments += agent_flags
             # In the environment, not in the command line that every user of the machine can read.
             secrets = {"GPULSE_TOKEN": _fresh_token(Role.AGENT), "GPULSE_AGENT_BROKER_URL": settings.REDIS_URL or ""}
-            children.append(Child("agent", "gpulse", arguments, secrets))
-        announce(url, create_first_admin())
+            children.append(SupervisedProcess("agent", "gpulse", arguments, secrets))
+        print_banner(url, create_first_admin())
         _serve_with(listener, children)
 
 
@@ -62,9 +62,10 @@ def run_demo(host: str, port: int) -> None:
         AlertSettings.model_validate({"pending": "5s", "stable_after": "2m"}).store()
         url = local_url(host, port)
         print("This is a demo. Its fleet is simulated, and it sends no alerts.")
-        announce(url, reset_admin_password())
+        print_banner(url, reset_admin_password())
         _serve_with(
-            listener, [Child("simulator", "gpulse.simulator", [url], {"GPULSE_TOKEN": _fresh_token(Role.ADMIN)})]
+            listener,
+            [SupervisedProcess("simulator", "gpulse.simulator", [url], {"GPULSE_TOKEN": _fresh_token(Role.ADMIN)})],
         )
 
 
@@ -81,15 +82,15 @@ def _sole_server(host: str, port: int) -> Iterator[socket.socket]:
 
 
 def _watch(urls: Sequence[str]) -> None:
-    from endpoints.register import watch
+    from endpoints.register import watch_url
     from gpulse.core.audit import log
 
     with log.command("up --watch", only_if_changed=True):
         for url in urls:
             try:
-                watch(url)
+                watch_url(url)
             except ValidationError as error:
-                raise InputError(f"--watch {explain(error.errors()[0])}") from None
+                raise InputError(f"--watch {describe_validation_error(error.errors()[0])}") from None
 
 
 def _fresh_token(role: str) -> str:
@@ -101,7 +102,7 @@ def _fresh_token(role: str) -> str:
     return create_token(name, Role(role))
 
 
-def _serve_with(listener: socket.socket, children: Sequence[Child]) -> None:
+def _serve_with(listener: socket.socket, children: Sequence[SupervisedProcess]) -> None:
     try:
         for child in children:
             child.start()

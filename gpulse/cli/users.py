@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 app = Typer(rich_markup_mode=None, help="Add, list, change and remove users.")
 
 
-class RoleName(StrEnum):
+class UserRole(StrEnum):
     VIEWER = "viewer"
     OPERATOR = "operator"
     ADMIN = "admin"
@@ -23,7 +23,7 @@ class RoleName(StrEnum):
 @app.command()
 def add(
     name: str,
-    role: Annotated[RoleName, Option()],
+    role: Annotated[UserRole, Option()],
     sso: Annotated[bool, Option("--sso", help="They come by single sign-on, and get no password.")] = False,
     demo: InDemo = False,
 ) -> None:
@@ -49,7 +49,7 @@ def list_users(demo: InDemo = False) -> None:
 
 
 @app.command()
-def role(name: str, role: RoleName, demo: InDemo = False) -> None:
+def role(name: str, role: UserRole, demo: InDemo = False) -> None:
     """Give a user another role."""
     _change("role", _find(name, demo), role=role)
 
@@ -103,7 +103,7 @@ def _find(name: str, demo: bool) -> "User":
     return user_named(name)
 
 
-def _change(command: str, user: "User", *, role: RoleName | None = None, disabled: bool | None = None) -> None:
+def _change(command: str, user: "User", *, role: UserRole | None = None, disabled: bool | None = None) -> None:
     from gpulse.core.audit import log
     from gpulse.core.auth import users
     from gpulse.core.models import Role

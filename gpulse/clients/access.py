@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, urlsplit
 from gpulse.clients.addresses import host_and_port
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]+)-----END CERTIFICATE-----")
-_MOST_CA_CHARACTERS = 400_000
+_MAX_CA_CHARACTERS = 400_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,13 +75,13 @@ def tls_context(ca: str = "", certificate: str = "") -> ssl.SSLContext:
     return context
 
 
-def checked_ca(text: str) -> str:
+def validate_ca(text: str) -> str:
     """Only the certificates in it, however its lines were joined or indented. A key pasted with them is dropped."""
     bodies = ["".join(body.split()) for body in _CERTIFICATE.findall(text.replace("\\n", "\n"))]
     lines = ("\n".join(body[start : start + 64] for start in range(0, len(body), 64)) for body in bodies)
     pem = "\n".join(f"-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----" for body in lines)
     try:
-        if not pem or len(pem) > _MOST_CA_CHARACTERS:
+        if not pem or len(pem) > _MAX_CA_CHARACTERS:
             raise ssl.SSLError
         tls_context(pem)
     except ssl.SSLError:
@@ -89,7 +89,7 @@ def checked_ca(text: str) -> str:
     return pem
 
 
-def header_safe(value: str) -> str:
+def validate_header_value(value: str) -> str:
     if len(value) > 16_000 or not (value.isascii() and value.isprintable()):
         raise ValueError("must be one line of plain ASCII text")
     return value

@@ -11,7 +11,7 @@ _API_SUFFIX = re.compile(r"(/+v1(/(chat/completions|completions|embeddings|model
 # Even listing models there can wake a worker that is billed by the second.
 _BILLED_DOMAINS = ("runpod.ai", "runpod.io", "runpod.net")
 # Cloud metadata services that lie outside the link-local ranges: Alibaba's, and AWS's and Google's over IPv6.
-_METADATA = {ipaddress.ip_address(text) for text in ("100.100.100.200", "fd00:ec2::254", "fd20:ce::254")}
+_METADATA_ADDRESSES = {ipaddress.ip_address(text) for text in ("100.100.100.200", "fd00:ec2::254", "fd20:ce::254")}
 
 IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -75,6 +75,6 @@ def is_loopback(host: str) -> bool:
     return host == "localhost" or (address is not None and (address.is_loopback or address.is_unspecified))
 
 
-def is_off_limits(host: str) -> bool:
+def is_blocked_address(host: str) -> bool:
     address = as_ip(host)
-    return address is not None and (address.is_link_local or address in _METADATA)
+    return address is not None and (address.is_link_local or address in _METADATA_ADDRESSES)

@@ -9,14 +9,14 @@ from enum import StrEnum
 from prometheus_client.samples import Sample
 
 from gpulse.clients.http import Client, Fault, RequestFailed, one_line
-from gpulse.clients.limits import PastLimit
+from gpulse.clients.limits import LimitExceeded
 from gpulse.clients.metrics import samples_named
 
 DEADLINE_SECONDS = 5
-_MOST_CARDS = _MOST_INSTANCES = 64
-MOST_SERIES = 30_000
+_MAX_GPUS = _MAX_INSTANCES = 64
+MAX_SERIES = 30_000
 # DCGM writes "no value" as 0x7ffffff0 and up, as 2^47 and up, or in a label as <<<NULL>>> and the like.
-_LARGEST_READING = 1e9
+_MAX_READING = 1e9
 _BLANK_LABEL = "<<<"
 _UUID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/-]{0,99}")
 _SMALL_NUMBER = re.compile(r"[0-9]{1,3}")
@@ -24,12 +24,12 @@ _HEADING = re.compile(r"^# (HELP|TYPE) DCGM_", re.MULTILINE)
 _SERIES = re.compile(r"^DCGM_", re.MULTILINE)
 
 
-class Figure(StrEnum):
+class DcgmField(StrEnum):
     TOTAL_MIB = "DCGM_FI_DEV_FB_TOTAL"
     FREE_MIB = "DCGM_FI_DEV_FB_FREE"
     USED_MIB = "DCGM_FI_DEV_FB_USED"
     RESERVED_MIB = "DCGM_FI_DEV_FB_RESERVED"
-    BUSY_PERCENT = "DCGM_FI_DEV_GPU_UTIL"
+    UTILIZATION_PERCENT = "DCGM_FI_DEV_GPU_UTIL"
     MEMORY_BUS_PERCENT = "DCGM_FI_DEV_MEM_COPY_UTIL"
     ENGINE_ACTIVE = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
     TEMPERATURE = "DCGM_FI_DEV_GPU_TEMP"
@@ -49,20 +49,20 @@ class Figure(StrEnum):
 
 
 # On a MIG card these describe one instance. Every other figure is the card's, repeated for each instance.
-_OF_AN_INSTANCE = {
-    Figure.TOTAL_MIB,
-    Figure.FREE_MIB,
-    Figure.USED_MIB,
-    Figure.RESERVED_MIB,
-    Figure.BUSY_PERCENT,
-    Figure.MEMORY_BUS_PERCENT,
-    Figure.ENGINE_ACTIVE,
+_PER_INSTANCE_FIELDS = {
+    DcgmField.TOTAL_MIB,
+    DcgmField.FREE_MIB,
+    DcgmField.USED_MIB,
+    DcgmField.RESERVED_MIB,
+    DcgmField.UTILIZATION_PERCENT,
+    DcgmField.MEMORY_BUS_PERCENT,
+    DcgmField.ENGINE_ACTIVE,
 }
 
-Figures = dict[Figure, float]
+DcgmValues = dict[DcgmField, float]
 
 
-class Trouble(StrEnum):
+class ScrapeProblem(StrEnum):
     UNREACHABLE = "exporter-unreachable"
     WRONG_PAGE = "not-an-exporter"
     SEVERAL_MACHINES = "several-machines"
@@ -70,18 +70,18 @@ class Trouble(StrEnum):
 
 @dataclass
 class ScrapeFailed(Exception):
-    trouble: Trouble | None  # None where our own network failed, which says nothing of the exporter
+    trouble: ScrapeProblem | None  # None where our own network failed, which says nothing of the exporter
     detail: str
 
 
 @dataclass(frozen=True)
-class Instance:
+class ExporterMigInstance:
     profile: str | None
-    figures: Figures
+    figures: DcgmValues
 
 
 @dataclass(frozen=True)
-class Claim:
+class ExporterClaim:
     """A pod or a job that the exporter ties to a card."""
 
     scheduler: str
@@ -90,21 +90,21 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Card:
+class ExporterGpu:
     uuid: str
     index: int | None
     name: str | None
     pci_bus_id: str | None
-    figures: Figures
-    instances: dict[int, Instance] = field(default_factory=dict)  # by MIG's GPU instance id
-    claims: list[Claim] = field(default_factory=list)
+    figures: DcgmValues
+    instances: dict[int, ExporterMigInstance] = field(default_factory=dict)  # by MIG's GPU instance id
+    claims: list[ExporterClaim] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class ExporterPage:
     hostname: str | None
     driver_version: str | None
-    cards: list[Card]
+    cards: list[ExporterGpu]
 
 
 async def scrape(url: str) -> ExporterPage:
@@ -113,81 +113,87 @@ async def scrape(url: str) -> ExporterPage:
         async with Client() as client:
             answer = await client.request("GET", f"{url}/metrics", DEADLINE_SECONDS)
     except RequestFailed as failure:
-        raise ScrapeFailed(None if failure.fault == Fault.OFFLINE else Trouble.UNREACHABLE, failure.detail) from None
+        raise ScrapeFailed(
+            None if failure.fault == Fault.OFFLINE else ScrapeProblem.UNREACHABLE, failure.detail
+        ) from None
     if not answer.ok:
-        trouble = Trouble.UNREACHABLE if answer.status >= 500 else Trouble.WRONG_PAGE
+        trouble = ScrapeProblem.UNREACHABLE if answer.status >= 500 else ScrapeProblem.WRONG_PAGE
         remark = {401: ", and gpulse sends an exporter no credentials"}.get(answer.status, "")
         if 300 <= answer.status < 400:
             remark = ", and redirects are not followed"
         raise ScrapeFailed(trouble, f"/metrics answered {answer.status}{remark}")
     try:
         return read_page(answer.text)
-    except PastLimit as error:
-        raise ScrapeFailed(Trouble.WRONG_PAGE, str(error)) from None
+    except LimitExceeded as error:
+        raise ScrapeFailed(ScrapeProblem.WRONG_PAGE, str(error)) from None
 
 
 def read_page(text: str) -> ExporterPage:
-    if text.count("\nDCGM_") > MOST_SERIES:
-        raise ScrapeFailed(Trouble.WRONG_PAGE, f"the page has over {MOST_SERIES:,} DCGM series: is it one machine's?")
+    if text.count("\nDCGM_") > MAX_SERIES:
+        raise ScrapeFailed(
+            ScrapeProblem.WRONG_PAGE, f"the page has over {MAX_SERIES:,} DCGM series: is it one machine's?"
+        )
     by_uuid: dict[str, list[Sample]] = defaultdict(list)
     # A name at a time, so that a page which repeats each card for many pods stays within the limit on lines.
-    for figure in Figure:
+    for figure in DcgmField:
         for sample in samples_named(text, [figure.value]):
             if _UUID.fullmatch(uuid := sample.labels.get("UUID", "")):
                 by_uuid[uuid].append(sample)
     if not by_uuid:
-        _refuse_unless_it_lists_nothing(text)
+        _require_exporter_page(text)
     samples = [sample for group in by_uuid.values() for sample in group]
     hostnames = {_label([sample], "hostname", "Hostname") for sample in samples} - {None}
-    if len(hostnames) > 1 or len(by_uuid) > _MOST_CARDS:
-        raise ScrapeFailed(Trouble.SEVERAL_MACHINES, "the page holds the GPUs of several machines")
-    cards = [_card(uuid, group) for uuid, group in by_uuid.items()]
+    if len(hostnames) > 1 or len(by_uuid) > _MAX_GPUS:
+        raise ScrapeFailed(ScrapeProblem.SEVERAL_MACHINES, "the page holds the GPUs of several machines")
+    cards = [_gpu(uuid, group) for uuid, group in by_uuid.items()]
     cards.sort(key=lambda card: (card.index is None, card.index or 0))
     return ExporterPage(next(iter(hostnames), None), _label(samples, "DCGM_FI_DRIVER_VERSION"), cards)
 
 
-def _refuse_unless_it_lists_nothing(text: str) -> None:
+def _require_exporter_page(text: str) -> None:
     if not text.strip():
-        raise ScrapeFailed(Trouble.WRONG_PAGE, "the page is empty, as an exporter's is while it starts or sees no GPU")
+        raise ScrapeFailed(
+            ScrapeProblem.WRONG_PAGE, "the page is empty, as an exporter's is while it starts or sees no GPU"
+        )
     if _SERIES.search(text):
-        raise ScrapeFailed(Trouble.WRONG_PAGE, "the page has none of the usual DCGM series with a GPU's UUID")
+        raise ScrapeFailed(ScrapeProblem.WRONG_PAGE, "the page has none of the usual DCGM series with a GPU's UUID")
     if not _HEADING.search(text):
-        raise ScrapeFailed(Trouble.WRONG_PAGE, "the page is not dcgm-exporter's: it has no DCGM series")
+        raise ScrapeFailed(ScrapeProblem.WRONG_PAGE, "the page is not dcgm-exporter's: it has no DCGM series")
 
 
-def _card(uuid: str, samples: list[Sample]) -> Card:
+def _gpu(uuid: str, samples: list[Sample]) -> ExporterGpu:
     own, sliced = [], defaultdict(list)
     for sample in samples:
         instance = _number(sample.labels.get("GPU_I_ID"))
         if instance is not None:
             sliced[instance].append(sample)
-        if instance is None or sample.name not in _OF_AN_INSTANCE:
+        if instance is None or sample.name not in _PER_INSTANCE_FIELDS:
             own.append(sample)
     instances = {
-        number: Instance(_label(sliced[number], "GPU_I_PROFILE"), _figures(sliced[number]))
-        for number in sorted(sliced)[:_MOST_INSTANCES]
+        number: ExporterMigInstance(_label(sliced[number], "GPU_I_PROFILE"), _values(sliced[number]))
+        for number in sorted(sliced)[:_MAX_INSTANCES]
     }
     index, name, address = (_label(samples, label) for label in ("gpu", "modelName", "pci_bus_id"))
-    return Card(uuid, _number(index), name, address, _figures(own), instances, _claims(samples))
+    return ExporterGpu(uuid, _number(index), name, address, _values(own), instances, _claims(samples))
 
 
-def _claims(samples: Iterable[Sample]) -> list[Claim]:
+def _claims(samples: Iterable[Sample]) -> list[ExporterClaim]:
     claims = []
     for sample in samples:
         instance = _number(sample.labels.get("GPU_I_ID"))
         if pod := _label([sample], "pod", "pod_name"):
             namespace = _label([sample], "namespace", "pod_namespace")
-            claims.append(Claim("kubernetes", f"{namespace}/{pod}" if namespace else pod, instance))
+            claims.append(ExporterClaim("kubernetes", f"{namespace}/{pod}" if namespace else pod, instance))
         if job := _label([sample], "hpc_job"):
-            claims.append(Claim("slurm", job, instance))
+            claims.append(ExporterClaim("slurm", job, instance))
     return list(dict.fromkeys(claims))
 
 
-def _figures(samples: Iterable[Sample]) -> Figures:
+def _values(samples: Iterable[Sample]) -> DcgmValues:
     """A card shared by pods is listed once for each. The series with no pod wins, or else the largest; never a sum."""
-    readings = [sample for sample in samples if 0 <= sample.value <= _LARGEST_READING]
+    readings = [sample for sample in samples if 0 <= sample.value <= _MAX_READING]
     readings.sort(key=lambda sample: (not sample.labels.get("pod"), sample.value))
-    return {Figure(sample.name): sample.value for sample in readings}
+    return {DcgmField(sample.name): sample.value for sample in readings}
 
 
 def _label(samples: Iterable[Sample], *names: str) -> str | None:

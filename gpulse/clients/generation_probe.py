@@ -10,10 +10,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from gpulse.clients.access import NO_ACCESS, Access
+from gpulse.clients.completion_reader import CompletionReader
 from gpulse.clients.http import COMPRESSED, Client, Fault, RequestFailed
-from gpulse.clients.limits import PastLimit, bounded_lines
-from gpulse.clients.output_checks import Flaw, Reply, is_degenerate_vector
-from gpulse.clients.stream import Stream
+from gpulse.clients.limits import LimitExceeded, bounded_lines
+from gpulse.clients.output_checks import ModelOutput, OutputFlaw, is_degenerate_vector
 from gpulse.diagnosis.logs.allow_list import filter_message
 
 CHAT_PATH = "/v1/chat/completions"
@@ -21,15 +21,15 @@ COMPLETIONS_PATH = "/v1/completions"
 EMBEDDINGS_PATH = "/v1/embeddings"
 PROMPT = "Count from 1 to 20."
 MAX_TOKENS = 8
-MAX_TOKENS_FOR_AN_ANSWER = 64
+MAX_TOKENS_WITH_EXPECT = 64
 _NO_SUCH_TASK = 501  # what vLLM answers when its model embeds or transcribes instead
 _WRONG_ROUTE = (400, 404, 405, 422, _NO_SUCH_TASK)
 _NO_LOGITS = re.compile(r"does not (support )?logits computation")  # llama.cpp's 500 for chat with an embedding model
 _NAN = re.compile(r"\bnan\b", re.IGNORECASE)
-_REFUSED_FIELDS = re.compile(r"max_completion_tokens|input_type|temperature|stream_options")
+_ADJUSTABLE_FIELDS = re.compile(r"max_completion_tokens|input_type|temperature|stream_options")
 
 
-class Outcome(StrEnum):
+class ProbeOutcome(StrEnum):
     ANSWERED = "answered"
     UNANSWERED = "unanswered"  # no text before the deadline
     REFUSED = "refused"  # a 3xx or 4xx: our request is wrong, which says nothing about the engine
@@ -38,21 +38,21 @@ class Outcome(StrEnum):
 
 
 @dataclass(frozen=True)
-class Question:
+class ProbePrompt:
     prompt: str | None = None
     expect: str | None = None  # text that the answer must contain
     max_tokens: int | None = None
 
     @property
     def token_limit(self) -> int:
-        return self.max_tokens or (MAX_TOKENS_FOR_AN_ANSWER if self.expect else MAX_TOKENS)
+        return self.max_tokens or (MAX_TOKENS_WITH_EXPECT if self.expect else MAX_TOKENS)
 
 
-ANY_ANSWER = Question()
+DEFAULT_PROMPT = ProbePrompt()
 
 
 class Generation(BaseModel):
-    outcome: Outcome
+    outcome: ProbeOutcome
     detail: str = ""
     fault: Fault | None = None
     path: str = CHAT_PATH
@@ -62,7 +62,7 @@ class Generation(BaseModel):
     total_ms: float | None = None
     prompt_tokens: int | None = None
     tokens: int | None = None
-    flaw: Flaw | None = None
+    flaw: OutputFlaw | None = None
     excerpt: str = ""  # of an answer with a flaw: one line, from another server
     is_cut_short: bool = False  # before the expected text came
 
@@ -73,7 +73,7 @@ async def generate(
     *,
     access: Access = NO_ACCESS,
     path: str = CHAT_PATH,
-    question: Question = ANY_ANSWER,
+    question: ProbePrompt = DEFAULT_PROMPT,
     on_text: Callable[[], object] | None = None,
     deadline_seconds: float,
 ) -> Generation:
@@ -84,18 +84,18 @@ async def generate(
         for route in dict.fromkeys((path, CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH)):
             body: dict[str, Any] | None = _body(route, model, question)
             while body:
-                allowed, stream = max(round(ends_at - time.monotonic(), 1), 0.1), Stream(on_text)
+                allowed, stream = max(round(ends_at - time.monotonic(), 1), 0.1), CompletionReader(on_text)
                 result = await _request(client, url, route, body, stream, allowed)
-                body = _as_it_asks(body, result)
-            if result.outcome == Outcome.ANSWERED:
-                return _judged(result, stream, question, client)
-            if result.outcome != Outcome.REFUSED or (not refusals and result.status not in _WRONG_ROUTE):
+                body = _adjusted_body(body, result)
+            if result.outcome == ProbeOutcome.ANSWERED:
+                return _check_output(result, stream, question, client)
+            if result.outcome != ProbeOutcome.REFUSED or (not refusals and result.status not in _WRONG_ROUTE):
                 return result
             refusals.append(result)
     return refusals[0]
 
 
-def _body(path: str, model: str, question: Question) -> dict[str, Any]:
+def _body(path: str, model: str, question: ProbePrompt) -> dict[str, Any]:
     prompt = question.prompt or PROMPT
     if path == EMBEDDINGS_PATH:
         return {"model": model, "input": prompt}
@@ -111,10 +111,10 @@ def _body(path: str, model: str, question: Question) -> dict[str, Any]:
 
 def filter_error(error: str) -> str:
     """The harmless parts of an engine's error, which may quote another user's request or a gateway's settings."""
-    return filter_message(error, (_NO_LOGITS, _NAN, _REFUSED_FIELDS))
+    return filter_message(error, (_NO_LOGITS, _NAN, _ADJUSTABLE_FIELDS))
 
 
-def _as_it_asks(body: dict[str, Any], result: Generation) -> dict[str, Any] | None:
+def _adjusted_body(body: dict[str, Any], result: Generation) -> dict[str, Any] | None:
     """The request again, where a refusal names a field that we can do without or give."""
     if result.status not in (400, 422):
         return None
@@ -127,59 +127,59 @@ def _as_it_asks(body: dict[str, Any], result: Generation) -> dict[str, Any] | No
 
 
 async def _request(
-    client: Client, url: str, path: str, body: dict[str, Any], stream: Stream, deadline_seconds: float
+    client: Client, url: str, path: str, body: dict[str, Any], stream: CompletionReader, deadline_seconds: float
 ) -> Generation:
     status = None
 
-    def result(outcome: Outcome, detail: str = "", **fields: Any) -> Generation:
-        fields |= stream.timings() if outcome == Outcome.ANSWERED else {}
+    def result(outcome: ProbeOutcome, detail: str = "", **fields: Any) -> Generation:
+        fields |= stream.timings() if outcome == ProbeOutcome.ANSWERED else {}
         fields |= {"prompt_tokens": stream.prompt_tokens, "tokens": stream.tokens or None}
         return Generation(outcome=outcome, detail=detail, path=path, status=status, **fields)
 
     try:
         async with client.stream("POST", url + path, deadline_seconds, body) as (status, answer):
             if answer.is_compressed and status < 300:
-                raise PastLimit(COMPRESSED)
+                raise LimitExceeded(COMPRESSED)
             stream.sent_at, stream.clock = answer.sent_at, answer.arrived_at
             await stream.read(bounded_lines(answer))
     except RequestFailed as failure:
         if failure.fault != Fault.TIMEOUT:
-            outcome = Outcome.UNREACHABLE if status is None else Outcome.FAILED
+            outcome = ProbeOutcome.UNREACHABLE if status is None else ProbeOutcome.FAILED
             return result(outcome, failure.detail, fault=failure.fault)
         if stream.text_times and time.perf_counter() - stream.text_times[-1] < deadline_seconds / 2:
-            return result(Outcome.ANSWERED, f"slowly, and unfinished after {deadline_seconds:g} s")
+            return result(ProbeOutcome.ANSWERED, f"slowly, and unfinished after {deadline_seconds:g} s")
         if stream.text_times:
-            return result(Outcome.UNANSWERED, "it stopped in mid-answer")
-        return result(Outcome.UNANSWERED, f"no text within {deadline_seconds:g} s")
+            return result(ProbeOutcome.UNANSWERED, "it stopped in mid-answer")
+        return result(ProbeOutcome.UNANSWERED, f"no text within {deadline_seconds:g} s")
     error = filter_error(client.quote(stream.error)) if stream.error else ""
     message = f": {error}" if stream.error else ""
     if path == EMBEDDINGS_PATH and _NAN.search(message):  # its JSON encoder refused the vector
-        return result(Outcome.ANSWERED, flaw=Flaw.DEGENERATE, excerpt=error)
+        return result(ProbeOutcome.ANSWERED, flaw=OutputFlaw.DEGENERATE, excerpt=error)
     # Some releases send an error with status 200, and the real status inside.
     status = stream.error_status if status < 300 and stream.error_status else status
     status = _NO_SUCH_TASK if _NO_LOGITS.search(message) else status
     if status in (408, 504):  # a proxy gave up waiting before we did
-        return result(Outcome.UNANSWERED, f"status {status}{message}")
+        return result(ProbeOutcome.UNANSWERED, f"status {status}{message}")
     if status >= 300:
-        is_our_fault = status < 500 or status == _NO_SUCH_TASK
-        return result(Outcome.REFUSED if is_our_fault else Outcome.FAILED, f"status {status}{message}")
+        is_out_of_sockets = status < 500 or status == _NO_SUCH_TASK
+        return result(ProbeOutcome.REFUSED if is_out_of_sockets else ProbeOutcome.FAILED, f"status {status}{message}")
     if stream.error:
-        return result(Outcome.FAILED, f"an error inside the stream{message}")
-    return result(Outcome.ANSWERED) if stream.finished else result(Outcome.FAILED, "the stream ended early")
+        return result(ProbeOutcome.FAILED, f"an error inside the stream{message}")
+    return result(ProbeOutcome.ANSWERED) if stream.finished else result(ProbeOutcome.FAILED, "the stream ended early")
 
 
-def _judged(result: Generation, stream: Stream, question: Question, client: Client) -> Generation:
+def _check_output(result: Generation, stream: CompletionReader, question: ProbePrompt, client: Client) -> Generation:
     reply, expect = stream.reply(), question.expect
     if isinstance(stream.embedding, list) and is_degenerate_vector(stream.embedding):
-        result.flaw, result.excerpt = Flaw.DEGENERATE, client.quote(stream.embedding[:16])
-    elif (part := reply.degenerate_part) and not (expect and Reply(expect).degenerate_part):
-        result.flaw, result.excerpt = Flaw.DEGENERATE, client.quote(part.replace("\0", "\ufffd"))
+        result.flaw, result.excerpt = OutputFlaw.DEGENERATE, client.quote(stream.embedding[:16])
+    elif (part := reply.degenerate_part) and not (expect and ModelOutput(expect).degenerate_part):
+        result.flaw, result.excerpt = OutputFlaw.DEGENERATE, client.quote(part.replace("\0", "\ufffd"))
     elif expect and result.path != EMBEDDINGS_PATH and not reply.contains(expect):
         result.is_cut_short = not reply.has_ended
         if stream.finished and not reply.was_cut_while_thinking:
-            result.flaw, result.excerpt = Flaw.WRONG_ANSWER, client.quote(reply.answer)
+            result.flaw, result.excerpt = OutputFlaw.WRONG_ANSWER, client.quote(reply.answer)
         elif stream.finished:
             result.detail = "it was still thinking at its last token, so raise probe_max_tokens to check its answer"
     if result.flaw:
-        result.detail = "its output is degenerate" if result.flaw == Flaw.DEGENERATE else "its answer is wrong"
+        result.detail = "its output is degenerate" if result.flaw == OutputFlaw.DEGENERATE else "its answer is wrong"
     return result

@@ -19,17 +19,16 @@ import httpx
 
 from gpulse.clients import sockets
 from gpulse.clients.access import NO_ACCESS, Access, tls_context
-from gpulse.clients.addresses import as_ip, is_off_limits
+from gpulse.clients.addresses import as_ip, is_blocked_address
 from gpulse.clients.hidden_queries import with_real_query
-from gpulse.clients.limits import MOST_BODY_BYTES, MOST_BODY_PIECES, PastLimit, size
-from gpulse.diagnosis.redact import mask_text
+from gpulse.clients.limits import MAX_BODY_BYTES, MAX_BODY_CHUNKS, LimitExceeded, format_limit
+from gpulse.diagnosis.launch_redaction import mask_text
 
-MAX_BODY_BYTES = MOST_BODY_BYTES
-_PIECES_AT_A_TIME = 50
+_CHUNKS_BETWEEN_YIELDS = 50
 _COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd", "compress")
 COMPRESSED = "the answer is compressed, although gpulse asks that it is not"
 # An unreachable host, unlike an unreachable network, is what a machine that is switched off looks like.
-_OUR_OWN_ERRORS = (errno.ENETUNREACH, errno.ENETDOWN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
+_LOCAL_ERRNOS = (errno.ENETUNREACH, errno.ENETDOWN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
 _NO_RESOLVER = "gpulse's own name server does not answer"
 
 
@@ -53,7 +52,7 @@ class RequestFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Answer:
+class Response:
     status: int
     body: bytes
     headers: Mapping[str, str] = field(default_factory=dict)  # by lower-case name
@@ -106,7 +105,7 @@ class _GuardedNetwork(httpcore.AsyncNetworkBackend):
     def __init__(self, *, for_tokens: bool = False) -> None:
         self._for_tokens = for_tokens
         self.addresses: list[str] = []
-        self.connections: list[sockets.Connection] = []
+        self.connections: list[sockets.TimedConnection] = []
         self.unanswered_lookups = 0
 
     async def connect_tcp(
@@ -123,17 +122,19 @@ class _GuardedNetwork(httpcore.AsyncNetworkBackend):
             self.unanswered_lookups += 1
             raise
         except (OSError, UnicodeError) as error:
-            if isinstance(error, OSError) and error.errno in (socket.EAI_AGAIN, *_OUR_OWN_ERRORS):
+            if isinstance(error, OSError) and error.errno in (socket.EAI_AGAIN, *_LOCAL_ERRNOS):
                 raise RequestFailed(Fault.OFFLINE, _NO_RESOLVER) from None
             raise RequestFailed(Fault.NO_SUCH_HOST, "the host name does not resolve") from None
         # IPv4 first: engines listen on it by default, and a dead IPv6 route would use up the deadline.
-        self.addresses = sorted((address for address in found if not is_off_limits(address)), key=lambda a: ":" in a)
+        self.addresses = sorted(
+            (address for address in found if not is_blocked_address(address)), key=lambda a: ":" in a
+        )
         failures = []
         for address in self.addresses:
             try:
                 connection = await sockets.connect(address, port, for_tokens=self._for_tokens)
             except OSError as error:
-                failures.append(_explain(error))
+                failures.append(_as_request_failure(error))
             else:
                 self.connections.append(connection)
                 return connection
@@ -142,12 +143,12 @@ class _GuardedNetwork(httpcore.AsyncNetworkBackend):
         raise RequestFailed(Fault.OFF_LIMITS, "gpulse does not call link-local or cloud metadata addresses")
 
 
-class Body:
+class ResponseBody:
     """An answer's body as it comes. Its times are those of `time.perf_counter`."""
 
     def __init__(self, response: httpx.Response) -> None:
         self._response = response
-        connection: sockets.Connection = response.extensions["network_stream"]
+        connection: sockets.TimedConnection = response.extensions["network_stream"]
         connection.begin_body()
         self._timed, self.sent_at = connection.timed, connection.timed.sent_at
         self._arrived_at = self._timed.arrived_at
@@ -165,11 +166,11 @@ class Body:
         assert isinstance(self._response.stream, httpx.AsyncByteStream)
         async for chunk in self._response.stream:
             received, pieces, self._arrived_at = received + len(chunk), pieces + 1, self._timed.arrived_at
-            if received > MOST_BODY_BYTES:
-                raise PastLimit(f"the answer is over {size(MOST_BODY_BYTES)}")
-            if pieces > MOST_BODY_PIECES:
-                raise PastLimit(f"the answer comes in over {MOST_BODY_PIECES:,} pieces")
-            if pieces % _PIECES_AT_A_TIME == 0:  # one read can hold thousands, and other requests must go on
+            if received > MAX_BODY_BYTES:
+                raise LimitExceeded(f"the answer is over {format_limit(MAX_BODY_BYTES)}")
+            if pieces > MAX_BODY_CHUNKS:
+                raise LimitExceeded(f"the answer comes in over {MAX_BODY_CHUNKS:,} pieces")
+            if pieces % _CHUNKS_BETWEEN_YIELDS == 0:  # one read can hold thousands, and other requests must go on
                 await asyncio.sleep(0)
             yield chunk
 
@@ -220,25 +221,25 @@ class Client:
             text = text.replace(secret, "[removed]")
         return one_line(text)
 
-    async def request(self, method: str, url: str, deadline_seconds: float, body: object = None) -> Answer:
+    async def request(self, method: str, url: str, deadline_seconds: float, body: object = None) -> Response:
         async with self._exchange(method, url, deadline_seconds, body) as response:
-            answer = Body(response)
+            answer = ResponseBody(response)
             content = b"".join([chunk async for chunk in answer])
             seconds = answer.arrived_at() - answer.sent_at
-            return Answer(response.status_code, content, dict(response.headers.items()), seconds)
+            return Response(response.status_code, content, dict(response.headers.items()), seconds)
 
     @asynccontextmanager
     async def stream(
         self, method: str, url: str, deadline_seconds: float, body: object = None
-    ) -> AsyncIterator[tuple[int, Body]]:
+    ) -> AsyncIterator[tuple[int, ResponseBody]]:
         async with self._exchange(method, url, deadline_seconds, body) as response:
-            yield response.status_code, Body(response)
+            yield response.status_code, ResponseBody(response)
 
     @asynccontextmanager
-    async def listen(self, url: str, deadline_seconds: float) -> AsyncIterator[tuple[Answer, AsyncIterator[bytes]]]:
+    async def listen(self, url: str, deadline_seconds: float) -> AsyncIterator[tuple[Response, AsyncIterator[bytes]]]:
         """A streamed GET, with its status and headers as an answer that has no body."""
         async with self._exchange("GET", url, deadline_seconds, None) as response:
-            yield Answer(response.status_code, b"", dict(response.headers.items())), aiter(Body(response))
+            yield Response(response.status_code, b"", dict(response.headers.items())), aiter(ResponseBody(response))
 
     @asynccontextmanager
     async def _exchange(
@@ -256,10 +257,10 @@ class Client:
             if self._network.unanswered_lookups > unanswered_lookups:
                 raise RequestFailed(Fault.OFFLINE, _NO_RESOLVER) from None
             raise RequestFailed(Fault.TIMEOUT, f"no answer within {deadline_seconds:g} s") from None
-        except PastLimit as error:
+        except LimitExceeded as error:
             raise RequestFailed(Fault.TOO_LARGE, str(error)) from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-            raise _explain(error) from None
+            raise _as_request_failure(error) from None
 
     def _request(self, method: str, url: str, body: object) -> httpx.Request:
         content: dict[str, Any] = {"content" if isinstance(body, bytes) else "json": body}
@@ -276,7 +277,7 @@ def _parsed(url: str) -> httpx.URL:
     return httpx.URL(url)
 
 
-def _explain(error: BaseException) -> RequestFailed:
+def _as_request_failure(error: BaseException) -> RequestFailed:
     cause: BaseException | None = error
     detail = "the connection closed without a complete answer"
     while cause is not None:
@@ -286,7 +287,7 @@ def _explain(error: BaseException) -> RequestFailed:
             reason = getattr(cause, "verify_message", None) or getattr(cause, "reason", None) or "handshake failed"
             return RequestFailed(Fault.TLS, f"TLS failed: {one_line(reason)}")
         if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ssl.SSLError):
-            if cause.errno in _OUR_OWN_ERRORS:
+            if cause.errno in _LOCAL_ERRNOS:
                 return RequestFailed(Fault.OFFLINE, f"gpulse's own network failed: {os.strerror(cause.errno).lower()}")
             detail = f"the connection failed: {os.strerror(cause.errno).lower()}"
         cause = cause.__cause__ or cause.__context__

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from urllib.parse import quote, urljoin, urlsplit
 
 from gpulse.clients.access import Access
-from gpulse.clients.http import Answer, Client, RequestFailed
+from gpulse.clients.http import Client, RequestFailed, Response
 from gpulse.diagnosis.memory.checkpoint import checkpoint_bytes
 
 _DEADLINE_SECONDS = 15
-_MOST_REDIRECTS = 3
+_MAX_REDIRECTS = 3
 _ID = re.compile(
     r"(?:https?://(?:www\.)?(?:huggingface\.co|hf\.co)/|hf://)?(\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?)"
     r"(?:/(?:tree|blob|resolve)/([\w.-]{1,100})(?:/config\.json)?)?/?",
     re.ASCII,
 )
-_OTHERWISE = "or give its config.json instead"
+_ALTERNATIVE = "or give its config.json instead"
 
 
 class HubError(ValueError):
@@ -50,14 +50,14 @@ async def fetch_model(text: str, revision: str | None = None, token: str = "") -
         except RequestFailed as failure:
             raise HubError(f"the hub was not reached for {name} ({failure.detail}); give its config.json") from None
         if not config.ok:
-            raise HubError(_refusal(name, config, has_token=bool(token)))
+            raise HubError(_error_message(name, config, has_token=bool(token)))
         return HubModel(config.body, await _file_bytes(client, f"{hub}/api/models/{name}", revision))
 
 
-async def _get(client: Client, url: str) -> Answer:
+async def _get(client: Client, url: str) -> Response:
     """The hub redirects within itself, for a renamed model and for small files. The token goes nowhere else."""
     answer = await client.request("GET", url, _DEADLINE_SECONDS)
-    for _ in range(_MOST_REDIRECTS):
+    for _ in range(_MAX_REDIRECTS):
         following = urljoin(url, answer.headers.get("location", ""))
         if not 300 <= answer.status < 400 or following == url or urlsplit(following)[:2] != urlsplit(url)[:2]:
             break
@@ -65,20 +65,20 @@ async def _get(client: Client, url: str) -> Answer:
     return answer
 
 
-def _refusal(name: str, answer: Answer, has_token: bool) -> str:
+def _error_message(name: str, answer: Response, has_token: bool) -> str:
     code = answer.headers.get("x-error-code", "")
     if code == "GatedRepo" or re.search(r"(?i)gated|restricted|authorized list", answer.text[:2000]):
         todo = "the token's account has not been given access" if has_token else "accept its terms and set HF_TOKEN"
-        return f"{name} is a gated model: {todo}, {_OTHERWISE}"
+        return f"{name} is a gated model: {todo}, {_ALTERNATIVE}"
     if code == "RevisionNotFound":
         return f"{name} has no such revision"
     if code == "EntryNotFound":
         return f"{name} has no config.json; for a GGUF or an adapter, name the model that it was made from"
     if answer.status in (401, 403):
-        return f"{name} is gated, private or misspelt (HTTP {answer.status}): check it and HF_TOKEN, {_OTHERWISE}"
+        return f"{name} is gated, private or misspelt (HTTP {answer.status}): check it and HF_TOKEN, {_ALTERNATIVE}"
     if answer.status == 404:
         return f"there is no file, folder or hub model called {name}"
-    return f"the hub answered HTTP {answer.status} for {name}; try again, {_OTHERWISE}"
+    return f"the hub answered HTTP {answer.status} for {name}; try again, {_ALTERNATIVE}"
 
 
 async def _file_bytes(client: Client, api: str, revision: str) -> int | None:

@@ -3,32 +3,32 @@
 import re
 from collections.abc import AsyncIterable, AsyncIterator
 
-from gpulse.common.json_limits import ShapeOverLimit, check_shape
+from gpulse.common.json_limits import JsonOverLimit, check_json_limits
 
 _KIB, _MIB = 2**10, 2**20
 _JSON_START = re.compile(rb"\s*+[{\[]")
 
-MOST_HEAD_BYTES = 64 * _KIB
-MOST_BODY_BYTES = 8 * _MIB
-MOST_BODY_PIECES = 50_000
+MAX_HEADER_BYTES = 64 * _KIB
+MAX_BODY_BYTES = 8 * _MIB
+MAX_BODY_CHUNKS = 50_000
 
 # Of the lines of a metrics page that are read. The others are only passed over.
-MOST_SERIES = 5000
-MOST_SERIES_CHARACTERS = 64 * _KIB
-MOST_CHARACTERS_OF_ALL_SERIES = 4 * _MIB
+MAX_SERIES = 5000
+MAX_SERIES_CHARACTERS = 64 * _KIB
+MAX_TOTAL_SERIES_CHARACTERS = 4 * _MIB
 
-MOST_JSON_BYTES = 4 * _MIB
-MOST_JSON_PARTS = 500_000  # names and values
+MAX_JSON_BYTES = 4 * _MIB
+MAX_JSON_PARTS = 500_000  # names and values
 
-MOST_STREAM_LINE_BYTES = _MIB  # an embedding is one line
-MOST_STREAM_LINES = 50_000
+MAX_STREAM_LINE_BYTES = _MIB  # an embedding is one line
+MAX_STREAM_LINES = 50_000
 
 
-class PastLimit(Exception):
+class LimitExceeded(Exception):
     """Its message names the limit, and quotes nothing of the answer."""
 
 
-def size(count: int) -> str:
+def format_limit(count: int) -> str:
     return f"{count // _MIB} MiB" if count >= _MIB else f"{count // _KIB} KiB"
 
 
@@ -36,12 +36,12 @@ def check_json(body: bytes) -> None:
     """Raises PastLimit. What is not JSON passes."""
     if not _JSON_START.match(body):
         return
-    if len(body) > MOST_JSON_BYTES:
-        raise PastLimit(f"the JSON is over {size(MOST_JSON_BYTES)}")
+    if len(body) > MAX_JSON_BYTES:
+        raise LimitExceeded(f"the JSON is over {format_limit(MAX_JSON_BYTES)}")
     try:
-        check_shape(body, MOST_JSON_PARTS)
-    except ShapeOverLimit as error:
-        raise PastLimit(f"the JSON {error}") from None
+        check_json_limits(body, MAX_JSON_PARTS)
+    except JsonOverLimit as error:
+        raise LimitExceeded(f"the JSON {error}") from None
 
 
 async def bounded_lines(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
@@ -51,8 +51,8 @@ async def bounded_lines(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
         lengths = [*map(len, chunk.split(b"\n"))]
         lengths[0] += unfinished
         lines, unfinished = lines + len(lengths) - 1, lengths[-1]
-        if max(lengths) > MOST_STREAM_LINE_BYTES:
-            raise PastLimit(f"a line of the answer is over {size(MOST_STREAM_LINE_BYTES)}")
-        if lines > MOST_STREAM_LINES:
-            raise PastLimit(f"the answer has over {MOST_STREAM_LINES:,} lines")
+        if max(lengths) > MAX_STREAM_LINE_BYTES:
+            raise LimitExceeded(f"a line of the answer is over {format_limit(MAX_STREAM_LINE_BYTES)}")
+        if lines > MAX_STREAM_LINES:
+            raise LimitExceeded(f"the answer has over {MAX_STREAM_LINES:,} lines")
         yield chunk

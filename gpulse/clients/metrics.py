@@ -9,7 +9,13 @@ from itertools import groupby, islice
 from prometheus_client.samples import Sample
 from pydantic import BaseModel
 
-from gpulse.clients.limits import MOST_CHARACTERS_OF_ALL_SERIES, MOST_SERIES, MOST_SERIES_CHARACTERS, PastLimit, size
+from gpulse.clients.limits import (
+    MAX_SERIES,
+    MAX_SERIES_CHARACTERS,
+    MAX_TOTAL_SERIES_CHARACTERS,
+    LimitExceeded,
+    format_limit,
+)
 
 # prometheus_client's parser takes ten times as long, which was a quarter of all that a check costs.
 _LABEL = re.compile(r'\s*+([^\s=,{}"]++|"[^"]*+")\s*+=\s*+"((?:[^"\\]++|\\.)*+)"\s*+')
@@ -17,7 +23,7 @@ _AFTER_THE_NAME = re.compile(rf"\s*+(?:\{{(?P<labels>(?:{_LABEL.pattern}(?:,|(?=
 _ESCAPE = re.compile(r'\\([\\"n])')
 
 
-class Load(BaseModel):
+class SchedulerMetrics(BaseModel):
     """One scheduler. A data-parallel server has several. A metric that the page lacks is None."""
 
     waiting: float | None = None
@@ -53,7 +59,7 @@ class Load(BaseModel):
 
 
 class Metrics(BaseModel):
-    loads: dict[str, Load]
+    loads: dict[str, SchedulerMetrics]
     itl_counts_requests: bool = False  # one mean for each, in place of every gap between two tokens
     process_started_at: float | None = None  # on the engine's clock
     memory_utilization: float | None = None
@@ -78,7 +84,7 @@ class Metrics(BaseModel):
 
 def samples_named(page: str, names: Collection[str]) -> Iterator[Sample]:
     """Most of a page is histogram buckets, so lines are picked by name. A bad one is skipped. Raises PastLimit."""
-    lines = [line.groups() for line in islice(_lines_pattern(frozenset(names)).finditer("\n" + page), MOST_SERIES + 1)]
+    lines = [line.groups() for line in islice(_lines_pattern(frozenset(names)).finditer("\n" + page), MAX_SERIES + 1)]
     _check_limits([len(name) + len(rest) for name, rest in lines])
     for name, rest in lines:
         if not (parts := _AFTER_THE_NAME.match(rest)):
@@ -93,12 +99,12 @@ def samples_named(page: str, names: Collection[str]) -> Iterator[Sample]:
 
 def _check_limits(lengths: list[int]) -> None:
     """Part of a page is never read, since its sums would pass for the whole server's."""
-    if len(lengths) > MOST_SERIES:
-        raise PastLimit(f"the page has over {MOST_SERIES:,} of the series that gpulse reads")
-    if max(lengths, default=0) > MOST_SERIES_CHARACTERS:
-        raise PastLimit(f"a line of the page is over {size(MOST_SERIES_CHARACTERS)}")
-    if sum(lengths) > MOST_CHARACTERS_OF_ALL_SERIES:
-        raise PastLimit(f"the series that gpulse reads are over {size(MOST_CHARACTERS_OF_ALL_SERIES)}")
+    if len(lengths) > MAX_SERIES:
+        raise LimitExceeded(f"the page has over {MAX_SERIES:,} of the series that gpulse reads")
+    if max(lengths, default=0) > MAX_SERIES_CHARACTERS:
+        raise LimitExceeded(f"a line of the page is over {format_limit(MAX_SERIES_CHARACTERS)}")
+    if sum(lengths) > MAX_TOTAL_SERIES_CHARACTERS:
+        raise LimitExceeded(f"the series that gpulse reads are over {format_limit(MAX_TOTAL_SERIES_CHARACTERS)}")
 
 
 def _labels(text: str) -> dict[str, str]:

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from gpulse.clients.access import checked_ca
-from gpulse.clients.platforms.kubernetes.access import MOST_FILE_BYTES
+from gpulse.clients.access import validate_ca
+from gpulse.clients.platforms.kubernetes.access import MAX_FILE_BYTES
 from gpulse.clients.platforms.settings import KubernetesSettings
 from gpulse.common.errors import InputError
 
@@ -18,11 +18,11 @@ def _read(setting: str, name: str, folder: Path) -> tuple[Path, bytes]:
     try:
         path = (folder / Path(name).expanduser()).absolute()
         with path.open("rb") as file:
-            data = file.read(MOST_FILE_BYTES + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except (OSError, RuntimeError) as error:
         raise InputError(f"{setting} {name}: {(getattr(error, 'strerror', '') or 'cannot be read').lower()}") from None
-    if len(data) > MOST_FILE_BYTES:
-        raise InputError(f"{setting} {name} is over {MOST_FILE_BYTES // 2**20} MiB; is it the right file?")
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{setting} {name} is over {MAX_FILE_BYTES // 2**20} MiB; is it the right file?")
     return path, data
 
 
@@ -30,18 +30,18 @@ def read_ca(setting: str, name: str, folder: Path) -> str:
     _, data = _read(setting, name, folder)
     is_binary = data.startswith(b"\x30\x82")
     try:
-        return checked_ca(ssl.DER_cert_to_PEM_cert(data) if is_binary else data.replace(b"\0", b"").decode("latin-1"))
+        return validate_ca(ssl.DER_cert_to_PEM_cert(data) if is_binary else data.replace(b"\0", b"").decode("latin-1"))
     except ValueError as error:
         raise InputError(f"{setting} {name} {error}") from None
 
 
-def with_ca_read(settings: Settings, folder: Path) -> Settings:
+def load_ca_file(settings: Settings, folder: Path) -> Settings:
     if not (name := getattr(settings, "ca_file", None)):
         return settings
     return settings.model_copy(update={"ca": read_ca("ca_file", name, folder), "ca_file": None})
 
 
-def with_kubeconfig_found(settings: KubernetesSettings, folder: Path) -> KubernetesSettings:
+def resolve_kubeconfig_path(settings: KubernetesSettings, folder: Path) -> KubernetesSettings:
     if not settings.kubeconfig:
         return settings
     return settings.model_copy(update={"kubeconfig": str(_read("kubeconfig", settings.kubeconfig, folder)[0])})

@@ -5,23 +5,23 @@ import re
 from dataclasses import dataclass
 from enum import StrEnum
 
-_LONGEST_UNIT = 12
+_MAX_UNIT_LENGTH = 12
 _REPEATS_AS_A_WHOLE = 6
 _REPEATS_AT_THE_END = 32
 # Logits that are NaN pick token 0, which is `!` in most vocabularies.
 _NOISE = re.compile(r"(?:[!\ufffd\0]|<unk>|<pad>){6}")
 _NOISE_ALONE = re.compile(r"(?:[!\ufffd\0]|<unk>|<pad>){6,}")
-_RULES_AND_FIGURES = re.compile(r"[-=_*#~.:|+/\u2500-\u259f\d,]+")
-_THOUGHT = re.compile(r"\A(?:.*</think>|\s*<think>.*)", re.DOTALL)
+_SEPARATORS_AND_DIGITS = re.compile(r"[-=_*#~.:|+/\u2500-\u259f\d,]+")
+_REASONING = re.compile(r"\A(?:.*</think>|\s*<think>.*)", re.DOTALL)
 
 
-class Flaw(StrEnum):
+class OutputFlaw(StrEnum):
     WRONG_ANSWER = "wrong-answer"
     DEGENERATE = "degenerate-output"
 
 
 @dataclass(frozen=True)
-class Reply:
+class ModelOutput:
     text: str
     reasoning: str = ""
     tokens: int | None = None
@@ -31,7 +31,7 @@ class Reply:
     @property
     def answer(self) -> str:
         """Without a reasoning parser, the server leaves the thought in the text."""
-        return _THOUGHT.sub("", self.text, count=1)
+        return _REASONING.sub("", self.text, count=1)
 
     @property
     def was_cut_while_thinking(self) -> bool:
@@ -53,14 +53,14 @@ class Reply:
             return False
         if any(_NOISE.fullmatch(text[-6 * width :]) for width in (1, len("<unk>"))):
             return True
-        for size in range(1, min(_LONGEST_UNIT, len(text)) + 1):
+        for size in range(1, min(_MAX_UNIT_LENGTH, len(text)) + 1):
             unit = text[-size:]
             repeats = _repeats_at_end(text, unit)
             is_whole = repeats >= _REPEATS_AS_A_WHOLE and unit.endswith(text[: -repeats * size])
             # A rule of dashes is one or two tokens long, and a stuck model's repeats are a token each.
             if is_whole and (self.tokens is None or self.tokens >= _REPEATS_AS_A_WHOLE):
                 return True
-            if repeats >= _REPEATS_AT_THE_END and not _RULES_AND_FIGURES.fullmatch(unit):
+            if repeats >= _REPEATS_AT_THE_END and not _SEPARATORS_AND_DIGITS.fullmatch(unit):
                 return True
         return False
 

@@ -20,16 +20,19 @@ import httpcore
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
-from gpulse.clients.limits import MOST_HEAD_BYTES, PastLimit, size
+from gpulse.clients.limits import MAX_HEADER_BYTES, LimitExceeded, format_limit
 
 _SO_TIMESTAMPNS = 35  # Linux's, which `socket` does not name
 _TIMESPEC = struct.Struct("ll")
 _READ_BYTES = 64 * 1024
-_MOST_UNREAD = 16  # reads. After that the sender has to wait
+_MAX_QUEUED_READS = 16  # reads. After that the sender has to wait
 _DO_NOT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
-MOST_WATCHED, WATCH_SECONDS = 32, 2
+MAX_READER_THREADS, READER_IDLE_SECONDS = 32, 2
 _GATHER_SECONDS = 0.05  # each piece has its time already, so the loop may take several at once
-_WATCHERS, _FREE_WATCHERS = ThreadPoolExecutor(MOST_WATCHED, "stream"), threading.Semaphore(MOST_WATCHED)
+_READER_THREADS, _FREE_READERS = (
+    ThreadPoolExecutor(MAX_READER_THREADS, "stream"),
+    threading.Semaphore(MAX_READER_THREADS),
+)
 
 
 class TimedSocket(ByteStream):
@@ -73,7 +76,7 @@ class TimedSocket(ByteStream):
             data, notes = error, []
         # The kernel's clock is the time of day, which may be set. No answer comes before its request.
         self._unread.append((data, max(time.perf_counter() - _age_seconds(notes), self.sent_at)))
-        return isinstance(data, bytes) and bool(data) and len(self._unread) < _MOST_UNREAD
+        return isinstance(data, bytes) and bool(data) and len(self._unread) < _MAX_QUEUED_READS
 
     async def receive(self, max_bytes: int = _READ_BYTES) -> bytes:
         while not self._unread:
@@ -104,7 +107,7 @@ class TimedSocket(ByteStream):
         self._socket.close()
 
 
-class WatchedSocket(TimedSocket):
+class ThreadReadSocket(TimedSocket):
     """For a stream of tokens. A busy loop comes round only after several, and would time the first by the last.
 
     So a thread waits inside the read, where it needs no GIL. The loop reads after a silence, or if none is free.
@@ -113,17 +116,17 @@ class WatchedSocket(TimedSocket):
     _is_watched = _is_announced = _is_closed = False
 
     def _begin(self) -> None:
-        if not _FREE_WATCHERS.acquire(blocking=False):
+        if not _FREE_READERS.acquire(blocking=False):
             return super()._begin()
         try:
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMESPEC.pack(WATCH_SECONDS, 0))
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMESPEC.pack(READER_IDLE_SECONDS, 0))
             # A descriptor of its own, or it could read from another connection that has been given this one's number.
             twin = self._socket.dup()
             twin.setblocking(True)
-            _WATCHERS.submit(self._watch, twin)
+            _READER_THREADS.submit(self._watch, twin)
             self._is_watched = True
         except (OSError, RuntimeError):
-            _FREE_WATCHERS.release()
+            _FREE_READERS.release()
             super()._begin()
 
     def _watch(self, twin: socket.socket) -> None:
@@ -135,7 +138,7 @@ class WatchedSocket(TimedSocket):
                             self._is_announced = True
                             self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_SECONDS, self._hand_over)
             finally:
-                _FREE_WATCHERS.release()
+                _FREE_READERS.release()
             self._loop.call_soon_threadsafe(self._take_over)
 
     def _hand_over(self) -> None:
@@ -144,7 +147,7 @@ class WatchedSocket(TimedSocket):
 
     def _take_over(self) -> None:
         self._is_watched = False
-        self._listen(len(self._unread) < _MOST_UNREAD)
+        self._listen(len(self._unread) < _MAX_QUEUED_READS)
         self._has_unread.set()
 
     def _listen(self, wanted: bool) -> None:
@@ -176,7 +179,7 @@ def _age_seconds(notes: list[tuple[int, int, bytes]]) -> float:
     return 0
 
 
-class Connection(httpcore.AsyncNetworkStream):
+class TimedConnection(httpcore.AsyncNetworkStream):
     """A TimedSocket as httpcore wants it. Its timeouts are not used, since each request has one deadline."""
 
     def __init__(self, timed: TimedSocket) -> None:
@@ -189,8 +192,8 @@ class Connection(httpcore.AsyncNetworkStream):
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         # httpcore passes over any number of interim answers, so only this stops an endless run of them.
-        if (room := MOST_HEAD_BYTES - (self._head_bytes or 0)) <= 0:
-            raise PastLimit(f"the answer's headers are over {size(MOST_HEAD_BYTES)}")
+        if (room := MAX_HEADER_BYTES - (self._head_bytes or 0)) <= 0:
+            raise LimitExceeded(f"the answer's headers are over {format_limit(MAX_HEADER_BYTES)}")
         try:
             data = await self._stream.receive(min(max_bytes, room))
         except anyio.EndOfStream:
@@ -214,7 +217,7 @@ class Connection(httpcore.AsyncNetworkStream):
 
     async def start_tls(
         self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
-    ) -> "Connection":
+    ) -> "TimedConnection":
         try:
             self._stream = await TLSStream.wrap(
                 self.timed, ssl_context=ssl_context, hostname=server_hostname, standard_compatible=False
@@ -228,7 +231,7 @@ class Connection(httpcore.AsyncNetworkStream):
         return self.timed.is_readable if info == "is_readable" else None
 
 
-async def connect(address: str, port: int, *, for_tokens: bool = False) -> Connection:
+async def connect(address: str, port: int, *, for_tokens: bool = False) -> TimedConnection:
     """To an IP address. Raises OSError."""
     opened = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     try:
@@ -241,4 +244,4 @@ async def connect(address: str, port: int, *, for_tokens: bool = False) -> Conne
     except BaseException:
         opened.close()
         raise
-    return Connection((WatchedSocket if for_tokens and sys.platform == "linux" else TimedSocket)(opened))
+    return TimedConnection((ThreadReadSocket if for_tokens and sys.platform == "linux" else TimedSocket)(opened))

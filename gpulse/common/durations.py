@@ -16,7 +16,7 @@ _UNITS = {
 }
 _NUMBER = r"\d{1,9}(?:\.\d{1,6})?"
 _PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
-_LONGEST = timedelta(days=3650)
+_MAX_DURATION = timedelta(days=3650)
 
 
 def parse_duration(value: object) -> timedelta:
@@ -30,7 +30,7 @@ def parse_duration(value: object) -> timedelta:
     if not parts or _PART.sub("", text) or any(unit not in _UNITS for _, unit in parts):
         raise ValueError(f"must be a duration such as 30s, 5m or 1h, not {str(value)[:64]!r}")
     seconds = sum(float(number) * _UNITS[unit] for number, unit in parts)
-    if seconds > _LONGEST.total_seconds():
+    if seconds > _MAX_DURATION.total_seconds():
         raise ValueError("must be at most 3650d")
     return timedelta(seconds=seconds)
 

@@ -7,7 +7,7 @@ class InputError(ValueError):
     """Something a user gave us cannot be used. The message is one line that names the cause, and is safe to show."""
 
 
-def explain(problem: ErrorDetails) -> str:
+def describe_validation_error(problem: ErrorDetails) -> str:
     """Pydantic's complaint about one field, in plain words and without the value, which may be a secret."""
     match problem["type"]:
         case "missing":

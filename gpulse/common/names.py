@@ -9,24 +9,24 @@ from pydantic import AfterValidator
 _NOT_TEXT = ("Cc", "Cs", "Zl", "Zp")
 
 
-def printable(text: str) -> str:
+def check_printable(text: str) -> str:
     if any(unicodedata.category(character) in _NOT_TEXT for character in text):
         raise ValueError("must be one line of printable text")
     return text
 
 
-def _line(text: str) -> str:
-    if len(printable(text)) > 200:
+def _check_line(text: str) -> str:
+    if len(check_printable(text)) > 200:
         raise ValueError("must be at most 200 characters")
     return text
 
 
-def _name(text: str) -> str:
+def _check_name(text: str) -> str:
     # A browser would resolve an empty, `.` or `..` part of the page's address before asking for it.
     if any(part in ("", ".", "..") for part in text.split("/")):
         raise ValueError("must not be empty, start or end with a slash, or be only dots")
     return text
 
 
-Line = Annotated[str, AfterValidator(_line)]
-Name = Annotated[Line, AfterValidator(_name)]
+TextLine = Annotated[str, AfterValidator(_check_line)]
+Name = Annotated[TextLine, AfterValidator(_check_name)]

@@ -10,7 +10,7 @@ _SWEEP_SECONDS = 60
 
 
 @dataclass
-class Rate:
+class RateLimiter:
     """Each key may do `burst` things at once, and earns them back at `per_second`."""
 
     per_second: int

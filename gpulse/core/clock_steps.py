@@ -21,8 +21,8 @@ TOLERANCE = timedelta(seconds=2)
 _LAST_JUMP = "clock-jump"  # a heartbeat's row: the clock went from `since` to `at`
 _MIN_JUMP = timedelta(minutes=1)
 _MAX_REBOOT = timedelta(minutes=10)
-_MIN_LEAP = timedelta(days=7)
-_LEAP_DOUBTED_FOR = timedelta(days=1)
+_MIN_SUSPECT_JUMP = timedelta(days=7)
+_RETENTION_PAUSE = timedelta(days=1)
 _EARLIEST = datetime(1900, 1, 1, tzinfo=UTC)
 _LATEST = datetime(9000, 1, 1, tzinfo=UTC)
 _JSON_TIME = re.compile(r'(?<!\\)"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d:\d\d))"')
@@ -84,10 +84,10 @@ def stored_now(now: datetime) -> datetime:
 def retention_now() -> datetime:
     """The time from which retention counts back. A leap of the clock deletes nothing until it has lasted a day."""
     now, evaluated_at = timezone.now(), heartbeats.last_beat(heartbeats.EVALUATION)
-    if evaluated_at and now - evaluated_at > _MIN_LEAP:  # evaluation has yet to note it
+    if evaluated_at and now - evaluated_at > _MIN_SUSPECT_JUMP:  # evaluation has yet to note it
         return evaluated_at
-    last = Heartbeat.objects.filter(name=_LAST_JUMP, at__gt=now - _LEAP_DOUBTED_FOR).first()
-    return min(last.since, now) if last and last.at - last.since > _MIN_LEAP else now
+    last = Heartbeat.objects.filter(name=_LAST_JUMP, at__gt=now - _RETENTION_PAUSE).first()
+    return min(last.since, now) if last and last.at - last.since > _MIN_SUSPECT_JUMP else now
 
 
 def has_jumped(evaluated_at: datetime, now: datetime) -> bool:
@@ -109,7 +109,7 @@ def step_for(evaluated_at: datetime, now: datetime) -> ClockStep | None:
     return None
 
 
-def note_jump(evaluated_at: datetime, now: datetime, step: ClockStep | None) -> None:
+def record_jump(evaluated_at: datetime, now: datetime, step: ClockStep | None) -> None:
     """Remember a long jump, in case it is undone. Call this after the stored times have been moved."""
     if abs(now - evaluated_at) < _MIN_JUMP:
         return

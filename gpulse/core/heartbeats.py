@@ -9,8 +9,8 @@ from django.db.models import F
 from gpulse.core.models import Counter, Heartbeat
 
 EVALUATION = "evaluation"
-LONGEST_PAUSE = timedelta(seconds=15)
-LONGEST_BREAK = timedelta(seconds=2)  # a pause that is known to have been a failure, and not just slow work
+MAX_PAUSE = timedelta(seconds=15)
+MAX_PAUSE_AFTER_FAILURE = timedelta(seconds=2)  # a pause that is known to have been a failure, and not just slow work
 
 # Written out, since the ORM takes ten times as long to build these as the database does to run them, every second.
 _BEAT = f"""
@@ -20,31 +20,31 @@ SET since = CASE WHEN old.at < %(pause)s OR old.since > excluded.at THEN exclude
     at = excluded.at
 """
 _LAST_BEAT = f"SELECT at FROM {Heartbeat._meta.db_table} WHERE name = %s"
-_beaten_here: dict[str, datetime] = {}
-_broken: set[str] = set()
+_local_beats: dict[str, datetime] = {}
+_interrupted: set[str] = set()
 
 
 def beat(name: str, now: datetime) -> None:
     adapt = connection.ops.adapt_datetimefield_value
-    longest = LONGEST_BREAK if name in _broken else LONGEST_PAUSE
+    longest = MAX_PAUSE_AFTER_FAILURE if name in _interrupted else MAX_PAUSE
     try:
         with connection.cursor() as cursor:
             cursor.execute(_BEAT, {"name": name, "now": adapt(now), "pause": adapt(now - longest)})
     except DatabaseError:
-        note_break(name)
+        record_interruption(name)
         raise
-    _broken.discard(name)
-    _beaten_here[name] = now
+    _interrupted.discard(name)
+    _local_beats[name] = now
 
 
-def note_break(name: str) -> None:
+def record_interruption(name: str) -> None:
     """This process failed at that work, or has just started. Unless another kept it going, its `since` starts anew."""
-    _broken.add(name)
+    _interrupted.add(name)
 
 
-def beaten_here(name: str) -> datetime | None:
+def last_local_beat(name: str) -> datetime | None:
     """The last beat that this process gave."""
-    return _beaten_here.get(name)
+    return _local_beats.get(name)
 
 
 def last_beat(name: str) -> datetime | None:
@@ -53,16 +53,16 @@ def last_beat(name: str) -> datetime | None:
     return row[0].replace(tzinfo=UTC) if row else None
 
 
-def is_recent(beat_at: datetime | None, now: datetime, within: timedelta = LONGEST_PAUSE) -> bool:
+def is_recent(beat_at: datetime | None, now: datetime, within: timedelta = MAX_PAUSE) -> bool:
     """Whether a beat vouches for the present. One dated in the future, by a clock since set back, does not."""
     return beat_at is not None and abs(now - beat_at) <= within
 
 
-def count(name: str, amount: int = 1) -> None:
+def increment_counter(name: str, amount: int = 1) -> None:
     Counter.objects.bulk_create([Counter(name=name)], ignore_conflicts=True)
     Counter.objects.filter(name=name).update(value=F("value") + amount)
 
 
-def counts(prefix: str) -> dict[str, int]:
+def read_counters(prefix: str) -> dict[str, int]:
     rows = Counter.objects.filter(name__startswith=prefix).order_by("name")
     return {row.name.removeprefix(prefix): row.value for row in rows}

@@ -45,7 +45,7 @@ class SignInAttempt(models.Model):
     at = models.DateTimeField(db_index=True)
 
 
-class Outcome(models.TextChoices):
+class AuditOutcome(models.TextChoices):
     DONE = "done"
     REFUSED = "refused"
     FAILED = "failed"
@@ -61,7 +61,7 @@ class AuditEntry(models.Model):
     action = models.CharField(max_length=400)
     detail = models.TextField()
     changes = models.TextField(default="")  # one a line; see `gpulse.core.audit.changes`
-    outcome = models.CharField(max_length=16, choices=Outcome)
+    outcome = models.CharField(max_length=16, choices=AuditOutcome)
     times = models.IntegerField(default=1)  # the same refusal within a few minutes is one entry
 
     class Meta:

@@ -52,7 +52,7 @@ def stored_key_check() -> str | None:
     return Setting.objects.filter(name=KEY_CHECK).values_list("value", flat=True).first()
 
 
-def opens(secret_key: str, stored: str) -> bool:
+def can_decrypt(secret_key: str, stored: str) -> bool:
     try:
         _cipher(secret_key).decrypt(stored)
     except InvalidToken:
@@ -68,6 +68,6 @@ def re_encrypt(old_key: str) -> None:
         rows: QuerySet[Model] = QuerySet(model)
         for name in [field.name for field in model._meta.concrete_fields if field.name.startswith("encrypted_")]:
             for pk, stored in list(rows.values_list("pk", name)):
-                if stored and opens(old_key, stored):
+                if stored and can_decrypt(old_key, stored):
                     rows.filter(pk=pk).update(**{name: encrypt(_cipher(old_key).decrypt(stored).decode())})
     adopt_secret_key()

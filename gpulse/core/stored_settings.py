@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from gpulse.core.models import Setting
 
 
-class Strict(BaseModel):
+class StrictModel(BaseModel):
     """For what users write: a misspelt key is an error, not a silent default."""
 
     model_config = ConfigDict(
@@ -15,7 +15,7 @@ class Strict(BaseModel):
     )
 
 
-class StoredSettings(Strict):
+class StoredSettings(StrictModel):
     section: ClassVar[str]
 
     @classmethod

@@ -11,18 +11,18 @@ from gpulse.core.timeseries import packing, store
 
 _PACKING_SECONDS, _EXPIRY_SECONDS = 40, 10
 # Reports that are on their way as a window ends would have it packed twice.
-_SETTLING = timedelta(seconds=15)
+_PACKING_DELAY = timedelta(seconds=15)
 
 
 def pack_history() -> None:
     with exclusive("history") as held:
         if held:
             # Expiry first: on a full disk it is what makes room.
-            take_turns(store.expiry_steps(retention_now()), _EXPIRY_SECONDS)
-            take_turns(packing.steps(store.to_ms(timezone.now() - _SETTLING)), _PACKING_SECONDS)
+            run_throttled(store.expiry_steps(retention_now()), _EXPIRY_SECONDS)
+            run_throttled(packing.steps(store.to_ms(timezone.now() - _PACKING_DELAY)), _PACKING_SECONDS)
 
 
-def take_turns(steps: Iterable[None], seconds: float) -> None:
+def run_throttled(steps: Iterable[None], seconds: float) -> None:
     """Rests as long as each step took, so that ingest has its turn at the GIL and at SQLite's one writer."""
     began = time.monotonic()
     deadline = began + seconds

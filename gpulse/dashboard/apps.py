@@ -5,6 +5,6 @@ class DashboardConfig(AppConfig):
     name = "gpulse.dashboard"
 
     def ready(self) -> None:
-        from gpulse.fleetfile.audited import track_audited_models
+        from gpulse.fleetfile.audit import track_audited_models
 
         track_audited_models()

@@ -17,7 +17,7 @@ def permissions(principal: Principal | None) -> dict[str, bool]:
     }
 
 
-def frame(request: HttpRequest) -> dict[str, object]:
+def base_context(request: HttpRequest) -> dict[str, object]:
     principal = principal_of(request)
     return {
         "principal": principal,

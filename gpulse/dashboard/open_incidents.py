@@ -3,9 +3,9 @@
 from django.db import DEFAULT_DB_ALIAS
 
 from gpulse.alerts.models import Incident
-from gpulse.dashboard.folding import LISTED, RANKS
+from gpulse.dashboard.incident_groups import LIST_COLUMNS, SEVERITY_RANKS
 
-_COLUMNS = [field.attname for field in Incident._meta.concrete_fields if field.attname in LISTED]
+_COLUMNS = [field.attname for field in Incident._meta.concrete_fields if field.attname in LIST_COLUMNS]
 
 _last_read: dict[int, tuple[object, Incident]] = {}
 
@@ -19,5 +19,6 @@ def read_open_incidents() -> list[Incident]:
         found[row[0]] = known if known and known[0] == row else (row, Incident.from_db(DEFAULT_DB_ALIAS, _COLUMNS, row))
     _last_read = found
     return sorted(
-        (incident for _, incident in found.values()), key=lambda one: (not one.is_ongoing, -RANKS[one.severity])
+        (incident for _, incident in found.values()),
+        key=lambda one: (not one.is_ongoing, -SEVERITY_RANKS[one.severity]),
     )

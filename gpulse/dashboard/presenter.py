@@ -9,33 +9,33 @@ from typing import TypeVar
 
 from endpoints.discovery import Discovery, discoveries
 from endpoints.memory.breakdowns import EngineMemory, FleetMemory
-from endpoints.observations.observation import Probe
+from endpoints.observations.observation import ProbeResult
 from endpoints.probe_policy import why_no_generation
-from endpoints.snapshot import EndpointView, Picture, ReplicaView, load_picture
-from endpoints.state.status import LOST
+from endpoints.snapshot import EndpointView, FleetSnapshot, ReplicaView, load_snapshot
+from endpoints.state.status import OUTAGE_STATES
 from endpoints.state.uptime import Uptime, uptimes
 from fleet.memory_pools import pools_of
 from fleet.models import Engine, Gpu, Node
 from fleet.naming import ENGINE_NAMES
 from gpulse.alerts.models import Incident
-from gpulse.capacity.models import ACTIVE, Run
-from gpulse.common.memo import Memo
+from gpulse.capacity.models import ACTIVE_STATES, Run
+from gpulse.common.versioned_cache import VersionedCache
 from gpulse.core import heartbeats
-from gpulse.dashboard.folding import as_shown
-from gpulse.dashboard.memory_bar import Bar, Segment, by_holder, segments
+from gpulse.dashboard.health import FleetHealth
+from gpulse.dashboard.incident_groups import list_values
+from gpulse.dashboard.memory_bar import MemoryBar, MemorySegment, segments, usage_by_process
 from gpulse.dashboard.open_incidents import read_open_incidents
-from gpulse.dashboard.views.board.health import Standings
 from gpulse.protocol import report as schema
 
 T = TypeVar("T")
 
-_UNHURRIED, _UNHURRIED_SECONDS = Memo(32), 5
-_PROBES_IN_A_ROW = 20
+_SLOW_RESULTS, _SLOW_RESULT_SECONDS = VersionedCache(32), 5
+_PROBES_PER_TABLE_ROW = 20
 _STATUS_WORDS = {"lost": "lost", "hung": "not answering", "unreadable": "unreadable"}
 
 
 @dataclass(frozen=True)
-class Tile:
+class GpuTile:
     gpu: Gpu
     reading: schema.Gpu | None
     is_live: bool
@@ -43,15 +43,15 @@ class Tile:
     fleet: "Presenter"
 
     @cached_property
-    def segments(self) -> list[Segment]:
+    def segments(self) -> list[MemorySegment]:
         names = {engine.launch_id: self.fleet.engine_name(engine) for engine in self.fleet.engines_on(self.gpu.node)}
-        return segments(by_holder(self.reading, names)) if self.reading else []
+        return segments(usage_by_process(self.reading, names)) if self.reading else []
 
     @property
-    def bars(self) -> list[Bar]:
+    def bars(self) -> list[MemoryBar]:
         """The ledger of the card, or of each MIG slice."""
-        found = [Bar(segments(self.fleet.memory.lines_of(pool)), pool.slice_name) for pool in pools_of(self.gpu)]
-        return found or [Bar(self.segments)]
+        found = [MemoryBar(segments(self.fleet.memory.lines_of(pool)), pool.slice_name) for pool in pools_of(self.gpu)]
+        return found or [MemoryBar(self.segments)]
 
     @property
     def engines(self) -> list[EngineMemory]:
@@ -71,22 +71,22 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class NodeCard:
+class NodePanel:
     node: Node
     is_live: bool
-    tiles: list[Tile]
+    tiles: list[GpuTile]
 
 
 @dataclass(frozen=True)
-class ReplicaCard:
+class ReplicaPanel:
     view: ReplicaView
-    tiles: list[Tile]
+    tiles: list[GpuTile]
     why_no_generation: str | None
     memory: EngineMemory | None
 
 
 @dataclass(frozen=True)
-class EndpointRow:
+class EndpointTableRow:
     view: EndpointView
     shown: ReplicaView | None  # the replica whose probes stand for the endpoint: one in trouble, if any is
     model: str
@@ -103,8 +103,8 @@ class EndpointRow:
         return [one.row.row_version for one in (self.view, *self.view.replicas, self.view.gateway) if one]
 
     @property
-    def recent_probes(self) -> list[Probe]:
-        return self.shown.observation.probes[-_PROBES_IN_A_ROW:] if self.shown else []
+    def recent_probes(self) -> list[ProbeResult]:
+        return self.shown.observation.probes[-_PROBES_PER_TABLE_ROW:] if self.shown else []
 
     @property
     def checked_at(self) -> datetime | None:
@@ -120,34 +120,36 @@ class Presenter:
         """Reads what most pages share. The time of the evaluation comes first, so that it vouches for nothing newer."""
         _ = self.evaluated_at, self.standings.nodes({})
 
-    def let_go(self) -> None:
+    def release_references(self) -> None:
         if picture := vars(self).pop("picture", None):
-            picture.let_go()
+            picture.release_references()
 
     def unhurried(self, key: Hashable, work: Callable[[], T]) -> T:
         """For what is costly and changes slowly. Updates share it for a few seconds, and a request renews it."""
-        version = self.now.timestamp() // _UNHURRIED_SECONDS
-        return _UNHURRIED.get(key, version, work) if self._is_for_updates else _UNHURRIED.put(key, version, work())
+        version = self.now.timestamp() // _SLOW_RESULT_SECONDS
+        return (
+            _SLOW_RESULTS.get(key, version, work) if self._is_for_updates else _SLOW_RESULTS.put(key, version, work())
+        )
 
     @cached_property
     def evaluated_at(self) -> datetime | None:
         return heartbeats.last_beat(heartbeats.EVALUATION)
 
     @cached_property
-    def picture(self) -> Picture:
-        return load_picture(self.now)
+    def snapshot(self) -> FleetSnapshot:
+        return load_snapshot(self.now)
 
     @cached_property
     def nodes(self) -> dict[str, Node]:
-        return {node.name: node for node in self.picture.nodes}
+        return {node.name: node for node in self.snapshot.nodes}
 
     @cached_property
     def endpoints(self) -> dict[str, EndpointView]:
-        return {view.row.name: view for view in self.picture.endpoints}
+        return {view.row.name: view for view in self.snapshot.endpoints}
 
     @cached_property
     def memory(self) -> FleetMemory:
-        return FleetMemory(self.picture)
+        return FleetMemory(self.snapshot)
 
     @cached_property
     def open_incidents(self) -> list[Incident]:
@@ -155,7 +157,7 @@ class Presenter:
 
     @cached_property
     def open_incidents_as_shown(self) -> list[object]:
-        return [as_shown(incident) for incident in self.open_incidents]
+        return [list_values(incident) for incident in self.open_incidents]
 
     def incidents_with(self, field: str, value: object) -> list[Incident]:
         """Of the open ones, the most urgent first."""
@@ -166,24 +168,24 @@ class Presenter:
         return self._incidents_by[field].get(value, [])
 
     def incidents_as_shown(self, field: str, value: object) -> list[object]:
-        return [as_shown(incident) for incident in self.incidents_with(field, value)]
+        return [list_values(incident) for incident in self.incidents_with(field, value)]
 
     @cached_property
     def active_runs(self) -> dict[int | None, object]:
         """The benchmark under way, by its endpoint's id."""
-        runs = Run.objects.filter(state__in=ACTIVE).values_list("endpoint_id", "pk", "state")
+        runs = Run.objects.filter(state__in=ACTIVE_STATES).values_list("endpoint_id", "pk", "state")
         return {run[0]: run for run in runs}
 
     @cached_property
-    def standings(self) -> Standings:
-        return Standings(self.picture, self.open_incidents)
+    def standings(self) -> FleetHealth:
+        return FleetHealth(self.snapshot, self.open_incidents)
 
     def uptimes(self, length: timedelta) -> Mapping[int, Uptime]:
         return self.unhurried(("uptimes", length), lambda: uptimes(self.now, length))
 
     @cached_property
     def discoveries(self) -> list[Discovery]:
-        return self.unhurried("discoveries", lambda: discoveries(self.picture))
+        return self.unhurried("discoveries", lambda: discoveries(self.snapshot))
 
     @cached_property
     def known_labels(self) -> list[str]:
@@ -191,12 +193,12 @@ class Presenter:
 
     @cached_property
     def replicas_by_engine(self) -> dict[int, ReplicaView]:
-        return self.picture.replicas_by_engine()
+        return self.snapshot.replicas_by_engine()
 
     @cached_property
     def _engines_by_node(self) -> dict[int, list[Engine]]:
         engines = defaultdict(list)
-        for engine in self.picture.engines:
+        for engine in self.snapshot.engines:
             if engine.ended_at is None:
                 engines[engine.node_id].append(engine)
         return engines
@@ -210,27 +212,27 @@ class Presenter:
         kind = engine.details.kind
         return replica.endpoint.row.name if replica else engine.details.model or ENGINE_NAMES.get(kind, kind)
 
-    def tile(self, gpu: Gpu) -> Tile:
+    def tile(self, gpu: Gpu) -> GpuTile:
         incident = next(iter(self.incidents_with("gpu", gpu.uuid)), None)
-        return Tile(gpu, gpu.reading, gpu.node.is_live(self.now), incident, self)
+        return GpuTile(gpu, gpu.reading, gpu.node.is_live(self.now), incident, self)
 
-    def node_card(self, node: Node) -> NodeCard:
-        return NodeCard(node, node.is_live(self.now), [self.tile(gpu) for gpu in node.cards])
+    def node_card(self, node: Node) -> NodePanel:
+        return NodePanel(node, node.is_live(self.now), [self.tile(gpu) for gpu in node.known_gpus])
 
-    def replica_card(self, replica: ReplicaView) -> ReplicaCard:
+    def replica_card(self, replica: ReplicaView) -> ReplicaPanel:
         reason = why_no_generation(replica.row)
         memory = self.memory.of_replica(replica)
-        return ReplicaCard(replica, [self.tile(gpu) for gpu in replica.gpus], reason, memory)
+        return ReplicaPanel(replica, [self.tile(gpu) for gpu in replica.gpus], reason, memory)
 
-    def endpoint_row(self, view: EndpointView) -> EndpointRow:
+    def endpoint_row(self, view: EndpointView) -> EndpointTableRow:
         readings = [replica.observation.current_metrics for replica in view.replicas]
         usages = [100 * metrics.kv_usage for metrics in readings if metrics and metrics.kv_usage is not None]
         gpu_counts: dict[str, int] = defaultdict(int)
         for gpu in view.gpus:
             gpu_counts[gpu.node.name] += 1
-        return EndpointRow(
+        return EndpointTableRow(
             view=view,
-            shown=max(view.probed, key=lambda replica: replica.row.state in LOST, default=None),
+            shown=max(view.probed, key=lambda replica: replica.row.state in OUTAGE_STATES, default=None),
             model=view.row.spec.model or next(iter(view.models), ""),
             ttft_ms=view.latency("ttft_ms"),
             itl_ms=view.latency("itl_ms"),

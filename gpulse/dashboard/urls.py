@@ -1,10 +1,10 @@
 from django.urls import include, path
 
+from gpulse.dashboard import log_upload
 from gpulse.dashboard.submissions.versions import one_save_at_a_time
 from gpulse.dashboard.views import (
     actions,
     compatibility,
-    diagnose,
     exporters,
     fit,
     fleet_history,
@@ -44,7 +44,7 @@ urlpatterns = [
     path("alert-settings", rules.save_settings, name="alert-settings"),
     path("", include("gpulse.dashboard.views.demand")),
     path("", include("gpulse.dashboard.views.tour")),
-    path("diagnose", diagnose.page, name="diagnose"),
+    path("diagnose", log_upload.page, name="diagnose"),
     path("fit", fit.page, name="fit"),
     path("ledger", memory_breakdown.page, name="ledger"),
     path("restart-check", restart_check.page, name="comeback"),

@@ -9,7 +9,7 @@ Version = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
-class Accounting:
+class MemoryAccounting:
     default_utilization: float
     checks_free_memory: bool = False  # refuses to start unless the whole budget is free
     charges_other_processes: bool = False  # their memory comes out of its budget
@@ -17,14 +17,14 @@ class Accounting:
     elastic: bool = False  # sizes the KV cache from what is really free after warm-up, and keeps its own margin
 
 
-_V0 = Accounting(0.90, graphs_outside_budget=True)
-_EARLY_V1 = Accounting(0.90, charges_other_processes=True, graphs_outside_budget=True)
-_CHECKED = Accounting(0.90, checks_free_memory=True, graphs_outside_budget=True)
-_GRAPHS_INSIDE = Accounting(0.92, checks_free_memory=True)
-_ELASTIC = Accounting(1.0, elastic=True)
+_V0 = MemoryAccounting(0.90, graphs_outside_budget=True)
+_EARLY_V1 = MemoryAccounting(0.90, charges_other_processes=True, graphs_outside_budget=True)
+_CHECKED = MemoryAccounting(0.90, checks_free_memory=True, graphs_outside_budget=True)
+_GRAPHS_INSIDE = MemoryAccounting(0.92, checks_free_memory=True)
+_ELASTIC = MemoryAccounting(1.0, elastic=True)
 
 # Each row holds from its version until the row above.
-_BY_VERSION: list[tuple[Version, Accounting]] = [
+_BY_VERSION: list[tuple[Version, MemoryAccounting]] = [
     ((0, 34, 0), _ELASTIC),
     ((0, 20, 0), _GRAPHS_INSIDE),
     ((0, 9, 1), _CHECKED),
@@ -49,7 +49,7 @@ def parse_version(text: str | None) -> Version | None:
     return version if version >= (0, 2, 0) else None
 
 
-def accounting_for(version_text: str | None, launch: Launch) -> Accounting | None:
+def accounting_for(version_text: str | None, launch: Launch) -> MemoryAccounting | None:
     version = parse_version(version_text) if launch.engine == "vllm" else None
     if version is None:
         return None

@@ -33,7 +33,7 @@ _FIRST_RELEASE = {
 }
 _LAST_RELEASE = {f"Mllama{_CONDITIONAL}": "0.10.2"}
 # The lowest compute capability of any release, so that falling short of it is certain.
-_QUANTIZATION_NEEDS = {
+_MIN_CAPABILITY_BY_QUANTIZATION = {
     "mxfp4": "8.0",
     "gpt_oss_mxfp4": "8.0",
     "awq": "7.5",
@@ -47,7 +47,7 @@ _QUANTIZATION_NEEDS = {
 }
 # These reached 7.5 in the release given, and needed 8.0 before it.
 _NEEDED_AMPERE_UNTIL = {"awq_marlin": (0, 14), "gptq_marlin": (0, 14), "marlin": (0, 14), "fp8": (0, 14)}
-BFLOAT16_NEEDS = "8.0"
+BFLOAT16_MIN_CAPABILITY = "8.0"
 
 
 def _family(architecture: str) -> str:
@@ -67,8 +67,8 @@ def last_release(architecture: str) -> str | None:
     return _LAST_BY_FAMILY.get(_family(architecture))
 
 
-def quantization_needs(method: str, version: tuple[int, ...] | None) -> str | None:
+def min_capability_for_quantization(method: str, version: tuple[int, ...] | None) -> str | None:
     method = method.lower()
     if version and version < _NEEDED_AMPERE_UNTIL.get(method, ()):
         return "8.0"
-    return _QUANTIZATION_NEEDS.get(method)
+    return _MIN_CAPABILITY_BY_QUANTIZATION.get(method)

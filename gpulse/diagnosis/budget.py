@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpulse.common.sizes import GIB, MIB
-from gpulse.diagnosis.accounting import Accounting
+from gpulse.diagnosis.accounting import MemoryAccounting
 from gpulse.diagnosis.launch import Launch
 
 # A CUDA context takes 0.25 to 0.55 GiB before vLLM looks at free memory, and CUDA graphs 0.1 to 1 GiB. A finding
 # uses the end of each range that makes it certain; advice uses the end that makes it safe.
-CONTEXT_LEAST, CONTEXT_USUAL, CONTEXT_MOST = 0.25 * GIB, 0.4 * GIB, 0.55 * GIB
-GRAPHS_USUAL, GRAPHS_MOST = 0.5 * GIB, 1.0 * GIB
-HIGHEST_ADVISED = 0.95
+MIN_CONTEXT_BYTES, TYPICAL_CONTEXT_BYTES, MAX_CONTEXT_BYTES = 0.25 * GIB, 0.4 * GIB, 0.55 * GIB
+TYPICAL_GRAPH_BYTES, MAX_GRAPH_BYTES = 0.5 * GIB, 1.0 * GIB
+MAX_ADVISED_UTILIZATION = 0.95
 # Less than this, held by others, is a display server or a monitor rather than a tenant.
-NEGLIGIBLE = 256 * MIB
+NEGLIGIBLE_BYTES = 256 * MIB
 _MARGIN = 0.02
 _TGI_DEFAULT = 1.0
 
 
 @dataclass(frozen=True)
-class Tenant:
+class GpuTenant:
     """An engine, as far as one card is concerned."""
 
     id: str
@@ -29,7 +29,7 @@ class Tenant:
     setting_source: str
     settings_known: bool  # whether an absent setting means the default
     version: str | None
-    accounting: Accounting | None
+    accounting: MemoryAccounting | None
     explicit_kv: bool = False
     eager: bool = False
     asleep: bool = False
@@ -55,7 +55,7 @@ class Tenant:
 
 
 @dataclass(frozen=True)
-class Holder:
+class MemoryHolder:
     """A process on the card."""
 
     name: str
@@ -65,15 +65,15 @@ class Holder:
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuMemoryUsage:
     """A GPU or a MIG slice. `holders` is None where its processes cannot be listed."""
 
     name: str
     total_bytes: int
     reserved_bytes: int | None
     used_bytes: int | None
-    holders: Sequence[Holder] | None
-    tenants: Sequence[Tenant]
+    holders: Sequence[MemoryHolder] | None
+    tenants: Sequence[GpuTenant]
 
     @property
     def usable_bytes(self) -> int:
@@ -82,7 +82,7 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Guideline:
+class ReservedMemoryGuideline:
     """Where the driver reserves over `reserved_limit` of a card, leave that and `headroom` unasked for."""
 
     reserved_limit: float = 0.10
@@ -90,18 +90,18 @@ class Guideline:
 
 
 @dataclass(frozen=True)
-class Budget:
-    card: Card
-    tenant: Tenant
+class MemoryBudget:
+    card: GpuMemoryUsage
+    tenant: GpuTenant
     utilization: float
-    guideline: Guideline
+    guideline: ReservedMemoryGuideline
 
     @property
     def bytes(self) -> float:
         return self.utilization * self.card.usable_bytes
 
     @property
-    def others(self) -> list[Holder]:
+    def others(self) -> list[MemoryHolder]:
         """The processes outside the engine's tree, largest first. Empty unless its own can be told from them."""
         if self.tenant.held_bytes is None:
             return []
@@ -121,7 +121,7 @@ class Budget:
 
     @property
     def free_at_restart_bytes(self) -> float:
-        return self.card.usable_bytes - self.others_bytes - CONTEXT_LEAST
+        return self.card.usable_bytes - self.others_bytes - MIN_CONTEXT_BYTES
 
     @property
     def outside_bytes(self) -> float:
@@ -130,12 +130,12 @@ class Budget:
         return self.card.usable_bytes - self.bytes - (0 if charged else self.others_bytes)
 
     @property
-    def usual_outside_need_bytes(self) -> float:
-        return CONTEXT_USUAL + (GRAPHS_USUAL if self.tenant.has_graphs_outside else 0)
+    def typical_overhead_bytes(self) -> float:
+        return TYPICAL_CONTEXT_BYTES + (TYPICAL_GRAPH_BYTES if self.tenant.has_graphs_outside else 0)
 
     @property
-    def most_outside_need_bytes(self) -> float:
-        return CONTEXT_MOST + (GRAPHS_MOST if self.tenant.has_graphs_outside else 0)
+    def max_overhead_bytes(self) -> float:
+        return MAX_CONTEXT_BYTES + (MAX_GRAPH_BYTES if self.tenant.has_graphs_outside else 0)
 
     @property
     def reserved_share(self) -> float:
@@ -155,9 +155,9 @@ class Budget:
     @property
     def safe_utilization(self) -> float:
         """A setting that raises no finding here. It may be zero or less, when the card has no room at all."""
-        room = self.outside_bytes + self.bytes - (self.unattributed_bytes or 0) - self.most_outside_need_bytes
+        room = self.outside_bytes + self.bytes - (self.unattributed_bytes or 0) - self.max_overhead_bytes
         default = self.tenant.accounting.default_utilization if self.tenant.accounting else 0.9
-        limits = [round_down(room / self.card.usable_bytes - _MARGIN, 2), min(default, HIGHEST_ADVISED)]
+        limits = [round_down(room / self.card.usable_bytes - _MARGIN, 2), min(default, MAX_ADVISED_UTILIZATION)]
         if (guideline := self.guideline_utilization) is not None:
             limits.append(guideline)
         return min(limits)

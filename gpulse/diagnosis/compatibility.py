@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from gpulse.diagnosis import architectures, cuda
 from gpulse.diagnosis.accounting import parse_version
 from gpulse.diagnosis.changes import Advice
-from gpulse.diagnosis.cuda import numbers
+from gpulse.diagnosis.cuda import version_tuple
 
 _OFFICIAL_WHEEL = re.compile(r"\d+\.\d+(\.\d+)?(\+cu\d+)?")
 
 
 @dataclass(frozen=True)
-class Build:
+class EngineBuild:
     vllm: str | None = None
     torch: str | None = None
     cuda: str | None = None
@@ -21,14 +21,14 @@ class Build:
 
 
 @dataclass(frozen=True)
-class Workload:
+class ModelRequirements:
     dtype: str | None = None
     quantization: str | None = None
     architecture: str | None = None
 
 
 @dataclass(frozen=True)
-class Hardware:
+class GpuHardware:
     name: str | None = None
     capability: str | None = None
     driver: str | None = None
@@ -40,36 +40,38 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Incompatibility:
     cause: str  # the code that its log would be given
     summary: str
     advice: Advice
     is_fatal: bool = True
 
 
-def problems(build: Build, workload: Workload, hardware: Hardware) -> list[Problem]:
+def find_incompatibilities(
+    build: EngineBuild, workload: ModelRequirements, hardware: GpuHardware
+) -> list[Incompatibility]:
     """In the order in which a launch would meet them, the fatal ones first."""
     found = [
-        _driver(build, hardware),
-        _architecture(build, workload),
-        _code_for_card(build, hardware),
-        _dtype(workload, hardware),
-        _quantization(build, workload, hardware),
+        _check_driver(build, hardware),
+        _check_architecture(build, workload),
+        _check_gpu_code(build, hardware),
+        _check_dtype(workload, hardware),
+        _check_quantization(build, workload, hardware),
     ]
     return sorted(filter(None, found), key=lambda problem: not problem.is_fatal)
 
 
 def _is_below(have: str | None, need: str | None) -> bool:
-    ours, theirs = numbers(have), numbers(need)
+    ours, theirs = version_tuple(have), version_tuple(need)
     # A driver given as 570.124 is not below 570.124.04.
     return ours is not None and theirs is not None and ours < theirs[: len(ours)]
 
 
-def _driver(build: Build, hardware: Hardware) -> Problem | None:
+def _check_driver(build: EngineBuild, hardware: GpuHardware) -> Incompatibility | None:
     offered = hardware.highest_cuda
     if not build.cuda or not offered or not _is_below(offered, build.cuda):
         return None
-    paired, lowest = cuda.paired_driver(build.cuda), cuda.lowest_driver(build.cuda)
+    paired, lowest = cuda.paired_driver(build.cuda), cuda.min_driver(build.cuda)
     upgrade = f"Upgrade the driver to {paired} or later" if paired else f"Upgrade the driver for CUDA {build.cuda}"
     driver = f"Driver {hardware.driver}" if hardware.driver else "The driver"
     if _is_below(offered.partition(".")[0], build.cuda.partition(".")[0]) or _is_below(hardware.driver, lowest):
@@ -77,12 +79,16 @@ def _driver(build: Build, hardware: Hardware) -> Problem | None:
             f"{upgrade}, or use a build for CUDA {offered} or earlier. On a data-centre card, NVIDIA's cuda-compat"
             " package can bridge the gap."
         )
-        return Problem("driver-too-old", f"{driver} supports CUDA {offered}, and the build needs {build.cuda}", advice)
+        return Incompatibility(
+            "driver-too-old", f"{driver} supports CUDA {offered}, and the build needs {build.cuda}", advice
+        )
     summary = f"{driver} runs a CUDA {build.cuda} build, unless a kernel has to be compiled from its newer PTX"
-    return Problem("driver-too-old", summary, Advice(f"{upgrade} if it fails with CUDA error 222."), is_fatal=False)
+    return Incompatibility(
+        "driver-too-old", summary, Advice(f"{upgrade} if it fails with CUDA error 222."), is_fatal=False
+    )
 
 
-def _code_for_card(build: Build, hardware: Hardware) -> Problem | None:
+def _check_gpu_code(build: EngineBuild, hardware: GpuHardware) -> Incompatibility | None:
     capability, targets = hardware.capability, build.targets
     if targets is None and build.cuda and _OFFICIAL_WHEEL.fullmatch(build.torch or "0.0"):
         targets = cuda.pytorch_targets(build.torch, build.cuda)
@@ -92,10 +98,10 @@ def _code_for_card(build: Build, hardware: Hardware) -> Problem | None:
         return None
     whose = "The build" if build.targets else f"PyTorch for CUDA {build.cuda}"
     summary = f"{whose} has no code for the {hardware.name or 'card'} (sm_{capability.replace('.', '')})"
-    return Problem("gpu-arch-unsupported", f"{summary}: it has {', '.join(targets)}", build_for(hardware))
+    return Incompatibility("gpu-arch-unsupported", f"{summary}: it has {', '.join(targets)}", build_advice(hardware))
 
 
-def build_for(hardware: Hardware) -> Advice:
+def build_advice(hardware: GpuHardware) -> Advice:
     capability, offered = hardware.capability, hardware.highest_cuda
     if _is_below(capability, "7.5"):
         return Advice("Newer builds have dropped this card. Use a build for CUDA 12.6 or earlier, or a newer card.")
@@ -113,31 +119,35 @@ def build_for(hardware: Hardware) -> Advice:
     return Advice(f"{text} The driver is fine: {hardware.driver or 'it'} supports CUDA {offered}.")
 
 
-def _needs(what: str, capability: str, hardware: Hardware) -> str:
+def _capability_summary(what: str, capability: str, hardware: GpuHardware) -> str:
     return f"{what} needs compute capability {capability}, and the {hardware.name or 'card'} has {hardware.capability}"
 
 
-def _dtype(workload: Workload, hardware: Hardware) -> Problem | None:
+def _check_dtype(workload: ModelRequirements, hardware: GpuHardware) -> Incompatibility | None:
     if (workload.dtype or "").lower() not in ("bfloat16", "bf16") or not _is_below(
-        hardware.capability, architectures.BFLOAT16_NEEDS
+        hardware.capability, architectures.BFLOAT16_MIN_CAPABILITY
     ):
         return None
     # Gemma's activations overflow in float16, and vLLM refuses it.
     dtype = "float32" if (workload.architecture or "").startswith(("Gemma2", "Gemma3")) else "float16"
     advice = Advice(f"Run it in {dtype}, or on a newer card.", {"dtype": dtype})
-    return Problem("dtype-unsupported", _needs("bfloat16", architectures.BFLOAT16_NEEDS, hardware), advice)
+    return Incompatibility(
+        "dtype-unsupported", _capability_summary("bfloat16", architectures.BFLOAT16_MIN_CAPABILITY, hardware), advice
+    )
 
 
-def _quantization(build: Build, workload: Workload, hardware: Hardware) -> Problem | None:
+def _check_quantization(
+    build: EngineBuild, workload: ModelRequirements, hardware: GpuHardware
+) -> Incompatibility | None:
     method = workload.quantization
-    needed = architectures.quantization_needs(method, parse_version(build.vllm)) if method else None
+    needed = architectures.min_capability_for_quantization(method, parse_version(build.vllm)) if method else None
     if not method or not needed or not _is_below(hardware.capability, needed):
         return None
     advice = Advice("Use a newer card, or a checkpoint in a format that this one runs, such as GPTQ or plain 16-bit.")
-    return Problem("quantization-unsupported", _needs(method, needed, hardware), advice)
+    return Incompatibility("quantization-unsupported", _capability_summary(method, needed, hardware), advice)
 
 
-def _architecture(build: Build, workload: Workload) -> Problem | None:
+def _check_architecture(build: EngineBuild, workload: ModelRequirements) -> Incompatibility | None:
     name, version = workload.architecture, build.vllm
     if not name or parse_version(version) is None:
         return None
@@ -145,10 +155,12 @@ def _architecture(build: Build, workload: Workload) -> Problem | None:
         _is_below(version, architectures.first_release(name)) or _is_below(architectures.last_release(name), version)
     ):
         return None
-    return Problem("model-arch-unsupported", f"vLLM {version} does not have {name}", release_for(name, version))
+    return Incompatibility(
+        "model-arch-unsupported", f"vLLM {version} does not have {name}", release_advice(name, version)
+    )
 
 
-def release_for(architecture: str | None, version: str | None) -> Advice:
+def release_advice(architecture: str | None, version: str | None) -> Advice:
     first = architectures.first_release(architecture) if architecture else None
     last = architectures.last_release(architecture) if architecture else None
     if last and (version is None or _is_below(last, version)):

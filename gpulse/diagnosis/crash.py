@@ -6,18 +6,18 @@ from functools import lru_cache
 
 from gpulse.diagnosis.accounting import accounting_for
 from gpulse.diagnosis.causes import CAUSES, unexplained
-from gpulse.diagnosis.causes.base import Rank, Stage
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.causes.base import CausePriority, LaunchStage
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch
-from gpulse.diagnosis.logs.analysis import Finding, diagnose_launch
+from gpulse.diagnosis.logs.analysis import LogFinding, diagnose_launch
 
 # What the kernel would have logged. A cgroup's counter says the same, but has no line.
 _CGROUP_KILL = "Memory cgroup out of memory: Killed process"
 
 
 @dataclass(frozen=True)
-class Crash:
-    finding: Finding
+class ExitDiagnosis:
+    finding: LogFinding
     change: str  # in the endpoint's own form
 
     @property
@@ -34,25 +34,25 @@ def explain_exit(
     was_ready: bool | None,
     version: str | None,
     launch: Launch,
-    form: Form | None,
-) -> Crash | None:
+    form: ConfigFormat | None,
+) -> ExitDiagnosis | None:
     """None where nothing says why it ended. The kernel's word, or a supervisor's `oom_killed`, outweighs the log."""
     if kernel_lines or hit_cgroup_limit or oom_killed:
-        crash = _explain(tuple(kernel_lines), Stage.UNKNOWN, (), form)
-        return crash if crash and crash.memory else _explain((_CGROUP_KILL,), Stage.UNKNOWN, (), form)
+        crash = _explain(tuple(kernel_lines), LaunchStage.UNKNOWN, (), form)
+        return crash if crash and crash.memory else _explain((_CGROUP_KILL,), LaunchStage.UNKNOWN, (), form)
     rules = accounting_for(version, launch)
     known = {"version": version, "utilization": launch.utilization or (rules.default_utilization if rules else None)}
-    stage = Stage.UNKNOWN if was_ready is None else Stage.SERVING if was_ready else Stage.WEIGHTS
+    stage = LaunchStage.UNKNOWN if was_ready is None else LaunchStage.SERVING if was_ready else LaunchStage.WEIGHTS
     return _explain(tuple(log_lines), stage, tuple((name, value) for name, value in known.items() if value), form)
 
 
 # An exit is judged at every evaluation for as long as its incident is open.
 @lru_cache(maxsize=512)
 def _explain(
-    lines: tuple[str, ...], stage: Stage, known: tuple[tuple[str, float | str], ...], form: Form | None
-) -> Crash | None:
+    lines: tuple[str, ...], stage: LaunchStage, known: tuple[tuple[str, float | str], ...], form: ConfigFormat | None
+) -> ExitDiagnosis | None:
     diagnosis = diagnose_launch(lines, stage, dict(known), form)
     for finding in diagnosis.findings:
-        if finding.cause != unexplained.CUT and CAUSES[finding.cause].rank != Rank.REQUEST:
-            return Crash(finding, finding.changes.get(diagnosis.form, ""))
+        if finding.cause != unexplained.TRUNCATED and CAUSES[finding.cause].rank != CausePriority.REQUEST:
+            return ExitDiagnosis(finding, finding.changes.get(diagnosis.form, ""))
     return None

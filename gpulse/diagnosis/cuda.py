@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-Numbers = tuple[int, ...]
+VersionTuple = tuple[int, ...]
 
 # The Linux driver that each CUDA release shipped with.
-_PAIRED_DRIVER: dict[Numbers, str] = {
+_PAIRED_DRIVER: dict[VersionTuple, str] = {
     (11, 8): "520.61.05",
     (12, 0): "525.60.13",
     (12, 1): "530.30.02",
@@ -23,8 +23,8 @@ _PAIRED_DRIVER: dict[Numbers, str] = {
     (13, 3): "610.43.02",
 }
 # Within one major release, any build runs from this driver on, as long as it needs no newer PTX compiled.
-_LOWEST_DRIVER = {11: "450.80.02", 12: "525.60.13", 13: "580"}
-_FIRST_CUDA: dict[Numbers, str] = {
+_MIN_DRIVER = {11: "450.80.02", 12: "525.60.13", 13: "580"}
+_FIRST_CUDA: dict[VersionTuple, str] = {
     (8, 9): "11.8",
     (9, 0): "11.8",
     (10, 0): "12.8",
@@ -37,7 +37,7 @@ _WITH_BLACKWELL = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
 _TARGET = re.compile(r"(sm|compute)_?(\d{1,2})(\d)([af]?)|(\d{1,2})\.(\d)([af]?)(\+ptx)?")
 
 
-def numbers(text: str | float | None) -> Numbers | None:
+def version_tuple(text: str | float | None) -> VersionTuple | None:
     """`2.8.0+cu128` is (2, 8, 0). Versions and capabilities compare this way, never as decimals."""
     match = re.match(r"v?(\d{1,5}(?:\.\d{1,5}){0,2})", str(text).strip())
     return tuple(map(int, match[1].split("."))) if match else None
@@ -50,32 +50,32 @@ def cuda_of_tag(text: str | None) -> str | None:
 
 
 def paired_driver(cuda: str) -> str | None:
-    return _PAIRED_DRIVER.get((numbers(cuda) or ())[:2])
+    return _PAIRED_DRIVER.get((version_tuple(cuda) or ())[:2])
 
 
-def lowest_driver(cuda: str) -> str | None:
-    return _LOWEST_DRIVER.get((numbers(cuda) or (0,))[0])
+def min_driver(cuda: str) -> str | None:
+    return _MIN_DRIVER.get((version_tuple(cuda) or (0,))[0])
 
 
 def cuda_of_driver(driver: str | None) -> str | None:
     """The highest CUDA that a driver supports. A branch supports its release from its first build on."""
-    branch = (numbers(driver) or (0,))[0]
+    branch = (version_tuple(driver) or (0,))[0]
     known = [cuda for cuda, paired in _PAIRED_DRIVER.items() if int(paired.partition(".")[0]) <= branch]
     return ".".join(map(str, max(known))) if known else None
 
 
 def first_cuda(capability: str | float) -> str | None:
-    return _FIRST_CUDA.get(numbers(capability) or ())
+    return _FIRST_CUDA.get(version_tuple(capability) or ())
 
 
 def pytorch_targets(torch: str | None, cuda: str) -> Sequence[str] | None:
     """What PyTorch's own x86-64 wheel for that CUDA is compiled for. None where there is no such wheel."""
-    release = (numbers(cuda) or ())[:2]
+    release = (version_tuple(cuda) or ())[:2]
     if (12, 1) <= release <= (12, 6):
         return _BEFORE_BLACKWELL
     if release < (12, 8):
         return None
-    version = numbers(torch)
+    version = version_tuple(torch)
     has_volta = release < (13, 0) and (version is None or (2, 8) <= version[:2] <= (2, 10))
     return ("sm_70", *_WITH_BLACKWELL) if has_volta else _WITH_BLACKWELL
 
@@ -96,7 +96,7 @@ def runs_on(targets: Sequence[str], capability: str) -> bool:
 
     A target that ends in `a` runs on that capability alone; one in `f` stays within its major.
     """
-    card = numbers(capability) or (0, 0)
+    card = version_tuple(capability) or (0, 0)
     for match in filter(None, map(_TARGET.fullmatch, targets)):
         built = (int(match[2]), int(match[3]))
         within_major = match[1] == "sm" or match[4] == "f"

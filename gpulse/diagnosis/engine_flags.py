@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 # Another engine has only the settings that it lists here.
-OWN_NAMES: dict[str, dict[str, str]] = {
+ENGINE_FLAG_NAMES: dict[str, dict[str, str]] = {
     "sglang": {
         "gpu-memory-utilization": "mem-fraction-static",
         "max-model-len": "context-length",
@@ -155,7 +155,7 @@ SHORTEST_PREFIX: dict[str, dict[str, str]] = {
 }
 
 # Flags that give an engine away, as no other has them.
-TELLTALES: dict[str, set[str]] = {
+DISTINCTIVE_FLAGS: dict[str, set[str]] = {
     "vllm": {
         *("enforce-eager", "gpu-memory-utilization", "kv-cache-memory-bytes"),
         *("max-model-len", "max-num-batched-tokens", "max-num-seqs"),
@@ -173,7 +173,7 @@ TELLTALES: dict[str, set[str]] = {
 # TGI takes each flag from a variable too.
 TGI_VARIABLES = {
     flag.upper().replace("-", "_"): ALIASES["tgi"].get(flag, flag)
-    for flag in sorted({*TELLTALES["tgi"], *OWN_NAMES["tgi"].values(), "cuda-graphs", "speculate"})
+    for flag in sorted({*DISTINCTIVE_FLAGS["tgi"], *ENGINE_FLAG_NAMES["tgi"].values(), "cuda-graphs", "speculate"})
 }
 
 _SWITCHES = ("enable-", "disable-", "enforce-", "trust-", "skip-", "headless", "async-", "language-model-only")
@@ -222,11 +222,11 @@ def is_switch(name: str) -> bool:
 def engine_of_flags(words: Iterable[str]) -> str | None:
     """The engine that these arguments can only be meant for."""
     written = {word.partition("=")[0] for word in words if word.startswith("--")}
-    for engine, telltales in TELLTALES.items():
+    for engine, telltales in DISTINCTIVE_FLAGS.items():
         if any(_unabbreviated(flag, engine) in telltales for flag in written):
             return engine
     return None
 
 
-def own_name(name: str, engine: str | None) -> str | None:
-    return OWN_NAMES[engine].get(name) if engine in OWN_NAMES else name
+def engine_flag_name(name: str, engine: str | None) -> str | None:
+    return ENGINE_FLAG_NAMES[engine].get(name) if engine in ENGINE_FLAG_NAMES else name

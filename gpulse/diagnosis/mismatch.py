@@ -6,27 +6,27 @@ from enum import Enum
 
 from gpulse.common.sizes import GIB, describe_size, gib
 from gpulse.diagnosis.budget import (
-    CONTEXT_LEAST,
-    CONTEXT_MOST,
-    HIGHEST_ADVISED,
-    NEGLIGIBLE,
-    Budget,
-    Card,
-    Guideline,
-    Holder,
-    Tenant,
+    MAX_ADVISED_UTILIZATION,
+    MAX_CONTEXT_BYTES,
+    MIN_CONTEXT_BYTES,
+    NEGLIGIBLE_BYTES,
+    GpuMemoryUsage,
+    GpuTenant,
+    MemoryBudget,
+    MemoryHolder,
+    ReservedMemoryGuideline,
     round_down,
 )
-from gpulse.diagnosis.engine_flags import own_name
-from gpulse.diagnosis.free_share import margin_of
+from gpulse.diagnosis.engine_flags import engine_flag_name
+from gpulse.diagnosis.headroom import headroom_of
 from gpulse.diagnosis.launch import UTILIZATION
 
 FLAG = "--gpu-memory-utilization"
-_LOWEST_USEFUL = 0.05
-_MOST_NAMED = 5
+_MIN_USEFUL_UTILIZATION = 0.05
+_MAX_NAMED_HOLDERS = 5
 
 
-class Judgement(Enum):
+class MismatchStatus(Enum):
     FINE = "fine"
     CANNOT_TELL = "cannot tell"
 
@@ -41,60 +41,62 @@ class Mismatch:
     figures: dict[str, float | None] = field(default_factory=dict)
 
 
-def judge(card: Card, tenant: Tenant, guideline: Guideline) -> Mismatch | Judgement:
+def check_utilization(
+    card: GpuMemoryUsage, tenant: GpuTenant, guideline: ReservedMemoryGuideline
+) -> Mismatch | MismatchStatus:
     if tenant.engine == "sglang" and tenant.setting is None and tenant.settings_known:
-        return Judgement.FINE  # it works out a fraction for the card
-    if tenant.utilization is None or card.usable_bytes <= 0 or not own_name(UTILIZATION, tenant.engine):
-        return Judgement.CANNOT_TELL
-    budget = Budget(card, tenant, tenant.utilization, guideline)
+        return MismatchStatus.FINE  # it works out a fraction for the card
+    if tenant.utilization is None or card.usable_bytes <= 0 or not engine_flag_name(UTILIZATION, tenant.engine):
+        return MismatchStatus.CANNOT_TELL
+    budget = MemoryBudget(card, tenant, tenant.utilization, guideline)
     if tenant.engine != "vllm":
-        return _judge_free_share(budget)
+        return _check_headroom(budget)
     # Engines that overcommit a card would also each fail to restart, or lack headroom. That is one problem. It goes by
     # name and not by age, so that a restart does not hand it to another engine.
-    if _overcommitted(budget) and max(_sharers(card), key=lambda sharer: sharer.name).id != tenant.id:
-        return Judgement.FINE
+    if _overcommitted(budget) and max(_fixed_share_engines(card), key=lambda sharer: sharer.name).id != tenant.id:
+        return MismatchStatus.FINE
     for check in _CHECKS.values():
         if mismatch := check(budget):
             return replace(
                 mismatch,
-                evidence=[*mismatch.evidence, *_basis(budget)],
+                evidence=[*mismatch.evidence, *_budget_evidence(budget)],
                 figures=_figures(budget, mismatch.safe_utilization) | mismatch.figures,
             )
-    return Judgement.FINE if _is_certainly_fine(budget) else Judgement.CANNOT_TELL
+    return MismatchStatus.FINE if _is_certainly_fine(budget) else MismatchStatus.CANNOT_TELL
 
 
-def _judge_free_share(budget: Budget) -> Mismatch | Judgement:
+def _check_headroom(budget: MemoryBudget) -> Mismatch | MismatchStatus:
     """SGLang and TGI claim no fixed share and check no free memory, so only too small a margin can be wrong."""
-    tenant, margin = budget.tenant, margin_of(budget)
+    tenant, margin = budget.tenant, headroom_of(budget)
     if tenant.explicit_kv:
-        return Judgement.FINE
-    if margin.left_bytes >= margin.least_bytes:
-        return Judgement.CANNOT_TELL if tenant.held_bytes is None else Judgement.FINE
-    flag = f"--{own_name(UTILIZATION, tenant.engine)}"
-    safe = margin.safe_fraction if margin.safe_fraction >= _LOWEST_USEFUL else None
+        return MismatchStatus.FINE
+    if margin.left_bytes >= margin.min_bytes:
+        return MismatchStatus.CANNOT_TELL if tenant.held_bytes is None else MismatchStatus.FINE
+    flag = f"--{engine_flag_name(UTILIZATION, tenant.engine)}"
+    safe = margin.safe_fraction if margin.safe_fraction >= _MIN_USEFUL_UTILIZATION else None
     fix = "Use another GPU: no setting leaves enough of this card."
     return Mismatch(
         "low-headroom",
         f"{tenant.name} at {flag} {budget.utilization:g} leaves only {describe_size(margin.left_bytes)}"
         f" of {budget.card.name} for {margin.purpose}",
-        [*margin.evidence, *_name(budget.others)],
+        [*margin.evidence, *_describe_holders(budget.others)],
         f"Restart the engine with {flag} {safe:g}, if its weights fit in that." if safe else fix,
         safe,
         _figures(budget, safe) | {"max_utilization": None, "budget_gib": None, "margin_gib": gib(margin.left_bytes)},
     )
 
 
-def _is_certainly_fine(budget: Budget) -> bool:
+def _is_certainly_fine(budget: MemoryBudget) -> bool:
     unattributed = budget.unattributed_bytes
     if budget.tenant.accounting is None or unattributed is None:
         return False
     if not budget.tenant.accounting.checks_free_memory:
         return True
     # Were the unattributed memory a neighbour's, it would still be there at the next start.
-    return unattributed < NEGLIGIBLE or budget.free_at_restart_bytes - unattributed >= budget.bytes
+    return unattributed < NEGLIGIBLE_BYTES or budget.free_at_restart_bytes - unattributed >= budget.bytes
 
 
-def _sharers(card: Card) -> list[Tenant]:
+def _fixed_share_engines(card: GpuMemoryUsage) -> list[GpuTenant]:
     """The engines that take a fixed share of the card."""
     return [
         tenant
@@ -107,18 +109,18 @@ def _sharers(card: Card) -> list[Tenant]:
     ]
 
 
-def _overcommitted(budget: Budget) -> Mismatch | None:
-    card, sharers = budget.card, _sharers(budget.card)
+def _overcommitted(budget: MemoryBudget) -> Mismatch | None:
+    card, sharers = budget.card, _fixed_share_engines(budget.card)
     asked = sum(tenant.utilization or 0 for tenant in sharers)
     if len(sharers) < 2 or budget.tenant not in sharers or asked <= 1 + 1e-9:
         return None
     ids = {tenant.id for tenant in sharers}
     strangers = sum(holder.memory_bytes or 0 for holder in card.holders or [] if holder.tenant_id not in ids)
-    outside = sum(replace(budget, tenant=tenant).most_outside_need_bytes for tenant in sharers)
+    outside = sum(replace(budget, tenant=tenant).max_overhead_bytes for tenant in sharers)
     room = min((card.usable_bytes - strangers - outside) / card.usable_bytes - 0.02, budget.guideline_utilization or 1)
     shares = {tenant.id: round_down((tenant.utilization or 0) * room / asked, 2) for tenant in sharers}
-    most = max(0.0, 1 - (strangers + len(sharers) * CONTEXT_LEAST) / card.usable_bytes)
-    workable = min(shares.values()) >= _LOWEST_USEFUL
+    most = max(0.0, 1 - (strangers + len(sharers) * MIN_CONTEXT_BYTES) / card.usable_bytes)
+    workable = min(shares.values()) >= _MIN_USEFUL_UTILIZATION
     changes = ", ".join(f"{FLAG} {shares[tenant.id]:g} for {tenant.name}" for tenant in sharers)
     return Mismatch(
         "overcommitted",
@@ -135,17 +137,17 @@ def _overcommitted(budget: Budget) -> Mismatch | None:
     )
 
 
-def _will_not_restart(budget: Budget) -> Mismatch | None:
+def _will_not_restart(budget: MemoryBudget) -> Mismatch | None:
     rules = budget.tenant.accounting
     if not (rules and rules.checks_free_memory and budget.others) or budget.free_at_restart_bytes >= budget.bytes:
         return None
-    if budget.others_bytes < NEGLIGIBLE and budget.utilization > HIGHEST_ADVISED:
+    if budget.others_bytes < NEGLIGIBLE_BYTES and budget.utilization > MAX_ADVISED_UTILIZATION:
         return None  # the setting is at fault, not the neighbours
     orphans = [holder for holder in budget.others if holder.is_orphan]
     freed = sum(holder.memory_bytes or 0 for holder in orphans)
     remedy = f"Stop or move {budget.others[0].name}"
     if budget.free_at_restart_bytes + freed >= budget.bytes:
-        remedy = f"End the orphaned {' and '.join(holder.name for holder in orphans[:_MOST_NAMED])}"
+        remedy = f"End the orphaned {' and '.join(holder.name for holder in orphans[:_MAX_NAMED_HOLDERS])}"
     who = "the orphans of an engine that has ended" if orphans == budget.others else "other processes"
     return Mismatch(
         "will-not-restart",
@@ -154,13 +156,13 @@ def _will_not_restart(budget: Budget) -> Mismatch | None:
         [
             f"vLLM {budget.tenant.version} starts only if its whole budget is free: {describe_size(budget.bytes)}."
             f" At most {describe_size(max(0, budget.free_at_restart_bytes))} would be.",
-            *_name(budget.others),
+            *_describe_holders(budget.others),
         ],
         *_advise(budget, remedy),
     )
 
 
-def _reserved_memory(budget: Budget) -> Mismatch | None:
+def _reserved_memory(budget: MemoryBudget) -> Mismatch | None:
     limit = budget.guideline_utilization
     if limit is None or budget.utilization <= limit or budget.tenant.is_elastic:
         return None
@@ -177,44 +179,44 @@ def _reserved_memory(budget: Budget) -> Mismatch | None:
     )
 
 
-def _low_headroom(budget: Budget) -> Mismatch | None:
+def _low_headroom(budget: MemoryBudget) -> Mismatch | None:
     tenant, rules = budget.tenant, budget.tenant.accounting
     if tenant.is_elastic:
         return None
     at_default_and_alone = (
-        rules and budget.utilization <= rules.default_utilization and budget.others_bytes < NEGLIGIBLE
+        rules and budget.utilization <= rules.default_utilization and budget.others_bytes < NEGLIGIBLE_BYTES
     )
     too_little = (
         rules is not None
         and not (tenant.explicit_kv or at_default_and_alone)
-        and budget.outside_bytes < budget.usual_outside_need_bytes
+        and budget.outside_bytes < budget.typical_overhead_bytes
     )
-    if not too_little and budget.utilization <= HIGHEST_ADVISED:
+    if not too_little and budget.utilization <= MAX_ADVISED_UTILIZATION:
         return None
     outside = "its CUDA context and graphs" if tenant.has_graphs_outside else "its CUDA context"
-    evidence = [f"vLLM allocates {outside} outside the budget: about {describe_size(budget.usual_outside_need_bytes)}."]
-    if budget.utilization > HIGHEST_ADVISED:
-        evidence.append(f"Above {HIGHEST_ADVISED}, a burst or a small neighbour can end in CUDA out of memory.")
+    evidence = [f"vLLM allocates {outside} outside the budget: about {describe_size(budget.typical_overhead_bytes)}."]
+    if budget.utilization > MAX_ADVISED_UTILIZATION:
+        evidence.append(f"Above {MAX_ADVISED_UTILIZATION}, a burst or a small neighbour can end in CUDA out of memory.")
     return Mismatch(
         "low-headroom",
         f"{tenant.name} at {budget.utilization:g} leaves only"
         f" {describe_size(max(0, budget.outside_bytes))} spare on {budget.card.name}",
-        [*evidence, *_name(budget.others)],
+        [*evidence, *_describe_holders(budget.others)],
         *_advise(budget),
     )
 
 
-def _over_budget(budget: Budget) -> Mismatch | None:
+def _over_budget(budget: MemoryBudget) -> Mismatch | None:
     tenant, usable = budget.tenant, budget.card.usable_bytes
     if tenant.held_bytes is None or tenant.accounting is None or tenant.explicit_kv or not tenant.settings_known:
         return None
-    excess = tenant.held_bytes - budget.bytes - budget.most_outside_need_bytes
+    excess = tenant.held_bytes - budget.bytes - budget.max_overhead_bytes
     if excess <= max(GIB, 0.05 * usable):
         return None
-    lowered = round_down(budget.utilization - (tenant.held_bytes - budget.bytes - CONTEXT_MOST) / usable, 2)
+    lowered = round_down(budget.utilization - (tenant.held_bytes - budget.bytes - MAX_CONTEXT_BYTES) / usable, 2)
     safe = min(lowered, budget.safe_utilization)
     fix = "Lower --max-num-seqs or --max-num-batched-tokens, or limit multimodal inputs, to shrink its peaks."
-    if safe >= _LOWEST_USEFUL:
+    if safe >= _MIN_USEFUL_UTILIZATION:
         fix += f" To keep its real use near {describe_size(budget.bytes)} instead, restart it with {FLAG} {safe:g}."
     return Mismatch(
         "over-budget",
@@ -222,16 +224,16 @@ def _over_budget(budget: Budget) -> Mismatch | None:
         f" against a budget of {describe_size(budget.bytes)}",
         [
             f"That is {describe_size(excess)} more than the budget and the"
-            f" {describe_size(budget.most_outside_need_bytes)} that vLLM may take outside it.",
+            f" {describe_size(budget.max_overhead_bytes)} that vLLM may take outside it.",
             "No explicit KV cache size is set that would explain it.",
         ],
         fix,
-        safe if safe >= _LOWEST_USEFUL else None,
+        safe if safe >= _MIN_USEFUL_UTILIZATION else None,
     )
 
 
 # The most pressing first: an engine gets one finding.
-_CHECKS: dict[str, Callable[[Budget], Mismatch | None]] = {
+_CHECKS: dict[str, Callable[[MemoryBudget], Mismatch | None]] = {
     "overcommitted": _overcommitted,
     "will-not-restart": _will_not_restart,
     "reserved-memory": _reserved_memory,
@@ -243,27 +245,27 @@ CAUSES = list(_CHECKS)
 NEED_NO_ATTRIBUTION = ("overcommitted", "reserved-memory")
 
 
-def _advise(budget: Budget, alternative: str = "") -> tuple[str, float | None]:
+def _advise(budget: MemoryBudget, alternative: str = "") -> tuple[str, float | None]:
     safe = budget.safe_utilization
-    if safe < _LOWEST_USEFUL:
+    if safe < _MIN_USEFUL_UTILIZATION:
         return f"{alternative or 'Use another GPU'}: no setting leaves enough of this card.", None
     if alternative:
         return f"{alternative}, or launch the engine with {FLAG} {safe:g} if its weights fit in that.", safe
     return f"Restart the engine with {FLAG} {safe:g}.", safe
 
 
-def _name(holders: Sequence[Holder]) -> list[str]:
+def _describe_holders(holders: Sequence[MemoryHolder]) -> list[str]:
     lines = [
         f"{holder.name} holds {describe_size(holder.memory_bytes or 0)}."
         + (" It is an orphan: its engine has ended." if holder.is_orphan else "")
-        for holder in holders[:_MOST_NAMED]
+        for holder in holders[:_MAX_NAMED_HOLDERS]
     ]
-    if rest := holders[_MOST_NAMED:]:
+    if rest := holders[_MAX_NAMED_HOLDERS:]:
         lines.append(f"{len(rest)} more hold {describe_size(sum(holder.memory_bytes or 0 for holder in rest))}.")
     return lines
 
 
-def _basis(budget: Budget) -> list[str]:
+def _budget_evidence(budget: MemoryBudget) -> list[str]:
     card, tenant = budget.card, budget.tenant
     source = tenant.setting_source if tenant.setting is not None else f"the default of vLLM {tenant.version}"
     reserved = "an unknown amount" if card.reserved_bytes is None else describe_size(card.reserved_bytes)
@@ -278,7 +280,7 @@ def _basis(budget: Budget) -> list[str]:
     return lines
 
 
-def _figures(budget: Budget, safe: float | None) -> dict[str, float | None]:
+def _figures(budget: MemoryBudget, safe: float | None) -> dict[str, float | None]:
     card, held = budget.card, budget.tenant.held_bytes
     return {
         "utilization": budget.utilization,

@@ -3,15 +3,15 @@ from django.http import HttpRequest, HttpResponse
 from ninja import Router
 from pydantic import BaseModel
 
-from endpoints.register import Change
+from endpoints.register import SaveResult
 from gpulse.common.errors import InputError
-from gpulse.core.middleware.audit_middleware import note
+from gpulse.core.middleware.audit_middleware import set_audit_detail
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
 from gpulse.fleetfile.apply import apply_fleet
-from gpulse.fleetfile.document import MAX_BYTES, TOO_LARGE
 from gpulse.fleetfile.export import export_fleet
-from gpulse.fleetfile.fleet_file import read_sent_fleet
+from gpulse.fleetfile.fleet_file import read_uploaded_fleet
+from gpulse.fleetfile.yaml_reader import MAX_BYTES, TOO_LARGE
 
 router = Router(tags=["fleet.yaml"])
 YAML = "application/yaml"
@@ -46,10 +46,10 @@ def apply_fleet_file(request: HttpRequest, dry_run: bool = False, prune: bool = 
     if len(data := request.read(MAX_BYTES + 1)) > MAX_BYTES:
         raise RequestDataTooBig(TOO_LARGE)
     changes = []
-    for one in apply_fleet(read_sent_fleet(data), dry_run=dry_run, prune=prune):
-        is_dropped = one.change == Change.KEY_DROPPED
-        change = Change.UPDATED if is_dropped else one.change
+    for one in apply_fleet(read_uploaded_fleet(data), dry_run=dry_run, prune=prune):
+        is_dropped = one.change == SaveResult.KEY_DROPPED
+        change = SaveResult.UPDATED if is_dropped else one.change
         changes.append(AppliedOut(what=one.what, change=change, keys_dropped=is_dropped))
-    made = [f"{one.change} {one.what}" for one in changes if one.change != Change.UNCHANGED]
-    note(request, f"{'dry run, ' * dry_run}{len(made)} change(s){': ' * bool(made)}{', '.join(made)}")
+    made = [f"{one.change} {one.what}" for one in changes if one.change != SaveResult.UNCHANGED]
+    set_audit_detail(request, f"{'dry run, ' * dry_run}{len(made)} change(s){': ' * bool(made)}{', '.join(made)}")
     return ApplyOut(dry_run=dry_run, changes=changes)

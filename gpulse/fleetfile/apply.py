@@ -6,13 +6,13 @@ from django.db import transaction
 from django.utils import timezone
 
 from endpoints.models import Endpoint, Replica
-from endpoints.register import Change, save_endpoint
+from endpoints.register import SaveResult, save_endpoint
 from endpoints.spec import Timing
 from fleet import exporters
 from fleet.models import Node
 from gpulse.alerts.models import Receiver
 from gpulse.alerts.receivers.register import remove_receiver, save_receiver
-from gpulse.alerts.rule_settings import TuningError, check_tuning
+from gpulse.alerts.rule_settings import RuleOverrideError, check_overrides
 from gpulse.alerts.settings import AlertSettings
 from gpulse.capacity.cost.prices import Prices
 from gpulse.common.errors import InputError
@@ -24,26 +24,26 @@ from probes.schedule import make_all_due
 
 
 @dataclass(frozen=True)
-class Applied:
+class AppliedChange:
     what: str
-    change: Change
+    change: SaveResult
 
 
 @transaction.atomic
-def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) -> list[Applied]:
+def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) -> list[AppliedChange]:
     """Without `prune`, whatever the file leaves out stays as it is."""
     fleet, applied = file.fleet, []
     try:
-        check_tuning(fleet.alerts or AlertSettings())
-    except TuningError as error:
+        check_overrides(fleet.alerts or AlertSettings())
+    except RuleOverrideError as error:
         raise file.error_at(("alerts", *error.place), error) from None
     # The file's order is not the order in which probes lock their rows.
     lock_all(Node.objects.exclude(exporter_url=""), Endpoint.objects.all(), Replica.objects.filter(retired_at=None))
     for kind, given in ((Timing, fleet.defaults), (AlertSettings, fleet.alerts)):
         if given or prune:
-            applied.append(Applied(kind.section, _store(given or kind(), prune)))
+            applied.append(AppliedChange(kind.section, _store(given or kind(), prune)))
     if fleet.prices or (prune and Prices.load() != Prices()):
-        applied.append(Applied(Prices.section, _store(fleet.prices or Prices(), prune)))
+        applied.append(AppliedChange(Prices.section, _store(fleet.prices or Prices(), prune)))
     nodes = []
     for index, exporter in enumerate(fleet.nodes):
         try:
@@ -51,16 +51,16 @@ def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) 
         except InputError as error:
             raise file.error_at(("nodes", index), error) from None
         nodes.append(node)
-        applied.append(Applied(f"node {node.name}", change))
+        applied.append(AppliedChange(f"node {node.name}", change))
     for index, endpoint in enumerate(fleet.endpoints):
         try:
             change = save_endpoint(endpoint, from_file=file.path is not None)
         except InputError as error:
             raise file.error_at(("endpoints", index), error) from None
-        applied.append(Applied(f"endpoint {endpoint.name}", change))
+        applied.append(AppliedChange(f"endpoint {endpoint.name}", change))
     for index, spec in enumerate(fleet.receivers):
         try:
-            applied.append(Applied(f"receiver {spec.name}", save_receiver(spec)))
+            applied.append(AppliedChange(f"receiver {spec.name}", save_receiver(spec)))
         except InputError as error:
             raise file.error_at(("receivers", index), error) from None
     if prune:
@@ -68,34 +68,36 @@ def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) 
             ("node", Node.objects.exclude(exporter_url="").exclude(pk__in=[node.pk for node in nodes])),
             ("endpoint", Endpoint.objects.exclude(name__in=[spec.name for spec in fleet.endpoints])),
         ):
-            applied += [Applied(f"{word} {name}", Change.REMOVED) for name in rows.values_list("name", flat=True)]
+            applied += [
+                AppliedChange(f"{word} {name}", SaveResult.REMOVED) for name in rows.values_list("name", flat=True)
+            ]
             rows.delete()
         for receiver in Receiver.objects.exclude(name__in=[spec.name for spec in fleet.receivers]):
-            applied.append(Applied(f"receiver {receiver.name}", Change.REMOVED))
+            applied.append(AppliedChange(f"receiver {receiver.name}", SaveResult.REMOVED))
             remove_receiver(receiver)
     # Only now, since a file may swap two nodes' addresses.
     for index, (exporter, node) in enumerate(zip(fleet.nodes, nodes, strict=True)):
         try:
-            exporters.refuse_twin(exporter, node)
+            exporters.refuse_duplicate(exporter, node)
         except InputError as error:
             raise file.error_at(("nodes", index), error) from None
-    if Applied(Timing.section, Change.UPDATED) in applied:
+    if AppliedChange(Timing.section, SaveResult.UPDATED) in applied:
         make_all_due(timezone.now())
         make_scrapes_due(timezone.now())
     transaction.set_rollback(dry_run)
     return applied
 
 
-def _save_node(spec: exporters.ExporterSpec) -> tuple[Node, Change]:
+def _save_node(spec: exporters.ExporterSpec) -> tuple[Node, SaveResult]:
     node = exporters.find(spec) or Node()
-    change = Change.UPDATED if node.pk else Change.CREATED
-    return node, change if exporters.save(node, spec) else Change.UNCHANGED
+    change = SaveResult.UPDATED if node.pk else SaveResult.CREATED
+    return node, change if exporters.save(node, spec) else SaveResult.UNCHANGED
 
 
-def _store(section: StoredSettings, prune: bool) -> Change:
+def _store(section: StoredSettings, prune: bool) -> SaveResult:
     stored = type(section).load()
     if not prune:
         section = stored.model_copy(update={name: getattr(section, name) for name in section.model_fields_set})
     is_same = section.model_dump() == stored.model_dump()
     section.store()
-    return Change.UNCHANGED if is_same else Change.UPDATED
+    return SaveResult.UNCHANGED if is_same else SaveResult.UPDATED

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from endpoints.models import Endpoint, Replica, State
 from endpoints.probe_policy import why_not_checked
-from endpoints.snapshot import EndpointView, load_picture
+from endpoints.snapshot import EndpointView, load_snapshot
 from endpoints.spec import EndpointSpec, Timing
 from fleet.models import Node
 from gpulse.alerts.evaluation.evaluate import evaluate
@@ -18,14 +18,14 @@ from gpulse.alerts.models import Incident
 from gpulse.alerts.rules.memory_mismatch import MemoryMismatch
 from gpulse.alerts.settings import AlertSettings
 from gpulse.clients.addresses import is_billed
-from gpulse.clients.platforms.base import Queue
+from gpulse.clients.platforms.base import QueueCounts
 from gpulse.common.durations import describe_duration
 from gpulse.common.errors import InputError
 from gpulse.core.runtime import background
 from gpulse.fleetfile.apply import apply_fleet
+from gpulse.fleetfile.check_progress import needs_second_probe, pending_reason
+from gpulse.fleetfile.check_report import HEALTHY, CheckedEndpoint, CheckedNode, FleetCheckReport, describe, findings_of
 from gpulse.fleetfile.fleet_file import FleetFile
-from gpulse.fleetfile.settled import awaited, needs_second_probe
-from gpulse.fleetfile.verdicts import HEALTHY, EndpointOut, NodeOut, Verdicts, describe, findings_of
 from probes.exporter_scrapes import dispatch_scrapes
 from probes.tasks import dispatch_probes
 
@@ -33,19 +33,19 @@ _TICK_SECONDS = 0.2
 _INTERVAL, _SECOND = timedelta(seconds=2), timedelta(seconds=1)
 _GRACE = timedelta(seconds=30)  # beyond `stuck_after`, for the first reading and the last
 _NEVER = timedelta(days=36500)
-_WITHHELD = "not probed: a request to RunPod can wake a billed worker, and `gpulse check` never sends one"
+_BILLED_PROBE_SKIPPED = "not probed: a request to RunPod can wake a billed worker, and `gpulse check` never sends one"
 
 
-def check_fleet(file: FleetFile, timeout: timedelta | None) -> Verdicts:
+def check_fleet(file: FleetFile, timeout: timedelta | None) -> FleetCheckReport:
     given, defaults = file.fleet, file.fleet.defaults or Timing()
     if not given.endpoints:
         raise InputError(f"{file.path} lists no endpoints")
     alerts = (given.alerts or AlertSettings()).model_copy(update={"pending": timedelta(0)})
-    specs = [_hastened(unbilled(spec), defaults) for spec in given.endpoints]
+    specs = [_with_short_intervals(without_billed_probes(spec), defaults) for spec in given.endpoints]
     apply_fleet(replace(file, fleet=given.model_copy(update={"alerts": alerts, "endpoints": specs, "receivers": []})))
 
     limit = timeout or max(spec.stuck_after or defaults.stuck_after for spec in specs) + _GRACE
-    watch = _Watch(given.endpoints, limit)
+    watch = _FleetCheck(given.endpoints, limit)
     try:
         while not watch.look(timezone.now()):
             dispatch_probes()
@@ -57,18 +57,18 @@ def check_fleet(file: FleetFile, timeout: timedelta | None) -> Verdicts:
         connections.close_all()
 
 
-def _is_withheld(spec: EndpointSpec) -> bool:
+def _wants_billed_probe(spec: EndpointSpec) -> bool:
     urls = [*(target.url for target in spec.targets), *filter(None, [spec.url])]
     return spec.probe == "generate" and (spec.runpod is not None or any(map(is_billed, urls)))
 
 
-def unbilled(spec: EndpointSpec) -> EndpointSpec:
+def without_billed_probes(spec: EndpointSpec) -> EndpointSpec:
     """A daily budget cannot be kept by a command that remembers nothing."""
     runpod = spec.runpod and spec.runpod.model_copy(update={"daily_probe_budget": None})
-    return spec.model_copy(update={"runpod": runpod, "probe": "auto" if _is_withheld(spec) else spec.probe})
+    return spec.model_copy(update={"runpod": runpod, "probe": "auto" if _wants_billed_probe(spec) else spec.probe})
 
 
-def _hastened(spec: EndpointSpec, defaults: Timing) -> EndpointSpec:
+def _with_short_intervals(spec: EndpointSpec, defaults: Timing) -> EndpointSpec:
     stuck_after = spec.stuck_after or defaults.stuck_after
     interval = min(spec.interval or defaults.interval, _INTERVAL)
     probe_interval = max(min(spec.probe_interval or defaults.probe_interval, stuck_after / 2), _SECOND)
@@ -81,16 +81,16 @@ async def _stop_probing() -> None:
     for task in others:
         task.cancel()
     await asyncio.gather(*others, return_exceptions=True)
-    await background.in_database(connections.close_all)
+    await background.run_in_database_thread(connections.close_all)
 
 
-class _Watch:
+class _FleetCheck:
     def __init__(self, specs: list[EndpointSpec], limit: timedelta) -> None:
         self._specs = {spec.name: spec for spec in specs}
         self._limit = limit
         self._ends_at = time.monotonic() + limit.total_seconds()
-        self._settled: dict[str, EndpointOut] = {}
-        self._first_queues: dict[str, Queue] = {}
+        self._settled: dict[str, CheckedEndpoint] = {}
+        self._first_queues: dict[str, QueueCounts] = {}
         self._retried: set[int] = set()
 
     @transaction.atomic  # no result is written between the rules' reading of the fleet and ours
@@ -98,18 +98,18 @@ class _Watch:
         """Whether there is nothing left to wait for."""
         is_late = time.monotonic() >= self._ends_at
         evaluate(now, everything=True)
-        picture, incidents = load_picture(now), list(Incident.objects.filter(resolved_at=None))
+        picture, incidents = load_snapshot(now), list(Incident.objects.filter(resolved_at=None))
         for view in picture.endpoints:
             if (name := view.row.name) in self._settled:
                 continue
             if (snapshot := view.row.platform.snapshot) and snapshot.queue:
                 self._first_queues.setdefault(name, snapshot.queue)
-            doubt = awaited(view, self._first_queues.get(name))
+            doubt = pending_reason(view, self._first_queues.get(name))
             if doubt and not is_late:
                 self._retry_failed_probes(view, now)
             else:
                 self._settled[name] = self._verdict(view, incidents, doubt)
-                _leave_alone(view.row, now)
+                _stop_checking(view.row, now)
         are_nodes_read = all(node.report or node.scrape_trouble for node in picture.nodes)
         return is_late or (len(self._settled) == len(self._specs) and are_nodes_read)
 
@@ -119,14 +119,14 @@ class _Watch:
                 self._retried.add(server.row.pk)
                 Replica.objects.filter(pk=server.row.pk).update(generation_due_at=now)
 
-    def _verdict(self, view: EndpointView, incidents: list[Incident], doubt: str | None) -> EndpointOut:
+    def _verdict(self, view: EndpointView, incidents: list[Incident], doubt: str | None) -> CheckedEndpoint:
         spec = self._specs[view.row.name]
         is_unprobed = not spec.platform and all(why_not_checked(replica.row) for replica in view.replicas)
-        verdict = describe(view, incidents, skipped=is_unprobed and not _is_withheld(spec))
+        verdict = describe(view, incidents, skipped=is_unprobed and not _wants_billed_probe(spec))
         if is_unprobed and not verdict.skipped:
-            verdict.reason = _WITHHELD
+            verdict.reason = _BILLED_PROBE_SKIPPED
             for replica in verdict.replicas:
-                replica.reason = _WITHHELD
+                replica.reason = _BILLED_PROBE_SKIPPED
         if view.row.platform.error and verdict.state in HEALTHY:  # a gate must not pass on half of the facts
             verdict.state = State.UNKNOWN
         if doubt and verdict.state in (*HEALTHY, State.UNKNOWN):
@@ -136,7 +136,7 @@ class _Watch:
             )
         return verdict
 
-    def verdicts(self) -> Verdicts:
+    def verdicts(self) -> FleetCheckReport:
         incidents = list(Incident.objects.filter(resolved_at=None))
         endpoints = [self._settled[name] for name in self._specs]
         # This rule also rests on exporters and on neighbours, which may have answered after the endpoint itself.
@@ -145,16 +145,16 @@ class _Watch:
             late = [one for one in incidents if (one.rule, one.endpoint) == (MemoryMismatch.name, verdict.name)]
             verdict.findings = findings_of([*own, *late])
         nodes = [
-            NodeOut(
+            CheckedNode(
                 name=node.name,
                 problem=node.scrape_detail or (None if node.report else "it has not answered"),
                 findings=findings_of(one for one in incidents if (one.node, one.endpoint) == (node.name, None)),
             )
             for node in Node.objects.all()
         ]
-        return Verdicts(endpoints=endpoints, nodes=nodes)
+        return FleetCheckReport(endpoints=endpoints, nodes=nodes)
 
 
-def _leave_alone(endpoint: Endpoint, now: datetime) -> None:
+def _stop_checking(endpoint: Endpoint, now: datetime) -> None:
     Endpoint.objects.filter(pk=endpoint.pk).update(platform_due_at=None)
     Replica.objects.filter(endpoint=endpoint).update(check_due_at=now + _NEVER, generation_due_at=now + _NEVER)

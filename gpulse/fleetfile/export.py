@@ -8,12 +8,12 @@ from endpoints.models import Endpoint
 from endpoints.spec import Timing
 from fleet.models import Node
 from gpulse.alerts.models import Receiver
-from gpulse.alerts.receivers.base import Target
-from gpulse.alerts.receivers.register import target_of
+from gpulse.alerts.receivers.base import ReceiverConfig
+from gpulse.alerts.receivers.register import config_of
 from gpulse.alerts.settings import AlertSettings
 from gpulse.capacity.cost.prices import Prices
 from gpulse.common.durations import format_duration
-from gpulse.fleetfile.writing import comment, write_document
+from gpulse.fleetfile.yaml_writer import comment, write_document
 
 _HEADING = "Written by `gpulse export`. It holds no secrets: applied to the same gpulse, it keeps the stored ones."
 _NOT_IN_IT = "Nodes with an agent enrol by themselves. Users, tokens, silences and history move by `gpulse backup`."
@@ -21,7 +21,7 @@ _NOT_IN_IT = "Nodes with an agent enrol by themselves. Users, tokens, silences a
 
 def export_fleet() -> str:
     endpoints = list(Endpoint.objects.order_by("name"))
-    receivers = [(receiver, target_of(receiver)) for receiver in Receiver.objects.order_by("name")]
+    receivers = [(receiver, config_of(receiver)) for receiver in Receiver.objects.order_by("name")]
     sections: dict[str, object] = {
         kind.section: kind.load().model_dump(mode="json", exclude_unset=True)
         for kind in (Timing, AlertSettings, Prices)
@@ -73,7 +73,7 @@ def _endpoint_needs(endpoint: Endpoint) -> Iterator[str]:
         yield f"the file {spec.kubernetes.kubeconfig}"
 
 
-def _receiver(receiver: Receiver, target: Target) -> dict[str, object]:
+def _receiver(receiver: Receiver, target: ReceiverConfig) -> dict[str, object]:
     return {
         "name": receiver.name,
         "severity": receiver.min_severity,
@@ -82,6 +82,6 @@ def _receiver(receiver: Receiver, target: Target) -> dict[str, object]:
     }
 
 
-def _receiver_needs(target: Target) -> list[str]:
+def _receiver_needs(target: ReceiverConfig) -> list[str]:
     given = target.model_dump(exclude_defaults=True)
     return [f"{target.kind}.{name}" for name in target.secret_fields() if name in given]

@@ -14,17 +14,17 @@ from gpulse.alerts.matchers import MaintenanceWindow
 from gpulse.alerts.receivers import KINDS
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from gpulse.alerts.settings import AlertSettings
-from gpulse.capacity.cost.prices import Prices, Rate
+from gpulse.capacity.cost.prices import GpuPrice, Prices
 from gpulse.clients.platforms.settings import KubernetesSettings, RayServeSettings, RunPodSettings
-from gpulse.common.errors import InputError, explain
-from gpulse.core.stored_settings import Strict
-from gpulse.fleetfile.document import MAX_BYTES, Document, LineError, read_document
-from gpulse.fleetfile.tuning_errors import line_of, unknown_setting
+from gpulse.common.errors import InputError, describe_validation_error
+from gpulse.core.stored_settings import StrictModel
+from gpulse.fleetfile.rule_errors import line_of, unknown_setting
+from gpulse.fleetfile.yaml_reader import MAX_BYTES, LineError, YamlDocument, read_document
 
-MOST_ENTRIES = {"nodes": 10_000, "endpoints": 20_000, "receivers": 1000}
+MAX_ENTRIES = {"nodes": 10_000, "endpoints": 20_000, "receivers": 1000}
 
 
-class Fleet(Strict):
+class FleetSpec(StrictModel):
     defaults: Timing | None = None
     alerts: AlertSettings | None = None
     prices: Prices | None = None
@@ -38,7 +38,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "alerts": AlertSettings,
     "maintenance": MaintenanceWindow,
     "prices": Prices,
-    "rates": Rate,
+    "rates": GpuPrice,
     "nodes": ExporterSpec,
     "endpoints": EndpointSpec,
     "replicas": ReplicaSpec,
@@ -55,8 +55,8 @@ _SECTIONS: dict[str, type[BaseModel]] = {
 @dataclass(frozen=True)
 class FleetFile:
     path: Path | None  # None where it was sent to the API
-    fleet: Fleet
-    document: Document
+    fleet: FleetSpec
+    document: YamlDocument
 
     def error_at(self, place: tuple[str | int, ...], problem: object) -> InputError:
         error = LineError(line_of(self.document, place), str(problem))
@@ -74,34 +74,34 @@ def read_fleet_file(path: Path, variables: Mapping[str, str], without: Collectio
         raise InputError(f"{path}{',' if isinstance(error, LineError) else ':'} {error}") from None
 
 
-def read_sent_fleet(data: bytes) -> FleetFile:
+def read_uploaded_fleet(data: bytes) -> FleetFile:
     """Whoever sent it may read neither this machine's variables nor its files."""
     document = read_document(data, None)
     return FleetFile(None, _validate(document), document)
 
 
-def _validate(document: Document) -> Fleet:
+def _validate(document: YamlDocument) -> FleetSpec:
     # With --prune, an empty file would remove everything.
     if document.value is None:
         raise InputError("the file is empty; to describe an empty fleet, write `endpoints: []`")
-    for section, most in MOST_ENTRIES.items():
+    for section, most in MAX_ENTRIES.items():
         entries = document.value.get(section) if isinstance(document.value, dict) else None
         if isinstance(entries, list) and len(entries) > most:
             raise LineError(document.line_of((section, most)), f"a file may list at most {most:,} {section}")
     try:
-        fleet = Fleet.model_validate(document.value)
+        fleet = FleetSpec.model_validate(document.value)
     except ValidationError as error:
         # A misspelt key also shows up as a missing one, and is the better thing to report.
         problem = min(error.errors(), key=lambda p: (p["type"] == "missing", document.line_of(p["loc"])))
         raise LineError(line_of(document, problem["loc"]), unknown_setting(problem) or _describe(problem)) from None
-    _refuse_repeats(document, "nodes", [node.name for node in fleet.nodes])
-    _refuse_repeats(document, "nodes", [node.dcgm for node in fleet.nodes], "address")
-    _refuse_repeats(document, "endpoints", [endpoint.name for endpoint in fleet.endpoints])
-    _refuse_repeats(document, "receivers", [receiver.name for receiver in fleet.receivers])
+    _reject_duplicates(document, "nodes", [node.name for node in fleet.nodes])
+    _reject_duplicates(document, "nodes", [node.dcgm for node in fleet.nodes], "address")
+    _reject_duplicates(document, "endpoints", [endpoint.name for endpoint in fleet.endpoints])
+    _reject_duplicates(document, "receivers", [receiver.name for receiver in fleet.receivers])
     return fleet
 
 
-def _with_files_read(fleet: Fleet, document: Document, folder: Path) -> Fleet:
+def _with_files_read(fleet: FleetSpec, document: YamlDocument, folder: Path) -> FleetSpec:
     endpoints = []
     for index, endpoint in enumerate(fleet.endpoints):
         try:
@@ -117,14 +117,14 @@ def _describe(problem: ErrorDetails) -> str:
         return "the file must hold the sections defaults, alerts, prices, nodes, endpoints or receivers"
     name = " ".join(names[-1].split())[:60]
     if problem["type"] != "extra_forbidden":
-        return f"{f'this entry of {name}' if isinstance(problem['loc'][-1], int) else name} {explain(problem)}"
-    known = list((_SECTIONS[names[-2]] if len(names) > 1 else Fleet).model_fields)
+        return f"{f'this entry of {name}' if isinstance(problem['loc'][-1], int) else name} {describe_validation_error(problem)}"
+    known = list((_SECTIONS[names[-2]] if len(names) > 1 else FleetSpec).model_fields)
     guesses = difflib.get_close_matches(name.lower(), known, 1)
     hint = f"did you mean {guesses[0]}?" if guesses else f"known here: {', '.join(known)}"
-    return f"{name} {explain(problem)}; {hint}"
+    return f"{name} {describe_validation_error(problem)}; {hint}"
 
 
-def _refuse_repeats(document: Document, section: str, names: Sequence[str | None], word: str = "name") -> None:
+def _reject_duplicates(document: YamlDocument, section: str, names: Sequence[str | None], word: str = "name") -> None:
     first_at: dict[str, int] = {}
     for index, name in enumerate(names):
         if name and first_at.setdefault(name, index) != index:

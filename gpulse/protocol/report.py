@@ -59,7 +59,7 @@ Text = Annotated[str, _storable(1000)]
 Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/-]{0,127}$")]
 Count = Annotated[int, Field(ge=0, lt=2**62)]
 RunId = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{1,40}$")]
-Reading = Annotated[float, Field(ge=-1e6, le=1e9)]
+Measurement = Annotated[float, Field(ge=-1e6, le=1e9)]
 Timestamp = Annotated[float, Field(ge=0, le=2**33)]
 Metric = Annotated[float, Field(gt=-(2**62), lt=2**62)]
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -82,7 +82,7 @@ class GpuProcess(Record):
     slurm_job: Name | None = None
 
 
-class Owner(Record):
+class ProcessOwner(Record):
     """The process that an event names, as far as it was known before it ended."""
 
     pid: Count
@@ -119,21 +119,21 @@ class NvLink:
 
 # A node has up to 144 links, and as objects they would be two thirds of the work of reading its report. So the agent
 # sends a card's as one text, "0:up:0,1:down", with the count of errors last. The list is read too.
-IN_SHORT = {"links": "in short"}  # the context of a dump that writes them so
+COMPACT_NVLINKS = {"links": "in short"}  # the context of a dump that writes them so
 _LINK = r"[0-9]{1,18}:(up|down)(:[0-9]{1,18})?"
-_SHORT_LINKS = re.compile(rf"{_LINK}(,{_LINK}){{0,63}}")
+_COMPACT_LINKS = re.compile(rf"{_LINK}(,{_LINK}){{0,63}}")
 
 
 @lru_cache(maxsize=1024)
-def _links_in(text: str) -> list[NvLink]:
-    if not _SHORT_LINKS.fullmatch(text):
+def _parse_links(text: str) -> list[NvLink]:
+    if not _COMPACT_LINKS.fullmatch(text):
         raise ValueError('must be a list, or up to 64 links written as "0:up:0,1:down"')
     links = (link.split(":") for link in text.split(","))
     return [NvLink(int(index), state == "up", int(errors[0]) if errors else None) for index, state, *errors in links]
 
 
 def _dump_links(links: list[NvLink], as_list: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
-    if not links or info.context != IN_SHORT:
+    if not links or info.context != COMPACT_NVLINKS:
         return as_list(links)
     parts = ((link.index, "up" if link.active else "down", link.errors) for link in links)
     return ",".join(":".join(str(part) for part in link if part is not None) for link in parts)
@@ -142,7 +142,7 @@ def _dump_links(links: list[NvLink], as_list: SerializerFunctionWrapHandler, inf
 NvLinks = Annotated[
     list[NvLink],
     Field(max_length=64),
-    BeforeValidator(lambda value: _links_in(value) if isinstance(value, str) else value),
+    BeforeValidator(lambda value: _parse_links(value) if isinstance(value, str) else value),
     WrapSerializer(_dump_links),
     GetPydanticSchema(get_pydantic_json_schema=lambda schema, describe: describe(schema["schema"])),
 ]
@@ -179,11 +179,11 @@ class Gpu(Record):
     memory_reserved_bytes: Count | None = None
     memory_used_bytes: Count | None = None  # without the reserved part, where the driver tells them apart
     memory_free_bytes: Count | None = None
-    utilization_percent: Reading | None = None
-    memory_bus_percent: Reading | None = None
-    temperature_celsius: Reading | None = None
-    power_watts: Reading | None = None
-    power_limit_watts: Reading | None = None
+    utilization_percent: Measurement | None = None
+    memory_bus_percent: Measurement | None = None
+    temperature_celsius: Measurement | None = None
+    power_watts: Measurement | None = None
+    power_limit_watts: Measurement | None = None
     sm_clock_mhz: Count | None = None
     sm_clock_max_mhz: Count | None = None
     memory_clock_mhz: Count | None = None
@@ -302,7 +302,7 @@ class XidEvent(Record):
     nvswitch: bool | None = None  # an SXid. It is no kind of its own, since an older server would refuse the report
     pci_address: Name | None = None
     fatal: bool | None = None
-    owner: Owner | None = None
+    owner: ProcessOwner | None = None
     line: Text | None = None
 
     @property
@@ -310,7 +310,7 @@ class XidEvent(Record):
         return f"{'SXid' if self.nvswitch else 'Xid'} {self.xid}"
 
     @property
-    def explanation(self) -> xids.Xid:
+    def explanation(self) -> xids.XidInfo:
         return xids.explain_sxid(self.fatal) if self.nvswitch else xids.explain(self.xid, self.fatal)
 
 
@@ -323,10 +323,10 @@ class OomKillEvent(Record):
     pid: Count | None = None
     name: Name | None = None
     line: Text | None = None  # from the kernel log, where that is readable
-    owner: Owner | None = None
+    owner: ProcessOwner | None = None
 
 
-class CardBefore(Record):
+class GpuBeforeExit(Record):
     """One of an engine's GPUs at the last reading before the engine let go of it."""
 
     uuid: Id
@@ -348,7 +348,7 @@ class EngineExitEvent(Record):
     kernel_lines: Annotated[list[Text], Field(max_length=20)] = []  # OOM kills of this engine's own processes
     cgroup_oom_kills: Count | None = None  # the rise in its own cgroup's count as it ended
     cgroup_memory_limit_bytes: Count | None = None
-    cards: Annotated[list[CardBefore], Field(max_length=64)] = []
+    cards: Annotated[list[GpuBeforeExit], Field(max_length=64)] = []
     # What its supervisor says. The last two are unknown where the container or unit outlived the engine.
     supervisor: Name | None = None  # docker or systemd
     supervised_as: Name | None = None  # the container's or the unit's name
@@ -418,7 +418,7 @@ class RelayedCheck(Record):
     identity: RelayedIdentity | None = None
     metrics: RelayedMetrics | None = None
     is_silent: bool = False
-    response_ms: Reading | None = None
+    response_ms: Measurement | None = None
 
 
 class RelayedGeneration(Record):
@@ -428,9 +428,9 @@ class RelayedGeneration(Record):
     detail: Text = ""
     path: Annotated[str, Field(pattern=r"^/[A-Za-z0-9/_-]{1,60}$")]
     status: Annotated[int, Field(ge=0, le=999)] | None = None
-    ttft_ms: Reading | None = None
-    itl_ms: Reading | None = None
-    total_ms: Reading | None = None
+    ttft_ms: Measurement | None = None
+    itl_ms: Measurement | None = None
+    total_ms: Measurement | None = None
     fault: Name | None = None
     prompt_tokens: Count | None = None
     tokens: Count | None = None
@@ -439,7 +439,7 @@ class RelayedGeneration(Record):
     is_cut_short: bool = False
 
 
-class Waiting(Record):
+class PendingGeneration(Record):
     """A generation probe that has no answer yet."""
 
     sent_at: Timestamp
@@ -454,7 +454,7 @@ class ProbedServer(Record):
     generates: bool = True
     check: RelayedCheck | None = None
     generations: Annotated[list[RelayedGeneration], Field(max_length=MAX_RELAYED_GENERATIONS)] = []  # oldest first
-    waiting: Waiting | None = None
+    waiting: PendingGeneration | None = None
 
 
 class Report(Record):

@@ -5,27 +5,27 @@ from collections.abc import Iterable, Sequence
 from pydantic import BaseModel
 
 from gpulse.protocol.envelope import MAX_REPORT_BYTES
-from gpulse.protocol.report import IN_SHORT, Engine, EngineExitEvent, Event, Gpu, LaunchFacts, Report
+from gpulse.protocol.report import COMPACT_NVLINKS, Engine, EngineExitEvent, Event, Gpu, LaunchFacts, Report
 
 MAX_ENGINES = 128
 _MAX_EVENTS = 200
-_ROOM_FOR_EVENTS = MAX_REPORT_BYTES // 4
+_EVENTS_RESERVE_BYTES = MAX_REPORT_BYTES // 4
 
 
 def report_json(record: BaseModel) -> str:
     """Every optional field defaults to None, so leaving those out loses nothing."""
-    return record.model_dump_json(exclude_none=True, context=IN_SHORT)
+    return record.model_dump_json(exclude_none=True, context=COMPACT_NVLINKS)
 
 
-def fit(report: Report, events: Sequence[Event], facts: Sequence[LaunchFacts] = ()) -> Report:
+def fit_report(report: Report, events: Sequence[Event], facts: Sequence[LaunchFacts] = ()) -> Report:
     """The report with as many of the events, and then of the facts, as there is room for, in the order given."""
     for step in range(9):
         room = MAX_REPORT_BYTES - _size(report)
-        if room >= _ROOM_FOR_EVENTS:
+        if room >= _EVENTS_RESERVE_BYTES:
             break
         gpus = [_with_largest_processes(gpu, 128 >> step) for gpu in report.gpus]
         engines = [_with_short_flags(engine) for engine in report.engines[: MAX_ENGINES >> max(0, step - 3)]]
-        probed = _as_many_as_fit(report.probed, _ROOM_FOR_EVENTS)[0]
+        probed = _as_many_as_fit(report.probed, _EVENTS_RESERVE_BYTES)[0]
         report = report.model_copy(update={"gpus": gpus, "engines": engines, "probed": probed})
     else:
         gpus = [
@@ -36,7 +36,7 @@ def fit(report: Report, events: Sequence[Event], facts: Sequence[LaunchFacts] = 
         ]
         report = report.model_copy(update={"gpus": gpus, "engines": []})
         room = MAX_REPORT_BYTES - _size(report)
-    chosen, room = _as_many_as_fit(map(_shrunk, events[:_MAX_EVENTS]), room)
+    chosen, room = _as_many_as_fit(map(_shrink_event, events[:_MAX_EVENTS]), room)
     return report.model_copy(update={"events": chosen, "launch_facts": _as_many_as_fit(facts, room)[0]})
 
 
@@ -66,12 +66,12 @@ def _with_short_flags(engine: Engine) -> Engine:
     return engine if flags == engine.flags else engine.model_copy(update={"flags": flags, "flags_complete": False})
 
 
-def _shrunk(event: Event) -> Event:
+def _shrink_event(event: Event) -> Event:
     """Small enough for any report."""
     if not isinstance(event, EngineExitEvent):
         return event
     for count in (16, 4, 0):
-        if _size(event) < _ROOM_FOR_EVENTS - 1:
+        if _size(event) < _EVENTS_RESERVE_BYTES - 1:
             return event
         cards = [
             card.model_copy(
@@ -80,6 +80,6 @@ def _shrunk(event: Event) -> Event:
             for card in event.cards
         ]
         event = event.model_copy(update={"cards": cards, "engine": _with_short_flags(event.engine)})
-    while _size(event) >= _ROOM_FOR_EVENTS - 1 and event.log_lines:
+    while _size(event) >= _EVENTS_RESERVE_BYTES - 1 and event.log_lines:
         event = event.model_copy(update={"log_lines": event.log_lines[len(event.log_lines) // 2 + 1 :]})
     return event

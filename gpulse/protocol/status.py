@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 
-class Problem(BaseModel):
+class IncidentStatus(BaseModel):
     id: int
     severity: str
     rule: str
@@ -62,6 +62,6 @@ class FleetStatus(BaseModel):
     evaluated_at: datetime | None
     simulated: bool
     own_troubles: list[str]
-    problems: list[Problem]
+    problems: list[IncidentStatus]
     endpoints: list[EndpointStatus]
     nodes: list[NodeStatus]

@@ -6,15 +6,15 @@ from typing import Any
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from gpulse.common.token_bucket import Rate
+from gpulse.common.token_bucket import RateLimiter
 
 HEADER_SECONDS = 30
-MOST_HEADER_BYTES = 64 * 2**10
-MOST_MESSAGE_BYTES = 4 * 2**10
-PINGS = Rate(per_second=10, burst=100)
+MAX_HEADER_BYTES = 64 * 2**10
+MAX_MESSAGE_BYTES = 4 * 2**10
+PINGS = RateLimiter(per_second=10, burst=100)
 
 
-class _Http(H11Protocol):
+class _HeaderTimeoutProtocol(H11Protocol):
     """uvicorn would wait for ever for a request's headers."""
 
     _timer: asyncio.TimerHandle | None = None
@@ -41,7 +41,7 @@ class _Http(H11Protocol):
             self._timer = None
 
 
-class _Socket(WebSocketsSansIOProtocol):
+class _PingLimitProtocol(WebSocketsSansIOProtocol):
     """Each ping's answer is queued, whether or not the other side reads."""
 
     def handle_ping(self) -> None:
@@ -51,9 +51,9 @@ class _Socket(WebSocketsSansIOProtocol):
             super().handle_ping()
 
 
-OPTIONS: dict[str, Any] = {
-    "http": _Http,
-    "ws": _Socket,
-    "h11_max_incomplete_event_size": MOST_HEADER_BYTES,
-    "ws_max_size": MOST_MESSAGE_BYTES,
+UVICORN_OPTIONS: dict[str, Any] = {
+    "http": _HeaderTimeoutProtocol,
+    "ws": _PingLimitProtocol,
+    "h11_max_incomplete_event_size": MAX_HEADER_BYTES,
+    "ws_max_size": MAX_MESSAGE_BYTES,
 }

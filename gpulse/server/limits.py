@@ -18,24 +18,24 @@ from fleet.ingest.listening import http_ingest
 from fleet.ingest.reports import ingest, oversized
 from fleet.models import Transport
 from gpulse.capacity.benchmarks import uploads
-from gpulse.common.json_limits import check_shape
+from gpulse.common.json_limits import check_json_limits
 from gpulse.core.db.outages import Outage
 from gpulse.core.middleware.body_limit import Application, BodyLimit, limit_body
-from gpulse.core.middleware.concurrency_limit import Lane, take_turns
-from gpulse.core.middleware.limit_responses import Refusal
-from gpulse.core.middleware.rate_limit import UPLOAD_PATHS, is_reading
-from gpulse.dashboard.views import diagnose
-from gpulse.fleetfile import document
+from gpulse.core.middleware.concurrency_limit import ConcurrencyLimit, limit_concurrency
+from gpulse.core.middleware.limit_responses import LimitResponse
+from gpulse.core.middleware.rate_limit import UPLOAD_PATHS, is_safe_method
+from gpulse.dashboard import log_upload
+from gpulse.fleetfile import yaml_reader
 from gpulse.protocol.envelope import ENROL_PATH, MAX_ENVELOPE_BYTES, REPORT_PATH
 
-MOST_AT_ONCE, MOST_ENROLMENTS_AT_ONCE, MOST_UPLOADS_AT_ONCE = 16, 4, 2
+MAX_CONCURRENT_REQUESTS, MAX_CONCURRENT_ENROLMENTS, MAX_CONCURRENT_UPLOADS = 16, 4, 2
 WAIT_SECONDS = 30
 ENROLMENT_WAIT_SECONDS = 120  # a whole fleet may come at once
 # An agent gives up after 10 s. With a longer line than that, every report would be stored too late to be acknowledged.
 REPORT_WAIT_SECONDS = 5
-MOST_ENROLMENT_BYTES = 4 * 2**10
-_USUAL_MIB = settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20
-USUAL_BODY = BodyLimit(settings.DATA_UPLOAD_MAX_MEMORY_SIZE, f"the body is over {_USUAL_MIB} MiB")
+MAX_ENROLMENT_BYTES = 4 * 2**10
+_DEFAULT_MIB = settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20
+DEFAULT_BODY_LIMIT = BodyLimit(settings.DATA_UPLOAD_MAX_MEMORY_SIZE, f"the body is over {_DEFAULT_MIB} MiB")
 
 
 async def _count_oversized_report() -> None:
@@ -47,56 +47,59 @@ def _note_overload() -> None:
     http_ingest.note_failure(Outage.OVERLOADED)
 
 
-_LOG = BodyLimit(diagnose.MAX_UPLOAD_BYTES, diagnose.TOO_LARGE)
-_RESULT = BodyLimit(uploads.MOST_BYTES, uploads.TOO_LARGE)
-_HISTORY = BodyLimit(USUAL_BODY.most_bytes, history_import.TOO_LARGE)
-_BODIES = {
+_LOG = BodyLimit(log_upload.MAX_UPLOAD_BYTES, log_upload.TOO_LARGE)
+_RESULT = BodyLimit(uploads.MAX_BYTES, uploads.TOO_LARGE)
+_HISTORY = BodyLimit(DEFAULT_BODY_LIMIT.max_bytes, history_import.TOO_LARGE)
+_BODY_LIMITS = {
     REPORT_PATH: BodyLimit(MAX_ENVELOPE_BYTES, oversized().detail, _count_oversized_report),
-    ENROL_PATH: BodyLimit(MOST_ENROLMENT_BYTES, f"an enrolment is over {MOST_ENROLMENT_BYTES // 2**10} KiB"),
+    ENROL_PATH: BodyLimit(MAX_ENROLMENT_BYTES, f"an enrolment is over {MAX_ENROLMENT_BYTES // 2**10} KiB"),
     "/diagnose": _LOG,
     "/api/v1/diagnose": _LOG,
     "/benchmarks/upload": _RESULT,
     "/api/v1/benchmarks/upload": _RESULT,
-    "/api/v1/fleet.yaml": BodyLimit(document.MAX_BYTES, document.TOO_LARGE),
+    "/api/v1/fleet.yaml": BodyLimit(yaml_reader.MAX_BYTES, yaml_reader.TOO_LARGE),
 }
 
 
 def _body_limit(path: str) -> BodyLimit:
-    return _HISTORY if path.startswith("/api/v1/imported-history/") else _BODIES.get(path, USUAL_BODY)
+    return _HISTORY if path.startswith("/api/v1/imported-history/") else _BODY_LIMITS.get(path, DEFAULT_BODY_LIMIT)
 
 
-def within_limits(application: Application) -> Application:
-    files, others = Lane(MOST_UPLOADS_AT_ONCE, "uploads", WAIT_SECONDS), Lane(MOST_AT_ONCE, "requests", WAIT_SECONDS)
+def with_request_limits(application: Application) -> Application:
+    files, others = (
+        ConcurrencyLimit(MAX_CONCURRENT_UPLOADS, "uploads", WAIT_SECONDS),
+        ConcurrencyLimit(MAX_CONCURRENT_REQUESTS, "requests", WAIT_SECONDS),
+    )
     lanes = dict.fromkeys(UPLOAD_PATHS, files) | {
-        REPORT_PATH: Lane(MOST_AT_ONCE, "reports", REPORT_WAIT_SECONDS, _note_overload),
-        ENROL_PATH: Lane(MOST_ENROLMENTS_AT_ONCE, "enrolments", ENROLMENT_WAIT_SECONDS),
+        REPORT_PATH: ConcurrencyLimit(MAX_CONCURRENT_REQUESTS, "reports", REPORT_WAIT_SECONDS, _note_overload),
+        ENROL_PATH: ConcurrencyLimit(MAX_CONCURRENT_ENROLMENTS, "enrolments", ENROLMENT_WAIT_SECONDS),
     }
 
-    def lane_for(scope: Mapping[str, Any]) -> Lane:
-        return others if is_reading(scope["method"]) else lanes.get(scope["path"], others)
+    def lane_for(scope: Mapping[str, Any]) -> ConcurrencyLimit:
+        return others if is_safe_method(scope["method"]) else lanes.get(scope["path"], others)
 
-    return limit_body(take_turns(application, lane_for), _body_limit)
+    return limit_body(limit_concurrency(application, lane_for), _body_limit)
 
 
-def _refusal_for(error: Exception) -> Refusal | None:
+def _rejection_for(error: Exception) -> LimitResponse | None:
     match error:
         case RequestDataTooBig():
-            detail = f"the text that was sent is over {_USUAL_MIB} MiB; where the page takes a file, send it as one"
+            detail = f"the text that was sent is over {_DEFAULT_MIB} MiB; where the page takes a file, send it as one"
         case TooManyFieldsSent():
             detail = f"a form or an address may have at most {settings.DATA_UPLOAD_MAX_NUMBER_FIELDS:,} fields"
         case TooManyFilesSent():
             detail = f"a form may have at most {settings.DATA_UPLOAD_MAX_NUMBER_FILES:,} files"
         case _:
             return None
-    return Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, detail)
+    return LimitResponse(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, detail)
 
 
-class MeasuringParser(Parser):
+class LimitedJsonParser(Parser):
     def parse_body(self, request: HttpRequest) -> dict[str, Any]:
-        check_shape(request.body)
+        check_json_limits(request.body)
         return super().parse_body(request)
 
 
 def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
-    refusal = _refusal_for(exception) or Refusal(HTTPStatus.BAD_REQUEST, "the request is malformed")
+    refusal = _rejection_for(exception) or LimitResponse(HTTPStatus.BAD_REQUEST, "the request is malformed")
     return refusal.response(request.path)

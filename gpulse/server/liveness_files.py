@@ -8,7 +8,7 @@ from pathlib import Path
 from gpulse import environment
 
 
-class Pulse(StrEnum):
+class LivenessFile(StrEnum):
     TASK_SENT = "task-sent"
     TASK_DONE = "task-done"
     REPORTS_TAKEN = "reports-taken"

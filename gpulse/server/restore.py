@@ -9,25 +9,25 @@ from django.utils import timezone
 
 from endpoints.register import encrypt_stored_queries
 from gpulse.alerts.incidents.links import load_served_url, store_served_url
-from gpulse.alerts.notifications.after_restore import HeldAlert, held_alerts, settle
-from gpulse.capacity.models import ACTIVE, Run, RunState
+from gpulse.alerts.notifications.after_restore import HeldAlert, held_alerts, settle_after_restore
+from gpulse.capacity.models import ACTIVE_STATES, Run, RunState
 from gpulse.common.errors import InputError
 from gpulse.core import heartbeats
 from gpulse.core.audit import log
 from gpulse.core.backup import load
-from gpulse.core.backup.archive import Header
+from gpulse.core.backup.archive import BackupHeader
 from gpulse.core.models import Heartbeat, Setting
-from gpulse.core.secrets import opens, re_encrypt, stored_key_check
+from gpulse.core.secrets import can_decrypt, re_encrypt, stored_key_check
 
 
 @dataclass
-class Restored:
+class RestoreResult:
     rows: int = 0
     closed_incidents: int = 0
 
 
-def restore_file(path: Path, header: Header, old_key: str | None, *, replace: bool) -> Restored:
-    restored = Restored()
+def restore_file(path: Path, header: BackupHeader, old_key: str | None, *, replace: bool) -> RestoreResult:
+    restored = RestoreResult()
     held: list[HeldAlert] = []
     own_url = ""
 
@@ -43,18 +43,18 @@ def restore_file(path: Path, header: Header, old_key: str | None, *, replace: bo
             encrypt_stored_queries()
         if own_url:  # the backup may be another machine's
             store_served_url(own_url)
-        restored.closed_incidents = settle(header.taken_at, timezone.now(), held)
+        restored.closed_incidents = settle_after_restore(header.taken_at, timezone.now(), held)
         reason = "It was under way in a backup that was restored. It will not start again by itself."
-        Run.objects.filter(state__in=ACTIVE).update(state=RunState.LOST, reason=reason, ended_at=header.taken_at)
+        Run.objects.filter(state__in=ACTIVE_STATES).update(state=RunState.LOST, reason=reason, ended_at=header.taken_at)
         log.record_command("restore", f"{path.name}, the backup of {header.taken_at:%Y-%m-%d %H:%M:%S} UTC")
 
-    if (check := stored_key_check()) and not opens(settings.SECRET_KEY, check) and _is_served():
+    if (check := stored_key_check()) and not can_decrypt(settings.SECRET_KEY, check) and _is_server_running():
         raise InputError("a server with another secret key is using this database; set GPULSE_SECRET_KEY as it has it")
     restored.rows = load.restore(path, header, replace=replace, before=before, finish=finish)
     return restored
 
 
-def _is_served() -> bool:
+def _is_server_running() -> bool:
     if Heartbeat._meta.db_table not in connection.introspection.table_names():
         return False
     return any(heartbeats.is_recent(at, timezone.now()) for at in Heartbeat.objects.values_list("at", flat=True))

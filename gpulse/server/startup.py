@@ -40,7 +40,7 @@ def load_django() -> None:
     django.setup()
 
 
-def allow_many_sockets() -> None:
+def raise_open_file_limit() -> None:
     """The usual soft limit, 1,024 files, is fewer than a large fleet's agents open, or its probes when many hang."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -81,7 +81,7 @@ def open_database_for_server(*, generate_key: bool = True) -> None:
     from django.db import connection
 
     from gpulse.alerts.watchdog.monitor import Watchdog
-    from gpulse.core.db.outages import outage_behind
+    from gpulse.core.db.outages import classify_outage
     from gpulse.core.db.query_deadlines import limit_query_time
 
     watchdog = Watchdog()
@@ -92,7 +92,7 @@ def open_database_for_server(*, generate_key: bool = True) -> None:
             _migrate(needs_secrets=True)
             break
         except InputError as error:
-            if not (has_receivers and outage_behind(error.__context__)):
+            if not (has_receivers and classify_outage(error.__context__)):
                 raise
             if attempt % _ATTEMPTS_PER_LOG_LINE == 0:
                 logger.error("Waiting to start, because gpulse %s", error)

@@ -16,17 +16,17 @@ import httpx
 from gpulse.agent.delivery.http_transport import HttpTransport
 from gpulse.agent.errors import TransportError
 from gpulse.protocol.envelope import EnrolRequest, Envelope
-from gpulse.simulator import planning
+from gpulse.simulator import capacity_data
+from gpulse.simulator.demo import Demo
 from gpulse.simulator.node import SimulatedNode
-from gpulse.simulator.scenes import Demo
 
 INTERVAL_SECONDS = 5
-_PAST_SECONDS, _PAST_STEP_SECONDS = 900, 10
+_BACKFILL_SECONDS, _BACKFILL_STEP_SECONDS = 900, 10
 # For the fleet's chart: a report an hour for a day, which ends before a node page's usual hour begins.
-_EARLIER_SECONDS = range(3900, 25 * 3600, 3600)
+_HOURLY_BACKFILL_SECONDS = range(3900, 25 * 3600, 3600)
 
 
-class Uplink:
+class ReportUploader:
     def __init__(self, server_url: str, token: str, nodes: list[SimulatedNode]) -> None:
         self._transport = HttpTransport(server_url, deadline_seconds=60)
         self._keys = {}
@@ -41,25 +41,25 @@ class Uplink:
             self._transport.send(Envelope.seal(node.name, self._keys[node.name], report))
 
 
-def _fill_the_past(uplink: Uplink, nodes: list[SimulatedNode], until: float, steps: int) -> None:
+def _backfill(uplink: ReportUploader, nodes: list[SimulatedNode], until: float, steps: int) -> None:
     """As an agent replays its spool, newest first."""
-    for step, node in itertools.product(range(1, steps - len(_EARLIER_SECONDS)), nodes):
-        uplink.send(node, steps - step, until - step * _PAST_STEP_SECONDS)
-    for (step, ago), node in itertools.product(enumerate(_EARLIER_SECONDS), nodes):
-        uplink.send(node, len(_EARLIER_SECONDS) - step - 1, until - ago)
+    for step, node in itertools.product(range(1, steps - len(_HOURLY_BACKFILL_SECONDS)), nodes):
+        uplink.send(node, steps - step, until - step * _BACKFILL_STEP_SECONDS)
+    for (step, ago), node in itertools.product(enumerate(_HOURLY_BACKFILL_SECONDS), nodes):
+        uplink.send(node, len(_HOURLY_BACKFILL_SECONDS) - step - 1, until - ago)
 
 
 def main(server_url: str, token: str) -> None:
     boot_id = Path("/proc/sys/kernel/random/boot_id")
     demo = Demo(boot_id.read_text().strip() if boot_id.exists() else None)
-    uplink = Uplink(server_url, token, demo.nodes)
+    uplink = ReportUploader(server_url, token, demo.nodes)
     headers = {"Authorization": f"Bearer {token}"}
     api = httpx.Client(base_url=f"{server_url}/api/v1", headers=headers, trust_env=False, timeout=60)
     for endpoint in demo.endpoints:
         api.delete(f"/endpoints/{endpoint['name']}")
         api.post("/endpoints", json=endpoint).raise_for_status()
 
-    began, steps = time.time(), _PAST_SECONDS // _PAST_STEP_SECONDS + len(_EARLIER_SECONDS)
+    began, steps = time.time(), _BACKFILL_SECONDS // _BACKFILL_STEP_SECONDS + len(_HOURLY_BACKFILL_SECONDS)
     past = [replace(node, launches=[replace(launch) for launch in node.launches], events=[]) for node in demo.nodes]
     for sequence in itertools.count(steps):
         now = time.time()
@@ -67,8 +67,8 @@ def main(server_url: str, token: str) -> None:
         for node in demo.nodes:
             uplink.send(node, sequence, now)
         if sequence == steps:
-            threading.Thread(target=planning.fill_in, args=(api, demo), daemon=True).start()
-            threading.Thread(target=_fill_the_past, args=(uplink, past, began, steps), daemon=True).start()
+            threading.Thread(target=capacity_data.seed_capacity_data, args=(api, demo), daemon=True).start()
+            threading.Thread(target=_backfill, args=(uplink, past, began, steps), daemon=True).start()
         # Standard input closes when whoever started us is gone.
         if select.select([0], [], [], INTERVAL_SECONDS)[0] and not os.read(0, 1024):
             return

@@ -17,7 +17,7 @@ _WORDS = ["1", ",", " 2", ",", " 3", ",", " 4", ","]
 
 
 @dataclass(frozen=True)
-class Traffic:
+class SimulatedTraffic:
     """What users are asking of it, apart from the requests that really arrive."""
 
     running: int = 0
@@ -42,7 +42,7 @@ class SimulatedVllm:
         self.started_at = time.time()
         self._server: ThreadingHTTPServer | None = None
         self._change = threading.Condition()
-        self._traffic = Traffic()
+        self._traffic = SimulatedTraffic()
         self._is_frozen = False
         self._tokens, self._counted_at = 0.0, time.monotonic()
         self._real = Counter[str]()  # of the requests that really arrived
@@ -67,7 +67,7 @@ class SimulatedVllm:
             self._server.server_close()
             self._server = None
 
-    def set_traffic(self, traffic: Traffic) -> None:
+    def set_traffic(self, traffic: SimulatedTraffic) -> None:
         with self._change:
             self._count()
             if not self._is_frozen:  # a frozen engine's gauges keep their last values
@@ -80,7 +80,7 @@ class SimulatedVllm:
             self._is_frozen = is_frozen
             self._change.notify_all()
 
-    def wait_for_a_turn(self) -> None:
+    def wait_until_scheduled(self) -> None:
         with self._change:
             self._change.wait_for(lambda: not self._is_frozen and not self._traffic.waiting)
 
@@ -156,7 +156,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
         with suppress(OSError):  # the client may have given up
-            self.engine.wait_for_a_turn()
+            self.engine.wait_until_scheduled()
             time.sleep(self.engine.ttft_seconds * random.uniform(0.85, 1.3))
             self._event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
             for index in range(tokens):

@@ -6,38 +6,38 @@ from datetime import UTC, datetime
 from typing import Any
 
 from gpulse.common.sizes import GIB
-from gpulse.diagnosis.budget import CONTEXT_MOST, round_down
+from gpulse.diagnosis.budget import MAX_CONTEXT_BYTES, round_down
 from gpulse.protocol import report as schema
-from gpulse.simulator.engine import SimulatedVllm, Traffic
+from gpulse.simulator.engine import SimulatedTraffic, SimulatedVllm
 from gpulse.simulator.models import MODEL_8B
-from gpulse.simulator.node import CardModel, Launch, SimulatedNode, wave
+from gpulse.simulator.node import SimulatedGpuModel, SimulatedLaunch, SimulatedNode, wave
 from gpulse.simulator.server import serve
 
 REPLACED_AT, READY_AT = 300, 320  # seconds into the cycle
-_CARD = CardModel("NVIDIA L40S-48Q", 49152, 3500, "8.9", None)
+_GPU = SimulatedGpuModel("NVIDIA L40S-48Q", 49152, 3500, "8.9", None)
 _NODE, _MODEL, _VERSION = "sim-pais-worker", "simulated/assistant-8b", "0.32.0"
 _ATTEMPT_SECONDS, _RUN_SECONDS, _EARLIER_RESTARTS = 50, 12, 4
 _NEIGHBOUR_BYTES, _OWN_CONTEXT_BYTES = 6 * GIB, round(0.45 * GIB)
-_FREE_GIB, _TOTAL_GIB = (_CARD.usable_bytes - _NEIGHBOUR_BYTES - _OWN_CONTEXT_BYTES) / GIB, _CARD.usable_bytes / GIB
-_ASKED, _SAFE = 0.9, round_down((_FREE_GIB - CONTEXT_MOST / GIB) / _TOTAL_GIB, 2)
-_OPENING = f"(APIServer pid=1) INFO [api_server.py] vLLM API server version {_VERSION}"
+_FREE_GIB, _TOTAL_GIB = (_GPU.usable_bytes - _NEIGHBOUR_BYTES - _OWN_CONTEXT_BYTES) / GIB, _GPU.usable_bytes / GIB
+_FAILING_UTILIZATION, _SAFE_UTILIZATION = 0.9, round_down((_FREE_GIB - MAX_CONTEXT_BYTES / GIB) / _TOTAL_GIB, 2)
+_FIRST_LOG_LINE = f"(APIServer pid=1) INFO [api_server.py] vLLM API server version {_VERSION}"
 _CRASH_LOG = [
-    _OPENING,
+    _FIRST_LOG_LINE,
     "(EngineCore pid=71) ERROR [core.py] EngineCore failed to start.",
     "(EngineCore pid=71) ERROR [core.py] Traceback (most recent call last):",
     '(EngineCore pid=71) ERROR [core.py]   File "vllm/v1/worker/gpu_worker.py", in init_device',
     f"(EngineCore pid=71) ERROR [core.py] ValueError: Free memory on device ({_FREE_GIB:.2f}/{_TOTAL_GIB:.2f} GiB) on"
-    f" startup is less than desired GPU memory utilization ({_ASKED}, {_ASKED * _TOTAL_GIB:.2f} GiB). Decrease GPU"
+    f" startup is less than desired GPU memory utilization ({_FAILING_UTILIZATION}, {_FAILING_UTILIZATION * _TOTAL_GIB:.2f} GiB). Decrease GPU"
     " memory utilization or reduce GPU memory used by other processes.",
     "(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}",
 ]
 
 
-def _stamp(at: float) -> str:
+def _timestamp(at: float) -> str:
     return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-class _InContainer(Launch):
+class _ContainerLaunch(SimulatedLaunch):
     @property
     def container_id(self) -> str:
         return f"{self.pid:06x}".ljust(64, "c")
@@ -46,15 +46,15 @@ class _InContainer(Launch):
         return super().details().model_copy(update={"container_id": self.container_id})
 
 
-class ModelEndpointScene:
+class ModelEndpointScenario:
     def __init__(self) -> None:
-        self._node = SimulatedNode(_NODE, _CARD, 1)
+        self._node = SimulatedNode(_NODE, _GPU, 1)
         self._node.others[0] = [
             schema.GpuProcess(pid=7421, name="infinity_emb", user="pais", memory_used_bytes=_NEIGHBOUR_BYTES)
         ]
-        self._server = SimulatedVllm(_MODEL, version=_VERSION, utilization=_SAFE, ttft_seconds=0.06).start()
-        self._startup = MODEL_8B.start(_CARD.usable_bytes, _SAFE, 1, 32768)
-        self._launch: _InContainer | None = None
+        self._server = SimulatedVllm(_MODEL, version=_VERSION, utilization=_SAFE_UTILIZATION, ttft_seconds=0.06).start()
+        self._startup = MODEL_8B.start(_GPU.usable_bytes, _SAFE_UTILIZATION, 1, 32768)
+        self._launch: _ContainerLaunch | None = None
         self._began, self._second = time.time(), 0
         self._pod = self._failing_pod()
         where = {"api_url": serve(self._answer), "namespace": "pais-models", "selector": "app=assistant"}
@@ -69,16 +69,20 @@ class ModelEndpointScene:
             self._launch, self._node.launches, self._pod = None, [], self._failing_pod()
             return
         if self._launch is None:
-            self._launch = _InContainer(self._server, [0], now, is_listening=False, startup=self._startup)
+            self._launch = _ContainerLaunch(self._server, [0], now, is_listening=False, startup=self._startup)
             self._node.launches, self._server.started_at = [self._launch], now
         self._launch.is_listening = second >= READY_AT
         load = wave(now, self._server.port)
-        self._server.set_traffic(Traffic(round(12 * load), 0, 300 * load, 0.4 * load))
+        self._server.set_traffic(SimulatedTraffic(round(12 * load), 0, 300 * load, 0.4 * load))
         self._pod = self._new_pod(self._launch)
 
     def _answer(self, path: str, query: Mapping[str, str]) -> object:
         if path.endswith("/log"):
-            started = [_OPENING, *self._startup.lines, "(APIServer pid=1) INFO:     Application startup complete."]
+            started = [
+                _FIRST_LOG_LINE,
+                *self._startup.lines,
+                "(APIServer pid=1) INFO:     Application startup complete.",
+            ]
             return "\n".join(started if self._launch else _CRASH_LOG) + "\n"
         return {"kind": "List", "metadata": {}, "items": [self._pod] if path.endswith("/pods") else []}
 
@@ -86,23 +90,23 @@ class ModelEndpointScene:
         """It is in its back-off at first, then makes another attempt, and so on."""
         attempt, into = divmod(self._second, _ATTEMPT_SECONDS)
         ended_at = self._began + attempt * _ATTEMPT_SECONDS
-        ended = {"exitCode": 1, "startedAt": _stamp(ended_at - _RUN_SECONDS), "finishedAt": _stamp(ended_at)}
+        ended = {"exitCode": 1, "startedAt": _timestamp(ended_at - _RUN_SECONDS), "finishedAt": _timestamp(ended_at)}
         is_running = into >= _ATTEMPT_SECONDS - _RUN_SECONDS
-        running = {"running": {"startedAt": _stamp(ended_at + _ATTEMPT_SECONDS - _RUN_SECONDS)}}
+        running = {"running": {"startedAt": _timestamp(ended_at + _ATTEMPT_SECONDS - _RUN_SECONDS)}}
         status = {
             "restartCount": _EARLIER_RESTARTS + attempt + is_running,
             "state": running if is_running else {"waiting": {"reason": "CrashLoopBackOff"}},
             "lastState": {"terminated": ended | {"reason": "Error"}},
         }
-        return self._as_pod("assistant-v1", self._began - 600, _ASKED, status)
+        return self._as_pod("assistant-v1", self._began - 600, _FAILING_UTILIZATION, status)
 
-    def _new_pod(self, launch: _InContainer) -> dict[str, Any]:
+    def _new_pod(self, launch: _ContainerLaunch) -> dict[str, Any]:
         status = {
             "ready": launch.is_listening,
             "containerID": f"containerd://{launch.container_id}",
-            "state": {"running": {"startedAt": _stamp(launch.started_at)}},
+            "state": {"running": {"startedAt": _timestamp(launch.started_at)}},
         }
-        return self._as_pod("assistant-v2", launch.started_at, _SAFE, status)
+        return self._as_pod("assistant-v2", launch.started_at, _SAFE_UTILIZATION, status)
 
     def _as_pod(self, owner: str, created_at: float, utilization: float, status: Mapping[str, Any]) -> dict[str, Any]:
         name, port = f"{owner}-{int(created_at) % 16**5:05x}", self._server.port
@@ -117,7 +121,7 @@ class ModelEndpointScene:
             "metadata": {
                 "name": name,
                 "uid": f"simulated-{name}",
-                "creationTimestamp": _stamp(created_at),
+                "creationTimestamp": _timestamp(created_at),
                 "labels": {"app": "assistant"},
                 "ownerReferences": [{"apiVersion": "pais.vmware.com/v1alpha1", "kind": "ModelEndpoint", "name": owner}],
             },

@@ -11,7 +11,7 @@ _NON_TORCH_GIB, _ACTIVATION_GIB, _GRAPHS_GIB = 0.27, 0.9, 0.45
 
 
 @dataclass(frozen=True)
-class Startup:
+class SimulatedStartup:
     config: dict[str, Any]
     lines: list[str]
     flags: dict[str, str]
@@ -27,7 +27,7 @@ class DenseModel:
     hidden: int
     width: int
 
-    def start(self, usable_bytes: int, utilization: float, ranks: int, context: int) -> Startup:
+    def start(self, usable_bytes: int, utilization: float, ranks: int, context: int) -> SimulatedStartup:
         config = {
             "model_type": "llama",
             "num_hidden_layers": self.layers,
@@ -52,14 +52,14 @@ class DenseModel:
             f"{worker} Actual usage is {weights + _NON_TORCH_GIB:.2f} GiB for consumed memory (weights + non-torch),"
             f" {_ACTIVATION_GIB + _GRAPHS_GIB:.2f} GiB for peak activation, and {_GRAPHS_GIB} GiB for CUDAGraph memory",
         ]
-        return Startup(config, lines, {"max-model-len": str(context)})
+        return SimulatedStartup(config, lines, {"max-model-len": str(context)})
 
 
 MODEL_70B, MODEL_32B = DenseModel(80, 8192, 28672), DenseModel(64, 5120, 27648)
 MODEL_14B, MODEL_8B = DenseModel(40, 5120, 17408), DenseModel(32, 4096, 14336)
 
 # A 31B hybrid in 4 bits on two unlike cards, whose log speaks for the first card alone.
-UNEVEN_PIPELINE = Startup(
+UNEVEN_PIPELINE = SimulatedStartup(
     config={
         "model_type": "gemma4",
         "architectures": ["Gemma4ForConditionalGeneration"],

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from gpulse.common.sizes import GIB, MIB
 from gpulse.protocol import report as schema
 from gpulse.simulator.engine import SimulatedVllm
-from gpulse.simulator.models import Startup
-from gpulse.simulator.stories import Story
+from gpulse.simulator.models import SimulatedStartup
+from gpulse.simulator.traffic import TrafficProfile
 
 
 @dataclass(frozen=True)
-class CardModel:
+class SimulatedGpuModel:
     name: str
     total_mib: int
     reserved_mib: int
@@ -25,12 +25,12 @@ class CardModel:
         return (self.total_mib - self.reserved_mib) * MIB
 
 
-H100 = CardModel("NVIDIA H100 80GB HBM3", 81559, 479, "9.0", 700)
-L40S = CardModel("NVIDIA L40S", 46068, 609, "8.9", 350)
-A10G = CardModel("NVIDIA A10G", 23028, 435, "8.6", 300)
-RTX_4090 = CardModel("NVIDIA GeForce RTX 4090", 24564, 480, "8.9", 450)
-RTX_5070_TI = CardModel("NVIDIA GeForce RTX 5070 Ti", 16303, 461, "12.0", 300)
-VGPU = CardModel("NVIDIA A40-24Q", 24576, 2949, "8.6", None)
+H100 = SimulatedGpuModel("NVIDIA H100 80GB HBM3", 81559, 479, "9.0", 700)
+L40S = SimulatedGpuModel("NVIDIA L40S", 46068, 609, "8.9", 350)
+A10G = SimulatedGpuModel("NVIDIA A10G", 23028, 435, "8.6", 300)
+RTX_4090 = SimulatedGpuModel("NVIDIA GeForce RTX 4090", 24564, 480, "8.9", 450)
+RTX_5070_TI = SimulatedGpuModel("NVIDIA GeForce RTX 5070 Ti", 16303, 461, "12.0", 300)
+VGPU = SimulatedGpuModel("NVIDIA A40-24Q", 24576, 2949, "8.6", None)
 
 
 def wave(at: float, phase: float) -> float:
@@ -39,7 +39,7 @@ def wave(at: float, phase: float) -> float:
 
 
 @dataclass
-class Launch:
+class SimulatedLaunch:
     """A simulated engine's processes, and the cards that they hold."""
 
     server: SimulatedVllm
@@ -49,9 +49,9 @@ class Launch:
     is_listening: bool = True
     is_working: bool = True
     held_share: float | None = None  # of each card; default: its utilization setting
-    startup: Startup | None = None
+    startup: SimulatedStartup | None = None
     layer_split: str | None = None  # makes it a pipeline
-    story: Story | None = None
+    story: TrafficProfile | None = None
 
     def load(self, at: float) -> float:
         return self.story.share(at) if self.story else wave(at, self.server.port)
@@ -87,7 +87,7 @@ class Launch:
             )
         ]
 
-    def process(self, card: CardModel, rank: int) -> schema.GpuProcess:
+    def process(self, card: SimulatedGpuModel, rank: int) -> schema.GpuProcess:
         share = (self.held_share or self.server.utilization or 0.92) if self.is_listening else 0.4
         # A later stage has fewer layers, and leaves some of its budget unused.
         axis, share = ("PP", share - 0.03 * rank) if self.layer_split else ("TP", share)
@@ -103,19 +103,19 @@ class Launch:
 @dataclass
 class SimulatedNode:
     name: str
-    card: CardModel
+    card: SimulatedGpuModel
     gpu_count: int
     boot_id: str | None = None
     driver: tuple[str, str] = ("580.65.06", "13.0")
-    odd_cards: dict[int, CardModel] = field(default_factory=dict)  # by GPU index
-    launches: list[Launch] = field(default_factory=list)
+    gpu_overrides: dict[int, SimulatedGpuModel] = field(default_factory=dict)  # by GPU index
+    launches: list[SimulatedLaunch] = field(default_factory=list)
     others: dict[int, list[schema.GpuProcess]] = field(default_factory=dict)  # by GPU index
     events: list[schema.Event] = field(default_factory=list)
     addresses: list[str] = field(default_factory=list)
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def gpu(self, index: int, at: float) -> schema.Gpu:
-        card = self.odd_cards.get(index, self.card)
+        card = self.gpu_overrides.get(index, self.card)
         here = [launch for launch in self.launches if index in launch.gpus]
         processes = [launch.process(card, launch.gpus.index(index)) for launch in here] + self.others.get(index, [])
         used = sum(process.memory_used_bytes or 0 for process in processes)

@@ -6,55 +6,57 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpulse.protocol import report as schema
-from gpulse.simulator import ray_answers as ray
-from gpulse.simulator.node import VGPU, CardModel, SimulatedNode
+from gpulse.simulator import ray_responses as ray
+from gpulse.simulator.node import VGPU, SimulatedGpuModel, SimulatedNode
 from gpulse.simulator.server import serve
 
 NAME = "translate"
-ACT_SECONDS = 40
+STAGE_SECONDS = 40
 _ATTEMPT_SECONDS, _ATTEMPTS = 8, 3
-_T4 = CardModel("Tesla T4", 15360, 447, "7.5", 70)
+_T4 = SimulatedGpuModel("Tesla T4", 15360, 447, "7.5", 70)
 _MODEL = "simulated/assistant-8b"
-_IN_THE_CORE = "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
-_CORE_FAILS = "EngineCore failed to start.\nTraceback (most recent call last):\n"
+_CORE_INIT_ERROR = "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
+_CORE_LOG_PREFIX = "EngineCore failed to start.\nTraceback (most recent call last):\n"
 
 
 @dataclass(frozen=True)
-class _Failure:
+class _DeployFailure:
     engine_kwargs: Mapping[str, Any]
     error: str
     log: str = ""
 
 
 _FAILURES = [
-    _Failure(
+    _DeployFailure(
         {"dtype": "float16"},
         "OSError: You are trying to access a gated repo.\n"
         f"Access to model {_MODEL} is restricted. You must have access to it and be authenticated to access it.",
     ),
-    _Failure({"dtype": "float16"}, "OSError: [Errno 28] No space left on device: '/home/ray/.cache/huggingface/hub'"),
-    _Failure(
+    _DeployFailure(
+        {"dtype": "float16"}, "OSError: [Errno 28] No space left on device: '/home/ray/.cache/huggingface/hub'"
+    ),
+    _DeployFailure(
         {},
-        _IN_THE_CORE,
-        log=f"{_CORE_FAILS}ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0."
+        _CORE_INIT_ERROR,
+        log=f"{_CORE_LOG_PREFIX}ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0."
         " Your Tesla T4 GPU has compute capability 7.5.",
     ),
-    _Failure(
+    _DeployFailure(
         {"dtype": "float16"},
         "ValueError: The quantization method mxfp4 is not supported for the current GPU. Minimum capability: 80."
         " Current capability: 75.",
     ),
-    _Failure(
+    _DeployFailure(
         {"dtype": "float16", "gpu_memory_utilization": 0.9},
-        _IN_THE_CORE,
-        log=f'{_CORE_FAILS}  File "vllm/v1/worker/gpu_model_runner.py", line 3100, in profile_run\n'
+        _CORE_INIT_ERROR,
+        log=f'{_CORE_LOG_PREFIX}  File "vllm/v1/worker/gpu_model_runner.py", line 3100, in profile_run\n'
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 896.00 MiB."
         " GPU 0 has a total capacity of 14.56 GiB of which 412.00 MiB is free.",
     ),
 ]
 
 
-class RayServeScene:
+class RayServeScenario:
     """After the failures it waits for a larger card, and then serves on one whose driver reserves 12%."""
 
     def __init__(self) -> None:
@@ -74,13 +76,13 @@ class RayServeScene:
         return self._cluster if path == "/api/serve/applications/" else None
 
     def advance(self, second: int, now: float) -> None:
-        act = min(second // ACT_SECONDS, len(_FAILURES) + 1)
+        act = min(second // STAGE_SECONDS, len(_FAILURES) + 1)
         if act != self._act:
             self._act, self._deploys, self._deployed_at = act, self._deploys + 1, now
         kwargs: Mapping[str, Any] = {"gpu_memory_utilization": 0.9}
         if act < len(_FAILURES):
             kwargs, self._log = _FAILURES[act].engine_kwargs, _FAILURES[act].log
-            engine = self._failing(_FAILURES[act], 1 + second % ACT_SECONDS // _ATTEMPT_SECONDS)
+            engine = self._failing(_FAILURES[act], 1 + second % STAGE_SECONDS // _ATTEMPT_SECONDS)
         elif act == len(_FAILURES):
             engine = self._engine([self._replica(0, "STARTING", None)], status="UPDATING")
         else:
@@ -93,7 +95,7 @@ class RayServeScene:
         configs = [ray.llm_config(_MODEL, max_model_len=8192, **kwargs)]
         self._cluster = ray.cluster(ray.application(NAME, deployments, configs, at=self._deployed_at))
 
-    def _failing(self, failure: _Failure, attempts: int) -> ray.Json:
+    def _failing(self, failure: _DeployFailure, attempts: int) -> ray.Json:
         dead = [self._replica(number, "STOPPED", self._small) for number in range(min(attempts, _ATTEMPTS))]
         left = _ATTEMPTS - len(dead)
         return self._engine(

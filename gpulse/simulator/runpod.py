@@ -103,7 +103,7 @@ class SimulatedRunPod:
         return None
 
 
-class RunPodScene:
+class RunPodScenario:
     """One user's attempts in turn: a slow download, a tokenizer error, an old vLLM. Beside them, an RTX 5090."""
 
     def __init__(self) -> None:

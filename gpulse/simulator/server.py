@@ -11,10 +11,10 @@ from urllib.parse import parse_qsl, urlsplit
 from gpulse.simulator.node import SimulatedNode
 
 # From a GET's path and query to text, to something that is sent as JSON, or to None for 404.
-Answering = Callable[[str, Mapping[str, str]], object]
+Responder = Callable[[str, Mapping[str, str]], object]
 
 
-class Scene(Protocol):
+class PlatformScenario(Protocol):
     endpoints: list[dict[str, Any]]  # as the API takes them
     nodes: list[SimulatedNode]
 
@@ -23,7 +23,7 @@ class Scene(Protocol):
         ...
 
 
-def serve(answer: Answering) -> str:
+def serve(answer: Responder) -> str:
     """Its address. It runs until the process ends."""
 
     class Handler(BaseHTTPRequestHandler):

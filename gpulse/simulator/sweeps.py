@@ -4,17 +4,17 @@ import json
 from datetime import UTC, datetime, timedelta
 
 from gpulse.bench.files import result_document
-from gpulse.bench.plan import Objective, Plan, Search
-from gpulse.bench.result import Result, Spread, Step, Sweep
+from gpulse.bench.plan import Objective, Plan, SweepSettings
+from gpulse.bench.result import LatencyStats, Result, Sweep, SweepStep
 from gpulse.simulator.engine import OUTPUT_TOKENS, PROMPT_TOKENS, SimulatedVllm
-from gpulse.simulator.stories import DAY, Story
+from gpulse.simulator.traffic import DAY, TrafficProfile
 
 _SHARES = (0.15, 0.3, 0.6, 1.2, 0.9, 1.05, 0.98)  # of its capacity, in the order that a search would try them
 _STEP = timedelta(seconds=60)
 _LABEL = "simulated"
 
 
-def sweep_file(story: Story, server: SimulatedVllm) -> str:
+def sweep_file(story: TrafficProfile, server: SimulatedVllm) -> str:
     start = datetime.fromtimestamp(story.began - 2.5 * DAY, UTC)
     objective = Objective(ttft_ms=round(server.ttft_seconds * 12_000))
     steps = [
@@ -27,7 +27,7 @@ def sweep_file(story: Story, server: SimulatedVllm) -> str:
         input_len=PROMPT_TOKENS,
         output_len=OUTPUT_TOKENS,
         goodput=objective,
-        sweep=Search(start_rate=steps[0].rate, step_seconds=_STEP.total_seconds()),
+        sweep=SweepSettings(start_rate=steps[0].rate, step_seconds=_STEP.total_seconds()),
     )
     sweep = Sweep(
         plan=plan,
@@ -41,7 +41,7 @@ def sweep_file(story: Story, server: SimulatedVllm) -> str:
     return json.dumps(result_document(sweep))
 
 
-def _step(rate: float, share: float, server: SimulatedVllm, start: datetime) -> Step:
+def _step(rate: float, share: float, server: SimulatedVllm, start: datetime) -> SweepStep:
     seconds, passed = _STEP.total_seconds(), share <= 1
     count, served = round(rate * seconds), rate / max(share, 1)
     ttft_ms = 1000 * server.ttft_seconds * (1 + 3.5 * share**4 if passed else 12 * share**4)
@@ -65,10 +65,10 @@ def _step(rate: float, share: float, server: SimulatedVllm, start: datetime) -> 
             "request_goodput": served * attainment / 100,
             "output_throughput": served * OUTPUT_TOKENS,
             "latencies": {
-                name: Spread(mean_ms=1.1 * median, median_ms=median, percentiles_ms={"99": 2.8 * median})
+                name: LatencyStats(mean_ms=1.1 * median, median_ms=median, percentiles_ms={"99": 2.8 * median})
                 for name, median in medians.items()
             },
         }
     )
     reason = f"{attainment:.0f}% of requests met the objective"
-    return Step(rate=rate, passed=passed, reason=reason, attainment_percent=attainment, result=result)
+    return SweepStep(rate=rate, passed=passed, reason=reason, attainment_percent=attainment, result=result)

@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from gpulse.agent.collector import Collector
-from gpulse.agent.optional_sources import Extras
-from gpulse.agent.procfs import ProcFs, Roots
+from gpulse.agent.optional_features import OptionalFeatures
+from gpulse.agent.procfs import HostPaths, ProcFs
 from tests.agent.stub_server import StubServer
 from tests.support.nvml import FakeNvml
 from tests.support.vllm_process import VllmProcess
@@ -37,11 +37,13 @@ def nvml(install_nvml):
 def collector(stack, tmp_path):
     """Makes collectors that share a state folder. They read the real /proc, but no real kernel log or cgroup."""
 
-    def make(deadline=5, logs=(), roots=None, **extras):
+    def make(deadline=5, logs=(), roots=None, **features):
         state = tmp_path / "state"
         state.mkdir(exist_ok=True)
-        roots = roots or Roots(cgroup=tmp_path / "cgroup", kmsg=tmp_path / "kmsg")
-        made = Collector("node-1", 1, deadline, [str(pattern) for pattern in logs], state, roots, Extras(**extras))
+        roots = roots or HostPaths(cgroup=tmp_path / "cgroup", kmsg=tmp_path / "kmsg")
+        made = Collector(
+            "node-1", 1, deadline, [str(pattern) for pattern in logs], state, roots, OptionalFeatures(**features)
+        )
         stack.callback(made.close)
         return made
 

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from gpulse.agent.supervisors import docker, docker_api, docker_logs, supervision
-from gpulse.agent.supervisors.docker_logs import Unframer
+from gpulse.agent.supervisors.docker_logs import LogDemultiplexer
 from gpulse.protocol.report import Route
 from gpulse.protocol.report_size import report_json
 from tests.agent.reports import engine_of
@@ -122,7 +122,7 @@ def test_a_process_that_appears_late_keeps_its_id_and_ends_once_with_dockers_wor
 
 
 def test_an_engine_that_its_container_outlives_has_its_lines_and_no_exit_code(daemon, collector, vllm, monkeypatch):
-    monkeypatch.setattr(supervision, "WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(supervision, "EXIT_WAIT_SECONDS", 0.1)
     server = vllm()
     container = daemon.create(image="own", entrypoint=["/start"], command=None).start(OPENING, WEIGHTS, pid=server.pid)
     agent = collector(docker=True)
@@ -179,7 +179,7 @@ def test_a_restarted_agent_reports_what_it_missed_and_repeats_nothing(daemon, co
 
 
 def test_a_long_log_gives_its_start_and_its_end(daemon, collector, monkeypatch):
-    monkeypatch.setattr(docker_logs, "MAX_BYTES_A_REQUEST", 2000)
+    monkeypatch.setattr(docker_logs, "MAX_BYTES_PER_REQUEST", 2000)
     monkeypatch.setattr(docker_logs, "_TAIL_LINES", 5)
     container = daemon.create().start(OPENING, WEIGHTS, READY, *["filler"] * 500, "Shutting down")
     agent = collector(docker=True)
@@ -214,6 +214,6 @@ def test_frames_are_read_however_they_are_cut():
     frames = [(1, b"out "), (2, b"err\n"), (3, b"daemon\n"), (1, b""), (1, b"put\n")]
     data = b"".join(bytes([stream, 0, 0, 0]) + len(text).to_bytes(4) + text for stream, text in frames)
     for size in (1, 3, 8, 100):
-        unframer = Unframer(has_tty=False)
+        unframer = LogDemultiplexer(has_tty=False)
         lines = [line for start in range(0, len(data), size) for line in unframer.feed(data[start : start + size])]
         assert lines == [b"err", b"out put"]

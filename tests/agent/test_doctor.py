@@ -7,14 +7,14 @@ import time
 import pytest
 from typer.testing import CliRunner
 
-from gpulse.agent.delivery.credentials import Credentials
-from gpulse.agent.delivery.http_transport import Answer, HttpTransport
+from gpulse.agent.delivery.credentials import NodeCredentials
+from gpulse.agent.delivery.http_transport import HttpTransport, ServerResponse
 from gpulse.agent.doctor import host, network
 from gpulse.agent.doctor.driver import check_driver
-from gpulse.agent.doctor.lines import ok, run_checks
-from gpulse.agent.locate import Setup, setup_file
-from gpulse.agent.pause_file import REQUEST_FILE, Pause
-from gpulse.agent.procfs import ProcFs, Roots
+from gpulse.agent.doctor.results import ok, run_checks
+from gpulse.agent.locate import AgentSetup, setup_file
+from gpulse.agent.pause_file import REQUEST_FILE, PauseRequest
+from gpulse.agent.procfs import HostPaths, ProcFs
 from gpulse.agent.state import locked
 from gpulse.cli.main import app
 from gpulse.protocol.envelope import KEY_CHECK, REPORT_PATH, Enrolment
@@ -25,7 +25,7 @@ from tests.support.scripted_server import ScriptedServer
 
 @pytest.fixture
 def roots(tmp_path):
-    return Roots(**{name: tmp_path / name for name in ("proc", "cgroup", "kmsg", "kubelet")})
+    return HostPaths(**{name: tmp_path / name for name in ("proc", "cgroup", "kmsg", "kubelet")})
 
 
 @pytest.mark.parametrize(("code", "fix"), [(VERSION_MISMATCH, "Reboot"), (NO_PERMISSION, "/dev/nvidia*")])
@@ -43,7 +43,7 @@ def test_a_lost_card_and_one_that_hides_its_processes_are_named(nvml, roots):
 
 def test_the_driver_is_left_alone_during_a_pause(roots, tmp_path, monkeypatch):
     monkeypatch.delattr("gpulse.agent.doctor.driver.NvmlReader")
-    (tmp_path / REQUEST_FILE).write_text(Pause(id="p", until=time.time() + 60).model_dump_json())
+    (tmp_path / REQUEST_FILE).write_text(PauseRequest(id="p", until=time.time() + 60).model_dump_json())
     assert "gpulse agent resume" in troubles(check_driver(roots, tmp_path))["warning driver"]
 
 
@@ -68,10 +68,10 @@ def test_logs_that_cannot_be_found_are_named(tmp_path, monkeypatch):
 
 def test_a_stopped_agent_and_its_waiting_reports_are_named(tmp_path):
     with locked(tmp_path):
-        assert "problem agent" not in troubles(host.check_state(tmp_path))
+        assert "problem agent" not in troubles(host.check_state_dir(tmp_path))
     (tmp_path / "spool").mkdir()
     (tmp_path / "spool/1.json").touch()
-    found = troubles(host.check_state(tmp_path))
+    found = troubles(host.check_state_dir(tmp_path))
     assert "Start it" in found["problem agent"] and "1 report(s) wait" in found["warning spool"]
 
 
@@ -88,9 +88,9 @@ def untrusted():
         (ConnectionRefusedError(), "--host 0.0.0.0"),
         (TimeoutError(), "firewall"),
         (untrusted(), "SSL_CERT_FILE"),
-        (Answer(302, b"", None), "follow no redirect"),
-        (Answer(502, b"", None), "on the server"),
-        (Answer(200, b"<html>", None), "host and port"),
+        (ServerResponse(302, b"", None), "follow no redirect"),
+        (ServerResponse(502, b"", None), "on the server"),
+        (ServerResponse(200, b"<html>", None), "host and port"),
     ],
 )
 def test_each_way_of_not_reaching_the_server_has_its_own_fix(monkeypatch, outcome, fix):
@@ -105,7 +105,7 @@ def test_each_way_of_not_reaching_the_server_has_its_own_fix(monkeypatch, outcom
 
 
 def test_a_wrong_clock_and_a_missing_key_are_named(monkeypatch):
-    monkeypatch.setattr(HttpTransport, "health", lambda _: Answer(200, b"ok", "Wed, 01 Jan 2020 00:00:00 GMT"))
+    monkeypatch.setattr(HttpTransport, "health", lambda _: ServerResponse(200, b"ok", "Wed, 01 Jan 2020 00:00:00 GMT"))
     found = troubles(network.check_server("http://localhost", "gpu-1", None))
     assert "ahead of the server's" in found["warning clock"] and "NTP" in found["warning clock"]
     assert "--token" in found["warning node key"]
@@ -134,8 +134,8 @@ def test_the_command_uses_the_agents_own_settings_changes_nothing_and_prints_no_
     server = stack.enter_context(ScriptedServer({"/healthz": "ok", REPORT_PATH: (401, {"detail": "it was revoked"})}))
     broker, state = f"redis://agent:hunter2@{stack.enter_context(unused_address())}/0", tmp_path / "state"
     stack.enter_context(locked(state))
-    Credentials(state / "credentials.json", "gpu-1").accept(Enrolment(key="hunter2-key", broker_url=broker))
-    setup_file(state).save(Setup(name="gpu-1", server=server.url))
+    NodeCredentials(state / "credentials.json", "gpu-1").accept(Enrolment(key="hunter2-key", broker_url=broker))
+    setup_file(state).save(AgentSetup(name="gpu-1", server=server.url))
     before = {path: path.read_bytes() for path in state.iterdir()}
 
     text, as_json = (CliRunner().invoke(app, ["doctor", "--state-dir", str(state), *more]) for more in ([], ["--json"]))

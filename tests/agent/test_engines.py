@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from gpulse.agent.command_line import display_name, server_of
+from gpulse.agent.command_line import display_name, parse_server_command
 from gpulse.agent.process_table import REREAD_PER_SCAN, ProcessTable
 from gpulse.agent.procfs import Process, ProcFs
 from gpulse.protocol.report import Route
@@ -37,7 +37,7 @@ def process(command, name="python"):
     ],
 )
 def test_each_way_to_start_the_server_is_recognised(command):
-    assert list(server_of(process(command)).arguments) == ["m"]
+    assert list(parse_server_command(process(command)).arguments) == ["m"]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_each_way_to_start_the_server_is_recognised(command):
     ],
 )
 def test_a_command_that_only_mentions_the_server_is_not_an_engine(command):
-    assert server_of(process(command)) is None
+    assert parse_server_command(process(command)) is None
 
 
 @pytest.mark.parametrize(

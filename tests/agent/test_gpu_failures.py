@@ -4,9 +4,9 @@ import psutil
 import pytest
 
 from gpulse.agent.nvml import reader
-from gpulse.agent.nvml.gpu_inventory import FORGET_AFTER_SECONDS, Roster
-from gpulse.agent.nvml.pipe import Child
-from gpulse.agent.nvml.reader import MAX_UNKILLED_CHILDREN, NvmlReader, Reading
+from gpulse.agent.nvml.gpu_inventory import FORGET_AFTER_SECONDS, GpuInventory
+from gpulse.agent.nvml.pipe import NvmlChild
+from gpulse.agent.nvml.reader import MAX_UNKILLED_CHILDREN, NvmlReader, NvmlReading
 from tests.support.nvml import DRIVER_NOT_LOADED, HANG, UNKNOWN, VERSION_MISMATCH, card, error
 from tests.support.services import wait_for
 
@@ -45,7 +45,7 @@ def test_readers_that_cannot_be_killed_do_not_pile_up(nvml, monkeypatch):
     nvml.set_gpus([card(hung=True)] * 8)
     nvml_reader, survivors = NvmlReader(0.1), []
     with monkeypatch.context() as patch:
-        patch.setattr(Child, "kill", lambda child: survivors.append(child))
+        patch.setattr(NvmlChild, "kill", lambda child: survivors.append(child))
         wait_for(lambda: "blocked" in nvml_reader.read().driver.get("status_detail", ""), "the reader to give up")
         for _ in range(5):
             assert nvml_reader.read().driver["status"] == "hung"
@@ -99,9 +99,9 @@ def test_a_new_session_is_tried_for_a_failed_gpu(nvml, collector, monkeypatch):
 def test_a_gpu_is_forgotten_when_replaced_or_long_gone():
     def see(now, **slots):
         gpus = [{"uuid": uuid, "pci_bus_id": slot} for slot, uuid in slots.items()]
-        return {gpu.uuid: gpu.status for gpu in roster.identify(Reading({}, len(gpus), dict(enumerate(gpus))), now)}
+        return {gpu.uuid: gpu.status for gpu in roster.identify(NvmlReading({}, len(gpus), dict(enumerate(gpus))), now)}
 
-    roster = Roster("node-1", None)
+    roster = GpuInventory("node-1", None)
     see(1, first="GPU-a", second="GPU-b")
     assert see(2, second="GPU-c") == {"GPU-c": "ok", "GPU-a": "missing"}
     assert see(3 + FORGET_AFTER_SECONDS, second="GPU-c") == {"GPU-c": "ok"}

@@ -66,7 +66,7 @@ def test_two_programs_or_two_cards_with_one_xid_are_not_one_fault(kernel, nvml, 
 
 
 def test_an_old_line_keeps_its_time_and_its_id_and_blames_nobody_who_has_its_pid_now(kernel, collector, monkeypatch):
-    monkeypatch.setattr("gpulse.agent.xids.REMEMBER_SECONDS", 5)
+    monkeypatch.setattr("gpulse.agent.xids.OWNER_TTL_SECONDS", 5)
     log(kernel, xid_line(43, NEIGHBOUR, "earlier"), age=20)
     [first], [second] = (collector(roots=kernel.roots).collect().events for _ in range(2))
     assert first.at == pytest.approx(time.time() - 20, abs=8)
@@ -121,7 +121,7 @@ def test_a_slurm_job_is_also_read_from_the_environment_and_an_owner_is_forgotten
     kernel.write(kernel.roots.proc / f"{CORE}/environ", "A=b\0SLURM_JOB_ID=88\0")
     agent = started(kernel, collector)
     assert [process.slurm_job for process in agent.collect().gpus[1].processes] == ["88", "4711"]
-    monkeypatch.setattr(process_owners, "REMEMBER_SECONDS", 0)
+    monkeypatch.setattr(process_owners, "OWNER_TTL_SECONDS", 0)
     kernel.end(NEIGHBOUR)
     agent.collect()
     log(kernel, xid_line(31, NEIGHBOUR, "another"))

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from gpulse.agent.errors import AgentError
-from gpulse.agent.optional_sources import parse_labels
+from gpulse.agent.optional_features import parse_labels
 from gpulse.cli.main import app
 
 

@@ -4,12 +4,12 @@ import time
 
 import pytest
 
-from gpulse.agent.engines.config_shape import shape_of
-from gpulse.agent.launch_fact_schedule import REFRESH_SECONDS, REPEAT_REPORTS, FactSchedule
+from gpulse.agent.engines.trimmed_config import trimmed_config_json
+from gpulse.agent.launch_fact_schedule import REFRESH_SECONDS, REPEAT_REPORTS, LaunchFactsSchedule
 from gpulse.agent.run import report_once
 from gpulse.protocol.envelope import MAX_REPORT_BYTES
 from gpulse.protocol.report import MAX_CONFIG_CHARACTERS, LaunchFacts
-from gpulse.protocol.report_size import fit, report_json
+from gpulse.protocol.report_size import fit_report, report_json
 from tests.agent.reports import facts_of
 from tests.agent.test_report_size import EMPTY, exit_event
 from tests.support.vllm_process import IDLE
@@ -46,12 +46,12 @@ def test_a_config_keeps_its_shape_and_loses_paths_labels_and_text():
         "hub": "hf_" + "a" * 30,
         "limit": float("inf"),
     }
-    assert json.loads(shape_of(shape | noise)) == shape
+    assert json.loads(trimmed_config_json(shape | noise)) == shape
 
 
 def test_a_huge_config_gives_up_its_long_lists_but_not_its_layers():
     lists = {f"ignore_{number}": [f"model.layers.{n}.mlp" for n in range(200)] for number in range(20)}
-    text = shape_of({"layer_types": ["a"] * 100, "quantization_config": {"bits": 4, **lists}})
+    text = trimmed_config_json({"layer_types": ["a"] * 100, "quantization_config": {"bits": 4, **lists}})
     assert len(text) <= MAX_CONFIG_CHARACTERS
     assert json.loads(text) == {"layer_types": ["a"] * 100, "quantization_config": {"bits": 4}}
 
@@ -102,7 +102,7 @@ def test_a_restarted_agent_sends_the_files_that_were_loaded_and_not_their_replac
 
 def test_facts_are_sent_again_when_they_change_and_every_few_minutes():
     now, facts = 0, LaunchFacts(engine_id="e", weight_bytes=1)
-    schedule = FactSchedule(clock=lambda: now)
+    schedule = LaunchFactsSchedule(clock=lambda: now)
     for _ in range(REPEAT_REPORTS):
         schedule.update([facts])
         schedule.mark_reported(schedule.due())
@@ -115,10 +115,10 @@ def test_facts_are_sent_again_when_they_change_and_every_few_minutes():
 
 
 def test_facts_give_way_to_events_and_go_in_later_reports():
-    schedule, seen = FactSchedule(), set()
+    schedule, seen = LaunchFactsSchedule(), set()
     schedule.update([LaunchFacts(engine_id=f"e{number}", startup_lines=["x" * 1000] * 100) for number in range(20)])
     for _ in range(3):
-        report = fit(EMPTY, [exit_event(0)], schedule.due())
+        report = fit_report(EMPTY, [exit_event(0)], schedule.due())
         schedule.mark_reported(report.launch_facts)
         assert report.events
         assert len(report_json(report).encode()) <= MAX_REPORT_BYTES

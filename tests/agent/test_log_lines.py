@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpulse.agent.logs.binding import Basis, Candidate, Clues, Subject, by_content
 from gpulse.agent.logs.lines import LineDecoder
-from gpulse.diagnosis.logs.digest import Digest
+from gpulse.agent.logs.matching import CandidateLog, EngineIdentifiers, LogHints, MatchStrength, match_by_content
+from gpulse.diagnosis.logs.digest import LogDigest
 from gpulse.protocol.report import Engine
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory."
@@ -15,7 +15,7 @@ TRACEBACKS = [f'(Worker_TP{rank} pid=9) File "worker.py", line {line}' for rank 
 
 
 def last_lines(*lines, max_characters=48_000):
-    digest = Digest(200)
+    digest = LogDigest(200)
     for line in lines:
         digest.add(line)
     return digest.lines(200, max_characters)
@@ -90,13 +90,13 @@ def test_lines_do_not_depend_on_how_the_bytes_arrive(chunks):
 def test_containers_with_the_same_pids_and_port_are_told_apart_only_by_their_ids():
     def subject(letter):
         engine = Engine(id=letter, pid=1, started_at=0, port=8000, container_id=letter * 64)
-        return Subject(engine, (1, 0), frozenset({900}), frozenset({1}))
+        return EngineIdentifiers(engine, (1, 0), frozenset({900}), frozenset({1}))
 
     def candidate(path):
-        return Candidate(path, (0, hash(path)), Clues.in_text("(APIServer pid=1) 'port': 8000"), frozenset("ab"))
+        return CandidateLog(path, (0, hash(path)), LogHints.in_text("(APIServer pid=1) 'port': 8000"), frozenset("ab"))
 
     own, other = (candidate(f"/containers/{letter * 64}/json.log") for letter in "ab")
-    assert by_content(subject("a"), [subject("b")], [candidate("x.log"), candidate("y.log")], {}) is None
-    assert by_content(subject("a"), [subject("b")], [other, own], {}) == (Basis.NAMED, [own])
-    assert by_content(subject("a"), [], [other], {}) is None
-    assert by_content(subject("a"), [], [candidate("x.log")], {})[0] == Basis.NAMED
+    assert match_by_content(subject("a"), [subject("b")], [candidate("x.log"), candidate("y.log")], {}) is None
+    assert match_by_content(subject("a"), [subject("b")], [other, own], {}) == (MatchStrength.NAMED, [own])
+    assert match_by_content(subject("a"), [], [other], {}) is None
+    assert match_by_content(subject("a"), [], [candidate("x.log")], {})[0] == MatchStrength.NAMED

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from gpulse.agent.procfs import Roots
+from gpulse.agent.procfs import HostPaths
 from tests.agent.reports import engine_of
 
 pytestmark = pytest.mark.usefixtures("nvml")
@@ -16,7 +16,7 @@ SESSION = "/user.slice/user-1000.slice/session-3.scope"
 
 class Kernel:
     def __init__(self, folder, cgroup, version, kmsg):
-        self.roots = Roots(folder / "proc", folder / "cgroup", folder / "kmsg")
+        self.roots = HostPaths(folder / "proc", folder / "cgroup", folder / "kmsg")
         self.cgroup, self.version, self.kills, self.counts = cgroup, version, 0, {}
         self.write(self.roots.proc / "stat", "btime 1700000000\n")
         self.write(self.roots.proc / "meminfo", "MemTotal:       1000 kB\nMemFree: 1 kB\nMemAvailable:    400 kB\n")

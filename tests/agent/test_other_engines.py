@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from gpulse.agent.command_line import server_of
+from gpulse.agent.command_line import parse_server_command
 from gpulse.protocol.report import Route
 from tests.agent.reports import engine_of, exit_of, facts_of
 from tests.agent.test_engines import process
@@ -46,7 +46,7 @@ def start(stack, tmp_path):
     ],
 )
 def test_only_their_servers_are_recognised(command, kind):
-    server = server_of(process(command))
+    server = parse_server_command(process(command))
     assert (server and server.kind) == kind
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from gpulse.agent import locate, pause_client
 from gpulse.agent.errors import AgentError
-from gpulse.agent.nvml.pipe import Child
-from gpulse.agent.pause_file import REQUEST_FILE, Answer, answer_file, current_pause
+from gpulse.agent.nvml.pipe import NvmlChild
+from gpulse.agent.pause_file import REQUEST_FILE, PauseStatus, current_pause, status_file
 from gpulse.agent.state import locked
 from tests.agent.stub_server import TOKEN
 from tests.support.nvml import default_uuid
@@ -18,7 +18,7 @@ from tests.support.services import running, wait_for
 @pytest.fixture
 def state(tmp_path, monkeypatch, only_our_processes):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(locate, "_SERVICE_FOLDER", tmp_path / "no-service")
+    monkeypatch.setattr(locate, "_SERVICE_STATE_DIR", tmp_path / "no-service")
     return tmp_path / "somewhere"
 
 
@@ -51,17 +51,17 @@ def test_a_reader_that_the_driver_blocks_is_named_until_it_ends(nvml, collector,
     made = collector()
     made.collect()
     with monkeypatch.context() as patch:
-        patch.setattr(Child, "has_ended", lambda _: False)
+        patch.setattr(NvmlChild, "has_ended", lambda _: False)
         assert len(made.release_driver()) == 1
     assert made.release_driver() == []
 
 
 def test_pause_does_not_claim_what_the_agent_has_not_confirmed(state, monkeypatch):
     with locked(state):
-        answer_file(state).save(Answer(pause_id="an earlier one"))
+        status_file(state).save(PauseStatus(pause_id="an earlier one"))
         silent = pause_client.pause(state, 60, 0)
         monkeypatch.setattr(pause_client.uuid, "uuid4", lambda: type("Id", (), {"hex": "this one"}))
-        answer_file(state).save(Answer(pause_id="this one", readers=[4242]))
+        status_file(state).save(PauseStatus(pause_id="this one", readers=[4242]))
         blocked = pause_client.pause(state, 60, 0)
     assert (silent.is_done, blocked.is_done) == (False, False)
     assert "has not answered" in silent.message

@@ -52,7 +52,7 @@ def test_an_engine_is_probed_with_its_own_key_which_stays_on_the_node(collector,
 
 
 def test_a_frozen_engine_and_a_hung_server_delay_no_report(collector, engine, stack, monkeypatch):
-    monkeypatch.setattr(prober, "_WORTH_SAYING_SECONDS", 0.1)
+    monkeypatch.setattr(prober, "_MIN_PENDING_SECONDS", 0.1)
     hung = stack.enter_context(ScriptedServer({"/v1/models": HANG}))
     engine.set_frozen(True)
     agent = collector(probe_urls=[f"{engine.url}/v1", hung.url])
@@ -81,7 +81,13 @@ def test_a_bad_address_is_refused_without_being_repeated(collector, url):
 
 @pytest.mark.parametrize(
     "model",
-    [health_check.Check, health_check.Identity, generation_probe.Generation, metrics.Metrics, metrics.Load],
+    [
+        health_check.HealthCheck,
+        health_check.ServerIdentity,
+        generation_probe.Generation,
+        metrics.Metrics,
+        metrics.SchedulerMetrics,
+    ],
     ids=str,
 )
 def test_a_report_can_carry_all_that_a_probe_finds(model):

@@ -4,10 +4,10 @@ import pytest
 
 from endpoints.discovery import discoveries
 from endpoints.models import Replica
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from gpulse.core.models import Sample
 from gpulse.protocol import report as schema
-from probes.relayed import take_relayed
+from probes.relayed import record_relayed_probes
 
 URL = "http://127.0.0.1:8000"
 
@@ -27,7 +27,7 @@ class ProbingNode:
         for second in range(0, seconds, 5):
             if reports and second % 10 == 0:
                 self.node.send(self.node.report(probed=[self._probe(self.rig.now.timestamp())]))
-            take_relayed(self.rig.now + timedelta(seconds=5))
+            record_relayed_probes(self.rig.now + timedelta(seconds=5))
             self.rig.run(5)
 
     def _probe(self, now):
@@ -41,7 +41,7 @@ class ProbingNode:
             identity={"engine": "vllm", "models": ["org/model"]},
             metrics={"loads": {"0": {"running": 0, "waiting": 0, "generation_tokens": self.tokens}}},
         )
-        waiting = self.frozen_at and schema.Waiting(sent_at=self.frozen_at, as_of=now)
+        waiting = self.frozen_at and schema.PendingGeneration(sent_at=self.frozen_at, as_of=now)
         engine_id = self.engine and self.engine.id
         return schema.ProbedServer(
             url=URL, engine_id=engine_id, check=check, generations=self.generations, waiting=waiting
@@ -110,6 +110,6 @@ def test_a_result_that_this_server_does_not_understand_is_passed_over(rig):
 def test_a_loopback_bound_engine_can_be_watched_once_its_agent_probes_it(rig):
     agent = ProbingNode(rig)
     agent.node.send()
-    assert [found.url for found in discoveries(load_picture(rig.now))] == [None]
+    assert [found.url for found in discoveries(load_snapshot(rig.now))] == [None]
     agent.run(5)
-    assert [found.url for found in discoveries(load_picture(rig.now))] == [URL]
+    assert [found.url for found in discoveries(load_snapshot(rig.now))] == [URL]

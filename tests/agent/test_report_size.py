@@ -3,8 +3,8 @@ import threading
 from gpulse.agent.engines.tracker import EngineTracker
 from gpulse.agent.events import REPEAT_REPORTS, REPEAT_SECONDS, EventBuffer
 from gpulse.protocol.envelope import MAX_REPORT_BYTES
-from gpulse.protocol.report import CardBefore, Driver, Engine, EngineExitEvent, Gpu, GpuProcess, Report, XidEvent
-from gpulse.protocol.report_size import fit, report_json
+from gpulse.protocol.report import Driver, Engine, EngineExitEvent, Gpu, GpuBeforeExit, GpuProcess, Report, XidEvent
+from gpulse.protocol.report_size import fit_report, report_json
 from tests.agent.reports import engine_of
 
 EMPTY = Report(node="n", run_id="r", sequence=0, taken_at=0, interval_seconds=1, driver=Driver())
@@ -19,8 +19,8 @@ def exit_event(number, **fields):
 def test_the_largest_possible_report_is_cut_to_fit_and_keeps_its_gpus_and_an_exit():
     engine = ENGINE.model_copy(update={"flags": {f"flag-{number}": "x" * 1000 for number in range(200)}})
     gpus = [Gpu(uuid=f"GPU-{number}", processes=CROWD) for number in range(64)]
-    event = exit_event(0, cards=[CardBefore(uuid="GPU-0", processes=CROWD)] * 64)
-    text = report_json(fit(EMPTY.model_copy(update={"gpus": gpus, "engines": [engine] * 128}), [event]))
+    event = exit_event(0, cards=[GpuBeforeExit(uuid="GPU-0", processes=CROWD)] * 64)
+    text = report_json(fit_report(EMPTY.model_copy(update={"gpus": gpus, "engines": [engine] * 128}), [event]))
     assert len(text.encode()) <= MAX_REPORT_BYTES
     report = Report.model_validate_json(text)
     assert (len(report.gpus), report.gpus[0].processes[0].pid, report.engines[0].flags_complete) == (64, 255, False)
@@ -32,7 +32,7 @@ def test_events_that_do_not_fit_go_in_later_reports():
     for number in range(300):
         events.add(exit_event(number) if number < 30 else XidEvent(id=f"xid:{number}", at=0, xid=13))
     for _ in range(4):
-        report = fit(EMPTY, events.due())
+        report = fit_report(EMPTY, events.due())
         events.mark_reported(report.events)
         assert len(report_json(report).encode()) <= MAX_REPORT_BYTES
         seen |= {event.id for event in Report.model_validate_json(report_json(report)).events}

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gpulse.agent.procfs import Process, ProcFs, Roots
+from gpulse.agent.procfs import HostPaths, Process, ProcFs
 from gpulse.agent.schedulers import scontrol
 from gpulse.agent.schedulers.reader import SchedulerReader
 from gpulse.protocol.report import Gpu, MigDevice
@@ -20,7 +20,7 @@ class Machine:
     def __init__(self, folder):
         self.folder, self.processes = folder, {}
         self.reader = SchedulerReader(
-            ProcFs(folder / "proc"), Roots(kubelet=folder / "kubelet", pod_logs=folder / "pods")
+            ProcFs(folder / "proc"), HostPaths(kubelet=folder / "kubelet", pod_logs=folder / "pods")
         )
 
     def write(self, path, text=""):
@@ -123,7 +123,7 @@ def test_what_slurm_does_not_say_exactly_is_a_doubt(machine, slurm, answer, doub
 
 
 def test_a_report_carries_the_allocation_of_an_empty_card(machine, nvml, collector, only_our_processes, tmp_path):
-    agent = collector(roots=Roots(cgroup=tmp_path / "cgroup", kmsg=tmp_path / "kmsg", kubelet=tmp_path / "kubelet"))
+    agent = collector(roots=HostPaths(cgroup=tmp_path / "cgroup", kmsg=tmp_path / "kmsg", kubelet=tmp_path / "kubelet"))
     before = agent.collect()
     machine.checkpoint((LIVING, "nvidia.com/gpu", [before.gpus[0].uuid]))
     after = agent.collect()

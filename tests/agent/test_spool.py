@@ -53,7 +53,7 @@ def test_what_a_full_disk_will_not_take_waits_in_bounded_memory_until_there_is_r
     assert drained(Spool(tmp_path)) == [0, 1, 2, 3, 4]
 
     room = 2
-    monkeypatch.setattr(spool_module, "MAX_HELD_BYTES", 1000)
+    monkeypatch.setattr(spool_module, "MAX_IN_MEMORY_BYTES", 1000)
     kept = drained(filled(Spool(tmp_path), *range(100)))
     assert 4 < len(kept) < 20
     assert kept == [0, 1, *range(102 - len(kept), 100)]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from gpulse.agent.logs import startup
-from gpulse.diagnosis.logs.startup_lines import worth_keeping
+from gpulse.diagnosis.logs.startup_lines import select_startup_line
 from tests.agent.reports import facts_of
 from tests.support.vllm_process import IDLE, LISTEN
 
@@ -97,12 +97,12 @@ def test_a_restart_under_a_running_agent_gets_its_own_lines(collector, vllm, log
     ],
 )
 def test_a_line_of_figures_is_kept_as_it_is(line):
-    assert worth_keeping(line) == line
+    assert select_startup_line(line) == line
 
 
 def test_a_json_record_of_figures_keeps_only_its_time_and_message():
     line = '{"timestamp":"2026-12-01T10:00:00Z","user":"mira","fields":{"message":"KV-cache blocks: 9000, size: 1"}}'
-    assert worth_keeping(line) == "2026-12-01T10:00:00Z KV-cache blocks: 9000, size: 1"
+    assert select_startup_line(line) == "2026-12-01T10:00:00Z KV-cache blocks: 9000, size: 1"
 
 
 @pytest.mark.parametrize(
@@ -115,9 +115,9 @@ def test_a_json_record_of_figures_keeps_only_its_time_and_message():
     ],
 )
 def test_a_prompt_cannot_pass_for_one(line):
-    assert worth_keeping(line) is None
+    assert select_startup_line(line) is None
 
 
 def test_a_list_of_settings_keeps_only_those_that_bear_on_memory():
     line = "[t] server_args=ServerArgs(model_path='/m', odd='hunter2', mem_fraction_static=0.8, dtype='auto')"
-    assert worth_keeping(line) == "[t] server_args=ServerArgs(mem_fraction_static=0.8, dtype='auto')"
+    assert select_startup_line(line) == "[t] server_args=ServerArgs(mem_fraction_static=0.8, dtype='auto')"

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from gpulse.agent.errors import AgentError
-from gpulse.agent.optional_sources import Extras
+from gpulse.agent.optional_features import OptionalFeatures
 from gpulse.agent.supervisors import supervision, systemd
 from gpulse.protocol.report_size import report_json
 from tests.agent.reports import engine_of
@@ -100,4 +100,4 @@ def test_a_missing_journalctl_is_said_in_the_report(collector, monkeypatch, tmp_
 @pytest.mark.parametrize("unit", ["", "--merge", "a b"])
 def test_what_is_no_units_name_is_refused(unit):
     with pytest.raises(AgentError, match="--journal-unit"):
-        Extras(journal_units=[unit])
+        OptionalFeatures(journal_units=[unit])

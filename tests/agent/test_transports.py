@@ -12,7 +12,7 @@ import redis
 
 from gpulse.agent.delivery.celery_transport import CeleryTransport
 from gpulse.agent.delivery.http_transport import HttpTransport
-from gpulse.agent.errors import NameTaken, Rejected, TransportError, Unauthorized
+from gpulse.agent.errors import MessageRejected, NodeNameConflict, TransportError, Unauthorized
 from gpulse.protocol.envelope import REPORT_PATH, REPORT_QUEUE, REPORT_TASK, EnrolRequest, Envelope
 from gpulse.protocol.report import Driver, Report
 from gpulse.protocol.report_size import report_json
@@ -33,11 +33,11 @@ def test_a_report_arrives_under_the_servers_path_prefix(server):
     ("status", "on_enrol", "on_report"),
     [
         (307, TransportError, TransportError),
-        (400, TransportError, Rejected),
+        (400, TransportError, MessageRejected),
         (401, Unauthorized, Unauthorized),
         (403, Unauthorized, TransportError),
-        (409, NameTaken, NameTaken),
-        (413, TransportError, Rejected),
+        (409, NodeNameConflict, NodeNameConflict),
+        (413, TransportError, MessageRejected),
         (503, TransportError, TransportError),
     ],
 )

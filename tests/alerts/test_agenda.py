@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 from django.db import OperationalError
 
-from gpulse.alerts.evaluation import agenda
 from gpulse.alerts.evaluation import evaluate as evaluation
+from gpulse.alerts.evaluation import schedule
 from gpulse.alerts.evaluation.evaluate import evaluate
 from gpulse.alerts.models import Incident, PendingAlert, RuleState
 from gpulse.common.sizes import GIB
@@ -21,8 +21,8 @@ def looks(monkeypatch):
     class Onlooker:
         name, waits_for_pending = "onlooker", False
 
-        def evaluate(self, facts):
-            passes.append([node.name for node in facts.picture.nodes])
+        def evaluate(self, context):
+            passes.append([node.name for node in context.snapshot.nodes])
             return {}
 
     passes = []
@@ -41,7 +41,7 @@ def test_quiet_nodes_take_turns_however_their_gauges_move(rig, looks):
     nodes = fleet(rig, 4)
     rig.run(10)
     looks.clear()
-    for step in range(2 * agenda.QUIET_NODE // 10):
+    for step in range(2 * schedule.QUIET_NODE_SECONDS // 10):
         for number, node in enumerate(nodes):
             readings = {"utilization_percent": step, "power_watts": 100 + step, "temperature_celsius": 40 + step}
             node.gpus = [gpu(f"GPU-{number}-0", [process(step, name="train", pid=step)], pcie_width=16, **readings)]
@@ -59,7 +59,7 @@ def test_a_fault_is_seen_with_its_report_and_opens_when_it_has_lasted(rig):
 
 
 def test_more_than_a_pass_can_take_is_left_for_the_next(rig, looks, monkeypatch):
-    monkeypatch.setattr(evaluation, "MOST_A_PASS", 2)
+    monkeypatch.setattr(evaluation, "MAX_PER_PASS", 2)
     fleet(rig, 5)
     rig.run(3, step=1)
     assert looks[:2] == [["n0", "n1"], ["n2", "n3"]]

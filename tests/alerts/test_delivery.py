@@ -67,7 +67,7 @@ def test_a_result_waits_out_a_database_outage():
             raise answer
         return answer
 
-    assert asyncio.run(background.in_database(write)) == "written"
+    assert asyncio.run(background.run_in_database_thread(write)) == "written"
 
 
 def test_a_delivery_lost_with_its_worker_is_claimed_again(rig, hook):
@@ -105,7 +105,7 @@ def later(rig):
 
 
 def test_retries_back_off_obey_retry_after_keep_their_key_and_fill_a_bounded_log(rig, hook, monkeypatch):
-    monkeypatch.setattr("gpulse.alerts.notifications.delivery._MOST_ATTEMPTS_KEPT", 5)
+    monkeypatch.setattr("gpulse.alerts.notifications.delivery._MAX_ATTEMPTS_KEPT", 5)
     fail(rig, "a")
     pauses = []
     for wait in ("", "", "", "120", "soon", "nan", "99999999", "Mon, 01 Jan 2001 00:00:00 GMT", "", ""):

@@ -4,15 +4,15 @@ import pytest
 from django.db import IntegrityError
 
 from endpoints.models import Endpoint
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from gpulse.alerts.models import Incident, Notification
 from gpulse.alerts.notifications import notify
 from gpulse.alerts.receivers.register import save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from gpulse.alerts.rules import RULES
-from gpulse.alerts.rules.base import Facts, thresholds_of
+from gpulse.alerts.rules.base import RuleContext, thresholds_of
 from gpulse.alerts.settings import AlertSettings
-from gpulse.clients.platforms.base import PlatformError, Queue, Snapshot
+from gpulse.clients.platforms.base import PlatformError, PlatformSnapshot, QueueCounts
 from gpulse.core.models import Role
 from tests.support.rig import gpu, process
 
@@ -33,11 +33,11 @@ def test_every_rule_reads_only_the_facts_it_is_given(rig, django_assert_num_quer
     node.gpus = [gpu(processes=[process(79, node.launch(0.99))]), gpu("GPU-1", status="lost")]
     rig.endpoint().freeze()
     rig.endpoint("pods", url=None, kubernetes={"selector": "app=a"}).answer = PlatformError("it is away")
-    rig.endpoint("jobs", url=None, runpod=SERVERLESS).answer = Snapshot(
-        queue=Queue(waiting=0, running=0), form="runpod"
+    rig.endpoint("jobs", url=None, runpod=SERVERLESS).answer = PlatformSnapshot(
+        queue=QueueCounts(waiting=0, running=0), form="runpod"
     )
     rig.run(100)
-    facts = Facts(load_picture(rig.now), AlertSettings())
+    facts = RuleContext(load_snapshot(rig.now), AlertSettings())
     for rule in RULES:
         with django_assert_num_queries(0, info=rule.name):
             assert all(isinstance(subject, str) for subject in rule.evaluate(facts))
@@ -64,7 +64,7 @@ def test_opening_a_new_cause_and_resolving_are_news_but_moving_figures_are_not(r
 
 
 def test_an_incident_is_not_stored_without_its_notification(rig, receiver, monkeypatch):
-    monkeypatch.setattr(notify, "_owe", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(notify, "_enqueue", lambda *arguments: 1 / 0)
     rig.endpoint().close_port()
     rig.run(60)
     assert rig.ever() == []

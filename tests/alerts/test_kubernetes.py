@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpulse.simulator.kubernetes import READY_AT, REPLACED_AT, ModelEndpointScene
+from gpulse.simulator.kubernetes import READY_AT, REPLACED_AT, ModelEndpointScenario
 from tests.support.kubernetes import CUDA_OOM, LOADING, NO_FREE_MEMORY, PROBE, FakeCluster, workload
 from tests.support.rig import gpu, process
 
@@ -121,7 +121,7 @@ def test_no_pods_are_unknown_or_scaled_to_zero_and_a_refusal_is_unknown(rig, clu
 
 
 def test_the_demo_scene_loops_and_then_serves_with_the_advised_setting(rig):
-    scene, began = ModelEndpointScene(), rig.now.timestamp()
+    scene, began = ModelEndpointScenario(), rig.now.timestamp()
     rig.endpoint(url=None, **scene.endpoints[0])
     for second in (0, 40, 50):
         scene.advance(second, began + second)

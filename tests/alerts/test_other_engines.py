@@ -1,6 +1,6 @@
 import pytest
 
-from gpulse.clients.health_check import Identity
+from gpulse.clients.health_check import ServerIdentity
 from tests.support.rig import gpu, process
 
 VGPU = {"total_mib": 24576, "reserved_mib": 2949}
@@ -67,7 +67,7 @@ def test_a_vllm_beside_them_is_still_judged(rig, node):
     assert rig.ever() == [("memory-mismatch", "will-not-restart")]
 
 
-@pytest.mark.parametrize("identity", [None, Identity(engine="sglang", version="0.9.5")])
+@pytest.mark.parametrize("identity", [None, ServerIdentity(engine="sglang", version="0.9.5")])
 @pytest.mark.parametrize(
     ("launch", "snippets"),
     [

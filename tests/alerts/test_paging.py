@@ -7,7 +7,7 @@ import pytest
 from gpulse.alerts.matchers import MaintenanceWindow
 from gpulse.alerts.models import Incident, Notification, Receiver, Severity, Silence
 from gpulse.alerts.rules import RULES
-from gpulse.alerts.rules.base import Finding
+from gpulse.alerts.rules.base import AlertFinding
 from gpulse.clients.health_check import Health
 from gpulse.core import heartbeats
 from gpulse.protocol import report as schema
@@ -302,7 +302,7 @@ def test_after_our_own_outage_nothing_counts_as_having_lasted_through_it(rig):
 
 
 def test_a_finding_that_cannot_be_stored_holds_up_no_other_rules(rig, monkeypatch):
-    unstorable = Finding("odd", Severity.CRITICAL, "", [], "", figures={"figure": object()})
+    unstorable = AlertFinding("odd", Severity.CRITICAL, "", [], "", figures={"figure": object()})
     monkeypatch.setattr(RULES[1], "evaluate", lambda facts: {"subject": unstorable})
     rig.endpoint().close_port()
     rig.run(60, step=20)

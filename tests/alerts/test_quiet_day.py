@@ -1,7 +1,7 @@
 """The day of tools/perf/quiet_day.py, with one busy spell and longer steps."""
 
 from endpoints.models import Endpoint
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from gpulse.alerts.models import Incident
 from tests.support.kubernetes import FakeCluster
 from tests.support.quiet_day import NODES, SHARED_ENDPOINTS, Day, WatchfulRig
@@ -15,7 +15,7 @@ def test_a_healthy_fleet_pages_nobody_and_a_node_with_four_endpoints_pages_once(
     day.calm(1200)
     assert [page.payload["summary"] for page in day.pages] == []
     assert Incident.objects.filter(cause="deliberate").exists()
-    assert len(load_picture(rig.now).nodes) == NODES
+    assert len(load_snapshot(rig.now).nodes) == NODES
 
     day.outage()
     day.calm(1200)

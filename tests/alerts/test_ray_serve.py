@@ -1,6 +1,6 @@
 import pytest
 
-from gpulse.simulator import ray_answers as ray
+from gpulse.simulator import ray_responses as ray
 from tests.support.ray_serve import ADDRESS, ENGINE, MODEL, PATH, RayDashboard
 from tests.support.rig import gpu, process
 

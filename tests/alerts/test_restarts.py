@@ -4,7 +4,7 @@ import pytest
 
 from gpulse.clients.health_check import Health
 from gpulse.common.sizes import GIB
-from gpulse.protocol.report import CardBefore
+from gpulse.protocol.report import GpuBeforeExit
 from tests.diagnosis.samples import STATS, WRAPPER
 from tests.support.rig import gpu, process
 
@@ -31,7 +31,7 @@ def scene(rig):
 
 def test_a_cuda_oom_opens_at_once_with_the_log_and_who_held_the_card(rig, scene):
     holders = [process(70, scene.engine), process(8, name="python train.py", pid=7)]
-    scene.crash(log_lines=[CUDA_OOM, "Shutting down"], cards=[CardBefore(uuid="GPU-0", processes=holders)])
+    scene.crash(log_lines=[CUDA_OOM, "Shutting down"], cards=[GpuBeforeExit(uuid="GPU-0", processes=holders)])
     rig.run(5)
     [incident] = rig.open()
     assert (incident.rule, incident.cause, incident.endpoint, incident.gpu) == (

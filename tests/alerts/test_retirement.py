@@ -1,6 +1,6 @@
 import pytest
 
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from fleet import enrolment
 from fleet.cached_rows import all_gpus
 from gpulse.alerts.models import Notification, Receiver
@@ -10,7 +10,7 @@ from tests.support.rig import gpu, process
 
 
 def shown(rig):
-    return [node.name for node in load_picture(rig.now).nodes]
+    return [node.name for node in load_snapshot(rig.now).nodes]
 
 
 @pytest.fixture

@@ -3,12 +3,12 @@
 import pytest
 
 from endpoints.models import Endpoint
-from endpoints.observations.traffic import OwnTraffic
+from endpoints.observations.traffic import ProbeTraffic
 from endpoints.observations.traffic_buckets import with_reading
 from gpulse.alerts.models import RuleState
 from gpulse.clients.engines.vllm import parse_metrics
-from gpulse.clients.generation_probe import Generation, Outcome
-from gpulse.clients.metrics import Load, Metrics
+from gpulse.clients.generation_probe import Generation, ProbeOutcome
+from gpulse.clients.metrics import Metrics, SchedulerMetrics
 from gpulse.dashboard.forms.endpoint import EndpointForm
 from tests.support.busy_server import BusyServer
 
@@ -133,7 +133,7 @@ def test_a_few_errors_a_blip_or_too_few_requests_open_nothing(rig, share, length
 def test_where_the_engine_counts_no_errors_our_probes_stand_in(rig):
     server = rig.endpoint(interval=60, probe_interval=60)
     for minute in range(25):
-        server.probe_outcome = Outcome.ANSWERED if minute % 3 else Outcome.FAILED
+        server.probe_outcome = ProbeOutcome.ANSWERED if minute % 3 else ProbeOutcome.FAILED
         minutes(rig, 1)
     assert rig.ever() == [("error-rate", "requests-fail")]
 
@@ -147,8 +147,8 @@ def test_aborts_and_bad_requests_are_not_counted_as_errors():
 
 
 def test_our_own_failed_probe_is_not_a_users_error(rig):
-    own = OwnTraffic().ending(Generation(outcome=Outcome.FAILED), rig.now)
-    earlier, later = (Metrics(loads={"0": Load(failed=count, server_errors=count)}) for count in (0, 1))
+    own = ProbeTraffic().ending(Generation(outcome=ProbeOutcome.FAILED), rig.now)
+    earlier, later = (Metrics(loads={"0": SchedulerMetrics(failed=count, server_errors=count)}) for count in (0, 1))
     assert with_reading([], earlier, later, own, 10, rig.now)[0].sums == {"failed": 0}
 
 

@@ -2,9 +2,9 @@ from datetime import timedelta
 
 import pytest
 
-from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.generation_probe import ProbeOutcome
 from gpulse.clients.health_check import Health
-from gpulse.clients.metrics import Load
+from gpulse.clients.metrics import SchedulerMetrics
 from tests.support.rig import gpu, process
 
 
@@ -36,7 +36,7 @@ def test_a_long_freeze_is_one_incident(rig):
 
 def test_lasting_waiting_with_progress_is_saturated_even_when_our_probe_times_out(rig):
     server = busy(rig.endpoint(), waiting=30)
-    server.probe_outcome = Outcome.UNANSWERED
+    server.probe_outcome = ProbeOutcome.UNANSWERED
     rig.run(15)
     assert rig.state() == "serving"
     rig.run(300)
@@ -45,7 +45,7 @@ def test_lasting_waiting_with_progress_is_saturated_even_when_our_probe_times_ou
 
 def test_a_probe_that_timed_out_in_the_queue_is_not_held_against_the_idle_engine_afterwards(rig):
     server = busy(rig.endpoint(probe_interval="10m"), waiting=30)
-    server.probe_outcome = Outcome.UNANSWERED
+    server.probe_outcome = ProbeOutcome.UNANSWERED
     rig.run(100)
     server.running = server.waiting = server.tokens_per_second = 0
     rig.run(300)
@@ -62,7 +62,7 @@ def test_the_first_request_after_a_long_idle_spell_gets_the_whole_wait(rig):
 @pytest.mark.parametrize("has_metrics", [True, False])
 def test_a_refused_probe_is_never_stuck(rig, has_metrics):
     server = rig.endpoint()
-    server.probe_outcome, server.has_metrics = Outcome.REFUSED, has_metrics
+    server.probe_outcome, server.has_metrics = ProbeOutcome.REFUSED, has_metrics
     rig.run(300)
     assert (rig.state(), rig.ever(), "refused" in rig.view().row.state_reason) == ("serving", [], True)
 
@@ -128,7 +128,10 @@ def test_editing_the_endpoint_does_not_resolve_it(rig):
 def test_one_hung_data_parallel_engine_is_found_while_the_other_answers(rig):
     server = rig.endpoint()
     for tokens in range(10):
-        loads = {"0": Load(running=1, generation_tokens=tokens), "1": Load(running=3, generation_tokens=7)}
+        loads = {
+            "0": SchedulerMetrics(running=1, generation_tokens=tokens),
+            "1": SchedulerMetrics(running=3, generation_tokens=7),
+        }
         server.metrics_fields = {"loads": loads}
         rig.run(10)
     assert "engine 1" in rig.open()[0].summary

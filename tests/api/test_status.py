@@ -5,7 +5,7 @@ import pytest
 
 from gpulse.alerts.models import Incident
 from gpulse.cli import export, status
-from gpulse.clients.http import Answer
+from gpulse.clients.http import Response
 from gpulse.common.errors import InputError
 
 
@@ -15,12 +15,12 @@ def run(admin, monkeypatch, capsys):
 
     def ask(server, method, route, needs):
         answer = admin.generic(method, f"/api/v1/{route}")
-        return Answer(answer.status_code, answer.content)
+        return Response(answer.status_code, answer.content)
 
     def run(each_gpu=False, as_json=False):
         return status.run("monitor", each_gpu=each_gpu, as_json=as_json), capsys.readouterr().out
 
-    monkeypatch.setattr(status, "ask", ask)
+    monkeypatch.setattr(status, "call_api", ask)
     return run
 
 
@@ -53,7 +53,7 @@ def test_alerts_that_reach_nobody_are_no_clean_bill_of_health(run, monkeypatch):
 
 def test_another_kind_of_server_is_not_taken_for_gpulse(monkeypatch):
     for command in (status, export):
-        monkeypatch.setattr(command, "ask", lambda *_, **__: Answer(200, b"<html>"))
+        monkeypatch.setattr(command, "ask", lambda *_, **__: Response(200, b"<html>"))
     with pytest.raises(InputError, match="not as gpulse"):
         status.run("proxy", each_gpu=False, as_json=False)
     with pytest.raises(InputError, match="not as gpulse"):

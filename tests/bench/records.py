@@ -2,23 +2,23 @@
 
 from array import array
 
-from gpulse.bench.exchange import Exchange
-from gpulse.bench.figures import figures
 from gpulse.bench.load import Batch
 from gpulse.bench.plan import Plan
+from gpulse.bench.request_record import RequestRecord
 from gpulse.bench.result import Result
+from gpulse.bench.stats import result_fields
 
 
 def answered(sent_at, *chunk_times, tokens=None, due_at=None, **fields):
     tokens = tokens or len(chunk_times)
     times = (sent_at if due_at is None else due_at, sent_at, sent_at, chunk_times[-1], array("d", chunk_times))
-    return Exchange(
+    return RequestRecord(
         10, tokens, *times, **{"prompt_tokens": 10, "completion_tokens": tokens, "succeeded": True} | fields
     )
 
 
 def failed(at, error):
-    return Exchange(10, 10, at, at, at, at, error=error)
+    return RequestRecord(10, 10, at, at, at, at, error=error)
 
 
 def batch_of(exchanges, **fields):
@@ -28,4 +28,4 @@ def batch_of(exchanges, **fields):
 
 
 def result_of(batch, plan=None):
-    return Result(**figures(batch, plan or Plan()))
+    return Result(**result_fields(batch, plan or Plan()))

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gpulse.bench.exchange import BadAnswer, EventReader, Exchange
+from gpulse.bench.request_record import BadResponse, RequestRecord, TokenTimer
 from tests.support.scripted_server import recorded
 from tests.support.shared import shared_files
 
@@ -23,8 +23,8 @@ def usage(tokens):
 
 def read(*pieces):
     """Piece n arrives at second n."""
-    exchange = Exchange(5, 5)
-    reader = EventReader(exchange, keep_text=True)
+    exchange = RequestRecord(5, 5)
+    reader = TokenTimer(exchange, keep_text=True)
     for second, piece in enumerate(pieces, start=1):
         reader.feed(piece, second)
     reader.finish(len(pieces))
@@ -75,7 +75,7 @@ def test_events_may_be_split_anywhere_and_end_in_crlf():
     ],
 )
 def test_a_200_can_be_a_failure(pieces, error):
-    with pytest.raises(BadAnswer, match=error):
+    with pytest.raises(BadResponse, match=error):
         read(*pieces)
 
 

@@ -6,7 +6,7 @@ from statistics import fmean, pstdev
 import pytest
 
 from gpulse.bench.arrivals import arrivals
-from gpulse.bench.cautions import cautions
+from gpulse.bench.caveats import result_warnings
 from gpulse.bench.cli.text import run_lines
 from gpulse.bench.files import result_document
 from gpulse.bench.plan import Objective, Plan, RampUp
@@ -69,7 +69,9 @@ def test_errors_that_differ_in_a_number_are_one():
 )
 def test_a_doubtful_result_says_why(request_fields, batch_fields, plan_fields, warning):
     batch, plan = batch_of([answered(1, 1.5, 2, **request_fields)] * 100, **batch_fields), Plan(**plan_fields)
-    assert [warning in found for found in cautions(result_of(batch, plan), batch, plan)] == [True] * bool(warning)
+    assert [warning in found for found in result_warnings(result_of(batch, plan), batch, plan)] == [True] * bool(
+        warning
+    )
 
 
 @pytest.mark.parametrize(("burstiness", "variation"), [(0.25, 2), (1, 1), (None, 0)])

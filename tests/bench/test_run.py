@@ -5,7 +5,7 @@ import pytest
 
 from gpulse.bench import network
 from gpulse.bench.errors import CannotStart
-from gpulse.bench.plan import Objective, Plan, Search
+from gpulse.bench.plan import Objective, Plan, SweepSettings
 from gpulse.bench.run import run
 from gpulse.clients import http
 from gpulse.clients.access import NO_ACCESS, Access
@@ -56,7 +56,7 @@ def test_nothing_limits_the_connections_and_stopping_keeps_what_there_is():
 
 
 def test_a_sweep_runs_each_rate_with_new_prompts():
-    search = Search(start_rate=100, max_rate=200, step_seconds=0.1, least_prompts=8, max_steps=2)
+    search = SweepSettings(start_rate=100, max_rate=200, step_seconds=0.1, least_prompts=8, max_steps=2)
     with TimedServer() as server:
         sweep = measure(server.url, sweep=search, goodput=Objective(ttft_ms=60_000), seed=1)
     assert (len(sweep.steps), sweep.steps[0].result.completed) == (2, 10)

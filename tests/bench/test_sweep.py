@@ -7,7 +7,7 @@ import pytest
 
 from gpulse.bench import sweep
 from gpulse.bench.arrivals import arrivals
-from gpulse.bench.plan import Objective, Plan, Search
+from gpulse.bench.plan import Objective, Plan, SweepSettings
 from tests.bench.records import answered, batch_of, failed, result_of
 
 LAX = Objective(ttft_ms=600_000)
@@ -23,13 +23,13 @@ def queued(moments):
 
 
 def judged(rate, exchanges, objective, search=None):
-    return sweep.judge(rate, result_of(batch_of(exchanges)), exchanges, objective, search or Search())
+    return sweep.evaluate_step(rate, result_of(batch_of(exchanges)), exchanges, objective, search or SweepSettings())
 
 
 def swept(objective, serve=queued, seed=0, **settings):
-    search, steps, random = Search(**settings), [], Random(seed)
+    search, steps, random = SweepSettings(**settings), [], Random(seed)
     while rate := sweep.next_rate(steps, search):
-        plan = Plan(request_rate=rate, num_prompts=sweep.prompts_of_step(rate, steps, search))
+        plan = Plan(request_rate=rate, num_prompts=sweep.prompts_for_step(rate, steps, search))
         steps.append(judged(rate, serve(arrivals(plan, random)), objective, search))
     best = max((step.rate for step in steps if step.passed), default=None)
     return best, *sweep.conclude(steps, objective, search, stopped=False), steps
@@ -77,9 +77,9 @@ def test_a_server_that_fails_everything_gets_one_step():
 def test_a_limit_of_the_clients_is_not_called_the_servers():
     good, bad = judged(1, queued(range(20)), LAX), judged(2, [failed(1, "no")], LAX)
     bad = bad.model_copy(update={"result": bad.result.model_copy(update={"client_limited": True})})
-    assert sweep.conclude([good, bad], LAX, Search(), stopped=False)[0] == "client-limited"
+    assert sweep.conclude([good, bad], LAX, SweepSettings(), stopped=False)[0] == "client-limited"
 
 
 def test_slow_requests_lengthen_a_step():
     step = judged(1, [answered(second, second + 1, second + 20) for second in range(30)], LAX)
-    assert sweep.prompts_of_step(2, [step], Search()) == 2 * 80
+    assert sweep.prompts_for_step(2, [step], SweepSettings()) == 2 * 80

@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from gpulse.capacity.benchmarks.measured import MeasuredSweep
-from gpulse.capacity.load import Load
+from gpulse.capacity.benchmarks.queries import MeasuredSweep
+from gpulse.capacity.load import LoadHistory
 
 A_DAY = 144
 MONDAY = datetime(2025, 3, 3, tzinfo=UTC)
@@ -20,7 +20,7 @@ def daily(peaks, busiest_hour=14):
 
 def load_of(requests, *, replicas=1, waiting=0.0, **fields):
     ones = np.where(np.isfinite(requests), 1, np.nan)
-    load = Load(
+    load = LoadHistory(
         start_ms=int(MONDAY.timestamp() * 1000),
         requests_per_second=requests,
         prompt_tokens_per_second=1000 * requests,

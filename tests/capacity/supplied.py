@@ -2,8 +2,8 @@
 
 from datetime import timedelta
 
-from endpoints.snapshot import load_picture
-from gpulse.capacity.supply.gpus import classify
+from endpoints.snapshot import load_snapshot
+from gpulse.capacity.allocation.classify import classify_gpus
 from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
 
@@ -39,7 +39,7 @@ def report_with(node, **fields):
 
 
 def cards(rig, idle_after_seconds=30):
-    return classify(load_picture(rig.now), timedelta(seconds=idle_after_seconds))
+    return classify_gpus(load_snapshot(rig.now), timedelta(seconds=idle_after_seconds))
 
 
 def uses(rig, idle_after_seconds=30):

@@ -6,10 +6,10 @@ from django.utils import timezone
 
 from endpoints.history import queue_series
 from endpoints.models import Endpoint
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from gpulse.capacity.cost import holdings
 from gpulse.capacity.cost.prices import Prices
-from gpulse.capacity.cost.report import cost_of
+from gpulse.capacity.cost.report import cost_report
 from gpulse.common.errors import InputError
 from gpulse.core.models import Role, Sample
 from gpulse.core.timeseries import store
@@ -24,11 +24,11 @@ A_DOLLAR_A_SECOND = Prices(rates=[{"gpu": "H100", "per_hour": 3600}])
 def watch(rig, seconds):
     for _ in range(seconds // 30):
         rig.run(30, 30)
-        holdings.record(load_picture(rig.now))
+        holdings.record(load_snapshot(rig.now))
 
 
 def cost(rig, prices=A_DOLLAR_A_SECOND, hours=3):
-    return cost_of(load_picture(rig.now), prices, timedelta(hours=hours))
+    return cost_report(load_snapshot(rig.now), prices, timedelta(hours=hours))
 
 
 def by_name(bills, *fields):
@@ -105,7 +105,9 @@ def test_history_from_before_any_note_is_estimated_and_its_gaps_are_left_out(rig
         store.add(
             [store.sample(series, rig.now - timedelta(minutes=minutes), {"up": 1000, "tokens_per_second": tenths})]
         )
-    [bill] = cost_of(load_picture(rig.now - timedelta(minutes=15)), A_DOLLAR_A_SECOND, timedelta(hours=1)).endpoints
+    [bill] = cost_report(
+        load_snapshot(rig.now - timedelta(minutes=15)), A_DOLLAR_A_SECOND, timedelta(hours=1)
+    ).endpoints
     assert (bill.spend, bill.idle_spend, bill.estimated_hours) == (2400, 1200, bill.hours)
     assert (bill.output_tokens, bill.per_million_output_tokens) == (60_000, 40_000)
 
@@ -147,7 +149,7 @@ def test_prices_are_set_by_the_file_the_api_and_the_form(db, as_role, tmp_path):
 
 
 def test_a_large_fleet_is_noted_less_often_and_billed_the_same(rig, monkeypatch):
-    monkeypatch.setattr(holdings, "CARDS_A_NOTE", 1)
+    monkeypatch.setattr(holdings, "GPUS_PER_INTERVAL", 1)
     node_with(rig, 8)
     for _ in range(25):
         rig.run(30, 30)

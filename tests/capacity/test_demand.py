@@ -3,9 +3,9 @@ from datetime import date, timedelta
 import numpy as np
 import pytest
 
-from gpulse.capacity.demand.answer import Question
-from gpulse.capacity.demand.assess import Subject, assess
-from gpulse.capacity.demand.detail import detail
+from gpulse.capacity.forecast.detail import forecast_detail
+from gpulse.capacity.forecast.endpoint import ForecastInputs, forecast_endpoint
+from gpulse.capacity.forecast.schemas import ForecastQuery
 from tests.capacity.loads import A_DAY, MONDAY, daily, load_of, sweep_of
 
 FLAT, GROWING = daily([10.0] * 28), daily(10 + 0.2 * np.arange(28))
@@ -13,11 +13,11 @@ CLIPPED = {"requests": np.minimum(FLAT, 8), "waiting": np.where(FLAT > 8, 20.0, 
 
 
 def told(load, question=None, **known):
-    return assess(Subject("chat", load, **known), question or Question())
+    return forecast_endpoint(ForecastInputs("chat", load, **known), question or ForecastQuery())
 
 
 def test_a_sweep_gives_the_capacity_the_date_and_the_replicas_for_a_target():
-    demand = told(load_of(GROWING, replicas=2), Question(target=50), replicas=2, sweep=sweep_of(30, replicas=3))
+    demand = told(load_of(GROWING, replicas=2), ForecastQuery(target=50), replicas=2, sweep=sweep_of(30, replicas=3))
     assert (demand.capacity_per_replica.basis, round(demand.capacity), demand.replicas_needed) == ("sweep", 20, 7)
     assert demand.run_out.earliest <= date(2025, 3, 3) + timedelta(days=50) <= demand.run_out.latest
     assert demand.backtest.error_percent < demand.backtest.naive_error_percent
@@ -80,7 +80,7 @@ def test_neither_a_hang_nor_a_burst_is_saturation():
     ],
 )
 def test_without_a_forecast_it_says_why(values, status):
-    demand = detail(Subject("chat", load_of(values)), Question())
+    demand = forecast_detail(ForecastInputs("chat", load_of(values)), ForecastQuery())
     assert (demand.run_out.status, demand.forecast_days) == (status, [])
 
 
@@ -94,6 +94,6 @@ def test_an_engine_that_counts_no_requests_is_planned_in_tokens():
 def test_erratic_history_gives_only_finite_figures(seed):
     random = np.random.default_rng(seed)
     peaks = random.choice([0, np.nan, 0.001, 1, 1, 1e9], 40) * random.uniform(0.5, 1, 40)
-    text = repr(detail(Subject("chat", load_of(daily(peaks)), sweep=sweep_of(5)), Question()))
+    text = repr(forecast_detail(ForecastInputs("chat", load_of(daily(peaks)), sweep=sweep_of(5)), ForecastQuery()))
     assert "=nan" not in text
     assert "=inf" not in text

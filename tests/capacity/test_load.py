@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from endpoints.history import CHECK_FIELDS, QUEUE_FIELDS, queue_series
-from endpoints.history_import.file import read_past
-from endpoints.history_import.store import import_past
+from endpoints.history_import.file import parse_history
+from endpoints.history_import.store import store_history
 from endpoints.models import Endpoint
 from gpulse.capacity.load import load_of, loads_of
 from gpulse.capacity.models import Run, RunState
@@ -81,7 +81,7 @@ def test_an_import_fills_only_what_was_not_measured(endpoint):
     record(series := replica(endpoint), range(10), up=1, requests_per_second=2)
     record(series, range(10, 20), up=0)
     past = b"time,requests_per_second,replicas\n2025-03-03T00:30Z,9,0.5\n2025-03-03T01:00Z,7,1"
-    import_past(endpoint, read_past(past), MONDAY + timedelta(hours=1))
+    store_history(endpoint, parse_history(past), MONDAY + timedelta(hours=1))
     load = load_of(endpoint, MONDAY, MONDAY + timedelta(minutes=70))
     assert load.requests_per_second.tolist() == [2, UNKNOWN, 9, 7, 7, 7, UNKNOWN]
 

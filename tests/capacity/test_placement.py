@@ -3,9 +3,9 @@ import json
 import pytest
 from django.utils import timezone
 
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from gpulse.capacity.placement import request
-from gpulse.capacity.placement.search import Room, more_replicas
+from gpulse.capacity.placement.search import PlacementSearch, more_replicas
 from gpulse.core.models import Role
 from gpulse.protocol import report as schema
 from tests.capacity.supplied import node_with, put, report_with, serve
@@ -90,12 +90,12 @@ def test_more_replicas_of_an_endpoint_go_by_its_model_or_else_by_its_cards(rig):
     serve(rig, node, [0], "known", flags=SHORT, facts=FACTS), serve(rig, node, [1], "opaque")
     rig.endpoint("remote", "http://far:8000")
     rig.run(20, 10)
-    picture = load_picture(rig.now)
+    picture = load_snapshot(rig.now)
     known, opaque, remote = picture.endpoints
     assert [place.node for place in more_replicas(known, picture).places] == ["gpu-1"] * 3 + ["l40s"]
     assert [place.node for place in more_replicas(opaque, picture).places] == ["gpu-1"] * 3
     assert more_replicas(known, picture, without_nodes=["gpu-1"]).starts == 1
-    assert Room(picture).more_replicas(opaque, without_gpus=["GPU-gpu-1-2"]).starts == 2
+    assert PlacementSearch(picture).more_replicas(opaque, without_gpus=["GPU-gpu-1-2"]).starts == 2
     assert more_replicas(remote, picture).starts is None
 
 
@@ -120,12 +120,12 @@ def test_the_quick_searches_find_what_the_full_one_does(rig, monkeypatch, cards,
     for index, gib in enumerate((70, 5, 71, 72, 10, 73, 74, 75)):
         put(crowded, index, process(gib, name="python", pid=index + 1))
     rig.run(20, 10)
-    room = Room(picture := load_picture(rig.now))
+    room = PlacementSearch(picture := load_snapshot(rig.now))
     calls, predict = [], request.predict
     monkeypatch.setattr(request, "predict", lambda scenario: calls.append(1) or predict(scenario))
     full = room.more_replicas(picture.endpoints[0]).places
     assert len(calls) <= 6  # of ten situations: none is tried that is fuller than one that failed
     assert sum(place.node == "gpu-2" for place in full) == shared
-    assert room.places(room.wish_like(picture.endpoints[0])) == full
-    assert list(room.empty_places(room.wish_like(picture.endpoints[0]))) == full[:empty]
+    assert room.places(room.request_like(picture.endpoints[0])) == full
+    assert list(room.empty_placements(room.request_like(picture.endpoints[0]))) == full[:empty]
     assert {place.node for place in full[:empty]} == {"gpu-3"}

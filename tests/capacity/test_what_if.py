@@ -1,15 +1,15 @@
 import pytest
 
-from gpulse.capacity.demand.answer import Capacity
-from gpulse.capacity.what_if.answer import Scenario
-from gpulse.capacity.what_if.outcome import Seat, Standing, outcome_of
+from gpulse.capacity.forecast.schemas import ReplicaCapacity
+from gpulse.capacity.what_if.impact import EndpointBaseline, ReplicaLocation, impact_of
+from gpulse.capacity.what_if.schemas import WhatIfScenario
 
-SWEPT = Capacity(basis="sweep", low=10, expected=10, high=10, explanation="")
+SWEPT = ReplicaCapacity(basis="sweep", low=10, expected=10, high=10, explanation="")
 FLOOR = SWEPT.model_copy(update={"basis": type(SWEPT.basis).AT_LEAST})
 
 
 def seats(*nodes, **fields):
-    return [Seat(frozenset(names), **fields) for names in nodes]
+    return [ReplicaLocation(frozenset(names), **fields) for names in nodes]
 
 
 @pytest.mark.parametrize(
@@ -31,5 +31,7 @@ def seats(*nodes, **fields):
 )
 def test_an_endpoint_in_a_scenario(placed, known, asked, expected):
     known = {"peak": 12, "capacity": SWEPT} | known
-    found = outcome_of(Standing("chat", sum(seat.serves for seat in placed), placed, **known), Scenario(**asked))
+    found = impact_of(
+        EndpointBaseline("chat", sum(seat.serves for seat in placed), placed, **known), WhatIfScenario(**asked)
+    )
     assert (found.verdict, found.replicas_left, found.replicas_to_add, found.replicas_to_add_at_most) == expected

@@ -10,8 +10,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from gpulse.clients.access import Access, checked_ca
-from gpulse.clients.generation_probe import CHAT_PATH, Outcome, generate
+from gpulse.clients.access import Access, validate_ca
+from gpulse.clients.generation_probe import CHAT_PATH, ProbeOutcome, generate
 from gpulse.clients.health_check import Health, check_server
 from gpulse.clients.http import Fault
 from tests.support.scripted_server import ScriptedServer, recorded_vllm
@@ -56,9 +56,9 @@ def check(server, access, **options):
 
 @pytest.mark.parametrize("ca", [ROOT.pem, TEAM.pem, TEAM.with_key.replace("\n", " ")], ids=["root", "team", "pasted"])
 def test_checks_and_probes_trust_the_given_ca_and_carry_the_extra_headers(serve, ca):
-    server, access = serve(), Access("key", {"X-Tenant": "search"}, checked_ca(ca))
+    server, access = serve(), Access("key", {"X-Tenant": "search"}, validate_ca(ca))
     assert check(server, access).metrics
-    assert asyncio.run(generate(server.url, "m", access=access, deadline_seconds=10)).outcome == Outcome.ANSWERED
+    assert asyncio.run(generate(server.url, "m", access=access, deadline_seconds=10)).outcome == ProbeOutcome.ANSWERED
     assert {(one.headers["Authorization"], one.headers["X-Tenant"]) for one in server.requests} == {
         ("Bearer key", "search")
     }

@@ -1,10 +1,10 @@
 import pytest
 
-from gpulse.clients.generation_probe import EMBEDDINGS_PATH, Outcome, Question
-from gpulse.clients.output_checks import Flaw, Reply
+from gpulse.clients.generation_probe import EMBEDDINGS_PATH, ProbeOutcome, ProbePrompt
+from gpulse.clients.output_checks import ModelOutput, OutputFlaw
 from tests.clients.test_generation import DONE, event, probe
 
-PARIS = Question("The capital of France?", "Paris")
+PARIS = ProbePrompt("The capital of France?", "Paris")
 
 
 def says(*pieces, finish="stop", thinking=()):
@@ -18,8 +18,8 @@ def says(*pieces, finish="stop", thinking=()):
     ["!!!!!!!!", "Sure!!!!!!!", "GGGGGGGG", "the " * 8, "\ufffd" * 8, "<unk>" * 8, "\0" * 8, "1, 2" + " and so" * 40],
 )
 def test_a_model_that_is_stuck_on_a_token_is_degenerate(text):
-    assert Reply(text, tokens=8).degenerate_part
-    assert Reply("", reasoning=text, tokens=8).degenerate_part
+    assert ModelOutput(text, tokens=8).degenerate_part
+    assert ModelOutput("", reasoning=text, tokens=8).degenerate_part
 
 
 @pytest.mark.parametrize(
@@ -40,34 +40,34 @@ def test_a_model_that_is_stuck_on_a_token_is_degenerate(text):
     ],
 )
 def test_ordinary_text_is_not(text):
-    assert not Reply(text, tokens=8).degenerate_part
+    assert not ModelOutput(text, tokens=8).degenerate_part
 
 
 def test_a_rule_in_few_tokens_or_a_repeat_that_ends_by_itself_is_not_either():
-    assert not Reply("-" * 32, tokens=2).degenerate_part
-    assert not Reply("la " * 8, tokens=8, has_ended=True).degenerate_part
+    assert not ModelOutput("-" * 32, tokens=2).degenerate_part
+    assert not ModelOutput("la " * 8, tokens=8, has_ended=True).degenerate_part
 
 
 @pytest.mark.parametrize(
     ("answer", "flaw"),
     [
         (says("It is ", "PA", "RIS."), None),
-        (says("Lyon"), Flaw.WRONG_ANSWER),
-        (says(), Flaw.WRONG_ANSWER),
-        (says("Lyon", thinking=["Paris?"]), Flaw.WRONG_ANSWER),
-        (says("<think>Paris?</think>", "Lyon"), Flaw.WRONG_ANSWER),
-        (says("Well, there are many", finish="length"), Flaw.WRONG_ANSWER),
+        (says("Lyon"), OutputFlaw.WRONG_ANSWER),
+        (says(), OutputFlaw.WRONG_ANSWER),
+        (says("Lyon", thinking=["Paris?"]), OutputFlaw.WRONG_ANSWER),
+        (says("<think>Paris?</think>", "Lyon"), OutputFlaw.WRONG_ANSWER),
+        (says("Well, there are many", finish="length"), OutputFlaw.WRONG_ANSWER),
         (says(thinking=["Let me see"], finish="length"), None),
         (says("It is", thinking=["Let me see"], finish="length"), None),
         (says("<think>", "Let me see", finish="length"), None),
         (says(finish="length"), None),
-        (says("Paris", *"!" * 20, finish="length"), Flaw.DEGENERATE),
-        ({"choices": [{"message": {"content": "Lyon"}, "finish_reason": "stop"}]}, Flaw.WRONG_ANSWER),
+        (says("Paris", *"!" * 20, finish="length"), OutputFlaw.DEGENERATE),
+        ({"choices": [{"message": {"content": "Lyon"}, "finish_reason": "stop"}]}, OutputFlaw.WRONG_ANSWER),
     ],
 )
 def test_only_the_answer_is_checked_and_running_out_of_tokens_while_thinking_is_not_wrong(answer, flaw):
     result, server = probe(answer, question=PARIS)
-    assert (result.outcome, result.flaw) == (Outcome.ANSWERED, flaw)
+    assert (result.outcome, result.flaw) == (ProbeOutcome.ANSWERED, flaw)
     assert server.requests[0].body["messages"][0]["content"] == PARIS.prompt
 
 
@@ -81,12 +81,12 @@ def test_a_wrong_answer_is_kept_as_one_short_line_without_our_key_and_a_right_on
     ("answer", "flaw"),
     [
         ({"data": [{"embedding": [0.0123456789012345] * 8192}]}, None),
-        ('{"data": [{"embedding": [0.1, NaN]}]}', Flaw.DEGENERATE),
-        ({"data": [{"embedding": [None, None]}]}, Flaw.DEGENERATE),
-        ({"data": [{"embedding": [0.0, 0.0]}]}, Flaw.DEGENERATE),
-        ((500, {"error": {"message": "json: unsupported value: NaN"}}), Flaw.DEGENERATE),
+        ('{"data": [{"embedding": [0.1, NaN]}]}', OutputFlaw.DEGENERATE),
+        ({"data": [{"embedding": [None, None]}]}, OutputFlaw.DEGENERATE),
+        ({"data": [{"embedding": [0.0, 0.0]}]}, OutputFlaw.DEGENERATE),
+        ((500, {"error": {"message": "json: unsupported value: NaN"}}), OutputFlaw.DEGENERATE),
     ],
 )
 def test_an_embedding_must_be_numbers_and_is_not_searched_for_the_expected_text(answer, flaw):
     result, _ = probe((404, ""), question=PARIS, **{EMBEDDINGS_PATH: answer})
-    assert (result.outcome, result.path, result.flaw) == (Outcome.ANSWERED, EMBEDDINGS_PATH, flaw)
+    assert (result.outcome, result.path, result.flaw) == (ProbeOutcome.ANSWERED, EMBEDDINGS_PATH, flaw)

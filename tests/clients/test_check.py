@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from gpulse.clients.health_check import Health, Identity, check_server
+from gpulse.clients.health_check import Health, ServerIdentity, check_server
 from tests.support.scripted_server import HANG, ScriptedServer, recorded, recorded_vllm
 
 LITELLM = {"/v1/models": recorded("v1-models.json"), "/health/liveliness": '"I\'m alive!"', "/health": "paid"}
@@ -25,12 +25,14 @@ def test_a_gateway_that_hides_its_model_list_is_not_asked_for_its_health_either(
 
 
 def test_vllm_is_recognised_behind_an_api_key_or_without_metrics():
-    assert check(recorded_vllm() | {"/v1/models": (401, "")})[0].identity == Identity(engine="vllm", version="0.32.0")
+    assert check(recorded_vllm() | {"/v1/models": (401, "")})[0].identity == ServerIdentity(
+        engine="vllm", version="0.32.0"
+    )
     assert check(recorded_vllm() | {"/metrics": (404, "")})[0].identity.engine == "vllm"
 
 
 def test_a_known_server_is_asked_only_for_health_and_metrics():
-    result, server = check(recorded_vllm(), known=Identity(engine="vllm"), identify=False)
+    result, server = check(recorded_vllm(), known=ServerIdentity(engine="vllm"), identify=False)
     assert (sorted(server.paths), result.metrics.total("waiting")) == (["/health", "/metrics"], 3)
 
 
@@ -54,12 +56,12 @@ def test_a_plain_server_is_asked_at_the_very_address_given_and_timed():
 
 
 def test_an_engine_that_has_lost_its_routes_does_not_become_a_serving_web_page():
-    result, _ = check({"/": "Welcome to nginx"}, known=Identity(engine="vllm"))
+    result, _ = check({"/": "Welcome to nginx"}, known=ServerIdentity(engine="vllm"))
     assert (result.identity, result.health) == (None, Health.UNCLEAR)
 
 
 def test_a_known_engine_is_recognised_again_without_the_others_routes():
-    _, server = check(recorded_vllm(), known=Identity(engine="vllm"))
+    _, server = check(recorded_vllm(), known=ServerIdentity(engine="vllm"))
     assert set(server.paths) == {"/v1/models", "/metrics", "/version", "/health"}
 
 

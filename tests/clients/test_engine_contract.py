@@ -8,8 +8,8 @@ import pytest
 
 from gpulse.clients.access import Access
 from gpulse.clients.engines import ADAPTERS, FALLBACKS
-from gpulse.clients.engines.survey import Survey
-from gpulse.clients.generation_probe import CHAT_PATH, Outcome, generate
+from gpulse.clients.engines.fetcher import RouteFetcher
+from gpulse.clients.generation_probe import CHAT_PATH, ProbeOutcome, generate
 from gpulse.clients.health_check import Health, check_server
 from gpulse.clients.http import Client
 from tests.support.other_servers import (
@@ -89,8 +89,8 @@ def test_its_metrics_map_to_the_one_set_and_what_is_missing_is_none(name, server
 def test_no_other_adapter_takes_its_server_for_its_own(name, server):
     async def claimants():
         async with Client() as client:
-            survey = Survey(client, server.url, 10)
-            return {one.name for one in ADAPTERS.values() if one not in FALLBACKS and await one.recognises(survey)}
+            survey = RouteFetcher(client, server.url, 10)
+            return {one.name for one in ADAPTERS.values() if one not in FALLBACKS and await one.detect(survey)}
 
     assert asyncio.run(claimants()) <= {name}
 
@@ -113,7 +113,7 @@ def test_it_is_failing_and_still_itself_when_its_proxy_has_lost_it(name, server)
 def test_its_stream_is_a_sound_answer_where_one_was_recorded(name, server):
     result = asyncio.run(generate(server.url, "smollm2", deadline_seconds=10))
     is_recorded = CHAT_PATH in CASES[name].routes
-    assert (result.outcome, result.flaw) == (Outcome.ANSWERED if is_recorded else Outcome.REFUSED, None)
+    assert (result.outcome, result.flaw) == (ProbeOutcome.ANSWERED if is_recorded else ProbeOutcome.REFUSED, None)
     assert bool(result.tokens and result.prompt_tokens and result.ttft_ms) == is_recorded
 
 

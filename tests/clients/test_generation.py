@@ -4,9 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpulse.clients import stream as streams
+from gpulse.clients import completion_reader as streams
 from gpulse.clients.access import Access
-from gpulse.clients.generation_probe import ANY_ANSWER, CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, Outcome, generate
+from gpulse.clients.generation_probe import (
+    CHAT_PATH,
+    COMPLETIONS_PATH,
+    DEFAULT_PROMPT,
+    EMBEDDINGS_PATH,
+    ProbeOutcome,
+    generate,
+)
 from tests.support.scripted_server import HANG, ScriptedServer, recorded
 
 DONE = "data: [DONE]\n\n"
@@ -19,7 +26,7 @@ def event(**choice):
 ROLE = event(delta={"role": "assistant", "content": ""})
 
 
-def probe(answer, deadline_seconds=10, question=ANY_ANSWER, path=CHAT_PATH, **routes):
+def probe(answer, deadline_seconds=10, question=DEFAULT_PROMPT, path=CHAT_PATH, **routes):
     options = {"access": Access("hunter2"), "question": question, "path": path, "deadline_seconds": deadline_seconds}
     with ScriptedServer({CHAT_PATH: answer} | routes) as server:
         return asyncio.run(generate(server.url, "m", **options)), server
@@ -27,7 +34,7 @@ def probe(answer, deadline_seconds=10, question=ANY_ANSWER, path=CHAT_PATH, **ro
 
 def test_a_recorded_stream_is_answered_and_the_request_is_tiny():
     result, server = probe(recorded("chat-stream.sse"))
-    assert result.outcome == Outcome.ANSWERED
+    assert result.outcome == ProbeOutcome.ANSWERED
     assert 0 < result.ttft_ms <= result.total_ms
     assert (server.requests[0].body["max_tokens"], server.requests[0].body["stream"]) == (8, True)
 
@@ -44,7 +51,7 @@ def test_latency_is_taken_at_text_and_divided_by_the_servers_own_token_count(mon
             clock.now = moment
             yield piece.encode()
 
-    stream = streams.Stream()
+    stream = streams.CompletionReader()
     asyncio.run(stream.read(chunks()))
     assert stream.timings() == {"ttft_ms": 300, "itl_ms": 50, "total_ms": 600}
 
@@ -57,27 +64,30 @@ def test_reasoning_counts_as_text(field):
 @pytest.mark.parametrize(
     ("answer", "outcome"),
     [
-        ([ROLE, HANG], Outcome.UNANSWERED),
-        ((504, "gateway timeout"), Outcome.UNANSWERED),
-        ([event(delta={"content": "1"}), HANG], Outcome.UNANSWERED),
+        ([ROLE, HANG], ProbeOutcome.UNANSWERED),
+        ((504, "gateway timeout"), ProbeOutcome.UNANSWERED),
+        ([event(delta={"content": "1"}), HANG], ProbeOutcome.UNANSWERED),
         (
             {"object": "error", "message": "The model does not support Chat Completions API", "code": 400},
-            Outcome.REFUSED,
+            ProbeOutcome.REFUSED,
         ),
-        ((501, {"error": {"message": "The model does not support Chat Completions API"}}), Outcome.REFUSED),
-        ([ROLE, event(delta={}, finish_reason="length"), DONE], Outcome.ANSWERED),
-        ({"choices": [{"message": {"content": "not streamed"}}]}, Outcome.ANSWERED),
-        (recorded("chat-stream-engine-dead.sse"), Outcome.FAILED),
-        ([ROLE], Outcome.FAILED),
-        ([event(delta={"content": "1"}), 'data: {"error": "CUDA error", "error_type": "generation"}'], Outcome.FAILED),
-        ('data: {"error": {"message": "Model is overloaded", "http_status_code": 429}}', Outcome.REFUSED),
-        ([event(delta={"content": "1"}), 'error: {"code": 500, "message": "no slot"}\n\n', DONE], Outcome.FAILED),
-        ([event(delta={"content": "1"}, finish_reason="abort"), DONE], Outcome.FAILED),
-        ("<html>", Outcome.FAILED),
-        ((500, ""), Outcome.FAILED),
-        ((401, ""), Outcome.REFUSED),
-        ((404, {"error": {"message": "no such model"}}), Outcome.REFUSED),
-        ((429, ""), Outcome.REFUSED),
+        ((501, {"error": {"message": "The model does not support Chat Completions API"}}), ProbeOutcome.REFUSED),
+        ([ROLE, event(delta={}, finish_reason="length"), DONE], ProbeOutcome.ANSWERED),
+        ({"choices": [{"message": {"content": "not streamed"}}]}, ProbeOutcome.ANSWERED),
+        (recorded("chat-stream-engine-dead.sse"), ProbeOutcome.FAILED),
+        ([ROLE], ProbeOutcome.FAILED),
+        (
+            [event(delta={"content": "1"}), 'data: {"error": "CUDA error", "error_type": "generation"}'],
+            ProbeOutcome.FAILED,
+        ),
+        ('data: {"error": {"message": "Model is overloaded", "http_status_code": 429}}', ProbeOutcome.REFUSED),
+        ([event(delta={"content": "1"}), 'error: {"code": 500, "message": "no slot"}\n\n', DONE], ProbeOutcome.FAILED),
+        ([event(delta={"content": "1"}, finish_reason="abort"), DONE], ProbeOutcome.FAILED),
+        ("<html>", ProbeOutcome.FAILED),
+        ((500, ""), ProbeOutcome.FAILED),
+        ((401, ""), ProbeOutcome.REFUSED),
+        ((404, {"error": {"message": "no such model"}}), ProbeOutcome.REFUSED),
+        ((429, ""), ProbeOutcome.REFUSED),
     ],
 )
 def test_status_200_proves_nothing_and_a_refusal_is_no_failure(answer, outcome):
@@ -87,7 +97,7 @@ def test_status_200_proves_nothing_and_a_refusal_is_no_failure(answer, outcome):
 def test_a_model_with_no_chat_template_is_probed_by_completions():
     result, server = probe((400, "no chat template"), **{COMPLETIONS_PATH: [event(text="1"), DONE]})
     assert (result.outcome, result.path, "prompt" in server.requests[1].body) == (
-        Outcome.ANSWERED,
+        ProbeOutcome.ANSWERED,
         COMPLETIONS_PATH,
         True,
     )

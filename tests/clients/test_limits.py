@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from gpulse.clients import http, limits
-from gpulse.clients.generation_probe import CHAT_PATH, EMBEDDINGS_PATH, Outcome, generate
+from gpulse.clients.generation_probe import CHAT_PATH, EMBEDDINGS_PATH, ProbeOutcome, generate
 from gpulse.clients.health_check import Health, check_server
 from gpulse.clients.http import Client, Fault, RequestFailed
 from tests.support.scripted_server import ScriptedServer, recorded, recorded_vllm
@@ -49,8 +49,8 @@ def endless(head, piece, pause=0):
 @pytest.mark.parametrize(
     ("page", "why"),
     [
-        (lambda: series(limits.MOST_SERIES + 1), "over 5,000 of the series"),
-        (lambda: series(1, limits.MOST_SERIES_CHARACTERS), "a line of the page is over 64 KiB"),
+        (lambda: series(limits.MAX_SERIES + 1), "over 5,000 of the series"),
+        (lambda: series(1, limits.MAX_SERIES_CHARACTERS), "a line of the page is over 64 KiB"),
         (lambda: series(100, 50_000), "are over 4 MiB"),
         (lambda: [b"#" * 2**20] * 9, "over 8 MiB"),
         (lambda: (200, BOMB, GZIP), "compressed"),
@@ -77,8 +77,8 @@ def test_a_long_line_that_is_not_read_costs_nothing_else():
 @pytest.mark.parametrize(
     ("answer", "why"),
     [
-        (lambda: {"version": "9", "pad": "x" * limits.MOST_JSON_BYTES}, "over 4 MiB"),
-        (lambda: {"version": "9", "pad": [[]] * limits.MOST_JSON_PARTS}, "over 500,000 names and values"),
+        (lambda: {"version": "9", "pad": "x" * limits.MAX_JSON_BYTES}, "over 4 MiB"),
+        (lambda: {"version": "9", "pad": [[]] * limits.MAX_JSON_PARTS}, "over 500,000 names and values"),
         (lambda: '{"version": "9", "pad": ' + "[" * 64 + "]" * 64 + "}", "nested more than 64 deep"),
         (lambda: "[" * 100_000, "nested more than 64 deep"),
         (lambda: (200, BOMB, GZIP), "compressed"),
@@ -107,7 +107,7 @@ def test_json_at_the_limit_of_depth_and_a_list_of_thousands_of_models_are_read()
     ids=["headers", "interim answers", "chunks"],
 )
 def test_an_answer_that_never_ends_is_refused_before_its_deadline(monkeypatch, head, piece, why):
-    monkeypatch.setattr(http, "MOST_BODY_PIECES", 500)
+    monkeypatch.setattr(http, "MAX_BODY_CHUNKS", 500)
 
     async def fetch(url):
         async with Client() as client:
@@ -131,12 +131,12 @@ def test_an_answer_that_never_ends_is_refused_before_its_deadline(monkeypatch, h
 def test_a_stream_past_a_limit_fails_the_probe(headers, piece, why):
     with endless(b"HTTP/1.1 200 OK\r\n%s\r\n" % headers, piece) as url:
         result = asyncio.run(generate(url, "m", deadline_seconds=100))
-    assert (result.outcome, result.fault) == (Outcome.FAILED, Fault.TOO_LARGE) and why in result.detail
+    assert (result.outcome, result.fault) == (ProbeOutcome.FAILED, Fault.TOO_LARGE) and why in result.detail
 
 
 def test_a_trickle_ends_at_the_deadline():
     with endless(b"HTTP/1.1 200 OK\r\n\r\n", b": ping\n\n", pause=0.02) as url:
-        assert asyncio.run(generate(url, "m", deadline_seconds=0.3)).outcome == Outcome.UNANSWERED
+        assert asyncio.run(generate(url, "m", deadline_seconds=0.3)).outcome == ProbeOutcome.UNANSWERED
 
 
 def test_the_longest_answer_that_a_probe_may_ask_for_and_a_large_embedding_are_read():
@@ -144,5 +144,5 @@ def test_the_longest_answer_that_a_probe_may_ask_for_and_a_large_embedding_are_r
     routes[EMBEDDINGS_PATH] = {"data": [{"embedding": [-0.012345678901234567] * 16_384}]}
     with ScriptedServer(routes) as server:
         chat, embedding = (asyncio.run(generate(server.url, "m", path=path, deadline_seconds=30)) for path in routes)
-    assert (chat.outcome, chat.tokens) == (Outcome.ANSWERED, 4096)
-    assert (embedding.outcome, embedding.path) == (Outcome.ANSWERED, EMBEDDINGS_PATH)
+    assert (chat.outcome, chat.tokens) == (ProbeOutcome.ANSWERED, 4096)
+    assert (embedding.outcome, embedding.path) == (ProbeOutcome.ANSWERED, EMBEDDINGS_PATH)

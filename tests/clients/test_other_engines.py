@@ -3,12 +3,12 @@ import json
 import pytest
 
 from gpulse.clients.engines.sglang import parse_loads
-from gpulse.clients.health_check import Health, Identity
+from gpulse.clients.health_check import Health, ServerIdentity
 from tests.clients.test_check import check
 from tests.support.other_servers import LLAMA_CPP, MODELS, NIM, OLLAMA, SGLANG, TGI, TRITON, fixture
 from tests.support.scripted_server import HANG, recorded, recorded_vllm
 
-KNOWN_LLAMA = {"known": Identity(engine="llama.cpp"), "identify": False, "deadline_seconds": 0.3}
+KNOWN_LLAMA = {"known": ServerIdentity(engine="llama.cpp"), "identify": False, "deadline_seconds": 0.3}
 
 
 def test_of_sglangs_settings_only_its_fraction_and_pool_are_kept():
@@ -72,7 +72,7 @@ def test_llama_cpps_silence_is_told_from_any_other_timeout():
     assert (result.health, result.is_silent) == (Health.OK, True)
     result, _ = check(dict.fromkeys(LLAMA_CPP, HANG), **KNOWN_LLAMA)
     assert (result.health, result.is_silent) == (Health.UNREACHABLE, True)
-    result, _ = check(dict.fromkeys(LLAMA_CPP, HANG), **KNOWN_LLAMA | {"known": Identity(engine="vllm")})
+    result, _ = check(dict.fromkeys(LLAMA_CPP, HANG), **KNOWN_LLAMA | {"known": ServerIdentity(engine="vllm")})
     assert not result.is_silent
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from endpoints.spec import PLATFORM_KEYS, EndpointSpec
 from gpulse.clients.platforms import PLATFORMS
-from gpulse.clients.platforms.base import PlatformError, Snapshot
+from gpulse.clients.platforms.base import PlatformError, PlatformSnapshot
 from probes.platforms import read_platform
 from tests.support.scripted_server import FIXTURES, ScriptedServer
 from tests.support.services import free_port
@@ -91,7 +91,7 @@ def test_it_only_reads_and_its_snapshot_survives_storage_and_a_second_reading(na
     first = read(name, server)
     assert first.instances or first.queue
     assert {(one.method, one.headers["Authorization"]) for one in server.requests} == {("GET", f"Bearer {KEY}")}
-    stored = Snapshot.model_validate_json(first.model_dump_json(exclude_defaults=True))
+    stored = PlatformSnapshot.model_validate_json(first.model_dump_json(exclude_defaults=True))
     assert stored == first
     second = read(name, server, earlier=stored)
     assert [(one.key, one.phase) for one in second.instances] == [(one.key, one.phase) for one in first.instances]
@@ -156,4 +156,4 @@ def test_a_field_of_any_type_gives_a_snapshot_that_can_be_stored_or_an_error(nam
     except PlatformError as error:
         assert str(error)
     else:
-        assert Snapshot.model_validate_json(snapshot.model_dump_json()) == snapshot
+        assert PlatformSnapshot.model_validate_json(snapshot.model_dump_json()) == snapshot

@@ -4,9 +4,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from gpulse.clients.platforms import PLATFORMS
-from gpulse.clients.platforms.base import Phase, PlatformError, Reading
+from gpulse.clients.platforms.base import InstancePhase, PlatformError, PollContext
 from gpulse.clients.platforms.settings import RayServeSettings
-from gpulse.simulator import ray_answers as ray
+from gpulse.simulator import ray_responses as ray
 from tests.support.ray_serve import ENGINE, MODEL, PATH, RayDashboard, recorded_ray
 
 NOW = datetime(2027, 1, 1, tzinfo=UTC)
@@ -20,7 +20,7 @@ def dashboard(cleanup):
 
 def read(dashboard, application="llm", earlier=None):
     settings = RayServeSettings(dashboard_url=dashboard.url, application=application)
-    return asyncio.run(PLATFORMS["ray_serve"].read(Reading(settings, TOKEN, NOW, earlier)))
+    return asyncio.run(PLATFORMS["ray_serve"].read(PollContext(settings, TOKEN, NOW, earlier)))
 
 
 def engines(snapshot):
@@ -32,7 +32,7 @@ def test_a_running_replica_carries_its_node_and_pid_and_one_get_with_the_token_r
 
     [instance] = read(dashboard, "healthy").instances
 
-    assert (instance.key, instance.phase) == ("Echo#fu7xn6no", Phase.READY)
+    assert (instance.key, instance.phase) == ("Echo#fu7xn6no", InstancePhase.READY)
     assert [(one.node_address, one.pid) for one in instance.members] == [("127.0.0.1", 1257)]
     assert [(one.method, one.headers["Authorization"]) for one in dashboard.requests] == [("GET", f"Bearer {TOKEN}")]
 
@@ -43,7 +43,7 @@ def test_a_missing_gpu_is_named_before_and_after_ray_says_so(dashboard, recordin
 
     [instance] = read(dashboard, "needs_gpu").instances
 
-    assert (instance.phase, instance.trouble.cause) == (Phase.BLOCKED, "no-capacity")
+    assert (instance.phase, instance.trouble.cause) == (InstancePhase.BLOCKED, "no-capacity")
     assert "cannot find 1 GPU for" in instance.trouble.summary
 
 
@@ -87,7 +87,7 @@ def test_a_failed_deployment_with_no_replica_left_keeps_its_exception_without_co
     snapshot = read(dashboard, "broken")
 
     [instance], [termination] = snapshot.instances, snapshot.terminations
-    assert (instance.phase, instance.restarts) == (Phase.CRASH_LOOPING, 3)
+    assert (instance.phase, instance.restarts) == (InstancePhase.CRASH_LOOPING, 3)
     assert instance.reason.endswith("given up: RuntimeError: simulated failure while loading the model")
     assert termination.log_lines[-1] == "RuntimeError: simulated failure while loading the model"
     assert "\x1b" not in "".join(termination.log_lines)
@@ -99,7 +99,7 @@ def test_a_frozen_replica_is_failed_and_not_draining(dashboard):
 
     snapshot = read(dashboard, "healthy")
 
-    assert [one.phase for one in snapshot.instances] == [Phase.FAILED, Phase.READY]
+    assert [one.phase for one in snapshot.instances] == [InstancePhase.FAILED, InstancePhase.READY]
     assert [(one.instance, one.otherwise.cause) for one in snapshot.terminations] == [
         ("Echo#fu7xn6no", "health-check-failed")
     ]
@@ -110,7 +110,7 @@ def test_attempts_that_failed_before_the_first_reading_are_not_a_start(dashboard
     slow = "has 1 replicas that have taken more than 30s to initialize."
     dashboard.show(dashboard.replica("b", "STARTING"), status="UPDATING", message=slow, recent_dead_replicas=dead)
 
-    assert [one.phase for one in engines(read(dashboard))] == [Phase.CRASH_LOOPING]
+    assert [one.phase for one in engines(read(dashboard))] == [InstancePhase.CRASH_LOOPING]
 
 
 def test_no_secret_of_the_config_or_the_dashboard_is_kept_wherever_it_is_quoted(dashboard):

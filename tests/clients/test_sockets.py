@@ -9,7 +9,7 @@ import time
 import pytest
 
 from gpulse.clients import sockets
-from gpulse.clients.generation_probe import Question, generate
+from gpulse.clients.generation_probe import ProbePrompt, generate
 from tests.support.services import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's kernel is asked for times")
@@ -82,8 +82,8 @@ def test_tokens_that_come_while_the_loop_is_busy_keep_their_own_times(listener):
 @pytest.mark.parametrize("why", ["silence", "no thread is free", "too much is unread"])
 def test_the_loop_reads_what_the_thread_does_not(listener, monkeypatch, why):
     free = threading.Semaphore(why != "no thread is free")
-    monkeypatch.setattr(sockets, "_FREE_WATCHERS", free)
-    monkeypatch.setattr(sockets, "WATCH_SECONDS", 1 if why == "silence" else 60)
+    monkeypatch.setattr(sockets, "_FREE_READERS", free)
+    monkeypatch.setattr(sockets, "READER_IDLE_SECONDS", 1 if why == "silence" else 60)
 
     async def probe():
         result, connection, _ = await asked(listener)
@@ -102,8 +102,8 @@ def test_the_loop_reads_what_the_thread_does_not(listener, monkeypatch, why):
 
 
 def test_a_probe_that_is_given_up_frees_its_thread_and_its_connection(listener, monkeypatch):
-    monkeypatch.setattr(sockets, "_FREE_WATCHERS", free := threading.Semaphore(1))
-    monkeypatch.setattr(sockets, "WATCH_SECONDS", 600)
+    monkeypatch.setattr(sockets, "_FREE_READERS", free := threading.Semaphore(1))
+    monkeypatch.setattr(sockets, "READER_IDLE_SECONDS", 600)
 
     async def give_up():
         result, connection, _ = await asked(listener)
@@ -118,7 +118,7 @@ def test_a_probe_that_is_given_up_frees_its_thread_and_its_connection(listener, 
 
 def test_a_request_larger_than_the_sockets_buffers_does_not_block_the_loop(listener):
     async def probe():
-        result, connection, request = await asked(listener, question=Question("x" * 20_000_000))
+        result, connection, request = await asked(listener, question=ProbePrompt("x" * 20_000_000))
         with connection:
             connection.send(HEAD + EVENT)
         return (await result).outcome, request.count(b"x" * 1000)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from gpulse.core.db import bulk
 from gpulse.core.models import Block, Sample
-from gpulse.core.tasks import take_turns
+from gpulse.core.tasks import run_throttled
 from gpulse.core.timeseries import codec, packing, store
 from gpulse.core.timeseries.codec import Table, decode, encode
-from gpulse.core.timeseries.query import MOST_POINTS, Stretch
+from gpulse.core.timeseries.query import MAX_POINTS, SeriesReader
 from gpulse.core.timeseries.units import RAW, WINDOW_MS
 
 NOON = datetime(2026, 1, 5, 12, tzinfo=UTC)
@@ -26,7 +26,7 @@ def add(*points):
 
 
 def values(span=timedelta(hours=1)):
-    return Stretch("s", NOON, NOON + span, TEN_SECONDS).line("v", metric="v", subject="").values
+    return SeriesReader("s", NOON, NOON + span, TEN_SECONDS).line("v", metric="v", subject="").values
 
 
 def stored_rows(step_ms):
@@ -122,7 +122,7 @@ class TestStoredSeries:
 
     def test_a_chart_is_thinned_without_gaining_gaps(self):
         add(*((step, 1) for step in range(2160)))
-        assert values(timedelta(hours=6)) == [1] * MOST_POINTS
+        assert values(timedelta(hours=6)) == [1] * MAX_POINTS
 
     def test_a_duplicate_that_is_dated_into_the_next_window_is_stored_once(self):
         add((59, 1))
@@ -155,7 +155,7 @@ class TestStoredSeries:
 
     @pytest.mark.parametrize("seed", range(3))
     def test_the_order_of_arrival_and_the_size_of_a_batch_change_nothing(self, seed, monkeypatch):
-        monkeypatch.setattr(packing, "POINTS_A_BATCH", 7)
+        monkeypatch.setattr(packing, "POINTS_PER_BATCH", 7)
         dice = random.Random(seed)
         steps = [60 * window + step for window in (0, 1, 17, 18, 19, 40, 71, 72, 73, 100) for step in (0, 5, 59)]
         arrivals = dice.sample(steps + dice.sample(steps, 10), len(steps) + 10)
@@ -184,13 +184,13 @@ class TestStoredSeries:
         assert queries(2, NOON + timedelta(days=1)) == queries(40, NOON + timedelta(days=2))
 
     def test_packing_and_expiry_stop_when_their_time_is_up_and_go_on_next_time(self, monkeypatch):
-        monkeypatch.setattr(packing, "POINTS_A_BATCH", 2)
-        monkeypatch.setattr(store, "BLOCKS_A_DELETE", 2)
+        monkeypatch.setattr(packing, "POINTS_PER_BATCH", 2)
+        monkeypatch.setattr(store, "BLOCKS_PER_DELETE", 2)
         add(*((60 * window, window) for window in range(5)))
-        take_turns(packing.steps(store.to_ms(NOON + timedelta(hours=1))), seconds=0)
+        run_throttled(packing.steps(store.to_ms(NOON + timedelta(hours=1))), seconds=0)
         assert (Sample.objects.count(), values()) == (3, [0, 1, 2, 3, 4])
-        take_turns(packing.steps(store.to_ms(NOON + timedelta(hours=1))), seconds=60)
-        take_turns(store.expiry_steps(NOON + timedelta(days=8)), seconds=0)
+        run_throttled(packing.steps(store.to_ms(NOON + timedelta(hours=1))), seconds=60)
+        run_throttled(store.expiry_steps(NOON + timedelta(days=8)), seconds=0)
         assert (Sample.objects.count(), [row["v"] for row in stored_rows(RAW)]) == (0, [2, 3, 4])
 
     def test_what_is_stored_levels_off_at_the_retention_that_is_set(self, settings):
@@ -213,7 +213,7 @@ class TestStoredSeries:
         assert (values(), Sample.objects.count()) == ([3, 2], 0)
 
     def test_a_series_that_keeps_inventing_columns_keeps_its_steady_ones(self, monkeypatch):
-        monkeypatch.setattr(codec, "MOST_CELLS", 200)
+        monkeypatch.setattr(codec, "MAX_CELLS", 200)
         store.add(store.sample("s", NOON + step * TEN_SECONDS, {"v": step, f"a{step}": 1}) for step in range(20))
         store.pack(NOON + timedelta(hours=1))
         assert values() == list(range(20))

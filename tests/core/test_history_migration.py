@@ -11,7 +11,7 @@ from gpulse.core.backup.load import restore
 from gpulse.core.models import Block, Sample
 from gpulse.core.timeseries import store, totals
 from gpulse.core.timeseries.codec import Table, decode, encode
-from gpulse.core.timeseries.query import Stretch
+from gpulse.core.timeseries.query import SeriesReader
 from gpulse.core.timeseries.units import WINDOW_MS
 
 MIDNIGHT = datetime(2026, 1, 5, tzinfo=UTC)
@@ -54,5 +54,5 @@ def test_json_points_and_whole_day_rollups_are_carried_over_and_added_to(old, by
     assert fleet() == [(2, 150, 0)]
     store.pack(MIDNIGHT + timedelta(days=1))
     assert fleet() == [(2, 250, 0), (1, 40, 0)]
-    week = Stretch("node:1", MIDNIGHT, MIDNIGHT + timedelta(days=2), timedelta(seconds=10))
+    week = SeriesReader("node:1", MIDNIGHT, MIDNIGHT + timedelta(days=2), timedelta(seconds=10))
     assert week.line("a power_watts", metric="", subject="").values == [200, 40]

@@ -5,12 +5,12 @@ from datetime import timedelta
 import pytest
 from django.db import transaction
 
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from fleet.cached_rows import nodes_with_gpus
 from fleet.ingest.inventory import forget_missing_gpus
 from fleet.models import Node
 from gpulse.core.db import bulk
-from gpulse.core.db.row_cache import Mirror
+from gpulse.core.db.row_cache import RowCache
 from tests.support.rig import gpu
 
 
@@ -31,7 +31,7 @@ def in_bulk(row):
 @pytest.fixture(params=[False, True], ids=["busy", "steady"])
 def mirror(request, rig):
     rig.node("b"), rig.node("a")
-    return Mirror(Node, lambda node: node.name, is_steady=request.param)
+    return RowCache(Node, lambda node: node.name, is_steady=request.param)
 
 
 @pytest.mark.parametrize("write", [by_save, by_update, in_bulk])
@@ -76,7 +76,7 @@ def test_cards_and_engines_follow_their_nodes_newest_report(rig):
     for percent in (10, 20):
         node.gpus = [gpu("GPU-1", utilization_percent=percent), gpu("GPU-0")]
         node.send()
-        picture = load_picture(rig.now)
+        picture = load_snapshot(rig.now)
         assert [card.reading.utilization_percent for card in picture.nodes[0].cards] == [0, percent]
         assert picture.engines[0].node is picture.nodes[0]
     node.gpus.pop()

@@ -3,7 +3,7 @@ import threading
 
 from asgiref.sync import sync_to_async
 
-from gpulse.core.middleware.request_threads import MOST_KEPT, on_kept_threads
+from gpulse.core.middleware.request_threads import MAX_IDLE_THREADS, with_reused_threads
 from gpulse.core.runtime.foreground import foreground
 
 
@@ -11,12 +11,12 @@ def serving(view):
     async def application(scope, receive, send):
         await sync_to_async(view)()
 
-    kept = on_kept_threads(application)
+    kept = with_reused_threads(application)
     return lambda method="GET": kept({"method": method}, None, None)
 
 
 def test_requests_run_side_by_side_and_a_few_of_their_threads_serve_the_next():
-    count, threads = MOST_KEPT + 3, []
+    count, threads = MAX_IDLE_THREADS + 3, []
     everyone = threading.Barrier(count, timeout=30)
     request = serving(lambda: (everyone.wait(), threads.append(threading.current_thread())))
 
@@ -25,17 +25,17 @@ def test_requests_run_side_by_side_and_a_few_of_their_threads_serve_the_next():
             await asyncio.gather(*(request() for _ in range(count)))
 
     asyncio.run(two_bursts())
-    assert len(set(threads[:count]) & set(threads[count:])) == MOST_KEPT
+    assert len(set(threads[:count]) & set(threads[count:])) == MAX_IDLE_THREADS
 
 
 def test_a_view_whose_client_has_gone_holds_up_no_other_request():
-    begun, let_go, threads = threading.Event(), threading.Event(), []
+    begun, release_references, threads = threading.Event(), threading.Event(), []
 
     def view():
         threads.append(threading.current_thread())
         if not begun.is_set():
             begun.set()
-            let_go.wait(30)
+            release_references.wait(30)
 
     async def leave_and_ask_again(request):
         first = asyncio.create_task(request())
@@ -43,7 +43,7 @@ def test_a_view_whose_client_has_gone_holds_up_no_other_request():
         first.cancel()
         await asyncio.sleep(0)
         await request()
-        let_go.set()
+        release_references.set()
         await asyncio.wait([first])
 
     asyncio.run(leave_and_ask_again(serving(view)))

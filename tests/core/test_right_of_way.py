@@ -5,14 +5,14 @@ import time
 
 import pytest
 
-from gpulse.core.runtime import right_of_way
-from gpulse.core.runtime.right_of_way import Selector, giving_way
+from gpulse.core.runtime import outbound_priority
+from gpulse.core.runtime.outbound_priority import IdleTrackingSelector, yielding_to_outbound
 
 
 @pytest.fixture
 def loop(monkeypatch):
-    monkeypatch.setattr(right_of_way, "_outbound", selector := Selector())
-    monkeypatch.setattr(right_of_way, "_TURN", right_of_way._Turn())
+    monkeypatch.setattr(outbound_priority, "_outbound", selector := IdleTrackingSelector())
+    monkeypatch.setattr(outbound_priority, "_TIME_SLICE", outbound_priority._TimeSlice())
     loop = asyncio.SelectorEventLoop(selector)
     (thread := threading.Thread(target=loop.run_forever)).start()
     yield loop
@@ -28,20 +28,20 @@ def keep_busy(loop, work):
 
 
 def test_work_waits_until_the_loop_has_done_its_own(loop, monkeypatch):
-    monkeypatch.setattr(right_of_way, "_LONGEST_WAIT_SECONDS", 30)
+    monkeypatch.setattr(outbound_priority, "_MAX_WAIT_SECONDS", 30)
     order = []
     keep_busy(loop, lambda: (time.sleep(0.2), order.append("probe")))
-    order.extend(giving_way(["packing"]))
+    order.extend(yielding_to_outbound(["packing"]))
     assert order == ["probe", "packing"]
 
 
 def test_a_loop_that_never_rests_does_not_stop_other_work(loop):
-    let_go = threading.Event()
-    keep_busy(loop, let_go.wait)
+    release_references = threading.Event()
+    keep_busy(loop, release_references.wait)
     try:
-        assert sum(giving_way([1] * 100_000)) == 100_000  # hours, if each item waited
+        assert sum(yielding_to_outbound([1] * 100_000)) == 100_000  # hours, if each item waited
     finally:
-        let_go.set()
+        release_references.set()
 
 
 def test_a_loop_that_always_has_work_still_reads_its_sockets(loop):

@@ -13,7 +13,7 @@ from ninja.operation import Operation
 
 from gpulse.api.root import api
 from gpulse.core.auth.principals import create_token
-from gpulse.core.middleware.audit_middleware import CALCULATORS
+from gpulse.core.middleware.audit_middleware import READ_ONLY_POSTS
 from gpulse.core.models import AuditEntry, Role
 from gpulse.dashboard.live import consumers
 from tests.dashboard.least_roles import LEAST_ROLES
@@ -74,18 +74,18 @@ def test_every_route_and_socket_lets_in_its_least_role_and_no_less(db, keep_conn
                 wrong.append((method, route, answer.status_code))
             elif method != "GET" and caller == "admin" and least not in ("node", "anyone", "agent"):
                 is_logged = AuditEntry.objects.filter(action__in=[f"{method} {path}", "sign out"]).delete()[0]
-                assert bool(is_logged) != (path in CALCULATORS), f"{method} {route} and the audit log"
+                assert bool(is_logged) != (path in READ_ONLY_POSTS), f"{method} {route} and the audit log"
     assert wrong == []
 
 
 def test_what_a_viewer_may_post_or_a_page_does_not_list_writes_nothing(as_role):
     viewer = as_role(Role.VIEWER)
     for route, methods in LEAST_ROLES.items():
-        if methods.get("POST", "viewer") == "viewer" and (route in CALCULATORS or not route.startswith("/api/")):
+        if methods.get("POST", "viewer") == "viewer" and (route in READ_ONLY_POSTS or not route.startswith("/api/")):
             with CaptureQueriesContext(connection) as queries:
                 viewer.post(re.sub(r"<\w+>", "1", route), {"name": "new", "url": "gpu-1"})
             assert writes_in(queries) == [], route
-    assert {LEAST_ROLES[path].get("POST") for path in CALCULATORS} == {"viewer"}
+    assert {LEAST_ROLES[path].get("POST") for path in READ_ONLY_POSTS} == {"viewer"}
 
 
 @pytest.mark.parametrize("path", ["/api/v1/endpoints", "/add-endpoint", "/api/v1/tokens"])

@@ -81,7 +81,7 @@ def test_five_wrong_passwords_stop_that_address_for_a_while_and_no_other(passwor
 
 def test_one_network_cannot_try_many_accounts(password):
     for number in range(sign_in_throttle.PER_ADDRESS):
-        sign_in_throttle.begin(f"user{number}", sign_in_throttle.Source("2001:db8::/64"))
+        sign_in_throttle.begin_attempt(f"user{number}", sign_in_throttle.SignInSource("2001:db8::/64"))
     assert sign_in("admin", password, "2001:db8::77")[0] == 429
 
 
@@ -89,7 +89,7 @@ def test_strangers_who_use_up_an_accounts_guesses_do_not_lock_out_its_own_browse
     _, own = sign_in("admin", password)
     own.post("/logout")
     for number in range(sign_in_throttle.PER_ACCOUNT):
-        sign_in_throttle.begin("admin", sign_in_throttle.Source(f"198.51.100.{number}"))
+        sign_in_throttle.begin_attempt("admin", sign_in_throttle.SignInSource(f"198.51.100.{number}"))
     assert sign_in("admin", password)[0] == 429
     assert sign_in("admin", password, browser=own)[0] == 302
 

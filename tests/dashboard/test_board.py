@@ -3,14 +3,15 @@ from datetime import timedelta
 
 import pytest
 
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from gpulse.alerts.models import Incident
 from gpulse.core.api.label_filter import parse_labels
 from gpulse.core.models import Role
-from gpulse.dashboard.live.rendering import Topic, render_frames
+from gpulse.dashboard import gpu_grid
+from gpulse.dashboard.live.rendering import PageTopic, render_frames
 from gpulse.dashboard.presenter import Presenter
-from gpulse.dashboard.views.board import grid, lists, overview
-from gpulse.dashboard.views.board.finding import find
+from gpulse.dashboard.search import find
+from gpulse.dashboard.views import lists, overview
 from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
 
@@ -58,7 +59,7 @@ def test_filters_and_sorting_come_from_the_address_and_unknown_sorts_last(fleet,
     assert {query: listed(viewer.get(f"/nodes?{query}"), "node") for query in nodes} == nodes
     endpoints = {"": ["code", "chat"], "state=down": ["code"], "label=zone=eu-*": ["chat"], "label=no": []}
     assert {query: listed(viewer.get(f"/endpoints?{query}"), "endpoint") for query in endpoints} == endpoints
-    [frame] = render_frames([Topic("/?label=team%3Dsearch", ())]).values()
+    [frame] = render_frames([PageTopic("/?label=team%3Dsearch", ())]).values()
     assert (listed(frame.html, "endpoint"), listed(frame.html, "gpu")) == (["chat"], ["GPU-abcdef-0"])
     health = viewer.get("/api/v1/overview?state=critical").json()["items"]
     assert [(one["name"], one["gpus"]) for one in health] == [
@@ -67,7 +68,7 @@ def test_filters_and_sorting_come_from_the_address_and_unknown_sorts_last(fleet,
     ]
 
     monkeypatch.setattr(lists, "PAGE_SIZE", 1)
-    monkeypatch.setattr(overview, "MOST_ENDPOINTS", 1)
+    monkeypatch.setattr(overview, "MAX_ENDPOINTS", 1)
     assert listed(viewer.get("/nodes?sort=name&page=2"), "node") == ["gpu-3"]
     bounded = viewer.get("/")
     assert (listed(bounded, "endpoint"), "See all 2" in bounded.text) == (["code"], True)
@@ -95,12 +96,12 @@ def test_incidents_are_filtered_by_label_and_the_overview_says_what_it_hides(rig
 def test_a_large_grid_is_a_line_a_node_and_a_silent_node_has_no_figures(fleet, viewer, monkeypatch):
     def lines(colour, later=timedelta(0)):
         presenter = Presenter(fleet.now + later)
-        return grid.Grid(presenter, presenter.standings.nodes({}), colour).lines.split("|")
+        return gpu_grid.GpuGrid(presenter, presenter.standings.nodes({}), colour).lines.split("|")
 
     assert lines("health") == ["gpu-2 o o", "gpu-3 u", "gpu-10 c oc  0,5"]
     assert lines("temperature") == ["gpu-2 o 3 80", "gpu-3 u", "gpu-10 c 0u 30, 0,5"]
     assert lines("memory", timedelta(hours=1))[0] == "gpu-2 u u"
-    monkeypatch.setattr(grid, "MOST_TILES", 2)
+    monkeypatch.setattr(gpu_grid, "MAX_TILES", 2)
     page = viewer.get("/")
     assert (listed(page, "gpu"), "gpu-2 o o|" in page.text) == ([], True)
 
@@ -115,7 +116,7 @@ def test_a_paused_node_is_unknown_and_not_broken(rig):
 
 
 def test_search_finds_each_kind_of_thing(fleet, viewer):
-    picture = load_picture(fleet.now)
+    picture = load_snapshot(fleet.now)
     wanted = {
         "GPU-10": ("node", "gpu-10"),
         "abcd": ("gpu", "gpu-2 GPU 0"),

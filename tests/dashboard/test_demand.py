@@ -6,8 +6,8 @@ import pytest
 
 from gpulse.core.models import Role
 from gpulse.simulator.engine import SimulatedVllm
-from gpulse.simulator.stories import stories
 from gpulse.simulator.sweeps import sweep_file
+from gpulse.simulator.traffic import traffic_profiles
 from tests.support.rig import gpu, process
 
 NAME = "=a/<b>chat"
@@ -19,8 +19,8 @@ def rows(answer):
 
 def test_an_imported_past_and_an_uploaded_sweep_give_a_date_on_the_page_in_the_api_and_as_csv(rig, as_role):
     rig.endpoint(NAME, None, replicas=[{"url": "http://gpu-1:8000"}, {"url": "http://gpu-2:8000"}])
-    admin, story, name = as_role(Role.ADMIN), stories(time.time())["chat"], quote(NAME)
-    admin.post(f"/api/v1/imported-history/{name}", story.past_csv(2), content_type="text/csv")
+    admin, story, name = as_role(Role.ADMIN), traffic_profiles(time.time())["chat"], quote(NAME)
+    admin.post(f"/api/v1/imported-history/{name}", story.history_csv(2), content_type="text/csv")
     sweep = sweep_file(story, SimulatedVllm())
     admin.post(f"/api/v1/benchmarks/upload?endpoint={name}&replicas=2", sweep, content_type="application/json")
 

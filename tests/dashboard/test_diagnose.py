@@ -4,7 +4,7 @@ import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 
 from gpulse.core.models import Role
-from gpulse.dashboard.views import diagnose
+from gpulse.dashboard import log_upload
 from gpulse.protocol.report import Driver
 from tests.diagnosis.samples import FREE_MEMORY, START
 from tests.support.rig import gpu
@@ -34,7 +34,7 @@ def test_bad_input_is_refused_with_the_reason(viewer, monkeypatch):
     binary = viewer.post(ROUTE, b"\x89PNG", content_type="image/png")
     assert (binary.status_code, binary.json()["detail"]) == (400, "this is a picture; give the log as text")
     assert "The log is empty" in viewer.post("/diagnose", {"log": " "}).text
-    monkeypatch.setattr(diagnose, "MAX_UPLOAD_BYTES", 10)
+    monkeypatch.setattr(log_upload, "MAX_UPLOAD_BYTES", 10)
     assert viewer.post(ROUTE, FREE_MEMORY, content_type="text/plain").status_code == 413
     assert "gzip it" in viewer.post("/diagnose", {"log": FREE_MEMORY}).text
 

@@ -7,14 +7,14 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from fleet import report_summary
 from fleet.models import Node
 from gpulse.core.models import Role
-from gpulse.dashboard.live.rendering import Topic, render_frames
+from gpulse.dashboard import health
+from gpulse.dashboard.live.rendering import PageTopic, render_frames
 from gpulse.dashboard.presenter import Presenter
-from gpulse.dashboard.views.board import health
-from gpulse.dashboard.views.board.finding import find
+from gpulse.dashboard.search import find
 from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
 
@@ -51,7 +51,7 @@ def test_no_page_and_no_round_of_updates_makes_more_queries_in_a_larger_fleet(fl
     live_pages = (*LIVE_PAGES, f"/incidents/{incident.pk}")
 
     def queries_of(work, *arguments):
-        load_picture(fleet.now)
+        load_snapshot(fleet.now)
         forget_parsed_reports()
         with CaptureQueriesContext(connection) as queries:
             work(*arguments)
@@ -61,7 +61,7 @@ def test_no_page_and_no_round_of_updates_makes_more_queries_in_a_larger_fleet(fl
         assert viewer.get(page).status_code == 200
 
     def update():
-        assert len(render_frames([Topic(page, ()) for page in live_pages])) == len(live_pages)
+        assert len(render_frames([PageTopic(page, ()) for page in live_pages])) == len(live_pages)
 
     def counts():
         return {"updates": queries_of(update)} | {page: queries_of(get, page) for page in (*live_pages, *OTHER_PAGES)}
@@ -76,13 +76,15 @@ def test_no_page_and_no_round_of_updates_makes_more_queries_in_a_larger_fleet(fl
 def test_a_page_about_one_node_parses_no_other_nodes_report(fleet, as_role, page):
     forget_parsed_reports()
     assert "GPU-1-0" in as_role(Role.VIEWER).get(page).text
-    assert [node.name for node in load_picture(fleet.now).nodes if "report" in vars(node)] == ["gpu-1"]
+    assert [node.name for node in load_snapshot(fleet.now).nodes if "report" in vars(node)] == ["gpu-1"]
 
 
 def test_a_node_is_judged_again_only_when_it_or_its_incidents_change(fleet, monkeypatch):
     def judged():
         names = []
-        monkeypatch.setattr(health, "glance_at", lambda node: names.append(node.name) or report_summary.glance_at(node))
+        monkeypatch.setattr(
+            health, "report_summary_of", lambda node: names.append(node.name) or report_summary.report_summary_of(node)
+        )
         return names, {one.name: one.reason for one in Presenter(fleet.now).standings.nodes({})}
 
     judged()
@@ -113,7 +115,7 @@ def test_a_glance_reads_what_the_whole_report_does():
     for fields in (least, least | most | {"driver": {"version": "580.65.06"}}):
         node, text = Node(), json.dumps(fields)
         node.keep(schema.Report.model_validate_json(text), text)
-        assert agree(report_summary.glance_at(node), node.report)
+        assert agree(report_summary.report_summary_of(node), node.report)
 
 
 @pytest.mark.parametrize("user", ['a"b', "Straße", "a\\b", "ada lovelace", "a=b"])
@@ -121,7 +123,7 @@ def test_a_search_finds_a_name_however_json_writes_it(rig, user):
     node = rig.node()
     node.gpus = [gpu("GPU-0", [process(1, user=user)])]
     node.send()
-    assert [thing.name for thing in find(load_picture(rig.now), user.upper())] == [user]
+    assert [thing.name for thing in find(load_snapshot(rig.now), user.upper())] == [user]
 
 
 def test_a_list_shows_only_the_first_few_that_an_incident_explains(fleet, as_role, monkeypatch):
@@ -129,7 +131,7 @@ def test_a_list_shows_only_the_first_few_that_an_incident_explains(fleet, as_rol
     for incident in others:
         incident.parent = cause
         incident.save()
-    monkeypatch.setattr("gpulse.dashboard.folding._MOST_CHILDREN", 1)
+    monkeypatch.setattr("gpulse.dashboard.incident_groups._MAX_CHILDREN", 1)
     page = as_role(Role.VIEWER).get("/incidents").text
     assert [incident.summary in page for incident in others].count(True) == 1
     assert "It inhibits 2 more" in page and "See them all" in page

@@ -8,26 +8,26 @@ from datetime import timedelta
 import pytest
 
 from gpulse.alerts.incidents import acknowledgements
-from gpulse.common.memo import Memo
+from gpulse.common.versioned_cache import VersionedCache
 from gpulse.dashboard.live import hub as live_hub
-from gpulse.dashboard.live.hub import Hub, Slot
-from gpulse.dashboard.live.pacing import Budget, Cost
-from gpulse.dashboard.live.rendering import LONGEST_REUSE, Content, Frame, Topic, render_frames
+from gpulse.dashboard.live.hub import FrameSlot, LiveHub
+from gpulse.dashboard.live.pacing import CpuBudget, RenderCost
+from gpulse.dashboard.live.rendering import MAX_REUSE, LiveFrame, PageTopic, RenderedPage, render_frames
 from gpulse.dashboard.presenter import Presenter
 from tests.support.rig import gpu, process
 
-FREE = Cost(0, 0)
+FREE = RenderCost(0, 0)
 
 
 def frame_of(html, cost=FREE):
-    return Frame(Content("a title", html, None, None), 0, 0, cost, is_new=True)
+    return LiveFrame(RenderedPage("a title", html, None, None), 0, 0, cost, is_new=True)
 
 
 class Browsers:
     """Pages that stay open on the rig's fleet."""
 
     def __init__(self, rig, *pages):
-        self.rig, self.topics, self.contents = rig, [Topic(page, ()) for page in pages], {}
+        self.rig, self.topics, self.contents = rig, [PageTopic(page, ()) for page in pages], {}
         self.update()
 
     def update(self):
@@ -63,7 +63,7 @@ def test_a_report_renders_only_the_pages_that_show_its_node(fleet):
     assert browsers.update() == set()
     fleet.nodes[0].send()
     assert browsers.update() == {"/nodes/gpu-1", "/endpoints/chat-1"}
-    fleet.now += LONGEST_REUSE
+    fleet.now += MAX_REUSE
     assert browsers.update() == set(pages)
 
 
@@ -82,7 +82,7 @@ def test_a_page_that_is_not_rendered_again_is_still_true(fleet):
             assert browsers.out_of_date() == []
 
     for act in (
-        lambda: acknowledgements.add_note(incident, acknowledgements.Note(text="looking"), "ada", fleet.now),
+        lambda: acknowledgements.add_note(incident, acknowledgements.IncidentNote(text="looking"), "ada", fleet.now),
         lambda: acknowledgements.acknowledge(incident, "ada", fleet.now),
         lambda: fleet.endpoint("chat-1", "gpu-1:8000", labels={"team": "search"}),
     ):
@@ -99,7 +99,7 @@ def test_a_page_that_is_not_rendered_again_is_still_true(fleet):
 
 def test_a_socket_is_sent_a_page_once_and_then_only_the_times():
     async def read():
-        slot, first, second = Slot(Topic("/", ())), frame_of("first"), frame_of("second")
+        slot, first, second = FrameSlot(PageTopic("/", ())), frame_of("first"), frame_of("second")
         messages = []
         for frames in ([first], [first], [second, second], [second]):
             for frame in frames:
@@ -113,7 +113,7 @@ def test_a_socket_is_sent_a_page_once_and_then_only_the_times():
 
 
 def test_a_socket_that_does_not_read_holds_only_its_newest_frame():
-    slot, held = Slot(Topic("/", ())), weakref.WeakSet()
+    slot, held = FrameSlot(PageTopic("/", ())), weakref.WeakSet()
     slot.put(frame_of("read"), 0)
     asyncio.run(slot.take())
     for number in range(50):
@@ -125,11 +125,11 @@ def test_a_socket_that_does_not_read_holds_only_its_newest_frame():
 
 def test_a_lane_rests_only_once_it_is_past_its_share_for_a_while():
     now = [100.0]
-    budget = Budget(lambda: now[0])
+    budget = CpuBudget(lambda: now[0])
 
     def round_of(seconds):
         now[0] += seconds
-        rest = budget.rest_after(Cost(seconds, seconds))
+        rest = budget.rest_after(RenderCost(seconds, seconds))
         now[0] += max(rest, 1 - seconds)
         return rest
 
@@ -138,12 +138,16 @@ def test_a_lane_rests_only_once_it_is_past_its_share_for_a_while():
 
 
 def test_a_quick_page_on_a_busy_machine_is_not_slow():
-    costs = (Cost(seconds=1, cpu_seconds=0.02), Cost(seconds=0.4, cpu_seconds=0.4), Cost(seconds=5, cpu_seconds=0.02))
+    costs = (
+        RenderCost(seconds=1, cpu_seconds=0.02),
+        RenderCost(seconds=0.4, cpu_seconds=0.4),
+        RenderCost(seconds=5, cpu_seconds=0.02),
+    )
     assert [cost.slowness > 1 for cost in costs] == [False, True, True]
 
 
 def test_a_memo_keeps_one_version_of_a_key_and_a_bounded_number_of_keys():
-    memo = Memo(2)
+    memo = VersionedCache(2)
     asked = [("a", 1, "first"), ("a", 1, "unused"), ("a", 2, "second"), ("b", 1, "b"), ("c", 1, "c"), ("a", 2, "anew")]
     found = [memo.get(key, version, lambda value=value: value) for key, version, value in asked]
     assert (found, len(memo)) == (["first", "first", "second", "b", "c", "anew"], 2)
@@ -151,17 +155,17 @@ def test_a_memo_keeps_one_version_of_a_key_and_a_bounded_number_of_keys():
 
 @pytest.mark.django_db(transaction=True)
 def test_a_quick_page_does_not_wait_for_a_slow_one(monkeypatch):
-    quick, slow = Slot(Topic("/quick", ())), Slot(Topic("/slow", ()))
+    quick, slow = FrameSlot(PageTopic("/quick", ())), FrameSlot(PageTopic("/slow", ()))
     may_finish, has_begun = threading.Event(), threading.Event()
 
     def render(topics, earlier):
         if slow.topic in topics:
             has_begun.set()
             may_finish.wait()
-        return FREE, {one: frame_of(one.page, Cost(9 if one == slow.topic else 0, 0)) for one in topics}
+        return FREE, {one: frame_of(one.page, RenderCost(9 if one == slow.topic else 0, 0)) for one in topics}
 
     async def watch():
-        hub = Hub()
+        hub = LiveHub()
         running = asyncio.create_task(hub.run())
         may_finish.set()
         hub.add(slow)

@@ -2,7 +2,7 @@ from django.utils import timezone
 
 from gpulse.alerts.receivers.register import save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
-from gpulse.server.doctor.work import check_receivers
+from gpulse.server.doctor.progress import check_receivers
 
 
 def test_doctor_and_the_receivers_page_say_so_until_there_is_a_heartbeat(as_role):

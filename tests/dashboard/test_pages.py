@@ -11,7 +11,7 @@ from endpoints.models import Endpoint
 from gpulse.alerts.models import Incident
 from gpulse.common.sizes import GIB
 from gpulse.core.models import Role
-from gpulse.dashboard.memory_bar import by_holder
+from gpulse.dashboard.memory_bar import usage_by_process
 from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
 
@@ -130,4 +130,4 @@ def test_metrics_are_prometheus_text_with_no_series_for_what_is_unknown(rig, adm
 @given(used=st.integers(0, 90), held=st.lists(st.none() | st.floats(0, 90), max_size=3))
 def test_the_memory_bar_always_adds_up_to_the_card(used, held):
     card = gpu(processes=[process(size, name=f"p{n}") for n, size in enumerate(held)], memory_used_bytes=used * GIB)
-    assert sum(part.size_bytes for part in by_holder(card, {})) == card.memory_total_bytes
+    assert sum(part.size_bytes for part in usage_by_process(card, {})) == card.memory_total_bytes

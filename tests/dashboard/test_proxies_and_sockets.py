@@ -11,7 +11,7 @@ from gpulse.common.errors import InputError
 from gpulse.common.sso_settings import SsoSettings
 from gpulse.core.auth import users
 from gpulse.core.auth.principals import create_token, issue_token
-from gpulse.core.middleware.proxies import as_sent
+from gpulse.core.middleware.proxies import apply_forwarded_headers
 from gpulse.core.models import AuditEntry, Role, Token
 from gpulse.dashboard.live import websocket_auth
 from gpulse.dashboard.live.consumers import REVOKED
@@ -23,7 +23,7 @@ ADA = ("X-User", "ada")
 
 def scope_of(peer, *headers):
     pairs = [(name.lower().encode(), value.encode()) for name, value in headers]
-    return as_sent({"type": "http", "scheme": "http", "client": (peer, 1), "headers": pairs}, PROXIES)
+    return apply_forwarded_headers({"type": "http", "scheme": "http", "client": (peer, 1), "headers": pairs}, PROXIES)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from gpulse.cli.main import app
 from gpulse.server.beat_log import OneLineAMinute
-from gpulse.server.liveness_files import Pulse
+from gpulse.server.liveness_files import LivenessFile
 from tests.support.services import free_port
 
 
@@ -23,14 +23,14 @@ def health(*arguments):
 
 def test_a_worker_must_both_take_reports_and_finish_tasks():
     assert health("worker") == (1, "no worker has read the report queue with this GPULSE_DATA_DIR")
-    Pulse.REPORTS_TAKEN.note()
+    LivenessFile.REPORTS_TAKEN.note()
     assert health("worker") == (1, "no worker has finished a task with this GPULSE_DATA_DIR")
-    Pulse.TASK_DONE.note()
+    LivenessFile.TASK_DONE.note()
     assert health("worker") == (0, "ok")
 
 
 def test_a_beat_that_has_stopped_sending_is_unwell(tmp_path):
-    Pulse.TASK_SENT.note()
+    LivenessFile.TASK_SENT.note()
     assert health("beat") == (0, "ok")
     (pulse,) = tmp_path.iterdir()
     os.utime(pulse, (0, time.time() - 60))

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from gpulse.diagnosis.causes import CAUSES
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.logs.analysis import diagnose
 from gpulse.diagnosis.logs.patterns import pattern
-from gpulse.diagnosis.logs.reader import _everything_to_look_for
+from gpulse.diagnosis.logs.reader import _patterns_and_handlers
 from tests.diagnosis.samples import FREE_MEMORY, SAMPLES, SERVING, START, STATS, WRAPPER, traceback
 from tests.support.scripted_server import FIXTURES, recorded
 from tests.support.shared import shared_files
@@ -31,7 +31,7 @@ def buried(log):
 @pytest.mark.parametrize("code", CAUSES)
 def test_every_cause_is_found_in_its_samples_explained_and_documented(code):
     for sample in SAMPLES[code]:
-        for form in Form:
+        for form in ConfigFormat:
             [finding] = diagnose([sample.encode()], form).findings
             assert (finding.cause, bool(finding.evidence and finding.fix)) == (code, True)
     assert f"| `{code}` |" in (Path(__file__).parents[2] / "docs" / "diagnose.md").read_text()
@@ -39,7 +39,7 @@ def test_every_cause_is_found_in_its_samples_explained_and_documented(code):
 
 
 def test_every_pattern_compiles_and_has_enough_fixed_text_to_be_looked_for_quickly():
-    patterns = _everything_to_look_for()[0]._patterns
+    patterns = _patterns_and_handlers()[0]._patterns
     assert [member.notation for member in patterns if len(member.anchor) < 4 or member.search(b"")] == []
     signs = [sign for cause in CAUSES.values() for sign in cause.signs if not isinstance(sign, str)]
     others = [text for sign in signs for text in (*sign.near, *sign.unless)]

@@ -1,14 +1,17 @@
 import pytest
 
-from gpulse.diagnosis.compatibility import Build, Hardware, Workload, problems
+from gpulse.diagnosis.compatibility import EngineBuild, GpuHardware, ModelRequirements, find_incompatibilities
 from gpulse.diagnosis.cuda import parse_targets, runs_on
 
-RTX_5090 = Hardware("RTX 5090", "12.0", "570.124.06", "12.8")
-T4 = Hardware("Tesla T4", "7.5", "580.65.06", "13.0")
+RTX_5090 = GpuHardware("RTX 5090", "12.0", "570.124.06", "12.8")
+T4 = GpuHardware("Tesla T4", "7.5", "580.65.06", "13.0")
 
 
 def found(build=None, workload=None, hardware=T4):
-    return [(p.cause, p.is_fatal) for p in problems(build or Build(), workload or Workload(), hardware)]
+    return [
+        (p.cause, p.is_fatal)
+        for p in find_incompatibilities(build or EngineBuild(), workload or ModelRequirements(), hardware)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -43,42 +46,45 @@ def test_a_cubin_serves_its_own_major_and_ptx_anything_later(targets, capability
     ],
 )
 def test_an_older_driver_of_the_same_major_is_only_a_caution(driver, cuda, expected):
-    assert found(Build(cuda=cuda), hardware=Hardware("L4", "8.9", driver)) == expected
+    assert found(EngineBuild(cuda=cuda), hardware=GpuHardware("L4", "8.9", driver)) == expected
 
 
 def test_a_5090_on_a_build_that_stops_at_sm_90_needs_another_build_and_not_another_driver():
-    [problem] = problems(Build(torch="2.6.0+cu124", cuda="12.4"), Workload(), RTX_5090)
+    [problem] = find_incompatibilities(EngineBuild(torch="2.6.0+cu124", cuda="12.4"), ModelRequirements(), RTX_5090)
     assert problem.cause == "gpu-arch-unsupported"
     assert "CUDA 12.8 or later. The driver is fine" in problem.advice.text
-    assert found(Build(torch="2.8.0", cuda="12.8"), hardware=RTX_5090) == []
+    assert found(EngineBuild(torch="2.8.0", cuda="12.8"), hardware=RTX_5090) == []
 
 
 def test_a_build_of_ones_own_is_judged_by_its_targets_and_never_by_the_official_wheels():
-    volta = Hardware("V100", "7.0", "580.65.06")
-    assert found(Build(torch="2.11.0", cuda="12.8"), hardware=volta) == [("gpu-arch-unsupported", True)]
-    assert found(Build(torch="2.11.0a0+git1", cuda="12.8"), hardware=volta) == []
-    assert found(Build(torch="2.11.0", cuda="12.8", targets=["sm_70"]), hardware=volta) == []
+    volta = GpuHardware("V100", "7.0", "580.65.06")
+    assert found(EngineBuild(torch="2.11.0", cuda="12.8"), hardware=volta) == [("gpu-arch-unsupported", True)]
+    assert found(EngineBuild(torch="2.11.0a0+git1", cuda="12.8"), hardware=volta) == []
+    assert found(EngineBuild(torch="2.11.0", cuda="12.8", targets=["sm_70"]), hardware=volta) == []
 
 
 @pytest.mark.parametrize(
     ("version", "workload", "cause"),
     [
-        ("0.32.0", Workload(dtype="bfloat16"), "dtype-unsupported"),
-        ("0.32.0", Workload(dtype="auto"), None),
-        ("0.32.0", Workload(quantization="mxfp4"), "quantization-unsupported"),
-        ("0.13.0", Workload(quantization="gptq_marlin"), "quantization-unsupported"),
-        ("0.14.0", Workload(quantization="gptq_marlin"), None),
-        ("0.7.3", Workload(architecture="Gemma3ForConditionalGeneration"), "model-arch-unsupported"),
-        ("0.8", Workload(architecture="Gemma3ForConditionalGeneration"), None),
-        ("0.9.2", Workload(architecture="GptOssForCausalLM"), "model-arch-unsupported"),
-        ("0.11.0", Workload(architecture="MllamaForConditionalGeneration"), "model-arch-unsupported"),
-        ("0.1.dev1", Workload(architecture="GptOssForCausalLM"), None),
-        ("0.7.3", Workload(architecture="NeverHeardOfForCausalLM"), None),
+        ("0.32.0", ModelRequirements(dtype="bfloat16"), "dtype-unsupported"),
+        ("0.32.0", ModelRequirements(dtype="auto"), None),
+        ("0.32.0", ModelRequirements(quantization="mxfp4"), "quantization-unsupported"),
+        ("0.13.0", ModelRequirements(quantization="gptq_marlin"), "quantization-unsupported"),
+        ("0.14.0", ModelRequirements(quantization="gptq_marlin"), None),
+        ("0.7.3", ModelRequirements(architecture="Gemma3ForConditionalGeneration"), "model-arch-unsupported"),
+        ("0.8", ModelRequirements(architecture="Gemma3ForConditionalGeneration"), None),
+        ("0.9.2", ModelRequirements(architecture="GptOssForCausalLM"), "model-arch-unsupported"),
+        ("0.11.0", ModelRequirements(architecture="MllamaForConditionalGeneration"), "model-arch-unsupported"),
+        ("0.1.dev1", ModelRequirements(architecture="GptOssForCausalLM"), None),
+        ("0.7.3", ModelRequirements(architecture="NeverHeardOfForCausalLM"), None),
     ],
 )
 def test_what_a_model_needs_of_a_t4_and_of_vllm(version, workload, cause):
-    assert found(Build(vllm=version), workload) == ([(cause, True)] if cause else [])
+    assert found(EngineBuild(vllm=version), workload) == ([(cause, True)] if cause else [])
 
 
 def test_what_is_not_known_raises_nothing():
-    assert found(Build(cuda="13.0"), Workload("bfloat16", "mxfp4", "GptOssForCausalLM"), Hardware()) == []
+    assert (
+        found(EngineBuild(cuda="13.0"), ModelRequirements("bfloat16", "mxfp4", "GptOssForCausalLM"), GpuHardware())
+        == []
+    )

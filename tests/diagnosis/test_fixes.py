@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from gpulse.diagnosis.changes import Advice, Form
+from gpulse.diagnosis.changes import Advice, ConfigFormat
 from gpulse.diagnosis.logs.analysis import diagnose
 from tests.diagnosis.samples import FREE_MEMORY, SAMPLES, START, WRAPPER, traceback
 
@@ -56,7 +56,7 @@ def test_a_card_that_is_nearly_full_gets_no_setting():
 )
 def test_the_change_is_computed_and_spelt_for_the_engine(log, change):
     finding = first(log)
-    assert finding.changes[Form.FLAGS] == change
+    assert finding.changes[ConfigFormat.FLAGS] == change
     assert change in finding.fix
 
 
@@ -66,13 +66,13 @@ def test_each_form_is_ready_to_paste():
         ["--max-model-len=8192", "--dtype=float16", "--enforce-eager"],
         [{"name": "HF_TOKEN", "value": "x"}],
     )
-    assert advice.change(Form.FLAGS) == "HF_TOKEN=x ... --max-model-len 8192 --dtype float16 --enforce-eager"
-    assert advice.change(Form.RUNPOD) == "MAX_MODEL_LEN=8192 DTYPE=float16 ENFORCE_EAGER=true HF_TOKEN=x"
-    assert yaml.safe_load(advice.change(Form.KUBERNETES)) == {"args": arguments, "env": variables}
-    assert yaml.safe_load(advice.change(Form.MODEL_ENDPOINT)) == {
+    assert advice.change(ConfigFormat.FLAGS) == "HF_TOKEN=x ... --max-model-len 8192 --dtype float16 --enforce-eager"
+    assert advice.change(ConfigFormat.RUNPOD) == "MAX_MODEL_LEN=8192 DTYPE=float16 ENFORCE_EAGER=true HF_TOKEN=x"
+    assert yaml.safe_load(advice.change(ConfigFormat.KUBERNETES)) == {"args": arguments, "env": variables}
+    assert yaml.safe_load(advice.change(ConfigFormat.MODEL_ENDPOINT)) == {
         "inferenceServerCustomization": {"cliArgs": arguments, "envVars": variables}
     }
-    assert yaml.safe_load(advice.change(Form.RAY)) == {
+    assert yaml.safe_load(advice.change(ConfigFormat.RAY)) == {
         "engine_kwargs": {"max_model_len": 8192, "dtype": "float16", "enforce_eager": True},
         "runtime_env": {"env_vars": {"HF_TOKEN": "x"}},
     }
@@ -88,7 +88,7 @@ def test_each_form_is_ready_to_paste():
 )
 def test_the_form_follows_the_log_unless_one_is_asked_for(clue, words):
     assert words in first(clue + FREE_MEMORY).fix
-    assert "`--gpu-memory-utilization 0.82`" in first(clue + FREE_MEMORY, form=Form.FLAGS).fix
+    assert "`--gpu-memory-utilization 0.82`" in first(clue + FREE_MEMORY, form=ConfigFormat.FLAGS).fix
 
 
 class TestARunPodWorkerThatTakesNoJobs:

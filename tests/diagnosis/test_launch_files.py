@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from endpoints.spec import EndpointSpec
-from gpulse.diagnosis.changes import Advice, Form
+from gpulse.diagnosis.changes import Advice, ConfigFormat
 from gpulse.diagnosis.launch import Launch, LaunchError, format_command, parse_command
-from gpulse.diagnosis.launch_files import LONGEST_SETTINGS, read_settings
+from gpulse.diagnosis.launch_files import MAX_SETTINGS_CHARACTERS, read_settings
 from gpulse.diagnosis.launch_files.kubernetes import launch_of_container
 from gpulse.diagnosis.launch_files.ray import launch_of_engine_kwargs
-from gpulse.diagnosis.redact import safe_launch
+from gpulse.diagnosis.launch_redaction import safe_launch
 
 SECRET = "Zq7hunter2"
 
@@ -156,20 +156,20 @@ VARIABLES = {
     "VLLM_EXTRA_ARGS": "--max-model-len 32K -pp 2",
 }
 SAMPLES = {
-    "script": (SCRIPT, Form.FLAGS, None),
-    "docker": (DOCKER, Form.FLAGS, "0.11.0"),
-    "powershell": (POWERSHELL, Form.FLAGS, None),
-    "config": (CONFIG, Form.FLAGS, None),
-    "ray": (RAY, Form.RAY, None),
-    "ray service": (RAY_SERVICE, Form.RAY, None),
-    "deployment": (DEPLOYMENT, Form.KUBERNETES, "0.11.0"),
-    "leader and workers": (LEADER_WORKER_SET, Form.KUBERNETES, "0.11.0"),
-    "list": (LIST, Form.KUBERNETES, "0.11.0"),
-    "compose": (COMPOSE, Form.FLAGS, "0.11.0"),
-    "model endpoint": (MODEL_ENDPOINT, Form.MODEL_ENDPOINT, "0.11.0"),
-    "dotenv": (RUNPOD, Form.RUNPOD, None),
-    "variables": (yaml.safe_dump(VARIABLES), Form.RUNPOD, None),
-    "pairs": (json.dumps({"env": [{"key": k, "value": v} for k, v in VARIABLES.items()]}), Form.RUNPOD, None),
+    "script": (SCRIPT, ConfigFormat.FLAGS, None),
+    "docker": (DOCKER, ConfigFormat.FLAGS, "0.11.0"),
+    "powershell": (POWERSHELL, ConfigFormat.FLAGS, None),
+    "config": (CONFIG, ConfigFormat.FLAGS, None),
+    "ray": (RAY, ConfigFormat.RAY, None),
+    "ray service": (RAY_SERVICE, ConfigFormat.RAY, None),
+    "deployment": (DEPLOYMENT, ConfigFormat.KUBERNETES, "0.11.0"),
+    "leader and workers": (LEADER_WORKER_SET, ConfigFormat.KUBERNETES, "0.11.0"),
+    "list": (LIST, ConfigFormat.KUBERNETES, "0.11.0"),
+    "compose": (COMPOSE, ConfigFormat.FLAGS, "0.11.0"),
+    "model endpoint": (MODEL_ENDPOINT, ConfigFormat.MODEL_ENDPOINT, "0.11.0"),
+    "dotenv": (RUNPOD, ConfigFormat.RUNPOD, None),
+    "variables": (yaml.safe_dump(VARIABLES), ConfigFormat.RUNPOD, None),
+    "pairs": (json.dumps({"env": [{"key": k, "value": v} for k, v in VARIABLES.items()]}), ConfigFormat.RUNPOD, None),
 }
 each_sample = pytest.mark.parametrize(("text", "form", "version"), SAMPLES.values(), ids=SAMPLES)
 
@@ -210,7 +210,7 @@ def test_an_endpoint_stores_any_format_as_a_command_without_secrets(text, form, 
     assert parse_command(command) == safe_launch(read_settings(text).launch)
 
 
-@pytest.mark.parametrize("form", Form)
+@pytest.mark.parametrize("form", ConfigFormat)
 def test_a_fix_is_read_back_in_the_form_that_it_was_written_in(form):
     advice = Advice("", {"gpu-memory-utilization": 0.8, "enforce-eager": True}, {"VLLM_USE_V1": "1"})
     written = read_settings(advice.change(form))
@@ -288,7 +288,7 @@ REFUSED = {
     "refers to nothing": "a: &a [*a]",
     "nested more than": "[" * 100 + "]" * 100,
     "the variables expand": "A=xx\n" + "A=$A$A\n" * 60,
-    "at most 200,000": "x" * (LONGEST_SETTINGS + 1),
+    "at most 200,000": "x" * (MAX_SETTINGS_CHARACTERS + 1),
 }
 
 
@@ -306,7 +306,7 @@ def test_a_refusal_names_its_cause_in_one_line_and_repeats_no_secret(message):
 def test_repetitive_text_takes_little_time(unit):
     started = time.process_time()
     with contextlib.suppress(LaunchError):
-        read_settings("x " + unit * (LONGEST_SETTINGS // len(unit) - 2))
+        read_settings("x " + unit * (MAX_SETTINGS_CHARACTERS // len(unit) - 2))
     assert time.process_time() - started < 3
 
 

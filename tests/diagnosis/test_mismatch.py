@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from gpulse.common.sizes import GIB, MIB
 from gpulse.diagnosis.accounting import accounting_for
-from gpulse.diagnosis.budget import Card, Guideline, Holder, Tenant
+from gpulse.diagnosis.budget import GpuMemoryUsage, GpuTenant, MemoryHolder, ReservedMemoryGuideline
 from gpulse.diagnosis.launch import Launch, parse_command
-from gpulse.diagnosis.mismatch import Judgement, Mismatch, judge
+from gpulse.diagnosis.mismatch import Mismatch, MismatchStatus, check_utilization
 
 H100, A10G, T4, SMALL, VGPU = (81559, 479), (23028, 435), (15360, 447), (8192, 350), (24576, 2949)
 VERSIONS = ["0.6.3", "0.8.5", "0.9.1", "0.19.1", "0.20.0", "0.33.0", "0.34.0", "0.35.0"]
@@ -17,18 +17,18 @@ VERSIONS = ["0.6.3", "0.8.5", "0.9.1", "0.19.1", "0.20.0", "0.33.0", "0.34.0", "
 def tenant(setting=None, version="0.32.0", held_gib=10, name="chat", **fields):
     held = None if held_gib is None else round(held_gib * GIB)
     rules = accounting_for(version, Launch())
-    return replace(Tenant(name, name, setting, "a flag", True, version, rules, held_bytes=held), **fields)
+    return replace(GpuTenant(name, name, setting, "a flag", True, version, rules, held_bytes=held), **fields)
 
 
 def card(size, *tenants, others_gib=0, unattributed_gib=0):
-    holders = [Holder(t.name, t.held_bytes, t.id) for t in tenants if t.held_bytes]
-    holders += [Holder("jupyter", round(others_gib * GIB))] if others_gib else []
+    holders = [MemoryHolder(t.name, t.held_bytes, t.id) for t in tenants if t.held_bytes]
+    holders += [MemoryHolder("jupyter", round(others_gib * GIB))] if others_gib else []
     used = sum(holder.memory_bytes for holder in holders) + round(unattributed_gib * GIB)
-    return Card("GPU 0", size[0] * MIB, size[1] * MIB, used, holders, tenants)
+    return GpuMemoryUsage("GPU 0", size[0] * MIB, size[1] * MIB, used, holders, tenants)
 
 
 def verdict(size, *tenants, guideline=None, **neighbours):
-    return judge(card(size, *tenants, **neighbours), tenants[-1], guideline or Guideline())
+    return check_utilization(card(size, *tenants, **neighbours), tenants[-1], guideline or ReservedMemoryGuideline())
 
 
 def cause(*arguments, **options):
@@ -67,7 +67,7 @@ def test_the_start_up_check_returns_when_the_elastic_cache_is_off(flag):
 def test_a_default_engine_alone_on_an_ordinary_card_raises_nothing(size, version):
     usable = (size[0] - size[1]) / 1024
     held = min(usable * accounting_for(version, Launch()).default_utilization + 0.7, usable - 0.1)
-    assert cause(size, tenant(version=version, held_gib=held), unattributed_gib=0.02) is Judgement.FINE
+    assert cause(size, tenant(version=version, held_gib=held), unattributed_gib=0.02) is MismatchStatus.FINE
 
 
 def test_a_neighbour_that_would_fail_the_start_up_check_is_named_with_both_limits():
@@ -83,12 +83,12 @@ def test_a_neighbour_that_would_fail_the_start_up_check_is_named_with_both_limit
     ("version", "expected"),
     [
         ("0.6.3", "low-headroom"),
-        ("0.8.5", Judgement.FINE),
-        ("0.9.0", Judgement.FINE),
+        ("0.8.5", MismatchStatus.FINE),
+        ("0.9.0", MismatchStatus.FINE),
         ("0.9.1", "will-not-restart"),
         ("0.33.0", "will-not-restart"),
-        ("0.34.0", Judgement.FINE),
-        (None, Judgement.CANNOT_TELL),
+        ("0.34.0", MismatchStatus.FINE),
+        (None, MismatchStatus.CANNOT_TELL),
     ],
 )
 def test_only_versions_with_a_start_up_check_will_not_restart(version, expected):
@@ -100,7 +100,7 @@ def test_an_explicit_kv_size_does_not_lift_the_start_up_check():
 
 
 def test_reserved_memory_is_not_subtracted_twice():
-    assert cause((24576, 2134), tenant(0.9, held_gib=20), others_gib=1.5) is Judgement.FINE
+    assert cause((24576, 2134), tenant(0.9, held_gib=20), others_gib=1.5) is MismatchStatus.FINE
 
 
 def test_a_card_with_no_room_gets_no_safe_value():
@@ -110,11 +110,11 @@ def test_a_card_with_no_room_gets_no_safe_value():
 
 @pytest.mark.parametrize(("held_gib", "unattributed_gib"), [(None, 78), (66, 12)])
 def test_memory_that_cannot_be_attributed_means_cannot_tell(held_gib, unattributed_gib):
-    assert cause(H100, tenant(0.9, held_gib=held_gib), unattributed_gib=unattributed_gib) is Judgement.CANNOT_TELL
+    assert cause(H100, tenant(0.9, held_gib=held_gib), unattributed_gib=unattributed_gib) is MismatchStatus.CANNOT_TELL
 
 
 def test_a_setting_that_is_out_of_sight_is_not_taken_for_the_default():
-    assert cause(H100, tenant(held_gib=30, settings_known=False), others_gib=40) is Judgement.CANNOT_TELL
+    assert cause(H100, tenant(held_gib=30, settings_known=False), others_gib=40) is MismatchStatus.CANNOT_TELL
 
 
 def test_engines_that_overcommit_a_card_get_one_finding_with_shares_that_fit():
@@ -122,8 +122,8 @@ def test_engines_that_overcommit_a_card_get_one_finding_with_shares_that_fit():
     found = verdict(H100, old, new)
     assert (found.cause, found.figures["safe_utilization"]) == ("overcommitted", 0.48)
     assert found.figures["max_utilization"] == 0.496
-    assert judge(card(H100, old, new), old, Guideline()) is Judgement.FINE
-    assert cause(H100, tenant(0.48, held_gib=38.4, name="old"), tenant(0.48, held_gib=38.4)) is Judgement.FINE
+    assert check_utilization(card(H100, old, new), old, ReservedMemoryGuideline()) is MismatchStatus.FINE
+    assert cause(H100, tenant(0.48, held_gib=38.4, name="old"), tenant(0.48, held_gib=38.4)) is MismatchStatus.FINE
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_engines_that_overcommit_a_card_get_one_finding_with_shares_that_fit():
     ],
 )
 def test_sharing_a_card_the_way_a_version_intends_is_fine(old, new):
-    assert cause(H100, old, new) is Judgement.FINE
+    assert cause(H100, old, new) is MismatchStatus.FINE
 
 
 @pytest.mark.parametrize("size", [VGPU, (81920, 9831), (81920, 9830)])
@@ -143,25 +143,27 @@ def test_twelve_percent_reserved_gives_078_with_the_exact_ceiling_beside_it(size
     found = verdict(size, tenant(0.9, held_gib=15))
     assert (found.cause, found.figures["safe_utilization"]) == ("reserved-memory", 0.78)
     assert found.figures["max_utilization"] > 0.98
-    assert cause(size, tenant(0.78, held_gib=15)) is Judgement.FINE
+    assert cause(size, tenant(0.78, held_gib=15)) is MismatchStatus.FINE
 
 
 def test_both_percentages_of_the_reserved_guideline_are_settings():
-    assert cause(VGPU, tenant(0.9), guideline=Guideline(reserved_limit=0.15)) is Judgement.FINE
-    assert verdict(VGPU, tenant(0.9), guideline=Guideline(headroom=0.05)).figures["safe_utilization"] == 0.83
+    assert cause(VGPU, tenant(0.9), guideline=ReservedMemoryGuideline(reserved_limit=0.15)) is MismatchStatus.FINE
+    assert (
+        verdict(VGPU, tenant(0.9), guideline=ReservedMemoryGuideline(headroom=0.05)).figures["safe_utilization"] == 0.83
+    )
 
 
 @pytest.mark.parametrize(
     ("size", "engine", "expected"),
     [
         (H100, tenant(0.96), "low-headroom"),
-        (H100, tenant(0.95), Judgement.FINE),
-        (H100, tenant(0.98, "0.34.0"), Judgement.FINE),
+        (H100, tenant(0.95), MismatchStatus.FINE),
+        (H100, tenant(0.98, "0.34.0"), MismatchStatus.FINE),
         (H100, tenant(0.98, held_gib=None), "low-headroom"),
         (T4, tenant(0.95, "0.19.0"), "low-headroom"),  # its graphs lie outside the budget
-        (T4, tenant(0.95, "0.19.0", eager=True), Judgement.FINE),
-        (T4, tenant(0.95, "0.20.0"), Judgement.FINE),
-        (VGPU, tenant(None, "0.34.0"), Judgement.FINE),
+        (T4, tenant(0.95, "0.19.0", eager=True), MismatchStatus.FINE),
+        (T4, tenant(0.95, "0.20.0"), MismatchStatus.FINE),
+        (VGPU, tenant(None, "0.34.0"), MismatchStatus.FINE),
     ],
 )
 def test_headroom_depends_on_what_the_version_allocates_outside_its_budget(size, engine, expected):
@@ -170,8 +172,8 @@ def test_headroom_depends_on_what_the_version_allocates_outside_its_budget(size,
 
 def test_holding_well_over_the_budget_is_flagged_unless_the_kv_size_is_explicit():
     assert cause(H100, tenant(0.5, held_gib=55)) == "over-budget"
-    assert cause(H100, tenant(0.5, held_gib=41.5)) is Judgement.FINE
-    assert cause(H100, tenant(0.5, held_gib=55, explicit_kv=True)) is Judgement.FINE
+    assert cause(H100, tenant(0.5, held_gib=41.5)) is MismatchStatus.FINE
+    assert cause(H100, tenant(0.5, held_gib=55, explicit_kv=True)) is MismatchStatus.FINE
 
 
 @given(
@@ -186,4 +188,4 @@ def test_the_safe_value_clears_the_finding_and_is_under_the_ceiling(size, versio
     assume(isinstance(found, Mismatch) and found.safe_utilization)
     assert found.safe_utilization < setting / 100
     assert found.safe_utilization <= found.figures["max_utilization"]
-    assert cause(size, tenant(found.safe_utilization, version, held_gib=0.3), others_gib=others) is Judgement.FINE
+    assert cause(size, tenant(found.safe_utilization, version, held_gib=0.3), others_gib=others) is MismatchStatus.FINE

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpulse.diagnosis.launch import parse_command
-from gpulse.diagnosis.redact import mask_text, safe_launch
+from gpulse.diagnosis.launch_redaction import mask_text, safe_launch
 from tests.support.shared import shared_files
 
 SECRET = "Zq7hunter2Zq7hunter2"

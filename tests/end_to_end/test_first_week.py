@@ -10,7 +10,7 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from gpulse.simulator.__main__ import Uplink
+from gpulse.simulator.__main__ import ReportUploader
 from gpulse.simulator.engine import SimulatedVllm
 from gpulse.simulator.node import H100, SimulatedNode
 from tests.diagnosis.memory.models import LLAMA
@@ -212,7 +212,7 @@ def enrol_forty_nodes(gpulse, page):
     check_accessibility(page)
     assert gpulse.url in command
     nodes = [SimulatedNode(f"gpu-{number:02}", H100, 8) for number in range(40)]
-    uplink = Uplink(gpulse.url, re.search(r"(?:--token|GPULSE_TOKEN)[ =](\S+)", command)[1], nodes)
+    uplink = ReportUploader(gpulse.url, re.search(r"(?:--token|GPULSE_TOKEN)[ =](\S+)", command)[1], nodes)
     for node in nodes:
         uplink.send(node, 0, time.time(), interval_seconds=600)
     follow(page, "Overview")

@@ -1,8 +1,8 @@
 import itertools
 import time
 
-from gpulse.simulator.__main__ import Uplink
-from gpulse.simulator.ray_serve import ACT_SECONDS, RayServeScene
+from gpulse.simulator.__main__ import ReportUploader
+from gpulse.simulator.ray_serve import STAGE_SECONDS, RayServeScenario
 from tests.support.services import wait_for
 
 FLEET = "defaults: {interval: 1s, stuck_after: 1s}\nalerts: {pending: 0s}"
@@ -20,11 +20,11 @@ STORY = [
 def test_each_reason_for_a_stuck_ray_serve_replica_is_named_with_its_fix_in_rays_form(gpulse):
     gpulse.serve("up", "--no-agent", fleet=FLEET)
     for act, (_, cause, _) in enumerate(STORY):
-        scene = RayServeScene()
-        scene.advance(act * ACT_SECONDS, time.time())
+        scene = RayServeScenario()
+        scene.advance(act * STAGE_SECONDS, time.time())
         gpulse.request("POST", "/api/v1/endpoints", json=scene.endpoints[0] | {"name": cause}).raise_for_status()
     node, sequence = scene.nodes[-1], itertools.count()
-    uplink = Uplink(gpulse.url, gpulse.token("agent"), [node])
+    uplink = ReportUploader(gpulse.url, gpulse.token("agent"), [node])
 
     def incidents():
         uplink.send(node, next(sequence), time.time())

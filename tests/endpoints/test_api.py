@@ -1,7 +1,7 @@
 import pytest
 
 from endpoints.models import Endpoint
-from endpoints.register import watch
+from endpoints.register import watch_url
 from gpulse.core.models import Role
 
 CHAT = {"name": "org/chat", "url": "gpu-1:8000/v1", "api_key": "hunter2", "launch": "vllm serve m --api-key hunter2"}
@@ -92,7 +92,7 @@ def test_lists_take_limit_and_offset(send):
 
 
 def test_watching_an_address_twice_adds_it_once(db):
-    assert [watch(url).name for url in ("gpu-1:8000", "http://gpu-1:8000/v1", "https://gpu-1:8000")] == [
+    assert [watch_url(url).name for url in ("gpu-1:8000", "http://gpu-1:8000/v1", "https://gpu-1:8000")] == [
         "gpu-1-8000",
         "gpu-1-8000",
         "gpu-1-8000-2",

@@ -4,14 +4,14 @@ import pytest
 from pydantic import ValidationError
 
 from endpoints.spec import EndpointSpec
-from gpulse.clients.engines.metrics_url import metrics_address
-from gpulse.clients.generation_probe import Outcome
-from gpulse.clients.health_check import Check, Health, Identity
+from gpulse.clients.engines.metrics_url import resolve_metrics_url
+from gpulse.clients.generation_probe import ProbeOutcome
+from gpulse.clients.health_check import Health, HealthCheck, ServerIdentity
 from gpulse.clients.http import Fault
-from gpulse.clients.metrics import Load
+from gpulse.clients.metrics import SchedulerMetrics
 
-STARVED = Check(health=Health.UNREACHABLE, fault=Fault.TIMEOUT, is_silent=True)
-IN_A_LONG_BATCH = Check(health=Health.OK, is_silent=True)
+STARVED = HealthCheck(health=Health.UNREACHABLE, fault=Fault.TIMEOUT, is_silent=True)
+IN_A_LONG_BATCH = HealthCheck(health=Health.OK, is_silent=True)
 
 
 @pytest.mark.parametrize("silence", [STARVED, IN_A_LONG_BATCH], ids=["starved", "in a long batch"])
@@ -42,9 +42,11 @@ def test_silence_does_not_end_an_outage(rig):
 @pytest.mark.parametrize("waiting", [4, None], ids=["metrics", "slots"])
 def test_full_slots_are_saturated_though_no_request_ends_and_our_probe_waits(rig, waiting):
     server = rig.endpoint()
-    server.probe_outcome = Outcome.UNANSWERED
+    server.probe_outcome = ProbeOutcome.UNANSWERED
     for steps in range(15):
-        server.metrics_fields = {"loads": {"0": Load(running=2, waiting=waiting, generation_tokens=53, activity=steps)}}
+        server.metrics_fields = {
+            "loads": {"0": SchedulerMetrics(running=2, waiting=waiting, generation_tokens=53, activity=steps)}
+        }
         rig.run(10, step=10)
     assert (rig.state(), rig.ever()) == ("saturated", [])
 
@@ -60,17 +62,17 @@ def test_a_loading_server_is_starting_until_its_timeout(rig):
 @pytest.mark.parametrize(("probe", "is_probed"), [("auto", False), ("generate", True)])
 def test_a_model_that_loads_on_demand_is_probed_only_by_opting_in(rig, probe, is_probed):
     server = rig.endpoint(probe=probe, model="m")
-    server.identity, server.has_metrics = Identity(engine="ollama", models=["m"], loads_on_demand=True), False
+    server.identity, server.has_metrics = ServerIdentity(engine="ollama", models=["m"], loads_on_demand=True), False
     rig.run(10)
     assert (rig.state(), server.tokens > 0) == ("serving", is_probed)
 
 
 def test_a_plain_servers_latency_is_its_response_time_and_a_404_is_not_serving(rig):
-    server, plain = rig.endpoint(), Identity(engine="http")
-    server.check = lambda: Check(health=Health.OK, identity=plain, response_ms=12)
+    server, plain = rig.endpoint(), ServerIdentity(engine="http")
+    server.check = lambda: HealthCheck(health=Health.OK, identity=plain, response_ms=12)
     rig.run(10)
     assert (rig.state(), rig.view().latency("ttft_ms"), server.tokens) == ("serving", 12, 0)
-    server.check = lambda: Check(health=Health.UNCLEAR, detail="404")
+    server.check = lambda: HealthCheck(health=Health.UNCLEAR, detail="404")
     rig.run(10)
     assert (rig.state(), rig.view().latency("ttft_ms")) == ("unknown", None)
 
@@ -89,7 +91,7 @@ def test_a_plain_servers_latency_is_its_response_time_and_a_404_is_not_serving(r
 )
 def test_metrics_may_be_on_another_port_or_path(setting, address):
     spec = EndpointSpec(name="a", url="https://gpu-1:8000", metrics_url=setting)
-    assert metrics_address(spec.url, spec.metrics_url) == address
+    assert resolve_metrics_url(spec.url, spec.metrics_url) == address
 
 
 @pytest.mark.parametrize("setting", ["http://other:8002", ":1@other/metrics", ":port", "ftp://gpu-1"])

@@ -1,7 +1,7 @@
 import pytest
 
 from endpoints.discovery import discoveries
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from gpulse.core.runtime.machine import boot_id
 from gpulse.protocol.report import Route
 from tests.support.rig import gpu, process
@@ -53,7 +53,7 @@ def test_a_server_in_a_container_does_not_offer_its_own_loopback_for_its_hosts_e
     here = rig.node("here", boot_id=boot_id())
     on_cards(here, here.launch())
     rig.run(10)
-    assert [found.url for found in discoveries(load_picture(rig.now))] == [url]
+    assert [found.url for found in discoveries(load_snapshot(rig.now))] == [url]
 
 
 @pytest.mark.parametrize("clue", ["published port", "start time", "model"])
@@ -117,4 +117,4 @@ def test_a_server_that_nobody_watches_is_offered_at_an_address_that_reaches_it(r
     node.launch(port=8000), node.launch(port=8001), node.launch(routes=[Route(host="127.0.0.1", port=8002)])
     rig.endpoint()
     rig.run(10)
-    assert [found.url for found in discoveries(load_picture(rig.now))] == ["http://192.0.2.7:8001", None]
+    assert [found.url for found in discoveries(load_snapshot(rig.now))] == ["http://192.0.2.7:8001", None]

@@ -5,11 +5,11 @@ import pytest
 
 from endpoints import history
 from endpoints.observations.observation import Observation
-from gpulse.clients.generation_probe import Generation, Outcome
-from gpulse.clients.health_check import Check, Health
-from gpulse.clients.metrics import Load, Metrics
+from gpulse.clients.generation_probe import Generation, ProbeOutcome
+from gpulse.clients.health_check import Health, HealthCheck
+from gpulse.clients.metrics import Metrics, SchedulerMetrics
 
-OURS = Generation(outcome=Outcome.ANSWERED, prompt_tokens=40, tokens=8, ttft_ms=20, itl_ms=10, total_ms=90)
+OURS = Generation(outcome=ProbeOutcome.ANSWERED, prompt_tokens=40, tokens=8, ttft_ms=20, itl_ms=10, total_ms=90)
 RATES = ("tokens_per_second", "prompt_tokens_per_second", "requests_per_second")
 
 
@@ -18,7 +18,7 @@ class Engine:
 
     def __init__(self):
         self.now, self.seen = datetime.now(UTC), Observation()
-        self.load = Load(**{name: 0 for name in Load.model_fields if name != "activity"})
+        self.load = SchedulerMetrics(**{name: 0 for name in SchedulerMetrics.model_fields if name != "activity"})
         self.read()
 
     def count(self, prompts=0, tokens=0, ended=0, ttft=0.02):
@@ -36,7 +36,7 @@ class Engine:
     def read(self):
         self.now += timedelta(seconds=10)
         earlier = self.seen.model_copy()
-        self.seen.add_check(Check(health=Health.OK, metrics=Metrics(loads={"0": self.load})), self.now)
+        self.seen.add_check(HealthCheck(health=Health.OK, metrics=Metrics(loads={"0": self.load})), self.now)
         return history.check_sample(SimpleNamespace(check_series=""), earlier, self.seen, self.now)
 
 
@@ -71,7 +71,7 @@ def test_the_users_share_is_what_is_left(engine):
 
 
 def test_a_probe_that_got_nothing_takes_nothing_from_the_users(engine):
-    engine.send(), engine.end(Generation(outcome=Outcome.UNANSWERED)), engine.count(1, 100, 1)
+    engine.send(), engine.end(Generation(outcome=ProbeOutcome.UNANSWERED)), engine.count(1, 100, 1)
     assert engine.read()["tokens_per_second"] == 10
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from django.utils import timezone
 
-from endpoints.history_import.file import read_past
+from endpoints.history_import.file import parse_history
 from endpoints.models import Endpoint
 from gpulse.capacity.load import load_of
 from gpulse.common.errors import InputError
@@ -32,7 +32,7 @@ def prometheus(*series):
     ],
 )
 def test_a_history_is_read_however_it_was_saved(data):
-    past = read_past(data, "waiting")
+    past = parse_history(data, "waiting")
     assert past.times_ms.tolist() == [1740960600000, 1740961200000]
     np.testing.assert_equal(past.columns, {"waiting": [1.5, np.nan]})
 
@@ -51,13 +51,13 @@ def test_a_history_is_read_however_it_was_saved(data):
     ],
 )
 def test_a_spreadsheets_dates_numbers_and_extra_rows_are_understood(text):
-    past = read_past(text.encode())
+    past = parse_history(text.encode())
     assert past.times_ms.tolist() == [1741046400000, 1741959600000]
     np.testing.assert_equal(past.columns, {"waiting": [1250.5, 3]})
 
 
 def test_a_columns_name_may_be_words_and_a_cell_may_say_that_it_is_unknown():
-    past = read_past(b"time,Requests Per Second\n1740960600,#N/A\n1740961200,2")
+    past = parse_history(b"time,Requests Per Second\n1740960600,#N/A\n1740961200,2")
     np.testing.assert_equal(past.columns, {"requests_per_second": [np.nan, 2]})
 
 
@@ -88,7 +88,7 @@ def test_a_columns_name_may_be_words_and_a_cell_may_say_that_it_is_unknown():
 )
 def test_a_bad_history_is_refused_with_its_cause(text, cause):
     with pytest.raises(InputError, match=cause):
-        read_past(text.encode())
+        parse_history(text.encode())
 
 
 def test_an_admin_imports_one_metric_after_another_and_can_take_them_out(as_role):

@@ -5,20 +5,28 @@ from datetime import timedelta
 import pytest
 
 from endpoints.models import Change, Endpoint, Replica
-from gpulse.clients.platforms.base import Instance, Member, Phase, PlatformError, Snapshot, Termination, Trouble
-from gpulse.diagnosis.changes import Form
+from gpulse.clients.platforms.base import (
+    Instance,
+    InstanceMember,
+    InstancePhase,
+    PlatformError,
+    PlatformProblem,
+    PlatformSnapshot,
+    Termination,
+)
+from gpulse.diagnosis.changes import ConfigFormat
 from tests.diagnosis.samples import FREE_MEMORY
 from tests.support.rig import FakeServer, gpu, process
 
-NO_GPU = Trouble(cause="unschedulable", summary="no node has a free GPU", fix="Add one.")
+NO_GPU = PlatformProblem(cause="unschedulable", summary="no node has a free GPU", fix="Add one.")
 
 
-def pod(name="a", phase=Phase.READY, **fields):
+def pod(name="a", phase=InstancePhase.READY, **fields):
     return Instance(**{"key": name, "phase": phase, "url": f"http://{name}:8000"} | fields)
 
 
 def snapshot(*instances, **fields):
-    return Snapshot(instances=list(instances), form=Form.KUBERNETES, **fields)
+    return PlatformSnapshot(instances=list(instances), form=ConfigFormat.KUBERNETES, **fields)
 
 
 def ended(rig, name="a", number=1, **fields):
@@ -40,16 +48,26 @@ def settle(rig, cluster, *instances, seconds=120, **fields):
     ("instances", "desired", "state", "incidents"),
     [
         ([pod()], None, "serving", []),
-        ([pod(), pod("b", Phase.DRAINING)], None, "serving", []),
-        ([pod(phase=Phase.DRAINING)], 1, "degraded", []),
-        ([pod(phase=Phase.STARTING)], None, "starting", []),
+        ([pod(), pod("b", InstancePhase.DRAINING)], None, "serving", []),
+        ([pod(phase=InstancePhase.DRAINING)], 1, "degraded", []),
+        ([pod(phase=InstancePhase.STARTING)], None, "starting", []),
         ([], 0, "scaled-to-zero", []),
         ([], None, "unknown", []),
         ([], 2, "down", [("endpoint-down", "no-replicas")]),
-        ([pod(phase=Phase.BLOCKED, trouble=NO_GPU)], None, "down", [("endpoint-down", "unschedulable")]),
-        ([pod(n, Phase.BLOCKED, trouble=NO_GPU) for n in "ab"], None, "down", [("endpoint-down", "unschedulable")]),
-        ([pod(), pod("b", Phase.BLOCKED, trouble=NO_GPU)], None, "degraded", [("replica-down", "unschedulable")]),
-        ([pod(phase=Phase.CRASH_LOOPING)], None, "crash-looping", [("crash-loop", "unknown")]),
+        ([pod(phase=InstancePhase.BLOCKED, trouble=NO_GPU)], None, "down", [("endpoint-down", "unschedulable")]),
+        (
+            [pod(n, InstancePhase.BLOCKED, trouble=NO_GPU) for n in "ab"],
+            None,
+            "down",
+            [("endpoint-down", "unschedulable")],
+        ),
+        (
+            [pod(), pod("b", InstancePhase.BLOCKED, trouble=NO_GPU)],
+            None,
+            "degraded",
+            [("replica-down", "unschedulable")],
+        ),
+        ([pod(phase=InstancePhase.CRASH_LOOPING)], None, "crash-looping", [("crash-loop", "unknown")]),
     ],
 )
 def test_a_platforms_replicas_give_one_state_and_at_most_one_incident(
@@ -59,13 +77,16 @@ def test_a_platforms_replicas_give_one_state_and_at_most_one_incident(
 
 
 def test_a_start_has_its_time_and_no_more(rig, cluster):
-    assert settle(rig, cluster, pod(phase=Phase.STARTING), seconds=1100) == ("starting", [])
-    assert settle(rig, cluster, pod(phase=Phase.STARTING), seconds=200) == ("down", [("endpoint-down", "slow-start")])
+    assert settle(rig, cluster, pod(phase=InstancePhase.STARTING), seconds=1100) == ("starting", [])
+    assert settle(rig, cluster, pod(phase=InstancePhase.STARTING), seconds=200) == (
+        "down",
+        [("endpoint-down", "slow-start")],
+    )
     assert settle(rig, cluster, pod()) == ("serving", [])
 
 
 def test_a_platform_that_cannot_be_read_is_named_and_resolves_nothing(rig, cluster):
-    settle(rig, cluster, pod(), pod("b", Phase.CRASH_LOOPING))
+    settle(rig, cluster, pod(), pod("b", InstancePhase.CRASH_LOOPING))
     cluster.answer = PlatformError("Kubernetes refuses the token")
     rig.run(60)
     assert rig.view().row.state_reason == "1 of 2 replicas ready, 1 unknown; Kubernetes refuses the token"
@@ -80,9 +101,9 @@ def test_a_request_to_slow_down_is_obeyed(rig, cluster):
 
 
 def test_time_in_which_gpulse_was_away_does_not_count_against_a_replica(rig, cluster):
-    settle(rig, cluster, pod(phase=Phase.STARTING), seconds=20)
+    settle(rig, cluster, pod(phase=InstancePhase.STARTING), seconds=20)
     rig.now += timedelta(hours=8)
-    assert settle(rig, cluster, pod(phase=Phase.STARTING)) == ("starting", [])
+    assert settle(rig, cluster, pod(phase=InstancePhase.STARTING)) == ("starting", [])
 
 
 def test_a_pod_that_we_cannot_reach_is_taken_at_its_platforms_word_but_one_that_stops_answering_is_not(rig, cluster):
@@ -106,7 +127,7 @@ def test_one_hung_pod_shows_and_its_incident_ends_with_it(rig, cluster):
 
 def test_nothing_is_sent_to_a_replica_that_is_not_ready_or_to_a_gateway_with_nothing_behind_it(rig):
     cluster = rig.endpoint(url="http://gateway", kubernetes={"selector": "app=chat"})
-    settle(rig, cluster, pod(phase=Phase.STARTING), pod("b", Phase.DRAINING))
+    settle(rig, cluster, pod(phase=InstancePhase.STARTING), pod("b", InstancePhase.DRAINING))
     assert [replica.observation.checked_at for replica in Replica.objects.all()] == [None] * 3
 
 
@@ -128,7 +149,7 @@ def test_a_gateway_that_is_down_in_front_of_healthy_replicas_gets_the_blame(rig,
 
 def test_a_crash_loop_is_one_incident_with_the_logs_cause_in_the_platforms_form_and_ends_without_another(rig, cluster):
     exits = [ended(rig, number=number, log_lines=FREE_MEMORY.splitlines(), was_ready=False) for number in (1, 2, 3)]
-    looping = pod(phase=Phase.CRASH_LOOPING, restarts=7)
+    looping = pod(phase=InstancePhase.CRASH_LOOPING, restarts=7)
     assert settle(rig, cluster, looping, terminations=exits, seconds=20)[1] == [("crash-loop", "startup-free-memory")]
     incident = rig.open()[0]
     assert (incident.snippet, incident.figures["restarts"]) == ('args: ["--gpu-memory-utilization=0.82"]', 7)
@@ -138,7 +159,7 @@ def test_a_crash_loop_is_one_incident_with_the_logs_cause_in_the_platforms_form_
 
 def test_a_loop_keeps_its_cause_through_a_back_off_longer_than_our_memory(rig, cluster):
     killed = ended(rig, is_oom_kill=True)
-    looping = pod(phase=Phase.CRASH_LOOPING)
+    looping = pod(phase=InstancePhase.CRASH_LOOPING)
     assert settle(rig, cluster, looping, terminations=[killed], seconds=900)[1] == [("oom-restart", "host-oom-kill")]
     assert "crash loop" in rig.open()[0].summary
 
@@ -147,7 +168,7 @@ def test_an_agent_and_a_platform_that_saw_one_exit_give_one_incident_and_a_rollo
     node = rig.node()
     engine = node.launch(container_id="c" * 64)
     node.gpus = [gpu(processes=[process(70, engine)])]
-    linked = pod(members=[Member(name="a", node="gpu-1.example.org", container_id="c" * 64)])
+    linked = pod(members=[InstanceMember(name="a", node="gpu-1.example.org", container_id="c" * 64)])
     settle(rig, cluster, linked, seconds=20)
     assert [one.uuid for one in rig.view().gpus] == ["GPU-0"]
 
@@ -163,7 +184,7 @@ def test_the_ranks_of_one_engine_link_the_gpus_of_every_node(rig, cluster):
     for number in (0, 1):
         node = rig.node(f"gpu-{number}")
         node.gpus = [gpu(f"GPU-{number}", [process(70, node.launch(container_id=str(number) * 64))])]
-        members.append(Member(name=f"a-{number}", container_id=str(number) * 64))
+        members.append(InstanceMember(name=f"a-{number}", container_id=str(number) * 64))
     settle(rig, cluster, pod(members=members), seconds=20)
     assert sorted(one.uuid for one in rig.view().gpus) == ["GPU-0", "GPU-1"]
 
@@ -172,12 +193,12 @@ def test_a_rollout_whose_new_replica_cannot_run_is_named_with_what_changed(rig, 
     old = pod(revision="1", created_at=rig.now, image="vllm:0.11", launch="vllm serve m --max-model-len 8192")
     settle(rig, cluster, old, seconds=20)
     changed = {"image": "vllm:0.32", "launch": "vllm serve m --max-model-len 32768"}
-    new = pod("b", Phase.BLOCKED, trouble=NO_GPU, revision="2", created_at=rig.now, **changed)
+    new = pod("b", InstancePhase.BLOCKED, trouble=NO_GPU, revision="2", created_at=rig.now, **changed)
     assert settle(rig, cluster, old, new) == ("degraded", [("rollout-stalled", "unschedulable")])
     evidence = " ".join(rig.open()[0].evidence)
     assert "image changed from vllm:0.11 to vllm:0.32" in evidence
     assert "--max-model-len from 8192 to 32768" in evidence
-    assert settle(rig, cluster, new.model_copy(update={"phase": Phase.READY})) == ("serving", [])
+    assert settle(rig, cluster, new.model_copy(update={"phase": InstancePhase.READY})) == ("serving", [])
     assert sorted(Change.objects.values_list("kind", flat=True)) == ["flags", "image"]
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.generation_probe import ProbeOutcome
 from gpulse.clients.health_check import Health
 
 REPLICAS = ["gpu-1:8000", "gpu-2:8000", "gpu-3:8000"]
@@ -68,7 +68,7 @@ def test_an_engine_that_keeps_exiting_does_not_pass_for_starting(rig):
 
 
 def test_a_server_that_answers_but_cannot_generate_is_down(rig):
-    rig.endpoint().probe_outcome = Outcome.FAILED
+    rig.endpoint().probe_outcome = ProbeOutcome.FAILED
     rig.run(20)
     assert rig.state() == "serving"
     rig.run(60)
@@ -77,7 +77,7 @@ def test_a_server_that_answers_but_cannot_generate_is_down(rig):
 
 def test_a_server_that_sheds_our_probe_while_tokens_flow_is_not_down(rig):
     server = rig.endpoint()
-    server.probe_outcome, server.running, server.tokens_per_second = Outcome.FAILED, 8, 100
+    server.probe_outcome, server.running, server.tokens_per_second = ProbeOutcome.FAILED, 8, 100
     rig.run(300)
     assert (rig.state(), rig.ever()) == ("serving", [])
 

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from endpoints.models import Endpoint, UptimeInterval
-from endpoints.state.uptime import Uptime, extend_spells, record_uptime, uptimes
+from endpoints.state.uptime import Uptime, extend_intervals, record_uptime, uptimes
 from gpulse.core import heartbeats
 from gpulse.core.models import Role
 
@@ -29,7 +29,7 @@ def live_through(rig):
             Endpoint.objects.exclude(state=state).update(state=state, state_since=rig.now)
             for step in (0, 5, 5, 5, 5):
                 rig.now += seconds(step)
-                extend_spells(rig.now, since)
+                extend_intervals(rig.now, since)
         return uptimes(rig.now, HOUR)[Endpoint.objects.get().pk]
 
     return play

@@ -4,9 +4,9 @@ import threading
 import time
 import uuid
 
-from gpulse.agent.delivery.credentials import Credentials
+from gpulse.agent.delivery.credentials import NodeCredentials
 from gpulse.agent.delivery.http_transport import HttpTransport
-from gpulse.agent.delivery.sender import Sender
+from gpulse.agent.delivery.sender import ReportSender
 from gpulse.agent.delivery.spool import Spool
 from gpulse.agent.delivery.uplink import Uplink
 from gpulse.common.sizes import MIB
@@ -77,10 +77,10 @@ class Agent:
     def start(self, *, as_a_new_run=False):
         if as_a_new_run:
             self.machine.run_id = uuid.uuid4().hex
-        credentials = Credentials(self.folder / "credentials.json", self.name)
+        credentials = NodeCredentials(self.folder / "credentials.json", self.name)
         credentials.save_claim()
         uplink = _Uplink(self, HttpTransport(self.url), credentials, self._token, self._broker)
-        self._sender, self._stopping = Sender(uplink, self.spool, self.fatal_errors.append), threading.Event()
+        self._sender, self._stopping = ReportSender(uplink, self.spool, self.fatal_errors.append), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         return self

@@ -12,7 +12,7 @@ import psycopg
 import pytest
 
 from gpulse.agent.delivery.uplink import BUSY_QUEUE_LENGTH
-from gpulse.server.limits import MOST_AT_ONCE
+from gpulse.server.limits import MAX_CONCURRENT_REQUESTS
 from tests.faults.agents import FIRST_SERIAL
 from tests.faults.stack import HAS_FAILED, Stack, StackKeeper
 from tests.faults.watcher import Watcher
@@ -244,7 +244,7 @@ def test_a_second_machine_with_a_nodes_name_or_its_key_changes_nothing(stack):
 
 @pytest.mark.real
 def test_nodes_whose_reports_a_busy_web_turns_away_are_not_called_silent(stack, cleanup):
-    crowd = [stack.add_agent(new_name()).start() for _ in range(MOST_AT_ONCE + 4)]
+    crowd = [stack.add_agent(new_name()).start() for _ in range(MAX_CONCURRENT_REQUESTS + 4)]
     stack.settle()
     database = cleanup(psycopg.connect(stack.postgres.url))
     with Watcher(stack) as watcher:

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 from django.db import OperationalError
 
-from fleet.ingest.listening import listening_to
+from fleet.ingest.listening import ingest_heartbeat_for
 from fleet.ingest.reports import heartbeat_name, ingest
 from fleet.models import Transport
 from gpulse.core import heartbeats as vitals
@@ -65,7 +65,7 @@ def test_a_short_pause_restarts_the_time_against_silent_nodes_only_if_it_was_a_f
         return rig.now - Heartbeat.objects.get(name="part").since
 
     assert [since_after(0), since_after(8)] == [timedelta(0), timedelta(seconds=8)]
-    vitals.note_break("part")
+    vitals.record_interruption("part")
     assert [since_after(8), since_after(8)] == [timedelta(0), timedelta(seconds=8)]
 
 
@@ -76,9 +76,9 @@ def test_a_node_last_heard_by_http_may_be_waiting_in_the_queue(rig, settings):
         HTTP: Heartbeat(since=start, at=start + timedelta(minutes=5)),
         CELERY: Heartbeat(since=start, at=start),
     }
-    assert node.row.missed_its_reports(listening_to(node.row, heartbeats))
+    assert node.row.missed_its_reports(ingest_heartbeat_for(node.row, heartbeats))
     settings.REDIS_URL = "redis://127.0.0.1:1"
-    assert not node.row.missed_its_reports(listening_to(node.row, heartbeats))
+    assert not node.row.missed_its_reports(ingest_heartbeat_for(node.row, heartbeats))
 
 
 def test_an_outage_is_one_line_a_minute_and_a_bug_keeps_its_traceback():

@@ -27,7 +27,7 @@ def test_a_noisy_node_is_refused_and_its_neighbour_is_not(rig):
     rig.now += timedelta(seconds=10)
     flood = [noisy.seal(noisy.report()) for _ in range(BURST + 40)]
     assert refused(rig, [*flood, quiet.seal(quiet.report())]) == {"too-many": 40}
-    assert heartbeats.counts(REFUSED_COUNTERS) == {"too-many": 40}
+    assert heartbeats.read_counters(REFUSED_COUNTERS) == {"too-many": 40}
     assert quiet.row.last_seen is not None
     rig.now += timedelta(seconds=0.305)
     assert refused(rig, flood[BURST:]) == {"too-many": 10}
@@ -51,7 +51,7 @@ def test_made_up_send_times_earn_nothing(rig, hours):
 
 def test_a_large_report_counts_as_several(rig):
     node = rig.node()
-    padded = (node.report().model_dump_json().ljust(20 * rate_limit.BYTES_A_REPORT) for _ in range(5))
+    padded = (node.report().model_dump_json().ljust(20 * rate_limit.BYTES_PER_REPORT) for _ in range(5))
     envelopes = [Envelope.seal(node.name, node.key, text, rig.now.timestamp()) for text in padded]
     assert refused(rig, envelopes) == {"too-many": 2}
 

@@ -1,7 +1,7 @@
 import pytest
 
 from fleet.exporter_reports import reading_of
-from gpulse.clients.dcgm import ScrapeFailed, Trouble, read_page
+from gpulse.clients.dcgm import ScrapeFailed, ScrapeProblem, read_page
 from gpulse.common.sizes import MIB
 from tests.support.exporter import IDLE, page, series
 from tests.support.scripted_server import recorded
@@ -77,11 +77,11 @@ def test_mig_instances_are_slices_of_one_card_and_their_memory_is_not_the_cards(
 @pytest.mark.parametrize(
     ("text", "trouble"),
     [
-        ("", Trouble.WRONG_PAGE),
-        ("<html>Welcome</html>", Trouble.WRONG_PAGE),
-        (recorded("metrics-loaded.txt"), Trouble.WRONG_PAGE),
-        (page('DCGM_FI_DEV_GPU_TEMP{gpu="0"} 30\n'), Trouble.WRONG_PAGE),
-        (page(series(host="a"), series(host="b")), Trouble.SEVERAL_MACHINES),
+        ("", ScrapeProblem.WRONG_PAGE),
+        ("<html>Welcome</html>", ScrapeProblem.WRONG_PAGE),
+        (recorded("metrics-loaded.txt"), ScrapeProblem.WRONG_PAGE),
+        (page('DCGM_FI_DEV_GPU_TEMP{gpu="0"} 30\n'), ScrapeProblem.WRONG_PAGE),
+        (page(series(host="a"), series(host="b")), ScrapeProblem.SEVERAL_MACHINES),
     ],
     ids=["empty", "html", "vllm", "no-uuid", "federated"],
 )

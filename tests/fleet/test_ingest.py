@@ -57,7 +57,7 @@ BAD_REPORTS = {
 def test_a_bad_report_is_refused_and_counted_and_stops_nothing(rig, client, make, status, reason):
     node, _ = rig.node(), rig.node("other")
     assert client.post(REPORT_PATH, make(node), content_type="application/json").status_code == status
-    assert heartbeats.counts(REFUSED_COUNTERS) == {reason: 1}
+    assert heartbeats.read_counters(REFUSED_COUNTERS) == {reason: 1}
     assert not Node.objects.exclude(last_seen=None).exists()
     assert client.post(REPORT_PATH, edited(node), content_type="application/json").status_code == 200
 

@@ -70,7 +70,7 @@ AGENT_ALONE = """
 import sys
 sys.modules["django"] = None
 from gpulse.cli import main
-from gpulse.commands import export, silence, status
+from gpulse.cli import export, silence, status
 assert sys.modules["gpulse.protocol.status"].__file__.startswith(sys.argv.pop())
 main()
 """

@@ -52,7 +52,7 @@ def test_whatever_else_is_on_the_queue_is_counted_and_dropped_and_never_run(url,
         app.send_task("gpulse.pack_history", queue=REPORT_QUEUE)
     push()
     ReportQueue(url).take_reports()
-    assert heartbeats.counts(REFUSED_COUNTERS) == {"malformed": 5, "oversized": 1}
+    assert heartbeats.read_counters(REFUSED_COUNTERS) == {"malformed": 5, "oversized": 1}
     assert (Sample.objects.count(), broker.llen(REPORT_QUEUE)) == (1, 0)
 
 
@@ -103,7 +103,7 @@ def test_a_report_that_cannot_be_stored_is_dropped_alone(url, broker, push, monk
     monkeypatch.setattr(history, "sample_of", fail_at_the_third)
     ReportQueue(url).take_reports()
     assert sorted(Sample.objects.values_list("sequence", flat=True)) == [0, 1, 3, 4, 5, 6]
-    assert (broker.llen(REPORT_QUEUE), heartbeats.counts(REFUSED_COUNTERS)) == (0, {"malformed": 1})
+    assert (broker.llen(REPORT_QUEUE), heartbeats.read_counters(REFUSED_COUNTERS)) == (0, {"malformed": 1})
 
 
 def test_a_worker_that_was_overtaken_removes_nothing_that_it_did_not_store(url, broker, push, monkeypatch):

@@ -66,7 +66,7 @@ def test_late_reports_correct_the_totals_and_replayed_ones_change_nothing(rig):
 
 
 def test_ten_minutes_are_not_shown_until_every_node_is_packed(rig, monkeypatch):
-    monkeypatch.setattr(packing, "SERIES_A_BATCH", 1)
+    monkeypatch.setattr(packing, "SERIES_PER_BATCH", 1)
     nodes = [node_with(rig, name, {}) for name in "ab"]
     for shown in ([], [2]):
         for node in nodes:

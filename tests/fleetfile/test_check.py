@@ -4,16 +4,16 @@ import pytest
 
 from endpoints.spec import EndpointSpec
 from gpulse.clients.platforms import PLATFORMS
-from gpulse.clients.platforms.base import Instance, Phase, PlatformError, Snapshot, Trouble
+from gpulse.clients.platforms.base import Instance, InstancePhase, PlatformError, PlatformProblem, PlatformSnapshot
 from gpulse.common.errors import InputError
-from gpulse.diagnosis.changes import Form
-from gpulse.fleetfile.check import check_fleet, unbilled
+from gpulse.diagnosis.changes import ConfigFormat
+from gpulse.fleetfile.check import check_fleet, without_billed_probes
 from gpulse.fleetfile.fleet_file import read_fleet_file
 from tests.support.scripted_server import HANG, ScriptedServer, recorded_vllm
 
 NOWHERE = "http://127.0.0.1:1"  # never called: the platform is a stand-in
 RAY = f"ray_serve: {{dashboard_url: '{NOWHERE}'}}"
-NO_GPU = Trouble(cause="no-capacity", summary="no node has a free GPU", fix="Add one.")
+NO_GPU = PlatformProblem(cause="no-capacity", summary="no node has a free GPU", fix="Add one.")
 
 
 class StandIn:
@@ -25,7 +25,7 @@ class StandIn:
     async def read(self, reading):
         if isinstance(self.answer, Exception):
             raise self.answer
-        return Snapshot(form=Form.FLAGS, **self.answer)
+        return PlatformSnapshot(form=ConfigFormat.FLAGS, **self.answer)
 
 
 @pytest.fixture
@@ -40,10 +40,10 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     ("answer", "state", "ok"),
     [
-        ({"instances": [Instance(key="a", phase=Phase.READY)]}, "serving", True),
-        ({"instances": [Instance(key="a", phase=Phase.STARTING)]}, "starting", True),
+        ({"instances": [Instance(key="a", phase=InstancePhase.READY)]}, "serving", True),
+        ({"instances": [Instance(key="a", phase=InstancePhase.STARTING)]}, "starting", True),
         ({"desired": 0}, "scaled-to-zero", True),
-        ({"instances": [Instance(key="a", phase=Phase.BLOCKED, trouble=NO_GPU)]}, "stuck", False),
+        ({"instances": [Instance(key="a", phase=InstancePhase.BLOCKED, trouble=NO_GPU)]}, "stuck", False),
         (PlatformError("it refuses the token"), "unknown", False),
     ],
 )
@@ -63,7 +63,7 @@ def test_runpod_is_judged_by_its_queue_and_sent_no_job_whatever_the_budget(
     file = read(f"runpod: {{{settings}, price_per_hour: 1, daily_probe_budget: 5}}\n    stuck_after: 1s")
     assert check_fleet(file, None).endpoints[0].state == state
     assert {request.method for request in runpod.requests} == {"GET"}
-    assert unbilled(file.fleet.endpoints[0]).runpod.daily_probe_budget is None
+    assert without_billed_probes(file.fleet.endpoints[0]).runpod.daily_probe_budget is None
 
 
 def test_what_is_not_settled_by_the_timeout_is_never_called_healthy(transactional_db, cleanup, read):
@@ -75,7 +75,7 @@ def test_what_is_not_settled_by_the_timeout_is_never_called_healthy(transactiona
 
 def test_opting_in_to_billed_probes_is_undone_and_other_probes_are_left_alone():
     billed, own = (EndpointSpec(name="a", url=url, probe="generate") for url in ("api.runpod.ai/v2/a/openai", "gpu-1"))
-    assert (unbilled(billed).probe, unbilled(own).probe) == ("auto", "generate")
+    assert (without_billed_probes(billed).probe, without_billed_probes(own).probe) == ("auto", "generate")
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,14 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from endpoints.models import Endpoint
-from endpoints.register import Change
+from endpoints.register import SaveResult
 from gpulse.common.errors import InputError
 from gpulse.core.models import Role
 from gpulse.fleetfile.apply import apply_fleet
-from gpulse.fleetfile.document import Document, read_document
 from gpulse.fleetfile.export import export_fleet
-from gpulse.fleetfile.fleet_file import Fleet, FleetFile, read_fleet_file, read_sent_fleet
-from gpulse.fleetfile.writing import comment, write_document
+from gpulse.fleetfile.fleet_file import FleetFile, FleetSpec, read_fleet_file, read_uploaded_fleet
+from gpulse.fleetfile.yaml_reader import YamlDocument, read_document
+from gpulse.fleetfile.yaml_writer import comment, write_document
 from tests.support.receivers import certificate_for_loopback
 
 ROUTE = "/api/v1/fleet.yaml"
@@ -51,7 +51,7 @@ places = st.one_of(
     some({"ray_serve": some(fixed(dashboard_url="head:8265", token="hush-4"), application=st.just("true"))}),
     some({"kubernetes": some(fixed(selector={"app": "1"}, api_url="cluster", token="hush-5"), port=st.just(80))}),
 )
-extras = some(
+features = some(
     labels=labels,
     model=line,
     expect=line,
@@ -90,7 +90,7 @@ window = some(
     **fixed(days="sat sun", timezone="Europe/Berlin"),
 )
 fleets = some(
-    {"endpoints": named(st.builds(lambda place, extra: place | extra, places, extras)), "receivers": named(receiver)},
+    {"endpoints": named(st.builds(lambda place, extra: place | extra, places, features)), "receivers": named(receiver)},
     defaults=some(interval=period, stuck_after=period),
     alerts=some(
         pending=period,
@@ -108,12 +108,15 @@ fleets = some(
 
 
 def store(fleet):
-    return apply_fleet(FleetFile(None, Fleet.model_validate(fleet), Document()), prune=True)
+    return apply_fleet(FleetFile(None, FleetSpec.model_validate(fleet), YamlDocument()), prune=True)
 
 
 def changes(file):
     return [
-        item for prune in (False, True) for item in apply_fleet(file, prune=prune) if item.change != Change.UNCHANGED
+        item
+        for prune in (False, True)
+        for item in apply_fleet(file, prune=prune)
+        if item.change != SaveResult.UNCHANGED
     ]
 
 
@@ -127,7 +130,7 @@ def test_an_export_holds_no_secret_and_is_taken_back_unchanged(db, fleet):
     exported = export_fleet()
 
     assert "hush" not in exported
-    assert changes(read_sent_fleet(exported.encode())) == []
+    assert changes(read_uploaded_fleet(exported.encode())) == []
     assert export_fleet() == exported
 
 
@@ -163,7 +166,7 @@ def test_the_file_says_what_a_fresh_install_needs_and_keeps_certificates_and_kub
     for need in ("chat: api_key, headers.X-Org", f"embed: the file {tmp_path}/kubeconfig", "email: email.password"):
         assert f" {need}\n" in exported
     assert "hush" not in exported
-    assert changes(read_fleet_file(path, {})) == changes(read_sent_fleet(exported.encode())) == []
+    assert changes(read_fleet_file(path, {})) == changes(read_uploaded_fleet(exported.encode())) == []
     store({"endpoints": []})
     with pytest.raises(InputError, match="receiver alertmanager needs its url"):
         apply_fleet(read_fleet_file(path, {}))

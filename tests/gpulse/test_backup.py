@@ -13,7 +13,7 @@ from django.utils import timezone
 from endpoints.models import Endpoint
 from fleet.models import Node
 from gpulse.alerts.models import Incident, Notification, Receiver
-from gpulse.alerts.notifications.after_restore import settle
+from gpulse.alerts.notifications.after_restore import settle_after_restore
 from gpulse.common.errors import InputError
 from gpulse.core.backup import archive, dump
 from gpulse.core.models import AuditEntry, Counter
@@ -151,7 +151,7 @@ def test_nothing_in_an_old_backup_pages_but_what_is_still_wrong_does(rig, paging
     rig.now += timedelta(days=7)
     node.engines, server.tokens = [], 0
     node.gpus = [gpu("GPU-0", [process(70, node.launch(0.9))]), gpu("GPU-1")]
-    assert settle(taken_at, rig.now) == 1
+    assert settle_after_restore(taken_at, rig.now) == 1
     rig.run(40, step=10)
     assert (rig.open(), Notification.objects.count()) == ([], 0)
     node.gpus[1] = gpu("GPU-1", status="lost")
@@ -160,8 +160,8 @@ def test_nothing_in_an_old_backup_pages_but_what_is_still_wrong_does(rig, paging
 
 
 def test_a_move_keeps_a_page_that_is_owed_unless_its_incident_is_over(rig, paging):
-    assert settle(rig.now, rig.now + timedelta(minutes=1)) == 0
+    assert settle_after_restore(rig.now, rig.now + timedelta(minutes=1)) == 0
     assert (len(rig.open()), Notification.objects.count()) == (1, 1)
     Incident.objects.update(resolved_at=timezone.now())
-    settle(rig.now, rig.now + timedelta(minutes=1))
+    settle_after_restore(rig.now, rig.now + timedelta(minutes=1))
     assert not Notification.objects.exists()

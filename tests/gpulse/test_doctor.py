@@ -15,8 +15,8 @@ from gpulse.alerts.models import Receiver
 from gpulse.core import heartbeats
 from gpulse.core.secrets import check_secret_key
 from gpulse.protocol.envelope import KEY_CHECK, REPORT_PATH, Envelope
-from gpulse.server.doctor import broker, reach, storage, work
-from gpulse.server.doctor.examination import examine_server
+from gpulse.server.doctor import broker, connectivity, progress, storage
+from gpulse.server.doctor.checks import check_server
 from tests.support.doctor import troubles, unused_address
 from tests.support.scripted_server import ScriptedServer
 from tests.support.services import redis_server
@@ -54,17 +54,17 @@ def test_a_schema_that_is_older_or_newer_is_a_problem(db):
 
 def test_without_a_database_it_makes_none_and_checks_nothing_that_needs_one(tmp_path, monkeypatch, settings):
     monkeypatch.setattr(storage, "missing_database", lambda: tmp_path / "data/gpulse.sqlite3")
-    monkeypatch.setattr("gpulse.server.doctor.examination.load_django", lambda: None)
+    monkeypatch.setattr("gpulse.server.doctor.checks.load_django", lambda: None)
     settings.DATA_DIR, settings.PUBLIC_URL = tmp_path / "data", ""
-    found = troubles(examine_server())
+    found = troubles(check_server())
     assert list(found) == ["warning data folder", "problem database", "warning public URL"]
     assert "gpulse up" in found["problem database"] and not settings.DATA_DIR.exists()
 
 
 def test_a_bad_setting_is_named_without_its_value(monkeypatch):
     monkeypatch.setenv("GPULSE_REDIS_URL", "reddis://:hunter2@localhost")
-    monkeypatch.setattr("gpulse.server.doctor.examination.load_django", environment.redis_url)
-    found = troubles(examine_server())["problem settings"]
+    monkeypatch.setattr("gpulse.server.doctor.checks.load_django", environment.redis_url)
+    found = troubles(check_server())["problem settings"]
     assert "GPULSE_REDIS_URL" in found and "hunter2" not in found
 
 
@@ -81,15 +81,15 @@ def test_the_part_that_has_stopped_is_named(db, settings, moving, stopped, fix):
     heartbeats.beat(heartbeats.EVALUATION, now - timedelta(minutes=5))
     for name in moving:
         heartbeats.beat(name, now)
-    assert fix in troubles(work.check_parts(now))[stopped]
+    assert fix in troubles(progress.check_heartbeats(now))[stopped]
 
 
 def test_nobody_to_page_a_failing_receiver_and_a_failing_exporter_are_named(db):
     now = timezone.now()
-    assert "nobody is paged" in troubles(work.check_receivers(now))["warning receivers"]
+    assert "nobody is paged" in troubles(progress.check_receivers(now))["warning receivers"]
     Receiver.objects.create(name="ops", kind="webhook", last_error="it answered 404")
     Node.objects.create(name="gpu-1", enrolled_at=now, exporter_url="http://gpu-1:9400", scrape_detail="refused")
-    found = troubles([*work.check_receivers(now), *work.check_exporters()])
+    found = troubles([*progress.check_receivers(now), *progress.check_exporters()])
     assert "it answered 404" in found["problem receiver ops"] and "dcgm-exporter" in found["problem exporter gpu-1"]
 
 
@@ -97,7 +97,7 @@ def test_endpoints_are_tried_with_their_keys_and_asked_for_no_tokens(rig, cleanu
     server = cleanup(ScriptedServer(dict.fromkeys(["/health", "/v1/models"], (401, "hunter2 is wrong"))))
     rig.endpoint("locked", server.url, api_key="hunter2")
     rig.endpoint("gone", f"http://{cleanup(unused_address())}")
-    found = troubles(reach.check_endpoints())
+    found = troubles(connectivity.check_endpoints())
     assert "api_key" in found["problem endpoint locked"] and "firewall" in found["problem endpoint gone"]
     assert "hunter2" not in str(found)
     assert {(one.method, one.headers["Authorization"]) for one in server.requests} == {("GET", "Bearer hunter2")}

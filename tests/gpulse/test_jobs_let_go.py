@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from endpoints.snapshot import EndpointView, Picture
+from endpoints.snapshot import EndpointView, FleetSnapshot
 from gpulse.alerts.evaluation.evaluate import evaluate
 from gpulse.alerts.incidents.charts import copy_charts
 from gpulse.capacity.cost.holdings import record_if_due
@@ -12,7 +12,7 @@ from tests.support.rig import gpu
 
 
 def pictures_and_views():
-    return sum(type(one) in (Picture, EndpointView) for one in gc.get_objects())
+    return sum(type(one) in (FleetSnapshot, EndpointView) for one in gc.get_objects())
 
 
 @pytest.mark.parametrize("job", [evaluate, copy_charts, record_if_due])

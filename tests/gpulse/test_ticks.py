@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from gpulse.core import heartbeats
 from gpulse.core.models import Heartbeat
-from gpulse.server.ticks import TAKE_OVER_TICKS, Lead, Ticks
+from gpulse.server.ticks import TAKE_OVER_TICKS, EvaluationLeader, TickDispatcher
 from tests.support.services import wait_for
 
 
@@ -18,10 +18,10 @@ def test_evaluation_stays_on_one_worker_until_that_one_stops(db, monkeypatch):
             heartbeats.beat(heartbeats.EVALUATION, timezone.now())
 
         def tick():
-            monkeypatch.setattr(heartbeats, "_beaten_here", beats[name])  # as if each were a process
+            monkeypatch.setattr(heartbeats, "_local_beats", beats[name])  # as if each were a process
             lead.evaluate_fleet()
 
-        lead = Lead(evaluate)
+        lead = EvaluationLeader(evaluate)
         return tick
 
     first, second = worker("first"), worker("second")
@@ -53,7 +53,7 @@ def test_a_slow_evaluation_holds_up_no_other_job_and_is_not_run_again_meanwhile(
         calls.append("pack")
 
     assert not Heartbeat.objects.exists()
-    ticks = Ticks({evaluate: 1, probe: 1, pack: 60}, evaluate)
+    ticks = TickDispatcher({evaluate: 1, probe: 1, pack: 60}, evaluate)
     try:
         wait_for(lambda: ticks.tick(1) or ("evaluate" in calls and calls.count("probe") > 3), "probes")
         assert (calls.count("evaluate"), calls.count("pack")) == (1, 0)

@@ -9,7 +9,7 @@ from django.test import Client
 from endpoints.models import Endpoint
 from fleet.models import Node
 from gpulse.asgi import application
-from gpulse.common.token_bucket import Rate
+from gpulse.common.token_bucket import RateLimiter
 from gpulse.core.auth import users
 from gpulse.core.auth.principals import create_token
 from gpulse.core.middleware import rate_limit
@@ -21,7 +21,7 @@ from tests.dashboard.conftest import keep_connection  # noqa: F401
 
 def test_a_rate_allows_its_burst_and_then_its_pace_to_each_key():
     now = [1000.0]
-    rate = Rate(per_second=20, burst=1250, clock=lambda: now[0])
+    rate = RateLimiter(per_second=20, burst=1250, clock=lambda: now[0])
     assert [rate.wait_for("a") for _ in range(1252)] == [0] * 1250 + [1, 1]
     assert rate.wait_for("b") == 0
     now[0] += 61
@@ -37,7 +37,7 @@ def test_a_rate_allows_its_burst_and_then_its_pace_to_each_key():
     ],
 )
 def test_past_its_rate_a_token_is_refused_and_another_is_not(as_role, monkeypatch, rate, path, body, made):
-    monkeypatch.setattr(rate_limit, rate, Rate(per_second=1, burst=2, clock=lambda: 0))
+    monkeypatch.setattr(rate_limit, rate, RateLimiter(per_second=1, burst=2, clock=lambda: 0))
     admin, other = as_role(Role.ADMIN), Client(headers={"Authorization": f"Bearer {create_token('u', Role.ADMIN)}"})
     for client, name in ((admin, "a"), (admin, "b"), (other, "c")):
         assert client.post(path, body(name), content_type="application/json").status_code < 300
@@ -75,9 +75,9 @@ async def opened(token):
 
 @pytest.mark.usefixtures("keep_connection")
 def test_sockets_are_limited_for_an_account_and_in_all_and_by_how_fast_they_come(monkeypatch):
-    monkeypatch.setattr(websocket_limits, "MOST_FOR_AN_ACCOUNT", 2)
-    monkeypatch.setattr(websocket_limits, "MOST_SOCKETS", 3)
-    monkeypatch.setattr(websocket_limits, "OPENINGS", Rate(per_second=1, burst=4, clock=lambda: 0))
+    monkeypatch.setattr(websocket_limits, "MAX_SOCKETS_PER_ACCOUNT", 2)
+    monkeypatch.setattr(websocket_limits, "MAX_SOCKETS", 3)
+    monkeypatch.setattr(websocket_limits, "OPENINGS", RateLimiter(per_second=1, burst=4, clock=lambda: 0))
     ada, bob = (create_token(name, Role.VIEWER) for name in ("ada", "bob"))
 
     async def refusals(*tokens):

@@ -10,7 +10,7 @@ from asgiref.testing import ApplicationCommunicator
 
 from gpulse.core.middleware import body_limit
 from gpulse.core.middleware.body_limit import BodyLimit, limit_body
-from gpulse.core.middleware.concurrency_limit import Lane, take_turns
+from gpulse.core.middleware.concurrency_limit import ConcurrencyLimit, limit_concurrency
 from gpulse.server import connections
 
 LIMIT = BodyLimit(1000, "over 1000 bytes")
@@ -64,7 +64,7 @@ async def test_a_body_is_refused_by_its_length_or_at_the_first_byte_too_many(mon
 
 @in_a_loop
 async def test_a_body_that_stops_or_drips_is_refused_and_not_waited_for(monkeypatch, reader):
-    monkeypatch.setattr(body_limit, "LONGEST_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(body_limit, "MAX_PAUSE_SECONDS", 0.05)
     monkeypatch.setattr(body_limit, "LINGER_SECONDS", 0.05)
     application = limit_body(reader, lambda path: BodyLimit(2**30, ""))
     stopped, dripping = await Request(application).give(2**24, more=True), Request(application)
@@ -81,8 +81,8 @@ async def test_a_body_that_stops_or_drips_is_refused_and_not_waited_for(monkeypa
 
 @in_a_loop
 async def test_large_bodies_share_a_budget_that_small_ones_do_not_need(monkeypatch, reader):
-    monkeypatch.setattr(body_limit, "MOST_HELD_FOR_AN_ADDRESS", 2 * 2**20)
-    monkeypatch.setattr(body_limit, "MOST_HELD_BYTES", 3 * 2**20)
+    monkeypatch.setattr(body_limit, "MAX_BUFFERED_BYTES_PER_ADDRESS", 2 * 2**20)
+    monkeypatch.setattr(body_limit, "MAX_BUFFERED_BYTES", 3 * 2**20)
     application = limit_body(reader, lambda path: BodyLimit(2**30, ""))
 
     async def send(size, address):
@@ -100,8 +100,8 @@ async def test_large_bodies_share_a_budget_that_small_ones_do_not_need(monkeypat
 
 @in_a_loop
 async def test_requests_take_turns_and_none_is_served_that_has_waited_too_long_or_gone(monkeypatch, reader):
-    lane = Lane(2, "uploads", 30)
-    application = take_turns(reader, lambda scope: lane)
+    lane = ConcurrencyLimit(2, "uploads", 30)
+    application = limit_concurrency(reader, lambda scope: lane)
     reader.may_answer.clear()
     await Request(application).give(1, more=True)  # it holds no turn while it is still sending
     patient = [await Request(application).give(size) for size in (1, 2, 3)]
@@ -118,7 +118,9 @@ async def test_requests_take_turns_and_none_is_served_that_has_waited_too_long_o
 @contextlib.asynccontextmanager
 async def serving(application):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(application, lifespan="off", log_config=None, **connections.OPTIONS))
+        server = uvicorn.Server(
+            uvicorn.Config(application, lifespan="off", log_config=None, **connections.UVICORN_OPTIONS)
+        )
         running = asyncio.create_task(server.serve([listener]))
         try:
             yield listener.getsockname()

@@ -9,10 +9,10 @@ from fleet.models import Node
 from gpulse.clients import dcgm
 from gpulse.common import json_limits
 from gpulse.common.errors import InputError
-from gpulse.common.json_limits import ShapeOverLimit, check_shape
+from gpulse.common.json_limits import JsonOverLimit, check_json_limits
 from gpulse.fleetfile import extent, fleet_file
-from gpulse.fleetfile.document import MAX_BYTES, read_document
-from gpulse.fleetfile.fleet_file import read_sent_fleet
+from gpulse.fleetfile.fleet_file import read_uploaded_fleet
+from gpulse.fleetfile.yaml_reader import MAX_BYTES, read_document
 from gpulse.protocol.envelope import REPORT_PATH, Envelope
 from tests.support import exporter
 from tests.support.scripted_server import ScriptedServer
@@ -30,17 +30,17 @@ def depth_of(value):
 @settings(max_examples=60)
 @given(VALUES, st.sampled_from(["utf-8", "utf-16"]))
 def test_json_is_refused_exactly_past_its_depth_whatever_its_strings_hold(value, encoding):
-    room, text = json_limits.DEEPEST - depth_of(value), json.dumps(value, ensure_ascii=False)
-    check_shape(("[" * room + text + "]" * room).encode(encoding))
-    with pytest.raises(ShapeOverLimit, match="more than 64 deep"):
-        check_shape(("[" * (room + 1) + text + "]" * (room + 1)).encode(encoding))
+    room, text = json_limits.MAX_DEPTH - depth_of(value), json.dumps(value, ensure_ascii=False)
+    check_json_limits(("[" * room + text + "]" * room).encode(encoding))
+    with pytest.raises(JsonOverLimit, match="more than 64 deep"):
+        check_json_limits(("[" * (room + 1) + text + "]" * (room + 1)).encode(encoding))
 
 
 def test_what_is_inside_a_json_string_is_not_counted():
-    check_shape(json.dumps({"log": '{"a": [1, 2]}, ' * 100}).encode(), 10)
+    check_json_limits(json.dumps({"log": '{"a": [1, 2]}, ' * 100}).encode(), 10)
     for many in ([0] * 11, [","] * 11, dict.fromkeys("abcdef")):
-        with pytest.raises(ShapeOverLimit, match="over 10 names and values"):
-            check_shape(json.dumps(many).encode(), 10)
+        with pytest.raises(JsonOverLimit, match="over 10 names and values"):
+            check_json_limits(json.dumps(many).encode(), 10)
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_a_hundredth_of_a_large_fleet_fits_in_a_hundredth_of_the_limits(monkeypa
 
 
 def test_a_fleet_file_with_too_many_entries_names_the_first_too_many(monkeypatch):
-    monkeypatch.setitem(fleet_file.MOST_ENTRIES, "endpoints", 2)
+    monkeypatch.setitem(fleet_file.MAX_ENTRIES, "endpoints", 2)
     with pytest.raises(InputError, match="line 4: a file may list at most 2 endpoints"):
-        read_sent_fleet(b"endpoints:\n" + b"- {name: a, url: 'gpu-1:1'}\n" * 3)
+        read_uploaded_fleet(b"endpoints:\n" + b"- {name: a, url: 'gpu-1:1'}\n" * 3)
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,14 @@ from datetime import UTC, datetime
 import pytest
 from django.apps import apps
 
-from gpulse.bench.exchange import error_message
+from gpulse.bench.request_record import error_message
 from gpulse.clients.access import Access
 from gpulse.clients.generation_probe import CHAT_PATH, generate
 from gpulse.clients.platforms import PLATFORMS
-from gpulse.clients.platforms.base import Reading
+from gpulse.clients.platforms.base import PollContext
 from gpulse.clients.platforms.settings import RayServeSettings
 from gpulse.protocol import report as schema
-from gpulse.simulator import ray_answers as ray
+from gpulse.simulator import ray_responses as ray
 from gpulse.simulator.runpod import EXITED, STARTED
 from tests.log_leaks.planted import LOG, OOM, PRIVATE, SECRET, leaked
 from tests.support.kubernetes import PROBE, FakeCluster, stamp
@@ -77,7 +77,7 @@ def test_rays_messages_and_logs_are_filtered(cleanup, is_starting):
     else:
         failed = {"status": "UNHEALTHY", "status_trigger": "HEALTH_CHECK_FAILED", "message": ERROR}
         dashboard.show(dashboard.replica("a"), **failed)
-    reading = Reading(RayServeSettings(dashboard_url=dashboard.url), "", NOW)
+    reading = PollContext(RayServeSettings(dashboard_url=dashboard.url), "", NOW)
     kept = asyncio.run(PLATFORMS["ray_serve"].read(reading)).model_dump_json()
     assert "RuntimeError: upstream refused" in kept
     assert leaked(kept, PRIVATE) == []

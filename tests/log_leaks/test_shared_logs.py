@@ -6,7 +6,7 @@ import re
 import pytest
 
 from gpulse.agent.logs.lines import LineDecoder
-from gpulse.diagnosis.causes.base import Stage
+from gpulse.diagnosis.causes.base import LaunchStage
 from gpulse.diagnosis.logs import digest, startup_lines
 from gpulse.diagnosis.logs.allow_list import filter_log
 from gpulse.diagnosis.logs.analysis import diagnose_launch
@@ -22,17 +22,17 @@ def lines_of(path):
 
 
 def verdict(lines):
-    findings = diagnose_launch(lines, Stage.UNKNOWN, {}).findings
+    findings = diagnose_launch(lines, LaunchStage.UNKNOWN, {}).findings
     return [(finding.cause, finding.confidence, finding.figures, finding.fix) for finding in findings]
 
 
 def memory_figures(lines):
-    return read_log(filter(None, map(startup_lines.worth_keeping, lines)))
+    return read_log(filter(None, map(startup_lines.select_startup_line, lines)))
 
 
 @pytest.mark.parametrize("path", LOGS)
 def test_the_cause_its_figures_its_fix_and_the_memory_figures_are_the_same(path, monkeypatch):
-    lines, tail = lines_of(path), digest.Digest(200)
+    lines, tail = lines_of(path), digest.LogDigest(200)
     for line in lines:
         tail.add(line)
     sent, figures = tail.lines(200, digest.MAX_CHARACTERS), memory_figures(lines)

@@ -2,20 +2,20 @@ import random
 
 import pytest
 
-from gpulse.diagnosis.causes.base import Stage
+from gpulse.diagnosis.causes.base import LaunchStage
 from gpulse.diagnosis.crash import explain_exit
 from gpulse.diagnosis.launch import Launch, parse_command
+from gpulse.diagnosis.launch_redaction import mask_text, safe_launch
 from gpulse.diagnosis.logs.analysis import diagnose_launch
-from gpulse.diagnosis.logs.digest import Digest
-from gpulse.diagnosis.logs.startup_lines import worth_keeping
-from gpulse.diagnosis.redact import mask_text, safe_launch
+from gpulse.diagnosis.logs.digest import LogDigest
+from gpulse.diagnosis.logs.startup_lines import select_startup_line
 from tests.diagnosis.samples import SAMPLES, SERVING, START, WRAPPER
 from tests.log_leaks import planted
 from tests.log_leaks.planted import ERROR, FRAME, OOM, SECRET, SECRET_PLACES, SENTENCES, TEXT_PLACES, WARNING, leaked
 
 
 def last_lines(lines):
-    digest = Digest(200)
+    digest = LogDigest(200)
     for line in lines:
         digest.add(line)
     return digest.lines(200, 48_000)
@@ -23,7 +23,7 @@ def last_lines(lines):
 
 def sent(lines):
     """All that an agent sends of these lines, as start-up lines and at the exit."""
-    return "\n".join([*filter(None, map(worth_keeping, lines)), *last_lines(lines)])
+    return "\n".join([*filter(None, map(select_startup_line, lines)), *last_lines(lines)])
 
 
 def cause_of(lines):
@@ -58,7 +58,7 @@ def test_nothing_planted_in_a_random_log_leaves_and_its_crash_is_still_explained
                 lines += planted.wrapped(rng, rng.choice(TEXT_PLACES).replace("%s", sentence))
         lines.append(fatal := "RuntimeError: CUDA error: uncorrectable ECC error encountered")
         assert leaked(sent(lines), private) == []
-        findings = diagnose_launch(last_lines(lines), Stage.UNKNOWN, {}).findings
+        findings = diagnose_launch(last_lines(lines), LaunchStage.UNKNOWN, {}).findings
         assert any(finding.cause == "gpu-hardware-fault" and fatal in finding.evidence for finding in findings)
 
 

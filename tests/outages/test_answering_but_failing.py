@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.generation_probe import ProbeOutcome
 from gpulse.clients.health_check import Health
 from gpulse.fleetfile.check import check_fleet
 from gpulse.fleetfile.fleet_file import read_fleet_file
@@ -12,7 +12,7 @@ from tests.support.scripted_server import ScriptedServer, recorded_vllm
 def test_a_server_that_drops_every_request_for_tokens_pages(rig, pager):
     server = rig.endpoint()
     rig.run(20)
-    server.probe_outcome = Outcome.UNREACHABLE
+    server.probe_outcome = ProbeOutcome.UNREACHABLE
     rig.run(120)
     assert (pager.heard(), pager.last["cause"]) == ([("endpoint-down", "open")], "generation-fails")
 

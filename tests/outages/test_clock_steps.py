@@ -7,16 +7,16 @@ from django.urls import reverse
 
 from fleet import exporters
 from gpulse.alerts.models import Receiver
-from gpulse.clients.dcgm import ScrapeFailed, Trouble, read_page
+from gpulse.clients.dcgm import ScrapeFailed, ScrapeProblem, read_page
 from gpulse.clients.health_check import Health
-from gpulse.clients.platforms.base import Instance, Phase, Snapshot
+from gpulse.clients.platforms.base import Instance, InstancePhase, PlatformSnapshot
 from gpulse.core import heartbeats
 from gpulse.core.models import Block
 from gpulse.core.tasks import pack_history
 from gpulse.core.timeseries import store
 from gpulse.protocol import report as schema
 from probes import exporter_scrapes
-from probes.relayed import take_relayed
+from probes.relayed import record_relayed_probes
 from tests.support.exporter import page, series
 from tests.support.stepping import NodeWithOwnClock, step_clock
 
@@ -135,8 +135,8 @@ def test_an_engine_that_is_loading_is_not_late_after_a_step_forward(rig, pager):
 def test_platforms_exporters_and_probes_go_on_after_a_step_back(rig, pager, is_seen):
     node, server = NodeWithOwnClock(rig, "gpu-1"), rig.endpoint("plain", "http://a:8000")
     cluster = rig.endpoint("pods", None, kubernetes={"selector": "app=chat"})
-    pod = Instance(key="a", phase=Phase.READY, url="http://pod:8000")
-    cluster.answer, answer = Snapshot(instances=[pod], form="kubernetes"), read_page(page(series(0)))
+    pod = Instance(key="a", phase=InstancePhase.READY, url="http://pod:8000")
+    cluster.answer, answer = PlatformSnapshot(instances=[pod], form="kubernetes"), read_page(page(series(0)))
     exporters.add(exporters.ExporterSpec(name="scraped", dcgm="scraped.invalid"))
 
     def scrape():
@@ -151,8 +151,8 @@ def test_platforms_exporters_and_probes_go_on_after_a_step_back(rig, pager, is_s
         Receiver.objects.update(next_attempt_at=rig.now)  # as a delivery leaves it
     step_clock(rig, -HOUR)
     server.close_port()
-    cluster.answer = Snapshot(instances=[], desired=1, form="kubernetes")
-    node.is_reporting, answer = False, ScrapeFailed(Trouble.UNREACHABLE, "refused")
+    cluster.answer = PlatformSnapshot(instances=[], desired=1, form="kubernetes")
+    node.is_reporting, answer = False, ScrapeFailed(ScrapeProblem.UNREACHABLE, "refused")
     rig.run(120)
     assert heard(pager, "open") >= {("endpoint-down", "plain"), ("node-silent", "gpu-1"), ("node-silent", "scraped")}
     assert rig.view("pods").replicas == []
@@ -214,8 +214,8 @@ class RelayingNode(NodeWithOwnClock):
         super().__init__(rig, "gpu-1")
         self.results, self.waiting_since = [], None
         rig.endpoint(url="http://127.0.0.1:8000", node="gpu-1").close_port()
-        rig.after_step.insert(0, lambda: take_relayed(rig.now + timedelta(seconds=5)))
-        self.send(), take_relayed(rig.now)
+        rig.after_step.insert(0, lambda: record_relayed_probes(rig.now + timedelta(seconds=5)))
+        self.send(), record_relayed_probes(rig.now)
 
     def report(self, **fields):
         if self.waiting_since is None:
@@ -225,7 +225,7 @@ class RelayingNode(NodeWithOwnClock):
             url="http://127.0.0.1:8000",
             check=schema.RelayedCheck(at=self.time, health="ok", identity={"engine": "vllm", "models": ["org/model"]}),
             generations=self.results,
-            waiting=self.waiting_since and schema.Waiting(sent_at=self.waiting_since, as_of=self.time),
+            waiting=self.waiting_since and schema.PendingGeneration(sent_at=self.waiting_since, as_of=self.time),
         )
         return super().report(probed=[probed], **fields)
 

@@ -4,7 +4,7 @@ import pytest
 
 from endpoints.state.uptime import record_uptime
 from gpulse.clients.health_check import Health
-from gpulse.clients.platforms.base import Phase, PlatformError
+from gpulse.clients.platforms.base import InstancePhase, PlatformError
 from tests.endpoints.test_platforms import ended, pod, snapshot
 
 CRASH = {"exit_code": 1, "log_lines": ["torch.OutOfMemoryError: CUDA out of memory."], "was_ready": True}
@@ -94,7 +94,9 @@ def test_a_pod_that_loads_is_downtime_only_after_a_crash(rig, counted, has_crash
     platform = rig.endpoint(url=None, kubernetes={"selector": "app=chat"})
     platform.answer = snapshot(pod())
     rig.run(40)
-    platform.answer = snapshot(pod("b", Phase.STARTING), terminations=[ended(rig, was_ready=True)] * has_crashed)
+    platform.answer = snapshot(
+        pod("b", InstancePhase.STARTING), terminations=[ended(rig, was_ready=True)] * has_crashed
+    )
     rig.run(150)
     platform.answer = snapshot(pod("b"))
     rig.run(20)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpulse.clients.generation_probe import Outcome
-from gpulse.clients.health_check import Check, Health
+from gpulse.clients.generation_probe import ProbeOutcome
+from gpulse.clients.health_check import Health, HealthCheck
 from tests.endpoints.test_platforms import pod, snapshot
 
 REPLICAS = ["a:8000", "b:8000", "c:8000"]
@@ -15,7 +15,7 @@ PAGED = [("replica-down", "open")]
     [
         ({"health": Health.UNREACHABLE}, "connection-refused"),
         ({"health": Health.FAILING}, "unhealthy"),
-        ({"probe_outcome": Outcome.FAILED}, "generation-fails"),
+        ({"probe_outcome": ProbeOutcome.FAILED}, "generation-fails"),
     ],
 )
 @pytest.mark.parametrize("source", [{"replicas": REPLICAS}, {"kubernetes": {"selector": "app=chat"}}])
@@ -31,7 +31,7 @@ def test_two_of_three_replicas_that_die_page_and_resolve_when_both_are_back(rig,
     assert (pager.heard(), pager.last["cause"], "2 of 3" in pager.last["summary"]) == (PAGED, cause, True)
     for server in dying:
         assert pager.heard() == PAGED
-        server.health, server.probe_outcome = Health.OK, Outcome.ANSWERED
+        server.health, server.probe_outcome = Health.OK, ProbeOutcome.ANSWERED
         rig.run(60)
     assert pager.heard() == [*PAGED, ("replica-down", "resolved")]
 
@@ -39,7 +39,7 @@ def test_two_of_three_replicas_that_die_page_and_resolve_when_both_are_back(rig,
 @pytest.mark.parametrize("health", [Health.LOADING, Health.UNCLEAR])
 def test_the_death_of_the_only_replica_known_to_serve_is_critical(rig, pager, health):
     serving, other = rig.endpoint(url=None, replicas=REPLICAS[:2])
-    other.check = lambda: Check(health=health)
+    other.check = lambda: HealthCheck(health=health)
     rig.run(20)
     serving.close_port()
     rig.run(120)

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from gpulse.alerts.notifications.after_restore import settle
+from gpulse.alerts.notifications.after_restore import settle_after_restore
 from tests.support.engine_process import deploy
 
 
@@ -56,7 +56,7 @@ def test_an_alert_that_was_open_in_an_old_backup_is_resolved_at_pagerduty_when_t
     chat.server.close_port()
     rig.run(60)
     chat.serve()
-    settle(taken_at=rig.now - timedelta(days=1), now=rig.now)
+    settle_after_restore(taken_at=rig.now - timedelta(days=1), now=rig.now)
     rig.run(20)
     trigger, resolve = pagerduty()
     assert (resolve["event_action"], resolve["dedup_key"]) == ("resolve", trigger["dedup_key"])

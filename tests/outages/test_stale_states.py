@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from gpulse.cli.status_text import describe
+from gpulse.cli.status_text import format_status
 from gpulse.protocol.status import FleetStatus
 
 
@@ -34,7 +34,7 @@ def test_no_reader_is_told_serving_until_evaluation_runs_again(rig, read, offset
     assert "gpulse_endpoint_requests_running{" not in metrics
     status = FleetStatus.model_validate(read("/api/v1/status").json())
     assert (status.verdict, status.endpoints[0].state) == ("stale", "unknown")
-    assert describe(status).startswith("STALE")
+    assert format_status(status).startswith("STALE")
     for path in pages:
         assert 'class="badge serving"' not in read(path).text
         assert 'class="badge unknown"' in read(path).text

@@ -4,13 +4,13 @@ from datetime import timedelta
 
 import pytest
 
-from gpulse.clients.health_check import Check, Health
+from gpulse.clients.health_check import Health, HealthCheck
 from gpulse.clients.http import Fault
 from gpulse.clients.platforms.base import PlatformError
 from tests.endpoints.test_platforms import pod, snapshot
 
-NO_RESOLVER = Check(health=Health.OFFLINE, fault=Fault.OFFLINE, detail="the name server does not answer")
-NOT_FOUND = Check(health=Health.UNCLEAR, detail="/health answered 404")
+NO_RESOLVER = HealthCheck(health=Health.OFFLINE, fault=Fault.OFFLINE, detail="the name server does not answer")
+NOT_FOUND = HealthCheck(health=Health.UNCLEAR, detail="/health answered 404")
 PAGED = [("endpoint-unknown", "open")]
 
 
@@ -70,7 +70,7 @@ def test_an_endpoint_that_alternates_between_down_and_unknown_pages_once(rig, pa
     server = rig.endpoint()
     rig.run(20)
     for _ in range(6):
-        answer(server, Check(health=Health.UNREACHABLE, fault=Fault.NO_SUCH_HOST, detail="no such name"))
+        answer(server, HealthCheck(health=Health.UNREACHABLE, fault=Fault.NO_SUCH_HOST, detail="no such name"))
         rig.run(10)
         answer(server, NO_RESOLVER)
         rig.run(10)

@@ -3,7 +3,7 @@
 import pytest
 
 from gpulse.clients.health_check import Health
-from gpulse.clients.platforms.base import Phase, PlatformError
+from gpulse.clients.platforms.base import InstancePhase, PlatformError
 from tests.endpoints.test_platforms import NO_GPU, pod, snapshot
 from tests.support.runpod import HEALTH, FakeRunPod
 
@@ -75,7 +75,7 @@ def test_an_endpoint_that_was_scaled_to_zero_is_not_woken_and_is_unknown(rig, pa
 
 
 def test_a_gateway_that_only_says_it_is_alive_resolves_no_outage(rig, pager):
-    platform = served_by(rig, pod(phase=Phase.BLOCKED, trouble=NO_GPU))
+    platform = served_by(rig, pod(phase=InstancePhase.BLOCKED, trouble=NO_GPU))
     rig.servers[GATEWAY].has_metrics, rig.servers[GATEWAY].identity.engine = False, "litellm"
     rig.run(120)
     platform.answer = UNREADABLE
@@ -83,7 +83,7 @@ def test_a_gateway_that_only_says_it_is_alive_resolves_no_outage(rig, pager):
     assert (rig.state(), pager.heard()) == ("unknown", [("endpoint-down", "open")])
 
 
-@pytest.mark.parametrize("phase", [Phase.BLOCKED, Phase.CRASH_LOOPING])
+@pytest.mark.parametrize("phase", [InstancePhase.BLOCKED, InstancePhase.CRASH_LOOPING])
 @pytest.mark.parametrize("settings", [KUBERNETES, RAY])
 def test_a_lost_replica_is_not_reported_as_recovered_while_the_platform_cannot_be_read(rig, pager, phase, settings):
     platform = served_by(rig, pod(), pod("b", phase, trouble=NO_GPU), settings=settings)

@@ -7,16 +7,16 @@ from datetime import timedelta
 import pytest
 
 from endpoints.models import Replica
-from gpulse.clients import suspension
-from gpulse.clients.generation_probe import CHAT_PATH, Outcome
-from gpulse.clients.health_check import Check, Health
+from gpulse.clients import suspend_detector
+from gpulse.clients.generation_probe import CHAT_PATH, ProbeOutcome
+from gpulse.clients.health_check import Health, HealthCheck
 from gpulse.clients.http import Fault
 from gpulse.core.runtime import background
 from probes import prober, schedule
 from tests.support.rig import Rig
 from tests.support.scripted_server import HANG, ScriptedServer
 
-OFFLINE = Check(health=Health.OFFLINE, fault=Fault.OFFLINE, detail="gpulse's own network failed")
+OFFLINE = HealthCheck(health=Health.OFFLINE, fault=Fault.OFFLINE, detail="gpulse's own network failed")
 
 
 @pytest.mark.parametrize("has_metrics", [True, False])
@@ -59,13 +59,13 @@ def test_being_offline_is_unknown_with_no_outage_and_no_stall_afterwards(rig):
 @pytest.mark.parametrize("lapse", [(3600, 0), (3600, 3600), (0, 3600)], ids=["wall", "both", "monotonic"])
 def test_a_suspension_is_noticed_whichever_clock_moves(monkeypatch, lapse):
     clocks = [(1000, 50)]
-    monkeypatch.setattr(suspension, "_clocks", lambda: clocks[-1])
+    monkeypatch.setattr(suspend_detector, "_clocks", lambda: clocks[-1])
 
     async def watch():
-        with suspension.Vigil() as vigil:
-            before = vigil.slept_at
+        with suspend_detector.SuspendDetector() as vigil:
+            before = vigil.suspended_at
             clocks.append((1000 + lapse[0], 50 + lapse[1]))
-            return before, vigil.slept_at
+            return before, vigil.suspended_at
 
     assert asyncio.run(watch()) == (None, 1000)
 
@@ -77,8 +77,8 @@ def test_a_probe_in_flight_through_a_suspension_is_discarded(cleanup, monkeypatc
     rig.run(5)
     schedule.make_all_due(rig.now)
     [job] = schedule.claim_generations(rig.now)
-    monkeypatch.setattr(suspension, "_clocks", lambda: (time.time(), 3600 * len(server.requests)))
+    monkeypatch.setattr(suspend_detector, "_clocks", lambda: (time.time(), 3600 * len(server.requests)))
     background.submit(prober.run_generation(job)).result(60)
     seen = Replica.objects.get().observation
-    assert ([probe.result.outcome for probe in seen.probes], seen.unanswered) == ([Outcome.ANSWERED], None)
+    assert ([probe.result.outcome for probe in seen.probes], seen.unanswered) == ([ProbeOutcome.ANSWERED], None)
     assert seen.gaps.root and seen.own.in_flight_until is None

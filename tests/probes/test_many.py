@@ -12,10 +12,10 @@ from django.utils import timezone
 
 from endpoints.models import Replica
 from endpoints.register import save_endpoint
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from endpoints.spec import EndpointSpec
 from fleet.models import Node
-from gpulse.clients.generation_probe import Generation, Outcome
+from gpulse.clients.generation_probe import Generation, ProbeOutcome
 from gpulse.core.models import Sample
 from probes import exporter_scrapes, record, schedule
 from probes.pacing import ON_TICKS
@@ -23,7 +23,7 @@ from probes.tasks import dispatch_probes
 from tests.support.rig import FakeServer
 
 SECOND = timedelta(seconds=1)
-ANSWER = Generation(outcome=Outcome.ANSWERED, ttft_ms=50)
+ANSWER = Generation(outcome=ProbeOutcome.ANSWERED, ttft_ms=50)
 
 
 def add_replicas(count, name="chat", **settings):
@@ -34,11 +34,11 @@ def add_replicas(count, name="chat", **settings):
 
 
 def checked(job):
-    return record.Checked(job, FakeServer().check(), job.claimed_at, job.claimed_at)
+    return record.CheckFinished(job, FakeServer().check(), job.claimed_at, job.claimed_at)
 
 
 def generated(job):
-    return record.Generated(job, ANSWER, job.claimed_at, job.claimed_at)
+    return record.ProbeFinished(job, ANSWER, job.claimed_at, job.claimed_at)
 
 
 def count_statements(function):
@@ -53,7 +53,7 @@ def test_a_round_of_probes_takes_as_many_statements_for_forty_as_for_two(db):
         checks = schedule.claim_checks(now)
         record.write([checked(job) for job in checks])
         generations = schedule.claim_generations(now)
-        record.write([note for job in generations for note in (record.Sending(job, 8), generated(job))])
+        record.write([note for job in generations for note in (record.ProbeSent(job, 8), generated(job))])
         assert len(checks) == len(generations) == Replica.objects.count()
 
     now = add_replicas(2)
@@ -145,9 +145,9 @@ def test_a_result_that_cannot_be_recorded_costs_no_other(db, caplog):
 
 def test_a_write_that_is_rolled_back_changes_nothing_that_readers_share(db):
     now = add_replicas(1)
-    [shared], [job] = load_picture(now).replicas, schedule.claim_checks(now)
+    [shared], [job] = load_snapshot(now).replicas, schedule.claim_checks(now)
     before = shared.observation.model_dump()
     with pytest.raises(RuntimeError), transaction.atomic():
         record.write([checked(job)])
         raise RuntimeError
-    assert shared.observation.model_dump() == load_picture(now).replicas[0].observation.model_dump() == before
+    assert shared.observation.model_dump() == load_snapshot(now).replicas[0].observation.model_dump() == before

@@ -7,7 +7,7 @@ from django.utils import timezone
 from endpoints.models import Replica
 from endpoints.register import save_endpoint
 from endpoints.spec import EndpointSpec
-from gpulse.clients.generation_probe import CHAT_PATH, Outcome
+from gpulse.clients.generation_probe import CHAT_PATH, ProbeOutcome
 from gpulse.core.models import Sample
 from gpulse.core.runtime import background
 from probes import prober, record, schedule
@@ -45,7 +45,7 @@ def test_endpoints_that_hang_hold_up_no_other(cleanup, hang):
         wait_for(lambda: all(one.last_answer for one in seen("well")), "the others' answers")
         assert not probes.done() and not any(one.probes for one in seen("hung"))
     probes.result(60)
-    assert all(one.last_probe.result.outcome != Outcome.ANSWERED for one in seen("hung"))
+    assert all(one.last_probe.result.outcome != ProbeOutcome.ANSWERED for one in seen("hung"))
 
 
 def test_results_wait_out_a_database_outage_and_are_stored_once(cleanup, monkeypatch):

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from endpoints.models import Replica
-from gpulse.clients.health_check import Identity
+from gpulse.clients.health_check import ServerIdentity
 from gpulse.core.models import Sample
 from probes import record, schedule
 
@@ -35,7 +35,7 @@ def test_checks_and_generations_each_keep_their_interval(rig):
     ],
 )
 def test_nothing_that_could_cost_money_is_sent_unasked(rig, settings, engine, checks, generates):
-    rig.endpoint(**settings).identity = Identity(engine=engine, models=["m"])
+    rig.endpoint(**settings).identity = ServerIdentity(engine=engine, models=["m"])
     rig.run(60)
     assert (count("check") > 0, count("generation") > 0) == (checks, generates)
 

@@ -7,7 +7,7 @@ from fleet import enrolment, exporters
 from fleet.exporters import ExporterSpec
 from fleet.history import history_of
 from fleet.models import Event, Node
-from gpulse.clients.dcgm import ScrapeFailed, Trouble, read_page, scrape
+from gpulse.clients.dcgm import ScrapeFailed, ScrapeProblem, read_page, scrape
 from gpulse.clients.http import Client, Fault, RequestFailed
 from gpulse.common.errors import InputError
 from gpulse.core.models import Role
@@ -19,7 +19,7 @@ from probes import exporter_scrapes
 from tests.support.exporter import IDLE, page, series
 from tests.support.scripted_server import ScriptedServer
 
-REFUSED = ScrapeFailed(Trouble.UNREACHABLE, "the connection was refused")
+REFUSED = ScrapeFailed(ScrapeProblem.UNREACHABLE, "the connection was refused")
 
 
 class Exporter:

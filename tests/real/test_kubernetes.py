@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from gpulse.clients.platforms.base import Phase, PlatformError
+from gpulse.clients.platforms.base import InstancePhase, PlatformError
 from gpulse.clients.platforms.kubernetes import access, api
 from tests.real import kubernetes_lab
 from tests.support.kubernetes import NO_FREE_MEMORY, PROBE, Pod, read, stamp
@@ -83,7 +83,7 @@ def test_the_deploy_file_allows_all_that_is_read_and_nothing_in_another_namespac
     }
     cluster.create(namespace.name, event)
     snapshot = namespace.read()
-    assert (snapshot.instances[0].phase, snapshot.notes) == (Phase.CRASH_LOOPING, [])
+    assert (snapshot.instances[0].phase, snapshot.notes) == (InstancePhase.CRASH_LOOPING, [])
     assert snapshot.terminations[0].trouble.cause == "probe-killed-startup"
     assert namespace.read(selector="app=other").notes == []
     with pytest.raises(PlatformError, match='cannot list resource "pods"'):
@@ -126,9 +126,9 @@ def test_a_service_accounts_files_work_as_in_a_pod_and_a_deleted_pod_drains(clus
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.port))
     namespace.add(pod())
-    assert read(namespace.where).instances[0].phase == Phase.READY
+    assert read(namespace.where).instances[0].phase == InstancePhase.READY
     cluster.admin.delete(f"{namespace.pods}/chat-0").raise_for_status()
-    assert read(namespace.where).instances[0].phase == Phase.DRAINING
+    assert read(namespace.where).instances[0].phase == InstancePhase.DRAINING
 
 
 def test_a_deployment_finds_no_gpu_and_is_then_scaled_to_zero(cluster, namespace):
@@ -146,7 +146,7 @@ def test_a_deployment_finds_no_gpu_and_is_then_scaled_to_zero(cluster, namespace
         return [one for one in namespace.read().instances if "no node has a free GPU" in one.reason]
 
     [blocked] = wait_for(short_of_a_gpu, "the scheduler to refuse the pod", PATIENCE)
-    assert (blocked.phase, blocked.trouble.cause) == (Phase.BLOCKED, "unschedulable") and blocked.revision
+    assert (blocked.phase, blocked.trouble.cause) == (InstancePhase.BLOCKED, "unschedulable") and blocked.revision
     cluster.patch(f"/apis/apps/v1/namespaces/{namespace.name}/deployments/chat", {"spec": {"replicas": 0}})
     wait_for(lambda: namespace.read().desired == 0, "the pod to be removed", PATIENCE)
 

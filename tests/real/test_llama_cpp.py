@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from gpulse.clients.generation_probe import EMBEDDINGS_PATH, Outcome, Question, generate
+from gpulse.clients.generation_probe import EMBEDDINGS_PATH, ProbeOutcome, ProbePrompt, generate
 from gpulse.clients.health_check import check_server
 from tests.real.gguf_lab import SERVED_AS, SLOTS, RealLlamaCpp
 from tests.real.use import after_more, assert_charts_as_idle, becomes, history, timed, users, watching
@@ -79,10 +79,10 @@ def test_its_answers_are_checked_and_its_embeddings_read(llama):
     def probe(**options):
         return asyncio.run(generate(llama.url, SERVED_AS, deadline_seconds=120, **options))
 
-    answers = [probe(question=Question("What is the capital of France?", city)) for city in ("Paris", "Kyoto")]
+    answers = [probe(question=ProbePrompt("What is the capital of France?", city)) for city in ("Paris", "Kyoto")]
     assert [(answer.outcome, answer.flaw) for answer in answers] == [("answered", None), ("answered", "wrong-answer")]
     vector = probe(path=EMBEDDINGS_PATH)
-    assert (vector.outcome, vector.path, vector.flaw) == (Outcome.ANSWERED, EMBEDDINGS_PATH, None)
+    assert (vector.outcome, vector.path, vector.flaw) == (ProbeOutcome.ANSWERED, EMBEDDINGS_PATH, None)
 
 
 def test_a_sleeping_one_is_left_asleep(llama, watch):

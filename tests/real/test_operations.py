@@ -16,7 +16,7 @@ pytestmark = pytest.mark.real
 
 START = """
 import sys
-from gpulse.startup import open_database
+from gpulse.server.startup import open_database
 open_database()
 from tests.support import backups, rig
 """

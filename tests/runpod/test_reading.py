@@ -4,10 +4,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gpulse.clients.platforms.base import PlatformError, Reading
+from gpulse.clients.platforms.base import PlatformError, PollContext
 from gpulse.clients.platforms.runpod import RunPod, management
-from gpulse.clients.platforms.runpod.details import Details, setup_of
-from gpulse.clients.platforms.runpod.worker_logs import Entry, log_of
+from gpulse.clients.platforms.runpod.details import RunPodDetails, parse_config
+from gpulse.clients.platforms.runpod.worker_logs import WorkerLogEntry, build_worker_log
 from gpulse.clients.platforms.settings import RunPodSettings
 from gpulse.simulator.runpod import EXITED, STARTED, TOKENIZER_ERROR
 from tests.support.runpod import CONTAINER_LOG, HEALTH, KEY, SETTINGS, WORKERS
@@ -19,11 +19,11 @@ NOW = datetime(2026, 3, 1, 12, tzinfo=UTC)
 
 def read(runpod, earlier=None, after=0, key=KEY, **changes):
     settings = RunPodSettings(**runpod.settings(**changes))
-    return asyncio.run(RunPod().read(Reading(settings, key, NOW + timedelta(seconds=after), earlier)))
+    return asyncio.run(RunPod().read(PollContext(settings, key, NOW + timedelta(seconds=after), earlier)))
 
 
 def logs(snapshot):
-    return Details.model_validate(snapshot.memo).logs
+    return RunPodDetails.model_validate(snapshot.memo).logs
 
 
 def event(line):
@@ -74,9 +74,9 @@ def test_no_secret_of_the_settings_or_the_log_is_kept(runpod):
 
 
 def test_settings_are_read_in_the_first_api_versions_spelling_too():
-    setup = setup_of({"workersMin": 1, "workersMax": 0, "networkVolumeId": "v1", "idleTimeout": 60, "workers": []})
+    setup = parse_config({"workersMin": 1, "workersMax": 0, "networkVolumeId": "v1", "idleTimeout": 60, "workers": []})
     assert (setup.min_workers, setup.max_workers, setup.has_volume, setup.idle_timeout_seconds) == (1, 0, True, 60)
-    assert setup_of({"id": "abc"}).has_volume is None
+    assert parse_config({"id": "abc"}).has_volume is None
 
 
 def test_a_refusal_by_the_management_api_is_a_note_and_is_left_alone_until_the_key_changes(runpod):
@@ -141,12 +141,14 @@ def test_a_log_outlives_its_worker(runpod):
     ],
 )
 def test_the_starts_and_stops_of_ordinary_scaling_are_not_crashes(system, crashes):
-    assert len(log_of("w1", [], [Entry(line, None) for line in system], NOW, NOW).crashes) == crashes
+    assert len(build_worker_log("w1", [], [WorkerLogEntry(line, None) for line in system], NOW, NOW).crashes) == crashes
 
 
 def test_an_error_from_a_run_that_ended_in_good_order_is_not_kept():
     def entries(*pairs):
-        return [Entry(line, NOW - timedelta(minutes=minutes)) for line, minutes in pairs]
+        return [WorkerLogEntry(line, NOW - timedelta(minutes=minutes)) for line, minutes in pairs]
 
     system = entries((STARTED, 90), ("stop container 1a", 60), (STARTED, 1))
-    assert log_of("w1", entries(("CUDA out of memory", 70), ("loading", 0)), system, NOW, NOW).lines == ["loading"]
+    assert build_worker_log("w1", entries(("CUDA out of memory", 70), ("loading", 0)), system, NOW, NOW).lines == [
+        "loading"
+    ]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from gpulse.clients.metrics import Load, Metrics
+from gpulse.clients.metrics import Metrics, SchedulerMetrics
 from tests.support.rig import FakeServer
 
 _TOKENS_A_REQUEST = 100
@@ -36,6 +36,6 @@ class BusyServer(FakeServer):
         )
         check = super().check()
         if check.metrics:
-            load = Load(running=self.running, waiting=self.waiting, kv_usage=self.kv_usage, **self.counts)
+            load = SchedulerMetrics(running=self.running, waiting=self.waiting, kv_usage=self.kv_usage, **self.counts)
             check.metrics = Metrics(loads={"0": load}, **self.metrics_fields)
         return check

@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from gpulse.clients.platforms.base import Reading, Snapshot
+from gpulse.clients.platforms.base import PlatformSnapshot, PollContext
 from gpulse.clients.platforms.kubernetes import Kubernetes
 from gpulse.clients.platforms.kubernetes.owners import matches
 from gpulse.clients.platforms.settings import KubernetesSettings
@@ -153,8 +153,10 @@ class FakeCluster(ScriptedServer):
 
 def read(settings, secret="", now=None, earlier=None):
     """The snapshot as it comes back from the database."""
-    reading = Reading(KubernetesSettings(**settings), secret, now or datetime.now(UTC), earlier)
-    return Snapshot.model_validate_json(asyncio.run(Kubernetes().read(reading)).model_dump_json(exclude_defaults=True))
+    reading = PollContext(KubernetesSettings(**settings), secret, now or datetime.now(UTC), earlier)
+    return PlatformSnapshot.model_validate_json(
+        asyncio.run(Kubernetes().read(reading)).model_dump_json(exclude_defaults=True)
+    )
 
 
 def self_signed(folder, name):

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gpulse.clients.generation_probe import CHAT_PATH, Outcome
+from gpulse.clients.generation_probe import CHAT_PATH, ProbeOutcome
 from gpulse.clients.health_check import check_server
 from tests.support.rig import FakeServer
 from tests.support.scripted_server import HANG
@@ -17,7 +17,7 @@ class ServerOverHttp(FakeServer):
 
     def check(self):
         routes = self.scripted.routes
-        self.probe_outcome = Outcome.UNANSWERED if routes.get(CHAT_PATH) is HANG else Outcome.ANSWERED
+        self.probe_outcome = ProbeOutcome.UNANSWERED if routes.get(CHAT_PATH) is HANG else ProbeOutcome.ANSWERED
         hangs = any(answer is HANG for path, answer in routes.items() if path != CHAT_PATH)
         checking = check_server(
             self.scripted.url,

@@ -13,7 +13,7 @@ from datetime import timedelta
 from fleet.ingest.reports import ingest
 from fleet.models import Transport
 from gpulse.alerts.models import Notification, Receiver
-from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.generation_probe import ProbeOutcome
 from gpulse.clients.health_check import Health
 from gpulse.core.models import Heartbeat
 from probes import record, schedule
@@ -207,10 +207,10 @@ class Day:
 
     def long_prefill(self, seat):
         server, seat.is_scripted = seat.server, True
-        server.requests_per_second, server.running, server.probe_outcome = 0, 1, Outcome.UNANSWERED
+        server.requests_per_second, server.running, server.probe_outcome = 0, 1, ProbeOutcome.UNANSWERED
         yield (seconds := self.random.randint(90, 120))
         server.counts.update(ttft_count=1, ttft_seconds_sum=seconds)
-        server.probe_outcome, seat.is_scripted = Outcome.ANSWERED, False
+        server.probe_outcome, seat.is_scripted = ProbeOutcome.ANSWERED, False
 
     def burst(self, seats):
         for seat in seats:

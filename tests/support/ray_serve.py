@@ -2,7 +2,7 @@
 
 import json
 
-from gpulse.simulator import ray_answers as ray
+from gpulse.simulator import ray_responses as ray
 from tests.support.scripted_server import FIXTURES, ScriptedServer
 
 PATH = "/api/serve/applications/"

@@ -7,9 +7,9 @@ from datetime import timedelta
 from django.utils import timezone
 
 from endpoints.models import Endpoint
-from endpoints.node_retirement import retire_silent_nodes
+from endpoints.node_retirement import retire_departed_nodes
 from endpoints.register import save_endpoint
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from endpoints.spec import EndpointSpec
 from fleet import enrolment
 from fleet.ingest.reports import heartbeat_name, ingest
@@ -17,10 +17,10 @@ from fleet.models import Node, Transport
 from gpulse.alerts.evaluation.evaluate import evaluate
 from gpulse.alerts.models import Incident
 from gpulse.alerts.settings import AlertSettings
-from gpulse.clients.generation_probe import Generation, Outcome
-from gpulse.clients.health_check import Check, Health, Identity
+from gpulse.clients.generation_probe import Generation, ProbeOutcome
+from gpulse.clients.health_check import Health, HealthCheck, ServerIdentity
 from gpulse.clients.http import Fault
-from gpulse.clients.metrics import Load, Metrics
+from gpulse.clients.metrics import Metrics, SchedulerMetrics
 from gpulse.clients.platforms.base import PlatformError
 from gpulse.common.sizes import GIB, MIB
 from gpulse.core import heartbeats
@@ -51,26 +51,26 @@ class FakeServer:
     """What probes find at one address. Change its attributes, then let time pass."""
 
     def __init__(self, model="org/model"):
-        self.identity = Identity(engine="vllm", version="0.32.0", models=[model])
+        self.identity = ServerIdentity(engine="vllm", version="0.32.0", models=[model])
         self.health, self.addresses = Health.OK, []
         self.has_metrics, self.metrics_fields = True, {}
         self.running = self.waiting = self.tokens = self.tokens_per_second = self.kv_usage = 0
         self.asleep = False
-        self.probe_outcome = Outcome.ANSWERED
+        self.probe_outcome = ProbeOutcome.ANSWERED
 
     def freeze(self):
-        self.tokens_per_second, self.probe_outcome = 0, Outcome.UNANSWERED
+        self.tokens_per_second, self.probe_outcome = 0, ProbeOutcome.UNANSWERED
 
     def thaw(self):
-        self.tokens_per_second, self.probe_outcome = 10 * self.running, Outcome.ANSWERED
+        self.tokens_per_second, self.probe_outcome = 10 * self.running, ProbeOutcome.ANSWERED
 
     def close_port(self):
         self.health = Health.UNREACHABLE
 
     def check(self):
         if self.health == Health.UNREACHABLE:
-            return Check(health=self.health, fault=Fault.REFUSED, detail="refused", addresses=self.addresses)
-        load = Load(
+            return HealthCheck(health=self.health, fault=Fault.REFUSED, detail="refused", addresses=self.addresses)
+        load = SchedulerMetrics(
             running=self.running,
             waiting=self.waiting,
             generation_tokens=self.tokens,
@@ -78,7 +78,7 @@ class FakeServer:
             asleep=self.asleep,
         )
         metrics = Metrics(**{"loads": {"0": load}} | self.metrics_fields) if self.has_metrics else None
-        return Check(health=self.health, identity=self.identity, metrics=metrics, addresses=self.addresses)
+        return HealthCheck(health=self.health, identity=self.identity, metrics=metrics, addresses=self.addresses)
 
 
 class FakePlatform:
@@ -185,7 +185,7 @@ class Rig:
                 heartbeats.beat(heartbeat_name(Transport.HTTP), self.now)
                 self._report()
             self._probe()
-            retire_silent_nodes(self.now)
+            retire_departed_nodes(self.now)
             evaluate(self.now)
             for function in self.after_step:
                 function()
@@ -212,16 +212,16 @@ class Rig:
         jobs, self._in_flight = self._in_flight + schedule.claim_generations(self.now), []
         for job in jobs:
             server = self.servers[job.url]
-            outcome = Outcome.UNREACHABLE if server.health == Health.UNREACHABLE else server.probe_outcome
+            outcome = ProbeOutcome.UNREACHABLE if server.health == Health.UNREACHABLE else server.probe_outcome
             age = self.now - job.claimed_at
             if not timedelta(0) <= age <= schedule.generation_deadline(job.timing) + timedelta(seconds=45):
                 continue  # the clock has stepped
-            if outcome == Outcome.UNANSWERED and age < schedule.generation_deadline(job.timing):
+            if outcome == ProbeOutcome.UNANSWERED and age < schedule.generation_deadline(job.timing):
                 record.record_waiting(job, job.claimed_at, self.now)
                 self._in_flight.append(job)
                 continue
-            server.tokens += 8 * (outcome == Outcome.ANSWERED)
-            result = Generation(outcome=outcome, ttft_ms=50 if outcome == Outcome.ANSWERED else None)
+            server.tokens += 8 * (outcome == ProbeOutcome.ANSWERED)
+            result = Generation(outcome=outcome, ttft_ms=50 if outcome == ProbeOutcome.ANSWERED else None)
             record.record_generation(job, result, job.claimed_at, self.now)
 
     def lose_probes_in_flight(self):
@@ -231,7 +231,7 @@ class Rig:
         return Endpoint.objects.get(name=name).state
 
     def view(self, name="chat"):
-        return next(view for view in load_picture(self.now).endpoints if view.row.name == name)
+        return next(view for view in load_snapshot(self.now).endpoints if view.row.name == name)
 
     def open(self, rule=None):
         return list(Incident.objects.filter(resolved_at=None, **{"rule": rule} if rule else {}))

@@ -11,7 +11,7 @@ from gpulse.alerts.receivers.spec import ReceiverSpec
 from gpulse.alerts.rule_settings import save_window
 from gpulse.alerts.silences import SilenceSpec, add_silence
 from gpulse.capacity.cost.prices import Prices
-from gpulse.clients.platforms.base import Queue, Snapshot
+from gpulse.clients.platforms.base import PlatformSnapshot, QueueCounts
 from gpulse.core import heartbeats
 from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process
@@ -40,7 +40,7 @@ def populate(rig, monkeypatch):
             "price_per_hour": 4,
         },
     )
-    burst.answer = Snapshot(form="runpod", queue=Queue(waiting=0, running=0, workers={"idle": 1}))
+    burst.answer = PlatformSnapshot(form="runpod", queue=QueueCounts(waiting=0, running=0, workers={"idle": 1}))
     save_receiver(ReceiverSpec(name="ops", webhook="http://hooks.invalid/hush"))
     save_window(MaintenanceWindow(name="weekly", endpoint="none", start="02:00", duration="1h"))
     add_silence(SilenceSpec(duration=timedelta(hours=1), endpoint="none"), "someone", rig.now)

@@ -6,7 +6,7 @@ from asgiref.testing import ApplicationCommunicator
 from django.conf import settings
 
 from gpulse.asgi import application
-from gpulse.core.middleware.proxies import behind
+from gpulse.core.middleware.proxies import with_trusted_proxies
 
 
 @contextlib.asynccontextmanager
@@ -20,7 +20,7 @@ async def live_socket(headers, peer="192.0.2.9", path="/ws/live"):
         "client": (peer, 1),
         "headers": [(name.lower().encode(), value.encode()) for name, value in ({"Host": "gpulse"} | headers).items()],
     }
-    socket = ApplicationCommunicator(behind(settings.TRUSTED_PROXIES, application), scope)
+    socket = ApplicationCommunicator(with_trusted_proxies(settings.TRUSTED_PROXIES, application), scope)
     await socket.send_input({"type": "websocket.connect"})
     try:
         yield socket if (await socket.receive_output(30))["type"] == "websocket.accept" else None

@@ -16,7 +16,7 @@ from unittest import mock
 from django.utils import timezone
 
 from gpulse import environment
-from gpulse.agent.delivery.credentials import Credentials
+from gpulse.agent.delivery.credentials import NodeCredentials
 from gpulse.agent.delivery.spool import Spool
 from gpulse.cli.backup import restore
 from gpulse.protocol.envelope import REPORT_PATH, Envelope
@@ -80,7 +80,7 @@ def _go_on(release, clock):
     clock.now += timedelta(seconds=40)  # the rest have waited
     note(ingest([unwrap(release.message.read_bytes())], Transport.CELERY, timezone.now(), queued_seconds=float("inf")))
     state = shutil.copytree(release.agent_state, environment.data_dir() / "agent")
-    key, spool = Credentials(state / "credentials.json", NODE).enrolment.key, Spool(state / "spool")
+    key, spool = NodeCredentials(state / "credentials.json", NODE).enrolment.key, Spool(state / "spool")
     while oldest := spool.oldest():
         post(Envelope.seal(NODE, key, oldest[1], timezone.now().timestamp()).model_dump_json())
         spool.remove(oldest[0])

@@ -183,7 +183,7 @@ def _engine(id, pid, port, started_at):
 
 
 def _events(node, at):
-    owner, uuid = schema.Owner(**_process()), f"GPU-{node}-0"
+    owner, uuid = schema.ProcessOwner(**_process()), f"GPU-{node}-0"
     holder = schema.GpuProcess(**_process(pid=91, engine_id="launch-1", memory_used_bytes=78 * GIB))
     return [
         schema.XidEvent(
@@ -205,7 +205,7 @@ def _events(node, at):
             pid=303,
             name="python",
             line="Out of memory: Killed process 303 (python)",
-            owner=schema.Owner(pid=303, name="python"),
+            owner=schema.ProcessOwner(pid=303, name="python"),
         ),
         schema.EngineExitEvent(
             kind="engine-exit",
@@ -219,7 +219,7 @@ def _events(node, at):
             cgroup_oom_kills=0,
             cgroup_memory_limit_bytes=64 * GIB,
             cards=[
-                schema.CardBefore(
+                schema.GpuBeforeExit(
                     uuid=uuid, memory_total_bytes=81559 * MIB, memory_used_bytes=78 * GIB, processes=[holder]
                 )
             ],
@@ -281,5 +281,5 @@ def _probed(engine, at, sequence):
             schema.RelayedGeneration(sent_at=at - 7, at=at - 6, flaw="wrong-answer", excerpt="1, 3", **answered),
             schema.RelayedGeneration(sent_at=at - 5, at=at - 4, **answered),
         ],
-        waiting=schema.Waiting(sent_at=at - 1, as_of=at),
+        waiting=schema.PendingGeneration(sent_at=at - 1, as_of=at),
     )

@@ -13,12 +13,12 @@ from gpulse.alerts.models import Incident
 from gpulse.alerts.tasks import evaluate_fleet
 from gpulse.capacity.benchmarks.charts import copy_charts
 from gpulse.capacity.cost.holdings import record_holdings
-from gpulse.clients.platforms.base import Queue, Snapshot
+from gpulse.clients.platforms.base import PlatformSnapshot, QueueCounts
 from gpulse.core import heartbeats
 from gpulse.core.auth.principals import create_token
 from gpulse.core.timeseries import store
 from gpulse.dashboard.models import FormSubmission
-from probes.relayed import take_relayed
+from probes.relayed import record_relayed_probes
 from tests.capacity.benchmarks import samples
 from tests.support.receivers import dispatch
 from tests.support.rig import gpu, process
@@ -70,7 +70,7 @@ class Story:
             heartbeats.beat(heartbeat_name(Transport.HTTP), self.rig.now)
             for server in self.rig.servers.values():
                 server.tokens += 10 * server.tokens_per_second
-            take_relayed(self.rig.now)
+            record_relayed_probes(self.rig.now)
             self.rig._probe()
             evaluate_fleet()
             record_uptime()
@@ -101,7 +101,7 @@ class Story:
         self.flaky.running, self.flaky.tokens_per_second = 3, 120
         runpod = {"endpoint_id": "abc", "api_url": "runpod.invalid", "management_url": "runpod.invalid"}
         burst = rig.endpoint("burst", None, runpod=runpod | {"api_key": PLATFORM_KEY, "price_per_hour": 4})
-        burst.answer = Snapshot(form="runpod", queue=Queue(waiting=0, running=1, workers={"running": 1}))
+        burst.answer = PlatformSnapshot(form="runpod", queue=QueueCounts(waiting=0, running=1, workers={"running": 1}))
         past = [(self.began - timedelta(days=60, minutes=10 * step)).timestamp() for step in range(12)]
         self._post("imported-history/chat", points=[{"time": at, "waiting": 1.5} for at in past])
 

@@ -9,11 +9,11 @@ import pytest
 from pydantic import BaseModel
 
 from fleet.models import Event, Node
-from gpulse.agent.delivery.credentials import Credentials
+from gpulse.agent.delivery.credentials import NodeCredentials
 from gpulse.agent.engines import tracker
 from gpulse.agent.locate import setup_file
-from gpulse.agent.nvml.gpu_inventory import Roster
-from gpulse.agent.nvml.reader import Reading
+from gpulse.agent.nvml.gpu_inventory import GpuInventory
+from gpulse.agent.nvml.reader import NvmlReading
 from gpulse.agent.state import SavedRecord
 from gpulse.alerts.evaluation.evaluate import evaluate
 from gpulse.protocol.envelope import ENROL_PATH, REPORT_PATH, Envelope
@@ -120,9 +120,9 @@ def test_a_releases_state_folder_is_read(release, tmp_path):
     """Its key and spool are tried against the server in `test_stored_data.py`."""
     folder = shutil.copytree(release.agent_state, tmp_path / "state")
     claim = json.loads((folder / "credentials.json").read_text())["claim"]
-    assert Credentials(folder / "credentials.json", NODE).request.claim == claim
+    assert NodeCredentials(folder / "credentials.json", NODE).request.claim == claim
     assert setup_file(folder).load().log_globs == ["/var/log/vllm*.log"]
-    remembered = Roster(NODE, folder / "gpus.json").identify(Reading(count=0), release.made_at.timestamp())
+    remembered = GpuInventory(NODE, folder / "gpus.json").identify(NvmlReading(count=0), release.made_at.timestamp())
     assert [(gpu.uuid, gpu.status) for gpu in remembered] == [("GPU-gpu-1-0", "missing"), ("GPU-gpu-1-1", "missing")]
-    (launch,) = SavedRecord(folder / "engines.json", tracker._Saved).load().launches
+    (launch,) = SavedRecord(folder / "engines.json", tracker._SavedLaunches).load().launches
     assert (launch.engine.id, launch.living, launch.was_ready) == ("launch-2", {101}, True)

@@ -12,13 +12,13 @@ from django.conf import settings
 from django.utils import timezone
 
 from gpulse.agent.delivery.celery_transport import CeleryTransport
-from gpulse.agent.delivery.credentials import Credentials
+from gpulse.agent.delivery.credentials import NodeCredentials
 from gpulse.agent.delivery.spool import Spool
 from gpulse.agent.engines import tracker
-from gpulse.agent.engines.launch import Member, TrackedLaunch
-from gpulse.agent.locate import Setup, setup_file
-from gpulse.agent.nvml.gpu_inventory import Roster
-from gpulse.agent.nvml.reader import Reading
+from gpulse.agent.engines.launch import LaunchProcess, TrackedLaunch
+from gpulse.agent.locate import AgentSetup, setup_file
+from gpulse.agent.nvml.gpu_inventory import GpuInventory
+from gpulse.agent.nvml.reader import NvmlReading
 from gpulse.agent.state import SavedRecord
 from gpulse.cli.backup import backup
 from gpulse.protocol.envelope import REPORT_QUEUE, Enrolment, Envelope
@@ -77,15 +77,15 @@ def _write_reports(release, story):
 def _write_agent_state(folder, story):
     """By the agent's own writers. A running agent would put this machine's name, addresses and processes there."""
     folder.mkdir()
-    credentials = Credentials(folder / "credentials.json", NODE)
+    credentials = NodeCredentials(folder / "credentials.json", NODE)
     credentials.accept(Enrolment(key=story.node.key))
-    setup_file(folder).save(Setup(name=NODE, server="https://gpulse.invalid", log_globs=["/var/log/vllm*.log"]))
+    setup_file(folder).save(AgentSetup(name=NODE, server="https://gpulse.invalid", log_globs=["/var/log/vllm*.log"]))
     spool = Spool(folder / "spool")
     for report in (story.next_report(), story.next_report()):
         spool.add(report_json(report))
     cards = {gpu.index: gpu.model_dump() for gpu in report.gpus}
-    Roster(NODE, folder / "gpus.json").identify(Reading({"status": "ok"}, len(cards), cards), report.taken_at)
-    engine, members = report.engines[0], {101: Member(start_ticks=7, inner_pid=1)}
+    GpuInventory(NODE, folder / "gpus.json").identify(NvmlReading({"status": "ok"}, len(cards), cards), report.taken_at)
+    engine, members = report.engines[0], {101: LaunchProcess(start_ticks=7, inner_pid=1)}
     launch = TrackedLaunch(engine=engine, anchor_pid=engine.pid, anchor_ticks=5, members=members, was_ready=True)
-    saved = tracker._Saved(boot_id=report.host.boot_id, at=report.taken_at, launches=[launch], survivors={})
-    SavedRecord(folder / "engines.json", tracker._Saved).save(saved)
+    saved = tracker._SavedLaunches(boot_id=report.host.boot_id, at=report.taken_at, launches=[launch], survivors={})
+    SavedRecord(folder / "engines.json", tracker._SavedLaunches).save(saved)

@@ -80,10 +80,10 @@ def _corpus(name: str, target: ModuleType) -> Path:
 
 
 def _mutator(target: ModuleType) -> Callable[[bytes, int, int], bytes]:
-    def mutate(data: bytes, most_bytes: int, seed: int) -> bytes:
+    def mutate(data: bytes, max_bytes: int, seed: int) -> bytes:
         choices = random.Random(seed)
         changed = target.mutate(data, choices) if hasattr(target, "mutate") else None
-        return changed if changed and len(changed) <= most_bytes else bytes(atheris.Mutate(data, most_bytes))
+        return changed if changed and len(changed) <= max_bytes else bytes(atheris.Mutate(data, max_bytes))
 
     return mutate
 

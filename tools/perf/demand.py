@@ -37,7 +37,7 @@ def main() -> None:
     from gpulse.core.models import Block, Role
     from gpulse.core.timeseries import rollups
     from gpulse.core.timeseries.store import PEAK, WINDOW_MS, to_ms
-    from gpulse.simulator.stories import stories
+    from gpulse.simulator.traffic import traffic_profiles
 
     client = Client(headers={"Authorization": f"Bearer {create_token('benchmark', Role.ADMIN)}"})
     for number in range(ENDPOINTS):
@@ -59,9 +59,9 @@ def main() -> None:
         with measured(address):
             assert client.get(address).status_code == 200
     with measured("The demo's import, with making its files"):
-        for number, story in enumerate(stories(time.time()).values()):
+        for number, story in enumerate(traffic_profiles(time.time()).values()):
             route = f"/api/v1/imported-history/model-{number}"
-            assert client.post(route, story.past_csv(1), content_type="text/csv").status_code == 200
+            assert client.post(route, story.history_csv(1), content_type="text/csv").status_code == 200
 
 
 if __name__ == "__main__":

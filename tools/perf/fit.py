@@ -14,8 +14,8 @@ from gpulse.common.sizes import GIB
 from gpulse.diagnosis.launch import parse_command
 from gpulse.diagnosis.memory.config import read_shape
 from gpulse.diagnosis.memory.fit import predict
-from gpulse.diagnosis.memory.gpus import Device, named_devices, sized_device
-from gpulse.diagnosis.memory.sizing import Scenario
+from gpulse.diagnosis.memory.gpus import GpuDevice, named_devices, sized_device
+from gpulse.diagnosis.memory.sizing import LaunchScenario
 
 DATA = Path(__file__).parent / "data"
 SHAPES = json.loads((DATA / "shapes.json").read_text())
@@ -30,7 +30,7 @@ class Result:
     is_in_range: bool = True
 
 
-def _devices(row: dict[str, Any]) -> list[Device]:
+def _devices(row: dict[str, Any]) -> list[GpuDevice]:
     named = named_devices([row.get("gpu", "")])
     if "total_gib" not in row:
         return named
@@ -41,7 +41,7 @@ def _devices(row: dict[str, Any]) -> list[Device]:
 def measure(row: dict[str, Any]) -> Result:
     launch, devices = parse_command(row["launch"]), _devices(row)
     devices *= launch.gpu_count if len(devices) == 1 else 1
-    scenario = Scenario(read_shape(SHAPES[row["model"]]), launch, row["version"], devices)
+    scenario = LaunchScenario(read_shape(SHAPES[row["model"]]), launch, row["version"], devices)
     layout, settings, from_memory = scenario.layout, scenario.settings, None
     if "kv_tokens" in row and "kv_gib" in row:
         blocks = int(row["kv_gib"] * GIB / layout.block_bytes(0))

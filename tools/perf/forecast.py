@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpulse.capacity.demand import forecast
-from gpulse.capacity.demand.days import days_of
+from gpulse.capacity.forecast import projection
+from gpulse.capacity.forecast.daily_peaks import daily_peaks
 from tests.support.synthetic_traffic import Traffic
 
 KINDS = {
@@ -22,29 +22,29 @@ KINDS = {
 
 
 def trial(traffic: Traffic) -> dict[str, float]:
-    days = days_of(traffic.start_ms, traffic.observed())
-    if forecast.days_missing(days.peaks):
+    days = daily_peaks(traffic.start_ms, traffic.observed())
+    if projection.days_missing(days.peaks):
         return {}
     today = len(days.peaks)
-    truth = traffic.usual_peaks(days, today + forecast.HORIZON_DAYS)[today:]
+    truth = traffic.usual_peaks(days, today + projection.HORIZON_DAYS)[today:]
     random = np.random.default_rng(traffic.seed)
     # Growing traffic meets its limit in one to ten weeks. Flat traffic has a fifth to spare.
     limit = truth[: random.integers(14, 70)].max() * random.uniform(0.97, 1) if traffic.growth else 1.2 * truth.max()
-    ahead = forecast.forecast(days.peaks)
+    ahead = projection.project(days.peaks)
     early, likely, late = ahead.days_until(limit, limit)
-    test = forecast.backtest(days.peaks)
+    test = projection.backtest(days.peaks)
     is_dated = early is not None and ahead.is_growing
     found = {
         "dated": is_dated,
         "unsure": not is_dated and (early is not None or ahead.may_reach(limit)),
-        "in range": test.days_in_range / test.is_judged.sum(),
+        "in range": test.days_in_range / test.is_scored.sum(),
         "error": test.error(test.band.expected),
         "naive": test.error(test.week_before),
     }
     if traffic.growth and is_dated:
         true = int(np.argmax(truth >= limit))
-        found["covered"] = early <= true <= (forecast.HORIZON_DAYS if late is None else late)
-        found["miss"] = abs((forecast.HORIZON_DAYS if likely is None else likely) - true)
+        found["covered"] = early <= true <= (projection.HORIZON_DAYS if late is None else late)
+        found["miss"] = abs((projection.HORIZON_DAYS if likely is None else likely) - true)
     return found
 
 

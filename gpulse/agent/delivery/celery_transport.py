@@ -12,7 +12,7 @@ from kombu.entity import Queue
 from gpulse.agent.errors import TransportError
 from gpulse.protocol.envelope import MAX_COMPRESSED_BYTES, REPORT_QUEUE, REPORT_TASK, Envelope
 
-_AROUND_THE_REPORT_BYTES = 1024
+_ENVELOPE_OVERHEAD_BYTES = 1024
 
 
 class CeleryTransport:
@@ -28,7 +28,7 @@ class CeleryTransport:
 
     def send(self, envelope: Envelope) -> int:
         """Gives the length of the queue, with this message in it."""
-        is_small = len(json.dumps(envelope.report)) < MAX_COMPRESSED_BYTES - _AROUND_THE_REPORT_BYTES
+        is_small = len(json.dumps(envelope.report)) < MAX_COMPRESSED_BYTES - _ENVELOPE_OVERHEAD_BYTES
         try:
             self._producer = self._producer or self._connect()
             self._app.send_task(

@@ -13,16 +13,16 @@ from gpulse.protocol.envelope import Enrolment, EnrolRequest
 logger = logging.getLogger(__name__)
 
 
-class _Stored(EnrolRequest):
+class _StoredCredentials(EnrolRequest):
     enrolment: Enrolment | None = None
 
 
-class Credentials:
+class NodeCredentials:
     def __init__(self, path: Path, node: str) -> None:
         self._path = path
         stored = self._load()
         if stored is None or stored.name != node:
-            stored = _Stored(name=node, claim=stored.claim if stored else secrets.token_urlsafe(32))
+            stored = _StoredCredentials(name=node, claim=stored.claim if stored else secrets.token_urlsafe(32))
             self._is_saved = False
         else:
             self._is_saved = True
@@ -51,13 +51,13 @@ class Credentials:
             logger.warning("Cannot store the node's key, so the next start needs the token: %s", error.strerror)
 
     def _write(self) -> None:
-        stored = _Stored(name=self.request.name, claim=self.request.claim, enrolment=self.enrolment)
+        stored = _StoredCredentials(name=self.request.name, claim=self.request.claim, enrolment=self.enrolment)
         write_private(self._path, stored.model_dump_json(exclude={"proof"}).encode(), durable=True)
         self._is_saved = True
 
-    def _load(self) -> _Stored | None:
+    def _load(self) -> _StoredCredentials | None:
         try:
-            return _Stored.model_validate_json(self._path.read_bytes())
+            return _StoredCredentials.model_validate_json(self._path.read_bytes())
         except FileNotFoundError:
             return None
         except OSError as error:

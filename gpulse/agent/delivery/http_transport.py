@@ -16,17 +16,22 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from pydantic import ValidationError
 
-from gpulse.agent.errors import AgentError, NameTaken, Rejected, TransportError, Unauthorized
+from gpulse.agent.errors import AgentError, MessageRejected, NodeNameConflict, TransportError, Unauthorized
 from gpulse.protocol.envelope import ENROL_PATH, REPORT_PATH, Enrolment, EnrolRequest, Envelope, Receipt
 
 R = TypeVar("R", Enrolment, Receipt)
-_MAX_ANSWER_BYTES = 64 * 1024
+_MAX_RESPONSE_BYTES = 64 * 1024
 _PRINTABLE = re.compile(r"[!-~]+")
-_ENROL_ERRORS: dict[int, type[TransportError]] = {401: Unauthorized, 403: Unauthorized, 409: NameTaken}
-_REPORT_ERRORS: dict[int, type[TransportError]] = {400: Rejected, 413: Rejected, 401: Unauthorized, 409: NameTaken}
+_ENROL_ERRORS: dict[int, type[TransportError]] = {401: Unauthorized, 403: Unauthorized, 409: NodeNameConflict}
+_REPORT_ERRORS: dict[int, type[TransportError]] = {
+    400: MessageRejected,
+    413: MessageRejected,
+    401: Unauthorized,
+    409: NodeNameConflict,
+}
 
 
-class Answer(NamedTuple):
+class ServerResponse(NamedTuple):
     status: int
     body: bytes
     date: str | None
@@ -54,7 +59,7 @@ class HttpTransport:
     def request_receipt(self, envelope: Envelope) -> Receipt:
         return self._parse(Receipt, self._post(REPORT_PATH, envelope.model_dump_json(), _REPORT_ERRORS, {}))
 
-    def health(self) -> Answer:
+    def health(self) -> ServerResponse:
         """Raises the connection's own error, from which a caller can tell DNS from TLS."""
         return self._exchange(self._server.path.rstrip("/") + "/healthz", None, {})
 
@@ -72,11 +77,11 @@ class HttpTransport:
             raise TransportError(f"cannot reach {self._server.netloc}: {reason}") from None
         if status != 200:
             raise errors.get(status, TransportError)(
-                f"{self._server.netloc} answered {status}{_detail(status, answer)}"
+                f"{self._server.netloc} answered {status}{_error_detail(status, answer)}"
             )
         return answer
 
-    def _exchange(self, path: str, body: bytes | None, headers: dict[str, str]) -> Answer:
+    def _exchange(self, path: str, body: bytes | None, headers: dict[str, str]) -> ServerResponse:
         headers = {"Content-Type": "application/json", "User-Agent": "gpulse-agent", **headers}
         if self._proxy and not self._tls:
             path = f"http://{self._server.netloc}{path}"
@@ -88,7 +93,9 @@ class HttpTransport:
                 with contextlib.suppress(BrokenPipeError, ConnectionResetError):
                     connection.request("GET" if body is None else "POST", path, body, headers)
                 with connection.getresponse() as response:
-                    return Answer(response.status, response.read(_MAX_ANSWER_BYTES), response.getheader("Date"))
+                    return ServerResponse(
+                        response.status, response.read(_MAX_RESPONSE_BYTES), response.getheader("Date")
+                    )
 
     def _connection(self) -> http.client.HTTPConnection:
         server = (self._server.hostname or "", self._server.port or (443 if self._tls else 80))
@@ -140,7 +147,7 @@ def _proxy_headers(proxy: SplitResult) -> dict[str, str]:
 def socket_deadline(connection: socket.socket, seconds: float) -> Iterator[None]:
     """Raise TimeoutError after this long in all. A socket's own timeout starts again with every byte."""
     expired = threading.Event()
-    timer = threading.Timer(seconds, _cut, [connection, expired])
+    timer = threading.Timer(seconds, _shut_down_socket, [connection, expired])
     timer.daemon = True
     timer.start()
     try:
@@ -151,13 +158,13 @@ def socket_deadline(connection: socket.socket, seconds: float) -> Iterator[None]
             raise TimeoutError(f"no answer within {seconds:g} s")
 
 
-def _cut(connection: socket.socket, expired: threading.Event) -> None:
+def _shut_down_socket(connection: socket.socket, expired: threading.Event) -> None:
     expired.set()
     with contextlib.suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)  # not the TLS override, which is not thread-safe
 
 
-def _detail(status: int, answer: bytes) -> str:
+def _error_detail(status: int, answer: bytes) -> str:
     if 300 <= status < 400:
         return ": a redirect, which the agent does not follow; give it the final address"
     try:

@@ -9,7 +9,7 @@ from itertools import islice
 
 from gpulse.agent.delivery.spool import UNCONFIRMED_DIR, Spool
 from gpulse.agent.delivery.uplink import BROKER_RETRY_SECONDS, Uplink
-from gpulse.agent.errors import Rejected, TransportError, Unauthorized
+from gpulse.agent.errors import MessageRejected, TransportError, Unauthorized
 from gpulse.protocol.envelope import MAX_RECEIPT_REPORTS, Receipt, ReportId
 
 logger = logging.getLogger(__name__)
@@ -24,13 +24,13 @@ _CLOCK_SLACK_SECONDS = 2  # the queue's lag is measured between the clocks of a 
 
 
 @dataclass(frozen=True)
-class _Exchange:
+class _ReceiptResult:
     asked_at: float
     numbers: list[int]  # in the spool of unconfirmed reports, in the order in which the request names them
     outcome: Receipt | TransportError
 
 
-class Receipts:
+class ReceiptTracker:
     """Requests run in a thread of their own, so that an unreachable server does not hold up the broker's reports."""
 
     def __init__(self, uplink: Uplink, spool: Spool) -> None:
@@ -40,7 +40,7 @@ class Receipts:
         self._started_at = self._asked_at = time.monotonic()
         self._queued_at: dict[int, float] = {}
         self._request: threading.Thread | None = None
-        self._exchanges: queue.SimpleQueue[_Exchange] = queue.SimpleQueue()
+        self._exchanges: queue.SimpleQueue[_ReceiptResult] = queue.SimpleQueue()
         self._reports_since_request = 0
         self._is_caught_up = False  # the broker is known to work, and one request covers all that is unconfirmed
         self._min_interval_seconds: float = 0
@@ -77,7 +77,9 @@ class Receipts:
         elif isinstance(exchange.outcome, Unauthorized):
             self._min_interval_seconds = 0
             self._uplink.pause_broker(0)  # the next report then meets the refusal, and the agent enrols again
-        elif isinstance(exchange.outcome, Rejected):  # a server from before receipts, which will never confirm them
+        elif isinstance(
+            exchange.outcome, MessageRejected
+        ):  # a server from before receipts, which will never confirm them
             self._min_interval_seconds = MAX_WAIT_SECONDS
             for number in exchange.numbers:
                 self._forget(number)
@@ -98,9 +100,9 @@ class Receipts:
             outcome = self._uplink.request_receipt(list(reports.values()))
         except TransportError as error:
             outcome = error
-        self._exchanges.put(_Exchange(now, list(reports), outcome))
+        self._exchanges.put(_ReceiptResult(now, list(reports), outcome))
 
-    def _settle(self, exchange: _Exchange, receipt: Receipt) -> None:
+    def _settle(self, exchange: _ReceiptResult, receipt: Receipt) -> None:
         lost = 0
         for number, is_stored in zip(exchange.numbers, receipt.stored, strict=True):
             if is_stored:

@@ -4,26 +4,26 @@ import logging
 import threading
 from collections.abc import Callable
 
-from gpulse.agent.delivery.receipts import Receipts
+from gpulse.agent.delivery.receipts import ReceiptTracker
 from gpulse.agent.delivery.spool import Spool
-from gpulse.agent.delivery.uplink import Delivery, Uplink
+from gpulse.agent.delivery.uplink import DeliveryStatus, Uplink
 from gpulse.agent.errors import AgentError
 
 logger = logging.getLogger(__name__)
 
 # After an outage every node has a backlog, and they all return together.
 BACKLOG_PER_REPORT = 50
-_MOST_WAITS = 5
+_MAX_BACKLOG_DEFERRALS = 5
 _CLOSE_SECONDS = 1
 
 
-class Sender:
+class ReportSender:
     """The newest report always goes first. A portion of the backlog follows, until a newer one is ready."""
 
     def __init__(self, uplink: Uplink, spool: Spool, on_fatal: Callable[[AgentError], None]) -> None:
         self._uplink = uplink
         self._spool = spool
-        self._receipts = Receipts(uplink, spool)
+        self._receipts = ReceiptTracker(uplink, spool)
         self._on_fatal = on_fatal
         self._changed = threading.Condition()
         self._waiting: str | None = None
@@ -75,9 +75,9 @@ class Sender:
 
     def _deliver(self, report: str) -> bool:
         delivery = self._uplink.deliver(report)
-        if delivery is Delivery.QUEUED:
+        if delivery is DeliveryStatus.QUEUED:
             self._receipts.keep(report)
-        return delivery is not Delivery.FAILED
+        return delivery is not DeliveryStatus.FAILED
 
     def _take(self) -> str | None:
         with self._changed:
@@ -88,7 +88,7 @@ class Sender:
     def _send_backlog(self) -> None:
         """It gives way to fresh reports: this node's next one, and every other node's while the server is busy."""
         self._waits = self._waits + 1 if self._uplink.is_busy else 0
-        if self._waits % (_MOST_WAITS + 1):
+        if self._waits % (_MAX_BACKLOG_DEFERRALS + 1):
             return
         for sent in range(BACKLOG_PER_REPORT):
             # At least one goes, or an agent whose server is always slow would never catch up.

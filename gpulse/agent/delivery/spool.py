@@ -7,14 +7,14 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpulse.agent.procfs import list_folder
+from gpulse.agent.procfs import list_directory
 from gpulse.agent.state import write_private
 from gpulse.protocol.report import Report
 
 logger = logging.getLogger(__name__)
 
 MAX_SPOOL_BYTES = 64 * 1024 * 1024
-MAX_HELD_BYTES = 2 * 1024 * 1024
+MAX_IN_MEMORY_BYTES = 2 * 1024 * 1024
 UNCONFIRMED_DIR = "unconfirmed"  # inside the spool: a second one, of the reports that the broker has taken
 _BLOCK_BYTES = 4096
 
@@ -30,13 +30,13 @@ class Spool:
         self._held: dict[int, bytes] = {}
         self._held_bytes = 0
         self._warned: set[str] = set()
-        for name in sorted(list_folder(folder)):
+        for name in sorted(list_directory(folder)):
             number, _, suffix = name.partition(".")
             with contextlib.suppress(OSError):
                 if suffix == "draft":
                     (folder / name).unlink()
                 elif number.isdecimal() and self._path(int(number)).name == name:
-                    self._sizes[int(number)] = _on_disk((folder / name).stat().st_size)
+                    self._sizes[int(number)] = _size_on_disk((folder / name).stat().st_size)
         self._bytes = sum(self._sizes.values())
         self._next = max(self._sizes, default=0) + 1
 
@@ -46,7 +46,7 @@ class Spool:
     def add(self, report: str) -> int | None:
         """Return the report's number, or None if it is larger than the whole spool."""
         content = report.encode()
-        size = _on_disk(len(content))
+        size = _size_on_disk(len(content))
         with self._lock:
             while self._sizes and self._bytes + size > self._max_bytes:
                 self._warn("The spool is full, so the oldest reports are being dropped")
@@ -114,7 +114,7 @@ class Spool:
     def _hold(self, number: int, content: bytes) -> None:
         self._held[number] = zlib.compress(content)
         self._held_bytes += len(self._held[number])
-        while self._held_bytes > MAX_HELD_BYTES:
+        while self._held_bytes > MAX_IN_MEMORY_BYTES:
             self._warn("Too many reports wait in memory, so the oldest of those are being dropped")
             self._remove(next(iter(self._held)))
 
@@ -139,5 +139,5 @@ class Spool:
         self._warned.add(message)
 
 
-def _on_disk(size: int) -> int:
+def _size_on_disk(size: int) -> int:
     return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES

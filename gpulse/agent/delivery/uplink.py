@@ -7,9 +7,9 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from gpulse.agent.delivery.credentials import Credentials
+from gpulse.agent.delivery.credentials import NodeCredentials
 from gpulse.agent.delivery.http_transport import HttpTransport
-from gpulse.agent.errors import AgentError, NameTaken, Rejected, TransportError, Unauthorized
+from gpulse.agent.errors import AgentError, MessageRejected, NodeNameConflict, TransportError, Unauthorized
 from gpulse.protocol.envelope import Envelope, Receipt, ReceiptRequest, ReportId
 
 if TYPE_CHECKING:
@@ -19,11 +19,11 @@ logger = logging.getLogger(__name__)
 
 BROKER_RETRY_SECONDS = 20
 BUSY_QUEUE_LENGTH = 500
-_BUSY_ANSWER_SECONDS = 1
+_BUSY_RESPONSE_SECONDS = 1
 _REFUSED_ENROLMENT_RETRY_SECONDS = 300
 
 
-class Delivery(Enum):
+class DeliveryStatus(Enum):
     DONE = auto()  # the server has stored the report, or will never accept it
     QUEUED = auto()  # the broker has it, and may yet lose it
     FAILED = auto()
@@ -39,7 +39,7 @@ def is_broker_url(url: str) -> bool:
 
 class Uplink:
     def __init__(
-        self, http: HttpTransport, credentials: Credentials, token: str | None, broker_url: str | None
+        self, http: HttpTransport, credentials: NodeCredentials, token: str | None, broker_url: str | None
     ) -> None:
         self._http = http
         self._credentials = credentials
@@ -72,7 +72,7 @@ class Uplink:
                 self._trouble("re-enrolment", error, "Cannot enrol again; start the agent with a new --token")
             else:
                 self._trouble("enrolment", error, "The agent token was refused, so the stored key is used")
-        except NameTaken as error:
+        except NodeNameConflict as error:
             self._trouble("enrolment", error, "Waiting for an admin to approve this machine")
         except TransportError as error:
             self._trouble("enrolment", error, "Cannot enrol yet, and will keep trying")
@@ -82,13 +82,13 @@ class Uplink:
             self._troubles.pop("re-enrolment", None)
             logger.info("Enrolled as %s", self._credentials.request.name)
 
-    def deliver(self, report: str) -> Delivery:
+    def deliver(self, report: str) -> DeliveryStatus:
         enrolment = self._credentials.enrolment
         if enrolment is None:
-            return Delivery.FAILED
+            return DeliveryStatus.FAILED
         envelope = Envelope.seal(self._credentials.request.name, enrolment.key, report)
         if self._send_to_broker(self._given_broker_url or enrolment.broker_url, envelope):
-            return Delivery.QUEUED
+            return DeliveryStatus.QUEUED
         return self._send_by_http(envelope)
 
     def request_receipt(self, reports: list[ReportId]) -> Receipt:
@@ -99,7 +99,7 @@ class Uplink:
             receipt = self._http.request_receipt(Envelope.seal(self._credentials.request.name, enrolment.key, request))
             if len(receipt.stored) != len(reports):
                 raise TransportError("the receipt is for another number of reports")
-        except Rejected as error:
+        except MessageRejected as error:
             self._trouble("receipts", error, "The server gives no receipts until it is upgraded")
             raise
         except TransportError as error:
@@ -116,32 +116,32 @@ class Uplink:
         if self._broker:
             self._broker.close()
 
-    def _send_by_http(self, envelope: Envelope) -> Delivery:
+    def _send_by_http(self, envelope: Envelope) -> DeliveryStatus:
         started = time.monotonic()
         try:
             self._http.send(envelope)
-        except Rejected as error:
+        except MessageRejected as error:
             logger.warning("Dropped a report that the server will not accept: %s", error)
-        except NameTaken as error:
+        except NodeNameConflict as error:
             self._trouble("server", error, "Reports are kept on disk while another machine uses this node's key")
             self.pause_broker(0)
-            return Delivery.FAILED
+            return DeliveryStatus.FAILED
         except Unauthorized as error:
             self._is_key_refused, self._enrol_at = True, self._refused_until
             advice = "" if self._token or self._credentials.proof else "; start the agent with --token to enrol again"
             self._trouble("server", error, f"The server does not accept this node's key{advice}")
             self.pause_broker(0)
-            return Delivery.FAILED
+            return DeliveryStatus.FAILED
         except TransportError as error:
             self._broker_retry_at, self._broker_pause_seconds = 0.0, None  # it may be back before the server is
             self._trouble("server", error, "Reports are kept on disk until the server takes them")
-            return Delivery.FAILED
+            return DeliveryStatus.FAILED
         if self._broker_pause_seconds is not None:
             self._broker_retry_at, self._broker_pause_seconds = time.monotonic() + self._broker_pause_seconds, None
         self._is_key_refused = False
-        self.is_busy = time.monotonic() - started > _BUSY_ANSWER_SECONDS
+        self.is_busy = time.monotonic() - started > _BUSY_RESPONSE_SECONDS
         self._recovered("server")
-        return Delivery.DONE
+        return DeliveryStatus.DONE
 
     def _send_to_broker(self, url: str | None, envelope: Envelope) -> bool:
         if url != self._broker_url:

@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpulse.agent.doctor.lines import TIMEOUT_SECONDS, Line, ok, problem, warning
-from gpulse.agent.nvml.gpu_inventory import Roster
+from gpulse.agent.doctor.results import TIMEOUT_SECONDS, CheckResult, ok, problem, warning
+from gpulse.agent.nvml.gpu_inventory import GpuInventory
 from gpulse.agent.nvml.reader import NvmlReader
-from gpulse.agent.pause_file import clock, current_pause
-from gpulse.agent.procfs import ProcFs, Roots
+from gpulse.agent.pause_file import current_pause, format_utc
+from gpulse.agent.procfs import HostPaths, ProcFs
 from gpulse.agent.schedulers.reader import SchedulerReader
 from gpulse.protocol.report import Driver, Gpu
 
-_NO_PERMISSION = {4, 17}
-_OPEN_DEVICES = (
+_NVML_PERMISSION_ERRORS = {4, 17}
+_DEVICE_ACCESS_FIX = (
     "Let this user open /dev/nvidia*. In a unit, check DevicePolicy and PrivateDevices; restart a container."
 )
 _FIXES = {
@@ -26,26 +26,26 @@ _FIXES = {
 }
 
 
-def check_driver(roots: Roots, state_dir: Path | None) -> Iterator[Line]:
+def check_driver(roots: HostPaths, state_dir: Path | None) -> Iterator[CheckResult]:
     if state_dir and (pause := current_pause(state_dir)):
-        detail = f"the agent is paused until {clock(pause.until)}, so the driver was left alone"
+        detail = f"the agent is paused until {format_utc(pause.until)}, so the driver was left alone"
         yield warning("driver", detail, "Run `gpulse agent resume` when the work is done.")
         return
     with contextlib.closing(NvmlReader(TIMEOUT_SECONDS)) as reader:
         reading = reader.read()
-    driver, gpus = Driver.model_validate(reading.driver), Roster("node", None).identify(reading, 0)
+    driver, gpus = Driver.model_validate(reading.driver), GpuInventory("node", None).identify(reading, 0)
     if driver.status != "ok":
-        fix = _OPEN_DEVICES if driver.nvml_error in _NO_PERMISSION else _FIXES[driver.status]
+        fix = _DEVICE_ACCESS_FIX if driver.nvml_error in _NVML_PERMISSION_ERRORS else _FIXES[driver.status]
         # `gpulse up` runs an agent on machines that never had a GPU.
         grade = warning if driver.status == "absent" else problem
         yield grade("driver", f"NVML cannot be used: {driver.status_detail or driver.status}", fix)
         return
     yield ok("driver", f"NVML answers: driver {driver.version or 'unknown'}, CUDA {driver.cuda_version or 'unknown'}")
-    yield from _of_cards(gpus)
-    yield from _of_schedulers(roots, gpus)
+    yield from _check_gpus(gpus)
+    yield from _check_schedulers(roots, gpus)
 
 
-def _of_cards(gpus: list[Gpu]) -> Iterator[Line]:
+def _check_gpus(gpus: list[Gpu]) -> Iterator[CheckResult]:
     if not gpus:
         yield warning("GPUs", "the driver lists none", "Compare `lspci -d 10de:`. A container must be given its GPUs.")
     elif all(gpu.status == "ok" for gpu in gpus):
@@ -53,14 +53,14 @@ def _of_cards(gpus: list[Gpu]) -> Iterator[Line]:
     for gpu in gpus:
         if gpu.status != "ok":
             reset = "Look for Xids in `sudo dmesg`. Then run `gpulse agent pause` and reset it, or reboot."
-            fix = _OPEN_DEVICES if gpu.nvml_error in _NO_PERMISSION else reset
+            fix = _DEVICE_ACCESS_FIX if gpu.nvml_error in _NVML_PERMISSION_ERRORS else reset
             yield problem("GPUs", f"GPU {gpu.index} is {gpu.status}: {gpu.status_detail}", fix)
         elif gpu.processes is None:
             fix = "With MIG, give the agent's user the nvidia-caps monitor device, or run it as root."
             yield warning("GPUs", f"GPU {gpu.index} does not list its processes", fix)
 
 
-def _of_schedulers(roots: Roots, gpus: list[Gpu]) -> Iterator[Line]:
+def _check_schedulers(roots: HostPaths, gpus: list[Gpu]) -> Iterator[CheckResult]:
     proc = ProcFs(roots.proc)
     reader = SchedulerReader(proc, roots)
     reader.with_allocations(gpus, {pid: process for pid in proc.pids() if (process := proc.process(pid))})

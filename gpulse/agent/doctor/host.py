@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from gpulse.agent.delivery.spool import MAX_SPOOL_BYTES, UNCONFIRMED_DIR
-from gpulse.agent.doctor.lines import Line, ok, problem, warning
+from gpulse.agent.doctor.results import CheckResult, ok, problem, warning
 from gpulse.agent.kmsg import Kmsg
-from gpulse.agent.procfs import ProcFs, list_folder, read_text, user_name
+from gpulse.agent.procfs import ProcFs, list_directory, read_text, user_name
 from gpulse.agent.state import is_locked
 from gpulse.agent.supervisors.docker_api import DockerApi, DockerError
 from gpulse.agent.supervisors.journalctl import Journalctl, JournalError
@@ -19,10 +19,10 @@ from gpulse.agent.supervisors.journalctl import Journalctl, JournalError
 _MAX_USUAL_UNCONFIRMED = 100
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel's
 _HIDEPID = re.compile(r" - proc \S+ \S*hidepid=(?!0|off)")
-_MOST_FILES = 1000
+_MAX_FILES = 1000
 
 
-def check_processes(proc: ProcFs) -> Iterator[Line]:
+def check_processes(proc: ProcFs) -> Iterator[CheckResult]:
     try:
         namespace = str((proc.root / "self/ns/pid").readlink())
     except OSError:
@@ -44,7 +44,7 @@ def check_processes(proc: ProcFs) -> Iterator[Line]:
         yield ok("processes", "other users' processes can be read")
 
 
-def check_kernel_log(path: Path) -> Iterator[Line]:
+def check_kernel_log(path: Path) -> Iterator[CheckResult]:
     log = Kmsg(path)
     if log.is_open:
         log.close()
@@ -54,21 +54,21 @@ def check_kernel_log(path: Path) -> Iterator[Line]:
         yield warning("kernel log", detail, "Give the agent CAP_SYSLOG, and in a container the device /dev/kmsg.")
 
 
-def check_log_files(patterns: Sequence[str]) -> Iterator[Line]:
+def check_log_files(patterns: Sequence[str]) -> Iterator[CheckResult]:
     for pattern in patterns:
         found = glob.iglob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
-        paths = [path for path in islice(found, _MOST_FILES) if os.path.isfile(path)]  # noqa: PTH113
+        paths = [path for path in islice(found, _MAX_FILES) if os.path.isfile(path)]  # noqa: PTH113
         if not paths:
             fix = "Check the pattern, and that the agent's user may list its folder. A container must mount it."
             yield warning("log files", f"{pattern} matches no file", fix)
-        elif closed := [path for path in paths if not _opens(path)]:
+        elif closed := [path for path in paths if not _can_open(path)]:
             fix = "Add the agent's user to the files' group, or use setfacl."
             yield problem("log files", f"{len(closed)} of {len(paths)} cannot be read, such as {closed[0]}", fix)
         else:
             yield ok("log files", f"{pattern} matches {len(paths)}, which can be read")
 
 
-def _opens(path: str) -> bool:
+def _can_open(path: str) -> bool:
     """Not `os.access`, which leaves capabilities out."""
     try:
         os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
@@ -77,7 +77,7 @@ def _opens(path: str) -> bool:
     return True
 
 
-def check_docker(host: str) -> Iterator[Line]:
+def check_docker(host: str) -> Iterator[CheckResult]:
     try:
         DockerApi(host).get("/containers/json", {"limit": "1"})
     except DockerError as error:
@@ -87,7 +87,7 @@ def check_docker(host: str) -> Iterator[Line]:
         yield ok("Docker", f"{host} lists its containers")
 
 
-def check_journal(unit: str) -> Iterator[Line]:
+def check_journal(unit: str) -> Iterator[CheckResult]:
     fix = "Check the unit's name, and add the agent's user to the group systemd-journal."
     try:
         entries = list(Journalctl().read([f"--unit={unit}", "--boot", "--lines=20"]))
@@ -97,7 +97,7 @@ def check_journal(unit: str) -> Iterator[Line]:
     yield ok("journal", f"{unit} can be read") if entries else warning("journal", f"{unit} shows no entries", fix)
 
 
-def check_state(folder: Path) -> Iterator[Line]:
+def check_state_dir(folder: Path) -> Iterator[CheckResult]:
     if (owner := folder.stat().st_uid) != os.geteuid():
         detail = f"this runs as {user_name(os.geteuid())}, and the agent as {user_name(owner)}, who may see less"
         yield warning(
@@ -114,11 +114,11 @@ def check_state(folder: Path) -> Iterator[Line]:
         yield warning("state folder", detail, "Free some space, or reports are dropped while the server is away.")
     else:
         yield ok("state folder", f"{folder} can be written")
-    if waiting := sum(name.endswith(".json") for name in list_folder(folder / "spool")):
+    if waiting := sum(name.endswith(".json") for name in list_directory(folder / "spool")):
         fix = "They go by themselves once the server takes this node's reports."
         yield warning("spool", f"{waiting} report(s) wait to be sent", fix)
     else:
         yield ok("spool", "no report is waiting")
-    if (unconfirmed := len(list_folder(folder / "spool" / UNCONFIRMED_DIR))) > _MAX_USUAL_UNCONFIRMED:
+    if (unconfirmed := len(list_directory(folder / "spool" / UNCONFIRMED_DIR))) > _MAX_USUAL_UNCONFIRMED:
         fix = "Check that the server's workers run, and that this node can reach the server by HTTP(S)."
         yield warning("receipts", f"the server has not confirmed {unconfirmed} reports that the broker took", fix)

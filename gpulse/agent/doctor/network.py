@@ -15,22 +15,24 @@ from redis.retry import Retry
 
 from gpulse.agent.delivery.http_transport import HttpTransport
 from gpulse.agent.delivery.uplink import is_broker_url
-from gpulse.agent.doctor.lines import TIMEOUT_SECONDS, Line, ok, problem, warning
+from gpulse.agent.doctor.results import TIMEOUT_SECONDS, CheckResult, ok, problem, warning
 from gpulse.agent.errors import TransportError, Unauthorized
 from gpulse.protocol.envelope import KEY_CHECK, Envelope
 
-_SKEW_SECONDS = 5  # a Date header is good to two seconds at best
-_ENROL = "Start the agent with --token. A name that another machine held needs an admin's approval on the node's page."
+_MAX_SKEW_SECONDS = 5  # a Date header is good to two seconds at best
+_ENROL_FIX = (
+    "Start the agent with --token. A name that another machine held needs an admin's approval on the node's page."
+)
 REDIS_ERRORS = (redis.RedisError, OSError, ValueError, TypeError)
 
 
-def reach(check: str, url: str) -> tuple[Line, float | None]:
+def check_reachable(check: str, url: str) -> tuple[CheckResult, float | None]:
     """Also how many seconds this machine's clock is ahead of the server's, if it gave its time."""
     transport, asked_at = HttpTransport(url, TIMEOUT_SECONDS), time.time()
     try:
         answer = transport.health()
     except (OSError, ValueError, http.client.HTTPException) as error:
-        detail, fix = _explain(error)
+        detail, fix = _explain_connection_error(error)
         return problem(check, f"{url}: {detail}", fix), None
     skew = None
     with contextlib.suppress(ValueError, OverflowError):
@@ -47,7 +49,7 @@ def reach(check: str, url: str) -> tuple[Line, float | None]:
     return problem(check, f"{url}/healthz answered {answer.status}, not as a healthy gpulse does", fix), skew
 
 
-def _explain(error: Exception) -> tuple[str, str]:
+def _explain_connection_error(error: Exception) -> tuple[str, str]:
     if isinstance(error, socket.gaierror):
         return f"the name is not found ({error.strerror})", "Check its spelling, and this machine's DNS."
     if isinstance(error, ssl.SSLCertVerificationError):
@@ -63,36 +65,36 @@ def _explain(error: Exception) -> tuple[str, str]:
     return "its answer is not HTTP", "Check the port, and whether it should be https://."
 
 
-def check_server(url: str, node: str, key: str | None) -> Iterator[Line]:
-    line, skew = reach("server", url.rstrip("/"))
+def check_server(url: str, node: str, key: str | None) -> Iterator[CheckResult]:
+    line, skew = check_reachable("server", url.rstrip("/"))
     yield line
-    if skew is not None and abs(skew) > _SKEW_SECONDS:
+    if skew is not None and abs(skew) > _MAX_SKEW_SECONDS:
         detail = f"it is {abs(skew):.0f} s {'ahead of' if skew > 0 else 'behind'} the server's"
         yield warning("clock", detail, "Turn on NTP on both. gpulse corrects reports' times, but not those in logs.")
     elif skew is not None:
-        yield ok("clock", f"it is within {_SKEW_SECONDS} s of the server's")
+        yield ok("clock", f"it is within {_MAX_SKEW_SECONDS} s of the server's")
     if key is None:
-        yield warning("node key", f"{node} has not enrolled", _ENROL)
+        yield warning("node key", f"{node} has not enrolled", _ENROL_FIX)
     elif line.fix is None:
-        yield _of_key(url, node, key)
+        yield _check_node_key(url, node, key)
 
 
-def _of_key(url: str, node: str, key: str) -> Line:
+def _check_node_key(url: str, node: str, key: str) -> CheckResult:
     try:
         HttpTransport(url, TIMEOUT_SECONDS).send(Envelope.seal(node, key, KEY_CHECK))
     except Unauthorized as error:
-        return problem("node key", str(error), _ENROL)
+        return problem("node key", str(error), _ENROL_FIX)
     except TransportError as error:
         return problem("node key", f"it could not be tried: {error}", "Let POST /api/v1/reports through any proxy.")
     return ok("node key", f"the server accepts {node}'s")
 
 
-def connect(url: str) -> redis.Redis:
+def connect_to_redis(url: str) -> redis.Redis:
     patience = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
     return redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), decode_responses=True, **patience)
 
 
-def redis_trouble(url: str, error: Exception) -> tuple[str, str]:
+def explain_redis_error(url: str, error: Exception) -> tuple[str, str]:
     """The detail, without the password, and the fix."""
     parts, reason = urlsplit(url), " ".join(str(error).split())[:200]
     for password in filter(None, [parts.password, unquote(parts.password or "")]):
@@ -106,17 +108,17 @@ def redis_trouble(url: str, error: Exception) -> tuple[str, str]:
     return f"{parts.netloc.rpartition('@')[2]}: {reason}", fix
 
 
-def check_broker(url: str | None) -> Iterator[Line]:
+def check_broker(url: str | None) -> Iterator[CheckResult]:
     if url is None:
         yield ok("broker", "none is set, so reports go by HTTP(S)")
     elif not is_broker_url(url):
         yield problem("broker", "its address is not a Redis URL", "Write it as redis://USER:PASSWORD@HOST:PORT/0.")
     else:
         try:
-            with connect(url) as client:
+            with connect_to_redis(url) as client:
                 client.ping()
         except REDIS_ERRORS as error:
-            detail, fix = redis_trouble(url, error)
+            detail, fix = explain_redis_error(url, error)
             yield problem("broker", detail, f"{fix} Meanwhile reports go by HTTP(S).")
         else:
             yield ok("broker", f"{urlsplit(url).netloc.rpartition('@')[2]} accepts this node's login")

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from gpulse.agent.kernel_log import Kill
+from gpulse.agent.oom_kills import KernelOomKill
 from gpulse.agent.process_table import ProcessTable
-from gpulse.agent.procfs import ProcFs, list_folder, read_counter, read_text
+from gpulse.agent.procfs import ProcFs, list_directory, read_counter, read_text
 
 # A server can take this long to notice that its core has been killed, and to end.
-EVIDENCE_SECONDS = 180
+OOM_EVIDENCE_SECONDS = 180
 _MEMBERSHIP = re.compile(r"^\d+:([^:]*):(.*)$", re.MULTILINE)
 # People start what they like in these, and a process that lives between two readings is never seen.
 _ALWAYS_SHARED = re.compile(r"/|.*/(?:session-[^/]*\.scope|init\.scope|(?:sshd?|crond?)\.service)|/user\.slice")
-_BYSTANDERS = {"tee", "cat", "logger", "ts", "sleep", "tail", "tini", "dumb-init", "docker-init", "catatonit"}
+_HELPER_PROGRAMS = {"tee", "cat", "logger", "ts", "sleep", "tail", "tini", "dumb-init", "docker-init", "catatonit"}
 _NO_LIMIT_BYTES = 2**60  # version 1 writes a huge number for no limit
 _MAX_SIBLINGS = 200
 
@@ -47,7 +47,7 @@ class Cgroup(BaseModel):
         return self.root / self.name.lstrip("/")
 
     def observe(
-        self, table: ProcessTable, pids: Collection[int], lost_process: bool, kills: Sequence[Kill], now: float
+        self, table: ProcessTable, pids: Collection[int], lost_process: bool, kills: Sequence[KernelOomKill], now: float
     ) -> None:
         """`pids` are all that the engine has had of late, and `kills` the kernel log's since the last reading."""
         count = self._own_count()
@@ -67,7 +67,7 @@ class Cgroup(BaseModel):
         if lost_process and rise + self.unclaimed:
             self.own_kills.append((now, rise + self.unclaimed))
         self.unclaimed = 0 if lost_process else rise
-        self.own_kills = [(at, number) for at, number in self.own_kills if now - at <= EVIDENCE_SECONDS]
+        self.own_kills = [(at, number) for at, number in self.own_kills if now - at <= OOM_EVIDENCE_SECONDS]
         self.exclusive = exclusive
 
     def kills_of_engine(self) -> int | None:
@@ -99,7 +99,7 @@ class Cgroup(BaseModel):
         wrappers = {ancestor.pid for pid in pids for ancestor in table.ancestors(pid)}
         inside = (table.processes.get(int(pid)) for pid in read_text(self.folder / "cgroup.procs").split())
         return all(
-            process is None or process.pid in pids or process.pid in wrappers or process.command in _BYSTANDERS
+            process is None or process.pid in pids or process.pid in wrappers or process.command in _HELPER_PROGRAMS
             for process in inside
         )
 
@@ -107,7 +107,7 @@ class Cgroup(BaseModel):
         parent = self.folder.parent
         # A child cgroup is a folder, and the rest are files named after their controller.
         files = ("cgroup.", "cpu.", "cpuset.", "memory.", "io.", "pids.", "hugetlb.", "misc.", "rdma.")
-        names = [name for name in list_folder(parent) if name != self.folder.name and not name.startswith(files)]
+        names = [name for name in list_directory(parent) if name != self.folder.name and not name.startswith(files)]
         if len(names) > _MAX_SIBLINGS or self._count(parent) is None:
             return {}
         counts = {name: count for name in names if (count := self._count(parent / name)) is not None}

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from gpulse.agent.engines import network
 from gpulse.agent.engines.files import ProcessFiles
 from gpulse.agent.engines.model_config import architecture_and_quantization, read_config
+from gpulse.agent.engines.process_trees import ProcessTree
 from gpulse.agent.engines.settings import read_launch
-from gpulse.agent.engines.trees import Tree
 from gpulse.agent.engines.version import installed_versions
 from gpulse.agent.process_table import ProcessTable
 from gpulse.agent.procfs import ProcFs
@@ -17,7 +17,7 @@ _DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000, "tgi": 3000}
 _DEFAULT_HOSTS = {"sglang": "127.0.0.1"}
 
 
-def describe_launch(proc: ProcFs, tree: Tree) -> Engine:
+def describe_launch(proc: ProcFs, tree: ProcessTree) -> Engine:
     pid = tree.root.pid
     started_at = proc.started_at(tree.root)
     files = ProcessFiles(proc, pid, started_at)

@@ -5,25 +5,25 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from gpulse.agent.engines.cgroup import EVIDENCE_SECONDS, Cgroup
+from gpulse.agent.engines.cgroup import OOM_EVIDENCE_SECONDS, Cgroup
 from gpulse.agent.engines.model_files import ModelFiles
-from gpulse.agent.kernel_log import Kill
-from gpulse.agent.logs.files import Mark
-from gpulse.agent.supervisors.traces import Trace
-from gpulse.protocol.report import CardBefore, Engine, EngineExitEvent, Gpu, LaunchFacts
+from gpulse.agent.logs.files import LogPosition
+from gpulse.agent.oom_kills import KernelOomKill
+from gpulse.agent.supervisors.lineage import ProcessLineage
+from gpulse.protocol.report import Engine, EngineExitEvent, Gpu, GpuBeforeExit, LaunchFacts
 
 _MAX_KERNEL_LINES = 20
-_MAX_CARDS = 64
+_MAX_GPUS = 64
 
 
 @dataclass(frozen=True)
-class Sighted:
+class ObservedEngine:
     engine: Engine
     facts: LaunchFacts | None
-    trace: Trace | None = None
+    trace: ProcessLineage | None = None
 
 
-class Member(BaseModel):
+class LaunchProcess(BaseModel):
     start_ticks: int
     inner_pid: int
     gone_at: float | None = None
@@ -33,26 +33,26 @@ class TrackedLaunch(BaseModel):
     engine: Engine
     anchor_pid: int
     anchor_ticks: int
-    members: dict[int, Member] = {}  # also those that have ended of late
+    members: dict[int, LaunchProcess] = {}  # also those that have ended of late
     version_is_logged: bool = False  # an earlier launch's banner may be read before this one has printed its own
     was_ready: bool | None = None
-    cards: dict[str, CardBefore] = {}
+    cards: dict[str, GpuBeforeExit] = {}
     cgroup: Cgroup | None = None
     kernel_lines: list[tuple[float, str]] = []
-    log_marks: list[Mark] = []
+    log_marks: list[LogPosition] = []
     model_files: ModelFiles = ModelFiles()
-    trace: Trace | None = None  # only where a supervisor is read
+    trace: ProcessLineage | None = None  # only where a supervisor is read
 
     @property
     def living(self) -> set[int]:
         return {pid for pid, member in self.members.items() if member.gone_at is None}
 
-    def note_members(self, alive: Mapping[int, Member], now: float) -> bool:
+    def note_members(self, alive: Mapping[int, LaunchProcess], now: float) -> bool:
         """Whether a process has ended since the last reading."""
         lost = self.living - alive.keys()
         for pid in lost:
             self.members[pid].gone_at = now
-        recent = {pid: one for pid, one in self.members.items() if now - (one.gone_at or now) <= EVIDENCE_SECONDS}
+        recent = {pid: one for pid, one in self.members.items() if now - (one.gone_at or now) <= OOM_EVIDENCE_SECONDS}
         self.members = {**recent, **alive}
         return bool(lost)
 
@@ -60,20 +60,20 @@ class TrackedLaunch(BaseModel):
         if version and (self.version_is_logged or not self.engine.version):
             self.engine, self.version_is_logged = self.engine.model_copy(update={"version": version}), True
 
-    def note_kills(self, kills: Sequence[Kill], now: float) -> None:
+    def note_kills(self, kills: Sequence[KernelOomKill], now: float) -> None:
         """A worker may be killed before it was ever seen, or the agent may know it by a container's pid."""
         cgroup = self.cgroup.name if self.cgroup and self.cgroup.exclusive else None
         lost_process = any(member.gone_at == now for member in self.members.values())
         for kill in kills:
             if kill.pid in self.members or (cgroup and kill.cgroup == cgroup and lost_process):
                 self.kernel_lines += [(now, line) for line in kill.lines]
-        recent = [(at, line) for at, line in self.kernel_lines if now - at <= EVIDENCE_SECONDS]
+        recent = [(at, line) for at, line in self.kernel_lines if now - at <= OOM_EVIDENCE_SECONDS]
         self.kernel_lines = recent[-_MAX_KERNEL_LINES:]
 
-    def note_cards(self, gpus: Sequence[Gpu]) -> None:
+    def note_gpus(self, gpus: Sequence[Gpu]) -> None:
         for gpu in gpus:
             if gpu.processes and any(process.engine_id == self.engine.id for process in gpu.processes):
-                self.cards[gpu.uuid] = CardBefore(
+                self.cards[gpu.uuid] = GpuBeforeExit(
                     uuid=gpu.uuid,
                     memory_total_bytes=gpu.memory_total_bytes,
                     memory_used_bytes=gpu.memory_used_bytes,
@@ -97,5 +97,5 @@ class TrackedLaunch(BaseModel):
             kernel_lines=[line for _, line in self.kernel_lines],
             cgroup_oom_kills=self.cgroup.kills_of_engine() if self.cgroup else None,
             cgroup_memory_limit_bytes=self.cgroup.limit_bytes if self.cgroup else None,
-            cards=list(self.cards.values())[:_MAX_CARDS],
+            cards=list(self.cards.values())[:_MAX_GPUS],
         )

@@ -14,7 +14,7 @@ _MAX_CONFIG_BYTES = 2 * 1024 * 1024
 def read_config(launch: Launch, environment: Mapping[str, str], files: ProcessFiles) -> dict[str, Any] | None:
     if "hf-config-path" in launch.flags:
         return None
-    for folder in model_folders(launch, environment, files):
+    for folder in model_directories(launch, environment, files):
         try:
             config = json.loads(files.read(f"{folder}/config.json", _MAX_CONFIG_BYTES) or "")
         except (ValueError, RecursionError):
@@ -36,7 +36,7 @@ def architecture_and_quantization(launch: Launch, config: Mapping[str, Any]) -> 
     return architecture if isinstance(architecture, str) else None, method if isinstance(method, str) else None
 
 
-def model_folders(launch: Launch, environment: Mapping[str, str], files: ProcessFiles) -> Iterator[str]:
+def model_directories(launch: Launch, environment: Mapping[str, str], files: ProcessFiles) -> Iterator[str]:
     if not launch.model:
         return
     yield launch.model

@@ -2,10 +2,10 @@
 
 from pydantic import BaseModel
 
-from gpulse.agent.command_line import server_of
-from gpulse.agent.engines.config_shape import shape_of
+from gpulse.agent.command_line import parse_server_command
 from gpulse.agent.engines.files import ProcessFiles
-from gpulse.agent.engines.model_config import model_folders, read_config
+from gpulse.agent.engines.model_config import model_directories, read_config
+from gpulse.agent.engines.trimmed_config import trimmed_config_json
 from gpulse.agent.engines.weights import weight_bytes
 from gpulse.agent.procfs import Process, ProcFs
 from gpulse.diagnosis.launch import Launch, read_flags
@@ -31,15 +31,15 @@ class ModelFiles(BaseModel):
                 return
         deadline = max(engine.started_at, self.starting_at) + _DOWNLOAD_SECONDS
         files, environment = ProcessFiles(proc, root.pid, deadline), proc.environment(root.pid)
-        launch = _with_paths(engine, root)
-        sizes = (weight_bytes(folder, files) for folder in model_folders(launch, environment, files))
-        self.config_json = shape_of(read_config(launch, environment, files) or {}) or self.config_json
+        launch = _launch_with_paths(engine, root)
+        sizes = (weight_bytes(folder, files) for folder in model_directories(launch, environment, files))
+        self.config_json = trimmed_config_json(read_config(launch, environment, files) or {}) or self.config_json
         self.weight_bytes = next(filter(None, sizes), self.weight_bytes)
         self.is_final = not is_starting and (bool(self.config_json and self.weight_bytes) or now > deadline)
 
 
-def _with_paths(engine: Engine, root: Process) -> Launch:
+def _launch_with_paths(engine: Engine, root: Process) -> Launch:
     """The engine's record has had its paths removed."""
-    server = server_of(root)
+    server = parse_server_command(root)
     flags = read_flags(server.arguments, server.kind).flags if server else {}
     return Launch(engine.model, {**engine.flags, **flags})

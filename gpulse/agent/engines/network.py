@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from gpulse.agent.procfs import Process, ProcFs, list_folder
+from gpulse.agent.procfs import Process, ProcFs, list_directory
 from gpulse.protocol.report import Engine, Route
 
 _LISTEN = "0A"
@@ -43,7 +43,7 @@ def listeners(proc: ProcFs, pid: int) -> list[Listener] | None:
                     if fields[3] != _LISTEN:
                         break
                     address, _, port = fields[1].partition(":")
-                    found.append(Listener(_address(address), int(port, 16), int(fields[9])))
+                    found.append(Listener(_decode_address(address), int(port, 16), int(fields[9])))
         except OSError:
             if table == "tcp":
                 return None
@@ -52,7 +52,7 @@ def listeners(proc: ProcFs, pid: int) -> list[Listener] | None:
 
 def sockets_of(proc: ProcFs, pid: int) -> dict[int, str] | None:
     """Descriptors by inode. None for another user's process."""
-    links = {name: link for name in list_folder(proc.path(pid, "fd")) if (link := proc.link(pid, f"fd/{name}"))}
+    links = {name: link for name in list_directory(proc.path(pid, "fd")) if (link := proc.link(pid, f"fd/{name}"))}
     return {int(link[8:-1]): name for name, link in links.items() if link.startswith("socket:[")} if links else None
 
 
@@ -90,7 +90,7 @@ def node_routes(host: str, port: int) -> list[Route]:
 
 
 def container_routes(proc: ProcFs, pid: int, host: str, port: int, processes: Iterable[Process]) -> list[Route]:
-    addresses = [address for address in _own_addresses(proc, pid) if _serves(host, address)]
+    addresses = [address for address in _own_addresses(proc, pid) if _accepts_connections_on(host, address)]
     published = {
         (int(options["-host-port"]), "" if options.get("-host-ip", "") in _WILDCARDS else options["-host-ip"])
         for options in _docker_proxies(processes)
@@ -100,7 +100,7 @@ def container_routes(proc: ProcFs, pid: int, host: str, port: int, processes: It
     return [*routes, *(Route(host=address, port=port) for address in addresses)][:MAX_ROUTES]
 
 
-def _serves(bound: str, address: str) -> bool:
+def _accepts_connections_on(bound: str, address: str) -> bool:
     if bound == "0.0.0.0":
         return ":" not in address
     return bound in _WILDCARDS or bound == address
@@ -122,7 +122,7 @@ def _docker_proxies(processes: Iterable[Process]) -> Iterator[dict[str, str]]:
                     yield options
 
 
-def _address(hexadecimal: str) -> str:
+def _decode_address(hexadecimal: str) -> str:
     """The kernel prints each 32-bit word in the machine's own byte order."""
     words = [int(hexadecimal[start : start + 8], 16) for start in range(0, len(hexadecimal), 8)]
     address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from pydantic import BaseModel
 
-from gpulse.agent.command_line import is_tgi_shard, server_of
+from gpulse.agent.command_line import is_tgi_shard, parse_server_command
 from gpulse.agent.engines.launch import TrackedLaunch
 from gpulse.agent.process_table import ProcessTable
 from gpulse.agent.procfs import Process, ProcFs
@@ -13,10 +13,10 @@ from gpulse.agent.procfs import Process, ProcFs
 GRACE_SECONDS = 15
 _WORKER_TITLES = ("VLLM::EngineCore", "VLLM::Worker", "sglang::scheduler", "sglang::data_parallel_controller")
 # What keeps a container alive, and starts no worker itself.
-_KEEPERS = ("bash", "sh", "dash", "sleep", "tail", "tini", "docker-init", "dumb-init", "catatonit")
+_CONTAINER_INIT_PROGRAMS = ("bash", "sh", "dash", "sleep", "tail", "tini", "docker-init", "dumb-init", "catatonit")
 
 
-class Survivor(BaseModel):
+class SurvivingProcess(BaseModel):
     """A member of a launch that has ended."""
 
     start_ticks: int
@@ -28,14 +28,14 @@ class OrphanFinder:
         self._proc = proc
         self._table = table
         self._alone_since: dict[tuple[int, int], float] | None = None
-        self.survivors: dict[int, Survivor] = {}
+        self.survivors: dict[int, SurvivingProcess] = {}
 
     def note_end(self, launch: TrackedLaunch) -> None:
         root = launch.engine.pid
         for pid in launch.living - {root}:
-            self.survivors[pid] = Survivor(start_ticks=launch.members[pid].start_ticks, root_pid=root)
+            self.survivors[pid] = SurvivingProcess(start_ticks=launch.members[pid].start_ticks, root_pid=root)
 
-    def forget_the_dead(self) -> None:
+    def forget_exited(self) -> None:
         processes = self._table.processes
         self.survivors = {
             pid: survivor
@@ -67,16 +67,18 @@ class OrphanFinder:
         return False
 
     def _is_adopted(self, worker: Process, parent: Process) -> bool:
-        if server_of(parent):
+        if parse_server_command(parent):
             return False
         if is_tgi_shard(worker):
             return True
         # A server leaves its workers in its own process group. One that leads a group was started on purpose.
         if worker.group == worker.pid:
             return False
-        return worker.group != parent.group or (parent.command in _KEEPERS and self._proc.inner_pid(parent.pid) == 1)
+        return worker.group != parent.group or (
+            parent.command in _CONTAINER_INIT_PROGRAMS and self._proc.inner_pid(parent.pid) == 1
+        )
 
 
 def _is_worker(process: Process) -> bool:
-    is_untitled_fork = process.forked and server_of(process) is not None
+    is_untitled_fork = process.forked and parse_server_command(process) is not None
     return process.arguments[0].startswith(_WORKER_TITLES) or is_untitled_fork or is_tgi_shard(process)

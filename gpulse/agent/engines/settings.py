@@ -7,7 +7,7 @@ from typing import Any
 
 from gpulse.agent.engines.files import ProcessFiles
 from gpulse.diagnosis.launch import Launch, merge, read_flags, with_environment
-from gpulse.diagnosis.redact import safe_launch
+from gpulse.diagnosis.launch_redaction import safe_launch
 
 MAX_FLAGS = 200
 _MAX_CONFIG_BYTES = 64 * 1024

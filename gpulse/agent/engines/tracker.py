@@ -12,20 +12,20 @@ from pydantic import BaseModel
 from gpulse.agent.command_line import display_name
 from gpulse.agent.engines.cgroup import Cgroup
 from gpulse.agent.engines.describe import describe_launch, with_network
-from gpulse.agent.engines.launch import Member, Sighted, TrackedLaunch
+from gpulse.agent.engines.launch import LaunchProcess, ObservedEngine, TrackedLaunch
 from gpulse.agent.engines.network import ListenerCache
-from gpulse.agent.engines.orphans import OrphanFinder, Survivor
+from gpulse.agent.engines.orphans import OrphanFinder, SurvivingProcess
+from gpulse.agent.engines.process_trees import ProcessTreeFinder
 from gpulse.agent.engines.served_version import VersionLookup
-from gpulse.agent.engines.trees import TreeFinder
-from gpulse.agent.kernel_log import KernelLog, Kill
-from gpulse.agent.logs.binding import Subject
+from gpulse.agent.logs.matching import EngineIdentifiers
 from gpulse.agent.logs.watcher import LogWatcher
-from gpulse.agent.process_owners import Owners
+from gpulse.agent.oom_kills import KernelOomKill, OomKillWatcher
+from gpulse.agent.process_owners import ProcessOwnerCache
 from gpulse.agent.process_table import ProcessTable
-from gpulse.agent.procfs import Process, ProcFs, Roots
+from gpulse.agent.procfs import HostPaths, Process, ProcFs
 from gpulse.agent.state import SavedRecord
-from gpulse.agent.supervisors.traces import Trace
-from gpulse.diagnosis.redact import mask_text
+from gpulse.agent.supervisors.lineage import ProcessLineage
+from gpulse.diagnosis.launch_redaction import mask_text
 from gpulse.protocol.report import Engine, Event, Gpu, GpuProcess, LaunchFacts, OomKillEvent
 
 if TYPE_CHECKING:
@@ -35,15 +35,15 @@ _SAVE_EVERY_SECONDS = 60
 _STALE_AFTER_SECONDS = 24 * 3600
 
 
-class _Saved(BaseModel):
+class _SavedLaunches(BaseModel):
     boot_id: str | None
     at: float
     launches: list[TrackedLaunch]
-    survivors: dict[int, Survivor]
+    survivors: dict[int, SurvivingProcess]
 
 
 @dataclass(frozen=True)
-class Sighting:
+class EngineScan:
     engines: list[Engine]
     gpus: list[Gpu]
     facts: list[LaunchFacts]
@@ -53,7 +53,7 @@ class EngineTracker:
     def __init__(
         self,
         proc: ProcFs,
-        roots: Roots,
+        roots: HostPaths,
         log_globs: Sequence[str],
         path: Path | None,
         emit: Callable[[Event], None],
@@ -64,15 +64,15 @@ class EngineTracker:
         self._emit = emit
         self._supervision = supervision
         self._table = ProcessTable(proc)
-        self._finder = TreeFinder(self._table)
-        self._kernel = KernelLog(proc, roots.kmsg)
+        self._finder = ProcessTreeFinder(self._table)
+        self._kernel = OomKillWatcher(proc, roots.kmsg)
         self._logs = LogWatcher(log_globs, proc)
         self._launches: dict[str, TrackedLaunch] = {}
         self._listeners: dict[str, ListenerCache] = {}
         self._version_lookups: dict[str, VersionLookup] = defaultdict(VersionLookup)
         self._orphans = OrphanFinder(proc, self._table)
-        self.owners = Owners(proc)
-        self._file = SavedRecord(path, _Saved)
+        self.owners = ProcessOwnerCache(proc)
+        self._file = SavedRecord(path, _SavedLaunches)
         self._saved_shape: object = []
         self._saved_at = self._observed_at = time.time()
         self._restore()
@@ -82,7 +82,7 @@ class EngineTracker:
     def processes(self) -> Mapping[int, Process]:
         return self._table.processes
 
-    def observe(self, gpus: Sequence[Gpu]) -> Sighting:
+    def observe(self, gpus: Sequence[Gpu]) -> EngineScan:
         now = time.time()
         on_gpus = {process.pid for gpu in gpus for process in gpu.processes or ()}
         self._table.scan(on_gpus.union(self._orphans.survivors, *(launch.living for launch in self._launches.values())))
@@ -115,17 +115,17 @@ class EngineTracker:
         self.owners.remember(named, now)
         for launch in self._launches.values():
             self._look_up_version(launch)
-            launch.note_cards(named)
+            launch.note_gpus(named)
             launch.model_files.refresh(self._proc, self._table.processes[launch.engine.pid], launch.engine, now)
         self._observed_at = now
         self._save_if_due(now)
         seen = [
-            Sighted(launch.engine, launch.facts(self._logs.startup_lines(engine_id)), launch.trace)
+            ObservedEngine(launch.engine, launch.facts(self._logs.startup_lines(engine_id)), launch.trace)
             for engine_id, launch in self._launches.items()
         ]
         if self._supervision:
             seen = self._supervision.observe(seen)
-        return Sighting([one.engine for one in seen], named, [one.facts for one in seen if one.facts])
+        return EngineScan([one.engine for one in seen], named, [one.facts for one in seen if one.facts])
 
     def close(self) -> None:
         self._save()
@@ -146,13 +146,13 @@ class EngineTracker:
         return bool(anchor and anchor.start_ticks == launch.anchor_ticks and launch.engine.pid in self._table.processes)
 
     def _discover(self, now: float) -> None:
-        self._orphans.forget_the_dead()
+        self._orphans.forget_exited()
         claimed = {*self._orphans.survivors, *(launch.engine.pid for launch in self._launches.values())}
         for tree in self._finder.find(claimed):
             engine = describe_launch(self._proc, tree)
             # What was read of a process that ended meanwhile may be incomplete.
             if self._proc.is_alive(tree.anchor.pid, tree.anchor.start_ticks):
-                trace = Trace.of(self._proc, self._table, engine, now) if self._supervision else None
+                trace = ProcessLineage.of(self._proc, self._table, engine, now) if self._supervision else None
                 if self._supervision and trace and (listed := self._supervision.listed_id(trace)):
                     engine = engine.model_copy(update={"id": listed})
                 self._launches[engine.id] = TrackedLaunch(
@@ -163,7 +163,7 @@ class EngineTracker:
                     cgroup=Cgroup.of(self._proc, self._roots.cgroup, engine.pid),
                 )
 
-    def _follow(self, kills: Sequence[Kill], now: float) -> None:
+    def _follow(self, kills: Sequence[KernelOomKill], now: float) -> None:
         roots = {launch.engine.pid for launch in self._launches.values()}
         ports = Counter(launch.engine.port for launch in self._launches.values())
         for launch in self._launches.values():
@@ -176,7 +176,7 @@ class EngineTracker:
             launch.engine = with_network(self._proc, self._table, launch.engine, pids, cache, contested)
             launch.was_ready = launch.was_ready or launch.engine.listening
             if self._supervision:
-                launch.trace = launch.trace or Trace.of(self._proc, self._table, launch.engine, now)
+                launch.trace = launch.trace or ProcessLineage.of(self._proc, self._table, launch.engine, now)
                 launch.trace.alive_at = now
 
     def _look_up_version(self, launch: TrackedLaunch) -> None:
@@ -184,19 +184,21 @@ class EngineTracker:
         if not engine.version and (version := self._version_lookups[engine.id].poll(engine)):
             launch.engine = engine.model_copy(update={"version": version})
 
-    def _note_evidence(self, launch: TrackedLaunch, pids: set[int], kills: Sequence[Kill], now: float) -> None:
+    def _note_evidence(self, launch: TrackedLaunch, pids: set[int], kills: Sequence[KernelOomKill], now: float) -> None:
         alive = {}
         for pid in pids:
             known, ticks = launch.members.get(pid), self._table.processes[pid].start_ticks
             same = known and known.start_ticks == ticks and known.gone_at is None
-            alive[pid] = known if known and same else Member(start_ticks=ticks, inner_pid=self._proc.inner_pid(pid))
+            alive[pid] = (
+                known if known and same else LaunchProcess(start_ticks=ticks, inner_pid=self._proc.inner_pid(pid))
+            )
         lost_process = launch.note_members(alive, now)
         launch.note_kills(kills, now)
         if launch.cgroup:
             launch.cgroup.observe(self._table, launch.members.keys(), lost_process, kills, now)
 
-    def _subject(self, launch: TrackedLaunch) -> Subject:
-        return Subject(
+    def _subject(self, launch: TrackedLaunch) -> EngineIdentifiers:
+        return EngineIdentifiers(
             engine=launch.engine,
             anchor=(launch.anchor_pid, launch.anchor_ticks),
             pids=frozenset(launch.members),
@@ -253,4 +255,4 @@ class EngineTracker:
             for engine_id, launch in self._launches.items()
         ]
         boot_id, survivors = self._proc.boot_id, dict(self._orphans.survivors)
-        self._file.save(_Saved(boot_id=boot_id, at=self._observed_at, launches=launches, survivors=survivors))
+        self._file.save(_SavedLaunches(boot_id=boot_id, at=self._observed_at, launches=launches, survivors=survivors))

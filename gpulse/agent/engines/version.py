@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gpulse.agent.command_line import python_target
 from gpulse.agent.engines.files import ProcessFiles
-from gpulse.agent.procfs import Process, ProcFs, list_folder
+from gpulse.agent.procfs import Process, ProcFs, list_directory
 
 _DIST_INFO = {
     "vllm": re.compile(r"vllm(?:_cpu|_tpu)?-(\d[\w.+!]*)\.dist-info"),
@@ -20,7 +20,7 @@ _PACKAGES = re.compile(r" (/\S*/(?:site|dist)-packages)/(vllm/|sglang/)?")
 
 
 @dataclass(frozen=True)
-class Installed:
+class InstalledVersions:
     engine: str | None = None
     torch: str | None = None
     cuda: str | None = None
@@ -28,18 +28,18 @@ class Installed:
 
 def installed_versions(
     proc: ProcFs, process: Process, kind: str, environment: Mapping[str, str], files: ProcessFiles
-) -> Installed:
-    for folder in _package_folders(proc, process, environment, files):
+) -> InstalledVersions:
+    for folder in _package_directories(proc, process, environment, files):
         path = files.locate(folder)
-        found = [match for name in list_folder(path) if (match := _DIST_INFO[kind].fullmatch(name))] if path else []
+        found = [match for name in list_directory(path) if (match := _DIST_INFO[kind].fullmatch(name))] if path else []
         if path and found:
             is_sure = len(found) == 1 and files.predates_launch(path / found[0][0])
             torch = dict(_ASSIGNMENT.findall(files.read(f"{folder}/torch/version.py") or ""))
-            return Installed((is_sure and found[0][1]) or None, torch.get("__version__"), torch.get("cuda"))
-    return Installed()
+            return InstalledVersions((is_sure and found[0][1]) or None, torch.get("__version__"), torch.get("cuda"))
+    return InstalledVersions()
 
 
-def _package_folders(
+def _package_directories(
     proc: ProcFs, process: Process, environment: Mapping[str, str], files: ProcessFiles
 ) -> Iterator[str]:
     """The surest first. An interpreter's real path is not tried: a virtual environment links to another's Python."""
@@ -49,30 +49,30 @@ def _package_folders(
     target = python_target(process)[0] or ""
     if "/vllm/entrypoints/" in target:
         yield target.partition("/vllm/entrypoints/")[0]
-    for program in (target, _on_path(process.arguments[0], environment, files)):
+    for program in (target, _find_on_path(process.arguments[0], environment, files)):
         if "/" in program:
-            yield from _under_prefix(posixpath.join(posixpath.dirname(program), ".."), files)
+            yield from _site_packages_under(posixpath.join(posixpath.dirname(program), ".."), files)
     yield from (folder for folder, _ in mapped)
     if process.arguments[0].endswith("text-generation-launcher"):
-        shard = _on_path("text-generation-server", environment, files)
-        yield from _under_prefix(posixpath.join(posixpath.dirname(shard), ".."), files) if "/" in shard else ()
+        shard = _find_on_path("text-generation-server", environment, files)
+        yield from _site_packages_under(posixpath.join(posixpath.dirname(shard), ".."), files) if "/" in shard else ()
     if prefix := environment.get("VIRTUAL_ENV"):
-        yield from _under_prefix(prefix, files)
+        yield from _site_packages_under(prefix, files)
 
 
-def _on_path(program: str, environment: Mapping[str, str], files: ProcessFiles) -> str:
+def _find_on_path(program: str, environment: Mapping[str, str], files: ProcessFiles) -> str:
     for folder in environment.get("PATH", "").split(":") if "/" not in program else ():
         candidate = posixpath.join(folder, program)
-        if (path := files.locate(posixpath.dirname(candidate))) and program in list_folder(path):
+        if (path := files.locate(posixpath.dirname(candidate))) and program in list_directory(path):
             return candidate
     return program
 
 
-def _under_prefix(prefix: str, files: ProcessFiles) -> Iterator[str]:
+def _site_packages_under(prefix: str, files: ProcessFiles) -> Iterator[str]:
     # Debian's /usr/bin/python3 installs into /usr/local/lib.
     for library in (f"{prefix}/lib", f"{prefix}/lib64", f"{prefix}/local/lib"):
         path = files.locate(library)
-        for name in sorted(list_folder(path)) if path else ():
+        for name in sorted(list_directory(path)) if path else ():
             if name.startswith("python"):
                 yield f"{library}/{name}/site-packages"
                 yield f"{library}/{name}/dist-packages"

@@ -3,10 +3,10 @@
 import re
 
 from gpulse.agent.engines.files import ProcessFiles
-from gpulse.agent.procfs import list_folder
+from gpulse.agent.procfs import list_directory
 from gpulse.diagnosis.memory.checkpoint import checkpoint_bytes, is_shard
 
-_INDEXED = re.compile(rb':\s*"([^"/]{1,200}\.(?:safetensors|bin))"')
+_SHARD_NAME = re.compile(rb':\s*"([^"/]{1,200}\.(?:safetensors|bin))"')
 _MAX_INDEX_BYTES = 64 * 1024 * 1024
 _CHUNK_BYTES = 256 * 1024
 
@@ -17,13 +17,13 @@ def weight_bytes(folder: str, files: ProcessFiles) -> int | None:
         return None if is_shard(folder) else files.size(folder)
     path = files.locate(folder)
     return checkpoint_bytes(
-        list_folder(path) if path else [],
+        list_directory(path) if path else [],
         lambda name: files.size(f"{folder}/{name}"),
-        lambda index: _indexed(f"{folder}/{index}", files),
+        lambda index: _shards_in_index(f"{folder}/{index}", files),
     )
 
 
-def _indexed(name: str, files: ProcessFiles) -> set[str]:
+def _shards_in_index(name: str, files: ProcessFiles) -> set[str]:
     """The index of a large mixture of experts is tens of megabytes, so it is not parsed whole."""
     found: set[bytes] = set()
     path, tail = files.locate(name), b""
@@ -32,7 +32,7 @@ def _indexed(name: str, files: ProcessFiles) -> set[str]:
     try:
         with path.open("rb") as file:
             while chunk := file.read(_CHUNK_BYTES):
-                found.update(_INDEXED.findall(tail + chunk))
+                found.update(_SHARD_NAME.findall(tail + chunk))
                 tail = chunk[-256:]
     except OSError:
         return set()

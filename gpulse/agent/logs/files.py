@@ -14,7 +14,7 @@ _FINGERPRINT_BYTES = 256
 _MAX_FILES = 1000
 
 
-class Mark(NamedTuple):
+class LogPosition(NamedTuple):
     path: str
     file: FileId
     offset: int
@@ -38,11 +38,11 @@ class LogFile:
         except OSError:
             return b""
 
-    def mark(self, offset: int) -> Mark:
+    def mark(self, offset: int) -> LogPosition:
         size = min(offset, _FINGERPRINT_BYTES)
-        return Mark(self.path, self.id, offset, zlib.crc32(self.read(offset - size, size)))
+        return LogPosition(self.path, self.id, offset, zlib.crc32(self.read(offset - size, size)))
 
-    def holds(self, mark: Mark) -> bool:
+    def holds(self, mark: LogPosition) -> bool:
         return self.mark(mark.offset)[1:] == mark[1:]
 
     def close(self) -> None:
@@ -53,7 +53,7 @@ def file_id(status: os.stat_result) -> FileId:
     return status.st_dev, status.st_ino
 
 
-def status_of(path: str | Path) -> os.stat_result | None:
+def stat_regular_file(path: str | Path) -> os.stat_result | None:
     """None for anything but a regular file: reading a pipe would take lines from its real reader."""
     try:
         status = Path(path).stat()
@@ -62,9 +62,9 @@ def status_of(path: str | Path) -> os.stat_result | None:
     return status if stat.S_ISREG(status.st_mode) else None
 
 
-def matching(patterns: Sequence[str]) -> dict[str, os.stat_result]:
+def matching_files(patterns: Sequence[str]) -> dict[str, os.stat_result]:
     """Each file once, the most recently written first."""
     # Path.glob takes no absolute pattern.
     paths = {path for one in patterns for path in glob.glob(os.path.expanduser(one), recursive=True)}  # noqa: PTH111, PTH207
-    found = {file_id(status): (path, status) for path in sorted(paths) if (status := status_of(path))}
+    found = {file_id(status): (path, status) for path in sorted(paths) if (status := stat_regular_file(path))}
     return dict(sorted(found.values(), key=lambda entry: -entry[1].st_mtime)[:_MAX_FILES])

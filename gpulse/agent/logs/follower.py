@@ -6,11 +6,11 @@ import re
 import time
 from collections.abc import Callable
 
-from gpulse.agent.logs.binding import PID_PREFIX, Subject
-from gpulse.agent.logs.files import LogFile, Mark, file_id, status_of
+from gpulse.agent.logs.files import LogFile, LogPosition, file_id, stat_regular_file
 from gpulse.agent.logs.lines import LineDecoder
-from gpulse.agent.logs.startup import StartupLog
-from gpulse.diagnosis.logs.digest import Digest, is_out_of_memory
+from gpulse.agent.logs.matching import PID_PREFIX, EngineIdentifiers
+from gpulse.agent.logs.startup import StartupLineCollector
+from gpulse.diagnosis.logs.digest import LogDigest, is_out_of_memory
 from gpulse.protocol.report import MAX_LOG_LINES
 
 # Workers, `tee` and container runtimes go on writing for a moment after the server has ended.
@@ -23,15 +23,17 @@ _PAST_OPENING = re.compile(r"Traceback|Error|ERROR|startup complete|Shutting dow
 _SERVER_PREFIX = re.compile(r"\(APIServer pid=(\d{1,9})\)")
 
 
-class Follower:
+class LogFollower:
     """Whatever is appended while the engine lives is the engine's. Before and after that, the lines must show it."""
 
-    def __init__(self, file: LogFile, subject: Subject, is_alive: Callable[[], bool], follows_name: bool) -> None:
+    def __init__(
+        self, file: LogFile, subject: EngineIdentifiers, is_alive: Callable[[], bool], follows_name: bool
+    ) -> None:
         self.file = file
         self.subject = subject
         self.shared = False  # another living engine writes here too
-        self.digest = Digest(MAX_LOG_LINES)
-        self.startup = StartupLog()
+        self.digest = LogDigest(MAX_LOG_LINES)
+        self.startup = StartupLineCollector()
         self.mark = file.mark(0)
         self.ended_at: float | None = None
         self.finished = False
@@ -45,7 +47,7 @@ class Follower:
         self._earliest: int | None = 0  # where the launch may have begun; None once that has been searched
         self._is_under_way = bool(subject.saved_marks)  # from here on, an opening line is not this launch's
 
-    def begin(self, start: Mark | None, with_history: bool) -> None:
+    def begin(self, start: LogPosition | None, with_history: bool) -> None:
         """All after `start` is from this launch's time. With history, the launch may have begun before it."""
         if start is None or not self.file.holds(start):
             return
@@ -103,7 +105,7 @@ class Follower:
         self.mark = self.file.mark(offset)
 
     def _follow_rotation(self) -> None:
-        status = status_of(self.file.path)
+        status = stat_regular_file(self.file.path)
         if status and file_id(status) != self.file.id and self._is_alive():
             with contextlib.suppress(OSError):
                 old, new = self.file, LogFile(self.file.path)
@@ -128,7 +130,7 @@ class Follower:
         self._is_under_way = self._is_under_way or alive or bool(_PAST_OPENING.search(line))
 
     def _restart_digest(self, line: str) -> None:
-        self.digest = Digest(MAX_LOG_LINES)
+        self.digest = LogDigest(MAX_LOG_LINES)
         self._has_opened = self._has_own_pid(line) and self.subject.has_unique_pids
 
     def _is_first_own_line(self, line: str) -> bool:
@@ -145,7 +147,7 @@ class Follower:
     def _take_history(self, line: str) -> None:
         # The engine was alive after this line. Unless the line has its pid, an earlier launch may have died of it.
         if is_out_of_memory(line) and not (self.subject.has_unique_pids and self._has_own_pid(line)):
-            self.digest = Digest(MAX_LOG_LINES)
+            self.digest = LogDigest(MAX_LOG_LINES)
         else:
             self._take(line, alive=True)
 

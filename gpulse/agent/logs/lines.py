@@ -33,7 +33,7 @@ class LineDecoder:
     def flush(self) -> Iterator[str]:
         """What was written without a final newline."""
         yield from self.feed(b"\n")
-        yield from filter(None, map(clean, self._continued.values()))
+        yield from filter(None, map(clean_line, self._continued.values()))
         self._continued.clear()
 
     def _decode(self, record: bytes) -> str:
@@ -41,7 +41,7 @@ class LineDecoder:
         if cri := _CRI.match(text):
             return self._join(cri[1], text[cri.end() :], cri[2] == "F")
         if not text.startswith('{"log":'):
-            return clean(text)
+            return clean_line(text)
         try:
             entry = json.loads(text)
             return self._join(str(entry.get("stream")), entry["log"], entry["log"].endswith("\n"))
@@ -54,16 +54,16 @@ class LineDecoder:
             self._continued[stream] = "" if self._skip_wrapped_line else text[:_MAX_RECORD_BYTES]
             return ""
         skip, self._skip_wrapped_line = self._skip_wrapped_line, False
-        return "" if skip else clean(text)
+        return "" if skip else clean_line(text)
 
 
-def clean(text: str) -> str:
+def clean_line(text: str) -> str:
     if "\r" in text:
         *earlier, last = text.rstrip("\r\n").split("\r")
         # A bar redraws itself, but an error may share its line.
-        text = " ".join(filter(None, [*(part for part in earlier if not _is_only_a_bar(part)), last]))
+        text = " ".join(filter(None, [*(part for part in earlier if not _is_only_progress_bar(part)), last]))
     return _ESCAPES.sub("", text[:_MAX_LINE_CHARACTERS]).rstrip()
 
 
-def _is_only_a_bar(part: str) -> bool:
+def _is_only_progress_bar(part: str) -> bool:
     return bool(_PROGRESS_BAR.search(part)) and part.rstrip().endswith(("]", "|", "%", "\x1b[A"))

@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpulse.agent.logs.binding import Basis, Candidate, Clues, Subject, by_content
-from gpulse.agent.logs.files import FileId, LogFile, Mark, file_id, matching, status_of
-from gpulse.agent.logs.follower import GRACE_SECONDS, Follower
+from gpulse.agent.logs.files import FileId, LogFile, LogPosition, file_id, matching_files, stat_regular_file
+from gpulse.agent.logs.follower import GRACE_SECONDS, LogFollower
+from gpulse.agent.logs.matching import CandidateLog, EngineIdentifiers, LogHints, MatchStrength, match_by_content
 from gpulse.agent.procfs import ProcFs
 from gpulse.diagnosis.logs.digest import MAX_CHARACTERS
 from gpulse.protocol.report import MAX_LOG_LINES, MAX_STARTUP_LINES
@@ -19,42 +19,42 @@ logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25
 _MAX_FILES_PER_ENGINE = 2  # standard output and standard error
-_CLUE_BYTES = 64 * 1024
+_HINT_BYTES = 64 * 1024
 
 
 @dataclass(eq=False)
-class _Log:
+class _EngineLogs:
     """One engine's files."""
 
-    subject: Subject
+    subject: EngineIdentifiers
     # Where each file ended before this launch. A file that is not here is new, and all of it is from its time.
-    starts: dict[FileId, Mark]
+    starts: dict[FileId, LogPosition]
     has_history: bool  # the launch began before the agent looked, so `starts` lie somewhere within it
     inherited: set[FileId] = field(default_factory=set)  # files whose start is where another launch ended
-    basis: Basis | None = None
-    followers: list[Follower] = field(default_factory=list)
+    basis: MatchStrength | None = None
+    followers: list[LogFollower] = field(default_factory=list)
 
 
 class LogWatcher:
     def __init__(self, patterns: Sequence[str], proc: ProcFs) -> None:
         self._patterns = patterns
         self._proc = proc
-        self._logs: dict[str, _Log] = {}
+        self._logs: dict[str, _EngineLogs] = {}
         self._files: dict[str, os.stat_result] = {}
-        self._ends: dict[FileId, Mark] | None = None  # as of the last reading
+        self._ends: dict[FileId, LogPosition] | None = None  # as of the last reading
         self._versions: dict[FileId, tuple[int, int]] = {}
-        self._clues: dict[FileId, Clues] = {}
+        self._clues: dict[FileId, LogHints] = {}
         self._unreadable: set[str] = set()
         self._lock = threading.Lock()
         self._closed = threading.Event()
         if patterns:
             threading.Thread(target=self._follow, name="logs", daemon=True).start()
 
-    def update(self, living: Sequence[Subject], ended: Sequence[Subject]) -> None:
+    def update(self, living: Sequence[EngineIdentifiers], ended: Sequence[EngineIdentifiers]) -> None:
         if not self._patterns:
             return
         with self._lock:
-            self._files = matching(self._patterns)
+            self._files = matching_files(self._patterns)
             ends = self._find_ends()
             known = set(self._logs)
             gone = [self._admit(subject, ends) for subject in ended]
@@ -64,7 +64,7 @@ class LogWatcher:
                 newcomers = [log for log in logs if log.subject.engine.id not in known]
                 self._bind_all([*gone, *(log for log in logs if log not in newcomers)], newcomers)
                 self._hand_over(gone, logs)
-                self._files = matching(self._patterns)
+                self._files = matching_files(self._patterns)
                 ends = self._find_ends()
             self._bind_all(logs, [])
             self._ends = ends
@@ -78,7 +78,7 @@ class LogWatcher:
             found = (one.startup.lines(one.subject, one.shared) for one in self._followers(engine_id))
             return [line for lines in found for line in lines][:MAX_STARTUP_LINES]
 
-    def marks(self, engine_id: str) -> list[Mark]:
+    def marks(self, engine_id: str) -> list[LogPosition]:
         with self._lock:
             return [follower.mark for follower in self._followers(engine_id)]
 
@@ -99,7 +99,7 @@ class LogWatcher:
             for log in self._logs.values():
                 self._unbind(log)
 
-    def _followers(self, engine_id: str) -> list[Follower]:
+    def _followers(self, engine_id: str) -> list[LogFollower]:
         return self._logs[engine_id].followers if engine_id in self._logs else []
 
     def _follow(self) -> None:
@@ -108,7 +108,7 @@ class LogWatcher:
                 for log in self._logs.values():
                     _poll(log)
 
-    def _find_ends(self) -> dict[FileId, Mark]:
+    def _find_ends(self) -> dict[FileId, LogPosition]:
         ends, versions = {}, {}
         for path, status in self._files.items():
             identity = file_id(status)
@@ -123,42 +123,42 @@ class LogWatcher:
         self._clues = {identity: clues for identity, clues in self._clues.items() if identity in ends}
         return ends
 
-    def _admit(self, subject: Subject, ends: dict[FileId, Mark]) -> _Log:
+    def _admit(self, subject: EngineIdentifiers, ends: dict[FileId, LogPosition]) -> _EngineLogs:
         if log := self._logs.get(subject.engine.id):
             log.subject = subject
             for follower in log.followers:
                 follower.subject = subject
             return log
         starts = dict(ends if self._ends is None else self._ends) | {mark.file: mark for mark in subject.saved_marks}
-        log = self._logs[subject.engine.id] = _Log(subject, starts, has_history=self._ends is None)
+        log = self._logs[subject.engine.id] = _EngineLogs(subject, starts, has_history=self._ends is None)
         # A saved file may have been rotated to another name, or be gone and its inode reused.
         paths = {file_id(status): path for path, status in self._files.items()}
         saved = [paths[mark.file] for mark in subject.saved_marks if mark.file in paths]
         if saved and not self._proc.is_alive(*subject.anchor):
-            self._bind(log, Basis.OUTPUT, saved)
+            self._bind(log, MatchStrength.OUTPUT, saved)
             for follower in log.followers:
                 follower.finished = not follower.file.holds(starts[follower.file.id])
         return log
 
-    def _bind_all(self, logs: list[_Log], newcomers: list[_Log]) -> None:
+    def _bind_all(self, logs: list[_EngineLogs], newcomers: list[_EngineLogs]) -> None:
         """Newcomers are not bound yet, but what may be theirs is not given to another."""
         for log in logs:
-            if log.basis != Basis.OUTPUT and (paths := self._output_files(log.subject)):
-                self._bind(log, Basis.OUTPUT, paths)
-        outputs = [one.file.id for log in logs if log.basis == Basis.OUTPUT for one in log.followers]
+            if log.basis != MatchStrength.OUTPUT and (paths := self._output_files(log.subject)):
+                self._bind(log, MatchStrength.OUTPUT, paths)
+        outputs = [one.file.id for log in logs if log.basis == MatchStrength.OUTPUT for one in log.followers]
         for log in logs:
             for follower in log.followers:
                 follower.shared = outputs.count(follower.file.id) > 1
-            if log.basis != Basis.OUTPUT and any(follower.file.id in outputs for follower in log.followers):
+            if log.basis != MatchStrength.OUTPUT and any(follower.file.id in outputs for follower in log.followers):
                 self._unbind(log)
         for log in logs:
-            if log.basis in (None, Basis.GREW):
+            if log.basis in (None, MatchStrength.GREW):
                 self._bind_by_content(log, [other for other in (*logs, *newcomers) if other is not log])
         for log in logs:
             _poll(log)
 
-    def _bind_by_content(self, log: _Log, others: list[_Log]) -> None:
-        taken = {one.file.id for other in others if other.basis != Basis.GREW for one in other.followers}
+    def _bind_by_content(self, log: _EngineLogs, others: list[_EngineLogs]) -> None:
+        taken = {one.file.id for other in others if other.basis != MatchStrength.GREW for one in other.followers}
         outputs = {path for other in others if not other.basis for path in self._output_files(other.subject)}
         candidates = []
         for path, status in self._files.items():
@@ -167,9 +167,9 @@ class LogWatcher:
                 continue
             if clues := self._read_clues(path, identity):
                 during = frozenset(one.subject.engine.id for one in (log, *others) if self._grew(one, status))
-                candidates.append(Candidate(path, identity, clues, during))
+                candidates.append(CandidateLog(path, identity, clues, during))
         bound = {other.subject.engine.id: other.basis for other in others if other.basis}
-        found = by_content(log.subject, [other.subject for other in others], candidates, bound)
+        found = match_by_content(log.subject, [other.subject for other in others], candidates, bound)
         if found is None:
             return
         basis, files = found[0], {candidate.file for candidate in found[1]}
@@ -178,52 +178,52 @@ class LogWatcher:
                 self._unbind(other)  # its guess was wrong
         self._bind(log, basis, [candidate.path for candidate in found[1]])
 
-    def _grew(self, log: _Log, status: os.stat_result) -> bool:
+    def _grew(self, log: _EngineLogs, status: os.stat_result) -> bool:
         if status.st_mtime < log.subject.engine.started_at:
             return False
         start = log.starts.get(file_id(status))
         has_history = log.has_history and file_id(status) not in log.inherited
         return status.st_size > 0 and (has_history or start is None or start.offset != status.st_size)
 
-    def _read_clues(self, path: str, identity: FileId) -> Clues | None:
+    def _read_clues(self, path: str, identity: FileId) -> LogHints | None:
         if identity not in self._clues and (file := self._open(path)):
             with contextlib.closing(file):
-                tail = file.read(max(0, file.status().st_size - _CLUE_BYTES), _CLUE_BYTES)
-            self._clues[identity] = Clues.in_text(tail.decode(errors="replace"))
+                tail = file.read(max(0, file.status().st_size - _HINT_BYTES), _HINT_BYTES)
+            self._clues[identity] = LogHints.in_text(tail.decode(errors="replace"))
         return self._clues.get(identity)
 
-    def _output_files(self, subject: Subject) -> list[str]:
+    def _output_files(self, subject: EngineIdentifiers) -> list[str]:
         if not self._proc.is_alive(*subject.anchor):
             return []
-        statuses = (status_of(self._proc.path(subject.engine.pid, f"fd/{number}")) for number in (1, 2))
+        statuses = (stat_regular_file(self._proc.path(subject.engine.pid, f"fd/{number}")) for number in (1, 2))
         outputs = {file_id(status) for status in statuses if status}
         return [path for path, status in self._files.items() if file_id(status) in outputs]
 
-    def _bind(self, log: _Log, basis: Basis, paths: list[str]) -> None:
+    def _bind(self, log: _EngineLogs, basis: MatchStrength, paths: list[str]) -> None:
         kept = {follower.file.path: follower for follower in log.followers}
         followers = []
         for path in paths[:_MAX_FILES_PER_ENGINE]:
             if path in kept:
                 followers.append(kept.pop(path))
             elif file := self._open(path):
-                followers.append(self._start_following(log, file, follows_name=basis != Basis.OUTPUT))
+                followers.append(self._start_following(log, file, follows_name=basis != MatchStrength.OUTPUT))
         for follower in kept.values():
             follower.file.close()
         log.followers, log.basis = followers, basis if followers else None
 
-    def _start_following(self, log: _Log, file: LogFile, follows_name: bool) -> Follower:
+    def _start_following(self, log: _EngineLogs, file: LogFile, follows_name: bool) -> LogFollower:
         anchor = log.subject.anchor
-        follower = Follower(file, log.subject, lambda: self._proc.is_alive(*anchor), follows_name)
+        follower = LogFollower(file, log.subject, lambda: self._proc.is_alive(*anchor), follows_name)
         written_since = file.status().st_mtime >= log.subject.engine.started_at
         follower.begin(log.starts.get(file.id), log.has_history and written_since and file.id not in log.inherited)
         return follower
 
-    def _unbind(self, log: _Log) -> None:
+    def _unbind(self, log: _EngineLogs) -> None:
         for follower in log.followers:
             follower.file.close()
         log.followers, log.basis = [], None
 
-    def _hand_over(self, gone: list[_Log], living: list[_Log]) -> None:
+    def _hand_over(self, gone: list[_EngineLogs], living: list[_EngineLogs]) -> None:
         """What an engine wrote up to its end is not another's, however that one is bound later."""
         if not all(follower.finished for log in gone for follower in log.followers):
             time.sleep(GRACE_SECONDS)
@@ -244,7 +244,7 @@ class LogWatcher:
             return None
 
 
-def _poll(log: _Log) -> None:
+def _poll(log: _EngineLogs) -> None:
     for follower in log.followers:
         with contextlib.suppress(OSError):  # a network mount that has gone stale
             follower.poll()

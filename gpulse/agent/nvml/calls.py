@@ -28,7 +28,7 @@ _MAX_MIG_DEVICES = 64
 _LINK_ERROR_COUNTERS = 4  # replay, recovery, and CRC errors in flits and in data
 
 
-class Caller:
+class NvmlCaller:
     """The one way into NVML. A call that fails gives None, and leaves its error code behind."""
 
     def __init__(self) -> None:
@@ -53,10 +53,10 @@ def describe_error(code: int) -> str:
     return f"NVML error {code}: {pynvml.NVMLError(code)}"
 
 
-class Device:
+class NvmlDevice:
     """A GPU or a MIG device."""
 
-    def __init__(self, call: Caller, handle: Any) -> None:
+    def __init__(self, call: NvmlCaller, handle: Any) -> None:
         self._call = call
         self._handle = handle
 
@@ -198,11 +198,11 @@ class Device:
             for process in [*compute, *(other for other in graphics if other.pid not in computing)]
         ]
 
-    def _mig_devices(self) -> Iterator["Device"]:
+    def _mig_devices(self) -> Iterator["NvmlDevice"]:
         for slot in range(min(self._get("MaxMigDeviceCount") or 0, _MAX_MIG_DEVICES)):
             handle = self._get("MigDeviceHandleByIndex", slot)
             if handle is not None:
-                yield Device(self._call, handle)
+                yield NvmlDevice(self._call, handle)
 
     def _slice(self) -> Fields:
         return {

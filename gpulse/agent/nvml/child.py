@@ -13,7 +13,7 @@ from typing import Any
 
 import pynvml
 
-from gpulse.agent.nvml.calls import Caller, Device, Fields, describe_error
+from gpulse.agent.nvml.calls import Fields, NvmlCaller, NvmlDevice, describe_error
 
 _DRIVER_STATUS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "absent",
@@ -27,14 +27,14 @@ _MAX_XIDS = 1000
 _PR_SET_PDEATHSIG = 1
 
 
-class Session:
+class NvmlSession:
     def __init__(self) -> None:
         self._initialized = False
         self._event_set: Any = None
         self._watched: dict[int | None, int] = {}  # GPU index by the address in its handle
 
     def answer(self, skip: list[int], only: int | None) -> Iterator[Fields]:
-        call = Caller()
+        call = NvmlCaller()
         if not self._initialized:
             call("nvmlInit")
             self._initialized = not call.last_error
@@ -55,12 +55,12 @@ class Session:
                 yield from self._read(index)
 
     def _read(self, index: int) -> Iterator[Fields]:
-        call = Caller()
+        call = NvmlCaller()
         handle = call("nvmlDeviceGetHandleByIndex", index)
         failure = call.last_error
         fields: Fields = {}
         if handle is not None:
-            device = Device(call, handle)
+            device = NvmlDevice(call, handle)
             yield {"identity": device.identity()}
             self._watch(index, handle)
             fields = device.memory()
@@ -78,7 +78,7 @@ class Session:
     def _watch(self, index: int, handle: Any) -> None:
         if index in self._watched.values():
             return
-        call = Caller()
+        call = NvmlCaller()
         if self._event_set is None:
             self._event_set = call("nvmlEventSetCreate")
         if self._event_set is not None:
@@ -86,7 +86,7 @@ class Session:
         if call.last_error in _UNSUPPORTED:
             self._watched[_address(handle)] = index
 
-    def _xids(self, call: Caller) -> list[tuple[int | None, int]]:
+    def _xids(self, call: NvmlCaller) -> list[tuple[int | None, int]]:
         found: list[tuple[int | None, int]] = []
         while self._event_set is not None and len(found) < _MAX_XIDS:
             event = call("nvmlEventSetWait_v2", self._event_set, 0)
@@ -111,7 +111,7 @@ def main() -> None:
     # The library sometimes prints, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    session = Session()
+    session = NvmlSession()
     for request in sys.stdin:
         for message in session.answer(**json.loads(request)):
             answers.write(json.dumps(message) + "\n")

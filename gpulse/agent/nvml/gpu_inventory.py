@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from gpulse.agent.nvml.reader import Fields, Reading
+from gpulse.agent.nvml.reader import Fields, NvmlReading
 from gpulse.agent.state import SavedRecord
 from gpulse.protocol.report import Gpu, Id, Record
 
@@ -13,7 +13,7 @@ _MAX_GPUS = 64
 _MAX_PROCESSES = 256
 
 
-class _Known(Record):
+class _KnownGpu(Record):
     uuid: Id
     index: int | None = None
     name: str | None = None
@@ -21,33 +21,35 @@ class _Known(Record):
     missing_since: float | None = None
 
 
-class _Roster(Record):
-    gpus: list[_Known] = []
+class _SavedInventory(Record):
+    gpus: list[_KnownGpu] = []
 
 
-class Roster:
+class GpuInventory:
     def __init__(self, node: str, path: Path | None) -> None:
         self._node = node
-        self._saved = SavedRecord(path, _Roster)
-        self._known = {gpu.uuid: gpu for gpu in (self._saved.load() or _Roster()).gpus}
+        self._saved = SavedRecord(path, _SavedInventory)
+        self._known = {gpu.uuid: gpu for gpu in (self._saved.load() or _SavedInventory()).gpus}
 
-    def identify(self, reading: Reading, now: float) -> list[Gpu]:
+    def identify(self, reading: NvmlReading, now: float) -> list[Gpu]:
         """Every GPU that was read, and every one that should have been."""
         if reading.count is None:
             status = reading.driver["status"] if reading.driver.get("status") in ("hung", "paused") else "unreadable"
-            return [_gpu(known, status, reading.driver.get("status_detail")) for known in self._known.values()]
-        named = {index: gpu["uuid"] for index, gpu in reading.gpus.items() if _is_id(gpu.get("uuid"))}
+            return [_unread_gpu(known, status, reading.driver.get("status_detail")) for known in self._known.values()]
+        named = {index: gpu["uuid"] for index, gpu in reading.gpus.items() if _is_valid_uuid(gpu.get("uuid"))}
         unseen = [known for known in self._known.values() if known.uuid not in named.values()]
         gpus, listed = [], []
         for index, fields in sorted(reading.gpus.items()):
-            known = _Known(uuid=named[index]) if index in named else _take(unseen, index, fields.get("pci_bus_id"))
+            known = (
+                _KnownGpu(uuid=named[index]) if index in named else _pop_match(unseen, index, fields.get("pci_bus_id"))
+            )
             identity = self._known.get(known.uuid, known).model_dump() if known else {}
             # A GPU that has never given its UUID is named after the node, so that two nodes do not claim one GPU.
             uuid = known.uuid if known else f"{self._node[:100]}:gpu-{index}"
             read = {name: value for name, value in fields.items() if value is not None}
             gpus.append(gpu := _validate(identity | read | {"uuid": uuid, "index": index}))
             if known:
-                listed.append(_Known(uuid=uuid, index=index, name=gpu.name, pci_bus_id=gpu.pci_bus_id))
+                listed.append(_KnownGpu(uuid=uuid, index=index, name=gpu.name, pci_bus_id=gpu.pci_bus_id))
         slots = {gpu.pci_bus_id for gpu in listed} - {None}
         missing = [
             known.model_copy(update={"index": None, "missing_since": known.missing_since or now})
@@ -56,19 +58,19 @@ class Roster:
             if known.pci_bus_id not in slots and now - (known.missing_since or now) < FORGET_AFTER_SECONDS
         ][: _MAX_GPUS - len(gpus)]
         self._known = {known.uuid: known for known in listed + missing}
-        self._saved.save(_Roster(gpus=listed + missing))
-        return gpus + [_gpu(known, "missing", "the driver no longer lists this GPU") for known in missing]
+        self._saved.save(_SavedInventory(gpus=listed + missing))
+        return gpus + [_unread_gpu(known, "missing", "the driver no longer lists this GPU") for known in missing]
 
 
-def _is_id(uuid: object) -> bool:
+def _is_valid_uuid(uuid: object) -> bool:
     try:
-        _Known.model_validate({"uuid": uuid})
+        _KnownGpu.model_validate({"uuid": uuid})
     except ValidationError:
         return False
     return True
 
 
-def _take(unseen: list[_Known], index: int, pci_bus_id: str | None) -> _Known | None:
+def _pop_match(unseen: list[_KnownGpu], index: int, pci_bus_id: str | None) -> _KnownGpu | None:
     for known in unseen:
         if known.pci_bus_id == pci_bus_id if pci_bus_id else known.index == index:
             unseen.remove(known)
@@ -76,7 +78,7 @@ def _take(unseen: list[_Known], index: int, pci_bus_id: str | None) -> _Known | 
     return None
 
 
-def _gpu(known: _Known, status: str, detail: str | None) -> Gpu:
+def _unread_gpu(known: _KnownGpu, status: str, detail: str | None) -> Gpu:
     return _validate(known.model_dump() | {"status": status, "status_detail": detail})
 
 

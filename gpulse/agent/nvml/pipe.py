@@ -11,11 +11,11 @@ from collections.abc import Collection
 from typing import Any
 
 
-class ChildEnded(Exception):
+class NvmlChildExited(Exception):
     pass
 
 
-class Child:
+class NvmlChild:
     def __init__(self) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "gpulse.agent.nvml.child"],
@@ -48,7 +48,7 @@ class Child:
                 raise TimeoutError
             chunk = self._answers.read(65536)
             if not chunk:
-                raise ChildEnded
+                raise NvmlChildExited
             self._buffer += chunk
         line, _, self._buffer = self._buffer.partition(b"\n")
         try:

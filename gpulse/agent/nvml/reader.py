@@ -5,17 +5,17 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpulse.agent.nvml.pipe import Child, ChildEnded
+from gpulse.agent.nvml.pipe import NvmlChild, NvmlChildExited
 
 Fields = dict[str, Any]
 
 MAX_UNKILLED_CHILDREN = 3
-_MAX_PATIENCE_SECONDS = 120
+_MAX_DRIVER_TIMEOUT_SECONDS = 120
 _REOPEN_SECONDS = 60
 
 
 @dataclass
-class Reading:
+class NvmlReading:
     driver: Fields = field(default_factory=dict)
     count: int | None = None  # None: the driver did not list its GPUs
     gpus: dict[int, Fields] = field(default_factory=dict)  # by index
@@ -25,20 +25,20 @@ class Reading:
 class NvmlReader:
     def __init__(self, deadline_seconds: float) -> None:
         self._deadline = deadline_seconds
-        self._child: Child | None = None
+        self._child: NvmlChild | None = None
         self._opened_at = 0.0
         self._awaiting_driver = False
         self._driver_hung = False
         # Without persistence mode a healthy driver can take many seconds to start, so each retry waits longer.
         self._patience = 2 * deadline_seconds
         self._set_aside: dict[int, Fields] = {}
-        self._probe: tuple[int, Child] | None = None  # tries one of those GPUs, and is never waited for
-        self._unkilled: list[Child] = []
+        self._probe: tuple[int, NvmlChild] | None = None  # tries one of those GPUs, and is never waited for
+        self._unkilled: list[NvmlChild] = []
 
-    def read(self) -> Reading:
+    def read(self) -> NvmlReading:
         self._unkilled = [child for child in self._unkilled if not child.has_ended()]
         self._collect_probe()
-        reading = Reading()
+        reading = NvmlReading()
         stop_at = time.monotonic() + 2 * self._deadline
         while not self._read_rest(reading) and time.monotonic() < stop_at:
             pass
@@ -69,7 +69,7 @@ class NvmlReader:
         self._end_child()
         self._end_probe()
 
-    def _read_rest(self, reading: Reading) -> bool:
+    def _read_rest(self, reading: NvmlReading) -> bool:
         """Read the GPUs that are still missing. False if one of them cost the child, and others are left."""
         header = self._ask_driver(skip={*self._set_aside, *reading.gpus})
         if "count" not in header or not self._child:
@@ -86,7 +86,7 @@ class NvmlReader:
                 return False
         return True
 
-    def _read_gpu(self, child: Child, index: int, fields: Fields) -> bool:
+    def _read_gpu(self, child: NvmlChild, index: int, fields: Fields) -> bool:
         try:
             while "gpu" not in (message := child.receive(self._deadline)):
                 fields |= message["identity"]
@@ -94,7 +94,7 @@ class NvmlReader:
         except TimeoutError:
             detail = f"an NVML call did not return within {self._deadline:g} s"
             self._set_aside[index] = {"status": "hung", "status_detail": detail}
-        except ChildEnded:
+        except NvmlChildExited:
             self._set_aside[index] = {"status": "unreadable", "status_detail": "NVML crashed while reading this GPU"}
         return index not in self._set_aside
 
@@ -105,7 +105,7 @@ class NvmlReader:
             if len(self._unkilled) >= MAX_UNKILLED_CHILDREN:
                 return _failure("hung", f"{len(self._unkilled)} NVML readers are blocked in the driver")
             try:
-                self._child, self._opened_at = Child(), time.monotonic()
+                self._child, self._opened_at = NvmlChild(), time.monotonic()
             except OSError as error:
                 return _failure("error", f"cannot start the NVML reader: {error.strerror}")
         if not self._awaiting_driver:
@@ -116,10 +116,10 @@ class NvmlReader:
         except TimeoutError:
             self._driver_hung = True
             if time.monotonic() > self._child.asked_at + self._patience + self._deadline:
-                self._patience = min(2 * self._patience, _MAX_PATIENCE_SECONDS)
+                self._patience = min(2 * self._patience, _MAX_DRIVER_TIMEOUT_SECONDS)
                 self._end_child()
             return _failure("hung", "the driver does not answer NVML")
-        except ChildEnded:
+        except NvmlChildExited:
             header = _failure("error", "the NVML reader ended unexpectedly")
         self._awaiting_driver = self._driver_hung = False
         if header["driver"].get("status") in ("mismatch", "error"):
@@ -131,7 +131,7 @@ class NvmlReader:
             index = next(iter(self._set_aside))
             self._set_aside[index] = self._set_aside.pop(index)  # they take turns
             with contextlib.suppress(OSError):
-                self._probe = (index, Child())
+                self._probe = (index, NvmlChild())
                 self._probe[1].ask(only=index)
 
     def _collect_probe(self) -> None:
@@ -145,7 +145,7 @@ class NvmlReader:
         except TimeoutError:
             if time.monotonic() < child.asked_at + self._patience + 2 * self._deadline:
                 return
-        except ChildEnded:
+        except NvmlChildExited:
             pass
         self._end_probe()
 
@@ -159,7 +159,7 @@ class NvmlReader:
             self._kill(self._child)
         self._child, self._awaiting_driver = None, False
 
-    def _kill(self, child: Child) -> None:
+    def _kill(self, child: NvmlChild) -> None:
         child.kill()
         if not child.has_ended():
             self._unkilled.append(child)

@@ -7,39 +7,39 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from gpulse.agent.probing.targets import Target
+from gpulse.agent.probing.targets import LocalTarget
 from gpulse.clients.access import Access
-from gpulse.clients.generation_probe import CHAT_PATH, Outcome, generate
-from gpulse.clients.health_check import Check, Health, Identity, check_server
+from gpulse.clients.generation_probe import CHAT_PATH, ProbeOutcome, generate
+from gpulse.clients.health_check import Health, HealthCheck, ServerIdentity, check_server
 from gpulse.protocol.report import (
     MAX_LOADS,
     MAX_RELAYED_GENERATIONS,
+    PendingGeneration,
     ProbedServer,
     RelayedCheck,
     RelayedGeneration,
-    Waiting,
 )
 
 logger = logging.getLogger(__name__)
 
 CHECK_DEADLINE_SECONDS = 5
 GENERATION_DEADLINE_SECONDS = 60
-_CHECKS_A_GENERATION = 3
-_LONGEST_INTERVAL_SECONDS = 10
-_IDENTITY_LIFE_SECONDS = 60
-_WORTH_SAYING_SECONDS = 1  # any probe is in flight for a moment
+_CHECKS_PER_GENERATION = 3
+_MAX_INTERVAL_SECONDS = 10
+_IDENTITY_TTL_SECONDS = 60
+_MIN_PENDING_SECONDS = 1  # any probe is in flight for a moment
 
 
-class _Watch:
+class _TargetProbes:
     """One target. Its loop replaces whole values, which other threads may therefore read."""
 
-    def __init__(self, target: Target, interval_seconds: float, generates: bool) -> None:
+    def __init__(self, target: LocalTarget, interval_seconds: float, generates: bool) -> None:
         self.target = target
         self.has_checked = threading.Event()
         self._interval_seconds = interval_seconds
         self._generates = generates
         self._access = Access(api_key=target.api_key)
-        self._identity: Identity | None = None
+        self._identity: ServerIdentity | None = None
         self._identified_at: float | None = None
         self._model: str | None = None  # None while nothing may be generated
         self._path = CHAT_PATH
@@ -50,7 +50,9 @@ class _Watch:
     def result(self) -> ProbedServer:
         now = time.time()
         sent_at = self._sent_at
-        waiting = Waiting(sent_at=sent_at, as_of=now) if sent_at and now - sent_at >= _WORTH_SAYING_SECONDS else None
+        waiting = (
+            PendingGeneration(sent_at=sent_at, as_of=now) if sent_at and now - sent_at >= _MIN_PENDING_SECONDS else None
+        )
         return ProbedServer(
             url=self.target.url,
             engine_id=self.target.engine_id,
@@ -74,7 +76,7 @@ class _Watch:
 
     async def _keep_generating(self) -> None:
         while self._generates and self.target.may_generate:
-            started, pause = time.monotonic(), self._interval_seconds * (_CHECKS_A_GENERATION if self._model else 1)
+            started, pause = time.monotonic(), self._interval_seconds * (_CHECKS_PER_GENERATION if self._model else 1)
             await self._attempt(self._run_generation)
             await asyncio.sleep(started + pause - time.monotonic())
 
@@ -85,7 +87,7 @@ class _Watch:
             logger.warning("Could not probe %s (%s)", self.target.url, type(error).__name__)
 
     async def _run_check(self) -> None:
-        is_known = self._identified_at and time.monotonic() - self._identified_at < _IDENTITY_LIFE_SECONDS
+        is_known = self._identified_at and time.monotonic() - self._identified_at < _IDENTITY_TTL_SECONDS
         check = await check_server(
             self.target.url,
             access=self._access,
@@ -117,13 +119,13 @@ class _Watch:
             )
         finally:
             self._sent_at = None
-        if result.outcome == Outcome.ANSWERED:
+        if result.outcome == ProbeOutcome.ANSWERED:
             self._path = result.path
         relayed = RelayedGeneration(sent_at=sent_at, at=time.time(), **result.model_dump(mode="json"))
         self._generations = [*self._generations, relayed][-MAX_RELAYED_GENERATIONS:]
 
 
-def _model_to_probe(check: Check, identity: Identity | None) -> str | None:
+def _model_to_probe(check: HealthCheck, identity: ServerIdentity | None) -> str | None:
     """As under `probe: auto`: a gateway's tokens may cost money, and a sleeping engine must be left so."""
     if not (identity and identity.models and identity.is_free_to_probe):
         return None
@@ -131,22 +133,22 @@ def _model_to_probe(check: Check, identity: Identity | None) -> str | None:
     return identity.models[0] if is_awake else None
 
 
-class Prober:
+class LocalProber:
     def __init__(self, interval_seconds: float, generates: bool) -> None:
         logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs each request
-        self._interval_seconds = min(interval_seconds, _LONGEST_INTERVAL_SECONDS)
+        self._interval_seconds = min(interval_seconds, _MAX_INTERVAL_SECONDS)
         self._generates = generates
-        self._watches: dict[Target, _Watch] = {}
+        self._watches: dict[LocalTarget, _TargetProbes] = {}
         self._loop = asyncio.new_event_loop()
         self._changed = asyncio.Event()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="probes", daemon=True)
         self._thread.start()
 
-    def aim_at(self, targets: Sequence[Target]) -> None:
+    def set_targets(self, targets: Sequence[LocalTarget]) -> None:
         if targets != list(self._watches):
             self._watches = {
-                target: self._watches.get(target) or _Watch(target, self._interval_seconds, self._generates)
+                target: self._watches.get(target) or _TargetProbes(target, self._interval_seconds, self._generates)
                 for target in targets
             }
             self._notify()
@@ -173,7 +175,7 @@ class Prober:
             runner.run(self._supervise())
 
     async def _supervise(self) -> None:
-        tasks: dict[_Watch, asyncio.Task[None]] = {}
+        tasks: dict[_TargetProbes, asyncio.Task[None]] = {}
         while not self._is_closed:
             wanted = set(self._watches.values())
             for watch in tasks.keys() - wanted:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpulse.agent.command_line import server_of
+from gpulse.agent.command_line import parse_server_command
 from gpulse.agent.engines.files import ProcessFiles
 from gpulse.agent.engines.network import local_address
 from gpulse.agent.engines.settings import read_api_key
@@ -18,14 +18,14 @@ _SAME_START_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Target:
+class LocalTarget:
     url: str
     engine_id: str | None = None
     api_key: str = field(default="", repr=False)
     may_generate: bool = True
 
 
-def checked_url(text: str) -> str:
+def validate_probe_url(text: str) -> str:
     try:
         url = base_url(text)
     except ValueError as error:
@@ -35,17 +35,17 @@ def checked_url(text: str) -> str:
     return url
 
 
-class TargetFinder:
+class LocalTargetFinder:
     def __init__(self, proc: ProcFs, urls: Sequence[str], probes_engines: bool) -> None:
         self._proc = proc
-        self._urls = list(map(checked_url, urls))
+        self._urls = list(map(validate_probe_url, urls))
         self._probes_engines = probes_engines
         self._keys: dict[tuple[str, int], str] = {}
         self._last_held: dict[str, float] = {}  # when each loopback address last had an engine
 
-    def find(self, engines: Sequence[Engine], now: float) -> list[Target]:
+    def find(self, engines: Sequence[Engine], now: float) -> list[LocalTarget]:
         engines = engines if self._probes_engines else ()
-        targets = {url: Target(url) for url in self._urls}
+        targets = {url: LocalTarget(url) for url in self._urls}
         keys, self._keys = self._keys, {}
         # Of an old and a new launch at one address, the one that listens wins.
         for engine in sorted(engines, key=lambda engine: (bool(engine.listening), engine.started_at)):
@@ -58,12 +58,12 @@ class TargetFinder:
             if engine.listening:
                 launch = (engine.id, engine.pid)
                 self._keys[launch] = keys[launch] if launch in keys else self._api_key(engine)
-                targets[url] = Target(url, engine.id, self._keys[launch])
+                targets[url] = LocalTarget(url, engine.id, self._keys[launch])
             elif is_local:
-                targets[url] = Target(url, engine.id, may_generate=engine.listening is None)
+                targets[url] = LocalTarget(url, engine.id, may_generate=engine.listening is None)
         self._last_held = {url: at for url, at in self._last_held.items() if now - at < LINGER_SECONDS}
         for url in sorted(self._last_held, key=lambda url: -self._last_held[url]):
-            targets.setdefault(url, Target(url, may_generate=False))
+            targets.setdefault(url, LocalTarget(url, may_generate=False))
         return list(targets.values())[:MAX_PROBED_SERVERS]
 
     def _api_key(self, engine: Engine) -> str:
@@ -71,7 +71,7 @@ class TargetFinder:
         # A pid that a supervisor gave may be of another namespace.
         if process is None or abs(self._proc.started_at(process) - engine.started_at) > _SAME_START_SECONDS:
             return ""
-        server, files = server_of(process), ProcessFiles(self._proc, engine.pid, engine.started_at)
+        server, files = parse_server_command(process), ProcessFiles(self._proc, engine.pid, engine.started_at)
         return read_api_key(engine.kind, server and server.arguments, self._proc.environment(engine.pid), files)
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
-from gpulse.agent.procfs import Process, ProcFs, Roots, list_folder, read_text
-from gpulse.agent.schedulers.grants import Grants
+from gpulse.agent.procfs import HostPaths, Process, ProcFs, list_directory, read_text
+from gpulse.agent.schedulers.allocations import GpuAllocations
 from gpulse.protocol.report import Gpu
 
 _KUBELETS = ("kubelet", "kubelite", "k3s-server", "k3s-agent")
@@ -16,7 +16,7 @@ _DRA_DRIVER = "plugins/gpu.nvidia.com"
 _POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 
 
-class _Entry(BaseModel):
+class _PodDevices(BaseModel):
     pod: str = Field(alias="PodUID")
     resource: str = Field(alias="ResourceName")
     devices: dict[str, list[str]] | list[str] | None = Field(None, alias="DeviceIDs")  # by NUMA node since 1.20
@@ -28,20 +28,20 @@ class _Entry(BaseModel):
         return [device.partition("::")[0] for group in groups for device in group]
 
 
-class _Data(BaseModel):
-    entries: list[_Entry] | None = Field(None, alias="PodDeviceEntries")
+class _CheckpointData(BaseModel):
+    entries: list[_PodDevices] | None = Field(None, alias="PodDeviceEntries")
 
 
 class _Checkpoint(BaseModel):
-    data: _Data = Field(alias="Data")
+    data: _CheckpointData = Field(alias="Data")
 
 
-class Kubelet:
-    def __init__(self, proc: ProcFs, roots: Roots) -> None:
+class KubeletReader:
+    def __init__(self, proc: ProcFs, roots: HostPaths) -> None:
         self._proc, self._roots = proc, roots
         self._pods: dict[tuple[int, int], str | None] = {}
 
-    def read(self, processes: Mapping[int, Process], gpus: Sequence[Gpu]) -> Grants | None:
+    def read(self, processes: Mapping[int, Process], gpus: Sequence[Gpu]) -> GpuAllocations | None:
         """None where no kubelet runs."""
         is_seen = any(process.command in _KUBELETS for process in processes.values())
         path = self._roots.kubelet / _CHECKPOINT
@@ -49,7 +49,7 @@ class Kubelet:
         sees_host = 2 in processes and processes[2].command == "kthreadd"
         if not is_seen and (sees_host or not _exists(path.parent)):
             return None
-        grants = Grants("kubernetes")
+        grants = GpuAllocations("kubernetes")
         try:
             entries = _Checkpoint.model_validate_json(read_text(path)).data.entries or []
         except ValidationError:
@@ -80,7 +80,7 @@ class Kubelet:
 
 def _pod_names(logs: Path) -> dict[str, str]:
     """Each pod has a folder called NAMESPACE_NAME_UID."""
-    folders = (name.split("_") for name in list_folder(logs))
+    folders = (name.split("_") for name in list_directory(logs))
     return {parts[2]: f"{parts[0]}/{parts[1]}" for parts in folders if len(parts) == 3}
 
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from gpulse.agent.procfs import Process, ProcFs, Roots
-from gpulse.agent.schedulers.kubelet import Kubelet
-from gpulse.agent.schedulers.slurm import Slurm
+from gpulse.agent.procfs import HostPaths, Process, ProcFs
+from gpulse.agent.schedulers.kubelet import KubeletReader
+from gpulse.agent.schedulers.slurm import SlurmReader
 from gpulse.protocol.report import MAX_ALLOCATIONS, Gpu, Scheduler
 
 
 class SchedulerReader:
-    def __init__(self, proc: ProcFs, roots: Roots) -> None:
-        self._sources = (Kubelet(proc, roots), Slurm(proc))
+    def __init__(self, proc: ProcFs, roots: HostPaths) -> None:
+        self._sources = (KubeletReader(proc, roots), SlurmReader(proc))
         self.schedulers: list[Scheduler] | None = None
 
     def with_allocations(self, gpus: list[Gpu], processes: Mapping[int, Process]) -> list[Gpu]:

@@ -5,19 +5,19 @@ import subprocess
 from dataclasses import dataclass
 
 _DEADLINE_SECONDS = 5
-_MOST_INDEXES = 1024
-_CLOSED = re.compile(r"\bState=\S*?(DRAIN|DOWN|FAIL|MAINT|RESERVED)")
+_MAX_INDEX = 1024
+_UNAVAILABLE_STATE = re.compile(r"\bState=\S*?(DRAIN|DOWN|FAIL|MAINT|RESERVED)")
 
 
 @dataclass(frozen=True)
-class NodeState:
+class SlurmNode:
     gpu_count: int  # that Slurm manages
     used: frozenset[int] | None  # None where it gives a count and no indexes, or hands out shares of cards
     closed_as: str | None
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     user: str | None
     indexes: frozenset[int]
 
@@ -31,39 +31,45 @@ def show(kind: str, name: str) -> str | None:
     return done.stdout.decode(errors="replace") if done.returncode == 0 else None
 
 
-def read_node(text: str) -> NodeState | None:
+def parse_node(text: str) -> SlurmNode | None:
     if not (managed := re.search(r"\bGres=(\S+)", text)):
         return None
-    count = sum(number for name, number, _ in _resources(managed[1]) if name == "gpu")
-    in_use, closed = re.search(r"\bGresUsed=(\S+)", text), _CLOSED.search(text)
-    taken = [one for one in _resources(in_use[1] if in_use else "") if one[0] in ("gpu", "shard", "mps") and one[1]]
+    count = sum(number for name, number, _ in _parse_gres(managed[1]) if name == "gpu")
+    in_use, closed = re.search(r"\bGresUsed=(\S+)", text), _UNAVAILABLE_STATE.search(text)
+    taken = [one for one in _parse_gres(in_use[1] if in_use else "") if one[0] in ("gpu", "shard", "mps") and one[1]]
     is_exact = (in_use or not count) and all(name == "gpu" and len(found) == number for name, number, found in taken)
     used = frozenset(index for _, _, found in taken for index in found) if is_exact else None
-    return NodeState(count, used, closed[1] if closed else None)
+    return SlurmNode(count, used, closed[1] if closed else None)
 
 
-def read_job(text: str, node: str) -> Job:
+def parse_job(text: str, node: str) -> SlurmJob:
     user = re.search(r"\bUserId=([^\s(]+)", text)
     blocks = re.findall(r"\bNodes=(\S+)\s+CPU_IDs=\S*\s+Mem=\S*\s+GRES=(\S*)", text)
-    here = [one for hosts, given in blocks if _lists(hosts, node) for one in _resources(given) if one[0] == "gpu"]
-    return Job(user[1] if user else None, frozenset(index for _, _, found in here for index in found))
+    here = [
+        one
+        for hosts, given in blocks
+        if _hostlist_contains(hosts, node)
+        for one in _parse_gres(given)
+        if one[0] == "gpu"
+    ]
+    return SlurmJob(user[1] if user else None, frozenset(index for _, _, found in here for index in found))
 
 
-def _resources(text: str) -> list[tuple[str, int, set[int]]]:
+def _parse_gres(text: str) -> list[tuple[str, int, set[int]]]:
     """Each one's name, count and indexes, from `gpu:a100:2(IDX:0,3),gpu:(null):0(IDX:N/A),shard:0`."""
     found = re.findall(r"(?:^|,)([a-z]+)(?::[^:,]+)?:(\d{1,6})(?:\(([^)]*)\))?(?=[,(]|$)", text)
     return [(name, int(count), _numbers(more[4:]) if more[:4] == "IDX:" else set()) for name, count, more in found]
 
 
 def _numbers(text: str) -> set[int]:
-    return {number for low, high in _ranges(text) for number in range(low, min(high, _MOST_INDEXES) + 1)}
+    return {number for low, high in _ranges(text) for number in range(low, min(high, _MAX_INDEX) + 1)}
 
 
 def _ranges(text: str) -> list[tuple[int, int]]:
     return [(int(low), int(high or low)) for low, high in re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", text)]
 
 
-def _lists(hosts: str, node: str) -> bool:
+def _hostlist_contains(hosts: str, node: str) -> bool:
     """Whether a list such as `gpu[01-04,09],big1` has the node."""
     for host in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hosts):
         parts = re.split(r"\[([^\]]*)\]", host)

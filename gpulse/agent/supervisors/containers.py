@@ -8,8 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from pydantic.alias_generators import to_pascal
 
 from gpulse.agent.supervisors.recognise import engine_of_container
-from gpulse.agent.supervisors.runs import Run
-from gpulse.diagnosis.redact import mask_text
+from gpulse.agent.supervisors.runs import SupervisedRun
+from gpulse.diagnosis.launch_redaction import mask_text
 from gpulse.protocol.report import Count, Route
 
 ContainerId = Annotated[str, Field(pattern=r"^[0-9a-f]{12,64}$")]
@@ -33,7 +33,7 @@ def _seconds(text: Any) -> float | None:
     return None if nanoseconds is None else nanoseconds / 1e9
 
 
-class _Answer(BaseModel):
+class _DockerModel(BaseModel):
     model_config = ConfigDict(alias_generator=to_pascal, hide_input_in_errors=True)
 
     @model_validator(mode="before")
@@ -43,19 +43,19 @@ class _Answer(BaseModel):
         return {key: one for key, one in fields.items() if one is not None} if isinstance(fields, dict) else fields
 
 
-class Listed(_Answer):
+class ContainerSummary(_DockerModel):
     id: ContainerId
     image: str = ""
     command: str = Field("", repr=False)
     state: str = ""
 
 
-class _Actor(_Answer):
+class _Actor(_DockerModel):
     id: ContainerId = Field(alias="ID")
     attributes: dict[str, str] = Field({}, repr=False)
 
 
-class Event(_Answer):
+class DockerEvent(_DockerModel):
     action: str
     actor: _Actor
     at_ns: Count = Field(alias="timeNano")
@@ -65,7 +65,7 @@ class Event(_Answer):
         return int(value) if re.fullmatch(r"[0-9]{1,9}", value) else None
 
 
-class _State(_Answer):
+class _ContainerState(_DockerModel):
     status: str
     pid: Count = 0
     exit_code: int | None = None
@@ -78,7 +78,7 @@ class _State(_Answer):
         return self.status in ("running", "paused")
 
 
-class _Config(_Answer):
+class _ContainerConfig(_DockerModel):
     image: str = ""
     tty: bool = False
     entrypoint: list[str] = Field([], repr=False)
@@ -86,39 +86,39 @@ class _Config(_Answer):
     env: list[str] = Field([], repr=False)
 
 
-class _Binding(_Answer):
+class _PortBinding(_DockerModel):
     host_ip: str = ""
     host_port: str = ""
 
 
-class _HostConfig(_Answer):
+class _HostConfig(_DockerModel):
     memory: Count = 0
     network_mode: str = ""
-    port_bindings: dict[str, list[_Binding] | None] = {}
+    port_bindings: dict[str, list[_PortBinding] | None] = {}
 
 
-class _Network(_Answer):
+class _Network(_DockerModel):
     address: str = Field("", alias="IPAddress")
 
 
-class _NetworkSettings(_Answer):
-    ports: dict[str, list[_Binding] | None] = {}
+class _NetworkSettings(_DockerModel):
+    ports: dict[str, list[_PortBinding] | None] = {}
     networks: dict[str, _Network] = {}
 
 
-class Container(_Answer):
+class DockerContainer(_DockerModel):
     """Its command and variables hold secrets. It lives only until a run has been made of it."""
 
     id: ContainerId
     name: str = ""
-    state: _State
-    config: _Config = _Config()
+    state: _ContainerState
+    config: _ContainerConfig = _ContainerConfig()
     host_config: _HostConfig = _HostConfig()
     network_settings: _NetworkSettings = _NetworkSettings()
 
-    def run(self, started_at: float) -> Run:
+    def run(self, started_at: float) -> SupervisedRun:
         config, is_current = self.config, started_at == self.state.started_at
-        run = bare_run(self.id, self.name, config.image, started_at)
+        run = minimal_run(self.id, self.name, config.image, started_at)
         run.pid = (self.state.pid or None) if is_current else None
         run.has_tty, run.published = config.tty, self._published()
         run.memory_limit_bytes = self.host_config.memory or None
@@ -142,8 +142,8 @@ class Container(_Answer):
         return published
 
 
-def bare_run(container_id: str, name: str, image: str, started_at: float) -> Run:
-    return Run(
+def minimal_run(container_id: str, name: str, image: str, started_at: float) -> SupervisedRun:
+    return SupervisedRun(
         id=f"docker-{container_id[:12]}-{round(started_at * 1e6)}",
         supervisor="docker",
         owner=container_id,

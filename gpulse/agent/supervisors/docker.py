@@ -10,12 +10,12 @@ from collections.abc import Iterator
 
 from pydantic import TypeAdapter, ValidationError
 
-from gpulse.agent.supervisors.containers import Container, Event, Listed, bare_run
+from gpulse.agent.supervisors.containers import ContainerSummary, DockerContainer, DockerEvent, minimal_run
 from gpulse.agent.supervisors.docker_api import DockerApi, DockerError, unix_time
-from gpulse.agent.supervisors.docker_logs import LogReader
-from gpulse.agent.supervisors.recognise import MENTION
-from gpulse.agent.supervisors.runs import Run, RunBook, Standing
-from gpulse.diagnosis.redact import mask_text
+from gpulse.agent.supervisors.docker_logs import DockerLogReader
+from gpulse.agent.supervisors.recognise import ENGINE_MENTION
+from gpulse.agent.supervisors.runs import RunRegistry, SourceHealth, SupervisedRun
+from gpulse.diagnosis.launch_redaction import mask_text
 
 logger = logging.getLogger(__name__)
 
@@ -28,21 +28,21 @@ _START_EVENT_SECONDS = 30  # how long after `StartedAt` its event may come
 _MAX_EVENT_BYTES = 256 * 1024
 _MAX_CONTAINERS = 500
 _MAX_READERS = 128
-_LISTING = TypeAdapter(list[Listed])
+_LISTING = TypeAdapter(list[ContainerSummary])
 
 
 class DockerSource:
-    def __init__(self, host: str, book: RunBook) -> None:
-        self.standing = Standing("docker", f"Docker at {mask_text(host)}")
+    def __init__(self, host: str, book: RunRegistry) -> None:
+        self.standing = SourceHealth("docker", f"Docker at {mask_text(host)}")
         self._host = host
         self._api = DockerApi(host)
         self._book = book
-        self._readers: dict[str, LogReader] = {}
+        self._readers: dict[str, DockerLogReader] = {}
         self._closed = threading.Event()
         book.cursor(_SOURCE)
         threading.Thread(target=self._watch, name="docker", daemon=True).start()
 
-    def want_output(self, run: Run) -> None:
+    def follow_output(self, run: SupervisedRun) -> None:
         with self._book.lock:
             for run_id in self._readers.keys() - self._book.runs.keys():
                 self._readers.pop(run_id).close()
@@ -51,7 +51,7 @@ class DockerSource:
                 # A run known only by its start event may have printed a moment before it.
                 ends = [one.ended_at for one in self._book.of(run.owner) if one.saw_end and one.ended_at]
                 since = max((end for end in ends if end <= run.started_at), default=run.started_at)
-                reader = self._readers[run.id] = LogReader(self._host, run, max(since, run.started_at - 1))
+                reader = self._readers[run.id] = DockerLogReader(self._host, run, max(since, run.started_at - 1))
                 if run.ended_at is not None:
                     reader.end_at(self._last_line_by(run))
                 reader.start()
@@ -91,16 +91,16 @@ class DockerSource:
             ours = [run for run in self._book.runs.values() if run.supervisor == "docker"]
         wanted = [run.owner for run in ours if run.ended_at is None]
         wanted += [one.id for one in listed if one.state in ("running", "paused", "restarting")]
-        wanted += [one.id for one in listed if MENTION.search(one.image + one.command)]
+        wanted += [one.id for one in listed if ENGINE_MENTION.search(one.image + one.command)]
         for container_id in list(dict.fromkeys(wanted))[:_MAX_CONTAINERS]:
             with contextlib.suppress(DockerError, ValidationError):  # one broken container must not hide the rest
                 self._reconcile(container_id, self._inspect(container_id), since)
         self._book.advance(_SOURCE, now_ns)
         for run in ours:
             if run.engine or run.is_claimed:
-                self.want_output(run)
+                self.follow_output(run)
 
-    def _events(self, until_ns: int | None) -> Iterator[Event]:
+    def _events(self, until_ns: int | None) -> Iterator[DockerEvent]:
         since_ns = self._book.cursor(_SOURCE) + 1
         if until_ns is not None and until_ns <= since_ns:
             return
@@ -113,19 +113,19 @@ class DockerSource:
             rest = rest[:_MAX_EVENT_BYTES]
             for line in lines:
                 try:
-                    yield Event.model_validate_json(line)
+                    yield DockerEvent.model_validate_json(line)
                 except ValidationError:
                     continue
 
-    def _inspect(self, container_id: str) -> Container | None:
+    def _inspect(self, container_id: str) -> DockerContainer | None:
         try:
-            return Container.model_validate(self._api.get(f"/containers/{container_id}/json"))
+            return DockerContainer.model_validate(self._api.get(f"/containers/{container_id}/json"))
         except DockerError as error:
             if error.status == 404:
                 return None
             raise
 
-    def _apply(self, event: Event) -> None:
+    def _apply(self, event: DockerEvent) -> None:
         at, owner = event.at_ns / 1e9, event.actor.id
         container = None
         with contextlib.suppress(DockerError, ValidationError):
@@ -144,7 +144,7 @@ class DockerSource:
                     self._end(run, at, event.number("exitCode"))
             self._book.advance(_SOURCE, event.at_ns)
 
-    def _note_start(self, event: Event, last: Run | None, container: Container | None) -> None:
+    def _note_start(self, event: DockerEvent, last: SupervisedRun | None, container: DockerContainer | None) -> None:
         at, attributes = event.at_ns / 1e9, event.actor.attributes
         if last and at - last.started_at < _START_EVENT_SECONDS and at <= (last.ended_at or at):
             return
@@ -155,9 +155,9 @@ class DockerSource:
         if container:
             self._open(container.run(started_at))
         else:
-            self._open(bare_run(event.actor.id, attributes.get("name", ""), attributes.get("image", ""), started_at))
+            self._open(minimal_run(event.actor.id, attributes.get("name", ""), attributes.get("image", ""), started_at))
 
-    def _reconcile(self, container_id: str, container: Container | None, since: float) -> None:
+    def _reconcile(self, container_id: str, container: DockerContainer | None, since: float) -> None:
         with self._book.lock:
             run = next(reversed(self._book.of(container_id)), None)
             if container is None or (started_at := container.state.started_at) is None:
@@ -182,18 +182,18 @@ class DockerSource:
             if ended_at is not None:
                 self._end(run, ended_at, state.exit_code)
 
-    def _open(self, run: Run) -> Run:
+    def _open(self, run: SupervisedRun) -> SupervisedRun:
         run = self._book.runs.setdefault(run.id, run)
         if run.engine:
-            self.want_output(run)
+            self.follow_output(run)
         return run
 
-    def _end(self, run: Run, at: float, exit_code: int | None) -> None:
+    def _end(self, run: SupervisedRun, at: float, exit_code: int | None) -> None:
         run.ended_at, run.exit_code = at, exit_code
         if reader := self._readers.get(run.id):
             reader.end_at(self._last_line_by(run))
 
-    def _last_line_by(self, run: Run) -> float:
+    def _last_line_by(self, run: SupervisedRun) -> float:
         """`FinishedAt` can be a moment before the last line's time, which the `die` event is not."""
         assert run.ended_at is not None
         return run.ended_at + (0 if run.saw_end or run.exit_code is None else 0.05)

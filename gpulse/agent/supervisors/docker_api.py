@@ -14,7 +14,7 @@ DEFAULT_HOST = "unix:///var/run/docker.sock"
 DEADLINE_SECONDS = 10
 # A peer that vanished sends nothing, exactly like one that has no news.
 _IDLE_SECONDS = 120
-_MAX_ANSWER_BYTES = 8 * 1024 * 1024
+_MAX_RESPONSE_BYTES = 8 * 1024 * 1024
 _CHUNK_BYTES = 64 * 1024
 
 
@@ -44,7 +44,7 @@ class DockerApi:
         body = bytearray()
         for chunk in self.read(path, query or {}):
             body += chunk
-            if len(body) > _MAX_ANSWER_BYTES:
+            if len(body) > _MAX_RESPONSE_BYTES:
                 raise DockerError("its answer is too large")
         try:
             return json.loads(body)
@@ -77,7 +77,7 @@ class DockerApi:
         """Also wakes whoever is reading."""
         self._is_closed = True
         for peer in list(self._sockets):
-            _hang_up(peer)
+            _shut_down(peer)
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[socket.socket]:
@@ -114,10 +114,10 @@ def _request(peer: socket.socket, target: str) -> http.client.HTTPResponse:
 
 def _expire(peer: socket.socket, is_late: threading.Event) -> None:
     is_late.set()
-    _hang_up(peer)
+    _shut_down(peer)
 
 
-def _hang_up(peer: socket.socket) -> None:
+def _shut_down(peer: socket.socket) -> None:
     with contextlib.suppress(OSError):
         peer.shutdown(socket.SHUT_RDWR)
 

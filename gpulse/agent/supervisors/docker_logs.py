@@ -4,12 +4,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpulse.agent.logs.lines import clean
+from gpulse.agent.logs.lines import clean_line
 from gpulse.agent.supervisors.containers import parse_time_ns
 from gpulse.agent.supervisors.docker_api import DockerApi, DockerError, unix_time
-from gpulse.agent.supervisors.runs import Run
+from gpulse.agent.supervisors.runs import SupervisedRun
 
-MAX_BYTES_A_REQUEST = 4 * 1024 * 1024
+MAX_BYTES_PER_REQUEST = 4 * 1024 * 1024
 _TAIL_LINES = 1000
 _MAX_LINE_BYTES = 128 * 1024
 _HEADER_BYTES = 8
@@ -19,7 +19,7 @@ _PAUSE_SECONDS = 1
 _PAUSE_AFTER_REFUSAL_SECONDS = 60  # a logging driver that cannot be read back stays so
 
 
-class Unframer:
+class LogDemultiplexer:
     """With a terminal the bytes are raw. Without, each piece has a header with its stream and its length."""
 
     def __init__(self, has_tty: bool) -> None:
@@ -55,10 +55,10 @@ class Unframer:
                 raise DockerError("its log is not framed")
 
 
-class LogReader:
+class DockerLogReader:
     """Follows while the run lives, since `--rm` takes the log away at its end."""
 
-    def __init__(self, host: str, run: Run, since: float) -> None:
+    def __init__(self, host: str, run: SupervisedRun, since: float) -> None:
         self._api, self._stream = DockerApi(host), DockerApi(host)
         self._run = run
         self._first_ns = self._next_ns = round(since * 1e9)
@@ -106,7 +106,7 @@ class LogReader:
         skip_line, self._is_behind = self._is_behind, False
         if skip_line:
             query["tail"] = str(_TAIL_LINES)
-        unframer, size = Unframer(self._run.has_tty), 0
+        unframer, size = LogDemultiplexer(self._run.has_tty), 0
         api = self._stream if until_ns is None else self._api
         for chunk in api.read(f"/containers/{self._run.owner}/logs", query, follow=until_ns is None):
             for line in unframer.feed(chunk):
@@ -114,7 +114,7 @@ class LogReader:
                     return
                 skip_line = False
             size += len(chunk)
-            if size > MAX_BYTES_A_REQUEST:
+            if size > MAX_BYTES_PER_REQUEST:
                 self._is_behind = True
                 return
         for line in () if skip_line else unframer.unfinished():
@@ -128,6 +128,6 @@ class LogReader:
         if self._until_ns is not None and at_ns > self._until_ns:
             return False
         self._next_ns = max(self._next_ns, at_ns + 1)
-        if cleaned := clean(text):
+        if cleaned := clean_line(text):
             self._run.output.add(cleaned, at_ns / 1e9)
         return True

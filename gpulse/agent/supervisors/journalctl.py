@@ -25,7 +25,7 @@ class JournalError(Exception):
 
 
 @dataclass(frozen=True)
-class Entry:
+class JournalEntry:
     cursor: str
     at_ns: int
     unit: str
@@ -43,7 +43,7 @@ class Journalctl:
         self._process: subprocess.Popen[bytes] | None = None
         self._is_closed = False
 
-    def read(self, arguments: Sequence[str], *, follow: bool = False) -> Generator[Entry, None, None]:
+    def read(self, arguments: Sequence[str], *, follow: bool = False) -> Generator[JournalEntry, None, None]:
         # Without --all, a field of over 4096 bytes is null.
         command = ["journalctl", "--output=json", "--all", "--no-pager", f"--output-fields={','.join(_FIELDS)}"]
         with tempfile.TemporaryFile() as complaints:
@@ -85,7 +85,7 @@ def _last_line(file: IO[bytes]) -> str:
     return file.read(2000).decode(errors="replace").strip().rpartition("\n")[2].strip().rstrip(".")
 
 
-def _parse(line: bytes) -> Entry | None:
+def _parse(line: bytes) -> JournalEntry | None:
     try:
         raw = json.loads(line)
         fields = {name: _text(raw[name])[:_MAX_FIELD_CHARACTERS] for name in _FIELDS if name in raw}
@@ -96,7 +96,7 @@ def _parse(line: bytes) -> Entry | None:
     unit = fields.get("UNIT" if is_systemds else "_SYSTEMD_UNIT", "")
     invocation = fields.get("INVOCATION_ID" if is_systemds else "_SYSTEMD_INVOCATION_ID", "")
     is_usable = unit and re.fullmatch(r"[0-9a-f]{32}", invocation) and 0 < at_ns < 2**33 * 10**9
-    return Entry(cursor, at_ns, unit, invocation, is_systemds, fields) if is_usable else None
+    return JournalEntry(cursor, at_ns, unit, invocation, is_systemds, fields) if is_usable else None
 
 
 def _text(value: object) -> str:

@@ -3,8 +3,8 @@
 import threading
 from dataclasses import dataclass, field
 
-from gpulse.diagnosis.logs.digest import MAX_CHARACTERS, Digest, shows_serving
-from gpulse.diagnosis.logs.startup_lines import OPENINGS, is_opening, is_ready, worth_keeping
+from gpulse.diagnosis.logs.digest import MAX_CHARACTERS, LogDigest, shows_serving
+from gpulse.diagnosis.logs.startup_lines import OPENINGS, is_opening, is_ready, select_startup_line
 from gpulse.protocol.report import MAX_LOG_LINES, MAX_STARTUP_LINES
 
 _KEPT_SECTIONS = 5
@@ -13,7 +13,7 @@ _START_ERROR_SECONDS = 2  # the kernel gives a process's start from a boot time 
 
 @dataclass
 class _Section:
-    digest: Digest = field(default_factory=lambda: Digest(MAX_LOG_LINES))
+    digest: LogDigest = field(default_factory=lambda: LogDigest(MAX_LOG_LINES))
     startup_lines: list[str] = field(default_factory=list)
     opened_at: float | None = None
     is_ready: bool = False
@@ -21,13 +21,13 @@ class _Section:
 
 
 @dataclass(frozen=True)
-class Startup:
+class StartupSummary:
     lines: list[str]
     version: str | None
     is_ready: bool | None
 
 
-class Output:
+class RunOutput:
     """`started_at` picks an engine's section by when its process began. None picks the last one."""
 
     def __init__(self) -> None:
@@ -50,18 +50,18 @@ class Output:
                 self.served_at, section.is_ready = at, True
             if not section.is_ready:
                 section.is_ready = is_ready(line)
-                if len(section.startup_lines) < MAX_STARTUP_LINES and (kept := worth_keeping(line)):
+                if len(section.startup_lines) < MAX_STARTUP_LINES and (kept := select_startup_line(line)):
                     section.startup_lines.append(kept)
 
     def clear(self) -> None:
         with self._lock:
             self._sections, self.served_at = [_Section()], None
 
-    def startup(self, started_at: float | None = None) -> Startup:
+    def startup(self, started_at: float | None = None) -> StartupSummary:
         with self._lock:
             section = self._section(started_at) or _Section()
             ready = section.is_ready or (None if section.opened_at is None else False)
-            return Startup(list(section.startup_lines), section.digest.version, ready)
+            return StartupSummary(list(section.startup_lines), section.digest.version, ready)
 
     def finish(self, started_at: float | None = None) -> list[str]:
         """The last lines of an engine that has ended. What follows is not its."""

@@ -8,17 +8,17 @@ from dataclasses import replace
 from gpulse.agent.engines import network
 from gpulse.agent.engines.describe import host_of, port_of
 from gpulse.agent.engines.settings import MAX_FLAGS
-from gpulse.agent.supervisors.runs import Run
+from gpulse.agent.supervisors.runs import SupervisedRun
 from gpulse.diagnosis.launch import Launch, LaunchError, engine_of_image, find_program, read_flags
-from gpulse.diagnosis.redact import safe_launch
+from gpulse.diagnosis.launch_redaction import safe_launch
 from gpulse.protocol.report import Engine, Route
 
-MENTION = re.compile("vllm|sglang|text-generation")
+ENGINE_MENTION = re.compile("vllm|sglang|text-generation")
 _NOT_SERVING = {"-h", "--help", "-V", "--version"}
 
 
 def engine_of_container(
-    run: Run,
+    run: SupervisedRun,
     entrypoint: Sequence[str],
     command: Sequence[str],
     environment: Mapping[str, str],
@@ -26,7 +26,7 @@ def engine_of_container(
 ) -> Engine | None:
     """`own_addresses` is None on the node's network."""
     image, words = run.image or "", [*entrypoint, *command]
-    if not any(map(MENTION.search, [image, *words])) or _NOT_SERVING.intersection(words):
+    if not any(map(ENGINE_MENTION.search, [image, *words])) or _NOT_SERVING.intersection(words):
         return None
     from gpulse.diagnosis.launch_files.script import read_container  # it brings yaml
 
@@ -40,7 +40,7 @@ def engine_of_container(
         return None
     if not found:
         return None
-    written = found[0].without_unseen()
+    written = found[0].without_unresolved()
     engine = _engine(run, written.launch, is_whole=not written.unseen and not written.notes)
     routes = engine.routes
     if own_addresses is not None and engine.port:
@@ -50,10 +50,10 @@ def engine_of_container(
     return engine.model_copy(update=known | {"routes": routes})
 
 
-def engine_of_command_line(run: Run, command_line: str) -> Engine | None:
+def engine_of_command_line(run: SupervisedRun, command_line: str) -> Engine | None:
     """Older journals join the words without quotes, so a value with a space in it is cut."""
     try:
-        words = shlex.split(command_line) if MENTION.search(command_line) else []
+        words = shlex.split(command_line) if ENGINE_MENTION.search(command_line) else []
     except ValueError:
         words = command_line.split()
     if not (program := find_program(words)) or _NOT_SERVING.intersection(words):
@@ -62,11 +62,11 @@ def engine_of_command_line(run: Run, command_line: str) -> Engine | None:
     return _engine(run, read_flags(words[program[1] :], program[0]), is_whole=program[0] != "tgi")
 
 
-def engine_of_kind(run: Run, kind: str) -> Engine:
+def engine_of_kind(run: SupervisedRun, kind: str) -> Engine:
     return _engine(run, Launch(engine=kind), is_whole=False)
 
 
-def _engine(run: Run, launch: Launch, is_whole: bool) -> Engine:
+def _engine(run: SupervisedRun, launch: Launch, is_whole: bool) -> Engine:
     is_whole = is_whole and "config" not in launch.flags and len(launch.flags) <= MAX_FLAGS
     launch = safe_launch(replace(launch, flags=dict(list(launch.flags.items())[-MAX_FLAGS:])))
     port = port_of(launch, is_whole)

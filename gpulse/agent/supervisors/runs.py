@@ -9,9 +9,9 @@ from typing import Literal, Protocol
 
 from pydantic import BaseModel
 
-from gpulse.agent.engines.cgroup import EVIDENCE_SECONDS
-from gpulse.agent.supervisors.output import Output
-from gpulse.diagnosis.redact import mask_text
+from gpulse.agent.engines.cgroup import OOM_EVIDENCE_SECONDS
+from gpulse.agent.supervisors.output import RunOutput
+from gpulse.diagnosis.launch_redaction import mask_text
 from gpulse.protocol.report import Engine, Route, SupervisorStatus
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _SURVIVAL_SECONDS = 20
 _STOP_SECONDS = 600
 
 
-class Run(BaseModel):
+class SupervisedRun(BaseModel):
     id: str
     supervisor: Supervisor
     owner: str  # the container's id or the unit's name
@@ -46,8 +46,8 @@ class Run(BaseModel):
     is_claimed: bool = False  # an engine's process was seen in it, and that process's end is the exit
 
     @cached_property
-    def output(self) -> Output:
-        return Output()
+    def output(self) -> RunOutput:
+        return RunOutput()
 
     def note_oom(self, at: float) -> None:
         self.oom_times = [*self.oom_times, at][-20:]
@@ -60,14 +60,14 @@ class Run(BaseModel):
 
     def fatal_ooms(self, end: float) -> int:
         """Any process in it may be the one killed, so a kill that the engine outlived does not count."""
-        earliest = max(end - EVIDENCE_SECONDS, (self.output.served_at or 0) - _SURVIVAL_SECONDS)
+        earliest = max(end - OOM_EVIDENCE_SECONDS, (self.output.served_at or 0) - _SURVIVAL_SECONDS)
         return 0 if self.was_stopped else sum(at >= earliest for at in self.oom_times)
 
 
-class RunBook:
+class RunRegistry:
     """Hold `lock` to change a run or a cursor, and never across a request."""
 
-    def __init__(self, runs: Iterable[Run] = (), cursors: dict[str, int] | None = None) -> None:
+    def __init__(self, runs: Iterable[SupervisedRun] = (), cursors: dict[str, int] | None = None) -> None:
         self.lock = threading.RLock()
         self.runs = {run.id: run for run in runs}
         self.cursors = dict(cursors or {})  # by source: up to when its events are in, in nanoseconds
@@ -80,13 +80,13 @@ class RunBook:
         with self.lock:
             self.cursors[source] = max(self.cursor(source), to_ns)
 
-    def of(self, owner: str) -> list[Run]:
+    def of(self, owner: str) -> list[SupervisedRun]:
         """Oldest first."""
         with self.lock:
             return sorted((run for run in self.runs.values() if run.owner == owner), key=lambda run: run.started_at)
 
 
-class Standing:
+class SourceHealth:
     """Whether a source can be read. Each change is logged once."""
 
     def __init__(self, supervisor: Supervisor, name: str) -> None:
@@ -103,10 +103,10 @@ class Standing:
         self.is_known.set()
 
 
-class Source(Protocol):
-    standing: Standing
+class RunSource(Protocol):
+    standing: SourceHealth
 
-    def want_output(self, run: Run) -> None:
+    def follow_output(self, run: SupervisedRun) -> None:
         """An engine's process was found in this run, which may be another source's."""
 
     def close(self) -> None: ...

@@ -8,10 +8,10 @@ import re
 import threading
 from collections import deque
 
-from gpulse.agent.logs.lines import clean
-from gpulse.agent.supervisors.journalctl import Entry, Journalctl, JournalError
+from gpulse.agent.logs.lines import clean_line
+from gpulse.agent.supervisors.journalctl import Journalctl, JournalEntry, JournalError
 from gpulse.agent.supervisors.recognise import engine_of_command_line, engine_of_kind
-from gpulse.agent.supervisors.runs import Run, RunBook, Standing
+from gpulse.agent.supervisors.runs import RunRegistry, SourceHealth, SupervisedRun
 from gpulse.diagnosis.logs.startup_lines import is_ready
 
 logger = logging.getLogger(__name__)
@@ -31,9 +31,9 @@ _KINDS_BY_PROGRAM = {"vllm": "vllm", "sglang": "sglang", "text-generation-launch
 
 
 class SystemdSource:
-    def __init__(self, unit: str, book: RunBook) -> None:
+    def __init__(self, unit: str, book: RunRegistry) -> None:
         self._unit = unit if re.search(r"\.(?:service|scope)$|\*$", unit) else f"{unit}.service"
-        self.standing = Standing("systemd", f"the journal of {self._unit}")
+        self.standing = SourceHealth("systemd", f"the journal of {self._unit}")
         self._book = book
         self._journal = Journalctl()
         self._cursor: str | None = None
@@ -44,7 +44,7 @@ class SystemdSource:
         self._since_ns = book.cursor(self._unit)
         threading.Thread(target=self._watch, name="journal", daemon=True).start()
 
-    def want_output(self, run: Run) -> None:
+    def follow_output(self, run: SupervisedRun) -> None:
         """A unit's output is always read."""
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class SystemdSource:
                 if is_ready(entry.fields.get("MESSAGE", "")):
                     return
 
-    def _apply(self, entry: Entry) -> None:
+    def _apply(self, entry: JournalEntry) -> None:
         self._cursor = entry.cursor
         if not fnmatch.fnmatchcase(entry.unit, self._unit):
             return
@@ -106,17 +106,17 @@ class SystemdSource:
             elif run:
                 self._note_line(run, entry, at)
 
-    def _run_of(self, entry: Entry) -> Run | None:
+    def _run_of(self, entry: JournalEntry) -> SupervisedRun | None:
         run_id, at = f"systemd-{entry.invocation}", entry.at_ns / 1e9
         if run_id not in self._book.runs and run_id not in self._finished:
-            run = Run(id=run_id, supervisor="systemd", owner=entry.unit, name=entry.unit[:200], started_at=at)
+            run = SupervisedRun(id=run_id, supervisor="systemd", owner=entry.unit, name=entry.unit[:200], started_at=at)
             for other in self._book.of(entry.unit):
                 if other.ended_at is None and other.started_at <= at:
                     self._end(other, at)
             self._book.runs[run_id] = run
         return self._book.runs.get(run_id)
 
-    def _note_message(self, run: Run, entry: Entry, at: float) -> None:
+    def _note_message(self, run: SupervisedRun, entry: JournalEntry, at: float) -> None:
         message, fields = entry.fields.get("MESSAGE_ID"), entry.fields
         if run.ended_at is not None:  # an automatic restart logs "Stopped" too, after the end
             return
@@ -133,14 +133,14 @@ class SystemdSource:
             run.saw_end = True
             self._end(run, at)
 
-    def _end(self, run: Run, at: float) -> None:
+    def _end(self, run: SupervisedRun, at: float) -> None:
         run.ended_at = at
         self._finished.append(run.id)
         if at <= self._since_ns / 1e9 and not run.is_listed:
             run.is_claimed = True  # it is from before the agent's time, or was reported then
         self._book.advance(self._unit, round(at * 1e9) + 1000)
 
-    def _note_line(self, run: Run, entry: Entry, at: float) -> None:
+    def _note_line(self, run: SupervisedRun, entry: JournalEntry, at: float) -> None:
         fields = entry.fields
         # The journal cuts a long line into several entries, and only its start can be recognised as a prompt.
         stream = fields.get("_STREAM_ID", "")
@@ -148,13 +148,13 @@ class SystemdSource:
         self._mid_line.discard(stream)
         if fields.get("_LINE_BREAK") == "line-max":
             self._mid_line.add(stream)
-        if not is_rest and (line := clean(fields.get("MESSAGE", "").partition("\n")[0])):
+        if not is_rest and (line := clean_line(fields.get("MESSAGE", "").partition("\n")[0])):
             run.output.add(line, at)
         run.is_relay = run.is_relay or fields.get("_COMM") in _CONTAINER_CLIENTS
         if not (run.engine and run.engine.flags_complete):
             self._recognise(run, entry)
 
-    def _recognise(self, run: Run, entry: Entry) -> None:
+    def _recognise(self, run: SupervisedRun, entry: JournalEntry) -> None:
         command_line = entry.fields.get("_CMDLINE", "")
         engine, run.pid = None, run.pid if run.engine else entry.number("_PID")
         if (command_line, run.id) != self._command_line:

@@ -13,25 +13,25 @@ from gpulse.alerts.incidents.charts import copy_of, zoomed_copy
 from gpulse.alerts.incidents.payload import IncidentOut
 from gpulse.alerts.incidents.postmortem import postmortem
 from gpulse.alerts.incidents.subjects import about
-from gpulse.alerts.incidents.timeline import Entry, timeline_of
+from gpulse.alerts.incidents.timeline import TimelineEntryOut, timeline_of
 from gpulse.alerts.models import Incident, Severity
-from gpulse.common.names import Line
-from gpulse.core.api.label_filter import ByLabel
-from gpulse.core.api.pagination import Page, Window
+from gpulse.common.names import TextLine
+from gpulse.core.api.label_filter import LabelQuery
+from gpulse.core.api.pagination import Page, Pagination
 from gpulse.core.api.record_csv import fields_of, records_csv
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
-from gpulse.core.timeseries.query import History, Range
-from gpulse.core.timeseries.selection import Choice, history_route
+from gpulse.core.timeseries.query import History, TimeRange
+from gpulse.core.timeseries.selection import LineFilter, history_route
 
 router = Router(tags=["alerts"])
 
 
-class IncidentFilter(ByLabel):
+class IncidentFilter(LabelQuery):
     state: Literal["open", "resolved"] | None = None
-    rule: Line | None = None
-    endpoint: Line | None = None
-    node: Line | None = None
+    rule: TextLine | None = None
+    endpoint: TextLine | None = None
+    node: TextLine | None = None
     min_severity: Literal["info", "warning", "critical"] | None = None
 
     @property
@@ -50,8 +50,8 @@ class IncidentFilter(ByLabel):
 
 
 @router.get("/incidents", response=Page[IncidentOut])
-def list_incidents(request: HttpRequest, window: Query[Window], wanted: Query[IncidentFilter]) -> Page[IncidentOut]:
-    return window.of_rows(wanted.incidents(), IncidentOut.model_validate)
+def list_incidents(request: HttpRequest, window: Query[Pagination], wanted: Query[IncidentFilter]) -> Page[IncidentOut]:
+    return window.paginate_rows(wanted.incidents(), IncidentOut.model_validate)
 
 
 @router.get("/incidents.csv", url_name="incidents-csv")
@@ -65,13 +65,13 @@ def get_incident(request: HttpRequest, id: int) -> IncidentOut:
     return IncidentOut.model_validate(get_object_or_404(Incident, pk=id))
 
 
-@router.get("/incidents/{int:id}/timeline", response=Page[Entry])
-def get_timeline(request: HttpRequest, id: int, window: Query[Window]) -> Page[Entry]:
+@router.get("/incidents/{int:id}/timeline", response=Page[TimelineEntryOut])
+def get_timeline(request: HttpRequest, id: int, window: Query[Pagination]) -> Page[TimelineEntryOut]:
     return window.of(timeline_of(get_object_or_404(Incident, pk=id)), lambda entry: entry)
 
 
 @history_route(router, "/incidents/{int:id}/history", "incident-history")
-def get_history(request: HttpRequest, id: int, query: Query[Range], choice: Query[Choice]) -> History:
+def get_history(request: HttpRequest, id: int, query: Query[TimeRange], choice: Query[LineFilter]) -> History:
     """Return the history that the incident keeps. With `range`, `start` or `end`, return that span in more detail."""
     incident, now = get_object_or_404(Incident, pk=id), timezone.now()
     return choice.of(zoomed_copy(incident, *query.span(now), now) if query.model_fields_set else copy_of(incident))
@@ -98,7 +98,9 @@ def take_back(request: HttpRequest, id: int) -> IncidentOut:
     return IncidentOut.model_validate(incident)
 
 
-@router.post("/incidents/{int:id}/notes", response={201: Entry})
-def add_note(request: HttpRequest, id: int, note: acknowledgements.Note) -> Status[Entry]:
+@router.post("/incidents/{int:id}/notes", response={201: TimelineEntryOut})
+def add_note(request: HttpRequest, id: int, note: acknowledgements.IncidentNote) -> Status[TimelineEntryOut]:
     actor, incident = require(request, Role.OPERATOR).name, get_object_or_404(Incident, pk=id)
-    return Status(201, Entry.model_validate(acknowledgements.add_note(incident, note, actor, timezone.now())))
+    return Status(
+        201, TimelineEntryOut.model_validate(acknowledgements.add_note(incident, note, actor, timezone.now()))
+    )

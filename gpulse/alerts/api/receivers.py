@@ -12,8 +12,8 @@ from gpulse.alerts.models import DeliveryAttempt, Receiver
 from gpulse.alerts.notifications.delivery import send_test
 from gpulse.alerts.receivers import register
 from gpulse.alerts.receivers.spec import ReceiverSpec
-from gpulse.common.names import Line
-from gpulse.core.api.pagination import Page, Window
+from gpulse.common.names import TextLine
+from gpulse.core.api.pagination import Page, Pagination
 from gpulse.core.audit import changes
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
@@ -57,8 +57,8 @@ def attempts_of(name: str | None) -> QuerySet[DeliveryAttempt]:
 
 
 @router.get("/receivers", response=Page[ReceiverOut])
-def list_receivers(request: HttpRequest, window: Query[Window]) -> Page[ReceiverOut]:
-    return window.of_rows(receivers_with_backlog(), ReceiverOut.model_validate)
+def list_receivers(request: HttpRequest, window: Query[Pagination]) -> Page[ReceiverOut]:
+    return window.paginate_rows(receivers_with_backlog(), ReceiverOut.model_validate)
 
 
 @router.post("/receivers", response=ReceiverOut)
@@ -80,10 +80,12 @@ def test_receiver(request: HttpRequest, name: str) -> AttemptOut:
     require(request, Role.ADMIN)
     attempt = send_test(get_object_or_404(Receiver, name=name))
     if attempt.outcome != DeliveryAttempt.Outcome.ACCEPTED:
-        changes.fail(f"the test did not reach {name}: {attempt.error}")
+        changes.mark_failed(f"the test did not reach {name}: {attempt.error}")
     return AttemptOut.model_validate(attempt)
 
 
 @router.get("/deliveries", response=Page[AttemptOut])
-def list_deliveries(request: HttpRequest, window: Query[Window], receiver: Line | None = None) -> Page[AttemptOut]:
-    return window.of_rows(attempts_of(receiver), AttemptOut.model_validate)
+def list_deliveries(
+    request: HttpRequest, window: Query[Pagination], receiver: TextLine | None = None
+) -> Page[AttemptOut]:
+    return window.paginate_rows(attempts_of(receiver), AttemptOut.model_validate)

@@ -7,12 +7,12 @@ from ninja import Query, Router
 from pydantic import BaseModel, Field
 
 from gpulse.alerts import rule_settings
-from gpulse.alerts.rule_overrides import UNTUNED, RuleTuning
+from gpulse.alerts.rule_overrides import NO_OVERRIDES, RuleOverrides
 from gpulse.alerts.rules import RULES
 from gpulse.alerts.rules.base import Rule, pending_of, thresholds_of
 from gpulse.alerts.settings import AlertSettings
 from gpulse.common.durations import format_duration
-from gpulse.core.api.pagination import Page, Window
+from gpulse.core.api.pagination import Page, Pagination
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
 
@@ -52,7 +52,7 @@ def rule_named(name: str) -> Rule:
 
 
 def describe_rule(rule: Rule, settings: AlertSettings) -> RuleOut:
-    tuning, usual = settings.rules.get(rule.name, UNTUNED), pending_of(rule, settings)
+    tuning, usual = settings.rules.get(rule.name, NO_OVERRIDES), pending_of(rule, settings)
     return RuleOut(
         name=rule.name,
         enabled=tuning.enabled is not False,
@@ -68,7 +68,7 @@ def describe_rule(rule: Rule, settings: AlertSettings) -> RuleOut:
 
 
 @router.get("/rules", response=Page[RuleOut])
-def list_rules(request: HttpRequest, window: Query[Window]) -> Page[RuleOut]:
+def list_rules(request: HttpRequest, window: Query[Pagination]) -> Page[RuleOut]:
     settings = AlertSettings.load()
     return window.of(RULES, lambda rule: describe_rule(rule, settings))
 
@@ -79,7 +79,7 @@ def get_rule(request: HttpRequest, name: str) -> RuleOut:
 
 
 @router.put("/rules/{name}", response=RuleOut)
-def tune_rule(request: HttpRequest, name: str, tuning: RuleTuning) -> RuleOut:
+def tune_rule(request: HttpRequest, name: str, tuning: RuleOverrides) -> RuleOut:
     require(request, Role.ADMIN)
     rule_settings.tune_rule(rule_named(name).name, tuning)
     return describe_rule(rule_named(name), AlertSettings.load())

@@ -14,21 +14,21 @@ from gpulse.alerts.matchers import MaintenanceWindow
 from gpulse.alerts.models import Silence
 from gpulse.alerts.settings import AlertSettings
 from gpulse.alerts.silences import SilenceSpec, add_silence, end_silence, silences_that_are, state_of, warnings_for
-from gpulse.core.api.pagination import Page, Window
+from gpulse.core.api.pagination import Page, Pagination
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
 
 router = Router(tags=["silences"])
 
 
-class _Matching(BaseModel):
+class _MatcherOut(BaseModel):
     rule: str | None
     endpoint: str | None
     node: str | None
     labels: dict[str, str]
 
 
-class SilenceOut(_Matching):
+class SilenceOut(_MatcherOut):
     id: int
     state: str
     starts_at: datetime
@@ -48,7 +48,7 @@ class NewSilence(SilenceOut):
     warnings: list[str]
 
 
-class WindowOut(_Matching):
+class WindowOut(_MatcherOut):
     name: str
     days: list[str]
     start: str
@@ -69,9 +69,9 @@ class NewWindow(WindowOut):
 
 @router.get("/silences", response=Page[SilenceOut])
 def list_silences(
-    request: HttpRequest, window: Query[Window], state: Literal["active", "scheduled", "ended"] | None = None
+    request: HttpRequest, window: Query[Pagination], state: Literal["active", "scheduled", "ended"] | None = None
 ) -> Page[SilenceOut]:
-    return window.of_rows(silences_that_are(state, timezone.now()), SilenceOut.of)
+    return window.paginate_rows(silences_that_are(state, timezone.now()), SilenceOut.of)
 
 
 @router.post("/silences", response={201: NewSilence})
@@ -88,7 +88,7 @@ def end(request: HttpRequest, id: int) -> Status[None]:
 
 
 @router.get("/maintenance-windows", response=Page[WindowOut])
-def list_windows(request: HttpRequest, window: Query[Window]) -> Page[WindowOut]:
+def list_windows(request: HttpRequest, window: Query[Pagination]) -> Page[WindowOut]:
     return window.of(AlertSettings.load().maintenance, WindowOut.of)
 
 

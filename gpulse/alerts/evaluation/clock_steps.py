@@ -16,7 +16,7 @@ from fleet.models import Engine, Event, Node
 from gpulse.alerts.models import Incident, Receiver, RuleState
 from gpulse.common.durations import describe_duration
 from gpulse.core import heartbeats
-from gpulse.core.clock_steps import ClockStep, has_jumped, note_jump, step_for
+from gpulse.core.clock_steps import ClockStep, has_jumped, record_jump, step_for
 from gpulse.core.db.row_locks import lock_all
 from gpulse.core.db.row_version import VersionedModel, VersionedQuerySet
 from gpulse.core.models import Heartbeat, SignInAttempt
@@ -47,7 +47,7 @@ def _follow_jump(evaluated_at: datetime, now: datetime) -> None:
         if step := step_for(evaluated_at, now):
             _move_stored_times(step)
             make_all_due(now)  # the move has voided the claims of the probes in flight
-        note_jump(evaluated_at, now, step)
+        record_jump(evaluated_at, now, step)
     if step:
         direction = "back" if now < evaluated_at else "forward again"
         logger.warning(

@@ -9,31 +9,31 @@ from django.db import InterfaceError, OperationalError, transaction
 from django.db.models import Max, Q
 
 from endpoints.linking.linker import Linker
-from endpoints.snapshot import Picture, load_stored_picture
-from endpoints.state.refresh import refresh
+from endpoints.snapshot import FleetSnapshot, load_stored_snapshot
+from endpoints.state.refresh import refresh_states
 from fleet.models import Event
-from gpulse.alerts.evaluation.agenda import MOST_A_PASS, Agenda
 from gpulse.alerts.evaluation.clock_steps import follow_clock
-from gpulse.alerts.evaluation.rule_state import Memory
-from gpulse.alerts.evaluation.scope import Scope
+from gpulse.alerts.evaluation.rule_state import RuleStateStore
+from gpulse.alerts.evaluation.schedule import MAX_PER_PASS, EvaluationSchedule
+from gpulse.alerts.evaluation.scope import EvaluationScope
 from gpulse.alerts.incidents.links import load_served_url
-from gpulse.alerts.incidents.reconcile import Incidents
+from gpulse.alerts.incidents.reconcile import IncidentReconciler
 from gpulse.alerts.models import Incident, PendingAlert, RuleState
 from gpulse.alerts.notifications.notify import notify
 from gpulse.alerts.rule_kinds import MASS_OUTAGE
 from gpulse.alerts.rules import RULES
-from gpulse.alerts.rules.base import Facts, Rule, Verdict
+from gpulse.alerts.rules.base import Rule, RuleContext, RuleVerdict
 from gpulse.alerts.rules.restarts import CrashLoop
 from gpulse.alerts.settings import AlertSettings
 from gpulse.core import heartbeats as vitals
 from gpulse.core.models import Heartbeat
-from gpulse.core.runtime.right_of_way import giving_way
+from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 
 logger = logging.getLogger(__name__)
-Verdicts = list[tuple[Rule, Mapping[str, Verdict]]]
-Troubles = dict[str, datetime | None]
+Verdicts = list[tuple[Rule, Mapping[str, RuleVerdict]]]
+ActiveSubjects = dict[str, datetime | None]
 
-_AGENDA = Agenda()
+_SCHEDULE = EvaluationSchedule()
 _LINKER = Linker()
 
 
@@ -41,47 +41,51 @@ def evaluate(now: datetime, *, everything: bool = False) -> None:
     """Evaluate the nodes and endpoints that are due, or with `everything` the whole fleet. Not thread-safe."""
     follow_clock(now)
     load_served_url()
-    schedule, linker, most = (Agenda(), Linker(), sys.maxsize) if everything else (_AGENDA, _LINKER, MOST_A_PASS)
+    schedule, linker, most = (
+        (EvaluationSchedule(), Linker(), sys.maxsize) if everything else (_SCHEDULE, _LINKER, MAX_PER_PASS)
+    )
     # Read heartbeats before nodes. A later heartbeat could claim that reports were ingested which the nodes do not show
     # yet.
     heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
-    settings, snapshot = AlertSettings.load(), load_stored_picture(now)
+    settings, snapshot = AlertSettings.load(), load_stored_snapshot(now)
     linker.link(snapshot)
     recent = Event.objects.filter(at__gte=now - settings.stable_after).order_by()
     newest_events = dict(recent.values_list("node_id").annotate(Max("pk")))
     schedule.note(snapshot, settings, heartbeats, newest_events)
     endpoints = schedule.due_endpoints(snapshot, most)
-    statuses = {view.row.pk: refresh(view, now) for view in giving_way(endpoints)}
+    statuses = {view.row.pk: refresh_states(view, now) for view in yielding_to_outbound(endpoints)}
     part = schedule.due_part(snapshot, endpoints, most)
-    scope = Scope(part)
+    scope = EvaluationScope(part)
 
-    events = _events(part, settings, newest_events)
-    context = Facts(
+    events = _recent_events(part, settings, newest_events)
+    context = RuleContext(
         part,
         settings,
         exits=[event for event in events if event.kind == "engine-exit"],
         events=[event for event in events if event.kind != "engine-exit"],
         heartbeats=heartbeats,
         loops_ended=_loops_ended(now - settings.stable_after),
-        rule_state=_memory(scope, with_orphans=schedule.has_lost_owners),
+        rule_state=_load_rule_state(scope, with_orphans=schedule.has_lost_owners),
         _statuses=statuses,
     )
-    schedule.tick_off(part, _judge(context, scope), scope.owner_of)
-    snapshot.let_go()
+    schedule.mark_evaluated(part, _run_rules(context, scope), scope.owner_of)
+    snapshot.release_references()
 
 
-def _judge(context: Facts, scope: Scope) -> Troubles:
+def _run_rules(context: RuleContext, scope: EvaluationScope) -> ActiveSubjects:
     verdicts: Verdicts = []
-    for rule in giving_way([rule for rule in RULES if rule.name != MASS_OUTAGE]):  # `notify` evaluates mass-outage
+    for rule in yielding_to_outbound(
+        [rule for rule in RULES if rule.name != MASS_OUTAGE]
+    ):  # `notify` evaluates mass-outage
         try:
             verdicts.append((rule, rule.evaluate(context)))
         except Exception:
             logger.exception("The rule %s failed; the others go on", rule.name)
     # After a pause of gpulse, pending alerts start again, since nothing shows that they held throughout the pause.
     last = context.heartbeats.get(vitals.EVALUATION)
-    if last and context.now - last.at > vitals.LONGEST_PAUSE + context.settings.pending:
+    if last and context.now - last.at > vitals.MAX_PAUSE + context.settings.pending:
         PendingAlert.objects.all().delete()
-    troubles: Troubles = {}
+    troubles: ActiveSubjects = {}
     if not _commit(verdicts, context, scope, troubles):
         # Commit the rules one by one, so that a finding which cannot be stored does not block the other rules.
         stored = [_commit([of_rule], context, scope, troubles) for of_rule in verdicts]
@@ -90,12 +94,12 @@ def _judge(context: Facts, scope: Scope) -> Troubles:
     return troubles
 
 
-def _commit(verdicts: Verdicts, context: Facts, scope: Scope, troubles: Troubles) -> bool:
+def _commit(verdicts: Verdicts, context: RuleContext, scope: EvaluationScope, troubles: ActiveSubjects) -> bool:
     """Store the incidents and their notifications in one transaction, and return whether that succeeded."""
     try:
         with transaction.atomic():
-            incidents = Incidents(context, scope.covers)
-            for rule, found in giving_way(verdicts):
+            incidents = IncidentReconciler(context, scope.covers)
+            for rule, found in yielding_to_outbound(verdicts):
                 incidents.reconcile(rule, found)
             notify(incidents, context)
             context.rule_state.store({rule.name for rule, _ in verdicts})
@@ -109,7 +113,7 @@ def _commit(verdicts: Verdicts, context: Facts, scope: Scope, troubles: Troubles
     return True
 
 
-def _events(part: Picture, settings: AlertSettings, newest_events: Mapping[int, int]) -> list[Event]:
+def _recent_events(part: FleetSnapshot, settings: AlertSettings, newest_events: Mapping[int, int]) -> list[Event]:
     recently = part.now - settings.stable_after
     engines = [
         *part.engines,
@@ -131,7 +135,7 @@ def _loops_ended(recently: datetime) -> dict[str, datetime | None]:
     return dict(loops.order_by("pk").values_list("subject", "resolved_at"))
 
 
-def _memory(scope: Scope, *, with_orphans: bool) -> Memory:
+def _load_rule_state(scope: EvaluationScope, *, with_orphans: bool) -> RuleStateStore:
     if with_orphans:
-        return Memory(row for row in RuleState.objects.all() if scope.covers(row.subject))
-    return Memory(RuleState.objects.filter(subject__in=scope.remembered_as))
+        return RuleStateStore(row for row in RuleState.objects.all() if scope.covers(row.subject))
+    return RuleStateStore(RuleState.objects.filter(subject__in=scope.state_subjects))

@@ -7,10 +7,10 @@ from pydantic import BaseModel, ValidationError
 
 from gpulse.alerts.models import RuleState
 
-Kept = TypeVar("Kept", bound=BaseModel)
+StateModel = TypeVar("StateModel", bound=BaseModel)
 
 
-class Memory:
+class RuleStateStore:
     """The rules' stored state for one pass. Rules read and change it without queries.
 
     State that a rule does not ask for during a pass is deleted afterwards.
@@ -20,7 +20,7 @@ class Memory:
         self._rows = {(row.rule, row.subject): row for row in rows}
         self._asked: dict[tuple[str, str], BaseModel] = {}
 
-    def recall(self, rule: str, subject: str, kind: type[Kept]) -> Kept:
+    def recall(self, rule: str, subject: str, kind: type[StateModel]) -> StateModel:
         """Return a rule's state for a subject, to be changed in place.
 
         Every field of `kind` needs a default. Each change costs a database write, so change it seldom.

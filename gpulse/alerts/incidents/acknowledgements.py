@@ -8,21 +8,21 @@ from pydantic import AfterValidator
 
 from gpulse.alerts.models import Incident, TimelineEntry
 from gpulse.common.errors import InputError
-from gpulse.core.stored_settings import Strict
+from gpulse.core.stored_settings import StrictModel
 
-LONGEST_NOTE = 4000
+MAX_NOTE_LENGTH = 4000
 _ACKNOWLEDGEMENT = ["acknowledged_at", "acknowledged_by"]
 
 
-def _a_note(text: str) -> str:
+def _valid_note(text: str) -> str:
     text = "\n".join(text.splitlines())
-    if not 0 < len(text) <= LONGEST_NOTE:
-        raise ValueError(f"must be 1 to {LONGEST_NOTE} characters")
+    if not 0 < len(text) <= MAX_NOTE_LENGTH:
+        raise ValueError(f"must be 1 to {MAX_NOTE_LENGTH} characters")
     return text.replace("\0", "\ufffd")  # PostgreSQL cannot store NUL
 
 
-class Note(Strict):
-    text: Annotated[str, AfterValidator(_a_note)]
+class IncidentNote(StrictModel):
+    text: Annotated[str, AfterValidator(_valid_note)]
 
 
 @transaction.atomic
@@ -44,7 +44,7 @@ def take_back(incident: Incident, actor: str, now: datetime) -> None:
         incident.record("unacknowledged", "Took the acknowledgement back.", now, actor)
 
 
-def add_note(incident: Incident, note: Note, actor: str, now: datetime) -> TimelineEntry:
+def add_note(incident: Incident, note: IncidentNote, actor: str, now: datetime) -> TimelineEntry:
     return incident.record("note", note.text, now, actor)
 
 

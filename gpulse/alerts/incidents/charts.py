@@ -11,23 +11,23 @@ from django.db.models.fields.json import KeyTransform
 from django.utils import timezone
 
 from endpoints import history as endpoint_history
-from endpoints.snapshot import EndpointView, Picture, load_picture
+from endpoints.snapshot import EndpointView, FleetSnapshot, load_snapshot
 from fleet import history as node_history
 from gpulse.alerts.models import Incident
 from gpulse.core.db.locks import exclusive
-from gpulse.core.runtime.right_of_way import giving_way
-from gpulse.core.timeseries.query import History, Line, Mark
+from gpulse.core.runtime.outbound_priority import yielding_to_outbound
+from gpulse.core.timeseries.query import History, HistoryLine, HistoryMark
 from gpulse.core.timeseries.store import to_ms
 
 BEFORE = timedelta(minutes=30)
 AFTER = timedelta(minutes=2)
 POINTS_BEFORE = 60
 POINTS_SINCE = 120
-MOST_SUBJECTS = 8
+MAX_SUBJECTS = 8
 _GIVE_UP_AFTER = timedelta(days=1)
-_SOONEST_MS = 30_000
-_LATEST_MS = 3_600_000
-_MOST_AT_ONCE = _MOST_MARKS = 20
+_MIN_REFRESH_MS = 30_000
+_MAX_REFRESH_MS = 3_600_000
+_MAX_PER_RUN = _MAX_MARKS = 20
 # The lookup "charts__end_ms" would make Django keep an exception, whose traceback would keep the fleet snapshot alive.
 _COPIED_UNTIL = KeyTransform("end_ms", "charts")
 
@@ -35,26 +35,26 @@ Point = tuple[int, float | None]
 
 
 @dataclass(frozen=True)
-class Chart:
+class IncidentChart:
     metric: str
     title: str
     unit: str = ""
 
 
 CHARTS = [
-    Chart("ttft_ms", "Probe TTFT", "ms"),
-    Chart("served_ttft_ms", "Mean TTFT of all requests", "ms"),
-    Chart("running", "Requests running"),
-    Chart("waiting", "Requests waiting"),
-    Chart("tokens_per_second", "Tokens generated", "/s"),
-    Chart("kv_usage_percent", "KV cache in use", "%"),
-    Chart("billed_workers", "Workers billed"),
-    Chart("memory_used_bytes", "GPU memory used", "GiB"),
-    Chart("utilization_percent", "GPU utilization", "%"),
-    Chart("temperature_celsius", "GPU temperature", "°C"),
-    Chart("host_memory_available_bytes", "Host RAM available", "GiB"),
+    IncidentChart("ttft_ms", "Probe TTFT", "ms"),
+    IncidentChart("served_ttft_ms", "Mean TTFT of all requests", "ms"),
+    IncidentChart("running", "Requests running"),
+    IncidentChart("waiting", "Requests waiting"),
+    IncidentChart("tokens_per_second", "Tokens generated", "/s"),
+    IncidentChart("kv_usage_percent", "KV cache in use", "%"),
+    IncidentChart("billed_workers", "Workers billed"),
+    IncidentChart("memory_used_bytes", "GPU memory used", "GiB"),
+    IncidentChart("utilization_percent", "GPU utilization", "%"),
+    IncidentChart("temperature_celsius", "GPU temperature", "°C"),
+    IncidentChart("host_memory_available_bytes", "Host RAM available", "GiB"),
 ]
-_KEPT = {chart.metric for chart in CHARTS}
+_CHARTED_METRICS = {chart.metric for chart in CHARTS}
 _copied_ms: dict[tuple[int, datetime], int | None] = {}  # by incident id and opening time: where its stored copy ends
 
 
@@ -67,10 +67,10 @@ def copy_of(incident: Incident) -> History:
 def zoomed_copy(incident: Incident, start: datetime, end: datetime, now: datetime) -> History:
     """Return the incident's lines over a span, each from the live history if that has more points there."""
     copy = copy_of(incident)
-    fresh = {(line.metric, line.subject): line for line in _read(incident, load_picture(now), start, end)}
+    fresh = {(line.metric, line.subject): line for line in _read(incident, load_snapshot(now), start, end)}
     start_ms, end_ms = to_ms(start), to_ms(end)
 
-    def known(line: Line) -> int:
+    def known(line: HistoryLine) -> int:
         points = zip(line.times_ms, line.values, strict=True)
         return sum(start_ms <= at <= end_ms and value is not None for at, value in points)
 
@@ -78,7 +78,7 @@ def zoomed_copy(incident: Incident, start: datetime, end: datetime, now: datetim
     return History(start_ms=start_ms, end_ms=end_ms, lines=lines, marks=copy.marks)
 
 
-def charts_in(copy: History) -> list[Chart]:
+def charts_in(copy: History) -> list[IncidentChart]:
     metrics = {line.metric for line in copy.lines}
     return [chart for chart in CHARTS if chart.metric in metrics]
 
@@ -92,12 +92,12 @@ def keep_incident_charts() -> None:
 def copy_charts(now: datetime) -> None:
     if not (due := _due(now)):
         return
-    snapshot = load_picture(now)
+    snapshot = load_snapshot(now)
     for incident in Incident.objects.filter(pk__in=due):
         incident.charts = _copy(incident, snapshot).model_dump()
         incident.save(update_fields=["charts"])
         _copied_ms[incident.pk, incident.opened_at] = incident.charts["end_ms"]
-    snapshot.let_go()
+    snapshot.release_references()
 
 
 def _due(now: datetime) -> list[int]:
@@ -111,7 +111,7 @@ def _due(now: datetime) -> list[int]:
     _copied_ms = known = {(pk, opened_at): _copied_ms.get((pk, opened_at)) for pk, opened_at, _ in rows}
     due: list[int] = []
     for pk, opened_at, resolved_at in reversed(rows):
-        if len(due) < _MOST_AT_ONCE and _is_due(opened_at, resolved_at, known[pk, opened_at], now):
+        if len(due) < _MAX_PER_RUN and _is_due(opened_at, resolved_at, known[pk, opened_at], now):
             known[pk, opened_at] = Incident.objects.filter(pk=pk).values_list(_COPIED_UNTIL, flat=True).first()
             due += [pk] * _is_due(opened_at, resolved_at, known[pk, opened_at], now)
     return due
@@ -123,51 +123,53 @@ def _is_due(opened_at: datetime, resolved_at: datetime | None, copied_ms: int | 
         return True
     if resolved_at and now >= resolved_at + AFTER:
         return copied_ms < to_ms(resolved_at + AFTER)
-    return to_ms(now) - copied_ms >= min(max(copied_ms - to_ms(opened_at), _SOONEST_MS), _LATEST_MS)
+    return to_ms(now) - copied_ms >= min(max(copied_ms - to_ms(opened_at), _MIN_REFRESH_MS), _MAX_REFRESH_MS)
 
 
-def _copy(incident: Incident, snapshot: Picture) -> History:
+def _copy(incident: Incident, snapshot: FleetSnapshot) -> History:
     start = incident.began_at - BEFORE
     end = min(snapshot.now, incident.resolved_at + AFTER) if incident.resolved_at else snapshot.now
     earlier = copy_of(incident)
     # Keep the lines of the earlier copy, since their replica, endpoint or history may have been removed since.
     lines = {(line.metric, line.subject): line for line in earlier.lines}
     subjects = Counter(metric for metric, _ in lines)
-    for line in giving_way(_read(incident, snapshot, start, end)):
+    for line in yielding_to_outbound(_read(incident, snapshot, start, end)):
         key = (line.metric, line.subject)
-        if line.metric not in _KEPT or all(value is None for value in line.values):
+        if line.metric not in _CHARTED_METRICS or all(value is None for value in line.values):
             continue
-        if key in lines or subjects[line.metric] < MOST_SUBJECTS:
+        if key in lines or subjects[line.metric] < MAX_SUBJECTS:
             subjects[line.metric] += key not in lines
             lines[key] = _merged(lines.get(key), line, to_ms(incident.began_at))
     marks = _marks(incident, earlier, snapshot, start, end)
     return History(start_ms=to_ms(start), end_ms=to_ms(end), lines=list(lines.values()), marks=marks)
 
 
-def _endpoint_of(incident: Incident, snapshot: Picture) -> EndpointView | None:
+def _endpoint_of(incident: Incident, snapshot: FleetSnapshot) -> EndpointView | None:
     return next((view for view in snapshot.endpoints if incident.is_about_endpoint(view.row.pk, view.row.name)), None)
 
 
-def _read(incident: Incident, snapshot: Picture, start: datetime, end: datetime) -> Iterator[Line]:
+def _read(incident: Incident, snapshot: FleetSnapshot, start: datetime, end: datetime) -> Iterator[HistoryLine]:
     view = _endpoint_of(incident, snapshot)
     if view:
         yield from endpoint_history.history_of(view.row, start, end).lines
     gpu_keys = [(gpu.node.name, gpu.uuid) for gpu in view.gpus] if view else []
-    gpu_keys = [gpu_key for gpu_key in gpu_keys if incident.node in (None, gpu_key[0])][:MOST_SUBJECTS]
+    gpu_keys = [gpu_key for gpu_key in gpu_keys if incident.node in (None, gpu_key[0])][:MAX_SUBJECTS]
     uuids = {incident.gpu} if incident.gpu else {uuid for _, uuid in gpu_keys}
     for node in snapshot.nodes:
         if incident.is_about_node(node.pk, node.name) or node.name in dict(gpu_keys):
-            wanted = {node_history.HOST, *(gpu.label for gpu in node.cards if not uuids or gpu.uuid in uuids)}
-            for line in node_history.history_of(node, start, end, _KEPT & node_history.METRICS).lines:
+            wanted = {node_history.HOST, *(gpu.label for gpu in node.known_gpus if not uuids or gpu.uuid in uuids)}
+            for line in node_history.history_of(node, start, end, _CHARTED_METRICS & node_history.METRICS).lines:
                 if line.subject in wanted:
                     yield line.model_copy(update={"subject": f"{node.name} {line.subject}"})
 
 
-def _marks(incident: Incident, earlier: History, snapshot: Picture, start: datetime, end: datetime) -> list[Mark]:
+def _marks(
+    incident: Incident, earlier: History, snapshot: FleetSnapshot, start: datetime, end: datetime
+) -> list[HistoryMark]:
     changes = [
-        Mark(at_ms=to_ms(change.at), kind=change.kind, text=change.summary)
+        HistoryMark(at_ms=to_ms(change.at), kind=change.kind, text=change.summary)
         for view in filter(None, [_endpoint_of(incident, snapshot)])
-        for change in view.row.changes.filter(at__range=(start, end))[:_MOST_MARKS]
+        for change in view.row.changes.filter(at__range=(start, end))[:_MAX_MARKS]
     ]
     ends = {
         "opened": (incident.opened_at, "The incident opened"),
@@ -175,11 +177,11 @@ def _marks(incident: Incident, earlier: History, snapshot: Picture, start: datet
         "began": (incident.began_at, "Its impact began"),
         "ended": (incident.ended_at, "Its impact ended"),
     }
-    own = [Mark(at_ms=to_ms(at), kind=kind, text=text) for kind, (at, text) in ends.items() if at]
+    own = [HistoryMark(at_ms=to_ms(at), kind=kind, text=text) for kind, (at, text) in ends.items() if at]
     return own + (changes or [mark for mark in earlier.marks if mark.kind not in ends])
 
 
-def _merged(old: Line | None, new: Line, began_ms: int) -> Line:
+def _merged(old: HistoryLine | None, new: HistoryLine, began_ms: int) -> HistoryLine:
     old_before, old_since = _split(old, began_ms) if old else ([], [])
     before, since = _split(new, began_ms)
     # A longer span is read at a lower resolution, so the earliest copy has the most detail from before the incident.
@@ -190,7 +192,7 @@ def _merged(old: Line | None, new: Line, began_ms: int) -> Line:
     return new.model_copy(update={"times_ms": [at for at, _ in points], "values": [value for _, value in points]})
 
 
-def _split(line: Line, at_ms: int) -> tuple[list[Point], list[Point]]:
+def _split(line: HistoryLine, at_ms: int) -> tuple[list[Point], list[Point]]:
     points = list(zip(line.times_ms, line.values, strict=True))
     return [point for point in points if point[0] < at_ms], [point for point in points if point[0] >= at_ms]
 

@@ -5,27 +5,34 @@ from datetime import datetime, timedelta
 
 from endpoints.models import State
 from endpoints.snapshot import EndpointView, ReplicaView
-from endpoints.state.status import LOST, READY, WELL
+from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES, READY_STATES
 from fleet.models import Node
 from gpulse.alerts.models import Incident, Severity
-from gpulse.alerts.rule_kinds import ENDPOINT_DOWN, EXITS, HARDWARE, NODE_SILENT, REPLICA_DOWN, STUCK_QUEUE
-from gpulse.alerts.rules.base import Facts, Finding
+from gpulse.alerts.rule_kinds import (
+    ENDPOINT_DOWN,
+    EXIT_RULES,
+    HARDWARE_FAULT_RULES,
+    NODE_SILENT,
+    REPLICA_DOWN,
+    STUCK_QUEUE,
+)
+from gpulse.alerts.rules.base import AlertFinding, RuleContext
 
 # One fault shows in its several ways within this time.
 SAME_FAULT = timedelta(minutes=2)
 
 
 @dataclass(frozen=True)
-class Location:
+class IncidentLocation:
     """Where the part of an endpoint that is in trouble runs. A replica on no known node adds None."""
 
     nodes: frozenset[str | None]
     gpus: frozenset[str]
 
 
-def locate(incident: Incident, context: Facts) -> Location:
+def locate(incident: Incident, context: RuleContext) -> IncidentLocation:
     endpoint = context.endpoints.get(incident.endpoint or "")
-    troubled = troubled_replicas(endpoint) if endpoint else []
+    troubled = unready_replicas(endpoint) if endpoint else []
     if incident.node and endpoint:
         troubled = [replica for replica in endpoint.replicas if incident.node in nodes_of(replica)]
     nodes: set[str | None] = {incident.node} if incident.node and not troubled else set()
@@ -33,11 +40,11 @@ def locate(incident: Incident, context: Facts) -> Location:
         # One dead rank takes the whole replica with it.
         silent = [name for name in nodes_of(replica) if not context.nodes[name].is_live(context.now)]
         nodes |= {*silent} or {*nodes_of(replica)} or {None}
-    return Location(frozenset(nodes), frozenset(filter(None, [incident.gpu])).union(*map(_gpus_of, troubled)))
+    return IncidentLocation(frozenset(nodes), frozenset(filter(None, [incident.gpu])).union(*map(_gpus_of, troubled)))
 
 
-def troubled_replicas(endpoint: EndpointView) -> list[ReplicaView]:
-    return [replica for replica in endpoint.replicas if replica.row.state not in (*READY, State.DRAINING)]
+def unready_replicas(endpoint: EndpointView) -> list[ReplicaView]:
+    return [replica for replica in endpoint.replicas if replica.row.state not in (*READY_STATES, State.DRAINING)]
 
 
 def nodes_of(replica: ReplicaView) -> set[str]:
@@ -45,32 +52,34 @@ def nodes_of(replica: ReplicaView) -> set[str]:
 
 
 def failed_gpus(node: Node | None) -> set[str]:
-    gpus = node.cards if node else []
+    gpus = node.known_gpus if node else []
     return {gpu.uuid for gpu in gpus if not (gpu.reading and gpu.reading.status in ("ok", "paused"))}
 
 
-def replicas_of(rule: str, finding: Finding, context: Facts) -> list[str]:
+def replicas_of(rule: str, finding: AlertFinding, context: RuleContext) -> list[str]:
     """The keys of the replicas that a finding is about. A platform's replicas come and go, so it has none."""
     endpoint = context.endpoints.get(finding.endpoint or "")
     if endpoint is None or endpoint.row.spec.platform:
         return []
     if rule in (ENDPOINT_DOWN, REPLICA_DOWN):
-        return sorted(replica.row.key for replica in endpoint.replicas if replica.row.state in LOST)
+        return sorted(replica.row.key for replica in endpoint.replicas if replica.row.state in OUTAGE_STATES)
     return [finding.replica] if finding.replica else []
 
 
-def took_down(rule: str, finding: Finding, began_at: datetime, context: Facts) -> list[str]:
+def took_down(rule: str, finding: AlertFinding, began_at: datetime, context: RuleContext) -> list[str]:
     """The names of the endpoints that are in trouble because of a finding."""
     endpoint, node = context.endpoints.get(finding.endpoint or ""), context.nodes.get(finding.node or "")
-    if endpoint and rule in (*EXITS, STUCK_QUEUE):
+    if endpoint and rule in (*EXIT_RULES, STUCK_QUEUE):
         # An agent may report the exit of the only replica before a health check has noticed it.
-        is_down = endpoint.row.state not in WELL or len(endpoint.replicas) == 1
+        is_down = endpoint.row.state not in AVAILABLE_STATES or len(endpoint.replicas) == 1
         return [endpoint.row.name] if is_down and finding.until is None else []
-    if node is None or not (rule == NODE_SILENT or (rule in HARDWARE and finding.severity == Severity.CRITICAL)):
+    if node is None or not (
+        rule == NODE_SILENT or (rule in HARDWARE_FAULT_RULES and finding.severity == Severity.CRITICAL)
+    ):
         return list(finding.took_down)
-    here = [replica for replica in context.picture.replicas_on(node) if node.name in nodes_of(replica)]
+    here = [replica for replica in context.snapshot.replicas_on(node) if node.name in nodes_of(replica)]
     if rule == NODE_SILENT:
-        here = [replica for replica in here if replica.row.state not in READY]
+        here = [replica for replica in here if replica.row.state not in READY_STATES]
         earliest = (node.last_seen or began_at) - node.interval
     else:
         # GPUs that fail together are one page, which must list what ran on any of them.
@@ -80,11 +89,11 @@ def took_down(rule: str, finding: Finding, began_at: datetime, context: Facts) -
     return sorted({replica.endpoint.row.name for replica in here if not _failed_before(replica, earliest, context)})
 
 
-def _failed_before(replica: ReplicaView, moment: datetime, context: Facts) -> bool:
+def _failed_before(replica: ReplicaView, moment: datetime, context: RuleContext) -> bool:
     status = next(
         (status for other, status in context.statuses_of(replica.endpoint).replicas if other is replica), None
     )
-    return status is not None and status.state in LOST and (status.since or replica.row.state_since) < moment
+    return status is not None and status.state in OUTAGE_STATES and (status.since or replica.row.state_since) < moment
 
 
 def _gpus_of(replica: ReplicaView) -> set[str]:

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 _AS_CODE = re.compile(r"`([^`]+)`|(?<![^\s`])[^\s`]*(?://|www\.|@)(?:[^\s`]*[^\s`.,;:])?", re.IGNORECASE)
 _MARKUP = re.compile(r"[\\`*\[\]<>&~|$#]|(?<![^\W_])_|_(?![^\W_])")
 _LIST_OR_RULE = re.compile(r"^(\d*)([-+=.):])(?=[\s=-]|$)")
-_LONGEST = 8000
+_MAX_LENGTH = 8000
 
 
 def text(value: object) -> str:
     """Return the text as one escaped line. What it has in backticks stays code."""
-    line, parts, position = " ".join(_printable(str(value)[:_LONGEST]).split()), [], 0
+    line, parts, position = " ".join(_printable(str(value)[:_MAX_LENGTH]).split()), [], 0
     for match in _AS_CODE.finditer(line):
         # Markdown would read two adjacent code spans as one span with a longer fence.
         parts += [_escaped(line[position : match.start()]) or " ", _code(match[1] or match[0])]

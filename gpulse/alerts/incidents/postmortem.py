@@ -10,12 +10,12 @@ from statistics import fmean
 
 from gpulse.alerts.incidents.charts import CHARTS, copy_of
 from gpulse.alerts.incidents.markdown import block, bullets, cell, text
-from gpulse.alerts.incidents.timeline import Entry, timeline_of
+from gpulse.alerts.incidents.timeline import TimelineEntryOut, timeline_of
 from gpulse.alerts.models import Incident
-from gpulse.alerts.rules.base import clock
+from gpulse.alerts.rules.base import utc_text
 from gpulse.common.durations import describe_precisely
 from gpulse.common.sizes import GIB
-from gpulse.core.timeseries.query import Line
+from gpulse.core.timeseries.query import HistoryLine
 from gpulse.core.timeseries.store import to_ms
 
 
@@ -50,12 +50,12 @@ def _impact(incident: Incident, now: datetime) -> list[str]:
         "Node": incident.node,
         "GPU": incident.gpu,
         "It took down": ", ".join(incident.took_down),
-        "Impact began": clock(incident.began_at),
-        "Impact ended": incident.ended_at and clock(incident.ended_at),
+        "Impact began": utc_text(incident.began_at),
+        "Impact ended": incident.ended_at and utc_text(incident.ended_at),
         "Duration": _duration(incident, now),
-        "Detected": f"{clock(incident.opened_at)}, after {describe_precisely(incident.opened_at - incident.began_at)}",
-        "Acknowledged": acknowledged_at and f"{clock(acknowledged_at)}, by {incident.acknowledged_by}",
-        "Resolved": resolved_at and f"{clock(resolved_at)}. {incident.resolution}",
+        "Detected": f"{utc_text(incident.opened_at)}, after {describe_precisely(incident.opened_at - incident.began_at)}",
+        "Acknowledged": acknowledged_at and f"{utc_text(acknowledged_at)}, by {incident.acknowledged_by}",
+        "Resolved": resolved_at and f"{utc_text(resolved_at)}. {incident.resolution}",
     }
     return [f"{name}: {value}" for name, value in context.items() if value]
 
@@ -66,10 +66,10 @@ def _duration(incident: Incident, now: datetime) -> str:
     if incident.ended_at:
         return lasted
     if incident.happened_at and (incident.resolved_at or incident.is_event_only):
-        return f"not known. Its last event was at {clock(incident.happened_at)}"
+        return f"not known. Its last event was at {utc_text(incident.happened_at)}"
     if incident.resolved_at:
         return f"{lasted} until it was closed. Its end was not seen"
-    return f"{lasted}, and still happening at {clock(now)}"
+    return f"{lasted}, and still happening at {utc_text(now)}"
 
 
 def _cause(incident: Incident) -> str:
@@ -91,17 +91,17 @@ def _before_and_during(incident: Incident, now: datetime) -> str:
     return "\n".join(["| Mean | Of | Before | During |", "|---|---|--:|--:|", *rows]) if rows else ""
 
 
-def _exits(timeline: list[Entry]) -> str:
+def _exits(timeline: list[TimelineEntryOut]) -> str:
     exits = [entry for entry in timeline if entry.kind == "exit"]
     parts = [
-        [f"### Exit {number} of {len(exits)}, at {clock(exit.at)}", text(exit.text), bullets(exit.details)]
+        [f"### Exit {number} of {len(exits)}, at {utc_text(exit.at)}", text(exit.text), bullets(exit.details)]
         + ([block(exit.log_lines)] if exit.log_lines else [])
         for number, exit in enumerate(exits, 1)
     ]
     return "\n\n".join(piece for part in parts for piece in part if piece)
 
 
-def _mean(line: Line, start_ms: int, end_ms: int, unit: str) -> str:
+def _mean(line: HistoryLine, start_ms: int, end_ms: int, unit: str) -> str:
     points = zip(line.times_ms, line.values, strict=True)
     values = [value for at_ms, value in points if value is not None and start_ms <= at_ms < end_ms]
     return f"{fmean(values) / (GIB if unit == 'GiB' else 1):,.1f} {unit}".strip() if values else "no reading"
@@ -111,8 +111,8 @@ def _figures(incident: Incident) -> str:
     return bullets(f"{name}: {value}" for name, value in incident.figures.items() if value is not None)
 
 
-def _entry(entry: Entry) -> str:
-    when = f"- **{clock(entry.at)}**"
+def _entry(entry: TimelineEntryOut) -> str:
+    when = f"- **{utc_text(entry.at)}**"
     if entry.kind == "note":
         quoted = [f"  > {text(line)}".rstrip() for line in entry.text.splitlines()]
         return "\n".join([f"{when} Note by {text(entry.actor)}:", *quoted])

@@ -12,31 +12,48 @@ from gpulse.alerts.incidents import record, resolutions
 from gpulse.alerts.incidents.impact import replicas_of, took_down
 from gpulse.alerts.incidents.resolutions import Resolution
 from gpulse.alerts.models import Incident, PendingAlert, Severity
-from gpulse.alerts.rule_kinds import ENDPOINT_DOWN, EXITS, HARDWARE, NODE_SILENT, OUTAGES, REPLICA_DOWN
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, PartlyClear, Recovered, Rule, Verdict, clock, pending_of
+from gpulse.alerts.rule_kinds import (
+    ENDPOINT_DOWN,
+    EXIT_RULES,
+    HARDWARE_FAULT_RULES,
+    NODE_SILENT,
+    OUTAGE_RULES,
+    REPLICA_DOWN,
+)
+from gpulse.alerts.rules.base import (
+    AlertFinding,
+    NoFinding,
+    PartlyClear,
+    Recovered,
+    Rule,
+    RuleContext,
+    RuleVerdict,
+    pending_of,
+    utc_text,
+)
 from gpulse.alerts.rules.gpu_lost import GpuLost
 from gpulse.alerts.rules.hardware import HARDWARE_RULES
 
 _CHANGES_WITHIN = timedelta(days=7)
-_MOST_CHANGES = 5
+_MAX_CHANGES = 5
 _FLAP_WINDOW = timedelta(minutes=30)
 _FLAPS = 2
-_HELD_IN_A_PAUSE = {GpuLost.name, *(rule.name for rule in HARDWARE_RULES)}
+_RULES_HELD_IN_A_PAUSE = {GpuLost.name, *(rule.name for rule in HARDWARE_RULES)}
 # An open incident whose impact had ended is sent again once a new impact has lasted this long.
 RELAPSE = timedelta(seconds=90)
 
 
-class Incidents:
+class IncidentReconciler:
     """The open incidents, and those that one pass of the rules has resolved."""
 
-    def __init__(self, context: Facts, covers: Callable[[str], bool]) -> None:
+    def __init__(self, context: RuleContext, covers: Callable[[str], bool]) -> None:
         """`covers` says of a subject whether the rules have looked at it. The rest stay as they are."""
         self._context, self._now, self._covers = context, context.now, covers
         self._ripe_at: dict[str, datetime] = {}
         self._open: dict[str, dict[str, Incident]] = defaultdict(dict)
         self._by_endpoint: dict[str | None, list[Incident]] = defaultdict(list)
         self._pending_alerts: dict[str, dict[str, PendingAlert]] = defaultdict(dict)
-        self._paused = {node.name for node in context.picture.nodes if node.paused_until}
+        self._paused = {node.name for node in context.snapshot.nodes if node.paused_until}
         self.resolved: list[Incident] = []
         for incident in Incident.objects.filter(resolved_at=None).defer("charts"):
             if name := context.endpoint_names.get(incident.endpoint_pk or 0):
@@ -71,13 +88,13 @@ class Incidents:
     def find(self, rule: Rule, subject: str) -> Incident | None:
         return self._open[rule.name].get(subject)
 
-    def reconcile(self, rule: Rule, verdicts: Mapping[str, Verdict]) -> None:
+    def reconcile(self, rule: Rule, verdicts: Mapping[str, RuleVerdict]) -> None:
         incidents, pending_alerts = self._open[rule.name], self._pending_alerts[rule.name]
-        paused = self._paused if rule.name in _HELD_IN_A_PAUSE else ()
+        paused = self._paused if rule.name in _RULES_HELD_IN_A_PAUSE else ()
         findings = {
             subject: verdict
             for subject, verdict in verdicts.items()
-            if type(verdict) is Finding and verdict.node not in paused and self._covers(subject)
+            if type(verdict) is AlertFinding and verdict.node not in paused and self._covers(subject)
         }
         turned_off = {subject for subject, finding in findings.items() if not self._is_enabled(rule, finding)}
         for subject, incident in [pair for pair in incidents.items() if self._covers(pair[0])]:
@@ -105,9 +122,9 @@ class Incidents:
         if over:
             PendingAlert.objects.filter(pk__in=[pending_alerts.pop(subject).pk for subject in over]).delete()
 
-    def _apply(self, verdict: Verdict, incident: Incident) -> None:
+    def _apply(self, verdict: RuleVerdict, incident: Incident) -> None:
         match verdict:
-            case Finding():
+            case AlertFinding():
                 self._update(incident, verdict)
             case Recovered(at, is_stable):
                 record.end_impact(incident, min(at, self._now))
@@ -123,19 +140,19 @@ class Incidents:
             case PartlyClear() if verdict.clears(incident.cause, incident.figures):
                 self.resolve(incident, resolutions.settings_changed(incident))
         if self._has_relapsed(incident):
-            self._make_news(incident, f"It has been happening again since {clock(incident.onset)}.")
+            self._make_news(incident, f"It has been happening again since {utc_text(incident.onset)}.")
 
-    def _is_enabled(self, rule: Rule, finding: Finding) -> bool:
+    def _is_enabled(self, rule: Rule, finding: AlertFinding) -> bool:
         return self._context.tuning(rule.name, self._labels(finding)).enabled is not False
 
-    def _labels(self, finding: Finding) -> dict[str, str]:
+    def _labels(self, finding: AlertFinding) -> dict[str, str]:
         return {**finding.labels, **self._context.labels_of(finding.node, finding.endpoint)}
 
-    def _pending(self, rule: Rule, finding: Finding) -> timedelta:
+    def _pending(self, rule: Rule, finding: AlertFinding) -> timedelta:
         tuned = self._context.tuning(rule.name, self._labels(finding)).pending
         return pending_of(rule, self._context.settings) if tuned is None else tuned
 
-    def _begin(self, rule: Rule, subject: str, finding: Finding, since: datetime) -> Incident:
+    def _begin(self, rule: Rule, subject: str, finding: AlertFinding, since: datetime) -> Incident:
         earlier = Incident.objects.filter(rule=rule.name, subject=subject, resolved_at__gte=self._now - _FLAP_WINDOW)
         began_at = min(filter(None, [finding.since, finding.happened_at, since]))
         incident = Incident(rule=rule.name, subject=subject, began_at=began_at, opened_at=self._now)
@@ -146,7 +163,7 @@ class Incidents:
             incident.record("flapping", "It keeps coming back, so it will resolve only once it stays clear.", self._now)
         return incident
 
-    def _update(self, incident: Incident, finding: Finding) -> None:
+    def _update(self, incident: Incident, finding: AlertFinding) -> None:
         if incident.ended_at and _is_new_impact(finding, incident.ended_at):
             record.resume_impact(incident, min(finding.since or self._now, self._now))
         if incident.rule == ENDPOINT_DOWN:
@@ -158,7 +175,7 @@ class Incidents:
         if finding.until:
             record.end_impact(incident, min(finding.until, self._now))
 
-    def _describe(self, incident: Incident, finding: Finding) -> None:
+    def _describe(self, incident: Incident, finding: AlertFinding) -> None:
         context, labels = self._context, self._labels(finding)
         if severity := context.tuning(incident.rule, labels).severity:
             finding = replace(finding, severity=Severity(severity))
@@ -170,10 +187,12 @@ class Incidents:
         else:
             lost = took_down(incident.rule, finding, incident.began_at, context)
         others = (
-            [name for name in lost if name != finding.endpoint] if incident.rule in (NODE_SILENT, *HARDWARE) else []
+            [name for name in lost if name != finding.endpoint]
+            if incident.rule in (NODE_SILENT, *HARDWARE_FAULT_RULES)
+            else []
         )
         diagnosis: dict[str, Any] = {name: getattr(finding, name) for name in record.DIAGNOSIS} | {
-            "summary": finding.summary + (f". It affects {resolutions.named(others)}" if others else ""),
+            "summary": finding.summary + (f". It affects {resolutions.join_names(others)}" if others else ""),
             "log_lines": list(finding.log_lines),
             "evidence": [*finding.evidence, *incident.changes],
             "figures": dict(finding.figures),
@@ -207,9 +226,11 @@ class Incidents:
         if is_worse:
             incident.change(acknowledged_at=None, acknowledged_by="")
 
-    def _with_exit(self, outage: Incident, finding: Finding) -> Finding:
+    def _with_exit(self, outage: Incident, finding: AlertFinding) -> AlertFinding:
         """Give an outage the fix of the crash behind it, which knows more than a closed port does."""
-        crashes = (other for other in self._by_endpoint[finding.endpoint] if other.rule in EXITS and other.is_ongoing)
+        crashes = (
+            other for other in self._by_endpoint[finding.endpoint] if other.rule in EXIT_RULES and other.is_ongoing
+        )
         crash = next((other for other in reversed(list(crashes)) if other.cause not in ("unknown", "deliberate")), None)
         if crash is None:
             return finding
@@ -226,7 +247,7 @@ class Incidents:
 
     def _has_relapsed(self, incident: Incident) -> bool:
         """Return whether it has been happening again for RELAPSE, and nothing sent since then says so."""
-        if incident.rule not in (NODE_SILENT, GpuLost.name, *EXITS, *OUTAGES) or not incident.is_ongoing:
+        if incident.rule not in (NODE_SILENT, GpuLost.name, *EXIT_RULES, *OUTAGE_RULES) or not incident.is_ongoing:
             return False
         if not incident.notified_at or not incident.notified_at < incident.onset <= self._now - RELAPSE:
             return False
@@ -234,7 +255,7 @@ class Incidents:
         outages = (
             other
             for other in others
-            if other.rule == ENDPOINT_DOWN or (other.rule in (*EXITS, *OUTAGES) and other.took_down)
+            if other.rule == ENDPOINT_DOWN or (other.rule in (*EXIT_RULES, *OUTAGE_RULES) and other.took_down)
         )
         return not any(
             other.is_ongoing and other.notified_at and other.notified_at >= incident.onset for other in outages
@@ -258,19 +279,19 @@ class Incidents:
         self.resolved.append(incident)
 
 
-def _is_new_impact(finding: Finding, ended_at: datetime) -> bool:
+def _is_new_impact(finding: AlertFinding, ended_at: datetime) -> bool:
     """A finding about a state means that it is back. One about an event stays while the event is remembered."""
     return finding.happened_at is None or (finding.since or finding.happened_at) >= ended_at
 
 
-def _changes_before(finding: Finding, now: datetime) -> list[str]:
+def _changes_before(finding: AlertFinding, now: datetime) -> list[str]:
     """An incident about exits lists those itself."""
     if finding.endpoint is None:
         return []
     changes = Change.objects.filter(endpoint__name=finding.endpoint, at__gte=now - _CHANGES_WITHIN)
-    listed = list(changes.exclude(kind="restart")[:_MOST_CHANGES])
+    listed = list(changes.exclude(kind="restart")[:_MAX_CHANGES])
     listed += [] if "restarts" in finding.figures else changes.filter(kind="restart")[:1]
     return [
-        f"Before this, at {clock(change.at)}: {change.summary}."
+        f"Before this, at {utc_text(change.at)}: {change.summary}."
         for change in sorted(listed, key=lambda change: change.at)
     ]

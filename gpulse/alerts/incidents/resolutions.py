@@ -6,14 +6,14 @@ from endpoints.state.recovery import endpoint_serving_since
 from gpulse.alerts.models import ClosedAs, Incident
 from gpulse.alerts.rule_kinds import (
     ENDPOINT_UNKNOWN,
-    EXITS,
+    EXIT_RULES,
     MASS_OUTAGE,
     NODE_SILENT,
-    OUTAGES,
+    OUTAGE_RULES,
     REPLICA_DOWN,
     STUCK_QUEUE,
 )
-from gpulse.alerts.rules.base import Facts, clock
+from gpulse.alerts.rules.base import RuleContext, utc_text
 from gpulse.common.durations import describe_precisely
 
 _MAX_NAMED = 12
@@ -24,14 +24,14 @@ class Resolution(NamedTuple):
     text: str
 
 
-def named(names: list[str]) -> str:
+def join_names(names: list[str]) -> str:
     more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
     return ", ".join(names[:_MAX_NAMED]) + more
 
 
-def cleared(incident: Incident, context: Facts) -> Resolution:
+def cleared(incident: Incident, context: RuleContext) -> Resolution:
     if incident.ended_at is None:
-        last = clock(incident.happened_at or incident.onset)
+        last = utc_text(incident.happened_at or incident.onset)
         return Resolution(ClosedAs.EXPIRED, f"{_title(incident)} has not happened again since {last}.")
     length = describe_precisely(incident.impact_until(incident.ended_at))
     in_all = " in all" if incident.resumed_at else ""
@@ -42,7 +42,7 @@ def cleared(incident: Incident, context: Facts) -> Resolution:
         text = f"All {incident.figures['incidents']} incidents of the mass outage have cleared, after {length}."
     elif incident.rule == ENDPOINT_UNKNOWN and endpoint:
         text = f"gpulse can judge {incident.endpoint} again, after {length}{in_all}. It is {endpoint.row.state}."
-    elif incident.rule not in (*EXITS, *OUTAGES):
+    elif incident.rule not in (*EXIT_RULES, *OUTAGE_RULES):
         text = f"{_title(incident)} has cleared, after {length}{in_all}."
     elif endpoint is None:
         text = f"The engine on {incident.node} is running again, after {length}{in_all}."
@@ -50,11 +50,11 @@ def cleared(incident: Incident, context: Facts) -> Resolution:
         text = f"{_title(incident)} ended after {length}{in_all}, but {incident.endpoint} is now {endpoint.row.state}."
         return Resolution(ClosedAs.SUPERSEDED, text)
     else:
-        who = _who(incident, len(endpoint.replicas))
-        text = f"{who} is {_doing(endpoint.row.state)}, after {length}{in_all} {_lack(incident)}."
+        who = _subject_name(incident, len(endpoint.replicas))
+        text = f"{who} is {_present_state(endpoint.row.state)}, after {length}{in_all} {_what_was_missing(incident)}."
     views = (context.endpoints.get(name) for name in incident.took_down if name != incident.endpoint)
     if still_out := [view.row.name for view in views if view and not endpoint_serving_since(view, context.now)]:
-        text += f" Not serving yet: {named(still_out)}."
+        text += f" Not serving yet: {join_names(still_out)}."
     return Resolution(ClosedAs.RECOVERED, text)
 
 
@@ -62,7 +62,7 @@ def rule_disabled(incident: Incident) -> Resolution:
     return _unrecovered(incident, ClosedAs.DISABLED, f"The rule {incident.rule} was turned off.")
 
 
-def subject_removed(incident: Incident, context: Facts) -> Resolution:
+def subject_removed(incident: Incident, context: RuleContext) -> Resolution:
     if incident.endpoint and incident.endpoint not in context.endpoints:
         why = f"The endpoint {incident.endpoint} was removed from gpulse."
     elif incident.node and incident.node not in context.nodes:
@@ -85,17 +85,17 @@ def _title(incident: Incident) -> str:
     return f"{incident.rule} on {place}" if place else incident.rule
 
 
-def _who(incident: Incident, replica_count: int) -> str:
+def _subject_name(incident: Incident, replica_count: int) -> str:
     if incident.rule == REPLICA_DOWN:
         return f"Every replica of {incident.endpoint}"
     is_one_replica = replica_count > 1 and len(incident.replicas) == 1 and not incident.took_down
     return f"{incident.endpoint} ({incident.replicas[0]})" if is_one_replica else str(incident.endpoint)
 
 
-def _doing(state: str) -> str:
+def _present_state(state: str) -> str:
     return state if state in ("sleeping", "scaled-to-zero") else "serving again"
 
 
-def _lack(incident: Incident) -> str:
+def _what_was_missing(incident: Incident) -> str:
     lacks = {STUCK_QUEUE: "without tokens", "wrong-output": "of wrong output", REPLICA_DOWN: "with too few"}
     return lacks.get(incident.rule, "out of service")

@@ -12,9 +12,9 @@ from django.db.models import Q
 from endpoints.models import Replica
 from fleet.models import Engine, Node
 from gpulse.alerts.models import ClosedAs, Incident, Notification, PendingAlert, Receiver
-from gpulse.alerts.notifications.closing import owe_closing
+from gpulse.alerts.notifications.closing import enqueue_closing
 from gpulse.alerts.receivers import KINDS
-from gpulse.alerts.receivers.register import target_of
+from gpulse.alerts.receivers.register import config_of
 from gpulse.core.models import Heartbeat
 
 # A backup up to this old is treated as a move to another database: its open incidents stay open, as after a restart.
@@ -54,7 +54,7 @@ def held_alerts() -> list[HeldAlert]:
     return list(held.values())
 
 
-def settle(taken_at: datetime, now: datetime, held: Sequence[HeldAlert] = ()) -> int:
+def settle_after_restore(taken_at: datetime, now: datetime, held: Sequence[HeldAlert] = ()) -> int:
     """Close or keep the backup's open incidents, by its age, and return how many were closed.
 
     `held` are the open alerts of the database that the backup replaced. Those that no incident continues are resolved.
@@ -87,7 +87,7 @@ def settle(taken_at: datetime, now: datetime, held: Sequence[HeldAlert] = ()) ->
 def _identity(alert: HeldAlert) -> tuple[object, str] | None:
     """Return the alert's destination and key, or None if the secret key cannot decrypt its receiver."""
     try:
-        target = target_of(Receiver(kind=alert.kind, encrypted_target=alert.encrypted_target))
+        target = config_of(Receiver(kind=alert.kind, encrypted_target=alert.encrypted_target))
     except InvalidToken:
         return None
     return (alert.kind, target.destination), alert.payload["key"]
@@ -107,7 +107,7 @@ def _close(alerts: Sequence[HeldAlert], now: datetime) -> None:
                 retired_at=now,
                 next_attempt_at=now,
             )
-        owe_closing(receivers[identity[0]], None, alert.payload, ClosedAs.RESTORED, _RESTORED, now)
+        enqueue_closing(receivers[identity[0]], None, alert.payload, ClosedAs.RESTORED, _RESTORED, now)
 
 
 def _forget_what_was_running(taken_at: datetime) -> None:

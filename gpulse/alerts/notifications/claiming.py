@@ -11,15 +11,15 @@ from django.db.models import Exists, Max, OuterRef, Q, QuerySet
 from gpulse.alerts.models import Notification, Receiver
 from gpulse.alerts.notifications.liveness import why_not_alerting
 from gpulse.alerts.receivers import KINDS
-from gpulse.alerts.receivers.base import Notice, Snapshot, Target
-from gpulse.alerts.receivers.register import forget_target, target_of
+from gpulse.alerts.receivers.base import IncidentPayload, Notice, ReceiverConfig
+from gpulse.alerts.receivers.register import config_of, erase_config
 
 logger = logging.getLogger(__name__)
 
 _LEASE_MARGIN = timedelta(seconds=5)
 _RETIRED_FOR = timedelta(days=1)
 _RESOLVED_RESENT_FOR = timedelta(minutes=5)
-_MOST_EARLIER = 3
+_MAX_EARLIER = 3
 _PINGED_KINDS = [name for name, kind in KINDS.items() if "interval" in kind.model_fields]
 # A cheap test that runs every second and nearly always finds nothing. Building the ORM queries costs ten times as much.
 _MAY_HAVE_WORK = f"""
@@ -38,7 +38,7 @@ WHERE encrypted_target <> '' AND (retired_at IS NOT NULL OR next_attempt_at <= %
 @dataclass(frozen=True)
 class Delivery:
     receiver: Receiver
-    target: Target = field(repr=False)
+    target: ReceiverConfig = field(repr=False)
     notifications: list[Notification]  # empty for a heartbeat ping or a resend
     notices: list[Notice]
     leased_until: datetime
@@ -84,12 +84,12 @@ def _retired_with_work_left(now: datetime) -> list[Receiver]:
         if is_recent and receiver.notifications.filter(Notification.WAITING).exists():
             left.append(receiver)
         else:
-            forget_target(receiver, now)
+            erase_config(receiver, now)
     return left
 
 
 def _claim(receiver: Receiver, is_owed: bool, leaving: list[Receiver], now: datetime) -> Delivery | None:
-    target = target_of(receiver)
+    target = config_of(receiver)
     # After a receiver is renamed, wait for the old one's resolutions. Sent later, they would close the new one's
     # alerts.
     twins = (
@@ -97,7 +97,7 @@ def _claim(receiver: Receiver, is_owed: bool, leaving: list[Receiver], now: date
         for retired in leaving
         if retired.kind == receiver.kind and not (retired.last_error or receiver.retired_at)
     )
-    if any(target_of(twin).destination == target.destination for twin in twins):
+    if any(config_of(twin).destination == target.destination for twin in twins):
         return None
     if not receiver.takes_incidents and why_not_alerting(now):
         return None
@@ -105,14 +105,16 @@ def _claim(receiver: Receiver, is_owed: bool, leaving: list[Receiver], now: date
     if not _row(receiver).filter(next_attempt_at=receiver.next_attempt_at).update(next_attempt_at=leased_until):
         return None
     batch = _next_batch(receiver, target, now) if is_owed else []
-    notices = [_notice(notification, target) for notification in batch] if is_owed else _standing(receiver, now)
+    notices = (
+        [_notice(notification, target) for notification in batch] if is_owed else _notices_to_resend(receiver, now)
+    )
     if not notices and receiver.takes_incidents:
         _row(receiver).update(next_attempt_at=now, next_ping_at=now + (target.every or timedelta()))
         return None
     return Delivery(receiver, target, batch, notices, leased_until)
 
 
-def _next_batch(receiver: Receiver, target: Target, now: datetime) -> list[Notification]:
+def _next_batch(receiver: Receiver, target: ReceiverConfig, now: datetime) -> list[Notification]:
     """Claim the oldest notifications. After a batch is refused, claim one at a time to find the one at fault."""
     waiting = receiver.notifications.filter(Notification.WAITING)
     if target.is_stateful:  # a trigger would wake someone for an incident that is over
@@ -125,8 +127,8 @@ def _next_batch(receiver: Receiver, target: Target, now: datetime) -> list[Notif
     return batch[:1] if batch and batch[0].refusals else batch
 
 
-def _notice(notification: Notification, target: Target) -> Notice:
-    earlier: list[Snapshot] = []
+def _notice(notification: Notification, target: ReceiverConfig) -> Notice:
+    earlier: list[IncidentPayload] = []
     if target.is_stateful and notification.incident_id:
         same = Notification.objects.filter(receiver_id=notification.receiver_id, incident_id=notification.incident_id)
         before = (
@@ -134,11 +136,11 @@ def _notice(notification: Notification, target: Target) -> Notice:
             .order_by("-pk")
             .values_list("payload", flat=True)
         )
-        earlier = [Snapshot.model_validate(payload) for payload in before[:_MOST_EARLIER]]
+        earlier = [IncidentPayload.model_validate(payload) for payload in before[:_MAX_EARLIER]]
     return Notice(notification.key, notification.kind, notification.payload, earlier)
 
 
-def _standing(receiver: Receiver, now: datetime) -> list[Notice]:
+def _notices_to_resend(receiver: Receiver, now: datetime) -> list[Notice]:
     """Return the last accepted notification of each incident that is open or has just resolved, to be sent again."""
     is_current = Q(incident__isnull=False, incident__resolved_at=None) | Q(
         incident__resolved_at__gte=now - _RESOLVED_RESENT_FOR

@@ -7,7 +7,7 @@ from typing import Any
 from gpulse.alerts.models import ClosedAs, Notification, Receiver
 
 
-def owe_closing(
+def enqueue_closing(
     receiver: Receiver,
     incident_id: int | None,
     payload: Mapping[str, Any],

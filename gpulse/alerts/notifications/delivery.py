@@ -17,23 +17,25 @@ from gpulse.alerts.incidents.links import link_to, usable_link
 from gpulse.alerts.incidents.payload import IncidentOut
 from gpulse.alerts.models import DeliveryAttempt, Incident, Notification, Receiver
 from gpulse.alerts.notifications.claiming import Delivery, claim_deliveries
-from gpulse.alerts.receivers.base import TEST, DeliveryFailed, Notice, Target
-from gpulse.alerts.receivers.register import target_of
+from gpulse.alerts.receivers.base import TEST, DeliveryFailed, Notice, ReceiverConfig
+from gpulse.alerts.receivers.register import config_of
 from gpulse.core.runtime import background
 
 logger = logging.getLogger(__name__)
-Outcome = DeliveryAttempt.Outcome
+AttemptOutcome = DeliveryAttempt.Outcome
 
-_LONGEST_BACK_OFF_SECONDS = 300
-_LONGEST_RETRY_AFTER_SECONDS = 3600
-_MOST_REFUSALS = 3
-_MOST_ATTEMPTS_KEPT = 100
+_MAX_BACK_OFF_SECONDS = 300
+_MAX_RETRY_AFTER_SECONDS = 3600
+_MAX_REFUSALS = 3
+_MAX_ATTEMPTS_KEPT = 100
 
 
 async def drain(delivery: Delivery) -> None:
     """Send a delivery, and then the receiver's next ones without waiting for the scheduler."""
     while await deliver(delivery) and delivery.notifications:
-        if not (claimed := await background.in_database(claim_deliveries, timezone.now(), delivery.receiver)):
+        if not (
+            claimed := await background.run_in_database_thread(claim_deliveries, timezone.now(), delivery.receiver)
+        ):
             return
         delivery = claimed[0]
 
@@ -42,24 +44,24 @@ async def deliver(delivery: Delivery) -> bool:
     result = await send_notices(delivery.target, delivery.notices)
     if isinstance(result, DeliveryFailed):
         logger.warning("Delivery to %s failed: %s", delivery.receiver.name, result)
-        await background.in_database(_record_failure, delivery, result, timezone.now())
+        await background.run_in_database_thread(_record_failure, delivery, result, timezone.now())
         return False
-    await background.in_database(_record_success, delivery, result, timezone.now())
+    await background.run_in_database_thread(_record_success, delivery, result, timezone.now())
     return True
 
 
 def send_test(receiver: Receiver) -> DeliveryAttempt:
     """Send one test message now, ahead of any backlog and with no retry."""
     notice = _test_notice(receiver, timezone.now())
-    result = asyncio.run(send_notices(target_of(receiver), [notice]))
+    result = asyncio.run(send_notices(config_of(receiver), [notice]))
     if isinstance(result, DeliveryFailed):
-        return _log(receiver, TEST, Outcome.FAILED, result.reason, timezone.now())
+        return _log(receiver, TEST, AttemptOutcome.FAILED, result.reason, timezone.now())
     if not receiver.notifications.filter(Notification.WAITING).exists():
         Receiver.objects.filter(pk=receiver.pk).update(last_error="")
-    return _log(receiver, TEST, Outcome.ACCEPTED, result, timezone.now())
+    return _log(receiver, TEST, AttemptOutcome.ACCEPTED, result, timezone.now())
 
 
-async def send_notices(target: Target, notices: Sequence[Notice]) -> str | DeliveryFailed:
+async def send_notices(target: ReceiverConfig, notices: Sequence[Notice]) -> str | DeliveryFailed:
     try:
         async with asyncio.timeout(target.deadline_seconds):
             return await target.send([_with_usable_link(notice, target) for notice in notices]) or ""
@@ -73,7 +75,7 @@ async def send_notices(target: Target, notices: Sequence[Notice]) -> str | Deliv
         return DeliveryFailed(f"gpulse could not send it ({type(error).__name__})", is_refusal=True)
 
 
-def _with_usable_link(notice: Notice, target: Target) -> Notice:
+def _with_usable_link(notice: Notice, target: ReceiverConfig) -> Notice:
     url = usable_link(notice.payload.get("url"), is_receiver_local=target.is_local)
     return replace(notice, payload={**notice.payload, "url": url})
 
@@ -97,23 +99,29 @@ def _record_success(delivery: Delivery, remark: str, now: datetime) -> None:
     Notification.objects.filter(pk__in=[notification.pk for notification in delivery.notifications]).update(sent_at=now)
     # Routine pings and resends are not logged, since they would push everything else out of the delivery log.
     if delivery.notifications or receiver.failures or not receiver.last_delivery_at:
-        _log(receiver, _describe(delivery), Outcome.ACCEPTED, remark, now)
+        _log(receiver, _describe(delivery), AttemptOutcome.ACCEPTED, remark, now)
 
 
 @transaction.atomic
 def _record_failure(delivery: Delivery, failure: DeliveryFailed, now: datetime) -> None:
     receiver, batch, every = delivery.receiver, delivery.notifications, delivery.target.every
-    is_final = failure.is_refusal and len(batch) == 1 and batch[0].refusals + 1 >= _MOST_REFUSALS
-    longest = min(every.total_seconds(), _LONGEST_BACK_OFF_SECONDS) if every else _LONGEST_BACK_OFF_SECONDS
+    is_final = failure.is_refusal and len(batch) == 1 and batch[0].refusals + 1 >= _MAX_REFUSALS
+    longest = min(every.total_seconds(), _MAX_BACK_OFF_SECONDS) if every else _MAX_BACK_OFF_SECONDS
     back_off = 0 if is_final else min(2 ** min(receiver.failures, 16), longest)
-    pause = timedelta(seconds=max(back_off, min(failure.retry_after_seconds, _LONGEST_RETRY_AFTER_SECONDS)))
+    pause = timedelta(seconds=max(back_off, min(failure.retry_after_seconds, _MAX_RETRY_AFTER_SECONDS)))
     failures = 0 if is_final else receiver.failures + 1
     if not _release(delivery, next_attempt_at=now + pause, failures=failures, last_error=failure.reason):
         return
     if failure.is_refusal:
         rows = Notification.objects.filter(pk__in=[notification.pk for notification in batch])
         rows.update(refusals=F("refusals") + 1, refused_at=now if is_final else None)
-    _log(receiver, _describe(delivery), Outcome.REFUSED if is_final else Outcome.FAILED, failure.reason, now)
+    _log(
+        receiver,
+        _describe(delivery),
+        AttemptOutcome.REFUSED if is_final else AttemptOutcome.FAILED,
+        failure.reason,
+        now,
+    )
 
 
 def _describe(delivery: Delivery) -> str:
@@ -130,7 +138,7 @@ def _describe(delivery: Delivery) -> str:
 def _log(receiver: Receiver, message: str, outcome: str, error: str, now: datetime) -> DeliveryAttempt:
     attempt = receiver.attempts.create(at=now, message=message, outcome=outcome, error=error)
     DeliveryAttempt.objects.filter(
-        pk__in=list(receiver.attempts.values_list("pk", flat=True)[_MOST_ATTEMPTS_KEPT:])
+        pk__in=list(receiver.attempts.values_list("pk", flat=True)[_MAX_ATTEMPTS_KEPT:])
     ).delete()
     return attempt
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from gpulse.alerts.incidents import record, resolutions
-from gpulse.alerts.incidents.reconcile import Incidents
+from gpulse.alerts.incidents.reconcile import IncidentReconciler
 from gpulse.alerts.incidents.resolutions import Resolution
 from gpulse.alerts.models import ClosedAs, Incident, Notification, Severity
 from gpulse.alerts.rule_kinds import MASS_OUTAGE
-from gpulse.alerts.rules.base import Facts, NoFinding, Verdict
+from gpulse.alerts.rules.base import NoFinding, RuleContext, RuleVerdict
 from gpulse.alerts.rules.mass_outage import UNREACHABLE, MassOutage, finding_for
 from gpulse.alerts.silences import RecentSilences
 
 _RULE = MassOutage()
 # No page waits longer than this for the others of its group.
-_LONGEST_WAIT = timedelta(seconds=40)
+_MAX_WAIT = timedelta(seconds=40)
 # A group takes members for this long, and those that outlast the rest get as long to follow.
 _WINDOW = timedelta(minutes=2)
 
@@ -28,11 +28,11 @@ class Grouping:
 
 
 def group(
-    incidents: Incidents,
+    incidents: IncidentReconciler,
     sendable: Sequence[Incident],
     waiting: Sequence[Incident],
     silences: RecentSilences,
-    context: Facts,
+    context: RuleContext,
 ) -> Grouping:
     """`sendable` are neither silenced nor inhibited. `waiting` will be sendable shortly, unless they are inhibited."""
     grouping, groups = (
@@ -53,7 +53,7 @@ def group(
     coming = Counter(_kind(incident) for incident in waiting)
     for rule, count in incidents.pending_by_rule.items():
         coming[_kind_of_rule(rule)] += count
-    verdicts: dict[str, Verdict] = {parent.subject: NoFinding.CANNOT_TELL for parent in groups.values()}
+    verdicts: dict[str, RuleVerdict] = {parent.subject: NoFinding.CANNOT_TELL for parent in groups.values()}
     joining: dict[str, list[Incident]] = {}
     for kind, newcomers in fresh.items():
         young = (parent for parent in groups.values() if context.now - parent.opened_at < _WINDOW)
@@ -67,7 +67,7 @@ def group(
             if not silences.in_force(prospect):
                 verdicts[subject], joining[subject] = finding, newcomers
         elif len(newcomers) + _still_coming(kind, coming) >= least and _is_enabled(context):
-            grouping.held |= {incident.pk for incident in newcomers if context.now - incident.opened_at < _LONGEST_WAIT}
+            grouping.held |= {incident.pk for incident in newcomers if context.now - incident.opened_at < _MAX_WAIT}
     incidents.reconcile(_RULE, verdicts)
 
     for subject in verdicts:
@@ -78,11 +78,11 @@ def group(
         if _is_gathering(parent, members, coming, context):
             grouping.held.add(parent.pk)
         elif sum(member.is_ongoing for member in members) < least:
-            _wind_up(parent, members, incidents, context)
+            _close_if_over(parent, members, incidents, context)
     return grouping
 
 
-def _is_enabled(context: Facts) -> bool:
+def _is_enabled(context: RuleContext) -> bool:
     return context.tuning(MASS_OUTAGE, {}).enabled is not False
 
 
@@ -99,7 +99,7 @@ def _still_coming(kind: str, coming: Counter[str]) -> int:
     return sum(coming[name] for name in {kind, kind.partition("/")[0]})
 
 
-def _may_join(incident: Incident, context: Facts) -> bool:
+def _may_join(incident: Incident, context: RuleContext) -> bool:
     """Return whether it is about to be sent for the first time, or its first notification still waits for others."""
     if incident.rule == MASS_OUTAGE or incident.severity == Severity.INFO:
         return False
@@ -110,7 +110,7 @@ def _may_join(incident: Incident, context: Facts) -> bool:
     )
 
 
-def _join(incident: Incident, parent: Incident, context: Facts) -> Incident:
+def _join(incident: Incident, parent: Incident, context: RuleContext) -> Incident:
     """Take back its notifications that no delivery has claimed. A receiver that may have one is owed the resolution."""
     if incident.told:
         incident.notifications.filter(Notification.WAITING, is_claimed=False).delete()
@@ -121,15 +121,17 @@ def _join(incident: Incident, parent: Incident, context: Facts) -> Incident:
     return incident
 
 
-def _is_gathering(parent: Incident, members: Sequence[Incident], coming: Counter[str], context: Facts) -> bool:
+def _is_gathering(parent: Incident, members: Sequence[Incident], coming: Counter[str], context: RuleContext) -> bool:
     untold = [member for member in members if member.notified_at is None]
-    if not untold or context.now - min(member.opened_at for member in untold) >= _LONGEST_WAIT:
+    if not untold or context.now - min(member.opened_at for member in untold) >= _MAX_WAIT:
         return False
     is_quiet = context.now - max(member.opened_at for member in untold) >= context.settings.group_wait
     return not is_quiet or _still_coming(_kind(untold[0]), coming) > 0
 
 
-def _wind_up(parent: Incident, members: Sequence[Incident], incidents: Incidents, context: Facts) -> None:
+def _close_if_over(
+    parent: Incident, members: Sequence[Incident], incidents: IncidentReconciler, context: RuleContext
+) -> None:
     """Close a group once its members are over, or once the few that are left have had time to follow the rest."""
     if parent.notified_at is None and members:
         return
@@ -148,6 +150,6 @@ def _wind_up(parent: Incident, members: Sequence[Incident], incidents: Incidents
         if gone := total - len(ends):
             text += f" {gone} came back or got worse, and went on separately."
         if left:
-            places = resolutions.named([member.endpoint or member.node or member.rule for member in left])
+            places = resolutions.join_names([member.endpoint or member.node or member.rule for member in left])
             text += f" Still open, and now sent separately: {places}."
         incidents.resolve(parent, Resolution(ClosedAs.SUPERSEDED, text))

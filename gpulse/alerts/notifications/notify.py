@@ -5,29 +5,29 @@ from datetime import datetime, timedelta
 from functools import cache
 
 from endpoints.models import State
-from endpoints.state.status import WELL
-from gpulse.alerts.incidents.impact import troubled_replicas
+from endpoints.state.status import AVAILABLE_STATES
+from gpulse.alerts.incidents.impact import unready_replicas
 from gpulse.alerts.incidents.payload import IncidentOut
-from gpulse.alerts.incidents.reconcile import RELAPSE, Incidents
-from gpulse.alerts.inhibition import RECOVERY, Candidates, covers, find_parent, lineage, must_wait
+from gpulse.alerts.incidents.reconcile import RELAPSE, IncidentReconciler
+from gpulse.alerts.inhibition import RECOVERY, InhibitionSources, covers, find_parent, lineage, must_wait
 from gpulse.alerts.matchers import has_labels
 from gpulse.alerts.models import Incident, Notification, Receiver, Severity
 from gpulse.alerts.notifications.grouping import Grouping, group
-from gpulse.alerts.rule_kinds import EXITS, HARDWARE, MASS_OUTAGE, NODE_SILENT, OUTAGES
-from gpulse.alerts.rules.base import Facts, clock
+from gpulse.alerts.rule_kinds import EXIT_RULES, HARDWARE_FAULT_RULES, MASS_OUTAGE, NODE_SILENT, OUTAGE_RULES
+from gpulse.alerts.rules.base import RuleContext, utc_text
 from gpulse.alerts.silences import RecentSilences
 
 Kind = Notification.Kind
 # An event that is this old when we first hear of it was replayed, and is history.
 _STALE = timedelta(minutes=5)
-_LONGEST_RECHECK = timedelta(seconds=30)
+_MAX_RECHECK = timedelta(seconds=30)
 
 
-def notify(incidents: Incidents, context: Facts) -> None:
+def notify(incidents: IncidentReconciler, context: RuleContext) -> None:
     if not (incidents.open or incidents.resolved):
         return
     silences = RecentSilences(context.now, context.settings)
-    sendable, waiting = _sort_out(incidents, silences, context)
+    sendable, waiting = _split_sendable(incidents, silences, context)
     grouping = group(
         incidents, [incident for incident in sendable if not incident.parent_id], waiting, silences, context
     )
@@ -41,7 +41,7 @@ def notify(incidents: Incidents, context: Facts) -> None:
     for incident in incidents.resolved:
         for receiver in receivers:
             if str(receiver.pk) in incident.told:  # whatever has been silenced or rerouted since
-                _owe(receiver, incident, Kind.RESOLVED, context)
+                _enqueue(receiver, incident, Kind.RESOLVED, context)
 
     @cache
     def reaches(incident: Incident, receiver: Receiver) -> bool:
@@ -58,34 +58,38 @@ def notify(incidents: Incidents, context: Facts) -> None:
         _send(incident, uninformed, grouping, context)
 
 
-def _sort_out(incidents: Incidents, silences: RecentSilences, context: Facts) -> tuple[list[Incident], list[Incident]]:
+def _split_sendable(
+    incidents: IncidentReconciler, silences: RecentSilences, context: RuleContext
+) -> tuple[list[Incident], list[Incident]]:
     """The incidents that nothing but inhibition holds back, and those that wait for their likely cause to be known."""
     open_incidents = incidents.open
-    _link(open_incidents, incidents.resolved, silences, context)
+    _update_inhibition(open_incidents, incidents.resolved, silences, context)
     silent = {incident.node for incident in open_incidents if incident.rule == NODE_SILENT}
     sendable: list[Incident] = []
     waiting: list[Incident] = []
     for incident in open_incidents:
         if incident.rule == MASS_OUTAGE or _is_silenced(incident, silences, context):
             continue
-        if _is_history(incident, silences, context) or _awaits_recheck(incident, silences, context):
+        if _is_past_event(incident, silences, context) or _awaits_recheck(incident, silences, context):
             continue
         is_waiting = not (incident.notified_at or incident.parent_id) and must_wait(incident, context, silent)
         (waiting if is_waiting else sendable).append(incident)
     return sendable, waiting
 
 
-def _is_silenced(incident: Incident, silences: RecentSilences, context: Facts) -> bool:
+def _is_silenced(incident: Incident, silences: RecentSilences, context: RuleContext) -> bool:
     """Also note in the incident when a silence begins or ends."""
     silence = next(iter(silences.in_force(incident)), None)
     if incident.change(silenced_until=silence.until if silence else None):
-        text = f"Silenced until {clock(silence.until)} by {silence.name}." if silence else "It is no longer silenced."
+        text = (
+            f"Silenced until {utc_text(silence.until)} by {silence.name}." if silence else "It is no longer silenced."
+        )
         incident.record("silenced" if silence else "unsilenced", text, context.now)
     return silence is not None
 
 
-def _link(
-    open_incidents: Sequence[Incident], resolved: Sequence[Incident], silences: RecentSilences, context: Facts
+def _update_inhibition(
+    open_incidents: Sequence[Incident], resolved: Sequence[Incident], silences: RecentSilences, context: RuleContext
 ) -> None:
     """Find what inhibits each incident that has not been sent, and release those that have outgrown their parent."""
     unsent = [incident for incident in open_incidents if incident.parent_id or not incident.notified_at]
@@ -106,9 +110,9 @@ def _link(
     def may_inhibit(source: Incident) -> bool:
         return _may_inhibit(source, silences, context)
 
-    sources = Candidates([incident for incident in recent.values() if may_inhibit(incident)])
+    sources = InhibitionSources([incident for incident in recent.values() if may_inhibit(incident)])
     # Outages go first: of an outage and an exit that open together, the exit knows the cause.
-    for incident in sorted(unsent, key=lambda incident: incident.rule in EXITS):
+    for incident in sorted(unsent, key=lambda incident: incident.rule in EXIT_RULES):
         earlier = incident.parent
         if earlier and may_inhibit(earlier) and covers(earlier, incident, context):
             continue
@@ -121,35 +125,37 @@ def _link(
             incident.record("released", f"Incident {earlier.pk} no longer covers it, so it stands alone.", context.now)
 
 
-def _may_inhibit(source: Incident, silences: RecentSilences, context: Facts) -> bool:
+def _may_inhibit(source: Incident, silences: RecentSilences, context: RuleContext) -> bool:
     """Return whether it has been sent or will be. A silence on a node or an endpoint also covers what follows from it."""
     if any(ancestor.notified_at for ancestor in lineage(source)):
         return True
     if in_force := silences.in_force(source):
         return not all(silence.matcher.rule for silence in in_force)
-    return source.resolved_at is None and not _is_history(source, silences, context)
+    return source.resolved_at is None and not _is_past_event(source, silences, context)
 
 
-def _is_history(incident: Incident, silences: RecentSilences, context: Facts) -> bool:
+def _is_past_event(incident: Incident, silences: RecentSilences, context: RuleContext) -> bool:
     """Return whether it is still open only to be watched, and came at a time when nobody was to be told."""
     if (happened_at := incident.happened_at) is None:
         return not incident.is_ongoing
     if incident.opened_at - happened_at > _STALE:
         return True
-    if incident.rule in HARDWARE and incident.severity == Severity.CRITICAL:  # the GPU stays broken
+    if incident.rule in HARDWARE_FAULT_RULES and incident.severity == Severity.CRITICAL:  # the GPU stays broken
         return False
     if not silences.last_end(
-        incident, min(incident.onset, happened_at) if incident.rule in EXITS else happened_at, happened_at
+        incident, min(incident.onset, happened_at) if incident.rule in EXIT_RULES else happened_at, happened_at
     ):
         return False
     endpoint = context.endpoints.get(incident.endpoint or "")
-    return not (incident.rule in EXITS and incident.is_ongoing and endpoint and endpoint.row.state not in WELL)
+    return not (
+        incident.rule in EXIT_RULES and incident.is_ongoing and endpoint and endpoint.row.state not in AVAILABLE_STATES
+    )
 
 
-def _awaits_recheck(incident: Incident, silences: RecentSilences, context: Facts) -> bool:
+def _awaits_recheck(incident: Incident, silences: RecentSilences, context: RuleContext) -> bool:
     """Return whether a silence has just ended on an endpoint that may be back, as when a deploy script ends its own."""
     endpoint = context.endpoints.get(incident.endpoint or "")
-    if endpoint is None or incident.rule not in (*EXITS, *OUTAGES):
+    if endpoint is None or incident.rule not in (*EXIT_RULES, *OUTAGE_RULES):
         return False
     if (
         ended_at := silences.last_end(incident, context.now - RELAPSE, context.now)
@@ -158,16 +164,16 @@ def _awaits_recheck(incident: Incident, silences: RecentSilences, context: Facts
     if endpoint.row.state == State.STARTING:
         return True
     checks = [
-        replica.observation.checked_at or endpoint.row.platform.tried_at for replica in troubled_replicas(endpoint)
+        replica.observation.checked_at or endpoint.row.platform.tried_at for replica in unready_replicas(endpoint)
     ]
     is_confirmed = bool(checks) and all(checked_at and checked_at > ended_at for checked_at in checks)
-    return not is_confirmed and context.now - ended_at < _LONGEST_RECHECK
+    return not is_confirmed and context.now - ended_at < _MAX_RECHECK
 
 
-def _send(incident: Incident, receivers: Sequence[Receiver], grouping: Grouping, context: Facts) -> None:
-    owed = [(receiver, kind) for receiver in receivers if (kind := _kind_owed(incident, receiver, grouping, context))]
+def _send(incident: Incident, receivers: Sequence[Receiver], grouping: Grouping, context: RuleContext) -> None:
+    owed = [(receiver, kind) for receiver in receivers if (kind := _kind_due(incident, receiver, grouping, context))]
     for receiver, kind in owed:
-        _owe(receiver, incident, kind, context)
+        _enqueue(receiver, incident, kind, context)
     told = {str(receiver.pk): [incident.cause, incident.severity, context.now.isoformat()] for receiver, _ in owed}
     incident.change(told=incident.told | told)
     is_news = not incident.notified_at or incident.has_news or any(kind == Kind.CHANGED for _, kind in owed)
@@ -178,7 +184,7 @@ def _send(incident: Incident, receivers: Sequence[Receiver], grouping: Grouping,
     incident.change(has_news=False)
 
 
-def _is_routed(incident: Incident, receiver: Receiver, grouping: Grouping, context: Facts) -> bool:
+def _is_routed(incident: Incident, receiver: Receiver, grouping: Grouping, context: RuleContext) -> bool:
     """Whoever would have heard of an endpoint's outage hears of what took it down, and of the group that it is in."""
     if incident.rule == MASS_OUTAGE:
         return any(_is_routed(member, receiver, grouping, context) for member in grouping.members[incident.pk])
@@ -190,7 +196,9 @@ def _is_routed(incident: Incident, receiver: Receiver, grouping: Grouping, conte
     )
 
 
-def _kind_owed(incident: Incident, receiver: Receiver, grouping: Grouping, context: Facts) -> Notification.Kind | None:
+def _kind_due(
+    incident: Incident, receiver: Receiver, grouping: Grouping, context: RuleContext
+) -> Notification.Kind | None:
     if (told := incident.told.get(str(receiver.pk))) is None:
         return Kind.FIRING if receiver.takes_incidents and _is_routed(incident, receiver, grouping, context) else None
     cause, severity, told_at = told
@@ -208,7 +216,7 @@ def _kind_owed(incident: Incident, receiver: Receiver, grouping: Grouping, conte
     return None
 
 
-def _owe(receiver: Receiver, incident: Incident, kind: Notification.Kind, context: Facts) -> None:
+def _enqueue(receiver: Receiver, incident: Incident, kind: Notification.Kind, context: RuleContext) -> None:
     has_waited = incident.rule == MASS_OUTAGE
     Notification.objects.create(
         receiver=receiver,

@@ -9,7 +9,7 @@ from django.utils import timezone
 from pydantic import Field
 
 from gpulse.alerts.receivers import message_text
-from gpulse.alerts.receivers.base import TEST, Interval, Notice, Snapshot, Target, Url
+from gpulse.alerts.receivers.base import TEST, IncidentPayload, Interval, Notice, ReceiverConfig, Url
 from gpulse.alerts.receivers.transport import call, encode
 
 _ROUTE = "/api/v2/alerts"
@@ -20,7 +20,7 @@ _TEST_LIFETIME = timedelta(minutes=2)
 _JUST_NOW = timedelta(seconds=1)
 
 
-class Alertmanager(Target):
+class Alertmanager(ReceiverConfig):
     kind = "alertmanager"
     title = "Alertmanager"
     is_stateful = True
@@ -42,7 +42,7 @@ class Alertmanager(Target):
         await call(url, encode(list(alerts.values())))
 
 
-def _labels(incident: Snapshot) -> dict[str, str]:
+def _labels(incident: IncidentPayload) -> dict[str, str]:
     theirs = {re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII): value for name, value in incident.labels.items()}
     ours = {
         "alertname": incident.rule,
@@ -55,10 +55,13 @@ def _labels(incident: Snapshot) -> dict[str, str]:
     return {name: value for name, value in (*theirs.items(), *ours.items()) if value}
 
 
-def _alert(incident: Snapshot, ends_at: datetime) -> dict[str, object]:
+def _alert(incident: IncidentPayload, ends_at: datetime) -> dict[str, object]:
     return {
         "labels": _labels(incident),
-        "annotations": {"summary": message_text.fit(incident.summary, 1024), **message_text.details(incident, 2000)},
+        "annotations": {
+            "summary": message_text.truncate(incident.summary, 1024),
+            **message_text.details(incident, 2000),
+        },
         "startsAt": min(incident.opened_at, ends_at).isoformat(),
         "endsAt": ends_at.isoformat(),
         **({"generatorURL": incident.url} if incident.url else {}),

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 
 from gpulse.alerts.models import ClosedAs
 from gpulse.alerts.receivers import message_text
-from gpulse.alerts.receivers.base import DeliveryFailed, Notice, Target
+from gpulse.alerts.receivers.base import DeliveryFailed, Notice, ReceiverConfig
 from gpulse.alerts.receivers.transport import addresses_of, in_thread
 
 # An allow-list, since any release of Apprise may add a scheme that runs a program or reaches a local device.
@@ -26,7 +26,7 @@ _AT_THE_USERS_HOST = {
 _SCHEMES = _AT_A_FIXED_HOST | _AT_THE_USERS_HOST
 # These options read a file, follow redirects, or let Apprise retry or hide a failure that gpulse must handle.
 _REFUSED_OPTION = re.compile(r"[?&;][\s+]*(template|keyfile|redirect|optional|retry|wait|overflow)[\s+]*(=|&|;|$)")
-_MOST_BYTES = 3500
+_MAX_BYTES = 3500
 _STEP_SECONDS = 10
 
 
@@ -60,7 +60,7 @@ def _usable(url: str) -> str:
     return url
 
 
-class Apprise(Target):
+class Apprise(ReceiverConfig):
     kind = "apprise"
     title = "Apprise"
     deadline_seconds = 30
@@ -93,7 +93,7 @@ def _notify(service: Any, notices: Sequence[Notice]) -> bool:
     if worst.resolved_at:
         tone = "success" if worst.closed_as == ClosedAs.RECOVERED else "info"
     # Apprise adds escapes and then truncates from the end, where the link is, so leave it room.
-    limit = min(service.body_maxlen * 3 // 4, _MOST_BYTES)
+    limit = min(service.body_maxlen * 3 // 4, _MAX_BYTES)
     is_markdown = service.notify_format == "markdown"
     text = _as_markdown(notices, limit) if is_markdown else message_text.body(notices, limit)
     return bool(

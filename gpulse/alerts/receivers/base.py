@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, model_validator
 
 from gpulse.clients.addresses import check_url, host_and_port, is_loopback
 from gpulse.common.durations import Duration
-from gpulse.core.stored_settings import Strict
+from gpulse.core.stored_settings import StrictModel
 
 TEST = "test"
 
@@ -40,7 +40,7 @@ class DeliveryFailed(Exception):
         return self.reason
 
 
-class Snapshot(BaseModel):
+class IncidentPayload(BaseModel):
     """The part of a stored payload that messages are made from."""
 
     id: int
@@ -70,14 +70,14 @@ class Notice:
     key: UUID  # the same at every attempt
     kind: str  # a Notification.Kind, or TEST
     payload: Mapping[str, Any]
-    earlier: Sequence[Snapshot] = ()  # what a stateful receiver was sent before about this incident
+    earlier: Sequence[IncidentPayload] = ()  # what a stateful receiver was sent before about this incident
 
     @cached_property
-    def incident(self) -> Snapshot:
-        return Snapshot.model_validate(self.payload)
+    def incident(self) -> IncidentPayload:
+        return IncidentPayload.model_validate(self.payload)
 
 
-class Target(Strict):
+class ReceiverConfig(StrictModel):
     """One receiver's settings, and how to send to it. A field with `repr=False` is a secret."""
 
     kind: ClassVar[str]

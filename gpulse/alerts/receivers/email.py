@@ -15,9 +15,9 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from gpulse.alerts.receivers import message_text
-from gpulse.alerts.receivers.base import DeliveryFailed, Notice, Target
+from gpulse.alerts.receivers.base import DeliveryFailed, Notice, ReceiverConfig
 from gpulse.alerts.receivers.transport import addresses_of, in_thread
-from gpulse.clients.access import header_safe, tls_context
+from gpulse.clients.access import tls_context, validate_header_value
 from gpulse.clients.addresses import as_ip, is_loopback
 
 _PORTS = {"starttls": 587, "tls": 465, "none": 25}
@@ -25,13 +25,13 @@ _STEP_SECONDS = 15
 _POLICY = SMTP.clone(cte_type="7bit")
 
 
-def _an_address(text: str) -> str:
+def _valid_address(text: str) -> str:
     if len(text) > 254 or not re.fullmatch(r"[\w.+'=-]+@[\w.-]+", text, re.ASCII):
         raise ValueError("must be a plain email address, such as ops@example.com")
     return text
 
 
-def _a_host(text: str) -> str:
+def _valid_host(text: str) -> str:
     if len(text) > 254 or not (re.fullmatch(r"[\w.-]+", text, re.ASCII) or as_ip(text)):
         raise ValueError("must be a host name alone, with no scheme or port")
     return text.lower()
@@ -41,11 +41,11 @@ def _as_list(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-Address = Annotated[str, AfterValidator(_an_address)]
-Ascii = Annotated[str, AfterValidator(header_safe)]
+Address = Annotated[str, AfterValidator(_valid_address)]
+Ascii = Annotated[str, AfterValidator(validate_header_value)]
 
 
-class Email(Target):
+class Email(ReceiverConfig):
     kind = "email"
     title = "Email"
     short_form = None
@@ -56,7 +56,7 @@ class Email(Target):
         [], max_length=50, title="To", description="One address, or several with commas between."
     )
     sender: Address = Field("", title="From")
-    host: Annotated[str, AfterValidator(_a_host)] = Field("", title="SMTP server")
+    host: Annotated[str, AfterValidator(_valid_host)] = Field("", title="SMTP server")
     security: Literal["starttls", "tls", "none"] = Field("starttls", title="Security")
     port: int | None = Field(None, ge=1, le=65535, title="Port", description="587, 465 or 25 unless you say otherwise.")
     username: Ascii = Field("", title="User name")
@@ -88,7 +88,7 @@ class Email(Target):
 
     async def send(self, notices: Sequence[Notice]) -> str | None:
         message = self._compose(notices)
-        session = _Session(await addresses_of(self.host, self._port), implicit_tls=self.security == "tls")
+        session = _SmtpSession(await addresses_of(self.host, self._port), implicit_tls=self.security == "tls")
         try:
             refused = await in_thread(lambda: self._submit(session, message))
         except OSError as error:
@@ -102,7 +102,7 @@ class Email(Target):
             raise DeliveryFailed(f"the others have it, but {remark}", is_refusal=True)
         return remark or None
 
-    def _submit(self, session: "_Session", message: EmailMessage) -> dict[str, tuple[int, bytes]]:
+    def _submit(self, session: "_SmtpSession", message: EmailMessage) -> dict[str, tuple[int, bytes]]:
         with closing(session):
             session.open(self.host, self._port)
             if self.security == "starttls":
@@ -133,7 +133,7 @@ class Email(Target):
         return message
 
 
-class _Session(smtplib.SMTP):
+class _SmtpSession(smtplib.SMTP):
     """Connects to the very addresses that were checked, and verifies the certificate against the name."""
 
     def __init__(self, addresses: Sequence[str], *, implicit_tls: bool) -> None:

@@ -5,11 +5,11 @@ from datetime import timedelta
 
 from pydantic import Field
 
-from gpulse.alerts.receivers.base import Interval, Notice, Target, Url
+from gpulse.alerts.receivers.base import Interval, Notice, ReceiverConfig, Url
 from gpulse.alerts.receivers.transport import call
 
 
-class Heartbeat(Target):
+class HeartbeatReceiver(ReceiverConfig):
     kind = "heartbeat"
     title = "Heartbeat"
 

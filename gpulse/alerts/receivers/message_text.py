@@ -8,36 +8,38 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 from gpulse.alerts.models import ClosedAs, Severity
-from gpulse.alerts.receivers.base import Notice, Snapshot
+from gpulse.alerts.receivers.base import IncidentPayload, Notice
 from gpulse.common.durations import describe_precisely
 
 Escape = Callable[[str], str]
 
 _ZERO_WIDTH_SPACE = "\u200b"
 # A mention, a tag, a Markdown link, a scheme, a host name, an IPv4 address.
-_LIVE = re.compile(r"[@<](?=\S)|\](?=[(\[:])|:(?=//)|(?<=\w)\.(?=[^\W\d_]{2,}\b|\d+\.\d+\.\d)|(?<=www)\.", re.I)
+_MENTION_OR_LINK = re.compile(
+    r"[@<](?=\S)|\](?=[(\[:])|:(?=//)|(?<=\w)\.(?=[^\W\d_]{2,}\b|\d+\.\d+\.\d)|(?<=www)\.", re.I
+)
 _PREFIXES = {"changed": "Changed: ", "repeat": "Still open: "}
-_LEAST_ENTRY_BYTES = 500
-_MOST_EVIDENCE = 3
+_MIN_ENTRY_BYTES = 500
+_MAX_EVIDENCE = 3
 
 
 def defuse(text: str) -> str:
     """Return the text as one line, with zero-width spaces that stop programs from making links or mentions of it."""
     line = "".join(character for character in " ".join(text.split()) if character.isprintable())
-    return _LIVE.sub(lambda match: match[0] + _ZERO_WIDTH_SPACE, line)
+    return _MENTION_OR_LINK.sub(lambda match: match[0] + _ZERO_WIDTH_SPACE, line)
 
 
-def size(text: str) -> int:
+def size_bytes(text: str) -> int:
     return len(text.encode())
 
 
-def fit(text: str, limit: int, escape: Escape = defuse) -> str:
+def truncate(text: str, limit: int, escape: Escape = defuse) -> str:
     """Escape the text and truncate it to `limit` bytes. It is cut before escaping, so no escape is cut in half."""
     kept = text[: max(limit, 0)]
-    while size(result := escape(kept) + ("…" if kept != text else "")) > limit:
+    while size_bytes(result := escape(kept) + ("…" if kept != text else "")) > limit:
         if not kept:
             return ""
-        kept = kept[: min(len(kept) - 1, len(kept) * max(limit, 0) // size(result))]
+        kept = kept[: min(len(kept) - 1, len(kept) * max(limit, 0) // size_bytes(result))]
     return result
 
 
@@ -52,19 +54,19 @@ def latest(notices: Sequence[Notice]) -> list[Notice]:
 def title(notices: Sequence[Notice], limit: int, escape: Escape = defuse) -> str:
     first, *rest = latest(notices)
     more = f" (and {len(rest)} more)" if rest else ""
-    return fit(_headline(first), limit - len(more), escape) + more
+    return truncate(_headline(first), limit - len(more), escape) + more
 
 
 def body(notices: Sequence[Notice], limit: int, most: int = 5, escape: Escape = defuse) -> str:
     """Return a message with as many incidents as fit in `limit` bytes, and a count of the rest."""
     everything = latest(notices)
-    shown = everything[: max(1, min(most, limit // _LEAST_ENTRY_BYTES))]
+    shown = everything[: max(1, min(most, limit // _MIN_ENTRY_BYTES))]
     ending = [_others(everything[len(shown) :])] if len(shown) < len(everything) else []
-    room = (limit - sum(map(size, ending))) // len(shown) - 2
+    room = (limit - sum(map(size_bytes, ending))) // len(shown) - 2
     return "\n\n".join([*(_entry(notice, room, escape) for notice in shown), *ending])
 
 
-def details(incident: Snapshot, limit: int) -> dict[str, str]:
+def details(incident: IncidentPayload, limit: int) -> dict[str, str]:
     """Return named fields for receivers that take them, each of at most `limit` bytes."""
     texts = {
         "cause": incident.cause,
@@ -73,10 +75,10 @@ def details(incident: Snapshot, limit: int) -> dict[str, str]:
         "evidence": " ".join(incident.evidence),
         "resolution": incident.resolution,
     }
-    return {name: fit(text, limit) for name, text in texts.items() if text}
+    return {name: truncate(text, limit) for name, text in texts.items() if text}
 
 
-def summary(incident: Snapshot) -> str:
+def summary(incident: IncidentPayload) -> str:
     """Return an open incident's summary, preceded by a note if its impact is already over."""
     if incident.impact_seconds is None:
         return incident.summary
@@ -102,16 +104,16 @@ def _entry(notice: Notice, limit: int, escape: Escape) -> str:
             lines.append(f"Took down: {', '.join(incident.took_down)}")
         lines.append(f"Fix: {incident.fix}")
     link = incident.url or (f"Incident {incident.id}" if incident.id else "Sent by gpulse")
-    room, fitted = limit - size(link), {}
+    room, fitted = limit - size_bytes(link), {}
     # Shortest first, so that what a short line leaves of its share goes to the long ones.
     for left, line in zip(range(len(lines), 0, -1), sorted(lines, key=len), strict=True):
-        fitted[line] = fit(line, room // left - 1, escape)
-        room -= size(fitted[line]) + 1
+        fitted[line] = truncate(line, room // left - 1, escape)
+        room -= size_bytes(fitted[line]) + 1
     kept = [fitted[line] for line in lines]
-    for fact in () if incident.resolved_at else incident.evidence[:_MOST_EVIDENCE]:
+    for fact in () if incident.resolved_at else incident.evidence[:_MAX_EVIDENCE]:
         if room > 80:
-            kept.append(fit(f"• {fact}", min(room - 1, 400), escape))
-            room -= size(kept[-1]) + 1
+            kept.append(truncate(f"• {fact}", min(room - 1, 400), escape))
+            room -= size_bytes(kept[-1]) + 1
     return "\n".join([*kept, link])
 
 

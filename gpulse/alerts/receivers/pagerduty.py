@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from gpulse.alerts.receivers import message_text
-from gpulse.alerts.receivers.base import TEST, Notice, Snapshot, Target, Url
+from gpulse.alerts.receivers.base import TEST, IncidentPayload, Notice, ReceiverConfig, Url
 from gpulse.alerts.receivers.transport import call, encode
-from gpulse.common.names import Line
+from gpulse.common.names import TextLine
 
 
-class PagerDuty(Target):
+class PagerDuty(ReceiverConfig):
     kind = "pagerduty"
     title = "PagerDuty"
     short_form = "routing_key"
@@ -18,7 +18,7 @@ class PagerDuty(Target):
     batch_size = 1  # the API takes one event a request, and each is recorded before the next is sent
     is_stateful = True
 
-    routing_key: Line = Field("", repr=False, title="Routing key", description="Of an Events API v2 integration.")
+    routing_key: TextLine = Field("", repr=False, title="Routing key", description="Of an Events API v2 integration.")
     url: Url = Field(
         "https://events.pagerduty.com/v2/enqueue",
         repr=False,
@@ -40,13 +40,13 @@ class PagerDuty(Target):
                 await call(self.url, encode(keys | {"event_action": "resolve"}))
 
 
-def _trigger(incident: Snapshot) -> dict[str, object]:
+def _trigger(incident: IncidentPayload) -> dict[str, object]:
     payload = {
-        "summary": message_text.fit(message_text.summary(incident), 1024),
-        "source": message_text.fit(incident.node or incident.endpoint or "gpulse", 255),
+        "summary": message_text.truncate(message_text.summary(incident), 1024),
+        "source": message_text.truncate(incident.node or incident.endpoint or "gpulse", 255),
         "severity": incident.severity,
         "timestamp": incident.opened_at.isoformat(),
-        "component": message_text.fit(incident.endpoint or incident.gpu or "", 255),
+        "component": message_text.truncate(incident.endpoint or incident.gpu or "", 255),
         "group": incident.rule,
         "class": incident.cause,
         "custom_details": message_text.details(incident, 8000),

@@ -8,17 +8,17 @@ from gpulse.alerts.matchers import Labels
 from gpulse.alerts.receivers import KINDS
 from gpulse.alerts.receivers.alertmanager import Alertmanager
 from gpulse.alerts.receivers.apprise import Apprise
-from gpulse.alerts.receivers.base import Target
+from gpulse.alerts.receivers.base import ReceiverConfig
 from gpulse.alerts.receivers.email import Email
-from gpulse.alerts.receivers.heartbeat import Heartbeat
+from gpulse.alerts.receivers.heartbeat import HeartbeatReceiver
 from gpulse.alerts.receivers.pagerduty import PagerDuty
 from gpulse.alerts.receivers.slack import Slack
 from gpulse.alerts.receivers.webhook import Webhook
 from gpulse.common.names import Name
-from gpulse.core.stored_settings import Strict
+from gpulse.core.stored_settings import StrictModel
 
 
-class ReceiverSpec(Strict):
+class ReceiverSpec(StrictModel):
     name: Name
     severity: Literal["info", "warning", "critical"] = "warning"
     labels: Labels = {}
@@ -28,7 +28,7 @@ class ReceiverSpec(Strict):
     alertmanager: Alertmanager | None = None
     email: Email | None = None
     apprise: Apprise | None = None
-    heartbeat: Heartbeat | None = None
+    heartbeat: HeartbeatReceiver | None = None
 
     @model_validator(mode="after")
     def _of_one_kind(self) -> Self:
@@ -37,6 +37,6 @@ class ReceiverSpec(Strict):
         return self
 
     @property
-    def target(self) -> Target | None:
+    def target(self) -> ReceiverConfig | None:
         """Return the settings of the one kind that was given, or None to keep the stored settings."""
         return next((target for kind in KINDS if (target := getattr(self, kind))), None)

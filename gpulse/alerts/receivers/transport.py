@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from django.utils import timezone
 
-from gpulse.alerts.receivers.base import DeliveryFailed, Target
+from gpulse.alerts.receivers.base import DeliveryFailed, ReceiverConfig
 from gpulse.clients import http
 from gpulse.clients.access import Access
-from gpulse.clients.addresses import is_off_limits
+from gpulse.clients.addresses import is_blocked_address
 
 R = TypeVar("R")
 # Statuses that reject the message itself. A 401, 403 or 404 means wrong settings, so the message waits for a fix.
@@ -30,7 +30,7 @@ async def call(url: str, body: bytes | None = None, headers: Mapping[str, str] |
     access = Access(headers={"Content-Type": "application/json", **(headers or {})} if body else {})
     try:
         async with http.Client(access) as client:
-            answer = await client.request("POST" if body else "GET", url, Target.deadline_seconds, body)
+            answer = await client.request("POST" if body else "GET", url, ReceiverConfig.deadline_seconds, body)
     except http.RequestFailed as failure:
         raise DeliveryFailed(failure.detail) from None
     if not answer.ok:  # the response's text is not quoted, since it may repeat the URL or the key
@@ -52,7 +52,7 @@ async def addresses_of(host: str, port: int) -> list[str]:
         found = await http.resolve(host, port)
     except (OSError, UnicodeError):
         raise DeliveryFailed("the host name does not resolve") from None
-    if any(map(is_off_limits, found)):
+    if any(map(is_blocked_address, found)):
         raise DeliveryFailed("gpulse does not call link-local or cloud metadata addresses")
     return sorted(found, key=lambda address: ":" in address)
 

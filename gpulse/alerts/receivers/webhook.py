@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from gpulse.alerts.receivers.base import Notice, Target, Url
+from gpulse.alerts.receivers.base import Notice, ReceiverConfig, Url
 from gpulse.alerts.receivers.transport import call, encode
-from gpulse.common.names import Line
+from gpulse.common.names import TextLine
 
 
-class Webhook(Target):
+class Webhook(ReceiverConfig):
     kind = "webhook"
     title = "Webhook"
     batch_size = 20
 
     url: Url = Field("", repr=False, title="URL", description='Gets a POST of {"incidents": [...]}.')
-    secret: Line = Field("", repr=False, title="Signing secret", description="Optional. Signs each request.")
+    secret: TextLine = Field("", repr=False, title="Signing secret", description="Optional. Signs each request.")
 
     async def send(self, notices: Sequence[Notice]) -> None:
         incidents = [

@@ -11,29 +11,29 @@ from functools import cached_property
 from typing import Protocol
 
 from endpoints.load_tests import is_load_tested
-from endpoints.snapshot import EndpointView, Picture
-from endpoints.state.endpoint import Statuses, statuses_of
+from endpoints.snapshot import EndpointView, FleetSnapshot
+from endpoints.state.endpoint import EndpointStatuses, statuses_of
 from fleet.models import Event, Node
-from gpulse.alerts.evaluation.rule_state import Memory
+from gpulse.alerts.evaluation.rule_state import RuleStateStore
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rule_overrides import UNTUNED, Threshold, Tuning
+from gpulse.alerts.rule_overrides import NO_OVERRIDES, RuleOptions, Threshold
 from gpulse.alerts.settings import AlertSettings
 from gpulse.core.models import Heartbeat
 
 
 @dataclass(frozen=True)
-class Facts:
-    picture: Picture  # the nodes and endpoints that this pass evaluates
+class RuleContext:
+    snapshot: FleetSnapshot  # the nodes and endpoints that this pass evaluates
     settings: AlertSettings
     exits: Sequence[Event] = ()  # recent engine exits, oldest first
     events: Sequence[Event] = ()  # all other events of the last `stable_after`, oldest first
-    rule_state: Memory = field(default_factory=Memory)
+    rule_state: RuleStateStore = field(default_factory=RuleStateStore)
     heartbeats: Mapping[str, Heartbeat] = field(default_factory=dict)
     # When each subject's crash loop resolved; None while it is open.
     loops_ended: Mapping[str, datetime | None] = field(default_factory=dict)
-    _statuses: dict[int, Statuses] = field(default_factory=dict)
+    _statuses: dict[int, EndpointStatuses] = field(default_factory=dict)
 
-    def statuses_of(self, endpoint: EndpointView) -> Statuses:
+    def statuses_of(self, endpoint: EndpointView) -> EndpointStatuses:
         if endpoint.row.pk not in self._statuses:
             self._statuses[endpoint.row.pk] = statuses_of(endpoint, self.now)
         return self._statuses[endpoint.row.pk]
@@ -43,15 +43,15 @@ class Facts:
 
     @property
     def now(self) -> datetime:
-        return self.picture.now
+        return self.snapshot.now
 
     @cached_property
     def nodes(self) -> Mapping[str, Node]:
-        return {node.name: node for node in self.picture.whole.nodes}
+        return {node.name: node for node in self.snapshot.full.nodes}
 
     @cached_property
     def endpoints(self) -> Mapping[str, EndpointView]:
-        return {endpoint.row.name: endpoint for endpoint in self.picture.whole.endpoints}
+        return {endpoint.row.name: endpoint for endpoint in self.snapshot.full.endpoints}
 
     @cached_property
     def endpoint_names(self) -> Mapping[int, str]:
@@ -67,8 +67,8 @@ class Facts:
             **{label: name for label, name in names.items() if name},
         }
 
-    def tuning(self, rule_name: str, labels: Mapping[str, str]) -> Tuning:
-        return self.settings.rules.get(rule_name, UNTUNED).for_labels(labels)
+    def tuning(self, rule_name: str, labels: Mapping[str, str]) -> RuleOptions:
+        return self.settings.rules.get(rule_name, NO_OVERRIDES).for_labels(labels)
 
     def limit(self, rule: "Rule", name: str, *, node: str | None = None, endpoint: str | None = None) -> float | None:
         """Return one of the rule's thresholds, with any override that applies to that node or endpoint."""
@@ -91,7 +91,7 @@ class ExitRecord:
 
 
 @dataclass(frozen=True)
-class Finding:
+class AlertFinding:
     cause: str
     severity: Severity
     summary: str
@@ -140,7 +140,7 @@ class PartlyClear:
         return cause in self.ruled_out or any(figures.get(name) != value for name, value in self.figures.items())
 
 
-Verdict = Finding | NoFinding | PartlyClear | Recovered
+RuleVerdict = AlertFinding | NoFinding | PartlyClear | Recovered
 
 
 class Rule(Protocol):
@@ -150,7 +150,7 @@ class Rule(Protocol):
     # False for a rule that does its own waiting, or that reports an event which has already happened.
     waits_for_pending: bool
 
-    def evaluate(self, context: Facts) -> Mapping[str, Verdict]:
+    def evaluate(self, context: RuleContext) -> Mapping[str, RuleVerdict]:
         """Return a verdict for each subject in the context.
 
         A subject that is left out is taken to be gone, and its incident is closed. `gpulse.alerts.evaluation.scope`
@@ -159,7 +159,7 @@ class Rule(Protocol):
         ...
 
 
-def recovered(at: datetime | None) -> Verdict:
+def recovered(at: datetime | None) -> RuleVerdict:
     return Recovered(at) if at else NoFinding.CANNOT_TELL
 
 
@@ -172,5 +172,5 @@ def pending_of(rule: Rule, settings: AlertSettings) -> timedelta:
     return getattr(rule, "pending", settings.pending if rule.waits_for_pending else timedelta(0))
 
 
-def clock(moment: datetime) -> str:
+def utc_text(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S} UTC"

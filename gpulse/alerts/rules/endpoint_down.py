@@ -7,27 +7,27 @@ from endpoints.probe_policy import why_not_checked
 from endpoints.snapshot import EndpointView
 from endpoints.state.endpoint import GATEWAY_DOWN
 from endpoints.state.recovery import endpoint_serving_since
-from endpoints.state.status import READY, Status
+from endpoints.state.status import READY_STATES, Status
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, Verdict, clock, recovered
+from gpulse.alerts.rules.base import AlertFinding, RuleContext, RuleVerdict, recovered, utc_text
 from gpulse.alerts.rules.lost_replicas import endpoint_subject, finding_of, fix_for
 
-_MOST_REPLICAS_NAMED = 10
+_MAX_REPLICAS_NAMED = 10
 
 
 class EndpointDown:
     name = "endpoint-down"
     waits_for_pending = True
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
             endpoint_subject(endpoint): _verdict(endpoint, context)
-            for endpoint in context.picture.endpoints
+            for endpoint in context.snapshot.endpoints
             if endpoint.row.spec.platform or not all(why_not_checked(replica.row) for replica in endpoint.replicas)
         }
 
 
-def _verdict(endpoint: EndpointView, context: Facts) -> Verdict:
+def _verdict(endpoint: EndpointView, context: RuleContext) -> RuleVerdict:
     statuses = context.statuses_of(endpoint)
     status = statuses.endpoint
     if status.state != State.DOWN:
@@ -40,24 +40,24 @@ def _verdict(endpoint: EndpointView, context: Facts) -> Verdict:
         lost = [(endpoint.gateway, gateway)]
 
     evidence = []
-    for replica, own in lost[:_MOST_REPLICAS_NAMED]:
+    for replica, own in lost[:_MAX_REPLICAS_NAMED]:
         healthy_at = replica.observation.healthy_at
         evidence.append(f"{replica.row.url or replica.row.key}: {own.reason}.")
         if replica.row.url and not replica.observation.is_answering:
-            evidence.append(f"It last answered at {clock(healthy_at)}." if healthy_at else "It has never answered.")
+            evidence.append(f"It last answered at {utc_text(healthy_at)}." if healthy_at else "It has never answered.")
         if replica.node and not replica.node.is_live(context.now):
             evidence.append(f"Its node, {replica.node.name}, is not reporting either.")
     if statuses.platform:
         evidence.append(f"{endpoint.platform_title} cannot be read, so its replicas may have changed.")
     nodes = {replica.node.name if replica.node else None for replica, _ in lost}
-    return Finding(
+    return AlertFinding(
         cause=status.cause,
         severity=Severity.CRITICAL,
         summary=f"{endpoint.row.name} is {status.state}: {status.reason}",
         evidence=evidence,
         fix=_fix(status, lost[0][1] if lost else None),
         figures={
-            "ready": sum(own.state in READY for _, own in statuses.replicas),
+            "ready": sum(own.state in READY_STATES for _, own in statuses.replicas),
             "min_ready": endpoint.row.spec.min_ready,
         },
         endpoint=endpoint.row.name,

@@ -5,13 +5,13 @@ from datetime import datetime, timedelta
 from endpoints.models import State
 from endpoints.probe_policy import why_not_checked
 from endpoints.snapshot import EndpointView
-from endpoints.state.endpoint import Statuses
+from endpoints.state.endpoint import EndpointStatuses
 from endpoints.state.recovery import endpoint_serving_since
-from endpoints.state.replica import was_judged
-from endpoints.state.status import LOST, WELL, Status, UnknownCause, earliest
+from endpoints.state.replica import has_been_healthy
+from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES, Status, UnknownCause, earliest_since
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
-from gpulse.alerts.rules.lost_replicas import Lost, endpoint_subject
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict, utc_text
+from gpulse.alerts.rules.lost_replicas import LostReplicas, endpoint_subject
 
 _MAX_NAMED = 10
 _FIXES: dict[str, str] = {
@@ -32,29 +32,29 @@ class EndpointUnknown:
     # Longer than gpulse takes to check everything after its own restart, and than a platform's usual pause after a 429.
     pending = timedelta(seconds=45)
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
             endpoint_subject(endpoint): _verdict(endpoint, context.statuses_of(endpoint), context.now)
-            for endpoint in context.picture.endpoints
+            for endpoint in context.snapshot.endpoints
             if endpoint.row.spec.platform or not all(why_not_checked(server.row) for server in endpoint.servers)
         }
 
 
-def _verdict(endpoint: EndpointView, statuses: Statuses, now: datetime) -> Verdict:
+def _verdict(endpoint: EndpointView, statuses: EndpointStatuses, now: datetime) -> RuleVerdict:
     state = statuses.endpoint.state
     gateway = [(endpoint.gateway, statuses.gateway)] if endpoint.gateway and statuses.gateway else []
-    judged = [(server, own) for server, own in (*gateway, *statuses.replicas) if was_judged(server.observation)]
+    judged = [(server, own) for server, own in (*gateway, *statuses.replicas) if has_been_healthy(server.observation)]
     unknown = [(server, own) for server, own in judged if own.state == State.UNKNOWN and own.cause]
     was_watched = bool(endpoint.row.platform.read_at or judged)
     platform = statuses.platform if statuses.platform and statuses.platform.cause and was_watched else None
     if not (unknown or platform):
         return NoFinding.CLEAR if endpoint_serving_since(endpoint, now) else NoFinding.CANNOT_TELL
     # An outage that can be seen has its own incident.
-    return NoFinding.CANNOT_TELL if state in LOST else _finding(endpoint, statuses.endpoint, platform, unknown)
+    return NoFinding.CANNOT_TELL if state in OUTAGE_STATES else _finding(endpoint, statuses.endpoint, platform, unknown)
 
 
-def _finding(endpoint: EndpointView, status: Status, platform: Status | None, unknown: Lost) -> Finding:
-    name, first, is_serving = endpoint.row.name, platform or unknown[0][1], status.state in WELL
+def _finding(endpoint: EndpointView, status: Status, platform: Status | None, unknown: LostReplicas) -> AlertFinding:
+    name, first, is_serving = endpoint.row.name, platform or unknown[0][1], status.state in AVAILABLE_STATES
     if not is_serving:
         summary = f"{name} can no longer be judged, and may be down: {first.reason}"
     elif platform:
@@ -63,13 +63,13 @@ def _finding(endpoint: EndpointView, status: Status, platform: Status | None, un
         summary = f"{name} still serves, but {unknown[0][0].row.key} can no longer be judged: {first.reason}"
     evidence = []
     if platform and (read_at := endpoint.row.platform.read_at):
-        evidence.append(f"{endpoint.platform_title} was last read at {clock(read_at)}.")
+        evidence.append(f"{endpoint.platform_title} was last read at {utc_text(read_at)}.")
     for server, own in unknown[:_MAX_NAMED]:
         evidence.append(f"{server.row.url or server.row.key}: {own.reason}.")
         if healthy_at := server.observation.healthy_at:
-            evidence.append(f"It last passed a health check at {clock(healthy_at)}.")
+            evidence.append(f"It last passed a health check at {utc_text(healthy_at)}.")
     nodes = {server.node.name if server.node else None for server, _ in unknown}
-    return Finding(
+    return AlertFinding(
         cause=str(first.cause),
         severity=Severity.WARNING if is_serving else Severity.CRITICAL,
         summary=summary,
@@ -77,5 +77,5 @@ def _finding(endpoint: EndpointView, status: Status, platform: Status | None, un
         fix=_FIXES[first.cause] + ("" if is_serving else " Meanwhile send it a request yourself, to see if it serves."),
         endpoint=name,
         node=nodes.pop() if len(nodes) == 1 and not platform else None,
-        since=earliest([first, *(own for _, own in unknown)]),
+        since=earliest_since([first, *(own for _, own in unknown)]),
     )

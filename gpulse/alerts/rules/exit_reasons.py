@@ -6,19 +6,19 @@ from datetime import datetime
 
 from endpoints.state.planned_restarts import shows_error, shut_down_cleanly
 from fleet.models import Node
-from gpulse.clients.platforms.base import Termination, Trouble
+from gpulse.clients.platforms.base import PlatformProblem, Termination
 from gpulse.common.sizes import describe_size
 from gpulse.diagnosis.causes.unexplained import UNKNOWN
-from gpulse.diagnosis.changes import Form
-from gpulse.diagnosis.crash import Crash, explain_exit
+from gpulse.diagnosis.changes import ConfigFormat
+from gpulse.diagnosis.crash import ExitDiagnosis, explain_exit
 from gpulse.diagnosis.launch import Launch
-from gpulse.protocol.report import CardBefore, EngineExitEvent
+from gpulse.protocol.report import EngineExitEvent, GpuBeforeExit
 
 _WHICH_MEMORY = {"host": "It ran out of host RAM, not GPU memory.", "gpu": "It ran out of GPU memory, not host RAM."}
 
 
 @dataclass(frozen=True)
-class Reason:
+class ExitReason:
     cause: str
     summary: str
     evidence: Sequence[str]
@@ -28,13 +28,13 @@ class Reason:
     memory: str | None = None  # which memory ran out: "host" or "gpu"
 
 
-def _reason_of(known: Trouble) -> Reason:
+def _reason_of(known: PlatformProblem) -> ExitReason:
     summary = known.summary[:1].upper() + known.summary[1:]
-    return Reason(known.cause, summary, known.evidence, known.fix, known.snippet, known.figures)
+    return ExitReason(known.cause, summary, known.evidence, known.fix, known.snippet, known.figures)
 
 
 @dataclass(frozen=True)
-class Exit:
+class EngineExit:
     at: datetime
     how_we_know: str
     event: EngineExitEvent | None = None  # from an agent
@@ -67,10 +67,10 @@ class Exit:
         )
 
     @property
-    def gpus_before(self) -> Sequence[CardBefore]:
+    def gpus_before(self) -> Sequence[GpuBeforeExit]:
         return self.event.cards if self.event else []
 
-    def explain(self, form: Form | None) -> Reason | None:
+    def explain(self, form: ConfigFormat | None) -> ExitReason | None:
         event, ended = self.event, self.termination
         if ended and (known := ended.trouble):
             return _reason_of(known)
@@ -90,11 +90,11 @@ class Exit:
         if crash is None:
             return None
         found = crash.finding
-        return Reason(
+        return ExitReason(
             found.cause, found.summary, self._why(crash), found.fix, crash.change, found.figures, crash.memory
         )
 
-    def _why(self, crash: Crash) -> list[str]:
+    def _why(self, crash: ExitDiagnosis) -> list[str]:
         event, lines = self.event, []
         if self.termination and self.termination.is_oom_kill:
             lines.append("Its platform says that it was killed for want of memory.")

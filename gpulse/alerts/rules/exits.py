@@ -5,21 +5,21 @@ from datetime import datetime, timedelta
 
 from endpoints.memory.gpu_occupancy import engine_subject, replica_subject
 from endpoints.models import State
-from endpoints.observations.observation import Restart
+from endpoints.observations.observation import ObservedRestart
 from endpoints.probe_policy import why_not_checked
 from endpoints.snapshot import EndpointView, ReplicaView
-from endpoints.state.planned_restarts import setup_of, what_differs
+from endpoints.state.planned_restarts import changed_keys, setup_of
 from endpoints.state.recovery import endpoint_serving_since, replica_serving_since
 from endpoints.state.replica import CRASH_LOOP_EXITS
-from endpoints.state.status import READY, WELL
+from endpoints.state.status import AVAILABLE_STATES, READY_STATES
 from fleet.ingest.inventory import slot_of
 from fleet.models import Engine, Node
 from fleet.naming import describe_engine
-from gpulse.alerts.rules.base import Facts
-from gpulse.alerts.rules.exit_reasons import Exit
+from gpulse.alerts.rules.base import RuleContext
+from gpulse.alerts.rules.exit_reasons import EngineExit
 from gpulse.alerts.rules.lost_replicas import endpoint_subject
-from gpulse.clients.platforms.base import Phase, Termination, Trouble
-from gpulse.diagnosis.changes import Form
+from gpulse.clients.platforms.base import InstancePhase, PlatformProblem, Termination
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch
 from gpulse.protocol import report as schema
 from gpulse.protocol.report import EngineExitEvent
@@ -31,7 +31,7 @@ _SUCCESSOR_WITHIN = 4  # times `pending`
 
 
 @dataclass
-class Server:
+class ServerExits:
     """The recent exits of one server.
 
     A server is a slot on a node across its launches, a replica that no agent sees, or an endpoint on a platform.
@@ -41,23 +41,23 @@ class Server:
     node: Node | None
     replica: ReplicaView | None
     endpoint: EndpointView | None = None
-    exits: list[Exit] = field(default_factory=list)  # within `stable_after`, oldest first
+    exits: list[EngineExit] = field(default_factory=list)  # within `stable_after`, oldest first
     looping: str = ""  # the evidence that it is in a crash loop; empty if it is not
     restarts: int = 0  # as its platform counts them
-    trouble: Trouble | None = None  # the platform's own diagnosis of the crash loop, if it has one
+    trouble: PlatformProblem | None = None  # the platform's own diagnosis of the crash loop, if it has one
     running: Engine | None = None  # its present launch, as an agent sees it
 
     @property
-    def form(self) -> Form | None:
+    def form(self) -> ConfigFormat | None:
         return self.endpoint.form if self.endpoint else None
 
     @property
     def was_looping_when_last_read(self) -> bool:
         """Return whether the platform's last reading showed a crash loop, which only a new reading can clear."""
         instances = self.endpoint.row.instances.values() if self.endpoint else ()
-        return any(instance.phase is Phase.CRASH_LOOPING for instance in instances)
+        return any(instance.phase is InstancePhase.CRASH_LOOPING for instance in instances)
 
-    def back_at(self, context: Facts) -> datetime | None:
+    def back_at(self, context: RuleContext) -> datetime | None:
         """Return when the server came back from its last exit, or None if it has not been seen to."""
         if self.looping or self.was_looping_when_last_read:
             return None
@@ -82,35 +82,35 @@ class Server:
         # Its state has not changed, so it was back before the next check.
         return seen_at if seen_at >= exited_at + _CLOCK_ERROR else None
 
-    def is_stable(self, context: Facts) -> bool:
+    def is_stable(self, context: RuleContext) -> bool:
         if self.exits:
             return False
         if self.endpoint and self.replica is None:
-            return self.endpoint.row.state in WELL
+            return self.endpoint.row.state in AVAILABLE_STATES
         if self.replica is None or why_not_checked(self.replica.row):
             return self.node is None or self.node.is_live(context.now)
         up_since = self.replica.observation.health_since
-        is_up = self.replica.row.state in READY
+        is_up = self.replica.row.state in READY_STATES
         return is_up and up_since is not None and context.now - up_since >= context.settings.stable_after
 
-    def is_out_of_loop(self, context: Facts) -> bool:
+    def is_out_of_loop(self, context: RuleContext) -> bool:
         """Return whether a crash loop is over: by the platform's state, or else after `stable_after` with no exit."""
         if self.endpoint and self.replica is None:
-            return self.endpoint.row.state in WELL and not (self.looping or self.was_looping_when_last_read)
+            return self.endpoint.row.state in AVAILABLE_STATES and not (self.looping or self.was_looping_when_last_read)
         return self.is_stable(context)
 
 
-def servers(context: Facts) -> dict[str, Server]:
+def exits_by_server(context: RuleContext) -> dict[str, ServerExits]:
     found = _seen_by_agents(context)
     for subject, server in list(found.items()):
         if server.endpoint and server.endpoint.row.spec.platform:
             del found[subject]
-    for endpoint in context.picture.endpoints:
+    for endpoint in context.snapshot.endpoints:
         if endpoint.row.spec.platform:
             found[endpoint_subject(endpoint)] = _on_platform(endpoint, context)
             continue
         for replica in endpoint.replicas:
-            server = found[replica_subject(replica)] = Server(replica.name, replica.node, replica, endpoint)
+            server = found[replica_subject(replica)] = ServerExits(replica.name, replica.node, replica, endpoint)
             for restart in replica.observation.restarts:
                 if not _is_left_to_the_agent(replica, restart, context):
                     server.exits.append(_seen_by_probes(replica, restart, context))
@@ -124,45 +124,47 @@ def servers(context: Facts) -> dict[str, Server]:
     return found
 
 
-def _keeps_exiting(server: Server) -> bool:
+def _keeps_exiting(server: ServerExits) -> bool:
     if server.replica:
         return server.replica.row.state == State.CRASH_LOOPING
     never_ready = [exit for exit in server.exits if exit.event and not exit.event.was_ready]
     return server.endpoint is None and sum(not exit.why_deliberate for exit in never_ready) >= CRASH_LOOP_EXITS
 
 
-def _seen_by_probes(replica: ReplicaView, restart: Restart, context: Facts) -> Exit:
+def _seen_by_probes(replica: ReplicaView, restart: ObservedRestart, context: RuleContext) -> EngineExit:
     observation = replica.observation
     after = next((later.setup_before for later in observation.restarts if later.at > restart.at), observation.setup)
-    changed = what_differs(restart.setup_before, after)
+    changed = changed_keys(restart.setup_before, after)
     is_awaited = not changed and observation.identified_at is None and _may_get_successor(restart.at, context)
     how = "its metrics showed a new process, or counters back at zero"
     last_seen_at = None if observation.gaps.unwatched(restart.after, restart.at) else restart.after
-    return Exit(restart.at, how, changed=None if is_awaited else changed, last_seen_at=last_seen_at)
+    return EngineExit(restart.at, how, changed=None if is_awaited else changed, last_seen_at=last_seen_at)
 
 
-def _may_get_successor(ended_at: datetime, context: Facts) -> bool:
+def _may_get_successor(ended_at: datetime, context: RuleContext) -> bool:
     return context.now - ended_at < _SUCCESSOR_WITHIN * context.settings.pending
 
 
-def _changed_since(ended: schema.Engine, at: datetime, launches: list[Engine], context: Facts) -> list[str] | None:
+def _changed_since(
+    ended: schema.Engine, at: datetime, launches: list[Engine], context: RuleContext
+) -> list[str] | None:
     successor = next((launch for launch in launches if launch.details.started_at > ended.started_at), None)
     if successor is None:
         return None if _may_get_successor(at, context) else []
-    return what_differs(setup_of(ended), setup_of(successor.details))
+    return changed_keys(setup_of(ended), setup_of(successor.details))
 
 
-def _seen_by_agents(context: Facts) -> dict[str, Server]:
-    nodes = {node.pk: node for node in context.picture.nodes}
-    replicas = context.picture.replicas_by_engine()
-    found: dict[str, Server] = {}
+def _seen_by_agents(context: RuleContext) -> dict[str, ServerExits]:
+    nodes = {node.pk: node for node in context.snapshot.nodes}
+    replicas = context.snapshot.replicas_by_engine()
+    found: dict[str, ServerExits] = {}
     subjects: dict[tuple[int, str], str] = {}
     launches: dict[str, list[Engine]] = {}
-    stopped = {(engine.node_id, engine.launch_id) for engine in context.picture.engines if engine.was_stopped}
-    for engine in context.picture.engines:
+    stopped = {(engine.node_id, engine.launch_id) for engine in context.snapshot.engines if engine.was_stopped}
+    for engine in context.snapshot.engines:
         subject = subjects[engine.node_id, engine.launch_id] = engine_subject(engine.node_id, engine.slot)
         launches.setdefault(subject, []).append(engine)
-        server = found.setdefault(subject, Server(describe_engine(engine.details), engine.node, None))
+        server = found.setdefault(subject, ServerExits(describe_engine(engine.details), engine.node, None))
         server.running = None if engine.ended_at else engine
         if replica := replicas.get(engine.pk):
             server.name, server.replica, server.endpoint = replica.name, replica, replica.endpoint
@@ -173,25 +175,27 @@ def _seen_by_agents(context: Facts) -> dict[str, Server]:
             engine_details = details.engine
             explained.add(launch := (node.pk, engine_details.id))
             subject = subjects.get(launch) or engine_subject(node.pk, slot_of(engine_details))
-            server = found.setdefault(subject, Server(describe_engine(engine_details), node, None))
+            server = found.setdefault(subject, ServerExits(describe_engine(engine_details), node, None))
             settings = Launch(None, engine_details.flags, engine_details.environment, engine_details.kind)
             if not details.stopped_on_purpose and launch not in stopped:
                 changed = _changed_since(engine_details, event.at, _launches_of(server, launches.get(subject)), context)
                 server.exits.append(
-                    Exit(event.at, _how(details), details, None, node, settings, engine_details.version, changed)
+                    EngineExit(event.at, _how(details), details, None, node, settings, engine_details.version, changed)
                 )
-    for engine in context.picture.engines:
+    for engine in context.snapshot.engines:
         launch = (engine.node_id, engine.launch_id)
         is_unexplained = launch not in explained and not engine.was_stopped
         if engine.ended_at and is_unexplained and _has_reported_since(engine.node, engine.ended_at):
             server = found[subjects[launch]]
             line = _launches_of(server, launches[subjects[launch]])
             changed = _changed_since(engine.details, engine.ended_at, line, context)
-            server.exits.append(Exit(engine.ended_at, f"{_process(engine.details.pid)} was gone", changed=changed))
+            server.exits.append(
+                EngineExit(engine.ended_at, f"{_process(engine.details.pid)} was gone", changed=changed)
+            )
     return found
 
 
-def _launches_of(server: Server, in_its_slot: list[Engine] | None) -> list[Engine]:
+def _launches_of(server: ServerExits, in_its_slot: list[Engine] | None) -> list[Engine]:
     """Return the launches in the server's slot and those linked to its replica, oldest first.
 
     A new container may have another address, and then only the replica ties it to the old one.
@@ -212,14 +216,14 @@ def _how(event: EngineExitEvent) -> str:
     return f"{_process(event.engine.pid)}{where} ended{status}"
 
 
-def _on_platform(endpoint: EndpointView, context: Facts) -> Server:
+def _on_platform(endpoint: EndpointView, context: RuleContext) -> ServerExits:
     """Gather an endpoint's exits from its platform, which knows which of them were planned.
 
     An agent only adds what it saw of the GPUs and the kernel.
     """
     snapshot, statuses = endpoint.row.platform.snapshot, context.statuses_of(endpoint)
     looping = [(replica, status) for replica, status in statuses.replicas if status.state == State.CRASH_LOOPING]
-    server = Server(endpoint.row.name, None, None, endpoint)
+    server = ServerExits(endpoint.row.name, None, None, endpoint)
     if looping:
         server.looping = "; ".join(f"replica {replica.row.key}: {status.reason}" for replica, status in looping[:3])
         server.restarts = sum(replica.instance.restarts or 0 for replica, _ in looping if replica.instance)
@@ -239,8 +243,8 @@ def _on_platform(endpoint: EndpointView, context: Facts) -> Server:
     return server
 
 
-def _exit_of(termination: Termination, replica: ReplicaView | None, context: Facts) -> Exit:
-    exit = Exit(termination.at, termination.how, termination=termination)
+def _exit_of(termination: Termination, replica: ReplicaView | None, context: RuleContext) -> EngineExit:
+    exit = EngineExit(termination.at, termination.how, termination=termination)
     if replica is None:
         return exit
     launches = {(launch.node_id, launch.launch_id) for launch in replica.launches}
@@ -266,7 +270,7 @@ def _has_reported_since(node: Node, moment: datetime) -> bool:
     return node.last_seen is not None and node.last_seen > moment + 1.5 * node.interval
 
 
-def _is_left_to_the_agent(replica: ReplicaView, restart: Restart, context: Facts) -> bool:
+def _is_left_to_the_agent(replica: ReplicaView, restart: ObservedRestart, context: RuleContext) -> bool:
     if not replica.launches:
         return False
     node = replica.launches[-1].node

@@ -2,10 +2,10 @@
 
 from endpoints.serverless.problems import from_log
 from endpoints.serverless.queue_record import FAILURE_WINDOW
-from endpoints.serverless.view import Serverless
-from endpoints.serverless.worker_logs import shown_by
+from endpoints.serverless.view import ServerlessView
+from endpoints.serverless.worker_logs import analyse_logs
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
 from gpulse.alerts.rules.lost_replicas import endpoint_subject
 from gpulse.common.durations import describe_duration
 
@@ -16,23 +16,23 @@ class FailingJobs:
     name = "failing-jobs"
     waits_for_pending = True
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
             endpoint_subject(endpoint): _verdict(endpoint.serverless, context)
-            for endpoint in context.picture.endpoints
+            for endpoint in context.snapshot.endpoints
             if endpoint.serverless
         }
 
 
-def _verdict(endpoint: Serverless, context: Facts) -> Verdict:
+def _verdict(endpoint: ServerlessView, context: RuleContext) -> RuleVerdict:
     failed, ended = endpoint.recent_jobs
     if not ended or endpoint.row.platform.why_unknown(context.now, endpoint.timing.interval):
         return NoFinding.CANNOT_TELL
     if not endpoint.is_failing:
         return NoFinding.CLEAR if failed <= _CLEAR_SHARE * ended else NoFinding.CANNOT_TELL
-    shown = shown_by([log for log in endpoint.details.logs if context.now - log.at < FAILURE_WINDOW], endpoint)
+    shown = analyse_logs([log for log in endpoint.details.logs if context.now - log.at < FAILURE_WINDOW], endpoint)
     logged = from_log(shown)
-    return Finding(
+    return AlertFinding(
         cause=logged.cause if logged else "unknown",
         severity=Severity.WARNING,
         summary=f"{endpoint.row.name} has failed {failed} of its last {ended} jobs"

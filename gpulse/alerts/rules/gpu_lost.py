@@ -2,13 +2,13 @@
 
 from fleet.models import Gpu, Node
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
-from gpulse.alerts.rules.hardware.agent_blind import NVML_UNKNOWN, blindness
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
+from gpulse.alerts.rules.hardware.agent_blind import NVML_UNKNOWN, why_gpus_unreadable
 from gpulse.alerts.rules.hardware.readings import KERNEL_LOG, identify, report_of
 from gpulse.protocol.report import Driver
 
 _REBOOT = "Move work off the node and reboot it."
-_CARD_FAULTS = {
+_GPU_FAULTS = {
     "lost": ("fell-off-bus", "is lost", f"{_REBOOT} If it happens again, have its power and seating checked."),
     "hung": (
         "gpu-hung",
@@ -38,22 +38,22 @@ class GpuLost:
     name = "gpu-lost"
     waits_for_pending = True
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        verdicts: dict[str, Verdict] = {}
-        for node in context.picture.nodes:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        verdicts: dict[str, RuleVerdict] = {}
+        for node in context.snapshot.nodes:
             report = report_of(node, context)
             driver = report.driver if report else None
-            gpus = node.cards
+            gpus = node.known_gpus
             # The statuses "hung" and "mismatch" prove that a driver exists, even if no GPU was ever seen.
             if gpus or (node.report and node.report.driver.status in ("hung", "mismatch")):
                 verdicts[f"node:{node.pk}"] = _of_driver(node, driver)
-            can_see = report is not None and report.driver.status == "ok" and not blindness(report)
+            can_see = report is not None and report.driver.status == "ok" and not why_gpus_unreadable(report)
             for gpu in gpus:
-                verdicts[f"gpu:{gpu.uuid}"] = _of_card(gpu) if can_see else NoFinding.CANNOT_TELL
+                verdicts[f"gpu:{gpu.uuid}"] = _of_gpu(gpu) if can_see else NoFinding.CANNOT_TELL
         return verdicts
 
 
-def _of_driver(node: Node, driver: Driver | None) -> Verdict:
+def _of_driver(node: Node, driver: Driver | None) -> RuleVerdict:
     # Any other error may affect only the agent: a container can lose access to NVML while the GPUs keep working.
     if driver is None or driver.status not in _DRIVER_FAULTS:
         return NoFinding.CLEAR if driver and driver.status == "ok" else NoFinding.CANNOT_TELL
@@ -62,15 +62,15 @@ def _of_driver(node: Node, driver: Driver | None) -> Verdict:
     if driver.status_detail:
         evidence.append(f"It says: {driver.status_detail}")
     summary = f"The NVIDIA driver on {node.name} {what}"
-    return Finding(cause, Severity.CRITICAL, summary, evidence, fix, KERNEL_LOG, node=node.name)
+    return AlertFinding(cause, Severity.CRITICAL, summary, evidence, fix, KERNEL_LOG, node=node.name)
 
 
-def _of_card(gpu: Gpu) -> Verdict:
+def _of_gpu(gpu: Gpu) -> RuleVerdict:
     reading = gpu.reading
     status = reading.status if reading else "missing"
-    if status not in _CARD_FAULTS or (reading and status == "unreadable" and reading.nvml_error != NVML_UNKNOWN):
+    if status not in _GPU_FAULTS or (reading and status == "unreadable" and reading.nvml_error != NVML_UNKNOWN):
         return NoFinding.CLEAR if status == "ok" else NoFinding.CANNOT_TELL
-    cause, what, fix = _CARD_FAULTS[status]
+    cause, what, fix = _GPU_FAULTS[status]
     evidence = [identify(gpu)]
     if reading and reading.status_detail:
         evidence.append(f"The {'exporter' if gpu.node.exporter_url else 'agent'} says: {reading.status_detail}")
@@ -78,4 +78,4 @@ def _of_card(gpu: Gpu) -> Verdict:
         evidence.append("Its dcgm-exporter still answers, but has no series for this GPU.")
         fix = f"If nvidia-smi there lists it, restart dcgm-exporter and check which devices it watches. Else: {fix}"
     summary = f"{gpu.node.name} {gpu.label} {what}"
-    return Finding(cause, Severity.CRITICAL, summary, evidence, fix, KERNEL_LOG, node=gpu.node.name, gpu=gpu.uuid)
+    return AlertFinding(cause, Severity.CRITICAL, summary, evidence, fix, KERNEL_LOG, node=gpu.node.name, gpu=gpu.uuid)

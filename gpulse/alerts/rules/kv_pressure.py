@@ -5,11 +5,18 @@ from datetime import timedelta
 from endpoints.snapshot import EndpointView
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rule_overrides import Threshold
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
 from gpulse.alerts.rules.lost_replicas import endpoint_subject
-from gpulse.alerts.rules.service_level import at_work, goes_on, is_lasting, is_resting, tallies_of, total
+from gpulse.alerts.rules.service_level import (
+    buckets_of,
+    goes_on,
+    is_idle_on_purpose,
+    is_lasting,
+    serving_replicas,
+    total,
+)
 
-_MOST_NAMED = 10
+_MAX_NAMED = 10
 _FIX = (
     "Add replicas, or admit fewer requests at once with a lower --max-num-seqs. For a larger cache, use"
     " --kv-cache-dtype fp8 or more GPUs a replica; its memory breakdown shows whether the GPU has room to spare."
@@ -25,18 +32,18 @@ class KvPressure:
         "preemptions_per_minute": Threshold(1, "How often a replica must preempt a request meanwhile"),
     }
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        return {endpoint_subject(endpoint): self._verdict(endpoint, context) for endpoint in context.picture.endpoints}
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        return {endpoint_subject(endpoint): self._verdict(endpoint, context) for endpoint in context.snapshot.endpoints}
 
-    def _verdict(self, endpoint: EndpointView, context: Facts) -> Verdict:
+    def _verdict(self, endpoint: EndpointView, context: RuleContext) -> RuleVerdict:
         if context.is_load_tested(endpoint):
             return NoFinding.CANNOT_TELL
         name = endpoint.row.name
         full = (context.limit(self, "kv_percent", endpoint=name) or 0) / 100
         least_rate = context.limit(self, "preemptions_per_minute", endpoint=name) or 0
         evidence, rates, is_known = [], [], False
-        for replica in at_work(endpoint):
-            buckets = [bucket for bucket in tallies_of([replica]) if "preemptions" in bucket.sums]
+        for replica in serving_replicas(endpoint):
+            buckets = [bucket for bucket in buckets_of([replica]) if "preemptions" in bucket.sums]
             is_known = is_known or is_lasting([bucket] for bucket in buckets)
             pressed = [
                 bucket for bucket in buckets if bucket.sums["preemptions"] and (bucket.peak_kv_usage or 0) >= full
@@ -49,12 +56,12 @@ class KvPressure:
                 rates.append(rate)
                 evidence.append(f"{replica.name} preempts {rate:.0f} requests a minute, its cache {peak:.0%} full.")
         if not rates:
-            return NoFinding.CLEAR if is_known or is_resting(endpoint) else NoFinding.CANNOT_TELL
-        return Finding(
+            return NoFinding.CLEAR if is_known or is_idle_on_purpose(endpoint) else NoFinding.CANNOT_TELL
+        return AlertFinding(
             cause="preemptions",
             severity=Severity.WARNING,
             summary=f"{name} is short of KV cache, and keeps preempting requests",
-            evidence=evidence[:_MOST_NAMED],
+            evidence=evidence[:_MAX_NAMED],
             fix=_FIX,
             figures={"preemptions_per_minute": round(sum(rates))},
             endpoint=name,

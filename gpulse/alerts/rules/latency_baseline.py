@@ -9,20 +9,20 @@ from endpoints.snapshot import EndpointView, ReplicaView
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rule_overrides import Threshold
 from gpulse.alerts.rules import service_level
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, PartlyClear, Verdict, clock
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, PartlyClear, RuleContext, RuleVerdict, utc_text
 from gpulse.alerts.rules.lost_replicas import endpoint_subject
-from gpulse.alerts.rules.service_level import NAMES, Timing, describe_ms
+from gpulse.alerts.rules.service_level import LATENCY_NAMES, LatencyReading, describe_ms
 
 _LEARN_EVERY = timedelta(minutes=10)
-_LEAST_READINGS = 6
+_MIN_READINGS = 6
 # The baseline rises within hours and falls within a day, so it settles near the latency of the day's peak.
 _WEIGHT_UP = 0.08
 _WEIGHT_DOWN = 0.007
-_MOST_FOR_LOAD = 4
+_MAX_LOAD_FACTOR = 4
 _SETTLED = timedelta(minutes=15)
 
 
-class Usual(BaseModel):
+class UsualLatency(BaseModel):
     ms: float = 0
     load: float = 0
     readings: int = 0
@@ -34,7 +34,7 @@ class Usual(BaseModel):
         self.load += weight * (load - self.load)
 
     def expected_ms(self, load: float) -> float:
-        return self.ms * min(max((load + 1) / (self.load + 1), 1), _MOST_FOR_LOAD)
+        return self.ms * min(max((load + 1) / (self.load + 1), 1), _MAX_LOAD_FACTOR)
 
 
 class Baseline(BaseModel):
@@ -42,7 +42,7 @@ class Baseline(BaseModel):
     since: datetime | None = None
     changed_at: datetime | None = None  # since when the endpoint has had a different model or flags
     learnt_at: datetime | None = None
-    usual: dict[str, Usual] = {}  # by source and latency
+    usual: dict[str, UsualLatency] = {}  # by source and latency
 
     def follow(self, setup: str, now: datetime) -> None:
         """Start a new baseline once a changed setup has lasted. A change that is soon rolled back keeps the old one."""
@@ -64,17 +64,17 @@ class LatencyBaseline:
         "itl_margin_ms": Threshold(50, "How far above its baseline the time between tokens must also be"),
     }
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        return {endpoint_subject(endpoint): self._verdict(endpoint, context) for endpoint in context.picture.endpoints}
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        return {endpoint_subject(endpoint): self._verdict(endpoint, context) for endpoint in context.snapshot.endpoints}
 
-    def _verdict(self, endpoint: EndpointView, context: Facts) -> Verdict:
+    def _verdict(self, endpoint: EndpointView, context: RuleContext) -> RuleVerdict:
         baseline = context.rule_state.recall(self.name, endpoint_subject(endpoint), Baseline)
         if context.is_load_tested(endpoint):  # checked after `recall`, since state that is not recalled is deleted
             return NoFinding.CANNOT_TELL
-        replicas = service_level.at_work(endpoint)
+        replicas = service_level.serving_replicas(endpoint)
         timings = {
             (latency, timing.source): timing
-            for latency in NAMES
+            for latency in LATENCY_NAMES
             for timing in (
                 service_level.served_timing(replicas, latency),
                 service_level.probed_timing(replicas, latency),
@@ -82,16 +82,16 @@ class LatencyBaseline:
             if timing
         }
         if not timings:
-            return NoFinding.CLEAR if service_level.is_resting(endpoint) else NoFinding.CANNOT_TELL
+            return NoFinding.CLEAR if service_level.is_idle_on_purpose(endpoint) else NoFinding.CANNOT_TELL
         baseline.follow(_setup(endpoint), context.now)
         if baseline.changed_at or baseline.since is None:
             return NoFinding.CANNOT_TELL
         load, met = _load(replicas), []
         figures = {"baseline_since": baseline.since.timestamp()}
-        for latency in NAMES:
+        for latency in LATENCY_NAMES:
             timing = timings.get((latency, service_level.SERVED)) or timings.get((latency, service_level.PROBES))
             usual = baseline.usual.get(f"{timing.source} {latency}") if timing else None
-            if timing is None or usual is None or usual.readings < _LEAST_READINGS:
+            if timing is None or usual is None or usual.readings < _MIN_READINGS:
                 continue
             if self._is_far_above(timing.ms, usual.expected_ms(load), latency, endpoint, context):
                 return _finding(endpoint, replicas, latency, timing, usual, baseline.since)
@@ -99,10 +99,12 @@ class LatencyBaseline:
         if baseline.learnt_at is None or context.now - baseline.learnt_at >= _LEARN_EVERY:
             baseline.learnt_at = context.now
             for (latency, source), timing in timings.items():
-                baseline.usual.setdefault(f"{source} {latency}", Usual()).learn(timing.ms, load)
-        return NoFinding.CLEAR if len(met) == len(NAMES) else PartlyClear(met, figures)
+                baseline.usual.setdefault(f"{source} {latency}", UsualLatency()).learn(timing.ms, load)
+        return NoFinding.CLEAR if len(met) == len(LATENCY_NAMES) else PartlyClear(met, figures)
 
-    def _is_far_above(self, ms: float, expected: float, latency: str, endpoint: EndpointView, context: Facts) -> bool:
+    def _is_far_above(
+        self, ms: float, expected: float, latency: str, endpoint: EndpointView, context: RuleContext
+    ) -> bool:
         ratio = context.limit(self, "ratio", endpoint=endpoint.row.name) or 1
         margin = context.limit(self, f"{latency}_margin_ms", endpoint=endpoint.row.name) or 0
         return ms > max(ratio * expected, expected + margin)
@@ -121,19 +123,24 @@ def _load(replicas: list[ReplicaView]) -> float:
 
     Unlike the count of running requests, it does not rise when the engine is slow.
     """
-    buckets = service_level.tallies_of(replicas)
+    buckets = service_level.buckets_of(replicas)
     work = sum(service_level.total(buckets, name) for name in ("prompt_tokens", "generation_tokens", "completed"))
     return 60 * work / sum(bucket.seconds for bucket in buckets) if buckets else 0
 
 
 def _finding(
-    endpoint: EndpointView, replicas: list[ReplicaView], latency: str, timing: Timing, usual: Usual, since: datetime
-) -> Finding:
-    return Finding(
+    endpoint: EndpointView,
+    replicas: list[ReplicaView],
+    latency: str,
+    timing: LatencyReading,
+    usual: UsualLatency,
+    since: datetime,
+) -> AlertFinding:
+    return AlertFinding(
         cause=f"slow-{latency}",
         severity=Severity.WARNING,
-        summary=f"{endpoint.row.name}'s {NAMES[latency]} is far above its usual {describe_ms(usual.ms)}",
-        evidence=[f"It is {describe_ms(timing.ms)}.", timing.basis, f"The baseline dates from {clock(since)}."],
+        summary=f"{endpoint.row.name}'s {LATENCY_NAMES[latency]} is far above its usual {describe_ms(usual.ms)}",
+        evidence=[f"It is {describe_ms(timing.ms)}.", timing.basis, f"The baseline dates from {utc_text(since)}."],
         fix=f"If it began with an upgrade, roll that back. {service_level.latency_fix(replicas, latency)}",
         figures={
             f"{latency}_ms": round(timing.ms),

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from endpoints.models import State
 from endpoints.snapshot import EndpointView, ReplicaView
-from endpoints.state.endpoint import Statuses
-from endpoints.state.status import LOST, READY, WELL, Status, earliest
+from endpoints.state.endpoint import EndpointStatuses
+from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES, READY_STATES, Status, earliest_since
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict, utc_text
 from gpulse.clients.http import Fault
-from gpulse.clients.platforms.base import Trouble
+from gpulse.clients.platforms.base import PlatformProblem
 from gpulse.common.durations import describe_duration
 
-_MOST_NAMED = 10
+_MAX_NAMED = 10
 _FIXES = {
     Fault.REFUSED: "Nothing listens at that URL. Start the engine, or correct the endpoint's port.",
     Fault.TIMEOUT: "Check that the machine is up, that no firewall drops the port, and that the process is not frozen.",
@@ -24,7 +24,7 @@ _FIXES = {
     "reloading": "Read its log for why it is loading again. If somebody restarted it, wait until it has loaded.",
     "slow-start": "Read its log for a slow download or a hang. If it only needs longer, raise start_timeout.",
 }
-Lost = Sequence[tuple[ReplicaView, Status]]
+LostReplicas = Sequence[tuple[ReplicaView, Status]]
 
 
 def endpoint_subject(endpoint: EndpointView) -> str:
@@ -37,21 +37,23 @@ def fix_for(status: Status) -> str:
     return status.trouble.fix if status.trouble else _FIXES.get(status.cause, "Read its log, and restart it.")
 
 
-def finding_of(endpoint: EndpointView, trouble: Trouble, what: str, severity: Severity, lost: Lost = ()) -> Finding:
+def finding_of(
+    endpoint: EndpointView, trouble: PlatformProblem, what: str, severity: Severity, lost: LostReplicas = ()
+) -> AlertFinding:
     """Turn a platform's diagnosis into a finding. `what` follows the endpoint's name, as in "is stuck"."""
     nodes = {replica.node.name if replica.node else None for replica, _ in lost}
-    return Finding(
+    return AlertFinding(
         cause=trouble.cause,
         severity=severity,
         summary=f"{endpoint.row.name} {what}: {trouble.summary}",
-        evidence=[*trouble.evidence, *(_describe(replica, status) for replica, status in lost[:_MOST_NAMED])],
+        evidence=[*trouble.evidence, *(_describe(replica, status) for replica, status in lost[:_MAX_NAMED])],
         fix=trouble.fix,
         snippet=trouble.snippet,
         figures=trouble.figures,
         log_lines=trouble.log_lines,
         endpoint=endpoint.row.name,
         node=nodes.pop() if len(nodes) == 1 else None,
-        since=endpoint.row.outage_since or earliest(status for _, status in lost),
+        since=endpoint.row.outage_since or earliest_since(status for _, status in lost),
     )
 
 
@@ -60,18 +62,18 @@ def _describe(replica: ReplicaView, status: Status) -> str:
     if status.trouble is None and status.reason:
         return f"{replica.row.key} is {status.state}: {status.reason}."
     instance = replica.instance
-    since = f", and has been {instance.phase} since {clock(instance.since)}" if instance and instance.since else ""
+    since = f", and has been {instance.phase} since {utc_text(instance.since)}" if instance and instance.since else ""
     return f"{replica.row.key} is {status.state}{since}."
 
 
-def failing_rollout(statuses: Statuses) -> Lost:
+def failing_rollout(statuses: EndpointStatuses) -> LostReplicas:
     parts: dict[str | None, list[tuple[ReplicaView, Status]]] = {}
     for replica, status in statuses.replicas:
         parts.setdefault(replica.instance.part if replica.instance else None, []).append((replica, status))
     return [lost for replicas in parts.values() for lost in _failing_template(replicas)]
 
 
-def _failing_template(replicas: Lost) -> Lost:
+def _failing_template(replicas: LostReplicas) -> LostReplicas:
     """Return the failed replicas of the newest template, if none of that template is ready and older ones serve."""
     dated = [
         (replica.instance.created_at, replica.instance.revision, replica, status)
@@ -80,31 +82,33 @@ def _failing_template(replicas: Lost) -> Lost:
     ]
     newest = max(dated, key=lambda item: item[0])[1] if dated else None
     new = [(replica, status) for _, revision, replica, status in dated if revision == newest]
-    old_serves = any(revision != newest and status.state in READY for _, revision, _, status in dated)
-    if not old_serves or any(status.state in READY for _, status in new):
+    old_serves = any(revision != newest and status.state in READY_STATES for _, revision, _, status in dated)
+    if not old_serves or any(status.state in READY_STATES for _, status in new):
         return []
-    return [(replica, status) for replica, status in new if status.state in LOST]
+    return [(replica, status) for replica, status in new if status.state in OUTAGE_STATES]
 
 
 class RolloutStalled:
     name = "rollout-stalled"
     waits_for_pending = True
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
             endpoint_subject(endpoint): self._verdict(endpoint, context)
-            for endpoint in context.picture.endpoints
+            for endpoint in context.snapshot.endpoints
             if endpoint.row.spec.platform
         }
 
-    def _verdict(self, endpoint: EndpointView, context: Facts) -> Verdict:
+    def _verdict(self, endpoint: EndpointView, context: RuleContext) -> RuleVerdict:
         statuses = context.statuses_of(endpoint)
         if not (lost := failing_rollout(statuses)):
             is_settled = not any(status.state in (State.STARTING, State.UNKNOWN) for _, status in statuses.replicas)
-            return NoFinding.CLEAR if is_settled and statuses.endpoint.state in WELL else NoFinding.CANNOT_TELL
+            return (
+                NoFinding.CLEAR if is_settled and statuses.endpoint.state in AVAILABLE_STATES else NoFinding.CANNOT_TELL
+            )
         replica, status = lost[0]
         assert replica.instance and replica.instance.created_at
-        own = status.trouble or Trouble(
+        own = status.trouble or PlatformProblem(
             cause=status.cause or "unknown", summary=status.reason, fix="See its other incident."
         )
         age = describe_duration(context.now - replica.instance.created_at)

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from urllib.parse import urlsplit
 
-from endpoints.state.status import WELL
-from gpulse.alerts.incidents.resolutions import named
+from endpoints.state.status import AVAILABLE_STATES
+from gpulse.alerts.incidents.resolutions import join_names
 from gpulse.alerts.models import Incident, Severity
 from gpulse.alerts.rule_kinds import ENDPOINT_DOWN, ENDPOINT_UNKNOWN, MASS_OUTAGE, NODE_SILENT
 from gpulse.alerts.rule_overrides import Threshold
-from gpulse.alerts.rules.base import Facts, Finding, Verdict
+from gpulse.alerts.rules.base import AlertFinding, RuleContext, RuleVerdict
 
 _MAX_QUOTED = 10
 _NEARLY_ALL = 0.9
@@ -34,11 +34,11 @@ class MassOutage:
     waits_for_pending = False
     thresholds = {"incidents": Threshold(5, "How many incidents of one kind must open together", least=2)}
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {}
 
 
-def finding_for(members: Sequence[Incident], context: Facts) -> Finding:
+def finding_for(members: Sequence[Incident], context: RuleContext) -> AlertFinding:
     shared = dict(set.intersection(*(set(member.labels.items()) for member in members)))
     took_down = {name for member in members for name in member.took_down}
     took_down |= {member.endpoint for member in members if member.rule == ENDPOINT_DOWN and member.endpoint}
@@ -57,7 +57,7 @@ def finding_for(members: Sequence[Incident], context: Facts) -> Finding:
         *_still_well(members, context),
         *(member.summary for member in members[:_MAX_QUOTED]),
     ]
-    return Finding(
+    return AlertFinding(
         cause="gpulse-network" if everything else "common-cause",
         severity=max((Severity(member.severity) for member in members), key=lambda severity: severity.rank),
         summary=summary,
@@ -76,7 +76,7 @@ def finding_for(members: Sequence[Incident], context: Facts) -> Finding:
 def _counted(members: Sequence[Incident]) -> str:
     if members[0].rule not in UNREACHABLE:
         places = sorted({member.endpoint or member.node or "" for member in members})
-        return f"{len(members)} incidents of {members[0].rule} ({members[0].cause}) opened together, on {named(places)}"
+        return f"{len(members)} incidents of {members[0].rule} ({members[0].cause}) opened together, on {join_names(places)}"
     counts = Counter(member.rule for member in members)
     return " and ".join(
         f"{count} " + _STATES[rule].format(s="s" * (count > 1), are="are" if count > 1 else "is")
@@ -84,13 +84,13 @@ def _counted(members: Sequence[Incident]) -> str:
     )
 
 
-def _in_common(members: Sequence[Incident], labels: dict[str, str], context: Facts) -> Iterator[str]:
+def _in_common(members: Sequence[Incident], labels: dict[str, str], context: RuleContext) -> Iterator[str]:
     yield from (f"{name}={value}" for name, value in sorted(labels.items()))
     traits = [_traits(member, context) for member in members]
     yield from sorted(set.intersection(*traits))
 
 
-def _traits(member: Incident, context: Facts) -> set[str]:
+def _traits(member: Incident, context: RuleContext) -> set[str]:
     traits = set()
     if endpoint := context.endpoints.get(member.endpoint or ""):
         hosts = {urlsplit(server.row.url).hostname for server in endpoint.servers if server.row.url}
@@ -101,7 +101,7 @@ def _traits(member: Incident, context: Facts) -> set[str]:
     return traits
 
 
-def _everything(members: Sequence[Incident], context: Facts) -> str | None:
+def _everything(members: Sequence[Incident], context: RuleContext) -> str | None:
     """Return what gpulse has lost all or nearly all of, in words."""
     if members[0].rule not in UNREACHABLE:
         return None
@@ -115,10 +115,10 @@ def _everything(members: Sequence[Incident], context: Facts) -> str | None:
     return f"{nearly}every {' and '.join(kinds)} that gpulse watches" if kinds else None
 
 
-def _still_well(members: Sequence[Incident], context: Facts) -> list[str]:
+def _still_well(members: Sequence[Incident], context: RuleContext) -> list[str]:
     if members[0].rule not in UNREACHABLE:
         return []
     live = sum(node.is_live(context.now) for node in context.nodes.values())
-    serving = sum(view.row.state in WELL for view in context.endpoints.values())
+    serving = sum(view.row.state in AVAILABLE_STATES for view in context.endpoints.values())
     counts = [(live, len(context.nodes), "nodes report"), (serving, len(context.endpoints), "endpoints serve")]
     return [f"Meanwhile {' and '.join(f'{count} of {total} {what}' for count, total, what in counts if total)}."]

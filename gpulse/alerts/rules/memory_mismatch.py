@@ -5,28 +5,28 @@ It reports each engine's worst GPU.
 
 from collections import defaultdict
 
-from endpoints.memory.gpu_occupancy import Occupant, Tenancy, engine_subject, occupants, tenancies
-from endpoints.state.status import READY
+from endpoints.memory.gpu_occupancy import GpuOccupancy, Occupant, engine_subject, gpu_occupancies, occupants
+from endpoints.state.status import READY_STATES
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, PartlyClear, Verdict
-from gpulse.diagnosis.changes import Advice, Form, respelt
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, PartlyClear, RuleContext, RuleVerdict
+from gpulse.diagnosis.changes import Advice, ConfigFormat, respell_flags
 from gpulse.diagnosis.launch import UTILIZATION
-from gpulse.diagnosis.mismatch import CAUSES, NEED_NO_ATTRIBUTION, Judgement, Mismatch, judge
+from gpulse.diagnosis.mismatch import CAUSES, NEED_NO_ATTRIBUTION, Mismatch, MismatchStatus, check_utilization
 
 
 class MemoryMismatch:
     name = "memory-mismatch"
     waits_for_pending = True
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        everyone = occupants(context.picture)
-        verdicts: dict[str, Verdict] = dict.fromkeys(_between_launches(context), NoFinding.CANNOT_TELL)
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        everyone = occupants(context.snapshot)
+        verdicts: dict[str, RuleVerdict] = dict.fromkeys(_between_launches(context), NoFinding.CANNOT_TELL)
         verdicts |= dict.fromkeys((occupant.subject for occupant in everyone), NoFinding.CANNOT_TELL)
 
         judged = defaultdict(list)
-        for tenancy in tenancies(context.picture, everyone):
+        for tenancy in gpu_occupancies(context.snapshot, everyone):
             for occupant in tenancy.occupants:
-                result = judge(tenancy.card, occupant.tenant, context.settings.guideline)
+                result = check_utilization(tenancy.card, occupant.tenant, context.settings.guideline)
                 judged[occupant.subject].append((result, tenancy, occupant))
         for subject, results in judged.items():
             mismatches = [
@@ -34,43 +34,43 @@ class MemoryMismatch:
             ]
             if mismatches:
                 verdicts[subject] = _finding(mismatches)
-            elif all(result is Judgement.FINE for result, _, _ in results):
+            elif all(result is MismatchStatus.FINE for result, _, _ in results):
                 verdicts[subject] = NoFinding.CLEAR
             elif (utilization := results[-1][2].tenant.utilization) is not None:
                 verdicts[subject] = PartlyClear(NEED_NO_ATTRIBUTION, {"utilization": utilization})
         return verdicts
 
 
-def _between_launches(context: Facts) -> list[str]:
+def _between_launches(context: RuleContext) -> list[str]:
     """Return the subjects of engines that have exited and are expected back, whose incidents must stay open."""
     awaited = {
         replica.launches[-1].pk
-        for node in context.picture.nodes
-        for replica in context.picture.replicas_on(node)
-        if replica.launches and replica.row.state not in READY
+        for node in context.snapshot.nodes
+        for replica in context.snapshot.replicas_on(node)
+        if replica.launches and replica.row.state not in READY_STATES
     }
     return [
         engine_subject(engine.node_id, engine.slot)
-        for engine in context.picture.engines
+        for engine in context.snapshot.engines
         if engine.ended_at and (engine.pk in awaited or context.now - engine.ended_at < context.settings.stable_after)
     ]
 
 
-def _finding(mismatches: list[tuple[Mismatch, Tenancy, Occupant]]) -> Finding:
+def _finding(mismatches: list[tuple[Mismatch, GpuOccupancy, Occupant]]) -> AlertFinding:
     # One setting applies to all of an engine's GPUs, so the GPU with the least room decides.
     mismatch, tenancy, occupant = min(
         mismatches, key=lambda item: (item[0].safe_utilization or 0, CAUSES.index(item[0].cause))
     )
     others = [f"Also on {other.card.name}: {found.cause}." for found, other, _ in mismatches if other is not tenancy]
-    form = (occupant.replica.endpoint.form if occupant.replica else None) or Form.FLAGS
+    form = (occupant.replica.endpoint.form if occupant.replica else None) or ConfigFormat.FLAGS
     flags = {UTILIZATION: mismatch.safe_utilization} if mismatch.safe_utilization else {}
-    change = Advice(respelt(mismatch.fix, form), flags)
-    return Finding(
+    change = Advice(respell_flags(mismatch.fix, form), flags)
+    return AlertFinding(
         cause=mismatch.cause,
         severity=Severity.WARNING,
         summary=mismatch.summary,
         evidence=mismatch.evidence + others,
-        fix=mismatch.fix if form == Form.FLAGS else change.fix(form, occupant.tenant.engine),
+        fix=mismatch.fix if form == ConfigFormat.FLAGS else change.fix(form, occupant.tenant.engine),
         snippet=change.change(form, occupant.tenant.engine),
         figures=mismatch.figures,
         endpoint=occupant.replica.endpoint.row.name if occupant.replica else None,

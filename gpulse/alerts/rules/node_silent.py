@@ -2,18 +2,18 @@
 
 from datetime import datetime
 
-from fleet.ingest.listening import listening_to
+from fleet.ingest.listening import ingest_heartbeat_for
 from fleet.models import Node
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
-from gpulse.clients.dcgm import Trouble
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict, utc_text
+from gpulse.clients.dcgm import ScrapeProblem
 from gpulse.common.durations import describe_duration
 
 _EXPORTER_FIXES = {
-    Trouble.UNREACHABLE: "Check that the machine is up, that dcgm-exporter runs, and that gpulse can reach its port.",
-    Trouble.WRONG_PAGE: "Correct the URL: dcgm-exporter usually listens on port 9400. If it is right, read the"
+    ScrapeProblem.UNREACHABLE: "Check that the machine is up, that dcgm-exporter runs, and that gpulse can reach its port.",
+    ScrapeProblem.WRONG_PAGE: "Correct the URL: dcgm-exporter usually listens on port 9400. If it is right, read the"
     " exporter's log, and run nvidia-smi there.",
-    Trouble.SEVERAL_MACHINES: "Give each machine's exporter as a node of its own, by an address that leads only to it."
+    ScrapeProblem.SEVERAL_MACHINES: "Give each machine's exporter as a node of its own, by an address that leads only to it."
     " If the machine was replaced, remove the node and add it again.",
 }
 
@@ -22,16 +22,16 @@ class NodeSilent:
     name = "node-silent"
     waits_for_pending = True
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": _verdict(node, context) for node in context.picture.nodes}
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        return {f"node:{node.pk}": _verdict(node, context) for node in context.snapshot.nodes}
 
 
-def _verdict(node: Node, context: Facts) -> Verdict:
+def _verdict(node: Node, context: RuleContext) -> RuleVerdict:
     if node.is_live(context.now):
         return NoFinding.CLEAR
     if node.report and node.report.ephemeral:  # it is about to be retired
         return NoFinding.CANNOT_TELL
-    if not node.missed_its_reports(listening_to(node, context.heartbeats)):
+    if not node.missed_its_reports(ingest_heartbeat_for(node, context.heartbeats)):
         return NoFinding.CANNOT_TELL
     heard_at = node.last_seen or node.enrolled_at
 
@@ -42,32 +42,32 @@ def _verdict(node: Node, context: Facts) -> Verdict:
     if node.rival_asked_at and not node.encrypted_key:
         return _of_unknown_key(node)
     if node.last_seen is None:
-        summary, evidence = f"{node.name} enrolled, but has never reported", [f"It enrolled at {clock(heard_at)}."]
+        summary, evidence = f"{node.name} enrolled, but has never reported", [f"It enrolled at {utc_text(heard_at)}."]
     else:
         summary = f"{node.name} has stopped reporting"
         evidence = [
-            f"It reported every {describe_duration(node.interval)} by {node.transport}, last at {clock(heard_at)}."
+            f"It reported every {describe_duration(node.interval)} by {node.transport}, last at {utc_text(heard_at)}."
         ]
     fix = "Check that the machine is up and can reach gpulse, then that its agent runs. If it is retired, remove it."
-    replicas = [replica for replica in context.picture.replicas_on(node) if replica.node == node]
+    replicas = [replica for replica in context.snapshot.replicas_on(node) if replica.node == node]
     evidence += [f"{replica.name} runs there, and is {replica.row.state}." for replica in replicas]
     if any(replica.observation.is_answering for replica in replicas):
         fix = "An endpoint on it still answers, so the machine is up: restart its agent and read the agent's log."
     if node.rival_asked_at and node.rival_asked_at > heard_at:
         evidence.append(_takeover_request(node))
         fix = f"If that is this node with its agent reinstalled, approve the takeover on the node's page. If not: {fix}"
-    return Finding("no-reports", Severity.CRITICAL, summary, evidence, fix, node=node.name, since=heard_at)
+    return AlertFinding("no-reports", Severity.CRITICAL, summary, evidence, fix, node=node.name, since=heard_at)
 
 
-def _of_revoked(node: Node, revoked_at: datetime) -> Finding:
-    evidence = [f"Its key was revoked at {clock(revoked_at)}, and gpulse has refused its reports since."]
+def _of_revoked(node: Node, revoked_at: datetime) -> AlertFinding:
+    evidence = [f"Its key was revoked at {utc_text(revoked_at)}, and gpulse has refused its reports since."]
     fix = "To bring it back, restart its agent with a token, then approve it on the node's page."
     if node.rival_asked_at:
         evidence.append(_takeover_request(node))
         fix = "To bring it back, check that the address is this node's, then approve it on the node's page."
     if node.rival_approved:
         fix = "It is approved, and gets a new key when its agent next asks: check that the agent runs with a token."
-    return Finding(
+    return AlertFinding(
         "key-revoked",
         Severity.CRITICAL,
         f"{node.name} is not watched: its key was revoked",
@@ -78,8 +78,8 @@ def _of_revoked(node: Node, revoked_at: datetime) -> Finding:
     )
 
 
-def _of_unknown_key(node: Node) -> Finding:
-    return Finding(
+def _of_unknown_key(node: Node) -> AlertFinding:
+    return AlertFinding(
         "key-unknown",
         Severity.CRITICAL,
         f"{node.name} is running, but gpulse no longer knows its key",
@@ -95,16 +95,16 @@ def _takeover_request(node: Node) -> str:
     return f"A machine at {node.rival_address or 'an unknown address'} has asked to enrol under its name."
 
 
-def _of_exporter(node: Node, context: Facts) -> Finding:
-    trouble = Trouble(node.scrape_trouble)
-    replicas = [replica for replica in context.picture.replicas_on(node) if replica.node == node]
+def _of_exporter(node: Node, context: RuleContext) -> AlertFinding:
+    trouble = ScrapeProblem(node.scrape_trouble)
+    replicas = [replica for replica in context.snapshot.replicas_on(node) if replica.node == node]
     evidence = [
         f"{node.exporter_url}: {node.scrape_detail}.",
-        f"It was last read at {clock(node.last_seen)}." if node.last_seen else "It has never been read.",
+        f"It was last read at {utc_text(node.last_seen)}." if node.last_seen else "It has never been read.",
         *(f"{replica.name} runs there, and is {replica.row.state}." for replica in replicas),
     ]
     fix = _EXPORTER_FIXES[trouble]
-    if trouble == Trouble.UNREACHABLE and any(replica.observation.is_answering for replica in replicas):
+    if trouble == ScrapeProblem.UNREACHABLE and any(replica.observation.is_answering for replica in replicas):
         fix = "An endpoint on it still answers, so the machine is up: restart dcgm-exporter and read its log."
     summary = f"{node.name}'s dcgm-exporter cannot be read"
-    return Finding(trouble.value, Severity.CRITICAL, summary, evidence, fix, node=node.name, since=node.last_seen)
+    return AlertFinding(trouble.value, Severity.CRITICAL, summary, evidence, fix, node=node.name, since=node.last_seen)

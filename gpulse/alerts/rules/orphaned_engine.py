@@ -5,11 +5,11 @@ from collections import defaultdict
 from fleet.models import Node
 from fleet.naming import describe_process
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
 from gpulse.common.sizes import describe_size, gib
 from gpulse.protocol.report import Gpu, GpuProcess
 
-_MOST_NAMED = 16
+_MAX_NAMED = 16
 _Holding = tuple[Gpu, GpuProcess]
 
 
@@ -17,11 +17,11 @@ class OrphanedEngine:
     name = "orphaned-engine"
     waits_for_pending = True
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": _verdict(node, context) for node in context.picture.nodes}
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        return {f"node:{node.pk}": _verdict(node, context) for node in context.snapshot.nodes}
 
 
-def _verdict(node: Node, context: Facts) -> Verdict:
+def _verdict(node: Node, context: RuleContext) -> RuleVerdict:
     if node.report is None or not node.is_live(context.now) or node.report.driver.status != "ok":
         return NoFinding.CANNOT_TELL
     gpus = [gpu for gpu in node.listed_gpus if gpu.uuid not in node.contested_gpus]
@@ -32,20 +32,20 @@ def _verdict(node: Node, context: Facts) -> Verdict:
     return NoFinding.CANNOT_TELL if any(gpu.processes is None for gpu in gpus) else NoFinding.CLEAR
 
 
-def _finding(node: Node, held: list[_Holding]) -> Finding:
+def _finding(node: Node, held: list[_Holding]) -> AlertFinding:
     by_pid = defaultdict(list)
     for gpu, process in held:
         by_pid[process.pid].append((gpu, process))
-    evidence = [f"{describe_process(own[0][1])} holds {_share(own)}." for own in by_pid.values()][:_MOST_NAMED]
-    if len(by_pid) > _MOST_NAMED:
-        evidence.append(f"There are {len(by_pid) - _MOST_NAMED} more.")
+    evidence = [f"{describe_process(own[0][1])} holds {_share(own)}." for own in by_pid.values()][:_MAX_NAMED]
+    if len(by_pid) > _MAX_NAMED:
+        evidence.append(f"There are {len(by_pid) - _MAX_NAMED} more.")
     who = "A worker of an engine that has ended still holds"
     if len(by_pid) > 1:
         who = f"{len(by_pid)} workers whose engine has ended still hold"
     command = f"sudo kill -9 {' '.join(map(str, sorted(by_pid)))}"
     where = "itself, outside any container" if any(process.container_id for _, process in held) else ""
     size, gpu_names = _bytes(held), {gpu.uuid for gpu, _ in held}
-    return Finding(
+    return AlertFinding(
         cause="server-gone",
         severity=Severity.WARNING,
         summary=f"{who} {_share(held)} on {node.name}",

@@ -6,13 +6,13 @@ from datetime import datetime, timedelta
 from endpoints.models import State
 from endpoints.probe_policy import why_not_checked
 from endpoints.snapshot import EndpointView, ReplicaView
-from endpoints.state.endpoint import Statuses
+from endpoints.state.endpoint import EndpointStatuses
 from endpoints.state.recovery import replica_serving_since
-from endpoints.state.status import LOST, READY, WELL, Status
+from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES, READY_STATES, Status
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
-from gpulse.alerts.rules.lost_replicas import Lost, endpoint_subject, failing_rollout, finding_of, fix_for
-from gpulse.clients.platforms.base import Trouble
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
+from gpulse.alerts.rules.lost_replicas import LostReplicas, endpoint_subject, failing_rollout, finding_of, fix_for
+from gpulse.clients.platforms.base import PlatformProblem
 
 # A platform goes on calling a replica ready for about this long after its spot node was taken away.
 _PLATFORM_LAG = timedelta(seconds=45)
@@ -22,23 +22,27 @@ class ReplicaDown:
     name = "replica-down"
     waits_for_pending = True
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
             endpoint_subject(endpoint): _verdict(endpoint, context.statuses_of(endpoint), context.now)
-            for endpoint in context.picture.endpoints
+            for endpoint in context.snapshot.endpoints
             if endpoint.row.spec.platform or not all(why_not_checked(replica.row) for replica in endpoint.replicas)
         }
 
 
-def _verdict(endpoint: EndpointView, statuses: Statuses, now: datetime) -> Verdict:
-    if statuses.endpoint.state in LOST:
+def _verdict(endpoint: EndpointView, statuses: EndpointStatuses, now: datetime) -> RuleVerdict:
+    if statuses.endpoint.state in OUTAGE_STATES:
         return NoFinding.CANNOT_TELL
     in_rollout = {replica.row.pk for replica, _ in failing_rollout(statuses)}
     others = [(replica, status) for replica, status in statuses.replicas if replica.row.pk not in in_rollout]
     lost = [(replica, status) for replica, status in others if status.state == State.DOWN]
     if not all(_awaits_platform(replica, status, now) for replica, status in lost):
         return _finding(endpoint, statuses, lost)
-    if statuses.endpoint.state not in WELL or statuses.platform or any(_is_unsettled(*pair, now) for pair in others):
+    if (
+        statuses.endpoint.state not in AVAILABLE_STATES
+        or statuses.platform
+        or any(_is_unsettled(*pair, now) for pair in others)
+    ):
         return NoFinding.CANNOT_TELL
     return NoFinding.CLEAR
 
@@ -50,16 +54,16 @@ def _awaits_platform(replica: ReplicaView, status: Status, now: datetime) -> boo
 
 def _is_unsettled(replica: ReplicaView, status: Status, now: datetime) -> bool:
     """Return whether a replica that was down could be in this state without having recovered."""
-    if status.state in READY:
+    if status.state in READY_STATES:
         return replica_serving_since(replica, now) is None
-    return status.state in (*LOST, State.STARTING) or (status.state == State.UNKNOWN and bool(status.cause))
+    return status.state in (*OUTAGE_STATES, State.STARTING) or (status.state == State.UNKNOWN and bool(status.cause))
 
 
-def _finding(endpoint: EndpointView, statuses: Statuses, lost: Lost) -> Finding:
+def _finding(endpoint: EndpointView, statuses: EndpointStatuses, lost: LostReplicas) -> AlertFinding:
     first = next((status for _, status in lost if status.trouble), lost[0][1])
-    trouble = first.trouble or Trouble(cause=first.cause, summary=first.reason, fix=fix_for(first))
+    trouble = first.trouble or PlatformProblem(cause=first.cause, summary=first.reason, fix=fix_for(first))
     count = f"{len(lost)} of {len(statuses.replicas)} replicas"
-    if statuses.endpoint.state in WELL:
+    if statuses.endpoint.state in AVAILABLE_STATES:
         what, severity = f"still serves, but lacks {count}", Severity.WARNING
     else:
         what, severity = f"lacks {count}, and too few others are known to serve", Severity.CRITICAL

@@ -5,27 +5,28 @@ from dataclasses import replace
 from fleet.models import Node
 from fleet.naming import describe_process
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import ExitRecord, Facts, Finding, NoFinding, Recovered, Verdict, clock
-from gpulse.alerts.rules.exit_reasons import Exit, Reason
-from gpulse.alerts.rules.exits import Server, servers
+from gpulse.alerts.rules.base import AlertFinding, ExitRecord, NoFinding, Recovered, RuleContext, RuleVerdict, utc_text
+from gpulse.alerts.rules.exit_reasons import EngineExit, ExitReason
+from gpulse.alerts.rules.exits import ServerExits, exits_by_server
 from gpulse.alerts.rules.lost_replicas import finding_of
 from gpulse.common.durations import describe_duration
 from gpulse.common.sizes import describe_size
-from gpulse.protocol.report import CardBefore, GpuProcess
+from gpulse.protocol.report import GpuBeforeExit, GpuProcess
 
-_MOST_HOLDERS = 5
+_MAX_HOLDERS = 5
 # With these causes the engine ran out of memory while running. They stay `oom-restart` however often they recur.
 _OOM_KILLS = ("host-oom-kill", "oom-runtime")
-Explained = list[tuple[Exit, Reason | None]]
+ExplainedExits = list[tuple[EngineExit, ExitReason | None]]
 
 
 class OomRestart:
     name = "oom-restart"
     waits_for_pending = False
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
-            subject: _restart(subject, server, context, of_memory=True) for subject, server in servers(context).items()
+            subject: _restart(subject, server, context, of_memory=True)
+            for subject, server in exits_by_server(context).items()
         }
 
 
@@ -33,9 +34,10 @@ class EngineRestart:
     name = "engine-restart"
     waits_for_pending = False
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
-            subject: _restart(subject, server, context, of_memory=False) for subject, server in servers(context).items()
+            subject: _restart(subject, server, context, of_memory=False)
+            for subject, server in exits_by_server(context).items()
         }
 
 
@@ -43,9 +45,9 @@ class CrashLoop:
     name = "crash-loop"
     waits_for_pending = False
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        verdicts: dict[str, Verdict] = {}
-        for subject, server in servers(context).items():
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        verdicts: dict[str, RuleVerdict] = {}
+        for subject, server in exits_by_server(context).items():
             if server.endpoint and server.trouble and _is_in_loop(server):
                 verdicts[subject] = finding_of(server.endpoint, server.trouble, "is in a crash loop", Severity.CRITICAL)
             elif _is_in_loop(server):
@@ -55,21 +57,21 @@ class CrashLoop:
         return verdicts
 
 
-def _explained(server: Server) -> Explained:
+def _explained(server: ServerExits) -> ExplainedExits:
     return [(exit, exit.explain(server.form)) for exit in server.exits]
 
 
-def _telling(explained: Explained) -> tuple[Exit, Reason | None] | None:
+def _most_informative(explained: ExplainedExits) -> tuple[EngineExit, ExitReason | None] | None:
     """Return the last exit with a known cause, so that a manual restart after a crash does not hide the crash."""
     return max(reversed(explained), key=lambda pair: (pair[1] is not None, not pair[0].may_be_deliberate), default=None)
 
 
-def _is_in_loop(server: Server) -> bool:
-    last = _telling(_explained(server)) if server.looping else None
+def _is_in_loop(server: ServerExits) -> bool:
+    last = _most_informative(_explained(server)) if server.looping else None
     return bool(server.looping) and not (last and last[1] and last[1].cause in _OOM_KILLS)
 
 
-def _restart(subject: str, server: Server, context: Facts, *, of_memory: bool) -> Verdict:
+def _restart(subject: str, server: ServerExits, context: RuleContext, *, of_memory: bool) -> RuleVerdict:
     ended = context.loops_ended.get(subject)
     if _is_in_loop(server) or (subject in context.loops_ended and ended is None):
         return NoFinding.CANNOT_TELL
@@ -85,13 +87,13 @@ def _restart(subject: str, server: Server, context: Facts, *, of_memory: bool) -
     return _no_new_exit(server, context, is_stable=server.is_stable(context))
 
 
-def _no_new_exit(server: Server, context: Facts, *, is_stable: bool) -> Verdict:
+def _no_new_exit(server: ServerExits, context: RuleContext, *, is_stable: bool) -> RuleVerdict:
     if back_at := server.back_at(context):
         return Recovered(back_at, is_stable)
     return NoFinding.CLEAR if is_stable else NoFinding.CANNOT_TELL
 
 
-def _as_deliberate(finding: Finding, server: Server, last: Exit) -> Finding:
+def _as_deliberate(finding: AlertFinding, server: ServerExits, last: EngineExit) -> AlertFinding:
     if (why := last.why_deliberate) is None:
         wait = "It showed no error, so this is no warning until it is clear that it was not redeployed."
         return replace(finding, severity=Severity.INFO, evidence=[*finding.evidence, wait])
@@ -100,16 +102,16 @@ def _as_deliberate(finding: Finding, server: Server, last: Exit) -> Finding:
         cause="deliberate",
         severity=Severity.INFO,
         summary=f"{server.name} was stopped or restarted on purpose",
-        evidence=[f"At {clock(last.at)} {last.how_we_know}.", why],
+        evidence=[f"At {utc_text(last.at)} {last.how_we_know}.", why],
         fix="Nothing, if that was meant.",
     )
 
 
-def _finding(server: Server, explained: Explained, context: Facts) -> Finding:
-    exit, reason = _telling(explained) or (None, None)
+def _finding(server: ServerExits, explained: ExplainedExits, context: RuleContext) -> AlertFinding:
+    exit, reason = _most_informative(explained) or (None, None)
     evidence = [f"{server.looping[0].upper()}{server.looping[1:]}."] if server.looping else []
     if exit:
-        evidence.append(f"At {clock(exit.at)} {exit.how_we_know}.")
+        evidence.append(f"At {utc_text(exit.at)} {exit.how_we_know}.")
         if len(explained) > 1:
             evidence.append(
                 f"It has exited {len(explained)} times in {describe_duration(context.settings.stable_after)}."
@@ -117,7 +119,7 @@ def _finding(server: Server, explained: Explained, context: Facts) -> Finding:
         evidence += reason.evidence if reason else [_what_was_looked_at(exit)]
     node = (exit.node if exit else None) or server.node
     gpus_before = exit.gpus_before if exit else []
-    labels = {gpu.uuid: gpu.label for gpu in node.cards} if node else {}
+    labels = {gpu.uuid: gpu.label for gpu in node.known_gpus} if node else {}
     evidence += [
         _who_held(gpu_before, labels.get(gpu_before.uuid, gpu_before.uuid))
         for gpu_before in gpus_before
@@ -131,7 +133,7 @@ def _finding(server: Server, explained: Explained, context: Facts) -> Finding:
         (candidate for candidate, its_reason in reversed(explained) if its_reason or not candidate.may_be_deliberate),
         exit,
     )
-    return Finding(
+    return AlertFinding(
         cause=reason.cause if reason else "unknown",
         severity=Severity.CRITICAL if reason or server.looping else Severity.WARNING,
         summary=f"{server.name} {what}. {reason.summary}"
@@ -157,7 +159,7 @@ def _finding(server: Server, explained: Explained, context: Facts) -> Finding:
     )
 
 
-def _record_of(exit: Exit, reason: Reason | None) -> ExitRecord:
+def _record_of(exit: EngineExit, reason: ExitReason | None) -> ExitRecord:
     how = f"{exit.how_we_know[:1].upper()}{exit.how_we_know[1:]}."
     if reason is None:
         return ExitRecord(exit.at, how, [exit.why_deliberate or _what_was_looked_at(exit)], exit.log_lines)
@@ -165,7 +167,7 @@ def _record_of(exit: Exit, reason: Reason | None) -> ExitRecord:
     return ExitRecord(exit.at, f"{how} {reason.summary}", details, exit.log_lines)
 
 
-def _what_was_looked_at(exit: Exit) -> str:
+def _what_was_looked_at(exit: EngineExit) -> str:
     if exit.termination:
         return "Its log shows no cause." if exit.log_lines else "Its log could not be had, so nothing says why."
     if exit.event is None:
@@ -183,14 +185,14 @@ def _holders(processes: list[GpuProcess]) -> str:
     parts = [
         describe_process(process)
         + ("" if process.memory_used_bytes is None else f" with {describe_size(process.memory_used_bytes)}")
-        for process in largest[:_MOST_HOLDERS]
+        for process in largest[:_MAX_HOLDERS]
     ]
-    if len(largest) > _MOST_HOLDERS:
-        parts.append(f"{len(largest) - _MOST_HOLDERS} more")
+    if len(largest) > _MAX_HOLDERS:
+        parts.append(f"{len(largest) - _MAX_HOLDERS} more")
     return "; ".join(parts)
 
 
-def _who_holds_now(node: Node, server: Server) -> list[str]:
+def _who_holds_now(node: Node, server: ServerExits) -> list[str]:
     """Name the processes on the node's GPUs, but not the engine's successor, which had no part in the crash."""
     successor = server.running.launch_id if server.running else None
     lines = []
@@ -200,5 +202,5 @@ def _who_holds_now(node: Node, server: Server) -> list[str]:
     return lines
 
 
-def _who_held(gpu_before: CardBefore, label: str) -> str:
+def _who_held(gpu_before: GpuBeforeExit, label: str) -> str:
     return f"Just before, {label} was held by {_holders(gpu_before.processes)}."

@@ -6,11 +6,11 @@ from endpoints.models import State
 from endpoints.snapshot import EndpointView, ReplicaView
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rule_overrides import Threshold
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
 from gpulse.alerts.rules.lost_replicas import endpoint_subject
-from gpulse.alerts.rules.service_level import at_work, is_resting
+from gpulse.alerts.rules.service_level import is_idle_on_purpose, serving_replicas
 
-_MOST_NAMED = 10
+_MAX_NAMED = 10
 _FULL_KV = 0.9
 
 
@@ -23,13 +23,13 @@ class Saturation:
         "replicas_percent": Threshold(50, "The share of ready replicas that must be saturated", most=100),
     }
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        return {endpoint_subject(endpoint): self._verdict(endpoint, context) for endpoint in context.picture.endpoints}
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        return {endpoint_subject(endpoint): self._verdict(endpoint, context) for endpoint in context.snapshot.endpoints}
 
-    def _verdict(self, endpoint: EndpointView, context: Facts) -> Verdict:
+    def _verdict(self, endpoint: EndpointView, context: RuleContext) -> RuleVerdict:
         if context.is_load_tested(endpoint):
             return NoFinding.CANNOT_TELL
-        name, replicas = endpoint.row.name, at_work(endpoint)
+        name, replicas = endpoint.row.name, serving_replicas(endpoint)
         least = context.limit(self, "waiting", endpoint=name) or 0
         share = (context.limit(self, "replicas_percent", endpoint=name) or 0) / 100
         # Count at least one waiting request, since the only one may have been mistaken for gpulse's probe and
@@ -41,19 +41,19 @@ class Saturation:
         ]
         if not queued or len(queued) < share * len(replicas):
             is_known = bool(replicas) and not any(_is_undecided(replica) for replica in replicas)
-            return NoFinding.CLEAR if is_known or is_resting(endpoint) else NoFinding.CANNOT_TELL
+            return NoFinding.CLEAR if is_known or is_idle_on_purpose(endpoint) else NoFinding.CANNOT_TELL
         readings = [metrics for replica in queued if (metrics := replica.observation.current_metrics)]
         has_room = bool(readings) and all(
             metrics.kv_usage is not None and metrics.kv_usage < _FULL_KV for metrics in readings
         )
-        return Finding(
+        return AlertFinding(
             cause="over-capacity",
             severity=Severity.WARNING,
             summary=f"{name} gets more requests than it can serve",
             evidence=[f"{len(queued)} of {len(replicas)} ready replicas have a queue that does not empty."]
             + [
                 f"{replica.name} has {count:.0f} waiting."
-                for replica in queued[:_MOST_NAMED]
+                for replica in queued[:_MAX_NAMED]
                 if (count := _waiting(replica))
             ],
             fix="Add replicas, or limit what its clients send."

@@ -7,22 +7,22 @@ from datetime import datetime
 from statistics import fmean, median, median_low
 
 from endpoints.models import State
-from endpoints.observations.traffic_buckets import WINDOW, Tally
+from endpoints.observations.traffic_buckets import WINDOW, TrafficBucket
 from endpoints.snapshot import EndpointView, ReplicaView
-from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.generation_probe import ProbeOutcome
 
-LEAST_SECONDS = WINDOW.total_seconds() / 2
-NAMES = {"ttft": "time to first token (TTFT)", "itl": "inter-token latency (ITL)"}
+MIN_SECONDS = WINDOW.total_seconds() / 2
+LATENCY_NAMES = {"ttft": "time to first token (TTFT)", "itl": "inter-token latency (ITL)"}
 SERVED = "served"
 PROBES = "probes"
 _SOURCES = {SERVED: "its users' requests", PROBES: "our probes"}
-_AT_WORK = (State.SERVING, State.SATURATED, State.DEGRADED)
-_LEAST_TIMED = 20
-_LEAST_PROBES = 5
+_SERVING_STATES = (State.SERVING, State.SATURATED, State.DEGRADED)
+_MIN_TIMED = 20
+_MIN_PROBES = 5
 
 
 @dataclass(frozen=True)
-class Timing:
+class LatencyReading:
     ms: float
     source: str
     samples: float
@@ -33,64 +33,66 @@ class Timing:
         return f"It is measured on {_SOURCES[self.source]}, from {self.samples:.0f} timings."
 
 
-def at_work(endpoint: EndpointView) -> list[ReplicaView]:
+def serving_replicas(endpoint: EndpointView) -> list[ReplicaView]:
     return [
-        replica for replica in endpoint.probed if replica.row.state in _AT_WORK and replica.observation.is_answering
+        replica
+        for replica in endpoint.probed
+        if replica.row.state in _SERVING_STATES and replica.observation.is_answering
     ]
 
 
-def is_resting(endpoint: EndpointView) -> bool:
+def is_idle_on_purpose(endpoint: EndpointView) -> bool:
     """Return whether the endpoint is asleep or scaled to zero, which clears any alert about its load."""
     return endpoint.row.state in (State.SCALED_TO_ZERO, State.SLEEPING)
 
 
-def tallies_of(replicas: Iterable[ReplicaView]) -> list[Tally]:
+def buckets_of(replicas: Iterable[ReplicaView]) -> list[TrafficBucket]:
     return [
         bucket for replica in replicas if replica.observation.current_metrics for bucket in replica.observation.tallies
     ]
 
 
-def total(buckets: Iterable[Tally], name: str) -> float:
+def total(buckets: Iterable[TrafficBucket], name: str) -> float:
     return sum(bucket.sums.get(name, 0) for bucket in buckets)
 
 
-def by_minute(buckets: Iterable[Tally], having: str) -> list[list[Tally]]:
-    minutes: dict[datetime, list[Tally]] = defaultdict(list)
+def by_minute(buckets: Iterable[TrafficBucket], having: str) -> list[list[TrafficBucket]]:
+    minutes: dict[datetime, list[TrafficBucket]] = defaultdict(list)
     for bucket in buckets:
         minutes[bucket.minute].append(bucket)
     return [minute for _, minute in sorted(minutes.items()) if total(minute, having)]
 
 
-def is_lasting(minutes: Iterable[list[Tally]]) -> bool:
-    return sum(max(bucket.seconds for bucket in minute) for minute in minutes) >= LEAST_SECONDS
+def is_lasting(minutes: Iterable[list[TrafficBucket]]) -> bool:
+    return sum(max(bucket.seconds for bucket in minute) for minute in minutes) >= MIN_SECONDS
 
 
-def goes_on(troubled: Iterable[Tally], buckets: Iterable[Tally]) -> bool:
+def goes_on(troubled: Iterable[TrafficBucket], buckets: Iterable[TrafficBucket]) -> bool:
     """Return whether the problem shows in the last two minutes. A burst that has ended is still in the window."""
     latest = sorted({bucket.minute for bucket in buckets})[-2:]
     return any(bucket.minute in latest for bucket in troubled)
 
 
-def served_timing(replicas: list[ReplicaView], latency: str) -> Timing | None:
+def served_timing(replicas: list[ReplicaView], latency: str) -> LatencyReading | None:
     """Return the median of the per-minute mean latencies, which a few long prompts do not move."""
     count = f"{latency}_count"
-    minutes = by_minute(tallies_of(replicas), count)
+    minutes = by_minute(buckets_of(replicas), count)
     samples = sum(total(minute, count) for minute in minutes)
-    if samples < _LEAST_TIMED or not is_lasting(minutes):
+    if samples < _MIN_TIMED or not is_lasting(minutes):
         return None
     means = [total(minute, f"{latency}_ms") / total(minute, count) for minute in minutes]
-    return Timing(median_low(means), SERVED, samples, max(means[-2:]))
+    return LatencyReading(median_low(means), SERVED, samples, max(means[-2:]))
 
 
-def probed_timing(replicas: list[ReplicaView], latency: str) -> Timing | None:
+def probed_timing(replicas: list[ReplicaView], latency: str) -> LatencyReading | None:
     medians, latest = [], []
     for replica in replicas:
-        results = [probe.result for probe in replica.observation.probes[-_LEAST_PROBES:]]
-        values = [getattr(result, f"{latency}_ms") for result in results if result.outcome == Outcome.ANSWERED]
-        if len(values) == _LEAST_PROBES and None not in values:
+        results = [probe.result for probe in replica.observation.probes[-_MIN_PROBES:]]
+        values = [getattr(result, f"{latency}_ms") for result in results if result.outcome == ProbeOutcome.ANSWERED]
+        if len(values) == _MIN_PROBES and None not in values:
             medians.append(median(values))
             latest.append(max(values[-2:]))
-    return Timing(fmean(medians), PROBES, _LEAST_PROBES * len(medians), fmean(latest)) if medians else None
+    return LatencyReading(fmean(medians), PROBES, _MIN_PROBES * len(medians), fmean(latest)) if medians else None
 
 
 def describe_ms(ms: float) -> str:

@@ -3,9 +3,9 @@
 from datetime import timedelta
 
 from endpoints.serverless.problems import billing
-from endpoints.serverless.view import Serverless, counted, money
+from endpoints.serverless.view import ServerlessView, count_with_noun, format_usd
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict, utc_text
 from gpulse.alerts.rules.lost_replicas import endpoint_subject
 from gpulse.common.durations import describe_duration
 
@@ -14,15 +14,15 @@ class DailySpend:
     name = "daily-spend"
     waits_for_pending = False
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
             endpoint_subject(endpoint): _over_limit(endpoint.serverless, limit, context)
-            for endpoint in context.picture.endpoints
+            for endpoint in context.snapshot.endpoints
             if endpoint.serverless and (limit := endpoint.serverless.settings.daily_spend_limit)
         }
 
 
-def _over_limit(endpoint: Serverless, limit: float, context: Facts) -> Verdict:
+def _over_limit(endpoint: ServerlessView, limit: float, context: RuleContext) -> RuleVerdict:
     spent, record = endpoint.spent_today, endpoint.record
     if record.day != context.now.date() or spent is None:
         return NoFinding.CANNOT_TELL
@@ -31,10 +31,10 @@ def _over_limit(endpoint: Serverless, limit: float, context: Facts) -> Verdict:
     watched = (
         f"gpulse has watched it for {describe_duration(endpoint.watched_today)} today (UTC), and counts only that."
     )
-    return Finding(
+    return AlertFinding(
         cause="over-limit",
         severity=Severity.WARNING,
-        summary=f"{endpoint.row.name} has cost about {money(spent)} today, over its limit of {money(limit)}",
+        summary=f"{endpoint.row.name} has cost about {format_usd(spent)} today, over its limit of {format_usd(limit)}",
         evidence=[*billing(endpoint, record.today), watched],
         fix="Lower its minimum or max workers or its idle timeout on RunPod, or raise daily_spend_limit."
         " gpulse stops nothing itself.",
@@ -47,15 +47,15 @@ class IdleWorkers:
     name = "idle-workers"
     waits_for_pending = False  # `idle_after` is its wait
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
             endpoint_subject(endpoint): _idle(endpoint.serverless, context)
-            for endpoint in context.picture.endpoints
+            for endpoint in context.snapshot.endpoints
             if endpoint.serverless
         }
 
 
-def _idle(endpoint: Serverless, context: Facts) -> Verdict:
+def _idle(endpoint: ServerlessView, context: RuleContext) -> RuleVerdict:
     idle, billed = endpoint.record.idle, endpoint.billed_workers
     if billed is None or endpoint.row.platform.why_unknown(context.now, endpoint.timing.interval):
         return NoFinding.CANNOT_TELL
@@ -72,12 +72,12 @@ def _idle(endpoint: Serverless, context: Facts) -> Verdict:
         cause = "unknown" if least is None else "not-scaling-down"
         why = "Its settings could not be read." if least is None else f"Its minimum workers is only {least}."
         fix = "Check its minimum (active) workers and idle timeout on RunPod. Terminate a worker that neither explains."
-    return Finding(
+    return AlertFinding(
         cause=cause,
         severity=Severity.INFO if cause == "minimum-workers" else Severity.WARNING,
-        summary=f"{endpoint.row.name} is billed for {counted(billed, 'worker')} with no job for"
+        summary=f"{endpoint.row.name} is billed for {count_with_noun(billed, 'worker')} with no job for"
         f" {describe_duration(idle.watched)}",
-        evidence=[f"It has had no job since {clock(idle.since)}.", why, *billing(endpoint, idle)],
+        evidence=[f"It has had no job since {utc_text(idle.since)}.", why, *billing(endpoint, idle)],
         fix=fix,
         figures={
             "workers": billed,

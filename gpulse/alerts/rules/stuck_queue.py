@@ -6,13 +6,13 @@ from endpoints.memory.gpu_occupancy import replica_subject
 from endpoints.models import State
 from endpoints.probe_policy import why_not_checked
 from endpoints.snapshot import EndpointView, ReplicaView
-from endpoints.state.endpoint import Statuses
+from endpoints.state.endpoint import EndpointStatuses
 from endpoints.state.recovery import endpoint_serving_since, replica_serving_since
 from endpoints.state.replica import gpus_are_busy
-from endpoints.state.stall import Stall, is_silent_under_load
-from endpoints.state.status import WELL
+from endpoints.state.stall import Stall, may_block_under_load
+from endpoints.state.status import AVAILABLE_STATES
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock, recovered
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict, recovered, utc_text
 from gpulse.alerts.rules.lost_replicas import endpoint_subject, finding_of
 from gpulse.common.durations import describe_duration
 
@@ -23,9 +23,9 @@ class StuckQueue:
     name = "stuck-queue"
     waits_for_pending = False  # `stuck_after` is its wait
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        verdicts: dict[str, Verdict] = {}
-        for endpoint in context.picture.endpoints:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        verdicts: dict[str, RuleVerdict] = {}
+        for endpoint in context.snapshot.endpoints:
             statuses = context.statuses_of(endpoint)
             if endpoint.row.spec.platform or endpoint.gateway:
                 verdicts[endpoint_subject(endpoint)] = _as_a_whole(endpoint, statuses, context)
@@ -37,12 +37,12 @@ class StuckQueue:
         return verdicts
 
 
-def _as_a_whole(endpoint: EndpointView, statuses: Statuses, context: Facts) -> Verdict:
+def _as_a_whole(endpoint: EndpointView, statuses: EndpointStatuses, context: RuleContext) -> RuleVerdict:
     """Judge the endpoint as a whole: its platform may hold requests that no replica takes, or its gateway may hang."""
     status = statuses.endpoint
     lost = [(replica, own) for replica, own in statuses.replicas if own.state == State.STUCK and own.trouble]
     if trouble := lost[0][1].trouble if lost else status.trouble if status.state == State.STUCK else None:
-        if status.state in WELL:
+        if status.state in AVAILABLE_STATES:
             return finding_of(endpoint, trouble, "has a replica that is stuck", Severity.WARNING, lost)
         return replace(finding_of(endpoint, trouble, "is stuck", Severity.CRITICAL, lost), since=status.since)
     if endpoint.gateway and statuses.gateway and status.stall and status.stall is statuses.gateway.stall:
@@ -53,7 +53,7 @@ def _as_a_whole(endpoint: EndpointView, statuses: Statuses, context: Facts) -> V
     return recovered(endpoint_serving_since(endpoint, context.now))
 
 
-def _finding(replica: ReplicaView, stall: Stall, context: Facts) -> Finding:
+def _finding(replica: ReplicaView, stall: Stall, context: RuleContext) -> AlertFinding:
     load, length = stall.load, describe_duration(stall.length)
     part = "engine" if (stall.scheduler or "").isdigit() else "model"
     name = replica.name + (f", {part} {stall.scheduler}," if stall.scheduler else "")
@@ -63,11 +63,11 @@ def _finding(replica: ReplicaView, stall: Stall, context: Facts) -> Finding:
         for engine in replica.engines
         if engine.details.pid and engine.started_at < stall.since + stall.length / 2
     ]
-    if stall.is_silence and not is_silent_under_load(replica.observation):
+    if stall.is_unresponsive and not may_block_under_load(replica.observation):
         cause, summary = "engine-hang", f"{name} is stuck: its scheduler has not answered for {length}"
         evidence = ["It takes connections, but its health route and the routes that its scheduler serves fail."]
         fix = "Restart the engine. To learn why it hung, first save its last log lines and a stack dump."
-    elif stall.is_silence:
+    elif stall.is_unresponsive:
         cause, summary = "engine-hang", f"{name} is stuck: its inference loop has not answered for {length}"
         evidence = [
             "It takes connections. A long prompt or a burst of requests silences it too, but not for this long."
@@ -85,7 +85,7 @@ def _finding(replica: ReplicaView, stall: Stall, context: Facts) -> Finding:
         )
     else:
         summary = f"{name} is stuck: it has produced no token for {length}"
-        evidence = [f"No token or completion counter has moved since {clock(stall.since)}."]
+        evidence = [f"No token or completion counter has moved since {utc_text(stall.since)}."]
         if load.has_work:
             gauges = {"running": load.running, "waiting": load.waiting}
             counts = " and ".join(f"{count:g} {word}" for word, count in gauges.items() if count is not None)
@@ -104,12 +104,12 @@ def _finding(replica: ReplicaView, stall: Stall, context: Facts) -> Finding:
             )
     if stall.unanswered_for:
         evidence.append(f"Our own request has had no text for {describe_duration(stall.unanswered_for)}.")
-    if replica.observation.is_answering and (not stall.is_silence or is_silent_under_load(replica.observation)):
+    if replica.observation.is_answering and (not stall.is_unresponsive or may_block_under_load(replica.observation)):
         evidence.append("Its health route still answers, which shows only that the web server is alive.")
     if load and gpus_are_busy(replica, context.now):
         evidence.append("Its GPU is busy, as when a rank spins in a collective. A prefill would not take this long.")
     gpus = replica.gpus
-    return Finding(
+    return AlertFinding(
         cause=cause,
         severity=Severity.CRITICAL,
         summary=summary,

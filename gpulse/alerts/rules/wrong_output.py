@@ -1,13 +1,13 @@
 """`wrong-output`: a replica responds to generation probes, but its output is wrong or degenerate."""
 
 from endpoints.memory.gpu_occupancy import replica_subject
-from endpoints.observations.observation import Probe
+from endpoints.observations.observation import ProbeResult
 from endpoints.probe_policy import why_no_generation
 from endpoints.snapshot import ReplicaView
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict, utc_text
 from gpulse.clients.generation_probe import EMBEDDINGS_PATH, PROMPT
-from gpulse.clients.output_checks import Flaw
+from gpulse.clients.output_checks import OutputFlaw
 
 _DEGENERATE_FIX = (
     "Restart the engine. If it comes back, the model's numbers overflow or its weights are damaged: use bfloat16"
@@ -24,9 +24,9 @@ class WrongOutput:
     name = "wrong-output"
     waits_for_pending = False  # it already waits for a second bad probe
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        verdicts: dict[str, Verdict] = {}
-        for endpoint in context.picture.endpoints:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        verdicts: dict[str, RuleVerdict] = {}
+        for endpoint in context.snapshot.endpoints:
             probed = [
                 replica for replica in endpoint.replicas if replica.row.hold or not why_no_generation(replica.row)
             ]
@@ -35,25 +35,27 @@ class WrongOutput:
             if gateway and not why_no_generation(gateway.row):
                 verdict = _verdict(gateway)
                 # The gateway may only be passing on a replica's bad output, which has its own incident.
-                is_explained = isinstance(verdict, Finding) and any(replica.observation.flawed for replica in probed)
+                is_explained = isinstance(verdict, AlertFinding) and any(
+                    replica.observation.flawed for replica in probed
+                )
                 verdicts[replica_subject(gateway)] = NoFinding.CANNOT_TELL if is_explained else verdict
         return verdicts
 
 
-def _verdict(replica: ReplicaView) -> Verdict:
+def _verdict(replica: ReplicaView) -> RuleVerdict:
     observation = replica.observation
     if probe := observation.lasting_flaw:
         return _finding(replica, probe)
     return NoFinding.CLEAR if observation.last_answer and not observation.flawed else NoFinding.CANNOT_TELL
 
 
-def _finding(replica: ReplicaView, probe: Probe) -> Finding:
+def _finding(replica: ReplicaView, probe: ProbeResult) -> AlertFinding:
     spec, result, gpus = replica.endpoint.row.spec, probe.result, replica.gpus
     evidence = [
         f'We sent "{spec.probe_prompt or PROMPT}" to {result.path}.',
-        f'At {clock(probe.at)} it answered "{result.excerpt}". The answer before that had a flaw too.',
+        f'At {utc_text(probe.at)} it answered "{result.excerpt}". The answer before that had a flaw too.',
     ]
-    if result.flaw == Flaw.WRONG_ANSWER:
+    if result.flaw == OutputFlaw.WRONG_ANSWER:
         summary, fix = f"{replica.name} gives a wrong answer to our probe", _WRONG_FIX
         evidence.append(f'The answer must contain "{spec.expect}".')
         if result.is_cut_short:
@@ -61,9 +63,9 @@ def _finding(replica: ReplicaView, probe: Probe) -> Finding:
     else:
         what = "embeddings that are NaN or all zero" if result.path == EMBEDDINGS_PATH else "degenerate output"
         summary, fix = f"{replica.name} gives {what}", _DEGENERATE_FIX
-    return Finding(
+    return AlertFinding(
         cause=str(result.flaw),
-        severity=Severity.CRITICAL if result.flaw == Flaw.DEGENERATE else Severity.WARNING,
+        severity=Severity.CRITICAL if result.flaw == OutputFlaw.DEGENERATE else Severity.WARNING,
         summary=summary,
         evidence=evidence,
         fix=fix,

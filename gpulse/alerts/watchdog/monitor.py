@@ -20,9 +20,9 @@ from gpulse.alerts.watchdog.progress import MAX_STALL_SECONDS, EvaluationProgres
 from gpulse.alerts.watchdog.reader import LastKnownReader
 from gpulse.alerts.watchdog.records import EvaluationOutage, OutageLog
 from gpulse.alerts.watchdog.sender import OutageSender
-from gpulse.alerts.watchdog.stores import DatabaseStore, FileStore, RedisStore, Store
+from gpulse.alerts.watchdog.stores import DatabaseStore, FileStore, RedisStore, WatchdogStore
 from gpulse.core.db import outages
-from gpulse.core.runtime.background import Repeater
+from gpulse.core.runtime.background import PeriodicThread
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +44,8 @@ class Watchdog:
         with self._file.lock() as is_free:  # this takes the room that a full disk would not give
             if is_free and self._file.read(OutageLog) is None:
                 self._file.write(self._log)
-        Repeater(self.reader.read_last_known, INTERVAL_SECONDS).start()
-        Repeater(self.check_evaluation, INTERVAL_SECONDS).start()
+        PeriodicThread(self.reader.read_last_known, INTERVAL_SECONDS).start()
+        PeriodicThread(self.check_evaluation, INTERVAL_SECONDS).start()
 
     def note_failed_start(self) -> None:
         """The database was already away when this process started, so the outage is older than it can know."""
@@ -71,7 +71,7 @@ class Watchdog:
                 for store in stores:
                     store.write(self._log)
 
-    def _merge_logs(self, stores: Sequence[Store], now: datetime) -> None:
+    def _merge_logs(self, stores: Sequence[WatchdogStore], now: datetime) -> None:
         ended = {key for key, outage in self._log.outages.items() if outage.ended_at}
         for store in stores:
             self._log.merge(store.read(OutageLog) or OutageLog())

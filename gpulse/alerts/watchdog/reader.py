@@ -10,10 +10,10 @@ from django.utils import timezone
 
 from gpulse.alerts.models import Incident, Receiver
 from gpulse.alerts.settings import AlertSettings
-from gpulse.alerts.silences import hush_for, hushes_at
+from gpulse.alerts.silences import active_silences, silence_for
 from gpulse.alerts.watchdog.notices import RULE
 from gpulse.alerts.watchdog.records import KnownReceiver, LastKnown
-from gpulse.alerts.watchdog.stores import Store
+from gpulse.alerts.watchdog.stores import WatchdogStore
 from gpulse.core import heartbeats
 from gpulse.core.secrets import decrypt
 
@@ -21,7 +21,7 @@ _MAX_READ_SECONDS = 5
 
 
 class LastKnownReader:
-    def __init__(self, file: Store, redis: Store | None) -> None:
+    def __init__(self, file: WatchdogStore, redis: WatchdogStore | None) -> None:
         self._file, self._redis = file, redis
         self._in_file = file.read(LastKnown)
         self.last_known = (redis and redis.read(LastKnown)) or self._in_file or LastKnown()
@@ -58,7 +58,7 @@ def _from_database() -> LastKnown:
             receiver = KnownReceiver(name=row.name, kind=row.kind, target_json=decrypt(row.encrypted_target))
             if row.takes_incidents and receiver.target:
                 receivers.append(receiver)
-    silence = hush_for(Incident(rule=RULE), hushes_at(timezone.now(), AlertSettings.load()))
+    silence = silence_for(Incident(rule=RULE), active_silences(timezone.now(), AlertSettings.load()))
     return LastKnown(
         receivers=receivers,
         silenced_until=silence.until if silence else None,

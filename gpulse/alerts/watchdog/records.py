@@ -8,7 +8,7 @@ from uuid import UUID, uuid4
 from pydantic import BaseModel, Field
 
 from gpulse.alerts.receivers import KINDS
-from gpulse.alerts.receivers.base import Target
+from gpulse.alerts.receivers.base import ReceiverConfig
 
 
 class KnownReceiver(BaseModel):
@@ -17,7 +17,7 @@ class KnownReceiver(BaseModel):
     target_json: str = Field(repr=False)
 
     @property
-    def target(self) -> Target:
+    def target(self) -> ReceiverConfig:
         return KINDS[self.kind].model_validate_json(self.target_json)
 
     @property

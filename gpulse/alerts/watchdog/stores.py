@@ -29,7 +29,7 @@ _REDIS_TIMEOUT_SECONDS = 2
 _REDIS_LOCK_SECONDS = 90  # longer than any receiver's deadline
 
 
-class Store(ABC):
+class WatchdogStore(ABC):
     is_failing = False  # at its last use
     _errors: tuple[type[Exception], ...]
 
@@ -86,7 +86,7 @@ def _database_id() -> str:
     return hashlib.sha256(repr(address).encode()).hexdigest()[:12]
 
 
-class FileStore(Store):
+class FileStore(WatchdogStore):
     """In the data directory. Files are padded and overwritten in place, which still works on a full disk."""
 
     _errors = (OSError, UnicodeError)
@@ -108,7 +108,7 @@ class FileStore(Store):
         return file_lock(self._directory / "lock")
 
 
-class RedisStore(Store):
+class RedisStore(WatchdogStore):
     def __init__(self, url: str) -> None:
         import redis  # which an embedded server does not load
 
@@ -136,7 +136,7 @@ class RedisStore(Store):
                 lock.release()
 
 
-class DatabaseStore(Store):
+class DatabaseStore(WatchdogStore):
     """For when evaluation has stopped because Redis is away."""
 
     _errors = (DatabaseError,)

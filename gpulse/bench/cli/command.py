@@ -12,11 +12,11 @@ from collections.abc import Sequence
 
 from gpulse.bench import run as engine
 from gpulse.bench.cli import compare
-from gpulse.bench.cli.flags import harmless_notices, parse_flags
+from gpulse.bench.cli.flags import ignored_flag_notices, parse_flags
 from gpulse.bench.cli.inputs import access_of, pairs, url_of, with_dataset
-from gpulse.bench.cli.plan import idle_flag_notices, plan_of
+from gpulse.bench.cli.plan import plan_of, unused_flag_notices
 from gpulse.bench.cli.progress_bar import ProgressBar
-from gpulse.bench.cli.saving import check_writable, queue_spreads, save
+from gpulse.bench.cli.saving import check_writable, queue_latencies, save
 from gpulse.bench.cli.text import SECTIONS, run_lines, sweep_lines
 from gpulse.bench.errors import BadInput, CannotStart
 from gpulse.bench.load import Batch
@@ -46,10 +46,10 @@ def _benchmark(flags: Namespace) -> int:
     plan, dataset = with_dataset(flags, plan)
     if is_saved := flags.save_result or flags.append_result:
         check_writable(flags)
-    for notice in (*harmless_notices(flags), *idle_flag_notices(flags)):
+    for notice in (*ignored_flag_notices(flags), *unused_flag_notices(flags)):
         print(f"Note: {notice}", file=sys.stderr)
     last: deque[Batch] = deque(maxlen=1)
-    local, stop = engine.Local(dataset, flags.insecure, flags.save_detailed, last.append), asyncio.Event()
+    local, stop = engine.LocalOptions(dataset, flags.insecure, flags.save_detailed, last.append), asyncio.Event()
     try:
         measured = asyncio.run(_measure(plan, url, access, local, stop, has_bar=not flags.disable_tqdm))
     except CannotStart as error:
@@ -59,7 +59,7 @@ def _benchmark(flags: Namespace) -> int:
         if isinstance(measured, Sweep):
             print("\n".join(sweep_lines(measured, metrics)), flush=True)
         else:
-            print("\n".join(run_lines(measured, metrics, queue_spreads(last[0], plan))), flush=True)
+            print("\n".join(run_lines(measured, metrics, queue_latencies(last[0], plan))), flush=True)
     finally:  # Ctrl-C also ends a `tee` that we print to
         if is_saved:
             print(f"Saved {save(measured, last[0], plan, flags, metadata)}", file=sys.stderr)
@@ -75,7 +75,7 @@ def _metrics(flags: Namespace, plan: Plan) -> list[str]:
 
 
 async def _measure(
-    plan: Plan, url: str, access: Access, local: engine.Local, stop: asyncio.Event, *, has_bar: bool
+    plan: Plan, url: str, access: Access, local: engine.LocalOptions, stop: asyncio.Event, *, has_bar: bool
 ) -> Result | Sweep:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from gpulse.bench.cli.flags import Parser
+from gpulse.bench.cli.flags import BenchArgumentParser
 from gpulse.bench.cli.text import comparison_lines
 from gpulse.bench.compare import DEFAULT_THRESHOLD_PERCENT, compare
 from gpulse.bench.errors import BadInput
@@ -16,7 +16,7 @@ from gpulse.common.errors import InputError
 
 
 def run(arguments: Sequence[str]) -> int:
-    parser = Parser(
+    parser = BenchArgumentParser(
         prog="gpulse bench compare", description="Compare two result files, ours or vLLM's. Exits 1 on a regression."
     )
     parser.add_argument("before", type=Path, metavar="BEFORE")

@@ -18,7 +18,7 @@ timed-trace-label-output-length timed-trace-label-hash-ids speed-bench-dataset-s
 speed-bench-category no-self-timed
 """
 # Ignoring these changes nothing that is measured.
-HARMLESS = {
+IGNORED = {
     **dict.fromkeys(
         ("tokenizer", "tokenizer-mode", "trust-remote-code", "skip-tokenizer-init"),
         "token counts come from the server's usage",
@@ -30,7 +30,7 @@ HARMLESS = {
     "log-config-file": "the command keeps no log",
     **dict.fromkeys(_OTHER_DATASET.split(), "it is for a dataset that is not in use"),
 }
-REFUSED = {
+UNSUPPORTED = {
     "use-beam-search": "beam search cannot be streamed",
     "profile": "start and stop the server's profiler yourself",
     "self-timed": "gpulse replays no traces",
@@ -43,7 +43,7 @@ _USAGE = """gpulse bench [serve] [FLAGS]
        gpulse bench compare BEFORE AFTER [--threshold [KEY=]PERCENT]..."""
 
 
-class Parser(argparse.ArgumentParser):
+class BenchArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(message.removeprefix("argument "))
 
@@ -72,19 +72,19 @@ def _json_object(text: str) -> dict[str, object]:
 
 
 def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(
+    parser = BenchArgumentParser(
         usage=_USAGE,
         description="Load-test an OpenAI-compatible endpoint with the flags of `vllm bench serve`. The key is read from"
         " OPENAI_API_KEY. Exits 1 if every request fails, or no rate of a sweep passes.",
     )
     for add_group in (_add_target, _add_prompts, _add_load, _add_request, _add_output, _add_sweep):
         add_group(parser)
-    for name in (*HARMLESS, *REFUSED):
+    for name in (*IGNORED, *UNSUPPORTED):
         parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
     for name, default in _ONLY_AS_DEFAULT.items():
         parser.add_argument(flag_of(name), type=float, default=default, help=argparse.SUPPRESS)
     flags = parser.parse(arguments)
-    for name, reason in REFUSED.items():
+    for name, reason in UNSUPPORTED.items():
         if _is_given(flags, name):
             raise InputError(f"--{name} is not supported: {reason}")
     for name, default in _ONLY_AS_DEFAULT.items():
@@ -93,8 +93,8 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     return flags
 
 
-def harmless_notices(flags: argparse.Namespace) -> Iterator[str]:
-    return (f"--{name} is ignored: {reason}." for name, reason in HARMLESS.items() if _is_given(flags, name))
+def ignored_flag_notices(flags: argparse.Namespace) -> Iterator[str]:
+    return (f"--{name} is ignored: {reason}." for name, reason in IGNORED.items() if _is_given(flags, name))
 
 
 def flag_of(name: str) -> str:
@@ -105,7 +105,7 @@ def _is_given(flags: argparse.Namespace, name: str) -> bool:
     return getattr(flags, name.replace("-", "_")) is not None
 
 
-def _add_target(parser: Parser) -> None:
+def _add_target(parser: BenchArgumentParser) -> None:
     add = parser.add_argument_group("target").add_argument
     add("--backend", "--endpoint-type", default="openai", help="openai, vllm, openai-chat or openai-embeddings")
     add("--base-url", metavar="URL", help="in place of --host and --port")
@@ -121,7 +121,7 @@ def _add_target(parser: Parser) -> None:
     add("--insecure", action="store_true", help="do not check the server's certificate")
 
 
-def _add_prompts(parser: Parser) -> None:
+def _add_prompts(parser: BenchArgumentParser) -> None:
     add = parser.add_argument_group("prompts").add_argument
     add("--dataset-name", default="random", metavar="NAME", help="random, prefix_repetition, sharegpt or custom")
     add("--dataset-path", metavar="FILE", help='ShareGPT\'s JSON, or lines of {"prompt": ...}')
@@ -147,7 +147,7 @@ def _add_prompts(parser: Parser) -> None:
     add("--skip-chat-template", "--custom-skip-chat-template", action="store_true", help="gpulse applies none anyway")
 
 
-def _add_load(parser: Parser) -> None:
+def _add_load(parser: BenchArgumentParser) -> None:
     add = parser.add_argument_group("load").add_argument
     add("--request-rate", type=float, metavar="RPS", help="default: inf, all at once")
     add("--burstiness", type=float, default=1, metavar="B", help="1 is Poisson, less is burstier, inf is even")
@@ -160,7 +160,7 @@ def _add_load(parser: Parser) -> None:
     add("--request-timeout-sec", type=float, metavar="S", help="a slower request fails. Default: 1800")
 
 
-def _add_request(parser: Parser) -> None:
+def _add_request(parser: BenchArgumentParser) -> None:
     add = parser.add_argument_group("request body").add_argument
     add("--ignore-eos", action="store_true", help="always on for random prompts")
     for name in (*SAMPLING, "logprobs"):
@@ -170,7 +170,7 @@ def _add_request(parser: Parser) -> None:
     add("--request-id-prefix", metavar="TEXT", help="of the X-Request-Id header")
 
 
-def _add_output(parser: Parser) -> None:
+def _add_output(parser: BenchArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--percentile-metrics", metavar="LIST", help="to print. Default: ttft,tpot,itl. Also e2el")
     add("--metric-percentiles", default="99", metavar="LIST", help="default: 99")
@@ -185,7 +185,7 @@ def _add_output(parser: Parser) -> None:
     add("--disable-tqdm", action="store_true", help="show no progress")
 
 
-def _add_sweep(parser: Parser) -> None:
+def _add_sweep(parser: BenchArgumentParser) -> None:
     add = parser.add_argument_group("sweep").add_argument
     add("--sweep", action="store_true", help="the same as `gpulse bench sweep`")
     add("--sweep-start-rate", type=float, metavar="RPS", help="default: 1")

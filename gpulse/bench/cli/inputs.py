@@ -8,8 +8,8 @@ from random import Random
 
 from gpulse.bench.cli.plan import wants_whole_file
 from gpulse.bench.datasets import Dataset, read_dataset
-from gpulse.bench.plan import MOST_PROMPTS, Plan
-from gpulse.clients.access import Access, header_safe
+from gpulse.bench.plan import MAX_PROMPTS, Plan
+from gpulse.clients.access import Access, validate_header_value
 from gpulse.clients.addresses import base_url, url_for
 from gpulse.clients.named_files import read_ca
 from gpulse.common.errors import InputError
@@ -44,7 +44,7 @@ def access_of(flags: Namespace) -> Access:
         raise InputError("--header cannot set Content-Length or Transfer-Encoding")
     for source, value in (("OPENAI_API_KEY", key), *(("a --header value", value) for value in headers.values())):
         try:
-            header_safe(value)
+            validate_header_value(value)
         except ValueError as error:
             raise InputError(f"{source} {error}") from None
     return Access(key, headers, read_ca("--ca-file", flags.ca_file, Path()) if flags.ca_file else "")
@@ -54,7 +54,7 @@ def with_dataset(flags: Namespace, plan: Plan) -> tuple[Plan, Dataset | None]:
     """A file can decide the number of prompts."""
     if not flags.dataset_path:
         return plan, None
-    most = MOST_PROMPTS if wants_whole_file(flags) else _PROMPTS_FOR_A_SWEEP if plan.sweep else plan.num_prompts
+    most = MAX_PROMPTS if wants_whole_file(flags) else _PROMPTS_FOR_A_SWEEP if plan.sweep else plan.num_prompts
     output_tokens = plan.output_len if "output_len" in plan.model_fields_set else None
     random = None if flags.disable_shuffle else Random(plan.seed)
     dataset = read_dataset(Path(flags.dataset_path), flags.dataset_name, most, output_tokens, random)

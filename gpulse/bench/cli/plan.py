@@ -9,8 +9,8 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from gpulse.bench.cli.flags import SAMPLING, flag_of
-from gpulse.bench.plan import Backend, Plan, Search
-from gpulse.common.errors import InputError, explain
+from gpulse.bench.plan import Backend, Plan, SweepSettings
+from gpulse.common.errors import InputError, describe_validation_error
 
 _ROUTE_ENDINGS = {"openai-chat": "chat/completions", "openai-embeddings": "embeddings"}
 _COPIED = "backend endpoint model served_model_name lora_modules lora_assignment seed max_concurrency num_warmups"
@@ -51,7 +51,7 @@ def plan_of(flags: Namespace) -> Plan:
         "num_prompts": None if flags.sweep or wants_whole_file(flags) else flags.num_prompts,
         "request_rate": None if flags.request_rate == math.inf else flags.request_rate,
         "ramp_up": flags.ramp_up_strategy and _given(flags, "ramp_up", _RAMP),
-        "sweep": _given(flags, "sweep", tuple(Search.model_fields)) if flags.sweep else None,
+        "sweep": _given(flags, "sweep", tuple(SweepSettings.model_fields)) if flags.sweep else None,
         "ready_timeout_seconds": flags.ready_check_timeout_sec,
         "request_timeout_seconds": flags.request_timeout_sec,
         "ignore_eos": flags.ignore_eos or flags.dataset_name == "random",
@@ -67,7 +67,7 @@ def plan_of(flags: Namespace) -> Plan:
         field, part, *_ = (*problem["loc"], "", "")
         names = _FLAGS_OF_FIELDS | {name: flag for name, (flag, _) in lengths.items()}
         name = f"{field}_{part}" if part and field in ("ramp_up", "sweep") else names.get(str(field), str(field))
-        raise InputError(f"{flag_of(name) if name else ''} {explain(problem)}") from None
+        raise InputError(f"{flag_of(name) if name else ''} {describe_validation_error(problem)}") from None
 
 
 def wants_whole_file(flags: Namespace) -> bool:
@@ -91,7 +91,7 @@ def _check_choices(flags: Namespace) -> None:
             raise InputError(f"with --backend {flags.backend}, --endpoint must end in {ending}")
     if flags.chat_template_kwargs and flags.backend != "openai-chat":
         raise InputError("--chat-template-kwargs needs --backend openai-chat, since only the server has the template")
-    if not flags.sweep and (stray := _given(flags, "sweep", tuple(Search.model_fields))):
+    if not flags.sweep and (stray := _given(flags, "sweep", tuple(SweepSettings.model_fields))):
         raise InputError(f"{flag_of('sweep_' + next(iter(stray)))} is for `gpulse bench sweep`")
 
 
@@ -138,7 +138,7 @@ def _body(flags: Namespace) -> dict[str, object]:
     return {**given, **flags.extra_body}
 
 
-def idle_flag_notices(flags: Namespace) -> Iterator[str]:
+def unused_flag_notices(flags: Namespace) -> Iterator[str]:
     """vLLM passes over these as well, in silence."""
     used = {flag for flag, _ in _lengths(flags).values()}
     used |= {"random_range_ratio"} if flags.dataset_name == "random" else set()

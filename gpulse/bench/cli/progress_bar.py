@@ -5,7 +5,7 @@ import time
 from typing import TextIO
 
 from gpulse.bench.cli.text import verdict
-from gpulse.bench.progress import Progress
+from gpulse.bench.progress import RunProgress
 
 _WIDTH = 20
 _LOG_EVERY_SECONDS = 10
@@ -18,7 +18,7 @@ class ProgressBar:
         self._logged_at = time.monotonic()
         self._unlogged = ""
 
-    def show(self, progress: Progress) -> None:
+    def show(self, progress: RunProgress) -> None:
         for step in progress.steps[self._steps_shown :]:
             self._write(f"{step.rate:g} req/s {verdict(step)}\n")
         self._steps_shown = len(progress.steps)
@@ -37,7 +37,7 @@ class ProgressBar:
         print("\r\x1b[K" * self._is_terminal + text, end="", file=self._stream, flush=True)
 
 
-def _line(progress: Progress) -> str:
+def _line(progress: RunProgress) -> str:
     if not progress.total:
         return f"{progress.phase}, {progress.elapsed_seconds:.0f} s"
     ended = progress.completed + progress.failed

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from gpulse.bench.arrivals import ramp_rates
-from gpulse.bench.files import result_document, spread_keys
+from gpulse.bench.files import latency_keys, result_document
 from gpulse.bench.load import Batch
 from gpulse.bench.plan import Plan
-from gpulse.bench.result import Result, Spread, Sweep
+from gpulse.bench.result import LatencyStats, Result, Sweep
 from gpulse.common.errors import InputError
 
 _DESCRIPTIONS = (
@@ -40,23 +40,23 @@ def check_writable(flags: Namespace) -> None:
         raise InputError(f"cannot save the result as {path}: it is a folder, or read-only")
 
 
-def queue_spreads(batch: Batch, plan: Plan) -> dict[str, Spread]:
-    from gpulse.bench.figures import spread  # numpy would hold up the first request
+def queue_latencies(batch: Batch, plan: Plan) -> dict[str, LatencyStats]:
+    from gpulse.bench.stats import latency_stats  # numpy would hold up the first request
 
     good = [exchange for exchange in batch.exchanges if exchange.succeeded]
     samples = {
         "client_queue_time": [exchange.wait_seconds for exchange in good],
         "e2el_including_client_queue": [exchange.wait_seconds + exchange.e2el_seconds for exchange in good],
     }
-    return {name: found for name, values in samples.items() if (found := spread(values, plan.percentiles))}
+    return {name: found for name, values in samples.items() if (found := latency_stats(values, plan.percentiles))}
 
 
 def save(measured: Result | Sweep, batch: Batch, plan: Plan, flags: Namespace, metadata: Mapping[str, str]) -> Path:
     document = result_document(measured)
     if isinstance(measured, Result):
         document |= _request_keys(batch, is_detailed=flags.save_detailed) | _ramp_keys(batch, plan)
-        for name, found in queue_spreads(batch, plan).items():
-            document |= spread_keys(name, found)
+        for name, found in queue_latencies(batch, plan).items():
+            document |= latency_keys(name, found)
         if plan.is_embedding:
             document["total_input_sequences"] = measured.completed
             document["input_sequence_throughput"] = measured.request_throughput
@@ -65,7 +65,7 @@ def save(measured: Result | Sweep, batch: Batch, plan: Plan, flags: Namespace, m
             print(f"Note: --metadata {key} is ignored: the result has that key.", file=sys.stderr)
         else:
             document[key] = value
-    path = Path(flags.result_dir or "") / (flags.result_filename or _usual_name(measured, plan))
+    path = Path(flags.result_dir or "") / (flags.result_filename or _default_filename(measured, plan))
     try:
         with path.open("a" if flags.append_result else "w") as file:
             file.write("\n" * (flags.append_result and file.tell() > 0) + json.dumps(document))
@@ -74,7 +74,7 @@ def save(measured: Result | Sweep, batch: Batch, plan: Plan, flags: Namespace, m
     return path
 
 
-def _usual_name(measured: Result | Sweep, plan: Plan) -> str:
+def _default_filename(measured: Result | Sweep, plan: Plan) -> str:
     result = measured if isinstance(measured, Result) else measured.steps[-1].result
     load = "sweep" if plan.sweep else f"{plan.request_rate or 'inf'}qps"
     if ramp := plan.ramp_up:

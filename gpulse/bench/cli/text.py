@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpulse.bench.compare import Comparison
-from gpulse.bench.result import Result, Spread, Step, Sweep
+from gpulse.bench.result import LatencyStats, Result, Sweep, SweepStep
 
 # By the name in --percentile-metrics: the label and the heading.
 SECTIONS = {
@@ -14,7 +14,7 @@ SECTIONS = {
     "client_queue_time": ("Client Queue Time", "Client-side Queueing"),
     "e2el_including_client_queue": ("E2EL incl. Client Queue", "Queue-inclusive End-to-end Latency"),
 }
-_MOST_ERRORS = 5
+_MAX_ERRORS = 5
 
 
 def _rows(values: Mapping[str, float | None]) -> Iterator[str]:
@@ -23,7 +23,7 @@ def _rows(values: Mapping[str, float | None]) -> Iterator[str]:
             yield f"{label + ':':<40} {value:<10{'.2f' if isinstance(value, float) else ''}}"
 
 
-def run_lines(result: Result, metrics: Sequence[str], more_spreads: Mapping[str, Spread]) -> Iterator[str]:
+def run_lines(result: Result, metrics: Sequence[str], more_spreads: Mapping[str, LatencyStats]) -> Iterator[str]:
     peak = result.max_concurrent_requests
     yield f"{' Serving Benchmark Result ':=^50}"
     yield from _rows(
@@ -60,11 +60,11 @@ def run_lines(result: Result, metrics: Sequence[str], more_spreads: Mapping[str,
             "Client CPU (% of a core)": result.client_cpu_percent,
         }
     )
-    yield from (f"Error, {error.count} x: {error.message}" for error in result.errors[:_MOST_ERRORS])
+    yield from (f"Error, {error.count} x: {error.message}" for error in result.errors[:_MAX_ERRORS])
     yield from (f"Warning: {warning}" for warning in result.warnings)
 
 
-def verdict(step: Step) -> str:
+def verdict(step: SweepStep) -> str:
     return "stopped" if step.result.partial else f"{'passed' if step.passed else 'failed'}: {step.reason}"
 
 
@@ -74,7 +74,7 @@ def sweep_lines(sweep: Sweep, metrics: Sequence[str]) -> Iterator[str]:
     yield f"\n{'Rate':>8}{'Served/s':>10}{'Tokens/s':>10}{'TTFT ms':>10}{'TPOT ms':>10}  (medians)"
     for step in sorted(sweep.steps, key=lambda step: step.rate):
         result = step.result
-        medians = (result.latencies.get(metric, Spread()).median_ms for metric in ("ttft", "tpot"))
+        medians = (result.latencies.get(metric, LatencyStats()).median_ms for metric in ("ttft", "tpot"))
         cells = (result.request_throughput, result.output_throughput, *medians)
         figures = "".join(f"{'-' if cell is None else f'{cell:.2f}':>10}" for cell in cells)
         yield f"{step.rate:>8g}{figures}  {verdict(step)}"

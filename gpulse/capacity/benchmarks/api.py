@@ -14,26 +14,26 @@ from gpulse.bench.files import result_document
 from gpulse.bench.result import Result, Sweep
 from gpulse.capacity.benchmarks import charts
 from gpulse.capacity.benchmarks.command import command_for
-from gpulse.capacity.benchmarks.comparing import RunComparison, compare_runs
-from gpulse.capacity.benchmarks.lifecycle import cancel_run, delete_run, queue_run, standing_of
+from gpulse.capacity.benchmarks.comparison import RunComparison, compare_runs
+from gpulse.capacity.benchmarks.lifecycle import cancel_run, delete_run, queue_run, status_reason
 from gpulse.capacity.benchmarks.request import RunRequest
-from gpulse.capacity.benchmarks.results import measured_of
-from gpulse.capacity.benchmarks.stored import Setup, Summary
-from gpulse.capacity.benchmarks.uploads import UploadSpec, file_in, upload
-from gpulse.capacity.models import BULKY, Run, RunState
-from gpulse.common.names import Line
+from gpulse.capacity.benchmarks.results import result_of
+from gpulse.capacity.benchmarks.schemas import RunSetup, RunSummary
+from gpulse.capacity.benchmarks.uploads import UploadSpec, read_uploaded_file, upload
+from gpulse.capacity.models import LARGE_FIELDS, Run, RunState
+from gpulse.common.names import TextLine
 from gpulse.core.api.csv_response import csv_response
-from gpulse.core.api.pagination import Page, Window
+from gpulse.core.api.pagination import Page, Pagination
 from gpulse.core.api.uploads import file_body
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
-from gpulse.core.timeseries.query import History, Range
+from gpulse.core.timeseries.query import History, TimeRange
 
 router = Router(tags=["benchmarks"])
 RunId = Annotated[int, Field(ge=1, lt=2**63)]
 
 
-class RunOut(Summary):
+class BenchmarkRunOut(RunSummary):
     id: int
     endpoint: str | None
     label: str | None
@@ -49,28 +49,28 @@ class RunOut(Summary):
     replicas: int | None
 
 
-class RunDetail(RunOut):
+class RunDetail(BenchmarkRunOut):
     progress: dict[str, Any] | None
-    settings: Setup | None
+    settings: RunSetup | None
     command: str | None
     result: Result | Sweep | None
 
 
-class UploadOut(Page[RunOut]):
+class UploadOut(Page[BenchmarkRunOut]):
     new: int
 
 
 class RunFilter(BaseModel):
-    endpoint: Line = ""
+    endpoint: TextLine = ""
     state: RunState | None = None
 
     def runs(self) -> QuerySet[Run]:
         wanted = {"endpoint__name": self.endpoint, "state": self.state}
         runs = Run.objects.filter(**{name: value for name, value in wanted.items() if value})
-        return runs.select_related("endpoint").defer(*BULKY)
+        return runs.select_related("endpoint").defer(*LARGE_FIELDS)
 
 
-class Pair(BaseModel):
+class RunPair(BaseModel):
     before: RunId
     after: RunId
 
@@ -79,8 +79,8 @@ def run_by_id(id: int) -> Run:
     return get_object_or_404(Run.objects.select_related("endpoint").defer("charts"), pk=id)
 
 
-def _describe(run: Run) -> RunOut:
-    return RunOut(
+def _run_out(run: Run) -> BenchmarkRunOut:
+    return BenchmarkRunOut(
         **run.summary.model_dump(),
         id=run.pk,
         endpoint=run.name or None,
@@ -88,7 +88,7 @@ def _describe(run: Run) -> RunOut:
         sweep=run.is_sweep,
         uploaded=run.is_upload,
         state=RunState(run.state),
-        reason=standing_of(run, timezone.now()) or None,
+        reason=status_reason(run, timezone.now()) or None,
         created_by=run.created_by,
         dated_at=run.dated_at,
         started_at=run.started_at,
@@ -98,10 +98,10 @@ def _describe(run: Run) -> RunOut:
     )
 
 
-def _in_detail(id: int) -> RunDetail:
-    measured = measured_of(run := run_by_id(id))
+def _run_detail(id: int) -> RunDetail:
+    measured = result_of(run := run_by_id(id))
     return RunDetail(
-        **_describe(run).model_dump(),
+        **_run_out(run).model_dump(),
         progress={name: value for name, value in run.progress.items() if name != "steps"} or None,
         settings=run.setup,
         command=command_for(run),
@@ -109,40 +109,43 @@ def _in_detail(id: int) -> RunDetail:
     )
 
 
-@router.get("/benchmarks", response=Page[RunOut])
-def list_runs(request: HttpRequest, window: Query[Window], wanted: Query[RunFilter]) -> Page[RunOut]:
-    return window.of_rows(wanted.runs(), _describe)
+@router.get("/benchmarks", response=Page[BenchmarkRunOut])
+def list_runs(request: HttpRequest, window: Query[Pagination], wanted: Query[RunFilter]) -> Page[BenchmarkRunOut]:
+    return window.paginate_rows(wanted.runs(), _run_out)
 
 
 @router.get("/benchmarks.csv", url_name="benchmarks-csv")
 def list_runs_as_csv(request: HttpRequest, wanted: Query[RunFilter]) -> HttpResponse:
-    header = [*(name for name in RunOut.model_fields if name not in Summary.model_fields), *Summary.model_fields]
-    rows = (dict(one) | {"warnings": " ".join(one.warnings)} for one in map(_describe, wanted.runs()))
+    header = [
+        *(name for name in BenchmarkRunOut.model_fields if name not in RunSummary.model_fields),
+        *RunSummary.model_fields,
+    ]
+    rows = (dict(one) | {"warnings": " ".join(one.warnings)} for one in map(_run_out, wanted.runs()))
     return csv_response("benchmarks", header, ([row[name] for name in header] for row in rows))
 
 
 @router.post("/benchmarks", response={201: RunDetail})
 def start_run(request: HttpRequest, wish: RunRequest) -> Status[RunDetail]:
-    return Status(201, _in_detail(queue_run(wish, require(request, Role.ADMIN).name, timezone.now()).pk))
+    return Status(201, _run_detail(queue_run(wish, require(request, Role.ADMIN).name, timezone.now()).pk))
 
 
 @router.post("/benchmarks/upload", response={200: UploadOut, 201: UploadOut}, openapi_extra=file_body())
 def upload_results(request: HttpRequest, spec: Query[UploadSpec]) -> Status[UploadOut]:
     """The body is the result file itself, or a form's `file`. 200 when all of it was already there."""
     actor = require(request, Role.OPERATOR).name
-    done = upload(file_in(request), spec, actor, timezone.now())
-    answer = UploadOut(items=list(map(_describe, done.runs)), count=len(done.runs), new=done.new_count)
+    done = upload(read_uploaded_file(request), spec, actor, timezone.now())
+    answer = UploadOut(items=list(map(_run_out, done.runs)), count=len(done.runs), new=done.new_count)
     return Status(201 if done.new_count else 200, answer)
 
 
 @router.get("/benchmarks/compare", response=RunComparison)
-def compare_two_runs(request: HttpRequest, pair: Query[Pair]) -> RunComparison:
+def compare_two_runs(request: HttpRequest, pair: Query[RunPair]) -> RunComparison:
     return compare_runs(run_by_id(pair.before), run_by_id(pair.after))
 
 
 @router.get("/benchmarks/{int:id}", response=RunDetail)
 def get_run(request: HttpRequest, id: int) -> RunDetail:
-    return _in_detail(id)
+    return _run_detail(id)
 
 
 @router.delete("/benchmarks/{int:id}", response={204: None})
@@ -156,11 +159,11 @@ def remove_run(request: HttpRequest, id: int) -> Status[None]:
 def ask_to_cancel(request: HttpRequest, id: int) -> RunDetail:
     actor = require(request, Role.ADMIN).name
     cancel_run(run_by_id(id), actor, timezone.now())
-    return _in_detail(id)
+    return _run_detail(id)
 
 
 @router.get("/benchmarks/{int:id}/history", response=History, url_name="benchmark-history")
-def run_history(request: HttpRequest, id: int, query: Query[Range]) -> History:
+def run_history(request: HttpRequest, id: int, query: Query[TimeRange]) -> History:
     """The whole run. With `range`, `start` or `end`, only that span of it."""
     history = charts.history_of(run_by_id(id), now := timezone.now())
     return history.between(*query.span(now)) if query.model_fields_set else history
@@ -169,7 +172,7 @@ def run_history(request: HttpRequest, id: int, query: Query[Range]) -> History:
 @router.get("/benchmarks/{int:id}/result", url_name="benchmark-result")
 def download_result(request: HttpRequest, id: int) -> HttpResponse:
     """As `gpulse bench --save-result` writes it."""
-    if (measured := measured_of(run_by_id(id))) is None:
+    if (measured := result_of(run_by_id(id))) is None:
         raise Http404
     headers = {"Content-Disposition": content_disposition_header(True, f"benchmark-{id}.json")}
     return HttpResponse(json.dumps(result_document(measured)), content_type="application/json", headers=headers)

@@ -6,57 +6,57 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from endpoints.snapshot import EndpointView
-from gpulse.bench.plan import Objective, Plan, Search
+from gpulse.bench.plan import Objective, Plan, SweepSettings
 from gpulse.clients.generation_probe import CHAT_PATH
-from gpulse.common.errors import InputError, explain
-from gpulse.common.names import Line, Name
-from gpulse.core.stored_settings import Strict
+from gpulse.common.errors import InputError, describe_validation_error
+from gpulse.common.names import Name, TextLine
+from gpulse.core.stored_settings import StrictModel
 
-LONGEST_RUN = timedelta(hours=1)
-MOST_REQUESTS, MOST_PROMPT_TOKENS = 20_000, 100_000_000  # of a run, or of a sweep's step
-ONLY_SINGLE = ("num_prompts", "request_rate")
-ONLY_SWEEP = ("start_rate", "max_rate", "step_seconds")
+MAX_RUN_DURATION = timedelta(hours=1)
+MAX_REQUESTS, MAX_PROMPT_TOKENS = 20_000, 100_000_000  # of a run, or of a sweep's step
+SINGLE_RUN_FIELDS = ("num_prompts", "request_rate")
+SWEEP_FIELDS = ("start_rate", "max_rate", "step_seconds")
 _CONCURRENCY_WITH_NO_RATE = 32
 _REQUEST_TIMEOUT_SECONDS = 600
 
-Rate = Annotated[float, Field(ge=0.05, le=1000)]
-Limit = Annotated[float, Field(gt=0, le=3_600_000)]
+RequestRate = Annotated[float, Field(ge=0.05, le=1000)]
+LatencyLimit = Annotated[float, Field(gt=0, le=3_600_000)]
 
 
-class RunRequest(Strict):
+class RunRequest(StrictModel):
     endpoint: Name
     replica: Annotated[str, Field(max_length=1000)] | None = Field(None, description="Default: its own address.")
-    label: Line = ""
+    label: TextLine = ""
     sweep: bool = False
     backend: Literal["openai-chat", "openai"] | None = Field(None, description="Default: the route that probes use.")
-    model: Line | None = None
+    model: TextLine | None = None
     input_len: Annotated[int, Field(ge=1, le=1_000_000)] = 1024
     output_len: Annotated[int, Field(ge=1, le=32_768)] = 128
-    num_prompts: Annotated[int, Field(ge=1, le=MOST_REQUESTS)] = 200
-    request_rate: Rate | None = None
+    num_prompts: Annotated[int, Field(ge=1, le=MAX_REQUESTS)] = 200
+    request_rate: RequestRate | None = None
     burstiness: Annotated[float, Field(ge=0.01, le=100)] = 1
     max_concurrency: Annotated[int, Field(ge=1, le=4096)] | None = None
     num_warmups: Annotated[int, Field(ge=0, le=100)] = 2
-    start_rate: Rate = 1
-    max_rate: Rate = 64
+    start_rate: RequestRate = 1
+    max_rate: RequestRate = 64
     step_seconds: Annotated[float, Field(ge=1, le=300)] = 30
-    ttft_ms: Limit | None = None
-    tpot_ms: Limit | None = None
-    e2el_ms: Limit | None = None
+    ttft_ms: LatencyLimit | None = None
+    tpot_ms: LatencyLimit | None = None
+    e2el_ms: LatencyLimit | None = None
 
     @model_validator(mode="after")
     def _is_within_bounds(self) -> Self:
-        for name in ONLY_SINGLE if self.sweep else ONLY_SWEEP:
+        for name in SINGLE_RUN_FIELDS if self.sweep else SWEEP_FIELDS:
             if name in self.model_fields_set:
                 raise ValueError(f"has {name}, which is only for {'a single run' if self.sweep else 'a sweep'}")
         if self.start_rate > self.max_rate:
             raise ValueError("has a first rate above its highest")
         requests = self.max_rate * self.step_seconds if self.sweep else self.num_prompts
-        if requests > MOST_REQUESTS:
-            raise ValueError(f"could send over {MOST_REQUESTS:,} requests in one step: lower its highest rate")
-        if requests * self.input_len > MOST_PROMPT_TOKENS:
-            raise ValueError(f"could send over {MOST_PROMPT_TOKENS:,} prompt tokens: ask for fewer, or shorter ones")
-        if self.request_rate and self.num_prompts / self.request_rate > LONGEST_RUN.total_seconds():
+        if requests > MAX_REQUESTS:
+            raise ValueError(f"could send over {MAX_REQUESTS:,} requests in one step: lower its highest rate")
+        if requests * self.input_len > MAX_PROMPT_TOKENS:
+            raise ValueError(f"could send over {MAX_PROMPT_TOKENS:,} prompt tokens: ask for fewer, or shorter ones")
+        if self.request_rate and self.num_prompts / self.request_rate > MAX_RUN_DURATION.total_seconds():
             raise ValueError("would take over an hour: send fewer requests, or send them faster")
         return self
 
@@ -73,23 +73,23 @@ class RunRequest(Strict):
                 model=self.model or endpoint.row.spec.model or next(iter(endpoint.models), None),
                 label=self.label or None,
                 max_concurrency=self.max_concurrency or (None if is_paced else _CONCURRENCY_WITH_NO_RATE),
-                sweep=Search(**self.model_dump(include=set(ONLY_SWEEP))) if self.sweep else None,
+                sweep=SweepSettings(**self.model_dump(include=set(SWEEP_FIELDS))) if self.sweep else None,
                 request_timeout_seconds=_REQUEST_TIMEOUT_SECONDS,
                 percentiles=(95, 99),
                 goodput=objective,
                 **self.model_dump(include={"input_len", "output_len", "burstiness", "num_warmups"}),
-                **self.model_dump(include=set() if self.sweep else set(ONLY_SINGLE)),
+                **self.model_dump(include=set() if self.sweep else set(SINGLE_RUN_FIELDS)),
             )
         except ValidationError as error:
             problem = error.errors()[0]
-            raise InputError(f"{next(iter(problem['loc']), 'the run')} {explain(problem)}") from None
+            raise InputError(f"{next(iter(problem['loc']), 'the run')} {describe_validation_error(problem)}") from None
 
     def _objective(self, endpoint: EndpointView) -> Objective | None:
-        limits = self.model_dump(include=set(Objective.model_fields), exclude_none=True) or own_limits(endpoint)
+        limits = self.model_dump(include=set(Objective.model_fields), exclude_none=True) or slo_limits(endpoint)
         return Objective(**limits) if limits else None
 
 
-def own_limits(endpoint: EndpointView) -> dict[str, float]:
+def slo_limits(endpoint: EndpointView) -> dict[str, float]:
     """Its objective between tokens is on their mean, and so stands for TPOT."""
     own = endpoint.row.spec.objectives
     limits = {"ttft_ms": own.ttft, "tpot_ms": own.itl} if own else {}

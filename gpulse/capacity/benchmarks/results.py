@@ -7,23 +7,23 @@ from django.db.models import QuerySet
 from pydantic import Field, TypeAdapter
 
 from endpoints.models import Endpoint
-from gpulse.bench.result import Result, Spread, Sweep
-from gpulse.capacity.benchmarks.stored import Summary
-from gpulse.capacity.models import BULKY, Run, RunState
+from gpulse.bench.result import LatencyStats, Result, Sweep
+from gpulse.capacity.benchmarks.schemas import RunSummary
+from gpulse.capacity.models import LARGE_FIELDS, Run, RunState
 
-_LATEST = 3
-_MEASURED: TypeAdapter[Result | Sweep] = TypeAdapter(Annotated[Result | Sweep, Field(discriminator="kind")])
+_LATEST_RUN_COUNT = 3
+_RESULT_ADAPTER: TypeAdapter[Result | Sweep] = TypeAdapter(Annotated[Result | Sweep, Field(discriminator="kind")])
 
 
 def latest_runs(endpoint: Endpoint) -> QuerySet[Run]:
-    return Run.objects.filter(endpoint=endpoint).defer(*BULKY)[:_LATEST]
+    return Run.objects.filter(endpoint=endpoint).defer(*LARGE_FIELDS)[:_LATEST_RUN_COUNT]
 
 
-def measured_of(run: Run) -> Result | Sweep | None:
-    return _MEASURED.validate_python(run.result) if run.result else None
+def result_of(run: Run) -> Result | Sweep | None:
+    return _RESULT_ADAPTER.validate_python(run.result) if run.result else None
 
 
-def parts_of(measured: Result | Sweep) -> list[Result]:
+def step_results(measured: Result | Sweep) -> list[Result]:
     return [step.result for step in measured.steps] if isinstance(measured, Sweep) else [measured]
 
 
@@ -36,8 +36,8 @@ def digest_of(measured: Result | Sweep, endpoint_id: int | None) -> str:
     return hashlib.sha256(f"{endpoint_id} {measured.model_dump_json(exclude_defaults=True)}".encode()).hexdigest()
 
 
-def ending_of(measured: Result | Sweep) -> tuple[RunState, str]:
-    parts = parts_of(measured)
+def final_state_of(measured: Result | Sweep) -> tuple[RunState, str]:
+    parts = step_results(measured)
     if measured.partial:
         return RunState.CANCELLED, "It was stopped early."
     if not any(part.completed for part in parts):
@@ -48,11 +48,11 @@ def ending_of(measured: Result | Sweep) -> tuple[RunState, str]:
     return RunState.FINISHED, ""
 
 
-def _summary(measured: Result | Sweep) -> Summary:
+def _summary(measured: Result | Sweep) -> RunSummary:
     if isinstance(measured, Result):
-        return _of_result(measured)
-    best, parts = measured.best, parts_of(measured)
-    of_best = _of_result(best.result) if best else Summary(model=parts[0].model_id if parts else None)
+        return _result_summary(measured)
+    best, parts = measured.best, step_results(measured)
+    of_best = _result_summary(best.result) if best else RunSummary(model=parts[0].model_id if parts else None)
     return of_best.model_copy(
         update={
             "best_rate": best.rate if best else None,
@@ -62,9 +62,9 @@ def _summary(measured: Result | Sweep) -> Summary:
     )
 
 
-def _of_result(result: Result) -> Summary:
-    ttft, tpot = result.latencies.get("ttft", Spread()), result.latencies.get("tpot", Spread())
-    return Summary(
+def _result_summary(result: Result) -> RunSummary:
+    ttft, tpot = result.latencies.get("ttft", LatencyStats()), result.latencies.get("tpot", LatencyStats())
+    return RunSummary(
         model=result.model_id,
         completed=result.completed,
         failed=result.failed,

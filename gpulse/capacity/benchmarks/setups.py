@@ -5,44 +5,44 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from endpoints.snapshot import EndpointView, ReplicaView
-from gpulse.capacity.benchmarks.stored import Card, Setup
+from gpulse.capacity.benchmarks.schemas import RunGpu, RunSetup
 from gpulse.capacity.models import Run
 from gpulse.diagnosis.launch import Launch
 
-_ONLY_WHERE = ("port", "host")
+_LISTEN_FLAGS = ("port", "host")
 UNSET = "unset"
 
 
 @dataclass(frozen=True)
-class Difference:
+class SettingDifference:
     name: str
     before: str
     after: str
 
 
-def setup_of(endpoint: EndpointView, replicas: Sequence[ReplicaView]) -> Setup:
+def setup_of(endpoint: EndpointView, replicas: Sequence[ReplicaView]) -> RunSetup:
     details = [engine.details for one in replicas for engine in one.engines]
     instances = [one.instance for one in replicas if one.instance]
     identities = [one.observation.identity for one in replicas if one.observation.identity]
     launches = [_flags(launch) for one in replicas if (launch := _launch(one))]
     names = dict.fromkeys(name for flags in launches for name in flags)
     gpus = {gpu.uuid: gpu for one in replicas for gpu in one.gpus}
-    return Setup(
+    return RunSetup(
         engine=endpoint.engine,
         models=endpoint.models,
-        versions=_known(one.version for one in identities)
-        or _known(one.version for one in details)
-        or _known(one.version for one in instances),
-        images=_known(one.image for one in instances) or _known(one.image for one in details),
-        drivers=_known(one.node.report.driver.version for one in replicas if one.node and one.node.report),
+        versions=_distinct(one.version for one in identities)
+        or _distinct(one.version for one in details)
+        or _distinct(one.version for one in instances),
+        images=_distinct(one.image for one in instances) or _distinct(one.image for one in details),
+        drivers=_distinct(one.node.report.driver.version for one in replicas if one.node and one.node.report),
         flags={name: " | ".join(sorted({flags.get(name, UNSET) for flags in launches})) for name in names},
         replica_keys=[one.row.key for one in replicas],
-        gpus=[Card(uuid=gpu.uuid, node=gpu.node.name, name=gpu.name) for gpu in gpus.values()],
+        gpus=[RunGpu(uuid=gpu.uuid, node=gpu.node.name, name=gpu.name) for gpu in gpus.values()],
         traits=endpoint.row.traits,
     )
 
 
-def _known(values: Iterable[str | None]) -> list[str]:
+def _distinct(values: Iterable[str | None]) -> list[str]:
     return sorted({value for value in values if value})
 
 
@@ -53,14 +53,14 @@ def _launch(replica: ReplicaView) -> Launch | None:
 
 
 def _flags(launch: Launch) -> dict[str, str]:
-    flags = {f"--{name}": value for name, value in launch.flags.items() if name not in _ONLY_WHERE}
+    flags = {f"--{name}": value for name, value in launch.flags.items() if name not in _LISTEN_FLAGS}
     variables = {name: value for name, value in launch.environment.items() if "VISIBLE_DEVICES" not in name}
     return {"--model": launch.model or UNSET, **flags, **variables}
 
 
-def facts_of(run: Run) -> dict[str, str]:
+def describe_setup(run: Run) -> dict[str, str]:
     """In words, and empty where unknown."""
-    setup = run.setup or Setup()
+    setup = run.setup or RunSetup()
     cards = Counter(card.name or "GPU" for card in setup.gpus)
     return {
         "Model": run.summary.model or ", ".join(setup.models),
@@ -74,10 +74,10 @@ def facts_of(run: Run) -> dict[str, str]:
     }
 
 
-def differences(before: Run, after: Run) -> list[Difference]:
+def differences(before: Run, after: Run) -> list[SettingDifference]:
     """What is unknown of either is no difference."""
-    old, new = facts_of(before), facts_of(after)
+    old, new = describe_setup(before), describe_setup(after)
     pairs = {name: (old[name], new[name]) for name in old if old[name] and new[name]}
     if before.setup and after.setup and (old := before.setup.flags) and (new := after.setup.flags):
         pairs |= {name: (old.get(name, UNSET), new.get(name, UNSET)) for name in old | new}
-    return [Difference(name, *pair) for name, pair in pairs.items() if pair[0] != pair[1]]
+    return [SettingDifference(name, *pair) for name, pair in pairs.items() if pair[0] != pair[1]]

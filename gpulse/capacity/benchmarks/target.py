@@ -4,34 +4,34 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from endpoints.models import State
-from endpoints.snapshot import EndpointView, Picture, ReplicaView, load_picture
+from endpoints.snapshot import EndpointView, FleetSnapshot, ReplicaView, load_snapshot
 from gpulse.clients.addresses import is_billed
 from gpulse.clients.engines.plain import PlainHttp
 from gpulse.clients.generation_probe import EMBEDDINGS_PATH
 from gpulse.common.errors import InputError
 
 _WITHOUT_COMPLETIONS = (PlainHttp.name, "triton")
-_AT_WORK = (State.SERVING, State.SATURATED, State.DEGRADED)
-_NOT_READY = (State.DOWN, State.STUCK, State.CRASH_LOOPING, State.STARTING, State.SLEEPING, State.DRAINING)
+_WORKING_STATES = (State.SERVING, State.SATURATED, State.DEGRADED)
+_NOT_READY_STATES = (State.DOWN, State.STUCK, State.CRASH_LOOPING, State.STARTING, State.SLEEPING, State.DRAINING)
 
 
-class Refused(InputError):
+class RunRefused(InputError):
     """The request is sound, but the endpoint or the run is in no state for it."""
 
 
 @dataclass(frozen=True)
-class Target:
+class RunTarget:
     url: str
     replicas: list[ReplicaView]  # empty where we do not see behind a gateway
 
 
 def view_named(name: str, now: datetime) -> EndpointView:
-    if view := next((view for view in load_picture(now).endpoints if view.row.name == name), None):
+    if view := next((view for view in load_snapshot(now).endpoints if view.row.name == name), None):
         return view
     raise InputError(f"there is no endpoint named {name}")
 
 
-def view_by_id(picture: Picture, endpoint_id: int | None) -> EndpointView | None:
+def view_by_id(picture: FleetSnapshot, endpoint_id: int | None) -> EndpointView | None:
     return next((view for view in picture.endpoints if view.row.pk == endpoint_id), None)
 
 
@@ -40,10 +40,10 @@ def reachable_replicas(endpoint: EndpointView) -> list[ReplicaView]:
 
 
 def working_replicas(endpoint: EndpointView) -> list[ReplicaView]:
-    return [one for one in endpoint.replicas if one.runs_engine and one.row.state in _AT_WORK]
+    return [one for one in endpoint.replicas if one.runs_engine and one.row.state in _WORKING_STATES]
 
 
-def why_refused(endpoint: EndpointView) -> str | None:
+def refusal_reason(endpoint: EndpointView) -> str | None:
     """The reasons that hold whichever replica is chosen."""
     name, spec = endpoint.row.name, endpoint.row.spec
     urls = [url for url in (spec.url, *(one.row.url for one in reachable_replicas(endpoint))) if url]
@@ -60,16 +60,16 @@ def why_refused(endpoint: EndpointView) -> str | None:
     return None
 
 
-def target_of(endpoint: EndpointView, replica_key: str | None) -> Target:
+def target_of(endpoint: EndpointView, replica_key: str | None) -> RunTarget:
     """With no replica named: its gateway, or else its only replica."""
-    if reason := why_refused(endpoint):
-        raise Refused(reason)
+    if reason := refusal_reason(endpoint):
+        raise RunRefused(reason)
     name, gateway_url = endpoint.row.name, endpoint.row.spec.gateway_url
     if endpoint.row.spec.runpod:
         gateway_url = endpoint.row.spec.url
     if replica_key is None and gateway_url:
         _check_ready(name, endpoint.row.state)
-        return Target(gateway_url, working_replicas(endpoint))
+        return RunTarget(gateway_url, working_replicas(endpoint))
     reachable = reachable_replicas(endpoint)
     chosen = [one for one in reachable if replica_key in (None, one.row.key, one.row.url)]
     if len(chosen) != 1:
@@ -77,9 +77,9 @@ def target_of(endpoint: EndpointView, replica_key: str | None) -> Target:
         keys = ", ".join(one.row.key for one in reachable[:5]) + ", ..." * (len(reachable) > 5)
         raise InputError(f"{name} has {problem}; " + (f"choose one of {keys}" if keys else "use its gateway"))
     _check_ready(chosen[0].name, chosen[0].row.state)
-    return Target(chosen[0].row.url, chosen)
+    return RunTarget(chosen[0].row.url, chosen)
 
 
 def _check_ready(name: str, state: str) -> None:
-    if state in _NOT_READY:
-        raise Refused(f"{name} is {state}, so there is nothing to measure")
+    if state in _NOT_READY_STATES:
+        raise RunRefused(f"{name} is {state}, so there is nothing to measure")

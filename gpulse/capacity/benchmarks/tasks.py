@@ -1,7 +1,7 @@
 from django.utils import timezone
 
 from gpulse.capacity.benchmarks.charts import copy_charts
-from gpulse.capacity.benchmarks.lifecycle import give_up_on_runs, waiting_runs
+from gpulse.capacity.benchmarks.lifecycle import expire_stale_runs, waiting_runs
 from gpulse.capacity.benchmarks.supervisor import start_run
 from gpulse.core.db.locks import exclusive
 
@@ -16,8 +16,8 @@ def start_waiting_runs() -> None:
         start_run(run_id)
 
 
-def tend_runs() -> None:
-    give_up_on_runs(timezone.now())
+def maintain_runs() -> None:
+    expire_stale_runs(timezone.now())
     with exclusive("run-charts") as held:
         if held:
             copy_charts(timezone.now())

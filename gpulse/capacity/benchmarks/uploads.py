@@ -17,51 +17,51 @@ from endpoints.snapshot import EndpointView
 from gpulse.bench.errors import BadInput
 from gpulse.bench.files import check_result_shape, read_result
 from gpulse.bench.result import Result, Sweep
-from gpulse.capacity.benchmarks.lifecycle import hold_endpoint
-from gpulse.capacity.benchmarks.results import digest_of, ending_of, parts_of, result_columns
+from gpulse.capacity.benchmarks.lifecycle import lock_endpoint
+from gpulse.capacity.benchmarks.results import digest_of, final_state_of, result_columns, step_results
+from gpulse.capacity.benchmarks.schemas import RunSetup
 from gpulse.capacity.benchmarks.setups import setup_of
-from gpulse.capacity.benchmarks.stored import Setup
 from gpulse.capacity.benchmarks.target import view_named, working_replicas
 from gpulse.capacity.models import Run
 from gpulse.common.errors import InputError
-from gpulse.common.names import Line
+from gpulse.common.names import TextLine
 
-MOST_BYTES, MOST_RESULTS = 64 * 2**20, 100
-TOO_LARGE = f"the file is over {MOST_BYTES // 2**20} MiB; save it without --save-detailed"
-_MOST_KEPT_BYTES = 4 * 2**20
-_RECENT, _CLOCK_ERROR = timedelta(minutes=15), timedelta(minutes=5)
-_LONGEST_CREDIBLE = timedelta(days=2)  # planning leaves a run's time out of demand
+MAX_BYTES, MAX_RESULTS = 64 * 2**20, 100
+TOO_LARGE = f"the file is over {MAX_BYTES // 2**20} MiB; save it without --save-detailed"
+_MAX_STORED_BYTES = 4 * 2**20
+_RECENT, _MAX_CLOCK_SKEW = timedelta(minutes=15), timedelta(minutes=5)
+_MAX_PLAUSIBLE_DURATION = timedelta(days=2)  # planning leaves a run's time out of demand
 _NEXT_DOCUMENT = re.compile(r"\S")
 
 
 class UploadSpec(BaseModel):
-    endpoint: Line = ""
+    endpoint: TextLine = ""
     replicas: Annotated[int, Field(ge=1, le=10_000)] | None = Field(None, description="How many took the load.")
-    label: Line = ""
+    label: TextLine = ""
 
 
 @dataclass(frozen=True)
-class Uploaded:
+class UploadResult:
     runs: list[Run]
     new_count: int
 
 
-def file_in(request: HttpRequest) -> bytes:
+def read_uploaded_file(request: HttpRequest) -> bytes:
     """A form's `file`, or else the body."""
-    if int(request.headers.get("Content-Length") or 0) > MOST_BYTES:
+    if int(request.headers.get("Content-Length") or 0) > MAX_BYTES:
         raise RequestDataTooBig(TOO_LARGE)
     if request.content_type != "multipart/form-data":
-        content = request.read(MOST_BYTES + 1)
+        content = request.read(MAX_BYTES + 1)
     elif file := request.FILES.get("file"):
-        content = file.read(MOST_BYTES + 1)
+        content = file.read(MAX_BYTES + 1)
     else:
         raise InputError("choose a result file")
-    if len(content) > MOST_BYTES:
+    if len(content) > MAX_BYTES:
         raise RequestDataTooBig(TOO_LARGE)
     return content
 
 
-def upload(content: bytes, spec: UploadSpec, actor: str, now: datetime) -> Uploaded:
+def upload(content: bytes, spec: UploadSpec, actor: str, now: datetime) -> UploadResult:
     """All of a file's results or none. One that is already there only takes the label and the replicas given."""
     endpoint = view_named(spec.endpoint, now) if spec.endpoint else None
     try:
@@ -70,9 +70,9 @@ def upload(content: bytes, spec: UploadSpec, actor: str, now: datetime) -> Uploa
         raise InputError(f"the file {error}") from None
     with transaction.atomic():
         if endpoint:
-            hold_endpoint(endpoint.row)
+            lock_endpoint(endpoint.row)
         stored = [_store(measured, endpoint, spec, actor, now) for measured in results]
-    return Uploaded(list(dict.fromkeys(run for run, _ in stored)), sum(is_new for _, is_new in stored))
+    return UploadResult(list(dict.fromkeys(run for run, _ in stored)), sum(is_new for _, is_new in stored))
 
 
 def _documents(content: bytes) -> Iterator[bytes]:
@@ -81,7 +81,7 @@ def _documents(content: bytes) -> Iterator[bytes]:
     decoder, at = json.JSONDecoder(), 0
     try:
         text = content.decode(json.detect_encoding(content))
-        for count in range(MOST_RESULTS + 1):
+        for count in range(MAX_RESULTS + 1):
             if not (found := _NEXT_DOCUMENT.search(text, at)):
                 if count == 0:
                     raise BadInput("is empty")
@@ -89,14 +89,14 @@ def _documents(content: bytes) -> Iterator[bytes]:
             document, at = decoder.raw_decode(text, found.start())
             if isinstance(document, dict):
                 document = {name: value for name, value in document.items() if not isinstance(value, list)}
-            if len(kept := json.dumps(document).encode()) > _MOST_KEPT_BYTES:
-                raise BadInput(f"has over {_MOST_KEPT_BYTES // 2**20} MiB in one result, apart from its details")
+            if len(kept := json.dumps(document).encode()) > _MAX_STORED_BYTES:
+                raise BadInput(f"has over {_MAX_STORED_BYTES // 2**20} MiB in one result, apart from its details")
             yield kept
     except BadInput:
         raise
     except (ValueError, RecursionError):
         raise BadInput("is not whole JSON; upload the file that --save-result writes") from None
-    raise BadInput(f"holds over {MOST_RESULTS} results")
+    raise BadInput(f"holds over {MAX_RESULTS} results")
 
 
 def _storable(measured: Result | Sweep) -> Result | Sweep:
@@ -111,12 +111,12 @@ def _store(
     measured: Result | Sweep, endpoint: EndpointView | None, spec: UploadSpec, actor: str, now: datetime
 ) -> tuple[Run, bool]:
     start, end = measured.started_at, measured.ended_at
-    if not (start and end and end - _LONGEST_CREDIBLE <= start <= end <= now + _CLOCK_ERROR):
+    if not (start and end and end - _MAX_PLAUSIBLE_DURATION <= start <= end <= now + _MAX_CLOCK_SKEW):
         start = end = None
-    setup = _setup_then(measured, endpoint, start, end, now) if endpoint and start and end else None
+    setup = _setup_if_unchanged(measured, endpoint, start, end, now) if endpoint and start and end else None
     is_one_server = setup and endpoint and len(endpoint.replicas) == 1 and not endpoint.row.spec.platform
     own_label = measured.plan.label if isinstance(measured, Sweep) else measured.label
-    state, reason = ending_of(measured)
+    state, reason = final_state_of(measured)
     row = endpoint.row if endpoint else None
     run, is_new = Run.objects.get_or_create(
         digest=digest_of(measured, row.pk if row else None),
@@ -152,11 +152,11 @@ def _local_date(measured: Result | Sweep) -> datetime | None:
     return date if date.year >= 2000 else None
 
 
-def _setup_then(
+def _setup_if_unchanged(
     measured: Result | Sweep, endpoint: EndpointView, start: datetime, end: datetime, now: datetime
-) -> Setup | None:
+) -> RunSetup | None:
     """Today's settings are the result's only if it has just ended, is of this model, and nothing changed since."""
-    models = {part.model_id for part in parts_of(measured)}
+    models = {part.model_id for part in step_results(measured)}
     changes = endpoint.row.changes.filter(at__gte=start).exclude(kind="benchmark")
     if now - end > _RECENT or not models <= set(endpoint.models) or changes.exists():
         return None

@@ -9,16 +9,16 @@ from django.utils import timezone
 from ninja import Query, Router
 from pydantic import AfterValidator
 
-from endpoints.snapshot import load_picture
-from gpulse.capacity.cost.answers import Bill, Cost, EndpointBill
+from endpoints.snapshot import load_snapshot
 from gpulse.capacity.cost.prices import Prices
-from gpulse.capacity.cost.report import cost_of
+from gpulse.capacity.cost.report import cost_report
+from gpulse.capacity.cost.schemas import CostLine, CostReport, EndpointCostLine
 from gpulse.common.durations import Duration
 from gpulse.common.errors import InputError
 from gpulse.core.api.csv_response import Cell, csv_response
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
-from gpulse.core.timeseries.query import Range
+from gpulse.core.timeseries.query import TimeRange
 
 router = Router(tags=["capacity"])
 MAX_SPAN = timedelta(days=366)
@@ -30,32 +30,32 @@ def _within_history(value: timedelta) -> timedelta:
     return value
 
 
-class Question(Range):
+class CostQuery(TimeRange):
     range: Annotated[Duration, AfterValidator(_within_history)] = timedelta(days=7)
 
 
-class Sheet(Question):
+class CostCsvQuery(CostQuery):
     by: Literal["endpoint", "owner", "class"] = "endpoint"
 
 
-def cost_now(question: Question) -> Cost:
+def current_cost_report(question: CostQuery) -> CostReport:
     start, end = question.past_span(now := timezone.now())
     if end - start > MAX_SPAN:
         raise InputError(f"start must be at most {MAX_SPAN.days}d before end")
-    return cost_of(load_picture(now), Prices.load(), end - start, end)
+    return cost_report(load_snapshot(now), Prices.load(), end - start, end)
 
 
-@router.get("/cost", response=Cost)
-def get_cost(request: HttpRequest, question: Query[Question]) -> Cost:
-    return cost_now(question)
+@router.get("/cost", response=CostReport)
+def get_cost(request: HttpRequest, question: Query[CostQuery]) -> CostReport:
+    return current_cost_report(question)
 
 
 @router.get("/cost.csv")
-def get_cost_csv(request: HttpRequest, sheet: Query[Sheet]) -> HttpResponse:
-    cost = cost_now(sheet)
-    tables: dict[str, Sequence[Bill]] = {"endpoint": cost.endpoints, "owner": cost.owners, "class": cost.classes}
+def get_cost_csv(request: HttpRequest, sheet: Query[CostCsvQuery]) -> HttpResponse:
+    cost = current_cost_report(sheet)
+    tables: dict[str, Sequence[CostLine]] = {"endpoint": cost.endpoints, "owner": cost.owners, "class": cost.classes}
     common: dict[str, Cell] = {"currency": cost.currency, "start": cost.start, "end": cost.end}
-    names = list(dict.fromkeys([*(EndpointBill if sheet.by == "endpoint" else Bill).model_fields, *common]))
+    names = list(dict.fromkeys([*(EndpointCostLine if sheet.by == "endpoint" else CostLine).model_fields, *common]))
     rows = ([(common | dict(bill))[name] for name in names] for bill in tables[sheet.by])
     return csv_response(f"cost-by-{sheet.by}", [sheet.by, *names[1:]], rows)
 

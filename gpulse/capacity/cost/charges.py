@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from endpoints.snapshot import EndpointView, Picture
+from endpoints.snapshot import EndpointView, FleetSnapshot
+from gpulse.capacity.allocation.types import GpuUse
 from gpulse.capacity.cost.holdings import Holding
 from gpulse.capacity.cost.prices import Prices
-from gpulse.capacity.load import Load, Values
-from gpulse.capacity.supply.uses import Use
+from gpulse.capacity.load import LoadHistory, Values
 
 NO_OWNER = "(no owner)"
 Hours = NDArray[np.floating]
@@ -20,7 +20,7 @@ Hours = NDArray[np.floating]
 @dataclass(frozen=True)
 class Charge:
     hours: Hours
-    use: Use
+    use: GpuUse
     card: str
     per_hour: float | None
     endpoint: str | None
@@ -28,10 +28,10 @@ class Charge:
     is_estimated: bool = False
 
 
-class Charges:
+class ChargeBuilder:
     """Labels and prices are today's."""
 
-    def __init__(self, picture: Picture, prices: Prices) -> None:
+    def __init__(self, picture: FleetSnapshot, prices: Prices) -> None:
         self._prices = prices
         self._of_nodes = {node.name: node.labels for node in picture.nodes}
         self._of_endpoints = {view.row.name: view.row.spec.labels for view in picture.endpoints}
@@ -43,18 +43,18 @@ class Charges:
         # A card's price is its node's matter first, or it would change with who holds it.
         per_hour = self._prices.per_hour(holding.card, {**of_endpoint, **of_node})
         payer = (holding.endpoint or None, owner if holding.is_held else None)
-        return Charge(hours, Use(holding.use), holding.card, per_hour, *payer, is_estimated)
+        return Charge(hours, GpuUse(holding.use), holding.card, per_hour, *payer, is_estimated)
 
-    def estimated(self, endpoint: EndpointView, load: Load, unnoted_hours: Values) -> Iterator[Charge]:
+    def estimated(self, endpoint: EndpointView, load: LoadHistory, unnoted_hours: Values) -> Iterator[Charge]:
         """Where only its history is known, each replica that was up is taken to have had what one has now."""
         replicas = np.nan_to_num(
             np.where(load.is_imported & np.isnan(load.replicas_up), len(endpoint.replicas), load.replicas_up)
         )
-        for (node, card), count in _cards_of_a_replica(endpoint).items():
+        for (node, card), count in _gpus_per_replica(endpoint).items():
             for use, hours in _by_use(load, replicas * count * unnoted_hours):
                 yield self.of(Holding(node, card, use, endpoint.row.name, is_held=True), hours, is_estimated=True)
 
-    def of_workers(self, endpoint: EndpointView, load: Load, window_hours: Hours) -> Iterator[Charge]:
+    def of_workers(self, endpoint: EndpointView, load: LoadHistory, window_hours: Hours) -> Iterator[Charge]:
         spec = endpoint.row.spec
         owner, price = (
             self._prices.owner_in(spec.labels) or NO_OWNER,
@@ -62,17 +62,17 @@ class Charges:
         )
         billed = np.nan_to_num(load.replicas_up) * window_hours
         is_idle = (load.running == 0) & (load.waiting_peak == 0)
-        for use, hours in ((Use.IDLE, billed * is_idle), (Use.SERVING, billed * ~is_idle)):
+        for use, hours in ((GpuUse.IDLE, billed * is_idle), (GpuUse.SERVING, billed * ~is_idle)):
             yield Charge(hours, use, f"RunPod workers of {spec.name}", price, spec.name, owner)
 
 
-def _by_use(load: Load, hours: Values) -> Sequence[tuple[Use, Values]]:
+def _by_use(load: LoadHistory, hours: Values) -> Sequence[tuple[GpuUse, Values]]:
     traffic = np.fmax.reduce([load.output_tokens_per_second, load.prompt_tokens_per_second, load.requests_per_second])
-    masks = {Use.SERVING: traffic > 0, Use.IDLE: traffic == 0, Use.UNKNOWN: np.isnan(traffic)}
+    masks = {GpuUse.SERVING: traffic > 0, GpuUse.IDLE: traffic == 0, GpuUse.UNKNOWN: np.isnan(traffic)}
     return [(use, hours * mask) for use, mask in masks.items() if (hours * mask).any()]
 
 
-def _cards_of_a_replica(endpoint: EndpointView) -> Mapping[tuple[str, str], float]:
+def _gpus_per_replica(endpoint: EndpointView) -> Mapping[tuple[str, str], float]:
     """On average, by node and type. Of a shared card it has its share of the engines' memory."""
     placed = [replica for replica in endpoint.replicas if replica.gpus]
     shares: dict[tuple[str, str], float] = defaultdict(float)

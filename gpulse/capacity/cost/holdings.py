@@ -14,20 +14,20 @@ import numpy as np
 from django.utils import timezone
 from numpy.typing import NDArray
 
-from endpoints.snapshot import Picture, load_picture
+from endpoints.snapshot import FleetSnapshot, load_snapshot
 from fleet.models import Gpu
-from gpulse.capacity.supply.gpus import classify
-from gpulse.capacity.supply.uses import Card, Holder, Use
+from gpulse.capacity.allocation.classify import classify_gpus
+from gpulse.capacity.allocation.types import ClassifiedGpu, GpuHolder, GpuUse
 from gpulse.core.models import Block, Sample
-from gpulse.core.runtime.right_of_way import giving_way
+from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 from gpulse.core.timeseries import blocks, points, store
 from gpulse.core.timeseries.store import AT, DAY_MS, PEAK, RAW, WINDOW_MS, to_ms
 
 SERIES = "holdings"
 EVERY_SECONDS = 30
-LONGEST_PAUSE_SECONDS = 4 * EVERY_SECONDS
+MAX_GAP_SECONDS = 4 * EVERY_SECONDS
 # A note looks at every card, so a fleet with more cards than this is noted less often, in proportion.
-CARDS_A_NOTE, _SLOWEST_SECONDS = 1000, 300
+GPUS_PER_INTERVAL, _MAX_INTERVAL_SECONDS = 1000, 300
 
 
 class Holding(NamedTuple):
@@ -45,20 +45,20 @@ def record_holdings() -> None:
     record_if_due(timezone.now())
 
 
-def seconds_between_notes(now: datetime) -> int:
+def sample_interval_seconds(now: datetime) -> int:
     cards = Gpu.objects.filter(node__last_seen__gte=now - timedelta(days=1)).count()
-    return min(EVERY_SECONDS * max(1, cards // CARDS_A_NOTE), _SLOWEST_SECONDS)
+    return min(EVERY_SECONDS * max(1, cards // GPUS_PER_INTERVAL), _MAX_INTERVAL_SECONDS)
 
 
 def record_if_due(now: datetime) -> None:
-    every_seconds = seconds_between_notes(now)
+    every_seconds = sample_interval_seconds(now)
     since_ms = to_ms(now) - (every_seconds - EVERY_SECONDS // 2) * 1000
-    if every_seconds == EVERY_SECONDS or not _is_noted_between(since_ms, to_ms(now)):
-        record(picture := load_picture(now), every_seconds)
-        picture.let_go()
+    if every_seconds == EVERY_SECONDS or not _has_sample_between(since_ms, to_ms(now)):
+        record(picture := load_snapshot(now), every_seconds)
+        picture.release_references()
 
 
-def _is_noted_between(since_ms: int, now_ms: int) -> bool:
+def _has_sample_between(since_ms: int, now_ms: int) -> bool:
     """Notes dated after now do not count: they are from before the clock stepped back."""
     if Sample.objects.filter(series=SERIES, at_ms__gt=since_ms, at_ms__lte=now_ms).exists():
         return True
@@ -67,15 +67,15 @@ def _is_noted_between(since_ms: int, now_ms: int) -> bool:
     return any(((times_ms > since_ms) & (times_ms <= now_ms)).any() for times_ms in times)
 
 
-def record(picture: Picture, every_seconds: int = EVERY_SECONDS) -> None:
+def record(picture: FleetSnapshot, every_seconds: int = EVERY_SECONDS) -> None:
     """The time since the last note goes to those who hold the cards now, unless it was long enough to be a gap."""
     now_ms = to_ms(picture.now)
     window_ms = now_ms // WINDOW_MS * WINDOW_MS
-    since_ms, totals = _last_note(now_ms) or (now_ms, {})
-    if now_ms - since_ms > (every_seconds - EVERY_SECONDS + LONGEST_PAUSE_SECONDS) * 1000:  # the window's totals stand
+    since_ms, totals = _last_sample(now_ms) or (now_ms, {})
+    if now_ms - since_ms > (every_seconds - EVERY_SECONDS + MAX_GAP_SECONDS) * 1000:  # the window's totals stand
         since_ms, totals = now_ms, totals if since_ms >= window_ms else {}
     held: dict[Holding, float] = defaultdict(float)
-    for card in giving_way(classify(picture)):
+    for card in yielding_to_outbound(classify_gpus(picture)):
         for holding, share in _shares(card):
             held[holding] += share
     held |= dict.fromkeys({Holding(), *(Holding(endpoint=holding.endpoint) for holding in held)}, 1)
@@ -88,7 +88,7 @@ def record(picture: Picture, every_seconds: int = EVERY_SECONDS) -> None:
     store.add(store.sample(SERIES, datetime.fromtimestamp(at_ms / 1000, UTC), values) for at_ms, values in notes)
 
 
-def _last_note(now_ms: int) -> tuple[int, dict[str, int]] | None:
+def _last_sample(now_ms: int) -> tuple[int, dict[str, int]] | None:
     newest = Sample.objects.filter(series=SERIES, at_ms__lte=now_ms).order_by("-at_ms")
     table = points.table_of(newest.values_list(*points.FIELDS)[:1])
     if not table.length:
@@ -106,22 +106,22 @@ def _added(totals: dict[str, int], shares: dict[str, float], elapsed_ms: int) ->
     return sums
 
 
-def _shares(card: Card) -> Iterator[tuple[Holding, float]]:
+def _shares(card: ClassifiedGpu) -> Iterator[tuple[Holding, float]]:
     """They add up to one card: slices by their size, and those who share by the memory that they hold."""
     place = Holding(card.gpu.node.name, card.gpu.name)
     if not card.seats:
-        if card.use is Use.UNHEALTHY:  # a silent node is a gap
+        if card.use is GpuUse.UNHEALTHY:  # a silent node is a gap
             yield place._replace(use=card.use), 1
         return
     sizes = [seat.pool.total_bytes if seat.pool else None for seat in card.seats]
     for seat, of_card in zip(card.seats, _split(sizes), strict=True):
         if not seat.holders:
-            yield place._replace(use=card.use if card.use is Use.UNHEALTHY else seat.use), of_card
+            yield place._replace(use=card.use if card.use is GpuUse.UNHEALTHY else seat.use), of_card
         for holder, of_seat in zip(seat.holders, _split([one.memory_bytes for one in seat.holders]), strict=True):
             yield _held(place, holder), of_card * of_seat
 
 
-def _held(place: Holding, holder: Holder) -> Holding:
+def _held(place: Holding, holder: GpuHolder) -> Holding:
     user = "" if holder.endpoint else holder.user or ""
     return place._replace(use=holder.use, endpoint=holder.endpoint or "", user=user, is_held=True)
 

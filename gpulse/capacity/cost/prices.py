@@ -7,8 +7,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from gpulse.common.names import Line
-from gpulse.core.stored_settings import StoredSettings, Strict
+from gpulse.common.names import TextLine
+from gpulse.core.stored_settings import StoredSettings, StrictModel
 
 
 def _currency(text: str) -> str:
@@ -31,9 +31,9 @@ def _words(name: str) -> str:
     return " ".join(re.split(r"[\s_-]+", name.lower()))
 
 
-class Rate(Strict):
-    gpu: Line = Field("*", description="Whole words of the card's name, such as `H100` or `A100*80GB`.")
-    labels: Annotated[dict[Line, Line], Field(max_length=20)] = {}
+class GpuPrice(StrictModel):
+    gpu: TextLine = Field("*", description="Whole words of the card's name, such as `H100` or `A100*80GB`.")
+    labels: Annotated[dict[TextLine, TextLine], Field(max_length=20)] = {}
     per_hour: Annotated[float, BeforeValidator(_amount), Field(ge=0, le=1_000_000)]
 
     def matches(self, card_name: str, labels: Mapping[str, str]) -> bool:
@@ -46,8 +46,8 @@ class Prices(StoredSettings):
     section: ClassVar[str] = "prices"
 
     currency: Annotated[str, AfterValidator(_currency)] = "USD"
-    owner_labels: Annotated[list[Line], BeforeValidator(_as_list), Field(max_length=10)] = ["owner", "team"]
-    rates: Annotated[list[Rate], Field(max_length=200)] = []
+    owner_labels: Annotated[list[TextLine], BeforeValidator(_as_list), Field(max_length=10)] = ["owner", "team"]
+    rates: Annotated[list[GpuPrice], Field(max_length=200)] = []
 
     def per_hour(self, card_name: str, labels: Mapping[str, str]) -> float | None:
         """The rate that names most labels wins, then the one that spells out most of the name, then the first."""

@@ -7,67 +7,71 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 from numpy.typing import NDArray
 
-from endpoints.snapshot import Picture
-from gpulse.capacity.cost.answers import Bill, Cost, EndpointBill, Period
-from gpulse.capacity.cost.charges import NO_OWNER, Charge, Charges, Hours
-from gpulse.capacity.cost.holdings import LONGEST_PAUSE_SECONDS, Holding, read_holdings, seconds_between_notes
+from endpoints.snapshot import FleetSnapshot
+from gpulse.capacity.allocation.classify import IDLE_AFTER
+from gpulse.capacity.allocation.types import GpuUse
+from gpulse.capacity.cost.charges import NO_OWNER, Charge, ChargeBuilder, Hours
+from gpulse.capacity.cost.holdings import MAX_GAP_SECONDS, Holding, read_holdings, sample_interval_seconds
 from gpulse.capacity.cost.prices import Prices
-from gpulse.capacity.load import STEP_SECONDS, Load, Values, each_load
-from gpulse.capacity.supply.gpus import IDLE_AFTER
-from gpulse.capacity.supply.uses import Use
+from gpulse.capacity.cost.schemas import CostLine, CostPeriod, CostReport, EndpointCostLine
+from gpulse.capacity.load import STEP_SECONDS, LoadHistory, Values, iter_loads
 from gpulse.common.durations import describe_duration
 
 _RUNPOD_CURRENCY = "USD"
 _PERIOD_SECONDS = (600, 3600, 6 * 3600, 86_400, 7 * 86_400)
-_MOST_PERIODS = 93
+_MAX_PERIODS = 93
 
 
-def cost_of(picture: Picture, prices: Prices, span: timedelta, until: datetime | None = None) -> Cost:
+def cost_report(picture: FleetSnapshot, prices: Prices, span: timedelta, until: datetime | None = None) -> CostReport:
     """The cost of the span that ends at `until`, or now. It is widened to whole steps, in which holdings are stored."""
     until = until or picture.now
     start = datetime.fromtimestamp((until - span).timestamp() // STEP_SECONDS * STEP_SECONDS, UTC)
     end = min(datetime.fromtimestamp(-(-until.timestamp() // STEP_SECONDS) * STEP_SECONDS, UTC), picture.now)
     starts = np.arange(start.timestamp(), round(end.timestamp(), 3), STEP_SECONDS)
     window_hours = np.minimum(end.timestamp() - starts, STEP_SECONDS) / 3600
-    holdings, maker, never = read_holdings(start, end), Charges(picture, prices), np.zeros(len(starts))
+    holdings, maker, never = read_holdings(start, end), ChargeBuilder(picture, prices), np.zeros(len(starts))
     watched = holdings.get(Holding(), never)
     charges = [maker.of(holding, hours) for holding, hours in holdings.items() if holding.node]
-    noted, views = _by(charges, lambda charge: charge.endpoint), {view.row.pk: view for view in picture.endpoints}
+    noted, views = _group_by(charges, lambda charge: charge.endpoint), {view.row.pk: view for view in picture.endpoints}
     endpoints = []
     clock: Hours
-    for row, load in each_load([view.row for view in picture.endpoints], start, end):
+    for row, load in iter_loads([view.row for view in picture.endpoints], start, end):
         if row.spec.runpod:
             clock = np.where(watched > 0, watched, window_hours)
             own = list(maker.of_workers(views[row.pk], load, clock))
         else:
             # The newest window may only have had no note yet.
-            unnoted = np.where((watched == 0) & (window_hours * 3600 > LONGEST_PAUSE_SECONDS), window_hours, 0)
+            unnoted = np.where((watched == 0) & (window_hours * 3600 > MAX_GAP_SECONDS), window_hours, 0)
             own = list(maker.estimated(views[row.pk], load, unnoted))
             clock = holdings.get(Holding(endpoint=row.name), never) + unnoted
         currency = _RUNPOD_CURRENCY if row.spec.runpod else prices.currency
         charges += own if currency == prices.currency else []
-        endpoints.append(_of_endpoint(row.name, [*noted.pop(row.name, []), *own], prices, currency, (load, clock)))
-    endpoints += [_of_endpoint(name, own, prices, prices.currency) for name, own in noted.items()]
-    classes = _by(charges, lambda charge: charge.use)
-    seconds = next((one for one in _PERIOD_SECONDS if span.total_seconds() <= _MOST_PERIODS * one), _PERIOD_SECONDS[-1])
-    return Cost(
+        endpoints.append(
+            _endpoint_cost_line(row.name, [*noted.pop(row.name, []), *own], prices, currency, (load, clock))
+        )
+    endpoints += [_endpoint_cost_line(name, own, prices, prices.currency) for name, own in noted.items()]
+    classes = _group_by(charges, lambda charge: charge.use)
+    seconds = next((one for one in _PERIOD_SECONDS if span.total_seconds() <= _MAX_PERIODS * one), _PERIOD_SECONDS[-1])
+    return CostReport(
         start=start,
         end=end,
         currency=prices.currency,
         has_prices=bool(prices.rates),
         watched_hours=_rounded(watched.sum()),
-        total=_bill("total", charges),
-        classes=[_bill(use, classes[use]) for use in Use if use in classes],
+        total=_cost_line("total", charges),
+        classes=[_cost_line(use, classes[use]) for use in GpuUse if use in classes],
         endpoints=sorted((bill for bill in endpoints if bill.hours), key=_most_idle_first),
-        owners=sorted((_bill(*pair) for pair in _by(charges, lambda one: one.owner).items()), key=_most_idle_first),
+        owners=sorted(
+            (_cost_line(*pair) for pair in _group_by(charges, lambda one: one.owner).items()), key=_most_idle_first
+        ),
         unpriced_types=sorted({one.card for one in charges if one.per_hour is None and one.hours.any()}),
         period_seconds=seconds,
         periods=_periods(charges, starts, seconds),
-        assumptions=_assumptions(prices, charges, endpoints, seconds_between_notes(picture.now)),
+        assumptions=_assumptions(prices, charges, endpoints, sample_interval_seconds(picture.now)),
     )
 
 
-def _by(charges: Sequence[Charge], key: Callable[[Charge], str | None]) -> dict[str, list[Charge]]:
+def _group_by(charges: Sequence[Charge], key: Callable[[Charge], str | None]) -> dict[str, list[Charge]]:
     groups = defaultdict(list)
     for charge in charges:
         if (name := key(charge)) and charge.hours.any():
@@ -79,16 +83,16 @@ def _rounded(number: float | np.floating) -> float:
     return float(f"{number:.6g}")
 
 
-def _bill(name: str, charges: Sequence[Charge]) -> Bill:
+def _cost_line(name: str, charges: Sequence[Charge]) -> CostLine:
     sums = [(charge, float(charge.hours.sum())) for charge in charges]
     priced = [(charge.use, hours * charge.per_hour) for charge, hours in sums if charge.per_hour is not None and hours]
-    idle_hours = sum(hours for charge, hours in sums if charge.use is Use.IDLE)
-    idle_priced = [money for use, money in priced if use is Use.IDLE]
-    return Bill(
+    idle_hours = sum(hours for charge, hours in sums if charge.use is GpuUse.IDLE)
+    idle_priced = [money for use, money in priced if use is GpuUse.IDLE]
+    return CostLine(
         name=name,
         hours=_rounded(sum(hours for _, hours in sums)),
         idle_hours=_rounded(idle_hours),
-        unknown_hours=_rounded(sum(hours for charge, hours in sums if charge.use is Use.UNKNOWN)),
+        unknown_hours=_rounded(sum(hours for charge, hours in sums if charge.use is GpuUse.UNKNOWN)),
         unpriced_hours=_rounded(sum(hours for charge, hours in sums if charge.per_hour is None)),
         estimated_hours=_rounded(sum(hours for charge, hours in sums if charge.is_estimated)),
         spend=round(sum(money for _, money in priced), 4) if priced else None,
@@ -96,11 +100,11 @@ def _bill(name: str, charges: Sequence[Charge]) -> Bill:
     )
 
 
-def _of_endpoint(
-    name: str, charges: Sequence[Charge], prices: Prices, currency: str, served: tuple[Load, Hours] | None = None
-) -> EndpointBill:
+def _endpoint_cost_line(
+    name: str, charges: Sequence[Charge], prices: Prices, currency: str, served: tuple[LoadHistory, Hours] | None = None
+) -> EndpointCostLine:
     """Money and tokens are set against each other only in the windows in which both are known."""
-    bill, prompt, output, hours, spend = _bill(name, charges), None, None, 0.0, None
+    bill, prompt, output, hours, spend = _cost_line(name, charges), None, None, 0.0, None
     if served and bill.hours:
         load, clock = served
         is_known = np.isfinite(load.output_tokens_per_second) & (sum(charge.hours for charge in charges) > 0)
@@ -112,7 +116,7 @@ def _of_endpoint(
         hours = 0 if load.unmetered_replicas else sum(part for part, _ in parts)
         spend = sum(part * (price or 0) for part, price in parts) if hours and not bill.unpriced_hours else None
     owners = sorted({charge.owner for charge in charges if charge.owner and charge.owner != NO_OWNER})
-    return EndpointBill(
+    return EndpointCostLine(
         **dict(bill),
         owner=", ".join(owners) or None,
         currency=currency,
@@ -134,14 +138,14 @@ def _per_million(amount: float | None, tokens: float | None) -> float | None:
     return _rounded(1e6 * amount / tokens) if tokens and amount is not None else None
 
 
-def _most_idle_first(bill: Bill) -> tuple[float, float, float, str]:
+def _most_idle_first(bill: CostLine) -> tuple[float, float, float, str]:
     return (-(bill.idle_spend or 0), -bill.idle_hours, -(bill.spend or 0), bill.name)
 
 
-def _periods(charges: Sequence[Charge], starts: Values, seconds: int) -> list[Period]:
+def _periods(charges: Sequence[Charge], starts: Values, seconds: int) -> list[CostPeriod]:
     edges, numbers = np.unique(starts // seconds * seconds, return_inverse=True)
-    periods = [Period(start=datetime.fromtimestamp(edge, UTC), hours={}, spend={}) for edge in edges]
-    for use, group in _by(charges, lambda charge: charge.use).items():
+    periods = [CostPeriod(start=datetime.fromtimestamp(edge, UTC), hours={}, spend={}) for edge in edges]
+    for use, group in _group_by(charges, lambda charge: charge.use).items():
         hours = np.bincount(numbers, sum(one.hours for one in group))
         spend = np.bincount(numbers, sum(one.hours * (one.per_hour or 0) for one in group))
         for number in np.flatnonzero(hours):
@@ -151,7 +155,7 @@ def _periods(charges: Sequence[Charge], starts: Values, seconds: int) -> list[Pe
 
 
 def _assumptions(
-    prices: Prices, charges: Sequence[Charge], endpoints: Sequence[EndpointBill], every_seconds: int
+    prices: Prices, charges: Sequence[Charge], endpoints: Sequence[EndpointCostLine], every_seconds: int
 ) -> list[str]:
     owner = " or else ".join(f"`{name}`" for name in prices.owner_labels) or "none"
     lines = [

@@ -3,23 +3,23 @@
 from dataclasses import dataclass, replace
 
 from fleet.hardware import hardware_of
-from fleet.memory_pools import Pool
-from gpulse.capacity.placement.request import Situation
-from gpulse.capacity.supply.uses import Seat, Use
+from fleet.memory_pools import MemoryPool
+from gpulse.capacity.allocation.types import GpuSlot, GpuUse
+from gpulse.capacity.placement.request import GpuConditions
 
 
 @dataclass(frozen=True)
-class Spot:
-    seat: Seat
-    pool: Pool
+class PlacementCandidate:
+    seat: GpuSlot
+    pool: MemoryPool
     uuid: str
     label: str
     held_by: str
-    now: Situation
-    released: Situation | None  # without its holders, where all of them are idle
+    now: GpuConditions
+    released: GpuConditions | None  # without its holders, where all of them are idle
 
     @classmethod
-    def of(cls, seat: Seat) -> "Spot | None":
+    def of(cls, seat: GpuSlot) -> "PlacementCandidate | None":
         """None where its memory cannot be read."""
         if (pool := seat.pool) is None or (used := pool.used_bytes) is None:
             return None
@@ -33,6 +33,6 @@ class Spot:
             uuid=min(pool.slice_uuids, default=pool.gpu.uuid),
             label=f"{pool.gpu.label} {pool.slice_name}".strip(),
             held_by=", ".join(dict.fromkeys(holder.endpoint or holder.name for holder in seat.holders)),
-            now=Situation.of(pool, hardware, used),
-            released=Situation.of(pool, hardware, left) if seat.use is Use.IDLE else None,
+            now=GpuConditions.of(pool, hardware, used),
+            released=GpuConditions.of(pool, hardware, left) if seat.use is GpuUse.IDLE else None,
         )

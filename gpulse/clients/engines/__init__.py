@@ -1,6 +1,6 @@
 """The kinds of server that gpulse can tell apart. To add one, write its file and list it here."""
 
-from gpulse.clients.engines.base import Adapter
+from gpulse.clients.engines.base import EngineAdapter
 from gpulse.clients.engines.litellm import LiteLlm
 from gpulse.clients.engines.llama_cpp import LlamaCpp
 from gpulse.clients.engines.nim import Nim
@@ -16,7 +16,7 @@ from gpulse.clients.engines.vllm import Vllm
 
 # Asked in this order. trtllm-serve and llama.cpp are first because the others read `/metrics`, which would drain the
 # one and wake the other. NIM is before the vLLM that may be inside it.
-_PARTICULAR: list[Adapter] = [
+_SPECIFIC: list[EngineAdapter] = [
     TrtllmServe(),
     LlamaCpp(),
     Nim(),
@@ -28,5 +28,5 @@ _PARTICULAR: list[Adapter] = [
     Triton(),
     TritonOpenAi(),
 ]
-FALLBACKS: list[Adapter] = [OpenAiCompatible(), PlainHttp()]
-ADAPTERS: dict[str, Adapter] = {adapter.name: adapter for adapter in (*_PARTICULAR, *FALLBACKS)}
+FALLBACKS: list[EngineAdapter] = [OpenAiCompatible(), PlainHttp()]
+ADAPTERS: dict[str, EngineAdapter] = {adapter.name: adapter for adapter in (*_SPECIFIC, *FALLBACKS)}

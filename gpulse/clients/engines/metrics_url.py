@@ -4,31 +4,31 @@ import re
 from urllib.parse import urlsplit
 
 from gpulse.clients.addresses import check_url, host_and_port
-from gpulse.clients.engines.survey import NO_METRICS
+from gpulse.clients.engines.fetcher import NO_METRICS
 
 _ANY_HOST = "http://replica"
 
 
-def checked_metrics_url(text: str) -> str:
+def validate_metrics_url(text: str) -> str:
     """`none`, a whole address, or one without its host: `:8002`, `:8002/metrics` or `/stats`."""
     if text.lower() == NO_METRICS:
         return NO_METRICS
     text = f":{text}" if re.fullmatch(r"\d+(/.*)?", text) else text
     text = text if _lacks_host(text) or "://" in text else f"http://{text}"
-    if urlsplit(check_url(_whole(text))).username is not None:
+    if urlsplit(check_url(_with_host(text))).username is not None:
         raise ValueError("must not hold a user name or password")
     return text
 
 
-def host_named(metrics_url: str) -> str | None:
+def metrics_host(metrics_url: str) -> str | None:
     return None if metrics_url == NO_METRICS or _lacks_host(metrics_url) else host_and_port(metrics_url)[0]
 
 
-def metrics_address(url: str, metrics_url: str) -> str:
+def resolve_metrics_url(url: str, metrics_url: str) -> str:
     """Whatever host the setting names, the one that is called is `url`'s."""
     if metrics_url == NO_METRICS:
         return NO_METRICS
-    own, given = urlsplit(url), urlsplit(_whole(metrics_url))
+    own, given = urlsplit(url), urlsplit(_with_host(metrics_url))
     host = f"[{own.hostname}]" if ":" in (own.hostname or "") else own.hostname
     scheme = own.scheme if _lacks_host(metrics_url) else given.scheme
     port = own.port if metrics_url.startswith("/") else given.port
@@ -40,5 +40,5 @@ def _lacks_host(text: str) -> bool:
     return text.startswith((":", "/"))
 
 
-def _whole(text: str) -> str:
+def _with_host(text: str) -> str:
     return _ANY_HOST + text if _lacks_host(text) else text

@@ -4,21 +4,21 @@ import asyncio
 from collections import defaultdict
 from dataclasses import dataclass
 
-from gpulse.clients.engines.base import Adapter
+from gpulse.clients.engines.base import EngineAdapter
+from gpulse.clients.engines.fetcher import MODELS_PATH, RouteFetcher
 from gpulse.clients.engines.litellm import LiteLlm
-from gpulse.clients.engines.survey import MODELS_PATH, Survey
-from gpulse.clients.http import Answer, Fault, RequestFailed, one_line
-from gpulse.clients.metrics import Load, Metrics, samples_named
+from gpulse.clients.http import Fault, RequestFailed, Response, one_line
+from gpulse.clients.metrics import Metrics, SchedulerMetrics, samples_named
 
 # Each rank of a scheduler may repeat these.
-_OF_SCHEDULERS = {
+_SCHEDULER_FIELDS = {
     "num_queue_reqs": "waiting",
     "num_running_reqs": "running",
     "token_usage": "kv_usage",
     "num_retracted_requests_total": "preemptions",
     "realtime_tokens_total": "activity",
 }
-_OF_SERVER = {
+_SERVER_FIELDS = {
     "prompt_tokens_total": "prompt_tokens",
     "generation_tokens_total": "generation_tokens",
     "num_requests_total": "completed",
@@ -30,11 +30,11 @@ _OF_SERVER = {
     "e2e_request_latency_seconds_count": "request_count",
 }
 _PREFIXES = ("sglang:", "sglang_")
-_WANTED = frozenset(prefix + name for prefix in _PREFIXES for name in (*_OF_SCHEDULERS, *_OF_SERVER))
+_WANTED = frozenset(prefix + name for prefix in _PREFIXES for name in (*_SCHEDULER_FIELDS, *_SERVER_FIELDS))
 
 
 @dataclass(frozen=True)
-class _Info:
+class _ServerInfo:
     """All that is kept of `/server_info`, which also lists the server's keys."""
 
     version: str | None = None
@@ -43,23 +43,23 @@ class _Info:
     kv_size_is_explicit: bool = False
 
 
-class SgLang(Adapter):
+class SgLang(EngineAdapter):
     name = "sglang"
     self_hosted = True
     health_path = MODELS_PATH
-    is_silent_under_load = False  # it splits a long prompt into short batches
+    may_time_out_under_load = False  # it splits a long prompt into short batches
 
-    async def recognises(self, survey: Survey) -> bool:
+    async def detect(self, survey: RouteFetcher) -> bool:
         if parse_loads(await survey.metrics_page()):
             return True
         if not await survey.is_owned_by("sglang"):
             return False
-        return await _info(survey) != _Info() or await _has_scheduler_timed_out(survey)
+        return await _info(survey) != _ServerInfo() or await _has_scheduler_timed_out(survey)
 
-    async def version(self, survey: Survey) -> str | None:
+    async def version(self, survey: RouteFetcher) -> str | None:
         return (await _info(survey)).version
 
-    async def metrics(self, survey: Survey) -> Metrics | None:
+    async def metrics(self, survey: RouteFetcher) -> Metrics | None:
         page, info = await asyncio.gather(survey.metrics_page(), _info(survey))
         loads = parse_loads(page)
         if not loads and info.fraction is None:
@@ -71,28 +71,28 @@ class SgLang(Adapter):
             kv_tokens=info.kv_tokens,
         )
 
-    async def is_silent(self, survey: Survey) -> bool:
-        if not await _has_scheduler_timed_out(survey) or await LiteLlm().recognises(survey):
+    async def is_silent(self, survey: RouteFetcher) -> bool:
+        if not await _has_scheduler_timed_out(survey) or await LiteLlm().detect(survey):
             return False
         return await survey.page("/health") is None
 
 
-async def _server_info(survey: Survey) -> Answer | RequestFailed:
+async def _server_info(survey: RouteFetcher) -> Response | RequestFailed:
     """The scheduler serves this route between two batches, whereas the web server alone serves the model list."""
     answer = await survey.get("/server_info")
-    return await survey.get("/get_server_info") if isinstance(answer, Answer) and answer.status == 404 else answer
+    return await survey.get("/get_server_info") if isinstance(answer, Response) and answer.status == 404 else answer
 
 
-async def _has_scheduler_timed_out(survey: Survey) -> bool:
+async def _has_scheduler_timed_out(survey: RouteFetcher) -> bool:
     result = await _server_info(survey)
     return isinstance(result, RequestFailed) and result.fault == Fault.TIMEOUT
 
 
-async def _info(survey: Survey) -> _Info:
+async def _info(survey: RouteFetcher) -> _ServerInfo:
     answer = await _server_info(survey)
-    fields = answer.json_object() if isinstance(answer, Answer) and answer.ok else {}
+    fields = answer.json_object() if isinstance(answer, Response) and answer.ok else {}
     version, fraction, tokens = map(fields.get, ("version", "mem_fraction_static", "max_total_num_tokens"))
-    return _Info(
+    return _ServerInfo(
         version=one_line(version, 60) if isinstance(version, str) else None,
         fraction=fraction if isinstance(fraction, float) and 0 < fraction <= 1 else None,
         kv_tokens=tokens if isinstance(tokens, int) and 0 < tokens < 2**53 else None,
@@ -100,16 +100,16 @@ async def _info(survey: Survey) -> _Info:
     )
 
 
-def parse_loads(page: str) -> dict[str, Load]:
+def parse_loads(page: str) -> dict[str, SchedulerMetrics]:
     """By data-parallel rank. What is counted for the whole server goes with the first."""
     server: dict[str, float] = defaultdict(float)
     ranks: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for sample in samples_named(page, _WANTED):
         name = sample.name[len(_PREFIXES[0]) :]
-        if name in _OF_SERVER:
-            server[_OF_SERVER[name]] += sample.value
+        if name in _SERVER_FIELDS:
+            server[_SERVER_FIELDS[name]] += sample.value
         elif not sample.labels.get("priority"):  # the empty priority is the total
-            values, field = ranks[one_line(sample.labels.get("dp_rank", "0"), 20)], _OF_SCHEDULERS[name]
+            values, field = ranks[one_line(sample.labels.get("dp_rank", "0"), 20)], _SCHEDULER_FIELDS[name]
             values[field] = values[field] + sample.value if field == "activity" else max(values[field], sample.value)
     # Its token counter moves only as a request ends, so a long one would look like a hang. The histograms keep up.
     if "itl_count" in server:
@@ -117,12 +117,12 @@ def parse_loads(page: str) -> dict[str, Load]:
         server["generation_tokens"] = max(server["generation_tokens"], streamed)
     if not any("activity" in values for values in ranks.values()):  # an older release: one rank cannot be judged alone
         merged = _merged(list(ranks.values())) | server
-        return {"0": Load.model_validate(merged)} if merged else {}
+        return {"0": SchedulerMetrics.model_validate(merged)} if merged else {}
     ranks[min(ranks)].update(server)
     # A rank's counter appears with its first token.
-    return {rank: Load.model_validate({"activity": 0, **values}) for rank, values in ranks.items()}
+    return {rank: SchedulerMetrics.model_validate({"activity": 0, **values}) for rank, values in ranks.items()}
 
 
 def _merged(ranks: list[dict[str, float]]) -> dict[str, float]:
-    found = {field: [values[field] for values in ranks if field in values] for field in _OF_SCHEDULERS.values()}
+    found = {field: [values[field] for values in ranks if field in values] for field in _SCHEDULER_FIELDS.values()}
     return {field: max(each) if field == "kv_usage" else sum(each) for field, each in found.items() if each}

@@ -1,8 +1,8 @@
 """Text Generation Inference's routes and metrics. Its `/health` may run the model, so it is never called."""
 
-from gpulse.clients.engines.base import Adapter
-from gpulse.clients.engines.survey import Survey
-from gpulse.clients.metrics import Load, Metrics, samples_named, sums_by_field
+from gpulse.clients.engines.base import EngineAdapter
+from gpulse.clients.engines.fetcher import RouteFetcher
+from gpulse.clients.metrics import Metrics, SchedulerMetrics, samples_named, sums_by_field
 
 _FIELDS = {
     "tgi_queue_size": "waiting",
@@ -19,33 +19,35 @@ _FIELDS = {
     "tgi_request_duration_count": "request_count",
 }
 _FAILURES = ("tgi_request_failure", "tgi_request_failure_total")
-_CLIENTS_FAULT = ("validation", "template", "dropped")
+_CLIENT_ERRORS = ("validation", "template", "dropped")
 
 
-class Tgi(Adapter):
+class Tgi(EngineAdapter):
     name = "tgi"
     self_hosted = True
     health_path = "/info"
 
-    async def recognises(self, survey: Survey) -> bool:
+    async def detect(self, survey: RouteFetcher) -> bool:
         if await self.metrics(survey):
             return True
         # It exports no metric before its first request.
         return {"model_id", "max_total_tokens", "max_best_of"} <= (await survey.fields("/info")).keys()
 
-    async def version(self, survey: Survey) -> str | None:
+    async def version(self, survey: RouteFetcher) -> str | None:
         return await survey.version("/info")
 
-    async def models(self, survey: Survey) -> list[object]:
+    async def models(self, survey: RouteFetcher) -> list[object]:
         return await super().models(survey) or [(await survey.fields("/info")).get("model_id")]
 
-    async def metrics(self, survey: Survey) -> Metrics | None:
+    async def metrics(self, survey: RouteFetcher) -> Metrics | None:
         page = await survey.metrics_page()
         values = sums_by_field(page, _FIELDS)
         if "completed" in values:  # a counter appears with its first failure
             failures = samples_named(page, _FAILURES)
-            values["failed"] = sum(one.value for one in failures if one.labels.get("err") not in _CLIENTS_FAULT)
+            values["failed"] = sum(one.value for one in failures if one.labels.get("err") not in _CLIENT_ERRORS)
         # They are counted as a request is accepted, so on a frozen shard they would pass for progress.
         if "activity" not in values:
             values.pop("prompt_tokens", None)
-        return Metrics(loads={"0": Load.model_validate(values)}, itl_counts_requests=True) if values else None
+        return (
+            Metrics(loads={"0": SchedulerMetrics.model_validate(values)}, itl_counts_requests=True) if values else None
+        )

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from gpulse.clients.engines.base import Adapter, Health
-from gpulse.clients.engines.survey import Survey
-from gpulse.clients.http import Answer, one_line
-from gpulse.clients.metrics import Load, Metrics, samples_named
+from gpulse.clients.engines.base import EngineAdapter, Health
+from gpulse.clients.engines.fetcher import RouteFetcher
+from gpulse.clients.http import Response, one_line
+from gpulse.clients.metrics import Metrics, SchedulerMetrics, samples_named
 
 # Metric -> the field, and what brings it to that field's unit.
 _FIELDS = {
@@ -24,25 +24,25 @@ _FIELDS = {
     "vllm:time_per_output_token_seconds_sum": ("itl_seconds_sum", 1),
     "vllm:time_per_output_token_seconds_count": ("itl_count", 1),
 }
-_MOST_MODELS = 200
+_MAX_MODELS = 200
 
 
-class Triton(Adapter):
+class Triton(EngineAdapter):
     name = "triton"
     self_hosted = False  # it has no request that every model would take
     health_path = "/v2/health/ready"
     metrics_path: str | None = None
 
-    async def recognises(self, survey: Survey) -> bool:
+    async def detect(self, survey: RouteFetcher) -> bool:
         return (await survey.fields("/v2")).get("name") == self.name
 
-    async def version(self, survey: Survey) -> str | None:
+    async def version(self, survey: RouteFetcher) -> str | None:
         return await survey.version("/v2")
 
-    async def models(self, survey: Survey) -> list[object]:
+    async def models(self, survey: RouteFetcher) -> list[object]:
         return [model.get("name") for model in await survey.entries("/v2/models/stats", "model_stats") or []]
 
-    async def metrics(self, survey: Survey) -> Metrics | None:
+    async def metrics(self, survey: RouteFetcher) -> Metrics | None:
         # Each model has a scheduler of its own.
         models: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for sample in samples_named(await survey.metrics_page(self.metrics_path), _FIELDS):
@@ -50,12 +50,12 @@ class Triton(Adapter):
             unit *= sample.labels.get("reason") != "CANCELED"
             models[one_line(sample.labels.get("model", "0"), 100)][field] += unit * sample.value
         loads = {
-            name: Load.model_validate({**values, "request_count": values.get("completed")})
-            for name, values in list(models.items())[:_MOST_MODELS]
+            name: SchedulerMetrics.model_validate({**values, "request_count": values.get("completed")})
+            for name, values in list(models.items())[:_MAX_MODELS]
         }
         return Metrics(loads=loads) if loads else None
 
-    async def explain(self, survey: Survey, answer: Answer) -> tuple[Health, str] | None:
+    async def explain(self, survey: RouteFetcher, answer: Response) -> tuple[Health, str] | None:
         if answer.status == 400:
             return Health.FAILING, "Triton says that it is not ready: a model has not loaded"
         return None

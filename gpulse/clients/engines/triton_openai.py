@@ -1,6 +1,6 @@
 """Triton's OpenAI-compatible front end. It has no `/v2` routes, and serves Triton's metrics on its own port."""
 
-from gpulse.clients.engines.survey import Survey
+from gpulse.clients.engines.fetcher import RouteFetcher
 from gpulse.clients.engines.triton import Triton
 
 # A TensorRT-LLM repository lists every stage of its pipeline as a model. Only these take a prompt.
@@ -13,12 +13,12 @@ class TritonOpenAi(Triton):
     health_path = "/health/ready"
     metrics_path = "/metrics"
 
-    async def recognises(self, survey: Survey) -> bool:
+    async def detect(self, survey: RouteFetcher) -> bool:
         return await survey.is_owned_by("Triton Inference Server") and await survey.has_route(self.health_path)
 
-    async def version(self, survey: Survey) -> str | None:
+    async def version(self, survey: RouteFetcher) -> str | None:
         return None
 
-    async def models(self, survey: Survey) -> list[object]:
+    async def models(self, survey: RouteFetcher) -> list[object]:
         names = [model.get("id") for model in await survey.models() or []]
         return sorted(names, key=lambda name: name not in _ENTRY_POINTS)

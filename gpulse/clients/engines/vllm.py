@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 
-from gpulse.clients.engines.base import Adapter
+from gpulse.clients.engines.base import EngineAdapter
+from gpulse.clients.engines.fetcher import RouteFetcher
 from gpulse.clients.engines.litellm import LiteLlm
-from gpulse.clients.engines.survey import Survey
 from gpulse.clients.http import one_line
-from gpulse.clients.limits import PastLimit
-from gpulse.clients.metrics import Load, Metrics, samples_named
+from gpulse.clients.limits import LimitExceeded
+from gpulse.clients.metrics import Metrics, SchedulerMetrics, samples_named
 
 # Newest name first. Some releases export an old and a new name together, so only the first one found is read.
 _NAMES = {
@@ -48,24 +48,24 @@ _NOT_PROGRESS = ("abort", "error")
 _HTTP, _FAILED, _SERVER_ERRORS = "http_requests_total", "failed", "server_errors"
 
 
-class Vllm(Adapter):
+class Vllm(EngineAdapter):
     name = "vllm"
     self_hosted = True
     health_path = "/health"
 
-    async def recognises(self, survey: Survey) -> bool:
+    async def detect(self, survey: RouteFetcher) -> bool:
         page = await survey.metrics_page()
-        with suppress(PastLimit):  # reading its metrics will say so
+        with suppress(LimitExceeded):  # reading its metrics will say so
             if parse_metrics(page):
                 return "nv_inference_" not in page  # Triton's vLLM backend uses the same names
-        if not await survey.is_owned_by("vllm") or await LiteLlm().recognises(survey):
+        if not await survey.is_owned_by("vllm") or await LiteLlm().detect(survey):
             return False
         return bool(await self.version(survey) or await survey.page(self.health_path))
 
-    async def version(self, survey: Survey) -> str | None:
+    async def version(self, survey: RouteFetcher) -> str | None:
         return await survey.version("/version")
 
-    async def metrics(self, survey: Survey) -> Metrics | None:
+    async def metrics(self, survey: RouteFetcher) -> Metrics | None:
         page = await survey.metrics_page()
         metrics = parse_metrics(page)
         # Before 0.11.1 only a route tells of sleep. It is there whenever the one that causes sleep is.
@@ -122,12 +122,12 @@ def _engine_name(label: str) -> str:
     return label if label.isdecimal() and len(label) <= 20 else one_line(label, 20)
 
 
-def _load(values: Mapping[str, float]) -> Load:
+def _load(values: Mapping[str, float]) -> SchedulerMetrics:
     found = {field: next((values[name] for name in names if name in values), None) for field, names in _NAMES.items()}
     if found["waiting"] is not None:
         found["waiting"] += values.get(_SWAPPED, 0)
     found |= {name: values.get(name) for name in (_FAILED, _SERVER_ERRORS)}
-    return Load(asleep=values.get(_SLEEP, 0) > 0, **found)
+    return SchedulerMetrics(asleep=values.get(_SLEEP, 0) > 0, **found)
 
 
 def _kv_tokens(cache: Mapping[str, str]) -> int | None:

@@ -12,23 +12,23 @@ from typing import Annotated, Any, Generic, Protocol, TypeVar
 from pydantic import BaseModel, BeforeValidator
 
 from gpulse.clients.platforms.settings import PlatformSettings
-from gpulse.diagnosis.changes import Form
-from gpulse.diagnosis.redact import mask_text
+from gpulse.diagnosis.changes import ConfigFormat
+from gpulse.diagnosis.launch_redaction import mask_text
 
-MOST_INSTANCES = 500
-MOST_LOG_LINES = 200
-_LONGEST_LINE = 1000
+MAX_INSTANCES = 500
+MAX_LOG_LINES = 200
+_MAX_LINE_LENGTH = 1000
 Settings = TypeVar("Settings", bound=PlatformSettings)
 
 
 def _safe(value: Any) -> Any:
-    return _masked(value[: 10 * _LONGEST_LINE]) if isinstance(value, str) else value
+    return _masked(value[: 10 * _MAX_LINE_LENGTH]) if isinstance(value, str) else value
 
 
 # A stored snapshot is validated again at every evaluation, logs and all.
 @lru_cache(maxsize=16_384)
 def _masked(text: str) -> str:
-    return mask_text(text)[:_LONGEST_LINE].replace("\0", "").encode(errors="replace").decode()
+    return mask_text(text)[:_MAX_LINE_LENGTH].replace("\0", "").encode(errors="replace").decode()
 
 
 Text = Annotated[str, BeforeValidator(_safe)]  # anything that came from the platform
@@ -42,7 +42,7 @@ class PlatformError(Exception):
         self.retry_after_seconds = retry_after_seconds
 
 
-class Phase(StrEnum):
+class InstancePhase(StrEnum):
     READY = "ready"
     STARTING = "starting"  # it is loading, and has `start_timeout` to finish
     BLOCKED = "blocked"  # it cannot even begin (no GPU, no image), and has `stuck_after` to get going
@@ -51,7 +51,7 @@ class Phase(StrEnum):
     DRAINING = "draining"
 
 
-class Trouble(BaseModel):
+class PlatformProblem(BaseModel):
     """What an incident should say."""
 
     cause: str
@@ -63,7 +63,7 @@ class Trouble(BaseModel):
     log_lines: list[Text] = []
 
 
-class Member(BaseModel):
+class InstanceMember(BaseModel):
     """One process group of an instance, by which an agent's engine is recognised. The leader comes first."""
 
     name: Text
@@ -79,12 +79,12 @@ class Instance(BaseModel):
 
     key: Text  # its name, which is the same in every snapshot
     part: Text | None = None  # where the endpoint has several
-    phase: Phase
+    phase: InstancePhase
     since: datetime | None = None  # in this phase. Left out, it is counted from when that was first seen
     reason: Text = ""
-    trouble: Trouble | None = None  # if it stays in this phase for too long
+    trouble: PlatformProblem | None = None  # if it stays in this phase for too long
     url: str | None = None  # where it can be probed itself
-    members: list[Member] = []
+    members: list[InstanceMember] = []
     revision: Text | None = None  # the same for all that were made from one template
     created_at: datetime | None = None
     restarts: int | None = None
@@ -94,7 +94,7 @@ class Instance(BaseModel):
     startup_lines: list[Text] = []  # for the ledger
 
 
-class Part(BaseModel):
+class EndpointPart(BaseModel):
     """Instances of one kind, such as a router's or a model's. The endpoint serves only if each of its parts does."""
 
     name: Text
@@ -112,11 +112,11 @@ class Termination(BaseModel):
     is_oom_kill: bool = False  # of host memory
     was_ready: bool | None = None
     log_lines: list[Text] = []  # these are diagnosed
-    trouble: Trouble | None = None  # a cause that the platform itself knows, which then outranks the log
-    otherwise: Trouble | None = None  # what to say if neither the log nor an agent shows a cause
+    trouble: PlatformProblem | None = None  # a cause that the platform itself knows, which then outranks the log
+    otherwise: PlatformProblem | None = None  # what to say if neither the log nor an agent shows a cause
 
 
-class Queue(BaseModel):
+class QueueCounts(BaseModel):
     """A serverless platform's own counts. `completed`, `failed` and `retried` only rise, until they are reset."""
 
     waiting: int
@@ -129,25 +129,25 @@ class Queue(BaseModel):
     max_workers: int | None = None
 
 
-class Snapshot(BaseModel):
+class PlatformSnapshot(BaseModel):
     instances: list[Instance] = []
     desired: int | None = None  # how many it is meant to have. 0 is scaled to zero
-    parts: list[Part] = []
+    parts: list[EndpointPart] = []
     scales_to_zero: bool = False  # by itself when idle, which our probes would prevent
     terminations: list[Termination] = []  # the new ones are enough: the server keeps the last few
-    deleted_nodes: list[Member] = []  # that have hosted it
-    queue: Queue | None = None
-    form: Form
+    deleted_nodes: list[InstanceMember] = []  # that have hosted it
+    queue: QueueCounts | None = None
+    form: ConfigFormat
     notes: list[Text] = []  # what could not be read, and what that costs
     memo: dict[str, Any] = {}  # the adapter's own, handed back to it at the next reading. No secrets
 
 
 @dataclass(frozen=True)
-class Reading(Generic[Settings]):
+class PollContext(Generic[Settings]):
     settings: Settings
     secret: str = field(repr=False)
     now: datetime
-    earlier: Snapshot | None = None
+    earlier: PlatformSnapshot | None = None
 
 
 class Platform(Protocol[Settings]):
@@ -156,6 +156,6 @@ class Platform(Protocol[Settings]):
     # Requests wait for a replica that cannot start, so that is a stuck queue and not an outage.
     holds_requests: bool
 
-    async def read(self, reading: Reading[Settings]) -> Snapshot:
+    async def read(self, reading: PollContext[Settings]) -> PlatformSnapshot:
         """Sends only GET requests. Raises PlatformError."""
         ...

@@ -5,15 +5,15 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from gpulse.clients.http import Answer, Client, RequestFailed
+from gpulse.clients.http import Client, RequestFailed, Response
 from gpulse.clients.platforms.base import PlatformError
-from gpulse.common.json_limits import ShapeOverLimit, check_shape
+from gpulse.common.json_limits import JsonOverLimit, check_json_limits
 
 DEADLINE_SECONDS = 10
-_USUAL_PAUSE, _LONGEST_PAUSE = 30, 3600
+_DEFAULT_RETRY_SECONDS, _MAX_RETRY_SECONDS = 30, 3600
 
 
-async def get(client: Client, url: str, title: str) -> Answer:
+async def get(client: Client, url: str, title: str) -> Response:
     """Any answer but a 429."""
     try:
         answer = await client.request("GET", url, DEADLINE_SECONDS)
@@ -24,7 +24,7 @@ async def get(client: Client, url: str, title: str) -> Answer:
     return answer
 
 
-def json_of(answer: Answer, title: str, credential: str) -> dict[str, Any]:
+def json_of(answer: Response, title: str, credential: str) -> dict[str, Any]:
     """`credential` is what the user should correct if it is refused."""
     if answer.status in (401, 403):
         raise PlatformError(f"{title} refuses the {credential} (status {answer.status})")
@@ -33,21 +33,21 @@ def json_of(answer: Answer, title: str, credential: str) -> dict[str, Any]:
     if not answer.ok:
         raise PlatformError(f"{title} answers with status {answer.status}")
     try:
-        check_shape(answer.body)
-    except ShapeOverLimit as error:
+        check_json_limits(answer.body)
+    except JsonOverLimit as error:
         raise PlatformError(f"the answer of {title} {error}") from None
     if not (body := answer.json_object()):
-        raise not_understood(title)
+        raise unexpected_response(title)
     return body
 
 
-def not_understood(title: str) -> PlatformError:
+def unexpected_response(title: str) -> PlatformError:
     return PlatformError(f"the answer is not one that {title} gives: check the address")
 
 
-def retry_after(answer: Answer) -> float:
-    text, seconds = answer.headers.get("retry-after", ""), float(_USUAL_PAUSE)
+def retry_after(answer: Response) -> float:
+    text, seconds = answer.headers.get("retry-after", ""), float(_DEFAULT_RETRY_SECONDS)
     with contextlib.suppress(ValueError, TypeError, OverflowError):
         is_count = text.replace(".", "", 1).isdigit()
         seconds = float(text) if is_count else (parsedate_to_datetime(text) - datetime.now(UTC)).total_seconds()
-    return min(max(seconds, 1), _LONGEST_PAUSE)
+    return min(max(seconds, 1), _MAX_RETRY_SECONDS)

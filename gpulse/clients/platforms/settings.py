@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from gpulse.clients.access import Destination, checked_ca, destinations, header_safe
+from gpulse.clients.access import Destination, destinations, validate_ca, validate_header_value
 from gpulse.clients.addresses import base_url
 
 
@@ -41,7 +41,7 @@ def _json_object(value: object) -> object:
     return value
 
 
-def _https_unless_said(text: str) -> str:
+def _https_by_default(text: str) -> str:
     return base_url(text if "://" in text else f"https://{text}", keep_path=True)
 
 
@@ -49,12 +49,12 @@ def _dashboard(text: str) -> str:
     return base_url(text.partition("#")[0], keep_path=True).removesuffix("/api/serve/applications")
 
 
-Secret = Annotated[str, AfterValidator(header_safe)]
+Secret = Annotated[str, AfterValidator(validate_header_value)]
 Text = Annotated[str, Field(min_length=1, max_length=1000), AfterValidator(_printable)]
 Word = Annotated[str, AfterValidator(_word)]
-Ca = Annotated[str, AfterValidator(checked_ca)]
+Ca = Annotated[str, AfterValidator(validate_ca)]
 Money = Annotated[float, BeforeValidator(_money), Field(gt=0, lt=1e6)]
-HttpsUrl = Annotated[str, AfterValidator(_https_unless_said)]
+HttpsUrl = Annotated[str, AfterValidator(_https_by_default)]
 
 
 class PlatformSettings(BaseModel):

@@ -11,14 +11,14 @@ from ninja import Query, Router, Status
 from pydantic import BaseModel, ConfigDict, StrictBool
 
 from gpulse.common.durations import Duration
-from gpulse.common.names import Line
-from gpulse.core.api.pagination import Page, Window
+from gpulse.common.names import TextLine
+from gpulse.core.api.pagination import Page, Pagination
 from gpulse.core.auth import sign_in_throttle, users
 from gpulse.core.auth.principals import Via, effective_role, issue_token, role_of, transfer_tokens, why_token_is_refused
-from gpulse.core.middleware.audit_middleware import note
+from gpulse.core.middleware.audit_middleware import set_audit_detail
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role, Token
-from gpulse.core.stored_settings import Strict
+from gpulse.core.stored_settings import StrictModel
 
 router = Router(tags=["access"])
 
@@ -32,17 +32,17 @@ class Me(BaseModel):
 class PasswordChange(BaseModel):
     model_config = ConfigDict(extra="forbid")  # not Strict, which would strip the passwords
 
-    current: Line
-    new: Line
+    current: TextLine
+    new: TextLine
 
 
-class UserSpec(Strict):
-    name: Line
+class UserSpec(StrictModel):
+    name: TextLine
     role: users.UserRole
     sso: bool = False
 
 
-class UserChange(Strict):
+class UserChange(StrictModel):
     role: users.UserRole | None = None
     disabled: StrictBool | None = None
 
@@ -59,8 +59,8 @@ class UserWithPassword(UserOut):
     password: str | None  # shown only here
 
 
-class TokenSpec(Strict):
-    name: Line
+class TokenSpec(StrictModel):
+    name: TextLine
     role: Role
     expires_in: Duration | None = None
     may_replace_nodes: bool = False
@@ -136,16 +136,16 @@ def change_own_password(request: HttpRequest, change: PasswordChange) -> Status[
 
 
 @router.get("/users", response=Page[UserOut])
-def list_users(request: HttpRequest, window: Query[Window]) -> Page[UserOut]:
+def list_users(request: HttpRequest, window: Query[Pagination]) -> Page[UserOut]:
     require(request, Role.ADMIN)
-    return window.of_rows(User.objects.order_by("username"), describe_user)
+    return window.paginate_rows(User.objects.order_by("username"), describe_user)
 
 
 @router.post("/users", response={201: UserWithPassword})
 def add_user(request: HttpRequest, spec: UserSpec) -> Status[UserWithPassword]:
     require(request, Role.ADMIN)
     user, password = users.add_user(spec.name, Role(spec.role), sso=spec.sso)
-    note(request, f"{spec.name}, role {spec.role}")
+    set_audit_detail(request, f"{spec.name}, role {spec.role}")
     return Status(201, UserWithPassword(password=password, **dict(describe_user(user))))
 
 
@@ -153,7 +153,7 @@ def add_user(request: HttpRequest, spec: UserSpec) -> Status[UserWithPassword]:
 def change_user(request: HttpRequest, name: str, change: UserChange) -> UserOut:
     require(request, Role.ADMIN)
     user, role = user_or_404(name), Role(change.role) if change.role else None
-    note(request, users.change_user(user, role=role, disabled=change.disabled))
+    set_audit_detail(request, users.change_user(user, role=role, disabled=change.disabled))
     return describe_user(user)
 
 
@@ -176,9 +176,9 @@ def reset_password(request: HttpRequest, name: str) -> UserWithPassword:
 
 
 @router.get("/tokens", response=Page[TokenOut])
-def list_tokens(request: HttpRequest, window: Query[Window]) -> Page[TokenOut]:
+def list_tokens(request: HttpRequest, window: Query[Pagination]) -> Page[TokenOut]:
     require(request, Role.ADMIN)
-    return window.of_rows(tokens_newest_first(), describe_token)
+    return window.paginate_rows(tokens_newest_first(), describe_token)
 
 
 @router.post("/tokens", response={201: NewToken})
@@ -197,7 +197,7 @@ def new_token(request: HttpRequest, spec: TokenSpec) -> NewToken:
         may_replace_nodes=spec.may_replace_nodes,
         expires_in=spec.expires_in,
     )
-    note(request, str(token))
+    set_audit_detail(request, str(token))
     return NewToken(token=secret, **dict(describe_token(token)))
 
 
@@ -206,7 +206,7 @@ def take_over_token(request: HttpRequest, id: int) -> TokenOut:
     """The caller becomes the token's owner. Its secret stays the same."""
     caller, token = require(request, Role.ADMIN), get_object_or_404(Token, pk=id)
     transfer_tokens([token], caller.user)
-    note(request, str(token))
+    set_audit_detail(request, str(token))
     return describe_token(token)
 
 
@@ -214,6 +214,6 @@ def take_over_token(request: HttpRequest, id: int) -> TokenOut:
 def revoke_token(request: HttpRequest, id: int) -> Status[None]:
     require(request, Role.ADMIN)
     token = get_object_or_404(Token, pk=id)
-    note(request, str(token))
+    set_audit_detail(request, str(token))
     token.delete()
     return Status(204, None)

@@ -8,14 +8,14 @@ from ninja import Query, Router
 from pydantic import BaseModel, BeforeValidator
 
 from gpulse.core.api.csv_response import csv_response
-from gpulse.core.api.pagination import Page, Window
+from gpulse.core.api.pagination import Page, Pagination
 from gpulse.core.audit.log import AuditFilter
 from gpulse.core.auth.principals import Via
 from gpulse.core.middleware.auth_middleware import require
-from gpulse.core.models import AuditEntry, Outcome, Role
+from gpulse.core.models import AuditEntry, AuditOutcome, Role
 
 router = Router(tags=["access"])
-_MOST_CSV_ROWS = 100_000
+_MAX_CSV_ROWS = 100_000
 
 
 def _lines(value: object) -> object:
@@ -30,7 +30,7 @@ class AuditEntryOut(BaseModel):
     address: str
     action: str
     detail: str
-    outcome: Outcome
+    outcome: AuditOutcome
     times: int
     changes: Annotated[list[str], BeforeValidator(_lines)]
 
@@ -40,10 +40,12 @@ def describe_entry(entry: AuditEntry) -> AuditEntryOut:
 
 
 @router.get("/audit", response=Page[AuditEntryOut])
-def list_audit_entries(request: HttpRequest, only: Query[AuditFilter], window: Query[Window]) -> Page[AuditEntryOut]:
+def list_audit_entries(
+    request: HttpRequest, only: Query[AuditFilter], window: Query[Pagination]
+) -> Page[AuditEntryOut]:
     """Newest first."""
     require(request, Role.ADMIN)
-    return window.of_rows(only.entries(), describe_entry)
+    return window.paginate_rows(only.entries(), describe_entry)
 
 
 @router.get("/audit.csv")
@@ -51,4 +53,4 @@ def audit_csv(request: HttpRequest, only: Query[AuditFilter]) -> HttpResponse:
     """The newest 100,000 entries that match."""
     require(request, Role.ADMIN)
     columns = list(AuditEntryOut.model_fields)
-    return csv_response("audit", columns, only.entries().values_list(*columns)[:_MOST_CSV_ROWS])
+    return csv_response("audit", columns, only.entries().values_list(*columns)[:_MAX_CSV_ROWS])

@@ -15,11 +15,11 @@ def csv_response(name: str, header: Sequence[str], rows: Iterable[Sequence[Cell]
     """What is unknown is an empty cell."""
     response = HttpResponse(content_type="text/csv; charset=utf-8")
     response["Content-Disposition"] = content_disposition_header(True, f"{name}.csv") or "attachment"
-    csv.writer(response).writerows([_written(cell) for cell in row] for row in (header, *rows))
+    csv.writer(response).writerows([_format_cell(cell) for cell in row] for row in (header, *rows))
     return response
 
 
-def _written(cell: Cell) -> Cell:
+def _format_cell(cell: Cell) -> Cell:
     if isinstance(cell, datetime):
         return cell.isoformat(timespec="seconds")
     is_formula = isinstance(cell, str) and (cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r")))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from gpulse.common.names import Line
+from gpulse.common.names import TextLine
 
 # A comma that no name follows is part of a value.
 _SEPARATOR = re.compile(r",(?=[^,=]*=)")
@@ -21,23 +21,23 @@ def parse_labels(text: str) -> dict[str, str]:
 
 
 def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:
-    return all(fits(wish, labels.get(name)) for name, wish in wanted.items())
+    return all(matches_pattern(wish, labels.get(name)) for name, wish in wanted.items())
 
 
-def fits(wish: str, value: str | None) -> bool:
+def matches_pattern(wish: str, value: str | None) -> bool:
     """Only `*` is special."""
     return value is not None and fnmatchcase(value, wish.replace("[", "[[]").replace("?", "[?]"))
 
 
-def _checked(text: str) -> str:
+def _validate(text: str) -> str:
     parse_labels(text)
     return text
 
 
-LabelFilter = Annotated[Line, AfterValidator(_checked)]
+LabelFilter = Annotated[TextLine, AfterValidator(_validate)]
 
 
-class ByLabel(BaseModel):
+class LabelQuery(BaseModel):
     label: LabelFilter | None = Field(None, description="Such as `team=search,zone=eu-*`")
 
     def fits(self, labels: Mapping[str, str]) -> bool:

@@ -16,11 +16,11 @@ class Page(BaseModel, Generic[T]):
     count: int
 
 
-class Window(BaseModel):
+class Pagination(BaseModel):
     limit: int = Field(100, ge=1, le=10_000)
     offset: int = Field(0, ge=0, le=2**31)
 
-    def of_rows(self, rows: QuerySet[M], describe: Callable[[M], T]) -> Page[T]:
+    def paginate_rows(self, rows: QuerySet[M], describe: Callable[[M], T]) -> Page[T]:
         return Page(items=[describe(row) for row in rows[self.offset : self.offset + self.limit]], count=rows.count())
 
     def of(self, items: Sequence[Row], describe: Callable[[Row], T]) -> Page[T]:

@@ -21,32 +21,32 @@ class Secret:
 
 
 @dataclass(frozen=True)
-class Description:
+class RowDescription:
     subject: str  # such as "endpoint chat"
     settings: Mapping[str, object]  # may be nested; a secret's value is wrapped in `Secret`
 
 
-Describer = Callable[[Any], Description | None]  # takes a primary key; None if there is no such row to audit
+Describer = Callable[[Any], RowDescription | None]  # takes a primary key; None if there is no such row to audit
 _DESCRIBERS: dict[type[Model], Describer] = {}
 
 
 @dataclass
-class Recording:
+class AuditRecording:
     """What will go into one entry of the audit log."""
 
     detail: str = ""
     has_failed: bool = False
-    before: dict[tuple[type[Model], object], Description | None] = field(default_factory=dict)
+    before: dict[tuple[type[Model], object], RowDescription | None] = field(default_factory=dict)
 
     def changes(self) -> list[str]:
         return [line for (model, pk), old in self.before.items() for line in _compare(old, _DESCRIBERS[model](pk))]
 
 
-_CURRENT: ContextVar[Recording | None] = ContextVar("audit_recording", default=None)
+_CURRENT: ContextVar[AuditRecording | None] = ContextVar("audit_recording", default=None)
 
 
-def start_recording() -> Recording:
-    _CURRENT.set(started := Recording())
+def start_recording() -> AuditRecording:
+    _CURRENT.set(started := AuditRecording())
     return started
 
 
@@ -55,7 +55,7 @@ def stop_recording() -> None:
 
 
 @contextmanager
-def recording() -> Iterator[Recording]:
+def recording() -> Iterator[AuditRecording]:
     outer = _CURRENT.get()
     try:
         yield start_recording()
@@ -63,13 +63,13 @@ def recording() -> Iterator[Recording]:
         _CURRENT.set(outer)
 
 
-def describe(detail: str) -> None:
+def set_detail(detail: str) -> None:
     """Set the entry's detail from code that has no request at hand. The detail must hold no secret."""
     if current := _CURRENT.get():
         current.detail = detail
 
 
-def fail(reason: str) -> None:
+def mark_failed(reason: str) -> None:
     """Mark the entry as failed although its response is a success, as that of a connection test is."""
     if current := _CURRENT.get():
         current.has_failed = True
@@ -110,36 +110,36 @@ def _after_save(instance: Model, created: bool, **_: object) -> None:
         current.before.setdefault((instance._meta.model, instance.pk), None)
 
 
-def _compare(old: Description | None, new: Description | None) -> list[str]:
+def _compare(old: RowDescription | None, new: RowDescription | None) -> list[str]:
     if old is None or new is None:
-        return [_whole(only, "removed" if old else "created")] if (only := old or new) else []
-    before, after = dict(_flattened(old.settings)), dict(_flattened(new.settings))
+        return [_describe_whole_row(only, "removed" if old else "created")] if (only := old or new) else []
+    before, after = dict(_flatten(old.settings)), dict(_flatten(new.settings))
     lines = [f"{old.subject}: renamed to {new.subject}"] if old.subject != new.subject else []
     for name in before | after:
         was, now = before.get(name), after.get(name)
         if was != now:
             is_new_secret = isinstance(was, Secret) and isinstance(now, Secret)
             lines.append(
-                f"{new.subject}: {name}: {_shown(was)} -> {'(a new secret)' if is_new_secret else _shown(now)}"
+                f"{new.subject}: {name}: {_format_value(was)} -> {'(a new secret)' if is_new_secret else _format_value(now)}"
             )
     return lines
 
 
-def _whole(description: Description, verb: str) -> str:
-    settings = ", ".join(f"{name}={_shown(value)}" for name, value in _flattened(description.settings))
+def _describe_whole_row(description: RowDescription, verb: str) -> str:
+    settings = ", ".join(f"{name}={_format_value(value)}" for name, value in _flatten(description.settings))
     return f"{description.subject}: {verb}" + (f", with {settings}" if settings else "")
 
 
-def _flattened(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+def _flatten(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     """Yield each setting that has a value, under a dotted name."""
     for name, value in settings.items():
         if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.")
+            yield from _flatten(value, f"{prefix}{name}.")
         elif (value.value if isinstance(value, Secret) else value) not in (None, "", []):
             yield f"{prefix}{name}", value
 
 
-def _shown(value: object) -> str:
+def _format_value(value: object) -> str:
     if isinstance(value, Secret):
         return "(a secret)"
     return "(not set)" if value is None else json.dumps(value, ensure_ascii=False, default=str)

@@ -14,15 +14,15 @@ from django.utils import timezone
 from pydantic import BaseModel, Field
 
 from gpulse.common.errors import InputError
-from gpulse.common.names import Line
+from gpulse.common.names import TextLine
 from gpulse.core.audit import changes as audit_changes
 from gpulse.core.auth.principals import Via
 from gpulse.core.clock_steps import retention_now
-from gpulse.core.models import AuditEntry, Outcome
-from gpulse.core.timeseries.query import Moment
+from gpulse.core.models import AuditEntry, AuditOutcome
+from gpulse.core.timeseries.query import UtcDatetime
 
 _REPEATS_WITHIN = timedelta(minutes=10)
-_LONGEST_DETAIL = 2000
+_MAX_DETAIL_LENGTH = 2000
 _MAX_CHANGE_LENGTH = 50_000  # room for the longest launch settings, before and after
 
 
@@ -34,11 +34,11 @@ class Actor:
 
 
 class AuditFilter(BaseModel):
-    actor: Line = Field("", description="The whole name of a user or token")
-    text: Line = Field("", description="Part of the action, detail, changes or address")
-    outcome: Outcome | None = None
-    start: Moment | None = None
-    end: Moment | None = None
+    actor: TextLine = Field("", description="The whole name of a user or token")
+    text: TextLine = Field("", description="Part of the action, detail, changes or address")
+    outcome: AuditOutcome | None = None
+    start: UtcDatetime | None = None
+    end: UtcDatetime | None = None
 
     def entries(self) -> QuerySet[AuditEntry]:
         given = {"actor__iexact": self.actor, "outcome": self.outcome, "at__gte": self.start, "at__lt": self.end}
@@ -50,21 +50,21 @@ class AuditFilter(BaseModel):
 
 
 def record(
-    actor: Actor, action: str, detail: str = "", outcome: Outcome = Outcome.DONE, changes: Sequence[str] = ()
+    actor: Actor, action: str, detail: str = "", outcome: AuditOutcome = AuditOutcome.DONE, changes: Sequence[str] = ()
 ) -> None:
     now = timezone.now()
     entry = {
-        "actor": _plain(actor.name, 160),
+        "actor": _sanitize(actor.name, 160),
         "via": actor.via,
-        "address": _plain(actor.address, 64),
-        "action": _plain(action, 400),
-        "detail": _plain(detail, _LONGEST_DETAIL),
+        "address": _sanitize(actor.address, 64),
+        "action": _sanitize(action, 400),
+        "detail": _sanitize(detail, _MAX_DETAIL_LENGTH),
         "outcome": outcome,
-        "changes": "\n".join(_plain(change, _MAX_CHANGE_LENGTH) for change in changes),
+        "changes": "\n".join(_sanitize(change, _MAX_CHANGE_LENGTH) for change in changes),
     }
     # An agent that waits for approval asks again every few seconds.
     repeated = AuditEntry.objects.filter(at__gt=now - _REPEATS_WITHIN, **entry)
-    if outcome == Outcome.DONE or not repeated.update(times=F("times") + 1):
+    if outcome == AuditOutcome.DONE or not repeated.update(times=F("times") + 1):
         AuditEntry.objects.create(at=now, **entry)
 
 
@@ -80,14 +80,14 @@ def record_command(command: str, detail: str = "") -> None:
 
 
 @contextmanager
-def command(name: str, detail: str = "", *, only_if_changed: bool = False) -> Iterator[audit_changes.Recording]:
+def command(name: str, detail: str = "", *, only_if_changed: bool = False) -> Iterator[audit_changes.AuditRecording]:
     """Record a command's outcome, and what it changed inside this block."""
     with audit_changes.recording() as entry:
         entry.detail = detail
         try:
             yield entry
         except Exception as error:
-            outcome = Outcome.REFUSED if isinstance(error, InputError) else Outcome.FAILED
+            outcome = AuditOutcome.REFUSED if isinstance(error, InputError) else AuditOutcome.FAILED
             with suppress(DatabaseError):  # the command's own error is the one to report
                 record(_shell_actor(), f"gpulse {name}", entry.detail, outcome, entry.changes())
             raise
@@ -103,6 +103,6 @@ def expire_audit_log() -> None:
     AuditEntry.objects.filter(at__lt=retention_now() - settings.AUDIT_RETENTION).delete()
 
 
-def _plain(text: str, most: int) -> str:
+def _sanitize(text: str, most: int) -> str:
     shown = "".join(character if character.isprintable() else "?" for character in text[:most])
     return shown if len(text) <= most else shown[:-1] + "…"

@@ -16,7 +16,7 @@ from gpulse.common.errors import InputError
 from gpulse.core.models import Role, Token
 
 _TOKEN_PREFIX = "gpulse_"
-_USE_NOTED_EVERY = timedelta(minutes=1)
+_LAST_USED_RESOLUTION = timedelta(minutes=1)
 _RANKS = [Role.VIEWER, Role.OPERATOR, Role.ADMIN]
 
 
@@ -142,7 +142,7 @@ def principal_for_header(authorization: str) -> Principal | None:
     if token is None or (role := effective_role(token)) is None:
         return None
     now = timezone.now()
-    if token.last_used_at is None or abs(now - token.last_used_at) > _USE_NOTED_EVERY:
+    if token.last_used_at is None or abs(now - token.last_used_at) > _LAST_USED_RESOLUTION:
         with suppress(DatabaseError):  # a full disk must not also close /metrics
             Token.objects.filter(pk=token.pk).update(last_used_at=now)
     return Principal(token.name, role, Via.TOKEN, token.may_replace_nodes, token.owner)

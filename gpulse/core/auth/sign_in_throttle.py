@@ -32,24 +32,24 @@ class Throttled(InputError):
 
 
 @dataclass(frozen=True)
-class Source:
+class SignInSource:
     name: str
     is_known_browser: bool = False
 
 
-def source_of(request: HttpRequest, username: str) -> Source:
-    if browser := request.get_signed_cookie(_cookie(username), None, _account(username), _BROWSER_KNOWN_FOR):
-        return Source(browser, is_known_browser=True)
+def source_of(request: HttpRequest, username: str) -> SignInSource:
+    if browser := request.get_signed_cookie(_cookie_name(username), None, _account_hash(username), _BROWSER_KNOWN_FOR):
+        return SignInSource(browser, is_known_browser=True)
     address = parse_address(request.META.get("REMOTE_ADDR", ""))
     # One subscriber has a whole /64.
-    return Source(str(ip_network((address, 64), strict=False) if isinstance(address, IPv6Address) else address))
+    return SignInSource(str(ip_network((address, 64), strict=False) if isinstance(address, IPv6Address) else address))
 
 
 def remember_browser(response: HttpResponseBase, username: str) -> None:
     response.set_signed_cookie(
-        _cookie(username),
+        _cookie_name(username),
         secrets.token_hex(16),
-        _account(username),
+        _account_hash(username),
         max_age=_BROWSER_KNOWN_FOR,
         secure=settings.SESSION_COOKIE_SECURE,
         httponly=True,
@@ -57,9 +57,9 @@ def remember_browser(response: HttpResponseBase, username: str) -> None:
     )
 
 
-def begin(username: str, source: Source) -> None:
+def begin_attempt(username: str, source: SignInSource) -> None:
     """Counts the attempt as wrong before its password is checked, so that guesses sent together gain nothing."""
-    account, now = _account(username), timezone.now()
+    account, now = _account_hash(username), timezone.now()
     recent = SignInAttempt.objects.filter(at__gt=now - WINDOW, at__lt=now + WINDOW).order_by("-at")
     limits = [(recent.filter(account=account, source=source.name), PER_ACCOUNT_AND_SOURCE)]
     if not source.is_known_browser:
@@ -73,21 +73,21 @@ def begin(username: str, source: Source) -> None:
         )
 
 
-def succeed(username: str, source: Source) -> None:
-    SignInAttempt.objects.filter(account=_account(username), source=source.name).delete()
+def record_success(username: str, source: SignInSource) -> None:
+    SignInAttempt.objects.filter(account=_account_hash(username), source=source.name).delete()
 
 
-def forget(username: str) -> None:
-    SignInAttempt.objects.filter(account=_account(username)).delete()
+def clear_attempts(username: str) -> None:
+    SignInAttempt.objects.filter(account=_account_hash(username)).delete()
 
 
 def expire_sign_in_attempts() -> None:
     SignInAttempt.objects.filter(at__lt=timezone.now() - WINDOW).delete()
 
 
-def _account(username: str) -> str:
+def _account_hash(username: str) -> str:
     return salted_hmac("gpulse sign-in", username.encode(errors="replace"), algorithm="sha256").hexdigest()
 
 
-def _cookie(username: str) -> str:
-    return f"gpulse_browser_{_account(username)[:8]}"
+def _cookie_name(username: str) -> str:
+    return f"gpulse_browser_{_account_hash(username)[:8]}"

@@ -12,15 +12,15 @@ from django.utils import timezone
 from gpulse.core.audit import changes, log
 from gpulse.core.auth import users
 from gpulse.core.auth.principals import Via, role_of
-from gpulse.core.middleware.proxies import VOUCHED
+from gpulse.core.middleware.proxies import TRUSTED_HEADERS
 from gpulse.core.models import Role
 
-_VISIT = timedelta(hours=8)
+_SIGN_IN_LOG_INTERVAL = timedelta(hours=8)
 
 
 def user_named_in(scope: Mapping[str, Any]) -> User | None:
     """None if no trusted proxy names anyone. Raises PermissionDenied for someone who is named, and may not enter."""
-    sso, headers = settings.SSO, scope.get(VOUCHED, {})
+    sso, headers = settings.SSO, scope.get(TRUSTED_HEADERS, {})
     names = headers.get(sso.user_header, []) if sso else []
     if sso is None or not any(names):
         return None
@@ -31,23 +31,23 @@ def user_named_in(scope: Mapping[str, Any]) -> User | None:
         raise PermissionDenied("single sign-on gave a name that gpulse cannot use")
     given = sso.role_for(group.strip() for group in "".join(groups).split(","))
     role, address = Role(given) if given else None, scope["client"][0]
-    user = users.find_user(names[0]) or (_enter(names[0], role) if role else None)
+    user = users.find_user(names[0]) or (_create_user(names[0], role) if role else None)
     if user and user.has_usable_password():
         raise PermissionDenied(f"{user.username} is an account with a password, so single sign-on cannot use it")
     if user and sso.groups_header:
-        _follow_groups(user, role, address)
+        _sync_role_from_groups(user, role, address)
     if user is None or (sso.groups_header and role is None):
         raise PermissionDenied(f"{names[0]} has no role in gpulse; ask an admin for one")
     if not user.is_active:
         raise PermissionDenied(f"{user.username} is disabled")
     actor, now = log.Actor(user.username, Via.SSO, address), timezone.now()
-    is_new_visit = user.last_login is None or now - user.last_login > _VISIT
+    is_new_visit = user.last_login is None or now - user.last_login > _SIGN_IN_LOG_INTERVAL
     if is_new_visit and User.objects.filter(pk=user.pk, last_login=user.last_login).update(last_login=now):
         log.record(actor, "sign in", f"role {role_of(user)}")
     return user
 
 
-def _follow_groups(user: User, role: Role | None, address: str) -> None:
+def _sync_role_from_groups(user: User, role: Role | None, address: str) -> None:
     """Store the role that the groups give. With none, store the least role and suspend the user's tokens."""
     stored_role, is_suspended = role or Role.VIEWER, role is None
     outdated_tokens = list(user.tokens.exclude(is_suspended=is_suspended))
@@ -63,7 +63,7 @@ def _follow_groups(user: User, role: Role | None, address: str) -> None:
     log.record(actor, "role from groups", f"role {role}" if role else "no role", changes=recording.changes())
 
 
-def _enter(name: str, role: Role) -> User | None:
+def _create_user(name: str, role: Role) -> User | None:
     try:
         return users.add_user(name, role, sso=True)[0]
     except users.UserConflict:  # their first two requests came together

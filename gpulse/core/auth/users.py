@@ -23,7 +23,7 @@ from gpulse.core.models import Role
 
 UserRole = Literal["viewer", "operator", "admin"]
 FIRST_ADMIN = "admin"
-SHORTEST_PASSWORD = 12
+MIN_PASSWORD_LENGTH = 12
 
 
 class UserConflict(InputError):
@@ -90,22 +90,22 @@ def reset_password(user: User) -> str:
     _check_has_password(user)
     user.set_password(password := _random_password())
     user.save(update_fields=["password"])
-    sign_in_throttle.forget(user.username)
+    sign_in_throttle.clear_attempts(user.username)
     return password
 
 
-def change_password(user: User, current: str, new: str, source: sign_in_throttle.Source) -> None:
+def change_password(user: User, current: str, new: str, source: sign_in_throttle.SignInSource) -> None:
     _check_has_password(user)
-    if len(new) < SHORTEST_PASSWORD:
-        raise InputError(f"the new password must have at least {SHORTEST_PASSWORD} characters")
+    if len(new) < MIN_PASSWORD_LENGTH:
+        raise InputError(f"the new password must have at least {MIN_PASSWORD_LENGTH} characters")
     try:
         CommonPasswordValidator().validate(new)
     except ValidationError:
         raise InputError("the new password is one of the most common ones") from None
-    sign_in_throttle.begin(user.username, source)
+    sign_in_throttle.begin_attempt(user.username, source)
     if not user.check_password(current):
         raise InputError("the current password is not right")
-    sign_in_throttle.succeed(user.username, source)
+    sign_in_throttle.record_success(user.username, source)
     user.set_password(new)
     user.save(update_fields=["password"])
 
@@ -116,7 +116,7 @@ def reset_admin_password() -> str:
     user.is_active = user.is_superuser = user.is_staff = True
     user.set_password(password := _random_password())
     user.save()
-    sign_in_throttle.forget(FIRST_ADMIN)
+    sign_in_throttle.clear_attempts(FIRST_ADMIN)
     return password
 
 

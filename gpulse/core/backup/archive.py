@@ -26,7 +26,7 @@ _COMPRESSION = 1  # most of it is history, which is compressed already
 Row = list[Any]
 
 
-class Header(BaseModel):
+class BackupHeader(BaseModel):
     format: str = FORMAT
     version: int = VERSION
     release: str
@@ -36,13 +36,13 @@ class Header(BaseModel):
     secret_key: str | None = Field(None, repr=False)
 
 
-class Table(BaseModel):
+class TableHeader(BaseModel):
     table: str
     columns: list[str]
     last_id: int | None = None  # the highest that was ever handed out, which may have been deleted since
 
 
-def write(path: Path, records: Iterable[Header | Table | Row]) -> None:
+def write(path: Path, records: Iterable[BackupHeader | TableHeader | Row]) -> None:
     """The file appears whole or not at all, and only its owner can read it."""
     try:
         descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".gpulse-backup-")
@@ -64,7 +64,7 @@ def write(path: Path, records: Iterable[Header | Table | Row]) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _lines(records: Iterable[Header | Table | Row]) -> Iterator[bytes]:
+def _lines(records: Iterable[BackupHeader | TableHeader | Row]) -> Iterator[bytes]:
     digest = hashlib.sha256()
     for record in records:
         value = record if isinstance(record, list) else record.model_dump(mode="json")
@@ -74,17 +74,17 @@ def _lines(records: Iterable[Header | Table | Row]) -> Iterator[bytes]:
     yield json.dumps({"sha256": digest.hexdigest()}).encode() + b"\n"
 
 
-def verify(path: Path) -> Header:
+def verify(path: Path) -> BackupHeader:
     """Reads all of it."""
     records = read(path)
     header = next(records)
-    assert isinstance(header, Header)
+    assert isinstance(header, BackupHeader)
     for _ in records:
         pass
     return header
 
 
-def read(path: Path) -> Iterator[Header | Table | Row]:
+def read(path: Path) -> Iterator[BackupHeader | TableHeader | Row]:
     """The header comes first. Nothing may be relied on until the end, where damage raises InputError."""
     try:
         with gzip.open(path) as file:
@@ -93,7 +93,7 @@ def read(path: Path) -> Iterator[Header | Table | Row]:
             digest = hashlib.sha256(first)
             while isinstance(value := json.loads(line := _next_line(path, file)), list) or "table" in value:
                 digest.update(line)
-                yield value if isinstance(value, list) else Table.model_validate(value)
+                yield value if isinstance(value, list) else TableHeader.model_validate(value)
             if value != {"sha256": digest.hexdigest()} or file.read(1):
                 raise InputError(f"{path} is damaged: its checksum does not match")
     except InputError:
@@ -110,13 +110,13 @@ def _next_line(path: Path, file: gzip.GzipFile) -> bytes:
     return line
 
 
-def _header(path: Path, line: bytes) -> Header:
+def _header(path: Path, line: bytes) -> BackupHeader:
     fields = json.loads(line)
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise InputError(f"{path} is not a gpulse backup")
     if fields.get("version") != VERSION:
         raise InputError(f"{path} is in the format of a newer gpulse; upgrade this one first")
-    return Header.model_validate(fields)
+    return BackupHeader.model_validate(fields)
 
 
 def is_backup(path: Path) -> bool:

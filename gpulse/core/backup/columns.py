@@ -12,7 +12,7 @@ from django.db import connection, models
 _MICROSECOND = timedelta(microseconds=1)
 Convert = Callable[[Any], Any]
 # To the file, and back. Text, numbers, booleans and JSON are themselves.
-_SPELLINGS: dict[str, tuple[Convert, Convert]] = {
+_CONVERTERS: dict[str, tuple[Convert, Convert]] = {
     "BinaryField": (lambda data: base64.b64encode(data).decode(), base64.b64decode),
     "DateTimeField": (datetime.isoformat, datetime.fromisoformat),
     "DateField": (date.isoformat, date.fromisoformat),
@@ -27,7 +27,7 @@ class Column:
     def __init__(self, field: "models.Field[Any, Any]") -> None:
         self.field, self.name = field, str(field.column)
         kind = (field.target_field if isinstance(field, models.ForeignKey) else field).get_internal_type()
-        self._spelling = _SPELLINGS.get(kind)
+        self._spelling = _CONVERTERS.get(kind)
 
     def to_file(self, value: Any) -> Any:
         return self._spelling[0](value) if self._spelling and value is not None else value

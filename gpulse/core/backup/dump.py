@@ -11,9 +11,9 @@ from django.utils import timezone
 from gpulse.common.errors import InputError
 from gpulse.core.backup import archive, schema
 from gpulse.core.backup.columns import columns_of
-from gpulse.core.secrets import opens, stored_key_check
+from gpulse.core.secrets import can_decrypt, stored_key_check
 
-_ROWS_AT_A_TIME = 200
+_BATCH_SIZE = 200
 
 
 def back_up(path: Path, secret_key: str | None) -> int:
@@ -24,16 +24,16 @@ def back_up(path: Path, secret_key: str | None) -> int:
         raise InputError(f"a newer gpulse has migrated this database ({unknown[0]}); back it up with that one")
     tables, rows = schema.models_at(migrations), 0
 
-    def records(header: archive.Header) -> Iterator[archive.Header | archive.Table | archive.Row]:
+    def records(header: archive.BackupHeader) -> Iterator[archive.BackupHeader | archive.TableHeader | archive.Row]:
         nonlocal rows
         yield header
         for name, model in tables.items():
             columns = columns_of(model)
-            yield archive.Table(table=name, columns=[one.name for one in columns], last_id=schema.last_id(model))
+            yield archive.TableHeader(table=name, columns=[one.name for one in columns], last_id=schema.last_id(model))
             # Not through a manager, which may hide rows.
             every: models.QuerySet[models.Model] = models.QuerySet(model)
             query = every.order_by("pk").values_list(*(one.field.attname for one in columns))
-            for row in query.iterator(_ROWS_AT_A_TIME):
+            for row in query.iterator(_BATCH_SIZE):
                 rows += 1
                 yield [column.to_file(value) for column, value in zip(columns, row, strict=True)]
 
@@ -41,9 +41,9 @@ def back_up(path: Path, secret_key: str | None) -> int:
         if schema.applied_migrations() != migrations:
             raise InputError("the database is being migrated; try again when that is done")
         check = stored_key_check()
-        if secret_key is not None and check and not opens(secret_key, check):
+        if secret_key is not None and check and not can_decrypt(secret_key, check):
             raise InputError("the secret key is not this database's: set GPULSE_SECRET_KEY to it, or add --no-key")
-        header = archive.Header(
+        header = archive.BackupHeader(
             release=version("gpulse"),
             taken_at=timezone.now(),
             migrations=migrations,

@@ -17,7 +17,7 @@ from gpulse.core.backup.columns import columns_of
 from gpulse.core.db.locks import exclusive
 from gpulse.core.secrets import KEY_CHECK
 
-_ROWS_AT_A_TIME = 200
+_BATCH_SIZE = 200
 _LOCK_SECONDS = 60
 # These read, think and then write, and must not do so across a restore.
 _JOB_LOCKS = ("migrate", "evaluation", "history", "incident-charts", "run-charts")
@@ -25,7 +25,7 @@ _BOOKKEEPING = ("django_migrations", "django_content_type", "auth_permission", "
 
 
 def restore(
-    path: Path, header: archive.Header, *, replace: bool, before: Callable[[], None], finish: Callable[[], None]
+    path: Path, header: archive.BackupHeader, *, replace: bool, before: Callable[[], None], finish: Callable[[], None]
 ) -> int:
     """Returns the number of rows.
 
@@ -34,7 +34,7 @@ def restore(
     """
     if unknown := schema.unknown_migrations(header.migrations):
         raise InputError(f"{path} is from a newer gpulse ({header.release}, with {unknown[0]}); upgrade this one first")
-    with _sole_writer():
+    with _exclusive_transaction():
         old = _own_tables()
         _lock(old)
         if not replace and (table := next(filter(_has_data, old), None)):
@@ -44,7 +44,7 @@ def restore(
             for table in old:
                 cursor.execute(f"DROP TABLE {schema.quote(table)}{' CASCADE' * (connection.vendor == 'postgresql')}")
         _migrate_to(header.migrations)
-        rows = _fill(path, header)
+        rows = _load_rows(path, header)
         connection.check_constraints()  # now, since PostgreSQL alters no table that has checks outstanding
         ContentType.objects.clear_cache()
         call_command("migrate", verbosity=0, skip_checks=True)
@@ -53,7 +53,7 @@ def restore(
 
 
 @contextmanager
-def _sole_writer() -> Iterator[None]:
+def _exclusive_transaction() -> Iterator[None]:
     with ExitStack() as stack:
         for name in _JOB_LOCKS:
             stack.enter_context(exclusive(name, wait=True))
@@ -107,16 +107,16 @@ def _migrate_to(migrations: list[schema.Migration]) -> None:
     executor.migrate(migrations, plan=plan)
 
 
-def _fill(path: Path, header: archive.Header) -> int:
+def _load_rows(path: Path, header: archive.BackupHeader) -> int:
     expected, rows = schema.models_at(header.migrations), 0
     records, loader = archive.read(path), None
     if next(records) != header:
         raise InputError(f"{path} changed while it was being read")
     for record in records:
-        if isinstance(record, archive.Table) and record.table in expected:
+        if isinstance(record, archive.TableHeader) and record.table in expected:
             if loader:
                 loader.close()
-            loader = _Loader(expected.pop(record.table), record)
+            loader = _TableLoader(expected.pop(record.table), record)
         elif isinstance(record, list) and loader:
             loader.add(record)
             rows += 1
@@ -128,10 +128,10 @@ def _fill(path: Path, header: archive.Header) -> int:
     return rows
 
 
-class _Loader:
+class _TableLoader:
     """Plain INSERTs: the ORM would stamp `auto_now_add` fields with the present time."""
 
-    def __init__(self, model: type[models.Model], table: archive.Table) -> None:
+    def __init__(self, model: type[models.Model], table: archive.TableHeader) -> None:
         by_name = {column.name: column for column in columns_of(model)}
         if sorted(by_name) != sorted(table.columns):
             raise InputError(f"the backup's {table.table} has other columns than its own migrations make")
@@ -143,12 +143,12 @@ class _Loader:
 
     def add(self, row: archive.Row) -> None:
         self._rows.append(row)
-        if len(self._rows) >= _ROWS_AT_A_TIME:
+        if len(self._rows) >= _BATCH_SIZE:
             self._flush()
 
     def close(self) -> None:
         self._flush()
-        schema.continue_ids(self._model, self._table.last_id)
+        schema.restore_id_sequence(self._model, self._table.last_id)
 
     def _flush(self) -> None:
         names, marks = ", ".join(map(schema.quote, self._table.columns)), ", ".join(["%s"] * len(self._columns))

@@ -48,7 +48,7 @@ def last_id(model: type[models.Model]) -> int | None:
     return value
 
 
-def continue_ids(model: type[models.Model], last: int | None) -> None:
+def restore_id_sequence(model: type[models.Model], last: int | None) -> None:
     """History is filed under ids, so a new node that got a removed one's id would inherit its charts."""
     if not isinstance(key := model._meta.pk, AutoFieldMixin):
         return

@@ -10,8 +10,8 @@ from django.db.backends.utils import CursorWrapper
 
 from gpulse.core.db.row_version import VersionedModel, new_row_version
 
-_AS_IT_IS = ("BigAutoField", "BigIntegerField", "IntegerField", "BinaryField", "CharField", "TextField")
-_IN_BINARY = ("bytea", "text", "varchar")  # as text, psycopg would escape each quote in Python
+_UNCONVERTED_FIELDS = ("BigAutoField", "BigIntegerField", "IntegerField", "BinaryField", "CharField", "TextField")
+_BINARY_TYPES = ("bytea", "text", "varchar")  # as text, psycopg would escape each quote in Python
 
 
 def insert_new(rows: Sequence[models.Model]) -> None:
@@ -86,7 +86,7 @@ def _array(values: list[Any]) -> list[Any] | str:
 
 def _unnest(fields: Sequence["models.Field[Any, Any]"]) -> str:
     types = [str(field.db_type(connection)).partition("(")[0] for field in fields]
-    arrays = [f"%{'b' if name in _IN_BINARY else 's'}::{name}[]" for name in types]
+    arrays = [f"%{'b' if name in _BINARY_TYPES else 's'}::{name}[]" for name in types]
     return f"unnest({', '.join(arrays)})"
 
 
@@ -102,6 +102,6 @@ def _run(sql: str, fields: Sequence["models.Field[Any, Any]"], rows: Sequence[mo
 
 def _reader(field: "models.Field[Any, Any]") -> Callable[[models.Model], Any]:
     name, database = field.attname, connections["default"]
-    if field.get_internal_type() in _AS_IT_IS:
+    if field.get_internal_type() in _UNCONVERTED_FIELDS:
         return attrgetter(name)
     return lambda row: field.get_db_prep_save(getattr(row, name), database)

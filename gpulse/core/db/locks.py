@@ -10,9 +10,9 @@ from django.conf import settings
 from django.db import connection
 
 # A holder that freezes, or whose machine vanishes, closes no connection. So PostgreSQL ends one that goes quiet.
-_GO_QUIET = "set_config('idle_session_timeout', '60s', false)"
-_TRY_LOCK = f"SELECT {_GO_QUIET} WHERE pg_try_advisory_lock(%s)"
-_WAIT_FOR_LOCK = f"SELECT {_GO_QUIET}, pg_advisory_lock(%s)"
+_SET_IDLE_TIMEOUT = "set_config('idle_session_timeout', '60s', false)"
+_TRY_LOCK = f"SELECT {_SET_IDLE_TIMEOUT} WHERE pg_try_advisory_lock(%s)"
+_WAIT_FOR_LOCK = f"SELECT {_SET_IDLE_TIMEOUT}, pg_advisory_lock(%s)"
 _UNLOCK = "SELECT set_config('idle_session_timeout', NULL, false), pg_advisory_unlock(%s)"
 
 

@@ -15,7 +15,7 @@ _REPEAT_SECONDS = 60
 _DISK_FULL = "53100"
 _FULL_FOR_SECONDS = 12  # just over the default interval of reports and health checks, each of which is a write
 # The connection failed or timed out as idle; the server lacks resources, is shutting down, or is only a standby now.
-_AWAY_STATES = ("08", "25P03", "53", "57P", "25006")
+_UNAVAILABLE_STATES = ("08", "25P03", "53", "57P", "25006")
 
 
 class Outage(StrEnum):
@@ -26,9 +26,9 @@ class Outage(StrEnum):
     OVERLOADED = "the web process is behind with reports"
 
 
-def outage_behind(error: BaseException | None) -> Outage | None:
+def classify_outage(error: BaseException | None) -> Outage | None:
     if isinstance(error, DatabaseError):
-        return _of_database(error)
+        return _classify_database_error(error)
     if redis := sys.modules.get("redis"):  # embedded, it is never loaded
         if isinstance(error, redis.exceptions.OutOfMemoryError):
             return Outage.REDIS_FULL
@@ -37,29 +37,35 @@ def outage_behind(error: BaseException | None) -> Outage | None:
     return None
 
 
-def _of_database(error: DatabaseError) -> Outage | None:
+def _classify_database_error(error: DatabaseError) -> Outage | None:
     if code := getattr(error.__cause__, "sqlite_errorcode", None):
         if code & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
             return Outage.DISK_FULL
         return Outage.DATABASE_AWAY if code & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN) else None
     if (state := getattr(error.__cause__, "sqlstate", None)) is None:
         return Outage.DATABASE_AWAY if isinstance(error, OperationalError | InterfaceError) else None
-    return Outage.DISK_FULL if state == _DISK_FULL else Outage.DATABASE_AWAY if state.startswith(_AWAY_STATES) else None
+    return (
+        Outage.DISK_FULL
+        if state == _DISK_FULL
+        else Outage.DATABASE_AWAY
+        if state.startswith(_UNAVAILABLE_STATES)
+        else None
+    )
 
 
 _disk_full_at = float("-inf")
 
 
-def note_failure(error: BaseException | None) -> None:
+def record_failure(error: BaseException | None) -> None:
     """Remember a write that found no room, for `is_disk_full`."""
     global _disk_full_at
-    if outage_behind(error) is Outage.DISK_FULL:
+    if classify_outage(error) is Outage.DISK_FULL:
         _disk_full_at = time.monotonic()
 
 
 @receiver(got_request_exception)
-def _note_failed_request(**_: object) -> None:
-    note_failure(sys.exception())
+def _record_failed_request(**_: object) -> None:
+    record_failure(sys.exception())
 
 
 def is_disk_full() -> bool:
@@ -76,7 +82,7 @@ class OneLineAMinute(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         error = record.exc_info[1] if record.exc_info else None
-        if (outage := outage_behind(error)) is None:
+        if (outage := classify_outage(error)) is None:
             return True
         if 0 <= record.created - self._said_at.get(outage, float("-inf")) < _REPEAT_SECONDS:
             return False

@@ -9,10 +9,10 @@ from django.db.models import Count, QuerySet, Sum
 
 from gpulse.core.db.row_version import M
 
-_ROWS_A_QUERY = 10_000
+_ROWS_PER_QUERY = 10_000
 
 
-class Mirror(Generic[M]):
+class RowCache(Generic[M]):
     """A read asks the database for the stamps, so it is as fresh as a query. Threads share the rows: change none."""
 
     def __init__(self, model: type[M], order: Callable[[M], Any], *, is_steady: bool = False) -> None:
@@ -37,7 +37,7 @@ class Mirror(Generic[M]):
                 self._rows = {row.pk: row for row in sorted(self.find(stamps.items()), key=self._order)}
                 self._total = sum(row.row_version for row in self._rows.values())
                 for row in gone:
-                    row.let_go()
+                    row.release_references()
             for pk in list(self._offered):
                 if pk not in stamps or self._offered[pk].row_version == stamps[pk]:
                     del self._offered[pk]
@@ -64,6 +64,6 @@ class Mirror(Generic[M]):
                 found.append(row)
             else:
                 missing.append(pk)
-        for start in range(0, len(missing), _ROWS_A_QUERY):
-            found += QuerySet(self._model).filter(pk__in=missing[start : start + _ROWS_A_QUERY]).order_by()
+        for start in range(0, len(missing), _ROWS_PER_QUERY):
+            found += QuerySet(self._model).filter(pk__in=missing[start : start + _ROWS_PER_QUERY]).order_by()
         return found

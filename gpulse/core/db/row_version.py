@@ -57,10 +57,10 @@ class VersionedModel(models.Model):
         twin, state = object.__new__(type(self)), ModelState()
         state.adding, state.db = False, self._state.db
         vars(twin).update(vars(self), _state=state)
-        twin.let_go()
+        twin.release_references()
         return twin
 
-    def let_go(self) -> None:
+    def release_references(self) -> None:
         """Drop what points back at this row, so that it is freed at once and not by the garbage collector."""
 
     def save(self, **options: Any) -> None:

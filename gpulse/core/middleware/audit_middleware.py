@@ -17,37 +17,37 @@ from django.utils.deprecation import MiddlewareMixin
 from gpulse.core.audit import changes, log
 from gpulse.core.auth.principals import Via
 from gpulse.core.middleware.auth_middleware import known_principal
-from gpulse.core.middleware.rate_limit import is_reading
-from gpulse.core.models import Outcome
+from gpulse.core.middleware.rate_limit import is_safe_method
+from gpulse.core.models import AuditOutcome
 
 logger = logging.getLogger(__name__)
 
 # They take a POST only because their question is long, and store nothing.
-CALCULATORS = {"/diagnose", "/compatibility", "/fit", "/placement"}
-CALCULATORS |= {"/api/v1/diagnose", "/api/v1/fit", "/api/v1/placement", "/api/v1/placement.csv"}
+READ_ONLY_POSTS = {"/diagnose", "/compatibility", "/fit", "/placement"}
+READ_ONLY_POSTS |= {"/api/v1/diagnose", "/api/v1/fit", "/api/v1/placement", "/api/v1/placement.csv"}
 _RECORDING = "gpulse.audit.recording"
-_STRANGER = "gpulse.audit.stranger"
+_ANONYMOUS_ACTOR = "gpulse.audit.stranger"
 _REPORTS = "/api/v1/reports"
 _ACTIONS = {"sign-in": "sign in", "sign-out": "sign out", "enrol": "enrol"}
 _REFUSALS = (401, 403, 409, 429)
 
 
-def note(request: HttpRequest, detail: str) -> None:
+def set_audit_detail(request: HttpRequest, detail: str) -> None:
     """Says more than the route does. It must hold no secret."""
     if recording := request.META.get(_RECORDING):
         recording.detail = detail
 
 
-def attribute(request: HttpRequest, name: str) -> None:
+def set_audit_actor(request: HttpRequest, name: str) -> None:
     """For someone who is not signed in yet."""
-    request.META[_STRANGER] = name
+    request.META[_ANONYMOUS_ACTOR] = name
 
 
 class AuditMiddleware(MiddlewareMixin):
     def process_view(
         self, request: HttpRequest, view: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        if not is_reading(request.method) and request.path not in CALCULATORS and request.path != _REPORTS:
+        if not is_safe_method(request.method) and request.path not in READ_ONLY_POSTS and request.path != _REPORTS:
             request.META[_RECORDING] = changes.start_recording()
 
     def process_response(self, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
@@ -67,15 +67,17 @@ class AuditMiddleware(MiddlewareMixin):
         return response
 
 
-def _result(request: HttpRequest, response: HttpResponseBase, recording: changes.Recording) -> tuple[Outcome, str]:
+def _result(
+    request: HttpRequest, response: HttpResponseBase, recording: changes.AuditRecording
+) -> tuple[AuditOutcome, str]:
     """Return the outcome and the detail. A status below 400 is no proof: a page may redirect to its error message."""
     status, error = response.status_code, _error_message(request)
     if status >= 400:
-        outcome = Outcome.REFUSED if status in _REFUSALS else Outcome.FAILED
+        outcome = AuditOutcome.REFUSED if status in _REFUSALS else AuditOutcome.FAILED
         return outcome, recording.detail or error or f"status {status}"
     if error or recording.has_failed:
-        return Outcome.FAILED, recording.detail or error
-    return Outcome.DONE, recording.detail or _subject(request, response)
+        return AuditOutcome.FAILED, recording.detail or error
+    return AuditOutcome.DONE, recording.detail or _subject(request, response)
 
 
 def _error_message(request: HttpRequest) -> str:
@@ -87,8 +89,8 @@ def _error_message(request: HttpRequest) -> str:
 def _actor_of(request: HttpRequest) -> log.Actor | None:
     """None for a stranger who was turned away."""
     address = request.META.get("REMOTE_ADDR", "")
-    if _STRANGER in request.META:
-        return log.Actor(request.META[_STRANGER], Via.PASSWORD, address)
+    if _ANONYMOUS_ACTOR in request.META:
+        return log.Actor(request.META[_ANONYMOUS_ACTOR], Via.PASSWORD, address)
     principal = known_principal(request)
     return log.Actor(principal.name, principal.via, address) if principal else None
 

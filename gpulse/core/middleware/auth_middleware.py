@@ -19,7 +19,7 @@ from gpulse.core.auth.principals import (
     principal_for_header,
     principal_for_user,
 )
-from gpulse.core.middleware.rate_limit import refuse_if_too_often
+from gpulse.core.middleware.rate_limit import check_rate_limit
 from gpulse.core.models import Role
 
 P = ParamSpec("P")
@@ -28,7 +28,7 @@ View = Callable[Concatenate[HttpRequest, P], R]
 
 _PRINCIPAL = "gpulse.principal"
 SSO_REFUSAL = "gpulse.sso-refusal"
-_FOR_PROGRAMS = ("/api/", "/metrics")
+_API_PATHS = ("/api/", "/metrics")
 
 
 def principal_of(request: HttpRequest) -> Principal | None:
@@ -61,7 +61,7 @@ def require(request: HttpRequest, role: Role) -> Principal:
     return principal
 
 
-def needs(role: Role) -> Callable[[View[P, R]], View[P, R]]:
+def role_required(role: Role) -> Callable[[View[P, R]], View[P, R]]:
     def decorate(view: View[P, R]) -> View[P, R]:
         @wraps(view)
         def guarded(request: HttpRequest, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -73,7 +73,7 @@ def needs(role: Role) -> Callable[[View[P, R]], View[P, R]]:
     return decorate
 
 
-class GateMiddleware(MiddlewareMixin):
+class AuthMiddleware(MiddlewareMixin):
     """Views marked with Django's `login_not_required` are open, or check a credential of their own."""
 
     def process_view(
@@ -83,12 +83,12 @@ class GateMiddleware(MiddlewareMixin):
             return None
         principal = principal_of(request)
         if principal is None:
-            if is_bearer(request.headers.get("Authorization", "")) or request.path.startswith(_FOR_PROGRAMS):
+            if is_bearer(request.headers.get("Authorization", "")) or request.path.startswith(_API_PATHS):
                 return unauthorized()
             return redirect_to_login(request.get_full_path())
         if not principal.can(Role.VIEWER):
             return JsonResponse({"detail": "an agent token can only enrol nodes"}, status=403)
-        if refusal := refuse_if_too_often(request, principal):
+        if refusal := check_rate_limit(request, principal):
             return refusal
         if principal.via == Via.TOKEN:
             request.csrf_processing_done = True  # type: ignore[attr-defined]  # a browser never adds a token by itself

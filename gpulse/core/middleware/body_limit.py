@@ -8,26 +8,26 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
-from gpulse.core.middleware.limit_responses import Message, Refusal, Send, too_many
+from gpulse.core.middleware.limit_responses import LimitResponse, Message, Send, too_many_requests
 
 __all__ = ["Application", "BodyLimit", "Receive", "Send", "limit_body"]
 
 Receive = Callable[[], Awaitable[Message]]
 Application = Callable[[Any, Any, Any], Awaitable[None]]
 
-LONGEST_PAUSE_SECONDS = 30
-SLOWEST_BYTES_A_SECOND = 8 * 2**10
+MAX_PAUSE_SECONDS = 30
+MIN_BYTES_PER_SECOND = 8 * 2**10
 # Of all the bodies that are held at one time. Each one's start is free, so that uploads cannot crowd reports out.
-MOST_HELD_BYTES, MOST_HELD_FOR_AN_ADDRESS, FREE_BYTES = 512 * 2**20, 256 * 2**20, 64 * 2**10
+MAX_BUFFERED_BYTES, MAX_BUFFERED_BYTES_PER_ADDRESS, UNCOUNTED_BYTES = 512 * 2**20, 256 * 2**20, 64 * 2**10
 LINGER_SECONDS = 10
 _RETRY_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class BodyLimit:
-    most_bytes: int
+    max_bytes: int
     too_large: str
-    note_refusal: Callable[[], Awaitable[None]] | None = None
+    on_too_large: Callable[[], Awaitable[None]] | None = None
 
 
 def limit_body(application: Application, limit_for: Callable[[str], BodyLimit]) -> Application:
@@ -36,16 +36,16 @@ def limit_body(application: Application, limit_for: Callable[[str], BodyLimit]) 
 
     async def limited(scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         limit = limit_for(scope["path"])
-        body = _Body(scope, receive, limit, held)
+        body = _LimitedBody(scope, receive, limit, held)
         try:
             if not body.refusal:
                 await application(scope, body.receive, send)
         finally:
-            body.let_go()
+            body.release_references()
         if not body.refusal:
             return
-        if limit.note_refusal and body.refusal.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
-            await limit.note_refusal()
+        if limit.on_too_large and body.refusal.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+            await limit.on_too_large()
         await body.refusal.send(scope, send, more_body=True)
         await body.drop_rest()
         await send({"type": "http.response.body"})
@@ -53,7 +53,7 @@ def limit_body(application: Application, limit_for: Callable[[str], BodyLimit]) 
     return limited
 
 
-class _Body:
+class _LimitedBody:
     def __init__(self, scope: Mapping[str, Any], receive: Receive, limit: BodyLimit, held: Counter[str]) -> None:
         self._receive, self._limit, self._held = receive, limit, held
         self._address = (scope.get("client") or [""])[0]
@@ -67,38 +67,40 @@ class _Body:
     async def receive(self) -> Message:
         if self._is_whole:
             return await self._receive()
-        deadline = LONGEST_PAUSE_SECONDS + min(self._now(), self._began + self._size / SLOWEST_BYTES_A_SECOND)
+        deadline = MAX_PAUSE_SECONDS + min(self._now(), self._began + self._size / MIN_BYTES_PER_SECOND)
         try:
             async with asyncio.timeout_at(deadline):
                 message = await self._receive()
         except TimeoutError:
-            slowest = f"{SLOWEST_BYTES_A_SECOND // 2**10} KiB a second"
-            detail = f"a body must arrive at {slowest} or more, with no pause of {LONGEST_PAUSE_SECONDS} s"
-            self.refusal = Refusal(HTTPStatus.REQUEST_TIMEOUT, detail)
+            slowest = f"{MIN_BYTES_PER_SECOND // 2**10} KiB a second"
+            detail = f"a body must arrive at {slowest} or more, with no pause of {MAX_PAUSE_SECONDS} s"
+            self.refusal = LimitResponse(HTTPStatus.REQUEST_TIMEOUT, detail)
         else:
             self._is_whole = not message.get("more_body")
             self._size += len(message.get("body", b""))
             self.refusal = self._too_large(self._size) or self._hold()
         return {"type": "http.disconnect"} if self.refusal else message
 
-    def _too_large(self, size: int) -> Refusal | None:
-        is_over = size > self._limit.most_bytes
-        return Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, self._limit.too_large) if is_over else None
+    def _too_large(self, size: int) -> LimitResponse | None:
+        is_over = size > self._limit.max_bytes
+        return LimitResponse(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, self._limit.too_large) if is_over else None
 
-    def _hold(self) -> Refusal | None:
-        if (more := self._size - FREE_BYTES - self._counted) <= 0:
+    def _hold(self) -> LimitResponse | None:
+        if (more := self._size - UNCOUNTED_BYTES - self._counted) <= 0:
             return None
         self._held[self._address] += more
         self._counted += more
         for total, most, whose in (
-            (self._held[self._address], MOST_HELD_FOR_AN_ADDRESS, "from one address"),
-            (self._held.total(), MOST_HELD_BYTES, "in all"),
+            (self._held[self._address], MAX_BUFFERED_BYTES_PER_ADDRESS, "from one address"),
+            (self._held.total(), MAX_BUFFERED_BYTES, "in all"),
         ):
             if total > most:
-                return too_many(f"gpulse takes in at most {most // 2**20} MiB at a time {whose}", _RETRY_SECONDS)
+                return too_many_requests(
+                    f"gpulse takes in at most {most // 2**20} MiB at a time {whose}", _RETRY_SECONDS
+                )
         return None
 
-    def let_go(self) -> None:
+    def release_references(self) -> None:
         if self._counted:
             self._held -= Counter({self._address: self._counted})
 

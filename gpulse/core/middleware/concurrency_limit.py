@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from gpulse.core.middleware.body_limit import Application, Receive
-from gpulse.core.middleware.limit_responses import Message, Send, too_many
+from gpulse.core.middleware.limit_responses import Message, Send, too_many_requests
 
 _RETRY_SECONDS = 5
 
 
-class Lane:
+class ConcurrencyLimit:
     def __init__(
         self, most: int, what: str, wait_seconds: float, on_refusal: Callable[[], None] = lambda: None
     ) -> None:
@@ -19,7 +19,9 @@ class Lane:
         self.places = asyncio.Semaphore(most)
 
 
-def take_turns(application: Application, lane_for: Callable[[Mapping[str, Any]], Lane]) -> Application:
+def limit_concurrency(
+    application: Application, lane_for: Callable[[Mapping[str, Any]], ConcurrencyLimit]
+) -> Application:
     """A turn lasts from the end of the body to the start of the answer, so a slow client holds none."""
 
     async def in_turn(scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
@@ -42,7 +44,7 @@ def take_turns(application: Application, lane_for: Callable[[Mapping[str, Any]],
                         has_turn = await lane.places.acquire()
                 except TimeoutError:
                     gave_up = True
-                if gave_up or (must_wait and await _has_gone(receive)):
+                if gave_up or (must_wait and await _has_disconnected(receive)):
                     return {"type": "http.disconnect"}
             return message
 
@@ -57,12 +59,12 @@ def take_turns(application: Application, lane_for: Callable[[Mapping[str, Any]],
         if gave_up:
             lane.on_refusal()
             detail = f"gpulse works on {lane.most} {lane.what} at a time, and this one waited {lane.wait_seconds:g} s"
-            await too_many(detail, _RETRY_SECONDS).send(scope, send)
+            await too_many_requests(detail, _RETRY_SECONDS).send(scope, send)
 
     return in_turn
 
 
-async def _has_gone(receive: Receive) -> bool:
+async def _has_disconnected(receive: Receive) -> bool:
     with suppress(TimeoutError):
         async with asyncio.timeout(0):
             return bool((await receive())["type"] == "http.disconnect")

@@ -18,7 +18,7 @@ _BUNDLED_STYLE = re.compile(rb"\.textContent=`(\.maplibregl-[^`]*)`")
 def policy() -> str:
     directives = [
         "default-src 'self'",
-        f"style-src 'self' {' '.join(map(_by_hash, _plotly_styles()))}",
+        f"style-src 'self' {' '.join(map(_hash_source, _plotly_styles()))}",
         "object-src 'none'",
         "base-uri 'none'",
         "form-action 'self'",
@@ -36,11 +36,11 @@ def _plotly_styles() -> list[bytes]:
     return [b"", *(_BUNDLED_STYLE.findall(Path(script).read_bytes()) if script else [])]
 
 
-def _by_hash(text: bytes) -> str:
+def _hash_source(text: bytes) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text).digest()).decode()}'"
 
 
-class ContentPolicyMiddleware(MiddlewareMixin):
+class ContentSecurityPolicyMiddleware(MiddlewareMixin):
     def process_response(self, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
         response.headers.setdefault(HEADER, policy())
         return response

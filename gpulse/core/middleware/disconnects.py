@@ -10,10 +10,10 @@ from typing import Any
 
 from gpulse.core.middleware.body_limit import Application, Receive
 from gpulse.core.middleware.limit_responses import Message, Send
-from gpulse.core.middleware.rate_limit import is_reading
+from gpulse.core.middleware.rate_limit import is_safe_method
 
 
-def finish_changes(application: Application) -> Application:
+def shield_writes_from_disconnect(application: Application) -> Application:
     async def to_the_end(scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         has_whole_body = False
 
@@ -25,6 +25,6 @@ def finish_changes(application: Application) -> Application:
             has_whole_body = message["type"] == "http.request" and not message.get("more_body")
             return message
 
-        await application(scope, receive if is_reading(scope["method"]) else receive_body, send)
+        await application(scope, receive if is_safe_method(scope["method"]) else receive_body, send)
 
     return to_the_end

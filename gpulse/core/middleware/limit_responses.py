@@ -14,7 +14,7 @@ _TITLES = {400: "Not understood", 408: "Too slow", 413: "Too large", 429: "Too m
 
 
 @dataclass(frozen=True)
-class Refusal:
+class LimitResponse:
     status: HTTPStatus
     detail: str
     wait_seconds: int = 0
@@ -36,5 +36,5 @@ class Refusal:
         await send({"type": f"{kind}.body", "body": response.content, "more_body": more_body})
 
 
-def too_many(detail: str, wait_seconds: int) -> Refusal:
-    return Refusal(HTTPStatus.TOO_MANY_REQUESTS, f"{detail}; try again in {wait_seconds} s", wait_seconds)
+def too_many_requests(detail: str, wait_seconds: int) -> LimitResponse:
+    return LimitResponse(HTTPStatus.TOO_MANY_REQUESTS, f"{detail}; try again in {wait_seconds} s", wait_seconds)

@@ -9,17 +9,17 @@ from gpulse.core.middleware.body_limit import Application, Receive, Send
 Network = IPv4Network | IPv6Network
 Scope = dict[str, Any]
 # The scope's key for the headers of a request that a trusted proxy passed on. Any other request has none.
-VOUCHED = "gpulse.vouched"
+TRUSTED_HEADERS = "gpulse.vouched"
 
 
-def behind(proxies: Sequence[Network], application: Application) -> Application:
+def with_trusted_proxies(proxies: Sequence[Network], application: Application) -> Application:
     async def unwrapped(scope: Scope, receive: Receive, send: Send) -> None:
-        await application(as_sent(scope, proxies), receive, send)
+        await application(apply_forwarded_headers(scope, proxies), receive, send)
 
     return unwrapped
 
 
-def as_sent(scope: Scope, proxies: Sequence[Network]) -> Scope:
+def apply_forwarded_headers(scope: Scope, proxies: Sequence[Network]) -> Scope:
     """The request with its sender's own address and scheme."""
     if not scope.get("client") or not _is_among(parse_address(scope["client"][0]), proxies):
         return scope
@@ -27,7 +27,7 @@ def as_sent(scope: Scope, proxies: Sequence[Network]) -> Scope:
     headers: dict[str, list[str]] = {}
     for name, value in scope["headers"]:
         headers.setdefault(name.decode("latin-1").lower(), []).append(value.decode(errors="replace").strip())
-    scope = scope | {VOUCHED: headers}
+    scope = scope | {TRUSTED_HEADERS: headers}
     # Each proxy adds its peer at the end, so whatever is left of the first stranger is that stranger's own claim.
     for hop in reversed(",".join(headers.get("x-forwarded-for", [])).split(",")):
         if (address := parse_address(hop)) is None:

@@ -16,7 +16,7 @@ from gpulse.core.middleware.body_limit import Application, Receive
 from gpulse.core.middleware.limit_responses import Send
 from gpulse.core.runtime.foreground import foreground
 
-MOST_KEPT = 4
+MAX_IDLE_THREADS = 4
 _CONNECTION_SECONDS = 600
 
 
@@ -25,7 +25,7 @@ def keep_connections() -> None:
     connections.settings["default"].update(CONN_MAX_AGE=_CONNECTION_SECONDS, CONN_HEALTH_CHECKS=True)
 
 
-def on_kept_threads(application: Application) -> Application:
+def with_reused_threads(application: Application) -> Application:
     idle: list[ThreadPoolExecutor] = []
 
     async def on_a_thread(scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
@@ -37,7 +37,7 @@ def on_kept_threads(application: Application) -> Application:
                     await application(scope, receive, send)
             # A view goes on after its client has gone, and the next request must not wait for it.
             await asyncio.wrap_future(thread.submit(int))
-            is_kept = len(idle) < MOST_KEPT
+            is_kept = len(idle) < MAX_IDLE_THREADS
         finally:
             if is_kept:
                 idle.append(thread)

@@ -13,7 +13,7 @@ from django.db import Error as DatabaseError
 from django.db import InterfaceError, OperationalError, connection
 
 from gpulse.core.db import outages
-from gpulse.core.runtime import right_of_way
+from gpulse.core.runtime import outbound_priority
 
 logger = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -33,7 +33,7 @@ def submit(work: Coroutine[Any, Any, None]) -> Future[None]:
     global _loop
     with _loop_lock:
         if _loop is None:
-            _loop = asyncio.SelectorEventLoop(right_of_way.for_the_outbound_loop())
+            _loop = asyncio.SelectorEventLoop(outbound_priority.create_outbound_selector())
             _loop.set_default_executor(ThreadPoolExecutor(_RESOLVER_THREADS, thread_name_prefix="resolver"))
             threading.Thread(target=_loop.run_forever, name="outbound", daemon=True).start()
     future = asyncio.run_coroutine_threadsafe(work, _loop)
@@ -46,7 +46,7 @@ def _log_failure(future: Future[None]) -> None:
         logger.error("Background work failed", exc_info=error)
 
 
-async def in_database(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+async def run_in_database_thread(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
     """Waits out a short outage, since a result that is not written holds its claim until that expires."""
 
     def attempt() -> Awaitable[R]:
@@ -68,12 +68,12 @@ def reconnecting(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) ->
     try:
         return function(*args, **kwargs)
     except DatabaseError as error:
-        outages.note_failure(error)
+        outages.record_failure(error)
         connection.close()
         raise
 
 
-class Attempts:
+class RetriedJob:
     """Calls of a job that will be called again. A failure is logged, once while it lasts."""
 
     def __init__(self, function: Callable[[], object]) -> None:
@@ -92,12 +92,12 @@ class Attempts:
         return self._failing_with is None
 
 
-class Repeater(threading.Thread):
+class PeriodicThread(threading.Thread):
     """Calls a function on a steady beat, whether or not it fails."""
 
     def __init__(self, function: Callable[[], object], every_seconds: float) -> None:
         super().__init__(name=function.__name__, daemon=True)
-        self._attempts = Attempts(function)
+        self._attempts = RetriedJob(function)
         self._every_seconds = every_seconds
         self._stopping = threading.Event()
 

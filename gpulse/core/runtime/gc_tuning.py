@@ -7,16 +7,16 @@ import platform
 
 # Reports replace one another and are freed by their counts of references. By default their turnover alone would
 # start a collection of every object every few seconds.
-_NEW_OBJECTS_A_COLLECTION = 50_000
+_GC_THRESHOLD = 50_000
 _M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
-def settle() -> None:
+def tune_memory() -> None:
     """Once everything is imported, and before most threads start."""
     _share_one_heap()
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_NEW_OBJECTS_A_COLLECTION, 2, 2)
+    gc.set_threshold(_GC_THRESHOLD, 2, 2)
 
 
 def _share_one_heap() -> None:

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 Key = tuple[str, int]  # a series, and a start
 Data = bytes | memoryview
 EMPTY = Table.from_rows([])
-_ROWS_A_STATEMENT = 200
+_ROWS_PER_STATEMENT = 200
 
 
 def read(data: Data, only: Collection[str] | None = None) -> Table:
@@ -48,7 +48,7 @@ def block(step_ms: int, key: Key, table: Table) -> Block:
 def save(blocks: Iterable[Block]) -> None:
     unique = ["series", "step_ms", "start_ms"]
     Block.objects.bulk_create(
-        blocks, _ROWS_A_STATEMENT, update_conflicts=True, update_fields=["data"], unique_fields=unique
+        blocks, _ROWS_PER_STATEMENT, update_conflicts=True, update_fields=["data"], unique_fields=unique
     )
 
 

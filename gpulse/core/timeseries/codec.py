@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _LAYOUT = b"\x01"
 _COMPRESSION = 3  # half the time of the default, and 4% larger
 # A day of a node with eight GPUs has 17,000 cells, and of who holds 10,000 GPUs a few million.
-MOST_CELLS, MOST_ROWS, MOST_HEADER_BYTES = 2**23, 2**17, 2**23
+MAX_CELLS, MAX_ROWS, MAX_HEADER_BYTES = 2**23, 2**17, 2**23
 _NAMES_THAT_SURELY_FIT = 500
 Row = Mapping[str, int | None]
 
@@ -47,8 +47,8 @@ class Table:
         is_uniform = bool(tables) and all(table.names == tables[0].names for table in tables)
         names = tables[0].names if is_uniform else sorted({name for table in tables for name in table.names})
         length = sum(table.length for table in tables)
-        if len(names) > _NAMES_THAT_SURELY_FIT or len(names) * length > MOST_CELLS:
-            names = _fullest(tables, names, length)
+        if len(names) > _NAMES_THAT_SURELY_FIT or len(names) * length > MAX_CELLS:
+            names = _fullest_columns(tables, names, length)
         if is_uniform and names == tables[0].names:
             return cls(names, np.hstack([one.cells for one in tables]), np.hstack([one.known for one in tables]))
         places = {name: place for place, name in enumerate(names)}
@@ -90,15 +90,15 @@ class Table:
         return np.where(self.known[index], self.cells[index], np.nan)
 
 
-def _fullest(tables: Sequence[Table], names: list[str], length: int) -> list[str]:
-    room = MOST_HEADER_BYTES - 100
-    if len(names) * length <= MOST_CELLS and len(json.dumps(names)) <= room:
+def _fullest_columns(tables: Sequence[Table], names: list[str], length: int) -> list[str]:
+    room = MAX_HEADER_BYTES - 100
+    if len(names) * length <= MAX_CELLS and len(json.dumps(names)) <= room:
         return names
     counts = Counter[str]()
     for table in tables:
         counts.update(dict(zip(table.names, table.known.sum(axis=1).tolist(), strict=True)))
     # Ours begin with an underscore, and say which row is which.
-    ranked = sorted(names, key=lambda name: (not name.startswith("_"), -counts[name]))[: MOST_CELLS // length]
+    ranked = sorted(names, key=lambda name: (not name.startswith("_"), -counts[name]))[: MAX_CELLS // length]
     kept = ranked[: np.searchsorted(np.cumsum([len(json.dumps(name)) + 1 for name in ranked]), room)]
     logger.warning("History keeps %d of the %d columns of one block, such as %.80r", len(kept), len(names), kept[-1])
     return sorted(kept)
@@ -136,15 +136,15 @@ def _inflate(data: bytes) -> tuple[list[str], int, bytes]:
     """No more is inflated than the header says that there is."""
     stream = zlib.decompressobj()
     try:
-        header, newline, body = stream.decompress(data, MOST_HEADER_BYTES).partition(b"\n")
+        header, newline, body = stream.decompress(data, MAX_HEADER_BYTES).partition(b"\n")
         names, length = json.loads(header)
     except (zlib.error, ValueError, TypeError, RecursionError):
         raise ValueError("this history block is damaged") from None
     is_sound = isinstance(names, list) and set(map(type, names)) <= {str} and len(set(names)) == len(names)
     if not (newline and is_sound and type(length) is int and length >= 0):
         raise ValueError("this history block's header is damaged")
-    if length > MOST_ROWS or (size := len(names) * length) > MOST_CELLS:
-        raise ValueError(f"this history block has more than {MOST_ROWS} rows or {MOST_CELLS} cells")
+    if length > MAX_ROWS or (size := len(names) * length) > MAX_CELLS:
+        raise ValueError(f"this history block has more than {MAX_ROWS} rows or {MAX_CELLS} cells")
     expected = (size + 7) // 8 + 8 * size
     try:
         if not stream.eof and len(body) <= expected:

@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 
 from gpulse.core.db import bulk
 from gpulse.core.models import Block, Counter, Sample
-from gpulse.core.runtime.right_of_way import giving_way
+from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 from gpulse.core.timeseries import blocks, points, totals
 from gpulse.core.timeseries.blocks import Data, Key
-from gpulse.core.timeseries.codec import MOST_ROWS, Table
-from gpulse.core.timeseries.days import Draft, by_day
+from gpulse.core.timeseries.codec import MAX_ROWS, Table
+from gpulse.core.timeseries.rollup_update import RollupUpdate, by_day
 from gpulse.core.timeseries.summary import summarise
 from gpulse.core.timeseries.units import AT, RAW, RUN, SEQUENCE, WINDOW_MS
 
-POINTS_A_BATCH, SERIES_A_BATCH = 2000, 50
+POINTS_PER_BATCH, SERIES_PER_BATCH = 2000, 50
 _PACKED_UNTIL = "history:packed-until-ms"
 
 
@@ -38,7 +38,7 @@ def steps(now_ms: int) -> Iterator[None]:
     if batches and done_ms is None:
         done_ms = Counter.objects.create(name=_PACKED_UNTIL, value=until_ms - WINDOW_MS).value
     for series, count in batches:
-        for _ in range(-(-count // POINTS_A_BATCH)):
+        for _ in range(-(-count // POINTS_PER_BATCH)):
             _pack(series, until_ms)
             yield
     if done_ms is not None and done_ms != until_ms:  # it is later only if the clock was set back
@@ -50,7 +50,7 @@ def _batches(until_ms: int) -> list[tuple[list[str], int]]:
     finished = Sample.objects.filter(at_ms__lt=until_ms).values_list("series").annotate(Count("pk"), Min("at_ms"))
     batches: list[tuple[list[str], int]] = []
     for series, count, _ in sorted(finished, key=lambda row: (row[2] // WINDOW_MS, row[0])):
-        if batches and batches[-1][1] + count <= POINTS_A_BATCH and len(batches[-1][0]) < SERIES_A_BATCH:
+        if batches and batches[-1][1] + count <= POINTS_PER_BATCH and len(batches[-1][0]) < SERIES_PER_BATCH:
             batches[-1] = ([*batches[-1][0], series], batches[-1][1] + count)
         else:
             batches.append(([series], count))
@@ -61,18 +61,18 @@ def _pack(series: list[str], until_ms: int) -> None:
     finished = Sample.objects.filter(series__in=series, at_ms__lt=until_ms).order_by("at_ms")
     fresh: dict[Key, list[points.Point]] = defaultdict(list)
     ids = []
-    for row in bulk.read(finished.values_list("pk", "series", *points.FIELDS)[:POINTS_A_BATCH]):
+    for row in bulk.read(finished.values_list("pk", "series", *points.FIELDS)[:POINTS_PER_BATCH]):
         ids.append(row[0])
         fresh[row[1], row[2] // WINDOW_MS * WINDOW_MS].append(row[2:])
 
-    packed = blocks.load(RAW, (near for key in fresh for near in around(key)))
+    packed = blocks.load(RAW, (near for key in fresh for near in adjacent_windows(key)))
     raw: list[Block] = []
     summaries: dict[Key, Table] = {}
-    for key, found in giving_way(fresh.items()):
-        seen = seen_around(key, packed)  # what was stored first stands
+    for key, found in yielding_to_outbound(fresh.items()):
+        seen = packed_identities(key, packed)  # what was stored first stands
         if (new := points.table_of(point for point in found if point[1:3] not in seen)).length:
             table = Table.joined([blocks.read(packed[key]), new]) if key in packed else new
-            table = table.take(np.argsort(table.integers(AT), kind="stable")[:MOST_ROWS])
+            table = table.take(np.argsort(table.integers(AT), kind="stable")[:MAX_ROWS])
             raw.append(blocks.block(RAW, key, table))
             summaries[key] = summarise(table)
     draft, outlived = _roll_up(summaries, packed)
@@ -82,14 +82,14 @@ def _pack(series: list[str], until_ms: int) -> None:
         bulk.delete(Sample, ids)
 
 
-def around(key: Key) -> list[Key]:
+def adjacent_windows(key: Key) -> list[Key]:
     """A report that comes again can be dated a little apart from its first copy, if its node's clock was corrected."""
     series, start_ms = key
     return [(series, start_ms - WINDOW_MS), key, (series, start_ms + WINDOW_MS)]
 
 
-def seen_around(key: Key, packed: Mapping[Key, Data]) -> set[tuple[int, int]]:
-    tables = (blocks.read(packed[near], (RUN, SEQUENCE)) for near in around(key) if near in packed)
+def packed_identities(key: Key, packed: Mapping[Key, Data]) -> set[tuple[int, int]]:
+    tables = (blocks.read(packed[near], (RUN, SEQUENCE)) for near in adjacent_windows(key) if near in packed)
     return {identity for table in tables for identity in _identities(table)}
 
 
@@ -97,12 +97,12 @@ def _identities(table: Table) -> Iterator[tuple[int, int]]:
     return zip(table.integers(RUN).tolist(), table.integers(SEQUENCE).tolist(), strict=True)
 
 
-def _roll_up(summaries: Mapping[Key, Table], packed: Mapping[Key, Data]) -> tuple[Draft, set[Key]]:
+def _roll_up(summaries: Mapping[Key, Table], packed: Mapping[Key, Data]) -> tuple[RollupUpdate, set[Key]]:
     """Also gives the windows whose rollup has outlived its points. That stands: one late point says less."""
     of_fleet = {(totals.SERIES, start_ms) for series, start_ms in summaries if series.startswith(totals.NODE_SERIES)}
-    draft, outlived = Draft([*summaries, *of_fleet]), set()
+    draft, outlived = RollupUpdate([*summaries, *of_fleet]), set()
     changes: dict[int, NDArray[np.int64]] = defaultdict(lambda: np.zeros(len(totals.COLUMNS), np.int64))
-    for day, starts in giving_way(by_day(summaries).items()):
+    for day, starts in yielding_to_outbound(by_day(summaries).items()):
         series, stored = day[0], draft.stored(day)
         times = stored.integers(AT)
         outlived |= {(series, at) for at in set(starts).intersection(times.tolist()) if (series, at) not in packed}
@@ -111,9 +111,9 @@ def _roll_up(summaries: Mapping[Key, Table], packed: Mapping[Key, Data]) -> tupl
         rows = Table.joined([summaries[series, start_ms] for start_ms in starts])
         draft.replace(day, stored, rows)
         if series.startswith(totals.NODE_SERIES):
-            _note(changes, rows, 1)
+            _add_share(changes, rows, 1)
             if any((series, start_ms) in packed for start_ms in starts):
-                _note(changes, stored.take(np.isin(times, starts)), -1)
+                _add_share(changes, stored.take(np.isin(times, starts)), -1)
     for day, starts in by_day((totals.SERIES, start_ms) for start_ms in changes).items():
         stored = draft.stored(day)
         before = {row[AT]: row for row in stored.take(np.isin(stored.integers(AT), starts)).rows()}
@@ -122,6 +122,6 @@ def _roll_up(summaries: Mapping[Key, Table], packed: Mapping[Key, Data]) -> tupl
     return draft, outlived
 
 
-def _note(changes: dict[int, NDArray[np.int64]], rollup: Table, sign: int) -> None:
+def _add_share(changes: dict[int, NDArray[np.int64]], rollup: Table, sign: int) -> None:
     for start_ms, share in zip(rollup.integers(AT).tolist(), totals.share_of(rollup).T, strict=True):
         changes[start_ms] += sign * share

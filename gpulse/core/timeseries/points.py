@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 Group = tuple[Sequence[str] | None, Sequence[str]]
 FIELDS = ("at_ms", "run", "sequence", "data")
 Point = tuple[int, int, int, bytes]  # a Sample's FIELDS
-LARGEST = 2**53
+MAX_VALUE = 2**53
 
 
 def encode(groups: Sequence[Group], cells: Sequence[float]) -> bytes:
@@ -59,7 +59,7 @@ def _table(
     if len(bodies[0]) != 8 * count:
         raise ValueError("a point's cells do not match its names")
     values = np.frombuffer(b"".join(bodies), "<f8").reshape(len(bodies), count).T
-    is_known = np.abs(values) < LARGEST
+    is_known = np.abs(values) < MAX_VALUE
     names = [name for group in groups for name in _names(*group)]
     places = {
         name: place

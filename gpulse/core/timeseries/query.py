@@ -19,12 +19,12 @@ from gpulse.core.timeseries import blocks, points
 from gpulse.core.timeseries.codec import Table
 from gpulse.core.timeseries.store import AT, DAY_MS, PEAK, RAW, RUN, SEQUENCE, WINDOW_MS, to_ms
 
-MOST_POINTS = 720
-LONGEST_RAW_RANGE = timedelta(days=1)
-_CELLS_A_RUN = 2**17
+MAX_POINTS = 720
+MAX_RAW_RANGE = timedelta(days=1)
+_MAX_JOINED_CELLS = 2**17
 
 
-class Line(BaseModel):
+class HistoryLine(BaseModel):
     """Where nothing was recorded there is a point with no value, so that a chart draws a gap."""
 
     metric: str
@@ -37,7 +37,7 @@ class Line(BaseModel):
         return self.model_copy(update={"times_ms": self.times_ms[inside], "values": self.values[inside]})
 
 
-class Mark(BaseModel):
+class HistoryMark(BaseModel):
     """Something that happened, to be shown across every chart."""
 
     at_ms: int
@@ -48,8 +48,8 @@ class Mark(BaseModel):
 class History(BaseModel):
     start_ms: int
     end_ms: int
-    lines: list[Line]
-    marks: list[Mark] = []
+    lines: list[HistoryLine]
+    marks: list[HistoryMark] = []
 
     def between(self, start: datetime, end: datetime) -> "History":
         start_ms, end_ms = to_ms(start), to_ms(end)
@@ -64,15 +64,15 @@ def _in_utc(at: datetime) -> datetime:
     return at.astimezone(UTC) if at.tzinfo else at.replace(tzinfo=UTC)
 
 
-Moment = Annotated[datetime, AfterValidator(_in_utc)]
+UtcDatetime = Annotated[datetime, AfterValidator(_in_utc)]
 
 
-class Range(BaseModel):
+class TimeRange(BaseModel):
     """A span of time in a query string. A time is ISO 8601, in UTC unless it says otherwise, or Unix time."""
 
     range: Annotated[Duration, Field(ge=timedelta(minutes=1))] = timedelta(hours=1)
-    start: Moment | None = Field(None, description="By default, `range` before the end")
-    end: Moment | None = Field(None, description="By default, `range` after the start if both are given, else now")
+    start: UtcDatetime | None = Field(None, description="By default, `range` before the end")
+    end: UtcDatetime | None = Field(None, description="By default, `range` after the start if both are given, else now")
 
     def span(self, now: datetime) -> tuple[datetime, datetime]:
         if self.start and "range" in self.model_fields_set:
@@ -105,26 +105,26 @@ def _begins_in_rollups(series: str, start: datetime, end: datetime) -> bool:
     return any(((times >= start_ms) & (times < until_ms)).any() for times in windows)
 
 
-class Thinning:
+class Downsampler:
     """Puts points into buckets of time, each of which becomes one point of a line: their mean."""
 
     def __init__(self, times_ms: NDArray[np.float64], bucket_ms: int) -> None:
         self.buckets, self._bucket_of = np.unique(times_ms // bucket_ms, return_inverse=True)
         self.times_ms = self._mean(times_ms)
-        self.break_after(np.zeros(0, np.bool_))
+        self.insert_gaps(np.zeros(0, np.bool_))
 
-    def break_after(self, is_gap: NDArray[np.bool_]) -> None:
+    def insert_gaps(self, is_gap: NDArray[np.bool_]) -> None:
         """One for each bucket but the last."""
         self._gaps = np.flatnonzero(is_gap) + 1
         times = np.insert(self.times_ms, self._gaps, self.times_ms[self._gaps - 1] + 1)
         self._drawn_ms: list[int] = np.rint(times).astype(np.int64).tolist()
 
-    def line(self, values: NDArray[np.float64], *, metric: str, subject: str, scale: float = 1) -> Line:
+    def line(self, values: NDArray[np.float64], *, metric: str, subject: str, scale: float = 1) -> HistoryLine:
         means = np.insert(self._mean(values) * scale, self._gaps, np.nan)
         drawn = np.where(means == np.rint(means), means, means.round(3)).tolist()  # rounding blurs a large one
         for place in np.flatnonzero(np.isnan(means)).tolist():
             drawn[place] = None
-        return Line.model_construct(metric=metric, subject=subject, times_ms=list(self._drawn_ms), values=drawn)
+        return HistoryLine.model_construct(metric=metric, subject=subject, times_ms=list(self._drawn_ms), values=drawn)
 
     def _mean(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         known = ~np.isnan(values)
@@ -135,7 +135,7 @@ class Thinning:
         return means
 
 
-class Stretch:
+class SeriesReader:
     """One series between two times."""
 
     def __init__(
@@ -143,7 +143,7 @@ class Stretch:
     ) -> None:
         """`only` names the columns that will be asked for."""
         start_ms, end_ms = to_ms(start), to_ms(end)
-        is_raw = end - start <= LONGEST_RAW_RANGE and not _begins_in_rollups(series, start, end)
+        is_raw = end - start <= MAX_RAW_RANGE and not _begins_in_rollups(series, start, end)
         step_ms, block_ms = (RAW, WINDOW_MS) if is_raw else (WINDOW_MS, DAY_MS)
         # Points before blocks: one that is packed between the two queries is then read twice, not missed.
         fresh = Sample.objects.filter(series=series, at_ms__range=(start_ms, end_ms))
@@ -151,7 +151,7 @@ class Stretch:
         stored = Block.objects.filter(series=series, step_ms=step_ms, start_ms__range=(start_ms - block_ms, end_ms))
         wanted = None if only is None else {RUN, SEQUENCE, *only}
         tables = (blocks.read(data, wanted) for (data,) in bulk.read(stored.order_by("start_ms").values_list("data")))
-        self._tables = [*_in_runs(tables if is_raw else map(_without_peaks, tables)), newest]
+        self._tables = [*_join_adjacent(tables if is_raw else map(_without_peaks, tables)), newest]
 
         times = self._column(AT)
         keep = np.flatnonzero((times >= start_ms) & (times <= end_ms))
@@ -160,13 +160,13 @@ class Stretch:
             keep = keep[np.lexsort((sequences[keep], runs[keep]))]
             keep = keep[(np.diff(runs[keep], prepend=-1) != 0) | (np.diff(sequences[keep], prepend=0) != 0)]
         self._keep = keep
-        bucket_ms = max(1, (end_ms - start_ms) // MOST_POINTS)
-        self._thinning = Thinning(times[keep], bucket_ms)
+        bucket_ms = max(1, (end_ms - start_ms) // MAX_POINTS)
+        self._thinning = Downsampler(times[keep], bucket_ms)
         spacings = np.diff(self._thinning.times_ms)
         usual_ms = max(interval.total_seconds() * 1000, step_ms, bucket_ms, np.median(spacings) if len(spacings) else 0)
-        self._thinning.break_after(spacings > 2.5 * usual_ms)
+        self._thinning.insert_gaps(spacings > 2.5 * usual_ms)
 
-    def line(self, name: str, *, metric: str, subject: str, scale: float = 1) -> Line:
+    def line(self, name: str, *, metric: str, subject: str, scale: float = 1) -> HistoryLine:
         return self._thinning.line(self._column(name)[self._keep], metric=metric, subject=subject, scale=scale)
 
     def _column(self, name: str) -> NDArray[np.float64]:
@@ -177,12 +177,12 @@ def _without_peaks(rollup: Table) -> Table:
     return rollup.only({name for name in rollup.names if not name.endswith(PEAK)})
 
 
-def _in_runs(tables: Iterable[Table]) -> Iterator[Table]:
+def _join_adjacent(tables: Iterable[Table]) -> Iterator[Table]:
     """Joins neighbours that have the same columns, since a column is then read in one step and not in hundreds."""
     run: list[Table] = []
     size = 0
     for table in tables:
-        if run and (table.names != run[0].names or size + table.cells.size > _CELLS_A_RUN):
+        if run and (table.names != run[0].names or size + table.cells.size > _MAX_JOINED_CELLS):
             yield Table.joined(run)
             run, size = [], 0
         run.append(table)

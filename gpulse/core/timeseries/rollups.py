@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from gpulse.core.models import Block, Sample
 from gpulse.core.timeseries import blocks, points
 from gpulse.core.timeseries.codec import Table
-from gpulse.core.timeseries.days import Draft, by_day
+from gpulse.core.timeseries.rollup_update import RollupUpdate, by_day
 from gpulse.core.timeseries.summary import summarise
 from gpulse.core.timeseries.units import AT, DAY_MS, PEAK, WINDOW_MS
 
-_SERIES_A_QUERY = 500
+_SERIES_PER_QUERY = 500
 
 
 class Rollup:
@@ -33,7 +33,7 @@ class Rollup:
         self.columns = dict(zip(names, cells[1:, inside[first]], strict=True))
 
 
-class Rollups:
+class RollupReader:
     """Two queries for every 500 series. A series stays compressed until it is asked for."""
 
     def __init__(self, series: Sequence[str], start_ms: int, end_ms: int) -> None:
@@ -60,14 +60,14 @@ class Rollups:
 
 
 def _batches(series: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (series[index : index + _SERIES_A_QUERY] for index in range(0, len(series), _SERIES_A_QUERY))
+    return (series[index : index + _SERIES_PER_QUERY] for index in range(0, len(series), _SERIES_PER_QUERY))
 
 
 @transaction.atomic
 def write(series: str, times_ms: NDArray[np.int64], columns: Mapping[str, NDArray[np.float64]]) -> None:
     """Straight into the rollups of a series that has no points. A NaN leaves its cell as it was."""
     windows = [(series, start_ms) for start_ms in times_ms.tolist()]
-    draft = Draft(windows)
+    draft = RollupUpdate(windows)
     for day in by_day(windows):
         old, today = draft.stored(day), times_ms // DAY_MS * DAY_MS == day[1]
         old_times = old.integers(AT)

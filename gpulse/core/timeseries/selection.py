@@ -10,24 +10,26 @@ from ninja import Router
 from pydantic import BaseModel, Field
 
 from gpulse.common.errors import InputError
-from gpulse.common.names import Line
+from gpulse.common.names import TextLine
 from gpulse.core.api.csv_response import Cell, csv_response
 from gpulse.core.timeseries.query import History
 
-_MOST_NAMED = 40
+_MAX_NAMES_IN_ERROR = 40
 P = ParamSpec("P")
 
 
-class Choice(BaseModel):
-    metric: list[Line] = Field([], description="Only these, such as `utilization_percent`. Repeatable")
-    subject: list[Line] = Field([], description="Only these GPUs or replicas, as the lines name them. Repeatable")
+class LineFilter(BaseModel):
+    metric: list[TextLine] = Field([], description="Only these, such as `utilization_percent`. Repeatable")
+    subject: list[TextLine] = Field([], description="Only these GPUs or replicas, as the lines name them. Repeatable")
 
     def of(self, history: History) -> History:
         lines = history.lines
         for field, wanted in (("metric", self.metric), ("subject", self.subject)):
             known = list(dict.fromkeys(getattr(line, field) for line in history.lines))
             if known and (unknown := [name for name in wanted if name not in known]):
-                raise InputError(f"there is no {field} {unknown[0]}; known here: {', '.join(known[:_MOST_NAMED])}")
+                raise InputError(
+                    f"there is no {field} {unknown[0]}; known here: {', '.join(known[:_MAX_NAMES_IN_ERROR])}"
+                )
             lines = [line for line in lines if not wanted or getattr(line, field) in wanted]
         return history.model_copy(update={"lines": lines})
 

@@ -20,7 +20,7 @@ from gpulse.core.timeseries.units import RUN as RUN
 from gpulse.core.timeseries.units import SEQUENCE as SEQUENCE
 from gpulse.core.timeseries.units import WINDOW_MS as WINDOW_MS
 
-BLOCKS_A_DELETE = 250
+BLOCKS_PER_DELETE = 250
 
 
 def to_ms(moment: datetime) -> int:
@@ -29,7 +29,7 @@ def to_ms(moment: datetime) -> int:
 
 def sample(series: str, at: datetime, values: Mapping[str, float | None], run: str = "", sequence: int = -1) -> Sample:
     """A point is identified by its run and sequence where it has them, else by its time."""
-    cells = [math.nan if value is None or abs(value) >= points.LARGEST else value for value in values.values()]
+    cells = [math.nan if value is None or abs(value) >= points.MAX_VALUE else value for value in values.values()]
     return grouped_sample(series, at, [(None, list(values))], cells, run, sequence)
 
 
@@ -57,8 +57,8 @@ def contains_each(series: str, wanted: Sequence[Sample]) -> list[bool]:
     stored = set(rows.values_list("run", "sequence"))
     missing = [point for point in wanted if (point.run, point.sequence) not in stored]
     windows = {(series, point.at_ms // WINDOW_MS * WINDOW_MS) for point in missing}
-    packed = blocks.load(RAW, (near for window in windows for near in packing.around(window)))
-    stored.update(*(packing.seen_around(window, packed) for window in windows))
+    packed = blocks.load(RAW, (near for window in windows for near in packing.adjacent_windows(window)))
+    stored.update(*(packing.packed_identities(window, packed) for window in windows))
     return [(point.run, point.sequence) in stored for point in wanted]
 
 
@@ -84,6 +84,6 @@ def expiry_steps(now: datetime) -> Iterator[None]:
         (WINDOW_MS, to_ms(now - settings.ROLLUP_RETENTION) - DAY_MS),
     ):
         old = Block.objects.filter(step_ms=step_ms, start_ms__lt=before_ms).order_by("start_ms")
-        while ids := list(old.values_list("pk", flat=True)[:BLOCKS_A_DELETE]):
+        while ids := list(old.values_list("pk", flat=True)[:BLOCKS_PER_DELETE]):
             bulk.delete(Block, ids)
             yield

@@ -5,7 +5,7 @@ import numpy as np
 from gpulse.core.timeseries.codec import Table
 from gpulse.core.timeseries.units import AT, FIRST, LAST, PEAK, RUN, SEQUENCE, WINDOW_MS
 
-_LEAST = np.iinfo(np.int64).min
+_MIN_INT64 = np.iinfo(np.int64).min
 
 
 def summarise(points: Table) -> Table:
@@ -20,7 +20,7 @@ def summarise(points: Table) -> Table:
     cells, known = points.cells[places][:, order], points.known[places][:, order]
     counts = np.add.reduceat(known, begins, axis=1, dtype=np.int64)
     means = np.rint(np.add.reduceat(cells, begins, axis=1, dtype=np.float64) / np.maximum(counts, 1))
-    peaks = np.maximum.reduceat(np.where(known, cells, _LEAST), begins, axis=1)
+    peaks = np.maximum.reduceat(np.where(known, cells, _MIN_INT64), begins, axis=1)
     own = np.array([starts, (times[begins] - starts) // 1000, (times[ends] - starts) // 1000])
 
     names = [points.names[place] for place in places]

@@ -9,14 +9,14 @@ from django.http import QueryDict
 from gpulse.alerts.api.rules import RuleOut
 from gpulse.alerts.matchers import MaintenanceWindow, Matcher
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rule_overrides import Override, RuleTuning, Tuning
+from gpulse.alerts.rule_overrides import LabelOverride, RuleOptions, RuleOverrides
 from gpulse.alerts.rule_settings import GENERAL
 from gpulse.alerts.settings import AlertSettings
 from gpulse.dashboard.forms.base import SpecForm, text_field
-from gpulse.dashboard.submissions.versions import Version
+from gpulse.dashboard.submissions.versions import FormVersion
 
-_MOST_OVERRIDES = 200
-SETTING_WORDS = {
+_MAX_OVERRIDES = 200
+SETTING_LABELS = {
     "pending": ("Wait", "How long a fault must last to be an incident, unless its rule has a wait of its own."),
     "group_wait": ("Group for", "How long a message waits for others to join it."),
     "repeat_interval": ("Repeat every", "While it is open and unacknowledged. 0s is never."),
@@ -87,7 +87,7 @@ class SilenceForm(MatcherForm):
     comment = text_field("Comment", placeholder="driver upgrade")
 
 
-class WindowForm(MatcherForm):
+class MaintenanceWindowForm(MatcherForm):
     name = text_field("Name", placeholder="patching")
     days = text_field("Days", "Empty for every day.", "sat sun")
     start = text_field("Start", placeholder="02:00")
@@ -108,18 +108,18 @@ class WindowForm(MatcherForm):
         return form
 
 
-class SettingsForm(AlertForm):
+class AlertSettingsForm(AlertForm):
     def __init__(self, data: QueryDict | None, settings: AlertSettings) -> None:
         written = settings.model_dump(mode="json", exclude_unset=True)
         super().__init__(data, initial={name: _number(value) for name, value in written.items()})
-        self.version = Version({name: written.get(name) for name in GENERAL}, data)
+        self.version = FormVersion({name: written.get(name) for name in GENERAL}, data)
         defaults = AlertSettings().model_dump(mode="json")
-        for name in sorted(GENERAL, key=lambda name: [*SETTING_WORDS, name].index(name)):
-            label, meaning = SETTING_WORDS.get(name, (name, ""))
+        for name in sorted(GENERAL, key=lambda name: [*SETTING_LABELS, name].index(name)):
+            label, meaning = SETTING_LABELS.get(name, (name, ""))
             self.fields[name] = text_field(label, meaning, str(_number(defaults[name])))
 
 
-class TuningForm(AlertForm):
+class RuleOptionsForm(AlertForm):
     """An empty field is not stored, and so follows the default, or in an override the fleet's setting."""
 
     def __init__(self, data: QueryDict | None, rule: RuleOut, written: Mapping[str, Any], prefix: str) -> None:
@@ -149,13 +149,13 @@ class TuningForm(AlertForm):
     def is_wanted(self) -> bool:
         return any(field.data for field in self) and not self.data.get(self.add_prefix("remove"))
 
-    def tuning(self) -> Tuning | None:
+    def tuning(self) -> RuleOptions | None:
         if not self.is_valid():
             return None
         given = self.given()
         names = [name for name in given if name.startswith("thresholds__")]
         given["thresholds"] = {name.removeprefix("thresholds__"): given.pop(name) for name in names}
-        return self.validated(Override, given) if self.is_override else self.validated(Tuning, given)
+        return self.validated(LabelOverride, given) if self.is_override else self.validated(RuleOptions, given)
 
 
 class RuleForms:
@@ -164,14 +164,14 @@ class RuleForms:
     def __init__(self, data: QueryDict | None, rule: RuleOut) -> None:
         written: list[dict[str, Any]] = [*rule.tuning.get("overrides", []), {}]
         if data:  # which may have been filled in when there were more, or fewer
-            count = sum(f"override{index}-labels" in data for index in range(_MOST_OVERRIDES))
+            count = sum(f"override{index}-labels" in data for index in range(_MAX_OVERRIDES))
             written = [{"labels": {}}] * (count - 1) + [{}]
-        self.version = Version(rule.tuning, data)
-        self.fleet = TuningForm(data, rule, rule.tuning, "fleet")
-        self.overrides = [TuningForm(data, rule, one, f"override{index}") for index, one in enumerate(written)]
+        self.version = FormVersion(rule.tuning, data)
+        self.fleet = RuleOptionsForm(data, rule, rule.tuning, "fleet")
+        self.overrides = [RuleOptionsForm(data, rule, one, f"override{index}") for index, one in enumerate(written)]
 
-    def tuning(self) -> RuleTuning | None:
+    def tuning(self) -> RuleOverrides | None:
         fleet, overrides = self.fleet.tuning(), [form.tuning() for form in self.overrides if form.is_wanted]
         if fleet is None or None in overrides:
             return None
-        return RuleTuning.model_validate(dict(fleet) | {"overrides": overrides})
+        return RuleOverrides.model_validate(dict(fleet) | {"overrides": overrides})

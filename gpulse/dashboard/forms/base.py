@@ -5,18 +5,18 @@ from typing import Any, TypeVar
 from django import forms
 from pydantic import BaseModel, ValidationError
 
-from gpulse.common.errors import explain
-from gpulse.diagnosis.changes import Form
+from gpulse.common.errors import describe_validation_error
+from gpulse.diagnosis.changes import ConfigFormat
 
 Spec = TypeVar("Spec", bound=BaseModel)
-FORM_NAMES = {
-    Form.FLAGS: "Command-line flags",
-    Form.RAY: "Ray Serve engine_kwargs",
-    Form.KUBERNETES: "Kubernetes args",
-    Form.MODEL_ENDPOINT: "VMware ModelEndpoint",
-    Form.RUNPOD: "RunPod variables",
+CONFIG_FORMAT_NAMES = {
+    ConfigFormat.FLAGS: "Command-line flags",
+    ConfigFormat.RAY: "Ray Serve engine_kwargs",
+    ConfigFormat.KUBERNETES: "Kubernetes args",
+    ConfigFormat.MODEL_ENDPOINT: "VMware ModelEndpoint",
+    ConfigFormat.RUNPOD: "RunPod variables",
 }
-FORM_CHOICES = [("", "whatever the log suggests"), *FORM_NAMES.items()]
+CONFIG_FORMAT_CHOICES = [("", "whatever the log suggests"), *CONFIG_FORMAT_NAMES.items()]
 
 
 def text_field(label: str, help_text: str = "", placeholder: str = "", rows: int = 0) -> forms.CharField:
@@ -34,5 +34,7 @@ class SpecForm(forms.Form):
                 parts = [str(part) for part in problem["loc"]]
                 name = next((name for name in ("__".join(parts), *parts) if name in self.fields), "")
                 field = self.fields.get(name)
-                self.add_error(name if field else None, f"{field.label if field else 'This'} {explain(problem)}.")
+                self.add_error(
+                    name if field else None, f"{field.label if field else 'This'} {describe_validation_error(problem)}."
+                )
             return None

@@ -10,10 +10,10 @@ from endpoints.credentials import Credentials
 from endpoints.models import Endpoint
 from endpoints.spec import BuildSpec, EndpointSpec, Objectives
 from gpulse.clients.engines import ADAPTERS
-from gpulse.dashboard.forms.base import FORM_CHOICES, SpecForm, text_field
+from gpulse.dashboard.forms.base import CONFIG_FORMAT_CHOICES, SpecForm, text_field
 
-ADDRESS = "address"
-KINDS = {ADDRESS: "By its address", "kubernetes": "Kubernetes", "ray_serve": "Ray Serve", "runpod": "RunPod"}
+BY_URL = "address"
+KINDS = {BY_URL: "By its address", "kubernetes": "Kubernetes", "ray_serve": "Ray Serve", "runpod": "RunPod"}
 _PROBE_MODES = [
     ("auto", "auto: a few tokens, but only from a self-hosted engine"),
     ("generate", "generate: a few tokens from any server, even one that bills for them"),
@@ -25,23 +25,23 @@ _BENCHMARKS = [
     ("True", "yes: an admin may put it under load from here"),
     ("billed", "billed: yes, even at a serverless address that bills for it"),
 ]
-_STORED = "It is stored encrypted, and never shown again."
-_KEPT = "Leave it empty to keep what is stored, unless the address or CA changes."
+_SECRET_HELP = "It is stored encrypted, and never shown again."
+_STORED_SECRET_HELP = "Leave it empty to keep what is stored, unless the address or CA changes."
 _QUERY_HELP = "A query is stored encrypted, and a placeholder keeps it."
 _CA_HELP = "If it is a private one. Paste it, from its BEGIN CERTIFICATE line."
 _ESSENTIAL = {
-    ADDRESS: ("url", "api_key"),
+    BY_URL: ("url", "api_key"),
     "kubernetes": tuple(f"kubernetes__{name}" for name in ("namespace", "selector", "api_url", "token", "ca")),
     "ray_serve": (*(f"ray_serve__{name}" for name in ("dashboard_url", "application", "token")), "url"),
     "runpod": tuple(f"runpod__{name}" for name in ("endpoint_id", "api_key", "price_per_hour")),
 }
-_ONLY_BY_ADDRESS = ("replicas", "node")
+_ONLY_BY_URL = ("replicas", "node")
 _ON_RUNPOD_TOO = ("name", "remove_secrets", "fixes_as", "labels", "interval", "stuck_after", "start_timeout")
 
 
 def _secret_field(label: str, help_text: str) -> forms.CharField:
     widget = forms.PasswordInput({"autocomplete": "new-password"}, render_value=True)
-    return forms.CharField(label=label, required=False, help_text=f"{help_text} {_STORED}", widget=widget)
+    return forms.CharField(label=label, required=False, help_text=f"{help_text} {_SECRET_HELP}", widget=widget)
 
 
 class EndpointForm(SpecForm):
@@ -68,7 +68,7 @@ class EndpointForm(SpecForm):
     runpod__management_url = text_field("Management API address", "Default: RunPod's own.")
     url = text_field("Address", "With or without /v1.", "http://gpu-1:8000")
     api_key = _secret_field("API key", "If the engine needs one.")
-    headers = text_field("Extra headers", f"One Name: value a line. {_STORED}", rows=2)
+    headers = text_field("Extra headers", f"One Name: value a line. {_SECRET_HELP}", rows=2)
     remove_secrets = forms.BooleanField(label="Remove the stored keys and headers", required=False)
     ca = text_field("The engine's CA", _CA_HELP, rows=2)
     probe = forms.ChoiceField(label="Probe", choices=_PROBE_MODES, required=False)
@@ -92,7 +92,7 @@ class EndpointForm(SpecForm):
     cuda = text_field("CUDA of the build", placeholder="12.8")
     targets = text_field("Compiled for", "As torch.cuda.get_arch_list() gives it, for a build of your own.")
     architecture = text_field("Architecture", "From the model's config.json.")
-    fixes_as = forms.ChoiceField(label="Write fixes as", choices=FORM_CHOICES, required=False)
+    fixes_as = forms.ChoiceField(label="Write fixes as", choices=CONFIG_FORMAT_CHOICES, required=False)
     ttft = text_field("Objective for the first token", "Alert when it takes longer than this, such as 2s.")
     itl = text_field("Objective between tokens", "Alert when they are further apart than this, such as 100ms.")
     error_percent = text_field("Objective for errors", "Alert when more than this percentage of requests fails.")
@@ -105,10 +105,10 @@ class EndpointForm(SpecForm):
 
     def __init__(self, data: Any = None, endpoint: Endpoint | None = None, kind: str | None = None) -> None:
         super().__init__(data, initial=_initial(endpoint) if endpoint else None, label_suffix="")
-        self.kind = (endpoint.spec.platform_name if endpoint else kind if kind in KINDS else None) or ADDRESS
+        self.kind = (endpoint.spec.platform_name if endpoint else kind if kind in KINDS else None) or BY_URL
         self._stored = endpoint.settings if endpoint else {}
         self.fields = {name: field for name, field in self.fields.items() if self._applies(name)}
-        if self.kind != ADDRESS and "url" in self.fields:
+        if self.kind != BY_URL and "url" in self.fields:
             self.fields["url"].label, self.fields["url"].help_text = "Gateway", "Where its users reach it. Optional."
         if endpoint and endpoint.spec.kubernetes and endpoint.spec.kubernetes.kubeconfig:
             for name in ("api_url", "token", "ca"):
@@ -118,7 +118,7 @@ class EndpointForm(SpecForm):
         stored = endpoint.credentials if endpoint else Credentials()
         for name, is_stored in zip(self._secret_names, (stored.api_key, stored.headers, stored.platform), strict=True):
             if is_stored and name in self.fields:
-                self.fields[name].help_text = _KEPT
+                self.fields[name].help_text = _STORED_SECRET_HELP
         if not (stored.api_key or stored.headers or stored.platform):
             del self.fields["remove_secrets"]
 
@@ -126,7 +126,7 @@ class EndpointForm(SpecForm):
         platform, is_nested, _ = name.partition("__")
         if is_nested:
             return platform == self.kind
-        return name in _ON_RUNPOD_TOO if self.kind == "runpod" else self.kind == ADDRESS or name not in _ONLY_BY_ADDRESS
+        return name in _ON_RUNPOD_TOO if self.kind == "runpod" else self.kind == BY_URL or name not in _ONLY_BY_URL
 
     @property
     def _secret_names(self) -> tuple[str, str, str]:
@@ -164,7 +164,7 @@ class EndpointForm(SpecForm):
         ]
         # What only a fleet file or the API can set has no field, and stays as it is.
         unshown = {name: value for name, value in self._stored.items() if name not in (*self.fields, *values)}
-        if self.kind != ADDRESS:
+        if self.kind != BY_URL:
             prefix = f"{self.kind}__"
             own = {
                 name: value for name, value in unshown.get(self.kind, {}).items() if prefix + name not in self.fields
@@ -183,7 +183,7 @@ class EndpointForm(SpecForm):
 
 def kind_of(sent: QueryDict) -> str:
     """The kind of endpoint whose fields a form was sent with."""
-    return next((kind for kind in KINDS if any(name.startswith(f"{kind}__") for name in sent)), ADDRESS)
+    return next((kind for kind in KINDS if any(name.startswith(f"{kind}__") for name in sent)), BY_URL)
 
 
 def _initial(endpoint: Endpoint) -> dict[str, Any]:

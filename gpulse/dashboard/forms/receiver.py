@@ -6,12 +6,12 @@ from django import forms
 from django.http import QueryDict
 
 from gpulse.alerts.models import Receiver, Severity
-from gpulse.alerts.receivers.base import Target
-from gpulse.alerts.receivers.heartbeat import Heartbeat
-from gpulse.alerts.receivers.register import target_of
+from gpulse.alerts.receivers.base import ReceiverConfig
+from gpulse.alerts.receivers.heartbeat import HeartbeatReceiver
+from gpulse.alerts.receivers.register import config_of
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from gpulse.dashboard.forms.base import SpecForm, text_field
-from gpulse.dashboard.submissions.versions import VERSION_FIELD, Version
+from gpulse.dashboard.submissions.versions import VERSION_FIELD, FormVersion
 
 _SEVERITIES = [
     (Severity.INFO, "everything"),
@@ -23,7 +23,7 @@ _SEVERITIES = [
 class ReceiverForm(SpecForm):
     name = text_field("Name", placeholder="ops")
 
-    def __init__(self, data: QueryDict | None, kind: type[Target], receiver: Receiver | None) -> None:
+    def __init__(self, data: QueryDict | None, kind: type[ReceiverConfig], receiver: Receiver | None) -> None:
         super().__init__(data, label_suffix="")
         self.kind, self.kind_name = kind, kind.kind
         for setting, about in kind.model_fields.items():
@@ -38,7 +38,7 @@ class ReceiverForm(SpecForm):
             elif not about.repr:
                 field.widget = forms.PasswordInput({"autocomplete": "new-password"}, render_value=True)
             self.fields[self._field_for(setting)] = field
-        if kind is not Heartbeat:
+        if kind is not HeartbeatReceiver:
             self.fields["severity"] = forms.ChoiceField(
                 label="Severity", choices=_SEVERITIES, initial=Severity.WARNING, required=False
             )
@@ -49,7 +49,7 @@ class ReceiverForm(SpecForm):
             self._check_version(data, receiver)
 
     def _check_version(self, data: QueryDict | None, receiver: Receiver) -> None:
-        version = Version([receiver.encrypted_target, receiver.min_severity, receiver.labels], data)
+        version = FormVersion([receiver.encrypted_target, receiver.min_severity, receiver.labels], data)
         self.fields[VERSION_FIELD] = forms.CharField(required=False, initial=version.to_send, widget=forms.HiddenInput)
         if data and version.is_stale:
             self.data = data.dict() | {VERSION_FIELD: version.to_send}
@@ -74,7 +74,7 @@ class ReceiverForm(SpecForm):
         return self.kind.kind if is_main else f"{self.kind.kind}__{setting}"
 
     def _values_of(self, receiver: Receiver) -> dict[str, Any]:
-        shown = target_of(receiver).model_dump(mode="json", exclude=set(self.kind.secret_fields()))
+        shown = config_of(receiver).model_dump(mode="json", exclude=set(self.kind.secret_fields()))
         return {
             "name": receiver.name,
             "severity": receiver.min_severity,

@@ -10,23 +10,23 @@ from channels.generic.websocket import AsyncWebsocketConsumer
 
 from gpulse.core.models import Role
 from gpulse.dashboard.context_processors import permissions
-from gpulse.dashboard.live.hub import Slot, Topic, hub, is_live_page
-from gpulse.dashboard.live.websocket_auth import admit, rechecker
-from gpulse.dashboard.live.websocket_limits import MESSAGES, seats
+from gpulse.dashboard.live.hub import FrameSlot, PageTopic, hub, is_live_page
+from gpulse.dashboard.live.websocket_auth import authenticate, revocation_checker
+from gpulse.dashboard.live.websocket_limits import MESSAGES, socket_limiter
 
 PATH = "/ws/live"
 REVOKED = 4401  # the close code: connect again, if you still may
-TOO_TALKATIVE = 1008  # the standard code for breaking a policy
+POLICY_VIOLATION = 1008  # the standard code for breaking a policy
 
 
 class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
     # The hub holds this process's one subscription, so a socket needs no channel of its own.
     channel_layer_alias = "none"
-    slot: Slot | None = None
+    slot: FrameSlot | None = None
 
     async def connect(self) -> None:
         page = parse_qs(self.scope["query_string"].decode(errors="replace")).get("page", ["/"])[0]
-        admission = await database_sync_to_async(admit)(self.scope)
+        admission = await database_sync_to_async(authenticate)(self.scope)
         if (
             self.scope["path"] != PATH
             or not is_live_page(page)
@@ -34,29 +34,29 @@ class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
         ):
             await self.close()
             return
-        if refusal := seats.take(self, admission.principal):
+        if refusal := socket_limiter.take(self, admission.principal):
             await refusal.send(self.scope, self.base_send)
             raise StopConsumer
         await self.accept()
-        self.slot = Slot(Topic(page, tuple(permissions(admission.principal).items())))
+        self.slot = FrameSlot(PageTopic(page, tuple(permissions(admission.principal).items())))
         self.sender = asyncio.create_task(self._send_frames(self.slot))
         hub.add(self.slot)
-        rechecker.add(self._revoke, admission)
+        revocation_checker.add(self._revoke, admission)
 
     async def __call__(self, scope: object, receive: object, send: object) -> None:
         try:
             await super().__call__(scope, receive, send)
         finally:
-            seats.give_up(self)
+            socket_limiter.give_up(self)
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
         if MESSAGES.wait_for(self):
-            await self.disconnect(TOO_TALKATIVE)
-            await self.close(TOO_TALKATIVE, f"too many messages: the limit is {MESSAGES}")
+            await self.disconnect(POLICY_VIOLATION)
+            await self.close(POLICY_VIOLATION, f"too many messages: the limit is {MESSAGES}")
             raise StopConsumer
 
     async def disconnect(self, code: int) -> None:
-        rechecker.discard(self._revoke)
+        revocation_checker.discard(self._revoke)
         if self.slot:
             hub.slots.discard(self.slot)
             self.sender.cancel()
@@ -70,7 +70,7 @@ class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
         with suppress(OSError, RuntimeError):
             await self.close(REVOKED)
 
-    async def _send_frames(self, slot: Slot) -> None:
+    async def _send_frames(self, slot: FrameSlot) -> None:
         # The browser may go while a frame is on its way.
         with suppress(OSError, RuntimeError):
             while True:

@@ -13,29 +13,29 @@ from django.utils import timezone
 
 from gpulse.core.runtime import live_updates
 from gpulse.core.timeseries.store import to_ms
-from gpulse.dashboard.live.pacing import Budget, Cost, Patience, Stopwatch, audience
-from gpulse.dashboard.live.rendering import Content, Frame, render_frames
-from gpulse.dashboard.live.rendering import Topic as Topic
+from gpulse.dashboard.live.pacing import CpuBudget, RenderCost, RequestPriority, Stopwatch, recent_viewers
+from gpulse.dashboard.live.rendering import LiveFrame, RenderedPage, render_frames
+from gpulse.dashboard.live.rendering import PageTopic as PageTopic
 from gpulse.dashboard.live.rendering import is_live_page as is_live_page
 from gpulse.dashboard.presenter import Presenter
-from gpulse.dashboard.views.healthz import WATCH_SECONDS, watch
+from gpulse.dashboard.views.healthz import SELF_CHECK_SECONDS, self_monitor
 
 logger = logging.getLogger(__name__)
 
 # Subscribing anew now and then outlives whatever the layer forgot: an expired group, or a Redis that restarted.
-_QUIET_SECONDS = 10
+_RESUBSCRIBE_SECONDS = 10
 
 
-class Slot:
+class FrameSlot:
     """The newest frame for one socket. A browser that reads slowly skips frames instead of queueing them."""
 
-    def __init__(self, topic: Topic) -> None:
+    def __init__(self, topic: PageTopic) -> None:
         self.topic = topic
-        self._newest: tuple[Frame, int] | None = None
-        self._sent: Content | None = None
+        self._newest: tuple[LiveFrame, int] | None = None
+        self._sent: RenderedPage | None = None
         self._is_filled = asyncio.Event()
 
-    def put(self, frame: Frame, pace_ms: int) -> None:
+    def put(self, frame: LiveFrame, pace_ms: int) -> None:
         self._newest = frame, pace_ms
         if self._sent is not frame.content:
             self._sent = None
@@ -47,7 +47,7 @@ class Slot:
         assert self._newest
         frame, pace_ms = self._newest
         text, self._sent = frame.as_text(pace_ms, has=self._sent), frame.content
-        troubles = watch.troubles
+        troubles = self_monitor.troubles
         return f'{text[:-1]}, "troubles": {json.dumps(troubles)}}}' if troubles else text
 
     def repeat(self) -> None:
@@ -55,15 +55,15 @@ class Slot:
             self.put(replace(self._newest[0], now_ms=to_ms(timezone.now())), self._newest[1])
 
 
-class _Lane:
+class _RenderLane:
     def __init__(self) -> None:
         self.has_work = asyncio.Event()
         self.has_news = False  # otherwise only pages that have just been opened need a frame
-        self.opened: set[Topic] = set()
-        self.contents: dict[Topic, Content] = {}
-        self.budget = Budget()
+        self.opened: set[PageTopic] = set()
+        self.contents: dict[PageTopic, RenderedPage] = {}
+        self.budget = CpuBudget()
 
-    def next_round(self, wanted: set[Topic]) -> set[Topic]:
+    def next_round(self, wanted: set[PageTopic]) -> set[PageTopic]:
         """A page that has just been opened is rendered anew, so that its socket brings nothing older than it shows."""
         self.contents = {topic: self.contents[topic] for topic in wanted - self.opened if topic in self.contents}
         topics = wanted if self.has_news else wanted & self.opened
@@ -72,29 +72,31 @@ class _Lane:
         return topics
 
 
-def _render_round(topics: Iterable[Topic], earlier: Mapping[Topic, Content]) -> tuple[Cost, dict[Topic, Frame]]:
+def _render_round(
+    topics: Iterable[PageTopic], earlier: Mapping[PageTopic, RenderedPage]
+) -> tuple[RenderCost, dict[PageTopic, LiveFrame]]:
     """What reading the fleet cost, which is no one page's doing, and the frames."""
-    patience = Patience()
+    patience = RequestPriority()
     patience.give_way()
     stopwatch, fleet = Stopwatch(), Presenter(timezone.now(), is_for_updates=True)
     fleet.catch_up()
-    reading, frames = stopwatch.read(), dict[Topic, Frame]()
+    reading, frames = stopwatch.read(), dict[PageTopic, LiveFrame]()
     for topic in topics:
         patience.give_way()
         frames |= render_frames([topic], fleet, earlier)
-    fleet.let_go()
+    fleet.release_references()
     return reading, frames
 
 
-class Hub:
+class LiveHub:
     """Slow pages have a lane of their own, so that quick ones do not wait for them. Each lane has a budget."""
 
     def __init__(self) -> None:
-        self.slots: set[Slot] = set()
-        self._slow: set[Topic] = set()
-        self._lanes = {False: _Lane(), True: _Lane()}  # by whether it is the slow one
+        self.slots: set[FrameSlot] = set()
+        self._slow: set[PageTopic] = set()
+        self._lanes = {False: _RenderLane(), True: _RenderLane()}  # by whether it is the slow one
 
-    def add(self, slot: Slot) -> None:
+    def add(self, slot: FrameSlot) -> None:
         self.slots.add(slot)
         lane = self._lanes[slot.topic in self._slow]
         lane.opened.add(slot.topic)
@@ -117,9 +119,9 @@ class Hub:
         """While Redis or the database is away, no new frame comes to carry the news."""
         told: tuple[str, ...] = ()
         while True:
-            await asyncio.sleep(WATCH_SECONDS)
-            if told or watch.troubles:
-                told = watch.troubles
+            await asyncio.sleep(SELF_CHECK_SECONDS)
+            if told or self_monitor.troubles:
+                told = self_monitor.troubles
                 for slot in self.slots:
                     slot.repeat()
 
@@ -130,7 +132,7 @@ class Hub:
                 channel = await layer.new_channel()
                 await layer.group_add(live_updates.GROUP, channel)
                 try:
-                    while await asyncio.wait_for(layer.receive(channel), _QUIET_SECONDS):
+                    while await asyncio.wait_for(layer.receive(channel), _RESUBSCRIBE_SECONDS):
                         self._wake()
                 finally:
                     await layer.group_discard(live_updates.GROUP, channel)
@@ -151,7 +153,7 @@ class Hub:
             self._slow &= wanted
             topics = lane.next_round(wanted & self._slow if is_slow else wanted - self._slow)
             # With no socket open it still follows the fleet for a while, so that the next page need not read it all.
-            if topics or (audience.is_near and not is_slow):
+            if topics or (recent_viewers.is_near and not is_slow):
                 try:
                     reading, frames = await render(topics, lane.contents)
                 except Exception as error:
@@ -160,9 +162,9 @@ class Hub:
                 lane.contents |= {topic: frame.content for topic, frame in frames.items()}
                 await asyncio.sleep(lane.budget.rest_after(self._hand_out(frames, reading, is_slow)))
 
-    def _hand_out(self, frames: dict[Topic, Frame], reading: Cost, is_slow: bool) -> Cost:
+    def _hand_out(self, frames: dict[PageTopic, LiveFrame], reading: RenderCost, is_slow: bool) -> RenderCost:
         """Moves topics between the lanes, and gives the cost of those that stay in this one."""
-        whole = Cost.total([reading, *(frame.cost for frame in frames.values())])
+        whole = RenderCost.total([reading, *(frame.cost for frame in frames.values())])
         for slot in self.slots:
             if frame := frames.get(slot.topic):
                 slot.put(frame, whole.pace_ms)
@@ -170,7 +172,7 @@ class Hub:
             self._slow -= {topic for topic, frame in frames.items() if frame.is_new and frame.cost.slowness < 0.5}
             return whole
         self._slow |= {topic for topic, frame in frames.items() if frame.cost.slowness > 1}
-        return Cost.total([reading, *(frame.cost for topic, frame in frames.items() if topic not in self._slow)])
+        return RenderCost.total([reading, *(frame.cost for topic, frame in frames.items() if topic not in self._slow)])
 
 
-hub = Hub()
+hub = LiveHub()

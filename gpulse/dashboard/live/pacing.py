@@ -9,19 +9,19 @@ from gpulse.core.runtime.foreground import foreground
 
 # A busy machine stretches the time of every page, so that alone makes a page slow only when it is far longer.
 _SLOW_CPU_SECONDS, _SLOW_SECONDS = 0.3, 2
-_RESTS_A_WORK = 3  # so that a lane takes a quarter of a core at most
+_SLEEP_PER_CPU_SECOND = 3  # so that a lane takes a quarter of a core at most
 _CREDIT_SECONDS = 2  # of rest that a lane may owe, so that one heavy round does not delay the next
-_FOLLOW_SECONDS = 300
-_PATIENCE_SECONDS = 0.4
+_KEEP_WARM_SECONDS = 300
+_MAX_YIELD_SECONDS = 0.4
 
 
 @dataclass(frozen=True)
-class Cost:
+class RenderCost:
     seconds: float
     cpu_seconds: float
 
     @classmethod
-    def total(cls, costs: Iterable["Cost"]) -> "Cost":
+    def total(cls, costs: Iterable["RenderCost"]) -> "RenderCost":
         every = list(costs)
         return cls(sum(cost.seconds for cost in every), sum(cost.cpu_seconds for cost in every))
 
@@ -32,7 +32,7 @@ class Cost:
 
     @property
     def rest_seconds(self) -> float:
-        return _RESTS_A_WORK * self.cpu_seconds
+        return _SLEEP_PER_CPU_SECOND * self.cpu_seconds
 
     @property
     def pace_ms(self) -> int:
@@ -46,33 +46,33 @@ class Stopwatch:
     def __init__(self) -> None:
         self._began, self._cpu_began = time.monotonic(), time.thread_time()
 
-    def read(self) -> Cost:
-        return Cost(time.monotonic() - self._began, time.thread_time() - self._cpu_began)
+    def read(self) -> RenderCost:
+        return RenderCost(time.monotonic() - self._began, time.thread_time() - self._cpu_began)
 
 
-class Patience:
+class RequestPriority:
     """How long one round of rendering may still step aside for pages that are being loaded."""
 
     def __init__(self) -> None:
-        self._seconds = _PATIENCE_SECONDS
+        self._seconds = _MAX_YIELD_SECONDS
 
     def give_way(self) -> None:
         self._seconds = foreground.wait(self._seconds)
 
 
-class Budget:
+class CpuBudget:
     """Holds a lane to its share of a core over a few seconds."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._paid_at = clock, -math.inf
 
-    def rest_after(self, cost: Cost) -> float:
+    def rest_after(self, cost: RenderCost) -> float:
         now = self._clock()
         self._paid_at = max(self._paid_at, now - cost.seconds) + cost.cpu_seconds + cost.rest_seconds
         return max(0, self._paid_at - now - _CREDIT_SECONDS)
 
 
-class Audience:
+class RecentViewers:
     """Whether anyone has asked for a live page lately, and so may soon ask for another."""
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ class Audience:
 
     @property
     def is_near(self) -> bool:
-        return time.monotonic() - self._seen_at < _FOLLOW_SECONDS
+        return time.monotonic() - self._seen_at < _KEEP_WARM_SECONDS
 
 
-audience = Audience()
+recent_viewers = RecentViewers()

@@ -29,7 +29,7 @@ _USER_FIELDS = ("pk", "username", "password", "is_active", "is_staff", "is_super
 
 
 @dataclass(frozen=True)
-class Credential:
+class SocketCredential:
     via: Via
     value: str = field(repr=False)  # the Authorization header, the session's key, or the name from the proxy
 
@@ -44,8 +44,8 @@ class Credential:
 
 
 @dataclass(frozen=True)
-class Admission:
-    credential: Credential
+class SocketLogin:
+    credential: SocketCredential
     principal: Principal
     at: float = field(default_factory=time.monotonic)
 
@@ -54,7 +54,7 @@ class Admission:
         return self.credential.via == Via.SSO and time.monotonic() - self.at > SSO_SOCKET_SECONDS
 
 
-def admit(scope: Mapping[str, Any]) -> Admission | None:
+def authenticate(scope: Mapping[str, Any]) -> SocketLogin | None:
     """In the order of `gpulse.core.middleware.auth_middleware`."""
     headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
     # A browser sends our cookie, and the proxy's, with a socket that another site opens. No CSRF token guards that.
@@ -62,30 +62,30 @@ def admit(scope: Mapping[str, Any]) -> Admission | None:
     if headers.get("origin", own) not in (own, own.replace("http:", "https:", 1), settings.PUBLIC_URL or own):
         return None
     if is_own_token(authorization := headers.get("authorization", "")):
-        return _admit(Credential(Via.TOKEN, authorization))
+        return _login_with(SocketCredential(Via.TOKEN, authorization))
     session_key = parse_cookie(headers.get("cookie", "")).get(settings.SESSION_COOKIE_NAME, "")
-    if session_key.isalnum() and (admission := _admit(Credential(Via.PASSWORD, session_key))):
+    if session_key.isalnum() and (admission := _login_with(SocketCredential(Via.PASSWORD, session_key))):
         return admission
     try:
         user = sso.user_named_in(scope)
     except PermissionDenied:
         return None
-    return _admit(Credential(Via.SSO, user.username)) if user else None
+    return _login_with(SocketCredential(Via.SSO, user.username)) if user else None
 
 
-def _admit(credential: Credential) -> Admission | None:
+def _login_with(credential: SocketCredential) -> SocketLogin | None:
     principal = credential.holder()
-    return Admission(credential, principal) if principal else None
+    return SocketLogin(credential, principal) if principal else None
 
 
-class _Holders:
+class _PrincipalCache:
     """Sessions are the most of them, so one is read anew only when its row, or any user's, has changed."""
 
     def __init__(self) -> None:
         self._users: list[object] = []
         self._sessions: dict[str, tuple[str, Principal | None]] = {}
 
-    def of(self, credentials: Collection[Credential]) -> dict[Credential, Principal | None]:
+    def of(self, credentials: Collection[SocketCredential]) -> dict[SocketCredential, Principal | None]:
         by_key = {one.value: one for one in credentials if one.via == Via.PASSWORD}
         users = list(User.objects.order_by("pk").values_list(*_USER_FIELDS)) if by_key else []
         known, self._sessions = self._sessions if users == self._users else {}, {}
@@ -100,14 +100,14 @@ class _Holders:
 Close = Callable[[], Awaitable[None]]
 
 
-class Rechecker:
+class RevocationChecker:
     """Asks the database, so it sees what another process or a command revoked. A credential is read once a round."""
 
     def __init__(self) -> None:
-        self._sockets: dict[Close, Admission] = {}
+        self._sockets: dict[Close, SocketLogin] = {}
         self._task: asyncio.Task[None] | None = None
 
-    def add(self, close: Close, admission: Admission) -> None:
+    def add(self, close: Close, admission: SocketLogin) -> None:
         self._sockets[close] = admission
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())
@@ -116,7 +116,7 @@ class Rechecker:
         self._sockets.pop(close, None)
 
     async def _run(self) -> None:
-        read = database_sync_to_async(_Holders().of)
+        read = database_sync_to_async(_PrincipalCache().of)
         while self._sockets:
             await asyncio.sleep(RECHECK_SECONDS)
             sockets = dict(self._sockets)
@@ -131,4 +131,4 @@ class Rechecker:
                     await close()
 
 
-rechecker = Rechecker()
+revocation_checker = RevocationChecker()

@@ -26,7 +26,7 @@ from django.utils.cache import add_never_cache_headers
 from django.utils.crypto import salted_hmac
 
 from gpulse.core.auth.principals import Via
-from gpulse.core.middleware.audit_middleware import CALCULATORS
+from gpulse.core.middleware.audit_middleware import READ_ONLY_POSTS
 from gpulse.core.middleware.auth_middleware import principal_of
 from gpulse.dashboard.models import FormSubmission
 from gpulse.dashboard.submissions.requests import is_connection_test, is_form_post, referring_page
@@ -49,7 +49,7 @@ _UNFINISHED = (
 
 
 @dataclass(frozen=True)
-class _Identity:
+class _SubmissionKey:
     fingerprint: str
     cipher: Fernet
 
@@ -96,9 +96,9 @@ class DeduplicationMiddleware:
         return response
 
 
-def _identify(request: HttpRequest) -> _Identity | None:
+def _identify(request: HttpRequest) -> _SubmissionKey | None:
     """None unless a signed-in browser sent a form that changes something."""
-    if not is_form_post(request) or request.path in CALCULATORS:
+    if not is_form_post(request) or request.path in READ_ONLY_POSTS:
         return None
     if (principal := principal_of(request)) is None or principal.via == Via.TOKEN:
         return None
@@ -112,7 +112,7 @@ def _identify(request: HttpRequest) -> _Identity | None:
         upload.seek(0)  # type: ignore[union-attr]
     sent = [principal.name, principal.role, request.get_full_path(), list(request.POST.lists()), files.hexdigest()]
     digest = salted_hmac("gpulse form submission", json.dumps(sent), algorithm="sha512").digest()
-    return _Identity(digest[:32].hex(), Fernet(base64.urlsafe_b64encode(digest[32:])))
+    return _SubmissionKey(digest[:32].hex(), Fernet(base64.urlsafe_b64encode(digest[32:])))
 
 
 def _serialize(response: HttpResponse, new_session_key: str | None) -> bytes:

@@ -17,9 +17,9 @@ from django.shortcuts import redirect, render
 from django.urls import reverse
 from django.utils.deprecation import MiddlewareMixin
 
-from gpulse.alerts.incidents.acknowledgements import LONGEST_NOTE
+from gpulse.alerts.incidents.acknowledgements import MAX_NOTE_LENGTH
 from gpulse.core.middleware.auth_middleware import known_principal
-from gpulse.core.middleware.rate_limit import is_reading
+from gpulse.core.middleware.rate_limit import is_safe_method
 from gpulse.dashboard.submissions.requests import is_form_post, is_page, referring_page
 
 # `static/drafts.js` knows these three too.
@@ -49,7 +49,7 @@ class RecoveryMiddleware(MiddlewareMixin):
 
 def _wrong_method(request: HttpRequest, refusal: HttpResponseBase) -> HttpResponse:
     """Signing in again, at gpulse or at a proxy, may end in a GET of the URL that a form was sent to."""
-    if is_reading(request.method):
+    if is_safe_method(request.method):
         messages.warning(request, "Nothing was changed: that URL only takes a form. Send the form again from its page.")
         return redirect(reverse("overview") + _RETURN_FRAGMENT)
     context = {"title": "Not understood", "detail": "this page does not take that kind of request"}
@@ -64,7 +64,7 @@ def _sign_in_and_return(request: HttpRequest) -> HttpResponse:
     if request.content_type == "multipart/form-data":  # a stranger's upload is not worth parsing
         return response
     if _VISIT_FIELD not in request.POST and (note := request.POST.get("note")) and _has_csrf_token(request):
-        kept = signing.dumps(note[:LONGEST_NOTE], salt=_NOTE_COOKIE, compress=True)
+        kept = signing.dumps(note[:MAX_NOTE_LENGTH], salt=_NOTE_COOKIE, compress=True)
         response.set_cookie(_NOTE_COOKIE, kept, _COOKIE_LIFETIME, secure=settings.SESSION_COOKIE_SECURE, httponly=True)
     return response
 

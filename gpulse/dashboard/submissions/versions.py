@@ -25,7 +25,7 @@ _MAX_DIFFERENCES = 12
 _MAX_SHOWN_CHARACTERS = 120
 
 
-class Version:
+class FormVersion:
     """The version of some stored settings, which are given as JSON values, and what a request says about it."""
 
     def __init__(self, stored: object, sent: QueryDict | None) -> None:

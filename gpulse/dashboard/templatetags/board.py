@@ -6,25 +6,25 @@ from collections.abc import Sequence
 from django import template
 from django.utils.html import format_html, format_html_join
 
-from endpoints.observations.observation import Probe
+from endpoints.observations.observation import ProbeResult
 from fleet.models import Node
-from gpulse.clients.generation_probe import Outcome
-from gpulse.clients.output_checks import Flaw
+from gpulse.clients.generation_probe import ProbeOutcome
+from gpulse.clients.output_checks import OutputFlaw
+from gpulse.dashboard.health import NodeHealth
 from gpulse.dashboard.templatetags.figures import UNKNOWN, figure
-from gpulse.dashboard.views.board.health import NodeStanding
 
 register = template.Library()
 _FAILURES = {
-    Outcome.UNANSWERED: "no text came in time",
-    Outcome.REFUSED: "our request was refused",
-    Outcome.FAILED: "it failed",
-    Outcome.UNREACHABLE: "it could not be reached",
+    ProbeOutcome.UNANSWERED: "no text came in time",
+    ProbeOutcome.REFUSED: "our request was refused",
+    ProbeOutcome.FAILED: "it failed",
+    ProbeOutcome.UNREACHABLE: "it could not be reached",
 }
-_FLAWS = {Flaw.WRONG_ANSWER: "a wrong answer", Flaw.DEGENERATE: "degenerate output"}
+_FLAWS = {OutputFlaw.WRONG_ANSWER: "a wrong answer", OutputFlaw.DEGENERATE: "degenerate output"}
 
 
 @register.filter
-def failure(probe: Probe) -> str:
+def failure(probe: ProbeResult) -> str:
     """Empty for a sound answer."""
     result = probe.result
     if result.flaw:
@@ -33,23 +33,25 @@ def failure(probe: Probe) -> str:
 
 
 @register.filter
-def failed(probes: Sequence[Probe]) -> list[Probe]:
+def failed(probes: Sequence[ProbeResult]) -> list[ProbeResult]:
     return [probe for probe in reversed(probes) if failure(probe)]
 
 
 @register.filter
-def strip(probes: Sequence[Probe]) -> str:
+def strip(probes: Sequence[ProbeResult]) -> str:
     if not probes:
         return format_html('<span class="strip muted" title="No request for tokens has been sent">{}</span>', UNKNOWN)
     wrong = failed(probes)
     summary = f"{len(probes) - len(wrong)} of the last {len(probes)} probes passed"
-    summary += f". Latest not to: {_told(wrong[0])}" if wrong else ""
-    marks = (("flawed" if probe.result.flaw else probe.result.outcome.value, _told(probe)) for probe in probes)
+    summary += f". Latest not to: {_describe_probe(wrong[0])}" if wrong else ""
+    marks = (
+        ("flawed" if probe.result.flaw else probe.result.outcome.value, _describe_probe(probe)) for probe in probes
+    )
     drawn = format_html_join("", '<i class="{}" title="{}"></i>', marks)
     return format_html('<span class="strip" role="img" aria-label="{}">{}</span>', summary, drawn)
 
 
-def _told(probe: Probe) -> str:
+def _describe_probe(probe: ProbeResult) -> str:
     ttft_ms = probe.result.ttft_ms
     answered = "answered" if ttft_ms is None else f"answered in {figure(ttft_ms, ' ms')}"
     return f"{probe.at:%d %b %H:%M:%S} UTC: {failure(probe) or answered}"
@@ -57,11 +59,11 @@ def _told(probe: Probe) -> str:
 
 @register.filter
 def card_models(node: Node) -> list[tuple[str, int]]:
-    return list(Counter(gpu.name.removeprefix("NVIDIA ") or "unknown" for gpu in node.cards).items())
+    return list(Counter(gpu.name.removeprefix("NVIDIA ") or "unknown" for gpu in node.known_gpus).items())
 
 
 @register.filter
-def over_cards(node: NodeStanding, name: str) -> float | None:
+def over_cards(node: NodeHealth, name: str) -> float | None:
     return node.figure(name)
 
 

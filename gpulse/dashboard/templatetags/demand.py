@@ -3,37 +3,41 @@
 from django import template
 from django.utils.html import format_html
 
-from gpulse.capacity.demand import wording
-from gpulse.capacity.demand.answer import Basis, Status
-from gpulse.capacity.what_if.answer import Verdict
+from gpulse.capacity.forecast import formatting
+from gpulse.capacity.forecast.schemas import CapacityBasis, ExhaustionStatus
+from gpulse.capacity.what_if.schemas import WhatIfVerdict
 from gpulse.dashboard.templatetags.figures import UNKNOWN
 
 register = template.Library()
-_LOOKS: dict[str, tuple[str, str]] = {
-    Status.ALREADY: ("critical", "out of capacity"),
-    Status.EXPECTED: ("warning", "running out"),
-    Status.NOT_WITHIN_HORIZON: ("resolved", "enough"),
-    Verdict.DOWN: ("critical", "down"),
-    Verdict.BELOW_MIN_READY: ("critical", "below min_ready"),
-    Verdict.OVERLOADED: ("critical", "overloaded"),
-    Verdict.TIGHT: ("warning", "tight"),
-    Verdict.FINE: ("resolved", "fine"),
+_BADGES: dict[str, tuple[str, str]] = {
+    ExhaustionStatus.ALREADY: ("critical", "out of capacity"),
+    ExhaustionStatus.EXPECTED: ("warning", "running out"),
+    ExhaustionStatus.NOT_WITHIN_HORIZON: ("resolved", "enough"),
+    WhatIfVerdict.DOWN: ("critical", "down"),
+    WhatIfVerdict.BELOW_MIN_READY: ("critical", "below min_ready"),
+    WhatIfVerdict.OVERLOADED: ("critical", "overloaded"),
+    WhatIfVerdict.TIGHT: ("warning", "tight"),
+    WhatIfVerdict.FINE: ("resolved", "fine"),
 }
-_BASES = {Basis.SWEEP: "from a sweep", Basis.SATURATION: "from saturation", Basis.AT_LEAST: "no limit seen"}
+_BASES = {
+    CapacityBasis.SWEEP: "from a sweep",
+    CapacityBasis.SATURATION: "from saturation",
+    CapacityBasis.AT_LEAST: "no limit seen",
+}
 
 
 @register.filter
 def amount(value: object) -> str:
-    return wording.amount(value) if isinstance(value, int | float) else UNKNOWN
+    return formatting.format_amount(value) if isinstance(value, int | float) else UNKNOWN
 
 
 @register.filter
-def verdict_badge(verdict: Status | Verdict) -> str:
-    return format_html('<span class="badge {}">{}</span>', *_LOOKS.get(verdict, ("", verdict.replace("-", " "))))
+def verdict_badge(verdict: ExhaustionStatus | WhatIfVerdict) -> str:
+    return format_html('<span class="badge {}">{}</span>', *_BADGES.get(verdict, ("", verdict.replace("-", " "))))
 
 
 @register.filter
-def basis(value: Basis | None) -> str:
+def basis(value: CapacityBasis | None) -> str:
     return _BASES.get(value, "") if value else ""
 
 

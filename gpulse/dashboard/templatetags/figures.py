@@ -8,13 +8,13 @@ from django.utils import timezone
 from django.utils.html import escape, format_html
 from django.utils.safestring import mark_safe
 
-from endpoints.serverless.view import money
+from endpoints.serverless.view import format_usd
 from gpulse.common.durations import describe_duration, describe_precisely, format_duration
 from gpulse.common.sizes import GIB, describe_size
 from gpulse.core.timeseries.store import to_ms
 
 register = template.Library()
-_TO_TYPE = re.compile(r"`([^`]+)`|(?<!\S)--[a-z][\w=-]*")
+_CODE_SPAN = re.compile(r"`([^`]+)`|(?<!\S)--[a-z][\w=-]*")
 UNKNOWN = "\u2013"
 
 
@@ -37,7 +37,7 @@ def figure(value: object, unit: str = "") -> str:
 
 @register.filter
 def dollars(value: object) -> str:
-    return money(value) if isinstance(value, int | float) else UNKNOWN
+    return format_usd(value) if isinstance(value, int | float) else UNKNOWN
 
 
 @register.filter
@@ -53,7 +53,7 @@ def known(value: object) -> object:
 @register.filter
 def prose(text: str) -> str:
     """Sets off what is to be typed: what advice puts in backticks, and any flag."""
-    return mark_safe(_TO_TYPE.sub(lambda match: f"<code>{match[1] or match[0]}</code>", escape(text)))
+    return mark_safe(_CODE_SPAN.sub(lambda match: f"<code>{match[1] or match[0]}</code>", escape(text)))
 
 
 @register.filter

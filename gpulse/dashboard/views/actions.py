@@ -7,21 +7,21 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from endpoints.models import Endpoint
-from endpoints.register import Change, create_endpoint, update_endpoint, watch_discovery
+from endpoints.register import SaveResult, create_endpoint, update_endpoint, watch_discovery
 from fleet import enrolment
 from fleet.ingest import inventory
 from fleet.models import Node
 from gpulse.common.errors import InputError
-from gpulse.core.middleware.audit_middleware import note
-from gpulse.core.middleware.auth_middleware import needs
+from gpulse.core.middleware.audit_middleware import set_audit_detail
+from gpulse.core.middleware.auth_middleware import role_required
 from gpulse.core.models import Role
 from gpulse.dashboard.forms.endpoint import KINDS, EndpointForm, kind_of
-from gpulse.dashboard.submissions.versions import VERSION_FIELD, Version, one_save_at_a_time
-from probes.api import run_trial
+from gpulse.dashboard.submissions.versions import VERSION_FIELD, FormVersion, one_save_at_a_time
+from probes.api import run_connection_test
 
 
 @never_cache
-@needs(Role.OPERATOR)
+@role_required(Role.OPERATOR)
 @one_save_at_a_time
 def edit_endpoint(request: HttpRequest, name: str | None = None) -> HttpResponse:
     endpoint = Endpoint.objects.filter(name=name).first() if name else None
@@ -29,7 +29,7 @@ def edit_endpoint(request: HttpRequest, name: str | None = None) -> HttpResponse
     if is_gone and VERSION_FIELD not in request.POST:
         raise Http404
     form = EndpointForm(request.POST or None, endpoint, kind_of(request.POST) if is_gone else request.GET.get("on"))
-    version = Version([endpoint.settings, endpoint.encrypted_credentials] if endpoint else None, request.POST)
+    version = FormVersion([endpoint.settings, endpoint.encrypted_credentials] if endpoint else None, request.POST)
     title = f"Edit {name}" if name else "Add an endpoint"
     context = {"title": title, "form": form, "name": name, "kinds": KINDS, "version": version}
     spec = form.spec()
@@ -40,10 +40,10 @@ def edit_endpoint(request: HttpRequest, name: str | None = None) -> HttpResponse
     elif spec:
         try:
             if "test" in request.POST:
-                return render(request, "endpoint_form.html", context | {"trial": run_trial(spec, endpoint)})
+                return render(request, "endpoint_form.html", context | {"trial": run_connection_test(spec, endpoint)})
             if endpoint is None:
                 create_endpoint(spec)
-            elif update_endpoint(endpoint, spec) == Change.KEY_DROPPED:
+            elif update_endpoint(endpoint, spec) == SaveResult.KEY_DROPPED:
                 messages.warning(
                     request,
                     "Its keys were dropped, because it has a new scheme, host, port or CA. Edit it to set them.",
@@ -56,7 +56,7 @@ def edit_endpoint(request: HttpRequest, name: str | None = None) -> HttpResponse
 
 
 @require_POST
-@needs(Role.OPERATOR)
+@role_required(Role.OPERATOR)
 def remove_endpoint(request: HttpRequest, name: str) -> HttpResponse:
     get_object_or_404(Endpoint, name=name).delete()
     messages.success(request, f"{name} is no longer watched.")
@@ -64,7 +64,7 @@ def remove_endpoint(request: HttpRequest, name: str) -> HttpResponse:
 
 
 @require_POST
-@needs(Role.OPERATOR)
+@role_required(Role.OPERATOR)
 def watch_engine(request: HttpRequest, id: int) -> HttpResponse:
     if (endpoint := watch_discovery(id)) is None:
         messages.error(request, "That server has stopped, or is already watched.")
@@ -73,7 +73,7 @@ def watch_engine(request: HttpRequest, id: int) -> HttpResponse:
 
 
 @require_POST
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def remove_node(request: HttpRequest, name: str) -> HttpResponse:
     get_object_or_404(Node, name=name).delete()
     messages.success(request, f"{name} is removed, and its key no longer works.")
@@ -81,19 +81,19 @@ def remove_node(request: HttpRequest, name: str) -> HttpResponse:
 
 
 @require_POST
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def approve_takeover(request: HttpRequest, name: str) -> HttpResponse:
     node, rival = get_object_or_404(Node, name=name), request.POST.get("rival", "")
     if rival == node.rival_digest and enrolment.approve_takeover(node, rival):
-        note(request, f"for the machine at {node.rival_address}")
+        set_audit_detail(request, f"for the machine at {node.rival_address}")
     else:
-        note(request, "nothing was approved")
+        set_audit_detail(request, "nothing was approved")
         messages.error(request, "Another machine has asked since. Nothing was approved.")
     return redirect("node-keys") if "listed" in request.GET else redirect("node", name)
 
 
 @require_POST
-@needs(Role.OPERATOR)
+@role_required(Role.OPERATOR)
 def forget_missing_gpus(request: HttpRequest, name: str) -> HttpResponse:
     messages.success(request, f"Forgot {inventory.forget_missing_gpus(get_object_or_404(Node, name=name))} GPU(s).")
     return redirect("node", name)

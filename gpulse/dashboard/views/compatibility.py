@@ -12,23 +12,23 @@ from endpoints.spec import BuildSpec
 from fleet.cached_rows import current_nodes
 from fleet.hardware import kinds_of_hardware
 from fleet.models import Gpu
-from gpulse.common.names import Line
-from gpulse.core.api.pagination import Page, Window
+from gpulse.common.names import TextLine
+from gpulse.core.api.pagination import Page, Pagination
 from gpulse.dashboard.forms.base import SpecForm, text_field
-from gpulse.diagnosis.changes import Form
-from gpulse.diagnosis.compatibility import Hardware, Workload, problems
-from gpulse.diagnosis.cuda import numbers
+from gpulse.diagnosis.changes import ConfigFormat
+from gpulse.diagnosis.compatibility import GpuHardware, ModelRequirements, find_incompatibilities
+from gpulse.diagnosis.cuda import version_tuple
 
 router = Router(tags=["fleet"])
 
 
-class Question(BuildSpec):
-    dtype: Line | None = None
-    quantization: Line | None = None
-    architecture: Line | None = None
+class CompatibilityQuery(BuildSpec):
+    dtype: TextLine | None = None
+    quantization: TextLine | None = None
+    architecture: TextLine | None = None
 
 
-class QuestionForm(SpecForm):
+class CompatibilityForm(SpecForm):
     vllm = text_field("vLLM", placeholder="0.32.0")
     torch = text_field("PyTorch", placeholder="2.8.0+cu128")
     cuda = text_field("CUDA", placeholder="12.8")
@@ -38,13 +38,13 @@ class QuestionForm(SpecForm):
     architecture = text_field("Architecture", placeholder="Qwen3ForCausalLM")
 
 
-class ProblemOut(BaseModel):
+class IncompatibilityOut(BaseModel):
     cause: str
     summary: str
     fix: str
 
 
-class KindOut(BaseModel):
+class HardwareGroupOut(BaseModel):
     """GPUs of one model under one driver."""
 
     gpu_name: str | None
@@ -54,17 +54,19 @@ class KindOut(BaseModel):
     gpus: int
     nodes: list[str]
     verdict: Literal["runs", "may-fail", "fails", "unknown"] | None  # None where no build was asked about
-    problems: list[ProblemOut]
+    problems: list[IncompatibilityOut]
 
 
-def _describe(hardware: Hardware, gpus: list[Gpu], question: Question) -> KindOut:
-    found = problems(question.build(), Workload(question.dtype, question.quantization, question.architecture), hardware)
+def _describe(hardware: GpuHardware, gpus: list[Gpu], question: CompatibilityQuery) -> HardwareGroupOut:
+    found = find_incompatibilities(
+        question.build(), ModelRequirements(question.dtype, question.quantization, question.architecture), hardware
+    )
     verdict: Literal["runs", "may-fail", "fails", "unknown"] | None = None
     if found:
         verdict = "fails" if found[0].is_fatal else "may-fail"
     elif question.model_dump(exclude_none=True):
         verdict = "runs" if hardware.capability and hardware.highest_cuda else "unknown"
-    return KindOut(
+    return HardwareGroupOut(
         gpu_name=hardware.name,
         compute_capability=hardware.capability,
         driver_version=hardware.driver,
@@ -72,23 +74,27 @@ def _describe(hardware: Hardware, gpus: list[Gpu], question: Question) -> KindOu
         gpus=len(gpus),
         nodes=list(dict.fromkeys(gpu.node.name for gpu in gpus)),
         verdict=verdict,
-        problems=[ProblemOut(cause=p.cause, summary=p.summary, fix=p.advice.fix(Form.FLAGS)) for p in found],
+        problems=[
+            IncompatibilityOut(cause=p.cause, summary=p.summary, fix=p.advice.fix(ConfigFormat.FLAGS)) for p in found
+        ],
     )
 
 
-def _kinds(question: Question) -> list[KindOut]:
+def _kinds(question: CompatibilityQuery) -> list[HardwareGroupOut]:
     return [_describe(hardware, gpus, question) for hardware, gpus in kinds_of_hardware(current_nodes()).items()]
 
 
-@router.get("/compatibility", response=Page[KindOut])
-def list_kinds(request: HttpRequest, window: Query[Window], question: Query[Question]) -> Page[KindOut]:
+@router.get("/compatibility", response=Page[HardwareGroupOut])
+def list_kinds(
+    request: HttpRequest, window: Query[Pagination], question: Query[CompatibilityQuery]
+) -> Page[HardwareGroupOut]:
     return window.of(_kinds(question), lambda kind: kind)
 
 
 def page(request: HttpRequest) -> HttpResponse:
-    form = QuestionForm(request.GET, label_suffix="")
+    form = CompatibilityForm(request.GET, label_suffix="")
     asked = {name: value for name, value in form.cleaned_data.items() if value} if form.is_valid() else {}
-    question = form.validated(Question, asked) or Question()
+    question = form.validated(CompatibilityQuery, asked) or CompatibilityQuery()
     kinds = _kinds(question)
     drivers = Counter(pair[1:] for pair in {(n, k.driver_version, k.cuda_version) for k in kinds for n in k.nodes})
     context = {
@@ -97,6 +103,6 @@ def page(request: HttpRequest) -> HttpResponse:
         "kinds": kinds,
         "is_asked": any(kind.verdict for kind in kinds),
         "lacks_cuda": not (question.build().cuda or question.targets),
-        "drivers": sorted(drivers.items(), key=lambda item: numbers(item[0][0]) or (), reverse=True),
+        "drivers": sorted(drivers.items(), key=lambda item: version_tuple(item[0][0]) or (), reverse=True),
     }
     return render(request, "compatibility.html", context, status=400 if form.errors else 200)

@@ -10,17 +10,17 @@ from django.utils.http import urlencode
 from django.views.decorators.http import require_safe
 from pydantic import BaseModel, ValidationError
 
-from endpoints.snapshot import load_picture
-from gpulse.capacity.demand.answer import Question
-from gpulse.capacity.demand.api import FleetQuestion, demand_named
-from gpulse.capacity.demand.forecast import HORIZON_DAYS, LEAST_DAYS, RANGE_PERCENT
-from gpulse.capacity.demand.subjects import fleet_demand
-from gpulse.capacity.what_if.answer import Scenario
-from gpulse.capacity.what_if.fleet import Fleet
-from gpulse.common.errors import InputError, explain
+from endpoints.snapshot import load_snapshot
+from gpulse.capacity.forecast.api import FleetForecastQuery, forecast_by_name
+from gpulse.capacity.forecast.inputs import fleet_forecasts
+from gpulse.capacity.forecast.projection import HORIZON_DAYS, MIN_HISTORY_DAYS, RANGE_PERCENT
+from gpulse.capacity.forecast.schemas import ForecastQuery
+from gpulse.capacity.what_if.planner import WhatIfPlanner
+from gpulse.capacity.what_if.schemas import WhatIfScenario
+from gpulse.common.errors import InputError, describe_validation_error
 
 Asked = TypeVar("Asked", bound=BaseModel)
-_METHOD = {"horizon_days": HORIZON_DAYS, "least_days": LEAST_DAYS, "range_percent": RANGE_PERCENT}
+_METHOD = {"horizon_days": HORIZON_DAYS, "least_days": MIN_HISTORY_DAYS, "range_percent": RANGE_PERCENT}
 _CHARTED = {
     "unit",
     "capacity",
@@ -35,29 +35,29 @@ _CHARTED = {
 
 @require_safe
 def fleet_page(request: HttpRequest) -> HttpResponse:
-    question, error = _asked(request, FleetQuestion)
-    demands = fleet_demand(load_picture(timezone.now()), question.headroom_percent)
+    question, error = _asked(request, FleetForecastQuery)
+    demands = fleet_forecasts(load_snapshot(timezone.now()), question.headroom_percent)
     return _page(request, "demand/fleet.html", question, error, title="Demand", demands=demands)
 
 
 @require_safe
 def endpoint_page(request: HttpRequest, name: str) -> HttpResponse:
-    question, error = _asked(request, Question)
-    demand = demand_named(name, question)
+    question, error = _asked(request, ForecastQuery)
+    demand = forecast_by_name(name, question)
     charted = demand.model_dump(mode="json", include=_CHARTED)
     return _page(request, "demand/endpoint.html", question, error, title=f"Demand: {name}", one=demand, charted=charted)
 
 
 @require_safe
 def what_if_page(request: HttpRequest) -> HttpResponse:
-    scenario, error = _asked(request, Scenario)
-    fleet = Fleet(load_picture(timezone.now()))
+    scenario, error = _asked(request, WhatIfScenario)
+    fleet = WhatIfPlanner(load_snapshot(timezone.now()))
     try:
         answer = fleet.what_if(scenario)
     except InputError as problem:
-        scenario, error = Scenario(), str(problem)
+        scenario, error = WhatIfScenario(), str(problem)
         answer = fleet.what_if(scenario)
-    of_each_node = Scenario(**scenario.model_dump(exclude={"node"}))
+    of_each_node = WhatIfScenario(**scenario.model_dump(exclude={"node"}))
     found = {
         "answer": answer,
         "nodes": fleet.nodes,
@@ -73,7 +73,7 @@ def _asked(request: HttpRequest, kind: type[Asked]) -> tuple[Asked, str | None]:
         return kind.model_validate({name: value for name, value in request.GET.dict().items() if value.strip()}), None
     except ValidationError as error:
         problem = error.errors()[0]
-        return kind(), f"{str(problem['loc'][0]).removesuffix('_percent')} {explain(problem)}"
+        return kind(), f"{str(problem['loc'][0]).removesuffix('_percent')} {describe_validation_error(problem)}"
 
 
 def _page(request: HttpRequest, template: str, asked: BaseModel, error: str | None, **found: object) -> HttpResponse:

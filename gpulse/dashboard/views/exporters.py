@@ -8,7 +8,7 @@ from fleet import exporters
 from fleet.exporter_reports import reading_of
 from fleet.exporters import ExporterSpec
 from gpulse.common.errors import InputError
-from gpulse.core.middleware.auth_middleware import needs
+from gpulse.core.middleware.auth_middleware import role_required
 from gpulse.core.models import Role
 from gpulse.dashboard.forms.base import SpecForm, text_field
 
@@ -19,7 +19,7 @@ class ExporterForm(SpecForm):
 
 
 @never_cache
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def add_exporter(request: HttpRequest) -> HttpResponse:
     form = ExporterForm(request.POST if request.method == "POST" else None)
     context = {"title": "Add a node", "form": form}
@@ -28,7 +28,7 @@ def add_exporter(request: HttpRequest) -> HttpResponse:
         try:
             if "test" not in request.POST:
                 return redirect("node", exporters.add(spec).name)
-            page = exporters.read_now(spec)
+            page = exporters.scrape_now(spec)
             context |= {"found": page, "gpus": [reading_of(card) for card in page.cards]}
         except InputError as error:
             form.add_error(None, f"{'The test failed' if 'test' in request.POST else 'Not saved'}: {error}.")

@@ -4,7 +4,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_safe
 
-from gpulse.dashboard.views.board.choices import RANGES
+from gpulse.dashboard.query_params import RANGES
 
 _RANGES = [name for name in RANGES if name != "15m"]  # which would hold one point at most
 

@@ -20,12 +20,12 @@ from fleet.ingest.reports import heartbeat_name
 from fleet.models import Transport
 from gpulse.common.durations import describe_duration
 from gpulse.core import heartbeats
-from gpulse.core.db.outages import Outage, outage_behind
+from gpulse.core.db.outages import Outage, classify_outage
 from gpulse.protocol.envelope import REPORT_PATH
 
-WATCH_SECONDS = 2
-_BEHIND = timedelta(seconds=10)
-_LEAST_FREE_BYTES = 1024 * 1024
+SELF_CHECK_SECONDS = 2
+_MAX_LAG = timedelta(seconds=10)
+_MIN_FREE_BYTES = 1024 * 1024
 _CONSEQUENCES = {
     Outage.DATABASE_AWAY: "nothing is stored or evaluated, and no alert is sent. Reports are kept until it is back",
     Outage.DISK_FULL: "nothing new is stored, and no alert is sent. Reports are kept until there is room",
@@ -35,7 +35,7 @@ _CONSEQUENCES = {
 }
 
 
-class Watch:
+class SelfMonitor:
     """What is wrong with gpulse itself, for the banner. Kept in memory, since the database may be what is wrong."""
 
     _found: tuple[str, ...] = ()
@@ -45,21 +45,21 @@ class Watch:
     def troubles(self) -> tuple[str, ...]:
         since = self._looking_since
         # Only the database can keep a look waiting.
-        is_stuck = since is not None and time.monotonic() - since > _BEHIND.total_seconds()
+        is_stuck = since is not None and time.monotonic() - since > _MAX_LAG.total_seconds()
         return (_sentence(Outage.DATABASE_AWAY),) if is_stuck else self._found
 
-    def look_at_own_health(self) -> None:
+    def check_own_health(self) -> None:
         self._looking_since = time.monotonic()
         try:
-            self._found = tuple(own_troubles(timezone.now()))
+            self._found = tuple(own_problems(timezone.now()))
         finally:
             self._looking_since = None
 
 
-watch = Watch()
+self_monitor = SelfMonitor()
 
 
-def own_troubles(now: datetime) -> Iterator[str]:
+def own_problems(now: datetime) -> Iterator[str]:
     """Causes, and not also what follows from them."""
     outage, evaluated_at, taken_at = _disk_outage(), None, None
     try:
@@ -67,17 +67,17 @@ def own_troubles(now: datetime) -> Iterator[str]:
         taken_at = heartbeats.last_beat(heartbeat_name(Transport.CELERY)) if settings.REDIS_URL else None
     except AnyDatabaseError as error:
         connection.close()
-        outage = outage or outage_behind(error) or Outage.DATABASE_AWAY
+        outage = outage or classify_outage(error) or Outage.DATABASE_AWAY
     waiting, redis_outage = queue_state()
     yield from map(_sentence, filter(None, (outage, redis_outage)))
     if outage or redis_outage == Outage.REDIS_AWAY:
         return
     if http_ingest.failure() == Outage.OVERLOADED:
         yield _sentence(Outage.OVERLOADED)
-    if waiting and taken_at and now - taken_at > _BEHIND:
+    if waiting and taken_at and now - taken_at > _MAX_LAG:
         lag = describe_duration(now - taken_at)
         yield f"gpulse is behind: {waiting:,} report(s) wait in Redis, and no worker has emptied it for {lag}."
-    if evaluated_at and not heartbeats.is_recent(evaluated_at, now, _BEHIND):
+    if evaluated_at and not heartbeats.is_recent(evaluated_at, now, _MAX_LAG):
         yield f"gpulse is not evaluating the fleet: check its {'worker and beat' if settings.REDIS_URL else 'log'}."
 
 
@@ -94,7 +94,7 @@ def _disk_outage() -> Outage | None:
         free = shutil.disk_usage(Path(connection.settings_dict["NAME"]).parent).free
     except OSError:
         return Outage.DISK_FULL
-    return Outage.DISK_FULL if free < _LEAST_FREE_BYTES else None
+    return Outage.DISK_FULL if free < _MIN_FREE_BYTES else None
 
 
 @login_not_required
@@ -109,7 +109,7 @@ def healthz(request: HttpRequest) -> HttpResponse:
 def server_error(request: HttpRequest) -> HttpResponse:
     """It touches no database, which may be the trouble."""
     detail, status = "gpulse could not answer; its log says why, and /healthz whether its database is up", 500
-    if outage := outage_behind(sys.exception()):
+    if outage := classify_outage(sys.exception()):
         detail, status = f"gpulse cannot do this now: {outage}", 503
         if request.path == REPORT_PATH:
             http_ingest.note_failure(outage)

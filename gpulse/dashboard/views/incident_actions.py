@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from gpulse.alerts.incidents import acknowledgements
 from gpulse.alerts.models import Incident
 from gpulse.alerts.silences import SilenceSpec, add_silence, matcher_for
-from gpulse.common.errors import InputError, explain
+from gpulse.common.errors import InputError, describe_validation_error
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role
 
@@ -29,7 +29,7 @@ def act(request: HttpRequest, id: int, action: Action, anchor: str = "") -> Http
         action(request, get_object_or_404(Incident, pk=id), actor)
     except ValidationError as error:
         problem = error.errors()[0]
-        messages.error(request, f"Nothing was done: the {problem['loc'][0]} {explain(problem)}.")
+        messages.error(request, f"Nothing was done: the {problem['loc'][0]} {describe_validation_error(problem)}.")
     except InputError as error:
         messages.error(request, f"Nothing was done: {error}.")
     else:
@@ -46,7 +46,9 @@ def take_back(request: HttpRequest, incident: Incident, actor: str) -> None:
 
 
 def add_note(request: HttpRequest, incident: Incident, actor: str) -> None:
-    acknowledgements.add_note(incident, acknowledgements.Note(text=request.POST.get("note", "")), actor, timezone.now())
+    acknowledgements.add_note(
+        incident, acknowledgements.IncidentNote(text=request.POST.get("note", "")), actor, timezone.now()
+    )
 
 
 def silence(request: HttpRequest, incident: Incident, actor: str) -> None:

@@ -15,7 +15,7 @@ from django.utils.safestring import SafeString
 
 from endpoints.state.uptime import uptimes
 from fleet.ingest import cloned_nodes
-from gpulse.alerts.incidents.acknowledgements import LONGEST_NOTE
+from gpulse.alerts.incidents.acknowledgements import MAX_NOTE_LENGTH
 from gpulse.alerts.incidents.charts import charts_in, copy_of
 from gpulse.alerts.incidents.subjects import about
 from gpulse.alerts.incidents.timeline import timeline_of
@@ -23,15 +23,15 @@ from gpulse.alerts.models import Incident
 from gpulse.alerts.settings import AlertSettings
 from gpulse.alerts.silences import matcher_for, silences_that_are
 from gpulse.capacity.benchmarks.results import latest_runs
-from gpulse.capacity.benchmarks.target import why_refused
+from gpulse.capacity.benchmarks.target import refusal_reason
 from gpulse.core.middleware.auth_middleware import principal_of
 from gpulse.core.timeseries.store import to_ms
 from gpulse.dashboard.context_processors import permissions
-from gpulse.dashboard.folding import LISTED, Fold, fold
-from gpulse.dashboard.live import basis
-from gpulse.dashboard.live.pacing import Stopwatch, audience
+from gpulse.dashboard.incident_groups import LIST_COLUMNS, IncidentGroup, group_incidents
+from gpulse.dashboard.live import page_versions
+from gpulse.dashboard.live.pacing import Stopwatch, recent_viewers
 from gpulse.dashboard.presenter import Presenter
-from gpulse.dashboard.views.board.choices import RANGES, length_of
+from gpulse.dashboard.query_params import RANGES, range_length
 from gpulse.diagnosis.launch import format_command
 
 Context = dict[str, Any]
@@ -43,11 +43,11 @@ _BULKY = ("log_lines", "charts")
 
 
 @dataclass(frozen=True)
-class Screen:
+class LivePage:
     template: str
     context: Callable[..., Context]
     basis: Callable[..., object] | None = (
-        None  # see `gpulse.dashboard.live.basis`. Without one it is rendered at every change
+        None  # see `gpulse.dashboard.live.page_versions`. Without one it is rendered at every change
     )
 
     def render(
@@ -58,12 +58,12 @@ class Screen:
         return context["title"], render_to_string(self.template, {**context, **allowed})
 
 
-def show(request: HttpRequest, screen: Screen, **arguments: Any) -> HttpResponse:
+def show(request: HttpRequest, screen: LivePage, **arguments: Any) -> HttpResponse:
     fleet, allowed = Presenter(timezone.now()), permissions(principal_of(request))
     evaluated_at, stopwatch = fleet.evaluated_at, Stopwatch()
-    audience.note()
+    recent_viewers.note()
     title, content = screen.render(fleet, request.GET.dict(), arguments, allowed)
-    fleet.let_go()
+    fleet.release_references()
     context = {"title": title, "content": content, "evaluated_ms": to_ms(evaluated_at) if evaluated_at else 0}
     return render(request, "live.html", context | {"pace_ms": stopwatch.read().pace_ms})
 
@@ -81,7 +81,7 @@ def _node(fleet: Presenter, query: Query, name: str) -> Context:
         "engines": [(e, format_command(e.launch), fleet.replicas_by_engine.get(e.pk)) for e in running],
         "events": node.events.all()[:_RECENT],
         "incidents": _open_and_recent(fleet, "node", name),
-        "has_twin": name in cloned_nodes.twinned_names(fleet.now),
+        "has_twin": name in cloned_nodes.cloned_node_names(fleet.now),
         "lacks_agent_broker": bool(settings.REDIS_URL and not settings.AGENT_BROKER_URL),
         **_range(query),
     }
@@ -94,12 +94,12 @@ def _endpoint(fleet: Presenter, query: Query, name: str) -> Context:
         "title": name,
         "endpoint": view,
         "row": fleet.endpoint_row(view),
-        "uptime": uptimes(fleet.now, length_of(_range(query)["range"]), view.row)[view.row.pk],
+        "uptime": uptimes(fleet.now, range_length(_range(query)["range"]), view.row)[view.row.pk],
         "replicas": [fleet.replica_card(replica) for replica in view.replicas],
         "gateway": fleet.replica_card(view.gateway) if view.gateway else None,
         "changes": view.row.changes.exclude(kind="benchmark")[:_RECENT],
         "runs": latest_runs(view.row),
-        "why_no_runs": why_refused(view),
+        "why_no_runs": refusal_reason(view),
         "incidents": _open_and_recent(fleet, "endpoint", name),
         **_range(query),
     }
@@ -112,7 +112,7 @@ def _incident(fleet: Presenter, query: Query, id: int) -> Context:
     endpoint = next(
         (one for name, one in fleet.endpoints.items() if incident.is_about_endpoint(one.row.pk, name)), None
     )
-    gpus = [gpu for gpu in node.cards if gpu.uuid == incident.gpu] if node else []
+    gpus = [gpu for gpu in node.known_gpus if gpu.uuid == incident.gpu] if node else []
     return {
         "title": incident.summary,
         "incident": incident,
@@ -122,10 +122,10 @@ def _incident(fleet: Presenter, query: Query, id: int) -> Context:
         "figures": {name: value for name, value in incident.figures.items() if value is not None}.items(),
         "timeline": timeline[-_MAX_TIMELINE:],
         "earlier_entries": len(timeline[:-_MAX_TIMELINE]),
-        "longest_note": LONGEST_NOTE,
+        "longest_note": MAX_NOTE_LENGTH,
         "charts": charts_in(copy_of(incident)),
         "parent": Incident.objects.defer(*_BULKY).filter(pk=incident.parent_id).first() if incident.parent_id else None,
-        "children": incident.children.only(*LISTED).order_by("pk"),
+        "children": incident.children.only(*LIST_COLUMNS).order_by("pk"),
         **_silencing(incident, fleet.now),
     }
 
@@ -143,15 +143,15 @@ def _silencing(incident: Incident, now: datetime) -> Context:
     }
 
 
-def _open_and_recent(fleet: Presenter, field: str, name: str) -> list[Fold]:
-    resolved = Incident.objects.filter(about(**{field: name})).exclude(resolved_at=None).only(*LISTED)
-    return fold([*fleet.incidents_with(field, name), *resolved[:3]])
+def _open_and_recent(fleet: Presenter, field: str, name: str) -> list[IncidentGroup]:
+    resolved = Incident.objects.filter(about(**{field: name})).exclude(resolved_at=None).only(*LIST_COLUMNS)
+    return group_incidents([*fleet.incidents_with(field, name), *resolved[:3]])
 
 
 def _range(query: Query) -> Context:
     return {"ranges": RANGES, "range": query["range"] if query.get("range") in RANGES else "1h"}
 
 
-NODE = Screen("screens/node.html", _node, basis.of_node_page)
-ENDPOINT = Screen("screens/endpoint.html", _endpoint, basis.of_endpoint_page)
-INCIDENT = Screen("screens/incident.html", _incident, basis.of_incident_page)
+NODE = LivePage("screens/node.html", _node, page_versions.of_node_page)
+ENDPOINT = LivePage("screens/endpoint.html", _endpoint, page_versions.of_endpoint_page)
+INCIDENT = LivePage("screens/incident.html", _incident, page_versions.of_incident_page)

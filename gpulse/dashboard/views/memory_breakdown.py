@@ -7,24 +7,24 @@ from ninja import Query, Router
 
 from endpoints.memory.breakdowns import EngineMemory, FleetMemory
 from endpoints.memory.gpu_occupancy import engine_subject, replica_subject
-from endpoints.snapshot import Picture, load_picture
+from endpoints.snapshot import FleetSnapshot, load_snapshot
 from fleet.models import Node
-from gpulse.core.api.pagination import Page, Window
+from gpulse.core.api.pagination import Page, Pagination
 from gpulse.dashboard.memory_bar import rank_bars
 from gpulse.diagnosis.memory.results import MemoryOut, memory_out
 
 router = Router(tags=["memory"])
 
 
-class LedgerOut(MemoryOut):
+class EngineBreakdownOut(MemoryOut):
     name: str
     endpoint: str | None
     node: str
     gpus: list[str]
 
 
-def _describe(engine: EngineMemory) -> LedgerOut:
-    return LedgerOut(
+def _describe(engine: EngineMemory) -> EngineBreakdownOut:
+    return EngineBreakdownOut(
         name=engine.occupant.tenant.name,
         endpoint=engine.endpoint_name,
         node=engine.node.name,
@@ -33,16 +33,16 @@ def _describe(engine: EngineMemory) -> LedgerOut:
     )
 
 
-@router.get("/ledgers", response=Page[LedgerOut])
+@router.get("/ledgers", response=Page[EngineBreakdownOut])
 def list_ledgers(
-    request: HttpRequest, window: Query[Window], endpoint: str | None = None, node: str | None = None
-) -> Page[LedgerOut]:
-    engines = FleetMemory(load_picture(timezone.now())).engines
+    request: HttpRequest, window: Query[Pagination], endpoint: str | None = None, node: str | None = None
+) -> Page[EngineBreakdownOut]:
+    engines = FleetMemory(load_snapshot(timezone.now())).engines
     wanted = [one for one in engines if endpoint in (None, one.endpoint_name) and node in (None, one.node.name)]
     return window.of(wanted, _describe)
 
 
-def _nodes_of(picture: Picture, subject: str | None) -> list[Node]:
+def _nodes_of(picture: FleetSnapshot, subject: str | None) -> list[Node]:
     """Those whose cards it may hold."""
     engines = [one for one in picture.engines if engine_subject(one.node_id, one.slot) == subject]
     replicas = [one for engine in engines for one in picture.replicas_on(engine.node)]
@@ -51,7 +51,7 @@ def _nodes_of(picture: Picture, subject: str | None) -> list[Node]:
 
 
 def page(request: HttpRequest) -> HttpResponse:
-    picture, subject = load_picture(timezone.now()), request.GET.get("of")
+    picture, subject = load_snapshot(timezone.now()), request.GET.get("of")
     memory = FleetMemory(picture)
     engines = (one for node in _nodes_of(picture, subject) for one in memory.engines_of(node))
     engine = next((one for one in engines if one.occupant.subject == subject), None)

@@ -15,8 +15,8 @@ from prometheus_client.registry import Collector
 
 from endpoints.models import State
 from fleet.ingest.backlog import ingest_lags, queue_depth
-from fleet.ingest.reports import REFUSED_COUNTERS, Reason
-from fleet.report_summary import read_cards
+from fleet.ingest.reports import REFUSED_COUNTERS, RefusalReason
+from fleet.report_summary import gpus_with_readings
 from gpulse.alerts.api.receivers import receivers_with_backlog
 from gpulse.alerts.models import Notification
 from gpulse.core import heartbeats
@@ -35,8 +35,8 @@ _LATENCY_GAUGES = {"ttft": "Time to first text", "itl": "Time between tokens", "
 
 def metrics(request: HttpRequest) -> HttpResponse:
     fleet = Presenter(timezone.now())
-    page = b"".join([generate_latest(_Fleet(fleet)), *_gpu_gauges(fleet)])
-    fleet.let_go()
+    page = b"".join([generate_latest(_FleetCollector(fleet)), *_gpu_gauges(fleet)])
+    fleet.release_references()
     return HttpResponse(page, CONTENT_TYPE_PLAIN_0_0_4)
 
 
@@ -44,9 +44,9 @@ def _gpu_gauges(fleet: Presenter) -> Iterator[bytes]:
     """prometheus-client takes far longer over these, which are most of the page. No name needs escaping."""
     cards = [
         (f'{{gpu="{gpu.uuid}",node="{node.name}"}}', reading)
-        for node in fleet.picture.nodes
+        for node in fleet.snapshot.nodes
         if node.is_live(fleet.now)
-        for gpu, reading in read_cards(node)
+        for gpu, reading in gpus_with_readings(node)
         if reading
     ]
     for field, description in _GPU_GAUGES.items():
@@ -68,7 +68,7 @@ def _timestamp(at: datetime | None) -> float | None:
     return at.timestamp() if at else None
 
 
-class _Fleet(Collector):
+class _FleetCollector(Collector):
     def __init__(self, fleet: Presenter) -> None:
         self._fleet = fleet
 
@@ -84,13 +84,13 @@ class _Fleet(Collector):
         yield from self._delivery(fleet.now)
 
     def _nodes(self, fleet: Presenter) -> Iterator[Metric]:
-        nodes = fleet.picture.nodes
+        nodes = fleet.snapshot.nodes
         yield _gauge("node_up", "Whether it reports.", ["node"], {(n.name,): n.is_live(fleet.now) for n in nodes})
         seen = {(node.name,): _timestamp(node.last_seen) for node in nodes}
         yield _gauge("node_last_report_timestamp_seconds", "When its newest report was taken.", ["node"], seen)
 
     def _endpoints(self, fleet: Presenter) -> Iterator[Metric]:
-        endpoints = {view.row.name: view for view in fleet.picture.endpoints}
+        endpoints = {view.row.name: view for view in fleet.snapshot.endpoints}
         states = {(name, state): view.row.state == state for name, view in endpoints.items() for state in State.values}
         yield _gauge("endpoint_state", "1 for the state that it is in.", ["endpoint", "state"], states)
         for kind, words in _LATENCY_GAUGES.items():
@@ -109,8 +109,8 @@ class _Fleet(Collector):
         if settings.REDIS_URL:
             yield _gauge("redis_up", "Whether Redis answers.", [], {(): depth is not None})
         refused = CounterMetricFamily("gpulse_reports_refused", "Reports that were refused.", labels=["reason"])
-        counts = heartbeats.counts(REFUSED_COUNTERS)
-        for reason in Reason:
+        counts = heartbeats.read_counters(REFUSED_COUNTERS)
+        for reason in RefusalReason:
             refused.add_metric([reason], counts.get(reason, 0))
         yield refused
 

@@ -8,7 +8,7 @@ from django.utils import timezone
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
-from endpoints.register import Change
+from endpoints.register import SaveResult
 from gpulse.alerts.api.receivers import attempts_of, receivers_with_backlog
 from gpulse.alerts.incidents.links import load_served_url, usable_link
 from gpulse.alerts.models import DeliveryAttempt, Receiver
@@ -17,13 +17,13 @@ from gpulse.alerts.notifications.liveness import why_not_alerting
 from gpulse.alerts.receivers import KINDS, register
 from gpulse.alerts.receivers.webhook import Webhook
 from gpulse.common.errors import InputError
-from gpulse.core.middleware.auth_middleware import needs
+from gpulse.core.middleware.auth_middleware import role_required
 from gpulse.core.models import Role
 from gpulse.dashboard.forms.receiver import ReceiverForm
 
 
 @never_cache
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def receivers(request: HttpRequest, name: str | None = None) -> HttpResponse:
     receiver = get_object_or_404(Receiver, name=name) if name else None
     kind = KINDS.get(receiver.kind if receiver else request.GET.get("kind", ""), Webhook)
@@ -32,7 +32,7 @@ def receivers(request: HttpRequest, name: str | None = None) -> HttpResponse:
         try:
             if receiver is None and Receiver.objects.filter(name=spec.name).exists():
                 raise InputError(f"there is already a receiver named {spec.name}")
-            if register.save_receiver(spec) == Change.KEY_DROPPED:
+            if register.save_receiver(spec) == SaveResult.KEY_DROPPED:
                 messages.warning(
                     request, "Its secret was dropped, because it has a new scheme, host or port. Edit it to set one."
                 )
@@ -57,7 +57,7 @@ def receivers(request: HttpRequest, name: str | None = None) -> HttpResponse:
 
 
 @require_POST
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def test_receiver(request: HttpRequest, name: str) -> HttpResponse:
     attempt = send_test(get_object_or_404(Receiver, name=name))
     if attempt.outcome == DeliveryAttempt.Outcome.ACCEPTED:
@@ -68,7 +68,7 @@ def test_receiver(request: HttpRequest, name: str) -> HttpResponse:
 
 
 @require_POST
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def remove_receiver(request: HttpRequest, name: str) -> HttpResponse:
     register.remove_receiver(get_object_or_404(Receiver, name=name))
     messages.success(request, f"{name} is removed.")

@@ -7,26 +7,26 @@ from ninja import Query, Router
 from pydantic import BaseModel
 
 from endpoints.memory.breakdowns import EngineMemory, FleetMemory
-from endpoints.snapshot import Picture, load_picture
+from endpoints.snapshot import FleetSnapshot, load_snapshot
 from gpulse.common.errors import InputError
-from gpulse.core.api.pagination import Page, Window
+from gpulse.core.api.pagination import Page, Pagination
 from gpulse.diagnosis.launch import UTILIZATION, LaunchError
-from gpulse.diagnosis.memory.fit import Verdict
+from gpulse.diagnosis.memory.fit import FitVerdict
 from gpulse.diagnosis.memory.fit_request import checked_version
-from gpulse.diagnosis.memory.restart_check import would_come_back
+from gpulse.diagnosis.memory.restart_check import check_restart
 from gpulse.diagnosis.memory.settings import NEWEST_VLLM
 
 router = Router(tags=["memory"])
-_WORST_FIRST = [Verdict.WILL_NOT_START, Verdict.UNCERTAIN, Verdict.STARTS]
+_WORST_FIRST = [FitVerdict.WILL_NOT_START, FitVerdict.UNCERTAIN, FitVerdict.STARTS]
 
 
-class ComebackOut(BaseModel):
+class RestartCheckOut(BaseModel):
     name: str
     endpoint: str | None
     node: str
     engine: str
     version: str | None
-    verdict: Verdict
+    verdict: FitVerdict
     cause: str | None
     reason: str
     fix: str | None
@@ -47,12 +47,12 @@ class OrphanOut(BaseModel):
     memory_used_bytes: int | None
 
 
-def _judge(engine: EngineMemory, version: str | None) -> ComebackOut:
+def _judge(engine: EngineMemory, version: str | None) -> RestartCheckOut:
     tenant, past = engine.occupant.tenant, engine.ledger.reconstruction
     knows_settings = tenant.settings_known or past.record.launch.utilization is not None
-    found = would_come_back(past, version, knows_settings=knows_settings)
+    found = check_restart(past, version, knows_settings=knows_settings)
     safe = found.advice.flags.get(UTILIZATION) if found.advice else None
-    return ComebackOut(
+    return RestartCheckOut(
         name=tenant.name,
         endpoint=engine.endpoint_name,
         node=engine.node.name,
@@ -69,7 +69,7 @@ def _judge(engine: EngineMemory, version: str | None) -> ComebackOut:
     )
 
 
-def _comebacks(picture: Picture, version_text: str) -> list[tuple[ComebackOut, EngineMemory]]:
+def _comebacks(picture: FleetSnapshot, version_text: str) -> list[tuple[RestartCheckOut, EngineMemory]]:
     try:
         version = checked_version(version_text) or (NEWEST_VLLM if version_text.strip() else None)
     except LaunchError as error:
@@ -78,7 +78,7 @@ def _comebacks(picture: Picture, version_text: str) -> list[tuple[ComebackOut, E
     return sorted(judged, key=lambda pair: (_WORST_FIRST.index(pair[0].verdict), pair[0].name))
 
 
-def _orphans(picture: Picture) -> list[OrphanOut]:
+def _orphans(picture: FleetSnapshot) -> list[OrphanOut]:
     return [
         OrphanOut(node=node.name, gpu=gpu.uuid, gpu_index=gpu.index, **dict(process))
         for node in picture.nodes
@@ -89,19 +89,19 @@ def _orphans(picture: Picture) -> list[OrphanOut]:
     ]
 
 
-@router.get("/restart-check", response=Page[ComebackOut])
-def list_comebacks(request: HttpRequest, window: Query[Window], version: str = "") -> Page[ComebackOut]:
+@router.get("/restart-check", response=Page[RestartCheckOut])
+def list_comebacks(request: HttpRequest, window: Query[Pagination], version: str = "") -> Page[RestartCheckOut]:
     """Those that would not start come first. `version` is a vLLM release to upgrade to."""
-    return window.of(_comebacks(load_picture(timezone.now()), version), lambda pair: pair[0])
+    return window.of(_comebacks(load_snapshot(timezone.now()), version), lambda pair: pair[0])
 
 
 @router.get("/orphans", response=Page[OrphanOut])
-def list_orphans(request: HttpRequest, window: Query[Window]) -> Page[OrphanOut]:
-    return window.of(_orphans(load_picture(timezone.now())), lambda orphan: orphan)
+def list_orphans(request: HttpRequest, window: Query[Pagination]) -> Page[OrphanOut]:
+    return window.of(_orphans(load_snapshot(timezone.now())), lambda orphan: orphan)
 
 
 def page(request: HttpRequest) -> HttpResponse:
-    picture, version = load_picture(timezone.now()), request.GET.get("version", "").strip()
+    picture, version = load_snapshot(timezone.now()), request.GET.get("version", "").strip()
     context: dict[str, object] = {
         "title": "Would it come back?",
         "version": version,
@@ -114,6 +114,6 @@ def page(request: HttpRequest) -> HttpResponse:
     except InputError as error:
         return render(request, "comeback.html", context | {"error": error}, status=400)
     context["count"] = len(rows)
-    context["troubled"] = [row for row in rows if row[0].verdict is not Verdict.STARTS]
-    context["fine"] = [row for row in rows if row[0].verdict is Verdict.STARTS]
+    context["troubled"] = [row for row in rows if row[0].verdict is not FitVerdict.STARTS]
+    context["fine"] = [row for row in rows if row[0].verdict is FitVerdict.STARTS]
     return render(request, "comeback.html", context)

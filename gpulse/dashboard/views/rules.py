@@ -12,25 +12,25 @@ from gpulse.alerts.rules import RULES
 from gpulse.alerts.settings import AlertSettings
 from gpulse.alerts.silences import warnings_for
 from gpulse.common.errors import InputError
-from gpulse.core.middleware.auth_middleware import needs
+from gpulse.core.middleware.auth_middleware import role_required
 from gpulse.core.models import Role
-from gpulse.dashboard.forms.alerts import RuleForms, SettingsForm
+from gpulse.dashboard.forms.alerts import AlertSettingsForm, RuleForms
 from gpulse.dashboard.submissions.versions import one_save_at_a_time
 
 
 @require_safe
 def page(request: HttpRequest) -> HttpResponse:
-    return _show(request, SettingsForm(None, AlertSettings.load()))
+    return _show(request, AlertSettingsForm(None, AlertSettings.load()))
 
 
 @require_POST
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 @one_save_at_a_time
 def save_settings(request: HttpRequest) -> HttpResponse:
     stored = AlertSettings.load()
-    form = SettingsForm(request.POST, stored)
+    form = AlertSettingsForm(request.POST, stored)
     if form.version.is_stale:
-        form.add_error(None, form.version.conflict("these settings", [SettingsForm(None, stored)]))
+        form.add_error(None, form.version.conflict("these settings", [AlertSettingsForm(None, stored)]))
     if not (form.is_valid() and (settings := form.validated(AlertSettings, form.given()))):
         messages.error(request, "Not saved: see the settings below the rules.")
         return _show(request, form)
@@ -39,7 +39,7 @@ def save_settings(request: HttpRequest) -> HttpResponse:
     return redirect("rules")
 
 
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 @one_save_at_a_time
 def tune(request: HttpRequest, name: str) -> HttpResponse:
     rule = describe_rule(rule_named(name), AlertSettings.load())
@@ -62,7 +62,7 @@ def tune(request: HttpRequest, name: str) -> HttpResponse:
     return render(request, "tune_rule.html", context, status=400 if request.POST else 200)
 
 
-def _show(request: HttpRequest, form: SettingsForm) -> HttpResponse:
+def _show(request: HttpRequest, form: AlertSettingsForm) -> HttpResponse:
     settings = AlertSettings.load()
     rules = sorted((describe_rule(rule, settings) for rule in RULES), key=lambda rule: rule.name)
     context = {"title": "Rules", "rules": rules, "form": form}

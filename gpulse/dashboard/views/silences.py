@@ -10,17 +10,17 @@ from django.views.decorators.http import require_POST, require_safe
 from gpulse.alerts import rule_settings
 from gpulse.alerts.matchers import MaintenanceWindow, Matcher
 from gpulse.alerts.models import Silence
-from gpulse.alerts.rules.base import clock
+from gpulse.alerts.rules.base import utc_text
 from gpulse.alerts.settings import AlertSettings
 from gpulse.alerts.silences import SilenceSpec, add_silence, end_silence, known_names, silences_that_are, warnings_for
 from gpulse.common.errors import InputError
-from gpulse.core.middleware.audit_middleware import note
-from gpulse.core.middleware.auth_middleware import needs, require
+from gpulse.core.middleware.audit_middleware import set_audit_detail
+from gpulse.core.middleware.auth_middleware import require, role_required
 from gpulse.core.models import Role
-from gpulse.dashboard.forms.alerts import SilenceForm, WindowForm
+from gpulse.dashboard.forms.alerts import MaintenanceWindowForm, SilenceForm
 from gpulse.dashboard.submissions.versions import VERSION_FIELD, differences, one_save_at_a_time, version_of
 
-_MOST_ENDED = 10
+_MAX_ENDED = 10
 
 
 @require_safe
@@ -37,7 +37,7 @@ def add(request: HttpRequest) -> HttpResponse:
         except InputError as error:
             form.add_error(None, f"Not saved: {error}")
         else:
-            return _done(request, f"Silenced {spec.describe()} until {clock(silence.ends_at)}.", spec)
+            return _done(request, f"Silenced {spec.describe()} until {utc_text(silence.ends_at)}.", spec)
     return _show(request, form=form)
 
 
@@ -49,18 +49,18 @@ def end(request: HttpRequest, id: int, incident: int | None = None) -> HttpRespo
 
 
 @require_POST
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 @one_save_at_a_time
 def add_window(request: HttpRequest) -> HttpResponse:
     """It replaces a window of the same name only if the form carries that window's present version."""
-    form, version = WindowForm(request.POST, prefix="window"), request.POST.get(VERSION_FIELD, "")
+    form, version = MaintenanceWindowForm(request.POST, prefix="window"), request.POST.get(VERSION_FIELD, "")
     if form.is_valid() and (window := form.validated(MaintenanceWindow, form.given())):
         stored = rule_settings.window_named(window.name)
         if stored and version != (current := _version_of(stored)):
             form.add_error(
                 None,
                 f"Not saved: there is already a window named {stored.name}, which this form did not show."
-                f" {differences([WindowForm.showing(stored)], request.POST)}"
+                f" {differences([MaintenanceWindowForm.showing(stored)], request.POST)}"
                 "Give yours another name, or save again to replace that one.",
             )
             return _show(request, current, window_form=form)
@@ -74,7 +74,7 @@ def add_window(request: HttpRequest) -> HttpResponse:
 
 
 @require_POST
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def remove_window(request: HttpRequest, name: str) -> HttpResponse:
     if not rule_settings.remove_window(name):
         messages.error(request, f"There is no window named {name}.")
@@ -83,7 +83,7 @@ def remove_window(request: HttpRequest, name: str) -> HttpResponse:
 
 
 def _done(request: HttpRequest, news: str, matcher: Matcher | None = None) -> HttpResponse:
-    note(request, news)
+    set_audit_detail(request, news)
     messages.success(request, news)
     for warning in warnings_for(matcher) if matcher else []:
         messages.warning(request, warning)
@@ -94,17 +94,21 @@ def _version_of(window: MaintenanceWindow) -> str:
     return version_of(rule_settings.as_written(window))
 
 
-def _show(request: HttpRequest, window_version: str = "", **refused: SilenceForm | WindowForm) -> HttpResponse:
+def _show(
+    request: HttpRequest, window_version: str = "", **refused: SilenceForm | MaintenanceWindowForm
+) -> HttpResponse:
     now, edited = timezone.now(), rule_settings.window_named(request.GET.get("window", ""))
     context = {
         "title": "Silences",
         "now": now,
         "silences": Silence.objects.filter(ends_at__gt=now).order_by("starts_at"),
-        "ended": silences_that_are("ended", now)[:_MOST_ENDED],
+        "ended": silences_that_are("ended", now)[:_MAX_ENDED],
         "windows": [(window, window.ends_at(now)) for window in AlertSettings.load().maintenance],
         "known": known_names(),
         "form": SilenceForm(None, initial={"duration": "1h", **request.GET.dict()}),
-        "window_form": WindowForm.showing(edited) if edited else WindowForm(None, prefix="window"),
+        "window_form": MaintenanceWindowForm.showing(edited)
+        if edited
+        else MaintenanceWindowForm(None, prefix="window"),
         "window_version": _version_of(edited) if edited else window_version,
     }
     return render(request, "silences.html", context | refused, status=400 if refused else 200)

@@ -6,7 +6,7 @@ from django.urls import path
 from gpulse.alerts.models import Incident
 from gpulse.capacity.models import Run
 from gpulse.dashboard.presenter import Presenter
-from gpulse.dashboard.views.live_pages import Context, Query, Screen, show
+from gpulse.dashboard.views.live_pages import Context, LivePage, Query, show
 
 # Name in the template -> the incident that it links to.
 _SCENES: dict[str, dict[str, str | None]] = {
@@ -28,5 +28,5 @@ def _tour(fleet: Presenter, query: Query) -> Context:
     }
 
 
-TOUR = Screen("screens/tour.html", _tour)
+TOUR = LivePage("screens/tour.html", _tour)
 urlpatterns = [path("tour", show, {"screen": TOUR}, name="tour")] if settings.DEMO else []

@@ -6,19 +6,19 @@ from enum import IntEnum, StrEnum
 
 from gpulse.diagnosis.changes import Advice
 from gpulse.diagnosis.logs.patterns import Values
-from gpulse.diagnosis.logs.scan import Hit
+from gpulse.diagnosis.logs.scan import PatternMatch
 
 
-class Proof(IntEnum):
+class Certainty(IntEnum):
     """How much one message shows."""
 
-    IF_IT_FAILS = 1  # harmless, unless the engine fails before it next shows progress
-    UNLESS_IT_GOES_ON = 2  # a problem, unless the engine shows progress afterwards
+    IF_ENGINE_FAILS = 1  # harmless, unless the engine fails before it next shows progress
+    UNLESS_ENGINE_CONTINUES = 2  # a problem, unless the engine shows progress afterwards
     LIKELY = 3
     CERTAIN = 4
 
 
-class Rank(IntEnum):
+class CausePriority(IntEnum):
     """Findings are ordered by this, and then by where they first appear."""
 
     ROOT = 1
@@ -26,7 +26,7 @@ class Rank(IntEnum):
     REQUEST = 3  # the server lives on
 
 
-class Stage(StrEnum):
+class LaunchStage(StrEnum):
     """Where the launch had got to, by the lines before a message."""
 
     UNKNOWN = "unknown"
@@ -36,19 +36,19 @@ class Stage(StrEnum):
 
 
 @dataclass(frozen=True)
-class Sign:
+class Signature:
     """A message that shows a cause. A plain string in the catalogue is a certain sign with no conditions."""
 
     notation: str
-    proof: Proof = Proof.CERTAIN
+    proof: Certainty = Certainty.CERTAIN
     near: Sequence[str] = ()  # one of these must stand within a few lines
     unless: Sequence[str] = ()  # none of these may
-    when: Callable[[Hit, Stage], bool] | None = None
+    when: Callable[[PatternMatch, LaunchStage], bool] | None = None
     times: int = 1  # how often it must occur, with no progress in between
 
 
 @dataclass(frozen=True)
-class Case:
+class CauseContext:
     """What is known when a cause is put into words."""
 
     values: Values
@@ -71,17 +71,17 @@ class Case:
 class Cause:
     code: str
     summary: str
-    signs: Sequence[str | Sign]
-    advice: Advice | Callable[[Case], Advice]
-    detail: Callable[[Case], str | None] | None = None  # a sentence of figures, to follow the summary
+    signs: Sequence[str | Signature]
+    advice: Advice | Callable[[CauseContext], Advice]
+    detail: Callable[[CauseContext], str | None] | None = None  # a sentence of figures, to follow the summary
     figures: Sequence[str] = ()  # patterns near a sign that hold more values
     facts: Sequence[str] = ()  # which of the launch's values belong among its figures
     derive: Callable[[Values], Mapping[str, float]] | None = None
-    rank: Rank = Rank.ROOT
+    rank: CausePriority = CausePriority.ROOT
     explains: Sequence[str] = ()  # causes that, beside this one, are its consequences or the same message
     ended_by: Sequence[str] = ()  # messages that show it is over
     # Words that suggest it, in an error that no sign of any cause matches. The earlier family has the first say.
     hints: Sequence[str] = ()
     # Most errors are harmless when they are logged as a warning. These are not.
-    counts_as_a_warning: bool = False
+    applies_to_warnings: bool = False
     memory: str | None = None  # "gpu" or "host", where running out of it is the cause

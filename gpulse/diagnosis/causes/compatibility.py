@@ -1,8 +1,8 @@
 """The build, the number format or the model does not suit the card or the engine."""
 
-from gpulse.diagnosis.causes.base import Case, Cause, Proof, Sign
+from gpulse.diagnosis.causes.base import Cause, CauseContext, Certainty, Signature
 from gpulse.diagnosis.changes import Advice
-from gpulse.diagnosis.compatibility import Hardware, build_for, release_for
+from gpulse.diagnosis.compatibility import GpuHardware, build_advice, release_advice
 from gpulse.diagnosis.logs.patterns import Values
 
 
@@ -12,25 +12,25 @@ def _capabilities(values: Values) -> dict[str, float]:
     return {name: int(values[key]) / 10 for key, name in names.items() if key in values}
 
 
-def _card(case: Case) -> str | None:
+def _capability_detail(case: CauseContext) -> str | None:
     capability, least = case.number("compute_capability"), case.number("_least_capability")
     needs = f", and it needs {least}" if least else ""
     return f"The card has compute capability {capability}{needs}." if capability else None
 
 
-def _build(case: Case) -> Advice:
+def _build_advice(case: CauseContext) -> Advice:
     if case.engine in ("llama.cpp", "ollama"):
         return Advice(
             "Use a release that is built for this card, or build it with CMAKE_CUDA_ARCHITECTURES=native."
             " CUDA 13 builds leave out cards older than Turing, and an RTX 50 needs CUDA 12.8 or later."
         )
     capability = case.number("compute_capability")
-    return build_for(
-        Hardware(None, str(capability) if capability else None, case.word("driver"), case.word("driver_cuda"))
+    return build_advice(
+        GpuHardware(None, str(capability) if capability else None, case.word("driver"), case.word("driver_cuda"))
     )
 
 
-def _dtype(case: Case) -> Advice:
+def _dtype_advice(case: CauseContext) -> Advice:
     if case.saw("does not support float16"):
         return Advice(
             "This model overflows in float16. Use a card of capability 8.0 or more, or twice the memory.",
@@ -41,7 +41,7 @@ def _dtype(case: Case) -> Advice:
     return Advice("Run it in float16, or on a card of capability 8.0 or more.", {"dtype": "float16"})
 
 
-def _quantization(case: Case) -> Advice:
+def _quantization_advice(case: CauseContext) -> Advice:
     if case.saw("KV cache"):
         return Advice("Keep the KV cache in the model's own format.", {"kv-cache-dtype": "auto"})
     if case.saw("nknown quantization", "does not match", "not supported in vLLM"):
@@ -56,13 +56,13 @@ def _quantization(case: Case) -> Advice:
     return Advice(f"Use {newer}, or a checkpoint in a format that this one runs, such as {formats}.")
 
 
-def _architecture(case: Case) -> Advice:
+def _architecture_advice(case: CauseContext) -> Advice:
     if case.engine in ("llama.cpp", "ollama", "tgi", "sglang"):
         return Advice("Upgrade the engine. If its newest release does not list the architecture, use another engine.")
-    return release_for(case.word("architecture"), case.word("version"))
+    return release_advice(case.word("architecture"), case.word("version"))
 
 
-def _kernel_limit(case: Case) -> str | None:
+def _kernel_limit_detail(case: CauseContext) -> str | None:
     needed, limit = case.number("_required"), case.number("_limit")
     return (
         f"It needs {needed / 1024:.0f} KiB a block, and the card has {limit / 1024:.0f}." if needed and limit else None
@@ -93,8 +93,8 @@ CAUSES = [
             "is too old to be supported by the triton GPU compiler",
             "GPU with CUDA capability ... is not supported",
         ],
-        _build,
-        _card,
+        _build_advice,
+        _capability_detail,
         figures=[
             "with CUDA capability sm_{_sm:int}",
             "which is of <cuda|compute> capability <(CC)|> {compute_capability}",
@@ -102,7 +102,7 @@ CAUSES = [
         derive=_capabilities,
         explains=["nccl-failure", "illegal-memory-access", "broken-install"],
         hints=["unsupported <GPU|CUDA arch>", "GPUs or newer", "sm_{_:int} or higher"],
-        counts_as_a_warning=True,
+        applies_to_warnings=True,
     ),
     Cause(
         "dtype-unsupported",
@@ -118,8 +118,8 @@ CAUSES = [
             "is not supported for quantization method",
             "not implemented for '<BFloat16|Half>'",
         ],
-        _dtype,
-        _card,
+        _dtype_advice,
+        _capability_detail,
         figures=["has compute capability {compute_capability}", "(compute capability {compute_capability})"],
         hints=["bfloat16", "bf16", "unsupported dtype"],
     ),
@@ -144,8 +144,8 @@ CAUSES = [
             "has invalid ggml type",
             "Sinks are only supported in FlashAttention 3",
         ],
-        _quantization,
-        _card,
+        _quantization_advice,
+        _capability_detail,
         figures=[
             "<Minimum|Min> capability: {_least_sm:int}. Current capability: {_sm:int}",
             "(compute capability {compute_capability})",
@@ -169,9 +169,9 @@ CAUSES = [
             "is not supported by your version of Ollama",
             "requires a newer version of Ollama",
             "Unrecognized configuration class",
-            Sign("KeyError: '{architecture:word}'", Proof.LIKELY, near=["configuration_auto.py"]),
+            Signature("KeyError: '{architecture:word}'", Certainty.LIKELY, near=["configuration_auto.py"]),
         ],
-        _architecture,
+        _architecture_advice,
         lambda case: f"It is {name}." if (name := case.word("architecture")) else None,
         figures=[
             "Model architectures ['{architecture:word}'",
@@ -188,14 +188,14 @@ CAUSES = [
         "A Triton kernel needs more on-chip shared memory than this GPU has. This is not /dev/shm.",
         [
             "out of resource: shared memory",
-            Sign("Required: {_required:int}<,|> Hardware limit", Proof.LIKELY),
+            Signature("Required: {_required:int}<,|> Hardware limit", Certainty.LIKELY),
         ],
         Advice(
             "Use another attention or MoE backend, or a newer release with smaller blocks for this card."
             " Raising --shm-size will not help.",
             levers=["attention-backend", "dtype", "enforce-eager"],
         ),
-        _kernel_limit,
+        _kernel_limit_detail,
         figures=["Required: {_required:int}<,|> Hardware limit: {_limit:int}"],
     ),
 ]

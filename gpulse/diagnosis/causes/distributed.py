@@ -1,17 +1,17 @@
 """Workers stopped hearing from each other. Where the log also shows why one of them died, that comes first."""
 
-from gpulse.diagnosis.causes.base import Case, Cause, Proof, Rank, Sign, Stage
+from gpulse.diagnosis.causes.base import Cause, CauseContext, CausePriority, Certainty, LaunchStage, Signature
 from gpulse.diagnosis.changes import Advice
-from gpulse.diagnosis.logs.scan import Hit
+from gpulse.diagnosis.logs.scan import PatternMatch
 
 _STALLED = "Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: {_running:int} reqs"
 
 
-def _has_work(hit: Hit, stage: Stage) -> bool:
+def _has_work(hit: PatternMatch, stage: LaunchStage) -> bool:
     return hit.values["_running"] != 0
 
 
-def _hang(case: Case) -> Advice:
+def _hang_advice(case: CauseContext) -> Advice:
     if case.saw("broadcast block") and len(case.notations) == 1:
         return Advice(
             "At start-up this can be a long compile, so wait. Otherwise dump each worker's stack with `py-spy dump`,"
@@ -37,15 +37,17 @@ CAUSES = [
             "ProcessGroupNCCL's watchdog got stuck",
             "Some NCCL operations have failed or timed out",
             "NCCL WARN <socketStartConnect|socketPollConnect|socketProgress|Bootstrap : no socket|Connect to>",
-            Sign("NCCL WARN Error while attaching", Proof.UNLESS_IT_GOES_ON),
+            Signature("NCCL WARN Error while attaching", Certainty.UNLESS_ENGINE_CONTINUES),
             "Got completion from peer ... with <error|status>",
             "DistBackendError",
             "DistNetworkError",
             "DistStoreError",
             "Gloo connectFullMesh failed",
             "The client socket has timed out after",
-            Sign("NCCL WARN Call to ibv_<modify_qp|reg_mr|create_cq|create_qp>", Proof.UNLESS_IT_GOES_ON),
-            Sign("NCCL WARN <Cuda failure|Call to|Error>", Proof.IF_IT_FAILS),
+            Signature(
+                "NCCL WARN Call to ibv_<modify_qp|reg_mr|create_cq|create_qp>", Certainty.UNLESS_ENGINE_CONTINUES
+            ),
+            Signature("NCCL WARN <Cuda failure|Call to|Error>", Certainty.IF_ENGINE_FAILS),
         ],
         Advice(
             "Read every rank's log: one that died makes the others fail this way. Else check that the nodes reach each"
@@ -53,10 +55,10 @@ CAUSES = [
             " NCCL_P2P_DISABLE=1. More logging names the failing call.",
             environment={"NCCL_DEBUG": "INFO"},
         ),
-        rank=Rank.SYMPTOM,
+        rank=CausePriority.SYMPTOM,
         explains=["engine-hang"],
         hints=["nccl", "gloo", "Connection closed by peer"],
-        counts_as_a_warning=True,
+        applies_to_warnings=True,
     ),
     Cause(
         "engine-hang",
@@ -70,13 +72,15 @@ CAUSES = [
             "Server couldn't get a response from detokenizer",
             "RayChannelTimeoutError",
             "Didn't receive health check response for replica",
-            Sign("No available shared memory broadcast block found in", Proof.UNLESS_IT_GOES_ON, times=2),
-            Sign("No available block found in {_:int} second", Proof.UNLESS_IT_GOES_ON, times=2),
-            Sign(_STALLED, Proof.UNLESS_IT_GOES_ON, when=_has_work, times=3),
+            Signature(
+                "No available shared memory broadcast block found in", Certainty.UNLESS_ENGINE_CONTINUES, times=2
+            ),
+            Signature("No available block found in {_:int} second", Certainty.UNLESS_ENGINE_CONTINUES, times=2),
+            Signature(_STALLED, Certainty.UNLESS_ENGINE_CONTINUES, when=_has_work, times=3),
         ],
-        _hang,
-        rank=Rank.SYMPTOM,
+        _hang_advice,
+        rank=CausePriority.SYMPTOM,
         explains=["probe-killed-startup"],
-        counts_as_a_warning=True,
+        applies_to_warnings=True,
     ),
 ]

@@ -1,25 +1,25 @@
 """The card, its driver, and the container's way to them."""
 
 from gpulse.diagnosis import cuda, xids
-from gpulse.diagnosis.causes.base import Case, Cause, Proof, Sign, Stage
+from gpulse.diagnosis.causes.base import Cause, CauseContext, Certainty, LaunchStage, Signature
 from gpulse.diagnosis.changes import Advice
 from gpulse.diagnosis.logs.patterns import Values
-from gpulse.diagnosis.logs.scan import Hit
+from gpulse.diagnosis.logs.scan import PatternMatch
 
 _XID = "NVRM: Xid (...): {xid:int},"
-_AFTER_A_DEAD_DRIVER = ["no-gpu-visible", "nccl-failure", "broken-install", "engine-hang"]
+_DRIVER_FAILURE_SYMPTOMS = ["no-gpu-visible", "nccl-failure", "broken-install", "engine-hang"]
 
 
-def _is_hardware_xid(hit: Hit, stage: Stage) -> bool:
+def _is_hardware_xid(hit: PatternMatch, stage: LaunchStage) -> bool:
     number = hit.values["xid"]
     return number in xids.HARDWARE and not (number in xids.NVLINK_5 and "nonfatal" in hit.line.lower())
 
 
-def _xid(case: Case) -> xids.Xid | None:
+def _xid(case: CauseContext) -> xids.XidInfo | None:
     return xids.HARDWARE.get(int(case.number("xid") or 0))
 
 
-def _hardware(case: Case) -> Advice:
+def _hardware_advice(case: CauseContext) -> Advice:
     xid = _xid(case)
     action = (
         xid.action if xid else "Move work off the card and reset it, or reboot. `dmesg | grep Xid` names the fault."
@@ -32,7 +32,7 @@ def _driver_cuda(values: Values) -> dict[str, float]:
     return {"_driver_cuda": int(found) // 1000 + int(found) % 1000 // 10 / 10} if isinstance(found, int) else {}
 
 
-def _too_old(case: Case) -> Advice:
+def _old_driver_advice(case: CauseContext) -> Advice:
     wanted = case.word("_needs_cuda")
     offered = case.number("_driver_cuda") or case.word("driver_cuda") or cuda.cuda_of_driver(case.word("driver"))
     paired = cuda.paired_driver(wanted) if wanted else None
@@ -41,7 +41,7 @@ def _too_old(case: Case) -> Advice:
     return Advice(f"Upgrade the host's driver {upgrade}. Or use an image or wheel built for {older}.")
 
 
-def _mismatch(case: Case) -> Advice:
+def _mismatch_advice(case: CauseContext) -> Advice:
     if case.saw("803", "unsupported display driver"):
         return Advice(
             "If this is a container, its own cuda-compat library is hiding the host's: put the host's first."
@@ -51,7 +51,7 @@ def _mismatch(case: Case) -> Advice:
     return Advice("The driver was upgraded while loaded: reboot. If that does not help, reinstall it in one version.")
 
 
-def _no_gpu(case: Case) -> Advice:
+def _no_gpu_advice(case: CauseContext) -> Advice:
     if case.saw("Unknown Error"):
         return Advice(
             "A running container lost its GPUs, as `systemctl daemon-reload` can cause. Restart the container."
@@ -67,9 +67,9 @@ CAUSES = [
         "gpu-hardware-fault",
         "A GPU has a hardware or firmware fault.",
         [
-            Sign(_XID, when=_is_hardware_xid),
-            Sign("caused by previous Xid {xid:int}", Proof.LIKELY, when=_is_hardware_xid),
-            Sign("XidCriticalError: Xid={xid:int}", when=_is_hardware_xid),
+            Signature(_XID, when=_is_hardware_xid),
+            Signature("caused by previous Xid {xid:int}", Certainty.LIKELY, when=_is_hardware_xid),
+            Signature("XidCriticalError: Xid={xid:int}", when=_is_hardware_xid),
             "fallen off the bus",
             "uncorrectable <ECC|NVLink> error",
             "cudaErrorECCUncorrectable",
@@ -83,10 +83,10 @@ CAUSES = [
             "Timeout waiting for RPC from GSP",
             "SXid (...): {_:int}, Fatal",
         ],
-        _hardware,
+        _hardware_advice,
         lambda case: f"Xid {case.number('xid')}: {xid.meaning}." if (xid := _xid(case)) else None,
-        explains=["illegal-memory-access", *_AFTER_A_DEAD_DRIVER],
-        counts_as_a_warning=True,
+        explains=["illegal-memory-access", *_DRIVER_FAILURE_SYMPTOMS],
+        applies_to_warnings=True,
     ),
     Cause(
         "driver-library-mismatch",
@@ -101,9 +101,9 @@ CAUSES = [
             "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
             "kernel version ... does not match DSO version",
         ],
-        _mismatch,
-        explains=["driver-too-old", *_AFTER_A_DEAD_DRIVER],
-        counts_as_a_warning=True,
+        _mismatch_advice,
+        explains=["driver-too-old", *_DRIVER_FAILURE_SYMPTOMS],
+        applies_to_warnings=True,
     ),
     Cause(
         "fabric-manager-not-ready",
@@ -119,8 +119,8 @@ CAUSES = [
             "On the host, install nvidia-fabricmanager in exactly the driver's version and run `systemctl enable --now"
             " nvidia-fabricmanager`. Start the engine once `nvidia-smi -q` shows the fabric's state as Completed."
         ),
-        explains=_AFTER_A_DEAD_DRIVER,
-        counts_as_a_warning=True,
+        explains=_DRIVER_FAILURE_SYMPTOMS,
+        applies_to_warnings=True,
     ),
     Cause(
         "driver-too-old",
@@ -139,11 +139,11 @@ CAUSES = [
             "API call is not supported in the installed CUDA driver",
             "This container was built for NVIDIA Driver Release ... compatibility mode is UNAVAILABLE",
         ],
-        _too_old,
+        _old_driver_advice,
         figures=["cuda>={_needs_cuda:version}", "(found version {_found:int})"],
         derive=_driver_cuda,
-        explains=_AFTER_A_DEAD_DRIVER,
-        counts_as_a_warning=True,
+        explains=_DRIVER_FAILURE_SYMPTOMS,
+        applies_to_warnings=True,
     ),
     Cause(
         "no-gpu-visible",
@@ -173,12 +173,12 @@ CAUSES = [
             "cudaErrorNoDevice",
             "CUDA_ERROR_NO_DEVICE",
             "CUDA driver initialization failed",
-            Sign("CUDA unknown error - this may be due to an incorrectly set up environment", Proof.LIKELY),
-            Sign("no compatible GPUs were discovered", Proof.UNLESS_IT_GOES_ON),
-            Sign("The NVIDIA Driver was not detected", Proof.IF_IT_FAILS),
-            Sign("vLLM is running on UnspecifiedPlatform", Proof.IF_IT_FAILS),
+            Signature("CUDA unknown error - this may be due to an incorrectly set up environment", Certainty.LIKELY),
+            Signature("no compatible GPUs were discovered", Certainty.UNLESS_ENGINE_CONTINUES),
+            Signature("The NVIDIA Driver was not detected", Certainty.IF_ENGINE_FAILS),
+            Signature("vLLM is running on UnspecifiedPlatform", Certainty.IF_ENGINE_FAILS),
         ],
-        _no_gpu,
+        _no_gpu_advice,
         explains=["broken-install", "nccl-failure"],
         hints=["CUDA <is not|not> available", "no <GPU|CUDA device>", "requires <a GPU|CUDA>", "NVMLError"],
     ),
@@ -192,7 +192,7 @@ CAUSES = [
             "illegal memory access",
             "CUDA error: <misaligned address|unspecified launch failure|device-side assert triggered>",
             "Memory access fault by GPU node",
-            Sign(_XID, Proof.LIKELY, when=lambda hit, stage: hit.values["xid"] in xids.APPLICATION),
+            Signature(_XID, Certainty.LIKELY, when=lambda hit, stage: hit.values["xid"] in xids.APPLICATION),
         ],
         Advice(
             "Restart it. This is usually a bug in the engine or a kernel library, so try a newer release, or do without"
@@ -201,6 +201,6 @@ CAUSES = [
             levers=["enforce-eager", "attention-backend"],
         ),
         explains=["nccl-failure", "engine-hang"],
-        counts_as_a_warning=True,
+        applies_to_warnings=True,
     ),
 ]

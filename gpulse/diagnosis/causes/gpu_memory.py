@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from gpulse.diagnosis.causes.base import Case, Cause, Proof, Sign, Stage
-from gpulse.diagnosis.changes import Advice, Value
-from gpulse.diagnosis.logs.scan import FAR_AFTER, FAR_BEFORE, Hit
+from gpulse.diagnosis.causes.base import Cause, CauseContext, Certainty, LaunchStage, Signature
+from gpulse.diagnosis.changes import Advice, SettingValue
+from gpulse.diagnosis.logs.scan import MAX_LOOKAHEAD, MAX_LOOKBEHIND, PatternMatch
 
 _OUT_OF_MEMORY = [
     "CUDA out of memory",
@@ -24,8 +24,8 @@ _OUT_OF_MEMORY = [
     "ErrorOutOfDeviceMemory",
     "failed to allocate compute <|pp |tg >buffers",
 ]
-RECOVERS = ["retrying without pipeline parallelism", "model layout did not fit, applying backoff"]
-FIGURES = [
+RECOVERY_MESSAGES = ["retrying without pipeline parallelism", "model layout did not fit, applying backoff"]
+_FIGURE_PATTERNS = [
     "Tried to allocate {tried_gib:size}",
     "Requested : {tried_gib:size}",
     "allocating {tried_gib:size} on device",
@@ -41,75 +41,79 @@ FIGURES = [
 ]
 # llama.cpp says what the buffer was for just after it fails to get it.
 _BUFFERS = [
-    ("llama_kv_cache_update", Stage.SERVING),
+    ("llama_kv_cache_update", LaunchStage.SERVING),
     ("failed to allocate buffer for <kv|rs> cache", None),
     ("failed for self-attention cache", None),
-    ("unable to allocate ... buffer", Stage.WEIGHTS),
-    ("error loading model", Stage.WEIGHTS),
-    ("failed to allocate compute", Stage.WARM_UP),
-    ("ggml_gallocr_reserve", Stage.WARM_UP),
+    ("unable to allocate ... buffer", LaunchStage.WEIGHTS),
+    ("error loading model", LaunchStage.WEIGHTS),
+    ("failed to allocate compute", LaunchStage.WARM_UP),
+    ("ggml_gallocr_reserve", LaunchStage.WARM_UP),
 ]
 # What the traceback, or the lines right after it, say of the phase. Warm-up runs the model, and runs inside the
 # engine's constructor, so its frames come first.
 _FRAMES = [
-    ("warming up <sampler|pooler|the sampler|the pooler>", Stage.WARM_UP),
-    ("Failed to load model - not enough GPU memory", Stage.WEIGHTS),
-    ("llama runner process has terminated", Stage.WEIGHTS),  # said only while Ollama waits for a model to load
+    ("warming up <sampler|pooler|the sampler|the pooler>", LaunchStage.WARM_UP),
+    ("Failed to load model - not enough GPU memory", LaunchStage.WEIGHTS),
+    ("llama runner process has terminated", LaunchStage.WEIGHTS),  # said only while Ollama waits for a model to load
     (
         ", in <profile_run|_dummy_run|_dummy_sampler_run|capture_model|compile_or_warm_up_model|warmup|Warmup"
         "|determine_available_memory|determine_num_available_blocks|profile_num_available_blocks|_initialize_kv_caches"
         "|initialize_kv_cache|_allocate_kv_cache|allocate_gpu_cache|_init_cache|init_memory_pool|init_cuda_graphs"
         "|init_device_graphs|capture_one_batch_size|kernel_warmup|profile_cudagraph_memory>",
-        Stage.WARM_UP,
+        LaunchStage.WARM_UP,
     ),
-    ("<Capture cuda graph failed|Method Warmup encountered>", Stage.WARM_UP),
+    ("<Capture cuda graph failed|Method Warmup encountered>", LaunchStage.WARM_UP),
     (
         ", in <load_model|load_weights|create_weights|process_weights_after_loading|initialize_model|_initialize_model"
         "|get_model|from_pretrained|make_layers|init_device|set_module_tensor_to_device|_load_state_dict|gptq_marlin_repac"
         "k"
         "|awq_marlin_repack|get_tensor|get_sharded|get_multi_weights|_load_pretrained_model>",
-        Stage.WEIGHTS,
+        LaunchStage.WEIGHTS,
     ),
     (
         ", in <execute_model|step|run_busy_loop|event_loop_|run_batch|generate|output_handler|sample_tokens>",
-        Stage.SERVING,
+        LaunchStage.SERVING,
     ),
     (
         "<Error in model execution|output_handler failed|encountered a fatal error|Method Prefill|Method Decode>",
-        Stage.SERVING,
+        LaunchStage.SERVING,
     ),
 ]
 _NEVER_STARTED = "<failed to start|initialization failed|ShardCannotStart|Error when initializing model>"
 
-STAGE_CLUES = [*(notation for notation, _ in (*_BUFFERS, *_FRAMES)), _NEVER_STARTED]
+STAGE_PATTERNS = [*(notation for notation, _ in (*_BUFFERS, *_FRAMES)), _NEVER_STARTED]
 
 
-def stage_of(hit: Hit, stage: Stage) -> Stage | None:
+def oom_stage(hit: PatternMatch, stage: LaunchStage) -> LaunchStage | None:
     """None for llama.cpp's KV cache, which is a matter of the context length."""
     for notation, shown in _BUFFERS:
         if hit.nearby(notation, 120, 400):
             return shown
     # The nearest traceback first, since an earlier launch's may stand further up.
-    for before, after in ((1200, 300), (FAR_BEFORE, 1500)):
+    for before, after in ((1200, 300), (MAX_LOOKBEHIND, 1500)):
         for notation, shown in _FRAMES:
-            is_far_or_final = before == FAR_BEFORE or shown != Stage.SERVING
+            is_far_or_final = before == MAX_LOOKBEHIND or shown != LaunchStage.SERVING
             if is_far_or_final and hit.nearby(notation, before, after):
                 return shown
-    if stage in (Stage.WEIGHTS, Stage.WARM_UP) and not hit.nearby("ShardCannotStart", 0, FAR_AFTER):
+    if stage in (LaunchStage.WEIGHTS, LaunchStage.WARM_UP) and not hit.nearby("ShardCannotStart", 0, MAX_LOOKAHEAD):
         return stage
-    if hit.nearby(_NEVER_STARTED, 3000, FAR_AFTER):
-        return Stage.WEIGHTS
-    return Stage.WEIGHTS if stage == Stage.UNKNOWN and hit.nearby(", in __init__", 1500, 0) else Stage.SERVING
+    if hit.nearby(_NEVER_STARTED, 3000, MAX_LOOKAHEAD):
+        return LaunchStage.WEIGHTS
+    return (
+        LaunchStage.WEIGHTS
+        if stage == LaunchStage.UNKNOWN and hit.nearby(", in __init__", 1500, 0)
+        else LaunchStage.SERVING
+    )
 
 
-def out_of_memory_in(wanted: Stage | None) -> list[Sign]:
-    def is_wanted(hit: Hit, stage: Stage) -> bool:
-        return stage_of(hit, stage) == wanted
+def oom_signatures(wanted: LaunchStage | None) -> list[Signature]:
+    def is_wanted(hit: PatternMatch, stage: LaunchStage) -> bool:
+        return oom_stage(hit, stage) == wanted
 
-    return [Sign(notation, unless=RECOVERS, when=is_wanted) for notation in _OUT_OF_MEMORY]
+    return [Signature(notation, unless=RECOVERY_MESSAGES, when=is_wanted) for notation in _OUT_OF_MEMORY]
 
 
-def _detail(case: Case) -> str | None:
+def _detail(case: CauseContext) -> str | None:
     tried, free, total = (case.number(name) for name in ("tried_gib", "free_gib", "total_gib"))
     if tried is None:
         return None
@@ -124,7 +128,7 @@ def _detail(case: Case) -> str | None:
     return text
 
 
-def _lowered(case: Case, least_step: float) -> float | None:
+def _lowered_utilization(case: CauseContext, least_step: float) -> float | None:
     """A setting that frees twice what the failed allocation lacked."""
     utilization, tried, total = (case.number(name) for name in ("utilization", "tried_gib", "total_gib"))
     if utilization is None:
@@ -135,13 +139,13 @@ def _lowered(case: Case, least_step: float) -> float | None:
     return lowered if lowered >= 0.5 else None
 
 
-def _with_utilization(text: str, safe: float | None, flags: dict[str, Value], levers: list[str]) -> Advice:
+def _with_utilization(text: str, safe: float | None, flags: dict[str, SettingValue], levers: list[str]) -> Advice:
     if safe is None:
         return Advice(text, flags, levers=["gpu-memory-utilization", *levers])
     return Advice(text, {"gpu-memory-utilization": safe, **flags}, levers=levers, figures={"safe_utilization": safe})
 
 
-def _weights(case: Case) -> Advice:
+def _weights_advice(case: CauseContext) -> Advice:
     levers = ["tensor-parallel-size", "pipeline-parallel-size", "quantization", "cpu-offload-gb"]
     return Advice(
         "Free the card of other processes, use a smaller or quantized checkpoint, or spread it over more GPUs."
@@ -150,28 +154,30 @@ def _weights(case: Case) -> Advice:
     )
 
 
-def _warm_up(case: Case) -> Advice:
+def _warm_up_advice(case: CauseContext) -> Advice:
     levers = ["max-model-len", "enforce-eager", "limit-mm-per-prompt", "mm-processor-cache-gb", "tensor-parallel-size"]
     if tokens := case.number("_prefill_tokens"):
-        flags: dict[str, Value] = {"max-num-batched-tokens": int(tokens // 2)} if tokens >= 1024 else {}
+        flags: dict[str, SettingValue] = {"max-num-batched-tokens": int(tokens // 2)} if tokens >= 1024 else {}
         levers = ["quantization", *levers] if flags else ["max-num-batched-tokens", "quantization", *levers]
         return Advice("Warm up with fewer tokens, or make the model smaller.", flags, levers=levers)
     if requests := case.number("_dummy_requests"):
         # Only vLLM prints this, and only releases whose default is 0.9 or just above.
-        safe = _lowered(case, 0.1) if "utilization" in case.values else 0.8
+        safe = _lowered_utilization(case, 0.1) if "utilization" in case.values else 0.8
         text = f"Warm-up's memory grows with its {requests:.0f} sequences: halve them, and leave it more of the card."
         return _with_utilization(text, safe, {"max-num-seqs": max(1, int(requests // 2))}, levers)
     text = "The weights fit, but its working memory does not: make its batches or its context smaller."
-    return _with_utilization(text, _lowered(case, 0.05), {}, ["max-num-batched-tokens", "max-num-seqs", *levers])
+    return _with_utilization(
+        text, _lowered_utilization(case, 0.05), {}, ["max-num-batched-tokens", "max-num-seqs", *levers]
+    )
 
 
-def _serving(case: Case) -> Advice:
+def _serving_advice(case: CauseContext) -> Advice:
     if case.saw("alloc_req_slots", "Try to lower your batch size"):
         return Advice("Its own pool ran out, not the card: run fewer requests at once.", levers=["max-num-seqs"])
     text = "Leave more of the card for peaks, make its batches smaller, and keep other processes off the card."
     levers = ["max-num-batched-tokens", "max-num-seqs", "max-model-len", "enforce-eager", "limit-mm-per-prompt"]
     advice = _with_utilization(
-        text, _lowered(case, 0.05), {}, [*levers, "mm-processor-cache-gb", "tensor-parallel-size"]
+        text, _lowered_utilization(case, 0.05), {}, [*levers, "mm-processor-cache-gb", "tensor-parallel-size"]
     )
     if (case.number("_cached_gib") or 0) > max(1, case.number("tried_gib") or 0):
         fragmented = f"{advice.text} Enough was held but in fragments, which expandable segments avoid."
@@ -179,14 +185,16 @@ def _serving(case: Case) -> Advice:
     return advice
 
 
-def _cause(code: str, doing: str, signs: list[str | Sign], advice: Callable[[Case], Advice], *explains: str) -> Cause:
+def _cause(
+    code: str, doing: str, signs: list[str | Signature], advice: Callable[[CauseContext], Advice], *explains: str
+) -> Cause:
     return Cause(
         code,
         f"It ran out of GPU memory while {doing}.",
         signs,
         advice,
         _detail,
-        FIGURES,
+        _FIGURE_PATTERNS,
         explains=("nccl-failure", "engine-hang", *explains),
         memory="gpu",
     )
@@ -201,9 +209,9 @@ CAUSES = [
             "Make sure you have enough GPU RAM to fit",
             "memory layout cannot be allocated",
             "error loading model: unable to allocate <CUDA|ROCm|Vulkan|backend>",
-            *out_of_memory_in(Stage.WEIGHTS),
+            *oom_signatures(LaunchStage.WEIGHTS),
         ],
-        _weights,
+        _weights_advice,
     ),
     _cause(
         "oom-warmup",
@@ -211,19 +219,19 @@ CAUSES = [
         [
             "out of memory <occurred when|when|while|> warming up",
             "Not enough memory to handle {_:int} <prefill|total> tokens",
-            *(Sign(recovery, Proof.IF_IT_FAILS) for recovery in RECOVERS),
-            *out_of_memory_in(Stage.WARM_UP),
+            *(Signature(recovery, Certainty.IF_ENGINE_FAILS) for recovery in RECOVERY_MESSAGES),
+            *oom_signatures(LaunchStage.WARM_UP),
         ],
-        _warm_up,
+        _warm_up_advice,
     ),
     _cause(
         "oom-runtime",
         "serving",
         [
-            Sign("<Prefill|Decode> out of memory. Try to lower your batch size", Proof.LIKELY),
-            Sign("alloc_req_slots runs out of memory", Proof.LIKELY),
-            *out_of_memory_in(Stage.SERVING),
+            Signature("<Prefill|Decode> out of memory. Try to lower your batch size", Certainty.LIKELY),
+            Signature("alloc_req_slots runs out of memory", Certainty.LIKELY),
+            *oom_signatures(LaunchStage.SERVING),
         ],
-        _serving,
+        _serving_advice,
     ),
 ]

@@ -2,40 +2,42 @@
 
 import re
 
-from gpulse.diagnosis.causes.base import Case, Cause, Proof, Sign, Stage
+from gpulse.diagnosis.causes.base import Cause, CauseContext, Certainty, LaunchStage, Signature
 from gpulse.diagnosis.changes import Advice
-from gpulse.diagnosis.logs.scan import Hit
+from gpulse.diagnosis.logs.scan import PatternMatch
 
-_RAM_LEVERS = ["swap-space", "mm-processor-cache-gb"]
+_RAM_SETTINGS = ["swap-space", "mm-processor-cache-gb"]
 _IN_SHARED_MEMORY = ["/dev/shm", "shared memory segment", "shm.h", "shmutils", "shm.cc", "to file </torch_"]
 _SHELL_SAYS_KILLED = re.compile(r"(?:^|\]|\d+ +)Killed(?: {2,}\S.*)?$")
 
 
-def _is_the_shells_word(hit: Hit, stage: Stage) -> bool:
+def _is_shell_kill_message(hit: PatternMatch, stage: LaunchStage) -> bool:
     return bool(_SHELL_SAYS_KILLED.search(hit.message[-300:]))
 
 
-def _victim(case: Case) -> str | None:
+def _victim_detail(case: CauseContext) -> str | None:
     size, name = case.number("_resident_gib"), case.word("_process")
     return f"The kernel chose {name}, which held {size:.1f} GiB." if size and name else None
 
 
-def _oom_kill(case: Case) -> Advice:
+def _oom_kill_advice(case: CauseContext) -> Advice:
     if case.saw("cc1plus", "Killed signal"):
         return Advice(
             "The compiler was killed: build with fewer jobs at once, or with more RAM.", environment={"MAX_JOBS": "2"}
         )
     has_limit = case.saw("cgroup", "OOMKilled", "MEMCG")
     where = "Raise its container's memory limit" if has_limit else "Give it more RAM, or run less beside it"
-    return Advice(f"{where}. This is not GPU memory, so a lower GPU memory setting will not help.", levers=_RAM_LEVERS)
+    return Advice(
+        f"{where}. This is not GPU memory, so a lower GPU memory setting will not help.", levers=_RAM_SETTINGS
+    )
 
 
-def _shortfall(case: Case) -> str | None:
+def _shortfall_detail(case: CauseContext) -> str | None:
     needed, available = case.number("needed_gib"), case.number("available_gib")
     return f"It needed {needed:g} GiB, and {available:g} was available." if needed and available else None
 
 
-def _port(case: Case) -> Advice:
+def _port_advice(case: CauseContext) -> Advice:
     if "_rendezvous" in case.values:
         text = (
             "This is the port that its workers meet on, not the HTTP port. Stop the earlier launch, or move that port."
@@ -56,7 +58,7 @@ CAUSES = [
             "oom-kill:constraint=CONSTRAINT_MEMCG",
             "oom-kill:constraint=",
             "invoked oom-killer",
-            Sign("OOMKilled", unless=["OOMKilled'<:|=> false"]),
+            Signature("OOMKilled", unless=["OOMKilled'<:|=> false"]),
             "Failed with result 'oom-kill'",
             "killed by the OOM killer",
             "oom<-|_>kill event",
@@ -68,16 +70,18 @@ CAUSES = [
             "Ray killed this worker",
             "Killed signal terminated program <cc1plus|cc1|cicc>",
             "internal compiler error: Killed",
-            Sign("Killed", Proof.UNLESS_IT_GOES_ON, when=_is_the_shells_word, unless=["Received sigquit"]),
-            Sign("killed by SIGKILL by OOM killer", Proof.UNLESS_IT_GOES_ON),
-            Sign("was signaled to shutdown with signal 9", Proof.UNLESS_IT_GOES_ON),
-            Sign("process has terminated: signal: killed", Proof.UNLESS_IT_GOES_ON),
+            Signature(
+                "Killed", Certainty.UNLESS_ENGINE_CONTINUES, when=_is_shell_kill_message, unless=["Received sigquit"]
+            ),
+            Signature("killed by SIGKILL by OOM killer", Certainty.UNLESS_ENGINE_CONTINUES),
+            Signature("was signaled to shutdown with signal 9", Certainty.UNLESS_ENGINE_CONTINUES),
+            Signature("process has terminated: signal: killed", Certainty.UNLESS_ENGINE_CONTINUES),
         ],
-        _oom_kill,
-        _victim,
+        _oom_kill_advice,
+        _victim_detail,
         figures=["Killed process {_:int} ({_process:word}) ... anon-rss:{_resident_gib:size}"],
         explains=["nccl-failure", "engine-hang", "probe-killed-startup", "host-allocation-failed"],
-        counts_as_a_warning=True,
+        applies_to_warnings=True,
         memory="host",
     ),
     Cause(
@@ -88,9 +92,9 @@ CAUSES = [
             "model requires more system memory",
             "Not enough host memory",
             "Too large swap space",
-            Sign("std::bad_alloc", unless=["out_of_memory: CUDA", "cudaError"]),
-            Sign("Cannot allocate memory", unless=["ibv_", "in static TLS block", "mlock", *_IN_SHARED_MEMORY]),
-            Sign("MemoryError", when=lambda hit, stage: bool(re.search(r"(?:\b|_Array)MemoryError", hit.line))),
+            Signature("std::bad_alloc", unless=["out_of_memory: CUDA", "cudaError"]),
+            Signature("Cannot allocate memory", unless=["ibv_", "in static TLS block", "mlock", *_IN_SHARED_MEMORY]),
+            Signature("MemoryError", when=lambda hit, stage: bool(re.search(r"(?:\b|_Array)MemoryError", hit.line))),
             "The paging file is too small",
             "memory allocation of {_:int} bytes failed",
             "ggml_<aligned_malloc|backend_cpu_buffer_type_alloc_buffer>: <insufficient memory|failed to allocate>",
@@ -99,9 +103,9 @@ CAUSES = [
         ],
         Advice(
             "Give it more RAM or a higher memory limit, or use a smaller model. This is not GPU memory.",
-            levers=_RAM_LEVERS,
+            levers=_RAM_SETTINGS,
         ),
-        _shortfall,
+        _shortfall_detail,
         figures=[
             "you tried to allocate {tried_gib:size}",
             "system memory ({needed_gib:size}) than is available ({available_gib:size})",
@@ -122,27 +126,27 @@ CAUSES = [
             "workers are out of shared memory",
             "unable to write to file </torch_",
             "Failed to initialize shared memory key",
-            Sign("posix_fallocate failed", near=["NCCL"]),
-            Sign(
+            Signature("posix_fallocate failed", near=["NCCL"]),
+            Signature(
                 "No space left on device",
                 near=["shared memory", "shared_memory", "SemLock", "'/dev/shm", "(shm)", "/dev/shm/"],
             ),
-            Sign("was signaled to shutdown with signal 7", Proof.UNLESS_IT_GOES_ON),
-            Sign("Bus error", Proof.LIKELY, near=["shm", "nccl", "Fatal Python error"]),
-            Sign("instead of /dev/shm because /dev/shm has only", Proof.IF_IT_FAILS),
+            Signature("was signaled to shutdown with signal 7", Certainty.UNLESS_ENGINE_CONTINUES),
+            Signature("Bus error", Certainty.LIKELY, near=["shm", "nccl", "Fatal Python error"]),
+            Signature("instead of /dev/shm because /dev/shm has only", Certainty.IF_ENGINE_FAILS),
         ],
         Advice(
             "In Docker, add --ipc=host or --shm-size=16g. In Kubernetes, mount an emptyDir with medium: Memory at"
             " /dev/shm. In a ModelEndpoint, raise sharedMemoryMountSize."
         ),
         explains=["nccl-failure", "engine-hang"],
-        counts_as_a_warning=True,
+        applies_to_warnings=True,
     ),
     Cause(
         "disk-full",
         "A disk is full.",
         [
-            Sign(
+            Signature(
                 "No space left on device",
                 unless=[
                     "/dev/shm/",
@@ -162,29 +166,29 @@ CAUSES = [
             "The node had condition: [DiskPressure]",
             "There is not enough space on the disk",
             "OutOfDiskError",
-            Sign("Not enough free disk space to download the file", Proof.UNLESS_IT_GOES_ON),
-            Sign("is over 95% full, available space", Proof.IF_IT_FAILS),
+            Signature("Not enough free disk space to download the file", Certainty.UNLESS_ENGINE_CONTINUES),
+            Signature("is over 95% full, available space", Certainty.IF_ENGINE_FAILS),
         ],
         Advice(
             "Free some space, or keep the model cache on a volume with room for all of the weights.",
             environment={"HF_HOME": "/path/on/a/larger/volume"},
         ),
         explains=["download-failed", "model-files-corrupt", "model-not-found", "unschedulable"],
-        counts_as_a_warning=True,
+        applies_to_warnings=True,
     ),
     Cause(
         "port-in-use",
         "A port that it needs is taken.",
         [
-            Sign("address already in use", unless=["trying port", "retrying"]),
+            Signature("address already in use", unless=["trying port", "retrying"]),
             "Only one usage of each socket address",
             "port is already allocated",
             "EADDRINUSE",
             "couldn't bind HTTP server socket",
             "couldn't bind to server socket",
-            Sign("port {_:int} is <already in use|not available>", unless=["trying port"]),
+            Signature("port {_:int} is <already in use|not available>", unless=["trying port"]),
         ],
-        _port,
+        _port_advice,
         figures=["server socket has failed to {_rendezvous:word}"],
         explains=["nccl-failure"],
     ),

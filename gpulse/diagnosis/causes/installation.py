@@ -1,12 +1,12 @@
 """The packages do not fit together."""
 
-from gpulse.diagnosis.causes.base import Case, Cause, Proof, Sign
+from gpulse.diagnosis.causes.base import Cause, CauseContext, Certainty, Signature
 from gpulse.diagnosis.changes import Advice
 
 _REINSTALL = "Install the engine into a fresh environment and let it choose its own PyTorch, or use its official image."
 
 
-def _advice(case: Case) -> Advice:
+def _advice(case: CauseContext) -> Advice:
     if case.saw("C compiler", "Python.h", "nvcc", "'ninja'"):
         return Advice(
             "It compiles kernels at start-up. Install a C compiler, Python's headers, ninja and the CUDA toolkit."
@@ -27,7 +27,7 @@ CAUSES = [
             "No module named 'vllm._C",
             "_OpNamespace' ... object has no attribute",
             "operator torchvision::nms does not exist",
-            Sign(
+            Signature(
                 "cannot open shared object file",
                 unless=[
                     "<libcuda|libnvidia-ml>.so.1: cannot",
@@ -51,9 +51,9 @@ CAUSES = [
             "Could not find nvcc",
             "No such file or directory: 'ninja'",
             "is already used by a Transformers config",
-            Sign("ModuleNotFoundError: No module named", Proof.UNLESS_IT_GOES_ON),
-            Sign("ImportError: cannot import name", Proof.UNLESS_IT_GOES_ON),
-            Sign("Model architectures [...] failed to be inspected", Proof.UNLESS_IT_GOES_ON),
+            Signature("ModuleNotFoundError: No module named", Certainty.UNLESS_ENGINE_CONTINUES),
+            Signature("ImportError: cannot import name", Certainty.UNLESS_ENGINE_CONTINUES),
+            Signature("Model architectures [...] failed to be inspected", Certainty.UNLESS_ENGINE_CONTINUES),
         ],
         _advice,
         lambda case: f"It lacks the module {name}." if (name := case.word("_module")) else None,

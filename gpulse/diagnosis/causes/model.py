@@ -1,6 +1,6 @@
 """Getting and reading the model's files."""
 
-from gpulse.diagnosis.causes.base import Case, Cause, Proof, Sign
+from gpulse.diagnosis.causes.base import Cause, CauseContext, Certainty, Signature
 from gpulse.diagnosis.changes import Advice
 
 _REGISTRIES = [
@@ -33,13 +33,13 @@ _NETWORK_ERRORS = [
 ]
 
 
-def _access(case: Case) -> Advice:
+def _access_advice(case: CauseContext) -> Advice:
     page = f"huggingface.co/{name}" if (name := case.word("_repository")) else "the model's page"
     text = f"Accept the licence at {page}, and give the engine a read token of that same account."
     return Advice(text, environment={"HF_TOKEN": "YOUR_TOKEN"})
 
 
-def _tokenizer(case: Case) -> Advice:
+def _tokenizer_advice(case: CauseContext) -> Advice:
     if case.saw("has no attribute", "untagged enum", "Tokenizer class", "pre-tokenizer"):
         return Advice(
             "The installed transformers, tokenizers or engine is too old or too new for this tokenizer."
@@ -67,18 +67,20 @@ CAUSES = [
             "enable access to public gated repositories",
             "LocalTokenNotFoundError",
             "Invalid <user token|credentials in Authorization header>",
-            Sign(
+            Signature(
                 "Client error '<401|403>",
                 near=["huggingface"],
                 unless=["Repository Not Found", "RepositoryNotFoundError"],
             ),
-            Sign("401 Client Error", near=["huggingface"], unless=["Repository Not Found", "RepositoryNotFoundError"]),
-            Sign("403 Client Error", near=["huggingface"]),
-            Sign("403 Forbidden", near=["huggingface"]),
-            Sign("status code <401|403>", Proof.LIKELY, near=["huggingface"]),
-            Sign("(401 Unauthorized) for url", near=["huggingface"]),
+            Signature(
+                "401 Client Error", near=["huggingface"], unless=["Repository Not Found", "RepositoryNotFoundError"]
+            ),
+            Signature("403 Client Error", near=["huggingface"]),
+            Signature("403 Forbidden", near=["huggingface"]),
+            Signature("status code <401|403>", Certainty.LIKELY, near=["huggingface"]),
+            Signature("(401 Unauthorized) for url", near=["huggingface"]),
         ],
-        _access,
+        _access_advice,
         figures=["Access to model {_repository:word} is restricted"],
         explains=["model-not-found", "download-failed", "tokenizer-error"],
         hints=["gated <repo|model>", "unauthorized", "HF_TOKEN"],
@@ -96,9 +98,9 @@ CAUSES = [
             "digest mismatch, file must be downloaded again",
             "Error: max retries exceeded",
             "failed to download model from",
-            Sign("Error: DownloadError", Proof.LIKELY),
+            Signature("Error: DownloadError", Certainty.LIKELY),
             *(
-                Sign(error, near=_REGISTRIES, unless=["Retrying in", "Trying to resume", ", retrying"])
+                Signature(error, near=_REGISTRIES, unless=["Retrying in", "Trying to resume", ", retrying"])
                 for error in _NETWORK_ERRORS
             ),
         ],
@@ -129,12 +131,12 @@ CAUSES = [
             "pull model manifest: file does not exist",
             "not found, try pulling it first",
             "failed to open GGUF file",
-            Sign(
+            Signature(
                 "No such file or directory",
                 near=["config.json'", ".gguf", ".safetensors"],
                 unless=["tokenizer", "generation_config"],
             ),
-            Sign("The model '...' does not exist", Proof.UNLESS_IT_GOES_ON),
+            Signature("The model '...' does not exist", Certainty.UNLESS_ENGINE_CONTINUES),
         ],
         Advice(
             "Check the name, with its organisation in front, and that it holds config.json, which a GGUF repository"
@@ -176,13 +178,13 @@ CAUSES = [
             "No tokenizer file found in directory",
             "sentencepiece_processor.cc",
             "error downloading or loading vocab file",
-            Sign(
+            Signature(
                 "TypeError: <not a string|expected str, bytes or os.PathLike object>",
-                Proof.LIKELY,
+                Certainty.LIKELY,
                 near=["tokenization_", "sentencepiece", "vocab_file"],
             ),
         ],
-        _tokenizer,
+        _tokenizer_advice,
         hints=["tokenizer", "sentencepiece", "tiktoken"],
     ),
     Cause(

@@ -1,14 +1,14 @@
 """Kubernetes or Ray would not place it, or would not wait for it."""
 
-from gpulse.diagnosis.causes.base import Case, Cause, Proof, Rank, Sign
+from gpulse.diagnosis.causes.base import Cause, CauseContext, CausePriority, Certainty, Signature
 from gpulse.diagnosis.changes import Advice
 
 
-def _is_ray(case: Case) -> bool:
+def _is_ray(case: CauseContext) -> bool:
     return case.saw("to be scheduled", "node type", "no GPU available", "placement group", "cannot be scheduled")
 
 
-def _unschedulable(case: Case) -> Advice:
+def _unschedulable_advice(case: CauseContext) -> Advice:
     if _is_ray(case):
         return Advice(
             "Compare what a replica asks for with `ray status`. Add a node that has it, correct accelerator_type, or"
@@ -33,7 +33,7 @@ CAUSES = [
             "0/{_:int} nodes are available",
             "FailedScheduling",
             "reason': 'Unschedulable",
-            Sign("PodScheduled False", Proof.LIKELY),
+            Signature("PodScheduled False", Certainty.LIKELY),
             "cannot be scheduled<| right now>. It requires",
             "no nodes available to schedule pods",
             "didn't trigger scale-up",
@@ -44,12 +44,12 @@ CAUSES = [
             "could not find a node type to satisfy the request",
             "Current node has no GPU available",
             "resource request cannot be scheduled right now",
-            Sign("Waiting for creating a placement group of specs", Proof.UNLESS_IT_GOES_ON),
+            Signature("Waiting for creating a placement group of specs", Certainty.UNLESS_ENGINE_CONTINUES),
         ],
-        _unschedulable,
+        _unschedulable_advice,
         explains=["slow-start"],
         ended_by=["Successfully assigned"],
-        counts_as_a_warning=True,
+        applies_to_warnings=True,
     ),
     Cause(
         "image-pull-failed",
@@ -57,8 +57,8 @@ CAUSES = [
         ["ImagePullBackOff", "ErrImagePull", "Failed to pull image", "pull access denied for"],
         Advice("Check the image's name and tag, the pull secret, and that the node can reach the registry."),
         ended_by=["Successfully pulled image"],
-        rank=Rank.SYMPTOM,
-        counts_as_a_warning=True,
+        rank=CausePriority.SYMPTOM,
+        applies_to_warnings=True,
     ),
     Cause(
         "probe-killed-startup",
@@ -66,18 +66,18 @@ CAUSES = [
         [
             "failed <liveness|startup> probe, will be restarted",
             "Container failed liveness probe",
-            Sign("KeyboardInterrupt: terminated", Proof.LIKELY),
-            Sign("KeyboardInterrupt: MQLLMEngine terminated", Proof.LIKELY),
-            Sign("Liveness probe failed: ... connection refused", Proof.UNLESS_IT_GOES_ON),
-            Sign("Startup probe failed: ... connection refused", Proof.IF_IT_FAILS),
+            Signature("KeyboardInterrupt: terminated", Certainty.LIKELY),
+            Signature("KeyboardInterrupt: MQLLMEngine terminated", Certainty.LIKELY),
+            Signature("Liveness probe failed: ... connection refused", Certainty.UNLESS_ENGINE_CONTINUES),
+            Signature("Startup probe failed: ... connection refused", Certainty.IF_ENGINE_FAILS),
         ],
         Advice(
             "Give the container a startupProbe on /health that allows its slowest start, such as periodSeconds: 10 and"
             " failureThreshold: 120. The pod's events say whether a probe sent the signal."
         ),
-        rank=Rank.SYMPTOM,
+        rank=CausePriority.SYMPTOM,
         explains=["slow-start"],
-        counts_as_a_warning=True,
+        applies_to_warnings=True,
     ),
     Cause(
         "slow-start",
@@ -86,7 +86,7 @@ CAUSES = [
             "Timed out waiting for <|new >engine core processes to start",
             "timed out waiting for llama runner to start",
             "Did not receive response from front-end process within",
-            Sign("that have taken more than {_:int}s to initialize", Proof.UNLESS_IT_GOES_ON),
+            Signature("that have taken more than {_:int}s to initialize", Certainty.UNLESS_ENGINE_CONTINUES),
         ],
         lambda case: Advice(
             "The usual reason is a download at every start: keep the weights on a volume near the GPU, such as a"
@@ -94,7 +94,7 @@ CAUSES = [
             " volume on RunPod. If it is only slow, wait longer.",
             environment={"VLLM_ENGINE_READY_TIMEOUT_S": "1800"} if case.saw("engine core") else {},
         ),
-        rank=Rank.SYMPTOM,
-        counts_as_a_warning=True,
+        rank=CausePriority.SYMPTOM,
+        applies_to_warnings=True,
     ),
 ]

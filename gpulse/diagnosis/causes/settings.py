@@ -1,10 +1,10 @@
 """A setting, or a request, asks for what the model or the machine cannot give."""
 
-from gpulse.diagnosis.causes.base import Case, Cause, Proof, Rank, Sign
-from gpulse.diagnosis.changes import Advice, Value
+from gpulse.diagnosis.causes.base import Cause, CauseContext, CausePriority, Certainty, Signature
+from gpulse.diagnosis.changes import Advice, SettingValue
 
 
-def _context(case: Case) -> Advice:
+def _context_advice(case: CauseContext) -> Advice:
     limit = case.number("_model_limit")
     return Advice(
         "Ask for no more than the model was trained for. Going beyond that needs the RoPE scaling that its"
@@ -14,16 +14,16 @@ def _context(case: Case) -> Advice:
     )
 
 
-def _context_detail(case: Case) -> str | None:
+def _context_detail(case: CauseContext) -> str | None:
     asked, limit = case.number("max_model_len"), case.number("_model_limit")
     return f"It asks for {asked:,.0f} tokens, and the model has {limit:,.0f}." if asked and limit else None
 
 
-def _parallelism(case: Case) -> Advice:
+def _parallelism_advice(case: CauseContext) -> Advice:
     heads, size, present = (case.number(name) for name in ("_heads", "_size", "_present"))
     if heads and size and 0 < size <= 1024:
         fitting = max(n for n in range(1, int(size) + 1) if heads % n == 0 and size % n == 0)
-        flags: dict[str, Value] = {"tensor-parallel-size": fitting}
+        flags: dict[str, SettingValue] = {"tensor-parallel-size": fitting}
         if fitting < size:
             flags["pipeline-parallel-size"] = int(size // fitting)
         return Advice(
@@ -38,7 +38,7 @@ def _parallelism(case: Case) -> Advice:
     return Advice(text, levers=["tensor-parallel-size", "pipeline-parallel-size"])
 
 
-def _prompt_detail(case: Case) -> str | None:
+def _prompt_detail(case: CauseContext) -> str | None:
     asked = case.number("_asked")
     limit = case.number("max_model_len") or case.number("_limit")
     return f"It needed {asked:,.0f} tokens, and the limit is {limit:,.0f}." if asked and limit else None
@@ -52,7 +52,7 @@ CAUSES = [
             "User-specified <max_model_len|context_length> ({max_model_len:int}) is greater than the derived",
             "is greater than the derived <max_model_len|context_length>",
         ],
-        _context,
+        _context_advice,
         _context_detail,
         figures=[
             "the derived max_model_len (...={_model_limit:int}",
@@ -78,11 +78,11 @@ CAUSES = [
             "Duplicate GPU detected",
             "DP adjusted local rank {_:int} is out of bounds",
             "Pipeline parallelism is not supported for this model",
-            Sign("AssertionError: {_heads:int} is not divisible by {_size:int}", Proof.LIKELY),
-            Sign("tp_size == 0", Proof.LIKELY, near=["assert"]),
-            Sign("world_size == 0", Proof.LIKELY, near=["assert"]),
+            Signature("AssertionError: {_heads:int} is not divisible by {_size:int}", Certainty.LIKELY),
+            Signature("tp_size == 0", Certainty.LIKELY, near=["assert"]),
+            Signature("world_size == 0", Certainty.LIKELY, near=["assert"]),
         ],
-        _parallelism,
+        _parallelism_advice,
         figures=[
             "attention heads ({_heads:int}) must be divisible by tensor parallel size ({_size:int})",
             "'num_heads': {_heads:int} and 'num_shards': {_size:int}",
@@ -126,7 +126,7 @@ CAUSES = [
             "input length exceeds <the|maximum> context length",
             "input is too large to process",
             "max_tokens must be at least 1, got -",
-            Sign("truncating input prompt", Proof.LIKELY),
+            Signature("truncating input prompt", Certainty.LIKELY),
         ],
         Advice(
             "Shorten the prompt or its max_tokens. If the model and the memory allow, raise the limit.",
@@ -139,7 +139,7 @@ CAUSES = [
             "prompt (length {_asked:int})",
             "maximum allowed length ({_limit:int}",
         ],
-        rank=Rank.REQUEST,
-        counts_as_a_warning=True,
+        rank=CausePriority.REQUEST,
+        applies_to_warnings=True,
     ),
 ]

@@ -1,35 +1,35 @@
 """The engine did its own sums at start-up, and refused to go on."""
 
 from gpulse.common.sizes import GIB
-from gpulse.diagnosis.budget import CONTEXT_MOST, HIGHEST_ADVISED, round_down
+from gpulse.diagnosis.budget import MAX_ADVISED_UTILIZATION, MAX_CONTEXT_BYTES, round_down
 from gpulse.diagnosis.causes import gpu_memory
-from gpulse.diagnosis.causes.base import Case, Cause, Proof, Sign, Stage
+from gpulse.diagnosis.causes.base import Cause, CauseContext, Certainty, LaunchStage, Signature
 from gpulse.diagnosis.changes import Advice
-from gpulse.diagnosis.logs.scan import Hit
+from gpulse.diagnosis.logs.scan import PatternMatch
 
-_LOWEST_USEFUL = 0.1
-_LEAST_USEFUL_KV_GIB = 1
+_MIN_USEFUL_UTILIZATION = 0.1
+_MIN_USEFUL_KV_GIB = 1
 _SHRINK_THE_MODEL = ["tensor-parallel-size", "pipeline-parallel-size", "quantization"]
 
 
-def _is_negative(hit: Hit, stage: Stage) -> bool:
+def _is_negative(hit: PatternMatch, stage: LaunchStage) -> bool:
     return any(isinstance(value, int | float) and value < 0 for value in hit.values.values())
 
 
-def _taken(case: Case) -> str | None:
+def _free_memory_detail(case: CauseContext) -> str | None:
     free, total = case.number("free_gib"), case.number("total_gib")
     if free is None or not total:
         return None
     return f"Only {free:g} of {total:g} GiB was free; other processes and its own CUDA context held {total - free:.1f}."
 
 
-def _free_memory(case: Case) -> Advice:
+def _free_memory_advice(case: CauseContext) -> Advice:
     free, total = case.number("free_gib"), case.number("total_gib")
     find = "Stop whatever else holds the card; `nvidia-smi` names it, and it is often an earlier engine's worker"
     if free is None or not total:
         return Advice(f"{find}. Or ask for less.", levers=["gpu-memory-utilization"])
-    ceiling, safe = round_down(free / total, 3), round_down((free - CONTEXT_MOST / GIB) / total, 2)
-    if safe < _LOWEST_USEFUL:
+    ceiling, safe = round_down(free / total, 3), round_down((free - MAX_CONTEXT_BYTES / GIB) / total, 2)
+    if safe < _MIN_USEFUL_UTILIZATION:
         return Advice(f"{find}. Too little is free for any setting.", figures={"max_utilization": ceiling})
     return Advice(
         f"{find}. Or ask for less: {ceiling:g} is the most that would start, and {safe:g} leaves a margin.",
@@ -38,18 +38,18 @@ def _free_memory(case: Case) -> Advice:
     )
 
 
-def _shortfall(case: Case) -> str | None:
+def _shortfall_detail(case: CauseContext) -> str | None:
     available = case.number("available_gib")
     return f"Its budget was {-available:g} GiB short." if available and available < 0 else None
 
 
-def _no_kv(case: Case) -> Advice:
+def _no_kv_advice(case: CauseContext) -> Advice:
     utilization, available, total = (case.number(name) for name in ("utilization", "available_gib", "total_gib"))
     levers = [*_SHRINK_THE_MODEL, "max-num-seqs", "max-num-batched-tokens", "enforce-eager", "limit-mm-per-prompt"]
     wanted = case.number("_least_fraction")
     if wanted is None and utilization and available is not None and total:
-        wanted = utilization + (_LEAST_USEFUL_KV_GIB - available) / total
-    if max(wanted or 0, utilization or 0) >= HIGHEST_ADVISED:
+        wanted = utilization + (_MIN_USEFUL_KV_GIB - available) / total
+    if max(wanted or 0, utilization or 0) >= MAX_ADVISED_UTILIZATION:
         return Advice(
             "No setting leaves room on this card: spread the model over more GPUs, or shrink it.", levers=levers
         )
@@ -58,13 +58,15 @@ def _no_kv(case: Case) -> Advice:
         return Advice(text, levers=["gpu-memory-utilization", *levers])
     if wanted is None:
         return Advice(
-            text, {"gpu-memory-utilization": 0.9 if (utilization or 0) < 0.88 else HIGHEST_ADVISED}, levers=levers
+            text,
+            {"gpu-memory-utilization": 0.9 if (utilization or 0) < 0.88 else MAX_ADVISED_UTILIZATION},
+            levers=levers,
         )
     safe = round(round_down(wanted, 2) + 0.01, 2)
     return Advice(text, {"gpu-memory-utilization": safe}, levers=levers, figures={"safe_utilization": safe})
 
 
-def _fitting_length(case: Case) -> int | None:
+def _fitting_length(case: CauseContext) -> int | None:
     length, needed, available = (case.number(name) for name in ("max_model_len", "needed_gib", "available_gib"))
     if estimated := case.number("estimated_max_len"):
         return int(estimated)
@@ -72,12 +74,12 @@ def _fitting_length(case: Case) -> int | None:
     return int(length * (available - 0.005) / (needed + 0.005)) // 16 * 16 if length and needed and available else None
 
 
-def _too_long(case: Case) -> str | None:
+def _too_long_detail(case: CauseContext) -> str | None:
     length, fits = case.number("max_model_len"), _fitting_length(case)
     return f"It was asked for {length:,.0f} tokens, and {fits:,} fit." if length and fits else None
 
 
-def _kv_too_small(case: Case) -> Advice:
+def _kv_too_small_advice(case: CauseContext) -> Advice:
     levers = ["gpu-memory-utilization", "kv-cache-dtype", *_SHRINK_THE_MODEL]
     if blocks := case.number("_mamba_blocks"):
         return Advice(
@@ -101,8 +103,8 @@ CAUSES = [
             "Free memory ... is less than <the|> desired GPU memory utilization",
             "The memory capacity is unbalanced",
         ],
-        _free_memory,
-        _taken,
+        _free_memory_advice,
+        _free_memory_detail,
         figures=[
             "({free_gib}/{total_gib} GiB) on startup is less",
             "desired GPU memory utilization ({utilization}<,|)>",
@@ -129,21 +131,25 @@ CAUSES = [
             "Loaded weights leave no GPU memory for the KV cache",
             "Not enough GPU memory for hybrid",
             "Not enough <|GPU >memory for <|the >KV cache",
-            Sign("Available KV cache memory: {available_gib} GiB", Proof.LIKELY, when=_is_negative),
-            Sign("reserved for KV Cache is {available_gib} GiB", Proof.LIKELY, when=_is_negative),
-            Sign("is larger than the profiled value {_tokens:int}", Proof.LIKELY, when=_is_negative),
+            Signature("Available KV cache memory: {available_gib} GiB", Certainty.LIKELY, when=_is_negative),
+            Signature("reserved for KV Cache is {available_gib} GiB", Certainty.LIKELY, when=_is_negative),
+            Signature("is larger than the profiled value {_tokens:int}", Certainty.LIKELY, when=_is_negative),
             # A model that needs no cache has no CPU blocks either.
-            Sign("blocks: 0, # CPU blocks: {_cpu:int}", Proof.LIKELY, when=lambda hit, stage: bool(hit.values["_cpu"])),
+            Signature(
+                "blocks: 0, # CPU blocks: {_cpu:int}",
+                Certainty.LIKELY,
+                when=lambda hit, stage: bool(hit.values["_cpu"]),
+            ),
         ],
-        _no_kv,
-        _shortfall,
+        _no_kv_advice,
+        _shortfall_detail,
         figures=[
             "Raise --mem-fraction-static above {_least_fraction}",
             "The current --gpu-memory-utilization={utilization}",
         ],
         facts=["utilization", "available_gib", "total_gib"],
         hints=["KV cache", "cache blocks"],
-        counts_as_a_warning=True,
+        applies_to_warnings=True,
         memory="gpu",
     ),
     Cause(
@@ -154,12 +160,12 @@ CAUSES = [
             "is larger than the maximum number of tokens that can be stored in KV cache",
             "exceeds available Mamba cache blocks",
             "'max_total_tokens' must be <= 'max_batch_total_tokens'",
-            Sign("failed to allocate buffer for <kv|rs> cache", unless=gpu_memory.RECOVERS),
+            Signature("failed to allocate buffer for <kv|rs> cache", unless=gpu_memory.RECOVERY_MESSAGES),
             "failed for self-attention cache",
-            *gpu_memory.out_of_memory_in(None),
+            *gpu_memory.oom_signatures(None),
         ],
-        _kv_too_small,
-        _too_long,
+        _kv_too_small_advice,
+        _too_long_detail,
         figures=[
             "max seq len ({max_model_len:int})",
             "({needed_gib} <GiB|GB> KV cache is needed",

@@ -1,13 +1,13 @@
 """The engine died, and no other cause was found. These have no signs: the judge falls back on them."""
 
-from gpulse.diagnosis.causes.base import Case, Cause
+from gpulse.diagnosis.causes.base import Cause, CauseContext
 from gpulse.diagnosis.changes import Advice
 
-CUT = "log-truncated"
+TRUNCATED = "log-truncated"
 UNKNOWN = "unknown"
 
 
-def _what_to_paste(case: Case) -> Advice:
+def _what_to_paste(case: CauseContext) -> Advice:
     if case.word("_where") == "pod":
         return Advice("Paste the log of the container that crashed: `kubectl logs POD --previous`.")
     if case.engine == "ollama":
@@ -22,7 +22,7 @@ def _what_to_paste(case: Case) -> Advice:
 
 
 CAUSES = [
-    Cause(CUT, "The engine failed, but the cause is not in this part of the log.", [], _what_to_paste),
+    Cause(TRUNCATED, "The engine failed, but the cause is not in this part of the log.", [], _what_to_paste),
     Cause(
         UNKNOWN,
         "The engine failed with an error that gpulse does not know.",

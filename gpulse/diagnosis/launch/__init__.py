@@ -1,17 +1,17 @@
 """An engine's command line: read, checked and written."""
 
-from gpulse.diagnosis.launch.checks import CHECKED_FLAGS, check
+from gpulse.diagnosis.launch.checks import CHECKED_FLAGS, validate_launch
 from gpulse.diagnosis.launch.programs import engine_of_image, find_program, image_position
 from gpulse.diagnosis.launch.reading import (
     ASSIGNMENT,
     ENGINE_VARIABLE,
     launch_of_words,
+    normalize_typography,
+    normalize_words,
     parse_arguments,
     parse_command,
     parse_words,
-    plain_text,
     read_flags,
-    straightened,
 )
 from gpulse.diagnosis.launch.values import LAYER_PARTITION, UTILIZATION, Launch, LaunchError, merge, with_environment
 from gpulse.diagnosis.launch.writing import format_command
@@ -24,18 +24,18 @@ __all__ = [
     "UTILIZATION",
     "Launch",
     "LaunchError",
-    "check",
     "engine_of_image",
     "find_program",
     "format_command",
     "image_position",
     "launch_of_words",
     "merge",
+    "normalize_typography",
+    "normalize_words",
     "parse_arguments",
     "parse_command",
     "parse_words",
-    "plain_text",
     "read_flags",
-    "straightened",
+    "validate_launch",
     "with_environment",
 ]

@@ -2,7 +2,7 @@
 
 import re
 
-from gpulse.diagnosis.engine_flags import DTYPES, KV_CACHE_DTYPES, own_name
+from gpulse.diagnosis.engine_flags import DTYPES, KV_CACHE_DTYPES, engine_flag_name
 from gpulse.diagnosis.launch.values import LAYER_PARTITION, UTILIZATION, Launch, LaunchError
 
 # By vLLM's names. Only the first list takes a suffix such as k.
@@ -15,20 +15,20 @@ _AUTOMATIC = {"max-model-len": ("auto", "-1"), "chunked-prefill-size": ("-1",), 
 CHECKED_FLAGS = (UTILIZATION, *_SCALED_COUNTS, *_WHOLE_NUMBERS, "cpu-offload-gb", "dtype", "kv-cache-dtype")
 
 
-def check(launch: Launch) -> None:
+def validate_launch(launch: Launch) -> None:
     """Raises for a memory setting whose value the engine would refuse."""
     for setting in CHECKED_FLAGS:
-        flag = own_name(setting, launch.engine)
+        flag = engine_flag_name(setting, launch.engine)
         if flag is None or flag not in launch.flags:
             continue
-        if wanted := _wanted_instead(launch, setting, flag):
-            raise LaunchError(f"--{flag} {_described(launch.flags[flag])}, but must be {wanted}")
+        if wanted := _expected_value(launch, setting, flag):
+            raise LaunchError(f"--{flag} {_describe_value(launch.flags[flag])}, but must be {wanted}")
     partition = launch.environment.get(LAYER_PARTITION)
     if partition is not None and not all(re.fullmatch(r" *[0-9]{1,6} *", part) for part in partition.split(",")):
-        raise LaunchError(f"{LAYER_PARTITION} {_described(partition)}, but must be counts of layers such as 40,20")
+        raise LaunchError(f"{LAYER_PARTITION} {_describe_value(partition)}, but must be counts of layers such as 40,20")
 
 
-def _wanted_instead(launch: Launch, setting: str, flag: str) -> str | None:
+def _expected_value(launch: Launch, setting: str, flag: str) -> str | None:
     value = launch.flags[flag].strip()
     if value.lower() in _AUTOMATIC.get(flag, ()):
         return None
@@ -54,7 +54,7 @@ def _fraction_meant(value: str) -> float:
     return number if 0 < number <= 1 else number / 100 if 10 <= number <= 100 else 0.9
 
 
-def _described(value: str) -> str:
+def _describe_value(value: str) -> str:
     if value.strip() in ("", "true"):
         return "has no value"
     # Anything longer may be a key that was pasted in the wrong place.

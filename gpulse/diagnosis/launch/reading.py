@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 from gpulse.diagnosis.engine_flags import canonical_flag, engine_of_flags, is_switch
-from gpulse.diagnosis.launch.checks import check
+from gpulse.diagnosis.launch.checks import validate_launch
 from gpulse.diagnosis.launch.programs import engine_of_image, find_program, image_position
 from gpulse.diagnosis.launch.values import Launch, LaunchError, with_environment
 
@@ -47,7 +47,7 @@ def read_flags(arguments: Sequence[str], engine: str) -> Launch:
     values: dict[str, list[str]] = {}
     positional: list[str] = []
     name, is_waiting = "", False  # the latest flag, and whether the next plain word may belong to it
-    for word in straightened(arguments):
+    for word in normalize_words(arguments):
         if re.fullmatch(r"-O\d", word):
             values["optimization-level"], is_waiting = [word[2:]], False
         elif _FLAG.match(word):
@@ -74,7 +74,7 @@ def read_flags(arguments: Sequence[str], engine: str) -> Launch:
 
 def parse_command(text: str) -> Launch:
     """Read one command as a person pastes it: with variables in front, line continuations, or only its flags."""
-    text = re.sub(r"\\[ \t]*+\r?\n|\\ (?=[ \t]*+-)", " ", plain_text(text))
+    text = re.sub(r"\\[ \t]*+\r?\n|\\ (?=[ \t]*+-)", " ", normalize_typography(text))
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -82,7 +82,7 @@ def parse_command(text: str) -> Launch:
     program = find_program(words)
     start = program[1] if program else 0
     launch = launch_of_words([*words[:start], *takewhile(lambda word: not OPERATOR.match(word), words[start:])])
-    check(launch)
+    validate_launch(launch)
     return launch
 
 
@@ -92,17 +92,17 @@ def parse_words(words: Sequence[str]) -> Launch:
         return parse_command(words[0])
     # A shell does not split at a no-break space, and leaves curly quotes in.
     parts = [part for word in words for part in word.split("\u00a0") if part.strip()]
-    launch = launch_of_words([plain_text(part.strip("\u201c\u201d\u2018\u2019")).strip() for part in parts])
-    check(launch)
+    launch = launch_of_words([normalize_typography(part.strip("\u201c\u201d\u2018\u2019")).strip() for part in parts])
+    validate_launch(launch)
     return launch
 
 
-def plain_text(text: str) -> str:
+def normalize_typography(text: str) -> str:
     """Undoes what word processors and web pages do to quotes, spaces and hyphens."""
     return text.translate(_TYPOGRAPHY)
 
 
-def straightened(words: Sequence[str]) -> list[str]:
+def normalize_words(words: Sequence[str]) -> list[str]:
     """Forums turn the `--` of a flag into one long dash, and people list a flag and its value as one item."""
     straight: list[str] = []
     for word in words:
@@ -117,7 +117,7 @@ def straightened(words: Sequence[str]) -> list[str]:
 
 def launch_of_words(words: Sequence[str], environment: Mapping[str, str] | None = None) -> Launch:
     """Finds the server's own arguments among whatever starts it. The values are not checked."""
-    words = straightened(words)
+    words = normalize_words(words)
     image = image_position(words)
     if program := find_program(words):
         engine, start = program

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
-from gpulse.diagnosis.engine_flags import TGI_VARIABLES, canonical_flag, own_name
+from gpulse.diagnosis.engine_flags import TGI_VARIABLES, canonical_flag, engine_flag_name
 
 UTILIZATION = "gpu-memory-utilization"
 LAYER_PARTITION = "VLLM_PP_LAYER_PARTITION"
@@ -28,7 +28,7 @@ class Launch:
 
     def value(self, flag: str) -> str | None:
         """This and the readers below take vLLM's name for a setting, or the engine's own."""
-        return self.flags.get(own_name(flag, self.engine) or flag)
+        return self.flags.get(engine_flag_name(flag, self.engine) or flag)
 
     def number(self, flag: str) -> float | None:
         try:
@@ -54,7 +54,7 @@ class Launch:
     def changed(self, flags: Mapping[str, object], environment: Mapping[str, str] | None = None) -> "Launch":
         """With these settings, by vLLM's names, in place of its own."""
         spelt = {
-            own_name(name, self.engine) or name: str(value).lower() if isinstance(value, bool) else str(value)
+            engine_flag_name(name, self.engine) or name: str(value).lower() if isinstance(value, bool) else str(value)
             for name, value in flags.items()
         }
         return replace(self, flags={**self.flags, **spelt}, environment={**self.environment, **(environment or {})})
@@ -79,7 +79,7 @@ def merge(base: Launch, override: Launch) -> Launch:
     """`override` wins, as a command line does over its `--config` file."""
     engine = base.engine if override.engine == "vllm" else override.engine
     flags = {
-        canonical_flag(name if launch.engine == engine else own_name(name, engine) or name, engine): value
+        canonical_flag(name if launch.engine == engine else engine_flag_name(name, engine) or name, engine): value
         for launch in (base, override)
         for name, value in launch.flags.items()
     }

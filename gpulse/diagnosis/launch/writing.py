@@ -14,7 +14,7 @@ def format_command(launch: Launch) -> str:
     """One spelling of a launch, which `parse_command` reads back."""
     words = [f"{name}={shlex.quote(value)}" for name, value in launch.environment.items()]
     words.append(_PROGRAMS.get(launch.engine, _PROGRAMS["vllm"]))
-    if launch.model and launch.engine == "vllm" and _stands_alone(launch.model):
+    if launch.model and launch.engine == "vllm" and _is_plain_value(launch.model):
         words.append(shlex.quote(launch.model))
     elif launch.model:
         words.append(_format_flag(_MODEL_FLAGS.get(launch.engine, "model"), launch.model, launch.engine))
@@ -27,11 +27,11 @@ def _format_flag(name: str, value: str, engine: str) -> str:
     if value == "false" and engine == "vllm":
         return shlex.quote(f"--no-{name}")
     parts = value.split(" ") if name in LIST_FLAGS else [value]
-    if is_switch(name) or name.startswith("no-") or not all(map(_stands_alone, parts)):
+    if is_switch(name) or name.startswith("no-") or not all(map(_is_plain_value, parts)):
         return shlex.quote(f"--{name}={value}")
     return shlex.join([f"--{name}", *parts])
 
 
-def _stands_alone(word: str) -> bool:
+def _is_plain_value(word: str) -> bool:
     """Whether it would be read as a value, and not as a flag, a variable or the shell's own."""
     return bool(word) and word[0] != "-" and not any(kind.match(word) for kind in (LONG_DASH, OPERATOR, ASSIGNMENT))

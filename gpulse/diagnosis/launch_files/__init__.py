@@ -5,15 +5,15 @@ import re
 import textwrap
 from dataclasses import replace
 
-from gpulse.diagnosis.launch import ASSIGNMENT, LaunchError, check, plain_text
+from gpulse.diagnosis.launch import ASSIGNMENT, LaunchError, normalize_typography, validate_launch
 from gpulse.diagnosis.launch_files import compose, kubernetes, model_endpoint, ray, runpod, script, vllm_config
 from gpulse.diagnosis.launch_files.documents import load_documents
-from gpulse.diagnosis.launch_files.written import Written
+from gpulse.diagnosis.launch_files.parsed_launch import ParsedLaunch
 
-__all__ = ["LONGEST_SETTINGS", "Written", "read_settings"]
+__all__ = ["MAX_SETTINGS_CHARACTERS", "ParsedLaunch", "read_settings"]
 
-LONGEST_SETTINGS = 200_000  # characters
-_MOST_VARIABLES = 1000
+MAX_SETTINGS_CHARACTERS = 200_000  # characters
+_MAX_VARIABLES = 1000
 
 # The first that finds an engine in a document decides, so whole formats come before fragments and bare maps.
 _READERS = (
@@ -34,7 +34,7 @@ _COMMAND_LINE = re.compile(
 )
 
 
-def read_settings(data: bytes | str) -> Written:
+def read_settings(data: bytes | str) -> ParsedLaunch:
     """Raises `LaunchError` where there is no launch in it, or a value that the engine would refuse."""
     engines = _engines(_clean(data))
     if not engines:
@@ -42,10 +42,10 @@ def read_settings(data: bytes | str) -> Written:
             "no vLLM, SGLang or TGI launch was found: give a command, a vLLM or Ray Serve config, "
             "a Kubernetes or compose manifest, a ModelEndpoint or RunPod variables"
         )
-    written = engines[0].without_unseen()
+    written = engines[0].without_unresolved()
     environment = {name: value for name, value in written.launch.environment.items() if _is_variable(name)}
     written = replace(written, launch=replace(written.launch, environment=environment))
-    check(written.launch)
+    validate_launch(written.launch)
     if len(engines) > 1:
         written = written.noting(f"The file holds {len(engines)} engines, and the first was taken.")
     if "config" in written.launch.flags:
@@ -60,12 +60,12 @@ def _is_variable(name: str) -> bool:
 def _clean(data: bytes | str) -> str:
     if isinstance(data, bytes):
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        data = data[: 4 * LONGEST_SETTINGS + 4].decode("utf-16" if is_wide else "utf-8", "replace")
-    if len(data) > LONGEST_SETTINGS:
-        raise LaunchError(f"the settings must be at most {LONGEST_SETTINGS:,} characters")
-    if data.count("$") > _MOST_VARIABLES:
-        raise LaunchError(f"the settings use more than {_MOST_VARIABLES:,} variables")
-    text = re.sub(r"\r\n?", "\n", plain_text(data.encode(errors="replace").decode())).rstrip("\x1a")
+        data = data[: 4 * MAX_SETTINGS_CHARACTERS + 4].decode("utf-16" if is_wide else "utf-8", "replace")
+    if len(data) > MAX_SETTINGS_CHARACTERS:
+        raise LaunchError(f"the settings must be at most {MAX_SETTINGS_CHARACTERS:,} characters")
+    if data.count("$") > _MAX_VARIABLES:
+        raise LaunchError(f"the settings use more than {_MAX_VARIABLES:,} variables")
+    text = re.sub(r"\r\n?", "\n", normalize_typography(data.encode(errors="replace").decode())).rstrip("\x1a")
     blocks = _FENCE.split(_COLOUR.sub("", text))
     text = "".join(blocks[1::2]) if "".join(blocks[1::2]).strip() else "".join(blocks)
     if inline := re.fullmatch(r"(`{1,3})([^`]++)\1", text.strip()):
@@ -73,7 +73,7 @@ def _clean(data: bytes | str) -> str:
     return textwrap.dedent(text)
 
 
-def _engines(text: str) -> list[Written]:
+def _engines(text: str) -> list[ParsedLaunch]:
     lines = (line for line in map(str.strip, text.split("\n")) if line and not line.startswith("#"))
     if not _STRUCTURED.match(next(lines, "")):
         return runpod.read_lines(text) or script.read_script(text)
@@ -85,8 +85,8 @@ def _engines(text: str) -> list[Written]:
             return script.read_script(text)
         raise
     documents = [*ray.embedded_documents(documents), *documents]
-    return [engine for document in documents for engine in _first_reading(document)]
+    return [engine for document in documents for engine in _read_document(document)]
 
 
-def _first_reading(document: object) -> list[Written]:
+def _read_document(document: object) -> list[ParsedLaunch]:
     return next((engines for read in _READERS if (engines := read(document))), [])

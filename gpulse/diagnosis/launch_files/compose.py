@@ -7,19 +7,19 @@ from typing import Any
 
 from gpulse.diagnosis.launch import LaunchError
 from gpulse.diagnosis.launch_files.documents import as_list, as_map, as_text, as_variables, maps_with
+from gpulse.diagnosis.launch_files.parsed_launch import ParsedLaunch
 from gpulse.diagnosis.launch_files.script import read_container
-from gpulse.diagnosis.launch_files.shell import Shell
-from gpulse.diagnosis.launch_files.written import Written
+from gpulse.diagnosis.launch_files.shell import ShellParser
 
 _REFERENCE = re.compile(r"\$(?:\$|\{[^{}\n]{0,500}+\}|[A-Za-z_]\w*+)")
 
 
-def read_document(document: object) -> list[Written]:
+def read_document(document: object) -> list[ParsedLaunch]:
     services = as_map(as_map(document).get("services")).values()
     return [engine for service in services for engine in _read(as_map(service))]
 
 
-def read_fragment(document: object) -> list[Written]:
+def read_fragment(document: object) -> list[ParsedLaunch]:
     """A service cut out of its file. Kubernetes has neither these keys nor a command that is one string."""
     return [
         engine
@@ -29,9 +29,9 @@ def read_fragment(document: object) -> list[Written]:
     ]
 
 
-def _read(service: Mapping[str, Any]) -> list[Written]:
+def _read(service: Mapping[str, Any]) -> list[ParsedLaunch]:
     # Compose fills variables in from its own surroundings, not from the service's `environment`.
-    outside = Shell()
+    outside = ShellParser()
 
     def expand(value: object) -> str:
         return _REFERENCE.sub(lambda found: "$" if found[0] == "$$" else outside.value(found[0]), as_text(value))

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from gpulse.diagnosis.launch import LaunchError
-from gpulse.diagnosis.launch_files.written import UNSEEN
+from gpulse.diagnosis.launch_files.parsed_launch import UNRESOLVED
 
 DEEPEST = 40
 _TOO_DEEP = f"the settings are nested more than {DEEPEST} deep"
@@ -114,15 +114,15 @@ def as_list(value: object) -> list[Any]:
 def as_variables(value: object) -> dict[str, str]:
     """From a map, a list of `NAME=value`, or a list of names (or keys) and values."""
     if isinstance(value, Mapping):
-        return {str(name): UNSEEN if text is None else as_text(text) for name, text in value.items()}
+        return {str(name): UNRESOLVED if text is None else as_text(text) for name, text in value.items()}
     variables = {}
     for entry in as_list(value):
         if isinstance(entry, Mapping):
             name = as_text(entry.get("name") or entry.get("key"))
-            variables[name] = UNSEEN if "valueFrom" in entry else as_text(entry.get("value"))
+            variables[name] = UNRESOLVED if "valueFrom" in entry else as_text(entry.get("value"))
         else:
             name, equals, text = as_text(entry).partition("=")
-            variables[name] = text if equals else UNSEEN
+            variables[name] = text if equals else UNRESOLVED
     return variables
 
 

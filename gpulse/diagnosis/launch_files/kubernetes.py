@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch, LaunchError
 from gpulse.diagnosis.launch_files.documents import as_list, as_map, as_text, as_variables, maps_with
+from gpulse.diagnosis.launch_files.parsed_launch import UNRESOLVED, ParsedLaunch
 from gpulse.diagnosis.launch_files.script import read_container
-from gpulse.diagnosis.launch_files.shell import Shell
-from gpulse.diagnosis.launch_files.written import UNSEEN, Written
+from gpulse.diagnosis.launch_files.shell import ShellParser
 
 _REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][\w.-]{0,200})\)")
 
 
-def read_document(document: object) -> list[Written]:
+def read_document(document: object) -> list[ParsedLaunch]:
     engines = []
     for holder in maps_with(document, "leaderWorkerTemplate", "containers"):
         group = as_map(holder.get("leaderWorkerTemplate"))
@@ -25,7 +25,7 @@ def read_document(document: object) -> list[Written]:
     return engines
 
 
-def read_fragment(document: object) -> list[Written]:
+def read_fragment(document: object) -> list[ParsedLaunch]:
     """A container, or only its arguments, cut out of a manifest."""
     if isinstance(document, list) and not any(isinstance(entry, Mapping) for entry in document):
         document = {"args": document}
@@ -38,11 +38,11 @@ def launch_of_container(container: Mapping[str, Any]) -> Launch | None:
         engines = _read(container)
     except LaunchError:
         return None
-    return engines[0].without_unseen().launch if engines else None
+    return engines[0].without_unresolved().launch if engines else None
 
 
-def _read(container: Mapping[str, Any]) -> list[Written]:
-    known = Shell()
+def _read(container: Mapping[str, Any]) -> list[ParsedLaunch]:
+    known = ShellParser()
     for name, value in as_variables(container.get("env")).items():
         known.variables[name] = _expand(value, known)
     command, arguments = (
@@ -53,8 +53,10 @@ def _read(container: Mapping[str, Any]) -> list[Written]:
     if is_cut_out and not engines:
         engines = read_container("vllm", [], arguments, known.variables)
     notes = ["The variables of envFrom are not in the container's spec."] if container.get("envFrom") else []
-    return [replace(engine, form=Form.KUBERNETES).noting(*notes) for engine in engines]
+    return [replace(engine, form=ConfigFormat.KUBERNETES).noting(*notes) for engine in engines]
 
 
-def _expand(text: str, known: Shell) -> str:
-    return _REFERENCE.sub(lambda found: known.spend(known.variables.get(found[1], UNSEEN)) if found[1] else "$", text)
+def _expand(text: str, known: ShellParser) -> str:
+    return _REFERENCE.sub(
+        lambda found: known.spend(known.variables.get(found[1], UNRESOLVED)) if found[1] else "$", text
+    )

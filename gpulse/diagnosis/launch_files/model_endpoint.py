@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch, LaunchError, merge, read_flags
 from gpulse.diagnosis.launch_files.documents import as_list, as_map, as_text, as_variables, maps_with
-from gpulse.diagnosis.launch_files.written import Written, version_of_image
+from gpulse.diagnosis.launch_files.parsed_launch import ParsedLaunch, version_of_image
 
 _CUSTOMIZATION = "inferenceServerCustomization"
 
 
-def read_document(document: object) -> list[Written]:
+def read_document(document: object) -> list[ParsedLaunch]:
     specs = list(maps_with(document, _CUSTOMIZATION, "routingName", "virtualMachineClassName", "cliArgs"))
     engines = [_read(spec) for spec in specs if as_text(spec.get("engine")).lower() in ("", "vllm")]
     if specs and not engines:
@@ -19,7 +19,7 @@ def read_document(document: object) -> list[Written]:
     return engines
 
 
-def _read(spec: Mapping[str, Any]) -> Written:
+def _read(spec: Mapping[str, Any]) -> ParsedLaunch:
     custom = as_map(spec.get(_CUSTOMIZATION, spec))
     served = as_text(spec.get("routingName"))
     named = Launch(
@@ -29,4 +29,4 @@ def _read(spec: Mapping[str, Any]) -> Written:
     )
     arguments = [as_text(word) for word in as_list(custom.get("cliArgs"))]
     version = version_of_image(as_text(custom.get("engineImage")))
-    return Written(merge(named, read_flags(arguments, "vllm")), Form.MODEL_ENDPOINT, version)
+    return ParsedLaunch(merge(named, read_flags(arguments, "vllm")), ConfigFormat.MODEL_ENDPOINT, version)

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch, LaunchError, merge
 from gpulse.diagnosis.launch_files.documents import as_map, as_text, as_variables, load_documents, maps_with
+from gpulse.diagnosis.launch_files.parsed_launch import ParsedLaunch
 from gpulse.diagnosis.launch_files.vllm_config import launch_of_settings
-from gpulse.diagnosis.launch_files.written import Written
 
 _MODEL_KEYS = ("engine_kwargs", "model_loading_config")
-_MOST_MODELS = 50
+_MAX_MODELS = 50
 
 
 def embedded_documents(documents: list[Any]) -> list[Any]:
@@ -23,14 +23,17 @@ def embedded_documents(documents: list[Any]) -> list[Any]:
         raise LaunchError(f"in serveConfigV2, {error}") from None
 
 
-def read_document(document: object) -> list[Written]:
+def read_document(document: object) -> list[ParsedLaunch]:
     applications = list(maps_with(document, "import_path", "args", *_MODEL_KEYS))
     configs = [(config, outer) for outer in applications for config in maps_with(outer, *_MODEL_KEYS)]
     if not configs and any(maps_with(document, "llm_configs")):
         raise LaunchError("llm_configs only names other files: give the one that holds engine_kwargs")
     return [
-        Written(merge(Launch(environment=_variables(outer.get("runtime_env"))), launch_of_llm_config(config)), Form.RAY)
-        for config, outer in configs[:_MOST_MODELS]
+        ParsedLaunch(
+            merge(Launch(environment=_variables(outer.get("runtime_env"))), launch_of_llm_config(config)),
+            ConfigFormat.RAY,
+        )
+        for config, outer in configs[:_MAX_MODELS]
     ]
 
 

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.engine_flags import SHORTEST_PREFIX, is_switch
 from gpulse.diagnosis.launch import UTILIZATION, Launch, find_program, merge, read_flags, with_environment
 from gpulse.diagnosis.launch_files.documents import as_variables, maps_with
-from gpulse.diagnosis.launch_files.shell import Shell
-from gpulse.diagnosis.launch_files.written import UNSEEN, Written
+from gpulse.diagnosis.launch_files.parsed_launch import UNRESOLVED, ParsedLaunch
+from gpulse.diagnosis.launch_files.shell import ShellParser
 
 _DEFAULT_UTILIZATION = "0.95"
 _EXTRA = "VLLM_EXTRA_ARGS"
@@ -34,7 +34,7 @@ def is_worker_image(image: str) -> bool:
     return re.search(r"(?:^|/)worker-(?:v1-)?vllm(?:[:@]|$)", image) is not None
 
 
-def read_lines(text: str) -> list[Written]:
+def read_lines(text: str) -> list[ParsedLaunch]:
     """`NAME=value` lines, as in a .env file. Nothing where any line is something else."""
     variables = {}
     for line in map(str.strip, text.split("\n")):
@@ -47,7 +47,7 @@ def read_lines(text: str) -> list[Written]:
         if quoted := _QUOTED.fullmatch(value):
             variables[name] = quoted[2] if quoted[1] is None else quoted[1].replace('\\"', '"')
         elif name != _EXTRA and re.search(r" [A-Z][A-Z0-9_]*+=", value):
-            variables |= as_variables(Shell().words(line.removeprefix("export ")))
+            variables |= as_variables(ShellParser().words(line.removeprefix("export ")))
         elif name != _EXTRA and " --" in value:
             return []
         else:
@@ -55,30 +55,30 @@ def read_lines(text: str) -> list[Written]:
     return _if_any_setting(variables)
 
 
-def read_document(document: object) -> list[Written]:
+def read_document(document: object) -> list[ParsedLaunch]:
     holder = next(maps_with(document, "env"), None)
     return _if_any_setting(as_variables(holder["env"] if holder else document))
 
 
-def _if_any_setting(variables: Mapping[str, str]) -> list[Written]:
-    seen = {name: UNSEEN if re.search(r"\$[{A-Za-z_]|\{\{", value) else value for name, value in variables.items()}
+def _if_any_setting(variables: Mapping[str, str]) -> list[ParsedLaunch]:
+    seen = {name: UNRESOLVED if re.search(r"\$[{A-Za-z_]|\{\{", value) else value for name, value in variables.items()}
     if any(name in seen for name in _TGI_ONLY) and "MODEL_NAME" not in seen:
-        return [Written(with_environment(Launch(engine="tgi"), seen), Form.RUNPOD)]
+        return [ParsedLaunch(with_environment(Launch(engine="tgi"), seen), ConfigFormat.RUNPOD)]
     return [read_variables(seen)] if any(name in _FLAGS or name == _EXTRA for name in seen) else []
 
 
-def read_variables(variables: Mapping[str, str]) -> Written:
+def read_variables(variables: Mapping[str, str]) -> ParsedLaunch:
     arguments = [
         f"--{_FLAGS[name]}={_SWITCH_VALUES.get(value.lower(), value) if is_switch(_FLAGS[name]) else value}"
         for name, value in ((name, value.strip()) for name, value in variables.items())
         # Templates carry a 0 for this one, which the worker drops.
         if name in _FLAGS and value not in ("", "None") and (name, value) != ("MAX_NUM_BATCHED_TOKENS", "0")
     ]
-    extra = Shell().words(variables.get(_EXTRA, ""))
+    extra = ShellParser().words(variables.get(_EXTRA, ""))
     rest = {name: value for name, value in variables.items() if name not in _FLAGS and name != _EXTRA}
     launch = with_environment(merge(read_flags(arguments, "vllm"), read_flags(extra, "vllm")), rest)
-    notes = [f"The value of {_EXTRA} is not in the file, so it was left out."] if UNSEEN in extra else []
+    notes = [f"The value of {_EXTRA} is not in the file, so it was left out."] if UNRESOLVED in extra else []
     if UTILIZATION not in launch.flags:
         launch = launch.changed({UTILIZATION: _DEFAULT_UTILIZATION})
         notes.append(f"GPU_MEMORY_UTILIZATION is not set, so RunPod's default of {_DEFAULT_UTILIZATION} was taken.")
-    return Written(launch, Form.RUNPOD, notes=notes)
+    return ParsedLaunch(launch, ConfigFormat.RUNPOD, notes=notes)

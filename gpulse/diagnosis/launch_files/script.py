@@ -12,62 +12,62 @@ from gpulse.diagnosis.launch import (
     find_program,
     image_position,
     launch_of_words,
+    normalize_words,
     read_flags,
-    straightened,
     with_environment,
 )
 from gpulse.diagnosis.launch_files import runpod
-from gpulse.diagnosis.launch_files.shell import Shell
-from gpulse.diagnosis.launch_files.written import UNSEEN, Written, version_of_image
-from gpulse.diagnosis.redact import KEPT_VARIABLES
+from gpulse.diagnosis.launch_files.parsed_launch import UNRESOLVED, ParsedLaunch, version_of_image
+from gpulse.diagnosis.launch_files.shell import ShellParser
+from gpulse.diagnosis.launch_redaction import KEPT_VARIABLES
 
-_MOST_NESTED_SHELLS = 2
-_MOST_ENGINES = 20
+_MAX_NESTED_SHELLS = 2
+_MAX_ENGINES = 20
 _SHELLS = ("sh", "bash", "ash", "dash", "zsh")
 
 
-def read_script(text: str) -> list[Written]:
+def read_script(text: str) -> list[ParsedLaunch]:
     """Where no command is plainly an engine's, the last one that has flags is taken for it."""
-    if engines := _engines_of_script(text, Shell(), 0):
+    if engines := _engines_of_script(text, ShellParser(), 0):
         return engines
-    shell = Shell()
-    flagged = [words for words in shell.commands(text) if any(word.startswith("-") for word in straightened(words))]
+    shell = ShellParser()
+    flagged = [words for words in shell.commands(text) if any(word.startswith("-") for word in normalize_words(words))]
     if not flagged and not KEPT_VARIABLES.intersection(shell.environment):
         return []
-    return [Written(launch_of_words(flagged[-1] if flagged else [], shell.environment))]
+    return [ParsedLaunch(launch_of_words(flagged[-1] if flagged else [], shell.environment))]
 
 
 def read_container(
     image: str, entrypoint: Sequence[str], arguments: Sequence[str], environment: Mapping[str, str], depth: int = 0
-) -> list[Written]:
+) -> list[ParsedLaunch]:
     """Nothing for a container that runs no engine. An empty `entrypoint` is the image's own."""
     if runpod.is_worker_image(image):
         return [runpod.read_variables(environment)]
-    words = straightened([*entrypoint, *arguments])
+    words = normalize_words([*entrypoint, *arguments])
     of_image = engine_of_image(image)
     # SGLang's image has no entry point, and a shell in another's place is there to run something else.
     is_own = of_image and not entrypoint and of_image != "sglang" and _inner_script(words) is None
     if of_image and is_own and not find_program(words):
         launch = read_flags(words[words[:1] == ["serve"] :], of_image)
-        engines = [_noting_strays(Written(with_environment(launch, environment)), words)]
+        engines = [_note_unresolved_arguments(ParsedLaunch(with_environment(launch, environment)), words)]
     else:
-        engines = _engines_of_command(words, Shell(environment), depth)
+        engines = _engines_of_command(words, ShellParser(environment), depth)
     return [replace(engine, version=engine.version or version_of_image(image)) for engine in engines]
 
 
-def _engines_of_script(text: str, shell: Shell, depth: int) -> list[Written]:
+def _engines_of_script(text: str, shell: ShellParser, depth: int) -> list[ParsedLaunch]:
     engines = (engine for words in shell.commands(text) for engine in _engines_of_command(words, shell, depth))
-    return [engine.noting(*shell.notes) for engine in islice(engines, _MOST_ENGINES)]
+    return [engine.noting(*shell.notes) for engine in islice(engines, _MAX_ENGINES)]
 
 
-def _engines_of_command(words: Sequence[str], shell: Shell, depth: int) -> list[Written]:
-    words = straightened(words)
+def _engines_of_command(words: Sequence[str], shell: ShellParser, depth: int) -> list[ParsedLaunch]:
+    words = normalize_words(words)
     if not words or words[0] in ("echo", "printf", "pkill", "pgrep", "grep") or "pull" in words[:3]:
         return []
     image = image_position(words)
-    if depth <= _MOST_NESTED_SHELLS and image is not None:
+    if depth <= _MAX_NESTED_SHELLS and image is not None:
         return _engines_of_docker(words[:image], words[image], words[image + 1 :], shell, depth + 1)
-    if depth <= _MOST_NESTED_SHELLS and (inner := _inner_script(words)) is not None:
+    if depth <= _MAX_NESTED_SHELLS and (inner := _inner_script(words)) is not None:
         leading = {match[1]: match[2] for word in words[:inner] if (match := ASSIGNMENT.fullmatch(word))}
         shell.environment |= leading
         # The words after the script are its $0, $1 and so on.
@@ -75,20 +75,20 @@ def _engines_of_command(words: Sequence[str], shell: Shell, depth: int) -> list[
         shell.arrays["@"] = list(words[inner + 2 :])
         return _engines_of_script(words[inner], shell, depth + 1)
     if find_program(words) or (engine_of_flags(words) and "bench" not in words[:3]):
-        return [_noting_strays(Written(launch_of_words(words, shell.environment)), words)]
+        return [_note_unresolved_arguments(ParsedLaunch(launch_of_words(words, shell.environment)), words)]
     return []
 
 
 def _engines_of_docker(
-    options: Sequence[str], image: str, arguments: Sequence[str], shell: Shell, depth: int
-) -> list[Written]:
+    options: Sequence[str], image: str, arguments: Sequence[str], shell: ShellParser, depth: int
+) -> list[ParsedLaunch]:
     environment, entrypoint, notes = {}, [], []
     for word, following in pairwise([*options, ""]):
         option, equals, joined = word.partition("=")
         value = joined if equals else following
         if option in ("-e", "--env"):
             name, has_value, text = value.partition("=")
-            environment[name] = text if has_value else shell.variables.get(name, UNSEEN)
+            environment[name] = text if has_value else shell.variables.get(name, UNRESOLVED)
         elif option == "--entrypoint":
             entrypoint = [value]
         elif option == "--env-file":
@@ -106,8 +106,8 @@ def _inner_script(words: Sequence[str]) -> int | None:
     return None
 
 
-def _noting_strays(written: Written, words: Sequence[str]) -> Written:
+def _note_unresolved_arguments(written: ParsedLaunch, words: Sequence[str]) -> ParsedLaunch:
     launch = written.launch
-    if words.count(UNSEEN) > [launch.model, *launch.flags.values()].count(UNSEEN):
+    if words.count(UNRESOLVED) > [launch.model, *launch.flags.values()].count(UNRESOLVED):
         return written.noting("Some arguments come from a variable that is not in the file, and were left out.")
     return written

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 
 from gpulse.diagnosis.launch import ASSIGNMENT, ENGINE_VARIABLE, LaunchError
-from gpulse.diagnosis.launch_files.written import UNSEEN
+from gpulse.diagnosis.launch_files.parsed_launch import UNRESOLVED
 
-_MOST_EXPANDED = 20_000
+_MAX_EXPANDED_CHARACTERS = 20_000
 _PROMPT = re.compile(
     r"(?m)^[ \t]*+(?:(?:\([\w.-]{1,40}\) )?(?:[\w.-]{1,40}@[^\s$#]{1,200}[$#]|\$|PS [^>\n]{0,200}>) |!(?=\w))"
 )
@@ -34,7 +34,7 @@ _NEXT_IS_FLAG = re.compile(r"(?:[ \t]*+(?:#[^\n]*+)?\n){0,20}+[ \t]*+[-\u2013\u2
 _DECLARATIONS = ("export", "set", "declare", "local", "readonly")
 
 
-class Shell:
+class ShellParser:
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self.environment = dict(environment or {})  # what a command started now would inherit
         self.variables = dict(self.environment)
@@ -64,19 +64,19 @@ class Shell:
         """Of `$NAME`, `${NAME}` or `${NAME:-default}`."""
         parts = _PARTS.fullmatch(reference)
         if parts is None:
-            return UNSEEN
+            return UNRESOLVED
         name, colon, default = parts.groups()
         value = self.variables.get(name)
         if default is not None and (value is None or (colon and not value)):
-            value = UNSEEN if "$" in default else default.strip("\"'")
+            value = UNRESOLVED if "$" in default else default.strip("\"'")
             if not self.notes:
                 self.notes.append("Where a variable has a default, as in ${NAME:-default}, the default was taken.")
-        return self.spend(UNSEEN if value is None else value)
+        return self.spend(UNRESOLVED if value is None else value)
 
     def spend(self, text: str) -> str:
         """Variables that repeat each other can double in size with each line."""
         self._spent += len(text) + 1
-        if self._spent > _MOST_EXPANDED:
+        if self._spent > _MAX_EXPANDED_CHARACTERS:
             raise LaunchError("the variables expand to far more than any launch needs")
         return text
 

@@ -6,17 +6,17 @@ from typing import Any
 from gpulse.diagnosis.engine_flags import SHORTEST_PREFIX, canonical_flag, engine_of_flags
 from gpulse.diagnosis.launch import Launch, read_flags
 from gpulse.diagnosis.launch_files.documents import as_map, as_text
-from gpulse.diagnosis.launch_files.written import Written
+from gpulse.diagnosis.launch_files.parsed_launch import ParsedLaunch
 
-_USUAL = {*SHORTEST_PREFIX["vllm"], "model", "host"}
+_COMMON_FLAGS = {*SHORTEST_PREFIX["vllm"], "model", "host"}
 
 
-def read_document(document: object) -> list[Written]:
+def read_document(document: object) -> list[ParsedLaunch]:
     flags = [f"--{name}" for name in as_map(document)]
     engine = engine_of_flags(flags)
-    if engine is None and not any(canonical_flag(flag) in _USUAL for flag in flags):
+    if engine is None and not any(canonical_flag(flag) in _COMMON_FLAGS for flag in flags):
         return []
-    return [Written(launch_of_settings(as_map(document), engine or "vllm"))]
+    return [ParsedLaunch(launch_of_settings(as_map(document), engine or "vllm"))]
 
 
 def launch_of_settings(settings: Mapping[str, Any], engine: str = "vllm") -> Launch:

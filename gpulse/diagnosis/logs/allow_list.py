@@ -7,11 +7,11 @@ that diagnosis looks for (`phrases`) and the parts that are known to be harmless
 import re
 from collections.abc import Iterable, Sequence
 
+from gpulse.diagnosis.launch_redaction import REMOVED, mask_text
 from gpulse.diagnosis.logs.harmless import EXCEPTION_TYPE, introduces_text, keep_harmless
 from gpulse.diagnosis.logs.lines import plain_lines, without_prefixes
-from gpulse.diagnosis.logs.phrases import Phrases
+from gpulse.diagnosis.logs.phrases import PhraseIndex
 from gpulse.diagnosis.logs.vocabulary import has_failure_word
-from gpulse.diagnosis.redact import REMOVED, mask_text
 
 GAP = "[...]"
 MAX_LINE_CHARACTERS = 1000
@@ -53,7 +53,7 @@ def filter_message(text: str, known: Sequence[re.Pattern[str]] = ()) -> str:
     line = mask_text(text[:_MAX_READ_CHARACTERS].replace("\n", " "))
     prefix, message = _split(line)
     spans = [found.span() for regex in known for found in regex.finditer(message)]
-    return prefix + keep_harmless(message, [*spans, *Phrases([line]).spans(0, message)])
+    return prefix + keep_harmless(message, [*spans, *PhraseIndex([line]).spans(0, message)])
 
 
 def _split(line: str) -> tuple[str, str]:
@@ -90,7 +90,7 @@ class _LogFilter:
 
     def __init__(self, lines: list[str]) -> None:
         self._lines = lines
-        self._phrases = Phrases(lines)
+        self._phrases = PhraseIndex(lines)
         self._follows_frame = False
         self._message_lines_left = 0
         self._free_text_prefix: str | None = None  # of a record with somebody's text, which may go on for more lines

@@ -1,6 +1,6 @@
 """What a log says besides its errors: whose it is, how it was launched, and whether it went on working."""
 
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.changes import ConfigFormat
 
 # Asked in this order: Ollama relays llama.cpp's lines, and SGLang's tracebacks can run through vLLM's package.
 ENGINES = {
@@ -20,17 +20,29 @@ ENGINES = {
     ],
     "vllm": ["vllm/", "vLLM API server", "EngineCore", "gpu_memory_utilization", "LLM engine (v"],
 }
-FORMS = {
-    Form.MODEL_ENDPOINT: ["pais.vmware.com", "ModelEndpoint", "inferenceServerCustomization", "Private AI Services"],
-    Form.RUNPOD: [
+CONFIG_FORMATS = {
+    ConfigFormat.MODEL_ENDPOINT: [
+        "pais.vmware.com",
+        "ModelEndpoint",
+        "inferenceServerCustomization",
+        "Private AI Services",
+    ],
+    ConfigFormat.RUNPOD: [
         "runpod-volume",
         "runpod/worker",
         "Starting Serverless Worker",
         "/src/handler.py",
         "/runpod/serverless",
     ],
-    Form.RAY: ["ServeReplica", "ray/serve/", "ray.serve.", "engine_kwargs", "LLMDeployment", "in application '"],
-    Form.KUBERNETES: [
+    ConfigFormat.RAY: [
+        "ServeReplica",
+        "ray/serve/",
+        "ray.serve.",
+        "engine_kwargs",
+        "LLMDeployment",
+        "in application '",
+    ],
+    ConfigFormat.KUBERNETES: [
         "CrashLoopBackOff",
         "default-scheduler",
         "kubelet",
@@ -40,10 +52,15 @@ FORMS = {
     ],
 }
 # Said in a line's prefix, which patterns do not see.
-IN_PREFIXES = {"ollama": "ollama", "[pod/": Form.KUBERNETES, "(ServeReplica": Form.RAY, "(ServeController": Form.RAY}
+PREFIX_MARKERS = {
+    "ollama": "ollama",
+    "[pod/": ConfigFormat.KUBERNETES,
+    "(ServeReplica": ConfigFormat.RAY,
+    "(ServeController": ConfigFormat.RAY,
+}
 
 # Of one launch. The value that was printed last before an error is the one that goes with it.
-LAUNCH_FACTS = [
+LAUNCH_VALUES = [
     "gpu_memory_utilization'<=|:> {utilization}",
     "x gpu_memory_utilization ({utilization})",
     "The current --gpu-memory-utilization={utilization}",
@@ -62,7 +79,7 @@ LAUNCH_FACTS = [
     "tensor_parallel_size'<=|:> {tensor_parallel_size:int}",
 ]
 # Of the machine and the installation, wherever they stand.
-STANDING_FACTS = [
+SYSTEM_VALUES = [
     "Driver Version: {driver:version}",
     "Driver <|version> {driver:version}",
     "CUDA Version: {driver_cuda:version}",
@@ -122,9 +139,9 @@ SHUT_DOWN = [
 CONTAINER_EVENTS = ["<create|start|stop|remove> container", "<exit|exited with> <code|status><:|> {_:int}"]
 
 # A line with one of these may leave the node.
-NEEDED = [
-    *LAUNCH_FACTS,
-    *STANDING_FACTS,
+KEPT_PHRASES = [
+    *LAUNCH_VALUES,
+    *SYSTEM_VALUES,
     *PROGRESS,
     *FAILED_TO_START,
     *DIED,

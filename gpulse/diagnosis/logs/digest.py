@@ -3,8 +3,8 @@
 import re
 from collections import deque
 
+from gpulse.diagnosis.launch_redaction import mask_text
 from gpulse.diagnosis.logs.allow_list import GAP, MAX_LINE_CHARACTERS, filter_log
-from gpulse.diagnosis.redact import mask_text
 
 MAX_CHARACTERS = 48_000
 # "If you are running out of memory" is advice that a healthy start prints.
@@ -25,7 +25,7 @@ _SERVING_LINES_TO_SURVIVE = 3
 _LINES_BEFORE, _LINES_AFTER = 8, 2
 
 
-class Digest:
+class LogDigest:
     def __init__(self, max_lines: int) -> None:
         self.version: str | None = None
         self._tail: deque[tuple[int, str]] = deque(maxlen=max_lines)

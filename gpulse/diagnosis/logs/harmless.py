@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from gpulse.diagnosis.launch_redaction import REMOVED
 from gpulse.diagnosis.logs.vocabulary import has_failure_word, is_known_word
-from gpulse.diagnosis.redact import REMOVED
 
-Span = tuple[int, int]
+TextSpan = tuple[int, int]
 
 EXCEPTION_TYPE = (
     r"(?:[a-z_]\w{0,40}\.){0,6}"
@@ -79,11 +79,11 @@ _PASSWORD_LIKE = re.compile(r"(?i)\w-\w+-|\d{3}|(?:key|token|user|root)[_-]?\d")
 _MAX_SHORT_PARTS = 5
 
 
-def keep_harmless(text: str, known: Iterable[Span] = ()) -> str:
+def keep_harmless(text: str, known: Iterable[TextSpan] = ()) -> str:
     """The text with all but its harmless parts removed. The caller vouches for the `known` spans."""
     vouched = _marks(len(text), [*known, *_spans(_ALWAYS_KEPT, text)])
     removed = bytearray(len(text))
-    for start, end in _doubtful_spans(text, vouched):
+    for start, end in _unsafe_spans(text, vouched):
         removed[start:end] = b"\1" * (end - start)
     if not any(removed):
         return text
@@ -105,7 +105,7 @@ def _replacement(piece: str) -> str:
     return " " * piece.startswith(" ") + REMOVED + " " * piece.endswith(" ")
 
 
-def _doubtful_spans(text: str, vouched: bytearray) -> Iterator[Span]:
+def _unsafe_spans(text: str, vouched: bytearray) -> Iterator[TextSpan]:
     introductions = (found for found in _INTRODUCTION.finditer(text) if not vouched[found.end() - 1])
     if introduction := next(introductions, None):
         yield introduction.end(), len(text)
@@ -122,7 +122,7 @@ def _doubtful_spans(text: str, vouched: bytearray) -> Iterator[Span]:
     yield from _unknown_terms(text, settled)
 
 
-def _free_quotes(text: str, settled: bytearray) -> list[Span]:
+def _free_quotes(text: str, settled: bytearray) -> list[TextSpan]:
     """Quoted text of more than one word. A single word is judged like any other term."""
     return [
         found.span(found.lastindex or 0)
@@ -134,7 +134,7 @@ def _free_quotes(text: str, settled: bytearray) -> list[Span]:
     ]
 
 
-def _unknown_terms(text: str, settled: bytearray) -> Iterator[Span]:
+def _unknown_terms(text: str, settled: bytearray) -> Iterator[TextSpan]:
     ends = [found.end() for found in _CLAUSE_END.finditer(text)]
     has_doubt = False
     for start, end in itertools.pairwise([0, *ends, len(text)]):
@@ -156,12 +156,12 @@ def _unknown_terms(text: str, settled: bytearray) -> Iterator[Span]:
             return
 
 
-def _core(term: re.Match[str]) -> Span:
+def _core(term: re.Match[str]) -> TextSpan:
     """A term's span without the punctuation that ends its clause."""
     return term.start(), term.start() + len(term[0].rstrip(".:!?"))
 
 
-def _unknown_in_path(text: str, start: int, end: int, settled: bytearray) -> Iterator[Span]:
+def _unknown_in_path(text: str, start: int, end: int, settled: bytearray) -> Iterator[TextSpan]:
     """From the first segment of a path or URL that is not harmless to the last."""
     segments = [found.span() for found in _SEGMENT.finditer(text, start, end)]
     unknown = [(a, b) for a, b in segments if not (all(settled[a:b]) or _is_harmless(text[a:b]))]
@@ -196,11 +196,11 @@ def _is_name(text: str) -> bool:
     return is_modest and all(map(is_known_word, words))
 
 
-def _spans(regex: re.Pattern[str], text: str) -> list[Span]:
+def _spans(regex: re.Pattern[str], text: str) -> list[TextSpan]:
     return [found.span() for found in regex.finditer(text)]
 
 
-def _marks(length: int, spans: Iterable[Span]) -> bytearray:
+def _marks(length: int, spans: Iterable[TextSpan]) -> bytearray:
     marks = bytearray(length)
     for start, end in spans:
         marks[start:end] = b"\1" * (end - start)

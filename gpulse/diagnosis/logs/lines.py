@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 
 BLOCK_CHARACTERS = 2**19
 # Patterns see through JSON anyway. Unwrapping is for tidy evidence, and is not worth its time outside these lengths.
-_SHORTEST_JSON_LINE, _LONGEST_JSON_LINE = 48, 2**16
+_MIN_JSON_LINE_CHARACTERS, _MAX_JSON_LINE_CHARACTERS = 48, 2**16
 # Colour codes, also as syslog, JSON and careless copying leave them.
 _COLOUR = re.compile(r"(?:\x1b|#033|\\u001[bB]|\\x1b|\\033|\^\[|[\u241b\ufffd])\[[0-9;?]{0,20}[A-Za-z]|\[[0-9;]{1,9}m")
 _COLOUR_HINT = re.compile(r"\[[0-9;?]{0,20}[mKAJhl]")
-_JSON_LINE = re.compile(rf'\n([^\n{{]{{0,200}}+)(\{{[ ]?"[^\n]{{{_SHORTEST_JSON_LINE},{_LONGEST_JSON_LINE}}}+)')
+_JSON_LINE = re.compile(
+    rf'\n([^\n{{]{{0,200}}+)(\{{[ ]?"[^\n]{{{_MIN_JSON_LINE_CHARACTERS},{_MAX_JSON_LINE_CHARACTERS}}}+)'
+)
 _TEXT_KEYS = ("log", "message", "MESSAGE", "msg", "textPayload", "line", "error", "err", "exception", "exc_info")
 _NESTED_KEYS = ("fields", "jsonPayload")
 _LEVEL_KEYS = ("level", "levelname", "severity")

@@ -33,7 +33,7 @@ _SAME_QUOTES = bytes.maketrans(b'"`', b"''")
 _SPACES = b" \t\v\f\\"
 
 
-class Piece(NamedTuple):
+class MatchedSpan(NamedTuple):
     """A span of squeezed text that a pattern accounts for."""
 
     start: int
@@ -62,7 +62,7 @@ def _literal(text: str) -> str:
     return "'?".join(re.escape(part) for part in squeeze(text).decode().split("'"))
 
 
-class Pattern:
+class LogPattern:
     def __init__(self, notation: str) -> None:
         self.notation = notation
         self._tokens = _TOKEN.split(notation)
@@ -102,7 +102,7 @@ class Pattern:
         values = {name: _read(kind, value.decode()) for (name, kind), value in pairs if name != "_"}
         return match.start(), match.end(), values
 
-    def pieces(self, text: bytes, line_starts: Sequence[int]) -> Iterator[Piece]:
+    def pieces(self, text: bytes, line_starts: Sequence[int]) -> Iterator[MatchedSpan]:
         """Every match in squeezed text, less what each `...` took. A last field does not run on into the next line."""
         position, kinds = 0, [token for token in self._tokens[1::2] if token == "..." or token.endswith(":word}")]
         while match := self._regex_of_open_parts.search(text, position):
@@ -111,15 +111,15 @@ class Pattern:
                 match = self._regex_of_open_parts.search(text, match.start(), line_start) or match
             start = match.start()
             for group, kind in enumerate(kinds, 1):
-                yield Piece(start, match.start(group))
+                yield MatchedSpan(start, match.start(group))
                 if kind != "...":
-                    yield Piece(match.start(group), match.end(group), is_name=True)
+                    yield MatchedSpan(match.start(group), match.end(group), is_name=True)
                 start = match.end(group)
-            yield Piece(start, match.end())
+            yield MatchedSpan(start, match.end())
             position = match.start() + 1  # a name may have run on into the next match
 
 
-pattern = cache(Pattern)
+pattern = cache(LogPattern)
 
 
 def _read(kind: str, text: str) -> float | str:
@@ -132,12 +132,12 @@ def _read(kind: str, text: str) -> float | str:
 class PatternSet:
     """Says in one pass which of many patterns are worth trying on a text."""
 
-    def __init__(self, patterns: Sequence[Pattern]) -> None:
+    def __init__(self, patterns: Sequence[LogPattern]) -> None:
         self._patterns = patterns
         self._anchors = re2.Set.SearchSet(_options())
         for member in patterns:
             self._anchors.Add(re2.escape(member.anchor))
         self._anchors.Compile()
 
-    def candidates(self, text: bytes) -> Iterator[tuple[int, Pattern]]:
+    def candidates(self, text: bytes) -> Iterator[tuple[int, LogPattern]]:
         return ((index, self._patterns[index]) for index in sorted(self._anchors.Match(text) or ()))

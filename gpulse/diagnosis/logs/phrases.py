@@ -8,33 +8,33 @@ from collections.abc import Iterator
 from functools import cache
 
 from gpulse.diagnosis.causes import CAUSES
-from gpulse.diagnosis.causes.base import Cause, Sign
-from gpulse.diagnosis.causes.gpu_memory import STAGE_CLUES
+from gpulse.diagnosis.causes.base import Cause, Signature
+from gpulse.diagnosis.causes.gpu_memory import STAGE_PATTERNS
 from gpulse.diagnosis.logs import context
-from gpulse.diagnosis.logs.harmless import Span
-from gpulse.diagnosis.logs.patterns import PatternSet, Piece, pattern, unsqueezed_positions
-from gpulse.diagnosis.logs.scan import Window
-from gpulse.diagnosis.logs.timeline import LAUNCHES, MARKS, NEARLY_READY
+from gpulse.diagnosis.logs.harmless import TextSpan
+from gpulse.diagnosis.logs.patterns import MatchedSpan, PatternSet, pattern, unsqueezed_positions
+from gpulse.diagnosis.logs.scan import LogWindow
+from gpulse.diagnosis.logs.timeline import LAUNCH_MARKERS, NEARLY_READY, PHASE_MARKERS
 
-_Entry = tuple[str, Cause | None, Sign | None]  # a notation, and the cause and sign that it belongs to
+_Entry = tuple[str, Cause | None, Signature | None]  # a notation, and the cause and sign that it belongs to
 
 
-class Phrases:
+class PhraseIndex:
     """Where those phrases stand in some lines. A phrase may be wrapped over several."""
 
     def __init__(self, lines: list[str]) -> None:
         self.needed: set[int] = set()  # the indexes of the lines that diagnosis reads
-        self._window = Window(lines)
-        self._pieces: dict[int, list[Piece]] = defaultdict(list)
+        self._window = LogWindow(lines)
+        self._pieces: dict[int, list[MatchedSpan]] = defaultdict(list)
         self._found: dict[str, bool] = {}
         for cause in self._add_signs():
-            for notation in (*cause.figures, *(STAGE_CLUES if cause.memory == "gpu" else ())):
+            for notation in (*cause.figures, *(STAGE_PATTERNS if cause.memory == "gpu" else ())):
                 self._add(notation)
-        patterns, notations = _clues()
+        patterns, notations = _hint_phrases()
         for index, _ in patterns.candidates(self._window.text):
             self._add(notations[index], is_clue=True)
 
-    def spans(self, index: int, message: str) -> Iterator[Span]:
+    def spans(self, index: int, message: str) -> Iterator[TextSpan]:
         """The spans that belong to a phrase in that line's message, which is the line without its prefix."""
         positions = unsqueezed_positions(message) if index in self._pieces else []
         for piece in self._pieces.get(index, ()):
@@ -43,7 +43,7 @@ class Phrases:
 
     def _add_signs(self) -> list[Cause]:
         """Add the phrases that stand by themselves, and return the causes that have a sign among them."""
-        patterns, entries = _catalogue()
+        patterns, entries = _required_phrases()
         text, causes = self._window.text, {}
         for index, _ in patterns.candidates(text):
             notation, cause, sign = entries[index]
@@ -68,32 +68,32 @@ class Phrases:
             self._found[notation] = bool(seen)
         return self._found[notation]
 
-    def _by_line(self, piece: Piece) -> Iterator[tuple[int, Piece]]:
+    def _by_line(self, piece: MatchedSpan) -> Iterator[tuple[int, MatchedSpan]]:
         window = self._window
         for index in range(window.line_at(piece.start), window.line_at(piece.end - 1) + 1):
             first, last = window.offsets[index : index + 2]
             start, end = max(piece.start, first), min(piece.end, last)
             if start < end:
-                yield index, Piece(start - first, end - first, piece.is_name)
+                yield index, MatchedSpan(start - first, end - first, piece.is_name)
                 if piece.is_name:
                     return
 
 
 @cache
-def _catalogue() -> tuple[PatternSet, list[_Entry]]:
+def _required_phrases() -> tuple[PatternSet, list[_Entry]]:
     """The phrases for which a line is kept, each with the cause that it is a sign of."""
-    notations = [*context.NEEDED, *LAUNCHES, *NEARLY_READY, *(mark.notation for mark in MARKS)]
+    notations = [*context.KEPT_PHRASES, *LAUNCH_MARKERS, *NEARLY_READY, *(mark.notation for mark in PHASE_MARKERS)]
     entries: list[_Entry] = [(notation, None, None) for notation in notations]
     for cause in CAUSES.values():
-        signs = [Sign(sign) if isinstance(sign, str) else sign for sign in cause.signs]
+        signs = [Signature(sign) if isinstance(sign, str) else sign for sign in cause.signs]
         entries += [(sign.notation, cause, sign) for sign in signs]
         entries += [(notation, None, None) for notation in cause.ended_by]
     return PatternSet([pattern(notation) for notation, _, _ in entries]), entries
 
 
 @cache
-def _clues() -> tuple[PatternSet, list[str]]:
+def _hint_phrases() -> tuple[PatternSet, list[str]]:
     """The phrases that stay in a line which is kept for another reason."""
-    groups = [*context.ENGINES.values(), *context.FORMS.values(), *(cause.hints for cause in CAUSES.values())]
+    groups = [*context.ENGINES.values(), *context.CONFIG_FORMATS.values(), *(cause.hints for cause in CAUSES.values())]
     notations = [notation for group in groups for notation in group]
     return PatternSet([pattern(notation) for notation in notations]), notations

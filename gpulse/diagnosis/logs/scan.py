@@ -7,25 +7,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from gpulse.diagnosis.launch_redaction import mask_text
 from gpulse.diagnosis.logs.lines import without_prefixes
-from gpulse.diagnosis.logs.patterns import Match, Pattern, PatternSet, Values, pattern, squeeze
-from gpulse.diagnosis.redact import mask_text
+from gpulse.diagnosis.logs.patterns import LogPattern, Match, PatternSet, Values, pattern, squeeze
 
 # How far around a hit may be looked at, in squeezed characters. Before is longer, to take in a traceback.
-FAR_BEFORE, FAR_AFTER = 12_000, 5_000
+MAX_LOOKBEHIND, MAX_LOOKAHEAD = 12_000, 5_000
 # A pattern that recurs is followed this often in a block, and after that only to its last occurrence there.
-_FIRST_HITS = 16
-_USUAL_WIDTHS = {72, 76, 78, 79, 80, 100, 120, 132, 160}
-_LONGEST_QUOTE = 600
-_MOST_CARRIED_LINES = 2000
-_MOST_CARRIED_CHARACTERS = 100_000
+_MAX_MATCHES_PER_BLOCK = 16
+_COMMON_TERMINAL_WIDTHS = {72, 76, 78, 79, 80, 100, 120, 132, 160}
+_MAX_QUOTE_CHARACTERS = 600
+_MAX_CARRIED_LINES = 2000
+_MAX_CARRIED_CHARACTERS = 100_000
 _WARNING = re.compile(r"\bWARN(?:ING)?\b|[a-z]Warning:|\[W\d{3,4} |Failed to import from|Ignore import error")
 _DEBUG = re.compile(r"\bDEBUG\b(?!=)")
 # What a user wrote, or a model answered, can say anything.
-_SOMEONES_TEXT = re.compile(r"""Received request |Generated response |\bprompt["']?[:=] ?["']|["']content["']: ?["']""")
+_USER_TEXT = re.compile(r"""Received request |Generated response |\bprompt["']?[:=] ?["']|["']content["']: ?["']""")
 
 
-class Window:
+class LogWindow:
     """Some lines of a log, and the same lines squeezed into one run of bytes."""
 
     def __init__(self, lines: list[str]) -> None:
@@ -37,7 +37,7 @@ class Window:
     def line_at(self, offset: int) -> int:
         return min(bisect_right(self.offsets, max(0, offset)), len(self.lines)) - 1
 
-    def search(self, wanted: Pattern, start: int, end: int | None = None) -> Match | None:
+    def search(self, wanted: LogPattern, start: int, end: int | None = None) -> Match | None:
         """A number at the end of a line does not run on into the next, unless the line was cut there."""
         found = wanted.search(self.text, start, end)
         if found and wanted.ends_in_a_field and (line := self.line_at(found[1] - 1)) > self.line_at(found[0]):
@@ -48,13 +48,13 @@ class Window:
         """As a terminal cuts: at a usual width, or at the same width as the line before."""
         before, line = self.lines[max(0, index - 1)], self.lines[index]
         widths = {len(line), len(without_prefixes(line[:1000]).removeprefix(" "))}
-        return bool(widths & _USUAL_WIDTHS) or (index > 0 and len(before) == len(line))
+        return bool(widths & _COMMON_TERMINAL_WIDTHS) or (index > 0 and len(before) == len(line))
 
 
 @dataclass(frozen=True)
-class Hit:
+class PatternMatch:
     index: int  # of its pattern
-    window: Window
+    window: LogWindow
     start: int
     end: int
     values: Values
@@ -91,16 +91,16 @@ class Hit:
 
     @property
     def is_noise(self) -> bool:
-        return bool(_DEBUG.search(self._lead) or _SOMEONES_TEXT.search(self._lead))
+        return bool(_DEBUG.search(self._lead) or _USER_TEXT.search(self._lead))
 
     def quote(self) -> str:
         text, position = self._span
         # Masked before it is cut, since a secret is known by what comes before it.
         start = max(0, position - 4000)
-        cut_at = 0 if position < _LONGEST_QUOTE / 2 else len(mask_text(text[start:position])) - 120
+        cut_at = 0 if position < _MAX_QUOTE_CHARACTERS / 2 else len(mask_text(text[start:position])) - 120
         masked = mask_text(text[start : position + 4000])[max(0, cut_at) :]
-        words = " ".join("".join(c if c.isprintable() else " " for c in masked[: 2 * _LONGEST_QUOTE]).split())
-        return "... " * (cut_at > 0) + words[:_LONGEST_QUOTE] + " ..." * (len(words) > _LONGEST_QUOTE)
+        words = " ".join("".join(c if c.isprintable() else " " for c in masked[: 2 * _MAX_QUOTE_CHARACTERS]).split())
+        return "... " * (cut_at > 0) + words[:_MAX_QUOTE_CHARACTERS] + " ..." * (len(words) > _MAX_QUOTE_CHARACTERS)
 
     def has_in_line(self, notation: str) -> bool:
         start, end = self.window.offsets[self._first_line : self._first_line + 2]
@@ -109,14 +109,14 @@ class Hit:
             is not None
         )
 
-    def nearby(self, notation: str, before: int, after: int) -> "Hit | None":
+    def nearby(self, notation: str, before: int, after: int) -> "PatternMatch | None":
         """Another pattern close to this one. What follows the hit's start is preferred."""
         other, window, end = pattern(notation), self.window, self.end + after
         found = window.search(other, self.start, end) or window.search(other, max(0, self.start - before), end)
-        return Hit(-1, self.window, *found) if found else None
+        return PatternMatch(-1, self.window, *found) if found else None
 
 
-def scan(blocks: Iterable[list[str]], patterns: PatternSet) -> Iterator[Hit]:
+def scan(blocks: Iterable[list[str]], patterns: PatternSet) -> Iterator[PatternMatch]:
     """Hits in the order of the log. Each block is seen together with the end of the one before."""
     carried: list[str] = []
     done = 0  # how much of the carried text has been searched
@@ -124,35 +124,35 @@ def scan(blocks: Iterable[list[str]], patterns: PatternSet) -> Iterator[Hit]:
         assert block is not None
         if not (lines := carried + block):
             continue
-        window = Window(lines)
-        until = len(window.text) if following is None else max(done, len(window.text) - FAR_AFTER)
+        window = LogWindow(lines)
+        until = len(window.text) if following is None else max(done, len(window.text) - MAX_LOOKAHEAD)
         hits = [
-            Hit(index, window, *found)
+            PatternMatch(index, window, *found)
             for index, member in patterns.candidates(window.text)
             for found in _occurrences(member, window, done, until)
         ]
         yield from sorted(hits, key=lambda hit: (hit.start, hit.index))
 
-        carried = _tail(lines[window.line_at(until - FAR_BEFORE) :])
+        carried = _tail(lines[window.line_at(until - MAX_LOOKBEHIND) :])
         unsearched = len(window.text) - until
-        done = max(0, len(Window(carried).text) - unsearched)
+        done = max(0, len(LogWindow(carried).text) - unsearched)
 
 
 def _tail(lines: Sequence[str]) -> list[str]:
-    kept, room = [], _MOST_CARRIED_CHARACTERS
-    for line in reversed(lines[-_MOST_CARRIED_LINES:]):
+    kept, room = [], _MAX_CARRIED_CHARACTERS
+    for line in reversed(lines[-_MAX_CARRIED_LINES:]):
         kept.append(line[-room:])
         if (room := room - len(line)) <= 0:
             break
     return kept[::-1]
 
 
-def _occurrences(member: Pattern, window: Window, start: int, until: int) -> Iterator[Match]:
+def _occurrences(member: LogPattern, window: LogWindow, start: int, until: int) -> Iterator[Match]:
     def first_from(position: int) -> Match | None:
         found = window.search(member, position)
         return found if found and found[0] < until else None
 
-    for _ in range(_FIRST_HITS):
+    for _ in range(_MAX_MATCHES_PER_BLOCK):
         if (found := first_from(start)) is None:
             return
         yield found

@@ -66,23 +66,23 @@ _KEPT_SETTING = re.compile(
 )
 _READY = re.compile(r"Application startup complete|The server is fired up|text_generation_router.{0,80} Connected")
 _JSON_PREFIX = re.compile(r'\{".*"(?:message|msg)": ?"[^"\']*')
-_LONGEST_PREFIX = 400
+_MAX_PREFIX_CHARACTERS = 400
 
 
 def is_opening(line: str, kind: str) -> bool:
-    return any(_is_own_words(line, line.find(words)) for words in OPENINGS.get(kind, ()))
+    return any(_is_engine_text(line, line.find(words)) for words in OPENINGS.get(kind, ()))
 
 
 def is_ready(line: str) -> bool:
-    return bool((match := _READY.search(line)) and _is_own_words(line, match.start()))
+    return bool((match := _READY.search(line)) and _is_engine_text(line, match.start()))
 
 
-def worth_keeping(line: str) -> str | None:
+def select_startup_line(line: str) -> str | None:
     """The line as it may leave the node."""
-    if (match := _SETTINGS.search(line)) and _is_own_words(line, match.start()):
+    if (match := _SETTINGS.search(line)) and _is_engine_text(line, match.start()):
         closing = {"{": "}", "(": ")"}.get(match[0][-1], "")
         line = line[: match.end()] + ", ".join(_KEPT_SETTING.findall(line, match.end())) + closing
-    elif not ((match := _FIGURE.search(line)) and _is_own_words(line, match.start())):
+    elif not ((match := _FIGURE.search(line)) and _is_engine_text(line, match.start())):
         return None
     filtered = filter_startup_line(line)
     return filtered if match[0] in filtered else None
@@ -94,9 +94,9 @@ def filter_startup_line(line: str) -> str:
     return filter_message(first, (_FIGURE, _SETTINGS, _KEPT_SETTING, *READ_PHRASES))[:MAX_LINE_CHARACTERS]
 
 
-def _is_own_words(line: str, position: int) -> bool:
+def _is_engine_text(line: str, position: int) -> bool:
     """A prompt can say anything, but is logged inside quotes."""
-    if not 0 <= position <= _LONGEST_PREFIX:
+    if not 0 <= position <= _MAX_PREFIX_CHARACTERS:
         return False
     prefix = line[:position]
     return not ("'" in prefix or '"' in prefix) or bool(_JSON_PREFIX.fullmatch(prefix))

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from gpulse.diagnosis.logs.scan import Hit
+from gpulse.diagnosis.logs.scan import PatternMatch
 
 PHASES = {
     "download": "downloading its weights",
@@ -21,13 +21,13 @@ _DAY_SECONDS = 86_400
 
 
 @dataclass(frozen=True)
-class Mark:
+class PhaseMarker:
     notation: str
     phase: str
     ends: bool = False
 
 
-LAUNCHES = [
+LAUNCH_MARKERS = [
     "vLLM API server version",
     "non-default args:",
     "Initializing <an|a V0|a V1> LLM engine",
@@ -40,51 +40,51 @@ LAUNCHES = [
 _MAY_DOWNLOAD = ("Starting to load model", "Using model weights format")
 # The line that says it is ready has no time, so that of one just before it is used.
 NEARLY_READY = ["init engine (profile, create kv cache, warmup model) took", "Starting vLLM <|API >server"]
-MARKS = [
-    *(Mark(notation, "download") for notation in _MAY_DOWNLOAD),
-    Mark("Starting download process", "download"),
-    Mark("Download: [{_:int}/{_:int}] -- ETA", "download"),
-    Mark("Downloading shards: {percent:int}%", "download"),
-    Mark(".safetensors: {percent:int}%", "download"),
-    Mark("Time spent downloading weights for ...: {seconds} seconds", "download", ends=True),
-    Mark("Successfully downloaded weights", "download", ends=True),
-    Mark("checkpoint shards: {percent:int}%", "weights"),
-    Mark("Load weight begin", "weights"),
-    Mark("load_tensors: loading model tensors", "weights"),
-    Mark("Starting shard rank", "weights"),
-    Mark("Loading weights took {seconds} seconds", "weights", ends=True),
-    Mark("Loading model weights took", "weights", ends=True),
-    Mark("Model loading took", "weights", ends=True),
-    Mark("Load weight end", "weights", ends=True),
-    Mark("Shard ready in {seconds}s", "weights", ends=True),
-    Mark("constructing llama_context", "weights", ends=True),
-    Mark("for vLLM's torch.compile", "compile"),
-    Mark("Dynamo bytecode transform time", "compile"),
-    Mark("Compiling a graph for", "compile"),
-    Mark("torch.compile <takes|took> {seconds} s", "compile", ends=True),
-    Mark("Warming up model", "profile"),
-    Mark("Memory profiling takes {seconds} seconds", "profile", ends=True),
-    Mark("Initial profiling/warmup run took {seconds} s", "profile", ends=True),
-    Mark("Available KV cache memory: {_} GiB", "profile", ends=True),
-    Mark("KV cache size: {_:int}", "profile", ends=True),
-    Mark("blocks: {_:int}, # CPU blocks", "profile", ends=True),
-    Mark("KV Cache is allocated", "profile", ends=True),
-    Mark("Setting max batch total tokens to", "profile", ends=True),
-    Mark("Capturing CUDA graph...: {percent:int}%", "graphs"),
-    Mark("Capturing cudagraphs for decoding", "graphs"),
-    Mark("Capturing the model for CUDA graphs", "graphs"),
-    Mark("Capture cuda graph begin", "graphs"),
-    Mark("Graph capturing finished in {seconds} secs", "graphs", ends=True),
-    Mark("Capture cuda graph end. Time elapsed: {seconds} s", "graphs", ends=True),
-    Mark("Application startup complete", "ready", ends=True),
-    Mark("The server is fired up and ready to roll", "ready", ends=True),
-    Mark("main: <server is listening on|model loaded>", "ready", ends=True),
-    Mark("runner started in {seconds} seconds", "ready", ends=True),
-    Mark("text_generation_router...: Connected", "ready", ends=True),
+PHASE_MARKERS = [
+    *(PhaseMarker(notation, "download") for notation in _MAY_DOWNLOAD),
+    PhaseMarker("Starting download process", "download"),
+    PhaseMarker("Download: [{_:int}/{_:int}] -- ETA", "download"),
+    PhaseMarker("Downloading shards: {percent:int}%", "download"),
+    PhaseMarker(".safetensors: {percent:int}%", "download"),
+    PhaseMarker("Time spent downloading weights for ...: {seconds} seconds", "download", ends=True),
+    PhaseMarker("Successfully downloaded weights", "download", ends=True),
+    PhaseMarker("checkpoint shards: {percent:int}%", "weights"),
+    PhaseMarker("Load weight begin", "weights"),
+    PhaseMarker("load_tensors: loading model tensors", "weights"),
+    PhaseMarker("Starting shard rank", "weights"),
+    PhaseMarker("Loading weights took {seconds} seconds", "weights", ends=True),
+    PhaseMarker("Loading model weights took", "weights", ends=True),
+    PhaseMarker("Model loading took", "weights", ends=True),
+    PhaseMarker("Load weight end", "weights", ends=True),
+    PhaseMarker("Shard ready in {seconds}s", "weights", ends=True),
+    PhaseMarker("constructing llama_context", "weights", ends=True),
+    PhaseMarker("for vLLM's torch.compile", "compile"),
+    PhaseMarker("Dynamo bytecode transform time", "compile"),
+    PhaseMarker("Compiling a graph for", "compile"),
+    PhaseMarker("torch.compile <takes|took> {seconds} s", "compile", ends=True),
+    PhaseMarker("Warming up model", "profile"),
+    PhaseMarker("Memory profiling takes {seconds} seconds", "profile", ends=True),
+    PhaseMarker("Initial profiling/warmup run took {seconds} s", "profile", ends=True),
+    PhaseMarker("Available KV cache memory: {_} GiB", "profile", ends=True),
+    PhaseMarker("KV cache size: {_:int}", "profile", ends=True),
+    PhaseMarker("blocks: {_:int}, # CPU blocks", "profile", ends=True),
+    PhaseMarker("KV Cache is allocated", "profile", ends=True),
+    PhaseMarker("Setting max batch total tokens to", "profile", ends=True),
+    PhaseMarker("Capturing CUDA graph...: {percent:int}%", "graphs"),
+    PhaseMarker("Capturing cudagraphs for decoding", "graphs"),
+    PhaseMarker("Capturing the model for CUDA graphs", "graphs"),
+    PhaseMarker("Capture cuda graph begin", "graphs"),
+    PhaseMarker("Graph capturing finished in {seconds} secs", "graphs", ends=True),
+    PhaseMarker("Capture cuda graph end. Time elapsed: {seconds} s", "graphs", ends=True),
+    PhaseMarker("Application startup complete", "ready", ends=True),
+    PhaseMarker("The server is fired up and ready to roll", "ready", ends=True),
+    PhaseMarker("main: <server is listening on|model loaded>", "ready", ends=True),
+    PhaseMarker("runner started in {seconds} seconds", "ready", ends=True),
+    PhaseMarker("text_generation_router...: Connected", "ready", ends=True),
 ]
 
 
-class Phase(BaseModel):
+class StartupPhase(BaseModel):
     name: str
     status: Literal["done", "running", "failed"] = "running"
     seconds: float | None = None
@@ -92,25 +92,25 @@ class Phase(BaseModel):
     percent: int | None = None
 
 
-class Timeline(BaseModel):
-    phases: list[Phase] = []
+class StartupTimeline(BaseModel):
+    phases: list[StartupPhase] = []
     now: str | None = None  # one sentence
     total_seconds: float | None = None
 
 
 class TimelineBuilder:
     def __init__(self) -> None:
-        self._phases: dict[str, Phase] = {}
+        self._phases: dict[str, StartupPhase] = {}
         self._began: dict[str, float | None] = {}
         self._first_at: float | None = None
         self._last_at: float | None = None
         self._ready_at: float | None = None
         self._logged_total: float | None = None
         self._is_download_certain = False
-        self.current: Phase | None = None
+        self.current: StartupPhase | None = None
         self.has_failed = False
 
-    def note_time(self, hit: Hit) -> float | None:
+    def note_time(self, hit: PatternMatch) -> float | None:
         """The outermost time of its line, since that is the one that every line has."""
         if not (match := _CLOCK.search(hit.line, 0, 300)):
             return None
@@ -118,7 +118,7 @@ class TimelineBuilder:
         self._first_at = self._last_at if self._first_at is None else self._first_at
         return self._last_at
 
-    def add(self, mark: Mark, hit: Hit) -> None:
+    def add(self, mark: PhaseMarker, hit: PatternMatch) -> None:
         if "ready" in self._phases or self.has_failed:
             return
         previous_at, at = self._last_at, self.note_time(hit)
@@ -142,9 +142,9 @@ class TimelineBuilder:
         for phase in self._phases.values():
             if phase.status == "running":
                 self._end(phase, at)
-        self._phases[name], self._began[name] = Phase(name=name), at
+        self._phases[name], self._began[name] = StartupPhase(name=name), at
 
-    def _end(self, phase: Phase, at: float | None, logged: object = None) -> None:
+    def _end(self, phase: StartupPhase, at: float | None, logged: object = None) -> None:
         phase.status, phase.percent = "done", None
         if phase.name == "ready":
             self._ready_at = self._last_at
@@ -156,10 +156,10 @@ class TimelineBuilder:
         elif phase.basis is None and (seconds := _between(self._began[phase.name], at)) is not None:
             phase.seconds, phase.basis = seconds, "timestamps"
 
-    def build(self) -> Timeline:
+    def build(self) -> StartupTimeline:
         phase = self.current
         if phase is None:
-            return Timeline()
+            return StartupTimeline()
         doing = PHASES[phase.name]
         if phase.name == "download" and not self._is_download_certain:
             doing = "downloading its weights, or looking for them"
@@ -172,7 +172,7 @@ class TimelineBuilder:
             progress = "" if phase.percent is None else f", at {phase.percent}%"
             now = f"It failed while {doing}{progress}." if self.has_failed else f"It is still {doing}{progress}."
         total = self._logged_total or _between(self._first_at, self._ready_at)
-        return Timeline(phases=list(self._phases.values()), now=now, total_seconds=total or None)
+        return StartupTimeline(phases=list(self._phases.values()), now=now, total_seconds=total or None)
 
 
 def _between(start: float | None, end: float | None) -> float | None:

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpulse.diagnosis.logs.decoding import LogError, decode
-from gpulse.diagnosis.memory.fields import Fields
+from gpulse.diagnosis.memory.fields import ConfigFields
 from gpulse.diagnosis.memory.layers import HEADS, HIDDEN, LAYERS, LayerReader
-from gpulse.diagnosis.memory.quantization import by_name, read_quantization
-from gpulse.diagnosis.memory.shape import Shape, ShapeError
+from gpulse.diagnosis.memory.quantization import quantization_by_name, read_quantization
+from gpulse.diagnosis.memory.shape import ModelShape, ShapeError
 
 MAX_CONFIG_BYTES = 8 * 2**20
-_MOST_LAYERS = 1024
+_MAX_LAYERS = 1024
 # Families whose keys are known to mean what `LayerReader` takes them for.
-_FAMILIAR = re.compile(
+_KNOWN_FAMILIES = re.compile(
     r"llama4?|mistral3?|ministral3?|mixtral|qwen[23](?:_5)?(?:_vl|_omni|_next|_audio)?(?:_moe)?|gemma[234]?"
     r"|phi3?|phimoe|deepseek_v[23]|kimi_k2\d?|glm4?v?(?:_moe)?(?:_lite)?|gpt_oss|minimax_m2|nemotron(?:_h)?|jamba"
     r"|granite(?:moe(?:hybrid)?)?|olmo[23e]?|cohere2?|internlm[23]|smollm3|seed_oss|starcoder2|lfm2(?:_moe)?"
@@ -28,7 +28,7 @@ _UNKNOWN_LAYOUTS = {
     "block_configs": "each of its layers has a shape of its own",
     "linear_attn_config": "its linear attention is of a kind that gpulse does not know",
 }
-_TIED_UNLESS_SAID = ("gemma", "cohere", "gpt2", "gpt_bigcode", "opt", "starcoder2", "lfm2")
+_TIED_BY_DEFAULT = ("gemma", "cohere", "gpt2", "gpt_bigcode", "opt", "starcoder2", "lfm2")
 # Gemma 4 attends over a whole video at once: 32 frames of 78 tokens.
 _LARGEST_ITEM_TOKENS = {"gemma4": 2496}
 # What transformers assumes where a wrapper's text_config leaves a key out.
@@ -45,7 +45,7 @@ _TEXT_DEFAULTS: dict[str, dict[str, int]] = {
     },
 }
 # For a text_config that is given alone.
-_USUAL_ARCHITECTURES = {
+_DEFAULT_ARCHITECTURES = {
     "gemma4": "Gemma4ForConditionalGeneration",
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
@@ -75,24 +75,24 @@ def parse_config(data: bytes | str) -> dict[str, Any]:
     return config
 
 
-def read_shape(values: Mapping[str, Any], file_bytes: int | None = None) -> Shape:
+def read_shape(values: Mapping[str, Any], file_bytes: int | None = None) -> ModelShape:
     """`file_bytes` is the size of the checkpoint's weight files, where that is known."""
-    top = Fields(values)
+    top = ConfigFields(values)
     model = top.part("thinker_config") if top.part("thinker_config").values else top
     nested = model.part("text_config", "llm_config", "language_config")
     architecture = next((name[:100] for name in top.items("architectures") if isinstance(name, str)), None)
     family = _family(nested.text("model_type") or model.text("model_type"), architecture)
-    architecture = architecture or _USUAL_ARCHITECTURES.get(family)
-    text = Fields(_TEXT_DEFAULTS.get(family, {}) | dict(nested.values)) if nested.values else model
+    architecture = architecture or _DEFAULT_ARCHITECTURES.get(family)
+    text = ConfigFields(_TEXT_DEFAULTS.get(family, {}) | dict(nested.values)) if nested.values else model
     count = text.size(*LAYERS) or len(text.items("layers_block_type"))
-    if count > _MOST_LAYERS:
+    if count > _MAX_LAYERS:
         raise ShapeError(f"num_hidden_layers is {count}, which no model has")
     missing = [names[0] for names in (HIDDEN, HEADS, ("vocab_size",)) if not text.size(*names)]
     missing += [] if count else [LAYERS[0]]
     if missing and not (family or count):
         raise ShapeError("this has no model_type and no num_hidden_layers, so it is not a model's config.json")
     if missing:
-        return Shape((), 0, 0, 0, architecture, file_bytes=file_bytes, doubts=[f"its config lacks {missing[0]}"])
+        return ModelShape((), 0, 0, 0, architecture, file_bytes=file_bytes, doubts=[f"its config lacks {missing[0]}"])
 
     reader = LayerReader(text, family)
     layers = reader.read(count)
@@ -100,11 +100,11 @@ def read_shape(values: Mapping[str, Any], file_bytes: int | None = None) -> Shap
     is_multimodal = bool(towers) or (architecture or "").endswith("ForConditionalGeneration")
     tied = text.values.get("tie_word_embeddings", top.values.get("tie_word_embeddings"))
     context = _max_context(text, family)
-    quantization = read_quantization(_first(top, text).part("quantization_config"), count)
+    quantization = read_quantization(_quantization_source(top, text).part("quantization_config"), count)
     dtype = text.text("dtype", "torch_dtype") or top.text("dtype", "torch_dtype") or None
     if family == "gpt_oss" and not (quantization or dtype):  # only its 16-bit conversions name a dtype
-        quantization = by_name("mxfp4")
-    return Shape(
+        quantization = quantization_by_name("mxfp4")
+    return ModelShape(
         layers=layers,
         hidden=reader.hidden,
         heads=reader.heads,
@@ -112,8 +112,8 @@ def read_shape(values: Mapping[str, Any], file_bytes: int | None = None) -> Shap
         architecture=architecture,
         mlp_width=reader.mlp_width if any(layer.mlp and not layer.experts for layer in layers) else 0,
         expert_width=reader.expert_width,
-        experts_a_token=reader.experts_a_token,
-        is_tied=family.startswith(_TIED_UNLESS_SAID) if tied is None else bool(tied),
+        experts_per_token=reader.experts_per_token,
+        is_tied=family.startswith(_TIED_BY_DEFAULT) if tied is None else bool(tied),
         is_embedding_everywhere=family.startswith("gemma"),
         rotary_elements=_rotary_elements(text, reader.head_dim, context or 0, family),
         tower=sum(_tower_parameters(tower, reader.hidden) for tower in towers),
@@ -128,7 +128,7 @@ def read_shape(values: Mapping[str, Any], file_bytes: int | None = None) -> Shap
     )
 
 
-def _first(top: Fields, text: Fields) -> Fields:
+def _quantization_source(top: ConfigFields, text: ConfigFields) -> ConfigFields:
     return top if top.has("quantization_config") else text
 
 
@@ -137,19 +137,19 @@ def _family(model_type: str, architecture: str | None) -> str:
     return re.sub(r"(?:_thinker)?(?:_text)?$", "", name.lower(), count=1)
 
 
-def _doubts(top: Fields, text: Fields, family: str) -> Iterator[str]:
+def _doubts(top: ConfigFields, text: ConfigFields, family: str) -> Iterator[str]:
     known = [reason for key, reason in _UNKNOWN_LAYOUTS.items() if text.has(key) or top.has(key)]
     yield from known
-    if not known and not _FAMILIAR.fullmatch(family):
+    if not known and not _KNOWN_FAMILIES.fullmatch(family):
         yield f"gpulse does not know the model type {family or '(none is given)'}, and took it for a plain transformer"
 
 
-def _number(config: Fields, name: str) -> float:
+def _number(config: ConfigFields, name: str) -> float:
     value = config.values.get(name)
     return value if isinstance(value, int | float) and 0 < value < 10**6 else 1
 
 
-def _max_context(text: Fields, family: str) -> int | None:
+def _max_context(text: ConfigFields, family: str) -> int | None:
     length = min(filter(None, map(text.size, _LENGTHS)), default=0)
     rope = text.part("rope_scaling", "rope_parameters")
     kind = rope.text("rope_type", "type")
@@ -160,7 +160,7 @@ def _max_context(text: Fields, family: str) -> int | None:
     return length or None
 
 
-def _rotary_elements(text: Fields, head_dim: int, context: int, family: str) -> int:
+def _rotary_elements(text: ConfigFields, head_dim: int, context: int, family: str) -> int:
     """A table of every position. Gemma 3 stretches it beyond its context, and a video model fourfold."""
     rope = text.part("rope_scaling", "rope_parameters")
     rotated = text.size("qk_rope_head_dim") or head_dim * _number(text, "partial_rotary_factor")
@@ -168,7 +168,7 @@ def _rotary_elements(text: Fields, head_dim: int, context: int, family: str) -> 
     return round(context * stretch * (rotated + text.size("global_head_dim")))
 
 
-def _tower_parameters(tower: Fields, text_hidden: int) -> int:
+def _tower_parameters(tower: ConfigFields, text_hidden: int) -> int:
     """An encoder's blocks, and the projection into the text model."""
     hidden = tower.size("embed_dim", "hidden_size", "d_model")
     width = tower.size("intermediate_size", "encoder_ffn_dim") or 4 * hidden

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from enum import Enum, StrEnum
 
 
-class Basis(StrEnum):
+class FigureBasis(StrEnum):
     MEASURED = "measured"
     LOGGED = "logged"
     ESTIMATED = "estimated"
 
 
-class Lean(Enum):
+class Bound(Enum):
     """Which end of every estimate to take."""
 
     BEST = "best"
@@ -19,7 +19,7 @@ class Lean(Enum):
 
 
 @dataclass(frozen=True)
-class Span:
+class Estimate:
     """Bytes that something takes, so the low end is the best."""
 
     low: float
@@ -27,23 +27,23 @@ class Span:
     high: float
 
     @classmethod
-    def exactly(cls, size: float) -> "Span":
+    def exactly(cls, size: float) -> "Estimate":
         return cls(size, size, size)
 
     @classmethod
-    def around(cls, size: float, share: float) -> "Span":
+    def around(cls, size: float, share: float) -> "Estimate":
         return cls(size * (1 - share), size, size * (1 + share))
 
-    def at(self, lean: Lean) -> float:
-        if lean is Lean.BEST:  # half-way, since the parts of one launch are never all at their least
+    def at(self, lean: Bound) -> float:
+        if lean is Bound.BEST:  # half-way, since the parts of one launch are never all at their least
             return (self.low + self.expected) / 2
-        return self.high if lean is Lean.WORST else self.expected
+        return self.high if lean is Bound.WORST else self.expected
 
-    def __add__(self, other: "Span") -> "Span":
-        return Span(self.low + other.low, self.expected + other.expected, self.high + other.high)
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.low + other.low, self.expected + other.expected, self.high + other.high)
 
-    def __mul__(self, factor: float) -> "Span":
-        return Span(self.low * factor, self.expected * factor, self.high * factor)
+    def __mul__(self, factor: float) -> "Estimate":
+        return Estimate(self.low * factor, self.expected * factor, self.high * factor)
 
 
-NOTHING = Span.exactly(0)
+ZERO = Estimate.exactly(0)

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 
 from gpulse.common.sizes import describe_size
 from gpulse.diagnosis.changes import Advice
-from gpulse.diagnosis.memory.sizing import Outcome, RankPlan, Scenario
+from gpulse.diagnosis.memory.sizing import LaunchScenario, RankPlan, SimulatedLaunch
 
-GATE, WARM_UP, CONTEXT = "startup-free-memory", "oom-warmup", "kv-cache-too-small"
-WEIGHTS, NO_KV = "oom-loading-weights", "no-kv-memory"
+FREE_MEMORY_CHECK, WARM_UP_OOM, KV_TOO_SMALL = "startup-free-memory", "oom-warmup", "kv-cache-too-small"
+WEIGHTS_OOM, NO_KV_MEMORY = "oom-loading-weights", "no-kv-memory"
 
 
 @dataclass(frozen=True)
-class Failure:
+class StartupFailure:
     cause: str
     reason: str
     advice: Advice | None = None  # where the cure is not one of the memory levers
-    is_of_states: bool = False  # what it lacks is a state for each sequence, and not room for one long request
+    lacks_state_blocks: bool = False  # what it lacks is a state for each sequence, and not room for one long request
 
 
-def gate_failure(outcome: Outcome) -> Failure | None:
+def free_memory_failure(outcome: SimulatedLaunch) -> StartupFailure | None:
     settings = outcome.scenario.settings
     if settings.engine != "vllm" or not settings.accounting.checks_free_memory or not outcome.ranks:
         return None
@@ -34,29 +34,29 @@ def gate_failure(outcome: Outcome) -> Failure | None:
     largest = max(plan.device.others, key=lambda holder: holder.memory_bytes or 0, default=None)
     if largest and largest.memory_bytes:
         reason += f" Of the rest, {describe_size(largest.memory_bytes)} is held by {largest.name}."
-    return Failure(GATE, reason)
+    return StartupFailure(FREE_MEMORY_CHECK, reason)
 
 
-def memory_failure(outcome: Outcome) -> Failure | None:
+def memory_failure(outcome: SimulatedLaunch) -> StartupFailure | None:
     """The first that the launch would meet."""
-    return gate_failure(outcome) or next(_shortages(outcome), None)
+    return free_memory_failure(outcome) or next(_shortages(outcome), None)
 
 
-def warm_up_failure(outcome: Outcome) -> Failure | None:
-    plan = min(outcome.ranks, key=lambda plan: plan.free - plan.beside_kv - outcome.kv_bytes(plan))
-    short = plan.beside_kv + outcome.kv_bytes(plan) - plan.free
+def warm_up_failure(outcome: SimulatedLaunch) -> StartupFailure | None:
+    plan = min(outcome.ranks, key=lambda plan: plan.free - plan.non_kv_bytes - outcome.kv_bytes(plan))
+    short = plan.non_kv_bytes + outcome.kv_bytes(plan) - plan.free
     if short <= 0:
         return None
     reason = f"With the KV cache in place, {_where(outcome, plan)} lacks {describe_size(short)} for graphs and warm-up."
-    return Failure(WARM_UP, reason)
+    return StartupFailure(WARM_UP_OOM, reason)
 
 
-def _shortages(outcome: Outcome) -> Iterator[Failure]:
+def _shortages(outcome: SimulatedLaunch) -> Iterator[StartupFailure]:
     scenario = outcome.scenario
     plan = min(outcome.ranks, key=lambda plan: plan.free - plan.weights)
     if plan.weights > plan.free:
-        yield Failure(
-            WEIGHTS,
+        yield StartupFailure(
+            WEIGHTS_OOM,
             f"The weights take {describe_size(plan.weights)} on {_where(outcome, plan)},"
             f" which has {describe_size(max(0, plan.free))} free.",
         )
@@ -64,28 +64,28 @@ def _shortages(outcome: Outcome) -> Iterator[Failure]:
     if not scenario.layout.groups:
         return
     if outcome.blocks == 0 or (scenario.settings.fits_context and outcome.context == 0):
-        yield Failure(
-            NO_KV,
-            f"{describe_size(plan.weights)} of weights and {describe_size(plan.beside_kv - plan.weights)} of working"
+        yield StartupFailure(
+            NO_KV_MEMORY,
+            f"{describe_size(plan.weights)} of weights and {describe_size(plan.non_kv_bytes - plan.weights)} of working"
             f" memory leave no room for a KV cache on {_where(outcome, plan)}.",
         )
     needed = scenario.layout.blocks_for(outcome.context)
     if needed > outcome.blocks:
-        yield Failure(
-            CONTEXT,
+        yield StartupFailure(
+            KV_TOO_SMALL,
             f"One request of {outcome.context:,} tokens needs {describe_size(needed * plan.block_bytes)} of KV cache"
             f" on {_where(outcome, plan)}, which has {describe_size(plan.available)}:"
             f" enough for {outcome.longest_context:,} tokens.",
         )
-    if _needs_a_block_a_sequence(scenario) and scenario.settings.sequences > outcome.blocks:
+    if _needs_block_per_sequence(scenario) and scenario.settings.sequences > outcome.blocks:
         reason = (
             f"A Mamba or linear-attention model needs a cache block for each of its {scenario.settings.sequences:,}"
             f" sequences, and {_where(outcome, plan)} has room for {outcome.blocks:,}."
         )
-        yield Failure(CONTEXT, reason, is_of_states=True)
+        yield StartupFailure(KV_TOO_SMALL, reason, lacks_state_blocks=True)
 
 
-def _needs_a_block_a_sequence(scenario: Scenario) -> bool:
+def _needs_block_per_sequence(scenario: LaunchScenario) -> bool:
     """vLLM checks this only before it captures full CUDA graphs."""
     settings, launch = scenario.settings, scenario.launch
     if settings.engine != "vllm" or settings.version < (0, 20, 0) or not scenario.shape.has_state:
@@ -97,6 +97,6 @@ def _needs_a_block_a_sequence(scenario: Scenario) -> bool:
     return not (settings.eager or is_piecewise or launch.value("optimization-level") in ("0", "1"))
 
 
-def _where(outcome: Outcome, plan: RankPlan) -> str:
+def _where(outcome: SimulatedLaunch, plan: RankPlan) -> str:
     label = outcome.scenario.settings.parallel.label(plan.place)
     return f"{plan.device.name} ({label})" if label else plan.device.name

@@ -5,10 +5,10 @@ from typing import Any
 
 from gpulse.diagnosis.memory.shape import ShapeError
 
-_LARGEST = 2**40
+_MAX_VALUE = 2**40
 
 
-class Fields:
+class ConfigFields:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
 
@@ -25,7 +25,7 @@ class Fields:
                 value = int(value)
             if value is None or isinstance(value, bool) or value in (0, -1):
                 continue
-            if not isinstance(value, int | float) or not 0 < value < _LARGEST or value != int(value):
+            if not isinstance(value, int | float) or not 0 < value < _MAX_VALUE or value != int(value):
                 raise ShapeError(f"{name} is {str(value)[:30]}, but must be a positive whole number")
             return int(value)
         return 0
@@ -36,5 +36,5 @@ class Fields:
     def items(self, *names: str) -> list[Any]:
         return next((value for name in names if isinstance(value := self.values.get(name), list)), [])
 
-    def part(self, *names: str) -> "Fields":
-        return Fields(next((value for name in names if isinstance(value := self.values.get(name), dict)), {}))
+    def part(self, *names: str) -> "ConfigFields":
+        return ConfigFields(next((value for name in names if isinstance(value := self.values.get(name), dict)), {}))

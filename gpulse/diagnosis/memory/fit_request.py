@@ -4,17 +4,17 @@ import re
 from collections.abc import Iterator, Sequence
 
 from gpulse.diagnosis.accounting import parse_version
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch, LaunchError
-from gpulse.diagnosis.memory.estimate import Basis
-from gpulse.diagnosis.memory.failures import WEIGHTS
+from gpulse.diagnosis.memory.estimate import FigureBasis
+from gpulse.diagnosis.memory.failures import WEIGHTS_OOM
 from gpulse.diagnosis.memory.fit import predict
-from gpulse.diagnosis.memory.gpus import MOST_DEVICES, CardError, Device
+from gpulse.diagnosis.memory.gpus import MAX_DEVICES, GpuDevice, GpuSpecError
 from gpulse.diagnosis.memory.quantization import CONVERTED_ON_LOADING
 from gpulse.diagnosis.memory.results import FitOut, fit_out
 from gpulse.diagnosis.memory.settings import NEWEST_VLLM, Parallelism
-from gpulse.diagnosis.memory.shape import Shape
-from gpulse.diagnosis.memory.sizing import Scenario
+from gpulse.diagnosis.memory.shape import ModelShape
+from gpulse.diagnosis.memory.sizing import LaunchScenario
 
 
 def checked_version(text: str | None) -> str | None:
@@ -27,33 +27,38 @@ def checked_version(text: str | None) -> str | None:
     return version
 
 
-def ask_fit(
-    shape: Shape, launch: Launch, version: str | None, devices: Sequence[Device], form: Form, notes: Sequence[str] = ()
+def predict_fit(
+    shape: ModelShape,
+    launch: Launch,
+    version: str | None,
+    devices: Sequence[GpuDevice],
+    form: ConfigFormat,
+    notes: Sequence[str] = (),
 ) -> FitOut:
     """One card that is given by its name or size stands for as many as the launch needs."""
     needed = Parallelism.of(launch).size
-    if needed > MOST_DEVICES:
-        raise CardError(f"the parallel sizes come to more than {MOST_DEVICES} GPUs")
+    if needed > MAX_DEVICES:
+        raise GpuSpecError(f"the parallel sizes come to more than {MAX_DEVICES} GPUs")
     if not devices:
-        raise CardError("no GPU is given")
-    if len(devices) == 1 and devices[0].basis is not Basis.MEASURED:
+        raise GpuSpecError("no GPU is given")
+    if len(devices) == 1 and devices[0].basis is not FigureBasis.MEASURED:
         devices = [devices[0]] * needed
-    scenario = Scenario(shape, launch, version, devices)
+    scenario = LaunchScenario(shape, launch, version, devices)
     prediction, notes = predict(scenario), [*notes, *assumptions_of(scenario)]
-    is_too_heavy = prediction.failure and prediction.failure.cause == WEIGHTS
+    is_too_heavy = prediction.failure and prediction.failure.cause == WEIGHTS_OOM
     if is_too_heavy and not (scenario.settings.quantization or shape.file_bytes):
         notes.append("The config has no quantization_config, so the weights were taken to be unquantized.")
     return fit_out(prediction, form, notes)
 
 
-def assumptions_of(scenario: Scenario) -> Iterator[str]:
+def assumptions_of(scenario: LaunchScenario) -> Iterator[str]:
     shape, settings, version = scenario.shape, scenario.settings, parse_version(scenario.version)
     parallel = settings.parallel
     if settings.engine == "vllm" and version is None:
         yield f"No version was given, so this is for vLLM {NEWEST_VLLM}. Releases before 0.34 count differently."
     elif settings.engine == "vllm" and version and version[:2] > (parse_version(NEWEST_VLLM) or version)[:2]:
         yield f"vLLM {scenario.version} is newer than gpulse knows, and was taken to count as {NEWEST_VLLM} does."
-    if len(scenario.devices) > parallel.size and scenario.devices[0].basis is not Basis.MEASURED:
+    if len(scenario.devices) > parallel.size and scenario.devices[0].basis is not FigureBasis.MEASURED:
         yield f"The launch uses {parallel.size} of the {len(scenario.devices)} GPUs: its parallel sizes say how many."
     if shape.layers and shape.max_context is None and not scenario.launch.count("max-model-len"):
         yield f"The config gives no context length, so {settings.context:,} tokens were assumed."

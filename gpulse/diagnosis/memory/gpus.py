@@ -6,28 +6,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpulse.common.sizes import GIB, MIB
-from gpulse.diagnosis.budget import Holder
-from gpulse.diagnosis.memory.estimate import Basis
+from gpulse.diagnosis.budget import MemoryHolder
+from gpulse.diagnosis.memory.estimate import FigureBasis
 
-MOST_DEVICES = 1024
-_USUAL_RESERVED_SHARE = 0.012
-_OPERATING_SYSTEM = Holder("the operating system, assumed", 4 * GIB)
+MAX_DEVICES = 1024
+_TYPICAL_RESERVED_SHARE = 0.012
+_OPERATING_SYSTEM = MemoryHolder("the operating system, assumed", 4 * GIB)
 
 
-class CardError(ValueError):
+class GpuSpecError(ValueError):
     """A card or a size that cannot be understood. The message names the cause."""
 
 
 @dataclass(frozen=True)
-class Device:
+class GpuDevice:
     """A GPU, a MIG slice or a vGPU."""
 
     name: str
     total_bytes: int
     reserved_bytes: int
     capability: str | None = None
-    others: Sequence[Holder] = ()  # what holds memory there, apart from the launch in question
-    basis: Basis = Basis.ESTIMATED  # of all those figures
+    others: Sequence[MemoryHolder] = ()  # what holds memory there, apart from the launch in question
+    basis: FigureBasis = FigureBasis.ESTIMATED  # of all those figures
     is_unified: bool = False  # the memory is the machine's RAM
     doubt: str | None = None
 
@@ -41,56 +41,56 @@ class Device:
         return sum(holder.memory_bytes or 0 for holder in self.others)
 
 
-def _card(name: str, total_mib: int, reserved_mib: int, capability: str) -> Device:
-    return Device(name, total_mib * MIB, reserved_mib * MIB, capability)
+def _gpu(name: str, total_mib: int, reserved_mib: int, capability: str) -> GpuDevice:
+    return GpuDevice(name, total_mib * MIB, reserved_mib * MIB, capability)
 
 
 # NVML's total and what a recent driver reserves of it. Where no reading of the reserve was to be had, it is that of
 # the card's nearest relative. Of two cards that one name fits, the first is taken.
-CARDS = [
-    _card("T4", 15360, 447, "7.5"),
-    _card("V100 16GB", 16384, 240, "7.0"),
-    _card("V100 32GB", 32768, 270, "7.0"),
-    _card("A10G", 23028, 435, "8.6"),
-    _card("A10", 23028, 435, "8.6"),
-    _card("A30", 24576, 420, "8.0"),
-    _card("A40", 46068, 580, "8.6"),
-    _card("L4", 23034, 470, "8.9"),
-    _card("L20", 46068, 609, "8.9"),
-    _card("L40", 46068, 609, "8.9"),
-    _card("L40S", 46068, 609, "8.9"),
-    _card("A100 80GB", 81920, 769, "8.0"),
-    _card("A100 40GB", 40960, 605, "8.0"),
-    _card("A800 80GB", 81920, 769, "8.0"),
-    _card("H100 80GB", 81559, 479, "9.0"),
-    _card("H100 NVL", 95830, 510, "9.0"),
-    _card("H800 80GB", 81559, 479, "9.0"),
-    _card("H20", 97871, 510, "9.0"),
-    _card("H200", 143771, 614, "9.0"),
-    _card("GH200", 97871, 600, "9.0"),
-    _card("B200", 183359, 735, "10.0"),
-    _card("B300", 275040, 926, "10.3"),
-    _card("RTX 3060", 12288, 368, "8.6"),
-    _card("RTX 3090", 24576, 430, "8.6"),
-    _card("RTX 3090 Ti", 24564, 430, "8.6"),
-    _card("RTX 4060 Ti 16GB", 16380, 430, "8.9"),
-    _card("RTX 4070", 12282, 400, "8.9"),
-    _card("RTX 4070 Ti", 12282, 400, "8.9"),
-    _card("RTX 4070 Ti SUPER", 16376, 430, "8.9"),
-    _card("RTX 4080", 16376, 430, "8.9"),
-    _card("RTX 4080 SUPER", 16376, 430, "8.9"),
-    _card("RTX 4090", 24564, 480, "8.9"),
-    _card("RTX 5060 Ti 16GB", 16311, 460, "12.0"),
-    _card("RTX 5070 Ti", 16303, 461, "12.0"),
-    _card("RTX 5080", 16303, 461, "12.0"),
-    _card("RTX 5090", 32607, 490, "12.0"),
-    _card("RTX 2000 Ada", 16380, 430, "8.9"),
-    _card("RTX 6000 Ada", 49140, 630, "8.9"),
-    _card("RTX A4000", 16376, 400, "8.6"),
-    _card("RTX A5000", 24564, 450, "8.6"),
-    _card("RTX A6000", 49140, 600, "8.6"),
-    _card("RTX PRO 6000", 97887, 640, "12.0"),
-    Device("GB10", 124610 * MIB, 0, "12.1", [_OPERATING_SYSTEM], is_unified=True),
+KNOWN_GPUS = [
+    _gpu("T4", 15360, 447, "7.5"),
+    _gpu("V100 16GB", 16384, 240, "7.0"),
+    _gpu("V100 32GB", 32768, 270, "7.0"),
+    _gpu("A10G", 23028, 435, "8.6"),
+    _gpu("A10", 23028, 435, "8.6"),
+    _gpu("A30", 24576, 420, "8.0"),
+    _gpu("A40", 46068, 580, "8.6"),
+    _gpu("L4", 23034, 470, "8.9"),
+    _gpu("L20", 46068, 609, "8.9"),
+    _gpu("L40", 46068, 609, "8.9"),
+    _gpu("L40S", 46068, 609, "8.9"),
+    _gpu("A100 80GB", 81920, 769, "8.0"),
+    _gpu("A100 40GB", 40960, 605, "8.0"),
+    _gpu("A800 80GB", 81920, 769, "8.0"),
+    _gpu("H100 80GB", 81559, 479, "9.0"),
+    _gpu("H100 NVL", 95830, 510, "9.0"),
+    _gpu("H800 80GB", 81559, 479, "9.0"),
+    _gpu("H20", 97871, 510, "9.0"),
+    _gpu("H200", 143771, 614, "9.0"),
+    _gpu("GH200", 97871, 600, "9.0"),
+    _gpu("B200", 183359, 735, "10.0"),
+    _gpu("B300", 275040, 926, "10.3"),
+    _gpu("RTX 3060", 12288, 368, "8.6"),
+    _gpu("RTX 3090", 24576, 430, "8.6"),
+    _gpu("RTX 3090 Ti", 24564, 430, "8.6"),
+    _gpu("RTX 4060 Ti 16GB", 16380, 430, "8.9"),
+    _gpu("RTX 4070", 12282, 400, "8.9"),
+    _gpu("RTX 4070 Ti", 12282, 400, "8.9"),
+    _gpu("RTX 4070 Ti SUPER", 16376, 430, "8.9"),
+    _gpu("RTX 4080", 16376, 430, "8.9"),
+    _gpu("RTX 4080 SUPER", 16376, 430, "8.9"),
+    _gpu("RTX 4090", 24564, 480, "8.9"),
+    _gpu("RTX 5060 Ti 16GB", 16311, 460, "12.0"),
+    _gpu("RTX 5070 Ti", 16303, 461, "12.0"),
+    _gpu("RTX 5080", 16303, 461, "12.0"),
+    _gpu("RTX 5090", 32607, 490, "12.0"),
+    _gpu("RTX 2000 Ada", 16380, 430, "8.9"),
+    _gpu("RTX 6000 Ada", 49140, 630, "8.9"),
+    _gpu("RTX A4000", 16376, 400, "8.6"),
+    _gpu("RTX A5000", 24564, 450, "8.6"),
+    _gpu("RTX A6000", 49140, 600, "8.6"),
+    _gpu("RTX PRO 6000", 97887, 640, "12.0"),
+    GpuDevice("GB10", 124610 * MIB, 0, "12.1", [_OPERATING_SYSTEM], is_unified=True),
 ]
 _MIG_MIB = {5: 4864, 10: 9984, 20: 20096, 40: 40448, 80: 80994}
 # Two vGPU readings, 2134 of 24576 MiB and 3220 of 40960, lie on this line.
@@ -102,25 +102,25 @@ _FILLER = re.compile(
 _SIZE = re.compile(r"(\d{1,15}(?:[.,]\d{1,12})?) ?(?:([kmgt])i?b?|(b))?")
 
 
-def named_devices(names: Sequence[str]) -> list[Device]:
+def named_devices(names: Sequence[str]) -> list[GpuDevice]:
     """Each name may be a list, with counts: `2x H100, L40S`."""
-    devices: list[Device] = []
+    devices: list[GpuDevice] = []
     for name in (part.strip() for text in names for part in re.split(r"[,+\n]", text.replace("\u00d7", "x"))):
         counted = re.fullmatch(r"(?i)(?:(\d{1,4}) ?[x*] ?)?(.*?)(?:(?<![a-z]) ?[x*] ?(\d{1,4}))?", name[:200])
         if name and counted:
             devices += [named_device(counted[2])] * int(counted[1] or counted[3] or 1)
-        if len(devices) > MOST_DEVICES:
-            raise CardError(f"that is more than {MOST_DEVICES} GPUs")
+        if len(devices) > MAX_DEVICES:
+            raise GpuSpecError(f"that is more than {MAX_DEVICES} GPUs")
     return devices
 
 
-def named_device(name: str) -> Device:
+def named_device(name: str) -> GpuDevice:
     text = name.lower().replace("spark", "gb10")
     if slice_ := re.search(r"(\d)g\.(\d{1,3})gb", text):
         parent, size = _lookup(text[: slice_.start()].replace("mig", " ")), int(slice_[2])
         total = _MIG_MIB.get(size, round(size * 950)) * MIB
         doubt = None if size in _MIG_MIB else f"the exact size of a {slice_[0]} slice is not known"
-        return Device(
+        return GpuDevice(
             f"{parent.name if parent else ''} MIG {slice_[0]}".strip(),
             total,
             0,
@@ -130,14 +130,14 @@ def named_device(name: str) -> Device:
     if profile := re.search(r"-([1-9]\d{0,2})[qc]$", text):
         parent, total = _lookup(text[: profile.start()]), int(profile[1]) * 1024
         reserved = round(_VGPU_FIXED_MIB + _VGPU_SHARE * total)
-        return Device(f"vGPU {name}", total * MIB, reserved * MIB, parent.capability if parent else None)
+        return GpuDevice(f"vGPU {name}", total * MIB, reserved * MIB, parent.capability if parent else None)
     if card := _lookup(text):
         return card
     if re.search(r"b$", text) and _SIZE.fullmatch(text):
         return sized_device(parse_size(text))
-    close = difflib.get_close_matches(name.upper(), [card.name for card in CARDS], 3, 0.65)
+    close = difflib.get_close_matches(name.upper(), [card.name for card in KNOWN_GPUS], 3, 0.65)
     hint = f"; did you mean {' or '.join(close)}? Otherwise" if close else ";"
-    raise CardError(f"there is no card called {name[:40]!r} in gpulse's list{hint} give its size, such as 24GiB")
+    raise GpuSpecError(f"there is no card called {name[:40]!r} in gpulse's list{hint} give its size, such as 24GiB")
 
 
 def _words(name: str) -> set[str]:
@@ -146,11 +146,11 @@ def _words(name: str) -> set[str]:
     return set(_FILLER.sub(" ", re.sub(r"(\d) ?gi?b?\b(?<!a10g)", r"\1gb", text)).split())
 
 
-def _lookup(name: str) -> Device | None:
+def _lookup(name: str) -> GpuDevice | None:
     words = _words(name)
     sizes = {word for word in words if re.fullmatch(r"\d+gb", word)}
     words -= sizes | ({"nvl"} if "h200" in words else set())
-    for card in CARDS:
+    for card in KNOWN_GPUS:
         if words == {word for word in _words(card.name) if not word.endswith("gb")} and all(
             abs(int(size[:-2]) * GIB / card.total_bytes - 1) < 0.09 for size in sizes
         ):
@@ -162,18 +162,18 @@ def parse_size(text: str) -> int:
     """Units are powers of 1024, as engines mean them. A bare number is GiB, MiB or bytes, whichever a card can be."""
     match = _SIZE.fullmatch(text.strip().lower())
     if match is None:
-        raise CardError(f"{text[:30]!r} is not a size such as 23.6GiB or 81081MiB")
+        raise GpuSpecError(f"{text[:30]!r} is not a size such as 23.6GiB or 81081MiB")
     number = float(re.sub(r",(?=\d{3}$)", "", match[1]).replace(",", "."))
     unit = match[2] or match[3] or ("g" if number < 2048 else "m" if number < 2**22 else "b")
     size = round(number * 1024 ** "bkmgt".index(unit))
     if not 256 * MIB <= size <= 4096 * GIB:
-        raise CardError(f"{text[:30]!r} is no card's size; give one such as 23.6GiB")
+        raise GpuSpecError(f"{text[:30]!r} is no card's size; give one such as 23.6GiB")
     return int(size)
 
 
-def sized_device(usable_bytes: int, basis: Basis = Basis.ESTIMATED) -> Device:
+def sized_device(usable_bytes: int, basis: FigureBasis = FigureBasis.ESTIMATED) -> GpuDevice:
     """From CUDA's total. What the driver reserves on top is taken from a card of that size."""
-    like = min(CARDS, key=lambda card: abs(card.usable_bytes - usable_bytes))
+    like = min(KNOWN_GPUS, key=lambda card: abs(card.usable_bytes - usable_bytes))
     is_alike = abs(like.usable_bytes - usable_bytes) < 0.01 * usable_bytes and like.total_bytes >= usable_bytes
-    total = like.total_bytes if is_alike else round(usable_bytes / (1 - _USUAL_RESERVED_SHARE))
-    return Device(f"{usable_bytes / GIB:.2f} GiB GPU", total, total - usable_bytes, basis=basis)
+    total = like.total_bytes if is_alike else round(usable_bytes / (1 - _TYPICAL_RESERVED_SHARE))
+    return GpuDevice(f"{usable_bytes / GIB:.2f} GiB GPU", total, total - usable_bytes, basis=basis)

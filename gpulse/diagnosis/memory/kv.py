@@ -6,23 +6,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 
-from gpulse.diagnosis.memory.settings import Settings
-from gpulse.diagnosis.memory.shape import Attention, Shape, State
+from gpulse.diagnosis.memory.settings import ResolvedSettings
+from gpulse.diagnosis.memory.shape import AttentionCache, ModelShape, SsmState
 
 _FP8_DS_MLA_BYTES = 656
 
 
 @dataclass(frozen=True)
-class Group:
-    cache: Attention | State
+class KvCacheGroup:
+    cache: AttentionCache | SsmState
     block_tokens: int
     pages: Mapping[int, int]  # bytes of one block, by layer
 
 
 @dataclass(frozen=True)
-class Layout:
-    groups: Sequence[Group]
-    settings: Settings
+class KvCacheLayout:
+    groups: Sequence[KvCacheGroup]
+    settings: ResolvedSettings
 
     @property
     def is_hybrid(self) -> bool:
@@ -30,7 +30,7 @@ class Layout:
 
     @property
     def has_windows(self) -> bool:
-        return any(isinstance(group.cache, Attention) and group.cache.window for group in self.groups)
+        return any(isinstance(group.cache, AttentionCache) and group.cache.window for group in self.groups)
 
     def block_bytes(self, pipeline_rank: int) -> int:
         """A block must be able to serve whichever group has the most layers on the rank."""
@@ -46,18 +46,18 @@ class Layout:
 
     def tokens(self, blocks: int, length: int) -> int:
         """As this version logs it, for a context of that length."""
-        return int(blocks * self.tokens_a_block(length) + 1e-6)
+        return int(blocks * self.tokens_per_block(length) + 1e-6)
 
-    def tokens_a_block(self, length: int) -> float:
+    def tokens_per_block(self, length: int) -> float:
         if not self.groups:
             return 0
         if self.settings.version >= (0, 21, 0) and length:
             return length / self.blocks_for(length)
         return min(group.block_tokens for group in self.groups) / len(self.groups)
 
-    def _blocks_of(self, group: Group, length: int) -> int:
+    def _blocks_of(self, group: KvCacheGroup, length: int) -> int:
         cache, settings = group.cache, self.settings
-        if isinstance(cache, State):
+        if isinstance(cache, SsmState):
             return 2 if _caches_prefixes(settings) else 1
         if cache.window is None:
             return ceil(length / group.block_tokens)
@@ -66,40 +66,40 @@ class Layout:
         return ceil(min(cache.window - slides + settings.in_flight_tokens, length) / group.block_tokens) + slides
 
 
-def lay_out(shape: Shape, settings: Settings) -> Layout:
-    kinds: dict[Attention | State, list[int]] = defaultdict(list)
+def build_kv_layout(shape: ModelShape, settings: ResolvedSettings) -> KvCacheLayout:
+    kinds: dict[AttentionCache | SsmState, list[int]] = defaultdict(list)
     for index, layer in enumerate(shape.layers):
         if layer.cache:
             kinds[layer.cache].append(index)
     sizes = {kind: _bytes(kind, settings) for kind in kinds}
-    attention = [kind for kind in kinds if isinstance(kind, Attention)]
+    attention = [kind for kind in kinds if isinstance(kind, AttentionCache)]
     spread = max(1, settings.launch.count("decode-context-parallel-size") or 1)
     block = settings.block_tokens
     if not kinds:
-        return Layout([], settings)
+        return KvCacheLayout([], settings)
     if len(attention) == len(kinds) and (not _has_groups(settings) or not any(kind.window for kind in attention)):
         pages = {index: sizes[kind] * block for kind in kinds for index in kinds[kind]}
-        return Layout([Group(replace(attention[0], window=None), block * spread, pages)], settings)
+        return KvCacheLayout([KvCacheGroup(replace(attention[0], window=None), block * spread, pages)], settings)
 
     # Every group's page is the same size: a smaller one takes more tokens, and all grow to hold one state.
     widest = max((sizes[kind] for kind in attention), default=1)
-    state = max((size for kind, size in sizes.items() if isinstance(kind, State)), default=0)
+    state = max((size for kind, size in sizes.items() if isinstance(kind, SsmState)), default=0)
     block *= max(1, ceil(state / (block * widest)))
     counts = [len(layers) for layers in kinds.values()]
     slack = 1.5 if settings.version >= (0, 18, 0) else 1.25 if settings.version >= (0, 12, 0) else 1
     group_size = max(counts) if max(counts) < slack * min(counts) else min(counts)
     groups = []
     for kind, layers in kinds.items():
-        tokens = block * spread * (widest // sizes[kind] if isinstance(kind, Attention) else 1)
+        tokens = block * spread * (widest // sizes[kind] if isinstance(kind, AttentionCache) else 1)
         count = ceil(len(layers) / group_size)
-        groups += [Group(kind, tokens, dict.fromkeys(layers[n::count], block * widest)) for n in range(count)]
-    return Layout(groups, settings)
+        groups += [KvCacheGroup(kind, tokens, dict.fromkeys(layers[n::count], block * widest)) for n in range(count)]
+    return KvCacheLayout(groups, settings)
 
 
-def _bytes(cache: Attention | State, settings: Settings) -> int:
+def _bytes(cache: AttentionCache | SsmState, settings: ResolvedSettings) -> int:
     """On one rank: for a token, or for a sequence's state."""
     tensor, plain = settings.parallel.tensor, settings.weight_bytes
-    if isinstance(cache, State):
+    if isinstance(cache, SsmState):
         asked = settings.launch.value("mamba-ssm-cache-dtype") or "auto"
         is_float32 = cache.ssm_is_float32 if asked == "auto" else asked == "float32"
         return (cache.conv_elements * plain + cache.ssm_elements * (4 if is_float32 else plain)) // tensor
@@ -108,13 +108,13 @@ def _bytes(cache: Attention | State, settings: Settings) -> int:
     return max(1, max(1, cache.kv_heads // tensor) * cache.width * settings.kv_bytes)
 
 
-def _has_groups(settings: Settings) -> bool:
+def _has_groups(settings: ResolvedSettings) -> bool:
     """Otherwise a sliding layer is given room for every token, like any other."""
     launch = settings.launch
     is_off = launch.switch("disable-hybrid-kv-cache-manager") or launch.switch("disable-sliding-window")
     return settings.engine == "vllm" and not settings.is_v0 and settings.version >= (0, 9, 1) and not is_off
 
 
-def _caches_prefixes(settings: Settings) -> bool:
+def _caches_prefixes(settings: ResolvedSettings) -> bool:
     asked = settings.launch.switch("enable-prefix-caching")
     return settings.version >= (0, 26, 0) if asked is None else asked

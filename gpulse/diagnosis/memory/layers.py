@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from gpulse.diagnosis.memory.fields import Fields
-from gpulse.diagnosis.memory.shape import Attention, Layer, State
+from gpulse.diagnosis.memory.fields import ConfigFields
+from gpulse.diagnosis.memory.shape import AttentionCache, Layer, SsmState
 
 HIDDEN = ("hidden_size", "n_embd", "d_model", "dim")
 HEADS = ("num_attention_heads", "n_head", "n_heads")
@@ -25,7 +25,7 @@ _FULL_EVERY = {"gemma2": 2, "gpt_oss": 2, "gemma3": 6, "gemma4": 6, "cohere2": 4
 
 
 class LayerReader:
-    def __init__(self, config: Fields, family: str) -> None:
+    def __init__(self, config: ConfigFields, family: str) -> None:
         self._config, self._family = config, family
         self.doubts: list[str] = []
         self.hidden, self.heads = config.size(*HIDDEN), config.size(*HEADS)
@@ -36,7 +36,7 @@ class LayerReader:
         self._matrices = 2 if family in _UNGATED else 3
 
     @property
-    def experts_a_token(self) -> int:
+    def experts_per_token(self) -> int:
         return (self._config.size("num_experts_per_tok", "top_k_experts") or 1) if self._config.size(*EXPERTS) else 0
 
     def read(self, count: int) -> list[Layer]:
@@ -95,7 +95,7 @@ class LayerReader:
         # A gated layer projects a gate beside each query.
         is_gated = config.values.get("attn_output_gate", config.has("linear_num_value_heads"))
         return Layer(
-            Attention(kv_heads, 2 * head_dim, window, is_chunked=kind == "chunked"),
+            AttentionCache(kv_heads, 2 * head_dim, window, is_chunked=kind == "chunked"),
             mixer=(3 if is_gated else 2) * self.hidden * self.heads * head_dim,
             kv_projection=2 * self.hidden * kv_heads * head_dim,
         )
@@ -106,7 +106,7 @@ class LayerReader:
         rope, plain, value = size("qk_rope_head_dim"), size("qk_nope_head_dim"), size("v_head_dim")
         per_head = (query_rank or self.hidden) * (plain + rope) + rank * (plain + value) + value * self.hidden
         return Layer(
-            Attention(1, rank + rope, is_latent=True),
+            AttentionCache(1, rank + rope, is_latent=True),
             mixer=self.heads * per_head,
             replicated=self.hidden * (query_rank + rank + rope),
         )
@@ -118,10 +118,10 @@ class LayerReader:
             key_dim = size("linear_key_head_dim")
             keys, values = size("linear_num_key_heads") * key_dim, heads * size("linear_value_head_dim")
             history = (size("linear_conv_kernel_dim") or 4) - 1
-            state = State((2 * keys + values) * history, values * key_dim, is_float32)
+            state = SsmState((2 * keys + values) * history, values * key_dim, is_float32)
             return Layer(state, mixer=self.hidden * (2 * keys + 3 * values + 2 * heads))
         if history := size("conv_L_cache"):
-            return Layer(State(self.hidden * (history - 1), 0), mixer=4 * self.hidden**2)
+            return Layer(SsmState(self.hidden * (history - 1), 0), mixer=4 * self.hidden**2)
         depth = size("ssm_state_size", "mamba_d_state", "state_size")
         if not depth:
             if not self.doubts:
@@ -132,7 +132,9 @@ class LayerReader:
         if not inner:  # Mamba 1 has no heads
             inner = convolved = (size("mamba_expand", "expand") or 2) * self.hidden
         history = (size("conv_kernel", "mamba_d_conv") or 4) - 1
-        return Layer(State(convolved * history, inner * depth, is_float32), mixer=self.hidden * (2 * inner + convolved))
+        return Layer(
+            SsmState(convolved * history, inner * depth, is_float32), mixer=self.hidden * (2 * inner + convolved)
+        )
 
     def _is_sparse(self, index: int) -> bool:
         size = self._config.size

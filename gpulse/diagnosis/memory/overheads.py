@@ -4,32 +4,32 @@ from dataclasses import dataclass
 from math import log2, sqrt
 
 from gpulse.common.sizes import GIB
-from gpulse.diagnosis.memory.estimate import NOTHING, Span
-from gpulse.diagnosis.memory.gpus import Device
-from gpulse.diagnosis.memory.settings import Settings
-from gpulse.diagnosis.memory.shape import Shape
+from gpulse.diagnosis.memory.estimate import ZERO, Estimate
+from gpulse.diagnosis.memory.gpus import GpuDevice
+from gpulse.diagnosis.memory.settings import ResolvedSettings
+from gpulse.diagnosis.memory.shape import ModelShape
 
-_DATA_CENTRE = 60 * GIB  # such cards have NVLink, and NCCL takes larger buffers for it
-_USUAL_LAYERS = 32
-_ENCODER_PEAK = Span(0, 0.3, 1.5) * GIB
+_DATA_CENTRE_GPU_BYTES = 60 * GIB  # such cards have NVLink, and NCCL takes larger buffers for it
+_TYPICAL_LAYERS = 32
+_ENCODER_PEAK = Estimate(0, 0.3, 1.5) * GIB
 # Bytes for each logit while the sampler is profiled. Sorting for top-p took most of it until 0.17.
-_SORTING_SAMPLER, _FUSED_SAMPLER, _SECOND_RUNNER_SAMPLER = 38.3, 14.8, 6
-_FIRST_ON_SECOND_RUNNER = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen3ForCausalLM")
+_SORTING_SAMPLER, _FUSED_SAMPLER, _V2_RUNNER_SAMPLER = 38.3, 14.8, 6
+_FIRST_ON_V2_RUNNER = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen3ForCausalLM")
 
 
 @dataclass(frozen=True)
 class Overheads:
-    context: Span  # taken before the engine looks at free memory
-    activation: Span
-    non_torch: Span
-    graphs: Span
+    context: Estimate  # taken before the engine looks at free memory
+    activation: Estimate
+    non_torch: Estimate
+    graphs: Estimate
     are_graphs_inside: bool  # the budget
 
 
-def overheads(shape: Shape, settings: Settings, device: Device, pipeline_rank: int) -> Overheads:
+def overheads(shape: ModelShape, settings: ResolvedSettings, device: GpuDevice, pipeline_rank: int) -> Overheads:
     before, inside = _communication(settings, device)
     # Until 0.30 the second model runner sets nothing aside for its graphs.
-    is_unestimated = _uses_second_runner(shape, settings) and settings.version < (0, 30, 0)
+    is_unestimated = _uses_v2_model_runner(shape, settings) and settings.version < (0, 30, 0)
     return Overheads(
         context=cuda_context(device) + before,
         activation=_activation(shape, settings, pipeline_rank),
@@ -39,16 +39,16 @@ def overheads(shape: Shape, settings: Settings, device: Device, pipeline_rank: i
     )
 
 
-def cuda_context(device: Device) -> Span:
+def cuda_context(device: GpuDevice) -> Estimate:
     """It grows with the card's number of cores."""
     size = 0.52
-    if device.usable_bytes < _DATA_CENTRE:
+    if device.usable_bytes < _DATA_CENTRE_GPU_BYTES:
         is_small = device.usable_bytes < 23 * GIB or device.capability in ("7.0", "7.5", "8.6")
         size = 0.25 if is_small else 0.4 if device.capability else 0.33
-    return Span(size - 0.15, size, size + 0.12) * GIB
+    return Estimate(size - 0.15, size, size + 0.12) * GIB
 
 
-def _uses_second_runner(shape: Shape, settings: Settings) -> bool:
+def _uses_v2_model_runner(shape: ModelShape, settings: ResolvedSettings) -> bool:
     if settings.engine != "vllm":
         return False
     if (asked := settings.launch.environment.get("VLLM_USE_V2_MODEL_RUNNER")) in ("0", "1"):
@@ -57,32 +57,32 @@ def _uses_second_runner(shape: Shape, settings: Settings) -> bool:
         return True
     if settings.version >= (0, 26, 0):
         return not (shape.is_moe or shape.has_state or shape.largest_item_tokens)
-    is_first = shape.architecture in _FIRST_ON_SECOND_RUNNER and not settings.quantization
+    is_first = shape.architecture in _FIRST_ON_V2_RUNNER and not settings.quantization
     return settings.version >= (0, 23, 0) and is_first
 
 
-def _activation(shape: Shape, settings: Settings, pipeline_rank: int) -> Span:
+def _activation(shape: ModelShape, settings: ResolvedSettings, pipeline_rank: int) -> Estimate:
     """The larger of one full batch through the widest layer, and sampling for every sequence at once."""
-    if shape.is_stand_in:
-        return Span.exactly(GIB)
+    if shape.is_placeholder:
+        return Estimate.exactly(GIB)
     version, tensor, plain = settings.version, settings.parallel.tensor, settings.weight_bytes
     tokens = settings.batched_tokens
     states = tokens * shape.hidden * plain
-    forward = Span.around(3 * (tokens * shape.mlp_width / tensor * plain + states), 0.2)
-    routed = tokens * shape.experts_a_token * (shape.hidden + 2 * shape.expert_width / tensor) * plain
+    forward = Estimate.around(3 * (tokens * shape.mlp_width / tensor * plain + states), 0.2)
+    routed = tokens * shape.experts_per_token * (shape.hidden + 2 * shape.expert_width / tensor) * plain
     has_own_kernels = settings.quantization and "mxfp4" in settings.quantization.method
-    experts = NOTHING if has_own_kernels else Span(0.5, 1, 1.6) * routed
+    experts = ZERO if has_own_kernels else Estimate(0.5, 1, 1.6) * routed
     if shape.is_multimodal and not settings.text_only:
         forward += _ENCODER_PEAK
 
-    sampler = NOTHING
+    sampler = ZERO
     if pipeline_rank == settings.parallel.pipeline - 1 and shape.has_cache and settings.engine == "vllm":
-        each = Span.around(_FUSED_SAMPLER if version >= (0, 17, 0) else _SORTING_SAMPLER, 0.04)
-        if _uses_second_runner(shape, settings):
-            each = Span.around(_SECOND_RUNNER_SAMPLER, 0.2)
+        each = Estimate.around(_FUSED_SAMPLER if version >= (0, 17, 0) else _SORTING_SAMPLER, 0.04)
+        if _uses_v2_model_runner(shape, settings):
+            each = Estimate.around(_V2_RUNNER_SAMPLER, 0.2)
         elif not settings.is_v0 and version < (0, 10, 2):
-            each = Span(_FUSED_SAMPLER, each.expected, each.high)  # FlashInfer samples, where it is installed
-        sampler = each * (min(settings.sequences, tokens) * shape.vocab) + Span.exactly(states)
+            each = Estimate(_FUSED_SAMPLER, each.expected, each.high)  # FlashInfer samples, where it is installed
+        sampler = each * (min(settings.sequences, tokens) * shape.vocab) + Estimate.exactly(states)
 
     # The experts' workspace came to be kept, and so adds to whatever follows.
     peak = _larger(forward, sampler)
@@ -90,42 +90,47 @@ def _activation(shape: Shape, settings: Settings, pipeline_rank: int) -> Span:
     if settings.engine == "vllm" and version >= (0, 17, 0) and not settings.eager:
         # With an empty compile cache, tuning the kernels makes a copy of the embedding table.
         cold = shape.vocab * shape.hidden / tensor * plain + 4 * states
-        peak = Span(peak.low, peak.expected, max(peak.high, cold + experts.expected))
+        peak = Estimate(peak.low, peak.expected, max(peak.high, cold + experts.expected))
     return peak
 
 
-def _larger(one: Span, other: Span) -> Span:
-    return Span(max(one.low, other.low), max(one.expected, other.expected), max(one.high, other.high))
+def _larger(one: Estimate, other: Estimate) -> Estimate:
+    return Estimate(max(one.low, other.low), max(one.expected, other.expected), max(one.high, other.high))
 
 
-def _non_torch(settings: Settings) -> Span:
+def _non_torch(settings: ResolvedSettings) -> Estimate:
     if settings.version >= (0, 18, 0):
-        return Span(0.07, 0.26, 0.5) * GIB
-    return (Span(0.05, 0.13, 0.25) if settings.version >= (0, 11, 0) else Span(0.02, 0.08, 0.35)) * GIB
+        return Estimate(0.07, 0.26, 0.5) * GIB
+    return (Estimate(0.05, 0.13, 0.25) if settings.version >= (0, 11, 0) else Estimate(0.02, 0.08, 0.35)) * GIB
 
 
-def _communication(settings: Settings, device: Device) -> tuple[Span, Span]:
+def _communication(settings: ResolvedSettings, device: GpuDevice) -> tuple[Estimate, Estimate]:
     """NCCL's and the engine's own buffers: those made before it measures free memory, and those after."""
     version, parallel = settings.version, settings.parallel
     if parallel.size == 1:
-        return NOTHING, NOTHING
-    if device.usable_bytes < _DATA_CENTRE or (device.capability or "9.").partition(".")[0] in ("8", "12"):
-        before, after = Span(0.1, 0.3, 0.7) * GIB, Span(0, 0.1, 0.9) * GIB
+        return ZERO, ZERO
+    if device.usable_bytes < _DATA_CENTRE_GPU_BYTES or (device.capability or "9.").partition(".")[0] in ("8", "12"):
+        before, after = Estimate(0.1, 0.3, 0.7) * GIB, Estimate(0, 0.1, 0.9) * GIB
     else:
-        before, after = Span(0.5, 1, 1.6) * GIB, Span(0.1, 1.85 if (0, 17, 0) <= version < (0, 28, 0) else 0.4, 2) * GIB
+        before, after = (
+            Estimate(0.5, 1, 1.6) * GIB,
+            Estimate(0.1, 1.85 if (0, 17, 0) <= version < (0, 28, 0) else 0.4, 2) * GIB,
+        )
     if parallel.tensor == 1:
-        after = Span(0, 0, after.high)
+        after = Estimate(0, 0, after.high)
     if version >= (0, 11, 0):
         return before, after
-    return NOTHING, (before + after) * (0.6 if before.expected < GIB else 0.9 * log2(max(2, parallel.tensor)))
+    return ZERO, (before + after) * (0.6 if before.expected < GIB else 0.9 * log2(max(2, parallel.tensor)))
 
 
-def _graphs(shape: Shape, settings: Settings, pipeline_rank: int) -> Span:
+def _graphs(shape: ModelShape, settings: ResolvedSettings, pipeline_rank: int) -> Estimate:
     """They grow with the layers, and with the number of batch sizes that are captured."""
     if settings.eager:
-        return NOTHING
-    layers = _USUAL_LAYERS / settings.parallel.pipeline if shape.is_stand_in else len(settings.stage(pipeline_rank))
+        return ZERO
+    layers = (
+        _TYPICAL_LAYERS / settings.parallel.pipeline if shape.is_placeholder else len(settings.stage(pipeline_rank))
+    )
     is_piecewise = settings.engine == "vllm" and not settings.is_v0
     each = 0.007 if not is_piecewise else 0.012 if settings.version >= (0, 23, 0) else 0.022
     sizes = min(1, sqrt(settings.sequences / 256))
-    return Span(0.3, 1, 1.7) * (each * layers * sizes * (1.4 if shape.is_moe else 1) * GIB)
+    return Estimate(0.3, 1, 1.7) * (each * layers * sizes * (1.4 if shape.is_moe else 1) * GIB)

@@ -2,29 +2,29 @@
 
 import re
 
-from gpulse.diagnosis.memory.fields import Fields
+from gpulse.diagnosis.memory.fields import ConfigFields
 from gpulse.diagnosis.memory.shape import Quantization
 
 # These convert a 16-bit checkpoint as it loads. Other methods name what the files hold.
 CONVERTED_ON_LOADING = ("fp8", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4", "eetq")
-_USUAL_GROUP = 128
+_TYPICAL_GROUP_SIZE = 128
 _NVFP4_BITS, _MXFP4_BITS, _NF4_BITS = 4.5, 4.25, 4.127  # an 8-bit scale for every 16, 32 and about 64 values
 _TOWER = re.compile(r"vis(?:ion|ual)|audio|mtp|norm|indexer")
 _PARTS = {"attention": r"self_attn|\.attn\b", "state": r"linear_attn|mixer\.(?:in|out)_proj", "mlp": r"shared_expert"}
 
 
-def read_quantization(config: Fields, layer_count: int) -> Quantization | None:
+def read_quantization(config: ConfigFields, layer_count: int) -> Quantization | None:
     if not config.values:
         return None
-    config = Fields(dict(config.values) | dict(config.part("quantization").values))
+    config = ConfigFields(dict(config.values) | dict(config.part("quantization").values))
     method = config.text("quant_method").lower() or "modelopt"
     bits = _bits(config, method)
     kv = config.text("kv_cache_quant_algo").upper() == "FP8" or config.part("kv_cache_scheme").size("num_bits") == 8
-    spared = {"attention", "mlp"} if "mxfp4" in method else _spared(config, layer_count)
-    return Quantization(method, bits or 4.5, frozenset(spared), kv and "modelopt" in method, is_guess=bits is None)
+    unquantized = {"attention", "mlp"} if "mxfp4" in method else _unquantized_modules(config, layer_count)
+    return Quantization(method, bits or 4.5, frozenset(unquantized), kv and "modelopt" in method, is_guess=bits is None)
 
 
-def by_name(method: str) -> Quantization:
+def quantization_by_name(method: str) -> Quantization:
     """For `--quantization`, where the config is silent."""
     method = method.lower()
     if re.search(r"fp8|int8|w8|eetq", method):
@@ -35,7 +35,9 @@ def by_name(method: str) -> Quantization:
         return Quantization(method, _NVFP4_BITS)
     if "bitsandbytes" in method:
         return Quantization(method, _NF4_BITS)
-    return Quantization(method, _grouped(4, _USUAL_GROUP), is_guess=not re.search(r"awq|gptq|auto.?round|int4", method))
+    return Quantization(
+        method, _grouped(4, _TYPICAL_GROUP_SIZE), is_guess=not re.search(r"awq|gptq|auto.?round|int4", method)
+    )
 
 
 def _grouped(bits: int, group: int) -> float:
@@ -43,14 +45,14 @@ def _grouped(bits: int, group: int) -> float:
     return bits + ((16 + bits) / group if group else 0)
 
 
-def _bits(config: Fields, method: str) -> float | None:
+def _bits(config: ConfigFields, method: str) -> float | None:
     algorithm = config.text("quant_algo").lower()
     if "bitsandbytes" in method:
         return 8 if config.has("load_in_8bit") else _NF4_BITS if config.has("bnb_4bit_use_double_quant") else 4.5
     if "mixed" in algorithm:
         return None
     if re.search(r"fp4|fp8", method + algorithm):
-        return by_name(algorithm or method).bits
+        return quantization_by_name(algorithm or method).bits
     groups = config.part("config_groups")
     schemes = {
         (weights.size("num_bits"), weights.size("group_size"), weights.text("type"))
@@ -64,15 +66,15 @@ def _bits(config: Fields, method: str) -> float | None:
     return _grouped(bits, config.size("group_size", "q_group_size")) if 0 < bits <= 16 else None
 
 
-def _spared(config: Fields, layer_count: int) -> set[str]:
+def _unquantized_modules(config: ConfigFields, layer_count: int) -> set[str]:
     """A kind of module counts as left out when a pattern names it, or a name in about every layer that has it."""
     listed = config.items("modules_to_not_convert", "ignore", "exclude_modules", "llm_int8_skip_modules")
     names = [name[:200] for name in listed[:20_000] if isinstance(name, str) and not _TOWER.search(name[:200])]
-    spared = set()
+    unquantized = set()
     for part, pattern in _PARTS.items():
         # The small gates and convolutions of a module are often left out when its projections are not.
         mine = [n for n in names if re.search(pattern, n) and not re.search(r"_(?:gate|a|b|ba)\$?$|conv1d", n)]
         layers = {match[0] if (match := re.search(r"\.\d+\.", name)) else "all" for name in mine}
         if "all" in layers or len(layers) >= max(1, layer_count // 5):
-            spared.add(part)
-    return spared
+            unquantized.add(part)
+    return unquantized

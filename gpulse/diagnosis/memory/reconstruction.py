@@ -5,53 +5,53 @@ from dataclasses import dataclass, replace
 
 from gpulse.common.sizes import GIB
 from gpulse.diagnosis.launch import UTILIZATION
-from gpulse.diagnosis.memory.calibration import ANY_CARD, PARTS, calibrate, with_implied_fraction
-from gpulse.diagnosis.memory.estimate import Lean
-from gpulse.diagnosis.memory.evidence import Evidence, Rank, Record, Seat, put_in_order
-from gpulse.diagnosis.memory.gpus import Device, sized_device
-from gpulse.diagnosis.memory.inference import Check, check_tokens, tightest_logged
-from gpulse.diagnosis.memory.shape import Attention, Layer, Quantization, Shape
-from gpulse.diagnosis.memory.sizing import RankPlan, Scenario, plan_rank
+from gpulse.diagnosis.memory.calibration import PLACEHOLDER_GPU, SCALED_PARTS, calibrate, with_implied_fraction
+from gpulse.diagnosis.memory.estimate import Bound
+from gpulse.diagnosis.memory.evidence import AssignedGpu, LaunchEvidence, ObservedLaunch, ObservedRank, combine_evidence
+from gpulse.diagnosis.memory.gpus import GpuDevice, sized_device
+from gpulse.diagnosis.memory.shape import AttentionCache, Layer, ModelShape, Quantization
+from gpulse.diagnosis.memory.sizing import LaunchScenario, RankPlan, plan_rank
+from gpulse.diagnosis.memory.token_check import TokenCheck, check_tokens, logged_limiting_rank
 from gpulse.diagnosis.memory.weights import rank_weights
 
-_OTHER_WAYS_OF_COUNTING = ("0.23.0", "0.19.0")  # a hybrid's tokens: with one batch in flight, and by its blocks
+_ALTERNATIVE_VERSIONS = ("0.23.0", "0.19.0")  # a hybrid's tokens: with one batch in flight, and by its blocks
 _PLAUSIBLE_WEIGHTS = (0.1, 2.2)  # of the 16-bit size: from 2 bits to 32
 
 
 @dataclass(frozen=True)
 class Reconstruction:
-    record: Record
-    scenario: Scenario  # its shape is a stand-in, with no layers at all if nothing is known
+    record: ObservedLaunch
+    scenario: LaunchScenario  # its shape is a stand-in, with no layers at all if nothing is known
     blocks: float | None  # of each pool, where the model's shape says what a block is
     tokens_from_shape: int | None
     notes: Sequence[str]
 
-    def plan(self, rank: Rank) -> RankPlan:
-        return plan_rank(self.scenario, rank.place, rank.seat.device if rank.seat else ANY_CARD, Lean.LIKELY)
+    def plan(self, rank: ObservedRank) -> RankPlan:
+        return plan_rank(self.scenario, rank.place, rank.seat.device if rank.seat else PLACEHOLDER_GPU, Bound.LIKELY)
 
     @property
     def reported_tokens(self) -> int | None:
         record, layout = self.record, self.scenario.layout
         if record.tokens or not record.blocks:
             return record.tokens
-        if self.scenario.shape.is_stand_in:
+        if self.scenario.shape.is_placeholder:
             return record.blocks * self.scenario.settings.block_tokens
         return layout.tokens(record.blocks, record.served_context or self.scenario.settings.context)
 
     @property
-    def replay(self) -> Scenario | None:
+    def replay(self) -> LaunchScenario | None:
         """The launch, ready to be tried with other settings. None where too little is known of it."""
         scenario, ranks = self.scenario, self.record.ranks
-        if scenario.shape.is_stand_in and scenario.settings.parallel.pipeline > 1:
+        if scenario.shape.is_placeholder and scenario.settings.parallel.pipeline > 1:
             # Only the stage that limits it is known, so that one stands for them all.
-            tightest = tightest_logged(self.record)
+            tightest = logged_limiting_rank(self.record)
             ranks = [tightest] * len(ranks) if tightest else []
         devices = [rank.seat.device for rank in ranks if rank.seat]
         is_whole = bool(scenario.shape.layers and devices) and len(devices) == len(ranks)
         return replace(scenario, devices=devices) if is_whole else None
 
 
-def reconstruct(evidence: Evidence) -> Reconstruction:
+def reconstruct(evidence: LaunchEvidence) -> Reconstruction:
     record, check = _checked(evidence)
     notes = [*record.notes, *([check.note] if check and check.note else [])]
     tokens_from_shape = check.tokens if check else None
@@ -60,33 +60,37 @@ def reconstruct(evidence: Evidence) -> Reconstruction:
         notes.append("The logged weights cannot be those of this config, so it was left aside.")
         tokens_from_shape = None
     if scenario is None:
-        check, scenario = None, _stand_in(record)
+        check, scenario = None, _placeholder_scenario(record)
     elif scenario.shape.doubts and not (tokens_from_shape and record.tokens):
         check = None
-    record = _with_derived_cards(record, scenario, notes)
+    record = _with_derived_gpus(record, scenario, notes)
     blocks = _blocks(record, check)
     scenario = with_implied_fraction(record, scenario, blocks, notes)
     scenario = replace(scenario, calibration=calibrate(record, scenario, blocks))
     return Reconstruction(record, scenario, blocks, tokens_from_shape, notes)
 
 
-def _checked(evidence: Evidence) -> tuple[Record, Check | None]:
+def _checked(evidence: LaunchEvidence) -> tuple[ObservedLaunch, TokenCheck | None]:
     """Where the version is not known, it is taken to be one whose way of counting gives the reported tokens."""
     if not (evidence.shape and evidence.shape.layers):
-        return put_in_order(evidence), None
-    tries: dict[str | None, tuple[Record, Check]] = {}
-    for version in (None, *_OTHER_WAYS_OF_COUNTING):
-        if (record := put_in_order(evidence, version)).version not in tries:
-            check = check_tokens(record, Scenario(evidence.shape, record.launch, record.version, _first_card(record)))
+        return combine_evidence(evidence), None
+    tries: dict[str | None, tuple[ObservedLaunch, TokenCheck]] = {}
+    for version in (None, *_ALTERNATIVE_VERSIONS):
+        if (record := combine_evidence(evidence, version)).version not in tries:
+            check = check_tokens(
+                record, LaunchScenario(evidence.shape, record.launch, record.version, _first_gpu(record))
+            )
             tries[record.version] = record, check
     return min(tries.values(), key=lambda pair: (not pair[1].agrees, pair[1].agrees and pair[1].note is not None))
 
 
-def _first_card(record: Record) -> list[Device]:
+def _first_gpu(record: ObservedLaunch) -> list[GpuDevice]:
     return [rank.seat.device for rank in record.ranks if rank.seat][:1]
 
 
-def _with_logged_weights(record: Record, scenario: Scenario, least: float, most: float) -> Scenario | None:
+def _with_logged_weights(
+    record: ObservedLaunch, scenario: LaunchScenario, least: float, most: float
+) -> LaunchScenario | None:
     rank = next((rank for rank in record.ranks if "weights" in rank.logged), None)
     if rank is None:
         return scenario
@@ -95,18 +99,18 @@ def _with_logged_weights(record: Record, scenario: Scenario, least: float, most:
     scale = (rank.logged["weights"] - parts.embeddings - parts.tower) / (parts.layers or 1)
     if not least < scale < most:
         return None
-    if scenario.settings.quantization is None and scale < 0.7 and not shape.is_stand_in:
+    if scenario.settings.quantization is None and scale < 0.7 and not shape.is_placeholder:
         # The config is that of the 16-bit model, and the launch was of a quantized one.
         return replace(scenario, shape=replace(shape, quantization=Quantization("unknown", 16 * scale)))
     return replace(scenario, shape=replace(shape, weight_scale=scale))
 
 
-def _stand_in(record: Record) -> Scenario:
+def _placeholder_scenario(record: ObservedLaunch) -> LaunchScenario:
     """A model of one layer a stage, with the weights and the bytes a token that the log gives."""
-    figures, rank = record.evidence.log.figures, tightest_logged(record)
+    figures, rank = record.evidence.log.figures, logged_limiting_rank(record)
     context = round(figures.get("wanted_context", 0)) or record.served_context
-    shape = Shape((), 0, 0, 0, max_context=context, is_stand_in=True)
-    scenario = Scenario(shape, record.launch, record.version, _first_card(record))
+    shape = ModelShape((), 0, 0, 0, max_context=context, is_placeholder=True)
+    scenario = LaunchScenario(shape, record.launch, record.version, _first_gpu(record))
     if rank is None or "weights" not in rank.logged:
         return scenario
     tokens = figures.get("concurrency", 0) * figures.get("served_context", 0)
@@ -114,35 +118,35 @@ def _stand_in(record: Record) -> Scenario:
         tokens = record.tokens
     tokens = tokens or (record.blocks or 0) * scenario.settings.block_tokens
     each = rank.logged["available"] / tokens if tokens else figures.get("needed", 0) * GIB / (context or 1)
-    layer = Layer(Attention(1, max(1, round(each / scenario.settings.kv_bytes))), replicated=GIB)
+    layer = Layer(AttentionCache(1, max(1, round(each / scenario.settings.kv_bytes))), replicated=GIB)
     scenario = replace(scenario, shape=replace(shape, layers=[layer] * scenario.settings.parallel.pipeline))
     return _with_logged_weights(replace(record, ranks=[rank]), scenario, 0, float("inf")) or replace(
         scenario, shape=shape
     )
 
 
-def _with_derived_cards(record: Record, scenario: Scenario, notes: list[str]) -> Record:
+def _with_derived_gpus(record: ObservedLaunch, scenario: LaunchScenario, notes: list[str]) -> ObservedLaunch:
     """A budget and the share of the card that it is give the card's size, give or take the activations."""
     settings, ranks = scenario.settings, list(record.ranks)
     if record.launch.value(UTILIZATION) is None or settings.engine != "vllm" or settings.explicit_kv_bytes:
         return record
     for index, rank in enumerate(ranks):
         if rank.seat is None and {"weights", "available"} <= rank.logged.keys():
-            plan = plan_rank(scenario, rank.place, ANY_CARD, Lean.LIKELY)
-            inside = [part for part in PARTS if part != "graphs" or plan.are_graphs_inside]
+            plan = plan_rank(scenario, rank.place, PLACEHOLDER_GPU, Bound.LIKELY)
+            inside = [part for part in SCALED_PARTS if part != "graphs" or plan.are_graphs_inside]
             beside = sum(rank.logged.get(part, getattr(plan, part)) for part in inside)
             usable = (rank.logged["weights"] + rank.logged["available"] + beside) / settings.utilization
             if usable > rank.logged["weights"] + beside + plan.context + plan.graphs:
-                ranks[index] = replace(rank, seat=Seat(sized_device(round(usable))))
+                ranks[index] = replace(rank, seat=AssignedGpu(sized_device(round(usable))))
                 notes.append("The card's size is an estimate from the budget. Name the card for a firmer ledger.")
     return replace(record, ranks=ranks)
 
 
-def _blocks(record: Record, check: Check | None) -> float | None:
+def _blocks(record: ObservedLaunch, check: TokenCheck | None) -> float | None:
     if check is None or not check.scenario.layout.groups:
         return None
     layout, settings = check.scenario.layout, check.scenario.settings
     tokens = record.tokens or (None if record.blocks else check.tokens)
     if tokens:
-        return tokens / layout.tokens_a_block(record.served_context or min(tokens, settings.context))
+        return tokens / layout.tokens_per_block(record.served_context or min(tokens, settings.context))
     return record.blocks or settings.explicit_blocks

@@ -3,40 +3,42 @@
 from collections.abc import Iterator
 
 from gpulse.diagnosis.changes import Advice
-from gpulse.diagnosis.compatibility import Build, Hardware, Workload, problems
-from gpulse.diagnosis.memory.failures import Failure
+from gpulse.diagnosis.compatibility import EngineBuild, GpuHardware, ModelRequirements, find_incompatibilities
+from gpulse.diagnosis.memory.failures import StartupFailure
 from gpulse.diagnosis.memory.settings import PARTITION, given_partition
-from gpulse.diagnosis.memory.shape import Attention
-from gpulse.diagnosis.memory.sizing import Scenario
+from gpulse.diagnosis.memory.shape import AttentionCache
+from gpulse.diagnosis.memory.sizing import LaunchScenario
 
 _REMOVED_FORMATS = {"gguf": (0, 24, 0), "bitsandbytes": (0, 28, 0)}
 _INVALID = "invalid-argument"
 
 
-def refusal(scenario: Scenario) -> Failure | None:
+def startup_refusal(scenario: LaunchScenario) -> StartupFailure | None:
     return next(_refusals(scenario), None)
 
 
-def _refusals(scenario: Scenario) -> Iterator[Failure]:
+def _refusals(scenario: LaunchScenario) -> Iterator[StartupFailure]:
     shape, settings, launch = scenario.shape, scenario.settings, scenario.launch
     parallel, layers = settings.parallel, len(shape.layers)
     if parallel.size > len(scenario.devices):
         reason = f"Its parallel sizes need {parallel.size} GPUs, and there are {len(scenario.devices)}."
-        yield Failure("parallelism-mismatch", reason)
+        yield StartupFailure("parallelism-mismatch", reason)
     yield from _incompatibilities(scenario)
     # Of a launch that happened, the version or a setting may be only a guess.
     if settings.engine == "vllm" and not scenario.calibration.is_exact:
         yield from _settings_too_new(scenario)
         yield from _batch_too_small(scenario)
-    if shape.is_stand_in:
+    if shape.is_placeholder:
         return
     if parallel.tensor % (spread := launch.count("decode-context-parallel-size") or 1):
         reason = f"Decode context parallelism of {spread} must divide the tensor-parallel size, {parallel.tensor}."
-        yield Failure("parallelism-mismatch", reason, Advice("Do without it.", {"decode-context-parallel-size": 1}))
+        yield StartupFailure(
+            "parallelism-mismatch", reason, Advice("Do without it.", {"decode-context-parallel-size": 1})
+        )
     is_allowed = launch.environment.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1" or settings.engine != "vllm"
     is_stretched = any(flag.startswith(("rope-scaling", "hf-overrides")) for flag in launch.flags)
     if shape.max_context and settings.context > shape.max_context and not (is_allowed or is_stretched):
-        yield Failure(
+        yield StartupFailure(
             "context-exceeds-model",
             f"A context of {settings.context:,} tokens is more than the model's {shape.max_context:,}.",
             Advice("Ask for no more than the model has.", {"max-model-len": shape.max_context}),
@@ -44,42 +46,46 @@ def _refusals(scenario: Scenario) -> Iterator[Failure]:
     if layers and not splits_evenly(scenario, parallel.tensor):
         size = max(n for n in range(1, parallel.tensor) if parallel.tensor % n == 0 and splits_evenly(scenario, n))
         stages = parallel.pipeline * parallel.tensor // size
-        yield Failure(
+        yield StartupFailure(
             "parallelism-mismatch",
             f"The model's {shape.heads} attention heads, or its KV heads, cannot be split {parallel.tensor} ways.",
             Advice("Split it by layers instead.", {"tensor-parallel-size": size, "pipeline-parallel-size": stages}),
         )
     if layers and parallel.pipeline > layers:
-        yield Failure("parallelism-mismatch", f"{layers} layers cannot fill {parallel.pipeline} pipeline stages.")
+        yield StartupFailure(
+            "parallelism-mismatch", f"{layers} layers cannot fill {parallel.pipeline} pipeline stages."
+        )
     if layers and PARTITION in launch.environment and not given_partition(launch, layers):
         reason = f"{PARTITION} must list {parallel.pipeline} numbers that add up to the model's {layers} layers."
         even = ",".join(map(str, settings.partition))
-        yield Failure(_INVALID, reason, Advice("Give each stage its layers.", environment={PARTITION: even}))
+        yield StartupFailure(_INVALID, reason, Advice("Give each stage its layers.", environment={PARTITION: even}))
 
 
-def splits_evenly(scenario: Scenario, ways: int) -> bool:
-    counts = {layer.cache.kv_heads for layer in scenario.shape.layers if isinstance(layer.cache, Attention)}
+def splits_evenly(scenario: LaunchScenario, ways: int) -> bool:
+    counts = {layer.cache.kv_heads for layer in scenario.shape.layers if isinstance(layer.cache, AttentionCache)}
     return scenario.shape.heads % ways == 0 and all(max(n, ways) % min(n, ways) == 0 for n in counts)
 
 
-def _incompatibilities(scenario: Scenario) -> Iterator[Failure]:
+def _incompatibilities(scenario: LaunchScenario) -> Iterator[StartupFailure]:
     settings = scenario.settings
     if settings.engine != "vllm":
         return
     method = settings.quantization.method if settings.quantization else None
-    build = Build(vllm=".".join(map(str, settings.version)))
-    workload = Workload(scenario.launch.value("dtype"), method, scenario.shape.architecture)
-    for hardware in dict.fromkeys(Hardware(d.name, d.capability) for d in scenario.devices[: settings.parallel.size]):
-        for problem in problems(build, workload, hardware):
-            yield Failure(problem.cause, f"{problem.summary}.", problem.advice)
+    build = EngineBuild(vllm=".".join(map(str, settings.version)))
+    workload = ModelRequirements(scenario.launch.value("dtype"), method, scenario.shape.architecture)
+    for hardware in dict.fromkeys(
+        GpuHardware(d.name, d.capability) for d in scenario.devices[: settings.parallel.size]
+    ):
+        for problem in find_incompatibilities(build, workload, hardware):
+            yield StartupFailure(problem.cause, f"{problem.summary}.", problem.advice)
     method = "gguf" if (scenario.launch.model or "").lower().endswith(".gguf") else method
     if method in _REMOVED_FORMATS and settings.version >= _REMOVED_FORMATS[method]:
         reason = f"vLLM has not had {method} built in since 0.{_REMOVED_FORMATS[method][1]}."
         advice = Advice("Use an earlier release, or a checkpoint in another format such as AWQ or fp8.")
-        yield Failure("quantization-unsupported", reason, advice)
+        yield StartupFailure("quantization-unsupported", reason, advice)
 
 
-def _settings_too_new(scenario: Scenario) -> Iterator[Failure]:
+def _settings_too_new(scenario: LaunchScenario) -> Iterator[StartupFailure]:
     settings = scenario.settings
     for is_used, setting, since in (
         (settings.explicit_kv_bytes, "--kv-cache-memory-bytes", (0, 10, 2)),
@@ -88,10 +94,10 @@ def _settings_too_new(scenario: Scenario) -> Iterator[Failure]:
     ):
         if is_used and settings.version < since:
             reason = f"vLLM {'.'.join(map(str, settings.version))} does not have {setting} yet."
-            yield Failure(_INVALID, reason, Advice(f"Do without {setting}, or use a later release."))
+            yield StartupFailure(_INVALID, reason, Advice(f"Do without {setting}, or use a later release."))
 
 
-def _batch_too_small(scenario: Scenario) -> Iterator[Failure]:
+def _batch_too_small(scenario: LaunchScenario) -> Iterator[StartupFailure]:
     settings = scenario.settings
     for least, what in (
         (settings.sequences, "one token for each sequence"),
@@ -100,4 +106,6 @@ def _batch_too_small(scenario: Scenario) -> Iterator[Failure]:
     ):
         if scenario.launch.count("max-num-batched-tokens") and settings.batched_tokens < least:
             reason = f"A batch of {settings.batched_tokens:,} tokens cannot hold {what}, which is {least:,}."
-            yield Failure(_INVALID, reason, Advice("Make the batch large enough.", {"max-num-batched-tokens": least}))
+            yield StartupFailure(
+                _INVALID, reason, Advice("Make the batch large enough.", {"max-num-batched-tokens": least})
+            )

@@ -7,14 +7,14 @@ from itertools import groupby
 from pydantic import BaseModel
 
 from gpulse.common.sizes import GIB, gib
-from gpulse.diagnosis.changes import Advice, Form
-from gpulse.diagnosis.memory.advice import Option, options, remedy
-from gpulse.diagnosis.memory.breakdown import Ledger
-from gpulse.diagnosis.memory.breakdown_items import Line, predicted_lines
-from gpulse.diagnosis.memory.estimate import Basis
-from gpulse.diagnosis.memory.failures import CONTEXT, WARM_UP
-from gpulse.diagnosis.memory.fit import Prediction, Verdict, predict
-from gpulse.diagnosis.memory.gpus import Device
+from gpulse.diagnosis.changes import Advice, ConfigFormat
+from gpulse.diagnosis.memory.advice import SettingOption, find_fix, rank_options
+from gpulse.diagnosis.memory.breakdown import MemoryBreakdown
+from gpulse.diagnosis.memory.breakdown_items import BreakdownItem, predicted_items
+from gpulse.diagnosis.memory.estimate import FigureBasis
+from gpulse.diagnosis.memory.failures import KV_TOO_SMALL, WARM_UP_OOM
+from gpulse.diagnosis.memory.fit import FitPrediction, FitVerdict, predict
+from gpulse.diagnosis.memory.gpus import GpuDevice
 from gpulse.diagnosis.memory.weights import disk_bytes
 
 
@@ -22,7 +22,7 @@ class LineOut(BaseModel):
     name: str
     label: str
     gib: float
-    basis: Basis
+    basis: FigureBasis
 
 
 class RankOut(BaseModel):
@@ -42,16 +42,16 @@ class AdviceOut(BaseModel):
     change: str | None = None  # ready to paste, in the form asked for
     settings: dict[str, str | int | float | bool] = {}  # by vLLM's flag names
     environment: dict[str, str] = {}
-    verdict: Verdict | None = None  # these three with this change alone
+    verdict: FitVerdict | None = None  # these three with this change alone
     kv_tokens: int | None = None
     longest_context: int | None = None
 
     @property
     def outcome(self) -> str:
-        if self.verdict is Verdict.WILL_NOT_START:
+        if self.verdict is FitVerdict.WILL_NOT_START:
             return "It is not enough alone."
         reach = f", for a context of up to {self.longest_context:,}" if self.longest_context else ""
-        doubt = " It may still not start." if self.verdict is Verdict.UNCERTAIN else ""
+        doubt = " It may still not start." if self.verdict is FitVerdict.UNCERTAIN else ""
         return f"Then {self.kv_tokens:,} KV tokens{reach}.{doubt}" if self.kv_tokens else ""
 
 
@@ -62,7 +62,7 @@ class TokenRange(BaseModel):
 
 
 class FitOut(BaseModel):
-    verdict: Verdict
+    verdict: FitVerdict
     cause: str | None
     reason: str
     kv_tokens: TokenRange | None  # of one data-parallel engine
@@ -82,7 +82,7 @@ class FitOut(BaseModel):
     @property
     def has_kv_cache(self) -> bool:
         """Whether the launch gets far enough for the figures of its KV cache to mean something."""
-        return bool(self.kv_tokens and self.kv_tokens.high and self.cause in (None, CONTEXT, WARM_UP))
+        return bool(self.kv_tokens and self.kv_tokens.high and self.cause in (None, KV_TOO_SMALL, WARM_UP_OOM))
 
 
 class MemoryOut(BaseModel):
@@ -94,7 +94,7 @@ class MemoryOut(BaseModel):
     notes: list[str]
 
 
-def rank_out(rank: int, label: str, device: Device | None, lines: Sequence[Line]) -> RankOut:
+def rank_out(rank: int, label: str, device: GpuDevice | None, lines: Sequence[BreakdownItem]) -> RankOut:
     sizes = [round(line.size_bytes / GIB, 3) for line in lines]
     total = round(device.total_bytes / GIB, 3) if device else None
     if total is not None:  # what rounding loses goes to the last line that can take it
@@ -113,7 +113,7 @@ def rank_out(rank: int, label: str, device: Device | None, lines: Sequence[Line]
     return RankOut(rank=rank, label=label, gpu=device.name if device else None, total_gib=total, lines=out)
 
 
-def alike_together(ranks: Sequence[RankOut], limiting: int | None) -> list[tuple[str, RankOut, bool]]:
+def group_identical_ranks(ranks: Sequence[RankOut], limiting: int | None) -> list[tuple[str, RankOut, bool]]:
     """A label, a ledger and whether it is the limit. Neighbouring ranks with the same ledger are shown as one."""
     runs = [list(run) for _, run in groupby(ranks, lambda rank: (rank.gpu, rank.lines))]
     is_limit_of_note = any(line.name == "stranded" for rank in ranks for line in rank.lines) or not all(
@@ -129,7 +129,7 @@ def alike_together(ranks: Sequence[RankOut], limiting: int | None) -> list[tuple
     ]
 
 
-def _with_result(lever: str, advice: Advice, result: Prediction, form: Form) -> AdviceOut:
+def _with_result(lever: str, advice: Advice, result: FitPrediction, form: ConfigFormat) -> AdviceOut:
     has_tokens = bool(result.scenario.layout.groups)
     return AdviceOut(
         lever=lever,
@@ -144,7 +144,7 @@ def _with_result(lever: str, advice: Advice, result: Prediction, form: Form) -> 
     )
 
 
-def _option_out(option: Option, form: Form) -> AdviceOut:
+def _option_out(option: SettingOption, form: ConfigFormat) -> AdviceOut:
     if option.move is None or option.result is None:
         return AdviceOut(lever=option.lever, helps=False, text=option.text)
     out = _with_result(
@@ -153,8 +153,8 @@ def _option_out(option: Option, form: Form) -> AdviceOut:
     return out.model_copy(update={"cost": option.move.cost, "frees_gib": gib(option.freed_bytes)})
 
 
-def _fix(prediction: Prediction, form: Form) -> AdviceOut | None:
-    if found := remedy(prediction):
+def _fix(prediction: FitPrediction, form: ConfigFormat) -> AdviceOut | None:
+    if found := find_fix(prediction):
         return _with_result("fix", *found, form)
     advice = prediction.failure.advice if prediction.failure else None
     # Where it is not a setting, such as another release, there is nothing to try it with.
@@ -164,12 +164,12 @@ def _fix(prediction: Prediction, form: Form) -> AdviceOut | None:
     scenario = prediction.scenario
     vacated = replace(scenario, devices=[replace(device, others=()) for device in scenario.devices])
     is_crowded = any(device.others and not device.is_unified for device in scenario.devices)
-    if prediction.verdict is Verdict.WILL_NOT_START and is_crowded and predict(vacated).verdict is Verdict.STARTS:
+    if prediction.verdict is FitVerdict.WILL_NOT_START and is_crowded and predict(vacated).verdict is FitVerdict.STARTS:
         return AdviceOut(lever="fix", helps=True, text="It would start on these cards if nothing else held them.")
     return None
 
 
-def fit_out(prediction: Prediction, form: Form, notes: Sequence[str]) -> FitOut:
+def fit_out(prediction: FitPrediction, form: ConfigFormat, notes: Sequence[str]) -> FitOut:
     scenario, likely = prediction.scenario, prediction.likely
     settings, has_layers = scenario.settings, bool(scenario.shape.layers)
     is_whole = len(likely.ranks) == settings.parallel.size
@@ -177,7 +177,7 @@ def fit_out(prediction: Prediction, form: Form, notes: Sequence[str]) -> FitOut:
     counts = sorted(outcome.tokens for outcome in (prediction.worst, likely, prediction.best))
     disk = disk_bytes(scenario.shape, settings)
     ranks = [
-        rank_out(rank, settings.parallel.label(plan.place), plan.device, predicted_lines(likely, plan))
+        rank_out(rank, settings.parallel.label(plan.place), plan.device, predicted_items(likely, plan))
         for rank, plan in enumerate(likely.ranks if has_layers and is_whole else [])
     ]
     return FitOut(
@@ -195,24 +195,24 @@ def fit_out(prediction: Prediction, form: Form, notes: Sequence[str]) -> FitOut:
         ranks=ranks,
         limiting_rank=likely.limiting_rank if ranks else None,
         fix=_fix(prediction, form),
-        advice=[_option_out(option, form) for option in options(prediction)],
+        advice=[_option_out(option, form) for option in rank_options(prediction)],
         notes=list(notes),
     )
 
 
-def memory_out(ledger: Ledger, form: Form, notes: Sequence[str] = ()) -> MemoryOut:
+def memory_out(ledger: MemoryBreakdown, form: ConfigFormat, notes: Sequence[str] = ()) -> MemoryOut:
     past, remarks = ledger.reconstruction, [*ledger.notes, *notes]
-    advice = [_option_out(option, form) for option in options(predict(past.replay))] if past.replay else []
-    if past.scenario.shape.is_stand_in:
+    advice = [_option_out(option, form) for option in rank_options(predict(past.replay))] if past.replay else []
+    if past.scenario.shape.is_placeholder:
         # Bytes a token are an average of the whole cache, so they say little of one request's length.
         knows = bool(past.record.tokens or past.record.blocks)
         update = {"longest_context": None} | ({} if knows else {"kv_tokens": None, "verdict": None})
         advice = [item.model_copy(update=update) for item in advice]
-    if any(rank.device and rank.device.basis is Basis.MEASURED for rank in ledger.ranks):
+    if any(rank.device and rank.device.basis is FigureBasis.MEASURED for rank in ledger.ranks):
         remarks += ["The ranks on other nodes are out of its agent's sight."] * any(not r.device for r in ledger.ranks)
     elif any(rank.device is None for rank in ledger.ranks):
         remarks.append("The size of a card is not in the log. Name the cards to see all of their memory, and advice.")
-    elif past.scenario.shape.is_stand_in and not past.record.evidence.shape:
+    elif past.scenario.shape.is_placeholder and not past.record.evidence.shape:
         remarks.append("With the model's config, the ledger has more lines and more levers can be weighed.")
     if past.tokens_from_shape and past.record.tokens and past.blocks:
         error = past.tokens_from_shape / past.record.tokens - 1

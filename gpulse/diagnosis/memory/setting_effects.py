@@ -4,116 +4,122 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from gpulse.common.sizes import GIB
-from gpulse.diagnosis.budget import CONTEXT_MOST, GRAPHS_MOST, HIGHEST_ADVISED, Guideline, round_down
-from gpulse.diagnosis.changes import Value
-from gpulse.diagnosis.cuda import numbers
+from gpulse.diagnosis.budget import (
+    MAX_ADVISED_UTILIZATION,
+    MAX_CONTEXT_BYTES,
+    MAX_GRAPH_BYTES,
+    ReservedMemoryGuideline,
+    round_down,
+)
+from gpulse.diagnosis.changes import SettingValue
+from gpulse.diagnosis.cuda import version_tuple
 from gpulse.diagnosis.launch import UTILIZATION
-from gpulse.diagnosis.memory.failures import CONTEXT, GATE, NO_KV, WARM_UP
-from gpulse.diagnosis.memory.fit import Prediction
-from gpulse.diagnosis.memory.quantization import by_name
+from gpulse.diagnosis.memory.failures import FREE_MEMORY_CHECK, KV_TOO_SMALL, NO_KV_MEMORY, WARM_UP_OOM
+from gpulse.diagnosis.memory.fit import FitPrediction
+from gpulse.diagnosis.memory.quantization import quantization_by_name
 from gpulse.diagnosis.memory.refusals import splits_evenly
 from gpulse.diagnosis.memory.settings import PARTITION
-from gpulse.diagnosis.memory.sizing import Outcome, RankPlan, Scenario, play
+from gpulse.diagnosis.memory.sizing import LaunchScenario, RankPlan, SimulatedLaunch, simulate
 
 _MARGIN = 0.02
-_LOWEST_USEFUL = 0.05
+_MIN_USEFUL_UTILIZATION = 0.05
 _CONTEXT_STEP = 256
 _FEW_TOKENS, _FEW_SEQUENCES = 2048, 32
-_MOST_MOVES = 24
+_MAX_SPLIT_STEPS = 24
 _SGLANG_SLACK, _SGLANG_SLACK_SHARE = 5 * GIB, 0.08  # it never measures its activations
 
 
 @dataclass(frozen=True)
-class Move:
+class SettingChange:
     """A change to try. Settings go by vLLM's names."""
 
     text: str
     cost: str
-    flags: Mapping[str, Value] = field(default_factory=dict)
+    flags: Mapping[str, SettingValue] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
-    if_useless: str = "It frees next to nothing here."
-    scenario: Scenario | None = None  # to start from, where it takes more than settings: other cards or files
+    no_effect_text: str = "It frees next to nothing here."
+    scenario: LaunchScenario | None = None  # to start from, where it takes more than settings: other cards or files
 
-    def applied_to(self, scenario: Scenario) -> Scenario:
+    def applied_to(self, scenario: LaunchScenario) -> LaunchScenario:
         return (self.scenario or scenario).changed(self.flags, self.environment)
 
 
 # A lever gives a move, or the reason why there is none to make.
-Lever = Callable[[Prediction], Move | str]
+SettingProposer = Callable[[FitPrediction], SettingChange | str]
 
 
-def spare_bytes(outcome: Outcome, requests: float, length: int) -> float:
+def spare_bytes(outcome: SimulatedLaunch, requests: float, length: int) -> float:
     """What the tightest rank has left when it holds that many requests of that length."""
     blocks = requests * outcome.scenario.layout.blocks_for(length)
     return min(plan.room - blocks * plan.block_bytes for plan in outcome.ranks)
 
 
-def load_of(outcome: Outcome) -> tuple[float, int]:
+def load_of(outcome: SimulatedLaunch) -> tuple[float, int]:
     """The requests that it holds, or the one that it was asked to hold, and their length."""
     length = outcome.scenario.settings.context
     return max(1.0, outcome.blocks / (outcome.scenario.layout.blocks_for(length) or 1)), length
 
 
-def safe_utilization(prediction: Prediction) -> float:
+def safe_utilization(prediction: FitPrediction) -> float:
     """The highest setting that leaves room for everything outside it. It may be zero or less."""
-    return min(_highest_safe(plan, prediction.scenario) for plan in prediction.worst.ranks)
+    return min(_max_safe_utilization(plan, prediction.scenario) for plan in prediction.worst.ranks)
 
 
-def _highest_safe(plan: RankPlan, scenario: Scenario) -> float:
+def _max_safe_utilization(plan: RankPlan, scenario: LaunchScenario) -> float:
     settings, device = scenario.settings, plan.device
     rules, total = settings.accounting, device.usable_bytes
     if settings.engine == "sglang":
         outside = plan.activation + plan.non_torch + plan.graphs + min(_SGLANG_SLACK, _SGLANG_SLACK_SHARE * plan.free)
-        return round_down(min(1 - outside / max(plan.free, 1), HIGHEST_ADVISED), 2)
+        return round_down(min(1 - outside / max(plan.free, 1), MAX_ADVISED_UTILIZATION), 2)
     if settings.engine == "tgi" or rules.elastic:
         return 1.0
-    graphs = 0 if plan.are_graphs_inside or settings.eager else max(GRAPHS_MOST, plan.graphs - _MARGIN * total)
-    context = max(CONTEXT_MOST, plan.context - _MARGIN * total)
+    graphs = 0 if plan.are_graphs_inside or settings.eager else max(MAX_GRAPH_BYTES, plan.graphs - _MARGIN * total)
+    context = max(MAX_CONTEXT_BYTES, plan.context - _MARGIN * total)
     others = 0 if rules.charges_other_processes else device.others_bytes
-    limit = min(round_down((total - others - context - graphs) / total - _MARGIN, 2), HIGHEST_ADVISED)
-    reserved, guideline = device.reserved_bytes / device.total_bytes, Guideline()
+    limit = min(round_down((total - others - context - graphs) / total - _MARGIN, 2), MAX_ADVISED_UTILIZATION)
+    reserved, guideline = device.reserved_bytes / device.total_bytes, ReservedMemoryGuideline()
     return min(limit, round(1 - reserved - guideline.headroom, 2)) if reserved > guideline.reserved_limit else limit
 
 
-def _utilization(prediction: Prediction) -> Move | str:
+def _utilization(prediction: FitPrediction) -> SettingChange | str:
     settings, safe = prediction.scenario.settings, safe_utilization(prediction)
     cause = prediction.failure.cause if prediction.failure else None
-    if cause == WARM_UP and settings.explicit_kv_bytes:
+    if cause == WARM_UP_OOM and settings.explicit_kv_bytes:
         return _smaller_kv_cache(prediction)
-    if cause == GATE or (cause == WARM_UP and safe < settings.utilization):
+    if cause == FREE_MEMORY_CHECK or (cause == WARM_UP_OOM and safe < settings.utilization):
         safe = min(safe, settings.accounting.default_utilization)
-        if safe < _LOWEST_USEFUL:
+        if safe < _MIN_USEFUL_UTILIZATION:
             return "Other processes leave too little of the card for any setting."
-        return Move(f"Lower the memory fraction to {safe:g}.", "A smaller KV cache.", {UTILIZATION: safe})
+        return SettingChange(f"Lower the memory fraction to {safe:g}.", "A smaller KV cache.", {UTILIZATION: safe})
     if settings.explicit_kv_bytes or settings.explicit_blocks:
         return "The KV cache's size is set outright, so the fraction does not change it."
     if safe <= settings.utilization:
         return f"At {settings.utilization:g} it is already as high as is safe here."
-    return Move(
+    return SettingChange(
         f"Raise the memory fraction from {settings.utilization:g} to {safe:g}.",
         "Less is left for any other process on the card.",
         {UTILIZATION: safe},
     )
 
 
-def _smaller_kv_cache(prediction: Prediction) -> Move | str:
+def _smaller_kv_cache(prediction: FitPrediction) -> SettingChange | str:
     tenths = int((min(plan.room for plan in prediction.worst.ranks) - GIB) / GIB * 10)
     if tenths < 1:
         return "The card has no room for a KV cache of any size."
     flags = {"kv-cache-memory-bytes": tenths * GIB // 10}
-    return Move(f"Set the KV cache's size to {tenths / 10:g} GiB.", "A smaller KV cache.", flags)
+    return SettingChange(f"Set the KV cache's size to {tenths / 10:g} GiB.", "A smaller KV cache.", flags)
 
 
-def _context(prediction: Prediction) -> Move | str:
+def _context(prediction: FitPrediction) -> SettingChange | str:
     settings, likely = prediction.scenario.settings, prediction.likely
     cost = "Longer requests are refused."
-    if prediction.failure and prediction.failure.cause == CONTEXT and not prediction.failure.is_of_states:
+    if prediction.failure and prediction.failure.cause == KV_TOO_SMALL and not prediction.failure.lacks_state_blocks:
         longest = prediction.worst.longest_context or likely.longest_context // 2
         if length := longest // _CONTEXT_STEP * _CONTEXT_STEP:
-            return Move(f"Shorten the context to {length:,} tokens.", cost, {"max-model-len": length})
+            return SettingChange(f"Shorten the context to {length:,} tokens.", cost, {"max-model-len": length})
     if not settings.is_chunked and settings.context > 2 * _FEW_TOKENS:
         text = f"Halve the context to {settings.context // 2:,} tokens: a whole one is profiled in a single batch."
-        return Move(text, cost, {"max-model-len": settings.context // 2})
+        return SettingChange(text, cost, {"max-model-len": settings.context // 2})
     if prediction.failure:
         return "What it lacks is not room for a request, so no length would start."
     if likely.context < settings.context:
@@ -121,7 +127,7 @@ def _context(prediction: Prediction) -> Move | str:
     return "The KV cache takes all that is left whatever the context. A shorter one frees nothing."
 
 
-def _batched_tokens(prediction: Prediction) -> Move | str:
+def _batched_tokens(prediction: FitPrediction) -> SettingChange | str:
     shape, settings = prediction.scenario.shape, prediction.scenario.settings
     now = settings.batched_tokens
     target = max(_FEW_TOKENS if now > _FEW_TOKENS else now // 2, 512, min(settings.sequences, now))
@@ -131,89 +137,89 @@ def _batched_tokens(prediction: Prediction) -> Move | str:
     target = max(target, floor)
     chunked = {} if settings.is_chunked else {"enable-chunked-prefill": True}
     why = ", which also shrinks each sliding window's share" if prediction.scenario.layout.has_windows else ""
-    return Move(
+    return SettingChange(
         f"Batch {target:,} tokens at a time instead of {now:,}{why}.",
         "Long prompts take longer to their first token.",
         {"max-num-batched-tokens": target, **chunked},
-        if_useless="The activation peak comes from sampling here, not from the batch of tokens.",
+        no_effect_text="The activation peak comes from sampling here, not from the batch of tokens.",
     )
 
 
-def _sequences(prediction: Prediction) -> Move | str:
+def _sequences(prediction: FitPrediction) -> SettingChange | str:
     now = prediction.scenario.settings.sequences
     cost, blocks = "Further requests wait in the queue.", prediction.worst.blocks or prediction.likely.blocks
-    if prediction.failure and prediction.failure.is_of_states:
+    if prediction.failure and prediction.failure.lacks_state_blocks:
         target = 1 << blocks.bit_length() - 1
-        return Move(f"Run at most {target} requests at once instead of {now}.", cost, {"max-num-seqs": target})
+        return SettingChange(f"Run at most {target} requests at once instead of {now}.", cost, {"max-num-seqs": target})
     if now <= _FEW_SEQUENCES:
         return f"At {now} it already costs next to nothing. It limits requests, and reserves no KV cache for them."
     target = max(_FEW_SEQUENCES, now // 4)
-    return Move(
+    return SettingChange(
         f"Run at most {target} requests at once instead of {now}.",
         cost,
         {"max-num-seqs": target},
-        if_useless="The activation peak comes from the batch of tokens here, and no KV cache is reserved by request.",
+        no_effect_text="The activation peak comes from the batch of tokens here, and no KV cache is reserved by request.",
     )
 
 
-def _is_older_than(scenario: Scenario, capability: tuple[int, int]) -> bool:
-    return any((numbers(device.capability) or capability) < capability for device in scenario.devices)
+def _is_older_than(scenario: LaunchScenario, capability: tuple[int, int]) -> bool:
+    return any((version_tuple(device.capability) or capability) < capability for device in scenario.devices)
 
 
-def _fp8_kv(prediction: Prediction) -> Move | str:
+def _fp8_kv(prediction: FitPrediction) -> SettingChange | str:
     scenario = prediction.scenario
     if not scenario.layout.groups:
         return "This model keeps no KV cache."
     if scenario.settings.kv_bytes == 1:
         return "The KV cache is already 8-bit."
-    if prediction.failure and prediction.failure.cause == NO_KV:
+    if prediction.failure and prediction.failure.cause == NO_KV_MEMORY:
         return "There is no room yet for a KV cache of any type."
     if _is_older_than(scenario, (8, 0)):
         return "This card has no attention kernel for an fp8 KV cache."
     dtype = "fp8" if scenario.settings.engine == "vllm" else "fp8_e5m2"
-    may_be_already = scenario.shape.is_stand_in and scenario.launch.value("kv-cache-dtype") is None
+    may_be_already = scenario.shape.is_placeholder and scenario.launch.value("kv-cache-dtype") is None
     text = f"Keep the KV cache in fp8{', unless it is already: the log does not say' * may_be_already}."
-    return Move(text, "A small loss of accuracy; check it.", {"kv-cache-dtype": dtype})
+    return SettingChange(text, "A small loss of accuracy; check it.", {"kv-cache-dtype": dtype})
 
 
-def _eager(prediction: Prediction) -> Move | str:
+def _eager(prediction: FitPrediction) -> SettingChange | str:
     if prediction.scenario.settings.eager:
         return "It already runs without CUDA graphs."
-    return Move(
+    return SettingChange(
         "Run without CUDA graphs.",
         "Each token is slower, most of all for a small model.",
         {"enforce-eager": True},
-        if_useless="It adds nothing to the KV cache: graphs are small here, or lie outside the budget.",
+        no_effect_text="It adds nothing to the KV cache: graphs are small here, or lie outside the budget.",
     )
 
 
-def _multimodal(prediction: Prediction) -> Move | str:
+def _multimodal(prediction: FitPrediction) -> SettingChange | str:
     settings = prediction.scenario.settings
     if not prediction.scenario.shape.is_multimodal:
         return "This is a text model."
     if settings.text_only:
         return "Its encoders are already left out."
-    limits: dict[str, Value] = {"limit-mm-per-prompt": '{"image":0,"video":0,"audio":0}'}
+    limits: dict[str, SettingValue] = {"limit-mm-per-prompt": '{"image":0,"video":0,"audio":0}'}
     flags = {"language-model-only": True} if settings.version >= (0, 17, 0) else limits
-    return Move("Leave out the image, video and audio encoders.", "It takes text only.", flags)
+    return SettingChange("Leave out the image, video and audio encoders.", "It takes text only.", flags)
 
 
-def _quantization(prediction: Prediction) -> Move | str:
+def _quantization(prediction: FitPrediction) -> SettingChange | str:
     scenario = prediction.scenario
     now = scenario.settings.quantization
     if now and now.bits < 6:
         return "The weights are already 4-bit."
     if not now and not _is_older_than(scenario, (8, 0)):
-        return Move("Load the weights in fp8.", "A small loss of accuracy; check it.", {"quantization": "fp8"})
-    shape = replace(scenario.shape, quantization=by_name("awq"), file_bytes=None, weight_scale=None)
-    return Move(
+        return SettingChange("Load the weights in fp8.", "A small loss of accuracy; check it.", {"quantization": "fp8"})
+    shape = replace(scenario.shape, quantization=quantization_by_name("awq"), file_bytes=None, weight_scale=None)
+    return SettingChange(
         "Use a 4-bit checkpoint (AWQ or GPTQ) of the model.",
         "Another download, and some loss of accuracy.",
         scenario=replace(scenario, shape=shape),
     )
 
 
-def _parallelism(prediction: Prediction) -> Move | str:
+def _parallelism(prediction: FitPrediction) -> SettingChange | str:
     scenario = prediction.scenario
     parallel, devices = scenario.settings.parallel, list(scenario.devices)
     if splits_evenly(scenario, 2 * parallel.tensor) and parallel.tensor < 8:
@@ -229,12 +235,12 @@ def _parallelism(prediction: Prediction) -> Move | str:
         devices = [card for device in devices for card in (device, replace(device, others=()))]
     devices += [replace(devices[0], others=())] * (more.size - len(devices))
     larger = replace(scenario, devices=devices) if lacking > 0 else None
-    return Move(
+    return SettingChange(
         f"Spread it over {more.size} GPUs instead of {parallel.size}.", f"More GPUs. {cost}", flags, scenario=larger
     )
 
 
-def _layer_split(prediction: Prediction) -> Move | str:
+def _layer_split(prediction: FitPrediction) -> SettingChange | str:
     scenario = prediction.scenario
     if scenario.settings.parallel.pipeline == 1 or scenario.settings.engine != "vllm":
         return "It has one pipeline stage."
@@ -244,7 +250,7 @@ def _layer_split(prediction: Prediction) -> Move | str:
         return min(plan.blocks for plan in _split(scenario, split).ranks)
 
     best = now
-    for _ in range(_MOST_MOVES):
+    for _ in range(_MAX_SPLIT_STEPS):
         better = max([best, *_nearby_splits(scenario, best)], key=blocks)
         if better == best:
             break
@@ -252,14 +258,14 @@ def _layer_split(prediction: Prediction) -> Move | str:
     if best == now:
         return "No other split of the layers leaves more room."
     text = f"Split the layers {'/'.join(map(str, best))} instead of {'/'.join(map(str, now))}."
-    return Move(text, "The slower card may set the pace.", environment={PARTITION: ",".join(map(str, best))})
+    return SettingChange(text, "The slower card may set the pace.", environment={PARTITION: ",".join(map(str, best))})
 
 
-def _split(scenario: Scenario, split: list[int]) -> Outcome:
-    return play(scenario.changed({}, {PARTITION: ",".join(map(str, split))}))
+def _split(scenario: LaunchScenario, split: list[int]) -> SimulatedLaunch:
+    return simulate(scenario.changed({}, {PARTITION: ",".join(map(str, split))}))
 
 
-def _nearby_splits(scenario: Scenario, split: list[int]) -> list[list[int]]:
+def _nearby_splits(scenario: LaunchScenario, split: list[int]) -> list[list[int]]:
     """Layers go from the tightest stage to the roomiest. A hybrid gains only when a whole period of them does."""
     ranks = _split(scenario, split).ranks
     giver, taker = (pick(ranks, key=lambda plan: plan.blocks).place.pipeline for pick in (min, max))
@@ -268,7 +274,7 @@ def _nearby_splits(scenario: Scenario, split: list[int]) -> list[list[int]]:
 
 
 # The least costly first.
-LEVERS: dict[str, Lever] = {
+SETTING_PROPOSERS: dict[str, SettingProposer] = {
     UTILIZATION: _utilization,
     "layer-split": _layer_split,
     "max-num-seqs": _sequences,
@@ -280,5 +286,12 @@ LEVERS: dict[str, Lever] = {
     "parallelism": _parallelism,
     "quantization": _quantization,
 }
-MOVE_WEIGHTS = ("layer-split", "multimodal", "parallelism", "quantization")
-NEED_THE_CONFIG = ("layer-split", "max-num-seqs", "max-num-batched-tokens", "multimodal", "parallelism", "quantization")
+WEIGHT_REDUCING_SETTINGS = ("layer-split", "multimodal", "parallelism", "quantization")
+SETTINGS_NEEDING_CONFIG = (
+    "layer-split",
+    "max-num-seqs",
+    "max-num-batched-tokens",
+    "multimodal",
+    "parallelism",
+    "quantization",
+)

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from gpulse.common.sizes import GIB
-from gpulse.diagnosis.accounting import Accounting, Version, accounting_for, parse_version
+from gpulse.diagnosis.accounting import MemoryAccounting, Version, accounting_for, parse_version
 from gpulse.diagnosis.launch import Launch
-from gpulse.diagnosis.memory.gpus import Device
-from gpulse.diagnosis.memory.quantization import by_name
-from gpulse.diagnosis.memory.shape import Quantization, Shape
+from gpulse.diagnosis.memory.gpus import GpuDevice
+from gpulse.diagnosis.memory.quantization import quantization_by_name
+from gpulse.diagnosis.memory.shape import ModelShape, Quantization
 
 NEWEST_VLLM = "0.35.0"
 PARTITION = "VLLM_PP_LAYER_PARTITION"
 _CONTEXT_IF_UNKNOWN = 8192
-_LARGE_CARD, _LARGEST_CARD = 70 * GIB, 160 * GIB
+_LARGE_GPU_BYTES, _VERY_LARGE_GPU_BYTES = 70 * GIB, 160 * GIB
 _KV_BYTES = {"bfloat16": 2, "bf16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_ds_mla": 1}
 _TOKEN_LIMITS = {"sglang": "max-total-tokens", "tgi": "max-batch-total-tokens"}
 _UNMODELLED = {
@@ -28,7 +28,7 @@ _UNMODELLED = {
 
 
 @dataclass(frozen=True)
-class Place:
+class RankPosition:
     """Ranks are numbered with tensor varying fastest, then pipeline, then data."""
 
     data: int = 0
@@ -51,10 +51,12 @@ class Parallelism:
         return self.data * self.pipeline * self.tensor
 
     @property
-    def places(self) -> list[Place]:
-        return [Place(d, p, t) for d in range(self.data) for p in range(self.pipeline) for t in range(self.tensor)]
+    def places(self) -> list[RankPosition]:
+        return [
+            RankPosition(d, p, t) for d in range(self.data) for p in range(self.pipeline) for t in range(self.tensor)
+        ]
 
-    def label(self, place: Place) -> str:
+    def label(self, place: RankPosition) -> str:
         parts = [
             ("DP", self.data, place.data),
             ("PP", self.pipeline, place.pipeline),
@@ -64,10 +66,10 @@ class Parallelism:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ResolvedSettings:
     engine: str
     version: Version  # vLLM's; the newest for any other engine
-    accounting: Accounting
+    accounting: MemoryAccounting
     is_v0: bool
     utilization: float
     parallel: Parallelism
@@ -87,7 +89,7 @@ class Settings:
     block_tokens: int
     explicit_kv_bytes: int | None
     explicit_blocks: int | None
-    most_tokens: int | None  # SGLang and TGI take a limit on the KV cache
+    max_kv_tokens: int | None  # SGLang and TGI take a limit on the KV cache
     doubts: Sequence[str]
     launch: Launch
 
@@ -96,7 +98,9 @@ class Settings:
         return range(ends[pipeline_rank], ends[pipeline_rank + 1])
 
 
-def resolve(launch: Launch, version_text: str | None, shape: Shape, device: Device | None) -> Settings:
+def resolve_settings(
+    launch: Launch, version_text: str | None, shape: ModelShape, device: GpuDevice | None
+) -> ResolvedSettings:
     """Without a version, the newest that gpulse knows."""
     is_vllm = launch.engine == "vllm"
     version_text = version_text if is_vllm and parse_version(version_text) else NEWEST_VLLM
@@ -116,7 +120,7 @@ def resolve(launch: Launch, version_text: str | None, shape: Shape, device: Devi
     batches = parallel.pipeline + (launch.switch("async-scheduling") is not False) if version >= (0, 26, 0) else 1
     is_float32 = launch.value("dtype") in ("float32", "float")
     method = launch.value("quantization")
-    quantization = shape.quantization or (by_name(method) if method and method.lower() != "none" else None)
+    quantization = shape.quantization or (quantization_by_name(method) if method and method.lower() != "none" else None)
     kv_dtype = (launch.value("kv-cache-dtype") or "auto").lower()
     if kv_dtype == "auto" and quantization and quantization.has_fp8_kv:
         kv_dtype = "fp8"
@@ -125,7 +129,7 @@ def resolve(launch: Launch, version_text: str | None, shape: Shape, device: Devi
         doubts.append(f"gpulse does not know the size of a {kv_dtype[:30]} KV cache, and took it for 8 bits")
     if quantization and quantization.is_guess and not (shape.quantization or shape.file_bytes):
         doubts.append(f"the config does not say how large {quantization.method[:30]} weights are")
-    return Settings(
+    return ResolvedSettings(
         engine=launch.engine,
         version=version,
         accounting=accounting,
@@ -148,7 +152,7 @@ def resolve(launch: Launch, version_text: str | None, shape: Shape, device: Devi
         block_tokens=launch.count("block-size") or (16 if is_vllm else 1),
         explicit_kv_bytes=launch.count("kv-cache-memory-bytes") or None,
         explicit_blocks=launch.count("num-gpu-blocks-override") or None,
-        most_tokens=launch.count(_TOKEN_LIMITS[launch.engine]) if launch.engine in _TOKEN_LIMITS else None,
+        max_kv_tokens=launch.count(_TOKEN_LIMITS[launch.engine]) if launch.engine in _TOKEN_LIMITS else None,
         doubts=doubts,
         launch=launch,
     )
@@ -168,9 +172,11 @@ def _is_text_only(launch: Launch) -> bool:
     return bool(launch.switch("language-model-only") or ("image" in limits and counts and not counts.strip("0")))
 
 
-def _batch_limits(launch: Launch, version: Version, is_v0: bool, least: int, device: Device | None) -> tuple[int, int]:
+def _batch_limits(
+    launch: Launch, version: Version, is_v0: bool, least: int, device: GpuDevice | None
+) -> tuple[int, int]:
     size, name = (device.usable_bytes, device.name.lower()) if device else (0, "")
-    is_large = size >= _LARGE_CARD and "a100" not in name and not (device and device.is_unified)
+    is_large = size >= _LARGE_GPU_BYTES and "a100" not in name and not (device and device.is_unified)
     if launch.engine == "sglang":
         tokens, sequences = (2048 if size < 20 * GIB else 4096 if size < 60 * GIB else 8192), 256
     elif launch.engine == "tgi":
@@ -179,7 +185,7 @@ def _batch_limits(launch: Launch, version: Version, is_v0: bool, least: int, dev
         tokens, sequences = 2048, 256
     elif version < (0, 8, 3):
         tokens, sequences = (8192 if "h100" in name or "h200" in name else 2048), 1024
-    elif size >= _LARGEST_CARD and version >= (0, 28, 0):
+    elif size >= _VERY_LARGE_GPU_BYTES and version >= (0, 28, 0):
         tokens, sequences = 16384, 1024
     else:
         tokens, sequences = (8192, 1024) if is_large else (2048, 256)
@@ -188,7 +194,7 @@ def _batch_limits(launch: Launch, version: Version, is_v0: bool, least: int, dev
 
 
 def _default_fraction(
-    launch: Launch, accounting: Accounting, batched_tokens: int, parallel: Parallelism, device: Device | None
+    launch: Launch, accounting: MemoryAccounting, batched_tokens: int, parallel: Parallelism, device: GpuDevice | None
 ) -> float:
     if launch.engine == "tgi":
         return 1.0

@@ -9,7 +9,7 @@ class ShapeError(ValueError):
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionCache:
     """Keys and values for each token. Tensor parallelism divides the heads, down to one a rank."""
 
     kv_heads: int
@@ -20,7 +20,7 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class State:
+class SsmState:
     """What a Mamba or linear-attention layer keeps for a sequence, however long that is."""
 
     conv_elements: int
@@ -32,7 +32,7 @@ class State:
 class Layer:
     """Parameter counts, by how they are split between ranks."""
 
-    cache: Attention | State | None
+    cache: AttentionCache | SsmState | None
     mixer: int = 0  # the attention or state-space projections
     kv_projection: int = 0  # split no further than the KV heads
     replicated: int = 0  # whole on each tensor-parallel rank
@@ -44,13 +44,13 @@ class Layer:
 class Quantization:
     method: str
     bits: float  # a parameter, with its share of the scales
-    spared: frozenset[str] = frozenset()  # left at 16 bits: attention, state, mlp
+    unquantized: frozenset[str] = frozenset()  # left at 16 bits: attention, state, mlp
     has_fp8_kv: bool = False
     is_guess: bool = False
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     layers: Sequence[Layer]
     hidden: int
     heads: int
@@ -58,7 +58,7 @@ class Shape:
     architecture: str | None = None
     mlp_width: int = 0  # of the widest dense layer
     expert_width: int = 0
-    experts_a_token: int = 0
+    experts_per_token: int = 0
     is_tied: bool = False
     is_embedding_everywhere: bool = False  # every pipeline stage loads it
     rotary_elements: int = 0
@@ -71,12 +71,12 @@ class Shape:
     quantization: Quantization | None = None
     file_bytes: int | None = None
     weight_scale: float | None = None  # of the layers, where a log says what they really take
-    is_stand_in: bool = False  # made from a log's totals, so it has no real layers to move or split
+    is_placeholder: bool = False  # made from a log's totals, so it has no real layers to move or split
     doubts: Sequence[str] = ()  # why its KV layout may not be what these layers say
 
     @property
     def has_state(self) -> bool:
-        return any(isinstance(layer.cache, State) for layer in self.layers)
+        return any(isinstance(layer.cache, SsmState) for layer in self.layers)
 
     @property
     def has_cache(self) -> bool:

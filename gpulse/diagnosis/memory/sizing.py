@@ -6,12 +6,12 @@ from functools import cached_property
 
 from gpulse.common.sizes import GIB
 from gpulse.diagnosis.launch import Launch
-from gpulse.diagnosis.memory.estimate import Lean
-from gpulse.diagnosis.memory.gpus import Device
-from gpulse.diagnosis.memory.kv import Layout, lay_out
+from gpulse.diagnosis.memory.estimate import Bound
+from gpulse.diagnosis.memory.gpus import GpuDevice
+from gpulse.diagnosis.memory.kv import KvCacheLayout, build_kv_layout
 from gpulse.diagnosis.memory.overheads import overheads
-from gpulse.diagnosis.memory.settings import Place, Settings, resolve
-from gpulse.diagnosis.memory.shape import Shape
+from gpulse.diagnosis.memory.settings import RankPosition, ResolvedSettings, resolve_settings
+from gpulse.diagnosis.memory.shape import ModelShape
 from gpulse.diagnosis.memory.weights import rank_weights
 
 _ELASTIC_MARGIN, _ELASTIC_MARGIN_SHARE = 1 * GIB, 0.75
@@ -28,22 +28,22 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class Scenario:
-    shape: Shape
+class LaunchScenario:
+    shape: ModelShape
     launch: Launch
     version: str | None
-    devices: Sequence[Device]  # in the order of the ranks; any more are spare
+    devices: Sequence[GpuDevice]  # in the order of the ranks; any more are spare
     calibration: Calibration = Calibration()
 
     @cached_property
-    def settings(self) -> Settings:
-        return resolve(self.launch, self.version, self.shape, self.devices[0] if self.devices else None)
+    def settings(self) -> ResolvedSettings:
+        return resolve_settings(self.launch, self.version, self.shape, self.devices[0] if self.devices else None)
 
     @cached_property
-    def layout(self) -> Layout:
-        return lay_out(self.shape, self.settings)
+    def layout(self) -> KvCacheLayout:
+        return build_kv_layout(self.shape, self.settings)
 
-    def changed(self, flags: Mapping[str, object], environment: Mapping[str, str] | None = None) -> "Scenario":
+    def changed(self, flags: Mapping[str, object], environment: Mapping[str, str] | None = None) -> "LaunchScenario":
         return replace(self, launch=self.launch.changed(flags, environment))
 
 
@@ -51,8 +51,8 @@ class Scenario:
 class RankPlan:
     """All in bytes."""
 
-    place: Place
-    device: Device
+    place: RankPosition
+    device: GpuDevice
     context: float
     weights: float
     activation: float
@@ -69,7 +69,7 @@ class RankPlan:
         return self.device.usable_bytes - self.device.others_bytes - self.context
 
     @property
-    def beside_kv(self) -> float:
+    def non_kv_bytes(self) -> float:
         return self.weights + self.activation + self.non_torch + self.graphs
 
     @property
@@ -78,8 +78,8 @@ class RankPlan:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    scenario: Scenario
+class SimulatedLaunch:
+    scenario: LaunchScenario
     ranks: Sequence[RankPlan]
 
     @cached_property
@@ -126,19 +126,19 @@ class Outcome:
         return self.blocks / needed if needed else None
 
 
-def play(scenario: Scenario, lean: Lean = Lean.LIKELY) -> Outcome:
+def simulate(scenario: LaunchScenario, lean: Bound = Bound.LIKELY) -> SimulatedLaunch:
     """The ranks for which there is a card."""
-    lean = Lean.LIKELY if scenario.calibration.is_exact else lean
+    lean = Bound.LIKELY if scenario.calibration.is_exact else lean
     alike: dict[tuple[int, int], RankPlan] = {}
     ranks = []
     for place, device in zip(scenario.settings.parallel.places, scenario.devices, strict=False):
         if (key := (place.pipeline, id(device))) not in alike:
             alike[key] = plan_rank(scenario, place, device, lean)
         ranks.append(replace(alike[key], place=place))
-    return Outcome(scenario, ranks)
+    return SimulatedLaunch(scenario, ranks)
 
 
-def plan_rank(scenario: Scenario, place: Place, device: Device, lean: Lean) -> RankPlan:
+def plan_rank(scenario: LaunchScenario, place: RankPosition, device: GpuDevice, lean: Bound) -> RankPlan:
     shape, settings, scales = scenario.shape, scenario.settings, scenario.calibration.scales
     extra = overheads(shape, settings, device, place.pipeline)
     plan = RankPlan(
@@ -156,13 +156,13 @@ def plan_rank(scenario: Scenario, place: Place, device: Device, lean: Lean) -> R
     if settings.explicit_blocks:
         explicit = settings.explicit_blocks * plan.block_bytes
     if explicit is not None:
-        return replace(plan, room=plan.free - plan.beside_kv, available=explicit)
+        return replace(plan, room=plan.free - plan.non_kv_bytes, available=explicit)
     room = _room(plan, settings) + scenario.calibration.corrections.get(place.pipeline, 0)
-    most = settings.most_tokens / settings.block_tokens * plan.block_bytes if settings.most_tokens else room
+    most = settings.max_kv_tokens / settings.block_tokens * plan.block_bytes if settings.max_kv_tokens else room
     return replace(plan, room=room, available=min(room, most))
 
 
-def _room(plan: RankPlan, settings: Settings) -> float:
+def _room(plan: RankPlan, settings: ResolvedSettings) -> float:
     fraction, total, rules = settings.utilization, plan.device.usable_bytes, settings.accounting
     if settings.engine == "sglang":
         return fraction * plan.free - plan.weights

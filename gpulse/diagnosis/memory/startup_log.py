@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from gpulse.diagnosis.logs.decoding import decode
 from gpulse.diagnosis.logs.lines import blocks
-from gpulse.diagnosis.memory.settings import Place
+from gpulse.diagnosis.memory.settings import RankPosition
 
 Figures = dict[str, float]
-_MOST_WRITERS = 2048
-_MOST_HITS_A_BLOCK = 4096
+_MAX_WRITERS = 2048
+_MAX_LINES_PER_BLOCK = 4096
 
 # `{name}` is a number. Sizes are GiB, whatever the engine calls them.
-_OF_A_RANK = [
+_RANK_FIGURES = [
     "Loading model weights took {weights} G",
     "Model loading took {weights} G",
     "model weights take {weights}GiB",
@@ -44,7 +44,7 @@ _OF_A_RANK = [
     r"sizing: KV cache allocated\..{{0,80}}?KV size: {final} GB",
     r"Capture .{{0,40}}?(?:cuda|CUDA) graph end\..{{0,60}}?mem usage={graphs} GB",
 ]
-_OF_THE_LAUNCH = [
+_LAUNCH_FIGURES = [
     "KV cache size: {tokens} tokens",
     "max_total_num_tokens={tokens}",
     "Setting max batch total tokens to {tokens}",
@@ -59,7 +59,7 @@ _OF_THE_LAUNCH = [
     r"max seq len \({wanted_context}\)",
     r"\({needed} GiB KV cache is needed",
 ]
-_OF_A_POOL = {"tokens", "blocks", "concurrency"}
+_POOL_FIGURES = {"tokens", "blocks", "concurrency"}
 _VALUE = r"'?([\w.+-]{1,40})"
 _PRINTED_SETTINGS = (
     "gpu_memory_utilization tensor_parallel_size pipeline_parallel_size data_parallel_size max_model_len"
@@ -84,7 +84,7 @@ _ENGINES = {
     **dict.fromkeys(("Load weight ", "max_total_num_tokens=", "Cache is allocated", "Post-capture KV"), "sglang"),
     **dict.fromkeys(("text_generation_", "KV-cache blocks:", "max batch total tokens"), "tgi"),
 }
-_WORTH_READING = re.compile(
+_RELEVANT = re.compile(
     r"GiB|GB|tokens|blocks|_size|_len|model len|ager|fp8|version |LLM engine|args|utilization|_seqs|Load weight"
 )
 _HAS_HEAD = re.compile(r"pid=\d|INFO|WARN|ERROR|DEBUG|^\[")
@@ -100,13 +100,13 @@ def _compile(notation: str) -> re.Pattern[str]:
     )
 
 
-_FIGURES = [(_compile(n), True) for n in _OF_A_RANK] + [(_compile(n), False) for n in _OF_THE_LAUNCH]
+_FIGURES = [(_compile(n), True) for n in _RANK_FIGURES] + [(_compile(n), False) for n in _LAUNCH_FIGURES]
 _SETTING_PATTERNS = [(re.compile(rf"(?<![a-z_]){notation}"), flag) for notation, flag in _SETTINGS.items()]
 READ_PHRASES = [_VERSION, *(pattern for pattern, _ in _FIGURES), *(pattern for pattern, _ in _SETTING_PATTERNS)]
 
 
 @dataclass(frozen=True)
-class Writer:
+class LogWriter:
     """A process, by whatever its lines' prefix says of it."""
 
     axes: frozenset[tuple[str, int]] = frozenset()
@@ -114,13 +114,13 @@ class Writer:
     worker_pid: int | None = None
 
     @property
-    def place(self) -> Place:
+    def place(self) -> RankPosition:
         axes = dict(self.axes)
-        return Place(axes.get("DP", 0), axes.get("PP", 0), axes.get("TP", 0))
+        return RankPosition(axes.get("DP", 0), axes.get("PP", 0), axes.get("TP", 0))
 
 
 @dataclass
-class StartupLog:
+class ParsedStartupLog:
     """Of the last launch in a log that got far enough to give a figure."""
 
     engine: str = "vllm"
@@ -128,19 +128,19 @@ class StartupLog:
     is_v0: bool = False
     flags: dict[str, str] = field(default_factory=dict)
     figures: Figures = field(default_factory=dict)
-    ranks: dict[Writer, Figures] = field(default_factory=dict)
-    lists_its_settings: bool = False  # so any other is at its default
+    ranks: dict[LogWriter, Figures] = field(default_factory=dict)
+    lists_settings: bool = False  # so any other is at its default
 
     @property
     def has_figures(self) -> bool:
         return bool(self.figures or self.ranks)
 
 
-def read_log_file(pieces: Iterable[bytes]) -> StartupLog:
-    return read_log(line for block in blocks(decode(pieces)) for line in _worth_reading(block))
+def read_log_file(pieces: Iterable[bytes]) -> ParsedStartupLog:
+    return read_log(line for block in blocks(decode(pieces)) for line in _relevant_lines(block))
 
 
-def _worth_reading(block: list[str]) -> list[str]:
+def _relevant_lines(block: list[str]) -> list[str]:
     """A line that a terminal or a forum has wrapped is joined again."""
     lines: list[str] = []
     is_kept = False
@@ -148,27 +148,29 @@ def _worth_reading(block: list[str]) -> list[str]:
         is_sequel = is_kept and len(lines[-1]) < 4000 and not _HAS_HEAD.search(line, 0, 200)
         if is_sequel and (line[0].isspace() or _HAS_HEAD.search(lines[-1], 0, 200)) and not _NEW_LAUNCH.search(line):
             lines[-1] += f" {line.strip()}"
-        elif is_kept := "throughput" not in line and bool(_WORTH_READING.search(line) or "took" in line):
+        elif is_kept := "throughput" not in line and bool(_RELEVANT.search(line) or "took" in line):
             lines.append(line[:8000])
-    return lines if len(lines) < 2 * _MOST_HITS_A_BLOCK else lines[:_MOST_HITS_A_BLOCK] + lines[-_MOST_HITS_A_BLOCK:]
+    return (
+        lines if len(lines) < 2 * _MAX_LINES_PER_BLOCK else lines[:_MAX_LINES_PER_BLOCK] + lines[-_MAX_LINES_PER_BLOCK:]
+    )
 
 
-def read_log(lines: Iterable[str]) -> StartupLog:
-    log = earlier = StartupLog()
+def read_log(lines: Iterable[str]) -> ParsedStartupLog:
+    log = earlier = ParsedStartupLog()
     for line in lines:
         # Each data-parallel engine announces itself, and a late one must not pass for a new launch.
         if log.has_figures and _NEW_LAUNCH.search(line) and _writer(line).place.data == 0:
-            earlier, log = log, StartupLog()
+            earlier, log = log, ParsedStartupLog()
         elif _LOADED.search(line) and log.figures and "weights" in log.ranks.get(_writer(line), {}):
-            earlier, log = log, StartupLog(log.engine, log.version, log.is_v0, dict(log.flags))
-        _take(log, line)
+            earlier, log = log, ParsedStartupLog(log.engine, log.version, log.is_v0, dict(log.flags))
+        _read_line(log, line)
     return log if log.has_figures or not earlier.has_figures else earlier
 
 
-def _take(log: StartupLog, line: str) -> None:
+def _read_line(log: ParsedStartupLog, line: str) -> None:
     if version := _VERSION.search(line):
         log.version = version[1]
-    log.lists_its_settings |= "non-default args:" in line
+    log.lists_settings |= "non-default args:" in line
     log.engine = next((engine for sign, engine in _ENGINES.items() if sign in line), log.engine)
     log.is_v0 = log.is_v0 or any(sign in line for sign in ("total_gpu_memory", "a V0 LLM engine", "be stored in KV"))
     for pattern, flag in _SETTING_PATTERNS:
@@ -181,35 +183,35 @@ def _take(log: StartupLog, line: str) -> None:
         if match := pattern.search(line):
             found = {name: float(text.replace(",", "")) for name, text in match.groupdict().items()}
             if not is_of_rank:
-                _take_of_launch(log.figures, found)
-            elif len(log.ranks) < _MOST_WRITERS:
-                _take_of_rank(log.ranks.setdefault(_writer(line[: match.start()]), {}), found)
+                _add_launch_figures(log.figures, found)
+            elif len(log.ranks) < _MAX_WRITERS:
+                _add_rank_figures(log.ranks.setdefault(_writer(line[: match.start()]), {}), found)
 
 
-def _take_of_launch(figures: Figures, found: Figures) -> None:
+def _add_launch_figures(figures: Figures, found: Figures) -> None:
     """Each data-parallel engine prints the size of its own pool, and the smallest is kept."""
-    figures |= found | {name: min(found[name], figures[name]) for name in _OF_A_POOL & found.keys() & figures.keys()}
+    figures |= found | {name: min(found[name], figures[name]) for name in _POOL_FIGURES & found.keys() & figures.keys()}
     if "block_tokens" in found:
         figures["tokens"] = found["blocks"] * found["block_tokens"]
 
 
-def _take_of_rank(figures: Figures, found: Figures) -> None:
+def _add_rank_figures(figures: Figures, found: Figures) -> None:
     if "keys" in found:  # SGLang prints a pool for each kind of layer
         found = {"pools": figures.get("pools", 0) + sum(found.values())}
     figures |= found
 
 
-def _writer(head: str) -> Writer:
+def _writer(head: str) -> LogWriter:
     head = head[:300]
     axes = frozenset((a or b, int(m or n)) for a, m, b, n in _AXES.findall(head))
     if rank := _GLOBAL_RANK.search(head):
-        return Writer(axes, int(rank[1] or rank[2]))
+        return LogWriter(axes, int(rank[1] or rank[2]))
     is_placed = any(name != "DP" for name, _ in axes)
     pid = None if is_placed else _WORKER_PID.search(head)
-    return Writer(axes, None, int(pid[1]) if pid else None)
+    return LogWriter(axes, None, int(pid[1]) if pid else None)
 
 
-def place_of_title(title: str | None) -> Place | None:
+def position_of_title(title: str | None) -> RankPosition | None:
     """From a process's name, such as VLLM::Worker_PP1_TP0."""
     writer = _writer(title or "")
     return writer.place if writer.axes else None

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 
 from gpulse.common.sizes import GIB
-from gpulse.diagnosis.memory.estimate import Span
+from gpulse.diagnosis.memory.estimate import Estimate
 from gpulse.diagnosis.memory.quantization import CONVERTED_ON_LOADING
-from gpulse.diagnosis.memory.settings import Settings
-from gpulse.diagnosis.memory.shape import Attention, Layer, Quantization, Shape, State
+from gpulse.diagnosis.memory.settings import ResolvedSettings
+from gpulse.diagnosis.memory.shape import AttentionCache, Layer, ModelShape, Quantization, SsmState
 
 # Where the files say nothing: the towers of today's models hold 0.3 to 0.7 billion parameters.
-_USUAL_TOWER = 500_000_000
+_TYPICAL_TOWER_PARAMETERS = 500_000_000
 _FILES_AGREE, _SURELY_QUANTIZED = 0.02, 0.8
 _MXFP4_TILE = 256  # its kernels pad the hidden size to a multiple of this
 
@@ -22,13 +22,13 @@ class RankWeights:
     spread: float
 
     @property
-    def span(self) -> Span:
+    def span(self) -> Estimate:
         total = self.layers + self.embeddings + self.tower
         # Loading adds buffers and rounding more often than it saves any.
-        return Span(total - self.spread / 2, total, total + self.spread)
+        return Estimate(total - self.spread / 2, total, total + self.spread)
 
 
-def rank_weights(shape: Shape, settings: Settings, pipeline_rank: int) -> RankWeights:
+def rank_weights(shape: ModelShape, settings: ResolvedSettings, pipeline_rank: int) -> RankWeights:
     parallel, quantization, plain = settings.parallel, settings.quantization, settings.weight_bytes
     sizes = _Sizes(plain, quantization)
     padding = 1.0
@@ -57,8 +57,8 @@ def rank_weights(shape: Shape, settings: Settings, pipeline_rank: int) -> RankWe
     return RankWeights(layers - max(0, offloaded), embeddings, tower, spread)
 
 
-def disk_bytes(shape: Shape, settings: Settings) -> int | None:
-    if shape.file_bytes or not shape.layers or shape.is_stand_in:
+def disk_bytes(shape: ModelShape, settings: ResolvedSettings) -> int | None:
+    if shape.file_bytes or not shape.layers or shape.is_placeholder:
         return shape.file_bytes
     converts = settings.quantization and settings.quantization.method in CONVERTED_ON_LOADING
     layers, rest = _stored(shape, shape.quantization or (None if converts else settings.quantization))
@@ -71,23 +71,27 @@ class _Sizes:
     quantization: Quantization | None
 
     def each(self, part: str) -> float:
-        return self.quantization.bits / 8 if self.quantization and part not in self.quantization.spared else self.plain
+        return (
+            self.quantization.bits / 8
+            if self.quantization and part not in self.quantization.unquantized
+            else self.plain
+        )
 
     def of(self, layer: Layer, tensor: int = 1, expert_share: float = 1) -> float:
-        kv_split = min(tensor, layer.cache.kv_heads) if isinstance(layer.cache, Attention) else tensor
+        kv_split = min(tensor, layer.cache.kv_heads) if isinstance(layer.cache, AttentionCache) else tensor
         mixer = layer.mixer / tensor + layer.kv_projection / kv_split + layer.replicated
         return (
-            mixer * self.each("state" if isinstance(layer.cache, State) else "attention")
+            mixer * self.each("state" if isinstance(layer.cache, SsmState) else "attention")
             + layer.mlp / tensor * self.each("mlp")
             + layer.experts * expert_share * self.each("experts")
         )
 
 
-def _tower(shape: Shape) -> int:
-    return shape.tower or _USUAL_TOWER * shape.is_multimodal
+def _tower(shape: ModelShape) -> int:
+    return shape.tower or _TYPICAL_TOWER_PARAMETERS * shape.is_multimodal
 
 
-def _stored(shape: Shape, quantization: Quantization | None) -> tuple[float, float]:
+def _stored(shape: ModelShape, quantization: Quantization | None) -> tuple[float, float]:
     """The checkpoint's layers, and all else in it."""
     sizes = _Sizes(4 if shape.dtype == "float32" else 2, quantization)
     layers = sum(sizes.of(layer) for layer in [*shape.layers, *list(shape.layers[-1:]) * min(shape.draft_layers, 8)])
@@ -95,7 +99,7 @@ def _stored(shape: Shape, quantization: Quantization | None) -> tuple[float, flo
     return layers, sizes.plain * (tables * shape.vocab * shape.hidden + _tower(shape))
 
 
-def _scale_to_files(shape: Shape, settings: Settings) -> float:
+def _scale_to_files(shape: ModelShape, settings: ResolvedSettings) -> float:
     """Files know better than the config what was quantized, or what an unfamiliar layer holds."""
     is_guess = settings.quantization and settings.quantization.is_guess
     if not (shape.file_bytes and shape.layers):

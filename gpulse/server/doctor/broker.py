@@ -6,14 +6,14 @@ from urllib.parse import unquote, urlsplit
 
 import redis
 
-from gpulse.agent.doctor.lines import Line, ok, problem, warning
-from gpulse.agent.doctor.network import REDIS_ERRORS, connect, redis_trouble
+from gpulse.agent.doctor.network import REDIS_ERRORS, connect_to_redis, explain_redis_error
+from gpulse.agent.doctor.results import CheckResult, ok, problem, warning
 from gpulse.protocol.envelope import REPORT_QUEUE
 
-_BACKLOG = 1000
+_MAX_BACKLOG = 1000
 _NEARLY_FULL = 0.9
-_ACL = f"Run `ACL SETUSER NAME reset on >PASSWORD %W~{REPORT_QUEUE} +lpush +ping`, and keep that in Redis's config."
-_FORBIDDEN = [
+_ACL_FIX = f"Run `ACL SETUSER NAME reset on >PASSWORD %W~{REPORT_QUEUE} +lpush +ping`, and keep that in Redis's config."
+_FORBIDDEN_COMMANDS = [
     f"LRANGE {REPORT_QUEUE} 0 0",
     f"RPOP {REPORT_QUEUE}",
     f"LTRIM {REPORT_QUEUE} 1 0",
@@ -26,24 +26,24 @@ _FORBIDDEN = [
 ]
 
 
-def check_redis(url: str | None, agent_url: str | None) -> Iterator[Line]:
+def check_redis(url: str | None, agent_url: str | None) -> Iterator[CheckResult]:
     if url is None:
         yield ok("Redis", "none is set, so the server does the periodic work itself")
         return
     try:
-        with connect(url) as client:
+        with connect_to_redis(url) as client:
             waiting = client.llen(REPORT_QUEUE)
-            if waiting < _BACKLOG:
+            if waiting < _MAX_BACKLOG:
                 yield ok("Redis", f"it answers, and {waiting} report(s) wait")
             else:
                 yield warning("Redis", f"{waiting} reports wait", "Start a `gpulse worker`, or another one.")
-            yield from _of_settings(client)
-            yield _of_agent_user(client, agent_url)
+            yield from _check_redis_settings(client)
+            yield _check_agent_user(client, agent_url)
     except REDIS_ERRORS as error:
-        yield problem("Redis", *redis_trouble(url, error))
+        yield problem("Redis", *explain_redis_error(url, error))
 
 
-def _of_settings(client: redis.Redis) -> Iterator[Line]:
+def _check_redis_settings(client: redis.Redis) -> Iterator[CheckResult]:
     try:
         facts = client.info()
     except redis.ResponseError:
@@ -69,33 +69,33 @@ def _of_settings(client: redis.Redis) -> Iterator[Line]:
         yield warning("Redis persistence", "a restart can lose the reports that wait", "Set `appendonly yes`.")
 
 
-def _of_agent_user(client: redis.Redis, url: str | None) -> Line:
+def _check_agent_user(client: redis.Redis, url: str | None) -> CheckResult:
     if url is None:
         return ok("agent user", "GPULSE_AGENT_BROKER_URL is not set, so agents push by HTTP(S)")
     user, allowed, may_send = unquote(urlsplit(url).username or "default"), [], None
     with contextlib.suppress(redis.ResponseError):  # Redis 6, a managed one, or no such user
-        allowed = [command for command in _FORBIDDEN if _may(client, user, command)]
-        may_send = _may(client, user, f"LPUSH {REPORT_QUEUE} x")
+        allowed = [command for command in _FORBIDDEN_COMMANDS if _is_allowed(client, user, command)]
+        may_send = _is_allowed(client, user, f"LPUSH {REPORT_QUEUE} x")
     if allowed:
-        return problem("agent user", f"it is not write-only: every node may run {allowed[0]}", _ACL)
+        return problem("agent user", f"it is not write-only: every node may run {allowed[0]}", _ACL_FIX)
     if may_send is False:
-        return problem("agent user", "it may not send reports", _ACL)
+        return problem("agent user", "it may not send reports", _ACL_FIX)
     try:
-        with connect(url) as agent:
+        with connect_to_redis(url) as agent:
             agent.ping()
             with contextlib.suppress(redis.exceptions.NoPermissionError):
                 agent.llen(REPORT_QUEUE)
-                return problem("agent user", "it is not write-only: every node may read the queue", _ACL)
+                return problem("agent user", "it is not write-only: every node may read the queue", _ACL_FIX)
     except redis.AuthenticationError as error:
-        return problem("agent user", *redis_trouble(url, error))
+        return problem("agent user", *explain_redis_error(url, error))
     except REDIS_ERRORS as error:
-        detail, fix = redis_trouble(url, error)
+        detail, fix = explain_redis_error(url, error)
         return warning("agent user", detail, f"If only nodes can reach that address, run this on one. Else: {fix}")
     if may_send is None:
-        return warning("agent user", "it may not read the queue; Redis would not say what else it may do", _ACL)
+        return warning("agent user", "it may not read the queue; Redis would not say what else it may do", _ACL_FIX)
     return ok("agent user", "it can send reports, and cannot read or remove them or start tasks")
 
 
-def _may(client: redis.Redis, user: str, command: str) -> bool:
+def _is_allowed(client: redis.Redis, user: str, command: str) -> bool:
     """Redis only says whether it would allow it."""
     return client.execute_command("ACL", "DRYRUN", user, *command.split()) in ("OK", True)

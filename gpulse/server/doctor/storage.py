@@ -9,16 +9,16 @@ from django.conf import settings
 from django.db import Error, connection
 
 from gpulse import environment
-from gpulse.agent.doctor.lines import Line, ok, problem, warning
+from gpulse.agent.doctor.results import CheckResult, ok, problem, warning
 from gpulse.common.sizes import GIB, MIB, describe_size
 from gpulse.core.backup import schema
-from gpulse.core.secrets import opens, stored_key_check
+from gpulse.core.secrets import can_decrypt, stored_key_check
 from gpulse.server.startup import missing_database
 
 _SETTINGS = "set GPULSE_DATA_DIR and GPULSE_DATABASE_URL as the server has them"
 
 
-def check_data_folder() -> Iterator[Line]:
+def check_data_directory() -> Iterator[CheckResult]:
     folder: Path = settings.DATA_DIR
     if not os.access(folder, os.F_OK):
         yield warning("data folder", f"{folder} is not there", f"It is made at the first start. Else {_SETTINGS}.")
@@ -32,7 +32,7 @@ def check_data_folder() -> Iterator[Line]:
     yield ok("disk", detail) if free >= GIB else (warning if free >= 100 * MIB else problem)("disk", detail, fix)
 
 
-def check_database() -> Iterator[Line]:
+def check_database() -> Iterator[CheckResult]:
     if path := missing_database():
         yield problem("database", f"there is no {path}", f"Run `gpulse up` to make it, or {_SETTINGS}.")
         return
@@ -55,7 +55,7 @@ def check_database() -> Iterator[Line]:
         yield problem("migrations", f"{len(pending)} not applied yet, such as {pending[0]}", fix)
     else:
         yield ok("migrations", "all are applied")
-    yield _of_key(key_check)
+    yield _check_secret_key(key_check)
 
 
 def _is_read_only() -> bool:
@@ -66,11 +66,11 @@ def _is_read_only() -> bool:
         return bool(cursor.fetchone()[0] == "on")
 
 
-def _of_key(key_check: str | None) -> Line:
+def _check_secret_key(key_check: str | None) -> CheckResult:
     key, file = environment.secret_key(), environment.secret_key_file()
     if key_check is None:
         return ok("secret key", "the database has not been given one yet")
-    if not key or not opens(key, key_check):
+    if not key or not can_decrypt(key, key_check):
         detail = "it is not the one that this database was set up with" if key else f"none is set, nor in {file}"
         fix = "Set GPULSE_SECRET_KEY to that key, which backups hold too. If it is lost, run `gpulse forget-secrets`."
         return problem("secret key", detail, fix)

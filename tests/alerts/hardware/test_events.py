@@ -1,10 +1,10 @@
 import pytest
 
 from gpulse.core.models import Role
-from gpulse.protocol.report import OomKillEvent, Owner, XidEvent
+from gpulse.protocol.report import OomKillEvent, ProcessOwner, XidEvent
 from tests.support.rig import gpu, process
 
-JOB = Owner(pid=7, name="python train.py", user="ada", slurm_job="4711")
+JOB = ProcessOwner(pid=7, name="python train.py", user="ada", slurm_job="4711")
 
 
 def happen(rig, node, kind=XidEvent, age=0, **fields):
@@ -83,7 +83,7 @@ def test_the_process_in_xid_119_is_only_the_caller(rig, node):
 
 @pytest.mark.parametrize("fields", [{"xid": 31}, {"kind": OomKillEvent, "line": "Memory cgroup out of memory"}])
 def test_an_applications_fault_is_its_owners_and_not_its_neighbours(rig, node, engine, as_role, fields):
-    for owner in (JOB, JOB.model_copy(update={"pid": 8}), Owner(pid=101, engine_id=engine.id)):
+    for owner in (JOB, JOB.model_copy(update={"pid": 8}), ProcessOwner(pid=101, engine_id=engine.id)):
         happen(rig, node, owner=owner, **fields)
     job, own = sorted(rig.open(), key=lambda incident: incident.pk)
     assert (job.severity, job.endpoint, job.took_down, own.severity, own.endpoint) == ("info", None, [], "info", "chat")

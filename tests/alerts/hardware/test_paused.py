@@ -1,5 +1,5 @@
-from endpoints.snapshot import load_picture
-from gpulse.capacity.supply.gpus import classify
+from endpoints.snapshot import load_snapshot
+from gpulse.capacity.allocation.classify import classify_gpus
 from gpulse.protocol import report as schema
 from tests.support.rig import gpu
 
@@ -19,7 +19,7 @@ def test_nothing_opens_or_resolves_for_a_paused_node_and_its_gpus_are_unknown(ri
         rig.run(30, step=10)
         assert rig.ever() == [("gpu-lost", "fell-off-bus")]
         assert len(rig.open()) == 1
-        assert [card.use for card in classify(load_picture(rig.now))] == ["unhealthy", "unknown"]
+        assert [card.use for card in classify_gpus(load_snapshot(rig.now))] == ["unhealthy", "unknown"]
         viewer = as_role("viewer")
         assert viewer.get("/api/v1/nodes/gpu-1").json()["paused_until"]
         assert {item["status"] for item in viewer.get("/api/v1/gpus").json()["items"]} == {"paused"}

@@ -4,7 +4,7 @@ import pytest
 
 from gpulse.alerts.models import Receiver
 from gpulse.alerts.receivers import KINDS
-from gpulse.alerts.receivers.register import target_of
+from gpulse.alerts.receivers.register import config_of
 from gpulse.common.errors import InputError
 from gpulse.core.models import Role
 from gpulse.fleetfile.apply import apply_fleet
@@ -33,7 +33,7 @@ def apply(db, tmp_path):
 
 
 def stored():
-    return target_of(Receiver.objects.get())
+    return config_of(Receiver.objects.get())
 
 
 def test_every_kind_is_stored_encrypted_is_never_shown_and_survives_its_form(apply, as_role):

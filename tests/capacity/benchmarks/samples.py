@@ -2,8 +2,8 @@ import json
 from datetime import timedelta
 
 from gpulse.bench.files import result_document
-from gpulse.bench.plan import Objective, Plan, Search
-from gpulse.bench.result import Result, Second, Spread, Step, Sweep
+from gpulse.bench.plan import Objective, Plan, SweepSettings
+from gpulse.bench.result import LatencyStats, Result, SecondStats, Sweep, SweepStep
 
 API = "/api/v1/benchmarks"
 VLLM = {
@@ -35,8 +35,8 @@ def result(start, rate=2, ttft_ms=100, **fields):
         "total_output_tokens": 1000 * rate,
         "request_throughput": rate,
         "output_throughput": 100 * rate,
-        "latencies": {"ttft": Spread(mean_ms=ttft_ms, median_ms=ttft_ms, percentiles_ms={"99": 2 * ttft_ms})},
-        "series": [Second(output_tokens=100 * rate, in_flight=rate)] * 10,
+        "latencies": {"ttft": LatencyStats(mean_ms=ttft_ms, median_ms=ttft_ms, percentiles_ms={"99": 2 * ttft_ms})},
+        "series": [SecondStats(output_tokens=100 * rate, in_flight=rate)] * 10,
     }
     return Result(**defaults | fields)
 
@@ -44,7 +44,7 @@ def result(start, rate=2, ttft_ms=100, **fields):
 def sweep(start, passed=(2, 4), missed=(8,), **fields):
     objective = Objective(ttft_ms=500)
     steps = [
-        Step(
+        SweepStep(
             rate=rate,
             passed=rate in passed,
             reason="",
@@ -54,7 +54,7 @@ def sweep(start, passed=(2, 4), missed=(8,), **fields):
         for rate in (*passed, *missed)
     ]
     defaults = {
-        "plan": Plan(sweep=Search(), goodput=objective),
+        "plan": Plan(sweep=SweepSettings(), goodput=objective),
         "ended_at": start + timedelta(seconds=10),
         "outcome": "none-passed" if not passed else "limit-found" if missed else "no-limit",
     }

@@ -4,12 +4,12 @@ import pytest
 from django.forms.models import model_to_dict
 
 from endpoints.models import Endpoint
-from gpulse.bench.messages import News
-from gpulse.bench.progress import Progress
+from gpulse.bench.messages import RunUpdate
+from gpulse.bench.progress import RunProgress
 from gpulse.capacity.benchmarks.charts import copy_charts
-from gpulse.capacity.benchmarks.lifecycle import claim_run, give_up_on_runs
-from gpulse.capacity.benchmarks.measured import bench_spans, last_sweep
-from gpulse.capacity.benchmarks.recording import record_end, record_news
+from gpulse.capacity.benchmarks.lifecycle import claim_run, expire_stale_runs
+from gpulse.capacity.benchmarks.queries import benchmark_periods, last_sweep
+from gpulse.capacity.benchmarks.recording import record_end, record_progress
 from gpulse.capacity.models import Run
 from gpulse.core.models import Block, Role, Sample
 from gpulse.dashboard.forms.endpoint import EndpointForm
@@ -82,7 +82,7 @@ def test_the_permission_goes_through_the_form_and_is_read_again_at_the_start_and
     assert claim_run(running, rig.now) and not claim_run(running, rig.now)
     rig.endpoint(), rig.endpoint("other")
     assert claim_run(queued, rig.now) is None and "does not allow" in Run.objects.get(pk=queued).reason
-    assert "no longer allows" in record_news(running, None, None, rig.now)
+    assert "no longer allows" in record_progress(running, None, None, rig.now)
 
 
 def test_a_run_that_nothing_takes_says_so_and_never_starts_late(rig, chat, admin):
@@ -98,14 +98,14 @@ def test_a_run_whose_process_died_is_lost_and_keeps_its_steps(rig, chat, admin):
     run_id, began = start(admin, sweep=True, ttft_ms=500).json()["id"], rig.now
     claim_run(run_id, began)
     beat = began + timedelta(seconds=20)
-    record_news(run_id, Progress("measuring", 10, 3), sweep(began, missed=(), partial=True), beat)
-    give_up_on_runs(beat + timedelta(seconds=30))
+    record_progress(run_id, RunProgress("measuring", 10, 3), sweep(began, missed=(), partial=True), beat)
+    expire_stale_runs(beat + timedelta(seconds=30))
     assert "3 of 10" in admin.get(f"/benchmarks/{run_id}").text
-    give_up_on_runs(later := beat + timedelta(minutes=1))
+    expire_stale_runs(later := beat + timedelta(minutes=1))
     run = Run.objects.get()
     assert (run.state, run.summary.best_rate, last_sweep(run.endpoint)) == ("lost", 4, None)
-    assert bench_spans(run.endpoint, began - timedelta(days=1), later) == [(began, beat)]
-    assert claim_run(run_id, later) is None and record_news(run_id, None, None, later)
+    assert benchmark_periods(run.endpoint, began - timedelta(days=1), later) == [(began, beat)]
+    assert claim_run(run_id, later) is None and record_progress(run_id, None, None, later)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_a_run_whose_process_died_is_lost_and_keeps_its_steps(rig, chat, admin):
 def test_how_a_run_ends(rig, admin, fields, why_stopped, state, words):
     rig.endpoint(allow_benchmarks=True)
     claim_run(run_id := start(admin).json()["id"], rig.now)
-    news = News() if fields is None else News(measured=result(rig.now, **fields), is_last=True)
+    news = RunUpdate() if fields is None else RunUpdate(measured=result(rig.now, **fields), is_last=True)
     record_end(run_id, news, why_stopped, -9 if fields is None else 0, rig.now)
     run = Run.objects.get()
     assert (run.state, bool(run.result)) == (state, fields is not None) and words in run.reason
@@ -131,7 +131,7 @@ def test_a_sweep_from_the_form_keeps_its_settings_and_charts_but_no_key(rig, cha
     run_id, began = Run.objects.get().pk, rig.now
     assert claim_run(run_id, began).access.api_key == "hush-hush-key"
     rig.run(10, 10)
-    record_end(run_id, News(measured=sweep(began), is_last=True), "", 0, rig.now)
+    record_end(run_id, RunUpdate(measured=sweep(began), is_last=True), "", 0, rig.now)
     assert "hush" not in str(model_to_dict(Run.objects.get()))
     assert send(admin, admin.get(f"{API}/{run_id}/result").content, endpoint="chat").json()["new"] == 0
     measured = last_sweep(Endpoint.objects.get())

@@ -7,7 +7,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from endpoints.models import Change, Endpoint
 from gpulse.bench.files import read_result
 from gpulse.capacity.benchmarks import uploads
-from gpulse.capacity.benchmarks.measured import last_sweep
+from gpulse.capacity.benchmarks.queries import last_sweep
 from gpulse.capacity.models import Run
 from gpulse.core.models import Role
 from tests.capacity.benchmarks.samples import API, VLLM, file_of, result, send, sweep
@@ -42,7 +42,7 @@ def test_a_bad_file_gets_one_line_and_adds_nothing(admin, as_role, monkeypatch):
     assert send(admin, good, endpoint="nope").status_code == 400
     assert send(admin, good, replicas=0).status_code == send(admin, good, endpoint="\1").status_code == 422
     assert send(as_role(Role.VIEWER), good).status_code == 403
-    monkeypatch.setattr(uploads, "MOST_BYTES", 100)
+    monkeypatch.setattr(uploads, "MAX_BYTES", 100)
     assert (send(admin, good).status_code, Run.objects.count()) == (413, 0)
 
 

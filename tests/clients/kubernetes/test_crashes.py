@@ -1,6 +1,6 @@
 import pytest
 
-from gpulse.clients.platforms.base import MOST_LOG_LINES, Phase
+from gpulse.clients.platforms.base import MAX_LOG_LINES, InstancePhase
 from tests.support.kubernetes import CUDA_OOM, LOADING, NO_FREE_MEMORY, PROBE, STARTED, stamp
 
 LIVENESS = PROBE | {"initialDelaySeconds": 60, "periodSeconds": 10, "failureThreshold": 3}
@@ -35,7 +35,7 @@ def test_the_root_cause_and_the_last_line_are_kept_however_far_apart(cluster, no
     cluster.pod().restart()
     cluster.logs["chat-0/previous"] = f"{NO_FREE_MEMORY}{noise}RuntimeError: Engine core initialization failed.\n"
     lines = cluster.read().terminations[0].log_lines
-    assert len(lines) <= MOST_LOG_LINES
+    assert len(lines) <= MAX_LOG_LINES
     assert any("Free memory on device" in line for line in lines) and "initialization failed" in lines[-1]
 
 
@@ -60,11 +60,11 @@ def test_the_status_message_stands_in_for_a_log(cluster):
 def test_a_loop_lasts_through_its_attempts_until_one_has_been_ready_for_a_while(cluster):
     pod = cluster.pod(age=40).start(40).exit().wait()
     cluster.logs["chat-0/previous"] = NO_FREE_MEMORY
-    assert phase(cluster) == Phase.CRASH_LOOPING
+    assert phase(cluster) == InstancePhase.CRASH_LOOPING
     pod.start()
-    assert phase(cluster, after=200) == Phase.CRASH_LOOPING
+    assert phase(cluster, after=200) == InstancePhase.CRASH_LOOPING
     pod.ready()
-    assert [phase(cluster, after=20), phase(cluster, after=20)] == [Phase.CRASH_LOOPING, Phase.READY]
+    assert [phase(cluster, after=20), phase(cluster, after=20)] == [InstancePhase.CRASH_LOOPING, InstancePhase.READY]
 
 
 def test_a_slow_loop_is_found_from_its_restart_count_though_it_always_shows_as_ready(cluster):
@@ -72,15 +72,15 @@ def test_a_slow_loop_is_found_from_its_restart_count_though_it_always_shows_as_r
     for _ in range(4):
         phases.append(phase(cluster, after=240))
         pod.restart().ready()
-    assert phases[-1] == Phase.CRASH_LOOPING and phases[1] == Phase.READY
-    assert phase(cluster, after=400) == Phase.READY
+    assert phases[-1] == InstancePhase.CRASH_LOOPING and phases[1] == InstancePhase.READY
+    assert phase(cluster, after=400) == InstancePhase.READY
 
 
 def test_restarts_of_long_ago_make_no_loop(cluster):
     pod = cluster.pod(age=86400)
     pod.state["restartCount"] = 9
     pod.restart()
-    assert phase(cluster) == Phase.STARTING
+    assert phase(cluster) == InstancePhase.STARTING
 
 
 def test_a_loop_is_over_once_the_pod_has_another_template_or_has_run_for_long(cluster):
@@ -88,11 +88,14 @@ def test_a_loop_is_over_once_the_pod_has_another_template_or_has_run_for_long(cl
     cluster.read()
     cluster.pods.clear()
     pod = cluster.pod(labels={"controller-revision-hash": "2"}, age=0).start()
-    assert phase(cluster, after=10) == Phase.STARTING
+    assert phase(cluster, after=10) == InstancePhase.STARTING
     pod.exit().wait()
     cluster.read()
     pod.start()
-    assert [phase(cluster, after=1000), phase(cluster, after=1000)] == [Phase.CRASH_LOOPING, Phase.STARTING]
+    assert [phase(cluster, after=1000), phase(cluster, after=1000)] == [
+        InstancePhase.CRASH_LOOPING,
+        InstancePhase.STARTING,
+    ]
 
 
 def test_a_restart_whose_last_state_is_gone_still_counts(cluster):
@@ -123,7 +126,7 @@ def test_an_init_container_that_fails_is_named_with_its_log(cluster):
         },
     ]
     snapshot = cluster.read()
-    assert (snapshot.instances[0].phase, snapshot.instances[0].restarts) == (Phase.CRASH_LOOPING, 3)
+    assert (snapshot.instances[0].phase, snapshot.instances[0].restarts) == (InstancePhase.CRASH_LOOPING, 3)
     assert "the init container fetch" in snapshot.terminations[0].how
     assert cluster.asked("log")[0]["container"] == "fetch"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gpulse.clients.platforms.base import Phase, PlatformError
+from gpulse.clients.platforms.base import InstancePhase, PlatformError
 from gpulse.clients.platforms.kubernetes import api
 from gpulse.clients.platforms.kubernetes.owners import matches
 from tests.support.kubernetes import workload
@@ -19,11 +19,11 @@ def test_a_recorded_list_is_read_pod_by_pod(cluster):
     cluster.answers["pods"] = recorded("pods.json")
     snapshot = cluster.read()
     assert {one.key: (one.phase, one.restarts, one.url) for one in snapshot.instances} == {
-        "vllm-crashloop": (Phase.CRASH_LOOPING, 5, "http://127.0.0.1:8000"),
-        "vllm-healthy": (Phase.READY, 0, "http://127.0.0.1:8000"),
-        "vllm-loading": (Phase.STARTING, 0, "http://127.0.0.1:8000"),
-        "vllm-oomkilled": (Phase.FAILED, 0, "http://127.0.0.1:8000"),
-        "vllm-unschedulable": (Phase.BLOCKED, 0, None),
+        "vllm-crashloop": (InstancePhase.CRASH_LOOPING, 5, "http://127.0.0.1:8000"),
+        "vllm-healthy": (InstancePhase.READY, 0, "http://127.0.0.1:8000"),
+        "vllm-loading": (InstancePhase.STARTING, 0, "http://127.0.0.1:8000"),
+        "vllm-oomkilled": (InstancePhase.FAILED, 0, "http://127.0.0.1:8000"),
+        "vllm-unschedulable": (InstancePhase.BLOCKED, 0, None),
     }
     assert {one.instance: one.is_oom_kill for one in snapshot.terminations} == {
         "vllm-crashloop": True,
@@ -62,7 +62,7 @@ def test_an_expired_list_starts_again_without_its_old_pages(cluster):
     ],
 )
 def test_a_list_that_fails_gives_its_reason(cluster, monkeypatch, answer, reason):
-    monkeypatch.setattr(api, "_MOST_PAGES", 3)
+    monkeypatch.setattr(api, "_MAX_PAGES", 3)
     cluster.answers["pods"] = answer
     with pytest.raises(PlatformError, match=reason):
         cluster.read()
@@ -87,7 +87,7 @@ def test_a_log_that_hangs_does_not_fail_the_reading(cluster, monkeypatch):
     cluster.answers["log"] = HANG
     cluster.pod("a"), cluster.pod("b")
     snapshot = cluster.read()
-    assert [one.phase for one in snapshot.instances] == [Phase.READY] * 2
+    assert [one.phase for one in snapshot.instances] == [InstancePhase.READY] * 2
     assert "no answer" in snapshot.notes[0]
 
 
@@ -119,7 +119,7 @@ def test_a_selector_is_matched_against_a_template(selector, holds):
 
 
 def test_a_list_that_is_too_long_or_too_deep_is_refused(cluster, monkeypatch):
-    monkeypatch.setattr(api, "MOST_ITEMS", 3)
+    monkeypatch.setattr(api, "MAX_ITEMS", 3)
     for answer, said in (
         (page([cluster.pod("a")] * 4), "over 3 items on one page"),
         (page([cluster.pod("a")] * 2, "more"), "pods has over 3 items"),

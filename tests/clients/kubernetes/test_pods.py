@@ -1,7 +1,7 @@
 import pytest
 
-from gpulse.clients.platforms.base import Phase, PlatformError
-from gpulse.diagnosis.changes import Form
+from gpulse.clients.platforms.base import InstancePhase, PlatformError
+from gpulse.diagnosis.changes import ConfigFormat
 from tests.support.kubernetes import STARTED
 
 PROXY = {"name": "istio-proxy", "image": "istio/proxyv2", "ports": [{"containerPort": 15090}]}
@@ -73,21 +73,21 @@ def test_a_model_endpoint_is_known_by_any_mark_and_its_engine_is_main(cluster, m
     if mark == "owner":
         pod.owned_by("ModelEndpoint", "pais.vmware.com/v1alpha1")
     snapshot = cluster.read()
-    assert snapshot.form == Form.MODEL_ENDPOINT
+    assert snapshot.form == ConfigFormat.MODEL_ENDPOINT
     assert snapshot.instances[0].launch == "vllm serve /models/m --gpu-memory-utilization 0.9"
 
 
 @pytest.mark.parametrize(
     ("change", "phase", "cause"),
     [
-        (lambda pod: pod.unschedulable(), Phase.BLOCKED, "unschedulable"),
-        (lambda pod: pod.wait("ImagePullBackOff"), Phase.BLOCKED, "image-pull-failed"),
-        (lambda pod: pod.wait("CreateContainerConfigError"), Phase.BLOCKED, "container-config-error"),
-        (lambda pod: pod.wait("ContainerCreating"), Phase.STARTING, None),
-        (lambda pod: pod.start(), Phase.STARTING, None),
-        (lambda pod: pod.ready(False), Phase.FAILED, "unhealthy"),
-        (lambda pod: pod["status"]["conditions"][0].update(status="False"), Phase.FAILED, "node-not-ready"),
-        (lambda pod: pod.delete().exit(137), Phase.DRAINING, None),
+        (lambda pod: pod.unschedulable(), InstancePhase.BLOCKED, "unschedulable"),
+        (lambda pod: pod.wait("ImagePullBackOff"), InstancePhase.BLOCKED, "image-pull-failed"),
+        (lambda pod: pod.wait("CreateContainerConfigError"), InstancePhase.BLOCKED, "container-config-error"),
+        (lambda pod: pod.wait("ContainerCreating"), InstancePhase.STARTING, None),
+        (lambda pod: pod.start(), InstancePhase.STARTING, None),
+        (lambda pod: pod.ready(False), InstancePhase.FAILED, "unhealthy"),
+        (lambda pod: pod["status"]["conditions"][0].update(status="False"), InstancePhase.FAILED, "node-not-ready"),
+        (lambda pod: pod.delete().exit(137), InstancePhase.DRAINING, None),
     ],
 )
 def test_a_status_gives_a_phase_and_its_cause(cluster, change, phase, cause):

@@ -1,6 +1,6 @@
 import pytest
 
-from gpulse.clients.platforms.base import Phase
+from gpulse.clients.platforms.base import InstancePhase
 from tests.support.kubernetes import CUDA_OOM, NCCL_ECHO, NO_FREE_MEMORY
 
 LWS = "leaderworkerset.sigs.k8s.io"
@@ -37,7 +37,7 @@ def test_a_ray_cluster_is_one_replica_that_a_spare_worker_does_not_hold_up(clust
     cluster.pods[1].container.update(ports=ports, args=["ray start --head --port=6379"])
     snapshot = cluster.read()
     assert members(snapshot) == {"llm": ["head", "a-worker", "spare"]}
-    assert (snapshot.instances[0].phase, snapshot.instances[0].url) == (Phase.READY, "http://127.0.0.1:8001")
+    assert (snapshot.instances[0].phase, snapshot.instances[0].url) == (InstancePhase.READY, "http://127.0.0.1:8001")
 
 
 def test_ranks_are_grouped_by_their_master_address(cluster):
@@ -60,7 +60,7 @@ def test_ranks_of_a_stateful_set_are_grouped_by_their_numbers(cluster, headless)
 def test_a_headless_worker_is_never_probed_as_a_replica(cluster):
     cluster.pod("worker", args=["m", "--headless"])
     [one] = cluster.read().instances
-    assert (one.phase, one.url, one.trouble.cause) == (Phase.BLOCKED, None, "rank-missing")
+    assert (one.phase, one.url, one.trouble.cause) == (InstancePhase.BLOCKED, None, "rank-missing")
 
 
 def test_a_worker_that_cannot_be_placed_is_named(cluster):
@@ -107,8 +107,8 @@ def test_a_group_that_is_made_again_at_every_failure_is_in_a_loop(cluster):
         cluster.read(after=60)
         worker.restart().delete(), leader.delete().exit(137)
         snapshot = cluster.read(after=5)
-        assert snapshot.instances[0].phase == Phase.DRAINING and "rank 1" in snapshot.terminations[0].how
+        assert snapshot.instances[0].phase == InstancePhase.DRAINING and "rank 1" in snapshot.terminations[0].how
         cluster.pods.clear()
         cluster.read(after=30)
     leader_and_workers(cluster, size=2, age=0)[0].start()
-    assert cluster.read().instances[0].phase == Phase.CRASH_LOOPING
+    assert cluster.read().instances[0].phase == InstancePhase.CRASH_LOOPING

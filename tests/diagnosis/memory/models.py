@@ -1,14 +1,14 @@
 """Real models' shapes, and short ways to ask about them."""
 
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import parse_command
-from gpulse.diagnosis.memory.breakdown import draw_ledger
+from gpulse.diagnosis.memory.breakdown import build_breakdown
 from gpulse.diagnosis.memory.config import read_shape
-from gpulse.diagnosis.memory.evidence import Evidence, Seat
-from gpulse.diagnosis.memory.fit_request import ask_fit
+from gpulse.diagnosis.memory.evidence import AssignedGpu, LaunchEvidence
+from gpulse.diagnosis.memory.fit_request import predict_fit
 from gpulse.diagnosis.memory.gpus import named_devices
 from gpulse.diagnosis.memory.results import memory_out
-from gpulse.diagnosis.memory.sizing import Scenario
+from gpulse.diagnosis.memory.sizing import LaunchScenario
 from gpulse.diagnosis.memory.startup_log import read_log_file
 from tools.perf.fit import SHAPES
 
@@ -47,17 +47,23 @@ def _devices(gpus):
 
 def scenario(config, flags="", version="0.32.0", gpus="H100"):
     launch, devices = parse_command(flags), _devices(gpus)
-    return Scenario(read_shape(config), launch, version, devices * launch.gpu_count if len(devices) == 1 else devices)
+    return LaunchScenario(
+        read_shape(config), launch, version, devices * launch.gpu_count if len(devices) == 1 else devices
+    )
 
 
 def fit(config, flags="", version="0.32.0", gpus="H100", file_bytes=None):
-    return ask_fit(read_shape(config, file_bytes), parse_command(flags), version, _devices(gpus), Form.FLAGS)
+    return predict_fit(
+        read_shape(config, file_bytes), parse_command(flags), version, _devices(gpus), ConfigFormat.FLAGS
+    )
 
 
 def ledger(log, flags="", version=None, gpus="", config=None):
-    seats, shape = [Seat(device) for device in _devices(gpus)], config and read_shape(config)
+    seats, shape = [AssignedGpu(device) for device in _devices(gpus)], config and read_shape(config)
     figures = read_log_file([log if isinstance(log, bytes) else log.encode()])
-    return memory_out(draw_ledger(Evidence(parse_command(flags), version, shape, figures, seats)), Form.FLAGS)
+    return memory_out(
+        build_breakdown(LaunchEvidence(parse_command(flags), version, shape, figures, seats)), ConfigFormat.FLAGS
+    )
 
 
 def sizes(rank):

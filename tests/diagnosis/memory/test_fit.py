@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from gpulse.common.sizes import GIB
-from gpulse.diagnosis.budget import Holder
+from gpulse.diagnosis.budget import MemoryHolder
 from gpulse.diagnosis.memory.gpus import named_device
 from tests.diagnosis.memory.models import (
     DEEPSEEK,
@@ -26,7 +26,7 @@ AT_90 = f"{SHORT} --gpu-memory-utilization 0.9"
 
 
 def crowded(gib, card="H100"):
-    return [replace(named_device(card), others=[Holder("a notebook", gib * GIB)])]
+    return [replace(named_device(card), others=[MemoryHolder("a notebook", gib * GIB)])]
 
 
 def kv_gib(answer, rank=0):

@@ -5,20 +5,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpulse.common.sizes import GIB
-from gpulse.diagnosis.budget import Holder
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.budget import MemoryHolder
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch, parse_command
-from gpulse.diagnosis.memory.breakdown import draw_ledger
+from gpulse.diagnosis.memory.breakdown import build_breakdown
 from gpulse.diagnosis.memory.config import read_shape
-from gpulse.diagnosis.memory.estimate import Basis
-from gpulse.diagnosis.memory.evidence import Evidence, Seat
+from gpulse.diagnosis.memory.estimate import FigureBasis
+from gpulse.diagnosis.memory.evidence import AssignedGpu, LaunchEvidence
 from gpulse.diagnosis.memory.fit import predict
-from gpulse.diagnosis.memory.fit_request import ask_fit
-from gpulse.diagnosis.memory.gpus import CARDS, sized_device
-from gpulse.diagnosis.memory.restart_check import would_come_back
+from gpulse.diagnosis.memory.fit_request import predict_fit
+from gpulse.diagnosis.memory.gpus import KNOWN_GPUS, sized_device
+from gpulse.diagnosis.memory.restart_check import check_restart
 from gpulse.diagnosis.memory.results import memory_out
 from gpulse.diagnosis.memory.shape import ShapeError
-from gpulse.diagnosis.memory.sizing import Scenario
+from gpulse.diagnosis.memory.sizing import LaunchScenario
 from gpulse.diagnosis.memory.startup_log import read_log
 from tests.diagnosis.memory.models import LLAMA
 from tools.perf.fit import SHAPES
@@ -43,8 +43,8 @@ launches = st.builds(
     st.sampled_from(["vllm", "vllm", "vllm", "vllm", "sglang", "tgi"]),
 )
 devices = st.builds(
-    lambda card, gib: replace(card, others=[Holder("another", gib * GIB)] * bool(gib)),
-    st.sampled_from(CARDS),
+    lambda card, gib: replace(card, others=[MemoryHolder("another", gib * GIB)] * bool(gib)),
+    st.sampled_from(KNOWN_GPUS),
     st.sampled_from([0, 0, 1, 6, 30]),
 )
 figures = st.floats(-5, 90).map(lambda size: f"{size:.2f}")
@@ -72,8 +72,8 @@ log_lines = st.lists(
     max_size=7,
 )
 seats = st.builds(
-    lambda device, share, is_attributed: Seat(
-        replace(device, basis=Basis.MEASURED) if share else device,
+    lambda device, share, is_attributed: AssignedGpu(
+        replace(device, basis=FigureBasis.MEASURED) if share else device,
         share and round(share * max(0, device.usable_bytes - device.others_bytes)),
         is_attributed,
     ),
@@ -91,14 +91,14 @@ def assert_adds_up(ranks):
 
 @given(shapes, launches, versions, devices)
 def test_a_prediction_adds_up_and_a_recommended_setting_passes_fit(shape, launch, version, device):
-    answer = ask_fit(shape, launch, version, [device], Form.FLAGS)
+    answer = predict_fit(shape, launch, version, [device], ConfigFormat.FLAGS)
     assert_adds_up(answer.ranks)
     assert answer.kv_tokens.low <= answer.kv_tokens.expected <= answer.kv_tokens.high
     for item in filter(None, [answer.fix, *answer.advice]):
         if item.change and (item is answer.fix or item.verdict == "starts"):
             pasted = parse_command(item.change.replace(" ... ", " vllm serve ") + " vllm serve" * (not item.settings))
             changed = launch.changed(pasted.flags, pasted.environment)
-            assert ask_fit(shape, changed, version, [device], Form.FLAGS).verdict == "starts", item
+            assert predict_fit(shape, changed, version, [device], ConfigFormat.FLAGS).verdict == "starts", item
 
 
 @given(shapes, launches, versions, st.integers(8, 200), st.integers(1, 100))
@@ -108,7 +108,7 @@ def test_more_memory_never_fits_less(shape, launch, version, gib, more):
     launch = launch.changed({"gpu-memory-utilization": launch.utilization or 0.9})
     card = replace(sized_device(gib * GIB), capability="8.9")
     cards = (card, replace(card, total_bytes=card.total_bytes + more * GIB))
-    small, large = (predict(Scenario(shape, launch, version, [one] * launch.gpu_count)) for one in cards)
+    small, large = (predict(LaunchScenario(shape, launch, version, [one] * launch.gpu_count)) for one in cards)
     order = ["will-not-start", "uncertain", "starts"]
     assert large.likely.blocks >= small.likely.blocks
     assert order.index(large.verdict) >= order.index(small.verdict)
@@ -117,11 +117,11 @@ def test_more_memory_never_fits_less(shape, launch, version, gib, more):
 @given(st.none() | shapes, launches, st.none() | versions, log_lines, st.lists(seats, max_size=2))
 @settings(max_examples=400)
 def test_any_subset_of_any_evidence_gives_lines_that_add_up_to_the_card(shape, launch, version, lines, seats):
-    ledger = draw_ledger(Evidence(launch, version, shape, read_log(lines), seats))
+    ledger = build_breakdown(LaunchEvidence(launch, version, shape, read_log(lines), seats))
     for rank in ledger.ranks:
         assert rank.device is None or sum(line.size_bytes for line in rank.lines) == rank.device.total_bytes
-    assert_adds_up(memory_out(ledger, Form.FLAGS).ranks)
-    assert all(would_come_back(ledger.reconstruction, target).reason for target in (None, "0.35.0"))
+    assert_adds_up(memory_out(ledger, ConfigFormat.FLAGS).ranks)
+    assert all(check_restart(ledger.reconstruction, target).reason for target in (None, "0.35.0"))
 
 
 @given(
@@ -147,4 +147,4 @@ def test_any_config_gives_an_answer_or_a_named_error(changes):
     except ShapeError as error:
         assert any(name in str(error) for name in changes)
     else:
-        assert_adds_up(ask_fit(shape, Launch(), None, [CARDS[0]], Form.FLAGS).ranks)
+        assert_adds_up(predict_fit(shape, Launch(), None, [KNOWN_GPUS[0]], ConfigFormat.FLAGS).ranks)

@@ -4,7 +4,7 @@ import pytest
 
 from gpulse.common.sizes import GIB, MIB
 from gpulse.diagnosis.memory.config import parse_config, read_shape
-from gpulse.diagnosis.memory.gpus import CardError, named_device, named_devices, parse_size
+from gpulse.diagnosis.memory.gpus import GpuSpecError, named_device, named_devices, parse_size
 from gpulse.diagnosis.memory.shape import ShapeError
 from gpulse.diagnosis.memory.weights import rank_weights
 from tests.diagnosis.memory.models import (
@@ -98,8 +98,10 @@ def test_data_parallel_engines_share_the_experts_and_repeat_the_rest():
 
 def test_modules_left_out_of_quantization_stay_at_16_bits():
     scheme = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
-    spared = scheme | {"exclude_modules": [f"model.layers.{n}.self_attn*" for n in range(32)]}
-    extra = weights_gib(LLAMA | {"quantization_config": spared}) - weights_gib(LLAMA | {"quantization_config": scheme})
+    unquantized = scheme | {"exclude_modules": [f"model.layers.{n}.self_attn*" for n in range(32)]}
+    extra = weights_gib(LLAMA | {"quantization_config": unquantized}) - weights_gib(
+        LLAMA | {"quantization_config": scheme}
+    )
     assert extra == pytest.approx(2.5 * (1 - 4.5 / 16), abs=0.01)
 
 
@@ -166,7 +168,7 @@ def test_several_cards_are_listed_or_counted():
 
 @pytest.mark.parametrize("name", ["RTX 3060 Ti", "A100 20GB", "H1000", "TPU"])
 def test_a_card_is_never_taken_for_its_namesake(name):
-    with pytest.raises(CardError, match="give its size"):
+    with pytest.raises(GpuSpecError, match="give its size"):
         named_device(name)
 
 

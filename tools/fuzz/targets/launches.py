@@ -8,13 +8,13 @@ from functools import cache
 from pydantic import ValidationError
 
 from endpoints.spec import EndpointSpec
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import LaunchError, format_command, parse_arguments, parse_command
 from gpulse.diagnosis.launch_files import read_settings
+from gpulse.diagnosis.launch_redaction import safe_launch
 from gpulse.diagnosis.memory.config import read_shape
-from gpulse.diagnosis.memory.fit_request import ask_fit
-from gpulse.diagnosis.memory.gpus import CardError, named_devices
-from gpulse.diagnosis.redact import safe_launch
+from gpulse.diagnosis.memory.fit_request import predict_fit
+from gpulse.diagnosis.memory.gpus import GpuSpecError, named_devices
 from tests.diagnosis.memory.models import LLAMA
 from tests.diagnosis.test_launch_files import SAMPLES
 from tools.fuzz.pieces import mutate_text
@@ -51,8 +51,8 @@ def check(data: bytes) -> None:
         return
     launch = safe_launch(written.launch)
     _check_round_trip(text)
-    with contextlib.suppress(LaunchError, CardError):
-        answer = ask_fit(read_shape(LLAMA), launch, written.version, named_devices(["H100"]), Form.FLAGS)
+    with contextlib.suppress(LaunchError, GpuSpecError):
+        answer = predict_fit(read_shape(LLAMA), launch, written.version, named_devices(["H100"]), ConfigFormat.FLAGS)
         json.dumps(answer.model_dump(), allow_nan=False)
 
 

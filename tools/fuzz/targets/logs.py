@@ -6,13 +6,13 @@ import json
 import random
 from functools import cache
 
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import LaunchError
 from gpulse.diagnosis.logs.analysis import Diagnosis, diagnose
 from gpulse.diagnosis.logs.decoding import LogError, decode
-from gpulse.diagnosis.logs.digest import Digest
-from gpulse.diagnosis.memory.breakdown import draw_ledger
-from gpulse.diagnosis.memory.evidence import Evidence
+from gpulse.diagnosis.logs.digest import LogDigest
+from gpulse.diagnosis.memory.breakdown import build_breakdown
+from gpulse.diagnosis.memory.evidence import LaunchEvidence
 from gpulse.diagnosis.memory.results import memory_out
 from gpulse.diagnosis.memory.startup_log import read_log_file
 from tests.diagnosis import samples
@@ -56,7 +56,7 @@ def _text(pieces: list[bytes]) -> str | None:
 
 
 def _check_digest(text: str) -> None:
-    digest = Digest(20)
+    digest = LogDigest(20)
     for line in text.splitlines():
         digest.add(line)
     assert len(digest.lines(20, 2000)) <= 20
@@ -69,5 +69,5 @@ def _check_ledger(data: bytes) -> None:
         return
     if log.has_figures:
         with contextlib.suppress(LaunchError):
-            answer = memory_out(draw_ledger(Evidence(log=log)), Form.FLAGS)
+            answer = memory_out(build_breakdown(LaunchEvidence(log=log)), ConfigFormat.FLAGS)
             json.dumps(answer.model_dump(), allow_nan=False)

@@ -9,7 +9,7 @@ from functools import cache
 from pydantic import ValidationError
 
 from fleet.ingest.queue import unwrap
-from fleet.ingest.reports import Refusal, open_envelope
+from fleet.ingest.reports import ReportRefusal, open_envelope
 from gpulse.protocol.envelope import MAX_COMPRESSED_BYTES, REPORT_TASK, Envelope
 from gpulse.protocol.report import Report
 from gpulse.protocol.report_size import report_json
@@ -38,7 +38,7 @@ def check(data: bytes) -> None:
     unpacked = unwrap(_message(zlib.compress(_body(data)), compression=_ZLIB))
     assert unpacked == queued or len(_body(data)) > MAX_COMPRESSED_BYTES
     for outcome in (posted, queued, unwrap(data), unwrap(_message(data)), unwrap(_message(data, compression=_ZLIB))):
-        if isinstance(outcome, Refusal):
+        if isinstance(outcome, ReportRefusal):
             assert outcome.detail.isprintable() and len(outcome.detail) < 500, "a refusal is one short line"
         else:
             assert not outcome.is_signed_with("another key")

@@ -14,10 +14,10 @@ from fleet.exporter_reports import report_of
 from fleet.models import Node
 from gpulse.clients.dcgm import ScrapeFailed, read_page
 from gpulse.clients.engines import ADAPTERS
-from gpulse.clients.engines.survey import Survey
-from gpulse.clients.health_check import Check, Health
-from gpulse.clients.http import Answer, Client
-from gpulse.clients.limits import PastLimit
+from gpulse.clients.engines.fetcher import RouteFetcher
+from gpulse.clients.health_check import Health, HealthCheck
+from gpulse.clients.http import Client, Response
+from gpulse.clients.limits import LimitExceeded
 from gpulse.clients.metrics import Metrics
 from gpulse.protocol.report import RelayedLoad, RelayedMetrics
 from tests.support import exporter
@@ -34,8 +34,8 @@ class _OnePage:
     def __init__(self, page: bytes) -> None:
         self._page = page
 
-    async def request(self, method: str, url: str, *_: object, **__: object) -> Answer:
-        return Answer(200, self._page) if url.endswith("/metrics") else Answer(404, b"")
+    async def request(self, method: str, url: str, *_: object, **__: object) -> Response:
+        return Response(200, self._page) if url.endswith("/metrics") else Response(404, b"")
 
 
 @cache
@@ -53,7 +53,7 @@ def mutate(data: bytes, choices: random.Random) -> bytes | None:
 
 
 def check(data: bytes) -> None:
-    with contextlib.suppress(PastLimit, ScrapeFailed):
+    with contextlib.suppress(LimitExceeded, ScrapeFailed):
         _check_engines(data)
         page = read_page(data.decode(errors="replace"))
         report_of(Node(name="gpu-1"), page, timedelta(seconds=10), _AT).model_dump_json()
@@ -70,7 +70,7 @@ def _check_engines(data: bytes) -> None:
 
 async def _as_every_engine(data: bytes) -> list[Metrics]:
     client = cast(Client, _OnePage(data))
-    survey = Survey(client, "http://engine.invalid", 600, (client, "http://engine.invalid/metrics"))
+    survey = RouteFetcher(client, "http://engine.invalid", 600, (client, "http://engine.invalid/metrics"))
     return [metrics for adapter in ADAPTERS.values() if (metrics := await adapter.metrics(survey))]
 
 
@@ -82,8 +82,8 @@ def _check_observing(metrics: Metrics) -> None:
             if isinstance(value, float):
                 setattr(load, name, 0.0)
     seen, later = Observation(), _AT + timedelta(seconds=10)
-    seen.add_check(Check(health=Health.OK, metrics=zeros), _AT)
+    seen.add_check(HealthCheck(health=Health.OK, metrics=zeros), _AT)
     earlier = seen.model_copy()
-    seen.add_check(Check(health=Health.OK, metrics=metrics), later)
+    seen.add_check(HealthCheck(health=Health.OK, metrics=metrics), later)
     check_sample(Replica(pk=1), earlier, seen, later)
     Observation.model_validate_json(seen.model_dump_json())

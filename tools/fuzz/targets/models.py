@@ -8,15 +8,15 @@ import json
 import random
 from functools import cache
 
-from gpulse.diagnosis.changes import Form
+from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import LaunchError, parse_arguments
-from gpulse.diagnosis.launch import check as check_launch
-from gpulse.diagnosis.memory.breakdown import draw_ledger
+from gpulse.diagnosis.launch import validate_launch as check_launch
+from gpulse.diagnosis.memory.breakdown import build_breakdown
 from gpulse.diagnosis.memory.config import parse_config, read_shape
-from gpulse.diagnosis.memory.evidence import Evidence, Seat
-from gpulse.diagnosis.memory.fit_request import ask_fit
-from gpulse.diagnosis.memory.gpus import CardError, named_devices
-from gpulse.diagnosis.memory.restart_check import would_come_back
+from gpulse.diagnosis.memory.evidence import AssignedGpu, LaunchEvidence
+from gpulse.diagnosis.memory.fit_request import predict_fit
+from gpulse.diagnosis.memory.gpus import GpuSpecError, named_devices
+from gpulse.diagnosis.memory.restart_check import check_restart
 from gpulse.diagnosis.memory.results import memory_out
 from gpulse.diagnosis.memory.shape import ShapeError
 from gpulse.diagnosis.memory.startup_log import read_log
@@ -52,10 +52,10 @@ def check(data: bytes) -> None:
         shape = read_shape(parse_config(config))
     except ShapeError:
         shape = None
-    ledger = draw_ledger(Evidence(launch, version, shape, read_log(lines), [Seat(cards[0])]))
-    json.dumps(memory_out(ledger, Form.FLAGS).model_dump(), allow_nan=False)
-    would_come_back(ledger.reconstruction, "0.34.0")
+    ledger = build_breakdown(LaunchEvidence(launch, version, shape, read_log(lines), [AssignedGpu(cards[0])]))
+    json.dumps(memory_out(ledger, ConfigFormat.FLAGS).model_dump(), allow_nan=False)
+    check_restart(ledger.reconstruction, "0.34.0")
     if shape:
-        with contextlib.suppress(LaunchError, CardError):
+        with contextlib.suppress(LaunchError, GpuSpecError):
             check_launch(launch)
-            json.dumps(ask_fit(shape, launch, version, cards, Form.FLAGS).model_dump(), allow_nan=False)
+            json.dumps(predict_fit(shape, launch, version, cards, ConfigFormat.FLAGS).model_dump(), allow_nan=False)

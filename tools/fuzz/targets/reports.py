@@ -30,14 +30,14 @@ from gpulse.core.auth.principals import create_token
 from gpulse.core.models import Role
 from gpulse.core.timeseries import store
 from gpulse.protocol.envelope import Envelope
-from probes.relayed import take_relayed
+from probes.relayed import record_relayed_probes
 from tests.support.rig import FakeNode, Rig
 from tests.upgrades.reports import full_report
 from tools.fuzz.report_edits import Edits, edited, more_edits
 
 _START = datetime(2026, 1, 1, 0, 9, 30, tzinfo=UTC)
 _STEP = timedelta(seconds=10)
-_MOST_REPORTS = 3
+_MAX_REPORTS = 3
 _PAGES = ["/", "/nodes", "/nodes/gpu-1", "/endpoints/chat", "/supply", "/restart-check", "/compatibility", "/metrics"]
 _ROUTES = ["nodes/gpu-1", "history/nodes/gpu-1", "history/endpoints/chat", "gpus.csv", "events", "ledgers", "cost"]
 _ROUTES += ["endpoints/chat", "incidents", "discoveries", "compatibility", "orphans", "demand"]
@@ -74,7 +74,7 @@ def check(data: bytes) -> None:
         for number, edits in enumerate(series):
             rig.now = _START + number * _STEP
             _send(node, neighbour, number, edits)
-            take_relayed(rig.now)
+            record_relayed_probes(rig.now)
             evaluate(rig.now)
             record_holdings()
         copy_charts(rig.now)
@@ -87,7 +87,7 @@ def _series(data: bytes) -> list[Edits]:
     with contextlib.suppress(ValueError, RecursionError):
         series = json.loads(data)
         if isinstance(series, list) and all(isinstance(edits, dict) for edits in series):
-            return series[:_MOST_REPORTS]
+            return series[:_MAX_REPORTS]
     return []
 
 

@@ -6,9 +6,9 @@ import random
 from collections.abc import AsyncIterator
 from functools import cache
 
+from gpulse.clients.completion_reader import CompletionReader
 from gpulse.clients.http import one_line
 from gpulse.clients.output_checks import is_degenerate_vector
-from gpulse.clients.stream import Stream
 from tools.fuzz.pieces import chunks, mutate_text
 from tools.fuzz.targets import FIXTURES
 
@@ -46,17 +46,17 @@ def check(data: bytes) -> None:
         is_degenerate_vector(stream.embedding)
 
 
-def _read(parts: list[bytes]) -> Stream:
+def _read(parts: list[bytes]) -> CompletionReader:
     async def arriving() -> AsyncIterator[bytes]:
         for part in parts:
             yield part
 
-    stream = Stream()
+    stream = CompletionReader()
     _LOOP.run_until_complete(stream.read(arriving()))
     return stream
 
 
-def _seen(stream: Stream) -> str:
+def _seen(stream: CompletionReader) -> str:
     """As text, in which NaN equals itself."""
     ending = (stream.finished, stream.finish_reason, stream.error, stream.error_status)
     return repr((stream.reply(), len(stream.text_times), stream.prompt_tokens, stream.embedding, ending))

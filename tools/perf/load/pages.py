@@ -14,7 +14,7 @@ from tools.perf.load.run import Run
 DAY_SECONDS = 86400
 NODE_VIEW, FLEET_VIEW = "node page with a day's charts", "30-day fleet chart"
 _PAGES = {"overview": "/", NODE_VIEW: f"/nodes/{node_name(0)}?range=24h", FLEET_VIEW: "/history?range=30d"}
-_LEAST_POINTS = 300
+_MIN_POINTS = 300
 _PAUSE_SECONDS = 0.13  # so that the loads fall on every part of the server's second
 
 Views = Mapping[str, Sequence[str]]
@@ -61,7 +61,7 @@ def timings(run: Run, views: Views) -> Iterator[Figure]:
     failures: dict[str, str] = {}
     with client_of(run) as client:
         for name in (NODE_VIEW, FLEET_VIEW):
-            yield Figure(f"points drawn on the {name}", _points(client, views[name]), "", ("at least", _LEAST_POINTS))
+            yield Figure(f"points drawn on the {name}", _points(client, views[name]), "", ("at least", _MIN_POINTS))
         for _ in range(run.options.requests):
             for name, routes in views.items():
                 try:

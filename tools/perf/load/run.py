@@ -24,7 +24,7 @@ from tools.perf.load.stack import Stack, say
 
 _MARKED_NODES = 24
 _DRAIN_SECONDS = 60
-_MOST_TILED_NODES = 6  # up to which the overview has no grid
+_MAX_TILED_NODES = 6  # up to which the overview has no grid
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Run(Stack):
                 browser.page = kind + endpoint_name(number)
             elif kind == ENDPOINT_PAGE:
                 browser.page = "/"
-            elif kind == MARKED_OVERVIEW and len(self.nodes) > _MOST_TILED_NODES:
+            elif kind == MARKED_OVERVIEW and len(self.nodes) > _MAX_TILED_NODES:
                 browser.marked_nodes = [node.name for node in marked]
             browsers.append(browser)
         self.browsers = Browsers(browsers)

@@ -11,7 +11,7 @@ from django.test.utils import CaptureQueriesContext
 from endpoints.models import Endpoint, Replica
 from fleet.models import Node
 from gpulse.alerts.models import Incident
-from gpulse.clients.generation_probe import Outcome
+from gpulse.clients.generation_probe import ProbeOutcome
 from gpulse.core import heartbeats
 from gpulse.core.db.locks import exclusive
 from gpulse.core.models import Block, Sample
@@ -71,7 +71,7 @@ def probe_ttfts_ms(numbers: Sequence[int], start: float, end: float) -> list[flo
         probe.result.ttft_ms
         for replica in Replica.objects.filter(endpoint__name__in=map(endpoint_name, numbers))
         for probe in replica.observation.probes
-        if start <= probe.at.timestamp() < end and probe.result.outcome == Outcome.ANSWERED
+        if start <= probe.at.timestamp() < end and probe.result.outcome == ProbeOutcome.ANSWERED
     ]
 
 

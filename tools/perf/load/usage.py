@@ -10,7 +10,7 @@ import psutil
 
 from tools.perf.load.figures import growth_a_minute
 
-_LONGEST_STEP_SECONDS = 10
+_MAX_STEP_SECONDS = 10
 
 
 def cpu_seconds(pid: int, *, descendants: bool = True) -> float:
@@ -58,7 +58,7 @@ class Usage:
 
 
 def watch(pids: Mapping[str, int], seconds: float) -> Usage:
-    steps = max(4, round(seconds / _LONGEST_STEP_SECONDS))
+    steps = max(4, round(seconds / _MAX_STEP_SECONDS))
     pss: dict[str, list[tuple[float, float]]] = {name: [] for name in pids}
     rss = dict.fromkeys(pids, 0.0)
     began, before = time.monotonic(), {name: cpu_seconds(pid) for name, pid in pids.items()}

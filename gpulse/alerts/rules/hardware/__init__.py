@@ -9,12 +9,12 @@ from gpulse.alerts.rules.hardware.links import InfinibandDown, NvlinkDown, PcieL
 from gpulse.alerts.rules.hardware.oom_kill import OomKill
 from gpulse.alerts.rules.hardware.throttled import GpuThrottled
 from gpulse.alerts.rules.hardware.vgpu import VgpuUnlicensed
-from gpulse.alerts.rules.hardware.xid import Sxid, Xid
+from gpulse.alerts.rules.hardware.xid import SxidRule, XidRule
 
 # Causes are listed before their effects, since the first of the incidents that open in one pass inhibits the rest.
 HARDWARE_RULES: list[Rule] = [
-    Sxid(),
-    Xid(),
+    SxidRule(),
+    XidRule(),
     EccErrors(),
     RowRemap(),
     FabricManager(),

@@ -2,7 +2,7 @@
 
 from fleet.models import Node
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
 from gpulse.alerts.rules.hardware.readings import report_of
 from gpulse.protocol.report import Report
 
@@ -21,11 +21,11 @@ class AgentBlind:
     name = "agent-blind"
     waits_for_pending = True
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": _verdict(node, report_of(node, context)) for node in context.picture.nodes}
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        return {f"node:{node.pk}": _verdict(node, report_of(node, context)) for node in context.snapshot.nodes}
 
 
-def blindness(report: Report) -> str | None:
+def why_gpus_unreadable(report: Report) -> str | None:
     """Return why the agent sees no GPU, or None if it sees one or the GPUs or driver are known to be at fault."""
     listed = [gpu for gpu in report.gpus if gpu.status != "missing"]
     if report.driver.status == "error":
@@ -43,13 +43,13 @@ def blindness(report: Report) -> str | None:
     return None if is_lost else "nvml-error"
 
 
-def _verdict(node: Node, report: Report | None) -> Verdict:
+def _verdict(node: Node, report: Report | None) -> RuleVerdict:
     if report is None:
         return NoFinding.CANNOT_TELL
-    if node.exporter_url or (cause := blindness(report)) is None:
+    if node.exporter_url or (cause := why_gpus_unreadable(report)) is None:
         return NoFinding.CLEAR
     detail = report.driver.status_detail or next((gpu.status_detail for gpu in report.gpus), None)
     what = "has lost its container's access to" if cause == "container-lost-access" else "cannot read"
     evidence = ["The GPUs may be working, but nothing is watching them.", *([f"It says: {detail}"] if detail else [])]
     summary = f"The agent on {node.name} {what} the GPUs"
-    return Finding(cause, Severity.WARNING, summary, evidence, _FIXES[cause], "nvidia-smi", node=node.name)
+    return AlertFinding(cause, Severity.WARNING, summary, evidence, _FIXES[cause], "nvidia-smi", node=node.name)

@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 from pydantic import BaseModel
 
 from fleet.models import Event, Node
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Rule, Verdict
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, Rule, RuleContext, RuleVerdict
 from gpulse.alerts.rules.hardware.readings import report_of
-from gpulse.protocol.report import Owner
+from gpulse.protocol.report import ProcessOwner
 
-_MOST_OWNERS = 20
-MOST_LISTED = 8
+_MAX_OWNERS = 20
+MAX_LISTED = 8
 
 
-class _Blamed(BaseModel):
+class _OwnedEvent(BaseModel):
     subjects: list[str] = []
 
 
-def events_by_node(context: Facts, kind: str) -> defaultdict[int, list[Event]]:
+def events_by_node(context: RuleContext, kind: str) -> defaultdict[int, list[Event]]:
     found = defaultdict(list)
     for event in context.events:
         if event.kind == kind:
@@ -26,24 +26,28 @@ def events_by_node(context: Facts, kind: str) -> defaultdict[int, list[Event]]:
     return found
 
 
-def owner_of(event: Event) -> Owner | None:
+def owner_of(event: Event) -> ProcessOwner | None:
     return getattr(event.details, "owner", None)
 
 
-def endpoint_of(owner: Owner | None, node: Node, context: Facts) -> str | None:
+def endpoint_of(owner: ProcessOwner | None, node: Node, context: RuleContext) -> str | None:
     """Return the name of the endpoint whose engine's process tree contained the process, or None."""
     if owner is None or owner.engine_id is None:
         return None
-    for engine in context.picture.engines:
+    for engine in context.snapshot.engines:
         if (engine.node_id, engine.launch_id) == (node.pk, owner.engine_id):
-            replica = context.picture.replicas_by_engine().get(engine.pk)
+            replica = context.snapshot.replicas_by_engine().get(engine.pk)
             return replica.endpoint.row.name if replica else None
     return None
 
 
 def by_owner(
-    rule: Rule, node: Node, events: Sequence[Event], context: Facts, describe: Callable[[list[Event]], Finding]
-) -> dict[str, Verdict]:
+    rule: Rule,
+    node: Node,
+    events: Sequence[Event],
+    context: RuleContext,
+    describe: Callable[[list[Event]], AlertFinding],
+) -> dict[str, RuleVerdict]:
     """Return a finding for each owner of events.
 
     It clears once the node, still reporting, has no more from that owner.
@@ -51,9 +55,9 @@ def by_owner(
     groups = defaultdict(list)
     for event in events:
         groups[f"node:{node.pk}:{_identity(owner_of(event))[:150]}"].append(event)
-    found = {subject: describe(group) for subject, group in list(groups.items())[:_MOST_OWNERS]}
+    found = {subject: describe(group) for subject, group in list(groups.items())[:_MAX_OWNERS]}
     state, is_live = (
-        context.rule_state.recall(rule.name, f"node:{node.pk}", _Blamed),
+        context.rule_state.recall(rule.name, f"node:{node.pk}", _OwnedEvent),
         report_of(node, context) is not None,
     )
     earlier = dict.fromkeys(state.subjects, NoFinding.CLEAR if is_live else NoFinding.CANNOT_TELL)
@@ -61,7 +65,7 @@ def by_owner(
     return {**earlier, **found}
 
 
-def _identity(owner: Owner | None) -> str:
+def _identity(owner: ProcessOwner | None) -> str:
     if owner is None:
         return "unknown"
     if owner.engine_id:

@@ -7,12 +7,12 @@ from pydantic import BaseModel
 from fleet.models import Gpu
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rule_overrides import Threshold
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict, clock
-from gpulse.alerts.rules.hardware.readings import cards_of, identify
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict, utc_text
+from gpulse.alerts.rules.hardware.readings import identify, readable_gpus
 from gpulse.protocol import report as schema
 
 
-class _Counter(BaseModel):
+class _ErrorCounter(BaseModel):
     last: int | None = None
     rise: int = 0
 
@@ -25,14 +25,14 @@ class _Counter(BaseModel):
         return step > 0
 
 
-class _Errors(BaseModel):
-    volatile: _Counter = _Counter()
-    lifetime: _Counter = _Counter()  # also catches an error that a reboot cleared before it was reported
+class _GpuErrors(BaseModel):
+    volatile: _ErrorCounter = _ErrorCounter()
+    lifetime: _ErrorCounter = _ErrorCounter()  # also catches an error that a reboot cleared before it was reported
     rose_at: datetime | None = None
 
 
 class _NodeErrors(BaseModel):
-    cards: dict[str, _Errors] = {}
+    cards: dict[str, _GpuErrors] = {}
 
 
 class EccErrors:
@@ -40,16 +40,16 @@ class EccErrors:
     waits_for_pending = False
     thresholds = {"new_errors": Threshold(1, "How many new uncorrected errors open it", least=1)}
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        verdicts: dict[str, Verdict] = {}
-        for node in context.picture.nodes:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        verdicts: dict[str, RuleVerdict] = {}
+        for node in context.snapshot.nodes:
             state = context.rule_state.recall(self.name, f"node:{node.pk}", _NodeErrors)
-            state.cards = {gpu.uuid: state.cards.get(gpu.uuid) or _Errors() for gpu in node.cards}
-            for gpu, reading in cards_of(node, context):
+            state.cards = {gpu.uuid: state.cards.get(gpu.uuid) or _GpuErrors() for gpu in node.known_gpus}
+            for gpu, reading in readable_gpus(node, context):
                 verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, state.cards[gpu.uuid], context)
         return verdicts
 
-    def _verdict(self, gpu: Gpu, reading: schema.Gpu | None, state: _Errors, context: Facts) -> Verdict:
+    def _verdict(self, gpu: Gpu, reading: schema.Gpu | None, state: _GpuErrors, context: RuleContext) -> RuleVerdict:
         if reading is None or (reading.ecc_uncorrected_volatile, reading.ecc_uncorrected_lifetime) == (None, None):
             return NoFinding.CANNOT_TELL
         if state.volatile.note(reading.ecc_uncorrected_volatile) | state.lifetime.note(
@@ -63,11 +63,11 @@ class EccErrors:
             return NoFinding.CLEAR
         counts = {"since the driver was loaded": state.volatile.last, "in its life": state.lifetime.last}
         totals = " and ".join(f"{count} {span}" for span, count in counts.items() if count is not None)
-        return Finding(
+        return AlertFinding(
             "uncorrected-errors",
             Severity.CRITICAL,
             f"{gpu.node.name} {gpu.label} has {rise} new uncorrected memory error{'s' * (rise > 1)}",
-            [identify(gpu), f"The count last rose at {clock(state.rose_at)}. It has had {totals}."],
+            [identify(gpu), f"The count last rose at {utc_text(state.rose_at)}. It has had {totals}."],
             "Move work off the GPU and reset it with nvidia-smi -r. If errors come back, have it replaced.",
             f"nvidia-smi -q -d ECC,ROW_REMAPPER -i {gpu.uuid}",
             figures={"new_errors": rise},
@@ -81,12 +81,12 @@ class RowRemap:
     name = "row-remap"
     waits_for_pending = True
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        readings = (gpu_reading for node in context.picture.nodes for gpu_reading in cards_of(node, context))
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        readings = (gpu_reading for node in context.snapshot.nodes for gpu_reading in readable_gpus(node, context))
         return {f"gpu:{gpu.uuid}": _of_rows(gpu, reading) for gpu, reading in readings}
 
 
-def _of_rows(gpu: Gpu, reading: schema.Gpu | None) -> Verdict:
+def _of_rows(gpu: Gpu, reading: schema.Gpu | None) -> RuleVerdict:
     if reading is None or (reading.remap_failed, reading.remap_pending) == (None, None):
         return NoFinding.CANNOT_TELL
     if reading.remap_failed:
@@ -102,4 +102,4 @@ def _of_rows(gpu: Gpu, reading: schema.Gpu | None) -> Verdict:
         evidence.append(f"Rows remapped after uncorrected errors: {reading.remapped_rows_uncorrectable}.")
     snippet = f"nvidia-smi -q -d ROW_REMAPPER,PAGE_RETIREMENT -i {gpu.uuid}"
     summary = f"{gpu.node.name} {gpu.label} {what}"
-    return Finding(cause, severity, summary, evidence, fix, snippet, node=gpu.node.name, gpu=gpu.uuid)
+    return AlertFinding(cause, severity, summary, evidence, fix, snippet, node=gpu.node.name, gpu=gpu.uuid)

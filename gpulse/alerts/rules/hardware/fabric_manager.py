@@ -4,8 +4,15 @@ from datetime import timedelta
 
 from fleet.models import Node
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
-from gpulse.alerts.rules.hardware.readings import BOOT_MINUTES, cards_of, faulty_parts, is_booting, name_cards, only
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
+from gpulse.alerts.rules.hardware.readings import (
+    BOOT_MINUTES,
+    faulty_parts,
+    is_booting,
+    name_gpus,
+    only_uuid,
+    readable_gpus,
+)
 
 _START = "Start nvidia-fabricmanager. If it will not, read its log: its version must be exactly the driver's."
 _RESET = "Read Fabric Manager's log. Then stop it, reset the GPUs with nvidia-smi -r and start it again, or reboot."
@@ -23,11 +30,11 @@ class FabricManager:
     pending = timedelta(minutes=2)
     thresholds = {"boot_minutes": BOOT_MINUTES}
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": self._verdict(node, context) for node in context.picture.nodes}
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        return {f"node:{node.pk}": self._verdict(node, context) for node in context.snapshot.nodes}
 
-    def _verdict(self, node: Node, context: Facts) -> Verdict:
-        states = {gpu.uuid: reading.fabric_state if reading else None for gpu, reading in cards_of(node, context)}
+    def _verdict(self, node: Node, context: RuleContext) -> RuleVerdict:
+        states = {gpu.uuid: reading.fabric_state if reading else None for gpu, reading in readable_gpus(node, context)}
         faults = {uuid: state in _STATES if state else None for uuid, state in states.items()}
         if isinstance(outside := faulty_parts(self, f"node:{node.pk}", faults, context), NoFinding):
             return outside
@@ -35,13 +42,13 @@ class FabricManager:
         if state != "failed" and is_booting(self, node, context):
             return NoFinding.CANNOT_TELL
         cause, what, fix = _STATES[state]
-        return Finding(
+        return AlertFinding(
             cause,
             Severity.CRITICAL,
             f"Fabric Manager is not ready on {node.name}",
-            [f"{name_cards(node, outside)} {what} the NVLink fabric.", "CUDA fails there with error 802."],
+            [f"{name_gpus(node, outside)} {what} the NVLink fabric.", "CUDA fails there with error 802."],
             fix,
             "systemctl status nvidia-fabricmanager; sudo tail /var/log/fabricmanager.log",
             node=node.name,
-            gpu=only(outside),
+            gpu=only_uuid(outside),
         )

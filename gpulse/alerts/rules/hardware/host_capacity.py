@@ -11,41 +11,41 @@ from pydantic import BaseModel
 from fleet.models import Node
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rule_overrides import Threshold
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Rule, Verdict
-from gpulse.alerts.rules.hardware.readings import cards_of, report_of
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, Rule, RuleContext, RuleVerdict
+from gpulse.alerts.rules.hardware.readings import readable_gpus, report_of
 from gpulse.common.sizes import GIB, describe_size, gib
 
-_MARK_EVERY = timedelta(minutes=2)
-_MARKS = 3
-_SMALLEST_DISK_BYTES = 4 * GIB  # smaller file systems, such as /boot, are ignored
+_SAMPLE_EVERY = timedelta(minutes=2)
+_SAMPLES = 3
+_MIN_DISK_BYTES = 4 * GIB  # smaller file systems, such as /boot, are ignored
 _UNIFIED = re.compile(r"\b(?:GB10|Orin|Thor|Tegra)\b")
 
 
-class _Trend(BaseModel):
+class _FreeSpaceTrend(BaseModel):
     marks: list[tuple[datetime, int]] = []
 
     def minutes_left(self, free: int, total: int, now: datetime) -> float | None:
         """Return the minutes until it is full at the slowest of its recent rates, so that one download is no trend."""
         if free > total / 2:  # no trend is kept while half is free, so a healthy node causes no writes
             self.marks = []
-        elif not self.marks or now - self.marks[-1][0] >= _MARK_EVERY:
-            self.marks = [*self.marks, (now, free)][-_MARKS:]
-        if len(self.marks) < _MARKS:
+        elif not self.marks or now - self.marks[-1][0] >= _SAMPLE_EVERY:
+            self.marks = [*self.marks, (now, free)][-_SAMPLES:]
+        if len(self.marks) < _SAMPLES:
             return None
         rate = min((was - left) / (to - since).total_seconds() for (since, was), (to, left) in pairwise(self.marks))
         return free / rate / 60 if rate > 0 else None
 
 
 class _Disks(BaseModel):
-    trends: dict[str, _Trend] = {}
+    trends: dict[str, _FreeSpaceTrend] = {}
 
 
-class _Ram(_Trend):
+class _Ram(_FreeSpaceTrend):
     is_unified: bool = False
 
 
 @dataclass(frozen=True)
-class _Room:
+class _FreeSpace:
     node: Node
     title: str
     free: int
@@ -63,7 +63,7 @@ def _thresholds(free_gib: float, minutes: float) -> dict[str, Threshold]:
     }
 
 
-def _judge(rule: Rule, room: _Room, trend: _Trend, context: Facts) -> Verdict:
+def _judge_free_space(rule: Rule, room: _FreeSpace, trend: _FreeSpaceTrend, context: RuleContext) -> RuleVerdict:
     def limit(name: str) -> float:
         return context.limit(rule, name, node=room.node.name) or 0
 
@@ -74,7 +74,7 @@ def _judge(rule: Rule, room: _Room, trend: _Trend, context: Facts) -> Verdict:
     evidence = [f"{describe_size(room.free)} of {describe_size(room.total)} is free."]
     if minutes is not None and minutes < limit("full_within_minutes"):
         evidence.append(f"At the rate of the last few minutes, that lasts about {max(1, round(minutes))} min.")
-    return Finding(
+    return AlertFinding(
         "nearly-full" if is_low else "filling-fast",
         Severity.CRITICAL if is_low and room.free < limit("critical_free_gib") * GIB else Severity.WARNING,
         f"{room.title} on {room.node.name} is {'nearly full' if is_low else 'filling fast'}",
@@ -92,10 +92,10 @@ class DiskSpace:
     pending = timedelta(minutes=2)
     thresholds = _thresholds(free_gib=50, minutes=30)
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        verdicts: dict[str, Verdict] = {}
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        verdicts: dict[str, RuleVerdict] = {}
         fix = "Delete what is not needed. Model caches, container images and logs are the usual bulk."
-        for node in context.picture.nodes:
+        for node in context.snapshot.nodes:
             report, state = report_of(node, context), context.rule_state.recall(self.name, f"node:{node.pk}", _Disks)
             if report is None or not report.host.disks:
                 verdicts |= {f"node:{node.pk}:{path}": NoFinding.CANNOT_TELL for path in state.trends}
@@ -103,13 +103,15 @@ class DiskSpace:
             disks = [
                 reading
                 for reading in report.host.disks
-                if reading.total_bytes >= _SMALLEST_DISK_BYTES and not reading.read_only
+                if reading.total_bytes >= _MIN_DISK_BYTES and not reading.read_only
             ]
-            state.trends = {disk.path: state.trends.get(disk.path) or _Trend() for disk in disks}
+            state.trends = {disk.path: state.trends.get(disk.path) or _FreeSpaceTrend() for disk in disks}
             for disk in disks:
                 snippet = f"sudo du -xh -d2 {shlex.quote(disk.path)} | sort -h | tail"
-                room = _Room(node, f"The disk {disk.path}", disk.free_bytes, disk.total_bytes, fix, snippet)
-                verdicts[f"node:{node.pk}:{disk.path}"] = _judge(self, room, state.trends[disk.path], context)
+                room = _FreeSpace(node, f"The disk {disk.path}", disk.free_bytes, disk.total_bytes, fix, snippet)
+                verdicts[f"node:{node.pk}:{disk.path}"] = _judge_free_space(
+                    self, room, state.trends[disk.path], context
+                )
         return verdicts
 
 
@@ -119,14 +121,14 @@ class HostMemory:
     pending = timedelta(minutes=2)
     thresholds = _thresholds(free_gib=16, minutes=10)
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": self._verdict(node, context) for node in context.picture.nodes}
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        return {f"node:{node.pk}": self._verdict(node, context) for node in context.snapshot.nodes}
 
-    def _verdict(self, node: Node, context: Facts) -> Verdict:
+    def _verdict(self, node: Node, context: RuleContext) -> RuleVerdict:
         report, state = report_of(node, context), context.rule_state.recall(self.name, f"node:{node.pk}", _Ram)
         if report is None or report.host.memory_available_bytes is None or not report.host.memory_total_bytes:
             return NoFinding.CANNOT_TELL
-        if gpu_readings := [reading for _, reading in cards_of(node, context) if reading]:
+        if gpu_readings := [reading for _, reading in readable_gpus(node, context) if reading]:
             # A GPU with unified memory reports no memory size. A MIG parent may also report none, but it has its own
             # memory.
             state.is_unified = any(
@@ -138,5 +140,7 @@ class HostMemory:
             return NoFinding.CLEAR
         fix = "Stop or limit what is growing, before the kernel kills something. An engine's CPU offload counts too."
         snippet = "ps -eo pid,user,rss,comm --sort=-rss | head; df -h /dev/shm"
-        room = _Room(node, "The RAM", report.host.memory_available_bytes, report.host.memory_total_bytes, fix, snippet)
-        return _judge(self, room, state, context)
+        room = _FreeSpace(
+            node, "The RAM", report.host.memory_available_bytes, report.host.memory_total_bytes, fix, snippet
+        )
+        return _judge_free_space(self, room, state, context)

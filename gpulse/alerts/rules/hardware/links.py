@@ -10,14 +10,14 @@ from pydantic import BaseModel
 from fleet.models import Gpu, Node
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rule_overrides import Threshold
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
 from gpulse.alerts.rules.hardware.readings import (
     BOOT_MINUTES,
-    cards_of,
     faulty_parts,
     identify,
     is_booting,
     is_idle,
+    readable_gpus,
     report_of,
 )
 from gpulse.protocol import report as schema
@@ -27,10 +27,10 @@ _ALLOWED_DOWN = Threshold(0, "How many may be down, as after one was unplugged o
 _REPORTS_TO_CONFIRM = 3
 
 
-class _Best(BaseModel):
+class _BestSeen(BaseModel):
     """The best state seen for each GPU and slot: a bit for each NVLink that was up, or a PCIe width."""
 
-    observation: dict[str, int] = {}
+    seen: dict[str, int] = {}
 
 
 class _NarrowLink(BaseModel):
@@ -52,9 +52,9 @@ def _slot(gpu: Gpu) -> str:
     return f"{gpu.uuid} {gpu.pci_bus_id}"
 
 
-def _recall_best(rule_name: str, node: Node, context: Facts) -> dict[str, int]:
-    state = context.rule_state.recall(rule_name, f"node:{node.pk}", _Best)
-    slots = set(map(_slot, node.cards))
+def _recall_best(rule_name: str, node: Node, context: RuleContext) -> dict[str, int]:
+    state = context.rule_state.recall(rule_name, f"node:{node.pk}", _BestSeen)
+    slots = set(map(_slot, node.known_gpus))
     state.seen = {slot: best for slot, best in state.seen.items() if slot in slots}
     return state.seen
 
@@ -64,15 +64,17 @@ class NvlinkDown:
     waits_for_pending = True
     thresholds = {"allowed_down": _ALLOWED_DOWN, "boot_minutes": BOOT_MINUTES}
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        verdicts: dict[str, Verdict] = {}
-        for node in context.picture.nodes:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        verdicts: dict[str, RuleVerdict] = {}
+        for node in context.snapshot.nodes:
             observation = _recall_best(self.name, node, context)
-            for gpu, reading in cards_of(node, context):
+            for gpu, reading in readable_gpus(node, context):
                 verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, observation, context)
         return verdicts
 
-    def _verdict(self, gpu: Gpu, reading: schema.Gpu | None, observation: dict[str, int], context: Facts) -> Verdict:
+    def _verdict(
+        self, gpu: Gpu, reading: schema.Gpu | None, observation: dict[str, int], context: RuleContext
+    ) -> RuleVerdict:
         if reading and reading.mig_enabled:  # MIG turns NVLink off
             observation.pop(_slot(gpu), None)
             return NoFinding.CLEAR
@@ -88,7 +90,7 @@ class NvlinkDown:
             return NoFinding.CLEAR if is_each_read else NoFinding.CANNOT_TELL
         if reading.fabric_state not in (None, "ready") or is_booting(self, gpu.node, context):
             return NoFinding.CANNOT_TELL
-        return Finding(
+        return AlertFinding(
             "link-down",
             Severity.CRITICAL,
             f"{gpu.node.name} {gpu.label} has lost {len(down)} of its {were_up.bit_count()} NVLinks",
@@ -107,13 +109,13 @@ class PcieLink:
     pending = timedelta(minutes=2)
     thresholds = {"accepted_lanes": Threshold(None, "A width that is enough, whatever the GPU had", least=1, most=32)}
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        verdicts: dict[str, Verdict] = {}
-        for node in context.picture.nodes:
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        verdicts: dict[str, RuleVerdict] = {}
+        for node in context.snapshot.nodes:
             observation = _recall_best(self.name, node, context)
             narrow = context.rule_state.recall(self.name, f"faulty:node:{node.pk}", _NarrowLinks)
             narrow.by_slot = {slot: link for slot, link in narrow.by_slot.items() if slot in observation}
-            for gpu, reading in cards_of(node, context):
+            for gpu, reading in readable_gpus(node, context):
                 verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, observation, narrow.by_slot, context)
         return verdicts
 
@@ -123,8 +125,8 @@ class PcieLink:
         reading: schema.Gpu | None,
         observation: dict[str, int],
         narrow: dict[str, _NarrowLink],
-        context: Facts,
-    ) -> Verdict:
+        context: RuleContext,
+    ) -> RuleVerdict:
         """Judge the link by its width under load, since an idle GPU may narrow its link to save power."""
         if reading is None or not reading.pcie_width:
             return NoFinding.CANNOT_TELL
@@ -142,7 +144,7 @@ class PcieLink:
             width = link.width
         else:
             return NoFinding.CANNOT_TELL
-        return Finding(
+        return AlertFinding(
             "link-narrowed",
             Severity.WARNING,
             f"{gpu.node.name} {gpu.label}'s PCIe link has narrowed from x{widest} to x{width}",
@@ -164,10 +166,10 @@ class InfinibandDown:
     waits_for_pending = True
     thresholds = {"allowed_down": _ALLOWED_DOWN, "boot_minutes": BOOT_MINUTES}
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": self._verdict(node, context) for node in context.picture.nodes}
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        return {f"node:{node.pk}": self._verdict(node, context) for node in context.snapshot.nodes}
 
-    def _verdict(self, node: Node, context: Facts) -> Verdict:
+    def _verdict(self, node: Node, context: RuleContext) -> RuleVerdict:
         report, state = report_of(node, context), context.rule_state.recall(self.name, f"node:{node.pk}", _PortsUp)
         ports = {port.name: port for port in (report.host.infiniband if report else None) or () if port.state}
         up = {name for name, port in ports.items() if port.state in ("ACTIVE", "ACTIVE_DEFER")}
@@ -183,7 +185,7 @@ class InfinibandDown:
             cause, fix = "no-subnet-manager", "The link is up but not configured: check the fabric's subnet manager."
         else:
             cause, fix = "port-down", "Check the cable, the transceivers and the switch's port."
-        return Finding(
+        return AlertFinding(
             cause,
             Severity.WARNING,
             f"InfiniBand on {node.name} is down at {', '.join(down)}",

@@ -5,8 +5,8 @@ from typing import cast
 
 from fleet.models import Event, Node
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, Verdict, clock
-from gpulse.alerts.rules.hardware.attribution import MOST_LISTED, by_owner, endpoint_of, events_by_node, owner_of
+from gpulse.alerts.rules.base import AlertFinding, RuleContext, RuleVerdict, utc_text
+from gpulse.alerts.rules.hardware.attribution import MAX_LISTED, by_owner, endpoint_of, events_by_node, owner_of
 from gpulse.protocol.report import OomKillEvent
 
 _CAUSES = {
@@ -20,27 +20,27 @@ class OomKill:
     name = "oom-kill"
     waits_for_pending = False
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        verdicts: dict[str, Verdict] = {}
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        verdicts: dict[str, RuleVerdict] = {}
         by_node = events_by_node(context, "oom-kill")
-        for node in context.picture.nodes:
+        for node in context.snapshot.nodes:
             verdicts |= by_owner(self, node, by_node[node.pk], context, partial(_finding, node, context))
         return verdicts
 
 
-def _finding(node: Node, context: Facts, events: list[Event]) -> Finding:
+def _finding(node: Node, context: RuleContext, events: list[Event]) -> AlertFinding:
     lines = [line for event in events if (line := cast(OomKillEvent, event.details).line)]
     cause = "unknown" if not lines else "cgroup-limit" if "Memory cgroup" in lines[-1] else "host-out-of-memory"
     why, fix = _CAUSES[cause]
-    return Finding(
+    return AlertFinding(
         cause,
         Severity.INFO,
         f"The kernel on {node.name} killed {_victim(events[-1])} {why}",
-        [f"At {clock(event.at)} it killed {_victim(event)}." for event in events[-MOST_LISTED:]],
+        [f"At {utc_text(event.at)} it killed {_victim(event)}." for event in events[-MAX_LISTED:]],
         fix,
         "sudo dmesg -T | grep -i -E 'oom-kill|out of memory'",
         figures={"kills": len(events)},
-        log_lines=lines[-MOST_LISTED:],
+        log_lines=lines[-MAX_LISTED:],
         endpoint=endpoint_of(owner_of(events[-1]), node, context),
         node=node.name,
         happened_at=events[-1].at,

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from fleet.models import Gpu, Node
 from gpulse.alerts.rule_overrides import Threshold
-from gpulse.alerts.rules.base import Facts, NoFinding, Rule
+from gpulse.alerts.rules.base import NoFinding, Rule, RuleContext
 from gpulse.protocol import report as schema
 
 KERNEL_LOG = "sudo dmesg -T | grep -i -E 'NVRM|Xid'"
@@ -21,18 +21,18 @@ class _Faulty(BaseModel):
     names: list[str] = []
 
 
-def report_of(node: Node, context: Facts) -> schema.Report | None:
+def report_of(node: Node, context: RuleContext) -> schema.Report | None:
     return node.report if node.is_live(context.now) and not node.paused_until else None
 
 
-def cards_of(node: Node, context: Facts) -> Iterator[tuple[Gpu, schema.Gpu | None]]:
+def readable_gpus(node: Node, context: RuleContext) -> Iterator[tuple[Gpu, schema.Gpu | None]]:
     report = report_of(node, context)
     readings = {gpu.uuid: gpu for gpu in report.gpus if gpu.status == "ok"} if report else {}
-    for gpu in node.cards:
+    for gpu in node.known_gpus:
         yield gpu, readings.get(gpu.uuid)
 
 
-def is_booting(rule: Rule, node: Node, context: Facts) -> bool:
+def is_booting(rule: Rule, node: Node, context: RuleContext) -> bool:
     uptime = node.report.host.uptime_seconds if node.report else None
     return uptime is not None and uptime < 60 * (context.limit(rule, "boot_minutes", node=node.name) or 0)
 
@@ -43,7 +43,9 @@ def is_idle(reading: schema.Gpu) -> bool:
     return is_unused or "idle" in (reading.throttle_reasons or ())
 
 
-def faulty_parts(rule: Rule, subject: str, faults: Mapping[str, bool | None], context: Facts) -> list[str] | NoFinding:
+def faulty_parts(
+    rule: Rule, subject: str, faults: Mapping[str, bool | None], context: RuleContext
+) -> list[str] | NoFinding:
     """Return the faulty parts for an incident that covers several, or else a verdict.
 
     The verdict is CLEAR only once every part that was faulty has been seen to be healthy.
@@ -59,9 +61,9 @@ def identify(gpu: Gpu) -> str:
     return f"It is the {gpu.name or 'GPU'} at {gpu.pci_bus_id or 'an unknown address'}, {gpu.uuid}."
 
 
-def name_cards(node: Node, uuids: Sequence[str]) -> str:
-    return f"{node.name} {', '.join(gpu.label for gpu in node.cards if gpu.uuid in uuids)}"
+def name_gpus(node: Node, uuids: Sequence[str]) -> str:
+    return f"{node.name} {', '.join(gpu.label for gpu in node.known_gpus if gpu.uuid in uuids)}"
 
 
-def only(uuids: Sequence[str]) -> str | None:
+def only_uuid(uuids: Sequence[str]) -> str | None:
     return uuids[0] if len(uuids) == 1 else None

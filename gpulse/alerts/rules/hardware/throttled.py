@@ -6,8 +6,8 @@ from pydantic import BaseModel
 
 from fleet.models import Node
 from gpulse.alerts.models import Severity
-from gpulse.alerts.rules.base import Facts, Finding, NoFinding, Verdict
-from gpulse.alerts.rules.hardware.readings import cards_of, faulty_parts, name_cards, only
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
+from gpulse.alerts.rules.hardware.readings import faulty_parts, name_gpus, only_uuid, readable_gpus
 from gpulse.protocol import report as schema
 
 # A hot GPU goes in and out of throttling between readings, so a short gap does not end the period.
@@ -26,13 +26,13 @@ _CAUSES = {
 }
 
 
-class _Spell(BaseModel):
+class _ThrottlePeriod(BaseModel):
     cause: str
     seen_at: datetime
 
 
-class _Spells(BaseModel):
-    cards: dict[str, _Spell] = {}
+class _ThrottlePeriods(BaseModel):
+    cards: dict[str, _ThrottlePeriod] = {}
 
 
 class GpuThrottled:
@@ -40,34 +40,34 @@ class GpuThrottled:
     waits_for_pending = True
     pending = timedelta(minutes=5)
 
-    def evaluate(self, context: Facts) -> dict[str, Verdict]:
-        return {f"node:{node.pk}": self._verdict(node, context) for node in context.picture.nodes}
+    def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        return {f"node:{node.pk}": self._verdict(node, context) for node in context.snapshot.nodes}
 
-    def _verdict(self, node: Node, context: Facts) -> Verdict:
+    def _verdict(self, node: Node, context: RuleContext) -> RuleVerdict:
         state, readings = (
-            context.rule_state.recall(self.name, f"node:{node.pk}", _Spells),
-            list(cards_of(node, context)),
+            context.rule_state.recall(self.name, f"node:{node.pk}", _ThrottlePeriods),
+            list(readable_gpus(node, context)),
         )
         state.cards = {uuid: period for uuid, period in state.cards.items() if context.now - period.seen_at <= _GAP}
         faults: dict[str, bool | None] = {}
         for gpu, reading in readings:
             period, cause = state.cards.get(gpu.uuid), _cause(reading) if reading else None
             if cause and (period is None or context.now - period.seen_at >= _NOTE_EVERY):
-                state.cards[gpu.uuid] = _Spell(cause=cause, seen_at=context.now)
+                state.cards[gpu.uuid] = _ThrottlePeriod(cause=cause, seen_at=context.now)
             faults[gpu.uuid] = gpu.uuid in state.cards if reading and reading.throttle_reasons is not None else None
         if isinstance(slowed := faulty_parts(self, f"node:{node.pk}", faults, context), NoFinding):
             return slowed
         cause = min((state.cards[uuid].cause for uuid in slowed), key=list(_CAUSES).index)
         what, fix = _CAUSES[cause]
-        return Finding(
+        return AlertFinding(
             cause,
             Severity.WARNING,
-            f"{what} is throttling {name_cards(node, slowed)}",
+            f"{what} is throttling {name_gpus(node, slowed)}",
             [f"{gpu.label}: {_state(reading)}." for gpu, reading in readings if reading and gpu.uuid in slowed],
             fix,
             "nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER",
             node=node.name,
-            gpu=only(slowed),
+            gpu=only_uuid(slowed),
         )
 
 

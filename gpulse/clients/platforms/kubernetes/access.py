@@ -6,39 +6,39 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpulse.clients.access import Access, checked_ca, header_safe
+from gpulse.clients.access import Access, validate_ca, validate_header_value
 from gpulse.clients.addresses import base_url
 from gpulse.clients.platforms.base import PlatformError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-MOST_FILE_BYTES = 4 * 2**20
+MAX_FILE_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
-class Cluster:
+class ClusterAccess:
     url: str
     access: Access
     credential: str  # what the user should correct if it is refused
 
 
-def in_cluster(ca: str | None) -> Cluster:
+def in_cluster(ca: str | None) -> ClusterAccess:
     host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
     if not host:
         raise PlatformError("gpulse does not run in a Kubernetes pod: give a kubeconfig, or api_url with a token")
     url = as_url(f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}", "KUBERNETES_SERVICE_HOST")
     token = as_token(read_file(SERVICE_ACCOUNT / "token", "the service account's token"), "the service account's token")
     ca = ca or as_ca(read_file(SERVICE_ACCOUNT / "ca.crt", "the service account's CA"), "the service account's CA")
-    return Cluster(url, Access(token, ca=ca), "service account's token")
+    return ClusterAccess(url, Access(token, ca=ca), "service account's token")
 
 
 def read_file(path: Path, what: str) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_FILE_BYTES + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
         raise PlatformError(f"{what} cannot be read: {getattr(error, 'strerror', 'bad path').lower()}") from None
-    if len(data) > MOST_FILE_BYTES:
-        raise PlatformError(f"{what} is over {MOST_FILE_BYTES // 2**20} MiB; is it the right file?")
+    if len(data) > MAX_FILE_BYTES:
+        raise PlatformError(f"{what} is over {MAX_FILE_BYTES // 2**20} MiB; is it the right file?")
     text = data.decode(json.detect_encoding(data), errors="replace")  # PowerShell's > writes UTF-16
     if not text.strip():
         raise PlatformError(f"{what} is empty")
@@ -54,13 +54,13 @@ def as_url(text: str, what: str) -> str:
 
 def as_token(text: str, what: str) -> str:
     try:
-        return header_safe(text.strip())
+        return validate_header_value(text.strip())
     except ValueError as error:
         raise PlatformError(f"{what} {error}") from None
 
 
 def as_ca(text: str, what: str) -> str:
     try:
-        return checked_ca(text)
+        return validate_ca(text)
     except ValueError as error:
         raise PlatformError(f"{what} {error}") from None

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from gpulse.clients.addresses import as_ip, url_for
-from gpulse.clients.platforms.base import Member, PlatformError
-from gpulse.clients.platforms.kubernetes.objects import Container, ContainerStatus, Pod, Target
+from gpulse.clients.platforms.base import InstanceMember, PlatformError
+from gpulse.clients.platforms.kubernetes.objects import ContainerStatus, Pod, PodContainer, ProbeAction
 from gpulse.clients.platforms.settings import KubernetesSettings
 from gpulse.diagnosis.launch import Launch
 from gpulse.diagnosis.launch_files.kubernetes import launch_of_container
@@ -26,7 +26,7 @@ _VMWARE = re.compile(r"pais\.vmware\.com|(?:vmware|broadcom)\.com/(?:[\w.-]+/)*p
 @dataclass(frozen=True)
 class EnginePod:
     pod: Pod
-    container: Container
+    container: PodContainer
     launch: Launch | None = field(repr=False)  # with its secrets
     url: str | None
 
@@ -39,13 +39,13 @@ class EnginePod:
         return self.pod.status_of(self.container)
 
     @property
-    def tells_readiness(self) -> bool:
+    def has_readiness_check(self) -> bool:
         """Without a probe, Kubernetes calls a container ready from its first second."""
         return bool(self.container.readiness_probe or self.container.startup_probe)
 
     @property
-    def member(self) -> Member:
-        return Member(
+    def member(self) -> InstanceMember:
+        return InstanceMember(
             name=self.name,
             node=self.pod.spec.node_name or None,
             node_address=self.pod.status.host_ip or None,
@@ -77,10 +77,10 @@ def engine_pods(pods: list[Pod], settings: KubernetesSettings, are_selected: boo
 def _engine_pod(pod: Pod, settings: KubernetesSettings) -> EnginePod:
     is_vmware = is_model_endpoint(pod)
     # A cut-down pod list, as some proxies give, has statuses and no spec.
-    containers = pod.spec.containers or [Container(name=one.name) for one in pod.status.container_statuses]
+    containers = pod.spec.containers or [PodContainer(name=one.name) for one in pod.status.container_statuses]
     launches = {one.name: _launch(one) for one in containers}
 
-    def likelihood(one: Container) -> tuple[bool, ...]:
+    def likelihood(one: PodContainer) -> tuple[bool, ...]:
         words = f"{one.name} {one.image}"
         return (
             one.name == settings.container,
@@ -93,19 +93,19 @@ def _engine_pod(pod: Pod, settings: KubernetesSettings) -> EnginePod:
             bool(one.ports),
         )
 
-    container = max(containers, key=likelihood, default=Container(name=""))
+    container = max(containers, key=likelihood, default=PodContainer(name=""))
     launch = launches.get(container.name)
     return EnginePod(pod, container, launch, _url(pod, container, launch, settings.port))
 
 
-def _launch(container: Container) -> Launch | None:
+def _launch(container: PodContainer) -> Launch | None:
     written = container.model_dump(include={"image", "command", "args", "env"})
     # A vendor's own build has a name of its own, and the engine as its entrypoint.
     is_vllm = "vllm" in container.image and not _SIDECAR_WORDS.search(container.image) and not container.command
     return launch_of_container(written) or (launch_of_container(written | {"image": "vllm"}) if is_vllm else None)
 
 
-def _url(pod: Pod, container: Container, launch: Launch | None, chosen: int | None) -> str | None:
+def _url(pod: Pod, container: PodContainer, launch: Launch | None, chosen: int | None) -> str | None:
     probes = (container.readiness_probe, container.startup_probe, container.liveness_probe)
     targets = [target for probe in probes if probe and (target := probe.http_get or probe.tcp_socket)]
     is_ray = RAY_CLUSTER in pod.metadata.labels  # its probes ask Ray, and not what runs on it
@@ -125,7 +125,7 @@ def _url(pod: Pod, container: Container, launch: Launch | None, chosen: int | No
     return url_for(str(address), port).replace("http", "https" if is_tls else "http", 1)
 
 
-def port_of(target: Target, container: Container) -> int | None:
+def port_of(target: ProbeAction, container: PodContainer) -> int | None:
     if isinstance(target.port, int):
         return target.port
     return next((port.container_port for port in container.ports if port.name == target.port), None)

@@ -12,7 +12,7 @@ _ADDRESS_FLAGS = ("master-addr", "dist-init-addr", "data-parallel-address")
 
 
 @dataclass(frozen=True)
-class Group:
+class PodGroup:
     key: str
     pods: list[EnginePod]  # by rank, with those that are over
     has_leader: bool = True
@@ -48,11 +48,11 @@ def _number(text: str | None) -> int | None:
     return int(text) if text and re.fullmatch(r"[0-9]{1,6}", text) else None
 
 
-def _nodes(one: EnginePod) -> int:
+def _node_count(one: EnginePod) -> int:
     return _number(one.pod.metadata.annotations.get(f"{_LWS}/size") or one.flag("nnodes")) or 1
 
 
-def _place(one: EnginePod) -> tuple[str, int] | None:
+def _statefulset_ordinal(one: EnginePod) -> tuple[str, int] | None:
     """Its StatefulSet, and its number in it."""
     name, _, ordinal = one.name.rpartition("-")
     is_in_set = any(owner.kind == "StatefulSet" for owner in one.pod.metadata.owner_references)
@@ -67,8 +67,8 @@ def _rank(one: EnginePod) -> int | None:
     if RAY_CLUSTER in labels:
         return 0 if labels.get("ray.io/node-type") == "head" else None
     rank = _number(one.flag("node-rank"))
-    if rank is None and (place := _place(one)):  # the flag is often worked out from the pod's name
-        rank = place[1] % _nodes(one)
+    if rank is None and (place := _statefulset_ordinal(one)):  # the flag is often worked out from the pod's name
+        rank = place[1] % _node_count(one)
     return rank or (None if one.flag("headless") == "true" else 0)
 
 
@@ -79,7 +79,7 @@ def _label_key(one: EnginePod) -> str | None:
     return labels.get(RAY_CLUSTER)
 
 
-def selectors_of_the_rest(groups: list[Group]) -> list[str]:
+def missing_rank_selectors(groups: list[PodGroup]) -> list[str]:
     """For the ranks that the user's selector may have left out, as one for leaders does."""
     names = defaultdict(set)
     for group in groups:
@@ -90,12 +90,12 @@ def selectors_of_the_rest(groups: list[Group]) -> list[str]:
     return [f"{label} in ({','.join(sorted(values))})" for label, values in names.items()]
 
 
-def with_the_rest(pods: list[EnginePod], others: list[EnginePod]) -> list[EnginePod]:
+def with_missing_ranks(pods: list[EnginePod], others: list[EnginePod]) -> list[EnginePod]:
     keys, known = {_label_key(one) for one in pods} - {None}, {one.name for one in pods}
     return [*pods, *(one for one in others if _label_key(one) in keys and one.name not in known)]
 
 
-def groups_of(pods: list[EnginePod]) -> list[Group]:
+def groups_of(pods: list[EnginePod]) -> list[PodGroup]:
     members: dict[str, list[EnginePod]] = defaultdict(list)
     leaders = [one for one in pods if not _label_key(one) and _rank(one) == 0]
     for one in pods:
@@ -103,31 +103,31 @@ def groups_of(pods: list[EnginePod]) -> list[Group]:
     return [_group(key, ranks) for key, ranks in sorted(members.items())]
 
 
-def _group(key: str, pods: list[EnginePod]) -> Group:
+def _group(key: str, pods: list[EnginePod]) -> PodGroup:
     ordered = sorted(pods, key=lambda one: (_rank(one) != 0, one.pod.is_over, _rank(one) or 0, one.name))
-    size = max(map(_nodes, pods))
+    size = max(map(_node_count, pods))
     # One script for every rank, which decides on --headless as it runs, reads as workers alone.
-    is_whole_set = len(pods) == size > 1 and _place(ordered[0]) is not None
-    return Group(key, ordered, (_rank(ordered[0]) == 0 or is_whole_set) and not ordered[0].pod.is_over, size)
+    is_whole_set = len(pods) == size > 1 and _statefulset_ordinal(ordered[0]) is not None
+    return PodGroup(key, ordered, (_rank(ordered[0]) == 0 or is_whole_set) and not ordered[0].pod.is_over, size)
 
 
-def _address(one: EnginePod) -> str | None:
+def _leader_address(one: EnginePod) -> str | None:
     return re.sub(r":\d+$", "", address) if (address := one.flag(*_ADDRESS_FLAGS)) else None
 
 
 def _key_of_worker(worker: EnginePod, leaders: list[EnginePod]) -> str:
-    address, place = _address(worker), _place(worker)
-    first = f"{place[0]}-{place[1] - place[1] % _nodes(worker)}" if place else None
+    address, place = _leader_address(worker), _statefulset_ordinal(worker)
+    first = f"{place[0]}-{place[1] - place[1] % _node_count(worker)}" if place else None
     live = [one for one in leaders if not one.pod.is_over]
-    spanning = [one for one in live if _nodes(one) > 1 or one.flag("data-parallel-size-local", *_ADDRESS_FLAGS)]
+    spanning = [one for one in live if _node_count(one) > 1 or one.flag("data-parallel-size-local", *_ADDRESS_FLAGS)]
     # In a rollout there are two leaders at one address, and a worker belongs to the one that is staying.
     staying = [one for one in spanning if bool(one.pod.deleted_at) == bool(worker.pod.deleted_at)]
     for fitting in (
         [one for one in live if address and (address == one.pod.status.pod_ip or address.split(".")[0] == one.name)],
         [one for one in live if one.name == first],
-        [one for one in spanning if address and address == _address(one)],
-        [one for one in staying if address and address == _address(one)],
-        [one for one in staying if not (address and _address(one))],
+        [one for one in spanning if address and address == _leader_address(one)],
+        [one for one in staying if address and address == _leader_address(one)],
+        [one for one in staying if not (address and _leader_address(one))],
         [] if spanning else live,
     ):
         if len(fitting) == 1:

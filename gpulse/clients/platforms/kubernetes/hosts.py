@@ -2,37 +2,41 @@
 
 from datetime import datetime, timedelta
 
-from gpulse.clients.platforms.base import Member, Phase, Snapshot
-from gpulse.clients.platforms.kubernetes.api import Api
-from gpulse.clients.platforms.kubernetes.memo import Host, Memo
+from gpulse.clients.platforms.base import InstanceMember, InstancePhase, PlatformSnapshot
+from gpulse.clients.platforms.kubernetes.api import KubernetesApi
+from gpulse.clients.platforms.kubernetes.state import KnownHost, KubernetesState
 
-_REMEMBERED = timedelta(hours=6)  # an autoscaler removes a node well after its last pod
-_ASK_EVERY = timedelta(seconds=15)
-_MOST_ASKED, _MOST_HOSTS = 20, 1000
+_HOST_RETENTION = timedelta(hours=6)  # an autoscaler removes a node well after its last pod
+_CHECK_INTERVAL = timedelta(seconds=15)
+_MAX_CHECKS_PER_POLL, _MAX_HOSTS = 20, 1000
 
 
-async def add_deleted_nodes(snapshot: Snapshot, api: Api, memo: Memo, now: datetime) -> None:
+async def add_deleted_nodes(
+    snapshot: PlatformSnapshot, api: KubernetesApi, memo: KubernetesState, now: datetime
+) -> None:
     for member in (member for instance in snapshot.instances for member in instance.members):
         if member.node:
-            host = memo.hosts.setdefault(member.node, Host(used_at=now, asked_at=now))
+            host = memo.hosts.setdefault(member.node, KnownHost(used_at=now, asked_at=now))
             host.used_at, host.address = now, member.node_address or host.address
-    recent = sorted(memo.hosts.items(), key=lambda pair: pair[1].used_at)[-_MOST_HOSTS:]
-    memo.hosts = {name: host for name, host in recent if now - host.used_at < _REMEMBERED}
+    recent = sorted(memo.hosts.items(), key=lambda pair: pair[1].used_at)[-_MAX_HOSTS:]
+    memo.hosts = {name: host for name, host in recent if now - host.used_at < _HOST_RETENTION}
 
     due = [pair for pair in memo.hosts.items() if _is_due(pair[1], now)]
-    for name, host in sorted(due, key=lambda pair: pair[1].asked_at)[:_MOST_ASKED]:
+    for name, host in sorted(due, key=lambda pair: pair[1].asked_at)[:_MAX_CHECKS_PER_POLL]:
         if (is_deleted := await api.is_node_deleted(name)) is not None:
             host.asked_at, host.is_deleted = now, is_deleted
 
     deleted = {name: host for name, host in memo.hosts.items() if host.is_deleted}
-    snapshot.deleted_nodes = [Member(name=name, node=name, node_address=host.address) for name, host in deleted.items()]
+    snapshot.deleted_nodes = [
+        InstanceMember(name=name, node=name, node_address=host.address) for name, host in deleted.items()
+    ]
     for instance in snapshot.instances:
         # Its pod stays listed for a minute or so, until the control plane collects it.
         if instance.members and all(member.node in deleted for member in instance.members):
-            instance.phase, instance.reason = Phase.DRAINING, "its node was deleted"
+            instance.phase, instance.reason = InstancePhase.DRAINING, "its node was deleted"
             instance.since, instance.trouble = None, None
 
 
-def _is_due(host: Host, now: datetime) -> bool:
+def _is_due(host: KnownHost, now: datetime) -> bool:
     """A deleted one is asked for again only while a pod names it, since a new node may have taken its name."""
-    return now - host.asked_at >= _ASK_EVERY and (not host.is_deleted or host.used_at == now)
+    return now - host.asked_at >= _CHECK_INTERVAL and (not host.is_deleted or host.used_at == now)

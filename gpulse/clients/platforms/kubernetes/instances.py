@@ -2,20 +2,22 @@
 
 from datetime import datetime, timedelta
 
-from gpulse.clients.platforms.base import Instance, Phase
-from gpulse.clients.platforms.kubernetes.api import Api
-from gpulse.clients.platforms.kubernetes.groups import Group
-from gpulse.clients.platforms.kubernetes.logs import read_startup
-from gpulse.clients.platforms.kubernetes.memo import Track
-from gpulse.clients.platforms.kubernetes.phases import Standing, vital_containers
+from gpulse.clients.platforms.base import Instance, InstancePhase
+from gpulse.clients.platforms.kubernetes.api import KubernetesApi
+from gpulse.clients.platforms.kubernetes.groups import PodGroup
+from gpulse.clients.platforms.kubernetes.logs import read_startup_log
+from gpulse.clients.platforms.kubernetes.phases import PhaseAssessment, essential_containers
+from gpulse.clients.platforms.kubernetes.state import ReplicaHistory
 from gpulse.diagnosis.launch import format_command
-from gpulse.diagnosis.launch_files.written import version_of_image
-from gpulse.diagnosis.redact import safe_launch
+from gpulse.diagnosis.launch_files.parsed_launch import version_of_image
+from gpulse.diagnosis.launch_redaction import safe_launch
 
-_ASK_AGAIN, _LONGEST_START = timedelta(minutes=1), timedelta(minutes=30)
+_RETRY_INTERVAL, _MAX_STARTUP_WAIT = timedelta(minutes=1), timedelta(minutes=30)
 
 
-def instance_of(group: Group, standing: Standing, track: Track, earlier: Instance | None) -> Instance:
+def instance_of(
+    group: PodGroup, standing: PhaseAssessment, track: ReplicaHistory, earlier: Instance | None
+) -> Instance:
     leader = group.leader
     has_lines = track.has_startup or track.startup_due_at
     return Instance(
@@ -28,7 +30,7 @@ def instance_of(group: Group, standing: Standing, track: Track, earlier: Instanc
         members=[one.member for one in group.live],
         revision=group.revision,
         created_at=leader.pod.metadata.creation_timestamp,
-        restarts=max(sum(one.pod.status_of(c).restart_count for c in vital_containers(one)) for one in group.live),
+        restarts=max(sum(one.pod.status_of(c).restart_count for c in essential_containers(one)) for one in group.live),
         launch=format_command(safe_launch(leader.launch)) if leader.launch else None,
         image=leader.container.image or None,
         version=version_of_image(leader.container.image) or track.version,
@@ -36,15 +38,17 @@ def instance_of(group: Group, standing: Standing, track: Track, earlier: Instanc
     )
 
 
-def lacks_startup(instance: Instance, track: Track, now: datetime) -> bool:
-    return instance.phase is Phase.READY and not track.has_startup and now >= (track.startup_due_at or now)
+def needs_startup_log(instance: Instance, track: ReplicaHistory, now: datetime) -> bool:
+    return instance.phase is InstancePhase.READY and not track.has_startup and now >= (track.startup_due_at or now)
 
 
-async def add_startup(api: Api, instance: Instance, group: Group, track: Track, now: datetime) -> None:
-    excerpt = await read_startup(api, group.leader)
-    is_late = now - (track.ready_since or now) > _LONGEST_START
-    track.startup_due_at = now + _ASK_AGAIN
-    track.has_startup = is_late or bool(excerpt and (excerpt.got_ready or group.leader.tells_readiness))
+async def add_startup_log(
+    api: KubernetesApi, instance: Instance, group: PodGroup, track: ReplicaHistory, now: datetime
+) -> None:
+    excerpt = await read_startup_log(api, group.leader)
+    is_late = now - (track.ready_since or now) > _MAX_STARTUP_WAIT
+    track.startup_due_at = now + _RETRY_INTERVAL
+    track.has_startup = is_late or bool(excerpt and (excerpt.got_ready or group.leader.has_readiness_check))
     if excerpt:
         track.version = excerpt.version or track.version
         instance.version = version_of_image(group.leader.container.image) or track.version

@@ -11,7 +11,7 @@ from gpulse.clients.access import Access, tls_context
 from gpulse.clients.http import one_line
 from gpulse.clients.platforms.base import PlatformError
 from gpulse.clients.platforms.kubernetes import plugins
-from gpulse.clients.platforms.kubernetes.access import MOST_FILE_BYTES, Cluster, as_ca, as_token, as_url, read_file
+from gpulse.clients.platforms.kubernetes.access import MAX_FILE_BYTES, ClusterAccess, as_ca, as_token, as_url, read_file
 from gpulse.diagnosis.launch import LaunchError
 from gpulse.diagnosis.launch_files.documents import as_list, as_map, as_text, load_documents
 
@@ -24,10 +24,10 @@ _UNSUPPORTED = {
 }
 
 
-def from_kubeconfig(path: Path, context_name: str | None, now: datetime) -> Cluster:
+def from_kubeconfig(path: Path, context_name: str | None, now: datetime) -> ClusterAccess:
     """Blocks while a credential plugin runs."""
     try:
-        config = as_map(next(iter(load_documents(read_file(path, "the kubeconfig"), MOST_FILE_BYTES)), None))
+        config = as_map(next(iter(load_documents(read_file(path, "the kubeconfig"), MAX_FILE_BYTES)), None))
     except LaunchError as error:
         raise PlatformError(f"the kubeconfig is not valid: {error}") from None
     if not (name := context_name or as_text(config.get("current-context"))):
@@ -49,7 +49,9 @@ def from_kubeconfig(path: Path, context_name: str | None, now: datetime) -> Clus
         tls_context(ca, certificate)
     except (ssl.SSLError, ValueError):
         raise PlatformError("the kubeconfig's client certificate and key are not a pair in plain PEM form") from None
-    return Cluster(url, Access(as_token(token, "the kubeconfig's token"), {}, ca, certificate), "kubeconfig's user")
+    return ClusterAccess(
+        url, Access(as_token(token, "the kubeconfig's token"), {}, ca, certificate), "kubeconfig's user"
+    )
 
 
 def _named(config: Mapping[str, Any], kind: str, name: str) -> Mapping[str, Any]:

@@ -17,32 +17,32 @@ class ApiObject(BaseModel):
         return {name: one for name, one in value.items() if one is not None} if isinstance(value, dict) else value
 
 
-class Owner(ApiObject):
+class OwnerReference(ApiObject):
     api_version: str = ""
     kind: str = ""
     name: str = ""
 
 
-class Metadata(ApiObject):
+class ObjectMeta(ApiObject):
     name: str = ""
     uid: str = ""
     labels: dict[str, str] = {}
     annotations: dict[str, str] = Field({}, repr=False)
-    owner_references: list[Owner] = []
+    owner_references: list[OwnerReference] = []
     creation_timestamp: AwareDatetime | None = None
     deletion_timestamp: AwareDatetime | None = None
     deletion_grace_period_seconds: int | None = None
 
 
-class Target(ApiObject):
+class ProbeAction(ApiObject):
     port: int | str = 0
     path: str = ""
     scheme: str = "HTTP"
 
 
-class Probe(ApiObject):
-    http_get: Target | None = None
-    tcp_socket: Target | None = None
+class ContainerProbe(ApiObject):
+    http_get: ProbeAction | None = None
+    tcp_socket: ProbeAction | None = None
     initial_delay_seconds: int = 0
     period_seconds: int = 10
     timeout_seconds: int = 1
@@ -50,30 +50,30 @@ class Probe(ApiObject):
     termination_grace_period_seconds: int | None = None
 
 
-class Port(ApiObject):
+class ContainerPort(ApiObject):
     name: str = ""
     container_port: int
 
 
-class Resources(ApiObject):
+class ResourceRequirements(ApiObject):
     limits: dict[str, str | float] = {}
 
 
-class Container(ApiObject):
+class PodContainer(ApiObject):
     name: str
     image: str = ""
     command: list[str] = Field([], repr=False)
     args: list[str] = Field([], repr=False)
     env: list[dict[str, Any]] = Field([], repr=False)
-    ports: list[Port] = []
-    resources: Resources = Resources()
+    ports: list[ContainerPort] = []
+    resources: ResourceRequirements = ResourceRequirements()
     restart_policy: str = ""  # "Always" makes an init container a sidecar
-    startup_probe: Probe | None = None
-    liveness_probe: Probe | None = None
-    readiness_probe: Probe | None = None
+    startup_probe: ContainerProbe | None = None
+    liveness_probe: ContainerProbe | None = None
+    readiness_probe: ContainerProbe | None = None
 
 
-class State(ApiObject):
+class ContainerStateDetail(ApiObject):
     reason: str = ""
     message: str = ""
     exit_code: int | None = None
@@ -81,10 +81,10 @@ class State(ApiObject):
     finished_at: AwareDatetime | None = None
 
 
-class States(ApiObject):
-    waiting: State | None = None
-    running: State | None = None
-    terminated: State | None = None
+class ContainerState(ApiObject):
+    waiting: ContainerStateDetail | None = None
+    running: ContainerStateDetail | None = None
+    terminated: ContainerStateDetail | None = None
 
 
 class ContainerStatus(ApiObject):
@@ -92,11 +92,11 @@ class ContainerStatus(ApiObject):
     ready: bool = False
     restart_count: int = 0
     container_id: str = Field("", alias="containerID")
-    state: States = States()
-    last_state: States = States()
+    state: ContainerState = ContainerState()
+    last_state: ContainerState = ContainerState()
 
 
-class Condition(ApiObject):
+class ObjectCondition(ApiObject):
     type: str = ""
     status: str = ""
     reason: str = ""
@@ -105,27 +105,27 @@ class Condition(ApiObject):
 
 
 class PodSpec(ApiObject):
-    containers: list[Container] = []
-    init_containers: list[Container] = []
+    containers: list[PodContainer] = []
+    init_containers: list[PodContainer] = []
     node_name: str = ""
     termination_grace_period_seconds: int = 30
 
 
-class Status(ApiObject):
+class ObjectStatus(ApiObject):
     phase: str = ""
     reason: str = ""
     message: str = ""
     pod_ip: str = Field("", alias="podIP")
     host_ip: str = Field("", alias="hostIP")
-    conditions: list[Condition] = []
+    conditions: list[ObjectCondition] = []
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []
 
 
 class Pod(ApiObject):
-    metadata: Metadata
+    metadata: ObjectMeta
     spec: PodSpec = PodSpec()
-    status: Status = Status()
+    status: ObjectStatus = ObjectStatus()
 
     @property
     def name(self) -> str:
@@ -152,38 +152,38 @@ class Pod(ApiObject):
         seconds = self.spec.termination_grace_period_seconds if grace is None else grace
         return deadline - timedelta(seconds=seconds) if deadline else None
 
-    def condition(self, kind: str) -> Condition:
-        return next((one for one in self.status.conditions if one.type == kind), Condition())
+    def condition(self, kind: str) -> ObjectCondition:
+        return next((one for one in self.status.conditions if one.type == kind), ObjectCondition())
 
-    def status_of(self, container: Container) -> ContainerStatus:
+    def status_of(self, container: PodContainer) -> ContainerStatus:
         every = (*self.status.container_statuses, *self.status.init_container_statuses)
         return next((one for one in every if one.name == container.name), ContainerStatus())
 
 
-class Template(ApiObject):
-    metadata: Metadata = Metadata()
+class PodTemplate(ApiObject):
+    metadata: ObjectMeta = ObjectMeta()
 
 
 class WorkloadSpec(ApiObject):
     replicas: int = 1
-    template: Template = Template()
+    template: PodTemplate = PodTemplate()
 
 
-class Workload(ApiObject):
+class KubernetesWorkload(ApiObject):
     """A Deployment or a StatefulSet."""
 
-    metadata: Metadata
+    metadata: ObjectMeta
     spec: WorkloadSpec = WorkloadSpec()
-    status: Status = Status()
+    status: ObjectStatus = ObjectStatus()
 
 
-class Involved(ApiObject):
+class ObjectReference(ApiObject):
     name: str = ""
     uid: str = ""
 
 
-class Event(ApiObject):
-    involved_object: Involved = Involved()
+class KubernetesEvent(ApiObject):
+    involved_object: ObjectReference = ObjectReference()
     reason: str = ""
     message: str = ""
     last_timestamp: AwareDatetime | None = None

@@ -21,10 +21,10 @@ from gpulse.diagnosis.launch_files.documents import as_list, as_text, as_variabl
 from gpulse.diagnosis.logs.allow_list import filter_message
 
 DEADLINE_SECONDS = 20
-_WITHOUT_EXPIRY, _EARLY, _AFTER_FAILURE = timedelta(minutes=10), timedelta(minutes=1), timedelta(seconds=30)
+_DEFAULT_LIFETIME, _RENEWAL_MARGIN, _RETRY_INTERVAL = timedelta(minutes=10), timedelta(minutes=1), timedelta(seconds=30)
 
 
-class _Issued(ApiObject):
+class _ExecCredential(ApiObject):
     token: str = ""
     client_certificate_data: str = ""
     client_key_data: str = ""
@@ -32,7 +32,7 @@ class _Issued(ApiObject):
 
 
 @dataclass(repr=False)
-class _Result:
+class _CachedCredential:
     url: str
     at: datetime
     until: datetime
@@ -41,33 +41,37 @@ class _Result:
     error: str = ""
 
 
-_results: dict[str, _Result] = {}
+_cache: dict[str, _CachedCredential] = {}
 
 
 def credentials(plugin: Mapping[str, Any], folder: Path, url: str, ca: str, now: datetime) -> tuple[str, str]:
     """A token, and a client certificate with its key. Either may be empty."""
     key = json.dumps([plugin, str(folder), url])
-    result = _results.get(key)
+    result = _cache.get(key)
     if result is None or now >= result.until:
         try:
-            issued = _issued(_run(plugin, folder, url, ca))
+            issued = _parse_credential(_run(plugin, folder, url, ca))
         except PlatformError as error:
-            result = _Result(url, now, now + _AFTER_FAILURE, error=str(error))
+            result = _CachedCredential(url, now, now + _RETRY_INTERVAL, error=str(error))
         else:
-            until = issued.expiration_timestamp - _EARLY if issued.expiration_timestamp else now + _WITHOUT_EXPIRY
+            until = (
+                issued.expiration_timestamp - _RENEWAL_MARGIN
+                if issued.expiration_timestamp
+                else now + _DEFAULT_LIFETIME
+            )
             pair = f"{issued.client_certificate_data}\n{issued.client_key_data}".strip()
-            result = _Result(url, now, until, issued.token, pair)
-        _results[key] = result
+            result = _CachedCredential(url, now, until, issued.token, pair)
+        _cache[key] = result
     if result.error:
         raise PlatformError(result.error)
     return result.token, result.certificate
 
 
-def distrust(url: str) -> None:
+def expire_credentials(url: str) -> None:
     """That cluster refused what a plugin gave, so the plugin is soon asked again."""
-    for result in list(_results.values()):
+    for result in list(_cache.values()):
         if result.url == url:
-            result.until = min(result.until, result.at + _AFTER_FAILURE)
+            result.until = min(result.until, result.at + _RETRY_INTERVAL)
 
 
 def _environment(plugin: Mapping[str, Any], url: str, ca: str) -> dict[str, str]:
@@ -109,9 +113,9 @@ def _run(plugin: Mapping[str, Any], folder: Path, url: str, ca: str) -> str:
     return output.decode(errors="replace")
 
 
-def _issued(output: str) -> _Issued:
+def _parse_credential(output: str) -> _ExecCredential:
     with contextlib.suppress(ValidationError):
-        issued = _Issued.model_validate(parse_object(output).get("status"))
+        issued = _ExecCredential.model_validate(parse_object(output).get("status"))
         if issued.token or issued.client_certificate_data:
             return issued
     raise PlatformError("the kubeconfig's plugin printed no credential")

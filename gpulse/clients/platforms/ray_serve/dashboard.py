@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from pydantic import ValidationError
 
 from gpulse.clients.http import Client, RequestFailed, one_line
-from gpulse.clients.platforms.base import MOST_LOG_LINES, PlatformError
-from gpulse.clients.platforms.fetch import get, json_of, not_understood
-from gpulse.clients.platforms.ray_serve.answer import Application, Cluster
+from gpulse.clients.platforms.base import MAX_LOG_LINES, PlatformError
+from gpulse.clients.platforms.fetch import get, json_of, unexpected_response
+from gpulse.clients.platforms.ray_serve.objects import ServeApplication, ServeCluster
 
 TITLE = "Ray Serve"
-_MOST_NAMED = 10
+_MAX_NAMED = 10
 _LOG_DEADLINE_SECONDS = 4
 _ACTOR_ID = re.compile(r"[0-9a-f]{32}")
-_REFUSALS = {
+_STATUS_MESSAGES = {
     401: "Ray asks for a token (status 401): set `token` to what `ray get-auth-token` prints on the head node",
     403: "Ray refuses the token (status 403): set `token` to what `ray get-auth-token` prints on the head node",
     404: "there is no Serve API at that address (status 404): give Ray's dashboard, usually port 8265, not its proxy",
@@ -22,17 +22,17 @@ _REFUSALS = {
 }
 
 
-async def read_cluster(client: Client, url: str) -> Cluster:
+async def read_cluster(client: Client, url: str) -> ServeCluster:
     answer = await get(client, f"{url}/api/serve/applications/", TITLE)  # 404 without the last slash
-    if answer.status in _REFUSALS:
-        raise PlatformError(_REFUSALS[answer.status])
+    if answer.status in _STATUS_MESSAGES:
+        raise PlatformError(_STATUS_MESSAGES[answer.status])
     try:
-        return Cluster.model_validate(json_of(answer, TITLE, "token"))
+        return ServeCluster.model_validate(json_of(answer, TITLE, "token"))
     except ValidationError:
-        raise not_understood(TITLE) from None
+        raise unexpected_response(TITLE) from None
 
 
-def application_in(cluster: Cluster, name: str | None) -> Application:
+def application_in(cluster: ServeCluster, name: str | None) -> ServeApplication:
     known = cluster.applications
     if not known and not cluster.controller_info:
         raise PlatformError("Serve is not running on this Ray cluster: deploy the application, as with `serve deploy`")
@@ -43,7 +43,7 @@ def application_in(cluster: Cluster, name: str | None) -> Application:
     if name is not None and name not in known:
         raise PlatformError(f"Ray Serve has no application {name}: deploy it, or use one of {_listed(known)}")
     try:
-        return Application.model_validate(known[name or next(iter(known))])
+        return ServeApplication.model_validate(known[name or next(iter(known))])
     except ValidationError as error:
         field = one_line(error.errors()[0]["loc"][-1], 60)
         raise PlatformError(f"Ray Serve gives a `{field}` that gpulse does not know: see `serve status`") from None
@@ -51,8 +51,8 @@ def application_in(cluster: Cluster, name: str | None) -> Application:
 
 def _listed(names: Iterable[str]) -> str:
     ordered = sorted(names)
-    more = f" and {len(ordered) - _MOST_NAMED} more" * (len(ordered) > _MOST_NAMED)
-    return ", ".join(one_line(name, 60) for name in ordered[:_MOST_NAMED]) + more
+    more = f" and {len(ordered) - _MAX_NAMED} more" * (len(ordered) > _MAX_NAMED)
+    return ", ".join(one_line(name, 60) for name in ordered[:_MAX_NAMED]) + more
 
 
 async def read_log(client: Client, url: str, actor_id: str) -> str | None:
@@ -61,7 +61,7 @@ async def read_log(client: Client, url: str, actor_id: str) -> str | None:
         return None
     texts = []
     for stream in ("out", "err"):
-        address = f"{url}/api/v0/logs/file?actor_id={actor_id}&suffix={stream}&lines={MOST_LOG_LINES}"
+        address = f"{url}/api/v0/logs/file?actor_id={actor_id}&suffix={stream}&lines={MAX_LOG_LINES}"
         try:
             answer = await client.request("GET", address, _LOG_DEADLINE_SECONDS)
         except RequestFailed:

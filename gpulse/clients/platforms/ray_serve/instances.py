@@ -5,24 +5,27 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from gpulse.clients.platforms.base import Instance, Member, Phase, Termination, Trouble
+from gpulse.clients.platforms.base import Instance, InstanceMember, InstancePhase, PlatformProblem, Termination
 from gpulse.clients.platforms.ray_serve import failures
-from gpulse.clients.platforms.ray_serve.answer import Deployment, Replica
-from gpulse.clients.platforms.ray_serve.failures import Seen
-from gpulse.clients.platforms.ray_serve.masking import lines_of, ray_says
+from gpulse.clients.platforms.ray_serve.failures import DeploymentState
+from gpulse.clients.platforms.ray_serve.masking import filtered_lines, message_evidence
+from gpulse.clients.platforms.ray_serve.objects import ServeDeployment, ServeReplica
 from gpulse.clients.platforms.ray_serve.waiting import why_starting
 
-_PAUSES = {"UPDATING": "it is being reconfigured", "RECOVERING": "Serve's controller has restarted, and is finding it"}
+_TRANSIENT_STATES = {
+    "UPDATING": "it is being reconfigured",
+    "RECOVERING": "Serve's controller has restarted, and is finding it",
+}
 
 
 @dataclass(frozen=True)
-class Ended:
+class ReplicaExit:
     termination: Termination
     actor_id: str | None = None  # whose log may say more
 
 
 @dataclass(frozen=True)
-class Moment:
+class ApplicationPoll:
     """A reading of one application."""
 
     now: datetime
@@ -40,23 +43,23 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class DeploymentReading:
-    deployment: Deployment
+class DeploymentPoll:
+    deployment: ServeDeployment
     launch: str | None
-    seen: Seen | None
-    moment: Moment
+    seen: DeploymentState | None
+    moment: ApplicationPoll
 
     @cached_property
     def _start_failure(self) -> str | None:
-        return failures.start_failure(self.deployment, self.moment.deployed_at, self.seen or Seen())
+        return failures.start_failure(self.deployment, self.moment.deployed_at, self.seen or DeploymentState())
 
     @cached_property
-    def _unhealthy(self) -> list[Replica]:
+    def _unhealthy(self) -> list[ServeReplica]:
         return failures.failed_health_checks(self.deployment, self.seen)
 
-    def remembered(self) -> Seen:
-        return Seen(
-            deploy=failures.deploy_of(self.deployment, self.moment.deployed_at),
+    def remembered(self) -> DeploymentState:
+        return DeploymentState(
+            deploy=failures.deploy_id(self.deployment, self.moment.deployed_at),
             target=self.deployment.target_num_replicas,
             running=[one.replica_id for one in self.deployment.replicas if one.state == "RUNNING"],
             headline=self._start_failure,
@@ -69,15 +72,15 @@ class DeploymentReading:
             others = [self._instance(one) for one in deployment.replicas if one not in attempts]
             return [*others, self._failing(attempts)]
         found = [self._instance(one) for one in deployment.replicas]
-        if deployment.has_failed and all(one.phase in (Phase.READY, Phase.DRAINING) for one in found):
-            said = [ray_says(deployment)]
-            trouble = failures.health_check_trouble(deployment).model_copy(update={"evidence": said})
-            found.append(self._stand_in(Phase.FAILED, trouble.summary, trouble))
-        elif deployment.target_num_replicas and all(one.phase is Phase.DRAINING for one in found):
-            found.append(self._stand_in(Phase.STARTING, "Ray has not made its replica yet"))
+        if deployment.has_failed and all(one.phase in (InstancePhase.READY, InstancePhase.DRAINING) for one in found):
+            said = [message_evidence(deployment)]
+            trouble = failures.health_check_problem(deployment).model_copy(update={"evidence": said})
+            found.append(self._stand_in(InstancePhase.FAILED, trouble.summary, trouble))
+        elif deployment.target_num_replicas and all(one.phase is InstancePhase.DRAINING for one in found):
+            found.append(self._stand_in(InstancePhase.STARTING, "Ray has not made its replica yet"))
         return found
 
-    def ends(self) -> list[Ended]:
+    def ends(self) -> list[ReplicaExit]:
         deployment, found = self.deployment, []
         for replica in self._unhealthy:
             key = self._key(replica)
@@ -87,9 +90,9 @@ class DeploymentReading:
                 at=self.moment.now,
                 how=f"the replica {key} had failed its health check, and Ray stopped it",
                 was_ready=True,
-                otherwise=failures.health_check_trouble(deployment),
+                otherwise=failures.health_check_problem(deployment),
             )
-            found.append(Ended(termination, replica.actor_id))
+            found.append(ReplicaExit(termination, replica.actor_id))
         if error := failures.error_of(deployment):
             began = max((one.start_time_s for one in deployment.recent_dead_replicas), default=0)
             termination = Termination(
@@ -98,18 +101,18 @@ class DeploymentReading:
                 at=self.moment.of_failure(max(began, self.moment.deployed_at)),
                 how=f"a replica of {deployment.name} failed to start",
                 was_ready=False,
-                log_lines=lines_of(error.text),
+                log_lines=filtered_lines(error.text),
             )
-            found.append(Ended(termination, error.actor_with_cause))
+            found.append(ReplicaExit(termination, error.actor_with_cause))
         return found
 
-    def _key(self, replica: Replica) -> str:
+    def _key(self, replica: ServeReplica) -> str:
         return f"{self.deployment.name}#{replica.replica_id}"
 
-    def _member(self, replica: Replica) -> Member:
-        return Member(name=replica.replica_id, node_address=replica.node_ip, pid=replica.pid)
+    def _member(self, replica: ServeReplica) -> InstanceMember:
+        return InstanceMember(name=replica.replica_id, node_address=replica.node_ip, pid=replica.pid)
 
-    def _instance(self, replica: Replica) -> Instance:
+    def _instance(self, replica: ServeReplica) -> Instance:
         key = self._key(replica)
         before = (self.moment.before or {}).get(key)
         phase, reason, trouble = self._phase(replica, before)
@@ -132,38 +135,43 @@ class DeploymentReading:
             launch=launch,
         )
 
-    def _phase(self, replica: Replica, before: Instance | None) -> tuple[Phase, str, Trouble | None]:
+    def _phase(
+        self, replica: ServeReplica, before: Instance | None
+    ) -> tuple[InstancePhase, str, PlatformProblem | None]:
         deployment = self.deployment
         if replica.is_serving:
-            return Phase.READY, "", None
-        if replica in self._unhealthy or (replica.is_stopping and before and before.phase is Phase.FAILED):
-            return Phase.FAILED, "it failed its health check", failures.health_check_trouble(deployment)
+            return InstancePhase.READY, "", None
+        if replica in self._unhealthy or (replica.is_stopping and before and before.phase is InstancePhase.FAILED):
+            return InstancePhase.FAILED, "it failed its health check", failures.health_check_problem(deployment)
         if replica.is_stopping:
-            return Phase.DRAINING, "Ray is stopping it", None
-        if replica.state in _PAUSES:
-            return Phase.STARTING, _PAUSES[replica.state], None
+            return InstancePhase.DRAINING, "Ray is stopping it", None
+        if replica.state in _TRANSIENT_STATES:
+            return InstancePhase.STARTING, _TRANSIENT_STATES[replica.state], None
         # Ray's one message may have gone on to another replica.
         is_unplaced = replica.pid is None and "to be scheduled" not in deployment.message
-        if is_unplaced and before and before.phase is Phase.BLOCKED:
+        if is_unplaced and before and before.phase is InstancePhase.BLOCKED:
             return before.phase, before.reason, before.trouble
         phase, reason, trouble = why_starting(deployment, replica)
         if deployment.has_failed:
             reason += ", in place of one that failed its health check"
         # One that is stopping still holds its GPU.
         is_next = any(one.is_stopping for one in deployment.replicas)
-        return Phase.STARTING if is_next else phase, reason, trouble
+        return InstancePhase.STARTING if is_next else phase, reason, trouble
 
-    def _stand_in(self, phase: Phase, reason: str, trouble: Trouble | None = None) -> Instance:
+    def _stand_in(self, phase: InstancePhase, reason: str, trouble: PlatformProblem | None = None) -> Instance:
         name = self.deployment.name
         return Instance(key=name, part=name, phase=phase, reason=reason, trouble=trouble, launch=self.launch)
 
-    def _failing(self, attempts: list[Replica]) -> Instance:
+    def _failing(self, attempts: list[ServeReplica]) -> Instance:
         """Each attempt is a new replica, and after the last there is none. One instance stands for them all."""
         deployment = self.deployment
         outlook = "Ray has given up" if deployment.status == "DEPLOY_FAILED" and not attempts else "Ray tries again"
         reason = f"it fails to start, and {outlook}" + f": {self._start_failure}" * bool(self._start_failure)
         placed = [self._member(one) for one in attempts if one.pid]
-        last = [Member(name=one.replica_id, node_address=one.node_ip) for one in deployment.recent_dead_replicas[-1:]]
+        last = [
+            InstanceMember(name=one.replica_id, node_address=one.node_ip)
+            for one in deployment.recent_dead_replicas[-1:]
+        ]
         before = (self.moment.before or {}).get(deployment.name)
         is_same = before is not None and before.revision == deployment.target_version
         details = {
@@ -172,4 +180,4 @@ class DeploymentReading:
             "created_at": before.created_at if before and is_same else self.moment.of_failure(self.moment.deployed_at),
             "restarts": failures.failed_attempts(deployment, self.moment.deployed_at),
         }
-        return self._stand_in(Phase.CRASH_LOOPING, reason).model_copy(update=details)
+        return self._stand_in(InstancePhase.CRASH_LOOPING, reason).model_copy(update=details)

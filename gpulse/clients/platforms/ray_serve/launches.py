@@ -3,22 +3,22 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpulse.clients.platforms.ray_serve.answer import Application, Deployment
+from gpulse.clients.platforms.ray_serve.objects import ServeApplication, ServeDeployment
 from gpulse.diagnosis.launch import Launch, LaunchError, format_command, merge
 from gpulse.diagnosis.launch_files.documents import as_map, as_text, maps_with
 from gpulse.diagnosis.launch_files.ray import launch_of_engine_kwargs, launch_of_llm_config
-from gpulse.diagnosis.redact import safe_launch
+from gpulse.diagnosis.launch_redaction import safe_launch
 
 _ENGINE_PREFIXES = ("LLMServer:", "LLMDeployment:", "DPServer:", "Prefill:", "Decode:", "SGLangServer:")
 _ROLES = {"prefill_config": "Prefill:", "decode_config": "Decode:"}  # these two serve the same model
 _MODEL_KEYS = ("engine_kwargs", "model_loading_config")
 
 
-def runs_engine(deployment: Deployment) -> bool:
+def runs_engine(deployment: ServeDeployment) -> bool:
     return deployment.name.startswith(_ENGINE_PREFIXES) or "GPU" in deployment.needs
 
 
-def launches_of(application: Application) -> dict[str, str]:
+def launches_of(application: ServeApplication) -> dict[str, str]:
     """By deployment. Ray shows no settings of an application that `serve.run` made, nor those in a file."""
     whole = as_map(application.deployed_app_config)
     configs = list(_configs(as_map(whole.get("args"))))

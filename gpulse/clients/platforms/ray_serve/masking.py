@@ -3,26 +3,26 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from gpulse.clients.platforms.base import MOST_LOG_LINES
-from gpulse.clients.platforms.ray_serve.answer import Deployment
+from gpulse.clients.platforms.base import MAX_LOG_LINES
+from gpulse.clients.platforms.ray_serve.objects import ServeDeployment
+from gpulse.diagnosis.launch_redaction import REMOVED
 from gpulse.diagnosis.logs.allow_list import filter_log, filter_message
-from gpulse.diagnosis.redact import REMOVED
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]")
 _SECRET_NAME = re.compile(r"(?i)(?:keys?|token|secrets?|password|passwd|credentials?|auth)(?![a-z])")
-_RAYS_MARKS = (":job_id:", ":actor_name:", ":task_name:")
+_RAY_LOG_MARKERS = (":job_id:", ":actor_name:", ":task_name:")
 _RESOURCE = re.compile(r'"(?:accelerator_type:[\w-]{1,40}|CPU|GPU|memory)": [\d.]{1,20}')
 _MAX_READ_LINES = 400
-_SHORTEST_SECRET, _MOST_SECRETS = 6, 200
+_MIN_SECRET_LENGTH, _MAX_SECRETS = 6, 200
 
 
-class Mask:
+class SecretMask:
     """Removes the application's own secrets by their values, since these need not look like secrets."""
 
     def __init__(self, application: Mapping[str, object], token: str) -> None:
         found = {word for secret in (token, *_secrets_in(application)) for word in secret.splitlines()}
-        long_enough = (secret for secret in found if len(secret) >= _SHORTEST_SECRET)
-        self._secrets = sorted(long_enough, key=len, reverse=True)[:_MOST_SECRETS]
+        long_enough = (secret for secret in found if len(secret) >= _MIN_SECRET_LENGTH)
+        self._secrets = sorted(long_enough, key=len, reverse=True)[:_MAX_SECRETS]
 
     def __call__(self, text: str) -> str:
         text = _COLOUR.sub("", text)
@@ -43,14 +43,14 @@ def _secrets_in(document: object) -> Iterator[str]:
             yield value
 
 
-def lines_of(text: str) -> list[str]:
+def filtered_lines(text: str) -> list[str]:
     """What may be kept of a traceback or a log."""
     lines = (line.rstrip() for line in text.split("\n"))
-    filled = [line for line in lines if line.strip(" \t^~") and not line.startswith(_RAYS_MARKS)]
-    return filter_log(filled[-_MAX_READ_LINES:], MOST_LOG_LINES)
+    filled = [line for line in lines if line.strip(" \t^~") and not line.startswith(_RAY_LOG_MARKERS)]
+    return filter_log(filled[-_MAX_READ_LINES:], MAX_LOG_LINES)
 
 
-def ray_says(deployment: Deployment) -> str:
+def message_evidence(deployment: ServeDeployment) -> str:
     """The deployment's message as evidence. It may quote an exception of the application's."""
     own_name = re.compile(re.escape(f"'{deployment.name}'"))
     return f"Ray says: {filter_message(' '.join(deployment.message.split()), [own_name, _RESOURCE])}"

@@ -4,67 +4,72 @@ import re
 
 from pydantic import TypeAdapter, ValidationError
 
-from gpulse.clients.platforms.base import Phase, Trouble
-from gpulse.clients.platforms.ray_serve.answer import Deployment, Replica, Resources, total
+from gpulse.clients.platforms.base import InstancePhase, PlatformProblem
 from gpulse.clients.platforms.ray_serve.launches import runs_engine
-from gpulse.clients.platforms.ray_serve.masking import ray_says
+from gpulse.clients.platforms.ray_serve.masking import message_evidence
+from gpulse.clients.platforms.ray_serve.objects import Resources, ServeDeployment, ServeReplica, sum_resources
 
-_FIGURES = re.compile(r"for each replica: ([\[{].{1,4000}?), total resources available: (\{[^}]{0,4000}\})")
-_ASKED: TypeAdapter[Resources | list[Resources]] = TypeAdapter(Resources | list[Resources])
+_RESOURCES_IN_MESSAGE = re.compile(
+    r"for each replica: ([\[{].{1,4000}?), total resources available: (\{[^}]{0,4000}\})"
+)
+_REQUESTED: TypeAdapter[Resources | list[Resources]] = TypeAdapter(Resources | list[Resources])
 _FREE = TypeAdapter(Resources)
 _ACCELERATOR = "accelerator_type:"
-_NO_PLACE = (
+_NO_CAPACITY_FIX = (
     "Compare what a replica asks for with `ray status`. Free or add a node that has it, correct accelerator_type, or"
     " ask for fewer replicas or GPUs (tensor_parallel_size in engine_kwargs). If a node is on its way or a"
     " runtime_env is being installed, raise stuck_after."
 )
-_SLOW_LOAD = (
+_SLOW_LOAD_FIX = (
     "Read the replica's log in Ray's dashboard. The usual reason is a download at every start: keep the weights on"
     " the node, or in a bucket near it. If it only needs longer, raise start_timeout."
 )
-_SLOW_SET_UP = "Read runtime_env_setup-*.log on its node. Put slow packages in the image instead of the runtime_env."
+_SLOW_SETUP_FIX = "Read runtime_env_setup-*.log on its node. Put slow packages in the image instead of the runtime_env."
 
 
-def why_starting(deployment: Deployment, replica: Replica) -> tuple[Phase, str, Trouble]:
+def why_starting(deployment: ServeDeployment, replica: ServeReplica) -> tuple[InstancePhase, str, PlatformProblem]:
     """Its phase, its reason for now, and what to say if that lasts. Ray's own message comes only after 30 s."""
     name, message = deployment.name, deployment.message
     if replica.pid is not None:
-        said = [ray_says(deployment)] if "to initialize" in message else []
+        said = [message_evidence(deployment)] if "to initialize" in message else []
         summary = f"a replica of {name} has its place, but has not finished loading"
         return (
-            Phase.STARTING,
+            InstancePhase.STARTING,
             "it is loading",
-            Trouble(cause="slow-start", summary=summary, fix=_SLOW_LOAD, evidence=said),
+            PlatformProblem(cause="slow-start", summary=summary, fix=_SLOW_LOAD_FIX, evidence=said),
         )
 
-    evidence = ["Its replica has no process yet.", *([ray_says(deployment)] if "to be scheduled" in message else [])]
-    asked, free = _asked_and_free(deployment)
+    evidence = [
+        "Its replica has no process yet.",
+        *([message_evidence(deployment)] if "to be scheduled" in message else []),
+    ]
+    asked, free = _requested_and_free(deployment)
     short = {resource: count for resource, count in asked.items() if free.get(resource, 0) < count}
-    has_hidden_needs = runs_engine(deployment) and "GPU" not in asked and not _FIGURES.search(message)
+    has_hidden_needs = runs_engine(deployment) and "GPU" not in asked and not _RESOURCES_IN_MESSAGE.search(message)
     # What is free is the sum over all nodes, so GPUs can seem to suffice and yet fit nowhere.
     if not (short or has_hidden_needs or "GPU" in asked or "label selector" in message):
         summary = f"a replica of {name} lacks no resource that Ray shows, but its process has not begun"
-        trouble = Trouble(cause="slow-start", summary=summary, fix=_SLOW_SET_UP, evidence=evidence)
-        return Phase.STARTING, "its process is being set up", trouble
+        trouble = PlatformProblem(cause="slow-start", summary=summary, fix=_SLOW_SETUP_FIX, evidence=evidence)
+        return InstancePhase.STARTING, "its process is being set up", trouble
     wanted = "a GPU" if has_hidden_needs else _describe(short or asked) or "a node"
     labelled = " that its label selector allows" * ("label selector" in message)
-    trouble = Trouble(
+    trouble = PlatformProblem(
         cause="no-capacity",
         summary=f"Ray cannot find {wanted}{labelled} for a replica of {name}",
-        fix=_NO_PLACE,
+        fix=_NO_CAPACITY_FIX,
         evidence=evidence,
         figures={"gpus_required": asked["GPU"]} if "GPU" in asked else {},
     )
-    return Phase.BLOCKED, f"it waits for {wanted}", trouble
+    return InstancePhase.BLOCKED, f"it waits for {wanted}", trouble
 
 
-def _asked_and_free(deployment: Deployment) -> tuple[Resources, Resources]:
+def _requested_and_free(deployment: ServeDeployment) -> tuple[Resources, Resources]:
     """For a placement group Ray always says that nothing is free."""
-    match = _FIGURES.search(deployment.message)
+    match = _RESOURCES_IN_MESSAGE.search(deployment.message)
     try:
         if match:
-            asked = _ASKED.validate_json(match[1])
-            return total(asked if isinstance(asked, list) else [asked]), _FREE.validate_json(match[2])
+            asked = _REQUESTED.validate_json(match[1])
+            return sum_resources(asked if isinstance(asked, list) else [asked]), _FREE.validate_json(match[2])
     except ValidationError:
         pass
     return deployment.needs, {}

@@ -6,16 +6,16 @@ from typing import Any
 from pydantic import BaseModel
 
 from gpulse.clients.platforms.base import Text
-from gpulse.clients.platforms.runpod.health import count
+from gpulse.clients.platforms.runpod.health import count_field
 from gpulse.diagnosis.launch import LaunchError, format_command
 from gpulse.diagnosis.launch_files.documents import as_variables
 from gpulse.diagnosis.launch_files.runpod import read_variables
-from gpulse.diagnosis.redact import safe_launch
+from gpulse.diagnosis.launch_redaction import safe_launch
 
-_MOST_WORKERS = 50
+_MAX_WORKERS = 50
 
 
-class Setup(BaseModel):
+class RunPodConfig(BaseModel):
     min_workers: int | None = None
     max_workers: int | None = None
     idle_timeout_seconds: int | None = None
@@ -26,7 +26,7 @@ class Setup(BaseModel):
     launch: str | None = None
 
 
-class Worker(BaseModel):
+class RunPodWorker(BaseModel):
     id: Text
     status: Text | None = None
     gpu: Text | None = None
@@ -35,7 +35,7 @@ class Worker(BaseModel):
     is_stale: bool = False  # it still runs the release before the last
 
 
-class Crash(BaseModel):
+class WorkerCrash(BaseModel):
     at: datetime | None = None
     status: int | None = None
     is_oom_kill: bool = False
@@ -49,23 +49,23 @@ class WorkerLog(BaseModel):
     lines: list[str] = []
     system_lines: list[str] = []
     starts: list[datetime] = []
-    crashes: list[Crash] = []  # since RunPod last stopped it on purpose
+    crashes: list[WorkerCrash] = []  # since RunPod last stopped it on purpose
 
 
-class Pause(BaseModel):
+class RequestPause(BaseModel):
     until: datetime
     note: str
 
 
-class Details(BaseModel):
-    setup: Setup = Setup()
-    workers: list[Worker] = []
+class RunPodDetails(BaseModel):
+    setup: RunPodConfig = RunPodConfig()
+    workers: list[RunPodWorker] = []
     workers_at: datetime | None = None
     logs: list[WorkerLog] = []  # newest first
     looked_at: datetime | None = None
     logs_sought_at: datetime | None = None
     wrong_since: datetime | None = None
-    pauses: dict[str, Pause] = {}  # by what was asked for
+    pauses: dict[str, RequestPause] = {}  # by what was asked for
     asker: str = ""  # a digest of the address and the key, since the pauses hold only for those
 
     @property
@@ -81,16 +81,16 @@ def _either(first: int | None, second: int | None) -> int | None:
     return second if first is None else first
 
 
-def setup_of(body: dict[str, Any]) -> Setup:
+def parse_config(body: dict[str, Any]) -> RunPodConfig:
     """The flat names are those of the API's first version."""
     workers = body.get("workers")
-    timeout_ms = count(body, "timeout", "executionTimeoutMs")
-    idle_timeouts = (count(holder, "idleTimeout") for holder in (workers, body.get("scaling"), body))
+    timeout_ms = count_field(body, "timeout", "executionTimeoutMs")
+    idle_timeouts = (count_field(holder, "idleTimeout") for holder in (workers, body.get("scaling"), body))
     volumes = [body[name] for name in ("networkVolumes", "networkVolumeIds", "networkVolumeId") if name in body]
     model, launch = _launch(as_variables(body.get("env")))
-    return Setup(
-        min_workers=_either(count(workers, "min"), count(body, "workersMin")),
-        max_workers=_either(count(workers, "max"), count(body, "workersMax")),
+    return RunPodConfig(
+        min_workers=_either(count_field(workers, "min"), count_field(body, "workersMin")),
+        max_workers=_either(count_field(workers, "max"), count_field(body, "workersMax")),
         idle_timeout_seconds=next((seconds for seconds in idle_timeouts if seconds is not None), None),
         execution_timeout_seconds=timeout_ms / 1000 if timeout_ms else None,
         has_volume=any(volumes) if volumes else None,
@@ -110,16 +110,16 @@ def _launch(variables: dict[str, str]) -> tuple[str | None, str | None]:
     return launch.model, format_command(launch)
 
 
-def workers_of(listed: list[Any]) -> list[Worker]:
+def parse_workers(listed: list[Any]) -> list[RunPodWorker]:
     return [
-        Worker(
+        RunPodWorker(
             id=name,
             status=(_text(one, "status") or "").lower() or None,
             gpu=_text(one, "gpuTypeId"),
-            gpu_count=count(one, "gpuCount"),
+            gpu_count=count_field(one, "gpuCount"),
             data_center=_text(one, "dataCenterId"),
             is_stale=one.get("isStale") is True,
         )
-        for one in listed[:_MOST_WORKERS]
+        for one in listed[:_MAX_WORKERS]
         if isinstance(one, dict) and (name := _text(one, "id"))
     ]

@@ -3,54 +3,54 @@
 from enum import Enum, auto
 
 from gpulse.clients.http import Client
-from gpulse.clients.platforms.base import PlatformError, Queue
-from gpulse.clients.platforms.fetch import get, json_of, not_understood
+from gpulse.clients.platforms.base import PlatformError, QueueCounts
+from gpulse.clients.platforms.fetch import get, json_of, unexpected_response
 from gpulse.clients.platforms.settings import RunPodSettings
 
 TITLE = "RunPod"
 WORKER_STATES = ("running", "initializing", "idle", "throttled", "unhealthy")
 
 
-class Concern(Enum):
+class QueueSymptom(Enum):
     NONE = auto()
-    NOTHING_ENDS = auto()  # as behind any long job
+    NO_JOB_FINISHING = auto()  # as behind any long job
     FAILURES = auto()
-    NOTHING_TAKEN = auto()
+    NO_JOB_STARTING = auto()
 
 
-def count(holder: object, *names: str) -> int | None:
+def count_field(holder: object, *names: str) -> int | None:
     """The first of these fields that holds a count."""
     values = (holder.get(name) for name in names) if isinstance(holder, dict) else ()
     return next((value for value in values if type(value) is int and 0 <= value < 2**53), None)
 
 
-async def read_health(client: Client, settings: RunPodSettings) -> Queue:
+async def read_health(client: Client, settings: RunPodSettings) -> QueueCounts:
     answer = await get(client, f"{settings.api_url}/{settings.endpoint_id}/health", TITLE)
     if answer.status == 404:
         raise PlatformError(f"{TITLE} has no endpoint with a queue by that id (status 404)")
     body = json_of(answer, TITLE, "API key")
     jobs, workers = body.get("jobs"), body.get("workers")
-    waiting, running = count(jobs, "inQueue"), count(jobs, "inProgress")
+    waiting, running = count_field(jobs, "inQueue"), count_field(jobs, "inProgress")
     if waiting is None or running is None:
-        raise not_understood(TITLE)
-    counts = {state: count(workers, state) for state in WORKER_STATES}
+        raise unexpected_response(TITLE)
+    counts = {state: count_field(workers, state) for state in WORKER_STATES}
     # `ready` is another name for `idle`.
-    counts["idle"] = counts["idle"] or count(workers, "ready", "idle")
-    return Queue(
+    counts["idle"] = counts["idle"] or count_field(workers, "ready", "idle")
+    return QueueCounts(
         waiting=waiting,
         running=running,
-        completed=count(jobs, "completed"),
-        failed=count(jobs, "failed"),
-        retried=count(jobs, "retried"),
+        completed=count_field(jobs, "completed"),
+        failed=count_field(jobs, "failed"),
+        retried=count_field(jobs, "retried"),
         workers={state: number for state, number in counts.items() if number is not None},
     )
 
 
-def concern_about(queue: Queue, before: Queue | None) -> Concern:
+def queue_symptom(queue: QueueCounts, before: QueueCounts | None) -> QueueSymptom:
     is_still = before is None or (before.waiting and queue.completed == before.completed)
     if queue.waiting and is_still and not queue.running:
-        return Concern.NOTHING_TAKEN
+        return QueueSymptom.NO_JOB_STARTING
     has_failed = before and ((queue.failed or 0) > (before.failed or 0) or (queue.retried or 0) > (before.retried or 0))
     if has_failed or queue.workers.get("unhealthy"):
-        return Concern.FAILURES
-    return Concern.NOTHING_ENDS if queue.waiting and is_still else Concern.NONE
+        return QueueSymptom.FAILURES
+    return QueueSymptom.NO_JOB_FINISHING if queue.waiting and is_still else QueueSymptom.NONE

@@ -7,7 +7,7 @@ from datetime import timedelta
 from gpulse.clients.access import Access
 from gpulse.clients.http import Client, Fault, RequestFailed
 from gpulse.clients.platforms.fetch import DEADLINE_SECONDS, retry_after
-from gpulse.clients.platforms.runpod.health import count
+from gpulse.clients.platforms.runpod.health import count_field
 from gpulse.clients.platforms.settings import RunPodSettings
 from gpulse.diagnosis.logs.allow_list import filter_message
 
@@ -18,55 +18,55 @@ _ID = re.compile(r"\w[\w-]{0,199}", re.ASCII)
 
 
 @dataclass(frozen=True)
-class JobAnswer:
+class JobResponse:
     job_id: str | None = None
     status: str | None = None
     delay_ms: int | None = None
     execution_ms: int | None = None
     problem: str = ""
-    was_turned_away: bool = False  # so the request certainly did nothing
+    was_rejected: bool = False  # so the request certainly did nothing
     is_gone: bool = False
     retry_after_seconds: float | None = None
 
 
-async def send(settings: RunPodSettings, secret: str, ttl: timedelta) -> JobAnswer:
+async def send(settings: RunPodSettings, secret: str, ttl: timedelta) -> JobResponse:
     policy = {"ttl": _ms(ttl), "executionTimeout": _ms(min(EXECUTION_TIMEOUT, ttl))}
     job_input = _VLLM_INPUT if settings.probe_input is None else settings.probe_input
-    return await _ask(settings, secret, "POST", "run", {"input": job_input, "policy": policy})
+    return await _request(settings, secret, "POST", "run", {"input": job_input, "policy": policy})
 
 
-async def poll(settings: RunPodSettings, secret: str, job_id: str) -> JobAnswer:
-    return await _ask(settings, secret, "GET", f"status/{job_id}")
+async def poll(settings: RunPodSettings, secret: str, job_id: str) -> JobResponse:
+    return await _request(settings, secret, "GET", f"status/{job_id}")
 
 
-async def cancel(settings: RunPodSettings, secret: str, job_id: str) -> JobAnswer:
-    return await _ask(settings, secret, "POST", f"cancel/{job_id}")
+async def cancel(settings: RunPodSettings, secret: str, job_id: str) -> JobResponse:
+    return await _request(settings, secret, "POST", f"cancel/{job_id}")
 
 
 def _ms(duration: timedelta) -> int:
     return round(duration.total_seconds() * 1000)
 
 
-async def _ask(settings: RunPodSettings, secret: str, method: str, path: str, body: object = None) -> JobAnswer:
+async def _request(settings: RunPodSettings, secret: str, method: str, path: str, body: object = None) -> JobResponse:
     async with Client(Access(secret)) as client:
         try:
             url = f"{settings.api_url}/{settings.endpoint_id}/{path}"
             answer = await client.request(method, url, DEADLINE_SECONDS, body)
         except RequestFailed as failure:
-            return JobAnswer(problem=failure.detail, was_turned_away=failure.fault in _NEVER_ARRIVED)
+            return JobResponse(problem=failure.detail, was_rejected=failure.fault in _NEVER_ARRIVED)
         if not answer.ok:
-            return JobAnswer(
+            return JobResponse(
                 problem=f"RunPod answered with status {answer.status}",
-                was_turned_away=answer.status < 500,
+                was_rejected=answer.status < 500,
                 is_gone=answer.status == 404,
                 retry_after_seconds=retry_after(answer) if answer.status == 429 else None,
             )
         job = answer.json_object()
         job_id, status = job.get("id"), job.get("status")
-        return JobAnswer(
+        return JobResponse(
             job_id=job_id if isinstance(job_id, str) and _ID.fullmatch(job_id) else None,
             status=client.quote(status) if isinstance(status, str) else None,
-            delay_ms=count(job, "delayTime"),
-            execution_ms=count(job, "executionTime"),
+            delay_ms=count_field(job, "delayTime"),
+            execution_ms=count_field(job, "executionTime"),
             problem=filter_message(client.quote(job.get("error") or "")),
         )

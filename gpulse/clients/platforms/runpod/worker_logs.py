@@ -6,49 +6,51 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from gpulse.clients.http import parse_object
-from gpulse.clients.platforms.base import MOST_LOG_LINES, Termination
-from gpulse.clients.platforms.runpod.details import Crash, WorkerLog
+from gpulse.clients.platforms.base import MAX_LOG_LINES, Termination
+from gpulse.clients.platforms.runpod.details import WorkerCrash, WorkerLog
+from gpulse.diagnosis.launch_redaction import REMOVED, mask_text
 from gpulse.diagnosis.logs.allow_list import filter_log, filter_message
-from gpulse.diagnosis.redact import REMOVED, mask_text
 
 LOOP_CRASHES = 2
-_LONGEST_LINE, _KEPT_SYSTEM_LINES, _KEPT_CRASHES = 1000, 20, 10
+_MAX_LINE_LENGTH, _KEPT_SYSTEM_LINES, _KEPT_CRASHES = 1000, 20, 10
 _EXIT = re.compile(r"exit(?:ed with)? (?:code|status):? (-?\d{1,3})\b")
 _OOM = re.compile(r"out of memory|\boom\b|oomkill|memory limit")
 _COLOURS = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
 
 
 @dataclass(frozen=True)
-class Entry:
+class WorkerLogEntry:
     line: str
     at: datetime | None
 
 
-def entries_of(stream: str, source: str, most: int, secret: str) -> list[Entry]:
+def parse_entries(stream: str, source: str, most: int, secret: str) -> list[WorkerLogEntry]:
     """An event that was cut short is not JSON, and is left out."""
     events = (parse_object(line[5:]) for line in stream.split("\n") if line.startswith("data:"))
     ours = [one for one in events if isinstance(one.get("line"), str) and one.get("source", source) == source]
     lines = [(line, one.get("ts")) for one in ours[-most:] for line in one["line"].split("\n") if line.strip()]
-    return [Entry(_masked(line, secret), _moment(ts)) for line, ts in lines[-most:]]
+    return [WorkerLogEntry(_masked(line, secret), _timestamp(ts)) for line, ts in lines[-most:]]
 
 
 def _masked(line: str, secret: str) -> str:
     # A progress bar redraws itself on one line.
-    line = _COLOURS.sub("", line.rstrip().rpartition("\r")[2][: 10 * _LONGEST_LINE])
+    line = _COLOURS.sub("", line.rstrip().rpartition("\r")[2][: 10 * _MAX_LINE_LENGTH])
     line = mask_text(line.replace(secret, REMOVED) if len(secret) >= 8 else line)
-    return line[:_LONGEST_LINE].replace("\0", "").encode(errors="replace").decode()
+    return line[:_MAX_LINE_LENGTH].replace("\0", "").encode(errors="replace").decode()
 
 
-def _moment(ts: object) -> datetime | None:
+def _timestamp(ts: object) -> datetime | None:
     with contextlib.suppress(ValueError, OverflowError):
         moment = datetime.fromisoformat(str(ts))
         return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
     return None
 
 
-def log_of(worker: str, container: list[Entry], system: list[Entry], now: datetime, wrong_since: datetime) -> WorkerLog:
+def build_worker_log(
+    worker: str, container: list[WorkerLogEntry], system: list[WorkerLogEntry], now: datetime, wrong_since: datetime
+) -> WorkerLog:
     """A sound worker is started and stopped for each burst of jobs. What it said in those runs explains nothing."""
-    crashes: list[Crash] = []
+    crashes: list[WorkerCrash] = []
     starts, is_up, was_oom, stopped_at = [], False, False, None
     for entry in system:
         text = entry.line.lower()
@@ -56,7 +58,7 @@ def log_of(worker: str, container: list[Entry], system: list[Entry], now: dateti
         status = int(found[1]) if (found := _EXIT.search(text)) else None
         is_start = "start container" in text
         if status or (is_start and is_up):
-            crashes.append(Crash(at=entry.at, status=status, is_oom_kill=was_oom))
+            crashes.append(WorkerCrash(at=entry.at, status=status, is_oom_kill=was_oom))
             is_up = was_oom = False
         elif is_up and ("stop container" in text or "remove container" in text):
             is_up, crashes = False, []
@@ -68,7 +70,7 @@ def log_of(worker: str, container: list[Entry], system: list[Entry], now: dateti
     return WorkerLog(
         worker=worker,
         at=now,
-        lines=filter_log(lines, MOST_LOG_LINES),
+        lines=filter_log(lines, MAX_LOG_LINES),
         system_lines=[filter_message(one.line) for one in system[-_KEPT_SYSTEM_LINES:]],
         starts=starts[-_KEPT_CRASHES:],
         crashes=crashes[-_KEPT_CRASHES:],

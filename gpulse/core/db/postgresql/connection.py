@@ -37,18 +37,18 @@ _NO_FREE_SLOT = re.compile("too many (clients|connections)|connection slots|max_
 
 
 @dataclass(frozen=True)
-class _Session:
+class _BackendSession:
     pid: int
     started_at: datetime
 
 
 # Sessions that this process gave up on, and that may still hold their locks on the server.
-_abandoned: set[_Session] = set()
+_abandoned: set[_BackendSession] = set()
 
 
 class DeadlineConnection(psycopg.Connection[Any]):
     _parameters: dict[str, Any]
-    _session: _Session | None = None  # unknown only for a connection that is opening, or that checks on another
+    _session: _BackendSession | None = None  # unknown only for a connection that is opening, or that checks on another
 
     @classmethod
     def open(cls, **parameters: Any) -> Self:
@@ -56,7 +56,7 @@ class DeadlineConnection(psycopg.Connection[Any]):
         try:
             connection._terminate_abandoned()
             if row := connection.execute(_OWN_SESSION).fetchone():
-                connection._parameters, connection._session = parameters, _Session(*row)
+                connection._parameters, connection._session = parameters, _BackendSession(*row)
             connection.autocommit = False
         except BaseException:
             connection.close()

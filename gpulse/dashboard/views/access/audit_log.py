@@ -10,8 +10,8 @@ from django.shortcuts import render
 from django.views.decorators.http import require_safe
 
 from gpulse.core.audit.log import AuditFilter
-from gpulse.core.middleware.auth_middleware import needs
-from gpulse.core.models import AuditEntry, Outcome, Role
+from gpulse.core.middleware.auth_middleware import role_required
+from gpulse.core.models import AuditEntry, AuditOutcome, Role
 from gpulse.dashboard.forms.base import SpecForm, text_field
 
 _PER_PAGE = 50
@@ -21,20 +21,20 @@ def _time_field(label: str) -> forms.CharField:
     return forms.CharField(label=label, required=False, widget=forms.TextInput({"type": "datetime-local"}))
 
 
-class FilterForm(SpecForm):
+class AuditFilterForm(SpecForm):
     actor = text_field("Who", placeholder="a user or token")
     text = text_field("Containing", placeholder="a name or address")
     outcome = forms.ChoiceField(
-        label="Outcome", choices=[("", "any"), *((o, o) for o in Outcome.values)], required=False
+        label="Outcome", choices=[("", "any"), *((o, o) for o in AuditOutcome.values)], required=False
     )
     start = _time_field("From (UTC)")
     end = _time_field("Until (UTC)")
 
 
 @require_safe
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def page(request: HttpRequest) -> HttpResponse:
-    form = FilterForm(request.GET, label_suffix="")
+    form = AuditFilterForm(request.GET, label_suffix="")
     given = {name: value for name, value in form.cleaned_data.items() if value} if form.is_valid() else {}
     only = form.validated(AuditFilter, given)
     entries = only.entries() if only and not form.errors else AuditEntry.objects.none()

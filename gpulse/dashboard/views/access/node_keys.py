@@ -10,32 +10,34 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST, require_safe
 
 from fleet import enrolment, installer
-from fleet.api.node_keys import Invitation, all_keys, invite
+from fleet.api.node_keys import InstallOptions, all_keys, make_install_commands
 from fleet.models import Node
 from gpulse.clients.addresses import is_loopback
 from gpulse.common.errors import InputError
-from gpulse.core.middleware.auth_middleware import needs
+from gpulse.core.middleware.auth_middleware import role_required
 from gpulse.core.models import Role
 
 
 @never_cache
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def add_node(request: HttpRequest) -> HttpResponse:
     server = urlsplit(installer.server_url(request))
     context = {"title": "Add a node", "is_loopback": is_loopback(server.hostname or ""), "scheme": server.scheme}
     if request.method == "POST":
-        context["commands"] = invite(request, Invitation(may_replace_nodes="replace" in request.POST))
+        context["commands"] = make_install_commands(
+            request, InstallOptions(may_replace_nodes="replace" in request.POST)
+        )
     return render(request, "add_node.html", context)
 
 
 @require_safe
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def page(request: HttpRequest) -> HttpResponse:
     return _show(request)
 
 
 @require_POST
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def revoke(request: HttpRequest, name: str) -> HttpResponse:
     try:
         enrolment.revoke_key(get_object_or_404(Node, name=name), timezone.now())

@@ -20,7 +20,7 @@ from gpulse.core.models import Role
 from gpulse.dashboard.submissions.recovery import show_unsent_note
 
 
-class SignIn(LoginView):
+class SignInView(LoginView):
     template_name = "sign_in.html"
 
     def get_context_data(self, **given: Any) -> dict[str, Any]:
@@ -32,22 +32,24 @@ class SignIn(LoginView):
         form = self.get_form()
         name = form.fields["username"].to_python(request.POST.get("username", "")) or ""
         # What is not a user's name may be their password, typed into the wrong box.
-        audit_middleware.attribute(request, user.username if (user := users.find_user(name)) else "an unknown name")
+        audit_middleware.set_audit_actor(
+            request, user.username if (user := users.find_user(name)) else "an unknown name"
+        )
         try:
-            sign_in_throttle.begin(name, source := sign_in_throttle.source_of(request, name))
+            sign_in_throttle.begin_attempt(name, source := sign_in_throttle.source_of(request, name))
         except sign_in_throttle.Throttled as refusal:
             response = self._refuse(name, str(refusal), 429)
             response["Retry-After"] = refusal.wait_seconds
             return response
         if not form.is_valid():
             return self._refuse(name, "that username and password do not match", 403)
-        sign_in_throttle.succeed(name, source)
+        sign_in_throttle.record_success(name, source)
         sign_in_throttle.remember_browser(response := self.form_valid(form), name)
         show_unsent_note(request, response)
         return response
 
     def _refuse(self, name: str, why: str, status: int) -> HttpResponse:
-        audit_middleware.note(self.request, why.partition(":")[0])
+        audit_middleware.set_audit_detail(self.request, why.partition(":")[0])
         blank = self.get_form_class()(self.request, initial={"username": name})  # a bound one would check the password
         return self.render_to_response(self.get_context_data(form=blank, refusal=why), status=status)
 
@@ -59,7 +61,7 @@ def _password_field(label: str, autocomplete: str, help_text: str = "") -> forms
 
 class PasswordForm(forms.Form):
     current = _password_field("Current password", "current-password")
-    new = _password_field("New password", "new-password", f"At least {users.SHORTEST_PASSWORD} characters.")
+    new = _password_field("New password", "new-password", f"At least {users.MIN_PASSWORD_LENGTH} characters.")
     again = _password_field("New password again", "new-password")
 
     def clean_again(self) -> str:
@@ -82,7 +84,7 @@ def account(request: HttpRequest) -> HttpResponse:
             form.add_error(None, f"Not changed: {error}.")
         else:
             update_session_auth_hash(request, user)
-            audit_middleware.note(request, "own password changed")
+            audit_middleware.set_audit_detail(request, "own password changed")
             messages.success(request, "Your password is changed, and your other browsers are signed out.")
             return redirect("account")
     context = {"title": "Your account", "form": form if has_password else None}

@@ -9,8 +9,8 @@ from django.views.decorators.http import require_POST
 
 from gpulse.common.errors import InputError
 from gpulse.core.api.accounts import TokenSpec, describe_token, new_token, take_over_token, tokens_newest_first
-from gpulse.core.middleware.audit_middleware import note
-from gpulse.core.middleware.auth_middleware import needs
+from gpulse.core.middleware.audit_middleware import set_audit_detail
+from gpulse.core.middleware.auth_middleware import role_required
 from gpulse.core.models import Role, Token
 from gpulse.dashboard.forms.base import SpecForm, text_field
 
@@ -23,7 +23,7 @@ class TokenForm(SpecForm):
 
 
 @never_cache
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def page(request: HttpRequest) -> HttpResponse:
     form, made = TokenForm(request.POST if request.method == "POST" else None, label_suffix=""), None
     if form.is_valid():
@@ -39,17 +39,17 @@ def page(request: HttpRequest) -> HttpResponse:
 
 
 @require_POST
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def take_over(request: HttpRequest, id: int) -> HttpResponse:
     messages.success(request, f"You have taken over {take_over_token(request, id).name}.")
     return redirect("tokens")
 
 
 @require_POST
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def revoke(request: HttpRequest, id: int) -> HttpResponse:
     token = get_object_or_404(Token, pk=id)
-    note(request, str(token))
+    set_audit_detail(request, str(token))
     token.delete()
     messages.success(request, f"{token.name} is revoked.")
     return redirect("tokens")

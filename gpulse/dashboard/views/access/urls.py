@@ -4,7 +4,7 @@ from django.urls import path
 from gpulse.dashboard.views.access import audit_log, node_keys, sign_in, tokens, users
 
 urlpatterns = [
-    path("login", sign_in.SignIn.as_view(), name="sign-in"),
+    path("login", sign_in.SignInView.as_view(), name="sign-in"),
     path("logout", LogoutView.as_view(), name="sign-out"),
     path("account", sign_in.account, name="account"),
     path("users", users.page, name="users"),

@@ -12,8 +12,8 @@ from gpulse.common.errors import InputError
 from gpulse.common.sso_settings import ROLES
 from gpulse.core.api.accounts import UserChange, UserSpec, all_users, user_or_404
 from gpulse.core.auth import users
-from gpulse.core.middleware.audit_middleware import note
-from gpulse.core.middleware.auth_middleware import needs, require
+from gpulse.core.middleware.audit_middleware import set_audit_detail
+from gpulse.core.middleware.auth_middleware import require, role_required
 from gpulse.core.models import Role, Token
 from gpulse.dashboard.forms.base import SpecForm, text_field
 
@@ -26,13 +26,13 @@ class UserForm(SpecForm):
     sso = forms.BooleanField(label="Comes by single sign-on, with no password", required=False)
 
 
-class ChangeForm(SpecForm):
+class UserChangeForm(SpecForm):
     role = forms.TypedChoiceField(choices=_ROLE_CHOICES, required=False, empty_value=None)
     disabled = forms.NullBooleanField()
 
 
 @never_cache
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def page(request: HttpRequest) -> HttpResponse:
     if request.method != "POST":
         return _show(request)
@@ -43,29 +43,29 @@ def page(request: HttpRequest) -> HttpResponse:
         except InputError as error:
             form.add_error(None, f"Not added: {error}.")
         else:
-            note(request, f"{spec.name}, role {spec.role}")
+            set_audit_detail(request, f"{spec.name}, role {spec.role}")
             return _show(request, whose=user.username, password=password)
     return _show(request, 400, form=form)
 
 
 @require_POST
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def change(request: HttpRequest, name: str) -> HttpResponse:
-    user, form = user_or_404(name), ChangeForm(request.POST)
+    user, form = user_or_404(name), UserChangeForm(request.POST)
     if not form.is_valid() or (wanted := form.validated(UserChange, form.cleaned_data)) is None:
         return _show(request, 400, problem="choose viewer, operator or admin")
     try:
         news = users.change_user(user, role=Role(wanted.role) if wanted.role else None, disabled=wanted.disabled)
     except users.UserConflict as error:
         return _show(request, 409, problem=error)
-    note(request, news)
+    set_audit_detail(request, news)
     messages.success(request, f"{user.username}: {news}.")
     return redirect("account" if user == request.user else "users")
 
 
 @never_cache
 @require_POST
-@needs(Role.ADMIN)
+@role_required(Role.ADMIN)
 def reset_password(request: HttpRequest, name: str) -> HttpResponse:
     user = user_or_404(name)
     try:

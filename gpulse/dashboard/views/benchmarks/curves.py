@@ -5,39 +5,39 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gpulse.bench.plan import METRICS
-from gpulse.bench.result import Spread, Step, Sweep
+from gpulse.bench.result import LatencyStats, Sweep, SweepStep
 from gpulse.dashboard.views.benchmarks.tables import LATENCY_NAMES
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 388, 12, 182  # in the template's view box
 # An overloaded step can be a hundred times over the objective, and would flatten all the others.
-_MOST_OBJECTIVES = 4
+_MAX_SLO_MULTIPLE = 4
 
 
 @dataclass(frozen=True)
-class Dot:
+class CurvePoint:
     x: float
     y: float
-    step: Step
+    step: SweepStep
     value: float
     is_off_scale: bool
 
 
 @dataclass(frozen=True)
-class Curve:
+class SweepCurve:
     title: str
     unit: str
-    lines: dict[str, list[Dot]]  # by name; the first has the markers
+    lines: dict[str, list[CurvePoint]]  # by name; the first has the markers
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     objective_y: float | None
     best_x: float | None
 
 
-def curves_of(sweep: Sweep) -> list[Curve]:
+def curves_of(sweep: Sweep) -> list[SweepCurve]:
     steps = sorted(sweep.steps, key=lambda step: step.rate)
     limits, curves = sweep.objective.limits, []
     for metric in (metric for metric in METRICS if metric == "ttft" or metric in limits):
-        spreads = [step.result.latencies.get(metric, Spread()) for step in steps]
+        spreads = [step.result.latencies.get(metric, LatencyStats()) for step in steps]
         lines = {"median": [spread.median_ms for spread in spreads]}
         if known := {name for spread in spreads for name in spread.percentiles_ms}:
             tail = min(known, key=lambda name: abs(float(name) - _share_wanted(sweep)))
@@ -58,13 +58,13 @@ def _curve(
     title: str,
     unit: str,
     sweep: Sweep,
-    steps: list[Step],
+    steps: list[SweepStep],
     lines: Mapping[str, Sequence[float | None]],
     objective: float | None,
-) -> Curve:
+) -> SweepCurve:
     highest = max((value for values in lines.values() for value in values if value is not None), default=0)
     xs = _ticks(max((step.rate for step in steps), default=0))
-    ys = _ticks(max(min(highest, _MOST_OBJECTIVES * objective), objective) if objective else highest)
+    ys = _ticks(max(min(highest, _MAX_SLO_MULTIPLE * objective), objective) if objective else highest)
 
     def x_of(rate: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * rate / xs[-1], 1)
@@ -74,13 +74,13 @@ def _curve(
 
     dots = {
         name: [
-            Dot(x_of(step.rate), y_of(value), step, value, value > ys[-1])
+            CurvePoint(x_of(step.rate), y_of(value), step, value, value > ys[-1])
             for step, value in zip(steps, values, strict=True)
             if value is not None
         ]
         for name, values in lines.items()
     }
-    return Curve(
+    return SweepCurve(
         title,
         unit,
         dots,

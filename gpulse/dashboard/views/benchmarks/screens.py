@@ -10,13 +10,13 @@ from gpulse.bench.result import Sweep
 from gpulse.capacity.benchmarks.api import RunFilter, run_by_id
 from gpulse.capacity.benchmarks.charts import charts_of
 from gpulse.capacity.benchmarks.command import command_for
-from gpulse.capacity.benchmarks.lifecycle import standing_of
-from gpulse.capacity.benchmarks.results import measured_of
-from gpulse.capacity.benchmarks.setups import facts_of
+from gpulse.capacity.benchmarks.lifecycle import status_reason
+from gpulse.capacity.benchmarks.results import result_of
+from gpulse.capacity.benchmarks.setups import describe_setup
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.views.benchmarks.curves import curves_of
-from gpulse.dashboard.views.benchmarks.tables import latency_table, load_of
-from gpulse.dashboard.views.live_pages import Context, Query, Screen
+from gpulse.dashboard.views.benchmarks.tables import latency_table, load_settings
+from gpulse.dashboard.views.live_pages import Context, LivePage, Query
 
 _PAGE_SIZE = 50
 
@@ -35,24 +35,24 @@ def _runs(fleet: Presenter, query: Query) -> Context:
 
 
 def _run(fleet: Presenter, query: Query, id: int) -> Context:
-    measured = measured_of(run := run_by_id(id))
+    measured = result_of(run := run_by_id(id))
     sweep = measured if isinstance(measured, Sweep) else None
     shown = (measured.best and measured.best.result) if isinstance(measured, Sweep) else measured
     return {
         "title": f"Run {run.pk}",
         "run": run,
-        "standing": standing_of(run, fleet.now),
+        "standing": status_reason(run, fleet.now),
         "sweep": sweep,
         "steps": sorted(sweep.steps, key=lambda step: step.rate) if sweep else [],
         "curves": curves_of(sweep) if sweep else [],
         "result": shown,
         "latencies": latency_table(shown) if shown else None,
-        "load": load_of(run, measured).items(),
-        "facts": {name: value for name, value in facts_of(run).items() if value}.items(),
+        "load": load_settings(run, measured).items(),
+        "facts": {name: value for name, value in describe_setup(run).items() if value}.items(),
         "charts": charts_of(run, measured),
         "command": command_for(run),
     }
 
 
-RUNS = Screen("benchmarks/list.html", _runs)
-RUN = Screen("benchmarks/run.html", _run)
+RUNS = LivePage("benchmarks/list.html", _runs)
+RUN = LivePage("benchmarks/run.html", _run)

@@ -12,7 +12,7 @@ LATENCY_NAMES = {
     "itl": "Time between chunks",
     "e2el": "End to end",
 }
-_FIGURE_NAMES = {
+_METRIC_LABELS = {
     "best_rate": "Highest rate that met the objective, a second",
     "request_throughput": "Requests a second",
     "request_goodput": "Requests a second within the objective",
@@ -39,14 +39,14 @@ def latency_table(result: Result) -> LatencyTable:
     return LatencyTable(percentiles, rows)
 
 
-def figure_name(key: str) -> str:
+def metric_label(key: str) -> str:
     """For one of vLLM's result keys."""
     if found := re.fullmatch(r"(.+)_(ttft|tpot|itl|e2el)_ms", key):
         return f"{LATENCY_NAMES[found[2]]}, {found[1]}, ms"
-    return _FIGURE_NAMES.get(key, key)
+    return _METRIC_LABELS.get(key, key)
 
 
-def load_of(run: Run, measured: Result | Sweep | None) -> dict[str, object]:
+def load_settings(run: Run, measured: Result | Sweep | None) -> dict[str, object]:
     """What was asked of the endpoint, as far as is known."""
     plan = run.wish.plan if run.wish else measured.plan if measured else None
     result = measured if isinstance(measured, Result) else None

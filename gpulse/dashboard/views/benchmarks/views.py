@@ -5,26 +5,26 @@ from django.shortcuts import redirect, render
 from django.utils import timezone
 from django.views.decorators.http import require_POST, require_safe
 
-from endpoints.snapshot import load_picture
+from endpoints.snapshot import load_snapshot
 from gpulse.capacity.benchmarks.api import run_by_id
-from gpulse.capacity.benchmarks.comparing import compare_runs
+from gpulse.capacity.benchmarks.comparison import compare_runs
 from gpulse.capacity.benchmarks.lifecycle import cancel_run, delete_run, queue_run
-from gpulse.capacity.benchmarks.target import why_refused
-from gpulse.capacity.benchmarks.uploads import MOST_BYTES, file_in, upload
-from gpulse.capacity.models import BULKY, Run
+from gpulse.capacity.benchmarks.target import refusal_reason
+from gpulse.capacity.benchmarks.uploads import MAX_BYTES, read_uploaded_file, upload
+from gpulse.capacity.models import LARGE_FIELDS, Run
 from gpulse.common.errors import InputError
-from gpulse.core.middleware.auth_middleware import needs, require
+from gpulse.core.middleware.auth_middleware import require, role_required
 from gpulse.core.models import Role
+from gpulse.dashboard.forms.benchmarks import RunForm, UploadForm
 from gpulse.dashboard.templatetags.figures import sentence
-from gpulse.dashboard.views.benchmarks.forms import RunForm, UploadForm
-from gpulse.dashboard.views.benchmarks.tables import figure_name
+from gpulse.dashboard.views.benchmarks.tables import metric_label
 
-_MOST_CHOICES = 200
+_MAX_CHOICES = 200
 
 
 def start(request: HttpRequest) -> HttpResponse:
     actor, now = require(request, Role.ADMIN).name, timezone.now()
-    endpoints = [(view, why_refused(view)) for view in load_picture(now).endpoints]
+    endpoints = [(view, refusal_reason(view)) for view in load_snapshot(now).endpoints]
     chosen = [pair for pair in endpoints if pair[0].row.name == request.GET.get("endpoint")]
     if not chosen or chosen[0][1]:
         context = {"title": "Start a benchmark", "endpoints": chosen or sorted(endpoints, key=lambda one: bool(one[1]))}
@@ -45,7 +45,7 @@ def upload_file(request: HttpRequest) -> HttpResponse:
     form = UploadForm(request.POST if request.method == "POST" else None, request.GET.get("endpoint", ""))
     if spec := form.spec():
         try:
-            done = upload(file_in(request), spec, actor, timezone.now())
+            done = upload(read_uploaded_file(request), spec, actor, timezone.now())
         except (InputError, RequestDataTooBig) as error:
             form.add_error(None, sentence(error))
         else:
@@ -54,14 +54,14 @@ def upload_file(request: HttpRequest) -> HttpResponse:
                 request, f"Added {done.new_count} run(s)." + f" {known} had been added before." * bool(known)
             )
             return redirect("benchmark", done.runs[0].pk) if len(done.runs) == 1 else redirect("benchmarks")
-    context = {"title": "Upload a result", "form": form, "most_bytes": MOST_BYTES}
+    context = {"title": "Upload a result", "form": form, "most_bytes": MAX_BYTES}
     return render(request, "benchmarks/upload.html", context, status=400 if form.errors else 200)
 
 
 @require_safe
 def compare(request: HttpRequest) -> HttpResponse:
-    runs = Run.objects.exclude(summary_json={}).select_related("endpoint").defer(*BULKY)
-    choices = list(runs[:_MOST_CHOICES])
+    runs = Run.objects.exclude(summary_json={}).select_related("endpoint").defer(*LARGE_FIELDS)
+    choices = list(runs[:_MAX_CHOICES])
     before, after = (_asked_for(request, name) for name in ("before", "after"))
     after = after or next(iter(choices), None)
     if after and before is None:
@@ -72,7 +72,7 @@ def compare(request: HttpRequest) -> HttpResponse:
     try:
         if before and after:
             comparison = compare_runs(before, after)
-            context |= {"comparison": comparison, "rows": [(figure_name(one.name), one) for one in comparison.changes]}
+            context |= {"comparison": comparison, "rows": [(metric_label(one.name), one) for one in comparison.changes]}
     except InputError as error:
         return render(request, "benchmarks/compare.html", context | {"error": error}, status=400)
     return render(request, "benchmarks/compare.html", context)
@@ -91,7 +91,7 @@ def cancel(request: HttpRequest, id: int) -> HttpResponse:
 
 
 @require_POST
-@needs(Role.OPERATOR)
+@role_required(Role.OPERATOR)
 def delete(request: HttpRequest, id: int) -> HttpResponse:
     try:
         delete_run(run_by_id(id))

@@ -1,10 +1,10 @@
 from django.urls import path
 
-from gpulse.dashboard.views.board import search
+from gpulse.dashboard.views import search
 from gpulse.dashboard.views.board.incidents import INCIDENTS
-from gpulse.dashboard.views.board.lists import ENDPOINTS, NODES
-from gpulse.dashboard.views.board.overview import OVERVIEW
+from gpulse.dashboard.views.lists import ENDPOINTS, NODES
 from gpulse.dashboard.views.live_pages import show
+from gpulse.dashboard.views.overview import OVERVIEW
 
 urlpatterns = [
     path("", show, {"screen": OVERVIEW}, name="overview"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Part:
+class BarSegment:
     kind: str
     caption: str
     amount: float
@@ -18,11 +18,13 @@ class Part:
         return round(100 - self.start_percent - self.percent, 3)
 
 
-def stacked(amounts: Iterable[tuple[str, str, float]], whole: float) -> list[Part]:
+def stacked(amounts: Iterable[tuple[str, str, float]], whole: float) -> list[BarSegment]:
     """From each part's kind, caption and amount."""
     parts, start = [], 0.0
     for kind, caption, amount in amounts:
         if amount > 0 and whole > 0:
-            parts.append(Part(kind, caption, amount, round(100 * start / whole, 3), round(100 * amount / whole, 3)))
+            parts.append(
+                BarSegment(kind, caption, amount, round(100 * start / whole, 3), round(100 * amount / whole, 3))
+            )
             start += amount
     return parts

@@ -7,41 +7,41 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_safe
 
-from gpulse.capacity.cost.answers import Bill, Cost
-from gpulse.capacity.cost.api import Question, cost_now
-from gpulse.capacity.supply.uses import Use
+from gpulse.capacity.allocation.types import GpuUse
+from gpulse.capacity.cost.api import CostQuery, current_cost_report
+from gpulse.capacity.cost.schemas import CostLine, CostReport
 from gpulse.common.durations import format_duration
 from gpulse.common.errors import InputError
 from gpulse.dashboard.forms.base import SpecForm, text_field
 from gpulse.dashboard.templatetags.figures import sentence
-from gpulse.dashboard.views.supply.bars import Part, stacked
+from gpulse.dashboard.views.supply.bars import BarSegment, stacked
 
 _RANGES = ("1h", "1d", "7d", "30d", "90d")
 
 
-class RangeForm(SpecForm):
+class CostRangeForm(SpecForm):
     range = text_field("The range")
     start = text_field("Start")
     end = text_field("End")
 
 
-def _with_bars(bills: Sequence[Bill]) -> list[tuple[Bill, list[Part]]]:
+def _with_bars(bills: Sequence[CostLine]) -> list[tuple[CostLine, list[BarSegment]]]:
     whole = max((bill.hours for bill in bills), default=0)
     return [(bill, stacked(_parts(bill), whole)) for bill in bills]
 
 
-def _parts(bill: Bill) -> list[tuple[str, str, float]]:
+def _parts(bill: CostLine) -> list[tuple[str, str, float]]:
     busy = round(bill.hours - bill.idle_hours - bill.unknown_hours, 4)
     return [("serving", "Busy", busy), ("idle", "Idle", bill.idle_hours), ("unknown", "Unknown", bill.unknown_hours)]
 
 
-def _chart(cost: Cost) -> dict[str, object]:
+def _chart(cost: CostReport) -> dict[str, object]:
     """Of money only where every hour has a price."""
     is_money = cost.total.spend is not None and not cost.total.unpriced_hours
     amounts = [period.spend if is_money else period.hours for period in cost.periods]
     highest = max((sum(one.values()) for one in amounts), default=0)
     columns = [
-        (period.start, stacked(((use, use.caption, one.get(use, 0)) for use in Use), highest))
+        (period.start, stacked(((use, use.caption, one.get(use, 0)) for use in GpuUse), highest))
         for period, one in zip(cost.periods, amounts, strict=True)
     ]
     unit = cost.currency if is_money else "GPU-hours"
@@ -51,16 +51,16 @@ def _chart(cost: Cost) -> dict[str, object]:
 
 @require_safe
 def page(request: HttpRequest) -> HttpResponse:
-    form = RangeForm(request.GET)
+    form = CostRangeForm(request.GET)
     asked = {name: value for name, value in form.cleaned_data.items() if value} if form.is_valid() else {}
     if "start" in asked and "end" in asked:  # as in a link to zoomed charts
         asked.pop("range", None)
-    question = form.validated(Question, asked) or Question()
+    question = form.validated(CostQuery, asked) or CostQuery()
     try:
-        cost = cost_now(question)
+        cost = current_cost_report(question)
     except InputError as error:
         form.add_error(None, sentence(error))
-        cost = cost_now(question := Question())
+        cost = current_cost_report(question := CostQuery())
     context = {
         "title": "Cost",
         "form": form,
@@ -69,7 +69,7 @@ def page(request: HttpRequest) -> HttpResponse:
         "query": urlencode({name: asked[name] for name in sorted(question.model_fields_set)}),
         "ranges": _RANGES,
         "chart": _chart(cost),
-        "classes": [(Use(bill.name), bill) for bill in cost.classes],
+        "classes": [(GpuUse(bill.name), bill) for bill in cost.classes],
         "endpoints": _with_bars(cost.endpoints),
         "owners": _with_bars(cost.owners),
     }

@@ -6,32 +6,32 @@ from django.http import HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import render
 from django.views.decorators.http import require_safe
 
-from gpulse.capacity.supply.api import Choice, gpus_now
-from gpulse.capacity.supply.summary import ENDPOINT, NODE, TYPE, Group, summarise
-from gpulse.capacity.supply.uses import Use
+from gpulse.capacity.allocation.api import AllocationFilter, current_gpus
+from gpulse.capacity.allocation.summary import ENDPOINT, NODE, TYPE, AllocationGroup, summarise
+from gpulse.capacity.allocation.types import GpuUse
 from gpulse.dashboard.forms.base import SpecForm, text_field
-from gpulse.dashboard.views.supply.bars import Part, stacked
+from gpulse.dashboard.views.supply.bars import BarSegment, stacked
 
-_MOST_LISTED = 300
+_MAX_LISTED = 300
 
 
-class ChoiceForm(SpecForm):
+class AllocationForm(SpecForm):
     by = text_field("The grouping")
     idle_after = text_field("Idle after")
     use = text_field("The class")
     group = text_field("The group")
 
 
-def _bar(group: Group, whole: int) -> list[Part]:
+def _bar(group: AllocationGroup, whole: int) -> list[BarSegment]:
     return stacked(((use, use.caption, count) for use, count in group.gpus_by_use.items()), whole)
 
 
 @require_safe
 def page(request: HttpRequest) -> HttpResponse:
-    form = ChoiceForm(request.GET)
+    form = AllocationForm(request.GET)
     asked = {name: value for name, value in form.cleaned_data.items() if value} if form.is_valid() else {}
-    choice = form.validated(Choice, asked) or Choice()
-    gpus = gpus_now(choice)
+    choice = form.validated(AllocationFilter, asked) or AllocationFilter()
+    gpus = current_gpus(choice)
     supply, listed = summarise(gpus, choice.by, choice.idle_after), choice.among(gpus)
     total, largest = supply.total, max((group.gpus for group in supply.groups), default=0)
     context = {
@@ -41,17 +41,17 @@ def page(request: HttpRequest) -> HttpResponse:
         "asked": QueryDict(urlencode(choice.model_dump(mode="json", exclude_defaults=True))),
         "supply": supply,
         "bar": _bar(total, total.gpus),
-        "classes": [(use, total.gpus_by_use[use], total.memory_bytes_by_use[use]) for use in Use],
+        "classes": [(use, total.gpus_by_use[use], total.memory_bytes_by_use[use]) for use in GpuUse],
         "groupings": list(dict.fromkeys([TYPE, NODE, ENDPOINT, *supply.label_names, choice.by])),
         "groups": [
             (
                 group,
                 _bar(group, largest),
-                [(use, group.gpus_by_use[use], group.memory_bytes_by_use[use]) for use in Use],
+                [(use, group.gpus_by_use[use], group.memory_bytes_by_use[use]) for use in GpuUse],
             )
             for group in supply.groups
         ],
-        "gpus": listed[:_MOST_LISTED],
+        "gpus": listed[:_MAX_LISTED],
         "count": len(listed),
     }
     return render(request, "supply/cards.html", context, status=400 if form.errors else 200)

@@ -1,0 +1,40 @@
+"""All the checks of a node."""
+
+from functools import partial
+from pathlib import Path
+
+from gpulse.agent.delivery.credentials import NodeCredentials
+from gpulse.agent.doctor import host, network
+from gpulse.agent.doctor.driver import check_driver
+from gpulse.agent.doctor.results import CheckResult, DoctorCheck, problem, run_checks, warning
+from gpulse.agent.errors import AgentError
+from gpulse.agent.locate import AgentSetup
+from gpulse.agent.procfs import HostPaths, ProcFs
+
+
+def check_node(setup: AgentSetup, state_dir: Path | None, roots: HostPaths) -> list[CheckResult]:
+    """`state_dir` is None where no agent has run."""
+    lines, enrolment = [], None
+    try:
+        enrolment = NodeCredentials(state_dir / "credentials.json", setup.name).enrolment if state_dir else None
+    except AgentError as error:
+        lines.append(problem("state folder", str(error), "Run this as the agent's user, who must own that folder."))
+    checks: dict[str, DoctorCheck] = {
+        "driver": partial(check_driver, roots, state_dir),
+        "processes": partial(host.check_processes, ProcFs(roots.proc)),
+        "kernel log": partial(host.check_kernel_log, roots.kmsg),
+        "log files": partial(host.check_log_files, setup.log_globs),
+        **{f"journal of {unit}": partial(host.check_journal, unit) for unit in setup.journal_units},
+    }
+    if setup.docker_host:
+        checks["Docker"] = partial(host.check_docker, setup.docker_host)
+    if state_dir:
+        checks["state folder"] = partial(host.check_state_dir, state_dir)
+    else:
+        fix = "If one runs here, run this as its user or with sudo, or give its --state-dir."
+        lines.append(warning("agent", "none was found on this machine", fix))
+    if setup.server:
+        checks["server"] = partial(network.check_server, setup.server, setup.name, enrolment.key if enrolment else None)
+    if setup.broker or enrolment:
+        checks["broker"] = partial(network.check_broker, setup.broker or (enrolment.broker_url if enrolment else None))
+    return lines + run_checks(checks)

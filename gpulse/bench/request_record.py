@@ -1,0 +1,202 @@
+"""One request's record, and the reader that fills it in from an answer. Times are `time.perf_counter()`."""
+
+import json
+from array import array
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpulse.bench.plan import MAX_TOKENS, Objective
+from gpulse.clients.http import one_line, parse_object
+from gpulse.clients.limits import MAX_BODY_BYTES
+from gpulse.diagnosis.logs.allow_list import filter_message
+
+_OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls", "refusal")
+_decode = json.JSONDecoder().raw_decode
+
+
+@dataclass(slots=True)
+class RequestRecord:
+    asked_input_tokens: int  # an estimate
+    asked_output_tokens: int
+    due_at: float = 0
+    began_at: float = 0  # when it had a slot, and looked for a connection
+    sent_at: float = 0  # when it was written to one
+    ended_at: float = 0
+    chunk_times: "array[float]" = field(default_factory=lambda: array("d"))  # from the first text on
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    text: str = ""
+    is_textless: bool = False
+    error: str = ""
+    is_out_of_sockets: bool = False
+    succeeded: bool = False  # neither this nor an error: it was stopped
+
+    @property
+    def input_tokens(self) -> int:
+        return self.prompt_tokens or self.asked_input_tokens
+
+    @property
+    def output_tokens(self) -> int:
+        return self.completion_tokens or len(self.chunk_times)
+
+    @property
+    def wait_seconds(self) -> float:
+        return max(self.sent_at - self.due_at, 0)
+
+    @property
+    def ttft_seconds(self) -> float:
+        return self.chunk_times[0] - self.sent_at
+
+    @property
+    def e2el_seconds(self) -> float:
+        return self.chunk_times[-1] - self.sent_at
+
+    @property
+    def tpot_seconds(self) -> float:
+        return (self.chunk_times[-1] - self.chunk_times[0]) / max(self.output_tokens - 1, 1)
+
+    def meets(self, objective: Objective, after_waiting_seconds: float = 0) -> bool:
+        if not self.succeeded:
+            return False
+        seconds = {
+            "ttft": after_waiting_seconds + self.ttft_seconds,
+            "tpot": self.tpot_seconds,
+            "e2el": after_waiting_seconds + self.e2el_seconds,
+        }
+        return all(1000 * seconds[name] <= limit for name, limit in objective.limits.items())
+
+
+class BadResponse(Exception):
+    """The message may quote the server."""
+
+
+class TokenTimer:
+    """Server-sent events. Leaner than the probe's `Stream`, since it runs for every token of every request."""
+
+    def __init__(self, exchange: RequestRecord, keep_text: bool = False) -> None:
+        self.is_done = False
+        self._exchange, self._keep_text = exchange, keep_text
+        self._pieces: list[str] = []
+        self._rest = self._plain = b""
+        self._empty_times: list[float] = []
+        self._finish_reason: object = None
+        self._finished_at: float | None = None  # of a closing chunk that held no text
+        self._events_left = 100_000 + 10 * exchange.asked_output_tokens
+
+    def feed(self, data: bytes, now: float) -> None:
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._take_data(line[5:].strip().decode(errors="replace"), now)
+            elif line.startswith(b"error:"):  # older llama.cpp
+                raise BadResponse(f"error in a 200 stream: {error_message(line[6:])}")
+            elif line and not line.startswith(b":") and len(self._plain) < 2**16:
+                self._plain += line
+        if len(self._rest) > MAX_BODY_BYTES:
+            raise BadResponse("a line of the answer is over 8 MiB")
+
+    def finish(self, now: float) -> None:
+        self.feed(b"\n", now)
+        exchange = self._exchange
+        if not self.is_done and not self._finish_reason:
+            raise BadResponse(self._why_unfinished())
+        if exchange.chunk_times:
+            self._add_unprintable_tokens()
+        elif self._finished_at and self._finish_reason == "length" and exchange.completion_tokens:
+            # Its few tokens were special ones, as can happen with an output length of 1.
+            exchange.chunk_times.append(self._finished_at)
+            exchange.is_textless = True
+        else:
+            raise BadResponse("the answer held no text")
+        exchange.text = "".join(self._pieces)
+
+    def _why_unfinished(self) -> str:
+        if self._exchange.chunk_times or not self._plain.strip():
+            return "the stream ended before the answer did"
+        if error := _error_in(parse_object(self._plain.decode(errors="replace"))):
+            return f"error in a 200 answer: {_filter_error(error)}"
+        return "the answer was not a stream of events"
+
+    def _take_data(self, data: str, now: float) -> None:
+        self._events_left -= 1
+        if self._events_left < 0:
+            raise BadResponse("the answer ran on far past the tokens asked for")
+        if data == "[DONE]":
+            self.is_done = True
+        elif data:
+            try:
+                self._take_event(_decode(data)[0], now)
+            except (ValueError, RecursionError, AttributeError, TypeError, KeyError):
+                raise BadResponse("the stream held a broken event") from None
+
+    def _take_event(self, event: dict[str, Any], now: float) -> None:
+        if error := _error_in(event):
+            raise BadResponse(f"error in a 200 stream: {_filter_error(error)}")
+        if usage := event.get("usage"):
+            record_usage(self._exchange, usage)
+        if not (choices := event.get("choices")):
+            return
+        choice = choices[0]
+        delta, reason = choice.get("delta") or {}, choice.get("finish_reason")
+        text = choice.get("text") or delta.get("content")
+        if text or any(map(delta.get, _OUTPUT_FIELDS)):
+            self._exchange.chunk_times.append(now)
+            if self._keep_text and isinstance(text, str):
+                self._pieces.append(text)
+        elif reason:
+            self._finished_at = now
+        elif self._exchange.chunk_times:
+            self._empty_times.append(now)
+        if reason in ("error", "abort"):
+            raise BadResponse(f"the server ended the stream with the reason {reason}")
+        self._finish_reason = reason or self._finish_reason
+
+    def _add_unprintable_tokens(self) -> None:
+        """A special token, or half a character, comes as an empty chunk. Only usage tells it from a keep-alive."""
+        exchange = self._exchange
+        missing = exchange.output_tokens - len(exchange.chunk_times)
+        unseen = self._empty_times[: max(missing, 0)]
+        if self._finished_at and missing == len(unseen) + 1:
+            unseen.append(self._finished_at)
+        if unseen:
+            exchange.chunk_times = array("d", sorted([*exchange.chunk_times, *unseen]))
+
+
+def read_embedding(exchange: RequestRecord, body: bytes, now: float) -> None:
+    answer = parse_object(body.decode(errors="replace"))
+    if error := _error_in(answer):
+        raise BadResponse(f"error in a 200 answer: {error}")
+    if not answer.get("data"):
+        raise BadResponse("the answer held no embedding")
+    record_usage(exchange, answer.get("usage"))
+    exchange.chunk_times.append(now)
+
+
+def record_usage(exchange: RequestRecord, usage: object) -> None:
+    exchange.prompt_tokens = _count(usage, "prompt_tokens") or exchange.prompt_tokens
+    exchange.completion_tokens = _count(usage, "completion_tokens") or exchange.completion_tokens
+    if isinstance(usage, dict):
+        exchange.cached_tokens = _count(usage.get("prompt_tokens_details"), "cached_tokens")
+
+
+def error_message(body: bytes) -> str:
+    answer = parse_object(body.decode(errors="replace"))
+    return _filter_error(
+        _error_in(answer) or answer.get("message") or answer.get("detail") or body.decode(errors="replace")
+    )
+
+
+def _filter_error(error: object) -> str:
+    """A server's error can quote a prompt or a key."""
+    return filter_message(one_line(error, 300))
+
+
+def _count(usage: object, name: str) -> int | None:
+    value = usage.get(name) if isinstance(usage, dict) else None
+    return value if isinstance(value, int) and 0 <= value <= 10 * MAX_TOKENS else None
+
+
+def _error_in(event: dict[str, Any]) -> object:
+    error = event.get("error") or (event if event.get("object") == "error" else None)
+    return error.get("message") or "no message" if isinstance(error, dict) else error

@@ -1,0 +1,84 @@
+"""The routes of supply."""
+
+from datetime import timedelta
+from typing import Annotated
+
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
+from ninja import Query, Router
+from pydantic import AfterValidator, BaseModel, Field
+
+from endpoints.snapshot import load_snapshot
+from gpulse.capacity.allocation.classify import IDLE_AFTER
+from gpulse.capacity.allocation.summary import TYPE, AllocationSummary, GpuAllocationOut, list_gpus, summarise
+from gpulse.capacity.allocation.types import GpuUse
+from gpulse.common.durations import Duration
+from gpulse.common.names import TextLine
+from gpulse.core.api.csv_response import Cell, csv_response
+from gpulse.core.api.pagination import Page, Pagination
+
+router = Router(tags=["capacity"])
+
+
+def _check_idle_after(value: timedelta) -> timedelta:
+    if not timedelta(seconds=5) <= value <= timedelta(days=1):
+        raise ValueError("must be from 5s to 1d")
+    return value
+
+
+IdleAfter = Annotated[Duration, AfterValidator(_check_idle_after)]
+
+
+class AllocationQuery(BaseModel):
+    by: TextLine = Field(TYPE, description="`type`, `node`, `endpoint`, or a label's name.")
+    idle_after: IdleAfter = IDLE_AFTER
+
+
+class AllocationFilter(AllocationQuery):
+    use: GpuUse | None = None
+    group: TextLine | None = Field(None, description="Only the cards with this value of `by`.")
+
+    def among(self, gpus: list[GpuAllocationOut]) -> list[GpuAllocationOut]:
+        return [gpu for gpu in gpus if self.use in (None, gpu.use) and self.group in (None, gpu.value_of(self.by))]
+
+
+def current_gpus(question: AllocationQuery) -> list[GpuAllocationOut]:
+    return list_gpus(load_snapshot(timezone.now()), question.idle_after)
+
+
+@router.get("/supply", response=AllocationSummary)
+def get_supply(request: HttpRequest, question: Query[AllocationQuery]) -> AllocationSummary:
+    return summarise(current_gpus(question), question.by, question.idle_after)
+
+
+@router.get("/supply.csv")
+def get_supply_csv(request: HttpRequest, question: Query[AllocationQuery]) -> HttpResponse:
+    uses = [use.replace("-", "_") for use in GpuUse]
+    header = [question.by, "gpus", *uses, "memory_bytes", *(f"{use}_memory_bytes" for use in uses)]
+    rows: list[list[Cell]] = [
+        [one.name, one.gpus, *one.gpus_by_use.values(), one.memory_bytes, *one.memory_bytes_by_use.values()]
+        for one in get_supply(request, question).groups
+    ]
+    return csv_response("supply", header, rows)
+
+
+@router.get("/supply/gpus", response=Page[GpuAllocationOut])
+def list_supply_gpus(
+    request: HttpRequest, window: Query[Pagination], choice: Query[AllocationFilter]
+) -> Page[GpuAllocationOut]:
+    return window.of(choice.among(current_gpus(choice)), lambda gpu: gpu)
+
+
+@router.get("/supply/gpus.csv")
+def list_supply_gpus_csv(request: HttpRequest, choice: Query[AllocationFilter]) -> HttpResponse:
+    plain = ("uuid", "node", "label", "type", "use", "reason", "memory_total_bytes", "memory_used_bytes")
+    rows = (
+        (
+            *(getattr(gpu, name) for name in plain),
+            "; ".join(holder.name for holder in gpu.holders),
+            "; ".join(gpu.allocated_to),
+            "; ".join(f"{name}={value}" for name, value in gpu.labels.items()),
+        )
+        for gpu in choice.among(current_gpus(choice))
+    )
+    return csv_response("gpus", (*plain, "holders", "allocated_to", "labels"), rows)

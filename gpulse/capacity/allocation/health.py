@@ -1,0 +1,40 @@
+"""Which cards are unfit for use, by their readings and by open hardware incidents."""
+
+from fleet.models import Gpu
+from gpulse.alerts.models import Incident, Severity
+from gpulse.alerts.rule_kinds import HARDWARE_FAULT_RULES
+from gpulse.protocol import report as schema
+
+_NODE_WIDE_RULES = ("sxid", "fabric-manager", "gpu-lost")
+
+
+class HardwareFaults:
+    def __init__(self) -> None:
+        # An application's Xid is only for information.
+        incidents = Incident.objects.filter(resolved_at=None, rule__in=HARDWARE_FAULT_RULES).exclude(
+            severity=Severity.INFO
+        )
+        self._summaries = {
+            (node, gpu): summary
+            for rule, node, gpu, summary in incidents.values_list("rule", "node", "gpu", "summary")
+            if gpu or rule in _NODE_WIDE_RULES
+        }
+
+    def of(self, gpu: Gpu, *, is_live: bool) -> str | None:
+        name = gpu.node.name
+        if summary := self._summaries.get((name, gpu.uuid)) or self._summaries.get((name, None)):
+            return f"{summary.removesuffix('.')}."
+        return _fault_in_reading(gpu.reading) if is_live else None
+
+
+def _fault_in_reading(reading: schema.Gpu | None) -> str | None:
+    if reading is None:
+        return "The driver no longer lists it."
+    signs = {
+        f"It is {reading.status}.": reading.status != "ok",
+        "A memory row could not be remapped.": reading.remap_failed,
+        "A memory row waits for a reset to be remapped.": reading.remap_pending,
+        "Its NVLink fabric has failed.": reading.fabric_state == "failed",
+        "Its vGPU has no licence.": reading.vgpu_licensed is False,
+    }
+    return next((text for text, is_so in signs.items() if is_so), None)

@@ -1,0 +1,15 @@
+"""Figures and dates inside sentences."""
+
+from datetime import date
+
+
+def format_amount(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def format_day(moment: date) -> str:
+    return f"{moment.day} {moment:%b}"
+
+
+def format_count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,135 @@
+"""Reads an OpenAI answer as it arrives, streamed or not."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from gpulse.clients.http import parse_object
+from gpulse.clients.output_checks import ModelOutput
+
+_MAX_PLAIN_BYTES = 2**20  # room for the longest embedding
+_MAX_CHARACTERS = 64_000
+_ERROR_FINISH_REASONS = ("error", "abort")
+
+
+class CompletionReader:
+    """Headers and a role-only chunk arrive even from a frozen engine. Only text counts."""
+
+    def __init__(self, on_text: Callable[[], object] | None = None) -> None:
+        self._on_text = on_text
+        self._text = self._reasoning = ""
+        self._has_hidden_reasoning = False
+        self._plain = bytearray()  # what is not an event: an error's body, or an answer that was not streamed
+        self.sent_at = time.perf_counter()
+        self.clock: Callable[[], float] = time.perf_counter  # asked when the last chunk arrived
+        self.text_times: list[float] = []
+        self.prompt_tokens: int | None = None
+        self.counted_tokens: int | None = None
+        self.finish_reason: object = None
+        self.finished = False
+        self.embedding: object = None
+        self.error: object = None
+        self.error_status: int | None = None
+
+    async def read(self, chunks: AsyncIterator[bytes]) -> None:
+        rest = bytearray()
+        async for chunk in chunks:
+            arrived_at = self.clock()
+            rest += chunk
+            if b"\n" in chunk:  # else a long line in small pieces would be searched again for each
+                *lines, rest = rest.split(b"\n")
+                for line in lines:
+                    self._take_line(line, arrived_at)
+        self._take_line(rest, self.clock())
+        body = parse_object(self._plain.decode(errors="replace"))
+        self._take(body)
+        self.embedding = _first(body.get("data")).get("embedding")
+        self.finished = self.finished or bool(body.get("choices")) or self.embedding is not None
+
+    def _take_line(self, line: bytearray, arrived_at: float) -> None:
+        name, _, value = line.decode(errors="replace").partition(":")
+        if name == "error":  # older llama.cpp
+            self._take({"error": parse_object(value) or value})
+        elif name != "data":
+            self._plain += line[: _MAX_PLAIN_BYTES - len(self._plain)]
+        elif value.strip() == "[DONE]":
+            self.finished = self.finished or bool(self.text_times)
+        elif self._take(parse_object(value)):
+            self.text_times.append(arrived_at)
+            if self._on_text:
+                self._on_text()
+
+    def _take(self, event: dict[str, Any]) -> bool:
+        """Whether it held text."""
+        self._note_error(event)
+        self._note_usage(event)
+        choice = _first(event.get("choices"))
+        if reason := choice.get("finish_reason"):
+            self.finished, self.finish_reason = True, reason
+            if reason in _ERROR_FINISH_REASONS:
+                self.error = self.error or f"it ended with the reason {reason}"
+        part = _object(choice.get("delta") or choice.get("message"))
+        # Some releases of vLLM send the same reasoning under both names.
+        text, thought = (
+            choice.get("text") or part.get("content"),
+            part.get("reasoning") or part.get("reasoning_content"),
+        )
+        self._text = (self._text + _text_of(text))[:_MAX_CHARACTERS]
+        self._reasoning = (self._reasoning + _text_of(thought))[:_MAX_CHARACTERS]
+        return bool(text or thought)
+
+    def _note_usage(self, event: dict[str, Any]) -> None:
+        usage = _object(event.get("usage"))
+        self.counted_tokens = _count(usage.get("completion_tokens")) or self.counted_tokens
+        # llama.cpp's metrics leave out the part of a prompt that it had cached.
+        evaluated = _count(_object(event.get("timings")).get("prompt_n"))
+        self.prompt_tokens = evaluated or _count(usage.get("prompt_tokens")) or self.prompt_tokens
+        if _object(usage.get("completion_tokens_details")).get("reasoning_tokens"):
+            self._has_hidden_reasoning = True
+
+    def _note_error(self, body: dict[str, Any]) -> None:
+        error = body.get("error") or (body if body.get("object") == "error" else None)
+        if self.error or not isinstance(error, dict):
+            self.error = self.error or error
+            return
+        self.error, code = error.get("message") or "no message", error.get("code") or error.get("http_status_code")
+        self.error_status = code if isinstance(code, int) and 400 <= code < 600 else None
+
+    @property
+    def tokens(self) -> int:
+        """A chunk may hold several, so the server's own count is taken where it gives one."""
+        return max(self.counted_tokens or 0, len(self.text_times))
+
+    def reply(self) -> ModelOutput:
+        has_ended = self.finished and self.finish_reason not in ("length", None)
+        return ModelOutput(self._text, self._reasoning, self.tokens or None, has_ended, self._has_hidden_reasoning)
+
+    def timings(self) -> dict[str, float | None]:
+        times, total = self.text_times, _ms(self.clock() - self.sent_at) if self.finished else None
+        return {
+            # An embedding has no first token, and its one latency should show wherever the others' does.
+            "ttft_ms": _ms(times[0] - self.sent_at) if times else None if self.embedding is None else total,
+            "itl_ms": _ms((times[-1] - times[0]) / (self.tokens - 1)) if len(times) > 1 else None,
+            "total_ms": total,
+        }
+
+
+def _object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _first(values: object) -> dict[str, Any]:
+    return _object(values[0]) if isinstance(values, list) and values else {}
+
+
+def _text_of(content: object) -> str:
+    parts = [_object(part).get("text") for part in content] if isinstance(content, list) else [content]
+    return "".join(part for part in parts if isinstance(part, str))
+
+
+def _count(value: object) -> int | None:
+    return min(value, 10**6) if type(value) is int and value > 0 else None
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 2)

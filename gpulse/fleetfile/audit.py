@@ -1,0 +1,153 @@
+"""How the audit log describes each kind of row that users change."""
+
+import hashlib
+from datetime import datetime
+from typing import Any
+
+from cryptography.fernet import InvalidToken
+from django.contrib.auth.models import User
+
+from endpoints.models import Endpoint
+from endpoints.spec import Timing
+from fleet.models import Node
+from gpulse.alerts.models import Incident, Receiver, Silence, TimelineEntry
+from gpulse.alerts.receivers.register import config_of
+from gpulse.alerts.settings import AlertSettings
+from gpulse.capacity.cost.prices import Prices
+from gpulse.capacity.models import LARGE_FIELDS, Run
+from gpulse.common.durations import format_duration
+from gpulse.core.audit.changes import RowDescription, Secret, track
+from gpulse.core.auth.principals import role_of
+from gpulse.core.models import Setting, Token
+from gpulse.core.stored_settings import StoredSettings
+
+_SECTIONS: dict[str, type[StoredSettings]] = {kind.section: kind for kind in (Timing, AlertSettings, Prices)}
+
+
+def track_audited_models() -> None:
+    track(Endpoint, _endpoint)
+    track(Receiver, _receiver)
+    track(Setting, _section)
+    track(Node, _node)
+    track(User, _user)
+    track(Token, _token)
+    track(Silence, _silence)
+    track(Incident, _incident)
+    track(TimelineEntry, _note)
+    track(Run, _benchmark_run)
+
+
+def _endpoint(pk: int) -> RowDescription | None:
+    if (endpoint := Endpoint.objects.filter(pk=pk).first()) is None:
+        return None
+    settings = _with_ca_fingerprints(endpoint.settings)
+    try:
+        credentials = endpoint.credentials
+    except InvalidToken:
+        settings["secrets"] = Secret(endpoint.encrypted_credentials)
+    else:
+        settings["api_key"] = Secret(credentials.api_key)
+        settings["headers"] = {name: Secret(value) for name, value in credentials.headers.items()}
+        settings["platform_key"] = Secret(credentials.platform)
+        settings |= {f"{setting} query": Secret(query) for setting, query in credentials.queries.items()}
+    return RowDescription(f"endpoint {endpoint.name}", settings)
+
+
+def _with_ca_fingerprints(settings: dict[str, Any]) -> dict[str, Any]:
+    """Replace each CA's certificates, which are long and unreadable, with a short hash."""
+    copy = {name: _with_ca_fingerprints(part) if isinstance(part, dict) else part for name, part in settings.items()}
+    if (ca := str(copy.get("ca"))).startswith("-----BEGIN"):
+        copy["ca"] = f"sha256:{hashlib.sha256(ca.encode()).hexdigest()[:16]}"
+    return copy
+
+
+def _receiver(pk: int) -> RowDescription | None:
+    if (receiver := Receiver.objects.filter(pk=pk).first()) is None:
+        return None
+    settings: dict[str, object] = {"severity": receiver.min_severity, "labels": receiver.labels}
+    try:
+        target = config_of(receiver)
+    except (InvalidToken, ValueError):
+        settings[receiver.kind] = Secret(receiver.encrypted_target)
+    else:
+        given, secrets = target.model_dump(mode="json", exclude_defaults=True), target.secret_fields()
+        settings[receiver.kind] = {name: Secret(value) if name in secrets else value for name, value in given.items()}
+    return RowDescription(f"receiver {receiver.name}", settings)
+
+
+def _section(name: str) -> RowDescription | None:
+    """Defaults are included, so that a first change shows the value that it replaced."""
+    if name not in _SECTIONS:
+        return None
+    settings = _SECTIONS[name].load().model_dump(mode="json")
+    if "maintenance" in settings:
+        settings["maintenance"] = {window.pop("name"): window for window in settings["maintenance"]}
+    return RowDescription(name, settings)
+
+
+def _node(pk: int) -> RowDescription | None:
+    if (node := Node.objects.filter(pk=pk).defer("packed_report").first()) is None:
+        return None
+    settings = {
+        "dcgm": node.exporter_url,
+        "interval": format_duration(node.exporter_interval) if node.exporter_interval else None,
+        "key": Secret(node.encrypted_key),
+        "key_revoked_at": _time(node.key_revoked_at),
+        "enrolled_from": node.enrolled_from,
+        "takeover_approved_for": node.rival_address if node.rival_approved else None,
+    }
+    return RowDescription(f"node {node.name}", settings)
+
+
+def _user(pk: int) -> RowDescription | None:
+    if (user := User.objects.filter(pk=pk).first()) is None:
+        return None
+    password = Secret(user.password if user.has_usable_password() else None)
+    settings = {"role": role_of(user), "disabled": not user.is_active, "password": password}
+    return RowDescription(f"user {user.username}", settings)
+
+
+def _token(pk: int) -> RowDescription | None:
+    if (token := Token.objects.select_related("owner").filter(pk=pk).first()) is None:
+        return None
+    settings = {
+        "role": token.role,
+        "owner": token.owner.username if token.owner else None if token.is_personal else "(the server)",
+        "expires_at": _time(token.expires_at),
+        "may_replace_nodes": token.may_replace_nodes or None,
+        "suspended": token.is_suspended or None,
+    }
+    return RowDescription(f"token {pk} ({token.name})", settings)
+
+
+def _silence(pk: int) -> RowDescription | None:
+    if (silence := Silence.objects.filter(pk=pk).first()) is None:
+        return None
+    period = {"starts_at": _time(silence.starts_at), "ends_at": _time(silence.ends_at)}
+    return RowDescription(f"silence {pk}", {**silence.matcher_json, **period, "comment": silence.comment})
+
+
+def _incident(pk: int) -> RowDescription | None:
+    settings = Incident.objects.filter(pk=pk).values("acknowledged_by").first()
+    return RowDescription(f"incident {pk}", settings) if settings else None
+
+
+def _note(pk: int) -> RowDescription | None:
+    note = TimelineEntry.objects.filter(pk=pk, kind="note").first()
+    return RowDescription(f"note on incident {note.incident_id}", {"text": note.text}) if note else None
+
+
+def _benchmark_run(pk: int) -> RowDescription | None:
+    if (run := Run.objects.filter(pk=pk).defer(*LARGE_FIELDS).first()) is None:
+        return None
+    settings = {
+        "endpoint": run.endpoint_name,
+        "label": run.label,
+        "target_url": run.target_url,
+        "cancelled_by": run.cancelled_by,
+    }
+    return RowDescription(f"benchmark run {pk}", settings)
+
+
+def _time(at: datetime | None) -> str | None:
+    return at.isoformat(timespec="seconds") if at else None

@@ -1,0 +1,167 @@
+"""Reads a YAML file as people save it, remembering the line of every value.
+
+Every scalar stays text, and the schema decides what it means. YAML's own guesses would turn `probe: off` into False
+and the key `0123` into 83.
+"""
+
+import codecs
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import yaml
+
+from gpulse.common.errors import InputError
+from gpulse.fleetfile.extent import DEEPEST, MOST_PARTS, TOO_DEEP, excess_in
+
+MAX_BYTES = 16 * 2**20
+TOO_LARGE = f"the file is over {MAX_BYTES // 2**20} MiB; is it the right one?"
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast
+_VARIABLE = re.compile(r"\$\$(?=\{)|\$\{([^}]*)\}")
+_PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:(map|seq|str|int|float|bool|null|timestamp|value|merge)")
+_MERGE = "tag:yaml.org,2002:merge"
+_MARKDOWN_FENCE = re.compile(r"^```\w*[ ]*$", re.MULTILINE)
+_LOOKALIKE_SPACES = re.compile("[\u00a0\u2007\u202f]")
+_CURLY_QUOTED = re.compile("[\u201c\u2018](.*)[\u201d\u2019]", re.DOTALL)
+
+KeyPath = tuple[str | int, ...]
+Value = str | list["Value"] | dict[str, "Value"] | None
+
+
+class LineError(InputError):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+@dataclass
+class YamlDocument:
+    value: Value = None
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+
+    def line_of(self, place: KeyPath) -> int:
+        """Of the value there, or of the nearest thing around it."""
+        return next((self.lines[place[:n]] for n in range(len(place), -1, -1) if place[:n] in self.lines), 1)
+
+
+def read_document(data: bytes, variables: Mapping[str, str] | None, without: Collection[str] = ()) -> YamlDocument:
+    """With no `variables`, any is refused. The sections in `without` are not read, so theirs need not be set."""
+    text = _LOOKALIKE_SPACES.sub(" ", _decode(data)).replace("\u200b", "").rstrip("\x1a")
+    text = _MARKDOWN_FENCE.sub("", text)
+    if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
+        raise LineError(text.count("\n", 0, odd.start()) + 1, "this is not text; is it the right file?")
+    try:
+        if excess := excess_in(yaml.parse(text, _LOADER)):
+            raise LineError(*excess)
+        roots = [node for node in yaml.compose_all(text, _LOADER) if not _is_null(node)]
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text) from None
+    except InputError:
+        raise
+    except (ValueError, OverflowError):
+        raise InputError("the file has a \\U escape that is no character") from None
+    if len(roots) > 1:
+        raise LineError(roots[1].start_mark.line + 1, "a second document starts here; join them into one")
+    reader = _NodeReader(variables, without)
+    return YamlDocument(reader.read(roots[0], ()), reader.lines) if roots else YamlDocument()
+
+
+def _decode(data: bytes) -> str:
+    if len(data) > MAX_BYTES:
+        raise InputError(TOO_LARGE)
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in data[:2]:
+        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError:
+            continue
+    raise InputError("this is not a text file; save it as UTF-8")
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
+    # An unclosed quote, bracket or key is noticed further down than where it began.
+    context = error.context or ""
+    began_earlier = any(word in context for word in ("quoted scalar", "flow", "simple key"))
+    mark = (error.context_mark if began_earlier else None) or error.problem_mark
+    number = mark.line if mark else 0
+    line = "".join(text.split("\n", number + 1)[number : number + 1])
+    if "nesting depth" in str(error.problem):  # the parser reads ahead, and has a limit of its own
+        return LineError(number + 1, TOO_DEEP)
+    if "\t" in line:
+        return LineError(number + 1, "YAML does not allow a tab here; use spaces")
+    # The parser's own words would repeat the value, which may be a key.
+    if any(word in f"{error.problem} {context}" for word in ("alias", "anchor", "tag")):
+        return LineError(number + 1, "no such anchor or tag is defined; quote a value that starts with *, & or !")
+    if "flow" in context and re.search(r"[:,\[]\s*\$\{", line):
+        return LineError(number + 1, 'inside {...} or [...], put a variable in quotes: "${NAME}"')
+    return LineError(number + 1, f"this is not valid YAML: {error.problem} {context}".strip())
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and node.tag.endswith(":null")
+
+
+class _NodeReader:
+    def __init__(self, variables: Mapping[str, str] | None, without: Collection[str]) -> None:
+        self._variables = variables
+        self._without = without
+        self._count = 0
+        self.lines: dict[KeyPath, int] = {}
+
+    def read(self, node: yaml.Node, place: KeyPath, depth: int = 0) -> Value:
+        line = node.start_mark.line + 1
+        self._count += 1
+        if self._count > MOST_PARTS or depth > DEEPEST:  # only an alias inside its own anchor passes that count
+            raise LineError(line, TOO_DEEP)
+        self.lines.setdefault(place, line)
+        if not _PLAIN_TAG.fullmatch(node.tag):
+            raise LineError(line, "tags are not supported; quote a value that starts with !")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, place, depth)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.read(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
+        if _is_null(node):
+            return None
+        assert isinstance(node, yaml.ScalarNode)
+        quoted = None if node.style else _CURLY_QUOTED.fullmatch(node.value)
+        # Only as far as the last brace, or each `${` that is never closed would be followed to the end.
+        head, brace, tail = (quoted[1] if quoted else str(node.value)).rpartition("}")
+        return _VARIABLE.sub(lambda match: self._expand(match[1], line), head + brace) + tail.replace("$${", "${")
+
+    def _mapping(self, node: yaml.MappingNode, place: KeyPath, depth: int) -> dict[str, Value]:
+        own: dict[str, Value] = {}
+        merged: dict[str, Value] = {}
+        for key, value in sorted(node.value, key=lambda pair: pair[0].tag == _MERGE):
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise LineError(line, "a setting's name must be plain text")
+            if key.tag == _MERGE:
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(shared := self.read(source, place, depth + 1), dict):
+                        raise LineError(line, "`<<` must be given a set of settings")
+                    merged = shared | merged
+            elif node.flow_style and _is_null(value) and key.value[:1].isdigit():
+                raise LineError(line, "inside {...} a comma ends a value: write a number as 1250.5, or quote the text")
+            elif key.value in own:
+                raise LineError(line, f"{key.value} is given twice")
+            elif place or not (key.value.startswith("x-") or key.value in self._without):  # x- keys only hold anchors
+                self.lines.setdefault((*place, key.value), line)
+                own[key.value] = self.read(value, (*place, key.value), depth + 1)
+        # A key with nothing after it is the same as no key.
+        return {name: value for name, value in (merged | own).items() if value is not None}
+
+    def _expand(self, reference: str | None, line: int) -> str:
+        if reference is None:
+            return "$"
+        if self._variables is None:
+            raise LineError(line, "the API expands no variables: write the value in, or use `gpulse apply`")
+        name, has_default, default = reference.partition(":-")
+        if value := self._variables.get(name):
+            return value
+        if has_default:
+            return default
+        raise LineError(line, f"the environment variable {name[:60]} is not set, or is empty")

@@ -1,0 +1,78 @@
+"""Whether gpulse's own parts are moving, by the traces that they leave in the database."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from django.conf import settings
+
+from fleet.ingest.reports import heartbeat_name
+from fleet.models import Node, Transport
+from gpulse.agent.doctor.results import CheckResult, ok, problem, warning
+from gpulse.alerts.models import Notification, Receiver
+from gpulse.common.durations import describe_duration
+from gpulse.core import heartbeats
+
+_OVERDUE = timedelta(minutes=1)
+
+
+def check_heartbeats(now: datetime) -> Iterator[CheckResult]:
+    yield _check_heartbeat(
+        "web", heartbeat_name(Transport.HTTP), now, "Start `gpulse up` or `gpulse web`, or read its log."
+    )
+    if not settings.REDIS_URL:
+        yield _check_heartbeat("evaluation", heartbeats.EVALUATION, now, "No rule runs. Start gpulse, or read its log.")
+        return
+    workers = _check_heartbeat(
+        "workers", heartbeat_name(Transport.CELERY), now, "Start `gpulse worker`, or read its log."
+    )
+    evaluation = _check_heartbeat(
+        "evaluation", heartbeats.EVALUATION, now, "No rule runs. It needs both beat and a worker."
+    )
+    yield from (workers, evaluation)
+    if evaluation.fix is None:
+        yield ok("beat", "its tasks are being done")
+    elif workers.fix is None:
+        fix = "Start `gpulse beat`. If it runs, read its log and the workers'."
+        yield problem("beat", "a worker runs, but evaluates nothing", fix)
+    else:
+        yield warning("beat", "cannot tell while no worker runs", "Start a worker, and run this again.")
+
+
+def _check_heartbeat(check: str, heartbeat: str, now: datetime, fix: str) -> CheckResult:
+    if (at := heartbeats.last_beat(heartbeat)) is None:
+        return problem(check, "there is no sign that it has run", fix)
+    if now - at > heartbeats.MAX_PAUSE:
+        return problem(check, f"it last moved {describe_duration(now - at)} ago", fix)
+    if at - now > heartbeats.MAX_PAUSE:
+        detail = f"its clock is {describe_duration(at - now)} ahead of this one"
+        return warning(check, detail, "Turn on NTP on every gpulse machine.")
+    return ok(check, "it is moving")
+
+
+def check_receivers(now: datetime) -> Iterator[CheckResult]:
+    """Nothing is sent: a test message would page someone."""
+    receivers = list(Receiver.objects.all())
+    overdue = Notification.objects.filter(Notification.WAITING, due_at__lt=now - _OVERDUE)
+    behind = set(overdue.values_list("receiver_id", flat=True))
+    if not any(receiver.takes_incidents for receiver in receivers):
+        yield warning("receivers", "there are none, so nobody is paged", "Add one on the Receivers page.")
+    if all(receiver.takes_incidents for receiver in receivers):
+        detail = "there is no heartbeat receiver, so nobody is told if gpulse or its machine stops"
+        yield warning("heartbeat", detail, "Add a receiver of the kind Heartbeat on the Receivers page.")
+    for receiver in receivers:
+        check = f"receiver {receiver.name}"
+        if receiver.last_error:
+            fix = "Correct it on the Receivers page, and send a test from there."
+            yield problem(check, f"its last delivery failed: {receiver.last_error}", fix)
+        elif receiver.pk in behind:
+            yield problem(check, "alerts for it are overdue", "Deliveries need the server, or beat and a worker.")
+        elif receiver.last_delivery_at:
+            yield ok(check, f"it took a message {describe_duration(now - receiver.last_delivery_at)} ago")
+        else:
+            yield warning(check, "nothing has been delivered to it yet", "Send a test from the Receivers page.")
+
+
+def check_exporters() -> Iterator[CheckResult]:
+    for node in Node.objects.exclude(exporter_url="").exclude(scrape_detail=""):
+        fix = "Check that dcgm-exporter runs there, and that this machine can reach its port."
+        yield problem(f"exporter {node.name}", f"it could not be read last time: {node.scrape_detail}", fix)

@@ -1,0 +1,150 @@
+"""The demo's fleet, and what goes wrong in it. The story repeats every CYCLE_SECONDS."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gpulse.common.sizes import GIB
+from gpulse.protocol import report as schema
+from gpulse.simulator.engine import OUTPUT_TOKENS, SimulatedTraffic, SimulatedVllm
+from gpulse.simulator.kubernetes import ModelEndpointScenario
+from gpulse.simulator.models import MODEL_8B, MODEL_14B, MODEL_32B, MODEL_70B, UNEVEN_PIPELINE, DenseModel
+from gpulse.simulator.node import A10G, H100, L40S, RTX_4090, RTX_5070_TI, VGPU, SimulatedLaunch, SimulatedNode, wave
+from gpulse.simulator.ray_serve import RayServeScenario
+from gpulse.simulator.runpod import RunPodScenario
+from gpulse.simulator.server import PlatformScenario
+from gpulse.simulator.traffic import traffic_profiles
+
+CYCLE_SECONDS = 420
+_PLATFORM_SCENARIOS: list[Callable[[], PlatformScenario]] = [ModelEndpointScenario, RunPodScenario, RayServeScenario]
+_FROZEN = range(5, 300)
+_CRASH, _RELAUNCH, _READY = 10, 14, 35
+_OVERLOADED = range(60, 200)
+_TIMING = {"interval": "2s", "probe_interval": "5s", "stuck_after": "15s"}
+_OOM_LOG = [
+    "INFO [loggers.py] Engine 000: Avg generation throughput: 412.0 tokens/s, Running: 31 reqs, Waiting: 4 reqs",
+    "ERROR [core.py] EngineCore encountered a fatal error.",
+    "ERROR [core.py] Traceback (most recent call last):",
+    'ERROR [core.py]   File "vllm/v1/worker/gpu_model_runner.py", in execute_model',
+    "ERROR [core.py] torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.94 GiB."
+    " GPU 0 has a total capacity of 22.06 GiB of which 1.42 GiB is free.",
+    "INFO [launcher.py] Shutting down",
+]
+
+
+class Demo:
+    def __init__(self, boot_id: str | None) -> None:
+        big, second = (SimulatedNode(f"sim-h100-{number}", H100, 8, boot_id) for number in (1, 2))
+        shared = SimulatedNode("sim-l40s", L40S, 4, boot_id, ("570.124.06", "12.8"))
+        self._small = SimulatedNode("sim-a10g", A10G, 1, boot_id)
+        virtual = SimulatedNode("sim-vgpu", VGPU, 1, boot_id, ("535.183.06", "12.2"))
+        desk = SimulatedNode("sim-desk", RTX_4090, 2, boot_id, gpu_overrides={1: RTX_5070_TI})
+        self.nodes = [big, second, shared, self._small, virtual, desk]
+        self.endpoints: list[dict[str, Any]] = []
+        self._crashed_in_cycle = -1
+        self.stories = traffic_profiles(time.time())
+        self.servers: dict[str, list[SimulatedVllm]] = {}  # by endpoint
+
+        self._serve(
+            "chat", "simulated/chat-70b", [(big, [0, 1, 2, 3]), (second, [0, 1, 2, 3])], ttft=0.09, shape=MODEL_70B
+        )
+        self._freezing = self._serve(
+            "summarise", "simulated/summarise-32b", [(big, [4, 5])], ttft=0.06, shape=MODEL_32B
+        )
+        self._popular = self._serve("search", "simulated/search-8b", [(shared, [1])], ttft=0.04, shape=MODEL_8B)
+        self._crashing = self._serve("vision", "simulated/vision-7b", [(self._small, [0])], ttft=0.15)
+        # It holds less than its budget, so a notebook found room beside it. A restart would ask for all of it.
+        code = self._serve("code", "simulated/code-14b", [(shared, [0])], ttft=0.05, utilization=0.9, shape=MODEL_14B)
+        code.held_share = 0.875
+        shared.others[0] = [
+            schema.GpuProcess(pid=48113, name="python jupyter-lab", user="research", memory_used_bytes=5 * GIB)
+        ]
+        shared.others[3] = [
+            schema.GpuProcess(
+                pid=31877, name="VLLM::EngineCore", user="vllm", memory_used_bytes=41 * GIB, orphaned=True
+            )
+        ]
+        long = self._serve("long-context", "simulated/hybrid-31b", [(desk, [0, 1])], ttft=0.12, utilization=0.94)
+        long.startup, long.layer_split, long.server.version = UNEVEN_PIPELINE, "40,20", "0.23.0"
+        self._serve("support", "simulated/support-8b", [(virtual, [0])], ttft=0.07, utilization=0.9)
+        self._serve("old-chat", "simulated/chat-14b", [(big, [6])], ttft=0.04, shape=MODEL_14B)
+        # Nobody has registered this one, so the overview offers it.
+        self._launch(second, [6], SimulatedVllm("simulated/draft-3b"))
+        self._scenes = [scene() for scene in _PLATFORM_SCENARIOS]
+        self._own_nodes = list(self.nodes)
+        for scene in self._scenes:
+            self.nodes += scene.nodes
+            self.endpoints += [{"labels": {"simulated": "true"}, **_TIMING, **one} for one in scene.endpoints]
+
+    def _launch(self, node: SimulatedNode, gpus: list[int], server: SimulatedVllm) -> SimulatedLaunch:
+        launch = SimulatedLaunch(server, gpus, time.time() - 3 * 86400 - 60 * len(self.endpoints) - len(node.launches))
+        server.start(launch.started_at)
+        node.launches.append(launch)
+        return launch
+
+    def _serve(
+        self,
+        name: str,
+        model: str,
+        places: list[tuple[SimulatedNode, list[int]]],
+        *,
+        ttft: float,
+        utilization: float | None = None,
+        shape: DenseModel | None = None,
+    ) -> SimulatedLaunch:
+        replicas = []
+        for node, gpus in places:
+            server = SimulatedVllm(model, utilization=utilization, ttft_seconds=ttft, itl_seconds=ttft / 4)
+            launch = self._launch(node, gpus, server)
+            launch.startup = (
+                shape.start(node.card.usable_bytes, utilization or 0.92, len(gpus), 32768) if shape else None
+            )
+            launch.story = self.stories[name]
+            self.servers.setdefault(name, []).append(server)
+            replicas.append({"url": server.url, "node": node.name})
+        where = {"replicas": replicas} if len(replicas) > 1 else replicas[0]
+        labels = {"simulated": "true", "team": self.stories[name].team}
+        self.endpoints.append({"name": name, "labels": labels, "allow_benchmarks": True, **where, **_TIMING})
+        return launch
+
+    def advance(self, elapsed_seconds: float, now: float) -> None:
+        cycle, second = divmod(int(elapsed_seconds), CYCLE_SECONDS)
+        for launch in (launch for node in self._own_nodes for launch in node.launches):
+            is_frozen = launch is self._freezing and second in _FROZEN
+            is_mobbed = launch is self._popular and second in _OVERLOADED
+            launch.server.set_traffic(self._traffic(launch, now, is_mobbed))
+            launch.server.set_frozen(is_frozen)
+            launch.is_working = not is_frozen
+        self._crash_and_restart(cycle, second, now)
+        for scene in self._scenes:
+            scene.advance(second, now)
+
+    def _traffic(self, launch: SimulatedLaunch, now: float, is_mobbed: bool) -> SimulatedTraffic:
+        story, load = launch.story, 1 if is_mobbed else launch.load(now)
+        rate = story.capacity / len(self.servers[story.name]) if story else 2
+        waiting = 40 * wave(now, 0) if is_mobbed else story.waiting(now) if story else 0
+        return SimulatedTraffic(round(24 * load), round(waiting), OUTPUT_TOKENS * rate * load, 0.6 * load)
+
+    def _crash_and_restart(self, cycle: int, second: int, now: float) -> None:
+        node, launch = self._small, self._crashing
+        if second >= _CRASH and cycle > self._crashed_in_cycle and launch in node.launches:
+            self._crashed_in_cycle = cycle
+            before = schema.GpuBeforeExit.model_validate(node.gpu(0, now).model_dump())
+            node.events.append(
+                schema.EngineExitEvent(
+                    id=f"exit-{launch.id}",
+                    at=now,
+                    engine=launch.details(),
+                    was_ready=True,
+                    log_lines=_OOM_LOG,
+                    cards=[before],
+                )
+            )
+            node.launches.remove(launch)
+            launch.server.stop()
+        elif second >= _RELAUNCH and not node.launches:
+            self._crashing = SimulatedLaunch(launch.server, launch.gpus, now, is_listening=False, story=launch.story)
+            node.launches.append(self._crashing)
+        elif second >= _READY and not launch.is_listening:
+            launch.server.start(launch.started_at)
+            launch.is_listening = True

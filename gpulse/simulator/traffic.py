@@ -1,0 +1,80 @@
+"""What users ask of each endpoint of the demo. One function of time gives both its past weeks and its live traffic."""
+
+import math
+import random
+from dataclasses import dataclass
+
+from gpulse.simulator.engine import OUTPUT_TOKENS, PROMPT_TOKENS
+
+DAY = 86_400
+_STEP = 600
+
+
+@dataclass(frozen=True)
+class TrafficProfile:
+    """Rates are requests a second, over all its replicas."""
+
+    name: str
+    team: str
+    began: float  # when the demo did
+    peak: float  # on a weekday, now
+    capacity: float
+    weekly_growth: float = 0
+    weekend: float = 0.8
+    busiest_hour: float = 15  # in UTC
+    days: float = 36
+    # Each is so many days before the demo began.
+    doubled: float | None = None
+    abandoned: float | None = None
+    spike: float | None = None
+    unwatched: float | None = None
+
+    def asked(self, at: float) -> float:
+        ago = (self.began - at) / DAY
+        if self.abandoned is not None and ago < self.abandoned:
+            return 0
+        day, phase = divmod(at / DAY - (self.busiest_hour - 12) / 24, 1)
+        is_weekend = (day + 3) % 7 >= 5  # day 0 was a Thursday
+        mood = random.Random(f"{self.name} {day - self.began // DAY}").gauss(1, 0.025)
+        level = self.peak * max(0.1, 1 - self.weekly_growth * ago / 7) * mood * (self.weekend if is_weekend else 1)
+        level *= 0.5 if self.doubled is not None and ago > self.doubled else 1
+        level *= 1.6 if self.spike is not None and day == (self.began / DAY - self.spike) // 1 else 1
+        ripple = 0.97 + 0.02 * math.sin(at / 370) + 0.015 * math.sin(at / 37)
+        return level * (0.62 - 0.38 * math.cos(2 * math.pi * phase)) * ripple
+
+    def share(self, at: float) -> float:
+        """Of its capacity that is in use."""
+        return min(self.asked(at) / self.capacity, 1)
+
+    def waiting(self, at: float) -> float:
+        return max(0.0, 150 * (self.asked(at) / self.capacity - 1))
+
+    def history_csv(self, replicas: int) -> str:
+        lines = ["time,requests_per_second,prompt_tokens_per_second,output_tokens_per_second,running,waiting,replicas"]
+        end = int(self.began // _STEP) * _STEP
+        for at in range(end - int(self.days * DAY), end + 1, _STEP):
+            if self.unwatched is None or not 0 < (self.began - at) / DAY - self.unwatched < 0.4:
+                asked = self.asked(at - _STEP / 2)
+                rate = min(asked, self.capacity * (0.99 + 0.015 * math.sin(at / 900)))
+                figures = (rate, rate * PROMPT_TOKENS, rate * OUTPUT_TOKENS, 24 * replicas * rate / self.capacity)
+                waiting = self.waiting(at - _STEP / 2) if asked > rate else 0
+                lines.append(f"{at},{','.join(f'{figure:.3f}' for figure in (*figures, waiting))},{replicas}")
+        return "\n".join(lines)
+
+
+def traffic_profiles(began: float) -> dict[str, TrafficProfile]:
+    # Its daily queue is over when the demo begins, whatever the hour, so that the live scenes always play alike.
+    earlier = (began % DAY / 3600 - 6) % 24
+    every = [
+        TrafficProfile(
+            "chat", "assistants", began, peak=15, capacity=18, weekly_growth=0.065, weekend=0.65, unwatched=11
+        ),
+        TrafficProfile("code", "developer-tools", began, peak=2.1, capacity=4, weekend=0.25, busiest_hour=11, spike=17),
+        TrafficProfile("search", "search", began, peak=7.2, capacity=6, weekend=0.95, busiest_hour=earlier),
+        TrafficProfile("summarise", "documents", began, peak=4.4, capacity=7, weekend=0.7, doubled=16),
+        TrafficProfile("long-context", "research", began, peak=1.4, capacity=3, weekly_growth=0.05),
+        TrafficProfile("support", "assistants", began, peak=1.8, capacity=3, weekend=0.5, busiest_hour=10),
+        TrafficProfile("old-chat", "assistants", began, peak=3, capacity=8, abandoned=19),
+        TrafficProfile("vision", "research", began, peak=1.5, capacity=3, days=5),
+    ]
+    return {story.name: story for story in every}
