@@ -45,8 +45,8 @@ def test_every_rule_reads_only_the_facts_it_is_given(rig, django_assert_num_quer
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 def test_every_rule_has_a_runbook_entry(rule):
-    runbook = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs" / "runbook").glob("*.md"))
-    assert f"\n## {rule.name}\n" in runbook
+    runbook = (Path(__file__).parents[2] / "docs" / "runbook.md").read_text()
+    assert f"\n### {rule.name}\n" in runbook
     assert all(f"`{name}`" in runbook for name in thresholds_of(rule))
 
 

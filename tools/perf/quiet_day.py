@@ -1,4 +1,4 @@
-"""A simulated day of a healthy fleet of 100 nodes, and then an outage. Prints the figures of docs/runbook/service.md.
+"""A simulated day of a healthy fleet of 100 nodes, and then an outage. Prints the figures of docs/performance.md.
 
 Run it as `.venv/bin/python -m tools.perf.quiet_day [SEED]`. It uses a database of its own.
 """
