@@ -1,6 +1,5 @@
 """Samples prompts from ShareGPT and JSONL files of any size, holding only the sample."""
 
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Literal, TextIO
 from gpulse.bench.errors import BadInput
 from gpulse.bench.plan import MAX_TOKENS
 from gpulse.bench.prompts import Prompt
+from gpulse.common.text import open_text
 
 _BYTES_PER_TOKEN = 4
 _BLOCK_CHARACTERS = 2**20
@@ -36,14 +36,11 @@ def read_dataset(
     convert = _from_sharegpt if name == "sharegpt" else _from_custom
     try:
         with path.open("rb") as binary:
-            encoding = json.detect_encoding(binary.peek(4)[:4])
-            entries = enumerate(_entries(io.TextIOWrapper(binary, encoding)), start=1)
+            entries = enumerate(_entries(open_text(binary)), start=1)
             prompts = (prompt for number, entry in entries if (prompt := convert(entry, output_tokens, number)))
             sample, usable = _sample(prompts, most, random)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise BadInput(f"{path} is not text in UTF-8 or UTF-16") from None
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
     if not sample:

@@ -1,5 +1,6 @@
 """Result files: vLLM's keys, with what only gpulse measures under the key `gpulse`."""
 
+import io
 import json
 import re
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from gpulse.bench.errors import BadInput
 from gpulse.bench.plan import METRICS
 from gpulse.bench.result import LatencyStats, Result, Sweep
 from gpulse.common.json_limits import JsonOverLimit, check_json_limits
+from gpulse.common.text import decode_text
 
 GPULSE_KEY = "gpulse"
 MAX_FILE_BYTES = 512 * 2**20
@@ -59,7 +61,7 @@ def latency_keys(metric: str, spread: LatencyStats) -> dict[str, float | None]:
     return {f"{name}_{metric}_ms": value for name, value in figures.items()}
 
 
-def read_result(content: bytes | bytearray) -> Result | Sweep:
+def read_result(content: bytes) -> Result | Sweep:
     """The last in the file, since `--append-result` adds one a line. Raises BadInput, whose message follows a name."""
     document = _last_document(content)
     ours = document.get(GPULSE_KEY)
@@ -76,13 +78,13 @@ def read_result(content: bytes | bytearray) -> Result | Sweep:
 
 
 def read_result_file(path: Path) -> Result | Sweep:
-    content = bytearray()
+    content = io.BytesIO()
     with path.open("rb") as file:
         while piece := file.read(2**20):
-            content += piece
-            if len(content) > MAX_FILE_BYTES:
+            content.write(piece)
+            if content.tell() > MAX_FILE_BYTES:
                 raise BadInput(f"is over {MAX_FILE_BYTES // 2**20} MiB; save it without --save-detailed")
-    return read_result(content)
+    return read_result(content.getvalue())
 
 
 def check_result_shape(content: bytes) -> None:
@@ -92,11 +94,11 @@ def check_result_shape(content: bytes) -> None:
         raise BadInput(f"{error}; give the file that --save-result writes, without --save-detailed") from None
 
 
-def _last_document(content: bytes | bytearray) -> dict[str, Any]:
+def _last_document(content: bytes) -> dict[str, Any]:
     document: dict[str, Any] | None = None
     decoder = json.JSONDecoder()
     try:
-        text, end = content.decode(json.detect_encoding(content)), 0
+        text, end = decode_text(content), 0
         while start := _NOT_SPACE.search(text, end):
             document, end = decoder.raw_decode(text, start.start())
             if not isinstance(document, dict):

@@ -30,6 +30,7 @@ def read_ca(setting: str, name: str, folder: Path) -> str:
     _, data = _read(setting, name, folder)
     is_binary = data.startswith(b"\x30\x82")
     try:
+        # PEM is ASCII, so dropping NULs also reads a bundle to which PowerShell's >> has appended UTF-16.
         return validate_ca(ssl.DER_cert_to_PEM_cert(data) if is_binary else data.replace(b"\0", b"").decode("latin-1"))
     except ValueError as error:
         raise InputError(f"{setting} {name} {error}") from None

@@ -28,7 +28,7 @@ def test_sharegpt_is_sampled_across_blocks_within_vllms_bounds(tmp_path, monkeyp
     assert read_dataset(path, "sharegpt", 2, 77, None).prompts[1].text == "question [0], in ünicode"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_lines_are_read_as_people_save_them(tmp_path, encoding):
     path = tmp_path / "prompts.jsonl"
     path.write_bytes(
@@ -45,7 +45,7 @@ def test_lines_are_read_as_people_save_them(tmp_path, encoding):
         (b'{"prompt": "a", "output_tokens": 1}\n{"prompt": ', "entry 2 is not valid JSON"),
         (b'{"text": "a"}', 'entry 1 has no text under "prompt"'),
         (b'{"prompt": "a", "output_tokens": NaN}', "output_tokens"),
-        (b"\x1f\x8b\x08\x08", "not text"),
+        (b"\x1f\x8b\x08\x08", "entry 1 is not valid JSON"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, content, problem):

@@ -1,6 +1,5 @@
 """Where a cluster's API is, and what is shown to it. Files are read at every reading, since tokens rotate."""
 
-import json
 import os
 import re
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 from gpulse.clients.access import Access, validate_ca, validate_header_value
 from gpulse.clients.addresses import base_url
 from gpulse.clients.platforms.base import PlatformError
+from gpulse.common.text import decode_text
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 MAX_FILE_BYTES = 4 * 2**20
@@ -39,7 +39,7 @@ def read_file(path: Path, what: str) -> str:
         raise PlatformError(f"{what} cannot be read: {getattr(error, 'strerror', 'bad path').lower()}") from None
     if len(data) > MAX_FILE_BYTES:
         raise PlatformError(f"{what} is over {MAX_FILE_BYTES // 2**20} MiB; is it the right file?")
-    text = data.decode(json.detect_encoding(data), errors="replace")  # PowerShell's > writes UTF-16
+    text = decode_text(data)
     if not text.strip():
         raise PlatformError(f"{what} is empty")
     return re.sub(r"\r\n?", "\n", text).replace("\u00a0", " ")

@@ -12,9 +12,10 @@ from gpulse.clients.http import one_line
 from gpulse.clients.platforms.base import PlatformError
 from gpulse.clients.platforms.kubernetes import plugins
 from gpulse.clients.platforms.kubernetes.access import MAX_FILE_BYTES, ClusterAccess, as_ca, as_token, as_url, read_file
-from gpulse.diagnosis.launch import LaunchError
-from gpulse.diagnosis.launch_files.documents import as_list, as_map, as_text, load_documents
+from gpulse.common.yaml_loading import YamlError, YamlLimits, load_documents
+from gpulse.diagnosis.launch_files.documents import as_list, as_map, as_text
 
+_YAML_LIMITS = YamlLimits(max_depth=40, max_nodes=200_000, max_characters=MAX_FILE_BYTES)
 _UNSUPPORTED = {
     "insecure-skip-tls-verify": "gpulse always checks certificates, so give certificate-authority instead",
     "proxy-url": "gpulse connects directly",
@@ -27,8 +28,8 @@ _UNSUPPORTED = {
 def from_kubeconfig(path: Path, context_name: str | None, now: datetime) -> ClusterAccess:
     """Blocks while a credential plugin runs."""
     try:
-        config = as_map(next(iter(load_documents(read_file(path, "the kubeconfig"), MAX_FILE_BYTES)), None))
-    except LaunchError as error:
+        config = as_map(next(iter(load_documents(read_file(path, "the kubeconfig"), _YAML_LIMITS)), None))
+    except YamlError as error:
         raise PlatformError(f"the kubeconfig is not valid: {error}") from None
     if not (name := context_name or as_text(config.get("current-context"))):
         raise PlatformError("the kubeconfig has no current-context: name one with `context`")
