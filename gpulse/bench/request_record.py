@@ -7,7 +7,8 @@ from typing import Any
 
 from gpulse.bench.plan import MAX_TOKENS, Objective
 from gpulse.clients.http import one_line, parse_object
-from gpulse.clients.limits import MAX_BODY_BYTES
+from gpulse.clients.limits import LimitExceeded
+from gpulse.clients.sse import SseEvent, SseParser
 from gpulse.diagnosis.logs.allow_list import filter_message
 
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls", "refusal")
@@ -78,26 +79,37 @@ class TokenTimer:
         self.is_done = False
         self._exchange, self._keep_text = exchange, keep_text
         self._pieces: list[str] = []
-        self._rest = self._plain = b""
+        self._parser = SseParser()
         self._empty_times: list[float] = []
         self._finish_reason: object = None
         self._finished_at: float | None = None  # of a closing chunk that held no text
         self._events_left = 100_000 + 10 * exchange.asked_output_tokens
 
-    def feed(self, data: bytes, now: float) -> None:
-        *lines, self._rest = (self._rest + data).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._take_data(line[5:].strip().decode(errors="replace"), now)
-            elif line.startswith(b"error:"):  # older llama.cpp
-                raise BadResponse(f"error in a 200 stream: {error_message(line[6:])}")
-            elif line and not line.startswith(b":") and len(self._plain) < 2**16:
-                self._plain += line
-        if len(self._rest) > MAX_BODY_BYTES:
-            raise BadResponse("a line of the answer is over 8 MiB")
+    def feed(self, chunk: bytes, now: float) -> None:
+        """Record the tokens in a chunk that arrived at `now`. Raises BadResponse."""
+        try:
+            self._handle_events(self._parser.feed(chunk), now)
+        except LimitExceeded as error:
+            raise BadResponse(str(error)) from None
+
+    def _handle_events(self, events: list[SseEvent], now: float) -> None:
+        for name, value in events:
+            if name == "error":
+                raise BadResponse(f"error in a 200 stream: {error_message(value.encode())}")
+            self._events_left -= 1
+            if self._events_left < 0:
+                raise BadResponse("the answer ran on far past the tokens asked for")
+            if value == "[DONE]":
+                self.is_done = True
+            elif value:
+                try:
+                    self._take_event(_decode(value)[0], now)
+                except (ValueError, RecursionError, AttributeError, TypeError, KeyError):
+                    raise BadResponse("the stream held a broken event") from None
 
     def finish(self, now: float) -> None:
-        self.feed(b"\n", now)
+        """Complete the record at the end of the stream. Raises BadResponse."""
+        self._handle_events(self._parser.finish(), now)
         exchange = self._exchange
         if not self.is_done and not self._finish_reason:
             raise BadResponse(self._why_unfinished())
@@ -112,23 +124,11 @@ class TokenTimer:
         exchange.text = "".join(self._pieces)
 
     def _why_unfinished(self) -> str:
-        if self._exchange.chunk_times or not self._plain.strip():
+        if self._exchange.chunk_times or not self._parser.other_text.strip():
             return "the stream ended before the answer did"
-        if error := _error_in(parse_object(self._plain.decode(errors="replace"))):
+        if error := _error_in(parse_object(self._parser.other_text)):
             return f"error in a 200 answer: {_filter_error(error)}"
         return "the answer was not a stream of events"
-
-    def _take_data(self, data: str, now: float) -> None:
-        self._events_left -= 1
-        if self._events_left < 0:
-            raise BadResponse("the answer ran on far past the tokens asked for")
-        if data == "[DONE]":
-            self.is_done = True
-        elif data:
-            try:
-                self._take_event(_decode(data)[0], now)
-            except (ValueError, RecursionError, AttributeError, TypeError, KeyError):
-                raise BadResponse("the stream held a broken event") from None
 
     def _take_event(self, event: dict[str, Any], now: float) -> None:
         if error := _error_in(event):

@@ -1,13 +1,14 @@
 """Reads an OpenAI answer as it arrives, streamed or not."""
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, Callable
 from typing import Any
 
 from gpulse.clients.http import parse_object
+from gpulse.clients.limits import MAX_STREAM_LINE_BYTES, MAX_STREAM_LINES
 from gpulse.clients.output_checks import ModelOutput
+from gpulse.clients.sse import SseEvent, SseParser
 
-_MAX_PLAIN_BYTES = 2**20  # room for the longest embedding
 _MAX_CHARACTERS = 64_000
 _ERROR_FINISH_REASONS = ("error", "abort")
 
@@ -19,7 +20,6 @@ class CompletionReader:
         self._on_text = on_text
         self._text = self._reasoning = ""
         self._has_hidden_reasoning = False
-        self._plain = bytearray()  # what is not an event: an error's body, or an answer that was not streamed
         self.sent_at = time.perf_counter()
         self.clock: Callable[[], float] = time.perf_counter  # asked when the last chunk arrived
         self.text_times: list[float] = []
@@ -31,33 +31,27 @@ class CompletionReader:
         self.error: object = None
         self.error_status: int | None = None
 
-    async def read(self, chunks: AsyncIterator[bytes]) -> None:
-        rest = bytearray()
+    async def read(self, chunks: AsyncIterable[bytes]) -> None:
+        """Read the response to its end. Raises LimitExceeded."""
+        parser = SseParser(MAX_STREAM_LINE_BYTES, MAX_STREAM_LINES)
         async for chunk in chunks:
-            arrived_at = self.clock()
-            rest += chunk
-            if b"\n" in chunk:  # else a long line in small pieces would be searched again for each
-                *lines, rest = rest.split(b"\n")
-                for line in lines:
-                    self._take_line(line, arrived_at)
-        self._take_line(rest, self.clock())
-        body = parse_object(self._plain.decode(errors="replace"))
+            self._handle_events(self.clock(), parser.feed(chunk))
+        self._handle_events(self.clock(), parser.finish())
+        body = parse_object(parser.other_text)  # an error, or a response that was not streamed
         self._take(body)
         self.embedding = _first(body.get("data")).get("embedding")
         self.finished = self.finished or bool(body.get("choices")) or self.embedding is not None
 
-    def _take_line(self, line: bytearray, arrived_at: float) -> None:
-        name, _, value = line.decode(errors="replace").partition(":")
-        if name == "error":  # older llama.cpp
-            self._take({"error": parse_object(value) or value})
-        elif name != "data":
-            self._plain += line[: _MAX_PLAIN_BYTES - len(self._plain)]
-        elif value.strip() == "[DONE]":
-            self.finished = self.finished or bool(self.text_times)
-        elif self._take(parse_object(value)):
-            self.text_times.append(arrived_at)
-            if self._on_text:
-                self._on_text()
+    def _handle_events(self, arrived_at: float, events: list[SseEvent]) -> None:
+        for field, value in events:
+            if field == "error":
+                self._take({"error": parse_object(value) or value or "no message"})
+            elif value == "[DONE]":
+                self.finished = self.finished or bool(self.text_times)
+            elif self._take(parse_object(value)):
+                self.text_times.append(arrived_at)
+                if self._on_text:
+                    self._on_text()
 
     def _take(self, event: dict[str, Any]) -> bool:
         """Whether it held text."""

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from gpulse.clients.access import NO_ACCESS, Access
 from gpulse.clients.completion_reader import CompletionReader
 from gpulse.clients.http import COMPRESSED, Client, Fault, RequestFailed
-from gpulse.clients.limits import LimitExceeded, bounded_lines
+from gpulse.clients.limits import LimitExceeded
 from gpulse.clients.output_checks import ModelOutput, OutputFlaw, is_degenerate_vector
 from gpulse.diagnosis.logs.allow_list import filter_message
 
@@ -141,7 +141,7 @@ async def _request(
             if answer.is_compressed and status < 300:
                 raise LimitExceeded(COMPRESSED)
             stream.sent_at, stream.clock = answer.sent_at, answer.arrived_at
-            await stream.read(bounded_lines(answer))
+            await stream.read(answer)
     except RequestFailed as failure:
         if failure.fault != Fault.TIMEOUT:
             outcome = ProbeOutcome.UNREACHABLE if status is None else ProbeOutcome.FAILED

@@ -1,7 +1,6 @@
 """How much another server may answer. Answers are parsed on the loop that all probes share, so each is bounded."""
 
 import re
-from collections.abc import AsyncIterable, AsyncIterator
 
 from gpulse.common.json_limits import JsonOverLimit, check_json_limits
 
@@ -42,17 +41,3 @@ def check_json(body: bytes) -> None:
         check_json_limits(body, MAX_JSON_PARTS)
     except JsonOverLimit as error:
         raise LimitExceeded(f"the JSON {error}") from None
-
-
-async def bounded_lines(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    """The same chunks, until a line is too long or there are too many. Raises PastLimit."""
-    lines = unfinished = 0
-    async for chunk in chunks:
-        lengths = [*map(len, chunk.split(b"\n"))]
-        lengths[0] += unfinished
-        lines, unfinished = lines + len(lengths) - 1, lengths[-1]
-        if max(lengths) > MAX_STREAM_LINE_BYTES:
-            raise LimitExceeded(f"a line of the answer is over {format_limit(MAX_STREAM_LINE_BYTES)}")
-        if lines > MAX_STREAM_LINES:
-            raise LimitExceeded(f"the answer has over {MAX_STREAM_LINES:,} lines")
-        yield chunk

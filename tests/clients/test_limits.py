@@ -121,7 +121,7 @@ def test_an_answer_that_never_ends_is_refused_before_its_deadline(monkeypatch, h
 @pytest.mark.parametrize(
     ("headers", "piece", "why"),
     [
-        (b"", b"data: " * 1000, "a line of the answer is over 1 MiB"),
+        (b"", b"data: " * 1000, "a line of the response is over 1 MiB"),
         (b"", b": ping\n\n" * 1000, "over 50,000 lines"),
         (b"", b": " + b"x" * 100_000 + b"\n", "over 8 MiB"),
         (b"Content-Encoding: gzip\r\n", BOMB, "compressed"),

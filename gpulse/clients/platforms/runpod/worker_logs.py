@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from gpulse.clients.http import parse_object
 from gpulse.clients.platforms.base import MAX_LOG_LINES, Termination
 from gpulse.clients.platforms.runpod.details import WorkerCrash, WorkerLog
+from gpulse.clients.sse import SseParser
 from gpulse.diagnosis.launch_redaction import REMOVED, mask_text
 from gpulse.diagnosis.logs.allow_list import filter_log, filter_message
 
@@ -24,12 +25,13 @@ class WorkerLogEntry:
     at: datetime | None
 
 
-def parse_entries(stream: str, source: str, most: int, secret: str) -> list[WorkerLogEntry]:
-    """An event that was cut short is not JSON, and is left out."""
-    events = (parse_object(line[5:]) for line in stream.split("\n") if line.startswith("data:"))
-    ours = [one for one in events if isinstance(one.get("line"), str) and one.get("source", source) == source]
-    lines = [(line, one.get("ts")) for one in ours[-most:] for line in one["line"].split("\n") if line.strip()]
-    return [WorkerLogEntry(_masked(line, secret), _timestamp(ts)) for line, ts in lines[-most:]]
+def parse_entries(body: bytes, source: str, limit: int, secret: str) -> list[WorkerLogEntry]:
+    """Return the last `limit` lines of a log stream, masked. A truncated last event is ignored."""
+    parser = SseParser()
+    events = (parse_object(value) for field, value in parser.feed(body) + parser.finish() if field == "data")
+    logged = [event for event in events if isinstance(event.get("line"), str) and event.get("source", source) == source]
+    lines = [(line, event.get("ts")) for event in logged[-limit:] for line in event["line"].split("\n") if line.strip()]
+    return [WorkerLogEntry(_masked(line, secret), _timestamp(ts)) for line, ts in lines[-limit:]]
 
 
 def _masked(line: str, secret: str) -> str:
