@@ -1,4 +1,4 @@
-"""Runs one target under libFuzzer. It goes on after a failure, and keeps the shortest input for each place."""
+"""Runs one target under libFuzzer. It continues after a failure, and keeps the shortest input for each failing line."""
 
 import argparse
 import contextlib
@@ -71,7 +71,7 @@ def _place_of(error: Exception) -> str:
 
 
 def _corpus(name: str, target: ModuleType) -> Path:
-    """It is kept between runs, so that each goes on where the last stopped."""
+    """Return the target's corpus directory, which is kept so that each run continues from the last."""
     folder = _ROOT / ".fuzz" / name
     folder.mkdir(parents=True, exist_ok=True)
     for seed in target.seeds():
@@ -97,7 +97,8 @@ def main() -> None:
     with atheris.instrument_imports(include=_PACKAGES):
         _CLEAN_UP.enter_context(django_setup.loaded(migrate=options.target == "reports", on_postgres=options.postgres))
         target = importlib.import_module(f"tools.fuzz.targets.{options.target}")
-        target.check(next(iter(target.seeds())))  # what it imports late is instrumented too
+        # Run it once, so that modules which it imports lazily are instrumented too.
+        target.check(next(iter(target.seeds())))
     corpus = _corpus(options.target, target)
     campaign = Campaign(options.target, target.check, options.seconds)
     arguments = [sys.argv[0], *_LIMITS, f"-artifact_prefix={corpus}-", *flags, str(corpus)]

@@ -1,4 +1,4 @@
-"""Django as the tests have it, on a database that is thrown away."""
+"""Sets Django up with the tests' settings and a temporary database."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ def loaded(*, migrate: bool, on_postgres: bool) -> Iterator[None]:
         if on_postgres:
             settings.DATABASES["default"] = dict(dj_database_url.parse(stack.enter_context(postgres_server())))
         django.setup()
-        logging.root.setLevel(logging.ERROR)  # bad input is warned of, and here it is the rule
+        logging.root.setLevel(logging.ERROR)  # nearly every input is bad here, so hide the warnings about it
         stack.callback(connections.close_all)
         if migrate:
             call_command("migrate", verbosity=0, skip_checks=True)

@@ -1,4 +1,4 @@
-"""Ways to cut and change an input that several targets share."""
+"""Ways to split and mutate an input, shared by several targets."""
 
 import random
 import re
@@ -19,7 +19,7 @@ _NUMBER = re.compile(rb"\d+(?:\.\d+)?")
 
 
 def chunks(data: bytes) -> list[bytes]:
-    """As a network or a pipe might deliver it. The same data is always cut the same way."""
+    """Split the data as a network or a pipe might. The same data is always split the same way."""
     choices, parts, start = random.Random(zlib.crc32(data)), [], 0
     longest = choices.choice([2, 20, 2000]) + len(data) // 500
     while start < len(data):
@@ -32,7 +32,7 @@ def with_odd_numbers(data: bytes, choices: random.Random) -> bytes:
 
 
 def with_odd_values(data: bytes, choices: random.Random) -> bytes:
-    """Of JSON, YAML and labels: each kind of value where another was expected."""
+    """Replace values in JSON, YAML or labels with values of an unexpected type."""
     return _some_replaced(_VALUE, _ODD_VALUES, data, choices)
 
 
@@ -48,7 +48,10 @@ def with_line_of(data: bytes, seeds: Sequence[bytes], choices: random.Random) ->
 
 
 def mutate_text(data: bytes, seeds: Sequence[bytes], choices: random.Random) -> bytes | None:
-    """None, half of the time, leaves it to libFuzzer. Its coverage sees nothing inside a regular expression."""
+    """Return a mutated text, or half of the time None, which leaves the mutation to libFuzzer.
+
+    libFuzzer's coverage cannot see inside a regular expression, so it needs this help.
+    """
     match choices.randrange(6):
         case 0:
             return with_odd_numbers(data, choices)

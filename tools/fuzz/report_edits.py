@@ -58,7 +58,7 @@ _MAPS = ("flags", "environment", "labels", "cache_settings")
 
 
 def edited(report: dict[str, Any], edits: Edits) -> dict[str, Any]:
-    """An edit whose place is not there is passed over."""
+    """Return the report with the edits applied. An edit whose path does not exist is skipped."""
     report = dict(json.loads(json.dumps(report)))
     for path, value in edits.items():
         *steps, last = path.removesuffix("+").split("/")
@@ -74,7 +74,7 @@ def edited(report: dict[str, Any], edits: Edits) -> dict[str, Any]:
 
 
 def more_edits(report: dict[str, Any], edits: Edits, choices: random.Random) -> Edits:
-    """Many at once, and nearly all within the schema: a refused report costs an execution and reaches little."""
+    """Add many edits, nearly all valid by the schema, since a refused report exercises little code."""
     edits = {path: value for path, value in edits.items() if choices.random() < 0.6}
     places = list(_places(edited(report, edits), ""))
     for path, value in choices.choices(places, k=choices.choice([10, 40, 120])):

@@ -1,0 +1,1 @@
+"""Benchmarks of gpulse itself. docs/performance.md has their method and results."""

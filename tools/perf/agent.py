@@ -44,7 +44,7 @@ class Case:
 
 @contextlib.contextmanager
 def reporting_agent(case: Case, interval_seconds: float) -> Iterator[tuple[int, Callable[[], int]]]:
-    """Yields its pid, and a count of its reports."""
+    """Run an agent, and yield its pid and a count of its reports."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         server = stack.enter_context(StubServer())
@@ -88,7 +88,7 @@ def cost(case: Case, seconds: float) -> Iterator[Figure]:
 
 
 def soak(case: Case, seconds: float) -> Iterator[Figure]:
-    """At a hundred times the usual rate, so that minutes hold the reports of hours."""
+    """Measure memory growth at a hundred times the usual report rate, so that minutes stand for hours."""
     with reporting_agent(case, SOAK_INTERVAL_SECONDS) as (pid, reports):
         sizes = []
         for _ in range(50):

@@ -120,7 +120,7 @@ def server_totals(url: str) -> dict[str, float]:
 
 
 def against_vllm(tool: list[str], url: str, flags: str) -> dict:
-    """With the server's own means, which tell a server that was slower from a client that measures differently."""
+    """Compare both clients, beside the server's own means, which show whether a difference is the server's."""
     before = server_totals(url)
     with ThreadPoolExecutor() as pool:
         run = pool.submit(launch, tool, flags)
@@ -154,7 +154,10 @@ def real(vllm: list[str], options: argparse.Namespace) -> None:
             print(f"{'':22}{'gpulse':>18}{'vLLM':>18}{'difference':>12}")
             for key in REAL_KEYS.split():
                 ours, theirs = ([result[key] for result in of_tool] for of_tool in zip(*runs, strict=True))
-                cells = (f"{fmean(one):11.2f} ({(max(one) - min(one)) / fmean(one):4.0%})" for one in (ours, theirs))
+                cells = (
+                    f"{fmean(values):11.2f} ({(max(values) - min(values)) / fmean(values):4.0%})"
+                    for values in (ours, theirs)
+                )
                 print(f"{key:22}{''.join(cells)}{fmean(ours) / fmean(theirs) - 1:+12.1%}", flush=True)
 
 

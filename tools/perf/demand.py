@@ -42,7 +42,8 @@ def main() -> None:
     client = Client(headers={"Authorization": f"Bearer {create_token('benchmark', Role.ADMIN)}"})
     for number in range(ENDPOINTS):
         replicas = [
-            {"url": f"http://gpu-{number}-{one}:8000", "node": f"gpu-{number}-{one}"} for one in range(REPLICAS)
+            {"url": f"http://gpu-{number}-{replica}:8000", "node": f"gpu-{number}-{replica}"}
+            for replica in range(REPLICAS)
         ]
         save_endpoint(EndpointSpec.model_validate({"name": f"model-{number}", "replicas": replicas}))
     assert client.get("/api/v1/endpoints").status_code == 200

@@ -23,7 +23,7 @@ def _each_line(change: Callable[[str], str]) -> str:
 
 
 def _near_misses() -> str:
-    """The beginning of every sign, and never its end."""
+    """Return text with the beginning of every pattern and never its end, the worst case for the scanner."""
     notations = (sign if isinstance(sign, str) else sign.notation for cause in CAUSES.values() for sign in cause.signs)
     return "".join(
         notation.partition("...")[0].partition("{")[0].partition("<")[0][:-1] + " \n" for notation in notations

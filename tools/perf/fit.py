@@ -1,4 +1,4 @@
-"""How far `gpulse fit` is from public start-up logs. Prints the tables of docs/memory.md; --all lists every launch.
+"""How far `gpulse fit` is from public start-up logs. Prints the tables of docs/accuracy.md; --all lists every launch.
 
 data/launches.jsonl holds each log's settings and figures, and data/shapes.json each model's shape.
 """
@@ -26,7 +26,7 @@ TARGET = 0.03
 class Result:
     row: dict[str, Any]
     from_memory: float | None  # the error in tokens, given the memory that the log says was left for them
-    from_settings: float | None  # the error with nothing but the card, the config and the flags
+    from_settings: float | None  # the error with nothing but the GPU, the config and the flags
     is_in_range: bool = True
 
 

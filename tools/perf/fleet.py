@@ -17,7 +17,7 @@ from importlib import import_module
 from itertools import repeat
 from pathlib import Path
 
-if not __package__:  # as a script, its own folder would hide the packages `agent` and `fleet`
+if not __package__:  # as a script, its own folder would hide the package `fleet`
     sys.path[:] = [str(Path(__file__).resolve().parents[2]), *sys.path[1:]]
 
 import psutil

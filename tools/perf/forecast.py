@@ -55,7 +55,7 @@ def main(count: int) -> None:
         trials = [trial(replace(Traffic(seed), **kind)) for seed in range(10_000, 10_000 + count)]
 
         def figure(key: str, summary=np.mean, form: str = "{:.0%}", trials=trials) -> str:
-            values = [one[key] for one in trials if one.get(key) is not None]
+            values = [trial[key] for trial in trials if trial.get(key) is not None]
             return form.format(summary(values)) if values else ""
 
         cells = [figure("dated", form="{:.1%}"), figure("unsure", form="{:.1%}")]

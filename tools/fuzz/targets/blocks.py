@@ -1,4 +1,4 @@
-"""A block of history: any bytes as a stored one, and any whole numbers through one."""
+"""Fuzzes the time series codec: decoding arbitrary bytes, and a round trip of arbitrary integers."""
 
 import random
 import zlib

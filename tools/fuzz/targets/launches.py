@@ -1,4 +1,4 @@
-"""Launch settings: a command, and every kind of file that holds one."""
+"""Fuzzes the readers of launch settings: a command line, and every kind of file that holds one."""
 
 import contextlib
 import json
@@ -57,7 +57,7 @@ def check(data: bytes) -> None:
 
 
 def _check_round_trip(text: str) -> None:
-    """An endpoint stores its launch as a command, which is read at every use and saved again by every edit."""
+    """Check that a launch survives formatting and parsing, as an endpoint's stored `launch` does at every edit."""
     try:
         stored = EndpointSpec(name="chat", url="gpu-1:8000", launch=text).launch or ""
     except ValidationError:

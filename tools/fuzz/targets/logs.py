@@ -1,4 +1,4 @@
-"""A log, through the diagnosis, the memory ledger and the agent's digest."""
+"""Fuzzes what reads a log: diagnosis, the memory breakdown and the agent's digest."""
 
 import contextlib
 import gzip

@@ -1,4 +1,4 @@
-"""What anyone who can reach the broker or the port may send: a Celery message, an envelope, or a report's text."""
+"""Fuzzes what anyone who can reach the broker or the port may send: a Celery message, an envelope or a report."""
 
 import base64
 import json
@@ -33,7 +33,7 @@ def mutate(data: bytes, choices: random.Random) -> bytes | None:
 
 
 def check(data: bytes) -> None:
-    """The data is tried as each layer in turn, since chance would seldom get through base64."""
+    """Try the data as each layer in turn, since random bytes would seldom get through base64."""
     posted, queued = open_envelope(data), unwrap(_message(_body(data)))
     unpacked = unwrap(_message(zlib.compress(_body(data)), compression=_ZLIB))
     assert unpacked == queued or len(_body(data)) > MAX_COMPRESSED_BYTES

@@ -1,4 +1,4 @@
-"""A metrics page, as each engine's and as dcgm-exporter's."""
+"""Fuzzes the readers of a metrics page, for each engine and for dcgm-exporter."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ _LOOP = asyncio.new_event_loop()
 
 
 class _OnePage:
-    """In place of a client, so that nothing is connected to."""
+    """A stand-in HTTP client that returns one page and makes no connection."""
 
     def __init__(self, page: bytes) -> None:
         self._page = page
@@ -40,7 +40,7 @@ class _OnePage:
 
 @cache
 def seeds() -> list[bytes]:
-    """Without the comments and buckets, which are most of a page and are never parsed."""
+    """Return recorded pages without comments and buckets, which are most of a page and are never parsed."""
     pages = [path.read_bytes().splitlines() for path in sorted(FIXTURES.glob("*/*metrics*.txt"))]
     unread = (b"# ", b"_bucket", b"_created", b"python_")
     engines = [b"\n".join(line for line in page if not any(text in line for text in unread)) for page in pages]
@@ -75,7 +75,7 @@ async def _as_every_engine(data: bytes) -> list[Metrics]:
 
 
 def _check_observing(metrics: Metrics) -> None:
-    """After a page of zeros, so that each counter has risen by all that it reads."""
+    """Record the metrics after a page of zeros, so that each counter rises by its whole value."""
     zeros = metrics.model_copy(deep=True)
     for load in zeros.loads.values():
         for name, value in load:

@@ -35,7 +35,7 @@ def _input(config: object, arguments: str, log: str, version: str) -> bytes:
 @cache
 def seeds() -> list[bytes]:
     configs = list(SHAPES.values())
-    return [_input(configs[7 * number % len(configs)], *one, "0.32.0") for number, one in enumerate(_LAUNCHES)]
+    return [_input(configs[7 * number % len(configs)], *launch, "0.32.0") for number, launch in enumerate(_LAUNCHES)]
 
 
 def mutate(data: bytes, choices: random.Random) -> bytes | None:

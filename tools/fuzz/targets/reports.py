@@ -92,7 +92,7 @@ def _series(data: bytes) -> list[Edits]:
 
 
 def _report(node: str, number: int) -> dict[str, Any]:
-    """With the envelope's `sent_at`, which the server ignores here, so that it is edited too."""
+    """Build an edited report. It includes the envelope's `sent_at`, so that edits reach that too."""
     at = (_START + number * _STEP).timestamp()
     return dict(full_report(node, at, number, _START.timestamp()).model_dump(), sent_at=at)
 
@@ -122,7 +122,7 @@ def _read_pages() -> None:
 
 @contextlib.contextmanager
 def _raising_what_is_logged() -> Iterator[None]:
-    """A rule that fails is logged and passed over, which keeps the server going but must not happen."""
+    """Turn logged errors into failures. The server logs a failing rule and continues, but no rule should fail."""
     records: list[logging.LogRecord] = []
     handler = logging.Handler(logging.ERROR)
     with mock.patch.object(handler, "emit", records.append), mock.patch.object(logging.root, "handlers", [handler]):

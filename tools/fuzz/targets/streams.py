@@ -1,4 +1,4 @@
-"""An engine's answer to a probe, streamed or not."""
+"""Fuzzes the reader of an engine's response to a generation probe, streamed or not."""
 
 import asyncio
 import json
@@ -57,6 +57,6 @@ def _read(parts: list[bytes]) -> CompletionReader:
 
 
 def _seen(stream: CompletionReader) -> str:
-    """As text, in which NaN equals itself."""
+    """Return the result as text, so that NaN compares equal to itself."""
     ending = (stream.finished, stream.finish_reason, stream.error, stream.error_status)
     return repr((stream.reply(), len(stream.text_times), stream.prompt_tokens, stream.embedding, ending))

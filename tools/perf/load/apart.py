@@ -1,4 +1,4 @@
-"""Runs a part of the load in a process of its own, so that no other part's work delays its answers."""
+"""Runs a part of the load in its own process, so that no other part delays its responses."""
 
 import asyncio
 import multiprocessing
@@ -22,7 +22,7 @@ _Manager.register("call", operator.call)
 
 @contextmanager
 def apart(kind: Callable[..., T], *arguments: Any) -> Iterator[T]:
-    """Yields a proxy, which has the object's public methods."""
+    """Create the object in a new process, and yield a proxy with its public methods."""
     with _Manager(ctx=SPAWN) as manager:
         yield manager.call(kind, *arguments)  # type: ignore[attr-defined]
 

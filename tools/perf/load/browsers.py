@@ -30,7 +30,7 @@ def chart_routes(page: str) -> list[str]:
 
 
 def kinds_of_pages(count: int) -> list[str]:
-    """In the proportions of MIX. The first two are those on which marks are looked for."""
+    """Return a kind of page for each browser, in the proportions of MIX. The first two show marked readings."""
     turns = sorted(((turn / share, kind) for kind, share in MIX.items() for turn in range(count)), key=lambda t: t[0])
     return [kind for _, kind in turns[:count]]
 

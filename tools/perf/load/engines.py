@@ -1,4 +1,7 @@
-"""Simulated vLLM servers on loopback. Their metrics page is a recording, in which what gpulse reads moves."""
+"""Simulated vLLM servers on loopback.
+
+Each serves a recorded metrics page, with changing values for what gpulse reads.
+"""
 
 import asyncio
 import json
@@ -84,7 +87,7 @@ class _Engine:
             self.arrivals[path].append(time.time())
             peer = transport.get_extra_info("peername")
             for process in self.suspects:
-                self.callers[process.pid] += any(one.laddr == peer for one in process.net_connections("tcp4"))
+                self.callers[process.pid] += any(opened.laddr == peer for opened in process.net_connections("tcp4"))
         if path == GENERATION_PATH:
             transport.write(_STREAM_HEAD)
             asyncio.get_running_loop().call_later(TTFT_SECONDS, self._stream, transport, 0)
@@ -117,7 +120,7 @@ class _Engine:
 
 
 class Engines:
-    """To be run `apart`."""
+    """A set of simulated vLLM servers, to be run in their own process by `apart`."""
 
     def __init__(self, count: int) -> None:
         self._engines, loop = [_Engine(number) for number in range(count)], Loop()
@@ -130,16 +133,16 @@ class Engines:
         return self._servers
 
     def hang(self, numbers: Collection[int]) -> None:
-        """These accept connections and answer nothing. The others answer."""
+        """Make these engines accept connections and never respond. All others respond."""
         for number, engine in enumerate(self._engines):
             engine.is_hung = number in numbers
 
     def arrivals(self, path: str) -> list[list[float]]:
-        """For each engine, when it was asked for CHECK_PATH or GENERATION_PATH."""
+        """Return, for each engine, the times at which CHECK_PATH or GENERATION_PATH was requested."""
         return [list(engine.arrivals[path]) for engine in self._engines]
 
     def count_callers(self, pids: Collection[int]) -> None:
-        """From now on, find which of these processes made each probe. That takes milliseconds."""
+        """Start counting which of these processes makes each probe. Each look-up takes milliseconds."""
         for engine in self._engines:
             engine.suspects = [psutil.Process(pid) for pid in pids]
 

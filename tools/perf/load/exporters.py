@@ -24,7 +24,7 @@ _HEALTHY = {"status": "ok", "fabric_state": "ready", "state": "ACTIVE"}
 
 
 def series_of(record: Mapping[str, Any], prefix: str = "node", labels: Sequence[str] = ()) -> Iterator[tuple[str, Any]]:
-    """Of a node's form. A value that changes is the `%(name)s` of its reading."""
+    """Return the series of a node's report template. A changing value is the placeholder `%(name)s`."""
     braces = f"{{{','.join(labels)}}}" if labels else ""
     for field, value in record.items():
         name = f"{prefix}_{field}"
@@ -55,11 +55,11 @@ class _Exporter:
 
 
 class Exporters:
-    """To be run `apart`."""
+    """A Prometheus target for each simulated node, to be run in their own process by `apart`."""
 
     def __init__(self, servers: Sequence[Server | None]) -> None:
         self._scrapes: list[float] = []
-        exporters, loop = [_Exporter(Node(*one), self._scrapes) for one in enumerate(servers)], Loop()
+        exporters, loop = [_Exporter(Node(*numbered), self._scrapes) for numbered in enumerate(servers)], Loop()
         self._ports = [loop.run(listen(exporter.handle)) for exporter in exporters]
 
     def ports(self) -> list[int]:

@@ -44,7 +44,7 @@ def _number(value: float) -> str:
 
 
 def percentile(values: Sequence[float], percent: float) -> float | None:
-    """By nearest rank, so it is always a value that was seen."""
+    """Return the percentile by nearest rank, so it is always a value that was measured."""
     return sorted(values)[max(0, math.ceil(len(values) * percent / 100) - 1)] if values else None
 
 

@@ -39,13 +39,13 @@ def memory(period: Period, judged: Sequence[str]) -> Iterator[Figure]:
 
 
 def queue_seconds(run: Run, period: Period) -> list[float]:
-    """The queue's length after each push, as seconds' worth of reports."""
+    """Return the queue's length after each push, in seconds' worth of reports."""
     depths = [depth for at, depth in run.broker.depths if period.start <= at < period.end] if run.broker else []
     return [depth * period.usage.seconds / len(depths) for depth in depths]
 
 
 def backlog(run: Run, period: Period) -> Iterator[Figure]:
-    """Reports wait for their batch, so no backlog means that none is ever overtaken by its node's next."""
+    """Return the backlog figures. There is no backlog if every report is stored before its node sends the next."""
     waits = queue_seconds(run, period)
     note = f"as seconds' worth of reports: {spread(waits)}"
     yield Figure("backlog, p95", percentile(waits, 95), "s", ("under", BROWSER_SECONDS), note)
@@ -53,7 +53,7 @@ def backlog(run: Run, period: Period) -> Iterator[Figure]:
 
 
 def work_done(run: Run, period: Period) -> Iterator[Figure]:
-    """A low cost means nothing unless the whole work was done."""
+    """Return figures that show whether all probes and reports were handled. A low CPU cost means nothing otherwise."""
     due = period.usage.seconds * len(run.nodes) / INTERVAL_SECONDS
     yield Figure("reports sent, of those due", 100 * period.reports / due, "%", ("at least", 98), f"{period.reports:,}")
     if count := run.options.endpoints:
@@ -93,7 +93,7 @@ def browser_updates(run: Run, period: Period) -> Iterator[Figure]:
 
 
 def nothing_lost(run: Run) -> Iterator[Figure]:
-    """It ends the load."""
+    """Stop the load, and check that every report was stored."""
     run.stop_load()
     sent, refusals = len(run.reporters.sent), run.reporters.refusals
     kept, copies = run.ask(stored.copies_of_reports, [node.run_id for node in run.nodes], run.reports_began)
@@ -105,12 +105,12 @@ def nothing_lost(run: Run) -> Iterator[Figure]:
 
 
 def gaps(arrivals: Sequence[Sequence[float]], start: float, end: float) -> list[float]:
-    """The seconds between an engine's requests, for those that came in this time."""
+    """Return the seconds between each engine's consecutive requests in this period."""
     return [later - earlier for times in arrivals for earlier, later in pairwise(times) if start <= later < end]
 
 
 def packing_ms_a_report(run: Run, nodes: Sequence[Node], end: float, *, vacuum: bool = True) -> float:
-    """The CPU to pack the whole window that ends then, by the function that the job calls, with PostgreSQL's part."""
+    """Return the CPU per report, PostgreSQL's included, to pack the window that ends at that time."""
 
     def database_seconds() -> float:
         return usage.cpu_seconds(run.pids["postgres"]) if "postgres" in run.pids else 0

@@ -24,7 +24,7 @@ FAULTS_EVERY = 250
 FAULTS = _LOST, _REMAP_PENDING, _DISK_FULL = 1, 2, 3  # among each FAULTS_EVERY nodes
 _NVLINKS, _INFINIBAND_PORTS = 18, 8
 _RAM = 2015 * GIB
-_CONTEXT_MIB = 10  # what a card uses beyond its process
+_CONTEXT_MIB = 10  # what a GPU uses beyond its process
 _BLANK = re.compile(r'"(%\(\w+\)s)"')
 # A field of the report -> the name of its reading.
 _OWN_READINGS = {"sequence": "sequence", "taken_at": "at"}
@@ -54,7 +54,7 @@ def endpoint_name(number: int) -> str:
 
 
 def mark_of(sequence: int) -> int:
-    """GPU 0's temperature on a marked node, by which a frame shows the report that it was rendered from."""
+    """Return the temperature that marks a report on GPU 0, by which a frame shows which report it was rendered from."""
     return 45 + sequence % 30
 
 
@@ -67,7 +67,7 @@ class Server:
 
 
 class Node:
-    """It serves a model, or else trains under Slurm. One in six of those that serve nothing is idle."""
+    """A simulated node that serves a model or trains under Slurm. One in six of those that serve nothing is idle."""
 
     def __init__(self, number: int, server: Server | None = None, run: str = "live") -> None:
         self.number, self.name, self.server = number, node_name(number), server
@@ -81,7 +81,7 @@ class Node:
         self._free_bytes = (20 if number % FAULTS_EVERY == _DISK_FULL else 9000) * GIB
 
     def read(self, at: float) -> Readings:
-        """The next step of each reading's random walk, with the noise that a card's gauges have."""
+        """Advance each reading's random walk, with the noise that a GPU's sensors have."""
         self.sequence += 1
         noise = self._chance.random
         self._load = min(1.0, max(0.25, self._load + 0.12 * (noise() - 0.5)))
@@ -116,7 +116,7 @@ class Node:
         return readings
 
     def report(self, at: float) -> str:
-        """The text that the agent would sign."""
+        """Return the report's JSON, as the agent would sign it."""
         readings = self.read(at)
         # Agents do not start together, so they do not refresh their launch facts together.
         is_due = (self.sequence + self.number) % (REFRESH_SECONDS // INTERVAL_SECONDS) == 0
@@ -124,7 +124,7 @@ class Node:
         return self.template % readings
 
     def past_report(self, at: float) -> schema.Report:
-        """With only those readings filled in that history may keep."""
+        """Return a report with only the readings that history keeps."""
         readings, first = self.read(at), self._lasting_part
 
         def filled(record: Any, names: dict[str, str]) -> Any:
@@ -143,7 +143,7 @@ class Node:
         return _BLANK.sub(r"\1", json.dumps(self.form(), separators=(",", ":")))
 
     def form(self, *, as_sent: bool = True) -> dict[str, Any]:
-        """The report, with the name of a reading, as `%(name)s`, in place of each value that changes."""
+        """Return the report as a template, with the placeholder `%(name)s` for each value that changes."""
         report = self._first_report()
         form = json.loads(report_json(report)) if as_sent else report.model_dump(mode="json", exclude_none=True)
         _blank(form, **_OWN_READINGS, launch_facts="facts")

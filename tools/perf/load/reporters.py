@@ -23,7 +23,7 @@ _ENROLLING_AT_ONCE, _POSTING_AT_ONCE = 3, 16
 
 
 def enrol(url: str, token: str, nodes: Sequence[Node]) -> dict[str, str]:
-    """Each node's key."""
+    """Enrol the nodes, and return each one's key."""
 
     def key_of(node: Node) -> str:
         return HttpTransport(url, 120).enrol(token, EnrolRequest(name=node.name, claim=uuid.uuid4().hex)).key
@@ -33,7 +33,7 @@ def enrol(url: str, token: str, nodes: Sequence[Node]) -> dict[str, str]:
 
 
 class Messages:
-    """Writes what the agent's transport writes, after one message of its own, at a small part of Celery's cost."""
+    """Builds Celery messages by copying one that the agent's transport wrote, which is far cheaper than Celery."""
 
     def __init__(self, sample: bytes, envelope: Envelope) -> None:
         message = json.loads(sample)
@@ -48,7 +48,7 @@ class Messages:
 
     @classmethod
     def learn(cls, redis_url: str) -> "Messages":
-        """In another of the server's numbered databases, which no worker reads."""
+        """Have the agent's transport write one message, into a Redis database that no worker reads."""
         url, envelope = redis_url.removesuffix("/0") + "/1", Envelope.seal("node", "key", '{"version":1}')
         transport = CeleryTransport(url, 60)
         transport.send(envelope)
@@ -62,7 +62,7 @@ class Messages:
 
 
 class Broker:
-    """A connection for each node, as the agents' write-only user."""
+    """Pushes reports to Redis as the agents' write-only user, with a connection for each node."""
 
     def __init__(self, broker_url: str, messages: Messages) -> None:
         self._url, self._messages = urlsplit(broker_url), messages

@@ -37,7 +37,7 @@ class Period:
 
 
 class Run(Stack):
-    """Of the nodes, the first `options.endpoints` run an engine."""
+    """One installation under load. The first `options.endpoints` of its nodes run an engine."""
 
     def __init__(self, options: Options) -> None:
         super().__init__(options.profile)
@@ -48,7 +48,7 @@ class Run(Stack):
         say(f"  {time.time() - self.began:4.0f} s: {text}")
 
     def set_up(self, *, embedded: bool = False, webs: int = 1) -> None:
-        """Up to where nodes can enrol."""
+        """Start the installation, up to the point where nodes can enrol."""
         self.engines = self.enter_context(apart(Engines, self.options.endpoints))
         servers = dict(enumerate(self.engines.servers()))
         self.nodes = [Node(number, servers.get(number)) for number in range(self.options.nodes)]
@@ -109,7 +109,7 @@ class Run(Stack):
         return sorted(open_nodes), sorted(open_endpoints)
 
     def start_reports(self, *, workers: int = 1) -> None:
-        """Without beat yet, so nothing is probed, judged or packed."""
+        """Start the nodes reporting. Beat is not running yet, so nothing is probed, evaluated or packed."""
         for name in _numbered("worker", workers) if self.broker else ():
             self.start_role(name, "worker")
         self.reports_began = time.time()
@@ -117,7 +117,7 @@ class Run(Stack):
         self.reporters.start()
 
     def fill_window(self) -> None:
-        """As if the reports had come since these ten minutes began, so that their packing has its whole work."""
+        """Store reports back to the start of this ten-minute window, so that packing it takes its full work."""
         start = seeding.window_start(end := self.reports_began)
         self.note(f"filling the first {end - start:.0f} s of the current ten minutes of history")
         self.ask(seeding.node_points, range(len(self.nodes)), start, end)
@@ -133,7 +133,7 @@ class Run(Stack):
         self.browsers.open()
 
     def take_in_first_reports(self) -> None:
-        """A node's first report also makes the rows of its cards and engines. A real fleet's do not come at once."""
+        """Wait until every node's first report is stored. Those create GPU and engine rows, and are not measured."""
         self.note("waiting for each node's first report to be stored")
         self.wait_until(lambda: not self.ask(stored.nodes_yet_to_report), "the nodes' first reports")
         self._wait_for_queue(at_most=len(self.nodes) // INTERVAL_SECONDS)
@@ -158,7 +158,7 @@ class Run(Stack):
         self._wait_for_queue(at_most=0)
 
     def _wait_for_queue(self, at_most: int) -> None:
-        """For a while. What it has not worked off by then shows in the figures."""
+        """Wait a limited time for the queue to empty. Any backlog that is left shows in the figures."""
         if self.broker:
             give_up_at = time.monotonic() + _DRAIN_SECONDS
             with redis.Redis.from_url(self.env["GPULSE_REDIS_URL"]) as client:
@@ -167,7 +167,7 @@ class Run(Stack):
 
     @property
     def roles(self) -> list[str]:
-        """gpulse's own processes."""
+        """Return gpulse's own processes."""
         return [name for name in self.processes if name.startswith(("web", "worker", "beat", "server"))]
 
     def _load_cpu_seconds(self) -> float:

@@ -43,7 +43,7 @@ def token(role: str) -> str:
 
 
 def cookies(count: int) -> list[str]:
-    """A viewer and a session for each browser, without a password's hashing for each."""
+    """Create a viewer and a session for each browser, without the cost of hashing a password for each."""
     password, found = make_password(str(random.random())), []
     for number in range(count):
         client = Client()
@@ -53,7 +53,7 @@ def cookies(count: int) -> list[str]:
 
 
 def points_of(nodes: Sequence[Node], start: float, end: float, step_seconds: float) -> Iterator[Sample]:
-    """In the order in which they would have come."""
+    """Return the nodes' history points in the order in which they would have arrived."""
     rows = models.Node.objects.in_bulk([node.name for node in nodes], field_name="name")
     for round_at in np.arange(start, end, step_seconds).tolist():
         for place, node in enumerate(nodes):
@@ -87,7 +87,7 @@ def endpoint_points(numbers: Iterable[int], start: float, end: float) -> None:
 
 @transaction.atomic
 def earlier_probes() -> None:
-    """A replica keeps its last 30, so for a quarter of an hour it would grow, and cost less than it does after that."""
+    """Fill each replica's record of its last 30 probes. An empty record would be cheaper to store at first."""
     for replica in Replica.objects.select_for_update().order_by("pk"):
         seen = replica.observation
         real, seen.probes = seen.probes, []
@@ -116,7 +116,7 @@ def fleet_totals(nodes: int, days: int, end: float) -> None:
 
 
 def ballast(number: int, copy_to: Sequence[int], window_end: float, windows: range) -> None:
-    """Gives other nodes copies of one node's block, that many windows earlier. They only fill the table."""
+    """Fill the table with copies of one node's block, given to other nodes and that many windows earlier."""
     series = {row.name: row.series for row in models.Node.objects.all()}
     start_ms = round(1000 * window_end) - WINDOW_MS
     data = Block.objects.get(series=series[node_name(number)], step_ms=store.RAW, start_ms=start_ms).data
@@ -128,7 +128,7 @@ def ballast(number: int, copy_to: Sequence[int], window_end: float, windows: ran
 
 
 def pack(at: float) -> float:
-    """Returns the CPU seconds of this process."""
+    """Pack history, and return the CPU seconds that this process spent on it."""
     began = time.process_time()
     store.pack(moment(at))
     store.expire(moment(at))
@@ -136,13 +136,13 @@ def pack(at: float) -> float:
 
 
 def vacuum() -> None:
-    """What autovacuum would come to do."""
+    """Vacuum now, as autovacuum would later."""
     if connection.vendor == "postgresql":
         with connection.cursor() as cursor:
             cursor.execute("VACUUM ANALYZE core_sample, core_block")
 
 
 def checkpoint() -> None:
-    """So that what was seeded is not written out while something else is measured."""
+    """Force a checkpoint, so that seeded data is not written out during a measurement."""
     with connection.cursor() as cursor:
         cursor.execute("CHECKPOINT")

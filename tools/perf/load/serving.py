@@ -1,4 +1,4 @@
-"""The least HTTP/1.1 server that will do. The load shares its cores with what is measured, so it has to be cheap."""
+"""A minimal HTTP/1.1 server. It must be cheap, since it shares its cores with what is measured."""
 
 import asyncio
 import re
@@ -10,7 +10,7 @@ Handler = Callable[[str, asyncio.Transport], None]
 
 
 async def listen(handle: Handler) -> int:
-    """Returns the port, on loopback. `handle` gets each request's path, and writes its answer."""
+    """Listen on loopback, and return the port. `handle` gets each request's path, and writes the response."""
     server = await asyncio.get_running_loop().create_server(lambda: _Connection(handle), "127.0.0.1", 0)
     return int(server.sockets[0].getsockname()[1])
 

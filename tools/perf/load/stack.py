@@ -33,7 +33,10 @@ def say(text: str) -> None:
 
 
 class Stack(ExitStack):
-    """With `profile`, that folder keeps each process's log, and pids.json says which process is which."""
+    """The processes of one installation.
+
+    With `profile`, that directory keeps their logs, and their pids in pids.json.
+    """
 
     def __init__(self, profile: Path | None = None) -> None:
         super().__init__()
@@ -76,7 +79,7 @@ class Stack(ExitStack):
         wait_for(lambda: self.pids and condition(), what, _START_SECONDS)
 
     def start_postgres(self) -> None:
-        """With its default settings, so every commit is flushed."""
+        """Start PostgreSQL with its default settings, so that every commit is flushed."""
         debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin/initdb")), reverse=True)
         programs = Path(require_program("initdb", *debian, package="postgresql")).resolve().parent
         folder, port = self.enter_context(tempfile.TemporaryDirectory(prefix="gpulse-postgres-")), free_port()
@@ -127,7 +130,7 @@ class Stack(ExitStack):
 
 
 class Inside:
-    """Calls functions in a new process that has the installation's settings and database. It is not counted."""
+    """Calls functions in a new process with the installation's settings and database. Its CPU is not measured."""
 
     def __init__(self, pool: ProcessPoolExecutor) -> None:
         self._pool = pool

@@ -24,7 +24,7 @@ _held = ExitStack()
 
 
 def hold_packing() -> None:
-    """Until this process ends, by taking the lock of the job."""
+    """Stop packing until this process ends, by holding the job's lock."""
     _held.enter_context(exclusive("history", wait=True))
     if connection.vendor == "postgresql":  # which would take a holder that does nothing for frozen
         with connection.cursor() as cursor:
@@ -32,7 +32,7 @@ def hold_packing() -> None:
 
 
 def copies_of_reports(run_ids: Sequence[str], since: float) -> tuple[int, int]:
-    """How many reports of these runs are in history, and how many copies there are beyond one of each."""
+    """Return how many reports of these runs are in history, and how many duplicates there are."""
     runs, copies = {store.sample("", moment(0), {}, run_id, 0).run for run_id in run_ids}, Counter[tuple[int, int]]()
     with exclusive("history", wait=True):
         copies.update(Sample.objects.values_list("run", "sequence").iterator())
@@ -53,7 +53,7 @@ def has_evaluated() -> bool:
 
 
 def packed_windows() -> int:
-    """Of nodes."""
+    """Return which windows of the nodes' history are packed."""
     return Block.objects.filter(step_ms=store.RAW, series__startswith="node:").count()
 
 
@@ -66,7 +66,7 @@ def serving_and_linked() -> int:
 
 
 def probe_ttfts_ms(numbers: Sequence[int], start: float, end: float) -> list[float]:
-    """As gpulse measured them, for these endpoints."""
+    """Return the TTFTs that gpulse measured for these endpoints."""
     return [
         probe.result.ttft_ms
         for replica in Replica.objects.filter(endpoint__name__in=map(endpoint_name, numbers))
@@ -76,7 +76,7 @@ def probe_ttfts_ms(numbers: Sequence[int], start: float, end: float) -> list[flo
 
 
 def query_counts(views: Mapping[str, Sequence[str]], cookie: str) -> dict[str, int]:
-    """For each view's requests together. In a new process nothing is cached yet, which is the worst case."""
+    """Return each page's query count, over all its requests. The caches are empty, which is the worst case."""
     client, counts = Client(headers={"Cookie": cookie}), {}
     for name, routes in views.items():
         with CaptureQueriesContext(connection) as queries:
@@ -92,7 +92,7 @@ def shrink_fleet(nodes: int, endpoints: int) -> None:
 
 
 def table_bytes(table: str) -> int:
-    """With its indexes, and the free space inside them."""
+    """Return the tables' size, with their indexes and free space."""
     with connection.cursor() as cursor:
         cursor.execute("SELECT pg_total_relation_size(%s)", [table])
         return int(cursor.fetchone()[0])
@@ -103,7 +103,7 @@ def drop_points() -> None:
 
 
 def block_bytes() -> tuple[int, int]:
-    """Of raw points and of rollups, without the rows and pages around them."""
+    """Return the size of the raw blocks and of the rollups, without row and page overhead."""
     with connection.cursor() as cursor:
         cursor.execute("SELECT step_ms = %s, sum(length(data)) FROM core_block GROUP BY 1", [store.RAW])
         sizes = dict(cursor.fetchall())

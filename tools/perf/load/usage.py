@@ -14,7 +14,7 @@ _MAX_STEP_SECONDS = 10
 
 
 def cpu_seconds(pid: int, *, descendants: bool = True) -> float:
-    """A child that has ended, as PostgreSQL's backends do, is in its parent's count."""
+    """Return the CPU seconds of the processes and their descendants, including children that have ended."""
     root = psutil.Process(pid)
     if not descendants:
         return sum(root.cpu_times()[:2])
@@ -29,7 +29,7 @@ def cpu_seconds(pid: int, *, descendants: bool = True) -> float:
 
 
 def memory_mb(pid: int) -> tuple[float, float]:
-    """PSS and RSS."""
+    """Return the PSS and the RSS of the processes."""
     root, pss, rss = psutil.Process(pid), 0, 0
     for process in [root, *root.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
@@ -46,7 +46,7 @@ class Usage:
     peak_rss_mb: dict[str, float]
 
     def cores(self, *names: str) -> float:
-        """Of all, if none is named."""
+        """Return the mean cores used by the named processes, or by all if none is named."""
         return sum(self.cpu_seconds[name] for name in names or self.cpu_seconds) / self.seconds
 
     def total_pss_mb(self, *names: str) -> list[tuple[float, float]]:
@@ -75,7 +75,7 @@ def watch(pids: Mapping[str, int], seconds: float) -> Usage:
 
 
 def unshared_mb(pid: int) -> float:
-    """What PSS would be if no other program had the same libraries loaded."""
+    """Return what PSS would be if no other program had the same libraries loaded."""
     root, own, files = psutil.Process(pid), 0, defaultdict[str, int](int)
     for process in [root, *root.children(recursive=True)]:
         for mapping in process.memory_maps():

@@ -51,7 +51,7 @@ def disk(options: Options) -> Iterator[Figure]:
 
 
 def live_through(nodes: list[Node], start: float, hours: int, step_seconds: int, hours_a_turn: int) -> list[int]:
-    """Run `inside`. Stores, packs, expires and vacuums in turns, and gives the size of history after each."""
+    """Store, pack, expire and vacuum day by day, and return the size of history after each. Run it by `inside`."""
     sizes = []
     for hour in range(0, hours, hours_a_turn):
         begin, end = start + 3600 * hour, start + 3600 * (hour + hours_a_turn)

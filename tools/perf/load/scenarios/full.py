@@ -59,7 +59,7 @@ def _steady(run: Run) -> Iterator[Figure]:
 
 
 def _once_packing_rests(run: Run) -> int:
-    """So that ten minutes from now hold one whole round of it, and not the ends of two."""
+    """Wait until packing has finished, so that the next ten minutes hold exactly one whole round of it."""
     if not run.options.seconds:
         time.sleep(max(0, _PACKED_WITHIN_SECONDS - time.time() % seeding.WINDOW_SECONDS))
     packed, pause = run.ask(stored.packed_windows), 2

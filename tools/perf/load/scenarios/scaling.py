@@ -71,7 +71,7 @@ def _costs(run: Run) -> dict[str, float]:
 
 
 def _reading_ms(run: Run, tenths: int) -> dict[str, float]:
-    """The median, for that many tenths of a node's day and of the fleet's 30 days."""
+    """Return the median time to read that many tenths of a node's day, and of the fleet's 30 days."""
     views = {
         "overview": ["/"],
         pages.NODE_VIEW: [f"/api/v1/history/nodes/{run.nodes[0].name}?range={144 * tenths}m"],
