@@ -4,8 +4,11 @@ from django.core.exceptions import PermissionDenied, RequestDataTooBig
 from django.http import Http404, HttpRequest, JsonResponse
 from ninja.errors import HttpError, ValidationError
 
+import endpoints.api.compatibility
 import endpoints.api.endpoints
 import endpoints.api.history_import
+import endpoints.api.memory
+import endpoints.api.uptime
 import fleet.api.node_keys
 import fleet.api.nodes
 import gpulse.alerts.api.chart_marks
@@ -13,22 +16,19 @@ import gpulse.alerts.api.incidents
 import gpulse.alerts.api.receivers
 import gpulse.alerts.api.rules
 import gpulse.alerts.api.silences
+import gpulse.api.diagnose
 import gpulse.api.history_csv
 import gpulse.api.overview
+import gpulse.api.search
 import gpulse.api.status
 import gpulse.capacity.allocation.api
 import gpulse.capacity.benchmarks.api
 import gpulse.capacity.cost.api
 import gpulse.capacity.forecast.api
+import gpulse.capacity.placement.api
 import gpulse.capacity.what_if.api
 import gpulse.core.api.accounts
 import gpulse.core.api.audit
-import gpulse.dashboard.log_upload
-import gpulse.dashboard.views.compatibility
-import gpulse.dashboard.views.fit
-import gpulse.dashboard.views.memory_breakdown
-import gpulse.dashboard.views.restart_check
-import gpulse.dashboard.views.supply.placement
 import gpulse.fleetfile.api
 import probes.api
 from endpoints.register import NameInUse
@@ -65,15 +65,15 @@ for _router in (
     gpulse.alerts.api.silences.router,
     gpulse.alerts.api.rules.router,
     gpulse.capacity.allocation.api.router,
-    gpulse.dashboard.views.supply.placement.router,
+    gpulse.capacity.placement.api.router,
     gpulse.capacity.cost.api.router,
     gpulse.capacity.benchmarks.api.router,
+    gpulse.api.search.router,
+    endpoints.api.uptime.router,
     gpulse.api.overview.router,
-    gpulse.dashboard.log_upload.router,
-    gpulse.dashboard.views.compatibility.router,
-    gpulse.dashboard.views.fit.router,
-    gpulse.dashboard.views.memory_breakdown.router,
-    gpulse.dashboard.views.restart_check.router,
+    gpulse.api.diagnose.router,
+    endpoints.api.compatibility.router,
+    endpoints.api.memory.router,
     gpulse.core.api.accounts.router,
     fleet.api.node_keys.router,
     gpulse.core.api.audit.router,

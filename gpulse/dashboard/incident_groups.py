@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from django.core.paginator import Page, Paginator
+from django.db import DEFAULT_DB_ALIAS
 from django.db.models import QuerySet
 
 from gpulse.alerts.models import Incident, Severity
@@ -78,3 +79,21 @@ def _root(incident: Incident, listed: dict[int, Incident]) -> int:
             return incident.pk
         chain.append(parent)
     return chain[-1].pk
+
+
+_COLUMNS = [field.attname for field in Incident._meta.concrete_fields if field.attname in LIST_COLUMNS]
+_last_read: dict[int, tuple[object, Incident]] = {}
+
+
+def read_open_incidents() -> list[Incident]:
+    """Those that are still happening first, by severity. They are shared between threads, so change none."""
+    global _last_read
+    earlier, found = _last_read, {}
+    for row in Incident.objects.filter(resolved_at=None).values_list(*_COLUMNS):
+        known = earlier.get(row[0])
+        found[row[0]] = known if known and known[0] == row else (row, Incident.from_db(DEFAULT_DB_ALIAS, _COLUMNS, row))
+    _last_read = found
+    return sorted(
+        (incident for _, incident in found.values()),
+        key=lambda one: (not one.is_ongoing, -SEVERITY_RANKS[one.severity]),
+    )

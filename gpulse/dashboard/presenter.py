@@ -22,9 +22,8 @@ from gpulse.capacity.models import ACTIVE_STATES, Run
 from gpulse.common.versioned_cache import VersionedCache
 from gpulse.core import heartbeats
 from gpulse.dashboard.health import FleetHealth
-from gpulse.dashboard.incident_groups import list_values
+from gpulse.dashboard.incident_groups import list_values, read_open_incidents
 from gpulse.dashboard.memory_bar import MemoryBar, MemorySegment, segments, usage_by_process
-from gpulse.dashboard.open_incidents import read_open_incidents
 from gpulse.protocol import report as schema
 
 T = TypeVar("T")

@@ -7,11 +7,13 @@ from typing import Literal, get_args
 from urllib.parse import quote
 
 from django.urls import reverse
+from django.utils import timezone
 from pydantic import BaseModel
 
-from endpoints.snapshot import EndpointView, FleetSnapshot
+from endpoints.snapshot import EndpointView, FleetSnapshot, load_snapshot
 from fleet.models import Engine, Gpu, Node
 from fleet.report_summary import gpu_rows_of, stored_report_json
+from gpulse.common.names import TextLine
 from gpulse.dashboard.health import natural_key
 
 SearchKind = Literal["node", "endpoint", "model", "gpu", "user", "pod", "container", "job", "process"]
@@ -157,3 +159,14 @@ def _of_gpu(gpu: Gpu) -> Iterator[Searchable]:
         detail = f"{given.scheduler} has given it {place}"
         yield Searchable("pod" if given.scheduler == "kubernetes" else "job", given.holder, detail, node, gpu.uuid)
         yield Searchable("user", given.user, detail, node, gpu.uuid)
+
+
+class SearchQuery(BaseModel):
+    q: TextLine = ""
+    kind: SearchKind | None = None
+
+    def of_any_kind(self) -> list[Searchable]:
+        return find(load_snapshot(timezone.now()), self.q) if self.q.strip() else []
+
+    def narrowed(self, things: list[Searchable]) -> list[Searchable]:
+        return [thing for thing in things if self.kind in (None, thing.kind)]

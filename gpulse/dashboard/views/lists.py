@@ -7,7 +7,12 @@ from django.core.paginator import Page, Paginator
 from pydantic import field_validator
 
 from endpoints.models import State
+from gpulse.alerts.api.incidents import IncidentFilter
+from gpulse.alerts.matchers import has_labels
+from gpulse.common.names import TextLine
 from gpulse.dashboard.health import EndpointHealth, NodeHealth, natural_key
+from gpulse.dashboard.incident_groups import LIST_COLUMNS, paginate_groups
+from gpulse.dashboard.live import page_versions
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.query_params import (
     RANGES,
@@ -109,3 +114,26 @@ def _page(items: Sequence[T], key: Callable[[T], Any], order: str, query: Query)
 
 ENDPOINTS = LivePage("board/endpoints.html", _endpoints)
 NODES = LivePage("board/nodes.html", _nodes)
+
+
+class IncidentListParams(LabelParams):
+    state: Literal["open", "resolved"] | None = None
+    rule: TextLine | None = None
+    endpoint: TextLine | None = None
+    node: TextLine | None = None
+    min_severity: Literal["info", "warning", "critical"] | None = None
+
+
+def _incidents(fleet: Presenter, query: Query) -> Context:
+    chosen = parse_params(IncidentListParams, query)
+    wanted, labels = IncidentFilter(**chosen.wanted.model_dump(exclude={"label"})), chosen.wanted.labels
+    rows = wanted.incidents().only(*LIST_COLUMNS)
+    if labels:
+        # SQLite cannot look inside JSON as PostgreSQL can, and there are far fewer sets of labels than incidents.
+        sets = rows.order_by().values_list("labels", flat=True).distinct()
+        rows = rows.filter(labels__in=[one for one in sets if has_labels(one, labels)])
+    page, folds = paginate_groups(rows, query.get("page"))
+    return {**chosen.context, "title": "Incidents", "page": page, "incidents": folds, "subject": wanted.subject}
+
+
+INCIDENTS = LivePage("screens/incidents.html", _incidents, page_versions.of_incident_list)

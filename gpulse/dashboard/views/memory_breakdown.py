@@ -3,43 +3,13 @@
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.utils import timezone
-from ninja import Query, Router
 
-from endpoints.memory.breakdowns import EngineMemory, FleetMemory
+from endpoints.api.memory import describe_breakdown
+from endpoints.memory.breakdowns import FleetMemory
 from endpoints.memory.gpu_occupancy import engine_subject, replica_subject
 from endpoints.snapshot import FleetSnapshot, load_snapshot
 from fleet.models import Node
-from gpulse.core.api.pagination import Page, Pagination
 from gpulse.dashboard.memory_bar import rank_bars
-from gpulse.diagnosis.memory.results import MemoryOut, memory_out
-
-router = Router(tags=["memory"])
-
-
-class EngineBreakdownOut(MemoryOut):
-    name: str
-    endpoint: str | None
-    node: str
-    gpus: list[str]
-
-
-def _describe(engine: EngineMemory) -> EngineBreakdownOut:
-    return EngineBreakdownOut(
-        name=engine.occupant.tenant.name,
-        endpoint=engine.endpoint_name,
-        node=engine.node.name,
-        gpus=list(dict.fromkeys(pool.gpu.uuid for pool in engine.pools)),
-        **dict(memory_out(engine.ledger, engine.form)),
-    )
-
-
-@router.get("/ledgers", response=Page[EngineBreakdownOut])
-def list_ledgers(
-    request: HttpRequest, window: Query[Pagination], endpoint: str | None = None, node: str | None = None
-) -> Page[EngineBreakdownOut]:
-    engines = FleetMemory(load_snapshot(timezone.now())).engines
-    wanted = [one for one in engines if endpoint in (None, one.endpoint_name) and node in (None, one.node.name)]
-    return window.of(wanted, _describe)
 
 
 def _nodes_of(picture: FleetSnapshot, subject: str | None) -> list[Node]:
@@ -57,7 +27,7 @@ def page(request: HttpRequest) -> HttpResponse:
     engine = next((one for one in engines if one.occupant.subject == subject), None)
     if engine is None:
         raise Http404
-    found = _describe(engine)
+    found = describe_breakdown(engine)
     ranks = rank_bars(found.ranks, found.limiting_rank)
     return render(
         request, "ledger.html", {"title": f"Memory of {found.name}", "engine": engine, "answer": found, "ranks": ranks}

@@ -3,27 +3,12 @@
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
-from django.utils import timezone
-from pydantic import BaseModel
 
-from endpoints.snapshot import load_snapshot
-from gpulse.common.names import TextLine
 from gpulse.dashboard.query_params import parse_params
-from gpulse.dashboard.search import Searchable, SearchKind, find
+from gpulse.dashboard.search import SearchQuery
 from gpulse.dashboard.views.lists import PAGE_SIZE
 
 _TITLES = {"gpu": "GPU", "job": "Slurm job"}
-
-
-class SearchQuery(BaseModel):
-    q: TextLine = ""
-    kind: SearchKind | None = None
-
-    def of_any_kind(self) -> list[Searchable]:
-        return find(load_snapshot(timezone.now()), self.q) if self.q.strip() else []
-
-    def narrowed(self, things: list[Searchable]) -> list[Searchable]:
-        return [thing for thing in things if self.kind in (None, thing.kind)]
 
 
 def page(request: HttpRequest) -> HttpResponse:

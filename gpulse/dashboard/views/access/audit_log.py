@@ -2,7 +2,6 @@
 
 from urllib.parse import urlencode
 
-from django import forms
 from django.conf import settings
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
@@ -11,24 +10,10 @@ from django.views.decorators.http import require_safe
 
 from gpulse.core.audit.log import AuditFilter
 from gpulse.core.middleware.auth_middleware import role_required
-from gpulse.core.models import AuditEntry, AuditOutcome, Role
-from gpulse.dashboard.forms.base import SpecForm, text_field
+from gpulse.core.models import AuditEntry, Role
+from gpulse.dashboard.forms.access import AuditFilterForm
 
 _PER_PAGE = 50
-
-
-def _time_field(label: str) -> forms.CharField:
-    return forms.CharField(label=label, required=False, widget=forms.TextInput({"type": "datetime-local"}))
-
-
-class AuditFilterForm(SpecForm):
-    actor = text_field("Who", placeholder="a user or token")
-    text = text_field("Containing", placeholder="a name or address")
-    outcome = forms.ChoiceField(
-        label="Outcome", choices=[("", "any"), *((o, o) for o in AuditOutcome.values)], required=False
-    )
-    start = _time_field("From (UTC)")
-    end = _time_field("Until (UTC)")
 
 
 @require_safe

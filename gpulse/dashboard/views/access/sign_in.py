@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from django import forms
 from django.contrib import messages
 from django.contrib.auth import update_session_auth_hash
 from django.contrib.auth.models import User
@@ -17,6 +16,7 @@ from gpulse.core.auth.principals import Via
 from gpulse.core.middleware import audit_middleware
 from gpulse.core.middleware.auth_middleware import SSO_REFUSAL, principal_of, require
 from gpulse.core.models import Role
+from gpulse.dashboard.forms.access import PasswordForm
 from gpulse.dashboard.submissions.recovery import show_unsent_note
 
 
@@ -52,22 +52,6 @@ class SignInView(LoginView):
         audit_middleware.set_audit_detail(self.request, why.partition(":")[0])
         blank = self.get_form_class()(self.request, initial={"username": name})  # a bound one would check the password
         return self.render_to_response(self.get_context_data(form=blank, refusal=why), status=status)
-
-
-def _password_field(label: str, autocomplete: str, help_text: str = "") -> forms.CharField:
-    widget = forms.PasswordInput({"autocomplete": autocomplete})
-    return forms.CharField(label=label, help_text=help_text, strip=False, max_length=200, widget=widget)
-
-
-class PasswordForm(forms.Form):
-    current = _password_field("Current password", "current-password")
-    new = _password_field("New password", "new-password", f"At least {users.MIN_PASSWORD_LENGTH} characters.")
-    again = _password_field("New password again", "new-password")
-
-    def clean_again(self) -> str:
-        if "new" in self.cleaned_data and self.cleaned_data["again"] != self.cleaned_data["new"]:
-            raise forms.ValidationError("The two new passwords differ.")
-        return ""
 
 
 @never_cache

@@ -1,6 +1,5 @@
 """The Tokens page."""
 
-from django import forms
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
@@ -12,14 +11,7 @@ from gpulse.core.api.accounts import TokenSpec, describe_token, new_token, take_
 from gpulse.core.middleware.audit_middleware import set_audit_detail
 from gpulse.core.middleware.auth_middleware import role_required
 from gpulse.core.models import Role, Token
-from gpulse.dashboard.forms.base import SpecForm, text_field
-
-
-class TokenForm(SpecForm):
-    name = text_field("Name", placeholder="what it is for")
-    role = forms.ChoiceField(label="Role", choices=[(role, role) for role in Role.values], initial=Role.VIEWER)
-    expires_in = text_field("Expires in", "Empty for never.", "90d")
-    may_replace_nodes = forms.BooleanField(label="As an agent, it may take over a node's name unasked", required=False)
+from gpulse.dashboard.forms.access import TokenForm
 
 
 @never_cache

@@ -1,6 +1,5 @@
 """The Users page."""
 
-from django import forms
 from django.conf import settings
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
@@ -15,20 +14,7 @@ from gpulse.core.auth import users
 from gpulse.core.middleware.audit_middleware import set_audit_detail
 from gpulse.core.middleware.auth_middleware import require, role_required
 from gpulse.core.models import Role, Token
-from gpulse.dashboard.forms.base import SpecForm, text_field
-
-_ROLE_CHOICES = [(role, role) for role in ROLES]
-
-
-class UserForm(SpecForm):
-    name = text_field("Name")
-    role = forms.ChoiceField(label="Role", choices=_ROLE_CHOICES)
-    sso = forms.BooleanField(label="Comes by single sign-on, with no password", required=False)
-
-
-class UserChangeForm(SpecForm):
-    role = forms.TypedChoiceField(choices=_ROLE_CHOICES, required=False, empty_value=None)
-    disabled = forms.NullBooleanField()
+from gpulse.dashboard.forms.access import UserChangeForm, UserForm
 
 
 @never_cache

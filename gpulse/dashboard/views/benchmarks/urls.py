@@ -2,7 +2,7 @@ from django.urls import path
 from django.views.decorators.http import require_safe
 
 from gpulse.dashboard.views.benchmarks import views
-from gpulse.dashboard.views.benchmarks.screens import RUN, RUNS
+from gpulse.dashboard.views.benchmarks.live_pages import RUN, RUNS
 from gpulse.dashboard.views.live_pages import show
 
 urlpatterns = [

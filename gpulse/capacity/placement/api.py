@@ -1,29 +1,24 @@
-"""The page and the API routes that ask where a launch, or one more replica, fits."""
+"""The API routes that find where a launch, or one more replica of an endpoint, would fit."""
 
 from typing import Annotated, Any
 
-from django import forms
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import render
 from django.utils import timezone
-from django.views.decorators.cache import never_cache
 from ninja import Query, Router
 from pydantic import BaseModel, ConfigDict, Field
 
+from endpoints.api.memory import FIT_ERRORS, shape_of
 from endpoints.snapshot import FleetSnapshot, load_snapshot
 from endpoints.spec import BuildSpec
 from gpulse.capacity.allocation.api import IdleAfter
 from gpulse.capacity.allocation.classify import IDLE_AFTER
 from gpulse.capacity.placement.request import PlacementRequest
 from gpulse.capacity.placement.request_builders import request_for_launch
-from gpulse.capacity.placement.schemas import NodePlacement, Placement
+from gpulse.capacity.placement.schemas import Placement
 from gpulse.capacity.placement.search import PlacementSearch
 from gpulse.common.errors import InputError
 from gpulse.common.names import TextLine
 from gpulse.core.api.csv_response import Cell, csv_response
-from gpulse.dashboard.forms.base import SpecForm, text_field
-from gpulse.dashboard.views.fit import FIT_ERRORS, FitForm, shape_of
-from gpulse.dashboard.views.supply.bars import BarSegment, stacked
 from gpulse.diagnosis.launch import Launch
 from gpulse.diagnosis.launch_files import ParsedLaunch, read_settings
 from gpulse.diagnosis.memory.fit_request import checked_version
@@ -48,22 +43,10 @@ class PlacementIn(BaseModel):
     idle_after: IdleAfter = IDLE_AFTER
 
 
-class PlacementForm(SpecForm):
-    model = FitForm.base_fields["model"]
-    launch = FitForm.base_fields["launch"]
-    engine_version = FitForm.base_fields["engine_version"]
-    build__cuda = text_field("CUDA of the build", "To rule out old drivers.", "12.8")
-    endpoint = forms.CharField(label="The endpoint", required=False)
-
-    def question(self) -> PlacementIn | None:
-        given = {name: value for name, value in self.cleaned_data.items() if value}
-        return self.validated(PlacementIn, {"build": {"cuda": given.pop("build__cuda", None)}, **given})
-
-
 def find_placement(question: PlacementIn, picture: FleetSnapshot) -> Placement:
     if question.endpoint is None:
         try:
-            wish = _wish(question)
+            wish = _request_for(question)
             return PlacementSearch(picture, question.idle_after).place(wish)
         except FIT_ERRORS as error:
             raise InputError(str(error)) from None
@@ -74,7 +57,7 @@ def find_placement(question: PlacementIn, picture: FleetSnapshot) -> Placement:
     return PlacementSearch(picture, question.idle_after).more_replicas(view)
 
 
-def _wish(question: PlacementIn) -> PlacementRequest:
+def _request_for(question: PlacementIn) -> PlacementRequest:
     written = read_settings(question.launch) if question.launch.strip() else ParsedLaunch(Launch())
     version = checked_version(question.engine_version or question.build.vllm) or written.version
     shape = shape_of(question.model, question.weight_bytes, written.launch)
@@ -84,7 +67,7 @@ def _wish(question: PlacementIn) -> PlacementRequest:
     return wish
 
 
-def _as_csv(placement: Placement) -> HttpResponse:
+def placement_csv(placement: Placement) -> HttpResponse:
     """A row for each place, and one for each reason why other cards are none."""
     rows: list[list[Cell]] = [
         [one.node, one.verdict, one.gpu_type, " ".join(one.gpus), one.kv_tokens, "; ".join(one.shares_with), one.reason]
@@ -108,47 +91,9 @@ def place_replica(request: HttpRequest, like: Query[ReplicaPlacementQuery]) -> P
 
 @router.post("/placement.csv")
 def place_launch_csv(request: HttpRequest, question: PlacementIn) -> HttpResponse:
-    return _as_csv(place_launch(request, question))
+    return placement_csv(place_launch(request, question))
 
 
 @router.get("/placement.csv")
 def place_replica_csv(request: HttpRequest, like: Query[ReplicaPlacementQuery]) -> HttpResponse:
-    return _as_csv(place_replica(request, like))
-
-
-def _bar(room: NodePlacement | Placement, whole: int) -> list[BarSegment]:
-    parts = (
-        ("free", "Starts", room.starts or 0),
-        ("unknown", "Uncertain", room.uncertain or 0),
-        ("idle", "If idle holders let go", room.if_released or 0),
-    )
-    return stacked(parts, whole)
-
-
-def _with_bars(
-    rooms: list[NodePlacement] | list[Placement],
-) -> list[tuple[NodePlacement | Placement, list[BarSegment]]]:
-    whole = max(((one.starts or 0) + (one.uncertain or 0) + (one.if_released or 0) for one in rooms), default=0)
-    return [(one, _bar(one, whole)) for one in rooms]
-
-
-@never_cache
-def page(request: HttpRequest) -> HttpResponse:
-    picture = load_snapshot(timezone.now())
-    like = {"endpoint": request.GET["endpoint"]} if request.GET.get("endpoint") else None
-    form = PlacementForm(request.POST if request.method == "POST" else like, label_suffix="")
-    context: dict[str, Any] = {"title": "Placement", "form": form, "has_nodes": bool(picture.nodes)}
-    if form.is_valid() and (question := form.question()):
-        try:
-            found = find_placement(question, picture)
-        except InputError as error:
-            context["error"] = error
-        else:
-            if "csv" in request.POST:
-                return _as_csv(found)
-            context |= {"answer": found, "nodes": _with_bars(found.nodes), "endpoint": question.endpoint}
-    if not form.is_bound:
-        room = PlacementSearch(picture)
-        context["endpoints"] = _with_bars([room.more_replicas(view) for view in picture.endpoints])
-    status = 400 if form.is_bound and "answer" not in context else 200
-    return render(request, "supply/placement.html", context, status=status)
+    return placement_csv(place_replica(request, like))

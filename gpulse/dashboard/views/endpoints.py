@@ -8,11 +8,7 @@ from django.views.decorators.http import require_POST
 
 from endpoints.models import Endpoint
 from endpoints.register import SaveResult, create_endpoint, update_endpoint, watch_discovery
-from fleet import enrolment
-from fleet.ingest import inventory
-from fleet.models import Node
 from gpulse.common.errors import InputError
-from gpulse.core.middleware.audit_middleware import set_audit_detail
 from gpulse.core.middleware.auth_middleware import role_required
 from gpulse.core.models import Role
 from gpulse.dashboard.forms.endpoint import KINDS, EndpointForm, kind_of
@@ -70,30 +66,3 @@ def watch_engine(request: HttpRequest, id: int) -> HttpResponse:
         messages.error(request, "That server has stopped, or is already watched.")
         return redirect("overview")
     return redirect("endpoint", endpoint.name)
-
-
-@require_POST
-@role_required(Role.ADMIN)
-def remove_node(request: HttpRequest, name: str) -> HttpResponse:
-    get_object_or_404(Node, name=name).delete()
-    messages.success(request, f"{name} is removed, and its key no longer works.")
-    return redirect("node-keys" if "listed" in request.GET else "overview")
-
-
-@require_POST
-@role_required(Role.ADMIN)
-def approve_takeover(request: HttpRequest, name: str) -> HttpResponse:
-    node, rival = get_object_or_404(Node, name=name), request.POST.get("rival", "")
-    if rival == node.rival_digest and enrolment.approve_takeover(node, rival):
-        set_audit_detail(request, f"for the machine at {node.rival_address}")
-    else:
-        set_audit_detail(request, "nothing was approved")
-        messages.error(request, "Another machine has asked since. Nothing was approved.")
-    return redirect("node-keys") if "listed" in request.GET else redirect("node", name)
-
-
-@require_POST
-@role_required(Role.OPERATOR)
-def forget_missing_gpus(request: HttpRequest, name: str) -> HttpResponse:
-    messages.success(request, f"Forgot {inventory.forget_missing_gpus(get_object_or_404(Node, name=name))} GPU(s).")
-    return redirect("node", name)

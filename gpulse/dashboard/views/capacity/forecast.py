@@ -4,7 +4,6 @@ from typing import TypeVar
 
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
-from django.urls import path
 from django.utils import timezone
 from django.utils.http import urlencode
 from django.views.decorators.http import require_safe
@@ -80,10 +79,3 @@ def _page(request: HttpRequest, template: str, asked: BaseModel, error: str | No
     query = urlencode(asked.model_dump(exclude_defaults=True))
     context = {"asked": asked, "query": query, "error": error, **_METHOD, **found}
     return render(request, template, context, status=400 if error else 200)
-
-
-urlpatterns = [
-    path("demand", fleet_page, name="demand"),
-    path("demand/<path:name>", endpoint_page, name="endpoint-demand"),
-    path("what-if", what_if_page, name="what-if"),
-]

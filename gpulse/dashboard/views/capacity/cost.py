@@ -12,17 +12,11 @@ from gpulse.capacity.cost.api import CostQuery, current_cost_report
 from gpulse.capacity.cost.schemas import CostLine, CostReport
 from gpulse.common.durations import format_duration
 from gpulse.common.errors import InputError
-from gpulse.dashboard.forms.base import SpecForm, text_field
+from gpulse.dashboard.forms.capacity import CostRangeForm
 from gpulse.dashboard.templatetags.figures import sentence
-from gpulse.dashboard.views.supply.bars import BarSegment, stacked
+from gpulse.dashboard.views.capacity.bars import BarSegment, stacked
 
 _RANGES = ("1h", "1d", "7d", "30d", "90d")
-
-
-class CostRangeForm(SpecForm):
-    range = text_field("The range")
-    start = text_field("Start")
-    end = text_field("End")
 
 
 def _with_bars(bills: Sequence[CostLine]) -> list[tuple[CostLine, list[BarSegment]]]:

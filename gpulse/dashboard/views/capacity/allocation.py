@@ -9,17 +9,10 @@ from django.views.decorators.http import require_safe
 from gpulse.capacity.allocation.api import AllocationFilter, current_gpus
 from gpulse.capacity.allocation.summary import ENDPOINT, NODE, TYPE, AllocationGroup, summarise
 from gpulse.capacity.allocation.types import GpuUse
-from gpulse.dashboard.forms.base import SpecForm, text_field
-from gpulse.dashboard.views.supply.bars import BarSegment, stacked
+from gpulse.dashboard.forms.capacity import AllocationForm
+from gpulse.dashboard.views.capacity.bars import BarSegment, stacked
 
 _MAX_LISTED = 300
-
-
-class AllocationForm(SpecForm):
-    by = text_field("The grouping")
-    idle_after = text_field("Idle after")
-    use = text_field("The class")
-    group = text_field("The group")
 
 
 def _bar(group: AllocationGroup, whole: int) -> list[BarSegment]:

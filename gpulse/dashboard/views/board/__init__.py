@@ -1,1 +1,0 @@
-"""The overview, the lists of endpoints and nodes, and search."""

@@ -1,0 +1,36 @@
+"""The Diagnose page, where a log is pasted or uploaded. Nothing of the log is stored."""
+
+from django.core.exceptions import RequestDataTooBig
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.views.decorators.cache import never_cache
+
+from gpulse.dashboard.forms.base import CONFIG_FORMAT_CHOICES, CONFIG_FORMAT_NAMES
+from gpulse.dashboard.log_upload import log_chunks
+from gpulse.diagnosis.changes import ConfigFormat
+from gpulse.diagnosis.logs.analysis import diagnose
+from gpulse.diagnosis.logs.decoding import LogError
+
+
+@never_cache
+def page(request: HttpRequest) -> HttpResponse:
+    chosen = request.POST.get("as", "")
+    context: dict[str, object] = {"title": "Diagnose", "forms": CONFIG_FORMAT_CHOICES, "chosen": chosen}
+    if request.method != "POST":
+        return render(request, "diagnose.html", context)
+    try:
+        diagnosis = diagnose(log_chunks(request), ConfigFormat(chosen) if chosen in CONFIG_FORMAT_NAMES else None)
+    except (LogError, RequestDataTooBig) as error:
+        return render(request, "diagnose.html", context | {"error": error}, status=400)
+    findings = [
+        (
+            finding,
+            finding.changes.get(diagnosis.form),
+            [(CONFIG_FORMAT_NAMES[form], change) for form, change in finding.changes.items() if form != diagnosis.form],
+        )
+        for finding in diagnosis.findings
+    ]
+    longest = max((phase.seconds or 0 for phase in diagnosis.timeline.phases), default=0)
+    return render(
+        request, "diagnose.html", context | {"diagnosis": diagnosis, "findings": findings, "longest": longest}
+    )
