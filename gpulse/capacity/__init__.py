@@ -1,1 +1,1 @@
-"""Benchmark runs, supply, demand, placement and cost."""
+"""Capacity planning: benchmark runs, GPU allocation, forecasts, what-if scenarios, placement and cost."""

@@ -1,4 +1,4 @@
-"""What each endpoint served, summed over its replicas, on a regular grid of ten minutes."""
+"""Reads each endpoint's served load, summed over its replicas, in ten-minute windows."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from gpulse.core.timeseries.store import FIRST, LAST, PEAK, WINDOW_MS, to_ms
 
 Values = NDArray[np.float64]
 STEP_SECONDS = WINDOW_MS // 1000
-# A field of Load -> its stored column.
+# Maps each field of LoadHistory to its stored column.
 _COLUMNS = {
     "requests_per_second": "requests_per_second",
     "prompt_tokens_per_second": "prompt_tokens_per_second",
@@ -26,17 +26,20 @@ _COLUMNS = {
     "waiting": "waiting",
     "waiting_peak": "waiting" + PEAK,
 }
-_UP, _BILLED = "up", "billed_workers"
+_UP = "up"
+_BILLED = "billed_workers"
 _READ_COLUMNS = [*_COLUMNS.values(), _UP, _BILLED, REPLICAS, FIRST, LAST]
 _UNITS = CHECK_FIELDS | QUEUE_FIELDS | IMPORTED_FIELDS
-_WHOLE_WINDOW_SHARE = 0.8  # checks are staggered, so a replica that was there all along seems a little short of it
+# Health checks are staggered, so a replica that was present throughout spans a little less than the window.
+_WHOLE_WINDOW_SHARE = 0.8
 
 
 @dataclass(frozen=True)
 class LoadHistory:
-    """Each array has one mean for each window. NaN is unknown: not watched, down, or an engine with no such metric.
+    """An endpoint's load, with one mean per window in each array.
 
-    gpulse's own probes are left out, and so is a window in which a benchmark ran. The last may be under way.
+    NaN means unknown: not monitored, down, or an engine without that metric. gpulse's own probes are excluded, and so
+    is any window in which a benchmark ran. The last window may be incomplete.
     """
 
     start_ms: int
@@ -48,26 +51,21 @@ class LoadHistory:
     waiting_peak: Values
     replicas_up: Values  # for a serverless queue, the workers billed
     is_imported: NDArray[np.bool_]
-    is_benchmark: NDArray[np.bool_]  # a benchmark ran, so what users sent is unknown
-    unmetered_replicas: int = 0  # present ones that gave no metrics while others did. They are in no sum
+    is_benchmark: NDArray[np.bool_]  # a benchmark ran, so users' load is unknown
+    unmetered_replicas: int = 0  # replicas without metrics, while others had them; left out of every sum
 
     @property
     def times_ms(self) -> NDArray[np.int64]:
-        """When each window starts."""
+        """Return the start time of each window."""
         return self.start_ms + WINDOW_MS * np.arange(len(self.running), dtype=np.int64)
 
 
-def load_of(endpoint: Endpoint, start: datetime, end: datetime) -> LoadHistory:
-    return loads_of([endpoint], start, end)[endpoint.pk]
-
-
-def loads_of(endpoints: Sequence[Endpoint], start: datetime, end: datetime) -> dict[int, LoadHistory]:
-    """By the endpoint's primary key, for every window that overlaps the time between the two."""
-    return {endpoint.pk: load for endpoint, load in iter_loads(endpoints, start, end)}
-
-
 def iter_loads(endpoints: Sequence[Endpoint], start: datetime, end: datetime) -> Iterator[tuple[Endpoint, LoadHistory]]:
-    """One at a time, since weeks of a large fleet are many megabytes. Only a benchmarked one adds a query."""
+    """Yield each endpoint with its load, for every window that overlaps the range.
+
+    This is a generator because weeks of a large fleet take many megabytes. The number of queries is fixed, plus one for
+    each endpoint that was benchmarked.
+    """
     start_ms, end_ms = to_ms(start) // WINDOW_MS * WINDOW_MS, -(-to_ms(end) // WINDOW_MS) * WINDOW_MS
     replicas = defaultdict(list)
     rows = Replica.objects.filter(endpoint__in=endpoints).exclude(retired_at__lt=start)
@@ -96,16 +94,17 @@ def iter_loads(endpoints: Sequence[Endpoint], start: datetime, end: datetime) ->
 def _measured(
     endpoint: Endpoint, rows: list[Replica], rollups: RollupReader, length: int
 ) -> tuple[dict[str, Values], int]:
+    """Return the load that gpulse measured, and how many replicas were up but had no metrics."""
     if len((queue := rollups.of(queue_series(endpoint), _READ_COLUMNS)).windows):
         return _total([queue], length, up=_BILLED), 0
-    read = [(row, rollups.of(row.check_series, _READ_COLUMNS)) for row in rows]
-    behind = [(row, rollup) for row, rollup in read if not row.is_gateway]
-    if metered := [rollup for _, rollup in behind if _has_metrics(rollup)]:
-        silent = [rollup for row, rollup in behind if not row.retired_at and not _has_metrics(rollup)]
-        return _total(metered, length), sum(bool((rollup.columns[_UP] > 0).any()) for rollup in silent)
-    # A gateway counts only where no replica behind it can be read: its requests are theirs.
-    fields = _total([rollup for row, rollup in read if row.is_gateway], length)
-    return fields | {"replicas_up": _total([rollup for _, rollup in behind], length)["replicas_up"]}, 0
+    histories = [(row, rollups.of(row.check_series, _READ_COLUMNS)) for row in rows]
+    engines = [(row, rollup) for row, rollup in histories if not row.is_gateway]
+    if metered := [rollup for _, rollup in engines if _has_metrics(rollup)]:
+        unmetered = [rollup for row, rollup in engines if not row.retired_at and not _has_metrics(rollup)]
+        return _total(metered, length), sum(bool((rollup.columns[_UP] > 0).any()) for rollup in unmetered)
+    # A gateway counts only if no replica behind it has metrics. Otherwise requests would be counted twice.
+    fields = _total([rollup for row, rollup in histories if row.is_gateway], length)
+    return fields | {"replicas_up": _total([rollup for _, rollup in engines], length)["replicas_up"]}, 0
 
 
 def _has_metrics(rollup: Rollup) -> bool:
@@ -113,38 +112,42 @@ def _has_metrics(rollup: Rollup) -> bool:
 
 
 def _total(rollups: list[Rollup], length: int, up: str = _UP) -> dict[str, Values]:
+    """Sum the rollups into the fields of a LoadHistory. `up` names the column that counts replicas."""
     shares, fields = _presence_shares(rollups, length), {}
     for field, column in (_COLUMNS | {"replicas_up": up}).items():
-        total, is_known, is_short = np.zeros(length), np.zeros(length, np.bool_), np.zeros(length, np.bool_)
+        total, is_known, is_incomplete = np.zeros(length), np.zeros(length, np.bool_), np.zeros(length, np.bool_)
         for rollup, share in zip(rollups, shares, strict=True):
-            values, answering = rollup.columns[column], np.nan_to_num(rollup.columns[_UP] * _UNITS[_UP], nan=1)
+            values, up_share = rollup.columns[column], np.nan_to_num(rollup.columns[_UP] * _UNITS[_UP], nan=1)
             known = np.isfinite(values)
-            # A mean is over the checks that were answered. One that was down for half the window served half of it.
-            weight = share if field == "replicas_up" else share * np.where(answering > 0, np.minimum(answering, 1), 1)
+            # A mean covers only successful health checks, so scale it by the replica's uptime in the window.
+            weight = share if field == "replicas_up" else share * np.where(up_share > 0, np.minimum(up_share, 1), 1)
             total[rollup.windows] += np.where(known, values * weight, 0)
             is_known[rollup.windows] |= known
-            if known.any():  # it was up but not read, so the sum would be too low
-                is_short[rollup.windows] |= ~known & (share * answering > 0.5)
-        fields[field] = np.where(is_known & ~is_short, total * _UNITS[column.removesuffix(PEAK)], np.nan)
+            if known.any():  # a replica that was up but not scraped would make the sum too low
+                is_incomplete[rollup.windows] |= ~known & (share * up_share > 0.5)
+        fields[field] = np.where(is_known & ~is_incomplete, total * _UNITS[column.removesuffix(PEAK)], np.nan)
     return fields
 
 
 def _presence_shares(rollups: list[Rollup], length: int) -> list[Values]:
-    """For how much of the watched part of each window a replica existed. One that replaces another is not a second."""
+    """Return the share of each monitored window for which each replica existed.
+
+    This keeps a replica and its replacement from being counted as two.
+    """
     first, last = np.full(length, np.inf), np.full(length, -np.inf)
-    for one in rollups:
-        first[one.windows] = np.fmin(first[one.windows], one.columns[FIRST])
-        last[one.windows] = np.fmax(last[one.windows], one.columns[LAST])
+    for rollup in rollups:
+        first[rollup.windows] = np.fmin(first[rollup.windows], rollup.columns[FIRST])
+        last[rollup.windows] = np.fmax(last[rollup.windows], rollup.columns[LAST])
     shares = []
-    for one in rollups:
-        watched = (last - first)[one.windows]
-        share = (one.columns[LAST] - one.columns[FIRST]) / np.maximum(watched, 1)
-        shares.append(np.where((watched > STEP_SECONDS / 2) & (share < _WHOLE_WINDOW_SHARE), share, 1))
+    for rollup in rollups:
+        monitored = (last - first)[rollup.windows]
+        share = (rollup.columns[LAST] - rollup.columns[FIRST]) / np.maximum(monitored, 1)
+        shares.append(np.where((monitored > STEP_SECONDS / 2) & (share < _WHOLE_WINDOW_SHARE), share, 1))
     return shares
 
 
 def _fill_from_imported(fields: dict[str, Values], imported: dict[str, Values]) -> NDArray[np.bool_]:
-    """Only into windows in which gpulse saw neither load nor an outage."""
+    """Copy imported values into windows where gpulse saw neither load nor an outage, and return their mask."""
     is_used: NDArray[np.bool_] = _has_load(imported) & ~_has_load(fields) & (fields["replicas_up"] != 0)
     for name, values in fields.items():
         np.copyto(values, imported[name], where=is_used & np.isfinite(imported[name]))

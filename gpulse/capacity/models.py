@@ -1,3 +1,5 @@
+"""The database model of a benchmark run."""
+
 from functools import cached_property
 
 from django.db import models
@@ -12,7 +14,7 @@ class RunState(models.TextChoices):
     FINISHED = "finished"
     CANCELLED = "cancelled"
     FAILED = "failed"
-    LOST = "lost"  # its process died
+    LOST = "lost"  # the run's process died
 
 
 ACTIVE_STATES = (RunState.QUEUED, RunState.RUNNING)
@@ -20,35 +22,35 @@ LARGE_FIELDS = ("result", "charts")
 
 
 class Run(models.Model):
-    """One benchmark or sweep. It outlives its endpoint."""
+    """One benchmark or sweep. The row is kept when its endpoint is deleted."""
 
     endpoint = models.ForeignKey(Endpoint, models.SET_NULL, null=True, related_name="runs")
-    endpoint_name = models.CharField(max_length=200, default="")  # as it was then
+    endpoint_name = models.CharField(max_length=200, default="")  # the name when the run was created
     is_sweep = models.BooleanField(default=False)
     label = models.CharField(max_length=200, default="")
     state = models.CharField(max_length=16, choices=RunState, default=RunState.QUEUED, db_index=True)
-    reason = models.TextField(default="")  # why it did not finish
+    reason = models.TextField(default="")  # why the run did not finish
     created_by = models.CharField(max_length=200, default="")
     created_at = models.DateTimeField()
-    # Both stay None for an upload that does not say when it ran, or not in which time zone.
+    # Both are None for an upload that gives no time, or no time zone.
     started_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
-    dated_at = models.DateTimeField(db_index=True)  # the best guess at when it ran, which orders runs
+    dated_at = models.DateTimeField(db_index=True)  # the best estimate of when it ran; used for ordering
 
-    request = models.JSONField(default=dict)  # a Wish; empty for an upload
-    digest = models.CharField(max_length=64, null=True, unique=True)  # of its result and its endpoint
+    request = models.JSONField(default=dict)  # a RunSpec; empty for an upload
+    digest = models.CharField(max_length=64, null=True, unique=True)  # hash of the result and the endpoint
     target_url = models.CharField(max_length=520, default="")
-    replicas = models.PositiveIntegerField(null=True)  # how many stood behind the target
+    replicas = models.PositiveIntegerField(null=True)  # how many replicas were behind the target URL
     setup_json = models.JSONField(null=True)
 
     heartbeat_at = models.DateTimeField(null=True)
     progress = models.JSONField(default=dict)
-    cancelled_by = models.CharField(max_length=200, default="")  # the wish to cancel
+    cancelled_by = models.CharField(max_length=200, default="")  # who asked to cancel the run
 
     result = models.JSONField(null=True)
     summary_json = models.JSONField(default=dict)
     charts = models.JSONField(default=dict)  # a History
-    charted_at = models.DateTimeField(null=True)  # when the last copy was made, once the run was over
+    charted_at = models.DateTimeField(null=True)  # when `charts` was copied from history, after the run ended
 
     class Meta:
         ordering = ["-dated_at", "-pk"]
@@ -59,7 +61,7 @@ class Run(models.Model):
         ]
 
     @cached_property
-    def wish(self) -> RunSpec | None:
+    def spec(self) -> RunSpec | None:
         return RunSpec.model_validate(self.request) if self.request else None
 
     @cached_property
@@ -80,5 +82,5 @@ class Run(models.Model):
 
     @property
     def name(self) -> str:
-        """Its endpoint's present name, or the last that we know."""
+        """Return the endpoint's current name, or its last known name if it was deleted."""
         return self.endpoint.name if self.endpoint else self.endpoint_name

@@ -1,1 +1,1 @@
-"""Reading and applying fleet.yaml."""
+"""Reads, applies, exports and checks fleet.yaml."""

@@ -1,3 +1,5 @@
+"""API routes that export and apply fleet.yaml."""
+
 from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest, HttpResponse
 from ninja import Router
@@ -21,7 +23,7 @@ _CONTENT = {YAML: {"schema": {"type": "string", "examples": ["endpoints:\n  - {n
 class AppliedOut(BaseModel):
     what: str
     change: str
-    keys_dropped: bool  # because it has a new scheme, host, port or CA
+    keys_dropped: bool  # stored keys were dropped, because the scheme, host, port or CA changed
 
 
 class ApplyOut(BaseModel):
@@ -31,7 +33,7 @@ class ApplyOut(BaseModel):
 
 @router.get("/fleet.yaml", url_name="fleet-file", openapi_extra={"responses": {200: {"content": _CONTENT}}})
 def export_fleet_file(request: HttpRequest) -> HttpResponse:
-    """The settings, without secrets."""
+    """Export the settings as fleet.yaml, without secrets."""
     require(request, Role.ADMIN)
     headers = {"Content-Disposition": 'attachment; filename="fleet.yaml"'}
     return HttpResponse(export_fleet(), content_type=f"{YAML}; charset=utf-8", headers=headers)
@@ -39,17 +41,20 @@ def export_fleet_file(request: HttpRequest) -> HttpResponse:
 
 @router.post("/fleet.yaml", response=ApplyOut, openapi_extra={"requestBody": {"content": _CONTENT, "required": True}})
 def apply_fleet_file(request: HttpRequest, dry_run: bool = False, prune: bool = False) -> ApplyOut:
-    """All or nothing. It refuses `${NAME}`, `ca_file` and a new `kubeconfig`. An omitted secret is kept."""
+    """Apply a fleet file, all or nothing. An omitted secret keeps its stored value.
+
+    `${NAME}`, `ca_file` and a new `kubeconfig` are refused.
+    """
     require(request, Role.ADMIN)
     if request.content_type == "multipart/form-data":
         raise InputError("send the file itself as the body, as curl's --data-binary @fleet.yaml does")
     if len(data := request.read(MAX_BYTES + 1)) > MAX_BYTES:
         raise RequestDataTooBig(TOO_LARGE)
     changes = []
-    for one in apply_fleet(read_uploaded_fleet(data), dry_run=dry_run, prune=prune):
-        is_dropped = one.change == SaveResult.KEY_DROPPED
-        change = SaveResult.UPDATED if is_dropped else one.change
-        changes.append(AppliedOut(what=one.what, change=change, keys_dropped=is_dropped))
-    made = [f"{one.change} {one.what}" for one in changes if one.change != SaveResult.UNCHANGED]
+    for applied in apply_fleet(read_uploaded_fleet(data), dry_run=dry_run, prune=prune):
+        is_dropped = applied.change == SaveResult.KEY_DROPPED
+        change = SaveResult.UPDATED if is_dropped else applied.change
+        changes.append(AppliedOut(what=applied.what, change=change, keys_dropped=is_dropped))
+    made = [f"{entry.change} {entry.what}" for entry in changes if entry.change != SaveResult.UNCHANGED]
     set_audit_detail(request, f"{'dry run, ' * dry_run}{len(made)} change(s){': ' * bool(made)}{', '.join(made)}")
     return ApplyOut(dry_run=dry_run, changes=changes)

@@ -1,4 +1,4 @@
-"""Makes the database match a fleet file, all or nothing."""
+"""Updates the database to match a fleet file, in one transaction."""
 
 from dataclasses import dataclass
 
@@ -31,13 +31,13 @@ class AppliedChange:
 
 @transaction.atomic
 def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) -> list[AppliedChange]:
-    """Without `prune`, whatever the file leaves out stays as it is."""
+    """Apply the file and return its changes. Whatever the file omits is kept, unless `prune` is set."""
     fleet, applied = file.fleet, []
     try:
         check_overrides(fleet.alerts or AlertSettings())
     except RuleOverrideError as error:
         raise file.error_at(("alerts", *error.place), error) from None
-    # The file's order is not the order in which probes lock their rows.
+    # Lock all rows up front: the file's order differs from the probes' lock order, which could deadlock.
     lock_all(Node.objects.exclude(exporter_url=""), Endpoint.objects.all(), Replica.objects.filter(retired_at=None))
     for kind, given in ((Timing, fleet.defaults), (AlertSettings, fleet.alerts)):
         if given or prune:
@@ -64,18 +64,18 @@ def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) 
         except InputError as error:
             raise file.error_at(("receivers", index), error) from None
     if prune:
-        for word, rows in (
+        for noun, rows in (
             ("node", Node.objects.exclude(exporter_url="").exclude(pk__in=[node.pk for node in nodes])),
             ("endpoint", Endpoint.objects.exclude(name__in=[spec.name for spec in fleet.endpoints])),
         ):
             applied += [
-                AppliedChange(f"{word} {name}", SaveResult.REMOVED) for name in rows.values_list("name", flat=True)
+                AppliedChange(f"{noun} {name}", SaveResult.REMOVED) for name in rows.values_list("name", flat=True)
             ]
             rows.delete()
         for receiver in Receiver.objects.exclude(name__in=[spec.name for spec in fleet.receivers]):
             applied.append(AppliedChange(f"receiver {receiver.name}", SaveResult.REMOVED))
             remove_receiver(receiver)
-    # Only now, since a file may swap two nodes' addresses.
+    # Check for duplicate exporters last, since a file may swap two nodes' URLs.
     for index, (exporter, node) in enumerate(zip(fleet.nodes, nodes, strict=True)):
         try:
             exporters.refuse_duplicate(exporter, node)
@@ -95,6 +95,7 @@ def _save_node(spec: exporters.ExporterSpec) -> tuple[Node, SaveResult]:
 
 
 def _store(section: StoredSettings, prune: bool) -> SaveResult:
+    """Store a settings section. Without `prune`, fields that the file omits keep their stored values."""
     stored = type(section).load()
     if not prune:
         section = stored.model_copy(update={name: getattr(section, name) for name in section.model_fields_set})

@@ -1,4 +1,4 @@
-"""How the audit log describes each kind of row that users change."""
+"""Registers the models that users change with the audit log, and describes each one's settings."""
 
 import hashlib
 from datetime import datetime
@@ -76,7 +76,7 @@ def _receiver(pk: int) -> RowDescription | None:
 
 
 def _section(name: str) -> RowDescription | None:
-    """Defaults are included, so that a first change shows the value that it replaced."""
+    """Describe a settings section, with its defaults, so that a first change shows the value that it replaced."""
     if name not in _SECTIONS:
         return None
     settings = _SECTIONS[name].load().model_dump(mode="json")

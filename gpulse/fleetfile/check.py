@@ -1,4 +1,7 @@
-"""Watches a fleet file's endpoints as the server would, each until its verdict is settled. Needs an empty database."""
+"""Implements `gpulse check`: monitors a fleet file's endpoints as the server would, until each one's state is final.
+
+It needs an empty database.
+"""
 
 import asyncio
 import time
@@ -30,13 +33,15 @@ from probes.exporter_scrapes import dispatch_scrapes
 from probes.tasks import dispatch_probes
 
 _TICK_SECONDS = 0.2
-_INTERVAL, _SECOND = timedelta(seconds=2), timedelta(seconds=1)
-_GRACE = timedelta(seconds=30)  # beyond `stuck_after`, for the first reading and the last
+_INTERVAL = timedelta(seconds=2)
+_SECOND = timedelta(seconds=1)
+_GRACE = timedelta(seconds=30)  # added to `stuck_after`, to allow for the first and last readings
 _NEVER = timedelta(days=36500)
 _BILLED_PROBE_SKIPPED = "not probed: a request to RunPod can wake a billed worker, and `gpulse check` never sends one"
 
 
 def check_fleet(file: FleetFile, timeout: timedelta | None) -> FleetCheckReport:
+    """Apply the file without its receivers, monitor its endpoints for up to `timeout`, and report on each."""
     given, defaults = file.fleet, file.fleet.defaults or Timing()
     if not given.endpoints:
         raise InputError(f"{file.path} lists no endpoints")
@@ -45,13 +50,13 @@ def check_fleet(file: FleetFile, timeout: timedelta | None) -> FleetCheckReport:
     apply_fleet(replace(file, fleet=given.model_copy(update={"alerts": alerts, "endpoints": specs, "receivers": []})))
 
     limit = timeout or max(spec.stuck_after or defaults.stuck_after for spec in specs) + _GRACE
-    watch = _FleetCheck(given.endpoints, limit)
+    check = _FleetCheck(given.endpoints, limit)
     try:
-        while not watch.look(timezone.now()):
+        while not check.poll(timezone.now()):
             dispatch_probes()
             dispatch_scrapes()
             time.sleep(_TICK_SECONDS)
-        return watch.verdicts()
+        return check.report()
     finally:
         background.submit(_stop_probing()).result()
         connections.close_all()
@@ -63,7 +68,7 @@ def _wants_billed_probe(spec: EndpointSpec) -> bool:
 
 
 def without_billed_probes(spec: EndpointSpec) -> EndpointSpec:
-    """A daily budget cannot be kept by a command that remembers nothing."""
+    """Return the spec without probes that cost money, since a one-off command cannot track a daily budget."""
     runpod = spec.runpod and spec.runpod.model_copy(update={"daily_probe_budget": None})
     return spec.model_copy(update={"runpod": runpod, "probe": "auto" if _wants_billed_probe(spec) else spec.probe})
 
@@ -76,7 +81,7 @@ def _with_short_intervals(spec: EndpointSpec, defaults: Timing) -> EndpointSpec:
 
 
 async def _stop_probing() -> None:
-    """So that nothing writes to the database after its folder is gone."""
+    """Cancel the background tasks, so that none writes to the database after its directory is removed."""
     others = asyncio.all_tasks() - {asyncio.current_task()}
     for task in others:
         task.cancel()
@@ -93,24 +98,24 @@ class _FleetCheck:
         self._first_queues: dict[str, QueueCounts] = {}
         self._retried: set[int] = set()
 
-    @transaction.atomic  # no result is written between the rules' reading of the fleet and ours
-    def look(self, now: datetime) -> bool:
-        """Whether there is nothing left to wait for."""
+    @transaction.atomic  # so that the rules and this method see the same probe results
+    def poll(self, now: datetime) -> bool:
+        """Evaluate the rules, record each endpoint whose state is final, and return whether the check is over."""
         is_late = time.monotonic() >= self._ends_at
         evaluate(now, everything=True)
-        picture, incidents = load_snapshot(now), list(Incident.objects.filter(resolved_at=None))
-        for view in picture.endpoints:
+        snapshot, incidents = load_snapshot(now), list(Incident.objects.filter(resolved_at=None))
+        for view in snapshot.endpoints:
             if (name := view.row.name) in self._settled:
                 continue
-            if (snapshot := view.row.platform.snapshot) and snapshot.queue:
-                self._first_queues.setdefault(name, snapshot.queue)
-            doubt = pending_reason(view, self._first_queues.get(name))
-            if doubt and not is_late:
+            if (reading := view.row.platform.snapshot) and reading.queue:
+                self._first_queues.setdefault(name, reading.queue)
+            pending = pending_reason(view, self._first_queues.get(name))
+            if pending and not is_late:
                 self._retry_failed_probes(view, now)
             else:
-                self._settled[name] = self._verdict(view, incidents, doubt)
+                self._settled[name] = self._verdict(view, incidents, pending)
                 _stop_checking(view.row, now)
-        are_nodes_read = all(node.report or node.scrape_trouble for node in picture.nodes)
+        are_nodes_read = all(node.report or node.scrape_trouble for node in snapshot.nodes)
         return is_late or (len(self._settled) == len(self._specs) and are_nodes_read)
 
     def _retry_failed_probes(self, view: EndpointView, now: datetime) -> None:
@@ -119,7 +124,7 @@ class _FleetCheck:
                 self._retried.add(server.row.pk)
                 Replica.objects.filter(pk=server.row.pk).update(generation_due_at=now)
 
-    def _verdict(self, view: EndpointView, incidents: list[Incident], doubt: str | None) -> CheckedEndpoint:
+    def _verdict(self, view: EndpointView, incidents: list[Incident], pending: str | None) -> CheckedEndpoint:
         spec = self._specs[view.row.name]
         is_unprobed = not spec.platform and all(why_not_checked(replica.row) for replica in view.replicas)
         verdict = describe(view, incidents, skipped=is_unprobed and not _wants_billed_probe(spec))
@@ -127,28 +132,35 @@ class _FleetCheck:
             verdict.reason = _BILLED_PROBE_SKIPPED
             for replica in verdict.replicas:
                 replica.reason = _BILLED_PROBE_SKIPPED
-        if view.row.platform.error and verdict.state in HEALTHY:  # a gate must not pass on half of the facts
+        # A CI gate must not pass while the platform cannot be read.
+        if view.row.platform.error and verdict.state in HEALTHY:
             verdict.state = State.UNKNOWN
-        if doubt and verdict.state in (*HEALTHY, State.UNKNOWN):
+        if pending and verdict.state in (*HEALTHY, State.UNKNOWN):
             verdict.state, verdict.reason = (
                 State.UNKNOWN,
-                f"no verdict within {describe_duration(self._limit)}: {doubt}",
+                f"no verdict within {describe_duration(self._limit)}: {pending}",
             )
         return verdict
 
-    def verdicts(self) -> FleetCheckReport:
+    def report(self) -> FleetCheckReport:
         incidents = list(Incident.objects.filter(resolved_at=None))
         endpoints = [self._settled[name] for name in self._specs]
-        # This rule also rests on exporters and on neighbours, which may have answered after the endpoint itself.
+        # Refresh this rule's findings: it also uses exporters and other endpoints, which may have responded later.
         for verdict in endpoints:
             own = [finding for finding in verdict.findings if finding.rule != MemoryMismatch.name]
-            late = [one for one in incidents if (one.rule, one.endpoint) == (MemoryMismatch.name, verdict.name)]
+            late = [
+                incident
+                for incident in incidents
+                if (incident.rule, incident.endpoint) == (MemoryMismatch.name, verdict.name)
+            ]
             verdict.findings = findings_of([*own, *late])
         nodes = [
             CheckedNode(
                 name=node.name,
-                problem=node.scrape_detail or (None if node.report else "it has not answered"),
-                findings=findings_of(one for one in incidents if (one.node, one.endpoint) == (node.name, None)),
+                problem=node.scrape_detail or (None if node.report else "it has not responded"),
+                findings=findings_of(
+                    incident for incident in incidents if (incident.node, incident.endpoint) == (node.name, None)
+                ),
             )
             for node in Node.objects.all()
         ]

@@ -1,4 +1,4 @@
-"""Whether watching an endpoint for longer could still change its state. It judges nothing itself."""
+"""Decides whether `gpulse check` must keep waiting, because more monitoring could still change an endpoint's state."""
 
 from endpoints.models import State
 from endpoints.observations.observation import Observation
@@ -12,16 +12,19 @@ _FINAL_STATES = (*OUTAGE_STATES, State.SLEEPING, State.SATURATED)
 
 
 def pending_reason(endpoint: EndpointView, first_queue: QueueCounts | None) -> str | None:
-    """What its verdict still waits for, or None once it is settled. `first_queue` is from its first reading."""
+    """Return what the endpoint's state still depends on, or None if it is final.
+
+    `first_queue` is the platform's queue at the first reading.
+    """
     record = endpoint.row.platform
     if endpoint.row.spec.platform and record.tried_at is None:
-        return f"{endpoint.platform_title} has not answered"
+        return f"{endpoint.platform_title} has not responded"
     if not record.error and _is_queue_undecided(endpoint, first_queue):
         return "requests are waiting, and none has finished"
     servers = [*endpoint.replicas, *filter(None, [endpoint.gateway])]
     for server in servers:
-        if doubt := _replica_pending_reason(server):
-            return f"{server.row.key}: {doubt}" if len(servers) > 1 else doubt
+        if reason := _replica_pending_reason(server):
+            return f"{server.row.key}: {reason}" if len(servers) > 1 else reason
     return None
 
 
@@ -36,54 +39,68 @@ def _is_queue_undecided(endpoint: EndpointView, first: QueueCounts | None) -> bo
 
 
 def _replica_pending_reason(server: ReplicaView) -> str | None:
-    seen, instance = server.observation, server.instance
-    if seen.silent_since and server.row.state == State.SATURATED:  # which it is only until that has lasted
-        return "it takes connections, and does not answer"
+    observation, instance = server.observation, server.instance
+    # Saturated is temporary here: it becomes stuck or down if this lasts.
+    if observation.silent_since and server.row.state == State.SATURATED:
+        return "it accepts connections, but does not respond"
     if server.row.state in (*_FINAL_STATES, State.DEGRADED):
         return None
     if instance and instance.phase is InstancePhase.BLOCKED:
         return instance.reason or "it cannot begin to start"
     if why_not_checked(server.row):
         return None
-    if seen.checked_at is None:
-        return "it has not answered"
-    if not seen.is_answering:
+    if observation.checked_at is None:
+        return "it has not responded"
+    if not observation.is_answering:
         return None
-    if model_to_probe(server.row) and (doubt := _probe_pending_reason(seen)):
-        return doubt
-    # A gateway's counters are those of one replica after another.
+    if model_to_probe(server.row) and (reason := _probe_pending_reason(observation)):
+        return reason
+    # Skip a gateway, whose counters come from a different replica at each scrape.
     return (
         "it has work, and no token counter has moved"
-        if not server.row.is_gateway and _has_work_without_progress(seen)
+        if not server.row.is_gateway and _has_work_without_progress(observation)
         else None
     )
 
 
-def _probe_pending_reason(seen: Observation) -> str | None:
-    if seen.last_probe is None:
-        return "our probe has had no text"
-    if needs_second_probe(seen):
-        return f"our probe failed: {seen.last_probe.result.flaw or seen.last_probe.result.detail}"
-    if seen.last_probe.result.outcome != ProbeOutcome.UNANSWERED:
+def _probe_pending_reason(observation: Observation) -> str | None:
+    if observation.last_probe is None:
+        return "the generation probe has received no token"
+    if needs_second_probe(observation):
+        return (
+            f"the generation probe failed: {observation.last_probe.result.flaw or observation.last_probe.result.detail}"
+        )
+    if observation.last_probe.result.outcome != ProbeOutcome.UNANSWERED:
         return None
-    is_busy = any(progress.moved_at > seen.last_probe.at for progress in seen.progress.values())
-    return None if is_busy else "our probe has had no text"
+    is_busy = any(progress.moved_at > observation.last_probe.at for progress in observation.progress.values())
+    return None if is_busy else "the generation probe has received no token"
 
 
-def needs_second_probe(seen: Observation) -> bool:
-    """One failure or flaw makes no state, and neither does a probe that cannot connect while the checks can."""
-    if seen.flawed and not seen.lasting_flaw:
+def needs_second_probe(observation: Observation) -> bool:
+    """Return whether the last generation probe must be repeated.
+
+    One failure or one flawed output does not change the state. Nor does a probe that cannot connect while health checks
+    can.
+    """
+    if observation.flawed and not observation.lasting_flaw:
         return True
-    outcomes = [probe.result.outcome for probe in seen.probes[-2:]]
+    outcomes = [probe.result.outcome for probe in observation.probes[-2:]]
     return (
         outcomes[-1:] in ([ProbeOutcome.FAILED], [ProbeOutcome.UNREACHABLE]) and outcomes != [ProbeOutcome.FAILED] * 2
     )
 
 
-def _has_work_without_progress(seen: Observation) -> bool:
-    """Whether some scheduler has work and has shown no progress. Our own answer vouches for a sole scheduler only."""
-    loads = seen.current_metrics.loads if seen.current_metrics else {}
-    if len(loads) == 1 and seen.last_probe and seen.last_probe.result.outcome == ProbeOutcome.ANSWERED:
+def _has_work_without_progress(observation: Observation) -> bool:
+    """Return whether some scheduler has work but no progress.
+
+    A successful probe proves progress only if there is one scheduler.
+    """
+    loads = observation.current_metrics.loads if observation.current_metrics else {}
+    if len(loads) == 1 and observation.last_probe and observation.last_probe.result.outcome == ProbeOutcome.ANSWERED:
         return False
-    counted = [seen.progress[name] for name, load in loads.items() if any(n is not None for n in load.progress)]
+    counted = [
+        observation.progress[name]
+        for name, load in loads.items()
+        if any(counter is not None for counter in load.progress)
+    ]
     return any(progress.work_since and progress.moved_at <= progress.work_since for progress in counted)

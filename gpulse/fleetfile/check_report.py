@@ -1,4 +1,4 @@
-"""What `gpulse check` answers."""
+"""The report that `gpulse check` prints, and its JSON schema."""
 
 from collections.abc import Iterable
 
@@ -41,7 +41,7 @@ class CheckedEndpoint(BaseModel):
     ttft_ms: float | None
     replicas: list[CheckedReplica]
     findings: list[CheckFinding]
-    skipped: bool  # the file itself says not to probe it
+    skipped: bool  # the fleet file turns its probes off
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -62,6 +62,7 @@ class FleetCheckReport(BaseModel):
 
 
 def findings_of(incidents: Iterable[Incident | CheckFinding]) -> list[CheckFinding]:
+    """Return the incidents as findings, the most severe first."""
     findings = [CheckFinding.model_validate(incident) for incident in incidents]
     return sorted(findings, key=lambda finding: _SEVERITY_ORDER.index(Severity(finding.severity)))
 

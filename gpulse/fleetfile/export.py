@@ -1,4 +1,4 @@
-"""The stored settings as a fleet file, without secrets, that `apply` takes back unchanged."""
+"""Exports the stored settings as a fleet file without secrets. Applying that file changes nothing."""
 
 import json
 from collections.abc import Iterator
@@ -56,12 +56,13 @@ def _node(node: Node) -> dict[str, str | None]:
 def _endpoint(endpoint: Endpoint) -> dict[str, Any]:
     written = endpoint.spec.model_dump(mode="json", exclude_defaults=True)
     if (runpod := endpoint.spec.runpod) and runpod.probe_input is not None:
-        # As JSON text, since the reader of a fleet file would make text of its numbers.
+        # Write it as JSON text, since the fleet file reader would turn its numbers into strings.
         written["runpod"]["probe_input"] = json.dumps(runpod.probe_input, ensure_ascii=False, sort_keys=True)
     return written
 
 
 def _endpoint_needs(endpoint: Endpoint) -> Iterator[str]:
+    """Yield the secrets and files that the export omits, and that a fresh install would need."""
     credentials, spec = endpoint.credentials, endpoint.spec
     if credentials.api_key:
         yield "api_key"

@@ -1,4 +1,4 @@
-"""The schema of fleet.yaml, and its errors as a line and a cause."""
+"""The schema of fleet.yaml, and the functions that read it. Every error names a line and a cause."""
 
 import difflib
 from collections.abc import Collection, Mapping, Sequence
@@ -54,16 +54,18 @@ _SECTIONS: dict[str, type[BaseModel]] = {
 
 @dataclass(frozen=True)
 class FleetFile:
-    path: Path | None  # None where it was sent to the API
+    path: Path | None  # None if the file was sent to the API
     fleet: FleetSpec
     document: YamlDocument
 
     def error_at(self, place: tuple[str | int, ...], problem: object) -> InputError:
+        """Return an error that names the file and the line of the value at `place`."""
         error = LineError(line_of(self.document, place), str(problem))
         return InputError(f"{self.path}, {error}") if self.path else error
 
 
 def read_fleet_file(path: Path, variables: Mapping[str, str], without: Collection[str] = ()) -> FleetFile:
+    """Read and validate a local file, expanding `variables` and skipping the sections in `without`."""
     try:
         with path.open("rb") as file:
             document = read_document(file.read(MAX_BYTES + 1), variables, without)
@@ -75,7 +77,7 @@ def read_fleet_file(path: Path, variables: Mapping[str, str], without: Collectio
 
 
 def read_uploaded_fleet(data: bytes) -> FleetFile:
-    """Whoever sent it may read neither this machine's variables nor its files."""
+    """Read and validate a file sent to the API. It may refer to neither this machine's variables nor its files."""
     document = read_document(data, None)
     return FleetFile(None, _validate(document), document)
 
@@ -84,28 +86,31 @@ def _validate(document: YamlDocument) -> FleetSpec:
     # With --prune, an empty file would remove everything.
     if document.value is None:
         raise InputError("the file is empty; to describe an empty fleet, write `endpoints: []`")
-    for section, most in MAX_ENTRIES.items():
+    for section, limit in MAX_ENTRIES.items():
         entries = document.value.get(section) if isinstance(document.value, dict) else None
-        if isinstance(entries, list) and len(entries) > most:
-            raise LineError(document.line_of((section, most)), f"a file may list at most {most:,} {section}")
+        if isinstance(entries, list) and len(entries) > limit:
+            raise LineError(document.line_of((section, limit)), f"a file may list at most {limit:,} {section}")
     try:
         fleet = FleetSpec.model_validate(document.value)
     except ValidationError as error:
-        # A misspelt key also shows up as a missing one, and is the better thing to report.
-        problem = min(error.errors(), key=lambda p: (p["type"] == "missing", document.line_of(p["loc"])))
+        # A misspelt key also causes a missing-key error, so report other errors first.
+        problem = min(
+            error.errors(), key=lambda details: (details["type"] == "missing", document.line_of(details["loc"]))
+        )
         raise LineError(line_of(document, problem["loc"]), unknown_setting(problem) or _describe(problem)) from None
     _reject_duplicates(document, "nodes", [node.name for node in fleet.nodes])
-    _reject_duplicates(document, "nodes", [node.dcgm for node in fleet.nodes], "address")
+    _reject_duplicates(document, "nodes", [node.dcgm for node in fleet.nodes], "URL")
     _reject_duplicates(document, "endpoints", [endpoint.name for endpoint in fleet.endpoints])
     _reject_duplicates(document, "receivers", [receiver.name for receiver in fleet.receivers])
     return fleet
 
 
-def _with_files_read(fleet: FleetSpec, document: YamlDocument, folder: Path) -> FleetSpec:
+def _with_files_read(fleet: FleetSpec, document: YamlDocument, directory: Path) -> FleetSpec:
+    """Return the fleet with the files that its endpoints name, such as `ca_file`, read relative to `directory`."""
     endpoints = []
     for index, endpoint in enumerate(fleet.endpoints):
         try:
-            endpoints.append(endpoint.with_files_read(folder))
+            endpoints.append(endpoint.with_files_read(directory))
         except InputError as error:
             raise LineError(document.line_of(("endpoints", index)), str(error)) from None
     return fleet.model_copy(update={"endpoints": endpoints})
@@ -117,17 +122,18 @@ def _describe(problem: ErrorDetails) -> str:
         return "the file must hold the sections defaults, alerts, prices, nodes, endpoints or receivers"
     name = " ".join(names[-1].split())[:60]
     if problem["type"] != "extra_forbidden":
-        return f"{f'this entry of {name}' if isinstance(problem['loc'][-1], int) else name} {describe_validation_error(problem)}"
+        subject = f"this entry of {name}" if isinstance(problem["loc"][-1], int) else name
+        return f"{subject} {describe_validation_error(problem)}"
     known = list((_SECTIONS[names[-2]] if len(names) > 1 else FleetSpec).model_fields)
     guesses = difflib.get_close_matches(name.lower(), known, 1)
     hint = f"did you mean {guesses[0]}?" if guesses else f"known here: {', '.join(known)}"
     return f"{name} {describe_validation_error(problem)}; {hint}"
 
 
-def _reject_duplicates(document: YamlDocument, section: str, names: Sequence[str | None], word: str = "name") -> None:
+def _reject_duplicates(document: YamlDocument, section: str, names: Sequence[str | None], noun: str = "name") -> None:
     first_at: dict[str, int] = {}
     for index, name in enumerate(names):
         if name and first_at.setdefault(name, index) != index:
             first_line = document.line_of((section, first_at[name]))
-            problem = f"the {word} {name} is already used on line {first_line}"
+            problem = f"the {noun} {name} is already used on line {first_line}"
             raise LineError(document.line_of((section, index)), problem)

@@ -1,4 +1,4 @@
-"""Mistakes under `alerts.rules`, where any unknown key is first taken for a threshold."""
+"""Explains mistakes under `alerts.rules`, where the schema treats any unknown key as a threshold."""
 
 import difflib
 
@@ -13,15 +13,19 @@ _RULES = ("alerts", "rules")
 
 
 def line_of(document: YamlDocument, place: KeyPath) -> int:
-    """A threshold may be written alone, under `thresholds`, or in an override."""
+    """Return the line of the value at `place`.
+
+    A threshold may be written alone, under `thresholds`, or in an override.
+    """
     if place[:2] != _RULES or len(place) < 4 or place in document.lines:
         return document.line_of(place)
-    around = tuple(part for part in place[:-1] if part != "thresholds")
-    lines = [line for at, line in document.lines.items() if at[: len(around)] == around and at[-1] == place[-1]]
-    return document.lines.get((*around, place[-1])) or min(lines, default=document.line_of(place))
+    parent = tuple(part for part in place[:-1] if part != "thresholds")
+    lines = [line for path, line in document.lines.items() if path[: len(parent)] == parent and path[-1] == place[-1]]
+    return document.lines.get((*parent, place[-1])) or min(lines, default=document.line_of(place))
 
 
 def unknown_setting(problem: ErrorDetails) -> str | None:
+    """Return a message with a suggestion if the error is an unknown key under a rule, or else None."""
     place = problem["loc"]
     if place[:2] != _RULES or len(place) < 5 or place[-2] != "thresholds":
         return None

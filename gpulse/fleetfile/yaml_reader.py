@@ -1,6 +1,6 @@
-"""Reads a YAML file as people save it, remembering the line of every value.
+"""Reads a YAML file as people save it, and records the line of every value.
 
-Every scalar stays text, and the schema decides what it means. YAML's own guesses would turn `probe: off` into False
+Every scalar stays a string, and the schema decides its type. YAML's own type rules would turn `probe: off` into False
 and the key `0123` into 83.
 """
 
@@ -39,12 +39,15 @@ class YamlDocument:
     lines: dict[KeyPath, int] = field(default_factory=dict)
 
     def line_of(self, place: KeyPath) -> int:
-        """Of the value there, or of the nearest thing around it."""
+        """Return the line of the value at `place`, or else of its nearest parent."""
         return next((self.lines[place[:n]] for n in range(len(place), -1, -1) if place[:n] in self.lines), 1)
 
 
 def read_document(data: bytes, variables: Mapping[str, str] | None, without: Collection[str] = ()) -> YamlDocument:
-    """With no `variables`, any is refused. The sections in `without` are not read, so theirs need not be set."""
+    """Parse the file and expand `${NAME}`. If `variables` is None, any variable is an error.
+
+    The top-level sections in `without` are skipped, so their variables need not be set.
+    """
     text = _LOOKALIKE_SPACES.sub(" ", _decode(data)).replace("\u200b", "").rstrip("\x1a")
     text = _MARKDOWN_FENCE.sub("", text)
     if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
@@ -93,7 +96,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
         return LineError(number + 1, TOO_DEEP)
     if "\t" in line:
         return LineError(number + 1, "YAML does not allow a tab here; use spaces")
-    # The parser's own words would repeat the value, which may be a key.
+    # The parser's own message would repeat the value, which may be a secret.
     if any(word in f"{error.problem} {context}" for word in ("alias", "anchor", "tag")):
         return LineError(number + 1, "no such anchor or tag is defined; quote a value that starts with *, & or !")
     if "flow" in context and re.search(r"[:,\[]\s*\$\{", line):
@@ -106,6 +109,8 @@ def _is_null(node: yaml.Node) -> bool:
 
 
 class _NodeReader:
+    """Converts YAML nodes to strings, lists and dicts, and records each one's line."""
+
     def __init__(self, variables: Mapping[str, str] | None, without: Collection[str]) -> None:
         self._variables = variables
         self._without = without
@@ -128,7 +133,7 @@ class _NodeReader:
             return None
         assert isinstance(node, yaml.ScalarNode)
         quoted = None if node.style else _CURLY_QUOTED.fullmatch(node.value)
-        # Only as far as the last brace, or each `${` that is never closed would be followed to the end.
+        # Search only up to the last brace. Otherwise each unclosed `${` is scanned to the end, in quadratic time.
         head, brace, tail = (quoted[1] if quoted else str(node.value)).rpartition("}")
         return _VARIABLE.sub(lambda match: self._expand(match[1], line), head + brace) + tail.replace("$${", "${")
 
@@ -151,7 +156,7 @@ class _NodeReader:
             elif place or not (key.value.startswith("x-") or key.value in self._without):  # x- keys only hold anchors
                 self.lines.setdefault((*place, key.value), line)
                 own[key.value] = self.read(value, (*place, key.value), depth + 1)
-        # A key with nothing after it is the same as no key.
+        # A key with no value is treated as absent.
         return {name: value for name, value in (merged | own).items() if value is not None}
 
     def _expand(self, reference: str | None, line: int) -> str:

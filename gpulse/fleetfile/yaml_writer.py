@@ -1,4 +1,4 @@
-"""Writes YAML that `gpulse.fleetfile.yaml_reader` reads back as it was."""
+"""Writes YAML that `yaml_reader` reads back unchanged."""
 
 import re
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import yaml
 
 _TEXT = "tag:yaml.org,2002:str"
-# The reader takes these for what a word processor has added, unless they are written as escapes.
+# The reader removes or replaces these as word-processor artefacts, so they are written as escapes.
 _NORMALISED_ON_READ = re.compile("[\u00a0\u2007\u202f\u200b]")
 _CURLY_QUOTES = ("\u201c", "\u2018")
 
@@ -36,12 +36,15 @@ def write_document(value: Mapping[str, object]) -> str:
 
 
 def comment(text: str) -> str:
-    shown = "".join(one if one.isprintable() else one.encode("unicode_escape").decode() for one in text)
+    """Return the text as a one-line YAML comment, with unprintable characters escaped."""
+    shown = "".join(
+        character if character.isprintable() else character.encode("unicode_escape").decode() for character in text
+    )
     return f"# {shown}".rstrip() + "\n"
 
 
 def _escaped(value: object) -> object:
-    """Variables are expanded in values only, so names are left alone."""
+    """Escape `${` in values, and drop None. Keys need no escaping, since variables are expanded only in values."""
     if isinstance(value, Mapping):
         return {name: _escaped(item) for name, item in value.items() if item is not None}
     if isinstance(value, list):

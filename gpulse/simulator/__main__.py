@@ -1,4 +1,7 @@
-"""`python -m gpulse.simulator SERVER_URL`, with an admin token in GPULSE_TOKEN. `gpulse up --demo` runs it."""
+"""Runs the demo: `python -m gpulse.simulator SERVER_URL`, with an admin token in GPULSE_TOKEN.
+
+`gpulse up --demo` starts this process.
+"""
 
 import hashlib
 import itertools
@@ -21,17 +24,20 @@ from gpulse.simulator.demo import Demo
 from gpulse.simulator.node import SimulatedNode
 
 INTERVAL_SECONDS = 5
-_BACKFILL_SECONDS, _BACKFILL_STEP_SECONDS = 900, 10
-# For the fleet's chart: a report an hour for a day, which ends before a node page's usual hour begins.
+_BACKFILL_SECONDS = 900
+_BACKFILL_STEP_SECONDS = 10
+# One report an hour for a day, for the fleet chart. They end before the hour that a node page shows by default.
 _HOURLY_BACKFILL_SECONDS = range(3900, 25 * 3600, 3600)
 
 
 class ReportUploader:
+    """Enrols simulated nodes, and sends their signed reports over HTTP."""
+
     def __init__(self, server_url: str, token: str, nodes: list[SimulatedNode]) -> None:
         self._transport = HttpTransport(server_url, deadline_seconds=60)
         self._keys = {}
         for node in nodes:
-            # The same claim each time, so that a simulator which is started again is the same machine.
+            # The claim is deterministic, so that a restarted simulator enrols as the same machine.
             claim = hashlib.sha256(f"{token} {node.name}".encode()).hexdigest()
             self._keys[node.name] = self._transport.enrol(token, EnrolRequest(name=node.name, claim=claim)).key
 
@@ -41,18 +47,18 @@ class ReportUploader:
             self._transport.send(Envelope.seal(node.name, self._keys[node.name], report))
 
 
-def _backfill(uplink: ReportUploader, nodes: list[SimulatedNode], until: float, steps: int) -> None:
-    """As an agent replays its spool, newest first."""
+def _backfill(uploader: ReportUploader, nodes: list[SimulatedNode], until: float, steps: int) -> None:
+    """Send past reports, newest first, as an agent replays its spool."""
     for step, node in itertools.product(range(1, steps - len(_HOURLY_BACKFILL_SECONDS)), nodes):
-        uplink.send(node, steps - step, until - step * _BACKFILL_STEP_SECONDS)
+        uploader.send(node, steps - step, until - step * _BACKFILL_STEP_SECONDS)
     for (step, ago), node in itertools.product(enumerate(_HOURLY_BACKFILL_SECONDS), nodes):
-        uplink.send(node, len(_HOURLY_BACKFILL_SECONDS) - step - 1, until - ago)
+        uploader.send(node, len(_HOURLY_BACKFILL_SECONDS) - step - 1, until - ago)
 
 
 def main(server_url: str, token: str) -> None:
     boot_id = Path("/proc/sys/kernel/random/boot_id")
     demo = Demo(boot_id.read_text().strip() if boot_id.exists() else None)
-    uplink = ReportUploader(server_url, token, demo.nodes)
+    uploader = ReportUploader(server_url, token, demo.nodes)
     headers = {"Authorization": f"Bearer {token}"}
     api = httpx.Client(base_url=f"{server_url}/api/v1", headers=headers, trust_env=False, timeout=60)
     for endpoint in demo.endpoints:
@@ -65,11 +71,11 @@ def main(server_url: str, token: str) -> None:
         now = time.time()
         demo.advance(now - began, now)
         for node in demo.nodes:
-            uplink.send(node, sequence, now)
+            uploader.send(node, sequence, now)
         if sequence == steps:
             threading.Thread(target=capacity_data.seed_capacity_data, args=(api, demo), daemon=True).start()
-            threading.Thread(target=_backfill, args=(uplink, past, began, steps), daemon=True).start()
-        # Standard input closes when whoever started us is gone.
+            threading.Thread(target=_backfill, args=(uploader, past, began, steps), daemon=True).start()
+        # Standard input closes when the parent process exits.
         if select.select([0], [], [], INTERVAL_SECONDS)[0] and not os.read(0, 1024):
             return
 

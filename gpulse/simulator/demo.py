@@ -1,4 +1,4 @@
-"""The demo's fleet, and what goes wrong in it. The story repeats every CYCLE_SECONDS."""
+"""The demo's fleet, and the faults that occur in it. The faults repeat every CYCLE_SECONDS."""
 
 import time
 from collections.abc import Callable
@@ -18,7 +18,9 @@ from gpulse.simulator.traffic import traffic_profiles
 CYCLE_SECONDS = 420
 _PLATFORM_SCENARIOS: list[Callable[[], PlatformScenario]] = [ModelEndpointScenario, RunPodScenario, RayServeScenario]
 _FROZEN = range(5, 300)
-_CRASH, _RELAUNCH, _READY = 10, 14, 35
+_CRASH = 10
+_RELAUNCH = 14
+_READY = 35
 _OVERLOADED = range(60, 200)
 _TIMING = {"interval": "2s", "probe_interval": "5s", "stuck_after": "15s"}
 _OOM_LOG = [
@@ -42,7 +44,7 @@ class Demo:
         self.nodes = [big, second, shared, self._small, virtual, desk]
         self.endpoints: list[dict[str, Any]] = []
         self._crashed_in_cycle = -1
-        self.stories = traffic_profiles(time.time())
+        self.profiles = traffic_profiles(time.time())
         self.servers: dict[str, list[SimulatedVllm]] = {}  # by endpoint
 
         self._serve(
@@ -53,7 +55,7 @@ class Demo:
         )
         self._popular = self._serve("search", "simulated/search-8b", [(shared, [1])], ttft=0.04, shape=MODEL_8B)
         self._crashing = self._serve("vision", "simulated/vision-7b", [(self._small, [0])], ttft=0.15)
-        # It holds less than its budget, so a notebook found room beside it. A restart would ask for all of it.
+        # This engine holds less than its budget, so a notebook fits beside it. A restart would need the whole budget.
         code = self._serve("code", "simulated/code-14b", [(shared, [0])], ttft=0.05, utilization=0.9, shape=MODEL_14B)
         code.held_share = 0.875
         shared.others[0] = [
@@ -68,13 +70,15 @@ class Demo:
         long.startup, long.layer_split, long.server.version = UNEVEN_PIPELINE, "40,20", "0.23.0"
         self._serve("support", "simulated/support-8b", [(virtual, [0])], ttft=0.07, utilization=0.9)
         self._serve("old-chat", "simulated/chat-14b", [(big, [6])], ttft=0.04, shape=MODEL_14B)
-        # Nobody has registered this one, so the overview offers it.
+        # This engine is not registered as an endpoint, so the overview offers to add it.
         self._launch(second, [6], SimulatedVllm("simulated/draft-3b"))
-        self._scenes = [scene() for scene in _PLATFORM_SCENARIOS]
+        self._scenarios = [scenario() for scenario in _PLATFORM_SCENARIOS]
         self._own_nodes = list(self.nodes)
-        for scene in self._scenes:
-            self.nodes += scene.nodes
-            self.endpoints += [{"labels": {"simulated": "true"}, **_TIMING, **one} for one in scene.endpoints]
+        for scenario in self._scenarios:
+            self.nodes += scenario.nodes
+            self.endpoints += [
+                {"labels": {"simulated": "true"}, **_TIMING, **endpoint} for endpoint in scenario.endpoints
+            ]
 
     def _launch(self, node: SimulatedNode, gpus: list[int], server: SimulatedVllm) -> SimulatedLaunch:
         launch = SimulatedLaunch(server, gpus, time.time() - 3 * 86400 - 60 * len(self.endpoints) - len(node.launches))
@@ -97,32 +101,32 @@ class Demo:
             server = SimulatedVllm(model, utilization=utilization, ttft_seconds=ttft, itl_seconds=ttft / 4)
             launch = self._launch(node, gpus, server)
             launch.startup = (
-                shape.start(node.card.usable_bytes, utilization or 0.92, len(gpus), 32768) if shape else None
+                shape.start(node.gpu_model.usable_bytes, utilization or 0.92, len(gpus), 32768) if shape else None
             )
-            launch.story = self.stories[name]
+            launch.traffic = self.profiles[name]
             self.servers.setdefault(name, []).append(server)
             replicas.append({"url": server.url, "node": node.name})
-        where = {"replicas": replicas} if len(replicas) > 1 else replicas[0]
-        labels = {"simulated": "true", "team": self.stories[name].team}
-        self.endpoints.append({"name": name, "labels": labels, "allow_benchmarks": True, **where, **_TIMING})
+        location = {"replicas": replicas} if len(replicas) > 1 else replicas[0]
+        labels = {"simulated": "true", "team": self.profiles[name].team}
+        self.endpoints.append({"name": name, "labels": labels, "allow_benchmarks": True, **location, **_TIMING})
         return launch
 
     def advance(self, elapsed_seconds: float, now: float) -> None:
         cycle, second = divmod(int(elapsed_seconds), CYCLE_SECONDS)
         for launch in (launch for node in self._own_nodes for launch in node.launches):
             is_frozen = launch is self._freezing and second in _FROZEN
-            is_mobbed = launch is self._popular and second in _OVERLOADED
-            launch.server.set_traffic(self._traffic(launch, now, is_mobbed))
+            is_overloaded = launch is self._popular and second in _OVERLOADED
+            launch.server.set_traffic(self._traffic(launch, now, is_overloaded))
             launch.server.set_frozen(is_frozen)
             launch.is_working = not is_frozen
         self._crash_and_restart(cycle, second, now)
-        for scene in self._scenes:
-            scene.advance(second, now)
+        for scenario in self._scenarios:
+            scenario.advance(second, now)
 
-    def _traffic(self, launch: SimulatedLaunch, now: float, is_mobbed: bool) -> SimulatedTraffic:
-        story, load = launch.story, 1 if is_mobbed else launch.load(now)
-        rate = story.capacity / len(self.servers[story.name]) if story else 2
-        waiting = 40 * wave(now, 0) if is_mobbed else story.waiting(now) if story else 0
+    def _traffic(self, launch: SimulatedLaunch, now: float, is_overloaded: bool) -> SimulatedTraffic:
+        profile, load = launch.traffic, 1 if is_overloaded else launch.load(now)
+        rate = profile.capacity / len(self.servers[profile.name]) if profile else 2
+        waiting = 40 * wave(now, 0) if is_overloaded else profile.waiting(now) if profile else 0
         return SimulatedTraffic(round(24 * load), round(waiting), OUTPUT_TOKENS * rate * load, 0.6 * load)
 
     def _crash_and_restart(self, cycle: int, second: int, now: float) -> None:
@@ -143,7 +147,9 @@ class Demo:
             node.launches.remove(launch)
             launch.server.stop()
         elif second >= _RELAUNCH and not node.launches:
-            self._crashing = SimulatedLaunch(launch.server, launch.gpus, now, is_listening=False, story=launch.story)
+            self._crashing = SimulatedLaunch(
+                launch.server, launch.gpus, now, is_listening=False, traffic=launch.traffic
+            )
             node.launches.append(self._crashing)
         elif second >= _READY and not launch.is_listening:
             launch.server.start(launch.started_at)

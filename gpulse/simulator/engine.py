@@ -1,4 +1,4 @@
-"""A simulated vLLM server on loopback. It fails the way the real one does: frozen, it still answers 200."""
+"""A simulated vLLM server on loopback. Like the real one, it still responds with 200 while it is frozen."""
 
 import json
 import random
@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-PROMPT_TOKENS, OUTPUT_TOKENS = 800, 200  # of each request of its Traffic
+PROMPT_TOKENS = 800
+OUTPUT_TOKENS = 200  # per request of the background load
 _REAL_PROMPT_TOKENS = 20
 _WORDS = ["1", ",", " 2", ",", " 3", ",", " 4", ","]
 
 
 @dataclass(frozen=True)
 class SimulatedTraffic:
-    """What users are asking of it, apart from the requests that really arrive."""
+    """Background load that shows in the metrics, in addition to the HTTP requests that really arrive."""
 
     running: int = 0
     waiting: int = 0
@@ -41,11 +42,11 @@ class SimulatedVllm:
         self.ttft_seconds, self.itl_seconds = ttft_seconds, itl_seconds
         self.started_at = time.time()
         self._server: ThreadingHTTPServer | None = None
-        self._change = threading.Condition()
+        self._condition = threading.Condition()
         self._traffic = SimulatedTraffic()
         self._is_frozen = False
         self._tokens, self._counted_at = 0.0, time.monotonic()
-        self._real = Counter[str]()  # of the requests that really arrived
+        self._real = Counter[str]()  # counters of the requests that really arrived
 
     @property
     def url(self) -> str:
@@ -68,47 +69,48 @@ class SimulatedVllm:
             self._server = None
 
     def set_traffic(self, traffic: SimulatedTraffic) -> None:
-        with self._change:
-            self._count()
+        with self._condition:
+            self._accumulate_tokens()
             if not self._is_frozen:  # a frozen engine's gauges keep their last values
                 self._traffic = traffic
-                self._change.notify_all()
+                self._condition.notify_all()
 
     def set_frozen(self, is_frozen: bool) -> None:
-        with self._change:
-            self._count()
+        with self._condition:
+            self._accumulate_tokens()
             self._is_frozen = is_frozen
-            self._change.notify_all()
+            self._condition.notify_all()
 
     def wait_until_scheduled(self) -> None:
-        with self._change:
-            self._change.wait_for(lambda: not self._is_frozen and not self._traffic.waiting)
+        with self._condition:
+            self._condition.wait_for(lambda: not self._is_frozen and not self._traffic.waiting)
 
     def add_real(self, **counts: int) -> None:
-        with self._change:
+        """Add to the counters of the requests that really arrived."""
+        with self._condition:
             self._real.update(counts)
 
-    def _count(self) -> None:
+    def _accumulate_tokens(self) -> None:
         now = time.monotonic()
         if not self._is_frozen:
             self._tokens += self._traffic.tokens_per_second * (now - self._counted_at)
         self._counted_at = now
 
     def metrics(self) -> str:
-        with self._change:
-            self._count()
-            traffic, made_up, real = self._traffic, int(self._tokens), self._real.copy()
-        tokens, theirs = made_up + real["tokens"], made_up // OUTPUT_TOKENS
-        begun, requests = theirs + real["begun"], theirs + real["ended"]
-        ttft_seconds = (3 * theirs + real["begun"]) * self.ttft_seconds
-        later_tokens = theirs * OUTPUT_TOKENS + real["ended_tokens"]
+        with self._condition:
+            self._accumulate_tokens()
+            traffic, simulated_tokens, real = self._traffic, int(self._tokens), self._real.copy()
+        tokens, simulated_requests = simulated_tokens + real["tokens"], simulated_tokens // OUTPUT_TOKENS
+        begun, requests = simulated_requests + real["begun"], simulated_requests + real["ended"]
+        ttft_seconds = (3 * simulated_requests + real["begun"]) * self.ttft_seconds
+        later_tokens = simulated_requests * OUTPUT_TOKENS + real["ended_tokens"]
         labels = f'engine="0",model_name={json.dumps(self.model)}'
         values = {
             "num_requests_running": traffic.running,
             "num_requests_waiting": traffic.waiting,
             "kv_cache_usage_perc": traffic.kv_usage,
             "generation_tokens_total": tokens,
-            "prompt_tokens_total": made_up * PROMPT_TOKENS // OUTPUT_TOKENS + real["prompt_tokens"],
+            "prompt_tokens_total": simulated_tokens * PROMPT_TOKENS // OUTPUT_TOKENS + real["prompt_tokens"],
             "request_success_total": requests,
             "num_preemptions_total": 0,
             "time_to_first_token_seconds_sum": ttft_seconds,
@@ -124,7 +126,10 @@ class SimulatedVllm:
 
 
 def _lengths(request: dict[str, Any]) -> tuple[int, int]:
-    """Of the prompt and the answer. A benchmark gets what it asks for, with a word as a token."""
+    """Return the prompt and output lengths.
+
+    A benchmark gets the lengths that it asks for, with one word as one token.
+    """
     if not request.get("ignore_eos"):
         return _REAL_PROMPT_TOKENS, len(_WORDS)
     words = sum(len(str(message["content"]).split()) for message in request["messages"])
@@ -142,14 +147,14 @@ class _Handler(BaseHTTPRequestHandler):
             "/v1/models": lambda: json.dumps({"data": [{"id": self.engine.model, "owned_by": "vllm"}]}),
         }
         if self.path in pages:
-            self._answer(200, pages[self.path]())
+            self._respond(200, pages[self.path]())
         else:
-            self._answer(404, json.dumps({"detail": "Not Found"}))
+            self._respond(404, json.dumps({"detail": "Not Found"}))
 
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path != "/v1/chat/completions" or request["model"] != self.engine.model:
-            self._answer(404, json.dumps({"error": {"message": f"The model `{request['model']}` does not exist."}}))
+            self._respond(404, json.dumps({"error": {"message": f"The model `{request['model']}` does not exist."}}))
             return
         prompt_tokens, tokens = _lengths(request)
         self.send_response(200)
@@ -168,7 +173,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._event({"choices": [{"delta": {}, "finish_reason": "length"}], "usage": usage})
             self.wfile.write(b"data: [DONE]\n\n")
 
-    def _answer(self, status: int, text: str) -> None:
+    def _respond(self, status: int, text: str) -> None:
         self.send_response(status)
         self.send_header("Content-Length", str(len(text.encode())))
         self.end_headers()

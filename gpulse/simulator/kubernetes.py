@@ -1,4 +1,7 @@
-"""A VMware ModelEndpoint that crash-loops on a vGPU with too little free memory, until it is made anew with less."""
+"""Simulates a VMware ModelEndpoint that crash-loops on a vGPU with too little free memory.
+
+It recovers when it is recreated with a lower `gpu-memory-utilization`.
+"""
 
 import time
 from collections.abc import Mapping
@@ -13,13 +16,21 @@ from gpulse.simulator.models import MODEL_8B
 from gpulse.simulator.node import SimulatedGpuModel, SimulatedLaunch, SimulatedNode, wave
 from gpulse.simulator.server import serve
 
-REPLACED_AT, READY_AT = 300, 320  # seconds into the cycle
+REPLACED_AT = 300  # seconds into the cycle
+READY_AT = 320
 _GPU = SimulatedGpuModel("NVIDIA L40S-48Q", 49152, 3500, "8.9", None)
-_NODE, _MODEL, _VERSION = "sim-pais-worker", "simulated/assistant-8b", "0.32.0"
-_ATTEMPT_SECONDS, _RUN_SECONDS, _EARLIER_RESTARTS = 50, 12, 4
-_NEIGHBOUR_BYTES, _OWN_CONTEXT_BYTES = 6 * GIB, round(0.45 * GIB)
-_FREE_GIB, _TOTAL_GIB = (_GPU.usable_bytes - _NEIGHBOUR_BYTES - _OWN_CONTEXT_BYTES) / GIB, _GPU.usable_bytes / GIB
-_FAILING_UTILIZATION, _SAFE_UTILIZATION = 0.9, round_down((_FREE_GIB - MAX_CONTEXT_BYTES / GIB) / _TOTAL_GIB, 2)
+_NODE = "sim-pais-worker"
+_MODEL = "simulated/assistant-8b"
+_VERSION = "0.32.0"
+_ATTEMPT_SECONDS = 50
+_RUN_SECONDS = 12
+_EARLIER_RESTARTS = 4
+_NEIGHBOUR_BYTES = 6 * GIB
+_OWN_CONTEXT_BYTES = round(0.45 * GIB)
+_FREE_GIB = (_GPU.usable_bytes - _NEIGHBOUR_BYTES - _OWN_CONTEXT_BYTES) / GIB
+_TOTAL_GIB = _GPU.usable_bytes / GIB
+_FAILING_UTILIZATION = 0.9
+_SAFE_UTILIZATION = round_down((_FREE_GIB - MAX_CONTEXT_BYTES / GIB) / _TOTAL_GIB, 2)
 _FIRST_LOG_LINE = f"(APIServer pid=1) INFO [api_server.py] vLLM API server version {_VERSION}"
 _CRASH_LOG = [
     _FIRST_LOG_LINE,
@@ -27,8 +38,9 @@ _CRASH_LOG = [
     "(EngineCore pid=71) ERROR [core.py] Traceback (most recent call last):",
     '(EngineCore pid=71) ERROR [core.py]   File "vllm/v1/worker/gpu_worker.py", in init_device',
     f"(EngineCore pid=71) ERROR [core.py] ValueError: Free memory on device ({_FREE_GIB:.2f}/{_TOTAL_GIB:.2f} GiB) on"
-    f" startup is less than desired GPU memory utilization ({_FAILING_UTILIZATION}, {_FAILING_UTILIZATION * _TOTAL_GIB:.2f} GiB). Decrease GPU"
-    " memory utilization or reduce GPU memory used by other processes.",
+    f" startup is less than desired GPU memory utilization ({_FAILING_UTILIZATION},"
+    f" {_FAILING_UTILIZATION * _TOTAL_GIB:.2f} GiB). Decrease GPU memory utilization or reduce GPU memory used by"
+    " other processes.",
     "(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}",
 ]
 
@@ -57,9 +69,9 @@ class ModelEndpointScenario:
         self._launch: _ContainerLaunch | None = None
         self._began, self._second = time.time(), 0
         self._pod = self._failing_pod()
-        where = {"api_url": serve(self._answer), "namespace": "pais-models", "selector": "app=assistant"}
+        settings = {"api_url": serve(self._respond), "namespace": "pais-models", "selector": "app=assistant"}
         self.nodes = [self._node]
-        self.endpoints: list[dict[str, Any]] = [{"name": "assistant", "kubernetes": where}]
+        self.endpoints: list[dict[str, Any]] = [{"name": "assistant", "kubernetes": settings}]
 
     def advance(self, second: int, now: float) -> None:
         if second < self._second:
@@ -76,7 +88,7 @@ class ModelEndpointScenario:
         self._server.set_traffic(SimulatedTraffic(round(12 * load), 0, 300 * load, 0.4 * load))
         self._pod = self._new_pod(self._launch)
 
-    def _answer(self, path: str, query: Mapping[str, str]) -> object:
+    def _respond(self, path: str, query: Mapping[str, str]) -> object:
         if path.endswith("/log"):
             started = [
                 _FIRST_LOG_LINE,
@@ -87,7 +99,7 @@ class ModelEndpointScenario:
         return {"kind": "List", "metadata": {}, "items": [self._pod] if path.endswith("/pods") else []}
 
     def _failing_pod(self) -> dict[str, Any]:
-        """It is in its back-off at first, then makes another attempt, and so on."""
+        """Return the crash-looping pod, which alternates between back-off and another attempt."""
         attempt, into = divmod(self._second, _ATTEMPT_SECONDS)
         ended_at = self._began + attempt * _ATTEMPT_SECONDS
         ended = {"exitCode": 1, "startedAt": _timestamp(ended_at - _RUN_SECONDS), "finishedAt": _timestamp(ended_at)}

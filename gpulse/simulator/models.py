@@ -1,4 +1,4 @@
-"""Simulated models: a config, and the start-up lines that vLLM would print for one."""
+"""Simulated models: each one's config, and the start-up lines that vLLM would log for it."""
 
 import json
 from dataclasses import dataclass
@@ -6,8 +6,12 @@ from typing import Any
 
 from gpulse.common.sizes import GIB
 
-_VOCABULARY, _HEAD_DIM, _KV_HEADS = 128256, 128, 8
-_NON_TORCH_GIB, _ACTIVATION_GIB, _GRAPHS_GIB = 0.27, 0.9, 0.45
+_VOCABULARY = 128256
+_HEAD_DIM = 128
+_KV_HEADS = 8
+_NON_TORCH_GIB = 0.27
+_ACTIVATION_GIB = 0.9
+_GRAPHS_GIB = 0.45
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class DenseModel:
     width: int
 
     def start(self, usable_bytes: int, utilization: float, ranks: int, context: int) -> SimulatedStartup:
+        """Return the config, log lines and flags of a launch with these settings."""
         config = {
             "model_type": "llama",
             "num_hidden_layers": self.layers,
@@ -55,10 +60,12 @@ class DenseModel:
         return SimulatedStartup(config, lines, {"max-model-len": str(context)})
 
 
-MODEL_70B, MODEL_32B = DenseModel(80, 8192, 28672), DenseModel(64, 5120, 27648)
-MODEL_14B, MODEL_8B = DenseModel(40, 5120, 17408), DenseModel(32, 4096, 14336)
+MODEL_70B = DenseModel(80, 8192, 28672)
+MODEL_32B = DenseModel(64, 5120, 27648)
+MODEL_14B = DenseModel(40, 5120, 17408)
+MODEL_8B = DenseModel(32, 4096, 14336)
 
-# A 31B hybrid in 4 bits on two unlike cards, whose log speaks for the first card alone.
+# A 4-bit 31B hybrid model on two different GPUs. Its log describes only the first GPU.
 UNEVEN_PIPELINE = SimulatedStartup(
     config={
         "model_type": "gemma4",

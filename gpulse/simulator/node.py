@@ -34,13 +34,13 @@ VGPU = SimulatedGpuModel("NVIDIA A40-24Q", 24576, 2949, "8.6", None)
 
 
 def wave(at: float, phase: float) -> float:
-    """A load between 0.2 and 1 that rises and falls over minutes."""
+    """Return a load between 0.2 and 1 that rises and falls over minutes."""
     return 0.6 + 0.28 * math.sin(at / 170 + phase) + 0.12 * math.sin(at / 37 + 2 * phase)
 
 
 @dataclass
 class SimulatedLaunch:
-    """A simulated engine's processes, and the cards that they hold."""
+    """A simulated engine's processes, and the GPUs that they hold."""
 
     server: SimulatedVllm
     gpus: list[int]
@@ -48,13 +48,13 @@ class SimulatedLaunch:
     pid: int = field(default_factory=lambda: random.randrange(2000, 400_000))
     is_listening: bool = True
     is_working: bool = True
-    held_share: float | None = None  # of each card; default: its utilization setting
+    held_share: float | None = None  # of each GPU; default: its utilization setting
     startup: SimulatedStartup | None = None
-    layer_split: str | None = None  # makes it a pipeline
-    story: TrafficProfile | None = None
+    layer_split: str | None = None  # if set, the launch is pipeline-parallel
+    traffic: TrafficProfile | None = None
 
     def load(self, at: float) -> float:
-        return self.story.share(at) if self.story else wave(at, self.server.port)
+        return self.traffic.share(at) if self.traffic else wave(at, self.server.port)
 
     @property
     def id(self) -> str:
@@ -78,7 +78,7 @@ class SimulatedLaunch:
             routes=[schema.Route(host="127.0.0.1", port=self.server.port)],
         )
 
-    def facts(self) -> list[schema.LaunchFacts]:
+    def launch_facts(self) -> list[schema.LaunchFacts]:
         if not (self.startup and self.is_listening):
             return []
         return [
@@ -87,7 +87,7 @@ class SimulatedLaunch:
             )
         ]
 
-    def process(self, card: SimulatedGpuModel, rank: int) -> schema.GpuProcess:
+    def process(self, gpu_model: SimulatedGpuModel, rank: int) -> schema.GpuProcess:
         share = (self.held_share or self.server.utilization or 0.92) if self.is_listening else 0.4
         # A later stage has fewer layers, and leaves some of its budget unused.
         axis, share = ("PP", share - 0.03 * rank) if self.layer_split else ("TP", share)
@@ -95,7 +95,7 @@ class SimulatedLaunch:
             pid=self.pid + 1 + rank,
             name="VLLM::EngineCore" if len(self.gpus) == 1 else f"VLLM::Worker_{axis}{rank}",
             user="vllm",
-            memory_used_bytes=round(share * (card.total_mib - card.reserved_mib) + 350) * MIB,
+            memory_used_bytes=round(share * (gpu_model.total_mib - gpu_model.reserved_mib) + 350) * MIB,
             engine_id=self.id,
         )
 
@@ -103,7 +103,7 @@ class SimulatedLaunch:
 @dataclass
 class SimulatedNode:
     name: str
-    card: SimulatedGpuModel
+    gpu_model: SimulatedGpuModel
     gpu_count: int
     boot_id: str | None = None
     driver: tuple[str, str] = ("580.65.06", "13.0")
@@ -115,23 +115,25 @@ class SimulatedNode:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def gpu(self, index: int, at: float) -> schema.Gpu:
-        card = self.gpu_overrides.get(index, self.card)
+        gpu_model = self.gpu_overrides.get(index, self.gpu_model)
         here = [launch for launch in self.launches if index in launch.gpus]
-        processes = [launch.process(card, launch.gpus.index(index)) for launch in here] + self.others.get(index, [])
+        processes = [launch.process(gpu_model, launch.gpus.index(index)) for launch in here] + self.others.get(
+            index, []
+        )
         used = sum(process.memory_used_bytes or 0 for process in processes)
         loads = [launch.load(at) for launch in here if launch.is_listening and launch.is_working]
         load = min(1.0, sum(loads) * random.uniform(0.95, 1.05))
-        limit = card.power_limit_watts
+        limit = gpu_model.power_limit_watts
         return schema.Gpu(
             uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self.name} {index}')}",
             index=index,
-            name=card.name,
+            name=gpu_model.name,
             pci_bus_id=f"00000000:{0x18 + 0x10 * index:02X}:00.0",
-            compute_capability=card.capability,
-            memory_total_bytes=card.total_mib * MIB,
-            memory_reserved_bytes=card.reserved_mib * MIB,
+            compute_capability=gpu_model.capability,
+            memory_total_bytes=gpu_model.total_mib * MIB,
+            memory_reserved_bytes=gpu_model.reserved_mib * MIB,
             memory_used_bytes=used,
-            memory_free_bytes=(card.total_mib - card.reserved_mib) * MIB - used,
+            memory_free_bytes=(gpu_model.total_mib - gpu_model.reserved_mib) * MIB - used,
             utilization_percent=round(100 * load),
             temperature_celsius=round(32 + index + 38 * load) if limit else None,
             power_watts=round(limit * (0.1 + 0.8 * load)) if limit else None,
@@ -165,6 +167,6 @@ class SimulatedNode:
             ),
             gpus=[self.gpu(index, at) for index in range(self.gpu_count)],
             engines=[launch.details() for launch in self.launches],
-            launch_facts=[facts for launch in self.launches for facts in launch.facts()],
+            launch_facts=[launch_facts for launch in self.launches for launch_facts in launch.launch_facts()],
             events=self.events[-3:],
         )

@@ -1,4 +1,4 @@
-"""Pieces of what Ray Serve's dashboard answers, in the shape of 2.61."""
+"""Builds parts of the Ray Serve dashboard's responses, in the format of Ray 2.61."""
 
 import hashlib
 from typing import Any
@@ -14,7 +14,7 @@ def actor_id(replica_id: str) -> str:
 def replica(
     name: str, state: str = "RUNNING", *, at: float, address: str | None, pid: int = 4100, version: str = "v1"
 ) -> Json:
-    """Without an address it has not been placed."""
+    """Return a replica. One with no address has not been scheduled yet."""
     placed = {"node_ip": address, "pid": pid, "actor_id": actor_id(name)} if address else {}
     return {"replica_id": name, "state": state, "start_time_s": at, "version": version, **placed}
 
@@ -43,15 +43,15 @@ def llm_config(model: str, **engine_kwargs: Any) -> Json:
 
 
 def application(name: str, deployments: list[Json], llm_configs: list[Json], *, at: float, **fields: Any) -> Json:
-    found = {one["status"] for one in deployments}
+    present = {deployment["status"] for deployment in deployments}
     statuses = {"DEPLOY_FAILED": "DEPLOY_FAILED", "UNHEALTHY": "UNHEALTHY", "UPDATING": "DEPLOYING"}
     return {
         "name": name,
-        "status": next((status for cause, status in statuses.items() if cause in found), "RUNNING"),
+        "status": next((status for cause, status in statuses.items() if cause in present), "RUNNING"),
         "message": "",
         "last_deployed_time_s": at,
         "deployed_app_config": {"import_path": "ray.serve.llm:build_openai_app", "args": {"llm_configs": llm_configs}},
-        "deployments": {one["name"]: one for one in deployments},
+        "deployments": {deployment["name"]: deployment for deployment in deployments},
     } | fields
 
 
@@ -59,7 +59,7 @@ def cluster(*applications: Json) -> Json:
     return {
         "controller_info": {"actor_name": "SERVE_CONTROLLER_ACTOR"},
         "proxies": {"head": {"status": "HEALTHY"}},
-        "applications": {one["name"]: one for one in applications},
+        "applications": {app["name"]: app for app in applications},
     }
 
 

@@ -1,4 +1,4 @@
-"""A Ray Serve application that is deployed again and again, and meets each usual failure before it serves."""
+"""Simulates a Ray Serve application that is redeployed repeatedly, and hits each common failure before it serves."""
 
 import time
 from collections.abc import Mapping
@@ -12,7 +12,8 @@ from gpulse.simulator.server import serve
 
 NAME = "translate"
 STAGE_SECONDS = 40
-_ATTEMPT_SECONDS, _ATTEMPTS = 8, 3
+_ATTEMPT_SECONDS = 8
+_ATTEMPTS = 3
 _T4 = SimulatedGpuModel("Tesla T4", 15360, 447, "7.5", 70)
 _MODEL = "simulated/assistant-8b"
 _CORE_INIT_ERROR = "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
@@ -57,33 +58,33 @@ _FAILURES = [
 
 
 class RayServeScenario:
-    """After the failures it waits for a larger card, and then serves on one whose driver reserves 12%."""
+    """Plays each failure, waits for a larger GPU, and then serves on a vGPU whose driver reserves 12%."""
 
     def __init__(self) -> None:
         self._small = SimulatedNode("sim-ray-t4", _T4, 1, addresses=["192.0.2.41"])
         self._large = SimulatedNode("sim-ray-vgpu", VGPU, 1, addresses=["192.0.2.42"])
         self.nodes = [self._small, self._large]
         self._began = self._deployed_at = time.time()
-        self._act, self._deploys = -1, 0
+        self._stage, self._deploys = -1, 0
         self._log = ""
         self.advance(0, self._began)
-        settings = {"dashboard_url": serve(self._answer), "application": NAME}
+        settings = {"dashboard_url": serve(self._respond), "application": NAME}
         self.endpoints: list[dict[str, Any]] = [{"name": NAME, "ray_serve": settings}]
 
-    def _answer(self, path: str, query: Mapping[str, str]) -> object:
+    def _respond(self, path: str, query: Mapping[str, str]) -> object:
         if path == "/api/v0/logs/file":
             return self._log if query.get("suffix") == "out" else ""
         return self._cluster if path == "/api/serve/applications/" else None
 
     def advance(self, second: int, now: float) -> None:
-        act = min(second // STAGE_SECONDS, len(_FAILURES) + 1)
-        if act != self._act:
-            self._act, self._deploys, self._deployed_at = act, self._deploys + 1, now
+        stage = min(second // STAGE_SECONDS, len(_FAILURES) + 1)
+        if stage != self._stage:
+            self._stage, self._deploys, self._deployed_at = stage, self._deploys + 1, now
         kwargs: Mapping[str, Any] = {"gpu_memory_utilization": 0.9}
-        if act < len(_FAILURES):
-            kwargs, self._log = _FAILURES[act].engine_kwargs, _FAILURES[act].log
-            engine = self._failing(_FAILURES[act], 1 + second % STAGE_SECONDS // _ATTEMPT_SECONDS)
-        elif act == len(_FAILURES):
+        if stage < len(_FAILURES):
+            kwargs, self._log = _FAILURES[stage].engine_kwargs, _FAILURES[stage].log
+            engine = self._failing(_FAILURES[stage], 1 + second % STAGE_SECONDS // _ATTEMPT_SECONDS)
+        elif stage == len(_FAILURES):
             engine = self._engine([self._replica(0, "STARTING", None)], status="UPDATING")
         else:
             engine = self._engine([self._replica(0, "RUNNING", self._large)])

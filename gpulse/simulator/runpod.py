@@ -1,4 +1,4 @@
-"""RunPod's API for simulated endpoints, and the scene in which a job queues while the workers look healthy."""
+"""Simulates RunPod's API, and a scenario in which jobs queue while the workers look healthy."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -56,6 +56,7 @@ class SimulatedEndpoint:
     def show(
         self, waiting: int = 0, taken: int = 0, log: Sequence[str] = (), system: Sequence[str] = (), **workers: int
     ) -> None:
+        """Set the job counts, worker counts and logs that the API returns."""
         self.jobs = self.jobs | {"inQueue": waiting, "inProgress": taken}
         self.workers, self.logs = workers, {"container": log, "system": system}
 
@@ -74,23 +75,25 @@ class SimulatedEndpoint:
 
     def listed_workers(self) -> dict[str, Any]:
         states = [state.upper() for state, number in self.workers.items() for _ in range(number)]
-        card = {"gpuTypeId": self.gpu, "gpuCount": 1, "dataCenterId": "EU-RO-1", "isStale": False}
-        return {"workers": [{"id": f"w{number}", "status": state, **card} for number, state in enumerate(states, 1)]}
+        gpu = {"gpuTypeId": self.gpu, "gpuCount": 1, "dataCenterId": "EU-RO-1", "isStale": False}
+        return {"workers": [{"id": f"w{number}", "status": state, **gpu} for number, state in enumerate(states, 1)]}
 
     def events(self, source: str) -> str:
-        return "".join(f"data: {json.dumps({'source': source, 'line': one})}\n\n" for one in self.logs.get(source, ()))
+        return "".join(
+            f"data: {json.dumps({'source': source, 'line': line})}\n\n" for line in self.logs.get(source, ())
+        )
 
 
 class SimulatedRunPod:
     def __init__(self, **endpoints: SimulatedEndpoint) -> None:
         self._endpoints = endpoints
-        self.url = serve(self._answer)
+        self.url = serve(self._respond)
 
     def settings_for(self, name: str, price: float) -> dict[str, Any]:
         urls = {"api_url": f"{self.url}/queue", "management_url": f"{self.url}/manage"}
         return {"endpoint_id": name, "api_key": "simulated-key", "price_per_hour": price, **urls}
 
-    def _answer(self, path: str, query: Mapping[str, str]) -> object:
+    def _respond(self, path: str, query: Mapping[str, str]) -> object:
         match path.strip("/").split("/"):
             case ["queue", name, "health"] if name in self._endpoints:
                 return self._endpoints[name].health()
@@ -104,7 +107,7 @@ class SimulatedRunPod:
 
 
 class RunPodScenario:
-    """One user's attempts in turn: a slow download, a tokenizer error, an old vLLM. Beside them, an RTX 5090."""
+    """Plays a slow download, a tokenizer error and an old vLLM in turn, while an RTX 5090 fails on an old PyTorch."""
 
     def __init__(self) -> None:
         self._gemma, self._rtx = SimulatedEndpoint(), SimulatedEndpoint("NVIDIA GeForce RTX 5090")

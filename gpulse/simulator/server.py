@@ -1,4 +1,4 @@
-"""A loopback server that stands in for a platform's API, and what a scene of the demo offers."""
+"""A loopback HTTP server that stands in for a platform's API, and the interface of the demo's platform scenarios."""
 
 import json
 import threading
@@ -10,29 +10,29 @@ from urllib.parse import parse_qsl, urlsplit
 
 from gpulse.simulator.node import SimulatedNode
 
-# From a GET's path and query to text, to something that is sent as JSON, or to None for 404.
+# Maps a GET's path and query to text, to a value that is sent as JSON, or to None for 404.
 Responder = Callable[[str, Mapping[str, str]], object]
 
 
 class PlatformScenario(Protocol):
-    endpoints: list[dict[str, Any]]  # as the API takes them
+    endpoints: list[dict[str, Any]]  # request bodies for the endpoints API
     nodes: list[SimulatedNode]
 
     def advance(self, second: int, now: float) -> None:
-        """`second` counts from the start of the demo's cycle."""
+        """Update the scenario to `second`, counted from the start of the demo's cycle."""
         ...
 
 
-def serve(answer: Responder) -> str:
-    """Its address. It runs until the process ends."""
+def serve(respond: Responder) -> str:
+    """Start a server that runs until the process exits, and return its URL."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             parts = urlsplit(self.path)
-            found = answer(parts.path, dict(parse_qsl(parts.query)))
-            body = (found if isinstance(found, str) else json.dumps(found)).encode()
+            content = respond(parts.path, dict(parse_qsl(parts.query)))
+            body = (content if isinstance(content, str) else json.dumps(content)).encode()
             with suppress(OSError):
-                self.send_response(404 if found is None else 200)
+                self.send_response(404 if content is None else 200)
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()
                 self.wfile.write(body)

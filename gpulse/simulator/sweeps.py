@@ -1,4 +1,4 @@
-"""The file that `gpulse bench` would have saved after sweeping a simulated endpoint."""
+"""Builds the result file that `gpulse bench` would save after sweeping a simulated endpoint."""
 
 import json
 from datetime import UTC, datetime, timedelta
@@ -9,16 +9,16 @@ from gpulse.bench.result import LatencyStats, Result, Sweep, SweepStep
 from gpulse.simulator.engine import OUTPUT_TOKENS, PROMPT_TOKENS, SimulatedVllm
 from gpulse.simulator.traffic import DAY, TrafficProfile
 
-_SHARES = (0.15, 0.3, 0.6, 1.2, 0.9, 1.05, 0.98)  # of its capacity, in the order that a search would try them
+_SHARES = (0.15, 0.3, 0.6, 1.2, 0.9, 1.05, 0.98)  # of the capacity, in the order that a sweep would try them
 _STEP = timedelta(seconds=60)
 _LABEL = "simulated"
 
 
-def sweep_file(story: TrafficProfile, server: SimulatedVllm) -> str:
-    start = datetime.fromtimestamp(story.began - 2.5 * DAY, UTC)
+def sweep_file(profile: TrafficProfile, server: SimulatedVllm) -> str:
+    start = datetime.fromtimestamp(profile.began - 2.5 * DAY, UTC)
     objective = Objective(ttft_ms=round(server.ttft_seconds * 12_000))
     steps = [
-        _step(round(share * story.capacity, 2), share, server, start + index * _STEP)
+        _step(round(share * profile.capacity, 2), share, server, start + index * _STEP)
         for index, share in enumerate(_SHARES)
     ]
     plan = Plan(

@@ -1,4 +1,4 @@
-"""What users ask of each endpoint of the demo. One function of time gives both its past weeks and its live traffic."""
+"""The traffic of each demo endpoint. One function of time gives both its past weeks and its live load."""
 
 import math
 import random
@@ -12,60 +12,63 @@ _STEP = 600
 
 @dataclass(frozen=True)
 class TrafficProfile:
-    """Rates are requests a second, over all its replicas."""
+    """An endpoint's traffic. Rates are in requests per second, summed over its replicas."""
 
     name: str
     team: str
-    began: float  # when the demo did
+    began: float  # when the demo began
     peak: float  # on a weekday, now
     capacity: float
     weekly_growth: float = 0
     weekend: float = 0.8
     busiest_hour: float = 15  # in UTC
     days: float = 36
-    # Each is so many days before the demo began.
+    # When each event happened, in days before the demo began.
     doubled: float | None = None
     abandoned: float | None = None
     spike: float | None = None
     unwatched: float | None = None
 
-    def asked(self, at: float) -> float:
+    def offered_rate(self, at: float) -> float:
+        """Return the request rate that users send at this time, which may exceed the capacity."""
         ago = (self.began - at) / DAY
         if self.abandoned is not None and ago < self.abandoned:
             return 0
         day, phase = divmod(at / DAY - (self.busiest_hour - 12) / 24, 1)
         is_weekend = (day + 3) % 7 >= 5  # day 0 was a Thursday
-        mood = random.Random(f"{self.name} {day - self.began // DAY}").gauss(1, 0.025)
-        level = self.peak * max(0.1, 1 - self.weekly_growth * ago / 7) * mood * (self.weekend if is_weekend else 1)
+        daily_noise = random.Random(f"{self.name} {day - self.began // DAY}").gauss(1, 0.025)
+        level = (
+            self.peak * max(0.1, 1 - self.weekly_growth * ago / 7) * daily_noise * (self.weekend if is_weekend else 1)
+        )
         level *= 0.5 if self.doubled is not None and ago > self.doubled else 1
         level *= 1.6 if self.spike is not None and day == (self.began / DAY - self.spike) // 1 else 1
         ripple = 0.97 + 0.02 * math.sin(at / 370) + 0.015 * math.sin(at / 37)
         return level * (0.62 - 0.38 * math.cos(2 * math.pi * phase)) * ripple
 
     def share(self, at: float) -> float:
-        """Of its capacity that is in use."""
-        return min(self.asked(at) / self.capacity, 1)
+        """Return the share of the capacity that is in use."""
+        return min(self.offered_rate(at) / self.capacity, 1)
 
     def waiting(self, at: float) -> float:
-        return max(0.0, 150 * (self.asked(at) / self.capacity - 1))
+        return max(0.0, 150 * (self.offered_rate(at) / self.capacity - 1))
 
     def history_csv(self, replicas: int) -> str:
         lines = ["time,requests_per_second,prompt_tokens_per_second,output_tokens_per_second,running,waiting,replicas"]
         end = int(self.began // _STEP) * _STEP
         for at in range(end - int(self.days * DAY), end + 1, _STEP):
             if self.unwatched is None or not 0 < (self.began - at) / DAY - self.unwatched < 0.4:
-                asked = self.asked(at - _STEP / 2)
-                rate = min(asked, self.capacity * (0.99 + 0.015 * math.sin(at / 900)))
+                offered = self.offered_rate(at - _STEP / 2)
+                rate = min(offered, self.capacity * (0.99 + 0.015 * math.sin(at / 900)))
                 figures = (rate, rate * PROMPT_TOKENS, rate * OUTPUT_TOKENS, 24 * replicas * rate / self.capacity)
-                waiting = self.waiting(at - _STEP / 2) if asked > rate else 0
+                waiting = self.waiting(at - _STEP / 2) if offered > rate else 0
                 lines.append(f"{at},{','.join(f'{figure:.3f}' for figure in (*figures, waiting))},{replicas}")
         return "\n".join(lines)
 
 
 def traffic_profiles(began: float) -> dict[str, TrafficProfile]:
-    # Its daily queue is over when the demo begins, whatever the hour, so that the live scenes always play alike.
+    # The daily queue of `search` is over when the demo begins, so the live faults play out the same at any hour.
     earlier = (began % DAY / 3600 - 6) % 24
-    every = [
+    profiles = [
         TrafficProfile(
             "chat", "assistants", began, peak=15, capacity=18, weekly_growth=0.065, weekend=0.65, unwatched=11
         ),
@@ -77,4 +80,4 @@ def traffic_profiles(began: float) -> dict[str, TrafficProfile]:
         TrafficProfile("old-chat", "assistants", began, peak=3, capacity=8, abandoned=19),
         TrafficProfile("vision", "research", began, peak=1.5, capacity=3, days=5),
     ]
-    return {story.name: story for story in every}
+    return {profile.name: profile for profile in profiles}

@@ -1,4 +1,4 @@
-"""Loads and sweeps made by hand, for the pure parts of demand."""
+"""Loads and sweeps for testing the forecast's pure functions."""
 
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -36,6 +36,4 @@ def load_of(requests, *, replicas=1, waiting=0.0, **fields):
 
 
 def sweep_of(rate, **fields):
-    return replace(
-        MeasuredSweep(1, MONDAY, False, "TTFT <= 500 ms", rate, True, None, 1000, 100, 1, [], False), **fields
-    )
+    return replace(MeasuredSweep(1, MONDAY, "TTFT <= 500 ms", rate, True, None, 1000, 100, 1, False), **fields)

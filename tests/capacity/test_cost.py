@@ -15,7 +15,7 @@ from gpulse.core.models import Role, Sample
 from gpulse.core.timeseries import store
 from gpulse.fleetfile.apply import apply_fleet
 from gpulse.fleetfile.fleet_file import read_fleet_file
-from tests.capacity.supplied import node_with, put, serve
+from tests.capacity.fleets import node_with, put, serve
 from tests.support.rig import process
 
 A_DOLLAR_A_SECOND = Prices(rates=[{"gpu": "H100", "per_hour": 3600}])

@@ -1,82 +1,99 @@
+from datetime import date, timedelta
+
 import numpy as np
 import pytest
 
-from gpulse.capacity.forecast.daily_peaks import daily_peaks
-from gpulse.capacity.forecast.projection import backtest, days_missing, project
-from tests.capacity.loads import A_DAY, daily
-from tests.support.synthetic_traffic import Traffic
-from tools.perf.forecast import trial
+from gpulse.capacity.forecast.detail import forecast_detail
+from gpulse.capacity.forecast.endpoint import ForecastInputs, forecast_endpoint
+from gpulse.capacity.forecast.schemas import ForecastQuery
+from tests.capacity.loads import A_DAY, MONDAY, daily, load_of, sweep_of
 
-WEEK = np.array([1, 1, 1, 1, 1, 0.3, 0.3])
-
-
-def noisy(levels, first_weekday=0):
-    return (
-        levels
-        * np.resize(np.roll(WEEK, -first_weekday), len(levels))
-        * np.random.default_rng(3).normal(1, 0.02, len(levels))
-    )
+FLAT, GROWING = daily([10.0] * 28), daily(10 + 0.2 * np.arange(28))
+CLIPPED = {"requests": np.minimum(FLAT, 8), "waiting": np.where(FLAT > 8, 20.0, 0)}
 
 
-@pytest.mark.parametrize("busiest_hour", [0, 14, 23])
-def test_a_day_is_cut_at_its_quietest_hour_and_one_window_makes_no_peak(busiest_hour):
-    values = daily([10, 10, 4, 10, 10], busiest_hour)
-    values[A_DAY + 6 * busiest_hour] = 99
-    peaks = daily_peaks(0, values).peaks
-    assert np.nanmax(peaks) == pytest.approx(10)
-    assert (np.abs(peaks - 4) < 0.01).sum() == 1
+def told(load, question=None, **known):
+    return forecast_endpoint(ForecastInputs("chat", load, **known), question or ForecastQuery())
 
 
-def test_a_day_whose_busy_hours_were_not_watched_or_are_not_over_has_no_peak():
-    values = daily([10] * 5)[: 4 * A_DAY + 6 * 11]
-    values[A_DAY + 6 * 10 : A_DAY + 6 * 20] = np.nan
-    peaks = daily_peaks(0, values).peaks
-    assert np.isfinite(peaks[-4:]).tolist() == [True, False, True, True]
+def test_a_sweep_gives_the_capacity_the_date_and_the_replicas_for_a_target():
+    demand = told(load_of(GROWING, replicas=2), ForecastQuery(target=50), replicas=2, sweep=sweep_of(30, replicas=3))
+    assert (demand.capacity_per_replica.basis, round(demand.capacity), demand.replicas_needed) == ("sweep", 20, 7)
+    assert demand.run_out.earliest <= date(2025, 3, 3) + timedelta(days=50) <= demand.run_out.latest
+    assert demand.backtest.error_percent < demand.backtest.naive_error_percent
 
 
-@pytest.mark.parametrize("first_weekday", range(7))
-def test_where_in_the_week_the_history_starts_makes_no_trend(first_weekday):
-    ahead = project(noisy(np.full(25, 10.0), first_weekday))
-    assert not ahead.trend.is_significant
-    assert ahead.days_until(11, 11) == (None, None, None)
+def test_a_sweep_with_other_lengths_is_scaled_and_widened():
+    demand = told(load_of(FLAT), sweep=sweep_of(40, mean_output_tokens=50))
+    capacity = demand.capacity_per_replica
+    assert (capacity.low, capacity.expected, capacity.high) == pytest.approx((20, 30, 40))
+    assert "unlike real traffic" in demand.warnings[0]
 
 
-def test_a_spike_an_outage_and_a_gap_leave_the_forecast_alone():
-    peaks = noisy(np.full(28, 10.0))
-    peaks[[2, 9, 10, 25]] = 0, np.nan, np.nan, 40
-    ahead = project(peaks)
-    assert (ahead.trend.outliers, ahead.trend.is_significant) == ([2, 25], False)
-    assert ahead.usual_peak == pytest.approx(10, rel=0.03)
-
-
-def test_a_step_moves_the_level_and_is_no_growth():
-    ahead = project(noisy(np.where(np.arange(35) < 17, 5.0, 10.0)))
-    assert ahead.trend.steps == [(17, pytest.approx(2, rel=0.03))]
-    assert ahead.days_until(11, 11) == (None, None, None)
-
-
-def test_growth_passes_its_limit_on_about_the_right_weekday():
-    early, likely, late = project(noisy(10 + 0.2 * np.arange(35))).days_until(21.4, 21.4)  # reached on day 57
-    assert early <= 57 - 35 <= late
-    assert likely % 7 < 5
-
-
-def test_a_backtest_does_not_see_the_week_that_it_predicts():
-    test = backtest(noisy(np.where(np.arange(28) < 21, 10.0, 20.0)))
-    assert test.error(test.band.expected) == pytest.approx(0.5, abs=0.02)
-    assert test.days_in_range == 0
+@pytest.mark.parametrize("sweep", [None, sweep_of(12, found_limit=False), sweep_of(None)])
+def test_with_no_limit_known_growth_gets_no_date(sweep):
+    demand = told(load_of(GROWING), sweep=sweep)
+    assert (demand.capacity_per_replica.basis, demand.used_percent) == ("at-least", None)
+    assert (demand.run_out.status, demand.run_out.earliest) == ("cannot-tell", None)
 
 
 @pytest.mark.parametrize(
-    ("peaks", "missing"),
-    [([], 21), ([1] * 5, 16), ([1] * 21, 0), ([1] * 30 + [np.nan] * 7, 3), ([np.nan] * 50 + [1], 20)],
+    ("sweep", "status"), [(None, "not-within-horizon"), (sweep_of(12), "not-within-horizon"), (sweep_of(9), "already")]
 )
-def test_it_counts_the_days_that_are_missing(peaks, missing):
-    assert days_missing(np.array(peaks, float)) == missing
+def test_flat_traffic_gets_no_date(sweep, status):
+    run_out = told(load_of(FLAT), sweep=sweep).run_out
+    assert (run_out.status, run_out.earliest) == (status, None)
 
 
-def test_on_synthetic_traffic_flat_gets_no_date_and_the_range_mostly_holds():
-    assert sum(trial(Traffic(seed)).get("dated", 0) for seed in range(20)) <= 1
-    held = [one["covered"] for seed in range(30) if "covered" in (one := trial(Traffic(seed, "straight")))]
-    assert len(held) >= 20
-    assert np.mean(held) >= 0.7
+@pytest.mark.parametrize("sweep", [None, sweep_of(20), sweep_of(7, settings_changed=True)])
+def test_real_queues_give_the_capacity_unless_a_sound_sweep_is_lower(sweep):
+    demand = told(load_of(**CLIPPED), sweep=sweep)
+    assert (demand.capacity_per_replica.basis, demand.capacity, demand.run_out.status) == ("saturation", 8, "already")
+    assert "too low" in demand.warnings[-1]
+
+
+def test_queues_from_before_a_replica_was_added_are_not_a_shortage_now():
+    assert told(load_of(**CLIPPED), replicas=2).run_out.status == "not-within-horizon"
+
+
+def test_saturation_from_before_a_change_of_settings_says_so():
+    assert "before its settings changed" in told(load_of(**CLIPPED), changed_at=MONDAY + timedelta(days=28)).warnings[0]
+
+
+def test_neither_a_hang_nor_a_burst_is_saturation():
+    hung = np.arange(len(FLAT)) > 27 * A_DAY
+    hang = load_of(np.where(hung, 0.1, FLAT), waiting=np.where(hung, 50.0, 0))
+    bursts = load_of(FLAT, waiting=2.0, waiting_peak=np.full(len(FLAT), 100.0))
+    assert {told(load).capacity_per_replica.basis for load in (hang, bursts)} == {"at-least"}
+
+
+@pytest.mark.parametrize(
+    ("values", "status"),
+    [
+        (FLAT[:2], "too-little-history"),
+        (FLAT[: 9 * A_DAY], "too-little-history"),
+        (daily([0.0] * 25 + [5] * 3, 12), "too-little-history"),
+        (daily([5.0] * 18 + [0] * 10), "idle"),
+        (daily(([5.0] + [0] * 6) * 4, 12), "cannot-tell"),
+        (daily([5.0] * 25 + [np.nan] * 10), "no-data"),
+        (FLAT * np.nan, "no-data"),
+    ],
+)
+def test_without_a_forecast_it_says_why(values, status):
+    demand = forecast_detail(ForecastInputs("chat", load_of(values)), ForecastQuery())
+    assert (demand.run_out.status, demand.forecast_days) == (status, [])
+
+
+def test_an_engine_that_counts_no_requests_is_planned_in_tokens():
+    demand = told(load_of(FLAT, requests_per_second=FLAT * np.nan), sweep=sweep_of(20, output_tokens_per_second=2000))
+    assert (demand.unit, demand.used_percent) == ("output tokens/s", pytest.approx(50))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(12))
+def test_erratic_history_gives_only_finite_figures(seed):
+    random = np.random.default_rng(seed)
+    peaks = random.choice([0, np.nan, 0.001, 1, 1, 1e9], 40) * random.uniform(0.5, 1, 40)
+    text = repr(forecast_detail(ForecastInputs("chat", load_of(daily(peaks)), sweep=sweep_of(5)), ForecastQuery()))
+    assert "=nan" not in text
+    assert "=inf" not in text

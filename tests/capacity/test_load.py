@@ -7,7 +7,7 @@ from endpoints.history import CHECK_FIELDS, QUEUE_FIELDS, queue_series
 from endpoints.history_import.file import parse_history
 from endpoints.history_import.store import store_history
 from endpoints.models import Endpoint
-from gpulse.capacity.load import load_of, loads_of
+from gpulse.capacity.load import iter_loads
 from gpulse.capacity.models import Run, RunState
 from gpulse.core.timeseries import store
 from tests.capacity.loads import MONDAY
@@ -19,6 +19,10 @@ UNKNOWN = pytest.approx(np.nan, nan_ok=True)
 @pytest.fixture
 def endpoint(db):
     return Endpoint.objects.create(name="chat", settings={"url": "http://gpu-1:8000"})
+
+
+def load_of(endpoint, start, end):
+    return dict(iter_loads([endpoint], start, end))[endpoint]
 
 
 def record(series, minutes, **values):
@@ -91,7 +95,7 @@ def test_more_endpoints_take_no_more_queries(db, django_assert_num_queries):
     for one in endpoints:
         record(replica(one), [0], up=1, requests_per_second=1)
     with django_assert_num_queries(4):
-        assert len(loads_of(endpoints, *HALF_HOUR)) == 5
+        assert len(list(iter_loads(endpoints, *HALF_HOUR))) == 5
 
 
 def test_a_replica_that_is_taken_out_leaves_its_load_behind(rig):

@@ -5,10 +5,10 @@ from django.utils import timezone
 
 from endpoints.snapshot import load_snapshot
 from gpulse.capacity.placement import request
-from gpulse.capacity.placement.search import PlacementSearch, more_replicas
+from gpulse.capacity.placement.search import PlacementSearch
 from gpulse.core.models import Role
 from gpulse.protocol import report as schema
-from tests.capacity.supplied import node_with, put, report_with, serve
+from tests.capacity.fleets import node_with, put, report_with, serve
 from tests.diagnosis.memory.models import LLAMA, LLAMA_70B
 from tests.support.rig import process
 
@@ -37,7 +37,7 @@ def why_not(answer, node):
     return " ".join(next(room["why_not"] for room in answer["nodes"] if room["node"] == node))
 
 
-def test_groups_stay_on_one_node_and_like_cards_and_each_kind_is_predicted_once(rig, ask, monkeypatch):
+def test_groups_stay_on_one_node_and_like_gpus_and_each_kind_is_predicted_once(rig, ask, monkeypatch):
     node_with(rig, 5), node_with(rig, 8, "gpu-2"), node_with(rig, 3, "gpu-3"), node_with(rig, 4, "small", **T4)
     mixed = node_with(rig, 4, "mixed")
     put(mixed, 3, name="NVIDIA H200", memory_total_bytes=143771 * 2**20)
@@ -48,11 +48,11 @@ def test_groups_stay_on_one_node_and_like_cards_and_each_kind_is_predicted_once(
     assert [place["node"] for place in found["places"]] == ["gpu-1", "gpu-2", "gpu-2"]
     assert len({uuid for place in found["places"] for uuid in place["gpus"]}) == 12
     assert (found["starts"], found["uncertain"], len(calls)) == (3, 0, 3)
-    assert "needs 4 like cards" in why_not(found, "mixed")
+    assert "needs 4 identical GPUs" in why_not(found, "mixed")
     assert "The weights take" in why_not(found, "small")
 
 
-def test_allocated_unhealthy_and_incompatible_cards_are_no_place_and_a_doubtful_one_is_uncertain(rig, ask):
+def test_allocated_unhealthy_and_incompatible_gpus_are_no_place_and_a_doubtful_one_is_uncertain(rig, ask):
     node, old = node_with(rig, 3), node_with(rig, 1, "old")
     put(node, 0, allocations=[schema.Allocation(scheduler="slurm", holder="12")]), put(node, 1, status="lost")
     old.driver = schema.Driver(version="535.183.06", cuda_version="12.2")
@@ -68,7 +68,7 @@ def test_allocated_unhealthy_and_incompatible_cards_are_no_place_and_a_doubtful_
     assert (found["if_released"], found["nodes"][0]["idle_holders"]) == (1, ["Slurm job 12"])
 
 
-def test_a_card_is_shared_only_where_it_starts_and_the_neighbour_would_restart(rig, ask):
+def test_a_gpu_is_shared_only_where_it_starts_and_the_neighbour_would_restart(rig, ask):
     for host, utilization in (("modest", 0.4), ("greedy", 0.9)):  # each holds less than the second would ask for
         serve(rig, node_with(rig, 1, host), [0], host, gib=32, utilization=utilization, flags=SHORT, rate=5)
     serve(rig, node_with(rig, 1, "full"), [0], "full")
@@ -84,19 +84,19 @@ def test_a_card_is_shared_only_where_it_starts_and_the_neighbour_would_restart(r
     assert (why_not(found, "full"), found["if_released"]) == ("1 GPU: Held by full.", 1)
 
 
-def test_more_replicas_of_an_endpoint_go_by_its_model_or_else_by_its_cards(rig):
+def test_more_replicas_of_an_endpoint_go_by_its_model_or_else_by_its_gpus(rig):
     node = node_with(rig, 5)
     node_with(rig, 1, "l40s", **L40S), node_with(rig, 1, "small", **T4)
     serve(rig, node, [0], "known", flags=SHORT, facts=FACTS), serve(rig, node, [1], "opaque")
     rig.endpoint("remote", "http://far:8000")
     rig.run(20, 10)
-    picture = load_snapshot(rig.now)
-    known, opaque, remote = picture.endpoints
-    assert [place.node for place in more_replicas(known, picture).places] == ["gpu-1"] * 3 + ["l40s"]
-    assert [place.node for place in more_replicas(opaque, picture).places] == ["gpu-1"] * 3
-    assert more_replicas(known, picture, without_nodes=["gpu-1"]).starts == 1
-    assert PlacementSearch(picture).more_replicas(opaque, without_gpus=["GPU-gpu-1-2"]).starts == 2
-    assert more_replicas(remote, picture).starts is None
+    snapshot = load_snapshot(rig.now)
+    search, (known, opaque, remote) = PlacementSearch(snapshot), snapshot.endpoints
+    assert [place.node for place in search.more_replicas(known).places] == ["gpu-1"] * 3 + ["l40s"]
+    assert [place.node for place in search.more_replicas(opaque).places] == ["gpu-1"] * 3
+    assert len(search.places(search.request_like(known), without_nodes=["gpu-1"])) == 1
+    assert len(search.places(search.request_like(opaque), without_gpus=["GPU-gpu-1-2"])) == 2
+    assert search.more_replicas(remote).starts is None
 
 
 def test_the_page_and_the_csv_answer_both_questions_and_name_bad_input(rig, viewer, ask):
@@ -120,12 +120,12 @@ def test_the_quick_searches_find_what_the_full_one_does(rig, monkeypatch, cards,
     for index, gib in enumerate((70, 5, 71, 72, 10, 73, 74, 75)):
         put(crowded, index, process(gib, name="python", pid=index + 1))
     rig.run(20, 10)
-    room = PlacementSearch(picture := load_snapshot(rig.now))
+    room = PlacementSearch(snapshot := load_snapshot(rig.now))
     calls, predict = [], request.predict
     monkeypatch.setattr(request, "predict", lambda scenario: calls.append(1) or predict(scenario))
-    full = room.more_replicas(picture.endpoints[0]).places
+    full = room.more_replicas(snapshot.endpoints[0]).places
     assert len(calls) <= 6  # of ten situations: none is tried that is fuller than one that failed
     assert sum(place.node == "gpu-2" for place in full) == shared
-    assert room.places(room.request_like(picture.endpoints[0])) == full
-    assert list(room.empty_placements(room.request_like(picture.endpoints[0]))) == full[:empty]
+    assert room.places(room.request_like(snapshot.endpoints[0])) == full
+    assert list(room.empty_placements(room.request_like(snapshot.endpoints[0]))) == full[:empty]
     assert {place.node for place in full[:empty]} == {"gpu-3"}

@@ -1,1 +1,1 @@
-"""What each GPU of the fleet is doing, and for whom."""
+"""GPU allocation: what each GPU of the fleet is doing, and for whom."""

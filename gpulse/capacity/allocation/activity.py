@@ -1,4 +1,4 @@
-"""When each replica last served a token, and each card last computed. Read from history in two queries."""
+"""Reads from history, in two queries, when each replica last served a token and each GPU was last utilized."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -21,49 +21,48 @@ _MIN_OBSERVED_SHARE = 0.8
 
 @dataclass(frozen=True)
 class RecentActivity:
-    """Of the time that was looked back over."""
+    """The activity of one series during the last `idle_after`."""
 
     active_at: datetime | None
-    watched: timedelta
-    is_quiet: bool  # nothing happened, and it was watched for long enough to say so
+    observed: timedelta
+    is_quiet: bool  # no activity, and observed for long enough to be sure
 
 
 class ActivityHistory:
     def __init__(self, columns: Mapping[str, Collection[str]], now: datetime, idle_after: timedelta) -> None:
-        """Those of each series that may be asked about. Nothing is read until one is."""
+        """Declare which columns of which series may be looked up. History is read on the first lookup."""
         self.now, self.idle_after, self._columns = now, idle_after, columns
         self._start_ms, self._end_ms = to_ms(now - idle_after), to_ms(now)
-        self._spells: dict[tuple[str, tuple[str, ...]], RecentActivity] = {}
+        self._cache: dict[tuple[str, tuple[str, ...]], RecentActivity] = {}
 
-    def spell(self, series: str, columns: tuple[str, ...], interval: timedelta) -> RecentActivity:
-        """Any value above zero in any of the columns is activity."""
-        if (series, columns) not in self._spells:
-            self._spells[series, columns] = self._spell(self._tables[series], columns, interval)
-        return self._spells[series, columns]
+    def recent(self, series: str, columns: tuple[str, ...], interval: timedelta) -> RecentActivity:
+        """Return the series' recent activity. A value above zero in any of the columns counts as activity."""
+        if (series, columns) not in self._cache:
+            self._cache[series, columns] = self._summarise(self._tables[series], columns, interval)
+        return self._cache[series, columns]
 
     @cached_property
     def _tables(self) -> dict[str, list[Table]]:
         tables: dict[str, list[Table]] = defaultdict(lambda: [blocks.EMPTY])
-        # Points before blocks: one that is packed between the two queries is then read twice, not missed.
+        # Read samples before blocks, so that a sample packed between the two queries is read twice rather than missed.
         fresh = Sample.objects.filter(series__in=self._columns, at_ms__gte=self._start_ms).order_by("series")
         rows = fresh.values_list("series", *points.FIELDS).iterator(_CHUNK_ROWS)
-        for series, found in groupby(rows, itemgetter(0)):
-            tables[series].append(points.table_of((row[1:] for row in found), self._columns[series]))
+        for series, series_rows in groupby(rows, itemgetter(0)):
+            tables[series].append(points.table_of((row[1:] for row in series_rows), self._columns[series]))
         packed = Block.objects.filter(series__in=self._columns, step_ms=RAW, start_ms__gt=self._start_ms - WINDOW_MS)
         for series, data in packed.values_list("series", "data").iterator(_CHUNK_ROWS):
             tables[series].append(blocks.read(data, self._columns[series]))
         return tables
 
-    def _spell(self, tables: list[Table], columns: Collection[str], interval: timedelta) -> RecentActivity:
+    def _summarise(self, tables: list[Table], columns: Collection[str], interval: timedelta) -> RecentActivity:
         times = np.concatenate([table.column(AT) for table in tables])
         values = np.fmax.reduce([np.concatenate([table.column(name) for table in tables]) for name in columns])
         read = (times >= self._start_ms) & (times <= self._end_ms) & ~np.isnan(values)
         active = times[read & (values > 0)]
         spacings = np.diff(np.unique(times[read]), prepend=self._start_ms)
         interval_ms = interval / timedelta(milliseconds=1)
-        watched = timedelta(milliseconds=float(np.where(spacings <= 3 * interval_ms, spacings, interval_ms).sum()))
+        observed = timedelta(milliseconds=float(np.where(spacings <= 3 * interval_ms, spacings, interval_ms).sum()))
         if len(active):
-            return RecentActivity(datetime.fromtimestamp(active.max() / 1000, UTC), watched, is_quiet=False)
-        return RecentActivity(
-            None, watched, is_quiet=bool(watched) and watched + interval >= _MIN_OBSERVED_SHARE * self.idle_after
-        )
+            return RecentActivity(datetime.fromtimestamp(active.max() / 1000, UTC), observed, is_quiet=False)
+        is_quiet = bool(observed) and observed + interval >= _MIN_OBSERVED_SHARE * self.idle_after
+        return RecentActivity(None, observed, is_quiet)

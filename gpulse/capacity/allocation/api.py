@@ -1,4 +1,4 @@
-"""The routes of supply."""
+"""API routes for GPU allocation, under /supply."""
 
 from datetime import timedelta
 from typing import Annotated
@@ -36,41 +36,41 @@ class AllocationQuery(BaseModel):
 
 class AllocationFilter(AllocationQuery):
     use: GpuUse | None = None
-    group: TextLine | None = Field(None, description="Only the cards with this value of `by`.")
+    group: TextLine | None = Field(None, description="Only the GPUs with this value of `by`.")
 
     def among(self, gpus: list[GpuAllocationOut]) -> list[GpuAllocationOut]:
         return [gpu for gpu in gpus if self.use in (None, gpu.use) and self.group in (None, gpu.value_of(self.by))]
 
 
-def current_gpus(question: AllocationQuery) -> list[GpuAllocationOut]:
-    return list_gpus(load_snapshot(timezone.now()), question.idle_after)
+def current_gpus(query: AllocationQuery) -> list[GpuAllocationOut]:
+    return list_gpus(load_snapshot(timezone.now()), query.idle_after)
 
 
 @router.get("/supply", response=AllocationSummary)
-def get_supply(request: HttpRequest, question: Query[AllocationQuery]) -> AllocationSummary:
-    return summarise(current_gpus(question), question.by, question.idle_after)
+def get_supply(request: HttpRequest, query: Query[AllocationQuery]) -> AllocationSummary:
+    return summarise(current_gpus(query), query.by, query.idle_after)
 
 
 @router.get("/supply.csv")
-def get_supply_csv(request: HttpRequest, question: Query[AllocationQuery]) -> HttpResponse:
+def get_supply_csv(request: HttpRequest, query: Query[AllocationQuery]) -> HttpResponse:
     uses = [use.replace("-", "_") for use in GpuUse]
-    header = [question.by, "gpus", *uses, "memory_bytes", *(f"{use}_memory_bytes" for use in uses)]
+    header = [query.by, "gpus", *uses, "memory_bytes", *(f"{use}_memory_bytes" for use in uses)]
     rows: list[list[Cell]] = [
-        [one.name, one.gpus, *one.gpus_by_use.values(), one.memory_bytes, *one.memory_bytes_by_use.values()]
-        for one in get_supply(request, question).groups
+        [group.name, group.gpus, *group.gpus_by_use.values(), group.memory_bytes, *group.memory_bytes_by_use.values()]
+        for group in get_supply(request, query).groups
     ]
     return csv_response("supply", header, rows)
 
 
 @router.get("/supply/gpus", response=Page[GpuAllocationOut])
 def list_supply_gpus(
-    request: HttpRequest, window: Query[Pagination], choice: Query[AllocationFilter]
+    request: HttpRequest, window: Query[Pagination], filters: Query[AllocationFilter]
 ) -> Page[GpuAllocationOut]:
-    return window.of(choice.among(current_gpus(choice)), lambda gpu: gpu)
+    return window.of(filters.among(current_gpus(filters)), lambda gpu: gpu)
 
 
 @router.get("/supply/gpus.csv")
-def list_supply_gpus_csv(request: HttpRequest, choice: Query[AllocationFilter]) -> HttpResponse:
+def list_supply_gpus_csv(request: HttpRequest, filters: Query[AllocationFilter]) -> HttpResponse:
     plain = ("uuid", "node", "label", "type", "use", "reason", "memory_total_bytes", "memory_used_bytes")
     rows = (
         (
@@ -79,6 +79,6 @@ def list_supply_gpus_csv(request: HttpRequest, choice: Query[AllocationFilter]) 
             "; ".join(gpu.allocated_to),
             "; ".join(f"{name}={value}" for name, value in gpu.labels.items()),
         )
-        for gpu in choice.among(current_gpus(choice))
+        for gpu in filters.among(current_gpus(filters))
     )
     return csv_response("gpus", (*plain, "holders", "allocated_to", "labels"), rows)

@@ -1,4 +1,4 @@
-"""Which cards are unfit for use, by their readings and by open hardware incidents."""
+"""Finds unhealthy GPUs, from their readings and from open hardware incidents."""
 
 from fleet.models import Gpu
 from gpulse.alerts.models import Incident, Severity
@@ -10,7 +10,7 @@ _NODE_WIDE_RULES = ("sxid", "fabric-manager", "gpu-lost")
 
 class HardwareFaults:
     def __init__(self) -> None:
-        # An application's Xid is only for information.
+        # Leave out info incidents, such as an Xid that an application caused.
         incidents = Incident.objects.filter(resolved_at=None, rule__in=HARDWARE_FAULT_RULES).exclude(
             severity=Severity.INFO
         )
@@ -21,6 +21,7 @@ class HardwareFaults:
         }
 
     def of(self, gpu: Gpu, *, is_live: bool) -> str | None:
+        """Return why the GPU is unhealthy, or None. Its reading is used only if its node is reporting."""
         name = gpu.node.name
         if summary := self._summaries.get((name, gpu.uuid)) or self._summaries.get((name, None)):
             return f"{summary.removesuffix('.')}."
@@ -30,11 +31,11 @@ class HardwareFaults:
 def _fault_in_reading(reading: schema.Gpu | None) -> str | None:
     if reading is None:
         return "The driver no longer lists it."
-    signs = {
+    faults = {
         f"It is {reading.status}.": reading.status != "ok",
         "A memory row could not be remapped.": reading.remap_failed,
         "A memory row waits for a reset to be remapped.": reading.remap_pending,
         "Its NVLink fabric has failed.": reading.fabric_state == "failed",
         "Its vGPU has no licence.": reading.vgpu_licensed is False,
     }
-    return next((text for text, is_so in signs.items() if is_so), None)
+    return next((text for text, applies in faults.items() if applies), None)

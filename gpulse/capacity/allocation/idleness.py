@@ -1,4 +1,4 @@
-"""Whether one holder is at work: an engine by its tokens, and any other program by its card's utilization."""
+"""Decides whether a GPU's holder is active or idle: an engine by its tokens, any other process by GPU utilization."""
 
 import re
 from collections import defaultdict
@@ -26,14 +26,14 @@ _MAX_DESKTOP_APP_BYTES = GIB // 2
 
 
 def activity_of(
-    replicas: Iterable[ReplicaView], cards: Iterable[tuple[Node, schema.Gpu]], now: datetime, idle_after: timedelta
+    replicas: Iterable[ReplicaView], gpus: Iterable[tuple[Node, schema.Gpu]], now: datetime, idle_after: timedelta
 ) -> ActivityHistory:
-    """History is read only for those whose newest reading shows no work, which in a busy fleet are few."""
+    """Return the history for the replicas and GPUs whose latest reading shows no work. In a busy fleet they are few."""
     columns: dict[str, set[str]] = defaultdict(set)
     for replica in replicas:
         if not _just_served(replica, now, idle_after):
             columns[replica.row.check_series].update(_TRAFFIC)
-    for node, reading in cards:
+    for node, reading in gpus:
         if not _just_computed(node, reading, now, idle_after):
             columns[node.series].add(_utilization_of(reading.uuid))
     return ActivityHistory(columns, now, idle_after)
@@ -44,8 +44,10 @@ def _utilization_of(uuid: str) -> str:
 
 
 def _just_served(replica: ReplicaView, now: datetime, idle_after: timedelta) -> RecentActivity | None:
-    seen = replica.observation
-    return _if_active(seen.tokens_per_second if seen.current_metrics else None, seen.checked_at, now, idle_after)
+    observation = replica.observation
+    return _if_active(
+        observation.tokens_per_second if observation.current_metrics else None, observation.checked_at, now, idle_after
+    )
 
 
 def _just_computed(
@@ -57,63 +59,66 @@ def _just_computed(
 def _if_active(
     newest: float | None, at: datetime | None, now: datetime, idle_after: timedelta
 ) -> RecentActivity | None:
+    """Return the latest reading as recent activity if it shows work, so that history need not be read."""
     if newest is None or newest < 1 or at is None or not now - idle_after < at <= now:
         return None
-    return RecentActivity(at, watched=idle_after, is_quiet=False)
+    return RecentActivity(at, observed=idle_after, is_quiet=False)
 
 
 def classify_replica(replica: ReplicaView | None, activity: ActivityHistory) -> UseAndReason:
+    """Return the class of an engine that holds a GPU, and the reason. `replica` is None if no endpoint has it."""
     if replica is None:
-        return GpuUse.UNKNOWN, "is no endpoint, so its tokens are not seen; add it as one"
+        return GpuUse.UNKNOWN, "is not a monitored endpoint, so its tokens are not seen; add it as one"
     state = replica.row.state
     if state in OUTAGE_STATES or state == State.SLEEPING:
         return GpuUse.IDLE, f"is {state}, and serves nothing"
     if state == State.STARTING:
         return GpuUse.OTHER_WORK, "is starting"
-    spell = _just_served(replica, activity.now, activity.idle_after) or activity.spell(
+    recent = _just_served(replica, activity.now, activity.idle_after) or activity.recent(
         replica.row.check_series, _TRAFFIC, replica.endpoint.timing.interval
     )
-    if spell.active_at:
-        return GpuUse.SERVING, f"served tokens {describe_duration(activity.now - spell.active_at)} ago"
-    # Some engines count a request's tokens only as it ends.
-    if spell.watched and (metrics := replica.observation.current_metrics) and metrics.total("running"):
+    if recent.active_at:
+        return GpuUse.SERVING, f"served tokens {describe_duration(activity.now - recent.active_at)} ago"
+    # Some engines count a request's tokens only when the request ends.
+    if recent.observed and (metrics := replica.observation.current_metrics) and metrics.total("running"):
         return GpuUse.SERVING, "is running a request"
-    if not spell.watched:
-        return GpuUse.UNKNOWN, "shows no token counts, so whether it serves cannot be told"
-    return _idle_or_unknown(spell, "served no tokens", activity.idle_after)
+    if not recent.observed:
+        return GpuUse.UNKNOWN, "shows no token counts, so whether it is serving is unknown"
+    return _idle_or_unknown(recent, "served no tokens", activity.idle_after)
 
 
 def classify_process(
     process: GpuProcess, gpu: Gpu, activity: ActivityHistory, *, is_beside_engine: bool
 ) -> UseAndReason:
+    """Return the class of a process that is not a known engine, and the reason."""
     if process.orphaned:
         return GpuUse.IDLE, "is a worker that outlived its engine"
     if _MODEL_SERVER.search(process.name or ""):
-        return GpuUse.UNKNOWN, "looks like a model server, and no endpoint's tokens are tied to it"
-    spell = _just_computed(gpu.node, gpu.reading, activity.now, activity.idle_after) or activity.spell(
+        return GpuUse.UNKNOWN, "looks like a model server, but is not linked to any endpoint"
+    recent = _just_computed(gpu.node, gpu.reading, activity.now, activity.idle_after) or activity.recent(
         gpu.node.series, (_utilization_of(gpu.uuid),), gpu.node.interval
     )
-    if not spell.watched:
-        return GpuUse.UNKNOWN, "is on a card that reports no utilization"
-    if spell.active_at and is_beside_engine:
-        return GpuUse.UNKNOWN, "shares the card with an engine, whose work cannot be told from its own"
-    if spell.active_at:
+    if not recent.observed:
+        return GpuUse.UNKNOWN, "is on a GPU that reports no utilization"
+    if recent.active_at and is_beside_engine:
+        return GpuUse.UNKNOWN, "shares the GPU with an engine, so its own utilization is unknown"
+    if recent.active_at:
         return (
             GpuUse.OTHER_WORK,
-            f"is no engine, and the card computed {describe_duration(activity.now - spell.active_at)} ago",
+            f"is not an engine, and the GPU was active {describe_duration(activity.now - recent.active_at)} ago",
         )
-    return _idle_or_unknown(spell, "computed nothing", activity.idle_after)
+    return _idle_or_unknown(recent, "shown no GPU utilization", activity.idle_after)
 
 
-def _idle_or_unknown(spell: RecentActivity, what: str, idle_after: timedelta) -> UseAndReason:
-    if spell.is_quiet:
+def _idle_or_unknown(recent: RecentActivity, what: str, idle_after: timedelta) -> UseAndReason:
+    if recent.is_quiet:
         return GpuUse.IDLE, f"has {what} for {describe_duration(idle_after)}"
-    watched = f"{describe_duration(spell.watched)} of the last {describe_duration(idle_after)}"
-    return GpuUse.UNKNOWN, f"has {what}, but was watched for only {watched}"
+    observed = f"{describe_duration(recent.observed)} of the last {describe_duration(idle_after)}"
+    return GpuUse.UNKNOWN, f"has {what}, but was monitored for only {observed}"
 
 
-def is_background(process: GpuProcess, everyone: Sequence[GpuProcess]) -> bool:
-    """A display server and the windows beside it, or NVIDIA's own services. They keep nobody from the card."""
+def is_background(process: GpuProcess, processes: Sequence[GpuProcess]) -> bool:
+    """Return whether the process is too minor to count as a holder: a desktop, its small apps or an NVIDIA service."""
     name = process.name or ""
     if process.engine_id or process.orphaned or process.slurm_job:
         return False
@@ -121,4 +126,4 @@ def is_background(process: GpuProcess, everyone: Sequence[GpuProcess]) -> bool:
         return True
     is_small = process.memory_used_bytes is not None and process.memory_used_bytes < _MAX_DESKTOP_APP_BYTES
     is_work = "python" in name or _MODEL_SERVER.search(name)
-    return is_small and not is_work and any(_DISPLAY.match(other.name or "") for other in everyone)
+    return is_small and not is_work and any(_DISPLAY.match(other.name or "") for other in processes)

@@ -1,4 +1,4 @@
-"""What Kubernetes and Slurm have handed out: by a node's own word, and by the pods of watched endpoints."""
+"""Finds the GPUs that Kubernetes and Slurm have allocated, from nodes' reports and from monitored endpoints' pods."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,56 +21,63 @@ def describe_allocation(allocation: schema.Allocation) -> str:
 
 
 def allocations_on(reading: schema.Gpu, pool: MemoryPool | None) -> list[schema.Allocation]:
-    """A job's process on a card is an allocation too, where Slurm itself could not be asked."""
+    """Return the allocations of a GPU or slice. If the node reports none, a Slurm job's process counts as one."""
     slices = pool.slice_uuids if pool else ()
-    listed = [one for one in reading.allocations or [] if not (slices and one.mig_uuid) or one.mig_uuid in slices]
+    listed = [
+        allocation
+        for allocation in reading.allocations or []
+        if not (slices and allocation.mig_uuid) or allocation.mig_uuid in slices
+    ]
     processes = (pool.processes if pool else reading.processes) or []
     jobs = {process.slurm_job: process.user for process in processes if process.slurm_job}
     return listed or [schema.Allocation(scheduler="slurm", holder=job, user=user) for job, user in jobs.items()]
 
 
 class PodAllocations:
-    """A pod says how many cards it has, and not which."""
+    """Assigns GPUs to monitored endpoints' pods. A pod's spec gives the number of its GPUs, but not which they are."""
 
-    def __init__(self, picture: FleetSnapshot) -> None:
-        by_name = NodesByName.of(picture.nodes)
+    def __init__(self, snapshot: FleetSnapshot) -> None:
+        by_name = NodesByName.of(snapshot.nodes)
         self._pods: dict[int, list[tuple[ReplicaView, str, int]]] = defaultdict(list)
-        for replica in picture.replicas:
+        for replica in snapshot.replicas:
             members = replica.instance.members if replica.instance and replica.endpoint.row.spec.kubernetes else []
             for member in members:
                 if node := by_name.of_member(member):
                     self._pods[node.pk].append((replica, member.name, member.gpu_count or 0))
 
     def doubt_on(self, node: Node) -> str | None:
+        """Return why the node's empty GPUs may be allocated without gpulse knowing, or None."""
         schedulers = (node.report.schedulers if node.report else None) or []
-        if doubts := [one.doubt for one in schedulers if one.doubt]:
+        if doubts := [scheduler.doubt for scheduler in schedulers if scheduler.doubt]:
             return "; ".join(doubts)
-        is_read = any(one.name == KUBERNETES for one in schedulers)
+        is_read = any(scheduler.name == KUBERNETES for scheduler in schedulers)
         return _UNSEEN_PODS if self._pods[node.pk] and not is_read else None
 
-    def seated(self, node: Node, seats: Sequence[GpuSlot]) -> list[GpuSlot]:
-        """With each pod on the cards that it is seen on, and on as many empty ones as it still lacks."""
-        seats = list(seats)
+    def assign(self, node: Node, slots: Sequence[GpuSlot]) -> list[GpuSlot]:
+        """Return the slots with each pod assigned to the GPUs that it is seen on, plus empty ones up to its count."""
+        slots = list(slots)
         for replica, pod, count in self._pods[node.pk]:
             name, endpoint = f"Kubernetes pod {pod}", replica.endpoint.row.name
-            own = [n for n, seat in enumerate(seats) if _is_on(replica, pod, seat)]
-            for n in own:
+            own = [index for index, slot in enumerate(slots) if _is_on(replica, pod, slot)]
+            for index in own:
                 holders = [
-                    one if one.endpoint or not _names_pod(pod, one.name) else replace(one, endpoint=endpoint)
-                    for one in seats[n].holders
+                    holder
+                    if holder.endpoint or not _names_pod(pod, holder.name)
+                    else replace(holder, endpoint=endpoint)
+                    for holder in slots[index].holders
                 ]
-                seats[n] = replace(seats[n], holders=holders, allocated_to=seats[n].allocated_to or name)
-            # Cards in use by something nameless may be the very ones that it has.
-            nameless = sum(
-                any(_is_unidentified(one) for one in seat.holders) for seat in seats if not seat.allocated_to
+                slots[index] = replace(slots[index], holders=holders, allocated_to=slots[index].allocated_to or name)
+            # GPUs held by an unidentified process may be the pod's own.
+            unidentified = sum(
+                any(_is_unidentified(holder) for holder in slot.holders) for slot in slots if not slot.allocated_to
             )
-            empty = [n for n, seat in enumerate(seats) if seat.doubt and not seat.holders]
-            for n in empty[: max(0, count - len(own) - nameless)]:
-                reason = "has this or another of the node's empty cards, and has put nothing on it"
-                seats[n] = replace(
-                    seats[n], holders=[GpuHolder(name, GpuUse.IDLE, reason, 0, endpoint)], allocated_to=name
+            empty = [index for index, slot in enumerate(slots) if slot.doubt and not slot.holders]
+            for index in empty[: max(0, count - len(own) - unidentified)]:
+                reason = "is allocated this or another of the node's empty GPUs, and is not using it"
+                slots[index] = replace(
+                    slots[index], holders=[GpuHolder(name, GpuUse.IDLE, reason, 0, endpoint)], allocated_to=name
                 )
-        return seats
+        return slots
 
 
 def _is_unidentified(holder: GpuHolder) -> bool:
@@ -81,5 +88,5 @@ def _names_pod(pod: str, allocated_to: str | None) -> bool:
     return (allocated_to or "").endswith(f"/{pod}")
 
 
-def _is_on(replica: ReplicaView, pod: str, seat: GpuSlot) -> bool:
-    return _names_pod(pod, seat.allocated_to) or any(holder.name == replica.name for holder in seat.holders)
+def _is_on(replica: ReplicaView, pod: str, slot: GpuSlot) -> bool:
+    return _names_pod(pod, slot.allocated_to) or any(holder.name == replica.name for holder in slot.holders)

@@ -1,4 +1,4 @@
-"""The cards as the API gives them, and their counts by type, node or label."""
+"""Response schemas for GPU allocation, and the counts by GPU type, node, endpoint or label."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,9 @@ from gpulse.capacity.allocation.classify import classify_gpus
 from gpulse.capacity.allocation.types import ClassifiedGpu, GpuUse
 from gpulse.common.durations import describe_duration
 
-TYPE, NODE, ENDPOINT = "type", "node", "endpoint"
+TYPE = "type"
+NODE = "node"
+ENDPOINT = "endpoint"
 UNLABELLED = "(none)"
 
 
@@ -37,19 +39,20 @@ class GpuAllocationOut(BaseModel):
     free_slices: int | None = Field(description="Null unless MIG is on.")
     allocated_to: list[str]
     holders: list[HolderOut]
-    labels: dict[str, str] = Field(description="Its node's, and those of the endpoints on it.")
+    labels: dict[str, str] = Field(description="The labels of its node and of the endpoints on it.")
 
     def value_of(self, by: str) -> str:
+        """Return the name of the GPU's group when grouping by `by`."""
         endpoints = " + ".join(sorted({holder.endpoint for holder in self.holders if holder.endpoint}))
         return {TYPE: self.type, NODE: self.node, ENDPOINT: endpoints}.get(by, self.labels.get(by)) or UNLABELLED
 
 
 class AllocationGroup(BaseModel):
-    """Each card is in one group and one class, so the counts add up."""
+    """The totals of one group. Each GPU is in exactly one group and one class, so the counts add up."""
 
     name: str
     gpus: int
-    memory_bytes: int = Field(description="The size of its cards, without those whose size is not known.")
+    memory_bytes: int = Field(description="The total memory of the GPUs whose size is known.")
     gpus_of_unknown_size: int
     gpus_by_use: dict[GpuUse, int]
     memory_bytes_by_use: dict[GpuUse, int]
@@ -63,31 +66,31 @@ class AllocationSummary(BaseModel):
     assumptions: list[str]
 
 
-def list_gpus(picture: FleetSnapshot, idle_after: timedelta) -> list[GpuAllocationOut]:
-    labels = {view.row.name: view.row.spec.labels for view in picture.endpoints}
-    return [_describe(card, labels) for card in classify_gpus(picture, idle_after)]
+def list_gpus(snapshot: FleetSnapshot, idle_after: timedelta) -> list[GpuAllocationOut]:
+    labels = {view.row.name: view.row.spec.labels for view in snapshot.endpoints}
+    return [_describe(classified, labels) for classified in classify_gpus(snapshot, idle_after)]
 
 
-def _describe(card: ClassifiedGpu, endpoint_labels: dict[str, dict[str, str]]) -> GpuAllocationOut:
+def _describe(classified: ClassifiedGpu, endpoint_labels: dict[str, dict[str, str]]) -> GpuAllocationOut:
     values = defaultdict(set)
-    for holder in card.holders:
+    for holder in classified.holders:
         for name, value in endpoint_labels.get(holder.endpoint or "", {}).items():
             values[name].add(value)
-    pools, reading = pools_of(card.gpu), card.gpu.reading
-    used = [pool.used_bytes for pool in pools if card.seats]
+    pools, reading = pools_of(classified.gpu), classified.gpu.reading
+    used = [pool.used_bytes for pool in pools if classified.slots]
     return GpuAllocationOut(
-        uuid=card.gpu.uuid,
-        node=card.gpu.node.name,
-        label=card.gpu.label,
-        type=card.type,
-        use=card.use,
-        reason=card.reason,
+        uuid=classified.gpu.uuid,
+        node=classified.gpu.node.name,
+        label=classified.gpu.label,
+        type=classified.type,
+        use=classified.use,
+        reason=classified.reason,
         memory_total_bytes=(reading and reading.memory_total_bytes) or sum(pool.total_bytes for pool in pools) or None,
         memory_used_bytes=sum(size or 0 for size in used) if used and None not in used else None,
-        free_slices=sum(seat.use is GpuUse.FREE for seat in card.seats) if used and pools[0].slice_name else None,
-        allocated_to=list(dict.fromkeys(seat.allocated_to for seat in card.seats if seat.allocated_to)),
-        holders=[HolderOut.model_validate(holder, from_attributes=True) for holder in card.holders],
-        labels=card.gpu.node.labels | {name: " + ".join(sorted(found)) for name, found in values.items()},
+        free_slices=sum(slot.use is GpuUse.FREE for slot in classified.slots) if used and pools[0].slice_name else None,
+        allocated_to=list(dict.fromkeys(slot.allocated_to for slot in classified.slots if slot.allocated_to)),
+        holders=[HolderOut.model_validate(holder, from_attributes=True) for holder in classified.holders],
+        labels=classified.gpu.node.labels | {name: " + ".join(sorted(texts)) for name, texts in values.items()},
     )
 
 
@@ -95,20 +98,21 @@ def summarise(gpus: Sequence[GpuAllocationOut], by: str, idle_after: timedelta) 
     groups = defaultdict(list)
     for gpu in gpus:
         groups[gpu.value_of(by)].append(gpu)
-    quiet = describe_duration(idle_after)
+    idle_time = describe_duration(idle_after)
     return AllocationSummary(
         by=by,
         total=_group("total", gpus),
-        groups=sorted((_group(*pair) for pair in groups.items()), key=lambda one: (-one.gpus, one.name)),
+        groups=sorted((_group(*pair) for pair in groups.items()), key=lambda group: (-group.gpus, group.name)),
         label_names=sorted({name for gpu in gpus for name in gpu.labels} - {TYPE, NODE, ENDPOINT}),
         assumptions=[
-            f"An engine is idle once it has served no tokens for {quiet}, however much memory it holds. gpulse's own"
-            " probes are not traffic. One that is stuck, down or asleep is idle at once.",
-            f"Any other program is at work if its card computed in the last {quiet}.",
-            "A card that Kubernetes or Slurm has allocated is held, even when empty. Where a scheduler runs and cannot"
-            " be read, an empty card is unknown, not free.",
-            "A shared or MIG card counts once, in the class of its busiest holder. Memory is the size of the cards.",
-            "Unhealthy is by a card's readings and its open hardware incidents. A silent node's cards are unknown.",
+            f"An engine is idle once it has served no tokens for {idle_time}, however much memory it holds."
+            " gpulse's own probes are not traffic. An engine that is stuck, down or asleep is idle at once.",
+            f"Any other program is active if its GPU showed utilization in the last {idle_time}.",
+            "A GPU that Kubernetes or Slurm has allocated is held, even when empty. Where a scheduler runs and cannot"
+            " be read, an empty GPU is unknown, not free.",
+            "A shared or MIG GPU counts once, in the class of its busiest holder. Memory is total GPU memory.",
+            "A GPU is unhealthy by its readings or an open hardware incident. It is unknown if its node is not"
+            " reporting.",
         ],
     )
 
@@ -120,6 +124,6 @@ def _group(name: str, gpus: Sequence[GpuAllocationOut]) -> AllocationGroup:
         gpus=len(gpus),
         memory_bytes=sum(map(sum, sizes.values())),
         gpus_of_unknown_size=sum(gpu.memory_total_bytes is None for gpu in gpus),
-        gpus_by_use={use: len(found) for use, found in sizes.items()},
-        memory_bytes_by_use={use: sum(found) for use, found in sizes.items()},
+        gpus_by_use={use: len(class_sizes) for use, class_sizes in sizes.items()},
+        memory_bytes_by_use={use: sum(class_sizes) for use, class_sizes in sizes.items()},
     )

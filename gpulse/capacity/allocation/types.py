@@ -1,4 +1,4 @@
-"""The classes of supply, and who holds a card."""
+"""The usage classes of a GPU, and the types that describe who holds it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,19 +21,22 @@ class GpuUse(StrEnum):
         return "Held but idle" if self is GpuUse.IDLE else self.replace("-", " ").capitalize()
 
 
-# A card is idle only if all its holders are known to be.
+# A GPU is idle only if all its holders are known to be.
 _PRECEDENCE = (GpuUse.SERVING, GpuUse.OTHER_WORK, GpuUse.UNKNOWN, GpuUse.IDLE, GpuUse.FREE)
 
 
 def dominant_use(uses: Iterable[GpuUse]) -> GpuUse:
+    """Return the class that represents several holders: the most active one, or free if there are none."""
     return min(uses, key=_PRECEDENCE.index, default=GpuUse.FREE)
 
 
 @dataclass(frozen=True)
 class GpuHolder:
+    """An engine, process or scheduler job that holds a GPU."""
+
     name: str
     use: GpuUse
-    reason: str  # completes its name: "served tokens 5 s ago"
+    reason: str  # follows the name in a sentence: "served tokens 5 s ago"
     memory_bytes: int | None = None
     endpoint: str | None = None
     user: str | None = None
@@ -42,19 +45,19 @@ class GpuHolder:
 
 @dataclass(frozen=True)
 class GpuSlot:
-    """What can be handed out by itself: a card, or one MIG slice."""
+    """The smallest unit that can be allocated: a whole GPU, or one MIG slice."""
 
-    pool: MemoryPool | None  # None where its size cannot be read
+    pool: MemoryPool | None  # None if the memory size cannot be read
     holders: Sequence[GpuHolder]
     allocated_to: str | None = None  # "Slurm job 12"
-    doubt: str | None = None  # why it cannot be promised, however empty it is
+    doubt: str | None = None  # why the slot may be unavailable even if it is empty
     desktop_bytes: int = 0
 
     @property
     def use(self) -> GpuUse:
-        return (
-            GpuUse.UNKNOWN if self.doubt and not self.holders else dominant_use(holder.use for holder in self.holders)
-        )
+        if self.doubt and not self.holders:
+            return GpuUse.UNKNOWN
+        return dominant_use(holder.use for holder in self.holders)
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,11 @@ class ClassifiedGpu:
     gpu: Gpu
     use: GpuUse
     reason: str
-    seats: Sequence[GpuSlot] = ()  # none where nothing current is known of it
+    slots: Sequence[GpuSlot] = ()  # empty if there is no current reading
 
     @property
     def holders(self) -> list[GpuHolder]:
-        return [holder for seat in self.seats for holder in seat.holders]
+        return [holder for slot in self.slots for holder in slot.holders]
 
     @property
     def type(self) -> str:

@@ -1,3 +1,5 @@
+"""API routes that start, cancel, upload, list and compare benchmark runs."""
+
 import json
 from datetime import datetime
 from typing import Annotated, Any
@@ -65,8 +67,8 @@ class RunFilter(BaseModel):
     state: RunState | None = None
 
     def runs(self) -> QuerySet[Run]:
-        wanted = {"endpoint__name": self.endpoint, "state": self.state}
-        runs = Run.objects.filter(**{name: value for name, value in wanted.items() if value})
+        lookups = {"endpoint__name": self.endpoint, "state": self.state}
+        runs = Run.objects.filter(**{name: value for name, value in lookups.items() if value})
         return runs.select_related("endpoint").defer(*LARGE_FIELDS)
 
 
@@ -99,43 +101,43 @@ def _run_out(run: Run) -> BenchmarkRunOut:
 
 
 def _run_detail(id: int) -> RunDetail:
-    measured = result_of(run := run_by_id(id))
+    result = result_of(run := run_by_id(id))
     return RunDetail(
         **_run_out(run).model_dump(),
         progress={name: value for name, value in run.progress.items() if name != "steps"} or None,
         settings=run.setup,
         command=command_for(run),
-        result=measured,
+        result=result,
     )
 
 
 @router.get("/benchmarks", response=Page[BenchmarkRunOut])
-def list_runs(request: HttpRequest, window: Query[Pagination], wanted: Query[RunFilter]) -> Page[BenchmarkRunOut]:
-    return window.paginate_rows(wanted.runs(), _run_out)
+def list_runs(request: HttpRequest, window: Query[Pagination], filters: Query[RunFilter]) -> Page[BenchmarkRunOut]:
+    return window.paginate_rows(filters.runs(), _run_out)
 
 
 @router.get("/benchmarks.csv", url_name="benchmarks-csv")
-def list_runs_as_csv(request: HttpRequest, wanted: Query[RunFilter]) -> HttpResponse:
+def list_runs_as_csv(request: HttpRequest, filters: Query[RunFilter]) -> HttpResponse:
     header = [
         *(name for name in BenchmarkRunOut.model_fields if name not in RunSummary.model_fields),
         *RunSummary.model_fields,
     ]
-    rows = (dict(one) | {"warnings": " ".join(one.warnings)} for one in map(_run_out, wanted.runs()))
+    rows = (dict(run) | {"warnings": " ".join(run.warnings)} for run in map(_run_out, filters.runs()))
     return csv_response("benchmarks", header, ([row[name] for name in header] for row in rows))
 
 
 @router.post("/benchmarks", response={201: RunDetail})
-def start_run(request: HttpRequest, wish: RunRequest) -> Status[RunDetail]:
-    return Status(201, _run_detail(queue_run(wish, require(request, Role.ADMIN).name, timezone.now()).pk))
+def start_run(request: HttpRequest, run_request: RunRequest) -> Status[RunDetail]:
+    return Status(201, _run_detail(queue_run(run_request, require(request, Role.ADMIN).name, timezone.now()).pk))
 
 
 @router.post("/benchmarks/upload", response={200: UploadOut, 201: UploadOut}, openapi_extra=file_body())
 def upload_results(request: HttpRequest, spec: Query[UploadSpec]) -> Status[UploadOut]:
-    """The body is the result file itself, or a form's `file`. 200 when all of it was already there."""
+    """Upload a result file, as the body or as a form's `file`. The status is 200 if every result was already stored."""
     actor = require(request, Role.OPERATOR).name
-    done = upload(read_uploaded_file(request), spec, actor, timezone.now())
-    answer = UploadOut(items=list(map(_run_out, done.runs)), count=len(done.runs), new=done.new_count)
-    return Status(201 if done.new_count else 200, answer)
+    uploaded = upload(read_uploaded_file(request), spec, actor, timezone.now())
+    response = UploadOut(items=list(map(_run_out, uploaded.runs)), count=len(uploaded.runs), new=uploaded.new_count)
+    return Status(201 if uploaded.new_count else 200, response)
 
 
 @router.get("/benchmarks/compare", response=RunComparison)
@@ -164,15 +166,15 @@ def ask_to_cancel(request: HttpRequest, id: int) -> RunDetail:
 
 @router.get("/benchmarks/{int:id}/history", response=History, url_name="benchmark-history")
 def run_history(request: HttpRequest, id: int, query: Query[TimeRange]) -> History:
-    """The whole run. With `range`, `start` or `end`, only that span of it."""
+    """Return the time series of the whole run, or only the span given by `range`, `start` or `end`."""
     history = charts.history_of(run_by_id(id), now := timezone.now())
     return history.between(*query.span(now)) if query.model_fields_set else history
 
 
 @router.get("/benchmarks/{int:id}/result", url_name="benchmark-result")
 def download_result(request: HttpRequest, id: int) -> HttpResponse:
-    """As `gpulse bench --save-result` writes it."""
-    if (measured := result_of(run_by_id(id))) is None:
+    """Download the result in the format of `gpulse bench --save-result`."""
+    if (result := result_of(run_by_id(id))) is None:
         raise Http404
     headers = {"Content-Disposition": content_disposition_header(True, f"benchmark-{id}.json")}
-    return HttpResponse(json.dumps(result_document(measured)), content_type="application/json", headers=headers)
+    return HttpResponse(json.dumps(result_document(result)), content_type="application/json", headers=headers)

@@ -1,4 +1,7 @@
-"""A run's own figures beside its endpoint's and GPUs'. The run keeps a copy of those, which outlives retention."""
+"""Builds a run's charts: its own time series, and those of its endpoint and GPUs.
+
+A finished run stores a copy of the endpoint and GPU series, so that they outlive history retention.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,15 +17,16 @@ from gpulse.capacity.models import ACTIVE_STATES, LARGE_FIELDS, Run
 from gpulse.core.timeseries.query import History, HistoryLine, HistoryMark
 from gpulse.core.timeseries.store import to_ms
 
-MARGIN_BEFORE, MARGIN_AFTER = timedelta(minutes=1), timedelta(seconds=30)
+MARGIN_BEFORE = timedelta(minutes=1)
+MARGIN_AFTER = timedelta(seconds=30)
 _MAX_COPIES_PER_PASS = 20
 _RUN_CHARTS = [
     IncidentChart("run_output_tokens", "The run: tokens received", "/s"),
     IncidentChart("run_in_flight", "The run: requests in flight"),
-    IncidentChart("run_ttft_ms", "The run: median time to first token", "ms"),
+    IncidentChart("run_ttft_ms", "The run: median TTFT", "ms"),
 ]
 _GPU_CHARTS = [
-    IncidentChart("utilization_percent", "GPU busy", "%"),
+    IncidentChart("utilization_percent", "GPU utilization", "%"),
     IncidentChart("memory_used_bytes", "GPU memory used", "GiB"),
 ]
 _ENGINE_CHARTS = [
@@ -34,11 +38,11 @@ _ENGINE_CHARTS = [
 _COPIED_METRICS = {chart.metric for chart in (*_GPU_CHARTS, *_ENGINE_CHARTS)}
 
 
-def charts_of(run: Run, measured: Result | Sweep | None) -> list[IncidentChart]:
-    """Those that its history has, or may yet have."""
+def charts_of(run: Run, result: Result | Sweep | None) -> list[IncidentChart]:
+    """Return the charts that the run's history has data for, or may have once the run ends."""
     if run.started_at is None:
         return []
-    own = _RUN_CHARTS if measured and any(part.series for part in step_results(measured)) else []
+    own = _RUN_CHARTS if result and any(step.series for step in step_results(result)) else []
     if run.charted_at:
         metrics = Run.objects.filter(pk=run.pk).values_list("charts__metrics", flat=True).first() or []
         return own + [chart for chart in (*_GPU_CHARTS, *_ENGINE_CHARTS) if chart.metric in metrics]
@@ -46,15 +50,17 @@ def charts_of(run: Run, measured: Result | Sweep | None) -> list[IncidentChart]:
 
 
 def history_of(run: Run, now: datetime) -> History:
+    """Return the run's time series, with marks at its start and end."""
     history = History.model_validate(run.charts) if run.charted_at else _fleet_history(run, now)
     ends = {"began": run.started_at, "ended": run.started_at and run.ended_at}
     history.marks = [HistoryMark(at_ms=to_ms(at), kind=kind, text=f"The run {kind}") for kind, at in ends.items() if at]
-    if run.started_at and (measured := result_of(run)):
-        history.lines += [_run_line(chart.metric, step_results(measured)) for chart in _RUN_CHARTS]
+    if run.started_at and (result := result_of(run)):
+        history.lines += [_run_line(chart.metric, step_results(result)) for chart in _RUN_CHARTS]
     return history
 
 
 def copy_charts(now: datetime) -> None:
+    """Store a copy of the endpoint and GPU series on each run that has ended."""
     due = Run.objects.filter(charted_at=None, ended_at__lte=now - MARGIN_AFTER).exclude(state__in=ACTIVE_STATES)
     for run in due.select_related("endpoint").defer(*LARGE_FIELDS)[:_MAX_COPIES_PER_PASS]:
         copy = _fleet_history(run, now)
@@ -63,6 +69,7 @@ def copy_charts(now: datetime) -> None:
 
 
 def _fleet_history(run: Run, now: datetime) -> History:
+    """Return the endpoint and GPU series around the time of the run."""
     if run.started_at is None:
         return History(start_ms=to_ms(run.dated_at), end_ms=to_ms(run.dated_at), lines=[])
     start, end = run.started_at - MARGIN_BEFORE, min(now, run.ended_at + MARGIN_AFTER) if run.ended_at else now
@@ -77,25 +84,25 @@ def _fleet_history(run: Run, now: datetime) -> History:
 
 def _fleet_lines(run: Run, start: datetime, end: datetime) -> Iterator[HistoryLine]:
     if run.endpoint:
-        chosen = run.setup.replica_keys if run.setup and run.wish and run.wish.replica else None
+        chosen = run.setup.replica_keys if run.setup and run.spec and run.spec.replica else None
         lines = endpoint_history.history_of(run.endpoint, start, end).lines
         yield from (line for line in lines if chosen is None or line.subject in chosen)
-    cards = run.setup.gpus[:MAX_SUBJECTS] if run.setup else []
-    uuids = {card.uuid for card in cards}
-    for node in Node.objects.filter(name__in={card.node for card in cards}).prefetch_related("gpus"):
+    gpus = run.setup.gpus[:MAX_SUBJECTS] if run.setup else []
+    uuids = {gpu.uuid for gpu in gpus}
+    for node in Node.objects.filter(name__in={gpu.node for gpu in gpus}).prefetch_related("gpus"):
         labels = {gpu.label for gpu in node.known_gpus if gpu.uuid in uuids}
         for line in node_history.history_of(node, start, end).lines:
             if line.subject in labels:
                 yield line.model_copy(update={"subject": f"{node.name} {line.subject}"})
 
 
-def _run_line(metric: str, parts: list[Result]) -> HistoryLine:
+def _run_line(metric: str, steps: list[Result]) -> HistoryLine:
     line = HistoryLine(metric=metric, subject="the run", times_ms=[], values=[])
-    for part in parts:
-        if part.started_at and part.series:
-            # A last second that was cut short would read as a fall in throughput.
-            seconds = part.series[: max(1, int(part.duration_seconds))]
-            line.times_ms += [to_ms(part.started_at) + 1000 * index + 500 for index in range(len(seconds))]
+    for step in steps:
+        if step.started_at and step.series:
+            # Drop a partial last second, which would look like a fall in throughput.
+            seconds = step.series[: max(1, int(step.duration_seconds))]
+            line.times_ms += [to_ms(step.started_at) + 1000 * index + 500 for index in range(len(seconds))]
             line.values += [getattr(second, metric.removeprefix("run_")) for second in seconds]
             line.times_ms.append(line.times_ms[-1] + 1)  # a gap between a sweep's steps
             line.values.append(None)

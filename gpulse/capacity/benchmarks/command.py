@@ -1,4 +1,4 @@
-"""The `gpulse bench` command that sends a run's load from any machine."""
+"""Builds the `gpulse bench` command that reproduces a run from any machine."""
 
 import shlex
 
@@ -6,10 +6,10 @@ from gpulse.capacity.models import Run
 
 
 def command_for(run: Run) -> str | None:
-    """None for an upload, which may have had prompts or flags that its file does not name."""
-    if run.wish is None:
+    """Return the command line, or None for an upload, whose file may omit its prompts or flags."""
+    if run.spec is None:
         return None
-    plan, sweep = run.wish.plan, run.wish.plan.sweep
+    plan, sweep = run.spec.plan, run.spec.plan.sweep
     flags: dict[str, str | float | None] = {
         "base-url": run.target_url,
         "backend": plan.backend,

@@ -1,4 +1,4 @@
-"""Two stored runs side by side: their figures, and the settings that differed."""
+"""Compares two stored runs: their results, and the settings that differed."""
 
 from pydantic import BaseModel
 

@@ -1,4 +1,4 @@
-"""A run's changes of state. Each is a conditional row update, so any process may attempt any of them at any time."""
+"""A run's state transitions. Each is a conditional row update, so any process can safely attempt one at any time."""
 
 from datetime import datetime, timedelta
 
@@ -18,12 +18,14 @@ from gpulse.common.errors import InputError
 from gpulse.core.audit import changes
 from gpulse.core.db.row_locks import lock_against_deletion
 
-MAX_QUEUE_WAIT, HEARTBEAT_TIMEOUT = timedelta(minutes=2), timedelta(seconds=45)
+MAX_QUEUE_WAIT = timedelta(minutes=2)
+HEARTBEAT_TIMEOUT = timedelta(seconds=45)
 _WARN_AFTER = timedelta(seconds=10)
 _NO_WORKER = "Is a `gpulse worker` serving the queue gpulse.bench, and `gpulse beat` running?"
 
 
 def queue_run(request: RunRequest, actor: str, now: datetime) -> Run:
+    """Create a queued run. Raise RunRefused if the endpoint already has an active one."""
     endpoint = view_named(request.endpoint, now)
     target, plan = target_of(endpoint, request.replica), request.plan(endpoint)
     expire_stale_runs(now)
@@ -42,34 +44,40 @@ def queue_run(request: RunRequest, actor: str, now: datetime) -> Run:
                 target_url=target.url,
             )
     except IntegrityError:
-        raise RunRefused(f"{endpoint.row.name} already has a run under way; wait for it, or cancel it") from None
+        raise RunRefused(f"{endpoint.row.name} already has an active run; wait for it, or cancel it") from None
 
 
 def lock_endpoint(endpoint: Endpoint) -> None:
-    """Keep the endpoint from being removed until the transaction that gives it a run ends."""
+    """Lock the endpoint against deletion until the transaction ends."""
     if not lock_against_deletion(Endpoint.objects.filter(pk=endpoint.pk)):
         raise InputError(f"the endpoint {endpoint.name} has just been removed")
 
 
 def _around(now: datetime, margin: timedelta) -> tuple[datetime, datetime]:
-    """A stored time that is far in the future is from before the clock stepped back, and as stale as an old one."""
+    """Return the range within `margin` of now.
+
+    A stored time far in the future was written before the clock stepped back, so it is as stale as an old one.
+    """
     return now - margin, now + margin
 
 
 def waiting_runs(now: datetime) -> QuerySet[Run]:
-    """Not those that have waited too long: nobody is expecting their load any more."""
+    """Return the queued runs that may still start. An older run is left out, since nobody expects its load now."""
     return Run.objects.filter(state=RunState.QUEUED, created_at__range=_around(now, MAX_QUEUE_WAIT))
 
 
 def claim_run(run_id: int, now: datetime) -> RunOrder | None:
-    """The endpoint is read anew, since its address, its key and its permission may have changed in the meantime."""
+    """Mark a queued run as running, and return the order for its child process. Return None if the run cannot start.
+
+    The endpoint is read again, since its URL, key and `allow_benchmarks` may have changed while the run was queued.
+    """
     unclaimed = waiting_runs(now).filter(pk=run_id)
-    if (run := unclaimed.first()) is None or (wish := run.wish) is None:
+    if (run := unclaimed.first()) is None or (run_spec := run.spec) is None:
         return None
     try:
         if (endpoint := view_by_id(load_snapshot(now), run.endpoint_id)) is None:
             raise RunRefused("its endpoint was removed")
-        target = target_of(endpoint, wish.replica)
+        target = target_of(endpoint, run_spec.replica)
     except InputError as error:
         unclaimed.update(state=RunState.FAILED, reason=f"It could not start: {error}.", ended_at=now)
         return None
@@ -77,7 +85,7 @@ def claim_run(run_id: int, now: datetime) -> RunOrder | None:
     access = row.credentials.access(row.spec)
     with transaction.atomic():
         if not lock_against_deletion(Endpoint.objects.filter(pk=row.pk)):
-            return None  # the next attempt fails the run, and says why
+            return None  # the next attempt marks the run as failed, with the reason
         if not unclaimed.update(
             state=RunState.RUNNING,
             started_at=now,
@@ -91,11 +99,14 @@ def claim_run(run_id: int, now: datetime) -> RunOrder | None:
         Change.objects.create(
             endpoint=row, at=now, kind="benchmark", summary=f"{run.created_by} started benchmark run {run.pk}"
         )
-    return RunOrder(plan=wish.plan, url=target.url, access=access, longest_seconds=MAX_RUN_DURATION.total_seconds())
+    return RunOrder(plan=run_spec.plan, url=target.url, access=access, longest_seconds=MAX_RUN_DURATION.total_seconds())
 
 
 def cancel_run(run: Run, actor: str, now: datetime) -> None:
-    """Cancelling one that is over changes nothing, so that a script's clean-up can always run."""
+    """Cancel a queued run, or ask a running one to stop.
+
+    A run that has ended is left as it is, so a script's clean-up step can always call this.
+    """
     changes.watch(run)
     row = Run.objects.filter(pk=run.pk, cancelled_by="")
     reason = f"{actor} cancelled it before it began."
@@ -112,21 +123,24 @@ def delete_run(run: Run) -> None:
 
 
 def expire_stale_runs(now: datetime) -> None:
-    unwanted = Run.objects.filter(state=RunState.QUEUED).exclude(created_at__range=_around(now, MAX_QUEUE_WAIT))
-    silent = Run.objects.filter(state=RunState.RUNNING).exclude(heartbeat_at__range=_around(now, HEARTBEAT_TIMEOUT))
-    if unwanted.exists():  # an update that changes nothing would still queue for SQLite's write lock
-        unwanted.update(state=RunState.FAILED, reason=f"Nothing took it, so it never began. {_NO_WORKER}", ended_at=now)
-    if silent.exists():
-        reason = "The gpulse process that ran it died or froze. It will not start again by itself."
-        silent.update(state=RunState.LOST, reason=reason, ended_at=F("heartbeat_at"))
+    """Fail the runs that no worker claimed in time, and mark those with no recent heartbeat as lost."""
+    unclaimed = Run.objects.filter(state=RunState.QUEUED).exclude(created_at__range=_around(now, MAX_QUEUE_WAIT))
+    lost = Run.objects.filter(state=RunState.RUNNING).exclude(heartbeat_at__range=_around(now, HEARTBEAT_TIMEOUT))
+    if unclaimed.exists():  # an update that matches nothing would still wait for SQLite's write lock
+        unclaimed.update(
+            state=RunState.FAILED, reason=f"No worker claimed it, so it never started. {_NO_WORKER}", ended_at=now
+        )
+    if lost.exists():
+        reason = "The gpulse process that ran it died or froze. The run is not retried."
+        lost.update(state=RunState.LOST, reason=reason, ended_at=F("heartbeat_at"))
 
 
 def status_reason(run: Run, now: datetime) -> str:
-    """Why it ended as it did, or why it seems not to move. It needs no worker, since there may be none."""
+    """Return why the run ended, or why it seems stalled. This is computed on read, since no worker may be running."""
     if run.state == RunState.QUEUED and now - run.created_at > _WARN_AFTER:
-        return f"No worker has taken it. {_NO_WORKER} It is given up after two minutes."
+        return f"No worker has taken it. {_NO_WORKER} It fails after two minutes in the queue."
     if run.state == RunState.RUNNING and run.heartbeat_at and now - run.heartbeat_at > _WARN_AFTER:
-        return "The gpulse process that runs it has gone silent."
+        return "The gpulse process that runs it has stopped sending heartbeats."
     if run.state == RunState.RUNNING and run.cancelled_by:
         return f"{run.cancelled_by} has asked it to stop."
     return run.reason

@@ -1,4 +1,4 @@
-"""Writes what a run's process says into its row."""
+"""Stores the progress and the result that a run's child process reports."""
 
 from dataclasses import asdict
 from datetime import datetime
@@ -14,13 +14,13 @@ from gpulse.capacity.benchmarks.target import view_by_id, working_replicas
 from gpulse.capacity.models import LARGE_FIELDS, Run, RunState
 
 
-def record_progress(run_id: int, progress: RunProgress | None, measured: Result | Sweep | None, now: datetime) -> str:
-    """Gives the reason to stop, if there is one."""
+def record_progress(run_id: int, progress: RunProgress | None, result: Result | Sweep | None, now: datetime) -> str:
+    """Store a heartbeat, the progress and any partial result. Return the reason to stop the run, or "" to go on."""
     running = Run.objects.filter(pk=run_id, state=RunState.RUNNING)
-    columns = result_columns(measured) if measured else {}
+    columns = result_columns(result) if result else {}
     running.update(heartbeat_at=now, progress=asdict(progress) if progress else {}, **columns)
     if (run := running.select_related("endpoint").defer(*LARGE_FIELDS).first()) is None:
-        return "It had been given up."
+        return "It had already been marked as lost."
     if run.endpoint is None:
         return "Its endpoint was removed."
     record_load_test(run.endpoint.pk, now)
@@ -29,35 +29,36 @@ def record_progress(run_id: int, progress: RunProgress | None, measured: Result 
     return f"{run.cancelled_by} cancelled it." if run.cancelled_by else ""
 
 
-def record_end(run_id: int, news: RunUpdate, why_stopped: str, exit_status: int, now: datetime) -> None:
+def record_end(run_id: int, message: RunUpdate, stop_reason: str, exit_status: int, now: datetime) -> None:
+    """Store the run's result and final state."""
     if (run := Run.objects.filter(pk=run_id).defer(*LARGE_FIELDS).first()) is None:
         return
-    state, reason = _final_state(news, why_stopped, exit_status)
+    state, reason = _final_state(message, stop_reason, exit_status)
     columns: dict[str, Any] = {}
-    if news.measured:
-        columns = result_columns(news.measured) | {"digest": digest_of(news.measured, run.endpoint_id)}
+    if message.measured:
+        columns = result_columns(message.measured) | {"digest": digest_of(message.measured, run.endpoint_id)}
         if (replicas := _replicas_now(run, now)) != run.replicas and replicas and run.replicas:
             columns["replicas"] = max(replicas, run.replicas)
             warning = f"It began with {run.replicas} replica(s) and ended with {replicas}. The higher count is kept."
             columns["summary_json"]["warnings"].append(warning)
-    # One that was given up for lost stays so, but gets its result.
+    # A run that was already marked as lost stays lost, but gets its result.
     Run.objects.filter(pk=run_id).update(ended_at=now, **columns)
     Run.objects.filter(pk=run_id, state=RunState.RUNNING).update(state=state, reason=reason)
 
 
-def _final_state(news: RunUpdate, why_stopped: str, exit_status: int) -> tuple[RunState, str]:
-    if news.is_last and news.measured and not news.measured.partial:
-        return final_state_of(news.measured)
-    if why_stopped:
-        return RunState.CANCELLED, why_stopped
-    if not news.is_last:
+def _final_state(message: RunUpdate, stop_reason: str, exit_status: int) -> tuple[RunState, str]:
+    if message.is_last and message.measured and not message.measured.partial:
+        return final_state_of(message.measured)
+    if stop_reason:
+        return RunState.CANCELLED, stop_reason
+    if not message.is_last:
         how = f"was killed by signal {-exit_status}" if exit_status < 0 else f"exited with status {exit_status}"
-        return RunState.LOST, f"Its process {how}. It will not start again by itself."
-    return RunState.CANCELLED if news.measured else RunState.FAILED, news.problem
+        return RunState.LOST, f"Its process {how}. The run is not retried."
+    return RunState.CANCELLED if message.measured else RunState.FAILED, message.problem
 
 
 def _replicas_now(run: Run, now: datetime) -> int | None:
-    """An autoscaler may have answered the load."""
+    """Return the gateway's current number of working replicas, which an autoscaler may have raised under the load."""
     endpoint = view_by_id(load_snapshot(now), run.endpoint_id)
     if endpoint and endpoint.row.spec.gateway_url == run.target_url:
         return len(working_replicas(endpoint))

@@ -1,4 +1,4 @@
-"""What an admin may ask for. It is narrower than the command line: random prompts only, and bounded in size."""
+"""Validates a request to start a run. Unlike the command line, it allows only random prompts, and limits their size."""
 
 from datetime import timedelta
 from typing import Annotated, Literal, Self
@@ -13,7 +13,9 @@ from gpulse.common.names import Name, TextLine
 from gpulse.core.stored_settings import StrictModel
 
 MAX_RUN_DURATION = timedelta(hours=1)
-MAX_REQUESTS, MAX_PROMPT_TOKENS = 20_000, 100_000_000  # of a run, or of a sweep's step
+# Both limits are per run, or per step of a sweep.
+MAX_REQUESTS = 20_000
+MAX_PROMPT_TOKENS = 100_000_000
 SINGLE_RUN_FIELDS = ("num_prompts", "request_rate")
 SWEEP_FIELDS = ("start_rate", "max_rate", "step_seconds")
 _CONCURRENCY_WITH_NO_RATE = 32
@@ -25,7 +27,7 @@ LatencyLimit = Annotated[float, Field(gt=0, le=3_600_000)]
 
 class RunRequest(StrictModel):
     endpoint: Name
-    replica: Annotated[str, Field(max_length=1000)] | None = Field(None, description="Default: its own address.")
+    replica: Annotated[str, Field(max_length=1000)] | None = Field(None, description="Default: the endpoint's own URL.")
     label: TextLine = ""
     sweep: bool = False
     backend: Literal["openai-chat", "openai"] | None = Field(None, description="Default: the route that probes use.")
@@ -50,10 +52,10 @@ class RunRequest(StrictModel):
             if name in self.model_fields_set:
                 raise ValueError(f"has {name}, which is only for {'a single run' if self.sweep else 'a sweep'}")
         if self.start_rate > self.max_rate:
-            raise ValueError("has a first rate above its highest")
+            raise ValueError("has a start_rate above its max_rate")
         requests = self.max_rate * self.step_seconds if self.sweep else self.num_prompts
         if requests > MAX_REQUESTS:
-            raise ValueError(f"could send over {MAX_REQUESTS:,} requests in one step: lower its highest rate")
+            raise ValueError(f"could send over {MAX_REQUESTS:,} requests in one step: lower max_rate")
         if requests * self.input_len > MAX_PROMPT_TOKENS:
             raise ValueError(f"could send over {MAX_PROMPT_TOKENS:,} prompt tokens: ask for fewer, or shorter ones")
         if self.request_rate and self.num_prompts / self.request_rate > MAX_RUN_DURATION.total_seconds():
@@ -61,10 +63,10 @@ class RunRequest(StrictModel):
         return self
 
     def plan(self, endpoint: EndpointView) -> Plan:
-        """What is left out follows the endpoint."""
+        """Return the benchmark plan, with omitted settings taken from the endpoint."""
         objective = self._objective(endpoint)
         if self.sweep and objective is None:
-            raise InputError("a sweep needs a latency objective: give one, or set the endpoint's objectives")
+            raise InputError("a sweep needs a latency objective (SLO): give one, or set the endpoint's `objectives`")
         takes_chat = all(replica.observation.probe_path == CHAT_PATH for replica in endpoint.probed)
         is_paced = self.sweep or self.request_rate is not None
         try:
@@ -90,7 +92,7 @@ class RunRequest(StrictModel):
 
 
 def slo_limits(endpoint: EndpointView) -> dict[str, float]:
-    """Its objective between tokens is on their mean, and so stands for TPOT."""
-    own = endpoint.row.spec.objectives
-    limits = {"ttft_ms": own.ttft, "tpot_ms": own.itl} if own else {}
+    """Return the endpoint's SLO as goodput limits in milliseconds. Its ITL limit is on the mean, so it maps to TPOT."""
+    slo = endpoint.row.spec.objectives
+    limits = {"ttft_ms": slo.ttft, "tpot_ms": slo.itl} if slo else {}
     return {name: min(1000 * limit.total_seconds(), 3_600_000) for name, limit in limits.items() if limit}

@@ -1,4 +1,4 @@
-"""Puts a result into a run's row, and takes it out again."""
+"""Converts between a benchmark result and the columns of a run's row."""
 
 import hashlib
 from typing import Annotated, Any
@@ -24,24 +24,27 @@ def result_of(run: Run) -> Result | Sweep | None:
 
 
 def step_results(measured: Result | Sweep) -> list[Result]:
+    """Return the result of each step of a sweep, or a list of the single result."""
     return [step.result for step in measured.steps] if isinstance(measured, Sweep) else [measured]
 
 
 def result_columns(measured: Result | Sweep) -> dict[str, Any]:
+    """Return the column values that store the result and its summary."""
     return {"result": measured.model_dump(mode="json"), "summary_json": _summary(measured).model_dump()}
 
 
 def digest_of(measured: Result | Sweep, endpoint_id: int | None) -> str:
-    """Of what a file says, so that its encoding and layout do not matter."""
+    """Hash the parsed result and its endpoint, so that a file's encoding and layout do not affect deduplication."""
     return hashlib.sha256(f"{endpoint_id} {measured.model_dump_json(exclude_defaults=True)}".encode()).hexdigest()
 
 
 def final_state_of(measured: Result | Sweep) -> tuple[RunState, str]:
-    parts = step_results(measured)
+    """Return the state that a run with this result ends in, and the reason."""
+    steps = step_results(measured)
     if measured.partial:
         return RunState.CANCELLED, "It was stopped early."
-    if not any(part.completed for part in parts):
-        commonest = next((failure.message for part in parts for failure in part.errors), None)
+    if not any(step.completed for step in steps):
+        commonest = next((failure.message for step in steps for failure in step.errors), None)
         return RunState.FAILED, "No request succeeded" + (f": {commonest}" if commonest else ".")
     if isinstance(measured, Sweep) and measured.best is None and measured.outcome != "none-passed":
         return RunState.FAILED, measured.summary
@@ -51,8 +54,8 @@ def final_state_of(measured: Result | Sweep) -> tuple[RunState, str]:
 def _summary(measured: Result | Sweep) -> RunSummary:
     if isinstance(measured, Result):
         return _result_summary(measured)
-    best, parts = measured.best, step_results(measured)
-    of_best = _result_summary(best.result) if best else RunSummary(model=parts[0].model_id if parts else None)
+    best, steps = measured.best, step_results(measured)
+    of_best = _result_summary(best.result) if best else RunSummary(model=steps[0].model_id if steps else None)
     return of_best.model_copy(
         update={
             "best_rate": best.rate if best else None,

@@ -1,4 +1,4 @@
-"""What a run's row keeps as JSON, apart from the result itself. These are stored formats."""
+"""The JSON that a run's row stores beside the result. These are stored formats, so old rows must stay readable."""
 
 from pydantic import BaseModel
 
@@ -6,7 +6,7 @@ from gpulse.bench.plan import Plan
 
 
 class RunSpec(BaseModel):
-    """What an admin asked for."""
+    """The run that an admin requested."""
 
     plan: Plan
     replica: str | None = None
@@ -19,21 +19,21 @@ class RunGpu(BaseModel):
 
 
 class RunSetup(BaseModel):
-    """The endpoint as it was during a run. What gpulse could not see is None, or empty."""
+    """The endpoint's settings during a run. Anything that gpulse could not see is None or empty."""
 
     engine: str | None = None
     models: list[str] = []
-    versions: list[str] = []  # several, where its replicas differ
+    versions: list[str] = []  # more than one if the replicas differ
     images: list[str] = []
     drivers: list[str] = []
     flags: dict[str, str] = {}  # launch flags and variables
-    replica_keys: list[str] = []  # those that could take the load
+    replica_keys: list[str] = []  # the replicas that could receive the load
     gpus: list[RunGpu] = []
-    traits: dict[str, list[str]] = {}  # the endpoint's, to tell later whether they have changed
+    traits: dict[str, list[str]] = {}  # the endpoint's traits, kept to detect a later change
 
 
 class RunSummary(BaseModel):
-    """A run's main figures. A sweep's are those of its best step."""
+    """A run's main figures. For a sweep, they are those of its best step."""
 
     model: str | None = None
     completed: int | None = None
@@ -45,8 +45,8 @@ class RunSummary(BaseModel):
     median_ttft_ms: float | None = None
     p99_ttft_ms: float | None = None
     median_tpot_ms: float | None = None
-    # Only of a sweep:
-    best_rate: float | None = None  # None when no rate met the objective
-    found_limit: bool | None = None  # whether some rate missed it
+    # Set only for a sweep:
+    best_rate: float | None = None  # None if no rate met the SLO
+    found_limit: bool | None = None  # whether some rate missed the SLO
     objective: str | None = None
     warnings: list[str] = []

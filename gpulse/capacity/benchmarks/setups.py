@@ -1,4 +1,4 @@
-"""Notes an endpoint's settings for a run, and shows which of them differed between two."""
+"""Records an endpoint's settings at the time of a run, and lists those that differ between two runs."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -21,22 +21,24 @@ class SettingDifference:
 
 
 def setup_of(endpoint: EndpointView, replicas: Sequence[ReplicaView]) -> RunSetup:
-    details = [engine.details for one in replicas for engine in one.engines]
-    instances = [one.instance for one in replicas if one.instance]
-    identities = [one.observation.identity for one in replicas if one.observation.identity]
-    launches = [_flags(launch) for one in replicas if (launch := _launch(one))]
+    details = [engine.details for replica in replicas for engine in replica.engines]
+    instances = [replica.instance for replica in replicas if replica.instance]
+    identities = [replica.observation.identity for replica in replicas if replica.observation.identity]
+    launches = [_flags(launch) for replica in replicas if (launch := _launch(replica))]
     names = dict.fromkeys(name for flags in launches for name in flags)
-    gpus = {gpu.uuid: gpu for one in replicas for gpu in one.gpus}
+    gpus = {gpu.uuid: gpu for replica in replicas for gpu in replica.gpus}
     return RunSetup(
         engine=endpoint.engine,
         models=endpoint.models,
-        versions=_distinct(one.version for one in identities)
-        or _distinct(one.version for one in details)
-        or _distinct(one.version for one in instances),
-        images=_distinct(one.image for one in instances) or _distinct(one.image for one in details),
-        drivers=_distinct(one.node.report.driver.version for one in replicas if one.node and one.node.report),
+        versions=_distinct(identity.version for identity in identities)
+        or _distinct(detail.version for detail in details)
+        or _distinct(instance.version for instance in instances),
+        images=_distinct(instance.image for instance in instances) or _distinct(detail.image for detail in details),
+        drivers=_distinct(
+            replica.node.report.driver.version for replica in replicas if replica.node and replica.node.report
+        ),
         flags={name: " | ".join(sorted({flags.get(name, UNSET) for flags in launches})) for name in names},
-        replica_keys=[one.row.key for one in replicas],
+        replica_keys=[replica.row.key for replica in replicas],
         gpus=[RunGpu(uuid=gpu.uuid, node=gpu.node.name, name=gpu.name) for gpu in gpus.values()],
         traits=endpoint.row.traits,
     )
@@ -47,9 +49,9 @@ def _distinct(values: Iterable[str | None]) -> list[str]:
 
 
 def _launch(replica: ReplicaView) -> Launch | None:
-    """Secrets were taken out of either before it was stored."""
-    seen = next((engine.launch for engine in replica.engines if engine.details.flags_complete), None)
-    return seen or replica.declared_launch
+    """Return the replica's observed launch, or else its declared one. Both were stored with secrets removed."""
+    observed = next((engine.launch for engine in replica.engines if engine.details.flags_complete), None)
+    return observed or replica.declared_launch
 
 
 def _flags(launch: Launch) -> dict[str, str]:
@@ -59,23 +61,23 @@ def _flags(launch: Launch) -> dict[str, str]:
 
 
 def describe_setup(run: Run) -> dict[str, str]:
-    """In words, and empty where unknown."""
+    """Return the run's setup as labelled text. An unknown value is an empty string."""
     setup = run.setup or RunSetup()
-    cards = Counter(card.name or "GPU" for card in setup.gpus)
+    gpu_counts = Counter(gpu.name or "GPU" for gpu in setup.gpus)
     return {
         "Model": run.summary.model or ", ".join(setup.models),
         "Engine": setup.engine or "",
         "Version": ", ".join(setup.versions),
         "Image": ", ".join(setup.images),
         "Replicas": str(run.replicas or ""),
-        "GPUs": ", ".join(f"{count} \N{MULTIPLICATION SIGN} {name}" for name, count in sorted(cards.items())),
+        "GPUs": ", ".join(f"{count} \N{MULTIPLICATION SIGN} {name}" for name, count in sorted(gpu_counts.items())),
         "Driver": ", ".join(setup.drivers),
         "Target": run.target_url,
     }
 
 
 def differences(before: Run, after: Run) -> list[SettingDifference]:
-    """What is unknown of either is no difference."""
+    """Return the settings that differ. A setting that is unknown for either run is left out."""
     old, new = describe_setup(before), describe_setup(after)
     pairs = {name: (old[name], new[name]) for name in old if old[name] and new[name]}
     if before.setup and after.setup and (old := before.setup.flags) and (new := after.setup.flags):

@@ -1,4 +1,4 @@
-"""Starts a claimed run's process, and keeps its row and the process in step until it ends."""
+"""Runs a claimed benchmark in a child process, and keeps the run's row in sync with that process until it ends."""
 
 import logging
 import os
@@ -19,19 +19,20 @@ from gpulse.core.runtime.background import reconnecting
 
 logger = logging.getLogger(__name__)
 
-_HEARTBEAT_SECONDS, _STOP_SECONDS = 0.5, 7
-# -P keeps the caller's folder off the import path.
+_HEARTBEAT_SECONDS = 0.5
+_STOP_SECONDS = 7
+# -P keeps the working directory off the import path.
 _COMMAND = [sys.executable, "-P", "-m", "gpulse.bench.child"]
 
 
 def start_run(run_id: int) -> None:
-    """Returns at once, having done nothing if another process has the run."""
+    """Start the run in the background. Do nothing if another process has claimed it."""
     if order := claim_run(run_id, timezone.now()):
         RunSupervisor(run_id, order).start()
 
 
 def end_runs() -> None:
-    """For a process that is shutting down: its runs keep what they have measured."""
+    """Stop this process's runs at shutdown, and wait for them to store their partial results."""
     supervisors = [thread for thread in threading.enumerate() if isinstance(thread, RunSupervisor)]
     for supervisor in supervisors:
         supervisor.stop("The gpulse process that ran it was stopped.")
@@ -40,14 +41,16 @@ def end_runs() -> None:
 
 
 class RunSupervisor(threading.Thread):
+    """A thread that owns one run's child process."""
+
     def __init__(self, run_id: int, order: RunOrder) -> None:
         super().__init__(name=f"run {run_id}", daemon=True)
         self._run_id, self._order = run_id, order
-        self._news, self._stored = RunUpdate(), RunUpdate()
-        self._why_stopped = ""
+        self._latest, self._stored = RunUpdate(), RunUpdate()
+        self._stop_reason = ""
 
     def stop(self, reason: str) -> None:
-        self._why_stopped = self._why_stopped or reason
+        self._stop_reason = self._stop_reason or reason
 
     def run(self) -> None:
         try:
@@ -60,8 +63,9 @@ class RunSupervisor(threading.Thread):
             connection.close()
 
     def _supervise(self) -> int:
+        """Run the child process until it ends or must be stopped, and return its exit status."""
         variables = {name: value for name, value in os.environ.items() if not name.startswith("GPULSE_")}
-        # In a session of its own, Ctrl-C reaches it only through us, and it has time to hand over its result.
+        # A new session shields the child from Ctrl-C, so that it has time to send its result when we stop it.
         process = subprocess.Popen(
             _COMMAND, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
@@ -69,12 +73,12 @@ class RunSupervisor(threading.Thread):
         reader = threading.Thread(target=self._read, args=(process,), daemon=True)
         reader.start()
         try:
-            # The key goes down the pipe, and so is in no command line, message or row.
+            # The API key is sent through the pipe, so it appears in no command line, Celery message or row.
             process.stdin.write(self._order.model_dump_json().encode() + b"\n")
             process.stdin.flush()
-            give_up_at = time.monotonic() + self._order.longest_seconds + HEARTBEAT_TIMEOUT.total_seconds()
-            while reader.is_alive() and not self._why_stopped and time.monotonic() < give_up_at:
-                self._beat()
+            deadline = time.monotonic() + self._order.longest_seconds + HEARTBEAT_TIMEOUT.total_seconds()
+            while reader.is_alive() and not self._stop_reason and time.monotonic() < deadline:
+                self._heartbeat()
                 reader.join(_HEARTBEAT_SECONDS)
         finally:
             with suppress(BrokenPipeError):
@@ -89,24 +93,25 @@ class RunSupervisor(threading.Thread):
         assert process.stdout is not None
         with process.stdout as lines:
             for line in lines:
-                if line.endswith(b"\n"):  # else it was killed in the middle of one
-                    news = RunUpdate.model_validate_json(line)
-                    news.progress = news.progress or self._news.progress
-                    news.measured = news.measured or self._news.measured
-                    self._news = news
+                if line.endswith(b"\n"):  # otherwise the child was killed in the middle of a line
+                    message = RunUpdate.model_validate_json(line)
+                    message.progress = message.progress or self._latest.progress
+                    message.measured = message.measured or self._latest.measured
+                    self._latest = message
 
-    def _beat(self) -> None:
-        news = self._news
-        measured = None if news.measured is self._stored.measured else news.measured
-        with suppress(OperationalError, InterfaceError):  # a short outage of the database ends no run
-            if reason := reconnecting(record_progress, self._run_id, news.progress, measured, timezone.now()):
+    def _heartbeat(self) -> None:
+        message = self._latest
+        measured = None if message.measured is self._stored.measured else message.measured
+        with suppress(OperationalError, InterfaceError):  # a short database outage must not end the run
+            if reason := reconnecting(record_progress, self._run_id, message.progress, measured, timezone.now()):
                 self.stop(reason)
-            self._stored = news
+            self._stored = message
 
     def _finish(self, status: int) -> None:
-        now, give_up_at = timezone.now(), time.monotonic() + HEARTBEAT_TIMEOUT.total_seconds()
-        while time.monotonic() < give_up_at:
+        """Store the run's final state, retrying while the database is unavailable."""
+        now, deadline = timezone.now(), time.monotonic() + HEARTBEAT_TIMEOUT.total_seconds()
+        while time.monotonic() < deadline:
             with suppress(OperationalError, InterfaceError):
-                reconnecting(record_end, self._run_id, self._news, self._why_stopped, status, now)
+                reconnecting(record_end, self._run_id, self._latest, self._stop_reason, status, now)
                 return
             time.sleep(1)

@@ -1,4 +1,4 @@
-"""Where a run's load may go, and which replicas stand behind that address."""
+"""Decides whether an endpoint may be benchmarked, which URL gets the load, and which replicas are behind that URL."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -16,13 +16,13 @@ _NOT_READY_STATES = (State.DOWN, State.STUCK, State.CRASH_LOOPING, State.STARTIN
 
 
 class RunRefused(InputError):
-    """The request is sound, but the endpoint or the run is in no state for it."""
+    """The request is valid, but the state of the endpoint or the run does not allow it."""
 
 
 @dataclass(frozen=True)
 class RunTarget:
     url: str
-    replicas: list[ReplicaView]  # empty where we do not see behind a gateway
+    replicas: list[ReplicaView]  # empty if the replicas behind a gateway are unknown
 
 
 def view_named(name: str, now: datetime) -> EndpointView:
@@ -31,37 +31,39 @@ def view_named(name: str, now: datetime) -> EndpointView:
     raise InputError(f"there is no endpoint named {name}")
 
 
-def view_by_id(picture: FleetSnapshot, endpoint_id: int | None) -> EndpointView | None:
-    return next((view for view in picture.endpoints if view.row.pk == endpoint_id), None)
+def view_by_id(snapshot: FleetSnapshot, endpoint_id: int | None) -> EndpointView | None:
+    return next((view for view in snapshot.endpoints if view.row.pk == endpoint_id), None)
 
 
 def reachable_replicas(endpoint: EndpointView) -> list[ReplicaView]:
-    return [one for one in endpoint.replicas if one.row.url and one.runs_engine and not one.row.hold]
+    return [
+        replica for replica in endpoint.replicas if replica.row.url and replica.runs_engine and not replica.row.hold
+    ]
 
 
 def working_replicas(endpoint: EndpointView) -> list[ReplicaView]:
-    return [one for one in endpoint.replicas if one.runs_engine and one.row.state in _WORKING_STATES]
+    return [replica for replica in endpoint.replicas if replica.runs_engine and replica.row.state in _WORKING_STATES]
 
 
 def refusal_reason(endpoint: EndpointView) -> str | None:
-    """The reasons that hold whichever replica is chosen."""
+    """Return why the endpoint cannot be benchmarked, whichever replica is chosen, or None if it can."""
     name, spec = endpoint.row.name, endpoint.row.spec
-    urls = [url for url in (spec.url, *(one.row.url for one in reachable_replicas(endpoint))) if url]
+    urls = [url for url in (spec.url, *(replica.row.url for replica in reachable_replicas(endpoint))) if url]
     if endpoint.engine in _WITHOUT_COMPLETIONS:
         return f"{name} is not an engine with an OpenAI-compatible route for text"
-    if any(one.observation.probe_path == EMBEDDINGS_PATH for one in endpoint.probed):
+    if any(replica.observation.probe_path == EMBEDDINGS_PATH for replica in endpoint.probed):
         return f"{name} serves embeddings and generates no text; `gpulse bench` can test it"
     if (spec.runpod or any(map(is_billed, urls))) and spec.allow_benchmarks != "billed":
-        return f"{name} bills for its load; `allow_benchmarks: billed` accepts that"
+        return f"{name} bills for its load; set `allow_benchmarks: billed` to accept the cost"
     if not spec.allow_benchmarks:
-        return f"{name} does not allow benchmarks; `allow_benchmarks: true` in its settings does"
+        return f"{name} does not allow benchmarks; set `allow_benchmarks: true` in its settings"
     if not urls:
-        return f"{name} has no address that gpulse can send requests to; give it a `url`"
+        return f"{name} has no URL that gpulse can send requests to; give it a `url`"
     return None
 
 
 def target_of(endpoint: EndpointView, replica_key: str | None) -> RunTarget:
-    """With no replica named: its gateway, or else its only replica."""
+    """Return the target for the given replica. The default is the endpoint's gateway, or else its only replica."""
     if reason := refusal_reason(endpoint):
         raise RunRefused(reason)
     name, gateway_url = endpoint.row.name, endpoint.row.spec.gateway_url
@@ -71,10 +73,10 @@ def target_of(endpoint: EndpointView, replica_key: str | None) -> RunTarget:
         _check_ready(name, endpoint.row.state)
         return RunTarget(gateway_url, working_replicas(endpoint))
     reachable = reachable_replicas(endpoint)
-    chosen = [one for one in reachable if replica_key in (None, one.row.key, one.row.url)]
+    chosen = [replica for replica in reachable if replica_key in (None, replica.row.key, replica.row.url)]
     if len(chosen) != 1:
         problem = "no gateway" if replica_key is None else "no such replica"
-        keys = ", ".join(one.row.key for one in reachable[:5]) + ", ..." * (len(reachable) > 5)
+        keys = ", ".join(replica.row.key for replica in reachable[:5]) + ", ..." * (len(reachable) > 5)
         raise InputError(f"{name} has {problem}; " + (f"choose one of {keys}" if keys else "use its gateway"))
     _check_ready(chosen[0].name, chosen[0].row.state)
     return RunTarget(chosen[0].row.url, chosen)

@@ -1,3 +1,5 @@
+"""Periodic jobs that start queued runs, expire stale ones, and store finished runs' charts."""
+
 from django.utils import timezone
 
 from gpulse.capacity.benchmarks.charts import copy_charts
@@ -11,7 +13,7 @@ def waiting_run_ids() -> list[int]:
 
 
 def start_waiting_runs() -> None:
-    """Embedded only. With Celery, each is offered on a queue of its own."""
+    """Start every queued run in this process. Used in embedded mode; with Celery, runs have a queue of their own."""
     for run_id in waiting_run_ids():
         start_run(run_id)
 

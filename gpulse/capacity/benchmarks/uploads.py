@@ -1,4 +1,4 @@
-"""Takes in result files from the command line, ours or vLLM's."""
+"""Stores uploaded result files from `gpulse bench` or `vllm bench serve` as runs."""
 
 import json
 import re
@@ -26,17 +26,21 @@ from gpulse.capacity.models import Run
 from gpulse.common.errors import InputError
 from gpulse.common.names import TextLine
 
-MAX_BYTES, MAX_RESULTS = 64 * 2**20, 100
+MAX_BYTES = 64 * 2**20
+MAX_RESULTS = 100
 TOO_LARGE = f"the file is over {MAX_BYTES // 2**20} MiB; save it without --save-detailed"
 _MAX_STORED_BYTES = 4 * 2**20
-_RECENT, _MAX_CLOCK_SKEW = timedelta(minutes=15), timedelta(minutes=5)
-_MAX_PLAUSIBLE_DURATION = timedelta(days=2)  # planning leaves a run's time out of demand
+_RECENT = timedelta(minutes=15)
+_MAX_CLOCK_SKEW = timedelta(minutes=5)
+_MAX_PLAUSIBLE_DURATION = timedelta(days=2)  # a run's time is excluded from forecasts, so it must be bounded
 _NEXT_DOCUMENT = re.compile(r"\S")
 
 
 class UploadSpec(BaseModel):
     endpoint: TextLine = ""
-    replicas: Annotated[int, Field(ge=1, le=10_000)] | None = Field(None, description="How many took the load.")
+    replicas: Annotated[int, Field(ge=1, le=10_000)] | None = Field(
+        None, description="How many replicas served the load."
+    )
     label: TextLine = ""
 
 
@@ -47,7 +51,7 @@ class UploadResult:
 
 
 def read_uploaded_file(request: HttpRequest) -> bytes:
-    """A form's `file`, or else the body."""
+    """Return the form's `file` field, or else the request body."""
     if int(request.headers.get("Content-Length") or 0) > MAX_BYTES:
         raise RequestDataTooBig(TOO_LARGE)
     if request.content_type != "multipart/form-data":
@@ -62,7 +66,10 @@ def read_uploaded_file(request: HttpRequest) -> bytes:
 
 
 def upload(content: bytes, spec: UploadSpec, actor: str, now: datetime) -> UploadResult:
-    """All of a file's results or none. One that is already there only takes the label and the replicas given."""
+    """Store all of a file's results, or none.
+
+    A result that is already stored only gets the new label and replica count.
+    """
     endpoint = view_named(spec.endpoint, now) if spec.endpoint else None
     try:
         results = [_storable(read_result(document)) for document in _documents(content)]
@@ -76,17 +83,20 @@ def upload(content: bytes, spec: UploadSpec, actor: str, now: datetime) -> Uploa
 
 
 def _documents(content: bytes) -> Iterator[bytes]:
-    """`--append-result` writes one after another. The lists that `--save-detailed` adds, texts and all, are dropped."""
+    """Yield each JSON document in the file; `--append-result` writes several.
+
+    The lists that `--save-detailed` adds are dropped, including the generated texts.
+    """
     check_result_shape(content)
-    decoder, at = json.JSONDecoder(), 0
+    decoder, offset = json.JSONDecoder(), 0
     try:
         text = content.decode(json.detect_encoding(content))
         for count in range(MAX_RESULTS + 1):
-            if not (found := _NEXT_DOCUMENT.search(text, at)):
+            if not (match := _NEXT_DOCUMENT.search(text, offset)):
                 if count == 0:
                     raise BadInput("is empty")
                 return
-            document, at = decoder.raw_decode(text, found.start())
+            document, offset = decoder.raw_decode(text, match.start())
             if isinstance(document, dict):
                 document = {name: value for name, value in document.items() if not isinstance(value, list)}
             if len(kept := json.dumps(document).encode()) > _MAX_STORED_BYTES:
@@ -100,7 +110,7 @@ def _documents(content: bytes) -> Iterator[bytes]:
 
 
 def _storable(measured: Result | Sweep) -> Result | Sweep:
-    """A plan's extra body is free-form, and PostgreSQL takes neither NUL nor half a character."""
+    """Return the result if PostgreSQL can store it. A plan's free-form extra body may hold NUL or a lone surrogate."""
     with suppress(ValueError):
         if "\\u0000" not in measured.model_dump_json():
             return measured
@@ -144,7 +154,7 @@ def _store(
 
 
 def _local_date(measured: Result | Sweep) -> datetime | None:
-    """vLLM names no time zone, so this is only good for putting runs in order."""
+    """Return vLLM's `date` as if it were UTC. It has no time zone, so it is only good for ordering runs."""
     try:
         date = datetime.strptime(getattr(measured, "date", None) or "", "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
     except ValueError:
@@ -155,7 +165,10 @@ def _local_date(measured: Result | Sweep) -> datetime | None:
 def _setup_if_unchanged(
     measured: Result | Sweep, endpoint: EndpointView, start: datetime, end: datetime, now: datetime
 ) -> RunSetup | None:
-    """Today's settings are the result's only if it has just ended, is of this model, and nothing changed since."""
+    """Return the endpoint's current settings if they also applied to the result.
+
+    They do if the run has just ended, used one of the endpoint's models, and nothing has changed since it started.
+    """
     models = {part.model_id for part in step_results(measured)}
     changes = endpoint.row.changes.filter(at__gte=start).exclude(kind="benchmark")
     if now - end > _RECENT or not models <= set(endpoint.models) or changes.exists():

@@ -1,1 +1,1 @@
-"""GPU-hours and what they cost, by who held them."""
+"""GPU-hours and their cost, by usage class, endpoint and owner."""

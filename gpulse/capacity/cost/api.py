@@ -1,4 +1,4 @@
-"""The routes of prices and cost."""
+"""API routes for GPU prices and the cost report."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -38,26 +38,26 @@ class CostCsvQuery(CostQuery):
     by: Literal["endpoint", "owner", "class"] = "endpoint"
 
 
-def current_cost_report(question: CostQuery) -> CostReport:
-    start, end = question.past_span(now := timezone.now())
+def current_cost_report(query: CostQuery) -> CostReport:
+    start, end = query.past_span(now := timezone.now())
     if end - start > MAX_SPAN:
         raise InputError(f"start must be at most {MAX_SPAN.days}d before end")
     return cost_report(load_snapshot(now), Prices.load(), end - start, end)
 
 
 @router.get("/cost", response=CostReport)
-def get_cost(request: HttpRequest, question: Query[CostQuery]) -> CostReport:
-    return current_cost_report(question)
+def get_cost(request: HttpRequest, query: Query[CostQuery]) -> CostReport:
+    return current_cost_report(query)
 
 
 @router.get("/cost.csv")
-def get_cost_csv(request: HttpRequest, sheet: Query[CostCsvQuery]) -> HttpResponse:
-    cost = current_cost_report(sheet)
+def get_cost_csv(request: HttpRequest, query: Query[CostCsvQuery]) -> HttpResponse:
+    cost = current_cost_report(query)
     tables: dict[str, Sequence[CostLine]] = {"endpoint": cost.endpoints, "owner": cost.owners, "class": cost.classes}
     common: dict[str, Cell] = {"currency": cost.currency, "start": cost.start, "end": cost.end}
-    names = list(dict.fromkeys([*(EndpointCostLine if sheet.by == "endpoint" else CostLine).model_fields, *common]))
-    rows = ([(common | dict(bill))[name] for name in names] for bill in tables[sheet.by])
-    return csv_response(f"cost-by-{sheet.by}", [sheet.by, *names[1:]], rows)
+    names = list(dict.fromkeys([*(EndpointCostLine if query.by == "endpoint" else CostLine).model_fields, *common]))
+    rows = ([(common | dict(line))[name] for name in names] for line in tables[query.by])
+    return csv_response(f"cost-by-{query.by}", [query.by, *names[1:]], rows)
 
 
 @router.get("/prices", response=Prices)

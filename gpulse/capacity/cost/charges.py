@@ -1,4 +1,4 @@
-"""Turns noted holdings and endpoints' history into charges: hours in each window, with a class, a payer and a price."""
+"""Turns GPU holdings and endpoint history into charges: hours per window, with a class, an owner and a price."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,40 +21,44 @@ Hours = NDArray[np.floating]
 class Charge:
     hours: Hours
     use: GpuUse
-    card: str
+    gpu_type: str
     per_hour: float | None
     endpoint: str | None
-    owner: str | None  # None for a card that nobody holds
+    owner: str | None  # None for a GPU that nobody holds
     is_estimated: bool = False
 
 
 class ChargeBuilder:
-    """Labels and prices are today's."""
+    """Builds charges from the current labels and prices, even for past hours."""
 
-    def __init__(self, picture: FleetSnapshot, prices: Prices) -> None:
+    def __init__(self, snapshot: FleetSnapshot, prices: Prices) -> None:
         self._prices = prices
-        self._of_nodes = {node.name: node.labels for node in picture.nodes}
-        self._of_endpoints = {view.row.name: view.row.spec.labels for view in picture.endpoints}
+        self._node_labels = {node.name: node.labels for node in snapshot.nodes}
+        self._endpoint_labels = {view.row.name: view.row.spec.labels for view in snapshot.endpoints}
 
     def of(self, holding: Holding, hours: Hours, *, is_estimated: bool = False) -> Charge:
-        of_node = {**self._of_nodes.get(holding.node, {}), "node": holding.node}
-        of_endpoint = self._of_endpoints.get(holding.endpoint, {})
-        owner = self._prices.owner_in(of_endpoint) or holding.user or self._prices.owner_in(of_node) or NO_OWNER
-        # A card's price is its node's matter first, or it would change with who holds it.
-        per_hour = self._prices.per_hour(holding.card, {**of_endpoint, **of_node})
+        node_labels = {**self._node_labels.get(holding.node, {}), "node": holding.node}
+        endpoint_labels = self._endpoint_labels.get(holding.endpoint, {})
+        owner = self._prices.owner_in(endpoint_labels) or holding.user or self._prices.owner_in(node_labels) or NO_OWNER
+        # The node's labels take precedence, so that a GPU's price does not depend on who holds it.
+        per_hour = self._prices.per_hour(holding.gpu_type, {**endpoint_labels, **node_labels})
         payer = (holding.endpoint or None, owner if holding.is_held else None)
-        return Charge(hours, GpuUse(holding.use), holding.card, per_hour, *payer, is_estimated)
+        return Charge(hours, GpuUse(holding.use), holding.gpu_type, per_hour, *payer, is_estimated)
 
-    def estimated(self, endpoint: EndpointView, load: LoadHistory, unnoted_hours: Values) -> Iterator[Charge]:
-        """Where only its history is known, each replica that was up is taken to have had what one has now."""
+    def estimated(self, endpoint: EndpointView, load: LoadHistory, unrecorded_hours: Values) -> Iterator[Charge]:
+        """Yield estimated charges for windows with no recorded holdings.
+
+        Each replica that was up is assumed to have had the GPUs that a replica has now.
+        """
         replicas = np.nan_to_num(
             np.where(load.is_imported & np.isnan(load.replicas_up), len(endpoint.replicas), load.replicas_up)
         )
-        for (node, card), count in _gpus_per_replica(endpoint).items():
-            for use, hours in _by_use(load, replicas * count * unnoted_hours):
-                yield self.of(Holding(node, card, use, endpoint.row.name, is_held=True), hours, is_estimated=True)
+        for (node, gpu_type), count in _gpus_per_replica(endpoint).items():
+            for use, hours in _by_use(load, replicas * count * unrecorded_hours):
+                yield self.of(Holding(node, gpu_type, use, endpoint.row.name, is_held=True), hours, is_estimated=True)
 
     def of_workers(self, endpoint: EndpointView, load: LoadHistory, window_hours: Hours) -> Iterator[Charge]:
+        """Yield the idle and serving charges of a RunPod endpoint's billed workers."""
         spec = endpoint.row.spec
         owner, price = (
             self._prices.owner_in(spec.labels) or NO_OWNER,
@@ -73,14 +77,17 @@ def _by_use(load: LoadHistory, hours: Values) -> Sequence[tuple[GpuUse, Values]]
 
 
 def _gpus_per_replica(endpoint: EndpointView) -> Mapping[tuple[str, str], float]:
-    """On average, by node and type. Of a shared card it has its share of the engines' memory."""
+    """Return the mean number of GPUs per replica, by node and GPU type.
+
+    A shared GPU counts as the replica's share of the memory that engines hold on it.
+    """
     placed = [replica for replica in endpoint.replicas if replica.gpus]
     shares: dict[tuple[str, str], float] = defaultdict(float)
     for replica in placed:
-        own = {engine.launch_id for engine in replica.engines}
+        launch_ids = {engine.launch_id for engine in replica.engines}
         for gpu in replica.gpus:
-            engines = [one for one in (gpu.reading and gpu.reading.processes) or [] if one.engine_id]
-            held = sum(one.memory_used_bytes or 1 for one in engines if one.engine_id in own)
-            share = held / sum(one.memory_used_bytes or 1 for one in engines) if held else 1
+            processes = [process for process in (gpu.reading and gpu.reading.processes) or [] if process.engine_id]
+            held = sum(process.memory_used_bytes or 1 for process in processes if process.engine_id in launch_ids)
+            share = held / sum(process.memory_used_bytes or 1 for process in processes) if held else 1
             shares[gpu.node.name, gpu.name] += share / len(placed)
     return shares

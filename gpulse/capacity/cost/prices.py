@@ -1,4 +1,4 @@
-"""What a GPU-hour costs, as a user describes it."""
+"""The stored settings that give each type of GPU a price per hour."""
 
 import re
 from collections.abc import Mapping
@@ -32,13 +32,16 @@ def _words(name: str) -> str:
 
 
 class GpuPrice(StrictModel):
-    gpu: TextLine = Field("*", description="Whole words of the card's name, such as `H100` or `A100*80GB`.")
+    gpu: TextLine = Field("*", description="Whole words of the GPU's name, such as `H100` or `A100*80GB`.")
     labels: Annotated[dict[TextLine, TextLine], Field(max_length=20)] = {}
     per_hour: Annotated[float, BeforeValidator(_amount), Field(ge=0, le=1_000_000)]
 
-    def matches(self, card_name: str, labels: Mapping[str, str]) -> bool:
-        """By whole words, so that a price for the A10 is not the A100's."""
-        is_named = fnmatchcase(f" {_words(card_name)} ", f"* {_words(self.gpu or '*')} *")
+    def matches(self, gpu_name: str, labels: Mapping[str, str]) -> bool:
+        """Return whether this price applies.
+
+        Names match by whole words, so a price for the A10 does not match the A100.
+        """
+        is_named = fnmatchcase(f" {_words(gpu_name)} ", f"* {_words(self.gpu or '*')} *")
         return is_named and all(labels.get(name) == value for name, value in self.labels.items())
 
 
@@ -49,11 +52,15 @@ class Prices(StoredSettings):
     owner_labels: Annotated[list[TextLine], BeforeValidator(_as_list), Field(max_length=10)] = ["owner", "team"]
     rates: Annotated[list[GpuPrice], Field(max_length=200)] = []
 
-    def per_hour(self, card_name: str, labels: Mapping[str, str]) -> float | None:
-        """The rate that names most labels wins, then the one that spells out most of the name, then the first."""
-        fitting = [rate for rate in self.rates if rate.matches(card_name, labels)]
-        best = max(fitting, key=lambda rate: (len(rate.labels), len(rate.gpu.replace("*", ""))), default=None)
+    def per_hour(self, gpu_name: str, labels: Mapping[str, str]) -> float | None:
+        """Return the price of the most specific matching rate, or None.
+
+        The rate with the most labels wins, then the one with the longest GPU name, then the first.
+        """
+        matching = [rate for rate in self.rates if rate.matches(gpu_name, labels)]
+        best = max(matching, key=lambda rate: (len(rate.labels), len(rate.gpu.replace("*", ""))), default=None)
         return best.per_hour if best else None
 
     def owner_in(self, labels: Mapping[str, str]) -> str | None:
+        """Return the value of the first owner label that is set."""
         return next((labels[name] for name in self.owner_labels if labels.get(name)), None)

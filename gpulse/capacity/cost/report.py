@@ -1,4 +1,4 @@
-"""Adds charges up: by class, endpoint, owner and period."""
+"""Sums charges into the cost report: by usage class, endpoint, owner and period."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -22,36 +22,41 @@ _PERIOD_SECONDS = (600, 3600, 6 * 3600, 86_400, 7 * 86_400)
 _MAX_PERIODS = 93
 
 
-def cost_report(picture: FleetSnapshot, prices: Prices, span: timedelta, until: datetime | None = None) -> CostReport:
-    """The cost of the span that ends at `until`, or now. It is widened to whole steps, in which holdings are stored."""
-    until = until or picture.now
+def cost_report(snapshot: FleetSnapshot, prices: Prices, span: timedelta, until: datetime | None = None) -> CostReport:
+    """Return the cost of the span that ends at `until` (default: now), widened to whole ten-minute windows."""
+    until = until or snapshot.now
     start = datetime.fromtimestamp((until - span).timestamp() // STEP_SECONDS * STEP_SECONDS, UTC)
-    end = min(datetime.fromtimestamp(-(-until.timestamp() // STEP_SECONDS) * STEP_SECONDS, UTC), picture.now)
+    end = min(datetime.fromtimestamp(-(-until.timestamp() // STEP_SECONDS) * STEP_SECONDS, UTC), snapshot.now)
     starts = np.arange(start.timestamp(), round(end.timestamp(), 3), STEP_SECONDS)
     window_hours = np.minimum(end.timestamp() - starts, STEP_SECONDS) / 3600
-    holdings, maker, never = read_holdings(start, end), ChargeBuilder(picture, prices), np.zeros(len(starts))
-    watched = holdings.get(Holding(), never)
-    charges = [maker.of(holding, hours) for holding, hours in holdings.items() if holding.node]
-    noted, views = _group_by(charges, lambda charge: charge.endpoint), {view.row.pk: view for view in picture.endpoints}
+    holdings, builder, zeros = read_holdings(start, end), ChargeBuilder(snapshot, prices), np.zeros(len(starts))
+    watched = holdings.get(Holding(), zeros)
+    charges = [builder.of(holding, hours) for holding, hours in holdings.items() if holding.node]
+    recorded, views = (
+        _group_by(charges, lambda charge: charge.endpoint),
+        {view.row.pk: view for view in snapshot.endpoints},
+    )
     endpoints = []
     clock: Hours
-    for row, load in iter_loads([view.row for view in picture.endpoints], start, end):
+    for row, load in iter_loads([view.row for view in snapshot.endpoints], start, end):
         if row.spec.runpod:
             clock = np.where(watched > 0, watched, window_hours)
-            own = list(maker.of_workers(views[row.pk], load, clock))
+            own = list(builder.of_workers(views[row.pk], load, clock))
         else:
-            # The newest window may only have had no note yet.
-            unnoted = np.where((watched == 0) & (window_hours * 3600 > MAX_GAP_SECONDS), window_hours, 0)
-            own = list(maker.estimated(views[row.pk], load, unnoted))
-            clock = holdings.get(Holding(endpoint=row.name), never) + unnoted
+            # A short newest window may simply have no sample yet, so it is not estimated.
+            unrecorded = np.where((watched == 0) & (window_hours * 3600 > MAX_GAP_SECONDS), window_hours, 0)
+            own = list(builder.estimated(views[row.pk], load, unrecorded))
+            clock = holdings.get(Holding(endpoint=row.name), zeros) + unrecorded
         currency = _RUNPOD_CURRENCY if row.spec.runpod else prices.currency
         charges += own if currency == prices.currency else []
         endpoints.append(
-            _endpoint_cost_line(row.name, [*noted.pop(row.name, []), *own], prices, currency, (load, clock))
+            _endpoint_cost_line(row.name, [*recorded.pop(row.name, []), *own], prices, currency, (load, clock))
         )
-    endpoints += [_endpoint_cost_line(name, own, prices, prices.currency) for name, own in noted.items()]
+    endpoints += [_endpoint_cost_line(name, own, prices, prices.currency) for name, own in recorded.items()]
     classes = _group_by(charges, lambda charge: charge.use)
-    seconds = next((one for one in _PERIOD_SECONDS if span.total_seconds() <= _MAX_PERIODS * one), _PERIOD_SECONDS[-1])
+    seconds = next(
+        (period for period in _PERIOD_SECONDS if span.total_seconds() <= _MAX_PERIODS * period), _PERIOD_SECONDS[-1]
+    )
     return CostReport(
         start=start,
         end=end,
@@ -60,14 +65,17 @@ def cost_report(picture: FleetSnapshot, prices: Prices, span: timedelta, until: 
         watched_hours=_rounded(watched.sum()),
         total=_cost_line("total", charges),
         classes=[_cost_line(use, classes[use]) for use in GpuUse if use in classes],
-        endpoints=sorted((bill for bill in endpoints if bill.hours), key=_most_idle_first),
+        endpoints=sorted((line for line in endpoints if line.hours), key=_most_idle_first),
         owners=sorted(
-            (_cost_line(*pair) for pair in _group_by(charges, lambda one: one.owner).items()), key=_most_idle_first
+            (_cost_line(*pair) for pair in _group_by(charges, lambda charge: charge.owner).items()),
+            key=_most_idle_first,
         ),
-        unpriced_types=sorted({one.card for one in charges if one.per_hour is None and one.hours.any()}),
+        unpriced_types=sorted(
+            {charge.gpu_type for charge in charges if charge.per_hour is None and charge.hours.any()}
+        ),
         period_seconds=seconds,
         periods=_periods(charges, starts, seconds),
-        assumptions=_assumptions(prices, charges, endpoints, sample_interval_seconds(picture.now)),
+        assumptions=_assumptions(prices, charges, endpoints, sample_interval_seconds(snapshot.now)),
     )
 
 
@@ -103,21 +111,21 @@ def _cost_line(name: str, charges: Sequence[Charge]) -> CostLine:
 def _endpoint_cost_line(
     name: str, charges: Sequence[Charge], prices: Prices, currency: str, served: tuple[LoadHistory, Hours] | None = None
 ) -> EndpointCostLine:
-    """Money and tokens are set against each other only in the windows in which both are known."""
-    bill, prompt, output, hours, spend = _cost_line(name, charges), None, None, 0.0, None
-    if served and bill.hours:
+    """Return an endpoint's cost line. Cost per token uses only the windows in which both hours and tokens are known."""
+    line, prompt, output, hours, spend = _cost_line(name, charges), None, None, 0.0, None
+    if served and line.hours:
         load, clock = served
         is_known = np.isfinite(load.output_tokens_per_second) & (sum(charge.hours for charge in charges) > 0)
         prompt, output = (
             _tokens(rate, clock, is_known) for rate in (load.prompt_tokens_per_second, load.output_tokens_per_second)
         )
         parts = [(float(charge.hours[is_known].sum()), charge.per_hour) for charge in charges]
-        # Replicas whose tokens are not counted would make the others' look dear.
+        # Replicas without token counts would inflate the cost per token.
         hours = 0 if load.unmetered_replicas else sum(part for part, _ in parts)
-        spend = sum(part * (price or 0) for part, price in parts) if hours and not bill.unpriced_hours else None
+        spend = sum(part * (price or 0) for part, price in parts) if hours and not line.unpriced_hours else None
     owners = sorted({charge.owner for charge in charges if charge.owner and charge.owner != NO_OWNER})
     return EndpointCostLine(
-        **dict(bill),
+        **dict(line),
         owner=", ".join(owners) or None,
         currency=currency,
         is_in_total=currency == prices.currency,
@@ -138,16 +146,16 @@ def _per_million(amount: float | None, tokens: float | None) -> float | None:
     return _rounded(1e6 * amount / tokens) if tokens and amount is not None else None
 
 
-def _most_idle_first(bill: CostLine) -> tuple[float, float, float, str]:
-    return (-(bill.idle_spend or 0), -bill.idle_hours, -(bill.spend or 0), bill.name)
+def _most_idle_first(line: CostLine) -> tuple[float, float, float, str]:
+    return (-(line.idle_spend or 0), -line.idle_hours, -(line.spend or 0), line.name)
 
 
 def _periods(charges: Sequence[Charge], starts: Values, seconds: int) -> list[CostPeriod]:
     edges, numbers = np.unique(starts // seconds * seconds, return_inverse=True)
     periods = [CostPeriod(start=datetime.fromtimestamp(edge, UTC), hours={}, spend={}) for edge in edges]
     for use, group in _group_by(charges, lambda charge: charge.use).items():
-        hours = np.bincount(numbers, sum(one.hours for one in group))
-        spend = np.bincount(numbers, sum(one.hours * (one.per_hour or 0) for one in group))
+        hours = np.bincount(numbers, sum(charge.hours for charge in group))
+        spend = np.bincount(numbers, sum(charge.hours * (charge.per_hour or 0) for charge in group))
         for number in np.flatnonzero(hours):
             periods[number].hours[use] = _rounded(hours[number])
             periods[number].spend |= {use: _rounded(spend[number])} if spend[number] else {}
@@ -159,21 +167,22 @@ def _assumptions(
 ) -> list[str]:
     owner = " or else ".join(f"`{name}`" for name in prices.owner_labels) or "none"
     lines = [
-        f"Holders are noted every {every_seconds} s. One is idle once it has served no tokens, or done no other work,"
-        f" for {describe_duration(IDLE_AFTER)}. Time in which a node or gpulse was silent is left out.",
-        "A card is billed once: to those who share it by the memory that each holds, and to MIG slices by their size.",
+        f"GPU holders are sampled every {every_seconds} s. A holder is idle after it has served no tokens, or done no"
+        f" other work, for {describe_duration(IDLE_AFTER)}. Time when a node was not reporting, or gpulse was not"
+        " running, is left out.",
+        "A GPU is billed once. A shared GPU is split by the memory that each holder has, and MIG slices by their size.",
         f"The owner is the endpoint's label ({owner}), a program's user, or else the node's label.",
-        "Today's prices and labels apply throughout. A card with no price is in the hours, and in no sum of money.",
-        "Cost per million tokens is all that the endpoint cost, idle time included, over its users' tokens, in the"
+        "Today's prices and labels apply throughout. A GPU with no price counts in the hours, but not in the spend.",
+        "Cost per million tokens is the endpoint's spend, idle time included, divided by its users' tokens, over the"
         " time in which both are known. gpulse's own probes are not counted.",
     ]
     if any(charge.is_estimated for charge in charges):
         lines.append(
-            "Where only an endpoint's history is known, each replica that was up is taken to have had the cards that"
-            " one has now, and ten minutes with no tokens are idle. Free cards and other work are not counted there."
+            "Where only an endpoint's history is known, each replica that was up is assumed to have had the GPUs that"
+            " a replica has now. Ten minutes with no tokens are idle. Free GPUs and other work are not counted there."
         )
-    if any(charge.card.startswith("RunPod") and charge.hours.any() for charge in charges):
+    if any(charge.gpu_type.startswith("RunPod") and charge.hours.any() for charge in charges):
         lines.append("RunPod counts in worker-hours at its `price_per_hour`. Ten minutes with no job are idle.")
-    if not all(bill.is_in_total for bill in endpoints if bill.hours):
+    if not all(line.is_in_total for line in endpoints if line.hours):
         lines.append(f"RunPod bills in {_RUNPOD_CURRENCY}, so it is listed by endpoint and left out of the totals.")
     return lines

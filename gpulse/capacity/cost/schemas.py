@@ -1,4 +1,4 @@
-"""What a question about cost answers."""
+"""Response schemas of the cost report."""
 
 from datetime import datetime
 
@@ -6,14 +6,14 @@ from pydantic import BaseModel, Field
 
 
 class CostLine(BaseModel):
-    """Money is null where none of the hours has a price, and leaves out those that have none."""
+    """Hours and spend of one group. Spend leaves out unpriced hours, and is null if no hour has a price."""
 
     name: str
     hours: float = Field(description="GPU-hours; for RunPod, worker-hours.")
     idle_hours: float
-    unknown_hours: float = Field(description="Neither idle nor busy, as far as could be told.")
+    unknown_hours: float = Field(description="Hours that could not be classified as idle or in use.")
     unpriced_hours: float
-    estimated_hours: float = Field(description="From before gpulse noted who held which card.")
+    estimated_hours: float = Field(description="Hours estimated for times with no record of GPU holders.")
     spend: float | None
     idle_spend: float | None
 
@@ -31,7 +31,7 @@ class EndpointCostLine(CostLine):
 
 class CostPeriod(BaseModel):
     start: datetime
-    hours: dict[str, float] = Field(description="By class. Empty where nothing was watched.")
+    hours: dict[str, float] = Field(description="By usage class. Empty if nothing was monitored.")
     spend: dict[str, float]
 
 
@@ -40,7 +40,7 @@ class CostReport(BaseModel):
     end: datetime
     currency: str
     has_prices: bool
-    watched_hours: float = Field(description="Of the clock, in which holders were noted.")
+    watched_hours: float = Field(description="Wall-clock hours in which GPU holders were recorded.")
     total: CostLine
     classes: list[CostLine]
     endpoints: list[EndpointCostLine]

@@ -1,1 +1,4 @@
-"""Each endpoint's peak and trend against its capacity. `assess.py` joins the parts, which are pure functions."""
+"""Forecasts each endpoint's peak load against its capacity.
+
+`inputs.py` reads the database, and `endpoint.py` combines the pure functions of the other modules.
+"""

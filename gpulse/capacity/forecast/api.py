@@ -1,3 +1,5 @@
+"""API routes for load forecasts."""
+
 from django.http import Http404, HttpRequest, HttpResponse
 from django.utils import timezone
 from ninja import Query, Router
@@ -23,28 +25,28 @@ class FleetForecastQuery(BaseModel):
     headroom_percent: Headroom = DEFAULT_HEADROOM_PERCENT
 
 
-def forecast_by_name(name: str, question: ForecastQuery) -> EndpointForecastDetail:
-    picture = load_snapshot(timezone.now())
-    if not (views := [view for view in picture.endpoints if view.row.name == name]):
+def forecast_by_name(name: str, query: ForecastQuery) -> EndpointForecastDetail:
+    snapshot = load_snapshot(timezone.now())
+    if not (views := [view for view in snapshot.endpoints if view.row.name == name]):
         raise Http404
-    return forecast_detail(next(load_inputs(views, picture.now)), question)
+    return forecast_detail(next(load_inputs(views, snapshot.now)), query)
 
 
 @router.get("/demand", response=Page[EndpointForecast])
 def list_demand(
-    request: HttpRequest, window: Query[Pagination], question: Query[FleetForecastQuery]
+    request: HttpRequest, window: Query[Pagination], query: Query[FleetForecastQuery]
 ) -> Page[EndpointForecast]:
-    return window.of(fleet_forecasts(load_snapshot(timezone.now()), question.headroom_percent), lambda one: one)
+    return window.of(fleet_forecasts(load_snapshot(timezone.now()), query.headroom_percent), lambda forecast: forecast)
 
 
 @router.get("/demand.csv", url_name="demand-csv")
-def demand_csv(request: HttpRequest, question: Query[FleetForecastQuery]) -> HttpResponse:
-    return csv_export.fleet_csv(fleet_forecasts(load_snapshot(timezone.now()), question.headroom_percent))
+def demand_csv(request: HttpRequest, query: Query[FleetForecastQuery]) -> HttpResponse:
+    return csv_export.fleet_csv(fleet_forecasts(load_snapshot(timezone.now()), query.headroom_percent))
 
 
 @router.get("/demand/{path:name}", response=EndpointForecastDetail)
-def get_demand(request: HttpRequest, name: str, question: Query[ForecastQuery]) -> EndpointForecastDetail:
-    return forecast_by_name(name, question)
+def get_demand(request: HttpRequest, name: str, query: Query[ForecastQuery]) -> EndpointForecastDetail:
+    return forecast_by_name(name, query)
 
 
 @router.get("/forecast.csv", url_name="forecast-csv")

@@ -1,4 +1,4 @@
-"""Demand as CSV."""
+"""Writes forecasts as CSV."""
 
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime
@@ -22,24 +22,24 @@ _FLEET_COLUMNS = [
 _DAY_COLUMNS = ["at", "peak", "is_one_off", "low", "expected", "high", "week_before"]
 
 
-def fleet_csv(demands: Iterable[EndpointForecast]) -> HttpResponse:
+def fleet_csv(forecasts: Iterable[EndpointForecast]) -> HttpResponse:
     header = [path.replace(".", "_") for path in _FLEET_COLUMNS]
-    return csv_response("demand", header, (csv_cells(one, _FLEET_COLUMNS) for one in demands))
+    return csv_response("demand", header, (csv_cells(forecast, _FLEET_COLUMNS) for forecast in forecasts))
 
 
-def days_csv(demand: EndpointForecastDetail) -> HttpResponse:
-    kinds = {"past": demand.past_days, "backtest": demand.backtest_days, "forecast": demand.forecast_days}
+def days_csv(forecast: EndpointForecastDetail) -> HttpResponse:
+    kinds = {"past": forecast.past_days, "backtest": forecast.backtest_days, "forecast": forecast.forecast_days}
     rows = [
-        [demand.endpoint, demand.unit, kind, *csv_cells(day, _DAY_COLUMNS)]
+        [forecast.endpoint, forecast.unit, kind, *csv_cells(day, _DAY_COLUMNS)]
         for kind, days in kinds.items()
         for day in days
     ]
     return csv_response("forecast", ["endpoint", "unit", "kind", *_DAY_COLUMNS], rows)
 
 
-def csv_cells(answer: BaseModel, paths: Sequence[str]) -> list[Cell]:
-    """A path is a field's name, with dots for those inside another."""
-    return [_cell(_field_at(answer, path)) for path in paths]
+def csv_cells(model: BaseModel, paths: Sequence[str]) -> list[Cell]:
+    """Return the values of the given fields as CSV cells. A dotted path selects a nested field."""
+    return [_cell(_field_at(model, path)) for path in paths]
 
 
 def _field_at(part: object, path: str) -> object:

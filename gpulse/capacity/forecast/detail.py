@@ -1,4 +1,4 @@
-"""The points behind an endpoint's charts."""
+"""Adds the chart data to an endpoint's forecast."""
 
 import math
 from datetime import UTC, datetime
@@ -13,25 +13,25 @@ from gpulse.capacity.forecast.trend import WEEK
 from gpulse.core.timeseries.units import WINDOW_MS
 
 
-def forecast_detail(subject: ForecastInputs, question: ForecastQuery) -> EndpointForecastDetail:
-    found = EndpointForecastDetail(**dict(forecast_endpoint(subject, question)))
-    if (usage := subject.usage) is None:
-        return found
+def forecast_detail(inputs: ForecastInputs, query: ForecastQuery) -> EndpointForecastDetail:
+    detail = EndpointForecastDetail(**dict(forecast_endpoint(inputs, query)))
+    if (usage := inputs.usage) is None:
+        return detail
     days, today = usage.days, len(usage.days.peaks)
     first = max(len(usage.values) - 2 * WEEK * WINDOWS_PER_DAY, int(np.argmax(np.isfinite(usage.values))))
     values = [_finite_or_none(value) for value in usage.values[first:].tolist()]
-    found.load = LoadSeries(start_ms=int(usage.load.times_ms[first]), step_ms=WINDOW_MS, values=values)
+    detail.load = LoadSeries(start_ms=int(usage.load.times_ms[first]), step_ms=WINDOW_MS, values=values)
     if np.isfinite(days.peaks).any():
         first = int(np.argmax(np.isfinite(days.peaks)))
-        found.past_days = _days(days, first, peak=days.peaks[first:])
-    if found.backtest and (ahead := subject.ahead) and (test := subject.backtest):
-        for index in ahead.trend.outliers:
-            found.past_days[index - first].is_one_off = True
-        found.forecast_days = _days(days, today, **_columns(ahead.band))
-        found.backtest_days = _days(
-            days, today - WEEK, peak=test.actual, week_before=test.week_before, **_columns(test.band)
+        detail.past_days = _days(days, first, peak=days.peaks[first:])
+    if detail.backtest and (projected := inputs.projected) and (backtest := inputs.backtest):
+        for index in projected.trend.outliers:
+            detail.past_days[index - first].is_one_off = True
+        detail.forecast_days = _days(days, today, **_columns(projected.band))
+        detail.backtest_days = _days(
+            days, today - WEEK, peak=backtest.actual, week_before=backtest.week_before, **_columns(backtest.band)
         )
-    return found
+    return detail
 
 
 def _columns(band: PredictionBand) -> dict[str, Values]:

@@ -1,4 +1,4 @@
-"""One endpoint's demand, from its load and what is known of its capacity."""
+"""Builds one endpoint's forecast from its load history and what is known of its capacity."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -30,9 +30,11 @@ _POOR_ERROR_PERCENT = 25
 
 @dataclass(frozen=True)
 class ForecastInputs:
+    """What an endpoint's forecast is computed from. Each derived value is computed once, on first use."""
+
     name: str
     load: LoadHistory
-    replicas: int | None = 1  # for a serverless endpoint, the most workers that it may have
+    replicas: int | None = 1  # for a serverless endpoint, its maximum number of workers
     min_ready: int = 1
     is_serverless: bool = False
     sweep: MeasuredSweep | None = None
@@ -43,7 +45,7 @@ class ForecastInputs:
         return EndpointUsage.of(self.load, self.replicas, autoscales=self.is_serverless)
 
     @cached_property
-    def ceiling(self) -> CapacityEstimate:
+    def capacity_estimate(self) -> CapacityEstimate:
         return estimate_capacity(self.usage, self.sweep, self.changed_at) if self.usage else CapacityEstimate(None)
 
     @cached_property
@@ -51,109 +53,117 @@ class ForecastInputs:
         return projection.since_first_traffic(self.usage.days.peaks) if self.usage else np.empty(0)
 
     @cached_property
-    def ahead(self) -> projection.Projection | None:
+    def projected(self) -> projection.Projection | None:
         is_learnable = not projection.days_missing(self.peaks) and not projection.is_sporadic(self.peaks)
         return projection.project(self.peaks) if is_learnable else None
 
     @cached_property
     def backtest(self) -> projection.Backtest | None:
-        return projection.backtest(self.peaks) if self.ahead else None
+        return projection.backtest(self.peaks) if self.projected else None
 
 
-def forecast_endpoint(subject: ForecastInputs, question: ForecastQuery) -> EndpointForecast:
-    usage, capacity, ahead = subject.usage, subject.ceiling.capacity, subject.ahead
-    demand = EndpointForecast(
-        endpoint=subject.name,
-        replicas=subject.replicas,
-        target=question.target,
-        headroom_percent=question.headroom_percent,
+def forecast_endpoint(inputs: ForecastInputs, query: ForecastQuery) -> EndpointForecast:
+    usage, capacity, projected = inputs.usage, inputs.capacity_estimate.capacity, inputs.projected
+    forecast = EndpointForecast(
+        endpoint=inputs.name,
+        replicas=inputs.replicas,
+        target=query.target,
+        headroom_percent=query.headroom_percent,
         run_out=Exhaustion(status=ExhaustionStatus.NO_DATA, summary=_NO_LOAD),
     )
     if usage is None:
-        return demand
-    demand.unit, demand.peak, demand.saturated_days = usage.unit, usage.peak, usage.saturated_days()
-    demand.days_watched = int(np.isfinite(usage.days.peaks).sum())
-    demand.days_missing = projection.days_missing(subject.peaks)
-    demand.run_out = predict_exhaustion(usage, capacity, ahead, demand.days_missing)
-    demand.target, demand.capacity_per_replica = question.target or usage.peak, capacity
-    if capacity and subject.replicas:
-        demand.capacity = capacity.expected * subject.replicas
-        demand.used_percent = None if usage.peak is None or capacity.is_floor else 100 * usage.peak / demand.capacity
-    if capacity and demand.target is not None:
-        needed = replicas_for(demand.target, capacity, question.headroom_percent)
-        demand.replicas_needed = max(needed, subject.min_ready)
-    if ahead and subject.backtest and demand.run_out.status is not ExhaustionStatus.IDLE:
-        demand.usual_peak, demand.growth, demand.backtest = ahead.usual_peak, _growth(ahead), _score(subject.backtest)
-    demand.warnings = subject.ceiling.warnings + _warnings(demand, usage)
-    demand.assumptions = _assumptions(subject, usage, demand)
-    return demand
+        return forecast
+    forecast.unit, forecast.peak, forecast.saturated_days = usage.unit, usage.peak, usage.saturated_days()
+    forecast.days_watched = int(np.isfinite(usage.days.peaks).sum())
+    forecast.days_missing = projection.days_missing(inputs.peaks)
+    forecast.run_out = predict_exhaustion(usage, capacity, projected, forecast.days_missing)
+    forecast.target, forecast.capacity_per_replica = query.target or usage.peak, capacity
+    if capacity and inputs.replicas:
+        forecast.capacity = capacity.expected * inputs.replicas
+        forecast.used_percent = (
+            None if usage.peak is None or capacity.is_floor else 100 * usage.peak / forecast.capacity
+        )
+    if capacity and forecast.target is not None:
+        needed = replicas_for(forecast.target, capacity, query.headroom_percent)
+        forecast.replicas_needed = max(needed, inputs.min_ready)
+    if projected and inputs.backtest and forecast.run_out.status is not ExhaustionStatus.IDLE:
+        forecast.usual_peak, forecast.growth, forecast.backtest = (
+            projected.usual_peak,
+            _growth(projected),
+            _score(inputs.backtest),
+        )
+    forecast.warnings = inputs.capacity_estimate.warnings + _warnings(forecast, usage)
+    forecast.assumptions = _assumptions(inputs, usage, forecast)
+    return forecast
 
 
-def _growth(ahead: projection.Projection) -> Growth:
-    low, expected, high = (100 * share for share in ahead.weekly_growth)
+def _growth(projected: projection.Projection) -> Growth:
+    low, expected, high = (100 * share for share in projected.weekly_growth)
     return Growth(
-        direction="growing" if ahead.is_growing else "falling" if ahead.trend.is_significant else "level",
+        direction="growing" if projected.is_growing else "falling" if projected.trend.is_significant else "level",
         low_percent=low,
         expected_percent=expected,
         high_percent=high,
     )
 
 
-def _score(test: projection.Backtest) -> BacktestScore:
-    own, naive = (test.error(predicted) for predicted in (test.band.expected, test.week_before))
+def _score(backtest: projection.Backtest) -> BacktestScore:
+    own, naive = (backtest.error(predicted) for predicted in (backtest.band.expected, backtest.week_before))
     return BacktestScore(
         error_percent=None if own is None else 100 * own,
         naive_error_percent=None if naive is None else 100 * naive,
-        days_in_range=test.days_in_range,
-        days=int(test.is_scored.sum()),
+        days_in_range=backtest.days_in_range,
+        days=int(backtest.is_scored.sum()),
     )
 
 
-def _warnings(demand: EndpointForecast, usage: EndpointUsage) -> list[str]:
-    found = []
-    if demand.saturated_days:
-        found.append(
-            f"Requests queued on {demand.saturated_days} of the last seven days. What it served then is less than what"
-            " was asked, so its peak, its trend and the replicas needed may all be too low."
+def _warnings(forecast: EndpointForecast, usage: EndpointUsage) -> list[str]:
+    warnings = []
+    if forecast.saturated_days:
+        warnings.append(
+            f"Requests queued on {forecast.saturated_days} of the last seven days. Served load was then below"
+            " offered load, so the peak, the trend and the replicas needed may all be too low."
         )
-    if demand.peak and demand.usual_peak and demand.peak > _UNUSUAL_PEAK_RATIO * demand.usual_peak:
-        found.append(f"Last week's peak was unusual. The forecast starts from {format_amount(demand.usual_peak)}.")
-    if demand.backtest and (error := demand.backtest.error_percent or 0) > _POOR_ERROR_PERCENT:
-        found.append(f"This method would have missed last week by {error:.0f}%. Do not lean on its forecast.")
-    if silent := usage.load.unmetered_replicas:
-        found.append(f"The load leaves out {format_count(silent, 'replica')} with no metrics.")
-    return found
+    if forecast.peak and forecast.usual_peak and forecast.peak > _UNUSUAL_PEAK_RATIO * forecast.usual_peak:
+        warnings.append(f"Last week's peak was unusual. The forecast starts from {format_amount(forecast.usual_peak)}.")
+    if forecast.backtest and (error := forecast.backtest.error_percent or 0) > _POOR_ERROR_PERCENT:
+        warnings.append(f"The forecast error for last week was {error:.0f}%, so do not rely on this forecast.")
+    if unmetered := usage.load.unmetered_replicas:
+        warnings.append(f"The load leaves out {format_count(unmetered, 'replica')} with no metrics.")
+    return warnings
 
 
-def _assumptions(subject: ForecastInputs, usage: EndpointUsage, demand: EndpointForecast) -> list[str]:
+def _assumptions(inputs: ForecastInputs, usage: EndpointUsage, forecast: EndpointForecast) -> list[str]:
     load, days = usage.load, usage.days
-    found = [
-        "A day's peak is the load that it reached for half an hour in all. The peak shown is last week's highest.",
-        "Load is what was served, without gpulse's probes. Time that was not watched is unknown, not zero.",
+    assumptions = [
+        "A day's peak is the load reached for a total of 30 minutes. The peak shown is last week's highest.",
+        "Load is what was served, without gpulse's probes. Time that was not monitored is unknown, not zero.",
     ]
-    if demand.capacity_per_replica:
-        found.append(demand.capacity_per_replica.explanation)
-        found.append("Replicas are alike and share the load evenly, and requests stay as long as they are.")
-    if demand.replicas:
-        has = "may run" if subject.is_serverless else "keeps"
-        found.append(f"It {has} {format_count(demand.replicas, 'worker' if subject.is_serverless else 'replica')}.")
-        if (most := round(float(usage.replicas_up[LAST_WEEK].max()))) > demand.replicas:
-            found[-1] += f" It had {most} last week, so an autoscaler may give it more."
-    if subject.ahead and demand.growth:
-        found.append(
-            "Each weekday keeps its share of the week. "
-            + ("Traffic stays level." if demand.growth.direction == "level" else "The trend goes on as it has.")
-            + " It runs out when a usual day's peak reaches its capacity, with no headroom. A busy day can come sooner."
+    if forecast.capacity_per_replica:
+        assumptions.append(forecast.capacity_per_replica.explanation)
+        assumptions.append("Replicas are alike and share the load evenly, and request lengths do not change.")
+    if forecast.replicas:
+        verb = "may run" if inputs.is_serverless else "keeps"
+        assumptions.append(
+            f"It {verb} {format_count(forecast.replicas, 'worker' if inputs.is_serverless else 'replica')}."
         )
-        for index, factor in subject.ahead.trend.steps:
+        if (max_replicas := round(float(usage.replicas_up[LAST_WEEK].max()))) > forecast.replicas:
+            assumptions[-1] += f" It had {max_replicas} last week, so an autoscaler may give it more."
+    if inputs.projected and forecast.growth:
+        assumptions.append(
+            "Each weekday keeps its share of the week. "
+            + ("Traffic stays level." if forecast.growth.direction == "level" else "The trend continues.")
+            + " Capacity runs out when a usual day's peak reaches it, with no headroom. A busy day can come sooner."
+        )
+        for index, factor in inputs.projected.trend.steps:
             at = datetime.fromtimestamp(days.at_ms(index) / 1000, UTC)
-            found.append(
-                f"Traffic changed by {factor - 1:+.0%} on {format_day(at)}. That is taken as a step, not as a trend."
+            assumptions.append(
+                f"Traffic changed by {factor - 1:+.0%} on {format_day(at)}. That is treated as a step, not growth."
             )
-        if outliers := subject.ahead.trend.outliers:
-            found.append(f"The fit leaves out {format_count(len(outliers), 'one-off day')}.")
+        if outliers := inputs.projected.trend.outliers:
+            assumptions.append(f"The fit leaves out {format_count(len(outliers), 'outlier day')}.")
     if load.is_imported.any():
-        found.append(f"{load.is_imported[np.isfinite(usage.values)].mean():.0%} of this history was imported.")
+        assumptions.append(f"{load.is_imported[np.isfinite(usage.values)].mean():.0%} of this history was imported.")
     if load.is_benchmark.any():
-        found.append("Times when a benchmark ran are left out.")
-    return found
+        assumptions.append("Times when a benchmark ran are left out.")
+    return assumptions

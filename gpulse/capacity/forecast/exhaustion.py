@@ -1,4 +1,4 @@
-"""When an endpoint's capacity runs out, or why that cannot be said."""
+"""Predicts when an endpoint runs out of capacity, or says why that cannot be predicted."""
 
 from datetime import UTC, date, datetime
 
@@ -8,13 +8,14 @@ from gpulse.capacity.forecast.schemas import Exhaustion, ExhaustionStatus, Repli
 from gpulse.capacity.forecast.trend import WEEK
 from gpulse.capacity.forecast.usage import EndpointUsage
 
-_FULL_DAYS = 2  # of the last seven. One may be a spike
-_NEAR_CAPACITY_SHARE, _FLOOR_TOLERANCE = 0.85, 1.05
+_FULL_DAYS = 2  # of the last seven; a single day may be a spike
+_NEAR_CAPACITY_SHARE = 0.85
+_FLOOR_TOLERANCE = 1.05
 _SWEEP_ADVICE = "Run a sweep to find its limit."
 
 
 def predict_exhaustion(
-    usage: EndpointUsage, capacity: ReplicaCapacity | None, ahead: Projection | None, days_missing: int
+    usage: EndpointUsage, capacity: ReplicaCapacity | None, projected: Projection | None, days_missing: int
 ) -> Exhaustion:
     replicas = usage.replicas or 0
     if capacity and replicas and not capacity.is_floor and (reason := _why_full(usage, capacity.expected * replicas)):
@@ -22,24 +23,25 @@ def predict_exhaustion(
     if usage.peak is None:
         return Exhaustion(status=ExhaustionStatus.NO_DATA, summary="No load was recorded in the last seven days.")
     if usage.peak == 0 and (days := usage.days.highest[-WEEK:] == 0).sum() > _FULL_DAYS:
-        summary = f"It has had next to no traffic on the {days.sum()} days watched of the last seven."
+        summary = f"It has had almost no traffic on the {days.sum()} days monitored in the last seven."
         return Exhaustion(status=ExhaustionStatus.IDLE, summary=summary)
     if days_missing:
         summary = (
             f"A forecast needs {MIN_HISTORY_DAYS} days of history, and so {format_count(days_missing, 'more day')}."
         )
         return Exhaustion(status=ExhaustionStatus.TOO_LITTLE_HISTORY, summary=summary)
-    if not ahead:
+    if not projected:
         return Exhaustion(status=ExhaustionStatus.CANNOT_TELL, summary="It has traffic on too few days to forecast.")
     if not capacity or not replicas:
         return Exhaustion(
-            status=ExhaustionStatus.CANNOT_TELL, summary="gpulse sees no replica of it, and so no capacity."
+            status=ExhaustionStatus.CANNOT_TELL, summary="gpulse sees none of its replicas, so its capacity is unknown."
         )
-    return _from_projection(usage, capacity, replicas, ahead)
+    return _from_projection(usage, capacity, replicas, projected)
 
 
 def _why_full(usage: EndpointUsage, total: float) -> str | None:
-    # A queue from before replicas were added formed at a lower load, and is not counted.
+    """Return the evidence that the endpoint is already out of capacity, or None."""
+    # Queues from before replicas were added formed at a lower load, so they are not counted.
     if (days := usage.saturated_days(above=_NEAR_CAPACITY_SHARE * total)) >= _FULL_DAYS:
         return f"requests queued on {days} of the last seven days"
     if (days := int((usage.days.highest[-WEEK:] >= total).sum())) >= _FULL_DAYS:
@@ -47,19 +49,23 @@ def _why_full(usage: EndpointUsage, total: float) -> str | None:
     return None
 
 
-def _from_projection(usage: EndpointUsage, capacity: ReplicaCapacity, replicas: int, ahead: Projection) -> Exhaustion:
+def _from_projection(
+    usage: EndpointUsage, capacity: ReplicaCapacity, replicas: int, projected: Projection
+) -> Exhaustion:
     def date_of(days: int | None) -> date | None:
         if days is None:
             return None
         return datetime.fromtimestamp(usage.days.at_ms(len(usage.days.peaks) + days) / 1000, UTC).date()
 
-    earliest, likely, latest = map(date_of, ahead.days_until(capacity.low * replicas, capacity.high * replicas))
+    earliest, likely, latest = map(date_of, projected.days_until(capacity.low * replicas, capacity.high * replicas))
     total = capacity.expected * replicas
-    if earliest and not ahead.is_growing:
-        return _without_growth(f"{format_amount(ahead.usual_peak)} {usage.unit}", ahead.usual_peak / total, capacity)
+    if earliest and not projected.is_growing:
+        return _without_growth(
+            f"{format_amount(projected.usual_peak)} {usage.unit}", projected.usual_peak / total, capacity
+        )
     if earliest and capacity.is_floor:
-        summary = f"Its limit is unknown. From about {format_day(earliest)} it may need more than it has shown. {_SWEEP_ADVICE}"
-        return Exhaustion(status=ExhaustionStatus.CANNOT_TELL, summary=summary)
+        summary = f"Its limit is unknown. From about {format_day(earliest)} its load may exceed any served so far."
+        return Exhaustion(status=ExhaustionStatus.CANNOT_TELL, summary=f"{summary} {_SWEEP_ADVICE}")
     if earliest:
         summary = f"It runs out around {format_day(likely)}" if likely else "It may run out"
         summary += (
@@ -71,17 +77,17 @@ def _from_projection(usage: EndpointUsage, capacity: ReplicaCapacity, replicas: 
         return Exhaustion(
             status=ExhaustionStatus.EXPECTED, summary=summary, earliest=earliest, likely=likely, latest=latest
         )
-    if ahead.may_reach(total):
-        summary = f"It may be growing by {ahead.weekly_growth[1]:.1%} a week, but that cannot yet be told from noise."
-        then = _SWEEP_ADVICE if capacity.is_floor else f"If it is, it runs out within {HORIZON_DAYS} days."
-        return Exhaustion(status=ExhaustionStatus.CANNOT_TELL, summary=f"{summary} {then}")
-    within = "what it has already shown it can serve" if capacity.is_floor else "its capacity"
+    if projected.may_reach(total):
+        summary = f"It may be growing by {projected.weekly_growth[1]:.1%} a week, but that is still within the noise."
+        advice = _SWEEP_ADVICE if capacity.is_floor else f"If it is, it runs out within {HORIZON_DAYS} days."
+        return Exhaustion(status=ExhaustionStatus.CANNOT_TELL, summary=f"{summary} {advice}")
+    within = "the load that it has already served" if capacity.is_floor else "its capacity"
     summary = f"Its usual peak stays within {within} for the next {HORIZON_DAYS} days."
     return Exhaustion(status=ExhaustionStatus.NOT_WITHIN_HORIZON, summary=summary)
 
 
 def _without_growth(usual_peak: str, share: float, capacity: ReplicaCapacity) -> Exhaustion:
-    """Traffic that is not growing has no date."""
+    """Return the status of an endpoint that is near its limit but not growing, and so gets no date."""
     if capacity.is_floor and share <= _FLOOR_TOLERANCE:
         return Exhaustion(
             status=ExhaustionStatus.NOT_WITHIN_HORIZON, summary="It shows no growth, and has served its usual peak."

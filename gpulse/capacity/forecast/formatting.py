@@ -1,4 +1,4 @@
-"""Figures and dates inside sentences."""
+"""Formats numbers and dates for the forecast's sentences."""
 
 from datetime import date
 
@@ -7,8 +7,8 @@ def format_amount(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def format_day(moment: date) -> str:
-    return f"{moment.day} {moment:%b}"
+def format_day(day: date) -> str:
+    return f"{day.day} {day:%b}"
 
 
 def format_count(number: int, noun: str) -> str:

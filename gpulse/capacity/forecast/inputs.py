@@ -1,4 +1,4 @@
-"""Gathers from the database what the assessment of each endpoint needs."""
+"""Loads the inputs of each endpoint's forecast from the database."""
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
@@ -16,13 +16,19 @@ LOOKBACK = timedelta(weeks=8)
 
 
 def serving_replicas(view: EndpointView) -> list[ReplicaView]:
-    """One that is down counts, since it is meant to come back. A router does not."""
-    replicas = [one for one in view.replicas if one.row.state != State.DRAINING]
-    return [one for one in replicas if one.runs_engine] or replicas
+    """Return the replicas that count as capacity.
+
+    One that is down counts, since it should return; a router does not.
+    """
+    replicas = [replica for replica in view.replicas if replica.row.state != State.DRAINING]
+    return [replica for replica in replicas if replica.runs_engine] or replicas
 
 
 def load_inputs(views: Sequence[EndpointView], now: datetime) -> Iterator[ForecastInputs]:
-    """In the order of `views`. The window that is under way is left out, since a few readings make a false peak."""
+    """Yield the inputs of each endpoint, in order.
+
+    The current window is left out, since its few samples could make a false peak.
+    """
     rows, end = (
         [view.row for view in views],
         datetime.fromtimestamp(now.timestamp() // STEP_SECONDS * STEP_SECONDS, UTC),
@@ -43,8 +49,11 @@ def load_inputs(views: Sequence[EndpointView], now: datetime) -> Iterator[Foreca
         )
 
 
-def fleet_forecasts(picture: FleetSnapshot, headroom_percent: float) -> list[EndpointForecast]:
-    """The most pressing first."""
-    question = ForecastQuery(headroom_percent=headroom_percent)
-    found = [forecast_endpoint(subject, question) for subject in load_inputs(picture.endpoints, picture.now)]
-    return sorted(found, key=lambda one: ([*ExhaustionStatus].index(one.run_out.status), str(one.run_out.earliest)))
+def fleet_forecasts(snapshot: FleetSnapshot, headroom_percent: float) -> list[EndpointForecast]:
+    """Return every endpoint's forecast, the most urgent first."""
+    query = ForecastQuery(headroom_percent=headroom_percent)
+    forecasts = [forecast_endpoint(inputs, query) for inputs in load_inputs(snapshot.endpoints, snapshot.now)]
+    return sorted(
+        forecasts,
+        key=lambda forecast: ([*ExhaustionStatus].index(forecast.run_out.status), str(forecast.run_out.earliest)),
+    )

@@ -1,4 +1,4 @@
-"""Daily peaks to come, the day on which they pass a limit, and how the same method would have done last week."""
+"""Projects daily peaks forward, finds the day on which they pass a limit, and backtests the method on last week."""
 
 from dataclasses import dataclass
 
@@ -9,16 +9,17 @@ from gpulse.capacity.forecast.daily_peaks import Values
 from gpulse.capacity.forecast.trend import WEEK, Regression, Trend, fit
 
 HORIZON_DAYS = 90
-MIN_HISTORY_DAYS = 3 * WEEK  # two weeks to learn from, and one to be tested on
+MIN_HISTORY_DAYS = 3 * WEEK  # two weeks to fit, and one to backtest
 RANGE_PERCENT = 80
 _QUANTILES = (0.5 - RANGE_PERCENT / 200, 0.5, 0.5 + RANGE_PERCENT / 200)
-_MIN_TRAINING_DAYS, _MIN_TEST_DAYS = 10, 3
+_MIN_TRAINING_DAYS = 10
+_MIN_TEST_DAYS = 3
 _PATHS = 400
 
 
 @dataclass(frozen=True)
 class PredictionBand:
-    """A day's peak falls between `low` and `high` on RANGE_PERCENT of days."""
+    """A prediction interval: the peak falls between `low` and `high` on RANGE_PERCENT of days."""
 
     low: Values
     expected: Values
@@ -28,13 +29,13 @@ class PredictionBand:
 @dataclass(frozen=True)
 class Projection:
     trend: Trend
-    paths: Values  # a row for each future that fits the past: its usual peak on each day from the next one
+    paths: Values  # one row per simulated future: its usual peak on each day, starting with the next
     band: PredictionBand
     weekly_growth: tuple[float, float, float]  # low, expected and high, as a share of today's level
 
     @property
     def usual_peak(self) -> float:
-        """On the busiest day of the coming week."""
+        """Return the expected peak on the busiest day of the coming week."""
         return float(np.nanmax(self.band.expected[:WEEK]))
 
     @property
@@ -42,13 +43,13 @@ class Projection:
         return self.trend.is_significant and self.weekly_growth[1] > 0
 
     def may_reach(self, limit: float) -> bool:
-        """Growth is likely but not sure, and would get there within the horizon."""
+        """Return whether growth that is likely, but not significant, would reach the limit within the horizon."""
         low, expected, _ = self.weekly_growth
         at_horizon = self.usual_peak * (1 + expected) ** (HORIZON_DAYS / WEEK)
         return not self.trend.is_significant and low > 0 and at_horizon >= limit
 
     def days_until(self, low: float, high: float) -> tuple[int | None, int | None, int | None]:
-        """The earliest, likely and latest day on which the usual peak passes a limit that lies between the two.
+        """Return the earliest, likely and latest day on which the usual peak passes a limit between `low` and `high`.
 
         0 is the next day, and None is beyond the horizon.
         """
@@ -63,6 +64,8 @@ class Projection:
 
 @dataclass(frozen=True)
 class Backtest:
+    """Last week's actual peaks, and their forecast from the weeks before."""
+
     actual: Values
     band: PredictionBand
     week_before: Values
@@ -76,49 +79,57 @@ class Backtest:
         return int(((self.band.low <= self.actual) & (self.actual <= self.band.high)).sum())
 
     def error(self, predicted: Values) -> float | None:
-        """The misses' sum as a share of the peaks' sum, so that a quiet Sunday does not decide it."""
+        """Return the weighted absolute percentage error as a share. Weighting keeps a quiet day from dominating."""
         both = self.is_scored & np.isfinite(predicted)
         total = self.actual[both].sum()
         return float(np.abs(predicted - self.actual)[both].sum() / total) if total else None
 
 
 def since_first_traffic(peaks: Values) -> Values:
-    """The weeks before a launch are no part of its trend."""
+    """Return the peaks with NaN before the first traffic, since the weeks before a launch are not part of the trend."""
     return np.where(np.cumsum(peaks > 0) > 0, peaks, np.nan)
 
 
 def days_missing(peaks: Values) -> int:
-    """How many more days must be watched before there is a forecast."""
-    seen = np.flatnonzero(np.isfinite(peaks))
-    for more in range(MIN_HISTORY_DAYS):
-        days, end = np.append(seen, len(peaks) + np.arange(more)), len(peaks) + more
-        learned = (days < end - WEEK).sum()
+    """Return how many more days of history a forecast needs."""
+    observed = np.flatnonzero(np.isfinite(peaks))
+    for extra_days in range(MIN_HISTORY_DAYS):
+        days, end = np.append(observed, len(peaks) + np.arange(extra_days)), len(peaks) + extra_days
+        training_days = (days < end - WEEK).sum()
         if (
-            learned >= _MIN_TRAINING_DAYS
-            and len(days) - learned >= _MIN_TEST_DAYS
+            training_days >= _MIN_TRAINING_DAYS
+            and len(days) - training_days >= _MIN_TEST_DAYS
             and end - days[0] >= MIN_HISTORY_DAYS
         ):
-            return more
+            return extra_days
     return MIN_HISTORY_DAYS
 
 
 def is_sporadic(peaks: Values) -> bool:
-    """Traffic on under a quarter of days has no cycle to learn."""
-    return any((some > 0).sum() < np.isfinite(some).sum() / 4 for some in (peaks, peaks[:-WEEK]))
+    """Return whether under a quarter of days had traffic, which is too few to fit a weekly cycle."""
+    return any((part > 0).sum() < np.isfinite(part).sum() / 4 for part in (peaks, peaks[:-WEEK]))
 
 
 def project(peaks: Values, days_ahead: int = HORIZON_DAYS) -> Projection:
-    """For peaks that lack no days and are not sporadic. The same peaks always give the same answer."""
+    """Project the peaks forward. The result is deterministic.
+
+    The caller must first rule out `days_missing` and `is_sporadic`.
+    """
     trend, random = fit(peaks), np.random.default_rng(0)
-    ahead = len(peaks) + np.arange(days_ahead)
+    future_days = len(peaks) + np.arange(days_ahead)
     models = trend.growing if trend.is_significant else [trend.level]
-    # A few weeks seldom tell a straight line from compounding, so each gets paths in proportion to its likelihood.
-    odds = np.array([(models[0].squares / model.squares) ** (model.freedom / 2) for model in models])
+    # A few weeks rarely distinguish linear from compound growth, so each model gets paths by its likelihood.
+    odds = np.array(
+        [(models[0].residual_squares / model.residual_squares) ** (model.degrees_of_freedom / 2) for model in models]
+    )
     counts = np.rint(_PATHS * odds / odds.sum()).astype(int)
     logs = np.concatenate(
-        [_sample_coefficients(m, n, random) @ m.rows(ahead).T for m, n in zip(models, counts, strict=True)]
+        [
+            _sample_coefficients(model, count, random) @ model.rows(future_days).T
+            for model, count in zip(models, counts, strict=True)
+        ]
     )
-    noise = models[0].noise * random.standard_t(models[0].freedom, (len(logs), 1))
+    noise = models[0].noise * random.standard_t(models[0].degrees_of_freedom, (len(logs), 1))
     low, high = _exp(np.quantile(logs + noise, _QUANTILES[::2], axis=0))
     band = PredictionBand(low, _exp(np.median(logs, axis=0)), high)
     return Projection(trend, _exp(logs), band, _weekly_growth(trend.growing[0], len(peaks), random))
@@ -129,16 +140,19 @@ def backtest(peaks: Values) -> Backtest:
 
 
 def _sample_coefficients(model: Regression, count: int, random: np.random.Generator) -> Values:
-    """Draws from Student's distribution, since the noise is itself only an estimate."""
-    scale = np.sqrt(model.freedom / random.chisquare(model.freedom, (count, 1)))
-    return np.asarray(model.terms + scale * random.standard_normal((count, model.spread.shape[1])) @ model.spread.T)
+    """Sample coefficients from Student's t-distribution, since the noise is itself an estimate."""
+    scale = np.sqrt(model.degrees_of_freedom / random.chisquare(model.degrees_of_freedom, (count, 1)))
+    return np.asarray(
+        model.coefficients
+        + scale * random.standard_normal((count, model.covariance_root.shape[1])) @ model.covariance_root.T
+    )
 
 
 def _weekly_growth(model: Regression, today: int, random: np.random.Generator) -> tuple[float, float, float]:
     assert model.curve
     week = np.diff(model.curve.at(np.array([today, today + WEEK])))
     low, _, high = np.quantile(_sample_coefficients(model, _PATHS, random)[:, -1], _QUANTILES)
-    low, expected, high = (_exp(week * np.array([low, model.terms[-1], high])) - 1).tolist()
+    low, expected, high = (_exp(week * np.array([low, model.coefficients[-1], high])) - 1).tolist()
     return low, expected, high
 
 

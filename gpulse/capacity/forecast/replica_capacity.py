@@ -1,4 +1,4 @@
-"""How much one replica can serve: from a sweep, from observed saturation, or at least what it has served."""
+"""Estimates the load that one replica can serve: from a sweep, from observed saturation, or as a lower bound."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from gpulse.capacity.forecast.schemas import CapacityBasis, LoadUnit, ReplicaCap
 from gpulse.capacity.forecast.usage import MIN_WINDOWS, EndpointUsage
 from gpulse.core.timeseries.store import to_ms
 
-_PROMPT_TOKEN_COST = 0.1  # beside an output token
+_PROMPT_TOKEN_COST = 0.1  # relative to an output token
 _MAX_LENGTH_RATIO = 1.25
 _NEWEST_WINDOWS = 144
 
@@ -27,7 +27,7 @@ class CapacityEstimate:
 def estimate_capacity(
     usage: EndpointUsage, sweep: MeasuredSweep | None, changed_at: datetime | None
 ) -> CapacityEstimate:
-    """`changed_at` is the last change of flags, image or version."""
+    """Return the best available estimate. `changed_at` is the last change of flags, image or version."""
     is_current = usage.load.times_ms >= (to_ms(changed_at) if changed_at else 0)
     swept = _from_sweep(usage, sweep) if sweep else CapacityEstimate(None)
     measured = swept.capacity if swept.capacity and not swept.capacity.is_floor else None
@@ -36,7 +36,8 @@ def estimate_capacity(
             return CapacityEstimate(queued)
         if swept.warnings or queued.expected < measured.low:
             return CapacityEstimate(
-                queued, [f"Its sweep gave {format_amount(measured.expected)} a replica, but real queues come first."]
+                queued,
+                [f"Its sweep gave {format_amount(measured.expected)} per replica, but observed saturation is used."],
             )
     served = _from_load(usage, is_current) or _from_load(usage, np.ones_like(is_current))
     if measured:
@@ -45,30 +46,32 @@ def estimate_capacity(
         return CapacityEstimate(
             queued, [f"It was last saturated before its settings changed on {format_day(changed_at)}."]
         )
-    floors = [one for one in (swept.capacity, served) if one]
-    return CapacityEstimate(max(floors, key=lambda one: one.expected, default=None), swept.warnings)
+    floors = [floor for floor in (swept.capacity, served) if floor]
+    return CapacityEstimate(max(floors, key=lambda floor: floor.expected, default=None), swept.warnings)
 
 
 def replicas_for(load: float, capacity: ReplicaCapacity, headroom_percent: float) -> int:
+    """Return how many replicas can serve the load with the headroom to spare."""
     return max(1, math.ceil(load / (capacity.expected * (1 - headroom_percent / 100)) - 1e-9))
 
 
 def _from_sweep(usage: EndpointUsage, sweep: MeasuredSweep) -> CapacityEstimate:
+    """Return the sweep's best rate per replica, scaled to the prompt and output lengths of real traffic."""
     name = f"Its sweep of {format_day(sweep.at)}"
     if not sweep.best_rate:
-        return CapacityEstimate(None, [f"{name} missed its objective at every rate, and so gives no capacity."])
+        return CapacityEstimate(None, [f"{name} missed its SLO at every rate, and so gives no capacity."])
     total = {LoadUnit.REQUESTS: sweep.best_rate, LoadUnit.TOKENS: sweep.output_tokens_per_second}.get(usage.unit)
     replicas = sweep.replicas or usage.replicas
     if not total or not replicas:
-        return CapacityEstimate(None, [f"{name} cannot be put in {usage.unit} a replica, and is not used."])
-    text = f"{name} met {sweep.objective or 'its objective'} at {format_amount(total)} {usage.unit}"
-    text += f" on {format_count(replicas, 'replica')}" + ("." if sweep.replicas else ", taken to be as many as now.")
+        return CapacityEstimate(None, [f"{name} cannot be converted to {usage.unit} per replica, and is not used."])
+    text = f"{name} met {sweep.objective or 'its SLO'} at {format_amount(total)} {usage.unit}"
+    text += f" on {format_count(replicas, 'replica')}" + ("." if sweep.replicas else " (the current count).")
     warnings = [f"Its settings have changed since the sweep of {format_day(sweep.at)}."] * bool(sweep.settings_changed)
 
     low = expected = high = 1.0
     if lengths := _lengths(usage, sweep):
         swept_prompt, swept_output, prompt, output = lengths
-        # Whatever a prompt token costs beside an output token, the truth lies between these two.
+        # The true scale lies between these two ratios, whatever the relative cost of a prompt token.
         low, high = sorted((swept_prompt / prompt, swept_output / output))
         expected = (_PROMPT_TOKEN_COST * swept_prompt + swept_output) / (_PROMPT_TOKEN_COST * prompt + output)
         text += (
@@ -80,11 +83,11 @@ def _from_sweep(usage: EndpointUsage, sweep: MeasuredSweep) -> CapacityEstimate:
         if max(high, 1 / low) > _MAX_LENGTH_RATIO:
             warnings.append("The sweep's lengths are unlike real traffic's. Sweep again with the real ones.")
     else:
-        text += " Real requests are taken to be as long as the sweep's, since the two cannot be compared."
+        text += " Real requests are assumed to be as long as the sweep's, since the two cannot be compared."
     if sweep.settings_changed is None:
-        text += " gpulse cannot tell whether its settings are the same now."
+        text += " Whether the endpoint's settings have changed since is unknown."
     if not sweep.found_limit:
-        text, expected, high = f"{text} No rate missed the objective, so the limit is higher.", low, low
+        text, expected, high = f"{text} No rate missed the SLO, so the limit is higher.", low, low
     rate, basis = total / replicas, CapacityBasis.SWEEP if sweep.found_limit else CapacityBasis.AT_LEAST
     capacity = ReplicaCapacity(
         basis=basis, low=rate * low, expected=rate * expected, high=rate * high, explanation=text, run_id=sweep.run_id
@@ -93,6 +96,7 @@ def _from_sweep(usage: EndpointUsage, sweep: MeasuredSweep) -> CapacityEstimate:
 
 
 def _lengths(usage: EndpointUsage, sweep: MeasuredSweep) -> tuple[float, float, float, float] | None:
+    """Return the mean prompt and output lengths of the sweep, then of real traffic, or None if any is unknown."""
     prompt = usage.tokens_per_request(usage.load.prompt_tokens_per_second)
     output = usage.tokens_per_request(usage.load.output_tokens_per_second)
     if usage.unit is LoadUnit.REQUESTS and sweep.mean_prompt_tokens and sweep.mean_output_tokens and prompt and output:
@@ -101,21 +105,25 @@ def _lengths(usage: EndpointUsage, sweep: MeasuredSweep) -> tuple[float, float, 
 
 
 def _from_saturation(usage: EndpointUsage, within: NDArray[np.bool_]) -> ReplicaCapacity | None:
+    """Return the load that a replica served while requests queued, in the windows that `within` selects."""
     served = usage.per_replica[usage.is_saturated & within][-_NEWEST_WINDOWS:]
     if len(served) < MIN_WINDOWS:
         return None
     low, expected, high = np.quantile(served, (0.1, 0.5, 0.9)).tolist()
     text = (
-        f"A replica served {format_amount(expected)} {usage.unit} while requests queued: the median of {len(served)} spans of"
-        " ten minutes. Latency is already poor at that load."
+        f"A replica served {format_amount(expected)} {usage.unit} while requests queued: the median of {len(served)}"
+        " ten-minute windows. Latency is already poor at that load."
     )
     return ReplicaCapacity(basis=CapacityBasis.SATURATION, low=low, expected=expected, high=high, explanation=text)
 
 
 def _from_load(usage: EndpointUsage, within: NDArray[np.bool_]) -> ReplicaCapacity | None:
+    """Return a lower bound: the highest load that a replica sustained in the windows that `within` selects."""
     served = np.sort(usage.per_replica[within & (usage.per_replica > 0)])[-MIN_WINDOWS:]
     if not len(served):
         return None
-    most = float(served[0])
-    text = f"No limit has been seen. A replica has served {format_amount(most)} {usage.unit}, and may manage much more."
-    return ReplicaCapacity(basis=CapacityBasis.AT_LEAST, low=most, expected=most, high=most, explanation=text)
+    highest = float(served[0])
+    text = (
+        f"No limit has been seen. A replica has served {format_amount(highest)} {usage.unit}, and may manage much more."
+    )
+    return ReplicaCapacity(basis=CapacityBasis.AT_LEAST, low=highest, expected=highest, high=highest, explanation=text)

@@ -1,4 +1,4 @@
-"""What the API and the pages say of an endpoint's demand. Loads and capacities are in its `unit`."""
+"""Query and response schemas of the forecast. Loads and capacities are in the response's `unit`."""
 
 from datetime import date, datetime
 from enum import StrEnum
@@ -28,7 +28,7 @@ class CapacityBasis(StrEnum):
 
 
 class ReplicaCapacity(BaseModel):
-    """Of one replica."""
+    """The load that one replica can serve."""
 
     basis: CapacityBasis
     low: float
@@ -39,11 +39,12 @@ class ReplicaCapacity(BaseModel):
 
     @property
     def is_floor(self) -> bool:
+        """Return whether the capacity is only a lower bound."""
         return self.basis is CapacityBasis.AT_LEAST
 
 
 class Growth(BaseModel):
-    """Of the daily peak, a week."""
+    """The weekly growth of the daily peak."""
 
     direction: Literal["growing", "falling", "level"]
     low_percent: float
@@ -52,7 +53,7 @@ class Growth(BaseModel):
 
 
 class ExhaustionStatus(StrEnum):
-    """The most pressing first."""
+    """Whether an endpoint runs out of capacity. Members are ordered from most to least urgent."""
 
     ALREADY = "already"
     EXPECTED = "expected"
@@ -66,14 +67,14 @@ class ExhaustionStatus(StrEnum):
 class Exhaustion(BaseModel):
     status: ExhaustionStatus
     summary: str
-    # Only when it is expected. None is then beyond the horizon.
+    # Set only when the status is `expected`. None then means beyond the forecast horizon.
     earliest: date | None = None
     likely: date | None = None
     latest: date | None = None
 
 
 class ForecastDay(BaseModel):
-    at: datetime  # its usual busiest hour
+    at: datetime  # the day's usual busiest hour
     peak: float | None = None
     is_one_off: bool = False
     low: float | None = None
@@ -84,7 +85,7 @@ class ForecastDay(BaseModel):
 
 class BacktestScore(BaseModel):
     error_percent: float | None
-    naive_error_percent: float | None  # of taking each day to be as it was a week before
+    naive_error_percent: float | None  # the error of predicting that each day repeats the week before
     days_in_range: int
     days: int
 
@@ -93,8 +94,8 @@ class EndpointForecast(BaseModel):
     endpoint: str
     unit: LoadUnit | None = None
     replicas: int | None = None
-    peak: float | None = None  # of the last seven days
-    usual_peak: float | None = None  # on the busiest day of the coming week, with one-off days left out
+    peak: float | None = None  # the highest daily peak of the last seven days
+    usual_peak: float | None = None  # on the busiest day of the coming week, without outliers
     saturated_days: int = 0  # of the last seven
     growth: Growth | None = None
     capacity_per_replica: ReplicaCapacity | None = None
@@ -102,7 +103,7 @@ class EndpointForecast(BaseModel):
     used_percent: float | None = None
     target: float | None = None
     headroom_percent: float
-    replicas_needed: int | None = None  # at most this many, where the capacity is only a floor
+    replicas_needed: int | None = None  # an upper bound if the capacity is only a lower bound
     run_out: Exhaustion
     days_watched: int = 0
     days_missing: int | None = None

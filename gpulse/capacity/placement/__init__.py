@@ -1,1 +1,1 @@
-"""Where in the fleet a launch fits now, and how many times."""
+"""Finds where in the fleet a launch fits now, and how many replicas would start."""

@@ -1,4 +1,4 @@
-"""Each card or slice as a placement sees it, worked out once for any number of questions."""
+"""Prepares each GPU or MIG slice for placement once, so that any number of requests can be tried on it."""
 
 from dataclasses import dataclass, replace
 
@@ -10,29 +10,29 @@ from gpulse.capacity.placement.request import GpuConditions
 
 @dataclass(frozen=True)
 class PlacementCandidate:
-    seat: GpuSlot
+    slot: GpuSlot
     pool: MemoryPool
     uuid: str
     label: str
     held_by: str
-    now: GpuConditions
-    released: GpuConditions | None  # without its holders, where all of them are idle
+    current: GpuConditions
+    released: GpuConditions | None  # the conditions without its holders; None unless all of them are idle
 
     @classmethod
-    def of(cls, seat: GpuSlot) -> "PlacementCandidate | None":
-        """None where its memory cannot be read."""
-        if (pool := seat.pool) is None or (used := pool.used_bytes) is None:
+    def of(cls, slot: GpuSlot) -> "PlacementCandidate | None":
+        """Return the slot as a candidate, or None if its memory cannot be read."""
+        if (pool := slot.pool) is None or (used := pool.used_bytes) is None:
             return None
-        if pool.reserved_bytes is None and not seat.holders:  # an older driver counts its reserve as used
-            pool, used = replace(pool, reserved_bytes=max(0, used - seat.desktop_bytes)), seat.desktop_bytes
-        held, hardware = sum(holder.memory_bytes or 0 for holder in seat.holders), hardware_of(pool.gpu)
-        left = max(0, used - held) if pool.is_unified else seat.desktop_bytes
+        if pool.reserved_bytes is None and not slot.holders:  # an older driver counts its reserve as used
+            pool, used = replace(pool, reserved_bytes=max(0, used - slot.desktop_bytes)), slot.desktop_bytes
+        held, hardware = sum(holder.memory_bytes or 0 for holder in slot.holders), hardware_of(pool.gpu)
+        left = max(0, used - held) if pool.is_unified else slot.desktop_bytes
         return cls(
-            seat=seat,
+            slot=slot,
             pool=pool,
             uuid=min(pool.slice_uuids, default=pool.gpu.uuid),
             label=f"{pool.gpu.label} {pool.slice_name}".strip(),
-            held_by=", ".join(dict.fromkeys(holder.endpoint or holder.name for holder in seat.holders)),
-            now=GpuConditions.of(pool, hardware, used),
-            released=GpuConditions.of(pool, hardware, left) if seat.use is GpuUse.IDLE else None,
+            held_by=", ".join(dict.fromkeys(holder.endpoint or holder.name for holder in slot.holders)),
+            current=GpuConditions.of(pool, hardware, used),
+            released=GpuConditions.of(pool, hardware, left) if slot.use is GpuUse.IDLE else None,
         )

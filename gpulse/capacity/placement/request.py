@@ -1,4 +1,4 @@
-"""A launch that is to be placed, and whether it starts on one kind of card with so much of it taken."""
+"""Describes a launch to be placed, and predicts whether it starts on a kind of GPU with some memory in use."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _ROUNDING_BYTES = 64 * MIB
 
 @dataclass(frozen=True)
 class GpuKind:
-    """Cards that can be ranks of one replica."""
+    """A GPU model and size. All ranks of a replica must be on the same kind."""
 
     name: str
     total_bytes: int
@@ -35,7 +35,7 @@ class GpuKind:
 
 @dataclass(frozen=True)
 class GpuConditions:
-    """All that a prediction depends on, so that a fleet of like cards needs one."""
+    """Everything that a prediction depends on. Identical GPUs have equal conditions, and so share one prediction."""
 
     kind: GpuKind
     hardware: GpuHardware
@@ -67,71 +67,84 @@ class GpuConditions:
 
 @dataclass(frozen=True)
 class GpuFit:
+    """Whether a launch starts under some conditions, and why."""
+
     verdict: FitVerdict
     reason: str
     kv_tokens: int | None = None
-    takes_bytes: int | None = None  # of each card, at most
+    takes_bytes: int | None = None  # the most memory that the launch takes on each GPU
 
-    def doubted(self, why: str) -> "GpuFit":
+    def as_uncertain(self, why: str) -> "GpuFit":
+        """Return this fit with "starts" downgraded to "uncertain". Other verdicts are unchanged."""
         return replace(self, verdict=FitVerdict.UNCERTAIN, reason=why) if self.verdict is FitVerdict.STARTS else self
 
 
 @dataclass
 class PlacementRequest:
+    """A launch to be placed, with a cache of its predictions."""
+
     subject: str
     gpu_count: int
-    scenario: LaunchScenario | None  # None where nothing is known of the model
+    scenario: LaunchScenario | None  # None if the model's size is unknown
     build: EngineBuild
     workload: ModelRequirements
     notes: list[str]
     runs_on: Sequence[GpuKind] = ()
     is_running: bool = False
-    proven: Sequence[GpuHardware] = ()  # it runs there, whatever our tables say
+    proven: Sequence[GpuHardware] = ()  # hardware that it already runs on, which overrides the compatibility tables
     _fits: dict[GpuConditions, GpuFit] = field(default_factory=dict)
-    _too_much_bytes: dict[GpuConditions, int] = field(default_factory=dict)  # by emptied situation: the least known
+    # For each kind of empty GPU, the least memory in use for which a prediction was not "starts".
+    _failing_bytes: dict[GpuConditions, int] = field(default_factory=dict)
 
-    def fit(self, situation: GpuConditions) -> GpuFit:
-        if situation not in self._fits:
-            self._fits[situation] = self._fit(situation)
-        return self._fits[situation]
+    def fit(self, conditions: GpuConditions) -> GpuFit:
+        if conditions not in self._fits:
+            self._fits[conditions] = self._fit(conditions)
+        return self._fits[conditions]
 
-    def starts_beside(self, situation: GpuConditions) -> bool:
-        """Where it is not sure to start, it is not with more taken either, which spares most predictions."""
-        if situation.taken_bytes >= self._too_much_bytes.get(situation.emptied, math.inf):
+    def starts_beside(self, conditions: GpuConditions) -> bool:
+        """Return whether the launch is sure to start beside the memory in use.
+
+        A launch that fails with some memory in use also fails with more, so most predictions are skipped.
+        """
+        if conditions.taken_bytes >= self._failing_bytes.get(conditions.emptied, math.inf):
             return False
-        if not (starts := self.fit(situation).verdict is FitVerdict.STARTS):
-            self._too_much_bytes[situation.emptied] = situation.taken_bytes
+        if not (starts := self.fit(conditions).verdict is FitVerdict.STARTS):
+            self._failing_bytes[conditions.emptied] = conditions.taken_bytes
         return starts
 
-    def _fit(self, situation: GpuConditions) -> GpuFit:
-        found = (
+    def _fit(self, conditions: GpuConditions) -> GpuFit:
+        incompatibilities = (
             []
-            if situation.hardware in self.proven
-            else find_incompatibilities(self.build, self.workload, situation.hardware)
+            if conditions.hardware in self.proven
+            else find_incompatibilities(self.build, self.workload, conditions.hardware)
         )
-        if found and found[0].is_fatal:
-            return GpuFit(FitVerdict.WILL_NOT_START, f"{found[0].summary}.")
-        is_like = bool(self.runs_on) and all(situation.kind.is_like(kind) for kind in self.runs_on)
-        fit = self._predict(self.scenario, situation, is_like) if self.scenario else self._by_size(situation)
-        if is_like and self.is_running and not situation.taken_bytes and fit.verdict is not FitVerdict.STARTS:
-            fit = GpuFit(FitVerdict.STARTS, "It runs on such cards now.")
-        return fit.doubted(f"{found[0].summary}.") if found else fit
+        if incompatibilities and incompatibilities[0].is_fatal:
+            return GpuFit(FitVerdict.WILL_NOT_START, f"{incompatibilities[0].summary}.")
+        is_like = bool(self.runs_on) and all(conditions.kind.is_like(kind) for kind in self.runs_on)
+        fit = self._predict(self.scenario, conditions, is_like) if self.scenario else self._by_size(conditions)
+        if is_like and self.is_running and not conditions.taken_bytes and fit.verdict is not FitVerdict.STARTS:
+            fit = GpuFit(FitVerdict.STARTS, "It runs on the same kind of GPU now.")
+        return fit.as_uncertain(f"{incompatibilities[0].summary}.") if incompatibilities else fit
 
-    def _predict(self, scenario: LaunchScenario, situation: GpuConditions, is_like: bool) -> GpuFit:
+    def _predict(self, scenario: LaunchScenario, conditions: GpuConditions, is_like: bool) -> GpuFit:
         calibration = replace(scenario.calibration, is_exact=scenario.calibration.is_exact and is_like)
-        prediction = predict(replace(scenario, devices=[situation.device] * self.gpu_count, calibration=calibration))
+        prediction = predict(replace(scenario, devices=[conditions.device] * self.gpu_count, calibration=calibration))
         if prediction.verdict is FitVerdict.WILL_NOT_START:
             return GpuFit(prediction.verdict, prediction.reason)
         outcomes = (prediction.likely, prediction.worst, prediction.best)
-        takes = max(plan.context + plan.non_kv_bytes + one.kv_bytes(plan) for one in outcomes for plan in one.ranks)
+        peak_bytes = max(
+            plan.context + plan.non_kv_bytes + outcome.kv_bytes(plan) for outcome in outcomes for plan in outcome.ranks
+        )
         tokens = prediction.likely.tokens if scenario.layout.groups else None
-        return GpuFit(prediction.verdict, prediction.reason, tokens, round(takes))
+        return GpuFit(prediction.verdict, prediction.reason, tokens, round(peak_bytes))
 
-    def _by_size(self, situation: GpuConditions) -> GpuFit:
-        least = max(kind.total_bytes for kind in self.runs_on)
-        if situation.kind.total_bytes - situation.taken_bytes < 0.92 * least:
-            reason = f"It runs on cards of {describe_size(least)}, and whether it could do with less is not known."
+    def _by_size(self, conditions: GpuConditions) -> GpuFit:
+        """Compare GPU sizes only, for a model whose size is unknown."""
+        needed_bytes = max(kind.total_bytes for kind in self.runs_on)
+        if conditions.kind.total_bytes - conditions.taken_bytes < 0.92 * needed_bytes:
+            reason = f"It runs on GPUs of {describe_size(needed_bytes)}, and whether it fits in less is not known."
             return GpuFit(FitVerdict.WILL_NOT_START, reason)
         return GpuFit(
-            FitVerdict.UNCERTAIN, "There is about as much memory as it has had, but its model's size is not known."
+            FitVerdict.UNCERTAIN,
+            "The GPU has about as much memory as its current ones, but the model's size is unknown.",
         )

@@ -1,4 +1,4 @@
-"""Makes a wish of a model and its settings, or of a running endpoint."""
+"""Builds a placement request from a model and its settings, or from a running endpoint."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -26,7 +26,7 @@ def request_for_launch(
         raise GpuSpecError(f"the parallel sizes come to more than {MAX_DEVICES} GPUs")
     scenario = LaunchScenario(shape, launch, version, [])
     quantization = launch.value("quantization") or (shape.quantization.method if shape.quantization else None)
-    # The tables of models and number formats are vLLM's.
+    # The compatibility tables for models and dtypes apply only to vLLM.
     is_vllm = launch.engine == "vllm"
     workload = (
         ModelRequirements(launch.value("dtype"), quantization, shape.architecture) if is_vllm else ModelRequirements()
@@ -37,23 +37,25 @@ def request_for_launch(
 
 
 def request_for_endpoint(endpoint: EndpointView, memory: FleetMemory) -> PlacementRequest | None:
-    """After the replica of which most is known. None where no card of any is."""
+    """Return a request modelled on the endpoint's best-known replica, or None if no replica's GPUs are known."""
     replicas = sorted(
         endpoint.replicas, key=lambda replica: (replica.row.state not in READY_STATES, not replica.engines)
     )
-    wishes = (wish for replica in replicas if (wish := _request_for_replica(replica, memory)))
-    return next(wishes, None)
+    requests = (request for replica in replicas if (request := _request_for_replica(replica, memory)))
+    return next(requests, None)
 
 
 def _request_for_replica(replica: ReplicaView, memory: FleetMemory) -> PlacementRequest | None:
     engines = [engine for engine in memory.engines if engine.occupant.replica is replica]
     if not (pools := [pool for engine in engines for pool in engine.pools] or _last_pools(replica)):
         return None
-    past = engines[0].ledger.reconstruction if engines else None
+    reconstruction = engines[0].ledger.reconstruction if engines else None
     last = replica.launches[-1] if replica.launches else None
-    launch = past.record.launch if past else last.launch if last else replica.declared_launch or Launch()
-    scenario, details = past.replay if past else None, last.details if last else None
-    build = EngineBuild(past.record.version if past else None)
+    launch = (
+        reconstruction.record.launch if reconstruction else last.launch if last else replica.declared_launch or Launch()
+    )
+    scenario, details = reconstruction.replay if reconstruction else None, last.details if last else None
+    build = EngineBuild(reconstruction.record.version if reconstruction else None)
     workload = ModelRequirements(launch.value("dtype"), launch.value("quantization"))
     if details:
         build = replace(build, torch=details.torch_version, cuda=details.cuda_version)
@@ -68,7 +70,7 @@ def _request_for_replica(replica: ReplicaView, memory: FleetMemory) -> Placement
     basis = (
         "The memory model is fitted to what that replica logged and reports."
         if scenario
-        else "Its model's size is not known, so only empty cards like its own are certain."
+        else "Its model's size is not known, so only empty GPUs of the same kind are certain."
     )
     notes = [f"A new replica has the settings and the build of {replica.name}. {basis}", *_unknown_cuda_note(build)]
     if replica.endpoint.platform_title:
@@ -87,7 +89,10 @@ def _request_for_replica(replica: ReplicaView, memory: FleetMemory) -> Placement
 
 
 def _last_pools(replica: ReplicaView) -> list[MemoryPool]:
-    """Of one that has ended, whose node is silent, or whose engine the agent does not know."""
+    """Return the memory pools of a replica with no live engine.
+
+    The engine may have ended, its node may not be reporting, or the agent may not recognise it.
+    """
     last = replica.launches[-1] if replica.launches else None
     gpus = replica.gpus or ([gpu for gpu in last.node.known_gpus if gpu.uuid in last.gpu_uuids] if last else [])
     return [pool for gpu in gpus for pool in pools_of(gpu) if pool.may_host(last.launch_id if last else "")]

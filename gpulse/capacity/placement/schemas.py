@@ -1,4 +1,4 @@
-"""What a placement answers."""
+"""Response schemas of a placement search."""
 
 from pydantic import BaseModel, Field
 
@@ -6,11 +6,11 @@ from gpulse.diagnosis.memory.fit import FitVerdict
 
 
 class ReplicaPlacement(BaseModel):
-    """Room for one replica."""
+    """The GPUs on which one replica could run."""
 
     node: str
     gpu_type: str
-    gpus: list[str] = Field(description="UUIDs, of slices where a card has MIG on.")
+    gpus: list[str] = Field(description="GPU UUIDs, or slice UUIDs where MIG is enabled.")
     labels: list[str]
     verdict: FitVerdict
     reason: str
@@ -19,20 +19,22 @@ class ReplicaPlacement(BaseModel):
 
 
 class NodePlacement(BaseModel):
+    """How many replicas fit on one node, and why its other GPUs cannot be used."""
+
     node: str
     gpus: int
     starts: int
     uncertain: int
-    if_released: int = Field(description="How many more would start if its idle holders let go.")
+    if_released: int = Field(description="How many more would start if idle holders released their GPUs.")
     idle_holders: list[str]
-    why_not: list[str] = Field(description="For its cards that are in no place.")
+    why_not: list[str] = Field(description="Why each of the remaining GPUs cannot be used.")
 
 
 class Placement(BaseModel):
     subject: str
     gpus_per_replica: int | None = Field(description="Null where it is not known what a replica needs.")
-    starts: int | None = Field(description="Replicas that would start now. Null where that cannot be told.")
-    uncertain: int | None = Field(description="Those that might, on other cards.")
+    starts: int | None = Field(description="Replicas that would start now. Null if unknown.")
+    uncertain: int | None = Field(description="Further replicas that might start, on other GPUs.")
     if_released: int | None
     places: list[ReplicaPlacement]
     nodes: list[NodePlacement]
@@ -40,5 +42,6 @@ class Placement(BaseModel):
 
     @classmethod
     def unknown(cls, subject: str, why: str) -> "Placement":
+        """Return a placement that has no counts, only the reason why they are unknown."""
         counts = dict.fromkeys(("gpus_per_replica", "starts", "uncertain", "if_released"))
         return cls(subject=subject, places=[], nodes=[], assumptions=[why], **counts)

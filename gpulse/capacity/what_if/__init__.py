@@ -1,1 +1,1 @@
-"""What the loss of a node, or more traffic, would do to each endpoint."""
+"""Predicts what the loss of a node, or more traffic, would do to each endpoint."""

@@ -1,3 +1,5 @@
+"""API routes for what-if scenarios and node losses."""
+
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from ninja import Query, Router
@@ -13,34 +15,35 @@ router = Router(tags=["what if"])
 _COLUMNS = [*EndpointImpact.model_fields]
 
 
-def _fleet() -> WhatIfPlanner:
+def _planner() -> WhatIfPlanner:
     return WhatIfPlanner(load_snapshot(timezone.now()))
 
 
 @router.get("/what-if", response=WhatIf)
 def what_if(request: HttpRequest, window: Query[Pagination], scenario: Query[WhatIfScenario]) -> WhatIf:
-    answer = _fleet().what_if(scenario)
-    return answer.model_copy(update={"items": window.of(answer.items, lambda one: one).items})
+    result = _planner().what_if(scenario)
+    return result.model_copy(update={"items": window.of(result.items, lambda impact: impact).items})
 
 
 @router.get("/what-if.csv", url_name="what-if-csv")
 def what_if_csv(request: HttpRequest, scenario: Query[WhatIfScenario]) -> HttpResponse:
-    answer, asked = _fleet().what_if(scenario), [*WhatIfScenario.model_fields]
+    result, parameters = _planner().what_if(scenario), [*WhatIfScenario.model_fields]
     rows = (
-        [*csv_cells(scenario, asked), *csv_cells(one, _COLUMNS), " | ".join(answer.assumptions)] for one in answer.items
+        [*csv_cells(scenario, parameters), *csv_cells(impact, _COLUMNS), " | ".join(result.assumptions)]
+        for impact in result.items
     )
-    return csv_response("what-if", [*asked, *_COLUMNS, "assumptions"], rows)
+    return csv_response("what-if", [*parameters, *_COLUMNS, "assumptions"], rows)
 
 
 @router.get("/node-losses", response=Page[NodeLoss])
 def node_losses(request: HttpRequest, window: Query[Pagination], scenario: Query[WhatIfScenario]) -> Page[NodeLoss]:
-    return window.of(_fleet().node_losses(scenario), lambda one: one)
+    return window.of(_planner().node_losses(scenario), lambda loss: loss)
 
 
 @router.get("/node-losses.csv", url_name="node-losses-csv")
 def node_losses_csv(request: HttpRequest, scenario: Query[WhatIfScenario]) -> HttpResponse:
-    """A row for each endpoint on each node."""
-    asked = csv_cells(scenario, ["growth", "headroom_percent"])
-    losses = _fleet().node_losses(scenario)
-    rows = ([loss.node, *asked, *csv_cells(one, _COLUMNS)] for loss in losses for one in loss.endpoints)
+    """Download one row for each endpoint on each node."""
+    parameters = csv_cells(scenario, ["growth", "headroom_percent"])
+    losses = _planner().node_losses(scenario)
+    rows = ([loss.node, *parameters, *csv_cells(impact, _COLUMNS)] for loss in losses for impact in loss.endpoints)
     return csv_response("node-losses", [*WhatIfScenario.model_fields, *_COLUMNS], rows)

@@ -1,4 +1,4 @@
-"""Plays a scenario over the whole fleet, and shares out the free GPUs among the endpoints that need them."""
+"""Applies a scenario to every endpoint, and assigns the free GPUs to the endpoints that need more replicas."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -22,98 +22,105 @@ _SATURATED = "Requests queued last week, so its real peak is higher than the one
 
 
 class WhatIfPlanner:
-    """Loaded once, to be asked several questions."""
+    """Evaluates scenarios on one snapshot of the fleet. Building it reads all load history, so reuse it."""
 
-    def __init__(self, picture: FleetSnapshot) -> None:
-        self._picture = picture
-        self._views = {view.row.name: view for view in picture.endpoints}
-        self._wishes: dict[str, PlacementRequest | Placement] = {}
+    def __init__(self, snapshot: FleetSnapshot) -> None:
+        self._snapshot = snapshot
+        self._views = {view.row.name: view for view in snapshot.endpoints}
+        self._requests: dict[str, PlacementRequest | Placement] = {}
         self._places: dict[str, list[ReplicaPlacement]] = {}
-        nodes, subjects = NodesByName.of(picture.nodes), load_inputs(picture.endpoints, picture.now)
-        self._standings = [_baseline(view, one, nodes) for view, one in zip(picture.endpoints, subjects, strict=True)]
-        named = {node for standing in self._standings for seat in standing.seats for node in seat.nodes}
+        nodes, all_inputs = NodesByName.of(snapshot.nodes), load_inputs(snapshot.endpoints, snapshot.now)
+        self._baselines = [
+            _baseline(view, inputs, nodes) for view, inputs in zip(snapshot.endpoints, all_inputs, strict=True)
+        ]
+        named = {node for baseline in self._baselines for location in baseline.locations for node in location.nodes}
         self.nodes = sorted(named | nodes.keys())
 
     def what_if(self, scenario: WhatIfScenario) -> WhatIf:
         self._check_node(scenario)
-        outcomes = self._play(self._standings, scenario)
-        return WhatIf(items=outcomes, count=len(outcomes), scenario=scenario, assumptions=_assumptions(scenario))
+        impacts = self._evaluate(self._baselines, scenario)
+        return WhatIf(items=impacts, count=len(impacts), scenario=scenario, assumptions=_assumptions(scenario))
 
     def node_losses(self, scenario: WhatIfScenario) -> list[NodeLoss]:
-        """The scenario's node, or else each node in turn, the worst first."""
+        """Return the impact of losing the scenario's node or, if it names none, each node in turn.
+
+        The worst is first.
+        """
         self._check_node(scenario)
         nodes = [scenario.node] if scenario.node else self.nodes
         losses = [self._loss(scenario.model_copy(update={"node": node})) for node in nodes]
-        return sorted(losses, key=lambda one: (one.verdict.rank, one.has_room is not False, -one.replicas_lost))
+        return sorted(losses, key=lambda loss: (loss.verdict.rank, loss.has_room is not False, -loss.replicas_lost))
 
     def _check_node(self, scenario: WhatIfScenario) -> None:
         if scenario.node and scenario.node not in self.nodes:
             raise InputError(f"there is no node called {scenario.node}")
 
     def _loss(self, scenario: WhatIfScenario) -> NodeLoss:
-        outcomes = self._play((one for one in self._standings if one.is_on(scenario.node)), scenario)
-        rooms = {one.has_room(one.replicas_to_add) for one in outcomes if one.replicas_to_add}
+        impacts = self._evaluate((baseline for baseline in self._baselines if baseline.is_on(scenario.node)), scenario)
+        rooms = {impact.has_room(impact.replicas_to_add) for impact in impacts if impact.replicas_to_add}
         return NodeLoss(
             node=scenario.node,
-            verdict=outcomes[0].verdict if outcomes else WhatIfVerdict.FINE,
-            replicas_lost=sum((one.replicas or 0) - (one.replicas_left or 0) for one in outcomes),
-            replicas_to_add=sum(one.replicas_to_add for one in outcomes),
+            verdict=impacts[0].verdict if impacts else WhatIfVerdict.FINE,
+            replicas_lost=sum((impact.replicas or 0) - (impact.replicas_left or 0) for impact in impacts),
+            replicas_to_add=sum(impact.replicas_to_add for impact in impacts),
             has_room=False if False in rooms else True if rooms == {True} else None,
-            endpoints=outcomes,
+            endpoints=impacts,
         )
 
-    def _play(self, standings: Iterable[EndpointBaseline], scenario: WhatIfScenario) -> list[EndpointImpact]:
-        outcomes = [impact_of(one, scenario) for one in standings]
-        outcomes.sort(key=lambda one: (one.verdict.rank, not one.peak))
-        promised: dict[str, str] = {}  # a GPU -> the endpoint that it went to
-        # Every certain need comes before any possible one.
-        for outcome in outcomes:
-            self._find_room(outcome, outcome.replicas_to_add, scenario.node, promised)
-        for outcome in outcomes:
-            if outcome.wanted > outcome.replicas_to_add == len(outcome.places):
-                self._find_room(outcome, outcome.wanted - outcome.replicas_to_add, scenario.node, promised)
-        return outcomes
+    def _evaluate(self, baselines: Iterable[EndpointBaseline], scenario: WhatIfScenario) -> list[EndpointImpact]:
+        """Return each endpoint's impact, the worst first, with GPUs assigned in that order."""
+        impacts = [impact_of(baseline, scenario) for baseline in baselines]
+        impacts.sort(key=lambda impact: (impact.verdict.rank, not impact.peak))
+        assigned: dict[str, str] = {}  # GPU UUID -> the endpoint that got it
+        # Meet every certain need before any possible one.
+        for impact in impacts:
+            self._find_room(impact, impact.replicas_to_add, scenario.node, assigned)
+        for impact in impacts:
+            if impact.wanted > impact.replicas_to_add == len(impact.places):
+                self._find_room(impact, impact.wanted - impact.replicas_to_add, scenario.node, assigned)
+        return impacts
 
     @cached_property
-    def _room(self) -> PlacementSearch:
-        return PlacementSearch(self._picture)
+    def _placement_search(self) -> PlacementSearch:
+        return PlacementSearch(self._snapshot)
 
-    def _find_room(self, outcome: EndpointImpact, wanted: int, lost: str, promised: dict[str, str]) -> None:
+    def _find_room(self, impact: EndpointImpact, wanted: int, lost_node: str, assigned: dict[str, str]) -> None:
+        """Assign GPUs for up to `wanted` more replicas, and record them in `impact` and `assigned`."""
         if not wanted:
             return
-        name = outcome.endpoint
-        if name not in self._wishes:
-            self._wishes[name] = self._room.request_like(self._views[name])
-        if isinstance(wish := self._wishes[name], Placement):
-            outcome.notes += [note for note in wish.assumptions if note not in outcome.notes]
+        name = impact.endpoint
+        if name not in self._requests:
+            self._requests[name] = self._placement_search.request_like(self._views[name])
+        if isinstance(request := self._requests[name], Placement):
+            impact.notes += [note for note in request.assumptions if note not in impact.notes]
             return
         empty = (
-            one
-            for one in self._room.empty_placements(wish)
-            if one.node != lost and promised.keys().isdisjoint(one.gpus)
+            place
+            for place in self._placement_search.empty_placements(request)
+            if place.node != lost_node and assigned.keys().isdisjoint(place.gpus)
         )
         if len(given := list(islice(empty, wanted))) < wanted:
-            given = self._search(outcome, wish, wanted, lost, promised)
-        promised |= {gpu: name for place in given for gpu in place.gpus}
-        outcome.places += [f"{place.node} {', '.join(place.labels)}" for place in given]
-        outcome.room_for = len(outcome.places)
+            given = self._search(impact, request, wanted, lost_node, assigned)
+        assigned |= {gpu: name for place in given for gpu in place.gpus}
+        impact.places += [f"{place.node} {', '.join(place.labels)}" for place in given]
+        impact.room_for = len(impact.places)
 
     def _search(
-        self, outcome: EndpointImpact, wish: PlacementRequest, wanted: int, lost: str, promised: dict[str, str]
+        self, impact: EndpointImpact, request: PlacementRequest, wanted: int, lost_node: str, assigned: dict[str, str]
     ) -> list[ReplicaPlacement]:
-        """Beside other holders too."""
-        name = outcome.endpoint
+        """Return placements for up to `wanted` replicas, including those on GPUs that are partly in use."""
+        name = impact.endpoint
         if name not in self._places:
-            self._places[name] = self._room.places(wish)
-        offered = [place for place in self._places[name] if place.node != lost]
-        free = [place for place in offered if promised.keys().isdisjoint(place.gpus)]
-        if len(_certain(free)) < wanted and len(free) < len(offered):  # what is left of them may group in another way
-            free = self._room.places(wish, [lost], promised.keys())
+            self._places[name] = self._placement_search.places(request)
+        offered = [place for place in self._places[name] if place.node != lost_node]
+        free = [place for place in offered if assigned.keys().isdisjoint(place.gpus)]
+        if len(_certain(free)) < wanted and len(free) < len(offered):  # the remaining GPUs may group differently
+            free = self._placement_search.places(request, [lost_node], assigned.keys())
         given = _certain(free)[:wanted]
         if len(given) < wanted:
-            rivals = {promised.get(gpu, name) for place in _certain(offered) for gpu in place.gpus} - {name}
-            outcome.notes += [f"GPUs that would take it went to {', '.join(sorted(rivals))}."] * bool(rivals)
-            outcome.might_fit = min(len(free), wanted) - len(given)
+            competitors = {assigned.get(gpu, name) for place in _certain(offered) for gpu in place.gpus} - {name}
+            impact.notes += [f"GPUs that would fit it went to {', '.join(sorted(competitors))}."] * bool(competitors)
+            impact.might_fit = min(len(free), wanted) - len(given)
         return given
 
 
@@ -121,32 +128,32 @@ def _certain(places: list[ReplicaPlacement]) -> list[ReplicaPlacement]:
     return [place for place in places if place.verdict is fit.FitVerdict.STARTS]
 
 
-def _baseline(view: EndpointView, subject: ForecastInputs, nodes: NodesByName) -> EndpointBaseline:
-    serving, usage = {one.row.pk for one in serving_replicas(view)}, subject.usage
-    seats = [
+def _baseline(view: EndpointView, inputs: ForecastInputs, nodes: NodesByName) -> EndpointBaseline:
+    serving, usage = {replica.row.pk for replica in serving_replicas(view)}, inputs.usage
+    locations = [
         ReplicaLocation(
-            nodes=_nodes_of(one, nodes),
-            is_ready=one.row.state in (*READY_STATES, State.DEGRADED),
-            serves=one.row.pk in serving,
-            part=one.instance.part if one.instance else None,
+            nodes=_nodes_of(replica, nodes),
+            is_ready=replica.row.state in (*READY_STATES, State.DEGRADED),
+            serves=replica.row.pk in serving,
+            part=replica.instance.part if replica.instance else None,
         )
-        for one in view.replicas
-        if one.row.state != State.DRAINING and not subject.is_serverless
+        for replica in view.replicas
+        if replica.row.state != State.DRAINING and not inputs.is_serverless
     ]
     return EndpointBaseline(
-        name=subject.name,
-        replicas=subject.replicas,
-        seats=seats,
-        min_ready=subject.min_ready,
+        name=inputs.name,
+        replicas=inputs.replicas,
+        locations=locations,
+        min_ready=inputs.min_ready,
         unit=usage.unit if usage else None,
         peak=usage.peak if usage else None,
-        capacity=subject.ceiling.capacity,
-        warnings=subject.ceiling.warnings + [_SATURATED] * bool(usage and usage.saturated_days()),
+        capacity=inputs.capacity_estimate.capacity,
+        warnings=inputs.capacity_estimate.warnings + [_SATURATED] * bool(usage and usage.saturated_days()),
     )
 
 
 def _nodes_of(replica: ReplicaView, nodes: NodesByName) -> frozenset[str]:
-    """A node that has no agent is known only by the name that the settings or the platform give it."""
+    """Return the names of the replica's nodes. A node with no agent is named by the settings or the platform."""
     names = {engine.node.name for engine in replica.engines}
     for member in replica.instance.members if replica.instance else []:
         names.add(node.name if (node := nodes.of_member(member)) else member.node or "")
@@ -155,11 +162,12 @@ def _nodes_of(replica: ReplicaView, nodes: NodesByName) -> frozenset[str]:
 
 def _assumptions(scenario: WhatIfScenario) -> list[str]:
     return [
-        f"Each endpoint gets its peak of the last seven days, times {scenario.growth:g}, with requests as long as now.",
-        "A replica's capacity is the one on the Demand page. The load spreads evenly over the replicas that are left.",
-        "A replica with any part on the lost node is lost whole. A gateway is taken to survive.",
+        f"Each endpoint gets last week's peak, times {scenario.growth:g}, with the same request lengths.",
+        "A replica's capacity is the one on the Forecast page. The load spreads evenly over the remaining replicas.",
+        "A replica with any part on the lost node is lost whole. A gateway is assumed to survive.",
         "Nothing restarts or scales by itself. A replica that is not ready counts for capacity, not for min_ready.",
         f"The replicas to add restore min_ready, and keep {scenario.headroom_percent:g}% of capacity spare.",
-        "Room is as on the Placement page, counting only sure starts. A GPU goes to one endpoint, the worst off first.",
-        "In the table of nodes, only the endpoints on a node compete for room.",
+        "Free GPUs are found as on the Placement page, counting only certain starts. Each goes to one endpoint, the"
+        " worst affected first.",
+        "In the table of nodes, only the endpoints on a node compete for GPUs.",
     ]

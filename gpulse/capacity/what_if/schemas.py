@@ -1,4 +1,4 @@
-"""The question, and its answer."""
+"""Query and response schemas of what-if scenarios."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -10,13 +10,13 @@ from gpulse.common.names import TextLine
 
 
 class WhatIfScenario(BaseModel):
-    node: TextLine = ""  # that is lost
+    node: TextLine = ""  # the node to lose
     growth: Annotated[float, Field(ge=0.01, le=1000, allow_inf_nan=False)] = 1  # a factor on every peak
     headroom_percent: Headroom = DEFAULT_HEADROOM_PERCENT
 
 
 class WhatIfVerdict(StrEnum):
-    """The worst first."""
+    """How an endpoint fares in a scenario. Members are ordered from worst to best."""
 
     DOWN = "down"
     BELOW_MIN_READY = "below-min-ready"
@@ -39,21 +39,23 @@ class EndpointImpact(BaseModel):
     min_ready: int
     min_ready_holds: bool | None
     unit: LoadUnit | None
-    peak: float | None  # last week's, times the growth
+    peak: float | None  # last week's peak, times the growth
     capacity_left: float | None
     basis: CapacityBasis | None
-    replicas_to_add: int  # for certain
-    replicas_to_add_at_most: int | None  # more than that where the capacity is a floor, and None where it is unknown
-    room_for: int | None = None  # how many of the most would start. None if none is needed, or that cannot be told
-    might_fit: int = 0  # more, on GPUs where it is not sure that one would start
+    replicas_to_add: int  # the number that is certainly needed
+    replicas_to_add_at_most: int | None  # higher if the capacity is a lower bound; None if it is unknown
+    room_for: int | None = None  # how many of those would start; None if none is needed, or if unknown
+    might_fit: int = 0  # further replicas that might start
     places: list[str] = []
     notes: list[str] = []
 
     @property
     def wanted(self) -> int:
+        """Return the most replicas that may be needed."""
         return self.replicas_to_add_at_most or self.replicas_to_add
 
     def has_room(self, replicas: int) -> bool | None:
+        """Return whether that many more replicas fit in the fleet, or None if that is uncertain."""
         if self.room_for is None or self.room_for < replicas <= self.room_for + self.might_fit:
             return None
         return self.room_for >= replicas
@@ -68,8 +70,8 @@ class WhatIf(BaseModel):
 
 class NodeLoss(BaseModel):
     node: str
-    verdict: WhatIfVerdict  # the worst of its endpoints'
+    verdict: WhatIfVerdict  # the worst verdict among its endpoints
     replicas_lost: int
     replicas_to_add: int
-    has_room: bool | None  # for those. None if none is needed, or that cannot be told
-    endpoints: list[EndpointImpact]  # those with a replica on it
+    has_room: bool | None  # for the replicas to add; None if none is needed, or if unknown
+    endpoints: list[EndpointImpact]  # the endpoints with a replica on the node

@@ -4,6 +4,7 @@ from datetime import timedelta
 from gpulse.bench.files import result_document
 from gpulse.bench.plan import Objective, Plan, SweepSettings
 from gpulse.bench.result import LatencyStats, Result, SecondStats, Sweep, SweepStep
+from gpulse.capacity.benchmarks.queries import last_sweeps
 
 API = "/api/v1/benchmarks"
 VLLM = {
@@ -59,6 +60,10 @@ def sweep(start, passed=(2, 4), missed=(8,), **fields):
         "outcome": "none-passed" if not passed else "limit-found" if missed else "no-limit",
     }
     return Sweep(objective=objective, started_at=start, summary="It was swept.", steps=steps, **defaults | fields)
+
+
+def last_sweep(endpoint):
+    return last_sweeps([endpoint]).get(endpoint.pk)
 
 
 def file_of(measured):

@@ -18,6 +18,6 @@ from tests.capacity.benchmarks.samples import start
 def test_the_command_on_a_runs_page_asks_for_the_same_load(rig, admin, fields):
     rig.endpoint(allow_benchmarks=True, objectives={"ttft": "1500ms", "itl": "40ms"})
     plan = plan_of(parse_flags(shlex.split(start(admin, **fields).json()["command"])[2:]))
-    asked, apart = Run.objects.get().wish.plan, {"endpoint", "request_timeout_seconds"}
+    asked, apart = Run.objects.get().spec.plan, {"endpoint", "request_timeout_seconds"}
     assert (plan.route, plan.model_dump(exclude=apart)) == (asked.route, asked.model_dump(exclude=apart))
     assert plan.goodput.limits == {"ttft": 1500, "tpot": 40}

@@ -8,12 +8,12 @@ from gpulse.bench.messages import RunUpdate
 from gpulse.bench.progress import RunProgress
 from gpulse.capacity.benchmarks.charts import copy_charts
 from gpulse.capacity.benchmarks.lifecycle import claim_run, expire_stale_runs
-from gpulse.capacity.benchmarks.queries import benchmark_periods, last_sweep
+from gpulse.capacity.benchmarks.queries import benchmark_periods
 from gpulse.capacity.benchmarks.recording import record_end, record_progress
 from gpulse.capacity.models import Run
 from gpulse.core.models import Block, Role, Sample
 from gpulse.dashboard.forms.endpoint import EndpointForm
-from tests.capacity.benchmarks.samples import API, file_of, result, send, start, sweep
+from tests.capacity.benchmarks.samples import API, file_of, last_sweep, result, send, start, sweep
 
 BILLED = "https://api.runpod.ai/v2/abc/openai"
 
@@ -135,7 +135,12 @@ def test_a_sweep_from_the_form_keeps_its_settings_and_charts_but_no_key(rig, cha
     assert "hush" not in str(model_to_dict(Run.objects.get()))
     assert send(admin, admin.get(f"{API}/{run_id}/result").content, endpoint="chat").json()["new"] == 0
     measured = last_sweep(Endpoint.objects.get())
-    assert (measured.best_rate, measured.replicas, len(measured.gpus), measured.settings_changed) == (4, 1, 1, False)
+    assert (measured.best_rate, measured.replicas, len(Run.objects.get().setup.gpus), measured.settings_changed) == (
+        4,
+        1,
+        1,
+        False,
+    )
     assert admin.get("/api/v1/history/endpoints/chat").json()["marks"][0]["kind"] == "benchmark"
 
     rig.nodes[0].engines[0] = rig.nodes[0].engines[0].model_copy(update={"flags": {"max-num-seqs": "256"}})

@@ -7,10 +7,9 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from endpoints.models import Change, Endpoint
 from gpulse.bench.files import read_result
 from gpulse.capacity.benchmarks import uploads
-from gpulse.capacity.benchmarks.queries import last_sweep
 from gpulse.capacity.models import Run
 from gpulse.core.models import Role
-from tests.capacity.benchmarks.samples import API, VLLM, file_of, result, send, sweep
+from tests.capacity.benchmarks.samples import API, VLLM, file_of, last_sweep, result, send, sweep
 
 
 def test_a_detailed_file_is_one_run_however_it_is_saved_and_its_text_is_dropped(chat, admin):

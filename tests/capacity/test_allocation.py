@@ -10,7 +10,7 @@ from gpulse.common.sizes import GIB
 from gpulse.core.models import Role
 from gpulse.core.timeseries import store
 from gpulse.protocol import report as schema
-from tests.capacity.supplied import cards, node_with, put, report_with, serve, uses
+from tests.capacity.fleets import classified, node_with, put, report_with, serve, uses
 from tests.support import exporter
 from tests.support.kubernetes import FakeCluster
 from tests.support.rig import process
@@ -31,8 +31,8 @@ def test_an_engine_is_idle_by_its_tokens_whatever_its_memory_and_utilization_and
     rig.run(50, 10)
     assert quiet.tokens > 0
     assert uses(rig) == ["serving", "idle", "unknown", "unknown", "free"]
-    assert cards(rig)[1].reason == "quiet has served no tokens for 30 s."
-    assert "watched for only" in cards(rig, 600)[1].reason
+    assert classified(rig)[1].reason == "quiet has served no tokens for 30 s."
+    assert "monitored for only" in classified(rig, 600)[1].reason
 
     busy.tokens_per_second = 0
     rig.run(40, 10)
@@ -51,7 +51,7 @@ def test_other_programs_a_desktop_and_two_tenants_each_get_an_honest_class(rig):
     put(node, 6, process(9, name="ollama runner"))
     rig.run(40, 10)
     assert uses(rig) == ["other-work", "idle", "free", "idle", "serving", "unknown", "unknown"]
-    assert [(one.name, one.use) for one in cards(rig)[4].holders] == [("busy", "serving"), ("quiet", "idle")]
+    assert [(one.name, one.use) for one in classified(rig)[4].holders] == [("busy", "serving"), ("quiet", "idle")]
 
     node.is_reporting = False
     rig.run(40, 40)
@@ -70,30 +70,30 @@ def test_unhealthy_is_by_readings_and_hardware_incidents_but_not_by_an_applicati
     assert uses(rig) == ["unhealthy", "unhealthy", "unhealthy", "free", "free"]
 
 
-def test_an_allocated_card_is_not_free_and_an_unreadable_scheduler_promises_none(rig):
+def test_an_allocated_gpu_is_not_free_and_an_unreadable_scheduler_promises_none(rig):
     read, unread = node_with(rig, 2), node_with(rig, 1, "gpu-2")
     put(read, 0, allocations=[schema.Allocation(scheduler="slurm", holder="12", user="ana")])
     report_with(read, schedulers=[schema.Scheduler(name="slurm")])
     report_with(unread, schedulers=[schema.Scheduler(name="kubernetes", doubt="a kubelet runs here")])
     rig.run(10, 10)
-    assert [(card.use, card.reason) for card in cards(rig)] == [
+    assert [(gpu.use, gpu.reason) for gpu in classified(rig)] == [
         ("idle", "Slurm job 12 has it allocated, with nothing on it."),
         ("free", "It is empty, and Slurm has not allocated it."),
         ("unknown", "Nothing is seen on it, but it may be allocated: a kubelet runs here."),
     ]
 
 
-def test_a_watched_pod_holds_as_many_empty_cards_as_it_asked_for(rig, cleanup):
+def test_a_watched_pod_holds_as_many_empty_gpus_as_it_asked_for(rig, cleanup):
     cluster = cleanup(FakeCluster(rig))
     cluster.pod(resources={"limits": {"nvidia.com/gpu": "2"}})
     rig.endpoint(url=None, kubernetes=cluster.settings)
     node_with(rig, 3), node_with(rig, 1, "elsewhere")
     rig.run(10, 10)
     assert uses(rig) == ["free", "idle", "idle", "unknown"]
-    assert cards(rig)[1].holders[0].endpoint == "chat"
+    assert classified(rig)[1].holders[0].endpoint == "chat"
 
 
-def test_an_exporters_pod_and_job_labels_are_allocations_of_cards_and_of_slices(rig):
+def test_an_exporters_pod_and_job_labels_are_allocations_of_gpus_and_of_slices(rig):
     empty = {"FB_FREE": 40000, "FB_USED": 0, "FB_RESERVED": 0}
     page = exporter.page(
         exporter.series(0, empty, pod="lab-0", namespace="research"),
@@ -102,25 +102,28 @@ def test_an_exporters_pod_and_job_labels_are_allocations_of_cards_and_of_slices(
         exporter.series(3, empty, GPU_I_ID=1, pod="small"),
         exporter.series(3, empty, GPU_I_ID=2),
     )
-    rig.node().gpus = [reading_of(card) for card in read_page(page).cards]
+    rig.node().gpus = [reading_of(gpu) for gpu in read_page(page).cards]
     rig.run(10, 10)
-    assert [[seat.allocated_to for seat in card.seats] for card in cards(rig)] == [
+    assert [[slot.allocated_to for slot in gpu.slots] for gpu in classified(rig)] == [
         ["Kubernetes pod research/lab-0"],
         ["Slurm job 77"],
         [None],
         ["Kubernetes pod small", None],
     ]
-    assert (uses(rig), cards(rig)[3].reason[:29]) == (["idle", "idle", "free", "idle"], "1 of its 2 MIG slices is free")
+    assert (uses(rig), classified(rig)[3].reason[:29]) == (
+        ["idle", "idle", "free", "idle"],
+        "1 of its 2 MIG slices is free",
+    )
 
 
-def test_a_card_is_not_free_between_two_launches_of_an_engine_that_crashed(rig):
+def test_a_gpu_is_not_free_between_two_launches_of_an_engine_that_crashed(rig):
     node = node_with(rig, 1)
     serve(rig, node, [0])
     rig.run(20, 10)
     node.end(node.engines[0])
     put(node, 0, processes=[], memory_used_bytes=0)
     rig.run(10, 10)
-    assert (uses(rig), "may restart" in cards(rig)[0].reason) == (["idle"], True)
+    assert (uses(rig), "may restart" in classified(rig)[0].reason) == (["idle"], True)
 
 
 def test_every_grouping_adds_up_in_the_api_the_csv_and_the_page(rig, viewer, django_assert_max_num_queries):

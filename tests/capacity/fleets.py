@@ -1,4 +1,4 @@
-"""A fleet of empty cards and endpoints on them, for the tests of supply, placement and cost."""
+"""A fleet of empty GPUs and endpoints on them, for the tests of allocation, placement and cost."""
 
 from datetime import timedelta
 
@@ -38,9 +38,9 @@ def report_with(node, **fields):
     node.report = lambda **more: plain(**fields | more)
 
 
-def cards(rig, idle_after_seconds=30):
+def classified(rig, idle_after_seconds=30):
     return classify_gpus(load_snapshot(rig.now), timedelta(seconds=idle_after_seconds))
 
 
 def uses(rig, idle_after_seconds=30):
-    return [card.use.value for card in cards(rig, idle_after_seconds)]
+    return [gpu.use.value for gpu in classified(rig, idle_after_seconds)]
