@@ -17,9 +17,10 @@ from gpulse.alerts.settings import AlertSettings
 from gpulse.capacity.cost.prices import GpuPrice, Prices
 from gpulse.clients.platforms.settings import KubernetesSettings, RayServeSettings, RunPodSettings
 from gpulse.common.errors import InputError, describe_validation_error
+from gpulse.common.yaml_loading import YamlError
 from gpulse.core.stored_settings import StrictModel
 from gpulse.fleetfile.rule_errors import line_of, unknown_setting
-from gpulse.fleetfile.yaml_reader import MAX_BYTES, LineError, YamlDocument, read_document
+from gpulse.fleetfile.yaml_reader import MAX_BYTES, YamlDocument, read_document
 
 MAX_ENTRIES = {"nodes": 10_000, "endpoints": 20_000, "receivers": 1000}
 
@@ -60,7 +61,7 @@ class FleetFile:
 
     def error_at(self, place: tuple[str | int, ...], problem: object) -> InputError:
         """Return an error that names the file and the line of the value at `place`."""
-        error = LineError(line_of(self.document, place), str(problem))
+        error = YamlError(line_of(self.document, place), str(problem))
         return InputError(f"{self.path}, {error}") if self.path else error
 
 
@@ -73,7 +74,7 @@ def read_fleet_file(path: Path, variables: Mapping[str, str], without: Collectio
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
     except InputError as error:
-        raise InputError(f"{path}{',' if isinstance(error, LineError) else ':'} {error}") from None
+        raise InputError(f"{path}{',' if isinstance(error, YamlError) else ':'} {error}") from None
 
 
 def read_uploaded_fleet(data: bytes) -> FleetFile:
@@ -89,7 +90,7 @@ def _validate(document: YamlDocument) -> FleetSpec:
     for section, limit in MAX_ENTRIES.items():
         entries = document.value.get(section) if isinstance(document.value, dict) else None
         if isinstance(entries, list) and len(entries) > limit:
-            raise LineError(document.line_of((section, limit)), f"a file may list at most {limit:,} {section}")
+            raise YamlError(document.line_of((section, limit)), f"a file may list at most {limit:,} {section}")
     try:
         fleet = FleetSpec.model_validate(document.value)
     except ValidationError as error:
@@ -97,7 +98,7 @@ def _validate(document: YamlDocument) -> FleetSpec:
         problem = min(
             error.errors(), key=lambda details: (details["type"] == "missing", document.line_of(details["loc"]))
         )
-        raise LineError(line_of(document, problem["loc"]), unknown_setting(problem) or _describe(problem)) from None
+        raise YamlError(line_of(document, problem["loc"]), unknown_setting(problem) or _describe(problem)) from None
     _reject_duplicates(document, "nodes", [node.name for node in fleet.nodes])
     _reject_duplicates(document, "nodes", [node.dcgm for node in fleet.nodes], "URL")
     _reject_duplicates(document, "endpoints", [endpoint.name for endpoint in fleet.endpoints])
@@ -112,7 +113,7 @@ def _with_files_read(fleet: FleetSpec, document: YamlDocument, directory: Path) 
         try:
             endpoints.append(endpoint.with_files_read(directory))
         except InputError as error:
-            raise LineError(document.line_of(("endpoints", index)), str(error)) from None
+            raise YamlError(document.line_of(("endpoints", index)), str(error)) from None
     return fleet.model_copy(update={"endpoints": endpoints})
 
 
@@ -136,4 +137,4 @@ def _reject_duplicates(document: YamlDocument, section: str, names: Sequence[str
         if name and first_at.setdefault(name, index) != index:
             first_line = document.line_of((section, first_at[name]))
             problem = f"the {noun} {name} is already used on line {first_line}"
-            raise LineError(document.line_of((section, index)), problem)
+            raise YamlError(document.line_of((section, index)), problem)

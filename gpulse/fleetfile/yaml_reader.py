@@ -4,7 +4,6 @@ Every scalar stays a string, and the schema decides its type. YAML's own type ru
 and the key `0123` into 83.
 """
 
-import codecs
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -12,11 +11,12 @@ from dataclasses import dataclass, field
 import yaml
 
 from gpulse.common.errors import InputError
-from gpulse.fleetfile.extent import DEEPEST, MOST_PARTS, TOO_DEEP, excess_in
+from gpulse.common.text import decode_text
+from gpulse.common.yaml_loading import YamlError, YamlLimits, YamlSyntaxError, YamlTooLarge, compose_documents
 
 MAX_BYTES = 16 * 2**20
 TOO_LARGE = f"the file is over {MAX_BYTES // 2**20} MiB; is it the right one?"
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast
+YAML_LIMITS = YamlLimits(max_depth=20, max_nodes=500_000, max_characters=32_000_000)
 _VARIABLE = re.compile(r"\$\$(?=\{)|\$\{([^}]*)\}")
 _PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:(map|seq|str|int|float|bool|null|timestamp|value|merge)")
 _MERGE = "tag:yaml.org,2002:merge"
@@ -26,11 +26,6 @@ _CURLY_QUOTED = re.compile("[\u201c\u2018](.*)[\u201d\u2019]", re.DOTALL)
 
 KeyPath = tuple[str | int, ...]
 Value = str | list["Value"] | dict[str, "Value"] | None
-
-
-class LineError(InputError):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"line {line}: {problem}")
 
 
 @dataclass
@@ -48,60 +43,46 @@ def read_document(data: bytes, variables: Mapping[str, str] | None, without: Col
 
     The top-level sections in `without` are skipped, so their variables need not be set.
     """
-    text = _LOOKALIKE_SPACES.sub(" ", _decode(data)).replace("\u200b", "").rstrip("\x1a")
-    text = _MARKDOWN_FENCE.sub("", text)
-    if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
-        raise LineError(text.count("\n", 0, odd.start()) + 1, "this is not text; is it the right file?")
+    if len(data) > MAX_BYTES:
+        raise InputError(TOO_LARGE)
+    text = _clean(decode_text(data))
+    if unprintable := yaml.reader.Reader.NON_PRINTABLE.search(text):
+        raise YamlError(text.count("\n", 0, unprintable.start()) + 1, "this is not text; is it the right file?")
     try:
-        if excess := excess_in(yaml.parse(text, _LOADER)):
-            raise LineError(*excess)
-        roots = [node for node in yaml.compose_all(text, _LOADER) if not _is_null(node)]
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, text) from None
-    except InputError:
-        raise
-    except (ValueError, OverflowError):
-        raise InputError("the file has a \\U escape that is no character") from None
+        roots = [node for node in compose_documents(text, YAML_LIMITS) if not _is_null(node)]
+    except YamlSyntaxError as error:
+        raise _syntax_error(error.parser_error, text) from None
+    except YamlTooLarge as error:
+        raise YamlError(error.line, f"{error.problem}; apply it in parts") from None
     if len(roots) > 1:
-        raise LineError(roots[1].start_mark.line + 1, "a second document starts here; join them into one")
+        raise YamlError(roots[1].start_mark.line + 1, "a second document starts here; join them into one")
     reader = _NodeReader(variables, without)
     return YamlDocument(reader.read(roots[0], ()), reader.lines) if roots else YamlDocument()
 
 
-def _decode(data: bytes) -> str:
-    if len(data) > MAX_BYTES:
-        raise InputError(TOO_LARGE)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeDecodeError:
-            continue
-    raise InputError("this is not a text file; save it as UTF-8")
+def _clean(text: str) -> str:
+    """Normalise line ends, and remove what word processors, Markdown and DOS editors add. Line numbers are kept."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = _LOOKALIKE_SPACES.sub(" ", text).replace("\u200b", "").rstrip("\x1a")
+    return _MARKDOWN_FENCE.sub("", text)
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> YamlError:
+    """Return the parser's error with a hint, on the line where the mistake most likely is."""
     # An unclosed quote, bracket or key is noticed further down than where it began.
     context = error.context or ""
     began_earlier = any(word in context for word in ("quoted scalar", "flow", "simple key"))
     mark = (error.context_mark if began_earlier else None) or error.problem_mark
     number = mark.line if mark else 0
     line = "".join(text.split("\n", number + 1)[number : number + 1])
-    if "nesting depth" in str(error.problem):  # the parser reads ahead, and has a limit of its own
-        return LineError(number + 1, TOO_DEEP)
     if "\t" in line:
-        return LineError(number + 1, "YAML does not allow a tab here; use spaces")
+        return YamlError(number + 1, "YAML does not allow a tab here; use spaces")
     # The parser's own message would repeat the value, which may be a secret.
     if any(word in f"{error.problem} {context}" for word in ("alias", "anchor", "tag")):
-        return LineError(number + 1, "no such anchor or tag is defined; quote a value that starts with *, & or !")
+        return YamlError(number + 1, "no such anchor or tag is defined; quote a value that starts with *, & or !")
     if "flow" in context and re.search(r"[:,\[]\s*\$\{", line):
-        return LineError(number + 1, 'inside {...} or [...], put a variable in quotes: "${NAME}"')
-    return LineError(number + 1, f"this is not valid YAML: {error.problem} {context}".strip())
+        return YamlError(number + 1, 'inside {...} or [...], put a variable in quotes: "${NAME}"')
+    return YamlError(number + 1, f"this is not valid YAML: {error.problem} {context}".strip())
 
 
 def _is_null(node: yaml.Node) -> bool:
@@ -114,21 +95,17 @@ class _NodeReader:
     def __init__(self, variables: Mapping[str, str] | None, without: Collection[str]) -> None:
         self._variables = variables
         self._without = without
-        self._count = 0
         self.lines: dict[KeyPath, int] = {}
 
-    def read(self, node: yaml.Node, place: KeyPath, depth: int = 0) -> Value:
+    def read(self, node: yaml.Node, place: KeyPath) -> Value:
         line = node.start_mark.line + 1
-        self._count += 1
-        if self._count > MOST_PARTS or depth > DEEPEST:  # only an alias inside its own anchor passes that count
-            raise LineError(line, TOO_DEEP)
         self.lines.setdefault(place, line)
         if not _PLAIN_TAG.fullmatch(node.tag):
-            raise LineError(line, "tags are not supported; quote a value that starts with !")
+            raise YamlError(line, "tags are not supported; quote a value that starts with !")
         if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, place, depth)
+            return self._mapping(node, place)
         if isinstance(node, yaml.SequenceNode):
-            return [self.read(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
+            return [self.read(item, (*place, index)) for index, item in enumerate(node.value)]
         if _is_null(node):
             return None
         assert isinstance(node, yaml.ScalarNode)
@@ -137,25 +114,25 @@ class _NodeReader:
         head, brace, tail = (quoted[1] if quoted else str(node.value)).rpartition("}")
         return _VARIABLE.sub(lambda match: self._expand(match[1], line), head + brace) + tail.replace("$${", "${")
 
-    def _mapping(self, node: yaml.MappingNode, place: KeyPath, depth: int) -> dict[str, Value]:
+    def _mapping(self, node: yaml.MappingNode, place: KeyPath) -> dict[str, Value]:
         own: dict[str, Value] = {}
         merged: dict[str, Value] = {}
         for key, value in sorted(node.value, key=lambda pair: pair[0].tag == _MERGE):
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
-                raise LineError(line, "a setting's name must be plain text")
+                raise YamlError(line, "a setting's name must be plain text")
             if key.tag == _MERGE:
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    if not isinstance(shared := self.read(source, place, depth + 1), dict):
-                        raise LineError(line, "`<<` must be given a set of settings")
+                    if not isinstance(shared := self.read(source, place), dict):
+                        raise YamlError(line, "`<<` must be given a set of settings")
                     merged = shared | merged
             elif node.flow_style and _is_null(value) and key.value[:1].isdigit():
-                raise LineError(line, "inside {...} a comma ends a value: write a number as 1250.5, or quote the text")
+                raise YamlError(line, "inside {...} a comma ends a value: write a number as 1250.5, or quote the text")
             elif key.value in own:
-                raise LineError(line, f"{key.value} is given twice")
+                raise YamlError(line, f"{key.value} is given twice")
             elif place or not (key.value.startswith("x-") or key.value in self._without):  # x- keys only hold anchors
                 self.lines.setdefault((*place, key.value), line)
-                own[key.value] = self.read(value, (*place, key.value), depth + 1)
+                own[key.value] = self.read(value, (*place, key.value))
         # A key with no value is treated as absent.
         return {name: value for name, value in (merged | own).items() if value is not None}
 
@@ -163,10 +140,10 @@ class _NodeReader:
         if reference is None:
             return "$"
         if self._variables is None:
-            raise LineError(line, "the API expands no variables: write the value in, or use `gpulse apply`")
+            raise YamlError(line, "the API expands no variables: write the value in, or use `gpulse apply`")
         name, has_default, default = reference.partition(":-")
         if value := self._variables.get(name):
             return value
         if has_default:
             return default
-        raise LineError(line, f"the environment variable {name[:60]} is not set, or is empty")
+        raise YamlError(line, f"the environment variable {name[:60]} is not set, or is empty")

@@ -103,7 +103,7 @@ def test_a_file_as_people_save_it_means_the_same(read, saved):
         ("${CHAT_KEY}", "${MISSING}", "line 6: the environment variable MISSING is not set"),
         ("${CHAT_KEY}", "${EMPTY}", "line 6: the environment variable EMPTY is not set, or is empty"),
         ("${CHAT_KEY}", "!!python/name:os.system", "line 6: tags are not supported; quote"),
-        ("${CHAT_KEY}", "*hunter2", "line 6: no such anchor or tag is defined; quote"),
+        ("${CHAT_KEY}", "*hunter2", "line 6: this alias refers to no anchor above it; quote"),
         (
             '"http://localhost:9000/hook"',
             "${CHAT_KEY}",
@@ -121,7 +121,7 @@ def test_a_file_as_people_save_it_means_the_same(read, saved):
         (', webhook: "http://localhost:9000/hook"', "", "line 18: the receiver ops is new, so it needs a webhook"),
         (FLEET, "- chat", "line 1: the file must hold the sections"),
         (FLEET, "# nothing", "the file is empty"),
-        (FLEET, "a: &a [*a]", "nested too deeply"),
+        (FLEET, "a: &a [*a]", "nested more than 20 deep"),
         (FLEET, "\x7fELF\x02\x01", "this is not text"),
     ],
     ids=lambda value: value[:24],

@@ -25,6 +25,7 @@ from gpulse.capacity.benchmarks.target import view_named, working_replicas
 from gpulse.capacity.models import Run
 from gpulse.common.errors import InputError
 from gpulse.common.names import TextLine
+from gpulse.common.text import decode_text
 
 MAX_BYTES = 64 * 2**20
 MAX_RESULTS = 100
@@ -89,8 +90,8 @@ def _documents(content: bytes) -> Iterator[bytes]:
     """
     check_result_shape(content)
     decoder, offset = json.JSONDecoder(), 0
+    text = decode_text(content)
     try:
-        text = content.decode(json.detect_encoding(content))
         for count in range(MAX_RESULTS + 1):
             if not (match := _NEXT_DOCUMENT.search(text, offset)):
                 if count == 0:

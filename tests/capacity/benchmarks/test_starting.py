@@ -23,7 +23,7 @@ BILLED = "https://api.runpod.ai/v2/abc/openai"
     [
         ({}, "does not allow benchmarks"),
         ({"url": BILLED, "allow_benchmarks": True}, "allow_benchmarks: billed"),
-        ({"url": None, "runpod": {"endpoint_id": "abc", "api_key": "k"}, "allow_benchmarks": "billed"}, "no address"),
+        ({"url": None, "runpod": {"endpoint_id": "abc", "api_key": "k"}, "allow_benchmarks": "billed"}, "no URL"),
         ({"engine": "http", "allow_benchmarks": True}, "not an engine"),
     ],
 )
