@@ -1,27 +1,26 @@
-"""Notes that gpulse itself is loading an endpoint, so that the rules about load do not blame its users."""
+"""Records that a benchmark run is loading an endpoint, so that the load rules do not alert on gpulse's own traffic."""
 
 from collections.abc import Mapping
 from datetime import datetime
 
+from endpoints.models import Endpoint
 from endpoints.observations.traffic_buckets import WINDOW
 from endpoints.snapshot import EndpointView
-from gpulse.core import heartbeats as vitals
-from gpulse.core.models import Heartbeat
 
-_PROBES_JUDGED = 5
+_PROBES_IN_LOOKBACK = 5
 
 
 def record_load_test(endpoint_id: int, now: datetime) -> None:
-    """To be called for as long as the load lasts. A process that dies thus mutes nothing for good."""
-    vitals.beat(_heartbeat_name(endpoint_id), now)
+    """Mark the endpoint as under load now. The mark expires, so a run that dies does not mute the rules for good."""
+    Endpoint.objects.filter(pk=endpoint_id).update(load_tested_at=now)
 
 
-def is_load_tested(endpoint: EndpointView, heartbeats: Mapping[str, Heartbeat], now: datetime) -> bool:
-    """Until the load has left the tallies and the probes that rules look back on."""
-    last = heartbeats.get(_heartbeat_name(endpoint.row.pk))
-    timing = endpoint.timing
-    return last is not None and now - last.at <= max(WINDOW + timing.interval, _PROBES_JUDGED * timing.probe_interval)
+def has_recent_load_test(endpoint: EndpointView, now: datetime) -> bool:
+    """Return whether a load test still shows in the traffic buckets and probes that the rules look back on."""
+    tested_at, timing = endpoint.row.load_tested_at, endpoint.timing
+    lookback = max(WINDOW + timing.interval, _PROBES_IN_LOOKBACK * timing.probe_interval)
+    return tested_at is not None and now - tested_at <= lookback
 
 
-def _heartbeat_name(endpoint_id: int) -> str:
-    return f"load-test:{endpoint_id}"
+def is_load_tested(endpoint: EndpointView, heartbeats: Mapping[str, object], now: datetime) -> bool:
+    return has_recent_load_test(endpoint, now)

@@ -47,6 +47,7 @@ class Endpoint(StatefulModel):
     platform_json = models.TextField(default="{}")
     platform_due_at = models.DateTimeField(null=True, db_index=True)  # as a replica's are; None with no platform
     traits = models.JSONField(default=dict)  # what its replicas were last seen to run, to tell when that changes
+    load_tested_at = models.DateTimeField(null=True)  # when a benchmark run last had it under load
 
     class Meta:
         ordering = ["name"]

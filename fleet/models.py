@@ -22,7 +22,7 @@ class Transport(models.TextChoices):
 
 
 class Node(VersionedModel):
-    unversioned_fields = frozenset({"scrape_due_at"})
+    unversioned_fields = frozenset({"scrape_due_at", "clone_seen_at"})
 
     name = models.CharField(max_length=128, unique=True)
     encrypted_key = models.TextField()
@@ -30,6 +30,7 @@ class Node(VersionedModel):
     enrolled_at = models.DateTimeField()
     enrolled_from = models.CharField(max_length=64, default="")
     key_revoked_at = models.DateTimeField(null=True)  # no machine gets the name then without an admin's approval
+    clone_seen_at = models.DateTimeField(null=True, db_index=True)  # when a second machine last signed with its key
 
     # Another machine that asked for this name, and waits for an admin.
     rival_digest = models.CharField(max_length=64, default="")
@@ -192,7 +193,7 @@ class Engine(VersionedModel):
     @cached_property
     def exit(self) -> schema.EngineExitEvent | None:
         """It costs a query."""
-        rows = self.node.events.filter(kind="engine-exit", details_json__contains=f'"engine":{{"id":"{self.launch_id}"')
+        rows = self.node.events.filter(launch_id=self.launch_id)
         return next((row.details for row in rows if isinstance(row.details, schema.EngineExitEvent)), None)
 
     def on(self, node: Node) -> "Engine":
@@ -212,6 +213,7 @@ class Event(models.Model):
     node = models.ForeignKey(Node, models.CASCADE, related_name="events")
     event_id = models.CharField(max_length=128)
     kind = models.CharField(max_length=32)
+    launch_id = models.CharField(max_length=128, default="")  # of the engine that exited; empty for other kinds
     at = models.DateTimeField(db_index=True)
     details_json = models.TextField()
 

@@ -1,16 +1,13 @@
 """Notices a second machine that signs with a node's key, as one started from a copy of its disk does."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from datetime import datetime, timedelta
 
 from fleet.models import Node
-from gpulse.core import heartbeats
-from gpulse.core.models import Heartbeat
 from gpulse.protocol.report import Report
 
-_PREFIX = "twin:"
 _SLACK = timedelta(seconds=5)
-_REMEMBERED = timedelta(minutes=5)
+_WARN_FOR = timedelta(minutes=5)
 
 
 def is_from_clone(node: Node, report: Report, now: datetime) -> bool:
@@ -31,12 +28,12 @@ def describe(name: str) -> str:
     )
 
 
-def note(node_ids: Iterable[int], now: datetime) -> None:
-    for pk in node_ids:
-        heartbeats.beat(f"{_PREFIX}{pk}", now)
+def record_clones(node_ids: Collection[int], now: datetime) -> None:
+    """Record that a clone of each of these nodes has just reported. The caller has locked their rows."""
+    if node_ids:
+        Node.objects.filter(pk__in=node_ids).update(clone_seen_at=now)
 
 
 def cloned_node_names(now: datetime) -> list[str]:
-    beats = Heartbeat.objects.filter(name__startswith=_PREFIX, at__gt=now - _REMEMBERED)
-    ids = [name.removeprefix(_PREFIX) for name in beats.values_list("name", flat=True)]
-    return list(Node.objects.filter(pk__in=ids).values_list("name", flat=True))
+    """Return the names of the nodes whose clone has reported in the last five minutes."""
+    return list(Node.objects.filter(clone_seen_at__gt=now - _WARN_FOR).values_list("name", flat=True))

@@ -99,13 +99,13 @@ def ingest(
         rows = NODES.locked(Node.objects.filter(name__in={envelope.node for envelope in envelopes}))
         now = stored_now(now)
         nodes = {node.name: node for node in rows}
-        changed, samples, events, twinned = {}, [], [], set()
+        changed, samples, events, cloned = {}, [], [], set()
         for envelope in chain(envelopes[:_USUAL_BATCH], yielding_to_outbound(envelopes[_USUAL_BATCH:])):
             try:
                 node = _signer(envelope, nodes)
                 report = _read(envelope, node, now)
                 if (is_newest := _is_newest(node, report, envelope)) and cloned_nodes.is_from_clone(node, report, now):
-                    twinned.add(node.pk)
+                    cloned.add(node.pk)
                     raise ReportRefusal(RefusalReason.COPIED_KEY, cloned_nodes.describe(node.name))
             except ReportRefusal as refusal:
                 refusals.append(refusal.with_traceback(None))
@@ -129,7 +129,7 @@ def ingest(
         store.add(samples)
         Event.objects.bulk_create(events, ignore_conflicts=True)
         _mark_stopped_engines(events)
-        cloned_nodes.note(twinned, now)
+        cloned_nodes.record_clones(cloned, now)
         for reason, amount in sorted(Counter(refusal.reason for refusal in refusals).items()):
             heartbeats.increment_counter(REFUSED_COUNTERS + reason, amount)
     if refusals:
@@ -169,12 +169,10 @@ def ingest_scraped(node: Node, report: Report, now: datetime) -> None:
 
 def _mark_stopped_engines(events: list[Event]) -> None:
     for event in events:
-        if (
-            event.kind == "engine-exit"
-            and isinstance(exit := event.details, EngineExitEvent)
-            and exit.stopped_on_purpose
-        ):
-            Engine.objects.filter(node=event.node, launch_id=exit.engine.id, was_stopped=False).update(was_stopped=True)
+        if event.launch_id and isinstance(event.details, EngineExitEvent) and event.details.stopped_on_purpose:
+            Engine.objects.filter(node=event.node, launch_id=event.launch_id, was_stopped=False).update(
+                was_stopped=True
+            )
 
 
 def _signer(envelope: Envelope, nodes: dict[str, Node]) -> Node:
@@ -261,6 +259,7 @@ def _events_of(node: Node, report: Report, now: datetime) -> list[Event]:
             node=node,
             event_id=event.id,
             kind=event.kind,
+            launch_id=event.engine.id if isinstance(event, EngineExitEvent) else "",
             at=min(node.to_server_time(event.at), now),
             details_json=event.model_dump_json(exclude_none=True),
         )
