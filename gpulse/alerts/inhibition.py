@@ -43,7 +43,7 @@ _LOAD_INHIBITORS = {
 
 
 class InhibitionSources:
-    """Incidents that are open, or were resolved within RECOVERY, by what they could have in common with another."""
+    """An index of the incidents that could inhibit another, by node, endpoint and subject."""
 
     def __init__(self, incidents: Sequence[Incident]) -> None:
         self.silent = {incident.node for incident in incidents if incident.rule == NODE_SILENT}
@@ -60,7 +60,7 @@ class InhibitionSources:
 
 
 def lineage(incident: Incident) -> Iterator[Incident]:
-    """The incident, the one that inhibits it, and so on."""
+    """Yield the incident, the one that inhibits it, and so on."""
     link: Incident | None = incident
     while link:
         yield link
@@ -178,7 +178,7 @@ def _endpoint_fault_covers(source: Incident, incident: Incident, context: RuleCo
     if source.notified_at and source.onset > source.notified_at:
         return False
     if source.rule == ENDPOINT_DOWN:
-        # `gpulse.alerts.incidents.reconcile` gives the outage the cause and the fix of such an exit, and sends it again.
+        # The reconciler gives the outage the cause and the fix of such an exit, and sends it again.
         return incident.rule in (*EXIT_RULES, REPLICA_DOWN) and incident.onset > source.onset - SAME_FAULT
     # What remains is the restart that the page about a hang, wrong output or a lost replica has asked for.
     if not _is_same_replica(source, incident):
@@ -242,7 +242,7 @@ def _awaits_checks(exit: Incident, context: RuleContext) -> bool:
 
 
 def _is_unchecked(replica: ReplicaView, node: Node) -> bool:
-    """It seemed well, but nothing has looked at it since the report that its node failed to send."""
+    """Return whether the replica looks ready only because it has not been checked since its node went quiet."""
     checked_at = replica.observation.checked_at
     if (
         node.name not in nodes_of(replica)

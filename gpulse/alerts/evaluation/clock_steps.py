@@ -32,7 +32,10 @@ _MAX_SKEW = timedelta(seconds=15)  # between the clocks of gpulse's own machines
 
 
 def follow_clock(now: datetime) -> None:
-    """Call this before a pass reads anything. Only evaluation may, since two machines' clocks would undo each other."""
+    """Move the stored times if the clock has stepped. Call it before a pass reads anything.
+
+    Only evaluation may call it, since two machines with different clocks would undo each other's moves.
+    """
     evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
     if evaluated_at is None:
         return
@@ -72,7 +75,7 @@ def _move_stored_times(step: ClockStep) -> None:
 
 
 def _correct_future_times(now: datetime) -> None:
-    """Correct what a step left that evaluation did not see: one on another machine, or while evaluation was stopped."""
+    """Correct times left in the future by a step on another machine, or while evaluation was stopped."""
     release_distant_due_times(now)
     # A receiver that has failed may have asked for a long pause.
     if held := list(

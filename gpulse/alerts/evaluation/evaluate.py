@@ -109,7 +109,7 @@ def _commit(verdicts: Verdicts, context: RuleContext, scope: EvaluationScope, tr
         if len(verdicts) == 1:
             logger.exception("What the rule %s found could not be stored", verdicts[0][0].name)
         return False
-    troubles |= {subject: at for subject, at in incidents.troubles.items() if not troubles.get(subject)}
+    troubles |= {subject: at for subject, at in incidents.active_subjects.items() if not troubles.get(subject)}
     return True
 
 

@@ -139,7 +139,7 @@ class EvaluationSchedule:
     ) -> None:
         """Schedule the next evaluation of everything in `part`. Call it after the pass has committed.
 
-        `troubles` maps each subject with an open or pending alert to the time at which a pending alert may fire.
+        `active_subjects` maps each subject with an open or pending alert to the time at which a pending alert may fire.
         """
         for node in part.nodes:
             entry = self._nodes[node.id]

@@ -24,7 +24,7 @@ SAME_FAULT = timedelta(minutes=2)
 
 @dataclass(frozen=True)
 class IncidentLocation:
-    """Where the part of an endpoint that is in trouble runs. A replica on no known node adds None."""
+    """The nodes and GPUs of the replicas that an incident is about. A replica on no known node adds None."""
 
     nodes: frozenset[str | None]
     gpus: frozenset[str]
@@ -57,7 +57,7 @@ def failed_gpus(node: Node | None) -> set[str]:
 
 
 def replicas_of(rule: str, finding: AlertFinding, context: RuleContext) -> list[str]:
-    """The keys of the replicas that a finding is about. A platform's replicas come and go, so it has none."""
+    """Return the keys of the replicas that a finding is about. On a platform, replicas come and go, so none."""
     endpoint = context.endpoints.get(finding.endpoint or "")
     if endpoint is None or endpoint.row.spec.platform:
         return []
@@ -67,7 +67,7 @@ def replicas_of(rule: str, finding: AlertFinding, context: RuleContext) -> list[
 
 
 def took_down(rule: str, finding: AlertFinding, began_at: datetime, context: RuleContext) -> list[str]:
-    """The names of the endpoints that are in trouble because of a finding."""
+    """Return the names of the endpoints that are failing because of a finding."""
     endpoint, node = context.endpoints.get(finding.endpoint or ""), context.nodes.get(finding.node or "")
     if endpoint and rule in (*EXIT_RULES, STUCK_QUEUE):
         # An agent may report the exit of the only replica before a health check has noticed it.
@@ -97,6 +97,6 @@ def _failed_before(replica: ReplicaView, moment: datetime, context: RuleContext)
 
 
 def _gpus_of(replica: ReplicaView) -> set[str]:
-    """The GPUs that it holds, or held when it last ran."""
+    """Return the GPUs that the replica holds, or held when it last ran."""
     launches = replica.engines or replica.launches[-1:]
     return {gpu.uuid for gpu in replica.gpus}.union(*(launch.gpu_uuids for launch in launches))

@@ -12,7 +12,7 @@ _served_url = ""  # a copy, so that a link can be made while the database is awa
 
 
 def store_served_url(url: str | None) -> None:
-    """Called by the web server as it starts, since workers may run on other machines."""
+    """Store the URL that the web server listens on, for workers that may run on other machines."""
     global _served_url
     Setting.objects.update_or_create(name=_SETTING, defaults={"value": {"url": url or ""}})
     _served_url = url or ""
@@ -26,7 +26,7 @@ def load_served_url() -> str:
 
 
 def base_url() -> str:
-    """Empty if none is known."""
+    """Return the URL that links start with, or "" if none is known."""
     return str(settings.PUBLIC_URL or _served_url)
 
 
@@ -35,6 +35,6 @@ def link_to(path: str) -> str | None:
 
 
 def usable_link(url: str | None, *, is_receiver_local: bool) -> str | None:
-    """A link to loopback that nobody asked for is of use only to a receiver on the same machine."""
+    """Return the link, or None if it defaulted to loopback and the receiver is on another machine."""
     is_local_only = not settings.PUBLIC_URL and is_loopback(urlsplit(url or "").hostname or "")
     return None if is_local_only and not is_receiver_local else url

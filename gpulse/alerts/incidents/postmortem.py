@@ -44,6 +44,7 @@ def postmortem(incident: Incident, now: datetime) -> str:
 
 def _impact(incident: Incident, now: datetime) -> list[str]:
     acknowledged_at, resolved_at = incident.acknowledged_at, incident.resolved_at
+    time_to_detect = describe_precisely(incident.opened_at - incident.began_at)
     context = {
         "Severity": incident.severity,
         "Endpoint": incident.endpoint,
@@ -53,7 +54,7 @@ def _impact(incident: Incident, now: datetime) -> list[str]:
         "Impact began": utc_text(incident.began_at),
         "Impact ended": incident.ended_at and utc_text(incident.ended_at),
         "Duration": _duration(incident, now),
-        "Detected": f"{utc_text(incident.opened_at)}, after {describe_precisely(incident.opened_at - incident.began_at)}",
+        "Detected": f"{utc_text(incident.opened_at)}, after {time_to_detect}",
         "Acknowledged": acknowledged_at and f"{utc_text(acknowledged_at)}, by {incident.acknowledged_by}",
         "Resolved": resolved_at and f"{utc_text(resolved_at)}. {incident.resolution}",
     }

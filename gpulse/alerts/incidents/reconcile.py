@@ -44,10 +44,10 @@ RELAPSE = timedelta(seconds=90)
 
 
 class IncidentReconciler:
-    """The open incidents, and those that one pass of the rules has resolved."""
+    """Applies one pass's verdicts to the open incidents and pending alerts, and keeps those it resolved."""
 
     def __init__(self, context: RuleContext, covers: Callable[[str], bool]) -> None:
-        """`covers` says of a subject whether the rules have looked at it. The rest stay as they are."""
+        """Load what is open. `covers` says whether this pass evaluates a subject; other subjects are left alone."""
         self._context, self._now, self._covers = context, context.now, covers
         self._ripe_at: dict[str, datetime] = {}
         self._open: dict[str, dict[str, Incident]] = defaultdict(dict)
@@ -68,7 +68,7 @@ class IncidentReconciler:
 
     @property
     def open(self) -> list[Incident]:
-        """Oldest first."""
+        """Return the open incidents, oldest first."""
         return sorted(
             (incident for of_rule in self._open.values() for incident in of_rule.values()),
             key=lambda incident: incident.pk,
@@ -80,8 +80,8 @@ class IncidentReconciler:
         return Counter({rule: len(subjects) for rule, subjects in self._pending_alerts.items()})
 
     @property
-    def troubles(self) -> dict[str, datetime | None]:
-        """Each subject that has an incident or is suspected, with the time when a suspicion will have lasted enough."""
+    def active_subjects(self) -> dict[str, datetime | None]:
+        """Return each subject with an open or pending alert, with the time at which a pending one may fire."""
         subjects = chain(*self._open.values(), *self._pending_alerts.values())
         return dict.fromkeys(subjects) | self._ripe_at
 
@@ -280,12 +280,15 @@ class IncidentReconciler:
 
 
 def _is_new_impact(finding: AlertFinding, ended_at: datetime) -> bool:
-    """A finding about a state means that it is back. One about an event stays while the event is remembered."""
+    """Return whether a finding means that an impact which had ended has begun again.
+
+    A finding about a state always does. A finding about an event does only if the event is new.
+    """
     return finding.happened_at is None or (finding.since or finding.happened_at) >= ended_at
 
 
 def _changes_before(finding: AlertFinding, now: datetime) -> list[str]:
-    """An incident about exits lists those itself."""
+    """Return the endpoint's recent changes as evidence. Restarts are left out if the finding lists them."""
     if finding.endpoint is None:
         return []
     changes = Change.objects.filter(endpoint__name=finding.endpoint, at__gte=now - _CHANGES_WITHIN)

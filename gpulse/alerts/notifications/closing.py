@@ -15,7 +15,10 @@ def enqueue_closing(
     why: str,
     now: datetime,
 ) -> None:
-    """`payload` is what the receiver was last sent, since Alertmanager knows an alert by its labels."""
+    """Queue a resolution of the alert that `payload` describes.
+
+    `payload` must be what the receiver was last sent, since Alertmanager identifies an alert by its labels.
+    """
     closed = {"state": "resolved", "resolved_at": now.isoformat(), "closed_as": closed_as, "resolution": why}
     receiver.notifications.create(
         incident_id=incident_id,

@@ -34,7 +34,10 @@ def group(
     silences: RecentSilences,
     context: RuleContext,
 ) -> Grouping:
-    """`sendable` are neither silenced nor inhibited. `waiting` will be sendable shortly, unless they are inhibited."""
+    """Open, extend and close `mass-outage` incidents, and return their members and what must wait.
+
+    `sendable` are neither silenced nor inhibited. `waiting` will be sendable shortly, unless they are inhibited.
+    """
     grouping, groups = (
         Grouping(),
         {incident.pk: incident for incident in incidents.open if incident.rule == MASS_OUTAGE},
@@ -95,7 +98,7 @@ def _kind(incident: Incident) -> str:
 
 
 def _still_coming(kind: str, coming: Counter[str]) -> int:
-    """A pending finding has no cause on record, so all those of the rule count."""
+    """Count the incidents of this kind that may open soon. A pending alert has no stored cause, so all count."""
     return sum(coming[name] for name in {kind, kind.partition("/")[0]})
 
 

@@ -61,7 +61,7 @@ def notify(incidents: IncidentReconciler, context: RuleContext) -> None:
 def _split_sendable(
     incidents: IncidentReconciler, silences: RecentSilences, context: RuleContext
 ) -> tuple[list[Incident], list[Incident]]:
-    """The incidents that nothing but inhibition holds back, and those that wait for their likely cause to be known."""
+    """Return the incidents that only inhibition could hold back, and those waiting for their likely cause."""
     open_incidents = incidents.open
     _update_inhibition(open_incidents, incidents.resolved, silences, context)
     silent = {incident.node for incident in open_incidents if incident.rule == NODE_SILENT}
@@ -78,7 +78,7 @@ def _split_sendable(
 
 
 def _is_silenced(incident: Incident, silences: RecentSilences, context: RuleContext) -> bool:
-    """Also note in the incident when a silence begins or ends."""
+    """Return whether the incident is silenced, and add to its timeline when a silence begins or ends."""
     silence = next(iter(silences.in_force(incident)), None)
     if incident.change(silenced_until=silence.until if silence else None):
         text = (
@@ -126,7 +126,7 @@ def _update_inhibition(
 
 
 def _may_inhibit(source: Incident, silences: RecentSilences, context: RuleContext) -> bool:
-    """Return whether it has been sent or will be. A silence on a node or an endpoint also covers what follows from it."""
+    """Return whether the incident has been or will be sent, or is under a silence that covers its effects too."""
     if any(ancestor.notified_at for ancestor in lineage(source)):
         return True
     if in_force := silences.in_force(source):
@@ -185,7 +185,11 @@ def _send(incident: Incident, receivers: Sequence[Receiver], grouping: Grouping,
 
 
 def _is_routed(incident: Incident, receiver: Receiver, grouping: Grouping, context: RuleContext) -> bool:
-    """Whoever would have heard of an endpoint's outage hears of what took it down, and of the group that it is in."""
+    """Return whether the receiver's severity and labels select the incident.
+
+    A receiver that would get an endpoint's outage also gets the incident that took the endpoint down, and any group
+    that the outage is in.
+    """
     if incident.rule == MASS_OUTAGE:
         return any(_is_routed(member, receiver, grouping, context) for member in grouping.members[incident.pk])
     if Severity(incident.severity).rank < Severity(receiver.min_severity).rank:

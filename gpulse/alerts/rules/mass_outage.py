@@ -1,4 +1,4 @@
-"""Many incidents open together. One page then says what they have in common."""
+"""`mass-outage`: many incidents open together, and one page says what they have in common."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ _SHARED = "Look first at what they share: power, network, storage or a change to
 
 
 class MassOutage:
-    """Its subjects are groups of other incidents, so `gpulse.alerts.notifications.grouping` judges it, after the other rules."""
+    """A rule whose subjects are groups of incidents, so `notifications.grouping` evaluates it after the others."""
 
     name = MASS_OUTAGE
     waits_for_pending = False
@@ -76,7 +76,8 @@ def finding_for(members: Sequence[Incident], context: RuleContext) -> AlertFindi
 def _counted(members: Sequence[Incident]) -> str:
     if members[0].rule not in UNREACHABLE:
         places = sorted({member.endpoint or member.node or "" for member in members})
-        return f"{len(members)} incidents of {members[0].rule} ({members[0].cause}) opened together, on {join_names(places)}"
+        kind = f"{members[0].rule} ({members[0].cause})"
+        return f"{len(members)} incidents of {kind} opened together, on {join_names(places)}"
     counts = Counter(member.rule for member in members)
     return " and ".join(
         f"{count} " + _STATES[rule].format(s="s" * (count > 1), are="are" if count > 1 else "is")

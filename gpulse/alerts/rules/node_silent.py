@@ -10,11 +10,12 @@ from gpulse.clients.dcgm import ScrapeProblem
 from gpulse.common.durations import describe_duration
 
 _EXPORTER_FIXES = {
-    ScrapeProblem.UNREACHABLE: "Check that the machine is up, that dcgm-exporter runs, and that gpulse can reach its port.",
+    ScrapeProblem.UNREACHABLE: "Check that the machine is up, that dcgm-exporter runs, and that gpulse can reach"
+    " its port.",
     ScrapeProblem.WRONG_PAGE: "Correct the URL: dcgm-exporter usually listens on port 9400. If it is right, read the"
     " exporter's log, and run nvidia-smi there.",
-    ScrapeProblem.SEVERAL_MACHINES: "Give each machine's exporter as a node of its own, by an address that leads only to it."
-    " If the machine was replaced, remove the node and add it again.",
+    ScrapeProblem.SEVERAL_MACHINES: "Give each machine's exporter as a node of its own, by a URL that leads only to"
+    " it. If the machine was replaced, remove the node and add it again.",
 }
 
 

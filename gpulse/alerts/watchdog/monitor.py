@@ -48,7 +48,7 @@ class Watchdog:
         PeriodicThread(self.check_evaluation, INTERVAL_SECONDS).start()
 
     def note_failed_start(self) -> None:
-        """The database was already away when this process started, so the outage is older than it can know."""
+        """Note that the database was unreachable when this process started, so the outage began earlier."""
         self._progress.stalled_seconds = max(self._progress.stalled_seconds, MAX_STALL_SECONDS / 2)
 
     def check_evaluation(self) -> None:

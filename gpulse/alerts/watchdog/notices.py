@@ -32,7 +32,7 @@ _TEXTS = {
 
 
 def incident_of(outage: EvaluationOutage) -> Incident:
-    """Not saved."""
+    """Return an unsaved incident that describes the outage."""
     reason, fix = _TEXTS[outage.cause]
     incident = Incident(
         key=outage.key,

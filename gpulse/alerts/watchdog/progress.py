@@ -21,7 +21,7 @@ class EvaluationProgress:
 
     @property
     def is_steady(self) -> bool:
-        """One new time proves nothing: it may be the last from before an outage, read only now."""
+        """Return whether evaluation has advanced several times. One new time may be the last from before an outage."""
         return self._advances >= _ADVANCES_TO_RECOVER
 
     def observe(self, evaluated_at: datetime | None, elapsed_seconds: float) -> None:

@@ -22,7 +22,7 @@ class KnownReceiver(BaseModel):
 
     @property
     def id(self) -> str:
-        """The same for any two receivers that reach the same people, whatever their names."""
+        """Return an id that is the same for two receivers that reach the same people, whatever their names."""
         return hashlib.sha256(repr((self.kind, self.target.destination)).encode()).hexdigest()[:16]
 
 
@@ -58,7 +58,7 @@ class EvaluationOutage(BaseModel):
 
 
 class OutageLog(BaseModel):
-    """Ended outages stay for a while, so that a copy which missed the end cannot open one again."""
+    """The recent outages. Ended ones are kept for a while, so that an outdated copy cannot open one again."""
 
     outages: dict[UUID, EvaluationOutage] = {}
 

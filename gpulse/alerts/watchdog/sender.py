@@ -21,7 +21,7 @@ class OutageSender:
         self._pauses: dict[str, tuple[datetime, datetime]] = {}  # by receiver id: from its last failure to its retry
 
     def owed(self, outage: EvaluationOutage, known: LastKnown, now: datetime) -> dict[str, KnownReceiver]:
-        """The receivers to send to now, by id. Labels do not narrow it, since every team's fleet goes unwatched."""
+        """Return the receivers to send to now, by id. Labels are ignored, since every team's fleet goes unwatched."""
         if outage.ended_at:
             told = {
                 id: tried for id, tried in outage.tried.items() if id in outage.fired_at or tried.target.is_stateful

@@ -34,7 +34,7 @@ class WatchdogStore(ABC):
     _errors: tuple[type[Exception], ...]
 
     def read(self, model: type[Record]) -> Record | None:
-        """None also for a record that was half written, or written with another secret key."""
+        """Return the stored record, or None if it is missing, half written, or encrypted with another key."""
         with self._tolerant(), suppress(InvalidToken, ValidationError):
             return model.model_validate_json(decrypt(self._read(model.__name__)))
         return None
@@ -47,7 +47,7 @@ class WatchdogStore(ABC):
 
     @contextmanager
     def lock(self) -> Iterator[bool]:
-        """Yield False if another process holds this store's lock."""
+        """Try to take this store's lock, and yield False if another process holds it."""
         held, is_free = ExitStack(), True
         with self._tolerant():
             is_free = held.enter_context(self._lock())
@@ -81,13 +81,13 @@ class WatchdogStore(ABC):
 
 
 def _database_id() -> str:
-    """Keeps a process that is pointed at another database from waiting for it with this one's receivers."""
+    """Return an id of the configured database, so that records made for another database are not used."""
     address = [str(settings.DATABASES["default"].get(part)) for part in ("HOST", "PORT", "NAME")]
     return hashlib.sha256(repr(address).encode()).hexdigest()[:12]
 
 
 class FileStore(WatchdogStore):
-    """In the data directory. Files are padded and overwritten in place, which still works on a full disk."""
+    """A store in the data directory. Its files are padded and overwritten in place, which works on a full disk."""
 
     _errors = (OSError, UnicodeError)
 
@@ -137,7 +137,7 @@ class RedisStore(WatchdogStore):
 
 
 class DatabaseStore(WatchdogStore):
-    """For when evaluation has stopped because Redis is away."""
+    """A store in PostgreSQL, for when evaluation has stopped because Redis is unreachable."""
 
     _errors = (DatabaseError,)
 

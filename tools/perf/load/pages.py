@@ -21,7 +21,7 @@ Views = Mapping[str, Sequence[str]]
 
 
 def seed(run: Run, open_nodes: Sequence[int], open_endpoints: Sequence[int]) -> None:
-    """A day of one node's points, an hour of those whose pages will be open, and 30 days of the fleet's totals."""
+    """Store a day of one node's history, an hour for the nodes with open pages, and 30 days of fleet totals."""
     run.note("seeding history")
     end = seeding.window_start(run.reports_began)
     run.ask(seeding.fleet_totals, len(run.nodes), 30, end)
@@ -49,7 +49,7 @@ def load_ms(client: httpx.Client, routes: Sequence[str]) -> float:
 
 
 def _points(client: httpx.Client, routes: Sequence[str]) -> int | None:
-    """Of the longest line. An empty chart would be quick."""
+    """Return the number of points in the longest line, to check that a fast chart was not simply empty."""
     answers = [answer.json() for route in routes[1:] if (answer := client.get(route)).is_success]
     lines = [line["values"] for answer in answers for line in answer.get("lines", [])]
     return max((sum(value is not None for value in values) for values in lines), default=None)
@@ -75,7 +75,7 @@ def timings(run: Run, views: Views) -> Iterator[Figure]:
 
 
 def query_counts(run: Run, views: Views) -> Iterator[Figure]:
-    """It stops gpulse, and removes nine tenths of the fleet."""
+    """Count each page's queries at full size and at a tenth. This stops gpulse, and removes most nodes."""
     run.stop(*run.roles)
     nodes, endpoints = -(-run.options.nodes // 10), -(-run.options.endpoints // 10)
     with run.inside() as ask:
