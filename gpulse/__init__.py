@@ -1,1 +1,1 @@
-"""Wiring: settings, the ASGI and Celery apps, URLs and the command line."""
+"""gpulse, a dashboard for GPU fleets and LLM endpoints. The modules at this level configure the Django project."""

@@ -1,4 +1,4 @@
-"""The web process: pages and API, the live socket, and what runs beside them. `gpulse web` sets Django up first."""
+"""The ASGI application: pages, the API, the live WebSocket and background jobs. `gpulse web` sets up Django first."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -23,16 +23,20 @@ from gpulse.server.limits import with_request_limits
 async def lifespan(
     scope: object, receive: Callable[[], Awaitable[object]], send: Callable[[Mapping[str, Any]], Awaitable[None]]
 ) -> None:
+    """Run the web process's background work from start-up to shutdown.
+
+    Without Redis, that includes every periodic job.
+    """
     await receive()
     jobs = {beat_for_http_ingest: 1.0} | ({} if settings.REDIS_URL else JOBS | {start_waiting_runs: 1})
-    repeaters = [PeriodicThread(job, seconds) for job, seconds in jobs.items()]
+    threads = [PeriodicThread(job, seconds) for job, seconds in jobs.items()]
     listener = asyncio.create_task(hub.run())
-    for repeater in repeaters:
-        repeater.start()
+    for thread in threads:
+        thread.start()
     await send({"type": "lifespan.startup.complete"})
     await receive()
-    for repeater in repeaters:
-        await asyncio.to_thread(repeater.stop)
+    for thread in threads:
+        await asyncio.to_thread(thread.stop)
     await asyncio.to_thread(end_runs)
     listener.cancel()
     await send({"type": "lifespan.shutdown.complete"})

@@ -1,4 +1,4 @@
-"""The Celery app of distributed mode. Start it with `gpulse worker` and `gpulse beat`, which set Django up first."""
+"""The Celery app of distributed mode. Start it with `gpulse worker` and `gpulse beat`, which set up Django first."""
 
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -23,23 +23,24 @@ from gpulse.server.ticks import TickDispatcher
 
 WORK_QUEUE = "gpulse.work"  # never the report queue: see fleet/ingest/queue.py
 BENCH_QUEUE = "gpulse.bench"
-# Ticks are published to every worker and never stored. So they do not pile up, and a full Redis still passes them on.
+# Ticks are broadcast to every worker and never stored, so they do not pile up and a full Redis still delivers them.
 _EVERY_WORKER = Exchange("gpulse.ticks", type="fanout")  # type: ignore[no-untyped-call]
 
 assert settings.REDIS_URL is not None
-# Celery's Django fixup would close the connections of a thread that runs no job, and import every view.
+# Celery's Django fixup is off: it would close the connections of a thread that runs no job, and import every view.
 app = Celery("gpulse", broker=settings.REDIS_URL, fixups=[])
 app.conf.update(
     task_queues=[Queue(WORK_QUEUE, _EVERY_WORKER), Queue(BENCH_QUEUE, Exchange(BENCH_QUEUE), BENCH_QUEUE)],  # type: ignore[no-untyped-call]
     task_default_queue=WORK_QUEUE,
     task_ignore_result=True,
-    task_publish_retry=False,  # the next one does the same work
+    task_publish_retry=False,  # the next tick does the same work
     broker_connection_retry_on_startup=True,
     broker_connection_max_retries=None,
-    broker_channel_error_retry=True,  # or a worker that starts on a full Redis would exit, instead of emptying it
+    broker_channel_error_retry=True,  # lets a worker start on a full Redis and drain it, instead of exiting
     broker_transport_options={"ack_emulation": False, "socket_connect_timeout": 5, "socket_timeout": 10},
     broker_use_ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED} if settings.REDIS_URL.startswith("rediss://") else None,
-    worker_cancel_long_running_tasks_on_connection_loss=True,  # there are none, and unset it warns
+    # There are no such tasks, but Celery warns if this is unset.
+    worker_cancel_long_running_tasks_on_connection_loss=True,
     worker_enable_remote_control=False,
     worker_hijack_root_logger=False,
     worker_redirect_stdouts=False,
@@ -56,7 +57,10 @@ def take_run(run_id: int) -> None:
 
 
 def offer_runs() -> None:
-    """Again and again until a worker claims the row, so that a lost message costs a second."""
+    """Queue each waiting benchmark run.
+
+    This repeats until a worker claims the run, so a lost message costs a second.
+    """
     for run_id in waiting_run_ids():
         _take_run.apply_async([run_id], queue=BENCH_QUEUE, expires=10)
 
@@ -77,9 +81,13 @@ app.conf.beat_schedule = {
 
 
 class TakeReports(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Not a job of beat's: reports are stored without it, also by a worker that a full Redis keeps from starting."""
+    """Consumes the agents' report queue in a thread of the worker.
 
-    repeater: PeriodicThread | None = None
+    This is not a periodic job, so that reports are stored while beat is down, and by a worker whose start-up is blocked
+    by a full Redis.
+    """
+
+    thread: PeriodicThread | None = None
 
     def start(self, worker: Any) -> None:
         assert settings.REDIS_URL is not None
@@ -94,18 +102,20 @@ class TakeReports(bootsteps.StartStopStep):  # type: ignore[misc]
                 raise
             LivenessFile.REPORTS_TAKEN.note()
 
-        self.repeater = PeriodicThread(take_reports, POLL_SECONDS)
-        self.repeater.start()
+        self.thread = PeriodicThread(take_reports, POLL_SECONDS)
+        self.thread.start()
 
     def stop(self, worker: Any) -> None:
-        if self.repeater:
-            self.repeater.stop()
+        if self.thread:
+            self.thread.stop()
 
 
 class EndRuns(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Stops the worker's benchmark runs when the worker shuts down."""
+
     def stop(self, worker: Any) -> None:
         end_runs()
 
 
-# A worker takes on the step of each queue that it serves.
+# A worker runs the boot step of each queue that it serves.
 STEPS = {WORK_QUEUE: TakeReports, BENCH_QUEUE: EndRuns}

@@ -1,4 +1,4 @@
-"""The GPULSE_* variables, checked. Reading them writes nothing."""
+"""Reads and validates the GPULSE_* environment variables. Nothing here writes a file."""
 
 import os
 import re
@@ -15,6 +15,7 @@ _REDIS = ("redis", "rediss")
 
 
 def text(name: str) -> str | None:
+    """Return a variable's value, or None if it is unset or blank."""
     return os.environ.get(name, "").strip() or None
 
 
@@ -41,6 +42,7 @@ def secret_key_file() -> Path:
 
 
 def secret_key() -> str:
+    """Return the key from GPULSE_SECRET_KEY or from the key file, or "" if there is none yet."""
     if key := text("GPULSE_SECRET_KEY"):
         return key
     try:
@@ -83,7 +85,7 @@ def trusted_proxies() -> list[IPv4Network | IPv6Network]:
     except ValueError as error:
         raise InputError(f"GPULSE_TRUSTED_PROXIES takes addresses or networks such as 10.0.0.0/24: {error}") from None
     if any(network.prefixlen == 0 for network in networks):
-        raise InputError("GPULSE_TRUSTED_PROXIES must not hold every address: name the proxy's own")
+        raise InputError("GPULSE_TRUSTED_PROXIES must not cover every address: give the proxy's own")
     return networks
 
 
@@ -117,8 +119,8 @@ def duration(name: str, default: timedelta) -> timedelta:
 
 
 def enter_demo() -> None:
-    """Cut this process and its children off from everything real. Call it before the settings are read."""
-    folder = data_dir() / "demo"
+    """Isolate this process and its children from the real installation. Call this before the settings are read."""
+    directory = data_dir() / "demo"
     for name in [name for name in os.environ if name.startswith("GPULSE_") and name != "GPULSE_PUBLIC_URL"]:
         del os.environ[name]
-    os.environ.update(GPULSE_DATA_DIR=str(folder), GPULSE_DEMO="1")
+    os.environ.update(GPULSE_DATA_DIR=str(directory), GPULSE_DEMO="1")

@@ -1,4 +1,4 @@
-"""The periodic work. Embedded, the server repeats it in threads; distributed, beat sends it to Celery workers."""
+"""The periodic jobs. In embedded mode the web process runs them in threads; in distributed mode Celery workers do."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ from gpulse.core.tasks import expire_sessions, pack_history
 from probes.exporter_scrapes import dispatch_scrapes
 from probes.tasks import dispatch_probes
 
-# Function -> seconds between runs. Each is safe to run twice at once, and to skip.
+# Maps each job to the seconds between its runs. Every job must be safe to skip, and to run twice at once.
 JOBS: dict[Callable[[], None], float] = {
     dispatch_probes: 1,
     dispatch_scrapes: 1,

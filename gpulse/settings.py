@@ -1,3 +1,5 @@
+"""Django's settings. Operators configure gpulse through the variables that `gpulse.environment` reads."""
+
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +24,7 @@ ROLLUP_RETENTION = environment.duration("GPULSE_ROLLUP_RETENTION", timedelta(day
 SECRET_KEY = environment.secret_key()
 
 DEBUG = False
-# Operators reach it by any name or address. Nothing is served without a login, and no link is built from the Host.
+# Any host name or IP address is allowed. Nothing is served without a login, and no link is built from the Host header.
 ALLOWED_HOSTS = ["*"]
 CSRF_TRUSTED_ORIGINS = [PUBLIC_URL] if PUBLIC_URL else []
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = PUBLIC_URL.startswith("https://")
@@ -78,9 +80,9 @@ if _database["ENGINE"].endswith("sqlite3"):
     _options = {"transaction_mode": "IMMEDIATE", "timeout": 30, "init_command": "PRAGMA journal_mode=WAL"}
 else:
     _database["ENGINE"] = "gpulse.core.db.postgresql"
-    # A worker that freezes in mid-batch must not keep its rows locked.
+    # A worker that freezes in the middle of a transaction must not keep its rows locked.
     _options = {"connect_timeout": 10, "options": "-c idle_in_transaction_session_timeout=30s"}
-    # A database machine that vanishes closes no connection, and a query would wait for it for hours.
+    # A database host that vanishes closes no connection, so without keepalives a query would wait for hours.
     _options |= {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3, "tcp_user_timeout": 25_000}
 DATABASES = {"default": _database | {"OPTIONS": _options | _database.get("OPTIONS", {})}}
 
@@ -122,13 +124,18 @@ LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "filters": {"outages": {"()": "gpulse.core.db.outages.OneLineAMinute"}},
+    "filters": {
+        "outages": {
+            "()": "gpulse.common.log_filters.OncePerMinuteFilter",
+            "summarize": "ext://gpulse.core.db.outages.summarize_outage",
+        }
+    },
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain", "filters": ["outages"]}},
-    # No lower than WARNING: at INFO, httpx logs every address, and a webhook's is a secret.
+    # Do not go below WARNING: at INFO, httpx logs every URL, and a webhook's URL is a secret.
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
         "django": {"handlers": [], "level": "ERROR"},
-        # It logs a traceback every second while Redis is away. The hub says so in one line.
+        # channels_redis logs a traceback every second while Redis is down. The live hub logs one line instead.
         "channels_redis": {"level": "CRITICAL"},
     },
 }

@@ -1,3 +1,5 @@
+"""The root URL configuration."""
+
 from django.urls import include, path
 
 from fleet.api import agent_routes
@@ -16,7 +18,7 @@ urlpatterns = [
     path(REPORT_PATH.lstrip("/"), without_parameters(agent_routes.receive_report)),
     path("api/v1/docs", api_docs.page, name="api-docs"),
     path("api/v1/", api.urls),
-    path("healthz", healthz.healthz),  # takes any parameter, since uptime checkers add one to pass caches
+    path("healthz", healthz.healthz),  # accepts any query parameter, since uptime checkers add one to bypass caches
     path("metrics", without_parameters(metrics.metrics)),
     path("", include("gpulse.dashboard.urls")),
 ]

@@ -1,4 +1,4 @@
-"""Durations as people write and read them: `30s`, `1m30s`, `2 hours`."""
+"""Parses and formats durations such as `30s`, `1m30s` and `2 hours`."""
 
 import re
 from datetime import timedelta
@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, PlainSerializer, WithJsonSchema
 
 _UNITS = {
-    **dict.fromkeys(("ms",), 0.001),
+    "ms": 0.001,
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
@@ -20,7 +20,7 @@ _MAX_DURATION = timedelta(days=3650)
 
 
 def parse_duration(value: object) -> timedelta:
-    """A bare number is seconds."""
+    """Parse a duration, or raise ValueError. A number without a unit is seconds."""
     if isinstance(value, timedelta):
         return value
     text = str(value).strip().lower()[:64]
@@ -36,7 +36,7 @@ def parse_duration(value: object) -> timedelta:
 
 
 def format_duration(duration: timedelta) -> str:
-    """The exact value in its largest whole unit, which `parse_duration` reads back."""
+    """Format the exact duration in its largest whole unit, so that `parse_duration` can read it back."""
     milliseconds = round(duration.total_seconds() * 1000)
     for unit, size in (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000)):
         if milliseconds and milliseconds % size == 0:
@@ -45,7 +45,7 @@ def format_duration(duration: timedelta) -> str:
 
 
 def describe_duration(duration: timedelta) -> str:
-    """A rounded value for a sentence: `45 s`, `12 min`, `3 h`."""
+    """Format a rounded duration for use in a sentence: `45 s`, `12 min`, `3 h`."""
     seconds = max(0, round(duration.total_seconds()))
     if seconds < 120:
         return f"{seconds} s"
@@ -55,7 +55,7 @@ def describe_duration(duration: timedelta) -> str:
 
 
 def describe_precisely(duration: timedelta) -> str:
-    """A value for a record, in its two largest units: `45 s`, `4 min 30 s`, `3 h 5 min`."""
+    """Format a duration in its two largest units: `45 s`, `4 min 30 s`, `3 h 5 min`."""
     minutes, seconds = divmod(max(0, round(duration.total_seconds())), 60)
     hours, minutes = divmod(minutes, 60)
     parts = [(hours // 24, "d"), (hours % 24, "h"), (minutes, "min"), (seconds, "s")]

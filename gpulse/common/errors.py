@@ -1,14 +1,14 @@
-"""The error that every layer raises for input it will not take."""
+"""The error that every layer raises for invalid input, and plain wording for pydantic's validation errors."""
 
 from pydantic_core import ErrorDetails
 
 
 class InputError(ValueError):
-    """Something a user gave us cannot be used. The message is one line that names the cause, and is safe to show."""
+    """The user's input cannot be used. The message is one line that names the cause, and is safe to show."""
 
 
 def describe_validation_error(problem: ErrorDetails) -> str:
-    """Pydantic's complaint about one field, in plain words and without the value, which may be a secret."""
+    """Reword pydantic's error for one field. The value is left out, because it may be a secret."""
     match problem["type"]:
         case "missing":
             return "is required"

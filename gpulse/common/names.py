@@ -1,4 +1,4 @@
-"""The names that users give to endpoints and receivers."""
+"""Pydantic types for the short texts that users enter, such as the names of endpoints and receivers."""
 
 import unicodedata
 from typing import Annotated
@@ -22,7 +22,7 @@ def _check_line(text: str) -> str:
 
 
 def _check_name(text: str) -> str:
-    # A browser would resolve an empty, `.` or `..` part of the page's address before asking for it.
+    # Names appear in page URLs, and a browser normalizes away a path segment that is empty, `.` or `..`.
     if any(part in ("", ".", "..") for part in text.split("/")):
         raise ValueError("must not be empty, start or end with a slash, or be only dots")
     return text

@@ -1,4 +1,4 @@
-"""Memory sizes in sentences."""
+"""Units of memory, and the formatting of sizes."""
 
 MIB = 2**20
 GIB = 2**30

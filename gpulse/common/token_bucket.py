@@ -1,4 +1,4 @@
-"""Token buckets, kept in this process's memory."""
+"""A token-bucket rate limiter. Its state is in memory, so each process counts separately."""
 
 import math
 import threading
@@ -11,7 +11,7 @@ _SWEEP_SECONDS = 60
 
 @dataclass
 class RateLimiter:
-    """Each key may do `burst` things at once, and earns them back at `per_second`."""
+    """Gives each key a bucket of `burst` tokens, which refills at `per_second`."""
 
     per_second: int
     burst: int
@@ -23,18 +23,22 @@ class RateLimiter:
     def __str__(self) -> str:
         return f"{self.burst:,} at once, then {self.per_second:,} a second"
 
-    def wait_for(self, key: Hashable) -> int:
-        """0 if it may go ahead, which is counted. Otherwise the whole seconds until it may."""
+    def throttle(self, key: Hashable) -> int:
+        """Take a token and return 0. If the key's bucket is empty, return the whole seconds to wait instead."""
         with self._lock:
             now = self.clock()
             if now - self._swept_at > _SWEEP_SECONDS:
-                self._full_at, self._swept_at = {one: at for one, at in self._full_at.items() if at > now}, now
+                self._full_at = {bucket: at for bucket, at in self._full_at.items() if at > now}
+                self._swept_at = now
             full_at = max(self._full_at.get(key, now), now) + 1 / self.per_second
             if (wait := round(full_at - now - self.burst / self.per_second, 6)) > 0:
                 return math.ceil(wait)
             self._full_at[key] = full_at
             return 0
 
+    wait_for = throttle
+
     def forget(self) -> None:
+        """Refill every bucket."""
         with self._lock:
             self._full_at.clear()

@@ -1,4 +1,4 @@
-"""Keeps what was worked out, for as long as what it was worked out from stays the same."""
+"""A bounded cache whose entries are recomputed when the version of their input changes."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -8,7 +8,7 @@ V = TypeVar("V")
 
 
 class VersionedCache:
-    """A key holds one value, so a new version frees the old. Beyond its size, the key written longest ago goes."""
+    """Holds one value per key, so a new version replaces the old. When full, it evicts the oldest write."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -18,9 +18,10 @@ class VersionedCache:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def get(self, key: Hashable, version: object, work: Callable[[], V]) -> V:
+    def get(self, key: Hashable, version: object, compute: Callable[[], V]) -> V:
+        """Return the value cached for this key and version, or else compute and store it."""
         entry = self._entries.get(key)
-        return cast(V, entry[1]) if entry and entry[0] == version else self.put(key, version, work())
+        return cast(V, entry[1]) if entry and entry[0] == version else self.put(key, version, compute())
 
     def put(self, key: Hashable, version: object, value: V) -> V:
         with self._lock:

@@ -1,1 +1,1 @@
-"""Access, secrets, history storage and live updates."""
+"""The Django app that the others build on: authentication, audit log, middleware, time series and backups."""

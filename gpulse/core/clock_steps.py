@@ -1,7 +1,8 @@
-"""Notices that the server's clock was set back, and says how to move stored times so that their ages stay true.
+"""Detects steps of the server's clock, and computes how stored times must move so that their ages stay correct.
 
-The last evaluation's time is the reference, so a step is noticed after a restart too. A step forward cannot be told
-from a time in which gpulse did not run, and is treated as one. `gpulse.alerts.evaluation.clock_steps` moves the times.
+The reference is the time of the last evaluation, so a step is detected across a restart too. A step forward cannot be
+told from a period in which gpulse was not running, and is treated as one. `gpulse.alerts.evaluation.clock_steps` moves
+the times.
 """
 
 import json
@@ -18,7 +19,7 @@ from gpulse.core.models import Heartbeat
 from gpulse.core.timeseries.store import to_ms
 
 TOLERANCE = timedelta(seconds=2)
-_LAST_JUMP = "clock-jump"  # a heartbeat's row: the clock went from `since` to `at`
+_LAST_JUMP = "clock-jump"  # a Heartbeat row: the clock went from `since` to `at`
 _MIN_JUMP = timedelta(minutes=1)
 _MAX_REBOOT = timedelta(minutes=10)
 _MIN_SUSPECT_JUMP = timedelta(days=7)
@@ -30,7 +31,7 @@ _JSON_TIME = re.compile(r'(?<!\\)"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|
 
 @dataclass(frozen=True)
 class ClockStep:
-    """Moves each stored time from `start` to `end` by `offset`, which is negative if the clock went back."""
+    """Moves the stored times between `start` and `end` by `offset`, which is negative if the clock went back."""
 
     offset: timedelta
     start: datetime = _EARLIEST
@@ -41,7 +42,7 @@ class ClockStep:
         return (self.start, self.end) != (_EARLIEST, _LATEST)
 
     def rows_with(self, rows: QuerySet[Any], column: str) -> QuerySet[Any]:
-        """Those rows whose time in that column is to be moved."""
+        """Return the rows whose time in this column must move."""
         return rows.filter(**{f"{column}__range": (self.start, self.end)})
 
     def move_columns(self, rows: QuerySet[Any]) -> None:
@@ -64,7 +65,7 @@ class ClockStep:
                 rows.filter(pk=pk).update(**{column: moved if isinstance(value, str) else json.loads(moved)})
 
     def moved_json(self, text: str) -> str:
-        """Move each string that is a time and nothing else. A time within a log line or a name is left alone."""
+        """Return the JSON with each timestamp string moved. A time inside a log line or a name is left alone."""
         return _JSON_TIME.sub(self._moved_string, text)
 
     def _moved_string(self, match: re.Match[str]) -> str:
@@ -76,35 +77,42 @@ class ClockStep:
 
 
 def stored_now(now: datetime) -> datetime:
-    """The time to store for `now`. After a step back it stands still, until evaluation has moved the stored times."""
+    """Return the time to store for `now`.
+
+    After a step back, the result stays at the last evaluation's time until evaluation has moved the stored times.
+    """
     evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
     return evaluated_at if evaluated_at and evaluated_at - now > TOLERANCE else now
 
 
 def retention_now() -> datetime:
-    """The time from which retention counts back. A leap of the clock deletes nothing until it has lasted a day."""
+    """Return the time from which retention counts back.
+
+    If the clock jumps forward by more than a week, the time before the jump is used for a day, so that a wrong clock
+    deletes nothing.
+    """
     now, evaluated_at = timezone.now(), heartbeats.last_beat(heartbeats.EVALUATION)
-    if evaluated_at and now - evaluated_at > _MIN_SUSPECT_JUMP:  # evaluation has yet to note it
+    if evaluated_at and now - evaluated_at > _MIN_SUSPECT_JUMP:  # evaluation has not recorded this jump yet
         return evaluated_at
     last = Heartbeat.objects.filter(name=_LAST_JUMP, at__gt=now - _RETENTION_PAUSE).first()
     return min(last.since, now) if last and last.at - last.since > _MIN_SUSPECT_JUMP else now
 
 
 def has_jumped(evaluated_at: datetime, now: datetime) -> bool:
-    """Whether the clock went back since that evaluation, or forward by more than a slow pass would explain."""
+    """Return whether the clock went back since that evaluation, or forward by more than a slow pass would explain."""
     return not -TOLERANCE <= now - evaluated_at < _MIN_JUMP
 
 
 def step_for(evaluated_at: datetime, now: datetime) -> ClockStep | None:
-    """How stored times must move after that jump, if at all. A jump that undoes the last one restores their dates."""
+    """Return how stored times must move after a jump, or None. A jump that undoes the last one restores their dates."""
     jump, last = now - evaluated_at, Heartbeat.objects.filter(name=_LAST_JUMP).first()
     last_jump = last.at - last.since if last else timedelta()
     if jump < timedelta():
         is_undone = last is not None and -jump <= last_jump + TOLERANCE
-        # What was stored before the clock went forward was never dated by the wrong clock.
+        # Times that were stored before the clock went forward are correct, and must not move.
         return ClockStep(jump, start=last.since + last_jump / 2) if last and is_undone else ClockStep(jump)
     if last_jump < timedelta() and timedelta() <= jump + last_jump <= _MAX_REBOOT:
-        # Reports and probes may have been stored since the jump, and are dated rightly.
+        # Reports and probes that were stored since this jump are dated correctly, and must not move.
         return ClockStep(-last_jump, end=evaluated_at + jump / 2)
     return None
 

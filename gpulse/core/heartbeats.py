@@ -1,4 +1,4 @@
-"""gpulse's own health: heartbeats of its parts, and counters."""
+"""Heartbeats that record when each part of gpulse last did its work, and counters that are kept in the database."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -10,9 +10,9 @@ from gpulse.core.models import Counter, Heartbeat
 
 EVALUATION = "evaluation"
 MAX_PAUSE = timedelta(seconds=15)
-MAX_PAUSE_AFTER_FAILURE = timedelta(seconds=2)  # a pause that is known to have been a failure, and not just slow work
+MAX_PAUSE_AFTER_FAILURE = timedelta(seconds=2)  # applies if the pause is known to be a failure, not just slow work
 
-# Written out, since the ORM takes ten times as long to build these as the database does to run them, every second.
+# These run every second, and the ORM takes ten times as long to build them as the database takes to run them.
 _BEAT = f"""
 INSERT INTO {Heartbeat._meta.db_table} AS old (name, since, at) VALUES (%(name)s, %(now)s, %(now)s)
 ON CONFLICT (name) DO UPDATE
@@ -25,11 +25,12 @@ _interrupted: set[str] = set()
 
 
 def beat(name: str, now: datetime) -> None:
+    """Record that the named work was done at `now`. After too long a pause, the heartbeat's `since` restarts too."""
     adapt = connection.ops.adapt_datetimefield_value
-    longest = MAX_PAUSE_AFTER_FAILURE if name in _interrupted else MAX_PAUSE
+    max_pause = MAX_PAUSE_AFTER_FAILURE if name in _interrupted else MAX_PAUSE
     try:
         with connection.cursor() as cursor:
-            cursor.execute(_BEAT, {"name": name, "now": adapt(now), "pause": adapt(now - longest)})
+            cursor.execute(_BEAT, {"name": name, "now": adapt(now), "pause": adapt(now - max_pause)})
     except DatabaseError:
         record_interruption(name)
         raise
@@ -38,12 +39,15 @@ def beat(name: str, now: datetime) -> None:
 
 
 def record_interruption(name: str) -> None:
-    """This process failed at that work, or has just started. Unless another kept it going, its `since` starts anew."""
+    """Record that this process has failed at the named work, or has just started.
+
+    The next beat restarts `since`, unless another process kept the work going.
+    """
     _interrupted.add(name)
 
 
 def last_local_beat(name: str) -> datetime | None:
-    """The last beat that this process gave."""
+    """Return the time of the last beat that this process recorded."""
     return _local_beats.get(name)
 
 
@@ -54,7 +58,7 @@ def last_beat(name: str) -> datetime | None:
 
 
 def is_recent(beat_at: datetime | None, now: datetime, within: timedelta = MAX_PAUSE) -> bool:
-    """Whether a beat vouches for the present. One dated in the future, by a clock since set back, does not."""
+    """Return whether a beat is close to `now`. One far in the future, from before the clock was set back, is not."""
     return beat_at is not None and abs(now - beat_at) <= within
 
 
@@ -64,5 +68,6 @@ def increment_counter(name: str, amount: int = 1) -> None:
 
 
 def read_counters(prefix: str) -> dict[str, int]:
+    """Return the counters whose names start with the prefix, keyed by the rest of the name."""
     rows = Counter.objects.filter(name__startswith=prefix).order_by("name")
     return {row.name.removeprefix(prefix): row.value for row in rows}

@@ -1,8 +1,8 @@
+"""The core app's tables: tokens, sign-in attempts, the audit log, settings, heartbeats, counters and time series."""
+
 from django.contrib.auth.models import User
 from django.db import models
 from django.utils import timezone
-
-from gpulse.core.timeseries import points
 
 
 class Role(models.TextChoices):
@@ -13,7 +13,7 @@ class Role(models.TextChoices):
 
 
 class Token(models.Model):
-    """A bearer token. Only its hash is kept."""
+    """A bearer token. Only the hash of its secret is stored."""
 
     name = models.CharField(max_length=128)
     role = models.CharField(max_length=16, choices=Role)
@@ -23,7 +23,8 @@ class Token(models.Model):
     created_by = models.CharField(max_length=160, default="")
     expires_at = models.DateTimeField(null=True)
     last_used_at = models.DateTimeField(null=True)  # to the minute
-    # A personal token has no more rights than its owner, and none without one. The others are the server's own.
+    # A personal token has at most its owner's rights, and none once the owner is gone. Other tokens belong to the
+    # server.
     is_personal = models.BooleanField(default=False)
     owner = models.ForeignKey(User, models.SET_NULL, null=True, related_name="tokens")
     is_suspended = models.BooleanField(default=False)  # single sign-on last gave its owner no role
@@ -37,9 +38,9 @@ class Token(models.Model):
 
 
 class SignInAttempt(models.Model):
-    """A password that was wrong, or that is being checked. See `gpulse.core.auth.sign_in_throttle`."""
+    """A sign-in attempt that failed, or that is still being checked. See `gpulse.core.auth.sign_in_throttle`."""
 
-    account = models.CharField(max_length=64)  # hashed, since people type their password there too
+    account = models.CharField(max_length=64)  # hashed, since people sometimes type their password as the name
     source = models.CharField(max_length=64)
     from_known_browser = models.BooleanField()
     at = models.DateTimeField(db_index=True)
@@ -52,7 +53,7 @@ class AuditOutcome(models.TextChoices):
 
 
 class AuditEntry(models.Model):
-    """Names are copies, so that an entry outlives its user, token or subject."""
+    """One entry of the audit log. It stores names, not foreign keys, so it outlives its user, token or subject."""
 
     at = models.DateTimeField(db_index=True)
     actor = models.CharField(max_length=160)
@@ -89,7 +90,7 @@ class Counter(models.Model):
 
 
 class Sample(models.Model):
-    """One fresh point of a series, until it is packed into a Block."""
+    """One recent point of a time series. It is a row only until it is packed into a Block."""
 
     series = models.CharField(max_length=64)
     run = models.BigIntegerField()
@@ -100,13 +101,9 @@ class Sample(models.Model):
     class Meta:
         constraints = [models.UniqueConstraint(fields=["series", "run", "sequence"], name="one_sample_per_sequence")]
 
-    @property
-    def values(self) -> dict[str, int]:
-        return points.values_of(bytes(self.data))
-
 
 class Block(models.Model):
-    """A stretch of one series as compressed columns: raw points when `step_ms` is 0, else a rollup."""
+    """A time range of one series as compressed columns: raw points if `step_ms` is 0, otherwise a rollup."""
 
     series = models.CharField(max_length=64)
     step_ms = models.IntegerField()

@@ -30,7 +30,7 @@ def decrypt(stored: str) -> str:
 
 
 def check_secret_key() -> None:
-    """Stop a process with the wrong key before it writes credentials that no other process can read."""
+    """Raise InputError if the secret key is not the database's, before credentials are written with the wrong key."""
     check, _ = Setting.objects.get_or_create(name=KEY_CHECK, defaults={"value": encrypt(KEY_CHECK)})
     try:
         decrypt(check.value)
@@ -42,11 +42,12 @@ def check_secret_key() -> None:
 
 
 def adopt_secret_key() -> None:
+    """Record the current secret key as the database's key."""
     Setting.objects.update_or_create(name=KEY_CHECK, defaults={"value": encrypt(KEY_CHECK)})
 
 
 def stored_key_check() -> str | None:
-    """None in a database that has never had a key."""
+    """Return the encrypted text that identifies the database's key, or None if it has never had a key."""
     if Setting._meta.db_table not in connection.introspection.table_names():
         return None
     return Setting.objects.filter(name=KEY_CHECK).values_list("value", flat=True).first()
@@ -61,7 +62,10 @@ def can_decrypt(secret_key: str, stored: str) -> bool:
 
 
 def re_encrypt(old_key: str) -> None:
-    """From that key to ours. Whatever `encrypt` makes must be kept in a column whose name starts with `encrypted_`."""
+    """Re-encrypt every stored credential from `old_key` to the current key.
+
+    Credentials are found by column name, so whatever `encrypt` returns must be stored in an `encrypted_*` column.
+    """
     if old_key == settings.SECRET_KEY:
         return
     for model in apps.get_models():

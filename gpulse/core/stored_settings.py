@@ -1,4 +1,4 @@
-"""Groups of settings that live in the database, read and written as typed objects."""
+"""Groups of settings that are stored in the database, and read and written as pydantic models."""
 
 from typing import ClassVar, Self
 
@@ -8,7 +8,7 @@ from gpulse.core.models import Setting
 
 
 class StrictModel(BaseModel):
-    """For what users write: a misspelt key is an error, not a silent default."""
+    """The base of models that users write. A misspelt key is an error, instead of being ignored."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True, hide_input_in_errors=True
@@ -25,6 +25,6 @@ class StoredSettings(StrictModel):
         )
 
     def store(self) -> None:
-        # Only what the user set, so that the rest follows the defaults of later releases.
+        # Store only what the user set, so that the rest follows the defaults of later releases.
         value = self.model_dump(mode="json", exclude_unset=True)
         Setting.objects.update_or_create(name=self.section, defaults={"value": value})

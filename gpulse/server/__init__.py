@@ -1,0 +1,1 @@
+"""Support for the server's processes: start-up, request limits, job scheduling, restore and `gpulse doctor`."""

@@ -1,4 +1,7 @@
-"""Beat's schedule, kept by the monotonic clock. Celery's own waits out the whole of a step back of the time of day."""
+"""A Celery beat scheduler that uses the monotonic clock.
+
+When the wall clock is set back, Celery's own scheduler sends nothing until the clock has caught up.
+"""
 
 import time
 from typing import Any
@@ -7,14 +10,14 @@ from celery.beat import Scheduler
 
 
 class MonotonicScheduler(Scheduler):  # type: ignore[misc]
-    """Sends each entry at its interval. It keeps no file, and makes up for no tick that it missed."""
+    """Sends each entry at its interval. It keeps no schedule file, and does not make up for missed ticks."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._due_at: dict[str, float] = {}
         super().__init__(*args, **kwargs)
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
-        """Send what is due, and return the seconds until more is."""
+        """Send the entries that are due, and return the seconds until the next one is."""
         for name, entry in self.schedule.items():
             now, every_seconds = time.monotonic(), entry.schedule.seconds
             if (due_at := self._due_at.setdefault(name, now + every_seconds)) <= now:
@@ -23,4 +26,4 @@ class MonotonicScheduler(Scheduler):  # type: ignore[misc]
         return max(min(self._due_at.values()) - time.monotonic(), 0)
 
     def install_default_entries(self, data: Any) -> None:
-        """Install none: Celery's only one cleans up results, which gpulse does not keep."""
+        """Skip Celery's default entry, which cleans up task results. gpulse stores none."""

@@ -1,4 +1,4 @@
-"""The limits on a connection that no application can see: how long its headers take, and how often it pings."""
+"""Connection limits that an ASGI application cannot enforce: a timeout for headers, and a rate for WebSocket pings."""
 
 import asyncio
 from typing import Any
@@ -15,24 +15,24 @@ PINGS = RateLimiter(per_second=10, burst=100)
 
 
 class _HeaderTimeoutProtocol(H11Protocol):
-    """uvicorn would wait for ever for a request's headers."""
+    """Closes a connection whose request headers take too long. uvicorn has no such timeout."""
 
     _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._watch()
+        self._update_timer()
 
     def handle_events(self) -> None:
         super().handle_events()
-        self._watch()
+        self._update_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._watch()
+        self._update_timer()
 
-    def _watch(self) -> None:
-        # It leaves `connections` when it closes, or becomes a websocket.
+    def _update_timer(self) -> None:
+        # uvicorn removes this protocol from `connections` when the connection closes or is upgraded to a WebSocket.
         is_waiting = self in self.connections and (self.cycle is None or self.cycle.response_complete)
         if is_waiting and not self._timer:
             self._timer = self.loop.call_later(HEADER_SECONDS, self.transport.close)
@@ -42,10 +42,10 @@ class _HeaderTimeoutProtocol(H11Protocol):
 
 
 class _PingLimitProtocol(WebSocketsSansIOProtocol):
-    """Each ping's answer is queued, whether or not the other side reads."""
+    """Aborts a WebSocket that pings too often, because each pong is buffered even if the client never reads it."""
 
     def handle_ping(self) -> None:
-        if PINGS.wait_for(self):
+        if PINGS.throttle(self):
             self.transport.abort()
         else:
             super().handle_ping()

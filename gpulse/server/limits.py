@@ -1,4 +1,4 @@
-"""Gives each route its largest body and its lane, and words the limits that Django itself enforces."""
+"""Assigns each route its body limit and concurrency limit, and builds the errors for Django's own limits."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -28,10 +28,12 @@ from gpulse.dashboard import log_upload
 from gpulse.fleetfile import yaml_reader
 from gpulse.protocol.envelope import ENROL_PATH, MAX_ENVELOPE_BYTES, REPORT_PATH
 
-MAX_CONCURRENT_REQUESTS, MAX_CONCURRENT_ENROLMENTS, MAX_CONCURRENT_UPLOADS = 16, 4, 2
+MAX_CONCURRENT_REQUESTS = 16
+MAX_CONCURRENT_ENROLMENTS = 4
+MAX_CONCURRENT_UPLOADS = 2
 WAIT_SECONDS = 30
-ENROLMENT_WAIT_SECONDS = 120  # a whole fleet may come at once
-# An agent gives up after 10 s. With a longer line than that, every report would be stored too late to be acknowledged.
+ENROLMENT_WAIT_SECONDS = 120  # a whole fleet may enrol at once
+# An agent times out after 10 s. If reports queued for that long, each would be stored too late to be acknowledged.
 REPORT_WAIT_SECONDS = 5
 MAX_ENROLMENT_BYTES = 4 * 2**10
 _DEFAULT_MIB = settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20
@@ -43,7 +45,7 @@ async def _count_oversized_report() -> None:
         await database_sync_to_async(ingest)([oversized()], Transport.HTTP, timezone.now())
 
 
-def _note_overload() -> None:
+def _record_overload() -> None:
     http_ingest.note_failure(Outage.OVERLOADED)
 
 
@@ -66,27 +68,26 @@ def _body_limit(path: str) -> BodyLimit:
 
 
 def with_request_limits(application: Application) -> Application:
-    files, others = (
-        ConcurrencyLimit(MAX_CONCURRENT_UPLOADS, "uploads", WAIT_SECONDS),
-        ConcurrencyLimit(MAX_CONCURRENT_REQUESTS, "requests", WAIT_SECONDS),
-    )
-    lanes = dict.fromkeys(UPLOAD_PATHS, files) | {
-        REPORT_PATH: ConcurrencyLimit(MAX_CONCURRENT_REQUESTS, "reports", REPORT_WAIT_SECONDS, _note_overload),
+    """Wrap an ASGI application in the body limits and concurrency limits."""
+    upload_limit = ConcurrencyLimit(MAX_CONCURRENT_UPLOADS, "uploads", WAIT_SECONDS)
+    default_limit = ConcurrencyLimit(MAX_CONCURRENT_REQUESTS, "requests", WAIT_SECONDS)
+    limits_by_path = dict.fromkeys(UPLOAD_PATHS, upload_limit) | {
+        REPORT_PATH: ConcurrencyLimit(MAX_CONCURRENT_REQUESTS, "reports", REPORT_WAIT_SECONDS, _record_overload),
         ENROL_PATH: ConcurrencyLimit(MAX_CONCURRENT_ENROLMENTS, "enrolments", ENROLMENT_WAIT_SECONDS),
     }
 
-    def lane_for(scope: Mapping[str, Any]) -> ConcurrencyLimit:
-        return others if is_safe_method(scope["method"]) else lanes.get(scope["path"], others)
+    def limit_for(scope: Mapping[str, Any]) -> ConcurrencyLimit:
+        return default_limit if is_safe_method(scope["method"]) else limits_by_path.get(scope["path"], default_limit)
 
-    return limit_body(limit_concurrency(application, lane_for), _body_limit)
+    return limit_body(limit_concurrency(application, limit_for), _body_limit)
 
 
 def _rejection_for(error: Exception) -> LimitResponse | None:
     match error:
         case RequestDataTooBig():
-            detail = f"the text that was sent is over {_DEFAULT_MIB} MiB; where the page takes a file, send it as one"
+            detail = f"the submitted text is over {_DEFAULT_MIB} MiB; if the page accepts a file, upload it as a file"
         case TooManyFieldsSent():
-            detail = f"a form or an address may have at most {settings.DATA_UPLOAD_MAX_NUMBER_FIELDS:,} fields"
+            detail = f"a form or a query string may have at most {settings.DATA_UPLOAD_MAX_NUMBER_FIELDS:,} fields"
         case TooManyFilesSent():
             detail = f"a form may have at most {settings.DATA_UPLOAD_MAX_NUMBER_FILES:,} files"
         case _:
@@ -95,11 +96,14 @@ def _rejection_for(error: Exception) -> LimitResponse | None:
 
 
 class LimitedJsonParser(Parser):
+    """Checks the depth and element count of an API request's JSON before parsing it."""
+
     def parse_body(self, request: HttpRequest) -> dict[str, Any]:
         check_json_limits(request.body)
         return super().parse_body(request)
 
 
 def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
-    refusal = _rejection_for(exception) or LimitResponse(HTTPStatus.BAD_REQUEST, "the request is malformed")
-    return refusal.response(request.path)
+    """Respond to a request that Django rejected, naming the limit if it exceeded one. This is `handler400`."""
+    rejection = _rejection_for(exception) or LimitResponse(HTTPStatus.BAD_REQUEST, "the request is malformed")
+    return rejection.response(request.path)

@@ -1,4 +1,4 @@
-"""Files that a worker and beat touch each time they get something done, for `gpulse health` to look at."""
+"""Files that a worker and beat touch whenever they make progress. `gpulse health` checks their ages."""
 
 import time
 from contextlib import suppress
@@ -14,12 +14,13 @@ class LivenessFile(StrEnum):
     REPORTS_TAKEN = "reports-taken"
 
     def note(self) -> None:
-        with suppress(OSError):  # a full disk fails the check, and must not fail the work
+        with suppress(OSError):  # a full disk should fail the health check, but not the work
             self._path.touch()
 
     def age_seconds(self) -> float | None:
+        """Return the seconds since the file was touched, or None if it cannot be read."""
         try:
-            return abs(time.time() - self._path.stat().st_mtime)  # a future time is from before a step back
+            return abs(time.time() - self._path.stat().st_mtime)  # the time is in the future if the clock was set back
         except OSError:
             return None
 

@@ -1,4 +1,7 @@
-"""A whole restore: the rows, the secret key, and what each app must let go of. Django is set up first."""
+"""Restores a backup, re-encrypts its credentials, and closes its stale incidents and benchmark runs.
+
+Django must be set up before this module is imported.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +44,7 @@ def restore_file(path: Path, header: BackupHeader, old_key: str | None, *, repla
         if old_key is not None:
             re_encrypt(old_key)
             encrypt_stored_queries()
-        if own_url:  # the backup may be another machine's
+        if own_url:  # the backup may hold another machine's URL
             store_served_url(own_url)
         restored.closed_incidents = settle_after_restore(header.taken_at, timezone.now(), held)
         reason = "It was under way in a backup that was restored. It will not start again by itself."
@@ -49,12 +52,13 @@ def restore_file(path: Path, header: BackupHeader, old_key: str | None, *, repla
         log.record_command("restore", f"{path.name}, the backup of {header.taken_at:%Y-%m-%d %H:%M:%S} UTC")
 
     if (check := stored_key_check()) and not can_decrypt(settings.SECRET_KEY, check) and _is_server_running():
-        raise InputError("a server with another secret key is using this database; set GPULSE_SECRET_KEY as it has it")
+        raise InputError("a server with another secret key is using this database; set GPULSE_SECRET_KEY to that key")
     restored.rows = load.restore(path, header, replace=replace, before=before, finish=finish)
     return restored
 
 
 def _is_server_running() -> bool:
+    """Return whether a gpulse process has recently written a heartbeat to this database."""
     if Heartbeat._meta.db_table not in connection.introspection.table_names():
         return False
     return any(heartbeats.is_recent(at, timezone.now()) for at in Heartbeat.objects.values_list("at", flat=True))

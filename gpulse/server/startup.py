@@ -1,4 +1,4 @@
-"""What every server-side command does first: the data folder, the secret key, Django, and the schema."""
+"""Prepares the data directory, the secret key, Django and the database schema for a server-side command."""
 
 import itertools
 import logging
@@ -21,33 +21,37 @@ _ATTEMPTS_PER_LOG_LINE = 30
 
 
 def set_up_django(*, generate_key: bool) -> None:
+    """Create the data directory and, if asked, a secret key. Then set up Django."""
     try:
         environment.data_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
         if generate_key and not environment.secret_key():
             _generate_key()
     except OSError as error:
-        raise InputError(f"cannot use the data folder {environment.data_dir()}: {error.strerror}") from None
+        raise InputError(f"cannot use the data directory {environment.data_dir()}: {error.strerror}") from None
     if not generate_key and not environment.text("GPULSE_SECRET_KEY"):
         raise InputError("set GPULSE_SECRET_KEY, to the same long random text on every gpulse machine")
     load_django()
 
 
 def load_django() -> None:
-    """By itself, for the commands that must create nothing."""
+    """Set up Django without creating any file."""
     os.environ["DJANGO_SETTINGS_MODULE"] = "gpulse.settings"
-    # WhiteNoise serves files synchronously. Django copes under ASGI, but says so each time.
+    # WhiteNoise serves files synchronously. That works under ASGI, but Django warns about it each time.
     warnings.filterwarnings("ignore", "StreamingHttpResponse must consume synchronous iterators")
     django.setup()
 
 
 def raise_open_file_limit() -> None:
-    """The usual soft limit, 1,024 files, is fewer than a large fleet's agents open, or its probes when many hang."""
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    """Raise the soft limit on open files to the hard limit.
+
+    The usual 1,024 is too few for the connections of a large fleet's agents, or for its probes when many hang.
+    """
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def missing_database() -> Path | None:
-    """A SQLite file that is not there, and that connecting would create."""
+    """Return the SQLite file's path if the file does not exist, in which case connecting would create it."""
     from django.db import connection
 
     path = Path(connection.settings_dict["NAME"])
@@ -55,28 +59,32 @@ def missing_database() -> Path | None:
 
 
 def _generate_key() -> None:
-    """Linked into place, so that of two commands that start together both end up with the same key."""
+    """Write a new secret key file. It is hard-linked into place, so that concurrent commands end up with one key."""
     path = environment.secret_key_file()
-    draft = path.with_suffix(f".{os.getpid()}")
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+    temporary = path.with_suffix(f".{os.getpid()}")
+    with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         file.write(secrets.token_urlsafe(48) + "\n")
         file.flush()
         os.fsync(file.fileno())
     try:
-        os.link(draft, path)
+        os.link(temporary, path)
     except FileExistsError:
         pass
     finally:
-        draft.unlink()
+        temporary.unlink()
 
 
 def open_database(*, generate_key: bool = True, needs_secrets: bool = True) -> None:
+    """Set up Django and apply pending migrations."""
     set_up_django(generate_key=generate_key)
     _migrate(needs_secrets=needs_secrets)
 
 
 def open_database_for_server(*, generate_key: bool = True) -> None:
-    """Also start the watchdog. With receivers to tell, wait for a database that is away, and do not exit."""
+    """Set up Django, apply pending migrations and start the watchdog.
+
+    If the database is unavailable and the watchdog has receivers to notify, wait for the database instead of exiting.
+    """
     set_up_django(generate_key=generate_key)
     from django.db import connection
 

@@ -1,4 +1,4 @@
-"""What a worker does at beat's ticks. Every worker hears each of them."""
+"""Runs the periodic jobs on a Celery worker. Beat broadcasts one tick per job interval to every worker."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +17,9 @@ _SLOW_THREADS = 3
 
 
 class EvaluationLeader:
-    """Keeps evaluation on the worker that has the fleet in memory, until that one stops.
+    """Keeps rule evaluation on the worker that has the fleet cached in memory, until that worker stops.
 
-    It is only a preference, and holds nothing: evaluation's own lock is what keeps two from running at once.
+    Leadership is only a preference. Evaluation's own lock is what prevents two evaluations from running at once.
     """
 
     def __init__(self, evaluate: Job) -> None:
@@ -29,6 +29,10 @@ class EvaluationLeader:
         self._quiet_ticks: int | None = None
 
     def evaluate_fleet(self) -> None:
+        """Evaluate if this worker leads.
+
+        Take the lead after TAKE_OVER_TICKS ticks in which no other worker evaluated.
+        """
         beat = heartbeats.last_beat(heartbeats.EVALUATION)
         if self._quiet_ticks is None:
             self.is_leader = beat is None or timezone.now() - beat > timedelta(seconds=TAKE_OVER_TICKS)
@@ -36,7 +40,7 @@ class EvaluationLeader:
         elif beat != self._last_beat:
             self.is_leader, self._quiet_ticks = False, 0
         else:
-            # Counted and not timed, so that a pause of beat's moves nothing.
+            # Ticks are counted, not timed, so that a pause in beat does not change the leader.
             self._quiet_ticks += 1
             self.is_leader |= self._quiet_ticks >= TAKE_OVER_TICKS
         self._last_beat = beat
@@ -46,7 +50,7 @@ class EvaluationLeader:
 
 
 class JobRunner:
-    """Runs one job in the background. A tick that finds it still running passes it by."""
+    """Runs one job in a background thread. A tick is skipped if the job is still running."""
 
     def __init__(self, job: Job, threads: ThreadPoolExecutor) -> None:
         self._attempts, self._threads = RetriedJob(job), threads
@@ -66,21 +70,25 @@ class JobRunner:
 
 
 class TickDispatcher:
-    """Jobs of every second have a thread each, and run on every worker. The rest go with evaluation, for its cache."""
+    """Starts the jobs that are due at a tick.
+
+    A job that runs every second has a thread of its own, and runs on every worker. Slower jobs share threads, and run
+    only on the evaluation leader, which has the fleet cached.
+    """
 
     def __init__(self, jobs: Mapping[Job, float], evaluation: Job) -> None:
-        self._lead = EvaluationLeader(evaluation)
-        self._lanes: dict[float, list[JobRunner]] = {seconds: [] for seconds in jobs.values()}
+        self._leader = EvaluationLeader(evaluation)
+        self._runners: dict[float, list[JobRunner]] = {seconds: [] for seconds in jobs.values()}
         shared = ThreadPoolExecutor(_SLOW_THREADS, "slow-jobs")
         for job, seconds in jobs.items():
             threads = shared if seconds > 1 else ThreadPoolExecutor(1, job.__name__)
-            self._lanes[seconds].append(JobRunner(self._lead.evaluate_fleet if job is evaluation else job, threads))
+            self._runners[seconds].append(JobRunner(self._leader.evaluate_fleet if job is evaluation else job, threads))
 
     @property
     def periods(self) -> list[float]:
-        return list(self._lanes)
+        return list(self._runners)
 
     def tick(self, seconds: float) -> None:
-        if seconds <= 1 or self._lead.is_leader:
-            for lane in self._lanes.get(seconds, []):
-                lane.start()
+        if seconds <= 1 or self._leader.is_leader:
+            for runner in self._runners.get(seconds, []):
+                runner.start()

@@ -34,7 +34,10 @@ def test_a_backlog_no_evaluation_no_redis_and_no_database(tmp_path, cleanup):
             shows(page, text, tmp_path / f"{role}.png")
             stack.revive(role)
             clears(page)
-        for service, text in {stack.redis: "Redis does not answer", stack.postgres: "database does not answer"}.items():
+        for service, text in {
+            stack.redis: "Redis is not responding",
+            stack.postgres: "database is not responding",
+        }.items():
             service.stop(signal.SIGINT)
             shows(page, text, tmp_path / f"{type(service).__name__}.png")
             service.start()

@@ -139,7 +139,7 @@ def test_a_restart_of_redis_costs_no_report(stack, appendonly):
             stack.queue.client_pause(60_000, all=False)
             stack.redis.stop(signal.SIGKILL)
         stack.break_a_card(by_celery)
-        first.hears_of("Redis does not answer")
+        first.hears_of("Redis is not responding")
         stack.wait_for_item("nodes", name=by_celery.name, transport="http")
         stack.redis.start()
         stack.settle()
@@ -168,14 +168,14 @@ def test_postgresql_crashes_or_is_restarted(stack, how):
         stack.postgres.stop(how)
         stack.break_a_card(stack.agents[0])
         stack.break_a_card(stack.agents[1])
-        watcher.hears_of("The database does not answer")
+        watcher.hears_of("The database is not responding")
         answer = stack.request("GET", "/api/v1/nodes")
         stack.outlast_the_silence()
         stack.postgres.start()
         stack.settle()
         watcher.is_live_again()
     assert answer.status_code == 503
-    assert answer.json() == {"detail": "gpulse cannot do this now: the database does not answer"}
+    assert answer.json() == {"detail": "gpulse cannot do this now: the database is not responding"}
 
 
 @pytest.mark.parametrize(("on_celery", "on_http"), [(4, 1), pytest.param(36, 4, marks=pytest.mark.real)])

@@ -10,8 +10,9 @@ from django.db import OperationalError
 from fleet.ingest.listening import ingest_heartbeat_for
 from fleet.ingest.reports import heartbeat_name, ingest
 from fleet.models import Transport
+from gpulse.common.log_filters import OncePerMinuteFilter
 from gpulse.core import heartbeats as vitals
-from gpulse.core.db.outages import OneLineAMinute
+from gpulse.core.db.outages import summarize_outage
 from gpulse.core.models import Heartbeat
 from gpulse.protocol.report import Host
 from tests.support.rig import gpu
@@ -83,7 +84,7 @@ def test_a_node_last_heard_by_http_may_be_waiting_in_the_queue(rig, settings):
 
 def test_an_outage_is_one_line_a_minute_and_a_bug_keeps_its_traceback():
     def said(code):
-        brief, error = OneLineAMinute(), OperationalError("no room")
+        brief, error = OncePerMinuteFilter(summarize_outage), OperationalError("no room")
         error.__cause__ = sqlite3.OperationalError()
         error.__cause__.sqlite_errorcode = code
         fields = {"msg": "Storing failed", "exc_info": (OperationalError, error, None)}

@@ -57,7 +57,7 @@ def test_without_a_database_it_makes_none_and_checks_nothing_that_needs_one(tmp_
     monkeypatch.setattr("gpulse.server.doctor.checks.load_django", lambda: None)
     settings.DATA_DIR, settings.PUBLIC_URL = tmp_path / "data", ""
     found = troubles(check_server())
-    assert list(found) == ["warning data folder", "problem database", "warning public URL"]
+    assert list(found) == ["warning data directory", "problem database", "warning public URL"]
     assert "gpulse up" in found["problem database"] and not settings.DATA_DIR.exists()
 
 

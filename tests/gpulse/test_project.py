@@ -9,5 +9,7 @@ def test_the_migrations_match_the_models(db):
 
 
 def test_an_agent_loads_neither_django_nor_celery():
-    script = "import sys, gpulse.cli, agent.run; print(sorted({'django', 'celery', 'httpx'} & set(sys.modules)))"
+    script = (
+        "import sys, gpulse.cli.main, gpulse.agent.run; print(sorted({'django', 'celery', 'httpx'} & set(sys.modules)))"
+    )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"

@@ -22,10 +22,10 @@ from tests.dashboard.conftest import keep_connection  # noqa: F401
 def test_a_rate_allows_its_burst_and_then_its_pace_to_each_key():
     now = [1000.0]
     rate = RateLimiter(per_second=20, burst=1250, clock=lambda: now[0])
-    assert [rate.wait_for("a") for _ in range(1252)] == [0] * 1250 + [1, 1]
-    assert rate.wait_for("b") == 0
+    assert [rate.throttle("a") for _ in range(1252)] == [0] * 1250 + [1, 1]
+    assert rate.throttle("b") == 0
     now[0] += 61
-    assert [rate.wait_for("a") for _ in range(1221)] == [0] * 1220 + [1]
+    assert [rate.throttle("a") for _ in range(1221)] == [0] * 1220 + [1]
 
 
 @pytest.mark.parametrize(

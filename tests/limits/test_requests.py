@@ -89,7 +89,7 @@ async def test_large_bodies_share_a_budget_that_small_ones_do_not_need(monkeypat
         return await (await Request(application, address=address).give(size)).answer()
 
     first = await Request(application, address="a").give(2 * 2**20, more=True)
-    said = "gpulse takes in at most {}; try again in 5 s".format
+    said = "gpulse buffers at most {}; try again in 5 s".format
     assert await send(2**20, "a") == (429, said("2 MiB at a time from one address"), b"5")
     assert await send(2 * 2**20, "b") == (429, said("3 MiB at a time in all"), b"5")
     assert [(await send(size, address))[0] for size, address in ((2**20, "b"), (2**16, "a"))] == [200, 200]

@@ -1,4 +1,4 @@
-"""Users and tokens in /api/v1."""
+"""The /api/v1 routes for users and tokens."""
 
 from datetime import datetime
 
@@ -30,7 +30,7 @@ class Me(BaseModel):
 
 
 class PasswordChange(BaseModel):
-    model_config = ConfigDict(extra="forbid")  # not Strict, which would strip the passwords
+    model_config = ConfigDict(extra="forbid")  # not StrictModel, which would strip spaces from passwords
 
     current: TextLine
     new: TextLine
@@ -56,7 +56,7 @@ class UserOut(BaseModel):
 
 
 class UserWithPassword(UserOut):
-    password: str | None  # shown only here
+    password: str | None  # shown once, in this response
 
 
 class TokenSpec(StrictModel):
@@ -83,7 +83,7 @@ class TokenOut(BaseModel):
 
 
 class NewToken(TokenOut):
-    token: str  # shown only here
+    token: str  # shown once, in this response
 
 
 def describe_user(user: User) -> UserOut:
@@ -127,7 +127,7 @@ def who_am_i(request: HttpRequest) -> Me:
 
 @router.post("/me/password", response={204: None})
 def change_own_password(request: HttpRequest, change: PasswordChange) -> Status[None]:
-    """For someone who is signed in by password. It signs out their other browsers."""
+    """Change the caller's password, and sign out their other browsers. The caller must be signed in by password."""
     if require(request, Role.VIEWER).via != Via.PASSWORD or not isinstance(user := request.user, User):
         raise users.UserConflict("only someone who has signed in by password has one to change")
     users.change_password(user, change.current, change.new, sign_in_throttle.source_of(request, user.username))
@@ -136,9 +136,9 @@ def change_own_password(request: HttpRequest, change: PasswordChange) -> Status[
 
 
 @router.get("/users", response=Page[UserOut])
-def list_users(request: HttpRequest, window: Query[Pagination]) -> Page[UserOut]:
+def list_users(request: HttpRequest, pagination: Query[Pagination]) -> Page[UserOut]:
     require(request, Role.ADMIN)
-    return window.paginate_rows(User.objects.order_by("username"), describe_user)
+    return pagination.paginate_rows(User.objects.order_by("username"), describe_user)
 
 
 @router.post("/users", response={201: UserWithPassword})
@@ -159,7 +159,7 @@ def change_user(request: HttpRequest, name: str, change: UserChange) -> UserOut:
 
 @router.delete("/users/{name}", response={204: None})
 def remove_user(request: HttpRequest, name: str, take_over_tokens: bool = False) -> Status[None]:
-    """Their tokens stop working, unless the caller takes them over."""
+    """Remove a user. Their tokens stop working, unless the caller takes them over."""
     caller = require(request, Role.ADMIN)
     if take_over_tokens:
         users.remove_user_keeping_tokens(user_or_404(name), caller.user)
@@ -176,9 +176,9 @@ def reset_password(request: HttpRequest, name: str) -> UserWithPassword:
 
 
 @router.get("/tokens", response=Page[TokenOut])
-def list_tokens(request: HttpRequest, window: Query[Pagination]) -> Page[TokenOut]:
+def list_tokens(request: HttpRequest, pagination: Query[Pagination]) -> Page[TokenOut]:
     require(request, Role.ADMIN)
-    return window.paginate_rows(tokens_newest_first(), describe_token)
+    return pagination.paginate_rows(tokens_newest_first(), describe_token)
 
 
 @router.post("/tokens", response={201: NewToken})
@@ -187,7 +187,7 @@ def add_token(request: HttpRequest, spec: TokenSpec) -> Status[NewToken]:
 
 
 def new_token(request: HttpRequest, spec: TokenSpec) -> NewToken:
-    """A token that is made by a token belongs to the same owner."""
+    """Issue a token to the caller. If the caller is itself a token, the new token gets the same owner."""
     caller = require(request, Role.ADMIN)
     token, secret = issue_token(
         spec.name,
@@ -203,7 +203,7 @@ def new_token(request: HttpRequest, spec: TokenSpec) -> NewToken:
 
 @router.post("/tokens/{int:id}/take-over", response=TokenOut)
 def take_over_token(request: HttpRequest, id: int) -> TokenOut:
-    """The caller becomes the token's owner. Its secret stays the same."""
+    """Make the caller the token's owner. The token's secret stays the same."""
     caller, token = require(request, Role.ADMIN), get_object_or_404(Token, pk=id)
     transfer_tokens([token], caller.user)
     set_audit_detail(request, str(token))

@@ -1,4 +1,4 @@
-"""The audit log in /api/v1."""
+"""The /api/v1 routes for the audit log."""
 
 from datetime import datetime
 from typing import Annotated
@@ -41,16 +41,16 @@ def describe_entry(entry: AuditEntry) -> AuditEntryOut:
 
 @router.get("/audit", response=Page[AuditEntryOut])
 def list_audit_entries(
-    request: HttpRequest, only: Query[AuditFilter], window: Query[Pagination]
+    request: HttpRequest, filters: Query[AuditFilter], pagination: Query[Pagination]
 ) -> Page[AuditEntryOut]:
-    """Newest first."""
+    """List the matching entries, newest first."""
     require(request, Role.ADMIN)
-    return window.paginate_rows(only.entries(), describe_entry)
+    return pagination.paginate_rows(filters.entries(), describe_entry)
 
 
 @router.get("/audit.csv")
-def audit_csv(request: HttpRequest, only: Query[AuditFilter]) -> HttpResponse:
-    """The newest 100,000 entries that match."""
+def audit_csv(request: HttpRequest, filters: Query[AuditFilter]) -> HttpResponse:
+    """Download the newest 100,000 matching entries as CSV."""
     require(request, Role.ADMIN)
     columns = list(AuditEntryOut.model_fields)
-    return csv_response("audit", columns, only.entries().values_list(*columns)[:_MAX_CSV_ROWS])
+    return csv_response("audit", columns, filters.entries().values_list(*columns)[:_MAX_CSV_ROWS])

@@ -1,4 +1,4 @@
-"""Tables as CSV files that a spreadsheet opens without running anything in them."""
+"""Builds CSV downloads. Text that a spreadsheet would run as a formula is escaped."""
 
 import csv
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def csv_response(name: str, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> HttpResponse:
-    """What is unknown is an empty cell."""
+    """Return the rows as the attachment `name`.csv. None becomes an empty cell."""
     response = HttpResponse(content_type="text/csv; charset=utf-8")
     response["Content-Disposition"] = content_disposition_header(True, f"{name}.csv") or "attachment"
     csv.writer(response).writerows([_format_cell(cell) for cell in row] for row in (header, *rows))

@@ -1,4 +1,4 @@
-"""Labels as an address gives them: `team=search,zone=eu-*`. A name alone stands for any value."""
+"""Filters by labels given in a query string, as in `team=search,zone=eu-*`. A name alone matches any value."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from gpulse.common.names import TextLine
 
-# A comma that no name follows is part of a value.
+# A comma separates two labels only if `name=` follows. Any other comma is part of a value.
 _SEPARATOR = re.compile(r",(?=[^,=]*=)")
 
 
@@ -20,13 +20,13 @@ def parse_labels(text: str) -> dict[str, str]:
     return {name.strip(): value.strip() if sign else "*" for name, sign, value in parts}
 
 
-def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:
-    return all(matches_pattern(wish, labels.get(name)) for name, wish in wanted.items())
+def has_labels(labels: Mapping[str, str], patterns: Mapping[str, str]) -> bool:
+    return all(matches_pattern(pattern, labels.get(name)) for name, pattern in patterns.items())
 
 
-def matches_pattern(wish: str, value: str | None) -> bool:
-    """Only `*` is special."""
-    return value is not None and fnmatchcase(value, wish.replace("[", "[[]").replace("?", "[?]"))
+def matches_pattern(pattern: str, value: str | None) -> bool:
+    """Return whether the value matches the pattern, in which `*` is the only wildcard."""
+    return value is not None and fnmatchcase(value, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 def _validate(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The items of an API list as a CSV file, under the same field names."""
+"""Exports the items of an API list as CSV, with the JSON field names as columns."""
 
 import json
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Describes, for the OpenAPI document, a route whose body is a file."""
+"""The OpenAPI description of a request body that is a file."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ _FILE = {"type": "string", "format": "binary"}
 
 
 def file_body(*text_fields: str) -> dict[str, Any]:
-    """The route's `openapi_extra`. The body is the file itself, or a form with `file` and these fields."""
+    """Return the `openapi_extra` of a route whose body is a file, or a form with `file` and these text fields."""
     form = {"type": "object", "properties": {"file": _FILE, **{name: {"type": "string"} for name in text_fields}}}
     content = {"application/octet-stream": {"schema": _FILE}, "multipart/form-data": {"schema": form}}
     return {"requestBody": {"content": content, "required": True}}

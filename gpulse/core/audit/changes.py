@@ -17,6 +17,8 @@ from django.db.models.signals import post_save, pre_delete, pre_save
 
 @dataclass(frozen=True)
 class Secret:
+    """Wraps a value that is compared, but never written to the audit log."""
+
     value: object = field(repr=False)
 
 
@@ -32,7 +34,7 @@ _DESCRIBERS: dict[type[Model], Describer] = {}
 
 @dataclass
 class AuditRecording:
-    """What will go into one entry of the audit log."""
+    """Collects the detail and the changes of one audit log entry."""
 
     detail: str = ""
     has_failed: bool = False
@@ -70,13 +72,14 @@ def set_detail(detail: str) -> None:
 
 
 def mark_failed(reason: str) -> None:
-    """Mark the entry as failed although its response is a success, as that of a connection test is."""
+    """Mark the entry as failed even though the response is a success, as after a failed connection test."""
     if current := _CURRENT.get():
         current.has_failed = True
         current.detail = "; ".join(filter(None, [current.detail, reason]))
 
 
 def track(model: type[Model], describer: Describer) -> None:
+    """Record the changes to a model's rows, using `describer` to describe a row before and after."""
     _DESCRIBERS[model] = describer
     pre_save.connect(_before_write, model)
     pre_delete.connect(_before_write, model)
@@ -116,12 +119,11 @@ def _compare(old: RowDescription | None, new: RowDescription | None) -> list[str
     before, after = dict(_flatten(old.settings)), dict(_flatten(new.settings))
     lines = [f"{old.subject}: renamed to {new.subject}"] if old.subject != new.subject else []
     for name in before | after:
-        was, now = before.get(name), after.get(name)
-        if was != now:
-            is_new_secret = isinstance(was, Secret) and isinstance(now, Secret)
-            lines.append(
-                f"{new.subject}: {name}: {_format_value(was)} -> {'(a new secret)' if is_new_secret else _format_value(now)}"
-            )
+        old_value, new_value = before.get(name), after.get(name)
+        if old_value != new_value:
+            is_new_secret = isinstance(old_value, Secret) and isinstance(new_value, Secret)
+            shown = "(a new secret)" if is_new_secret else _format_value(new_value)
+            lines.append(f"{new.subject}: {name}: {_format_value(old_value)} -> {shown}")
     return lines
 
 

@@ -52,6 +52,7 @@ class AuditFilter(BaseModel):
 def record(
     actor: Actor, action: str, detail: str = "", outcome: AuditOutcome = AuditOutcome.DONE, changes: Sequence[str] = ()
 ) -> None:
+    """Write an entry. A refusal or failure that repeats a recent entry only raises that entry's count."""
     now = timezone.now()
     entry = {
         "actor": _sanitize(actor.name, 160),
@@ -62,7 +63,7 @@ def record(
         "outcome": outcome,
         "changes": "\n".join(_sanitize(change, _MAX_CHANGE_LENGTH) for change in changes),
     }
-    # An agent that waits for approval asks again every few seconds.
+    # Repeats are common: an agent that waits for approval retries every few seconds.
     repeated = AuditEntry.objects.filter(at__gt=now - _REPEATS_WITHIN, **entry)
     if outcome == AuditOutcome.DONE or not repeated.update(times=F("times") + 1):
         AuditEntry.objects.create(at=now, **entry)
@@ -103,6 +104,7 @@ def expire_audit_log() -> None:
     AuditEntry.objects.filter(at__lt=retention_now() - settings.AUDIT_RETENTION).delete()
 
 
-def _sanitize(text: str, most: int) -> str:
-    shown = "".join(character if character.isprintable() else "?" for character in text[:most])
-    return shown if len(text) <= most else shown[:-1] + "…"
+def _sanitize(text: str, max_length: int) -> str:
+    """Replace unprintable characters, and truncate the text."""
+    shown = "".join(character if character.isprintable() else "?" for character in text[:max_length])
+    return shown if len(text) <= max_length else shown[:-1] + "…"

@@ -1,4 +1,4 @@
-"""Who is asking, and what they may do."""
+"""Identifies the user or token behind a request (the principal) and its role. Also issues and transfers tokens."""
 
 import hashlib
 import secrets
@@ -21,6 +21,8 @@ _RANKS = [Role.VIEWER, Role.OPERATOR, Role.ADMIN]
 
 
 class Via(StrEnum):
+    """How the caller was authenticated."""
+
     PASSWORD = "password"
     SSO = "sso"
     TOKEN = "token"
@@ -36,7 +38,10 @@ class Principal:
     user: User | None = field(default=None, compare=False)  # for a token, its owner
 
     def can(self, role: Role) -> bool:
-        """Viewer, operator and admin each include the one before. An agent token only enrols; so may an admin."""
+        """Return whether the principal has this role's rights.
+
+        Operator includes viewer, and admin includes every role. The agent role can only enrol nodes.
+        """
         if Role.AGENT in (role, self.role):
             return self.role in (role, Role.ADMIN)
         return _RANKS.index(self.role) >= _RANKS.index(role)
@@ -56,7 +61,7 @@ def issue_token(
     may_replace_nodes: bool = False,
     expires_in: timedelta | None = None,
 ) -> tuple[Token, str]:
-    """Return the new token's row, and its secret, which is not kept. With no owner, the token is the server's own."""
+    """Return a new token and its secret, which is not stored. A token without an owner belongs to the server."""
     _check_may_own_tokens(owner)
     name = name.strip()
     if not 0 < len(name) <= 128 or not name.isprintable():
@@ -80,7 +85,7 @@ def issue_token(
 
 
 def create_token(name: str, role: Role, *, may_replace_nodes: bool = False) -> str:
-    """For gpulse's own child processes."""
+    """Issue a token for one of gpulse's own child processes, and return its secret."""
     return issue_token(name, role, by="gpulse", may_replace_nodes=may_replace_nodes)[1]
 
 
@@ -89,7 +94,7 @@ def revoke_tokens(name: str) -> int:
 
 
 def transfer_tokens(tokens: Iterable[Token], owner: User | None) -> None:
-    """Make the tokens follow another admin's rights. With no owner, they become the server's own."""
+    """Give the tokens to another admin, whose rights then limit them. With no owner, they belong to the server."""
     _check_may_own_tokens(owner)
     for token in tokens:
         token.owner, token.is_personal, token.is_suspended = owner, owner is not None, False
@@ -118,7 +123,7 @@ def why_token_is_refused(token: Token) -> str | None:
 
 
 def effective_role(token: Token) -> Role | None:
-    """The lesser of the token's own role and its owner's present one. None if the token is refused."""
+    """Return the lower of the token's role and its owner's current role, or None if the token is refused."""
     if why_token_is_refused(token):
         return None
     if token.owner is None or token.role == Role.AGENT:
@@ -131,11 +136,15 @@ def is_bearer(authorization: str) -> bool:
 
 
 def is_own_token(authorization: str) -> bool:
-    """Anything else is a proxy's own sign-in, passed through: a password, or its identity provider's bearer token."""
+    """Return whether an Authorization header holds a gpulse token.
+
+    Any other value was passed through by a proxy: its own password, or its identity provider's bearer token.
+    """
     return is_bearer(authorization) and authorization.split()[-1].startswith(_TOKEN_PREFIX)
 
 
 def principal_for_header(authorization: str) -> Principal | None:
+    """Return the principal of a valid bearer token, and record that the token was used."""
     scheme, _, secret = authorization.strip().partition(" ")
     tokens = Token.objects.select_related("owner")
     token = tokens.filter(digest=digest(secret.strip())).first() if scheme.lower() == "bearer" else None
@@ -143,13 +152,13 @@ def principal_for_header(authorization: str) -> Principal | None:
         return None
     now = timezone.now()
     if token.last_used_at is None or abs(now - token.last_used_at) > _LAST_USED_RESOLUTION:
-        with suppress(DatabaseError):  # a full disk must not also close /metrics
+        with suppress(DatabaseError):  # /metrics must stay readable when the disk is full
             Token.objects.filter(pk=token.pk).update(last_used_at=now)
     return Principal(token.name, role, Via.TOKEN, token.may_replace_nodes, token.owner)
 
 
 def role_of(user: User) -> Role:
-    """Django's two flags hold the three roles, so the query that finds a session's user also finds the role."""
+    """Return the user's role. It is stored in `is_superuser` and `is_staff`, so it costs no extra query."""
     return Role.ADMIN if user.is_superuser else Role.OPERATOR if user.is_staff else Role.VIEWER
 
 

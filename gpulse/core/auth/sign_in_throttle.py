@@ -1,7 +1,7 @@
-"""Slows the guessing of passwords, by account and by address.
+"""Throttles password guessing, by account and by IP address.
 
-A limit on an account would let a stranger lock its owner out. So a browser that has signed in to the account before
-carries a signed cookie, and is judged by its own failures alone.
+A limit per account alone would let a stranger lock the owner out. So a browser that has signed in to the account before
+carries a signed cookie, and only its own failures count against it.
 """
 
 import math
@@ -21,7 +21,9 @@ from gpulse.core.middleware.proxies import parse_address
 from gpulse.core.models import SignInAttempt
 
 WINDOW = timedelta(minutes=15)
-PER_ACCOUNT_AND_SOURCE, PER_ADDRESS, PER_ACCOUNT = 5, 20, 20
+PER_ACCOUNT_AND_SOURCE = 5
+PER_ADDRESS = 20
+PER_ACCOUNT = 20
 _BROWSER_KNOWN_FOR = timedelta(days=365)
 
 
@@ -33,6 +35,8 @@ class Throttled(InputError):
 
 @dataclass(frozen=True)
 class SignInSource:
+    """Where an attempt comes from: a known browser's random id, or else an IP address or IPv6 network."""
+
     name: str
     is_known_browser: bool = False
 
@@ -41,7 +45,7 @@ def source_of(request: HttpRequest, username: str) -> SignInSource:
     if browser := request.get_signed_cookie(_cookie_name(username), None, _account_hash(username), _BROWSER_KNOWN_FOR):
         return SignInSource(browser, is_known_browser=True)
     address = parse_address(request.META.get("REMOTE_ADDR", ""))
-    # One subscriber has a whole /64.
+    # One IPv6 subscriber has a whole /64, so it counts as one address.
     return SignInSource(str(ip_network((address, 64), strict=False) if isinstance(address, IPv6Address) else address))
 
 
@@ -58,7 +62,10 @@ def remember_browser(response: HttpResponseBase, username: str) -> None:
 
 
 def begin_attempt(username: str, source: SignInSource) -> None:
-    """Counts the attempt as wrong before its password is checked, so that guesses sent together gain nothing."""
+    """Count an attempt as failed, or raise Throttled.
+
+    Call this before checking the password, so that concurrent guesses cannot exceed the limits.
+    """
     account, now = _account_hash(username), timezone.now()
     recent = SignInAttempt.objects.filter(at__gt=now - WINDOW, at__lt=now + WINDOW).order_by("-at")
     limits = [(recent.filter(account=account, source=source.name), PER_ACCOUNT_AND_SOURCE)]
@@ -66,7 +73,7 @@ def begin_attempt(username: str, source: SignInSource) -> None:
         limits.append((recent.filter(source=source.name), PER_ADDRESS))
         limits.append((recent.filter(account=account, from_known_browser=False), PER_ACCOUNT))
     with exclusive("sign-in", wait=True):
-        if blocking := [attempt.at for attempts, most in limits for attempt in attempts[most - 1 : most]]:
+        if blocking := [attempt.at for attempts, limit in limits for attempt in attempts[limit - 1 : limit]]:
             raise Throttled(max(blocking) + WINDOW - now)
         SignInAttempt.objects.create(
             account=account, source=source.name, from_known_browser=source.is_known_browser, at=now
@@ -74,6 +81,7 @@ def begin_attempt(username: str, source: SignInSource) -> None:
 
 
 def record_success(username: str, source: SignInSource) -> None:
+    """Clear the failed attempts on this account from this source."""
     SignInAttempt.objects.filter(account=_account_hash(username), source=source.name).delete()
 
 

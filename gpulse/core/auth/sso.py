@@ -19,18 +19,18 @@ _SIGN_IN_LOG_INTERVAL = timedelta(hours=8)
 
 
 def user_named_in(scope: Mapping[str, Any]) -> User | None:
-    """None if no trusted proxy names anyone. Raises PermissionDenied for someone who is named, and may not enter."""
+    """Return the user whom a trusted proxy names, or None. Raise PermissionDenied if that user may not sign in."""
     sso, headers = settings.SSO, scope.get(TRUSTED_HEADERS, {})
     names = headers.get(sso.user_header, []) if sso else []
     if sso is None or not any(names):
         return None
-    # A proxy that adds its header beside the visitor's own leaves no way to tell which is which.
+    # If the proxy appends its header to the client's, there is no way to tell which one is the proxy's.
     if len(names) > 1 or len(groups := headers.get(sso.groups_header, [])) > 1:
-        raise PermissionDenied("the proxy sent a single sign-on header twice; it must replace the visitor's own")
+        raise PermissionDenied("the proxy sent a single sign-on header twice; it must replace the client's own")
     if not users.is_username(names[0]):
         raise PermissionDenied("single sign-on gave a name that gpulse cannot use")
-    given = sso.role_for(group.strip() for group in "".join(groups).split(","))
-    role, address = Role(given) if given else None, scope["client"][0]
+    role_name = sso.role_for(group.strip() for group in "".join(groups).split(","))
+    role, address = Role(role_name) if role_name else None, scope["client"][0]
     user = users.find_user(names[0]) or (_create_user(names[0], role) if role else None)
     if user and user.has_usable_password():
         raise PermissionDenied(f"{user.username} is an account with a password, so single sign-on cannot use it")
@@ -48,7 +48,7 @@ def user_named_in(scope: Mapping[str, Any]) -> User | None:
 
 
 def _sync_role_from_groups(user: User, role: Role | None, address: str) -> None:
-    """Store the role that the groups give. With none, store the least role and suspend the user's tokens."""
+    """Store the role that the user's groups give. If they give none, store viewer and suspend the user's tokens."""
     stored_role, is_suspended = role or Role.VIEWER, role is None
     outdated_tokens = list(user.tokens.exclude(is_suspended=is_suspended))
     if stored_role == role_of(user) and not outdated_tokens:
@@ -66,5 +66,5 @@ def _sync_role_from_groups(user: User, role: Role | None, address: str) -> None:
 def _create_user(name: str, role: Role) -> User | None:
     try:
         return users.add_user(name, role, sso=True)[0]
-    except users.UserConflict:  # their first two requests came together
+    except users.UserConflict:  # a concurrent request has just created the user
         return users.find_user(name)

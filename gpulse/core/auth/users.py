@@ -1,4 +1,4 @@
-"""Accounts: adding, changing and removing them, without ever losing the last admin."""
+"""Adds, changes and removes user accounts. No change may remove the last enabled admin."""
 
 import re
 import secrets
@@ -27,7 +27,7 @@ MIN_PASSWORD_LENGTH = 12
 
 
 class UserConflict(InputError):
-    pass
+    """The change conflicts with the present state of the accounts."""
 
 
 def is_username(name: str) -> bool:
@@ -40,34 +40,36 @@ def find_user(name: str) -> User | None:
 
 
 def add_user(name: str, role: Role, *, sso: bool = False) -> tuple[User, str | None]:
-    """The user, and a first password unless they come by single sign-on."""
+    """Create a user, and return it with a random first password. A single sign-on user gets no password."""
     if not is_username(name):
-        raise InputError("a user's name must be 1 to 128 letters, digits or . _ @ + | -, and not start with a sign")
+        raise InputError(
+            "a user's name must be 1 to 128 letters, digits or . _ @ + | -, and must not start with punctuation"
+        )
     user, password = User(username=name, **flags_of(role)), None if sso else _random_password()
     user.set_password(password)
     with exclusive("users", wait=True):
-        if twin := find_user(name):
-            raise UserConflict(f"there is already a user named {twin.username}")
+        if existing := find_user(name):
+            raise UserConflict(f"there is already a user named {existing.username}")
         user.save()
     return user, password
 
 
 def change_user(user: User, *, role: Role | None = None, disabled: bool | None = None) -> str:
-    """Says what it changed."""
+    """Change a user's role, or disable or enable the user. Return a summary of the change."""
     changes = (flags_of(role) if role else {}) | ({} if disabled is None else {"is_active": not disabled})
     with _keeping_an_admin(user):
         audit_changes.watch(user)
         User.objects.filter(pk=user.pk).update(**changes)
-        if disabled:  # else enabling the account again would revive them
+        if disabled:  # otherwise the sessions would work again once the account is enabled
             _end_sessions(user)
     for name, value in changes.items():
         setattr(user, name, value)
-    said = [f"role {role}" if role else "", "" if disabled is None else "disabled" if disabled else "enabled"]
-    return ", ".join(filter(None, said)) or "no change"
+    summary = [f"role {role}" if role else "", "" if disabled is None else "disabled" if disabled else "enabled"]
+    return ", ".join(filter(None, summary)) or "no change"
 
 
 def remove_user(user: User) -> int:
-    """Return the number of their tokens that stop working. Those stay listed, for an admin to take over."""
+    """Remove a user, and return how many of their tokens stop working. An admin can still take those over."""
     with _keeping_an_admin(user):
         tokens = list(user.tokens.all())
         for token in tokens:
@@ -86,7 +88,7 @@ def remove_user_keeping_tokens(user: User, new_owner: User | None) -> None:
 
 
 def reset_password(user: User) -> str:
-    """It signs out their browsers, and forgets the wrong guesses at the old one."""
+    """Set and return a random password. This signs out the user's browsers, and clears their failed attempts."""
     _check_has_password(user)
     user.set_password(password := _random_password())
     user.save(update_fields=["password"])
@@ -121,18 +123,18 @@ def reset_admin_password() -> str:
 
 
 def create_first_admin() -> str | None:
-    """The password, if there was no admin yet."""
+    """Create `admin` and return its password. Return None if there is an admin, or a user of that name."""
     return None if User.objects.filter(is_superuser=True).exists() or find_user(FIRST_ADMIN) else reset_admin_password()
 
 
 @contextmanager
 def _keeping_an_admin(user: User) -> Iterator[None]:
-    """Under a lock, since two admins could each remove the other at once."""
+    """Roll back the block if it leaves no enabled admin. A lock stops two admins from removing each other at once."""
     admins = User.objects.filter(is_superuser=True, is_active=True)
     with exclusive("users", wait=True), transaction.atomic():
-        had_one = admins.exists()
+        had_admin = admins.exists()
         yield
-        if had_one and not admins.exists():
+        if had_admin and not admins.exists():
             raise UserConflict(f"{user.username} is the last admin: make another admin first")
 
 

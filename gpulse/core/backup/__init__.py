@@ -1,1 +1,4 @@
-"""Backups that any database can load: `archive` is the file, `dump` fills it, and `load` reads it back."""
+"""Backups that SQLite and PostgreSQL can both load.
+
+`archive` is the file format, `dump` writes it, `load` restores it.
+"""

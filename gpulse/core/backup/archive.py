@@ -1,7 +1,7 @@
-"""The backup file. This is a stored format: every later release must read version 1.
+"""Reads and writes the backup file. This is a stored format: every later release must read version 1.
 
-It is gzipped JSON, a value a line: a Header; for each table a Table, then its rows as lists; last, the SHA-256 of all
-the lines before.
+The file is gzipped JSON Lines. A BackupHeader comes first. Each table follows as a TableHeader and then its rows as
+lists. The last line holds the SHA-256 of all the lines before it.
 """
 
 import gzip
@@ -18,7 +18,8 @@ from pydantic import AwareDatetime, BaseModel, Field
 
 from gpulse.common.errors import InputError
 
-FORMAT, VERSION = "gpulse-backup", 1
+FORMAT = "gpulse-backup"
+VERSION = 1
 _MAX_HEADER_BYTES = 1024 * 1024
 MAX_LINE_BYTES = 64 * 2**20
 _COMPRESSION = 1  # most of it is history, which is compressed already
@@ -31,35 +32,35 @@ class BackupHeader(BaseModel):
     version: int = VERSION
     release: str
     taken_at: AwareDatetime
-    migrations: list[tuple[str, str]]  # those that were applied, by app and name
-    key_check: str | None = None  # a text that the secret key encrypted, by which to know that key
+    migrations: list[tuple[str, str]]  # the applied migrations, as (app, name)
+    key_check: str | None = None  # a text encrypted with the secret key, used to recognize that key
     secret_key: str | None = Field(None, repr=False)
 
 
 class TableHeader(BaseModel):
     table: str
     columns: list[str]
-    last_id: int | None = None  # the highest that was ever handed out, which may have been deleted since
+    last_id: int | None = None  # the highest id ever allocated, even if its row has been deleted
 
 
 def write(path: Path, records: Iterable[BackupHeader | TableHeader | Row]) -> None:
-    """The file appears whole or not at all, and only its owner can read it."""
+    """Write a backup file atomically. Only its owner can read it."""
     try:
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".gpulse-backup-")
+        descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".gpulse-backup-")
         try:
             with os.fdopen(descriptor, "wb") as file:
                 with gzip.GzipFile("", "wb", _COMPRESSION, file) as packed:
                     packed.writelines(_lines(records))
                 file.flush()
                 os.fsync(descriptor)
-            Path(draft).replace(path)
+            Path(temporary).replace(path)
         finally:
-            Path(draft).unlink(missing_ok=True)
-        folder = os.open(path.parent, os.O_RDONLY)
+            Path(temporary).unlink(missing_ok=True)
+        directory = os.open(path.parent, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(directory)
         finally:
-            os.close(folder)
+            os.close(directory)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
@@ -75,7 +76,7 @@ def _lines(records: Iterable[BackupHeader | TableHeader | Row]) -> Iterator[byte
 
 
 def verify(path: Path) -> BackupHeader:
-    """Reads all of it."""
+    """Read the whole file to check it, and return its header."""
     records = read(path)
     header = next(records)
     assert isinstance(header, BackupHeader)
@@ -85,7 +86,7 @@ def verify(path: Path) -> BackupHeader:
 
 
 def read(path: Path) -> Iterator[BackupHeader | TableHeader | Row]:
-    """The header comes first. Nothing may be relied on until the end, where damage raises InputError."""
+    """Yield the file's records, header first. Damage may raise InputError only after the last record."""
     try:
         with gzip.open(path) as file:
             first = file.readline(_MAX_HEADER_BYTES)
@@ -115,7 +116,7 @@ def _header(path: Path, line: bytes) -> BackupHeader:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise InputError(f"{path} is not a gpulse backup")
     if fields.get("version") != VERSION:
-        raise InputError(f"{path} is in the format of a newer gpulse; upgrade this one first")
+        raise InputError(f"{path} is in the format of a newer gpulse; upgrade gpulse first")
     return BackupHeader.model_validate(fields)
 
 

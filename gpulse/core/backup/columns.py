@@ -1,4 +1,4 @@
-"""How each kind of column is spelt in a backup, the same from any database. Part of the stored format."""
+"""Converts column values to and from the JSON in a backup, identically for any database. This is a stored format."""
 
 import base64
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from django.db import connection, models
 
 _MICROSECOND = timedelta(microseconds=1)
 Convert = Callable[[Any], Any]
-# To the file, and back. Text, numbers, booleans and JSON are themselves.
+# Each field type's conversions to the file and from it. Text, numbers, booleans and JSON need none.
 _CONVERTERS: dict[str, tuple[Convert, Convert]] = {
     "BinaryField": (lambda data: base64.b64encode(data).decode(), base64.b64decode),
     "DateTimeField": (datetime.isoformat, datetime.fromisoformat),
@@ -27,15 +27,15 @@ class Column:
     def __init__(self, field: "models.Field[Any, Any]") -> None:
         self.field, self.name = field, str(field.column)
         kind = (field.target_field if isinstance(field, models.ForeignKey) else field).get_internal_type()
-        self._spelling = _CONVERTERS.get(kind)
+        self._converters = _CONVERTERS.get(kind)
 
     def to_file(self, value: Any) -> Any:
-        return self._spelling[0](value) if self._spelling and value is not None else value
+        return self._converters[0](value) if self._converters and value is not None else value
 
     def to_database(self, value: Any) -> Any:
         if value is None and isinstance(self.field, models.JSONField) and not self.field.null:
-            return connection.ops.adapt_json_value(None, None)  # JSON's null, which Django would take for SQL's
-        value = self._spelling[1](value) if self._spelling and value is not None else value
+            return connection.ops.adapt_json_value(None, None)  # JSON null, which Django would store as SQL NULL
+        value = self._converters[1](value) if self._converters and value is not None else value
         return self.field.get_db_prep_save(value, connection)
 
 

@@ -1,14 +1,14 @@
-"""Writes one snapshot of every table. It changes nothing, migrates nothing, and keeps no writer waiting."""
+"""Writes a consistent snapshot of every table to a backup file, without migrating or blocking writers."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 
 from django.db import connection, models, transaction
 from django.utils import timezone
 
 from gpulse.common.errors import InputError
+from gpulse.common.version import gpulse_version
 from gpulse.core.backup import archive, schema
 from gpulse.core.backup.columns import columns_of
 from gpulse.core.secrets import can_decrypt, stored_key_check
@@ -17,11 +17,14 @@ _BATCH_SIZE = 200
 
 
 def back_up(path: Path, secret_key: str | None) -> int:
-    """Returns the number of rows. With no `secret_key`, the file can be restored only by someone who has it."""
+    """Write a backup, and return its number of rows.
+
+    If `secret_key` is None, a restore needs the key from elsewhere.
+    """
     if not (migrations := schema.applied_migrations()):
-        raise InputError("the database is empty; set GPULSE_DATA_DIR or GPULSE_DATABASE_URL as the server has them")
+        raise InputError("the database is empty; set GPULSE_DATA_DIR or GPULSE_DATABASE_URL to the server's values")
     if unknown := schema.unknown_migrations(migrations):
-        raise InputError(f"a newer gpulse has migrated this database ({unknown[0]}); back it up with that one")
+        raise InputError(f"a newer gpulse has migrated this database ({unknown[0]}); back it up with that version")
     tables, rows = schema.models_at(migrations), 0
 
     def records(header: archive.BackupHeader) -> Iterator[archive.BackupHeader | archive.TableHeader | archive.Row]:
@@ -29,10 +32,12 @@ def back_up(path: Path, secret_key: str | None) -> int:
         yield header
         for name, model in tables.items():
             columns = columns_of(model)
-            yield archive.TableHeader(table=name, columns=[one.name for one in columns], last_id=schema.last_id(model))
+            yield archive.TableHeader(
+                table=name, columns=[column.name for column in columns], last_id=schema.last_id(model)
+            )
             # Not through a manager, which may hide rows.
-            every: models.QuerySet[models.Model] = models.QuerySet(model)
-            query = every.order_by("pk").values_list(*(one.field.attname for one in columns))
+            all_rows: models.QuerySet[models.Model] = models.QuerySet(model)
+            query = all_rows.order_by("pk").values_list(*(column.field.attname for column in columns))
             for row in query.iterator(_BATCH_SIZE):
                 rows += 1
                 yield [column.to_file(value) for column, value in zip(columns, row, strict=True)]
@@ -44,7 +49,7 @@ def back_up(path: Path, secret_key: str | None) -> int:
         if secret_key is not None and check and not can_decrypt(secret_key, check):
             raise InputError("the secret key is not this database's: set GPULSE_SECRET_KEY to it, or add --no-key")
         header = archive.BackupHeader(
-            release=version("gpulse"),
+            release=gpulse_version(),
             taken_at=timezone.now(),
             migrations=migrations,
             key_check=check,
@@ -56,15 +61,17 @@ def back_up(path: Path, secret_key: str | None) -> int:
 
 @contextmanager
 def _snapshot(tables: Collection[str]) -> Iterator[None]:
+    """Open a read-only transaction that sees the tables as they were at one moment."""
     if connection.vendor == "postgresql":
         with transaction.atomic(), connection.cursor() as cursor:
             cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
             cursor.execute("SET LOCAL idle_in_transaction_session_timeout = 0")  # the disk may be slow
-            # A table that was replaced after the snapshot began would look empty. This lock stops only that.
+            # A table that a restore replaced after the snapshot began would look empty. This lock prevents that, and
+            # blocks no ordinary write.
             cursor.execute(f"LOCK TABLE {', '.join(map(schema.quote, tables))} IN ACCESS SHARE MODE")
             yield
         return
-    # Not `atomic`, which our settings make take SQLite's one write lock.
+    # `atomic` would take SQLite's only write lock, because the settings make transactions IMMEDIATE.
     with connection.cursor() as cursor:
         cursor.execute("BEGIN DEFERRED")
         try:

@@ -1,4 +1,4 @@
-"""Replaces the database by a backup, schema and all, in one transaction."""
+"""Replaces the database's schema and rows with those of a backup, in one transaction."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from gpulse.core.secrets import KEY_CHECK
 
 _BATCH_SIZE = 200
 _LOCK_SECONDS = 60
-# These read, think and then write, and must not do so across a restore.
+# The locks of the jobs that read, compute and then write. None of those jobs may span a restore.
 _JOB_LOCKS = ("migrate", "evaluation", "history", "incident-charts", "run-charts")
 _BOOKKEEPING = ("django_migrations", "django_content_type", "auth_permission", "core_heartbeat")
 
@@ -27,13 +27,12 @@ _BOOKKEEPING = ("django_migrations", "django_content_type", "auth_permission", "
 def restore(
     path: Path, header: archive.BackupHeader, *, replace: bool, before: Callable[[], None], finish: Callable[[], None]
 ) -> int:
-    """Returns the number of rows.
+    """Restore a backup, and return its number of rows.
 
-    `before` sees the old data once nothing can change it. `finish` runs on the newest schema, before anyone else sees
-    the result.
+    `before` is called once the old data is locked. `finish` is called on the newest schema, before the commit.
     """
     if unknown := schema.unknown_migrations(header.migrations):
-        raise InputError(f"{path} is from a newer gpulse ({header.release}, with {unknown[0]}); upgrade this one first")
+        raise InputError(f"{path} is from a newer gpulse ({header.release}, with {unknown[0]}); upgrade gpulse first")
     with _exclusive_transaction():
         old = _own_tables()
         _lock(old)
@@ -45,7 +44,7 @@ def restore(
                 cursor.execute(f"DROP TABLE {schema.quote(table)}{' CASCADE' * (connection.vendor == 'postgresql')}")
         _migrate_to(header.migrations)
         rows = _load_rows(path, header)
-        connection.check_constraints()  # now, since PostgreSQL alters no table that has checks outstanding
+        connection.check_constraints()  # PostgreSQL cannot alter a table that has deferred checks pending
         ContentType.objects.clear_cache()
         call_command("migrate", verbosity=0, skip_checks=True)
         finish()
@@ -57,7 +56,7 @@ def _exclusive_transaction() -> Iterator[None]:
     with ExitStack() as stack:
         for name in _JOB_LOCKS:
             stack.enter_context(exclusive(name, wait=True))
-        # SQLite changes a schema inside a transaction only if its checks were off before that began.
+        # SQLite can change a schema in a transaction only if its constraint checks were turned off beforehand.
         stack.enter_context(connection.constraint_checks_disabled())
         stack.enter_context(transaction.atomic())
         if connection.vendor == "postgresql":
@@ -66,7 +65,7 @@ def _exclusive_transaction() -> Iterator[None]:
 
 
 def _own_tables() -> list[str]:
-    """Also those that a newer release added, so that a restore can undo an upgrade."""
+    """Return gpulse's tables, including those that a newer release added, so that a restore can undo an upgrade."""
     migrated, ours = {app for app, _ in schema.applied_migrations()}, {app.label for app in apps.get_app_configs()}
     if migrated - ours and "fleet" not in migrated:
         raise InputError("this database belongs to another application; give gpulse one of its own")
@@ -75,7 +74,10 @@ def _own_tables() -> list[str]:
 
 
 def _lock(tables: list[str]) -> None:
-    """All or none, and giving way before PostgreSQL would call it a deadlock and fail somebody's report."""
+    """Lock all the tables at once on PostgreSQL.
+
+    Each attempt times out quickly, before PostgreSQL would detect a deadlock and abort the ingest of a report.
+    """
     if connection.vendor != "postgresql" or not tables:
         return
     deadline = time.monotonic() + _LOCK_SECONDS
@@ -121,24 +123,24 @@ def _load_rows(path: Path, header: archive.BackupHeader) -> int:
             loader.add(record)
             rows += 1
         else:
-            raise InputError(f"{path} has a table that its own migrations do not make")
+            raise InputError(f"{path} has a table that its own migrations do not create")
     if expected or not loader:
-        raise InputError(f"{path} lacks a table that its own migrations make")
+        raise InputError(f"{path} lacks a table that its own migrations create")
     loader.close()
     return rows
 
 
 class _TableLoader:
-    """Plain INSERTs: the ORM would stamp `auto_now_add` fields with the present time."""
+    """Loads one table with plain INSERTs, because the ORM would overwrite `auto_now_add` fields."""
 
     def __init__(self, model: type[models.Model], table: archive.TableHeader) -> None:
         by_name = {column.name: column for column in columns_of(model)}
         if sorted(by_name) != sorted(table.columns):
-            raise InputError(f"the backup's {table.table} has other columns than its own migrations make")
+            raise InputError(f"the backup's {table.table} has other columns than its own migrations create")
         self._model, self._table = model, table
         self._columns = [by_name[name] for name in table.columns]
         self._rows: list[archive.Row] = []
-        with connection.cursor() as cursor:  # whatever a migration put there is in the backup too
+        with connection.cursor() as cursor:  # rows that a migration inserted are in the backup too
             cursor.execute(f"DELETE FROM {schema.quote(table.table)}")
 
     def add(self, row: archive.Row) -> None:
@@ -151,14 +153,16 @@ class _TableLoader:
         schema.restore_id_sequence(self._model, self._table.last_id)
 
     def _flush(self) -> None:
-        names, marks = ", ".join(map(schema.quote, self._table.columns)), ", ".join(["%s"] * len(self._columns))
+        names, placeholders = ", ".join(map(schema.quote, self._table.columns)), ", ".join(["%s"] * len(self._columns))
         try:
             values = [
                 [column.to_database(value) for column, value in zip(self._columns, row, strict=True)]
                 for row in self._rows
             ]
             with connection.cursor() as cursor:
-                cursor.executemany(f"INSERT INTO {schema.quote(self._table.table)} ({names}) VALUES ({marks})", values)
+                cursor.executemany(
+                    f"INSERT INTO {schema.quote(self._table.table)} ({names}) VALUES ({placeholders})", values
+                )
         except (DatabaseError, ValueError, TypeError, ArithmeticError) as error:
             reason = str(error).strip().partition("\n")[0][:200]
             raise InputError(

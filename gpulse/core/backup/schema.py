@@ -1,4 +1,4 @@
-"""The tables as they are at a given set of migrations, which need not be the newest, and their id sequences."""
+"""Looks up the tables that a given set of migrations creates, and reads and sets their id sequences."""
 
 from collections.abc import Collection
 
@@ -24,10 +24,10 @@ def pending_migrations(migrations: Collection[Migration]) -> list[str]:
 
 
 def models_at(migrations: Collection[Migration]) -> dict[str, type[models.Model]]:
-    """By table, with those behind many-to-many fields."""
+    """Return the models as of these migrations by table name, including many-to-many tables."""
     apps = MigrationLoader(None).project_state(list(migrations)).apps
-    every = apps.get_models(include_auto_created=True)
-    tables = {model._meta.db_table: model for model in every if model._meta.managed and not model._meta.proxy}
+    all_models = apps.get_models(include_auto_created=True)
+    tables = {model._meta.db_table: model for model in all_models if model._meta.managed and not model._meta.proxy}
     return dict(sorted(tables.items()))
 
 
@@ -36,6 +36,7 @@ def quote(name: str) -> str:
 
 
 def last_id(model: type[models.Model]) -> int | None:
+    """Return the last value of the model's id sequence, or None if it has none."""
     if not isinstance(key := model._meta.pk, AutoFieldMixin):
         return None
     with connection.cursor() as cursor:
@@ -49,7 +50,10 @@ def last_id(model: type[models.Model]) -> int | None:
 
 
 def restore_id_sequence(model: type[models.Model], last: int | None) -> None:
-    """History is filed under ids, so a new node that got a removed one's id would inherit its charts."""
+    """Make new ids continue after `last`.
+
+    History is keyed by id, so a new node that reused a removed node's id would inherit its charts.
+    """
     if not isinstance(key := model._meta.pk, AutoFieldMixin):
         return
     highest = models.QuerySet(model).aggregate(highest=models.Max("pk"))["highest"]

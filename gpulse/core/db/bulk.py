@@ -1,4 +1,4 @@
-"""Moves many rows in one statement. The ORM's own `bulk_create` and `bulk_update` cost several times as much a row."""
+"""Reads and writes many rows in one statement. The ORM's `bulk_create` and `bulk_update` cost several times as much."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -15,21 +15,21 @@ _BINARY_TYPES = ("bytea", "text", "varchar")  # as text, psycopg would escape ea
 
 
 def insert_new(rows: Sequence[models.Model]) -> None:
-    """A row that would break a unique index is left out. The rows are not told their ids."""
+    """Insert the rows, skipping those that would violate a unique index. Their `pk` attributes are not set."""
     if not rows:
         return
     meta, quote = rows[0]._meta, connection.ops.quote_name
     fields = [field for field in meta.concrete_fields if not field.primary_key]
     names = ", ".join(quote(str(field.column)) for field in fields)
-    source = f"SELECT * FROM {_unnest(fields)}" if _has_arrays() else f"VALUES ({', '.join(['%s'] * len(fields))})"
+    source = f"SELECT * FROM {_unnest(fields)}" if _is_postgresql() else f"VALUES ({', '.join(['%s'] * len(fields))})"
     _run(f"INSERT INTO {quote(meta.db_table)} ({names}) {source} ON CONFLICT DO NOTHING", fields, rows)
 
 
 def update(rows: Sequence[models.Model], field_names: Sequence[str]) -> None:
-    """Each row at most once. One that has been removed meanwhile is passed over."""
+    """Write these fields of the rows. No row may be given twice. A row that has been deleted is skipped."""
     if not rows:
         return
-    if isinstance(rows[0], VersionedModel) and rows[0].is_news(field_names):
+    if isinstance(rows[0], VersionedModel) and rows[0].changes_version(field_names):
         field_names = [*field_names, "row_version"]
         for row in rows:
             vars(row)["row_version"] = new_row_version()
@@ -37,7 +37,7 @@ def update(rows: Sequence[models.Model], field_names: Sequence[str]) -> None:
     by_name = {field.name: field for field in meta.concrete_fields}
     fields, table = [*(by_name[name] for name in field_names), meta.pk], quote(meta.db_table)
     *columns, key = names = [quote(str(field.column)) for field in fields]
-    if _has_arrays():
+    if _is_postgresql():
         changes = ", ".join(f"{column} = given.{column}" for column in columns)
         where = f"FROM {_unnest(fields)} AS given ({', '.join(names)}) WHERE {table}.{key} = given.{key}"
     else:
@@ -46,17 +46,17 @@ def update(rows: Sequence[models.Model], field_names: Sequence[str]) -> None:
 
 
 def delete(model: type[models.Model], ids: list[int]) -> None:
-    """Nothing cascades."""
+    """Delete rows by id, without cascading."""
     table, key = connection.ops.quote_name(model._meta.db_table), connection.ops.quote_name(str(model._meta.pk.column))
     with _cursor() as cursor:
-        if _has_arrays():
+        if _is_postgresql():
             cursor.execute(f"DELETE FROM {table} WHERE {key} = ANY(%s::bigint[])", [_array(ids)])
         else:
             cursor.execute(f"DELETE FROM {table} WHERE {key} IN (SELECT value FROM json_each(%s))", [json.dumps(ids)])
 
 
 def read(rows: "models.QuerySet[Any, tuple[Any, ...]]") -> list[tuple[Any, ...]]:
-    """For a `values_list` of numbers, text and bytes, which need none of the ORM's conversions."""
+    """Run a `values_list` query without the ORM's conversions. It may select only numbers, text and bytes."""
     sql, parameters = rows.query.sql_with_params()
     with _cursor() as cursor:
         cursor.execute(sql, parameters)
@@ -64,10 +64,13 @@ def read(rows: "models.QuerySet[Any, tuple[Any, ...]]") -> list[tuple[Any, ...]]
 
 
 def _cursor() -> CursorWrapper:
-    """On PostgreSQL, Django's own cursor spells every value into the statement, and bytes in hexadecimal."""
-    if not _has_arrays():
+    """Return a cursor that, on PostgreSQL, binds parameters on the server and returns binary results.
+
+    Django's own cursor formats every value into the SQL text, and bytes as hexadecimal.
+    """
+    if not _is_postgresql():
         return connection.cursor()
-    import psycopg  # which an embedded server does not load
+    import psycopg  # imported here, so that a server on SQLite never loads it
 
     with connection.cursor():  # connects, with Django's checks
         bound: Any = psycopg.Cursor(connection.connection)
@@ -75,12 +78,15 @@ def _cursor() -> CursorWrapper:
     return connection.make_debug_cursor(bound) if connection.queries_logged else connection.make_cursor(bound)
 
 
-def _has_arrays() -> bool:
+def _is_postgresql() -> bool:
     return connection.vendor == "postgresql"
 
 
 def _array(values: list[Any]) -> list[Any] | str:
-    """psycopg takes several times as long to spell out whole numbers."""
+    """Format a list of integers as an array literal, which is several times as fast as psycopg.
+
+    Other lists are unchanged.
+    """
     return f"{{{','.join(map(str, values))}}}" if set(map(type, values)) <= {int} else values
 
 
@@ -92,11 +98,12 @@ def _unnest(fields: Sequence["models.Field[Any, Any]"]) -> str:
 
 def _run(sql: str, fields: Sequence["models.Field[Any, Any]"], rows: Sequence[models.Model]) -> None:
     columns = [list(map(_reader(field), rows)) for field in fields]
-    if _has_arrays():
+    if _is_postgresql():
         with _cursor() as cursor:
             cursor.execute(sql, [_array(column) for column in columns])
     else:
-        with transaction.atomic(savepoint=False), _cursor() as cursor:  # or each row would be a commit
+        # Otherwise each row would be committed separately.
+        with transaction.atomic(savepoint=False), _cursor() as cursor:
             cursor.executemany(sql, list(zip(*columns, strict=True)))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from django.conf import settings
 from django.db import connection
 
-# A holder that freezes, or whose machine vanishes, closes no connection. So PostgreSQL ends one that goes quiet.
+# A holder that freezes, or whose machine vanishes, closes no connection. So PostgreSQL is told to end an idle one.
 _SET_IDLE_TIMEOUT = "set_config('idle_session_timeout', '60s', false)"
 _TRY_LOCK = f"SELECT {_SET_IDLE_TIMEOUT} WHERE pg_try_advisory_lock(%s)"
 _WAIT_FOR_LOCK = f"SELECT {_SET_IDLE_TIMEOUT}, pg_advisory_lock(%s)"
@@ -18,7 +18,7 @@ _UNLOCK = "SELECT set_config('idle_session_timeout', NULL, false), pg_advisory_u
 
 @contextmanager
 def exclusive(name: str, *, wait: bool = False) -> Iterator[bool]:
-    """Yields whether this process got the lock, among all that share the database."""
+    """Take a named lock among all the processes that share the database, and yield whether it was acquired."""
     if connection.vendor == "postgresql":
         with _advisory_lock(zlib.crc32(f"gpulse {name}".encode()), wait) as held:
             yield held
@@ -48,6 +48,7 @@ def _advisory_lock(key: int, wait: bool) -> Iterator[bool]:
     try:
         yield held
     finally:
-        if held and connection.connection is holder and not holder.closed:  # or else the lock has gone with it
+        # A closed connection has released the lock already.
+        if held and connection.connection is holder and not holder.closed:
             with connection.cursor() as cursor:
                 cursor.execute(_UNLOCK, [key])

@@ -1,4 +1,4 @@
-"""Tells an outage of the database or of Redis from a bug, and keeps it from flooding the log."""
+"""Distinguishes an outage of the database or of Redis from a bug, and keeps the outage from flooding the log."""
 
 import logging
 import sqlite3
@@ -11,25 +11,28 @@ from django.db import Error as DatabaseError
 from django.db import InterfaceError, OperationalError
 from django.dispatch import receiver
 
-_REPEAT_SECONDS = 60
+from gpulse.common.log_filters import LogSummary
+
 _DISK_FULL = "53100"
 _FULL_FOR_SECONDS = 12  # just over the default interval of reports and health checks, each of which is a write
-# The connection failed or timed out as idle; the server lacks resources, is shutting down, or is only a standby now.
+# SQLSTATE prefixes: the connection failed or timed out as idle, or the server lacks resources, is shutting down, or has
+# become a standby.
 _UNAVAILABLE_STATES = ("08", "25P03", "53", "57P", "25006")
 
 
 class Outage(StrEnum):
-    DATABASE_AWAY = "the database does not answer"
+    DATABASE_AWAY = "the database is not responding"
     DISK_FULL = "the database's disk is full or failing"
-    REDIS_AWAY = "Redis does not answer"
+    REDIS_AWAY = "Redis is not responding"
     REDIS_FULL = "Redis is full"
     OVERLOADED = "the web process is behind with reports"
 
 
 def classify_outage(error: BaseException | None) -> Outage | None:
+    """Return the outage that caused this error, or None if the error is not from an outage."""
     if isinstance(error, DatabaseError):
         return _classify_database_error(error)
-    if redis := sys.modules.get("redis"):  # embedded, it is never loaded
+    if redis := sys.modules.get("redis"):  # never imported in embedded mode
         if isinstance(error, redis.exceptions.OutOfMemoryError):
             return Outage.REDIS_FULL
         if isinstance(error, redis.ConnectionError | redis.TimeoutError):
@@ -57,7 +60,7 @@ _disk_full_at = float("-inf")
 
 
 def record_failure(error: BaseException | None) -> None:
-    """Remember a write that found no room, for `is_disk_full`."""
+    """Remember when a write failed for lack of disk space, for `is_disk_full`."""
     global _disk_full_at
     if classify_outage(error) is Outage.DISK_FULL:
         _disk_full_at = time.monotonic()
@@ -69,24 +72,16 @@ def _record_failed_request(**_: object) -> None:
 
 
 def is_disk_full() -> bool:
-    """Whether the database has just refused a write of this process for lack of room."""
+    """Return whether a write by this process has recently failed for lack of disk space."""
     return time.monotonic() - _disk_full_at < _FULL_FOR_SECONDS
 
 
-class OneLineAMinute(logging.Filter):
-    """An outage fails every report and every job, and each would log a traceback, perhaps to the disk that is full."""
+def summarize_outage(record: logging.LogRecord) -> LogSummary | None:
+    """Return a one-line summary of a log record that an outage caused, for `OncePerMinuteFilter`.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._said_at: dict[Outage, float] = {}
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        error = record.exc_info[1] if record.exc_info else None
-        if (outage := classify_outage(error)) is None:
-            return True
-        if 0 <= record.created - self._said_at.get(outage, float("-inf")) < _REPEAT_SECONDS:
-            return False
-        self._said_at[outage] = record.created
-        details = (record.getMessage(), outage, " ".join(str(error).split())[:300])
-        record.msg, record.args, record.exc_info, record.exc_text = "%s: %s (%s)", details, None, None
-        return True
+    An outage fails every report and every job, and each would otherwise log a traceback, perhaps to the full disk.
+    """
+    error = record.exc_info[1] if record.exc_info else None
+    if (outage := classify_outage(error)) is None:
+        return None
+    return LogSummary(outage, f"{record.getMessage()}: {outage} ({' '.join(str(error).split())[:300]})")

@@ -1,8 +1,8 @@
-"""How long a query may take on PostgreSQL. `gpulse.core.db.postgresql` enforces it; this module loads no driver."""
+"""The time limits of a PostgreSQL query. `gpulse.core.db.postgresql` enforces them; this module imports no driver."""
 
-# With no byte from the server, and no sign on a second connection that it is working on the query.
+# How long a query may receive no data before a second connection checks that PostgreSQL is still running it.
 MAX_SILENCE_SECONDS = 10.0
-# In a running server, also while PostgreSQL is working on the query or waiting for a lock.
+# How long a server process waits for any query, even one that PostgreSQL is running or that waits for a lock.
 MAX_QUERY_SECONDS = 120.0
 
 _is_serving = False

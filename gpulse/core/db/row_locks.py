@@ -22,7 +22,7 @@ _LOCK_CONFLICTS = ("55P03", "40P01")  # lock_not_available, deadlock_detected
 
 
 def lock_against_deletion(rows: QuerySet[Any]) -> set[int]:
-    """Return the ids of those rows that still exist. They cannot be deleted until the transaction ends."""
+    """Return the ids of the rows that still exist. Those cannot be deleted until the transaction ends."""
     ids = rows.order_by("pk").values_list("pk", flat=True)
     if connection.vendor != "postgresql":
         return set(ids)
@@ -31,7 +31,7 @@ def lock_against_deletion(rows: QuerySet[Any]) -> set[int]:
     except EmptyResultSet:
         return set()
     with connection.cursor() as cursor:
-        cursor.execute(f"{sql} FOR KEY SHARE", parameters)  # the ORM has no word for this, the weakest row lock
+        cursor.execute(f"{sql} FOR KEY SHARE", parameters)  # the weakest row lock, which the ORM does not offer
         return {pk for (pk,) in cursor.fetchall()}
 
 
@@ -78,7 +78,7 @@ def _is_parent(model: type[Model]) -> bool:
 
 
 def _retry_on_conflict(work: Callable[[], T]) -> T:
-    """Run `work` in a savepoint. When it has to wait for a lock, release those that it took and start again."""
+    """Run `work` in a savepoint. If it has to wait for a lock, release the locks that it took and start again."""
     for _ in range(_MAX_ATTEMPTS):
         try:
             with transaction.atomic(), connection.cursor() as cursor:

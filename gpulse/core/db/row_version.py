@@ -1,4 +1,4 @@
-"""Rows that get a new random stamp at every write, by which a copy in memory is known to be current."""
+"""Models whose rows get a new random version at every write, so that a cache can tell whether its copy is current."""
 
 import os
 import random
@@ -13,18 +13,22 @@ from gpulse.core.audit import changes
 from gpulse.core.db.row_locks import delete_locked
 
 M = TypeVar("M", bound="VersionedModel")
-_RANDOM = random.Random()  # our own, which nobody can seed
+_RANDOM = random.Random()  # private, so that `random.seed` cannot make versions repeat
 os.register_at_fork(after_in_child=_RANDOM.seed)
 
 
 def new_row_version() -> int:
-    """Random, since neither a clock nor a counter survives a rollback or a restore. Millions add up within 64 bits."""
+    """Return a random version.
+
+    A clock or a counter could repeat after a rollback or a restore. With 40 bits each, the sum of millions of versions
+    fits in 64 bits.
+    """
     return _RANDOM.getrandbits(40)
 
 
 class VersionedQuerySet(models.QuerySet[M]):
     def update(self, **values: Any) -> int:
-        if self.model.is_news(values):
+        if self.model.changes_version(values):
             changes.watch_all(self)
             values["row_version"] = new_row_version()
         return super().update(**values)
@@ -32,13 +36,16 @@ class VersionedQuerySet(models.QuerySet[M]):
     def delete(self) -> tuple[int, dict[str, int]]:
         return delete_locked(self, super().delete)
 
-    delete.queryset_only = True  # type: ignore[attr-defined]  # as Django's own is: a manager has no `delete`
+    delete.queryset_only = True  # type: ignore[attr-defined]  # like Django's own, it is not on the manager
 
 
 class VersionedModel(models.Model):
-    """Whoever writes one in plain SQL must stamp it too, as `gpulse.core.db.bulk` does."""
+    """A model that RowCache can cache.
 
-    # Fields that change often, and that nobody may read from a mirror.
+    Raw SQL that writes a row must set `row_version`, as `gpulse.core.db.bulk` does.
+    """
+
+    # Fields that change often, and whose writes keep the version. Never read them from a RowCache.
     unversioned_fields: ClassVar[frozenset[str]] = frozenset()
 
     row_version = models.BigIntegerField(default=new_row_version, db_column="stamp")
@@ -49,23 +56,27 @@ class VersionedModel(models.Model):
         abstract = True
 
     @classmethod
-    def is_news(cls, fields: Iterable[str]) -> bool:
+    def changes_version(cls, fields: Iterable[str]) -> bool:
+        """Return whether a write to these fields gives the row a new version."""
         return not cls.unversioned_fields.issuperset(fields)
 
     def copy(self) -> Self:
-        """With what has been parsed of it, and without its related rows. Several times as quick as `copy.copy`."""
-        twin, state = object.__new__(type(self)), ModelState()
+        """Return a copy with the cached properties, but no related rows.
+
+        This is several times as fast as `copy.copy`.
+        """
+        duplicate, state = object.__new__(type(self)), ModelState()
         state.adding, state.db = False, self._state.db
-        vars(twin).update(vars(self), _state=state)
-        twin.release_references()
-        return twin
+        vars(duplicate).update(vars(self), _state=state)
+        duplicate.release_references()
+        return duplicate
 
     def release_references(self) -> None:
-        """Drop what points back at this row, so that it is freed at once and not by the garbage collector."""
+        """Drop cached values that refer back to this row, so that it is freed without the garbage collector."""
 
     def save(self, **options: Any) -> None:
         fields = options.get("update_fields")
-        if fields is None or self.is_news(fields):
+        if fields is None or self.changes_version(fields):
             self.row_version = new_row_version()
             options["update_fields"] = fields and [*fields, "row_version"]
         super().save(**options)

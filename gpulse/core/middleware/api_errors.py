@@ -1,4 +1,4 @@
-"""Gives the errors that Django answers by itself under /api/ the API's own shape: {"detail": "one line"}."""
+"""Rewrites Django's own error responses under /api/ into the API's format: {"detail": "one line"}."""
 
 from django.http import HttpRequest, HttpResponseBase, JsonResponse
 from django.utils.deprecation import MiddlewareMixin

@@ -22,7 +22,7 @@ from gpulse.core.models import AuditOutcome
 
 logger = logging.getLogger(__name__)
 
-# They take a POST only because their question is long, and store nothing.
+# These routes store nothing. They take a POST only because their input is long.
 READ_ONLY_POSTS = {"/diagnose", "/compatibility", "/fit", "/placement"}
 READ_ONLY_POSTS |= {"/api/v1/diagnose", "/api/v1/fit", "/api/v1/placement", "/api/v1/placement.csv"}
 _RECORDING = "gpulse.audit.recording"
@@ -33,13 +33,13 @@ _REFUSALS = (401, 403, 409, 429)
 
 
 def set_audit_detail(request: HttpRequest, detail: str) -> None:
-    """Says more than the route does. It must hold no secret."""
+    """Set the detail of this request's audit entry. The detail must hold no secret."""
     if recording := request.META.get(_RECORDING):
         recording.detail = detail
 
 
 def set_audit_actor(request: HttpRequest, name: str) -> None:
-    """For someone who is not signed in yet."""
+    """Set the name in this request's audit entry, for someone who is not signed in yet."""
     request.META[_ANONYMOUS_ACTOR] = name
 
 
@@ -62,7 +62,7 @@ class AuditMiddleware(MiddlewareMixin):
         outcome, detail = _result(request, response, recording)
         try:
             log.record(actor, action, detail, outcome, recording.changes())
-        except DatabaseError as error:  # the change is made, so its answer must still go out
+        except DatabaseError as error:  # the change is already made, so the response must still be sent
             logger.error("Not in the audit log: %r by %r, %s: %s", action, actor.name, outcome, error)
         return response
 
@@ -70,7 +70,7 @@ class AuditMiddleware(MiddlewareMixin):
 def _result(
     request: HttpRequest, response: HttpResponseBase, recording: changes.AuditRecording
 ) -> tuple[AuditOutcome, str]:
-    """Return the outcome and the detail. A status below 400 is no proof: a page may redirect to its error message."""
+    """Return the outcome and the detail. A status below 400 can be a failure too: a page may redirect to its error."""
     status, error = response.status_code, _error_message(request)
     if status >= 400:
         outcome = AuditOutcome.REFUSED if status in _REFUSALS else AuditOutcome.FAILED
@@ -81,13 +81,13 @@ def _result(
 
 
 def _error_message(request: HttpRequest) -> str:
-    """An error message that this request has queued for the next page. Reading it the public way would use it up."""
+    """Return an error message that this request has queued for the next page. Django's public API would consume it."""
     queued = getattr(messages.get_messages(request), "_queued_messages", [])
     return next((str(message) for message in queued if message.level >= messages.ERROR), "")
 
 
 def _actor_of(request: HttpRequest) -> log.Actor | None:
-    """None for a stranger who was turned away."""
+    """Return who made the request, or None if the caller was never identified."""
     address = request.META.get("REMOTE_ADDR", "")
     if _ANONYMOUS_ACTOR in request.META:
         return log.Actor(request.META[_ANONYMOUS_ACTOR], Via.PASSWORD, address)
@@ -96,11 +96,11 @@ def _actor_of(request: HttpRequest) -> log.Actor | None:
 
 
 def _subject(request: HttpRequest, response: HttpResponseBase) -> str:
-    """What was made, which the path cannot say."""
+    """Return the name or id of the object that the request created, which the path does not show."""
     if isinstance(response, HttpResponse) and response.get("Content-Type", "").startswith("application/json"):
         with suppress(ValueError, AttributeError):
-            answer = json.loads(response.content)
-            return str(answer.get("name") or answer.get("id") or "")
+            body = json.loads(response.content)
+            return str(body.get("name") or body.get("id") or "")
     elif request.content_type == "application/x-www-form-urlencoded":
         return request.POST.get("name", "")
     return ""

@@ -1,4 +1,4 @@
-"""Every view needs a viewer's login or token, unless it says that it is open or names another role."""
+"""Authenticates requests. Every view needs at least the viewer role, unless it is marked `login_not_required`."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -32,14 +32,14 @@ _API_PATHS = ("/api/", "/metrics")
 
 
 def principal_of(request: HttpRequest) -> Principal | None:
-    """A token comes first, then a sign-in by password, then a proxy's word."""
+    """Identify the caller by token, or else by password session, or else by single sign-on header."""
     if _PRINCIPAL not in request.META:
         request.META[_PRINCIPAL] = _identify(request)
     return known_principal(request)
 
 
 def known_principal(request: HttpRequest) -> Principal | None:
-    """Only if the request has been asked for its credentials already."""
+    """Return the caller if `principal_of` has identified one already. This runs no query."""
     principal: Principal | None = request.META.get(_PRINCIPAL)
     return principal
 
@@ -49,12 +49,13 @@ def _identify(request: HttpRequest) -> Principal | None:
         return principal_for_header(header)
     try:
         return principal_for_user(request.user) or principal_for_user(sso.user_named_in(getattr(request, "scope", {})))
-    except PermissionDenied as refusal:
-        request.META[SSO_REFUSAL] = str(refusal)
+    except PermissionDenied as error:
+        request.META[SSO_REFUSAL] = str(error)
         return None
 
 
 def require(request: HttpRequest, role: Role) -> Principal:
+    """Return the caller, or raise PermissionDenied if the caller lacks the role."""
     principal = principal_of(request)
     if principal is None or not principal.can(role):
         raise PermissionDenied(f"this needs the {role} role")
@@ -62,6 +63,8 @@ def require(request: HttpRequest, role: Role) -> Principal:
 
 
 def role_required(role: Role) -> Callable[[View[P, R]], View[P, R]]:
+    """Decorate a view so that it needs the role."""
+
     def decorate(view: View[P, R]) -> View[P, R]:
         @wraps(view)
         def guarded(request: HttpRequest, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -74,7 +77,10 @@ def role_required(role: Role) -> Callable[[View[P, R]], View[P, R]]:
 
 
 class AuthMiddleware(MiddlewareMixin):
-    """Views marked with Django's `login_not_required` are open, or check a credential of their own."""
+    """Checks the caller's credential, rate limit and CSRF token.
+
+    It skips views marked with Django's `login_not_required`, which are public or check a credential of their own.
+    """
 
     def process_view(
         self, request: HttpRequest, view: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -88,8 +94,8 @@ class AuthMiddleware(MiddlewareMixin):
             return redirect_to_login(request.get_full_path())
         if not principal.can(Role.VIEWER):
             return JsonResponse({"detail": "an agent token can only enrol nodes"}, status=403)
-        if refusal := check_rate_limit(request, principal):
-            return refusal
+        if rate_limited := check_rate_limit(request, principal):
+            return rate_limited
         if principal.via == Via.TOKEN:
             request.csrf_processing_done = True  # type: ignore[attr-defined]  # a browser never adds a token by itself
             return None

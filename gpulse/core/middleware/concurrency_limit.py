@@ -1,4 +1,4 @@
-"""Django gives each request a thread and a database connection of its own. This makes a crowd of them take turns."""
+"""Limits how many requests run at once, since each takes a thread and a database connection. The others queue."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -12,56 +12,65 @@ _RETRY_SECONDS = 5
 
 
 class ConcurrencyLimit:
+    """The slots that one kind of request shares, and how long a request may wait for a slot."""
+
     def __init__(
-        self, most: int, what: str, wait_seconds: float, on_refusal: Callable[[], None] = lambda: None
+        self, max_concurrent: int, kind: str, wait_seconds: float, on_timeout: Callable[[], None] = lambda: None
     ) -> None:
-        self.most, self.what, self.wait_seconds, self.on_refusal = most, what, wait_seconds, on_refusal
-        self.places = asyncio.Semaphore(most)
+        self.max_concurrent = max_concurrent
+        self.kind = kind
+        self.wait_seconds = wait_seconds
+        self.on_timeout = on_timeout
+        self.slots = asyncio.Semaphore(max_concurrent)
 
 
 def limit_concurrency(
-    application: Application, lane_for: Callable[[Mapping[str, Any]], ConcurrencyLimit]
+    application: Application, limit_for: Callable[[Mapping[str, Any]], ConcurrencyLimit]
 ) -> Application:
-    """A turn lasts from the end of the body to the start of the answer, so a slow client holds none."""
+    """Make each request wait for a slot, and respond with 429 if it waits too long.
 
-    async def in_turn(scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
-        lane = lane_for(scope)
-        has_turn = gave_up = False
+    A slot is held from the end of the request's body to the start of the response, so a slow client holds none.
+    """
 
-        def end_turn() -> None:
-            nonlocal has_turn
-            if has_turn:
-                has_turn = False
-                lane.places.release()
+    async def limited(scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+        limit = limit_for(scope)
+        has_slot = timed_out = False
+
+        def release_slot() -> None:
+            nonlocal has_slot
+            if has_slot:
+                has_slot = False
+                limit.slots.release()
 
         async def receive_and_wait() -> Message:
-            nonlocal has_turn, gave_up
+            nonlocal has_slot, timed_out
             message = await receive()
             if message["type"] == "http.request" and not message.get("more_body"):
-                must_wait = lane.places.locked()
+                must_wait = limit.slots.locked()
                 try:
-                    async with asyncio.timeout(lane.wait_seconds):
-                        has_turn = await lane.places.acquire()
+                    async with asyncio.timeout(limit.wait_seconds):
+                        has_slot = await limit.slots.acquire()
                 except TimeoutError:
-                    gave_up = True
-                if gave_up or (must_wait and await _has_disconnected(receive)):
+                    timed_out = True
+                if timed_out or (must_wait and await _has_disconnected(receive)):
                     return {"type": "http.disconnect"}
             return message
 
-        async def end_and_send(message: Message) -> None:
-            end_turn()
+        async def release_and_send(message: Message) -> None:
+            release_slot()
             await send(message)
 
         try:
-            await application(scope, receive_and_wait, end_and_send)
+            await application(scope, receive_and_wait, release_and_send)
         finally:
-            end_turn()
-        if gave_up:
-            lane.on_refusal()
-            detail = f"gpulse works on {lane.most} {lane.what} at a time, and this one waited {lane.wait_seconds:g} s"
+            release_slot()
+        if timed_out:
+            limit.on_timeout()
+            capacity = f"{limit.max_concurrent} {limit.kind}"
+            detail = f"gpulse handles {capacity} at a time, and this one waited {limit.wait_seconds:g} s"
             await too_many_requests(detail, _RETRY_SECONDS).send(scope, send)
 
-    return in_turn
+    return limited
 
 
 async def _has_disconnected(receive: Receive) -> bool:

@@ -1,4 +1,4 @@
-"""The content security policy: a page loads only our own files, runs no inline script, and cannot be framed."""
+"""Sets the Content-Security-Policy: a page loads only gpulse's files, runs no inline script, and cannot be framed."""
 
 import base64
 import hashlib
@@ -28,9 +28,10 @@ def policy() -> str:
 
 
 def _plotly_styles() -> list[bytes]:
-    """As it loads, Plotly adds two <style> elements: an empty one that it fills through the DOM, and one for maps.
+    """Return the contents of the two <style> elements that Plotly adds as it loads.
 
-    The second differs between versions, so it is read from the script that we serve.
+    One is empty, and filled through the DOM. The other is for maps, and differs between versions, so it is read from
+    the script that gpulse serves.
     """
     script = finders.find("plotly/plotly.min.js")
     return [b"", *(_BUNDLED_STYLE.findall(Path(script).read_bytes()) if script else [])]

@@ -1,7 +1,7 @@
-"""Lets a request that changes something run to its end after its client has gone.
+"""Lets a request that changes something finish after its client has disconnected.
 
 Django cancels the middleware of such a request, while its view runs on in a thread. The change would then be made with
-no entry in the audit log, and no response for the second request of a double click.
+no entry in the audit log, and with no stored response for the second request of a double click.
 """
 
 import asyncio
@@ -14,12 +14,12 @@ from gpulse.core.middleware.rate_limit import is_safe_method
 
 
 def shield_writes_from_disconnect(application: Application) -> Application:
-    async def to_the_end(scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
+    async def shielded(scope: Mapping[str, Any], receive: Receive, send: Send) -> None:
         has_whole_body = False
 
         async def receive_body() -> Message:
             nonlocal has_whole_body
-            if has_whole_body:  # only a disconnect can follow. Django stops waiting once it has responded
+            if has_whole_body:  # only a disconnect can follow, so block until Django cancels this wait
                 await asyncio.Event().wait()
             message = await receive()
             has_whole_body = message["type"] == "http.request" and not message.get("more_body")
@@ -27,4 +27,4 @@ def shield_writes_from_disconnect(application: Application) -> Application:
 
         await application(scope, receive if is_safe_method(scope["method"]) else receive_body, send)
 
-    return to_the_end
+    return shielded

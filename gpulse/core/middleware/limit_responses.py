@@ -1,4 +1,4 @@
-"""The answer to a request that is over a limit. Making it touches no database."""
+"""The response to a request that exceeds a limit. Building it needs no database."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ class LimitResponse:
     wait_seconds: int = 0
 
     def response(self, path: str) -> HttpResponse:
+        """Return JSON for the paths that programs call, and an HTML page for the others."""
         status, headers = self.status.value, {"Retry-After": self.wait_seconds} if self.wait_seconds else {}
         if path.startswith(("/api/", "/ws/", "/metrics", "/healthz")):
             return JsonResponse({"detail": self.detail}, status=status, headers=headers)
@@ -27,7 +28,7 @@ class LimitResponse:
         return HttpResponse(page, status=status, headers=headers)
 
     async def send(self, scope: Message, send: Send, *, more_body: bool = False) -> None:
-        """Without Django's handler, and as the connection's last answer. It also turns a websocket away."""
+        """Send the response directly over ASGI, with `Connection: close`. This also rejects a WebSocket handshake."""
         response = self.response(scope["path"])
         headers = {**response.headers, "Content-Length": len(response.content), "Connection": "close"}
         pairs = [(name.lower().encode(), str(value).encode()) for name, value in headers.items()]

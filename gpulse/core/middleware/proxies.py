@@ -1,4 +1,4 @@
-"""What a reverse proxy says of a request: whose it is, and how it came. Only GPULSE_TRUSTED_PROXIES are believed."""
+"""Takes a request's client address and scheme from X-Forwarded-* headers, if its peer is in GPULSE_TRUSTED_PROXIES."""
 
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
@@ -8,27 +8,29 @@ from gpulse.core.middleware.body_limit import Application, Receive, Send
 
 Network = IPv4Network | IPv6Network
 Scope = dict[str, Any]
-# The scope's key for the headers of a request that a trusted proxy passed on. Any other request has none.
+# The ASGI scope's key for the headers of a request from a trusted proxy. Other requests do not have the key.
 TRUSTED_HEADERS = "gpulse.vouched"
 
 
 def with_trusted_proxies(proxies: Sequence[Network], application: Application) -> Application:
-    async def unwrapped(scope: Scope, receive: Receive, send: Send) -> None:
+    async def forwarded(scope: Scope, receive: Receive, send: Send) -> None:
         await application(apply_forwarded_headers(scope, proxies), receive, send)
 
-    return unwrapped
+    return forwarded
 
 
 def apply_forwarded_headers(scope: Scope, proxies: Sequence[Network]) -> Scope:
-    """The request with its sender's own address and scheme."""
+    """Return the scope with the original client's address and scheme, if the peer is a trusted proxy."""
     if not scope.get("client") or not _is_among(parse_address(scope["client"][0]), proxies):
         return scope
-    # Names stay as they were spelt. Django would take `X_Name`, which a proxy lets through, for its `X-Name`.
+    # Underscores stay distinct from dashes. Django would confuse a client's `X_Name`, which a proxy passes through,
+    # with the proxy's own `X-Name`.
     headers: dict[str, list[str]] = {}
     for name, value in scope["headers"]:
         headers.setdefault(name.decode("latin-1").lower(), []).append(value.decode(errors="replace").strip())
     scope = scope | {TRUSTED_HEADERS: headers}
-    # Each proxy adds its peer at the end, so whatever is left of the first stranger is that stranger's own claim.
+    # Each proxy appends its peer. Read from the right, and stop at the first untrusted address, because that client
+    # could have forged whatever comes before it.
     for hop in reversed(",".join(headers.get("x-forwarded-for", [])).split(",")):
         if (address := parse_address(hop)) is None:
             break
@@ -41,7 +43,7 @@ def apply_forwarded_headers(scope: Scope, proxies: Sequence[Network]) -> Scope:
 
 
 def parse_address(text: str) -> IPv4Address | IPv6Address | None:
-    """Some proxies add the port."""
+    """Parse an IP address, ignoring the port that some proxies add. Return None if it is invalid."""
     text = text.strip()
     if text.startswith("["):
         text = text[1:].partition("]")[0]

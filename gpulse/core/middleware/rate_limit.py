@@ -1,4 +1,4 @@
-"""How often one user or token may send something. Reading is not counted."""
+"""Rate limits for each user or token. GET, HEAD and OPTIONS requests are not rate-limited."""
 
 from django.http import HttpRequest, HttpResponse
 
@@ -19,16 +19,17 @@ def is_safe_method(method: str | None) -> bool:
 
 
 def check_rate_limit(request: HttpRequest, principal: Principal) -> HttpResponse | None:
+    """Count the request, and return a 429 response if the principal is over its limit."""
     if is_safe_method(request.method):
         return None
     if request.path in UPLOAD_PATHS:
-        rate, what = UPLOADS, "uploads"
+        rate, kind = UPLOADS, "uploads"
     elif request.resolver_match and request.resolver_match.view_name == "enrol":
-        rate, what = ENROLMENTS, "enrolments"
+        rate, kind = ENROLMENTS, "enrolments"
     else:
-        rate, what = CHANGES, "changes"
-    if wait := rate.wait_for(principal):
-        return too_many_requests(f"too many {what} from {principal.name}: the limit is {rate}", wait).response(
+        rate, kind = CHANGES, "changes"
+    if wait := rate.throttle(principal):
+        return too_many_requests(f"too many {kind} from {principal.name}: the limit is {rate}", wait).response(
             request.path
         )
     return None

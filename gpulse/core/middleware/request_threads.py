@@ -1,6 +1,6 @@
-"""Keeps the threads of finished requests, and with them their database connections, for the requests that follow.
+"""Reuses the threads of finished requests, and with them their database connections.
 
-Left alone, Django starts a thread and connects for each request, which costs more than most requests do.
+By default Django starts a thread and connects for each request, which costs more than most requests do.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ _CONNECTION_SECONDS = 600
 
 
 def keep_connections() -> None:
-    """For a server's process. One that has died meanwhile is replaced before a request uses it."""
+    """Make this server process's database connections persistent. A dead one is replaced before a request uses it."""
     connections.settings["default"].update(CONN_MAX_AGE=_CONNECTION_SECONDS, CONN_HEALTH_CHECKS=True)
 
 
@@ -35,7 +35,8 @@ def with_reused_threads(application: Application) -> Application:
             with foreground.busy() if scope["method"] == "GET" else nullcontext():
                 async with ThreadSensitiveContext(executor=thread):
                     await application(scope, receive, send)
-            # A view goes on after its client has gone, and the next request must not wait for it.
+            # A view keeps running after its client disconnects. Wait for it here, so that the next request does not
+            # have to.
             await asyncio.wrap_future(thread.submit(int))
             is_kept = len(idle) < MAX_IDLE_THREADS
         finally:

@@ -1,7 +1,7 @@
 """Gives each existing token its owner.
 
-A token kept only its maker's name, which may be a user's or another token's. The audit log says which, while it reaches
-back far enough, and also remembers makers that were revoked since. A token whose owner is gone or unclear gets none, so
+A token stored only its creator's name, which may be a user's or another token's. The audit log says which, as far back
+as it reaches, and also records creators that were revoked since. A token whose owner is gone or ambiguous gets none, so
 it is refused until an admin takes it over.
 """
 
@@ -44,26 +44,26 @@ def _creations(apps: Any) -> dict[int, _Creation]:
     return found
 
 
-def _owner(made: _Creation, users: Any, admin_tokens: dict[str, set[int | str]]) -> int | str:
-    """Return a user's id, `_SERVER` or `_NOBODY`. `admin_tokens` has the owners of earlier ones, by name."""
-    has_servers_name = made.by in ("", "gpulse") or made.by.endswith(" at the command line")
-    if made.via == "command" or (made.via is None and has_servers_name):
+def _owner(creation: _Creation, users: Any, admin_tokens: dict[str, set[int | str]]) -> int | str:
+    """Return a user's id, `_SERVER` or `_NOBODY`. `admin_tokens` maps earlier admin tokens' names to their owners."""
+    has_servers_name = creation.by in ("", "gpulse") or creation.by.endswith(" at the command line")
+    if creation.via == "command" or (creation.via is None and has_servers_name):
         return _SERVER
     candidates: set[int | str] = set()
-    if made.via != "token":  # a user who joined later only shares the maker's name
-        candidates |= set(users.filter(username=made.by, date_joined__lte=made.at).values_list("pk", flat=True))
-    if made.via in ("token", None):
-        candidates |= admin_tokens.get(made.by, set())
+    if creation.via != "token":  # a user who joined later only shares the creator's name
+        candidates |= set(users.filter(username=creation.by, date_joined__lte=creation.at).values_list("pk", flat=True))
+    if creation.via in ("token", None):
+        candidates |= admin_tokens.get(creation.by, set())
     return candidates.pop() if len(candidates) == 1 else _NOBODY
 
 
 def find_token_owners(apps: Any, schema_editor: Any) -> None:
     users, tokens = apps.get_model("auth", "User").objects, apps.get_model("core", "Token").objects
     admin_tokens: dict[str, set[int | str]] = {}
-    for pk, made in sorted(_creations(apps).items()):
-        owner = _owner(made, users, admin_tokens)
-        if made.role == "admin":
-            admin_tokens.setdefault(made.name, set()).add(owner)
+    for pk, creation in sorted(_creations(apps).items()):
+        owner = _owner(creation, users, admin_tokens)
+        if creation.role == "admin":
+            admin_tokens.setdefault(creation.name, set()).add(owner)
         if owner != _SERVER:
             tokens.filter(pk=pk).update(is_personal=True, owner_id=None if owner == _NOBODY else owner)
     if schema_editor.connection.vendor == "postgresql":

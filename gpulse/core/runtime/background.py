@@ -1,4 +1,4 @@
-"""Work that outlives the call that starts it: repeating jobs, and one event loop for all outbound requests."""
+"""Runs background work: periodic jobs in threads, and all outbound requests on one event loop."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ _loop: asyncio.AbstractEventLoop | None = None
 _loop_lock = threading.Lock()
 # One thread, so that results are written in the order in which they were seen.
 _database_thread = ThreadPoolExecutor(1, thread_name_prefix="database")
-# A name server that does not answer holds a thread for each lookup.
+# Each lookup holds a thread for as long as a DNS server does not respond.
 _RESOLVER_THREADS = 64
 _OUTAGE_SECONDS = 60
 
@@ -47,12 +47,15 @@ def _log_failure(future: Future[None]) -> None:
 
 
 async def run_in_database_thread(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-    """Waits out a short outage, since a result that is not written holds its claim until that expires."""
+    """Call `function` in the database thread, retrying through a short outage.
+
+    A job whose result is never written stays claimed until its lease expires, so the retries are worth the wait.
+    """
 
     def attempt() -> Awaitable[R]:
         try:
             return asyncio.wrap_future(_database_thread.submit(lambda: reconnecting(function, *args, **kwargs)))
-        except RuntimeError:  # the process is exiting, so nothing more can be recorded. The work's claim expires.
+        except RuntimeError:  # the process is exiting, so nothing can be recorded; the job's lease will expire
             raise asyncio.CancelledError from None
 
     give_up_at = time.monotonic() + _OUTAGE_SECONDS
@@ -74,13 +77,14 @@ def reconnecting(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) ->
 
 
 class RetriedJob:
-    """Calls of a job that will be called again. A failure is logged, once while it lasts."""
+    """A job that is called repeatedly. A failure is logged once, and not again while the same kind of error lasts."""
 
     def __init__(self, function: Callable[[], object]) -> None:
         self._function = function
         self._failing_with: type[Exception] | None = None
 
     def attempt(self) -> bool:
+        """Run the job once, and return whether it succeeded."""
         try:
             reconnecting(self._function)
         except Exception as error:
@@ -93,11 +97,11 @@ class RetriedJob:
 
 
 class PeriodicThread(threading.Thread):
-    """Calls a function on a steady beat, whether or not it fails."""
+    """Calls a function at a fixed interval, whether or not it fails."""
 
     def __init__(self, function: Callable[[], object], every_seconds: float) -> None:
         super().__init__(name=function.__name__, daemon=True)
-        self._attempts = RetriedJob(function)
+        self._job = RetriedJob(function)
         self._every_seconds = every_seconds
         self._stopping = threading.Event()
 
@@ -105,7 +109,7 @@ class PeriodicThread(threading.Thread):
         pause = 0.0
         while not self._stopping.wait(pause):
             started = time.monotonic()
-            self._attempts.attempt()
+            self._job.attempt()
             pause = max(0.0, started + self._every_seconds - time.monotonic())
         connection.close()
 

@@ -1,4 +1,4 @@
-"""Lets background work step aside while someone waits for a page. Sharing the GIL, both would take twice as long."""
+"""Lets background work pause while a page is being served. If they shared the GIL, both would take twice as long."""
 
 import threading
 import time
@@ -7,13 +7,15 @@ from contextlib import contextmanager
 
 
 class Foreground:
+    """Tracks whether any GET request is in progress."""
+
     def __init__(self) -> None:
         self._count, self._is_idle = 0, threading.Event()
         self._is_idle.set()
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """Only on the event loop."""
+        """Count a request as in progress during the block. Call this only on the event loop."""
         self._count += 1
         self._is_idle.clear()
         try:
@@ -24,7 +26,7 @@ class Foreground:
                 self._is_idle.set()
 
     def wait(self, seconds: float) -> float:
-        """Until it is idle, or for that long at most. Gives the time that is left."""
+        """Block until no request is in progress, for at most `seconds`. Return the seconds that are left."""
         if seconds <= 0 or self._is_idle.is_set():
             return seconds
         began = time.monotonic()

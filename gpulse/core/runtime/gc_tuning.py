@@ -1,18 +1,18 @@
-"""Suits Python's garbage collector, and the allocator under it, to a process that holds the fleet in memory."""
+"""Tunes Python's garbage collector and glibc's allocator for a process that holds the fleet in memory."""
 
 import ctypes
 import gc
 import os
 import platform
 
-# Reports replace one another and are freed by their counts of references. By default their turnover alone would
-# start a collection of every object every few seconds.
+# Reference counting frees each report when the next replaces it. At the default threshold, that turnover alone would
+# start a full collection every few seconds.
 _GC_THRESHOLD = 50_000
 _M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def tune_memory() -> None:
-    """Once everything is imported, and before most threads start."""
+    """Apply the tuning. Call this once everything is imported, and before most threads start."""
     _share_one_heap()
     gc.collect()
     gc.freeze()
@@ -20,9 +20,10 @@ def tune_memory() -> None:
 
 
 def _share_one_heap() -> None:
-    """glibc gives threads heaps of their own, and each grows to the largest job that ever ran there.
+    """Limit glibc to one malloc arena.
 
-    Jobs move between threads, so the process would grow in steps. Under the GIL, separate heaps save no waiting.
+    By default threads get separate arenas, and each grows to fit the largest job that ever ran there. Jobs move between
+    threads, so the process would grow in steps. Under the GIL, separate arenas save no waiting.
     """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

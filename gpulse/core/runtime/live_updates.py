@@ -1,4 +1,4 @@
-"""Tells every web process that the database holds a newer picture of the fleet."""
+"""Notifies every web process, through the channel layer, that the fleet's state in the database has changed."""
 
 import asyncio
 
@@ -13,7 +13,7 @@ _listener_loop: asyncio.AbstractEventLoop | None = None
 
 
 def listen_on(loop: asyncio.AbstractEventLoop | None) -> None:
-    """The in-memory layer is not thread-safe, so announcements must run on the loop that receives them."""
+    """Send later announcements on the listener's event loop, because the in-memory layer is not thread-safe."""
     global _listener_loop
     _listener_loop = loop
 

@@ -1,6 +1,7 @@
-"""Lets the outbound loop go before work that only computes.
+"""Gives the outbound event loop, which times probes, priority over CPU-bound threads.
 
-The loop gives up the GIL at every system call, and beside such work waits 5 ms to have it back. A probe makes dozens.
+The loop releases the GIL at every system call, and beside a CPU-bound thread it waits 5 ms to get it back. A probe
+makes dozens of system calls.
 """
 
 import selectors
@@ -10,34 +11,37 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
-_MAX_WAIT_SECONDS, _POLL_SECONDS = 0.1, 0.002
-_WAIT_TO_WORK_RATIO = 2  # so that a loop which never rests still leaves a thread a third of the time
+_MAX_WAIT_SECONDS = 0.1
+_POLL_SECONDS = 0.002
+_WAIT_TO_WORK_RATIO = 2  # a thread still runs a third of the time if the loop is never idle
 
 
 class IdleTrackingSelector(selectors.DefaultSelector):
-    """Its loop is at rest while it waits in here."""
+    """A selector that sets `is_idle` while its event loop is waiting for I/O."""
 
     def __init__(self) -> None:
         super().__init__()
         self.is_idle = threading.Event()
         self.is_idle.set()
-        self._looked_at = 0.0
+        self._polled_at = 0.0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if timeout == 0:  # it has work already, as it has some thirty times in one request
-            if (now := time.monotonic()) - self._looked_at < _POLL_SECONDS:
+        if timeout == 0:  # the loop has work ready, as it does some thirty times per request
+            if (now := time.monotonic()) - self._polled_at < _POLL_SECONDS:
                 return []
-            self._looked_at = now
+            self._polled_at = now
             return super().select(0)
         self.is_idle.set()
         try:
             return super().select(timeout)
         finally:
             self.is_idle.clear()
-            self._looked_at = time.monotonic()
+            self._polled_at = time.monotonic()
 
 
 class _TimeSlice(threading.local):
+    """The time until which the current thread may run without yielding again."""
+
     lasts_until = 0.0
 
 
@@ -52,7 +56,7 @@ def create_outbound_selector() -> IdleTrackingSelector:
 
 
 def yielding_to_outbound(items: Iterable[T]) -> Iterator[T]:
-    """For a long loop, in any thread but the outbound one."""
+    """Iterate over the items, pausing while the outbound loop is busy. Never call this in the outbound thread."""
     for item in items:
         if _outbound and not _outbound.is_idle.is_set() and (began := time.monotonic()) >= _TIME_SLICE.lasts_until:
             _outbound.is_idle.wait(_MAX_WAIT_SECONDS)

@@ -1,1 +1,5 @@
-"""Time series of whole numbers. Fresh points are plain rows; older ones are packed into blocks and rolled up."""
+"""Stores time series of integers.
+
+Each recent point is a Sample row. When a ten-minute window ends, its points are packed into a compressed raw Block, and
+summarised into a rollup that has the window's means and peaks. Rollups are kept for longer than raw blocks.
+"""

@@ -10,32 +10,32 @@ from gpulse.core.timeseries.units import AT
 
 logger = logging.getLogger(__name__)
 
-Key = tuple[str, int]  # a series, and a start
+Key = tuple[str, int]  # (series, start_ms)
 Data = bytes | memoryview
 EMPTY = Table.from_rows([])
 _ROWS_PER_STATEMENT = 200
 
 
 def read(data: Data, only: Collection[str] | None = None) -> Table:
-    """A damaged block is a gap, so that it stops neither a chart nor the packing of everything else."""
+    """Decode a block. A damaged block reads as empty, so that it breaks neither a chart nor packing."""
     try:
         table = decode(bytes(data), None if only is None else {AT, *only})
     except ValueError as error:
-        logger.warning("Passed over a block: %s", error)
+        logger.warning("Skipped a history block: %s", error)
         return EMPTY
     return table if AT in table.names else EMPTY
 
 
 def load(step_ms: int, keys: Iterable[Key]) -> dict[Key, Data]:
-    """Those that exist. Series that want the same starts share a query."""
+    """Return the data of the blocks that exist. Series that need the same start times share a query."""
     starts: dict[str, set[int]] = defaultdict(set)
     for series, start_ms in keys:
         starts[series].add(start_ms)
-    alike: dict[frozenset[int], list[str]] = defaultdict(list)
+    series_by_starts: dict[frozenset[int], list[str]] = defaultdict(list)
     for series, wanted in starts.items():
-        alike[frozenset(wanted)].append(series)
+        series_by_starts[frozenset(wanted)].append(series)
     found: dict[Key, Data] = {}
-    for shared, names in alike.items():
+    for shared, names in series_by_starts.items():
         rows = Block.objects.filter(series__in=names, step_ms=step_ms, start_ms__in=shared)
         found |= {(name, start_ms): data for name, start_ms, data in rows.values_list("series", "start_ms", "data")}
     return found

@@ -1,7 +1,7 @@
-"""The stored form of a block. Released blocks must stay readable: a new layout gets a new first byte.
+"""Encodes and decodes blocks. Released blocks must stay readable, so a new layout gets a new first byte.
 
-Layout 1, after the first byte and inside zlib: a JSON header (column names, row count) and a newline, one bit per
-cell saying whether it is known, then each column's differences, zigzag-coded and split into eight byte planes.
+In layout 1 the rest is a zlib stream. It holds a JSON header (column names, row count) and a newline, one bit per cell
+that says whether the cell is known, and then each column's deltas, zigzag-coded and split into eight byte planes.
 """
 
 import json
@@ -18,15 +18,17 @@ logger = logging.getLogger(__name__)
 
 _LAYOUT = b"\x01"
 _COMPRESSION = 3  # half the time of the default, and 4% larger
-# A day of a node with eight GPUs has 17,000 cells, and of who holds 10,000 GPUs a few million.
-MAX_CELLS, MAX_ROWS, MAX_HEADER_BYTES = 2**23, 2**17, 2**23
+# One day of a node with eight GPUs has 17,000 cells. One day of GPU allocation at 10,000 GPUs has a few million.
+MAX_CELLS = 2**23
+MAX_ROWS = 2**17
+MAX_HEADER_BYTES = 2**23
 _NAMES_THAT_SURELY_FIT = 500
 Row = Mapping[str, int | None]
 
 
 @dataclass(frozen=True)
 class Table:
-    """`cells` and `known` hold one row of the array for each name."""
+    """Named integer columns. `cells[i]` has the values of `names[i]`, and `known[i]` says which of them are present."""
 
     names: list[str]
     cells: NDArray[np.int64]
@@ -42,7 +44,7 @@ class Table:
 
     @classmethod
     def joined(cls, tables: Sequence["Table"]) -> "Table":
-        """Their rows in turn. Of more columns than a block can hold, the emptiest are left out."""
+        """Concatenate the tables' rows. If there are more columns than a block can hold, drop the emptiest."""
         tables = [table for table in tables if table.length]
         is_uniform = bool(tables) and all(table.names == tables[0].names for table in tables)
         names = tables[0].names if is_uniform else sorted({name for table in tables for name in table.names})
@@ -50,14 +52,16 @@ class Table:
         if len(names) > _NAMES_THAT_SURELY_FIT or len(names) * length > MAX_CELLS:
             names = _fullest_columns(tables, names, length)
         if is_uniform and names == tables[0].names:
-            return cls(names, np.hstack([one.cells for one in tables]), np.hstack([one.known for one in tables]))
-        places = {name: place for place, name in enumerate(names)}
+            return cls(
+                names, np.hstack([table.cells for table in tables]), np.hstack([table.known for table in tables])
+            )
+        positions = {name: index for index, name in enumerate(names)}
         cells, known = np.zeros((len(names), length), np.int64), np.zeros((len(names), length), np.bool_)
         end = 0
         for table in tables:
             begin, end = end, end + table.length
-            kept = [index for index, name in enumerate(table.names) if name in places]
-            into = [places[table.names[index]] for index in kept]
+            kept = [index for index, name in enumerate(table.names) if name in positions]
+            into = [positions[table.names[index]] for index in kept]
             cells[into, begin:end], known[into, begin:end] = table.cells[kept], table.known[kept]
         return cls(names, cells, known)
 
@@ -69,11 +73,11 @@ class Table:
         return Table(self.names, self.cells[:, rows], self.known[:, rows])
 
     def only(self, names: Collection[str]) -> "Table":
-        kept = [place for place, name in enumerate(self.names) if name in names]
-        return Table([self.names[place] for place in kept], self.cells[kept], self.known[kept])
+        kept = [index for index, name in enumerate(self.names) if name in names]
+        return Table([self.names[index] for index in kept], self.cells[kept], self.known[kept])
 
     def integers(self, name: str) -> NDArray[np.int64]:
-        """For a column that every row has."""
+        """Return a column that has a value in every row."""
         return self.cells[self.names.index(name)] if self.length else np.zeros(0, np.int64)
 
     def rows(self) -> list[dict[str, int]]:
@@ -83,7 +87,7 @@ class Table:
         ]
 
     def column(self, name: str) -> NDArray[np.float64]:
-        """Unknown cells are NaN."""
+        """Return a column as floats, with NaN for unknown cells."""
         if name not in self.names:
             return np.full(self.cells.shape[1], np.nan)
         index = self.names.index(name)
@@ -91,13 +95,14 @@ class Table:
 
 
 def _fullest_columns(tables: Sequence[Table], names: list[str], length: int) -> list[str]:
+    """Return as many column names as fit in a block, preferring the columns with the most known cells."""
     room = MAX_HEADER_BYTES - 100
     if len(names) * length <= MAX_CELLS and len(json.dumps(names)) <= room:
         return names
     counts = Counter[str]()
     for table in tables:
         counts.update(dict(zip(table.names, table.known.sum(axis=1).tolist(), strict=True)))
-    # Ours begin with an underscore, and say which row is which.
+    # Names that start with an underscore identify the rows, so they are always kept.
     ranked = sorted(names, key=lambda name: (not name.startswith("_"), -counts[name]))[: MAX_CELLS // length]
     kept = ranked[: np.searchsorted(np.cumsum([len(json.dumps(name)) + 1 for name in ranked]), room)]
     logger.warning("History keeps %d of the %d columns of one block, such as %.80r", len(kept), len(names), kept[-1])
@@ -105,8 +110,8 @@ def _fullest_columns(tables: Sequence[Table], names: list[str], length: int) -> 
 
 
 def encode(table: Table) -> bytes:
-    steps = np.diff(table.cells, axis=1, prepend=0)
-    zigzag = ((steps << 1) ^ (steps >> 63)).astype("<i8")
+    deltas = np.diff(table.cells, axis=1, prepend=0)
+    zigzag = ((deltas << 1) ^ (deltas >> 63)).astype("<i8")
     planes = zigzag.reshape(-1).view(np.uint8).reshape(-1, 8).T
     header = json.dumps([table.names, table.cells.shape[1]], separators=(",", ":")).encode()
     body = header + b"\n" + np.packbits(table.known).tobytes() + planes.tobytes()
@@ -114,7 +119,10 @@ def encode(table: Table) -> bytes:
 
 
 def decode(data: bytes, only: Collection[str] | None = None) -> Table:
-    """Raises ValueError for a block that is damaged, or larger than any that we write."""
+    """Decode a block, or only the named columns.
+
+    Raise ValueError if it is damaged, or larger than gpulse ever writes.
+    """
     if data[:1] != _LAYOUT:
         raise ValueError("this history block is damaged, or was written by a newer gpulse")
     names, length, body = _inflate(data[1:])
@@ -128,20 +136,20 @@ def decode(data: bytes, only: Collection[str] | None = None) -> Table:
         kept = [index for index, name in enumerate(names) if name in only]
         names, known, planes = [names[index] for index in kept], known[kept], planes[:, kept]
     zigzag = np.ascontiguousarray(planes.reshape(8, known.size).T).view("<u8").reshape(known.shape)
-    steps = (zigzag >> np.uint64(1)).astype(np.int64) ^ -(zigzag & np.uint64(1)).astype(np.int64)
-    return Table(names, np.cumsum(steps, axis=1, dtype=np.int64), known)
+    deltas = (zigzag >> np.uint64(1)).astype(np.int64) ^ -(zigzag & np.uint64(1)).astype(np.int64)
+    return Table(names, np.cumsum(deltas, axis=1, dtype=np.int64), known)
 
 
 def _inflate(data: bytes) -> tuple[list[str], int, bytes]:
-    """No more is inflated than the header says that there is."""
+    """Return a block's column names, row count and body. No more is decompressed than the header declares."""
     stream = zlib.decompressobj()
     try:
         header, newline, body = stream.decompress(data, MAX_HEADER_BYTES).partition(b"\n")
         names, length = json.loads(header)
     except (zlib.error, ValueError, TypeError, RecursionError):
         raise ValueError("this history block is damaged") from None
-    is_sound = isinstance(names, list) and set(map(type, names)) <= {str} and len(set(names)) == len(names)
-    if not (newline and is_sound and type(length) is int and length >= 0):
+    is_valid = isinstance(names, list) and set(map(type, names)) <= {str} and len(set(names)) == len(names)
+    if not (newline and is_valid and type(length) is int and length >= 0):
         raise ValueError("this history block's header is damaged")
     if length > MAX_ROWS or (size := len(names) * length) > MAX_CELLS:
         raise ValueError(f"this history block has more than {MAX_ROWS} rows or {MAX_CELLS} cells")

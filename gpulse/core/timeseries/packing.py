@@ -1,7 +1,7 @@
-"""Moves fresh points into blocks, rollups and the fleet's totals, a batch of series at a time.
+"""Packs recent points into raw blocks, rollups and the fleet's totals, one batch of series at a time.
 
-A batch is read and worked out first, and then written in one short transaction, so a kill loses nothing and SQLite's
-writer is held for milliseconds. Only one packer may run at a time.
+A batch is read and computed first, and then written in one short transaction. So a killed process loses nothing, and
+SQLite's write lock is held for milliseconds. Only one process may pack at a time.
 """
 
 from collections import defaultdict
@@ -22,17 +22,18 @@ from gpulse.core.timeseries.rollup_update import RollupUpdate, by_day
 from gpulse.core.timeseries.summary import summarise
 from gpulse.core.timeseries.units import AT, RAW, RUN, SEQUENCE, WINDOW_MS
 
-POINTS_PER_BATCH, SERIES_PER_BATCH = 2000, 50
+POINTS_PER_BATCH = 2000
+SERIES_PER_BATCH = 50
 _PACKED_UNTIL = "history:packed-until-ms"
 
 
 def packed_until_ms() -> int | None:
-    """Later windows may be packed for some series and not yet for others."""
+    """Return the time up to which every series is packed. Later windows may be packed for only some series."""
     return Counter.objects.filter(name=_PACKED_UNTIL).values_list("value", flat=True).first()
 
 
 def steps(now_ms: int) -> Iterator[None]:
-    """Packs every finished window, and yields after each batch. The caller may stop there."""
+    """Pack every finished window, yielding after each batch so that the caller can pause or stop."""
     until_ms = now_ms // WINDOW_MS * WINDOW_MS
     batches, done_ms = _batches(until_ms), packed_until_ms()
     if batches and done_ms is None:
@@ -41,12 +42,12 @@ def steps(now_ms: int) -> Iterator[None]:
         for _ in range(-(-count // POINTS_PER_BATCH)):
             _pack(series, until_ms)
             yield
-    if done_ms is not None and done_ms != until_ms:  # it is later only if the clock was set back
+    if done_ms is not None and done_ms != until_ms:  # done_ms is the later one only if the clock was set back
         Counter.objects.filter(name=_PACKED_UNTIL).update(value=until_ms)
 
 
 def _batches(until_ms: int) -> list[tuple[list[str], int]]:
-    """Series, and how many points they have. The oldest go first, so that a run which is cut short starves none."""
+    """Return each batch's series and number of points. The oldest go first, so an interrupted run starves no series."""
     finished = Sample.objects.filter(at_ms__lt=until_ms).values_list("series").annotate(Count("pk"), Min("at_ms"))
     batches: list[tuple[list[str], int]] = []
     for series, count, _ in sorted(finished, key=lambda row: (row[2] // WINDOW_MS, row[0])):
@@ -69,26 +70,30 @@ def _pack(series: list[str], until_ms: int) -> None:
     raw: list[Block] = []
     summaries: dict[Key, Table] = {}
     for key, found in yielding_to_outbound(fresh.items()):
-        seen = packed_identities(key, packed)  # what was stored first stands
-        if (new := points.table_of(point for point in found if point[1:3] not in seen)).length:
+        packed_before = packed_identities(key, packed)  # of two copies of a point, the one stored first is kept
+        if (new := points.table_of(point for point in found if point[1:3] not in packed_before)).length:
             table = Table.joined([blocks.read(packed[key]), new]) if key in packed else new
             table = table.take(np.argsort(table.integers(AT), kind="stable")[:MAX_ROWS])
             raw.append(blocks.block(RAW, key, table))
             summaries[key] = summarise(table)
-    draft, outlived = _roll_up(summaries, packed)
+    update, expired = _roll_up(summaries, packed)
     with transaction.atomic():
-        blocks.save(block for block in raw if (block.series, block.start_ms) not in outlived)
-        draft.save()
+        blocks.save(block for block in raw if (block.series, block.start_ms) not in expired)
+        update.save()
         bulk.delete(Sample, ids)
 
 
 def adjacent_windows(key: Key) -> list[Key]:
-    """A report that comes again can be dated a little apart from its first copy, if its node's clock was corrected."""
+    """Return a window and its two neighbours, which are where a duplicate of its points can be.
+
+    A resent report can get a slightly different time than its first copy, if its node's clock was corrected.
+    """
     series, start_ms = key
     return [(series, start_ms - WINDOW_MS), key, (series, start_ms + WINDOW_MS)]
 
 
 def packed_identities(key: Key, packed: Mapping[Key, Data]) -> set[tuple[int, int]]:
+    """Return the (run, sequence) of each point that is packed in this window or its neighbours."""
     tables = (blocks.read(packed[near], (RUN, SEQUENCE)) for near in adjacent_windows(key) if near in packed)
     return {identity for table in tables for identity in _identities(table)}
 
@@ -98,28 +103,33 @@ def _identities(table: Table) -> Iterator[tuple[int, int]]:
 
 
 def _roll_up(summaries: Mapping[Key, Table], packed: Mapping[Key, Data]) -> tuple[RollupUpdate, set[Key]]:
-    """Also gives the windows whose rollup has outlived its points. That stands: one late point says less."""
-    of_fleet = {(totals.SERIES, start_ms) for series, start_ms in summaries if series.startswith(totals.NODE_SERIES)}
-    draft, outlived = RollupUpdate([*summaries, *of_fleet]), set()
+    """Return the update of the rollups and totals, and the windows to leave alone.
+
+    Those are the windows whose raw points have expired. Their rollup is kept, because one late point says less.
+    """
+    fleet_windows = {
+        (totals.SERIES, start_ms) for series, start_ms in summaries if series.startswith(totals.NODE_SERIES)
+    }
+    update, expired = RollupUpdate([*summaries, *fleet_windows]), set()
     changes: dict[int, NDArray[np.int64]] = defaultdict(lambda: np.zeros(len(totals.COLUMNS), np.int64))
     for day, starts in yielding_to_outbound(by_day(summaries).items()):
-        series, stored = day[0], draft.stored(day)
+        series, stored = day[0], update.stored(day)
         times = stored.integers(AT)
-        outlived |= {(series, at) for at in set(starts).intersection(times.tolist()) if (series, at) not in packed}
-        if not (starts := [start_ms for start_ms in starts if (series, start_ms) not in outlived]):
+        expired |= {(series, at) for at in set(starts).intersection(times.tolist()) if (series, at) not in packed}
+        if not (starts := [start_ms for start_ms in starts if (series, start_ms) not in expired]):
             continue
         rows = Table.joined([summaries[series, start_ms] for start_ms in starts])
-        draft.replace(day, stored, rows)
+        update.replace(day, stored, rows)
         if series.startswith(totals.NODE_SERIES):
             _add_share(changes, rows, 1)
             if any((series, start_ms) in packed for start_ms in starts):
                 _add_share(changes, stored.take(np.isin(times, starts)), -1)
     for day, starts in by_day((totals.SERIES, start_ms) for start_ms in changes).items():
-        stored = draft.stored(day)
+        stored = update.stored(day)
         before = {row[AT]: row for row in stored.take(np.isin(stored.integers(AT), starts)).rows()}
         sums = [changes[at] + [before.get(at, {}).get(name, 0) for name in totals.COLUMNS] for at in starts]
-        draft.replace(day, stored, totals.table_of(np.array(starts), np.array(sums, np.int64).T))
-    return draft, outlived
+        update.replace(day, stored, totals.table_of(np.array(starts), np.array(sums, np.int64).T))
+    return update, expired
 
 
 def _add_share(changes: dict[int, NDArray[np.int64]], rollup: Table, sign: int) -> None:

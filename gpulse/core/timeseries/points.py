@@ -1,7 +1,8 @@
-"""The stored form of a fresh point: quick to write one at a time, and to read many at once.
+"""Encodes the data of a Sample, in a format that is fast to write one point at a time and to read in bulk.
 
-It is a JSON list of groups, a newline, and a little-endian double for each column, NaN where it is unknown. A group is
-`[subjects, fields]`, for the columns "subject field" of each subject in turn, or `[null, names]`.
+The format is a JSON list of groups, a newline, and a little-endian double for each column, NaN where it is unknown. The
+group `[subjects, fields]` stands for the columns "subject field" of each subject in turn. The group `[null, names]`
+lists column names directly.
 """
 
 import json
@@ -25,29 +26,24 @@ MAX_VALUE = 2**53
 
 
 def encode(groups: Sequence[Group], cells: Sequence[float]) -> bytes:
-    """The cells are rounded when they are read."""
+    """Encode one point. Its cells are rounded to integers when they are read."""
     return to_json(groups) + struct.pack(f"<c{len(cells)}d", b"\n", *cells)
 
 
-def values_of(data: bytes) -> dict[str, int]:
-    rows = table_of([(0, 0, 0, data)]).rows()
-    return {name: value for row in rows for name, value in row.items() if name not in (AT, RUN, SEQUENCE)}
-
-
 def table_of(points: Iterable[Point], only: Collection[str] | None = None) -> Table:
-    """In no order. A damaged point is left out."""
-    alike: dict[tuple[bytes, int], tuple[list[tuple[int, int, int]], list[bytes]]] = defaultdict(lambda: ([], []))
+    """Decode the points into a table, in no particular order. Damaged points are skipped."""
+    by_header: dict[tuple[bytes, int], tuple[list[tuple[int, int, int]], list[bytes]]] = defaultdict(lambda: ([], []))
     for at_ms, run, sequence, data in points:
         header, _, body = bytes(data).partition(b"\n")
-        identities, bodies = alike[header, len(body)]
+        identities, bodies = by_header[header, len(body)]
         identities.append((at_ms, run, sequence))
         bodies.append(body)
     tables = []
-    for (header, _), (identities, bodies) in alike.items():
+    for (header, _), (identities, bodies) in by_header.items():
         try:
             tables.append(_table(header, identities, bodies, only))
         except (ValueError, TypeError, RecursionError):
-            logger.warning("Passed over %d damaged point(s) of history", len(bodies))
+            logger.warning("Skipped %d damaged point(s) of history", len(bodies))
     return Table.joined(tables)
 
 
@@ -61,16 +57,16 @@ def _table(
     values = np.frombuffer(b"".join(bodies), "<f8").reshape(len(bodies), count).T
     is_known = np.abs(values) < MAX_VALUE
     names = [name for group in groups for name in _names(*group)]
-    places = {
-        name: place
-        for place, (name, is_used) in enumerate(zip(names, is_known.any(axis=1).tolist(), strict=True))
+    positions = {
+        name: index
+        for index, (name, is_used) in enumerate(zip(names, is_known.any(axis=1).tolist(), strict=True))
         if is_used and (only is None or name in only)
     }
-    places |= {AT: count, RUN: count + 1, SEQUENCE: count + 2}
+    positions |= {AT: count, RUN: count + 1, SEQUENCE: count + 2}
     cells = np.vstack([np.rint(np.where(is_known, values, 0)).astype(np.int64), np.array(identities, np.int64).T])
     known = np.vstack([is_known, np.ones((3, len(bodies)), np.bool_)])
-    ordered = sorted(places)
-    order = [places[name] for name in ordered]
+    ordered = sorted(positions)
+    order = [positions[name] for name in ordered]
     return Table(ordered, cells[order], known[order])
 
 

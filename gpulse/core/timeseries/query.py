@@ -1,4 +1,4 @@
-"""Reads a stretch of a series, thinned to what a chart can show."""
+"""Reads a time range of a series, downsampled to what a chart can show."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator
@@ -17,7 +17,8 @@ from gpulse.core.db import bulk
 from gpulse.core.models import Block, Sample
 from gpulse.core.timeseries import blocks, points
 from gpulse.core.timeseries.codec import Table
-from gpulse.core.timeseries.store import AT, DAY_MS, PEAK, RAW, RUN, SEQUENCE, WINDOW_MS, to_ms
+from gpulse.core.timeseries.store import to_ms
+from gpulse.core.timeseries.units import AT, DAY_MS, PEAK, RAW, RUN, SEQUENCE, WINDOW_MS
 
 MAX_POINTS = 720
 MAX_RAW_RANGE = timedelta(days=1)
@@ -25,7 +26,7 @@ _MAX_JOINED_CELLS = 2**17
 
 
 class HistoryLine(BaseModel):
-    """Where nothing was recorded there is a point with no value, so that a chart draws a gap."""
+    """One metric of one subject over time. A null value marks a gap in which nothing was recorded."""
 
     metric: str
     subject: str
@@ -38,7 +39,7 @@ class HistoryLine(BaseModel):
 
 
 class HistoryMark(BaseModel):
-    """Something that happened, to be shown across every chart."""
+    """An event that is shown across every chart."""
 
     at_ms: int
     kind: str
@@ -68,7 +69,7 @@ UtcDatetime = Annotated[datetime, AfterValidator(_in_utc)]
 
 
 class TimeRange(BaseModel):
-    """A span of time in a query string. A time is ISO 8601, in UTC unless it says otherwise, or Unix time."""
+    """A time range in a query string. A time is ISO 8601 (UTC unless it gives an offset) or Unix time."""
 
     range: Annotated[Duration, Field(ge=timedelta(minutes=1))] = timedelta(hours=1)
     start: UtcDatetime | None = Field(None, description="By default, `range` before the end")
@@ -86,7 +87,7 @@ class TimeRange(BaseModel):
         return start, end
 
     def past_span(self, now: datetime) -> tuple[datetime, datetime]:
-        """The part of the span that has already passed."""
+        """Return the start and end of the range, cut off at `now`."""
         start, end = self.span(now)
         if start >= now:
             raise InputError("start must be in the past")
@@ -94,7 +95,7 @@ class TimeRange(BaseModel):
 
 
 def _begins_in_rollups(series: str, start: datetime, end: datetime) -> bool:
-    """Whether retention has taken the first readings of a span, and left their means."""
+    """Return whether the range's first raw points have expired, and remain only as rollups."""
     if start >= timezone.now() - settings.RAW_RETENTION:
         return False
     start_ms, end_ms, stored = to_ms(start), to_ms(end), Block.objects.filter(series=series)
@@ -106,7 +107,7 @@ def _begins_in_rollups(series: str, start: datetime, end: datetime) -> bool:
 
 
 class Downsampler:
-    """Puts points into buckets of time, each of which becomes one point of a line: their mean."""
+    """Groups points into time buckets. The mean of each bucket becomes one point of a line."""
 
     def __init__(self, times_ms: NDArray[np.float64], bucket_ms: int) -> None:
         self.buckets, self._bucket_of = np.unique(times_ms // bucket_ms, return_inverse=True)
@@ -114,16 +115,17 @@ class Downsampler:
         self.insert_gaps(np.zeros(0, np.bool_))
 
     def insert_gaps(self, is_gap: NDArray[np.bool_]) -> None:
-        """One for each bucket but the last."""
+        """Break the line after each bucket where `is_gap` is true. It has an entry for every bucket but the last."""
         self._gaps = np.flatnonzero(is_gap) + 1
         times = np.insert(self.times_ms, self._gaps, self.times_ms[self._gaps - 1] + 1)
         self._drawn_ms: list[int] = np.rint(times).astype(np.int64).tolist()
 
     def line(self, values: NDArray[np.float64], *, metric: str, subject: str, scale: float = 1) -> HistoryLine:
         means = np.insert(self._mean(values) * scale, self._gaps, np.nan)
-        drawn = np.where(means == np.rint(means), means, means.round(3)).tolist()  # rounding blurs a large one
-        for place in np.flatnonzero(np.isnan(means)).tolist():
-            drawn[place] = None
+        # Rounding would distort a large integer.
+        drawn = np.where(means == np.rint(means), means, means.round(3)).tolist()
+        for index in np.flatnonzero(np.isnan(means)).tolist():
+            drawn[index] = None
         return HistoryLine.model_construct(metric=metric, subject=subject, times_ms=list(self._drawn_ms), values=drawn)
 
     def _mean(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -136,16 +138,16 @@ class Downsampler:
 
 
 class SeriesReader:
-    """One series between two times."""
+    """Reads one series between two times, from raw points or, for a long or old range, from rollups."""
 
     def __init__(
         self, series: str, start: datetime, end: datetime, interval: timedelta, only: Collection[str] | None = None
     ) -> None:
-        """`only` names the columns that will be asked for."""
+        """Load the series. If `only` is given, `line` may be called only for those columns."""
         start_ms, end_ms = to_ms(start), to_ms(end)
         is_raw = end - start <= MAX_RAW_RANGE and not _begins_in_rollups(series, start, end)
         step_ms, block_ms = (RAW, WINDOW_MS) if is_raw else (WINDOW_MS, DAY_MS)
-        # Points before blocks: one that is packed between the two queries is then read twice, not missed.
+        # Read samples before blocks, so that a point packed between the two queries is read twice and not missed.
         fresh = Sample.objects.filter(series=series, at_ms__range=(start_ms, end_ms))
         newest = points.table_of(fresh.values_list(*points.FIELDS))
         stored = Block.objects.filter(series=series, step_ms=step_ms, start_ms__range=(start_ms - block_ms, end_ms))
@@ -156,18 +158,18 @@ class SeriesReader:
         times = self._column(AT)
         keep = np.flatnonzero((times >= start_ms) & (times <= end_ms))
         if step_ms == RAW:
-            runs, sequences = (np.hstack([one.integers(name) for one in self._tables]) for name in (RUN, SEQUENCE))
+            runs, sequences = (np.hstack([table.integers(name) for table in self._tables]) for name in (RUN, SEQUENCE))
             keep = keep[np.lexsort((sequences[keep], runs[keep]))]
             keep = keep[(np.diff(runs[keep], prepend=-1) != 0) | (np.diff(sequences[keep], prepend=0) != 0)]
         self._keep = keep
         bucket_ms = max(1, (end_ms - start_ms) // MAX_POINTS)
-        self._thinning = Downsampler(times[keep], bucket_ms)
-        spacings = np.diff(self._thinning.times_ms)
+        self._downsampler = Downsampler(times[keep], bucket_ms)
+        spacings = np.diff(self._downsampler.times_ms)
         usual_ms = max(interval.total_seconds() * 1000, step_ms, bucket_ms, np.median(spacings) if len(spacings) else 0)
-        self._thinning.insert_gaps(spacings > 2.5 * usual_ms)
+        self._downsampler.insert_gaps(spacings > 2.5 * usual_ms)
 
     def line(self, name: str, *, metric: str, subject: str, scale: float = 1) -> HistoryLine:
-        return self._thinning.line(self._column(name)[self._keep], metric=metric, subject=subject, scale=scale)
+        return self._downsampler.line(self._column(name)[self._keep], metric=metric, subject=subject, scale=scale)
 
     def _column(self, name: str) -> NDArray[np.float64]:
         return np.concatenate([table.column(name) for table in self._tables])
@@ -178,7 +180,7 @@ def _without_peaks(rollup: Table) -> Table:
 
 
 def _join_adjacent(tables: Iterable[Table]) -> Iterator[Table]:
-    """Joins neighbours that have the same columns, since a column is then read in one step and not in hundreds."""
+    """Join adjacent tables that have the same columns, so that reading a column takes one step and not hundreds."""
     run: list[Table] = []
     size = 0
     for table in tables:

@@ -1,7 +1,7 @@
-"""Changes the rollups of many series at once.
+"""Updates the rollups of many series at once.
 
-A day's windows are in one block, but for those of its newest three hours, which have a small block of their own. So
-a new window rewrites 2 KB and not the whole day. A window is in exactly one of the two.
+A day's windows are in one block, except that the day's newest three-hour part has a small block of its own. So a new
+window rewrites 2 KB and not the whole day. Each window is in exactly one of the two blocks.
 """
 
 from collections import defaultdict
@@ -20,6 +20,7 @@ _PART_MS = 3 * 3_600_000
 
 
 def by_day(windows: Iterable[Key]) -> dict[Key, list[int]]:
+    """Group the windows' start times by series and day."""
     days = defaultdict(list)
     for series, start_ms in windows:
         days[series, start_ms // DAY_MS * DAY_MS].append(start_ms)
@@ -27,7 +28,7 @@ def by_day(windows: Iterable[Key]) -> dict[Key, list[int]]:
 
 
 class RollupUpdate:
-    """For each day that it was made for: `stored`, and then `replace`. Last, `save` in a transaction."""
+    """A pending change to the given windows. For each day call `stored` and `replace`; then `save` in a transaction."""
 
     def __init__(self, windows: Collection[Key]) -> None:
         days = by_day(windows)
@@ -39,11 +40,12 @@ class RollupUpdate:
         self._emptied: dict[int, list[str]] = defaultdict(list)
 
     def stored(self, day: Key) -> Table:
-        """It has the draft's windows of that day, where there are any, and some of the others."""
+        """Return the day's stored rows that this update may rewrite. They include all of the update's own windows."""
         keys = [self._parts[day]] if day in self._parts else _keys(day)
         return Table.joined([blocks.read(self._data[key]) for key in keys if key in self._data])
 
     def replace(self, day: Key, stored: Table, rows: Table) -> None:
+        """Merge `rows` over what `stored` returned for the day, and prepare the blocks to write."""
         table = Table.joined([rows, stored])
         times, firsts = np.unique(table.integers(AT), return_index=True)
         if day in self._parts:
@@ -66,10 +68,13 @@ class RollupUpdate:
 
 
 def _part_of(starts: list[int]) -> int | None:
-    """None if they are in several, or if they finish the day, which then becomes one block."""
+    """Return the start of the three-hour part that holds these windows.
+
+    Return None if they span several parts, or if they finish the day, which then becomes one block.
+    """
     first_ms, last_ms = min(starts), max(starts)
-    is_one = first_ms // _PART_MS == last_ms // _PART_MS and (last_ms + WINDOW_MS) % DAY_MS
-    return first_ms // _PART_MS * _PART_MS if is_one else None
+    is_one_part = first_ms // _PART_MS == last_ms // _PART_MS and (last_ms + WINDOW_MS) % DAY_MS
+    return first_ms // _PART_MS * _PART_MS if is_one_part else None
 
 
 def _keys(day: Key) -> list[Key]:

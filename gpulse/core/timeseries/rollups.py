@@ -1,4 +1,4 @@
-"""Reads the ten-minute rollups of many series at once, and writes those that come ready-made."""
+"""Reads the ten-minute rollups of many series at once, and writes rollups that have no raw points behind them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,10 +18,10 @@ _SERIES_PER_QUERY = 500
 
 
 class Rollup:
-    """One series' windows, in order of time. Those in which nothing was recorded are left out."""
+    """One series' windows in time order. Windows in which nothing was recorded are left out."""
 
     def __init__(self, tables: list[Table], names: Sequence[str], start_ms: int, end_ms: int) -> None:
-        """The tables hold no columns but the time and `names`."""
+        """Merge tables that have only the time column and `names`. The first table to have a window wins."""
         rows = {name: row for row, name in enumerate([AT, *names])}
         ends = np.cumsum([0, *(table.length for table in tables)]).tolist()
         cells = np.full((len(rows), ends[-1]), np.nan)
@@ -34,24 +34,24 @@ class Rollup:
 
 
 class RollupReader:
-    """Two queries for every 500 series. A series stays compressed until it is asked for."""
+    """Loads the rollups of many series, in two queries per 500. A series is decompressed only when it is asked for."""
 
     def __init__(self, series: Sequence[str], start_ms: int, end_ms: int) -> None:
-        """The two times are multiples of ten minutes."""
+        """Load the range, whose start and end must be multiples of ten minutes."""
         self._start_ms, self._end_ms = start_ms, end_ms
         self._fresh: dict[str, list[points.Point]] = defaultdict(list)
         self._blocks: dict[str, list[blocks.Data]] = defaultdict(list)
-        for some in _batches(series):
-            # Points before blocks: a window that is packed between the two queries is then read twice, not missed.
-            fresh = Sample.objects.filter(series__in=some, at_ms__gte=start_ms, at_ms__lt=end_ms)
+        for batch in _batches(series):
+            # Read samples before blocks, so that a window packed between the two queries is not missed.
+            fresh = Sample.objects.filter(series__in=batch, at_ms__gte=start_ms, at_ms__lt=end_ms)
             for row in fresh.values_list("series", *points.FIELDS):
                 self._fresh[row[0]].append(row[1:])
             days = Block.objects.filter(step_ms=WINDOW_MS, start_ms__gt=start_ms - DAY_MS, start_ms__lt=end_ms)
-            for name, data in days.filter(series__in=some).values_list("series", "data"):
+            for name, data in days.filter(series__in=batch).values_list("series", "data"):
                 self._blocks[name].append(data)
 
     def of(self, series: str, names: Sequence[str]) -> Rollup:
-        # Packed windows come first and so stand: a late point alone says less than the rest of its window.
+        # Packed windows go first so that they win, because one late point says less than the rest of its window.
         tables = [blocks.read(data, names) for data in self._blocks.get(series, [])]
         if fresh := self._fresh.get(series):
             table = points.table_of(fresh, {name.removesuffix(PEAK) for name in names})
@@ -65,11 +65,11 @@ def _batches(series: Sequence[str]) -> Iterator[Sequence[str]]:
 
 @transaction.atomic
 def write(series: str, times_ms: NDArray[np.int64], columns: Mapping[str, NDArray[np.float64]]) -> None:
-    """Straight into the rollups of a series that has no points. A NaN leaves its cell as it was."""
+    """Write values directly into the rollups of a series that has no raw points. A NaN leaves its cell unchanged."""
     windows = [(series, start_ms) for start_ms in times_ms.tolist()]
-    draft = RollupUpdate(windows)
+    update = RollupUpdate(windows)
     for day in by_day(windows):
-        old, today = draft.stored(day), times_ms // DAY_MS * DAY_MS == day[1]
+        old, today = update.stored(day), times_ms // DAY_MS * DAY_MS == day[1]
         old_times = old.integers(AT)
         times = np.union1d(old_times, times_ms[today])
         names = sorted({AT, *old.names, *columns})
@@ -80,5 +80,5 @@ def write(series: str, times_ms: NDArray[np.int64], columns: Mapping[str, NDArra
             if values is not None:
                 is_given = today & np.isfinite(values)
                 row[np.searchsorted(times, times_ms[is_given])] = values[is_given]
-        draft.replace(day, old, Table(names, np.rint(np.nan_to_num(cells)).astype(np.int64), np.isfinite(cells)))
-    draft.save()
+        update.replace(day, old, Table(names, np.rint(np.nan_to_num(cells)).astype(np.int64), np.isfinite(cells)))
+    update.save()

@@ -1,4 +1,4 @@
-"""Picks some of a history's lines, and lays a history out as a table."""
+"""Serves history through the API: filters its lines by metric and subject, and writes it as JSON or CSV."""
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -23,6 +23,7 @@ class LineFilter(BaseModel):
     subject: list[TextLine] = Field([], description="Only these GPUs or replicas, as the lines name them. Repeatable")
 
     def of(self, history: History) -> History:
+        """Return the history with only the chosen lines. Raise InputError for a metric or subject that it lacks."""
         lines = history.lines
         for field, wanted in (("metric", self.metric), ("subject", self.subject)):
             known = list(dict.fromkeys(getattr(line, field) for line in history.lines))
@@ -35,12 +36,15 @@ class LineFilter(BaseModel):
 
 
 def history_route(router: Router, path: str, url_name: str) -> Callable[[Callable[P, History]], Callable[P, History]]:
-    """In place of `router.get`, whose JSON is several times as slow to write. The function itself stays as it is."""
+    """Register a GET route that returns a History, serializing it several times as fast as `router.get` does.
+
+    The decorated function is returned unchanged, so other code can still call it.
+    """
 
     def add(read: Callable[P, History]) -> Callable[P, History]:
         @router.get(path, response=History, url_name=url_name, tags=["history"])
         @wraps(read)
-        def answer(*args: P.args, **kwargs: P.kwargs) -> HttpResponse:
+        def respond(*args: P.args, **kwargs: P.kwargs) -> HttpResponse:
             return HttpResponse(read(*args, **kwargs).model_dump_json(), content_type="application/json; charset=utf-8")
 
         return read
@@ -49,7 +53,7 @@ def history_route(router: Router, path: str, url_name: str) -> Callable[[Callabl
 
 
 def history_csv(name: str, history: History) -> HttpResponse:
-    """A row for each time and subject, and a column for each metric. Where nothing was recorded there is no row."""
+    """Export a history with a row per time and subject, and a column per metric. Gaps have no row."""
     metrics = list(dict.fromkeys(line.metric for line in history.lines))
     return csv_response(name, ["at", "subject", *metrics], _rows(history, metrics))
 

@@ -1,4 +1,4 @@
-"""Writes points, packs them into blocks, and drops what is past its retention."""
+"""Stores points, checks whether a point is already stored, and deletes blocks that are past their retention."""
 
 import hashlib
 import math
@@ -28,7 +28,7 @@ def to_ms(moment: datetime) -> int:
 
 
 def sample(series: str, at: datetime, values: Mapping[str, float | None], run: str = "", sequence: int = -1) -> Sample:
-    """A point is identified by its run and sequence where it has them, else by its time."""
+    """Build an unsaved point. Its identity is its run and sequence if it has a run, and otherwise its time."""
     cells = [math.nan if value is None or abs(value) >= points.MAX_VALUE else value for value in values.values()]
     return grouped_sample(series, at, [(None, list(values))], cells, run, sequence)
 
@@ -36,9 +36,9 @@ def sample(series: str, at: datetime, values: Mapping[str, float | None], run: s
 def grouped_sample(
     series: str, at: datetime, groups: Sequence[points.Group], cells: Sequence[float], run: str, sequence: int
 ) -> Sample:
-    """The same, for subjects that share their fields. What is unknown is NaN."""
+    """Build an unsaved point for subjects that share their fields. An unknown cell is NaN."""
     at_ms, run_number = to_ms(at), int.from_bytes(hashlib.blake2b(run.encode(), digest_size=6).digest())
-    # By position, which Django takes in half the time.
+    # Django builds a model from positional arguments in half the time.
     return Sample(None, series, run_number, sequence if run else at_ms, at_ms, points.encode(groups, cells))
 
 
@@ -51,7 +51,7 @@ def contains(point: Sample) -> bool:
 
 
 def contains_each(series: str, wanted: Sequence[Sample]) -> list[bool]:
-    """Whether each point of one series is stored. Packing moves rows into blocks, so the rows are read first."""
+    """Return whether each point of one series is stored. Samples are read first, since packing moves them to blocks."""
     runs, sequences = {point.run for point in wanted}, {point.sequence for point in wanted}
     rows = Sample.objects.filter(series=series, run__in=runs, sequence__in=sequences)
     stored = set(rows.values_list("run", "sequence"))
@@ -60,10 +60,6 @@ def contains_each(series: str, wanted: Sequence[Sample]) -> list[bool]:
     packed = blocks.load(RAW, (near for window in windows for near in packing.adjacent_windows(window)))
     stored.update(*(packing.packed_identities(window, packed) for window in windows))
     return [(point.run, point.sequence) in stored for point in wanted]
-
-
-def row_of(point: Sample) -> dict[str, int]:
-    return {**point.values, AT: point.at_ms, RUN: point.run, SEQUENCE: point.sequence}
 
 
 def pack(now: datetime) -> None:
@@ -78,7 +74,7 @@ def expire(now: datetime) -> None:
 
 
 def expiry_steps(now: datetime) -> Iterator[None]:
-    """Yields after each statement. The caller may stop there."""
+    """Delete expired blocks, yielding after each statement so that the caller can pause or stop."""
     for step_ms, before_ms in (
         (RAW, to_ms(now - settings.RAW_RETENTION) - WINDOW_MS),
         (WINDOW_MS, to_ms(now - settings.ROLLUP_RETENTION) - DAY_MS),

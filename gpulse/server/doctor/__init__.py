@@ -1,1 +1,1 @@
-"""`gpulse doctor` for a server. Django is set up before any module here but `examination` is imported."""
+"""The checks of `gpulse doctor server`. Every module here except `checks` needs Django to be set up before import."""

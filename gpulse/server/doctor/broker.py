@@ -1,4 +1,4 @@
-"""Redis: whether it would lose reports, and whether agents can do more than send them."""
+"""Checks that Redis will not lose reports, and that the agents' Redis user can only send reports."""
 
 import contextlib
 from collections.abc import Iterator
@@ -34,9 +34,9 @@ def check_redis(url: str | None, agent_url: str | None) -> Iterator[CheckResult]
         with connect_to_redis(url) as client:
             waiting = client.llen(REPORT_QUEUE)
             if waiting < _MAX_BACKLOG:
-                yield ok("Redis", f"it answers, and {waiting} report(s) wait")
+                yield ok("Redis", f"it responds, and {waiting} report(s) are queued")
             else:
-                yield warning("Redis", f"{waiting} reports wait", "Start a `gpulse worker`, or another one.")
+                yield warning("Redis", f"{waiting} reports are queued", "Start a `gpulse worker`, or another one.")
             yield from _check_redis_settings(client)
             yield _check_agent_user(client, agent_url)
     except REDIS_ERRORS as error:
@@ -45,28 +45,30 @@ def check_redis(url: str | None, agent_url: str | None) -> Iterator[CheckResult]
 
 def _check_redis_settings(client: redis.Redis) -> Iterator[CheckResult]:
     try:
-        facts = client.info()
+        info = client.info()
     except redis.ResponseError:
-        fix = "See for yourself that it has `maxmemory-policy noeviction` and `appendonly yes`."
+        fix = "Check that it has `maxmemory-policy noeviction` and `appendonly yes`."
         yield warning("Redis eviction", "cannot tell, since this user may not run INFO", fix)
         return
-    policy, cap = facts.get("maxmemory_policy"), facts.get("maxmemory")
+    policy, max_memory = info.get("maxmemory_policy"), info.get("maxmemory")
     if policy != "noeviction":
         # Reports have no expiry, so only an allkeys policy can drop them.
-        grade = problem if str(policy).startswith("allkeys") else warning
-        yield grade("Redis eviction", f"its policy is {policy}", "Set `maxmemory-policy noeviction`.")
-    elif not cap:
-        yield warning("Redis eviction", "it has no cap, so a backlog can take all the RAM", "Set `maxmemory 512mb`.")
-    elif facts["used_memory"] > _NEARLY_FULL * cap:
+        severity = problem if str(policy).startswith("allkeys") else warning
+        yield severity("Redis eviction", f"its policy is {policy}", "Set `maxmemory-policy noeviction`.")
+    elif not max_memory:
+        yield warning(
+            "Redis eviction", "it has no maxmemory, so a backlog can take all the RAM", "Set `maxmemory 512mb`."
+        )
+    elif info["used_memory"] > _NEARLY_FULL * max_memory:
         yield problem("Redis eviction", "it is nearly full", "Start a worker to empty it, or raise maxmemory.")
     else:
-        yield ok("Redis eviction", "it evicts nothing, and has a cap")
-    if "err" in (facts.get("aof_last_write_status"), facts.get("rdb_last_bgsave_status")):
+        yield ok("Redis eviction", "it evicts nothing, and has a maxmemory")
+    if "err" in (info.get("aof_last_write_status"), info.get("rdb_last_bgsave_status")):
         yield problem("Redis persistence", "its last write to disk failed", "Check its disk, and read its log.")
-    elif facts.get("aof_enabled"):
-        yield ok("Redis persistence", "waiting reports survive a restart")
+    elif info.get("aof_enabled"):
+        yield ok("Redis persistence", "queued reports survive a restart")
     else:
-        yield warning("Redis persistence", "a restart can lose the reports that wait", "Set `appendonly yes`.")
+        yield warning("Redis persistence", "a restart can lose queued reports", "Set `appendonly yes`.")
 
 
 def _check_agent_user(client: redis.Redis, url: str | None) -> CheckResult:
@@ -90,12 +92,14 @@ def _check_agent_user(client: redis.Redis, url: str | None) -> CheckResult:
         return problem("agent user", *explain_redis_error(url, error))
     except REDIS_ERRORS as error:
         detail, fix = explain_redis_error(url, error)
-        return warning("agent user", detail, f"If only nodes can reach that address, run this on one. Else: {fix}")
+        return warning("agent user", detail, f"If only nodes can reach that URL, run this on a node. Otherwise: {fix}")
     if may_send is None:
-        return warning("agent user", "it may not read the queue; Redis would not say what else it may do", _ACL_FIX)
+        return warning(
+            "agent user", "it cannot read the queue, but its other permissions could not be checked", _ACL_FIX
+        )
     return ok("agent user", "it can send reports, and cannot read or remove them or start tasks")
 
 
 def _is_allowed(client: redis.Redis, user: str, command: str) -> bool:
-    """Redis only says whether it would allow it."""
+    """Return whether the user may run the command. ACL DRYRUN does not run it."""
     return client.execute_command("ACL", "DRYRUN", user, *command.split()) in ("OK", True)

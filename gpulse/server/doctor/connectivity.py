@@ -1,4 +1,4 @@
-"""What the server must reach. Each endpoint gets the passive look of the "test connection" button."""
+"""Checks the public URL, and runs the "Test connection" button's test on each endpoint. No tokens are generated."""
 
 import asyncio
 from collections.abc import Iterator
@@ -17,13 +17,14 @@ from gpulse.clients.addresses import is_loopback
 from probes.connection_test import try_connection
 
 _MAX_CONCURRENT_TESTS = 100
-_TEST_TIMEOUT_SECONDS, _TOTAL_TIMEOUT_SECONDS = 15, DEADLINE_SECONDS - 5
-_FIX = "Check that it runs, its address and key, and the firewall. Where only its node reaches it, use --probe-engines."
+_TEST_TIMEOUT_SECONDS = 15
+_TOTAL_TIMEOUT_SECONDS = DEADLINE_SECONDS - 5
+_FIX = "Check the engine, its URL and key, and the firewall. If only its node can reach it, use --probe-engines."
 
 
 def check_public_url(url: str, served_url: str = "") -> Iterator[CheckResult]:
     if not url:
-        fix = "Set GPULSE_PUBLIC_URL to the address that people use. It is needed behind a proxy."
+        fix = "Set GPULSE_PUBLIC_URL to the URL that people use. It is needed behind a proxy."
         if served_url:
             yield ok("public URL", f"none is set, so alerts link to {served_url}, where gpulse listens")
         else:
@@ -32,44 +33,42 @@ def check_public_url(url: str, served_url: str = "") -> Iterator[CheckResult]:
     line, _ = check_reachable("public URL", url)
     if line.fix is None and is_loopback(urlsplit(url).hostname or ""):
         fix = "Set GPULSE_PUBLIC_URL to a name that other machines know."
-        line = warning(line.check, f"{url} answers, but only on this machine", fix)
+        line = warning(line.check, f"{url} responds, but only on this machine", fix)
     yield line
 
 
 def check_endpoints() -> Iterator[CheckResult]:
-    probing = list(Node.objects.filter(relays_probes=True).values_list("name", flat=True))
-    on_them = Q(replicas__node_name__in=probing) | Q(replicas__engines__node__name__in=probing)
-    relayed = set(Endpoint.objects.filter(on_them).values_list("pk", flat=True))
-    wanted = []
+    relay_nodes = list(Node.objects.filter(relays_probes=True).values_list("name", flat=True))
+    on_relay_nodes = Q(replicas__node_name__in=relay_nodes) | Q(replicas__engines__node__name__in=relay_nodes)
+    relayed = set(Endpoint.objects.filter(on_relay_nodes).values_list("pk", flat=True))
+    targets = []
     for row in Endpoint.objects.all():
         if row.pk in relayed and not row.spec.platform:
-            yield ok(f"endpoint {row.name}", "not tried, since its node's agent probes it")
+            yield ok(f"endpoint {row.name}", "not tested, since its node's agent probes it")
             continue
         try:
-            wanted.append((row.spec, row.credentials))
+            targets.append((row.spec, row.credentials))
         except InvalidToken:
             yield problem(f"endpoint {row.name}", "its credentials cannot be read", "Set the right secret key.")
-    # Not `asyncio.run`, which would end by waiting for name lookups that hang.
+    # `asyncio.run` would wait at the end for DNS lookups that hang.
     loop = asyncio.new_event_loop()
     try:
-        yield from loop.run_until_complete(_test_endpoints(wanted))
+        yield from loop.run_until_complete(_test_endpoints(targets))
     finally:
         loop.close()
 
 
-async def _test_endpoints(wanted: list[tuple[EndpointSpec, Credentials]]) -> list[CheckResult]:
-    turns, last_start = (
-        asyncio.Semaphore(_MAX_CONCURRENT_TESTS),
-        asyncio.get_running_loop().time() + _TOTAL_TIMEOUT_SECONDS - _TEST_TIMEOUT_SECONDS,
-    )
+async def _test_endpoints(targets: list[tuple[EndpointSpec, Credentials]]) -> list[CheckResult]:
+    slots = asyncio.Semaphore(_MAX_CONCURRENT_TESTS)
+    last_start = asyncio.get_running_loop().time() + _TOTAL_TIMEOUT_SECONDS - _TEST_TIMEOUT_SECONDS
 
-    async def try_one(spec: EndpointSpec, credentials: Credentials) -> list[CheckResult]:
-        async with turns:
+    async def test_in_slot(spec: EndpointSpec, credentials: Credentials) -> list[CheckResult]:
+        async with slots:
             if asyncio.get_running_loop().time() > last_start:
-                return [warning(f"endpoint {spec.name}", "not tried, for lack of time", "Test it from its own page.")]
+                return [warning(f"endpoint {spec.name}", "not tested, for lack of time", "Test it from its own page.")]
             return await _test_endpoint(spec, credentials)
 
-    return [line for lines in await asyncio.gather(*(try_one(*one) for one in wanted)) for line in lines]
+    return [line for lines in await asyncio.gather(*(test_in_slot(*target) for target in targets)) for line in lines]
 
 
 async def _test_endpoint(spec: EndpointSpec, credentials: Credentials) -> list[CheckResult]:
@@ -77,11 +76,15 @@ async def _test_endpoint(spec: EndpointSpec, credentials: Credentials) -> list[C
     try:
         attempts = await asyncio.wait_for(try_connection(spec, credentials), _TEST_TIMEOUT_SECONDS)
     except TimeoutError:
-        return [problem(check, f"no answer within {_TEST_TIMEOUT_SECONDS} s", _FIX)]
+        return [problem(check, f"no response within {_TEST_TIMEOUT_SECONDS} s", _FIX)]
     lines = []
     for number, attempt in enumerate(attempts):
         detail = f"{attempt.target}: {attempt.detail}"
         is_platform = spec.platform is not None and number == 0
-        fix = "Check the platform's address, its token's rights, and the names given." if is_platform else _FIX
+        fix = (
+            "Check the platform's URL, the token's permissions and the names in the endpoint's settings."
+            if is_platform
+            else _FIX
+        )
         lines.append(problem(check, detail, fix) if attempt.ok is False else ok(check, detail))
     return lines

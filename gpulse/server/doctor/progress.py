@@ -1,4 +1,4 @@
-"""Whether gpulse's own parts are moving, by the traces that they leave in the database."""
+"""Checks that gpulse's processes, receivers and exporter scrapes are working, from their records in the database."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -20,17 +20,19 @@ def check_heartbeats(now: datetime) -> Iterator[CheckResult]:
         "web", heartbeat_name(Transport.HTTP), now, "Start `gpulse up` or `gpulse web`, or read its log."
     )
     if not settings.REDIS_URL:
-        yield _check_heartbeat("evaluation", heartbeats.EVALUATION, now, "No rule runs. Start gpulse, or read its log.")
+        yield _check_heartbeat(
+            "evaluation", heartbeats.EVALUATION, now, "No rules are evaluated. Start gpulse, or read its log."
+        )
         return
     workers = _check_heartbeat(
         "workers", heartbeat_name(Transport.CELERY), now, "Start `gpulse worker`, or read its log."
     )
     evaluation = _check_heartbeat(
-        "evaluation", heartbeats.EVALUATION, now, "No rule runs. It needs both beat and a worker."
+        "evaluation", heartbeats.EVALUATION, now, "Rule evaluation needs both beat and a worker."
     )
     yield from (workers, evaluation)
     if evaluation.fix is None:
-        yield ok("beat", "its tasks are being done")
+        yield ok("beat", "its ticks are reaching a worker")
     elif workers.fix is None:
         fix = "Start `gpulse beat`. If it runs, read its log and the workers'."
         yield problem("beat", "a worker runs, but evaluates nothing", fix)
@@ -40,17 +42,17 @@ def check_heartbeats(now: datetime) -> Iterator[CheckResult]:
 
 def _check_heartbeat(check: str, heartbeat: str, now: datetime, fix: str) -> CheckResult:
     if (at := heartbeats.last_beat(heartbeat)) is None:
-        return problem(check, "there is no sign that it has run", fix)
+        return problem(check, "it has never recorded a heartbeat", fix)
     if now - at > heartbeats.MAX_PAUSE:
-        return problem(check, f"it last moved {describe_duration(now - at)} ago", fix)
+        return problem(check, f"its last heartbeat was {describe_duration(now - at)} ago", fix)
     if at - now > heartbeats.MAX_PAUSE:
-        detail = f"its clock is {describe_duration(at - now)} ahead of this one"
+        detail = f"its clock is {describe_duration(at - now)} ahead of this machine's"
         return warning(check, detail, "Turn on NTP on every gpulse machine.")
-    return ok(check, "it is moving")
+    return ok(check, "it is running")
 
 
 def check_receivers(now: datetime) -> Iterator[CheckResult]:
-    """Nothing is sent: a test message would page someone."""
+    """Check each receiver's last delivery. Nothing is sent, because a test message would page someone."""
     receivers = list(Receiver.objects.all())
     overdue = Notification.objects.filter(Notification.WAITING, due_at__lt=now - _OVERDUE)
     behind = set(overdue.values_list("receiver_id", flat=True))
@@ -67,7 +69,7 @@ def check_receivers(now: datetime) -> Iterator[CheckResult]:
         elif receiver.pk in behind:
             yield problem(check, "alerts for it are overdue", "Deliveries need the server, or beat and a worker.")
         elif receiver.last_delivery_at:
-            yield ok(check, f"it took a message {describe_duration(now - receiver.last_delivery_at)} ago")
+            yield ok(check, f"it accepted a notification {describe_duration(now - receiver.last_delivery_at)} ago")
         else:
             yield warning(check, "nothing has been delivered to it yet", "Send a test from the Receivers page.")
 
@@ -75,4 +77,4 @@ def check_receivers(now: datetime) -> Iterator[CheckResult]:
 def check_exporters() -> Iterator[CheckResult]:
     for node in Node.objects.exclude(exporter_url="").exclude(scrape_detail=""):
         fix = "Check that dcgm-exporter runs there, and that this machine can reach its port."
-        yield problem(f"exporter {node.name}", f"it could not be read last time: {node.scrape_detail}", fix)
+        yield problem(f"exporter {node.name}", f"its last scrape failed: {node.scrape_detail}", fix)

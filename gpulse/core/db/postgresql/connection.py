@@ -1,8 +1,9 @@
-"""A connection that gives up when PostgreSQL goes silent.
+"""A psycopg connection that gives up when PostgreSQL stops responding.
 
 A proxy that has lost its upstream still acknowledges TCP, so keepalives notice nothing, and the error of a
-`statement_timeout` never arrives. Only the client can tell. After some silence it asks, on a second connection,
-whether the server is still working on the query. If so it waits on, so that migrations and restores may take long.
+`statement_timeout` never arrives. Only the client can detect this. After a period without data, the client asks on a
+second connection whether the server is still running the query. If so, the client keeps waiting, so that migrations and
+restores may take long.
 """
 
 import logging
@@ -48,7 +49,7 @@ _abandoned: set[_BackendSession] = set()
 
 class DeadlineConnection(psycopg.Connection[Any]):
     _parameters: dict[str, Any]
-    _session: _BackendSession | None = None  # unknown only for a connection that is opening, or that checks on another
+    _session: _BackendSession | None = None  # None while opening, and on a connection that checks on another
 
     @classmethod
     def open(cls, **parameters: Any) -> Self:
@@ -64,7 +65,7 @@ class DeadlineConnection(psycopg.Connection[Any]):
         return connection
 
     def wait(self, gen: PQGen[T], *args: Any, **options: Any) -> T:
-        """psycopg passes every query, commit and fetch through here."""
+        """Apply the deadline. psycopg passes every query, commit and fetch through this method."""
         return super().wait(self._with_deadline(gen), *args, **options)
 
     def _with_deadline(self, exchange: PQGen[T]) -> PQGen[T]:
@@ -104,10 +105,10 @@ class DeadlineConnection(psycopg.Connection[Any]):
             with type(self).connect(autocommit=True, **self._parameters) as second:
                 return second.execute(_IS_WORKING, [self._session.pid, self._session.started_at]).fetchone() is not None
         except psycopg.Error as error:
-            return bool(_NO_FREE_SLOT.search(str(error)))  # the server is there, and cannot be asked just now
+            return bool(_NO_FREE_SLOT.search(str(error)))  # the server is up, but has no free connection
 
     def _terminate_abandoned(self) -> None:
-        """End those sessions on the server, which frees their advisory locks and row locks."""
+        """Terminate the sessions that this process gave up on, which frees their advisory locks and row locks."""
         for session in list(_abandoned):
             with suppress(psycopg.errors.InsufficientPrivilege):  # then the server's idle timeouts end it
                 self.execute(_TERMINATE, [session.pid, session.started_at])

@@ -14,6 +14,7 @@ from gpulse.core.models import Block, Sample
 from gpulse.core.tasks import run_throttled
 from gpulse.core.timeseries import codec, packing, store
 from gpulse.core.timeseries.codec import Table, decode, encode
+from gpulse.core.timeseries.points import table_of
 from gpulse.core.timeseries.query import MAX_POINTS, SeriesReader
 from gpulse.core.timeseries.units import RAW, WINDOW_MS
 
@@ -81,14 +82,19 @@ def test_a_damaged_or_huge_block_is_refused_in_little_memory(fault):
         tracemalloc.stop()
 
 
+def values_of(data):
+    (row,) = table_of([(0, 0, 0, data)]).rows()
+    return {name: value for name, value in row.items() if not name.startswith("_")}
+
+
 def test_a_point_keeps_whole_numbers_and_drops_what_is_unknown_or_absurd():
     given = {"a\n": 2.5, "b": -(2**53) + 1, "c": 0, "d": None, "e": float("nan"), "f": float("inf"), "g": 10**400}
-    assert store.sample("s", NOON, given).values == {"a\n": 2, "b": -(2**53) + 1, "c": 0}
+    assert values_of(store.sample("s", NOON, given).data) == {"a\n": 2, "b": -(2**53) + 1, "c": 0}
 
 
 def test_a_point_in_the_first_layout_stays_readable():
     stored = b'[[["x","y"],["v"]],[null,["w"]]]\n' + bytes.fromhex("000000000000f03f 000000000000f87f 0000000000000040")
-    assert Sample(data=stored).values == {"x v": 1, "w": 2}
+    assert values_of(stored) == {"x v": 1, "w": 2}
 
 
 @pytest.mark.usefixtures("db")

@@ -1,4 +1,4 @@
-"""A Picture holds every node's report. One that waits for the garbage collector doubles a worker's memory."""
+"""A FleetSnapshot holds every node's report. One that waits for the garbage collector doubles a worker's memory."""
 
 import gc
 
@@ -11,12 +11,12 @@ from gpulse.capacity.cost.holdings import record_if_due
 from tests.support.rig import gpu
 
 
-def pictures_and_views():
+def snapshots_and_views():
     return sum(type(one) in (FleetSnapshot, EndpointView) for one in gc.get_objects())
 
 
 @pytest.mark.parametrize("job", [evaluate, copy_charts, record_if_due])
-def test_a_job_leaves_no_picture_to_the_garbage_collector(rig, job):
+def test_a_job_leaves_no_snapshot_to_the_garbage_collector(rig, job):
     node = rig.node()
     node.launch()
     rig.endpoint()
@@ -27,8 +27,8 @@ def test_a_job_leaves_no_picture_to_the_garbage_collector(rig, job):
     gc.collect()
     gc.disable()
     try:
-        before = pictures_and_views()
+        before = snapshots_and_views()
         job(rig.now)
-        assert pictures_and_views() == before
+        assert snapshots_and_views() == before
     finally:
         gc.enable()

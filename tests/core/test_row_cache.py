@@ -29,45 +29,45 @@ def in_bulk(row):
 
 
 @pytest.fixture(params=[False, True], ids=["busy", "steady"])
-def mirror(request, rig):
+def cache(request, rig):
     rig.node("b"), rig.node("a")
     return RowCache(Node, lambda node: node.name, is_steady=request.param)
 
 
 @pytest.mark.parametrize("write", [by_save, by_update, in_bulk])
-def test_only_a_row_that_was_written_is_loaded_again(mirror, write, django_assert_num_queries):
-    a, b = mirror.read().values()
+def test_only_a_row_that_was_written_is_loaded_again(cache, write, django_assert_num_queries):
+    a, b = cache.read().values()
     with django_assert_num_queries(1):
-        assert [row.name for row in mirror.read().values()] == ["a", "b"]
+        assert [row.name for row in cache.read().values()] == ["a", "b"]
     write(Node.objects.get(name="b"))
-    same, other = mirror.read().values()
+    same, other = cache.read().values()
     assert same is a
     assert (b.enrolled_from, other.enrolled_from) == ("", "there")
 
 
-def test_rows_come_and_go(mirror, rig):
-    mirror.read()
+def test_rows_come_and_go(cache, rig):
+    cache.read()
     Node.objects.filter(name="a").delete()
     rig.node("c")
-    assert [row.name for row in mirror.read().values()] == ["b", "c"]
+    assert [row.name for row in cache.read().values()] == ["b", "c"]
 
 
-def test_what_was_rolled_back_is_not_believed(mirror):
+def test_what_was_rolled_back_is_not_believed(cache):
     with transaction.atomic():
         by_update(Node.objects.get(name="a"))
-        assert next(iter(mirror.read().values())).enrolled_from == "there"
+        assert next(iter(cache.read().values())).enrolled_from == "there"
         transaction.set_rollback(True)
-    assert next(iter(mirror.read().values())).enrolled_from == ""
+    assert next(iter(cache.read().values())).enrolled_from == ""
 
 
-def test_a_writer_gets_copies_and_can_hand_them_back(mirror, django_capture_on_commit_callbacks):
-    shared, _ = mirror.read().values()
+def test_a_writer_gets_copies_and_can_hand_them_back(cache, django_capture_on_commit_callbacks):
+    shared, _ = cache.read().values()
     with django_capture_on_commit_callbacks(execute=True):
-        [own] = mirror.locked(Node.objects.filter(name="a"))
+        [own] = cache.locked(Node.objects.filter(name="a"))
         in_bulk(own)
-        mirror.offer([own])
+        cache.offer([own])
     assert shared.enrolled_from == ""
-    assert next(iter(mirror.read().values())) is own
+    assert next(iter(cache.read().values())) is own
 
 
 def test_cards_and_engines_follow_their_nodes_newest_report(rig):
@@ -76,9 +76,9 @@ def test_cards_and_engines_follow_their_nodes_newest_report(rig):
     for percent in (10, 20):
         node.gpus = [gpu("GPU-1", utilization_percent=percent), gpu("GPU-0")]
         node.send()
-        picture = load_snapshot(rig.now)
-        assert [card.reading.utilization_percent for card in picture.nodes[0].cards] == [0, percent]
-        assert picture.engines[0].node is picture.nodes[0]
+        snapshot = load_snapshot(rig.now)
+        assert [view.reading.utilization_percent for view in snapshot.nodes[0].cards] == [0, percent]
+        assert snapshot.engines[0].node is snapshot.nodes[0]
     node.gpus.pop()
     node.send()
     assert len(nodes_with_gpus()[0].cards) == 2
