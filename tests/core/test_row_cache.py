@@ -70,20 +70,20 @@ def test_a_writer_gets_copies_and_can_hand_them_back(cache, django_capture_on_co
     assert next(iter(cache.read().values())) is own
 
 
-def test_cards_and_engines_follow_their_nodes_newest_report(rig):
+def test_gpus_and_engines_follow_their_nodes_newest_report(rig):
     node = rig.node()
     node.launch()
     for percent in (10, 20):
         node.gpus = [gpu("GPU-1", utilization_percent=percent), gpu("GPU-0")]
         node.send()
         snapshot = load_snapshot(rig.now)
-        assert [view.reading.utilization_percent for view in snapshot.nodes[0].cards] == [0, percent]
+        assert [view.reading.utilization_percent for view in snapshot.nodes[0].known_gpus] == [0, percent]
         assert snapshot.engines[0].node is snapshot.nodes[0]
     node.gpus.pop()
     node.send()
-    assert len(nodes_with_gpus()[0].cards) == 2
+    assert len(nodes_with_gpus()[0].known_gpus) == 2
     forget_missing_gpus(node.row)
-    assert [card.uuid for card in nodes_with_gpus()[0].cards] == ["GPU-1"]
+    assert [card.uuid for card in nodes_with_gpus()[0].known_gpus] == ["GPU-1"]
 
 
 def test_a_report_that_was_overtaken_is_freed_without_the_garbage_collector(rig):
@@ -92,7 +92,7 @@ def test_a_report_that_was_overtaken_is_freed_without_the_garbage_collector(rig)
     node.send()
     gc.disable()
     try:
-        old = weakref.ref(nodes_with_gpus()[0].cards[0].node)
+        old = weakref.ref(nodes_with_gpus()[0].known_gpus[0].node)
         rig.now += timedelta(seconds=10)
         node.send()
         nodes_with_gpus()

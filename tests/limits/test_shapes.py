@@ -1,5 +1,6 @@
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -10,9 +11,9 @@ from gpulse.clients import dcgm
 from gpulse.common import json_limits
 from gpulse.common.errors import InputError
 from gpulse.common.json_limits import JsonOverLimit, check_json_limits
-from gpulse.fleetfile import extent, fleet_file
+from gpulse.fleetfile import fleet_file, yaml_reader
 from gpulse.fleetfile.fleet_file import read_uploaded_fleet
-from gpulse.fleetfile.yaml_reader import MAX_BYTES, read_document
+from gpulse.fleetfile.yaml_reader import MAX_BYTES, YAML_LIMITS, read_document
 from gpulse.protocol.envelope import REPORT_PATH, Envelope
 from tests.support import exporter
 from tests.support.scripted_server import ScriptedServer
@@ -77,8 +78,8 @@ ENDPOINT = """
 def test_a_hundredth_of_a_large_fleet_fits_in_a_hundredth_of_the_limits(monkeypatch):
     """1,250 nodes, and 5,000 endpoints of eight replicas."""
     text = "nodes:\n" + "  - {name: gpu-1234, dcgm: 'gpu-1234.example:9400'}\n" * 13 + "endpoints:" + ENDPOINT * 50
-    monkeypatch.setattr(extent, "MOST_PARTS", extent.MOST_PARTS // 100)
-    monkeypatch.setattr(extent, "MOST_CHARACTERS", extent.MOST_CHARACTERS // 100)
+    hundredth = {"max_nodes": YAML_LIMITS.max_nodes // 100, "max_characters": YAML_LIMITS.max_characters // 100}
+    monkeypatch.setattr(yaml_reader, "YAML_LIMITS", replace(YAML_LIMITS, **hundredth))
     assert len(read_document(text.encode(), None).value["endpoints"]) == 50 and len(text) < MAX_BYTES // 100
 
 
