@@ -13,7 +13,8 @@ from endpoints.models import Endpoint, Replica
 from gpulse.capacity.benchmarks.queries import benchmark_periods
 from gpulse.capacity.models import Run
 from gpulse.core.timeseries.rollups import Rollup, RollupReader
-from gpulse.core.timeseries.store import FIRST, LAST, PEAK, WINDOW_MS, to_ms
+from gpulse.core.timeseries.store import to_ms
+from gpulse.core.timeseries.units import FIRST, LAST, PEAK, WINDOW_MS
 
 Values = NDArray[np.float64]
 STEP_SECONDS = WINDOW_MS // 1000

@@ -9,7 +9,17 @@ from gpulse.protocol import report as schema
 from gpulse.simulator.engine import OUTPUT_TOKENS, SimulatedTraffic, SimulatedVllm
 from gpulse.simulator.kubernetes import ModelEndpointScenario
 from gpulse.simulator.models import MODEL_8B, MODEL_14B, MODEL_32B, MODEL_70B, UNEVEN_PIPELINE, DenseModel
-from gpulse.simulator.node import A10G, H100, L40S, RTX_4090, RTX_5070_TI, VGPU, SimulatedLaunch, SimulatedNode, wave
+from gpulse.simulator.node import (
+    A10G,
+    H100,
+    L40S,
+    RTX_4090,
+    RTX_5070_TI,
+    VGPU,
+    SimulatedEngineProcess,
+    SimulatedNode,
+    wave,
+)
 from gpulse.simulator.ray_serve import RayServeScenario
 from gpulse.simulator.runpod import RunPodScenario
 from gpulse.simulator.server import PlatformScenario
@@ -80,8 +90,10 @@ class Demo:
                 {"labels": {"simulated": "true"}, **_TIMING, **endpoint} for endpoint in scenario.endpoints
             ]
 
-    def _launch(self, node: SimulatedNode, gpus: list[int], server: SimulatedVllm) -> SimulatedLaunch:
-        launch = SimulatedLaunch(server, gpus, time.time() - 3 * 86400 - 60 * len(self.endpoints) - len(node.launches))
+    def _launch(self, node: SimulatedNode, gpus: list[int], server: SimulatedVllm) -> SimulatedEngineProcess:
+        launch = SimulatedEngineProcess(
+            server, gpus, time.time() - 3 * 86400 - 60 * len(self.endpoints) - len(node.launches)
+        )
         server.start(launch.started_at)
         node.launches.append(launch)
         return launch
@@ -95,7 +107,7 @@ class Demo:
         ttft: float,
         utilization: float | None = None,
         shape: DenseModel | None = None,
-    ) -> SimulatedLaunch:
+    ) -> SimulatedEngineProcess:
         replicas = []
         for node, gpus in places:
             server = SimulatedVllm(model, utilization=utilization, ttft_seconds=ttft, itl_seconds=ttft / 4)
@@ -123,7 +135,7 @@ class Demo:
         for scenario in self._scenarios:
             scenario.advance(second, now)
 
-    def _traffic(self, launch: SimulatedLaunch, now: float, is_overloaded: bool) -> SimulatedTraffic:
+    def _traffic(self, launch: SimulatedEngineProcess, now: float, is_overloaded: bool) -> SimulatedTraffic:
         profile, load = launch.traffic, 1 if is_overloaded else launch.load(now)
         rate = profile.capacity / len(self.servers[profile.name]) if profile else 2
         waiting = 40 * wave(now, 0) if is_overloaded else profile.waiting(now) if profile else 0
@@ -147,7 +159,7 @@ class Demo:
             node.launches.remove(launch)
             launch.server.stop()
         elif second >= _RELAUNCH and not node.launches:
-            self._crashing = SimulatedLaunch(
+            self._crashing = SimulatedEngineProcess(
                 launch.server, launch.gpus, now, is_listening=False, traffic=launch.traffic
             )
             node.launches.append(self._crashing)

@@ -13,7 +13,7 @@ from gpulse.diagnosis.budget import MAX_CONTEXT_BYTES, round_down
 from gpulse.protocol import report as schema
 from gpulse.simulator.engine import SimulatedTraffic, SimulatedVllm
 from gpulse.simulator.models import MODEL_8B
-from gpulse.simulator.node import SimulatedGpuModel, SimulatedLaunch, SimulatedNode, wave
+from gpulse.simulator.node import SimulatedEngineProcess, SimulatedGpuModel, SimulatedNode, wave
 from gpulse.simulator.server import serve
 
 REPLACED_AT = 300  # seconds into the cycle
@@ -49,7 +49,7 @@ def _timestamp(at: float) -> str:
     return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-class _ContainerLaunch(SimulatedLaunch):
+class _ContainerLaunch(SimulatedEngineProcess):
     @property
     def container_id(self) -> str:
         return f"{self.pid:06x}".ljust(64, "c")

@@ -39,7 +39,7 @@ def wave(at: float, phase: float) -> float:
 
 
 @dataclass
-class SimulatedLaunch:
+class SimulatedEngineProcess:
     """A simulated engine's processes, and the GPUs that they hold."""
 
     server: SimulatedVllm
@@ -108,7 +108,7 @@ class SimulatedNode:
     boot_id: str | None = None
     driver: tuple[str, str] = ("580.65.06", "13.0")
     gpu_overrides: dict[int, SimulatedGpuModel] = field(default_factory=dict)  # by GPU index
-    launches: list[SimulatedLaunch] = field(default_factory=list)
+    launches: list[SimulatedEngineProcess] = field(default_factory=list)
     others: dict[int, list[schema.GpuProcess]] = field(default_factory=dict)  # by GPU index
     events: list[schema.Event] = field(default_factory=list)
     addresses: list[str] = field(default_factory=list)

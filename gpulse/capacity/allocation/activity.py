@@ -13,7 +13,8 @@ import numpy as np
 from gpulse.core.models import Block, Sample
 from gpulse.core.timeseries import blocks, points
 from gpulse.core.timeseries.codec import Table
-from gpulse.core.timeseries.store import AT, RAW, WINDOW_MS, to_ms
+from gpulse.core.timeseries.store import to_ms
+from gpulse.core.timeseries.units import AT, RAW, WINDOW_MS
 
 _CHUNK_ROWS = 1000
 _MIN_OBSERVED_SHARE = 0.8

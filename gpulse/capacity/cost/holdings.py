@@ -22,7 +22,8 @@ from gpulse.capacity.allocation.types import ClassifiedGpu, GpuHolder, GpuUse
 from gpulse.core.models import Block, Sample
 from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 from gpulse.core.timeseries import blocks, points, store
-from gpulse.core.timeseries.store import AT, DAY_MS, PEAK, RAW, WINDOW_MS, to_ms
+from gpulse.core.timeseries.store import to_ms
+from gpulse.core.timeseries.units import AT, DAY_MS, PEAK, RAW, WINDOW_MS
 
 SERIES = "holdings"
 EVERY_SECONDS = 30
