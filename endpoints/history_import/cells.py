@@ -1,11 +1,18 @@
-"""Times and numbers as spreadsheets spell them. A file has one spelling, which any of its cells may settle."""
+"""Parses times and numbers as spreadsheets write them.
+
+A file uses one convention throughout, for the decimal mark and for the order of day and month. Any cell that can be
+read in only one way decides the convention. If no cell does, the file is refused and not guessed at.
+"""
 
 import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
+from functools import lru_cache
 from typing import NamedTuple
+
+from dateutil import parser
 
 from gpulse.common.errors import InputError
 
@@ -18,9 +25,13 @@ _COMMA = re.compile(r"([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d+)?([eE][-+]?\d+)?")
 _MILLISECONDS_FROM = 1e11  # as seconds, the year 5138
 _SERIAL_DAYS = (30_000, 80_000)  # a spreadsheet's count of days: 1982 to 2119, or as Unix time one day of 1970
 _SERIAL_START = datetime(1899, 12, 30, tzinfo=UTC)
-_PLAIN_DATES = ("%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%d.%m.%Y")
-_DAY_FIRST, _MONTH_FIRST = ("%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y"), ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y")
-_CLOCKS = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", "")
+_MAX_DATE_LENGTH = 60
+_DATE_AND_CLOCK = re.compile(
+    r"(?P<date>[^:\d]*\d+[^:\d]+\d[^:]*?)(,?\s+(?P<clock>\d\d?:\d\d?(:\d\d?(\.\d+)?)?(\s*[AP]M)?))?", re.IGNORECASE
+)
+_YEAR_LAST = re.compile(r"\D*(?P<first>\d\d?)(?P<separator>\D)\D*\d\d?\D+\d+\D*")
+# dateutil takes what a text leaves out from a default. These two differ in every part of the date, and by an hour.
+_DEFAULTS = (datetime(2000, 1, 1, 0, tzinfo=UTC), datetime(2004, 3, 28, 1, tzinfo=UTC))
 
 
 class Cell(NamedTuple):
@@ -68,29 +79,29 @@ def _with_comma(text: str) -> float | None:
 
 
 def read_times_ms(cells: Sequence[Cell]) -> list[int]:
-    readings = [_times_ms(cells, (*_PLAIN_DATES, *dates)) for dates in (_DAY_FIRST, _MONTH_FIRST)]
-    times_ms = max(readings, key=len)
+    """Return each cell's Unix time in milliseconds. A time without a zone is UTC."""
+    day_first, month_first = _times_ms(cells, day_first=True), _times_ms(cells, day_first=False)
+    times_ms = max(day_first, month_first, key=len)
     if len(times_ms) < len(cells):
         place, column, _ = cells[len(times_ms)]
         raise InputError(f"{place}: {column} must be a Unix time, or a date like 2025-03-01T14:30:00Z")
-    if len(readings[0]) == len(readings[1]) and readings[0] != readings[1]:
-        place, _, text = next(cell for cell, one, other in zip(cells, *readings, strict=True) if one != other)
+    if len(day_first) == len(month_first) and day_first != month_first:
+        place, _, text = next(cell for cell, a, b in zip(cells, day_first, month_first, strict=True) if a != b)
         raise InputError(f"{place}: {text!r} may have its day or its month first; write dates like 2025-03-01 14:30")
     return times_ms
 
 
-def _times_ms(cells: Sequence[Cell], dates: Sequence[str]) -> list[int]:
-    """Up to the first that cannot be read."""
-    forms, times_ms = [date + clock for date in dates for clock in _CLOCKS], []
-    with suppress(ValueError, OverflowError, OSError):
+def _times_ms(cells: Sequence[Cell], *, day_first: bool) -> list[int]:
+    """Parse the cells up to the first one that is not a time in this order of day and month."""
+    times_ms = []
+    with suppress(ValueError, ArithmeticError, OSError):
         for cell in cells:
-            moment = _moment(cell.text, forms)
+            moment = _parse_time(cell.text, day_first)
             times_ms.append(round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000))
     return times_ms
 
 
-def _moment(text: str, forms: list[str]) -> datetime:
-    """Narrows `forms` to the kind of date that fits, which the rest of the column must then have."""
+def _parse_time(text: str, day_first: bool) -> datetime:
     if re.fullmatch(r"\d+([.,]\d+)?", text):
         number = float(text.replace(",", "."))
         if _SERIAL_DAYS[0] < number < _SERIAL_DAYS[1]:
@@ -98,10 +109,25 @@ def _moment(text: str, forms: list[str]) -> datetime:
         return datetime.fromtimestamp(number / 1000 if number >= _MILLISECONDS_FROM else number, UTC)
     with suppress(ValueError):
         return datetime.fromisoformat(text)
-    for form in forms:
-        with suppress(ValueError):
-            moment = datetime.strptime(text, form).replace(tzinfo=UTC)
-            date = next(form.removesuffix(clock) for clock in _CLOCKS if form.endswith(clock))
-            forms[:] = dict.fromkeys([form, *(date + clock for clock in _CLOCKS)])
-            return moment
-    raise ValueError
+    if len(text) > _MAX_DATE_LENGTH or not (parts := _DATE_AND_CLOCK.fullmatch(text)):
+        raise ValueError("not a date")
+    # dateutil is slow, but a history repeats the same dates and the same times of day, so each is cached by itself.
+    return datetime.combine(_parse_date(parts["date"], day_first), _parse_clock(parts["clock"] or "0:00"))
+
+
+@lru_cache(maxsize=4096)
+def _parse_date(text: str, day_first: bool) -> date:
+    """Parse a complete date. Raise ValueError where dateutil would fill in a part, or swap the day and the month."""
+    year_last = _YEAR_LAST.fullmatch(text)
+    day_first = year_last is not None and (day_first or year_last["separator"] == ".")  # nobody writes 03.14.2025
+    parsed, again = (parser.parse(text, default=default, dayfirst=day_first, ignoretz=True) for default in _DEFAULTS)
+    if again - parsed != timedelta(hours=1):
+        raise ValueError("not a complete date")
+    if year_last and int(year_last["first"]) != (parsed.day if day_first else parsed.month):
+        raise ValueError("the day and the month are in the other order")
+    return parsed.date()
+
+
+@lru_cache(maxsize=4096)
+def _parse_clock(text: str) -> time:
+    return parser.parse(text, default=_DEFAULTS[0]).time()

@@ -1,6 +1,5 @@
 """Reads a file of an endpoint's past load: CSV, JSON points, or Prometheus's answer to a range query."""
 
-import codecs
 import csv
 import io
 import json
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from endpoints.history_import.cells import Cell, is_number, read_numbers, read_times_ms
 from gpulse.common.errors import InputError
 from gpulse.common.json_limits import JsonOverLimit, check_json_limits
+from gpulse.common.text import decode_text
 
 TIME = "time"
 # A column of the file -> the stored one.
@@ -27,7 +27,9 @@ COLUMNS = {
     "replicas": "replicas",
 }
 MAX_POINTS = 200_000
-_HEADER = re.compile(rf'(?:^|[,;\t])[ "]*+{TIME}[ "]*+(?:[,;\t]|$)', re.IGNORECASE)
+_DELIMITERS = ",;\t"
+_MAX_SNIFFED_LENGTH = 1000
+_HEADER = re.compile(rf'(?:^|[{_DELIMITERS}])[ "]*+{TIME}[ "]*+(?:[{_DELIMITERS}]|$)', re.IGNORECASE)
 _MAX_LINES_ABOVE_HEADER = 20
 _TOTALS = ("total", "grand total")
 _Point = tuple[str, Mapping[str, object]]  # where it is in the file, and its cells
@@ -41,7 +43,9 @@ class LoadHistory:
 
 def parse_history(data: bytes, metric: str | None = None) -> LoadHistory:
     """`metric` says what a Prometheus answer holds."""
-    text = _text(data)
+    text = decode_text(data).strip()
+    if "\0" in text:
+        raise InputError("the history is not CSV or JSON text")
     found = _json_points(text, metric) if text.startswith(("{", "[")) else _csv_points(text)
     if len(points := list(islice(found, MAX_POINTS + 1))) > MAX_POINTS:
         raise InputError(f"the history has over {MAX_POINTS:,} points; send it in parts")
@@ -73,17 +77,6 @@ def parse_history(data: bytes, metric: str | None = None) -> LoadHistory:
     return LoadHistory(times_ms[order], columns)
 
 
-def _text(data: bytes) -> str:
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InputError("the history is not CSV or JSON text in UTF-8 or UTF-16")
-    return text.strip()
-
-
 def _cells(points: list[_Point], names: list[str]) -> list[Cell]:
     return [Cell(place, name, _text_of(cells.get(name))) for place, cells in points for name in names]
 
@@ -100,7 +93,7 @@ def _csv_points(text: str) -> Iterator[_Point]:
         if lines:
             raise InputError(f"the history is neither JSON, nor CSV whose header names a column {TIME}")
         return
-    rows = csv.reader(lines[above:], delimiter=max(",;\t", key=lines[above].count))
+    rows = csv.reader(lines[above:], delimiter=_delimiter_of(lines[above]))
     try:
         header = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in next(rows)]
         if len(named := [name for name in header if name]) > len(set(named)):
@@ -115,6 +108,16 @@ def _csv_points(text: str) -> Iterator[_Point]:
                 yield place, cells
     except csv.Error:
         raise InputError(f"line {above + rows.line_num} is not valid CSV") from None
+
+
+def _delimiter_of(header: str) -> str:
+    """Detect the delimiter from the header alone, since the rows may hold decimal commas."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = sorted(_DELIMITERS, key=header.count, reverse=True)
+    try:
+        return sniffer.sniff(header[:_MAX_SNIFFED_LENGTH], _DELIMITERS).delimiter
+    except csv.Error:  # a single column
+        return ","
 
 
 def _json_points(text: str, metric: str | None) -> Iterator[_Point]:

@@ -8,11 +8,12 @@ from django.utils import timezone
 
 from endpoints.history_import.file import parse_history
 from endpoints.models import Endpoint
-from gpulse.capacity.load import load_of
+from gpulse.capacity.load import iter_loads
 from gpulse.common.errors import InputError
 from gpulse.core.models import Role
 
 CSV = "time,waiting\n1740960600,1.5\n1740961200,\n"
+INCOMPLETE_OR_UNSURE_TIMES = ("Mar 2025", "13:40", "040325 13:40", "03.14.2025", "4 Mar 2025 13:40 EST")
 ROUTE = "/api/v1/imported-history/chat"
 
 
@@ -47,6 +48,7 @@ def test_a_history_is_read_however_it_was_saved(data):
         "time,waiting,\n2025/03/04 00:00:00,1250.5,\n2025/03/14 13:40:00,3,",
         "time,waiting,remarks\n4 Mar 2025 00:00,1250.5,deploy 2\n14 Mar 2025 13:40,3,",
         "Load,\n,\n# 2025-04-01\nTime,Waiting\n,requests\n2025-03-04,1250.5\n2025-03-14 13:40,3\nTotal,1253.5",
+        "time;waiting;remarks, misc\nMarch 4, 2025;1250,5;\nFri 14 Mar 2025 1:40 pm;3;",
         ",time,waiting\n0,2025-03-04,1250.5\n1,2025-03-14 13:40,3",
     ],
 )
@@ -80,6 +82,8 @@ def test_a_columns_name_may_be_words_and_a_cell_may_say_that_it_is_unknown():
         ("time;waiting\n1740960600;1,5\n1740961200;2.5", "line 2: waiting must be"),
         ("time,waiting\n3/3/2025 0:10,1\n3/4/2025 0:10,1", "line 3: '3/4/2025 0:10' may have its day or its month"),
         ("time,waiting\n14/3/2025 0:10,1\n3/15/2025 0:10,1", "line 3: time must be"),
+        ("time,waiting\n03 04 2025,1\n03 05 2025,1", "line 2: '03 04 2025' may have its day or its month"),
+        *((CSV.replace("1740960600", value), "line 2: time must be") for value in INCOMPLETE_OR_UNSURE_TIMES),
         ("[1, 2]", "point 1 must be"),
         (prometheus([], []), "has 2 series"),
         (prometheus([[1, "1"]]), "metric="),
@@ -100,7 +104,7 @@ def test_an_admin_imports_one_metric_after_another_and_can_take_them_out(as_role
         return client.post(f"{ROUTE}?metric={metric}", body, content_type="application/json")
 
     def means():
-        load = load_of(endpoint, timezone.now() - timedelta(minutes=40), timezone.now())
+        [(_, load)] = iter_loads([endpoint], timezone.now() - timedelta(minutes=40), timezone.now())
         return load.requests_per_second[0], load.replicas_up[0]
 
     assert post(as_role(Role.OPERATOR), "replicas", 4).status_code == 403
