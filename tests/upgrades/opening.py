@@ -1,4 +1,4 @@
-"""`python -m tests.upgrades.opening RELEASE database|backup OUTPUT` does what a user does after an upgrade.
+"""`python -m tests.upgrades.opening DIRECTORY sqlite|dump|backup OUTPUT` does what a user does after an upgrade.
 
 In a process of its own, with the clock where that release left it, it opens or restores the data, reads all of it,
 signs in, and takes the reports of that release's agent. It writes what it found as JSON.
@@ -7,6 +7,7 @@ signs in, and takes the reports of that release's agent. It writes what it found
 import gzip
 import json
 import shutil
+import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -21,25 +22,34 @@ from gpulse.agent.delivery.spool import Spool
 from gpulse.cli.backup import restore
 from gpulse.protocol.envelope import REPORT_PATH, Envelope
 from gpulse.server.startup import open_database
-from tests.upgrades.releases import FOLDER, NODE, PASSWORD, Release
+from tests.upgrades.releases import NODE, PASSWORD, Release
 
 
-def main(name, source, output):
-    release = Release(FOLDER / name)
+def main(directory, source, output):
+    release = Release(Path(directory))
     clock = SimpleNamespace(now=release.made_at)
     with mock.patch.object(timezone, "now", lambda: clock.now):
         if source == "backup":
             restore(release.backup)
         else:
-            environment.data_dir().mkdir()
-            (environment.data_dir() / "gpulse.sqlite3").write_bytes(gzip.decompress(release.database.read_bytes()))
+            _put_database_in_place(release, source)
             open_database()
         from tests.upgrades import reading
 
-        found = {"rows": reading.rows()} | reading.answers(release.recorded["token"], release.recorded["asked"])
+        found = {"rows": reading.rows(), "migrated": reading.migrations_applied_at(clock.now)}
+        found |= reading.answers(release.recorded["token"], release.recorded["asked"])
         found |= _sign_in(release)
         found |= _go_on(release, clock)
     Path(output).write_text(json.dumps(found))
+
+
+def _put_database_in_place(release, source):
+    if source == "dump":
+        command = ["pg_restore", "--no-owner", "--exit-on-error", "--dbname", environment.database_url(), release.dump]
+        subprocess.run(command, check=True)
+    else:
+        environment.data_dir().mkdir()
+        (environment.data_dir() / "gpulse.sqlite3").write_bytes(gzip.decompress(release.database.read_bytes()))
 
 
 def _sign_in(release):

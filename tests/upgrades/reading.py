@@ -4,6 +4,8 @@ import hashlib
 import json
 
 from django.apps import apps
+from django.db import connection
+from django.db.migrations.recorder import MigrationRecorder
 from django.db.models import QuerySet
 from django.test import Client
 from django.utils.html import escape
@@ -33,6 +35,10 @@ def questions():
     routes = [f"incidents/{one.pk}{part}" for one in incidents for part in ("", "/timeline", "/history")]
     pages = _PAGES | {f"/incidents/{one.pk}": [one.summary] for one in incidents}
     return {"routes": [*_ROUTES.split(), *routes], "pages": pages}
+
+
+def migrations_applied_at(time):
+    return [str(row) for row in MigrationRecorder(connection).migration_qs.filter(applied=time)]
 
 
 def rows():

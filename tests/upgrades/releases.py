@@ -1,4 +1,8 @@
-"""Where each release's fixtures are, and what is known of all of them. Nothing here needs Django."""
+"""The paths of each release's fixtures, and the constants that they share. Nothing here needs Django.
+
+Each set was written by the code of its own release, and is never edited. 0.1.0 is commit 2431d56. 0.1.0.dev0 is an
+earlier commit with the same schema, and has no PostgreSQL dump.
+"""
 
 import base64
 import gzip
@@ -29,6 +33,15 @@ class Release:
     @property
     def database(self):
         return self.folder / "gpulse.sqlite3.gz"
+
+    @property
+    def on_postgresql(self):
+        """The same story told on PostgreSQL. It has a dump in place of the SQLite database and the backup."""
+        return Release(self.folder / "postgresql")
+
+    @property
+    def dump(self):
+        return self.folder / "gpulse.dump"
 
     @property
     def backup(self):
@@ -79,5 +92,5 @@ def _with_links_listed(record):
 def every_release():
     """Oldest first."""
     return sorted(
-        (Release(path.parent) for path in FOLDER.glob("*/recorded.json.gz")), key=lambda one: Version(one.name)
+        (Release(path.parent) for path in FOLDER.glob("*/recorded.json.gz")), key=lambda release: Version(release.name)
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.installation import Installation
-from tests.support.services import postgres_server
+from tests.support.services import postgres_server, require_program
 from tests.upgrades.comparing import losses
 from tests.upgrades.releases import API_KEY, HEADER, PLATFORM_KEY, SECRET_KEY, every_release
 
@@ -26,29 +26,40 @@ DROPPED_BY_A_RESTORE = {"core_heartbeat", "alerts_suspicion"}
 # Columns that a migration has moved. What they held is still compared, through the API's answers.
 MOVED = {"fleet_node": {"report_json"}, "core_sample": {"values"}}
 WAYS = {
-    "database": ("database", {"GPULSE_SECRET_KEY": SECRET_KEY}),
-    "backup into SQLite": ("backup", {"GPULSE_SECRET_KEY": "another key"}),
-    "backup into PostgreSQL": ("backup", {"GPULSE_SECRET_KEY": SECRET_KEY}),
+    "SQLite database": ("sqlite", SECRET_KEY),
+    "PostgreSQL dump": ("dump", SECRET_KEY),
+    "backup into SQLite": ("backup", "another key"),
+    "backup into PostgreSQL": ("backup", SECRET_KEY),
 }
+CASES = [
+    pytest.param(release, way, id=f"{release.name}-{way}")
+    for release in RELEASES
+    for way in WAYS
+    if (release.name, way) != ("0.1.0.dev0", "PostgreSQL dump")
+]
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+@pytest.mark.parametrize(("release", "way"), CASES)
 def test_a_release_opens_whole_and_takes_its_agents_reports(release, way, tmp_path, cleanup):
-    source, env = WAYS[way]
+    source, secret_key = WAYS[way]
+    is_first_release = release.name.startswith("0.1.0")  # a later one may already have the newest schema
+    env = {"GPULSE_SECRET_KEY": secret_key, "PYTHONPATH": str(Path(__file__).parents[2])}
     if "PostgreSQL" in way:
-        env = env | {"GPULSE_DATABASE_URL": cleanup(postgres_server())}
+        env["GPULSE_DATABASE_URL"] = cleanup(postgres_server())
+    if source == "dump":
+        require_program("pg_restore", package="postgresql")
+        release = release.on_postgresql
     opening = Installation(tmp_path, [sys.executable, "-m", "tests.upgrades.opening"])
-    env = env | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    result = opening.call(release.name, source, "found.json", env=env)
+    result = opening.call(release.folder, source, "found.json", env=env)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
     found, recorded = json.loads((tmp_path / "found.json").read_text()), release.recorded
 
+    assert found["migrated"] or not is_first_release
     assert losses(*rows_to_compare(recorded["rows"], found["rows"], source)) == []
     credentials = json.dumps([row["encrypted_credentials"] for row in found["rows"]["endpoints_endpoint"]])
     assert all(secret in credentials for secret in (API_KEY, HEADER, PLATFORM_KEY))
     assert found["password_works"]
-    assert found["signed_in_as"] == ("on-call" if env["GPULSE_SECRET_KEY"] == SECRET_KEY else None)
+    assert found["signed_in_as"] == ("on-call" if secret_key == SECRET_KEY else None)
 
     if source == "backup":
         audit = found["routes"]["audit"]

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import sqlite3
+import subprocess
 from datetime import timedelta
 from unittest import mock
 
@@ -11,6 +12,7 @@ import redis
 from django.conf import settings
 from django.utils import timezone
 
+from gpulse import environment
 from gpulse.agent.delivery.celery_transport import CeleryTransport
 from gpulse.agent.delivery.credentials import NodeCredentials
 from gpulse.agent.delivery.spool import Spool
@@ -43,8 +45,11 @@ def write(release):
         session = story.browser.cookies[settings.SESSION_COOKIE_NAME].value
         recorded = {"at": rig.now.isoformat(), "token": story.token, "session": session, "asked": asked}
         _write_packed(release.record, json.dumps(recorded | answers | {"rows": reading.rows()}, indent=0).encode())
-        backup(release.backup)
-    _write_database(release)
+        if url := environment.database_url():
+            subprocess.run(["pg_dump", "--format=custom", "--no-owner", "--file", release.dump, url], check=True)
+        else:
+            backup(release.backup)
+            _write_database(release)
     _write_reports(release, story)
     _write_agent_state(release.agent_state, story)
 
@@ -83,8 +88,8 @@ def _write_agent_state(folder, story):
     spool = Spool(folder / "spool")
     for report in (story.next_report(), story.next_report()):
         spool.add(report_json(report))
-    cards = {gpu.index: gpu.model_dump() for gpu in report.gpus}
-    GpuInventory(NODE, folder / "gpus.json").identify(NvmlReading({"status": "ok"}, len(cards), cards), report.taken_at)
+    gpus = {gpu.index: gpu.model_dump() for gpu in report.gpus}
+    GpuInventory(NODE, folder / "gpus.json").identify(NvmlReading({"status": "ok"}, len(gpus), gpus), report.taken_at)
     engine, members = report.engines[0], {101: LaunchProcess(start_ticks=7, inner_pid=1)}
     launch = TrackedLaunch(engine=engine, anchor_pid=engine.pid, anchor_ticks=5, members=members, was_ready=True)
     saved = tracker._SavedLaunches(boot_id=report.host.boot_id, at=report.taken_at, launches=[launch], survivors={})
