@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from gpulse.cli.columns import print_columns
+from gpulse.cli.text import print_table
 from gpulse.cli.tokens import InDemo, open_data
 from gpulse.common.errors import InputError
 
@@ -27,4 +27,4 @@ def audit(
         raise InputError("--actor and --text must each be one line of at most 200 characters") from None
     rows = entries.values_list("at", "actor", "via", "address", "outcome", "action", "detail", "changes")[:limit]
     lines = [(*row, "; ".join(filter(None, [detail, *changes.splitlines()]))) for *row, detail, changes in rows]
-    print_columns(("WHEN", "WHO", "BY", "FROM", "OUTCOME", "ACTION", "DETAIL"), reversed(lines))
+    print_table(("WHEN", "WHO", "BY", "FROM", "OUTCOME", "ACTION", "DETAIL"), reversed(lines))

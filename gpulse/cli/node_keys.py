@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from typer import Typer
 
-from gpulse.cli.columns import print_columns
+from gpulse.cli.text import print_table
 from gpulse.cli.tokens import InDemo, open_data
 from gpulse.common.errors import InputError
 
@@ -24,7 +24,7 @@ def list_nodes(demo: InDemo = False) -> None:
         (key.name, key.state, key.last_seen, "yes" if key.retired else "", key.takeover and key.takeover.address)
         for key in all_keys()
     ]
-    print_columns(("NAME", "KEY", "LAST REPORT", "RETIRED", "ASKED FOR FROM"), rows)
+    print_table(("NAME", "KEY", "LAST REPORT", "RETIRED", "ASKED FOR FROM"), rows)
 
 
 @app.command()

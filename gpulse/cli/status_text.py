@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from statistics import fmean
-from unicodedata import east_asian_width
 
-from gpulse.cli.text import hanging_indent
+from gpulse.cli.text import format_table, hanging_indent, printable
 from gpulse.common.durations import describe_duration
 from gpulse.common.sizes import GIB
 from gpulse.protocol.status import EndpointStatus, FleetStatus, GpuStatus, IncidentStatus, NodeStatus
@@ -19,16 +18,11 @@ def format_status(status: FleetStatus, *, each_gpu: bool = False) -> str:
     blocks: list[Iterable[str]] = [_headline(status), *(_problem(one, status.at) for one in status.problems)]
     if status.endpoints:
         header = ("ENDPOINT", "STATE", "MODEL", "GPUS", "FIRST TEXT", "RUNNING", "WAITING", "")
-        blocks.append(_table([header, *map(_endpoint_row, status.endpoints)]))
+        blocks.append([format_table(header, map(_endpoint_row, status.endpoints))])
     if status.nodes:
         rows = [row for node in status.nodes for row in _node_rows(node, status.at, each_gpu)]
-        blocks.append(_table([("NODE", "GPU" if each_gpu else "GPUS", *_GPU_COLUMNS), *rows]))
+        blocks.append([format_table(("NODE", "GPU" if each_gpu else "GPUS", *_GPU_COLUMNS), rows)])
     return "\n\n".join("\n".join(block) for block in blocks)
-
-
-def _plain(text: str) -> str:
-    """Names and log lines come from users and nodes, and must not move the cursor or turn the text round."""
-    return "".join(one if one.isprintable() else "?" for one in " ".join(text.split()))
 
 
 def _count(number: int, noun: str) -> str:
@@ -45,11 +39,11 @@ def _headline(status: FleetStatus) -> Iterator[str]:
         yield f"STALE: gpulse last ran its rules {age} ago, so this may be out of date. Run `gpulse doctor`."
     elif status.verdict == "stale":
         yield "STALE: no server has run its rules on this database yet. Start `gpulse up`, or give --server URL."
-    yield from (f"gpulse itself: {_plain(trouble)}." for trouble in status.own_troubles)
+    yield from (f"gpulse itself: {printable(trouble)}." for trouble in status.own_troubles)
     if not (status.nodes or status.endpoints or status.problems):
         yield "Nothing is watched yet. Add a node with `gpulse agent`, or endpoints with `gpulse apply`."
         return
-    counts = Counter(_plain(problem.severity) for problem in status.problems)
+    counts = Counter(printable(problem.severity) for problem in status.problems)
     severities = ", ".join(f"{number} {severity}" for severity, number in counts.items())
     found = f"{_count(len(status.problems), 'open incident')} ({severities})" if counts else "No open incidents"
     gpus = _count(sum(len(node.gpus) for node in status.nodes), "GPU")
@@ -66,9 +60,9 @@ def _problem(problem: IncidentStatus, now: datetime) -> Iterator[str]:
     notes += [f"acknowledged by {problem.acknowledged_by}"] if problem.acknowledged_by else []
     notes += ["silenced"] if problem.is_silenced else []
     subject = problem.endpoint or problem.node or "the fleet"
-    yield _plain(f"{label} #{problem.id} {problem.rule} on {subject} ({', '.join(notes)})")
-    yield hanging_indent("What", _plain(problem.summary), 6)
-    if fix := _plain(problem.fix):
+    yield printable(f"{label} #{problem.id} {problem.rule} on {subject} ({', '.join(notes)})")
+    yield hanging_indent("What", printable(problem.summary), 6)
+    if fix := printable(problem.fix):
         yield hanging_indent("Fix", fix, 6)
 
 
@@ -113,14 +107,3 @@ def _readings(gpus: Sequence[GpuStatus]) -> Sequence[str]:
         _figure(fmean(busy) if busy else None, "%"),
         _figure(max(heat, default=None), " C"),
     )
-
-
-def _width(text: str) -> int:
-    return sum(2 if east_asian_width(one) in "WF" else 1 for one in text)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    cells = [[_plain(cell) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option, Typer
 
 from gpulse import environment
-from gpulse.cli.columns import print_columns
+from gpulse.cli.text import print_table
 from gpulse.common.errors import InputError
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def list_tokens(demo: InDemo = False) -> None:
         (t.id, t.name, t.role, t.effective_role or "refused", t.owner, t.created_by, t.last_used_at, t.expires_at)
         for t in map(describe_token, tokens_newest_first().reverse())
     ]
-    print_columns(("ID", "NAME", "ROLE", "ACTS AS", "OWNER", "MADE BY", "LAST USED", "EXPIRES"), rows)
+    print_table(("ID", "NAME", "ROLE", "ACTS AS", "OWNER", "MADE BY", "LAST USED", "EXPIRES"), rows)
 
 
 @app.command()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, Typer
 
-from gpulse.cli.columns import print_columns
+from gpulse.cli.text import print_table
 from gpulse.cli.tokens import InDemo, open_data, user_named
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def list_users(demo: InDemo = False) -> None:
     from gpulse.core.api.accounts import all_users
 
     rows = [(u.name, u.role, "disabled" if u.disabled else u.signs_in_by, u.last_sign_in) for u in all_users()]
-    print_columns(("NAME", "ROLE", "SIGNS IN BY", "LAST SIGN-IN"), rows)
+    print_table(("NAME", "ROLE", "SIGNS IN BY", "LAST SIGN-IN"), rows)
 
 
 @app.command()
