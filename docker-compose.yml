@@ -7,7 +7,7 @@ x-confined: &confined
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  logging: {driver: local}  # it rotates, which the default does not
+  logging: {driver: local}  # unlike the default driver, this one rotates logs
 
 x-server: &server
   <<: *confined
@@ -74,7 +74,7 @@ services:
     stop_grace_period: 1m
     healthcheck:
       <<: *check
-      # By TCP, since the server that sets the database up at the first start answers on the socket.
+      # Over TCP, since the temporary server that initializes the database also accepts connections on the Unix socket.
       test: [CMD, pg_isready, --host, 127.0.0.1, --port, "5432", --username, gpulse]
 
   redis:
@@ -84,7 +84,7 @@ services:
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:?run deploy/make-env first}
       AGENT_PASSWORD: ${REDIS_AGENT_PASSWORD:?run deploy/make-env first}
-    # The settings come by standard input, which keeps the passwords out of the process list.
+    # The settings are passed on standard input, which keeps the passwords out of the process list.
     command:
       - sh
       - -c
@@ -108,14 +108,14 @@ services:
     volumes: ["redis:/data"]
     healthcheck:
       <<: *check
-      # Not a write: a full Redis must still let the workers start, since they empty it.
+      # PING, not a write: the workers must be able to start when Redis is full, since they drain it.
       test: [CMD-SHELL, "redis-cli -h 127.0.0.1 -p 6379 ping | grep -qx PONG"]
 
   # This machine's own GPUs. Needs the NVIDIA Container Toolkit, and AGENT_TOKEN in .env at its first start.
   agent:
     <<: *confined
     profiles: [agent]
-    build: .
+    build: {context: ., target: agent}
     command: [agent, "--server=http://${WEB_ADDRESS:-127.0.0.1}:${WEB_PORT:-8470}", --state-dir=/var/lib/gpulse-agent]
     environment:
       GPULSE_TOKEN: ${AGENT_TOKEN:-}

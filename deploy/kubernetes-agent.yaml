@@ -35,14 +35,14 @@ spec:
       # Both come with NVIDIA's GPU Operator.
       runtimeClassName: nvidia
       nodeSelector: {nvidia.com/gpu.present: "true"}
-      # A node that is tainted as unwell is the one to watch.
+      # Nodes that are tainted as unhealthy need monitoring most.
       tolerations: [{operator: Exists}]
       hostPID: true
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       containers:
         - name: agent
-          image: registry.example/gpulse:0.1.0  # built from the Dockerfile
+          image: registry.example/gpulse-agent:0.1.0  # docker build --target agent .
           args:
             - agent
             - --server=$(GPULSE_SERVER)
@@ -56,7 +56,7 @@ spec:
               valueFrom: {secretKeyRef: {name: gpulse-agent, key: server}}
             - name: GPULSE_TOKEN
               valueFrom: {secretKeyRef: {name: gpulse-agent, key: token}}
-            # Every card, from the runtime. Asking for nvidia.com/gpu would take one from the scheduler.
+            # The runtime exposes every GPU. A request for nvidia.com/gpu would take a GPU away from workloads.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
           resources:
@@ -73,12 +73,12 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/gpulse-agent}
             - {name: checkpoint, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
-            # Volumes are mounted below it, and must still unmount.
+            # Pods' volumes are mounted below this path. Without propagation, this mount would keep them from unmounting.
             - {name: plugins, mountPath: /var/lib/kubelet/plugins, readOnly: true, mountPropagation: HostToContainer}
             - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
             - {name: container-logs, mountPath: /var/log/containers, readOnly: true}
       volumes:
-        # On the host, or each new pod would look like another machine asking for the node's name.
+        # Kept on the host. Otherwise each new pod would look like a different machine that claims the node's name.
         - {name: state, hostPath: {path: /var/lib/gpulse-agent, type: DirectoryOrCreate}}
         - {name: checkpoint, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
         - {name: plugins, hostPath: {path: /var/lib/kubelet/plugins, type: Directory}}

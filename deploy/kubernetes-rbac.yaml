@@ -1,5 +1,5 @@
-# Read-only rights for gpulse in one namespace: kubectl apply -n NAMESPACE -f kubernetes-rbac.yaml
-# If gpulse runs in another namespace, add that `namespace` to the binding's subject and make the account there.
+# Read-only permissions for gpulse in one namespace: kubectl apply -n NAMESPACE -f kubernetes-rbac.yaml
+# If gpulse runs in another namespace, add that `namespace` to the binding's subject and create the account there.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -13,7 +13,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
-  # The rest is optional. Logs explain a crash, and give the memory ledger its figures.
+  # The rest is optional. Logs explain a crash, and give the memory breakdown its figures.
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
@@ -21,7 +21,7 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
-  # These tell an endpoint that is scaled to zero from one that is gone.
+  # These distinguish an endpoint that is scaled to zero from one that is gone.
   - apiGroups: [apps]
     resources: [deployments, statefulsets]
     verbs: [list]
@@ -38,8 +38,8 @@ subjects:
   - kind: ServiceAccount
     name: gpulse
 ---
-# Optional, and the only right beyond the namespace: a Node that is deleted retires, and pages nobody.
-# Delete from here on if you may not grant it.
+# Optional, and the only cluster-wide permission. With it, gpulse retires a deleted Node instead of paging for it.
+# Delete the rest of this file if you cannot grant it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -60,4 +60,4 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: gpulse
-    namespace: inference  # change it to the account's: `kubectl -n` does not
+    namespace: inference  # set this to the account's namespace; `kubectl -n` does not change it

@@ -1,14 +1,17 @@
 #!/bin/sh
 # Installs gpulse's agent for this user, and runs it with this script's arguments: as a systemd unit where it can,
 # else in the background. Running it again upgrades and restarts the agent.
-# Nothing happens until the last line has arrived.
+# Nothing runs until the last line has been read, so a download that is cut short does nothing.
 set -eu
 umask 077
 machine=$(uname -n)
-# By machine, since a cluster's nodes often share their home folders.
+# One directory per machine, since a cluster's nodes often share their home directories.
 home=${XDG_DATA_HOME:-$HOME/.local/share}/gpulse-agent/$machine
 marker="# Written by gpulse's agent installer, which replaces this file each time it runs."
-already_running=75 # the exit status of the start script when it finds an agent
+already_running=75 # the exit status of the start script when an agent is already running
+# The server fills in these two, and the wheel at the end.
+wheel_name='@WHEEL_NAME@'
+extras='@EXTRAS@'
 
 say() {
     echo "$machine: $1"
@@ -22,10 +25,10 @@ fail() {
 make_environment() {
     for python in python3 python3.14 python3.13 python3.12 python3.11; do
         if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' >/dev/null 2>&1; then
-            "$python" -m venv --clear "$home/venv" >/dev/null 2>&1 && return
+            "$python" -m venv --clear "$1" >/dev/null 2>&1 && return
         fi
     done
-    command -v uv >/dev/null && uv venv --quiet --clear --seed --python '>=3.11' "$home/venv" && return
+    command -v uv >/dev/null && uv venv --quiet --clear --seed --python '>=3.11' "$1" && return
     fail "the agent needs Python 3.11 or later with its venv module (python3-venv on Debian), or uv"
 }
 
@@ -33,7 +36,7 @@ is_running() {
     grep -qF "$home/" "/proc/$(cat "$home/pid" 2>/dev/null || echo none)/cmdline" 2>/dev/null
 }
 
-# Sets `manager` to system, user or none, and says in `boot_note` what will happen at a reboot.
+# Sets `manager` to system, user or none, and `boot_note` to a sentence on what happens after a reboot.
 choose_manager() {
     manager=none
     if ! has_manager system; then
@@ -83,24 +86,32 @@ control() {
     systemctl "--$manager" --quiet "$@"
 }
 
-# As one word for sh. The text may be a secret, so it is in no program's command line.
+# Quotes its argument as one shell word. The argument may be a secret, so it is passed to sed on standard input.
 quoted() {
     printf "'%s'" "$(printf %s "$1" | sed "s/'/'\\\\''/g")"
 }
 
+# Builds a new virtual environment beside the running agent's, so that a failed upgrade leaves that agent alone.
 install() {
-    rm -rf "$home/new"
-    mkdir -p "$home/new"
-    archive | base64 -d | tar -xzmf - -C "$home/new"
-    [ -x "$home/venv/bin/pip" ] || make_environment
-    "$home/venv/bin/python" -m pip install --quiet --disable-pip-version-check -r "$home/new/requirements.txt" ||
+    venv=$(mktemp -d "$home/venv.XXXXXX")
+    trap 'rm -rf "$venv"' EXIT
+    make_environment "$venv"
+    wheel | base64 -d >"$venv/$wheel_name"
+    if grep -q '^export GPULSE_AGENT_BROKER_URL=' "$home/start.new"; then extras='[celery]'; fi
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$venv/$wheel_name$extras" ||
         fail "pip could not install the agent's libraries; set PIP_INDEX_URL if this machine uses a mirror"
-    "$home/venv/bin/python" -c 'import sys, site; print(sys.argv[1], file=open(site.getsitepackages()[0] + "/gpulse.pth", "w"))' "$home/code"
+    rm "$venv/$wheel_name"
+    # The agent needs neither of these, and they would add half to its size.
+    "$venv/bin/python" -m pip uninstall --quiet --yes pip setuptools >/dev/null 2>&1 || true
     printf '#!/bin/sh\nexec "${0%%/*}/venv/bin/python" -P -m gpulse "$@"\n' >"$home/gpulse"
     chmod u+x "$home/gpulse"
     stop
-    rm -rf "$home/code"
-    mv "$home/new" "$home/code"
+    trap - EXIT
+    # Release 0.1.0 kept the agent's sources in `code`.
+    for old in "$home/code" "$home/venv" "$home"/venv.*; do
+        [ "$old" = "$venv" ] || rm -rf "$old"
+    done
+    ln -s "${venv##*/}" "$home/venv"
 }
 
 stop() {
@@ -110,7 +121,7 @@ stop() {
     fail "the earlier agent, pid $(cat "$home/pid"), does not stop"
 }
 
-# The flags, and the variables that the agent reads. Only this user can read it, and so the token.
+# Prints the start script, which holds the agent's flags and variables. It holds the token, so only this user may read it.
 start_script() {
     printf '#!/bin/sh\n%s\nhome=%s\n' "$marker" "$(quoted "$home")"
     cat <<END
@@ -128,7 +139,7 @@ END
     done
     flags=
     while [ $# -gt 0 ]; do
-        # Secrets go by the environment, so that they are never in the agent's command line.
+        # Secrets are passed in the environment, so that they are never in the agent's command line.
         case $1 in
         --token | --token=*) name=GPULSE_TOKEN ;;
         --broker | --broker=*) name=GPULSE_AGENT_BROKER_URL ;;
@@ -197,19 +208,19 @@ report_outcome() {
             if [ "$manager" != none ]; then control stop "$unit" && control disable "$unit" || true; fi
             fail "the agent stopped: $(tail -n 1 "$home/agent.log")"
         fi
-        news=$(grep -m 1 -E 'Enrolled as|Waiting for an admin|Cannot enrol|stored key is used' "$home/agent.log") && break
+        outcome=$(grep -m 1 -E 'Enrolled as|Waiting for an admin|Cannot enrol|stored key is used' "$home/agent.log") && break
     done
     [ -s "$home/pid" ] || fail "the agent did not start; try: sh $(quoted "$home/start")"
-    news=${news:-"It runs, but has not enrolled yet"}
-    say "${news#*agent: } (pid $(cat "$home/pid"), log $home/agent.log)"
+    outcome=${outcome:-"It runs, but has not enrolled yet"}
+    say "${outcome#*agent: } (pid $(cat "$home/pid"), log $home/agent.log)"
     say "$boot_note"
     say "to check this node, run $home/gpulse doctor"
 }
 
-archive() {
-    cat <<'END-OF-ARCHIVE'
-@ARCHIVE@
-END-OF-ARCHIVE
+wheel() {
+    cat <<'END-OF-WHEEL'
+@WHEEL@
+END-OF-WHEEL
 }
 
 {

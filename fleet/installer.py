@@ -1,10 +1,11 @@
-"""Puts the agent on a bare machine: one script that carries this server's own version of its code."""
+"""The "Add node" commands, and the script that they fetch, which carries a gpulse-agent wheel of this server's code."""
 
 import base64
-import io
-import re
 import shlex
-import tarfile
+import shutil
+import subprocess
+import sys
+import tempfile
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -12,9 +13,11 @@ from pathlib import Path
 from django.conf import settings
 from django.http import HttpRequest
 
+import gpulse
+from gpulse.common.version import gpulse_version
+
 INSTALLER_PATH = "/api/v1/agent-installer"
-_PACKAGES = ("gpulse",)
-_SERVER_ONLY = re.compile(r"aiohttp|apprise|channels|dj|numpy|plotly|psycopg|uvicorn|websockets|whitenoise")
+_BUILD_TIMEOUT_SECONDS = 60
 
 
 def server_url(request: HttpRequest) -> str:
@@ -22,46 +25,54 @@ def server_url(request: HttpRequest) -> str:
 
 
 def run_command(server: str, token: str) -> str:
+    """Return the command that runs the agent on a machine where it is already installed."""
     return f"GPULSE_TOKEN={token} gpulse agent --server {shlex.quote(server)}"
 
 
 def install_command(server: str, token: str) -> str:
-    # `echo` is part of the shell, so the token is in no command line for other users of the machine to read.
+    """Return the command that installs and starts the agent on one machine."""
+    # `echo` is a shell builtin, so the token never appears in a command line that other users can read.
     fetch = f'echo "Authorization: Bearer $GPULSE_TOKEN" | curl -fsS -H @- {shlex.quote(server + INSTALLER_PATH)}'
-    # Given no script, `sh` would succeed.
+    # `sh` succeeds on empty input, so a failed download has to give it a script that fails.
     return f"export GPULSE_TOKEN={token}; ({fetch} || echo exit 2) | sh -s -- --server {shlex.quote(server)}"
 
 
 def ssh_install_command(server: str, token: str) -> str:
-    one = install_command(server, token)
-    return f"for host in $(cat hosts.txt); do ssh \"$host\" sh <<'END' &\n{one}\nEND\ndone; wait"
+    """Return the command that installs the agent on every host in hosts.txt, in parallel."""
+    command = install_command(server, token)
+    return f"for host in $(cat hosts.txt); do ssh \"$host\" sh <<'END' &\n{command}\nEND\ndone; wait"
+
+
+def script() -> str:
+    """Return install-agent.sh with the wheel embedded. It asks for the celery extra if agents are given a broker."""
+    wheel_name, wheel = _build_agent_wheel()
+    template = Path(__file__).with_name("install-agent.sh").read_text()
+    return (
+        template.replace("@WHEEL_NAME@", wheel_name)
+        .replace("@EXTRAS@", "[celery]" if settings.AGENT_BROKER_URL else "")
+        .replace("@WHEEL@\n", base64.encodebytes(wheel).decode())
+    )
 
 
 @cache
-def script() -> str:
-    template = Path(__file__).with_name("install-agent.sh").read_text()
-    return template.replace("@ARCHIVE@\n", base64.encodebytes(_archive()).decode())
+def _build_agent_wheel() -> tuple[str, bytes]:
+    """Build gpulse-agent from the code that this server runs, and return the wheel's file name and content.
 
-
-def _archive() -> bytes:
-    root = Path(__file__).parent.parent
-    files = {
-        str(path.relative_to(root)): path.read_bytes()
-        for package in _PACKAGES
-        for path in sorted((root / package).rglob("*.py"))
-    }
-    version = metadata.version("gpulse")
-    files[f"gpulse-{version}.dist-info/METADATA"] = (
-        f"Metadata-Version: 2.1\nName: gpulse\nVersion: {version}\n".encode()
-    )
-    files["requirements.txt"] = "".join(f"{line}\n" for line in _requirements()).encode()
-    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
-        for name, content in files.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
-    return packed.getvalue()
-
-
-def _requirements() -> list[str]:
-    return [line for line in metadata.requires("gpulse") or [] if not _SERVER_ONLY.match(line)]
+    The temporary project is laid out like an unpacked source distribution of packaging/agent. The build needs no
+    network, and takes under a second.
+    """
+    package = Path(gpulse.__file__).parent
+    project = package / "agent-project"  # where the server's wheel keeps packaging/agent
+    if not project.is_dir():
+        project = package.parent / "packaging" / "agent"
+    with tempfile.TemporaryDirectory(prefix="gpulse-agent-") as directory:
+        root = Path(directory)
+        for name in ("pyproject.toml", "hatch_build.py"):
+            shutil.copyfile(project / name, root / name)
+        (root / "gpulse").symlink_to(package)
+        (root / "PKG-INFO").write_text(f"Metadata-Version: 2.4\nName: gpulse-agent\nVersion: {gpulse_version()}\n")
+        (root / "LICENSE").write_text(metadata.distribution("gpulse").read_text("licenses/LICENSE") or "")
+        command = [sys.executable, "-P", "-m", "hatchling", "build", "--target", "wheel", "--directory", "dist"]
+        subprocess.run(command, cwd=root, check=True, stdout=subprocess.DEVNULL, timeout=_BUILD_TIMEOUT_SECONDS)
+        (wheel,) = (root / "dist").iterdir()
+        return wheel.name, wheel.read_bytes()

@@ -3,7 +3,6 @@
 import io
 import logging
 import sys
-from importlib.metadata import version as installed_version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -21,6 +20,7 @@ from gpulse.cli.health import health
 from gpulse.cli.pause import agents
 from gpulse.cli.process_list import hide_secret_arguments
 from gpulse.common.errors import InputError
+from gpulse.common.version import gpulse_version
 from gpulse.diagnosis.changes import ConfigFormat
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -64,7 +64,7 @@ EngineFlags = Annotated[list[str] | None, Argument(metavar="[-- ENGINE FLAGS]", 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"gpulse {installed_version('gpulse')}")
+        print(f"gpulse {gpulse_version()}")
         raise typer.Exit
 
 
@@ -268,6 +268,8 @@ def fit(
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
 def bench(context: typer.Context) -> None:
     """Load-test an endpoint with the flags of `vllm bench serve`, sweep it, or compare results. Needs no server."""
+    if not (find_spec("aiohttp") and find_spec("numpy")):
+        raise InputError("this agent was installed without the extra `bench`; install packaging/agent[bench]")
     from gpulse.bench.cli import command
 
     raise typer.Exit(command.run(context.args))
@@ -332,7 +334,7 @@ def main() -> None:
     except typer.TyperException as error:
         problem = error.format_message()
     except ModuleNotFoundError as error:
-        if find_spec("django"):
+        if find_spec("gpulse.server"):  # the server's distribution lacks nothing, so this is a bug
             raise
         problem = f"only the agent is installed here, without {error.name}; run this where the server is installed"
     except typer.Abort:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpulse import environment
 from gpulse.common.errors import InputError
-from gpulse.server.beat_log import OneLineAMinute
+from gpulse.server.beat_log import beat_log_filter
 from gpulse.server.liveness_files import LivenessFile
 from gpulse.server.startup import open_database_for_server, raise_open_file_limit
 
@@ -46,7 +46,7 @@ def beat() -> None:
     from gpulse.celery import app
 
     after_task_publish.connect(lambda **_: LivenessFile.TASK_SENT.note(), weak=False)
-    logging.getLogger("celery.beat").addFilter(OneLineAMinute())
+    logging.getLogger("celery.beat").addFilter(beat_log_filter())
     app.Beat(loglevel="WARNING", quiet=True).run()
 
 

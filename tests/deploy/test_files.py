@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import tomllib
@@ -27,14 +28,24 @@ def parsed(arguments):
 def test_the_image_is_built_from_all_that_the_wheel_needs_and_nothing_else():
     wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
     rules = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
-    needed = {*wheel["packages"], *wheel["force-include"], "pyproject.toml", "uv.lock", "README.md", "LICENSE"}
+    included = {Path(path).parts[0] for path in wheel["force-include"]}
+    needed = {*wheel["packages"], *included, "pyproject.toml", "uv.lock", "README.md", "LICENSE"}
     assert (rules[0], {rule[1:] for rule in rules if rule.startswith("!")}) == ("*", needed)
+
+
+def test_the_agent_asks_for_the_same_library_versions_as_the_server():
+    server, agent = (
+        tomllib.loads((ROOT / directory / "pyproject.toml").read_text())["project"]
+        for directory in (".", "packaging/agent")
+    )
+    for requirements in (agent["dependencies"], *agent["optional-dependencies"].values()):
+        assert set(requirements) <= set(server["dependencies"])
 
 
 def test_systemd_has_nothing_to_say_against_the_units(tmp_path):
     for unit in UNITS:
         text = (ROOT / "deploy" / unit).read_text()
-        (tmp_path / unit).write_text(text.replace("/opt/gpulse/bin", str(Path(sys.executable).parent)))
+        (tmp_path / unit).write_text(re.sub("/opt/gpulse(-agent)?/bin", str(Path(sys.executable).parent), text))
     command = [require_program("systemd-analyze", package="systemd"), "verify", "--recursive-errors=no", *UNITS]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stdout + result.stderr) == (0, "")
@@ -47,14 +58,9 @@ def test_a_unit_starts_a_command_that_exists(unit):
     assert extra_flags == "$GPULSE_FLAGS"
 
 
-def test_the_agents_unit_hides_nothing_that_the_agent_reads():
-    blinding = {"PrivateDevices", "DeviceAllow", "ProtectClock", "ProtectKernelLogs", "ProtectProc", "ProcSubset"}
-    blinding |= {"PrivateUsers", "PrivateNetwork", "PrivateTmp", "DynamicUser"}
-    assert not blinding & settings_of("gpulse-agent.service").keys()
-
-
 def test_the_daemonset_takes_no_gpu_and_no_api_right_and_keeps_its_key_on_the_host():
-    manifests = {one["kind"]: one for one in yaml.safe_load_all((ROOT / "deploy/kubernetes-agent.yaml").read_text())}
+    documents = yaml.safe_load_all((ROOT / "deploy/kubernetes-agent.yaml").read_text())
+    manifests = {document["kind"]: document for document in documents}
     pod = manifests["DaemonSet"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     assert (set(manifests), pod["automountServiceAccountToken"]) == (

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from gpulse.cli.main import app
-from gpulse.server.beat_log import OneLineAMinute
+from gpulse.server.beat_log import beat_log_filter
 from gpulse.server.liveness_files import LivenessFile
 from tests.support.services import free_port
 
@@ -44,7 +44,7 @@ def test_a_web_that_does_not_listen_is_unwell():
 
 
 def test_beat_says_once_a_minute_and_in_one_line_that_redis_is_away():
-    brief, said = OneLineAMinute(), []
+    brief, said = beat_log_filter(), []
     for second in range(90):
         error = (OSError, OSError("refused"), None)
         record = logging.makeLogRecord({"msg": "Message Error", "exc_info": error, "created": second})

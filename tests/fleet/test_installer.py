@@ -3,19 +3,19 @@
 import contextlib
 import json
 import os
-import site
 import subprocess
 import sys
-import venv
 from pathlib import Path
 
 import psutil
 import pytest
 
+from fleet import installer
+from gpulse.common.version import gpulse_version
 from gpulse.core.models import Role
 from tests.agent.stub_server import TOKEN, StubServer
 from tests.support.nvml import FakeNvml
-from tests.support.services import require_program, wait_for
+from tests.support.services import free_port, require_program, wait_for
 
 # It keeps which units are enabled, and runs a unit's ExecStart in an empty environment, as systemd would.
 SYSTEMCTL = """
@@ -42,6 +42,24 @@ if verb in ("start", "restart"):
     service = subprocess.Popen(command, env=env, cwd="/", start_new_session=True, **quiet)
     (root / "main-pid").write_text(str(service.pid))
 """
+# Its environments have the tests' libraries, and a pip that only unpacks the wheel, so nothing is downloaded.
+PYTHON = """
+import pathlib, site, sys, venv
+PIP = '''
+import os, pathlib, sys, zipfile
+machine = pathlib.Path(os.environ["MACHINE"])
+if (machine / "no-index").exists():
+    sys.exit("No matching distribution found")
+if sys.argv[1] == "install":
+    (machine / "requirement").write_text(sys.argv[-1])
+    zipfile.ZipFile(sys.argv[-1].removesuffix("[celery]")).extractall(pathlib.Path(__file__).parent)
+'''
+if sys.argv[1:3] == ["-m", "venv"]:
+    venv.create(sys.argv[-1], symlinks=True)
+    [packages] = pathlib.Path(sys.argv[-1]).glob("lib/*/site-packages")
+    (packages / "libraries.pth").write_text(site.getsitepackages()[0])
+    (packages / "pip.py").write_text(PIP)
+"""
 LOGINCTL = """
 case $* in
 *enable-linger*) [ -e "$MACHINE/may-linger" ] && touch "$MACHINE/lingers" "$MACHINE/has-user-manager" ;;
@@ -64,7 +82,7 @@ class Machine:
         }
         self.add_program("systemctl", SYSTEMCTL, sys.executable)
         self.add_program("loginctl", LOGINCTL)
-        self._make_environment()
+        self.add_program("python3", PYTHON, sys.executable)
 
     def add_program(self, name, code, interpreter="/bin/sh"):
         path = self.root / "bin" / name
@@ -76,14 +94,6 @@ class Machine:
         self.add_program("id", f'if [ "$1" = -u ]; then echo {uid}; else echo ada; fi')
         for trait in traits:
             (self.root / trait).touch()
-
-    def _make_environment(self):
-        """It has the tests' libraries and a pip that does nothing, so nothing is downloaded."""
-        venv.create(self.installed / "venv", symlinks=True)
-        [packages] = self.installed.glob("venv/lib/*/site-packages")
-        (packages / "libraries.pth").write_text(site.getsitepackages()[0])
-        (packages / "pip.py").touch()
-        (self.installed / "venv/bin/pip").touch(0o755)
 
     def install(self, *flags, token=TOKEN):
         command = ["sh", "-s", "--", "--server", self.server.url, *flags]
@@ -188,6 +198,33 @@ def test_an_agent_that_cannot_start_fails_the_install_and_is_not_left_to_restart
     result = machine.install(token="wrong")
     assert result.returncode == 2 and "token was refused" in result.stderr
     assert not (machine.root / "enabled").exists() and not machine.agents()
+
+
+def test_an_upgrade_removes_the_old_install_and_one_that_fails_leaves_the_agent_running(machine):
+    machine.set_up(0, "has-system-manager")
+    for released in ("code/agent", "venv/lib"):
+        (machine.installed / released).mkdir(parents=True)
+    assert machine.install().returncode == 0
+    agents, files = machine.agents(), {path.name for path in machine.installed.iterdir()}
+    assert files == {"agent.log", "gpulse", "pid", "start", "venv", (machine.installed / "venv").resolve().name}
+    machine.set_up(0, "no-index")
+    assert "PIP_INDEX_URL" in machine.install().stderr
+    assert machine.agents() == agents and len(list(machine.installed.glob("venv.*"))) == 1
+    assert machine.reboot()
+
+
+def test_the_celery_extra_is_installed_only_where_there_is_a_broker(machine, settings):
+    def requirement(*flags):
+        machine.script = installer.script()
+        assert machine.install(*flags).returncode == 0
+        return (machine.root / "requirement").read_text()
+
+    machine.set_up(0)
+    broker = f"redis://127.0.0.1:{free_port()}/0"
+    assert requirement().endswith(f"/gpulse_agent-{gpulse_version()}-py3-none-any.whl")
+    assert requirement("--broker", broker).endswith(".whl[celery]")
+    settings.AGENT_BROKER_URL = broker
+    assert requirement().endswith(".whl[celery]")
 
 
 def test_a_unit_that_an_admin_wrote_is_left_alone(machine):

@@ -1,8 +1,6 @@
-import base64
 import os
 import shutil
 import subprocess
-import sys
 from datetime import timedelta
 
 from django.test import Client
@@ -44,7 +42,7 @@ def test_a_revoked_key_is_refused_by_both_transports_and_comes_back_only_by_appr
     assert node.key != old_key and node.row.key_revoked_at is None
 
 
-def test_a_reinstalled_node_is_the_same_node_with_the_same_cards_and_history(rig, as_role):
+def test_a_reinstalled_node_is_the_same_node_with_the_same_gpus_and_history(rig, as_role):
     node, agent = rig.node(), as_role(Role.AGENT)
     node.gpus = [gpu()]
     node.send()
@@ -64,29 +62,6 @@ def test_a_retired_node_is_listed_with_the_keys_and_can_be_removed(rig, as_role)
     assert "/remove-node/a?listed" in admin.get("/node-keys").text
     admin.post("/remove-node/a?listed"), admin.delete("/api/v1/nodes/b")
     assert not Node.objects.exists()
-
-
-AGENT_ALONE = """
-import sys
-sys.modules["django"] = None
-from gpulse.cli import main
-from gpulse.cli import export, silence, status
-assert sys.modules["gpulse.protocol.status"].__file__.startswith(sys.argv.pop())
-main()
-"""
-
-
-def test_the_installer_carries_the_agent_and_status_and_says_what_needs_the_server(as_role, tmp_path):
-    script = as_role(Role.AGENT).get("/api/v1/agent-installer").text
-    packed = base64.b64decode(script.split("END-OF-ARCHIVE")[1].removeprefix("'"))
-    subprocess.run(["tar", "-xzmf", "-", "-C", tmp_path], input=packed, check=True)
-    requirements = (tmp_path / "requirements.txt").read_text()
-    assert (
-        "nvidia-ml-py" in requirements and "django" not in requirements and (tmp_path / "gpulse/agent/run.py").exists()
-    )
-    command = [sys.executable, "-c", AGENT_ALONE, "export", tmp_path]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode, result.stderr[:40]) == (2, "gpulse: only the agent is installed here")
 
 
 def test_the_command_for_a_bare_machine_fails_when_its_download_does(as_role, tmp_path):
