@@ -2,10 +2,11 @@ import random
 
 import pytest
 
+from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.causes.base import LaunchStage
 from gpulse.diagnosis.crash import explain_exit
 from gpulse.diagnosis.launch import Launch, parse_command
-from gpulse.diagnosis.launch_redaction import mask_text, safe_launch
+from gpulse.diagnosis.launch_redaction import safe_launch
 from gpulse.diagnosis.logs.analysis import diagnose_launch
 from gpulse.diagnosis.logs.digest import LogDigest
 from gpulse.diagnosis.logs.startup_lines import select_startup_line

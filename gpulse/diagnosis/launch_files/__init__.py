@@ -1,10 +1,10 @@
 """Reads launch settings in whichever form people keep them. The text is untrusted, and nothing else is consulted."""
 
-import codecs
 import re
 import textwrap
 from dataclasses import replace
 
+from gpulse.common.text import decode_text
 from gpulse.diagnosis.launch import ASSIGNMENT, LaunchError, normalize_typography, validate_launch
 from gpulse.diagnosis.launch_files import compose, kubernetes, model_endpoint, ray, runpod, script, vllm_config
 from gpulse.diagnosis.launch_files.documents import load_documents
@@ -59,8 +59,7 @@ def _is_variable(name: str) -> bool:
 
 def _clean(data: bytes | str) -> str:
     if isinstance(data, bytes):
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        data = data[: 4 * MAX_SETTINGS_CHARACTERS + 4].decode("utf-16" if is_wide else "utf-8", "replace")
+        data = decode_text(data[: 4 * MAX_SETTINGS_CHARACTERS + 4])
     if len(data) > MAX_SETTINGS_CHARACTERS:
         raise LaunchError(f"the settings must be at most {MAX_SETTINGS_CHARACTERS:,} characters")
     if data.count("$") > _MAX_VARIABLES:

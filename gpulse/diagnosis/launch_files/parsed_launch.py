@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass, field, replace
 
+from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch, engine_of_image
-from gpulse.diagnosis.launch_redaction import KEPT_VARIABLES, mask_text
+from gpulse.diagnosis.launch_redaction import KEPT_VARIABLES
 
 # Stands in a value for a variable that the file does not define. No real argument can hold it.
 UNRESOLVED = "\0"

@@ -7,7 +7,7 @@ that diagnosis looks for (`phrases`) and the parts that are known to be harmless
 import re
 from collections.abc import Iterable, Sequence
 
-from gpulse.diagnosis.launch_redaction import REMOVED, mask_text
+from gpulse.common.redaction import REMOVED, mask_text
 from gpulse.diagnosis.logs.harmless import EXCEPTION_TYPE, introduces_text, keep_harmless
 from gpulse.diagnosis.logs.lines import plain_lines, without_prefixes
 from gpulse.diagnosis.logs.phrases import PhraseIndex

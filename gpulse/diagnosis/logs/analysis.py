@@ -7,10 +7,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.causes import CAUSES, unexplained
 from gpulse.diagnosis.causes.base import Cause, CauseContext, CausePriority, Certainty, LaunchStage
 from gpulse.diagnosis.changes import ConfigFormat
-from gpulse.diagnosis.launch_redaction import mask_text
 from gpulse.diagnosis.logs import context
 from gpulse.diagnosis.logs.decoding import LogError, decode
 from gpulse.diagnosis.logs.lines import blocks, without_prefixes

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 
-from gpulse.diagnosis.launch_redaction import mask_text
+from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.logs.allow_list import GAP, MAX_LINE_CHARACTERS, filter_log
 
 MAX_CHARACTERS = 48_000

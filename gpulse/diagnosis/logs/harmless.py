@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from gpulse.diagnosis.launch_redaction import REMOVED
+from gpulse.common.redaction import REMOVED
 from gpulse.diagnosis.logs.vocabulary import has_failure_word, is_known_word
 
 TextSpan = tuple[int, int]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpulse.diagnosis.launch_redaction import mask_text
+from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.logs.lines import without_prefixes
 from gpulse.diagnosis.logs.patterns import LogPattern, Match, PatternSet, Values, pattern, squeeze
 

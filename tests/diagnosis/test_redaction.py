@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.launch import parse_command
-from gpulse.diagnosis.launch_redaction import mask_text, safe_launch
+from gpulse.diagnosis.launch_redaction import safe_launch
 from tests.support.shared import shared_files
 
 SECRET = "Zq7hunter2Zq7hunter2"

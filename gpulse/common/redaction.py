@@ -1,0 +1,83 @@
+"""Masks keys, tokens and prompts in text, by known patterns.
+
+Anyone who sends a request can put text in an engine's log, so every pattern here runs in linear time: each either has
+a bounded length or consumes all that it scans.
+"""
+
+import re
+
+REMOVED = "[removed]"
+
+# A prompt can hold any quote or bracket, so its end cannot be found. The rest of its line goes with it.
+_PROMPT = re.compile(
+    r"""(
+        (?: (?<!per_)prompts? | prompt_text | prompt_embeds | token_ids | input_ids | messages | conversation
+          | \b(?:content|text|inputs?|outputs?|query|documents|instructions) )
+        \\?["']? [ ]?[:=][ ]? (?=\\?["'\[({])
+      | \binput_value=
+      | \b(?:Received[ ]request|Generated[ ]response)[ ][^\s:]{1,200}+:?[ ]
+      | \b(?:JSON|[Rr]equest)[ ]body:[ ]
+      | \bDumping[ ]scheduler[ ]output[a-z ]{0,40}:[ ]
+      | \bSchedulerOutput(?=\()
+    ).+""",
+    re.VERBOSE,
+)
+_QUOTED = r"""\\"[^"\n]*+"? | "(?:\\.|[^"\n])*+"? | '(?:\\.|[^'\n])*+'?"""
+_HEADER = re.compile(r"""(?i)((?:authorization|cookie)\\?["']?[ ]?[:=][ ]?).+""")
+_ASSIGNED = re.compile(
+    rf"""(
+        (?: api[-_]?keys? | [-_]key | \bkey(?==) | secrets? | password | passwd | passphrase | credentials? | token
+          | [-_](?:pass|pwd?|auth) | signature | \bsig(?==) )
+        \\?["']? [ ]{{0,8}}[:=][ ]{{0,8}}
+    )( \[removed\] | \[(?:{_QUOTED}|[^\]\n])*+\]? | {_QUOTED} | \S+ )""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_NOT_A_SECRET = re.compile(r"(?:None|True|False|null|true|false)(?:[,;)}\]].*)?")
+_FIGURE = re.compile(r"\d[\d,.]{0,10}[a-zA-Z]{0,3}[,;.)]?")
+# Every word up to the next flag, since --api-key takes several. Also in the form of a Python list of arguments.
+_FLAG_VALUES = re.compile(
+    r"""(--(?:[\w-]{0,40}(?:key|token|secret|password)|api[-_]ke?|hf[-_]t[oke]{0,3})["']?,?[ ])"""
+    r"""[ ]*+(?!["']?--)\S+(?:[ ]++(?!["']?-)\S+)*"""
+)
+_BEARER = re.compile(r"(?i)(\bbearer[ ]{1,8})[\w.~+/=-]+")
+_KNOWN_SHAPES = re.compile(
+    r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{16,}|(?:sk|nvapi|xox[abps]|glpat)-[\w-]{8,}|(?:rpa|gh[opsu]|github_pat)_\w{16,}"
+    r"|gpulse_[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w.-]{20,})"
+)
+_QUERY = re.compile(r"""\?(?=[\w.%\[\]-]{1,80}=)[^\s"'<>]+""")
+_USER_AND_PASSWORD = re.compile(r"""((?<![\w-])(?:-u|--(?:proxy-)?user)["']?,?[ =]?["']?)[^\s:"']{0,200}+:\S+""")
+_URL = re.compile(r"""://[^\s"'<>]+""")
+_HOST_AND_PATH = re.compile(r"(?:[^:@/]*+|\[[^\]]*+\])(?::\d+)?/")
+
+
+def mask_text(text: str) -> str:
+    """The same lines, with each secret and prompt replaced by `[removed]`."""
+    text = _PROMPT.sub(rf"\1{REMOVED}", text)
+    text = _HEADER.sub(rf"\1{REMOVED}", text)
+    text = _URL.sub(_mask_url, text)
+    text = _QUERY.sub(f"?{REMOVED}", text)
+    text = _USER_AND_PASSWORD.sub(rf"\1{REMOVED}", text)
+    text = _BEARER.sub(rf"\1{REMOVED}", text)
+    text = _FLAG_VALUES.sub(rf"\1{REMOVED}", text)
+    text = _ASSIGNED.sub(_mask_assigned, text)
+    return _KNOWN_SHAPES.sub(REMOVED, text)
+
+
+def _mask_assigned(match: re.Match[str]) -> str:
+    name, value = match.groups()
+    before = match.string[max(0, match.start() - 4) : match.start()]
+    is_figure = before.endswith((" ", "/", "per_")) and name.lower().startswith("token:") and _FIGURE.fullmatch(value)
+    return match[0] if is_figure or _NOT_A_SECRET.fullmatch(value) else name + REMOVED
+
+
+def _mask_url(match: re.Match[str]) -> str:
+    rest = match[0].removeprefix("://")
+    # A password may hold a raw / or @, so the last @ counts unless a plain host and a path come before it.
+    if "@" in rest and not _HOST_AND_PATH.match(rest):
+        rest = f"{REMOVED}@{rest.rpartition('@')[2]}"
+    address, mark, _ = rest.partition("?")
+    # Of several addresses joined by commas, a later one may be the one with a password.
+    first, joint, others = address.partition("://")
+    if "@" in others:
+        others = f"{REMOVED}@{others.rpartition('@')[2]}"
+    return f"://{first}{joint}{others}{mark and '?' + REMOVED}"
