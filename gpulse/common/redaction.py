@@ -8,7 +8,7 @@ import re
 
 REMOVED = "[removed]"
 
-# A prompt can hold any quote or bracket, so its end cannot be found. The rest of its line goes with it.
+# A prompt can hold any quote or bracket, so its end cannot be found. The rest of its line is removed too.
 _PROMPT = re.compile(
     r"""(
         (?: (?<!per_)prompts? | prompt_text | prompt_embeds | token_ids | input_ids | messages | conversation
@@ -34,7 +34,7 @@ _ASSIGNED = re.compile(
 )
 _NOT_A_SECRET = re.compile(r"(?:None|True|False|null|true|false)(?:[,;)}\]].*)?")
 _FIGURE = re.compile(r"\d[\d,.]{0,10}[a-zA-Z]{0,3}[,;.)]?")
-# Every word up to the next flag, since --api-key takes several. Also in the form of a Python list of arguments.
+# Matches every word up to the next flag, since --api-key takes several values. Also matches a Python argument list.
 _FLAG_VALUES = re.compile(
     r"""(--(?:[\w-]{0,40}(?:key|token|secret|password)|api[-_]ke?|hf[-_]t[oke]{0,3})["']?,?[ ])"""
     r"""[ ]*+(?!["']?--)\S+(?:[ ]++(?!["']?-)\S+)*"""
@@ -51,7 +51,7 @@ _HOST_AND_PATH = re.compile(r"(?:[^:@/]*+|\[[^\]]*+\])(?::\d+)?/")
 
 
 def mask_text(text: str) -> str:
-    """The same lines, with each secret and prompt replaced by `[removed]`."""
+    """Return the text with each secret and prompt replaced by `[removed]`. Line breaks are kept."""
     text = _PROMPT.sub(rf"\1{REMOVED}", text)
     text = _HEADER.sub(rf"\1{REMOVED}", text)
     text = _URL.sub(_mask_url, text)
@@ -75,9 +75,9 @@ def _mask_url(match: re.Match[str]) -> str:
     # A password may hold a raw / or @, so the last @ counts unless a plain host and a path come before it.
     if "@" in rest and not _HOST_AND_PATH.match(rest):
         rest = f"{REMOVED}@{rest.rpartition('@')[2]}"
-    address, mark, _ = rest.partition("?")
-    # Of several addresses joined by commas, a later one may be the one with a password.
-    first, joint, others = address.partition("://")
+    url, mark, _ = rest.partition("?")
+    # In a comma-separated list of URLs, a later URL may be the one with a password.
+    first, separator, others = url.partition("://")
     if "@" in others:
         others = f"{REMOVED}@{others.rpartition('@')[2]}"
-    return f"://{first}{joint}{others}{mark and '?' + REMOVED}"
+    return f"://{first}{separator}{others}{mark and '?' + REMOVED}"

@@ -1,4 +1,4 @@
-"""What `--gpu-memory-utilization` means in each vLLM release."""
+"""Describes what `--gpu-memory-utilization` means in each vLLM release."""
 
 import re
 from dataclasses import dataclass, replace
@@ -10,11 +10,13 @@ Version = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class MemoryAccounting:
+    """How one range of vLLM releases counts GPU memory against its budget."""
+
     default_utilization: float
-    checks_free_memory: bool = False  # refuses to start unless the whole budget is free
-    charges_other_processes: bool = False  # their memory comes out of its budget
+    checks_free_memory: bool = False  # the engine refuses to start unless its whole budget is free
+    charges_other_processes: bool = False  # other processes' memory is subtracted from the engine's budget
     graphs_outside_budget: bool = False
-    elastic: bool = False  # sizes the KV cache from what is really free after warm-up, and keeps its own margin
+    elastic: bool = False  # the engine sizes its KV cache from what is free after warm-up, less a margin
 
 
 _V0 = MemoryAccounting(0.90, graphs_outside_budget=True)
@@ -23,7 +25,7 @@ _CHECKED = MemoryAccounting(0.90, checks_free_memory=True, graphs_outside_budget
 _GRAPHS_INSIDE = MemoryAccounting(0.92, checks_free_memory=True)
 _ELASTIC = MemoryAccounting(1.0, elastic=True)
 
-# Each row holds from its version until the row above.
+# Newest first. Each row applies from its version up to the version in the row above.
 _BY_VERSION: list[tuple[Version, MemoryAccounting]] = [
     ((0, 34, 0), _ELASTIC),
     ((0, 20, 0), _GRAPHS_INSIDE),
@@ -41,7 +43,10 @@ _KV_SIZE_FLAGS = {
 
 
 def parse_version(text: str | None) -> Version | None:
-    """None also for `0.1.dev123`, which is what any release calls itself when built without its git tags."""
+    """Parse a vLLM version, or return None.
+
+    `0.1.dev123` also gives None, because any release built without its git tags reports that version.
+    """
     match = re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", text or "")
     if not match:
         return None
@@ -50,17 +55,18 @@ def parse_version(text: str | None) -> Version | None:
 
 
 def accounting_for(version_text: str | None, launch: Launch) -> MemoryAccounting | None:
+    """Return the memory accounting of a vLLM launch, or None for another engine or an unknown version."""
     version = parse_version(version_text) if launch.engine == "vllm" else None
     if version is None:
         return None
     if version < _V0_REMOVED and launch.environment.get("VLLM_USE_V1") == "0":
         return _V0
-    rules = next(rules for since, rules in _BY_VERSION if version >= since)
-    if rules.elastic and (launch.switch("enable-extensible-kv-cache") is False or _BLOCKS in launch.flags):
-        rules = _GRAPHS_INSIDE
-    if rules is _GRAPHS_INSIDE and launch.environment.get("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS") == "0":
-        rules = replace(rules, graphs_outside_budget=True)
-    return rules
+    accounting = next(accounting for since, accounting in _BY_VERSION if version >= since)
+    if accounting.elastic and (launch.switch("enable-extensible-kv-cache") is False or _BLOCKS in launch.flags):
+        accounting = _GRAPHS_INSIDE
+    if accounting is _GRAPHS_INSIDE and launch.environment.get("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS") == "0":
+        accounting = replace(accounting, graphs_outside_budget=True)
+    return accounting
 
 
 def has_explicit_kv_size(launch: Launch) -> bool:

@@ -1,8 +1,9 @@
-"""What a model needs of vLLM and of the card."""
+"""Lists the vLLM releases and GPU compute capabilities that model architectures and quantization methods need."""
 
 import re
 
-_CAUSAL, _CONDITIONAL = "ForCausalLM", "ForConditionalGeneration"
+_CAUSAL = "ForCausalLM"
+_CONDITIONAL = "ForConditionalGeneration"
 # The first release whose registry has the architecture. A given checkpoint may need a later one.
 _FIRST_RELEASE = {
     f"DeepseekV3{_CAUSAL}": "0.6.6",
@@ -32,7 +33,7 @@ _FIRST_RELEASE = {
     f"DeepseekV4{_CAUSAL}": "0.20.0",
 }
 _LAST_RELEASE = {f"Mllama{_CONDITIONAL}": "0.10.2"}
-# The lowest compute capability of any release, so that falling short of it is certain.
+# The lowest compute capability that any release accepts, so a GPU below it is certain to fail.
 _MIN_CAPABILITY_BY_QUANTIZATION = {
     "mxfp4": "8.0",
     "gpt_oss_mxfp4": "8.0",
@@ -45,13 +46,16 @@ _MIN_CAPABILITY_BY_QUANTIZATION = {
     "nvfp4": "7.5",
     "gptq": "6.0",
 }
-# These reached 7.5 in the release given, and needed 8.0 before it.
+# These methods needed capability 8.0 before the given release, and 7.5 from that release on.
 _NEEDED_AMPERE_UNTIL = {"awq_marlin": (0, 14), "gptq_marlin": (0, 14), "marlin": (0, 14), "fp8": (0, 14)}
 BFLOAT16_MIN_CAPABILITY = "8.0"
 
 
 def _family(architecture: str) -> str:
-    """A class name and a config's `model_type` share it: Qwen2_5_VLForConditionalGeneration and qwen2_5_vl."""
+    """Return the key that an architecture's class name and its config's `model_type` have in common.
+
+    For example, Qwen2_5_VLForConditionalGeneration and qwen2_5_vl both give `qwen25vl`.
+    """
     return re.sub(r"[_.-]", "", re.sub(r"For[A-Z]\w+$|_text$", "", architecture)).lower()
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic of one engine's memory budget on one card."""
+"""Calculates one engine's memory budget on one GPU: what it asks for, what is left, and which utilization is safe."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,15 @@ from gpulse.common.sizes import GIB, MIB
 from gpulse.diagnosis.accounting import MemoryAccounting
 from gpulse.diagnosis.launch import Launch
 
-# A CUDA context takes 0.25 to 0.55 GiB before vLLM looks at free memory, and CUDA graphs 0.1 to 1 GiB. A finding
-# uses the end of each range that makes it certain; advice uses the end that makes it safe.
-MIN_CONTEXT_BYTES, TYPICAL_CONTEXT_BYTES, MAX_CONTEXT_BYTES = 0.25 * GIB, 0.4 * GIB, 0.55 * GIB
-TYPICAL_GRAPH_BYTES, MAX_GRAPH_BYTES = 0.5 * GIB, 1.0 * GIB
+# A CUDA context takes 0.25 to 0.55 GiB before vLLM checks free memory, and CUDA graphs take 0.1 to 1 GiB. A finding
+# uses the end of each range that makes the finding certain; advice uses the end that makes the advice safe.
+MIN_CONTEXT_BYTES = 0.25 * GIB
+TYPICAL_CONTEXT_BYTES = 0.4 * GIB
+MAX_CONTEXT_BYTES = 0.55 * GIB
+TYPICAL_GRAPH_BYTES = 0.5 * GIB
+MAX_GRAPH_BYTES = 1.0 * GIB
 MAX_ADVISED_UTILIZATION = 0.95
-# Less than this, held by others, is a display server or a monitor rather than a tenant.
+# Other processes that hold less than this are a display server or a monitor, not a workload.
 NEGLIGIBLE_BYTES = 256 * MIB
 _MARGIN = 0.02
 _TGI_DEFAULT = 1.0
@@ -21,11 +24,11 @@ _TGI_DEFAULT = 1.0
 
 @dataclass(frozen=True)
 class GpuTenant:
-    """An engine, as far as one card is concerned."""
+    """An engine that runs on a GPU, with its memory settings and what it holds there."""
 
     id: str
     name: str
-    setting: float | None  # None where it is unset, or out of sight
+    setting: float | None  # the utilization flag; None if it is unset or cannot be read
     setting_source: str
     settings_known: bool  # whether an absent setting means the default
     version: str | None
@@ -34,7 +37,7 @@ class GpuTenant:
     eager: bool = False
     asleep: bool = False
     held_bytes: int | None = None
-    engine: str = "vllm"  # for another, `setting` is its own fraction and `accounting` is None
+    engine: str = "vllm"  # for another engine, `setting` is that engine's memory fraction and `accounting` is None
     launch: Launch = field(default_factory=Launch)
 
     @property
@@ -56,17 +59,17 @@ class GpuTenant:
 
 @dataclass(frozen=True)
 class MemoryHolder:
-    """A process on the card."""
+    """A process that holds memory on a GPU."""
 
     name: str
     memory_bytes: int | None
     tenant_id: str | None = None
-    is_orphan: bool = False  # the worker of an engine that has ended
+    is_orphan: bool = False  # a worker that is still running after its engine exited
 
 
 @dataclass(frozen=True)
 class GpuMemoryUsage:
-    """A GPU or a MIG slice. `holders` is None where its processes cannot be listed."""
+    """The memory of a GPU or a MIG slice, and who uses it. `holders` is None if processes cannot be listed."""
 
     name: str
     total_bytes: int
@@ -77,13 +80,13 @@ class GpuMemoryUsage:
 
     @property
     def usable_bytes(self) -> int:
-        """CUDA's total, of which the setting is a share. It already leaves out what the driver reserves."""
+        """Return the total as CUDA reports it, without the driver's reserve. Utilization is a share of this."""
         return self.total_bytes - (self.reserved_bytes or 0)
 
 
 @dataclass(frozen=True)
 class ReservedMemoryGuideline:
-    """Where the driver reserves over `reserved_limit` of a card, leave that and `headroom` unasked for."""
+    """If the driver reserves over `reserved_limit` of a GPU, engines should leave that share plus `headroom` unused."""
 
     reserved_limit: float = 0.10
     headroom: float = 0.10
@@ -91,21 +94,26 @@ class ReservedMemoryGuideline:
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    card: GpuMemoryUsage
+    """The memory that one engine's utilization setting claims on one GPU."""
+
+    gpu: GpuMemoryUsage
     tenant: GpuTenant
     utilization: float
     guideline: ReservedMemoryGuideline
 
     @property
     def bytes(self) -> float:
-        return self.utilization * self.card.usable_bytes
+        return self.utilization * self.gpu.usable_bytes
 
     @property
     def others(self) -> list[MemoryHolder]:
-        """The processes outside the engine's tree, largest first. Empty unless its own can be told from them."""
+        """Return the processes that are not the engine's, largest first.
+
+        The list is empty if the engine's own processes cannot be identified.
+        """
         if self.tenant.held_bytes is None:
             return []
-        others = [h for h in self.card.holders or [] if h.tenant_id != self.tenant.id and h.memory_bytes]
+        others = [h for h in self.gpu.holders or [] if h.tenant_id != self.tenant.id and h.memory_bytes]
         return sorted(others, key=lambda holder: -(holder.memory_bytes or 0))
 
     @property
@@ -114,20 +122,20 @@ class MemoryBudget:
 
     @property
     def unattributed_bytes(self) -> int | None:
-        """In use, but by no process that we can see. None where the engine's own share is unknown."""
-        if self.tenant.held_bytes is None or self.card.used_bytes is None:
+        """Return the used memory that no visible process holds, or None if the engine's own share is unknown."""
+        if self.tenant.held_bytes is None or self.gpu.used_bytes is None:
             return None
-        return max(0, self.card.used_bytes - self.tenant.held_bytes - self.others_bytes)
+        return max(0, self.gpu.used_bytes - self.tenant.held_bytes - self.others_bytes)
 
     @property
     def free_at_restart_bytes(self) -> float:
-        return self.card.usable_bytes - self.others_bytes - MIN_CONTEXT_BYTES
+        return self.gpu.usable_bytes - self.others_bytes - MIN_CONTEXT_BYTES
 
     @property
     def outside_bytes(self) -> float:
-        """What the budget leaves on the card for the context and, in some releases, the graphs."""
+        """Return the memory left outside the budget for the CUDA context and, in some releases, CUDA graphs."""
         charged = self.tenant.accounting and self.tenant.accounting.charges_other_processes
-        return self.card.usable_bytes - self.bytes - (0 if charged else self.others_bytes)
+        return self.gpu.usable_bytes - self.bytes - (0 if charged else self.others_bytes)
 
     @property
     def typical_overhead_bytes(self) -> float:
@@ -139,7 +147,7 @@ class MemoryBudget:
 
     @property
     def reserved_share(self) -> float:
-        return (self.card.reserved_bytes or 0) / self.card.total_bytes
+        return (self.gpu.reserved_bytes or 0) / self.gpu.total_bytes
 
     @property
     def guideline_utilization(self) -> float | None:
@@ -149,15 +157,15 @@ class MemoryBudget:
 
     @property
     def max_utilization(self) -> float:
-        """The highest setting for which the whole budget is free at start-up."""
-        return max(0.0, round_down(self.free_at_restart_bytes / self.card.usable_bytes, 3))
+        """Return the highest utilization whose whole budget would be free at start-up."""
+        return max(0.0, round_down(self.free_at_restart_bytes / self.gpu.usable_bytes, 3))
 
     @property
     def safe_utilization(self) -> float:
-        """A setting that raises no finding here. It may be zero or less, when the card has no room at all."""
+        """Return a utilization that raises no finding on this GPU. It is zero or less if the GPU has no room."""
         room = self.outside_bytes + self.bytes - (self.unattributed_bytes or 0) - self.max_overhead_bytes
         default = self.tenant.accounting.default_utilization if self.tenant.accounting else 0.9
-        limits = [round_down(room / self.card.usable_bytes - _MARGIN, 2), min(default, MAX_ADVISED_UTILIZATION)]
+        limits = [round_down(room / self.gpu.usable_bytes - _MARGIN, 2), min(default, MAX_ADVISED_UTILIZATION)]
         if (guideline := self.guideline_utilization) is not None:
             limits.append(guideline)
         return min(limits)

@@ -1,4 +1,4 @@
-"""Writes a change of settings the way its reader launches their engine."""
+"""Writes a change of settings in the format that the user launches their engine with."""
 
 import json
 import re
@@ -12,6 +12,8 @@ SettingValue = str | int | float | bool
 
 
 class ConfigFormat(StrEnum):
+    """A way to pass settings to an engine: command-line flags, or one platform's configuration."""
+
     FLAGS = "flags"
     RAY = "ray"
     KUBERNETES = "kubernetes"
@@ -21,30 +23,37 @@ class ConfigFormat(StrEnum):
 
 @dataclass(frozen=True)
 class Advice:
-    """`text` names no flag, since each engine and platform spells them differently."""
+    """A suggested fix. `text` names no flag, because each engine and platform spells flags differently."""
 
     text: str
     flags: Mapping[str, SettingValue] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
-    levers: Sequence[str] = ()  # other settings that help, the most useful first
+    other_settings: Sequence[str] = ()  # other settings that help, the most useful first
     figures: Mapping[str, float] = field(default_factory=dict)
 
     def change(self, form: ConfigFormat, engine: str | None = None) -> str:
-        """Ready to paste. Empty where the advice is not a setting."""
-        flags = {own: value for name, value in self.flags.items() if (own := engine_flag_name(name, engine))}
+        """Return the settings as a snippet to paste, or an empty string if the advice changes no setting."""
+        flags = {
+            engine_name: value for name, value in self.flags.items() if (engine_name := engine_flag_name(name, engine))
+        }
         environment = dict(self.environment)
         if engine == "ollama":
             flags, environment = {}, environment | {name: str(value) for name, value in flags.items()}
         return _WRITERS[form](flags, environment) if flags or environment else ""
 
     def fix(self, form: ConfigFormat, engine: str | None = None) -> str:
+        """Return the whole advice as sentences: the text, the change to make, and other settings that help."""
         sentences = [self.text]
         if change := self.change(form, engine):
             sentences.append(f"Set `{change}`.")
-        if levers := [own for name in self.levers if (own := engine_flag_name(name, engine))]:
-            spelt = ", ".join(name if engine == "ollama" else _spell_flag(name, form) for name in levers)
-            sentences.append(f"Other levers{' in engine_kwargs' if form == ConfigFormat.RAY else ''}: {spelt}.")
-        if form == ConfigFormat.MODEL_ENDPOINT and (change or levers):
+        if other_settings := [
+            engine_name for name in self.other_settings if (engine_name := engine_flag_name(name, engine))
+        ]:
+            names = ", ".join(name if engine == "ollama" else _spell_flag(name, form) for name in other_settings)
+            sentences.append(
+                f"Other settings to try{' in engine_kwargs' if form == ConfigFormat.RAY else ''}: {names}."
+            )
+        if form == ConfigFormat.MODEL_ENDPOINT and (change or other_settings):
             sentences.append("A ModelEndpoint cannot be edited: create a new one with this, then delete the old one.")
         return " ".join(sentences)
 
@@ -56,12 +65,12 @@ def _spell_flag(name: str, form: ConfigFormat) -> str:
 
 
 def respell_flags(text: str, form: ConfigFormat) -> str:
-    """Text that names flags, for a reader who sets them as engine_kwargs or variables."""
+    """Rewrite the `--flags` in a text as Ray's `engine_kwargs` keys or RunPod's variables, if `form` needs that."""
     return re.sub(r"(?<!\S)--([a-z][a-z-]*)", lambda flag: _spell_flag(flag[1], form), text)
 
 
-def _arguments(flags: Mapping[str, SettingValue], joint: str) -> list[str]:
-    return [f"--{name}" if value is True else f"--{name}{joint}{value}" for name, value in flags.items()]
+def _arguments(flags: Mapping[str, SettingValue], separator: str) -> list[str]:
+    return [f"--{name}" if value is True else f"--{name}{separator}{value}" for name, value in flags.items()]
 
 
 def _as_flags(flags: Mapping[str, SettingValue], environment: Mapping[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""Whether a build and a model can run on a card, before anyone tries. What is not known raises nothing."""
+"""Checks before launch whether an engine build and a model can run on a GPU. An unknown value raises no problem."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class EngineBuild:
     vllm: str | None = None
     torch: str | None = None
     cuda: str | None = None
-    targets: Sequence[str] | None = None  # what it is compiled for, where that is known rather than assumed
+    targets: Sequence[str] | None = None  # the GPU architectures that it is compiled for, if known
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class GpuHardware:
 
 @dataclass(frozen=True)
 class Incompatibility:
-    cause: str  # the code that its log would be given
+    cause: str  # the cause code that `gpulse diagnose` would give the failed launch
     summary: str
     advice: Advice
     is_fatal: bool = True
@@ -50,7 +50,7 @@ class Incompatibility:
 def find_incompatibilities(
     build: EngineBuild, workload: ModelRequirements, hardware: GpuHardware
 ) -> list[Incompatibility]:
-    """In the order in which a launch would meet them, the fatal ones first."""
+    """Return the problems, fatal ones first, and otherwise in the order in which a launch would meet them."""
     found = [
         _check_driver(build, hardware),
         _check_architecture(build, workload),
@@ -62,9 +62,9 @@ def find_incompatibilities(
 
 
 def _is_below(have: str | None, need: str | None) -> bool:
-    ours, theirs = version_tuple(have), version_tuple(need)
+    actual, required = version_tuple(have), version_tuple(need)
     # A driver given as 570.124 is not below 570.124.04.
-    return ours is not None and theirs is not None and ours < theirs[: len(ours)]
+    return actual is not None and required is not None and actual < required[: len(actual)]
 
 
 def _check_driver(build: EngineBuild, hardware: GpuHardware) -> Incompatibility | None:
@@ -76,7 +76,7 @@ def _check_driver(build: EngineBuild, hardware: GpuHardware) -> Incompatibility 
     driver = f"Driver {hardware.driver}" if hardware.driver else "The driver"
     if _is_below(offered.partition(".")[0], build.cuda.partition(".")[0]) or _is_below(hardware.driver, lowest):
         advice = Advice(
-            f"{upgrade}, or use a build for CUDA {offered} or earlier. On a data-centre card, NVIDIA's cuda-compat"
+            f"{upgrade}, or use a build for CUDA {offered} or earlier. On a data-centre GPU, NVIDIA's cuda-compat"
             " package can bridge the gap."
         )
         return Incompatibility(
@@ -92,23 +92,24 @@ def _check_gpu_code(build: EngineBuild, hardware: GpuHardware) -> Incompatibilit
     capability, targets = hardware.capability, build.targets
     if targets is None and build.cuda and _OFFICIAL_WHEEL.fullmatch(build.torch or "0.0"):
         targets = cuda.pytorch_targets(build.torch, build.cuda)
-    # Wheels for the newest CUDA may carry PTX that serves cards which are newer still.
+    # Wheels for the newest CUDA may carry PTX that serves GPUs which are newer still.
     is_beyond_our_table = build.targets is None and _is_below("12.9", capability) and not _is_below(build.cuda, "12.8")
     if capability is None or targets is None or is_beyond_our_table or cuda.runs_on(targets, capability):
         return None
     whose = "The build" if build.targets else f"PyTorch for CUDA {build.cuda}"
-    summary = f"{whose} has no code for the {hardware.name or 'card'} (sm_{capability.replace('.', '')})"
+    summary = f"{whose} has no code for the {hardware.name or 'GPU'} (sm_{capability.replace('.', '')})"
     return Incompatibility("gpu-arch-unsupported", f"{summary}: it has {', '.join(targets)}", build_advice(hardware))
 
 
 def build_advice(hardware: GpuHardware) -> Advice:
+    """Return advice on which CUDA build supports this GPU, and whether the driver can run that build."""
     capability, offered = hardware.capability, hardware.highest_cuda
     if _is_below(capability, "7.5"):
-        return Advice("Newer builds have dropped this card. Use a build for CUDA 12.6 or earlier, or a newer card.")
+        return Advice("Newer builds have dropped this GPU. Use a build for CUDA 12.6 or earlier, or a newer GPU.")
     needed = cuda.first_cuda(capability) if capability else None
     if needed is None or _is_below(capability, "10.0"):
         return Advice(
-            "Use a build of the engine and of PyTorch that is compiled for this card; an RTX 50 or a B200 needs one for"
+            "Use a build of the engine and of PyTorch that is compiled for this GPU; an RTX 50 or a B200 needs one for"
             " CUDA 12.8 or later. `torch.cuda.get_arch_list()` shows what a build has."
         )
     text = f"Use a build of the engine and of PyTorch for CUDA {needed} or later."
@@ -120,7 +121,7 @@ def build_advice(hardware: GpuHardware) -> Advice:
 
 
 def _capability_summary(what: str, capability: str, hardware: GpuHardware) -> str:
-    return f"{what} needs compute capability {capability}, and the {hardware.name or 'card'} has {hardware.capability}"
+    return f"{what} needs compute capability {capability}, and the {hardware.name or 'GPU'} has {hardware.capability}"
 
 
 def _check_dtype(workload: ModelRequirements, hardware: GpuHardware) -> Incompatibility | None:
@@ -130,7 +131,7 @@ def _check_dtype(workload: ModelRequirements, hardware: GpuHardware) -> Incompat
         return None
     # Gemma's activations overflow in float16, and vLLM refuses it.
     dtype = "float32" if (workload.architecture or "").startswith(("Gemma2", "Gemma3")) else "float16"
-    advice = Advice(f"Run it in {dtype}, or on a newer card.", {"dtype": dtype})
+    advice = Advice(f"Run the model in {dtype}, or on a newer GPU.", {"dtype": dtype})
     return Incompatibility(
         "dtype-unsupported", _capability_summary("bfloat16", architectures.BFLOAT16_MIN_CAPABILITY, hardware), advice
     )
@@ -143,7 +144,7 @@ def _check_quantization(
     needed = architectures.min_capability_for_quantization(method, parse_version(build.vllm)) if method else None
     if not method or not needed or not _is_below(hardware.capability, needed):
         return None
-    advice = Advice("Use a newer card, or a checkpoint in a format that this one runs, such as GPTQ or plain 16-bit.")
+    advice = Advice("Use a newer GPU, or a checkpoint in a format that this GPU runs, such as GPTQ or plain 16-bit.")
     return Incompatibility("quantization-unsupported", _capability_summary(method, needed, hardware), advice)
 
 
@@ -161,10 +162,11 @@ def _check_architecture(build: EngineBuild, workload: ModelRequirements) -> Inco
 
 
 def release_advice(architecture: str | None, version: str | None) -> Advice:
+    """Return advice on which vLLM release supports this model architecture."""
     first = architectures.first_release(architecture) if architecture else None
     last = architectures.last_release(architecture) if architecture else None
     if last and (version is None or _is_below(last, version)):
-        return Advice(f"vLLM dropped it after {last}. Use that release, or another model.")
+        return Advice(f"vLLM dropped this architecture after {last}. Use that release, or another model.")
     if first and parse_version(version) and not _is_below(version, first):
         return Advice(f"vLLM {version} has this architecture, so upgrade the transformers package beside it.")
     if first:

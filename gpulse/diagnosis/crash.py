@@ -1,4 +1,4 @@
-"""Explains an engine's exit with the same catalogue that explains a pasted log."""
+"""Explains why an engine exited, using the same catalogue of causes as `gpulse diagnose`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch
 from gpulse.diagnosis.logs.analysis import LogFinding, diagnose_launch
 
-# What the kernel would have logged. A cgroup's counter says the same, but has no line.
+# Stands in for the kernel's log line when only a cgroup counter or a supervisor reports the OOM kill.
 _CGROUP_KILL = "Memory cgroup out of memory: Killed process"
 
 
 @dataclass(frozen=True)
 class ExitDiagnosis:
     finding: LogFinding
-    change: str  # in the endpoint's own form
+    change: str  # the fix as a snippet, in the endpoint's configuration format
 
     @property
     def memory(self) -> str | None:
@@ -36,23 +36,29 @@ def explain_exit(
     launch: Launch,
     form: ConfigFormat | None,
 ) -> ExitDiagnosis | None:
-    """None where nothing says why it ended. The kernel's word, or a supervisor's `oom_killed`, outweighs the log."""
+    """Return why an engine exited, or None if there is no evidence.
+
+    An OOM kill that the kernel, the cgroup or a supervisor reports takes precedence over the engine's own log.
+    """
     if kernel_lines or hit_cgroup_limit or oom_killed:
         crash = _explain(tuple(kernel_lines), LaunchStage.UNKNOWN, (), form)
         return crash if crash and crash.memory else _explain((_CGROUP_KILL,), LaunchStage.UNKNOWN, (), form)
-    rules = accounting_for(version, launch)
-    known = {"version": version, "utilization": launch.utilization or (rules.default_utilization if rules else None)}
+    accounting = accounting_for(version, launch)
+    known = {
+        "version": version,
+        "utilization": launch.utilization or (accounting.default_utilization if accounting else None),
+    }
     stage = LaunchStage.UNKNOWN if was_ready is None else LaunchStage.SERVING if was_ready else LaunchStage.WEIGHTS
     return _explain(tuple(log_lines), stage, tuple((name, value) for name, value in known.items() if value), form)
 
 
-# An exit is judged at every evaluation for as long as its incident is open.
+# Cached, because rules diagnose an exit again at every evaluation while its incident is open.
 @lru_cache(maxsize=512)
 def _explain(
     lines: tuple[str, ...], stage: LaunchStage, known: tuple[tuple[str, float | str], ...], form: ConfigFormat | None
 ) -> ExitDiagnosis | None:
     diagnosis = diagnose_launch(lines, stage, dict(known), form)
     for finding in diagnosis.findings:
-        if finding.cause != unexplained.TRUNCATED and CAUSES[finding.cause].rank != CausePriority.REQUEST:
+        if finding.cause != unexplained.TRUNCATED and CAUSES[finding.cause].priority != CausePriority.REQUEST:
             return ExitDiagnosis(finding, finding.changes.get(diagnosis.form, ""))
     return None

@@ -1,4 +1,4 @@
-"""Which CUDA builds run on which drivers and cards."""
+"""Records which CUDA builds run on which drivers and GPUs."""
 
 import re
 from collections.abc import Sequence
@@ -38,13 +38,13 @@ _TARGET = re.compile(r"(sm|compute)_?(\d{1,2})(\d)([af]?)|(\d{1,2})\.(\d)([af]?)
 
 
 def version_tuple(text: str | float | None) -> VersionTuple | None:
-    """`2.8.0+cu128` is (2, 8, 0). Versions and capabilities compare this way, never as decimals."""
+    """Parse a version or a compute capability for comparison: `2.8.0+cu128` gives (2, 8, 0)."""
     match = re.match(r"v?(\d{1,5}(?:\.\d{1,5}){0,2})", str(text).strip())
     return tuple(map(int, match[1].split("."))) if match else None
 
 
 def cuda_of_tag(text: str | None) -> str | None:
-    """`2.8.0+cu128` was built for CUDA 12.8."""
+    """Return the CUDA version in a wheel's tag: `2.8.0+cu128` gives 12.8."""
     match = re.search(r"cu(1\d)(\d)\b", text or "")
     return f"{match[1]}.{match[2]}" if match else None
 
@@ -58,7 +58,7 @@ def min_driver(cuda: str) -> str | None:
 
 
 def cuda_of_driver(driver: str | None) -> str | None:
-    """The highest CUDA that a driver supports. A branch supports its release from its first build on."""
+    """Return the highest CUDA version that a driver supports. Only the driver's branch, such as 570, matters."""
     branch = (version_tuple(driver) or (0,))[0]
     known = [cuda for cuda, paired in _PAIRED_DRIVER.items() if int(paired.partition(".")[0]) <= branch]
     return ".".join(map(str, max(known))) if known else None
@@ -69,7 +69,7 @@ def first_cuda(capability: str | float) -> str | None:
 
 
 def pytorch_targets(torch: str | None, cuda: str) -> Sequence[str] | None:
-    """What PyTorch's own x86-64 wheel for that CUDA is compiled for. None where there is no such wheel."""
+    """Return the GPU architectures in PyTorch's official x86-64 wheel for a CUDA version, or None if it has none."""
     release = (version_tuple(cuda) or ())[:2]
     if (12, 1) <= release <= (12, 6):
         return _BEFORE_BLACKWELL
@@ -81,7 +81,7 @@ def pytorch_targets(torch: str | None, cuda: str) -> Sequence[str] | None:
 
 
 def parse_targets(text: str) -> list[str]:
-    """From `torch.cuda.get_arch_list()` or TORCH_CUDA_ARCH_LIST, to the former's spelling."""
+    """Parse `torch.cuda.get_arch_list()` or TORCH_CUDA_ARCH_LIST into names such as `sm_90` and `compute_90`."""
     targets = []
     for word in filter(None, re.split(r"""[\s,;'"\[\]]+""", text.lower())):
         if not (match := _TARGET.fullmatch(word)):
@@ -92,14 +92,15 @@ def parse_targets(text: str) -> list[str]:
 
 
 def runs_on(targets: Sequence[str], capability: str) -> bool:
-    """A cubin runs on its own major at an equal or higher minor, and PTX on anything later.
+    """Return whether code compiled for these targets runs on a GPU of this compute capability.
 
-    A target that ends in `a` runs on that capability alone; one in `f` stays within its major.
+    A cubin (`sm_`) runs on the same major version with an equal or higher minor, and PTX (`compute_`) on anything
+    later. A target ending in `a` runs only on that exact capability; one ending in `f` only within its major version.
     """
-    card = version_tuple(capability) or (0, 0)
+    gpu = version_tuple(capability) or (0, 0)
     for match in filter(None, map(_TARGET.fullmatch, targets)):
         built = (int(match[2]), int(match[3]))
         within_major = match[1] == "sm" or match[4] == "f"
-        if card == built or (match[4] != "a" and card > built and (card[0] == built[0] or not within_major)):
+        if gpu == built or (match[4] != "a" and gpu > built and (gpu[0] == built[0] or not within_major)):
             return True
     return False

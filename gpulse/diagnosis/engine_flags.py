@@ -1,8 +1,8 @@
-"""Settings go by vLLM's flag names throughout gpulse. These are their other spellings, and other engines' names."""
+"""Maps flag abbreviations, aliases and other engines' flags to vLLM's flag names, which gpulse uses throughout."""
 
 from collections.abc import Iterable
 
-# Another engine has only the settings that it lists here.
+# Each engine's name for a vLLM setting. An engine does not have the settings that are missing from its map.
 ENGINE_FLAG_NAMES: dict[str, dict[str, str]] = {
     "sglang": {
         "gpu-memory-utilization": "mem-fraction-static",
@@ -48,7 +48,7 @@ ENGINE_FLAG_NAMES: dict[str, dict[str, str]] = {
     },
 }
 
-# Without their leading dashes.
+# Short and alternative flag names, without their leading dashes.
 ALIASES: dict[str, dict[str, str]] = {
     "vllm": {
         "tp": "tensor-parallel-size",
@@ -78,8 +78,8 @@ ALIASES: dict[str, dict[str, str]] = {
     "tgi": {"model-id": "model", "p": "port", "max-input-length": "max-input-tokens"},
 }
 
-# vLLM and SGLang take any unique prefix of a flag. What is unique shrinks as flags are added, so each is listed with
-# the shortest prefix that can only be meant for it.
+# vLLM and SGLang accept any unique prefix of a flag. New flags make fewer prefixes unique, so each flag is listed with
+# the shortest prefix that can only mean that flag.
 SHORTEST_PREFIX: dict[str, dict[str, str]] = {
     "vllm": {
         "api-key": "api-k",
@@ -154,7 +154,7 @@ SHORTEST_PREFIX: dict[str, dict[str, str]] = {
     },
 }
 
-# Flags that give an engine away, as no other has them.
+# Flags that only one engine has, and which therefore identify it.
 DISTINCTIVE_FLAGS: dict[str, set[str]] = {
     "vllm": {
         *("enforce-eager", "gpu-memory-utilization", "kv-cache-memory-bytes"),
@@ -170,7 +170,7 @@ DISTINCTIVE_FLAGS: dict[str, set[str]] = {
     },
 }
 
-# TGI takes each flag from a variable too.
+# TGI also reads each flag from an environment variable.
 TGI_VARIABLES = {
     flag.upper().replace("-", "_"): ALIASES["tgi"].get(flag, flag)
     for flag in sorted({*DISTINCTIVE_FLAGS["tgi"], *ENGINE_FLAG_NAMES["tgi"].values(), "cuda-graphs", "speculate"})
@@ -203,7 +203,7 @@ KV_CACHE_DTYPES = {
 
 
 def canonical_flag(written: str, engine: str = "vllm") -> str:
-    """`--gpu_memory_util` is `gpu-memory-utilization`. The part after a dot is a key, and is left as written."""
+    """Return a flag's full name: `--gpu_memory_util` gives `gpu-memory-utilization`. A `.key` suffix is kept."""
     head, dot, key = written.partition(".")
     name = _unabbreviated(head, engine)
     return ALIASES.get(engine, {}).get(name, name) + dot + key
@@ -220,13 +220,14 @@ def is_switch(name: str) -> bool:
 
 
 def engine_of_flags(words: Iterable[str]) -> str | None:
-    """The engine that these arguments can only be meant for."""
+    """Return the engine that these arguments must be meant for, or None if they do not identify one."""
     written = {word.partition("=")[0] for word in words if word.startswith("--")}
-    for engine, telltales in DISTINCTIVE_FLAGS.items():
-        if any(_unabbreviated(flag, engine) in telltales for flag in written):
+    for engine, distinctive in DISTINCTIVE_FLAGS.items():
+        if any(_unabbreviated(flag, engine) in distinctive for flag in written):
             return engine
     return None
 
 
 def engine_flag_name(name: str, engine: str | None) -> str | None:
+    """Return the engine's own name for a vLLM setting, or None if the engine has no such setting."""
     return ENGINE_FLAG_NAMES[engine].get(name) if engine in ENGINE_FLAG_NAMES else name

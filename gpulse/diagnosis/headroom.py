@@ -1,12 +1,15 @@
-"""The margin that SGLang's and TGI's fractions leave. Both size their KV cache from what is free when they start."""
+"""Calculates the headroom that SGLang's and TGI's memory fractions leave.
+
+Unlike vLLM, both engines size their KV cache from the memory that is free when they start.
+"""
 
 from dataclasses import dataclass
 
 from gpulse.common.sizes import GIB, MIB, describe_size
 from gpulse.diagnosis.budget import MIN_CONTEXT_BYTES, MemoryBudget, round_down
 
-_SGLANG_FLOOR = 1.5 * GIB  # the least that its own default ever leaves
-# Its default --chunked-prefill-size, for cards below each size.
+_SGLANG_FLOOR = 1.5 * GIB  # the least headroom that SGLang's default fraction ever leaves
+# SGLang's default --chunked-prefill-size, for GPUs below each size.
 _SGLANG_CHUNKS = ((20 * GIB, 2048), (60 * GIB, 4096), (160 * GIB, 8192), (float("inf"), 16384))
 _TGI_WIGGLE_ROOM = 0.90
 _TGI_FLOOR = 1.0 * GIB
@@ -14,6 +17,8 @@ _TGI_FLOOR = 1.0 * GIB
 
 @dataclass(frozen=True)
 class Headroom:
+    """The GPU memory that an engine leaves for `purpose`, and the minimum that it needs."""
+
     purpose: str
     left_bytes: float
     min_bytes: float
@@ -26,42 +31,43 @@ def headroom_of(budget: MemoryBudget) -> Headroom:
 
 
 def _sglang_headroom(budget: MemoryBudget) -> Headroom:
-    tenant, usable = budget.tenant, budget.card.usable_bytes
+    tenant, usable = budget.tenant, budget.gpu.usable_bytes
     free = max(1.0, budget.free_at_restart_bytes)
     chunk = tenant.launch.count("chunked-prefill-size") or next(size for top, size in _SGLANG_CHUNKS if usable < top)
-    usual = max((512 + 1.5 * max(chunk, 2048)) * MIB, 10 * GIB if usable > 60 * GIB else 0)
-    # Its own estimate is generous, and many run well on half of it. A fraction that it chose is not second-guessed.
+    typical = max((512 + 1.5 * max(chunk, 2048)) * MIB, 10 * GIB if usable > 60 * GIB else 0)
+    # SGLang's own estimate is generous, and many deployments run well on half of it. If SGLang chose the fraction, only
+    # the floor is checked.
     is_chosen_by_user = tenant.launch.utilization is not None
-    least = max(_SGLANG_FLOOR, min(usual, free / 6) / 4 if is_chosen_by_user else 0)
+    minimum = max(_SGLANG_FLOOR, min(typical, free / 6) / 4 if is_chosen_by_user else 0)
     return Headroom(
         "activations and CUDA graphs",
         free * (1 - budget.utilization),
-        least,
-        round_down(1 - usual / free, 2),
+        minimum,
+        round_down(1 - typical / free, 2),
         [
             f"SGLang gives {budget.utilization:g} ({tenant.setting_source}) of what is free when it starts, now"
             f" {describe_size(free)}, to weights and the KV cache. Activations and graphs must fit in the rest.",
-            f"Its own rule of thumb sets aside about {describe_size(usual)} for them on this card.",
+            f"SGLang's rule of thumb sets aside about {describe_size(typical)} for them on this GPU.",
         ],
     )
 
 
 def _tgi_headroom(budget: MemoryBudget) -> Headroom:
-    usable = budget.card.usable_bytes
+    usable = budget.gpu.usable_bytes
     try:
         wiggle = float(budget.tenant.launch.environment.get("TGI_WIGGLE_ROOM", ""))
     except ValueError:
         wiggle = _TGI_WIGGLE_ROOM
     wiggle = wiggle if 0 < wiggle <= 1 else _TGI_WIGGLE_ROOM
-    usual = usable * (1 - _TGI_WIGGLE_ROOM)
+    typical = usable * (1 - _TGI_WIGGLE_ROOM)
     return Headroom(
         "CUDA graphs and peaks",
         usable * (1 - budget.utilization * wiggle),
-        min(max(_TGI_FLOOR, usual / 4), usual - MIN_CONTEXT_BYTES),
+        min(max(_TGI_FLOOR, typical / 4), typical - MIN_CONTEXT_BYTES),
         min(1.0, round_down(_TGI_WIGGLE_ROOM / wiggle, 2)),
         [
-            f"TGI fills the card with KV cache up to {budget.utilization:g} (its fraction) x {wiggle:g}"
+            f"TGI fills the GPU with KV cache up to {budget.utilization:g} (its fraction) x {wiggle:g}"
             " (TGI_WIGGLE_ROOM) of it.",
-            f"Its defaults leave {describe_size(usual)}.",
+            f"TGI's defaults leave {describe_size(typical)}.",
         ],
     )

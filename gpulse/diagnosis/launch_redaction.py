@@ -9,7 +9,7 @@ from gpulse.diagnosis.launch import CHECKED_FLAGS, Launch
 
 _KEPT_FLAGS = frozenset(
     {
-        # A launch is checked again when it is read back, so no checked value may be replaced.
+        # A stored launch is validated again when it is read, so no validated value may be replaced.
         *CHECKED_FLAGS,
         *(ENGINE_FLAG_NAMES[engine].get(flag, flag) for engine in ("sglang", "tgi") for flag in CHECKED_FLAGS),
         "attention-backend",
@@ -92,7 +92,10 @@ _PLAIN_VALUE = re.compile(r"(?i)true|false|-?(?:\d{1,15}(?:\.\d{0,20})?|\.\d{1,2
 
 
 def safe_launch(launch: Launch) -> Launch:
-    """Every flag keeps its name, so its presence can be judged. Only values known to be harmless are kept."""
+    """Return the launch with only the values that are known to be harmless.
+
+    Every flag keeps its name, so that callers can still tell whether it was set.
+    """
     kept = KEPT_VARIABLES.union(TGI_VARIABLES if launch.engine == "tgi" else ())
     return Launch(
         model=mask_text(launch.model) if launch.model else launch.model,
@@ -112,19 +115,19 @@ def _safe_value(flag: str, value: str) -> str:
 
 
 def _is_model_shape(key: str, text: str) -> bool:
-    """Whether overrides of a model's config hold only numbers, and words where a config is known to have them."""
+    """Return whether overrides of a model's config hold only numbers, and words under keys known to take words."""
     try:
-        waiting = [(key, json.loads(text))]
+        pending = [(key, json.loads(text))]
     except (ValueError, RecursionError):
-        waiting = [(key, text)]
-    while waiting:
-        key, value = waiting.pop()
+        pending = [(key, text)]
+    while pending:
+        key, value = pending.pop()
         if mask_text(key) != key or (_SECRET_FLAG.search(key) and not key.endswith("_token_id")):
             return False
         if isinstance(value, str) and not (key in _WORDS_IN_OVERRIDES and re.fullmatch(r"[\w-]{1,80}", value)):
             return False
         if isinstance(value, dict):
-            waiting += value.items()
+            pending += value.items()
         elif isinstance(value, list):
-            waiting += [("" if len(key) > 80 else key, entry) for entry in value]
+            pending += [("" if len(key) > 80 else key, entry) for entry in value]
     return True

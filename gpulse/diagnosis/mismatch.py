@@ -1,4 +1,4 @@
-"""Judges an engine's utilization setting against the card that it runs on."""
+"""Checks whether an engine's utilization setting suits the GPU that it runs on."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,12 +27,16 @@ _MAX_NAMED_HOLDERS = 5
 
 
 class MismatchStatus(Enum):
+    """The result of a check that found no mismatch."""
+
     FINE = "fine"
     CANNOT_TELL = "cannot tell"
 
 
 @dataclass(frozen=True)
 class Mismatch:
+    """A problem with an engine's utilization setting, with its evidence and a fix."""
+
     cause: str
     summary: str
     evidence: list[str]
@@ -42,18 +46,19 @@ class Mismatch:
 
 
 def check_utilization(
-    card: GpuMemoryUsage, tenant: GpuTenant, guideline: ReservedMemoryGuideline
+    gpu: GpuMemoryUsage, tenant: GpuTenant, guideline: ReservedMemoryGuideline
 ) -> Mismatch | MismatchStatus:
+    """Return the engine's most urgent mismatch on this GPU, or a status if none is found."""
     if tenant.engine == "sglang" and tenant.setting is None and tenant.settings_known:
-        return MismatchStatus.FINE  # it works out a fraction for the card
-    if tenant.utilization is None or card.usable_bytes <= 0 or not engine_flag_name(UTILIZATION, tenant.engine):
+        return MismatchStatus.FINE  # SGLang chooses a fraction that suits the GPU
+    if tenant.utilization is None or gpu.usable_bytes <= 0 or not engine_flag_name(UTILIZATION, tenant.engine):
         return MismatchStatus.CANNOT_TELL
-    budget = MemoryBudget(card, tenant, tenant.utilization, guideline)
+    budget = MemoryBudget(gpu, tenant, tenant.utilization, guideline)
     if tenant.engine != "vllm":
         return _check_headroom(budget)
-    # Engines that overcommit a card would also each fail to restart, or lack headroom. That is one problem. It goes by
-    # name and not by age, so that a restart does not hand it to another engine.
-    if _overcommitted(budget) and max(_fixed_share_engines(card), key=lambda sharer: sharer.name).id != tenant.id:
+    # Report an overcommitted GPU once, although each of its engines would also fail to restart or lack headroom. The
+    # engine that reports it is chosen by name, not by age, so that a restart does not move the finding.
+    if _overcommitted(budget) and max(_fixed_share_engines(gpu), key=lambda engine: engine.name).id != tenant.id:
         return MismatchStatus.FINE
     for check in _CHECKS.values():
         if mismatch := check(budget):
@@ -66,7 +71,7 @@ def check_utilization(
 
 
 def _check_headroom(budget: MemoryBudget) -> Mismatch | MismatchStatus:
-    """SGLang and TGI claim no fixed share and check no free memory, so only too small a margin can be wrong."""
+    """Check SGLang or TGI, which claim no fixed share and do not check free memory, so can only lack headroom."""
     tenant, margin = budget.tenant, headroom_of(budget)
     if tenant.explicit_kv:
         return MismatchStatus.FINE
@@ -74,11 +79,11 @@ def _check_headroom(budget: MemoryBudget) -> Mismatch | MismatchStatus:
         return MismatchStatus.CANNOT_TELL if tenant.held_bytes is None else MismatchStatus.FINE
     flag = f"--{engine_flag_name(UTILIZATION, tenant.engine)}"
     safe = margin.safe_fraction if margin.safe_fraction >= _MIN_USEFUL_UTILIZATION else None
-    fix = "Use another GPU: no setting leaves enough of this card."
+    fix = "Use another GPU: no setting leaves enough of this GPU."
     return Mismatch(
         "low-headroom",
         f"{tenant.name} at {flag} {budget.utilization:g} leaves only {describe_size(margin.left_bytes)}"
-        f" of {budget.card.name} for {margin.purpose}",
+        f" of {budget.gpu.name} for {margin.purpose}",
         [*margin.evidence, *_describe_holders(budget.others)],
         f"Restart the engine with {flag} {safe:g}, if its weights fit in that." if safe else fix,
         safe,
@@ -92,15 +97,15 @@ def _is_certainly_fine(budget: MemoryBudget) -> bool:
         return False
     if not budget.tenant.accounting.checks_free_memory:
         return True
-    # Were the unattributed memory a neighbour's, it would still be there at the next start.
+    # If the unattributed memory belongs to another process, it will still be in use at the next start.
     return unattributed < NEGLIGIBLE_BYTES or budget.free_at_restart_bytes - unattributed >= budget.bytes
 
 
-def _fixed_share_engines(card: GpuMemoryUsage) -> list[GpuTenant]:
-    """The engines that take a fixed share of the card."""
+def _fixed_share_engines(gpu: GpuMemoryUsage) -> list[GpuTenant]:
+    """Return the engines that claim a fixed share of the GPU."""
     return [
         tenant
-        for tenant in card.tenants
+        for tenant in gpu.tenants
         if tenant.engine == "vllm"
         and tenant.utilization is not None
         and not (tenant.explicit_kv or tenant.asleep)
@@ -110,39 +115,47 @@ def _fixed_share_engines(card: GpuMemoryUsage) -> list[GpuTenant]:
 
 
 def _overcommitted(budget: MemoryBudget) -> Mismatch | None:
-    card, sharers = budget.card, _fixed_share_engines(budget.card)
-    asked = sum(tenant.utilization or 0 for tenant in sharers)
-    if len(sharers) < 2 or budget.tenant not in sharers or asked <= 1 + 1e-9:
+    gpu, engines = budget.gpu, _fixed_share_engines(budget.gpu)
+    asked = sum(tenant.utilization or 0 for tenant in engines)
+    if len(engines) < 2 or budget.tenant not in engines or asked <= 1 + 1e-9:
         return None
-    ids = {tenant.id for tenant in sharers}
-    strangers = sum(holder.memory_bytes or 0 for holder in card.holders or [] if holder.tenant_id not in ids)
-    outside = sum(replace(budget, tenant=tenant).max_overhead_bytes for tenant in sharers)
-    room = min((card.usable_bytes - strangers - outside) / card.usable_bytes - 0.02, budget.guideline_utilization or 1)
-    shares = {tenant.id: round_down((tenant.utilization or 0) * room / asked, 2) for tenant in sharers}
-    most = max(0.0, 1 - (strangers + len(sharers) * MIN_CONTEXT_BYTES) / card.usable_bytes)
+    ids = {tenant.id for tenant in engines}
+    other_bytes = sum(holder.memory_bytes or 0 for holder in gpu.holders or [] if holder.tenant_id not in ids)
+    outside = sum(replace(budget, tenant=tenant).max_overhead_bytes for tenant in engines)
+    room = min((gpu.usable_bytes - other_bytes - outside) / gpu.usable_bytes - 0.02, budget.guideline_utilization or 1)
+    shares = {tenant.id: round_down((tenant.utilization or 0) * room / asked, 2) for tenant in engines}
+    max_share = max(0.0, 1 - (other_bytes + len(engines) * MIN_CONTEXT_BYTES) / gpu.usable_bytes)
     workable = min(shares.values()) >= _MIN_USEFUL_UTILIZATION
-    changes = ", ".join(f"{FLAG} {shares[tenant.id]:g} for {tenant.name}" for tenant in sharers)
+    changes = ", ".join(f"{FLAG} {shares[tenant.id]:g} for {tenant.name}" for tenant in engines)
     return Mismatch(
         "overcommitted",
-        f"{len(sharers)} engines ask for {asked:.0%} of {card.name}, so they cannot all get their budgets",
+        f"{len(engines)} engines ask for {asked:.0%} of {gpu.name}, so they cannot all get their budgets",
         [
             f"{tenant.name} asks for {tenant.utilization:g}, which is"
-            f" {describe_size((tenant.utilization or 0) * card.usable_bytes)}."
-            for tenant in sharers
+            f" {describe_size((tenant.utilization or 0) * gpu.usable_bytes)}."
+            for tenant in engines
         ],
-        f"Move one engine to another GPU, or restart them with {changes}." if workable else "Move an engine off it.",
+        f"Move one engine to another GPU, or restart them with {changes}."
+        if workable
+        else "Move one engine to another GPU.",
         shares[budget.tenant.id] if workable else None,
-        # Like the advice, the ceiling is for all of them shrinking in proportion.
-        {"combined_utilization": round(asked, 3), "max_utilization": round_down(budget.utilization * most / asked, 3)},
+        # Like the advice, `max_utilization` assumes that all the engines shrink in proportion.
+        {
+            "combined_utilization": round(asked, 3),
+            "max_utilization": round_down(budget.utilization * max_share / asked, 3),
+        },
     )
 
 
 def _will_not_restart(budget: MemoryBudget) -> Mismatch | None:
-    rules = budget.tenant.accounting
-    if not (rules and rules.checks_free_memory and budget.others) or budget.free_at_restart_bytes >= budget.bytes:
+    accounting = budget.tenant.accounting
+    if (
+        not (accounting and accounting.checks_free_memory and budget.others)
+        or budget.free_at_restart_bytes >= budget.bytes
+    ):
         return None
     if budget.others_bytes < NEGLIGIBLE_BYTES and budget.utilization > MAX_ADVISED_UTILIZATION:
-        return None  # the setting is at fault, not the neighbours
+        return None  # the setting is at fault, not the other processes
     orphans = [holder for holder in budget.others if holder.is_orphan]
     freed = sum(holder.memory_bytes or 0 for holder in orphans)
     remedy = f"Stop or move {budget.others[0].name}"
@@ -152,7 +165,7 @@ def _will_not_restart(budget: MemoryBudget) -> Mismatch | None:
     return Mismatch(
         "will-not-restart",
         f"{budget.tenant.name} would not start again: {who} hold"
-        f" {describe_size(budget.others_bytes)} of {budget.card.name}",
+        f" {describe_size(budget.others_bytes)} of {budget.gpu.name}",
         [
             f"vLLM {budget.tenant.version} starts only if its whole budget is free: {describe_size(budget.bytes)}."
             f" At most {describe_size(max(0, budget.free_at_restart_bytes))} would be.",
@@ -168,7 +181,7 @@ def _reserved_memory(budget: MemoryBudget) -> Mismatch | None:
         return None
     return Mismatch(
         "reserved-memory",
-        f"The driver reserves {budget.reserved_share:.0%} of {budget.card.name},"
+        f"The driver reserves {budget.reserved_share:.0%} of {budget.gpu.name},"
         f" and {budget.tenant.name} asks for {budget.utilization:g}",
         [
             f"100% - {budget.reserved_share:.0%} reserved - {budget.guideline.headroom:.0%} headroom gives {limit:g}.",
@@ -180,14 +193,14 @@ def _reserved_memory(budget: MemoryBudget) -> Mismatch | None:
 
 
 def _low_headroom(budget: MemoryBudget) -> Mismatch | None:
-    tenant, rules = budget.tenant, budget.tenant.accounting
+    tenant, accounting = budget.tenant, budget.tenant.accounting
     if tenant.is_elastic:
         return None
     at_default_and_alone = (
-        rules and budget.utilization <= rules.default_utilization and budget.others_bytes < NEGLIGIBLE_BYTES
+        accounting and budget.utilization <= accounting.default_utilization and budget.others_bytes < NEGLIGIBLE_BYTES
     )
     too_little = (
-        rules is not None
+        accounting is not None
         and not (tenant.explicit_kv or at_default_and_alone)
         and budget.outside_bytes < budget.typical_overhead_bytes
     )
@@ -200,14 +213,14 @@ def _low_headroom(budget: MemoryBudget) -> Mismatch | None:
     return Mismatch(
         "low-headroom",
         f"{tenant.name} at {budget.utilization:g} leaves only"
-        f" {describe_size(max(0, budget.outside_bytes))} spare on {budget.card.name}",
+        f" {describe_size(max(0, budget.outside_bytes))} spare on {budget.gpu.name}",
         [*evidence, *_describe_holders(budget.others)],
         *_advise(budget),
     )
 
 
 def _over_budget(budget: MemoryBudget) -> Mismatch | None:
-    tenant, usable = budget.tenant, budget.card.usable_bytes
+    tenant, usable = budget.tenant, budget.gpu.usable_bytes
     if tenant.held_bytes is None or tenant.accounting is None or tenant.explicit_kv or not tenant.settings_known:
         return None
     excess = tenant.held_bytes - budget.bytes - budget.max_overhead_bytes
@@ -220,7 +233,7 @@ def _over_budget(budget: MemoryBudget) -> Mismatch | None:
         fix += f" To keep its real use near {describe_size(budget.bytes)} instead, restart it with {FLAG} {safe:g}."
     return Mismatch(
         "over-budget",
-        f"{tenant.name} holds {describe_size(tenant.held_bytes)} of {budget.card.name},"
+        f"{tenant.name} holds {describe_size(tenant.held_bytes)} of {budget.gpu.name},"
         f" against a budget of {describe_size(budget.bytes)}",
         [
             f"That is {describe_size(excess)} more than the budget and the"
@@ -232,7 +245,7 @@ def _over_budget(budget: MemoryBudget) -> Mismatch | None:
     )
 
 
-# The most pressing first: an engine gets one finding.
+# The most urgent check comes first, because an engine gets only one finding.
 _CHECKS: dict[str, Callable[[MemoryBudget], Mismatch | None]] = {
     "overcommitted": _overcommitted,
     "will-not-restart": _will_not_restart,
@@ -241,14 +254,14 @@ _CHECKS: dict[str, Callable[[MemoryBudget], Mismatch | None]] = {
     "over-budget": _over_budget,
 }
 CAUSES = list(_CHECKS)
-# These follow from settings and the card alone, so they are decided even where the rest cannot be.
+# These causes depend only on the settings and the GPU, so they need no attribution of memory to processes.
 NEED_NO_ATTRIBUTION = ("overcommitted", "reserved-memory")
 
 
 def _advise(budget: MemoryBudget, alternative: str = "") -> tuple[str, float | None]:
     safe = budget.safe_utilization
     if safe < _MIN_USEFUL_UTILIZATION:
-        return f"{alternative or 'Use another GPU'}: no setting leaves enough of this card.", None
+        return f"{alternative or 'Use another GPU'}: no setting leaves enough of this GPU.", None
     if alternative:
         return f"{alternative}, or launch the engine with {FLAG} {safe:g} if its weights fit in that.", safe
     return f"Restart the engine with {FLAG} {safe:g}.", safe
@@ -266,28 +279,28 @@ def _describe_holders(holders: Sequence[MemoryHolder]) -> list[str]:
 
 
 def _budget_evidence(budget: MemoryBudget) -> list[str]:
-    card, tenant = budget.card, budget.tenant
+    gpu, tenant = budget.gpu, budget.tenant
     source = tenant.setting_source if tenant.setting is not None else f"the default of vLLM {tenant.version}"
-    reserved = "an unknown amount" if card.reserved_bytes is None else describe_size(card.reserved_bytes)
+    reserved = "an unknown amount" if gpu.reserved_bytes is None else describe_size(gpu.reserved_bytes)
     lines = [
-        f"The budget is {budget.utilization:g} ({source}) x {describe_size(card.usable_bytes)}:"
-        f" the card's {describe_size(card.total_bytes)}, less {reserved} that the driver reserves."
+        f"The budget is {budget.utilization:g} ({source}) x {describe_size(gpu.usable_bytes)}:"
+        f" the GPU's {describe_size(gpu.total_bytes)}, less {reserved} that the driver reserves."
     ]
     if tenant.accounting is None:
-        lines.append("Its vLLM version is unknown. From 0.34 on, vLLM keeps its own margin and this may not apply.")
+        lines.append("The vLLM version is unknown. From 0.34 on, vLLM keeps its own margin and this may not apply.")
     if tenant.held_bytes is None:
-        lines.append("The card's memory cannot be attributed to processes, so only the setting was judged.")
+        lines.append("The GPU's memory cannot be attributed to processes, so only the setting was judged.")
     return lines
 
 
 def _figures(budget: MemoryBudget, safe: float | None) -> dict[str, float | None]:
-    card, held = budget.card, budget.tenant.held_bytes
+    gpu, held = budget.gpu, budget.tenant.held_bytes
     return {
         "utilization": budget.utilization,
         "safe_utilization": safe,
         "max_utilization": budget.max_utilization,
-        "total_gib": gib(card.total_bytes),
-        "reserved_gib": None if card.reserved_bytes is None else gib(card.reserved_bytes),
+        "total_gib": gib(gpu.total_bytes),
+        "reserved_gib": None if gpu.reserved_bytes is None else gib(gpu.reserved_bytes),
         "budget_gib": gib(budget.bytes),
         "held_gib": None if held is None else gib(held),
         "others_gib": None if held is None else gib(budget.others_bytes),

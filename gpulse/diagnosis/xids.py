@@ -1,41 +1,41 @@
-"""What the driver's Xid numbers mean. Which side is at fault is our reading of NVIDIA's catalogue."""
+"""Explains the NVIDIA driver's Xid errors. The fault source of each is our interpretation of NVIDIA's catalogue."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
-_RESET = "Move work off the card and reset it with nvidia-smi -r, or reboot."
+_RESET = "Move work off the GPU and reset it with nvidia-smi -r, or reboot."
 _VENDOR = f"{_RESET} If it comes back, run nvidia-bug-report.sh and ask the vendor to replace the part."
-_DEBUG = "The card needs nothing. Restart the program, and if it recurs run it under compute-sanitizer."
-_RESTART = "Restart the program. If other programs meet it on this card too, reset the card and have it tested."
+_DEBUG = "The GPU is not at fault. Restart the program, and if it recurs run it under compute-sanitizer."
+_RESTART = "Restart the program. If other programs meet it on this GPU too, reset the GPU and have it tested."
 
 
 class FaultSource(StrEnum):
     HARDWARE = "hardware"  # firmware included
     APPLICATION = "application"
     UNCLEAR = "unclear"
-    NOTICE = "notice"  # it follows another Xid, or needs nothing done
+    NOTICE = "notice"  # a consequence of another Xid, or an event that needs no action
 
 
 @dataclass(frozen=True)
 class XidInfo:
     meaning: str
     action: str
-    side: FaultSource = FaultSource.HARDWARE
+    side: FaultSource = FaultSource.HARDWARE  # which side is at fault
 
 
 HARDWARE = {
     48: XidInfo("a double-bit memory error", _VENDOR),
-    54: XidInfo("no auxiliary power", "Power the machine off and check the card's power cables."),
+    54: XidInfo("no auxiliary power", "Power the machine off and check the GPU's power cables."),
     62: XidInfo("a halted microcontroller", _RESET),
     64: XidInfo("a failed row remap", _VENDOR),
     74: XidInfo("an NVLink error", _VENDOR),
     79: XidInfo(
         "it fell off the bus", "Reboot the machine. If it comes back, have its power, cooling and seating checked."
     ),
-    94: XidInfo("a contained memory error", "Restart the engine, and reset the card when it is next idle."),
+    94: XidInfo("a contained memory error", "Restart the engine, and reset the GPU when it is next idle."),
     95: XidInfo("an uncontained memory error", _RESET),
     109: XidInfo("a context switch that timed out", _RESET),
-    119: XidInfo("its firmware processor stopped answering", _RESET),
+    119: XidInfo("its firmware processor stopped responding", _RESET),
     120: XidInfo("a firmware processor error", _RESET),
     136: XidInfo("failed link training", _RESET),
     140: XidInfo("an unrecovered memory error", _VENDOR),
@@ -45,9 +45,9 @@ HARDWARE = {
     171: XidInfo("a double-bit memory error", _VENDOR),
     172: XidInfo("a double-bit memory error", _VENDOR),
 }
-# These count only when their line says that they are fatal.
+# These Xids are hardware faults only when the kernel log calls them fatal.
 NVLINK_5 = range(144, 151)
-# A kernel of the application's went wrong.
+# Xids that a faulty CUDA kernel in the application causes.
 APPLICATION = {
     13: XidInfo("an exception in a kernel, such as a bad address", _DEBUG, FaultSource.APPLICATION),
     31: XidInfo("a page fault", _DEBUG, FaultSource.APPLICATION),
@@ -62,29 +62,29 @@ _OTHERS = {
     ),
     63: XidInfo("a row remap was recorded", "It takes effect at the next reset.", FaultSource.NOTICE),
     92: XidInfo(
-        "many corrected memory errors", "Watch the card, and have it tested if this goes on.", FaultSource.UNCLEAR
+        "many corrected memory errors", "Watch the GPU, and have it tested if this goes on.", FaultSource.UNCLEAR
     ),
     154: XidInfo(
         "the driver asks for a recovery action", "Do what its line in the kernel log names.", FaultSource.NOTICE
     ),
 }
 _UNLISTED = XidInfo("an error that gpulse does not know", "Look it up in NVIDIA's Xid catalogue.", FaultSource.UNCLEAR)
-# The process in such a line only made the call that timed out, and may be a monitor.
+# The process named in these Xids only made the call that timed out, and may be a monitoring tool.
 XIDS_NAMING_ONLY_THE_CALLER = {119}
 
 
 def explain(number: int, is_fatal: bool | None = None) -> XidInfo:
-    """`is_fatal` is what its line in the kernel log says, if anything."""
+    """Explain an Xid. `is_fatal` is what the kernel log says about it, or None if the log does not say."""
     if number in NVLINK_5 and is_fatal is None:
         return XidInfo("an NVLink error", f"If the kernel log calls it fatal: {_VENDOR}", FaultSource.UNCLEAR)
     if number in NVLINK_5 and not is_fatal:
-        return XidInfo("an NVLink error that was not fatal", "Nothing needs doing.", FaultSource.NOTICE)
+        return XidInfo("an NVLink error that was not fatal", "No action is needed.", FaultSource.NOTICE)
     return HARDWARE.get(number) or APPLICATION.get(number) or _OTHERS.get(number, _UNLISTED)
 
 
 def explain_sxid(is_fatal: bool | None) -> XidInfo:
     if not is_fatal:
-        return XidInfo("an NVSwitch error that was not fatal", "Nothing needs doing.", FaultSource.NOTICE)
+        return XidInfo("an NVSwitch error that was not fatal", "No action is needed.", FaultSource.NOTICE)
     return XidInfo(
         "a fatal NVSwitch error",
         "Move work off the node, then reset all its GPUs and NVSwitches together, or reboot."

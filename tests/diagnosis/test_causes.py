@@ -35,14 +35,16 @@ def test_every_cause_is_found_in_its_samples_explained_and_documented(code):
             [finding] = diagnose([sample.encode()], form).findings
             assert (finding.cause, bool(finding.evidence and finding.fix)) == (code, True)
     assert f"| `{code}` |" in (Path(__file__).parents[2] / "docs" / "diagnose.md").read_text()
-    assert set(CAUSES[code].explains) <= set(CAUSES) - {code}
+    assert set(CAUSES[code].symptoms) <= set(CAUSES) - {code}
 
 
 def test_every_pattern_compiles_and_has_enough_fixed_text_to_be_looked_for_quickly():
     patterns = _patterns_and_handlers()[0]._patterns
     assert [member.notation for member in patterns if len(member.anchor) < 4 or member.search(b"")] == []
-    signs = [sign for cause in CAUSES.values() for sign in cause.signs if not isinstance(sign, str)]
-    others = [text for sign in signs for text in (*sign.near, *sign.unless)]
+    signatures = [
+        signature for cause in CAUSES.values() for signature in cause.signatures if not isinstance(signature, str)
+    ]
+    others = [text for signature in signatures for text in (*signature.near, *signature.unless)]
     assert not any(
         pattern(text).search(b"") for text in others + [f for c in CAUSES.values() for f in (*c.figures, *c.hints)]
     )

@@ -25,7 +25,7 @@ def test_with_20_1_of_23_6_gib_free_it_gives_the_highest_setting_and_one_with_a_
     }
 
 
-def test_a_card_that_is_nearly_full_gets_no_setting():
+def test_a_gpu_that_is_nearly_full_gets_no_setting():
     finding = first(FREE_MEMORY.replace("20.1/", "0.9/"))
     assert (finding.changes, "safe_utilization" in finding.figures) == ({}, False)
 
@@ -94,7 +94,7 @@ def test_the_form_follows_the_log_unless_one_is_asked_for(clue, words):
 class TestARunPodWorkerThatTakesNoJobs:
     def test_a_slow_download_shows_in_the_timeline(self):
         log = "\n".join(START.split("\n")[:4])
-        assert diagnose([log.encode()]).timeline.now == "It is still downloading its weights, at 61%."
+        assert diagnose([log.encode()]).timeline.now == "The engine is still downloading its weights, at 61%."
 
     def test_an_old_vllm_gets_the_release_that_has_the_architecture(self):
         finding = first("vLLM API server version 0.7.3", SAMPLES["model-arch-unsupported"][0])
@@ -117,7 +117,7 @@ class TestARunPodWorkerThatTakesNoJobs:
 class TestAModelEndpointInACrashLoop:
     POD = "Labels: pais.vmware.com/endpoint=chat\n    Reason: CrashLoopBackOff"
 
-    def test_it_gets_the_cause_who_holds_the_card_and_a_new_endpoint(self):
+    def test_it_gets_the_cause_who_holds_the_gpu_and_a_new_endpoint(self):
         holder = "|    0   N/A  N/A   4242      C   python3          3100MiB |"
         diagnosis = diagnose([f"{self.POD}\n{FREE_MEMORY}\n{WRAPPER}\n{holder}".encode()])
         [finding] = diagnosis.findings
@@ -152,7 +152,7 @@ class TestAModelEndpointInACrashLoop:
         (SAMPLES["disk-full"][0], "disk-full", "HF_HOME"),
     ],
 )
-def test_a_ray_serve_replica_that_will_not_start_gets_its_cause_and_levers_as_engine_kwargs(error, cause, words):
+def test_a_ray_serve_replica_that_will_not_start_gets_its_cause_and_settings_as_engine_kwargs(error, cause, words):
     message = traceback("initialize", f"\x1b[36mray::ServeReplica:llm:chat.initialize()\x1b[39m\n{error}")
     finding = first(f'  "message": {json.dumps("The deployment failed to start 3 times in a row. Error:" + message)},')
     assert (finding.cause, words in finding.fix) == (cause, True)

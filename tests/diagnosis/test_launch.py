@@ -155,7 +155,7 @@ def test_the_command_line_wins_over_its_config_file():
 
 
 def test_reading_a_command_does_not_load_yaml():
-    code = "import sys, diagnosis.launch, diagnosis.redact; sys.exit('yaml' in sys.modules)"
+    code = "import sys, gpulse.diagnosis.launch_redaction; sys.exit('yaml' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -285,7 +285,7 @@ REFUSED = {
     "only names other files": "args: {llm_configs: [chat.yaml]}",
     "not vLLM": "spec: {engine: LlamaCPP, routingName: chat}",
     "aliases and variables expand": ALIAS_BOMB,
-    "refers to nothing": "a: &a [*a]",
+    "refers to no anchor": "a: *b",
     "nested more than": "[" * 100 + "]" * 100,
     "the variables expand": "A=xx\n" + "A=$A$A\n" * 60,
     "at most 200,000": "x" * (MAX_SETTINGS_CHARACTERS + 1),

@@ -20,7 +20,7 @@ def tenant(setting=None, version="0.32.0", held_gib=10, name="chat", **fields):
     return replace(GpuTenant(name, name, setting, "a flag", True, version, rules, held_bytes=held), **fields)
 
 
-def card(size, *tenants, others_gib=0, unattributed_gib=0):
+def gpu(size, *tenants, others_gib=0, unattributed_gib=0):
     holders = [MemoryHolder(t.name, t.held_bytes, t.id) for t in tenants if t.held_bytes]
     holders += [MemoryHolder("jupyter", round(others_gib * GIB))] if others_gib else []
     used = sum(holder.memory_bytes for holder in holders) + round(unattributed_gib * GIB)
@@ -28,7 +28,7 @@ def card(size, *tenants, others_gib=0, unattributed_gib=0):
 
 
 def verdict(size, *tenants, guideline=None, **neighbours):
-    return check_utilization(card(size, *tenants, **neighbours), tenants[-1], guideline or ReservedMemoryGuideline())
+    return check_utilization(gpu(size, *tenants, **neighbours), tenants[-1], guideline or ReservedMemoryGuideline())
 
 
 def cause(*arguments, **options):
@@ -64,7 +64,7 @@ def test_the_start_up_check_returns_when_the_elastic_cache_is_off(flag):
 
 @pytest.mark.parametrize("size", [H100, A10G, T4, SMALL])
 @pytest.mark.parametrize("version", VERSIONS)
-def test_a_default_engine_alone_on_an_ordinary_card_raises_nothing(size, version):
+def test_a_default_engine_alone_on_an_ordinary_gpu_raises_nothing(size, version):
     usable = (size[0] - size[1]) / 1024
     held = min(usable * accounting_for(version, Launch()).default_utilization + 0.7, usable - 0.1)
     assert cause(size, tenant(version=version, held_gib=held), unattributed_gib=0.02) is MismatchStatus.FINE
@@ -103,7 +103,7 @@ def test_reserved_memory_is_not_subtracted_twice():
     assert cause((24576, 2134), tenant(0.9, held_gib=20), others_gib=1.5) is MismatchStatus.FINE
 
 
-def test_a_card_with_no_room_gets_no_safe_value():
+def test_a_gpu_with_no_room_gets_no_safe_value():
     found = verdict(A10G, tenant(0.5, held_gib=0.5), others_gib=21.4)
     assert (found.cause, found.figures["safe_utilization"]) == ("will-not-restart", None)
 
@@ -117,12 +117,12 @@ def test_a_setting_that_is_out_of_sight_is_not_taken_for_the_default():
     assert cause(H100, tenant(held_gib=30, settings_known=False), others_gib=40) is MismatchStatus.CANNOT_TELL
 
 
-def test_engines_that_overcommit_a_card_get_one_finding_with_shares_that_fit():
+def test_engines_that_overcommit_a_gpu_get_one_finding_with_shares_that_fit():
     old, new = tenant(0.6, held_gib=45, name="a"), tenant(0.6, held_gib=30, name="b")
     found = verdict(H100, old, new)
     assert (found.cause, found.figures["safe_utilization"]) == ("overcommitted", 0.48)
     assert found.figures["max_utilization"] == 0.496
-    assert check_utilization(card(H100, old, new), old, ReservedMemoryGuideline()) is MismatchStatus.FINE
+    assert check_utilization(gpu(H100, old, new), old, ReservedMemoryGuideline()) is MismatchStatus.FINE
     assert cause(H100, tenant(0.48, held_gib=38.4, name="old"), tenant(0.48, held_gib=38.4)) is MismatchStatus.FINE
 
 
@@ -134,7 +134,7 @@ def test_engines_that_overcommit_a_card_get_one_finding_with_shares_that_fit():
         (tenant(0.9, held_gib=1, name="old", asleep=True), tenant(0.9, held_gib=71)),
     ],
 )
-def test_sharing_a_card_the_way_a_version_intends_is_fine(old, new):
+def test_sharing_a_gpu_the_way_a_version_intends_is_fine(old, new):
     assert cause(H100, old, new) is MismatchStatus.FINE
 
 
@@ -187,5 +187,8 @@ def test_the_safe_value_clears_the_finding_and_is_under_the_ceiling(size, versio
     found = verdict(size, tenant(setting / 100, version, held_gib=0.3), others_gib=others)
     assume(isinstance(found, Mismatch) and found.safe_utilization)
     assert found.safe_utilization < setting / 100
-    assert found.safe_utilization <= found.figures["max_utilization"]
+    accounting = tenant(setting / 100, version).accounting
+    # A release that counts other processes inside its budget does not need the whole budget to be free.
+    if not (accounting and accounting.charges_other_processes):
+        assert found.safe_utilization <= found.figures["max_utilization"]
     assert cause(size, tenant(found.safe_utilization, version, held_gib=0.3), others_gib=others) is MismatchStatus.FINE

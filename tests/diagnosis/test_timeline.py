@@ -19,7 +19,7 @@ def test_each_phase_has_its_length_and_says_where_that_comes_from_also_across_mi
         ("graphs", 13, "logged"),
         ("ready", None, None),
     ]
-    assert (found.now, found.total_seconds) == ("It finished starting.", 180)
+    assert (found.now, found.total_seconds) == ("The engine finished starting.", 180)
 
 
 def test_a_real_start_from_local_weights_has_no_download():
@@ -33,13 +33,13 @@ def test_a_real_start_from_local_weights_has_no_download():
 @pytest.mark.parametrize(
     ("lines", "ending", "now"),
     [
-        (3, "", "It is still downloading its weights, or looking for them."),
-        (6, "", "It is still loading its weights, at 25%."),
-        (9, "", "It is still compiling."),
-        (11, "", "It has finished profiling its memory, and is not ready yet."),
-        (12, "", "It is still capturing CUDA graphs, at 40%."),
-        (12, SAMPLES["oom-warmup"][1], "It failed while capturing CUDA graphs, at 40%."),
-        (11, WRAPPER, "It failed after profiling its memory."),
+        (3, "", "The engine is still downloading its weights, or looking for them."),
+        (6, "", "The engine is still loading its weights, at 25%."),
+        (9, "", "The engine is still compiling."),
+        (11, "", "The engine has finished profiling its memory, and is not ready yet."),
+        (12, "", "The engine is still capturing CUDA graphs, at 40%."),
+        (12, SAMPLES["oom-warmup"][1], "The engine failed while capturing CUDA graphs, at 40%."),
+        (11, WRAPPER, "The engine failed after profiling its memory."),
     ],
 )
 def test_it_says_where_a_start_is_now(lines, ending, now):
@@ -59,5 +59,5 @@ def test_each_load_of_ollamas_is_a_launch():
     good, bad = f"{load}llama runner started in 8.02 seconds\n", f"{load}cudaMalloc failed: out of memory\n"
     assert (timeline(bad + good).total_seconds, timeline(good + bad).now) == (
         8.02,
-        "It failed while loading its weights.",
+        "The engine failed while loading its weights.",
     )

@@ -1,4 +1,4 @@
-"""The catalogue of causes, one family a file.
+"""Collects the catalogue of failure causes, which has one file for each family.
 
 To add a cause, add an entry to its family, a sample to `tests/diagnosis/samples.py`, and a row to `docs/diagnose.md`.
 """

@@ -1,4 +1,4 @@
-"""What an entry of the catalogue is made of. Messages are in the notation of `gpulse.diagnosis.logs.patterns`."""
+"""Defines the parts of a catalogue entry. Log messages are written in the notation of `logs.patterns`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from gpulse.diagnosis.logs.scan import PatternMatch
 
 
 class Certainty(IntEnum):
-    """How much one message shows."""
+    """How strongly one log message indicates its cause."""
 
     IF_ENGINE_FAILS = 1  # harmless, unless the engine fails before it next shows progress
     UNLESS_ENGINE_CONTINUES = 2  # a problem, unless the engine shows progress afterwards
@@ -19,15 +19,15 @@ class Certainty(IntEnum):
 
 
 class CausePriority(IntEnum):
-    """Findings are ordered by this, and then by where they first appear."""
+    """The sort order of findings. Findings of equal priority are ordered by their position in the log."""
 
     ROOT = 1
-    SYMPTOM = 2  # often what another cause looks like from outside
-    REQUEST = 3  # the server lives on
+    SYMPTOM = 2  # often a consequence of another cause
+    REQUEST = 3  # one request failed, and the server keeps running
 
 
 class LaunchStage(StrEnum):
-    """Where the launch had got to, by the lines before a message."""
+    """How far the launch had got when a message was logged, according to the earlier lines."""
 
     UNKNOWN = "unknown"
     WEIGHTS = "weights"
@@ -37,23 +37,23 @@ class LaunchStage(StrEnum):
 
 @dataclass(frozen=True)
 class Signature:
-    """A message that shows a cause. A plain string in the catalogue is a certain sign with no conditions."""
+    """A log message that indicates a cause. A plain string in the catalogue is a certain, unconditional signature."""
 
     notation: str
-    proof: Certainty = Certainty.CERTAIN
-    near: Sequence[str] = ()  # one of these must stand within a few lines
-    unless: Sequence[str] = ()  # none of these may
+    certainty: Certainty = Certainty.CERTAIN
+    near: Sequence[str] = ()  # one of these patterns must occur within a few lines
+    unless: Sequence[str] = ()  # none of these patterns may occur within a few lines
     when: Callable[[PatternMatch, LaunchStage], bool] | None = None
     times: int = 1  # how often it must occur, with no progress in between
 
 
 @dataclass(frozen=True)
 class CauseContext:
-    """What is known when a cause is put into words."""
+    """What the log revealed about a cause, passed to the functions that write its detail and advice."""
 
     values: Values
     engine: str | None
-    notations: Sequence[str]  # of the signs that were seen
+    notations: Sequence[str]  # the patterns of the signatures that matched
 
     def number(self, name: str) -> float | None:
         value = self.values.get(name)
@@ -63,25 +63,28 @@ class CauseContext:
         value = self.values.get(name)
         return value if isinstance(value, str) else None
 
-    def saw(self, *phrases: str) -> bool:
+    def matched(self, *phrases: str) -> bool:
+        """Return whether the pattern of any matched signature contains one of these phrases."""
         return any(phrase in notation for phrase in phrases for notation in self.notations)
 
 
 @dataclass(frozen=True)
 class Cause:
+    """One entry in the catalogue: a reason for failure, the log messages that indicate it, and how to fix it."""
+
     code: str
     summary: str
-    signs: Sequence[str | Signature]
+    signatures: Sequence[str | Signature]
     advice: Advice | Callable[[CauseContext], Advice]
-    detail: Callable[[CauseContext], str | None] | None = None  # a sentence of figures, to follow the summary
-    figures: Sequence[str] = ()  # patterns near a sign that hold more values
-    facts: Sequence[str] = ()  # which of the launch's values belong among its figures
+    detail: Callable[[CauseContext], str | None] | None = None  # writes a sentence with figures, to follow the summary
+    figures: Sequence[str] = ()  # patterns near a signature that capture more values
+    launch_values: Sequence[str] = ()  # launch values to include in the finding's figures
     derive: Callable[[Values], Mapping[str, float]] | None = None
-    rank: CausePriority = CausePriority.ROOT
-    explains: Sequence[str] = ()  # causes that, beside this one, are its consequences or the same message
-    ended_by: Sequence[str] = ()  # messages that show it is over
-    # Words that suggest it, in an error that no sign of any cause matches. The earlier family has the first say.
+    priority: CausePriority = CausePriority.ROOT
+    symptoms: Sequence[str] = ()  # other causes that this cause explains, when both are in the log
+    ended_by: Sequence[str] = ()  # messages that show the problem is over
+    # Keywords that suggest this cause in an error that matches no signature. The first cause in the catalogue wins.
     hints: Sequence[str] = ()
-    # Most errors are harmless when they are logged as a warning. These are not.
+    # Most errors are harmless when logged at warning level. Set this for a cause that is serious even then.
     applies_to_warnings: bool = False
-    memory: str | None = None  # "gpu" or "host", where running out of it is the cause
+    memory: str | None = None  # "gpu" or "host", if the cause is running out of that memory

@@ -1,4 +1,4 @@
-"""The build, the number format or the model does not suit the card or the engine."""
+"""Lists the causes in which the build, the dtype or the model does not suit the GPU or the engine."""
 
 from gpulse.diagnosis.causes.base import Cause, CauseContext, Certainty, Signature
 from gpulse.diagnosis.changes import Advice
@@ -7,65 +7,67 @@ from gpulse.diagnosis.logs.patterns import Values
 
 
 def _capabilities(values: Values) -> dict[str, float]:
-    """sm_120, and vLLM's 120, are 12.0."""
-    names = {"_sm": "compute_capability", "_least_sm": "_least_capability"}
+    """Convert SM numbers to compute capabilities: `sm_120`, and vLLM's `120`, both give 12.0."""
+    names = {"_sm": "compute_capability", "_min_sm": "_min_capability"}
     return {name: int(values[key]) / 10 for key, name in names.items() if key in values}
 
 
-def _capability_detail(case: CauseContext) -> str | None:
-    capability, least = case.number("compute_capability"), case.number("_least_capability")
-    needs = f", and it needs {least}" if least else ""
-    return f"The card has compute capability {capability}{needs}." if capability else None
+def _capability_detail(context: CauseContext) -> str | None:
+    capability, minimum = context.number("compute_capability"), context.number("_min_capability")
+    needs = f", and {minimum} is required" if minimum else ""
+    return f"The GPU has compute capability {capability}{needs}." if capability else None
 
 
-def _build_advice(case: CauseContext) -> Advice:
-    if case.engine in ("llama.cpp", "ollama"):
+def _build_advice(context: CauseContext) -> Advice:
+    if context.engine in ("llama.cpp", "ollama"):
         return Advice(
-            "Use a release that is built for this card, or build it with CMAKE_CUDA_ARCHITECTURES=native."
-            " CUDA 13 builds leave out cards older than Turing, and an RTX 50 needs CUDA 12.8 or later."
+            "Use a release that is built for this GPU, or build it with CMAKE_CUDA_ARCHITECTURES=native."
+            " CUDA 13 builds leave out GPUs older than Turing, and an RTX 50 needs CUDA 12.8 or later."
         )
-    capability = case.number("compute_capability")
+    capability = context.number("compute_capability")
     return build_advice(
-        GpuHardware(None, str(capability) if capability else None, case.word("driver"), case.word("driver_cuda"))
+        GpuHardware(None, str(capability) if capability else None, context.word("driver"), context.word("driver_cuda"))
     )
 
 
-def _dtype_advice(case: CauseContext) -> Advice:
-    if case.saw("does not support float16"):
+def _dtype_advice(context: CauseContext) -> Advice:
+    if context.matched("does not support float16"):
         return Advice(
-            "This model overflows in float16. Use a card of capability 8.0 or more, or twice the memory.",
+            "This model overflows in float16. Use a GPU of capability 8.0 or more, or twice the memory.",
             {"dtype": "float32"},
         )
-    if case.saw("for quantization method"):
+    if context.matched("for quantization method"):
         return Advice("This quantization method works only in float16.", {"dtype": "float16"})
-    return Advice("Run it in float16, or on a card of capability 8.0 or more.", {"dtype": "float16"})
+    return Advice("Run the model in float16, or on a GPU of capability 8.0 or more.", {"dtype": "float16"})
 
 
-def _quantization_advice(case: CauseContext) -> Advice:
-    if case.saw("KV cache"):
+def _quantization_advice(context: CauseContext) -> Advice:
+    if context.matched("KV cache"):
         return Advice("Keep the KV cache in the model's own format.", {"kv-cache-dtype": "auto"})
-    if case.saw("nknown quantization", "does not match", "not supported in vLLM"):
+    if context.matched("nknown quantization", "does not match", "not supported in vLLM"):
         return Advice(
             "Leave the method unset so that it is read from the checkpoint, upgrade the engine, or use another"
             " checkpoint.",
-            levers=["quantization"],
+            other_settings=["quantization"],
         )
-    least = case.number("_least_capability") or (8.9 if case.saw("fp8e4nv") else None)
-    newer = f"a card of capability {least} or more" if least else "a newer card"
-    formats = "plain 16-bit" if (case.number("compute_capability") or 8) < 7.5 else "GPTQ, AWQ or plain 16-bit"
-    return Advice(f"Use {newer}, or a checkpoint in a format that this one runs, such as {formats}.")
+    minimum = context.number("_min_capability") or (8.9 if context.matched("fp8e4nv") else None)
+    newer = f"a GPU of capability {minimum} or more" if minimum else "a newer GPU"
+    formats = "plain 16-bit" if (context.number("compute_capability") or 8) < 7.5 else "GPTQ, AWQ or plain 16-bit"
+    return Advice(f"Use {newer}, or a checkpoint in a format that this GPU runs, such as {formats}.")
 
 
-def _architecture_advice(case: CauseContext) -> Advice:
-    if case.engine in ("llama.cpp", "ollama", "tgi", "sglang"):
+def _architecture_advice(context: CauseContext) -> Advice:
+    if context.engine in ("llama.cpp", "ollama", "tgi", "sglang"):
         return Advice("Upgrade the engine. If its newest release does not list the architecture, use another engine.")
-    return release_advice(case.word("architecture"), case.word("version"))
+    return release_advice(context.word("architecture"), context.word("version"))
 
 
-def _kernel_limit_detail(case: CauseContext) -> str | None:
-    needed, limit = case.number("_required"), case.number("_limit")
+def _kernel_limit_detail(context: CauseContext) -> str | None:
+    needed, limit = context.number("_required"), context.number("_limit")
     return (
-        f"It needs {needed / 1024:.0f} KiB a block, and the card has {limit / 1024:.0f}." if needed and limit else None
+        f"The kernel needs {needed / 1024:.0f} KiB per block, and the GPU has {limit / 1024:.0f}."
+        if needed and limit
+        else None
     )
 
 
@@ -100,13 +102,13 @@ CAUSES = [
             "which is of <cuda|compute> capability <(CC)|> {compute_capability}",
         ],
         derive=_capabilities,
-        explains=["nccl-failure", "illegal-memory-access", "broken-install"],
+        symptoms=["nccl-failure", "illegal-memory-access", "broken-install"],
         hints=["unsupported <GPU|CUDA arch>", "GPUs or newer", "sm_{_:int} or higher"],
         applies_to_warnings=True,
     ),
     Cause(
         "dtype-unsupported",
-        "Its number format cannot be used here.",
+        "The dtype is not supported on this GPU, or by this model.",
         [
             "Bfloat16 is only supported on GPUs with compute capability",
             "bfloat16 requires SM80",
@@ -125,7 +127,7 @@ CAUSES = [
     ),
     Cause(
         "quantization-unsupported",
-        "Its quantization is not supported on this card, or by this build.",
+        "The quantization method is not supported on this GPU, or by this build.",
         [
             "is not supported for the current GPU",
             "Quantization scheme is not supported",
@@ -147,11 +149,11 @@ CAUSES = [
         _quantization_advice,
         _capability_detail,
         figures=[
-            "<Minimum|Min> capability: {_least_sm:int}. Current capability: {_sm:int}",
+            "<Minimum|Min> capability: {_min_sm:int}. Current capability: {_sm:int}",
             "(compute capability {compute_capability})",
         ],
         derive=_capabilities,
-        explains=["dtype-unsupported"],
+        symptoms=["dtype-unsupported"],
         hints=["quantiz", "fp8", "fp4", "marlin", "awq", "gptq"],
     ),
     Cause(
@@ -172,7 +174,7 @@ CAUSES = [
             Signature("KeyError: '{architecture:word}'", Certainty.LIKELY, near=["configuration_auto.py"]),
         ],
         _architecture_advice,
-        lambda case: f"It is {name}." if (name := case.word("architecture")) else None,
+        lambda context: f"The architecture is {name}." if (name := context.word("architecture")) else None,
         figures=[
             "Model architectures ['{architecture:word}'",
             "has model type '{architecture:word}' but",
@@ -180,7 +182,7 @@ CAUSES = [
             "Error: {architecture:word} has no <vLLM|SGlang> implementation",
             "Model architecture {architecture:word} was supported",
         ],
-        explains=["model-files-corrupt"],
+        symptoms=["model-files-corrupt"],
         hints=["<unknown|unsupported|unrecognized> model", "model architecture", "model<_| >type"],
     ),
     Cause(
@@ -191,9 +193,9 @@ CAUSES = [
             Signature("Required: {_required:int}<,|> Hardware limit", Certainty.LIKELY),
         ],
         Advice(
-            "Use another attention or MoE backend, or a newer release with smaller blocks for this card."
+            "Use another attention or MoE backend, or a newer release with smaller blocks for this GPU."
             " Raising --shm-size will not help.",
-            levers=["attention-backend", "dtype", "enforce-eager"],
+            other_settings=["attention-backend", "dtype", "enforce-eager"],
         ),
         _kernel_limit_detail,
         figures=["Required: {_required:int}<,|> Hardware limit: {_limit:int}"],

@@ -1,4 +1,4 @@
-"""Workers stopped hearing from each other. Where the log also shows why one of them died, that comes first."""
+"""Lists the causes in which workers lose contact or hang. These rank below any cause that explains why."""
 
 from gpulse.diagnosis.causes.base import Cause, CauseContext, CausePriority, Certainty, LaunchStage, Signature
 from gpulse.diagnosis.changes import Advice
@@ -11,24 +11,24 @@ def _has_work(hit: PatternMatch, stage: LaunchStage) -> bool:
     return hit.values["_running"] != 0
 
 
-def _hang_advice(case: CauseContext) -> Advice:
-    if case.saw("broadcast block") and len(case.notations) == 1:
+def _hang_advice(context: CauseContext) -> Advice:
+    if context.matched("broadcast block") and len(context.notations) == 1:
         return Advice(
             "At start-up this can be a long compile, so wait. Otherwise dump each worker's stack with `py-spy dump`,"
-            " look in dmesg for an Xid, and restart it.",
-            levers=["enforce-eager", "disable-custom-all-reduce"],
+            " look in dmesg for an Xid, and restart the engine.",
+            other_settings=["enforce-eager", "disable-custom-all-reduce"],
         )
     return Advice(
-        "Restart it. To learn why it hung, first dump each worker's stack with `py-spy dump`, and look in"
+        "Restart the engine. To learn why it hung, first dump each worker's stack with `py-spy dump`, and look in"
         " dmesg for an Xid.",
-        levers=["enforce-eager", "disable-custom-all-reduce"],
+        other_settings=["enforce-eager", "disable-custom-all-reduce"],
     )
 
 
 CAUSES = [
     Cause(
         "nccl-failure",
-        "Its GPUs could not communicate through NCCL.",
+        "The engine's GPUs could not communicate through NCCL.",
         [
             "NCCL error<:| in|,>",
             "nccl<SystemError|InternalError|RemoteError|UnhandledCudaError|InvalidUsage|InvalidArgument>",
@@ -50,13 +50,13 @@ CAUSES = [
             Signature("NCCL WARN <Cuda failure|Call to|Error>", Certainty.IF_ENGINE_FAILS),
         ],
         Advice(
-            "Read every rank's log: one that died makes the others fail this way. Else check that the nodes reach each"
-            " other on the interface that NCCL_SOCKET_IFNAME names, and that /dev/shm is large. On one machine, try"
-            " NCCL_P2P_DISABLE=1. More logging names the failing call.",
+            "Read every rank's log: one that died makes the others fail this way. Otherwise check that the nodes"
+            " reach each other on the interface that NCCL_SOCKET_IFNAME names, and that /dev/shm is large. On one"
+            " machine, try NCCL_P2P_DISABLE=1. More logging names the failing call.",
             environment={"NCCL_DEBUG": "INFO"},
         ),
-        rank=CausePriority.SYMPTOM,
-        explains=["engine-hang"],
+        priority=CausePriority.SYMPTOM,
+        symptoms=["engine-hang"],
         hints=["nccl", "gloo", "Connection closed by peer"],
         applies_to_warnings=True,
     ),
@@ -79,8 +79,8 @@ CAUSES = [
             Signature(_STALLED, Certainty.UNLESS_ENGINE_CONTINUES, when=_has_work, times=3),
         ],
         _hang_advice,
-        rank=CausePriority.SYMPTOM,
-        explains=["probe-killed-startup"],
+        priority=CausePriority.SYMPTOM,
+        symptoms=["probe-killed-startup"],
         applies_to_warnings=True,
     ),
 ]

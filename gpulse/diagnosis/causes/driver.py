@@ -1,4 +1,4 @@
-"""The card, its driver, and the container's way to them."""
+"""Lists the causes that lie in the GPU, its driver, or a container's access to them."""
 
 from gpulse.diagnosis import cuda, xids
 from gpulse.diagnosis.causes.base import Cause, CauseContext, Certainty, LaunchStage, Signature
@@ -15,15 +15,13 @@ def _is_hardware_xid(hit: PatternMatch, stage: LaunchStage) -> bool:
     return number in xids.HARDWARE and not (number in xids.NVLINK_5 and "nonfatal" in hit.line.lower())
 
 
-def _xid(case: CauseContext) -> xids.XidInfo | None:
-    return xids.HARDWARE.get(int(case.number("xid") or 0))
+def _xid(context: CauseContext) -> xids.XidInfo | None:
+    return xids.HARDWARE.get(int(context.number("xid") or 0))
 
 
-def _hardware_advice(case: CauseContext) -> Advice:
-    xid = _xid(case)
-    action = (
-        xid.action if xid else "Move work off the card and reset it, or reboot. `dmesg | grep Xid` names the fault."
-    )
+def _hardware_advice(context: CauseContext) -> Advice:
+    xid = _xid(context)
+    action = xid.action if xid else "Move work off the GPU and reset it, or reboot. `dmesg | grep Xid` names the fault."
     return Advice(f"{action} No engine setting will help.")
 
 
@@ -32,17 +30,19 @@ def _driver_cuda(values: Values) -> dict[str, float]:
     return {"_driver_cuda": int(found) // 1000 + int(found) % 1000 // 10 / 10} if isinstance(found, int) else {}
 
 
-def _old_driver_advice(case: CauseContext) -> Advice:
-    wanted = case.word("_needs_cuda")
-    offered = case.number("_driver_cuda") or case.word("driver_cuda") or cuda.cuda_of_driver(case.word("driver"))
+def _old_driver_advice(context: CauseContext) -> Advice:
+    wanted = context.word("_needs_cuda")
+    offered = (
+        context.number("_driver_cuda") or context.word("driver_cuda") or cuda.cuda_of_driver(context.word("driver"))
+    )
     paired = cuda.paired_driver(wanted) if wanted else None
     upgrade = f"to {paired} or later, for CUDA {wanted}" if paired else "to one that supports the build's CUDA"
     older = f"CUDA {offered} or earlier" if offered else "the CUDA version that `nvidia-smi` shows"
     return Advice(f"Upgrade the host's driver {upgrade}. Or use an image or wheel built for {older}.")
 
 
-def _mismatch_advice(case: CauseContext) -> Advice:
-    if case.saw("803", "unsupported display driver"):
+def _mismatch_advice(context: CauseContext) -> Advice:
+    if context.matched("803", "unsupported display driver"):
         return Advice(
             "If this is a container, its own cuda-compat library is hiding the host's: put the host's first."
             " Otherwise reboot, or reinstall the driver in one version.",
@@ -51,8 +51,8 @@ def _mismatch_advice(case: CauseContext) -> Advice:
     return Advice("The driver was upgraded while loaded: reboot. If that does not help, reinstall it in one version.")
 
 
-def _no_gpu_advice(case: CauseContext) -> Advice:
-    if case.saw("Unknown Error"):
+def _no_gpu_advice(context: CauseContext) -> Advice:
+    if context.matched("Unknown Error"):
         return Advice(
             "A running container lost its GPUs, as `systemctl daemon-reload` can cause. Restart the container."
         )
@@ -84,8 +84,8 @@ CAUSES = [
             "SXid (...): {_:int}, Fatal",
         ],
         _hardware_advice,
-        lambda case: f"Xid {case.number('xid')}: {xid.meaning}." if (xid := _xid(case)) else None,
-        explains=["illegal-memory-access", *_DRIVER_FAILURE_SYMPTOMS],
+        lambda context: f"Xid {context.number('xid')}: {xid.meaning}." if (xid := _xid(context)) else None,
+        symptoms=["illegal-memory-access", *_DRIVER_FAILURE_SYMPTOMS],
         applies_to_warnings=True,
     ),
     Cause(
@@ -102,7 +102,7 @@ CAUSES = [
             "kernel version ... does not match DSO version",
         ],
         _mismatch_advice,
-        explains=["driver-too-old", *_DRIVER_FAILURE_SYMPTOMS],
+        symptoms=["driver-too-old", *_DRIVER_FAILURE_SYMPTOMS],
         applies_to_warnings=True,
     ),
     Cause(
@@ -119,12 +119,12 @@ CAUSES = [
             "On the host, install nvidia-fabricmanager in exactly the driver's version and run `systemctl enable --now"
             " nvidia-fabricmanager`. Start the engine once `nvidia-smi -q` shows the fabric's state as Completed."
         ),
-        explains=_DRIVER_FAILURE_SYMPTOMS,
+        symptoms=_DRIVER_FAILURE_SYMPTOMS,
         applies_to_warnings=True,
     ),
     Cause(
         "driver-too-old",
-        "The driver is too old for the CUDA that it was built with.",
+        "The driver is too old for the engine's CUDA version.",
         [
             "PTX was compiled with an unsupported toolchain",
             "cudaErrorUnsupportedPtxVersion",
@@ -142,12 +142,12 @@ CAUSES = [
         _old_driver_advice,
         figures=["cuda>={_needs_cuda:version}", "(found version {_found:int})"],
         derive=_driver_cuda,
-        explains=_DRIVER_FAILURE_SYMPTOMS,
+        symptoms=_DRIVER_FAILURE_SYMPTOMS,
         applies_to_warnings=True,
     ),
     Cause(
         "no-gpu-visible",
-        "It sees no GPU.",
+        "The engine cannot see any GPU.",
         [
             "Failed to infer device type",
             "Device string must not be empty",
@@ -179,7 +179,7 @@ CAUSES = [
             Signature("vLLM is running on UnspecifiedPlatform", Certainty.IF_ENGINE_FAILS),
         ],
         _no_gpu_advice,
-        explains=["broken-install", "nccl-failure"],
+        symptoms=["broken-install", "nccl-failure"],
         hints=["CUDA <is not|not> available", "no <GPU|CUDA device>", "requires <a GPU|CUDA>", "NVMLError"],
     ),
     Cause(
@@ -195,12 +195,12 @@ CAUSES = [
             Signature(_XID, Certainty.LIKELY, when=lambda hit, stage: hit.values["xid"] in xids.APPLICATION),
         ],
         Advice(
-            "Restart it. This is usually a bug in the engine or a kernel library, so try a newer release, or do without"
-            " CUDA graphs. If it keeps to one card, look for a hardware Xid in dmesg. CUDA_LAUNCH_BLOCKING=1"
-            " names the kernel.",
-            levers=["enforce-eager", "attention-backend"],
+            "Restart the engine. This is usually a bug in the engine or a kernel library, so try a newer release, or"
+            " disable CUDA graphs. If it always happens on one GPU, look for a hardware Xid in dmesg."
+            " CUDA_LAUNCH_BLOCKING=1 names the kernel.",
+            other_settings=["enforce-eager", "attention-backend"],
         ),
-        explains=["nccl-failure", "engine-hang"],
+        symptoms=["nccl-failure", "engine-hang"],
         applies_to_warnings=True,
     ),
 ]

@@ -1,4 +1,4 @@
-"""CUDA ran out of memory. The message is the same in every phase, and the fix is not."""
+"""Lists the CUDA out-of-memory causes. The message is the same in every stage of a launch, but the fix differs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -49,12 +49,12 @@ _BUFFERS = [
     ("failed to allocate compute", LaunchStage.WARM_UP),
     ("ggml_gallocr_reserve", LaunchStage.WARM_UP),
 ]
-# What the traceback, or the lines right after it, say of the phase. Warm-up runs the model, and runs inside the
-# engine's constructor, so its frames come first.
+# Traceback frames, and lines just after a traceback, that reveal the stage. Warm-up frames are tried first, because
+# warm-up runs inside the engine's constructor and runs the model, so its traceback also matches the other stages.
 _FRAMES = [
     ("warming up <sampler|pooler|the sampler|the pooler>", LaunchStage.WARM_UP),
     ("Failed to load model - not enough GPU memory", LaunchStage.WEIGHTS),
-    ("llama runner process has terminated", LaunchStage.WEIGHTS),  # said only while Ollama waits for a model to load
+    ("llama runner process has terminated", LaunchStage.WEIGHTS),  # logged only while Ollama loads a model
     (
         ", in <profile_run|_dummy_run|_dummy_sampler_run|capture_model|compile_or_warm_up_model|warmup|Warmup"
         "|determine_available_memory|determine_num_available_blocks|profile_num_available_blocks|_initialize_kv_caches"
@@ -85,7 +85,10 @@ STAGE_PATTERNS = [*(notation for notation, _ in (*_BUFFERS, *_FRAMES)), _NEVER_S
 
 
 def oom_stage(hit: PatternMatch, stage: LaunchStage) -> LaunchStage | None:
-    """None for llama.cpp's KV cache, which is a matter of the context length."""
+    """Return the stage in which an out-of-memory error occurred.
+
+    Return None if llama.cpp failed to allocate its KV cache, which is reported as `kv-cache-too-small` instead.
+    """
     for notation, shown in _BUFFERS:
         if hit.nearby(notation, 120, 400):
             return shown
@@ -107,95 +110,118 @@ def oom_stage(hit: PatternMatch, stage: LaunchStage) -> LaunchStage | None:
 
 
 def oom_signatures(wanted: LaunchStage | None) -> list[Signature]:
+    """Return the out-of-memory signatures, restricted to errors in the `wanted` stage."""
+
     def is_wanted(hit: PatternMatch, stage: LaunchStage) -> bool:
         return oom_stage(hit, stage) == wanted
 
     return [Signature(notation, unless=RECOVERY_MESSAGES, when=is_wanted) for notation in _OUT_OF_MEMORY]
 
 
-def _detail(case: CauseContext) -> str | None:
-    tried, free, total = (case.number(name) for name in ("tried_gib", "free_gib", "total_gib"))
+def _detail(context: CauseContext) -> str | None:
+    tried, free, total = (context.number(name) for name in ("tried_gib", "free_gib", "total_gib"))
     if tried is None:
         return None
-    text = f"It asked for {tried:.2f} GiB" + (
+    text = f"It tried to allocate {tried:.2f} GiB" + (
         f", with {free:.2f} of {total:.2f} GiB free." if free is not None and total else "."
     )
-    own = case.number("_own_gib")
-    if (held := case.number("_first_gib")) and total and held < total / 2:
-        text += f" Another process, pid {case.number('_first_pid')}, held {held:.1f} GiB."
+    own = context.number("_own_gib")
+    if (held := context.number("_first_gib")) and total and held < total / 2:
+        text += f" Another process, pid {context.number('_first_pid')}, held {held:.1f} GiB."
     elif own and total and free is not None and total - free - own > 1:
         text += f" Other processes held {total - free - own:.1f} GiB."
     return text
 
 
-def _lowered_utilization(case: CauseContext, least_step: float) -> float | None:
-    """A setting that frees twice what the failed allocation lacked."""
-    utilization, tried, total = (case.number(name) for name in ("utilization", "tried_gib", "total_gib"))
+def _lowered_utilization(context: CauseContext, min_step: float) -> float | None:
+    """Return a utilization that frees twice what the failed allocation lacked, or None if that is below 0.5."""
+    utilization, tried, total = (context.number(name) for name in ("utilization", "tried_gib", "total_gib"))
     if utilization is None:
         return None
-    free = case.number("free_gib") or 0
+    free = context.number("free_gib") or 0
     missing = 0 if tried is None else tried - free if free < tried else tried
-    lowered = round(utilization - max(least_step, 2 * missing / total + 0.005 if total else 0), 2)
+    lowered = round(utilization - max(min_step, 2 * missing / total + 0.005 if total else 0), 2)
     return lowered if lowered >= 0.5 else None
 
 
-def _with_utilization(text: str, safe: float | None, flags: dict[str, SettingValue], levers: list[str]) -> Advice:
+def _with_utilization(
+    text: str, safe: float | None, flags: dict[str, SettingValue], other_settings: list[str]
+) -> Advice:
     if safe is None:
-        return Advice(text, flags, levers=["gpu-memory-utilization", *levers])
-    return Advice(text, {"gpu-memory-utilization": safe, **flags}, levers=levers, figures={"safe_utilization": safe})
-
-
-def _weights_advice(case: CauseContext) -> Advice:
-    levers = ["tensor-parallel-size", "pipeline-parallel-size", "quantization", "cpu-offload-gb"]
+        return Advice(text, flags, other_settings=["gpu-memory-utilization", *other_settings])
     return Advice(
-        "Free the card of other processes, use a smaller or quantized checkpoint, or spread it over more GPUs."
+        text,
+        {"gpu-memory-utilization": safe, **flags},
+        other_settings=other_settings,
+        figures={"safe_utilization": safe},
+    )
+
+
+def _weights_advice(context: CauseContext) -> Advice:
+    other_settings = ["tensor-parallel-size", "pipeline-parallel-size", "quantization", "cpu-offload-gb"]
+    return Advice(
+        "Free the GPU of other processes, use a smaller or quantized checkpoint, or spread it over more GPUs."
         " No memory fraction makes weights smaller.",
-        levers=levers,
+        other_settings=other_settings,
     )
 
 
-def _warm_up_advice(case: CauseContext) -> Advice:
-    levers = ["max-model-len", "enforce-eager", "limit-mm-per-prompt", "mm-processor-cache-gb", "tensor-parallel-size"]
-    if tokens := case.number("_prefill_tokens"):
+def _warm_up_advice(context: CauseContext) -> Advice:
+    other_settings = [
+        "max-model-len",
+        "enforce-eager",
+        "limit-mm-per-prompt",
+        "mm-processor-cache-gb",
+        "tensor-parallel-size",
+    ]
+    if tokens := context.number("_prefill_tokens"):
         flags: dict[str, SettingValue] = {"max-num-batched-tokens": int(tokens // 2)} if tokens >= 1024 else {}
-        levers = ["quantization", *levers] if flags else ["max-num-batched-tokens", "quantization", *levers]
-        return Advice("Warm up with fewer tokens, or make the model smaller.", flags, levers=levers)
-    if requests := case.number("_dummy_requests"):
+        other_settings = (
+            ["quantization", *other_settings] if flags else ["max-num-batched-tokens", "quantization", *other_settings]
+        )
+        return Advice("Warm up with fewer tokens, or make the model smaller.", flags, other_settings=other_settings)
+    if requests := context.number("_dummy_requests"):
         # Only vLLM prints this, and only releases whose default is 0.9 or just above.
-        safe = _lowered_utilization(case, 0.1) if "utilization" in case.values else 0.8
-        text = f"Warm-up's memory grows with its {requests:.0f} sequences: halve them, and leave it more of the card."
-        return _with_utilization(text, safe, {"max-num-seqs": max(1, int(requests // 2))}, levers)
-    text = "The weights fit, but its working memory does not: make its batches or its context smaller."
+        safe = _lowered_utilization(context, 0.1) if "utilization" in context.values else 0.8
+        text = f"Warm-up's memory grows with its {requests:.0f} sequences: halve them, and leave more memory free."
+        return _with_utilization(text, safe, {"max-num-seqs": max(1, int(requests // 2))}, other_settings)
+    text = "The weights fit, but the working memory does not: reduce the batch size or the context length."
     return _with_utilization(
-        text, _lowered_utilization(case, 0.05), {}, ["max-num-batched-tokens", "max-num-seqs", *levers]
+        text, _lowered_utilization(context, 0.05), {}, ["max-num-batched-tokens", "max-num-seqs", *other_settings]
     )
 
 
-def _serving_advice(case: CauseContext) -> Advice:
-    if case.saw("alloc_req_slots", "Try to lower your batch size"):
-        return Advice("Its own pool ran out, not the card: run fewer requests at once.", levers=["max-num-seqs"])
-    text = "Leave more of the card for peaks, make its batches smaller, and keep other processes off the card."
-    levers = ["max-num-batched-tokens", "max-num-seqs", "max-model-len", "enforce-eager", "limit-mm-per-prompt"]
+def _serving_advice(context: CauseContext) -> Advice:
+    if context.matched("alloc_req_slots", "Try to lower your batch size"):
+        return Advice(
+            "The engine's request pool ran out, not GPU memory: run fewer requests at once.",
+            other_settings=["max-num-seqs"],
+        )
+    text = "Leave more of the GPU free for peaks, reduce the batch size, and keep other processes off the GPU."
+    other_settings = ["max-num-batched-tokens", "max-num-seqs", "max-model-len", "enforce-eager", "limit-mm-per-prompt"]
     advice = _with_utilization(
-        text, _lowered_utilization(case, 0.05), {}, [*levers, "mm-processor-cache-gb", "tensor-parallel-size"]
+        text,
+        _lowered_utilization(context, 0.05),
+        {},
+        [*other_settings, "mm-processor-cache-gb", "tensor-parallel-size"],
     )
-    if (case.number("_cached_gib") or 0) > max(1, case.number("tried_gib") or 0):
-        fragmented = f"{advice.text} Enough was held but in fragments, which expandable segments avoid."
+    if (context.number("_cached_gib") or 0) > max(1, context.number("tried_gib") or 0):
+        fragmented = f"{advice.text} PyTorch's memory was fragmented, which expandable segments avoid."
         return replace(advice, text=fragmented, environment={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
     return advice
 
 
 def _cause(
-    code: str, doing: str, signs: list[str | Signature], advice: Callable[[CauseContext], Advice], *explains: str
+    code: str, doing: str, signatures: list[str | Signature], advice: Callable[[CauseContext], Advice], *symptoms: str
 ) -> Cause:
     return Cause(
         code,
-        f"It ran out of GPU memory while {doing}.",
-        signs,
+        f"The engine ran out of GPU memory while {doing}.",
+        signatures,
         advice,
         _detail,
         _FIGURE_PATTERNS,
-        explains=("nccl-failure", "engine-hang", *explains),
+        symptoms=("nccl-failure", "engine-hang", *symptoms),
         memory="gpu",
     )
 

@@ -1,4 +1,4 @@
-"""The machine or the container ran out of something other than GPU memory."""
+"""Lists the causes in which the host or the container ran out of something other than GPU memory."""
 
 import re
 
@@ -15,43 +15,42 @@ def _is_shell_kill_message(hit: PatternMatch, stage: LaunchStage) -> bool:
     return bool(_SHELL_SAYS_KILLED.search(hit.message[-300:]))
 
 
-def _victim_detail(case: CauseContext) -> str | None:
-    size, name = case.number("_resident_gib"), case.word("_process")
+def _victim_detail(context: CauseContext) -> str | None:
+    size, name = context.number("_resident_gib"), context.word("_process")
     return f"The kernel chose {name}, which held {size:.1f} GiB." if size and name else None
 
 
-def _oom_kill_advice(case: CauseContext) -> Advice:
-    if case.saw("cc1plus", "Killed signal"):
+def _oom_kill_advice(context: CauseContext) -> Advice:
+    if context.matched("cc1plus", "Killed signal"):
         return Advice(
             "The compiler was killed: build with fewer jobs at once, or with more RAM.", environment={"MAX_JOBS": "2"}
         )
-    has_limit = case.saw("cgroup", "OOMKilled", "MEMCG")
-    where = "Raise its container's memory limit" if has_limit else "Give it more RAM, or run less beside it"
+    has_limit = context.matched("cgroup", "OOMKilled", "MEMCG")
+    where = "Raise the container's memory limit" if has_limit else "Give the engine more RAM, or run less on its host"
     return Advice(
-        f"{where}. This is not GPU memory, so a lower GPU memory setting will not help.", levers=_RAM_SETTINGS
+        f"{where}. This is not GPU memory, so a lower GPU memory setting will not help.", other_settings=_RAM_SETTINGS
     )
 
 
-def _shortfall_detail(case: CauseContext) -> str | None:
-    needed, available = case.number("needed_gib"), case.number("available_gib")
-    return f"It needed {needed:g} GiB, and {available:g} was available." if needed and available else None
+def _shortfall_detail(context: CauseContext) -> str | None:
+    needed, available = context.number("needed_gib"), context.number("available_gib")
+    return f"The engine needed {needed:g} GiB, and {available:g} was available." if needed and available else None
 
 
-def _port_advice(case: CauseContext) -> Advice:
-    if "_rendezvous" in case.values:
-        text = (
-            "This is the port that its workers meet on, not the HTTP port. Stop the earlier launch, or move that port."
-        )
-        return Advice(text, environment={"VLLM_PORT": "29600"} if case.engine == "vllm" else {})
+def _port_advice(context: CauseContext) -> Advice:
+    if "_rendezvous" in context.values:
+        text = "This is the workers' rendezvous port, not the HTTP port. Stop the earlier launch, or move that port."
+        return Advice(text, environment={"VLLM_PORT": "29600"} if context.engine == "vllm" else {})
     return Advice(
-        "Find the holder with `ss -ltnp`; it is often an earlier launch. Stop it, or use another port.", levers=["port"]
+        "Find its process with `ss -ltnp`; it is often an earlier launch. Stop it, or use another port.",
+        other_settings=["port"],
     )
 
 
 CAUSES = [
     Cause(
         "host-oom-kill",
-        "It was killed for lack of host RAM.",
+        "The engine was killed for lack of host RAM.",
         [
             "Memory cgroup out of memory: Kill",
             "Out of memory: <Killed|Kill> process",
@@ -80,7 +79,7 @@ CAUSES = [
         _oom_kill_advice,
         _victim_detail,
         figures=["Killed process {_:int} ({_process:word}) ... anon-rss:{_resident_gib:size}"],
-        explains=["nccl-failure", "engine-hang", "probe-killed-startup", "host-allocation-failed"],
+        symptoms=["nccl-failure", "engine-hang", "probe-killed-startup", "host-allocation-failed"],
         applies_to_warnings=True,
         memory="host",
     ),
@@ -102,8 +101,8 @@ CAUSES = [
             "fatal error: runtime: out of memory",
         ],
         Advice(
-            "Give it more RAM or a higher memory limit, or use a smaller model. This is not GPU memory.",
-            levers=_RAM_SETTINGS,
+            "Give the engine more RAM or a higher memory limit, or use a smaller model. This is not GPU memory.",
+            other_settings=_RAM_SETTINGS,
         ),
         _shortfall_detail,
         figures=[
@@ -111,12 +110,12 @@ CAUSES = [
             "system memory ({needed_gib:size}) than is available ({available_gib:size})",
             "Requesting {needed_gib:size} but only have {available_gib:size}",
         ],
-        explains=["nccl-failure", "engine-hang"],
+        symptoms=["nccl-failure", "engine-hang"],
         memory="host",
     ),
     Cause(
         "shared-memory-too-small",
-        "/dev/shm is too small for its workers to talk to each other.",
+        "/dev/shm is too small for the engine's workers to communicate.",
         [
             "Error while creating shared memory segment",
             "failed to extend /dev/shm",
@@ -139,7 +138,7 @@ CAUSES = [
             "In Docker, add --ipc=host or --shm-size=16g. In Kubernetes, mount an emptyDir with medium: Memory at"
             " /dev/shm. In a ModelEndpoint, raise sharedMemoryMountSize."
         ),
-        explains=["nccl-failure", "engine-hang"],
+        symptoms=["nccl-failure", "engine-hang"],
         applies_to_warnings=True,
     ),
     Cause(
@@ -173,12 +172,12 @@ CAUSES = [
             "Free some space, or keep the model cache on a volume with room for all of the weights.",
             environment={"HF_HOME": "/path/on/a/larger/volume"},
         ),
-        explains=["download-failed", "model-files-corrupt", "model-not-found", "unschedulable"],
+        symptoms=["download-failed", "model-files-corrupt", "model-not-found", "unschedulable"],
         applies_to_warnings=True,
     ),
     Cause(
         "port-in-use",
-        "A port that it needs is taken.",
+        "A port that the engine needs is in use.",
         [
             Signature("address already in use", unless=["trying port", "retrying"]),
             "Only one usage of each socket address",
@@ -190,6 +189,6 @@ CAUSES = [
         ],
         _port_advice,
         figures=["server socket has failed to {_rendezvous:word}"],
-        explains=["nccl-failure"],
+        symptoms=["nccl-failure"],
     ),
 ]

@@ -1,4 +1,4 @@
-"""The packages do not fit together."""
+"""Lists the cause for missing or mismatched packages."""
 
 from gpulse.diagnosis.causes.base import Cause, CauseContext, Certainty, Signature
 from gpulse.diagnosis.changes import Advice
@@ -6,15 +6,15 @@ from gpulse.diagnosis.changes import Advice
 _REINSTALL = "Install the engine into a fresh environment and let it choose its own PyTorch, or use its official image."
 
 
-def _advice(case: CauseContext) -> Advice:
-    if case.saw("C compiler", "Python.h", "nvcc", "'ninja'"):
+def _advice(context: CauseContext) -> Advice:
+    if context.matched("C compiler", "Python.h", "nvcc", "'ninja'"):
         return Advice(
-            "It compiles kernels at start-up. Install a C compiler, Python's headers, ninja and the CUDA toolkit."
+            "Kernels are compiled at start-up. Install a C compiler, Python's headers, ninja and the CUDA toolkit."
         )
-    if case.saw("undefined symbol", "does not exist"):
+    if context.matched("undefined symbol", "does not exist"):
         return Advice(f"An extension was compiled for another PyTorch or CUDA than the installed one. {_REINSTALL}")
-    if case.saw("vllm._C", "_OpNamespace"):
-        return Advice(f"Its compiled extension did not load. Do not run it from inside a source checkout. {_REINSTALL}")
+    if context.matched("vllm._C", "_OpNamespace"):
+        return Advice(f"The compiled extension did not load. Do not run vLLM inside a source checkout. {_REINSTALL}")
     return Advice(_REINSTALL)
 
 
@@ -56,8 +56,8 @@ CAUSES = [
             Signature("Model architectures [...] failed to be inspected", Certainty.UNLESS_ENGINE_CONTINUES),
         ],
         _advice,
-        lambda case: f"It lacks the module {name}." if (name := case.word("_module")) else None,
+        lambda context: f"The module {name} is missing." if (name := context.word("_module")) else None,
         figures=["No module named <'|'>{_module:word}'"],
-        explains=["nccl-failure"],
+        symptoms=["nccl-failure"],
     ),
 ]

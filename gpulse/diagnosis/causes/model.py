@@ -1,4 +1,4 @@
-"""Getting and reading the model's files."""
+"""Lists the causes that prevent downloading or reading a model's files."""
 
 from gpulse.diagnosis.causes.base import Cause, CauseContext, Certainty, Signature
 from gpulse.diagnosis.changes import Advice
@@ -33,29 +33,29 @@ _NETWORK_ERRORS = [
 ]
 
 
-def _access_advice(case: CauseContext) -> Advice:
-    page = f"huggingface.co/{name}" if (name := case.word("_repository")) else "the model's page"
+def _access_advice(context: CauseContext) -> Advice:
+    page = f"huggingface.co/{name}" if (name := context.word("_repository")) else "the model's page"
     text = f"Accept the licence at {page}, and give the engine a read token of that same account."
     return Advice(text, environment={"HF_TOKEN": "YOUR_TOKEN"})
 
 
-def _tokenizer_advice(case: CauseContext) -> Advice:
-    if case.saw("has no attribute", "untagged enum", "Tokenizer class", "pre-tokenizer"):
+def _tokenizer_advice(context: CauseContext) -> Advice:
+    if context.matched("has no attribute", "untagged enum", "Tokenizer class", "pre-tokenizer"):
         return Advice(
             "The installed transformers, tokenizers or engine is too old or too new for this tokenizer."
             " Use the versions that the engine's release pins, or a release as new as the model.",
-            levers=["tokenizer"],
+            other_settings=["tokenizer"],
         )
     return Advice(
-        "Check that the model's folder has its tokenizer files, or point it at the base model's tokenizer.",
-        levers=["tokenizer", "tokenizer-mode", "trust-remote-code"],
+        "Check that the model's directory has its tokenizer files, or use the base model's tokenizer.",
+        other_settings=["tokenizer", "tokenizer-mode", "trust-remote-code"],
     )
 
 
 CAUSES = [
     Cause(
         "model-access-denied",
-        "The model is gated or private, and it has no token that may read it.",
+        "The model is gated or private, and the engine has no token that can read it.",
         [
             "trying to access a gated repo",
             "Cannot access gated repo",
@@ -82,7 +82,7 @@ CAUSES = [
         ],
         _access_advice,
         figures=["Access to model {_repository:word} is restricted"],
-        explains=["model-not-found", "download-failed", "tokenizer-error"],
+        symptoms=["model-not-found", "download-failed", "tokenizer-error"],
         hints=["gated <repo|model>", "unauthorized", "HF_TOKEN"],
     ),
     Cause(
@@ -105,10 +105,10 @@ CAUSES = [
             ),
         ],
         Advice(
-            "Check that it can reach the hub, through a proxy if need be, and try again; a download resumes. Better,"
+            "Check that the engine can reach the hub, or set a proxy, and try again; a download resumes. Better,"
             " fetch the weights once onto a volume and start from there."
         ),
-        explains=["tokenizer-error", "model-files-corrupt"],
+        symptoms=["tokenizer-error", "model-files-corrupt"],
     ),
     Cause(
         "model-not-found",
@@ -143,7 +143,7 @@ CAUSES = [
             " does not. For a path, check that it is mounted in the container. A private model also"
             " looks missing without HF_TOKEN."
         ),
-        explains=["tokenizer-error", "download-failed"],
+        symptoms=["tokenizer-error", "download-failed"],
         hints=["404", "model ... <not found|does not exist>", "config.json", "EntryNotFoundError"],
     ),
     Cause(
@@ -162,7 +162,7 @@ CAUSES = [
     ),
     Cause(
         "tokenizer-error",
-        "Its tokenizer could not be loaded.",
+        "The tokenizer could not be loaded.",
         [
             "Failed to load the tokenizer",
             "Can't load tokenizer for",
@@ -189,12 +189,12 @@ CAUSES = [
     ),
     Cause(
         "remote-code-not-trusted",
-        "The model needs code of its own to be run, which is not allowed.",
+        "The model needs to run custom code, which is not allowed.",
         [
             "contains custom code which must be executed",
             "requires you to execute the <configuration|tokenizer|modeling> file",
         ],
         Advice("Read that code, and allow it if you trust it.", {"trust-remote-code": True}),
-        explains=["tokenizer-error"],
+        symptoms=["tokenizer-error"],
     ),
 ]

@@ -1,33 +1,33 @@
-"""Kubernetes or Ray would not place it, or would not wait for it."""
+"""Lists the causes in which Kubernetes or Ray could not schedule the engine, or did not wait for it to start."""
 
 from gpulse.diagnosis.causes.base import Cause, CauseContext, CausePriority, Certainty, Signature
 from gpulse.diagnosis.changes import Advice
 
 
-def _is_ray(case: CauseContext) -> bool:
-    return case.saw("to be scheduled", "node type", "no GPU available", "placement group", "cannot be scheduled")
+def _is_ray(context: CauseContext) -> bool:
+    return context.matched("to be scheduled", "node type", "no GPU available", "placement group", "cannot be scheduled")
 
 
-def _unschedulable_advice(case: CauseContext) -> Advice:
-    if _is_ray(case):
+def _unschedulable_advice(context: CauseContext) -> Advice:
+    if _is_ray(context):
         return Advice(
             "Compare what a replica asks for with `ray status`. Add a node that has it, correct accelerator_type, or"
             " ask for fewer GPUs."
         )
-    if case.saw("Insufficient nvidia"):
+    if context.matched("Insufficient nvidia"):
         return Advice(
             "Free a GPU or add a node. If `kubectl describe node` lists no nvidia.com/gpu at all, the device plugin is"
             " not running there. In a rolling update with no spare GPU, set maxSurge to 0."
         )
     return Advice(
-        "Make its requests, node selector, tolerations and volumes fit a node, as the scheduler's message says."
+        "Make the pod's requests, node selector, tolerations and volumes fit a node, as the scheduler's message says."
     )
 
 
 CAUSES = [
     Cause(
         "unschedulable",
-        "No node can give it what it asks for.",
+        "No node has the resources that the replica requests.",
         [
             "Insufficient nvidia.com/",
             "0/{_:int} nodes are available",
@@ -47,22 +47,22 @@ CAUSES = [
             Signature("Waiting for creating a placement group of specs", Certainty.UNLESS_ENGINE_CONTINUES),
         ],
         _unschedulable_advice,
-        explains=["slow-start"],
+        symptoms=["slow-start"],
         ended_by=["Successfully assigned"],
         applies_to_warnings=True,
     ),
     Cause(
         "image-pull-failed",
-        "Its container image could not be pulled.",
+        "The container image could not be pulled.",
         ["ImagePullBackOff", "ErrImagePull", "Failed to pull image", "pull access denied for"],
         Advice("Check the image's name and tag, the pull secret, and that the node can reach the registry."),
         ended_by=["Successfully pulled image"],
-        rank=CausePriority.SYMPTOM,
+        priority=CausePriority.SYMPTOM,
         applies_to_warnings=True,
     ),
     Cause(
         "probe-killed-startup",
-        "It was stopped from outside before it had started, as a liveness or startup probe does.",
+        "The engine was terminated while starting, as happens when a liveness or startup probe fails.",
         [
             "failed <liveness|startup> probe, will be restarted",
             "Container failed liveness probe",
@@ -75,26 +75,25 @@ CAUSES = [
             "Give the container a startupProbe on /health that allows its slowest start, such as periodSeconds: 10 and"
             " failureThreshold: 120. The pod's events say whether a probe sent the signal."
         ),
-        rank=CausePriority.SYMPTOM,
-        explains=["slow-start"],
+        priority=CausePriority.SYMPTOM,
+        symptoms=["slow-start"],
         applies_to_warnings=True,
     ),
     Cause(
         "slow-start",
-        "It took too long to start.",
+        "The engine took too long to start.",
         [
             "Timed out waiting for <|new >engine core processes to start",
             "timed out waiting for llama runner to start",
             "Did not receive response from front-end process within",
             Signature("that have taken more than {_:int}s to initialize", Certainty.UNLESS_ENGINE_CONTINUES),
         ],
-        lambda case: Advice(
+        lambda context: Advice(
             "The usual reason is a download at every start: keep the weights on a volume near the GPU, such as a"
-            " network"
-            " volume on RunPod. If it is only slow, wait longer.",
-            environment={"VLLM_ENGINE_READY_TIMEOUT_S": "1800"} if case.saw("engine core") else {},
+            " network volume on RunPod. If it is only slow, wait longer.",
+            environment={"VLLM_ENGINE_READY_TIMEOUT_S": "1800"} if context.matched("engine core") else {},
         ),
-        rank=CausePriority.SYMPTOM,
+        priority=CausePriority.SYMPTOM,
         applies_to_warnings=True,
     ),
 ]

@@ -1,26 +1,26 @@
-"""A setting, or a request, asks for what the model or the machine cannot give."""
+"""Lists the causes in which a setting or a request asks for more than the model or the machine supports."""
 
 from gpulse.diagnosis.causes.base import Cause, CauseContext, CausePriority, Certainty, Signature
 from gpulse.diagnosis.changes import Advice, SettingValue
 
 
-def _context_advice(case: CauseContext) -> Advice:
-    limit = case.number("_model_limit")
+def _context_advice(context: CauseContext) -> Advice:
+    limit = context.number("_model_limit")
     return Advice(
         "Ask for no more than the model was trained for. Going beyond that needs the RoPE scaling that its"
-        " card describes.",
+        " model card describes.",
         {"max-model-len": int(limit)} if limit else {},
-        levers=[] if limit else ["max-model-len"],
+        other_settings=[] if limit else ["max-model-len"],
     )
 
 
-def _context_detail(case: CauseContext) -> str | None:
-    asked, limit = case.number("max_model_len"), case.number("_model_limit")
-    return f"It asks for {asked:,.0f} tokens, and the model has {limit:,.0f}." if asked and limit else None
+def _context_detail(context: CauseContext) -> str | None:
+    asked, limit = context.number("max_model_len"), context.number("_model_limit")
+    return f"The setting is {asked:,.0f} tokens, and the model allows {limit:,.0f}." if asked and limit else None
 
 
-def _parallelism_advice(case: CauseContext) -> Advice:
-    heads, size, present = (case.number(name) for name in ("_heads", "_size", "_present"))
+def _parallelism_advice(context: CauseContext) -> Advice:
+    heads, size, present = (context.number(name) for name in ("_heads", "_size", "_present"))
     if heads and size and 0 < size <= 1024:
         fitting = max(n for n in range(1, int(size) + 1) if heads % n == 0 and size % n == 0)
         flags: dict[str, SettingValue] = {"tensor-parallel-size": fitting}
@@ -30,24 +30,24 @@ def _parallelism_advice(case: CauseContext) -> Advice:
             f"The tensor-parallel size must divide {heads:.0f}. Pipeline stages can use the other GPUs.", flags
         )
     if present:
-        return Advice("Ask for no more GPUs than it sees, or give it more.", {"tensor-parallel-size": int(present)})
+        return Advice("Use no more GPUs than the engine can see, or add GPUs.", {"tensor-parallel-size": int(present)})
     text = (
-        "Make tensor x pipeline x data parallel size equal the GPUs that it sees, with a tensor size that"
+        "Make tensor x pipeline x data parallel size equal the number of visible GPUs, with a tensor size that"
         " divides the model."
     )
-    return Advice(text, levers=["tensor-parallel-size", "pipeline-parallel-size"])
+    return Advice(text, other_settings=["tensor-parallel-size", "pipeline-parallel-size"])
 
 
-def _prompt_detail(case: CauseContext) -> str | None:
-    asked = case.number("_asked")
-    limit = case.number("max_model_len") or case.number("_limit")
-    return f"It needed {asked:,.0f} tokens, and the limit is {limit:,.0f}." if asked and limit else None
+def _prompt_detail(context: CauseContext) -> str | None:
+    asked = context.number("_asked")
+    limit = context.number("max_model_len") or context.number("_limit")
+    return f"The request needed {asked:,.0f} tokens, and the limit is {limit:,.0f}." if asked and limit else None
 
 
 CAUSES = [
     Cause(
         "context-exceeds-model",
-        "Its context length is set higher than the model allows.",
+        "The context length is set higher than the model allows.",
         [
             "User-specified <max_model_len|context_length> ({max_model_len:int}) is greater than the derived",
             "is greater than the derived <max_model_len|context_length>",
@@ -61,7 +61,7 @@ CAUSES = [
     ),
     Cause(
         "parallelism-mismatch",
-        "Its parallel sizes do not suit the model, or the GPUs that it has.",
+        "The parallel sizes do not suit the model, or the number of GPUs.",
         [
             "<be|not> divisible by <|the |the number of ><tensor parallel|tensor_parallel|tp_size|tp"
             " size|TP=|world size>",
@@ -89,12 +89,12 @@ CAUSES = [
             "number of available GPUs ({_present:int})",
             "max local gpu count ({_present:int})",
         ],
-        explains=["nccl-failure", "unschedulable"],
+        symptoms=["nccl-failure", "unschedulable"],
         hints=["divisible", "tensor<_|-|>parallel", "pipeline<_|-|>parallel", "world<_|>size"],
     ),
     Cause(
         "invalid-argument",
-        "It does not understand one of its flags.",
+        "The engine does not recognise one of its flags.",
         [
             "error: unrecognized arguments:",
             "error: argument --",
@@ -130,7 +130,7 @@ CAUSES = [
         ],
         Advice(
             "Shorten the prompt or its max_tokens. If the model and the memory allow, raise the limit.",
-            levers=["max-model-len"],
+            other_settings=["max-model-len"],
         ),
         _prompt_detail,
         figures=[
@@ -139,7 +139,7 @@ CAUSES = [
             "prompt (length {_asked:int})",
             "maximum allowed length ({_limit:int}",
         ],
-        rank=CausePriority.REQUEST,
+        priority=CausePriority.REQUEST,
         applies_to_warnings=True,
     ),
 ]

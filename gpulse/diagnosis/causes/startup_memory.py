@@ -1,4 +1,4 @@
-"""The engine did its own sums at start-up, and refused to go on."""
+"""Lists the causes in which the engine checked its memory at start-up and refused to start."""
 
 from gpulse.common.sizes import GIB
 from gpulse.diagnosis.budget import MAX_ADVISED_UTILIZATION, MAX_CONTEXT_BYTES, round_down
@@ -16,18 +16,18 @@ def _is_negative(hit: PatternMatch, stage: LaunchStage) -> bool:
     return any(isinstance(value, int | float) and value < 0 for value in hit.values.values())
 
 
-def _free_memory_detail(case: CauseContext) -> str | None:
-    free, total = case.number("free_gib"), case.number("total_gib")
+def _free_memory_detail(context: CauseContext) -> str | None:
+    free, total = context.number("free_gib"), context.number("total_gib")
     if free is None or not total:
         return None
     return f"Only {free:g} of {total:g} GiB was free; other processes and its own CUDA context held {total - free:.1f}."
 
 
-def _free_memory_advice(case: CauseContext) -> Advice:
-    free, total = case.number("free_gib"), case.number("total_gib")
-    find = "Stop whatever else holds the card; `nvidia-smi` names it, and it is often an earlier engine's worker"
+def _free_memory_advice(context: CauseContext) -> Advice:
+    free, total = context.number("free_gib"), context.number("total_gib")
+    find = "Stop whatever else holds the GPU; `nvidia-smi` names it, and it is often an earlier engine's worker"
     if free is None or not total:
-        return Advice(f"{find}. Or ask for less.", levers=["gpu-memory-utilization"])
+        return Advice(f"{find}. Or ask for less.", other_settings=["gpu-memory-utilization"])
     ceiling, safe = round_down(free / total, 3), round_down((free - MAX_CONTEXT_BYTES / GIB) / total, 2)
     if safe < _MIN_USEFUL_UTILIZATION:
         return Advice(f"{find}. Too little is free for any setting.", figures={"max_utilization": ceiling})
@@ -38,66 +38,80 @@ def _free_memory_advice(case: CauseContext) -> Advice:
     )
 
 
-def _shortfall_detail(case: CauseContext) -> str | None:
-    available = case.number("available_gib")
-    return f"Its budget was {-available:g} GiB short." if available and available < 0 else None
+def _shortfall_detail(context: CauseContext) -> str | None:
+    available = context.number("available_gib")
+    return f"The budget was {-available:g} GiB short." if available and available < 0 else None
 
 
-def _no_kv_advice(case: CauseContext) -> Advice:
-    utilization, available, total = (case.number(name) for name in ("utilization", "available_gib", "total_gib"))
-    levers = [*_SHRINK_THE_MODEL, "max-num-seqs", "max-num-batched-tokens", "enforce-eager", "limit-mm-per-prompt"]
-    wanted = case.number("_least_fraction")
+def _no_kv_advice(context: CauseContext) -> Advice:
+    utilization, available, total = (context.number(name) for name in ("utilization", "available_gib", "total_gib"))
+    other_settings = [
+        *_SHRINK_THE_MODEL,
+        "max-num-seqs",
+        "max-num-batched-tokens",
+        "enforce-eager",
+        "limit-mm-per-prompt",
+    ]
+    wanted = context.number("_least_fraction")
     if wanted is None and utilization and available is not None and total:
         wanted = utilization + (_MIN_USEFUL_KV_GIB - available) / total
     if max(wanted or 0, utilization or 0) >= MAX_ADVISED_UTILIZATION:
         return Advice(
-            "No setting leaves room on this card: spread the model over more GPUs, or shrink it.", levers=levers
+            "No setting leaves room on this GPU: spread the model over more GPUs, or shrink it.",
+            other_settings=other_settings,
         )
-    text = "Give it more of the card if nothing else needs that; else spread the model over more GPUs, or shrink it."
+    text = "Raise the utilization if no other process needs the memory. Otherwise use more GPUs, or a smaller model."
     if wanted is None and utilization is None:
-        return Advice(text, levers=["gpu-memory-utilization", *levers])
+        return Advice(text, other_settings=["gpu-memory-utilization", *other_settings])
     if wanted is None:
         return Advice(
             text,
             {"gpu-memory-utilization": 0.9 if (utilization or 0) < 0.88 else MAX_ADVISED_UTILIZATION},
-            levers=levers,
+            other_settings=other_settings,
         )
     safe = round(round_down(wanted, 2) + 0.01, 2)
-    return Advice(text, {"gpu-memory-utilization": safe}, levers=levers, figures={"safe_utilization": safe})
+    return Advice(
+        text, {"gpu-memory-utilization": safe}, other_settings=other_settings, figures={"safe_utilization": safe}
+    )
 
 
-def _fitting_length(case: CauseContext) -> int | None:
-    length, needed, available = (case.number(name) for name in ("max_model_len", "needed_gib", "available_gib"))
-    if estimated := case.number("estimated_max_len"):
+def _fitting_length(context: CauseContext) -> int | None:
+    length, needed, available = (context.number(name) for name in ("max_model_len", "needed_gib", "available_gib"))
+    if estimated := context.number("estimated_max_len"):
         return int(estimated)
-    # Both sizes are rounded to hundredths, so the worst case of each is taken.
+    # vLLM logs both sizes rounded to hundredths, so assume the worst case of each.
     return int(length * (available - 0.005) / (needed + 0.005)) // 16 * 16 if length and needed and available else None
 
 
-def _too_long_detail(case: CauseContext) -> str | None:
-    length, fits = case.number("max_model_len"), _fitting_length(case)
-    return f"It was asked for {length:,.0f} tokens, and {fits:,} fit." if length and fits else None
+def _too_long_detail(context: CauseContext) -> str | None:
+    length, fits = context.number("max_model_len"), _fitting_length(context)
+    return f"The context length is {length:,.0f} tokens, and {fits:,} fit." if length and fits else None
 
 
-def _kv_too_small_advice(case: CauseContext) -> Advice:
-    levers = ["gpu-memory-utilization", "kv-cache-dtype", *_SHRINK_THE_MODEL]
-    if blocks := case.number("_mamba_blocks"):
+def _kv_too_small_advice(context: CauseContext) -> Advice:
+    other_settings = ["gpu-memory-utilization", "kv-cache-dtype", *_SHRINK_THE_MODEL]
+    if blocks := context.number("_mamba_blocks"):
         return Advice(
-            "Run no more sequences than it has state blocks for.", {"max-num-seqs": int(blocks)}, levers=levers
+            "Run no more sequences than there are Mamba cache blocks.",
+            {"max-num-seqs": int(blocks)},
+            other_settings=other_settings,
         )
-    if (fits := _fitting_length(case)) and fits > 0:
+    if (fits := _fitting_length(context)) and fits > 0:
         return Advice(
-            "Shorten the context to what fits, or give the cache more room.", {"max-model-len": fits}, levers=levers
+            "Shorten the context to what fits, or give the cache more room.",
+            {"max-model-len": fits},
+            other_settings=other_settings,
         )
     return Advice(
-        "Shorten the context, or give the cache more room.", levers=["max-model-len", "max-num-seqs", *levers]
+        "Shorten the context, or give the cache more room.",
+        other_settings=["max-model-len", "max-num-seqs", *other_settings],
     )
 
 
 CAUSES = [
     Cause(
         "startup-free-memory",
-        "Less GPU memory was free at start-up than its utilization setting asks for.",
+        "Less GPU memory was free at start-up than the utilization setting asks for.",
         [
             "on startup is less than <desired|the desired|the engine's budget>",
             "Free memory ... is less than <the|> desired GPU memory utilization",
@@ -109,21 +123,21 @@ CAUSES = [
             "({free_gib}/{total_gib} GiB) on startup is less",
             "desired GPU memory utilization ({utilization}<,|)>",
         ],
-        explains=["nccl-failure", "engine-hang"],
+        symptoms=["nccl-failure", "engine-hang"],
         memory="gpu",
     ),
     Cause(
         "neighbour-changed-memory",
-        "Another process took or freed GPU memory while it was measuring its own.",
+        "Another process took or freed GPU memory while the engine was profiling its memory.",
         ["Error in memory profiling. Initial free memory"],
         Advice(
-            "Start engines that share a card one after the other, or give each a fixed cache size.",
-            levers=["kv-cache-memory-bytes"],
+            "Start engines that share a GPU one after the other, or give each a fixed cache size.",
+            other_settings=["kv-cache-memory-bytes"],
         ),
     ),
     Cause(
         "no-kv-memory",
-        "The weights and working memory used up its budget, leaving nothing for the KV cache.",
+        "The weights and working memory used up the engine's budget, leaving nothing for the KV cache.",
         [
             "No available memory for the cache blocks",
             "not enough GPU memory available to serve even a single token",
@@ -147,7 +161,7 @@ CAUSES = [
             "Raise --mem-fraction-static above {_least_fraction}",
             "The current --gpu-memory-utilization={utilization}",
         ],
-        facts=["utilization", "available_gib", "total_gib"],
+        launch_values=["utilization", "available_gib", "total_gib"],
         hints=["KV cache", "cache blocks"],
         applies_to_warnings=True,
         memory="gpu",
@@ -175,7 +189,7 @@ CAUSES = [
             "available Mamba cache blocks ({_mamba_blocks:int})",
             "allocating {tried_gib:size} on device",
         ],
-        facts=["utilization", "available_gib", "total_gib"],
+        launch_values=["utilization", "available_gib", "total_gib"],
         memory="gpu",
     ),
 ]

@@ -1,4 +1,4 @@
-"""The engine died, and no other cause was found. These have no signs: the judge falls back on them."""
+"""Lists the fallback causes, for an engine that failed when no other cause matches. These have no signatures."""
 
 from gpulse.diagnosis.causes.base import Cause, CauseContext
 from gpulse.diagnosis.changes import Advice
@@ -7,17 +7,15 @@ TRUNCATED = "log-truncated"
 UNKNOWN = "unknown"
 
 
-def _what_to_paste(case: CauseContext) -> Advice:
-    if case.word("_where") == "pod":
+def _what_to_paste(context: CauseContext) -> Advice:
+    if context.word("_where") == "pod":
         return Advice("Paste the log of the container that crashed: `kubectl logs POD --previous`.")
-    if case.engine == "ollama":
+    if context.engine == "ollama":
         return Advice("Paste Ollama's server log, from the model's load on: `journalctl -u ollama`, or its server.log.")
     return Advice(
         "Paste the whole launch, from its first line, with both output streams: `docker logs NAME 2>&1`, or"
-        " `kubectl logs"
-        " POD --previous`. The cause is in the first traceback, from the EngineCore or Worker process. If"
-        " there is none,"
-        " the process was killed: add `dmesg -T | tail -50`, or `kubectl describe pod POD`."
+        " `kubectl logs POD --previous`. The cause is in the first traceback, from the EngineCore or Worker process."
+        " If there is none, the process was killed: add `dmesg -T | tail -50`, or `kubectl describe pod POD`."
     )
 
 

@@ -1,4 +1,4 @@
-"""An engine's command line: read, checked and written."""
+"""Parses, validates and formats an engine's command line."""
 
 from gpulse.diagnosis.launch.checks import CHECKED_FLAGS, validate_launch
 from gpulse.diagnosis.launch.programs import engine_of_image, find_program, image_position

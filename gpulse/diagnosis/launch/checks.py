@@ -1,11 +1,11 @@
-"""Refuses the memory settings that the engine would."""
+"""Rejects the memory settings that the engine itself would reject."""
 
 import re
 
 from gpulse.diagnosis.engine_flags import DTYPES, KV_CACHE_DTYPES, engine_flag_name
 from gpulse.diagnosis.launch.values import LAYER_PARTITION, UTILIZATION, Launch, LaunchError
 
-# By vLLM's names. Only the first list takes a suffix such as k.
+# Settings by their vLLM names. Only the scaled counts accept a suffix such as `k`.
 _SCALED_COUNTS = ("max-model-len", "max-num-batched-tokens", "kv-cache-memory-bytes")
 _WHOLE_NUMBERS = (
     *(f"{kind}-parallel-size" for kind in ("tensor", "pipeline", "data", "decode-context", "prefill-context")),
@@ -16,7 +16,7 @@ CHECKED_FLAGS = (UTILIZATION, *_SCALED_COUNTS, *_WHOLE_NUMBERS, "cpu-offload-gb"
 
 
 def validate_launch(launch: Launch) -> None:
-    """Raises for a memory setting whose value the engine would refuse."""
+    """Raise `LaunchError` if a memory setting has a value that the engine would reject."""
     for setting in CHECKED_FLAGS:
         flag = engine_flag_name(setting, launch.engine)
         if flag is None or flag not in launch.flags:
@@ -29,6 +29,7 @@ def validate_launch(launch: Launch) -> None:
 
 
 def _expected_value(launch: Launch, setting: str, flag: str) -> str | None:
+    """Describe the value that a flag should have, or return None if its value is valid."""
     value = launch.flags[flag].strip()
     if value.lower() in _AUTOMATIC.get(flag, ()):
         return None
@@ -57,6 +58,6 @@ def _fraction_meant(value: str) -> float:
 def _describe_value(value: str) -> str:
     if value.strip() in ("", "true"):
         return "has no value"
-    # Anything longer may be a key that was pasted in the wrong place.
+    # Quote only short values, because a longer one may be a key that was pasted in the wrong place.
     is_harmless = re.fullmatch(r"[\w.,;:%$+ -]{1,16}|[0-9.,; -]{1,60}", value) and not value.startswith(("hf_", "sk-"))
     return f"is {value}" if is_harmless else "is something else"

@@ -1,4 +1,4 @@
-"""Finds the engine, or its image, among the words that start it."""
+"""Finds the engine's program or container image in a command line."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _DOCKER_SWITCH = re.compile(r"-[ditPq]+|--(?:rm|detach|interactive|tty|init|priv
 
 
 def find_program(words: Sequence[str]) -> tuple[str, int] | None:
-    """The engine whose server these words start, and the position of its first argument."""
+    """Return the engine that a command starts and the index of its first argument, or None."""
     previous = ""
     for position, word in enumerate(words):
         name = "" if "=" in word else word.rpartition("/")[2]
@@ -35,7 +35,7 @@ def engine_of_image(image: str) -> str | None:
 
 
 def image_position(words: Sequence[str]) -> int | None:
-    """Where a command such as `docker run` names its image."""
+    """Return the index of the image name in a command such as `docker run`, or None."""
     if program := find_program(words):
         words = words[: program[1]]
     for position, word in enumerate(words):

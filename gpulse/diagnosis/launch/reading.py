@@ -1,4 +1,4 @@
-"""Reads an engine's command line the way its own parser would."""
+"""Parses an engine's command line the way the engine's own parser would."""
 
 import re
 import shlex
@@ -36,35 +36,38 @@ _TYPOGRAPHY = str.maketrans(
 
 
 def parse_arguments(arguments: Sequence[str], engine: str = "vllm") -> Launch:
-    """Read a server's arguments. Never fails: unknown flags are kept. Another engine's own flags overrule "vllm"."""
+    """Parse a server's arguments. This never fails, and unknown flags are kept.
+
+    If `engine` is "vllm" but the flags can only belong to another engine, that engine is used.
+    """
     if program := find_program(list(takewhile(lambda word: not word.startswith("--"), arguments))):
         return read_flags(arguments[program[1] :], program[0])
     return read_flags(arguments, engine_of_flags(arguments) or engine if engine == "vllm" else engine)
 
 
 def read_flags(arguments: Sequence[str], engine: str) -> Launch:
-    """As `parse_arguments`, where the engine is certain and the arguments do not include its program."""
+    """Parse arguments for a known engine. The arguments must not include the program's name."""
     values: dict[str, list[str]] = {}
     positional: list[str] = []
-    name, is_waiting = "", False  # the latest flag, and whether the next plain word may belong to it
+    name, expects_value = "", False  # the latest flag, and whether the next word may be its value
     for word in normalize_words(arguments):
         if re.fullmatch(r"-O\d", word):
-            values["optimization-level"], is_waiting = [word[2:]], False
+            values["optimization-level"], expects_value = [word[2:]], False
         elif _FLAG.match(word):
             written, equals, value = word.partition("=")
-            name, is_waiting = canonical_flag(written, engine), not equals
+            name, expects_value = canonical_flag(written, engine), not equals
             if name.startswith("no-") and not equals:
-                values[canonical_flag(name.removeprefix("no-"), engine)], is_waiting = ["false"], False
+                values[canonical_flag(name.removeprefix("no-"), engine)], expects_value = ["false"], False
             else:
                 values[name] = [value] if equals else []
-        elif is_waiting and not is_switch(name):
+        elif expects_value and not is_switch(name):
             values[name].append(word)
-            is_waiting = name in LIST_FLAGS
-        elif is_waiting and word.lower() in ("true", "false"):
-            values[name], is_waiting = [word.lower()], False
+            expects_value = name in LIST_FLAGS
+        elif expects_value and word.lower() in ("true", "false"):
+            values[name], expects_value = [word.lower()], False
         else:
             positional.append(word)
-            is_waiting = False
+            expects_value = False
     flags = {name: " ".join(words) if words else "true" for name, words in values.items()}
     named = flags.pop("model", None)
     # A later plain word may be the second value of a flag that we do not know to take several.
@@ -73,7 +76,7 @@ def read_flags(arguments: Sequence[str], engine: str) -> Launch:
 
 
 def parse_command(text: str) -> Launch:
-    """Read one command as a person pastes it: with variables in front, line continuations, or only its flags."""
+    """Parse and validate a pasted command, which may have leading variables, line continuations, or only flags."""
     text = re.sub(r"\\[ \t]*+\r?\n|\\ (?=[ \t]*+-)", " ", normalize_typography(text))
     try:
         words = shlex.split(text)
@@ -87,7 +90,7 @@ def parse_command(text: str) -> Launch:
 
 
 def parse_words(words: Sequence[str]) -> Launch:
-    """Read a command that a shell has split already, or one word that holds all of it."""
+    """Parse and validate a command that a shell has already split, or a single word that holds the whole command."""
     if len(words) == 1:
         return parse_command(words[0])
     # A shell does not split at a no-break space, and leaves curly quotes in.
@@ -98,25 +101,25 @@ def parse_words(words: Sequence[str]) -> Launch:
 
 
 def normalize_typography(text: str) -> str:
-    """Undoes what word processors and web pages do to quotes, spaces and hyphens."""
+    """Undo what word processors and web pages do to quotes, spaces and hyphens."""
     return text.translate(_TYPOGRAPHY)
 
 
 def normalize_words(words: Sequence[str]) -> list[str]:
-    """Forums turn the `--` of a flag into one long dash, and people list a flag and its value as one item."""
-    straight: list[str] = []
+    """Turn a leading long dash back into `--`, and split a word that holds both a flag and its value."""
+    normalized: list[str] = []
     for word in words:
         if dash := LONG_DASH.match(word):
             word = "--" + word[dash.end() :]
         if _JOINED.match(word):
-            straight += [part for pair in re.split(r"\s(?=--[a-z])", word) for part in pair.strip().split(None, 1)]
+            normalized += [part for pair in re.split(r"\s(?=--[a-z])", word) for part in pair.strip().split(None, 1)]
         else:
-            straight.append(word)
-    return straight
+            normalized.append(word)
+    return normalized
 
 
 def launch_of_words(words: Sequence[str], environment: Mapping[str, str] | None = None) -> Launch:
-    """Finds the server's own arguments among whatever starts it. The values are not checked."""
+    """Parse the engine's arguments out of a whole command, such as `docker run ...`, without validating them."""
     words = normalize_words(words)
     image = image_position(words)
     if program := find_program(words):

@@ -1,4 +1,4 @@
-"""A launch: its model, flags and environment."""
+"""Defines `Launch`: the model, flags and environment variables that an engine is started with."""
 
 import math
 import re
@@ -14,12 +14,16 @@ _COUNT = re.compile(r"(\d[\d_]{0,20})(\.\d{1,9})?([kmgtKMGT]?)", re.ASCII)
 
 
 class LaunchError(ValueError):
-    """A launch command that cannot be read. The message names the cause."""
+    """Raised for launch settings that cannot be parsed or are invalid. The message says why."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Flags are keyed by their long name with dashes and no leading `--`. A switch is "true" or "false"."""
+    """An engine's launch settings.
+
+    Flags are keyed by their long name, with dashes and no leading `--`. A boolean flag is "true" or "false". The
+    methods that read a flag accept either vLLM's name for it or the engine's own.
+    """
 
     model: str | None = None
     flags: Mapping[str, str] = field(default_factory=dict)
@@ -27,7 +31,6 @@ class Launch:
     engine: str = "vllm"  # or sglang or tgi, whose flags keep their own names
 
     def value(self, flag: str) -> str | None:
-        """This and the readers below take vLLM's name for a setting, or the engine's own."""
         return self.flags.get(engine_flag_name(flag, self.engine) or flag)
 
     def number(self, flag: str) -> float | None:
@@ -38,7 +41,7 @@ class Launch:
         return value if math.isfinite(value) else None
 
     def count(self, flag: str) -> int | None:
-        """A whole number, where `32k` is 32,000 and `32K` is 32,768."""
+        """Return a flag as a whole number, where `32k` is 32,000 and `32K` is 32,768."""
         match = _COUNT.fullmatch((self.value(flag) or "").strip())
         if match is None:
             return None
@@ -52,12 +55,12 @@ class Launch:
         return {"true": True, "false": False}.get((self.value(flag) or "").lower())
 
     def changed(self, flags: Mapping[str, object], environment: Mapping[str, str] | None = None) -> "Launch":
-        """With these settings, by vLLM's names, in place of its own."""
-        spelt = {
+        """Return a copy with these flags, given by their vLLM names, and these variables overridden."""
+        renamed = {
             engine_flag_name(name, self.engine) or name: str(value).lower() if isinstance(value, bool) else str(value)
             for name, value in flags.items()
         }
-        return replace(self, flags={**self.flags, **spelt}, environment={**self.environment, **(environment or {})})
+        return replace(self, flags={**self.flags, **renamed}, environment={**self.environment, **(environment or {})})
 
     @property
     def utilization(self) -> float | None:
@@ -76,7 +79,7 @@ class Launch:
 
 
 def merge(base: Launch, override: Launch) -> Launch:
-    """`override` wins, as a command line does over its `--config` file."""
+    """Combine two launches. `override` wins, as a command line wins over its `--config` file."""
     engine = base.engine if override.engine == "vllm" else override.engine
     flags = {
         canonical_flag(name if launch.engine == engine else engine_flag_name(name, engine) or name, engine): value
@@ -87,7 +90,7 @@ def merge(base: Launch, override: Launch) -> Launch:
 
 
 def with_environment(launch: Launch, environment: Mapping[str, str]) -> Launch:
-    """The launch as started with these variables. Those that TGI takes for flags become flags."""
+    """Return the launch with these variables added. Variables that TGI reads as flags become flags."""
     named = TGI_VARIABLES if launch.engine == "tgi" else {}
     flags = {named[name]: value for name, value in environment.items() if name in named and value}
     rest = {name: value for name, value in environment.items() if name not in named}

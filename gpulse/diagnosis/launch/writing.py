@@ -1,4 +1,4 @@
-"""Spells a launch as a command."""
+"""Formats a `Launch` as a shell command."""
 
 import shlex
 
@@ -11,7 +11,7 @@ _MODEL_FLAGS = {"sglang": "model-path", "tgi": "model-id"}
 
 
 def format_command(launch: Launch) -> str:
-    """One spelling of a launch, which `parse_command` reads back."""
+    """Return the launch as a canonical command, which `parse_command` can read back."""
     words = [f"{name}={shlex.quote(value)}" for name, value in launch.environment.items()]
     words.append(_PROGRAMS.get(launch.engine, _PROGRAMS["vllm"]))
     if launch.model and launch.engine == "vllm" and _is_plain_value(launch.model):
@@ -33,5 +33,5 @@ def _format_flag(name: str, value: str, engine: str) -> str:
 
 
 def _is_plain_value(word: str) -> bool:
-    """Whether it would be read as a value, and not as a flag, a variable or the shell's own."""
+    """Return whether a word would be parsed as a value, and not as a flag, an assignment or a shell operator."""
     return bool(word) and word[0] != "-" and not any(kind.match(word) for kind in (LONG_DASH, OPERATOR, ASSIGNMENT))

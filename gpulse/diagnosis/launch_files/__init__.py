@@ -1,4 +1,7 @@
-"""Reads launch settings in whichever form people keep them. The text is untrusted, and nothing else is consulted."""
+"""Reads launch settings from a command, script, config file or manifest.
+
+The text is untrusted: nothing in it is run, and no other file or variable is read.
+"""
 
 import re
 import textwrap
@@ -15,7 +18,7 @@ __all__ = ["MAX_SETTINGS_CHARACTERS", "ParsedLaunch", "read_settings"]
 MAX_SETTINGS_CHARACTERS = 200_000  # characters
 _MAX_VARIABLES = 1000
 
-# The first that finds an engine in a document decides, so whole formats come before fragments and bare maps.
+# The first reader that finds an engine in a document wins, so whole formats come before fragments and plain maps.
 _READERS = (
     model_endpoint.read_document,
     ray.read_document,
@@ -35,22 +38,25 @@ _COMMAND_LINE = re.compile(
 
 
 def read_settings(data: bytes | str) -> ParsedLaunch:
-    """Raises `LaunchError` where there is no launch in it, or a value that the engine would refuse."""
+    """Parse the first launch in a text.
+
+    Raise `LaunchError` if there is none, or if it has a value that the engine would reject.
+    """
     engines = _engines(_clean(data))
     if not engines:
         raise LaunchError(
             "no vLLM, SGLang or TGI launch was found: give a command, a vLLM or Ray Serve config, "
             "a Kubernetes or compose manifest, a ModelEndpoint or RunPod variables"
         )
-    written = engines[0].without_unresolved()
-    environment = {name: value for name, value in written.launch.environment.items() if _is_variable(name)}
-    written = replace(written, launch=replace(written.launch, environment=environment))
-    validate_launch(written.launch)
+    parsed = engines[0].without_unresolved()
+    environment = {name: value for name, value in parsed.launch.environment.items() if _is_variable(name)}
+    parsed = replace(parsed, launch=replace(parsed.launch, environment=environment))
+    validate_launch(parsed.launch)
     if len(engines) > 1:
-        written = written.noting(f"The file holds {len(engines)} engines, and the first was taken.")
-    if "config" in written.launch.flags:
-        written = written.noting("--config names a file that was not given, so the settings in it are missing.")
-    return written
+        parsed = parsed.with_notes(f"The file holds {len(engines)} engines, and the first was taken.")
+    if "config" in parsed.launch.flags:
+        parsed = parsed.with_notes("--config names a file that was not given, so the settings in it are missing.")
+    return parsed
 
 
 def _is_variable(name: str) -> bool:
@@ -58,6 +64,7 @@ def _is_variable(name: str) -> bool:
 
 
 def _clean(data: bytes | str) -> str:
+    """Decode the text, enforce its size limits, and strip colour codes, Markdown fences and indentation."""
     if isinstance(data, bytes):
         data = decode_text(data[: 4 * MAX_SETTINGS_CHARACTERS + 4])
     if len(data) > MAX_SETTINGS_CHARACTERS:

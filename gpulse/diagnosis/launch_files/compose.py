@@ -1,4 +1,4 @@
-"""A Docker Compose file."""
+"""Reads launch settings from a Docker Compose file."""
 
 import re
 import shlex
@@ -20,7 +20,10 @@ def read_document(document: object) -> list[ParsedLaunch]:
 
 
 def read_fragment(document: object) -> list[ParsedLaunch]:
-    """A service cut out of its file. Kubernetes has neither these keys nor a command that is one string."""
+    """Read a service that was pasted without the rest of its file.
+
+    It is told from a Kubernetes container by keys that only Compose has, or by a command that is a single string.
+    """
     return [
         engine
         for service in maps_with(document, "command", "image")
@@ -30,11 +33,11 @@ def read_fragment(document: object) -> list[ParsedLaunch]:
 
 
 def _read(service: Mapping[str, Any]) -> list[ParsedLaunch]:
-    # Compose fills variables in from its own surroundings, not from the service's `environment`.
-    outside = ShellParser()
+    # Compose substitutes variables from the calling shell, not from the service's `environment`.
+    calling_shell = ShellParser()
 
     def expand(value: object) -> str:
-        return _REFERENCE.sub(lambda found: "$" if found[0] == "$$" else outside.value(found[0]), as_text(value))
+        return _REFERENCE.sub(lambda found: "$" if found[0] == "$$" else calling_shell.value(found[0]), as_text(value))
 
     def words(value: object) -> list[str]:
         return _split(expand(value)) if isinstance(value, str) else [expand(word) for word in as_list(value)]
@@ -42,8 +45,8 @@ def _read(service: Mapping[str, Any]) -> list[ParsedLaunch]:
     environment = {name: expand(value) for name, value in as_variables(service.get("environment")).items()}
     image, entrypoint, command = expand(service.get("image")), service.get("entrypoint"), service.get("command")
     engines = read_container(image, words(entrypoint), words(command), environment)
-    notes = ["The variables of env_file are not in what was given."] if service.get("env_file") else []
-    return [engine.noting(*outside.notes, *notes) for engine in engines]
+    notes = ["The variables of env_file are not in this file."] if service.get("env_file") else []
+    return [engine.with_notes(*calling_shell.notes, *notes) for engine in engines]
 
 
 def _split(command: str) -> list[str]:

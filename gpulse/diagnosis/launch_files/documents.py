@@ -32,7 +32,7 @@ def as_list(value: object) -> list[Any]:
 
 
 def as_variables(value: object) -> dict[str, str]:
-    """From a map, a list of `NAME=value`, or a list of names (or keys) and values."""
+    """Return variables from a map, a list of `NAME=value` strings, or a list of name (or key) and value entries."""
     if isinstance(value, Mapping):
         return {str(name): UNRESOLVED if text is None else as_text(text) for name, text in value.items()}
     variables = {}
@@ -47,7 +47,7 @@ def as_variables(value: object) -> dict[str, str]:
 
 
 def maps_with(value: object, *keys: str) -> Iterator[Mapping[str, Any]]:
-    """The outermost maps that have one of these keys, in the order written."""
+    """Yield the outermost maps that have one of these keys, in document order."""
     if isinstance(value, Mapping) and any(key in value for key in keys):
         yield value
     elif isinstance(value, Mapping | list):

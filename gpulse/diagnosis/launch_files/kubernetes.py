@@ -1,4 +1,4 @@
-"""Any Kubernetes object that holds pod specs, or one container of it."""
+"""Reads launch settings from any Kubernetes object that holds pod specs, or from a single container."""
 
 import re
 from collections.abc import Mapping
@@ -17,23 +17,26 @@ _REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][\w.-]{0,200})\)")
 
 def read_document(document: object) -> list[ParsedLaunch]:
     engines = []
-    for holder in maps_with(document, "leaderWorkerTemplate", "containers"):
-        group = as_map(holder.get("leaderWorkerTemplate"))
-        pods = maps_with([group.get("leaderTemplate"), group.get("workerTemplate")] if group else holder, "containers")
+    for parent in maps_with(document, "leaderWorkerTemplate", "containers"):
+        group = as_map(parent.get("leaderWorkerTemplate"))
+        pods = maps_with([group.get("leaderTemplate"), group.get("workerTemplate")] if group else parent, "containers")
         found = [engine for pod in pods for entry in as_list(pod["containers"]) for engine in _read(as_map(entry))]
         engines += found[:1] if group else found  # a leader and its workers are one engine
     return engines
 
 
 def read_fragment(document: object) -> list[ParsedLaunch]:
-    """A container, or only its arguments, cut out of a manifest."""
+    """Read a container, or only its arguments, pasted without the rest of the manifest."""
     if isinstance(document, list) and not any(isinstance(entry, Mapping) for entry in document):
         document = {"args": document}
     return [engine for container in maps_with(document, "args", "command", "image") for engine in _read(container)]
 
 
 def launch_of_container(container: Mapping[str, Any]) -> Launch | None:
-    """None for a sidecar, or a command that cannot be read. The values are not checked, and secrets are still in."""
+    """Return a container's launch, or None for a sidecar or a command that cannot be parsed.
+
+    The values are not validated, and secrets are not removed.
+    """
     try:
         engines = _read(container)
     except LaunchError:
@@ -42,21 +45,21 @@ def launch_of_container(container: Mapping[str, Any]) -> Launch | None:
 
 
 def _read(container: Mapping[str, Any]) -> list[ParsedLaunch]:
-    known = ShellParser()
+    shell = ShellParser()
     for name, value in as_variables(container.get("env")).items():
-        known.variables[name] = _expand(value, known)
+        shell.variables[name] = _expand(value, shell)
     command, arguments = (
-        [_expand(as_text(word), known) for word in as_list(container.get(key))] for key in ("command", "args")
+        [_expand(as_text(word), shell) for word in as_list(container.get(key))] for key in ("command", "args")
     )
-    is_cut_out = "image" not in container and not command and any(word.startswith("-") for word in arguments)
-    engines = read_container(as_text(container.get("image")), command, arguments, known.variables)
-    if is_cut_out and not engines:
-        engines = read_container("vllm", [], arguments, known.variables)
+    is_fragment = "image" not in container and not command and any(word.startswith("-") for word in arguments)
+    engines = read_container(as_text(container.get("image")), command, arguments, shell.variables)
+    if is_fragment and not engines:
+        engines = read_container("vllm", [], arguments, shell.variables)
     notes = ["The variables of envFrom are not in the container's spec."] if container.get("envFrom") else []
-    return [replace(engine, form=ConfigFormat.KUBERNETES).noting(*notes) for engine in engines]
+    return [replace(engine, form=ConfigFormat.KUBERNETES).with_notes(*notes) for engine in engines]
 
 
-def _expand(text: str, known: ShellParser) -> str:
+def _expand(text: str, shell: ShellParser) -> str:
     return _REFERENCE.sub(
-        lambda found: known.spend(known.variables.get(found[1], UNRESOLVED)) if found[1] else "$", text
+        lambda found: shell.count_expansion(shell.variables.get(found[1], UNRESOLVED)) if found[1] else "$", text
     )

@@ -1,4 +1,4 @@
-"""A ModelEndpoint of VMware Private AI Services."""
+"""Reads launch settings from a ModelEndpoint of VMware Private AI Services."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""What every format is read into."""
+"""Defines `ParsedLaunch`, the result of reading launch settings in any format."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -8,39 +8,46 @@ from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch, engine_of_image
 from gpulse.diagnosis.launch_redaction import KEPT_VARIABLES
 
-# Stands in a value for a variable that the file does not define. No real argument can hold it.
+# Marks the place of a variable that the file does not define. No real argument can contain a NUL.
 UNRESOLVED = "\0"
 _MAX_NOTES = 8
 
 
 @dataclass(frozen=True)
 class ParsedLaunch:
-    """The launch still holds its secrets: pass it through `safe_launch` before it is stored or shown."""
+    """A launch, the format that it was written in, and notes on what was assumed or left out.
+
+    The launch still holds its secrets: pass it through `safe_launch` before storing or showing it.
+    """
 
     launch: Launch
     form: ConfigFormat = ConfigFormat.FLAGS
     version: str | None = None
     notes: list[str] = field(default_factory=list)
-    unseen: frozenset[str] = frozenset()  # flags that are set, to a value that the file does not give
+    unresolved: frozenset[str] = frozenset()  # flags that are set, to a value that the file does not give
 
-    def noting(self, *notes: str) -> "ParsedLaunch":
+    def with_notes(self, *notes: str) -> "ParsedLaunch":
         return replace(self, notes=list(dict.fromkeys([*self.notes, *notes])))
 
     def without_unresolved(self) -> "ParsedLaunch":
+        """Return a copy without the values that depend on an undefined variable, with a note for each."""
         launch = self.launch
         flags = {name: value for name, value in launch.flags.items() if UNRESOLVED not in name + value}
         environment = {name: value for name, value in launch.environment.items() if UNRESOLVED not in value}
         model = None if UNRESOLVED in (launch.model or "") else launch.model
-        unseen = [name for name in launch.flags if name not in flags and re.fullmatch(r"[\w.-]{1,60}", name)]
-        names = ["the model"] * (model != launch.model) + [f"--{mask_text(name)}" for name in unseen]
+        unresolved = [name for name in launch.flags if name not in flags and re.fullmatch(r"[\w.-]{1,60}", name)]
+        names = ["the model"] * (model != launch.model) + [f"--{mask_text(name)}" for name in unresolved]
         names += sorted(KEPT_VARIABLES.intersection(launch.environment).difference(environment))
         notes = [f"The value of {name} is not in the file, so it was left out." for name in names[:_MAX_NOTES]]
-        seen = Launch(model, flags, environment, launch.engine)
-        return replace(self, launch=seen, unseen=frozenset(unseen)).noting(*notes)
+        resolved = Launch(model, flags, environment, launch.engine)
+        return replace(self, launch=resolved, unresolved=frozenset(unresolved)).with_notes(*notes)
 
 
 def version_of_image(image: str) -> str | None:
-    """Vendors number their images in their own way, as in nvcr.io/nvidia/vllm:25.09, which says nothing."""
+    """Return the engine version in an image's tag, or None.
+
+    A vendor's own numbering, as in nvcr.io/nvidia/vllm:25.09, is not an engine version.
+    """
     engine = engine_of_image(image)
     tag = image.partition("@")[0].rpartition("/")[2].partition(":")[2]
     major = "[0-3]" if engine == "tgi" else "0"

@@ -1,4 +1,4 @@
-"""A Ray Serve config: whole, inside a RayService, or only the part for one model."""
+"""Reads launch settings from a Ray Serve config: a whole one, one inside a RayService, or one model's part."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +15,7 @@ _MAX_MODELS = 50
 
 
 def embedded_documents(documents: list[Any]) -> list[Any]:
-    """The configs that RayServices hold as strings. They are loaded as one text, to share one limit on size."""
+    """Parse the configs that RayServices hold as strings. They are loaded together, so one size limit covers all."""
     texts = [as_text(service["serveConfigV2"]) for service in maps_with(documents, "serveConfigV2")]
     try:
         return load_documents("\n---\n".join(texts))
@@ -38,14 +38,17 @@ def read_document(document: object) -> list[ParsedLaunch]:
 
 
 def launch_of_llm_config(config: Mapping[str, Any]) -> Launch:
-    """One entry of `llm_configs`."""
+    """Return the launch that one entry of `llm_configs` describes."""
     return launch_of_engine_kwargs(*map(config.get, ("engine_kwargs", "model_loading_config", "runtime_env")))
 
 
 def launch_of_engine_kwargs(
     engine_kwargs: object, model_loading_config: object = None, runtime_env: object = None
 ) -> Launch:
-    """Takes each block as Ray gives it, whatever its shape. The values are not checked, and secrets are still in."""
+    """Build a launch from Ray's config blocks, which may have any type.
+
+    The values are not validated, and secrets are not removed.
+    """
     loading = as_map(model_loading_config)
     source, served = loading.get("model_source"), as_text(loading.get("model_id"))
     model = as_text(source.get("bucket_uri") if isinstance(source, Mapping) else source) or served

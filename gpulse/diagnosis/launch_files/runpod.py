@@ -1,4 +1,4 @@
-"""The variables of RunPod's vLLM worker, where each flag is a variable of the same name in upper case."""
+"""Reads launch settings from the variables of RunPod's vLLM worker, where each flag is an upper-case variable."""
 
 import re
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ def is_worker_image(image: str) -> bool:
 
 
 def read_lines(text: str) -> list[ParsedLaunch]:
-    """`NAME=value` lines, as in a .env file. Nothing where any line is something else."""
+    """Read `NAME=value` lines, as in a .env file. Return an empty list if any line is something else."""
     variables = {}
     for line in map(str.strip, text.split("\n")):
         if not line or line.startswith("#"):
@@ -56,22 +56,24 @@ def read_lines(text: str) -> list[ParsedLaunch]:
 
 
 def read_document(document: object) -> list[ParsedLaunch]:
-    holder = next(maps_with(document, "env"), None)
-    return _if_any_setting(as_variables(holder["env"] if holder else document))
+    parent = next(maps_with(document, "env"), None)
+    return _if_any_setting(as_variables(parent["env"] if parent else document))
 
 
 def _if_any_setting(variables: Mapping[str, str]) -> list[ParsedLaunch]:
-    seen = {name: UNRESOLVED if re.search(r"\$[{A-Za-z_]|\{\{", value) else value for name, value in variables.items()}
-    if any(name in seen for name in _TGI_ONLY) and "MODEL_NAME" not in seen:
-        return [ParsedLaunch(with_environment(Launch(engine="tgi"), seen), ConfigFormat.RUNPOD)]
-    return [read_variables(seen)] if any(name in _FLAGS or name == _EXTRA for name in seen) else []
+    resolved = {
+        name: UNRESOLVED if re.search(r"\$[{A-Za-z_]|\{\{", value) else value for name, value in variables.items()
+    }
+    if any(name in resolved for name in _TGI_ONLY) and "MODEL_NAME" not in resolved:
+        return [ParsedLaunch(with_environment(Launch(engine="tgi"), resolved), ConfigFormat.RUNPOD)]
+    return [read_variables(resolved)] if any(name in _FLAGS or name == _EXTRA for name in resolved) else []
 
 
 def read_variables(variables: Mapping[str, str]) -> ParsedLaunch:
     arguments = [
         f"--{_FLAGS[name]}={_SWITCH_VALUES.get(value.lower(), value) if is_switch(_FLAGS[name]) else value}"
         for name, value in ((name, value.strip()) for name, value in variables.items())
-        # Templates carry a 0 for this one, which the worker drops.
+        # RunPod's templates set MAX_NUM_BATCHED_TOKENS to 0, which the worker ignores.
         if name in _FLAGS and value not in ("", "None") and (name, value) != ("MAX_NUM_BATCHED_TOKENS", "0")
     ]
     extra = ShellParser().words(variables.get(_EXTRA, ""))

@@ -1,4 +1,4 @@
-"""A command or a shell script, and the command line of a container."""
+"""Reads launch settings from a command, a shell script, or a container's command line."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ _SHELLS = ("sh", "bash", "ash", "dash", "zsh")
 
 
 def read_script(text: str) -> list[ParsedLaunch]:
-    """Where no command is plainly an engine's, the last one that has flags is taken for it."""
+    """Return the launches in a script. If no command clearly starts an engine, use the last one that has flags."""
     if engines := _engines_of_script(text, ShellParser(), 0):
         return engines
     shell = ShellParser()
@@ -40,15 +40,18 @@ def read_script(text: str) -> list[ParsedLaunch]:
 def read_container(
     image: str, entrypoint: Sequence[str], arguments: Sequence[str], environment: Mapping[str, str], depth: int = 0
 ) -> list[ParsedLaunch]:
-    """Nothing for a container that runs no engine. An empty `entrypoint` is the image's own."""
+    """Return the launches in a container, if any. An empty `entrypoint` means the image's own entry point."""
     if runpod.is_worker_image(image):
         return [runpod.read_variables(environment)]
     words = normalize_words([*entrypoint, *arguments])
-    of_image = engine_of_image(image)
-    # SGLang's image has no entry point, and a shell in another's place is there to run something else.
-    is_own = of_image and not entrypoint and of_image != "sglang" and _inner_script(words) is None
-    if of_image and is_own and not find_program(words):
-        launch = read_flags(words[words[:1] == ["serve"] :], of_image)
+    image_engine = engine_of_image(image)
+    # Decide whether the arguments go straight to the engine. They do not in SGLang's image, which has no entry point,
+    # or when they start a shell.
+    runs_image_entrypoint = (
+        image_engine and not entrypoint and image_engine != "sglang" and _inner_script(words) is None
+    )
+    if image_engine and runs_image_entrypoint and not find_program(words):
+        launch = read_flags(words[words[:1] == ["serve"] :], image_engine)
         engines = [_note_unresolved_arguments(ParsedLaunch(with_environment(launch, environment)), words)]
     else:
         engines = _engines_of_command(words, ShellParser(environment), depth)
@@ -57,7 +60,7 @@ def read_container(
 
 def _engines_of_script(text: str, shell: ShellParser, depth: int) -> list[ParsedLaunch]:
     engines = (engine for words in shell.commands(text) for engine in _engines_of_command(words, shell, depth))
-    return [engine.noting(*shell.notes) for engine in islice(engines, _MAX_ENGINES)]
+    return [engine.with_notes(*shell.notes) for engine in islice(engines, _MAX_ENGINES)]
 
 
 def _engines_of_command(words: Sequence[str], shell: ShellParser, depth: int) -> list[ParsedLaunch]:
@@ -92,12 +95,12 @@ def _engines_of_docker(
         elif option == "--entrypoint":
             entrypoint = [value]
         elif option == "--env-file":
-            notes = ["The variables of --env-file are not in what was given."]
-    return [engine.noting(*notes) for engine in read_container(image, entrypoint, arguments, environment, depth)]
+            notes = ["The variables of --env-file are not in this file."]
+    return [engine.with_notes(*notes) for engine in read_container(image, entrypoint, arguments, environment, depth)]
 
 
 def _inner_script(words: Sequence[str]) -> int | None:
-    """The position of the script in `sh -c SCRIPT`."""
+    """Return the index of the script in `sh -c SCRIPT`, or None."""
     is_shell = False
     for position, word in enumerate(words[:-1]):
         if is_shell and re.fullmatch(r"-[a-z]{0,6}c[a-z]{0,6}", word):
@@ -106,8 +109,8 @@ def _inner_script(words: Sequence[str]) -> int | None:
     return None
 
 
-def _note_unresolved_arguments(written: ParsedLaunch, words: Sequence[str]) -> ParsedLaunch:
-    launch = written.launch
+def _note_unresolved_arguments(parsed: ParsedLaunch, words: Sequence[str]) -> ParsedLaunch:
+    launch = parsed.launch
     if words.count(UNRESOLVED) > [launch.model, *launch.flags.values()].count(UNRESOLVED):
-        return written.noting("Some arguments come from a variable that is not in the file, and were left out.")
-    return written
+        return parsed.with_notes("Some arguments come from a variable that is not in the file, and were left out.")
+    return parsed

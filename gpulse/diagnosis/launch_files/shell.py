@@ -35,15 +35,17 @@ _DECLARATIONS = ("export", "set", "declare", "local", "readonly")
 
 
 class ShellParser:
+    """A parser that tracks a script's variables and arrays, and expands them as it splits commands."""
+
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self.environment = dict(environment or {})  # what a command started now would inherit
         self.variables = dict(self.environment)
         self.notes: list[str] = []
         self.arrays: dict[str, list[str]] = {}
-        self._spent = 0
+        self._expanded_characters = 0
 
     def commands(self, script: str) -> Iterator[list[str]]:
-        """Assignments take effect as the commands are taken, and are not among them."""
+        """Yield each command's words. Assignments are not yielded, but take effect as the iteration passes them."""
         script = _POWERSHELL_VARIABLE.sub(lambda found: f"export {found[1]}=" if found[2] else f"${found[1]}", script)
         for words in self._split(_PROMPT.sub("", script)):
             declared = words[1:] if words[0] in _DECLARATIONS else words
@@ -53,7 +55,7 @@ class ShellParser:
                 continue
             self.variables |= {match[1]: match[2] for match in assignments}
             for name in (word.partition("=")[0] for word in declared):
-                # People leave `export` out of what they paste.
+                # Engine variables count as exported, because people often leave `export` out of what they paste.
                 if name in self.variables and (words[0] in ("export", "set") or ENGINE_VARIABLE.match(name)):
                     self.environment[name] = self.variables[name]
 
@@ -61,7 +63,7 @@ class ShellParser:
         return [word for command in self._split(text, takes_arrays=False) for word in command]
 
     def value(self, reference: str) -> str:
-        """Of `$NAME`, `${NAME}` or `${NAME:-default}`."""
+        """Expand `$NAME`, `${NAME}` or `${NAME:-default}`. An unknown variable gives `UNRESOLVED`."""
         parts = _PARTS.fullmatch(reference)
         if parts is None:
             return UNRESOLVED
@@ -71,12 +73,15 @@ class ShellParser:
             value = UNRESOLVED if "$" in default else default.strip("\"'")
             if not self.notes:
                 self.notes.append("Where a variable has a default, as in ${NAME:-default}, the default was taken.")
-        return self.spend(UNRESOLVED if value is None else value)
+        return self.count_expansion(UNRESOLVED if value is None else value)
 
-    def spend(self, text: str) -> str:
-        """Variables that repeat each other can double in size with each line."""
-        self._spent += len(text) + 1
-        if self._spent > _MAX_EXPANDED_CHARACTERS:
+    def count_expansion(self, text: str) -> str:
+        """Count expanded text against the size limit, and return it.
+
+        The limit is needed because variables that refer to each other can double in size on every line.
+        """
+        self._expanded_characters += len(text) + 1
+        if self._expanded_characters > _MAX_EXPANDED_CHARACTERS:
             raise LaunchError("the variables expand to far more than any launch needs")
         return text
 
@@ -110,7 +115,7 @@ class ShellParser:
             return [text]
         array = "@" if text in ("$@", "${@}") else text[2:-4] if text.endswith("[@]}") else None
         if array in self.arrays:
-            return [self.spend(word) for word in self.arrays[array]]
+            return [self.count_expansion(word) for word in self.arrays[array]]
         if kind == "double":
             return [_IN_QUOTES.sub(lambda found: found[1].strip("\n") if found[1] else self.value(found[0]), text)]
         return [self.value(text)] if ASSIGNMENT.match(word_start[:200]) else self.value(text).split()

@@ -1,4 +1,4 @@
-"""The YAML file that `--config` names: a map of long flag names."""
+"""Reads launch settings from vLLM's `--config` file, a YAML map keyed by long flag names."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,1 +1,1 @@
-"""Reads any log, in linear time and bounded memory. `judge.diagnose` is the way in."""
+"""Diagnoses and filters logs in linear time and bounded memory. The entry point is `analysis.diagnose`."""

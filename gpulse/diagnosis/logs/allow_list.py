@@ -1,7 +1,7 @@
-"""Decides what of a log may be sent, stored or shown. Every route that log text takes goes through here.
+"""Filters log text before it is sent, stored or shown. All log text that gpulse collects passes through here.
 
-A line stays only if diagnosis reads it, or if it is part of an error or a traceback. Of such a line, only the phrases
-that diagnosis looks for (`phrases`) and the parts that are known to be harmless (`harmless`) stay.
+A line is kept only if diagnosis reads it, or if it is part of an error or a traceback. Within such a line, only the
+phrases that diagnosis looks for (`phrases`) and the parts that are known to be harmless (`harmless`) are kept.
 """
 
 import re
@@ -43,13 +43,13 @@ _LEVEL_CHARACTERS = 60  # how far past the prefix a line's level may stand
 
 
 def filter_log(lines: Iterable[str], max_lines: int) -> list[str]:
-    """The last `max_lines` of the lines that may be kept, in order, with `[...]` where others were."""
+    """Return the last `max_lines` of the lines that may be kept, in order, with `[...]` in place of the others."""
     plain = [mask_text(part[:_MAX_READ_CHARACTERS]) for line in lines for part in plain_lines(line)]
     return _LogFilter(plain).run()[-max_lines:] if plain else []
 
 
 def filter_message(text: str, known: Sequence[re.Pattern[str]] = ()) -> str:
-    """The harmless parts of one line that the caller needs, such as an error's body. What `known` matches stays."""
+    """Return the harmless parts of one message, such as an error's body. Whatever `known` matches is also kept."""
     line = mask_text(text[:_MAX_READ_CHARACTERS].replace("\n", " "))
     prefix, message = _split(line)
     spans = [found.span() for regex in known for found in regex.finditer(message)]
@@ -57,17 +57,18 @@ def filter_message(text: str, known: Sequence[re.Pattern[str]] = ()) -> str:
 
 
 def _split(line: str) -> tuple[str, str]:
-    """The line's prefix of time, process and level, and its message."""
+    """Split a line into its prefix (time, process and level) and its message."""
     message = without_prefixes(line)
     prefix = line[: len(line) - len(message)]
-    # Compose's `service |` is also how a row of a model's table begins.
+    # A row of a table in a model's output looks like Compose's `service |` prefix, so keep only harmless names.
     return _COLUMN.sub(lambda column: column[0] * (keep_harmless(column[0]) == column[0]), prefix), message
 
 
 def _filter_frame(frame: re.Match[str], *, may_be_quoted: bool) -> str:
-    """Keep a library's path, which is public, and the file and function of other code unless a user may have sent them.
+    """Filter a traceback frame, keeping the path within a library and the file and function names of other code.
 
-    Other directories may be named after a user, or after a URL with its token.
+    Those names are filtered too if the frame may be part of a prompt. Directories are always filtered, because they may
+    be named after a user, or after a URL with its token.
     """
     directory, slash, name = frame["path"].rpartition("/")
     directory, rest = directory + slash, frame["rest"]
@@ -79,22 +80,24 @@ def _filter_frame(frame: re.Match[str], *, may_be_quoted: bool) -> str:
 
 
 def _continues(record_prefix: str | None, prefix: str, message: str) -> bool:
-    """Whether a line goes on with a record: it repeats that prefix, or the start of it, and has no level of its own."""
+    """Return whether a line continues a log record: it repeats the start of the record's prefix, and has no level."""
     if record_prefix is None or _LEVEL.search(message, 0, _LEVEL_CHARACTERS):
         return False
     return record_prefix.startswith(prefix)
 
 
 class _LogFilter:
-    """Goes through a log once, since what a line is depends on the lines before it."""
+    """Filters a log in one pass, with state, because a line's meaning depends on the lines before it."""
 
     def __init__(self, lines: list[str]) -> None:
         self._lines = lines
         self._phrases = PhraseIndex(lines)
         self._follows_frame = False
         self._message_lines_left = 0
-        self._free_text_prefix: str | None = None  # of a record with somebody's text, which may go on for more lines
-        self._quoting_prefix: str | None = None  # of a record that has announced a prompt or an output
+        # The prefix of the current record, if its free text may continue on later lines.
+        self._free_text_prefix: str | None = None
+        # The prefix of the current record, if it introduced a prompt or an output.
+        self._quoting_prefix: str | None = None
 
     def run(self) -> list[str]:
         kept: list[str] = []
@@ -116,7 +119,7 @@ class _LogFilter:
         return kept
 
     def _filter(self, index: int, prefix: str, message: str) -> str | None:
-        """What stays of the line's message, or None if the line goes."""
+        """Return the part of the line's message to keep, or None to drop the line."""
         lines_left, self._message_lines_left = self._message_lines_left, 0
         level = _LEVEL.search(prefix + message[:_LEVEL_CHARACTERS])
         is_debug = level is not None and level[0] == "DEBUG"
@@ -131,22 +134,22 @@ class _LogFilter:
 
         is_error = level is not None and level["error"] is not None
         is_last = index >= len(self._lines) - _LAST_LINES and not is_debug
-        is_sequel = lines_left > 0 and (is_error or not level)
-        if not (is_error or is_last or is_sequel or (not level and _FAILURE.search(message))):
+        is_continuation = lines_left > 0 and (is_error or not level)
+        if not (is_error or is_last or is_continuation or (not level and _FAILURE.search(message))):
             self._free_text_prefix = prefix if introduces_text(message) else None
             return None
         text = self._harmless(index, prefix, message)
         is_whole = REMOVED not in text and _PLAIN_WORDS.fullmatch(text)
-        if (has_failure_word(text) and (is_error or not level)) or (is_whole and (is_last or is_sequel)):
+        if (has_failure_word(text) and (is_error or not level)) or (is_whole and (is_last or is_continuation)):
             self._message_lines_left = max(0, lines_left - 1)
             return text
-        if is_error:  # that there was an error tells a crash from a clean stop
+        if is_error:  # keep the fact of an error, which distinguishes a crash from a clean stop
             self._free_text_prefix = prefix
             return f" {REMOVED}"
         return None
 
     def _is_quoted(self, prefix: str, message: str) -> bool:
-        """Whether the line may be part of a prompt or an output, which can hold a whole traceback."""
+        """Return whether the line may be part of a prompt or an output, which can contain a whole traceback."""
         if _continues(self._quoting_prefix, prefix, message):
             return True
         is_record = bool(_LEVEL.search(prefix + message[:_LEVEL_CHARACTERS]))

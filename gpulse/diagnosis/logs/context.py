@@ -1,8 +1,9 @@
-"""What a log says besides its errors: whose it is, how it was launched, and whether it went on working."""
+"""Lists the log messages that give context to errors: the engine, the platform, the settings, and progress."""
 
 from gpulse.diagnosis.changes import ConfigFormat
 
-# Asked in this order: Ollama relays llama.cpp's lines, and SGLang's tracebacks can run through vLLM's package.
+# Messages that identify each engine, tried in this order. The order matters because Ollama relays llama.cpp's lines,
+# and SGLang's tracebacks can pass through vLLM's package.
 ENGINES = {
     "ollama": ["/.ollama/", "llama runner", "OLLAMA_", "ollama server", "ollama app", "source=sched.go"],
     "llama.cpp": ["ggml_", "llama_model_load", "llama_context", "llama_kv_cache", "llama-server", "ggml-cuda"],
@@ -51,7 +52,7 @@ CONFIG_FORMATS = {
         "kubernetes.io/",
     ],
 }
-# Said in a line's prefix, which patterns do not see.
+# Text in a line's prefix that identifies an engine or a platform. Patterns do not see prefixes.
 PREFIX_MARKERS = {
     "ollama": "ollama",
     "[pod/": ConfigFormat.KUBERNETES,
@@ -59,7 +60,7 @@ PREFIX_MARKERS = {
     "(ServeController": ConfigFormat.RAY,
 }
 
-# Of one launch. The value that was printed last before an error is the one that goes with it.
+# Settings and figures of one launch. An error is paired with the values that were logged last before it.
 LAUNCH_VALUES = [
     "gpu_memory_utilization'<=|:> {utilization}",
     "x gpu_memory_utilization ({utilization})",
@@ -78,7 +79,7 @@ LAUNCH_VALUES = [
     "max_num_batched_tokens'<=|:> {max_num_batched_tokens:int}",
     "tensor_parallel_size'<=|:> {tensor_parallel_size:int}",
 ]
-# Of the machine and the installation, wherever they stand.
+# Versions of the driver and the engine, which apply to the whole log.
 SYSTEM_VALUES = [
     "Driver Version: {driver:version}",
     "Driver <|version> {driver:version}",
@@ -88,7 +89,7 @@ SYSTEM_VALUES = [
     "vLLM Version: {version:version}",
 ]
 
-# It has produced something, so it outlived whatever came before.
+# Messages that show the engine is working, and so survived any earlier error.
 PROGRESS = [
     "Avg generation throughput: {rate} tokens/s",
     "gen throughput (token/s): {rate}",
@@ -98,7 +99,7 @@ PROGRESS = [
     "all slots are idle",
     "| 200 |... | POST",
 ]
-# The engine is dead. These say nothing about why.
+# Messages that show the engine failed, without saying why.
 FAILED_TO_START = [
     "Engine core initialization failed",
     "EngineCore failed to start",
@@ -125,7 +126,7 @@ DIED = [
     "Shard {_:int} crashed",
     "ActorDiedError",
 ]
-# Ollama puts the error itself after its own words.
+# Ollama usually appends the real error to this message. The pattern matches the forms that have none.
 BARE_DEATH = "runner process has terminated: <exit status|signal|%!w>"
 RESTARTING = ["CrashLoopBackOff", "Back-off restarting failed container"]
 KILLED = ["Exit Code'<:|> 137", "exited with code 137", "exit status 137", "exit code<:|> -9"]
@@ -135,10 +136,10 @@ SHUT_DOWN = [
     "Shutdown complete",
     "starting graceful shutdown",
 ]
-# What a platform's own log says of a container.
+# Container events in a platform's own log.
 CONTAINER_EVENTS = ["<create|start|stop|remove> container", "<exit|exited with> <code|status><:|> {_:int}"]
 
-# A line with one of these may leave the node.
+# The allow-list keeps a line that contains one of these phrases.
 KEPT_PHRASES = [
     *LAUNCH_VALUES,
     *SYSTEM_VALUES,

@@ -1,4 +1,4 @@
-"""The few lines of one launch's log that are worth sending when it ends."""
+"""Selects the few lines of a launch's log that the agent sends when the engine exits."""
 
 import re
 from collections import deque
@@ -22,19 +22,22 @@ _SERVING = re.compile(rf'{_TOKENS.pattern}|"POST /\S{{0,200}} HTTP/[\d.]+" 200')
 _DYING = re.compile(r"EngineDeadError|encountered a fatal error|died unexpectedly|Shutting down|Background loop")
 # Requests that were in flight are still logged after a fatal error.
 _SERVING_LINES_TO_SURVIVE = 3
-_LINES_BEFORE, _LINES_AFTER = 8, 2
+_LINES_BEFORE = 8
+_LINES_AFTER = 2
 
 
 class LogDigest:
+    """Keeps a log's last lines, its first error, and any out-of-memory error that the engine did not survive."""
+
     def __init__(self, max_lines: int) -> None:
         self.version: str | None = None
         self._tail: deque[tuple[int, str]] = deque(maxlen=max_lines)
         self._count = 0
-        self._evidence: list[tuple[int, str]] = []  # the first out-of-memory line not survived, and those around it
+        self._evidence: list[tuple[int, str]] = []  # the first unsurvived out-of-memory line, with its context
         self._latest = (0, "")
         self._first_at = self._served = 0
         self._dying = False
-        self._first_error: list[tuple[int, str]] = []  # since it last served; the root cause of any other crash
+        self._first_error: list[tuple[int, str]] = []  # the first error since the engine last served, with its context
 
     def add(self, line: str) -> None:
         self._count += 1
@@ -50,10 +53,10 @@ class LogDigest:
                 self._evidence, self._first_at, self._dying = list(self._tail)[-_LINES_BEFORE - 1 :], self._count, False
             self._latest, self._served = (self._count, line), 0
         if self._evidence:
-            self._weigh(line)
+            self._update_evidence(line)
 
     def lines(self, max_lines: int, max_characters: int) -> list[str]:
-        """Filtered, oldest first. The evidence has the first claim on the room, then the newest lines."""
+        """Return the filtered lines, oldest first. Within the limits, errors have priority, then the newest lines."""
         kept: dict[int, str] = {}
         evidence = [*self._evidence, self._latest] if self._evidence else []
         for number, line in [*evidence, *self._first_error, *reversed(self._tail)]:
@@ -69,7 +72,8 @@ class LogDigest:
             lines.append(kept[number])
         return filter_log(lines, max_lines)
 
-    def _weigh(self, line: str) -> None:
+    def _update_evidence(self, line: str) -> None:
+        """Add context to the out-of-memory evidence, or discard the evidence once the engine has served again."""
         if 0 < self._count - self._first_at <= _LINES_AFTER:
             self._evidence.append((self._count, line))
         self._dying = self._dying or bool(_DYING.search(line))
@@ -89,7 +93,10 @@ def _is_error(line: str) -> bool:
 
 
 def is_out_of_memory(line: str) -> bool:
-    """Anyone can put those words in a prompt, so they count only if they are still there after masking."""
+    """Return whether a line reports running out of memory.
+
+    A prompt can contain the same words, so they count only if they are still there after masking.
+    """
     lowered = line.lower()
     is_likely = "memory" in lowered or "alloc" in lowered or "kv cache is" in lowered or "in kv cache" in lowered
     return is_likely and bool(_OUT_OF_MEMORY.search(line) and _OUT_OF_MEMORY.search(mask_text(line)))

@@ -1,7 +1,7 @@
-"""Reduces one message to the parts that are known to be harmless. The rest becomes `[removed]`.
+"""Reduces one log message to the parts that are known to be harmless, and replaces the rest with `[removed]`.
 
-A term stays if it is a small number, a time, or made of words from `vocabulary`. A second unknown word in a clause
-shows that the clause is somebody's own text, so its known words go too, and with them the rest of the line.
+A term is kept if it is a small number, a time, or made of words from `vocabulary`. Two unknown words in one clause mark
+the clause as user text, so its known words are removed too, along with the rest of the line.
 """
 
 import itertools
@@ -20,7 +20,7 @@ EXCEPTION_TYPE = (
 )
 _NAME = r"[A-Za-z_][\w.]{0,80}"
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
-# Where only a program's own names and figures stand. These stay even in the midst of text that is removed.
+# Exception types, log levels and error codes. These are kept even inside text that is removed.
 _ALWAYS_KEPT = re.compile(
     rf"""(?<![\w.-])(?:{EXCEPTION_TYPE}:? | [A-Z]\w{{0,40}}Warning: | (?:WARN|WARNING|ERROR|FATAL|CRITICAL|DEBUG)\b
         | (?:CUDA|CUBLAS|CUDNN|CUSOLVER|NCCL|NVML|HIP)_(?:ERROR|STATUS)_[A-Z_]{{1,50}}\b )
@@ -28,7 +28,7 @@ _ALWAYS_KEPT = re.compile(
     """,
     re.VERBOSE,
 )
-# These count as known words, and so go with a clause that is removed.
+# Identifiers, versions, times and sizes. These count as known words, so they are removed with a removed clause.
 _PROGRAM_NAMES = re.compile(
     rf"""(?<![\w.-])(?:
           (?:has[ ]no[ ]attribute|No[ ]module[ ]named|cannot[ ]import[ ]name|keyword[ ]argument|positional[ ]arguments?:
@@ -52,7 +52,7 @@ _PROGRAM_NAMES = re.compile(
     )(?![\w@-]|\.\w)""",
     re.VERBOSE,
 )
-# What follows these is a secret or somebody's text, whatever words it is made of.
+# Whatever follows one of these labels is a secret or user text, even if all its words are known.
 _INTRODUCTION = re.compile(
     r"""(?ix) (?<![a-z])(?:pass(?:word|wd|phrase|code)|pwd|secret|pin|otp|credential|cookie)s?(?![a-z]|_mem)
       | (?<![a-z])(?:prompt|output|response|completion|text|content|input|message|query|body|payload|delta|chunk|call
@@ -60,7 +60,7 @@ _INTRODUCTION = re.compile(
 )
 _KEY_VALUE = re.compile(r"(?i)(?<![a-z])(?:key|token|auth|login|account)[ ](?:(?:is|was|id)[ ])?(\S*[\d_-]\S*)")
 _IDENTIFYING_NUMBER = re.compile(r"(?i)(?<![a-z])(?:code|id|user|order|number)(?: is)?[ =:#]{1,3}(\d{4,})")
-# A card or telephone number, or a list of token IDs. A tensor's shape is shorter.
+# A credit card number, a telephone number, or a list of token IDs. A tensor's shape is shorter than these.
 _NUMBER_RUN = re.compile(r"(?<![\w.:])(?:\d{2,6}(?: \d{2,6}){2,}|\d{1,9}(?:, ?\d{1,9}){5,})")
 _QUOTED = re.compile(r"""(?<![A-Za-z0-9])[bfru]?(?:"((?:\\.|[^"\\])*+)"?|'((?:\\.|[^'\\]|(?<=\w)'(?=\w))*+)'?)""")
 _LOGFMT_MESSAGE = ("msg=", "err=", "error=")
@@ -80,22 +80,22 @@ _MAX_SHORT_PARTS = 5
 
 
 def keep_harmless(text: str, known: Iterable[TextSpan] = ()) -> str:
-    """The text with all but its harmless parts removed. The caller vouches for the `known` spans."""
-    vouched = _marks(len(text), [*known, *_spans(_ALWAYS_KEPT, text)])
+    """Return the text with everything but its harmless parts removed. The `known` spans are always kept."""
+    trusted = _marks(len(text), [*known, *_spans(_ALWAYS_KEPT, text)])
     removed = bytearray(len(text))
-    for start, end in _unsafe_spans(text, vouched):
+    for start, end in _unsafe_spans(text, trusted):
         removed[start:end] = b"\1" * (end - start)
     if not any(removed):
         return text
     pieces, position = [], 0
-    for is_removed, run in itertools.groupby(map(int.__gt__, removed, vouched)):
+    for is_removed, run in itertools.groupby(map(int.__gt__, removed, trusted)):
         piece = text[position : (position := position + len(list(run)))]
         pieces.append(_replacement(piece) if is_removed else piece)
     return _REMOVED_RUN.sub(REMOVED, "".join(pieces))
 
 
 def introduces_text(text: str) -> bool:
-    """Whether it announces a prompt, an output or a secret, which may go on in the next line."""
+    """Return whether the text introduces a prompt, an output or a secret, which may continue on the next line."""
     return bool(_INTRODUCTION.search(text))
 
 
@@ -105,66 +105,66 @@ def _replacement(piece: str) -> str:
     return " " * piece.startswith(" ") + REMOVED + " " * piece.endswith(" ")
 
 
-def _unsafe_spans(text: str, vouched: bytearray) -> Iterator[TextSpan]:
-    introductions = (found for found in _INTRODUCTION.finditer(text) if not vouched[found.end() - 1])
+def _unsafe_spans(text: str, trusted: bytearray) -> Iterator[TextSpan]:
+    introductions = (found for found in _INTRODUCTION.finditer(text) if not trusted[found.end() - 1])
     if introduction := next(introductions, None):
         yield introduction.end(), len(text)
         text = text[: introduction.end()]
     yield from (found.span(1) for regex in (_KEY_VALUE, _IDENTIFYING_NUMBER) for found in regex.finditer(text))
     yield from _spans(_NUMBER_RUN, text)
 
-    settled = bytearray(vouched)
+    decided = bytearray(trusted)
     for start, end in _spans(_PROGRAM_NAMES, text):
-        settled[start:end] = b"\1" * (end - start)
-    for start, end in _free_quotes(text, settled):
+        decided[start:end] = b"\1" * (end - start)
+    for start, end in _free_quotes(text, decided):
         yield start, end
-        settled[start:end] = b"\1" * (end - start)
-    yield from _unknown_terms(text, settled)
+        decided[start:end] = b"\1" * (end - start)
+    yield from _unknown_terms(text, decided)
 
 
-def _free_quotes(text: str, settled: bytearray) -> list[TextSpan]:
-    """Quoted text of more than one word. A single word is judged like any other term."""
+def _free_quotes(text: str, decided: bytearray) -> list[TextSpan]:
+    """Return the spans of quoted text with more than one word. A quoted single word is treated like any term."""
     return [
         found.span(found.lastindex or 0)
         for found in _QUOTED.finditer(text)
         if " " in (inside := found[found.lastindex or 0])
         and not text.endswith(_LOGFMT_MESSAGE, 0, found.start())
         and not _REQUEST_LINE.match(inside)
-        and not all(settled[found.start() : found.start() + 2])
+        and not all(decided[found.start() : found.start() + 2])
     ]
 
 
-def _unknown_terms(text: str, settled: bytearray) -> Iterator[TextSpan]:
+def _unknown_terms(text: str, decided: bytearray) -> Iterator[TextSpan]:
     ends = [found.end() for found in _CLAUSE_END.finditer(text)]
-    has_doubt = False
+    has_unknown = False
     for start, end in itertools.pairwise([0, *ends, len(text)]):
-        terms = [term for term in _TERM.finditer(text, start, end) if not all(settled[slice(*_core(term))])]
+        terms = [term for term in _TERM.finditer(text, start, end) if not all(decided[slice(*_core(term))])]
         unknown = []
         for term in terms:
             first, last = _core(term)
             if _PATH_START.match(term[0]):
-                yield from _unknown_in_path(text, first, last, settled)
+                yield from _unknown_in_path(text, first, last, decided)
             elif not _is_harmless(text[first:last]):
                 unknown.append((first, last))
         yield from unknown
-        if has_doubt := has_doubt or bool(unknown):
+        if has_unknown := has_unknown or bool(unknown):
             yield from (_core(term) for term in terms if _LONG_NUMBER.search(term[0]))
         if sum(not _CODE.search(text, first, last) for first, last in unknown) > 1:
             lead = unknown[0][0]
-            is_programs = has_failure_word(text[start:lead]) or text.endswith(("Error:", "Exception:"), 0, start)
-            yield (lead if is_programs else start), len(settled)
+            is_error_message = has_failure_word(text[start:lead]) or text.endswith(("Error:", "Exception:"), 0, start)
+            yield (lead if is_error_message else start), len(decided)
             return
 
 
 def _core(term: re.Match[str]) -> TextSpan:
-    """A term's span without the punctuation that ends its clause."""
+    """Return a term's span without trailing punctuation."""
     return term.start(), term.start() + len(term[0].rstrip(".:!?"))
 
 
-def _unknown_in_path(text: str, start: int, end: int, settled: bytearray) -> Iterator[TextSpan]:
-    """From the first segment of a path or URL that is not harmless to the last."""
+def _unknown_in_path(text: str, start: int, end: int, decided: bytearray) -> Iterator[TextSpan]:
+    """Yield the span from the first to the last segment of a path or URL that is not harmless."""
     segments = [found.span() for found in _SEGMENT.finditer(text, start, end)]
-    unknown = [(a, b) for a, b in segments if not (all(settled[a:b]) or _is_harmless(text[a:b]))]
+    unknown = [(a, b) for a, b in segments if not (all(decided[a:b]) or _is_harmless(text[a:b]))]
     if unknown:
         yield unknown[0][0], unknown[-1][1]
 
@@ -178,7 +178,7 @@ def _is_harmless(term: str) -> bool:
 
 
 def _is_name(text: str) -> bool:
-    """Whether it is a word, or an identifier made of known words and a few short numbers, such as `fp8_e5m2`."""
+    """Return whether the text is a known word, or known words joined with a few short numbers, as in `fp8_e5m2`."""
     if len(text) <= 1 or not text.strip("-+*=.^~#&!_"):
         return text.isascii() and text != "I"
     if not _IDENTIFIER.fullmatch(text):

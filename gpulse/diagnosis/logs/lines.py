@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 BLOCK_CHARACTERS = 2**19
-# Patterns see through JSON anyway. Unwrapping is for tidy evidence, and is not worth its time outside these lengths.
-_MIN_JSON_LINE_CHARACTERS, _MAX_JSON_LINE_CHARACTERS = 48, 2**16
+# Patterns also match inside JSON, so unwrapping only makes evidence tidier. Lines outside these lengths are skipped.
+_MIN_JSON_LINE_CHARACTERS = 48
+_MAX_JSON_LINE_CHARACTERS = 2**16
 # Colour codes, also as syslog, JSON and careless copying leave them.
 _COLOUR = re.compile(r"(?:\x1b|#033|\\u001[bB]|\\x1b|\\033|\^\[|[\u241b\ufffd])\[[0-9;?]{0,20}[A-Za-z]|\[[0-9;]{1,9}m")
 _COLOUR_HINT = re.compile(r"\[[0-9;?]{0,20}[mKAJhl]")
@@ -48,7 +49,7 @@ _PREFIXES = re.compile(
 
 
 def blocks(texts: Iterable[str]) -> Iterator[list[str]]:
-    """The log's lines, about half a megabyte at a time. A line that is longer than that is cut into several."""
+    """Yield the log's cleaned lines in blocks of about half a megabyte. A line longer than that is split."""
     rest = ""
     for text in texts:
         rest += text
@@ -61,24 +62,24 @@ def blocks(texts: Iterable[str]) -> Iterator[list[str]]:
 
 
 def without_prefixes(text: str) -> str:
-    """The same lines, less the times, ranks, pods and services in front of them."""
+    """Return the text without the times, ranks, pod names and service names at the start of its lines."""
     return _PREFIXES.sub("\n", "\n" + text)[1:]
 
 
 def plain_lines(line: str) -> list[str]:
-    """One line without its colours and its JSON wrapping. Only a line break that was wrapped in JSON splits it."""
+    """Return one line without colour codes or JSON wrapping. It becomes several only if the JSON held line breaks."""
     line = line.replace("\r", " ").replace("\n", " ").replace("#012", " ").replace("#015", " ")
     return _split(_unwrapped(line))
 
 
 def _clean(text: str) -> list[str]:
-    # A traceback inside a quoted message, as in Ray's status.
+    # Unescape a traceback that is inside a quoted message, as in Ray's status.
     return _split(_unwrapped(text).replace("\\n", "\n").replace('\\"', '"').replace("\\'", "'"))
 
 
 def _unwrapped(text: str) -> str:
     text = _replace(text)
-    for _ in range(2):  # Docker's JSON can hold an engine's
+    for _ in range(2):  # Docker's JSON line can wrap an engine's JSON line
         if '{"' in text or '{ "' in text:
             text = _replace(_JSON_LINE.sub(_unwrap, "\n" + text))
     return text
@@ -109,6 +110,6 @@ def _unwrap(match: re.Match[str]) -> str:
         return match[0]
     time = next((record[key] for key in _TIME_KEYS if isinstance(record.get(key), str)), "")
     level = next((record[key] for key in _LEVEL_KEYS if isinstance(record.get(key), str)), "")
-    # A collector's own level says only which stream the line came from, unless it is one of these.
+    # Keep only these levels. Any other level from a log collector just says which stream the line came from.
     head = f"{match[1]}{time[:40]} {level.upper() if level.lower() in ('warn', 'warning', 'debug') else ''}"
     return f"\n{head.strip()} {' '.join(texts)}".encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""The notation that the catalogue writes messages in.
+"""Compiles and matches the pattern notation in which the catalogue writes log messages.
 
     Free memory on device ... ({free_gib}/{total_gib} GiB) on startup is <less|lower> than
 
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import re2
 
 Values = dict[str, float | str]
-Match = tuple[int, int, Values]  # its start, its end, and its fields
+Match = tuple[int, int, Values]  # the start, the end, and the captured fields
 
 _TOKEN = re.compile(r"(\.\.\.|\{\w+(?::\w+)?\}|<[^<>]*\|[^<>]*>)")
 _NUMBER = r"-?\d{1,15}(?:\.\d{1,9})?"
@@ -38,16 +38,19 @@ class MatchedSpan(NamedTuple):
 
     start: int
     end: int
-    is_name: bool = False  # a `word` field, which in squeezed text runs on through the spaces after it
+    is_name: bool = False  # a `word` field, which can overrun because squeezed text has no spaces
 
 
 def squeeze(text: str) -> bytes:
-    """Text as patterns see it. Line ends are left for the caller."""
+    """Return the text as patterns see it: ASCII only, without spaces or backslashes, and with one kind of quote.
+
+    Line breaks are kept, for the caller to handle.
+    """
     return text.encode("ascii", "ignore").translate(_SAME_QUOTES, _SPACES)
 
 
 def unsqueezed_positions(text: str) -> list[int]:
-    """Where each byte of `squeeze(text)` stands in the text."""
+    """Return the index in `text` of each byte of `squeeze(text)`."""
     return [index for index, character in enumerate(text) if character.isascii() and ord(character) not in _SPACES]
 
 
@@ -63,6 +66,8 @@ def _literal(text: str) -> str:
 
 
 class LogPattern:
+    """One message in the pattern notation, compiled on first use."""
+
     def __init__(self, notation: str) -> None:
         self.notation = notation
         self._tokens = _TOKEN.split(notation)
@@ -94,7 +99,7 @@ class LogPattern:
         return re2.compile("".join(parts).encode(), _options())
 
     def search(self, text: bytes, start: int = 0, end: int | None = None) -> Match | None:
-        """Where it first matches in squeezed text, and the values of its fields. A field named `_` is not kept."""
+        """Return the first match in squeezed text, with its fields' values. A field named `_` is discarded."""
         match = self._regex.search(text, start, end)
         if match is None:
             return None
@@ -103,7 +108,10 @@ class LogPattern:
         return match.start(), match.end(), values
 
     def pieces(self, text: bytes, line_starts: Sequence[int]) -> Iterator[MatchedSpan]:
-        """Every match in squeezed text, less what each `...` took. A last field does not run on into the next line."""
+        """Yield the spans of every match in squeezed text, without the parts that `...` matched.
+
+        A field at the end of the pattern does not extend into the next line.
+        """
         position, kinds = 0, [token for token in self._tokens[1::2] if token == "..." or token.endswith(":word}")]
         while match := self._regex_of_open_parts.search(text, position):
             line_start = line_starts[bisect_left(line_starts, match.end()) - 1]
@@ -116,7 +124,7 @@ class LogPattern:
                     yield MatchedSpan(match.start(group), match.end(group), is_name=True)
                 start = match.end(group)
             yield MatchedSpan(start, match.end())
-            position = match.start() + 1  # a name may have run on into the next match
+            position = match.start() + 1  # a `word` field may have overrun into the next match
 
 
 pattern = cache(LogPattern)
@@ -130,7 +138,7 @@ def _read(kind: str, text: str) -> float | str:
 
 
 class PatternSet:
-    """Says in one pass which of many patterns are worth trying on a text."""
+    """Finds in one pass which of many patterns could match a text, by searching for their literal anchors."""
 
     def __init__(self, patterns: Sequence[LogPattern]) -> None:
         self._patterns = patterns

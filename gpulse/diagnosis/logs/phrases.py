@@ -1,6 +1,6 @@
 """Finds the phrases that diagnosis looks for, so that `allow_list` can keep them.
 
-They are taken from the catalogue of causes, so a new cause needs no entry here.
+The phrases come from the catalogue of causes, so a new cause needs no entry here.
 """
 
 from collections import defaultdict
@@ -16,56 +16,56 @@ from gpulse.diagnosis.logs.patterns import MatchedSpan, PatternSet, pattern, uns
 from gpulse.diagnosis.logs.scan import LogWindow
 from gpulse.diagnosis.logs.timeline import LAUNCH_MARKERS, NEARLY_READY, PHASE_MARKERS
 
-_Entry = tuple[str, Cause | None, Signature | None]  # a notation, and the cause and sign that it belongs to
+_Entry = tuple[str, Cause | None, Signature | None]  # a pattern, with its cause and signature
 
 
 class PhraseIndex:
-    """Where those phrases stand in some lines. A phrase may be wrapped over several."""
+    """The positions of diagnosis's phrases in a list of lines. A phrase may be wrapped over several lines."""
 
     def __init__(self, lines: list[str]) -> None:
         self.needed: set[int] = set()  # the indexes of the lines that diagnosis reads
         self._window = LogWindow(lines)
         self._pieces: dict[int, list[MatchedSpan]] = defaultdict(list)
         self._found: dict[str, bool] = {}
-        for cause in self._add_signs():
+        for cause in self._add_signatures():
             for notation in (*cause.figures, *(STAGE_PATTERNS if cause.memory == "gpu" else ())):
                 self._add(notation)
         patterns, notations = _hint_phrases()
         for index, _ in patterns.candidates(self._window.text):
-            self._add(notations[index], is_clue=True)
+            self._add(notations[index], is_hint=True)
 
     def spans(self, index: int, message: str) -> Iterator[TextSpan]:
-        """The spans that belong to a phrase in that line's message, which is the line without its prefix."""
+        """Yield the spans of phrases in line `index`. `message` is that line without its prefix."""
         positions = unsqueezed_positions(message) if index in self._pieces else []
         for piece in self._pieces.get(index, ()):
             start, end = positions[piece.start], positions[piece.end - 1] + 1
             yield start, start + len(message[start:end].split()[0]) if piece.is_name else end
 
-    def _add_signs(self) -> list[Cause]:
-        """Add the phrases that stand by themselves, and return the causes that have a sign among them."""
+    def _add_signatures(self) -> list[Cause]:
+        """Index the phrases that keep a line, and return the causes whose signatures were found."""
         patterns, entries = _required_phrases()
         text, causes = self._window.text, {}
         for index, _ in patterns.candidates(text):
-            notation, cause, sign = entries[index]
-            if sign and sign.near and not any(pattern(other).search(text) for other in sign.near):
+            notation, cause, signature = entries[index]
+            if signature and signature.near and not any(pattern(other).search(text) for other in signature.near):
                 continue
-            if self._add(notation) and cause and sign:
+            if self._add(notation) and cause and signature:
                 causes[cause.code] = cause
-                for other in (*sign.near, *sign.unless):
+                for other in (*signature.near, *signature.unless):
                     self._add(other)
         return list(causes.values())
 
-    def _add(self, notation: str, *, is_clue: bool = False) -> bool:
-        """Whether it is in the lines. A clue keeps no line, and once in a line is enough for it."""
+    def _add(self, notation: str, *, is_hint: bool = False) -> bool:
+        """Index a phrase, and return whether it occurs. A hint keeps no line, and is indexed only once in a line."""
         if notation not in self._found:
-            seen: set[int] = set()
+            line_indexes: set[int] = set()
             for piece in pattern(notation).pieces(self._window.text, self._window.offsets):
                 for index, part in self._by_line(piece):
-                    if not (is_clue and index in seen):
+                    if not (is_hint and index in line_indexes):
                         self._pieces[index].append(part)
-                    seen.add(index)
-            self.needed.update(() if is_clue else seen)
-            self._found[notation] = bool(seen)
+                    line_indexes.add(index)
+            self.needed.update(() if is_hint else line_indexes)
+            self._found[notation] = bool(line_indexes)
         return self._found[notation]
 
     def _by_line(self, piece: MatchedSpan) -> Iterator[tuple[int, MatchedSpan]]:
@@ -81,19 +81,21 @@ class PhraseIndex:
 
 @cache
 def _required_phrases() -> tuple[PatternSet, list[_Entry]]:
-    """The phrases for which a line is kept, each with the cause that it is a sign of."""
-    notations = [*context.KEPT_PHRASES, *LAUNCH_MARKERS, *NEARLY_READY, *(mark.notation for mark in PHASE_MARKERS)]
+    """Return the phrases for which a line is kept, each with its cause and signature if it has them."""
+    notations = [*context.KEPT_PHRASES, *LAUNCH_MARKERS, *NEARLY_READY, *(marker.notation for marker in PHASE_MARKERS)]
     entries: list[_Entry] = [(notation, None, None) for notation in notations]
     for cause in CAUSES.values():
-        signs = [Signature(sign) if isinstance(sign, str) else sign for sign in cause.signs]
-        entries += [(sign.notation, cause, sign) for sign in signs]
+        signatures = [
+            Signature(signature) if isinstance(signature, str) else signature for signature in cause.signatures
+        ]
+        entries += [(signature.notation, cause, signature) for signature in signatures]
         entries += [(notation, None, None) for notation in cause.ended_by]
     return PatternSet([pattern(notation) for notation, _, _ in entries]), entries
 
 
 @cache
 def _hint_phrases() -> tuple[PatternSet, list[str]]:
-    """The phrases that stay in a line which is kept for another reason."""
+    """Return the phrases that are kept only in a line that is kept for another reason."""
     groups = [*context.ENGINES.values(), *context.CONFIG_FORMATS.values(), *(cause.hints for cause in CAUSES.values())]
     notations = [notation for group in groups for notation in group]
     return PatternSet([pattern(notation) for notation in notations]), notations

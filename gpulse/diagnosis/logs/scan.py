@@ -1,4 +1,4 @@
-"""Finds where patterns occur in a log, a block at a time."""
+"""Finds where patterns occur in a log, one block of lines at a time."""
 
 import itertools
 import re
@@ -11,9 +11,10 @@ from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.logs.lines import without_prefixes
 from gpulse.diagnosis.logs.patterns import LogPattern, Match, PatternSet, Values, pattern, squeeze
 
-# How far around a hit may be looked at, in squeezed characters. Before is longer, to take in a traceback.
-MAX_LOOKBEHIND, MAX_LOOKAHEAD = 12_000, 5_000
-# A pattern that recurs is followed this often in a block, and after that only to its last occurrence there.
+# How far around a match other patterns are searched for, in squeezed characters. The lookbehind fits a traceback.
+MAX_LOOKBEHIND = 12_000
+MAX_LOOKAHEAD = 5_000
+# After this many matches of one pattern in a block, only its last match in the block is reported.
 _MAX_MATCHES_PER_BLOCK = 16
 _COMMON_TERMINAL_WIDTHS = {72, 76, 78, 79, 80, 100, 120, 132, 160}
 _MAX_QUOTE_CHARACTERS = 600
@@ -21,12 +22,12 @@ _MAX_CARRIED_LINES = 2000
 _MAX_CARRIED_CHARACTERS = 100_000
 _WARNING = re.compile(r"\bWARN(?:ING)?\b|[a-z]Warning:|\[W\d{3,4} |Failed to import from|Ignore import error")
 _DEBUG = re.compile(r"\bDEBUG\b(?!=)")
-# What a user wrote, or a model answered, can say anything.
+# Marks a logged prompt or output, which can contain any error message.
 _USER_TEXT = re.compile(r"""Received request |Generated response |\bprompt["']?[:=] ?["']|["']content["']: ?["']""")
 
 
 class LogWindow:
-    """Some lines of a log, and the same lines squeezed into one run of bytes."""
+    """Some lines of a log, and the same lines squeezed and joined into one byte string."""
 
     def __init__(self, lines: list[str]) -> None:
         self.lines = lines
@@ -38,14 +39,17 @@ class LogWindow:
         return min(bisect_right(self.offsets, max(0, offset)), len(self.lines)) - 1
 
     def search(self, wanted: LogPattern, start: int, end: int | None = None) -> Match | None:
-        """A number at the end of a line does not run on into the next, unless the line was cut there."""
+        """Return a pattern's first match.
+
+        A number at the end of a line continues on the next only if it was wrapped.
+        """
         found = wanted.search(self.text, start, end)
         if found and wanted.ends_in_a_field and (line := self.line_at(found[1] - 1)) > self.line_at(found[0]):
             return found if self._was_cut(line - 1) else wanted.search(self.text, found[0], self.offsets[line]) or found
         return found
 
     def _was_cut(self, index: int) -> bool:
-        """As a terminal cuts: at a usual width, or at the same width as the line before."""
+        """Return whether a terminal wrapped this line: it has a common terminal width, or the previous line's width."""
         before, line = self.lines[max(0, index - 1)], self.lines[index]
         widths = {len(line), len(without_prefixes(line[:1000]).removeprefix(" "))}
         return bool(widths & _COMMON_TERMINAL_WIDTHS) or (index > 0 and len(before) == len(line))
@@ -53,7 +57,9 @@ class LogWindow:
 
 @dataclass(frozen=True)
 class PatternMatch:
-    index: int  # of its pattern
+    """One match of a pattern, with access to the lines around it."""
+
+    index: int  # the pattern's index in its `PatternSet`
     window: LogWindow
     start: int
     end: int
@@ -73,7 +79,7 @@ class PatternMatch:
 
     @cached_property
     def _span(self) -> tuple[str, int]:
-        """Its lines as one, and about where in them it begins."""
+        """Return the matched lines joined into one, and roughly where the match begins in that text."""
         first, offsets = self._first_line, self.window.offsets
         head, *others = self.window.lines[first : self.window.line_at(self.end - 1) + 1]
         share_after = (offsets[first + 1] - self.start) / max(1, offsets[first + 1] - offsets[first])
@@ -94,8 +100,9 @@ class PatternMatch:
         return bool(_DEBUG.search(self._lead) or _USER_TEXT.search(self._lead))
 
     def quote(self) -> str:
+        """Return the matched lines, masked and shortened, to show as evidence."""
         text, position = self._span
-        # Masked before it is cut, since a secret is known by what comes before it.
+        # Mask before cutting, because a secret is recognised by the text before it.
         start = max(0, position - 4000)
         cut_at = 0 if position < _MAX_QUOTE_CHARACTERS / 2 else len(mask_text(text[start:position])) - 120
         masked = mask_text(text[start : position + 4000])[max(0, cut_at) :]
@@ -110,14 +117,14 @@ class PatternMatch:
         )
 
     def nearby(self, notation: str, before: int, after: int) -> "PatternMatch | None":
-        """Another pattern close to this one. What follows the hit's start is preferred."""
+        """Return a match of another pattern close to this one, preferring one that follows this match's start."""
         other, window, end = pattern(notation), self.window, self.end + after
         found = window.search(other, self.start, end) or window.search(other, max(0, self.start - before), end)
         return PatternMatch(-1, self.window, *found) if found else None
 
 
 def scan(blocks: Iterable[list[str]], patterns: PatternSet) -> Iterator[PatternMatch]:
-    """Hits in the order of the log. Each block is seen together with the end of the one before."""
+    """Yield the matches in log order. Each block is searched together with the end of the previous block."""
     carried: list[str] = []
     done = 0  # how much of the carried text has been searched
     for block, following in itertools.pairwise(itertools.chain(blocks, [None])):
@@ -148,6 +155,8 @@ def _tail(lines: Sequence[str]) -> list[str]:
 
 
 def _occurrences(member: LogPattern, window: LogWindow, start: int, until: int) -> Iterator[Match]:
+    """Yield a pattern's first few matches in a range, and then its last match, which is found by bisection."""
+
     def first_from(position: int) -> Match | None:
         found = window.search(member, position)
         return found if found and found[0] < until else None

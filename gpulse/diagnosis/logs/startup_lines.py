@@ -6,7 +6,7 @@ from gpulse.diagnosis.logs.allow_list import MAX_LINE_CHARACTERS, filter_message
 from gpulse.diagnosis.logs.lines import plain_lines
 from gpulse.diagnosis.memory.startup_log import READ_PHRASES
 
-# What each launch prints before any of its figures.
+# The messages that each engine logs at the start of a launch, before any figures.
 OPENINGS = {
     "vllm": ("non-default args:", "vLLM API server version"),
     "sglang": ("server_args=",),
@@ -55,7 +55,7 @@ _SETTINGS = re.compile(
     r"non-default args: \{|Initializing an? (?:V\d )?LLM engine \(v[\w.+]{1,60}\) with config: "
     r"|server_args=(?:ServerArgs\(|\{)"
 )
-# Those lines list every setting, keys and templates among them.
+# The settings lines list every setting, including keys and templates, so only these settings are kept.
 _KEPT_SETTING = re.compile(
     r"(?<![\w'])'?(?:dtype|kv_cache_dtype|quantization|max_seq_len|max_model_len|context_length|enforce_eager"
     r"|(?:tensor|pipeline|data|decode_context)_parallel_size|[tpd]p_size|gpu_memory_utilization|mem_fraction_static"
@@ -78,7 +78,7 @@ def is_ready(line: str) -> bool:
 
 
 def select_startup_line(line: str) -> str | None:
-    """The line as it may leave the node."""
+    """Return the filtered line if it holds start-up figures or settings, and otherwise None."""
     if (match := _SETTINGS.search(line)) and _is_engine_text(line, match.start()):
         closing = {"{": "}", "(": ")"}.get(match[0][-1], "")
         line = line[: match.end()] + ", ".join(_KEPT_SETTING.findall(line, match.end())) + closing
@@ -89,13 +89,13 @@ def select_startup_line(line: str) -> str | None:
 
 
 def filter_startup_line(line: str) -> str:
-    """The line's figures and settings, and its other harmless parts."""
+    """Return the line with only its figures, settings and other harmless parts."""
     first = next(iter(plain_lines(line)), "")
     return filter_message(first, (_FIGURE, _SETTINGS, _KEPT_SETTING, *READ_PHRASES))[:MAX_LINE_CHARACTERS]
 
 
 def _is_engine_text(line: str, position: int) -> bool:
-    """A prompt can say anything, but is logged inside quotes."""
+    """Return whether the text at `position` is the engine's own, and not part of a prompt, which would be quoted."""
     if not 0 <= position <= _MAX_PREFIX_CHARACTERS:
         return False
     prefix = line[:position]

@@ -1,4 +1,4 @@
-"""The phases of an engine's last start, how long each took, and where it is now."""
+"""Builds the timeline of an engine's last start: its phases, how long each took, and which one it is in."""
 
 import re
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ _DAY_SECONDS = 86_400
 
 @dataclass(frozen=True)
 class PhaseMarker:
+    """A log message that shows a start-up phase is under way or, if `ends` is set, has finished."""
+
     notation: str
     phase: str
     ends: bool = False
@@ -36,9 +38,9 @@ LAUNCH_MARKERS = [
     "msg='starting <llama server|runner>",
     "llama_model_loader: loaded meta data",
 ]
-# Printed whether or not the weights are on disk already, so they show a download only if nothing else follows.
+# These are logged even if the weights are already on disk, so they indicate a download only if nothing follows them.
 _MAY_DOWNLOAD = ("Starting to load model", "Using model weights format")
-# The line that says it is ready has no time, so that of one just before it is used.
+# The line that says the server is ready has no timestamp, so the timestamp of one of these earlier lines is used.
 NEARLY_READY = ["init engine (profile, create kv cache, warmup model) took", "Starting vLLM <|API >server"]
 PHASE_MARKERS = [
     *(PhaseMarker(notation, "download") for notation in _MAY_DOWNLOAD),
@@ -88,13 +90,13 @@ class StartupPhase(BaseModel):
     name: str
     status: Literal["done", "running", "failed"] = "running"
     seconds: float | None = None
-    basis: Literal["logged", "timestamps"] | None = None  # the engine's own figure, or the times of its lines
+    basis: Literal["logged", "timestamps"] | None = None  # the engine's own figure, or calculated from timestamps
     percent: int | None = None
 
 
 class StartupTimeline(BaseModel):
     phases: list[StartupPhase] = []
-    now: str | None = None  # one sentence
+    now: str | None = None  # one sentence on the engine's current state
     total_seconds: float | None = None
 
 
@@ -111,28 +113,28 @@ class TimelineBuilder:
         self.has_failed = False
 
     def note_time(self, hit: PatternMatch) -> float | None:
-        """The outermost time of its line, since that is the one that every line has."""
+        """Record and return the time of a matched line. Of nested prefixes use the outermost, which every line has."""
         if not (match := _CLOCK.search(hit.line, 0, 300)):
             return None
         self._last_at = 3600 * int(match[1]) + 60 * int(match[2]) + float(match[3])
         self._first_at = self._last_at if self._first_at is None else self._first_at
         return self._last_at
 
-    def add(self, mark: PhaseMarker, hit: PatternMatch) -> None:
+    def add(self, marker: PhaseMarker, hit: PatternMatch) -> None:
         if "ready" in self._phases or self.has_failed:
             return
         previous_at, at = self._last_at, self.note_time(hit)
-        if mark.phase == "download" and "weights" in self._phases and mark.notation in _MAY_DOWNLOAD:
+        if marker.phase == "download" and "weights" in self._phases and marker.notation in _MAY_DOWNLOAD:
             return  # a slower rank, or a draft model
-        self._is_download_certain |= mark.phase == "download" and mark.notation not in _MAY_DOWNLOAD
-        if mark.phase not in self._phases:
-            self._begin(mark.phase, previous_at if mark.ends or at is None else at)
-        phase = self.current = self._phases[mark.phase]
+        self._is_download_certain |= marker.phase == "download" and marker.notation not in _MAY_DOWNLOAD
+        if marker.phase not in self._phases:
+            self._begin(marker.phase, previous_at if marker.ends or at is None else at)
+        phase = self.current = self._phases[marker.phase]
         if isinstance(percent := hit.values.get("percent"), int) and phase.status == "running":
             phase.percent = min(percent, 100)
-        if mark.phase == "ready" and isinstance(total := hit.values.get("seconds"), float):
+        if marker.phase == "ready" and isinstance(total := hit.values.get("seconds"), float):
             self._logged_total = total
-        if mark.ends:
+        if marker.ends:
             self._end(phase, at, hit.values.get("seconds"))
 
     def _begin(self, name: str, at: float | None) -> None:
@@ -164,19 +166,26 @@ class TimelineBuilder:
         if phase.name == "download" and not self._is_download_certain:
             doing = "downloading its weights, or looking for them"
         if phase.name == "ready":
-            now = "It finished starting."
+            now = "The engine finished starting."
         elif phase.status == "done":
-            now = f"It failed after {doing}." if self.has_failed else f"It has finished {doing}, and is not ready yet."
+            now = (
+                f"The engine failed after {doing}."
+                if self.has_failed
+                else f"The engine has finished {doing}, and is not ready yet."
+            )
         else:
             phase.status = "failed" if self.has_failed else "running"
             progress = "" if phase.percent is None else f", at {phase.percent}%"
-            now = f"It failed while {doing}{progress}." if self.has_failed else f"It is still {doing}{progress}."
+            now = f"The engine {'failed while' if self.has_failed else 'is still'} {doing}{progress}."
         total = self._logged_total or _between(self._first_at, self._ready_at)
         return StartupTimeline(phases=list(self._phases.values()), now=now, total_seconds=total or None)
 
 
 def _between(start: float | None, end: float | None) -> float | None:
-    """Lines carry no year and often no zone, so only the time of day is used. Over half a day is a misreading."""
+    """Return the seconds between two times of day, or None if over half a day, which would be a misreading.
+
+    Dates are not used, because log lines have no year and often no time zone.
+    """
     if start is None or end is None:
         return None
     seconds = (end - start) % _DAY_SECONDS

@@ -1,4 +1,4 @@
-"""The words that may stay in a log line: those in which engines, libraries and platforms describe a failure.
+"""Lists the words that may stay in a log line: those that engines, libraries and platforms use to describe failures.
 
 Nothing here names a person, a place or a subject of conversation. Leave out what people put in made-up keys and
 passwords, such as "secret", "leak", "test" and "admin". Plural, past and -ing forms need no entry of their own.

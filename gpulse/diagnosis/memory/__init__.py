@@ -1,1 +1,1 @@
-"""Where a launch's memory went, and whether another will fit."""
+"""Breaks down a launch's GPU memory (`gpulse memory`), and predicts whether a launch will fit (`gpulse fit`)."""

@@ -1,4 +1,4 @@
-"""Ranks the levers by what each would free, and finds a set of them with which a launch starts."""
+"""Ranks settings by how much memory each would free, and finds a combination with which a launch starts."""
 
 import re
 from dataclasses import dataclass
@@ -26,18 +26,23 @@ _MAX_STEPS = 10
 
 @dataclass(frozen=True)
 class SettingOption:
-    lever: str
+    """The result of trying one setting on a launch."""
+
+    setting: str
     text: str
-    move: SettingChange | None = None  # None where it will not help
-    freed_bytes: float = 0  # on the tightest card, at the same load; negative for a smaller budget that starts
+    change: SettingChange | None = None  # None if the setting does not help
+    freed_bytes: float = 0  # on the limiting GPU, at the same load; negative if a smaller budget is the fix
     result: FitPrediction | None = None
 
 
 def rank_options(prediction: FitPrediction) -> list[SettingOption]:
-    """Those that help, the most freeing first, and then those that do not."""
+    """Return the settings that help, ordered by the memory that they free, followed by those that do not help."""
     if startup_refusal(prediction.scenario) or not prediction.scenario.shape.layers:
         return []
-    return sorted(_in_order_of_cost(prediction), key=lambda o: (o.move is None, o.freed_bytes >= 0, -o.freed_bytes))
+    return sorted(
+        _in_order_of_cost(prediction),
+        key=lambda option: (option.change is None, option.freed_bytes >= 0, -option.freed_bytes),
+    )
 
 
 def _in_order_of_cost(prediction: FitPrediction) -> list[SettingOption]:
@@ -58,28 +63,28 @@ def _try_setting(name: str, before: FitPrediction) -> SettingOption:
     cause = before.failure.cause if before.failure else None
     if cause == WEIGHTS_OOM and name not in WEIGHT_REDUCING_SETTINGS:
         return SettingOption(name, "The weights alone do not fit, and this does not shrink them.")
-    move = SETTING_PROPOSERS[name](before)
-    if isinstance(move, str):
-        return SettingOption(name, move)
-    if not all(engine_flag_name(flag, before.scenario.launch.engine) for flag in move.flags):
+    change = SETTING_PROPOSERS[name](before)
+    if isinstance(change, str):
+        return SettingOption(name, change)
+    if not all(engine_flag_name(flag, before.scenario.launch.engine) for flag in change.flags):
         return SettingOption(name, "This engine has no such setting.")
-    after = predict(move.applied_to(before.scenario))
+    after = predict(change.applied_to(before.scenario))
     if failure := startup_refusal(after.scenario):
         return SettingOption(name, failure.reason)
     requests, length = load_of(before.likely)
-    # A shorter context is a lighter load only if the longer one did not fit.
+    # A shorter context reduces the load only if one request of the longer context did not fit.
     shorter = after.scenario.settings.context if requests == 1 else length
     freed = spare_bytes(after.likely, requests, shorter) - spare_bytes(before.likely, requests, length)
-    mends = cause and (
+    fixes_failure = cause and (
         after.failure is None or (cause in (FREE_MEMORY_CHECK, WARM_UP_OOM) and after.failure.cause != cause)
     )
-    if freed < _MIN_WORTHWHILE_BYTES and not mends:
-        return SettingOption(name, move.no_effect_text)
-    return SettingOption(name, move.text, move, freed, after)
+    if freed < _MIN_WORTHWHILE_BYTES and not fixes_failure:
+        return SettingOption(name, change.no_effect_text)
+    return SettingOption(name, change.text, change, freed, after)
 
 
 def find_fix(prediction: FitPrediction) -> tuple[Advice, FitPrediction] | None:
-    """Settings with which it starts on the same cards, and how it then fares. The least costly that were found."""
+    """Return the least costly settings found that start the launch on the same GPUs, with their prediction."""
     texts: dict[str, str] = {}
     flags: dict[str, SettingValue] = {}
     environment: dict[str, str] = {}
@@ -98,7 +103,7 @@ def find_fix(prediction: FitPrediction) -> tuple[Advice, FitPrediction] | None:
 
 
 def _without_previous_value(text: str) -> str:
-    """A lever's second move starts from a value that the operator never had."""
+    """Drop "from X" when a setting is changed twice, since X is an intermediate value that the user never set."""
     return re.sub(r"^(?:Raise|Lower)", "Set", re.sub(r" (?:from|instead of) [\d,./]*\d", "", text))
 
 
@@ -109,15 +114,15 @@ def _next_step(prediction: FitPrediction) -> tuple[str, Advice] | None:
     if uncertainties_of(prediction.scenario) or not prediction.scenario.shape.layers:
         return None
     usable = [
-        (option.lever, option.move, option.result)
+        (option.setting, option.change, option.result)
         for option in _in_order_of_cost(prediction)
-        if option.move and option.result and option.move.scenario is None
+        if option.change and option.result and option.change.scenario is None
     ]
-    # A context too short to be of use, or cut mostly for the estimates' margin, is the last resort.
+    # Shorten the context only as a last resort if it would be too short to use, or far shorter than what likely fits.
     likely = prediction.likely
     shortest = min(likely.context, max(_MIN_USEFUL_CONTEXT, likely.longest_context // 2))
-    sound = [item for item in usable if item[2].likely.context >= shortest]
-    enough = [item for item in sound if item[2].verdict is FitVerdict.STARTS]
-    for name, move, _ in enough or sound or usable:
-        return name, Advice(move.text, move.flags, move.environment)
+    acceptable = [item for item in usable if item[2].likely.context >= shortest]
+    enough = [item for item in acceptable if item[2].verdict is FitVerdict.STARTS]
+    for name, change, _ in enough or acceptable or usable:
+        return name, Advice(change.text, change.flags, change.environment)
     return None

@@ -1,4 +1,4 @@
-"""Where each card's memory went in a launch that happened. A line is there only if the evidence supports it."""
+"""Builds the memory breakdown of each GPU in an observed launch. A line appears only if the evidence supports it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,23 +13,27 @@ from gpulse.diagnosis.memory.settings import RankPosition
 from gpulse.diagnosis.memory.sizing import RankPlan
 from gpulse.diagnosis.memory.token_check import is_on_smaller_gpu, logged_limiting_rank
 
-_TOLERANCE_BYTES = 0.012 * GIB  # two decimals of GiB, and a block
+_TOLERANCE_BYTES = 0.012 * GIB  # covers the log's rounding to two decimals of GiB, plus one block
 _PARTS = {"context": "cuda-context", "activation": "activation-peak", "non_torch": "non-torch", "graphs": "cuda-graphs"}
 
 
 @dataclass(frozen=True)
 class RankBreakdown:
-    place: RankPosition
+    """The memory breakdown of one rank's GPU."""
+
+    position: RankPosition
     label: str
-    device: GpuDevice | None  # None where the card is not known; the lines are then only those that were logged
+    device: GpuDevice | None  # None if the GPU is unknown, in which case there are only the logged lines
     lines: Sequence[BreakdownItem]
 
     def size_of(self, kind: str) -> int | None:
-        return next((one.size_bytes for one in self.lines if one.kind == kind), None)
+        return next((item.size_bytes for item in self.lines if item.kind == kind), None)
 
 
 @dataclass(frozen=True)
 class MemoryBreakdown:
+    """The memory breakdown of every rank of a launch."""
+
     ranks: Sequence[RankBreakdown]
     limiting_rank: int | None
     notes: Sequence[str]
@@ -37,74 +41,89 @@ class MemoryBreakdown:
 
 
 def build_breakdown(evidence: LaunchEvidence) -> MemoryBreakdown:
-    past = reconstruct(evidence)
-    ranks, parallel = past.record.ranks, past.scenario.settings.parallel
-    limiting = _limiting_rank(past)
-    drawn = [
+    reconstruction = reconstruct(evidence)
+    ranks, parallel = reconstruction.record.ranks, reconstruction.scenario.settings.parallel
+    limiting = _limiting_rank(reconstruction)
+    breakdowns = [
         RankBreakdown(
-            rank.place,
-            parallel.label(rank.place),
-            rank.seat.device if rank.seat else None,
-            _rank_items(past, rank, may_strand=limiting is not None and index != limiting),
+            rank.position,
+            parallel.label(rank.position),
+            rank.gpu.device if rank.gpu else None,
+            _rank_items(reconstruction, rank, may_strand=limiting is not None and index != limiting),
         )
         for index, rank in enumerate(ranks)
     ]
     return MemoryBreakdown(
-        drawn, limiting, list(dict.fromkeys([*_breakdown_notes(past, drawn, limiting), *past.notes])), past
+        breakdowns,
+        limiting,
+        list(dict.fromkeys([*_breakdown_notes(reconstruction, breakdowns, limiting), *reconstruction.notes])),
+        reconstruction,
     )
 
 
-def _limiting_rank(past: Reconstruction) -> int | None:
-    ranks = list(past.record.ranks)
+def _limiting_rank(reconstruction: Reconstruction) -> int | None:
+    """Return the index of the rank that limits the KV cache, or None if the evidence does not show it."""
+    ranks = list(reconstruction.record.ranks)
     if len(ranks) == 1:
         return 0
-    tightest = logged_limiting_rank(past.record)
-    if tightest and ("tightest" in past.record.evidence.log.figures or all("available" in r.logged for r in ranks)):
+    tightest = logged_limiting_rank(reconstruction.record)
+    if tightest and (
+        "tightest" in reconstruction.record.evidence.log.figures or all("available" in r.logged for r in ranks)
+    ):
         return ranks.index(tightest)
-    if not all(rank.seat for rank in ranks):
+    if not all(rank.gpu for rank in ranks):
         return None
-    if past.scenario.shape.is_placeholder:
-        smallest = min(ranks, key=lambda rank: rank.seat.device.usable_bytes if rank.seat else 0)
-        is_plain = past.scenario.settings.parallel.pipeline == 1 and any(is_on_smaller_gpu(smallest, r) for r in ranks)
+    if reconstruction.scenario.shape.is_placeholder:
+        smallest = min(ranks, key=lambda rank: rank.gpu.device.usable_bytes if rank.gpu else 0)
+        is_plain = reconstruction.scenario.settings.parallel.pipeline == 1 and any(
+            is_on_smaller_gpu(smallest, r) for r in ranks
+        )
         return ranks.index(smallest) if is_plain else None
     blocks = []
     for rank in ranks:
-        plan = past.plan(rank)
-        could_have = rank.logged.get("available", plan.available) / (plan.block_bytes or 1)
-        # A rank that logged its room is known either to be the limit or not to be.
-        if "available" in rank.logged and past.blocks:
-            could_have = -1 if could_have < 1.005 * past.blocks else float("inf")
-        blocks.append(could_have)
+        plan = reconstruction.plan(rank)
+        possible_blocks = rank.logged.get("available", plan.available) / (plan.block_bytes or 1)
+        # If a rank logged its available memory, the pool's size shows for certain whether that rank is the limit.
+        if "available" in rank.logged and reconstruction.blocks:
+            possible_blocks = -1 if possible_blocks < 1.005 * reconstruction.blocks else float("inf")
+        blocks.append(possible_blocks)
     return blocks.index(min(blocks))
 
 
-def _peer_figure(past: Reconstruction, rank: ObservedRank, name: str) -> float | None:
-    """The ranks of one stage hold equal shards. Another stage holds other layers, and says nothing of this one."""
-    peers = (other for other in past.record.ranks if other.place.pipeline == rank.place.pipeline)
+def _peer_figure(reconstruction: Reconstruction, rank: ObservedRank, name: str) -> float | None:
+    """Return a figure that another rank of the same pipeline stage logged.
+
+    The ranks of one stage hold equal shards. Other stages hold other layers, so their figures do not apply.
+    """
+    peers = (other for other in reconstruction.record.ranks if other.position.pipeline == rank.position.pipeline)
     return min((peer.logged[name] for peer in peers if name in peer.logged), default=None)
 
 
-def _weights(past: Reconstruction, rank: ObservedRank, plan: RankPlan) -> BreakdownItem | None:
+def _weights(reconstruction: Reconstruction, rank: ObservedRank, plan: RankPlan) -> BreakdownItem | None:
     if "weights" in rank.logged:
         return make_item("weights", rank.logged["weights"], FigureBasis.LOGGED)
     if "consumed" in rank.logged:
         return make_item("weights", rank.logged["consumed"] - plan.non_torch)
-    size = _peer_figure(past, rank, "weights")
-    if size is None and not past.scenario.shape.is_placeholder:
+    size = _peer_figure(reconstruction, rank, "weights")
+    if size is None and not reconstruction.scenario.shape.is_placeholder:
         size = plan.weights
     return None if size is None else make_item("weights", size)
 
 
-def _kv_cache(past: Reconstruction, rank: ObservedRank, plan: RankPlan) -> BreakdownItem | None:
-    settings, own = past.scenario.settings, rank.logged.get("available")
+def _kv_cache(reconstruction: Reconstruction, rank: ObservedRank, plan: RankPlan) -> BreakdownItem | None:
+    settings, own = reconstruction.scenario.settings, rank.logged.get("available")
     is_final = (
         settings.engine != "vllm" or not settings.accounting.elastic or {"final", "explicit"} & rank.logged.keys()
     )
-    size = _kv_of_pool(past, rank, plan)
+    size = _kv_of_pool(reconstruction, rank, plan)
     if size is None or own is None or own <= 0 or not is_final:
         return None if size is None else make_item("kv-cache", size)
-    is_limit = len(past.record.ranks) == 1 or abs(own - size) < _TOLERANCE_BYTES + 0.002 * own
-    is_certain = past.blocks is not None or settings.parallel.pipeline == 1 or logged_limiting_rank(past.record) is rank
+    is_limit = len(reconstruction.record.ranks) == 1 or abs(own - size) < _TOLERANCE_BYTES + 0.002 * own
+    is_certain = (
+        reconstruction.blocks is not None
+        or settings.parallel.pipeline == 1
+        or logged_limiting_rank(reconstruction.record) is rank
+    )
     return (
         make_item("kv-cache", own, FigureBasis.LOGGED)
         if is_limit and is_certain
@@ -112,26 +131,29 @@ def _kv_cache(past: Reconstruction, rank: ObservedRank, plan: RankPlan) -> Break
     )
 
 
-def _kv_of_pool(past: Reconstruction, rank: ObservedRank, plan: RankPlan) -> float | None:
-    """Each data-parallel engine has a pool of its own, and the reported blocks are those of the smallest."""
-    settings, tightest = past.scenario.settings, logged_limiting_rank(past.record)
-    stage = [other for other in past.record.ranks if other.place.pipeline == rank.place.pipeline]
-    pool = [other for other in stage if other.place.data == rank.place.data]
-    spoke = [other for other in pool if "available" in other.logged]
-    is_roomier_pool = spoke and tightest and tightest.place.data != rank.place.data
-    if past.blocks is not None and not is_roomier_pool:
-        return past.blocks * plan.block_bytes
-    spoke = spoke or [other for other in stage if "available" in other.logged]
-    if not spoke:
+def _kv_of_pool(reconstruction: Reconstruction, rank: ObservedRank, plan: RankPlan) -> float | None:
+    """Return a rank's KV cache size, as limited by the smallest rank in its block pool.
+
+    Each data-parallel engine has its own pool, and the reported block count is that of the smallest pool.
+    """
+    settings, tightest = reconstruction.scenario.settings, logged_limiting_rank(reconstruction.record)
+    stage = [other for other in reconstruction.record.ranks if other.position.pipeline == rank.position.pipeline]
+    pool = [other for other in stage if other.position.data == rank.position.data]
+    logged_ranks = [other for other in pool if "available" in other.logged]
+    is_roomier_pool = logged_ranks and tightest and tightest.position.data != rank.position.data
+    if reconstruction.blocks is not None and not is_roomier_pool:
+        return reconstruction.blocks * plan.block_bytes
+    logged_ranks = logged_ranks or [other for other in stage if "available" in other.logged]
+    if not logged_ranks:
         return settings.explicit_kv_bytes if settings.parallel.pipeline == 1 else None
-    least = min(spoke, key=lambda other: other.logged["available"])
-    # A rank that said nothing, on a smaller card, had that much less of a budget.
-    lacks = [
-        settings.utilization * (least.seat.device.usable_bytes - other.seat.device.usable_bytes)
+    smallest = min(logged_ranks, key=lambda other: other.logged["available"])
+    # A rank that logged nothing and has a smaller GPU had a proportionally smaller budget.
+    shortfalls = [
+        settings.utilization * (smallest.gpu.device.usable_bytes - other.gpu.device.usable_bytes)
         for other in pool
-        if least.seat and other.seat and "available" not in other.logged and is_on_smaller_gpu(other, least)
+        if smallest.gpu and other.gpu and "available" not in other.logged and is_on_smaller_gpu(other, smallest)
     ]
-    return least.logged["available"] - max(lacks, default=0)
+    return smallest.logged["available"] - max(shortfalls, default=0)
 
 
 def _overhead(rank: ObservedRank, plan: RankPlan, part: str) -> BreakdownItem:
@@ -143,35 +165,39 @@ def _overhead(rank: ObservedRank, plan: RankPlan, part: str) -> BreakdownItem:
     )
 
 
-def _rank_items(past: Reconstruction, rank: ObservedRank, may_strand: bool) -> list[BreakdownItem]:
-    plan, seat = past.plan(rank), rank.seat
-    weights, kv = _weights(past, rank, plan), _kv_cache(past, rank, plan)
+def _rank_items(reconstruction: Reconstruction, rank: ObservedRank, may_strand: bool) -> list[BreakdownItem]:
+    plan, gpu = reconstruction.plan(rank), rank.gpu
+    weights, kv = _weights(reconstruction, rank, plan), _kv_cache(reconstruction, rank, plan)
     context, *working = (_overhead(rank, plan, part) for part in _PARTS)
-    if seat is None:
+    if gpu is None:
         known = [context, weights, *working, kv]
-        return [one for one in known if one and (one.basis is FigureBasis.LOGGED or one in (weights, kv))]
+        return [item for item in known if item and (item.basis is FigureBasis.LOGGED or item in (weights, kv))]
     stranded = 0.0
-    if kv and may_strand and ("available" in rank.logged or not past.scenario.shape.is_placeholder):
+    if kv and may_strand and ("available" in rank.logged or not reconstruction.scenario.shape.is_placeholder):
         stranded = rank.logged.get("available", plan.available) - kv.size_bytes
         stranded = stranded if stranded > _TOLERANCE_BYTES + 0.002 * kv.size_bytes else 0
-    if seat.held_bytes is not None:
-        own = _split_held_memory(past, seat.held_bytes, seat.is_attributed, context, weights, working, kv)
-        return fill_to_gpu_total(seat.device, own, stranded if len(own) > 1 else 0, is_held=True)
+    if gpu.held_bytes is not None:
+        own = _split_held_memory(reconstruction, gpu.held_bytes, gpu.is_attributed, context, weights, working, kv)
+        return fill_to_gpu_total(gpu.device, own, stranded if len(own) > 1 else 0, is_held=True)
     if weights and kv:
-        return fill_to_gpu_total(seat.device, [context, weights, *working, kv], stranded)
+        return fill_to_gpu_total(gpu.device, [context, weights, *working, kv], stranded)
     logged = [
-        one for one in (weights, *working, kv) if one and (one.basis is FigureBasis.LOGGED or one in (weights, kv))
+        item for item in (weights, *working, kv) if item and (item.basis is FigureBasis.LOGGED or item in (weights, kv))
     ]
-    settings = past.scenario.settings
+    settings = reconstruction.scenario.settings
     has_budget = settings.engine == "vllm" and not (settings.explicit_kv_bytes or settings.explicit_blocks)
-    if has_budget and (kv or past.record.tokens or past.record.blocks) and not settings.accounting.elastic:
-        rest = settings.utilization * seat.device.usable_bytes - total_bytes_of(logged)
-        return fill_to_gpu_total(seat.device, [context, *logged, make_item("engine", rest)])
-    return fill_to_gpu_total(seat.device, [context, *logged], rest="unknown")
+    if (
+        has_budget
+        and (kv or reconstruction.record.tokens or reconstruction.record.blocks)
+        and not settings.accounting.elastic
+    ):
+        rest = settings.utilization * gpu.device.usable_bytes - total_bytes_of(logged)
+        return fill_to_gpu_total(gpu.device, [context, *logged, make_item("engine", rest)])
+    return fill_to_gpu_total(gpu.device, [context, *logged], rest="unknown")
 
 
 def _split_held_memory(
-    past: Reconstruction,
+    reconstruction: Reconstruction,
     held: int,
     is_attributed: bool,
     context: BreakdownItem,
@@ -179,64 +205,81 @@ def _split_held_memory(
     working: list[BreakdownItem],
     kv: BreakdownItem | None,
 ) -> list[BreakdownItem]:
-    """They add up to what NVML says that the engine holds."""
+    """Return the engine's lines, adjusted to add up to the memory that NVML says the engine holds."""
     leftover = "engine" if is_attributed else "unattributed"
-    large = [one for one in (weights, kv) if one]
-    if not large or not past.record.evidence.is_settled or total_bytes_of(large) > 1.02 * held:
+    large = [item for item in (weights, kv) if item]
+    if not large or not reconstruction.record.evidence.is_settled or total_bytes_of(large) > 1.02 * held:
         return [make_item(leftover, held, FigureBasis.MEASURED)]
-    if weights and not kv and is_attributed and (past.scenario.shape.is_placeholder or past.scenario.layout.groups):
+    if (
+        weights
+        and not kv
+        and is_attributed
+        and (reconstruction.scenario.shape.is_placeholder or reconstruction.scenario.layout.groups)
+    ):
         kv = make_item("kv-cache", held - total_bytes_of([context, weights, *working]))
     if not (weights and kv):
-        working = [one for one in working if one.basis is FigureBasis.LOGGED]
-    lines = trim_to([one for one in (context, weights, *working, kv) if one], held)
-    label = "the engine, beyond these" if weights and kv and is_attributed else None
+        working = [item for item in working if item.basis is FigureBasis.LOGGED]
+    lines = trim_to([item for item in (context, weights, *working, kv) if item], held)
+    label = "the rest of the engine" if weights and kv and is_attributed else None
     return [*lines, make_item(leftover, held - total_bytes_of(lines), label=label)]
 
 
-def _name(ledger: RankBreakdown) -> str:
-    return f"{ledger.device.name} ({ledger.label})" if ledger.device else ledger.label
+def _name(breakdown: RankBreakdown) -> str:
+    return f"{breakdown.device.name} ({breakdown.label})" if breakdown.device else breakdown.label
 
 
-def _why_it_failed(past: Reconstruction) -> Iterator[str]:
-    figures, ranks = past.record.evidence.log.figures, past.record.ranks
-    least = min((rank.logged["available"] for rank in ranks if "available" in rank.logged), default=None)
+def _why_it_failed(reconstruction: Reconstruction) -> Iterator[str]:
+    figures, ranks = reconstruction.record.evidence.log.figures, reconstruction.record.ranks
+    smallest = min((rank.logged["available"] for rank in ranks if "available" in rank.logged), default=None)
     if "refused_budget" in figures:
         free = min((rank.logged["free"] for rank in ranks if "free" in rank.logged), default=None)
         had = "less" if free is None else f"{free / GIB:.2f} GiB"
         yield (
-            f"It did not start: its budget is {figures['refused_budget']:.2f} GiB, and {had} was free."
+            f"The engine did not start: its budget is {figures['refused_budget']:.2f} GiB, and {had} was free."
             " `gpulse diagnose` gives a memory fraction that passes this check."
         )
-    elif least is not None and least <= 0:
-        yield f"It did not start: it lacked {abs(least) / GIB:.2f} GiB before any KV cache."
+    elif smallest is not None and smallest <= 0:
+        yield f"The engine did not start: it lacked {abs(smallest) / GIB:.2f} GiB before any KV cache."
     elif "wanted_context" in figures and {"needed", "too_few_tokens"} & figures.keys():
         needs = f" needs {figures['needed']:.2f} GiB, which" if "needed" in figures else ""
         yield (
-            f"It did not start: one request of {figures['wanted_context']:,.0f} tokens{needs} is more than its KV"
-            " cache would hold."
+            f"The engine did not start: one request of {figures['wanted_context']:,.0f} tokens{needs} is more than"
+            " its KV cache would hold."
         )
 
 
-def _breakdown_notes(past: Reconstruction, drawn: Sequence[RankBreakdown], limiting: int | None) -> list[str]:
-    record, remarks = past.record, list(_why_it_failed(past))
-    said = [(rank, ledger) for rank, ledger in zip(record.ranks, drawn, strict=True) if "available" in rank.logged]
-    if said and len(said) < len(drawn):
-        rank, ledger = said[0]
-        card = "the first card" if rank is record.ranks[0] else "one card"
-        remark = (
-            f"The {rank.logged['available'] / GIB:.2f} GiB of KV cache in the log is {card}'s alone, {_name(ledger)}."
+def _breakdown_notes(
+    reconstruction: Reconstruction, breakdowns: Sequence[RankBreakdown], limiting: int | None
+) -> list[str]:
+    record, notes = reconstruction.record, list(_why_it_failed(reconstruction))
+    logged_ranks = [
+        (rank, breakdown)
+        for rank, breakdown in zip(record.ranks, breakdowns, strict=True)
+        if "available" in rank.logged
+    ]
+    if logged_ranks and len(logged_ranks) < len(breakdowns):
+        rank, breakdown = logged_ranks[0]
+        gpu = "the first GPU" if rank is record.ranks[0] else "one GPU"
+        note = (
+            f"The {rank.logged['available'] / GIB:.2f} GiB of KV cache in the log is {gpu}'s alone, {_name(breakdown)}."
         )
-        sizes = [ledger.size_of("kv-cache") for ledger in drawn]
+        sizes = [breakdown.size_of("kv-cache") for breakdown in breakdowns]
         if None not in sizes:
-            remark += f" The {len(drawn)} cards together hold about {sum(filter(None, sizes)) / GIB:.1f} GiB."
-        elif past.scenario.shape.is_placeholder and not record.evidence.shape:
-            remark += " The other stages hold other layers: give the model's config to see theirs."
-        remarks.append(remark)
-    is_named = "tightest" in record.evidence.log.figures and past.scenario.settings.parallel.pipeline > 1
-    if limiting is not None and len(drawn) > 1 and (is_named or any(ledger.size_of("stranded") for ledger in drawn)):
-        remarks.append(f"{_name(drawn[limiting])} limits the KV cache: every rank gets only as many blocks as it has.")
+            note += f" The {len(breakdowns)} GPUs together hold about {sum(filter(None, sizes)) / GIB:.1f} GiB."
+        elif reconstruction.scenario.shape.is_placeholder and not record.evidence.shape:
+            note += " The other stages hold other layers: give the model's config to see theirs."
+        notes.append(note)
+    is_named = "tightest" in record.evidence.log.figures and reconstruction.scenario.settings.parallel.pipeline > 1
+    if (
+        limiting is not None
+        and len(breakdowns) > 1
+        and (is_named or any(breakdown.size_of("stranded") for breakdown in breakdowns))
+    ):
+        notes.append(
+            f"{_name(breakdowns[limiting])} limits the KV cache: every rank gets only as many blocks as it has."
+        )
     if any(rank.logged.get("non_torch", 0) < -0.1 * GIB for rank in record.ranks):
-        remarks.append("Its non-torch memory is logged as negative: a neighbour let memory go while it was measuring.")
+        notes.append("Non-torch memory is logged as negative: another process freed memory during profiling.")
     if not record.evidence.is_settled:
-        remarks.append("It is starting or asleep, so what it holds now is not broken down.")
-    return remarks
+        notes.append("The engine is starting or asleep, so what it holds now is not broken down.")
+    return notes

@@ -1,4 +1,4 @@
-"""The lines of a ledger, and closing them so that they add up to the card."""
+"""Defines the lines of a memory breakdown, and adjusts them so that they add up to the GPU's total."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ LABELS = {
     "unknown": "not accounted for",
 }
 _ALWAYS_SHOWN = ("driver-reserved", "weights", "kv-cache")
-# The least certain first: these give way when the lines come to more than there is.
+# The order in which lines are trimmed when they exceed the memory available, least certain first.
 _TRIM_ORDER = ("engine", "activation-peak", "cuda-graphs", "non-torch", "cuda-context", "kv-cache", "weights")
 
 
@@ -46,11 +46,11 @@ def make_item(
 
 
 def total_bytes_of(lines: Sequence[BreakdownItem]) -> int:
-    return sum(one.size_bytes for one in lines)
+    return sum(item.size_bytes for item in lines)
 
 
 def trim_to(lines: Sequence[BreakdownItem], limit: int) -> list[BreakdownItem]:
-    """Estimates give way before logged figures. One that is cut is an estimate from then on."""
+    """Shrink the lines to fit `limit`, estimates before logged figures. A trimmed line becomes an estimate."""
     result, excess = list(lines), total_bytes_of(lines) - max(0, limit)
     order = sorted(range(len(result)), key=lambda n: (_certainty(result[n]), _TRIM_ORDER.index(result[n].kind)))
     for index in order:
@@ -62,11 +62,14 @@ def trim_to(lines: Sequence[BreakdownItem], limit: int) -> list[BreakdownItem]:
     return result
 
 
-def _certainty(one: BreakdownItem) -> int:
-    """The activation peak is only held while it is needed. Weights and KV cache are far better known than the rest."""
-    if one.kind == "activation-peak":
+def _certainty(item: BreakdownItem) -> int:
+    """Rank a line for trimming, lowest first.
+
+    The activation peak is lowest because it is held only briefly. Weights and KV cache are known best.
+    """
+    if item.kind == "activation-peak":
         return 0
-    return (one.basis is not FigureBasis.ESTIMATED) + 2 * (one.kind in ("weights", "kv-cache"))
+    return (item.basis is not FigureBasis.ESTIMATED) + 2 * (item.kind in ("weights", "kv-cache"))
 
 
 def fill_to_gpu_total(
@@ -77,27 +80,30 @@ def fill_to_gpu_total(
     rest: str = "unused",
     is_held: bool = False,
 ) -> list[BreakdownItem]:
-    """The whole card around an engine's own lines. `is_held`: those add up to what NVML says that it holds."""
+    """Add the driver's reserve, other processes and unused memory to an engine's lines, to cover the whole GPU.
+
+    `is_held` means that the engine's lines add up to NVML's measurement, so the remainder is measured too.
+    """
     lines = [make_item("driver-reserved", min(device.reserved_bytes, device.total_bytes), device.basis)]
     for holder in device.others:
         kind = "unattributed" if holder.name == UNATTRIBUTED else "other-process"
         size = min(holder.memory_bytes or 0, device.total_bytes - total_bytes_of(lines))
         lines.append(replace(make_item(kind, size, device.basis, holder.name), owner=holder.tenant_id))
     room = device.total_bytes - total_bytes_of(lines)
-    leftover = [one for one in own if one.kind == "unattributed"]
-    lines += trim_to([one for one in own if one.kind != "unattributed"], room)
+    leftover = [item for item in own if item.kind == "unattributed"]
+    lines += trim_to([item for item in own if item.kind != "unattributed"], room)
     lines += [
-        replace(one, size_bytes=min(one.size_bytes, device.total_bytes - total_bytes_of(lines))) for one in leftover
+        replace(item, size_bytes=min(item.size_bytes, device.total_bytes - total_bytes_of(lines))) for item in leftover
     ]
     lines.append(make_item("stranded", min(stranded_bytes, device.total_bytes - total_bytes_of(lines))))
-    lines = [one for one in lines if one.size_bytes >= _MIN_SHOWN_BYTES or one.kind in _ALWAYS_SHOWN]
-    is_measured = is_held and not any(one.kind == "stranded" for one in lines)
+    lines = [item for item in lines if item.size_bytes >= _MIN_SHOWN_BYTES or item.kind in _ALWAYS_SHOWN]
+    is_measured = is_held and not any(item.kind == "stranded" for item in lines)
     remainder = device.total_bytes - total_bytes_of(lines)
     return [*lines, make_item(rest, remainder, FigureBasis.MEASURED if is_measured else FigureBasis.ESTIMATED)]
 
 
 def predicted_items(outcome: SimulatedLaunch, plan: RankPlan) -> list[BreakdownItem]:
-    """Of a launch that would not fit, as much as would."""
+    """Return the lines of a simulated rank. If the launch does not fit, a trimmed line's label says what it needs."""
     kv = outcome.kv_bytes(plan)
     own = [
         make_item("cuda-context", plan.context),
@@ -109,10 +115,10 @@ def predicted_items(outcome: SimulatedLaunch, plan: RankPlan) -> list[BreakdownI
     ]
     spare = plan.available - kv if plan.block_bytes else 0
     lines = fill_to_gpu_total(plan.device, own, spare if spare > plan.block_bytes else 0)
-    needed = {one.kind: one.size_bytes for one in own}
+    needed = {item.kind: item.size_bytes for item in own}
     return [
-        replace(one, label=f"{one.label}, of {describe_size(needed[one.kind])} needed")
-        if one.size_bytes < needed.get(one.kind, 0) - _MIN_SHOWN_BYTES
-        else one
-        for one in lines
+        replace(item, label=f"{item.label}, of {describe_size(needed[item.kind])} needed")
+        if item.size_bytes < needed.get(item.kind, 0) - _MIN_SHOWN_BYTES
+        else item
+        for item in lines
     ]

@@ -1,4 +1,4 @@
-"""Scales the estimates of one rank until they leave it the KV cache that it had."""
+"""Scales one rank's estimated overheads until they reproduce the KV cache size that the launch really had."""
 
 from dataclasses import replace
 
@@ -12,18 +12,22 @@ from gpulse.diagnosis.memory.token_check import logged_limiting_rank
 
 SCALED_PARTS = ("activation", "non_torch", "graphs")
 PLACEHOLDER_GPU = sized_device(24 * GIB)
-_MIN_SCALE, _MAX_SCALE = 0.2, 8
-# How far the working memory may exceed its estimate, by whether that is a stand-in's, and fall short of it.
-_MAX_EXCESS_BYTES, _MAX_SHORTFALL_BYTES = {False: 4 * GIB, True: 8 * GIB}, 0.5 * GIB
+_MIN_SCALE = 0.2
+_MAX_SCALE = 8
+# How far working memory may be above its estimate (keyed by whether the shape is a placeholder), and below it.
+_MAX_EXCESS_BYTES = {False: 4 * GIB, True: 8 * GIB}
+_MAX_SHORTFALL_BYTES = 0.5 * GIB
 
 
 def with_implied_fraction(
     record: ObservedLaunch, scenario: LaunchScenario, blocks: float | None, notes: list[str]
 ) -> LaunchScenario:
-    """A gap that no working memory could explain is one in the budget."""
+    """Return the scenario with the utilization that the log implies, if working memory cannot explain its KV cache
+    size.
+    """
     settings, rank = scenario.settings, _best_known(record)
     room = _room(record, scenario, rank, blocks)
-    if room is None or rank.seat is None or rank.seat.device.basis is FigureBasis.MEASURED or settings.engine != "vllm":
+    if room is None or rank.gpu is None or rank.gpu.device.basis is FigureBasis.MEASURED or settings.engine != "vllm":
         return scenario
     plan = _plan(scenario, rank, Calibration(_logged_scales(scenario, rank)))
     gap, working = plan.room - room, plan.non_kv_bytes - plan.weights
@@ -34,54 +38,55 @@ def with_implied_fraction(
         return scenario
     if is_stated and gap > 0:
         notes.append(
-            f"Its budget went {gap / GIB:.1f} GiB less far than expected. That is shown as working memory, as far as"
-            " it can be, but check the card's name and the engine's flags."
+            f"The KV cache is {gap / GIB:.1f} GiB smaller than expected. As much as possible of that is shown as"
+            " working memory, but check the GPU's name and the engine's flags."
         )
         return scenario
     used = room + plan.non_kv_bytes - plan.graphs * (not plan.are_graphs_inside)
     implied = min(1, max(0.01, round(used / plan.device.usable_bytes, 2)))
     notes.append(
-        f"On this card the log's figures suit a memory fraction of about {implied:g}, not {settings.utilization:g},"
-        " and that was assumed. Or else the card is not the one named, or was shared."
+        f"On this GPU the log's figures suit a memory fraction of about {implied:g}, not {settings.utilization:g},"
+        " and that was assumed. Otherwise the GPU is not the one named, or was shared."
     )
     return scenario.changed({UTILIZATION: implied})
 
 
 def calibrate(record: ObservedLaunch, scenario: LaunchScenario, blocks: float | None) -> Calibration:
+    """Return the scales and corrections that make the scenario's estimates match the observed launch."""
     settings, rank = scenario.settings, _best_known(record)
     scales, room = _logged_scales(scenario, rank), _room(record, scenario, rank, blocks)
     if room is None:
         is_explicit = settings.explicit_kv_bytes or settings.explicit_blocks
         is_known = blocks or "available" in rank.logged
-        return Calibration(scales, is_exact=bool(is_explicit and is_known and rank.seat and scenario.shape.layers))
+        return Calibration(scales, is_exact=bool(is_explicit and is_known and rank.gpu and scenario.shape.layers))
     plan = _plan(scenario, rank, Calibration(scales))
     adjustable = [] if settings.engine == "sglang" else [p for p in ("activation", "non_torch") if p not in scales]
     if unlogged := sum(getattr(plan, part) for part in adjustable):
         scales |= dict.fromkeys(adjustable, min(max(1 + (plan.room - room) / unlogged, _MIN_SCALE), _MAX_SCALE))
     correction = room - _plan(scenario, rank, Calibration(scales)).room
-    stages = range(settings.parallel.pipeline) if scenario.shape.is_placeholder else [rank.place.pipeline]
+    stages = range(settings.parallel.pipeline) if scenario.shape.is_placeholder else [rank.position.pipeline]
     corrections = dict.fromkeys(stages, correction)
-    # Any other stage had room for at least as many blocks, whatever its estimates say.
+    # Every other pipeline stage had room for at least as many blocks, whatever its estimates say.
     for other in record.ranks:
-        if blocks and other.seat and (stage := other.place.pipeline) not in stages:
+        if blocks and other.gpu and (stage := other.position.pipeline) not in stages:
             plan = _plan(scenario, other, Calibration(scales))
             corrections[stage] = max(corrections.get(stage, 0), (blocks + 0.01) * plan.block_bytes - plan.room)
     return Calibration(scales, corrections, is_exact=True)
 
 
 def _best_known(record: ObservedLaunch) -> ObservedRank:
-    """Where no rank has said more than another, the one on the smallest card."""
+    """Return the limiting rank, or else the rank that logged most figures, preferring the smallest GPU."""
     return logged_limiting_rank(record) or max(
-        record.ranks, key=lambda rank: (len(rank.logged), -rank.seat.device.usable_bytes if rank.seat else -(2**62))
+        record.ranks, key=lambda rank: (len(rank.logged), -rank.gpu.device.usable_bytes if rank.gpu else -(2**62))
     )
 
 
 def _plan(scenario: LaunchScenario, rank: ObservedRank, calibration: Calibration) -> RankPlan:
-    """As it found the card. The neighbours that it has now may have come later."""
-    device = rank.seat.device if rank.seat else PLACEHOLDER_GPU
-    if rank.seat and rank.seat.held_bytes is not None:
+    """Plan a rank as it was at start-up. A running engine's current neighbours are ignored, as they may be newer."""
+    device = rank.gpu.device if rank.gpu else PLACEHOLDER_GPU
+    if rank.gpu and rank.gpu.held_bytes is not None:
         device = replace(device, others=())
-    return plan_rank(replace(scenario, calibration=calibration), rank.place, device, Bound.LIKELY)
+    return plan_rank(replace(scenario, calibration=calibration), rank.position, device, Bound.LIKELY)
 
 
 def _logged_scales(scenario: LaunchScenario, rank: ObservedRank) -> dict[str, float]:
@@ -94,11 +99,11 @@ def _logged_scales(scenario: LaunchScenario, rank: ObservedRank) -> dict[str, fl
 
 
 def _room(record: ObservedLaunch, scenario: LaunchScenario, rank: ObservedRank, blocks: float | None) -> float | None:
-    """What the budget left it for the KV cache. None where that is not known, or did not decide the cache's size."""
+    """Return what a rank's budget left for the KV cache, or None if that is unknown or the size is explicit."""
     settings, own = scenario.settings, rank.logged.get("available")
-    if rank.seat is None or not scenario.shape.layers or settings.explicit_kv_bytes or settings.explicit_blocks:
+    if rank.gpu is None or not scenario.shape.layers or settings.explicit_kv_bytes or settings.explicit_blocks:
         return None
-    # With one stage, the pool's size is that of the rank that limits it.
+    # With one pipeline stage, the pool's size equals the limiting rank's room.
     if blocks and settings.parallel.pipeline == 1 and (own is None or rank is logged_limiting_rank(record)):
         return (blocks + 0.01) * scenario.layout.block_bytes(0)
     return own

@@ -1,10 +1,13 @@
-"""The size of a model's weight files. A folder may hold several copies, of which an engine loads one."""
+"""Measures a model's weight files.
+
+A directory may hold several copies in different formats, and an engine loads one.
+"""
 
 import re
 from collections.abc import Callable, Collection, Iterator
 
 _SHARD = re.compile(r"(.*)-\d{1,6}-of-(\d{1,6})(\.\w+)")
-# The preferred first: an index, and the files to go by without one.
+# The formats in order of preference. Each has an index file, if any, and a pattern for when there is no index.
 _FORMATS = (
     ("model.safetensors.index.json", re.compile(r"model\.safetensors")),
     (None, re.compile(r"(?!consolidated|adapter_).*\.safetensors")),
@@ -21,7 +24,10 @@ def is_shard(name: str) -> bool:
 def checkpoint_bytes(
     names: Collection[str], size_of: Callable[[str], int | None], listed_in: Callable[[str], set[str]] | None = None
 ) -> int | None:
-    """None while a download is incomplete. `listed_in` gives the files that an index names."""
+    """Return the size of the preferred complete copy of the weights, or None while a download is incomplete.
+
+    `listed_in` returns the files that an index file names.
+    """
     for copy in _copies(set(names), listed_in):
         sizes = [size_of(name) for name in copy]
         if all(sizes):
@@ -43,5 +49,5 @@ def _copies(names: set[str], listed_in: Callable[[str], set[str]] | None) -> Ite
 
 def _is_one_whole_set(names: Collection[str]) -> bool:
     shards = [match.groups() for name in names if (match := _SHARD.fullmatch(name))]
-    # Some number their shards from 0, and so have one more than their names say.
+    # Some checkpoints number their shards from 0, and so have one more shard than their names say.
     return not shards or (len(set(shards)) == 1 and len(shards) >= int(shards[0][1]))

@@ -1,4 +1,4 @@
-"""From a model's config.json to its shape."""
+"""Reads a model's config.json into a `ModelShape`."""
 
 import json
 import re
@@ -44,7 +44,7 @@ _TEXT_DEFAULTS: dict[str, dict[str, int]] = {
         "max_position_embeddings": 131072,
     },
 }
-# For a text_config that is given alone.
+# The architecture to assume when a text_config is given without its wrapper.
 _DEFAULT_ARCHITECTURES = {
     "gemma4": "Gemma4ForConditionalGeneration",
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
@@ -54,7 +54,7 @@ _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length
 
 
 def parse_config(data: bytes | str) -> dict[str, Any]:
-    """A config.json however it was saved or pasted."""
+    """Parse a config.json, tolerating any encoding, Markdown fences and curly quotes."""
     if len(data) > MAX_CONFIG_BYTES:
         raise ShapeError(f"this is over {MAX_CONFIG_BYTES // 2**20} MiB, so it is not a config.json")
     try:
@@ -76,7 +76,7 @@ def parse_config(data: bytes | str) -> dict[str, Any]:
 
 
 def read_shape(values: Mapping[str, Any], file_bytes: int | None = None) -> ModelShape:
-    """`file_bytes` is the size of the checkpoint's weight files, where that is known."""
+    """Return the shape that a config describes. `file_bytes` is the size of the weight files, if known."""
     top = ConfigFields(values)
     model = top.part("thinker_config") if top.part("thinker_config").values else top
     nested = model.part("text_config", "llm_config", "language_config")
@@ -92,7 +92,9 @@ def read_shape(values: Mapping[str, Any], file_bytes: int | None = None) -> Mode
     if missing and not (family or count):
         raise ShapeError("this has no model_type and no num_hidden_layers, so it is not a model's config.json")
     if missing:
-        return ModelShape((), 0, 0, 0, architecture, file_bytes=file_bytes, doubts=[f"its config lacks {missing[0]}"])
+        return ModelShape(
+            (), 0, 0, 0, architecture, file_bytes=file_bytes, uncertainties=[f"its config lacks {missing[0]}"]
+        )
 
     reader = LayerReader(text, family)
     layers = reader.read(count)
@@ -124,7 +126,7 @@ def read_shape(values: Mapping[str, Any], file_bytes: int | None = None) -> Mode
         dtype=dtype,
         quantization=quantization,
         file_bytes=file_bytes,
-        doubts=[*_doubts(top, text, family), *reader.doubts],
+        uncertainties=[*_uncertainties(top, text, family), *reader.uncertainties],
     )
 
 
@@ -137,11 +139,11 @@ def _family(model_type: str, architecture: str | None) -> str:
     return re.sub(r"(?:_thinker)?(?:_text)?$", "", name.lower(), count=1)
 
 
-def _doubts(top: ConfigFields, text: ConfigFields, family: str) -> Iterator[str]:
+def _uncertainties(top: ConfigFields, text: ConfigFields, family: str) -> Iterator[str]:
     known = [reason for key, reason in _UNKNOWN_LAYOUTS.items() if text.has(key) or top.has(key)]
     yield from known
     if not known and not _KNOWN_FAMILIES.fullmatch(family):
-        yield f"gpulse does not know the model type {family or '(none is given)'}, and took it for a plain transformer"
+        yield f"gpulse does not know the model type {family or '(none is given)'}, and assumed a plain transformer"
 
 
 def _number(config: ConfigFields, name: str) -> float:
@@ -161,7 +163,10 @@ def _max_context(text: ConfigFields, family: str) -> int | None:
 
 
 def _rotary_elements(text: ConfigFields, head_dim: int, context: int, family: str) -> int:
-    """A table of every position. Gemma 3 stretches it beyond its context, and a video model fourfold."""
+    """Return the size of the rotary embedding table, which has a row for every position.
+
+    Gemma 3 extends the table beyond its context length, and video models make it four times as long.
+    """
     rope = text.part("rope_scaling", "rope_parameters")
     rotated = text.size("qk_rope_head_dim") or head_dim * _number(text, "partial_rotary_factor")
     stretch = 1 + _number(rope, "factor") if family == "gemma3" else 4 if rope.has("mrope_section") else 1
@@ -169,7 +174,7 @@ def _rotary_elements(text: ConfigFields, head_dim: int, context: int, family: st
 
 
 def _tower_parameters(tower: ConfigFields, text_hidden: int) -> int:
-    """An encoder's blocks, and the projection into the text model."""
+    """Count the parameters of a vision or audio encoder's blocks, and of its projection into the text model."""
     hidden = tower.size("embed_dim", "hidden_size", "d_model")
     width = tower.size("intermediate_size", "encoder_ffn_dim") or 4 * hidden
     is_gated = tower.text("hidden_act") == "silu" or tower.text("model_type").startswith(("pixtral", "gemma4"))

@@ -1,17 +1,19 @@
-"""Estimates, as a likely value between two bounds."""
+"""Defines memory estimates, each an expected value between two bounds."""
 
 from dataclasses import dataclass
 from enum import Enum, StrEnum
 
 
 class FigureBasis(StrEnum):
+    """Where a memory figure comes from: NVML, the engine's log, or gpulse's estimate."""
+
     MEASURED = "measured"
     LOGGED = "logged"
     ESTIMATED = "estimated"
 
 
 class Bound(Enum):
-    """Which end of every estimate to take."""
+    """Which end of every estimate a simulation uses."""
 
     BEST = "best"
     LIKELY = "likely"
@@ -20,7 +22,7 @@ class Bound(Enum):
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes that something takes, so the low end is the best."""
+    """The estimated bytes that something takes. The low end is the best case."""
 
     low: float
     expected: float
@@ -34,10 +36,10 @@ class Estimate:
     def around(cls, size: float, share: float) -> "Estimate":
         return cls(size * (1 - share), size, size * (1 + share))
 
-    def at(self, lean: Bound) -> float:
-        if lean is Bound.BEST:  # half-way, since the parts of one launch are never all at their least
+    def at(self, bound: Bound) -> float:
+        if bound is Bound.BEST:  # half-way, because a launch's parts are never all at their minimum together
             return (self.low + self.expected) / 2
-        return self.high if lean is Bound.WORST else self.expected
+        return self.high if bound is Bound.WORST else self.expected
 
     def __add__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.low + other.low, self.expected + other.expected, self.high + other.high)

@@ -1,4 +1,4 @@
-"""Why a launch would run out of memory, under the code that its log would be given."""
+"""Explains why a simulated launch would run out of memory, using the cause codes of `gpulse diagnose`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,19 +7,23 @@ from gpulse.common.sizes import describe_size
 from gpulse.diagnosis.changes import Advice
 from gpulse.diagnosis.memory.sizing import LaunchScenario, RankPlan, SimulatedLaunch
 
-FREE_MEMORY_CHECK, WARM_UP_OOM, KV_TOO_SMALL = "startup-free-memory", "oom-warmup", "kv-cache-too-small"
-WEIGHTS_OOM, NO_KV_MEMORY = "oom-loading-weights", "no-kv-memory"
+FREE_MEMORY_CHECK = "startup-free-memory"
+WARM_UP_OOM = "oom-warmup"
+KV_TOO_SMALL = "kv-cache-too-small"
+WEIGHTS_OOM = "oom-loading-weights"
+NO_KV_MEMORY = "no-kv-memory"
 
 
 @dataclass(frozen=True)
 class StartupFailure:
     cause: str
     reason: str
-    advice: Advice | None = None  # where the cure is not one of the memory levers
-    lacks_state_blocks: bool = False  # what it lacks is a state for each sequence, and not room for one long request
+    advice: Advice | None = None  # set if the fix is not one of the memory settings
+    lacks_state_blocks: bool = False  # it lacks a state block for each sequence, not room for one long request
 
 
 def free_memory_failure(outcome: SimulatedLaunch) -> StartupFailure | None:
+    """Return the failure of vLLM's start-up check that its whole budget is free, or None."""
     settings = outcome.scenario.settings
     if settings.engine != "vllm" or not settings.accounting.checks_free_memory or not outcome.ranks:
         return None
@@ -38,7 +42,7 @@ def free_memory_failure(outcome: SimulatedLaunch) -> StartupFailure | None:
 
 
 def memory_failure(outcome: SimulatedLaunch) -> StartupFailure | None:
-    """The first that the launch would meet."""
+    """Return the first lack of memory that the launch would meet before warm-up, or None."""
     return free_memory_failure(outcome) or next(_shortages(outcome), None)
 
 
@@ -86,17 +90,17 @@ def _shortages(outcome: SimulatedLaunch) -> Iterator[StartupFailure]:
 
 
 def _needs_block_per_sequence(scenario: LaunchScenario) -> bool:
-    """vLLM checks this only before it captures full CUDA graphs."""
+    """Return whether vLLM requires a cache block for each sequence, which it checks only for full CUDA graphs."""
     settings, launch = scenario.settings, scenario.launch
     if settings.engine != "vllm" or settings.version < (0, 20, 0) or not scenario.shape.has_state:
         return False
     if scenario.calibration.is_exact and not launch.count("max-num-seqs"):
-        return False  # it may have had a limit that went unsaid
+        return False  # the observed launch may have had a limit that we were not told about
     compilation = " ".join(f"{flag} {value}" for flag, value in launch.flags.items() if flag.startswith("compilation"))
     is_piecewise = "cudagraph_mode" in compilation.replace("-", "_") and "FULL" not in compilation.upper()
     return not (settings.eager or is_piecewise or launch.value("optimization-level") in ("0", "1"))
 
 
 def _where(outcome: SimulatedLaunch, plan: RankPlan) -> str:
-    label = outcome.scenario.settings.parallel.label(plan.place)
+    label = outcome.scenario.settings.parallel.label(plan.position)
     return f"{plan.device.name} ({label})" if label else plan.device.name

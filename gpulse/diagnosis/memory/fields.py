@@ -1,4 +1,4 @@
-"""Typed access to one object of a config.json, whose keys go by several names."""
+"""Gives typed access to one object of a config.json, where the same key has different names in different models."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,8 @@ _MAX_VALUE = 2**40
 
 
 class ConfigFields:
+    """One object of a config.json. Each method takes the alternative names of a key."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
 
@@ -16,7 +18,10 @@ class ConfigFields:
         return any(self.values.get(name) not in (None, False, [], {}) for name in names)
 
     def size(self, *names: str) -> int:
-        """The first of these that is set, or 0. Of a size for each layer, the largest."""
+        """Return the first of these keys that is set, or 0.
+
+        For a list with a size for each layer, return the largest.
+        """
         for name in names:
             value = self.values.get(name)
             if isinstance(value, list) and value and all(isinstance(item, int) for item in value):

@@ -1,4 +1,7 @@
-"""Predicts a launch. It starts if it does at the worst end of every estimate, and fails if it does at the best."""
+"""Predicts whether a launch will start.
+
+The verdict is "starts" if it fits at the worst end of every estimate, and "will-not-start" if it fails at the best.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -24,9 +27,11 @@ class FitVerdict(StrEnum):
 
 @dataclass(frozen=True)
 class FitPrediction:
+    """A verdict, with the simulations at the likely, worst and best ends of the estimates."""
+
     verdict: FitVerdict
     reason: str
-    failure: StartupFailure | None  # what stops it, or may
+    failure: StartupFailure | None  # what stops the launch, or may stop it
     likely: SimulatedLaunch
     worst: SimulatedLaunch
     best: SimulatedLaunch
@@ -37,19 +42,24 @@ class FitPrediction:
 
 
 def predict(scenario: LaunchScenario) -> FitPrediction:
-    likely, worst, best = (simulate(scenario, lean) for lean in (Bound.LIKELY, Bound.WORST, Bound.BEST))
+    likely, worst, best = (simulate(scenario, bound) for bound in (Bound.LIKELY, Bound.WORST, Bound.BEST))
     verdict, reason, failure = _decide(likely, worst, best)
     return FitPrediction(verdict, reason, failure, likely, worst, best)
 
 
 def uncertainties_of(scenario: LaunchScenario) -> list[str]:
+    """Return the reasons why this scenario cannot be predicted reliably."""
     shape, settings = scenario.shape, scenario.settings
-    found = [*shape.doubts, *settings.doubts, *dict.fromkeys(d.doubt for d in scenario.devices if d.doubt)]
+    found = [
+        *shape.uncertainties,
+        *settings.uncertainties,
+        *dict.fromkeys(d.uncertainty for d in scenario.devices if d.uncertainty),
+    ]
     if settings.engine != "vllm" and len({layer.cache for layer in shape.layers if layer.cache}) > 1:
-        found.append("only vLLM's way of sharing memory between unlike layers is known to gpulse")
+        found.append("only vLLM's way of sharing memory between different kinds of layer is known to gpulse")
     if settings.parallel.size > settings.parallel.data and any("MIG " in d.name for d in scenario.devices):
         found.append("NCCL may be unable to join MIG slices")
-    # What was so of a launch that happened is in its figures already.
+    # An observed launch's figures already include the effects of all these.
     return [] if scenario.calibration.is_exact else found
 
 
@@ -58,37 +68,37 @@ def _decide(
 ) -> tuple[FitVerdict, str, StartupFailure | None]:
     if failure := startup_refusal(likely.scenario):
         return FitVerdict.WILL_NOT_START, failure.reason, failure
-    # Graphs are captured in memory that the activations have let go of, so their worst ends do not add up.
+    # Warm-up is not checked at the worst end: graphs reuse memory that activations freed, so both cannot peak at once.
     failure = memory_failure(likely) or warm_up_failure(likely)
     at_best = memory_failure(best) or warm_up_failure(best)
-    doubts = uncertainties_of(likely.scenario)
-    # No doubt about the KV cache changes what is free, or what the weights take.
-    is_beyond_doubt = at_best and (not doubts or free_memory_failure(best) or at_best.cause == WEIGHTS_OOM)
-    if failure and at_best and is_beyond_doubt:
+    uncertainties = uncertainties_of(likely.scenario)
+    # Uncertainty about the KV cache does not affect the free-memory check or the size of the weights.
+    is_certain = at_best and (not uncertainties or free_memory_failure(best) or at_best.cause == WEIGHTS_OOM)
+    if failure and at_best and is_certain:
         failure = failure if failure.cause == at_best.cause else at_best
         return FitVerdict.WILL_NOT_START, failure.reason, failure
-    if doubts:
-        reason = f"It cannot be predicted, since {doubts[0]}."
-        return FitVerdict.UNCERTAIN, f"{reason} On that footing: {failure.reason}" if failure else reason, failure
+    if uncertainties:
+        reason = f"The launch cannot be predicted, since {uncertainties[0]}."
+        return FitVerdict.UNCERTAIN, f"{reason} On that assumption: {failure.reason}" if failure else reason, failure
     if failure:
         return (
             FitVerdict.UNCERTAIN,
-            f"It will probably fail, by less than the estimates' margin. {failure.reason}",
+            f"The launch will probably fail, by less than the estimates' margin. {failure.reason}",
             failure,
         )
     if failure := memory_failure(worst):
         settings = likely.scenario.settings
         compiles = settings.engine == "vllm" and settings.version >= (0, 17, 0) and not settings.eager
-        reason = f"It will probably start, but may not{', above all with an empty compile cache' * compiles}. At worst:"
-        return FitVerdict.UNCERTAIN, f"{reason} {failure.reason}", failure
+        reason = f"The launch will probably start, but may not{', especially with an empty compile cache' * compiles}."
+        return FitVerdict.UNCERTAIN, f"{reason} At worst: {failure.reason}", failure
     return FitVerdict.STARTS, _how_it_starts(likely), None
 
 
 def _how_it_starts(outcome: SimulatedLaunch) -> str:
     plan, settings = outcome.ranks[outcome.limiting_rank], outcome.scenario.settings
     if not outcome.scenario.layout.groups:
-        return "Its weights fit, and it keeps no KV cache."
-    room = f"It has {describe_size(outcome.kv_bytes(plan))} for its KV cache on {plan.device.name}"
+        return "The weights fit, and this model keeps no KV cache."
+    room = f"The engine has {describe_size(outcome.kv_bytes(plan))} for its KV cache on {plan.device.name}"
     if outcome.context < settings.context:
         return f"{room}, which cuts the context from {settings.context:,} to {outcome.context:,} tokens."
     return f"{room}: {outcome.concurrency:.2f} requests of {outcome.context:,} tokens at once."

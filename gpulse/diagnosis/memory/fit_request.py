@@ -1,4 +1,4 @@
-"""From what a person gives to a prediction, with a note for everything that had to be assumed."""
+"""Turns a user's `fit` request into a prediction, with a note for everything that had to be assumed."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from gpulse.diagnosis.memory.sizing import LaunchScenario
 
 
 def checked_version(text: str | None) -> str | None:
-    """`v0.11`, `vllm==0.11.0` and `latest` are all understood."""
+    """Normalize a version such as `v0.11` or `vllm==0.11.0`. Return None for `latest`, and raise for anything else."""
     if not text or text.strip().lower() == "latest":
         return None
     version = re.sub(r"(?i)^(?:[a-z/-]+(?:==|[ :]))?v?", "", text.strip())[:40]
@@ -35,7 +35,7 @@ def predict_fit(
     form: ConfigFormat,
     notes: Sequence[str] = (),
 ) -> FitOut:
-    """One card that is given by its name or size stands for as many as the launch needs."""
+    """Predict a launch on these GPUs. A single GPU given by name or size is repeated as often as the launch needs."""
     needed = Parallelism.of(launch).size
     if needed > MAX_DEVICES:
         raise GpuSpecError(f"the parallel sizes come to more than {MAX_DEVICES} GPUs")
@@ -57,22 +57,22 @@ def assumptions_of(scenario: LaunchScenario) -> Iterator[str]:
     if settings.engine == "vllm" and version is None:
         yield f"No version was given, so this is for vLLM {NEWEST_VLLM}. Releases before 0.34 count differently."
     elif settings.engine == "vllm" and version and version[:2] > (parse_version(NEWEST_VLLM) or version)[:2]:
-        yield f"vLLM {scenario.version} is newer than gpulse knows, and was taken to count as {NEWEST_VLLM} does."
+        yield f"vLLM {scenario.version} is newer than gpulse knows, so {NEWEST_VLLM}'s accounting was assumed."
     if len(scenario.devices) > parallel.size and scenario.devices[0].basis is not FigureBasis.MEASURED:
         yield f"The launch uses {parallel.size} of the {len(scenario.devices)} GPUs: its parallel sizes say how many."
     if shape.layers and shape.max_context is None and not scenario.launch.count("max-model-len"):
         yield f"The config gives no context length, so {settings.context:,} tokens were assumed."
     if settings.quantization and settings.quantization.is_guess and not shape.file_bytes:
-        yield f"The size of {settings.quantization.method} weights is a guess. A folder or a hub id has the true size."
+        yield f"The size of {settings.quantization.method} weights is a guess. Give a directory or a hub id instead."
     if settings.quantization and not shape.quantization and settings.quantization.method not in CONVERTED_ON_LOADING:
         yield f"The config is of an unquantized model. The launch needs its {settings.quantization.method} checkpoint."
     if parallel.data > 1:
         yield f"Each of the {parallel.data} data-parallel engines has a KV cache of this size."
     if scenario.layout.is_hybrid and settings.engine == "vllm":
         how = "understates them" if settings.version < (0, 21, 0) else "counts them in requests of the full context"
-        yield f"A hybrid model has no one size for a token. They are given as this release logs them, which {how}."
+        yield f"A hybrid model's tokens have no fixed size. They are given as this release logs them, which {how}."
     if any(device.is_unified for device in scenario.devices[: parallel.size]):
-        yield "This memory is also the machine's RAM. Whatever the engine takes, other programs cannot have."
+        yield "This memory is also the machine's RAM. Other programs cannot use what the engine takes."
     if settings.engine == "sglang":
         yield "SGLang's fraction is of the memory free at its start, for weights and KV cache. The rest lies outside."
     if settings.engine == "tgi":

@@ -1,4 +1,4 @@
-"""The memory that a launch finds: a card by its name or size, or one that an agent has read."""
+"""Describes a GPU's memory, and looks a GPU up by its name or size."""
 
 import difflib
 import re
@@ -15,7 +15,7 @@ _OPERATING_SYSTEM = MemoryHolder("the operating system, assumed", 4 * GIB)
 
 
 class GpuSpecError(ValueError):
-    """A card or a size that cannot be understood. The message names the cause."""
+    """Raised for a GPU name or size that cannot be understood. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class GpuDevice:
     total_bytes: int
     reserved_bytes: int
     capability: str | None = None
-    others: Sequence[MemoryHolder] = ()  # what holds memory there, apart from the launch in question
-    basis: FigureBasis = FigureBasis.ESTIMATED  # of all those figures
+    others: Sequence[MemoryHolder] = ()  # the processes that hold memory, other than the launch in question
+    basis: FigureBasis = FigureBasis.ESTIMATED  # where the sizes above come from
     is_unified: bool = False  # the memory is the machine's RAM
-    doubt: str | None = None
+    uncertainty: str | None = None
 
     @property
     def usable_bytes(self) -> int:
-        """CUDA's total, of which the utilization setting is a share."""
+        """Return the total as CUDA reports it, without the driver's reserve. Utilization is a share of this."""
         return self.total_bytes - self.reserved_bytes
 
     @property
@@ -45,8 +45,8 @@ def _gpu(name: str, total_mib: int, reserved_mib: int, capability: str) -> GpuDe
     return GpuDevice(name, total_mib * MIB, reserved_mib * MIB, capability)
 
 
-# NVML's total and what a recent driver reserves of it. Where no reading of the reserve was to be had, it is that of
-# the card's nearest relative. Of two cards that one name fits, the first is taken.
+# Each GPU's NVML total, and what a recent driver reserves of it, in MiB. Where we had no reading of the reserve, that
+# of the most similar GPU is used. If a name matches two GPUs, the first is chosen.
 KNOWN_GPUS = [
     _gpu("T4", 15360, 447, "7.5"),
     _gpu("V100 16GB", 16384, 240, "7.0"),
@@ -94,7 +94,8 @@ KNOWN_GPUS = [
 ]
 _MIG_MIB = {5: 4864, 10: 9984, 20: 20096, 40: 40448, 80: 80994}
 # Two vGPU readings, 2134 of 24576 MiB and 3220 of 40960, lie on this line.
-_VGPU_FIXED_MIB, _VGPU_SHARE = 505, 0.0663
+_VGPU_FIXED_MIB = 505
+_VGPU_SHARE = 0.0663
 _FILLER = re.compile(
     r"\b(?:nvidia|geforce|tesla|grid|quadro|rtx|pcie?|sxm\d?|hbm\de?|generation|blackwell|workstation|server|edition"
     r"|max q|gpu|dgx)\b"
@@ -103,7 +104,7 @@ _SIZE = re.compile(r"(\d{1,15}(?:[.,]\d{1,12})?) ?(?:([kmgt])i?b?|(b))?")
 
 
 def named_devices(names: Sequence[str]) -> list[GpuDevice]:
-    """Each name may be a list, with counts: `2x H100, L40S`."""
+    """Return the GPUs that the names describe. Each name may be a list with counts, such as `2x H100, L40S`."""
     devices: list[GpuDevice] = []
     for name in (part.strip() for text in names for part in re.split(r"[,+\n]", text.replace("\u00d7", "x"))):
         counted = re.fullmatch(r"(?i)(?:(\d{1,4}) ?[x*] ?)?(.*?)(?:(?<![a-z]) ?[x*] ?(\d{1,4}))?", name[:200])
@@ -119,25 +120,25 @@ def named_device(name: str) -> GpuDevice:
     if slice_ := re.search(r"(\d)g\.(\d{1,3})gb", text):
         parent, size = _lookup(text[: slice_.start()].replace("mig", " ")), int(slice_[2])
         total = _MIG_MIB.get(size, round(size * 950)) * MIB
-        doubt = None if size in _MIG_MIB else f"the exact size of a {slice_[0]} slice is not known"
+        uncertainty = None if size in _MIG_MIB else f"the exact size of a {slice_[0]} slice is not known"
         return GpuDevice(
             f"{parent.name if parent else ''} MIG {slice_[0]}".strip(),
             total,
             0,
             parent.capability if parent else None,
-            doubt=doubt,
+            uncertainty=uncertainty,
         )
     if profile := re.search(r"-([1-9]\d{0,2})[qc]$", text):
         parent, total = _lookup(text[: profile.start()]), int(profile[1]) * 1024
         reserved = round(_VGPU_FIXED_MIB + _VGPU_SHARE * total)
         return GpuDevice(f"vGPU {name}", total * MIB, reserved * MIB, parent.capability if parent else None)
-    if card := _lookup(text):
-        return card
+    if gpu := _lookup(text):
+        return gpu
     if re.search(r"b$", text) and _SIZE.fullmatch(text):
         return sized_device(parse_size(text))
-    close = difflib.get_close_matches(name.upper(), [card.name for card in KNOWN_GPUS], 3, 0.65)
+    close = difflib.get_close_matches(name.upper(), [gpu.name for gpu in KNOWN_GPUS], 3, 0.65)
     hint = f"; did you mean {' or '.join(close)}? Otherwise" if close else ";"
-    raise GpuSpecError(f"there is no card called {name[:40]!r} in gpulse's list{hint} give its size, such as 24GiB")
+    raise GpuSpecError(f"there is no GPU called {name[:40]!r} in gpulse's list{hint} give its size, such as 24GiB")
 
 
 def _words(name: str) -> set[str]:
@@ -150,16 +151,19 @@ def _lookup(name: str) -> GpuDevice | None:
     words = _words(name)
     sizes = {word for word in words if re.fullmatch(r"\d+gb", word)}
     words -= sizes | ({"nvl"} if "h200" in words else set())
-    for card in KNOWN_GPUS:
-        if words == {word for word in _words(card.name) if not word.endswith("gb")} and all(
-            abs(int(size[:-2]) * GIB / card.total_bytes - 1) < 0.09 for size in sizes
+    for gpu in KNOWN_GPUS:
+        if words == {word for word in _words(gpu.name) if not word.endswith("gb")} and all(
+            abs(int(size[:-2]) * GIB / gpu.total_bytes - 1) < 0.09 for size in sizes
         ):
-            return card
+            return gpu
     return None
 
 
 def parse_size(text: str) -> int:
-    """Units are powers of 1024, as engines mean them. A bare number is GiB, MiB or bytes, whichever a card can be."""
+    """Parse a GPU's memory size. Units are powers of 1024, as engines use them.
+
+    A number without a unit is read as GiB, MiB or bytes, whichever gives a plausible GPU.
+    """
     match = _SIZE.fullmatch(text.strip().lower())
     if match is None:
         raise GpuSpecError(f"{text[:30]!r} is not a size such as 23.6GiB or 81081MiB")
@@ -167,13 +171,13 @@ def parse_size(text: str) -> int:
     unit = match[2] or match[3] or ("g" if number < 2048 else "m" if number < 2**22 else "b")
     size = round(number * 1024 ** "bkmgt".index(unit))
     if not 256 * MIB <= size <= 4096 * GIB:
-        raise GpuSpecError(f"{text[:30]!r} is no card's size; give one such as 23.6GiB")
+        raise GpuSpecError(f"{text[:30]!r} is not a plausible GPU size; give one such as 23.6GiB")
     return int(size)
 
 
 def sized_device(usable_bytes: int, basis: FigureBasis = FigureBasis.ESTIMATED) -> GpuDevice:
-    """From CUDA's total. What the driver reserves on top is taken from a card of that size."""
-    like = min(KNOWN_GPUS, key=lambda card: abs(card.usable_bytes - usable_bytes))
-    is_alike = abs(like.usable_bytes - usable_bytes) < 0.01 * usable_bytes and like.total_bytes >= usable_bytes
-    total = like.total_bytes if is_alike else round(usable_bytes / (1 - _TYPICAL_RESERVED_SHARE))
+    """Return a GPU with this CUDA total. The driver's reserve is taken from a known GPU of similar size."""
+    nearest = min(KNOWN_GPUS, key=lambda gpu: abs(gpu.usable_bytes - usable_bytes))
+    is_alike = abs(nearest.usable_bytes - usable_bytes) < 0.01 * usable_bytes and nearest.total_bytes >= usable_bytes
+    total = nearest.total_bytes if is_alike else round(usable_bytes / (1 - _TYPICAL_RESERVED_SHARE))
     return GpuDevice(f"{usable_bytes / GIB:.2f} GiB GPU", total, total - usable_bytes, basis=basis)

@@ -1,4 +1,4 @@
-"""How vLLM lays out its KV cache: layers in groups that draw equal blocks from one pool."""
+"""Models how vLLM lays out its KV cache: layers form groups, which draw equal-sized blocks from one pool."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -33,19 +33,20 @@ class KvCacheLayout:
         return any(isinstance(group.cache, AttentionCache) and group.cache.window for group in self.groups)
 
     def block_bytes(self, pipeline_rank: int) -> int:
-        """A block must be able to serve whichever group has the most layers on the rank."""
+        """Return a block's size on a pipeline rank. A block must fit the group with the most layers on that rank."""
         stage = self.settings.stage(pipeline_rank)
         return max((sum(page for n, page in group.pages.items() if n in stage) for group in self.groups), default=0)
 
     def blocks_for(self, length: int) -> int:
-        """For one request."""
+        """Return the blocks that one request of this length needs."""
         return sum(self._blocks_of(group, length) for group in self.groups)
 
     def longest(self, blocks: int, limit: int) -> int:
+        """Return the longest request, up to `limit` tokens, that fits in these blocks."""
         return bisect_right(range(1, limit + 1), blocks, key=self.blocks_for)
 
     def tokens(self, blocks: int, length: int) -> int:
-        """As this version logs it, for a context of that length."""
+        """Return the KV cache's size in tokens, as this vLLM version logs it for this context length."""
         return int(blocks * self.tokens_per_block(length) + 1e-6)
 
     def tokens_per_block(self, length: int) -> float:
@@ -61,7 +62,8 @@ class KvCacheLayout:
             return 2 if _caches_prefixes(settings) else 1
         if cache.window is None:
             return ceil(length / group.block_tokens)
-        # A window holds its own tokens and those of the batches under way; one that slides can straddle a block.
+        # A window holds its own tokens and those of the batches in flight. A sliding window can straddle one more
+        # block.
         slides = not cache.is_chunked
         return ceil(min(cache.window - slides + settings.in_flight_tokens, length) / group.block_tokens) + slides
 
@@ -81,7 +83,7 @@ def build_kv_layout(shape: ModelShape, settings: ResolvedSettings) -> KvCacheLay
         pages = {index: sizes[kind] * block for kind in kinds for index in kinds[kind]}
         return KvCacheLayout([KvCacheGroup(replace(attention[0], window=None), block * spread, pages)], settings)
 
-    # Every group's page is the same size: a smaller one takes more tokens, and all grow to hold one state.
+    # All groups share one page size. A group with smaller tokens holds more of them, and pages grow to fit one state.
     widest = max((sizes[kind] for kind in attention), default=1)
     state = max((size for kind, size in sizes.items() if isinstance(kind, SsmState)), default=0)
     block *= max(1, ceil(state / (block * widest)))
@@ -97,7 +99,7 @@ def build_kv_layout(shape: ModelShape, settings: ResolvedSettings) -> KvCacheLay
 
 
 def _bytes(cache: AttentionCache | SsmState, settings: ResolvedSettings) -> int:
-    """On one rank: for a token, or for a sequence's state."""
+    """Return the bytes on one rank for one token of an attention layer, or one sequence of a state-space layer."""
     tensor, plain = settings.parallel.tensor, settings.weight_bytes
     if isinstance(cache, SsmState):
         asked = settings.launch.value("mamba-ssm-cache-dtype") or "auto"
@@ -109,7 +111,7 @@ def _bytes(cache: AttentionCache | SsmState, settings: ResolvedSettings) -> int:
 
 
 def _has_groups(settings: ResolvedSettings) -> bool:
-    """Otherwise a sliding layer is given room for every token, like any other."""
+    """Return whether the hybrid KV cache manager is on. Without it, a sliding-window layer stores every token."""
     launch = settings.launch
     is_off = launch.switch("disable-hybrid-kv-cache-manager") or launch.switch("disable-sliding-window")
     return settings.engine == "vllm" and not settings.is_v0 and settings.version >= (0, 9, 1) and not is_off

@@ -1,4 +1,4 @@
-"""Each layer's cache and parameters, from the text model's part of a config.json."""
+"""Derives each layer's cache type and parameter counts from the text model's part of a config.json."""
 
 from dataclasses import replace
 
@@ -20,14 +20,14 @@ _KINDS = {
     "moe": "moe",
 }
 _LETTERS = {"*": "full", "M": "state", "-": "mlp", "E": "moe"}
-# Every nth layer is a full one in these, whether or not the file says so.
+# In these families every nth layer has full attention, even if the config does not say so.
 _FULL_EVERY = {"gemma2": 2, "gpt_oss": 2, "gemma3": 6, "gemma4": 6, "cohere2": 4}
 
 
 class LayerReader:
     def __init__(self, config: ConfigFields, family: str) -> None:
         self._config, self._family = config, family
-        self.doubts: list[str] = []
+        self.uncertainties: list[str] = []
         self.hidden, self.heads = config.size(*HIDDEN), config.size(*HEADS)
         self.head_dim = config.size("head_dim", "attention_head_dim") or self.hidden // max(1, self.heads)
         self.mlp_width = config.size("intermediate_size_mlp", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim")
@@ -70,9 +70,9 @@ class LayerReader:
 
     def _listed(self, listed: list[object], known: dict[str, str], count: int) -> list[str]:
         if unknown := sorted({str(kind)[:40] for kind in listed} - known.keys()):
-            self.doubts.append(f"it has layers of a kind that gpulse does not know ({', '.join(unknown[:3])})")
+            self.uncertainties.append(f"it has layers of a kind that gpulse does not know ({', '.join(unknown[:3])})")
         if len(listed) < count and count % len(listed):
-            self.doubts.append(f"it lists the kinds of {len(listed)} layers, and has {count}")
+            self.uncertainties.append(f"it lists the kinds of {len(listed)} layers, and has {count}")
         return [known.get(str(listed[index % len(listed)]), "full") for index in range(count)]
 
     def _mixer(self, kind: str) -> Layer:
@@ -124,8 +124,10 @@ class LayerReader:
             return Layer(SsmState(self.hidden * (history - 1), 0), mixer=4 * self.hidden**2)
         depth = size("ssm_state_size", "mamba_d_state", "state_size")
         if not depth:
-            if not self.doubts:
-                self.doubts.append("the size of its state-space layers' state is not in a form that gpulse knows")
+            if not self.uncertainties:
+                self.uncertainties.append(
+                    "the size of its state-space layers' state is not in a form that gpulse knows"
+                )
             return Layer(None, mixer=4 * self.hidden**2)
         inner = size("mamba_num_heads", "mamba_n_heads") * size("mamba_head_dim", "mamba_d_head")
         convolved = inner + 2 * (size("n_groups", "mamba_n_groups") or 1) * depth

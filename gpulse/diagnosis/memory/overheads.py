@@ -1,4 +1,4 @@
-"""What an engine takes beside its weights and KV cache. docs/memory.md gives the logs behind each figure."""
+"""Estimates the memory that an engine takes besides its weights and KV cache. docs/accuracy.md explains the figures."""
 
 from dataclasses import dataclass
 from math import log2, sqrt
@@ -9,11 +9,13 @@ from gpulse.diagnosis.memory.gpus import GpuDevice
 from gpulse.diagnosis.memory.settings import ResolvedSettings
 from gpulse.diagnosis.memory.shape import ModelShape
 
-_DATA_CENTRE_GPU_BYTES = 60 * GIB  # such cards have NVLink, and NCCL takes larger buffers for it
+_DATA_CENTRE_GPU_BYTES = 60 * GIB  # GPUs this large have NVLink, for which NCCL takes larger buffers
 _TYPICAL_LAYERS = 32
 _ENCODER_PEAK = Estimate(0, 0.3, 1.5) * GIB
-# Bytes for each logit while the sampler is profiled. Sorting for top-p took most of it until 0.17.
-_SORTING_SAMPLER, _FUSED_SAMPLER, _V2_RUNNER_SAMPLER = 38.3, 14.8, 6
+# Bytes per logit while the sampler is profiled. Until vLLM 0.17, most of that was for top-p sorting.
+_SORTING_SAMPLER = 38.3
+_FUSED_SAMPLER = 14.8
+_V2_RUNNER_SAMPLER = 6
 _FIRST_ON_V2_RUNNER = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen3ForCausalLM")
 
 
@@ -23,12 +25,12 @@ class Overheads:
     activation: Estimate
     non_torch: Estimate
     graphs: Estimate
-    are_graphs_inside: bool  # the budget
+    are_graphs_inside: bool  # whether CUDA graphs count against the budget
 
 
 def overheads(shape: ModelShape, settings: ResolvedSettings, device: GpuDevice, pipeline_rank: int) -> Overheads:
     before, inside = _communication(settings, device)
-    # Until 0.30 the second model runner sets nothing aside for its graphs.
+    # Until vLLM 0.30, the V2 model runner reserves nothing for its graphs.
     is_unestimated = _uses_v2_model_runner(shape, settings) and settings.version < (0, 30, 0)
     return Overheads(
         context=cuda_context(device) + before,
@@ -40,7 +42,7 @@ def overheads(shape: ModelShape, settings: ResolvedSettings, device: GpuDevice, 
 
 
 def cuda_context(device: GpuDevice) -> Estimate:
-    """It grows with the card's number of cores."""
+    """Estimate the size of a CUDA context, which grows with the GPU's number of cores."""
     size = 0.52
     if device.usable_bytes < _DATA_CENTRE_GPU_BYTES:
         is_small = device.usable_bytes < 23 * GIB or device.capability in ("7.0", "7.5", "8.6")
@@ -62,14 +64,14 @@ def _uses_v2_model_runner(shape: ModelShape, settings: ResolvedSettings) -> bool
 
 
 def _activation(shape: ModelShape, settings: ResolvedSettings, pipeline_rank: int) -> Estimate:
-    """The larger of one full batch through the widest layer, and sampling for every sequence at once."""
+    """Estimate the activation peak: the larger of a full batch in the widest layer, and sampling every sequence."""
     if shape.is_placeholder:
         return Estimate.exactly(GIB)
-    version, tensor, plain = settings.version, settings.parallel.tensor, settings.weight_bytes
+    version, tensor, dtype_bytes = settings.version, settings.parallel.tensor, settings.weight_bytes
     tokens = settings.batched_tokens
-    states = tokens * shape.hidden * plain
-    forward = Estimate.around(3 * (tokens * shape.mlp_width / tensor * plain + states), 0.2)
-    routed = tokens * shape.experts_per_token * (shape.hidden + 2 * shape.expert_width / tensor) * plain
+    states = tokens * shape.hidden * dtype_bytes
+    forward = Estimate.around(3 * (tokens * shape.mlp_width / tensor * dtype_bytes + states), 0.2)
+    routed = tokens * shape.experts_per_token * (shape.hidden + 2 * shape.expert_width / tensor) * dtype_bytes
     has_own_kernels = settings.quantization and "mxfp4" in settings.quantization.method
     experts = ZERO if has_own_kernels else Estimate(0.5, 1, 1.6) * routed
     if shape.is_multimodal and not settings.text_only:
@@ -77,25 +79,27 @@ def _activation(shape: ModelShape, settings: ResolvedSettings, pipeline_rank: in
 
     sampler = ZERO
     if pipeline_rank == settings.parallel.pipeline - 1 and shape.has_cache and settings.engine == "vllm":
-        each = Estimate.around(_FUSED_SAMPLER if version >= (0, 17, 0) else _SORTING_SAMPLER, 0.04)
+        bytes_per_logit = Estimate.around(_FUSED_SAMPLER if version >= (0, 17, 0) else _SORTING_SAMPLER, 0.04)
         if _uses_v2_model_runner(shape, settings):
-            each = Estimate.around(_V2_RUNNER_SAMPLER, 0.2)
+            bytes_per_logit = Estimate.around(_V2_RUNNER_SAMPLER, 0.2)
         elif not settings.is_v0 and version < (0, 10, 2):
-            each = Estimate(_FUSED_SAMPLER, each.expected, each.high)  # FlashInfer samples, where it is installed
-        sampler = each * (min(settings.sequences, tokens) * shape.vocab) + Estimate.exactly(states)
+            bytes_per_logit = Estimate(
+                _FUSED_SAMPLER, bytes_per_logit.expected, bytes_per_logit.high
+            )  # FlashInfer samples, where it is installed
+        sampler = bytes_per_logit * (min(settings.sequences, tokens) * shape.vocab) + Estimate.exactly(states)
 
-    # The experts' workspace came to be kept, and so adds to whatever follows.
+    # From vLLM 0.13 the experts' workspace stays allocated, so it adds to the peak.
     peak = _larger(forward, sampler)
     peak = peak + experts if version >= (0, 13, 0) else _larger(peak, experts)
     if settings.engine == "vllm" and version >= (0, 17, 0) and not settings.eager:
         # With an empty compile cache, tuning the kernels makes a copy of the embedding table.
-        cold = shape.vocab * shape.hidden / tensor * plain + 4 * states
+        cold = shape.vocab * shape.hidden / tensor * dtype_bytes + 4 * states
         peak = Estimate(peak.low, peak.expected, max(peak.high, cold + experts.expected))
     return peak
 
 
-def _larger(one: Estimate, other: Estimate) -> Estimate:
-    return Estimate(max(one.low, other.low), max(one.expected, other.expected), max(one.high, other.high))
+def _larger(first: Estimate, second: Estimate) -> Estimate:
+    return Estimate(max(first.low, second.low), max(first.expected, second.expected), max(first.high, second.high))
 
 
 def _non_torch(settings: ResolvedSettings) -> Estimate:
@@ -105,7 +109,7 @@ def _non_torch(settings: ResolvedSettings) -> Estimate:
 
 
 def _communication(settings: ResolvedSettings, device: GpuDevice) -> tuple[Estimate, Estimate]:
-    """NCCL's and the engine's own buffers: those made before it measures free memory, and those after."""
+    """Estimate the communication buffers allocated before, and after, the engine measures free memory."""
     version, parallel = settings.version, settings.parallel
     if parallel.size == 1:
         return ZERO, ZERO
@@ -124,13 +128,13 @@ def _communication(settings: ResolvedSettings, device: GpuDevice) -> tuple[Estim
 
 
 def _graphs(shape: ModelShape, settings: ResolvedSettings, pipeline_rank: int) -> Estimate:
-    """They grow with the layers, and with the number of batch sizes that are captured."""
+    """Estimate CUDA graph memory, which grows with the number of layers and of captured batch sizes."""
     if settings.eager:
         return ZERO
     layers = (
         _TYPICAL_LAYERS / settings.parallel.pipeline if shape.is_placeholder else len(settings.stage(pipeline_rank))
     )
     is_piecewise = settings.engine == "vllm" and not settings.is_v0
-    each = 0.007 if not is_piecewise else 0.012 if settings.version >= (0, 23, 0) else 0.022
+    gib_per_layer = 0.007 if not is_piecewise else 0.012 if settings.version >= (0, 23, 0) else 0.022
     sizes = min(1, sqrt(settings.sequences / 256))
-    return Estimate(0.3, 1, 1.7) * (each * layers * sizes * (1.4 if shape.is_moe else 1) * GIB)
+    return Estimate(0.3, 1, 1.7) * (gib_per_layer * layers * sizes * (1.4 if shape.is_moe else 1) * GIB)

@@ -1,14 +1,16 @@
-"""Bits a parameter, from a checkpoint's quantization_config or from a method's name alone."""
+"""Works out the bits per parameter from a checkpoint's quantization_config, or from a method's name alone."""
 
 import re
 
 from gpulse.diagnosis.memory.fields import ConfigFields
 from gpulse.diagnosis.memory.shape import Quantization
 
-# These convert a 16-bit checkpoint as it loads. Other methods name what the files hold.
+# These methods quantize a 16-bit checkpoint as it loads. The others need a checkpoint that is already quantized.
 CONVERTED_ON_LOADING = ("fp8", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4", "eetq")
 _TYPICAL_GROUP_SIZE = 128
-_NVFP4_BITS, _MXFP4_BITS, _NF4_BITS = 4.5, 4.25, 4.127  # an 8-bit scale for every 16, 32 and about 64 values
+_NVFP4_BITS = 4.5
+_MXFP4_BITS = 4.25
+_NF4_BITS = 4.127  # an 8-bit scale for every 16, 32 and about 64 values
 _TOWER = re.compile(r"vis(?:ion|ual)|audio|mtp|norm|indexer")
 _PARTS = {"attention": r"self_attn|\.attn\b", "state": r"linear_attn|mixer\.(?:in|out)_proj", "mlp": r"shared_expert"}
 
@@ -25,7 +27,7 @@ def read_quantization(config: ConfigFields, layer_count: int) -> Quantization | 
 
 
 def quantization_by_name(method: str) -> Quantization:
-    """For `--quantization`, where the config is silent."""
+    """Return the quantization that a `--quantization` value implies, for a config that specifies none."""
     method = method.lower()
     if re.search(r"fp8|int8|w8|eetq", method):
         return Quantization(method, 8)
@@ -41,7 +43,7 @@ def quantization_by_name(method: str) -> Quantization:
 
 
 def _grouped(bits: int, group: int) -> float:
-    """Each group has a 16-bit scale and a zero point."""
+    """Return the bits per parameter, including each group's 16-bit scale and zero point."""
     return bits + ((16 + bits) / group if group else 0)
 
 
@@ -67,14 +69,17 @@ def _bits(config: ConfigFields, method: str) -> float | None:
 
 
 def _unquantized_modules(config: ConfigFields, layer_count: int) -> set[str]:
-    """A kind of module counts as left out when a pattern names it, or a name in about every layer that has it."""
+    """Return the kinds of module that the config excludes from quantization.
+
+    A kind counts if a pattern names it, or if it is listed for at least a fifth of the layers.
+    """
     listed = config.items("modules_to_not_convert", "ignore", "exclude_modules", "llm_int8_skip_modules")
     names = [name[:200] for name in listed[:20_000] if isinstance(name, str) and not _TOWER.search(name[:200])]
     unquantized = set()
     for part, pattern in _PARTS.items():
         # The small gates and convolutions of a module are often left out when its projections are not.
-        mine = [n for n in names if re.search(pattern, n) and not re.search(r"_(?:gate|a|b|ba)\$?$|conv1d", n)]
-        layers = {match[0] if (match := re.search(r"\.\d+\.", name)) else "all" for name in mine}
+        matching = [n for n in names if re.search(pattern, n) and not re.search(r"_(?:gate|a|b|ba)\$?$|conv1d", n)]
+        layers = {match[0] if (match := re.search(r"\.\d+\.", name)) else "all" for name in matching}
         if "all" in layers or len(layers) >= max(1, layer_count // 5):
             unquantized.add(part)
     return unquantized

@@ -1,4 +1,4 @@
-"""Fits the estimates to a launch that happened, so that they agree with all that it logged."""
+"""Fits the memory estimates to an observed launch, so that they agree with everything that it logged."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,20 +14,23 @@ from gpulse.diagnosis.memory.sizing import LaunchScenario, RankPlan, plan_rank
 from gpulse.diagnosis.memory.token_check import TokenCheck, check_tokens, logged_limiting_rank
 from gpulse.diagnosis.memory.weights import rank_weights
 
-_ALTERNATIVE_VERSIONS = ("0.23.0", "0.19.0")  # a hybrid's tokens: with one batch in flight, and by its blocks
-_PLAUSIBLE_WEIGHTS = (0.1, 2.2)  # of the 16-bit size: from 2 bits to 32
+# These count a hybrid model's tokens differently: with one batch in flight, and by blocks.
+_ALTERNATIVE_VERSIONS = ("0.23.0", "0.19.0")
+_PLAUSIBLE_WEIGHTS = (0.1, 2.2)  # as a share of the 16-bit size: from 2 bits to 32
 
 
 @dataclass(frozen=True)
 class Reconstruction:
+    """An observed launch, and a scenario that is calibrated to reproduce it."""
+
     record: ObservedLaunch
-    scenario: LaunchScenario  # its shape is a stand-in, with no layers at all if nothing is known
-    blocks: float | None  # of each pool, where the model's shape says what a block is
+    scenario: LaunchScenario  # without a usable config its shape is a placeholder, which may have no layers
+    blocks: float | None  # blocks in each pool; None unless the model's shape gives the block size
     tokens_from_shape: int | None
     notes: Sequence[str]
 
     def plan(self, rank: ObservedRank) -> RankPlan:
-        return plan_rank(self.scenario, rank.place, rank.seat.device if rank.seat else PLACEHOLDER_GPU, Bound.LIKELY)
+        return plan_rank(self.scenario, rank.position, rank.gpu.device if rank.gpu else PLACEHOLDER_GPU, Bound.LIKELY)
 
     @property
     def reported_tokens(self) -> int | None:
@@ -40,13 +43,13 @@ class Reconstruction:
 
     @property
     def replay(self) -> LaunchScenario | None:
-        """The launch, ready to be tried with other settings. None where too little is known of it."""
+        """Return the launch as a scenario to try other settings on, or None if too little is known about it."""
         scenario, ranks = self.scenario, self.record.ranks
         if scenario.shape.is_placeholder and scenario.settings.parallel.pipeline > 1:
-            # Only the stage that limits it is known, so that one stands for them all.
+            # Only the limiting pipeline stage is known, so use it for every stage.
             tightest = logged_limiting_rank(self.record)
             ranks = [tightest] * len(ranks) if tightest else []
-        devices = [rank.seat.device for rank in ranks if rank.seat]
+        devices = [rank.gpu.device for rank in ranks if rank.gpu]
         is_whole = bool(scenario.shape.layers and devices) and len(devices) == len(ranks)
         return replace(scenario, devices=devices) if is_whole else None
 
@@ -57,11 +60,11 @@ def reconstruct(evidence: LaunchEvidence) -> Reconstruction:
     tokens_from_shape = check.tokens if check else None
     scenario = _with_logged_weights(record, check.scenario, *_PLAUSIBLE_WEIGHTS) if check and check.agrees else None
     if check and check.agrees and scenario is None:
-        notes.append("The logged weights cannot be those of this config, so it was left aside.")
+        notes.append("The logged weights cannot be those of this config, so the config was ignored.")
         tokens_from_shape = None
     if scenario is None:
         check, scenario = None, _placeholder_scenario(record)
-    elif scenario.shape.doubts and not (tokens_from_shape and record.tokens):
+    elif scenario.shape.uncertainties and not (tokens_from_shape and record.tokens):
         check = None
     record = _with_derived_gpus(record, scenario, notes)
     blocks = _blocks(record, check)
@@ -71,7 +74,7 @@ def reconstruct(evidence: LaunchEvidence) -> Reconstruction:
 
 
 def _checked(evidence: LaunchEvidence) -> tuple[ObservedLaunch, TokenCheck | None]:
-    """Where the version is not known, it is taken to be one whose way of counting gives the reported tokens."""
+    """Combine the evidence and check its token count. If the version is unknown, pick one that explains the count."""
     if not (evidence.shape and evidence.shape.layers):
         return combine_evidence(evidence), None
     tries: dict[str | None, tuple[ObservedLaunch, TokenCheck]] = {}
@@ -85,19 +88,20 @@ def _checked(evidence: LaunchEvidence) -> tuple[ObservedLaunch, TokenCheck | Non
 
 
 def _first_gpu(record: ObservedLaunch) -> list[GpuDevice]:
-    return [rank.seat.device for rank in record.ranks if rank.seat][:1]
+    return [rank.gpu.device for rank in record.ranks if rank.gpu][:1]
 
 
 def _with_logged_weights(
-    record: ObservedLaunch, scenario: LaunchScenario, least: float, most: float
+    record: ObservedLaunch, scenario: LaunchScenario, min_scale: float, max_scale: float
 ) -> LaunchScenario | None:
+    """Scale the shape to the logged weights, or return None if the scale would be outside the given range."""
     rank = next((rank for rank in record.ranks if "weights" in rank.logged), None)
     if rank is None:
         return scenario
     shape = replace(scenario.shape, weight_scale=1)
-    parts = rank_weights(shape, scenario.settings, rank.place.pipeline)
+    parts = rank_weights(shape, scenario.settings, rank.position.pipeline)
     scale = (rank.logged["weights"] - parts.embeddings - parts.tower) / (parts.layers or 1)
-    if not least < scale < most:
+    if not min_scale < scale < max_scale:
         return None
     if scenario.settings.quantization is None and scale < 0.7 and not shape.is_placeholder:
         # The config is that of the 16-bit model, and the launch was of a quantized one.
@@ -106,7 +110,7 @@ def _with_logged_weights(
 
 
 def _placeholder_scenario(record: ObservedLaunch) -> LaunchScenario:
-    """A model of one layer a stage, with the weights and the bytes a token that the log gives."""
+    """Build a scenario without a config: one layer per stage, with the log's weights and bytes per token."""
     figures, rank = record.evidence.log.figures, logged_limiting_rank(record)
     context = round(figures.get("wanted_context", 0)) or record.served_context
     shape = ModelShape((), 0, 0, 0, max_context=context, is_placeholder=True)
@@ -117,8 +121,8 @@ def _placeholder_scenario(record: ObservedLaunch) -> LaunchScenario:
     if record.tokens and (not tokens or abs(record.tokens / tokens - 1) < 0.02):
         tokens = record.tokens
     tokens = tokens or (record.blocks or 0) * scenario.settings.block_tokens
-    each = rank.logged["available"] / tokens if tokens else figures.get("needed", 0) * GIB / (context or 1)
-    layer = Layer(AttentionCache(1, max(1, round(each / scenario.settings.kv_bytes))), replicated=GIB)
+    bytes_per_token = rank.logged["available"] / tokens if tokens else figures.get("needed", 0) * GIB / (context or 1)
+    layer = Layer(AttentionCache(1, max(1, round(bytes_per_token / scenario.settings.kv_bytes))), replicated=GIB)
     scenario = replace(scenario, shape=replace(shape, layers=[layer] * scenario.settings.parallel.pipeline))
     return _with_logged_weights(replace(record, ranks=[rank]), scenario, 0, float("inf")) or replace(
         scenario, shape=shape
@@ -126,19 +130,19 @@ def _placeholder_scenario(record: ObservedLaunch) -> LaunchScenario:
 
 
 def _with_derived_gpus(record: ObservedLaunch, scenario: LaunchScenario, notes: list[str]) -> ObservedLaunch:
-    """A budget and the share of the card that it is give the card's size, give or take the activations."""
+    """Estimate the size of each unknown GPU from the logged budget and the utilization setting."""
     settings, ranks = scenario.settings, list(record.ranks)
     if record.launch.value(UTILIZATION) is None or settings.engine != "vllm" or settings.explicit_kv_bytes:
         return record
     for index, rank in enumerate(ranks):
-        if rank.seat is None and {"weights", "available"} <= rank.logged.keys():
-            plan = plan_rank(scenario, rank.place, PLACEHOLDER_GPU, Bound.LIKELY)
+        if rank.gpu is None and {"weights", "available"} <= rank.logged.keys():
+            plan = plan_rank(scenario, rank.position, PLACEHOLDER_GPU, Bound.LIKELY)
             inside = [part for part in SCALED_PARTS if part != "graphs" or plan.are_graphs_inside]
             beside = sum(rank.logged.get(part, getattr(plan, part)) for part in inside)
             usable = (rank.logged["weights"] + rank.logged["available"] + beside) / settings.utilization
             if usable > rank.logged["weights"] + beside + plan.context + plan.graphs:
-                ranks[index] = replace(rank, seat=AssignedGpu(sized_device(round(usable))))
-                notes.append("The card's size is an estimate from the budget. Name the card for a firmer ledger.")
+                ranks[index] = replace(rank, gpu=AssignedGpu(sized_device(round(usable))))
+                notes.append("The GPU's size is an estimate from the budget. Name the GPU for a better breakdown.")
     return replace(record, ranks=ranks)
 
 

@@ -1,4 +1,4 @@
-"""What stops a launch whatever the memory, under the code that its log would be given."""
+"""Finds what would stop a launch regardless of memory, using the cause codes of `gpulse diagnose`."""
 
 from collections.abc import Iterator
 
@@ -21,10 +21,10 @@ def _refusals(scenario: LaunchScenario) -> Iterator[StartupFailure]:
     shape, settings, launch = scenario.shape, scenario.settings, scenario.launch
     parallel, layers = settings.parallel, len(shape.layers)
     if parallel.size > len(scenario.devices):
-        reason = f"Its parallel sizes need {parallel.size} GPUs, and there are {len(scenario.devices)}."
+        reason = f"The parallel sizes need {parallel.size} GPUs, and there are {len(scenario.devices)}."
         yield StartupFailure("parallelism-mismatch", reason)
     yield from _incompatibilities(scenario)
-    # Of a launch that happened, the version or a setting may be only a guess.
+    # Skip these for an observed launch, whose version or settings may only be guesses.
     if settings.engine == "vllm" and not scenario.calibration.is_exact:
         yield from _settings_too_new(scenario)
         yield from _batch_too_small(scenario)
@@ -33,7 +33,9 @@ def _refusals(scenario: LaunchScenario) -> Iterator[StartupFailure]:
     if parallel.tensor % (spread := launch.count("decode-context-parallel-size") or 1):
         reason = f"Decode context parallelism of {spread} must divide the tensor-parallel size, {parallel.tensor}."
         yield StartupFailure(
-            "parallelism-mismatch", reason, Advice("Do without it.", {"decode-context-parallel-size": 1})
+            "parallelism-mismatch",
+            reason,
+            Advice("Turn off decode context parallelism.", {"decode-context-parallel-size": 1}),
         )
     is_allowed = launch.environment.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1" or settings.engine != "vllm"
     is_stretched = any(flag.startswith(("rope-scaling", "hf-overrides")) for flag in launch.flags)
@@ -49,7 +51,9 @@ def _refusals(scenario: LaunchScenario) -> Iterator[StartupFailure]:
         yield StartupFailure(
             "parallelism-mismatch",
             f"The model's {shape.heads} attention heads, or its KV heads, cannot be split {parallel.tensor} ways.",
-            Advice("Split it by layers instead.", {"tensor-parallel-size": size, "pipeline-parallel-size": stages}),
+            Advice(
+                "Split the model by layers instead.", {"tensor-parallel-size": size, "pipeline-parallel-size": stages}
+            ),
         )
     if layers and parallel.pipeline > layers:
         yield StartupFailure(
@@ -94,18 +98,18 @@ def _settings_too_new(scenario: LaunchScenario) -> Iterator[StartupFailure]:
     ):
         if is_used and settings.version < since:
             reason = f"vLLM {'.'.join(map(str, settings.version))} does not have {setting} yet."
-            yield StartupFailure(_INVALID, reason, Advice(f"Do without {setting}, or use a later release."))
+            yield StartupFailure(_INVALID, reason, Advice(f"Remove {setting}, or use a later release."))
 
 
 def _batch_too_small(scenario: LaunchScenario) -> Iterator[StartupFailure]:
     settings = scenario.settings
-    for least, what in (
+    for minimum, what in (
         (settings.sequences, "one token for each sequence"),
         (0 if settings.is_chunked else settings.context, "a whole context, without chunked prefill"),
         (0 if settings.text_only else scenario.shape.largest_item_tokens, "this model's largest image or video"),
     ):
-        if scenario.launch.count("max-num-batched-tokens") and settings.batched_tokens < least:
-            reason = f"A batch of {settings.batched_tokens:,} tokens cannot hold {what}, which is {least:,}."
+        if scenario.launch.count("max-num-batched-tokens") and settings.batched_tokens < minimum:
+            reason = f"A batch of {settings.batched_tokens:,} tokens cannot hold {what}, which is {minimum:,}."
             yield StartupFailure(
-                _INVALID, reason, Advice("Make the batch large enough.", {"max-num-batched-tokens": least})
+                _INVALID, reason, Advice("Make the batch large enough.", {"max-num-batched-tokens": minimum})
             )

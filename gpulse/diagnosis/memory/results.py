@@ -1,4 +1,7 @@
-"""What `gpulse memory` and `gpulse fit` answer. A released format: add fields, never rename or remove one."""
+"""Builds the output of `gpulse memory` and `gpulse fit`.
+
+The format is public: add fields, never rename or remove one.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +30,7 @@ class LineOut(BaseModel):
 
 class RankOut(BaseModel):
     rank: int
-    label: str  # "PP1 TP0", or empty for the only one
+    label: str  # such as "PP1 TP0"; empty if there is only one rank
     gpu: str | None
     total_gib: float | None
     lines: list[LineOut]
@@ -42,17 +45,17 @@ class AdviceOut(BaseModel):
     change: str | None = None  # ready to paste, in the form asked for
     settings: dict[str, str | int | float | bool] = {}  # by vLLM's flag names
     environment: dict[str, str] = {}
-    verdict: FitVerdict | None = None  # these three with this change alone
+    verdict: FitVerdict | None = None  # this and the next two fields assume that only this change is made
     kv_tokens: int | None = None
     longest_context: int | None = None
 
     @property
     def outcome(self) -> str:
         if self.verdict is FitVerdict.WILL_NOT_START:
-            return "It is not enough alone."
+            return "This change alone is not enough."
         reach = f", for a context of up to {self.longest_context:,}" if self.longest_context else ""
-        doubt = " It may still not start." if self.verdict is FitVerdict.UNCERTAIN else ""
-        return f"Then {self.kv_tokens:,} KV tokens{reach}.{doubt}" if self.kv_tokens else ""
+        uncertainty = " The engine may still not start." if self.verdict is FitVerdict.UNCERTAIN else ""
+        return f"Then {self.kv_tokens:,} KV tokens{reach}.{uncertainty}" if self.kv_tokens else ""
 
 
 class TokenRange(BaseModel):
@@ -81,7 +84,7 @@ class FitOut(BaseModel):
 
     @property
     def has_kv_cache(self) -> bool:
-        """Whether the launch gets far enough for the figures of its KV cache to mean something."""
+        """Return whether the launch gets far enough for its KV cache figures to be meaningful."""
         return bool(self.kv_tokens and self.kv_tokens.high and self.cause in (None, KV_TOO_SMALL, WARM_UP_OOM))
 
 
@@ -97,7 +100,7 @@ class MemoryOut(BaseModel):
 def rank_out(rank: int, label: str, device: GpuDevice | None, lines: Sequence[BreakdownItem]) -> RankOut:
     sizes = [round(line.size_bytes / GIB, 3) for line in lines]
     total = round(device.total_bytes / GIB, 3) if device else None
-    if total is not None:  # what rounding loses goes to the last line that can take it
+    if total is not None:  # add the rounding error to the last line that it leaves non-negative
         error = total - sum(sizes)
         index = max(n for n, size in enumerate(sizes) if size + error >= 0)
         sizes[index] = round(sizes[index] + error, 3)
@@ -114,7 +117,10 @@ def rank_out(rank: int, label: str, device: GpuDevice | None, lines: Sequence[Br
 
 
 def group_identical_ranks(ranks: Sequence[RankOut], limiting: int | None) -> list[tuple[str, RankOut, bool]]:
-    """A label, a ledger and whether it is the limit. Neighbouring ranks with the same ledger are shown as one."""
+    """Merge adjacent ranks with the same breakdown.
+
+    Return each group's label, its rank, and whether it is the limit.
+    """
     runs = [list(run) for _, run in groupby(ranks, lambda rank: (rank.gpu, rank.lines))]
     is_limit_of_note = any(line.name == "stranded" for rank in ranks for line in rank.lines) or not all(
         rank.total_gib == ranks[0].total_gib and rank.lines for rank in ranks
@@ -129,10 +135,10 @@ def group_identical_ranks(ranks: Sequence[RankOut], limiting: int | None) -> lis
     ]
 
 
-def _with_result(lever: str, advice: Advice, result: FitPrediction, form: ConfigFormat) -> AdviceOut:
+def _with_result(setting: str, advice: Advice, result: FitPrediction, form: ConfigFormat) -> AdviceOut:
     has_tokens = bool(result.scenario.layout.groups)
     return AdviceOut(
-        lever=lever,
+        lever=setting,
         helps=True,
         text=advice.text,
         change=advice.change(form, result.scenario.launch.engine) or None,
@@ -145,19 +151,19 @@ def _with_result(lever: str, advice: Advice, result: FitPrediction, form: Config
 
 
 def _option_out(option: SettingOption, form: ConfigFormat) -> AdviceOut:
-    if option.move is None or option.result is None:
-        return AdviceOut(lever=option.lever, helps=False, text=option.text)
+    if option.change is None or option.result is None:
+        return AdviceOut(lever=option.setting, helps=False, text=option.text)
     out = _with_result(
-        option.lever, Advice(option.text, option.move.flags, option.move.environment), option.result, form
+        option.setting, Advice(option.text, option.change.flags, option.change.environment), option.result, form
     )
-    return out.model_copy(update={"cost": option.move.cost, "frees_gib": gib(option.freed_bytes)})
+    return out.model_copy(update={"cost": option.change.cost, "frees_gib": gib(option.freed_bytes)})
 
 
 def _fix(prediction: FitPrediction, form: ConfigFormat) -> AdviceOut | None:
     if found := find_fix(prediction):
         return _with_result("fix", *found, form)
     advice = prediction.failure.advice if prediction.failure else None
-    # Where it is not a setting, such as another release, there is nothing to try it with.
+    # Advice that is not a setting, such as using another release, cannot be simulated.
     is_plain = advice and not (advice.flags or advice.environment)
     if advice and is_plain:
         return AdviceOut(lever="fix", helps=True, text=advice.text)
@@ -165,7 +171,9 @@ def _fix(prediction: FitPrediction, form: ConfigFormat) -> AdviceOut | None:
     vacated = replace(scenario, devices=[replace(device, others=()) for device in scenario.devices])
     is_crowded = any(device.others and not device.is_unified for device in scenario.devices)
     if prediction.verdict is FitVerdict.WILL_NOT_START and is_crowded and predict(vacated).verdict is FitVerdict.STARTS:
-        return AdviceOut(lever="fix", helps=True, text="It would start on these cards if nothing else held them.")
+        return AdviceOut(
+            lever="fix", helps=True, text="The engine would start on these GPUs if nothing else held them."
+        )
     return None
 
 
@@ -177,7 +185,7 @@ def fit_out(prediction: FitPrediction, form: ConfigFormat, notes: Sequence[str])
     counts = sorted(outcome.tokens for outcome in (prediction.worst, likely, prediction.best))
     disk = disk_bytes(scenario.shape, settings)
     ranks = [
-        rank_out(rank, settings.parallel.label(plan.place), plan.device, predicted_items(likely, plan))
+        rank_out(rank, settings.parallel.label(plan.position), plan.device, predicted_items(likely, plan))
         for rank, plan in enumerate(likely.ranks if has_layers and is_whole else [])
     ]
     return FitOut(
@@ -200,31 +208,37 @@ def fit_out(prediction: FitPrediction, form: ConfigFormat, notes: Sequence[str])
     )
 
 
-def memory_out(ledger: MemoryBreakdown, form: ConfigFormat, notes: Sequence[str] = ()) -> MemoryOut:
-    past, remarks = ledger.reconstruction, [*ledger.notes, *notes]
-    advice = [_option_out(option, form) for option in rank_options(predict(past.replay))] if past.replay else []
-    if past.scenario.shape.is_placeholder:
-        # Bytes a token are an average of the whole cache, so they say little of one request's length.
-        knows = bool(past.record.tokens or past.record.blocks)
-        update = {"longest_context": None} | ({} if knows else {"kv_tokens": None, "verdict": None})
+def memory_out(breakdown: MemoryBreakdown, form: ConfigFormat, notes: Sequence[str] = ()) -> MemoryOut:
+    reconstruction, all_notes = breakdown.reconstruction, [*breakdown.notes, *notes]
+    advice = (
+        [_option_out(option, form) for option in rank_options(predict(reconstruction.replay))]
+        if reconstruction.replay
+        else []
+    )
+    if reconstruction.scenario.shape.is_placeholder:
+        # A placeholder's bytes per token are an average over the whole cache, so they do not give the longest request.
+        knows_tokens = bool(reconstruction.record.tokens or reconstruction.record.blocks)
+        update = {"longest_context": None} | ({} if knows_tokens else {"kv_tokens": None, "verdict": None})
         advice = [item.model_copy(update=update) for item in advice]
-    if any(rank.device and rank.device.basis is FigureBasis.MEASURED for rank in ledger.ranks):
-        remarks += ["The ranks on other nodes are out of its agent's sight."] * any(not r.device for r in ledger.ranks)
-    elif any(rank.device is None for rank in ledger.ranks):
-        remarks.append("The size of a card is not in the log. Name the cards to see all of their memory, and advice.")
-    elif past.scenario.shape.is_placeholder and not past.record.evidence.shape:
-        remarks.append("With the model's config, the ledger has more lines and more levers can be weighed.")
-    if past.tokens_from_shape and past.record.tokens and past.blocks:
-        error = past.tokens_from_shape / past.record.tokens - 1
-        remarks.append(
-            f"The model's shape gives {past.tokens_from_shape:,} tokens from that memory, and the engine reported"
-            f" {past.record.tokens:,} ({error:+.1%})."
+    if any(rank.device and rank.device.basis is FigureBasis.MEASURED for rank in breakdown.ranks):
+        all_notes += ["The ranks on other nodes are not visible to this agent."] * any(
+            not r.device for r in breakdown.ranks
+        )
+    elif any(rank.device is None for rank in breakdown.ranks):
+        all_notes.append("The size of a GPU is not in the log. Name the GPUs to see all of their memory, and advice.")
+    elif reconstruction.scenario.shape.is_placeholder and not reconstruction.record.evidence.shape:
+        all_notes.append("With the model's config, the breakdown has more lines and more settings can be tried.")
+    if reconstruction.tokens_from_shape and reconstruction.record.tokens and reconstruction.blocks:
+        error = reconstruction.tokens_from_shape / reconstruction.record.tokens - 1
+        all_notes.append(
+            f"The model's shape gives {reconstruction.tokens_from_shape:,} tokens from that memory, and the engine"
+            f" reported {reconstruction.record.tokens:,} ({error:+.1%})."
         )
     return MemoryOut(
-        ranks=[rank_out(number, rank.label, rank.device, rank.lines) for number, rank in enumerate(ledger.ranks)],
-        limiting_rank=ledger.limiting_rank,
-        kv_tokens=past.reported_tokens,
-        kv_tokens_from_shape=past.tokens_from_shape,
+        ranks=[rank_out(number, rank.label, rank.device, rank.lines) for number, rank in enumerate(breakdown.ranks)],
+        limiting_rank=breakdown.limiting_rank,
+        kv_tokens=reconstruction.reported_tokens,
+        kv_tokens_from_shape=reconstruction.tokens_from_shape,
         advice=advice,
-        notes=remarks,
+        notes=all_notes,
     )

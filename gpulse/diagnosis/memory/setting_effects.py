@@ -1,4 +1,4 @@
-"""Each setting that bears on memory, tried on the launch in question."""
+"""Proposes a change to each setting that affects memory, for a given launch."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -24,58 +24,60 @@ from gpulse.diagnosis.memory.sizing import LaunchScenario, RankPlan, SimulatedLa
 _MARGIN = 0.02
 _MIN_USEFUL_UTILIZATION = 0.05
 _CONTEXT_STEP = 256
-_FEW_TOKENS, _FEW_SEQUENCES = 2048, 32
+_FEW_TOKENS = 2048
+_FEW_SEQUENCES = 32
 _MAX_SPLIT_STEPS = 24
-_SGLANG_SLACK, _SGLANG_SLACK_SHARE = 5 * GIB, 0.08  # it never measures its activations
+_SGLANG_SLACK = 5 * GIB
+_SGLANG_SLACK_SHARE = 0.08  # SGLang never measures its activations
 
 
 @dataclass(frozen=True)
 class SettingChange:
-    """A change to try. Settings go by vLLM's names."""
+    """A change to try on a launch. Flags have their vLLM names."""
 
     text: str
     cost: str
     flags: Mapping[str, SettingValue] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
-    no_effect_text: str = "It frees next to nothing here."
-    scenario: LaunchScenario | None = None  # to start from, where it takes more than settings: other cards or files
+    no_effect_text: str = "This frees almost nothing here."
+    scenario: LaunchScenario | None = None  # replaces the launch's scenario, if the change needs other GPUs or files
 
     def applied_to(self, scenario: LaunchScenario) -> LaunchScenario:
         return (self.scenario or scenario).changed(self.flags, self.environment)
 
 
-# A lever gives a move, or the reason why there is none to make.
+# A proposer returns a change to try, or a sentence that says why this setting cannot help.
 SettingProposer = Callable[[FitPrediction], SettingChange | str]
 
 
 def spare_bytes(outcome: SimulatedLaunch, requests: float, length: int) -> float:
-    """What the tightest rank has left when it holds that many requests of that length."""
+    """Return the memory that the limiting rank has left while it holds this many requests of this length."""
     blocks = requests * outcome.scenario.layout.blocks_for(length)
     return min(plan.room - blocks * plan.block_bytes for plan in outcome.ranks)
 
 
 def load_of(outcome: SimulatedLaunch) -> tuple[float, int]:
-    """The requests that it holds, or the one that it was asked to hold, and their length."""
+    """Return how many full-length requests the KV cache holds (at least one), and that length."""
     length = outcome.scenario.settings.context
     return max(1.0, outcome.blocks / (outcome.scenario.layout.blocks_for(length) or 1)), length
 
 
 def safe_utilization(prediction: FitPrediction) -> float:
-    """The highest setting that leaves room for everything outside it. It may be zero or less."""
+    """Return the highest utilization that leaves room for everything outside the budget. It may be zero or less."""
     return min(_max_safe_utilization(plan, prediction.scenario) for plan in prediction.worst.ranks)
 
 
 def _max_safe_utilization(plan: RankPlan, scenario: LaunchScenario) -> float:
     settings, device = scenario.settings, plan.device
-    rules, total = settings.accounting, device.usable_bytes
+    accounting, total = settings.accounting, device.usable_bytes
     if settings.engine == "sglang":
         outside = plan.activation + plan.non_torch + plan.graphs + min(_SGLANG_SLACK, _SGLANG_SLACK_SHARE * plan.free)
         return round_down(min(1 - outside / max(plan.free, 1), MAX_ADVISED_UTILIZATION), 2)
-    if settings.engine == "tgi" or rules.elastic:
+    if settings.engine == "tgi" or accounting.elastic:
         return 1.0
     graphs = 0 if plan.are_graphs_inside or settings.eager else max(MAX_GRAPH_BYTES, plan.graphs - _MARGIN * total)
     context = max(MAX_CONTEXT_BYTES, plan.context - _MARGIN * total)
-    others = 0 if rules.charges_other_processes else device.others_bytes
+    others = 0 if accounting.charges_other_processes else device.others_bytes
     limit = min(round_down((total - others - context - graphs) / total - _MARGIN, 2), MAX_ADVISED_UTILIZATION)
     reserved, guideline = device.reserved_bytes / device.total_bytes, ReservedMemoryGuideline()
     return min(limit, round(1 - reserved - guideline.headroom, 2)) if reserved > guideline.reserved_limit else limit
@@ -89,15 +91,15 @@ def _utilization(prediction: FitPrediction) -> SettingChange | str:
     if cause == FREE_MEMORY_CHECK or (cause == WARM_UP_OOM and safe < settings.utilization):
         safe = min(safe, settings.accounting.default_utilization)
         if safe < _MIN_USEFUL_UTILIZATION:
-            return "Other processes leave too little of the card for any setting."
+            return "Other processes leave too little of the GPU for any setting."
         return SettingChange(f"Lower the memory fraction to {safe:g}.", "A smaller KV cache.", {UTILIZATION: safe})
     if settings.explicit_kv_bytes or settings.explicit_blocks:
-        return "The KV cache's size is set outright, so the fraction does not change it."
+        return "The KV cache's size is set explicitly, so the fraction does not change it."
     if safe <= settings.utilization:
         return f"At {settings.utilization:g} it is already as high as is safe here."
     return SettingChange(
         f"Raise the memory fraction from {settings.utilization:g} to {safe:g}.",
-        "Less is left for any other process on the card.",
+        "Less is left for any other process on the GPU.",
         {UTILIZATION: safe},
     )
 
@@ -105,7 +107,7 @@ def _utilization(prediction: FitPrediction) -> SettingChange | str:
 def _smaller_kv_cache(prediction: FitPrediction) -> SettingChange | str:
     tenths = int((min(plan.room for plan in prediction.worst.ranks) - GIB) / GIB * 10)
     if tenths < 1:
-        return "The card has no room for a KV cache of any size."
+        return "The GPU has no room for a KV cache of any size."
     flags = {"kv-cache-memory-bytes": tenths * GIB // 10}
     return SettingChange(f"Set the KV cache's size to {tenths / 10:g} GiB.", "A smaller KV cache.", flags)
 
@@ -121,7 +123,7 @@ def _context(prediction: FitPrediction) -> SettingChange | str:
         text = f"Halve the context to {settings.context // 2:,} tokens: a whole one is profiled in a single batch."
         return SettingChange(text, cost, {"max-model-len": settings.context // 2})
     if prediction.failure:
-        return "What it lacks is not room for a request, so no length would start."
+        return "The context length is not the problem, so no length would start."
     if likely.context < settings.context:
         return "The engine has already cut the context to what fits."
     return "The KV cache takes all that is left whatever the context. A shorter one frees nothing."
@@ -129,36 +131,38 @@ def _context(prediction: FitPrediction) -> SettingChange | str:
 
 def _batched_tokens(prediction: FitPrediction) -> SettingChange | str:
     shape, settings = prediction.scenario.shape, prediction.scenario.settings
-    now = settings.batched_tokens
-    target = max(_FEW_TOKENS if now > _FEW_TOKENS else now // 2, 512, min(settings.sequences, now))
+    current = settings.batched_tokens
+    target = max(_FEW_TOKENS if current > _FEW_TOKENS else current // 2, 512, min(settings.sequences, current))
     floor = 0 if settings.text_only else shape.largest_item_tokens
-    if max(target, floor) >= now:
-        return f"At {now:,} it is as low as this model and its sequences allow."
+    if max(target, floor) >= current:
+        return f"At {current:,} it is as low as this model and its sequences allow."
     target = max(target, floor)
     chunked = {} if settings.is_chunked else {"enable-chunked-prefill": True}
     why = ", which also shrinks each sliding window's share" if prediction.scenario.layout.has_windows else ""
     return SettingChange(
-        f"Batch {target:,} tokens at a time instead of {now:,}{why}.",
-        "Long prompts take longer to their first token.",
+        f"Batch {target:,} tokens at a time instead of {current:,}{why}.",
+        "Long prompts have a higher TTFT.",
         {"max-num-batched-tokens": target, **chunked},
         no_effect_text="The activation peak comes from sampling here, not from the batch of tokens.",
     )
 
 
 def _sequences(prediction: FitPrediction) -> SettingChange | str:
-    now = prediction.scenario.settings.sequences
+    current = prediction.scenario.settings.sequences
     cost, blocks = "Further requests wait in the queue.", prediction.worst.blocks or prediction.likely.blocks
     if prediction.failure and prediction.failure.lacks_state_blocks:
         target = 1 << blocks.bit_length() - 1
-        return SettingChange(f"Run at most {target} requests at once instead of {now}.", cost, {"max-num-seqs": target})
-    if now <= _FEW_SEQUENCES:
-        return f"At {now} it already costs next to nothing. It limits requests, and reserves no KV cache for them."
-    target = max(_FEW_SEQUENCES, now // 4)
+        return SettingChange(
+            f"Run at most {target} requests at once instead of {current}.", cost, {"max-num-seqs": target}
+        )
+    if current <= _FEW_SEQUENCES:
+        return f"At {current} it already costs almost nothing. It limits requests, and reserves no KV cache for them."
+    target = max(_FEW_SEQUENCES, current // 4)
     return SettingChange(
-        f"Run at most {target} requests at once instead of {now}.",
+        f"Run at most {target} requests at once instead of {current}.",
         cost,
         {"max-num-seqs": target},
-        no_effect_text="The activation peak comes from the batch of tokens here, and no KV cache is reserved by request.",
+        no_effect_text="The activation peak comes from the batch of tokens here, and requests reserve no KV cache.",
     )
 
 
@@ -175,7 +179,7 @@ def _fp8_kv(prediction: FitPrediction) -> SettingChange | str:
     if prediction.failure and prediction.failure.cause == NO_KV_MEMORY:
         return "There is no room yet for a KV cache of any type."
     if _is_older_than(scenario, (8, 0)):
-        return "This card has no attention kernel for an fp8 KV cache."
+        return "This GPU has no attention kernel for an fp8 KV cache."
     dtype = "fp8" if scenario.settings.engine == "vllm" else "fp8_e5m2"
     may_be_already = scenario.shape.is_placeholder and scenario.launch.value("kv-cache-dtype") is None
     text = f"Keep the KV cache in fp8{', unless it is already: the log does not say' * may_be_already}."
@@ -184,12 +188,12 @@ def _fp8_kv(prediction: FitPrediction) -> SettingChange | str:
 
 def _eager(prediction: FitPrediction) -> SettingChange | str:
     if prediction.scenario.settings.eager:
-        return "It already runs without CUDA graphs."
+        return "The engine already runs without CUDA graphs."
     return SettingChange(
         "Run without CUDA graphs.",
-        "Each token is slower, most of all for a small model.",
+        "ITL is higher, especially for a small model.",
         {"enforce-eager": True},
-        no_effect_text="It adds nothing to the KV cache: graphs are small here, or lie outside the budget.",
+        no_effect_text="This adds nothing to the KV cache: graphs are small here, or lie outside the budget.",
     )
 
 
@@ -198,18 +202,18 @@ def _multimodal(prediction: FitPrediction) -> SettingChange | str:
     if not prediction.scenario.shape.is_multimodal:
         return "This is a text model."
     if settings.text_only:
-        return "Its encoders are already left out."
+        return "The encoders are already left out."
     limits: dict[str, SettingValue] = {"limit-mm-per-prompt": '{"image":0,"video":0,"audio":0}'}
     flags = {"language-model-only": True} if settings.version >= (0, 17, 0) else limits
-    return SettingChange("Leave out the image, video and audio encoders.", "It takes text only.", flags)
+    return SettingChange("Leave out the image, video and audio encoders.", "The model accepts only text.", flags)
 
 
 def _quantization(prediction: FitPrediction) -> SettingChange | str:
     scenario = prediction.scenario
-    now = scenario.settings.quantization
-    if now and now.bits < 6:
+    current = scenario.settings.quantization
+    if current and current.bits < 6:
         return "The weights are already 4-bit."
-    if not now and not _is_older_than(scenario, (8, 0)):
+    if not current and not _is_older_than(scenario, (8, 0)):
         return SettingChange("Load the weights in fp8.", "A small loss of accuracy; check it.", {"quantization": "fp8"})
     shape = replace(scenario.shape, quantization=quantization_by_name("awq"), file_bytes=None, weight_scale=None)
     return SettingChange(
@@ -227,38 +231,41 @@ def _parallelism(prediction: FitPrediction) -> SettingChange | str:
         flags, cost = {"tensor-parallel-size": more.tensor}, "They should be alike and closely linked."
     elif parallel.pipeline < len(scenario.shape.layers) and PARTITION not in scenario.launch.environment:
         more = replace(parallel, pipeline=parallel.pipeline + 1)
-        flags, cost = {"pipeline-parallel-size": more.pipeline}, "A request is no faster for it."
+        flags, cost = {"pipeline-parallel-size": more.pipeline}, "Requests do not get faster."
     else:
         return "The model cannot be split further as it stands."
     lacking = more.size - len(devices)
-    if len(devices) == parallel.size and more.tensor > parallel.tensor:  # each card gets a twin in its own stage
-        devices = [card for device in devices for card in (device, replace(device, others=()))]
+    if len(devices) == parallel.size and more.tensor > parallel.tensor:  # add a matching GPU to each stage
+        devices = [gpu for device in devices for gpu in (device, replace(device, others=()))]
     devices += [replace(devices[0], others=())] * (more.size - len(devices))
     larger = replace(scenario, devices=devices) if lacking > 0 else None
     return SettingChange(
-        f"Spread it over {more.size} GPUs instead of {parallel.size}.", f"More GPUs. {cost}", flags, scenario=larger
+        f"Spread the model over {more.size} GPUs instead of {parallel.size}.",
+        f"More GPUs. {cost}",
+        flags,
+        scenario=larger,
     )
 
 
 def _layer_split(prediction: FitPrediction) -> SettingChange | str:
     scenario = prediction.scenario
     if scenario.settings.parallel.pipeline == 1 or scenario.settings.engine != "vllm":
-        return "It has one pipeline stage."
-    now = list(scenario.settings.partition)
+        return "There is only one pipeline stage."
+    current = list(scenario.settings.partition)
 
     def blocks(split: list[int]) -> float:
         return min(plan.blocks for plan in _split(scenario, split).ranks)
 
-    best = now
+    best = current
     for _ in range(_MAX_SPLIT_STEPS):
         better = max([best, *_nearby_splits(scenario, best)], key=blocks)
         if better == best:
             break
         best = better
-    if best == now:
+    if best == current:
         return "No other split of the layers leaves more room."
-    text = f"Split the layers {'/'.join(map(str, best))} instead of {'/'.join(map(str, now))}."
-    return SettingChange(text, "The slower card may set the pace.", environment={PARTITION: ",".join(map(str, best))})
+    text = f"Split the layers {'/'.join(map(str, best))} instead of {'/'.join(map(str, current))}."
+    return SettingChange(text, "The slower GPU may set the pace.", environment={PARTITION: ",".join(map(str, best))})
 
 
 def _split(scenario: LaunchScenario, split: list[int]) -> SimulatedLaunch:
@@ -266,14 +273,21 @@ def _split(scenario: LaunchScenario, split: list[int]) -> SimulatedLaunch:
 
 
 def _nearby_splits(scenario: LaunchScenario, split: list[int]) -> list[list[int]]:
-    """Layers go from the tightest stage to the roomiest. A hybrid gains only when a whole period of them does."""
+    """Return the splits that move one to eight layers from the tightest pipeline stage to the roomiest.
+
+    Several sizes are tried because a hybrid model gains only when a whole period of its layer pattern moves.
+    """
     ranks = _split(scenario, split).ranks
-    giver, taker = (pick(ranks, key=lambda plan: plan.blocks).place.pipeline for pick in (min, max))
-    moved = [{giver: -count, taker: count} for count in range(1, min(split[giver], 9))] if giver != taker else []
-    return [[size + move.get(stage, 0) for stage, size in enumerate(split)] for move in moved]
+    tightest, roomiest = (pick(ranks, key=lambda plan: plan.blocks).position.pipeline for pick in (min, max))
+    moved = (
+        [{tightest: -count, roomiest: count} for count in range(1, min(split[tightest], 9))]
+        if tightest != roomiest
+        else []
+    )
+    return [[size + offsets.get(stage, 0) for stage, size in enumerate(split)] for offsets in moved]
 
 
-# The least costly first.
+# Ordered from the least costly change to the most costly.
 SETTING_PROPOSERS: dict[str, SettingProposer] = {
     UTILIZATION: _utilization,
     "layer-split": _layer_split,

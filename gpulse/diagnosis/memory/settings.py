@@ -1,4 +1,4 @@
-"""A launch's settings with every default filled in, which depends on the engine's version, the model and the card."""
+"""Fills in a launch's default settings, which depend on the engine's version, the model and the GPU."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ from gpulse.diagnosis.memory.shape import ModelShape, Quantization
 NEWEST_VLLM = "0.35.0"
 PARTITION = "VLLM_PP_LAYER_PARTITION"
 _CONTEXT_IF_UNKNOWN = 8192
-_LARGE_GPU_BYTES, _VERY_LARGE_GPU_BYTES = 70 * GIB, 160 * GIB
+_LARGE_GPU_BYTES = 70 * GIB
+_VERY_LARGE_GPU_BYTES = 160 * GIB
 _KV_BYTES = {"bfloat16": 2, "bf16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_ds_mla": 1}
 _TOKEN_LIMITS = {"sglang": "max-total-tokens", "tgi": "max-batch-total-tokens"}
 _UNMODELLED = {
@@ -29,7 +30,7 @@ _UNMODELLED = {
 
 @dataclass(frozen=True)
 class RankPosition:
-    """Ranks are numbered with tensor varying fastest, then pipeline, then data."""
+    """A rank's index along each parallel axis. In rank order, tensor varies fastest, then pipeline, then data."""
 
     data: int = 0
     pipeline: int = 0
@@ -51,49 +52,52 @@ class Parallelism:
         return self.data * self.pipeline * self.tensor
 
     @property
-    def places(self) -> list[RankPosition]:
+    def positions(self) -> list[RankPosition]:
         return [
             RankPosition(d, p, t) for d in range(self.data) for p in range(self.pipeline) for t in range(self.tensor)
         ]
 
-    def label(self, place: RankPosition) -> str:
+    def label(self, position: RankPosition) -> str:
         parts = [
-            ("DP", self.data, place.data),
-            ("PP", self.pipeline, place.pipeline),
-            ("TP", self.tensor, place.tensor),
+            ("DP", self.data, position.data),
+            ("PP", self.pipeline, position.pipeline),
+            ("TP", self.tensor, position.tensor),
         ]
         return " ".join(f"{name}{index}" for name, size, index in parts if size > 1)
 
 
 @dataclass(frozen=True)
 class ResolvedSettings:
+    """A launch's memory settings, with every default filled in."""
+
     engine: str
-    version: Version  # vLLM's; the newest for any other engine
+    version: Version  # the vLLM version; for another engine, the newest known
     accounting: MemoryAccounting
     is_v0: bool
     utilization: float
     parallel: Parallelism
     partition: Sequence[int]
     context: int
-    fits_context: bool  # it shortens the context to what fits, and so starts anyway
+    fits_context: bool  # the engine shortens the context to what fits, and so starts anyway
     batched_tokens: int
-    is_chunked: bool  # else a whole context is one batch
+    is_chunked: bool  # chunked prefill; without it, a whole context is one batch
     in_flight_tokens: int
     sequences: int
     eager: bool
     text_only: bool
-    weight_bytes: int  # an unquantized parameter
+    weight_bytes: int  # bytes per unquantized parameter
     quantization: Quantization | None
     kv_dtype: str
-    kv_bytes: int  # an element
+    kv_bytes: int  # bytes per KV cache element
     block_tokens: int
     explicit_kv_bytes: int | None
     explicit_blocks: int | None
     max_kv_tokens: int | None  # SGLang and TGI take a limit on the KV cache
-    doubts: Sequence[str]
+    uncertainties: Sequence[str]
     launch: Launch
 
     def stage(self, pipeline_rank: int) -> range:
+        """Return the indexes of the layers in a pipeline stage."""
         ends = [0, *accumulate(self.partition)]
         return range(ends[pipeline_rank], ends[pipeline_rank + 1])
 
@@ -101,7 +105,7 @@ class ResolvedSettings:
 def resolve_settings(
     launch: Launch, version_text: str | None, shape: ModelShape, device: GpuDevice | None
 ) -> ResolvedSettings:
-    """Without a version, the newest that gpulse knows."""
+    """Fill in a launch's defaults. Without a version, assume the newest vLLM that gpulse knows."""
     is_vllm = launch.engine == "vllm"
     version_text = version_text if is_vllm and parse_version(version_text) else NEWEST_VLLM
     version = parse_version(version_text)
@@ -124,11 +128,13 @@ def resolve_settings(
     kv_dtype = (launch.value("kv-cache-dtype") or "auto").lower()
     if kv_dtype == "auto" and quantization and quantization.has_fp8_kv:
         kv_dtype = "fp8"
-    doubts = [why for start, why in _UNMODELLED.items() if any(_is_set(launch, flag, start) for flag in launch.flags)]
+    uncertainties = [
+        why for start, why in _UNMODELLED.items() if any(_is_set(launch, flag, start) for flag in launch.flags)
+    ]
     if kv_dtype not in ("auto", *_KV_BYTES):
-        doubts.append(f"gpulse does not know the size of a {kv_dtype[:30]} KV cache, and took it for 8 bits")
+        uncertainties.append(f"gpulse does not know the size of a {kv_dtype[:30]} KV cache, and assumed 8 bits")
     if quantization and quantization.is_guess and not (shape.quantization or shape.file_bytes):
-        doubts.append(f"the config does not say how large {quantization.method[:30]} weights are")
+        uncertainties.append(f"the config does not say how large {quantization.method[:30]} weights are")
     return ResolvedSettings(
         engine=launch.engine,
         version=version,
@@ -153,7 +159,7 @@ def resolve_settings(
         explicit_kv_bytes=launch.count("kv-cache-memory-bytes") or None,
         explicit_blocks=launch.count("num-gpu-blocks-override") or None,
         max_kv_tokens=launch.count(_TOKEN_LIMITS[launch.engine]) if launch.engine in _TOKEN_LIMITS else None,
-        doubts=doubts,
+        uncertainties=uncertainties,
         launch=launch,
     )
 
@@ -173,7 +179,7 @@ def _is_text_only(launch: Launch) -> bool:
 
 
 def _batch_limits(
-    launch: Launch, version: Version, is_v0: bool, least: int, device: GpuDevice | None
+    launch: Launch, version: Version, is_v0: bool, min_tokens: int, device: GpuDevice | None
 ) -> tuple[int, int]:
     size, name = (device.usable_bytes, device.name.lower()) if device else (0, "")
     is_large = size >= _LARGE_GPU_BYTES and "a100" not in name and not (device and device.is_unified)
@@ -189,7 +195,7 @@ def _batch_limits(
         tokens, sequences = 16384, 1024
     else:
         tokens, sequences = (8192, 1024) if is_large else (2048, 256)
-    tokens = launch.count("max-num-batched-tokens") or max(tokens, least)
+    tokens = launch.count("max-num-batched-tokens") or max(tokens, min_tokens)
     return tokens, launch.count("max-num-seqs") or min(sequences, tokens)
 
 
@@ -202,14 +208,14 @@ def _default_fraction(
         return accounting.default_utilization
     if device is None:
         return 0.88
-    # SGLang sets aside an amount for activations, graphs and communication, and at least 10 GiB on a large card.
-    aside = (1.25 + 1.5 * batched_tokens / 1024 + parallel.tensor * parallel.pipeline / 8) * GIB
-    aside = max(aside, 10 * GIB) if device.usable_bytes > 60 * GIB else aside
-    return max(0.05, round(1 - aside / device.usable_bytes, 3))
+    # SGLang sets aside an amount for activations, graphs and communication, and at least 10 GiB on a large GPU.
+    reserved = (1.25 + 1.5 * batched_tokens / 1024 + parallel.tensor * parallel.pipeline / 8) * GIB
+    reserved = max(reserved, 10 * GIB) if device.usable_bytes > 60 * GIB else reserved
+    return max(0.05, round(1 - reserved / device.usable_bytes, 3))
 
 
 def given_partition(launch: Launch, layer_count: int) -> list[int] | None:
-    """None also for one that does not suit the model or the pipeline, which the engine refuses."""
+    """Return the split in VLLM_PP_LAYER_PARTITION, or None if it is unset or does not suit the model and pipeline."""
     words = [word.strip() for word in launch.environment.get(PARTITION, "").split(",")]
     sizes = [int(word) for word in words if word.isascii() and word.isdigit() and len(word) < 6]
     suits = len(sizes) == len(words) == Parallelism.of(launch).pipeline and sum(sizes) == layer_count
@@ -217,6 +223,6 @@ def given_partition(launch: Launch, layer_count: int) -> list[int] | None:
 
 
 def even_partition(layer_count: int, stages: int) -> list[int]:
-    """What is left over goes to the stages before the last, from the back."""
+    """Split layers evenly, as vLLM does: leftover layers go to the stages just before the last one."""
     share, rest = divmod(layer_count, stages)
     return [share + (stages - 1 - rest <= stage < stages - 1) for stage in range(stages)]

@@ -1,19 +1,22 @@
-"""A model, as far as its memory is concerned."""
+"""Describes the parts of a model that determine its memory use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 
 class ShapeError(ValueError):
-    """Something that is not a model's config.json. The message names the cause."""
+    """Raised for input that is not a model's config.json. The message says why."""
 
 
 @dataclass(frozen=True)
 class AttentionCache:
-    """Keys and values for each token. Tensor parallelism divides the heads, down to one a rank."""
+    """The keys and values that a layer keeps for each token.
+
+    Tensor parallelism splits the heads, down to one per rank.
+    """
 
     kv_heads: int
-    width: int  # elements a head and token, keys and values together
+    width: int  # elements per head and token, keys and values together
     window: int | None = None
     is_chunked: bool = False  # the window is a fixed chunk, and does not slide
     is_latent: bool = False
@@ -21,7 +24,7 @@ class AttentionCache:
 
 @dataclass(frozen=True)
 class SsmState:
-    """What a Mamba or linear-attention layer keeps for a sequence, however long that is."""
+    """The state that a Mamba or linear-attention layer keeps for each sequence, whatever its length."""
 
     conv_elements: int
     ssm_elements: int
@@ -30,7 +33,7 @@ class SsmState:
 
 @dataclass(frozen=True)
 class Layer:
-    """Parameter counts, by how they are split between ranks."""
+    """One layer's cache, and its parameter counts grouped by how they are split between ranks."""
 
     cache: AttentionCache | SsmState | None
     mixer: int = 0  # the attention or state-space projections
@@ -43,7 +46,7 @@ class Layer:
 @dataclass(frozen=True)
 class Quantization:
     method: str
-    bits: float  # a parameter, with its share of the scales
+    bits: float  # bits per parameter, including its share of the scales
     unquantized: frozenset[str] = frozenset()  # left at 16 bits: attention, state, mlp
     has_fp8_kv: bool = False
     is_guess: bool = False
@@ -51,6 +54,8 @@ class Quantization:
 
 @dataclass(frozen=True)
 class ModelShape:
+    """A model's layers and dimensions, read from its config.json."""
+
     layers: Sequence[Layer]
     hidden: int
     heads: int
@@ -64,15 +69,15 @@ class ModelShape:
     rotary_elements: int = 0
     tower: int = 0  # parameters of the vision and audio encoders
     is_multimodal: bool = False
-    largest_item_tokens: int = 0  # of an image or video that must go through in one batch
+    largest_item_tokens: int = 0  # tokens of the largest image or video, which must fit in one batch
     draft_layers: int = 0  # in the checkpoint, but loaded only for speculative decoding
     max_context: int | None = None
     dtype: str | None = None
     quantization: Quantization | None = None
     file_bytes: int | None = None
-    weight_scale: float | None = None  # of the layers, where a log says what they really take
-    is_placeholder: bool = False  # made from a log's totals, so it has no real layers to move or split
-    doubts: Sequence[str] = ()  # why its KV layout may not be what these layers say
+    weight_scale: float | None = None  # correction to the layers' size, from the weights that a log reports
+    is_placeholder: bool = False  # built from a log's totals, so it has no real layers to move or split
+    uncertainties: Sequence[str] = ()  # reasons why the real KV layout may differ from these layers
 
     @property
     def has_state(self) -> bool:

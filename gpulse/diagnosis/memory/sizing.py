@@ -1,4 +1,4 @@
-"""Plays a launch through, rank by rank, with every estimate leaning one way."""
+"""Simulates a launch's memory allocation rank by rank, with every estimate at the same bound."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,25 +14,29 @@ from gpulse.diagnosis.memory.settings import RankPosition, ResolvedSettings, res
 from gpulse.diagnosis.memory.shape import ModelShape
 from gpulse.diagnosis.memory.weights import rank_weights
 
-_ELASTIC_MARGIN, _ELASTIC_MARGIN_SHARE = 1 * GIB, 0.75
+_ELASTIC_MARGIN = 1 * GIB
+_ELASTIC_MARGIN_SHARE = 0.75
 _TGI_WIGGLE_ROOM = 0.9
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """What a launch that happened says about the estimates."""
+    """Corrections to the estimates, derived from an observed launch."""
 
-    scales: Mapping[str, float] = field(default_factory=dict)  # of activation, non_torch and graphs
-    corrections: Mapping[int, float] = field(default_factory=dict)  # to the KV cache's room, by pipeline rank
-    is_exact: bool = False  # the same engine again, so only its neighbours can make a difference
+    scales: Mapping[str, float] = field(default_factory=dict)  # factors for activation, non_torch and graphs
+    # Bytes added to the KV cache's room, by pipeline rank.
+    corrections: Mapping[int, float] = field(default_factory=dict)
+    is_exact: bool = False  # the observed engine is being restarted, so only its neighbours can change the result
 
 
 @dataclass(frozen=True)
 class LaunchScenario:
+    """A launch to simulate: the model, the settings, the engine version and the GPUs."""
+
     shape: ModelShape
     launch: Launch
     version: str | None
-    devices: Sequence[GpuDevice]  # in the order of the ranks; any more are spare
+    devices: Sequence[GpuDevice]  # in rank order; extra GPUs are unused
     calibration: Calibration = Calibration()
 
     @cached_property
@@ -49,9 +53,9 @@ class LaunchScenario:
 
 @dataclass(frozen=True)
 class RankPlan:
-    """All in bytes."""
+    """How one rank would allocate its GPU's memory. All sizes are in bytes."""
 
-    place: RankPosition
+    position: RankPosition
     device: GpuDevice
     context: float
     weights: float
@@ -60,12 +64,12 @@ class RankPlan:
     graphs: float
     are_graphs_inside: bool
     block_bytes: int
-    room: float = 0  # for the KV cache, by the engine's own accounting; may be negative
-    available: float = 0  # the same, unless the KV cache's size is given
+    room: float = 0  # what the engine's accounting leaves for the KV cache; may be negative
+    available: float = 0  # equal to `room`, unless a setting fixes or caps the KV cache's size
 
     @property
     def free(self) -> float:
-        """As the engine finds it at start-up."""
+        """Return the free memory that the engine finds at start-up."""
         return self.device.usable_bytes - self.device.others_bytes - self.context
 
     @property
@@ -79,6 +83,8 @@ class RankPlan:
 
 @dataclass(frozen=True)
 class SimulatedLaunch:
+    """The result of a simulation: each rank's allocation, and the KV cache that follows from them."""
+
     scenario: LaunchScenario
     ranks: Sequence[RankPlan]
 
@@ -92,16 +98,19 @@ class SimulatedLaunch:
         for plan in self.ranks:
             if plan.block_bytes:
                 blocks = max(0, int(plan.blocks + 1e-6))
-                pools[plan.place.data] = min(pools.get(plan.place.data, blocks), blocks)
+                pools[plan.position.data] = min(pools.get(plan.position.data, blocks), blocks)
         return pools
 
     @property
     def blocks(self) -> int:
-        """Of the smallest pool. Each data-parallel engine has one, as large as its poorest rank allows."""
+        """Return the blocks in the smallest pool.
+
+        Each data-parallel engine has a pool, limited by its smallest rank.
+        """
         return min(self._blocks_by_pool.values(), default=0)
 
     def kv_bytes(self, plan: RankPlan) -> int:
-        return self._blocks_by_pool.get(plan.place.data, 0) * plan.block_bytes
+        return self._blocks_by_pool.get(plan.position.data, 0) * plan.block_bytes
 
     @property
     def longest_context(self) -> int:
@@ -110,7 +119,7 @@ class SimulatedLaunch:
 
     @cached_property
     def context(self) -> int:
-        """The length that it would serve."""
+        """Return the context length that the engine would serve."""
         settings = self.scenario.settings
         return (
             self.scenario.layout.longest(self.blocks, settings.context) if settings.fits_context else settings.context
@@ -126,55 +135,56 @@ class SimulatedLaunch:
         return self.blocks / needed if needed else None
 
 
-def simulate(scenario: LaunchScenario, lean: Bound = Bound.LIKELY) -> SimulatedLaunch:
-    """The ranks for which there is a card."""
-    lean = Bound.LIKELY if scenario.calibration.is_exact else lean
-    alike: dict[tuple[int, int], RankPlan] = {}
+def simulate(scenario: LaunchScenario, bound: Bound = Bound.LIKELY) -> SimulatedLaunch:
+    """Simulate each rank that has a GPU."""
+    bound = Bound.LIKELY if scenario.calibration.is_exact else bound
+    plans: dict[tuple[int, int], RankPlan] = {}
     ranks = []
-    for place, device in zip(scenario.settings.parallel.places, scenario.devices, strict=False):
-        if (key := (place.pipeline, id(device))) not in alike:
-            alike[key] = plan_rank(scenario, place, device, lean)
-        ranks.append(replace(alike[key], place=place))
+    for position, device in zip(scenario.settings.parallel.positions, scenario.devices, strict=False):
+        if (key := (position.pipeline, id(device))) not in plans:
+            plans[key] = plan_rank(scenario, position, device, bound)
+        ranks.append(replace(plans[key], position=position))
     return SimulatedLaunch(scenario, ranks)
 
 
-def plan_rank(scenario: LaunchScenario, place: RankPosition, device: GpuDevice, lean: Bound) -> RankPlan:
+def plan_rank(scenario: LaunchScenario, position: RankPosition, device: GpuDevice, bound: Bound) -> RankPlan:
     shape, settings, scales = scenario.shape, scenario.settings, scenario.calibration.scales
-    extra = overheads(shape, settings, device, place.pipeline)
+    extra = overheads(shape, settings, device, position.pipeline)
     plan = RankPlan(
-        place=place,
+        position=position,
         device=device,
-        context=extra.context.at(lean),
-        weights=rank_weights(shape, settings, place.pipeline).span.at(lean),
-        activation=extra.activation.at(lean) * scales.get("activation", 1),
-        non_torch=extra.non_torch.at(lean) * scales.get("non_torch", 1),
-        graphs=extra.graphs.at(lean) * scales.get("graphs", 1),
+        context=extra.context.at(bound),
+        weights=rank_weights(shape, settings, position.pipeline).estimate.at(bound),
+        activation=extra.activation.at(bound) * scales.get("activation", 1),
+        non_torch=extra.non_torch.at(bound) * scales.get("non_torch", 1),
+        graphs=extra.graphs.at(bound) * scales.get("graphs", 1),
         are_graphs_inside=extra.are_graphs_inside,
-        block_bytes=scenario.layout.block_bytes(place.pipeline),
+        block_bytes=scenario.layout.block_bytes(position.pipeline),
     )
     explicit = settings.explicit_kv_bytes
     if settings.explicit_blocks:
         explicit = settings.explicit_blocks * plan.block_bytes
     if explicit is not None:
         return replace(plan, room=plan.free - plan.non_kv_bytes, available=explicit)
-    room = _room(plan, settings) + scenario.calibration.corrections.get(place.pipeline, 0)
-    most = settings.max_kv_tokens / settings.block_tokens * plan.block_bytes if settings.max_kv_tokens else room
-    return replace(plan, room=room, available=min(room, most))
+    room = _room(plan, settings) + scenario.calibration.corrections.get(position.pipeline, 0)
+    cap = settings.max_kv_tokens / settings.block_tokens * plan.block_bytes if settings.max_kv_tokens else room
+    return replace(plan, room=room, available=min(room, cap))
 
 
 def _room(plan: RankPlan, settings: ResolvedSettings) -> float:
-    fraction, total, rules = settings.utilization, plan.device.usable_bytes, settings.accounting
+    """Return the memory that the engine's accounting leaves for the KV cache on one rank."""
+    fraction, total, accounting = settings.utilization, plan.device.usable_bytes, settings.accounting
     if settings.engine == "sglang":
         return fraction * plan.free - plan.weights
     if settings.engine == "tgi":
         kept = total * (1 - fraction * _wiggle_room(settings.launch))
         return plan.free - plan.weights - plan.activation - plan.non_torch - kept
     used = plan.weights + plan.non_torch + plan.activation + plan.graphs * plan.are_graphs_inside
-    if rules.elastic:
+    if accounting.elastic:
         margin = max(_ELASTIC_MARGIN, _ELASTIC_MARGIN_SHARE * plan.activation)
         return min(fraction * total, plan.free - margin) - used
-    counts_the_whole_card = rules.charges_other_processes or (0, 6, 4) <= settings.version < (0, 6, 5)
-    return fraction * total - used - (total - plan.free if counts_the_whole_card else 0)
+    counts_whole_gpu = accounting.charges_other_processes or (0, 6, 4) <= settings.version < (0, 6, 5)
+    return fraction * total - used - (total - plan.free if counts_whole_gpu else 0)
 
 
 def _wiggle_room(launch: Launch) -> float:

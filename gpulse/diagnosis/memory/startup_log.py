@@ -1,4 +1,4 @@
-"""The memory figures in an engine's start-up log, each kept with the rank that printed it."""
+"""Parses the memory figures in an engine's start-up log, keeping each with the rank that logged it."""
 
 import re
 from collections.abc import Iterable
@@ -107,21 +107,21 @@ READ_PHRASES = [_VERSION, *(pattern for pattern, _ in _FIGURES), *(pattern for p
 
 @dataclass(frozen=True)
 class LogWriter:
-    """A process, by whatever its lines' prefix says of it."""
+    """The process that wrote a log line, as far as the line's prefix identifies it."""
 
     axes: frozenset[tuple[str, int]] = frozenset()
     rank: int | None = None
     worker_pid: int | None = None
 
     @property
-    def place(self) -> RankPosition:
+    def position(self) -> RankPosition:
         axes = dict(self.axes)
         return RankPosition(axes.get("DP", 0), axes.get("PP", 0), axes.get("TP", 0))
 
 
 @dataclass
 class ParsedStartupLog:
-    """Of the last launch in a log that got far enough to give a figure."""
+    """The settings and figures of the last launch in a log that got far enough to log a figure."""
 
     engine: str = "vllm"
     version: str | None = None
@@ -129,7 +129,7 @@ class ParsedStartupLog:
     flags: dict[str, str] = field(default_factory=dict)
     figures: Figures = field(default_factory=dict)
     ranks: dict[LogWriter, Figures] = field(default_factory=dict)
-    lists_settings: bool = False  # so any other is at its default
+    lists_settings: bool = False  # the log lists the non-default settings, so all others have their defaults
 
     @property
     def has_figures(self) -> bool:
@@ -141,12 +141,16 @@ def read_log_file(pieces: Iterable[bytes]) -> ParsedStartupLog:
 
 
 def _relevant_lines(block: list[str]) -> list[str]:
-    """A line that a terminal or a forum has wrapped is joined again."""
+    """Return the lines that may hold figures or settings, rejoining any that a terminal or a forum wrapped."""
     lines: list[str] = []
     is_kept = False
     for line in block:
-        is_sequel = is_kept and len(lines[-1]) < 4000 and not _HAS_HEAD.search(line, 0, 200)
-        if is_sequel and (line[0].isspace() or _HAS_HEAD.search(lines[-1], 0, 200)) and not _NEW_LAUNCH.search(line):
+        is_continuation = is_kept and len(lines[-1]) < 4000 and not _HAS_HEAD.search(line, 0, 200)
+        if (
+            is_continuation
+            and (line[0].isspace() or _HAS_HEAD.search(lines[-1], 0, 200))
+            and not _NEW_LAUNCH.search(line)
+        ):
             lines[-1] += f" {line.strip()}"
         elif is_kept := "throughput" not in line and bool(_RELEVANT.search(line) or "took" in line):
             lines.append(line[:8000])
@@ -158,8 +162,8 @@ def _relevant_lines(block: list[str]) -> list[str]:
 def read_log(lines: Iterable[str]) -> ParsedStartupLog:
     log = earlier = ParsedStartupLog()
     for line in lines:
-        # Each data-parallel engine announces itself, and a late one must not pass for a new launch.
-        if log.has_figures and _NEW_LAUNCH.search(line) and _writer(line).place.data == 0:
+        # Each data-parallel engine logs its own start, and a late one must not be mistaken for a new launch.
+        if log.has_figures and _NEW_LAUNCH.search(line) and _writer(line).position.data == 0:
             earlier, log = log, ParsedStartupLog()
         elif _LOADED.search(line) and log.figures and "weights" in log.ranks.get(_writer(line), {}):
             earlier, log = log, ParsedStartupLog(log.engine, log.version, log.is_v0, dict(log.flags))
@@ -171,12 +175,14 @@ def _read_line(log: ParsedStartupLog, line: str) -> None:
     if version := _VERSION.search(line):
         log.version = version[1]
     log.lists_settings |= "non-default args:" in line
-    log.engine = next((engine for sign, engine in _ENGINES.items() if sign in line), log.engine)
-    log.is_v0 = log.is_v0 or any(sign in line for sign in ("total_gpu_memory", "a V0 LLM engine", "be stored in KV"))
+    log.engine = next((engine for phrase, engine in _ENGINES.items() if phrase in line), log.engine)
+    log.is_v0 = log.is_v0 or any(
+        phrase in line for phrase in ("total_gpu_memory", "a V0 LLM engine", "be stored in KV")
+    )
     for pattern, flag in _SETTING_PATTERNS:
         if (match := pattern.search(line)) and match[1] != "None":
             value = {"True": "true", "False": "false", "eager": "true"}.get(match[1], match[1].rstrip("."))
-            # The length that it went on with is printed later than a request to fit one.
+            # Keep a request to auto-fit the context, although the fitted length is logged later.
             if log.flags.get(flag) not in ("-1", "auto") or flag != "max-model-len":
                 log.flags[flag] = value
     for pattern, is_of_rank in _FIGURES:
@@ -189,7 +195,7 @@ def _read_line(log: ParsedStartupLog, line: str) -> None:
 
 
 def _add_launch_figures(figures: Figures, found: Figures) -> None:
-    """Each data-parallel engine prints the size of its own pool, and the smallest is kept."""
+    """Add figures of the whole launch. Each data-parallel engine logs its own pool size, and the smallest is kept."""
     figures |= found | {name: min(found[name], figures[name]) for name in _POOL_FIGURES & found.keys() & figures.keys()}
     if "block_tokens" in found:
         figures["tokens"] = found["blocks"] * found["block_tokens"]
@@ -212,6 +218,6 @@ def _writer(head: str) -> LogWriter:
 
 
 def position_of_title(title: str | None) -> RankPosition | None:
-    """From a process's name, such as VLLM::Worker_PP1_TP0."""
+    """Return the rank position in a process title such as VLLM::Worker_PP1_TP0, or None."""
     writer = _writer(title or "")
-    return writer.place if writer.axes else None
+    return writer.position if writer.axes else None

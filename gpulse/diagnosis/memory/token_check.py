@@ -1,4 +1,4 @@
-"""Checks a model's shape against the KV tokens that its launch reported, and finds settings that went unsaid."""
+"""Checks a model's shape against the KV tokens that its launch reported, and infers settings that were not given."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,36 +11,48 @@ from gpulse.diagnosis.memory.sizing import LaunchScenario
 from gpulse.diagnosis.memory.weights import rank_weights
 
 _ROUNDING = 0.006 * GIB
-_EXACT, _CLOSE = 0.001, 0.03
+_EXACT = 0.001
+_CLOSE = 0.03
 _COMMON_BATCH_SIZES = (2048, 4096, 8192, 16384, 32768)
 
 
 @dataclass(frozen=True)
 class TokenCheck:
-    scenario: LaunchScenario  # with what was inferred
-    tokens: int | None = None  # from the shape and the tightest rank's memory
+    scenario: LaunchScenario  # includes any inferred settings
+    tokens: int | None = None  # calculated from the shape and the limiting rank's memory
     agrees: bool = True
     note: str | None = None
 
 
 def logged_limiting_rank(record: ObservedLaunch) -> ObservedRank | None:
-    """The rank that the log shows to limit the KV cache. With one stage, the ranks on like cards are alike."""
-    said = record.evidence.log.figures.get("tightest")
+    """Return the rank that limits the KV cache according to the log, or None if the log does not show it.
+
+    With one pipeline stage, ranks on equal GPUs are assumed to have equal room.
+    """
+    logged_limit = record.evidence.log.figures.get("tightest")
     ranks = [rank for rank in record.ranks if "available" in rank.logged]
-    if said is not None and len(record.ranks) > 1:
-        return next((rank for rank in ranks if abs(rank.logged["available"] - said * GIB) < 2 * _ROUNDING), None)
-    least = min(ranks, key=lambda rank: rank.logged["available"], default=None)
-    if least is None or any(rank.place.pipeline for rank in record.ranks):
+    if logged_limit is not None and len(record.ranks) > 1:
+        return next(
+            (rank for rank in ranks if abs(rank.logged["available"] - logged_limit * GIB) < 2 * _ROUNDING), None
+        )
+    smallest = min(ranks, key=lambda rank: rank.logged["available"], default=None)
+    if smallest is None or any(rank.position.pipeline for rank in record.ranks):
         return None
-    silent = [rank for rank in record.ranks if "available" not in rank.logged and rank.place.data == least.place.data]
-    return None if any(is_on_smaller_gpu(rank, least) for rank in silent) else least
+    unlogged = [
+        rank for rank in record.ranks if "available" not in rank.logged and rank.position.data == smallest.position.data
+    ]
+    return None if any(is_on_smaller_gpu(rank, smallest) for rank in unlogged) else smallest
 
 
 def is_on_smaller_gpu(rank: ObservedRank, than: ObservedRank) -> bool:
-    return bool(rank.seat and than.seat and rank.seat.device.usable_bytes < 0.97 * than.seat.device.usable_bytes)
+    return bool(rank.gpu and than.gpu and rank.gpu.device.usable_bytes < 0.97 * than.gpu.device.usable_bytes)
 
 
 def check_tokens(record: ObservedLaunch, scenario: LaunchScenario) -> TokenCheck:
+    """Compare the tokens that the shape gives with those reported.
+
+    If they differ, look for settings that explain it.
+    """
     rank = logged_limiting_rank(record)
     is_provisional = rank and scenario.settings.accounting.elastic and not {"final", "explicit"} & rank.logged.keys()
     if rank is None or (is_provisional and scenario.settings.engine == "vllm") or not scenario.layout.groups:
@@ -61,7 +73,7 @@ def check_tokens(record: ObservedLaunch, scenario: LaunchScenario) -> TokenCheck
     if is_close:
         return TokenCheck(scenario, tokens)
     note = (
-        f"The model's shape gives {tokens:,} tokens where the engine reported {reported:,}, so it was left aside."
+        f"The model's shape gives {tokens:,} tokens where the engine reported {reported:,}, so it was ignored."
         " Is it the right config, and are all the engine's flags given?"
     )
     return TokenCheck(scenario, tokens, agrees=False, note=note)
@@ -73,13 +85,16 @@ def _length(record: ObservedLaunch, scenario: LaunchScenario) -> int:
 
 def _tokens(record: ObservedLaunch, scenario: LaunchScenario, rank: ObservedRank) -> int:
     layout, settings = scenario.layout, scenario.settings
-    blocks = max(0, int(rank.logged["available"] // (layout.block_bytes(rank.place.pipeline) or float("inf"))))
+    blocks = max(0, int(rank.logged["available"] // (layout.block_bytes(rank.position.pipeline) or float("inf"))))
     length = layout.longest(blocks, settings.context) if settings.fits_context else _length(record, scenario)
     return layout.tokens(blocks, length)
 
 
 def _guesses(scenario: LaunchScenario) -> Iterator[list[LaunchScenario]]:
-    """The fewest assumptions first. Those of one list differ only in how the layers are split."""
+    """Yield lists of candidate scenarios, fewest assumptions first.
+
+    Those in one list differ only in their layer split.
+    """
     launch, count = scenario.launch, len(scenario.shape.layers)
     dtypes = [{}, {"kv-cache-dtype": "fp8"}] if (launch.value("kv-cache-dtype") or "auto") == "auto" else [{}]
     batches: list[dict[str, int]] = [{}]
@@ -99,7 +114,7 @@ def _likeliest(matches: list[LaunchScenario], rank: ObservedRank) -> LaunchScena
 
     def error(guess: LaunchScenario) -> float:
         return abs(
-            rank_weights(guess.shape, guess.settings, rank.place.pipeline).span.expected - rank.logged["weights"]
+            rank_weights(guess.shape, guess.settings, rank.position.pipeline).estimate.expected - rank.logged["weights"]
         )
 
     return min(matches, key=error)

@@ -1,4 +1,4 @@
-"""What a model's weights take on one rank, and on disk."""
+"""Estimates the size of a model's weights, on one rank and on disk."""
 
 from dataclasses import dataclass, replace
 
@@ -8,10 +8,11 @@ from gpulse.diagnosis.memory.quantization import CONVERTED_ON_LOADING
 from gpulse.diagnosis.memory.settings import ResolvedSettings
 from gpulse.diagnosis.memory.shape import AttentionCache, Layer, ModelShape, Quantization, SsmState
 
-# Where the files say nothing: the towers of today's models hold 0.3 to 0.7 billion parameters.
+# The size assumed for an encoder that the config does not describe. Current ones have 0.3 to 0.7 billion parameters.
 _TYPICAL_TOWER_PARAMETERS = 500_000_000
-_FILES_AGREE, _SURELY_QUANTIZED = 0.02, 0.8
-_MXFP4_TILE = 256  # its kernels pad the hidden size to a multiple of this
+_FILES_AGREE = 0.02
+_SURELY_QUANTIZED = 0.8
+_MXFP4_TILE = 256  # MXFP4 kernels pad the hidden size to a multiple of this
 
 
 @dataclass(frozen=True)
@@ -22,33 +23,33 @@ class RankWeights:
     spread: float
 
     @property
-    def span(self) -> Estimate:
+    def estimate(self) -> Estimate:
         total = self.layers + self.embeddings + self.tower
         # Loading adds buffers and rounding more often than it saves any.
         return Estimate(total - self.spread / 2, total, total + self.spread)
 
 
 def rank_weights(shape: ModelShape, settings: ResolvedSettings, pipeline_rank: int) -> RankWeights:
-    parallel, quantization, plain = settings.parallel, settings.quantization, settings.weight_bytes
-    sizes = _Sizes(plain, quantization)
+    parallel, quantization, dtype_bytes = settings.parallel, settings.quantization, settings.weight_bytes
+    sizes = _Sizes(dtype_bytes, quantization)
     padding = 1.0
     if quantization and "mxfp4" in quantization.method and shape.hidden:
         padding = -(-shape.hidden // _MXFP4_TILE) * _MXFP4_TILE / shape.hidden
     # Experts are spread over the data-parallel ranks too, with expert parallelism or without.
     expert_share = padding / (parallel.tensor * (parallel.data if settings.engine == "vllm" else 1))
     stage = [shape.layers[index] for index in settings.stage(pipeline_rank)]
-    layers = sum(sizes.of(layer, parallel.tensor, expert_share) for layer in stage)
+    layers = sum(sizes.layer_bytes(layer, parallel.tensor, expert_share) for layer in stage)
     layers *= shape.weight_scale or _scale_to_files(shape, settings)
 
     is_first, is_last = pipeline_rank == 0, pipeline_rank == parallel.pipeline - 1
     has_embedding = is_first or shape.is_embedding_everywhere or (is_last and shape.is_tied)
     tables = has_embedding + (is_last and not shape.is_tied and shape.has_cache)
-    embeddings = plain * (tables * shape.vocab * shape.hidden / parallel.tensor + shape.rotary_elements)
-    tower = 0 if settings.text_only else plain * _tower(shape) / parallel.tensor
+    embeddings = dtype_bytes * (tables * shape.vocab * shape.hidden / parallel.tensor + shape.rotary_elements)
+    tower = 0 if settings.text_only else dtype_bytes * _tower(shape) / parallel.tensor
 
     if shape.weight_scale:
         share = 0.002
-    elif not shape.file_bytes and (shape.doubts or (quantization and quantization.is_guess)):
+    elif not shape.file_bytes and (shape.uncertainties or (quantization and quantization.is_guess)):
         share = 0.25
     else:
         share = 0.025 if quantization else 0.004
@@ -67,23 +68,23 @@ def disk_bytes(shape: ModelShape, settings: ResolvedSettings) -> int | None:
 
 @dataclass(frozen=True)
 class _Sizes:
-    plain: int
+    dtype_bytes: int
     quantization: Quantization | None
 
-    def each(self, part: str) -> float:
+    def bytes_per_parameter(self, part: str) -> float:
         return (
             self.quantization.bits / 8
             if self.quantization and part not in self.quantization.unquantized
-            else self.plain
+            else self.dtype_bytes
         )
 
-    def of(self, layer: Layer, tensor: int = 1, expert_share: float = 1) -> float:
+    def layer_bytes(self, layer: Layer, tensor: int = 1, expert_share: float = 1) -> float:
         kv_split = min(tensor, layer.cache.kv_heads) if isinstance(layer.cache, AttentionCache) else tensor
         mixer = layer.mixer / tensor + layer.kv_projection / kv_split + layer.replicated
         return (
-            mixer * self.each("state" if isinstance(layer.cache, SsmState) else "attention")
-            + layer.mlp / tensor * self.each("mlp")
-            + layer.experts * expert_share * self.each("experts")
+            mixer * self.bytes_per_parameter("state" if isinstance(layer.cache, SsmState) else "attention")
+            + layer.mlp / tensor * self.bytes_per_parameter("mlp")
+            + layer.experts * expert_share * self.bytes_per_parameter("experts")
         )
 
 
@@ -92,25 +93,30 @@ def _tower(shape: ModelShape) -> int:
 
 
 def _stored(shape: ModelShape, quantization: Quantization | None) -> tuple[float, float]:
-    """The checkpoint's layers, and all else in it."""
+    """Return the on-disk bytes of the checkpoint's layers, and of everything else in it."""
     sizes = _Sizes(4 if shape.dtype == "float32" else 2, quantization)
-    layers = sum(sizes.of(layer) for layer in [*shape.layers, *list(shape.layers[-1:]) * min(shape.draft_layers, 8)])
+    layers = sum(
+        sizes.layer_bytes(layer) for layer in [*shape.layers, *list(shape.layers[-1:]) * min(shape.draft_layers, 8)]
+    )
     tables = 1 if shape.is_tied or not shape.has_cache else 2
-    return layers, sizes.plain * (tables * shape.vocab * shape.hidden + _tower(shape))
+    return layers, sizes.dtype_bytes * (tables * shape.vocab * shape.hidden + _tower(shape))
 
 
 def _scale_to_files(shape: ModelShape, settings: ResolvedSettings) -> float:
-    """Files know better than the config what was quantized, or what an unfamiliar layer holds."""
+    """Return the factor that makes the layers' estimated size match the checkpoint's files.
+
+    The files show better than the config what was quantized, or what an unfamiliar layer holds.
+    """
     is_guess = settings.quantization and settings.quantization.is_guess
     if not (shape.file_bytes and shape.layers):
         return 1
-    if not (shape.quantization or shape.doubts or is_guess):
-        # Larger files only hold more bits or more copies than are loaded. Much smaller ones are quantized after all.
+    if not (shape.quantization or shape.uncertainties or is_guess):
+        # Larger files only hold more bits or more copies than are loaded. Much smaller files must be quantized.
         layers, rest = _stored(replace(shape, dtype=None), None)
         is_smaller = shape.file_bytes < _SURELY_QUANTIZED * (layers + rest) and not settings.quantization
         return max(0.05, (shape.file_bytes - rest) / layers) if is_smaller else 1
     layers, rest = _stored(shape, settings.quantization if is_guess else shape.quantization)
-    # Some checkpoints store a tied head all the same.
+    # Some checkpoints store the output head even though it is tied.
     for expected in (layers + rest, layers + rest + 2 * shape.vocab * shape.hidden * shape.is_tied):
         if abs(shape.file_bytes / expected - 1) < _FILES_AGREE:
             return 1

@@ -58,11 +58,11 @@ def fit(config, flags="", version="0.32.0", gpus="H100", file_bytes=None):
     )
 
 
-def ledger(log, flags="", version=None, gpus="", config=None):
-    seats, shape = [AssignedGpu(device) for device in _devices(gpus)], config and read_shape(config)
+def breakdown(log, flags="", version=None, gpus="", config=None):
+    assigned, shape = [AssignedGpu(device) for device in _devices(gpus)], config and read_shape(config)
     figures = read_log_file([log if isinstance(log, bytes) else log.encode()])
     return memory_out(
-        build_breakdown(LaunchEvidence(parse_command(flags), version, shape, figures, seats)), ConfigFormat.FLAGS
+        build_breakdown(LaunchEvidence(parse_command(flags), version, shape, figures, assigned)), ConfigFormat.FLAGS
     )
 
 
@@ -74,5 +74,5 @@ def bases(rank):
     return {line.name: line.basis for line in rank.lines}
 
 
-def lever(answer, name):
+def advice_for(answer, name):
     return next(item for item in answer.advice if item.lever == name)

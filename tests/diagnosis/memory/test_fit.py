@@ -15,8 +15,8 @@ from tests.diagnosis.memory.models import (
     PIPELINE_CARDS,
     PIPELINE_FLAGS,
     QWEN,
+    advice_for,
     fit,
-    lever,
     sizes,
 )
 from tools.perf.fit import TARGET, results
@@ -25,8 +25,8 @@ SHORT = "--max-model-len 8k"
 AT_90 = f"{SHORT} --gpu-memory-utilization 0.9"
 
 
-def crowded(gib, card="H100"):
-    return [replace(named_device(card), others=[MemoryHolder("a notebook", gib * GIB)])]
+def crowded(gib, gpu="H100"):
+    return [replace(named_device(gpu), others=[MemoryHolder("a notebook", gib * GIB)])]
 
 
 def kv_gib(answer, rank=0):
@@ -41,7 +41,7 @@ def test_the_public_logs_are_predicted_as_well_as_the_manual_says():
     assert sum(not result.is_in_range for result in predicted) == 4
 
 
-def test_the_pipelines_193760_tokens_follow_from_the_shape_and_the_first_cards_memory():
+def test_the_pipelines_193760_tokens_follow_from_the_shape_and_the_first_gpus_memory():
     flags = "-q auto-round --kv-cache-dtype fp8 --max-num-batched-tokens 8192 --max-model-len auto"
     answer = fit(GEMMA_4, f"{PIPELINE_FLAGS} {flags} --kv-cache-memory-bytes 8.203g", "0.23.0", PIPELINE_CARDS)
     assert (answer.kv_tokens.expected, answer.context, answer.limiting_rank) == (193760, 193760, 0)
@@ -66,7 +66,7 @@ def test_each_release_meets_a_neighbour_in_its_own_way():
     assert list(verdicts.values()) == ["oom-warmup", None, "startup-free-memory", "startup-free-memory", None]
 
 
-def test_from_034_the_whole_card_is_asked_for_and_a_margin_is_kept():
+def test_from_034_the_whole_gpu_is_asked_for_and_a_margin_is_kept():
     assert fit(LLAMA, f"{SHORT} --gpu-memory-utilization 1", "0.33.0").cause == "startup-free-memory"
     answer = fit(LLAMA, SHORT, "0.34.0", crowded(20))
     assert (answer.verdict, sizes(answer.ranks[0])["unused"]) == ("starts", pytest.approx(1, abs=0.01))
@@ -124,7 +124,7 @@ def test_a_launch_that_starts_only_with_a_warm_compile_cache_is_uncertain():
         ({"model_type": "llama", "hidden_size": 8}, "", "lacks num_attention_heads"),
         (LLAMA, '--speculative-config \'{"method": "eagle"}\'', "speculative"),
         (LLAMA, "--kv-cache-dtype turboquant_k8v4", "turboquant_k8v4"),
-        (GEMMA_3, "--mem-fraction-static 0.8", "unlike layers"),
+        (GEMMA_3, "--mem-fraction-static 0.8", "different kinds of layer"),
     ],
 )
 def test_an_unknown_layout_is_uncertain_with_the_reason(config, flags, reason):
@@ -136,11 +136,11 @@ def test_weights_that_cannot_fit_fail_whatever_the_layout():
     assert fit(DEEPSEEK | {"index_topk": 2048}).cause == "oom-loading-weights"
 
 
-def test_a_smaller_card_limits_every_rank_and_strands_the_larger():
+def test_a_smaller_gpu_limits_every_rank_and_strands_the_larger():
     answer = fit(LLAMA, f"{SHORT} -pp 2", gpus="H100, L4")
     assert (answer.limiting_rank, kv_gib(answer, 0)) == (1, kv_gib(answer, 1))
     assert sizes(answer.ranks[0])["stranded"] > 45
-    split = lever(answer, "layer-split")
+    split = advice_for(answer, "layer-split")
     assert (split.environment, split.kv_tokens > 2 * answer.kv_tokens.expected) == (
         {"VLLM_PP_LAYER_PARTITION": "26,6"},
         True,
@@ -170,7 +170,7 @@ def test_sglangs_fraction_is_of_what_is_free_and_covers_weights_and_kv_alone():
 def test_tgis_whole_fraction_is_normal_and_keeps_a_tenth_free():
     answer = fit(LLAMA, "text-generation-launcher --model-id org/llama")
     assert (answer.verdict, sizes(answer.ranks[0])["unused"] > 7.5) == ("starts", True)
-    assert not lever(answer, "enforce-eager").helps
+    assert not advice_for(answer, "enforce-eager").helps
 
 
 def test_an_encoder_keeps_no_kv_cache():
@@ -179,7 +179,7 @@ def test_an_encoder_keeps_no_kv_cache():
     assert (answer.verdict, answer.kv_tokens, answer.disk_gib) == ("starts", None, 0.2)
 
 
-def test_levers_are_ranked_by_what_they_free_and_each_has_a_cost():
+def test_settings_are_ranked_by_what_they_free_and_each_has_a_cost():
     advice = fit(QWEN, SHORT, "0.11.0").advice
     helping = [item for item in advice if item.helps]
     assert advice[: len(helping)] == sorted(helping, key=lambda item: -item.frees_gib)
@@ -194,7 +194,7 @@ def test_levers_are_ranked_by_what_they_free_and_each_has_a_cost():
 
 
 def test_fewer_sequences_free_the_samplers_memory_in_the_releases_that_sort():
-    assert lever(fit(QWEN, SHORT, "0.11.0"), "max-num-seqs").frees_gib == pytest.approx(5.6 * 0.75, abs=0.1)
+    assert advice_for(fit(QWEN, SHORT, "0.11.0"), "max-num-seqs").frees_gib == pytest.approx(5.6 * 0.75, abs=0.1)
 
 
 def test_only_the_fraction_mends_the_start_up_check():

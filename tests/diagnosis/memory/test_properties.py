@@ -43,7 +43,7 @@ launches = st.builds(
     st.sampled_from(["vllm", "vllm", "vllm", "vllm", "sglang", "tgi"]),
 )
 devices = st.builds(
-    lambda card, gib: replace(card, others=[MemoryHolder("another", gib * GIB)] * bool(gib)),
+    lambda gpu, gib: replace(gpu, others=[MemoryHolder("another", gib * GIB)] * bool(gib)),
     st.sampled_from(KNOWN_GPUS),
     st.sampled_from([0, 0, 1, 6, 30]),
 )
@@ -71,7 +71,7 @@ log_lines = st.lists(
     ),
     max_size=7,
 )
-seats = st.builds(
+gpus = st.builds(
     lambda device, share, is_attributed: AssignedGpu(
         replace(device, basis=FigureBasis.MEASURED) if share else device,
         share and round(share * max(0, device.usable_bytes - device.others_bytes)),
@@ -103,25 +103,25 @@ def test_a_prediction_adds_up_and_a_recommended_setting_passes_fit(shape, launch
 
 @given(shapes, launches, versions, st.integers(8, 200), st.integers(1, 100))
 def test_more_memory_never_fits_less(shape, launch, version, gib, more):
-    # The engines raise these defaults on large cards, which is a change of settings.
+    # The engines raise these defaults on large gpus, which is a change of settings.
     launch = launch.changed({"max-num-seqs": 256, "max-num-batched-tokens": 4096})
     launch = launch.changed({"gpu-memory-utilization": launch.utilization or 0.9})
-    card = replace(sized_device(gib * GIB), capability="8.9")
-    cards = (card, replace(card, total_bytes=card.total_bytes + more * GIB))
-    small, large = (predict(LaunchScenario(shape, launch, version, [one] * launch.gpu_count)) for one in cards)
+    gpu = replace(sized_device(gib * GIB), capability="8.9")
+    gpus = (gpu, replace(gpu, total_bytes=gpu.total_bytes + more * GIB))
+    small, large = (predict(LaunchScenario(shape, launch, version, [one] * launch.gpu_count)) for one in gpus)
     order = ["will-not-start", "uncertain", "starts"]
     assert large.likely.blocks >= small.likely.blocks
     assert order.index(large.verdict) >= order.index(small.verdict)
 
 
-@given(st.none() | shapes, launches, st.none() | versions, log_lines, st.lists(seats, max_size=2))
+@given(st.none() | shapes, launches, st.none() | versions, log_lines, st.lists(gpus, max_size=2))
 @settings(max_examples=400)
-def test_any_subset_of_any_evidence_gives_lines_that_add_up_to_the_card(shape, launch, version, lines, seats):
-    ledger = build_breakdown(LaunchEvidence(launch, version, shape, read_log(lines), seats))
-    for rank in ledger.ranks:
+def test_any_subset_of_any_evidence_gives_lines_that_add_up_to_the_gpu(shape, launch, version, lines, gpus):
+    breakdown = build_breakdown(LaunchEvidence(launch, version, shape, read_log(lines), gpus))
+    for rank in breakdown.ranks:
         assert rank.device is None or sum(line.size_bytes for line in rank.lines) == rank.device.total_bytes
-    assert_adds_up(memory_out(ledger, ConfigFormat.FLAGS).ranks)
-    assert all(check_restart(ledger.reconstruction, target).reason for target in (None, "0.35.0"))
+    assert_adds_up(memory_out(breakdown, ConfigFormat.FLAGS).ranks)
+    assert all(check_restart(breakdown.reconstruction, target).reason for target in (None, "0.35.0"))
 
 
 @given(

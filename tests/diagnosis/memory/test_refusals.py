@@ -8,8 +8,8 @@ from tests.diagnosis.memory.models import (
     PIPELINE_FLAGS,
     QWEN,
     QWEN_LINEAR,
+    advice_for,
     fit,
-    lever,
 )
 
 
@@ -41,12 +41,12 @@ def test_a_hybrid_needs_a_block_for_each_sequence_unless_it_captures_no_full_gra
     answer = fit(QWEN_LINEAR, "--max-model-len 32k")
     assert (answer.verdict, answer.cause) == ("will-not-start", "kv-cache-too-small")
     assert answer.fix.settings == {"max-num-seqs": 256}
-    assert not lever(answer, "max-model-len").helps
+    assert not advice_for(answer, "max-model-len").helps
     for flags in ("--enforce-eager", "-cc.cudagraph_mode=PIECEWISE"):
         assert fit(QWEN_LINEAR, f"--max-model-len 32k {flags}").verdict == "starts"
 
 
-def test_heads_that_do_not_divide_are_split_by_layers_over_all_the_same_cards():
+def test_heads_that_do_not_divide_are_split_by_layers_over_all_the_same_gpus():
     assert fit(LLAMA, "-tp 3").fix.settings == {"tensor-parallel-size": 1, "pipeline-parallel-size": 3}
 
 
@@ -72,12 +72,12 @@ def test_an_unknown_format_or_a_launch_across_slices_is_uncertain(flags, gpus):
     assert fit(LLAMA, flags, gpus=gpus).verdict == "uncertain"
 
 
-def test_other_levers_come_before_a_context_that_is_cut_mostly_for_the_estimates_margin():
+def test_other_settings_come_before_a_context_that_is_cut_mostly_for_the_estimates_margin():
     flags = f"{PIPELINE_FLAGS} --quantization awq --kv-cache-dtype fp8 --max-num-batched-tokens 8192"
     fix = fit(GEMMA_4, flags, "0.23.0", PIPELINE_CARDS).fix
     assert fix.settings.get("max-model-len", 262144) > 131072
 
 
-def test_a_lever_that_is_moved_twice_names_no_value_that_the_operator_never_had():
+def test_a_setting_that_is_moved_twice_names_no_value_that_the_operator_never_had():
     fix = fit(QWEN, "--gpu-memory-utilization 1 --max-model-len 32K", gpus="RTX 4090").fix
     assert fix.text == "Set the memory fraction to 0.95."

@@ -26,7 +26,7 @@ from tests.diagnosis.memory.models import (
 
 def weights_gib(config, flags="", stage=0):
     found = scenario(config, flags)
-    return rank_weights(found.shape, found.settings, stage).span.expected / GIB
+    return rank_weights(found.shape, found.settings, stage).estimate.expected / GIB
 
 
 def bytes_a_token(config, flags=""):
@@ -154,11 +154,11 @@ def test_what_is_not_a_config_is_named(text, problem):
         ("23.5GiB", 24064),
     ],
 )
-def test_cards_go_by_the_names_that_people_and_drivers_give_them(name, usable_mib):
+def test_gpus_go_by_the_names_that_people_and_drivers_give_them(name, usable_mib):
     assert named_devices([name])[0].usable_bytes == usable_mib * MIB
 
 
-def test_several_cards_are_listed_or_counted():
+def test_several_gpus_are_listed_or_counted():
     assert [d.name for d in named_devices(["2x RTX 4090 + L4", "H100 x2"])] == [
         *["RTX 4090"] * 2,
         "L4",
@@ -167,7 +167,7 @@ def test_several_cards_are_listed_or_counted():
 
 
 @pytest.mark.parametrize("name", ["RTX 3060 Ti", "A100 20GB", "H1000", "TPU"])
-def test_a_card_is_never_taken_for_its_namesake(name):
+def test_a_gpu_is_never_taken_for_its_namesake(name):
     with pytest.raises(GpuSpecError, match="give its size"):
         named_device(name)
 
