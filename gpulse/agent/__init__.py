@@ -1,1 +1,1 @@
-"""The node agent and the report that it sends."""
+"""The node agent, which reads a node's GPUs, processes and logs and pushes reports to the server."""

@@ -1,4 +1,4 @@
-"""Takes one reading of everything, and makes a report of it."""
+"""Reads every source on the node once per interval, and builds the report."""
 
 import importlib.metadata
 import itertools
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 class Collector:
-    """`deadline_seconds` is how long any one source may keep a report waiting."""
+    """Owns the node's readers. `deadline_seconds` is the longest that any one reader may delay a report."""
 
     def __init__(
         self,
@@ -51,13 +51,13 @@ class Collector:
         self._sequence = itertools.count()
         self._version = _installed_version()
         self._events = EventBuffer()
-        self._facts = LaunchFactsSchedule()
+        self._facts_schedule = LaunchFactsSchedule()
         roots, features = roots or HostPaths(), features or OptionalFeatures()
         self._extras = features
         proc = ProcFs(roots.proc)
         self._targets, self._prober = _start_probing(features, proc, interval_seconds)
         self._nvml = NvmlReader(deadline_seconds)
-        self._roster = GpuInventory(node, state_dir and state_dir / "gpus.json")
+        self._gpu_inventory = GpuInventory(node, state_dir and state_dir / "gpus.json")
         self._host = HostReader(proc, roots.infiniband, deadline_seconds)
         self._supervision = _start_supervision(features, proc, state_dir, self._events.add)
         self._tracker = EngineTracker(
@@ -65,23 +65,23 @@ class Collector:
         )
         self._schedulers = SchedulerReader(proc, roots)
         self._xids = XidWatcher(roots.kmsg, proc.boot_id, self._tracker.owners, interval_seconds)
-        self._processes = BackgroundCall[EngineScan | None]("processes and logs", 2 * deadline_seconds)
+        self._process_scan = BackgroundCall[EngineScan | None]("processes and logs", 2 * deadline_seconds)
         self._engines: list[Engine] = []
         self._statuses: dict[str, str] = {}
-        self.driver: Driver | None = None  # as it was last read
+        self.driver: Driver | None = None  # the driver's state in the latest report
 
     def collect(self, paused_until: float | None = None) -> Report:
-        """In a pause, everything but the driver is read as usual."""
+        """Build one report. While the agent is paused, everything except the NVIDIA driver is still read."""
         sequence = next(self._sequence)
         reading = self._nvml.read() if paused_until is None else NvmlReading({"status": "paused"})
         now = time.time()
         driver = self.driver = Driver.model_validate(reading.driver)
-        gpus = self._roster.identify(reading, now)
+        gpus = self._gpu_inventory.identify(reading, now)
         self._log_changes(driver, gpus)
-        sighting = self._processes.run(lambda: self._observe(gpus))
-        if sighting:
-            self._engines = sighting.engines[:MAX_ENGINES]
-            self._facts.update(sighting.facts[:MAX_ENGINES])
+        scan = self._process_scan.run(lambda: self._observe(gpus))
+        if scan:
+            self._engines = scan.engines[:MAX_ENGINES]
+            self._facts_schedule.update(scan.facts[:MAX_ENGINES])
         for event in self._xids.new_events(reading.xids, gpus, now):
             self._events.add(event)
         report = Report(
@@ -96,20 +96,21 @@ class Collector:
             paused_until=paused_until,
             driver=driver,
             host=self._host.read(),
-            # Processes that are not tied to their engines would look like strangers on the engines' cards.
-            gpus=sighting.gpus if sighting else [gpu.model_copy(update={"processes": None}) for gpu in gpus],
+            # Without a scan, GPU processes have no engine id and would look like foreign processes on the engines'
+            # GPUs, so they are left out.
+            gpus=scan.gpus if scan else [gpu.model_copy(update={"processes": None}) for gpu in gpus],
             engines=self._engines,
             supervisors=self._supervision.statuses if self._supervision else [],
             probed=self._prober.results() if self._prober else [],
-            schedulers=self._schedulers.schedulers if sighting else self._schedulers.unread(),
+            schedulers=self._schedulers.schedulers if scan else self._schedulers.unread(),
         )
-        report = fit_report(report, self._events.due(), self._facts.due())
-        self._facts.mark_reported(report.launch_facts)
+        report = fit_report(report, self._events.due(), self._facts_schedule.due())
+        self._facts_schedule.mark_reported(report.launch_facts)
         self._events.mark_reported(report.events)
         return report
 
     def release_driver(self) -> list[int]:
-        """Returns the pids of the NVML readers that have not ended."""
+        """Stop the NVML child processes, and return the pids of those that are still blocked in the driver."""
         return self._nvml.release()
 
     def wait_for_probes(self) -> None:
@@ -121,15 +122,15 @@ class Collector:
             self._prober.close()
         self._nvml.close()
         self._xids.close()
-        self._processes.run(self._tracker.close)
+        self._process_scan.run(self._tracker.close)
         if self._supervision:
             self._supervision.close()
 
     def _observe(self, gpus: Sequence[Gpu]) -> EngineScan:
-        sighting = self._tracker.observe(gpus)
+        scan = self._tracker.observe(gpus)
         if self._targets and self._prober:
-            self._prober.set_targets(self._targets.find(sighting.engines, time.monotonic()))
-        return replace(sighting, gpus=self._schedulers.with_allocations(sighting.gpus, self._tracker.processes))
+            self._prober.set_targets(self._targets.find(scan.engines, time.monotonic()))
+        return replace(scan, gpus=self._schedulers.with_allocations(scan.gpus, self._tracker.processes))
 
     def _log_changes(self, driver: Driver, gpus: Sequence[Gpu]) -> None:
         sources: dict[str, Driver | Gpu] = {"NVIDIA driver": driver, **{gpu.uuid: gpu for gpu in gpus}}

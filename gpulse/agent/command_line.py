@@ -1,4 +1,4 @@
-"""Tells from a command line what a process runs."""
+"""Recognises inference servers and Python scripts from a process's command line."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from gpulse.agent.procfs import Process
 
 _PYTHON = re.compile(r"(?i)(?:python|pypy)[\d.]*[dmt]?")
 _PYTHON_OPTION = re.compile(r"-[bBdEiIOPqRsSuvx]*([cmWX])(.*)", re.DOTALL)
-# Programs and modules that are a server, and those that are one when `serve` follows.
+# Engine kind by program or module name. Those in the second table are servers only when `serve` follows.
 _SERVER_PROGRAMS = {
     "vllm.entrypoints.openai.api_server": "vllm",
     "vllm.entrypoints.api_server": "vllm",
@@ -36,7 +36,7 @@ def is_python(process: Process) -> bool:
 
 
 def python_target(process: Process) -> tuple[str | None, Sequence[str]]:
-    """The script or module that an interpreter runs, and the arguments that follow it."""
+    """Return the script or module that a Python process runs, and the arguments that follow it."""
     words = _argv(process)
     position = 1
     while is_python(process) and position < len(words):
@@ -56,7 +56,10 @@ def python_target(process: Process) -> tuple[str | None, Sequence[str]]:
 
 
 def parse_server_command(process: Process) -> ServerCommand | None:
-    """If the process itself is an engine's server. A shell, `docker run` or `grep` only mentions one."""
+    """Return the engine kind and arguments if the process is an inference server.
+
+    A shell, `docker run` or `grep` whose arguments merely mention a server does not count.
+    """
     if not any(map(_ENGINE_MENTION.search, process.arguments)):
         return None
     target, arguments = python_target(process)
@@ -75,13 +78,16 @@ def parse_server_command(process: Process) -> ServerCommand | None:
 
 
 def is_tgi_shard(process: Process) -> bool:
-    """One that a launcher started, which reads its output as JSON."""
+    """Return whether the process is a TGI shard that a launcher started. The launcher always passes `--json-output`."""
     target, arguments = python_target(process)
     return _basename(target or "") == "text-generation-server" and {"serve", "--json-output"} <= set(arguments)
 
 
 def display_name(process: Process) -> str:
-    """The program, with its script or module. Arguments can hold secrets, and so can a title's later words."""
+    """Return the program's name, with its script or module.
+
+    Arguments, and all but the first word of a process title, are left out because they can hold secrets.
+    """
     first = process.arguments[0]
     if title := _PROCESS_TITLE.match(first):
         return title[0]

@@ -1,4 +1,4 @@
-"""What can go wrong, sorted by what the agent does next."""
+"""The agent's exceptions, grouped by what the agent does next."""
 
 
 class AgentError(Exception):
@@ -6,7 +6,7 @@ class AgentError(Exception):
 
 
 class TransportError(Exception):
-    """The server or broker did not take this now. Try later."""
+    """The server or broker did not accept the message. The agent retries later."""
 
 
 class Unauthorized(TransportError):

@@ -1,4 +1,4 @@
-"""Events repeat in reports for a while, so that a lost report does not delay them until it is resent."""
+"""Buffers events and repeats them in several reports, so that one lost report does not delay an event."""
 
 import threading
 import time
@@ -23,28 +23,32 @@ class _BufferedEvent:
 class EventBuffer:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._held: dict[str, _BufferedEvent] = {}
+        self._buffered: dict[str, _BufferedEvent] = {}
         self._lock = threading.Lock()
 
     def add(self, event: Event) -> None:
         with self._lock:
-            self._held.setdefault(event.id, _BufferedEvent(event, self._clock()))
-            if len(self._held) > _MAX_BUFFERED:
-                least = max(self._held.values(), key=lambda held: (held.reports > 0, _PRIORITY[held.event.kind]))
-                del self._held[least.event.id]
+            self._buffered.setdefault(event.id, _BufferedEvent(event, self._clock()))
+            if len(self._buffered) > _MAX_BUFFERED:
+                least_important = max(
+                    self._buffered.values(), key=lambda entry: (entry.reports > 0, _PRIORITY[entry.event.kind])
+                )
+                del self._buffered[least_important.event.id]
 
     def due(self) -> list[Event]:
-        """The least often sent first, so that what does not fit in one report leads the next."""
+        """Return the events to report, least often sent first, so that any that do not fit lead the next report."""
         with self._lock:
             recent = self._clock() - REPEAT_SECONDS
-            self._held = {
-                key: held for key, held in self._held.items() if held.reports < REPEAT_REPORTS or held.since > recent
+            self._buffered = {
+                key: entry
+                for key, entry in self._buffered.items()
+                if entry.reports < REPEAT_REPORTS or entry.since > recent
             }
-            ordered = sorted(self._held.values(), key=lambda held: (held.reports, _PRIORITY[held.event.kind]))
-            return [held.event for held in ordered]
+            ordered = sorted(self._buffered.values(), key=lambda entry: (entry.reports, _PRIORITY[entry.event.kind]))
+            return [entry.event for entry in ordered]
 
     def mark_reported(self, events: Collection[Event]) -> None:
         with self._lock:
             for event in events:
-                if held := self._held.get(event.id):
-                    held.reports += 1
+                if entry := self._buffered.get(event.id):
+                    entry.reports += 1

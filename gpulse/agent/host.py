@@ -1,4 +1,4 @@
-"""The node's RAM, disks, addresses and InfiniBand ports."""
+"""Reads the node's RAM, disks, IP addresses and InfiniBand ports."""
 
 import contextlib
 import ipaddress
@@ -49,11 +49,11 @@ class HostReader:
         return None if kib is None else kib * 1024
 
 
-def _in_container(own: Path) -> bool | None:
-    if not (mounts := read_text(own / "mountinfo")):
+def _in_container(proc_self: Path) -> bool | None:
+    if not (mounts := read_text(proc_self / "mountinfo")):
         return None
-    is_marked = any(os.access(own / "root" / name, os.F_OK) for name in (".dockerenv", "run/.containerenv"))
-    return is_marked or bool(_OVERLAY_ROOT.search(mounts) or container_of(read_text(own / "cgroup")))
+    has_marker_file = any(os.access(proc_self / "root" / name, os.F_OK) for name in (".dockerenv", "run/.containerenv"))
+    return has_marker_file or bool(_OVERLAY_ROOT.search(mounts) or container_of(read_text(proc_self / "cgroup")))
 
 
 def _addresses() -> list[str]:
@@ -69,7 +69,10 @@ def _addresses() -> list[str]:
 
 
 def _disks(mounts: str) -> list[Disk]:
-    """Each local file system once, at its shortest path. A container's root is on no device, so / is always added."""
+    """Return each local file system once, under its shortest mount path.
+
+    The path / is always included, because a container's root is not on a device.
+    """
     paths = {"/"}
     with contextlib.suppress(OSError):
         paths |= {mount.mountpoint for mount in psutil.disk_partitions() if mount.fstype not in _ALWAYS_FULL}

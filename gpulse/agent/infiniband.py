@@ -1,4 +1,4 @@
-"""The state of the node's InfiniBand and RoCE ports, from sysfs."""
+"""Reads the state of the node's InfiniBand and RoCE ports from sysfs."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ def read_ports(root: Path) -> list[InfinibandPort] | None:
             physical_state=_read_state(root / device / "ports" / number / "phys_state"),
         )
         for device in sorted(list_directory(root))
-        # A virtual function comes and goes with the pod or guest that uses it.
+        # Virtual functions are skipped, because they come and go with the pods or guests that use them.
         if "physfn" not in list_directory(root / device / "device")
         for number in sorted(list_directory(root / device / "ports"))
     ]
@@ -22,5 +22,5 @@ def read_ports(root: Path) -> list[InfinibandPort] | None:
 
 
 def _read_state(path: Path) -> str | None:
-    """The file reads like `4: ACTIVE`."""
+    """Return the state name from a file such as `4: ACTIVE`."""
     return read_text(path).partition(":")[2].strip() or None

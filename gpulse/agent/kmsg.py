@@ -1,4 +1,4 @@
-"""The kernel's log, record by record and without waiting. It is empty where /dev/kmsg may not be read."""
+"""Reads the kernel log from /dev/kmsg without blocking. The log appears empty if the agent may not read it."""
 
 import os
 import re
@@ -24,7 +24,10 @@ class Kmsg:
         return self._descriptor is not None
 
     def records(self) -> Iterator[tuple[int, float, str]]:
-        """The sequence number, time and text of each one not yet read. Times are rough: its clock drifts."""
+        """Yield the sequence number, time and text of each unread record.
+
+        Times are approximate, because the kernel log's clock drifts.
+        """
         now, uptime = time.time(), time.monotonic()
         for _ in range(_MAX_READS):
             try:

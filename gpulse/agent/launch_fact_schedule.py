@@ -1,4 +1,7 @@
-"""Launch facts go out in a few reports after they change, in case one is lost, and then now and again."""
+"""Decides which reports carry an engine's launch facts.
+
+Facts are sent in a few reports after they change, in case one report is lost, and then periodically.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -20,19 +23,23 @@ class _ScheduledFacts:
 class LaunchFactsSchedule:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._held: dict[str, _ScheduledFacts] = {}
+        self._scheduled: dict[str, _ScheduledFacts] = {}
 
     def update(self, current: Sequence[LaunchFacts]) -> None:
-        unchanged = {key: held for key, held in self._held.items() if held.facts in current}
-        self._held = {facts.engine_id: unchanged.get(facts.engine_id) or _ScheduledFacts(facts) for facts in current}
+        unchanged = {key: entry for key, entry in self._scheduled.items() if entry.facts in current}
+        self._scheduled = {
+            facts.engine_id: unchanged.get(facts.engine_id) or _ScheduledFacts(facts) for facts in current
+        }
 
     def due(self) -> list[LaunchFacts]:
-        """The least often sent first, so that what does not fit in one report leads the next."""
+        """Return the facts to report, least often sent first, so that any that do not fit lead the next report."""
         stale = self._clock() - REFRESH_SECONDS
-        due = [held for held in self._held.values() if held.reports < REPEAT_REPORTS or held.reported_at <= stale]
-        return [held.facts for held in sorted(due, key=lambda held: held.reports)]
+        due = [
+            entry for entry in self._scheduled.values() if entry.reports < REPEAT_REPORTS or entry.reported_at <= stale
+        ]
+        return [entry.facts for entry in sorted(due, key=lambda entry: entry.reports)]
 
     def mark_reported(self, reported: Sequence[LaunchFacts]) -> None:
         for facts in reported:
-            held = self._held[facts.engine_id]
-            held.reports, held.reported_at = held.reports + 1, self._clock()
+            entry = self._scheduled[facts.engine_id]
+            entry.reports, entry.reported_at = entry.reports + 1, self._clock()

@@ -1,4 +1,4 @@
-"""Finds this machine's agent and how it was started, so that nobody has to repeat its flags."""
+"""Finds the agent on this machine and the options it was started with, so that `doctor` and `pause` need no flags."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _SETUP_FILE = "setup.json"
 
 
 class AgentSetup(Record):
-    """What the agent notes in its state folder as it starts. The token is left out."""
+    """The options that the agent saves in its state directory at start-up. The token is left out."""
 
     name: str
     server: str | None = None
@@ -27,32 +27,40 @@ class AgentSetup(Record):
     journal_units: list[str] = []
 
 
-def setup_file(folder: Path) -> SavedRecord[AgentSetup]:
-    return SavedRecord(folder / _SETUP_FILE, AgentSetup)
+def setup_file(directory: Path) -> SavedRecord[AgentSetup]:
+    return SavedRecord(directory / _SETUP_FILE, AgentSetup)
 
 
 def find_state_dir(name: str | None, also: Sequence[Path] = ()) -> Path | None:
-    """A running agent's in a usual place, else any running agent's, else that of one that has stopped."""
-    usual = [folder for folder in (*_default_state_dirs(), *also) if _is_state_dir_of(folder, name)]
-    found = [folder for folder in usual if is_locked(folder)]
+    """Return the agent's state directory, or None if there is none.
+
+    The order of preference is a running agent in a default location, any running agent, and then a stopped agent.
+    Raises AgentError if several agents match equally.
+    """
+    defaults = [directory for directory in (*_default_state_dirs(), *also) if _is_state_dir_of(directory, name)]
+    found = [directory for directory in defaults if is_locked(directory)]
     found = (
         found
-        or [folder for folder in _running_agents_state_dirs(ProcFs(HostPaths().proc)) if _is_state_dir_of(folder, name)]
-        or usual
+        or [
+            directory
+            for directory in _running_agents_state_dirs(ProcFs(HostPaths().proc))
+            if _is_state_dir_of(directory, name)
+        ]
+        or defaults
     )
     if len(found := list(dict.fromkeys(found))) > 1:
         raise AgentError(f"several agents were found; choose one with --state-dir: {', '.join(map(str, found))}")
     return found[0] if found else None
 
 
-def is_state_dir(folder: Path) -> bool:
-    return os.access(folder / "lock", os.F_OK) and os.access(folder / "credentials.json", os.F_OK)
+def is_state_dir(directory: Path) -> bool:
+    return os.access(directory / "lock", os.F_OK) and os.access(directory / "credentials.json", os.F_OK)
 
 
-def _is_state_dir_of(folder: Path, name: str | None) -> bool:
-    if not is_state_dir(folder):
+def _is_state_dir_of(directory: Path, name: str | None) -> bool:
+    if not is_state_dir(directory):
         return False
-    return name is None or ((setup := setup_file(folder).load()) is not None and setup.name == name)
+    return name is None or ((setup := setup_file(directory).load()) is not None and setup.name == name)
 
 
 def _default_state_dirs() -> Iterator[Path]:
@@ -63,16 +71,16 @@ def _default_state_dirs() -> Iterator[Path]:
 
 
 def _running_agents_state_dirs(proc: ProcFs) -> Iterator[Path]:
-    """An agent keeps its folder's lock open. Only its own user and root can see that."""
+    """Yield the directories whose lock file a running agent has open. Only that agent's user and root can see them."""
     for pid in sorted(proc.pids()):
         words = proc.text(pid, "cmdline").split("\0")
         if "agent" not in words or not any(word.rpartition("/")[2] == "gpulse" for word in words):
             continue
         for descriptor in list_directory(proc.path(pid, "fd")):
             if (target := proc.link(pid, f"fd/{descriptor}") or "").endswith("/lock"):
-                folder, from_inside = Path(target).parent, proc.path(pid, f"root{target}").parent
+                directory, from_inside = Path(target).parent, proc.path(pid, f"root{target}").parent
                 try:
-                    is_same = folder.samefile(from_inside)
+                    is_same = directory.samefile(from_inside)
                 except OSError:
                     is_same = False
-                yield folder if is_same else from_inside  # which is the way into a container
+                yield directory if is_same else from_inside  # /proc/PID/root leads into a container

@@ -1,4 +1,4 @@
-"""OOM kills, from /dev/kmsg where that is readable and otherwise from the kernel's count of them."""
+"""Detects OOM kills from /dev/kmsg, or from the kernel's kill counter if /dev/kmsg is not readable."""
 
 import re
 from collections import deque
@@ -30,7 +30,7 @@ class OomKillWatcher:
         self._victim: re.Match[str] | None = None
         self.kills: deque[KernelOomKill] = deque(maxlen=_MAX_KILLS)
         self._kmsg = Kmsg(kmsg)
-        # Earlier kills are not news, but one may explain an engine that ended while the agent was away.
+        # Earlier kills emit no event, but are kept: one may explain an engine that exited while the agent was stopped.
         self._read_kills(now=None)
 
     def new_events(self, now: float) -> list[OomKillEvent]:

@@ -1,4 +1,4 @@
-"""What the agent reads or says only when told to. The code for each is imported only then."""
+"""The agent's opt-in features and their validation. The code for a feature is imported only when it is turned on."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -35,6 +35,7 @@ class OptionalFeatures:
 
     @property
     def supervisor_flags(self) -> list[str]:
+        """Return the command-line flags that turn on the same Docker and journal sources."""
         return [*["--docker"] * self.docker, *(f"--journal-unit={unit}" for unit in self.journal_units)]
 
 

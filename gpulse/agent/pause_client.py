@@ -1,4 +1,4 @@
-"""The other end of `gpulse.agent.pause_file`: asks an agent on this machine to pause or resume, and waits for its answer."""
+"""Asks the agent on this machine to pause or resume, and waits for it to confirm. `pause_file` has the format."""
 
 import contextlib
 import os
@@ -29,63 +29,68 @@ class PauseResult:
     message: str
 
 
-def pause(folder: Path, seconds: float, wait_seconds: float) -> PauseResult:
+def pause(directory: Path, seconds: float, wait_seconds: float) -> PauseResult:
     if not 1 <= seconds <= MAX_PAUSE_SECONDS:
         raise AgentError("--for must be from 1s to 24h; pause again to make a pause longer")
     request = PauseRequest(id=uuid.uuid4().hex, until=time.time() + seconds)
-    _write_as_directory_owner(folder / REQUEST_FILE, request.model_dump_json().encode())
+    _write_as_directory_owner(directory / REQUEST_FILE, request.model_dump_json().encode())
     until = format_utc(request.until)
-    answer = _wait_for_status(folder, request.id, min(wait_seconds, seconds))
-    if not is_locked(folder):
-        return PauseResult(True, f"No agent is running in {folder}. One that starts there stays paused until {until}.")
-    stands = f"The pause stands until {until}."
-    if answer is None:
-        return PauseResult(False, f"The agent has not answered, and may still hold the driver; read its log. {stands}")
-    if answer.readers:
-        pids = ", ".join(map(str, answer.readers))
+    status = _wait_for_status(directory, request.id, min(wait_seconds, seconds))
+    if not is_locked(directory):
+        return PauseResult(
+            True, f"No agent is running in {directory}. One that starts there stays paused until {until}."
+        )
+    remains = f"The pause remains until {until}."
+    if status is None:
+        return PauseResult(
+            False, f"The agent has not responded, and may still hold the driver; read its log. {remains}"
+        )
+    if status.readers:
+        pids = ", ".join(map(str, status.readers))
         stuck = f"The agent's NVML reader (pid {pids}) was killed, but is blocked in the driver and still holds it"
-        return PauseResult(False, f"{stuck}. If that lasts, only a reboot frees it. {stands}")
-    return PauseResult(
-        True, f"The agent has let go of the driver until {until}. `gpulse agent resume` ends that early."
-    )
+        return PauseResult(False, f"{stuck}. If that lasts, only a reboot frees it. {remains}")
+    return PauseResult(True, f"The agent has released the driver until {until}. `gpulse agent resume` ends that early.")
 
 
-def resume(folder: Path, wait_seconds: float) -> PauseResult:
-    was_paused = current_pause(folder) is not None
+def resume(directory: Path, wait_seconds: float) -> PauseResult:
+    was_paused = current_pause(directory) is not None
     try:
-        (folder / REQUEST_FILE).unlink(missing_ok=True)
+        (directory / REQUEST_FILE).unlink(missing_ok=True)
     except OSError as error:
-        raise _unwritable(folder, error) from None
+        raise _unwritable(directory, error) from None
     if not was_paused:
         return PauseResult(True, "The agent was not paused.")
-    answer = _wait_for_status(folder, None, wait_seconds)
-    if not is_locked(folder):
-        return PauseResult(True, f"The pause is over. No agent is running in {folder}.")
-    if answer is None or answer.driver is None:
-        return PauseResult(False, "The pause is over, but the agent has not answered; read its log.")
-    if answer.driver.status != "ok":
-        why = answer.driver.status_detail or answer.driver.status
+    status = _wait_for_status(directory, None, wait_seconds)
+    if not is_locked(directory):
+        return PauseResult(True, f"The pause is over. No agent is running in {directory}.")
+    if status is None or status.driver is None:
+        return PauseResult(False, "The pause is over, but the agent has not responded; read its log.")
+    if status.driver.status != "ok":
+        why = status.driver.status_detail or status.driver.status
         return PauseResult(
             False, f"The pause is over, but the agent cannot read the driver: {why}. Run `gpulse doctor`."
         )
     return PauseResult(
-        True, f"The agent reads the GPUs again, with driver {answer.driver.version or 'of unknown version'}."
+        True, f"The agent reads the GPUs again, with driver {status.driver.version or 'of unknown version'}."
     )
 
 
-def _wait_for_status(folder: Path, pause_id: str | None, seconds: float) -> PauseStatus | None:
+def _wait_for_status(directory: Path, pause_id: str | None, seconds: float) -> PauseStatus | None:
     deadline = time.monotonic() + seconds
     while True:
-        answer = status_file(folder).load()
-        if answer and answer.pause_id != pause_id:
-            answer = None
-        if (answer and not answer.readers) or time.monotonic() >= deadline or not is_locked(folder):
-            return answer
+        status = status_file(directory).load()
+        if status and status.pause_id != pause_id:
+            status = None
+        if (status and not status.readers) or time.monotonic() >= deadline or not is_locked(directory):
+            return status
         time.sleep(_POLL_SECONDS)
 
 
 def _write_as_directory_owner(path: Path, content: bytes) -> None:
-    """Root may be writing into the agent's folder: the agent must be able to read it, and no link may be followed."""
+    """Write a file atomically, owned by the directory's owner.
+
+    The caller may be root, so the file must stay readable by the agent and no symlink may be followed.
+    """
     try:
         descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
         try:
@@ -104,6 +109,6 @@ def _write_as_directory_owner(path: Path, content: bytes) -> None:
         raise _unwritable(path.parent, error) from None
 
 
-def _unwritable(folder: Path, error: OSError) -> AgentError:
+def _unwritable(directory: Path, error: OSError) -> AgentError:
     advice = "; run this as the agent's user, or with sudo" if isinstance(error, PermissionError) else ""
-    return AgentError(f"cannot write to the state folder {folder}: {error.strerror}{advice}")
+    return AgentError(f"cannot write to the state directory {directory}: {error.strerror}{advice}")

@@ -1,4 +1,7 @@
-"""A pause is a file in the state folder, which is why it outlives the agent. The agent answers with another file."""
+"""The two files through which an agent is paused: a request, and the agent's status in response.
+
+Both are in the state directory, so a pause survives a restart of the agent.
+"""
 
 import contextlib
 import time
@@ -8,7 +11,8 @@ from gpulse.agent.state import SavedRecord
 from gpulse.protocol.report import Driver, Record, Timestamp
 
 MAX_PAUSE_SECONDS = 24 * 3600
-REQUEST_FILE, STATUS_FILE = "pause.json", "driver.json"
+REQUEST_FILE = "pause.json"
+STATUS_FILE = "driver.json"
 _CLOCK_SLACK_SECONDS = 3600
 
 
@@ -18,22 +22,22 @@ class PauseRequest(Record):
 
 
 class PauseStatus(Record):
-    pause_id: str | None = None  # the pause that the agent is keeping
-    readers: list[int] = []  # in a pause, the pids of NVML children that have not ended
+    pause_id: str | None = None  # the pause request that the agent is obeying
+    readers: list[int] = []  # during a pause, the pids of NVML children that have not exited
     driver: Driver | None = None
 
 
-def current_pause(folder: Path) -> PauseRequest | None:
+def current_pause(directory: Path) -> PauseRequest | None:
     with contextlib.suppress(OSError, ValueError):
-        pause = PauseRequest.model_validate_json((folder / REQUEST_FILE).read_bytes())
-        # The upper limit keeps a clock that was set back from making it endless.
+        pause = PauseRequest.model_validate_json((directory / REQUEST_FILE).read_bytes())
+        # The upper limit stops a pause from becoming endless when the clock is set back.
         if 0 < pause.until - time.time() <= MAX_PAUSE_SECONDS + _CLOCK_SLACK_SECONDS:
             return pause
     return None
 
 
-def status_file(folder: Path) -> SavedRecord[PauseStatus]:
-    return SavedRecord(folder / STATUS_FILE, PauseStatus)
+def status_file(directory: Path) -> SavedRecord[PauseStatus]:
+    return SavedRecord(directory / STATUS_FILE, PauseStatus)
 
 
 def format_utc(timestamp: float) -> str:

@@ -1,4 +1,4 @@
-"""Remembers whose each GPU process is, since one that faults or is killed is gone by the time we hear of it."""
+"""Remembers who owns each GPU process, because a process that faults or is killed is gone before its event is read."""
 
 from collections.abc import Sequence
 
@@ -11,25 +11,26 @@ OWNER_TTL_SECONDS = 120
 class ProcessOwnerCache:
     def __init__(self, proc: ProcFs) -> None:
         self._proc = proc
-        self._seen: dict[int, tuple[float, GpuProcess]] = {}
+        self._recent: dict[int, tuple[float, GpuProcess]] = {}
         self._read_at = 0.0
-        self._jobs: dict[int, tuple[int, str | None]] = {}
+        self._slurm_jobs: dict[int, tuple[int, str | None]] = {}
 
     def slurm_job(self, process: Process) -> str | None:
-        """Read once for each process, since its environment can be large."""
-        if process.pid not in self._jobs or self._jobs[process.pid][0] != process.start_ticks:
-            self._jobs[process.pid] = (process.start_ticks, self._proc.slurm_job(process.pid))
-        return self._jobs[process.pid][1]
+        """Return the process's Slurm job id. It is read once per process, since the environment can be large."""
+        if process.pid not in self._slurm_jobs or self._slurm_jobs[process.pid][0] != process.start_ticks:
+            self._slurm_jobs[process.pid] = (process.start_ticks, self._proc.slurm_job(process.pid))
+        return self._slurm_jobs[process.pid][1]
 
     def remember(self, gpus: Sequence[Gpu], now: float) -> None:
-        # Those of the last reading are kept however long the interval is.
+        # The previous scan's processes are always kept, however long the interval is.
         since, self._read_at = min(now - OWNER_TTL_SECONDS, self._read_at), now
-        living = {one.pid: (now, one) for gpu in gpus for one in gpu.processes or () if one.name}
-        kept = {pid: seen for pid, seen in self._seen.items() if seen[0] >= since}
-        self._seen = kept | living  # replaced whole, as another thread reads it
-        self._jobs = {pid: job for pid, job in self._jobs.items() if pid in self._seen}
+        living = {process.pid: (now, process) for gpu in gpus for process in gpu.processes or () if process.name}
+        kept = {pid: entry for pid, entry in self._recent.items() if entry[0] >= since}
+        self._recent = kept | living  # replaced whole, as another thread reads it
+        self._slurm_jobs = {pid: job for pid, job in self._slurm_jobs.items() if pid in self._recent}
 
     def complete(self, owner: ProcessOwner) -> ProcessOwner:
-        if (seen := self._seen.get(owner.pid)) is None:
+        """Return the owner with the user, container, job and engine that were recorded for its pid."""
+        if (entry := self._recent.get(owner.pid)) is None:
             return owner
-        return ProcessOwner.model_validate(owner.model_dump() | seen[1].model_dump(exclude_none=True))
+        return ProcessOwner.model_validate(owner.model_dump() | entry[1].model_dump(exclude_none=True))

@@ -1,4 +1,4 @@
-"""The host's processes, kept fresh at a cost that does not grow with their number."""
+"""A cache of the host's processes, refreshed at a cost that does not grow with their number."""
 
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
@@ -10,11 +10,14 @@ _YOUNG_SCANS = 3
 
 
 class ProcessTable:
-    """A new process is read at once, and again while it is young and likely to exec. The rest take turns."""
+    """Reads a new process immediately, and again while it is young and likely to exec.
+
+    Older processes are reread in rotation, a fixed number per scan.
+    """
 
     def __init__(self, proc: ProcFs) -> None:
         self._proc = proc
-        self._turns: deque[int] = deque()
+        self._rotation: deque[int] = deque()
         self._young: deque[set[int]] = deque(maxlen=_YOUNG_SCANS)
         self._listed: set[int] = set()
         self._children: dict[int, list[int]] | None = None
@@ -22,15 +25,15 @@ class ProcessTable:
         self.changed: set[int] = set()  # new, different or gone in the last scan
 
     def scan(self, watched: Collection[int]) -> None:
-        """`watched` are always read, with their ancestors."""
+        """Refresh the table. The `watched` pids and their ancestors are always reread."""
         listed = self._proc.pids()
         new, gone = listed - self._listed, self._listed - listed
-        if not self._turns:
-            self._turns.extend(listed)
-        turn = [self._turns.popleft() for _ in range(min(REREAD_PER_SCAN, len(self._turns)))]
+        if not self._rotation:
+            self._rotation.extend(listed)
+        batch = [self._rotation.popleft() for _ in range(min(REREAD_PER_SCAN, len(self._rotation)))]
         lineage = {ancestor.pid for pid in watched for ancestor in self.ancestors(pid)}
         self.changed = set()
-        for pid in new.union(gone, turn, watched, lineage, *self._young):
+        for pid in new.union(gone, batch, watched, lineage, *self._young):
             process = self._proc.process(pid) if pid in listed else None
             if process != self.processes.get(pid):
                 self.changed.add(pid)
@@ -43,22 +46,22 @@ class ProcessTable:
         self._listed = listed
 
     def ancestors(self, pid: int) -> Iterator[Process]:
-        """The parent first."""
-        seen = {pid}  # entries read at different times can form a loop once pids are reused
+        """Yield the process's ancestors, parent first."""
+        visited = {pid}  # entries read at different times can form a loop once pids are reused
         process = self.processes.get(pid)
-        while process and process.parent not in seen and (process := self.processes.get(process.parent)):
-            seen.add(process.pid)
+        while process and process.parent not in visited and (process := self.processes.get(process.parent)):
+            visited.add(process.pid)
             yield process
 
     def family(self, pid: int, without: Collection[int] = ()) -> set[int]:
-        """A process and its descendants, leaving out the branches that start at `without`."""
+        """Return the pids of a process and its descendants, leaving out the subtrees rooted at `without`."""
         if self._children is None:
             self._children = defaultdict(list)
             for process in self.processes.values():
                 self._children[process.parent].append(process.pid)
-        found, waiting = {pid}, [pid]
-        while waiting:
-            children = {child for child in self._children.get(waiting.pop(), ()) if child not in without} - found
+        found, pending = {pid}, [pid]
+        while pending:
+            children = {child for child in self._children.get(pending.pop(), ()) if child not in without} - found
             found |= children
-            waiting += children
+            pending += children
         return found

@@ -1,4 +1,4 @@
-"""Reads /proc. Processes end at any moment and may belong to others, so whatever cannot be read is empty or None."""
+"""Reads /proc. Processes exit at any moment or belong to other users, so anything unreadable is empty or None."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ _SLURM_JOB = re.compile(r"slurm[^/\n]*/(?:uid_\d+/)?job_(\d+)")
 
 @dataclass(frozen=True)
 class HostPaths:
-    """Where the kernel's files are."""
+    """The host's files and directories that the agent reads. Tests replace them with fakes."""
 
     proc: Path = Path("/proc")
     cgroup: Path = Path("/sys/fs/cgroup")
@@ -38,7 +38,7 @@ class Process:
 
 
 def read_text(path: str | Path) -> str:
-    # This runs for every process on the host, where `open` would double the cost.
+    # This runs for every process on the host, and the built-in `open` would double its cost.
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
@@ -55,14 +55,14 @@ def read_text(path: str | Path) -> str:
 
 
 def read_counter(path: Path, name: str) -> int | None:
-    """From a file of `NAME NUMBER` lines."""
+    """Return one counter from a file of `NAME NUMBER` lines."""
     match = re.search(rf"^{name}:? +(\d+)", read_text(path), re.MULTILINE)
     return int(match[1]) if match else None
 
 
 def list_directory(path: str | Path) -> list[str]:
     try:
-        return os.listdir(path)  # noqa: PTH208 (a Path for each of thousands of pids is dear)
+        return os.listdir(path)  # noqa: PTH208 (a Path for each of thousands of pids is slow)
     except OSError:
         return []
 
@@ -92,7 +92,7 @@ class ProcFs:
         return {int(name) for name in list_directory(self.root) if name.isdigit()}
 
     def process(self, pid: int) -> Process | None:
-        """None also for a zombie."""
+        """Return the process, or None if it has exited or is a zombie."""
         command, fields = self._stat(pid)
         if not fields:
             return None
@@ -105,7 +105,7 @@ class ProcFs:
         return bool(fields) and int(fields[19]) == start_ticks
 
     def started_at(self, process: Process) -> float:
-        """The sum that psutil and Prometheus clients make, so it matches an engine's process_start_time_seconds."""
+        """Return the start time, computed as Prometheus clients do, so that it matches process_start_time_seconds."""
         return (read_counter(self.root / "stat", "btime") or 0) + process.start_ticks / _TICKS_PER_SECOND
 
     def user(self, pid: int) -> str | None:
@@ -113,7 +113,7 @@ class ProcFs:
         return user_name(uids[0]) if uids else None
 
     def inner_pid(self, pid: int) -> int:
-        """The pid that the process knows itself by, and prints in its log."""
+        """Return the process's pid in its own PID namespace, which is the pid that it prints in its log."""
         return (self._status(pid, "NSpid") or [pid])[-1]
 
     def container_id(self, pid: int) -> str | None:

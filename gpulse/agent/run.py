@@ -1,4 +1,4 @@
-"""The agent's entry points."""
+"""The agent's entry points: the reporting loop, and a single report for `--once`."""
 
 import contextlib
 import logging
@@ -32,8 +32,10 @@ __all__ = ["AgentError", "AgentOptions", "default_name", "report_once", "run_age
 logger = logging.getLogger(__name__)
 
 _DEFAULT_INTERVAL_SECONDS = 10
-_MIN_INTERVAL_SECONDS, _MAX_INTERVAL_SECONDS = 0.1, 3600
-_MIN_DEADLINE_SECONDS, _MAX_DEADLINE_SECONDS = 2.5, 5
+_MIN_INTERVAL_SECONDS = 0.1
+_MAX_INTERVAL_SECONDS = 3600
+_MIN_DEADLINE_SECONDS = 2.5
+_MAX_DEADLINE_SECONDS = 5
 _PAUSE_POLL_SECONDS = 1
 
 
@@ -50,7 +52,7 @@ class AgentOptions:
 
 
 def run_agent(options: AgentOptions) -> None:
-    """Reports until SIGTERM or SIGINT. Raises AgentError if it cannot."""
+    """Send reports until SIGTERM or SIGINT. Raises AgentError if the agent cannot start or continue."""
     node, interval = validate_node_name(options.name), options.interval_seconds
     if not _MIN_INTERVAL_SECONDS <= interval <= _MAX_INTERVAL_SECONDS:
         raise AgentError(f"the interval must be from {_MIN_INTERVAL_SECONDS} to {_MAX_INTERVAL_SECONDS} seconds")
@@ -59,7 +61,7 @@ def run_agent(options: AgentOptions) -> None:
     http = HttpTransport(options.server)
     token = (options.token or "").strip() or None
     state_dir = options.state_dir or default_state_dir(node)
-    # Unlike an Event, this can be written to from a signal handler that interrupts its reader.
+    # Unlike threading.Event, a SimpleQueue is safe to write from a signal handler that interrupts its reader.
     stop: queue.SimpleQueue[AgentError | None] = queue.SimpleQueue()
     with locked(state_dir), _on_stop_signal(lambda: stop.put(None)), contextlib.ExitStack() as stack:
         credentials = NodeCredentials(state_dir / "credentials.json", node)
@@ -80,7 +82,7 @@ def run_agent(options: AgentOptions) -> None:
 def report_once(
     name: str | None = None, log_globs: Sequence[str] = (), features: OptionalFeatures | None = None
 ) -> Report:
-    """Needs no server, and writes nothing."""
+    """Collect and return one report, without contacting a gpulse server or writing any file."""
     collector = Collector(
         validate_node_name(name), _DEFAULT_INTERVAL_SECONDS, _MAX_DEADLINE_SECONDS, log_globs, features=features
     )
@@ -130,19 +132,19 @@ def _report_loop(
     state_dir: Path,
     stop: queue.SimpleQueue[AgentError | None],
 ) -> AgentError | None:
-    answers, due = status_file(state_dir), time.monotonic()
-    earlier: PauseRequest | None = None
+    pause_status, due = status_file(state_dir), time.monotonic()
+    previous_pause: PauseRequest | None = None
     while True:
-        if (pause := current_pause(state_dir)) != earlier:
-            earlier, due = pause, time.monotonic()
+        if (pause := current_pause(state_dir)) != previous_pause:
+            previous_pause, due = pause, time.monotonic()
         readers = collector.release_driver() if pause else []
         if time.monotonic() >= due:
             try:
                 sender.submit(report_json(collector.collect(pause.until if pause else None)))
-            except Exception:  # a node that is short of memory or threads is the one most worth hearing from again
-                logger.exception("Could not take a reading")
+            except Exception:  # keep going: reports matter most from a node that is short of memory or threads
+                logger.exception("Could not collect a report")
             due = max(due + interval, time.monotonic())
-        answers.save(PauseStatus(pause_id=pause.id if pause else None, readers=readers, driver=collector.driver))
+        pause_status.save(PauseStatus(pause_id=pause.id if pause else None, readers=readers, driver=collector.driver))
         with contextlib.suppress(queue.Empty):
             return stop.get(timeout=min(max(0, due - time.monotonic()), _PAUSE_POLL_SECONDS))
 

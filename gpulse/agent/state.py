@@ -1,4 +1,4 @@
-"""The state folder: its lock, and small records that survive a restart."""
+"""Locks the agent's state directory, and saves small records in it that survive a restart."""
 
 import contextlib
 import fcntl
@@ -23,24 +23,24 @@ def default_state_dir(node: str) -> Path:
         try:
             base = Path.home() / ".local" / "state"
         except RuntimeError:
-            raise AgentError("this user has no home folder, so --state-dir is needed") from None
+            raise AgentError("this user has no home directory, so --state-dir is needed") from None
     return base / "gpulse-agent" / node
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(directory: Path) -> Iterator[None]:
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
-        raise AgentError(f"cannot write to the state folder {folder}: {error.strerror}") from None
+        raise AgentError(f"cannot write to the state directory {directory}: {error.strerror}") from None
     try:
         try:
             _acquire_lock(lock)
         except BlockingIOError:
-            raise AgentError(f"another agent is using the state folder {folder}") from None
+            raise AgentError(f"another agent is using the state directory {directory}") from None
         except OSError as error:
-            raise AgentError(f"cannot lock the state folder {folder}: {error.strerror}") from None
+            raise AgentError(f"cannot lock the state directory {directory}: {error.strerror}") from None
         yield
     finally:
         os.close(lock)
@@ -54,22 +54,22 @@ def _acquire_lock(lock: int) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def is_locked(folder: Path) -> bool:
-    """Whether an agent is running there."""
+def is_locked(directory: Path) -> bool:
+    """Return whether an agent is running in the state directory."""
     try:
-        with (folder / "lock").open("rb") as lock:
+        with (directory / "lock").open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
     except FileNotFoundError:
         pass
     except OSError as error:
-        raise AgentError(f"cannot tell whether an agent is running in {folder}: {error.strerror}") from None
+        raise AgentError(f"cannot tell whether an agent is running in {directory}: {error.strerror}") from None
     return False
 
 
 def write_private(path: Path, content: bytes, durable: bool = False) -> None:
-    """Replace a file in one step, readable by its owner alone."""
+    """Replace a file atomically, making it readable only by its owner."""
     draft = path.with_suffix(".draft")
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
@@ -85,7 +85,10 @@ def write_private(path: Path, content: bytes, durable: bool = False) -> None:
 
 
 class SavedRecord(Generic[R]):
-    """Something that the agent can do without: a missing, corrupt or unwritable file stops nothing."""
+    """A pydantic model saved as a JSON file, on a best-effort basis.
+
+    A missing, corrupt or unwritable file never stops the agent.
+    """
 
     def __init__(self, path: Path | None, kind: type[R]) -> None:
         self._path = path

@@ -1,4 +1,4 @@
-"""Xids from NVML and the kernel log, and SXids from the log. One fault is one event, however often it is told."""
+"""Collects Xids from NVML and the kernel log, and SXids from the kernel log. Repeats of a fault become one event."""
 
 import re
 import uuid
@@ -17,46 +17,52 @@ _SXID = re.compile(rf"nvidia-nvswitch\d+: SXid \(PCI:{_ADDRESS}\): (?P<number>\d
 _OFF_THE_BUS = re.compile(rf"NVRM: GPU (?:at )?{_ADDRESS}:? (?:GPU )?has fallen off the bus")
 _PROCESS = re.compile(r", pid='?([1-9]\d{0,8})'?(?:, name=([^,<][^,]*))?")
 _FATALITY = re.compile(r"\b(?:Non-?fatal|(Fatal))\b")
-_FELL_OFF_THE_BUS, _UNKNOWN_XID = 79, 999
+_FELL_OFF_THE_BUS = 79
+_UNKNOWN_XID = 999
 _SAME_FAULT_SECONDS = 60
 _MAX_EVENTS = 100
 
 
 class XidWatcher:
-    """It reads the log itself, because the thread that reads processes can block on the very GPU that has failed."""
+    """Turns Xids into events.
+
+    It has its own kernel log reader, because the thread that scans processes can block on the failed GPU.
+    """
 
     def __init__(self, kmsg: Path, boot_id: str | None, owners: ProcessOwnerCache, interval_seconds: float) -> None:
         self._kmsg = Kmsg(kmsg)
         self._boot_id = boot_id or uuid.uuid4().hex
         self._owners = owners
-        # The two sources may tell of one fault in two readings.
+        # NVML and the kernel log may report the same fault in consecutive intervals.
         self._window_seconds = max(_SAME_FAULT_SECONDS, 1.5 * interval_seconds)
-        self._told: deque[XidEvent] = deque(maxlen=_MAX_EVENTS)
+        self._reported: deque[XidEvent] = deque(maxlen=_MAX_EVENTS)
         self._is_first_reading = True
 
-    def new_events(self, raised: Sequence[tuple[int | None, int]], gpus: Sequence[Gpu], now: float) -> list[XidEvent]:
-        """`raised` are NVML's, each a GPU's index and an Xid."""
+    def new_events(
+        self, from_nvml: Sequence[tuple[int | None, int]], gpus: Sequence[Gpu], now: float
+    ) -> list[XidEvent]:
+        """Return the Xids not reported before. `from_nvml` holds the (GPU index, Xid) pairs from NVML."""
         by_index = {gpu.index: gpu.uuid for gpu in gpus if gpu.index is not None}
-        # Of one fault's accounts, the one that names a process is kept.
-        accounts = sorted(self._logged(gpus, now), key=lambda event: event.owner is None)
-        accounts += [
+        # Among duplicates the first is kept, so put those that name a process first.
+        candidates = sorted(self._logged(gpus, now), key=lambda event: event.owner is None)
+        candidates += [
             XidEvent(
                 id=f"xid:{uuid.uuid4().hex}",
                 at=now,
                 xid=min(xid, _UNKNOWN_XID),
                 gpu_uuid=None if index is None else by_index.get(index),
             )
-            for index, xid in raised
+            for index, xid in from_nvml
         ]
         self._is_first_reading = False
         events: list[XidEvent] = []
-        for event in accounts:
-            if not any(self._repeats(event, earlier) for earlier in (*events[-_MAX_EVENTS:], *self._told)):
+        for event in candidates:
+            if not any(self._is_duplicate(event, earlier) for earlier in (*events[-_MAX_EVENTS:], *self._reported)):
                 events.append(event)
-        # A flood of programs' faults must not crowd out the card's own.
+        # Hardware Xids go first, so that a flood of application faults cannot crowd them out.
         events.sort(key=lambda event: (event.explanation.side != FaultSource.HARDWARE, -event.at))
         events = sorted(events[:_MAX_EVENTS], key=lambda event: event.at)
-        self._told.extend(events)
+        self._reported.extend(events)
         return events
 
     def close(self) -> None:
@@ -67,7 +73,7 @@ class XidWatcher:
             if not (match := _XID.match(line) or _SXID.match(line) or _OFF_THE_BUS.match(line)):
                 continue
             at = min(printed_at, now) if self._is_first_reading else now
-            address, gravity = _normalize_pci_address(match["address"]), _FATALITY.search(line)
+            address, fatality = _normalize_pci_address(match["address"]), _FATALITY.search(line)
             owner = ProcessOwner(pid=int(named[1]), name=named[2]) if (named := _PROCESS.search(line)) else None
             yield XidEvent(
                 id=f"xid:{self._boot_id}:{sequence}",
@@ -78,26 +84,26 @@ class XidWatcher:
                 ),
                 nvswitch=match.re is _SXID or None,
                 pci_address=address,
-                fatal=bool(gravity[1]) if gravity else None,
-                # An old line's pid may be a stranger's by now.
+                fatal=bool(fatality[1]) if fatality else None,
+                # An old line's pid may have been reused by another process.
                 owner=self._owners.complete(owner) if owner and now - at < OWNER_TTL_SECONDS else owner,
                 line=line,
             )
 
-    def _repeats(self, event: XidEvent, earlier: XidEvent) -> bool:
+    def _is_duplicate(self, event: XidEvent, earlier: XidEvent) -> bool:
         if (event.xid, event.nvswitch) != (earlier.xid, earlier.nvswitch) or (event.fatal and not earlier.fatal):
             return False
         if event.pci_address and earlier.pci_address:
-            is_same_card = event.pci_address == earlier.pci_address
+            is_same_gpu = event.pci_address == earlier.pci_address
         else:
-            is_same_card = event.gpu_uuid in (None, earlier.gpu_uuid)
-        is_a_neighbours = event.owner and earlier.owner and event.owner.pid != earlier.owner.pid
-        if is_a_neighbours and event.explanation.side == FaultSource.APPLICATION:
+            is_same_gpu = event.gpu_uuid in (None, earlier.gpu_uuid)
+        is_other_process = event.owner and earlier.owner and event.owner.pid != earlier.owner.pid
+        if is_other_process and event.explanation.side == FaultSource.APPLICATION:
             return False
-        return is_same_card and abs(event.at - earlier.at) <= self._window_seconds
+        return is_same_gpu and abs(event.at - earlier.at) <= self._window_seconds
 
 
 def _normalize_pci_address(address: str) -> str:
-    """NVML writes 00000000:3B:00.0 for what the driver's log calls 0000:3b:00."""
+    """Convert NVML's form, 00000000:3B:00.0, to the kernel log's form, 0000:3b:00."""
     domain, _, rest = address.lower().partition(".")[0].partition(":")
     return f"{domain.lstrip('0'):0>4}:{rest}"

@@ -1,0 +1,1 @@
+"""The wire formats shared by the agent, the command line and the server. Nothing here imports Django."""

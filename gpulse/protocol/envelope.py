@@ -1,4 +1,4 @@
-"""How enrolment and signed reports travel. Agent and server share this module, and both transports carry one form."""
+"""The enrolment messages, and the signed envelope that carries a report over either Celery or HTTP(S)."""
 
 import hashlib
 import hmac
@@ -14,12 +14,12 @@ REPORT_PATH = "/api/v1/reports"
 REPORT_TASK = "gpulse.report"
 REPORT_QUEUE = "gpulse.reports"
 KEY_CHECK = '{"key_check":true}'  # sent in place of a report, to ask only whether the key is accepted
-RECEIPT_REQUEST_PREFIX = '{"receipt_for":'  # how a ReceiptRequest begins, which is also sent in place of a report
+RECEIPT_REQUEST_PREFIX = '{"receipt_for":'  # the start of a ReceiptRequest, which is also sent in place of a report
 MAX_RECEIPT_REPORTS = 360
 MAX_REPORT_BYTES = 1024 * 1024
 # A report's JSON is a string inside the envelope, and escaping can double it.
 MAX_ENVELOPE_BYTES = 2 * MAX_REPORT_BYTES + 1024
-# A Celery message's body is compressed up to this size only, so that a small message cannot be much work.
+# Only Celery messages up to this size are compressed, which bounds the work that a small message can cause.
 MAX_COMPRESSED_BYTES = 128 * 1024
 
 HexDigest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -27,10 +27,11 @@ HexDigest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 class EnrolRequest(Record):
     name: Annotated[str, Field(pattern=NODE_NAME_PATTERN)]
-    # A random secret that the agent keeps. Asking again with the same claim gives the same key, so a lost answer
-    # does not look like a second machine taking over the name.
+    # A random secret that identifies the machine. Enrolling again with the same claim returns the same key, so a lost
+    # response does not look like a second machine taking over the name.
     claim: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{16,128}$")]
-    proof: HexDigest | None = None  # from an earlier enrolment; sent when the key is refused, in case the token is too
+    # From an earlier enrolment; sent when the key is refused, in case the token is refused too.
+    proof: HexDigest | None = None
 
 
 class Enrolment(Record):
@@ -54,7 +55,7 @@ class ReceiptRequest(Record):
 class Receipt(Record):
     stored: list[bool]  # for each report of the request, in order
     queue_lag_seconds: float | None = None  # since the workers last found the queue empty; None if they never have
-    min_interval_seconds: float = 0  # between one agent's requests, which grows with the fleet
+    min_interval_seconds: float = 0  # the least time between one agent's requests; it grows with the fleet
 
 
 class Envelope(Record):
@@ -67,6 +68,7 @@ class Envelope(Record):
 
     @classmethod
     def seal(cls, node: str, key: str, report: str, sent_at: float | None = None) -> Self:
+        """Return an envelope that holds the report, signed with the node's key."""
         sent_at_ms = round((time.time() if sent_at is None else sent_at) * 1000)
         return cls(node=node, sent_at_ms=sent_at_ms, report=report, signature=_sign(key, node, sent_at_ms, report))
 

@@ -37,19 +37,23 @@ MAX_RELAYED_GENERATIONS = 3
 
 
 def _storable(limit: int) -> GetPydanticSchema:
-    """Cut text to a length and drop what a database refuses, so that one odd process name cannot sink a report."""
+    """Return a schema that truncates text and removes characters that a database rejects.
+
+    This stops one odd process name from invalidating a whole report.
+    """
 
     def clean(value: Any) -> Any:
         if not isinstance(value, str):
             return value
         return value[:limit].replace("\0", "").encode(errors="replace").decode()
 
-    # A report has a hundred texts, and calling Python for those that need no cleaning would add a fifth to its parsing.
+    # Text that is already clean skips the Python validator. A report has about a hundred strings, and calling Python
+    # for each would add a fifth to its parsing time.
     text = core_schema.str_schema()
-    as_it_is = core_schema.str_schema(max_length=limit, pattern=r"^[^\x00]*$", strict=True)
+    already_clean = core_schema.str_schema(max_length=limit, pattern=r"^[^\x00]*$", strict=True)
     cleaned = core_schema.no_info_before_validator_function(clean, text)
     either = core_schema.union_schema(
-        [as_it_is, cleaned], mode="left_to_right", custom_error_type="string_type", serialization=text
+        [already_clean, cleaned], mode="left_to_right", custom_error_type="string_type", serialization=text
     )
     return GetPydanticSchema(lambda *_: either, lambda *_: {"type": "string"})
 
@@ -83,7 +87,7 @@ class GpuProcess(Record):
 
 
 class ProcessOwner(Record):
-    """The process that an event names, as far as it was known before it ended."""
+    """The process that an event names, with what the agent knew about it before it exited."""
 
     pid: Count
     name: Name | None = None
@@ -96,7 +100,9 @@ class ProcessOwner(Record):
     def description(self) -> str:
         container = (self.container_id or "")[:12]
         parts = {"pid": self.pid, "user": self.user, "Slurm job": self.slurm_job, "container": container}
-        return f"{self.name or 'a process'} ({', '.join(f'{what} {part}' for what, part in parts.items() if part)})"
+        return (
+            f"{self.name or 'a process'} ({', '.join(f'{label} {value}' for label, value in parts.items() if value)})"
+        )
 
 
 class MigDevice(Record):
@@ -117,9 +123,9 @@ class NvLink:
     errors: Count | None = None
 
 
-# A node has up to 144 links, and as objects they would be two thirds of the work of reading its report. So the agent
-# sends a card's as one text, "0:up:0,1:down", with the count of errors last. The list is read too.
-COMPACT_NVLINKS = {"links": "in short"}  # the context of a dump that writes them so
+# A node has up to 144 links, and parsing them as objects would be two thirds of the cost of parsing its report. So the
+# agent sends each GPU's links as one string, "0:up:0,1:down" (index, state, error count). A list is accepted too.
+COMPACT_NVLINKS = {"links": "in short"}  # the serialization context that selects the string form
 _LINK = r"[0-9]{1,18}:(up|down)(:[0-9]{1,18})?"
 _COMPACT_LINKS = re.compile(rf"{_LINK}(,{_LINK}){{0,63}}")
 
@@ -149,7 +155,7 @@ NvLinks = Annotated[
 
 
 class Allocation(Record):
-    """A scheduler has given a card, or one slice of it, to a pod or a job."""
+    """A scheduler's allocation of a GPU, or of one MIG device, to a pod or a job."""
 
     scheduler: Name  # kubernetes or slurm
     holder: Name | None = None  # a pod's namespace/name or UID, or a job's number
@@ -158,10 +164,10 @@ class Allocation(Record):
 
 
 class Scheduler(Record):
-    """One that hands out this node's cards."""
+    """A scheduler that allocates this node's GPUs."""
 
     name: Name
-    doubt: Text | None = None  # why a card with no allocation may still not be had
+    doubt: Text | None = None  # why a GPU with no allocation may still be unavailable
 
 
 class Gpu(Record):
@@ -173,7 +179,7 @@ class Gpu(Record):
     # missing: the agent remembers it, but the driver no longer lists it. paused: it is not being read.
     status: Literal["ok", "lost", "hung", "unreadable", "missing", "paused"] = "ok"
     status_detail: Text | None = None
-    nvml_error: Count | None = None  # the code behind its status
+    nvml_error: Count | None = None  # the NVML error code behind the status
     compute_capability: Name | None = None  # "9.0"
     memory_total_bytes: Count | None = None
     memory_reserved_bytes: Count | None = None
@@ -224,7 +230,7 @@ class Disk(Record):
     path: Name
     total_bytes: Count
     free_bytes: Count
-    read_only: bool | None = None  # the file system itself, not just the agent's view of it
+    read_only: bool | None = None  # true if the file system itself is read-only, not just the agent's mount of it
 
 
 class InfinibandPort(Record):
@@ -242,12 +248,15 @@ class Host(Record):
     disks: Annotated[list[Disk], Field(max_length=32)] = []
     oom_kills: Count | None = None  # since boot
     uptime_seconds: Count | None = None
-    in_container: bool | None = None  # the agent itself
+    in_container: bool | None = None  # whether the agent runs in a container
     infiniband: Annotated[list[InfinibandPort], Field(max_length=MAX_INFINIBAND_PORTS)] | None = None
 
 
 class Route(Record):
-    """An address that leads to an engine. No host means every address of the node, loopback included."""
+    """A host and port at which an engine can be reached.
+
+    No host means every address of the node, including loopback.
+    """
 
     host: Name | None = None
     port: Port
@@ -265,14 +274,14 @@ class Engine(Record):
     image: Name | None = None
     version: Name | None = None
     torch_version: Name | None = None
-    cuda_version: Name | None = None  # that its PyTorch was built with
+    cuda_version: Name | None = None  # the version that its PyTorch was built with
     model: Name | None = None
     # From the model's config.json, where that is on the node already.
     architecture: Name | None = None
     quantization: Name | None = None
-    # As diagnosis.launch spells them, without secrets.
+    # Named as in gpulse.diagnosis.launch, with secrets redacted.
     flags: Annotated[dict[Name, Text], Field(max_length=200)] = {}
-    flags_complete: bool = True  # False when some are out of sight, so a missing flag does not imply its default
+    flags_complete: bool = True  # False if some flags could not be read, so a missing flag does not imply its default
     environment: Annotated[dict[Name, Text], Field(max_length=50)] = {}  # an allow-list
     port: Port | None = None  # inside its own network namespace
     listening: bool | None = None
@@ -282,10 +291,10 @@ class Engine(Record):
 
 
 class LaunchFacts(Record):
-    """What accounts for a launch's memory. It is large and rarely changes, so most reports leave it out."""
+    """The data that explains a launch's memory use. It is large and rarely changes, so most reports leave it out."""
 
     engine_id: Id
-    # The model's config.json, cut down to what describes its shape.
+    # The model's config.json, trimmed to what describes its architecture.
     config_json: Annotated[str, _storable(MAX_CONFIG_CHARACTERS)] | None = None
     weight_bytes: Count | None = None  # one copy of its weight files, on disk
     # The lines of this launch that give memory figures or settings, oldest first, with their process prefixes.
@@ -299,7 +308,8 @@ class XidEvent(Record):
     xid: Count
     gpu_uuid: Id | None = None
     # The rest is known only from the kernel log.
-    nvswitch: bool | None = None  # an SXid. It is no kind of its own, since an older server would refuse the report
+    # True for an SXid, which has no `kind` of its own because an older server would reject the report.
+    nvswitch: bool | None = None
     pci_address: Name | None = None
     fatal: bool | None = None
     owner: ProcessOwner | None = None
@@ -327,7 +337,7 @@ class OomKillEvent(Record):
 
 
 class GpuBeforeExit(Record):
-    """One of an engine's GPUs at the last reading before the engine let go of it."""
+    """One of an engine's GPUs, as last read while the engine was still using it."""
 
     uuid: Id
     memory_total_bytes: Count | None = None
@@ -336,7 +346,7 @@ class GpuBeforeExit(Record):
 
 
 class EngineExitEvent(Record):
-    """An engine ended. The agent gathers the evidence; the server judges it."""
+    """An engine exited. The agent gathers the evidence, and the server diagnoses the cause."""
 
     kind: Literal["engine-exit"] = "engine-exit"
     id: Id
@@ -346,13 +356,13 @@ class EngineExitEvent(Record):
     log_path: Text | None = None
     log_lines: Annotated[list[Text], Field(max_length=MAX_LOG_LINES)] = []  # of this launch only, oldest first
     kernel_lines: Annotated[list[Text], Field(max_length=20)] = []  # OOM kills of this engine's own processes
-    cgroup_oom_kills: Count | None = None  # the rise in its own cgroup's count as it ended
+    cgroup_oom_kills: Count | None = None  # the increase in its cgroup's OOM kill count around the exit
     cgroup_memory_limit_bytes: Count | None = None
     cards: Annotated[list[GpuBeforeExit], Field(max_length=64)] = []
-    # What its supervisor says. The last two are unknown where the container or unit outlived the engine.
+    # From Docker or systemd. The last two fields are unknown if the container or unit outlived the engine.
     supervisor: Name | None = None  # docker or systemd
     supervised_as: Name | None = None  # the container's or the unit's name
-    oom_killed: bool | None = None  # also counted in `cgroup_oom_kills`. Exit code 137 alone is not that.
+    oom_killed: bool | None = None  # also counted in `cgroup_oom_kills`; exit code 137 alone does not set it
     exit_code: Annotated[int, Field(ge=-(2**31), lt=2**32)] | None = None  # 128 + N for signal N
     stopped_on_purpose: bool | None = None
 
@@ -361,16 +371,20 @@ Event = Annotated[XidEvent | OomKillEvent | EngineExitEvent, Field(discriminator
 
 
 class SupervisorStatus(Record):
-    """Docker, or one unit's journal, where the agent was told to read it."""
+    """Whether the agent can read Docker, or one unit's journal."""
 
     supervisor: Name
     name: Name
-    readable: bool | None = None  # None until it has answered or failed
+    readable: bool | None = None  # None until the first response or failure
     detail: Text | None = None
 
 
 class RelayedLoad(Record):
-    """This and the next four have the field names of their namesakes in `clients`, which needs httpx."""
+    """An engine's load metrics, as scraped by the agent.
+
+    The `Relayed*` records mirror the field names of the results in `gpulse.clients`, which are not imported here
+    because that package needs httpx.
+    """
 
     waiting: Metric | None = None
     running: Metric | None = None
@@ -440,14 +454,17 @@ class RelayedGeneration(Record):
 
 
 class PendingGeneration(Record):
-    """A generation probe that has no answer yet."""
+    """A generation probe that has no response yet."""
 
     sent_at: Timestamp
     as_of: Timestamp
 
 
 class ProbedServer(Record):
-    """The newest results of the agent's own probes of one address. They repeat, and are told apart by their times."""
+    """The latest results of the agent's probes of one URL.
+
+    Results repeat across reports; timestamps tell them apart.
+    """
 
     url: Text  # as the node reaches it
     engine_id: Id | None = None
@@ -458,7 +475,10 @@ class ProbedServer(Record):
 
 
 class Report(Record):
-    """Identified by (node, run_id, sequence). Events repeat in several reports and are told apart by their ids."""
+    """One report from a node, identified by (node, run_id, sequence).
+
+    Events repeat in several reports, and are deduplicated by id.
+    """
 
     version: Literal[1] = 1
     node: Annotated[str, Field(pattern=NODE_NAME_PATTERN)]
@@ -469,8 +489,8 @@ class Report(Record):
     agent_version: Name | None = None
     simulated: bool = False
     labels: Annotated[dict[Name, Name], Field(max_length=MAX_LABELS)] = {}
-    ephemeral: bool = False  # it may go without notice, as a spot instance does
-    paused_until: Timestamp | None = None  # the agent has let go of the driver, at the latest until then
+    ephemeral: bool = False  # the node may disappear without notice, as a spot instance does
+    paused_until: Timestamp | None = None  # the agent has released the driver until this time at the latest
     driver: Driver
     host: Host = Host()
     gpus: Annotated[list[Gpu], Field(max_length=64)] = []

@@ -13,12 +13,12 @@ _EVENTS_RESERVE_BYTES = MAX_REPORT_BYTES // 4
 
 
 def report_json(record: BaseModel) -> str:
-    """Every optional field defaults to None, so leaving those out loses nothing."""
+    """Serialize a record compactly. None values are omitted, which loses nothing because they are the defaults."""
     return record.model_dump_json(exclude_none=True, context=COMPACT_NVLINKS)
 
 
 def fit_report(report: Report, events: Sequence[Event], facts: Sequence[LaunchFacts] = ()) -> Report:
-    """The report with as many of the events, and then of the facts, as there is room for, in the order given."""
+    """Return the report, trimmed if necessary, with as many events and then launch facts as fit, in the order given."""
     for step in range(9):
         room = MAX_REPORT_BYTES - _size(report)
         if room >= _EVENTS_RESERVE_BYTES:
@@ -67,19 +67,21 @@ def _with_short_flags(engine: Engine) -> Engine:
 
 
 def _shrink_event(event: Event) -> Event:
-    """Small enough for any report."""
+    """Return the event, with processes and log lines dropped until it fits in the space reserved for events."""
     if not isinstance(event, EngineExitEvent):
         return event
     for count in (16, 4, 0):
         if _size(event) < _EVENTS_RESERVE_BYTES - 1:
             return event
-        cards = [
-            card.model_copy(
-                update={"processes": sorted(card.processes, key=lambda one: -(one.memory_used_bytes or 0))[:count]}
+        gpus = [
+            gpu.model_copy(
+                update={
+                    "processes": sorted(gpu.processes, key=lambda process: -(process.memory_used_bytes or 0))[:count]
+                }
             )
-            for card in event.cards
+            for gpu in event.cards
         ]
-        event = event.model_copy(update={"cards": cards, "engine": _with_short_flags(event.engine)})
+        event = event.model_copy(update={"cards": gpus, "engine": _with_short_flags(event.engine)})
     while _size(event) >= _EVENTS_RESERVE_BYTES - 1 and event.log_lines:
         event = event.model_copy(update={"log_lines": event.log_lines[len(event.log_lines) // 2 + 1 :]})
     return event

@@ -1,4 +1,4 @@
-"""The fleet at a glance, as the API gives it. No Django, so that `gpulse status --server` needs no settings."""
+"""The API's fleet status response. It imports no Django, so that `gpulse status --server` needs no settings."""
 
 from datetime import datetime
 from typing import Literal
@@ -16,9 +16,9 @@ class IncidentStatus(BaseModel):
     summary: str
     fix: str
     opened_at: datetime
-    began_at: datetime | None = None  # of its impact. Like the next two, an older server does not send it
+    began_at: datetime | None = None  # when the impact began; an older server omits this field and the next two
     ended_at: datetime | None = None  # set once the impact is over, while the incident is still being watched
-    impact_seconds: int | None = None  # in all, or so far. None for an event whose impact cannot be followed
+    impact_seconds: int | None = None  # the total so far; None for an event whose impact cannot be tracked
     acknowledged_by: str | None
     is_silenced: bool
 
@@ -35,7 +35,7 @@ class EndpointStatus(BaseModel):
 
 
 class GpuStatus(BaseModel):
-    """The readings are null while its node is silent."""
+    """One GPU. Its readings are null while its node is not reporting."""
 
     uuid: str
     index: int | None
@@ -55,7 +55,11 @@ class NodeStatus(BaseModel):
 
 
 class FleetStatus(BaseModel):
-    """`stale`: the rules have not run lately, so the rest may be out of date. `unwell`: a warning or worse is open."""
+    """The state of the whole fleet.
+
+    `verdict` is `unwell` while an incident of severity warning or worse is open, and `stale` if the rules have not been
+    evaluated recently, so that the other fields may be out of date.
+    """
 
     verdict: Literal["well", "unwell", "stale"]
     at: datetime

@@ -35,7 +35,7 @@ def nvml(install_nvml):
 
 @pytest.fixture
 def collector(stack, tmp_path):
-    """Makes collectors that share a state folder. They read the real /proc, but no real kernel log or cgroup."""
+    """Makes collectors that share a state directory. They read the real /proc, but no real kernel log or cgroup."""
 
     def make(deadline=5, logs=(), roots=None, **features):
         state = tmp_path / "state"

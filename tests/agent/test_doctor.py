@@ -34,7 +34,7 @@ def test_a_driver_that_cannot_be_used_is_a_problem(nvml, roots, code, fix):
     assert fix in troubles(check_driver(roots, None))["problem driver"]
 
 
-def test_a_lost_card_and_one_that_hides_its_processes_are_named(nvml, roots):
+def test_a_lost_gpu_and_one_that_hides_its_processes_are_named(nvml, roots):
     nvml.set_gpus([card(processes=None), card(lost=True)])
     found = troubles(check_driver(roots, None))
     assert "GPU 0 does not list its processes" in found["warning GPUs"]

@@ -24,7 +24,7 @@ def append(path, *lines):
         file.writelines(f"{line}\n" for line in lines)
 
 
-def test_an_exit_holds_the_last_lines_and_who_held_the_card_before(nvml, collector, vllm):
+def test_an_exit_holds_the_last_lines_and_who_held_the_gpu_before(nvml, collector, vllm):
     server = vllm()
     agent = collector(logs=[server.log])
     nvml.set_gpus([card("GPU-a", processes=[(server.core_pid, 60000), (os.getpid(), 20000)]), card("GPU-b")])
@@ -153,7 +153,7 @@ def test_engines_that_share_a_file_get_only_the_lines_with_their_pids(collector,
     assert exit_of(agent, first).log_lines == [own]
 
 
-def test_no_secret_or_prompt_is_anywhere_in_a_report_or_the_state_folder(nvml, collector, vllm, tmp_path):
+def test_no_secret_or_prompt_is_anywhere_in_a_report_or_the_state_directory(nvml, collector, vllm, tmp_path):
     (tmp_path / "serve.yaml").write_text("hf-token: LEAK1\nchat-template: LEAK2\nmax-num-seqs: 3")
     flags = ["--api-key", "LEAK3", "LEAK4", "--config", "serve.yaml", "--kv-transfer-config", '{"pw": "LEAK5"}']
     server = vllm(*flags, model="s3://u:LEAK6@bucket/m?sig=LEAK7", env={"VLLM_API_KEY": "LEAK8", "OTHER": "LEAK9"})

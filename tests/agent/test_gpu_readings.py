@@ -11,7 +11,7 @@ from tests.support.services import running
 NO_SUCH_PID = 2**22 + 1
 
 
-def test_every_field_of_a_card_is_read(nvml, collector):
+def test_every_field_of_a_gpu_is_read(nvml, collector):
     readings = {"clocks": (1500, 1980, 2619), "ecc": (1, 2, 3, 4), "remapped_rows": (5, 6, True, False)}
     readings |= {"pcie": (4, 5, 8, 16, 9), "nvlinks": [(True, 7), (False, None)], "throttle": 0x4 | 0x40 | 0x1000}
     nvml.set_gpus([card("GPU-a", used_mib=1000, utilization=87, memory_bus=40, power_watts=432.21, **readings)])
@@ -63,7 +63,7 @@ def test_every_field_of_a_card_is_read(nvml, collector):
     }
 
 
-def test_what_a_card_does_not_support_is_unknown_and_the_card_is_still_ok(nvml, collector):
+def test_what_a_gpu_does_not_support_is_unknown_and_the_gpu_is_still_ok(nvml, collector):
     fields = "capability total_mib utilization temperature power_watts power_limit_watts clocks throttle ecc_enabled"
     nvml.set_gpus([card("GPU-a", "GB10", **dict.fromkeys(f"{fields} ecc remapped_rows pcie mig processes".split()))])
     assert collector().collect().gpus == [Gpu(uuid="GPU-a", index=0, name="GB10", pci_bus_id="00000000:18:00.0")]
@@ -88,7 +88,7 @@ def test_an_old_driver_is_read_through_its_older_functions(install_nvml, collect
     assert [process.pid for process in gpu.processes] == [NO_SUCH_PID]
 
 
-def test_a_library_that_lacks_even_basic_functions_still_gives_its_cards(install_nvml, collector):
+def test_a_library_that_lacks_even_basic_functions_still_gives_its_gpus(install_nvml, collector):
     missing = "SystemGetDriverVersion SystemGetCudaDriverVersion_v2 EventSetCreate DeviceGetUUID DeviceGetPciInfo_v3"
     install_nvml(without=[f"nvml{name}" for name in missing.split()])
     report = collector().collect()

@@ -53,7 +53,7 @@ def test_a_fault_told_many_times_by_both_sources_is_one_event_of_its_dead_owner(
     assert event.owner.description == f"python train.py (pid {NEIGHBOUR}, user 54321, Slurm job 4711)"
 
 
-def test_two_programs_or_two_cards_with_one_xid_are_not_one_fault(kernel, nvml, collector):
+def test_two_programs_or_two_gpus_with_one_xid_are_not_one_fault(kernel, nvml, collector):
     agent = started(kernel, collector)
     log(kernel, xid_line(31, CORE, "python"), xid_line(31, 999, "brief"))
     nvml.raise_xid(31, gpu=0)
@@ -99,7 +99,7 @@ def test_each_spelling_in_the_kernel_log_is_read(kernel, collector):
     ]
 
 
-def test_a_flood_of_programs_faults_does_not_hide_the_cards_own(kernel, collector):
+def test_a_flood_of_programs_faults_does_not_hide_the_gpus_own(kernel, collector):
     agent = started(kernel, collector)
     log(kernel, xid_line(48), *(xid_line(13, pid, "a") for pid in range(1000, 3500)))
     assert 48 in [event.xid for event in agent.collect().events]

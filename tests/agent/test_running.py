@@ -180,12 +180,12 @@ def test_a_bad_option_is_one_line_that_names_it(server, state, options, cause):
     assert "\n" not in str(raised.value) and "hunter2" not in str(raised.value)
 
 
-def test_a_state_folder_in_use_or_unwritable_is_refused(server, tmp_path, monkeypatch):
+def test_a_state_directory_in_use_or_unwritable_is_refused(server, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     with locked(tmp_path / "gpulse-agent/node-1"), pytest.raises(AgentError, match="another agent"):
         run_agent(AgentOptions(server.url, TOKEN, name="node-1"))
     (tmp_path / "file").touch()
-    with pytest.raises(AgentError, match="cannot write to the state folder"):
+    with pytest.raises(AgentError, match="cannot write to the state directory"):
         run_agent(AgentOptions(server.url, TOKEN, state_dir=tmp_path / "file/state"))
 
 

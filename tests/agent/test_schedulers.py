@@ -63,7 +63,7 @@ def slurm(machine, monkeypatch):
     return answers
 
 
-def test_the_checkpoint_gives_cards_slices_and_shares_to_living_pods_only(machine):
+def test_the_checkpoint_gives_gpus_slices_and_shares_to_living_pods_only(machine):
     machine.start(10, "kubelet")
     machine.start(11, "pause", cgroup=f"0::/kubepods.slice/kubepods-pod{LIVING.replace('-', '_')}.slice/cri-1.scope")
     machine.write(f"pods/lab_notebook-0_{LIVING}/main")
@@ -95,7 +95,7 @@ def test_a_checkpoint_that_cannot_be_read_is_a_doubt(machine, text):
     assert (machine.holders(), "cannot read" in machine.doubt) == ({}, True)
 
 
-def test_slurm_names_each_cards_job_and_is_asked_again_only_when_the_jobs_change(machine, slurm):
+def test_slurm_names_each_gpus_job_and_is_asked_again_only_when_the_jobs_change(machine, slurm):
     slurm["node"] = NODE.format("gpu:a100:3(IDX:0-2),shard:0", "MIXED")
     machine.start(51, "slurmstepd", "slurmstepd: [12.batch]")
     assert machine.holders() == machine.holders() == {0: [("12", "ana")], 1: [(None, None)], 2: [("12", "ana")]}
@@ -122,7 +122,7 @@ def test_what_slurm_does_not_say_exactly_is_a_doubt(machine, slurm, answer, doub
     assert (machine.holders(), doubt in machine.doubt) == ({}, True)
 
 
-def test_a_report_carries_the_allocation_of_an_empty_card(machine, nvml, collector, only_our_processes, tmp_path):
+def test_a_report_carries_the_allocation_of_an_empty_gpu(machine, nvml, collector, only_our_processes, tmp_path):
     agent = collector(roots=HostPaths(cgroup=tmp_path / "cgroup", kmsg=tmp_path / "kmsg", kubelet=tmp_path / "kubelet"))
     before = agent.collect()
     machine.checkpoint((LIVING, "nvidia.com/gpu", [before.gpus[0].uuid]))

@@ -27,7 +27,7 @@ def test_no_links_and_unknown_links_stay_apart(links):
     assert Gpu.model_validate_json(report_json(card(links))).nvlinks == links
 
 
-def test_cards_with_the_same_links_do_not_share_a_list():
+def test_gpus_with_the_same_links_do_not_share_a_list():
     assert card("0:up").nvlinks is not card("0:up").nvlinks
 
 

@@ -59,7 +59,7 @@ def test_a_server_that_drips_its_answer_meets_the_deadline(server):
                 time.sleep(0.02)
 
     server.respond = drip
-    with pytest.raises(TransportError, match=r"no answer within|timed out"):
+    with pytest.raises(TransportError, match=r"no response within|timed out"):
         HttpTransport(server.url, deadline_seconds=0.3).send(ENVELOPE)
 
 

@@ -1,4 +1,8 @@
-"""Reports as Celery messages. Imported only when there is a broker, since Celery is a third of the agent's memory."""
+"""Sends reports as Celery messages.
+
+The module is imported only when there is a broker, because Celery is a third of the agent's memory and is an optional
+dependency of the `gpulse-agent` distribution.
+"""
 
 import contextlib
 import json
@@ -16,7 +20,10 @@ _ENVELOPE_OVERHEAD_BYTES = 1024
 
 
 class CeleryTransport:
-    """Needs only the Redis ACL `%W~gpulse.reports +lpush +ping`: it declares nothing and reads nothing."""
+    """Pushes reports onto the broker's queue.
+
+    It declares and reads nothing, so the Redis ACL `%W~gpulse.reports +lpush +ping` is enough.
+    """
 
     def __init__(self, broker_url: str, timeout_seconds: float = 2) -> None:
         self._url = broker_url
@@ -27,7 +34,7 @@ class CeleryTransport:
         self._queue_length = 0
 
     def send(self, envelope: Envelope) -> int:
-        """Gives the length of the queue, with this message in it."""
+        """Queue one envelope, and return the queue's length including it."""
         is_small = len(json.dumps(envelope.report)) < MAX_COMPRESSED_BYTES - _ENVELOPE_OVERHEAD_BYTES
         try:
             self._producer = self._producer or self._connect()
@@ -55,15 +62,16 @@ class CeleryTransport:
 
     def _connect(self) -> Any:
         timeouts = {"socket_timeout": self._timeout_seconds, "socket_connect_timeout": self._timeout_seconds}
-        # Left alone, kombu does not check the certificate of a rediss:// broker.
-        checked = self._url.startswith("rediss:") and "ssl_" not in urlsplit(self._url).query
+        # By default, kombu does not verify the certificate of a rediss:// broker.
+        must_verify = self._url.startswith("rediss:") and "ssl_" not in urlsplit(self._url).query
         connection = self._app.connection_for_write(
             self._url,
-            ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED} if checked else None,
+            ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED} if must_verify else None,
             connect_timeout=self._timeout_seconds,
             transport_options={**timeouts, "max_retries": 0},
         )
-        # Redis answers LPUSH with the length, which is all that this user may learn. kombu throws that answer away.
+        # The reply to LPUSH is the only way for this Redis user to learn the queue's length. kombu discards the reply,
+        # so a callback records it.
         channel = connection.default_channel
         client = channel.Client(connection_pool=channel.pool)
         client.set_response_callback("LPUSH", self._note_length)

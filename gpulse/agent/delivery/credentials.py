@@ -1,4 +1,4 @@
-"""The node's claim to its name, and the key that the server gave for it."""
+"""Stores the node's credentials: the random claim that identifies this machine, and the key from enrolment."""
 
 import logging
 import secrets
@@ -30,12 +30,16 @@ class NodeCredentials:
         self.enrolment = stored.enrolment
 
     def save_claim(self) -> None:
-        """Before enrolling: with the claim lost, this machine's next attempt would look like a takeover."""
+        """Write the claim to disk.
+
+        Call this before enrolling: if the claim were lost, this machine's next attempt would look like another machine
+        taking over the name.
+        """
         try:
             if not self._is_saved:
                 self._write()
         except OSError as error:
-            raise AgentError(f"cannot write to the state folder {self._path.parent}: {error.strerror}") from None
+            raise AgentError(f"cannot write to the state directory {self._path.parent}: {error.strerror}") from None
 
     @property
     def proof(self) -> str | None:

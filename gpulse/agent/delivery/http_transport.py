@@ -1,4 +1,4 @@
-"""Enrolment and reports over HTTP(S). The standard library is enough, and keeps the agent small."""
+"""Sends enrolment requests and reports over HTTP(S), using only the standard library to keep the agent small."""
 
 import base64
 import contextlib
@@ -38,7 +38,10 @@ class ServerResponse(NamedTuple):
 
 
 class HttpTransport:
-    """Redirects are not followed: one would hand the token to an address that the operator did not name."""
+    """A client for the gpulse server.
+
+    It follows no redirects, because a redirect would send the token to a URL that the operator did not give.
+    """
 
     def __init__(self, server_url: str, deadline_seconds: float = 10) -> None:
         self._server = _parse_server_url(server_url)
@@ -48,7 +51,7 @@ class HttpTransport:
 
     def enrol(self, token: str | None, request: EnrolRequest) -> Enrolment:
         if token and not _PRINTABLE.fullmatch(token):
-            raise Unauthorized("it holds a space or another character that no token has")
+            raise Unauthorized("it contains a space or another character that is not valid in a token")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         body = self._post(ENROL_PATH, request.model_dump_json(exclude_none=True), _ENROL_ERRORS, headers)
         return self._parse(Enrolment, body)
@@ -60,26 +63,29 @@ class HttpTransport:
         return self._parse(Receipt, self._post(REPORT_PATH, envelope.model_dump_json(), _REPORT_ERRORS, {}))
 
     def health(self) -> ServerResponse:
-        """Raises the connection's own error, from which a caller can tell DNS from TLS."""
+        """Request `/healthz`.
+
+        Connection errors are raised unwrapped, so that the caller can tell DNS from TLS failures.
+        """
         return self._exchange(self._server.path.rstrip("/") + "/healthz", None, {})
 
     def _parse(self, kind: type[R], body: bytes) -> R:
         try:
             return kind.model_validate_json(body)
         except ValidationError:
-            raise TransportError(f"{self._server.netloc} did not answer as a gpulse server does") from None
+            raise TransportError(f"{self._server.netloc} did not respond as a gpulse server does") from None
 
     def _post(self, path: str, body: str, errors: dict[int, type[TransportError]], headers: dict[str, str]) -> bytes:
         try:
-            status, answer, _ = self._exchange(self._server.path.rstrip("/") + path, body.encode(), headers)
+            status, response_body, _ = self._exchange(self._server.path.rstrip("/") + path, body.encode(), headers)
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = " ".join(str(error).split())[:200] or type(error).__name__
             raise TransportError(f"cannot reach {self._server.netloc}: {reason}") from None
         if status != 200:
             raise errors.get(status, TransportError)(
-                f"{self._server.netloc} answered {status}{_error_detail(status, answer)}"
+                f"{self._server.netloc} answered {status}{_error_detail(status, response_body)}"
             )
-        return answer
+        return response_body
 
     def _exchange(self, path: str, body: bytes | None, headers: dict[str, str]) -> ServerResponse:
         headers = {"Content-Type": "application/json", "User-Agent": "gpulse-agent", **headers}
@@ -89,7 +95,7 @@ class HttpTransport:
         with contextlib.closing(self._connection()) as connection:
             connection.connect()
             with socket_deadline(connection.sock, self._deadline_seconds):
-                # A server may refuse a large body and close before it is all sent. Its answer is still there.
+                # A server may refuse a large body and close the connection early. Its response can still be read.
                 with contextlib.suppress(BrokenPipeError, ConnectionResetError):
                     connection.request("GET" if body is None else "POST", path, body, headers)
                 with connection.getresponse() as response:
@@ -145,7 +151,7 @@ def _proxy_headers(proxy: SplitResult) -> dict[str, str]:
 
 @contextlib.contextmanager
 def socket_deadline(connection: socket.socket, seconds: float) -> Iterator[None]:
-    """Raise TimeoutError after this long in all. A socket's own timeout starts again with every byte."""
+    """Raise TimeoutError if the block takes over `seconds` in total. A socket's own timeout restarts with each byte."""
     expired = threading.Event()
     timer = threading.Timer(seconds, _shut_down_socket, [connection, expired])
     timer.daemon = True
@@ -155,19 +161,19 @@ def socket_deadline(connection: socket.socket, seconds: float) -> Iterator[None]
     finally:
         timer.cancel()
         if expired.is_set():
-            raise TimeoutError(f"no answer within {seconds:g} s")
+            raise TimeoutError(f"no response within {seconds:g} s")
 
 
 def _shut_down_socket(connection: socket.socket, expired: threading.Event) -> None:
     expired.set()
     with contextlib.suppress(OSError):
-        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # not the TLS override, which is not thread-safe
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # bypasses SSLSocket.shutdown, which is not thread-safe
 
 
-def _error_detail(status: int, answer: bytes) -> str:
+def _error_detail(status: int, body: bytes) -> str:
     if 300 <= status < 400:
-        return ": a redirect, which the agent does not follow; give it the final address"
+        return ": a redirect, which the agent does not follow; give it the final URL"
     try:
-        return ": " + " ".join(str(json.loads(answer)["detail"]).split())[:300]
+        return ": " + " ".join(str(json.loads(body)["detail"]).split())[:300]
     except (ValueError, KeyError, TypeError, RecursionError):
         return ""

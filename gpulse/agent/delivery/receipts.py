@@ -1,4 +1,4 @@
-"""Keeps each report that the broker has taken until the server confirms that it is stored, and resends the rest."""
+"""Keeps each report sent through the broker until the server confirms that it is stored, and resends lost ones."""
 
 import logging
 import queue
@@ -14,10 +14,11 @@ from gpulse.protocol.envelope import MAX_RECEIPT_REPORTS, Receipt, ReportId
 
 logger = logging.getLogger(__name__)
 
-# A receipt is due after so many reports or seconds, whichever comes first.
+# A receipt is requested after this many reports or this many seconds, whichever comes first.
 REPORTS_PER_RECEIPT = 6
 RECEIPT_SECONDS = 60
-# At a start and after a loss, so that a broker which no worker reads is left before the node counts as silent.
+# Used at start-up and after a loss, so that the agent abandons a broker that no worker reads before the node is marked
+# as not reporting.
 REPORTS_PER_EARLY_RECEIPT = 2
 MAX_WAIT_SECONDS = 600
 _CLOCK_SLACK_SECONDS = 2  # the queue's lag is measured between the clocks of a worker and a web process
@@ -25,72 +26,77 @@ _CLOCK_SLACK_SECONDS = 2  # the queue's lag is measured between the clocks of a 
 
 @dataclass(frozen=True)
 class _ReceiptResult:
-    asked_at: float
-    numbers: list[int]  # in the spool of unconfirmed reports, in the order in which the request names them
+    requested_at: float
+    numbers: list[int]  # the reports' numbers in the unconfirmed spool, in request order
     outcome: Receipt | TransportError
 
 
 class ReceiptTracker:
-    """Requests run in a thread of their own, so that an unreachable server does not hold up the broker's reports."""
+    """Tracks unconfirmed reports and requests receipts for them.
+
+    Requests run in a separate thread, so that an unreachable server does not delay reports to the broker.
+    """
 
     def __init__(self, uplink: Uplink, spool: Spool) -> None:
         self._uplink = uplink
         self._spool = spool
-        self._unconfirmed = Spool(spool.folder / UNCONFIRMED_DIR)
-        self._started_at = self._asked_at = time.monotonic()
+        self._unconfirmed = Spool(spool.directory / UNCONFIRMED_DIR)
+        self._started_at = self._requested_at = time.monotonic()
         self._queued_at: dict[int, float] = {}
         self._request: threading.Thread | None = None
-        self._exchanges: queue.SimpleQueue[_ReceiptResult] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[_ReceiptResult] = queue.SimpleQueue()
         self._reports_since_request = 0
         self._is_caught_up = False  # the broker is known to work, and one request covers all that is unconfirmed
         self._min_interval_seconds: float = 0
         self._broker_pause_seconds: float = BROKER_RETRY_SECONDS
 
     def keep(self, report: str) -> None:
+        """Keep a copy of a report that the broker has accepted."""
         if (number := self._unconfirmed.add(report)) is not None:
             self._queued_at[number] = time.monotonic()
         while len(self._queued_at) > len(self._unconfirmed):  # a full spool has dropped its oldest
             del self._queued_at[next(iter(self._queued_at))]
 
     def request_if_due(self) -> None:
-        """Call once for each fresh report."""
+        """Start a receipt request if one is due. Call this once for each new report."""
         if not self._unconfirmed:
             return
         self._reports_since_request += 1
         now = time.monotonic()
-        waited_seconds = now - self._asked_at
+        waited_seconds = now - self._requested_at
         reports_per_receipt = REPORTS_PER_RECEIPT if self._is_caught_up else REPORTS_PER_EARLY_RECEIPT
         is_due = self._reports_since_request >= reports_per_receipt or waited_seconds >= RECEIPT_SECONDS
-        is_in_flight = self._request is not None and (self._request.is_alive() or not self._exchanges.empty())
+        is_in_flight = self._request is not None and (self._request.is_alive() or not self._results.empty())
         if is_due and waited_seconds >= self._min_interval_seconds and not is_in_flight:
-            self._asked_at, self._reports_since_request = now, 0
-            self._request = threading.Thread(target=self._ask, args=[now], name="receipt", daemon=True)
+            self._requested_at, self._reports_since_request = now, 0
+            self._request = threading.Thread(target=self._request_receipt, args=[now], name="receipt", daemon=True)
             self._request.start()
 
     def apply(self) -> None:
         """Act on the server's response, if one has arrived."""
-        if self._exchanges.empty():
+        if self._results.empty():
             return
-        exchange, unconfirmed = self._exchanges.get(), len(self._unconfirmed)
-        if isinstance(exchange.outcome, Receipt):
-            self._settle(exchange, exchange.outcome)
-        elif isinstance(exchange.outcome, Unauthorized):
+        result, unconfirmed = self._results.get(), len(self._unconfirmed)
+        if isinstance(result.outcome, Receipt):
+            self._apply_receipt(result, result.outcome)
+        elif isinstance(result.outcome, Unauthorized):
             self._min_interval_seconds = 0
-            self._uplink.pause_broker(0)  # the next report then meets the refusal, and the agent enrols again
+            # The next report then goes by HTTP(S) and is refused, which makes the agent enrol again.
+            self._uplink.pause_broker(0)
         elif isinstance(
-            exchange.outcome, MessageRejected
-        ):  # a server from before receipts, which will never confirm them
+            result.outcome, MessageRejected
+        ):  # an older server that has no receipts, and will never confirm these reports
             self._min_interval_seconds = MAX_WAIT_SECONDS
-            for number in exchange.numbers:
+            for number in result.numbers:
                 self._forget(number)
         if len(self._unconfirmed) == unconfirmed:  # in an outage each request names more reports, so ask less often
-            backoff_seconds = RECEIPT_SECONDS * len(exchange.numbers) / MAX_RECEIPT_REPORTS
+            backoff_seconds = RECEIPT_SECONDS * len(result.numbers) / MAX_RECEIPT_REPORTS
             self._min_interval_seconds = max(self._min_interval_seconds, backoff_seconds)
 
     def close(self) -> None:
         self._unconfirmed.close()
 
-    def _ask(self, now: float) -> None:
+    def _request_receipt(self, now: float) -> None:
         reports = {
             number: ReportId.model_validate_json(report)
             for number, report in islice(self._unconfirmed.entries(), MAX_RECEIPT_REPORTS)
@@ -100,14 +106,14 @@ class ReceiptTracker:
             outcome = self._uplink.request_receipt(list(reports.values()))
         except TransportError as error:
             outcome = error
-        self._exchanges.put(_ReceiptResult(now, list(reports), outcome))
+        self._results.put(_ReceiptResult(now, list(reports), outcome))
 
-    def _settle(self, exchange: _ReceiptResult, receipt: Receipt) -> None:
+    def _apply_receipt(self, result: _ReceiptResult, receipt: Receipt) -> None:
         lost = 0
-        for number, is_stored in zip(exchange.numbers, receipt.stored, strict=True):
+        for number, is_stored in zip(result.numbers, receipt.stored, strict=True):
             if is_stored:
                 self._forget(number)
-            elif self._has_left_the_queue(number, exchange.asked_at, receipt):
+            elif self._has_left_the_queue(number, result.requested_at, receipt):
                 if report := self._unconfirmed.read(number):
                     self._spool.add(report)
                 self._forget(number)
@@ -119,13 +125,16 @@ class ReceiptTracker:
             self._broker_pause_seconds = min(2 * self._broker_pause_seconds, MAX_WAIT_SECONDS)
         elif any(receipt.stored):
             self._is_caught_up, self._broker_pause_seconds = True, BROKER_RETRY_SECONDS
-        has_more = len(exchange.numbers) == MAX_RECEIPT_REPORTS and any(receipt.stored)
+        has_more = len(result.numbers) == MAX_RECEIPT_REPORTS and any(receipt.stored)
         if lost or has_more:
             self._is_caught_up, self._min_interval_seconds = False, 0
 
-    def _has_left_the_queue(self, number: int, asked_at: float, receipt: Receipt) -> bool:
-        """Whether the workers have emptied the queue since this report went in. Until then it may only be waiting."""
-        age_seconds = asked_at - self._queued_at.get(number, self._started_at)
+    def _has_left_the_queue(self, number: int, requested_at: float, receipt: Receipt) -> bool:
+        """Return whether the workers have emptied the queue since the report was queued.
+
+        Until they have, a report that is not stored may simply be waiting.
+        """
+        age_seconds = requested_at - self._queued_at.get(number, self._started_at)
         return receipt.queue_lag_seconds is not None and age_seconds > receipt.queue_lag_seconds + _CLOCK_SLACK_SECONDS
 
     def _forget(self, number: int) -> None:

@@ -1,4 +1,4 @@
-"""Delivers reports from a thread of its own, so that a slow server never delays a reading."""
+"""Delivers reports from a separate thread, so that a slow server never delays collection."""
 
 import logging
 import threading
@@ -11,14 +11,14 @@ from gpulse.agent.errors import AgentError
 
 logger = logging.getLogger(__name__)
 
-# After an outage every node has a backlog, and they all return together.
+# The most spooled reports sent after each new one. After an outage, every node returns with a backlog at once.
 BACKLOG_PER_REPORT = 50
 _MAX_BACKLOG_DEFERRALS = 5
 _CLOSE_SECONDS = 1
 
 
 class ReportSender:
-    """The newest report always goes first. A portion of the backlog follows, until a newer one is ready."""
+    """Sends the newest report first, then part of the spooled backlog until a newer report is ready."""
 
     def __init__(self, uplink: Uplink, spool: Spool, on_fatal: Callable[[AgentError], None]) -> None:
         self._uplink = uplink
@@ -26,35 +26,39 @@ class ReportSender:
         self._receipts = ReceiptTracker(uplink, spool)
         self._on_fatal = on_fatal
         self._changed = threading.Condition()
-        self._waiting: str | None = None
+        self._queued: str | None = None
         self._sending: str | None = None
         self._closing = False
-        self._waits = 0
+        self._backlog_deferrals = 0
         self._thread = threading.Thread(target=self._run, name="sender", daemon=True)
         self._thread.start()
 
     def submit(self, report: str) -> None:
+        """Queue a report for sending. An earlier report that is still queued moves to the spool."""
         with self._changed:
-            overtaken, self._waiting = self._waiting, report
+            superseded, self._queued = self._queued, report
             self._changed.notify()
-        if overtaken:
-            self._spool.add(overtaken)
+        if superseded:
+            self._spool.add(superseded)
 
     def close(self) -> None:
-        """What is not yet delivered is spooled. If it arrives after all, the server ignores the second copy."""
+        """Stop the thread and spool undelivered reports.
+
+        If one was delivered after all, the server ignores the duplicate.
+        """
         with self._changed:
             self._closing = True
             self._changed.notify()
         self._thread.join(_CLOSE_SECONDS)
         with self._changed:
-            unsent, self._sending, self._waiting = (self._sending, self._waiting), None, None
+            unsent, self._sending, self._queued = (self._sending, self._queued), None, None
         for report in filter(None, unsent):
             self._spool.add(report)
         self._spool.close()
         self._receipts.close()
 
     def _run(self) -> None:
-        while report := self._take():
+        while report := self._next_report():
             try:
                 self._receipts.apply()
                 self._uplink.enrol_if_due()
@@ -79,20 +83,23 @@ class ReportSender:
             self._receipts.keep(report)
         return delivery is not DeliveryStatus.FAILED
 
-    def _take(self) -> str | None:
+    def _next_report(self) -> str | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closing)
-            self._sending, self._waiting = self._waiting, None
+            self._changed.wait_for(lambda: self._queued or self._closing)
+            self._sending, self._queued = self._queued, None
             return self._sending
 
     def _send_backlog(self) -> None:
-        """It gives way to fresh reports: this node's next one, and every other node's while the server is busy."""
-        self._waits = self._waits + 1 if self._uplink.is_busy else 0
-        if self._waits % (_MAX_BACKLOG_DEFERRALS + 1):
+        """Send some spooled reports, giving priority to new ones.
+
+        Sending stops when this node has a new report, and is mostly deferred while the server is busy.
+        """
+        self._backlog_deferrals = self._backlog_deferrals + 1 if self._uplink.is_busy else 0
+        if self._backlog_deferrals % (_MAX_BACKLOG_DEFERRALS + 1):
             return
         for sent in range(BACKLOG_PER_REPORT):
-            # At least one goes, or an agent whose server is always slow would never catch up.
-            must_yield = sent and (self._waiting or self._uplink.is_busy)
+            # Always send at least one, or an agent whose server is always slow would never catch up.
+            must_yield = sent and (self._queued or self._uplink.is_busy)
             if self._closing or must_yield or not (entry := self._spool.oldest()):
                 return
             if not self._deliver(entry[1]):

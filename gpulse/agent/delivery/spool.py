@@ -1,4 +1,7 @@
-"""Reports that wait on disk for the server, one to a file. They are unsigned, because the key may change meanwhile."""
+"""An on-disk queue of undelivered reports, one per file.
+
+Reports are stored unsigned, because the node's key may change before they are sent.
+"""
 
 import contextlib
 import logging
@@ -15,59 +18,62 @@ logger = logging.getLogger(__name__)
 
 MAX_SPOOL_BYTES = 64 * 1024 * 1024
 MAX_IN_MEMORY_BYTES = 2 * 1024 * 1024
-UNCONFIRMED_DIR = "unconfirmed"  # inside the spool: a second one, of the reports that the broker has taken
+UNCONFIRMED_DIR = "unconfirmed"  # a second spool inside the first, for reports that the broker has accepted
 _BLOCK_BYTES = 4096
 
 
 class Spool:
-    """What the disk will not take is held in memory, compressed."""
+    """A bounded queue of reports that drops the oldest first.
 
-    def __init__(self, folder: Path, max_bytes: int = MAX_SPOOL_BYTES) -> None:
-        self.folder = folder
+    Reports that cannot be written to disk are kept in memory, compressed.
+    """
+
+    def __init__(self, directory: Path, max_bytes: int = MAX_SPOOL_BYTES) -> None:
+        self.directory = directory
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
         self._sizes: dict[int, int] = {}  # by number, oldest first
-        self._held: dict[int, bytes] = {}
-        self._held_bytes = 0
+        self._in_memory: dict[int, bytes] = {}
+        self._in_memory_bytes = 0
         self._warned: set[str] = set()
-        for name in sorted(list_directory(folder)):
+        for name in sorted(list_directory(directory)):
             number, _, suffix = name.partition(".")
             with contextlib.suppress(OSError):
                 if suffix == "draft":
-                    (folder / name).unlink()
+                    (directory / name).unlink()
                 elif number.isdecimal() and self._path(int(number)).name == name:
-                    self._sizes[int(number)] = _size_on_disk((folder / name).stat().st_size)
+                    self._sizes[int(number)] = _size_on_disk((directory / name).stat().st_size)
         self._bytes = sum(self._sizes.values())
-        self._next = max(self._sizes, default=0) + 1
+        self._next_number = max(self._sizes, default=0) + 1
 
     def __len__(self) -> int:
         return len(self._sizes)
 
     def add(self, report: str) -> int | None:
-        """Return the report's number, or None if it is larger than the whole spool."""
+        """Append a report and return its number, or None if it is larger than the whole spool."""
         content = report.encode()
         size = _size_on_disk(len(content))
         with self._lock:
             while self._sizes and self._bytes + size > self._max_bytes:
-                self._warn("The spool is full, so the oldest reports are being dropped")
+                self._warn_once("The spool is full, so the oldest reports are being dropped")
                 self._remove(next(iter(self._sizes)))
             if size > self._max_bytes:
                 return None
-            number, self._next = self._next, self._next + 1
+            number, self._next_number = self._next_number, self._next_number + 1
             self._sizes[number] = size
             self._bytes += size
             if self._write(number, content):
-                self._write_held()
+                self._flush_to_disk()
             else:
-                self._hold(number, content)
+                self._keep_in_memory(number, content)
             return number
 
     def close(self) -> None:
         with self._lock:
-            self._write_held()
+            self._flush_to_disk()
 
     def oldest(self) -> tuple[int, str] | None:
-        """A number to `remove` it by, and its JSON."""
+        """Return the oldest report's number and JSON, or None if the spool is empty."""
         with self._lock:
             while self._sizes:
                 number = next(iter(self._sizes))
@@ -77,7 +83,7 @@ class Spool:
             return None
 
     def entries(self) -> Iterator[tuple[int, str]]:
-        """Each report's number and JSON, oldest first."""
+        """Return each report's number and JSON, oldest first."""
         with self._lock:
             numbers = list(self._sizes)
         return ((number, report) for number in numbers if (report := self.read(number)))
@@ -92,8 +98,8 @@ class Spool:
 
     def _read(self, number: int) -> str | None:
         try:
-            held = self._held.get(number)
-            report = (zlib.decompress(held) if held else self._path(number).read_bytes()).decode()
+            compressed = self._in_memory.get(number)
+            report = (zlib.decompress(compressed) if compressed else self._path(number).read_bytes()).decode()
             Report.model_validate_json(report)
         except (OSError, ValueError):
             logger.warning("Dropped %s, which is not a readable report", self._path(number))
@@ -103,37 +109,37 @@ class Spool:
 
     def _write(self, number: int, content: bytes) -> bool:
         try:
-            self.folder.parent.mkdir(mode=0o700, exist_ok=True)
-            self.folder.mkdir(mode=0o700, exist_ok=True)
+            self.directory.parent.mkdir(mode=0o700, exist_ok=True)
+            self.directory.mkdir(mode=0o700, exist_ok=True)
             write_private(self._path(number), content)
         except OSError as error:
-            self._warn(f"Cannot write to the spool, so reports wait in memory: {error.strerror}")
+            self._warn_once(f"Cannot write to the spool, so reports wait in memory: {error.strerror}")
             return False
         return True
 
-    def _hold(self, number: int, content: bytes) -> None:
-        self._held[number] = zlib.compress(content)
-        self._held_bytes += len(self._held[number])
-        while self._held_bytes > MAX_IN_MEMORY_BYTES:
-            self._warn("Too many reports wait in memory, so the oldest of those are being dropped")
-            self._remove(next(iter(self._held)))
+    def _keep_in_memory(self, number: int, content: bytes) -> None:
+        self._in_memory[number] = zlib.compress(content)
+        self._in_memory_bytes += len(self._in_memory[number])
+        while self._in_memory_bytes > MAX_IN_MEMORY_BYTES:
+            self._warn_once("Too many reports wait in memory, so the oldest of those are being dropped")
+            self._remove(next(iter(self._in_memory)))
 
-    def _write_held(self) -> None:
-        for number in list(self._held):
-            if not self._write(number, zlib.decompress(self._held[number])):
+    def _flush_to_disk(self) -> None:
+        for number in list(self._in_memory):
+            if not self._write(number, zlib.decompress(self._in_memory[number])):
                 return
-            self._held_bytes -= len(self._held.pop(number))
+            self._in_memory_bytes -= len(self._in_memory.pop(number))
 
     def _remove(self, number: int) -> None:
         self._bytes -= self._sizes.pop(number, 0)
-        self._held_bytes -= len(self._held.pop(number, b""))
+        self._in_memory_bytes -= len(self._in_memory.pop(number, b""))
         with contextlib.suppress(OSError):
             self._path(number).unlink()
 
     def _path(self, number: int) -> Path:
-        return self.folder / f"{number:012}.json"
+        return self.directory / f"{number:012}.json"
 
-    def _warn(self, message: str) -> None:
+    def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             logger.warning(message)
         self._warned.add(message)

@@ -1,4 +1,4 @@
-"""Gets one report to the server: enrols when it must, signs, and chooses between the broker and HTTP(S)."""
+"""Delivers one report: enrols if necessary, signs the report, and chooses between the broker and HTTP(S)."""
 
 import contextlib
 import logging
@@ -25,7 +25,7 @@ _REFUSED_ENROLMENT_RETRY_SECONDS = 300
 
 class DeliveryStatus(Enum):
     DONE = auto()  # the server has stored the report, or will never accept it
-    QUEUED = auto()  # the broker has it, and may yet lose it
+    QUEUED = auto()  # the broker has accepted the report, but may still lose it
     FAILED = auto()
 
 
@@ -52,11 +52,11 @@ class Uplink:
         self._broker_retry_at = 0.0
         self._broker_pause_seconds: float | None = None  # set until HTTP(S) has taken a report
         self._is_key_refused = False
-        self._troubles: dict[str, type[Exception]] = {}
-        self.is_busy = False  # whether the last report found the server with more than enough to do
+        self._failures: dict[str, type[Exception]] = {}
+        self.is_busy = False  # whether the last report met a long queue or a slow response
 
     def enrol_if_due(self) -> None:
-        """Raises AgentError if the token is refused and there is no key to go on with."""
+        """Enrol if an attempt is due. Raises AgentError if the token is refused and there is no stored key."""
         proof = self._credentials.proof if self._is_key_refused else None
         if not (self._token or proof) or self._enrol_at is None or time.monotonic() < self._enrol_at:
             return
@@ -69,17 +69,17 @@ class Uplink:
             self._enrol_at = None
             if self._is_key_refused:
                 self._refused_until = time.monotonic() + _REFUSED_ENROLMENT_RETRY_SECONDS
-                self._trouble("re-enrolment", error, "Cannot enrol again; start the agent with a new --token")
+                self._log_failure("re-enrolment", error, "Cannot enrol again; start the agent with a new --token")
             else:
-                self._trouble("enrolment", error, "The agent token was refused, so the stored key is used")
+                self._log_failure("enrolment", error, "The agent token was refused, so the stored key is used")
         except NodeNameConflict as error:
-            self._trouble("enrolment", error, "Waiting for an admin to approve this machine")
+            self._log_failure("enrolment", error, "Waiting for an admin to approve this machine")
         except TransportError as error:
-            self._trouble("enrolment", error, "Cannot enrol yet, and will keep trying")
+            self._log_failure("enrolment", error, "Cannot enrol yet, and will keep trying")
         else:
             self._enrol_at = None
-            self._troubles.pop("enrolment", None)
-            self._troubles.pop("re-enrolment", None)
+            self._failures.pop("enrolment", None)
+            self._failures.pop("re-enrolment", None)
             logger.info("Enrolled as %s", self._credentials.request.name)
 
     def deliver(self, report: str) -> DeliveryStatus:
@@ -92,7 +92,10 @@ class Uplink:
         return self._send_by_http(envelope)
 
     def request_receipt(self, reports: list[ReportId]) -> Receipt:
-        """Raises TransportError. It may be called from another thread."""
+        """Ask the server which of the reports it has stored.
+
+        Raises TransportError. Safe to call from another thread.
+        """
         enrolment, request = self._credentials.enrolment, ReceiptRequest(receipt_for=reports).model_dump_json()
         assert enrolment, "a receipt is only asked for after a delivery"
         try:
@@ -100,16 +103,21 @@ class Uplink:
             if len(receipt.stored) != len(reports):
                 raise TransportError("the receipt is for another number of reports")
         except MessageRejected as error:
-            self._trouble("receipts", error, "The server gives no receipts until it is upgraded")
+            self._log_failure("receipts", error, "The server gives no receipts until it is upgraded")
             raise
         except TransportError as error:
-            self._trouble("receipts", error, "Reports that the broker took stay on disk until the server confirms them")
+            self._log_failure(
+                "receipts", error, "Reports that the broker took stay on disk until the server confirms them"
+            )
             raise
-        self._troubles.pop("receipts", None)
+        self._failures.pop("receipts", None)
         return receipt
 
     def pause_broker(self, seconds: float) -> None:
-        """Use HTTP(S), which says why a report is refused, until it has taken one and for this long afterwards."""
+        """Switch to HTTP(S) until the server accepts a report, and for `seconds` afterwards.
+
+        Unlike the broker, HTTP(S) says why a report is refused.
+        """
         self._broker_pause_seconds = seconds
 
     def close(self) -> None:
@@ -123,24 +131,25 @@ class Uplink:
         except MessageRejected as error:
             logger.warning("Dropped a report that the server will not accept: %s", error)
         except NodeNameConflict as error:
-            self._trouble("server", error, "Reports are kept on disk while another machine uses this node's key")
+            self._log_failure("server", error, "Reports are kept on disk while another machine uses this node's key")
             self.pause_broker(0)
             return DeliveryStatus.FAILED
         except Unauthorized as error:
             self._is_key_refused, self._enrol_at = True, self._refused_until
             advice = "" if self._token or self._credentials.proof else "; start the agent with --token to enrol again"
-            self._trouble("server", error, f"The server does not accept this node's key{advice}")
+            self._log_failure("server", error, f"The server does not accept this node's key{advice}")
             self.pause_broker(0)
             return DeliveryStatus.FAILED
         except TransportError as error:
-            self._broker_retry_at, self._broker_pause_seconds = 0.0, None  # it may be back before the server is
-            self._trouble("server", error, "Reports are kept on disk until the server takes them")
+            # The broker may recover before the server does.
+            self._broker_retry_at, self._broker_pause_seconds = 0.0, None
+            self._log_failure("server", error, "Reports are kept on disk until the server takes them")
             return DeliveryStatus.FAILED
         if self._broker_pause_seconds is not None:
             self._broker_retry_at, self._broker_pause_seconds = time.monotonic() + self._broker_pause_seconds, None
         self._is_key_refused = False
         self.is_busy = time.monotonic() - started > _BUSY_RESPONSE_SECONDS
-        self._recovered("server")
+        self._log_recovery("server")
         return DeliveryStatus.DONE
 
     def _send_to_broker(self, url: str | None, envelope: Envelope) -> bool:
@@ -152,9 +161,9 @@ class Uplink:
             self.is_busy = self._broker.send(envelope) > BUSY_QUEUE_LENGTH
         except TransportError as error:
             self._broker_retry_at = time.monotonic() + BROKER_RETRY_SECONDS
-            self._trouble("broker", error, "Using HTTP(S) for now")
+            self._log_failure("broker", error, "Using HTTP(S) for now")
             return False
-        self._recovered("broker")
+        self._log_recovery("broker")
         return True
 
     def _switch_broker(self, url: str | None) -> None:
@@ -165,14 +174,14 @@ class Uplink:
 
             self._broker = CeleryTransport(url)
         elif url:
-            logger.warning("The broker address from the server is not a Redis URL, so HTTP(S) is used")
+            logger.warning("The broker URL from the server is not a Redis URL, so HTTP(S) is used")
 
-    def _trouble(self, part: str, error: Exception, consequence: str) -> None:
-        """Each kind is logged when it begins, not at every report."""
-        if self._troubles.get(part) is not type(error):
+    def _log_failure(self, component: str, error: Exception, consequence: str) -> None:
+        """Log a failure when it starts or changes type, rather than on every report."""
+        if self._failures.get(component) is not type(error):
             logger.warning("%s: %s", consequence, error)
-        self._troubles[part] = type(error)
+        self._failures[component] = type(error)
 
-    def _recovered(self, part: str) -> None:
-        if self._troubles.pop(part, None):
-            logger.info("The %s is taking reports again", part)
+    def _log_recovery(self, component: str) -> None:
+        if self._failures.pop(component, None):
+            logger.info("The %s is taking reports again", component)

@@ -1,1 +1,1 @@
-"""`gpulse doctor` for a node. `lines` is shared with the server's checks."""
+"""The checks behind `gpulse doctor` on a node. The server's checks also use the `results` module."""

@@ -1,4 +1,4 @@
-"""NVML and the cards, read as the agent reads them, and who has been given the cards."""
+"""Checks that the agent can read the NVIDIA driver, each GPU, and the scheduler's GPU allocations."""
 
 import contextlib
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _FIXES = {
 
 def check_driver(roots: HostPaths, state_dir: Path | None) -> Iterator[CheckResult]:
     if state_dir and (pause := current_pause(state_dir)):
-        detail = f"the agent is paused until {format_utc(pause.until)}, so the driver was left alone"
+        detail = f"the agent is paused until {format_utc(pause.until)}, so the driver was not checked"
         yield warning("driver", detail, "Run `gpulse agent resume` when the work is done.")
         return
     with contextlib.closing(NvmlReader(TIMEOUT_SECONDS)) as reader:
@@ -36,11 +36,11 @@ def check_driver(roots: HostPaths, state_dir: Path | None) -> Iterator[CheckResu
     driver, gpus = Driver.model_validate(reading.driver), GpuInventory("node", None).identify(reading, 0)
     if driver.status != "ok":
         fix = _DEVICE_ACCESS_FIX if driver.nvml_error in _NVML_PERMISSION_ERRORS else _FIXES[driver.status]
-        # `gpulse up` runs an agent on machines that never had a GPU.
-        grade = warning if driver.status == "absent" else problem
-        yield grade("driver", f"NVML cannot be used: {driver.status_detail or driver.status}", fix)
+        # A missing driver is only a warning, because `gpulse up` also runs an agent on machines with no GPU.
+        result = warning if driver.status == "absent" else problem
+        yield result("driver", f"NVML cannot be used: {driver.status_detail or driver.status}", fix)
         return
-    yield ok("driver", f"NVML answers: driver {driver.version or 'unknown'}, CUDA {driver.cuda_version or 'unknown'}")
+    yield ok("driver", f"NVML responds: driver {driver.version or 'unknown'}, CUDA {driver.cuda_version or 'unknown'}")
     yield from _check_gpus(gpus)
     yield from _check_schedulers(roots, gpus)
 
@@ -65,13 +65,13 @@ def _check_schedulers(roots: HostPaths, gpus: list[Gpu]) -> Iterator[CheckResult
     reader = SchedulerReader(proc, roots)
     reader.with_allocations(gpus, {pid: process for pid in proc.pids() if (process := proc.process(pid))})
     if not reader.schedulers:
-        yield ok("scheduler", "neither a kubelet nor Slurm hands out cards here")
+        yield ok("scheduler", "neither a kubelet nor Slurm allocates GPUs here")
     for scheduler in reader.schedulers or []:
         if scheduler.doubt is None:
-            yield ok("scheduler", f"the cards that {scheduler.name} has allocated can be read")
+            yield ok("scheduler", f"the GPUs that {scheduler.name} has allocated can be read")
             continue
         needs = (
             "let it read /var/lib/kubelet" if scheduler.name == "kubernetes" else "put a working scontrol on its PATH"
         )
-        fix = f"If the agent cannot read it, {needs}. Until it can tell, empty cards here are not counted as free."
+        fix = f"If the agent cannot read it, {needs}. Until then, idle GPUs on this node are not counted as free."
         yield warning("scheduler", scheduler.doubt, fix)

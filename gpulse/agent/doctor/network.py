@@ -1,4 +1,4 @@
-"""Whether the server and the broker can be reached, by the way that the agent takes. Nothing is stored by either."""
+"""Checks that the server and the broker are reachable the way the agent reaches them. The checks store nothing."""
 
 import contextlib
 import http.client
@@ -19,7 +19,7 @@ from gpulse.agent.doctor.results import TIMEOUT_SECONDS, CheckResult, ok, proble
 from gpulse.agent.errors import TransportError, Unauthorized
 from gpulse.protocol.envelope import KEY_CHECK, Envelope
 
-_MAX_SKEW_SECONDS = 5  # a Date header is good to two seconds at best
+_MAX_SKEW_SECONDS = 5  # a Date header is accurate to two seconds at best
 _ENROL_FIX = (
     "Start the agent with --token. A name that another machine held needs an admin's approval on the node's page."
 )
@@ -27,26 +27,32 @@ REDIS_ERRORS = (redis.RedisError, OSError, ValueError, TypeError)
 
 
 def check_reachable(check: str, url: str) -> tuple[CheckResult, float | None]:
-    """Also how many seconds this machine's clock is ahead of the server's, if it gave its time."""
-    transport, asked_at = HttpTransport(url, TIMEOUT_SECONDS), time.time()
+    """Request the server's `/healthz`, and return the result and the clock skew.
+
+    The skew is how many seconds this machine's clock is ahead of the server's, or None if the server sent no date.
+    """
+    transport, requested_at = HttpTransport(url, TIMEOUT_SECONDS), time.time()
     try:
-        answer = transport.health()
+        response = transport.health()
     except (OSError, ValueError, http.client.HTTPException) as error:
         detail, fix = _explain_connection_error(error)
         return problem(check, f"{url}: {detail}", fix), None
     skew = None
     with contextlib.suppress(ValueError, OverflowError):
-        server_time = parsedate_to_datetime(answer.date or "").timestamp()
-        skew = min(max(server_time, asked_at), time.time()) - server_time  # the least that fits the round trip
-    if (answer.status, answer.body.strip()) == (200, b"ok"):
-        return ok(check, f"{url} answers{', with a trusted certificate' * url.startswith('https')}"), skew
-    if 300 <= answer.status < 400:
-        fix = "Agents follow no redirect: give the final address, and let /healthz and /api/v1 past any sign-in proxy."
-    elif answer.status >= 500:
-        fix = "gpulse, or the proxy before it, is in trouble. Run `gpulse doctor` on the server."
+        server_time = parsedate_to_datetime(response.date or "").timestamp()
+        # The smallest skew consistent with the round trip.
+        skew = min(max(server_time, requested_at), time.time()) - server_time
+    if (response.status, response.body.strip()) == (200, b"ok"):
+        return ok(check, f"{url} responds{', with a trusted certificate' * url.startswith('https')}"), skew
+    if 300 <= response.status < 400:
+        fix = "Agents follow no redirect: give the final URL, and let /healthz and /api/v1 past any sign-in proxy."
+    elif response.status >= 500:
+        fix = "gpulse, or the proxy in front of it, is failing. Run `gpulse doctor` on the server."
     else:
         fix = "Check the host and port, and that no proxy in between asks for a sign-in."
-    return problem(check, f"{url}/healthz answered {answer.status}, not as a healthy gpulse does", fix), skew
+    return problem(
+        check, f"{url}/healthz returned {response.status}, which is not a healthy gpulse's response", fix
+    ), skew
 
 
 def _explain_connection_error(error: Exception) -> tuple[str, str]:
@@ -60,14 +66,14 @@ def _explain_connection_error(error: Exception) -> tuple[str, str]:
     if isinstance(error, ConnectionRefusedError):
         return "the connection is refused", "Start gpulse there. Other machines need it to have --host 0.0.0.0."
     if isinstance(error, OSError):
-        detail = f"no answer within {TIMEOUT_SECONDS} s" if isinstance(error, TimeoutError) else error.strerror
+        detail = f"no response within {TIMEOUT_SECONDS} s" if isinstance(error, TimeoutError) else error.strerror
         return detail or "the connection failed", "Check the route, the firewall and any https_proxy or http_proxy."
-    return "its answer is not HTTP", "Check the port, and whether it should be https://."
+    return "its response is not HTTP", "Check the port, and whether it should be https://."
 
 
 def check_server(url: str, node: str, key: str | None) -> Iterator[CheckResult]:
-    line, skew = check_reachable("server", url.rstrip("/"))
-    yield line
+    result, skew = check_reachable("server", url.rstrip("/"))
+    yield result
     if skew is not None and abs(skew) > _MAX_SKEW_SECONDS:
         detail = f"it is {abs(skew):.0f} s {'ahead of' if skew > 0 else 'behind'} the server's"
         yield warning("clock", detail, "Turn on NTP on both. gpulse corrects reports' times, but not those in logs.")
@@ -75,7 +81,7 @@ def check_server(url: str, node: str, key: str | None) -> Iterator[CheckResult]:
         yield ok("clock", f"it is within {_MAX_SKEW_SECONDS} s of the server's")
     if key is None:
         yield warning("node key", f"{node} has not enrolled", _ENROL_FIX)
-    elif line.fix is None:
+    elif result.fix is None:
         yield _check_node_key(url, node, key)
 
 
@@ -86,16 +92,16 @@ def _check_node_key(url: str, node: str, key: str) -> CheckResult:
         return problem("node key", str(error), _ENROL_FIX)
     except TransportError as error:
         return problem("node key", f"it could not be tried: {error}", "Let POST /api/v1/reports through any proxy.")
-    return ok("node key", f"the server accepts {node}'s")
+    return ok("node key", f"the server accepts {node}'s key")
 
 
 def connect_to_redis(url: str) -> redis.Redis:
-    patience = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
-    return redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), decode_responses=True, **patience)
+    timeouts = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+    return redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), decode_responses=True, **timeouts)
 
 
 def explain_redis_error(url: str, error: Exception) -> tuple[str, str]:
-    """The detail, without the password, and the fix."""
+    """Return a description of a Redis error with the password removed, and a suggested fix."""
     parts, reason = urlsplit(url), " ".join(str(error).split())[:200]
     for password in filter(None, [parts.password, unquote(parts.password or "")]):
         reason = reason.replace(password, "[removed]")
@@ -112,7 +118,9 @@ def check_broker(url: str | None) -> Iterator[CheckResult]:
     if url is None:
         yield ok("broker", "none is set, so reports go by HTTP(S)")
     elif not is_broker_url(url):
-        yield problem("broker", "its address is not a Redis URL", "Write it as redis://USER:PASSWORD@HOST:PORT/0.")
+        yield problem(
+            "broker", "the configured value is not a Redis URL", "Write it as redis://USER:PASSWORD@HOST:PORT/0."
+        )
     else:
         try:
             with connect_to_redis(url) as client:

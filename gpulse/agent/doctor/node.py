@@ -1,4 +1,4 @@
-"""All the checks of a node."""
+"""Selects and runs the checks for this node."""
 
 from functools import partial
 from pathlib import Path
@@ -13,12 +13,14 @@ from gpulse.agent.procfs import HostPaths, ProcFs
 
 
 def check_node(setup: AgentSetup, state_dir: Path | None, roots: HostPaths) -> list[CheckResult]:
-    """`state_dir` is None where no agent has run."""
-    lines, enrolment = [], None
+    """Run every check that applies to the agent's setup. `state_dir` is None if no agent has run on this machine."""
+    results, enrolment = [], None
     try:
         enrolment = NodeCredentials(state_dir / "credentials.json", setup.name).enrolment if state_dir else None
     except AgentError as error:
-        lines.append(problem("state folder", str(error), "Run this as the agent's user, who must own that folder."))
+        results.append(
+            problem("state directory", str(error), "Run this as the agent's user, who must own that directory.")
+        )
     checks: dict[str, DoctorCheck] = {
         "driver": partial(check_driver, roots, state_dir),
         "processes": partial(host.check_processes, ProcFs(roots.proc)),
@@ -29,12 +31,12 @@ def check_node(setup: AgentSetup, state_dir: Path | None, roots: HostPaths) -> l
     if setup.docker_host:
         checks["Docker"] = partial(host.check_docker, setup.docker_host)
     if state_dir:
-        checks["state folder"] = partial(host.check_state_dir, state_dir)
+        checks["state directory"] = partial(host.check_state_dir, state_dir)
     else:
         fix = "If one runs here, run this as its user or with sudo, or give its --state-dir."
-        lines.append(warning("agent", "none was found on this machine", fix))
+        results.append(warning("agent", "none was found on this machine", fix))
     if setup.server:
         checks["server"] = partial(network.check_server, setup.server, setup.name, enrolment.key if enrolment else None)
     if setup.broker or enrolment:
         checks["broker"] = partial(network.check_broker, setup.broker or (enrolment.broker_url if enrolment else None))
-    return lines + run_checks(checks)
+    return results + run_checks(checks)

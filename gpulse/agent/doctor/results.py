@@ -1,4 +1,4 @@
-"""What a check says, and a way to run checks that none of them can hold up."""
+"""The result of a doctor check, and a runner that stops a hung check from blocking the others."""
 
 import threading
 import time
@@ -42,28 +42,33 @@ def problem(check: str, detail: str, fix: str) -> CheckResult:
 
 
 def run_checks(checks: Mapping[str, DoctorCheck], deadline_seconds: float = DEADLINE_SECONDS) -> list[CheckResult]:
-    """All at once, each in a thread that is left behind if it is late. What it had said by then is kept."""
-    said: dict[str, list[CheckResult]] = {name: [] for name in checks}
+    """Run all checks concurrently, and return their results in order.
+
+    A check that misses the deadline is abandoned and reported as a problem. Its results up to then are kept.
+    """
+    results_by_check: dict[str, list[CheckResult]] = {name: [] for name in checks}
 
     def run(name: str) -> None:
         try:
-            for line in checks[name]():
-                said[name].append(line)
+            for result in checks[name]():
+                results_by_check[name].append(result)
         except AgentError as error:
-            said[name].append(problem(name, str(error), "Correct that, and run this again."))
-        except Exception as error:  # its message may quote a secret
+            results_by_check[name].append(problem(name, str(error), "Correct that, and run this again."))
+        except Exception as error:  # only the type is shown, because the message may quote a secret
             detail = f"it could not be checked ({type(error).__name__})"
-            said[name].append(problem(name, detail, "Mend the other problems first. If there are none, report this."))
+            results_by_check[name].append(
+                problem(name, detail, "Fix the other problems first. If there are none, report this.")
+            )
 
     threads = {name: threading.Thread(target=run, args=[name], name=name, daemon=True) for name in checks}
-    deadline, lines = time.monotonic() + deadline_seconds, []
+    deadline, results = time.monotonic() + deadline_seconds, []
     for thread in threads.values():
         thread.start()
     for name, thread in threads.items():
         thread.join(max(0, deadline - time.monotonic()))
         is_late = thread.is_alive()
-        lines += said[name]
+        results += results_by_check[name]
         if is_late:
-            fix = "Look for a dead network mount, a name server that does not answer, or a frozen service."
-            lines.append(problem(name, f"the check did not finish within {deadline_seconds:g} s", fix))
-    return lines
+            fix = "Look for a dead network mount, a name server that does not respond, or a frozen service."
+            results.append(problem(name, f"the check did not finish within {deadline_seconds:g} s", fix))
+    return results

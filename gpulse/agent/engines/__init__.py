@@ -1,1 +1,1 @@
-"""Finds vLLM process trees, describes them, and gathers the evidence when one ends."""
+"""Finds vLLM, SGLang and TGI process trees, describes each launch, and gathers evidence when one exits."""

@@ -1,4 +1,4 @@
-"""Builds an engine's record: once for what is fixed at its launch, and at each reading for its network."""
+"""Builds the report's `Engine` record: launch settings once, and network state on every scan."""
 
 from collections.abc import Collection, Mapping
 
@@ -53,20 +53,23 @@ def with_network(
     engine: Engine,
     members: Collection[int],
     cache: network.ListenerCache,
-    contested: bool,
+    shares_port: bool,
 ) -> Engine:
-    """`contested`: another engine has the same port number, so an open port may be that one's."""
+    """Return the engine with its current port, listening state and routes.
+
+    `shares_port` means that another engine has the same port number, so an open port may belong to that engine.
+    """
     port = engine.port or (None if engine.flags_complete else _only_open_port(proc, engine.pid))
     open_ports = cache.on_port(port) if port else None
     if port is None or open_ports is None:
         return engine
     host = host_of(engine.kind, engine.flags)
-    if contested and not engine.own_network and network.sockets_of(proc, engine.pid) is not None:
-        held = {inode for pid in members for inode in network.sockets_of(proc, pid) or ()}
-        open_ports = [listener for listener in open_ports if listener.inode in held]
+    if shares_port and not engine.own_network and network.sockets_of(proc, engine.pid) is not None:
+        own_inodes = {inode for pid in members for inode in network.sockets_of(proc, pid) or ()}
+        open_ports = [listener for listener in open_ports if listener.inode in own_inodes]
     bound = sorted({listener.host for listener in open_ports})
     if bound and host not in bound:
-        host = bound[0]  # the flag was a name, or is out of sight
+        host = bound[0]  # --host was a host name, or could not be read
     if engine.own_network:
         routes = network.container_routes(proc, engine.pid, host, port, table.processes.values())
     else:
@@ -87,6 +90,7 @@ def host_of(kind: str, flags: Mapping[str, str]) -> str:
 
 
 def port_of(launch: Launch, flags_complete: bool) -> int | None:
+    """Return the port that the launch serves on, or None if it has no TCP port or the port is unknown."""
     if "uds" in launch.flags or launch.switch("headless") or (launch.engine == "sglang" and launch.number("node-rank")):
         return None
     if "port" not in launch.flags:

@@ -1,4 +1,4 @@
-"""The file system as another process sees it, which in a container is not the agent's."""
+"""Reads files as another process sees them. A process in a container has a different file system from the agent's."""
 
 import os
 import posixpath
@@ -16,9 +16,9 @@ class ProcessFiles:
         self._started_at = started_at
         self._cwd = proc.link(pid, "cwd")
         self._root: Path | None = proc.path(pid, "root")
-        # Without effective_ids, the capabilities that a unit gives to a user other than root are not counted.
+        # `effective_ids` makes the check count capabilities that a systemd unit grants to a non-root user.
         if not os.access(self._root, os.X_OK, effective_ids=True):
-            # Another user's process. Its paths are ours only if its mounts are.
+            # The process belongs to another user. Its paths are valid for the agent only if both have the same mounts.
             mounts = proc.text(pid, "mountinfo")
             self._root = Path("/") if mounts and mounts == read_text(proc.root / "self/mountinfo") else None
 
@@ -28,29 +28,32 @@ class ProcessFiles:
         return posixpath.join(self._cwd, path) if self._cwd else None
 
     def locate(self, path: str) -> Path | None:
-        """Where the agent can open a path. The kernel would resolve a container's absolute links on the host."""
+        """Translate one of the process's paths to a path that the agent can open.
+
+        Symlinks are resolved here, because the kernel would resolve a container's absolute links against the host.
+        """
         absolute = self.absolute(path)
         if self._root is None or absolute is None or "\0" in absolute:
             return None
-        done: list[str] = []
-        waiting, links = absolute.split("/"), 0
-        while waiting and links <= _MAX_LINKS:
-            part = waiting.pop(0)
+        resolved: list[str] = []
+        remaining, links = absolute.split("/"), 0
+        while remaining and links <= _MAX_LINKS:
+            part = remaining.pop(0)
             if part == "..":
-                done = done[:-1]
+                resolved = resolved[:-1]
             elif part not in ("", "."):
                 try:
-                    target = str(self._root.joinpath(*done, part).readlink())
+                    target = str(self._root.joinpath(*resolved, part).readlink())
                 except OSError:
-                    done.append(part)
+                    resolved.append(part)
                     continue
                 links += 1
-                done = [] if target.startswith("/") else done
-                waiting = target.split("/") + waiting
-        return None if waiting else self._root.joinpath(*done)
+                resolved = [] if target.startswith("/") else resolved
+                remaining = target.split("/") + remaining
+        return None if remaining else self._root.joinpath(*resolved)
 
     def read(self, name: str, limit_bytes: int = 256 * 1024) -> str | None:
-        """A small regular file, as it was at the launch."""
+        """Return a regular file's text, or None if it is unreadable, too large, or was modified after the launch."""
         path = self.locate(name)
         try:
             if path is None or not path.is_file() or not self.predates_launch(path):
@@ -69,7 +72,7 @@ class ProcessFiles:
             return None
 
     def predates_launch(self, path: Path) -> bool:
-        """A file changed since then does not say what the running process has loaded."""
+        """Return whether the file is unchanged since the launch. A newer file is not what the process loaded."""
         try:
             return path.stat().st_mtime <= self._started_at + _CLOCK_SLACK_SECONDS
         except OSError:

@@ -1,4 +1,4 @@
-"""All that the agent remembers of one launch, so that it can say why it ended."""
+"""The state that the agent keeps for each engine launch, from which it builds the exit event."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,41 +18,49 @@ _MAX_GPUS = 64
 
 @dataclass(frozen=True)
 class ObservedEngine:
+    """One engine as found by a scan, with its launch facts."""
+
     engine: Engine
     facts: LaunchFacts | None
     trace: ProcessLineage | None = None
 
 
 class LaunchProcess(BaseModel):
+    """One process of a launch. `inner_pid` is its pid inside its own PID namespace."""
+
     start_ticks: int
     inner_pid: int
     gone_at: float | None = None
 
 
 class TrackedLaunch(BaseModel):
+    """A running launch. It is saved in the state directory, so field names are fixed."""
+
     engine: Engine
-    anchor_pid: int
+    anchor_pid: int  # the launch ends when this process exits
     anchor_ticks: int
-    members: dict[int, LaunchProcess] = {}  # also those that have ended of late
+    members: dict[int, LaunchProcess] = {}  # by pid, including processes that exited recently
     version_is_logged: bool = False  # an earlier launch's banner may be read before this one has printed its own
     was_ready: bool | None = None
-    cards: dict[str, GpuBeforeExit] = {}
+    cards: dict[str, GpuBeforeExit] = {}  # by GPU UUID
     cgroup: Cgroup | None = None
     kernel_lines: list[tuple[float, str]] = []
     log_marks: list[LogPosition] = []
     model_files: ModelFiles = ModelFiles()
-    trace: ProcessLineage | None = None  # only where a supervisor is read
+    trace: ProcessLineage | None = None  # set only with --docker or --journal-unit
 
     @property
     def living(self) -> set[int]:
         return {pid for pid, member in self.members.items() if member.gone_at is None}
 
     def note_members(self, alive: Mapping[int, LaunchProcess], now: float) -> bool:
-        """Whether a process has ended since the last reading."""
+        """Record the launch's live processes, and return whether any has exited since the previous scan."""
         lost = self.living - alive.keys()
         for pid in lost:
             self.members[pid].gone_at = now
-        recent = {pid: one for pid, one in self.members.items() if now - (one.gone_at or now) <= OOM_EVIDENCE_SECONDS}
+        recent = {
+            pid: member for pid, member in self.members.items() if now - (member.gone_at or now) <= OOM_EVIDENCE_SECONDS
+        }
         self.members = {**recent, **alive}
         return bool(lost)
 
@@ -61,7 +69,11 @@ class TrackedLaunch(BaseModel):
             self.engine, self.version_is_logged = self.engine.model_copy(update={"version": version}), True
 
     def note_kills(self, kills: Sequence[KernelOomKill], now: float) -> None:
-        """A worker may be killed before it was ever seen, or the agent may know it by a container's pid."""
+        """Keep the kernel's log lines for OOM kills of this launch's processes.
+
+        A kill matches by pid or by an exclusive cgroup, because a worker may be killed before the agent has seen it, or
+        be known to the agent only by its pid in a container.
+        """
         cgroup = self.cgroup.name if self.cgroup and self.cgroup.exclusive else None
         lost_process = any(member.gone_at == now for member in self.members.values())
         for kill in kills:

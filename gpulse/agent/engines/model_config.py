@@ -1,4 +1,4 @@
-"""Finds a model's folder and config.json, where they are on the node already. Nothing is downloaded."""
+"""Finds a model's directory and config.json among the files already on the node. Nothing is downloaded."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -14,9 +14,9 @@ _MAX_CONFIG_BYTES = 2 * 1024 * 1024
 def read_config(launch: Launch, environment: Mapping[str, str], files: ProcessFiles) -> dict[str, Any] | None:
     if "hf-config-path" in launch.flags:
         return None
-    for folder in model_directories(launch, environment, files):
+    for directory in model_directories(launch, environment, files):
         try:
-            config = json.loads(files.read(f"{folder}/config.json", _MAX_CONFIG_BYTES) or "")
+            config = json.loads(files.read(f"{directory}/config.json", _MAX_CONFIG_BYTES) or "")
         except (ValueError, RecursionError):
             continue
         if isinstance(config, dict):
@@ -25,7 +25,7 @@ def read_config(launch: Launch, environment: Mapping[str, str], files: ProcessFi
 
 
 def architecture_and_quantization(launch: Launch, config: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    # With overrides, the file need not be what the engine goes by.
+    # With overrides, the engine's effective config may differ from the file.
     if any(flag.startswith(_OVERRIDES) for flag in launch.flags):
         return None, None
     try:
@@ -37,6 +37,7 @@ def architecture_and_quantization(launch: Launch, config: Mapping[str, Any]) -> 
 
 
 def model_directories(launch: Launch, environment: Mapping[str, str], files: ProcessFiles) -> Iterator[str]:
+    """Yield the places where the model's files may be: its path, then its snapshot in each Hugging Face cache."""
     if not launch.model:
         return
     yield launch.model

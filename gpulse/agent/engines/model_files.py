@@ -1,4 +1,7 @@
-"""What a launch's model files say. They may arrive long after its start, and be replaced long before its end."""
+"""Reads a launch's model config and weight size.
+
+The files may be downloaded long after the launch starts, and replaced while it is still running.
+"""
 
 from pydantic import BaseModel
 
@@ -11,17 +14,18 @@ from gpulse.agent.procfs import Process, ProcFs
 from gpulse.diagnosis.launch import Launch, read_flags
 from gpulse.protocol.report import Engine
 
-# A file written this long after the engine was last known to be starting is not of its download.
+# A file written more than this long after the engine was last seen starting is not part of its download.
 _DOWNLOAD_SECONDS = 2 * 3600
 
 
 class ModelFiles(BaseModel):
     config_json: str | None = None
     weight_bytes: int | None = None
-    starting_at: float = 0  # when it was last seen with its port closed
+    starting_at: float = 0  # when the engine was last seen with its port closed
     is_final: bool = False
 
     def refresh(self, proc: ProcFs, root: Process, engine: Engine, now: float) -> None:
+        """Read the model's files again, until both facts are known or the download window has passed."""
         if self.is_final or not engine.model:
             return
         is_starting = engine.listening is False
@@ -32,14 +36,14 @@ class ModelFiles(BaseModel):
         deadline = max(engine.started_at, self.starting_at) + _DOWNLOAD_SECONDS
         files, environment = ProcessFiles(proc, root.pid, deadline), proc.environment(root.pid)
         launch = _launch_with_paths(engine, root)
-        sizes = (weight_bytes(folder, files) for folder in model_directories(launch, environment, files))
+        sizes = (weight_bytes(directory, files) for directory in model_directories(launch, environment, files))
         self.config_json = trimmed_config_json(read_config(launch, environment, files) or {}) or self.config_json
         self.weight_bytes = next(filter(None, sizes), self.weight_bytes)
         self.is_final = not is_starting and (bool(self.config_json and self.weight_bytes) or now > deadline)
 
 
 def _launch_with_paths(engine: Engine, root: Process) -> Launch:
-    """The engine's record has had its paths removed."""
+    """Return the launch with flags read again from the command line, because paths are redacted in `engine`."""
     server = parse_server_command(root)
     flags = read_flags(server.arguments, server.kind).flags if server else {}
     return Launch(engine.model, {**engine.flags, **flags})

@@ -1,4 +1,7 @@
-"""Whether an engine listens, and which addresses lead to it. /proc/PID/net shows any process's network to anyone."""
+"""Finds whether an engine is listening, and at which addresses it can be reached.
+
+Everything comes from /proc/PID/net, which any user may read.
+"""
 
 import contextlib
 import ipaddress
@@ -25,7 +28,10 @@ class Listener:
 
 
 def namespace_of(proc: ProcFs, pid: int | str) -> int | None:
-    """Each network namespace has its own inodes under /proc/PID/net. The link in /proc/PID/ns needs privilege."""
+    """Return a number that identifies the process's network namespace.
+
+    It is the inode of /proc/PID/net/tcp, which differs per namespace. Reading /proc/PID/ns would need privileges.
+    """
     try:
         return (proc.root / str(pid) / "net/tcp").stat().st_ino
     except OSError:
@@ -33,6 +39,7 @@ def namespace_of(proc: ProcFs, pid: int | str) -> int | None:
 
 
 def listeners(proc: ProcFs, pid: int) -> list[Listener] | None:
+    """Return the listening TCP sockets in the process's network namespace, or None if they cannot be read."""
     found = []
     for table in ("tcp", "tcp6"):
         try:
@@ -51,35 +58,38 @@ def listeners(proc: ProcFs, pid: int) -> list[Listener] | None:
 
 
 def sockets_of(proc: ProcFs, pid: int) -> dict[int, str] | None:
-    """Descriptors by inode. None for another user's process."""
+    """Return the process's socket descriptors by inode, or None for another user's process."""
     links = {name: link for name in list_directory(proc.path(pid, "fd")) if (link := proc.link(pid, f"fd/{name}"))}
     return {int(link[8:-1]): name for name, link in links.items() if link.startswith("socket:[")} if links else None
 
 
 class ListenerCache:
-    """To print its table of sockets the kernel walks a hash sized by the host's RAM, which is most of a reading's
-    cost. While a process still holds the socket that it was seen to listen on, the table is not needed."""
+    """Remembers a process's listening sockets for as long as the process holds them open.
+
+    This avoids reading /proc/PID/net/tcp, which is most of a scan's cost: to print it, the kernel walks a hash table
+    whose size grows with the host's RAM.
+    """
 
     def __init__(self, proc: ProcFs, pid: int) -> None:
         self._proc = proc
         self._pid = pid
-        self._held: dict[str, Listener] = {}
+        self._by_descriptor: dict[str, Listener] = {}
 
     def on_port(self, port: int) -> list[Listener] | None:
-        if self._held and all(
+        if self._by_descriptor and all(
             listener.port == port and self._proc.link(self._pid, f"fd/{descriptor}") == f"socket:[{listener.inode}]"
-            for descriptor, listener in self._held.items()
+            for descriptor, listener in self._by_descriptor.items()
         ):
-            return list(self._held.values())
+            return list(self._by_descriptor.values())
         everything = listeners(self._proc, self._pid)
         found = [listener for listener in everything or () if listener.port == port]
         sockets = (sockets_of(self._proc, self._pid) if found else None) or {}
-        self._held = {sockets[listener.inode]: listener for listener in found if listener.inode in sockets}
+        self._by_descriptor = {sockets[listener.inode]: listener for listener in found if listener.inode in sockets}
         return None if everything is None else found
 
 
 def local_address(engine: Engine) -> tuple[str, int]:
-    """The host and port at which this node reaches an engine that has a route."""
+    """Return the host and port at which this node reaches the engine. The engine must have a route."""
     route = engine.routes[0]
     loopback = "::1" if engine.flags.get("host") == "::" and not engine.own_network else "127.0.0.1"
     return route.host or loopback, route.port
@@ -90,6 +100,7 @@ def node_routes(host: str, port: int) -> list[Route]:
 
 
 def container_routes(proc: ProcFs, pid: int, host: str, port: int, processes: Iterable[Process]) -> list[Route]:
+    """Return a container's routes: the ports that docker-proxy publishes, then the container's own addresses."""
     addresses = [address for address in _own_addresses(proc, pid) if _accepts_connections_on(host, address)]
     published = {
         (int(options["-host-port"]), "" if options.get("-host-ip", "") in _WILDCARDS else options["-host-ip"])
@@ -107,10 +118,10 @@ def _accepts_connections_on(bound: str, address: str) -> bool:
 
 
 def _own_addresses(proc: ProcFs, pid: int) -> list[str]:
-    four = {ipaddress.IPv4Address(address) for address in _LOCAL_ADDRESS.findall(proc.text(pid, "net/fib_trie"))}
+    ipv4 = {ipaddress.IPv4Address(address) for address in _LOCAL_ADDRESS.findall(proc.text(pid, "net/fib_trie"))}
     rows = map(str.split, proc.text(pid, "net/if_inet6").splitlines())
-    six = {ipaddress.IPv6Address(int(row[0], 16)) for row in rows if row[3] == _GLOBAL_SCOPE}
-    return [str(address) for address in sorted(four) if not address.is_loopback] + list(map(str, sorted(six)))
+    ipv6 = {ipaddress.IPv6Address(int(row[0], 16)) for row in rows if row[3] == _GLOBAL_SCOPE}
+    return [str(address) for address in sorted(ipv4) if not address.is_loopback] + list(map(str, sorted(ipv6)))
 
 
 def _docker_proxies(processes: Iterable[Process]) -> Iterator[dict[str, str]]:
@@ -123,7 +134,7 @@ def _docker_proxies(processes: Iterable[Process]) -> Iterator[dict[str, str]]:
 
 
 def _decode_address(hexadecimal: str) -> str:
-    """The kernel prints each 32-bit word in the machine's own byte order."""
+    """Decode an address from /proc/net/tcp, where each 32-bit word is in the machine's byte order."""
     words = [int(hexadecimal[start : start + 8], 16) for start in range(0, len(hexadecimal), 8)]
     address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
     return str(getattr(address, "ipv4_mapped", None) or address)

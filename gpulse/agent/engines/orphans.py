@@ -1,4 +1,4 @@
-"""Tells the workers that have outlived their server from those whose server is only out of sight."""
+"""Detects orphaned workers: GPU processes that are still running after their server has exited."""
 
 from collections.abc import Collection, Mapping
 
@@ -9,15 +9,15 @@ from gpulse.agent.engines.launch import TrackedLaunch
 from gpulse.agent.process_table import ProcessTable
 from gpulse.agent.procfs import Process, ProcFs
 
-# Workers take a few seconds to follow their server in a normal shutdown.
+# In a normal shutdown, workers exit a few seconds after their server.
 GRACE_SECONDS = 15
 _WORKER_TITLES = ("VLLM::EngineCore", "VLLM::Worker", "sglang::scheduler", "sglang::data_parallel_controller")
-# What keeps a container alive, and starts no worker itself.
+# Programs that keep a container running as pid 1, and never start a worker themselves.
 _CONTAINER_INIT_PROGRAMS = ("bash", "sh", "dash", "sleep", "tail", "tini", "docker-init", "dumb-init", "catatonit")
 
 
 class SurvivingProcess(BaseModel):
-    """A member of a launch that has ended."""
+    """A process that is still running after its launch has ended."""
 
     start_ticks: int
     root_pid: int
@@ -27,7 +27,7 @@ class OrphanFinder:
     def __init__(self, proc: ProcFs, table: ProcessTable) -> None:
         self._proc = proc
         self._table = table
-        self._alone_since: dict[tuple[int, int], float] | None = None
+        self._detached_since: dict[tuple[int, int], float] | None = None
         self.survivors: dict[int, SurvivingProcess] = {}
 
     def note_end(self, launch: TrackedLaunch) -> None:
@@ -43,20 +43,27 @@ class OrphanFinder:
             if pid in processes and processes[pid].start_ticks == survivor.start_ticks
         }
 
-    def among(self, pids: Collection[int], now: float) -> Mapping[int, bool]:
-        """Once a reading, with the processes on cards that no living engine owns. Some cannot be told."""
-        processes = [self._table.processes[pid] for pid in pids if pid in self._table.processes]
-        alone = [(process.pid, process.start_ticks) for process in processes if self._is_alone(process)]
-        # What the first reading finds may have been so for days.
-        known = dict.fromkeys(alone, 0.0) if self._alone_since is None else self._alone_since
-        self._alone_since = {key: known.get(key, now) for key in alone}
-        unrelated = {one.pid: False for one in processes if one.pid not in self.survivors and not _is_worker(one)}
-        return unrelated | {pid: True for (pid, _), since in self._alone_since.items() if now - since >= GRACE_SECONDS}
+    def classify(self, pids: Collection[int], now: float) -> Mapping[int, bool]:
+        """Return whether each process is orphaned, leaving out those for which that is uncertain.
 
-    def _is_alone(self, process: Process) -> bool:
+        Call this once per scan, with the GPU processes that belong to no running engine.
+        """
+        processes = [self._table.processes[pid] for pid in pids if pid in self._table.processes]
+        detached = [(process.pid, process.start_ticks) for process in processes if self._is_detached(process)]
+        # The first scan skips the grace period, since what it finds may have been orphaned for days.
+        known = dict.fromkeys(detached, 0.0) if self._detached_since is None else self._detached_since
+        self._detached_since = {key: known.get(key, now) for key in detached}
+        unrelated = {
+            process.pid: False for process in processes if process.pid not in self.survivors and not _is_worker(process)
+        }
+        return unrelated | {
+            pid: True for (pid, _), since in self._detached_since.items() if now - since >= GRACE_SECONDS
+        }
+
+    def _is_detached(self, process: Process) -> bool:
         ancestors = list(self._table.ancestors(process.pid))
         if survivor := self.survivors.get(process.pid):
-            # A program that hosts several engines outlives the first of them.
+            # The root is still an ancestor when a program hosts several engines and outlives one of them.
             return all(ancestor.pid != survivor.root_pid for ancestor in ancestors)
         if not _is_worker(process) or any(ancestor.command == "raylet" for ancestor in ancestors):
             return False
@@ -71,7 +78,7 @@ class OrphanFinder:
             return False
         if is_tgi_shard(worker):
             return True
-        # A server leaves its workers in its own process group. One that leads a group was started on purpose.
+        # A server's workers stay in its process group. A worker that leads its own group was started deliberately.
         if worker.group == worker.pid:
             return False
         return worker.group != parent.group or (

@@ -1,4 +1,4 @@
-"""Finds the process trees that are engines."""
+"""Finds the process trees that are inference engines."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from gpulse.agent.process_table import ProcessTable
 from gpulse.agent.procfs import Process
 
 _CORE_TITLES = {"VLLM::EngineCore": "vllm", "sglang::scheduler": "sglang", "sglang::data_parallel_controller": "sglang"}
-# A Python program that has replaced its command line with a title.
+# Process titles of Python programs that can host an engine, and have overwritten their command line.
 _HOST_TITLES = ("VLLM::APIServer", "ray::")
 
 
@@ -16,24 +16,24 @@ _HOST_TITLES = ("VLLM::APIServer", "ray::")
 class ProcessTree:
     kind: str
     root: Process
-    arguments: Sequence[str] | None  # None: it runs inside some other program, and its settings are out of sight
-    anchor: Process  # the launch lasts as long as this does. Another program can outlive the engine inside it.
+    arguments: Sequence[str] | None  # None if the engine is embedded in another program, whose settings are unknown
+    anchor: Process  # the launch ends when this process exits; a host program can outlive its embedded engine
 
 
 class ProcessTreeFinder:
     def __init__(self, table: ProcessTable) -> None:
         self._table = table
         self._servers: set[int] = set()
-        self._cores: dict[int, str] = {}  # kinds by pid
+        self._cores: dict[int, str] = {}  # engine kind by pid of the engine core
 
     def find(self, claimed: Collection[int]) -> Iterator[ProcessTree]:
-        """New trees, after each scan of the table. `claimed` are processes of other launches, living or dead."""
+        """Yield the trees that are new since the last scan. `claimed` are the pids that belong to other launches."""
         self._classify()
         processes = self._table.processes
         for pid in sorted(self._servers):
             if (
                 pid not in claimed
-                and not self._is_copy(processes[pid])
+                and not self._is_forked_worker(processes[pid])
                 and (server := parse_server_command(processes[pid]))
             ):
                 yield ProcessTree(server.kind, processes[pid], server.arguments, processes[pid])
@@ -45,6 +45,7 @@ class ProcessTreeFinder:
                 yield ProcessTree(self._cores[core.pid], host, None, core)
 
     def members(self, root: int, anchor: int, other_roots: Collection[int]) -> set[int]:
+        """Return the pids of a launch's processes, leaving out the subtrees of other launches."""
         if root == anchor:
             return self._table.family(root, without=other_roots)
         cores = [pid for pid in self._cores if self._table.processes[pid].parent == root]
@@ -60,13 +61,13 @@ class ProcessTreeFinder:
                 elif parse_server_command(process):
                     self._servers.add(pid)
 
-    def _is_copy(self, process: Process) -> bool:
-        """A forked worker repeats its parent's command line, and goes on doing so as an orphan."""
+    def _is_forked_worker(self, process: Process) -> bool:
+        """Return whether the process only inherited a server's command line, which it keeps even as an orphan."""
         parent = self._table.processes.get(process.parent)
         return process.forked or (parent is not None and parent.arguments == process.arguments)
 
     def _is_host(self, host: Process, core: Process) -> bool:
         if any(ancestor.pid in self._servers for ancestor in self._table.ancestors(core.pid)):
             return False
-        # An orphan may have been adopted by a supervisor written in Python, but not into its process group.
+        # A Python supervisor may adopt an orphaned core, but the core does not join the supervisor's process group.
         return host.group == core.group and (is_python(host) or host.arguments[0].startswith(_HOST_TITLES))

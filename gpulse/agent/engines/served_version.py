@@ -1,4 +1,4 @@
-"""Asks a listening engine for its version, where neither its files nor its log give it. No key is sent."""
+"""Requests the version from a listening engine when neither its files nor its log give it. No API key is sent."""
 
 import contextlib
 import http.client
@@ -17,27 +17,27 @@ DEADLINE_SECONDS = 5
 FIRST_RETRY_SECONDS = 2
 MAX_RETRY_SECONDS = 60
 MAX_RESPONSE_BYTES = 256 * 1024
-# Each has a `version` field, and none runs the model. A later path is tried when the one before it is not found.
+# Each response has a `version` field, and no request runs the model. The next path is tried after a 404.
 _PATHS = {"vllm": ["/version"], "sglang": ["/server_info", "/get_server_info"], "tgi": ["/info"]}
 _VERSION = re.compile(r"\d[\w.+!-]{0,59}", re.ASCII)
 
 
 class VersionLookup:
-    """The lookup for one launch. Requests run in a thread, so a later reading gets the result and none waits."""
+    """Looks up one launch's version. Requests run in a thread, so no scan waits; a later scan gets the result."""
 
     def __init__(self) -> None:
         self._version: str | None = None
-        self._ask_at: float | None = 0.0  # None while a request runs, and once the engine has answered
+        self._request_at: float | None = 0.0  # None while a request runs, and once the engine has responded
         self._retry_seconds: float = FIRST_RETRY_SECONDS
 
     def poll(self, engine: Engine) -> str | None:
         """Return the version if it has arrived, and start a request if one is due."""
-        if self._ask_at is not None and time.monotonic() >= self._ask_at and engine.listening and engine.routes:
-            self._ask_at = None
-            threading.Thread(target=self._ask, args=[engine], name="engine version", daemon=True).start()
+        if self._request_at is not None and time.monotonic() >= self._request_at and engine.listening and engine.routes:
+            self._request_at = None
+            threading.Thread(target=self._request, args=[engine], name="engine version", daemon=True).start()
         return self._version
 
-    def _ask(self, engine: Engine) -> None:
+    def _request(self, engine: Engine) -> None:
         with contextlib.suppress(OSError, ValueError, http.client.HTTPException):
             for path in _PATHS[engine.kind]:
                 status, body = _get(engine, path)
@@ -46,9 +46,9 @@ class VersionLookup:
             if status < HTTPStatus.INTERNAL_SERVER_ERROR and status != HTTPStatus.TOO_MANY_REQUESTS:
                 self._version = _version_in(body) if status == HTTPStatus.OK else None
                 return
-        # An engine may open its port minutes before it has loaded its model and can answer.
+        # An engine may open its port minutes before it has loaded its model and can respond.
         wait_seconds, self._retry_seconds = self._retry_seconds, min(2 * self._retry_seconds, MAX_RETRY_SECONDS)
-        self._ask_at = time.monotonic() + wait_seconds
+        self._request_at = time.monotonic() + wait_seconds
 
 
 def _get(engine: Engine, path: str) -> tuple[int, bytes]:
@@ -64,7 +64,7 @@ def _connection(engine: Engine) -> http.client.HTTPConnection:
     host, port = local_address(engine)
     if "ssl-certfile" not in engine.flags:
         return http.client.HTTPConnection(host, port, timeout=DEADLINE_SECONDS)
-    # Its certificate will not name this address, and the request holds no secret.
+    # The certificate is not verified: it will not name this address, and the request holds no secret.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname = False
     tls.verify_mode = ssl.CERT_NONE

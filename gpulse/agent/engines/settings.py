@@ -1,4 +1,4 @@
-"""An engine's flags, from its command line and the file that `--config` names."""
+"""Reads an engine's flags from its command line, its environment and its `--config` file."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,18 +17,18 @@ _KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "tgi": "API_KEY"}
 def read_launch(
     kind: str, arguments: Sequence[str] | None, environment: Mapping[str, str], files: ProcessFiles
 ) -> tuple[Launch, bool]:
-    """The launch without its secrets, and whether every flag is in it."""
+    """Return the launch with secrets redacted, and whether its flags are complete."""
     launch, has_config = _read_with_secrets(kind, arguments, environment, files)
-    # TGI takes any flag from a variable, and another user's variables cannot be read.
-    is_in_sight = arguments is not None and has_config and (kind != "tgi" or bool(environment))
+    # TGI accepts any flag as an environment variable, and another user's environment cannot be read.
+    is_readable = arguments is not None and has_config and (kind != "tgi" or bool(environment))
     flags = dict(list(launch.flags.items())[-MAX_FLAGS:])
-    return safe_launch(replace(launch, flags=flags)), is_in_sight and len(launch.flags) <= MAX_FLAGS
+    return safe_launch(replace(launch, flags=flags)), is_readable and len(launch.flags) <= MAX_FLAGS
 
 
 def read_api_key(
     kind: str, arguments: Sequence[str] | None, environment: Mapping[str, str], files: ProcessFiles
 ) -> str:
-    """For the agent's own probes. It must never be put in a report or a file."""
+    """Return the engine's API key for the agent's own probes. It must never be put in a report or a file."""
     keys = _read_with_secrets(kind, arguments, environment, files)[0].flags.get("api-key", "").split()
     key = keys[0] if keys else environment.get(_KEY_VARIABLES.get(kind, ""), "")
     return key if key.isascii() and key.isprintable() else ""
@@ -37,7 +37,7 @@ def read_api_key(
 def _read_with_secrets(
     kind: str, arguments: Sequence[str] | None, environment: Mapping[str, str], files: ProcessFiles
 ) -> tuple[Launch, bool]:
-    """Also whether its config file, if it has one, could be read."""
+    """Return the unredacted launch, and False if it names a config file that could not be read."""
     launch = with_environment(read_flags(arguments or (), kind), environment)
     config = _read_config(kind, launch.flags["config"], files) if "config" in launch.flags else Launch(engine=kind)
     return merge(config, launch) if config else launch, config is not None

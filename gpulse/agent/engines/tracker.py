@@ -1,4 +1,4 @@
-"""Follows engines from one reading to the next, names the processes on each GPU, and reports each engine's end."""
+"""Tracks engines from one scan to the next, attributes GPU processes to them, and emits an event for each exit."""
 
 import time
 from collections import Counter, defaultdict
@@ -65,7 +65,7 @@ class EngineTracker:
         self._supervision = supervision
         self._table = ProcessTable(proc)
         self._finder = ProcessTreeFinder(self._table)
-        self._kernel = OomKillWatcher(proc, roots.kmsg)
+        self._oom_kills = OomKillWatcher(proc, roots.kmsg)
         self._logs = LogWatcher(log_globs, proc)
         self._launches: dict[str, TrackedLaunch] = {}
         self._listeners: dict[str, ListenerCache] = {}
@@ -73,24 +73,26 @@ class EngineTracker:
         self._orphans = OrphanFinder(proc, self._table)
         self.owners = ProcessOwnerCache(proc)
         self._file = SavedRecord(path, _SavedLaunches)
-        self._saved_shape: object = []
+        self._saved_summary: object = []
         self._saved_at = self._observed_at = time.time()
         self._restore()
-        self._known_kills = {kill for kill in self._kernel.kills if kill.at <= self._observed_at}
+        self._known_kills = {kill for kill in self._oom_kills.kills if kill.at <= self._observed_at}
 
     @property
     def processes(self) -> Mapping[int, Process]:
         return self._table.processes
 
     def observe(self, gpus: Sequence[Gpu]) -> EngineScan:
+        """Scan the node's processes and logs, and return the engines and the GPUs with their processes identified."""
         now = time.time()
         on_gpus = {process.pid for gpu in gpus for process in gpu.processes or ()}
         self._table.scan(on_gpus.union(self._orphans.survivors, *(launch.living for launch in self._launches.values())))
-        # After the scan, so that the kill of a process that the scan missed is already in the log.
-        for event in self._kernel.new_events(now):
+        # Read the kernel log after the scan, so that it already has the kill of any process that the scan found gone.
+        for event in self._oom_kills.new_events(now):
             self._emit(self._with_owner(event))
-        kills = [kill for kill in self._kernel.kills if kill not in self._known_kills]  # not by time, which can step
-        self._known_kills = set(self._kernel.kills)
+        # New kills are not found by time, because the clock can step.
+        kills = [kill for kill in self._oom_kills.kills if kill not in self._known_kills]
+        self._known_kills = set(self._oom_kills.kills)
         ended = [launch for launch in self._launches.values() if not self._is_running(launch)]
         for launch in ended:
             del self._launches[launch.engine.id]
@@ -99,45 +101,46 @@ class EngineTracker:
             self._orphans.note_end(launch)
             self._note_evidence(launch, set(), kills, now)
         self._discover(now)
-        self._follow(kills, now)
+        self._update_launches(kills, now)
         self._logs.update(
-            [self._subject(launch) for launch in self._launches.values()], list(map(self._subject, ended))
+            [self._identifiers(launch) for launch in self._launches.values()], list(map(self._identifiers, ended))
         )
         for launch in [*ended, *self._launches.values()]:
             launch.note_logged_version(self._logs.version(launch.engine.id))
         for launch in ended:
-            exit = launch.exit_event(*self._logs.finish(launch.engine.id), now)
+            exit_event = launch.exit_event(*self._logs.finish(launch.engine.id), now)
             if self._supervision and launch.trace:
-                self._supervision.note_exit(exit, launch.trace)
+                self._supervision.note_exit(exit_event, launch.trace)
             else:
-                self._emit(exit)
-        named = self._name_processes(gpus, now)
-        self.owners.remember(named, now)
+                self._emit(exit_event)
+        identified_gpus = self._identify_processes(gpus, now)
+        self.owners.remember(identified_gpus, now)
         for launch in self._launches.values():
             self._look_up_version(launch)
-            launch.note_gpus(named)
+            launch.note_gpus(identified_gpus)
             launch.model_files.refresh(self._proc, self._table.processes[launch.engine.pid], launch.engine, now)
         self._observed_at = now
         self._save_if_due(now)
-        seen = [
+        engines = [
             ObservedEngine(launch.engine, launch.facts(self._logs.startup_lines(engine_id)), launch.trace)
             for engine_id, launch in self._launches.items()
         ]
         if self._supervision:
-            seen = self._supervision.observe(seen)
-        return EngineScan([one.engine for one in seen], named, [one.facts for one in seen if one.facts])
+            engines = self._supervision.observe(engines)
+        facts = [observed.facts for observed in engines if observed.facts]
+        return EngineScan([observed.engine for observed in engines], identified_gpus, facts)
 
     def close(self) -> None:
         self._save()
         self._logs.close()
-        self._kernel.close()
+        self._oom_kills.close()
 
     def _with_owner(self, event: OomKillEvent) -> OomKillEvent:
         if event.owner is None:
             return event
         owner = self.owners.complete(event.owner)
         for engine_id, launch in self._launches.items():
-            if owner.pid in launch.members:  # also one that is on no card, such as the API server
+            if owner.pid in launch.members:  # including processes that use no GPU, such as the API server
                 owner = owner.model_copy(update={"engine_id": engine_id})
         return event.model_copy(update={"owner": owner})
 
@@ -150,7 +153,7 @@ class EngineTracker:
         claimed = {*self._orphans.survivors, *(launch.engine.pid for launch in self._launches.values())}
         for tree in self._finder.find(claimed):
             engine = describe_launch(self._proc, tree)
-            # What was read of a process that ended meanwhile may be incomplete.
+            # Skip a process that exited while it was being read, because its description may be incomplete.
             if self._proc.is_alive(tree.anchor.pid, tree.anchor.start_ticks):
                 trace = ProcessLineage.of(self._proc, self._table, engine, now) if self._supervision else None
                 if self._supervision and trace and (listed := self._supervision.listed_id(trace)):
@@ -163,17 +166,17 @@ class EngineTracker:
                     cgroup=Cgroup.of(self._proc, self._roots.cgroup, engine.pid),
                 )
 
-    def _follow(self, kills: Sequence[KernelOomKill], now: float) -> None:
+    def _update_launches(self, kills: Sequence[KernelOomKill], now: float) -> None:
         roots = {launch.engine.pid for launch in self._launches.values()}
         ports = Counter(launch.engine.port for launch in self._launches.values())
         for launch in self._launches.values():
             pids = self._finder.members(launch.engine.pid, launch.anchor_pid, roots)
-            # A worker whose parent has died is still the engine's, and may still hold its memory.
+            # A worker whose parent has died still belongs to the engine, and may still hold GPU memory.
             pids |= {pid for pid in launch.living - roots if self._proc.is_alive(pid, launch.members[pid].start_ticks)}
             self._note_evidence(launch, pids & self._table.processes.keys(), kills, now)
-            contested = ports[launch.engine.port] > 1
+            shares_port = ports[launch.engine.port] > 1
             cache = self._listeners.setdefault(launch.engine.id, ListenerCache(self._proc, launch.engine.pid))
-            launch.engine = with_network(self._proc, self._table, launch.engine, pids, cache, contested)
+            launch.engine = with_network(self._proc, self._table, launch.engine, pids, cache, shares_port)
             launch.was_ready = launch.was_ready or launch.engine.listening
             if self._supervision:
                 launch.trace = launch.trace or ProcessLineage.of(self._proc, self._table, launch.engine, now)
@@ -197,7 +200,7 @@ class EngineTracker:
         if launch.cgroup:
             launch.cgroup.observe(self._table, launch.members.keys(), lost_process, kills, now)
 
-    def _subject(self, launch: TrackedLaunch) -> EngineIdentifiers:
+    def _identifiers(self, launch: TrackedLaunch) -> EngineIdentifiers:
         return EngineIdentifiers(
             engine=launch.engine,
             anchor=(launch.anchor_pid, launch.anchor_ticks),
@@ -206,10 +209,10 @@ class EngineTracker:
             saved_marks=launch.log_marks,
         )
 
-    def _name_processes(self, gpus: Sequence[Gpu], now: float) -> list[Gpu]:
+    def _identify_processes(self, gpus: Sequence[Gpu], now: float) -> list[Gpu]:
         owners = {pid: launch.engine.id for launch in self._launches.values() for pid in launch.living}
         pids = {process.pid for gpu in gpus for process in gpu.processes or ()}
-        orphaned = self._orphans.among(pids - owners.keys(), now)
+        orphaned = self._orphans.classify(pids - owners.keys(), now)
         details: dict[int, dict[str, object]] = {}
         for pid in pids:
             if process := self._table.processes.get(pid):
@@ -222,10 +225,13 @@ class EngineTracker:
                     "orphaned": False if pid in owners else orphaned.get(pid),
                 }
 
-        def named(process: GpuProcess) -> GpuProcess:
+        def with_details(process: GpuProcess) -> GpuProcess:
             return GpuProcess.model_validate(process.model_dump() | details.get(process.pid, {}))
 
-        return [gpu.model_copy(update={"processes": gpu.processes and list(map(named, gpu.processes))}) for gpu in gpus]
+        return [
+            gpu.model_copy(update={"processes": gpu.processes and list(map(with_details, gpu.processes))})
+            for gpu in gpus
+        ]
 
     def _restore(self) -> None:
         saved = self._file.load()
@@ -235,18 +241,18 @@ class EngineTracker:
         if saved.boot_id == self._proc.boot_id:
             self._orphans.survivors, self._observed_at = saved.survivors, saved.at
         else:
-            for launch in saved.launches:  # its pids and its cgroup are now those of strangers
+            for launch in saved.launches:  # after a reboot, the saved pids and cgroup belong to other processes
                 launch.anchor_ticks, launch.members, launch.cgroup, launch.trace = -1, {}, None, None
         self._launches = {launch.engine.id: launch for launch in saved.launches}
-        self._saved_shape = None
+        self._saved_summary = None
 
     def _save_if_due(self, now: float) -> None:
-        shape = [
+        summary = [
             (launch.engine, launch.living, launch.was_ready, set(launch.cards), len(self._logs.marks(engine_id)))
             for engine_id, launch in self._launches.items()
         ]
-        if shape != self._saved_shape or (shape and now - self._saved_at > _SAVE_EVERY_SECONDS):
-            self._saved_shape, self._saved_at = shape, now
+        if summary != self._saved_summary or (summary and now - self._saved_at > _SAVE_EVERY_SECONDS):
+            self._saved_summary, self._saved_at = summary, now
             self._save()
 
     def _save(self) -> None:

@@ -1,4 +1,4 @@
-"""Cuts a model's config.json down to what describes its shape."""
+"""Trims a model's config.json to the numbers, booleans and short identifiers that describe its architecture."""
 
 import json
 import math
@@ -15,28 +15,29 @@ _IDENTIFIER = re.compile(r"(?:re:)?[\w.*+$-]{1,64}", re.ASCII)
 _LAYER_PATTERN = re.compile(r"[A-Z*-]{1,512}")  # a letter for each layer
 _LAYER_LISTS = ("layer_types", "layers_block_type")
 _MAX_LAYERS = 512
-# Depth and list length, tried in turn until it fits. A list is kept whole or not at all.
+# Pairs of (maximum depth, maximum list length), tried in order until the JSON fits. A list is never truncated.
 _LIMITS = ((6, 256), (6, 16), (3, 16), (2, 4))
 
 
 def trimmed_config_json(config: dict[str, Any]) -> str | None:
-    for depth, longest_list in _LIMITS:
-        text = json.dumps(_trim(config, depth, longest_list), separators=(",", ":"))
+    """Return the trimmed config as compact JSON, or None if nothing is left or it cannot be made small enough."""
+    for depth, max_list_length in _LIMITS:
+        text = json.dumps(_trim(config, depth, max_list_length), separators=(",", ":"))
         if len(text) <= MAX_CONFIG_CHARACTERS:
             return None if text == "{}" else text
     return None
 
 
-def _trim(config: dict[str, Any], depth: int, longest_list: int) -> dict[str, Any]:
+def _trim(config: dict[str, Any], depth: int, max_list_length: int) -> dict[str, Any]:
     kept: dict[str, Any] = {}
     for key, value in config.items():
         if not _KEY.fullmatch(key) or _UNWANTED_KEY.search(key):
             continue
         if isinstance(value, dict):
-            if depth > 1 and (inner := _trim(value, depth - 1, longest_list)):
+            if depth > 1 and (inner := _trim(value, depth - 1, max_list_length)):
                 kept[key] = inner
         elif isinstance(value, list):
-            is_short = len(value) <= (_MAX_LAYERS if key in _LAYER_LISTS else longest_list)
+            is_short = len(value) <= (_MAX_LAYERS if key in _LAYER_LISTS else max_list_length)
             if is_short and all(_is_safe_scalar(key, item) for item in value):
                 kept[key] = value
         elif _is_safe_scalar(key, value):
@@ -46,6 +47,6 @@ def _trim(config: dict[str, Any], depth: int, longest_list: int) -> dict[str, An
 
 def _is_safe_scalar(key: str, value: object) -> bool:
     if isinstance(value, str):
-        form = _LAYER_PATTERN if key.endswith("_pattern") and len(value) > 64 else _IDENTIFIER
-        return bool(form.fullmatch(value)) and not _TEXT_KEY.search(key) and mask_text(value) == value
+        pattern = _LAYER_PATTERN if key.endswith("_pattern") and len(value) > 64 else _IDENTIFIER
+        return bool(pattern.fullmatch(value)) and not _TEXT_KEY.search(key) and mask_text(value) == value
     return value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))

@@ -1,4 +1,4 @@
-"""The engine, PyTorch and CUDA that a process runs, from its files. Nothing of it is run or imported."""
+"""Reads the engine, PyTorch and CUDA versions from a process's installed packages, without importing them."""
 
 import posixpath
 import re
@@ -12,7 +12,8 @@ from gpulse.agent.procfs import Process, ProcFs, list_directory
 _DIST_INFO = {
     "vllm": re.compile(r"vllm(?:_cpu|_tpu)?-(\d[\w.+!]*)\.dist-info"),
     "sglang": re.compile(r"sglang-(\d[\w.+!]*)\.dist-info"),
-    # TGI's version is its router's, which is not Python. The shards' package is numbered apart from it.
+    # TGI's version is that of its router, which is not Python. The shards' package has its own numbering, so the
+    # pattern captures nothing.
     "tgi": re.compile(r"text_generation_server-()\d[\w.+!]*\.dist-info"),
 }
 _ASSIGNMENT = re.compile(r"""^(__version__|cuda)\b[^=\n]{0,40}= ['"]([\w.+]{1,60})['"]""", re.MULTILINE)
@@ -29,12 +30,12 @@ class InstalledVersions:
 def installed_versions(
     proc: ProcFs, process: Process, kind: str, environment: Mapping[str, str], files: ProcessFiles
 ) -> InstalledVersions:
-    for folder in _package_directories(proc, process, environment, files):
-        path = files.locate(folder)
+    for directory in _package_directories(proc, process, environment, files):
+        path = files.locate(directory)
         found = [match for name in list_directory(path) if (match := _DIST_INFO[kind].fullmatch(name))] if path else []
         if path and found:
             is_sure = len(found) == 1 and files.predates_launch(path / found[0][0])
-            torch = dict(_ASSIGNMENT.findall(files.read(f"{folder}/torch/version.py") or ""))
+            torch = dict(_ASSIGNMENT.findall(files.read(f"{directory}/torch/version.py") or ""))
             return InstalledVersions((is_sure and found[0][1]) or None, torch.get("__version__"), torch.get("cuda"))
     return InstalledVersions()
 
@@ -42,9 +43,12 @@ def installed_versions(
 def _package_directories(
     proc: ProcFs, process: Process, environment: Mapping[str, str], files: ProcessFiles
 ) -> Iterator[str]:
-    """The surest first. An interpreter's real path is not tried: a virtual environment links to another's Python."""
+    """Yield the directories that may hold the engine's packages, most reliable first.
+
+    The interpreter's real path is not tried, because a virtual environment links to another installation's Python.
+    """
     mapped = dict.fromkeys(_PACKAGES.findall(proc.text(process.pid, "maps")))
-    yield from (folder for folder, has_engine in mapped if has_engine)
+    yield from (directory for directory, has_engine in mapped if has_engine)
     yield from filter(None, environment.get("PYTHONPATH", "").split(":"))
     target = python_target(process)[0] or ""
     if "/vllm/entrypoints/" in target:
@@ -52,7 +56,7 @@ def _package_directories(
     for program in (target, _find_on_path(process.arguments[0], environment, files)):
         if "/" in program:
             yield from _site_packages_under(posixpath.join(posixpath.dirname(program), ".."), files)
-    yield from (folder for folder, _ in mapped)
+    yield from (directory for directory, _ in mapped)
     if process.arguments[0].endswith("text-generation-launcher"):
         shard = _find_on_path("text-generation-server", environment, files)
         yield from _site_packages_under(posixpath.join(posixpath.dirname(shard), ".."), files) if "/" in shard else ()
@@ -61,8 +65,8 @@ def _package_directories(
 
 
 def _find_on_path(program: str, environment: Mapping[str, str], files: ProcessFiles) -> str:
-    for folder in environment.get("PATH", "").split(":") if "/" not in program else ():
-        candidate = posixpath.join(folder, program)
+    for directory in environment.get("PATH", "").split(":") if "/" not in program else ():
+        candidate = posixpath.join(directory, program)
         if (path := files.locate(posixpath.dirname(candidate))) and program in list_directory(path):
             return candidate
     return program

@@ -1,4 +1,4 @@
-"""The size of a model's weights, in a folder as its engine sees it."""
+"""Measures the size of a model's weight files, as the engine's process sees them."""
 
 import re
 
@@ -11,20 +11,23 @@ _MAX_INDEX_BYTES = 64 * 1024 * 1024
 _CHUNK_BYTES = 256 * 1024
 
 
-def weight_bytes(folder: str, files: ProcessFiles) -> int | None:
-    """None while a download is incomplete."""
-    if folder.endswith(".gguf"):
-        return None if is_shard(folder) else files.size(folder)
-    path = files.locate(folder)
+def weight_bytes(directory: str, files: ProcessFiles) -> int | None:
+    """Return the size of one copy of the weights, or None while a download is incomplete."""
+    if directory.endswith(".gguf"):
+        return None if is_shard(directory) else files.size(directory)
+    path = files.locate(directory)
     return checkpoint_bytes(
         list_directory(path) if path else [],
-        lambda name: files.size(f"{folder}/{name}"),
-        lambda index: _shards_in_index(f"{folder}/{index}", files),
+        lambda name: files.size(f"{directory}/{name}"),
+        lambda index: _shards_in_index(f"{directory}/{index}", files),
     )
 
 
 def _shards_in_index(name: str, files: ProcessFiles) -> set[str]:
-    """The index of a large mixture of experts is tens of megabytes, so it is not parsed whole."""
+    """Return the shard file names in a checkpoint index.
+
+    The index of a large mixture-of-experts model is tens of megabytes, so it is scanned in chunks rather than parsed.
+    """
     found: set[bytes] = set()
     path, tail = files.locate(name), b""
     if path is None or not 0 < (files.size(name) or 0) <= _MAX_INDEX_BYTES:
@@ -36,4 +39,4 @@ def _shards_in_index(name: str, files: ProcessFiles) -> set[str]:
                 tail = chunk[-256:]
     except OSError:
         return set()
-    return {one.decode(errors="replace") for one in found}
+    return {shard.decode(errors="replace") for shard in found}

@@ -1,1 +1,1 @@
-"""Follows the files named by --log-file, and keeps the last lines of each launch."""
+"""Follows the files given by --log-file, and keeps the start-up lines and last lines of each launch."""

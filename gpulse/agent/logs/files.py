@@ -1,4 +1,4 @@
-"""Log files, and positions in them that notice when a file has been truncated or replaced."""
+"""Opens log files, and records positions in them that reveal when a file has been truncated or replaced."""
 
 import glob
 import os
@@ -18,7 +18,8 @@ class LogPosition(NamedTuple):
     path: str
     file: FileId
     offset: int
-    fingerprint: int  # of the bytes before the offset. A file can be truncated and grow past it between two looks.
+    # A CRC of the bytes before the offset, since a file can be truncated and grow past it between two polls.
+    fingerprint: int
 
 
 class LogFile:
@@ -39,10 +40,12 @@ class LogFile:
             return b""
 
     def mark(self, offset: int) -> LogPosition:
+        """Return the position at `offset`, with a fingerprint of the bytes before it."""
         size = min(offset, _FINGERPRINT_BYTES)
         return LogPosition(self.path, self.id, offset, zlib.crc32(self.read(offset - size, size)))
 
     def holds(self, mark: LogPosition) -> bool:
+        """Return whether the position is still valid: the same file, with the same bytes before the offset."""
         return self.mark(mark.offset)[1:] == mark[1:]
 
     def close(self) -> None:
@@ -54,7 +57,10 @@ def file_id(status: os.stat_result) -> FileId:
 
 
 def stat_regular_file(path: str | Path) -> os.stat_result | None:
-    """None for anything but a regular file: reading a pipe would take lines from its real reader."""
+    """Return the file's status, or None unless it is a regular file.
+
+    Reading a pipe would take lines away from its real reader.
+    """
     try:
         status = Path(path).stat()
     except OSError:
@@ -63,8 +69,8 @@ def stat_regular_file(path: str | Path) -> os.stat_result | None:
 
 
 def matching_files(patterns: Sequence[str]) -> dict[str, os.stat_result]:
-    """Each file once, the most recently written first."""
+    """Return the status of each file that matches a glob, by path, most recently written first."""
     # Path.glob takes no absolute pattern.
-    paths = {path for one in patterns for path in glob.glob(os.path.expanduser(one), recursive=True)}  # noqa: PTH111, PTH207
+    paths = {path for pattern in patterns for path in glob.glob(os.path.expanduser(pattern), recursive=True)}  # noqa: PTH111, PTH207
     found = {file_id(status): (path, status) for path in sorted(paths) if (status := stat_regular_file(path))}
     return dict(sorted(found.values(), key=lambda entry: -entry[1].st_mtime)[:_MAX_FILES])

@@ -1,4 +1,4 @@
-"""Reads one file for one launch, and finds where in it that launch begins and ends."""
+"""Follows one log file for one launch, and finds where that launch's lines begin and end."""
 
 import contextlib
 import io
@@ -13,7 +13,7 @@ from gpulse.agent.logs.startup import StartupLineCollector
 from gpulse.diagnosis.logs.digest import LogDigest, is_out_of_memory
 from gpulse.protocol.report import MAX_LOG_LINES
 
-# Workers, `tee` and container runtimes go on writing for a moment after the server has ended.
+# Workers, `tee` and container runtimes keep writing for a moment after the server has exited.
 GRACE_SECONDS = 0.5
 _MAX_READ_BYTES = 4 * 1024 * 1024
 _CHUNK_BYTES = 128 * 1024
@@ -24,31 +24,40 @@ _SERVER_PREFIX = re.compile(r"\(APIServer pid=(\d{1,9})\)")
 
 
 class LogFollower:
-    """Whatever is appended while the engine lives is the engine's. Before and after that, the lines must show it."""
+    """Reads one launch's lines from a log file.
+
+    Everything appended while the engine runs belongs to it. Earlier and later lines belong to it only if their content
+    shows that.
+    """
 
     def __init__(
-        self, file: LogFile, subject: EngineIdentifiers, is_alive: Callable[[], bool], follows_name: bool
+        self, file: LogFile, identifiers: EngineIdentifiers, is_alive: Callable[[], bool], follows_name: bool
     ) -> None:
         self.file = file
-        self.subject = subject
-        self.shared = False  # another living engine writes here too
+        self.identifiers = identifiers
+        self.shared = False  # another running engine writes to this file too
         self.digest = LogDigest(MAX_LOG_LINES)
         self.startup = StartupLineCollector()
         self.mark = file.mark(0)
         self.ended_at: float | None = None
         self.finished = False
         self._is_alive = is_alive
-        self._found_dead = not is_alive()
+        self._was_dead_at_start = not is_alive()
         self._follows_name = follows_name
         self._decoder = LineDecoder()
-        self._seen_size = (-1, -1)
+        self._last_stat = (-1, -1)
         self._server_pids: set[int] = set()
         self._has_opened = False
-        self._earliest: int | None = 0  # where the launch may have begun; None once that has been searched
-        self._is_under_way = bool(subject.saved_marks)  # from here on, an opening line is not this launch's
+        # The earliest offset at which the launch may begin; None once it has been searched from.
+        self._earliest: int | None = 0
+        # Once true, an engine's start-up banner belongs to the next launch.
+        self._is_under_way = bool(identifiers.saved_marks)
 
     def begin(self, start: LogPosition | None, with_history: bool) -> None:
-        """All after `start` is from this launch's time. With history, the launch may have begun before it."""
+        """Start reading at `start`, after which everything was written during this launch.
+
+        `with_history` means that the launch may have begun earlier, so the lines just before `start` are read too.
+        """
         if start is None or not self.file.holds(start):
             return
         self.mark, self._earliest = start, 0 if with_history else start.offset
@@ -58,27 +67,28 @@ class LogFollower:
             offset = max(0, start.offset - _MAX_READ_BYTES // 4)
             self._decoder = LineDecoder(mid_line=offset > 0)
             for line in self._decoder.feed(self.file.read(offset, start.offset - offset)):
-                self._take_history(line)
+                self._add_earlier_line(line)
 
     def poll(self) -> None:
+        """Read what has been appended since the last poll."""
         if self.finished:
             return
         status = self.file.status()
-        # Asked after the size: if the engine lives now, no later launch wrote any of those bytes.
+        # Check liveness after reading the size: if the engine is alive now, no later launch wrote any of those bytes.
         alive = self.ended_at is None and self._is_alive()
         if not alive and self.ended_at is None:
             self.ended_at = time.monotonic()
-        if (status.st_size, status.st_mtime_ns) != self._seen_size:
-            self._seen_size = (status.st_size, status.st_mtime_ns)
+        if (status.st_size, status.st_mtime_ns) != self._last_stat:
+            self._last_stat = (status.st_size, status.st_mtime_ns)
             self._read_to(status.st_size, alive)
         if alive and self._earliest is not None:
-            self.startup.look_back(self.file, self.subject, self._earliest, self.mark.offset)
+            self.startup.look_back(self.file, self.identifiers, self._earliest, self.mark.offset)
             self._earliest = None
         if alive and self._follows_name:
             self._follow_rotation()
         if self.ended_at is not None and time.monotonic() - self.ended_at >= GRACE_SECONDS and not self.finished:
             for line in self._decoder.flush():
-                self._take(line, alive=False)
+                self._add_line(line, alive=False)
             self.finished = True
 
     def _read_to(self, size: int, alive: bool) -> None:
@@ -89,15 +99,15 @@ class LogFollower:
                 return
             offset, self._decoder = 0, LineDecoder()
         if size - offset > _MAX_READ_BYTES:
-            if self._found_dead:
-                self.finished = True  # so much has been written since that its end cannot be found
+            if self._was_dead_at_start:
+                self.finished = True  # too much has been written since the exit to find the launch's last line
                 return
             offset, self._decoder = size - _MAX_READ_BYTES, LineDecoder(mid_line=True)
         while offset < size and (chunk := self.file.read(offset, min(_CHUNK_BYTES, size - offset))):
-            # Line by line once the engine has ended, to stop exactly where the next launch starts.
+            # Once the engine has exited, read line by line, to stop exactly where the next launch starts.
             for piece in [chunk] if alive else io.BytesIO(chunk):
                 for line in self._decoder.feed(piece):
-                    self._take(line, alive)
+                    self._add_line(line, alive)
                 if self.finished:
                     self.mark = self.file.mark(offset)
                     return
@@ -110,12 +120,12 @@ class LogFollower:
             with contextlib.suppress(OSError):
                 old, new = self.file, LogFile(self.file.path)
                 self._read_to(old.status().st_size, alive=True)
-                self.file, self.mark, self._decoder, self._seen_size = new, new.mark(0), LineDecoder(), (-1, -1)
+                self.file, self.mark, self._decoder, self._last_stat = new, new.mark(0), LineDecoder(), (-1, -1)
                 old.close()
 
-    def _take(self, line: str, alive: bool) -> None:
+    def _add_line(self, line: str, alive: bool) -> None:
         if alive and self._earliest is None:
-            self.startup.add(line, self.subject)
+            self.startup.add(line, self.identifiers)
         if self.shared and not self._has_own_pid(line):
             return
         server = _SERVER_PREFIX.search(line, 0, 200)
@@ -131,25 +141,29 @@ class LogFollower:
 
     def _restart_digest(self, line: str) -> None:
         self.digest = LogDigest(MAX_LOG_LINES)
-        self._has_opened = self._has_own_pid(line) and self.subject.has_unique_pids
+        self._has_opened = self._has_own_pid(line) and self.identifiers.has_unique_pids
 
     def _is_first_own_line(self, line: str) -> bool:
-        """A launch that came and went between two readings may have left its lines before this one's."""
-        return self.subject.has_unique_pids and self._has_own_pid(line) and bool(self._server_pids - self.subject.pids)
+        """Return whether this launch's lines start here, after those of a launch that no scan saw."""
+        return (
+            self.identifiers.has_unique_pids
+            and self._has_own_pid(line)
+            and bool(self._server_pids - self.identifiers.pids)
+        )
 
     def _opens_next_launch(self, line: str, server_pid: int | None) -> bool:
-        if self.subject.has_unique_pids and self._has_own_pid(line):
+        if self.identifiers.has_unique_pids and self._has_own_pid(line):
             return False
         if server_pid is not None and self._server_pids and server_pid not in self._server_pids:
             return True
         return self._is_under_way and bool(_OPENING.search(line))
 
-    def _take_history(self, line: str) -> None:
-        # The engine was alive after this line. Unless the line has its pid, an earlier launch may have died of it.
-        if is_out_of_memory(line) and not (self.subject.has_unique_pids and self._has_own_pid(line)):
+    def _add_earlier_line(self, line: str) -> None:
+        # The engine was alive after this line, so an out-of-memory error without its pid may be from an earlier launch.
+        if is_out_of_memory(line) and not (self.identifiers.has_unique_pids and self._has_own_pid(line)):
             self.digest = LogDigest(MAX_LOG_LINES)
         else:
-            self._take(line, alive=True)
+            self._add_line(line, alive=True)
 
     def _has_own_pid(self, line: str) -> bool:
-        return any(int(pid) in self.subject.inner_pids for pid in PID_PREFIX.findall(line, 0, 200))
+        return any(int(pid) in self.identifiers.inner_pids for pid in PID_PREFIX.findall(line, 0, 200))

@@ -1,4 +1,4 @@
-"""Turns a log's bytes into the lines that the engine printed."""
+"""Splits a log's bytes into the lines that the engine printed, removing Docker JSON and CRI wrapping."""
 
 import json
 import re
@@ -12,7 +12,10 @@ _PROGRESS_BAR = re.compile(r"\d%.{0,20}\||it/s\]|s/it\]")
 
 
 class LineDecoder:
-    """Only the start of a line is ever given out. The rest, seen alone, could not be recognised as a prompt."""
+    """Turns chunks of a log into lines.
+
+    A line whose start was missed is dropped, because without its start the log filter could not recognise a prompt.
+    """
 
     def __init__(self, mid_line: bool = False) -> None:
         self._partial = b""
@@ -31,7 +34,7 @@ class LineDecoder:
                 yield line
 
     def flush(self) -> Iterator[str]:
-        """What was written without a final newline."""
+        """Yield any text that was written without a final newline."""
         yield from self.feed(b"\n")
         yield from filter(None, map(clean_line, self._continued.values()))
         self._continued.clear()
@@ -58,9 +61,10 @@ class LineDecoder:
 
 
 def clean_line(text: str) -> str:
+    """Return the line without terminal escapes or overwritten progress bars, cut to the maximum length."""
     if "\r" in text:
         *earlier, last = text.rstrip("\r\n").split("\r")
-        # A bar redraws itself, but an error may share its line.
+        # A progress bar redraws itself with a carriage return, but an error may share its line.
         text = " ".join(filter(None, [*(part for part in earlier if not _is_only_progress_bar(part)), last]))
     return _ESCAPES.sub("", text[:_MAX_LINE_CHARACTERS]).rstrip()
 

@@ -1,4 +1,4 @@
-"""Decides which log file is which engine's. In doubt, it is nobody's."""
+"""Matches log files to engines by their content. A file that could belong to several engines is matched to none."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,22 +17,24 @@ _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
 
 @dataclass(frozen=True)
 class EngineIdentifiers:
-    """An engine, with what its log may know it by."""
+    """An engine, with the pids by which its log lines can be recognised."""
 
     engine: Engine
-    anchor: tuple[int, int]  # the pid and start ticks of the process whose end is the launch's end
+    anchor: tuple[int, int]  # the pid and start ticks of the process whose exit ends the launch
     pids: frozenset[int]
     inner_pids: frozenset[int]
     saved_marks: Sequence[LogPosition] = ()
 
     @property
     def has_unique_pids(self) -> bool:
-        """In a container every launch has the same pids."""
+        """Return whether the pids in the log identify this launch. In a container, every launch has the same pids."""
         return self.pids == self.inner_pids
 
 
 @dataclass(frozen=True)
 class LogHints:
+    """What the end of a log file reveals about the process that writes it."""
+
     pids: frozenset[int]
     port: int | None
     looks_like_an_engine: bool
@@ -45,53 +47,63 @@ class LogHints:
 
 
 class MatchStrength(IntEnum):
-    GREW = 1
-    NAMED = 2
-    OUTPUT = 3
+    """The evidence that a file is an engine's log, weakest first."""
+
+    GREW = 1  # it is the only unclaimed file that grew while the engine ran
+    NAMED = 2  # it has the engine's container id, pids or port
+    OUTPUT = 3  # it is the engine's stdout or stderr
 
 
 @dataclass(frozen=True)
 class CandidateLog:
     path: str
     file: FileId
-    clues: LogHints
-    grew_during: frozenset[str]  # ids of the engines in whose life it was written to
+    hints: LogHints
+    grew_during: frozenset[str]  # ids of the engines that were running while the file was written
 
 
 def match_by_content(
-    subject: EngineIdentifiers,
-    rivals: Sequence[EngineIdentifiers],
+    identifiers: EngineIdentifiers,
+    other_engines: Sequence[EngineIdentifiers],
     candidates: Sequence[CandidateLog],
     bound: Mapping[str, MatchStrength],
 ) -> tuple[MatchStrength, list[CandidateLog]] | None:
-    """For an engine whose output goes through a pipe, or is another user's. `bound` are the rivals with a log."""
-    engine = subject.engine
+    """Return the files that are the engine's log and the strength of the match, or None.
+
+    This is for an engine whose stdout is a pipe or belongs to another user. `bound` has the match strength of each
+    other engine that already has a log.
+    """
+    engine = identifiers.engine
     written = [candidate for candidate in candidates if engine.id in candidate.grew_during]
-    mine = [(_score(subject, one), one) for one in written]
-    unbound = [rival for rival in rivals if bound.get(rival.engine.id, 0) < MatchStrength.NAMED]
-    named = [(score, one) for score, one in mine if score > max((_score(rival, one) for rival in unbound), default=0)]
+    scored = [(_score(identifiers, candidate), candidate) for candidate in written]
+    unbound = [other for other in other_engines if bound.get(other.engine.id, 0) < MatchStrength.NAMED]
+    named = [
+        (score, candidate)
+        for score, candidate in scored
+        if score > max((_score(other, candidate) for other in unbound), default=0)
+    ]
     if named:
         best = max(score for score, _ in named)
-        return MatchStrength.NAMED, [one for score, one in named if score == best]
-    free = [
-        one
-        for one in written
-        if not any(_score(rival, one) for rival in rivals)
-        and not any(rival.engine.id in one.grew_during for rival in unbound)
-        and not _belongs_to_other_container(one, engine)
+        return MatchStrength.NAMED, [candidate for score, candidate in named if score == best]
+    unclaimed = [
+        candidate
+        for candidate in written
+        if not any(_score(other, candidate) for other in other_engines)
+        and not any(other.engine.id in candidate.grew_during for other in unbound)
+        and not _belongs_to_other_container(candidate, engine)
     ]
-    likely = [one for one in free if one.clues.looks_like_an_engine] or free
+    likely = [candidate for candidate in unclaimed if candidate.hints.looks_like_an_engine] or unclaimed
     return (MatchStrength.GREW, likely) if len(likely) == 1 else None
 
 
-def _score(subject: EngineIdentifiers, candidate: CandidateLog) -> int:
-    engine, clues = subject.engine, candidate.clues
+def _score(identifiers: EngineIdentifiers, candidate: CandidateLog) -> int:
+    engine, hints = identifiers.engine, candidate.hints
     if engine.id not in candidate.grew_during or _belongs_to_other_container(candidate, engine):
         return 0
     if engine.container_id and engine.container_id in candidate.path:
         return 1000
-    same_port = clues.port is not None and clues.port == engine.port
-    return 2 * len(clues.pids & subject.inner_pids) + same_port
+    same_port = hints.port is not None and hints.port == engine.port
+    return 2 * len(hints.pids & identifiers.inner_pids) + same_port
 
 
 def _belongs_to_other_container(candidate: CandidateLog, engine: Engine) -> bool:

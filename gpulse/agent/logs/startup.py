@@ -1,4 +1,7 @@
-"""Gathers one launch's start-up lines from a file that other launches may have written to as well."""
+"""Collects one launch's start-up lines from a file that other launches may also have written to.
+
+An "opening" is the first line that an engine prints when it starts, such as its version banner.
+"""
 
 from collections.abc import Iterator
 
@@ -17,45 +20,53 @@ _MAX_OPENINGS_TRIED = 200
 
 class StartupLineCollector:
     def __init__(self) -> None:
-        self._earlier: list[str] = []  # in the file before we looked, so perhaps another launch's
-        self._earlier_has_opening = self._earlier_is_whole = False
-        self._watched: list[str] = []
-        self._is_over = False
+        self._earlier: list[str] = []  # written before the agent looked, so possibly from another launch
+        self._earlier_has_opening = self._earlier_is_complete = False
+        self._followed: list[str] = []
+        self._is_complete = False
 
-    def look_back(self, file: LogFile, subject: EngineIdentifiers, floor: int, end: int) -> None:
-        """The launch began at or after `floor`. With no opening in reach, the file may still begin with its lines."""
-        opening = _last_opening(file, subject, max(floor, end - SEARCH_BYTES), end)
+    def look_back(self, file: LogFile, identifiers: EngineIdentifiers, floor: int, end: int) -> None:
+        """Search the file between `floor` and `end` for start-up lines that were written before the agent looked.
+
+        If no opening is within the search range, the launch's lines may still be at `floor`, so read from there.
+        """
+        opening = _last_opening(file, identifiers, max(floor, end - SEARCH_BYTES), end)
         self._earlier_has_opening = opening is not None
-        if opening is None and not subject.has_unique_pids:
+        if opening is None and not identifiers.has_unique_pids:
             return
         start = floor if opening is None else opening
         for line in _lines(file, start, min(end, start + _STARTUP_BYTES)):
-            if _is_from_other_process(line, subject):
+            if _is_from_other_process(line, identifiers):
                 continue
-            if is_ready(line) and (opening is not None or _has_own_pid(line, subject)):
-                self._earlier_is_whole = True
+            if is_ready(line) and (opening is not None or _has_own_pid(line, identifiers)):
+                self._earlier_is_complete = True
                 return
             _keep_if_relevant(self._earlier, line)
 
-    def add(self, line: str, subject: EngineIdentifiers) -> None:
-        """A line that was written while the engine lived."""
-        if self._is_over:
+    def add(self, line: str, identifiers: EngineIdentifiers) -> None:
+        """Take a line that was written while the engine was running."""
+        if self._is_complete:
             return
-        if is_opening(line, subject.engine.kind) and not _is_from_other_process(line, subject):
-            self._earlier, self._watched, self._earlier_is_whole = [], [], False
-        self._is_over = is_ready(line) and not _is_from_other_process(line, subject)
-        _keep_if_relevant(self._watched, line)
+        if is_opening(line, identifiers.engine.kind) and not _is_from_other_process(line, identifiers):
+            self._earlier, self._followed, self._earlier_is_complete = [], [], False
+        self._is_complete = is_ready(line) and not _is_from_other_process(line, identifiers)
+        _keep_if_relevant(self._followed, line)
 
-    def lines(self, subject: EngineIdentifiers, is_shared: bool) -> list[str]:
-        # An engine that listens has printed its opening, so the last one in the file is not an earlier launch's.
-        is_sure = self._earlier_has_opening and bool(subject.engine.listening)
-        self._is_over = self._is_over or (is_sure and self._earlier_is_whole)
-        earlier = [one for one in self._earlier if is_sure or (subject.has_unique_pids and _has_own_pid(one, subject))]
+    def lines(self, identifiers: EngineIdentifiers, is_shared: bool) -> list[str]:
+        """Return the start-up lines that are known to belong to this launch."""
+        # A listening engine has printed its opening, so the last opening in the file is its own.
+        is_sure = self._earlier_has_opening and bool(identifiers.engine.listening)
+        self._is_complete = self._is_complete or (is_sure and self._earlier_is_complete)
+        earlier = [
+            line
+            for line in self._earlier
+            if is_sure or (identifiers.has_unique_pids and _has_own_pid(line, identifiers))
+        ]
         # Pids are checked only now: a worker prints its first lines before the agent has seen it.
         return [
             line
-            for line in (*earlier, *self._watched)
-            if _has_own_pid(line, subject) or not (is_shared or _is_from_other_process(line, subject))
+            for line in (*earlier, *self._followed)
+            if _has_own_pid(line, identifiers) or not (is_shared or _is_from_other_process(line, identifiers))
         ]
 
 
@@ -64,14 +75,17 @@ def _keep_if_relevant(lines: list[str], line: str) -> None:
         lines.append(kept)
 
 
-def _has_own_pid(line: str, subject: EngineIdentifiers) -> bool:
-    return any(int(pid) in subject.inner_pids for pid in PID_PREFIX.findall(line, 0, 200))
+def _has_own_pid(line: str, identifiers: EngineIdentifiers) -> bool:
+    return any(int(pid) in identifiers.inner_pids for pid in PID_PREFIX.findall(line, 0, 200))
 
 
-def _is_from_other_process(line: str, subject: EngineIdentifiers) -> bool:
-    """Ray relays the lines of workers that are not in the engine's tree."""
+def _is_from_other_process(line: str, identifiers: EngineIdentifiers) -> bool:
+    """Return whether the line's pid prefix names a process outside the engine.
+
+    Ray workers do not count: Ray relays their lines, and they are not in the engine's process tree.
+    """
     prefix = PID_PREFIX.search(line, 0, 200)
-    return prefix is not None and not prefix[0].startswith("(Ray") and not _has_own_pid(line, subject)
+    return prefix is not None and not prefix[0].startswith("(Ray") and not _has_own_pid(line, identifiers)
 
 
 def _lines(file: LogFile, start: int, end: int) -> Iterator[str]:
@@ -80,19 +94,19 @@ def _lines(file: LogFile, start: int, end: int) -> Iterator[str]:
         yield from decoder.feed(file.read(offset, min(_CHUNK_BYTES, end - offset)))
 
 
-def _last_opening(file: LogFile, subject: EngineIdentifiers, floor: int, end: int) -> int | None:
+def _last_opening(file: LogFile, identifiers: EngineIdentifiers, floor: int, end: int) -> int | None:
     starts = _find_lines_backwards(
-        file, [words.encode() for words in OPENINGS.get(subject.engine.kind, ())], floor, end
+        file, [words.encode() for words in OPENINGS.get(identifiers.engine.kind, ())], floor, end
     )
     for _, start in zip(range(_MAX_OPENINGS_TRIED), starts, strict=False):
         line = next(_lines(file, start, min(end, start + _CHUNK_BYTES)), "")
-        if is_opening(line, subject.engine.kind) and not _is_from_other_process(line, subject):
+        if is_opening(line, identifiers.engine.kind) and not _is_from_other_process(line, identifiers):
             return start
     return None
 
 
 def _find_lines_backwards(file: LogFile, needles: list[bytes], floor: int, end: int) -> Iterator[int]:
-    """Where the lines that have one of these near their start begin, the last first."""
+    """Yield the offset of each line that has one of `needles` near its start, last line first."""
     while end > floor:
         start = max(floor, end - _CHUNK_BYTES)
         chunk = file.read(start, end - start)

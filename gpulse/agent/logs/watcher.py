@@ -1,4 +1,7 @@
-"""Binds log files to engines at each reading, and follows them in between: a restart may truncate a log at once."""
+"""Matches log files to engines on each scan, and polls the files between scans.
+
+Polling is needed because a restart may truncate a log immediately.
+"""
 
 import contextlib
 import logging
@@ -24,14 +27,14 @@ _HINT_BYTES = 64 * 1024
 
 @dataclass(eq=False)
 class _EngineLogs:
-    """One engine's files."""
+    """The log files of one engine."""
 
-    subject: EngineIdentifiers
-    # Where each file ended before this launch. A file that is not here is new, and all of it is from its time.
+    identifiers: EngineIdentifiers
+    # Where each file ended before this launch. A file that is not listed was created during the launch.
     starts: dict[FileId, LogPosition]
-    has_history: bool  # the launch began before the agent looked, so `starts` lie somewhere within it
-    inherited: set[FileId] = field(default_factory=set)  # files whose start is where another launch ended
-    basis: MatchStrength | None = None
+    has_history: bool  # the launch began before the agent's first scan, so `starts` lie partway through it
+    inherited: set[FileId] = field(default_factory=set)  # files in which this launch starts where another one ended
+    strength: MatchStrength | None = None
     followers: list[LogFollower] = field(default_factory=list)
 
 
@@ -41,9 +44,9 @@ class LogWatcher:
         self._proc = proc
         self._logs: dict[str, _EngineLogs] = {}
         self._files: dict[str, os.stat_result] = {}
-        self._ends: dict[FileId, LogPosition] | None = None  # as of the last reading
-        self._versions: dict[FileId, tuple[int, int]] = {}
-        self._clues: dict[FileId, LogHints] = {}
+        self._end_positions: dict[FileId, LogPosition] | None = None  # as of the previous scan
+        self._sizes_and_mtimes: dict[FileId, tuple[int, int]] = {}
+        self._hints: dict[FileId, LogHints] = {}
         self._unreadable: set[str] = set()
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -51,23 +54,24 @@ class LogWatcher:
             threading.Thread(target=self._follow, name="logs", daemon=True).start()
 
     def update(self, living: Sequence[EngineIdentifiers], ended: Sequence[EngineIdentifiers]) -> None:
+        """Match files to the running engines, and finish reading the files of those that have just exited."""
         if not self._patterns:
             return
         with self._lock:
             self._files = matching_files(self._patterns)
-            ends = self._find_ends()
+            ends = self._read_end_positions()
             known = set(self._logs)
-            gone = [self._admit(subject, ends) for subject in ended]
-            logs = [self._admit(subject, ends) for subject in living]
+            exited = [self._track(identifiers, ends) for identifiers in ended]
+            logs = [self._track(identifiers, ends) for identifiers in living]
             # An engine that has just ended is read first, so that its successor starts where it stopped.
-            if gone:
-                newcomers = [log for log in logs if log.subject.engine.id not in known]
-                self._bind_all([*gone, *(log for log in logs if log not in newcomers)], newcomers)
-                self._hand_over(gone, logs)
+            if exited:
+                new_engines = [log for log in logs if log.identifiers.engine.id not in known]
+                self._bind_all([*exited, *(log for log in logs if log not in new_engines)], new_engines)
+                self._pass_to_successors(exited, logs)
                 self._files = matching_files(self._patterns)
-                ends = self._find_ends()
+                ends = self._read_end_positions()
             self._bind_all(logs, [])
-            self._ends = ends
+            self._end_positions = ends
 
     def version(self, engine_id: str) -> str | None:
         with self._lock:
@@ -75,7 +79,9 @@ class LogWatcher:
 
     def startup_lines(self, engine_id: str) -> list[str]:
         with self._lock:
-            found = (one.startup.lines(one.subject, one.shared) for one in self._followers(engine_id))
+            found = (
+                follower.startup.lines(follower.identifiers, follower.shared) for follower in self._followers(engine_id)
+            )
             return [line for lines in found for line in lines][:MAX_STARTUP_LINES]
 
     def marks(self, engine_id: str) -> list[LogPosition]:
@@ -83,7 +89,10 @@ class LogWatcher:
             return [follower.mark for follower in self._followers(engine_id)]
 
     def finish(self, engine_id: str) -> tuple[str | None, list[str]]:
-        """The path and last lines of an engine that the last update was told had ended."""
+        """Return the log path and last lines of an exited engine, and close its files.
+
+        Call `update` with the exit first.
+        """
         with self._lock:
             followers = self._followers(engine_id)
             self._logs.pop(engine_id, None)
@@ -108,126 +117,142 @@ class LogWatcher:
                 for log in self._logs.values():
                     _poll(log)
 
-    def _find_ends(self) -> dict[FileId, LogPosition]:
-        ends, versions = {}, {}
+    def _read_end_positions(self) -> dict[FileId, LogPosition]:
+        ends, sizes_and_mtimes = {}, {}
         for path, status in self._files.items():
             identity = file_id(status)
-            versions[identity] = (status.st_size, status.st_mtime_ns)
-            if self._ends and identity in self._ends and versions[identity] == self._versions.get(identity):
-                ends[identity] = self._ends[identity]
+            sizes_and_mtimes[identity] = (status.st_size, status.st_mtime_ns)
+            if (
+                self._end_positions
+                and identity in self._end_positions
+                and sizes_and_mtimes[identity] == self._sizes_and_mtimes.get(identity)
+            ):
+                ends[identity] = self._end_positions[identity]
             elif file := self._open(path):
                 with contextlib.closing(file):
                     ends[identity] = file.mark(status.st_size)
-                self._clues.pop(identity, None)
-        self._versions = versions
-        self._clues = {identity: clues for identity, clues in self._clues.items() if identity in ends}
+                self._hints.pop(identity, None)
+        self._sizes_and_mtimes = sizes_and_mtimes
+        self._hints = {identity: hints for identity, hints in self._hints.items() if identity in ends}
         return ends
 
-    def _admit(self, subject: EngineIdentifiers, ends: dict[FileId, LogPosition]) -> _EngineLogs:
-        if log := self._logs.get(subject.engine.id):
-            log.subject = subject
+    def _track(self, identifiers: EngineIdentifiers, ends: dict[FileId, LogPosition]) -> _EngineLogs:
+        if log := self._logs.get(identifiers.engine.id):
+            log.identifiers = identifiers
             for follower in log.followers:
-                follower.subject = subject
+                follower.identifiers = identifiers
             return log
-        starts = dict(ends if self._ends is None else self._ends) | {mark.file: mark for mark in subject.saved_marks}
-        log = self._logs[subject.engine.id] = _EngineLogs(subject, starts, has_history=self._ends is None)
+        starts = dict(ends if self._end_positions is None else self._end_positions) | {
+            mark.file: mark for mark in identifiers.saved_marks
+        }
+        log = self._logs[identifiers.engine.id] = _EngineLogs(
+            identifiers, starts, has_history=self._end_positions is None
+        )
         # A saved file may have been rotated to another name, or be gone and its inode reused.
         paths = {file_id(status): path for path, status in self._files.items()}
-        saved = [paths[mark.file] for mark in subject.saved_marks if mark.file in paths]
-        if saved and not self._proc.is_alive(*subject.anchor):
+        saved = [paths[mark.file] for mark in identifiers.saved_marks if mark.file in paths]
+        if saved and not self._proc.is_alive(*identifiers.anchor):
             self._bind(log, MatchStrength.OUTPUT, saved)
             for follower in log.followers:
                 follower.finished = not follower.file.holds(starts[follower.file.id])
         return log
 
-    def _bind_all(self, logs: list[_EngineLogs], newcomers: list[_EngineLogs]) -> None:
-        """Newcomers are not bound yet, but what may be theirs is not given to another."""
+    def _bind_all(self, logs: list[_EngineLogs], new_engines: list[_EngineLogs]) -> None:
+        """Match files to `logs`. `new_engines` get no files yet, but a file that may be theirs is not given away."""
         for log in logs:
-            if log.basis != MatchStrength.OUTPUT and (paths := self._output_files(log.subject)):
+            if log.strength != MatchStrength.OUTPUT and (paths := self._output_files(log.identifiers)):
                 self._bind(log, MatchStrength.OUTPUT, paths)
-        outputs = [one.file.id for log in logs if log.basis == MatchStrength.OUTPUT for one in log.followers]
+        outputs = [
+            follower.file.id for log in logs if log.strength == MatchStrength.OUTPUT for follower in log.followers
+        ]
         for log in logs:
             for follower in log.followers:
                 follower.shared = outputs.count(follower.file.id) > 1
-            if log.basis != MatchStrength.OUTPUT and any(follower.file.id in outputs for follower in log.followers):
+            if log.strength != MatchStrength.OUTPUT and any(follower.file.id in outputs for follower in log.followers):
                 self._unbind(log)
         for log in logs:
-            if log.basis in (None, MatchStrength.GREW):
-                self._bind_by_content(log, [other for other in (*logs, *newcomers) if other is not log])
+            if log.strength in (None, MatchStrength.GREW):
+                self._bind_by_content(log, [other for other in (*logs, *new_engines) if other is not log])
         for log in logs:
             _poll(log)
 
     def _bind_by_content(self, log: _EngineLogs, others: list[_EngineLogs]) -> None:
-        taken = {one.file.id for other in others if other.basis != MatchStrength.GREW for one in other.followers}
-        outputs = {path for other in others if not other.basis for path in self._output_files(other.subject)}
+        taken = {
+            follower.file.id for other in others if other.strength != MatchStrength.GREW for follower in other.followers
+        }
+        outputs = {path for other in others if not other.strength for path in self._output_files(other.identifiers)}
         candidates = []
         for path, status in self._files.items():
             identity = file_id(status)
             if identity in taken or path in outputs or not self._grew(log, status):
                 continue
-            if clues := self._read_clues(path, identity):
-                during = frozenset(one.subject.engine.id for one in (log, *others) if self._grew(one, status))
-                candidates.append(CandidateLog(path, identity, clues, during))
-        bound = {other.subject.engine.id: other.basis for other in others if other.basis}
-        found = match_by_content(log.subject, [other.subject for other in others], candidates, bound)
+            if hints := self._read_hints(path, identity):
+                during = frozenset(
+                    engine.identifiers.engine.id for engine in (log, *others) if self._grew(engine, status)
+                )
+                candidates.append(CandidateLog(path, identity, hints, during))
+        bound = {other.identifiers.engine.id: other.strength for other in others if other.strength}
+        found = match_by_content(log.identifiers, [other.identifiers for other in others], candidates, bound)
         if found is None:
             return
-        basis, files = found[0], {candidate.file for candidate in found[1]}
+        strength, files = found[0], {candidate.file for candidate in found[1]}
         for other in others:
             if any(follower.file.id in files for follower in other.followers):
-                self._unbind(other)  # its guess was wrong
-        self._bind(log, basis, [candidate.path for candidate in found[1]])
+                self._unbind(other)  # the other engine's weaker match was wrong
+        self._bind(log, strength, [candidate.path for candidate in found[1]])
 
     def _grew(self, log: _EngineLogs, status: os.stat_result) -> bool:
-        if status.st_mtime < log.subject.engine.started_at:
+        if status.st_mtime < log.identifiers.engine.started_at:
             return False
         start = log.starts.get(file_id(status))
         has_history = log.has_history and file_id(status) not in log.inherited
         return status.st_size > 0 and (has_history or start is None or start.offset != status.st_size)
 
-    def _read_clues(self, path: str, identity: FileId) -> LogHints | None:
-        if identity not in self._clues and (file := self._open(path)):
+    def _read_hints(self, path: str, identity: FileId) -> LogHints | None:
+        if identity not in self._hints and (file := self._open(path)):
             with contextlib.closing(file):
                 tail = file.read(max(0, file.status().st_size - _HINT_BYTES), _HINT_BYTES)
-            self._clues[identity] = LogHints.in_text(tail.decode(errors="replace"))
-        return self._clues.get(identity)
+            self._hints[identity] = LogHints.in_text(tail.decode(errors="replace"))
+        return self._hints.get(identity)
 
-    def _output_files(self, subject: EngineIdentifiers) -> list[str]:
-        if not self._proc.is_alive(*subject.anchor):
+    def _output_files(self, identifiers: EngineIdentifiers) -> list[str]:
+        if not self._proc.is_alive(*identifiers.anchor):
             return []
-        statuses = (stat_regular_file(self._proc.path(subject.engine.pid, f"fd/{number}")) for number in (1, 2))
+        statuses = (stat_regular_file(self._proc.path(identifiers.engine.pid, f"fd/{number}")) for number in (1, 2))
         outputs = {file_id(status) for status in statuses if status}
         return [path for path, status in self._files.items() if file_id(status) in outputs]
 
-    def _bind(self, log: _EngineLogs, basis: MatchStrength, paths: list[str]) -> None:
+    def _bind(self, log: _EngineLogs, strength: MatchStrength, paths: list[str]) -> None:
         kept = {follower.file.path: follower for follower in log.followers}
         followers = []
         for path in paths[:_MAX_FILES_PER_ENGINE]:
             if path in kept:
                 followers.append(kept.pop(path))
             elif file := self._open(path):
-                followers.append(self._start_following(log, file, follows_name=basis != MatchStrength.OUTPUT))
+                followers.append(self._start_following(log, file, follows_name=strength != MatchStrength.OUTPUT))
         for follower in kept.values():
             follower.file.close()
-        log.followers, log.basis = followers, basis if followers else None
+        log.followers, log.strength = followers, strength if followers else None
 
     def _start_following(self, log: _EngineLogs, file: LogFile, follows_name: bool) -> LogFollower:
-        anchor = log.subject.anchor
-        follower = LogFollower(file, log.subject, lambda: self._proc.is_alive(*anchor), follows_name)
-        written_since = file.status().st_mtime >= log.subject.engine.started_at
+        anchor = log.identifiers.anchor
+        follower = LogFollower(file, log.identifiers, lambda: self._proc.is_alive(*anchor), follows_name)
+        written_since = file.status().st_mtime >= log.identifiers.engine.started_at
         follower.begin(log.starts.get(file.id), log.has_history and written_since and file.id not in log.inherited)
         return follower
 
     def _unbind(self, log: _EngineLogs) -> None:
         for follower in log.followers:
             follower.file.close()
-        log.followers, log.basis = [], None
+        log.followers, log.strength = [], None
 
-    def _hand_over(self, gone: list[_EngineLogs], living: list[_EngineLogs]) -> None:
-        """What an engine wrote up to its end is not another's, however that one is bound later."""
-        if not all(follower.finished for log in gone for follower in log.followers):
+    def _pass_to_successors(self, exited: list[_EngineLogs], living: list[_EngineLogs]) -> None:
+        """Make the running engines start after the exited engines' last lines, whichever files they are matched to
+        later.
+        """
+        if not all(follower.finished for log in exited for follower in log.followers):
             time.sleep(GRACE_SECONDS)
-        for log in gone:
+        for log in exited:
             _poll(log)
             for follower in (follower for follower in log.followers if not follower.shared):
                 for other in living:

@@ -1,4 +1,4 @@
-"""Turns NVML calls into the fields of a report. Runs in the child, so it builds plain dicts and imports no pydantic."""
+"""Turns NVML calls into report fields. It runs in the child process, so it builds plain dicts and avoids pydantic."""
 
 import ctypes
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ _LINK_ERROR_COUNTERS = 4  # replay, recovery, and CRC errors in flits and in dat
 
 
 class NvmlCaller:
-    """The one way into NVML. A call that fails gives None, and leaves its error code behind."""
+    """Calls an NVML function by name. A failed call returns None and records its error code."""
 
     def __init__(self) -> None:
         self.errors: set[int] = set()
@@ -94,7 +94,7 @@ class NvmlDevice:
             "vgpu_licensed": self._vgpu_licensed(),
             **self._ecc(),
             **self._remapped_rows(),
-            **self._tenants(),
+            **self._mig_and_processes(),
         }
 
     def _get(self, name: str, *arguments: Any) -> Any:
@@ -155,7 +155,7 @@ class NvmlDevice:
     def _remapped_rows(self) -> Fields:
         rows = self._get("RemappedRows")
         if rows is None:
-            # Before Ampere a card retires pages instead, and needs the same reset when one is pending.
+            # Before Ampere, a GPU retires pages instead of remapping rows. A pending retirement needs the same reset.
             pending = self._get("RetiredPagesPendingStatus")
             return {"remap_pending": None if pending is None else bool(pending)}
         return {
@@ -165,20 +165,20 @@ class NvmlDevice:
             "remap_failed": bool(rows[3]),
         }
 
-    def _tenants(self) -> Fields:
+    def _mig_and_processes(self) -> Fields:
         mode = self._get("MigMode")
         devices = list(self._mig_devices()) if mode and mode[0] else []
-        slices = [device._slice() for device in devices]
-        uuids = {(part["gpu_instance_id"], part["compute_instance_id"]): part["uuid"] for part in slices}
+        mig_fields = [device._mig_fields() for device in devices]
+        uuids = {(mig["gpu_instance_id"], mig["compute_instance_id"]): mig["uuid"] for mig in mig_fields}
         processes = self._processes(uuids)
-        if slices and (processes is None or not all(process["mig_uuid"] for process in processes)):
-            # Without privilege the parent will not list its processes, but each MIG device lists its own.
-            lists = [device._processes({}, part["uuid"]) for device, part in zip(devices, slices, strict=True)]
+        if mig_fields and (processes is None or not all(process["mig_uuid"] for process in processes)):
+            # Without privileges, the parent GPU does not list its processes, but each MIG device lists its own.
+            lists = [device._processes({}, mig["uuid"]) for device, mig in zip(devices, mig_fields, strict=True)]
             if None not in lists:
                 processes = [process for listed in lists for process in listed or ()]
         return {
             "mig_enabled": mode and bool(mode[0]),
-            "mig_devices": [part for part in slices if part["uuid"]],
+            "mig_devices": [mig for mig in mig_fields if mig["uuid"]],
             "processes": processes,
         }
 
@@ -204,7 +204,7 @@ class NvmlDevice:
             if handle is not None:
                 yield NvmlDevice(self._call, handle)
 
-    def _slice(self) -> Fields:
+    def _mig_fields(self) -> Fields:
         return {
             "uuid": self._get("UUID"),
             "name": self._get("Name"),

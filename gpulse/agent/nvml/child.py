@@ -1,6 +1,7 @@
-"""The process that calls NVML. For each request line it writes JSON lines, so the parent sees how far it got:
+"""The child process that calls NVML.
 
-{"driver", "count", "xids"}, then {"identity"} and {"gpu"} for each GPU that the request wants.
+It responds to each request line with several JSON lines, so that the parent can tell where a call hung: first
+{"driver", "count", "xids"}, then {"identity"} and {"gpu"} for each requested GPU.
 """
 
 import ctypes
@@ -31,9 +32,9 @@ class NvmlSession:
     def __init__(self) -> None:
         self._initialized = False
         self._event_set: Any = None
-        self._watched: dict[int | None, int] = {}  # GPU index by the address in its handle
+        self._registered: dict[int | None, int] = {}  # GPU index by the address in its handle
 
-    def answer(self, skip: list[int], only: int | None) -> Iterator[Fields]:
+    def respond(self, skip: list[int], only: int | None) -> Iterator[Fields]:
         call = NvmlCaller()
         if not self._initialized:
             call("nvmlInit")
@@ -62,7 +63,7 @@ class NvmlSession:
         if handle is not None:
             device = NvmlDevice(call, handle)
             yield {"identity": device.identity()}
-            self._watch(index, handle)
+            self._register_for_xids(index, handle)
             fields = device.memory()
             # A GB10 has no memory figures, and a MIG parent may withhold them. Any other error is a fault.
             if call.last_error not in {*_UNSUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION}:
@@ -75,8 +76,8 @@ class NvmlSession:
             fields = _failure("unreadable", failure)
         yield {"gpu": fields}
 
-    def _watch(self, index: int, handle: Any) -> None:
-        if index in self._watched.values():
+    def _register_for_xids(self, index: int, handle: Any) -> None:
+        if index in self._registered.values():
             return
         call = NvmlCaller()
         if self._event_set is None:
@@ -84,7 +85,7 @@ class NvmlSession:
         if self._event_set is not None:
             call("nvmlDeviceRegisterEvents", handle, pynvml.nvmlEventTypeXidCriticalError, self._event_set)
         if call.last_error in _UNSUPPORTED:
-            self._watched[_address(handle)] = index
+            self._registered[_address(handle)] = index
 
     def _xids(self, call: NvmlCaller) -> list[tuple[int | None, int]]:
         found: list[tuple[int | None, int]] = []
@@ -92,7 +93,7 @@ class NvmlSession:
             event = call("nvmlEventSetWait_v2", self._event_set, 0)
             if event is None:
                 break
-            found.append((self._watched.get(_address(event.device)), event.eventData))
+            found.append((self._registered.get(_address(event.device)), event.eventData))
         return list(dict.fromkeys(found))  # one fault raises the same Xid many times
 
 
@@ -108,13 +109,13 @@ def main() -> None:
     if sys.platform == "linux":
         # A child that hangs in the driver would not notice that its input has closed.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # The library sometimes prints, so the answers get a descriptor of their own.
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    # The library sometimes prints, so the responses get a descriptor of their own.
+    responses = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     session = NvmlSession()
     for request in sys.stdin:
-        for message in session.answer(**json.loads(request)):
-            answers.write(json.dumps(message) + "\n")
+        for message in session.respond(**json.loads(request)):
+            responses.write(json.dumps(message) + "\n")
 
 
 if __name__ == "__main__":

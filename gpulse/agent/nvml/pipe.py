@@ -1,4 +1,4 @@
-"""The agent's end of one NVML child. Nothing here waits without a limit."""
+"""The agent's end of the pipe to one NVML child process. Every wait has a timeout."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from typing import Any
 
 
 class NvmlChildExited(Exception):
-    pass
+    """The child closed its output before it finished responding."""
 
 
 class NvmlChild:
@@ -27,40 +27,40 @@ class NvmlChild:
             process_group=0,  # Ctrl-C is for the agent, which then ends the child
         )
         assert self._process.stdin and self._process.stdout
-        self._requests, self._answers = self._process.stdin, self._process.stdout
+        self._requests, self._responses = self._process.stdin, self._process.stdout
         self.pid = self._process.pid
         self._buffer = b""
-        self.asked_at = 0.0
+        self.requested_at = 0.0
         self.skipped: Collection[int] = ()
 
     def ask(self, skip: Collection[int] = (), only: int | None = None) -> None:
-        self.asked_at, self.skipped = time.monotonic(), skip
-        with contextlib.suppress(BrokenPipeError):  # `receive` finds that it has ended
+        self.requested_at, self.skipped = time.monotonic(), skip
+        with contextlib.suppress(BrokenPipeError):  # `receive` then reports that the child has exited
             self._requests.write(json.dumps({"skip": list(skip), "only": only}).encode() + b"\n")
 
     def receive(self, timeout_seconds: float) -> dict[str, Any]:
-        """The next message. Raises TimeoutError or ChildEnded."""
+        """Return the next message. Raises TimeoutError or NvmlChildExited."""
         deadline = time.monotonic() + timeout_seconds
         poller = select.poll()
-        poller.register(self._answers, select.POLLIN)
+        poller.register(self._responses, select.POLLIN)
         while b"\n" not in self._buffer:
             if not poller.poll(max(0, deadline - time.monotonic()) * 1000):
                 raise TimeoutError
-            chunk = self._answers.read(65536)
+            chunk = self._responses.read(65536)
             if not chunk:
                 raise NvmlChildExited
             self._buffer += chunk
         line, _, self._buffer = self._buffer.partition(b"\n")
         try:
             return dict(json.loads(line))
-        except (ValueError, TypeError):  # something that Python ran at start-up has printed
+        except (ValueError, TypeError):  # skip stray output from Python's start-up
             return self.receive(deadline - time.monotonic())
 
     def kill(self) -> None:
-        """A process that is blocked inside the driver may outlive this. See `has_ended`."""
+        """Kill the child. A process that is blocked inside the driver may survive, so check `has_ended` afterwards."""
         self._process.kill()
         self._requests.close()
-        self._answers.close()
+        self._responses.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(0.5)
 

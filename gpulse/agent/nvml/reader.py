@@ -1,4 +1,7 @@
-"""Reads every GPU under a deadline. A GPU that hangs is set aside, so that it costs the heartbeat one wait."""
+"""Reads every GPU under a deadline.
+
+A GPU that hangs is quarantined and retried in a separate child process, so it delays only one report.
+"""
 
 import contextlib
 import time
@@ -17,30 +20,31 @@ _REOPEN_SECONDS = 60
 @dataclass
 class NvmlReading:
     driver: Fields = field(default_factory=dict)
-    count: int | None = None  # None: the driver did not list its GPUs
+    count: int | None = None  # None if the driver did not list its GPUs
     gpus: dict[int, Fields] = field(default_factory=dict)  # by index
     xids: list[tuple[int | None, int]] = field(default_factory=list)  # GPU index and Xid
 
 
 class NvmlReader:
     def __init__(self, deadline_seconds: float) -> None:
-        self._deadline = deadline_seconds
+        self._deadline_seconds = deadline_seconds
         self._child: NvmlChild | None = None
         self._opened_at = 0.0
         self._awaiting_driver = False
         self._driver_hung = False
         # Without persistence mode a healthy driver can take many seconds to start, so each retry waits longer.
-        self._patience = 2 * deadline_seconds
-        self._set_aside: dict[int, Fields] = {}
-        self._probe: tuple[int, NvmlChild] | None = None  # tries one of those GPUs, and is never waited for
+        self._driver_timeout_seconds = 2 * deadline_seconds
+        self._quarantined: dict[int, Fields] = {}  # the fault of each hung or crashing GPU, by index
+        # A quarantined GPU's index and the child that retries it, which is polled but never waited for.
+        self._retry: tuple[int, NvmlChild] | None = None
         self._unkilled: list[NvmlChild] = []
 
     def read(self) -> NvmlReading:
         self._unkilled = [child for child in self._unkilled if not child.has_ended()]
-        self._collect_probe()
+        self._collect_retry()
         reading = NvmlReading()
-        stop_at = time.monotonic() + 2 * self._deadline
-        while not self._read_rest(reading) and time.monotonic() < stop_at:
+        stop_at = time.monotonic() + 2 * self._deadline_seconds
+        while not self._read_remaining(reading) and time.monotonic() < stop_at:
             pass
         if reading.count is None:
             return reading
@@ -51,27 +55,27 @@ class NvmlReader:
             again = self.read()
             again.xids += reading.xids
             return again
-        self._set_aside = {index: fault for index, fault in self._set_aside.items() if index < reading.count}
+        self._quarantined = {index: fault for index, fault in self._quarantined.items() if index < reading.count}
         for index in range(reading.count):
-            unread = {"status_detail": "not read this time, because other GPUs did not answer"}
-            reading.gpus[index] = reading.gpus.get(index, unread) | self._set_aside.get(index, {})
-        self._start_probe()
+            unread = {"status_detail": "not read this time, because other GPUs did not respond"}
+            reading.gpus[index] = reading.gpus.get(index, unread) | self._quarantined.get(index, {})
+        self._start_retry()
         return reading
 
     def release(self) -> list[int]:
-        """Ends every child, and returns the pids of those that the driver still blocks. The next read starts afresh."""
+        """Stop every child, and return the pids of those still blocked in the driver. The next read starts afresh."""
         self.close()
-        self._set_aside, self._driver_hung, self._patience = {}, False, 2 * self._deadline
+        self._quarantined, self._driver_hung, self._driver_timeout_seconds = {}, False, 2 * self._deadline_seconds
         self._unkilled = [child for child in self._unkilled if not child.has_ended()]
         return [child.pid for child in self._unkilled]
 
     def close(self) -> None:
         self._end_child()
-        self._end_probe()
+        self._end_retry()
 
-    def _read_rest(self, reading: NvmlReading) -> bool:
-        """Read the GPUs that are still missing. False if one of them cost the child, and others are left."""
-        header = self._ask_driver(skip={*self._set_aside, *reading.gpus})
+    def _read_remaining(self, reading: NvmlReading) -> bool:
+        """Read the GPUs that are not yet in `reading`. Return False if one hung or crashed the child."""
+        header = self._query_driver(skip={*self._quarantined, *reading.gpus})
         if "count" not in header or not self._child:
             if not reading.driver:
                 reading.driver = header["driver"]
@@ -79,7 +83,7 @@ class NvmlReader:
         reading.driver, reading.count = header["driver"], header["count"]
         reading.xids += [(index, xid) for index, xid in header["xids"]]
         for index in range(header["count"]):
-            if index in self._child.skipped:  # an answer that comes late is to an earlier reading's request
+            if index in self._child.skipped:  # a late response belongs to an earlier request, which skipped other GPUs
                 continue
             if not self._read_gpu(self._child, index, reading.gpus.setdefault(index, {})):
                 self._end_child()
@@ -88,17 +92,17 @@ class NvmlReader:
 
     def _read_gpu(self, child: NvmlChild, index: int, fields: Fields) -> bool:
         try:
-            while "gpu" not in (message := child.receive(self._deadline)):
+            while "gpu" not in (message := child.receive(self._deadline_seconds)):
                 fields |= message["identity"]
             fields |= message["gpu"]
         except TimeoutError:
-            detail = f"an NVML call did not return within {self._deadline:g} s"
-            self._set_aside[index] = {"status": "hung", "status_detail": detail}
+            detail = f"an NVML call did not return within {self._deadline_seconds:g} s"
+            self._quarantined[index] = {"status": "hung", "status_detail": detail}
         except NvmlChildExited:
-            self._set_aside[index] = {"status": "unreadable", "status_detail": "NVML crashed while reading this GPU"}
-        return index not in self._set_aside
+            self._quarantined[index] = {"status": "unreadable", "status_detail": "NVML crashed while reading this GPU"}
+        return index not in self._quarantined
 
-    def _ask_driver(self, skip: set[int]) -> Fields:
+    def _query_driver(self, skip: set[int]) -> Fields:
         if self._child and self._child.has_ended():
             self._end_child()
         if not self._child:
@@ -112,13 +116,13 @@ class NvmlReader:
             self._child.ask(skip)
             self._awaiting_driver = True
         try:
-            header = self._child.receive(0 if self._driver_hung else 2 * self._deadline)
+            header = self._child.receive(0 if self._driver_hung else 2 * self._deadline_seconds)
         except TimeoutError:
             self._driver_hung = True
-            if time.monotonic() > self._child.asked_at + self._patience + self._deadline:
-                self._patience = min(2 * self._patience, _MAX_DRIVER_TIMEOUT_SECONDS)
+            if time.monotonic() > self._child.requested_at + self._driver_timeout_seconds + self._deadline_seconds:
+                self._driver_timeout_seconds = min(2 * self._driver_timeout_seconds, _MAX_DRIVER_TIMEOUT_SECONDS)
                 self._end_child()
-            return _failure("hung", "the driver does not answer NVML")
+            return _failure("hung", "the driver does not respond to NVML")
         except NvmlChildExited:
             header = _failure("error", "the NVML reader ended unexpectedly")
         self._awaiting_driver = self._driver_hung = False
@@ -126,33 +130,33 @@ class NvmlReader:
             self._end_child()  # only a new process loads a library that has been replaced
         return header
 
-    def _start_probe(self) -> None:
-        if self._set_aside and not self._probe and not self._unkilled:
-            index = next(iter(self._set_aside))
-            self._set_aside[index] = self._set_aside.pop(index)  # they take turns
+    def _start_retry(self) -> None:
+        if self._quarantined and not self._retry and not self._unkilled:
+            index = next(iter(self._quarantined))
+            self._quarantined[index] = self._quarantined.pop(index)  # move it to the back of the queue
             with contextlib.suppress(OSError):
-                self._probe = (index, NvmlChild())
-                self._probe[1].ask(only=index)
+                self._retry = (index, NvmlChild())
+                self._retry[1].ask(only=index)
 
-    def _collect_probe(self) -> None:
-        if not self._probe:
+    def _collect_retry(self) -> None:
+        if not self._retry:
             return
-        index, child = self._probe
+        index, child = self._retry
         try:
             while "gpu" not in child.receive(0):
                 pass
-            self._set_aside.pop(index, None)
+            self._quarantined.pop(index, None)
         except TimeoutError:
-            if time.monotonic() < child.asked_at + self._patience + 2 * self._deadline:
+            if time.monotonic() < child.requested_at + self._driver_timeout_seconds + 2 * self._deadline_seconds:
                 return
         except NvmlChildExited:
             pass
-        self._end_probe()
+        self._end_retry()
 
-    def _end_probe(self) -> None:
-        if self._probe:
-            self._kill(self._probe[1])
-        self._probe = None
+    def _end_retry(self) -> None:
+        if self._retry:
+            self._kill(self._retry[1])
+        self._retry = None
 
     def _end_child(self) -> None:
         if self._child:

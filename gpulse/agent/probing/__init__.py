@@ -1,1 +1,1 @@
-"""Probes of the servers on this node, for a gpulse server that cannot reach them."""
+"""Probes inference servers from their own node, for when the gpulse server cannot reach them."""

@@ -1,4 +1,4 @@
-"""Runs the probes on an event loop in a thread, where a hung engine holds a socket and delays no report."""
+"""Runs health checks and generation probes on an event loop in a thread, so a hung engine delays no report."""
 
 import asyncio
 import contextlib
@@ -27,11 +27,11 @@ GENERATION_DEADLINE_SECONDS = 60
 _CHECKS_PER_GENERATION = 3
 _MAX_INTERVAL_SECONDS = 10
 _IDENTITY_TTL_SECONDS = 60
-_MIN_PENDING_SECONDS = 1  # any probe is in flight for a moment
+_MIN_PENDING_SECONDS = 1  # a probe is reported as pending only after this long
 
 
 class _TargetProbes:
-    """One target. Its loop replaces whole values, which other threads may therefore read."""
+    """Probes one target. Results are replaced rather than mutated, so other threads can read them safely."""
 
     def __init__(self, target: LocalTarget, interval_seconds: float, generates: bool) -> None:
         self.target = target
@@ -41,7 +41,7 @@ class _TargetProbes:
         self._access = Access(api_key=target.api_key)
         self._identity: ServerIdentity | None = None
         self._identified_at: float | None = None
-        self._model: str | None = None  # None while nothing may be generated
+        self._model: str | None = None  # None while no generation probe may be sent
         self._path = CHAT_PATH
         self._check: RelayedCheck | None = None
         self._generations: list[RelayedGeneration] = []
@@ -76,9 +76,9 @@ class _TargetProbes:
 
     async def _keep_generating(self) -> None:
         while self._generates and self.target.may_generate:
-            started, pause = time.monotonic(), self._interval_seconds * (_CHECKS_PER_GENERATION if self._model else 1)
+            started, period = time.monotonic(), self._interval_seconds * (_CHECKS_PER_GENERATION if self._model else 1)
             await self._attempt(self._run_generation)
-            await asyncio.sleep(started + pause - time.monotonic())
+            await asyncio.sleep(started + period - time.monotonic())
 
     async def _attempt(self, probe: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -98,10 +98,10 @@ class _TargetProbes:
         if check.identity:
             self._identity, self._identified_at = check.identity, time.monotonic()
         if check.health != Health.OK:
-            self._identified_at = None  # what comes back may be another version, or another model
+            self._identified_at = None  # the server may come back with another version or model
         self._model = _model_to_probe(check, self._identity)
         fields = check.model_copy(update={"identity": self._identity}).model_dump(mode="json")
-        if metrics := fields["metrics"]:  # the identity goes each time, since the server may have missed a report
+        if metrics := fields["metrics"]:  # the identity is sent every time, since the server may have missed a report
             metrics["loads"] = dict(list(metrics["loads"].items())[:MAX_LOADS])
         self._check = RelayedCheck(at=time.time(), **fields)
 
@@ -126,7 +126,10 @@ class _TargetProbes:
 
 
 def _model_to_probe(check: HealthCheck, identity: ServerIdentity | None) -> str | None:
-    """As under `probe: auto`: a gateway's tokens may cost money, and a sleeping engine must be left so."""
+    """Return the model for a generation probe, or None if no probe should be sent.
+
+    The rules are those of `probe: auto`: a gateway's tokens may cost money, and a sleeping engine must not be woken.
+    """
     if not (identity and identity.models and identity.is_free_to_probe):
         return None
     is_awake = check.health in (Health.OK, Health.UNCLEAR) and not (check.metrics and check.metrics.asleep)
@@ -138,7 +141,7 @@ class LocalProber:
         logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs each request
         self._interval_seconds = min(interval_seconds, _MAX_INTERVAL_SECONDS)
         self._generates = generates
-        self._watches: dict[LocalTarget, _TargetProbes] = {}
+        self._probes: dict[LocalTarget, _TargetProbes] = {}
         self._loop = asyncio.new_event_loop()
         self._changed = asyncio.Event()
         self._is_closed = False
@@ -146,20 +149,20 @@ class LocalProber:
         self._thread.start()
 
     def set_targets(self, targets: Sequence[LocalTarget]) -> None:
-        if targets != list(self._watches):
-            self._watches = {
-                target: self._watches.get(target) or _TargetProbes(target, self._interval_seconds, self._generates)
+        if targets != list(self._probes):
+            self._probes = {
+                target: self._probes.get(target) or _TargetProbes(target, self._interval_seconds, self._generates)
                 for target in targets
             }
             self._notify()
 
     def results(self) -> list[ProbedServer]:
-        return [watch.result() for watch in self._watches.values()]
+        return [probes.result() for probes in self._probes.values()]
 
     def wait_for_checks(self) -> None:
         deadline = time.monotonic() + 2 * CHECK_DEADLINE_SECONDS
-        for watch in self._watches.values():
-            watch.has_checked.wait(max(0, deadline - time.monotonic()))
+        for probes in self._probes.values():
+            probes.has_checked.wait(max(0, deadline - time.monotonic()))
 
     def close(self) -> None:
         self._is_closed = True
@@ -177,9 +180,9 @@ class LocalProber:
     async def _supervise(self) -> None:
         tasks: dict[_TargetProbes, asyncio.Task[None]] = {}
         while not self._is_closed:
-            wanted = set(self._watches.values())
-            for watch in tasks.keys() - wanted:
-                tasks.pop(watch).cancel()
-            tasks |= {watch: asyncio.create_task(watch.run()) for watch in wanted - tasks.keys()}
+            wanted = set(self._probes.values())
+            for probes in tasks.keys() - wanted:
+                tasks.pop(probes).cancel()
+            tasks |= {probes: asyncio.create_task(probes.run()) for probes in wanted - tasks.keys()}
             await self._changed.wait()
             self._changed.clear()

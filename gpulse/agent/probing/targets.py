@@ -1,4 +1,4 @@
-"""Which addresses the agent probes, and with which key. They come from this node alone, never from the server."""
+"""Chooses the URLs that the agent probes, and the API key for each. Targets never come from the gpulse server."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from gpulse.agent.procfs import ProcFs
 from gpulse.clients.addresses import base_url, host_and_port, is_billed, is_loopback, url_for
 from gpulse.protocol.report import MAX_PROBED_SERVERS, Engine
 
-# An engine that has ended is still asked for this long, so that its endpoint is seen to be down.
+# An exited engine's URL is still checked for this long, so that its endpoint shows as down.
 LINGER_SECONDS = 24 * 3600
 _SAME_START_SECONDS = 2
 
@@ -41,34 +41,34 @@ class LocalTargetFinder:
         self._urls = list(map(validate_probe_url, urls))
         self._probes_engines = probes_engines
         self._keys: dict[tuple[str, int], str] = {}
-        self._last_held: dict[str, float] = {}  # when each loopback address last had an engine
+        self._last_used_at: dict[str, float] = {}  # when each loopback URL last had an engine
 
     def find(self, engines: Sequence[Engine], now: float) -> list[LocalTarget]:
         engines = engines if self._probes_engines else ()
         targets = {url: LocalTarget(url) for url in self._urls}
         keys, self._keys = self._keys, {}
-        # Of an old and a new launch at one address, the one that listens wins.
+        # If an old and a new launch have the same URL, the one that is listening wins.
         for engine in sorted(engines, key=lambda engine: (bool(engine.listening), engine.started_at)):
             if (url := _url_of(engine)) is None:
                 continue
             is_local = is_loopback(host_and_port(url)[0])
             if is_local:
-                self._last_held[url] = now
-            # Until it listens, its port may be another program's, which must not be given its key.
+                self._last_used_at[url] = now
+            # Until the engine listens, its port may belong to another program, which must not receive the key.
             if engine.listening:
                 launch = (engine.id, engine.pid)
                 self._keys[launch] = keys[launch] if launch in keys else self._api_key(engine)
                 targets[url] = LocalTarget(url, engine.id, self._keys[launch])
             elif is_local:
                 targets[url] = LocalTarget(url, engine.id, may_generate=engine.listening is None)
-        self._last_held = {url: at for url, at in self._last_held.items() if now - at < LINGER_SECONDS}
-        for url in sorted(self._last_held, key=lambda url: -self._last_held[url]):
+        self._last_used_at = {url: at for url, at in self._last_used_at.items() if now - at < LINGER_SECONDS}
+        for url in sorted(self._last_used_at, key=lambda url: -self._last_used_at[url]):
             targets.setdefault(url, LocalTarget(url, may_generate=False))
         return list(targets.values())[:MAX_PROBED_SERVERS]
 
     def _api_key(self, engine: Engine) -> str:
         process = self._proc.process(engine.pid)
-        # A pid that a supervisor gave may be of another namespace.
+        # A pid from Docker or systemd may belong to another PID namespace, so the start time must match too.
         if process is None or abs(self._proc.started_at(process) - engine.started_at) > _SAME_START_SECONDS:
             return ""
         server, files = parse_server_command(process), ProcessFiles(self._proc, engine.pid, engine.started_at)
@@ -76,7 +76,10 @@ class LocalTargetFinder:
 
 
 def _url_of(engine: Engine) -> str | None:
-    """None also under TLS, since its certificate will not name the address that the node knows it by."""
+    """Return the engine's local URL, or None if it has no route or serves TLS.
+
+    A TLS certificate would not name the local address.
+    """
     if not engine.routes or "ssl-certfile" in engine.flags:
         return None
     return url_for(*local_address(engine))

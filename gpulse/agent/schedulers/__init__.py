@@ -1,1 +1,1 @@
-"""Which cards Kubernetes or Slurm has handed out, whether or not anything runs on them."""
+"""Finds which GPUs Kubernetes or Slurm has allocated, whether or not anything runs on them."""

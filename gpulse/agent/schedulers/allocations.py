@@ -1,4 +1,4 @@
-"""One scheduler's word on a node's cards."""
+"""The GPU allocations that one scheduler has made on this node."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,11 +9,11 @@ from gpulse.protocol.report import Allocation, Gpu
 @dataclass
 class GpuAllocations:
     scheduler: str
-    doubt: str | None = None
+    doubt: str | None = None  # why a GPU with no allocation may still be unavailable
     by_gpu: dict[str, list[Allocation]] = field(default_factory=dict)
 
-    def give(self, gpus: Sequence[Gpu], uuid: str, holder: str | None, user: str | None = None) -> bool:
-        """`uuid` is a card's or a slice's. False if the node has no such thing."""
+    def add(self, gpus: Sequence[Gpu], uuid: str, holder: str | None, user: str | None = None) -> bool:
+        """Record an allocation of the GPU or MIG device `uuid`. Return False if the node has no such device."""
         for gpu in gpus:
             if uuid == gpu.uuid or any(uuid == device.uuid for device in gpu.mig_devices):
                 mig_uuid = None if uuid == gpu.uuid else uuid

@@ -1,4 +1,4 @@
-"""Reads the checkpoint in which the kubelet notes which pod has which device."""
+"""Reads GPU allocations from the kubelet's device plugin checkpoint."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ class _PodDevices(BaseModel):
     @property
     def device_ids(self) -> list[str]:
         groups = self.devices.values() if isinstance(self.devices, dict) else [self.devices or []]
-        # A time-sliced card is handed out as UUID::0, UUID::1 and so on.
+        # A time-sliced GPU is allocated as UUID::0, UUID::1 and so on.
         return [device.partition("::")[0] for group in groups for device in group]
 
 
@@ -42,33 +42,36 @@ class KubeletReader:
         self._pods: dict[tuple[int, int], str | None] = {}
 
     def read(self, processes: Mapping[int, Process], gpus: Sequence[Gpu]) -> GpuAllocations | None:
-        """None where no kubelet runs."""
-        is_seen = any(process.command in _KUBELETS for process in processes.values())
+        """Return the pods' GPU allocations, or None if no kubelet runs on this node."""
+        kubelet_is_running = any(process.command in _KUBELETS for process in processes.values())
         path = self._roots.kubelet / _CHECKPOINT
-        # Where the host's processes are in sight, a folder without a kubelet was left behind by an old cluster.
+        # If the host's processes are visible and none is a kubelet, its directory is left over from an old cluster.
         sees_host = 2 in processes and processes[2].command == "kthreadd"
-        if not is_seen and (sees_host or not _exists(path.parent)):
+        if not kubelet_is_running and (sees_host or not _exists(path.parent)):
             return None
-        grants = GpuAllocations("kubernetes")
+        allocations = GpuAllocations("kubernetes")
         try:
             entries = _Checkpoint.model_validate_json(read_text(path)).data.entries or []
         except ValidationError:
-            grants.doubt = f"a kubelet runs here, and the agent cannot read {path}"
-            return grants
+            allocations.doubt = f"a kubelet runs here, and the agent cannot read {path}"
+            return allocations
         entries = [entry for entry in entries if entry.resource.startswith("nvidia.com/")]
-        # The kubelet drops an ended pod's entry only when it next hands out a device.
-        living = self._living_pods(processes) if is_seen and entries else set()
+        # The kubelet removes a finished pod's entry only when it next allocates a device.
+        living = self._living_pods(processes) if kubelet_is_running and entries else set()
         names = _pod_names(self._roots.pod_logs) if entries else {}
         for entry in entries:
             for device in entry.device_ids if entry.pod in living or not living else ():
-                if not grants.give(gpus, device, names.get(entry.pod, entry.pod)):
-                    grants.doubt = "Kubernetes has handed out a device that the agent cannot match to a card"
+                if not allocations.add(gpus, device, names.get(entry.pod, entry.pod)):
+                    allocations.doubt = "Kubernetes has allocated a device that the agent cannot match to a GPU"
         if _exists(self._roots.kubelet / _DRA_DRIVER):
-            grants.doubt = "Kubernetes hands out cards here by dynamic resource allocation, which is not read"
-        return grants
+            allocations.doubt = "Kubernetes allocates GPUs here by dynamic resource allocation, which is not read"
+        return allocations
 
     def _living_pods(self, processes: Mapping[int, Process]) -> set[str]:
-        """A pod has a process, its sandbox, even while its containers wait or crash. Each is looked at once."""
+        """Return the UIDs of the pods that have a process.
+
+        A pod's sandbox process runs even while its containers wait or crash. Each process's cgroup is read only once.
+        """
         keys = [(process.pid, process.start_ticks) for process in processes.values() if process.parent != 2]
         self._pods = {key: self._pods[key] if key in self._pods else self._pod_of(key[0]) for key in keys}
         return {pod for pod in self._pods.values() if pod}
@@ -79,9 +82,9 @@ class KubeletReader:
 
 
 def _pod_names(logs: Path) -> dict[str, str]:
-    """Each pod has a folder called NAMESPACE_NAME_UID."""
-    folders = (name.split("_") for name in list_directory(logs))
-    return {parts[2]: f"{parts[0]}/{parts[1]}" for parts in folders if len(parts) == 3}
+    """Return `namespace/name` by pod UID, from the log directories, which are named NAMESPACE_NAME_UID."""
+    directories = (name.split("_") for name in list_directory(logs))
+    return {parts[2]: f"{parts[0]}/{parts[1]}" for parts in directories if len(parts) == 3}
 
 
 def _exists(path: Path) -> bool:

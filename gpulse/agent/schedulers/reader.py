@@ -1,4 +1,4 @@
-"""Adds the schedulers' word to the cards of a reading."""
+"""Adds the Kubernetes and Slurm allocations to a report's GPUs."""
 
 from collections.abc import Mapping
 
@@ -14,17 +14,19 @@ class SchedulerReader:
         self.schedulers: list[Scheduler] | None = None
 
     def with_allocations(self, gpus: list[Gpu], processes: Mapping[int, Process]) -> list[Gpu]:
-        found = [grants for source in self._sources if gpus and (grants := source.read(processes, gpus))]
-        self.schedulers = [Scheduler(name=grants.scheduler, doubt=grants.doubt) for grants in found] or None
+        found = [allocations for source in self._sources if gpus and (allocations := source.read(processes, gpus))]
+        self.schedulers = [
+            Scheduler(name=allocations.scheduler, doubt=allocations.doubt) for allocations in found
+        ] or None
         if not found:
             return gpus
-        given = [[one for grants in found for one in grants.by_gpu.get(gpu.uuid, [])] for gpu in gpus]
+        per_gpu = [[allocation for result in found for allocation in result.by_gpu.get(gpu.uuid, [])] for gpu in gpus]
         return [
             gpu.model_copy(update={"allocations": allocations[:MAX_ALLOCATIONS] or None})
-            for gpu, allocations in zip(gpus, given, strict=True)
+            for gpu, allocations in zip(gpus, per_gpu, strict=True)
         ]
 
     def unread(self) -> list[Scheduler] | None:
-        """For a report that had to go without its processes, and so without allocations."""
+        """Return the known schedulers marked as uncertain, for a report whose process scan timed out."""
         doubt = "the agent could not read the node's processes in time"
-        return [Scheduler(name=one.name, doubt=doubt) for one in self.schedulers or []] or None
+        return [Scheduler(name=scheduler.name, doubt=doubt) for scheduler in self.schedulers or []] or None

@@ -1,1 +1,1 @@
-"""What Docker and systemd know of engines: each start, its output, and how it ended."""
+"""Reads what Docker and systemd know about engines: each start, its output, and how it ended."""

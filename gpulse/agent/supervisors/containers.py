@@ -1,4 +1,4 @@
-"""The fields that the agent reads of Docker's answers. Everything else is dropped as an answer is parsed."""
+"""Models of the Docker API's responses. Fields that the agent does not use are dropped during parsing."""
 
 import re
 from datetime import datetime
@@ -18,7 +18,7 @@ _WILDCARDS = ("", "0.0.0.0", "::")
 
 
 def parse_time_ns(text: str) -> int | None:
-    """Docker writes the year 1 for never."""
+    """Return a Docker timestamp in Unix nanoseconds, or None if it is invalid or unset (Docker writes year 1)."""
     if not (match := _TIME.fullmatch(text)) or match[1] < "1971":
         return None
     try:
@@ -39,8 +39,10 @@ class _DockerModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
-        """Go writes null for an empty list or map."""
-        return {key: one for key, one in fields.items() if one is not None} if isinstance(fields, dict) else fields
+        """Drop null fields, because Go writes null for an empty list or map."""
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
 
 
 class ContainerSummary(_DockerModel):
@@ -107,7 +109,10 @@ class _NetworkSettings(_DockerModel):
 
 
 class DockerContainer(_DockerModel):
-    """Its command and variables hold secrets. It lives only until a run has been made of it."""
+    """An inspected container.
+
+    Its command and environment hold secrets, so it is discarded once `run` has been called.
+    """
 
     id: ContainerId
     name: str = ""
@@ -129,13 +134,13 @@ class DockerContainer(_DockerModel):
         return run
 
     def _published(self) -> dict[int, list[Route]]:
-        """A stopped container has only the ports that were asked for."""
+        """Return the routes for each container port. A stopped container has only its requested port bindings."""
         published = {}
         for inside, bindings in (self.network_settings.ports or self.host_config.port_bindings).items():
             outside = {
-                (int(one.host_port), "" if one.host_ip in _WILDCARDS else one.host_ip)
-                for one in bindings or ()
-                if re.fullmatch(r"[0-9]{1,5}", one.host_port) and 0 < int(one.host_port) < 65536
+                (int(binding.host_port), "" if binding.host_ip in _WILDCARDS else binding.host_ip)
+                for binding in bindings or ()
+                if re.fullmatch(r"[0-9]{1,5}", binding.host_port) and 0 < int(binding.host_port) < 65536
             }
             if outside and (port := re.fullmatch(r"([0-9]{1,5})/tcp", inside)):
                 published[int(port[1])] = [Route(host=host or None, port=number) for number, host in sorted(outside)]
@@ -143,6 +148,7 @@ class DockerContainer(_DockerModel):
 
 
 def minimal_run(container_id: str, name: str, image: str, started_at: float) -> SupervisedRun:
+    """Return a run with only the fields that a Docker event provides."""
     return SupervisedRun(
         id=f"docker-{container_id[:12]}-{round(started_at * 1e6)}",
         supervisor="docker",

@@ -1,4 +1,7 @@
-"""Keeps the runs of containers from Docker's events. The next start clears the OOM flag, so polling would miss it."""
+"""Tracks container runs from Docker's event stream.
+
+Polling would miss OOM kills, because a restart clears the container's OOM flag.
+"""
 
 import contextlib
 import json
@@ -32,34 +35,34 @@ _LISTING = TypeAdapter(list[ContainerSummary])
 
 
 class DockerSource:
-    def __init__(self, host: str, book: RunRegistry) -> None:
-        self.standing = SourceHealth("docker", f"Docker at {mask_text(host)}")
+    def __init__(self, host: str, registry: RunRegistry) -> None:
+        self.health = SourceHealth("docker", f"Docker at {mask_text(host)}")
         self._host = host
         self._api = DockerApi(host)
-        self._book = book
+        self._registry = registry
         self._readers: dict[str, DockerLogReader] = {}
         self._closed = threading.Event()
-        book.cursor(_SOURCE)
+        registry.cursor(_SOURCE)
         threading.Thread(target=self._watch, name="docker", daemon=True).start()
 
     def follow_output(self, run: SupervisedRun) -> None:
-        with self._book.lock:
-            for run_id in self._readers.keys() - self._book.runs.keys():
+        with self._registry.lock:
+            for run_id in self._readers.keys() - self._registry.runs.keys():
                 self._readers.pop(run_id).close()
             is_new = run.supervisor == "docker" and run.id not in self._readers
             if is_new and len(self._readers) < _MAX_READERS and not self._closed.is_set():
                 # A run known only by its start event may have printed a moment before it.
-                ends = [one.ended_at for one in self._book.of(run.owner) if one.saw_end and one.ended_at]
+                ends = [other.ended_at for other in self._registry.of(run.owner) if other.saw_end and other.ended_at]
                 since = max((end for end in ends if end <= run.started_at), default=run.started_at)
                 reader = self._readers[run.id] = DockerLogReader(self._host, run, max(since, run.started_at - 1))
                 if run.ended_at is not None:
-                    reader.end_at(self._last_line_by(run))
+                    reader.end_at(self._log_end_time(run))
                 reader.start()
 
     def close(self) -> None:
         self._closed.set()
         self._api.close()
-        with self._book.lock:
+        with self._registry.lock:
             for reader in self._readers.values():
                 reader.close()
 
@@ -67,41 +70,44 @@ class DockerSource:
         while True:
             try:
                 self._catch_up()
-                self.standing.note(None)
+                self.health.note(None)
                 for event in self._events(None):
                     self._apply(event)
             except DockerError as error:
                 if not self._closed.is_set():
-                    self.standing.note(str(error))
+                    self.health.note(str(error))
             except ValidationError:
-                self.standing.note("its answer is not Docker's")
+                self.health.note("its response is not from Docker")
             except Exception as error:
                 logger.debug("Could not read Docker", exc_info=True)
-                self.standing.note(f"its answer could not be used ({type(error).__name__})")
+                self.health.note(f"its response could not be used ({type(error).__name__})")
             if self._closed.wait(RETRY_SECONDS):
                 return
 
     def _catch_up(self) -> None:
-        """The daemon keeps only its last few hundred events, and none across a restart. States fill the rest in."""
-        since, now_ns = self._book.cursor(_SOURCE) / 1e9, time.time_ns()
+        """Apply the events missed since the last connection, then reconcile with each container's state.
+
+        Events alone are not enough: the daemon keeps only its last few hundred, and none across a restart.
+        """
+        since, now_ns = self._registry.cursor(_SOURCE) / 1e9, time.time_ns()
         for event in self._events(now_ns):
             self._apply(event)
         listed = _LISTING.validate_python(self._api.get("/containers/json", {"all": "true"}))
-        with self._book.lock:
-            ours = [run for run in self._book.runs.values() if run.supervisor == "docker"]
-        wanted = [run.owner for run in ours if run.ended_at is None]
-        wanted += [one.id for one in listed if one.state in ("running", "paused", "restarting")]
-        wanted += [one.id for one in listed if ENGINE_MENTION.search(one.image + one.command)]
+        with self._registry.lock:
+            docker_runs = [run for run in self._registry.runs.values() if run.supervisor == "docker"]
+        wanted = [run.owner for run in docker_runs if run.ended_at is None]
+        wanted += [container.id for container in listed if container.state in ("running", "paused", "restarting")]
+        wanted += [container.id for container in listed if ENGINE_MENTION.search(container.image + container.command)]
         for container_id in list(dict.fromkeys(wanted))[:_MAX_CONTAINERS]:
             with contextlib.suppress(DockerError, ValidationError):  # one broken container must not hide the rest
                 self._reconcile(container_id, self._inspect(container_id), since)
-        self._book.advance(_SOURCE, now_ns)
-        for run in ours:
+        self._registry.advance(_SOURCE, now_ns)
+        for run in docker_runs:
             if run.engine or run.is_claimed:
                 self.follow_output(run)
 
     def _events(self, until_ns: int | None) -> Iterator[DockerEvent]:
-        since_ns = self._book.cursor(_SOURCE) + 1
+        since_ns = self._registry.cursor(_SOURCE) + 1
         if until_ns is not None and until_ns <= since_ns:
             return
         query = {"since": unix_time(since_ns), "filters": _FILTERS}
@@ -130,8 +136,8 @@ class DockerSource:
         container = None
         with contextlib.suppress(DockerError, ValidationError):
             container = self._inspect(owner) if event.action == "start" else None
-        with self._book.lock:
-            run = next((run for run in reversed(self._book.of(owner)) if run.started_at <= at), None)
+        with self._registry.lock:
+            run = next((run for run in reversed(self._registry.of(owner)) if run.started_at <= at), None)
             if event.action == "start":
                 self._note_start(event, run, container)
             elif run is not None and event.action == "oom":
@@ -142,7 +148,7 @@ class DockerSource:
                 elif event.action == "die":
                     run.saw_end = True
                     self._end(run, at, event.number("exitCode"))
-            self._book.advance(_SOURCE, event.at_ns)
+            self._registry.advance(_SOURCE, event.at_ns)
 
     def _note_start(self, event: DockerEvent, last: SupervisedRun | None, container: DockerContainer | None) -> None:
         at, attributes = event.at_ns / 1e9, event.actor.attributes
@@ -158,8 +164,8 @@ class DockerSource:
             self._open(minimal_run(event.actor.id, attributes.get("name", ""), attributes.get("image", ""), started_at))
 
     def _reconcile(self, container_id: str, container: DockerContainer | None, since: float) -> None:
-        with self._book.lock:
-            run = next(reversed(self._book.of(container_id)), None)
+        with self._registry.lock:
+            run = next(reversed(self._registry.of(container_id)), None)
             if container is None or (started_at := container.state.started_at) is None:
                 if run and run.ended_at is None:
                     self._end(run, time.time(), None)
@@ -177,13 +183,14 @@ class DockerSource:
                 return
             ended_at = None if state.is_alive else state.finished_at or time.time()
             if state.oom_killed and not run.oom_times:
-                # The flag has no time, and stays set after any child's kill. The earliest that it can be is assumed.
+                # The flag has no timestamp, and stays set after any child process is killed. Assume the earliest
+                # possible time.
                 run.note_oom(ended_at if ended_at and state.exit_code == _KILLED else max(since, started_at))
             if ended_at is not None:
                 self._end(run, ended_at, state.exit_code)
 
     def _open(self, run: SupervisedRun) -> SupervisedRun:
-        run = self._book.runs.setdefault(run.id, run)
+        run = self._registry.runs.setdefault(run.id, run)
         if run.engine:
             self.follow_output(run)
         return run
@@ -191,9 +198,12 @@ class DockerSource:
     def _end(self, run: SupervisedRun, at: float, exit_code: int | None) -> None:
         run.ended_at, run.exit_code = at, exit_code
         if reader := self._readers.get(run.id):
-            reader.end_at(self._last_line_by(run))
+            reader.end_at(self._log_end_time(run))
 
-    def _last_line_by(self, run: SupervisedRun) -> float:
-        """`FinishedAt` can be a moment before the last line's time, which the `die` event is not."""
+    def _log_end_time(self, run: SupervisedRun) -> float:
+        """Return the latest time of a log line from this run.
+
+        `FinishedAt` can be slightly earlier than the last line, but the `die` event cannot.
+        """
         assert run.ended_at is not None
         return run.ended_at + (0 if run.saw_end or run.exit_code is None else 0.05)

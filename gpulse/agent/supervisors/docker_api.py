@@ -1,4 +1,7 @@
-"""GET requests to the Docker Engine API. Its socket amounts to root, so this module can send nothing else."""
+"""A read-only client for the Docker Engine API.
+
+Access to Docker's socket amounts to root, so this module can send only GET requests.
+"""
 
 import contextlib
 import http.client
@@ -12,7 +15,7 @@ from urllib.parse import urlencode, urlsplit
 
 DEFAULT_HOST = "unix:///var/run/docker.sock"
 DEADLINE_SECONDS = 10
-# A peer that vanished sends nothing, exactly like one that has no news.
+# A stream that is idle for this long is closed, because a dead peer looks exactly like a quiet one.
 _IDLE_SECONDS = 120
 _MAX_RESPONSE_BYTES = 8 * 1024 * 1024
 _CHUNK_BYTES = 64 * 1024
@@ -33,7 +36,7 @@ def unix_time(nanoseconds: int) -> str:
 
 
 class DockerApi:
-    """Paths carry no API version, so any daemon answers in its own."""
+    """Sends requests without an API version in the path, so each daemon responds in its own version."""
 
     def __init__(self, host: str) -> None:
         self._host = host
@@ -45,14 +48,18 @@ class DockerApi:
         for chunk in self.read(path, query or {}):
             body += chunk
             if len(body) > _MAX_RESPONSE_BYTES:
-                raise DockerError("its answer is too large")
+                raise DockerError("its response is too large")
         try:
             return json.loads(body)
         except (ValueError, RecursionError):
-            raise DockerError("its answer is not JSON") from None
+            raise DockerError("its response is not JSON") from None
 
     def read(self, path: str, query: Mapping[str, str], *, follow: bool = False) -> Iterator[bytes]:
-        """The deadline is for the whole answer, or with `follow` for its headers. A long silence ends a stream."""
+        """Yield the response body in chunks.
+
+        The deadline covers the whole response, or only its headers with `follow`. A stream ends after a long idle
+        period.
+        """
         is_late, is_streaming = threading.Event(), False
         try:
             with self._connected() as peer:
@@ -71,10 +78,10 @@ class DockerApi:
             if not is_late.is_set() and not (is_streaming and isinstance(error, TimeoutError)):
                 raise DockerError(_describe(error)) from None
         if is_late.is_set():
-            raise DockerError(f"it did not answer within {DEADLINE_SECONDS} s")
+            raise DockerError(f"it did not respond within {DEADLINE_SECONDS} s")
 
     def close(self) -> None:
-        """Also wakes whoever is reading."""
+        """Close every connection, which also wakes any thread that is reading."""
         self._is_closed = True
         for peer in list(self._sockets):
             _shut_down(peer)
@@ -127,4 +134,4 @@ def _describe(error: Exception) -> str:
         return "permission denied; the agent's user is not in the socket's group"
     if isinstance(error, OSError):
         return (error.strerror or str(error) or "the connection failed").lower()
-    return "the connection was cut" if isinstance(error, http.client.IncompleteRead) else "its answer is not HTTP"
+    return "the connection was cut" if isinstance(error, http.client.IncompleteRead) else "its response is not HTTP"

@@ -1,4 +1,4 @@
-"""Reads one run's output from Docker, whose log spans all of a container's restarts."""
+"""Reads one run's output from Docker, whose log for a container spans all of its restarts."""
 
 import threading
 from collections import defaultdict
@@ -16,11 +16,14 @@ _HEADER_BYTES = 8
 _STDOUT, _STDERR = 1, 2
 _DRAIN_SECONDS = 0.3
 _PAUSE_SECONDS = 1
-_PAUSE_AFTER_REFUSAL_SECONDS = 60  # a logging driver that cannot be read back stays so
+_PAUSE_AFTER_REFUSAL_SECONDS = 60  # a logging driver that cannot be read back will keep refusing
 
 
 class LogDemultiplexer:
-    """With a terminal the bytes are raw. Without, each piece has a header with its stream and its length."""
+    """Splits Docker's log stream into lines.
+
+    With a TTY the stream is raw bytes. Otherwise each frame has a header with its stream number and length.
+    """
 
     def __init__(self, has_tty: bool) -> None:
         self._has_tty = has_tty
@@ -29,7 +32,7 @@ class LogDemultiplexer:
         self._partial: defaultdict[int, bytes] = defaultdict(bytes)
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
-        """Whole lines, each cut to its start if it is very long."""
+        """Yield complete lines. Only the start of a very long line is kept."""
         for stream, piece in [(_STDOUT, chunk)] if self._has_tty else self._pieces(chunk):
             if stream in (_STDOUT, _STDERR):
                 *lines, rest = (self._partial[stream] + piece).split(b"\n")
@@ -56,7 +59,7 @@ class LogDemultiplexer:
 
 
 class DockerLogReader:
-    """Follows while the run lives, since `--rm` takes the log away at its end."""
+    """Follows a container's log while it runs, because `--rm` deletes the log when the container exits."""
 
     def __init__(self, host: str, run: SupervisedRun, since: float) -> None:
         self._api, self._stream = DockerApi(host), DockerApi(host)
@@ -102,28 +105,28 @@ class DockerLogReader:
     def _read(self, until_ns: int | None) -> None:
         query = {"stdout": "1", "stderr": "1", "timestamps": "1", "since": unix_time(self._next_ns)}
         query |= {"follow": "1"} if until_ns is None else {"until": unix_time(until_ns)}
-        # A tail may begin in mid-line, where a prompt cannot be recognised.
+        # A tail may begin mid-line, where the log filter could not recognise a prompt, so its first line is skipped.
         skip_line, self._is_behind = self._is_behind, False
         if skip_line:
             query["tail"] = str(_TAIL_LINES)
-        unframer, size = LogDemultiplexer(self._run.has_tty), 0
+        demultiplexer, size = LogDemultiplexer(self._run.has_tty), 0
         api = self._stream if until_ns is None else self._api
         for chunk in api.read(f"/containers/{self._run.owner}/logs", query, follow=until_ns is None):
-            for line in unframer.feed(chunk):
-                if not (skip_line or self._take(line)):
+            for line in demultiplexer.feed(chunk):
+                if not (skip_line or self._add_line(line)):
                     return
                 skip_line = False
             size += len(chunk)
             if size > MAX_BYTES_PER_REQUEST:
                 self._is_behind = True
                 return
-        for line in () if skip_line else unframer.unfinished():
-            self._take(line)
+        for line in () if skip_line else demultiplexer.unfinished():
+            self._add_line(line)
 
-    def _take(self, line: bytes) -> bool:
-        """False once the lines are a later run's."""
-        stamp, _, text = line.decode(errors="replace").partition(" ")
-        if (at_ns := parse_time_ns(stamp)) is None:
+    def _add_line(self, line: bytes) -> bool:
+        """Add a line to the run's output. Return False if the line belongs to a later run."""
+        timestamp, _, text = line.decode(errors="replace").partition(" ")
+        if (at_ns := parse_time_ns(timestamp)) is None:
             return True
         if self._until_ns is not None and at_ns > self._until_ns:
             return False

@@ -21,7 +21,7 @@ _FIELDS = (
 
 
 class JournalError(Exception):
-    pass
+    """`journalctl` could not be run, failed or timed out."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class JournalEntry:
     at_ns: int
     unit: str
     invocation: str
-    is_systemds: bool  # any program can log a field such as UNIT, but not choose its _PID
+    is_from_systemd: bool  # judged by _PID, because any program can log a field such as UNIT but cannot forge its _PID
     fields: dict[str, str] = field(repr=False)
 
     def number(self, name: str) -> int | None:
@@ -46,13 +46,13 @@ class Journalctl:
     def read(self, arguments: Sequence[str], *, follow: bool = False) -> Generator[JournalEntry, None, None]:
         # Without --all, a field of over 4096 bytes is null.
         command = ["journalctl", "--output=json", "--all", "--no-pager", f"--output-fields={','.join(_FIELDS)}"]
-        with tempfile.TemporaryFile() as complaints:
+        with tempfile.TemporaryFile() as stderr:
             try:
                 process = self._process = subprocess.Popen(
                     [*command, *arguments, *["--follow"] * follow],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
-                    stderr=complaints,
+                    stderr=stderr,
                 )
             except OSError as error:
                 raise JournalError(f"journalctl cannot be run: {(error.strerror or '').lower()}") from None
@@ -72,7 +72,7 @@ class Journalctl:
                     timer.cancel()
                     process.kill()
             if process.returncode:
-                raise JournalError(_last_line(complaints) or "journalctl failed, or did not answer in time")
+                raise JournalError(_last_line(stderr) or "journalctl failed, or did not respond in time")
 
     def close(self) -> None:
         self._is_closed = True
@@ -92,15 +92,15 @@ def _parse(line: bytes) -> JournalEntry | None:
         cursor, at_ns = str(raw["__CURSOR"]), int(raw["__REALTIME_TIMESTAMP"]) * 1000
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
-    is_systemds = fields.get("_PID") == "1" and "UNIT" in fields
-    unit = fields.get("UNIT" if is_systemds else "_SYSTEMD_UNIT", "")
-    invocation = fields.get("INVOCATION_ID" if is_systemds else "_SYSTEMD_INVOCATION_ID", "")
+    is_from_systemd = fields.get("_PID") == "1" and "UNIT" in fields
+    unit = fields.get("UNIT" if is_from_systemd else "_SYSTEMD_UNIT", "")
+    invocation = fields.get("INVOCATION_ID" if is_from_systemd else "_SYSTEMD_INVOCATION_ID", "")
     is_usable = unit and re.fullmatch(r"[0-9a-f]{32}", invocation) and 0 < at_ns < 2**33 * 10**9
-    return JournalEntry(cursor, at_ns, unit, invocation, is_systemds, fields) if is_usable else None
+    return JournalEntry(cursor, at_ns, unit, invocation, is_from_systemd, fields) if is_usable else None
 
 
 def _text(value: object) -> str:
-    """A value with a colour code in it comes as a list of bytes."""
+    """Return a field's text. journalctl writes a value that has a colour code as a list of bytes."""
     if isinstance(value, list) and all(isinstance(number, int) for number in value):
         return bytes(value).decode(errors="replace")
     return value if isinstance(value, str) else ""

@@ -1,4 +1,4 @@
-"""Finds the run that an engine's process belongs to."""
+"""Finds the container or unit run that an engine's process belongs to."""
 
 import re
 from collections.abc import Iterable
@@ -19,20 +19,20 @@ _START_LAG_SECONDS = 1  # a supervisor notes a start a moment after the process 
 
 
 class ProcessLineage(BaseModel):
-    """What can still tie a process to a run once it has gone."""
+    """A process's container, units and ancestors, which can tie it to a run even after it has exited."""
 
-    owners: list[str]
-    starts: dict[int, float]  # of the process and its ancestors, by pid
+    owners: list[str]  # container id and unit names
+    starts: dict[int, float]  # start times of the process and its ancestors, by pid
     alive_at: float
 
     @classmethod
     def of(cls, proc: ProcFs, table: ProcessTable, engine: Engine, now: float) -> "ProcessLineage":
         lineage = [table.processes[engine.pid], *table.ancestors(engine.pid)]
         owners = [*filter(None, [engine.container_id]), *_UNIT.findall(proc.text(engine.pid, "cgroup"))]
-        return cls(owners=owners, starts={one.pid: proc.started_at(one) for one in lineage}, alive_at=now)
+        return cls(owners=owners, starts={process.pid: proc.started_at(process) for process in lineage}, alive_at=now)
 
     def runs_among(self, runs: Iterable["SupervisedRun"]) -> list["SupervisedRun"]:
-        """The run of each owner that it was alive in. A container comes before the unit that holds it."""
+        """Return the runs in which the process was alive, one per container or unit, containers first."""
         found: dict[str, SupervisedRun] = {}
         for run in sorted(filter(self._fits, runs), key=lambda run: (run.supervisor, run.started_at)):
             found.setdefault(run.owner, run)
@@ -41,7 +41,7 @@ class ProcessLineage(BaseModel):
     def _fits(self, run: "SupervisedRun") -> bool:
         if not run.started_at - _START_LAG_SECONDS <= self.alive_at <= (run.ended_at or self.alive_at):
             return False
-        # The supervisor's pids may be of another namespace, so the start time must agree too.
+        # The supervisor's pids may belong to another PID namespace, so the start time must match too.
         started_at = self.starts.get(run.pid or 0)
         is_same_process = started_at is not None and abs(started_at - run.started_at) < _SAME_START_SECONDS
         return is_same_process or run.owner in self.owners

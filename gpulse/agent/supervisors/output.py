@@ -1,4 +1,4 @@
-"""What a container or unit printed in one run, cut where an engine was started again inside it."""
+"""Keeps the output of one run of a container or unit, split into a section for each engine start within the run."""
 
 import threading
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from gpulse.diagnosis.logs.startup_lines import OPENINGS, is_opening, is_ready, 
 from gpulse.protocol.report import MAX_LOG_LINES, MAX_STARTUP_LINES
 
 _KEPT_SECTIONS = 5
-_START_ERROR_SECONDS = 2  # the kernel gives a process's start from a boot time in whole seconds
+_START_ERROR_SECONDS = 2  # the kernel counts a process's start from a boot time in whole seconds
 
 
 @dataclass
@@ -28,10 +28,14 @@ class StartupSummary:
 
 
 class RunOutput:
-    """`started_at` picks an engine's section by when its process began. None picks the last one."""
+    """The output of one run.
+
+    The methods' `started_at` selects the section of the engine whose process started then. None selects the last
+    section.
+    """
 
     def __init__(self) -> None:
-        self.kind: str | None = None  # of the engine whose opening line it has
+        self.kind: str | None = None  # the engine kind, once a start-up banner has been seen
         self.served_at: float | None = None
         self.is_complete = False
         self._sections = [_Section()]
@@ -64,7 +68,7 @@ class RunOutput:
             return StartupSummary(list(section.startup_lines), section.digest.version, ready)
 
     def finish(self, started_at: float | None = None) -> list[str]:
-        """The last lines of an engine that has ended. What follows is not its."""
+        """Return the last lines of an engine that has exited, and put later lines in a new section."""
         with self._lock:
             section = self._section(started_at) or self._sections[-1]
             if section is self._sections[-1]:
@@ -80,5 +84,5 @@ class RunOutput:
         if started_at is None:
             return last
         earliest = started_at - _START_ERROR_SECONDS
-        own = (one for one in self._sections if one.opened_at is not None and one.opened_at >= earliest)
+        own = (section for section in self._sections if section.opened_at is not None and section.opened_at >= earliest)
         return next(own, last if last.opened_at is None else None)

@@ -1,4 +1,4 @@
-"""Describes an engine whose process the agent has not seen, from what its supervisor knows."""
+"""Describes an engine from what Docker or systemd knows, for when the agent has not seen its process."""
 
 import re
 import shlex
@@ -24,13 +24,13 @@ def engine_of_container(
     environment: Mapping[str, str],
     own_addresses: Sequence[str] | None,
 ) -> Engine | None:
-    """`own_addresses` is None on the node's network."""
+    """Return the engine that a container runs, or None. `own_addresses` is None with host networking."""
     image, words = run.image or "", [*entrypoint, *command]
     if not any(map(ENGINE_MENTION.search, [image, *words])) or _NOT_SERVING.intersection(words):
         return None
-    from gpulse.diagnosis.launch_files.script import read_container  # it brings yaml
+    from gpulse.diagnosis.launch_files.script import read_container  # imported late, because it imports yaml
 
-    # Docker lists the image's own entry point like any other, and TGI's is a script.
+    # Docker reports the image's default entry point too. TGI's is a wrapper script, so it is ignored.
     is_script = len(entrypoint) == 1 and entrypoint[0].endswith("entrypoint.sh")
     if is_script and engine_of_image(image) == "tgi" and all(word.startswith("-") for word in command[:1]):
         entrypoint = []
@@ -40,36 +40,39 @@ def engine_of_container(
         return None
     if not found:
         return None
-    written = found[0].without_unresolved()
-    engine = _engine(run, written.launch, is_whole=not written.unseen and not written.notes)
+    definition = found[0].without_unresolved()
+    engine = _engine(run, definition.launch, flags_complete=not definition.unseen and not definition.notes)
     routes = engine.routes
     if own_addresses is not None and engine.port:
         inside = [Route(host=address, port=engine.port) for address in own_addresses]
         routes = [*run.published.get(engine.port, ()), *inside][: network.MAX_ROUTES]
-    known = {"version": written.version, "container_id": run.owner, "own_network": own_addresses is not None}
+    known = {"version": definition.version, "container_id": run.owner, "own_network": own_addresses is not None}
     return engine.model_copy(update=known | {"routes": routes})
 
 
 def engine_of_command_line(run: SupervisedRun, command_line: str) -> Engine | None:
-    """Older journals join the words without quotes, so a value with a space in it is cut."""
+    """Return the engine that a journal entry's command line starts, or None.
+
+    Older journals join the arguments without quotes, so a value that contains a space is cut short.
+    """
     try:
         words = shlex.split(command_line) if ENGINE_MENTION.search(command_line) else []
     except ValueError:
         words = command_line.split()
     if not (program := find_program(words)) or _NOT_SERVING.intersection(words):
         return None
-    # TGI takes any flag from a variable, and the journal has none of those.
-    return _engine(run, read_flags(words[program[1] :], program[0]), is_whole=program[0] != "tgi")
+    # TGI accepts any flag as an environment variable, and the journal does not record the environment.
+    return _engine(run, read_flags(words[program[1] :], program[0]), flags_complete=program[0] != "tgi")
 
 
 def engine_of_kind(run: SupervisedRun, kind: str) -> Engine:
-    return _engine(run, Launch(engine=kind), is_whole=False)
+    return _engine(run, Launch(engine=kind), flags_complete=False)
 
 
-def _engine(run: SupervisedRun, launch: Launch, is_whole: bool) -> Engine:
-    is_whole = is_whole and "config" not in launch.flags and len(launch.flags) <= MAX_FLAGS
+def _engine(run: SupervisedRun, launch: Launch, flags_complete: bool) -> Engine:
+    flags_complete = flags_complete and "config" not in launch.flags and len(launch.flags) <= MAX_FLAGS
     launch = safe_launch(replace(launch, flags=dict(list(launch.flags.items())[-MAX_FLAGS:])))
-    port = port_of(launch, is_whole)
+    port = port_of(launch, flags_complete)
     return Engine(
         id=run.id,
         kind=launch.engine,
@@ -78,7 +81,7 @@ def _engine(run: SupervisedRun, launch: Launch, is_whole: bool) -> Engine:
         image=run.image,
         model=launch.model,
         flags=dict(launch.flags),
-        flags_complete=is_whole,
+        flags_complete=flags_complete,
         environment=dict(launch.environment),
         port=port,
         routes=network.node_routes(host_of(launch.engine, launch.flags), port) if port else [],

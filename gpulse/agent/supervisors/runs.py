@@ -1,4 +1,7 @@
-"""A run is one life of a container or a unit, from a start to its end. Sources write runs, and readings take them."""
+"""Models a run: one life of a container or systemd unit, from its start to its exit.
+
+The Docker and systemd sources write runs from their own threads, and each scan reads them.
+"""
 
 import logging
 import threading
@@ -17,12 +20,15 @@ from gpulse.protocol.report import Engine, Route, SupervisorStatus
 logger = logging.getLogger(__name__)
 
 Supervisor = Literal["docker", "systemd"]
-# Requests in flight, and the throughput line that sums up the last ten seconds, still follow a fatal kill.
+# An engine can appear to serve for this long after a fatal OOM kill: requests in flight finish, and the throughput line
+# sums up the previous ten seconds.
 _SURVIVAL_SECONDS = 20
 _STOP_SECONDS = 600
 
 
 class SupervisedRun(BaseModel):
+    """One run of a container or unit. It is saved in the state directory, so field names are fixed."""
+
     id: str
     supervisor: Supervisor
     owner: str  # the container's id or the unit's name
@@ -31,19 +37,20 @@ class SupervisedRun(BaseModel):
     pid: int | None = None
     image: str | None = None
     memory_limit_bytes: int | None = None
-    published: dict[int, list[Route]] = {}  # by the port inside
+    published: dict[int, list[Route]] = {}  # by container port
     has_tty: bool = False
-    engine: Engine | None = None  # as far as its command tells
-    is_relay: bool = False  # a unit that only runs `docker run`, whose engine is not its own process
+    engine: Engine | None = None  # as much as its command line reveals
+    is_relay: bool = False  # a unit that only runs `docker run`, so the engine is not one of its processes
 
     oom_times: list[float] = []
     stop_asked_at: float | None = None
-    saw_end: bool = False  # else the end was found afterwards, and a request to stop may have been missed
+    saw_end: bool = False  # False if the exit was discovered later, so a stop request may have been missed
     ended_at: float | None = None
     exit_code: int | None = None
 
-    is_listed: bool = False  # reports have had its engine, under the run's id
-    is_claimed: bool = False  # an engine's process was seen in it, and that process's end is the exit
+    is_listed: bool = False  # its engine has been reported under the run's id
+    # The run needs no exit event of its own: its engine's process is tracked, or the exit was reported.
+    is_claimed: bool = False
 
     @cached_property
     def output(self) -> RunOutput:
@@ -59,18 +66,22 @@ class SupervisedRun(BaseModel):
         return False if self.saw_end else None
 
     def fatal_ooms(self, end: float) -> int:
-        """Any process in it may be the one killed, so a kill that the engine outlived does not count."""
+        """Count the OOM kills that may have caused the exit at `end`.
+
+        The victim can be any process in the run, so a kill after which the engine kept serving does not count.
+        """
         earliest = max(end - OOM_EVIDENCE_SECONDS, (self.output.served_at or 0) - _SURVIVAL_SECONDS)
         return 0 if self.was_stopped else sum(at >= earliest for at in self.oom_times)
 
 
 class RunRegistry:
-    """Hold `lock` to change a run or a cursor, and never across a request."""
+    """The runs and event cursors that all sources share. Hold `lock` to change them, and never during a request."""
 
     def __init__(self, runs: Iterable[SupervisedRun] = (), cursors: dict[str, int] | None = None) -> None:
         self.lock = threading.RLock()
         self.runs = {run.id: run for run in runs}
-        self.cursors = dict(cursors or {})  # by source: up to when its events are in, in nanoseconds
+        # By source: the time up to which its events have been applied, in nanoseconds.
+        self.cursors = dict(cursors or {})
 
     def cursor(self, source: str) -> int:
         with self.lock:
@@ -81,22 +92,23 @@ class RunRegistry:
             self.cursors[source] = max(self.cursor(source), to_ns)
 
     def of(self, owner: str) -> list[SupervisedRun]:
-        """Oldest first."""
+        """Return the runs of one container or unit, oldest first."""
         with self.lock:
             return sorted((run for run in self.runs.values() if run.owner == owner), key=lambda run: run.started_at)
 
 
 class SourceHealth:
-    """Whether a source can be read. Each change is logged once."""
+    """Whether Docker or a unit's journal can be read. Each change is logged once."""
 
     def __init__(self, supervisor: Supervisor, name: str) -> None:
         self.status = SupervisorStatus(supervisor=supervisor, name=name)
         self.is_known = threading.Event()
 
     def note(self, problem: str | None) -> None:
+        """Record why the source cannot be read, or None if it can."""
         detail, name = problem and mask_text(problem), self.status.name
         if detail and self.status.readable is not False:
-            logger.warning("Cannot read %s: %s. Reports go on without it", name, detail)
+            logger.warning("Cannot read %s: %s. Reporting continues without it", name, detail)
         elif not detail and self.status.readable is False:
             logger.info("Reading %s again", name)
         self.status = SupervisorStatus(supervisor=self.status.supervisor, name=name, readable=not detail, detail=detail)
@@ -104,9 +116,9 @@ class SourceHealth:
 
 
 class RunSource(Protocol):
-    standing: SourceHealth
+    health: SourceHealth
 
     def follow_output(self, run: SupervisedRun) -> None:
-        """An engine's process was found in this run, which may be another source's."""
+        """Start reading the output of a run that holds an engine. The run may belong to another source."""
 
     def close(self) -> None: ...

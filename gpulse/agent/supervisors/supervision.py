@@ -1,4 +1,4 @@
-"""Joins what supervisors say to the engines that the agent sees, so that each exit is reported once, by either."""
+"""Merges Docker's and systemd's runs with the engines found in /proc, so that each exit is reported exactly once."""
 
 import time
 from collections import Counter
@@ -16,7 +16,7 @@ from gpulse.agent.supervisors.runs import RunRegistry, RunSource, SupervisedRun
 from gpulse.agent.supervisors.systemd import SystemdSource
 from gpulse.protocol.report import Engine, EngineExitEvent, Event, LaunchFacts, SupervisorStatus
 
-# A container's end can follow its engine's by the time that the driver takes to free the cards.
+# A container can exit later than its engine, by the time that the driver takes to free the GPUs.
 EXIT_WAIT_SECONDS = 15
 # Docker's `oom` can follow its `die`, and a unit's last lines can follow its end.
 SETTLE_SECONDS = 0.5
@@ -56,57 +56,57 @@ class Supervision:
         if not saved or saved.boot_id != boot_id or time.time() - saved.hour * 3600 > _STALE_AFTER_SECONDS:
             saved = _SavedRuns(boot_id=boot_id, hour=0)
         watched = {"docker": bool(docker_host), "systemd": bool(units)}
-        self._book = RunRegistry(
+        self._registry = RunRegistry(
             [_copy_without_output(run) for run in saved.runs if watched[run.supervisor]], saved.cursors
         )
-        self._waiting, self._departed = list(saved.waiting), list(saved.departed)
+        self._pending_exits, self._departed = list(saved.waiting), list(saved.departed)
         self._shared: set[str] = set()  # runs that have had two engines at once, whose lines cannot be told apart
         self._last_engines: dict[str, Engine] = {}  # by owner
-        self._noticed: dict[str, float] = {}  # when each run's end came to our notice
-        self._sources: list[RunSource] = [SystemdSource(unit, self._book) for unit in dict.fromkeys(units)]
+        self._end_seen_at: dict[str, float] = {}  # when the agent first saw that each run had ended
+        self._sources: list[RunSource] = [SystemdSource(unit, self._registry) for unit in dict.fromkeys(units)]
         if docker_host:
-            self._sources.append(DockerSource(docker_host, self._book))
+            self._sources.append(DockerSource(docker_host, self._registry))
         deadline = time.monotonic() + _FIRST_RESPONSE_SECONDS
         for source in self._sources:
-            source.standing.is_known.wait(max(0, deadline - time.monotonic()))
+            source.health.is_known.wait(max(0, deadline - time.monotonic()))
 
     @property
     def statuses(self) -> list[SupervisorStatus]:
-        return [source.standing.status for source in self._sources]
+        return [source.health.status for source in self._sources]
 
     def listed_id(self, trace: ProcessLineage) -> str | None:
-        """The id under which a process that has only now appeared is already in reports."""
-        with self._book.lock:
-            for run in trace.runs_among(self._book.runs.values()):
+        """Return the id under which a newly found process's engine has already been reported, if any."""
+        with self._registry.lock:
+            for run in trace.runs_among(self._registry.runs.values()):
                 if run.is_listed and not run.is_claimed:
                     run.is_claimed = True
                     return run.id
         return None
 
     def note_exit(self, event: EngineExitEvent, trace: ProcessLineage) -> None:
-        self._waiting.append(_PendingExit(event=event, trace=trace))
+        self._pending_exits.append(_PendingExit(event=event, trace=trace))
 
-    def observe(self, seen: Sequence[ObservedEngine]) -> list[ObservedEngine]:
-        """The engines that were seen, and those known only to a supervisor. Emits the exits that are ready."""
-        with self._book.lock:
-            traces = [one.trace for one in seen if one.trace]
-            self._claim([*traces, *(exit.trace for exit in self._waiting), *self._departed])
+    def observe(self, found: Sequence[ObservedEngine]) -> list[ObservedEngine]:
+        """Return the given engines plus those that only a supervisor knows, and emit the exit events that are ready."""
+        with self._registry.lock:
+            traces = [observed.trace for observed in found if observed.trace]
+            self._claim([*traces, *(pending.trace for pending in self._pending_exits), *self._departed])
             counts = Counter(run.id for trace in traces if (run := self._run_of(trace)))
-            self._shared = (self._shared & self._book.runs.keys()) | {key for key in counts if counts[key] > 1}
-            ending = self._ending()
-        self._let_settle(ending)
-        with self._book.lock:
+            self._shared = (self._shared & self._registry.runs.keys()) | {key for key in counts if counts[key] > 1}
+            ending = self._newly_ended_runs()
+        self._wait_until_settled(ending)
+        with self._registry.lock:
             now = time.time()
-            engines = [self._with_run(one) for one in seen]
-            self._waiting = [exit for exit in self._waiting if not self._release(exit, now)]
-            # An engine that left the reports before its exit came would be taken for one that ended unexplained.
+            engines = [self._with_run(observed) for observed in found]
+            self._pending_exits = [pending for pending in self._pending_exits if not self._emit_if_ready(pending, now)]
+            # Keep listing an engine until its exit event is emitted, or the server would record an unexplained exit.
             engines += [
-                ObservedEngine(exit.event.engine.model_copy(update={"listening": False}), None)
-                for exit in self._waiting
+                ObservedEngine(pending.event.engine.model_copy(update={"listening": False}), None)
+                for pending in self._pending_exits
             ]
-            for run in list(self._book.runs.values()):
-                if unseen := self._follow_unseen(run, now):
-                    engines.append(unseen)
+            for run in list(self._registry.runs.values()):
+                if observed := self._track_supervisor_only_engine(run, now):
+                    engines.append(observed)
             self._forget_old(now)
             saved = self._snapshot(now)
         self._file.save(saved)
@@ -115,55 +115,59 @@ class Supervision:
     def close(self) -> None:
         for source in self._sources:
             source.close()
-        with self._book.lock:
+        with self._registry.lock:
             saved = self._snapshot(time.time())
         self._file.save(saved)
 
     def _run_of(self, trace: ProcessLineage) -> SupervisedRun | None:
-        return next(iter(trace.runs_among(self._book.runs.values())), None)
+        return next(iter(trace.runs_among(self._registry.runs.values())), None)
 
     def _claim(self, traces: Iterable[ProcessLineage]) -> None:
         for trace in traces:
-            for run in trace.runs_among(self._book.runs.values()):
+            for run in trace.runs_among(self._registry.runs.values()):
                 run.is_claimed = True
-                self._want_output(run)
+                self._follow_output(run)
 
-    def _want_output(self, run: SupervisedRun) -> None:
+    def _follow_output(self, run: SupervisedRun) -> None:
         for source in self._sources:
             source.follow_output(run)
 
-    def _ending(self) -> list[SupervisedRun]:
-        """The runs whose end is news, and is an engine's."""
-        ended = [run for run in self._book.runs.values() if run.ended_at is not None and run.id not in self._noticed]
-        self._noticed |= {run.id: time.time() for run in ended}
-        awaited = [self._run_of(exit.trace) for exit in self._waiting]
-        ending = [run for run in ended if any(run is one for one in awaited) or self._unseen_engine(run)]
+    def _newly_ended_runs(self) -> list[SupervisedRun]:
+        """Return the engines' runs that have ended since the previous scan."""
+        ended = [
+            run for run in self._registry.runs.values() if run.ended_at is not None and run.id not in self._end_seen_at
+        ]
+        self._end_seen_at |= {run.id: time.time() for run in ended}
+        awaited = [self._run_of(pending.trace) for pending in self._pending_exits]
+        ending = [run for run in ended if any(run is other for other in awaited) or self._supervisor_only_engine(run)]
         for run in ending:
-            self._want_output(run)
+            self._follow_output(run)
         return ending
 
-    def _let_settle(self, runs: Sequence[SupervisedRun]) -> None:
-        """A short wait now saves a whole interval."""
+    def _wait_until_settled(self, runs: Sequence[SupervisedRun]) -> None:
+        """Wait briefly for the runs' last events and lines, so that their exits need not wait a whole interval."""
         deadline = time.monotonic() + 2 * SETTLE_SECONDS
         while time.monotonic() < deadline and not all(self._is_settled(run, time.time()) for run in runs):
             time.sleep(0.02)
 
     def _is_settled(self, run: SupervisedRun, now: float) -> bool:
-        if run.ended_at is None or run.id not in self._noticed:
+        if run.ended_at is None or run.id not in self._end_seen_at:
             return False
         is_read = run.supervisor == "systemd" or run.output.is_complete
-        return (is_read and now - run.ended_at >= SETTLE_SECONDS) or now - self._noticed[run.id] >= EXIT_WAIT_SECONDS
+        return (is_read and now - run.ended_at >= SETTLE_SECONDS) or now - self._end_seen_at[
+            run.id
+        ] >= EXIT_WAIT_SECONDS
 
-    def _with_run(self, seen: ObservedEngine) -> ObservedEngine:
-        if not seen.trace or not (run := self._run_of(seen.trace)):
-            return seen
-        engine, facts = self._described(seen.engine, run), seen.facts
+    def _with_run(self, observed: ObservedEngine) -> ObservedEngine:
+        if not observed.trace or not (run := self._run_of(observed.trace)):
+            return observed
+        engine, facts = self._with_run_details(observed.engine, run), observed.facts
         lines = [] if run.id in self._shared else run.output.startup(engine.started_at).lines
         if lines and not (facts and facts.startup_lines):
             facts = (facts or LaunchFacts(engine_id=engine.id)).model_copy(update={"startup_lines": lines})
         return ObservedEngine(engine, facts)
 
-    def _described(self, engine: Engine, run: SupervisedRun) -> Engine:
+    def _with_run_details(self, engine: Engine, run: SupervisedRun) -> Engine:
         # Without its userland proxy, Docker publishes ports in a way that /proc does not show.
         published = run.published.get(engine.port or 0, []) if engine.own_network else []
         routes = [*published, *(route for route in engine.routes if route not in published)][:MAX_ROUTES]
@@ -172,35 +176,36 @@ class Supervision:
         self._last_engines[run.owner] = engine
         return engine
 
-    def _release(self, exit: _PendingExit, now: float) -> bool:
-        event, run = exit.event, self._run_of(exit.trace)
+    def _emit_if_ready(self, pending: _PendingExit, now: float) -> bool:
+        """Emit a pending exit once its run has settled or the wait has expired. Return whether it was emitted."""
+        event, run = pending.event, self._run_of(pending.trace)
         if run is not None:
             is_overdue = run.ended_at is None and now - event.at >= EXIT_WAIT_SECONDS
             if not (is_overdue or self._is_settled(run, now)):
                 return False
-            engine = self._described(event.engine, run)
+            engine = self._with_run_details(event.engine, run)
             lines = [] if run.id in self._shared else run.output.finish(engine.started_at)
             event = _with_supervisor_evidence(event.model_copy(update={"engine": engine}), run, lines)
             if run.ended_at is None:
                 run.oom_times = []
-        else:  # its supervisor may yet tell of the same exit
-            self._departed = [*self._departed, exit.trace][-_MAX_REMEMBERED:]
+        else:  # remember the process, because its supervisor may still report the same exit
+            self._departed = [*self._departed, pending.trace][-_MAX_REMEMBERED:]
         self._emit(event)
         return True
 
-    def _unseen_engine(self, run: SupervisedRun) -> Engine | None:
+    def _supervisor_only_engine(self, run: SupervisedRun) -> Engine | None:
         if run.is_claimed or run.is_relay:
             return None
         last, engine = self._last_engines.get(run.owner), run.engine
         if last and run.exit_code and not run.was_stopped and not (engine and engine.routes):
-            # Its command does not say what it starts, or where that listens, but an earlier launch did.
+            # The run's command does not reveal the engine or its address, so take them from the previous launch.
             fresh = {"id": run.id, "pid": run.pid or 0, "started_at": run.started_at, "listening": None}
             engine = engine if engine and engine.flags_complete else last.model_copy(update=fresh)
             return engine.model_copy(update={"routes": last.routes})
         return engine
 
-    def _follow_unseen(self, run: SupervisedRun, now: float) -> ObservedEngine | None:
-        if not (engine := self._unseen_engine(run)):
+    def _track_supervisor_only_engine(self, run: SupervisedRun, now: float) -> ObservedEngine | None:
+        if not (engine := self._supervisor_only_engine(run)):
             return None
         startup = run.output.startup()
         known = {"version": startup.version or engine.version, "listening": startup.is_ready}
@@ -216,11 +221,11 @@ class Supervision:
         return None
 
     def _forget_old(self, now: float) -> None:
-        for position, (run_id, at) in enumerate(reversed(list(self._noticed.items()))):
+        for position, (run_id, at) in enumerate(reversed(list(self._end_seen_at.items()))):
             is_old = now - at > _KEPT_SECONDS or (position >= _MAX_REMEMBERED and now - at > 2 * EXIT_WAIT_SECONDS)
             if is_old:
-                del self._noticed[run_id]
-                self._book.runs.pop(run_id, None)
+                del self._end_seen_at[run_id]
+                self._registry.runs.pop(run_id, None)
         self._departed = [trace for trace in self._departed if now - trace.alive_at < _STALE_AFTER_SECONDS]
         self._last_engines = dict(list(self._last_engines.items())[-_MAX_REMEMBERED:])
 
@@ -228,21 +233,21 @@ class Supervision:
         return _SavedRuns(
             boot_id=self._boot_id,
             hour=int(now // 3600),
-            runs=list(map(_copy_without_output, self._book.runs.values())),
-            cursors=dict(self._book.cursors),
-            waiting=list(self._waiting),
+            runs=list(map(_copy_without_output, self._registry.runs.values())),
+            cursors=dict(self._registry.cursors),
+            waiting=list(self._pending_exits),
             departed=list(self._departed),
         )
 
 
 def _copy_without_output(run: SupervisedRun) -> SupervisedRun:
-    """Without its output, which is read again after a restart."""
+    """Copy a run without its output, which is read again after the agent restarts."""
     return SupervisedRun(**{name: getattr(run, name) for name in SupervisedRun.model_fields})
 
 
 def _with_supervisor_evidence(event: EngineExitEvent, run: SupervisedRun, lines: list[str]) -> EngineExitEvent:
     kills = run.fatal_ooms(min(event.at, run.ended_at or event.at))
-    word = {
+    evidence = {
         "supervisor": run.supervisor,
         "supervised_as": run.name,
         "exit_code": run.exit_code,
@@ -252,4 +257,4 @@ def _with_supervisor_evidence(event: EngineExitEvent, run: SupervisedRun, lines:
         "cgroup_memory_limit_bytes": event.cgroup_memory_limit_bytes or run.memory_limit_bytes,
         "log_lines": event.log_lines or lines,
     }
-    return EngineExitEvent.model_validate(dict(event) | word)
+    return EngineExitEvent.model_validate(dict(event) | evidence)

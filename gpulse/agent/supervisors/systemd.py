@@ -1,4 +1,4 @@
-"""Keeps the runs of a systemd unit from its journal, where each start has its own invocation id."""
+"""Tracks a systemd unit's runs from its journal, where each start has its own invocation id."""
 
 import contextlib
 import fnmatch
@@ -31,21 +31,21 @@ _KINDS_BY_PROGRAM = {"vllm": "vllm", "sglang": "sglang", "text-generation-launch
 
 
 class SystemdSource:
-    def __init__(self, unit: str, book: RunRegistry) -> None:
+    def __init__(self, unit: str, registry: RunRegistry) -> None:
         self._unit = unit if re.search(r"\.(?:service|scope)$|\*$", unit) else f"{unit}.service"
-        self.standing = SourceHealth("systemd", f"the journal of {self._unit}")
-        self._book = book
+        self.health = SourceHealth("systemd", f"the journal of {self._unit}")
+        self._registry = registry
         self._journal = Journalctl()
         self._cursor: str | None = None
         self._finished: deque[str] = deque(maxlen=100)
         self._mid_line: set[str] = set()
-        self._command_line = ("", "")  # the last one that was looked at, and its run
+        self._command_line = ("", "")  # the last command line that was parsed, and its run's id
         self._closed = threading.Event()
-        self._since_ns = book.cursor(self._unit)
+        self._since_ns = registry.cursor(self._unit)
         threading.Thread(target=self._watch, name="journal", daemon=True).start()
 
     def follow_output(self, run: SupervisedRun) -> None:
-        """A unit's output is always read."""
+        """Do nothing, because a unit's output is always read."""
 
     def close(self) -> None:
         self._closed.set()
@@ -57,10 +57,10 @@ class SystemdSource:
                 self._follow()
             except JournalError as error:
                 if not self._closed.is_set():
-                    self.standing.note(str(error))
+                    self.health.note(str(error))
             except Exception as error:
                 logger.debug("Could not read the journal", exc_info=True)
-                self.standing.note(f"its entries could not be used ({type(error).__name__})")
+                self.health.note(f"its entries could not be used ({type(error).__name__})")
             if self._closed.wait(RETRY_SECONDS):
                 return
 
@@ -69,11 +69,11 @@ class SystemdSource:
         if self._cursor is None:
             self._read_history(selection)
         if self._cursor is None:
-            self.standing.note("it has no entries, or the agent's user is not in the group systemd-journal")
+            self.health.note("it has no entries, or the agent's user is not in the group systemd-journal")
         start = f"--after-cursor={self._cursor}" if self._cursor else f"--since=@{self._since_ns // 10**9}"
         for entry in self._journal.read([*selection, start, "--lines=all"], follow=True):
-            if not self.standing.status.readable:
-                self.standing.note(None)
+            if not self.health.status.readable:
+                self.health.note(None)
             self._apply(entry)
 
     def _read_history(self, selection: list[str]) -> None:
@@ -84,7 +84,7 @@ class SystemdSource:
         for entry in history:
             self._apply(entry)
         if history:
-            self.standing.note(None)
+            self.health.note(None)
 
     def _read_startup(self, invocation: str, before_ns: int) -> None:
         with contextlib.closing(self._journal.read([f"_SYSTEMD_INVOCATION_ID={invocation}"])) as entries:
@@ -99,22 +99,22 @@ class SystemdSource:
         self._cursor = entry.cursor
         if not fnmatch.fnmatchcase(entry.unit, self._unit):
             return
-        with self._book.lock:
+        with self._registry.lock:
             run, at = self._run_of(entry), entry.at_ns / 1e9
-            if run and entry.is_systemds:
+            if run and entry.is_from_systemd:
                 self._note_message(run, entry, at)
             elif run:
                 self._note_line(run, entry, at)
 
     def _run_of(self, entry: JournalEntry) -> SupervisedRun | None:
         run_id, at = f"systemd-{entry.invocation}", entry.at_ns / 1e9
-        if run_id not in self._book.runs and run_id not in self._finished:
+        if run_id not in self._registry.runs and run_id not in self._finished:
             run = SupervisedRun(id=run_id, supervisor="systemd", owner=entry.unit, name=entry.unit[:200], started_at=at)
-            for other in self._book.of(entry.unit):
+            for other in self._registry.of(entry.unit):
                 if other.ended_at is None and other.started_at <= at:
                     self._end(other, at)
-            self._book.runs[run_id] = run
-        return self._book.runs.get(run_id)
+            self._registry.runs[run_id] = run
+        return self._registry.runs.get(run_id)
 
     def _note_message(self, run: SupervisedRun, entry: JournalEntry, at: float) -> None:
         message, fields = entry.fields.get("MESSAGE_ID"), entry.fields
@@ -137,18 +137,19 @@ class SystemdSource:
         run.ended_at = at
         self._finished.append(run.id)
         if at <= self._since_ns / 1e9 and not run.is_listed:
-            run.is_claimed = True  # it is from before the agent's time, or was reported then
-        self._book.advance(self._unit, round(at * 1e9) + 1000)
+            run.is_claimed = True  # the run ended before the agent first started, or its exit was already reported
+        self._registry.advance(self._unit, round(at * 1e9) + 1000)
 
     def _note_line(self, run: SupervisedRun, entry: JournalEntry, at: float) -> None:
         fields = entry.fields
-        # The journal cuts a long line into several entries, and only its start can be recognised as a prompt.
+        # The journal splits a long line into several entries. Only the first is kept, because the log filter could not
+        # recognise a prompt in the rest.
         stream = fields.get("_STREAM_ID", "")
-        is_rest = stream in self._mid_line
+        is_continuation = stream in self._mid_line
         self._mid_line.discard(stream)
         if fields.get("_LINE_BREAK") == "line-max":
             self._mid_line.add(stream)
-        if not is_rest and (line := clean_line(fields.get("MESSAGE", "").partition("\n")[0])):
+        if not is_continuation and (line := clean_line(fields.get("MESSAGE", "").partition("\n")[0])):
             run.output.add(line, at)
         run.is_relay = run.is_relay or fields.get("_COMM") in _CONTAINER_CLIENTS
         if not (run.engine and run.engine.flags_complete):

@@ -31,7 +31,7 @@ def reported_memory(device):
 
 
 @pytest.mark.parametrize("path", shared_files("nvidia-smi", "*.txt", "*.xml"))
-def test_a_real_card_is_reported_as_nvidia_smi_shows_it(node, path):
+def test_a_real_gpu_is_reported_as_nvidia_smi_shows_it(node, path):
     nvml, collector = node
     dump = read_dump(path)
     gpu = dump.find("gpu")
