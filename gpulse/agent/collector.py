@@ -1,6 +1,5 @@
 """Reads every source on the node once per interval, and builds the report."""
 
-import importlib.metadata
 import itertools
 import logging
 import time
@@ -21,6 +20,7 @@ from gpulse.agent.optional_features import OptionalFeatures
 from gpulse.agent.procfs import HostPaths, ProcFs
 from gpulse.agent.schedulers.reader import SchedulerReader
 from gpulse.agent.xids import XidWatcher
+from gpulse.common.version import gpulse_version
 from gpulse.protocol.report import Driver, Engine, Event, Gpu, Report
 from gpulse.protocol.report_size import MAX_ENGINES, fit_report
 
@@ -49,7 +49,7 @@ class Collector:
         self._interval_seconds = interval_seconds
         self._run_id = str(uuid.uuid4())
         self._sequence = itertools.count()
-        self._version = _installed_version()
+        self._version = gpulse_version()
         self._events = EventBuffer()
         self._facts_schedule = LaunchFactsSchedule()
         roots, features = roots or HostPaths(), features or OptionalFeatures()
@@ -164,10 +164,3 @@ def _start_probing(
 
     targets = LocalTargetFinder(proc, features.probe_urls, features.probe_engines)
     return targets, LocalProber(interval_seconds, generates=not features.probe_passive)
-
-
-def _installed_version() -> str | None:
-    try:
-        return importlib.metadata.version("gpulse")
-    except importlib.metadata.PackageNotFoundError:
-        return None

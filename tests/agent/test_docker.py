@@ -193,9 +193,9 @@ def test_a_long_log_gives_its_start_and_its_end(daemon, collector, monkeypatch):
     ("answer", "detail"),
     [
         (403, "it answered 403"),
-        ("hang", "did not answer within"),
+        ("hang", "did not respond within"),
         (b"SSH-2.0\r\n", "not HTTP"),
-        (b'HTTP/1.1 200 OK\r\n\r\n{"Env": "token-5678"}', "not Docker's"),
+        (b'HTTP/1.1 200 OK\r\n\r\n{"Env": "token-5678"}', "not from Docker"),
     ],
 )
 def test_a_daemon_that_will_not_answer_is_said_once_and_reports_go_on(

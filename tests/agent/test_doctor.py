@@ -1,6 +1,7 @@
 import json
 import socket
 import ssl
+import sys
 import threading
 import time
 
@@ -109,6 +110,11 @@ def test_a_wrong_clock_and_a_missing_key_are_named(monkeypatch):
     found = troubles(network.check_server("http://localhost", "gpu-1", None))
     assert "ahead of the server's" in found["warning clock"] and "NTP" in found["warning clock"]
     assert "--token" in found["warning node key"]
+
+
+def test_a_broker_without_the_celery_extra_is_a_warning(monkeypatch):
+    monkeypatch.setitem(sys.modules, "celery", None)
+    assert "`celery` extra" in troubles(network.check_broker("redis://127.0.0.1:1/0"))["warning broker"]
 
 
 def test_a_check_that_hangs_or_breaks_holds_up_no_other_and_quotes_no_exception():

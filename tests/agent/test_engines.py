@@ -151,18 +151,19 @@ def test_vllm_inside_another_program_is_an_engine_whose_flags_are_unknown(collec
 
 
 def test_a_config_file_gives_flags_and_the_command_line_wins(collector, vllm, tmp_path):
-    config = "max_num_seqs: 4\ngpu-memory-utilization: 0.7\nenforce-eager: true\nserved-model-name: [a, b]\n"
+    config = "max_num_seqs: &n 4\nseed: *n\ngpu-memory-utilization: 0.7\nenforce-eager: on\nserved-model-name: [a, b]"
     (tmp_path / "real.yaml").write_text(config)
     (tmp_path / "serve.yaml").symlink_to(tmp_path / "real.yaml")
     server = vllm("--config", "serve.yaml", "--max-num-seqs", "8")
     engine = engine_of(collector().collect(), server)
     wanted = {"max-num-seqs": "8", "gpu-memory-utilization": "0.7", "enforce-eager": "true", "served-model-name": "a b"}
-    assert engine.flags.items() >= wanted.items()
+    assert engine.flags.items() >= (wanted | {"seed": "4"}).items()
     assert engine.flags_complete
 
 
 def test_a_config_file_that_cannot_be_trusted_leaves_the_flags_incomplete(collector, vllm, tmp_path):
-    for name, content in {"broken": "a: [", "list": "- 1", "alias": "a: &x [1]\nb: *x", "edited": "seed: 1"}.items():
+    aliases = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30))
+    for name, content in {"broken": "a: [", "list": "- 1", "alias": aliases, "edited": "seed: 1"}.items():
         (tmp_path / f"{name}.yaml").write_text(content)
     os.mkfifo(tmp_path / "pipe.yaml")
     os.utime(tmp_path / "edited.yaml", (time.time() + 600,) * 2)

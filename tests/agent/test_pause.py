@@ -64,7 +64,7 @@ def test_pause_does_not_claim_what_the_agent_has_not_confirmed(state, monkeypatc
         status_file(state).save(PauseStatus(pause_id="this one", readers=[4242]))
         blocked = pause_client.pause(state, 60, 0)
     assert (silent.is_done, blocked.is_done) == (False, False)
-    assert "has not answered" in silent.message
+    assert "has not responded" in silent.message
     assert "pid 4242" in blocked.message
     assert "No agent is running" in pause_client.pause(state, 60, 0).message
 

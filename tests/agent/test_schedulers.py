@@ -108,11 +108,11 @@ def test_slurm_names_each_gpus_job_and_is_asked_again_only_when_the_jobs_change(
 @pytest.mark.parametrize(
     ("answer", "doubt"),
     [
-        (None, "no answer"),
+        (None, "no response"),
         (NODE.format("gpu:a100:0(IDX:N/A)", "IDLE+DRAIN"), "as DRAIN"),
-        (NODE.format("gpu:2", "MIXED"), "cannot be told"),
-        (NODE.format("gpu:a100:0(IDX:N/A),shard:a100:2(2/8,0/8,0/8,0/8)", "MIXED"), "cannot be told"),
-        (NODE.format("gpu:a100:1(IDX:0)", "MIXED"), "cannot be told"),
+        (NODE.format("gpu:2", "MIXED"), "cannot tell which"),
+        (NODE.format("gpu:a100:0(IDX:N/A),shard:a100:2(2/8,0/8,0/8,0/8)", "MIXED"), "cannot tell which"),
+        (NODE.format("gpu:a100:1(IDX:0)", "MIXED"), "cannot tell which"),
     ],
 )
 def test_what_slurm_does_not_say_exactly_is_a_doubt(machine, slurm, answer, doubt):

@@ -4,6 +4,7 @@ import json
 import socket
 import ssl
 import subprocess
+import sys
 import time
 import zlib
 
@@ -11,7 +12,9 @@ import pytest
 import redis
 
 from gpulse.agent.delivery.celery_transport import CeleryTransport
+from gpulse.agent.delivery.credentials import NodeCredentials
 from gpulse.agent.delivery.http_transport import HttpTransport
+from gpulse.agent.delivery.uplink import DeliveryStatus, Uplink
 from gpulse.agent.errors import MessageRejected, NodeNameConflict, TransportError, Unauthorized
 from gpulse.protocol.envelope import REPORT_PATH, REPORT_QUEUE, REPORT_TASK, EnrolRequest, Envelope
 from gpulse.protocol.report import Driver, Report
@@ -89,6 +92,15 @@ def test_a_private_certificate_is_trusted_only_through_ssl_cert_file(tmp_path, m
             HttpTransport(server.url).enrol(TOKEN, REQUEST)
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
         assert HttpTransport(server.url).enrol(TOKEN, REQUEST).key == server.key
+
+
+def test_without_the_celery_extra_reports_go_by_http_and_the_log_says_why_once(server, tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "celery", None)
+    credentials = NodeCredentials(tmp_path / "credentials.json", "n")
+    uplink = Uplink(HttpTransport(server.url), credentials, TOKEN, "redis://127.0.0.1:1/0")
+    uplink.enrol_if_due()
+    assert [uplink.deliver(report_json(REPORT)) for _ in range(2)] == [DeliveryStatus.DONE] * 2
+    assert caplog.text.count("`celery` extra is not installed") == 1
 
 
 def test_a_write_only_redis_user_can_publish_and_a_wrong_password_stays_out_of_the_error():

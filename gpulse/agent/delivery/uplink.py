@@ -1,6 +1,7 @@
 """Delivers one report: enrols if necessary, signs the report, and chooses between the broker and HTTP(S)."""
 
 import contextlib
+import importlib.util
 import logging
 import time
 from enum import Enum, auto
@@ -35,6 +36,11 @@ def is_broker_url(url: str) -> bool:
         database = parts.path.strip("/") or "0"
         return parts.scheme in ("redis", "rediss") and bool(parts.hostname) and parts.port != 0 and database.isdigit()
     return False
+
+
+def has_celery_extra() -> bool:
+    """Return whether the packages for reporting through a broker are installed, without importing them."""
+    return all(map(importlib.util.find_spec, ("celery", "kombu", "redis")))
 
 
 class Uplink:
@@ -169,12 +175,16 @@ class Uplink:
     def _switch_broker(self, url: str | None) -> None:
         self.close()
         self._broker, self._broker_url, self._broker_retry_at = None, url, 0.0
-        if url and is_broker_url(url):
+        if not url:
+            return
+        if not is_broker_url(url):
+            logger.warning("The broker URL from the server is not a Redis URL, so HTTP(S) is used")
+        elif not has_celery_extra():
+            logger.warning("A broker is set, but the agent's `celery` extra is not installed, so HTTP(S) is used")
+        else:
             from gpulse.agent.delivery.celery_transport import CeleryTransport
 
             self._broker = CeleryTransport(url)
-        elif url:
-            logger.warning("The broker URL from the server is not a Redis URL, so HTTP(S) is used")
 
     def _log_failure(self, component: str, error: Exception, consequence: str) -> None:
         """Log a failure when it starts or changes type, rather than on every report."""

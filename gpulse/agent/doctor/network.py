@@ -7,14 +7,10 @@ import ssl
 import time
 from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
-from urllib.parse import unquote, urlsplit
-
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
+from urllib.parse import urlsplit
 
 from gpulse.agent.delivery.http_transport import HttpTransport
-from gpulse.agent.delivery.uplink import is_broker_url
+from gpulse.agent.delivery.uplink import has_celery_extra, is_broker_url
 from gpulse.agent.doctor.results import TIMEOUT_SECONDS, CheckResult, ok, problem, warning
 from gpulse.agent.errors import TransportError, Unauthorized
 from gpulse.protocol.envelope import KEY_CHECK, Envelope
@@ -23,7 +19,6 @@ _MAX_SKEW_SECONDS = 5  # a Date header is accurate to two seconds at best
 _ENROL_FIX = (
     "Start the agent with --token. A name that another machine held needs an admin's approval on the node's page."
 )
-REDIS_ERRORS = (redis.RedisError, OSError, ValueError, TypeError)
 
 
 def check_reachable(check: str, url: str) -> tuple[CheckResult, float | None]:
@@ -95,25 +90,6 @@ def _check_node_key(url: str, node: str, key: str) -> CheckResult:
     return ok("node key", f"the server accepts {node}'s key")
 
 
-def connect_to_redis(url: str) -> redis.Redis:
-    timeouts = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
-    return redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), decode_responses=True, **timeouts)
-
-
-def explain_redis_error(url: str, error: Exception) -> tuple[str, str]:
-    """Return a description of a Redis error with the password removed, and a suggested fix."""
-    parts, reason = urlsplit(url), " ".join(str(error).split())[:200]
-    for password in filter(None, [parts.password, unquote(parts.password or "")]):
-        reason = reason.replace(password, "[removed]")
-    if isinstance(error, redis.AuthenticationError | redis.exceptions.NoPermissionError):
-        fix = "Check the URL's user and password against Redis's ACL. A database other than 0 needs +select."
-    elif "CERTIFICATE" in reason or "SSL" in reason:
-        fix = "Use the name on its certificate, and set SSL_CERT_FILE to your CA's."
-    else:
-        fix = "Check that Redis runs and listens there, the firewall, and redis:// against rediss://."
-    return f"{parts.netloc.rpartition('@')[2]}: {reason}", fix
-
-
 def check_broker(url: str | None) -> Iterator[CheckResult]:
     if url is None:
         yield ok("broker", "none is set, so reports go by HTTP(S)")
@@ -121,7 +97,12 @@ def check_broker(url: str | None) -> Iterator[CheckResult]:
         yield problem(
             "broker", "the configured value is not a Redis URL", "Write it as redis://USER:PASSWORD@HOST:PORT/0."
         )
+    elif not has_celery_extra():
+        detail = "one is set, but the agent's `celery` extra is not installed, so reports go by HTTP(S)"
+        yield warning("broker", detail, 'Install the agent again with that extra, or run the "Add node" script again.')
     else:
+        from gpulse.agent.doctor.redis_client import REDIS_ERRORS, connect_to_redis, explain_redis_error
+
         try:
             with connect_to_redis(url) as client:
                 client.ping()

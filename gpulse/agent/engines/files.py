@@ -5,6 +5,7 @@ import posixpath
 from pathlib import Path
 
 from gpulse.agent.procfs import ProcFs, read_text
+from gpulse.common.text import decode_text
 
 _MAX_LINKS = 40
 # Start times are counted from a boot time that is rounded to a second.
@@ -62,7 +63,7 @@ class ProcessFiles:
                 content = file.read(limit_bytes + 1)
         except OSError:
             return None
-        return content.decode("utf-8-sig", "replace") if len(content) <= limit_bytes else None
+        return decode_text(content) if len(content) <= limit_bytes else None
 
     def size(self, name: str) -> int | None:
         path = self.locate(name)

@@ -11,6 +11,7 @@ from gpulse.diagnosis.launch_redaction import safe_launch
 
 MAX_FLAGS = 200
 _MAX_CONFIG_BYTES = 64 * 1024
+_MAX_CONFIG_DEPTH = 50
 _KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "tgi": "API_KEY"}
 
 
@@ -44,16 +45,20 @@ def _read_with_secrets(
 
 
 def _read_config(kind: str, name: str, files: ProcessFiles) -> Launch | None:
-    import yaml  # most engines have no such file, and the module is a megabyte
-
     content = files.read(name, _MAX_CONFIG_BYTES) if name.endswith((".yaml", ".yml")) else None
+    if content is None:
+        return None
+    import yaml  # imported late, because most engines have no config file and the module costs a megabyte
+
+    from gpulse.common.yaml_loading import YamlLimits, compose_documents
+
+    limits = YamlLimits(_MAX_CONFIG_DEPTH, max_nodes=_MAX_CONFIG_BYTES, max_characters=_MAX_CONFIG_BYTES)
     try:
-        # Aliases can make a small file expand without limit.
-        if content is None or any(isinstance(part, yaml.AliasEvent) for part in yaml.parse(content)):
-            return None
-        settings = yaml.safe_load(content) or {}
+        # Engines read the file with `yaml.safe_load`, so values get its meaning: `on` is true and `32_768` a number.
+        constructor = yaml.constructor.SafeConstructor()
+        [settings] = [constructor.construct_document(root) or {} for root in compose_documents(content, limits)] or [{}]
         return read_flags(list(_as_arguments(settings)), kind) if isinstance(settings, dict) else None
-    except (ValueError, TypeError, RecursionError, yaml.YAMLError):
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError):
         return None
 
 
