@@ -90,7 +90,7 @@ def test_a_childs_kill_is_no_exit_nor_the_cause_of_one_after_the_engine_served_o
     agent, container = collector(docker=True), daemon.create().start(OPENING, READY)
     container.oom()
     [engine] = unseen_engines(report_where(agent, unseen_engines))
-    [run] = agent._supervision._book.of(container.id)
+    [run] = agent._supervision._registry.of(container.id)
     wait_for(lambda: run.oom_times, "the event")
     assert [one.id for one in unseen_engines(agent.collect())] == [engine.id]
     run.oom_times = [time.time() - 60]

@@ -144,5 +144,5 @@ def test_a_burst_of_one_xid_is_one_event_that_repeats_under_one_id(nvml, collect
 
 
 def test_the_child_loads_no_heavy_library():
-    code = "import sys, agent.nvml.child; sys.exit(bool({'pydantic', 'psutil'} & set(sys.modules)))"
+    code = "import sys, gpulse.agent.nvml.child; sys.exit(bool({'pydantic', 'psutil'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)

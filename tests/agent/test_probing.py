@@ -80,21 +80,20 @@ def test_a_bad_address_is_refused_without_being_repeated(collector, url):
 
 
 @pytest.mark.parametrize(
-    "model",
+    ("model", "relayed"),
     [
-        health_check.HealthCheck,
-        health_check.ServerIdentity,
-        generation_probe.Generation,
-        metrics.Metrics,
-        metrics.SchedulerMetrics,
+        (health_check.HealthCheck, schema.RelayedCheck),
+        (health_check.ServerIdentity, schema.RelayedIdentity),
+        (generation_probe.Generation, schema.RelayedGeneration),
+        (metrics.Metrics, schema.RelayedMetrics),
+        (metrics.SchedulerMetrics, schema.RelayedLoad),
     ],
-    ids=str,
 )
-def test_a_report_can_carry_all_that_a_probe_finds(model):
-    assert set(model.model_fields) - set(getattr(schema, f"Relayed{model.__name__}").model_fields) <= {"addresses"}
+def test_a_report_can_carry_all_that_a_probe_finds(model, relayed):
+    assert set(model.model_fields) - set(relayed.model_fields) <= {"addresses"}
 
 
 def test_an_agent_without_these_options_loads_none_of_their_code():
     heavy = "{'httpx', 'yaml', 'gpulse.agent.probing.prober', 'gpulse.agent.supervisors.supervision'}"
-    code = f"import sys, agent.run; sys.exit(sorted({heavy} & set(sys.modules)) or 0)"
+    code = f"import sys, gpulse.agent.run; sys.exit(sorted({heavy} & set(sys.modules)) or 0)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -54,7 +54,7 @@ def test_an_event_repeats_for_a_time_and_a_number_of_reports():
 def test_reports_go_on_while_reading_processes_is_blocked(nvml, collector, vllm, monkeypatch):
     server, agent, release, calls = vllm(), collector(), threading.Event(), []
     agent.collect()
-    monkeypatch.setattr(agent._processes, "_deadline_seconds", 0.1)
+    monkeypatch.setattr(agent._process_scan, "_deadline_seconds", 0.1)
     monkeypatch.setattr(EngineTracker, "observe", lambda *_: calls.append(1) or release.wait())
     reports = [agent.collect() for _ in range(3)]
     release.set()
