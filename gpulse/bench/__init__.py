@@ -1,1 +1,1 @@
-"""Load tests of an OpenAI-compatible endpoint. Start at `plan.py`, `run.py` and `result.py`."""
+"""Load tests of an OpenAI-compatible endpoint. Start reading at `plan.py`, `run.py` and `result.py`."""

@@ -1,4 +1,7 @@
-"""The process that sends a run's load. Apart from the server, it neither slows probes nor is slowed by pages."""
+"""The child process that sends the load of a run that the server started.
+
+As a separate process, it does not slow the server's probes, and page requests do not slow it.
+"""
 
 import asyncio
 import os
@@ -19,8 +22,12 @@ STOP_SECONDS = 5
 
 
 class _ProgressReporter:
+    """Sends each progress update to the parent, with the partial sweep whenever a step has ended."""
+
     def __init__(self, order: RunOrder) -> None:
-        self._plan, self._started_at, self._step_count = order.plan, datetime.now(UTC), 0
+        self._plan = order.plan
+        self._started_at = datetime.now(UTC)
+        self._step_count = 0
 
     def __call__(self, progress: RunProgress) -> None:
         so_far = self._sweep(progress.steps) if len(progress.steps) > self._step_count else None
@@ -41,12 +48,13 @@ class _ProgressReporter:
         )
 
 
-def _send(news: RunUpdate) -> None:
-    with suppress(BrokenPipeError):  # the parent has died, and the end of our input follows
-        print(news.model_dump_json(), flush=True)
+def _send(update: RunUpdate) -> None:
+    with suppress(BrokenPipeError):  # the parent has died; stdin will close next
+        print(update.model_dump_json(), flush=True)
 
 
 def _stop_when_stdin_closes(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
+    """Stop the run when the parent closes stdin or dies, and exit if the run takes too long to stop."""
     while os.read(0, 1024):
         pass
     with suppress(RuntimeError):  # the loop has closed

@@ -1,4 +1,4 @@
-"""Sets two results side by side, and says what got worse by more than a threshold."""
+"""Compares two results, and flags the metrics that got worse by more than a threshold."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ DEFAULT_THRESHOLD_PERCENT = 10.0
 _HIGHER_IS_BETTER = ("best_rate", "request_throughput", "request_goodput", "output_throughput")
 _FAILED = "failed_percent"
 _MAX_FAILURE_INCREASE_POINTS = 1.0
-_MIN_LATENCY_CHANGE_MS = 1.0  # what the client itself can add
+_MIN_LATENCY_CHANGE_MS = 1.0  # the client's own timing error
 _LENGTH_TOLERANCE = 0.05
 
 
@@ -21,15 +21,15 @@ class MetricChange:
     name: str  # the result key, such as p99_ttft_ms
     before: float
     after: float
-    change_percent: float | None  # None from zero
-    threshold_percent: float | None  # None where it is shown and not judged
+    change_percent: float | None  # None if `before` is zero
+    threshold_percent: float | None  # None if the metric is only displayed
     regressed: bool
 
 
 @dataclass(frozen=True)
 class Comparison:
     changes: list[MetricChange]
-    warnings: list[str]  # how the two are not alike
+    warnings: list[str]  # differences that make the comparison unfair
 
     @property
     def regressed(self) -> bool:
@@ -42,17 +42,20 @@ def compare(
     threshold_percent: float = DEFAULT_THRESHOLD_PERCENT,
     thresholds: Mapping[str, float] | None = None,
 ) -> Comparison:
-    """`thresholds` is by result key. Raises BadInput for a run against a sweep, or a key that either lacks."""
+    """Compare two runs or two sweeps. `thresholds` overrides the threshold for single result keys.
+
+    Raises BadInput for a run against a sweep, or for a key that is not in both results.
+    """
     if before.kind != after.kind:
         raise BadInput("one is a sweep and the other a single run, so they cannot be compared")
     old, new, thresholds = _metrics(before), _metrics(after), thresholds or {}
     shared = [name for name in old if name in new]
     for name in thresholds:
-        # A run in which everything failed has no latencies, and is a regression, not a slip of the hand.
+        # A run in which every request failed has no latencies. That is a regression, not a mistyped key.
         if name not in shared and not (name in old and new.get(_FAILED) == 100):
-            raise BadInput(f"{name!a} is not a figure of both results; they share {', '.join(shared)}")
+            raise BadInput(f"{name!a} is not a metric of both results; they share {', '.join(shared)}")
     defaults = dict.fromkeys(shared, threshold_percent) | {_FAILED: _MAX_FAILURE_INCREASE_POINTS}
-    if isinstance(before, Sweep):  # the rest was measured at different rates
+    if isinstance(before, Sweep):  # the other metrics were measured at different rates
         defaults = {"best_rate": threshold_percent}
     limits = defaults | dict(thresholds)
     changes = [_change(name, old[name], new[name], limits.get(name)) for name in shared]
@@ -63,19 +66,19 @@ def _metrics(measured: Result | Sweep) -> dict[str, float]:
     if isinstance(measured, Sweep):
         best = measured.best
         return {"best_rate": best.rate, **_metrics(best.result)} if best else {"best_rate": 0}
-    figures: dict[str, float | None] = {name: getattr(measured, name) for name in _HIGHER_IS_BETTER[1:]}
+    metrics: dict[str, float | None] = {name: getattr(measured, name) for name in _HIGHER_IS_BETTER[1:]}
     if measured.failed is not None:
-        figures[_FAILED] = 100 * measured.failed / max(measured.failed + measured.completed, 1)
-    for metric, spread in measured.latencies.items():
-        figures |= {name: value for name, value in latency_keys(metric, spread).items() if not re.match("std", name)}
-    return {name: value for name, value in figures.items() if value is not None}
+        metrics[_FAILED] = 100 * measured.failed / max(measured.failed + measured.completed, 1)
+    for metric, stats in measured.latencies.items():
+        metrics |= {name: value for name, value in latency_keys(metric, stats).items() if not re.match("std", name)}
+    return {name: value for name, value in metrics.items() if value is not None}
 
 
 def _change(name: str, before: float, after: float, threshold: float | None) -> MetricChange:
     percent = 100 * (after - before) / before if before > 1e-9 else None
     if threshold is None:
         regressed = False
-    elif name == _FAILED:  # in points, since it starts from zero
+    elif name == _FAILED:  # in percentage points, because the baseline is usually zero
         regressed = after - before > threshold
     elif name in _HIGHER_IS_BETTER:
         regressed = 100 * (before - after) > threshold * before
@@ -91,7 +94,7 @@ def _differences(before: Result | Sweep, after: Result | Sweep) -> Iterator[str]
         if isinstance(measured, Result) and measured.client_limited:
             yield f"In the {which}, the client was the bottleneck."
         if isinstance(measured, Sweep) and measured.best and not measured.found_limit:
-            yield f"The {which} found no limit, so its rate is only a floor."
+            yield f"The {which} found no limit, so its rate is only a lower bound."
     old, new = _settings(before), _settings(after)
     for name in old:
         if name in new and old[name] != new[name]:
@@ -99,12 +102,12 @@ def _differences(before: Result | Sweep, after: Result | Sweep) -> Iterator[str]
     first, second = _typical_run(before), _typical_run(after)
     if first is None or second is None:
         return
-    for name, one, other in (
+    for name, old_mean, new_mean in (
         ("prompt", first.mean_input_tokens, second.mean_input_tokens),
         ("output", first.mean_output_tokens, second.mean_output_tokens),
     ):
-        if one and other and abs(one - other) > _LENGTH_TOLERANCE * one:
-            yield f"The mean {name} length differs: {one:.0f} against {other:.0f} tokens."
+        if old_mean and new_mean and abs(old_mean - new_mean) > _LENGTH_TOLERANCE * old_mean:
+            yield f"The mean {name} length differs: {old_mean:.0f} against {new_mean:.0f} tokens."
     if first.tool != second.tool:
         yield "One is vLLM's. Before 0.33 it times a chat's empty first chunk, and it repeats its prompts every run."
 

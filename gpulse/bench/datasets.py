@@ -1,4 +1,4 @@
-"""Samples prompts from ShareGPT and JSONL files of any size, holding only the sample."""
+"""Samples prompts from ShareGPT and JSONL files of any size, keeping only the sample in memory."""
 
 import json
 import re
@@ -26,19 +26,23 @@ DatasetFormat = Literal["sharegpt", "custom"]
 class Dataset:
     name: DatasetFormat
     prompts: list[Prompt]
-    usable: int  # how many the file holds, as far as it was read
+    usable: int  # the number of usable prompts in the part of the file that was read
 
 
 def read_dataset(
-    path: Path, name: DatasetFormat, most: int, output_tokens: int | None, random: Random | None
+    path: Path, name: DatasetFormat, limit: int, output_tokens: int | None, random: Random | None
 ) -> Dataset:
-    """Without `output_tokens` each entry gives its own. Without `random` the first entries are taken, in order."""
+    """Read up to `limit` prompts. Raises BadInput.
+
+    If `output_tokens` is None, each entry gives its own output length. If `random` is None, the first entries are taken
+    in order.
+    """
     convert = _from_sharegpt if name == "sharegpt" else _from_custom
     try:
         with path.open("rb") as binary:
             entries = enumerate(_entries(open_text(binary)), start=1)
             prompts = (prompt for number, entry in entries if (prompt := convert(entry, output_tokens, number)))
-            sample, usable = _sample(prompts, most, random)
+            sample, usable = _sample(prompts, limit, random)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     except BadInput as error:
@@ -49,20 +53,21 @@ def read_dataset(
     return Dataset(name, sample, usable)
 
 
-def _sample(prompts: Iterator[Prompt], most: int, random: Random | None) -> tuple[list[Prompt], int]:
-    sample = list(islice(prompts, most))
-    seen = len(sample)
+def _sample(prompts: Iterator[Prompt], limit: int, random: Random | None) -> tuple[list[Prompt], int]:
+    """Return a reservoir sample of the prompts, and how many were read."""
+    sample = list(islice(prompts, limit))
+    count = len(sample)
     if random:
         for prompt in prompts:
-            seen += 1
-            if (place := random.randrange(seen)) < most:
-                sample[place] = prompt
+            count += 1
+            if (index := random.randrange(count)) < limit:
+                sample[index] = prompt
         random.shuffle(sample)
-    return sample, seen
+    return sample, count
 
 
 def _entries(file: TextIO) -> Iterator[object]:
-    """The items of one JSON list, or of JSON lines."""
+    """Yield the items of a JSON list or of JSON lines, reading one block at a time."""
     decoder, text, end, number = json.JSONDecoder(), "", 0, 1
     while True:
         found = _ENTRY_START.search(text, end)
@@ -97,7 +102,7 @@ def _from_sharegpt(entry: object, output_tokens: int | None, number: int) -> Pro
             prompt = Prompt(question, _estimated_tokens(question), output_tokens or _estimated_tokens(answer))
         case _:
             return None
-    # The bounds within which vLLM keeps a conversation.
+    # vLLM keeps a conversation only within these bounds.
     is_kept = 4 <= prompt.input_tokens <= 1024 and prompt.input_tokens + prompt.output_tokens <= 2048
     return prompt if is_kept and (output_tokens or prompt.output_tokens >= 4) else None
 

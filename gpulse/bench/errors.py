@@ -1,4 +1,4 @@
-"""What the benchmark raises. A message is one line that names the cause, holds no secret, and is safe to show."""
+"""The benchmark's exceptions. Each message is one line that names the cause and contains no secret."""
 
 
 class BadInput(ValueError):
@@ -6,4 +6,4 @@ class BadInput(ValueError):
 
 
 class CannotStart(Exception):
-    """The endpoint is not ready, or the run was stopped, before anything was measured."""
+    """Nothing was measured, because the endpoint was not ready or the run was stopped first."""

@@ -1,4 +1,4 @@
-"""Result files: vLLM's keys, with what only gpulse measures under the key `gpulse`."""
+"""Reads and writes result files, which have vLLM's keys plus gpulse's own data under the key `gpulse`."""
 
 import io
 import json
@@ -30,13 +30,13 @@ _METRIC_KEYS = (
     "max_output_tokens_per_s",
     "max_concurrent_requests",
 )
-_INFINITE_KEYS = ("request_rate", "burstiness")  # vLLM writes infinity where we have None
+_INFINITE_KEYS = ("request_rate", "burstiness")  # vLLM writes infinity where `Result` has None
 _NOT_SPACE = re.compile(r"\S")
 _NOT_A_RESULT = "is not a result of gpulse bench or vllm bench serve"
 
 
 def result_document(measured: Result | Sweep) -> dict[str, Any]:
-    """For `json.dumps`. The vLLM keys of a sweep are those of its best step."""
+    """Return the content of a result file, ready for `json.dumps`. A sweep's vLLM keys are its best step's."""
     ours = measured.model_dump(mode="json")
     if isinstance(measured, Sweep):
         best = measured.best
@@ -50,19 +50,22 @@ def _vllm_keys(result: Result) -> dict[str, Any]:
     keys: dict[str, Any] = {name: getattr(result, name) for name in (*_SETTING_KEYS, *_METRIC_KEYS)}
     keys |= {name: "inf" for name in _INFINITE_KEYS if keys[name] is None}
     keys |= {"endpoint_type": result.backend, "tokenizer_id": None, "duration": result.duration_seconds}
-    for metric, spread in result.latencies.items():
-        keys |= latency_keys(metric, spread)
+    for metric, stats in result.latencies.items():
+        keys |= latency_keys(metric, stats)
     return keys
 
 
-def latency_keys(metric: str, spread: LatencyStats) -> dict[str, float | None]:
-    figures = {"mean": spread.mean_ms, "median": spread.median_ms, "std": spread.std_ms}
-    figures |= {f"p{name}": value for name, value in spread.percentiles_ms.items()}
-    return {f"{name}_{metric}_ms": value for name, value in figures.items()}
+def latency_keys(metric: str, stats: LatencyStats) -> dict[str, float | None]:
+    values = {"mean": stats.mean_ms, "median": stats.median_ms, "std": stats.std_ms}
+    values |= {f"p{name}": value for name, value in stats.percentiles_ms.items()}
+    return {f"{name}_{metric}_ms": value for name, value in values.items()}
 
 
 def read_result(content: bytes) -> Result | Sweep:
-    """The last in the file, since `--append-result` adds one a line. Raises BadInput, whose message follows a name."""
+    """Parse the last result in a file, since `--append-result` adds one per line.
+
+    Raises BadInput, with a message that is meant to follow the file's name.
+    """
     document = _last_document(content)
     ours = document.get(GPULSE_KEY)
     try:
@@ -73,15 +76,15 @@ def read_result(content: bytes) -> Result | Sweep:
         ours = ours if isinstance(ours, dict) else {"tool": "vllm"}
         return Result.model_validate(ours | _from_vllm_keys(document, ours.get("latencies")))
     except ValidationError as error:
-        place = ".".join(str(part) for part in error.errors()[0]["loc"])
-        raise BadInput(f"has an unusable value for {place[:100]!a}") from None
+        location = ".".join(str(part) for part in error.errors()[0]["loc"])
+        raise BadInput(f"has an unusable value for {location[:100]!a}") from None
 
 
 def read_result_file(path: Path) -> Result | Sweep:
     content = io.BytesIO()
     with path.open("rb") as file:
-        while piece := file.read(2**20):
-            content.write(piece)
+        while block := file.read(2**20):
+            content.write(block)
             if content.tell() > MAX_FILE_BYTES:
                 raise BadInput(f"is over {MAX_FILE_BYTES // 2**20} MiB; save it without --save-detailed")
     return read_result(content.getvalue())
@@ -110,31 +113,31 @@ def _last_document(content: bytes) -> dict[str, Any]:
     return document
 
 
-def _from_vllm_keys(document: Mapping[str, Any], our_spreads: object) -> dict[str, Any]:
+def _from_vllm_keys(document: Mapping[str, Any], our_latencies: object) -> dict[str, Any]:
     fields = {name: document[name] for name in (*_SETTING_KEYS, *_METRIC_KEYS) if name in document}
     fields |= {name: None for name in _INFINITE_KEYS if fields.get(name) in ("inf", float("inf"))}
     fields["duration_seconds"] = document["duration"]
     fields.setdefault("backend", document.get("endpoint_type"))
-    fields.setdefault("request_goodput", document.get("request_goodput:"))  # a slip in early releases
-    asked, completed = _count(document.get("num_prompts")), _count(document["completed"])
-    if "failed" not in fields and asked is not None and completed is not None and asked >= completed:
-        fields["failed"] = asked - completed
+    fields.setdefault("request_goodput", document.get("request_goodput:"))  # a typo in early vLLM releases
+    requested, completed = _count(document.get("num_prompts")), _count(document["completed"])
+    if "failed" not in fields and requested is not None and completed is not None and requested >= completed:
+        fields["failed"] = requested - completed
     # With no successes vLLM writes every latency as 0.
-    spreads = {metric: _latency_fields(document, metric) for metric in METRICS} if completed else {}
-    fields["latencies"] = {metric: spread for metric, spread in spreads.items() if any(spread.values())}
-    for metric, spread in fields["latencies"].items():
-        if isinstance(our_spreads, dict) and isinstance(our_spreads.get(metric), dict):
-            spread["samples"] = our_spreads[metric].get("samples")
+    latencies = {metric: _latency_fields(document, metric) for metric in METRICS} if completed else {}
+    fields["latencies"] = {metric: stats for metric, stats in latencies.items() if any(stats.values())}
+    for metric, stats in fields["latencies"].items():
+        if isinstance(our_latencies, dict) and isinstance(our_latencies.get(metric), dict):
+            stats["samples"] = our_latencies[metric].get("samples")
     return fields
 
 
 def _count(value: object) -> int | None:
-    """A file that went through a table has 8.0 or "8"."""
+    """Parse a count. A file that went through a spreadsheet may have 8.0 or "8"."""
     match = re.fullmatch(r"([0-9]{1,18})(\.0*)?", str(value))
     return int(match[1]) if match else None
 
 
 def _latency_fields(document: Mapping[str, Any], metric: str) -> dict[str, Any]:
-    spread = {f"{name}_ms": document.get(f"{name}_{metric}_ms") for name in ("mean", "median", "std")}
+    stats = {f"{name}_ms": document.get(f"{name}_{metric}_ms") for name in ("mean", "median", "std")}
     found = (re.fullmatch(rf"p([0-9.]+)_{metric}_ms", key) for key in document)
-    return spread | {"percentiles_ms": {match[1]: document[match[0]] for match in found if match}}
+    return stats | {"percentiles_ms": {match[1]: document[match[0]] for match in found if match}}

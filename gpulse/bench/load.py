@@ -1,4 +1,4 @@
-"""Sends one batch of requests on their schedule, and watches whether this process keeps up."""
+"""Sends one batch of requests on schedule, and measures whether the client's event loop keeps up."""
 
 import asyncio
 import time
@@ -16,14 +16,14 @@ Send = Callable[[Prompt, RequestRecord], Awaitable[None]]
 
 @dataclass
 class Batch:
-    """Filled in as it runs, so that it can be read at any moment, and after a cancellation."""
+    """The requests of one run or sweep step. It is updated in place, so it can be read mid-run or after a cancel."""
 
     total: int
     started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
     start: float = field(default_factory=time.perf_counter)
     seconds: float = 0
     cpu_seconds: float = 0
-    exchanges: list[RequestRecord] = field(default_factory=list)
+    records: list[RequestRecord] = field(default_factory=list)
     lags_seconds: list[float] = field(default_factory=list)
     completed: int = 0
     failed: int = 0
@@ -31,7 +31,7 @@ class Batch:
 
     @property
     def in_flight(self) -> int:
-        return len(self.exchanges) - self.completed - self.failed
+        return len(self.records) - self.completed - self.failed
 
     @property
     def is_partial(self) -> bool:
@@ -43,12 +43,12 @@ async def send_batch(
 ) -> None:
     slots = asyncio.Semaphore(max_concurrency or batch.total)
 
-    async def send_one(prompt: Prompt, exchange: RequestRecord) -> None:
-        await send(prompt, exchange)
+    async def send_one(prompt: Prompt, record: RequestRecord) -> None:
+        await send(prompt, record)
         slots.release()
-        if exchange.succeeded:
+        if record.succeeded:
             batch.completed += 1
-            batch.output_tokens += exchange.output_tokens
+            batch.output_tokens += record.output_tokens
         else:
             batch.failed += 1
 
@@ -58,13 +58,13 @@ async def send_batch(
         async with asyncio.TaskGroup() as requests:
             for offset, prompt in zip(due_seconds, prompts, strict=False):
                 due_at = batch.start + offset
-                # Even when it is due, the answers that have come are read first.
+                # Sleep even if the request is already due, so that responses that have arrived are read first.
                 await asyncio.sleep(max(due_at - time.perf_counter(), 0))
                 await slots.acquire()
                 now = time.perf_counter()
-                exchange = RequestRecord(prompt.input_tokens, prompt.output_tokens, due_at, now, now, now)
-                batch.exchanges.append(exchange)
-                requests.create_task(send_one(prompt, exchange))
+                record = RequestRecord(prompt.input_tokens, prompt.output_tokens, due_at, now, now, now)
+                batch.records.append(record)
+                requests.create_task(send_one(prompt, record))
     finally:
         watch.cancel()
         batch.seconds, batch.cpu_seconds = time.perf_counter() - batch.start, time.thread_time() - cpu_before

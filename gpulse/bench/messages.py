@@ -1,4 +1,4 @@
-"""What a run's process and its parent tell each other, as lines of JSON on its standard input and output."""
+"""The messages between the server and a run's child process, sent as JSON lines over stdin and stdout."""
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -9,7 +9,7 @@ from gpulse.clients.access import Access
 
 
 class RunOrder(BaseModel):
-    """The one line that the process reads. The end of its input tells it to stop."""
+    """The single line that the child reads from stdin. Closing stdin tells the child to stop."""
 
     model_config = ConfigDict(hide_input_in_errors=True)
 
@@ -20,7 +20,9 @@ class RunOrder(BaseModel):
 
 
 class RunUpdate(BaseModel):
+    """A line from the child: progress, a result, or why the run ended early."""
+
     progress: RunProgress | None = None
-    measured: Result | Sweep | None = None  # a sweep also sends itself after each step
+    measured: Result | Sweep | None = None  # a sweep also sends its partial result after each step
     problem: str = ""
     is_last: bool = False

@@ -1,4 +1,4 @@
-"""The benchmark's connections, under the rules of `gpulse/clients/http.py`: no link-local or metadata address, no proxy."""
+"""Opens the benchmark's aiohttp session. Like `gpulse.clients.http`, it refuses blocked addresses and uses no proxy."""
 
 import contextlib
 import errno
@@ -37,14 +37,14 @@ class _Resolver(AbstractResolver):
         ]
 
     async def close(self) -> None:
-        """It holds nothing."""
+        """Do nothing: this resolver holds no resources."""
 
 
 def guarded_socket(address_info: aiohttp.AddrInfoType) -> socket.socket:
-    """Sees the very address that will be called, whether it was resolved or typed."""
+    """Create a socket unless the address is blocked. aiohttp calls this for resolved and literal IPs alike."""
     family, kind, protocol, _, (host, *_) = address_info
     with contextlib.suppress(OSError):
-        host = socket.inet_ntoa(socket.inet_aton(host))  # one long number is an address too
+        host = socket.inet_ntoa(socket.inet_aton(host))  # a plain integer is also a valid IPv4 address
     if is_blocked_address(host):
         raise OSError(None, _BLOCKED)
     return socket.socket(family, kind, protocol)
@@ -52,7 +52,7 @@ def guarded_socket(address_info: aiohttp.AddrInfoType) -> socket.socket:
 
 async def _record_send_time(_session: aiohttp.ClientSession, context: SimpleNamespace, _details: object) -> None:
     if context.trace_request_ctx:
-        context.trace_request_ctx["exchange"].sent_at = time.perf_counter()
+        context.trace_request_ctx["record"].sent_at = time.perf_counter()
 
 
 def open_session(access: Access, *, is_tls: bool, insecure: bool) -> aiohttp.ClientSession:
@@ -65,7 +65,7 @@ def open_session(access: Access, *, is_tls: bool, insecure: bool) -> aiohttp.Cli
     )
     trace = aiohttp.TraceConfig()
     trace.on_request_chunk_sent.append(_record_send_time)
-    # A compressor may hold tokens back.
+    # Ask for no compression, because a compressor may buffer tokens.
     headers = {"User-Agent": "gpulse", "Accept-Encoding": "identity", "Content-Type": "application/json"}
     if access.api_key:
         headers["Authorization"] = f"Bearer {access.api_key}"
@@ -74,7 +74,7 @@ def open_session(access: Access, *, is_tls: bool, insecure: bool) -> aiohttp.Cli
         connector=connector,
         headers={name: value for name, value in headers.items() if name.lower() not in given} | dict(access.headers),
         timeout=aiohttp.ClientTimeout(total=None),
-        cookie_jar=aiohttp.DummyCookieJar(),  # or a balancer's cookie would pin every request to one replica
+        cookie_jar=aiohttp.DummyCookieJar(),  # a load balancer's cookie would pin all requests to one replica
         auto_decompress=False,
         trace_configs=[trace],
     )
@@ -85,7 +85,7 @@ def is_out_of_sockets(error: Exception) -> bool:
 
 
 def describe_network_error(error: Exception) -> str:
-    """Without the address, which may be a secret."""
+    """Describe an error without the URL, which may be a secret."""
     match error:
         case aiohttp.ClientConnectorDNSError() if not is_out_of_sockets(error):
             return "the host name does not resolve"
@@ -101,7 +101,7 @@ def describe_network_error(error: Exception) -> str:
         case aiohttp.ClientConnectorError():
             return "no connection could be made"
         case aiohttp.ClientResponseError():
-            return "the answer was not HTTP"
+            return "the response was not HTTP"
         case aiohttp.InvalidURL() | UnicodeError():
-            return "the address is not valid"
-    return "the connection closed before the answer was complete"
+            return "the URL is not valid"
+    return "the connection closed before the response was complete"

@@ -1,4 +1,4 @@
-"""The settings of one run or sweep. They hold no address, key or file path, so they can be taken from a form."""
+"""The settings of one run or sweep. They contain no URL, key or file path, so a web form may supply them."""
 
 import json
 from typing import Annotated, Literal, Self
@@ -45,14 +45,14 @@ class _PlanModel(BaseModel):
 
 
 class Objective(_PlanModel):
-    """Limits that one request meets or misses, as in `--goodput`."""
+    """A latency SLO that each request meets or misses, as given by `--goodput`."""
 
     ttft_ms: Milliseconds | None = None
     tpot_ms: Milliseconds | None = None
     e2el_ms: Milliseconds | None = None
 
     @model_validator(mode="after")
-    def _has_a_limit(self) -> Self:
+    def _check_limits(self) -> Self:
         if not self.limits:
             raise ValueError("needs a limit on TTFT, TPOT or end-to-end latency")
         return self
@@ -72,25 +72,28 @@ class RampUp(_PlanModel):
     end_rps: Rate
 
     @model_validator(mode="after")
-    def _rises(self) -> Self:
+    def _check_rates(self) -> Self:
         if self.start_rps > self.end_rps:
             raise ValueError("must not start above where it ends")
         return self
 
 
 class SweepSettings(_PlanModel):
-    """A sweep doubles the rate until one fails, then halves the gap. A step sends rate x `step_seconds` requests."""
+    """The settings of a sweep, which doubles the rate until a step fails and then bisects.
+
+    Each step sends rate x `step_seconds` requests.
+    """
 
     start_rate: Rate = 1
     max_rate: Rate = 256
     step_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 30
-    least_prompts: Annotated[int, Field(ge=8, le=MAX_PROMPTS)] = 20  # of a step, however low its rate
+    least_prompts: Annotated[int, Field(ge=8, le=MAX_PROMPTS)] = 20  # the minimum per step, at any rate
     max_steps: Annotated[int, Field(ge=1, le=50)] = 14
-    attainment_percent: Annotated[float, Field(gt=0, le=100)] = 95  # of requests sent, that must meet the objective
+    attainment_percent: Annotated[float, Field(gt=0, le=100)] = 95  # the share of requests that must meet the SLO
     precision_percent: Annotated[float, Field(ge=1, le=100)] = 10
 
     @model_validator(mode="after")
-    def _has_room(self) -> Self:
+    def _check_rates(self) -> Self:
         if self.start_rate > self.max_rate:
             raise ValueError("must not start above its highest rate")
         if self.max_rate * self.step_seconds > MAX_PROMPTS:
@@ -99,17 +102,17 @@ class SweepSettings(_PlanModel):
 
 
 class Plan(_PlanModel):
-    """Defaults are those of `vllm bench serve`, but for `seed`, `endpoint` and the deadline."""
+    """The settings of a benchmark. Defaults match `vllm bench serve`, except for `seed`, `endpoint` and the timeout."""
 
     backend: Backend = "openai"
-    endpoint: Annotated[Word, AfterValidator(_path)] | None = None  # else the backend's own
-    model: Name | None = None  # else the first in /v1/models
+    endpoint: Annotated[Word, AfterValidator(_path)] | None = None  # None uses the backend's default route
+    model: Name | None = None  # None uses the first model in /v1/models
     served_model_name: Name | None = None
     lora_modules: tuple[Name, ...] = ()
     lora_assignment: Literal["random", "round-robin"] = "random"
     label: Name | None = None
 
-    # Random prompts. They are not used where the caller brings prompts of its own.
+    # Settings for random prompts, unused when the caller supplies a dataset.
     input_len: Tokens = 1024
     output_len: Tokens = 128
     input_range_ratio: Ratio = 0
@@ -129,7 +132,7 @@ class Plan(_PlanModel):
     ready_timeout_seconds: Annotated[float, Field(ge=0, le=86_400)] = 0
     request_timeout_seconds: Annotated[float, Field(gt=0, le=86_400)] = 1800
     ignore_eos: bool = True
-    extra_body: dict[str, JsonValue] = Field(default_factory=dict)  # sampling settings too
+    extra_body: dict[str, JsonValue] = Field(default_factory=dict)  # includes the sampling settings
     request_id_prefix: Word | None = None
 
     percentiles: Annotated[tuple[Annotated[float, Field(ge=0, le=100)], ...], Field(max_length=20)] = (99,)
@@ -137,7 +140,7 @@ class Plan(_PlanModel):
 
     @field_validator("extra_body")
     @classmethod
-    def _is_json(cls, body: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _check_extra_body(cls, body: dict[str, JsonValue]) -> dict[str, JsonValue]:
         try:
             json.dumps(body, allow_nan=False)
         except ValueError:
@@ -145,7 +148,7 @@ class Plan(_PlanModel):
         return body
 
     @model_validator(mode="after")
-    def _agrees_with_itself(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.ramp_up and self.request_rate:
             raise ValueError("a ramp-up sets the request rate itself, so give only one of them")
         if self.sweep and (self.ramp_up or self.request_rate):
@@ -165,6 +168,10 @@ class Plan(_PlanModel):
         return self.backend == "openai-embeddings"
 
     def without_secrets(self) -> Self:
-        """For a result. A gateway may take its key in the query or the body, so of the body only numbers are kept."""
+        """Return a copy that is safe to store in a result.
+
+        A gateway may take its key in the query or the body, so the query is dropped and only numbers are kept of
+        `extra_body`.
+        """
         body = {name: value for name, value in self.extra_body.items() if isinstance(value, int | float)}
         return self.model_copy(update={"extra_body": body, "endpoint": self.endpoint and self.endpoint.split("?")[0]})

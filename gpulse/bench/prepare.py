@@ -1,4 +1,4 @@
-"""What comes before the measurement: the model's name, readiness, and how the server counts tokens."""
+"""The steps before measuring: find the model, wait for the endpoint, and calibrate prompt lengths."""
 
 import asyncio
 import time
@@ -15,19 +15,19 @@ _QUICK_SECONDS = 5
 
 
 async def wait_until_ready(plan: Plan, sender: RequestSender) -> str:
-    """Gives the model's name for the result."""
+    """Wait until the endpoint responds, if the plan asks for that, and return the model id for the result."""
     if not plan.ready_timeout_seconds:
         return await _model_id(plan, sender)
-    problem = "no answer"
+    problem = "no response"
     try:
         async with asyncio.timeout(plan.ready_timeout_seconds):
             while True:
                 try:
                     model_id = await _model_id(plan, sender)
-                    exchange = await sender.probe(random_words(_FEW_WORDS, Random()))
-                    if exchange.succeeded or exchange.completion_tokens:
+                    record = await sender.probe(random_words(_FEW_WORDS, Random()))
+                    if record.succeeded or record.completion_tokens:
                         return model_id
-                    problem = exchange.error
+                    problem = record.error
                 except CannotStart as error:
                     problem = str(error)
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -43,7 +43,10 @@ async def _model_id(plan: Plan, sender: RequestSender) -> str:
 
 
 async def calibrate(plan: Plan, sender: RequestSender) -> TokenCalibration | None:
-    """Two prompts give the tokens of a word and of the template. Both are short, so that they fit any context."""
+    """Measure the tokens per word and the template's tokens, from the server's usage for two prompts.
+
+    Both prompts are short, so that they fit any context length. Returns None if the counts are missing or implausible.
+    """
     more_words = min(max((plan.input_len + plan.prefix_len) // 4, 16), 512)
     probes = (_prompt_tokens(sender, words) for words in (_FEW_WORDS, _FEW_WORDS + more_words))
     short, long = [await probe for probe in probes] if plan.max_concurrency == 1 else await asyncio.gather(*probes)
@@ -54,7 +57,7 @@ async def calibrate(plan: Plan, sender: RequestSender) -> TokenCalibration | Non
 
 async def _prompt_tokens(sender: RequestSender, words: int) -> int | None:
     started = time.perf_counter()
-    exchange = await sender.probe(random_words(words, Random()))
-    if exchange.error and not exchange.prompt_tokens and time.perf_counter() - started < _QUICK_SECONDS:
-        exchange = await sender.probe(random_words(words, Random()))
-    return exchange.prompt_tokens
+    record = await sender.probe(random_words(words, Random()))
+    if record.error and not record.prompt_tokens and time.perf_counter() - started < _QUICK_SECONDS:
+        record = await sender.probe(random_words(words, Random()))
+    return record.prompt_tokens

@@ -1,4 +1,4 @@
-"""What a run says of itself, a few times a second."""
+"""The progress report that a run emits a few times a second."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ RunPhase = Literal["preparing", "warming up", "measuring"]
 
 @dataclass(frozen=True)
 class RunProgress:
-    """Counts are of the phase, or of the sweep's present step."""
+    """The counts for the current phase, or for the current step of a sweep."""
 
     phase: RunPhase
     total: int = 0
@@ -21,7 +21,7 @@ class RunProgress:
     output_tokens: int = 0  # of the completed requests
     elapsed_seconds: float = 0
     rate: float | None = None
-    steps: tuple[SweepStep, ...] = ()  # those of a sweep that have ended
+    steps: tuple[SweepStep, ...] = ()  # a sweep's finished steps
 
 
 OnProgress = Callable[[RunProgress], object]  # called on the event loop, so it must not block

@@ -1,4 +1,4 @@
-"""Prompts of a given length in tokens, made without a tokenizer."""
+"""Generates random prompts of a given length in tokens, without a tokenizer."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from random import Random
 
 from gpulse.bench.plan import Plan
 
-# Common enough to be one token each in most vocabularies, and of one length for those where they are not.
+# These words are one token each in most vocabularies. Their equal length keeps prompts even in the others.
 _COMMON_WORDS = """
 able area army away baby back ball band bank base bill blue body book born call card care case cell city club cold come
 cost dark data date deal deep door down draw drop each east easy edge even face fact fall farm fast feel film find fine
@@ -30,7 +30,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class TokenCalibration:
-    """How the server counts random words."""
+    """How many tokens the server counts for a prompt of random words."""
 
     tokens_per_word: float = 1
     fixed_tokens: float = 0  # special tokens, or a chat template
@@ -40,18 +40,21 @@ def random_words(count: int, random: Random) -> str:
     return "".join(map(_WORD_OF_BYTE.__getitem__, random.randbytes(count)))
 
 
-def random_prompts(plan: Plan, scale: TokenCalibration, random: Random) -> Iterator[Prompt]:
-    """As in vLLM, special tokens are part of the input length, and a chat template or a shared prefix comes on top."""
-    prefix_words = round(plan.prefix_len / scale.tokens_per_word)
+def random_prompts(plan: Plan, calibration: TokenCalibration, random: Random) -> Iterator[Prompt]:
+    """Yield random prompts without end.
+
+    As in vLLM, the input length includes special tokens, but not the chat template or the shared prefix.
+    """
+    prefix_words = round(plan.prefix_len / calibration.tokens_per_word)
     prefix_seeds = [random.random() for _ in range(plan.num_prefixes)]
-    included = 0 if plan.backend == "openai-chat" else scale.fixed_tokens
+    included = 0 if plan.backend == "openai-chat" else calibration.fixed_tokens
     while True:
         input_tokens = _random_length(plan.input_len, plan.input_range_ratio, random)
-        words = max(round((input_tokens - included) / scale.tokens_per_word), 1)
+        words = max(round((input_tokens - included) / calibration.tokens_per_word), 1)
         prefix = random_words(prefix_words, Random(random.choice(prefix_seeds))) if prefix_words else ""
         yield Prompt(
             prefix + random_words(words, random),
-            round((prefix_words + words) * scale.tokens_per_word + scale.fixed_tokens),
+            round((prefix_words + words) * calibration.tokens_per_word + calibration.fixed_tokens),
             _random_length(plan.output_len, plan.output_range_ratio, random),
         )
 
@@ -61,10 +64,11 @@ def _random_length(length: int, ratio: float, random: Random) -> int:
 
 
 def with_adapters(prompts: Iterator[Prompt], plan: Plan, random: Random) -> Iterator[Prompt]:
+    """Assign one of the plan's LoRA adapters to each prompt."""
     if not plan.lora_modules:
         return prompts
-    in_turn = plan.lora_assignment == "round-robin"
+    is_round_robin = plan.lora_assignment == "round-robin"
     return (
-        replace(prompt, adapter=turn if in_turn else random.choice(plan.lora_modules))
-        for prompt, turn in zip(prompts, cycle(plan.lora_modules))
+        replace(prompt, adapter=next_adapter if is_round_robin else random.choice(plan.lora_modules))
+        for prompt, next_adapter in zip(prompts, cycle(plan.lora_modules))
     )

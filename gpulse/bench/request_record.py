@@ -1,4 +1,4 @@
-"""One request's record, and the reader that fills it in from an answer. Times are `time.perf_counter()`."""
+"""The record of one benchmark request, and the readers that fill it in from the response."""
 
 import json
 from array import array
@@ -17,13 +17,15 @@ _decode = json.JSONDecoder().raw_decode
 
 @dataclass(slots=True)
 class RequestRecord:
-    asked_input_tokens: int  # an estimate
-    asked_output_tokens: int
+    """The timings, token counts and outcome of one request. Times are `time.perf_counter()`."""
+
+    requested_input_tokens: int  # an estimate
+    requested_output_tokens: int
     due_at: float = 0
-    began_at: float = 0  # when it had a slot, and looked for a connection
-    sent_at: float = 0  # when it was written to one
+    began_at: float = 0  # when it got a concurrency slot, and began to acquire a connection
+    sent_at: float = 0  # when it was written to the connection
     ended_at: float = 0
-    chunk_times: "array[float]" = field(default_factory=lambda: array("d"))  # from the first text on
+    chunk_times: "array[float]" = field(default_factory=lambda: array("d"))  # from the first token on
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
@@ -31,11 +33,11 @@ class RequestRecord:
     is_textless: bool = False
     error: str = ""
     is_out_of_sockets: bool = False
-    succeeded: bool = False  # neither this nor an error: it was stopped
+    succeeded: bool = False  # False with no `error` means that the run was stopped first
 
     @property
     def input_tokens(self) -> int:
-        return self.prompt_tokens or self.asked_input_tokens
+        return self.prompt_tokens or self.requested_input_tokens
 
     @property
     def output_tokens(self) -> int:
@@ -58,6 +60,7 @@ class RequestRecord:
         return (self.chunk_times[-1] - self.chunk_times[0]) / max(self.output_tokens - 1, 1)
 
     def meets(self, objective: Objective, after_waiting_seconds: float = 0) -> bool:
+        """Return whether the request met the objective, with `after_waiting_seconds` added to TTFT and E2EL."""
         if not self.succeeded:
             return False
         seconds = {
@@ -69,21 +72,25 @@ class RequestRecord:
 
 
 class BadResponse(Exception):
-    """The message may quote the server."""
+    """The response is an error or is malformed. The message may quote the server."""
 
 
 class TokenTimer:
-    """Server-sent events. Leaner than the probe's `Stream`, since it runs for every token of every request."""
+    """Times the tokens of a streamed response.
 
-    def __init__(self, exchange: RequestRecord, keep_text: bool = False) -> None:
+    It does less than the probe's `CompletionReader`, because it runs for every token of every request.
+    """
+
+    def __init__(self, record: RequestRecord, keep_text: bool = False) -> None:
         self.is_done = False
-        self._exchange, self._keep_text = exchange, keep_text
+        self._exchange = record
+        self._keep_text = keep_text
         self._pieces: list[str] = []
         self._parser = SseParser()
         self._empty_times: list[float] = []
         self._finish_reason: object = None
-        self._finished_at: float | None = None  # of a closing chunk that held no text
-        self._events_left = 100_000 + 10 * exchange.asked_output_tokens
+        self._finished_at: float | None = None  # the time of a final chunk that had no text
+        self._events_left = 100_000 + 10 * record.requested_output_tokens
 
     def feed(self, chunk: bytes, now: float) -> None:
         """Record the tokens in a chunk that arrived at `now`. Raises BadResponse."""
@@ -98,39 +105,39 @@ class TokenTimer:
                 raise BadResponse(f"error in a 200 stream: {error_message(value.encode())}")
             self._events_left -= 1
             if self._events_left < 0:
-                raise BadResponse("the answer ran on far past the tokens asked for")
+                raise BadResponse("the response ran far past the requested number of tokens")
             if value == "[DONE]":
                 self.is_done = True
             elif value:
                 try:
-                    self._take_event(_decode(value)[0], now)
+                    self._handle_event(_decode(value)[0], now)
                 except (ValueError, RecursionError, AttributeError, TypeError, KeyError):
                     raise BadResponse("the stream held a broken event") from None
 
     def finish(self, now: float) -> None:
         """Complete the record at the end of the stream. Raises BadResponse."""
         self._handle_events(self._parser.finish(), now)
-        exchange = self._exchange
+        record = self._exchange
         if not self.is_done and not self._finish_reason:
             raise BadResponse(self._why_unfinished())
-        if exchange.chunk_times:
+        if record.chunk_times:
             self._add_unprintable_tokens()
-        elif self._finished_at and self._finish_reason == "length" and exchange.completion_tokens:
-            # Its few tokens were special ones, as can happen with an output length of 1.
-            exchange.chunk_times.append(self._finished_at)
-            exchange.is_textless = True
+        elif self._finished_at and self._finish_reason == "length" and record.completion_tokens:
+            # All tokens were special tokens, which can happen with an output length of 1.
+            record.chunk_times.append(self._finished_at)
+            record.is_textless = True
         else:
-            raise BadResponse("the answer held no text")
-        exchange.text = "".join(self._pieces)
+            raise BadResponse("the response held no text")
+        record.text = "".join(self._pieces)
 
     def _why_unfinished(self) -> str:
         if self._exchange.chunk_times or not self._parser.other_text.strip():
-            return "the stream ended before the answer did"
+            return "the stream ended before the response was complete"
         if error := _error_in(parse_object(self._parser.other_text)):
-            return f"error in a 200 answer: {_filter_error(error)}"
-        return "the answer was not a stream of events"
+            return f"error in a 200 response: {_filter_error(error)}"
+        return "the response was not a stream of events"
 
-    def _take_event(self, event: dict[str, Any], now: float) -> None:
+    def _handle_event(self, event: dict[str, Any], now: float) -> None:
         if error := _error_in(event):
             raise BadResponse(f"error in a 200 stream: {_filter_error(error)}")
         if usage := event.get("usage"):
@@ -153,42 +160,45 @@ class TokenTimer:
         self._finish_reason = reason or self._finish_reason
 
     def _add_unprintable_tokens(self) -> None:
-        """A special token, or half a character, comes as an empty chunk. Only usage tells it from a keep-alive."""
-        exchange = self._exchange
-        missing = exchange.output_tokens - len(exchange.chunk_times)
-        unseen = self._empty_times[: max(missing, 0)]
-        if self._finished_at and missing == len(unseen) + 1:
-            unseen.append(self._finished_at)
-        if unseen:
-            exchange.chunk_times = array("d", sorted([*exchange.chunk_times, *unseen]))
+        """Count empty chunks as tokens, as far as the server's usage shows tokens that had no text.
+
+        A special token or part of a character arrives as an empty chunk, which otherwise looks like a keep-alive.
+        """
+        record = self._exchange
+        missing = record.output_tokens - len(record.chunk_times)
+        unprintable = self._empty_times[: max(missing, 0)]
+        if self._finished_at and missing == len(unprintable) + 1:
+            unprintable.append(self._finished_at)
+        if unprintable:
+            record.chunk_times = array("d", sorted([*record.chunk_times, *unprintable]))
 
 
-def read_embedding(exchange: RequestRecord, body: bytes, now: float) -> None:
-    answer = parse_object(body.decode(errors="replace"))
-    if error := _error_in(answer):
-        raise BadResponse(f"error in a 200 answer: {error}")
-    if not answer.get("data"):
-        raise BadResponse("the answer held no embedding")
-    record_usage(exchange, answer.get("usage"))
-    exchange.chunk_times.append(now)
+def read_embedding(record: RequestRecord, body: bytes, now: float) -> None:
+    response = parse_object(body.decode(errors="replace"))
+    if error := _error_in(response):
+        raise BadResponse(f"error in a 200 response: {error}")
+    if not response.get("data"):
+        raise BadResponse("the response held no embedding")
+    record_usage(record, response.get("usage"))
+    record.chunk_times.append(now)
 
 
-def record_usage(exchange: RequestRecord, usage: object) -> None:
-    exchange.prompt_tokens = _count(usage, "prompt_tokens") or exchange.prompt_tokens
-    exchange.completion_tokens = _count(usage, "completion_tokens") or exchange.completion_tokens
+def record_usage(record: RequestRecord, usage: object) -> None:
+    record.prompt_tokens = _count(usage, "prompt_tokens") or record.prompt_tokens
+    record.completion_tokens = _count(usage, "completion_tokens") or record.completion_tokens
     if isinstance(usage, dict):
-        exchange.cached_tokens = _count(usage.get("prompt_tokens_details"), "cached_tokens")
+        record.cached_tokens = _count(usage.get("prompt_tokens_details"), "cached_tokens")
 
 
 def error_message(body: bytes) -> str:
-    answer = parse_object(body.decode(errors="replace"))
+    response = parse_object(body.decode(errors="replace"))
     return _filter_error(
-        _error_in(answer) or answer.get("message") or answer.get("detail") or body.decode(errors="replace")
+        _error_in(response) or response.get("message") or response.get("detail") or body.decode(errors="replace")
     )
 
 
 def _filter_error(error: object) -> str:
-    """A server's error can quote a prompt or a key."""
+    """Return the safe parts of a server's error, which can quote a prompt or a key."""
     return filter_message(one_line(error, 300))
 
 

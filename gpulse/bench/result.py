@@ -1,6 +1,6 @@
-"""What a run or a sweep measured. `model_dump(mode="json")` and `model_validate` store and load either.
+"""The results of a run and of a sweep. Store either with `model_dump(mode="json")`, and load it with `model_validate`.
 
-`files.py` reads and writes result files, ours and vLLM's, and `compare.py` sets two side by side.
+`files.py` reads and writes result files, gpulse's and vLLM's, and `compare.py` compares two results.
 """
 
 from datetime import datetime
@@ -15,10 +15,10 @@ def _printable_prefix(text: str) -> str:
     return "".join(character for character in text[:500] if character.isprintable())
 
 
-def _plausible_date(moment: datetime) -> datetime:
-    if not 2000 <= moment.year < 3000:
+def _plausible_date(timestamp: datetime) -> datetime:
+    if not 2000 <= timestamp.year < 3000:
         raise ValueError("must be a date of this millennium")
-    return moment
+    return timestamp
 
 
 Text = Annotated[str, AfterValidator(_printable_prefix)]
@@ -48,11 +48,11 @@ class LatencyStats(_ResultModel):
 
 
 class SecondStats(_ResultModel):
-    """Item n of a series is the second that begins n seconds after `started_at`."""
+    """One second of a run. Item n of a series begins n seconds after `started_at`."""
 
     output_tokens: Measurement
-    in_flight: Count  # the most at one moment
-    ttft_ms: Measurement | None = None  # the median of the requests whose first text came in it
+    in_flight: Count  # the peak within this second
+    ttft_ms: Measurement | None = None  # the median for requests whose first token arrived in this second
     failed: Count = 0
 
 
@@ -62,7 +62,7 @@ class ErrorCount(_ResultModel):
 
 
 class Result(_ResultModel):
-    """Names and definitions are those of vLLM's result keys. What a file does not say is None or empty."""
+    """The result of one run, with vLLM's names and definitions. Whatever a file omits is None or empty."""
 
     kind: Literal["run"] = "run"
     tool: Literal["gpulse", "vllm"] = "gpulse"
@@ -87,13 +87,13 @@ class Result(_ResultModel):
     unfinished: Count = 0  # in flight when the run was stopped
     total_input_tokens: Count | None = None
     total_output_tokens: Count | None = None
-    token_basis: Literal["usage", "chunks"] | None = None  # "chunks" if any answer came without the server's count
+    token_basis: Literal["usage", "chunks"] | None = None  # "chunks" if any response lacked the server's usage
     request_throughput: Measurement
     request_goodput: Measurement | None = None
     output_throughput: Measurement | None = None
     total_token_throughput: Measurement | None = None
     max_output_tokens_per_s: Measurement | None = None
-    max_concurrent_requests: Count | None = None  # vLLM's: all that were active in any part of one second
+    max_concurrent_requests: Count | None = None  # as in vLLM: all requests active in any part of one second
     peak_in_flight: Count | None = None
     latencies: dict[Metric, LatencyStats] = Field(default_factory=dict)
 
@@ -101,7 +101,7 @@ class Result(_ResultModel):
     client_lag: LatencyStats | None = None  # how late this process's event loop ran
     client_cpu_percent: Measurement | None = None
     client_limited: bool = False
-    errors: list[ErrorCount] = Field(default_factory=list, max_length=20)  # the commonest first
+    errors: list[ErrorCount] = Field(default_factory=list, max_length=20)  # the most common first
     warnings: list[Text] = Field(default_factory=list, max_length=50)
     series: list[SecondStats] = Field(default_factory=list)
 
@@ -115,6 +115,8 @@ class Result(_ResultModel):
 
 
 class SweepStep(_ResultModel):
+    """The run at one rate of a sweep, and whether it met the SLO."""
+
     rate: Annotated[float, Field(gt=0, le=1e9)]
     passed: bool
     reason: Text  # why it failed, or by how much it passed
@@ -123,6 +125,8 @@ class SweepStep(_ResultModel):
 
 
 class Sweep(_ResultModel):
+    """The result of a search for the highest request rate that meets an SLO."""
+
     kind: Literal["sweep"] = "sweep"
     plan: Plan
     objective: Objective

@@ -1,4 +1,4 @@
-"""The entry point: prepares, warms up, and measures one run or a sweep of them."""
+"""Runs a benchmark: prepares, warms up, and then measures one run or a sweep."""
 
 import asyncio
 import contextlib
@@ -30,12 +30,12 @@ _PROGRESS_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class LocalOptions:
-    """What only someone at the command line may ask for."""
+    """Options that only the command line offers, not the server."""
 
     dataset: Dataset | None = None
     insecure: bool = False
     keep_text: bool = False
-    on_batch: Callable[[Batch], object] | None = None  # given the requests behind each result
+    on_batch: Callable[[Batch], object] | None = None  # called with the batch behind each result
 
 
 async def run(
@@ -47,9 +47,9 @@ async def run(
     stop: asyncio.Event | None = None,
     local: LocalOptions | None = None,
 ) -> Result | Sweep:
-    """A Sweep if the plan has one. Raises `errors.CannotStart` where nothing was measured.
+    """Run the plan, and return a Sweep if it has sweep settings or else a Result.
 
-    Setting `stop` ends it at once with what was measured, marked partial.
+    Setting `stop` ends the run at once, and returns a partial result. Raises CannotStart if nothing was measured.
     """
     local = local or LocalOptions()
     async with open_session(access, is_tls=base_url.startswith("https"), insecure=local.insecure) as session:
@@ -72,12 +72,15 @@ async def run(
 
 class _Benchmark:
     def __init__(self, plan: Plan, sender: RequestSender, local: LocalOptions) -> None:
-        self._plan, self._sender, self._local = plan, sender, local
+        self._plan = plan
+        self._sender = sender
+        self._local = local
         self._seed = secrets.randbits(48) if plan.seed is None else plan.seed
-        # Apart, so that a seed gives the same prompts at every rate.
-        self._prompt_random, self._arrival_random = Random(self._seed), Random(self._seed + 1)
+        # Separate generators, so that a seed gives the same prompts at every rate.
+        self._prompt_random = Random(self._seed)
+        self._arrival_random = Random(self._seed + 1)
         self._model_id = ""
-        self._scale: TokenCalibration | None = None
+        self._calibration: TokenCalibration | None = None
         self._phase: RunPhase = "preparing"
         self._batch = Batch(0)
         self._rate = plan.request_rate
@@ -94,11 +97,11 @@ class _Benchmark:
         plan, dataset = self._plan, self._local.dataset
         self._model_id = await wait_until_ready(plan, self._sender)
         if dataset is None:
-            self._scale = await calibrate(plan, self._sender)
+            self._calibration = await calibrate(plan, self._sender)
         prompts = (
             cycle(dataset.prompts)
             if dataset
-            else random_prompts(plan, self._scale or TokenCalibration(), self._prompt_random)
+            else random_prompts(plan, self._calibration or TokenCalibration(), self._prompt_random)
         )
         prompts = with_adapters(prompts, plan, self._prompt_random)
         if plan.num_warmups:
@@ -112,19 +115,19 @@ class _Benchmark:
             await self._measure(plan, prompts)
 
     def _warm_up_prompts(self) -> Iterator[Prompt]:
-        """Like the measured ones and none of them, which would then be in the prefix cache."""
+        """Return prompts of the same lengths as the measured ones, with other text to keep the prefix cache cold."""
         random, dataset = Random(), self._local.dataset
         if dataset:
             prompts: Iterator[Prompt] = (
                 replace(prompt, text=random_words(prompt.input_tokens, random)) for prompt in cycle(dataset.prompts)
             )
         else:
-            prompts = random_prompts(self._plan, self._scale or TokenCalibration(), random)
+            prompts = random_prompts(self._plan, self._calibration or TokenCalibration(), random)
         return with_adapters(prompts, self._plan, random)
 
-    async def _sweep(self, prompts: Iterator[Prompt], objective: Objective, search: SweepSettings) -> None:
-        while rate := sweep.next_rate(self._steps, search):
-            count = min(sweep.prompts_for_step(rate, self._steps, search), MAX_PROMPTS)
+    async def _sweep(self, prompts: Iterator[Prompt], objective: Objective, settings: SweepSettings) -> None:
+        while rate := sweep.next_rate(self._steps, settings):
+            count = min(sweep.prompts_for_step(rate, self._steps, settings), MAX_PROMPTS)
             self._rate, self._result = rate, None
             step = self._plan.model_copy(update={"sweep": None, "request_rate": rate, "num_prompts": count})
             try:
@@ -132,7 +135,7 @@ class _Benchmark:
             finally:
                 if self._result:
                     self._steps.append(
-                        sweep.evaluate_step(rate, self._result, self._batch.exchanges, objective, search)
+                        sweep.evaluate_step(rate, self._result, self._batch.records, objective, settings)
                     )
 
     async def _measure(self, plan: Plan, prompts: Iterator[Prompt]) -> None:
@@ -141,14 +144,14 @@ class _Benchmark:
         try:
             await send_batch(batch, due_seconds, prompts, self._sender.send, plan.max_concurrency)
         finally:
-            if batch.exchanges:
-                self._prompts_sent += len(batch.exchanges)
+            if batch.records:
+                self._prompts_sent += len(batch.records)
                 self._result = self._result_of(batch, plan)
                 if self._local.on_batch:
                     self._local.on_batch(batch)
 
     def _result_of(self, batch: Batch, plan: Plan) -> Result:
-        from gpulse.bench.stats import result_fields  # numpy would hold up the first request
+        from gpulse.bench.stats import result_fields  # imported late, because numpy would delay the first request
 
         ended_at = batch.started_at + timedelta(seconds=batch.seconds)
         result = Result(
@@ -164,12 +167,12 @@ class _Benchmark:
             max_concurrency=plan.max_concurrency,
             **result_fields(batch, plan),
         )
-        warnings = [*result_warnings(result, batch, plan), *(self._prompt_cautions(batch) if batch.completed else ())]
+        warnings = [*result_warnings(result, batch, plan), *(self._prompt_warnings(batch) if batch.completed else ())]
         return result.model_copy(
             update={"warnings": warnings, "client_limited": bool(client_bottleneck(result, batch))}
         )
 
-    def _prompt_cautions(self, batch: Batch) -> Iterator[str]:
+    def _prompt_warnings(self, batch: Batch) -> Iterator[str]:
         dataset = self._local.dataset
         if dataset and self._prompts_sent > len(dataset.prompts):
             yield f"The {len(dataset.prompts)} prompts were sent more than once, so the prefix cache may have had them."
@@ -177,7 +180,7 @@ class _Benchmark:
             yield "A seed sends the same prompts every run, so a second run finds them in the server's prefix cache."
         elif dataset and self._prompts_sent > dataset.usable / 5:
             yield "Another run would send many of the same prompts, and find them in the server's prefix cache."
-        if self._scale:
+        if self._calibration:
             yield from prompt_length_warnings(batch)
         elif not dataset:
             yield "Prompt lengths could not be calibrated against the server's usage: a word was taken as one token."

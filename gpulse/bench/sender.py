@@ -1,4 +1,4 @@
-"""Turns a prompt into one request, and its answer into an `RequestRecord`."""
+"""Sends each prompt as a request, and records the response in a `RequestRecord`."""
 
 import asyncio
 import json
@@ -32,16 +32,17 @@ def request_url(base_url: str, route: str) -> str:
 class RequestSender:
     def __init__(self, session: aiohttp.ClientSession, plan: Plan, base_url: str, access: Access, keep_text: bool):
         self.model = plan.served_model_name or plan.model or ""
-        self._session, self._plan, self._keep_text = session, plan, keep_text
+        self._session = session
+        self._plan = plan
+        self._keep_text = keep_text
         self._url = request_url(base_url, plan.route)
-        self._secrets = sorted(
-            (one for one in access.secrets if len(one) > 3), key=len, reverse=True
-        )  # not a dummy "x"
+        # Skip a placeholder key such as "x", which would match ordinary text.
+        self._secrets = sorted((secret for secret in access.secrets if len(secret) > 3), key=len, reverse=True)
         self._id_prefix = plan.request_id_prefix or f"bench-{secrets.token_hex(4)}-"
         self._numbers = count()
 
     async def first_model(self) -> tuple[str, str]:
-        """The name that it is served under, and the name of its weights."""
+        """Return the served name of the server's first model, and the name of its weights."""
         url = re.sub(r"(chat/completions|completions|embeddings)/?(\?.*)?$", "models", self._url)
         try:
             async with asyncio.timeout(min(self._plan.request_timeout_seconds, 30)):
@@ -57,17 +58,17 @@ class RequestSender:
         return name, root if root and isinstance(root, str) else name
 
     async def probe(self, text: str) -> RequestRecord:
-        """A request for one token."""
-        exchange = RequestRecord(0, 1)
+        """Send an unmeasured request for one token."""
+        record = RequestRecord(0, 1)
         extra = {name: value for name, value in self._plan.extra_body.items() if name not in _LENGTH_SETTINGS}
         seconds = min(self._plan.request_timeout_seconds, _PROBE_SECONDS)
-        await self._exchange(exchange, self._payload(Prompt(text, 0, 1)) | extra, seconds, {})
-        return exchange
+        await self._post(record, self._payload(Prompt(text, 0, 1)) | extra, seconds, {})
+        return record
 
-    async def send(self, prompt: Prompt, exchange: RequestRecord) -> None:
+    async def send(self, prompt: Prompt, record: RequestRecord) -> None:
         headers = {"X-Request-Id": f"{self._id_prefix}{next(self._numbers)}"}
         payload = self._payload(prompt) | self._plan.extra_body
-        await self._exchange(exchange, payload, self._plan.request_timeout_seconds, headers)
+        await self._post(record, payload, self._plan.request_timeout_seconds, headers)
 
     def _payload(self, prompt: Prompt) -> dict[str, object]:
         payload: dict[str, object] = {"model": prompt.adapter or self.model}
@@ -77,15 +78,15 @@ class RequestSender:
         payload["ignore_eos"] = self._plan.ignore_eos or None
         if self._plan.backend != "openai-chat":
             return payload | {"prompt": prompt.text, "repetition_penalty": 1.0}
-        # Ollama knows only the older of the two names for the limit.
+        # Send `max_tokens` as well as `max_completion_tokens`, because Ollama knows only the former.
         limit = self._plan.extra_body.get("max_tokens") or prompt.output_tokens
         return payload | {"messages": [{"role": "user", "content": prompt.text}], "max_completion_tokens": limit}
 
-    async def _exchange(
-        self, exchange: RequestRecord, payload: dict[str, object], seconds: float, headers: dict[str, str]
+    async def _post(
+        self, record: RequestRecord, payload: dict[str, object], seconds: float, headers: dict[str, str]
     ) -> None:
         body = json.dumps({name: value for name, value in payload.items() if value is not None}).encode()
-        exchange.sent_at = time.perf_counter()  # until the connection says better
+        record.sent_at = time.perf_counter()  # a fallback; the session's trace hook sets the real time
         try:
             async with (
                 asyncio.timeout(seconds),
@@ -94,27 +95,27 @@ class RequestSender:
                     data=body,
                     headers=headers,
                     allow_redirects=False,
-                    trace_request_ctx={"exchange": exchange},
+                    trace_request_ctx={"record": record},
                 ) as response,
             ):
                 await _check_status(response)
                 if self._plan.is_embedding:
-                    read_embedding(exchange, await _body(response), time.perf_counter())
+                    read_embedding(record, await _body(response), time.perf_counter())
                 else:
-                    await _read_events(response, TokenTimer(exchange, self._keep_text))
+                    await _read_events(response, TokenTimer(record, self._keep_text))
         except (BadResponse, *_NETWORK_ERRORS) as error:
             is_late = isinstance(error, TimeoutError) and not error.errno
-            exchange.error = f"no whole answer within {seconds:g} s" if is_late else self._describe(error)
-            exchange.is_out_of_sockets = is_out_of_sockets(error)
+            record.error = f"no complete response within {seconds:g} s" if is_late else self._describe(error)
+            record.is_out_of_sockets = is_out_of_sockets(error)
         else:
-            exchange.succeeded, exchange.text = True, self._without_secrets(exchange.text)
+            record.succeeded, record.text = True, self._without_secrets(record.text)
         finally:
-            exchange.ended_at = time.perf_counter()
+            record.ended_at = time.perf_counter()
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, BadResponse):
             return one_line(self._without_secrets(str(error)), 300)
-        return "no answer in time" if isinstance(error, TimeoutError) else describe_network_error(error)
+        return "no response in time" if isinstance(error, TimeoutError) else describe_network_error(error)
 
     def _without_secrets(self, text: str) -> str:
         for secret in self._secrets:
@@ -134,7 +135,7 @@ async def _body(response: aiohttp.ClientResponse) -> bytes:
     while data := await response.content.readany():
         body += data
         if len(body) > MAX_BODY_BYTES:
-            raise BadResponse(f"HTTP {response.status}: the answer is over 8 MiB")
+            raise BadResponse(f"HTTP {response.status}: the response is over 8 MiB")
     return bytes(body)
 
 
@@ -144,7 +145,7 @@ async def _read_events(response: aiohttp.ClientResponse, reader: TokenTimer) -> 
         reader.feed(data, time.perf_counter())
     reader.finish(time.perf_counter())
     if not content.at_eof():
-        try:  # only a connection that was read to its end can be used again
+        try:  # a connection can be reused only after it has been read to the end
             async with asyncio.timeout(_AFTER_DONE_SECONDS):
                 await content.readany()
         except _NETWORK_ERRORS:

@@ -1,1 +1,1 @@
-"""Outbound HTTP, engine adapters and the streamed probe."""
+"""Clients for the servers that gpulse watches: guarded HTTP, health checks, generation probes and platform APIs."""

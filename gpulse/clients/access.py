@@ -1,4 +1,4 @@
-"""What a request to one target carries and trusts."""
+"""The credentials and TLS trust settings that requests to one target use."""
 
 import os
 import re
@@ -17,22 +17,31 @@ _MAX_CA_CHARACTERS = 400_000
 
 @dataclass(frozen=True, repr=False)
 class Access:
+    """The credentials, extra headers and certificates for one target."""
+
     api_key: str = ""  # sent as a bearer token
     headers: Mapping[str, str] = field(default_factory=dict)
-    ca: str = ""  # PEM. If given, it alone is trusted
+    ca: str = ""  # PEM. If set, it replaces the system's CAs
     certificate: str = ""  # PEM of a client certificate and its key
     queries: Mapping[str, str] = field(default_factory=dict)  # see `gpulse.clients.hidden_queries`
 
     @property
     def secrets(self) -> list[str]:
-        """Short header values, such as a tenant's number, would be found everywhere."""
+        """Return the values to remove from any text that the server sends back.
+
+        Header and query values under 8 characters, such as a tenant number, are left out because they would match
+        unrelated text.
+        """
         words = [word for value in self.headers.values() for word in (value, *value.split())]
         for query in self.queries.values():
             words += [query, *(value for _, value in parse_qsl(query))]
         return [*filter(None, [self.api_key]), *(word for word in words if len(word) >= 8)]
 
     def without_keys(self) -> "Access":
-        """For a plain HTTP address of an HTTPS server. A query that was written into that address is still sent."""
+        """Return a copy that is safe to use with a plain HTTP URL of an HTTPS server.
+
+        Only the queries are kept, because the user wrote them into that URL.
+        """
         return Access(queries=self.queries)
 
 
@@ -40,7 +49,7 @@ NO_ACCESS = Access()
 
 
 class Destination(NamedTuple):
-    """A server that a secret may be sent to, and who vouches for its identity."""
+    """A server that a secret may be sent to, and the certificate that is trusted to identify it."""
 
     scheme: str
     host: str
@@ -49,7 +58,10 @@ class Destination(NamedTuple):
 
 
 def destinations(urls: Iterable[str], ca: str | None = None) -> set[Destination]:
-    """List each HTTPS address once for each certificate in `ca`, so that trusting one more is a new destination."""
+    """Return the destinations of these URLs.
+
+    An HTTPS URL gives one destination for each certificate in `ca`, so trusting another CA counts as a new destination.
+    """
     certificates = _CERTIFICATE.findall(ca or "") or [""]
     origins = {(urlsplit(url).scheme, *host_and_port(url)) for url in urls}
     return {
@@ -61,13 +73,13 @@ def destinations(urls: Iterable[str], ca: str | None = None) -> set[Destination]
 
 @lru_cache(maxsize=64)
 def tls_context(ca: str = "", certificate: str = "") -> ssl.SSLContext:
-    """Shared, because building one reads every certificate of the system."""
+    """Return a TLS context. It is cached, because building one reads all of the system's certificates."""
     context = ssl.create_default_context(cadata=ca or None)
     if ca:
         # A private CA is often an intermediate, or lacks the extensions that strict checking asks for.
         context.verify_flags = (context.verify_flags | ssl.VERIFY_X509_PARTIAL_CHAIN) & ~ssl.VERIFY_X509_STRICT
     if certificate:
-        # `ssl` takes a key only from a file, and this one never touches a disk.
+        # `ssl` loads a key only from a file. An in-memory file keeps the key off the disk.
         with os.fdopen(os.memfd_create("certificate"), "w") as file:
             file.write(certificate)
             file.flush()
@@ -76,7 +88,10 @@ def tls_context(ca: str = "", certificate: str = "") -> ssl.SSLContext:
 
 
 def validate_ca(text: str) -> str:
-    """Only the certificates in it, however its lines were joined or indented. A key pasted with them is dropped."""
+    """Return the certificates in `text` as clean PEM, or raise ValueError.
+
+    The lines may have been joined or indented. A private key that was pasted with the certificates is dropped.
+    """
     bodies = ["".join(body.split()) for body in _CERTIFICATE.findall(text.replace("\\n", "\n"))]
     lines = ("\n".join(body[start : start + 64] for start in range(0, len(body), 64)) for body in bodies)
     pem = "\n".join(f"-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----" for body in lines)
@@ -90,6 +105,7 @@ def validate_ca(text: str) -> str:
 
 
 def validate_header_value(value: str) -> str:
+    """Return `value` if it can be sent in an HTTP header, or raise ValueError."""
     if len(value) > 16_000 or not (value.isascii() and value.isprintable()):
         raise ValueError("must be one line of plain ASCII text")
     return value

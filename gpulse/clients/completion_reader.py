@@ -1,4 +1,4 @@
-"""Reads an OpenAI answer as it arrives, streamed or not."""
+"""Reads the response to a generation probe as it arrives, whether or not it is streamed."""
 
 import time
 from collections.abc import AsyncIterable, Callable
@@ -14,14 +14,17 @@ _ERROR_FINISH_REASONS = ("error", "abort")
 
 
 class CompletionReader:
-    """Headers and a role-only chunk arrive even from a frozen engine. Only text counts."""
+    """Collects the text, timings, usage and error of one OpenAI-style response.
+
+    Only chunks with text count as tokens, because even a frozen engine sends the headers and a role-only chunk.
+    """
 
     def __init__(self, on_text: Callable[[], object] | None = None) -> None:
         self._on_text = on_text
         self._text = self._reasoning = ""
         self._has_hidden_reasoning = False
         self.sent_at = time.perf_counter()
-        self.clock: Callable[[], float] = time.perf_counter  # asked when the last chunk arrived
+        self.clock: Callable[[], float] = time.perf_counter  # returns the arrival time of the latest chunk
         self.text_times: list[float] = []
         self.prompt_tokens: int | None = None
         self.counted_tokens: int | None = None
@@ -38,25 +41,25 @@ class CompletionReader:
             self._handle_events(self.clock(), parser.feed(chunk))
         self._handle_events(self.clock(), parser.finish())
         body = parse_object(parser.other_text)  # an error, or a response that was not streamed
-        self._take(body)
+        self._handle_event(body)
         self.embedding = _first(body.get("data")).get("embedding")
         self.finished = self.finished or bool(body.get("choices")) or self.embedding is not None
 
     def _handle_events(self, arrived_at: float, events: list[SseEvent]) -> None:
         for field, value in events:
             if field == "error":
-                self._take({"error": parse_object(value) or value or "no message"})
+                self._handle_event({"error": parse_object(value) or value or "no message"})
             elif value == "[DONE]":
                 self.finished = self.finished or bool(self.text_times)
-            elif self._take(parse_object(value)):
+            elif self._handle_event(parse_object(value)):
                 self.text_times.append(arrived_at)
                 if self._on_text:
                     self._on_text()
 
-    def _take(self, event: dict[str, Any]) -> bool:
-        """Whether it held text."""
-        self._note_error(event)
-        self._note_usage(event)
+    def _handle_event(self, event: dict[str, Any]) -> bool:
+        """Record one event, and return whether it contained text."""
+        self._record_error(event)
+        self._record_usage(event)
         choice = _first(event.get("choices"))
         if reason := choice.get("finish_reason"):
             self.finished, self.finish_reason = True, reason
@@ -64,24 +67,24 @@ class CompletionReader:
                 self.error = self.error or f"it ended with the reason {reason}"
         part = _object(choice.get("delta") or choice.get("message"))
         # Some releases of vLLM send the same reasoning under both names.
-        text, thought = (
+        text, reasoning = (
             choice.get("text") or part.get("content"),
             part.get("reasoning") or part.get("reasoning_content"),
         )
         self._text = (self._text + _text_of(text))[:_MAX_CHARACTERS]
-        self._reasoning = (self._reasoning + _text_of(thought))[:_MAX_CHARACTERS]
-        return bool(text or thought)
+        self._reasoning = (self._reasoning + _text_of(reasoning))[:_MAX_CHARACTERS]
+        return bool(text or reasoning)
 
-    def _note_usage(self, event: dict[str, Any]) -> None:
+    def _record_usage(self, event: dict[str, Any]) -> None:
         usage = _object(event.get("usage"))
         self.counted_tokens = _count(usage.get("completion_tokens")) or self.counted_tokens
-        # llama.cpp's metrics leave out the part of a prompt that it had cached.
+        # Prefer `prompt_n` to match llama.cpp's metrics, which leave out the cached part of a prompt.
         evaluated = _count(_object(event.get("timings")).get("prompt_n"))
         self.prompt_tokens = evaluated or _count(usage.get("prompt_tokens")) or self.prompt_tokens
         if _object(usage.get("completion_tokens_details")).get("reasoning_tokens"):
             self._has_hidden_reasoning = True
 
-    def _note_error(self, body: dict[str, Any]) -> None:
+    def _record_error(self, body: dict[str, Any]) -> None:
         error = body.get("error") or (body if body.get("object") == "error" else None)
         if self.error or not isinstance(error, dict):
             self.error = self.error or error
@@ -91,17 +94,17 @@ class CompletionReader:
 
     @property
     def tokens(self) -> int:
-        """A chunk may hold several, so the server's own count is taken where it gives one."""
+        """Return the number of output tokens. A chunk may hold several, so the server's count is preferred."""
         return max(self.counted_tokens or 0, len(self.text_times))
 
-    def reply(self) -> ModelOutput:
+    def output(self) -> ModelOutput:
         has_ended = self.finished and self.finish_reason not in ("length", None)
         return ModelOutput(self._text, self._reasoning, self.tokens or None, has_ended, self._has_hidden_reasoning)
 
     def timings(self) -> dict[str, float | None]:
         times, total = self.text_times, _ms(self.clock() - self.sent_at) if self.finished else None
         return {
-            # An embedding has no first token, and its one latency should show wherever the others' does.
+            # An embedding has no first token, so its total latency is reported as its TTFT.
             "ttft_ms": _ms(times[0] - self.sent_at) if times else None if self.embedding is None else total,
             "itl_ms": _ms((times[-1] - times[0]) / (self.tokens - 1)) if len(times) > 1 else None,
             "total_ms": total,

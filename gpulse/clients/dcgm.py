@@ -1,4 +1,4 @@
-"""Reads a dcgm-exporter's page: which cards it lists, and the figures that it has for each."""
+"""Scrapes a dcgm-exporter, and parses its metrics page into GPUs and their readings."""
 
 import re
 from collections import defaultdict
@@ -13,7 +13,8 @@ from gpulse.clients.limits import LimitExceeded
 from gpulse.clients.metrics import samples_named
 
 DEADLINE_SECONDS = 5
-_MAX_GPUS = _MAX_INSTANCES = 64
+_MAX_GPUS = 64
+_MAX_INSTANCES = 64
 MAX_SERIES = 30_000
 # DCGM writes "no value" as 0x7ffffff0 and up, as 2^47 and up, or in a label as <<<NULL>>> and the like.
 _MAX_READING = 1e9
@@ -48,7 +49,8 @@ class DcgmField(StrEnum):
     LAST_XID = "DCGM_FI_DEV_XID_ERRORS"
 
 
-# On a MIG card these describe one instance. Every other figure is the card's, repeated for each instance.
+# With MIG, these fields describe one instance. Every other field describes the whole GPU, and is repeated for each
+# instance.
 _PER_INSTANCE_FIELDS = {
     DcgmField.TOTAL_MIB,
     DcgmField.FREE_MIB,
@@ -70,7 +72,7 @@ class ScrapeProblem(StrEnum):
 
 @dataclass
 class ScrapeFailed(Exception):
-    trouble: ScrapeProblem | None  # None where our own network failed, which says nothing of the exporter
+    trouble: ScrapeProblem | None  # None if gpulse's own network failed, so the exporter may be fine
     detail: str
 
 
@@ -82,7 +84,7 @@ class ExporterMigInstance:
 
 @dataclass(frozen=True)
 class ExporterClaim:
-    """A pod or a job that the exporter ties to a card."""
+    """A pod or Slurm job that the exporter says is using a GPU."""
 
     scheduler: str
     holder: str
@@ -104,37 +106,38 @@ class ExporterGpu:
 class ExporterPage:
     hostname: str | None
     driver_version: str | None
-    cards: list[ExporterGpu]
+    gpus: list[ExporterGpu]
 
 
 async def scrape(url: str) -> ExporterPage:
-    """Raises ScrapeFailed."""
+    """Fetch and parse the exporter's `/metrics`. Raises ScrapeFailed."""
     try:
         async with Client() as client:
-            answer = await client.request("GET", f"{url}/metrics", DEADLINE_SECONDS)
+            response = await client.request("GET", f"{url}/metrics", DEADLINE_SECONDS)
     except RequestFailed as failure:
         raise ScrapeFailed(
             None if failure.fault == Fault.OFFLINE else ScrapeProblem.UNREACHABLE, failure.detail
         ) from None
-    if not answer.ok:
-        trouble = ScrapeProblem.UNREACHABLE if answer.status >= 500 else ScrapeProblem.WRONG_PAGE
-        remark = {401: ", and gpulse sends an exporter no credentials"}.get(answer.status, "")
-        if 300 <= answer.status < 400:
-            remark = ", and redirects are not followed"
-        raise ScrapeFailed(trouble, f"/metrics answered {answer.status}{remark}")
+    if not response.ok:
+        problem = ScrapeProblem.UNREACHABLE if response.status >= 500 else ScrapeProblem.WRONG_PAGE
+        hint = {401: ", and gpulse sends an exporter no credentials"}.get(response.status, "")
+        if 300 <= response.status < 400:
+            hint = ", and redirects are not followed"
+        raise ScrapeFailed(problem, f"/metrics returned {response.status}{hint}")
     try:
-        return read_page(answer.text)
+        return read_page(response.text)
     except LimitExceeded as error:
         raise ScrapeFailed(ScrapeProblem.WRONG_PAGE, str(error)) from None
 
 
 def read_page(text: str) -> ExporterPage:
+    """Parse one machine's metrics page. Raises ScrapeFailed or LimitExceeded."""
     if text.count("\nDCGM_") > MAX_SERIES:
         raise ScrapeFailed(
             ScrapeProblem.WRONG_PAGE, f"the page has over {MAX_SERIES:,} DCGM series: is it one machine's?"
         )
     by_uuid: dict[str, list[Sample]] = defaultdict(list)
-    # A name at a time, so that a page which repeats each card for many pods stays within the limit on lines.
+    # Parse one metric at a time, so that a page that repeats each GPU for many pods stays within the series limit.
     for figure in DcgmField:
         for sample in samples_named(text, [figure.value]):
             if _UUID.fullmatch(uuid := sample.labels.get("UUID", "")):
@@ -145,12 +148,13 @@ def read_page(text: str) -> ExporterPage:
     hostnames = {_label([sample], "hostname", "Hostname") for sample in samples} - {None}
     if len(hostnames) > 1 or len(by_uuid) > _MAX_GPUS:
         raise ScrapeFailed(ScrapeProblem.SEVERAL_MACHINES, "the page holds the GPUs of several machines")
-    cards = [_gpu(uuid, group) for uuid, group in by_uuid.items()]
-    cards.sort(key=lambda card: (card.index is None, card.index or 0))
-    return ExporterPage(next(iter(hostnames), None), _label(samples, "DCGM_FI_DRIVER_VERSION"), cards)
+    gpus = [_gpu(uuid, group) for uuid, group in by_uuid.items()]
+    gpus.sort(key=lambda gpu: (gpu.index is None, gpu.index or 0))
+    return ExporterPage(next(iter(hostnames), None), _label(samples, "DCGM_FI_DRIVER_VERSION"), gpus)
 
 
 def _require_exporter_page(text: str) -> None:
+    """Raise ScrapeFailed unless this page, which lists no GPU, does come from a dcgm-exporter."""
     if not text.strip():
         raise ScrapeFailed(
             ScrapeProblem.WRONG_PAGE, "the page is empty, as an exporter's is while it starts or sees no GPU"
@@ -162,19 +166,21 @@ def _require_exporter_page(text: str) -> None:
 
 
 def _gpu(uuid: str, samples: list[Sample]) -> ExporterGpu:
-    own, sliced = [], defaultdict(list)
+    gpu_samples, instance_samples = [], defaultdict(list)
     for sample in samples:
         instance = _number(sample.labels.get("GPU_I_ID"))
         if instance is not None:
-            sliced[instance].append(sample)
+            instance_samples[instance].append(sample)
         if instance is None or sample.name not in _PER_INSTANCE_FIELDS:
-            own.append(sample)
+            gpu_samples.append(sample)
     instances = {
-        number: ExporterMigInstance(_label(sliced[number], "GPU_I_PROFILE"), _values(sliced[number]))
-        for number in sorted(sliced)[:_MAX_INSTANCES]
+        number: ExporterMigInstance(
+            _label(instance_samples[number], "GPU_I_PROFILE"), _values(instance_samples[number])
+        )
+        for number in sorted(instance_samples)[:_MAX_INSTANCES]
     }
-    index, name, address = (_label(samples, label) for label in ("gpu", "modelName", "pci_bus_id"))
-    return ExporterGpu(uuid, _number(index), name, address, _values(own), instances, _claims(samples))
+    index, name, pci_bus_id = (_label(samples, label) for label in ("gpu", "modelName", "pci_bus_id"))
+    return ExporterGpu(uuid, _number(index), name, pci_bus_id, _values(gpu_samples), instances, _claims(samples))
 
 
 def _claims(samples: Iterable[Sample]) -> list[ExporterClaim]:
@@ -190,7 +196,11 @@ def _claims(samples: Iterable[Sample]) -> list[ExporterClaim]:
 
 
 def _values(samples: Iterable[Sample]) -> DcgmValues:
-    """A card shared by pods is listed once for each. The series with no pod wins, or else the largest; never a sum."""
+    """Return one value for each field.
+
+    A GPU that pods share is listed once for each pod. The series with no pod label wins, or else the largest value.
+    Values are never summed.
+    """
     readings = [sample for sample in samples if 0 <= sample.value <= _MAX_READING]
     readings.sort(key=lambda sample: (not sample.labels.get("pod"), sample.value))
     return {DcgmField(sample.name): sample.value for sample in readings}

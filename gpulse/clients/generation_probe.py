@@ -1,4 +1,4 @@
-"""The active probe: a few tokens, or one embedding, from an OpenAI-compatible server."""
+"""The generation probe: asks an OpenAI-compatible server for a few tokens, or one embedding, and times the response."""
 
 import re
 import time
@@ -22,7 +22,7 @@ EMBEDDINGS_PATH = "/v1/embeddings"
 PROMPT = "Count from 1 to 20."
 MAX_TOKENS = 8
 MAX_TOKENS_WITH_EXPECT = 64
-_NO_SUCH_TASK = 501  # what vLLM answers when its model embeds or transcribes instead
+_NO_SUCH_TASK = 501  # vLLM's status when its model embeds or transcribes instead
 _WRONG_ROUTE = (400, 404, 405, 422, _NO_SUCH_TASK)
 _NO_LOGITS = re.compile(r"does not (support )?logits computation")  # llama.cpp's 500 for chat with an embedding model
 _NAN = re.compile(r"\bnan\b", re.IGNORECASE)
@@ -31,16 +31,18 @@ _ADJUSTABLE_FIELDS = re.compile(r"max_completion_tokens|input_type|temperature|s
 
 class ProbeOutcome(StrEnum):
     ANSWERED = "answered"
-    UNANSWERED = "unanswered"  # no text before the deadline
-    REFUSED = "refused"  # a 3xx or 4xx: our request is wrong, which says nothing about the engine
+    UNANSWERED = "unanswered"  # no token before the deadline
+    REFUSED = "refused"  # a 3xx or 4xx: the request is wrong, so the engine may be fine
     FAILED = "failed"  # a 5xx, an error inside the stream, or a stream cut short
     UNREACHABLE = "unreachable"
 
 
 @dataclass(frozen=True)
 class ProbePrompt:
+    """What the probe asks for. A field that is None takes its default."""
+
     prompt: str | None = None
-    expect: str | None = None  # text that the answer must contain
+    expect: str | None = None  # text that the output must contain
     max_tokens: int | None = None
 
     @property
@@ -52,6 +54,8 @@ DEFAULT_PROMPT = ProbePrompt()
 
 
 class Generation(BaseModel):
+    """The result of one generation probe."""
+
     outcome: ProbeOutcome
     detail: str = ""
     fault: Fault | None = None
@@ -63,8 +67,8 @@ class Generation(BaseModel):
     prompt_tokens: int | None = None
     tokens: int | None = None
     flaw: OutputFlaw | None = None
-    excerpt: str = ""  # of an answer with a flaw: one line, from another server
-    is_cut_short: bool = False  # before the expected text came
+    excerpt: str = ""  # one line of the flawed output; untrusted text
+    is_cut_short: bool = False  # the output was cut off before the expected text appeared
 
 
 async def generate(
@@ -77,22 +81,26 @@ async def generate(
     on_text: Callable[[], object] | None = None,
     deadline_seconds: float,
 ) -> Generation:
-    """A base model refuses chat, and an embedding model both that and completions, so the routes are tried in turn."""
+    """Run one generation probe.
+
+    A base model rejects chat requests, and an embedding model rejects both chat and completions. So `path` is tried
+    first, then each other route until one accepts the request.
+    """
     ends_at = time.monotonic() + deadline_seconds
-    refusals: list[Generation] = []
+    rejections: list[Generation] = []
     async with Client(access, for_tokens=True) as client:
         for route in dict.fromkeys((path, CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH)):
             body: dict[str, Any] | None = _body(route, model, question)
             while body:
-                allowed, stream = max(round(ends_at - time.monotonic(), 1), 0.1), CompletionReader(on_text)
-                result = await _request(client, url, route, body, stream, allowed)
+                seconds_left, reader = max(round(ends_at - time.monotonic(), 1), 0.1), CompletionReader(on_text)
+                result = await _request(client, url, route, body, reader, seconds_left)
                 body = _adjusted_body(body, result)
             if result.outcome == ProbeOutcome.ANSWERED:
-                return _check_output(result, stream, question, client)
-            if result.outcome != ProbeOutcome.REFUSED or (not refusals and result.status not in _WRONG_ROUTE):
+                return _check_output(result, reader, question, client)
+            if result.outcome != ProbeOutcome.REFUSED or (not rejections and result.status not in _WRONG_ROUTE):
                 return result
-            refusals.append(result)
-    return refusals[0]
+            rejections.append(result)
+    return rejections[0]
 
 
 def _body(path: str, model: str, question: ProbePrompt) -> dict[str, Any]:
@@ -110,12 +118,12 @@ def _body(path: str, model: str, question: ProbePrompt) -> dict[str, Any]:
 
 
 def filter_error(error: str) -> str:
-    """The harmless parts of an engine's error, which may quote another user's request or a gateway's settings."""
+    """Return the safe parts of an engine's error, which may quote another user's request or a gateway's settings."""
     return filter_message(error, (_NO_LOGITS, _NAN, _ADJUSTABLE_FIELDS))
 
 
 def _adjusted_body(body: dict[str, Any], result: Generation) -> dict[str, Any] | None:
-    """The request again, where a refusal names a field that we can do without or give."""
+    """Return a body to retry with, if the server rejected a field that can be renamed, added or left out."""
     if result.status not in (400, 422):
         return None
     if "max_tokens" in body and "max_completion_tokens" in result.detail:
@@ -127,58 +135,59 @@ def _adjusted_body(body: dict[str, Any], result: Generation) -> dict[str, Any] |
 
 
 async def _request(
-    client: Client, url: str, path: str, body: dict[str, Any], stream: CompletionReader, deadline_seconds: float
+    client: Client, url: str, path: str, body: dict[str, Any], reader: CompletionReader, deadline_seconds: float
 ) -> Generation:
     status = None
 
     def result(outcome: ProbeOutcome, detail: str = "", **fields: Any) -> Generation:
-        fields |= stream.timings() if outcome == ProbeOutcome.ANSWERED else {}
-        fields |= {"prompt_tokens": stream.prompt_tokens, "tokens": stream.tokens or None}
+        fields |= reader.timings() if outcome == ProbeOutcome.ANSWERED else {}
+        fields |= {"prompt_tokens": reader.prompt_tokens, "tokens": reader.tokens or None}
         return Generation(outcome=outcome, detail=detail, path=path, status=status, **fields)
 
     try:
-        async with client.stream("POST", url + path, deadline_seconds, body) as (status, answer):
-            if answer.is_compressed and status < 300:
+        async with client.stream("POST", url + path, deadline_seconds, body) as (status, response):
+            if response.is_compressed and status < 300:
                 raise LimitExceeded(COMPRESSED)
-            stream.sent_at, stream.clock = answer.sent_at, answer.arrived_at
-            await stream.read(answer)
+            reader.sent_at, reader.clock = response.sent_at, response.arrived_at
+            await reader.read(response)
     except RequestFailed as failure:
         if failure.fault != Fault.TIMEOUT:
             outcome = ProbeOutcome.UNREACHABLE if status is None else ProbeOutcome.FAILED
             return result(outcome, failure.detail, fault=failure.fault)
-        if stream.text_times and time.perf_counter() - stream.text_times[-1] < deadline_seconds / 2:
+        if reader.text_times and time.perf_counter() - reader.text_times[-1] < deadline_seconds / 2:
             return result(ProbeOutcome.ANSWERED, f"slowly, and unfinished after {deadline_seconds:g} s")
-        if stream.text_times:
-            return result(ProbeOutcome.UNANSWERED, "it stopped in mid-answer")
-        return result(ProbeOutcome.UNANSWERED, f"no text within {deadline_seconds:g} s")
-    error = filter_error(client.quote(stream.error)) if stream.error else ""
-    message = f": {error}" if stream.error else ""
-    if path == EMBEDDINGS_PATH and _NAN.search(message):  # its JSON encoder refused the vector
+        if reader.text_times:
+            return result(ProbeOutcome.UNANSWERED, "it stopped in mid-response")
+        return result(ProbeOutcome.UNANSWERED, f"no token within {deadline_seconds:g} s")
+    error = filter_error(client.quote(reader.error)) if reader.error else ""
+    message = f": {error}" if reader.error else ""
+    if path == EMBEDDINGS_PATH and _NAN.search(message):  # the server's JSON encoder rejected the vector
         return result(ProbeOutcome.ANSWERED, flaw=OutputFlaw.DEGENERATE, excerpt=error)
     # Some releases send an error with status 200, and the real status inside.
-    status = stream.error_status if status < 300 and stream.error_status else status
+    status = reader.error_status if status < 300 and reader.error_status else status
     status = _NO_SUCH_TASK if _NO_LOGITS.search(message) else status
-    if status in (408, 504):  # a proxy gave up waiting before we did
+    if status in (408, 504):  # a proxy timed out before the probe did
         return result(ProbeOutcome.UNANSWERED, f"status {status}{message}")
     if status >= 300:
-        is_out_of_sockets = status < 500 or status == _NO_SUCH_TASK
-        return result(ProbeOutcome.REFUSED if is_out_of_sockets else ProbeOutcome.FAILED, f"status {status}{message}")
-    if stream.error:
+        is_rejected = status < 500 or status == _NO_SUCH_TASK
+        return result(ProbeOutcome.REFUSED if is_rejected else ProbeOutcome.FAILED, f"status {status}{message}")
+    if reader.error:
         return result(ProbeOutcome.FAILED, f"an error inside the stream{message}")
-    return result(ProbeOutcome.ANSWERED) if stream.finished else result(ProbeOutcome.FAILED, "the stream ended early")
+    return result(ProbeOutcome.ANSWERED) if reader.finished else result(ProbeOutcome.FAILED, "the stream ended early")
 
 
-def _check_output(result: Generation, stream: CompletionReader, question: ProbePrompt, client: Client) -> Generation:
-    reply, expect = stream.reply(), question.expect
-    if isinstance(stream.embedding, list) and is_degenerate_vector(stream.embedding):
-        result.flaw, result.excerpt = OutputFlaw.DEGENERATE, client.quote(stream.embedding[:16])
-    elif (part := reply.degenerate_part) and not (expect and ModelOutput(expect).degenerate_part):
+def _check_output(result: Generation, reader: CompletionReader, question: ProbePrompt, client: Client) -> Generation:
+    """Set `flaw` on the result if the model's output is degenerate or lacks the expected text."""
+    output, expect = reader.output(), question.expect
+    if isinstance(reader.embedding, list) and is_degenerate_vector(reader.embedding):
+        result.flaw, result.excerpt = OutputFlaw.DEGENERATE, client.quote(reader.embedding[:16])
+    elif (part := output.degenerate_part) and not (expect and ModelOutput(expect).degenerate_part):
         result.flaw, result.excerpt = OutputFlaw.DEGENERATE, client.quote(part.replace("\0", "\ufffd"))
-    elif expect and result.path != EMBEDDINGS_PATH and not reply.contains(expect):
-        result.is_cut_short = not reply.has_ended
-        if stream.finished and not reply.was_cut_while_thinking:
-            result.flaw, result.excerpt = OutputFlaw.WRONG_ANSWER, client.quote(reply.answer)
-        elif stream.finished:
+    elif expect and result.path != EMBEDDINGS_PATH and not output.contains(expect):
+        result.is_cut_short = not output.has_ended
+        if reader.finished and not output.was_cut_while_thinking:
+            result.flaw, result.excerpt = OutputFlaw.WRONG_ANSWER, client.quote(output.answer)
+        elif reader.finished:
             result.detail = "it was still thinking at its last token, so raise probe_max_tokens to check its answer"
     if result.flaw:
         result.detail = "its output is degenerate" if result.flaw == OutputFlaw.DEGENERATE else "its answer is wrong"

@@ -1,4 +1,7 @@
-"""The passive check of one server: what it is, whether it answers, and its metrics. It generates nothing."""
+"""The health check of one server: which engine it runs, whether it responds, and its metrics.
+
+A health check sends no request for tokens.
+"""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -20,11 +23,14 @@ from gpulse.clients.limits import LimitExceeded
 from gpulse.clients.metrics import Metrics
 
 _MAX_MODELS = 20
-# A quick health route leaves its connection to the metrics. A slow one does not hold them up.
+# The metrics request waits this long for the health request. After a fast one it reuses the connection, and a slow one
+# does not delay it further.
 _HEAD_START_SECONDS = 0.25
 
 
 class ServerIdentity(BaseModel):
+    """The engine that a server runs, and the models that it serves."""
+
     engine: str
     version: str | None = None
     models: list[str] = []
@@ -32,18 +38,20 @@ class ServerIdentity(BaseModel):
 
     @property
     def is_free_to_probe(self) -> bool:
-        """Whether `probe: auto` may ask it for tokens."""
+        """Return whether `probe: auto` may send this server a generation probe."""
         return self.engine in ADAPTERS and ADAPTERS[self.engine].self_hosted and not self.loads_on_demand
 
 
 class HealthCheck(BaseModel):
+    """The result of one health check."""
+
     health: Health
     detail: str = ""
     fault: Fault | None = None
-    identity: ServerIdentity | None = None  # set only when this check looked for it, and found it
+    identity: ServerIdentity | None = None  # set only if this check tried to identify the server, and succeeded
     metrics: Metrics | None = None
-    is_silent: bool = False  # it took our connection and left us waiting, as this engine does when it is only busy
-    response_ms: float | None = None  # of its health route
+    is_silent: bool = False  # the server accepted the connection but timed out, which this engine also does under load
+    response_ms: float | None = None  # of the health route
     addresses: list[str] = []
 
 
@@ -58,101 +66,109 @@ async def check_server(
     identify: bool = True,
     deadline_seconds: float,
 ) -> HealthCheck:
-    """`engine` is what the user says it is; `known` is what an earlier check found. The deadline is per request."""
+    """Run one health check.
+
+    `engine` is the engine that the user configured, and `known` is the identity that an earlier check found. The
+    deadline applies to each request.
+    """
     async with AsyncExitStack() as stack:
-        client, metrics_at = await stack.enter_async_context(Client(access)), None
+        client, metrics_source = await stack.enter_async_context(Client(access)), None
         if metrics_url:
-            address = resolve_metrics_url(url, metrics_url)
-            is_downgrade = url.startswith("https:") and not address.startswith("https:")
-            metrics_at = (
+            resolved_url = resolve_metrics_url(url, metrics_url)
+            is_downgrade = url.startswith("https:") and not resolved_url.startswith("https:")
+            metrics_source = (
                 await stack.enter_async_context(Client(access.without_keys() if is_downgrade else access)),
-                address,
+                resolved_url,
             )
-        survey, identity = RouteFetcher(client, url, deadline_seconds, metrics_at), None
+        fetcher, identity = RouteFetcher(client, url, deadline_seconds, metrics_source), None
         if identify or known is None:
-            first = await survey.get(MODELS_PATH)
+            first = await fetcher.get(MODELS_PATH)
             if isinstance(first, Response):
-                identity = await _identify(survey, engine, known, health_path)
+                identity = await _identify(fetcher, engine, known, health_path)
             elif engine == PlainHttp.name:
                 identity = ServerIdentity(engine=engine)
             elif known is None or first.fault != Fault.TIMEOUT:
                 return _check_from_response(MODELS_PATH, first).model_copy(update={"addresses": client.addresses})
         current = identity or known
-        check = await _check(survey, ADAPTERS.get(current.engine) if current else None, health_path)
+        check = await _check(fetcher, ADAPTERS.get(current.engine) if current else None, health_path)
         check.is_silent = check.is_silent and client.has_connected
         check.identity, check.addresses = identity, client.addresses
-        check.detail = check.detail or survey.refusal
+        check.detail = check.detail or fetcher.skipped_note
         return check
 
 
-async def _check(survey: RouteFetcher, adapter: EngineAdapter | None, health_path: str | None) -> HealthCheck:
+async def _check(fetcher: RouteFetcher, adapter: EngineAdapter | None, health_path: str | None) -> HealthCheck:
     if adapter is None:
         path = health_path or MODELS_PATH
-        return _check_from_response(path, await survey.get(path))
+        return _check_from_response(path, await fetcher.get(path))
     if isinstance(adapter, LiteLlm) and urlsplit(health_path or "").path.rstrip("/") == "/health":
         health_path = None
     path = health_path or adapter.health_path
     async with asyncio.TaskGroup() as requests:
-        health = requests.create_task(survey.get(path))
+        health = requests.create_task(fetcher.get(path))
         await asyncio.wait([health], timeout=_HEAD_START_SECONDS)
-        metrics = await _metrics(survey, adapter)
+        metrics = await _metrics(fetcher, adapter)
     result = health.result()
-    check = _check_from_response(path or "its address", result)
-    if isinstance(result, Response) and (meaning := await adapter.explain(survey, result)):
-        check.health, check.detail = meaning
+    check = _check_from_response(path or "its URL", result)
+    if isinstance(result, Response) and (interpreted := await adapter.interpret_health(fetcher, result)):
+        check.health, check.detail = interpreted
     if metrics and check.health in (Health.UNCLEAR, Health.UNREACHABLE, Health.OFFLINE):
         check = HealthCheck(health=Health.OK)
     check.metrics = metrics
     if metrics is None and (check.health == Health.OK or check.fault == Fault.TIMEOUT):
-        check.is_silent = await adapter.is_silent(survey)
+        check.is_silent = await adapter.has_timed_out(fetcher)
     return check
 
 
-async def _metrics(survey: RouteFetcher, adapter: EngineAdapter) -> Metrics | None:
+async def _metrics(fetcher: RouteFetcher, adapter: EngineAdapter) -> Metrics | None:
     try:
-        return await adapter.metrics(survey)
+        return await adapter.metrics(fetcher)
     except LimitExceeded as error:
-        survey.refuse("its metrics page", error)
+        fetcher.note_skipped("its metrics page", error)
         return None
 
 
 async def _identify(
-    survey: RouteFetcher, engine: str | None, known: ServerIdentity | None, health_path: str | None
+    fetcher: RouteFetcher, engine: str | None, known: ServerIdentity | None, health_path: str | None
 ) -> ServerIdentity | None:
-    before = ADAPTERS.get(known.engine) if known else None
-    detected = await _detect(survey, before, engine)
-    # A server that is too busy or too ill to show what it is has not become something vaguer.
-    is_vaguer = detected in FALLBACKS and (isinstance(detected, PlainHttp) or not survey.is_complete)
-    if before and is_vaguer and not isinstance(before, PlainHttp):
+    """Return the server's identity, or None if this check could not establish one."""
+    previous = ADAPTERS.get(known.engine) if known else None
+    detected = await _detect(fetcher, previous, engine)
+    # A known engine that is too busy or unhealthy to be detected must not be downgraded to a generic adapter.
+    is_generic = detected in FALLBACKS and (isinstance(detected, PlainHttp) or not fetcher.is_complete)
+    if previous and is_generic and not isinstance(previous, PlainHttp):
         detected = None
-    # The user's word wins, except that LiteLLM taken for an engine would cost them money.
+    # The configured engine wins, except over LiteLLM: calling an engine's routes on LiteLLM costs money.
     adapter = ADAPTERS[engine] if engine and not isinstance(detected, LiteLlm) else detected
-    if adapter is None and before is None and health_path:
+    if adapter is None and previous is None and health_path:
         adapter = ADAPTERS[PlainHttp.name]
     if adapter is None:
         return None
     earlier = known if known and known.engine == adapter.name else ServerIdentity(engine=adapter.name)
-    names = dict.fromkeys(one_line(name) for name in await adapter.models(survey) if name and isinstance(name, str))
-    on_demand = await (detected or adapter).loads_on_demand(survey)
+    names = dict.fromkeys(one_line(name) for name in await adapter.models(fetcher) if name and isinstance(name, str))
+    on_demand = await (detected or adapter).loads_on_demand(fetcher)
     return ServerIdentity(
         engine=adapter.name,
-        version=await adapter.version(survey) or earlier.version,
+        version=await adapter.version(fetcher) or earlier.version,
         models=list(names)[:_MAX_MODELS] or earlier.models,
         loads_on_demand=on_demand or (earlier.loads_on_demand and not names),
     )
 
 
-async def _detect(survey: RouteFetcher, before: EngineAdapter | None, engine: str | None) -> EngineAdapter | None:
-    """What it was is tried first, so that its log does not fill with the other engines' routes."""
-    candidates = [*([before] if before and before not in FALLBACKS else []), *ADAPTERS.values()]
+async def _detect(fetcher: RouteFetcher, previous: EngineAdapter | None, engine: str | None) -> EngineAdapter | None:
+    """Return the first adapter that detects the server.
+
+    The previous adapter is tried first, so that the server's log does not fill with requests for other engines' routes.
+    """
+    candidates = [*([previous] if previous and previous not in FALLBACKS else []), *ADAPTERS.values()]
     if engine == TrtllmServe.name:  # the other adapters would drain its `/metrics`
         candidates = [ADAPTERS[LiteLlm.name]]
     for adapter in candidates:
         try:
-            if await adapter.detect(survey):
+            if await adapter.detect(fetcher):
                 return adapter
         except LimitExceeded as error:
-            survey.refuse("its metrics page", error)
+            fetcher.note_skipped("its metrics page", error)
     return None
 
 
@@ -160,16 +176,16 @@ def _check_from_response(path: str, result: Response | RequestFailed) -> HealthC
     if isinstance(result, RequestFailed):
         if result.fault == Fault.OFFLINE:
             return HealthCheck(health=Health.OFFLINE, fault=result.fault, detail=result.detail)
-        # These two say nothing about the server: we chose not to hear it.
+        # In these two cases gpulse itself declined the request or the response, so the server may be fine.
         health = Health.UNCLEAR if result.fault in (Fault.OFF_LIMITS, Fault.TOO_LARGE) else Health.UNREACHABLE
         return HealthCheck(health=health, fault=result.fault, detail=f"{path}: {result.detail}")
     if result.ok:
         return HealthCheck(health=Health.OK, response_ms=round(1000 * result.seconds, 2))
-    detail = f"{path} answered {result.status}"
+    detail = f"{path} returned {result.status}"
     if result.status in (401, 403):
         detail += ": set or correct api_key"
     elif result.status in (404, 405):
-        detail += ": check the address, or set health_path"
+        detail += ": check the URL, or set health_path"
     elif 300 <= result.status < 400:
-        detail += ", and redirects are not followed: use the final address"
+        detail += ", and redirects are not followed: use the final URL"
     return HealthCheck(health=Health.FAILING if result.status >= 500 else Health.UNCLEAR, detail=detail)

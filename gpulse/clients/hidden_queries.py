@@ -1,6 +1,6 @@
-"""The query of a `health_path` or `metrics_url` is a secret, so a placeholder stands in for it.
+"""Replaces the query string of a `health_path` or `metrics_url` with a placeholder, because it may be a secret.
 
-Only `gpulse.clients.http.Client` puts the real query back, as it sends a request. No page or error message can quote it.
+Only `gpulse.clients.http.Client` restores the real query, as it sends a request, so no page or error can quote it.
 """
 
 from collections.abc import Mapping
@@ -13,12 +13,12 @@ def query_of(url: str | None) -> str:
 
 
 def with_query(url: str, query: str) -> str:
-    """Replace the query. An empty one removes it."""
+    """Return `url` with its query string replaced. An empty `query` removes it."""
     return url.partition("?")[0] + (f"?{query}" if query else "")
 
 
 def with_real_query(url: str, queries: Mapping[str, str]) -> str:
-    """Replace a placeholder with its setting's query. `queries` is keyed by the setting's name."""
+    """Return `url` with its placeholder replaced by the real query. `queries` is keyed by setting name."""
     query = query_of(url)
     for setting, placeholder in PLACEHOLDERS.items():
         if query == placeholder:

@@ -1,4 +1,8 @@
-"""Every outbound request: a total deadline, a byte cap, no redirects, and no link-local or metadata address."""
+"""The HTTP client for outbound requests.
+
+Every request has a total deadline and a cap on the response's size. Redirects are not followed, and link-local and
+cloud metadata addresses are refused.
+"""
 
 import asyncio
 import base64
@@ -26,13 +30,15 @@ from gpulse.diagnosis.launch_redaction import mask_text
 
 _CHUNKS_BETWEEN_YIELDS = 50
 _COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd", "compress")
-COMPRESSED = "the answer is compressed, although gpulse asks that it is not"
-# An unreachable host, unlike an unreachable network, is what a machine that is switched off looks like.
+COMPRESSED = "the response is compressed, although gpulse asked for no compression"
+# Errors that mean a problem on gpulse's own machine. EHOSTUNREACH is not one: a powered-off target causes it.
 _LOCAL_ERRNOS = (errno.ENETUNREACH, errno.ENETDOWN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
-_NO_RESOLVER = "gpulse's own name server does not answer"
+_NO_RESOLVER = "gpulse's own name server does not respond"
 
 
 class Fault(StrEnum):
+    """Why a request got no complete response."""
+
     REFUSED = "connection-refused"
     TIMEOUT = "no-answer"
     NO_SUCH_HOST = "name-not-found"
@@ -40,12 +46,12 @@ class Fault(StrEnum):
     OFF_LIMITS = "address-not-allowed"
     TOO_LARGE = "answer-too-large"
     BROKEN = "connection-failed"
-    OFFLINE = "gpulse-offline"  # our own network's fault, which says nothing of the server
+    OFFLINE = "gpulse-offline"  # gpulse's own network failed, so the server may be fine
 
 
 @dataclass
 class RequestFailed(Exception):
-    """No complete answer came. The detail never holds the address, which may be a secret."""
+    """No complete response arrived. `detail` never contains the URL, which may be a secret."""
 
     fault: Fault
     detail: str
@@ -56,7 +62,7 @@ class Response:
     status: int
     body: bytes
     headers: Mapping[str, str] = field(default_factory=dict)  # by lower-case name
-    seconds: float = 0  # from the request's leaving to the answer's arrival
+    seconds: float = 0  # from sending the request to receiving the whole response
 
     @property
     def ok(self) -> bool:
@@ -67,7 +73,7 @@ class Response:
         return self.body.decode(errors="replace")
 
     def json_object(self) -> dict[str, Any]:
-        """Empty for anything that is not a JSON object."""
+        """Return the body as a dict, or an empty dict if it is not a JSON object."""
         return parse_object(self.text)
 
     def json_value(self) -> object:
@@ -82,12 +88,13 @@ def _parse(text: str) -> object:
 
 
 def parse_object(text: str) -> dict[str, Any]:
+    """Parse a JSON object. Return an empty dict for any other text."""
     value = _parse(text)
     return value if isinstance(value, dict) else {}
 
 
 def one_line(value: object, limit: int = 200) -> str:
-    """Text from another server, made fit to store and show."""
+    """Return untrusted text as one printable line of at most `limit` characters, with secrets masked."""
     words = mask_text(str(value)[: 10 * limit]).split()
     return "".join(character for character in " ".join(words) if character.isprintable())[:limit]
 
@@ -100,7 +107,10 @@ async def resolve(host: str, port: int) -> list[str]:
 
 
 class _GuardedNetwork(httpcore.AsyncNetworkBackend):
-    """Connects to the very address that it checked, so a name cannot resolve differently in between."""
+    """An httpcore backend that refuses blocked addresses.
+
+    It connects to the same IP address that it checked, so DNS rebinding cannot bypass the check.
+    """
 
     def __init__(self, *, for_tokens: bool = False) -> None:
         self._for_tokens = for_tokens
@@ -144,17 +154,18 @@ class _GuardedNetwork(httpcore.AsyncNetworkBackend):
 
 
 class ResponseBody:
-    """An answer's body as it comes. Its times are those of `time.perf_counter`."""
+    """A response body that is read chunk by chunk, within the size limits. Times are `time.perf_counter()`."""
 
     def __init__(self, response: httpx.Response) -> None:
         self._response = response
         connection: sockets.TimedConnection = response.extensions["network_stream"]
         connection.begin_body()
-        self._timed, self.sent_at = connection.timed, connection.timed.sent_at
+        self._timed = connection.timed
+        self.sent_at = connection.timed.sent_at
         self._arrived_at = self._timed.arrived_at
 
     def arrived_at(self) -> float:
-        """Of the last piece that was handed out, or of the headers."""
+        """Return when the last yielded chunk arrived, or the headers if none has been yielded."""
         return self._arrived_at
 
     @property
@@ -162,34 +173,38 @@ class ResponseBody:
         return is_compressed(self._response.headers)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        received = pieces = 0
+        received = chunks = 0
         assert isinstance(self._response.stream, httpx.AsyncByteStream)
         async for chunk in self._response.stream:
-            received, pieces, self._arrived_at = received + len(chunk), pieces + 1, self._timed.arrived_at
+            received, chunks, self._arrived_at = received + len(chunk), chunks + 1, self._timed.arrived_at
             if received > MAX_BODY_BYTES:
-                raise LimitExceeded(f"the answer is over {format_limit(MAX_BODY_BYTES)}")
-            if pieces > MAX_BODY_CHUNKS:
-                raise LimitExceeded(f"the answer comes in over {MAX_BODY_CHUNKS:,} pieces")
-            if pieces % _CHUNKS_BETWEEN_YIELDS == 0:  # one read can hold thousands, and other requests must go on
+                raise LimitExceeded(f"the response is over {format_limit(MAX_BODY_BYTES)}")
+            if chunks > MAX_BODY_CHUNKS:
+                raise LimitExceeded(f"the response has over {MAX_BODY_CHUNKS:,} chunks")
+            if chunks % _CHUNKS_BETWEEN_YIELDS == 0:  # one read can hold thousands of chunks; let other requests run
                 await asyncio.sleep(0)
             yield chunk
 
 
 def is_compressed(headers: Mapping[str, str]) -> bool:
-    """Although we ask that it is not. Nothing is unpacked, so that the cap on bytes is also one on memory."""
+    """Return whether the server compressed the response despite `Accept-Encoding: identity`.
+
+    gpulse never decompresses, so that the cap on bytes is also a cap on memory.
+    """
     return headers.get("content-encoding", "").lower().startswith(_COMPRESSIONS)
 
 
 class Client:
-    """For one target. A pool shared between targets would let a hung one delay the others."""
+    """An HTTP client for one target. With a shared connection pool, a hung target would delay the others."""
 
     def __init__(self, access: Access = NO_ACCESS, *, for_tokens: bool = False) -> None:
-        """`for_tokens` times each piece of an answer closely."""
+        """Set `for_tokens` to time the arrival of each chunk precisely, at the cost of a reader thread."""
         self._secrets = access.secrets
         self._queries = access.queries
         self._network = _GuardedNetwork(for_tokens=for_tokens)
         tls = tls_context(access.ca, access.certificate)
-        # Without httpx's client, whose cookies and redirects are unwanted and cost a third of a request.
+        # Use the transport directly. httpx's client adds unwanted cookies and redirects, and a third of a request's CPU
+        # time.
         self._transport = httpx.AsyncHTTPTransport(verify=tls, trust_env=False)
         # httpx offers no way to pass a network backend.
         self._transport._pool = httpcore.AsyncConnectionPool(ssl_context=tls, network_backend=self._network)
@@ -207,7 +222,7 @@ class Client:
 
     @property
     def addresses(self) -> list[str]:
-        """What the target's host name last resolved to."""
+        """Return the IP addresses that the target's host name last resolved to."""
         return self._network.addresses
 
     @property
@@ -215,7 +230,7 @@ class Client:
         return bool(self._network.connections)
 
     def quote(self, value: object) -> str:
-        """Some servers repeat the key in their error message."""
+        """Return text from the server as one line without this target's secrets, which some errors repeat."""
         text = str(value)
         for secret in self._secrets:
             text = text.replace(secret, "[removed]")
@@ -223,9 +238,9 @@ class Client:
 
     async def request(self, method: str, url: str, deadline_seconds: float, body: object = None) -> Response:
         async with self._exchange(method, url, deadline_seconds, body) as response:
-            answer = ResponseBody(response)
-            content = b"".join([chunk async for chunk in answer])
-            seconds = answer.arrived_at() - answer.sent_at
+            chunks = ResponseBody(response)
+            content = b"".join([chunk async for chunk in chunks])
+            seconds = chunks.arrived_at() - chunks.sent_at
             return Response(response.status_code, content, dict(response.headers.items()), seconds)
 
     @asynccontextmanager
@@ -237,7 +252,7 @@ class Client:
 
     @asynccontextmanager
     async def listen(self, url: str, deadline_seconds: float) -> AsyncIterator[tuple[Response, AsyncIterator[bytes]]]:
-        """A streamed GET, with its status and headers as an answer that has no body."""
+        """Stream a GET. Yield a Response with only the status and headers, and the chunks of the body."""
         async with self._exchange("GET", url, deadline_seconds, None) as response:
             yield Response(response.status_code, b"", dict(response.headers.items())), aiter(ResponseBody(response))
 
@@ -256,7 +271,7 @@ class Client:
         except TimeoutError:
             if self._network.unanswered_lookups > unanswered_lookups:
                 raise RequestFailed(Fault.OFFLINE, _NO_RESOLVER) from None
-            raise RequestFailed(Fault.TIMEOUT, f"no answer within {deadline_seconds:g} s") from None
+            raise RequestFailed(Fault.TIMEOUT, f"no response within {deadline_seconds:g} s") from None
         except LimitExceeded as error:
             raise RequestFailed(Fault.TOO_LARGE, str(error)) from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
@@ -264,10 +279,10 @@ class Client:
 
     def _request(self, method: str, url: str, body: object) -> httpx.Request:
         content: dict[str, Any] = {"content" if isinstance(body, bytes) else "json": body}
-        address = _parsed(with_real_query(url, self._queries))
-        request = httpx.Request(method, address, headers=self._headers, **content)
-        if address.userinfo:
-            login = base64.b64encode(f"{address.username}:{address.password}".encode())
+        parsed_url = _parsed(with_real_query(url, self._queries))
+        request = httpx.Request(method, parsed_url, headers=self._headers, **content)
+        if parsed_url.userinfo:
+            login = base64.b64encode(f"{parsed_url.username}:{parsed_url.password}".encode())
             request.headers["Authorization"] = f"Basic {login.decode()}"
         return request
 
@@ -278,8 +293,9 @@ def _parsed(url: str) -> httpx.URL:
 
 
 def _as_request_failure(error: BaseException) -> RequestFailed:
+    """Classify a network error by walking its chain of causes."""
     cause: BaseException | None = error
-    detail = "the connection closed without a complete answer"
+    detail = "the connection closed without a complete response"
     while cause is not None:
         if isinstance(cause, ConnectionRefusedError):
             return RequestFailed(Fault.REFUSED, "the connection was refused")

@@ -1,4 +1,4 @@
-"""A model's config.json and file sizes from the Hugging Face Hub. No weights are fetched."""
+"""Fetches a model's config.json and file sizes from the Hugging Face Hub. No weights are downloaded."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _ALTERNATIVE = "or give its config.json instead"
 
 
 class HubError(ValueError):
-    """The message names the cause."""
+    """The model could not be fetched. The message tells the user why."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,8 @@ class HubModel:
     file_bytes: int | None
 
 
-def is_hub_id(text: str) -> bool:
-    return bool(_ID.fullmatch(text)) and ".." not in text
-
-
 async def fetch_model(text: str, revision: str | None = None, token: str = "") -> HubModel:
+    """Fetch the model that `text` names, as a Hub id or URL. Raises HubError."""
     match = _ID.fullmatch(text)
     if not match or ".." in text + (revision or ""):
         raise HubError(f"{text[:60]!r} is not a Hugging Face id such as Qwen/Qwen3-8B")
@@ -55,34 +52,41 @@ async def fetch_model(text: str, revision: str | None = None, token: str = "") -
 
 
 async def _get(client: Client, url: str) -> Response:
-    """The hub redirects within itself, for a renamed model and for small files. The token goes nowhere else."""
-    answer = await client.request("GET", url, _DEADLINE_SECONDS)
+    """GET a URL, following only same-origin redirects so that the token goes to no other host.
+
+    The Hub redirects for renamed models and for small files.
+    """
+    response = await client.request("GET", url, _DEADLINE_SECONDS)
     for _ in range(_MAX_REDIRECTS):
-        following = urljoin(url, answer.headers.get("location", ""))
-        if not 300 <= answer.status < 400 or following == url or urlsplit(following)[:2] != urlsplit(url)[:2]:
+        following = urljoin(url, response.headers.get("location", ""))
+        if not 300 <= response.status < 400 or following == url or urlsplit(following)[:2] != urlsplit(url)[:2]:
             break
-        url, answer = following, await client.request("GET", following, _DEADLINE_SECONDS)
-    return answer
+        url, response = following, await client.request("GET", following, _DEADLINE_SECONDS)
+    return response
 
 
-def _error_message(name: str, answer: Response, has_token: bool) -> str:
-    code = answer.headers.get("x-error-code", "")
-    if code == "GatedRepo" or re.search(r"(?i)gated|restricted|authorized list", answer.text[:2000]):
-        todo = "the token's account has not been given access" if has_token else "accept its terms and set HF_TOKEN"
-        return f"{name} is a gated model: {todo}, {_ALTERNATIVE}"
+def _error_message(name: str, response: Response, has_token: bool) -> str:
+    code = response.headers.get("x-error-code", "")
+    if code == "GatedRepo" or re.search(r"(?i)gated|restricted|authorized list", response.text[:2000]):
+        advice = "the token's account has not been given access" if has_token else "accept its terms and set HF_TOKEN"
+        return f"{name} is a gated model: {advice}, {_ALTERNATIVE}"
     if code == "RevisionNotFound":
         return f"{name} has no such revision"
     if code == "EntryNotFound":
         return f"{name} has no config.json; for a GGUF or an adapter, name the model that it was made from"
-    if answer.status in (401, 403):
-        return f"{name} is gated, private or misspelt (HTTP {answer.status}): check it and HF_TOKEN, {_ALTERNATIVE}"
-    if answer.status == 404:
-        return f"there is no file, folder or hub model called {name}"
-    return f"the hub answered HTTP {answer.status} for {name}; try again, {_ALTERNATIVE}"
+    if response.status in (401, 403):
+        return f"{name} is gated, private or misspelt (HTTP {response.status}): check it and HF_TOKEN, {_ALTERNATIVE}"
+    if response.status == 404:
+        return f"there is no file, directory or hub model called {name}"
+    return f"the hub returned HTTP {response.status} for {name}; try again, {_ALTERNATIVE}"
 
 
 async def _file_bytes(client: Client, api: str, revision: str) -> int | None:
-    """The second route is for a list of files too long for the first one's page, and for mirrors that lack it."""
+    """Return the size of the model's weight files, or None if the Hub does not list them.
+
+    The second route is a fallback for file lists that are longer than a page of the first, and for mirrors that lack
+    the first.
+    """
     for url in (f"{api}/tree/{revision}", f"{api}/revision/{revision}?blobs=true"):
         try:
             listing = json.loads((await _get(client, url)).text)

@@ -1,17 +1,18 @@
-"""How much another server may answer. Answers are parsed on the loop that all probes share, so each is bounded."""
+"""Size limits on other servers' responses. All probes share one event loop, so parsing must be bounded."""
 
 import re
 
 from gpulse.common.json_limits import JsonOverLimit, check_json_limits
 
-_KIB, _MIB = 2**10, 2**20
+_KIB = 2**10
+_MIB = 2**20
 _JSON_START = re.compile(rb"\s*+[{\[]")
 
 MAX_HEADER_BYTES = 64 * _KIB
 MAX_BODY_BYTES = 8 * _MIB
 MAX_BODY_CHUNKS = 50_000
 
-# Of the lines of a metrics page that are read. The others are only passed over.
+# These apply only to the series that gpulse parses. Other lines of a metrics page are skipped.
 MAX_SERIES = 5000
 MAX_SERIES_CHARACTERS = 64 * _KIB
 MAX_TOTAL_SERIES_CHARACTERS = 4 * _MIB
@@ -24,7 +25,7 @@ MAX_STREAM_LINES = 50_000
 
 
 class LimitExceeded(Exception):
-    """Its message names the limit, and quotes nothing of the answer."""
+    """A response is over a limit. The message names the limit, and quotes nothing from the response."""
 
 
 def format_limit(count: int) -> str:
@@ -32,7 +33,7 @@ def format_limit(count: int) -> str:
 
 
 def check_json(body: bytes) -> None:
-    """Raises PastLimit. What is not JSON passes."""
+    """Raise LimitExceeded if `body` is JSON that is too large or too deep. Other content passes."""
     if not _JSON_START.match(body):
         return
     if len(body) > MAX_JSON_BYTES:

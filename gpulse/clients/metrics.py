@@ -1,4 +1,4 @@
-"""The one set of figures that every engine's metrics map to, and reading them off a Prometheus page."""
+"""The engine-independent metrics that every adapter returns, and a fast parser for Prometheus text."""
 
 import math
 import re
@@ -17,26 +17,26 @@ from gpulse.clients.limits import (
     format_limit,
 )
 
-# prometheus_client's parser takes ten times as long, which was a quarter of all that a check costs.
+# prometheus_client's parser is ten times slower than these patterns, and took a quarter of a health check's CPU.
 _LABEL = re.compile(r'\s*+([^\s=,{}"]++|"[^"]*+")\s*+=\s*+"((?:[^"\\]++|\\.)*+)"\s*+')
 _AFTER_THE_NAME = re.compile(rf"\s*+(?:\{{(?P<labels>(?:{_LABEL.pattern}(?:,|(?=\}})))*+)\s*+\}})?\s*+(?P<value>\S+)")
 _ESCAPE = re.compile(r'\\([\\"n])')
 
 
 class SchedulerMetrics(BaseModel):
-    """One scheduler. A data-parallel server has several. A metric that the page lacks is None."""
+    """The metrics of one scheduler. A data-parallel server has several. A missing metric is None."""
 
     waiting: float | None = None
     running: float | None = None
     kv_usage: float | None = None  # 0 to 1
     asleep: bool = False
-    activity: float | None = None  # changes with every step, where the token counters wait for a request's end
+    activity: float | None = None  # changes at every step, for engines that count tokens only when a request ends
     # Counters:
     prompt_tokens: float | None = None
     generation_tokens: float | None = None
     completed: float | None = None
-    failed: float | None = None  # by the engine's fault: no client's abort or bad request
-    server_errors: float | None = None  # answers with a 5xx, which may be the same requests
+    failed: float | None = None  # engine errors only, not client aborts or bad requests
+    server_errors: float | None = None  # 5xx responses; may overlap with `failed`
     preemptions: float | None = None
     ttft_seconds_sum: float | None = None
     ttft_count: float | None = None
@@ -51,6 +51,7 @@ class SchedulerMetrics(BaseModel):
 
     @property
     def progress(self) -> tuple[float | None, ...]:
+        """Return the counters that change while the scheduler is making progress."""
         return self.counters if self.activity is None else (self.activity,)
 
     @property
@@ -59,15 +60,17 @@ class SchedulerMetrics(BaseModel):
 
 
 class Metrics(BaseModel):
+    """The metrics of one server. `loads` has an entry for each scheduler."""
+
     loads: dict[str, SchedulerMetrics]
-    itl_counts_requests: bool = False  # one mean for each, in place of every gap between two tokens
+    itl_counts_requests: bool = False  # the ITL histogram has one mean per request, not one sample per token
     process_started_at: float | None = None  # on the engine's clock
     memory_utilization: float | None = None
     kv_size_is_explicit: bool = False
     kv_tokens: int | None = None
-    kv_tokens_are_stated: bool = False  # else they are blocks times their size, which is wrong for a hybrid model
+    kv_tokens_are_stated: bool = False  # if False, `kv_tokens` is blocks x block size, which is wrong for hybrid models
     kv_blocks: int | None = None
-    cache_settings: dict[str, str] = {}  # by the name of the flag
+    cache_settings: dict[str, str] = {}  # by flag name
 
     def total(self, field: str) -> float | None:
         values = [value for load in self.loads.values() if (value := getattr(load, field)) is not None]
@@ -83,7 +86,10 @@ class Metrics(BaseModel):
 
 
 def samples_named(page: str, names: Collection[str]) -> Iterator[Sample]:
-    """Most of a page is histogram buckets, so lines are picked by name. A bad one is skipped. Raises PastLimit."""
+    """Yield the samples of the named metrics, skipping malformed lines. Raises LimitExceeded.
+
+    Lines are selected by name before they are parsed, because most of a page is histogram buckets.
+    """
     lines = [line.groups() for line in islice(_lines_pattern(frozenset(names)).finditer("\n" + page), MAX_SERIES + 1)]
     _check_limits([len(name) + len(rest) for name, rest in lines])
     for name, rest in lines:
@@ -98,7 +104,7 @@ def samples_named(page: str, names: Collection[str]) -> Iterator[Sample]:
 
 
 def _check_limits(lengths: list[int]) -> None:
-    """Part of a page is never read, since its sums would pass for the whole server's."""
+    """Reject a page that is over a limit. Sums over part of a page would be mistaken for the server's totals."""
     if len(lengths) > MAX_SERIES:
         raise LimitExceeded(f"the page has over {MAX_SERIES:,} of the series that gpulse reads")
     if max(lengths, default=0) > MAX_SERIES_CHARACTERS:
@@ -111,11 +117,11 @@ def _labels(text: str) -> dict[str, str]:
     labels = dict(_LABEL.findall(text))
     if "\\" not in text:
         return labels
-    return {name: _ESCAPE.sub(lambda one: one[1].replace("n", "\n"), value) for name, value in labels.items()}
+    return {name: _ESCAPE.sub(lambda escape: escape[1].replace("n", "\n"), value) for name, value in labels.items()}
 
 
 def sums_by_field(page: str, fields: Mapping[str, str]) -> dict[str, float]:
-    """`fields` gives each metric's field of Load. Labels are summed over."""
+    """Sum each metric over its labels. `fields` maps metric names to fields of SchedulerMetrics."""
     sums: dict[str, float] = {}
     for sample in samples_named(page, fields):
         sums[fields[sample.name]] = sums.get(fields[sample.name], 0) + sample.value
@@ -128,7 +134,7 @@ def _lines_pattern(names: frozenset[str]) -> re.Pattern[str]:
 
 
 def _any_of(names: list[str]) -> str:
-    """Of sorted names. What they begin with is matched once, and not again for each."""
+    """Return a regex for any of the sorted `names`, nested as a trie so that shared prefixes are matched once."""
     if len(names) == 1:
         return re.escape(names[0])
     groups = groupby(names, key=lambda name: name[:1])

@@ -1,4 +1,4 @@
-"""The files that a fleet file or a command may name. A form or an API call never gets here."""
+"""Reads the CA and kubeconfig files that fleet.yaml or a command names. Forms and API calls cannot name files."""
 
 import ssl
 from pathlib import Path
@@ -14,9 +14,9 @@ from gpulse.common.errors import InputError
 Settings = TypeVar("Settings", bound=BaseModel)
 
 
-def _read(setting: str, name: str, folder: Path) -> tuple[Path, bytes]:
+def _read(setting: str, name: str, directory: Path) -> tuple[Path, bytes]:
     try:
-        path = (folder / Path(name).expanduser()).absolute()
+        path = (directory / Path(name).expanduser()).absolute()
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except (OSError, RuntimeError) as error:
@@ -26,8 +26,9 @@ def _read(setting: str, name: str, folder: Path) -> tuple[Path, bytes]:
     return path, data
 
 
-def read_ca(setting: str, name: str, folder: Path) -> str:
-    _, data = _read(setting, name, folder)
+def read_ca(setting: str, name: str, directory: Path) -> str:
+    """Return the certificates of a PEM or DER file as PEM. Raises InputError."""
+    _, data = _read(setting, name, directory)
     is_binary = data.startswith(b"\x30\x82")
     try:
         # PEM is ASCII, so dropping NULs also reads a bundle to which PowerShell's >> has appended UTF-16.
@@ -36,13 +37,15 @@ def read_ca(setting: str, name: str, folder: Path) -> str:
         raise InputError(f"{setting} {name} {error}") from None
 
 
-def load_ca_file(settings: Settings, folder: Path) -> Settings:
+def load_ca_file(settings: Settings, directory: Path) -> Settings:
+    """Return the settings with `ca_file` replaced by its content in `ca`."""
     if not (name := getattr(settings, "ca_file", None)):
         return settings
-    return settings.model_copy(update={"ca": read_ca("ca_file", name, folder), "ca_file": None})
+    return settings.model_copy(update={"ca": read_ca("ca_file", name, directory), "ca_file": None})
 
 
-def resolve_kubeconfig_path(settings: KubernetesSettings, folder: Path) -> KubernetesSettings:
+def resolve_kubeconfig_path(settings: KubernetesSettings, directory: Path) -> KubernetesSettings:
+    """Return the settings with an absolute `kubeconfig` path, after checking that the file is readable."""
     if not settings.kubeconfig:
         return settings
-    return settings.model_copy(update={"kubeconfig": str(_read("kubeconfig", settings.kubeconfig, folder)[0])})
+    return settings.model_copy(update={"kubeconfig": str(_read("kubeconfig", settings.kubeconfig, directory)[0])})

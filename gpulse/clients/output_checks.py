@@ -1,4 +1,4 @@
-"""Whether what a model answered is sound. In doubt, it is not flagged."""
+"""Detects wrong or degenerate model output. Doubtful output is not flagged."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from enum import StrEnum
 _MAX_UNIT_LENGTH = 12
 _REPEATS_AS_A_WHOLE = 6
 _REPEATS_AT_THE_END = 32
-# Logits that are NaN pick token 0, which is `!` in most vocabularies.
+# NaN logits select token 0, which is `!` in most vocabularies.
 _NOISE = re.compile(r"(?:[!\ufffd\0]|<unk>|<pad>){6}")
 _NOISE_ALONE = re.compile(r"(?:[!\ufffd\0]|<unk>|<pad>){6,}")
 _SEPARATORS_AND_DIGITS = re.compile(r"[-=_*#~.:|+/\u2500-\u259f\d,]+")
@@ -22,15 +22,17 @@ class OutputFlaw(StrEnum):
 
 @dataclass(frozen=True)
 class ModelOutput:
+    """The text that a model generated for a probe."""
+
     text: str
     reasoning: str = ""
     tokens: int | None = None
-    has_ended: bool = False  # by the model's own choice
+    has_ended: bool = False  # the model stopped by itself, not at the token limit
     has_hidden_reasoning: bool = False
 
     @property
     def answer(self) -> str:
-        """Without a reasoning parser, the server leaves the thought in the text."""
+        """Return the text without `<think>` reasoning, which a server with no reasoning parser leaves in it."""
         return _REASONING.sub("", self.text, count=1)
 
     @property
@@ -43,6 +45,7 @@ class ModelOutput:
 
     @property
     def degenerate_part(self) -> str | None:
+        """Return the text or the reasoning, whichever is noise or endless repetition, or None."""
         return next((part for part in (self.text, self.reasoning) if self._is_degenerate(part)), None)
 
     def _is_degenerate(self, part: str) -> bool:
@@ -57,7 +60,7 @@ class ModelOutput:
             unit = text[-size:]
             repeats = _repeats_at_end(text, unit)
             is_whole = repeats >= _REPEATS_AS_A_WHOLE and unit.endswith(text[: -repeats * size])
-            # A rule of dashes is one or two tokens long, and a stuck model's repeats are a token each.
+            # A line of dashes is only one or two tokens, whereas each repeat from a stuck model is a token.
             if is_whole and (self.tokens is None or self.tokens >= _REPEATS_AS_A_WHOLE):
                 return True
             if repeats >= _REPEATS_AT_THE_END and not _SEPARATORS_AND_DIGITS.fullmatch(unit):
@@ -66,7 +69,7 @@ class ModelOutput:
 
 
 def is_degenerate_vector(values: list[object]) -> bool:
-    """JSON has no NaN, so most servers write it as null."""
+    """Return whether an embedding is all zeros or not finite. Most servers write NaN as null in JSON."""
     is_finite = all(isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)) for value in values)
     return not is_finite or not any(values)
 

@@ -1,6 +1,6 @@
-"""Connections that know when their bytes left and arrived, however long this process took to come round to them.
+"""Sockets that record when bytes were sent and when they arrived, even if this process reads them late.
 
-Arrivals are timed by the kernel. A clock read in Python would count every wait for the GIL as the server's latency.
+Arrival times come from the kernel. Reading the clock in Python would count every wait for the GIL as server latency.
 """
 
 import asyncio
@@ -22,31 +22,34 @@ from anyio.streams.tls import TLSStream
 
 from gpulse.clients.limits import MAX_HEADER_BYTES, LimitExceeded, format_limit
 
-_SO_TIMESTAMPNS = 35  # Linux's, which `socket` does not name
+_SO_TIMESTAMPNS = 35  # a Linux option that the `socket` module has no constant for
 _TIMESPEC = struct.Struct("ll")
 _READ_BYTES = 64 * 1024
-_MAX_QUEUED_READS = 16  # reads. After that the sender has to wait
+_MAX_QUEUED_READS = 16  # beyond this, reading pauses and TCP backpressure slows the sender
 _DO_NOT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
-MAX_READER_THREADS, READER_IDLE_SECONDS = 32, 2
-_GATHER_SECONDS = 0.05  # each piece has its time already, so the loop may take several at once
-_READER_THREADS, _FREE_READERS = (
-    ThreadPoolExecutor(MAX_READER_THREADS, "stream"),
-    threading.Semaphore(MAX_READER_THREADS),
-)
+MAX_READER_THREADS = 32
+READER_IDLE_SECONDS = 2
+_GATHER_SECONDS = 0.05  # each read is already timestamped, so the event loop can take them in batches
+_READER_THREADS = ThreadPoolExecutor(MAX_READER_THREADS, "stream")
+_FREE_READERS = threading.Semaphore(MAX_READER_THREADS)
 
 
 class TimedSocket(ByteStream):
-    """Read as soon as anything comes, since the kernel merges what waits and keeps only the last time of it."""
+    """A socket that timestamps each read.
+
+    It reads as soon as data arrives, because the kernel merges unread packets and keeps only the last timestamp.
+    """
 
     def __init__(self, connected: socket.socket) -> None:
         self.sent_at = self.arrived_at = time.perf_counter()  # of the last `send` and the last `receive`
-        self._socket, self._loop = connected, asyncio.get_running_loop()
+        self._socket = connected
+        self._loop = asyncio.get_running_loop()
         self._unread: deque[tuple[bytes | OSError, float]] = deque()
         self._has_unread = asyncio.Event()
         self._is_listening = False
-        self._begin()
+        self._start_reading()
 
-    def _begin(self) -> None:
+    def _start_reading(self) -> None:
         self._listen(True)
 
     @property
@@ -62,20 +65,23 @@ class TimedSocket(ByteStream):
 
     def _read(self) -> None:
         with suppress(BlockingIOError):
-            self._listen(self._take(self._socket, _DO_NOT_WAIT))
+            self._listen(self._queue_read(self._socket, _DO_NOT_WAIT))
             self._has_unread.set()
 
-    def _take(self, source: socket.socket, flags: int) -> bool:
-        """Whether to go on reading. Raises BlockingIOError if nothing has come."""
+    def _queue_read(self, source: socket.socket, flags: int) -> bool:
+        """Queue one read with its arrival time, and return whether to keep reading.
+
+        Raises BlockingIOError if no data has arrived.
+        """
         data: bytes | OSError
         try:
-            data, notes, _, _ = source.recvmsg(_READ_BYTES, socket.CMSG_SPACE(_TIMESPEC.size), flags)
+            data, ancillary, _, _ = source.recvmsg(_READ_BYTES, socket.CMSG_SPACE(_TIMESPEC.size), flags)
         except BlockingIOError:
             raise
         except OSError as error:
-            data, notes = error, []
-        # The kernel's clock is the time of day, which may be set. No answer comes before its request.
-        self._unread.append((data, max(time.perf_counter() - _age_seconds(notes), self.sent_at)))
+            data, ancillary = error, []
+        # Kernel timestamps use the wall clock, which can be stepped, so clamp the arrival to after the request.
+        self._unread.append((data, max(time.perf_counter() - _age_seconds(ancillary), self.sent_at)))
         return isinstance(data, bytes) and bool(data) and len(self._unread) < _MAX_QUEUED_READS
 
     async def receive(self, max_bytes: int = _READ_BYTES) -> bytes:
@@ -108,53 +114,55 @@ class TimedSocket(ByteStream):
 
 
 class ThreadReadSocket(TimedSocket):
-    """For a stream of tokens. A busy loop comes round only after several, and would time the first by the last.
+    """A TimedSocket for token streams, read by a dedicated thread.
 
-    So a thread waits inside the read, where it needs no GIL. The loop reads after a silence, or if none is free.
+    A busy event loop would read several tokens at once, and give the first the arrival time of the last. A thread that
+    is blocked in `recvmsg` needs no GIL. The event loop does the reading if no thread is free, or once the stream has
+    been idle for READER_IDLE_SECONDS.
     """
 
-    _is_watched = _is_announced = _is_closed = False
+    _has_thread = _is_wakeup_scheduled = _is_closed = False
 
-    def _begin(self) -> None:
+    def _start_reading(self) -> None:
         if not _FREE_READERS.acquire(blocking=False):
-            return super()._begin()
+            return super()._start_reading()
         try:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMESPEC.pack(READER_IDLE_SECONDS, 0))
-            # A descriptor of its own, or it could read from another connection that has been given this one's number.
-            twin = self._socket.dup()
-            twin.setblocking(True)
-            _READER_THREADS.submit(self._watch, twin)
-            self._is_watched = True
+            # Give the thread its own descriptor. After a close, another connection may reuse the original's number.
+            duplicate = self._socket.dup()
+            duplicate.setblocking(True)
+            _READER_THREADS.submit(self._read_in_thread, duplicate)
+            self._has_thread = True
         except (OSError, RuntimeError):
             _FREE_READERS.release()
-            super()._begin()
+            super()._start_reading()
 
-    def _watch(self, twin: socket.socket) -> None:
+    def _read_in_thread(self, duplicate: socket.socket) -> None:
         with suppress(RuntimeError):  # the loop has closed
             try:
-                with twin, suppress(BlockingIOError):
-                    while self._take(twin, 0):
-                        if not self._is_announced:
-                            self._is_announced = True
-                            self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_SECONDS, self._hand_over)
+                with duplicate, suppress(BlockingIOError):
+                    while self._queue_read(duplicate, 0):
+                        if not self._is_wakeup_scheduled:
+                            self._is_wakeup_scheduled = True
+                            self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_SECONDS, self._wake_receiver)
             finally:
                 _FREE_READERS.release()
-            self._loop.call_soon_threadsafe(self._take_over)
+            self._loop.call_soon_threadsafe(self._resume_on_loop)
 
-    def _hand_over(self) -> None:
-        self._is_announced = False
+    def _wake_receiver(self) -> None:
+        self._is_wakeup_scheduled = False
         self._has_unread.set()
 
-    def _take_over(self) -> None:
-        self._is_watched = False
+    def _resume_on_loop(self) -> None:
+        self._has_thread = False
         self._listen(len(self._unread) < _MAX_QUEUED_READS)
         self._has_unread.set()
 
     def _listen(self, wanted: bool) -> None:
-        super()._listen(wanted and not self._is_watched and not self._is_closed)
+        super()._listen(wanted and not self._has_thread and not self._is_closed)
 
     async def send(self, item: bytes) -> None:
-        """The socket blocks, for the thread's sake."""
+        """Send with MSG_DONTWAIT, because the socket is in blocking mode for the reader thread."""
         self.sent_at, rest = time.perf_counter(), memoryview(item)
         while rest:
             try:
@@ -163,16 +171,16 @@ class ThreadReadSocket(TimedSocket):
                 await anyio.wait_writable(self._socket)
 
     def close(self) -> None:
-        if self._is_watched and not self._is_closed:
+        if self._has_thread and not self._is_closed:
             with suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)  # which wakes the thread
+                self._socket.shutdown(socket.SHUT_RDWR)  # wakes the reader thread
         self._is_closed = True
         super().close()
 
 
-def _age_seconds(notes: list[tuple[int, int, bytes]]) -> float:
-    """Zero where the kernel does not say."""
-    for level, kind, value in notes:
+def _age_seconds(ancillary: list[tuple[int, int, bytes]]) -> float:
+    """Return how long ago the kernel received the data, or 0 if it gave no timestamp."""
+    for level, kind, value in ancillary:
         if (level, kind, len(value)) == (socket.SOL_SOCKET, _SO_TIMESTAMPNS, _TIMESPEC.size):
             seconds, nanoseconds = _TIMESPEC.unpack(value)
             return max(time.time_ns() - int(seconds * 10**9 + nanoseconds), 0) / 1e9
@@ -180,20 +188,20 @@ def _age_seconds(notes: list[tuple[int, int, bytes]]) -> float:
 
 
 class TimedConnection(httpcore.AsyncNetworkStream):
-    """A TimedSocket as httpcore wants it. Its timeouts are not used, since each request has one deadline."""
+    """Adapts a TimedSocket to httpcore. The timeout arguments are ignored: each request has one deadline."""
 
     def __init__(self, timed: TimedSocket) -> None:
         self.timed = timed
         self._stream: ByteStream = timed
-        self._head_bytes: int | None = 0  # None in a body
+        self._head_bytes: int | None = 0  # None while the body is being read
 
     def begin_body(self) -> None:
         self._head_bytes = None
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        # httpcore passes over any number of interim answers, so only this stops an endless run of them.
+        # httpcore skips any number of 1xx responses, so only this limit stops an endless series of them.
         if (room := MAX_HEADER_BYTES - (self._head_bytes or 0)) <= 0:
-            raise LimitExceeded(f"the answer's headers are over {format_limit(MAX_HEADER_BYTES)}")
+            raise LimitExceeded(f"the response's headers are over {format_limit(MAX_HEADER_BYTES)}")
         try:
             data = await self._stream.receive(min(max_bytes, room))
         except anyio.EndOfStream:
@@ -232,13 +240,13 @@ class TimedConnection(httpcore.AsyncNetworkStream):
 
 
 async def connect(address: str, port: int, *, for_tokens: bool = False) -> TimedConnection:
-    """To an IP address. Raises OSError."""
+    """Open a TCP connection to an IP address. Raises OSError."""
     opened = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     try:
         opened.setblocking(False)
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if sys.platform == "linux":
-            with suppress(OSError):  # a sandbox may not have it
+            with suppress(OSError):  # a sandbox may not support this option
                 opened.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
         await asyncio.get_running_loop().sock_connect(opened, (address, port))
     except BaseException:

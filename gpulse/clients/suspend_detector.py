@@ -1,4 +1,4 @@
-"""Notices that this process did not run for a while, in which case a request's timeout says nothing of the server."""
+"""Detects that this process was suspended, in which case a request's timeout is not the server's fault."""
 
 import asyncio
 import time
@@ -9,11 +9,11 @@ _MAX_GAP_SECONDS = 2
 
 
 class SuspendDetector:
-    """Use it in a `with`, on an event loop, around the requests."""
+    """A context manager that watches for clock jumps. Use it on the event loop, around the requests."""
 
     def __init__(self) -> None:
-        self._seen = _clocks()
-        self._slept_at: float | None = None
+        self._last_clocks = _clocks()
+        self._suspended_at: float | None = None
 
     def __enter__(self) -> Self:
         self._tick()
@@ -24,13 +24,13 @@ class SuspendDetector:
 
     @property
     def suspended_at(self) -> float | None:
-        """The time of day, in seconds, at which the first suspension began. None if there was none."""
-        before, self._seen = self._seen, _clocks()
-        # A machine's sleep moves only the wall clock on Linux and macOS, and that one can also be set back.
-        lapse = max(abs(now - then) for now, then in zip(self._seen, before, strict=True))
-        if lapse > _MAX_GAP_SECONDS and self._slept_at is None:
-            self._slept_at = before[0]
-        return self._slept_at
+        """Return the Unix time at which the first suspension began, or None if there was none."""
+        before, self._last_clocks = self._last_clocks, _clocks()
+        # On Linux and macOS, system sleep advances only the wall clock. That clock can also be set back.
+        gap = max(abs(now - then) for now, then in zip(self._last_clocks, before, strict=True))
+        if gap > _MAX_GAP_SECONDS and self._suspended_at is None:
+            self._suspended_at = before[0]
+        return self._suspended_at
 
     def _tick(self) -> None:
         _ = self.suspended_at

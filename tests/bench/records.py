@@ -24,7 +24,7 @@ def failed(at, error):
 def batch_of(exchanges, **fields):
     completed, seconds = sum(one.succeeded for one in exchanges), max(one.ended_at for one in exchanges)
     counts = {"completed": completed, "failed": len(exchanges) - completed}
-    return Batch(len(exchanges), start=0, seconds=seconds, exchanges=exchanges, **counts, **fields)
+    return Batch(len(exchanges), start=0, seconds=seconds, records=exchanges, **counts, **fields)
 
 
 def result_of(batch, plan=None):

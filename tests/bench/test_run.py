@@ -68,7 +68,7 @@ def test_a_sweep_runs_each_rate_with_new_prompts():
     [
         ((401, {"error": {"message": "hunter2-key is wrong"}}), "HTTP 401: [removed] is wrong"),
         ((307, "", {"Location": "/elsewhere"}), "HTTP 307: a redirect, which gpulse does not follow"),
-        ((200, TEXT, {"Content-Length": "999"}), "the connection closed before the answer was complete"),
+        ((200, TEXT, {"Content-Length": "999"}), "the connection closed before the response was complete"),
     ],
 )
 def test_a_failure_is_counted_and_explained(answer, error):

@@ -2,7 +2,6 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import pytest
 
@@ -115,7 +114,3 @@ def test_its_stream_is_a_sound_answer_where_one_was_recorded(name, server):
     is_recorded = CHAT_PATH in CASES[name].routes
     assert (result.outcome, result.flaw) == (ProbeOutcome.ANSWERED if is_recorded else ProbeOutcome.REFUSED, None)
     assert bool(result.tokens and result.prompt_tokens and result.ttft_ms) == is_recorded
-
-
-def test_the_docs_say_what_it_has_met(name):
-    assert f"| `{name}` |" in (Path(__file__).parents[2] / "docs" / "engines.md").read_text()

@@ -52,7 +52,7 @@ def test_a_redirect_is_followed_within_the_hub_and_the_token_goes_nowhere_else(h
         ((403, "Access to model org/model is restricted"), "is a gated model"),
         ((401, "Invalid username or password."), "gated, private or misspelt"),
         ((404, "", {"X-Error-Code": "EntryNotFound"}), "has no config.json"),
-        ((404, ""), "no file, folder or hub model called org/model"),
+        ((404, ""), "no file, directory or hub model called org/model"),
         ((503, ""), "HTTP 503"),
     ],
 )

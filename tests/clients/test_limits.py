@@ -102,7 +102,7 @@ def test_json_at_the_limit_of_depth_and_a_list_of_thousands_of_models_are_read()
     [
         (b"HTTP/1.1 200 OK\r\n", b"A: b\r\n" * 100, "headers are over 64 KiB"),
         (b"", b"HTTP/1.1 102 Processing\r\n\r\n" * 100, "headers are over 64 KiB"),
-        (CHUNKED, b"1\r\nx\r\n" * 1000, "over 500 pieces"),
+        (CHUNKED, b"1\r\nx\r\n" * 1000, "over 500 chunks"),
     ],
     ids=["headers", "interim answers", "chunks"],
 )

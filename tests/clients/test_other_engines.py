@@ -4,7 +4,7 @@ import pytest
 
 from gpulse.clients.engines.sglang import parse_loads
 from gpulse.clients.health_check import Health, ServerIdentity
-from tests.clients.test_check import check
+from tests.clients.test_health_check import check
 from tests.support.other_servers import LLAMA_CPP, MODELS, NIM, OLLAMA, SGLANG, TGI, TRITON, fixture
 from tests.support.scripted_server import HANG, recorded, recorded_vllm
 

@@ -1,0 +1,1 @@
+"""The `gpulse bench` command: its flags, progress display, tables and result files."""

@@ -1,4 +1,4 @@
-"""`gpulse bench`: needs no server, no database and no tokenizer."""
+"""The entry point of `gpulse bench`, which needs no server, database or tokenizer."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from gpulse.bench.cli import compare
 from gpulse.bench.cli.flags import ignored_flag_notices, parse_flags
 from gpulse.bench.cli.inputs import access_of, pairs, url_of, with_dataset
 from gpulse.bench.cli.plan import plan_of, unused_flag_notices
-from gpulse.bench.cli.progress_bar import ProgressBar
+from gpulse.bench.cli.progress_bar import progress_display
 from gpulse.bench.cli.saving import check_writable, queue_latencies, save
 from gpulse.bench.cli.text import SECTIONS, run_lines, sweep_lines
 from gpulse.bench.errors import BadInput, CannotStart
@@ -29,13 +29,14 @@ _INTERRUPTED = 130
 
 
 def run(arguments: Sequence[str]) -> int:
-    word, *rest = arguments or [""]
-    if word in ("latency", "throughput", "startup", "mm-processor"):
-        raise InputError(f"`vllm bench {word}` runs a model itself; gpulse has serve, sweep and compare")
+    """Run the subcommand in `arguments`, and return the exit status."""
+    subcommand, *rest = arguments or [""]
+    if subcommand in ("latency", "throughput", "startup", "mm-processor"):
+        raise InputError(f"`vllm bench {subcommand}` runs a model itself; gpulse has serve, sweep and compare")
     try:
-        if word == "compare":
+        if subcommand == "compare":
             return compare.run(rest)
-        return _benchmark(parse_flags({"serve": rest, "sweep": ["--sweep", *rest]}.get(word, arguments)))
+        return _benchmark(parse_flags({"serve": rest, "sweep": ["--sweep", *rest]}.get(subcommand, arguments)))
     except BadInput as error:
         raise InputError(str(error)) from None
 
@@ -60,7 +61,7 @@ def _benchmark(flags: Namespace) -> int:
             print("\n".join(sweep_lines(measured, metrics)), flush=True)
         else:
             print("\n".join(run_lines(measured, metrics, queue_latencies(last[0], plan))), flush=True)
-    finally:  # Ctrl-C also ends a `tee` that we print to
+    finally:  # save even if printing fails, as when Ctrl-C has also ended a `tee`
         if is_saved:
             print(f"Saved {save(measured, last[0], plan, flags, metadata)}", file=sys.stderr)
     return _exit_code(measured)
@@ -79,16 +80,17 @@ async def _measure(
 ) -> Result | Sweep:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    with contextlib.suppress(ValueError, OSError):  # the usual 1024 open files would be a hidden concurrency limit
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    bar = ProgressBar(sys.stderr)
-    gc.freeze()  # or a full collection of every imported module would land in someone's latency
+    with contextlib.suppress(ValueError, OSError):  # the usual limit of 1024 open files would cap the concurrency
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    bar = progress_display(sys.stderr) if has_bar else None
+    gc.freeze()  # otherwise a full collection over all imported modules would add to some request's latency
     try:
-        return await engine.run(plan, url, access, on_progress=bar.show if has_bar else None, stop=stop, local=local)
+        return await engine.run(plan, url, access, on_progress=bar.show if bar else None, stop=stop, local=local)
     finally:
         gc.unfreeze()
-        bar.close()
+        if bar:
+            bar.close()
 
 
 def _exit_code(measured: Result | Sweep) -> int:

@@ -1,4 +1,4 @@
-"""`gpulse bench compare`: exits 1 if the second result is worse."""
+"""The `gpulse bench compare` command, which exits with 1 if the second result is worse."""
 
 import json
 import math
@@ -17,7 +17,8 @@ from gpulse.common.errors import InputError
 
 def run(arguments: Sequence[str]) -> int:
     parser = BenchArgumentParser(
-        prog="gpulse bench compare", description="Compare two result files, ours or vLLM's. Exits 1 on a regression."
+        prog="gpulse bench compare",
+        description="Compare two result files, gpulse's or vLLM's. Exits 1 on a regression.",
     )
     parser.add_argument("before", type=Path, metavar="BEFORE")
     parser.add_argument("after", type=Path, metavar="AFTER")
@@ -26,7 +27,7 @@ def run(arguments: Sequence[str]) -> int:
         action="append",
         default=[],
         metavar="[KEY=]PERCENT",
-        help="how much worse every figure, or one such as p99_ttft_ms, may get. Default: 10. Repeatable",
+        help="how much worse every metric, or one such as p99_ttft_ms, may get. Default: 10. Repeatable",
     )
     parser.add_argument("--json", action="store_true")
     flags = parser.parse(arguments)

@@ -1,4 +1,7 @@
-"""The flags of `vllm bench serve` 0.11 to 0.35, and ours. argparse, because vLLM's lists and abbreviations are its."""
+"""Parses the flags of `vllm bench serve` 0.11 to 0.35, plus gpulse's own.
+
+It uses argparse, as vLLM does, so that list values and abbreviated flags behave the same.
+"""
 
 import argparse
 import json
@@ -17,7 +20,7 @@ timed-trace-chunk-hash-size timed-trace-sec-multiplier timed-trace-label-timesta
 timed-trace-label-output-length timed-trace-label-hash-ids speed-bench-dataset-subset speed-bench-output-len
 speed-bench-category no-self-timed
 """
-# Ignoring these changes nothing that is measured.
+# Flags that are accepted with a note, because ignoring them changes no measurement.
 IGNORED = {
     **dict.fromkeys(
         ("tokenizer", "tokenizer-mode", "trust-remote-code", "skip-tokenizer-init"),
@@ -49,7 +52,7 @@ class BenchArgumentParser(argparse.ArgumentParser):
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         flags, unknown = self.parse_known_args([_with_dashes(argument) for argument in arguments])
-        # A stray word may be half of a key, so only a flag's name is repeated.
+        # A stray value may be part of an API key, so errors repeat only flag names.
         if names := [argument.partition("=")[0] for argument in unknown if argument.startswith("--")]:
             raise InputError(f"gpulse bench does not know {', '.join(names)}")
         if unknown:
@@ -114,7 +117,7 @@ def _add_target(parser: BenchArgumentParser) -> None:
     add("--endpoint", metavar="PATH", help="default: the backend's, such as /v1/completions")
     add("--model", help="default: the first in /v1/models")
     add("--served-model-name", metavar="NAME", help="the name to send, where it is not --model")
-    add("--lora-modules", nargs="+", metavar="NAME", help="adapters to send in its place")
+    add("--lora-modules", nargs="+", metavar="NAME", help="LoRA adapters to request instead of the model")
     add("--lora-assignment", choices=["random", "round-robin"])
     add("--header", nargs="*", action="extend", default=[], metavar="NAME=VALUE")
     add("--ca-file", metavar="FILE", help="trust only this certificate authority")
@@ -127,8 +130,8 @@ def _add_prompts(parser: BenchArgumentParser) -> None:
     add("--dataset-path", metavar="FILE", help='ShareGPT\'s JSON, or lines of {"prompt": ...}')
     add("--num-prompts", type=int, metavar="N", help="default: 1000")
     add("--seed", type=int, metavar="N", help="the same prompts every run. Default: new ones")
-    add("--input-len", type=int, metavar="N", help="wins over --random-input-len")
-    add("--output-len", type=int, metavar="N", help="wins over each dataset's own")
+    add("--input-len", type=int, metavar="N", help="overrides --random-input-len")
+    add("--output-len", type=int, metavar="N", help="overrides each dataset's output length")
     add("--random-range-ratio", metavar="R", help='lengths vary by this share, or by {"input": R, "output": R}')
     for name, default in {
         "random-input-len": 1024,
@@ -138,7 +141,7 @@ def _add_prompts(parser: BenchArgumentParser) -> None:
         "prefix-repetition-suffix-len": 256,
         "prefix-repetition-num-prefixes": 10,
         "prefix-repetition-output-len": 128,
-        "sharegpt-output-len": "about that of the recorded answer",
+        "sharegpt-output-len": "about that of the recorded response",
         "custom-output-len": '256; -1 takes each line\'s "output_tokens"',
     }.items():
         add(f"--{name}", type=int, metavar="N", help=f"default: {default}")
@@ -156,7 +159,7 @@ def _add_load(parser: BenchArgumentParser) -> None:
     add("--ramp-up-start-rps", type=float, metavar="RPS")
     add("--ramp-up-end-rps", type=float, metavar="RPS")
     add("--num-warmups", type=int, metavar="N", help="requests sent first, and not measured")
-    add("--ready-check-timeout-sec", type=float, metavar="S", help="wait this long for a first answer")
+    add("--ready-check-timeout-sec", type=float, metavar="S", help="wait this long for a first response")
     add("--request-timeout-sec", type=float, metavar="S", help="a slower request fails. Default: 1800")
 
 
@@ -166,15 +169,15 @@ def _add_request(parser: BenchArgumentParser) -> None:
     for name in (*SAMPLING, "logprobs"):
         add(flag_of(name), type=int if name in ("top_k", "logprobs") else float, metavar="X")
     add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="for openai-chat")
-    add("--extra-body", type=_json_object, default={}, metavar="JSON", help="wins over the rest; null removes a key")
-    add("--request-id-prefix", metavar="TEXT", help="of the X-Request-Id header")
+    add("--extra-body", type=_json_object, default={}, metavar="JSON", help="overrides the rest; null removes a key")
+    add("--request-id-prefix", metavar="TEXT", help="prefix of the X-Request-Id header")
 
 
 def _add_output(parser: BenchArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
-    add("--percentile-metrics", metavar="LIST", help="to print. Default: ttft,tpot,itl. Also e2el")
+    add("--percentile-metrics", metavar="LIST", help="latencies to print. Default: ttft,tpot,itl. Also e2el")
     add("--metric-percentiles", default="99", metavar="LIST", help="default: 99")
-    add("--goodput", nargs="+", action="extend", metavar="METRIC:MS", help="limits on ttft, tpot or e2el")
+    add("--goodput", nargs="+", action="extend", metavar="METRIC:MS", help="the SLO: limits on ttft, tpot or e2el")
     add("--save-result", action="store_true")
     add("--save-detailed", action="store_true", help="with every request's times, text and error")
     add("--append-result", action="store_true", help="add a line to the file")
@@ -191,7 +194,7 @@ def _add_sweep(parser: BenchArgumentParser) -> None:
     add("--sweep-start-rate", type=float, metavar="RPS", help="default: 1")
     add("--sweep-max-rate", type=float, metavar="RPS", help="default: 256")
     add("--sweep-step-seconds", type=float, metavar="S", help="default: 30")
-    add("--sweep-least-prompts", type=int, metavar="N", help="of a step. Default: 20")
+    add("--sweep-least-prompts", type=int, metavar="N", help="minimum requests per step. Default: 20")
     add("--sweep-max-steps", type=int, metavar="N", help="default: 14")
-    add("--sweep-attainment-percent", type=float, metavar="P", help="of requests, to meet --goodput. Default: 95")
+    add("--sweep-attainment-percent", type=float, metavar="P", help="share that must meet --goodput. Default: 95")
     add("--sweep-precision-percent", type=float, metavar="P", help="stop this close to the limit. Default: 10")

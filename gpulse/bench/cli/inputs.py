@@ -1,4 +1,4 @@
-"""What a benchmark is given beside its plan: the address, the credentials and a file of prompts."""
+"""Reads the benchmark's inputs that are not part of its plan: the URL, the credentials and the dataset."""
 
 import os
 import re
@@ -51,13 +51,13 @@ def access_of(flags: Namespace) -> Access:
 
 
 def with_dataset(flags: Namespace, plan: Plan) -> tuple[Plan, Dataset | None]:
-    """A file can decide the number of prompts."""
+    """Read the dataset, if there is one. Return it with the plan, whose number of prompts it may change."""
     if not flags.dataset_path:
         return plan, None
-    most = MAX_PROMPTS if wants_whole_file(flags) else _PROMPTS_FOR_A_SWEEP if plan.sweep else plan.num_prompts
+    limit = MAX_PROMPTS if wants_whole_file(flags) else _PROMPTS_FOR_A_SWEEP if plan.sweep else plan.num_prompts
     output_tokens = plan.output_len if "output_len" in plan.model_fields_set else None
     random = None if flags.disable_shuffle else Random(plan.seed)
-    dataset = read_dataset(Path(flags.dataset_path), flags.dataset_name, most, output_tokens, random)
+    dataset = read_dataset(Path(flags.dataset_path), flags.dataset_name, limit, output_tokens, random)
     if flags.no_oversample or wants_whole_file(flags):
         if plan.sweep:
             raise InputError("a sweep chooses how many prompts to send, so it takes no --no-oversample")

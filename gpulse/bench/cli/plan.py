@@ -1,4 +1,4 @@
-"""Turns the flags into a `Plan`, and names those that will have no effect."""
+"""Builds a `Plan` from the flags, and lists the flags that will have no effect."""
 
 import json
 import math
@@ -100,7 +100,7 @@ def _given(flags: Namespace, group: str, names: tuple[str, ...]) -> dict[str, An
 
 
 def _lengths(flags: Namespace) -> dict[str, tuple[str, int | None]]:
-    """By field, the flag that won and its value."""
+    """Return, for each length field of the plan, the flag that takes effect and its value."""
     lengths = {}
     for field, (flag, default) in _LENGTHS[flags.dataset_name].items():
         is_general = field == "output_len" or (field == "input_len" and flags.dataset_name == "random")
@@ -139,7 +139,7 @@ def _body(flags: Namespace) -> dict[str, object]:
 
 
 def unused_flag_notices(flags: Namespace) -> Iterator[str]:
-    """vLLM passes over these as well, in silence."""
+    """Yield a note for each flag that has no effect in this run. vLLM ignores these silently."""
     used = {flag for flag, _ in _lengths(flags).values()}
     used |= {"random_range_ratio"} if flags.dataset_name == "random" else set()
     of_datasets = [flag for lengths in _LENGTHS.values() for flag, _ in lengths.values()]

@@ -1,4 +1,4 @@
-"""Writes a result where, and under the name that, `vllm bench serve` would."""
+"""Saves a result with the same location, file name and keys as `vllm bench serve`."""
 
 import json
 import os
@@ -18,18 +18,12 @@ from gpulse.bench.plan import Plan
 from gpulse.bench.result import LatencyStats, Result, Sweep
 from gpulse.common.errors import InputError
 
-_DESCRIPTIONS = (
-    "date",
-    "endpoint_type",
-    "backend",
-    "label",
-    "model_id",
-    "tokenizer_id",
-)  # --metadata may replace these
+# The only result keys that --metadata may replace.
+_DESCRIPTIONS = ("date", "endpoint_type", "backend", "label", "model_id", "tokenizer_id")
 
 
 def check_writable(flags: Namespace) -> None:
-    """Before the run, which may take an hour."""
+    """Raise InputError now if the result cannot be saved, rather than after a run that may take an hour."""
     path = Path(flags.result_dir or "") / (flags.result_filename or "result.json")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -37,26 +31,27 @@ def check_writable(flags: Namespace) -> None:
     except OSError as error:
         raise InputError(f"cannot save the result as {path}: {error.strerror}") from None
     if not is_writable:
-        raise InputError(f"cannot save the result as {path}: it is a folder, or read-only")
+        raise InputError(f"cannot save the result as {path}: it is a directory, or read-only")
 
 
 def queue_latencies(batch: Batch, plan: Plan) -> dict[str, LatencyStats]:
-    from gpulse.bench.stats import latency_stats  # numpy would hold up the first request
+    """Return the statistics of vLLM's two metrics that include the client-side wait."""
+    from gpulse.bench.stats import latency_stats  # imported late, because numpy would delay the first request
 
-    good = [exchange for exchange in batch.exchanges if exchange.succeeded]
+    successful = [record for record in batch.records if record.succeeded]
     samples = {
-        "client_queue_time": [exchange.wait_seconds for exchange in good],
-        "e2el_including_client_queue": [exchange.wait_seconds + exchange.e2el_seconds for exchange in good],
+        "client_queue_time": [record.wait_seconds for record in successful],
+        "e2el_including_client_queue": [record.wait_seconds + record.e2el_seconds for record in successful],
     }
-    return {name: found for name, values in samples.items() if (found := latency_stats(values, plan.percentiles))}
+    return {name: stats for name, values in samples.items() if (stats := latency_stats(values, plan.percentiles))}
 
 
 def save(measured: Result | Sweep, batch: Batch, plan: Plan, flags: Namespace, metadata: Mapping[str, str]) -> Path:
     document = result_document(measured)
     if isinstance(measured, Result):
         document |= _request_keys(batch, is_detailed=flags.save_detailed) | _ramp_keys(batch, plan)
-        for name, found in queue_latencies(batch, plan).items():
-            document |= latency_keys(name, found)
+        for name, stats in queue_latencies(batch, plan).items():
+            document |= latency_keys(name, stats)
         if plan.is_embedding:
             document["total_input_sequences"] = measured.completed
             document["input_sequence_throughput"] = measured.request_throughput
@@ -90,23 +85,23 @@ def _default_filename(measured: Result | Sweep, plan: Plan) -> str:
 
 
 def _request_keys(batch: Batch, *, is_detailed: bool) -> dict[str, Any]:
-    """In seconds. As in vLLM, a request that failed has zeros."""
-    exchanges = batch.exchanges
+    """Return vLLM's per-request lists, with times in seconds. As in vLLM, a failed request has zeros."""
+    records = batch.records
     keys: dict[str, Any] = {
-        "latencies": [one.e2el_seconds if one.succeeded else 0 for one in exchanges],
-        "queue_times": [one.wait_seconds for one in exchanges],
+        "latencies": [record.e2el_seconds if record.succeeded else 0 for record in records],
+        "queue_times": [record.wait_seconds for record in records],
         "rtfx": 0.0,
     }
     if not is_detailed:
         return keys
     return keys | {
-        "input_lens": [one.input_tokens for one in exchanges],
-        "output_lens": [one.output_tokens if one.succeeded else 0 for one in exchanges],
-        "ttfts": [one.ttft_seconds if one.succeeded else 0 for one in exchanges],
-        "itls": [[later - earlier for earlier, later in pairwise(one.chunk_times)] for one in exchanges],
-        "start_times": [one.sent_at for one in exchanges],
-        "generated_texts": [one.text for one in exchanges],
-        "errors": ["" if one.succeeded else one.error or "stopped" for one in exchanges],
+        "input_lens": [record.input_tokens for record in records],
+        "output_lens": [record.output_tokens if record.succeeded else 0 for record in records],
+        "ttfts": [record.ttft_seconds if record.succeeded else 0 for record in records],
+        "itls": [[later - earlier for earlier, later in pairwise(record.chunk_times)] for record in records],
+        "start_times": [record.sent_at for record in records],
+        "generated_texts": [record.text for record in records],
+        "errors": ["" if record.succeeded else record.error or "stopped" for record in records],
     }
 
 
@@ -114,8 +109,8 @@ def _ramp_keys(batch: Batch, plan: Plan) -> dict[str, Any]:
     if not (ramp := plan.ramp_up):
         return {}
     start, reached, events = batch.started_at.astimezone().replace(tzinfo=None), int(ramp.start_rps) - 1, []
-    for exchange, rate in zip(batch.exchanges, ramp_rates(ramp, plan.num_prompts), strict=False):
-        moment = (start + timedelta(seconds=exchange.due_at - batch.start)).isoformat()
-        events += [{"rps": rps, "timestamp": moment} for rps in range(reached + 1, int(rate) + 1)]
+    for record, rate in zip(batch.records, ramp_rates(ramp, plan.num_prompts), strict=False):
+        timestamp = (start + timedelta(seconds=record.due_at - batch.start)).isoformat()
+        events += [{"rps": rps, "timestamp": timestamp} for rps in range(reached + 1, int(rate) + 1)]
         reached = int(rate)
     return {f"ramp_up_{name}": value for name, value in ramp} | {"rps_change_events": events}

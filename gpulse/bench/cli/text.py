@@ -1,11 +1,13 @@
-"""Prints a benchmark: vLLM's table line for line, and what only gpulse says below it."""
+"""Prints results: vLLM's table line for line, followed by what only gpulse measures."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 from gpulse.bench.compare import Comparison
 from gpulse.bench.result import LatencyStats, Result, Sweep, SweepStep
 
-# By the name in --percentile-metrics: the label and the heading.
+# The row label and the section heading, keyed by the name in --percentile-metrics.
 SECTIONS = {
     "ttft": ("TTFT", "Time to First Token"),
     "tpot": ("TPOT", "Time per Output Token (excl. 1st token)"),
@@ -16,6 +18,17 @@ SECTIONS = {
 }
 _MAX_ERRORS = 5
 
+_Columns = dict[str, Literal["left", "right"]]  # the alignment under each heading
+_SWEEP_COLUMNS: _Columns = {
+    "Rate": "right",
+    "Served/s": "right",
+    "Tokens/s": "right",
+    "Median TTFT ms": "right",
+    "Median TPOT ms": "right",
+    "Result": "left",
+}
+_COMPARISON_COLUMNS: _Columns = {"Metric": "left", "Before": "right", "After": "right", "Change": "right", "": "left"}
+
 
 def _rows(values: Mapping[str, float | None]) -> Iterator[str]:
     for label, value in values.items():
@@ -23,7 +36,8 @@ def _rows(values: Mapping[str, float | None]) -> Iterator[str]:
             yield f"{label + ':':<40} {value:<10{'.2f' if isinstance(value, float) else ''}}"
 
 
-def run_lines(result: Result, metrics: Sequence[str], more_spreads: Mapping[str, LatencyStats]) -> Iterator[str]:
+def run_lines(result: Result, metrics: Sequence[str], extra_latencies: Mapping[str, LatencyStats]) -> Iterator[str]:
+    """Yield the result of one run. It is plain text, because scripts parse vLLM's table."""
     peak = result.max_concurrent_requests
     yield f"{' Serving Benchmark Result ':=^50}"
     yield from _rows(
@@ -44,13 +58,13 @@ def run_lines(result: Result, metrics: Sequence[str], more_spreads: Mapping[str,
             "Total token throughput (tok/s)": result.total_token_throughput,
         }
     )
-    spreads = {**{str(metric): spread for metric, spread in result.latencies.items()}, **more_spreads}
+    latencies = {**{str(metric): stats for metric, stats in result.latencies.items()}, **extra_latencies}
     for metric, (label, heading) in SECTIONS.items():
-        if metric in metrics and (spread := spreads.get(metric)):
-            figures = {"Mean": spread.mean_ms, "Median": spread.median_ms}
-            figures |= {f"P{name}": value for name, value in spread.percentiles_ms.items()}
+        if metric in metrics and (stats := latencies.get(metric)):
+            values = {"Mean": stats.mean_ms, "Median": stats.median_ms}
+            values |= {f"P{name}": value for name, value in stats.percentiles_ms.items()}
             yield f"{heading:-^50}"
-            yield from _rows({f"{name} {label} (ms)": value for name, value in figures.items()})
+            yield from _rows({f"{name} {label} (ms)": value for name, value in values.items()})
     yield "=" * 50
     yield from _rows(
         {
@@ -69,24 +83,44 @@ def verdict(step: SweepStep) -> str:
 
 
 def sweep_lines(sweep: Sweep, metrics: Sequence[str]) -> Iterator[str]:
+    """Yield the best step's result, a table of all the steps, and the summary."""
     shown = sweep.best or min(sweep.steps, key=lambda step: step.rate)
     yield from run_lines(shown.result, metrics, {})
-    yield f"\n{'Rate':>8}{'Served/s':>10}{'Tokens/s':>10}{'TTFT ms':>10}{'TPOT ms':>10}  (medians)"
+    rows = []
     for step in sorted(sweep.steps, key=lambda step: step.rate):
         result = step.result
         medians = (result.latencies.get(metric, LatencyStats()).median_ms for metric in ("ttft", "tpot"))
-        cells = (result.request_throughput, result.output_throughput, *medians)
-        figures = "".join(f"{'-' if cell is None else f'{cell:.2f}':>10}" for cell in cells)
-        yield f"{step.rate:>8g}{figures}  {verdict(step)}"
+        values = (result.request_throughput, result.output_throughput, *medians)
+        rows.append([f"{step.rate:g}", *("-" if value is None else f"{value:.2f}" for value in values), verdict(step)])
+    yield ""
+    yield from _table_lines(_SWEEP_COLUMNS, rows)
     yield f"\n{'Partial: ' if sweep.partial else ''}{sweep.summary}"
 
 
 def comparison_lines(comparison: Comparison) -> Iterator[str]:
-    yield f"{'':<22}{'Before':>12}{'After':>12}{'Change':>10}"
+    """Yield a table of the changes, the warnings, and the verdict."""
+    rows = []
     for change in comparison.changes:
         percent = "" if change.change_percent is None else f"{change.change_percent:+.1f}%"
-        mark = f"  WORSE, past {change.threshold_percent:g}%" if change.regressed else ""
-        yield f"{change.name:<22}{change.before:>12.2f}{change.after:>12.2f}{percent:>10}{mark}".rstrip()
+        mark = f"WORSE, past {change.threshold_percent:g}%" if change.regressed else ""
+        rows.append([change.name, f"{change.before:.2f}", f"{change.after:.2f}", percent, mark])
+    yield from _table_lines(_COMPARISON_COLUMNS, rows)
     yield from (f"Warning: {warning}" for warning in comparison.warnings)
     worse = [change.name for change in comparison.changes if change.regressed]
     yield f"Regressed: {', '.join(worse)}." if worse else "No regression."
+
+
+def _table_lines(columns: _Columns, rows: Sequence[Sequence[str]]) -> list[str]:
+    """Render a table for standard output. Cells are literal text, and only a terminal gets bold headings."""
+    # Imported here, because Rich would delay the first request.
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(title, justify=justify) for title, justify in columns.items()), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    # So wide that Rich never wraps or crops a cell.
+    console = Console(force_terminal=sys.stdout.isatty(), width=10_000, markup=False, emoji=False, highlight=False)
+    with console.capture() as capture:
+        console.print(table)
+    return [line.rstrip() for line in capture.get().splitlines()]

@@ -1,4 +1,7 @@
-"""The kinds of server that gpulse can tell apart. To add one, write its file and list it here."""
+"""Adapters for the inference engines that gpulse can detect.
+
+To add an engine, write an EngineAdapter in this package, list it here, and add a row to docs/engines.md.
+"""
 
 from gpulse.clients.engines.base import EngineAdapter
 from gpulse.clients.engines.litellm import LiteLlm
@@ -14,8 +17,9 @@ from gpulse.clients.engines.triton_openai import TritonOpenAi
 from gpulse.clients.engines.trtllm import TrtllmServe
 from gpulse.clients.engines.vllm import Vllm
 
-# Asked in this order. trtllm-serve and llama.cpp are first because the others read `/metrics`, which would drain the
-# one and wake the other. NIM is before the vLLM that may be inside it.
+# Detection tries the adapters in this order. trtllm-serve and llama.cpp come first because the other adapters read
+# `/metrics`, which would drain trtllm-serve's statistics and wake a sleeping llama.cpp. NIM comes before vLLM, which
+# may run inside it.
 _SPECIFIC: list[EngineAdapter] = [
     TrtllmServe(),
     LlamaCpp(),

@@ -1,4 +1,4 @@
-"""What an engine adapter offers. One that inherits from it has to write only where its server differs."""
+"""The interface of an engine adapter, with defaults so that a subclass overrides only what differs."""
 
 from enum import StrEnum
 from typing import Protocol
@@ -11,41 +11,43 @@ from gpulse.clients.metrics import Metrics
 class Health(StrEnum):
     OK = "ok"
     LOADING = "loading"
-    UNCLEAR = "unclear"  # something answers, but will not say whether it is well: a wrong key or path
+    UNCLEAR = "unclear"  # the server responds but does not reveal its health, as with a wrong key or path
     FAILING = "failing"
     UNREACHABLE = "unreachable"
-    OFFLINE = "offline"  # we are, so nothing is known of the server
+    OFFLINE = "offline"  # gpulse itself is offline, so the server's health is unknown
 
 
 class EngineAdapter(Protocol):
     name: str
-    # Whether a token costs its owner nothing, so that `probe: auto` may generate.
+    # Whether generating tokens is free for the owner, so that `probe: auto` may send a generation probe.
     self_hosted: bool
-    # Must neither generate, nor load a model, nor cost money.
+    # A GET of this path must not generate tokens, load a model or cost money.
     health_path: str
-    # Whether one long batch or a burst of requests can keep it silent (see `is_silent`) for longer than `stuck_after`.
+    # Whether a long batch or a burst of requests can keep `has_timed_out` true for longer than `stuck_after`.
     may_time_out_under_load: bool = True
 
-    async def detect(self, survey: RouteFetcher) -> bool: ...
+    async def detect(self, fetcher: RouteFetcher) -> bool:
+        """Return whether the server runs this engine."""
+        ...
 
-    async def version(self, survey: RouteFetcher) -> str | None:
+    async def version(self, fetcher: RouteFetcher) -> str | None:
         return None
 
-    async def models(self, survey: RouteFetcher) -> list[object]:
-        """Their names, the one to probe first."""
-        return [model.get("id") for model in await survey.models() or []]
+    async def models(self, fetcher: RouteFetcher) -> list[object]:
+        """Return the names of the served models, starting with the one to probe."""
+        return [model.get("id") for model in await fetcher.models() or []]
 
-    async def loads_on_demand(self, survey: RouteFetcher) -> bool:
-        """Whether a request loads its model, or keeps it loaded."""
+    async def loads_on_demand(self, fetcher: RouteFetcher) -> bool:
+        """Return whether a request makes the server load a model, or keep it loaded."""
         return False
 
-    async def metrics(self, survey: RouteFetcher) -> Metrics | None:
+    async def metrics(self, fetcher: RouteFetcher) -> Metrics | None:
         return None
 
-    async def explain(self, survey: RouteFetcher, answer: Response) -> tuple[Health, str] | None:
-        """What its health route's answer means, where the status alone would mislead."""
+    async def interpret_health(self, fetcher: RouteFetcher, response: Response) -> tuple[Health, str] | None:
+        """Return the health and a reason for a health route response whose status alone would mislead."""
         return None
 
-    async def is_silent(self, survey: RouteFetcher) -> bool:
-        """Whether a route that its inference loop serves has timed out, as it may when the engine is only busy."""
+    async def has_timed_out(self, fetcher: RouteFetcher) -> bool:
+        """Return whether a route that the inference loop serves timed out. Load alone can cause that."""
         return False

@@ -1,4 +1,4 @@
-"""A LiteLLM gateway. Its `/health` sends a paid request to every model behind it, so it is never called."""
+"""The adapter for a LiteLLM gateway. It never calls `/health`, which sends a paid request to every model."""
 
 from gpulse.clients.engines.base import EngineAdapter
 from gpulse.clients.engines.fetcher import RouteFetcher
@@ -9,6 +9,6 @@ class LiteLlm(EngineAdapter):
     self_hosted = False
     health_path = "/health/liveliness"
 
-    async def detect(self, survey: RouteFetcher) -> bool:
-        answer = await survey.page(self.health_path)
-        return answer is not None and "I'm alive" in answer.text[:100]
+    async def detect(self, fetcher: RouteFetcher) -> bool:
+        response = await fetcher.get_ok(self.health_path)
+        return response is not None and "I'm alive" in response.text[:100]

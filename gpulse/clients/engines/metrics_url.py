@@ -1,4 +1,7 @@
-"""The `metrics_url` setting: another port or path of the replica's own host, so that its key goes nowhere else."""
+"""Validates and resolves the `metrics_url` setting.
+
+The setting can select only another port or path on the replica's own host, so the API key goes to no other host.
+"""
 
 import re
 from urllib.parse import urlsplit
@@ -10,7 +13,7 @@ _ANY_HOST = "http://replica"
 
 
 def validate_metrics_url(text: str) -> str:
-    """`none`, a whole address, or one without its host: `:8002`, `:8002/metrics` or `/stats`."""
+    """Accept `none`, a full URL, or a URL without a host: `:8002`, `:8002/metrics` or `/stats`."""
     if text.lower() == NO_METRICS:
         return NO_METRICS
     text = f":{text}" if re.fullmatch(r"\d+(/.*)?", text) else text
@@ -25,7 +28,7 @@ def metrics_host(metrics_url: str) -> str | None:
 
 
 def resolve_metrics_url(url: str, metrics_url: str) -> str:
-    """Whatever host the setting names, the one that is called is `url`'s."""
+    """Return the metrics URL of the replica at `url`. Any host in the setting is replaced by the replica's."""
     if metrics_url == NO_METRICS:
         return NO_METRICS
     own, given = urlsplit(url), urlsplit(_with_host(metrics_url))

@@ -1,32 +1,33 @@
-"""Ollama's routes. It has no metrics, and any request for tokens loads a model or puts off its unloading."""
+"""The adapter for Ollama. Ollama has no metrics, and any request for tokens loads a model or delays its unloading."""
 
 from gpulse.clients.engines.base import EngineAdapter, Health
 from gpulse.clients.engines.fetcher import RouteFetcher
 from gpulse.clients.http import Response
 
-_VERSION_PATH, _LOADED_PATH = "/api/version", "/api/ps"
+_VERSION_PATH = "/api/version"
+_LOADED_PATH = "/api/ps"
 
 
 class Ollama(EngineAdapter):
     name = "ollama"
-    self_hosted = False  # a token costs its owner the memory that an idle model would give back
+    self_hosted = False  # a probe would pin a model in memory that Ollama would otherwise free
     health_path = _VERSION_PATH
 
-    async def detect(self, survey: RouteFetcher) -> bool:
-        # Not by "Ollama is running", which SGLang can say too.
-        return bool(await self.version(survey)) and "models" in await survey.fields(_LOADED_PATH)
+    async def detect(self, fetcher: RouteFetcher) -> bool:
+        # "Ollama is running" on the front page proves nothing, because SGLang can return it too.
+        return bool(await self.version(fetcher)) and "models" in await fetcher.json_object(_LOADED_PATH)
 
-    async def version(self, survey: RouteFetcher) -> str | None:
-        return await survey.version(_VERSION_PATH)
+    async def version(self, fetcher: RouteFetcher) -> str | None:
+        return await fetcher.version(_VERSION_PATH)
 
-    async def models(self, survey: RouteFetcher) -> list[object]:
-        loaded = await survey.entries(_LOADED_PATH, "models") or []
-        return [*(model.get("name") for model in loaded), *await super().models(survey)]
+    async def models(self, fetcher: RouteFetcher) -> list[object]:
+        loaded = await fetcher.json_list(_LOADED_PATH, "models") or []
+        return [*(model.get("name") for model in loaded), *await super().models(fetcher)]
 
-    async def loads_on_demand(self, survey: RouteFetcher) -> bool:
+    async def loads_on_demand(self, fetcher: RouteFetcher) -> bool:
         return True
 
-    async def explain(self, survey: RouteFetcher, answer: Response) -> tuple[Health, str] | None:
-        if answer.ok and await survey.entries(_LOADED_PATH, "models") == []:
+    async def interpret_health(self, fetcher: RouteFetcher, response: Response) -> tuple[Health, str] | None:
+        if response.ok and await fetcher.json_list(_LOADED_PATH, "models") == []:
             return Health.OK, "no model is loaded, so the next request waits for one"
         return None

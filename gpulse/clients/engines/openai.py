@@ -1,4 +1,4 @@
-"""Any server with an OpenAI model list. It may be a paid service, so nothing is generated on it unasked."""
+"""The adapter for any other server with an OpenAI model list. It may be a paid service, so probing is opt-in."""
 
 from gpulse.clients.engines.base import EngineAdapter
 from gpulse.clients.engines.fetcher import MODELS_PATH, RouteFetcher
@@ -9,5 +9,5 @@ class OpenAiCompatible(EngineAdapter):
     self_hosted = False
     health_path = MODELS_PATH
 
-    async def detect(self, survey: RouteFetcher) -> bool:
-        return await survey.models() is not None
+    async def detect(self, fetcher: RouteFetcher) -> bool:
+        return await fetcher.models() is not None

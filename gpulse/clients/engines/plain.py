@@ -1,4 +1,4 @@
-"""Anything else that answers HTTP."""
+"""The fallback adapter for any other HTTP server."""
 
 from gpulse.clients.engines.base import EngineAdapter
 from gpulse.clients.engines.fetcher import MODELS_PATH, RouteFetcher
@@ -10,9 +10,9 @@ _DENIED_STATUSES = (401, 403, 429)
 class PlainHttp(EngineAdapter):
     name = "http"
     self_hosted = False
-    health_path = ""  # the address as it was given
+    health_path = ""  # the URL exactly as the user gave it
 
-    async def detect(self, survey: RouteFetcher) -> bool:
-        # A gateway that withholds its model list, or whose engine is gone, may still have a cheerful front page.
-        answer = await survey.get(MODELS_PATH)
-        return isinstance(answer, Response) and answer.status < 500 and answer.status not in _DENIED_STATUSES
+    async def detect(self, fetcher: RouteFetcher) -> bool:
+        # A gateway that denies access to its model list, or whose engine is down, may still return 200 for `/`.
+        response = await fetcher.get(MODELS_PATH)
+        return isinstance(response, Response) and response.status < 500 and response.status not in _DENIED_STATUSES

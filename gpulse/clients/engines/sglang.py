@@ -1,4 +1,4 @@
-"""SGLang's routes and metrics. Its `/health` generates a token, so it is called only when the scheduler seems hung."""
+"""The adapter for SGLang. Its `/health` generates a token, so it is called only when the scheduler seems hung."""
 
 import asyncio
 from collections import defaultdict
@@ -35,7 +35,7 @@ _WANTED = frozenset(prefix + name for prefix in _PREFIXES for name in (*_SCHEDUL
 
 @dataclass(frozen=True)
 class _ServerInfo:
-    """All that is kept of `/server_info`, which also lists the server's keys."""
+    """The fields that are kept from `/server_info`. The full response also contains the server's API keys."""
 
     version: str | None = None
     fraction: float | None = None
@@ -47,20 +47,20 @@ class SgLang(EngineAdapter):
     name = "sglang"
     self_hosted = True
     health_path = MODELS_PATH
-    may_time_out_under_load = False  # it splits a long prompt into short batches
+    may_time_out_under_load = False  # SGLang splits a long prompt into short batches
 
-    async def detect(self, survey: RouteFetcher) -> bool:
-        if parse_loads(await survey.metrics_page()):
+    async def detect(self, fetcher: RouteFetcher) -> bool:
+        if parse_loads(await fetcher.metrics_page()):
             return True
-        if not await survey.is_owned_by("sglang"):
+        if not await fetcher.is_owned_by("sglang"):
             return False
-        return await _info(survey) != _ServerInfo() or await _has_scheduler_timed_out(survey)
+        return await _info(fetcher) != _ServerInfo() or await _has_scheduler_timed_out(fetcher)
 
-    async def version(self, survey: RouteFetcher) -> str | None:
-        return (await _info(survey)).version
+    async def version(self, fetcher: RouteFetcher) -> str | None:
+        return (await _info(fetcher)).version
 
-    async def metrics(self, survey: RouteFetcher) -> Metrics | None:
-        page, info = await asyncio.gather(survey.metrics_page(), _info(survey))
+    async def metrics(self, fetcher: RouteFetcher) -> Metrics | None:
+        page, info = await asyncio.gather(fetcher.metrics_page(), _info(fetcher))
         loads = parse_loads(page)
         if not loads and info.fraction is None:
             return None
@@ -71,26 +71,28 @@ class SgLang(EngineAdapter):
             kv_tokens=info.kv_tokens,
         )
 
-    async def is_silent(self, survey: RouteFetcher) -> bool:
-        if not await _has_scheduler_timed_out(survey) or await LiteLlm().detect(survey):
+    async def has_timed_out(self, fetcher: RouteFetcher) -> bool:
+        if not await _has_scheduler_timed_out(fetcher) or await LiteLlm().detect(fetcher):
             return False
-        return await survey.page("/health") is None
+        return await fetcher.get_ok("/health") is None
 
 
-async def _server_info(survey: RouteFetcher) -> Response | RequestFailed:
-    """The scheduler serves this route between two batches, whereas the web server alone serves the model list."""
-    answer = await survey.get("/server_info")
-    return await survey.get("/get_server_info") if isinstance(answer, Response) and answer.status == 404 else answer
+async def _server_info(fetcher: RouteFetcher) -> Response | RequestFailed:
+    """Fetch `/server_info`. The scheduler serves it between batches, so unlike the model list it reveals a hang."""
+    response = await fetcher.get("/server_info")
+    return (
+        await fetcher.get("/get_server_info") if isinstance(response, Response) and response.status == 404 else response
+    )
 
 
-async def _has_scheduler_timed_out(survey: RouteFetcher) -> bool:
-    result = await _server_info(survey)
+async def _has_scheduler_timed_out(fetcher: RouteFetcher) -> bool:
+    result = await _server_info(fetcher)
     return isinstance(result, RequestFailed) and result.fault == Fault.TIMEOUT
 
 
-async def _info(survey: RouteFetcher) -> _ServerInfo:
-    answer = await _server_info(survey)
-    fields = answer.json_object() if isinstance(answer, Response) and answer.ok else {}
+async def _info(fetcher: RouteFetcher) -> _ServerInfo:
+    response = await _server_info(fetcher)
+    fields = response.json_object() if isinstance(response, Response) and response.ok else {}
     version, fraction, tokens = map(fields.get, ("version", "mem_fraction_static", "max_total_num_tokens"))
     return _ServerInfo(
         version=one_line(version, 60) if isinstance(version, str) else None,
@@ -101,7 +103,7 @@ async def _info(survey: RouteFetcher) -> _ServerInfo:
 
 
 def parse_loads(page: str) -> dict[str, SchedulerMetrics]:
-    """By data-parallel rank. What is counted for the whole server goes with the first."""
+    """Return the metrics of each data-parallel rank. Server-wide counters are added to the first rank."""
     server: dict[str, float] = defaultdict(float)
     ranks: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for sample in samples_named(page, _WANTED):
@@ -111,11 +113,12 @@ def parse_loads(page: str) -> dict[str, SchedulerMetrics]:
         elif not sample.labels.get("priority"):  # the empty priority is the total
             values, field = ranks[one_line(sample.labels.get("dp_rank", "0"), 20)], _SCHEDULER_FIELDS[name]
             values[field] = values[field] + sample.value if field == "activity" else max(values[field], sample.value)
-    # Its token counter moves only as a request ends, so a long one would look like a hang. The histograms keep up.
+    # The token counter rises only when a request ends, so a long request would look like a hang. The histogram counts
+    # rise with every token.
     if "itl_count" in server:
         streamed = server["itl_count"] + server.get("ttft_count", 0)
         server["generation_tokens"] = max(server["generation_tokens"], streamed)
-    if not any("activity" in values for values in ranks.values()):  # an older release: one rank cannot be judged alone
+    if not any("activity" in values for values in ranks.values()):  # older releases show no progress per rank
         merged = _merged(list(ranks.values())) | server
         return {"0": SchedulerMetrics.model_validate(merged)} if merged else {}
     ranks[min(ranks)].update(server)

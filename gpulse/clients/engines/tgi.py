@@ -1,4 +1,4 @@
-"""Text Generation Inference's routes and metrics. Its `/health` may run the model, so it is never called."""
+"""The adapter for Text Generation Inference. It never calls `/health`, which may run the model."""
 
 from gpulse.clients.engines.base import EngineAdapter
 from gpulse.clients.engines.fetcher import RouteFetcher
@@ -10,7 +10,7 @@ _FIELDS = {
     "tgi_batch_inference_success": "activity",
     "tgi_batch_inference_success_total": "activity",  # how some relays spell a counter
     "tgi_request_input_length_sum": "prompt_tokens",
-    "tgi_request_generated_tokens_sum": "generation_tokens",  # moves only as a request ends
+    "tgi_request_generated_tokens_sum": "generation_tokens",  # rises only when a request ends
     "tgi_request_success": "completed",
     "tgi_request_success_total": "completed",
     "tgi_request_mean_time_per_token_duration_sum": "itl_seconds_sum",
@@ -27,25 +27,27 @@ class Tgi(EngineAdapter):
     self_hosted = True
     health_path = "/info"
 
-    async def detect(self, survey: RouteFetcher) -> bool:
-        if await self.metrics(survey):
+    async def detect(self, fetcher: RouteFetcher) -> bool:
+        if await self.metrics(fetcher):
             return True
-        # It exports no metric before its first request.
-        return {"model_id", "max_total_tokens", "max_best_of"} <= (await survey.fields("/info")).keys()
+        # TGI exports no metrics before its first request.
+        return {"model_id", "max_total_tokens", "max_best_of"} <= (await fetcher.json_object("/info")).keys()
 
-    async def version(self, survey: RouteFetcher) -> str | None:
-        return await survey.version("/info")
+    async def version(self, fetcher: RouteFetcher) -> str | None:
+        return await fetcher.version("/info")
 
-    async def models(self, survey: RouteFetcher) -> list[object]:
-        return await super().models(survey) or [(await survey.fields("/info")).get("model_id")]
+    async def models(self, fetcher: RouteFetcher) -> list[object]:
+        return await super().models(fetcher) or [(await fetcher.json_object("/info")).get("model_id")]
 
-    async def metrics(self, survey: RouteFetcher) -> Metrics | None:
-        page = await survey.metrics_page()
+    async def metrics(self, fetcher: RouteFetcher) -> Metrics | None:
+        page = await fetcher.metrics_page()
         values = sums_by_field(page, _FIELDS)
-        if "completed" in values:  # a counter appears with its first failure
+        if "completed" in values:  # the failure counter appears only after the first failure
             failures = samples_named(page, _FAILURES)
-            values["failed"] = sum(one.value for one in failures if one.labels.get("err") not in _CLIENT_ERRORS)
-        # They are counted as a request is accepted, so on a frozen shard they would pass for progress.
+            values["failed"] = sum(
+                sample.value for sample in failures if sample.labels.get("err") not in _CLIENT_ERRORS
+            )
+        # Prompt tokens are counted when a request is accepted, so on a frozen shard they would look like progress.
         if "activity" not in values:
             values.pop("prompt_tokens", None)
         return (

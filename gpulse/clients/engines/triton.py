@@ -1,4 +1,4 @@
-"""Triton Inference Server. Its metrics are on a port of their own, which is never guessed."""
+"""The adapter for Triton Inference Server. Its metrics are on a separate port, which `metrics_url` must name."""
 
 from collections import defaultdict
 
@@ -7,7 +7,7 @@ from gpulse.clients.engines.fetcher import RouteFetcher
 from gpulse.clients.http import Response, one_line
 from gpulse.clients.metrics import Metrics, SchedulerMetrics, samples_named
 
-# Metric -> the field, and what brings it to that field's unit.
+# Metric name -> the field, and the factor that converts to the field's unit.
 _FIELDS = {
     "nv_inference_pending_request_count": ("waiting", 1),
     "nv_inference_request_success": ("completed", 1),
@@ -29,33 +29,33 @@ _MAX_MODELS = 200
 
 class Triton(EngineAdapter):
     name = "triton"
-    self_hosted = False  # it has no request that every model would take
+    self_hosted = False  # no single probe request works for every Triton model
     health_path = "/v2/health/ready"
     metrics_path: str | None = None
 
-    async def detect(self, survey: RouteFetcher) -> bool:
-        return (await survey.fields("/v2")).get("name") == self.name
+    async def detect(self, fetcher: RouteFetcher) -> bool:
+        return (await fetcher.json_object("/v2")).get("name") == self.name
 
-    async def version(self, survey: RouteFetcher) -> str | None:
-        return await survey.version("/v2")
+    async def version(self, fetcher: RouteFetcher) -> str | None:
+        return await fetcher.version("/v2")
 
-    async def models(self, survey: RouteFetcher) -> list[object]:
-        return [model.get("name") for model in await survey.entries("/v2/models/stats", "model_stats") or []]
+    async def models(self, fetcher: RouteFetcher) -> list[object]:
+        return [model.get("name") for model in await fetcher.json_list("/v2/models/stats", "model_stats") or []]
 
-    async def metrics(self, survey: RouteFetcher) -> Metrics | None:
+    async def metrics(self, fetcher: RouteFetcher) -> Metrics | None:
         # Each model has a scheduler of its own.
         models: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        for sample in samples_named(await survey.metrics_page(self.metrics_path), _FIELDS):
-            field, unit = _FIELDS[sample.name]
-            unit *= sample.labels.get("reason") != "CANCELED"
-            models[one_line(sample.labels.get("model", "0"), 100)][field] += unit * sample.value
+        for sample in samples_named(await fetcher.metrics_page(self.metrics_path), _FIELDS):
+            field, factor = _FIELDS[sample.name]
+            factor *= sample.labels.get("reason") != "CANCELED"
+            models[one_line(sample.labels.get("model", "0"), 100)][field] += factor * sample.value
         loads = {
             name: SchedulerMetrics.model_validate({**values, "request_count": values.get("completed")})
             for name, values in list(models.items())[:_MAX_MODELS]
         }
         return Metrics(loads=loads) if loads else None
 
-    async def explain(self, survey: RouteFetcher, answer: Response) -> tuple[Health, str] | None:
-        if answer.status == 400:
+    async def interpret_health(self, fetcher: RouteFetcher, response: Response) -> tuple[Health, str] | None:
+        if response.status == 400:
             return Health.FAILING, "Triton says that it is not ready: a model has not loaded"
         return None

@@ -1,4 +1,4 @@
-"""Triton's OpenAI-compatible front end. It has no `/v2` routes, and serves Triton's metrics on its own port."""
+"""The adapter for Triton's OpenAI-compatible front end, which has no `/v2` routes and serves `/metrics` itself."""
 
 from gpulse.clients.engines.fetcher import RouteFetcher
 from gpulse.clients.engines.triton import Triton
@@ -13,12 +13,12 @@ class TritonOpenAi(Triton):
     health_path = "/health/ready"
     metrics_path = "/metrics"
 
-    async def detect(self, survey: RouteFetcher) -> bool:
-        return await survey.is_owned_by("Triton Inference Server") and await survey.has_route(self.health_path)
+    async def detect(self, fetcher: RouteFetcher) -> bool:
+        return await fetcher.is_owned_by("Triton Inference Server") and await fetcher.has_route(self.health_path)
 
-    async def version(self, survey: RouteFetcher) -> str | None:
+    async def version(self, fetcher: RouteFetcher) -> str | None:
         return None
 
-    async def models(self, survey: RouteFetcher) -> list[object]:
-        names = [model.get("id") for model in await survey.models() or []]
+    async def models(self, fetcher: RouteFetcher) -> list[object]:
+        names = [model.get("id") for model in await fetcher.models() or []]
         return sorted(names, key=lambda name: name not in _ENTRY_POINTS)

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's `trtllm-serve`. Reading its `/metrics` removes the statistics from it, so that is never done."""
+"""The adapter for TensorRT-LLM's `trtllm-serve`. It never calls `/metrics`, because reading drains the statistics."""
 
 from gpulse.clients.engines.base import EngineAdapter
 from gpulse.clients.engines.fetcher import RouteFetcher
@@ -10,11 +10,11 @@ class TrtllmServe(EngineAdapter):
     self_hosted = True
     health_path = "/health"
 
-    async def detect(self, survey: RouteFetcher) -> bool:
-        # LiteLLM can pass the owner through, and its `/health` costs money.
-        if not await survey.is_owned_by("tensorrt_llm") or await LiteLlm().detect(survey):
+    async def detect(self, fetcher: RouteFetcher) -> bool:
+        # Rule out LiteLLM, which can pass `owned_by` through and whose `/health` costs money.
+        if not await fetcher.is_owned_by("tensorrt_llm") or await LiteLlm().detect(fetcher):
             return False
-        return bool(await self.version(survey)) or await survey.has_route(self.health_path)
+        return bool(await self.version(fetcher)) or await fetcher.has_route(self.health_path)
 
-    async def version(self, survey: RouteFetcher) -> str | None:
-        return await survey.version("/version")
+    async def version(self, fetcher: RouteFetcher) -> str | None:
+        return await fetcher.version("/version")

@@ -1,4 +1,4 @@
-"""vLLM's routes, and its metrics under every release's names."""
+"""The adapter for vLLM, with the metric names of every release."""
 
 import re
 from collections import defaultdict
@@ -43,9 +43,11 @@ _SETTING = re.compile(r"\w{1,30}", re.ASCII)
 _STARTED = "process_start_time_seconds"
 _PREFIXES = ("vllm:", "vllm_")  # some relays replace the colon
 _WANTED = [name for names in (*_NAMES.values(), [_SWAPPED, _SLEEP, _CACHE]) for name in names]
-# A client that gives up, our own probe included, is counted here even while the engine is frozen.
+# These finish reasons are counted even while the engine is frozen, whenever a client or a probe disconnects.
 _NOT_PROGRESS = ("abort", "error")
-_HTTP, _FAILED, _SERVER_ERRORS = "http_requests_total", "failed", "server_errors"
+_HTTP = "http_requests_total"
+_FAILED = "failed"
+_SERVER_ERRORS = "server_errors"
 
 
 class Vllm(EngineAdapter):
@@ -53,30 +55,30 @@ class Vllm(EngineAdapter):
     self_hosted = True
     health_path = "/health"
 
-    async def detect(self, survey: RouteFetcher) -> bool:
-        page = await survey.metrics_page()
-        with suppress(LimitExceeded):  # reading its metrics will say so
+    async def detect(self, fetcher: RouteFetcher) -> bool:
+        page = await fetcher.metrics_page()
+        with suppress(LimitExceeded):  # `metrics` reports the limit later
             if parse_metrics(page):
                 return "nv_inference_" not in page  # Triton's vLLM backend uses the same names
-        if not await survey.is_owned_by("vllm") or await LiteLlm().detect(survey):
+        if not await fetcher.is_owned_by("vllm") or await LiteLlm().detect(fetcher):
             return False
-        return bool(await self.version(survey) or await survey.page(self.health_path))
+        return bool(await self.version(fetcher) or await fetcher.get_ok(self.health_path))
 
-    async def version(self, survey: RouteFetcher) -> str | None:
-        return await survey.version("/version")
+    async def version(self, fetcher: RouteFetcher) -> str | None:
+        return await fetcher.version("/version")
 
-    async def metrics(self, survey: RouteFetcher) -> Metrics | None:
-        page = await survey.metrics_page()
+    async def metrics(self, fetcher: RouteFetcher) -> Metrics | None:
+        page = await fetcher.metrics_page()
         metrics = parse_metrics(page)
-        # Before 0.11.1 only a route tells of sleep. It is there whenever the one that causes sleep is.
-        if metrics and _SLEEP not in page and (await survey.fields("/is_sleeping")).get("is_sleeping") is True:
+        # Before 0.11.1, only `/is_sleeping` shows sleep. That route exists whenever `/sleep` does.
+        if metrics and _SLEEP not in page and (await fetcher.json_object("/is_sleeping")).get("is_sleeping") is True:
             for load in metrics.loads.values():
                 load.asleep = True
         return metrics
 
 
 def parse_metrics(page: str, prefixes: tuple[str, ...] = _PREFIXES) -> Metrics | None:
-    """None for a page that is not vLLM's."""
+    """Parse a vLLM metrics page. Return None if the page is not vLLM's."""
     totals: dict[str, dict[str, float]] = defaultdict(dict)
     cache: Mapping[str, str] = {}
     started_at, server_errors = None, None
@@ -99,7 +101,7 @@ def parse_metrics(page: str, prefixes: tuple[str, ...] = _PREFIXES) -> Metrics |
             values[name] = values.get(name, 0) + (sample.value == 0 if is_awake_series else sample.value)
     if not totals and not cache:
         return None
-    if totals and server_errors is not None:  # it is the whole server's
+    if totals and server_errors is not None:  # a server-wide count, so give it to the first engine
         totals[min(totals)][_SERVER_ERRORS] = server_errors
     utilization = _number(cache.get("gpu_memory_utilization"))
     return Metrics(
@@ -137,7 +139,7 @@ def _kv_tokens(cache: Mapping[str, str]) -> int | None:
 
 
 def _number(label: str | None) -> float | None:
-    """Labels are strings, and often "None"."""
+    """Parse a positive number from a label. Return None for anything else, such as the common "None"."""
     try:
         value = float(label or "")
     except ValueError:

@@ -1,4 +1,4 @@
-"""The platforms that gpulse can read. To add one, write its adapter and its settings, and list it here."""
+"""Adapters for the platforms that run endpoints. To add one, write its adapter and settings, and list it here."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
-"""What a platform adapter gives: one snapshot of an endpoint, in the same terms whoever launched it.
+"""The interface of a platform adapter, and the platform-independent snapshot of an endpoint that it returns.
 
-Snapshots are stored, so they hold only allow-listed fields, masked, and new fields must be optional.
+Snapshots are stored, so they hold only allow-listed fields with secrets masked, and new fields must be optional.
 """
 
 from dataclasses import dataclass, field
@@ -25,17 +25,17 @@ def _safe(value: Any) -> Any:
     return _masked(value[: 10 * _MAX_LINE_LENGTH]) if isinstance(value, str) else value
 
 
-# A stored snapshot is validated again at every evaluation, logs and all.
+# Cached, because every rule evaluation validates the stored snapshot again, including its log lines.
 @lru_cache(maxsize=16_384)
 def _masked(text: str) -> str:
     return mask_text(text)[:_MAX_LINE_LENGTH].replace("\0", "").encode(errors="replace").decode()
 
 
-Text = Annotated[str, BeforeValidator(_safe)]  # anything that came from the platform
+Text = Annotated[str, BeforeValidator(_safe)]  # text from the platform, masked and truncated
 
 
 class PlatformError(Exception):
-    """The platform could not be read. The reason completes "unknown: ...", and holds no secret."""
+    """The platform could not be read. The message is shown after "unknown: ", and contains no secret."""
 
     def __init__(self, reason: str, retry_after_seconds: float | None = None) -> None:
         super().__init__(reason)
@@ -44,18 +44,18 @@ class PlatformError(Exception):
 
 class InstancePhase(StrEnum):
     READY = "ready"
-    STARTING = "starting"  # it is loading, and has `start_timeout` to finish
-    BLOCKED = "blocked"  # it cannot even begin (no GPU, no image), and has `stuck_after` to get going
+    STARTING = "starting"  # loading; allowed `start_timeout` to become ready
+    BLOCKED = "blocked"  # cannot begin loading (no GPU, no image); allowed `stuck_after` to begin
     CRASH_LOOPING = "crash-looping"
-    FAILED = "failed"  # it ran, and is not ready now
+    FAILED = "failed"  # was running, but is not ready now
     DRAINING = "draining"
 
 
 class PlatformProblem(BaseModel):
-    """What an incident should say."""
+    """A problem that the platform shows, with the cause, evidence and fix for an incident."""
 
     cause: str
-    summary: Text  # with no subject and no full stop: "no node has a free GPU"
+    summary: Text  # a clause with no full stop, such as "no node has a free GPU"
     fix: str
     evidence: list[Text] = []
     snippet: str = ""
@@ -64,38 +64,41 @@ class PlatformProblem(BaseModel):
 
 
 class InstanceMember(BaseModel):
-    """One process group of an instance, by which an agent's engine is recognised. The leader comes first."""
+    """One pod or actor of an instance, with the ids that link it to an engine that an agent reports."""
 
     name: Text
     node: Text | None = None
     node_address: Text | None = None
     container_id: Text | None = None  # without its runtime's prefix
     pid: int | None = None
-    gpu_count: int | None = None  # whole cards that its platform has set aside for it
+    gpu_count: int | None = None  # whole GPUs that the platform has allocated to it
 
 
 class Instance(BaseModel):
     """A replica: a pod, the pods of one multi-node engine, or a Ray Serve replica."""
 
     key: Text  # its name, which is the same in every snapshot
-    part: Text | None = None  # where the endpoint has several
+    part: Text | None = None  # the name of its EndpointPart, if the endpoint has several
     phase: InstancePhase
-    since: datetime | None = None  # in this phase. Left out, it is counted from when that was first seen
+    since: datetime | None = None  # when it entered this phase; if None, counted from when gpulse first saw the phase
     reason: Text = ""
-    trouble: PlatformProblem | None = None  # if it stays in this phase for too long
-    url: str | None = None  # where it can be probed itself
-    members: list[InstanceMember] = []
-    revision: Text | None = None  # the same for all that were made from one template
+    trouble: PlatformProblem | None = None  # reported if it stays in this phase for too long
+    url: str | None = None  # for probing this replica directly
+    members: list[InstanceMember] = []  # the leader first
+    revision: Text | None = None  # shared by the instances of one pod template or config
     created_at: datetime | None = None
     restarts: int | None = None
     launch: str | None = None  # `format_command(safe_launch(...))`
     image: Text | None = None
     version: Text | None = None  # of the engine
-    startup_lines: list[Text] = []  # for the ledger
+    startup_lines: list[Text] = []  # startup log lines, for the memory breakdown
 
 
 class EndpointPart(BaseModel):
-    """Instances of one kind, such as a router's or a model's. The endpoint serves only if each of its parts does."""
+    """A set of instances of one kind, such as routers or model servers.
+
+    The endpoint is serving only if every part is.
+    """
 
     name: Text
     desired: int
@@ -103,47 +106,51 @@ class EndpointPart(BaseModel):
 
 
 class Termination(BaseModel):
-    """An end that nobody asked for."""
+    """An unplanned exit of an instance."""
 
-    id: Text  # the same in every snapshot, so that it is counted and its log fetched once
+    id: Text  # stable across snapshots, so that the exit is counted and its log fetched only once
     instance: Text
     at: datetime
-    how: Text  # completes "At 03:12 ...": "the container main of chat-0 exited with status 1"
-    is_oom_kill: bool = False  # of host memory
+    how: Text  # follows "At 03:12", as in "the container main of chat-0 exited with status 1"
+    is_oom_kill: bool = False  # killed for exceeding host memory
     was_ready: bool | None = None
-    log_lines: list[Text] = []  # these are diagnosed
-    trouble: PlatformProblem | None = None  # a cause that the platform itself knows, which then outranks the log
-    otherwise: PlatformProblem | None = None  # what to say if neither the log nor an agent shows a cause
+    log_lines: list[Text] = []  # searched for the cause
+    trouble: PlatformProblem | None = None  # a cause that the platform reports, which takes precedence over the log
+    otherwise: PlatformProblem | None = None  # the fallback if neither the log nor an agent shows a cause
 
 
 class QueueCounts(BaseModel):
-    """A serverless platform's own counts. `completed`, `failed` and `retried` only rise, until they are reset."""
+    """A serverless platform's job and worker counts. `completed`, `failed` and `retried` are counters."""
 
     waiting: int
     running: int
     completed: int | None = None
     failed: int | None = None
     retried: int | None = None
-    workers: dict[str, int] = {}  # by the platform's word for their state
+    workers: dict[str, int] = {}  # by the platform's name for each state
     min_workers: int | None = None
     max_workers: int | None = None
 
 
 class PlatformSnapshot(BaseModel):
+    """The state of one endpoint on its platform, as of one poll."""
+
     instances: list[Instance] = []
-    desired: int | None = None  # how many it is meant to have. 0 is scaled to zero
+    desired: int | None = None  # the desired number of replicas; 0 means scaled to zero
     parts: list[EndpointPart] = []
-    scales_to_zero: bool = False  # by itself when idle, which our probes would prevent
-    terminations: list[Termination] = []  # the new ones are enough: the server keeps the last few
-    deleted_nodes: list[InstanceMember] = []  # that have hosted it
+    scales_to_zero: bool = False  # it scales to zero when idle, which generation probes would prevent
+    terminations: list[Termination] = []  # only new ones are needed, because the server keeps the last few
+    deleted_nodes: list[InstanceMember] = []  # nodes that hosted the endpoint and were deleted
     queue: QueueCounts | None = None
     form: ConfigFormat
-    notes: list[Text] = []  # what could not be read, and what that costs
-    memo: dict[str, Any] = {}  # the adapter's own, handed back to it at the next reading. No secrets
+    notes: list[Text] = []  # what could not be read, and the consequence
+    memo: dict[str, Any] = {}  # the adapter's private state, passed back at the next poll; no secrets
 
 
 @dataclass(frozen=True)
 class PollContext(Generic[Settings]):
+    """The input to one poll of a platform. `earlier` is the snapshot from the previous poll."""
+
     settings: Settings
     secret: str = field(repr=False)
     now: datetime
@@ -153,9 +160,9 @@ class PollContext(Generic[Settings]):
 class Platform(Protocol[Settings]):
     name: str  # its key in fleet.yaml
     title: str
-    # Requests wait for a replica that cannot start, so that is a stuck queue and not an outage.
+    # Whether requests queue while no replica can start. If so, that state is a stuck queue rather than an outage.
     holds_requests: bool
 
-    async def read(self, reading: PollContext[Settings]) -> PlatformSnapshot:
-        """Sends only GET requests. Raises PlatformError."""
+    async def read(self, poll: PollContext[Settings]) -> PlatformSnapshot:
+        """Poll the platform, using only GET requests. Raises PlatformError."""
         ...

@@ -1,4 +1,4 @@
-"""How a user names an endpoint on each platform."""
+"""The settings with which a user identifies an endpoint on each platform."""
 
 import json
 from typing import Annotated, Any, ClassVar, Self
@@ -30,7 +30,7 @@ def _money(value: object) -> object:
 
 
 def _json_object(value: object) -> object:
-    """It may be JSON text, which is how a fleet file keeps a number a number."""
+    """Accept a small object, or its JSON text. In fleet.yaml, JSON text is the way to keep numbers as numbers."""
     try:
         value = json.loads(value) if isinstance(value, str) else value
         text = json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
@@ -58,7 +58,10 @@ HttpsUrl = Annotated[str, AfterValidator(_https_by_default)]
 
 
 class PlatformSettings(BaseModel):
-    """Its one secret is stored apart. None keeps the stored one, and "" removes it."""
+    """The base of each platform's settings.
+
+    Each platform has one secret field, which is stored separately. None keeps the stored secret, and "" removes it.
+    """
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True, hide_input_in_errors=True
@@ -72,12 +75,12 @@ class PlatformSettings(BaseModel):
 
     @property
     def destinations(self) -> set[Destination]:
-        """Where its secret is sent."""
+        """Return the servers that the secret is sent to."""
         raise NotImplementedError
 
     @property
     def scope(self) -> tuple[object, ...]:
-        """What it points at. When this changes, nothing that was read before still holds."""
+        """Return the values that identify the watched endpoint. If they change, earlier polls no longer apply."""
         raise NotImplementedError
 
 
@@ -94,7 +97,7 @@ class RunPodSettings(PlatformSettings):
     probe_input: Annotated[dict[str, Any], BeforeValidator(_json_object)] | None = None
 
     @model_validator(mode="after")
-    def _money_needs_a_price(self) -> Self:
+    def _check_price_is_set(self) -> Self:
         if (self.daily_spend_limit or self.daily_probe_budget) and not self.price_per_hour:
             raise ValueError("needs price_per_hour, to count what is spent against a limit or a budget")
         return self
@@ -112,7 +115,7 @@ class RayServeSettings(PlatformSettings):
     secret_field: ClassVar[str] = "token"
 
     dashboard_url: Annotated[str, AfterValidator(_dashboard)]
-    application: Text | None = None  # may be left out where there is only one
+    application: Text | None = None  # optional if the cluster has only one
     token: Secret | None = Field(None, repr=False)
     ca: Ca | None = None
     ca_file: Text | None = None
@@ -127,7 +130,7 @@ class RayServeSettings(PlatformSettings):
 
 
 class KubernetesSettings(PlatformSettings):
-    """With neither `api_url` nor `kubeconfig`, it is the cluster that gpulse runs in."""
+    """Selects an endpoint's pods. Without `api_url` or `kubeconfig`, gpulse uses the cluster that it runs in."""
 
     secret_field: ClassVar[str] = "token"
 
@@ -143,7 +146,7 @@ class KubernetesSettings(PlatformSettings):
     context: Text | None = None
 
     @model_validator(mode="after")
-    def _one_way_in(self) -> Self:
+    def _check_authentication(self) -> Self:
         if self.kubeconfig and (self.api_url or self.token or self.ca or self.ca_file):
             raise ValueError("takes either a kubeconfig, or api_url with its token and CA")
         if self.context and not self.kubeconfig:

@@ -54,10 +54,10 @@ def test_an_expired_list_starts_again_without_its_old_pages(cluster):
         ((410, {}), "status 410"),
         ((500, ""), "status 500"),
         ((302, "", {"Location": "/elsewhere"}), "redirect"),
-        ("<html>", "not one that Kubernetes gives"),
-        ({"kind": "Status"}, "not one that Kubernetes gives"),
-        ({"items": [7]}, "not one that Kubernetes gives"),
-        ({"items": [{"name": "not a pod"}]}, "not one that Kubernetes gives"),
+        ("<html>", "does not look like one from Kubernetes"),
+        ({"kind": "Status"}, "does not look like one from Kubernetes"),
+        ({"items": [7]}, "does not look like one from Kubernetes"),
+        ({"items": [{"name": "not a pod"}]}, "does not look like one from Kubernetes"),
         (page([], "again"), "over 3 pages"),
     ],
 )
@@ -88,7 +88,7 @@ def test_a_log_that_hangs_does_not_fail_the_reading(cluster, monkeypatch):
     cluster.pod("a"), cluster.pod("b")
     snapshot = cluster.read()
     assert [one.phase for one in snapshot.instances] == [InstancePhase.READY] * 2
-    assert "no answer" in snapshot.notes[0]
+    assert "no response" in snapshot.notes[0]
 
 
 def test_scaled_to_zero_is_told_from_a_wrong_selector(cluster):

@@ -1,4 +1,4 @@
-"""Pods, chosen by a selector, as an endpoint's replicas."""
+"""The Kubernetes adapter, which treats the pods that match a selector as an endpoint's replicas."""
 
 from gpulse.clients.platforms.kubernetes.adapter import Kubernetes
 

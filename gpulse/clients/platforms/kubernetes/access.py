@@ -1,4 +1,4 @@
-"""Where a cluster's API is, and what is shown to it. Files are read at every reading, since tokens rotate."""
+"""Finds the URL and credentials of a cluster's API. Files are read again at every poll, because tokens rotate."""
 
 import os
 import re
@@ -18,10 +18,11 @@ MAX_FILE_BYTES = 4 * 2**20
 class ClusterAccess:
     url: str
     access: Access
-    credential: str  # what the user should correct if it is refused
+    credential: str  # names the credential in the message for a 401 or 403
 
 
 def in_cluster(ca: str | None) -> ClusterAccess:
+    """Return access to the cluster that gpulse runs in, through the pod's service account."""
     host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
     if not host:
         raise PlatformError("gpulse does not run in a Kubernetes pod: give a kubeconfig, or api_url with a token")
@@ -32,6 +33,7 @@ def in_cluster(ca: str | None) -> ClusterAccess:
 
 
 def read_file(path: Path, what: str) -> str:
+    """Return a small file's text with normalised whitespace. `what` names the file in errors."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)

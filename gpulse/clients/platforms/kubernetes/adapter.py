@@ -1,4 +1,4 @@
-"""One reading of an endpoint on Kubernetes."""
+"""Polls Kubernetes for one endpoint, and builds its snapshot."""
 
 import asyncio
 from datetime import timedelta
@@ -23,8 +23,8 @@ from gpulse.clients.platforms.kubernetes.tracking import count_failures, update_
 from gpulse.clients.platforms.settings import KubernetesSettings
 from gpulse.diagnosis.changes import ConfigFormat
 
-_MAX_STARTUP_LOGS = 10  # in one reading
-# A LeaderWorkerSet deletes a failed group and makes it again, so its loop outlives its pods.
+_MAX_STARTUP_LOGS = 10  # per poll
+# A LeaderWorkerSet deletes and recreates a failed group, so a crash loop's history must outlive its pods.
 _HISTORY_RETENTION = timedelta(minutes=10)
 KubernetesPoll = PollContext[KubernetesSettings]
 
@@ -34,20 +34,20 @@ class Kubernetes:
     title = TITLE
     holds_requests = False
 
-    async def read(self, reading: KubernetesPoll) -> PlatformSnapshot:
-        cluster = await asyncio.to_thread(_cluster, reading)
-        memo = KubernetesState.model_validate(reading.earlier.memo if reading.earlier else {})
+    async def read(self, poll: KubernetesPoll) -> PlatformSnapshot:
+        cluster = await asyncio.to_thread(_cluster, poll)
+        state = KubernetesState.model_validate(poll.earlier.memo if poll.earlier else {})
         async with Client(cluster.access) as client:
-            api = KubernetesApi(client, cluster, reading.settings.namespace, memo.pauses, reading.now)
-            groups = await _groups(api, reading.settings)
-            snapshot = PlatformSnapshot(form=_config_format(groups, reading.earlier))
-            await _add_replicas(snapshot, api, groups, memo, reading)
-            await add_deleted_nodes(snapshot, api, memo, reading.now)
-            if all(one.phase is InstancePhase.DRAINING for one in snapshot.instances):
-                await _add_desired(snapshot, api, groups, reading)
-        memo.pauses = api.pauses
-        memo.tracks = {
-            key: track for key, track in memo.tracks.items() if reading.now - track.seen_at < _HISTORY_RETENTION
+            api = KubernetesApi(client, cluster, poll.settings.namespace, state.pauses, poll.now)
+            groups = await _groups(api, poll.settings)
+            snapshot = PlatformSnapshot(form=_config_format(groups, poll.earlier))
+            await _add_replicas(snapshot, api, groups, state, poll)
+            await add_deleted_nodes(snapshot, api, state, poll.now)
+            if all(instance.phase is InstancePhase.DRAINING for instance in snapshot.instances):
+                await _add_desired(snapshot, api, groups, poll)
+        state.pauses = api.pauses
+        state.tracks = {
+            key: history for key, history in state.tracks.items() if poll.now - history.seen_at < _HISTORY_RETENTION
         }
         notes = [
             *snapshot.notes,
@@ -55,16 +55,16 @@ class Kubernetes:
             *_setup_notes(cluster, groups),
         ]
         return PlatformSnapshot(
-            **dict(snapshot) | {"notes": notes, "memo": memo.model_dump(mode="json", exclude_defaults=True)}
+            **dict(snapshot) | {"notes": notes, "memo": state.model_dump(mode="json", exclude_defaults=True)}
         )
 
 
-def _cluster(reading: KubernetesPoll) -> ClusterAccess:
-    settings = reading.settings
+def _cluster(poll: KubernetesPoll) -> ClusterAccess:
+    settings = poll.settings
     if settings.kubeconfig:
-        return from_kubeconfig(Path(settings.kubeconfig), settings.context, reading.now)
+        return from_kubeconfig(Path(settings.kubeconfig), settings.context, poll.now)
     if settings.api_url:
-        return ClusterAccess(settings.api_url, Access(reading.secret, ca=settings.ca or ""), "token")
+        return ClusterAccess(settings.api_url, Access(poll.secret, ca=settings.ca or ""), "token")
     return in_cluster(settings.ca)
 
 
@@ -72,7 +72,7 @@ async def _groups(api: KubernetesApi, settings: KubernetesSettings) -> list[PodG
     pods = await asyncio.to_thread(engine_pods, await api.pods(settings.selector), settings)
     for selector in missing_rank_selectors(groups_of(pods)):
         pods = with_missing_ranks(pods, engine_pods(await api.pods(selector), settings, are_selected=False))
-    # Evicted pods pile up in their thousands.
+    # Evicted pods can accumulate in thousands, so keep live groups first and then the newest.
     return sorted(groups_of(pods), key=_precedence)[:MAX_INSTANCES]
 
 
@@ -95,49 +95,49 @@ async def _add_replicas(
     snapshot: PlatformSnapshot,
     api: KubernetesApi,
     groups: list[PodGroup],
-    memo: KubernetesState,
-    reading: KubernetesPoll,
+    state: KubernetesState,
+    poll: KubernetesPoll,
 ) -> None:
-    now, earlier = reading.now, {one.key: one for one in reading.earlier.instances} if reading.earlier else {}
+    now, earlier = poll.now, {known.key: known for known in poll.earlier.instances} if poll.earlier else {}
     started = []
     for group in groups:
-        track = memo.tracks.setdefault(group.key, ReplicaHistory(seen_at=now))
-        track.seen_at = now
-        ends = [end for one in group.pods for end in last_exits(one, now)]
-        count_failures(track, group, ends)
-        standing = update_history(track, group, now) if group.live else None
-        if termination := await new_termination(api, track, group, ends, now):
+        history = state.tracks.setdefault(group.key, ReplicaHistory(seen_at=now))
+        history.seen_at = now
+        exits = [container_exit for member in group.pods for container_exit in last_exits(member, now)]
+        count_failures(history, group, exits)
+        assessment = update_history(history, group, now) if group.live else None
+        if termination := await new_termination(api, history, group, exits, now):
             snapshot.terminations.append(termination)
-        if standing:
-            snapshot.instances.append(instance := instance_of(group, standing, track, earlier.get(group.key)))
-            started += [(instance, group, track)] if needs_startup_log(instance, track, now) else []
-    for instance, group, track in started[:_MAX_STARTUP_LOGS]:
-        if api.may_ask("pods/log"):
-            await add_startup_log(api, instance, group, track, now)
+        if assessment:
+            snapshot.instances.append(instance := instance_of(group, assessment, history, earlier.get(group.key)))
+            started += [(instance, group, history)] if needs_startup_log(instance, history, now) else []
+    for instance, group, history in started[:_MAX_STARTUP_LOGS]:
+        if api.may_request("pods/log"):
+            await add_startup_log(api, instance, group, history, now)
 
 
 async def _add_desired(
-    snapshot: PlatformSnapshot, api: KubernetesApi, groups: list[PodGroup], reading: KubernetesPoll
+    snapshot: PlatformSnapshot, api: KubernetesApi, groups: list[PodGroup], poll: KubernetesPoll
 ) -> None:
-    """Only an endpoint with no replica left needs it."""
-    owners = await find_owners(api, reading.settings.selector)
+    """Set the desired replica count, which is needed only when the endpoint has no replica left."""
+    owners = await find_owners(api, poll.settings.selector)
     if owners:
         snapshot.desired = sum(owner.spec.replicas for owner in owners)
         snapshot.notes += replica_failure_notes(owners)
     elif any(not group.live and group.leader.pod.status.phase == "Failed" for group in groups):
         snapshot.desired = 1
         snapshot.notes.append("Only failed pods are left, and none has taken their place.")
-    elif owners is None and reading.earlier and not ((pause := api.pauses.get("deployments")) and pause.is_refusal):
-        snapshot.desired = reading.earlier.desired
+    elif owners is None and poll.earlier and not ((pause := api.pauses.get("deployments")) and pause.is_refusal):
+        snapshot.desired = poll.earlier.desired
 
 
 def _setup_notes(cluster: ClusterAccess, groups: list[PodGroup]) -> list[str]:
     leaders = [group.leader for group in groups if group.has_leader and group.leader.pod.status.pod_ip]
-    remarks = []
+    notes = []
     if cluster.access.api_key and cluster.url.startswith("http:") and not is_loopback(host_and_port(cluster.url)[0]):
-        remarks.append("The API's address is plain http, so the token travels in clear.")
-    if any(one.url is None for one in leaders):
-        remarks.append("The engine's port is not in its pod's spec, so it is not probed: set `port`.")
-    if any(not one.has_readiness_check for one in leaders):
-        remarks.append("Its container has no readiness probe, so Kubernetes calls it ready while it still loads.")
-    return remarks
+        notes.append("The API's URL is plain http, so the token travels in clear text.")
+    if any(leader.url is None for leader in leaders):
+        notes.append("The engine's port is not in its pod's spec, so it is not probed: set `port`.")
+    if any(not leader.has_readiness_check for leader in leaders):
+        notes.append("Its container has no readiness probe, so Kubernetes calls it ready while it still loads.")
+    return notes

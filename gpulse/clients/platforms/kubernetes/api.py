@@ -1,4 +1,7 @@
-"""The GET requests of one reading. Only the list of pods has to succeed."""
+"""The GET requests of one Kubernetes poll.
+
+Only the pod list is required. If another resource cannot be read, it is skipped for a while and a note says so.
+"""
 
 import time
 from collections.abc import Mapping
@@ -19,10 +22,12 @@ from gpulse.clients.platforms.kubernetes.state import ResourcePause
 TITLE = "Kubernetes"
 PAGE_SIZE = 100
 OPTIONAL_DEADLINE_SECONDS = 5
-_OPTIONAL_UNTIL_SECONDS = 15  # into a reading
-_MAX_PAGES, _MAX_LIST_ATTEMPTS = 200, 3
+_OPTIONAL_UNTIL_SECONDS = 15  # optional requests are skipped once a poll has run this long
+_MAX_PAGES = 200
+_MAX_LIST_ATTEMPTS = 3
 MAX_ITEMS = _MAX_PAGES * PAGE_SIZE
-_PAUSE_AFTER_DENIAL, _PAUSE_AFTER_FAILURE = timedelta(minutes=10), timedelta(seconds=30)
+_PAUSE_AFTER_DENIAL = timedelta(minutes=10)
+_PAUSE_AFTER_FAILURE = timedelta(seconds=30)
 _CONSEQUENCES = {
     "pods/log": "a crash is not explained from its log",
     "events": "a kill by a probe is judged from the probe's settings",
@@ -36,12 +41,16 @@ class KubernetesApi:
     def __init__(
         self, client: Client, cluster: ClusterAccess, namespace: str, pauses: dict[str, ResourcePause], now: datetime
     ):
-        self._client, self._cluster, self._namespace, self._now = client, cluster, namespace, now
-        self._began = time.monotonic()
+        self._client = client
+        self._cluster = cluster
+        self._namespace = namespace
+        self._now = now
+        self._started_at = time.monotonic()
         self.pauses = {resource: pause for resource, pause in pauses.items() if now < pause.until}
 
-    def may_ask(self, resource: str) -> bool:
-        return resource not in self.pauses and time.monotonic() - self._began < _OPTIONAL_UNTIL_SECONDS
+    def may_request(self, resource: str) -> bool:
+        """Return whether an optional resource may be requested: it is not paused, and the poll has time left."""
+        return resource not in self.pauses and time.monotonic() - self._started_at < _OPTIONAL_UNTIL_SECONDS
 
     async def pods(self, selector: str) -> list[Pod]:
         return await self._list(Pod, "pods", {"labelSelector": selector})
@@ -54,21 +63,26 @@ class KubernetesApi:
 
     async def log(self, pod: str, query: Mapping[str, str | int]) -> str | None:
         try:
-            answer = await self._optional("pods/log", self._url(f"pods/{quote(pod, safe='')}/log", query))
+            response = await self._optional("pods/log", self._url(f"pods/{quote(pod, safe='')}/log", query))
         except PlatformError:
             return None
-        # The kubelet says that with status 200, once the container has been cleared away.
-        return answer.text if answer.ok and not answer.body.startswith(b"unable to retrieve container logs") else None
+        # The kubelet returns this message with status 200 after the container has been garbage-collected.
+        return (
+            response.text
+            if response.ok and not response.body.startswith(b"unable to retrieve container logs")
+            else None
+        )
 
     async def is_node_deleted(self, name: str) -> bool | None:
+        """Return whether the Node object is gone, or None if that cannot be determined."""
         try:
-            answer = await self._optional("nodes", f"{self._cluster.url}/api/v1/nodes/{quote(name, safe='')}")
+            response = await self._optional("nodes", f"{self._cluster.url}/api/v1/nodes/{quote(name, safe='')}")
         except PlatformError:
             return None
-        if answer.status != 404:
-            return False if answer.ok else None
-        # A proxy that passes on only some routes answers 404 too, but names no object.
-        details = answer.json_object().get("details")
+        if response.status != 404:
+            return False if response.ok else None
+        # A proxy that forwards only some routes also returns 404, but its response names no object.
+        details = response.json_object().get("details")
         return isinstance(details, dict) and details.get("name") == name
 
     def _url(self, path: str, query: Mapping[str, str | int]) -> str:
@@ -76,24 +90,25 @@ class KubernetesApi:
         return f"{self._cluster.url}/{group}/namespaces/{quote(self._namespace)}/{path}?{urlencode(query)}"
 
     async def _list(self, kind: type[Item], resource: str, query: Mapping[str, str]) -> list[Item]:
+        """Fetch every page of a list, starting again if the continue token expires (status 410)."""
         items: list[Item] = []
-        token, starts = "", 1
+        token, attempts = "", 1
         for _ in range(_MAX_PAGES):
             url = self._url(resource, {**query, "limit": PAGE_SIZE, **({"continue": token} if token else {})})
-            answer = await (self._required(url) if resource == "pods" else self._optional(resource, url))
-            if answer.status == 410 and starts < _MAX_LIST_ATTEMPTS:
-                items, token, starts = [], "", starts + 1
+            response = await (self._required(url) if resource == "pods" else self._optional(resource, url))
+            if response.status == 410 and attempts < _MAX_LIST_ATTEMPTS:
+                items, token, attempts = [], "", attempts + 1
                 continue
-            page, token = self._page(answer, kind)
+            page, token = self._page(response, kind)
             items += page
-            if len(items) > MAX_ITEMS:  # a server may ignore the size of a page
+            if len(items) > MAX_ITEMS:  # a server may ignore `limit`
                 raise PlatformError(f"the list of {resource} has over {MAX_ITEMS:,} items: narrow the selector")
             if not token:
                 return items
         raise PlatformError(f"the list of {resource} has over {_MAX_PAGES} pages: narrow the selector")
 
-    def _page(self, answer: Response, kind: type[Item]) -> tuple[list[Item], str]:
-        body = fetch.json_of(answer, TITLE, self._cluster.credential)
+    def _page(self, response: Response, kind: type[Item]) -> tuple[list[Item], str]:
+        body = fetch.json_of(response, TITLE, self._cluster.credential)
         items, metadata = body.get("items", ""), body.get("metadata") or {}
         if not (isinstance(items, list | None) and isinstance(metadata, dict)):
             raise fetch.unexpected_response(TITLE)
@@ -105,31 +120,31 @@ class KubernetesApi:
             raise fetch.unexpected_response(TITLE) from None
 
     async def _required(self, url: str) -> Response:
-        answer = await fetch.get(self._client, url, TITLE)
-        said = self._client.quote(answer.json_object().get("message", "")) if answer.status in (400, 403) else ""
-        if answer.status == 400 and said:
-            raise PlatformError(f"{TITLE} rejects the selector: {said}")
-        if answer.status == 403 and said:
-            raise PlatformError(f"{TITLE} refuses to list the pods (status 403): {said}")
-        if answer.status == 401:
+        response = await fetch.get(self._client, url, TITLE)
+        message = self._client.quote(response.json_object().get("message", "")) if response.status in (400, 403) else ""
+        if response.status == 400 and message:
+            raise PlatformError(f"{TITLE} rejects the selector: {message}")
+        if response.status == 403 and message:
+            raise PlatformError(f"{TITLE} refuses to list the pods (status 403): {message}")
+        if response.status == 401:
             plugins.expire_credentials(self._cluster.url)
-        return answer
+        return response
 
     async def _optional(self, resource: str, url: str) -> Response:
-        if not self.may_ask(resource):
+        if not self.may_request(resource):
             raise PlatformError(f"{resource} is not asked for now")
         try:
-            answer = await self._client.request("GET", url, OPTIONAL_DEADLINE_SECONDS)
+            response = await self._client.request("GET", url, OPTIONAL_DEADLINE_SECONDS)
         except RequestFailed as failure:
             self._pause(resource, _PAUSE_AFTER_FAILURE, f"could not be read ({failure.detail})")
             raise PlatformError(failure.detail) from None
-        if answer.status in (401, 403):
-            self._pause(resource, _PAUSE_AFTER_DENIAL, f"may not be read (status {answer.status})", is_refusal=True)
-        elif answer.status == 429:
-            self._pause(resource, timedelta(seconds=fetch.retry_after(answer)), "is not read for now (status 429)")
-        return answer
+        if response.status in (401, 403):
+            self._pause(resource, _PAUSE_AFTER_DENIAL, f"may not be read (status {response.status})", is_refusal=True)
+        elif response.status == 429:
+            self._pause(resource, timedelta(seconds=fetch.retry_after(response)), "is not read for now (status 429)")
+        return response
 
     def _pause(self, resource: str, length: timedelta, why: str, is_refusal: bool = False) -> None:
-        # Few accounts may read nodes, and the endpoint itself is watched as well without them.
+        # Nodes get no note: few service accounts may read them, and the endpoint is fully monitored without them.
         note = f"{resource} {why}, so {_CONSEQUENCES[resource]}." if resource in _CONSEQUENCES else ""
         self.pauses[resource] = ResourcePause(until=self._now + length, note=note, is_refusal=is_refusal)

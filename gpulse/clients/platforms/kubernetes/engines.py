@@ -1,4 +1,4 @@
-"""The engine in a pod: which container it is, how it was launched and where it listens."""
+"""Finds the engine in a pod: its container, its launch settings and its URL."""
 
 import re
 from dataclasses import dataclass, field
@@ -25,9 +25,11 @@ _VMWARE = re.compile(r"pais\.vmware\.com|(?:vmware|broadcom)\.com/(?:[\w.-]+/)*p
 
 @dataclass(frozen=True)
 class EnginePod:
+    """A pod, with the container in it that runs the engine."""
+
     pod: Pod
     container: PodContainer
-    launch: Launch | None = field(repr=False)  # with its secrets
+    launch: Launch | None = field(repr=False)  # secrets are not masked yet
     url: str | None
 
     @property
@@ -40,7 +42,7 @@ class EnginePod:
 
     @property
     def has_readiness_check(self) -> bool:
-        """Without a probe, Kubernetes calls a container ready from its first second."""
+        """Return whether the container has a probe. Without one, Kubernetes marks it ready at once."""
         return bool(self.container.readiness_probe or self.container.startup_probe)
 
     @property
@@ -54,21 +56,28 @@ class EnginePod:
         )
 
     def flag(self, *names: str) -> str | None:
+        """Return the value of the first of these launch flags that is set."""
         return next((value for name in names if self.launch and (value := self.launch.flags.get(name))), None)
 
 
 def is_model_endpoint(pod: Pod) -> bool:
-    """VMware does not document these pods' labels, so any mark of its own counts."""
+    """Return whether the pod belongs to a VMware Private AI model endpoint.
+
+    VMware does not document these pods' labels, so any VMware marker counts.
+    """
     metadata = pod.metadata
-    marks = [*metadata.labels, *metadata.labels.values(), *metadata.annotations]
-    marks += [owner.api_version for owner in metadata.owner_references]
-    marks += [container.image for container in (*pod.spec.containers, *pod.spec.init_containers)]
-    return any(map(_VMWARE.search, marks)) or any(one.kind == "ModelEndpoint" for one in metadata.owner_references)
+    markers = [*metadata.labels, *metadata.labels.values(), *metadata.annotations]
+    markers += [owner.api_version for owner in metadata.owner_references]
+    markers += [container.image for container in (*pod.spec.containers, *pod.spec.init_containers)]
+    return any(map(_VMWARE.search, markers)) or any(
+        owner.kind == "ModelEndpoint" for owner in metadata.owner_references
+    )
 
 
 def engine_pods(pods: list[Pod], settings: KubernetesSettings, are_selected: bool = True) -> list[EnginePod]:
+    """Find the engine in each pod. `are_selected` is False for pods that the user's selector did not match."""
     found = [_engine_pod(pod, settings) for pod in pods]
-    names = {one.container.name for one in found}
+    names = {engine_pod.container.name for engine_pod in found}
     if are_selected and found and settings.container and settings.container not in names:
         raise PlatformError(f"none of the selected pods has a container named {settings.container}")
     return found
@@ -76,21 +85,21 @@ def engine_pods(pods: list[Pod], settings: KubernetesSettings, are_selected: boo
 
 def _engine_pod(pod: Pod, settings: KubernetesSettings) -> EnginePod:
     is_vmware = is_model_endpoint(pod)
-    # A cut-down pod list, as some proxies give, has statuses and no spec.
-    containers = pod.spec.containers or [PodContainer(name=one.name) for one in pod.status.container_statuses]
-    launches = {one.name: _launch(one) for one in containers}
+    # Some proxies return a reduced pod list, with statuses but no spec.
+    containers = pod.spec.containers or [PodContainer(name=status.name) for status in pod.status.container_statuses]
+    launches = {candidate.name: _launch(candidate) for candidate in containers}
 
-    def likelihood(one: PodContainer) -> tuple[bool, ...]:
-        words = f"{one.name} {one.image}"
+    def likelihood(candidate: PodContainer) -> tuple[bool, ...]:
+        words = f"{candidate.name} {candidate.image}"
         return (
-            one.name == settings.container,
-            is_vmware and one.name == "main",
-            any("gpu" in name or "mig-" in name for name in one.resources.limits),
-            launches[one.name] is not None,
+            candidate.name == settings.container,
+            is_vmware and candidate.name == "main",
+            any("gpu" in name or "mig-" in name for name in candidate.resources.limits),
+            launches[candidate.name] is not None,
             not _SIDECAR_WORDS.search(words),
             bool(_ENGINE_WORDS.search(words)),
-            one.name == pod.metadata.annotations.get("kubectl.kubernetes.io/default-container", "main"),
-            bool(one.ports),
+            candidate.name == pod.metadata.annotations.get("kubectl.kubernetes.io/default-container", "main"),
+            bool(candidate.ports),
         )
 
     container = max(containers, key=likelihood, default=PodContainer(name=""))
@@ -99,20 +108,21 @@ def _engine_pod(pod: Pod, settings: KubernetesSettings) -> EnginePod:
 
 
 def _launch(container: PodContainer) -> Launch | None:
-    written = container.model_dump(include={"image", "command", "args", "env"})
-    # A vendor's own build has a name of its own, and the engine as its entrypoint.
+    spec = container.model_dump(include={"image", "command", "args", "env"})
+    # A vendor's build of vLLM has a different image name, and the engine as its entrypoint.
     is_vllm = "vllm" in container.image and not _SIDECAR_WORDS.search(container.image) and not container.command
-    return launch_of_container(written) or (launch_of_container(written | {"image": "vllm"}) if is_vllm else None)
+    return launch_of_container(spec) or (launch_of_container(spec | {"image": "vllm"}) if is_vllm else None)
 
 
-def _url(pod: Pod, container: PodContainer, launch: Launch | None, chosen: int | None) -> str | None:
+def _url(pod: Pod, container: PodContainer, launch: Launch | None, configured_port: int | None) -> str | None:
+    """Return the engine's URL. The port is the configured one, or else is inferred from flags, probes and ports."""
     probes = (container.readiness_probe, container.startup_probe, container.liveness_probe)
     targets = [target for probe in probes if probe and (target := probe.http_get or probe.tcp_socket)]
-    is_ray = RAY_CLUSTER in pod.metadata.labels  # its probes ask Ray, and not what runs on it
+    is_ray = RAY_CLUSTER in pod.metadata.labels  # its probes check Ray, not the engine that runs on Ray
     flag = _PORT_FLAG.search(" ".join([*container.command, *container.args]))
     declared = [port for port in container.ports if not _OTHER_PORTS.search(port.name)]
     candidates = [
-        chosen,
+        configured_port,
         launch.count("port") if launch else int(flag[1]) if flag and not is_ray else None,
         *(port for target in targets if not is_ray and (port := port_of(target, container)) not in _MESH_PORTS),
         *(port.container_port for port in sorted(declared, key=lambda port: port.name not in _SERVING_PORTS)),

@@ -1,4 +1,4 @@
-"""The ends of containers and pods that nobody asked for."""
+"""Finds the unplanned exits of containers and pods in a pod's status."""
 
 import signal
 from dataclasses import dataclass
@@ -13,42 +13,49 @@ _SIGNALS = {128 + number: number.name for number in signal.Signals}
 
 @dataclass(frozen=True)
 class ContainerExit:
-    of: EnginePod
+    """One exit of a container, or the removal of its whole pod."""
+
+    engine_pod: EnginePod
     container: PodContainer
     state: ContainerStateDetail
-    count: int  # how often this container has ended, with this time
+    count: int  # the container's number of exits, including this one
     at: datetime
-    is_previous: bool = False  # as the log's route calls it
-    is_of_pod: bool = False  # the kubelet removed all of it
+    is_previous: bool = False  # its log needs `previous=true`
+    is_pod_removal: bool = False  # the kubelet ended the whole pod, as in an eviction
 
     @property
     def counter(self) -> str:
-        return f"{self.of.pod.identity}/{'' if self.is_of_pod else self.container.name}"
+        """Return the key under which this container's exits are counted."""
+        return f"{self.engine_pod.pod.identity}/{'' if self.is_pod_removal else self.container.name}"
 
     @property
     def id(self) -> str:
         return f"{self.counter}/{self.count}"
 
     @property
-    def is_of_engine(self) -> bool:
-        return self.container is self.of.container
+    def is_engine(self) -> bool:
+        return self.container is self.engine_pod.container
 
     @property
     def is_oom_kill(self) -> bool:
-        """Status 137 is any SIGKILL, a probe's among them."""
+        """Return whether the reason is OOMKilled. Status 137 is not enough: any SIGKILL causes it."""
         return self.state.reason == "OOMKilled"
 
     @property
     def run_seconds(self) -> float | None:
-        began, finished = self.state.started_at, self.state.finished_at
+        started_at, finished = self.state.started_at, self.state.finished_at
         # A container that never ran is dated 1970.
-        return max((finished - began).total_seconds(), 0) if began and finished and began.year > 1970 else None
+        return (
+            max((finished - started_at).total_seconds(), 0)
+            if started_at and finished and started_at.year > 1970
+            else None
+        )
 
     def how(self, pod: str) -> str:
-        if self.is_of_pod:
-            return f"Kubernetes ended the pod {pod}: {self.of.pod.status.reason}"
+        if self.is_pod_removal:
+            return f"Kubernetes ended the pod {pod}: {self.engine_pod.pod.status.reason}"
         which, code = (
-            f"the {'init ' * (not self.is_of_engine)}container {self.container.name} of {pod}",
+            f"the {'init ' * (not self.is_engine)}container {self.container.name} of {pod}",
             self.state.exit_code,
         )
         if code is None and not self.is_oom_kill:
@@ -59,34 +66,44 @@ class ContainerExit:
         return f"{which} exited with status {code}{f' ({_SIGNALS[code]})' if code in _SIGNALS else ''}"
 
 
-def last_exits(one: EnginePod, now: datetime) -> list[ContainerExit]:
-    """Kubernetes keeps only the last of each container."""
-    pod = one.pod
+def last_exits(engine_pod: EnginePod, now: datetime) -> list[ContainerExit]:
+    """Return the latest exit of each essential container. Kubernetes keeps no earlier ones."""
+    pod = engine_pod.pod
     if pod.status.phase == "Succeeded":
         return []
     if pod.status.phase == "Failed" and pod.status.reason:
-        state = one.status.state.terminated or ContainerStateDetail()
+        state = engine_pod.status.state.terminated or ContainerStateDetail()
         changes = [condition.last_transition_time for condition in pod.status.conditions]
         at = state.finished_at or max(filter(None, changes), default=pod.metadata.creation_timestamp or now)
-        ends = [ContainerExit(one, one.container, state, 1, at, is_of_pod=True)]
+        exits = [ContainerExit(engine_pod, engine_pod.container, state, 1, at, is_pod_removal=True)]
     else:
-        ends = [end for container in essential_containers(one) if (end := _last_exit(one, container, now))]
+        exits = [
+            container_exit
+            for container in essential_containers(engine_pod)
+            if (container_exit := _last_exit(engine_pod, container, now))
+        ]
     deleted_at = pod.deleted_at
-    return [end for end in ends if not deleted_at or end.at < deleted_at or (end.is_previous and end.at == deleted_at)]
+    return [
+        container_exit
+        for container_exit in exits
+        if not deleted_at
+        or container_exit.at < deleted_at
+        or (container_exit.is_previous and container_exit.at == deleted_at)
+    ]
 
 
-def _last_exit(one: EnginePod, container: PodContainer, now: datetime) -> ContainerExit | None:
-    status = one.pod.status_of(container)
+def _last_exit(engine_pod: EnginePod, container: PodContainer, now: datetime) -> ContainerExit | None:
+    status = engine_pod.pod.status_of(container)
     state = status.state.terminated or status.last_state.terminated
-    began = status.state.running and status.state.running.started_at
-    if state is None and began and status.restart_count and container is one.container:
+    started_at = status.state.running and status.state.running.started_at
+    if state is None and started_at and status.restart_count and container is engine_pod.container:
         state = ContainerStateDetail(
-            finishedAt=began
-        )  # the kubelet has cleared the old container away, and its status with it
-    if state is None or (container is not one.container and state.exit_code == 0):
+            finishedAt=started_at
+        )  # the kubelet has garbage-collected the old container and its status
+    if state is None or (container is not engine_pod.container and state.exit_code == 0):
         return None
-    # The count rises when the container is started again, and not when it ends.
+    # `restartCount` rises when the container restarts, not when it exits.
     count = max(status.restart_count + (status.state.running is None), 1)
     return ContainerExit(
-        one, container, state, count, state.finished_at or now, is_previous=status.state.terminated is None
+        engine_pod, container, state, count, state.finished_at or now, is_previous=status.state.terminated is None
     )

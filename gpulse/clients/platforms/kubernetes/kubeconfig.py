@@ -1,4 +1,4 @@
-"""One context of a kubeconfig file."""
+"""Reads a cluster's URL and credentials from one context of a kubeconfig file."""
 
 import base64
 import ssl
@@ -26,7 +26,7 @@ _UNSUPPORTED = {
 
 
 def from_kubeconfig(path: Path, context_name: str | None, now: datetime) -> ClusterAccess:
-    """Blocks while a credential plugin runs."""
+    """Return access to the context's cluster. Blocks while a credential plugin runs."""
     try:
         config = as_map(next(iter(load_documents(read_file(path, "the kubeconfig"), _YAML_LIMITS)), None))
     except YamlError as error:
@@ -62,17 +62,20 @@ def _named(config: Mapping[str, Any], kind: str, name: str) -> Mapping[str, Any]
     raise PlatformError(f'the kubeconfig has no {kind} named "{one_line(name)}"')
 
 
-def _credentials(user: Mapping[str, Any], folder: Path) -> tuple[str, str]:
+def _credentials(user: Mapping[str, Any], directory: Path) -> tuple[str, str]:
+    """Return the user's token, and client certificate with its key. Either may be empty."""
     file = as_text(user.get("tokenFile"))
-    token = read_file(folder / file, "the kubeconfig's tokenFile") if file else as_text(user.get("token"))
-    return token, "\n".join(filter(None, (_pem(user, name, folder) for name in ("client-certificate", "client-key"))))
+    token = read_file(directory / file, "the kubeconfig's tokenFile") if file else as_text(user.get("token"))
+    return token, "\n".join(
+        filter(None, (_pem(user, name, directory) for name in ("client-certificate", "client-key")))
+    )
 
 
-def _pem(entry: Mapping[str, Any], name: str, folder: Path) -> str:
+def _pem(entry: Mapping[str, Any], name: str, directory: Path) -> str:
     if data := as_text(entry.get(f"{name}-data")):
         try:
             return base64.b64decode(data).decode()
         except ValueError:
             raise PlatformError(f"the kubeconfig's {name}-data is not PEM text in base64") from None
     file = as_text(entry.get(name))
-    return read_file(folder / file, f"the kubeconfig's {name}") if file else ""
+    return read_file(directory / file, f"the kubeconfig's {name}") if file else ""

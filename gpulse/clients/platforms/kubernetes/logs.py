@@ -1,4 +1,4 @@
-"""The two parts of a container's log that are read: how it started, and how it ended."""
+"""Reads the two useful parts of a container's log: the startup, and the lines before an exit."""
 
 import asyncio
 import re
@@ -11,7 +11,9 @@ from gpulse.clients.platforms.kubernetes.exits import ContainerExit
 from gpulse.diagnosis.logs.digest import MAX_CHARACTERS, LogDigest, shows_serving
 from gpulse.diagnosis.logs.startup_lines import OPENINGS, is_opening, is_ready, select_startup_line
 
-_TAIL_LINES, _TAIL_BYTES, _HEAD_BYTES = 5000, 2 * 2**20, 2**20
+_TAIL_LINES = 5000
+_TAIL_BYTES = 2 * 2**20
+_HEAD_BYTES = 2**20
 _MAX_STARTUP_LINES = 100
 _MAX_LINE_LENGTH = 4000
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
@@ -24,28 +26,33 @@ class PodLogExcerpt:
     got_ready: bool | None = None
 
 
-async def read_exit_log(api: KubernetesApi, end: ContainerExit) -> PodLogExcerpt | None:
-    query = {"container": end.container.name, **({"previous": "true"} if end.is_previous else {})}
-    text = await api.log(end.of.name, {**query, "tailLines": _TAIL_LINES, "limitBytes": _TAIL_BYTES})
-    if text and len(text.encode()) >= _TAIL_BYTES:  # the limit cuts off the end, and not the start
-        last = await api.log(end.of.name, {**query, "tailLines": MAX_LOG_LINES, "limitBytes": _TAIL_BYTES})
+async def read_exit_log(api: KubernetesApi, container_exit: ContainerExit) -> PodLogExcerpt | None:
+    query = {"container": container_exit.container.name, **({"previous": "true"} if container_exit.is_previous else {})}
+    text = await api.log(container_exit.engine_pod.name, {**query, "tailLines": _TAIL_LINES, "limitBytes": _TAIL_BYTES})
+    if text and len(text.encode()) >= _TAIL_BYTES:  # `limitBytes` cuts off the end, so fetch that again
+        last = await api.log(
+            container_exit.engine_pod.name, {**query, "tailLines": MAX_LOG_LINES, "limitBytes": _TAIL_BYTES}
+        )
         text += f"\n{last or ''}"
     return None if text is None else await asyncio.to_thread(exit_excerpt, text)
 
 
-async def read_startup_log(api: KubernetesApi, one: EnginePod) -> PodLogExcerpt | None:
-    text = await api.log(one.name, {"container": one.container.name, "limitBytes": _HEAD_BYTES})
+async def read_startup_log(api: KubernetesApi, engine_pod: EnginePod) -> PodLogExcerpt | None:
+    text = await api.log(engine_pod.name, {"container": engine_pod.container.name, "limitBytes": _HEAD_BYTES})
     return None if text is None else await asyncio.to_thread(_startup_excerpt, text)
 
 
 def _lines(text: str) -> list[str]:
-    """Not `splitlines`: the rest of a prompt, on a line of its own, would not be recognised and masked."""
+    """Split a log into lines without terminal escapes.
+
+    `splitlines` would also split inside a logged prompt, and the rest of the prompt would then escape masking.
+    """
     lines = (line if len(line) <= _MAX_LINE_LENGTH else _cut(line) for line in text.split("\n"))
     return [clean for line in lines if (clean := _ESCAPES.sub("", line).replace("\r", " ").rstrip())]
 
 
 def _cut(line: str) -> str:
-    """A progress bar redraws itself on one line, and an error may follow it there."""
+    """Shorten a long line. Of a progress bar, keep the last redraw, which an error may follow."""
     is_bar = "%|" in line[:200] or "% Completed" in line[:200]
     return (line.rstrip().rpartition("\r")[2] if is_bar else line)[:_MAX_LINE_LENGTH]
 
@@ -67,6 +74,6 @@ def _startup_excerpt(text: str) -> PodLogExcerpt:
         if is_ready(line):
             return PodLogExcerpt(kept, digest.version, got_ready=True)
         digest.add(line)
-        if len(kept) < _MAX_STARTUP_LINES and (worthy := select_startup_line(line)):
-            kept.append(worthy)
+        if len(kept) < _MAX_STARTUP_LINES and (safe_line := select_startup_line(line)):
+            kept.append(safe_line)
     return PodLogExcerpt(kept, digest.version)

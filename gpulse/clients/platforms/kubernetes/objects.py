@@ -1,4 +1,4 @@
-"""The fields of Kubernetes objects that gpulse reads. The rest is dropped as an answer is parsed."""
+"""The fields of Kubernetes objects that gpulse reads. All other fields are dropped during parsing."""
 
 import re
 from datetime import datetime, timedelta
@@ -14,7 +14,7 @@ class ApiObject(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, value: Any) -> Any:
-        return {name: one for name, one in value.items() if one is not None} if isinstance(value, dict) else value
+        return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
 class OwnerReference(ApiObject):
@@ -133,11 +133,11 @@ class Pod(ApiObject):
 
     @property
     def identity(self) -> str:
-        """A StatefulSet gives a new pod the name of the old one."""
+        """Return the pod's UID if it has one, because a StatefulSet reuses pod names."""
         return self.metadata.uid or self.name
 
     @property
-    def is_over(self) -> bool:
+    def is_finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
 
     @property
@@ -147,17 +147,17 @@ class Pod(ApiObject):
 
     @property
     def deleted_at(self) -> datetime | None:
-        """`deletionTimestamp` is when its grace period ends, and not when it began."""
+        """Return when deletion began. `deletionTimestamp` is the end of the grace period, not its start."""
         deadline, grace = self.metadata.deletion_timestamp, self.metadata.deletion_grace_period_seconds
         seconds = self.spec.termination_grace_period_seconds if grace is None else grace
         return deadline - timedelta(seconds=seconds) if deadline else None
 
     def condition(self, kind: str) -> ObjectCondition:
-        return next((one for one in self.status.conditions if one.type == kind), ObjectCondition())
+        return next((condition for condition in self.status.conditions if condition.type == kind), ObjectCondition())
 
     def status_of(self, container: PodContainer) -> ContainerStatus:
-        every = (*self.status.container_statuses, *self.status.init_container_statuses)
-        return next((one for one in every if one.name == container.name), ContainerStatus())
+        statuses = (*self.status.container_statuses, *self.status.init_container_statuses)
+        return next((status for status in statuses if status.name == container.name), ContainerStatus())
 
 
 class PodTemplate(ApiObject):

@@ -1,4 +1,4 @@
-"""How many pods the Deployments and StatefulSets behind a selector are meant to have."""
+"""Finds the Deployments and StatefulSets behind a selector, which give the desired replica count."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _TERM = re.compile(r"(!)?\s*([\w./-]+)(?:\s*(==?|!=)\s*([\w.-]*)|\s+(in|notin)\s
 
 
 def matches(selector: str, labels: Mapping[str, str]) -> bool:
-    """The API can select a workload by its own labels, but not by those that it gives its pods."""
+    """Return whether labels match a selector. The API cannot select workloads by their pod template's labels."""
     return all(_term_matches(term.strip(), labels) for term in _TERMS.findall(selector))
 
 
@@ -23,14 +23,19 @@ def _term_matches(term: str, labels: Mapping[str, str]) -> bool:
     if operator:
         return (labels.get(name) == value) != (operator == "!=")
     if set_operator:
-        return (labels.get(name) in [one.strip() for one in values.split(",")]) != (set_operator == "notin")
+        return (labels.get(name) in [item.strip() for item in values.split(",")]) != (set_operator == "notin")
     return (name in labels) != bool(negated)
 
 
 async def find_owners(api: KubernetesApi, selector: str) -> list[KubernetesWorkload] | None:
-    """None where there may be some that could not be read."""
+    """Return the workloads whose pods match. Return None if none matched but a list could not be read."""
     lists = [await api.optional_list(KubernetesWorkload, resource, {}) for resource in ("deployments", "statefulsets")]
-    found = [one for listed in lists for one in listed or [] if matches(selector, one.spec.template.metadata.labels)]
+    found = [
+        workload
+        for listed in lists
+        for workload in listed or []
+        if matches(selector, workload.spec.template.metadata.labels)
+    ]
     return found or (None if None in lists else [])
 
 

@@ -1,4 +1,7 @@
-"""What a pod, and then a replica, is doing now. `status.phase` says Running through all of a crash loop."""
+"""Works out the current phase of each pod, and from those the phase of the replica.
+
+A pod's `status.phase` is not enough: it stays Running throughout a crash loop.
+"""
 
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -28,41 +31,45 @@ class PhaseAssessment:
     since: datetime | None = None
 
 
-def _with_problem(phase: InstancePhase, trouble: PlatformProblem, since: datetime | None = None) -> PhaseAssessment:
-    return PhaseAssessment(phase, trouble.summary, trouble, since)
+def _with_problem(phase: InstancePhase, problem: PlatformProblem, since: datetime | None = None) -> PhaseAssessment:
+    return PhaseAssessment(phase, problem.summary, problem, since)
 
 
-def essential_containers(one: EnginePod) -> list[PodContainer]:
-    """Those whose end is the replica's. A sidecar among the init containers matters until the engine runs."""
-    is_running = one.status.state.running is not None
-    before = [init for init in one.pod.spec.init_containers if not (is_running and init.restart_policy == "Always")]
-    return [*before, one.container]
+def essential_containers(member: EnginePod) -> list[PodContainer]:
+    """Return the containers whose exit fails the replica. A sidecar init container counts until the engine runs."""
+    is_running = member.status.state.running is not None
+    init_containers = [
+        init for init in member.pod.spec.init_containers if not (is_running and init.restart_policy == "Always")
+    ]
+    return [*init_containers, member.container]
 
 
 def assess_group(group: PodGroup, was_ready: bool) -> PhaseAssessment:
-    """`was_ready` is whether the leader's present container has been seen ready."""
+    """Return the replica's phase. `was_ready` is whether the leader's current container has been seen ready."""
     live = group.live
-    if live[0].pod.deleted_at and (group.has_leader or all(one.pod.deleted_at for one in live)):
+    if live[0].pod.deleted_at and (group.has_leader or all(member.pod.deleted_at for member in live)):
         return PhaseAssessment(InstancePhase.DRAINING, "its pod is terminating", since=live[0].pod.deleted_at)
-    ranks = [(one, _assess_pod(one, was_ready and one is group.leader)) for one in live]
-    if group.is_elastic and any(standing.phase is InstancePhase.READY for _, standing in ranks[1:]):
+    ranks = [(member, _assess_pod(member, was_ready and member is group.leader)) for member in live]
+    if group.is_elastic and any(assessment.phase is InstancePhase.READY for _, assessment in ranks[1:]):
         ranks = ranks[:1]
-    # A leader that is not ready is most often waiting for a worker, so a worker has the first say.
-    one, worst = min(reversed(ranks), key=lambda pair: _WORST_FIRST.index(pair[1].phase))
-    is_short = not group.has_leader or (len(live) < group.size and worst.phase is not InstancePhase.READY)
-    if is_short and worst.phase in (InstancePhase.STARTING, InstancePhase.READY):
-        # A leader that is loading may well have workers that the selector leaves out.
+    # An unready leader is usually waiting for a worker, so on a tie the worker is reported.
+    member, worst = min(reversed(ranks), key=lambda pair: _WORST_FIRST.index(pair[1].phase))
+    lacks_ranks = not group.has_leader or (len(live) < group.size and worst.phase is not InstancePhase.READY)
+    if lacks_ranks and worst.phase in (InstancePhase.STARTING, InstancePhase.READY):
+        # A leader that is loading may have workers that the selector does not match, so it is not blocked.
         return _with_problem(
             InstancePhase.STARTING if group.has_leader else InstancePhase.BLOCKED, problems.missing_ranks(group)
         )
     if len(live) == 1 or worst.phase is InstancePhase.READY:
         return worst
-    trouble = worst.trouble and worst.trouble.model_copy(update={"summary": f"{group.describe(one)}: {worst.reason}"})
-    return replace(worst, reason=f"{group.describe(one)}: {worst.reason}", trouble=trouble)
+    problem = worst.trouble and worst.trouble.model_copy(
+        update={"summary": f"{group.describe(member)}: {worst.reason}"}
+    )
+    return replace(worst, reason=f"{group.describe(member)}: {worst.reason}", trouble=problem)
 
 
-def _assess_pod(one: EnginePod, was_ready: bool) -> PhaseAssessment:
-    pod, status, ready = one.pod, one.status, one.pod.condition("Ready")
+def _assess_pod(member: EnginePod, was_ready: bool) -> PhaseAssessment:
+    pod, status, ready = member.pod, member.status, member.pod.condition("Ready")
     if pod.deleted_at:
         return PhaseAssessment(InstancePhase.STARTING, "its pod is being replaced")
     if (scheduled := pod.condition("PodScheduled")).status == "False":
@@ -70,10 +77,12 @@ def _assess_pod(one: EnginePod, was_ready: bool) -> PhaseAssessment:
         return _with_problem(InstancePhase.BLOCKED, problems.unschedulable(pod, scheduled), since)
     if pod.status.phase == "Unknown" or pod.status.reason == "NodeLost":
         return _with_problem(InstancePhase.FAILED, problems.node_lost(pod))
-    if held := _assess_waiting_containers(one):
-        return held
+    if waiting := _assess_waiting_containers(member):
+        return waiting
     if status.state.terminated:
-        return _with_problem(InstancePhase.FAILED, problems.not_restarted(pod, one.container, status.state.terminated))
+        return _with_problem(
+            InstancePhase.FAILED, problems.not_restarted(pod, member.container, status.state.terminated)
+        )
     if status.ready and ready.status in ("True", ""):
         return PhaseAssessment(InstancePhase.READY)
     if status.ready:
@@ -84,27 +93,28 @@ def _assess_pod(one: EnginePod, was_ready: bool) -> PhaseAssessment:
             if ready.status == "True" and not status.name
             else _assess_pending_engine(pod)
         )
-    began, fell = running.started_at, ready.last_transition_time
-    if was_ready or (began and fell and ready.status == "False" and fell - began > _STATUS_LAG):
-        return _with_problem(InstancePhase.FAILED, problems.unready(pod, one.container))
-    return PhaseAssessment(InstancePhase.STARTING, "its container runs, and is not ready yet", since=began)
+    started_at, unready_at = running.started_at, ready.last_transition_time
+    if was_ready or (started_at and unready_at and ready.status == "False" and unready_at - started_at > _STATUS_LAG):
+        return _with_problem(InstancePhase.FAILED, problems.unready(pod, member.container))
+    return PhaseAssessment(InstancePhase.STARTING, "its container runs, and is not ready yet", since=started_at)
 
 
-def _assess_waiting_containers(one: EnginePod) -> PhaseAssessment | None:
-    pod, vital = one.pod, essential_containers(one)
-    for container in (*vital, *pod.spec.containers):
+def _assess_waiting_containers(member: EnginePod) -> PhaseAssessment | None:
+    pod, essential = member.pod, essential_containers(member)
+    for container in (*essential, *pod.spec.containers):
         status = pod.status_of(container)
         if not (waiting := status.state.waiting):
             continue
-        if waiting.reason == "CrashLoopBackOff" and container in vital:
-            said = f"the container {container.name} is in CrashLoopBackOff after {status.restart_count} restart(s)"
-            return PhaseAssessment(InstancePhase.CRASH_LOOPING, said)
-        if trouble := problems.cannot_start(pod, container, waiting):
-            return _with_problem(InstancePhase.BLOCKED, trouble)
+        if waiting.reason == "CrashLoopBackOff" and container in essential:
+            reason = f"the container {container.name} is in CrashLoopBackOff after {status.restart_count} restart(s)"
+            return PhaseAssessment(InstancePhase.CRASH_LOOPING, reason)
+        if problem := problems.cannot_start(pod, container, waiting):
+            return _with_problem(InstancePhase.BLOCKED, problem)
     return None
 
 
 def _assess_unready_pod(pod: Pod, was_ready: bool) -> PhaseAssessment:
+    """Explain why a pod is not ready although its engine container is."""
     sidecars = [init for init in pod.spec.init_containers if init.restart_policy == "Always"]
     for container in (*pod.spec.containers, *sidecars):
         if not (status := pod.status_of(container)).ready:
@@ -114,11 +124,12 @@ def _assess_unready_pod(pod: Pod, was_ready: bool) -> PhaseAssessment:
         return PhaseAssessment(
             InstancePhase.STARTING, f"it waits for a readiness gate: {filter_status_message(ready.message)}"
         )
-    # The control plane marks the pods of a silent node so, and leaves their containers as they last were.
+    # When a node stops reporting, the control plane marks its pods unready but leaves their container statuses.
     return _with_problem(InstancePhase.FAILED, problems.node_lost(pod))
 
 
 def _assess_pending_engine(pod: Pod) -> PhaseAssessment:
+    """Explain what a pod is doing before its engine container has started."""
     for init in pod.spec.init_containers:
         if (running := pod.status_of(init).state.running) and init.restart_policy != "Always":
             return PhaseAssessment(

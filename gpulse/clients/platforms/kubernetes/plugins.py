@@ -1,4 +1,4 @@
-"""A kubeconfig's credential plugin, such as `aws eks get-token`. What it gives is kept in memory only."""
+"""Runs a kubeconfig's credential plugin, such as `aws eks get-token`. Credentials are cached only in memory."""
 
 import base64
 import contextlib
@@ -21,7 +21,9 @@ from gpulse.diagnosis.launch_files.documents import as_list, as_text, as_variabl
 from gpulse.diagnosis.logs.allow_list import filter_message
 
 DEADLINE_SECONDS = 20
-_DEFAULT_LIFETIME, _RENEWAL_MARGIN, _RETRY_INTERVAL = timedelta(minutes=10), timedelta(minutes=1), timedelta(seconds=30)
+_DEFAULT_LIFETIME = timedelta(minutes=10)
+_RENEWAL_MARGIN = timedelta(minutes=1)
+_RETRY_INTERVAL = timedelta(seconds=30)
 
 
 class _ExecCredential(ApiObject):
@@ -44,13 +46,13 @@ class _CachedCredential:
 _cache: dict[str, _CachedCredential] = {}
 
 
-def credentials(plugin: Mapping[str, Any], folder: Path, url: str, ca: str, now: datetime) -> tuple[str, str]:
-    """A token, and a client certificate with its key. Either may be empty."""
-    key = json.dumps([plugin, str(folder), url])
+def credentials(plugin: Mapping[str, Any], directory: Path, url: str, ca: str, now: datetime) -> tuple[str, str]:
+    """Return a token, and a client certificate with its key. Either may be empty."""
+    key = json.dumps([plugin, str(directory), url])
     result = _cache.get(key)
     if result is None or now >= result.until:
         try:
-            issued = _parse_credential(_run(plugin, folder, url, ca))
+            issued = _parse_credential(_run(plugin, directory, url, ca))
         except PlatformError as error:
             result = _CachedCredential(url, now, now + _RETRY_INTERVAL, error=str(error))
         else:
@@ -68,7 +70,7 @@ def credentials(plugin: Mapping[str, Any], folder: Path, url: str, ca: str, now:
 
 
 def expire_credentials(url: str) -> None:
-    """That cluster refused what a plugin gave, so the plugin is soon asked again."""
+    """Expire a cluster's cached credentials early, after the cluster has rejected them."""
     for result in list(_cache.values()):
         if result.url == url:
             result.until = min(result.until, result.at + _RETRY_INTERVAL)
@@ -83,15 +85,15 @@ def _environment(plugin: Mapping[str, Any], url: str, ca: str) -> dict[str, str]
     return inherited | as_variables(plugin.get("env")) | {"KUBERNETES_EXEC_INFO": json.dumps(request)}
 
 
-def _run(plugin: Mapping[str, Any], folder: Path, url: str, ca: str) -> str:
+def _run(plugin: Mapping[str, Any], directory: Path, url: str, ca: str) -> str:
     command = as_text(plugin.get("command"))
     what = f"the kubeconfig's plugin {one_line(Path(command).name)}"
     if plugin.get("interactiveMode") == "Always":
         raise PlatformError(f"{what} needs a terminal: use a service account's token")
-    words = [str(folder / command) if "/" in command else command, *map(as_text, as_list(plugin.get("args")))]
+    argv = [str(directory / command) if "/" in command else command, *map(as_text, as_list(plugin.get("args")))]
     try:
         process = subprocess.Popen(
-            words,
+            argv,
             env=_environment(plugin, url, ca),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -102,13 +104,13 @@ def _run(plugin: Mapping[str, Any], folder: Path, url: str, ca: str) -> str:
         raise PlatformError(f"{what} cannot be run: install it where gpulse runs") from None
     with process:
         try:
-            output, complaint = process.communicate(timeout=DEADLINE_SECONDS)
+            output, stderr = process.communicate(timeout=DEADLINE_SECONDS)
         except subprocess.TimeoutExpired:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             raise PlatformError(f"{what} did not finish within {DEADLINE_SECONDS:g} s") from None
     if process.returncode:
-        last = filter_message(one_line(complaint.decode(errors="replace").strip().rpartition("\n")[2]))
+        last = filter_message(one_line(stderr.decode(errors="replace").strip().rpartition("\n")[2]))
         raise PlatformError(f"{what} exited with status {process.returncode}{last and ': '}{last}")
     return output.decode(errors="replace")
 

@@ -1,4 +1,4 @@
-"""Puts what a pod's status says into words."""
+"""Builds the cause, summary and fix for each problem that a pod's status can show."""
 
 from gpulse.clients.platforms.base import PlatformProblem
 from gpulse.clients.platforms.kubernetes.groups import PodGroup
@@ -60,7 +60,7 @@ def could_not_run(pod: Pod, container: PodContainer, ended: ContainerStateDetail
 
 
 def removed(pod: Pod) -> PlatformProblem:
-    """The kubelet ended the whole pod, or would not take it."""
+    """Describe a pod that the kubelet evicted or refused to admit."""
     reason, message = pod.status.reason, pod.status.message
     evidence = _status_evidence(pod, reason, message)
     if reason.startswith(("OutOf", "UnexpectedAdmission", "NodeAffinity")):

@@ -1,4 +1,4 @@
-"""What one reading leaves for the next."""
+"""The state that one Kubernetes poll passes to the next, stored in the snapshot's `memo`."""
 
 from datetime import datetime
 
@@ -6,29 +6,29 @@ from pydantic import BaseModel
 
 
 class ReplicaFailure(BaseModel):
-    """One failure of a replica. In a multi-node engine it takes the other ranks with it."""
+    """One failure of a replica. In a multi-node engine, it includes the exits of the other ranks."""
 
     id: str
     at: datetime
-    ends: list[str]  # the ids of the ends that belong to it
+    ends: list[str]  # the ids of its container exits
     pods: list[str]
     run_seconds: float = 0
     was_ready: bool | None = None
-    named: str | None = None  # the end that the server was last told of
+    named: str | None = None  # the id of the exit that was last reported as the cause
     is_explained: bool = False
-    tries: int = 0  # at its logs
+    tries: int = 0  # attempts to read its logs
 
 
 class ReplicaHistory(BaseModel):
-    """Of one replica."""
+    """What earlier polls showed of one replica."""
 
     seen_at: datetime
-    ends: dict[str, int] = {}  # how often each container has ended
-    failure: ReplicaFailure | None = None  # the last
-    streak: int = 0  # failures since it was last ready for long
+    ends: dict[str, int] = {}  # the number of exits of each container
+    failure: ReplicaFailure | None = None  # the latest one
+    streak: int = 0  # consecutive failures without a stable ready period
     is_looping: bool = False
     revision: str | None = None
-    run: str = ""  # the start of the leader's container that the fields below are about
+    run: str = ""  # identifies the run of the leader's container that the fields below describe
     ready_since: datetime | None = None
     was_ready: bool | None = None
     startup_due_at: datetime | None = None
@@ -37,13 +37,15 @@ class ReplicaHistory(BaseModel):
 
 
 class ResourcePause(BaseModel):
+    """A period in which a resource is not requested, after a request for it failed."""
+
     until: datetime
     note: str
     is_refusal: bool = False
 
 
 class KnownHost(BaseModel):
-    """A node that has had one of the pods."""
+    """A node that has hosted one of the endpoint's pods."""
 
     used_at: datetime
     asked_at: datetime
@@ -54,4 +56,4 @@ class KnownHost(BaseModel):
 class KubernetesState(BaseModel):
     hosts: dict[str, KnownHost] = {}
     tracks: dict[str, ReplicaHistory] = {}
-    pauses: dict[str, ResourcePause] = {}  # by the resource that is not asked for
+    pauses: dict[str, ResourcePause] = {}  # by resource name

@@ -1,4 +1,4 @@
-"""Explains a replica's last failure. Of several ranks, it names the one whose end was not another's echo."""
+"""Explains a replica's latest failure. In a multi-node engine, it finds the rank that caused the others to exit."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -16,7 +16,8 @@ from gpulse.diagnosis.causes.base import CausePriority
 from gpulse.diagnosis.crash import explain_exit
 from gpulse.diagnosis.launch import Launch
 
-_MAX_TRIES, _MAX_RANKS_READ = 3, 8
+_MAX_TRIES = 3
+_MAX_RANKS_READ = 8
 _MAX_AGE_FOR_LOGS = timedelta(hours=1)
 _SECONDARY_CAUSES = ("nccl-failure", "engine-hang")
 _NEVER_RAN = ("StartError", "ContainerCannotRun")
@@ -24,65 +25,70 @@ _NEVER_RAN = ("StartError", "ContainerCannotRun")
 
 @dataclass(frozen=True)
 class _ExitAnalysis:
+    """What the status, log and events of one container exit show."""
+
     end: ContainerExit
     excerpt: PodLogExcerpt
-    has_log: bool  # or needs none
+    has_log: bool  # also True if no log is needed
     was_ready: bool | None
     cause: str | None
     trouble: PlatformProblem | None = None
 
     @property
-    def is_own_fault(self) -> bool:
+    def is_root_cause(self) -> bool:
         return self.cause is not None and self.cause not in _SECONDARY_CAUSES
 
 
 async def new_termination(
-    api: KubernetesApi, track: ReplicaHistory, group: PodGroup, ends: list[ContainerExit], now: datetime
+    api: KubernetesApi, history: ReplicaHistory, group: PodGroup, exits: list[ContainerExit], now: datetime
 ) -> Termination | None:
-    """None once the server has been told all that can be had."""
-    failure = track.failure
+    """Return the latest failure as a Termination, or None once there is nothing new to report about it."""
+    failure = history.failure
     if failure is None or failure.is_explained or failure.tries >= _MAX_TRIES:
         return None
-    ours = sorted((end for end in ends if end.id in failure.ends), key=lambda end: (end.at, end.of is group.leader))
-    if not ours or (failure.named and not api.may_ask("pods/log")):
+    related = sorted(
+        (container_exit for container_exit in exits if container_exit.id in failure.ends),
+        key=lambda container_exit: (container_exit.at, container_exit.engine_pod is group.leader),
+    )
+    if not related or (failure.named and not api.may_request("pods/log")):
         return None
-    is_old = now - failure.at > _MAX_AGE_FOR_LOGS and group.leader.status.ready and not track.is_looping
-    failure.tries += api.may_ask("pods/log")
-    accounts = []
-    for end in ours[:_MAX_RANKS_READ]:
-        accounts.append(await _analyse_exit(api, end, failure, with_log=not is_old))
-        if accounts[-1].is_own_fault:
+    is_old = now - failure.at > _MAX_AGE_FOR_LOGS and group.leader.status.ready and not history.is_looping
+    failure.tries += api.may_request("pods/log")
+    analyses = []
+    for container_exit in related[:_MAX_RANKS_READ]:
+        analyses.append(await _analyse_exit(api, container_exit, failure, with_log=not is_old))
+        if analyses[-1].is_root_cause:
             break
-    best = min(accounts, key=lambda one: (not one.is_own_fault, one.cause in _SECONDARY_CAUSES))
-    if all(one.has_log for one in accounts):
-        failure.tries, failure.is_explained = _MAX_TRIES, best.is_own_fault
-    # The rank that was named may have been deleted since, and what is left is only its echo.
-    if failure.named and not best.is_own_fault and failure.named != best.end.id:
+    best = min(analyses, key=lambda analysis: (not analysis.is_root_cause, analysis.cause in _SECONDARY_CAUSES))
+    if all(analysis.has_log for analysis in analyses):
+        failure.tries, failure.is_explained = _MAX_TRIES, best.is_root_cause
+    # The rank that was reported earlier may have been deleted since. Do not replace it with a secondary exit.
+    if failure.named and not best.is_root_cause and failure.named != best.end.id:
         return None
     failure.named, failure.was_ready = best.end.id, best.was_ready
-    track.version = best.excerpt.version or track.version
+    history.version = best.excerpt.version or history.version
     return _termination(failure, group, best)
 
 
 async def _analyse_exit(
-    api: KubernetesApi, end: ContainerExit, failure: ReplicaFailure, with_log: bool
+    api: KubernetesApi, container_exit: ContainerExit, failure: ReplicaFailure, with_log: bool
 ) -> _ExitAnalysis:
-    if end.is_of_pod:
-        removal = problems.removed(end.of.pod)
-        return _ExitAnalysis(end, PodLogExcerpt(), True, failure.was_ready, removal.cause, removal)
-    never_ran = end.state.reason in _NEVER_RAN
-    read = await read_exit_log(api, end) if with_log and not never_ran else None
+    if container_exit.is_pod_removal:
+        removal = problems.removed(container_exit.engine_pod.pod)
+        return _ExitAnalysis(container_exit, PodLogExcerpt(), True, failure.was_ready, removal.cause, removal)
+    never_ran = container_exit.state.reason in _NEVER_RAN
+    read = await read_exit_log(api, container_exit) if with_log and not never_ran else None
     # With terminationMessagePolicy: FallbackToLogsOnError, the status itself holds the log's last lines.
-    excerpt = read if read and read.lines else exit_excerpt(end.state.message)
+    excerpt = read if read and read.lines else exit_excerpt(container_exit.state.message)
     was_ready = failure.was_ready or (failure.was_ready if excerpt.got_ready is None else excerpt.got_ready)
-    cause = "host-oom-kill" if end.is_oom_kill else _cause_in(excerpt, was_ready)
-    trouble = None
+    cause = "host-oom-kill" if container_exit.is_oom_kill else _cause_in(excerpt, was_ready)
+    problem = None
     if never_ran and cause is None:
-        trouble = problems.could_not_run(end.of.pod, end.container, end.state)
-    elif with_log and not end.is_oom_kill and (cause is None or CAUSES[cause].rank != CausePriority.ROOT):
-        trouble = await probe_kill(api, end, excerpt.lines, was_ready)
+        problem = problems.could_not_run(container_exit.engine_pod.pod, container_exit.container, container_exit.state)
+    elif with_log and not container_exit.is_oom_kill and (cause is None or CAUSES[cause].rank != CausePriority.ROOT):
+        problem = await probe_kill(api, container_exit, excerpt.lines, was_ready)
     has_log = read is not None or never_ran or not with_log
-    return _ExitAnalysis(end, excerpt, has_log, was_ready, trouble.cause if trouble else cause, trouble)
+    return _ExitAnalysis(container_exit, excerpt, has_log, was_ready, problem.cause if problem else cause, problem)
 
 
 def _cause_in(excerpt: PodLogExcerpt, was_ready: bool | None) -> str | None:
@@ -90,18 +96,18 @@ def _cause_in(excerpt: PodLogExcerpt, was_ready: bool | None) -> str | None:
     return crash.finding.cause if crash else None
 
 
-def _termination(failure: ReplicaFailure, group: PodGroup, account: _ExitAnalysis) -> Termination:
-    end = account.end
-    how = end.how(group.describe(end.of))
-    if followers := [name for name in failure.pods if name != end.of.name]:
+def _termination(failure: ReplicaFailure, group: PodGroup, analysis: _ExitAnalysis) -> Termination:
+    container_exit = analysis.end
+    how = container_exit.how(group.describe(container_exit.engine_pod))
+    if followers := [name for name in failure.pods if name != container_exit.engine_pod.name]:
         how += f". It failed first, and took {', '.join(followers[:5])} with it"
     return Termination(
         id=failure.id,
         instance=group.key,
-        at=end.at,
+        at=container_exit.at,
         how=how,
-        is_oom_kill=end.is_oom_kill and not end.is_of_pod,
-        was_ready=account.was_ready,
-        log_lines=account.excerpt.lines,
-        trouble=account.trouble,
+        is_oom_kill=container_exit.is_oom_kill and not container_exit.is_pod_removal,
+        was_ready=analysis.was_ready,
+        log_lines=analysis.excerpt.lines,
+        trouble=analysis.trouble,
     )

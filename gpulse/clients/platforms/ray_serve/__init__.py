@@ -1,4 +1,4 @@
-"""Reads one Ray Serve application from its cluster's dashboard."""
+"""The Ray Serve adapter, which reads one application from its cluster's dashboard."""
 
 from gpulse.clients.access import Access
 from gpulse.clients.http import Client
@@ -21,26 +21,28 @@ class RayServe:
     title = dashboard.TITLE
     holds_requests = True
 
-    async def read(self, reading: PollContext[RayServeSettings]) -> PlatformSnapshot:
-        url, earlier = reading.settings.dashboard_url, reading.earlier
-        async with Client(Access(api_key=reading.secret, ca=reading.settings.ca or "")) as client:
+    async def read(self, poll: PollContext[RayServeSettings]) -> PlatformSnapshot:
+        url, earlier = poll.settings.dashboard_url, poll.earlier
+        async with Client(Access(api_key=poll.secret, ca=poll.settings.ca or "")) as client:
             cluster = await dashboard.read_cluster(client, url)
-            application = dashboard.application_in(cluster, reading.settings.application)
-            mask = SecretMask(cluster.applications.get(application.name, {}), reading.secret)
+            application = dashboard.application_in(cluster, poll.settings.application)
+            mask = SecretMask(cluster.applications.get(application.name, {}), poll.secret)
             application.message = mask(application.message)
             for deployment in application.deployments.values():
                 deployment.message = mask(deployment.message)
             memo = (
-                {name: DeploymentState.model_validate(seen) for name, seen in earlier.memo.items()} if earlier else {}
+                {name: DeploymentState.model_validate(previous) for name, previous in earlier.memo.items()}
+                if earlier
+                else {}
             )
-            snapshot, ends = build_snapshot(
-                cluster, application, _application_poll(cluster, application, reading), memo
-            )
+            snapshot, exits = build_snapshot(cluster, application, _application_poll(cluster, application, poll), memo)
 
-            known = {one.id for one in earlier.terminations} if earlier else set()
-            new = [end for end in ends if end.termination.id not in known]
-            snapshot.terminations = [end.termination for end in new]
-            with_logs = [(index, end.actor_id) for index, end in enumerate(new) if end.actor_id]
+            known = {termination.id for termination in earlier.terminations} if earlier else set()
+            new = [replica_exit for replica_exit in exits if replica_exit.termination.id not in known]
+            snapshot.terminations = [replica_exit.termination for replica_exit in new]
+            with_logs = [
+                (index, replica_exit.actor_id) for index, replica_exit in enumerate(new) if replica_exit.actor_id
+            ]
             for index, actor_id in with_logs[:_MAX_LOGS_PER_POLL]:
                 if (log := await dashboard.read_log(client, url, actor_id)) is None:
                     snapshot.notes.append(_NO_LOG)
@@ -50,14 +52,14 @@ class RayServe:
 
 
 def _application_poll(
-    cluster: ServeCluster, application: ServeApplication, reading: PollContext[RayServeSettings]
+    cluster: ServeCluster, application: ServeApplication, poll: PollContext[RayServeSettings]
 ) -> ApplicationPoll:
-    health, earlier = cluster.controller_health_metrics, reading.earlier
+    health, earlier = cluster.controller_health_metrics, poll.earlier
     return ApplicationPoll(
-        now=reading.now,
-        ray_now=(health.timestamp if health else None) or reading.now.timestamp(),
+        now=poll.now,
+        ray_now=(health.timestamp if health else None) or poll.now.timestamp(),
         deployed_at=application.last_deployed_time_s,
-        before={one.key: one for one in earlier.instances} if earlier else None,
+        before={instance.key: instance for instance in earlier.instances} if earlier else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""An application as a snapshot: its deployments, and what is wrong outside any of them."""
+"""Builds an application's snapshot from its deployments, its build status and the cluster's proxies."""
 
 from gpulse.clients.platforms.base import (
     EndpointPart,
@@ -15,7 +15,8 @@ from gpulse.clients.platforms.ray_serve.masking import filtered_lines
 from gpulse.clients.platforms.ray_serve.objects import ServeApplication, ServeCluster
 from gpulse.diagnosis.changes import ConfigFormat
 
-_BUILD, _PROXY = "(application)", "(proxy)"
+_BUILD = "(application)"
+_PROXY = "(proxy)"
 _SLOW_BUILD = PlatformProblem(
     cause="slow-start",
     summary="Ray has not finished building the application",
@@ -29,37 +30,45 @@ _NO_PROXY = PlatformProblem(
 
 
 def build_snapshot(
-    cluster: ServeCluster, application: ServeApplication, moment: ApplicationPoll, memo: dict[str, DeploymentState]
+    cluster: ServeCluster,
+    application: ServeApplication,
+    application_poll: ApplicationPoll,
+    memo: dict[str, DeploymentState],
 ) -> tuple[PlatformSnapshot, list[ReplicaExit]]:
-    """The snapshot has no terminations yet, since their logs may have to be fetched."""
+    """Return the snapshot and the replicas' exits. The caller adds the exits, after fetching their logs."""
     launches = {} if application.failed_to_build else launches_of(application)
     deployments = list(application.deployments.values())
-    readings = [DeploymentPoll(one, launches.get(one.name), memo.get(one.name), moment) for one in deployments]
+    polls = [
+        DeploymentPoll(deployment, launches.get(deployment.name), memo.get(deployment.name), application_poll)
+        for deployment in deployments
+    ]
     parts = [
         EndpointPart(
-            name=one.name, desired=one.target_num_replicas, runs_engine=one.name in launches or runs_engine(one)
+            name=deployment.name,
+            desired=deployment.target_num_replicas,
+            runs_engine=deployment.name in launches or runs_engine(deployment),
         )
-        for one in deployments
+        for deployment in deployments
     ]
     main = [part for part in parts if part.runs_engine] or list(parts)
-    instances = [instance for reading in readings for instance in reading.instances()]
-    ends = [end for reading in readings for end in reading.ends()]
+    instances = [instance for poll in polls for instance in poll.instances()]
+    exits = [replica_exit for poll in polls for replica_exit in poll.exits()]
 
     if application.failed_to_build:
         error = ServeError(application.message)
         reason = f"Ray could not build it, and has given up: {error.headline}"
-        beside = main[0].name if main else None
-        instances.append(Instance(key=_BUILD, part=beside, phase=InstancePhase.CRASH_LOOPING, reason=reason))
-        ends.append(ReplicaExit(_failed_build(error, moment)))
+        part_name = main[0].name if main else None
+        instances.append(Instance(key=_BUILD, part=part_name, phase=InstancePhase.CRASH_LOOPING, reason=reason))
+        exits.append(ReplicaExit(_failed_build(error, application_poll)))
     elif not deployments and application.status in ("NOT_STARTED", "DEPLOYING"):
         instances.append(
             Instance(key=_BUILD, phase=InstancePhase.STARTING, reason="Ray is building it", trouble=_SLOW_BUILD)
         )
-    if deployments and cluster.proxies and all(one.status == "UNHEALTHY" for one in cluster.proxies.values()):
+    if deployments and cluster.proxies and all(proxy.status == "UNHEALTHY" for proxy in cluster.proxies.values()):
         parts.append(EndpointPart(name=_PROXY, desired=1, runs_engine=False))
         instances.append(Instance(key=_PROXY, part=_PROXY, phase=InstancePhase.FAILED, trouble=_NO_PROXY))
 
-    scalers = [one.deployment_config.autoscaling_config for one in deployments]
+    scalers = [deployment.deployment_config.autoscaling_config for deployment in deployments]
     snapshot = PlatformSnapshot(
         instances=instances,
         parts=parts,
@@ -67,20 +76,21 @@ def build_snapshot(
         scales_to_zero=any(scaler and scaler.min_replicas == 0 for scaler in scalers),
         form=ConfigFormat.RAY,
         notes=[
-            f"Ray shows no vLLM engine_kwargs for {part.name}. To have its settings judged, give the endpoint `launch`."
+            f"Ray shows no vLLM engine_kwargs for {part.name}."
+            " To have its settings checked, give the endpoint `launch`."
             for part in parts
             if part.runs_engine and part.name not in launches and not application.failed_to_build
         ],
-        memo={reading.deployment.name: reading.remembered().model_dump() for reading in readings},
+        memo={poll.deployment.name: poll.next_state().model_dump() for poll in polls},
     )
-    return snapshot, ends
+    return snapshot, exits
 
 
-def _failed_build(error: ServeError, moment: ApplicationPoll) -> Termination:
+def _failed_build(error: ServeError, application_poll: ApplicationPoll) -> Termination:
     return Termination(
-        id=f"{_BUILD} {moment.deployed_at} {error.id}",
+        id=f"{_BUILD} {application_poll.deployed_at} {error.id}",
         instance=_BUILD,
-        at=moment.of_failure(moment.deployed_at),
+        at=application_poll.failure_time(application_poll.deployed_at),
         how="Ray failed to build the application",
         was_ready=False,
         log_lines=filtered_lines(error.text),

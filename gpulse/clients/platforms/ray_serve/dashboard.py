@@ -1,4 +1,4 @@
-"""The requests to Ray's dashboard. Only GET: DELETE on the same path removes every application."""
+"""The requests to Ray's dashboard. They must stay GET: a DELETE on the same path removes every application."""
 
 import re
 from collections.abc import Iterable
@@ -17,17 +17,17 @@ _ACTOR_ID = re.compile(r"[0-9a-f]{32}")
 _STATUS_MESSAGES = {
     401: "Ray asks for a token (status 401): set `token` to what `ray get-auth-token` prints on the head node",
     403: "Ray refuses the token (status 403): set `token` to what `ray get-auth-token` prints on the head node",
-    404: "there is no Serve API at that address (status 404): give Ray's dashboard, usually port 8265, not its proxy",
-    503: "Serve's controller does not answer (status 503): check the head node, with `ray status`",
+    404: "there is no Serve API at that URL (status 404): give Ray's dashboard, usually port 8265, not its proxy",
+    503: "Serve's controller does not respond (status 503): check the head node, with `ray status`",
 }
 
 
 async def read_cluster(client: Client, url: str) -> ServeCluster:
-    answer = await get(client, f"{url}/api/serve/applications/", TITLE)  # 404 without the last slash
-    if answer.status in _STATUS_MESSAGES:
-        raise PlatformError(_STATUS_MESSAGES[answer.status])
+    response = await get(client, f"{url}/api/serve/applications/", TITLE)  # 404 without the last slash
+    if response.status in _STATUS_MESSAGES:
+        raise PlatformError(_STATUS_MESSAGES[response.status])
     try:
-        return ServeCluster.model_validate(json_of(answer, TITLE, "token"))
+        return ServeCluster.model_validate(json_of(response, TITLE, "token"))
     except ValidationError:
         raise unexpected_response(TITLE) from None
 
@@ -56,16 +56,16 @@ def _listed(names: Iterable[str]) -> str:
 
 
 async def read_log(client: Client, url: str, actor_id: str) -> str | None:
-    """The end of what a replica and its child processes printed. Ray keeps it after the replica has gone."""
+    """Return the last lines that a replica and its child processes printed. Ray keeps them after it exits."""
     if not _ACTOR_ID.fullmatch(actor_id):
         return None
     texts = []
     for stream in ("out", "err"):
-        address = f"{url}/api/v0/logs/file?actor_id={actor_id}&suffix={stream}&lines={MAX_LOG_LINES}"
+        log_url = f"{url}/api/v0/logs/file?actor_id={actor_id}&suffix={stream}&lines={MAX_LOG_LINES}"
         try:
-            answer = await client.request("GET", address, _LOG_DEADLINE_SECONDS)
+            response = await client.request("GET", log_url, _LOG_DEADLINE_SECONDS)
         except RequestFailed:
             break
-        if answer.ok:
-            texts.append(answer.text)
+        if response.ok:
+            texts.append(response.text)
     return "\n".join(texts) if texts else None

@@ -1,4 +1,7 @@
-"""Which replicas failed, and how. Ray lists no cause of death, and overwrites its one message a deployment."""
+"""Infers which Ray Serve replicas failed, and why.
+
+Ray lists no cause of death, and keeps only the latest status message of each deployment.
+"""
 
 import hashlib
 import re
@@ -20,23 +23,23 @@ _MAX_HEADLINE_LENGTH = 200
 
 
 class DeploymentState(BaseModel):
-    """What the last reading showed of a deployment."""
+    """What the previous poll showed of a deployment."""
 
     deploy: str = ""
     target: int = 0
     running: list[str] = []
-    headline: str | None = None  # of the exception with which it was failing to start
+    headline: str | None = None  # the exception line, while the deployment fails to start
 
 
 @dataclass(frozen=True)
 class ServeError:
-    """An exception in a message."""
+    """An exception's traceback, taken from a status message."""
 
     text: str
 
     @classmethod
     def of(cls, message: str) -> "ServeError":
-        """Without Ray's preamble, which changes when it gives up."""
+        """Extract the traceback without Ray's preamble, which changes when Ray stops retrying."""
         return cls(message.partition("Error:\n")[2] if "failed to start" in message[:100] else "") or cls(message)
 
     def __bool__(self) -> bool:
@@ -44,7 +47,7 @@ class ServeError:
 
     @property
     def id(self) -> str:
-        """Each attempt's text differs, by its actor or its replica."""
+        """Return a hash of the text. It differs for each attempt, because the text names the actor or replica."""
         return hashlib.sha256(mask_text(self.text).encode(errors="replace")).hexdigest()[:12]
 
     @property
@@ -55,7 +58,10 @@ class ServeError:
 
     @property
     def actor_with_cause(self) -> str | None:
-        """vLLM's engine fails in a child process. Its parent only raises "See root cause above"."""
+        """Return the id of the actor whose log holds the real error, if the traceback does not.
+
+        vLLM's engine fails in a child process, and the parent raises only "See root cause above".
+        """
         actor = _ACTOR.search(self.text)
         return actor[1] if actor and "root cause" in self.text else None
 
@@ -71,15 +77,18 @@ def error_of(deployment: ServeDeployment) -> ServeError | None:
     return None
 
 
-def start_failure(deployment: ServeDeployment, deployed_at: float, seen: DeploymentState) -> str | None:
-    """The exception's headline while it fails to start; empty where that is no longer to be had."""
+def start_failure(deployment: ServeDeployment, deployed_at: float, previous: DeploymentState) -> str | None:
+    """Return the exception line if the deployment is failing to start, or else None.
+
+    The line is empty if Ray no longer shows the exception.
+    """
     if (error := error_of(deployment)) is not None:
         return error.headline
     if not _lacks_replicas(deployment):
         return None
-    # 30 s into the next attempt, Ray replaces the exception with a remark on the slow start.
-    if seen.headline is not None and seen.deploy == deploy_id(deployment, deployed_at):
-        return seen.headline
+    # 30 s into the next attempt, Ray replaces the exception with a slow-start warning.
+    if previous.headline is not None and previous.deploy == deploy_id(deployment, deployed_at):
+        return previous.headline
     return "" if deployment.status == "UPDATING" and failed_attempts(deployment, deployed_at) else None
 
 
@@ -87,26 +96,29 @@ def failed_attempts(deployment: ServeDeployment, deployed_at: float) -> int:
     if times := _TIMES.search(deployment.message[:100]):
         return int(times[1])
     dead = deployment.recent_dead_replicas
-    return sum(deployment.is_current(one) and one.start_time_s >= deployed_at for one in dead if one.version)
+    return sum(
+        deployment.is_current(replica) and replica.start_time_s >= deployed_at for replica in dead if replica.version
+    )
 
 
 def _lacks_replicas(deployment: ServeDeployment) -> bool:
-    serving = sum(one.is_serving and deployment.is_current(one) for one in deployment.replicas)
+    serving = sum(replica.is_serving and deployment.is_current(replica) for replica in deployment.replicas)
     return deployment.status != "HEALTHY" and serving < deployment.target_num_replicas
 
 
-def failed_health_checks(deployment: ServeDeployment, seen: DeploymentState | None) -> list[ServeReplica]:
+def failed_health_checks(deployment: ServeDeployment, previous: DeploymentState | None) -> list[ServeReplica]:
+    """Return the replicas that Ray stopped because they failed its health check."""
     is_unhealthy = deployment.has_failed and deployment.status_trigger == _HEALTH_CHECK
-    # Only a recovery leaves this trigger, so it shows a failure that came and went between two readings.
+    # Only a recovery sets this trigger, so it reveals a failure that began and ended between two polls.
     has_recovered = (deployment.status, deployment.status_trigger) == ("HEALTHY", "UNSPECIFIED")
-    stopping = [one for one in deployment.replicas if one.is_stopping and deployment.is_current(one)]
-    dead = [one for one in deployment.recent_dead_replicas if deployment.is_current(one)]
-    if seen is None:
+    stopping = [replica for replica in deployment.replicas if replica.is_stopping and deployment.is_current(replica)]
+    dead = [replica for replica in deployment.recent_dead_replicas if deployment.is_current(replica)]
+    if previous is None:
         return (stopping or dead[-1:]) if is_unhealthy and error_of(deployment) is None else []
     if not (is_unhealthy or has_recovered):
         return []
-    lost = [one for one in (*stopping, *dead) if one.replica_id in seen.running]
-    return lost[max(0, seen.target - deployment.target_num_replicas) :]
+    lost = [replica for replica in (*stopping, *dead) if replica.replica_id in previous.running]
+    return lost[max(0, previous.target - deployment.target_num_replicas) :]
 
 
 def health_check_problem(deployment: ServeDeployment) -> PlatformProblem:
@@ -115,7 +127,7 @@ def health_check_problem(deployment: ServeDeployment) -> PlatformProblem:
     return PlatformProblem(
         cause="health-check-failed",
         summary=f"a replica of {deployment.name} failed Ray's health check",
-        evidence=[f"Its process died, its check raised, or it did not answer {allowed}."],
+        evidence=[f"Its process died, its check raised, or it did not respond {allowed}."],
         fix=(
             "Ray replaces it. Read the end of its log in Ray's dashboard. If it was only busy, stop blocking its event"
             " loop, or raise health_check_timeout_s."

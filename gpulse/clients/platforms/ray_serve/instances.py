@@ -1,4 +1,4 @@
-"""One deployment's replicas as instances, and their failures as terminations."""
+"""Converts one deployment's replicas into instances, and their failures into terminations."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,84 +21,92 @@ _TRANSIENT_STATES = {
 @dataclass(frozen=True)
 class ReplicaExit:
     termination: Termination
-    actor_id: str | None = None  # whose log may say more
+    actor_id: str | None = None  # the actor whose log may show the cause
 
 
 @dataclass(frozen=True)
 class ApplicationPoll:
-    """A reading of one application."""
+    """The clocks and the previous instances for one poll of an application."""
 
     now: datetime
     ray_now: float
     deployed_at: float
-    before: Mapping[str, Instance] | None  # None at the first reading
+    before: Mapping[str, Instance] | None  # None at the first poll
 
-    def ours(self, ray_time: float) -> datetime:
-        """By age, since the two clocks may differ."""
+    def local_time(self, ray_time: float) -> datetime:
+        """Convert a time on Ray's clock to gpulse's clock, since the two may differ."""
         return self.now - timedelta(seconds=min(max(0, self.ray_now - ray_time), 1e9)) if ray_time else self.now
 
-    def of_failure(self, not_before: float) -> datetime:
-        """Ray says when a replica began, but not when it ended."""
-        return self.ours(not_before) if self.before is None else self.now
+    def failure_time(self, not_before: float) -> datetime:
+        """Estimate when a failure happened. Ray reports when a replica started, but not when it exited."""
+        return self.local_time(not_before) if self.before is None else self.now
 
 
 @dataclass(frozen=True)
 class DeploymentPoll:
+    """One deployment at one poll."""
+
     deployment: ServeDeployment
     launch: str | None
-    seen: DeploymentState | None
-    moment: ApplicationPoll
+    previous: DeploymentState | None
+    poll: ApplicationPoll
 
     @cached_property
     def _start_failure(self) -> str | None:
-        return failures.start_failure(self.deployment, self.moment.deployed_at, self.seen or DeploymentState())
+        return failures.start_failure(self.deployment, self.poll.deployed_at, self.previous or DeploymentState())
 
     @cached_property
     def _unhealthy(self) -> list[ServeReplica]:
-        return failures.failed_health_checks(self.deployment, self.seen)
+        return failures.failed_health_checks(self.deployment, self.previous)
 
-    def remembered(self) -> DeploymentState:
+    def next_state(self) -> DeploymentState:
         return DeploymentState(
-            deploy=failures.deploy_id(self.deployment, self.moment.deployed_at),
+            deploy=failures.deploy_id(self.deployment, self.poll.deployed_at),
             target=self.deployment.target_num_replicas,
-            running=[one.replica_id for one in self.deployment.replicas if one.state == "RUNNING"],
+            running=[replica.replica_id for replica in self.deployment.replicas if replica.state == "RUNNING"],
             headline=self._start_failure,
         )
 
     def instances(self) -> list[Instance]:
         deployment = self.deployment
         if self._start_failure is not None:
-            attempts = [one for one in deployment.replicas if one.state == "STARTING" and deployment.is_current(one)]
-            others = [self._instance(one) for one in deployment.replicas if one not in attempts]
+            attempts = [
+                replica
+                for replica in deployment.replicas
+                if replica.state == "STARTING" and deployment.is_current(replica)
+            ]
+            others = [self._instance(replica) for replica in deployment.replicas if replica not in attempts]
             return [*others, self._failing(attempts)]
-        found = [self._instance(one) for one in deployment.replicas]
-        if deployment.has_failed and all(one.phase in (InstancePhase.READY, InstancePhase.DRAINING) for one in found):
-            said = [message_evidence(deployment)]
-            trouble = failures.health_check_problem(deployment).model_copy(update={"evidence": said})
-            found.append(self._stand_in(InstancePhase.FAILED, trouble.summary, trouble))
-        elif deployment.target_num_replicas and all(one.phase is InstancePhase.DRAINING for one in found):
-            found.append(self._stand_in(InstancePhase.STARTING, "Ray has not made its replica yet"))
+        found = [self._instance(replica) for replica in deployment.replicas]
+        if deployment.has_failed and all(
+            instance.phase in (InstancePhase.READY, InstancePhase.DRAINING) for instance in found
+        ):
+            evidence = [message_evidence(deployment)]
+            problem = failures.health_check_problem(deployment).model_copy(update={"evidence": evidence})
+            found.append(self._placeholder(InstancePhase.FAILED, problem.summary, problem))
+        elif deployment.target_num_replicas and all(instance.phase is InstancePhase.DRAINING for instance in found):
+            found.append(self._placeholder(InstancePhase.STARTING, "Ray has not made its replica yet"))
         return found
 
-    def ends(self) -> list[ReplicaExit]:
+    def exits(self) -> list[ReplicaExit]:
         deployment, found = self.deployment, []
         for replica in self._unhealthy:
             key = self._key(replica)
             termination = Termination(
                 id=key,
                 instance=key,
-                at=self.moment.now,
+                at=self.poll.now,
                 how=f"the replica {key} had failed its health check, and Ray stopped it",
                 was_ready=True,
                 otherwise=failures.health_check_problem(deployment),
             )
             found.append(ReplicaExit(termination, replica.actor_id))
         if error := failures.error_of(deployment):
-            began = max((one.start_time_s for one in deployment.recent_dead_replicas), default=0)
+            started_at = max((dead.start_time_s for dead in deployment.recent_dead_replicas), default=0)
             termination = Termination(
                 id=f"{deployment.name} {deployment.target_version} {error.id}",
                 instance=deployment.name,
-                at=self.moment.of_failure(max(began, self.moment.deployed_at)),
+                at=self.poll.failure_time(max(started_at, self.poll.deployed_at)),
                 how=f"a replica of {deployment.name} failed to start",
                 was_ready=False,
                 log_lines=filtered_lines(error.text),
@@ -114,13 +122,13 @@ class DeploymentPoll:
 
     def _instance(self, replica: ServeReplica) -> Instance:
         key = self._key(replica)
-        before = (self.moment.before or {}).get(key)
-        phase, reason, trouble = self._phase(replica, before)
-        created_at = (before.created_at if before else None) or self.moment.ours(replica.start_time_s)
+        before = (self.poll.before or {}).get(key)
+        phase, reason, problem = self._phase(replica, before)
+        created_at = (before.created_at if before else None) or self.poll.local_time(replica.start_time_s)
         since = created_at if replica.state == "STARTING" else None
         if before:
             since = before.since if before.phase is phase else None
-        # Ray shows only the newest config, which a replica that is already running was not started with.
+        # Ray shows only the newest config, so a running replica keeps the launch that it was first seen with.
         launch = (before.launch if before else None) or (self.launch if self.deployment.is_current(replica) else None)
         return Instance(
             key=key,
@@ -128,7 +136,7 @@ class DeploymentPoll:
             phase=phase,
             since=since,
             reason=reason,
-            trouble=trouble,
+            trouble=problem,
             members=[self._member(replica)] if replica.pid else [],
             revision=replica.version,
             created_at=created_at,
@@ -147,37 +155,41 @@ class DeploymentPoll:
             return InstancePhase.DRAINING, "Ray is stopping it", None
         if replica.state in _TRANSIENT_STATES:
             return InstancePhase.STARTING, _TRANSIENT_STATES[replica.state], None
-        # Ray's one message may have gone on to another replica.
+        # The deployment's single message may now be about another replica, so keep the earlier phase.
         is_unplaced = replica.pid is None and "to be scheduled" not in deployment.message
         if is_unplaced and before and before.phase is InstancePhase.BLOCKED:
             return before.phase, before.reason, before.trouble
-        phase, reason, trouble = why_starting(deployment, replica)
+        phase, reason, problem = why_starting(deployment, replica)
         if deployment.has_failed:
             reason += ", in place of one that failed its health check"
-        # One that is stopping still holds its GPU.
-        is_next = any(one.is_stopping for one in deployment.replicas)
-        return InstancePhase.STARTING if is_next else phase, reason, trouble
+        # A stopping replica still holds its GPU, so its replacement is not blocked.
+        is_waiting_for_gpu = any(other.is_stopping for other in deployment.replicas)
+        return InstancePhase.STARTING if is_waiting_for_gpu else phase, reason, problem
 
-    def _stand_in(self, phase: InstancePhase, reason: str, trouble: PlatformProblem | None = None) -> Instance:
+    def _placeholder(self, phase: InstancePhase, reason: str, problem: PlatformProblem | None = None) -> Instance:
+        """Return an instance that represents the deployment when no replica does."""
         name = self.deployment.name
-        return Instance(key=name, part=name, phase=phase, reason=reason, trouble=trouble, launch=self.launch)
+        return Instance(key=name, part=name, phase=phase, reason=reason, trouble=problem, launch=self.launch)
 
     def _failing(self, attempts: list[ServeReplica]) -> Instance:
-        """Each attempt is a new replica, and after the last there is none. One instance stands for them all."""
+        """Return one crash-looping instance for all start attempts.
+
+        Ray creates a new replica for each attempt, and none is left after the last.
+        """
         deployment = self.deployment
         outlook = "Ray has given up" if deployment.status == "DEPLOY_FAILED" and not attempts else "Ray tries again"
         reason = f"it fails to start, and {outlook}" + f": {self._start_failure}" * bool(self._start_failure)
-        placed = [self._member(one) for one in attempts if one.pid]
+        placed = [self._member(replica) for replica in attempts if replica.pid]
         last = [
-            InstanceMember(name=one.replica_id, node_address=one.node_ip)
-            for one in deployment.recent_dead_replicas[-1:]
+            InstanceMember(name=replica.replica_id, node_address=replica.node_ip)
+            for replica in deployment.recent_dead_replicas[-1:]
         ]
-        before = (self.moment.before or {}).get(deployment.name)
+        before = (self.poll.before or {}).get(deployment.name)
         is_same = before is not None and before.revision == deployment.target_version
         details = {
             "members": placed[:1] or last,
             "revision": deployment.target_version,
-            "created_at": before.created_at if before and is_same else self.moment.of_failure(self.moment.deployed_at),
-            "restarts": failures.failed_attempts(deployment, self.moment.deployed_at),
+            "created_at": before.created_at if before and is_same else self.poll.failure_time(self.poll.deployed_at),
+            "restarts": failures.failed_attempts(deployment, self.poll.deployed_at),
         }
-        return self._stand_in(InstancePhase.CRASH_LOOPING, reason).model_copy(update=details)
+        return self._placeholder(InstancePhase.CRASH_LOOPING, reason).model_copy(update=details)

@@ -1,4 +1,4 @@
-"""Which deployments run an engine, and with which `engine_kwargs`."""
+"""Finds which deployments run an engine, and converts their `engine_kwargs` into launch commands."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,9 +19,12 @@ def runs_engine(deployment: ServeDeployment) -> bool:
 
 
 def launches_of(application: ServeApplication) -> dict[str, str]:
-    """By deployment. Ray shows no settings of an application that `serve.run` made, nor those in a file."""
-    whole = as_map(application.deployed_app_config)
-    configs = list(_configs(as_map(whole.get("args"))))
+    """Return each deployment's launch command, with secrets masked.
+
+    Ray shows no settings for an application that `serve.run` created, or for settings that are in a separate file.
+    """
+    app_config = as_map(application.deployed_app_config)
+    configs = list(_configs(as_map(app_config.get("args"))))
     chosen = {
         name: config
         for prefix, config in configs
@@ -32,7 +35,7 @@ def launches_of(application: ServeApplication) -> dict[str, str]:
     engines = engines or list(application.deployments)
     if not chosen and len(configs) == len(engines) == 1:
         chosen = {engines[0]: configs[0][1]}
-    commands = {name: _command(config, whole.get("runtime_env")) for name, config in chosen.items()}
+    commands = {name: _command(config, app_config.get("runtime_env")) for name, config in chosen.items()}
     return {name: command for name, command in commands.items() if command}
 
 

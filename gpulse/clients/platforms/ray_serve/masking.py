@@ -1,4 +1,4 @@
-"""Makes Ray's tracebacks and logs fit to keep."""
+"""Removes secrets and user data from Ray's tracebacks and logs before they are stored."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,11 +13,12 @@ _SECRET_NAME = re.compile(r"(?i)(?:keys?|token|secrets?|password|passwd|credenti
 _RAY_LOG_MARKERS = (":job_id:", ":actor_name:", ":task_name:")
 _RESOURCE = re.compile(r'"(?:accelerator_type:[\w-]{1,40}|CPU|GPU|memory)": [\d.]{1,20}')
 _MAX_READ_LINES = 400
-_MIN_SECRET_LENGTH, _MAX_SECRETS = 6, 200
+_MIN_SECRET_LENGTH = 6
+_MAX_SECRETS = 200
 
 
 class SecretMask:
-    """Removes the application's own secrets by their values, since these need not look like secrets."""
+    """Removes the secrets in the application's config by exact value, since they may match no known pattern."""
 
     def __init__(self, application: Mapping[str, object], token: str) -> None:
         found = {word for secret in (token, *_secrets_in(application)) for word in secret.splitlines()}
@@ -44,13 +45,13 @@ def _secrets_in(document: object) -> Iterator[str]:
 
 
 def filtered_lines(text: str) -> list[str]:
-    """What may be kept of a traceback or a log."""
+    """Return the lines of a traceback or log that are safe to store."""
     lines = (line.rstrip() for line in text.split("\n"))
     filled = [line for line in lines if line.strip(" \t^~") and not line.startswith(_RAY_LOG_MARKERS)]
     return filter_log(filled[-_MAX_READ_LINES:], MAX_LOG_LINES)
 
 
 def message_evidence(deployment: ServeDeployment) -> str:
-    """The deployment's message as evidence. It may quote an exception of the application's."""
+    """Return the deployment's message as evidence, filtered because it may quote an application exception."""
     own_name = re.compile(re.escape(f"'{deployment.name}'"))
     return f"Ray says: {filter_message(' '.join(deployment.message.split()), [own_name, _RESOURCE])}"

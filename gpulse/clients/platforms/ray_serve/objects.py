@@ -1,4 +1,4 @@
-"""The fields of `/api/serve/applications/` that gpulse reads. All others are dropped here."""
+"""The fields of `/api/serve/applications/` that gpulse reads. All other fields are dropped during parsing."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 Resources = dict[str, float]
 Message = Annotated[str, BeforeValidator(lambda text: text or ""), Field(repr=False)]  # not masked yet
-Seconds = Annotated[float, Field(ge=0, lt=1e11)]  # since 1970, by Ray's clock
+Seconds = Annotated[float, Field(ge=0, lt=1e11)]  # Unix time, on Ray's clock
 
 
 class _ServeObject(BaseModel):
@@ -58,7 +58,10 @@ class ServeDeployment(_ServeObject):
 
     @property
     def needs(self) -> Resources:
-        """Of one replica. Ray leaves out its placement group, which is what asks for an LLM replica's GPUs."""
+        """Return the resources of one replica.
+
+        Ray omits the replica's placement group, which is where an LLM replica requests its GPUs.
+        """
         own = {name: count for name, count in self.required_resources.items() if isinstance(count, int | float)}
         return sum_resources([own])
 
@@ -71,13 +74,15 @@ class ServeApplication(_ServeObject):
     status: Literal["NOT_STARTED", "DEPLOYING", "DEPLOY_FAILED", "RUNNING", "UNHEALTHY", "DELETING"]
     message: Message = ""
     last_deployed_time_s: Seconds = 0
-    deployed_app_config: dict[str, Any] | None = Field(None, repr=False)  # with its secrets: never stored
+    deployed_app_config: dict[str, Any] | None = Field(None, repr=False)  # contains secrets; never stored
     deployments: dict[str, ServeDeployment]
 
     @property
     def failed_to_build(self) -> bool:
-        """The deployments of the config before it may run on."""
-        return self.status == "DEPLOY_FAILED" and not any(one.has_failed for one in self.deployments.values())
+        """Return whether the latest config failed to build. The previous config's deployments may still run."""
+        return self.status == "DEPLOY_FAILED" and not any(
+            deployment.has_failed for deployment in self.deployments.values()
+        )
 
 
 class ServeProxy(_ServeObject):
@@ -89,7 +94,7 @@ class ControllerHealth(_ServeObject):
 
 
 class ServeCluster(_ServeObject):
-    applications: dict[str, dict[str, Any]] = Field(repr=False)  # only the one that is watched must be understood
+    applications: dict[str, dict[str, Any]] = Field(repr=False)  # only the watched application is validated
     proxies: dict[str, ServeProxy]
     controller_info: dict[str, Any] = {}
     controller_health_metrics: ControllerHealth | None = None

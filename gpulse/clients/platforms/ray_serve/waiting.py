@@ -1,4 +1,4 @@
-"""Why a replica is still STARTING: it has no place, or it loads slowly."""
+"""Explains why a replica is still STARTING: Ray cannot schedule it, or it is loading slowly."""
 
 import re
 
@@ -28,48 +28,56 @@ _SLOW_SETUP_FIX = "Read runtime_env_setup-*.log on its node. Put slow packages i
 
 
 def why_starting(deployment: ServeDeployment, replica: ServeReplica) -> tuple[InstancePhase, str, PlatformProblem]:
-    """Its phase, its reason for now, and what to say if that lasts. Ray's own message comes only after 30 s."""
+    """Return the replica's phase, the reason, and the problem to report if the phase lasts.
+
+    Ray's own message about a slow start appears only after 30 s.
+    """
     name, message = deployment.name, deployment.message
     if replica.pid is not None:
-        said = [message_evidence(deployment)] if "to initialize" in message else []
-        summary = f"a replica of {name} has its place, but has not finished loading"
+        evidence = [message_evidence(deployment)] if "to initialize" in message else []
+        summary = f"a replica of {name} is scheduled, but has not finished loading"
         return (
             InstancePhase.STARTING,
             "it is loading",
-            PlatformProblem(cause="slow-start", summary=summary, fix=_SLOW_LOAD_FIX, evidence=said),
+            PlatformProblem(cause="slow-start", summary=summary, fix=_SLOW_LOAD_FIX, evidence=evidence),
         )
 
     evidence = [
         "Its replica has no process yet.",
         *([message_evidence(deployment)] if "to be scheduled" in message else []),
     ]
-    asked, free = _requested_and_free(deployment)
-    short = {resource: count for resource, count in asked.items() if free.get(resource, 0) < count}
-    has_hidden_needs = runs_engine(deployment) and "GPU" not in asked and not _RESOURCES_IN_MESSAGE.search(message)
-    # What is free is the sum over all nodes, so GPUs can seem to suffice and yet fit nowhere.
-    if not (short or has_hidden_needs or "GPU" in asked or "label selector" in message):
+    requested, free = _requested_and_free(deployment)
+    missing = {resource: count for resource, count in requested.items() if free.get(resource, 0) < count}
+    has_hidden_needs = runs_engine(deployment) and "GPU" not in requested and not _RESOURCES_IN_MESSAGE.search(message)
+    # Free resources are summed over all nodes, so there can seem to be enough GPUs when no single node has them.
+    if not (missing or has_hidden_needs or "GPU" in requested or "label selector" in message):
         summary = f"a replica of {name} lacks no resource that Ray shows, but its process has not begun"
-        trouble = PlatformProblem(cause="slow-start", summary=summary, fix=_SLOW_SETUP_FIX, evidence=evidence)
-        return InstancePhase.STARTING, "its process is being set up", trouble
-    wanted = "a GPU" if has_hidden_needs else _describe(short or asked) or "a node"
+        problem = PlatformProblem(cause="slow-start", summary=summary, fix=_SLOW_SETUP_FIX, evidence=evidence)
+        return InstancePhase.STARTING, "its process is being set up", problem
+    wanted = "a GPU" if has_hidden_needs else _describe(missing or requested) or "a node"
     labelled = " that its label selector allows" * ("label selector" in message)
-    trouble = PlatformProblem(
+    problem = PlatformProblem(
         cause="no-capacity",
         summary=f"Ray cannot find {wanted}{labelled} for a replica of {name}",
         fix=_NO_CAPACITY_FIX,
         evidence=evidence,
-        figures={"gpus_required": asked["GPU"]} if "GPU" in asked else {},
+        figures={"gpus_required": requested["GPU"]} if "GPU" in requested else {},
     )
-    return InstancePhase.BLOCKED, f"it waits for {wanted}", trouble
+    return InstancePhase.BLOCKED, f"it waits for {wanted}", problem
 
 
 def _requested_and_free(deployment: ServeDeployment) -> tuple[Resources, Resources]:
-    """For a placement group Ray always says that nothing is free."""
+    """Return the resources that a replica requests, and those that are free.
+
+    For a placement group, Ray always reports that nothing is free.
+    """
     match = _RESOURCES_IN_MESSAGE.search(deployment.message)
     try:
         if match:
-            asked = _REQUESTED.validate_json(match[1])
-            return sum_resources(asked if isinstance(asked, list) else [asked]), _FREE.validate_json(match[2])
+            requested = _REQUESTED.validate_json(match[1])
+            return sum_resources(requested if isinstance(requested, list) else [requested]), _FREE.validate_json(
+                match[2]
+            )
     except ValidationError:
         pass
     return deployment.needs, {}

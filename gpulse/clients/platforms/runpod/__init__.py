@@ -1,4 +1,4 @@
-"""RunPod serverless. Nothing that is read here wakes a worker."""
+"""The RunPod serverless adapter. None of a poll's requests wakes a worker."""
 
 from gpulse.clients.access import Access
 from gpulse.clients.http import Client
@@ -16,21 +16,23 @@ class RunPod:
     title = "RunPod"
     holds_requests = True
 
-    async def read(self, reading: PollContext[RunPodSettings]) -> PlatformSnapshot:
-        earlier = reading.earlier
-        async with Client(Access(reading.secret)) as client:
-            queue = await read_health(client, reading.settings)
+    async def read(self, poll: PollContext[RunPodSettings]) -> PlatformSnapshot:
+        earlier = poll.earlier
+        async with Client(Access(poll.secret)) as client:
+            queue = await read_health(client, poll.settings)
             before = earlier.queue if earlier else None
             details = RunPodDetails.model_validate(earlier.memo if earlier else {})
-            await ManagementApi(client, reading, details).update(
+            await ManagementApi(client, poll, details).update(
                 queue_symptom(queue, before), has_changed=before is None or before.workers != queue.workers
             )
         queue.min_workers, queue.max_workers = details.setup.min_workers, details.setup.max_workers
-        is_held_up = bool(queue.waiting and not queue.running)
-        fresh = [log for log in details.logs if log.at == reading.now]
+        is_queue_stuck = bool(queue.waiting and not queue.running)
+        fresh = [log for log in details.logs if log.at == poll.now]
         return PlatformSnapshot(
             queue=queue,
-            terminations=[one for log in fresh for one in terminations(log, is_held_up=is_held_up)],
+            terminations=[
+                termination for log in fresh for termination in terminations(log, is_queue_stuck=is_queue_stuck)
+            ],
             form=ConfigFormat.RUNPOD,
             notes=details.notes,
             memo=details.model_dump(mode="json", exclude_defaults=True),

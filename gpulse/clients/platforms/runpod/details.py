@@ -1,4 +1,4 @@
-"""What is kept of the management API's answers. They hold secrets, so only the fields named here are taken."""
+"""The fields that are kept from RunPod's management API. Its responses contain secrets, so all others are dropped."""
 
 from datetime import datetime
 from typing import Any
@@ -32,7 +32,7 @@ class RunPodWorker(BaseModel):
     gpu: Text | None = None
     gpu_count: int | None = None
     data_center: Text | None = None
-    is_stale: bool = False  # it still runs the release before the last
+    is_stale: bool = False  # it still runs the previous release
 
 
 class WorkerCrash(BaseModel):
@@ -42,39 +42,43 @@ class WorkerCrash(BaseModel):
 
 
 class WorkerLog(BaseModel):
-    """Its lines are masked when they are read."""
+    """The recent log of one worker. The lines were masked when they were fetched."""
 
     worker: str
     at: datetime
     lines: list[str] = []
     system_lines: list[str] = []
     starts: list[datetime] = []
-    crashes: list[WorkerCrash] = []  # since RunPod last stopped it on purpose
+    crashes: list[WorkerCrash] = []  # since RunPod last stopped the worker on purpose
 
 
 class RequestPause(BaseModel):
+    """A period in which a route is not requested, after a request for it failed."""
+
     until: datetime
     note: str
 
 
 class RunPodDetails(BaseModel):
+    """The state that one RunPod poll passes to the next, stored in the snapshot's `memo`."""
+
     setup: RunPodConfig = RunPodConfig()
     workers: list[RunPodWorker] = []
     workers_at: datetime | None = None
     logs: list[WorkerLog] = []  # newest first
-    looked_at: datetime | None = None
+    looked_at: datetime | None = None  # when settings and workers were last requested
     logs_sought_at: datetime | None = None
-    wrong_since: datetime | None = None
-    pauses: dict[str, RequestPause] = {}  # by what was asked for
-    asker: str = ""  # a digest of the address and the key, since the pauses hold only for those
+    wrong_since: datetime | None = None  # when the queue began to show a symptom
+    pauses: dict[str, RequestPause] = {}  # by "settings", "workers" or "logs"
+    asker: str = ""  # a hash of the URL and the key; the pauses are cleared when it changes
 
     @property
     def notes(self) -> list[str]:
         return list(dict.fromkeys(pause.note for pause in self.pauses.values()))
 
 
-def _text(holder: dict[str, Any], *names: str) -> str | None:
-    return next((value for name in names if isinstance(value := holder.get(name), str) and value), None)
+def _text(source: dict[str, Any], *names: str) -> str | None:
+    return next((value for name in names if isinstance(value := source.get(name), str) and value), None)
 
 
 def _either(first: int | None, second: int | None) -> int | None:
@@ -82,10 +86,10 @@ def _either(first: int | None, second: int | None) -> int | None:
 
 
 def parse_config(body: dict[str, Any]) -> RunPodConfig:
-    """The flat names are those of the API's first version."""
+    """Parse an endpoint's settings. The flat field names, such as `workersMin`, are from version 1 of the API."""
     workers = body.get("workers")
     timeout_ms = count_field(body, "timeout", "executionTimeoutMs")
-    idle_timeouts = (count_field(holder, "idleTimeout") for holder in (workers, body.get("scaling"), body))
+    idle_timeouts = (count_field(source, "idleTimeout") for source in (workers, body.get("scaling"), body))
     volumes = [body[name] for name in ("networkVolumes", "networkVolumeIds", "networkVolumeId") if name in body]
     model, launch = _launch(as_variables(body.get("env")))
     return RunPodConfig(
@@ -114,12 +118,12 @@ def parse_workers(listed: list[Any]) -> list[RunPodWorker]:
     return [
         RunPodWorker(
             id=name,
-            status=(_text(one, "status") or "").lower() or None,
-            gpu=_text(one, "gpuTypeId"),
-            gpu_count=count_field(one, "gpuCount"),
-            data_center=_text(one, "dataCenterId"),
-            is_stale=one.get("isStale") is True,
+            status=(_text(worker, "status") or "").lower() or None,
+            gpu=_text(worker, "gpuTypeId"),
+            gpu_count=count_field(worker, "gpuCount"),
+            data_center=_text(worker, "dataCenterId"),
+            is_stale=worker.get("isStale") is True,
         )
-        for one in listed[:_MAX_WORKERS]
-        if isinstance(one, dict) and (name := _text(one, "id"))
+        for worker in listed[:_MAX_WORKERS]
+        if isinstance(worker, dict) and (name := _text(worker, "id"))
     ]

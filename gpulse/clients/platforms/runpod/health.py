@@ -1,4 +1,4 @@
-"""The counts of jobs and workers, from the one route that every key may read."""
+"""Reads job and worker counts from `/health`, the one route that every API key may read."""
 
 from enum import Enum, auto
 
@@ -12,23 +12,25 @@ WORKER_STATES = ("running", "initializing", "idle", "throttled", "unhealthy")
 
 
 class QueueSymptom(Enum):
+    """A sign of a problem in the queue's counts, which decides how often worker logs are fetched."""
+
     NONE = auto()
-    NO_JOB_FINISHING = auto()  # as behind any long job
+    NO_JOB_FINISHING = auto()  # also normal behind a long job
     FAILURES = auto()
     NO_JOB_STARTING = auto()
 
 
-def count_field(holder: object, *names: str) -> int | None:
-    """The first of these fields that holds a count."""
-    values = (holder.get(name) for name in names) if isinstance(holder, dict) else ()
+def count_field(source: object, *names: str) -> int | None:
+    """Return the value of the first of these fields that is a non-negative integer."""
+    values = (source.get(name) for name in names) if isinstance(source, dict) else ()
     return next((value for value in values if type(value) is int and 0 <= value < 2**53), None)
 
 
 async def read_health(client: Client, settings: RunPodSettings) -> QueueCounts:
-    answer = await get(client, f"{settings.api_url}/{settings.endpoint_id}/health", TITLE)
-    if answer.status == 404:
+    response = await get(client, f"{settings.api_url}/{settings.endpoint_id}/health", TITLE)
+    if response.status == 404:
         raise PlatformError(f"{TITLE} has no endpoint with a queue by that id (status 404)")
-    body = json_of(answer, TITLE, "API key")
+    body = json_of(response, TITLE, "API key")
     jobs, workers = body.get("jobs"), body.get("workers")
     waiting, running = count_field(jobs, "inQueue"), count_field(jobs, "inProgress")
     if waiting is None or running is None:
@@ -47,10 +49,10 @@ async def read_health(client: Client, settings: RunPodSettings) -> QueueCounts:
 
 
 def queue_symptom(queue: QueueCounts, before: QueueCounts | None) -> QueueSymptom:
-    is_still = before is None or (before.waiting and queue.completed == before.completed)
-    if queue.waiting and is_still and not queue.running:
+    is_unchanged = before is None or (before.waiting and queue.completed == before.completed)
+    if queue.waiting and is_unchanged and not queue.running:
         return QueueSymptom.NO_JOB_STARTING
     has_failed = before and ((queue.failed or 0) > (before.failed or 0) or (queue.retried or 0) > (before.retried or 0))
     if has_failed or queue.workers.get("unhealthy"):
         return QueueSymptom.FAILURES
-    return QueueSymptom.NO_JOB_FINISHING if queue.waiting and is_still else QueueSymptom.NONE
+    return QueueSymptom.NO_JOB_FINISHING if queue.waiting and is_unchanged else QueueSymptom.NONE

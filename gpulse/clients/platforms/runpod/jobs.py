@@ -1,4 +1,4 @@
-"""The only requests that can cost money: one probe job, its status, and its cancellation."""
+"""Submits, polls and cancels a probe job. These are the only RunPod requests that can cost money."""
 
 import re
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class JobResponse:
     delay_ms: int | None = None
     execution_ms: int | None = None
     problem: str = ""
-    was_rejected: bool = False  # so the request certainly did nothing
+    was_rejected: bool = False  # the request certainly had no effect
     is_gone: bool = False
     retry_after_seconds: float | None = None
 
@@ -51,17 +51,17 @@ async def _request(settings: RunPodSettings, secret: str, method: str, path: str
     async with Client(Access(secret)) as client:
         try:
             url = f"{settings.api_url}/{settings.endpoint_id}/{path}"
-            answer = await client.request(method, url, DEADLINE_SECONDS, body)
+            response = await client.request(method, url, DEADLINE_SECONDS, body)
         except RequestFailed as failure:
             return JobResponse(problem=failure.detail, was_rejected=failure.fault in _NEVER_ARRIVED)
-        if not answer.ok:
+        if not response.ok:
             return JobResponse(
-                problem=f"RunPod answered with status {answer.status}",
-                was_rejected=answer.status < 500,
-                is_gone=answer.status == 404,
-                retry_after_seconds=retry_after(answer) if answer.status == 429 else None,
+                problem=f"RunPod responded with status {response.status}",
+                was_rejected=response.status < 500,
+                is_gone=response.status == 404,
+                retry_after_seconds=retry_after(response) if response.status == 429 else None,
             )
-        job = answer.json_object()
+        job = response.json_object()
         job_id, status = job.get("id"), job.get("status")
         return JobResponse(
             job_id=job_id if isinstance(job_id, str) and _ID.fullmatch(job_id) else None,

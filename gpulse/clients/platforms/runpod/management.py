@@ -1,4 +1,7 @@
-"""Reads settings, workers and logs where the key allows. Whatever fails here is a note, and is left alone a while."""
+"""Reads an endpoint's settings, workers and logs from RunPod's management API, if the key allows it.
+
+A failure here does not fail the poll. It becomes a note, and that request is paused for a while.
+"""
 
 import asyncio
 import hashlib
@@ -24,11 +27,16 @@ from gpulse.clients.platforms.settings import RunPodSettings
 
 TITLE = "RunPod's management API"
 DEADLINE_SECONDS = 3.0
-QUIET_SECONDS = 0.4  # a log stream never ends, so a silence this long is the end of its past
-_NORMAL_INTERVAL, _INTERVAL_AT_ZERO_WORKERS = timedelta(minutes=5), timedelta(seconds=30)
-_MIN_INTERVAL, _ACTIVE_INTERVAL = timedelta(seconds=5), timedelta(minutes=1)
-_PAUSE_AFTER_FAILURE, _PAUSE_AFTER_DENIAL = timedelta(minutes=2), timedelta(minutes=15)
-_LOGS_AT_ONCE, _KEPT_LOGS, _SYSTEM_LINES = 3, 4, 60
+QUIET_SECONDS = 0.4  # a log stream never ends, so a pause this long marks the end of its backlog
+_NORMAL_INTERVAL = timedelta(minutes=5)
+_INTERVAL_AT_ZERO_WORKERS = timedelta(seconds=30)
+_MIN_INTERVAL = timedelta(seconds=5)
+_ACTIVE_INTERVAL = timedelta(minutes=1)
+_PAUSE_AFTER_FAILURE = timedelta(minutes=2)
+_PAUSE_AFTER_DENIAL = timedelta(minutes=15)
+_LOGS_AT_ONCE = 3
+_KEPT_LOGS = 4
+_SYSTEM_LINES = 60
 _LOG_PRIORITY = ("unhealthy", "running", "initializing")
 _CONSEQUENCES = {
     "settings": "max workers and the network volume are not known",
@@ -38,20 +46,24 @@ _CONSEQUENCES = {
 
 
 class ManagementApi:
-    def __init__(self, client: Client, reading: PollContext[RunPodSettings], details: RunPodDetails) -> None:
-        self._client, self._details, self._now, self._secret = client, details, reading.now, reading.secret
-        self._url = f"{reading.settings.management_url}/serverless/{reading.settings.endpoint_id}"
+    def __init__(self, client: Client, poll: PollContext[RunPodSettings], details: RunPodDetails) -> None:
+        self._client = client
+        self._details = details
+        self._now = poll.now
+        self._secret = poll.secret
+        self._url = f"{poll.settings.management_url}/serverless/{poll.settings.endpoint_id}"
 
-    async def update(self, concern: QueueSymptom, *, has_changed: bool) -> None:
+    async def update(self, symptom: QueueSymptom, *, has_changed: bool) -> None:
+        """Refresh the details that are due. `has_changed` is whether the worker counts changed since the last poll."""
         details, now = self._details, self._now
-        asker = hashlib.sha256(f"{self._url} {self._secret}".encode()).hexdigest()[:8]
-        if details.asker != asker:
-            details.asker, details.pauses, details.looked_at, details.logs_sought_at = asker, {}, None, None
-        details.wrong_since = (details.wrong_since or now) if concern is not QueueSymptom.NONE else None
-        wants_logs = self._wants_logs(concern, has_changed)
-        usual = _ACTIVE_INTERVAL if has_changed else _NORMAL_INTERVAL
+        credentials_hash = hashlib.sha256(f"{self._url} {self._secret}".encode()).hexdigest()[:8]
+        if details.asker != credentials_hash:
+            details.asker, details.pauses, details.looked_at, details.logs_sought_at = credentials_hash, {}, None, None
+        details.wrong_since = (details.wrong_since or now) if symptom is not QueueSymptom.NONE else None
+        wants_logs = self._wants_logs(symptom, has_changed)
+        interval = _ACTIVE_INTERVAL if has_changed else _NORMAL_INTERVAL
         if wants_logs or self._is_older(
-            details.looked_at, _INTERVAL_AT_ZERO_WORKERS if details.setup.max_workers == 0 else usual
+            details.looked_at, _INTERVAL_AT_ZERO_WORKERS if details.setup.max_workers == 0 else interval
         ):
             details.looked_at = now
             await asyncio.gather(self._attempt("settings", self._settings), self._attempt("workers", self._workers))
@@ -59,22 +71,20 @@ class ManagementApi:
             details.logs_sought_at = now
         if wants_logs and details.workers_at == now:
             await self._attempt("logs", self._logs)
-        # A limit that can no longer be read may have been raised since.
+        # If the settings can no longer be read, max workers may have been raised from 0 since, so forget them.
         if "settings" in details.pauses and details.setup.max_workers == 0:
             details.setup = RunPodConfig()
 
-    def _wants_logs(self, concern: QueueSymptom, has_changed: bool) -> bool:
+    def _wants_logs(self, symptom: QueueSymptom, has_changed: bool) -> bool:
         length, wait = self._now - (self._details.wrong_since or self._now), _ACTIVE_INTERVAL
-        if concern is QueueSymptom.NONE or (concern is QueueSymptom.NO_JOB_FINISHING and length < _NORMAL_INTERVAL):
+        if symptom is QueueSymptom.NONE or (symptom is QueueSymptom.NO_JOB_FINISHING and length < _NORMAL_INTERVAL):
             return False
-        if (
-            concern is QueueSymptom.NO_JOB_STARTING
-        ):  # often at first, while a worker that failed is still there to be asked
+        if symptom is QueueSymptom.NO_JOB_STARTING:  # poll often at first, before RunPod removes the failed worker
             wait = _MIN_INTERVAL if has_changed else min(max(length / 4, _MIN_INTERVAL), _ACTIVE_INTERVAL)
         return self._is_older(self._details.logs_sought_at, wait)
 
-    def _is_older(self, moment: datetime | None, age: timedelta) -> bool:
-        return moment is None or not timedelta(0) <= self._now - moment < age
+    def _is_older(self, last_at: datetime | None, age: timedelta) -> bool:
+        return last_at is None or not timedelta(0) <= self._now - last_at < age
 
     async def _attempt(self, what: str, read: Callable[[], Awaitable[None]]) -> None:
         pauses = self._details.pauses
@@ -94,9 +104,9 @@ class ManagementApi:
         )
 
     async def _json(self, path: str) -> dict[str, Any]:
-        answer = await self._client.request("GET", self._url + path, DEADLINE_SECONDS)
-        _raise_unless_ok(answer)
-        return json_of(answer, TITLE, "key")
+        response = await self._client.request("GET", self._url + path, DEADLINE_SECONDS)
+        _raise_unless_ok(response)
+        return json_of(response, TITLE, "key")
 
     async def _settings(self) -> None:
         self._details.setup = parse_config(await self._json(""))
@@ -107,15 +117,15 @@ class ManagementApi:
         self._details.workers, self._details.workers_at = parse_workers(listed), self._now
 
     async def _logs(self) -> None:
-        workers = sorted((one for one in self._details.workers if one.status != "throttled"), key=self._rank)
+        workers = sorted((worker for worker in self._details.workers if worker.status != "throttled"), key=self._rank)
         results = await asyncio.gather(*map(self._log, workers[:_LOGS_AT_ONCE]), return_exceptions=True)
-        errors = sorted((one for one in results if isinstance(one, BaseException)), key=_retry_after_seconds)
+        errors = sorted((result for result in results if isinstance(result, BaseException)), key=_retry_after_seconds)
         if errors and (_retry_after_seconds(errors[-1]) or len(errors) == len(results)):
             raise errors[-1]
 
     def _rank(self, worker: RunPodWorker) -> tuple[bool, int]:
-        is_telling = worker.status in _LOG_PRIORITY
-        return worker.is_stale, _LOG_PRIORITY.index(worker.status) if is_telling else len(_LOG_PRIORITY)
+        has_priority = worker.status in _LOG_PRIORITY
+        return worker.is_stale, _LOG_PRIORITY.index(worker.status) if has_priority else len(_LOG_PRIORITY)
 
     async def _log(self, worker: RunPodWorker) -> None:
         url = f"{self._url}/workers/{quote(worker.id, safe='')}/logs"
@@ -125,25 +135,25 @@ class ManagementApi:
         details = self._details
         if lines or system_lines:
             log = build_worker_log(worker.id, lines, system_lines, self._now, details.wrong_since or self._now)
-            others = [one for one in details.logs if one.worker != worker.id]
-            # A container that has just been started again has said nothing yet.
-            log.lines = log.lines or next((one.lines for one in details.logs if one not in others and not lines), [])
+            others = [kept for kept in details.logs if kept.worker != worker.id]
+            # A container that has just restarted has no log yet, so keep the previous lines.
+            log.lines = log.lines or next((kept.lines for kept in details.logs if kept not in others and not lines), [])
             details.logs = [log, *others][:_KEPT_LOGS]
-        if problems := [one for one in (error, system_error) if one]:
+        if problems := [problem for problem in (error, system_error) if problem]:
             raise max(problems, key=_retry_after_seconds)
 
     async def _stream(self, url: str, source: str, tail: int) -> tuple[list[WorkerLogEntry], Exception | None]:
-        """Whatever came is kept, however it ended."""
+        """Return the log entries that arrived, and the error, if any, that ended the stream."""
         body = bytearray()
         problem: Exception | None = None
         try:
             async with self._client.listen(f"{url}?source={source}&tail={tail}", DEADLINE_SECONDS) as (head, chunks):
-                if head.status != 404:  # the worker has gone
+                if head.status != 404:  # 404 means that the worker is gone
                     _raise_unless_ok(head)
                     while chunk := await asyncio.wait_for(anext(chunks, b""), QUIET_SECONDS * (1 if body else 3)):
                         body += chunk
         except RequestFailed as failure:
-            # A stream with nothing to say may not even send its headers.
+            # An empty log stream may not even send its headers, so a timeout is not an error.
             problem = None if body or failure.fault is Fault.TIMEOUT else failure
         except PlatformError as error:
             problem = error
@@ -154,10 +164,10 @@ def _retry_after_seconds(error: BaseException) -> float:
     return (error.retry_after_seconds or 0) if isinstance(error, PlatformError) else 0
 
 
-def _raise_unless_ok(answer: Response) -> None:
-    if answer.status == 429:
-        raise PlatformError(f"{TITLE} asks gpulse to slow down (status 429)", retry_after(answer))
-    if answer.status in (401, 403):
-        raise PlatformError(f"{TITLE} refuses the key (status {answer.status})", _PAUSE_AFTER_DENIAL.total_seconds())
-    if not answer.ok:
-        raise PlatformError(f"{TITLE} answers with status {answer.status}")
+def _raise_unless_ok(response: Response) -> None:
+    if response.status == 429:
+        raise PlatformError(f"{TITLE} asks gpulse to slow down (status 429)", retry_after(response))
+    if response.status in (401, 403):
+        raise PlatformError(f"{TITLE} refuses the key (status {response.status})", _PAUSE_AFTER_DENIAL.total_seconds())
+    if not response.ok:
+        raise PlatformError(f"{TITLE} responds with status {response.status}")

@@ -1,4 +1,4 @@
-"""A worker's log events, and the crashes that its system log shows."""
+"""Parses a worker's log stream, and finds the crashes that its system log shows."""
 
 import contextlib
 import re
@@ -13,7 +13,9 @@ from gpulse.diagnosis.launch_redaction import REMOVED, mask_text
 from gpulse.diagnosis.logs.allow_list import filter_log, filter_message
 
 LOOP_CRASHES = 2
-_MAX_LINE_LENGTH, _KEPT_SYSTEM_LINES, _KEPT_CRASHES = 1000, 20, 10
+_MAX_LINE_LENGTH = 1000
+_KEPT_SYSTEM_LINES = 20
+_KEPT_CRASHES = 10
 _EXIT = re.compile(r"exit(?:ed with)? (?:code|status):? (-?\d{1,3})\b")
 _OOM = re.compile(r"out of memory|\boom\b|oomkill|memory limit")
 _COLOURS = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]")
@@ -43,15 +45,19 @@ def _masked(line: str, secret: str) -> str:
 
 def _timestamp(ts: object) -> datetime | None:
     with contextlib.suppress(ValueError, OverflowError):
-        moment = datetime.fromisoformat(str(ts))
-        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+        parsed = datetime.fromisoformat(str(ts))
+        return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
     return None
 
 
 def build_worker_log(
     worker: str, container: list[WorkerLogEntry], system: list[WorkerLogEntry], now: datetime, wrong_since: datetime
 ) -> WorkerLog:
-    """A sound worker is started and stopped for each burst of jobs. What it said in those runs explains nothing."""
+    """Build a worker's log, with the crashes since it was last stopped on purpose.
+
+    RunPod starts and stops a healthy worker for each burst of jobs. Lines from runs that ended before the queue's
+    symptom began are irrelevant, and are dropped.
+    """
     crashes: list[WorkerCrash] = []
     starts, is_up, was_oom, stopped_at = [], False, False, None
     for entry in system:
@@ -68,20 +74,24 @@ def build_worker_log(
         if is_start:
             is_up = True
             starts += [entry.at] if entry.at else []
-    lines = [one.line for one in container if not (stopped_at and one.at and one.at <= stopped_at)]
+    lines = [entry.line for entry in container if not (stopped_at and entry.at and entry.at <= stopped_at)]
     return WorkerLog(
         worker=worker,
         at=now,
         lines=filter_log(lines, MAX_LOG_LINES),
-        system_lines=[filter_message(one.line) for one in system[-_KEPT_SYSTEM_LINES:]],
+        system_lines=[filter_message(entry.line) for entry in system[-_KEPT_SYSTEM_LINES:]],
         starts=starts[-_KEPT_CRASHES:],
         crashes=crashes[-_KEPT_CRASHES:],
     )
 
 
-def terminations(log: WorkerLog, *, is_held_up: bool) -> list[Termination]:
-    """One crash while jobs wait is left to the stuck queue, which it explains, or to the loop that it begins."""
-    if is_held_up and len(log.crashes) < LOOP_CRASHES:
+def terminations(log: WorkerLog, *, is_queue_stuck: bool) -> list[Termination]:
+    """Return the worker's crashes as terminations.
+
+    A single crash while the queue is stuck is not returned: the stuck-queue incident reports it as its cause, unless a
+    second crash makes it a crash loop.
+    """
+    if is_queue_stuck and len(log.crashes) < LOOP_CRASHES:
         return []
     return [
         Termination(

@@ -2,7 +2,7 @@ import pytest
 
 from gpulse.clients.generation_probe import EMBEDDINGS_PATH, ProbeOutcome, ProbePrompt
 from gpulse.clients.output_checks import ModelOutput, OutputFlaw
-from tests.clients.test_generation import DONE, event, probe
+from tests.clients.test_generation_probe import DONE, event, probe
 
 PARIS = ProbePrompt("The capital of France?", "Paris")
 
