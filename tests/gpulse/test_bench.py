@@ -106,7 +106,7 @@ def test_every_request_failing_is_a_failure_with_its_cause(capsys):
 
 def test_ctrl_c_prints_and_saves_the_partial_result_with_nothing_heavy_loaded(server, tmp_path):
     server.ttft_seconds = 0.01
-    script = "import sys; sys.modules.update(django=None, celery=None); from gpulse.cli import main; main()"
+    script = "import sys; sys.modules.update(django=None, celery=None); from gpulse.cli.main import main; main()"
     flags = f"bench --port {server.port} --max-concurrency 1 --save-result --result-filename partial.json"
     with running([sys.executable, "-c", script, *flags.split()], stdout=subprocess.PIPE) as process:
         wait_for(lambda: len(server.measured) > 1, "an answered request")

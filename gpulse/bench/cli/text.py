@@ -1,11 +1,10 @@
 """Prints results: vLLM's table line for line, followed by what only gpulse measures."""
 
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
 
 from gpulse.bench.compare import Comparison
 from gpulse.bench.result import LatencyStats, Result, Sweep, SweepStep
+from gpulse.common.tables import format_table
 
 # The row label and the section heading, keyed by the name in --percentile-metrics.
 SECTIONS = {
@@ -17,17 +16,8 @@ SECTIONS = {
     "e2el_including_client_queue": ("E2EL incl. Client Queue", "Queue-inclusive End-to-end Latency"),
 }
 _MAX_ERRORS = 5
-
-_Columns = dict[str, Literal["left", "right"]]  # the alignment under each heading
-_SWEEP_COLUMNS: _Columns = {
-    "Rate": "right",
-    "Served/s": "right",
-    "Tokens/s": "right",
-    "Median TTFT ms": "right",
-    "Median TPOT ms": "right",
-    "Result": "left",
-}
-_COMPARISON_COLUMNS: _Columns = {"Metric": "left", "Before": "right", "After": "right", "Change": "right", "": "left"}
+_SWEEP_NUMBERS = ("Rate", "Served/s", "Tokens/s", "Median TTFT ms", "Median TPOT ms")
+_COMPARISON_NUMBERS = ("Before", "After", "Change")
 
 
 def _rows(values: Mapping[str, float | None]) -> Iterator[str]:
@@ -93,7 +83,7 @@ def sweep_lines(sweep: Sweep, metrics: Sequence[str]) -> Iterator[str]:
         values = (result.request_throughput, result.output_throughput, *medians)
         rows.append([f"{step.rate:g}", *("-" if value is None else f"{value:.2f}" for value in values), verdict(step)])
     yield ""
-    yield from _table_lines(_SWEEP_COLUMNS, rows)
+    yield format_table((*_SWEEP_NUMBERS, "Result"), rows, right_aligned=_SWEEP_NUMBERS)
     yield f"\n{'Partial: ' if sweep.partial else ''}{sweep.summary}"
 
 
@@ -104,23 +94,7 @@ def comparison_lines(comparison: Comparison) -> Iterator[str]:
         percent = "" if change.change_percent is None else f"{change.change_percent:+.1f}%"
         mark = f"WORSE, past {change.threshold_percent:g}%" if change.regressed else ""
         rows.append([change.name, f"{change.before:.2f}", f"{change.after:.2f}", percent, mark])
-    yield from _table_lines(_COMPARISON_COLUMNS, rows)
+    yield format_table(("Metric", *_COMPARISON_NUMBERS, ""), rows, right_aligned=_COMPARISON_NUMBERS)
     yield from (f"Warning: {warning}" for warning in comparison.warnings)
     worse = [change.name for change in comparison.changes if change.regressed]
     yield f"Regressed: {', '.join(worse)}." if worse else "No regression."
-
-
-def _table_lines(columns: _Columns, rows: Sequence[Sequence[str]]) -> list[str]:
-    """Render a table for standard output. Cells are literal text, and only a terminal gets bold headings."""
-    # Imported here, because Rich would delay the first request.
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    table = Table(*(Column(title, justify=justify) for title, justify in columns.items()), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    # So wide that Rich never wraps or crops a cell.
-    console = Console(force_terminal=sys.stdout.isatty(), width=10_000, markup=False, emoji=False, highlight=False)
-    with console.capture() as capture:
-        console.print(table)
-    return [line.rstrip() for line in capture.get().splitlines()]
