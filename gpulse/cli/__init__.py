@@ -1,1 +1,5 @@
-"""What each command does. Django is set up at run time, so its modules are imported inside the functions."""
+"""The `gpulse` command line.
+
+Server modules are imported inside the functions that use them, because Django has to be set up first, and because the
+agent's distribution does not contain them.
+"""

@@ -13,20 +13,20 @@ from gpulse.common.errors import InputError
 if TYPE_CHECKING:
     from gpulse.core.backup.archive import BackupHeader
 
-_OLD_KEY = "GPULSE_BACKUP_SECRET_KEY"
+_BACKUP_KEY_VARIABLE = "GPULSE_BACKUP_SECRET_KEY"
 
 
 def backup(
-    file: Annotated[Path, Argument(help="To write. An earlier backup there is replaced.")],
+    file: Annotated[Path, Argument(help="The file to write. An existing backup is replaced.")],
     no_key: Annotated[bool, Option("--no-key", help="Leave the secret key out, and keep it yourself.")] = False,
 ) -> None:
-    """Write everything in the database to one file. The server may go on running."""
+    """Write everything in the database to one file. The server can keep running."""
     from gpulse.core.backup import archive
     from gpulse.server.startup import load_django, missing_database
 
     if file.name in ("", "-"):
         raise InputError("give the name of a file to write")
-    with _plain_errors():
+    with _as_input_error():
         if file.exists() and not (file.is_file() and (not file.stat().st_size or archive.is_backup(file))):
             raise InputError(f"{file} exists and is not a gpulse backup; choose another name")
         load_django()
@@ -38,50 +38,54 @@ def backup(
         rows = back_up(file, None if no_key else environment.secret_key())
         print(f"Wrote {rows:,} rows to {file} ({describe_size(file.stat().st_size)}).")
     if no_key:
-        print("Restoring it needs the secret key, which is not in it.")
+        print("The backup does not contain the secret key, which you will need to restore it.")
     else:
-        print("It holds the secret key, and so every credential: keep it as you would a password.")
+        print("The backup holds the secret key, and so every credential: protect it like a password.")
 
 
 def restore(
-    file: Annotated[Path, Argument(help="Made by `gpulse backup`, from any database.")],
+    file: Annotated[Path, Argument(help="A file from `gpulse backup`, of SQLite or PostgreSQL.")],
     replace: Annotated[bool, Option("--replace", help="Discard whatever the database holds now.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only check that the file is whole.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only check that the file is intact.")] = False,
     key_lost: Annotated[bool, Option("--key-lost", help="Restore a --no-key backup without its key.")] = False,
 ) -> None:
-    """Load a backup into the database that the settings name, all or nothing."""
+    """Load a backup into the configured database. A restore that fails changes nothing."""
     from gpulse.core.backup import archive
     from gpulse.server.startup import set_up_django
 
     header = archive.verify(file)
-    made = f"the backup of {header.taken_at:%Y-%m-%d %H:%M:%S} UTC, from gpulse {header.release}"
+    description = f"the backup of {header.taken_at:%Y-%m-%d %H:%M:%S} UTC, from gpulse {header.release}"
     if dry_run:
-        print(f"{file} is whole. It is {made}, {'with' if header.secret_key else 'without'} the secret key.")
+        print(f"{file} is intact. It is {description}, {'with' if header.secret_key else 'without'} the secret key.")
         return
-    with _plain_errors():
+    with _as_input_error():
         set_up_django(generate_key=True)
         from gpulse.server.restore import restore_file
 
-        old_key = _key_of(header)
+        old_key = _find_secret_key(header)
         if old_key is None and not key_lost:
-            raise InputError(f"this backup's secret key is not in it: set {_OLD_KEY} to that key, or add --key-lost")
+            raise InputError(
+                f"this backup's secret key is not in it: set {_BACKUP_KEY_VARIABLE} to that key, or add --key-lost"
+            )
         restored = restore_file(file, header, old_key, replace=replace)
-    print(f"Restored {restored.rows:,} rows from {made}.")
+    print(f"Restored {restored.rows:,} rows from {description}.")
     if restored.closed_incidents:
-        print(f"Closed {restored.closed_incidents} incident(s) that were open then. Any that is still so opens anew.")
+        print(f"Closed {restored.closed_incidents} incident(s) open in the backup. Problems that persist will reopen.")
     if old_key is None:
         print("Its credentials cannot be read. Run `gpulse forget-secrets --yes` next.")
 
 
-def _key_of(header: "BackupHeader") -> str | None:
+def _find_secret_key(header: "BackupHeader") -> str | None:
+    """Return the first available secret key that decrypts the backup's credentials."""
     from gpulse.core.secrets import can_decrypt
 
-    keys = filter(None, [header.secret_key, environment.text(_OLD_KEY), environment.secret_key()])
+    keys = filter(None, [header.secret_key, environment.text(_BACKUP_KEY_VARIABLE), environment.secret_key()])
     return next((key for key in keys if header.key_check is None or can_decrypt(key, header.key_check)), None)
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def _as_input_error() -> Iterator[None]:
+    """Turn database and file errors into one-line messages."""
     from django.db import Error
 
     try:

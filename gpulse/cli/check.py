@@ -1,4 +1,4 @@
-"""`gpulse check`: runs the server's own pipeline once, on a database that lasts only as long as the command."""
+"""`gpulse check`: probes the endpoints of a fleet.yaml and evaluates the rules once, on a temporary database."""
 
 import os
 import signal
@@ -22,20 +22,20 @@ if TYPE_CHECKING:
 def run(path: Path, timeout: str | None, *, as_json: bool) -> int:
     limit = None if timeout is None else _parse_timeout(timeout)
     variables = dict(os.environ)
-    # A CI job that is cancelled still removes its folder.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    with _temporary_folder() as folder:
+    # Exit through SystemExit, so that a cancelled CI job still removes the temporary directory.
+    for signal_number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signal_number, lambda received, _: sys.exit(128 + received))
+    with _temporary_directory() as directory:
         for name in [name for name in os.environ if name.startswith("GPULSE_")]:
             del os.environ[name]
-        os.environ["GPULSE_DATA_DIR"] = folder
+        os.environ["GPULSE_DATA_DIR"] = directory
         open_database()
         from gpulse.fleetfile.check import check_fleet
         from gpulse.fleetfile.fleet_file import read_fleet_file
 
-        verdicts = check_fleet(read_fleet_file(path, variables, without=["receivers"]), limit)
-    print(verdicts.model_dump_json(indent=2, ensure_ascii=True) if as_json else "\n".join(_as_text(verdicts)))
-    return 0 if all(endpoint.ok for endpoint in verdicts.endpoints) else 1
+        report = check_fleet(read_fleet_file(path, variables, without=["receivers"]), limit)
+    print(report.model_dump_json(indent=2, ensure_ascii=True) if as_json else "\n".join(_as_text(report)))
+    return 0 if all(endpoint.ok for endpoint in report.endpoints) else 1
 
 
 def _parse_timeout(text: str) -> timedelta:
@@ -48,25 +48,25 @@ def _parse_timeout(text: str) -> timedelta:
     return limit
 
 
-def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+def _temporary_directory() -> tempfile.TemporaryDirectory[str]:
     try:
         return tempfile.TemporaryDirectory(prefix="gpulse-check-")
     except OSError:
-        raise InputError("there is no temporary folder to write in; set TMPDIR to one") from None
+        raise InputError("there is no temporary directory to write in; set TMPDIR to one") from None
 
 
-def _as_text(verdicts: "FleetCheckReport") -> Iterator[str]:
-    name_width = max(len(endpoint.name) for endpoint in verdicts.endpoints)
-    state_width = max(len(endpoint.state) for endpoint in verdicts.endpoints)
-    for endpoint in verdicts.endpoints:
-        latency = "" if endpoint.ttft_ms is None else f"first text in {endpoint.ttft_ms:.0f} ms"
+def _as_text(report: "FleetCheckReport") -> Iterator[str]:
+    name_width = max(len(endpoint.name) for endpoint in report.endpoints)
+    state_width = max(len(endpoint.state) for endpoint in report.endpoints)
+    for endpoint in report.endpoints:
+        latency = "" if endpoint.ttft_ms is None else f"TTFT {endpoint.ttft_ms:.0f} ms"
         yield f"{endpoint.name:<{name_width}}  {endpoint.state:<{state_width}}  {endpoint.reason or latency}".rstrip()
-    for node in verdicts.nodes:
+    for node in report.nodes:
         if node.problem:
             yield f"\n{node.name}: its dcgm-exporter cannot be read: {node.problem}"
     for name, findings in [
-        *((endpoint.name, endpoint.findings) for endpoint in verdicts.endpoints),
-        *((node.name, node.findings) for node in verdicts.nodes),
+        *((endpoint.name, endpoint.findings) for endpoint in report.endpoints),
+        *((node.name, node.findings) for node in report.nodes),
     ]:
         for finding in findings:
             yield from _finding_as_text(name, finding)

@@ -1,4 +1,4 @@
-"""The processes that `gpulse up` runs beside the server. They are restarted if they die, and end when it does."""
+"""Supervises the child processes of `gpulse up`, which are restarted if they die and stop when the server stops."""
 
 import logging
 import os
@@ -11,12 +11,15 @@ from collections.abc import Mapping, Sequence
 logger = logging.getLogger(__name__)
 
 _FOLLOW_PARENT_VARIABLE = "GPULSE_FOLLOW_PARENT"
-_RESTART_SECONDS = 5
-_STOP_SECONDS = 10
+_RESTART_DELAY_SECONDS = 5
+_STOP_TIMEOUT_SECONDS = 10
 
 
 def follow_parent() -> None:
-    """In a child: stop when the parent's end of standard input closes, which happens even if it is killed."""
+    """Make a supervised child stop when its parent exits. Do nothing in any other process.
+
+    The child waits for the end of its standard input, a pipe that closes even if the parent is killed.
+    """
 
     def wait() -> None:
         while os.read(0, 1024):
@@ -28,9 +31,11 @@ def follow_parent() -> None:
 
 
 class SupervisedProcess(threading.Thread):
+    """A thread that runs `python -m MODULE`, and restarts that process whenever it exits."""
+
     def __init__(self, name: str, module: str, arguments: Sequence[str], variables: Mapping[str, str] | None = None):
         super().__init__(name=name, daemon=True)
-        # -P keeps the caller's folder, which may have an `agent` or a `core` of its own, off the import path.
+        # -P keeps the working directory, which may have its own `gpulse` or `fleet` package, off the import path.
         self._command = [sys.executable, "-P", "-m", module, *arguments]
         self._variables = {**os.environ, **(variables or {}), _FOLLOW_PARENT_VARIABLE: "1"}
         self._process: subprocess.Popen[bytes] | None = None
@@ -44,10 +49,10 @@ class SupervisedProcess(threading.Thread):
                     return
                 self._process = subprocess.Popen(self._command, env=self._variables, stdin=subprocess.PIPE)
             status = self._process.wait()
-            # Ctrl-C reaches the children as well, and may get to them first.
-            if self._stopping.wait(_RESTART_SECONDS):
+            # Wait before restarting: Ctrl-C can end the child before the parent has begun to stop.
+            if self._stopping.wait(_RESTART_DELAY_SECONDS):
                 return
-            logger.warning("The %s exited with status %d, and is started again", self.name, status)
+            logger.warning("The %s exited with status %d, and is being restarted", self.name, status)
 
     def ask_to_stop(self) -> None:
         with self._lock:
@@ -58,6 +63,6 @@ class SupervisedProcess(threading.Thread):
     def wait_until_stopped(self) -> None:
         if self._process:
             try:
-                self._process.wait(_STOP_SECONDS)
+                self._process.wait(_STOP_TIMEOUT_SECONDS)
             except subprocess.TimeoutExpired:
                 self._process.kill()

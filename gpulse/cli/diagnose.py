@@ -1,4 +1,4 @@
-"""`gpulse diagnose`: needs no server, no database and no network."""
+"""`gpulse diagnose`: prints the root cause found in a log. It needs no server, database or network."""
 
 import textwrap
 from collections.abc import Iterator
@@ -9,9 +9,9 @@ from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.logs.analysis import Diagnosis, diagnose
 
 
-def run(name: str, form: ConfigFormat | None, *, as_json: bool) -> int:
-    with open_log(name) as pieces:
-        diagnosis = diagnose(pieces, form)
+def run(name: str, config_format: ConfigFormat | None, *, as_json: bool) -> int:
+    with open_log(name) as chunks:
+        diagnosis = diagnose(chunks, config_format)
     print(diagnosis.model_dump_json(indent=2, ensure_ascii=True) if as_json else "\n".join(_as_text(diagnosis)))
     return 1 if diagnosis.findings else 0
 
@@ -30,8 +30,8 @@ def _as_text(diagnosis: Diagnosis) -> Iterator[str]:
         yield f"\nStart-up: {timeline}"
     for phase in diagnosis.timeline.phases:
         seconds = diagnosis.timeline.total_seconds if phase.name == "ready" else phase.seconds
-        length = "" if seconds is None else f"{seconds:g} s{' in all' * (phase.name == 'ready')}"
-        yield f"  {phase.name:<9}{phase.status:<9}{length}".rstrip()
+        duration = "" if seconds is None else f"{seconds:g} s{' in all' * (phase.name == 'ready')}"
+        yield f"  {phase.name:<9}{phase.status:<9}{duration}".rstrip()
     if diagnosis.notes:
         yield "\nNotes:"
         yield from (hanging_indent("-", note, 2) for note in diagnosis.notes)

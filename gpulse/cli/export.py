@@ -1,4 +1,4 @@
-"""`gpulse export`, from the local database or from a server's API."""
+"""`gpulse export`: prints a fleet.yaml, from the local database or from a server's API."""
 
 import sys
 
@@ -6,11 +6,11 @@ from gpulse.cli.remote import api_error, call_api
 
 
 def run(server: str | None) -> None:
-    # As UTF-8 whatever the locale, since that is how `apply` reads it.
-    sys.stdout.buffer.write(_export_here() if server is None else _export_there(server))
+    # Write UTF-8 whatever the locale, since `gpulse apply` does not read the locale's encoding.
+    sys.stdout.buffer.write(_export_local() if server is None else _export_remote(server))
 
 
-def _export_here() -> bytes:
+def _export_local() -> bytes:
     from gpulse.server.startup import open_database
 
     open_database()
@@ -19,8 +19,8 @@ def _export_here() -> bytes:
     return export_fleet().encode()
 
 
-def _export_there(server: str) -> bytes:
-    answer = call_api(server, "GET", "fleet.yaml", needs="an admin's")
-    if answer.status != 200 or "yaml" not in answer.headers.get("content-type", ""):
-        raise api_error(answer)
-    return answer.body
+def _export_remote(server: str) -> bytes:
+    response = call_api(server, "GET", "fleet.yaml", needs="an admin's")
+    if response.status != 200 or "yaml" not in response.headers.get("content-type", ""):
+        raise api_error(response)
+    return response.body

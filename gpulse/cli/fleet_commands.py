@@ -1,4 +1,4 @@
-"""The declarations of `gpulse status` and `gpulse export`."""
+"""The flags of `gpulse status` and `gpulse export`."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ from gpulse.common.errors import InputError
 commands = typer.Typer(rich_markup_mode=None)
 
 Server = Annotated[
-    str | None, Option(metavar="URL", help="Ask this server, with GPULSE_TOKEN. Default: the local database.")
+    str | None, Option(metavar="URL", help="Use this server's API, with GPULSE_TOKEN. Default: the local database.")
 ]
 InDemo = Annotated[bool, Option("--demo", help="Read the demo's data, not the real data.")]
 
@@ -19,27 +19,27 @@ InDemo = Annotated[bool, Option("--demo", help="Read the demo's data, not the re
 @commands.command()
 def status(
     server: Server = None,
-    gpus: Annotated[bool, Option("--gpus", help="A line for each GPU, not for each node.")] = False,
+    gpus: Annotated[bool, Option("--gpus", help="Show a row for each GPU, not each node.")] = False,
     as_json: Annotated[bool, Option("--json")] = False,
     demo: InDemo = False,
 ) -> None:
-    """Show problems, endpoints and GPUs. Exits 1 if a warning or worse is open, and 3 if gpulse itself is stale."""
+    """Show incidents, endpoints and GPUs. Exits 1 if a warning or worse is open, and 3 if evaluation has stalled."""
     from gpulse.cli import status as command
 
-    _choose_data(server, demo)
+    _select_data_source(server, demo)
     raise typer.Exit(command.run(server, each_gpu=gpus, as_json=as_json))
 
 
 @commands.command()
 def export(server: Server = None, demo: InDemo = False) -> None:
-    """Print a fleet.yaml of the present settings, without secrets."""
+    """Print a fleet.yaml of the current settings, without secrets."""
     from gpulse.cli import export as command
 
-    _choose_data(server, demo)
+    _select_data_source(server, demo)
     command.run(server)
 
 
-def _choose_data(server: str | None, demo: bool) -> None:
+def _select_data_source(server: str | None, demo: bool) -> None:
     if demo and server is not None:
         raise InputError("give either --demo or --server")
     if demo:

@@ -1,4 +1,4 @@
-"""`gpulse health`: for a container's health check, so it loads no Django and opens no database."""
+"""`gpulse health`: a container health check. It runs often, so it does not load Django or open the database."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -19,24 +19,24 @@ def health(
     role: Annotated[ServerRole, typer.Argument(metavar="web|worker|beat")],
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port of web, on 127.0.0.1.")] = 8470,
 ) -> None:
-    """Say whether a role on this machine is getting its work done. Exits 1 if not."""
-    trouble = _web_trouble(port) if role is ServerRole.WEB else _liveness_problem(role)
-    print(trouble or "ok")
-    raise typer.Exit(1 if trouble else 0)
+    """Check that a server role on this machine is doing its work. Exits 1 if it is not."""
+    problem = _web_problem(port) if role is ServerRole.WEB else _liveness_problem(role)
+    print(problem or "ok")
+    raise typer.Exit(1 if problem else 0)
 
 
-def _web_trouble(port: int) -> str | None:
+def _web_problem(port: int) -> str | None:
     from contextlib import closing
     from http.client import HTTPConnection, HTTPException
 
     try:
         with closing(HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT_SECONDS)) as connection:
             connection.request("GET", "/healthz")
-            answer = connection.getresponse()
-            said = " ".join(answer.read(200).decode(errors="replace").split())
+            response = connection.getresponse()
+            body = " ".join(response.read(200).decode(errors="replace").split())
     except (OSError, HTTPException) as error:
-        return f"web does not answer on port {port}: {getattr(error, 'strerror', None) or type(error).__name__}"
-    return None if answer.status == 200 else f"web answers {answer.status}: {said}"
+        return f"web does not respond on port {port}: {getattr(error, 'strerror', None) or type(error).__name__}"
+    return None if response.status == 200 else f"web responds with {response.status}: {body}"
 
 
 def _liveness_problem(role: ServerRole) -> str | None:

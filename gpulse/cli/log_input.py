@@ -12,7 +12,7 @@ from gpulse.diagnosis.logs.decoding import MAX_LOG_BYTES, PIECE_BYTES, LogError,
 
 @contextmanager
 def open_log(name: str) -> Iterator[Iterator[bytes]]:
-    """`-` is standard input. Whatever goes wrong in reading it becomes one line that names it."""
+    """Yield the log as chunks of bytes. The name `-` means standard input. A read error becomes an InputError."""
     label = "standard input" if name == "-" else name
     try:
         with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:

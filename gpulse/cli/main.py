@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs when it runs, so that an agent never loads Django."""
+"""Declares the commands. Each imports what it needs when it runs, so that an agent never loads Django."""
 
 import io
 import logging
@@ -32,7 +32,7 @@ app.add_typer(fleet_commands.commands)
 app.add_typer(agents, name="agent")
 app.command()(health)
 
-Host = Annotated[str, Option(help="The address to listen on. 0.0.0.0 lets other machines' agents in.")]
+Host = Annotated[str, Option(help="The address to listen on. Use 0.0.0.0 to accept other machines' agents.")]
 Port = Annotated[int, Option(min=1, max=65535)]
 LogFiles = Annotated[
     list[str] | None, Option("--log-file", metavar="GLOB", help="Engine logs to read when an engine exits. Repeatable.")
@@ -43,34 +43,38 @@ Docker = Annotated[
 JournalUnits = Annotated[
     list[str] | None, Option("--journal-unit", metavar="UNIT", help="A systemd unit that runs an engine. Repeatable.")
 ]
-InDemo = Annotated[bool, Option("--demo", help="Act on the demo's data, not the real data.")]
+InDemo = Annotated[bool, Option("--demo", help="Use the demo's data, not the real data.")]
 AsJson = Annotated[bool, Option("--json")]
-FixForm = Annotated[ConfigFormat | None, Option("--as", help="How to write a change. Default: as the input suggests.")]
+FixFormat = Annotated[
+    ConfigFormat | None, Option("--as", help="The format of suggested changes. Default: the input's.")
+]
 Model = Annotated[
-    str | None, Option(metavar="CONFIG|FOLDER|HUB_ID", help="A config.json, its folder, or a Hugging Face id.")
+    str | None, Option(metavar="CONFIG|DIR|HUB_ID", help="A config.json, its directory, or a Hugging Face id.")
 ]
 Gpus = Annotated[
     list[str] | None,
     Option("--gpu", metavar="NAME", help='Such as H100, "2x RTX 4090" or "A100 MIG 3g.40gb". Repeat it in rank order.'),
 ]
-CudaTotal = Annotated[str | None, Option(metavar="SIZE", help="A card's memory as the engine logs it: 23.6GiB.")]
+CudaTotal = Annotated[str | None, Option(metavar="SIZE", help="A GPU's memory as the engine logs it: 23.6GiB.")]
 EngineVersion = Annotated[str | None, Option(metavar="V", help="Default: the log's or the image's, else the newest.")]
 LaunchFile = Annotated[
     Path | None,
     Option("--launch", metavar="FILE", help="A script, manifest, Ray Serve or vLLM config, or RunPod variables."),
 ]
-EngineFlags = Annotated[list[str] | None, Argument(metavar="[-- ENGINE FLAGS]", help="They win over --launch.")]
+EngineFlags = Annotated[list[str] | None, Argument(metavar="[-- ENGINE FLAGS]", help="These override --launch.")]
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"gpulse {gpulse_version()}")
         raise typer.Exit
 
 
 @app.callback()
 def _options(
-    version: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print it.")] = False,
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
 ) -> None:
     """Says what is wrong with your GPUs and LLM endpoints, why, and what to change."""
 
@@ -84,10 +88,10 @@ def up(
     log_files: LogFiles = None,
     docker: Docker = False,
     units: JournalUnits = None,
-    demo: Annotated[bool, Option("--demo", help="Run a simulated fleet, in a data folder of its own.")] = False,
+    demo: Annotated[bool, Option("--demo", help="Run a simulated fleet, in its own data directory.")] = False,
     no_agent: Annotated[bool, Option("--no-agent", help="Do not watch this machine's GPUs.")] = False,
 ) -> None:
-    """Run everything, with an agent for this machine."""
+    """Run the whole server, and an agent for this machine."""
     from gpulse.agent.optional_features import OptionalFeatures
     from gpulse.cli import up as command
 
@@ -105,7 +109,7 @@ def up(
 
 @app.command()
 def web(host: Host = "127.0.0.1", port: Port = 8470) -> None:
-    """Serve pages, the API and sockets. Needs GPULSE_SECRET_KEY."""
+    """Serve the dashboard, the API and websockets. Needs GPULSE_SECRET_KEY."""
     from gpulse.cli import roles
 
     roles.web(host, port)
@@ -115,7 +119,7 @@ def web(host: Host = "127.0.0.1", port: Port = 8470) -> None:
 def worker(
     queue: Annotated[list[str] | None, typer.Option(help="Serve only this queue: work, or bench.")] = None,
 ) -> None:
-    """Take reports, probe, evaluate, deliver and benchmark. Needs GPULSE_SECRET_KEY and GPULSE_REDIS_URL."""
+    """Run ingest, probes, rules, notifications and benchmarks. Needs GPULSE_SECRET_KEY and GPULSE_REDIS_URL."""
     from gpulse.cli import roles
 
     roles.worker(queue or [])
@@ -123,7 +127,7 @@ def worker(
 
 @app.command()
 def beat() -> None:
-    """Send the workers their periodic work. Needs GPULSE_SECRET_KEY and GPULSE_REDIS_URL."""
+    """Schedule the workers' periodic tasks. Needs GPULSE_SECRET_KEY and GPULSE_REDIS_URL."""
     from gpulse.cli import roles
 
     roles.beat()
@@ -135,11 +139,12 @@ def agent(
     server: Annotated[str | None, Option(metavar="URL", help="The gpulse server.")] = None,
     token: Annotated[str | None, Option(envvar="GPULSE_TOKEN", help="An agent token, needed to enrol.")] = None,
     broker: Annotated[
-        str | None, Option(metavar="URL", envvar="GPULSE_AGENT_BROKER_URL", help="Push by Celery, to this Redis.")
+        str | None,
+        Option(metavar="URL", envvar="GPULSE_AGENT_BROKER_URL", help="Send reports to this Redis, with Celery."),
     ] = None,
     name: Annotated[str | None, Option(metavar="NODE", help="Default: the host name.")] = None,
-    interval: Annotated[str, Option(metavar="SECONDS", help="Between reports.")] = "10",
-    state_dir: Annotated[Path | None, Option(metavar="DIR", help="For the node's key and spool.")] = None,
+    interval: Annotated[str, Option(metavar="SECONDS", help="The time between reports.")] = "10",
+    state_dir: Annotated[Path | None, Option(metavar="DIR", help="Holds the node's key and unsent reports.")] = None,
     log_files: LogFiles = None,
     docker: Docker = False,
     units: JournalUnits = None,
@@ -149,11 +154,14 @@ def agent(
     probe_urls: Annotated[
         list[str] | None, Option("--probe-url", metavar="URL", help="Another server on this node to probe. Repeatable.")
     ] = None,
-    probe_passive: Annotated[bool, Option("--probe-passive", help="Ask them for no tokens.")] = False,
+    probe_passive: Annotated[
+        bool, Option("--probe-passive", help="Send health checks, but no generation probes.")
+    ] = False,
     labels: Annotated[
-        list[str] | None, Option("--label", metavar="NAME=VALUE", help="For routes, silences and tuning. Repeatable.")
+        list[str] | None,
+        Option("--label", metavar="NAME=VALUE", help="Matched by routes, silences and rules. Repeatable."),
     ] = None,
-    ephemeral: Annotated[bool, Option("--ephemeral", help="It may go without notice, as a spot node does.")] = False,
+    ephemeral: Annotated[bool, Option("--ephemeral", help="The node can vanish, like a spot instance.")] = False,
     once: Annotated[bool, Option("--once", help="Print one report as JSON; needs no server.")] = False,
 ) -> None:
     """Report this machine's GPUs and engines."""
@@ -193,10 +201,10 @@ def agent(
 @app.command()
 def apply(
     file: Path,
-    dry_run: Annotated[bool, Option("--dry-run", help="Say what would change, and change nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would change, and change nothing.")] = False,
     prune: Annotated[bool, Option("--prune", help="Also remove whatever the file does not list.")] = False,
 ) -> None:
-    """Load a fleet.yaml, all or nothing."""
+    """Apply a fleet.yaml. If any part fails, nothing is changed."""
     from gpulse.cli import manage
 
     manage.apply(file, dry_run=dry_run, prune=prune)
@@ -207,10 +215,10 @@ def check(
     file: Path,
     as_json: AsJson = False,
     timeout: Annotated[
-        str | None, Option(metavar="DURATION", help="Wait no longer. Default: 30s more than the longest stuck_after.")
+        str | None, Option(metavar="DURATION", help="The longest to wait. Default: the largest stuck_after plus 30s.")
     ] = None,
 ) -> None:
-    """Give a verdict on each endpoint of a fleet.yaml, once. Exits 1 if any is unwell. Needs no server."""
+    """Check each endpoint of a fleet.yaml once. Exits 1 if any is unhealthy. Needs no server."""
     from gpulse.cli import check as command
 
     raise typer.Exit(command.run(file, timeout, as_json=as_json))
@@ -220,12 +228,12 @@ def check(
 def diagnose(
     file: Annotated[str, Argument(metavar="FILE|-", help="Any log, plain or gzipped. - is standard input.")],
     as_json: AsJson = False,
-    form: FixForm = None,
+    config_format: FixFormat = None,
 ) -> None:
     """Find the root cause in a log, and the change to make. Exits 1 if it finds one. Needs no server."""
     from gpulse.cli import diagnose as command
 
-    raise typer.Exit(command.run(file, form, as_json=as_json))
+    raise typer.Exit(command.run(file, config_format, as_json=as_json))
 
 
 @app.command()
@@ -237,14 +245,16 @@ def memory(
     model: Model = None,
     engine_version: EngineVersion = None,
     launch: LaunchFile = None,
-    form: FixForm = None,
+    config_format: FixFormat = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show where each card's memory went in a launch, and what would free some. Needs no server."""
+    """Show a launch's GPU memory breakdown, and the settings that would free memory. Needs no server."""
     from gpulse.cli import memory as command
 
-    given = command.MemoryOptions(model, gpus or [], cuda_total, engine_version, launch, flags or [], form, as_json)
-    raise typer.Exit(command.memory(log, given))
+    options = command.MemoryOptions(
+        model, gpus or [], cuda_total, engine_version, launch, flags or [], config_format, as_json
+    )
+    raise typer.Exit(command.memory(log, options))
 
 
 @app.command()
@@ -255,14 +265,16 @@ def fit(
     cuda_total: CudaTotal = None,
     engine_version: EngineVersion = None,
     launch: LaunchFile = None,
-    form: FixForm = None,
+    config_format: FixFormat = None,
     as_json: AsJson = False,
 ) -> None:
     """Predict whether a launch will start, and with how many KV tokens. Exits 1 if it will not. Needs no server."""
     from gpulse.cli import memory as command
 
-    given = command.MemoryOptions(model, gpus or [], cuda_total, engine_version, launch, flags or [], form, as_json)
-    raise typer.Exit(command.fit(given))
+    options = command.MemoryOptions(
+        model, gpus or [], cuda_total, engine_version, launch, flags or [], config_format, as_json
+    )
+    raise typer.Exit(command.fit(options))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
@@ -278,7 +290,7 @@ def bench(context: typer.Context) -> None:
 @app.command()
 def silence(
     duration: Annotated[str | None, Option("--for", metavar="DURATION", help="Such as 30m or 4h.")] = None,
-    endpoint: Annotated[str | None, Option(metavar="NAME", help="Here and below, * stands for any text.")] = None,
+    endpoint: Annotated[str | None, Option(metavar="NAME", help="In names and labels, * matches any text.")] = None,
     node: Annotated[str | None, Option(metavar="NAME")] = None,
     rule: Annotated[str | None, Option(metavar="NAME")] = None,
     labels: Annotated[list[str] | None, Option("--label", metavar="NAME=VALUE", help="Repeatable.")] = None,
@@ -286,11 +298,11 @@ def silence(
     comment: Annotated[str | None, Option(metavar="TEXT")] = None,
     end: Annotated[int | None, Option(metavar="ID", help="End this silence instead.")] = None,
     server: Annotated[
-        str | None, Option(metavar="URL", help="Ask this server, with GPULSE_TOKEN. Default: the local database.")
+        str | None, Option(metavar="URL", help="Use this server's API, with GPULSE_TOKEN. Default: the local database.")
     ] = None,
     demo: InDemo = False,
 ) -> None:
-    """Hold back alerts for a while, and print the silence's id."""
+    """Silence notifications for a time, and print the silence's id."""
     from gpulse.cli import silence as command
 
     if demo:
@@ -308,8 +320,8 @@ def reset_password() -> None:
 
 
 @app.command()
-def forget_secrets(yes: Annotated[bool, Option("--yes", help="Do it.")] = False) -> None:
-    """After losing the secret key: drop the node keys, API keys and receivers that it encrypted."""
+def forget_secrets(yes: Annotated[bool, Option("--yes", help="Confirm the deletion.")] = False) -> None:
+    """Delete the node keys, API keys and receivers that a lost secret key encrypted."""
     from gpulse.cli import manage
 
     if not yes:
@@ -326,7 +338,7 @@ def main() -> None:
     hide_secret_arguments()
     follow_parent()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name or a log line may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name or a log line may not be encodable in this locale
     try:
         sys.exit(app(args=sys.argv[1:] or ["--help"], prog_name="gpulse", standalone_mode=False))
     except (InputError, AgentError) as error:
@@ -334,7 +346,7 @@ def main() -> None:
     except typer.TyperException as error:
         problem = error.format_message()
     except ModuleNotFoundError as error:
-        if find_spec("gpulse.server"):  # the server's distribution lacks nothing, so this is a bug
+        if find_spec("gpulse.server"):  # the server's distribution has every module, so this is a bug
             raise
         problem = f"only the agent is installed here, without {error.name}; run this where the server is installed"
     except typer.Abort:

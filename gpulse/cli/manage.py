@@ -1,4 +1,4 @@
-"""Commands that change something and exit. They work before or beside a running server."""
+"""`gpulse apply`, `reset-password` and `forget-secrets`. They work whether or not the server is running."""
 
 import os
 from pathlib import Path
@@ -15,6 +15,7 @@ def apply(path: Path, *, dry_run: bool, prune: bool) -> None:
 
 
 def apply_file(path: Path, *, dry_run: bool = False, prune: bool = False) -> list[str]:
+    """Apply a fleet.yaml, record that in the audit log, and return a line for each item in the file."""
     from endpoints.register import SaveResult
     from gpulse.core.audit import log
     from gpulse.fleetfile.apply import apply_fleet

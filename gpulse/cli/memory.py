@@ -1,4 +1,4 @@
-"""`gpulse memory` and `gpulse fit`. They need no server, and no network unless the model is a hub id."""
+"""`gpulse memory` and `gpulse fit`. They need no server, and use the network only for a Hugging Face id."""
 
 import os
 import sys
@@ -25,69 +25,71 @@ from gpulse.diagnosis.memory.settings import PARTITION
 from gpulse.diagnosis.memory.shape import ModelShape, ShapeError
 from gpulse.diagnosis.memory.startup_log import read_log_file
 
-_MIN_WEIGHTS_FILE_BYTES = 1024  # a Git LFS pointer stands in for a file that was not fetched
+_MIN_WEIGHTS_FILE_BYTES = 1024  # a smaller file is the Git LFS pointer of weights that were not fetched
 
 
 @dataclass(frozen=True)
 class MemoryOptions:
+    """The command-line options that `memory` and `fit` share."""
+
     model: str | None
     gpus: Sequence[str]
     cuda_total: str | None
     version: str | None
     settings_file: Path | None
-    words: Sequence[str]
-    form: ConfigFormat | None
+    engine_flags: Sequence[str]
+    config_format: ConfigFormat | None
     as_json: bool
 
 
-def memory(log_name: str, given: MemoryOptions) -> int:
-    written = _read_launch(given)
-    with open_log(log_name) as pieces:
-        log = read_log_file(pieces)
+def memory(log_name: str, options: MemoryOptions) -> int:
+    parsed = _read_launch(options)
+    with open_log(log_name) as chunks:
+        log = read_log_file(chunks)
     if not log.has_figures:
         raise InputError(
             f"{log_name}: no memory figure is in this log. Give it from the start, with its 'Model loading took' and"
             " 'KV cache' lines; if it crashed before them, try `gpulse diagnose`"
         )
-    shape = _read_model(given.model, written.launch) if given.model else None
-    seats = [AssignedGpu(device) for device in _devices(given)]
-    ledger = build_breakdown(LaunchEvidence(written.launch, written.version, shape, log, seats))
-    answer = memory_out(ledger, written.form, written.notes)
-    print(answer.model_dump_json(indent=2, ensure_ascii=True) if given.as_json else "\n".join(breakdown_text(answer)))
+    shape = _read_model(options.model, parsed.launch) if options.model else None
+    gpus = [AssignedGpu(device) for device in _devices(options)]
+    breakdown = build_breakdown(LaunchEvidence(parsed.launch, parsed.version, shape, log, gpus))
+    result = memory_out(breakdown, parsed.form, parsed.notes)
+    print(result.model_dump_json(indent=2, ensure_ascii=True) if options.as_json else "\n".join(breakdown_text(result)))
     return 0
 
 
-def fit(given: MemoryOptions) -> int:
-    written, devices = _read_launch(given), _devices(given)
+def fit(options: MemoryOptions) -> int:
+    parsed, devices = _read_launch(options), _devices(options)
     if not devices:
-        raise InputError("give the cards with --gpu NAME, or the size that CUDA sees with --cuda-total SIZE")
-    if not (model := given.model or written.launch.model):
-        raise InputError("give --model: a config.json, a model's folder or a Hugging Face id")
-    shape = _read_model(model, written.launch)
+        raise InputError("give the GPUs with --gpu NAME, or the size that CUDA sees with --cuda-total SIZE")
+    if not (model := options.model or parsed.launch.model):
+        raise InputError("give --model: a config.json, a model's directory or a Hugging Face id")
+    shape = _read_model(model, parsed.launch)
     with _as_input_error():
-        answer = predict_fit(shape, written.launch, written.version, devices, written.form, written.notes)
-    print(answer.model_dump_json(indent=2, ensure_ascii=True) if given.as_json else "\n".join(fit_text(answer)))
-    return 1 if answer.verdict is FitVerdict.WILL_NOT_START else 0
+        result = predict_fit(shape, parsed.launch, parsed.version, devices, parsed.form, parsed.notes)
+    print(result.model_dump_json(indent=2, ensure_ascii=True) if options.as_json else "\n".join(fit_text(result)))
+    return 1 if result.verdict is FitVerdict.WILL_NOT_START else 0
 
 
 @contextmanager
 def _as_input_error(name: object = None) -> Iterator[None]:
-    where = f"{name}: " if name else ""
+    prefix = f"{name}: " if name else ""
     try:
         yield
     except OSError as error:
-        raise InputError(f"{where}{(error.strerror or 'cannot be read').lower()}") from None
+        raise InputError(f"{prefix}{(error.strerror or 'cannot be read').lower()}") from None
     except (LaunchError, GpuSpecError, ShapeError) as error:
-        raise InputError(f"{where}{error}") from None
+        raise InputError(f"{prefix}{error}") from None
 
 
-def _devices(given: MemoryOptions) -> list[GpuDevice]:
+def _devices(options: MemoryOptions) -> list[GpuDevice]:
     with _as_input_error():
-        devices = named_devices(given.gpus)
-        if given.cuda_total is None:
+        devices = named_devices(options.gpus)
+        if options.cuda_total is None:
             return devices
-        sized = sized_device(parse_size(given.cuda_total))
-    # With both, the name gives the kind of card and the size its memory.
+        sized = sized_device(parse_size(options.cuda_total))
+    # When both are given, --gpu supplies the GPU model and --cuda-total its memory.
     return [replace(sized, name=device.name, capability=device.capability) for device in devices] or [sized]
 
 
@@ -103,26 +105,26 @@ def _read_settings_file(path: Path) -> ParsedLaunch:
         return read_settings(_read_file(path, 4 * MAX_SETTINGS_CHARACTERS))
 
 
-def _read_launch(given: MemoryOptions) -> ParsedLaunch:
-    """The words after `--` win over the file that they name with `--config`, and both over `--launch`."""
-    written = _read_settings_file(given.settings_file) if given.settings_file else ParsedLaunch(Launch())
+def _read_launch(options: MemoryOptions) -> ParsedLaunch:
+    """Merge the launch settings. The flags after `--` override their `--config` file, and both override `--launch`."""
+    parsed = _read_settings_file(options.settings_file) if options.settings_file else ParsedLaunch(Launch())
     with _as_input_error():
-        own = parse_words(given.words)
-        if "config" in own.flags:
-            own = merge(_read_settings_file(Path(own.flags["config"])).launch, own)
-        launch = merge(written.launch, own)
+        from_flags = parse_words(options.engine_flags)
+        if "config" in from_flags.flags:
+            from_flags = merge(_read_settings_file(Path(from_flags.flags["config"])).launch, from_flags)
+        launch = merge(parsed.launch, from_flags)
         if PARTITION in os.environ and PARTITION not in launch.environment:
             launch = launch.changed({}, {PARTITION: os.environ[PARTITION]})
         validate_launch(launch)
-        version = checked_version(given.version) if given.version else written.version
-    return replace(written, launch=launch, version=version, form=given.form or written.form)
+        version = checked_version(options.version) if options.version else parsed.version
+    return replace(parsed, launch=launch, version=version, form=options.config_format or parsed.form)
 
 
 def _read_model(name: str, launch: Launch) -> ModelShape:
     path = Path(name).expanduser()
     with _as_input_error(name):
         if path.is_dir():
-            return _read_folder(path)
+            return _read_model_directory(path)
         if (
             name == "-"
             or path.exists()
@@ -133,14 +135,14 @@ def _read_model(name: str, launch: Launch) -> ModelShape:
         return _read_from_hub(name, launch)
 
 
-def _read_folder(folder: Path) -> ModelShape:
-    if (folder / "refs/main").is_file():  # a model's folder in the hub's cache
-        folder = folder / "snapshots" / (folder / "refs/main").read_text(errors="replace").strip()
-    if not (folder / "config.json").exists():
-        raise ShapeError("there is no config.json in this folder")
-    sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+def _read_model_directory(directory: Path) -> ModelShape:
+    if (directory / "refs/main").is_file():  # a model's directory in the Hugging Face cache
+        directory = directory / "snapshots" / (directory / "refs/main").read_text(errors="replace").strip()
+    if not (directory / "config.json").exists():
+        raise ShapeError("there is no config.json in this directory")
+    sizes = {path.name: path.stat().st_size for path in directory.iterdir() if path.is_file()}
     file_bytes = checkpoint_bytes(sizes, lambda name: sizes[name] if sizes[name] > _MIN_WEIGHTS_FILE_BYTES else None)
-    return read_shape(parse_config(_read_file(folder / "config.json", MAX_CONFIG_BYTES)), file_bytes)
+    return read_shape(parse_config(_read_file(directory / "config.json", MAX_CONFIG_BYTES)), file_bytes)
 
 
 def _read_from_hub(name: str, launch: Launch) -> ModelShape:

@@ -1,4 +1,4 @@
-"""Ledgers, predictions and advice, for a terminal."""
+"""Formats memory breakdowns, fit predictions and advice for a terminal."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -15,44 +15,44 @@ _HEADINGS = {
 }
 
 
-def breakdown_text(answer: MemoryOut) -> Iterator[str]:
-    yield from _ranks(answer.ranks, answer.limiting_rank)
-    yield from _notes(answer.notes)
-    yield from _advice(answer.advice)
+def breakdown_text(result: MemoryOut) -> Iterator[str]:
+    yield from _ranks(result.ranks, result.limiting_rank)
+    yield from _notes(result.notes)
+    yield from _advice(result.advice)
 
 
-def fit_text(answer: FitOut) -> Iterator[str]:
-    yield _HEADINGS[answer.verdict] + (f" ({answer.cause})" if answer.cause else "")
-    yield hanging_indent("", answer.reason, 0)
-    if answer.fix:
+def fit_text(result: FitOut) -> Iterator[str]:
+    yield _HEADINGS[result.verdict] + (f" ({result.cause})" if result.cause else "")
+    yield hanging_indent("", result.reason, 0)
+    if result.fix:
         yield "\nWhat to change:"
-        yield hanging_indent("", answer.fix.text, 0)
-        yield from _change(answer.fix, 4)
+        yield hanging_indent("", result.fix.text, 0)
+        yield from _change(result.fix, 4)
     yield ""
-    if (tokens := answer.kv_tokens) and answer.has_kv_cache:
+    if (tokens := result.kv_tokens) and result.has_kv_cache:
         yield hanging_indent("KV tokens", f"{tokens.expected:,} (from {tokens.low:,} to {tokens.high:,})", 17)
-        yield hanging_indent("Longest context", f"{answer.longest_context:,} tokens", 17)
-        yield hanging_indent("Concurrency", f"{answer.concurrency or 0:g} requests of {answer.context:,} tokens", 17)
-    if answer.disk_gib is not None:
-        yield hanging_indent("Weights on disk", f"{answer.disk_gib:g} GiB", 17)
+        yield hanging_indent("Longest context", f"{result.longest_context:,} tokens", 17)
+        yield hanging_indent("Concurrency", f"{result.concurrency or 0:g} requests of {result.context:,} tokens", 17)
+    if result.disk_gib is not None:
+        yield hanging_indent("Weights on disk", f"{result.disk_gib:g} GiB", 17)
     yield hanging_indent(
-        "Engine", f"{answer.engine} {answer.engine_version or ''}, memory fraction {answer.utilization:g}", 17
+        "Engine", f"{result.engine} {result.engine_version or ''}, memory fraction {result.utilization:g}", 17
     )
     yield ""
-    yield from _ranks(answer.ranks, answer.limiting_rank)
-    yield from _notes(answer.notes)
-    yield from _advice(answer.advice)
+    yield from _ranks(result.ranks, result.limiting_rank)
+    yield from _notes(result.notes)
+    yield from _advice(result.advice)
 
 
 def _ranks(ranks: Sequence[RankOut], limiting: int | None) -> Iterator[str]:
     for label, rank, is_limit in group_identical_ranks(ranks, limiting):
         size = f", {rank.total_gib:.2f} GiB" if rank.total_gib else ""
-        yield f"{label}{': ' * bool(label)}{rank.gpu or 'unknown card'}{size}{' (limits the KV cache)' * is_limit}"
+        yield f"{label}{': ' * bool(label)}{rank.gpu or 'unknown GPU'}{size}{' (limits the KV cache)' * is_limit}"
         for line in rank.lines:
             bar = "#" * round(_BAR_WIDTH * line.gib / rank.total_gib) if rank.total_gib else ""
             yield f"  {line.label:<30}{line.gib:>8.2f}  {line.basis:<11}{bar}".rstrip()
         if not rank.lines:
-            yield "  The log says nothing of this rank."
+            yield "  The log has no figures for this rank."
         yield ""
 
 
@@ -69,12 +69,12 @@ def _change(item: AdviceOut, indent: int) -> Iterator[str]:
 
 
 def _advice(advice: Sequence[AdviceOut]) -> Iterator[str]:
-    if helping := [item for item in advice if item.helps]:
-        yield "What would free memory, on the tightest card:"
-    for item in helping:
+    if helpful := [item for item in advice if item.helps]:
+        yield "What would free memory, on the GPU with the least room:"
+    for item in helpful:
         yield hanging_indent(f"{item.frees_gib:+.2f} GiB", f"{item.text} Cost: {item.cost} {item.outcome}".strip(), 12)
         yield from _change(item, 16)
-    yield from [""] * bool(helping)
-    if others := [item for item in advice if not item.helps]:
+    yield from [""] * bool(helpful)
+    if unhelpful := [item for item in advice if not item.helps]:
         yield "What will not help:"
-        yield from (hanging_indent(item.lever, item.text, 24) for item in others)
+        yield from (hanging_indent(item.lever, item.text, 24) for item in unhelpful)

@@ -1,4 +1,4 @@
-"""`gpulse agent pause` and `resume`."""
+"""`gpulse agent pause` and `resume`: make a running agent release the NVIDIA driver, and open it again."""
 
 import sys
 from pathlib import Path
@@ -15,32 +15,32 @@ if TYPE_CHECKING:
 
 agents = typer.Typer(rich_markup_mode=None, subcommand_metavar="[pause|resume]")
 
-StateDir = Annotated[Path | None, Option(metavar="DIR", help="The agent's. Default: found from the running agent.")]
+StateDir = Annotated[Path | None, Option(metavar="DIR", help="The agent's state directory. Default: detected.")]
 NodeName = Annotated[str | None, Option(metavar="NODE", help="Which agent, if this machine has several.")]
-Wait = Annotated[str, Option("--timeout", metavar="DURATION", help="How long to wait for the agent.")]
+Timeout = Annotated[str, Option("--timeout", metavar="DURATION", help="How long to wait for the agent.")]
 
 
 @agents.command()
 def pause(
     context: typer.Context,
-    length: Annotated[str, Option("--for", metavar="DURATION", help="It resumes by itself then. At most 24h.")] = "30m",
+    duration: Annotated[str, Option("--for", metavar="DURATION", help="How long to pause. At most 24h.")] = "30m",
     state_dir: StateDir = None,
     name: NodeName = None,
-    wait: Wait = "60s",
+    timeout: Timeout = "60s",
 ) -> None:
-    """Let go of the driver, for a GPU reset or an upgrade. Heartbeats go on. Exits 1 if it could not."""
+    """Release the driver for a GPU reset or an upgrade. The node keeps reporting. Exits 1 on failure."""
     from gpulse.agent import pause_client
 
-    seconds, wait_seconds = _seconds("--for", length), _seconds("--timeout", wait)
-    _finish(pause_client.pause(_folder(context, state_dir, name), seconds, wait_seconds))
+    seconds, timeout_seconds = _seconds("--for", duration), _seconds("--timeout", timeout)
+    _exit_with(pause_client.pause(_find_state_dir(context, state_dir, name), seconds, timeout_seconds))
 
 
 @agents.command()
-def resume(context: typer.Context, state_dir: StateDir = None, name: NodeName = None, wait: Wait = "60s") -> None:
+def resume(context: typer.Context, state_dir: StateDir = None, name: NodeName = None, timeout: Timeout = "60s") -> None:
     """End a pause early. Exits 1 if the agent then cannot read the driver."""
     from gpulse.agent import pause_client
 
-    _finish(pause_client.resume(_folder(context, state_dir, name), _seconds("--timeout", wait)))
+    _exit_with(pause_client.resume(_find_state_dir(context, state_dir, name), _seconds("--timeout", timeout)))
 
 
 def _seconds(flag: str, text: str) -> float:
@@ -52,20 +52,20 @@ def _seconds(flag: str, text: str) -> float:
         raise InputError(f"{flag} {error}") from None
 
 
-def _folder(context: typer.Context, state_dir: Path | None, name: str | None) -> Path:
+def _find_state_dir(context: typer.Context, state_dir: Path | None, name: str | None) -> Path:
     from gpulse.agent.locate import find_state_dir, is_state_dir
 
-    before = context.parent.params if context.parent else {}  # as in `gpulse agent --state-dir DIR pause`
+    parent_flags = context.parent.params if context.parent else {}  # as in `gpulse agent --state-dir DIR pause`
     advice = "run this as the agent's user or with sudo"
-    if given := state_dir or before.get("state_dir"):
+    if given := state_dir or parent_flags.get("state_dir"):
         if not is_state_dir(Path(given)):
-            raise InputError(f"{given} is not an agent's state folder, or may not be read; check it, and {advice}")
+            raise InputError(f"{given} is not an agent's state directory, or cannot be read; check it, and {advice}")
         return Path(given)
-    if found := find_state_dir(name or before.get("name"), [environment.data_dir() / "agent"]):
+    if found := find_state_dir(name or parent_flags.get("name"), [environment.data_dir() / "agent"]):
         return found
     raise InputError(f"no agent was found on this machine; {advice}, or give its --state-dir")
 
 
-def _finish(outcome: "PauseResult") -> None:
-    print(outcome.message, file=sys.stdout if outcome.is_done else sys.stderr)
-    raise typer.Exit(0 if outcome.is_done else 1)
+def _exit_with(result: "PauseResult") -> None:
+    print(result.message, file=sys.stdout if result.is_done else sys.stderr)
+    raise typer.Exit(0 if result.is_done else 1)

@@ -1,4 +1,4 @@
-"""Takes secrets out of this process's command line, which every user of the machine can read with `ps`."""
+"""Removes secrets from this process's command line, which every user of the machine can read with `ps`."""
 
 import contextlib
 import ctypes
@@ -6,26 +6,28 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-# Ours, and the engine flags that `fit` and `memory` take. `bench` accepts --header and --extra-body abbreviated.
+# Matches gpulse's secret flags, and those of engines, which `fit` and `memory` take.
+# `hea` and `ext` match --header and --extra-body, which `bench` also accepts abbreviated.
 _SECRET_FLAG = re.compile(rb"--(?:(?:.*[-_])?(?:keys?|token|secrets?|password|credentials?)|hea.*|ext.*)")
 _URL_USERINFO = re.compile(rb"://(.*)@", re.DOTALL)
 _URL_QUERY = re.compile(rb"://[^?]*\?(.*)", re.DOTALL)
-_ARG_START_FIELD = 45  # of /proc/PID/stat, counting from the one after the program's name. arg_end follows it
+# The index of arg_start among the fields of /proc/PID/stat that follow the program's name. arg_end is next.
+_ARG_START_FIELD = 45
 
 
 def hide_secret_arguments() -> None:
     """Overwrite secrets in the memory that Linux shows as the command line. `sys.argv` is a copy, and keeps them."""
     with contextlib.suppress(OSError, ValueError):  # there is no /proc, or it does not give the addresses
-        shown = Path("/proc/self/cmdline").read_bytes()
-        hidden = b"\0".join(_masked(shown.split(b"\0")))
+        original = Path("/proc/self/cmdline").read_bytes()
+        redacted = b"\0".join(_masked(original.split(b"\0")))
         fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
         start, end = map(int, fields[_ARG_START_FIELD : _ARG_START_FIELD + 2])
-        if hidden != shown and end - start == len(hidden):
-            ctypes.memmove(start, hidden, len(hidden))
+        if redacted != original and end - start == len(redacted):
+            ctypes.memmove(start, redacted, len(redacted))
 
 
 def _masked(arguments: Sequence[bytes]) -> Iterator[bytes]:
-    """Each argument keeps its length. A secret flag's values run up to the next flag."""
+    """Yield each argument with its secrets starred out, at the same length. A flag's values end at the next flag."""
     is_secret = False
     for argument in arguments:
         if argument.startswith(b"--"):

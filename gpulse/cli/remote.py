@@ -1,4 +1,4 @@
-"""Asks a server's API, for the commands that take --server."""
+"""Calls a server's API, for the commands that take --server."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ _DEADLINE_SECONDS = 20
 
 
 def call_api(server: str, method: str, route: str, body: object = None, *, needs: str) -> Response:
-    """`needs` completes "... token": "an operator's"."""
+    """Send one request with the token in GPULSE_TOKEN. `needs` names the role for errors, as in "an operator's"."""
     token = os.environ.get("GPULSE_TOKEN", "").strip()
     if not (token and token.isascii() and token.isprintable()):
         raise InputError(f"--server needs {needs} token in GPULSE_TOKEN")
@@ -31,8 +31,9 @@ def call_api(server: str, method: str, route: str, body: object = None, *, needs
         raise InputError(f"cannot reach the server: {failure.detail}") from None
 
 
-def api_error(answer: Response) -> InputError:
-    if answer.status == 401:
+def api_error(response: Response) -> InputError:
+    """Return the error to show for a response that the command did not expect."""
+    if response.status == 401:
         return InputError("the server does not know the token in GPULSE_TOKEN")
-    detail = str(answer.json_object().get("detail") or f"the server answered {answer.status}, and not as gpulse")
+    detail = str(response.json_object().get("detail") or f"the response (HTTP {response.status}) is not from gpulse")
     return InputError(one_line(detail, 500))

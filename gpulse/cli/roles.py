@@ -1,4 +1,4 @@
-"""`gpulse web`, `worker` and `beat`: one role each."""
+"""`gpulse web`, `worker` and `beat`: each runs one role of a distributed server."""
 
 import logging
 from collections.abc import Sequence

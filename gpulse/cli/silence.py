@@ -1,4 +1,4 @@
-"""`gpulse silence`, on the local database or on a server's API."""
+"""`gpulse silence`: adds or ends a silence, in the local database or through a server's API."""
 
 import getpass
 import sys
@@ -22,23 +22,26 @@ def run(
     end: int | None,
     server: str | None,
 ) -> None:
-    given = {name: value for name, value in names.items() if value is not None}
+    matchers = {name: value for name, value in names.items() if value is not None}
     if end is not None:
-        if given or labels or everything or duration is not None or comment is not None:
+        if matchers or labels or everything or duration is not None or comment is not None:
             raise InputError("--end takes only a silence's id, and --server")
         if server is None:
-            _end_here(end)
+            _end_local(end)
         else:
-            _end_there(end, server)
+            _end_remote(end, server)
         return
-    body = _describe(duration, given, labels, everything) | {"comment": comment or ""}
-    number, warnings = _add_here(body) if server is None else _add_there(body, server)
+    body = _request_body(duration, matchers, labels, everything) | {"comment": comment or ""}
+    silence_id, warnings = _add_local(body) if server is None else _add_remote(body, server)
     for warning in warnings:
         print(f"gpulse: warning: {warning}", file=sys.stderr)
-    print(number)
+    print(silence_id)
 
 
-def _describe(duration: str | None, names: dict[str, str], labels: Sequence[str], everything: bool) -> dict[str, Any]:
+def _request_body(
+    duration: str | None, names: dict[str, str], labels: Sequence[str], everything: bool
+) -> dict[str, Any]:
+    """Validate the flags, and return them as the body of POST /silences."""
     if duration is None:
         raise InputError("give --for DURATION, such as --for 30m, or --end ID")
     try:
@@ -56,7 +59,7 @@ def _describe(duration: str | None, names: dict[str, str], labels: Sequence[str]
     return {"duration": duration, **names, "labels": pairs, "all": everything}
 
 
-def _add_here(body: dict[str, Any]) -> tuple[int, list[str]]:
+def _add_local(body: dict[str, Any]) -> tuple[int, list[str]]:
     from gpulse.server.startup import open_database
 
     open_database(needs_secrets=False)
@@ -78,7 +81,7 @@ def _add_here(body: dict[str, Any]) -> tuple[int, list[str]]:
     return silence.pk, warnings_for(spec)
 
 
-def _end_here(number: int) -> None:
+def _end_local(silence_id: int) -> None:
     from gpulse.server.startup import open_database
 
     open_database(needs_secrets=False)
@@ -88,9 +91,9 @@ def _end_here(number: int) -> None:
     from gpulse.alerts.silences import end_silence
     from gpulse.core.audit import log
 
-    if (silence := Silence.objects.filter(pk=number).first()) is None:
-        raise InputError(f"there is no silence {number}")
-    with log.command("silence --end", str(number)):
+    if (silence := Silence.objects.filter(pk=silence_id).first()) is None:
+        raise InputError(f"there is no silence {silence_id}")
+    with log.command("silence --end", str(silence_id)):
         end_silence(silence, _actor(), timezone.now())
 
 
@@ -101,17 +104,17 @@ def _actor() -> str:
         return "the command line"
 
 
-def _add_there(body: dict[str, Any], server: str) -> tuple[int, list[str]]:
-    answer = call_api(server, "POST", "silences", body, needs="an operator's")
-    made = answer.json_object()
-    if answer.status != 201 or "id" not in made:
-        raise api_error(answer)
-    return made["id"], made.get("warnings", [])
+def _add_remote(body: dict[str, Any], server: str) -> tuple[int, list[str]]:
+    response = call_api(server, "POST", "silences", body, needs="an operator's")
+    created = response.json_object()
+    if response.status != 201 or "id" not in created:
+        raise api_error(response)
+    return created["id"], created.get("warnings", [])
 
 
-def _end_there(number: int, server: str) -> None:
-    answer = call_api(server, "DELETE", f"silences/{number}", needs="an operator's")
-    if answer.status == 404 and "detail" in answer.json_object():
-        raise InputError(f"there is no silence {number}")
-    if answer.status != 204:
-        raise api_error(answer)
+def _end_remote(silence_id: int, server: str) -> None:
+    response = call_api(server, "DELETE", f"silences/{silence_id}", needs="an operator's")
+    if response.status == 404 and "detail" in response.json_object():
+        raise InputError(f"there is no silence {silence_id}")
+    if response.status != 204:
+        raise api_error(response)

@@ -1,4 +1,4 @@
-"""`gpulse status`, from the local database or from a server's API."""
+"""`gpulse status`: prints the fleet's status, from the local database or from a server's API."""
 
 import json
 
@@ -12,13 +12,13 @@ _EXIT_CODES = {"well": 0, "unwell": 1, "stale": 3}
 
 
 def run(server: str | None, *, each_gpu: bool, as_json: bool) -> int:
-    status = _status_here() if server is None else _status_there(server)
-    # json.dumps escapes every control character, where pydantic's own leaves some.
+    status = _local_status() if server is None else _remote_status(server)
+    # json.dumps escapes every control character, which pydantic's serializer does not.
     print(json.dumps(status.model_dump(mode="json"), indent=2) if as_json else format_status(status, each_gpu=each_gpu))
     return _EXIT_CODES[status.verdict]
 
 
-def _status_here() -> FleetStatus:
+def _local_status() -> FleetStatus:
     from gpulse.server.startup import open_database
 
     open_database(needs_secrets=False)
@@ -29,9 +29,9 @@ def _status_here() -> FleetStatus:
     return fleet_status(timezone.now())
 
 
-def _status_there(server: str) -> FleetStatus:
-    answer = call_api(server, "GET", "status", needs="a viewer's")
+def _remote_status(server: str) -> FleetStatus:
+    response = call_api(server, "GET", "status", needs="a viewer's")
     try:
-        return FleetStatus.model_validate_json(answer.body)
+        return FleetStatus.model_validate_json(response.body)
     except ValidationError:
-        raise api_error(answer) from None
+        raise api_error(response) from None

@@ -5,19 +5,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from statistics import fmean
 
-from gpulse.cli.text import format_table, hanging_indent, printable
+from gpulse.cli.text import hanging_indent
 from gpulse.common.durations import describe_duration
 from gpulse.common.sizes import GIB
+from gpulse.common.tables import format_table, printable
 from gpulse.protocol.status import EndpointStatus, FleetStatus, GpuStatus, IncidentStatus, NodeStatus
 
 _UNKNOWN = "-"
-_GPU_COLUMNS = ("MEMORY", "BUSY", "TEMP", "STATE")
+_GPU_COLUMNS = ("MEMORY", "UTIL", "TEMP", "STATE")
 
 
 def format_status(status: FleetStatus, *, each_gpu: bool = False) -> str:
-    blocks: list[Iterable[str]] = [_headline(status), *(_problem(one, status.at) for one in status.problems)]
+    blocks: list[Iterable[str]] = [
+        _headline(status),
+        *(_incident_lines(incident, status.at) for incident in status.problems),
+    ]
     if status.endpoints:
-        header = ("ENDPOINT", "STATE", "MODEL", "GPUS", "FIRST TEXT", "RUNNING", "WAITING", "")
+        header = ("ENDPOINT", "STATE", "MODEL", "GPUS", "TTFT", "RUNNING", "WAITING", "")
         blocks.append([format_table(header, map(_endpoint_row, status.endpoints))])
     if status.nodes:
         rows = [row for node in status.nodes for row in _node_rows(node, status.at, each_gpu)]
@@ -39,34 +43,34 @@ def _headline(status: FleetStatus) -> Iterator[str]:
         yield f"STALE: gpulse last ran its rules {age} ago, so this may be out of date. Run `gpulse doctor`."
     elif status.verdict == "stale":
         yield "STALE: no server has run its rules on this database yet. Start `gpulse up`, or give --server URL."
-    yield from (f"gpulse itself: {printable(trouble)}." for trouble in status.own_troubles)
+    yield from (f"gpulse itself: {printable(problem)}." for problem in status.own_troubles)
     if not (status.nodes or status.endpoints or status.problems):
         yield "Nothing is watched yet. Add a node with `gpulse agent`, or endpoints with `gpulse apply`."
         return
-    counts = Counter(printable(problem.severity) for problem in status.problems)
+    counts = Counter(printable(incident.severity) for incident in status.problems)
     severities = ", ".join(f"{number} {severity}" for severity, number in counts.items())
-    found = f"{_count(len(status.problems), 'open incident')} ({severities})" if counts else "No open incidents"
+    incidents = f"{_count(len(status.problems), 'open incident')} ({severities})" if counts else "No open incidents"
     gpus = _count(sum(len(node.gpus) for node in status.nodes), "GPU")
-    yield f"{found}. {_count(len(status.endpoints), 'endpoint')}, {gpus} on {_count(len(status.nodes), 'node')}."
+    yield f"{incidents}. {_count(len(status.endpoints), 'endpoint')}, {gpus} on {_count(len(status.nodes), 'node')}."
 
 
-def _problem(problem: IncidentStatus, now: datetime) -> Iterator[str]:
-    label, notes = problem.severity.upper(), [f"open for {describe_duration(now - problem.opened_at)}"]
-    if problem.impact_seconds is not None:
-        length = describe_duration(timedelta(seconds=problem.impact_seconds))
-        notes = [f"still happening, for {length}"]
-        if problem.ended_at:
-            label, notes = "OVER", [problem.severity, f"lasted {length}", "being watched"]
-    notes += [f"acknowledged by {problem.acknowledged_by}"] if problem.acknowledged_by else []
-    notes += ["silenced"] if problem.is_silenced else []
-    subject = problem.endpoint or problem.node or "the fleet"
-    yield printable(f"{label} #{problem.id} {problem.rule} on {subject} ({', '.join(notes)})")
-    yield hanging_indent("What", printable(problem.summary), 6)
-    if fix := printable(problem.fix):
+def _incident_lines(incident: IncidentStatus, now: datetime) -> Iterator[str]:
+    label, notes = incident.severity.upper(), [f"open for {describe_duration(now - incident.opened_at)}"]
+    if incident.impact_seconds is not None:
+        duration = describe_duration(timedelta(seconds=incident.impact_seconds))
+        notes = [f"still happening, for {duration}"]
+        if incident.ended_at:
+            label, notes = "OVER", [incident.severity, f"lasted {duration}", "being watched"]
+    notes += [f"acknowledged by {incident.acknowledged_by}"] if incident.acknowledged_by else []
+    notes += ["silenced"] if incident.is_silenced else []
+    subject = incident.endpoint or incident.node or "the fleet"
+    yield printable(f"{label} #{incident.id} {incident.rule} on {subject} ({', '.join(notes)})")
+    yield hanging_indent("What", printable(incident.summary), 6)
+    if fix := printable(incident.fix):
         yield hanging_indent("Fix", fix, 6)
 
 
-def _figure(value: float | None, unit: str = "") -> str:
+def _format_number(value: float | None, unit: str = "") -> str:
     return _UNKNOWN if value is None else f"{value:,.0f}{unit}"
 
 
@@ -76,34 +80,42 @@ def _endpoint_row(endpoint: EndpointStatus) -> Sequence[str]:
         endpoint.name,
         endpoint.state,
         endpoint.model or _UNKNOWN,
-        _figure(endpoint.gpu_count or None),
-        _figure(endpoint.ttft_ms, " ms"),
-        _figure(endpoint.running),
-        _figure(endpoint.waiting),
+        _format_number(endpoint.gpu_count or None),
+        _format_number(endpoint.ttft_ms, " ms"),
+        _format_number(endpoint.running),
+        _format_number(endpoint.waiting),
         reason if len(reason) <= 60 else reason[:57] + "...",
     )
 
 
 def _node_rows(node: NodeStatus, now: datetime, each_gpu: bool) -> Iterator[Sequence[str]]:
-    silence = f"silent for {describe_duration(now - node.last_seen)}" if node.last_seen else "no report yet"
-    for gpus in [[gpu] for gpu in node.gpus] if each_gpu and node.gpus else [node.gpus]:
-        if each_gpu and gpus:
-            cards, faults = f"{_figure(gpus[0].index)} {gpus[0].name or gpus[0].uuid}", [gpus[0].status]
-        else:
-            cards = ", ".join(f"{number} x {name}" for name, number in Counter(g.name or "GPU" for g in gpus).items())
-            faults = [f"{number} {word}" for word, number in Counter(g.status for g in gpus).items() if word != "ok"]
-        yield node.name, cards or "none", *_readings(gpus), (", ".join(faults) or "ok") if node.live else silence
+    if each_gpu and node.gpus:
+        for gpu in node.gpus:
+            label = f"{_format_number(gpu.index)} {gpu.name or gpu.uuid}"
+            yield node.name, label, *_metric_cells([gpu]), _state_cell(node, gpu.status, now)
+        return
+    model_counts = Counter(gpu.name or "GPU" for gpu in node.gpus)
+    fault_counts = Counter(gpu.status for gpu in node.gpus if gpu.status != "ok")
+    models = ", ".join(f"{count} x {model}" for model, count in model_counts.items())
+    faults = ", ".join(f"{count} {fault}" for fault, count in fault_counts.items())
+    yield node.name, models or "none", *_metric_cells(node.gpus), _state_cell(node, faults, now)
 
 
-def _readings(gpus: Sequence[GpuStatus]) -> Sequence[str]:
-    """Of the cards that could be read: their memory together, their mean utilization, and the hottest."""
-    sizes = [(g.memory_used_bytes, g.memory_total_bytes) for g in gpus]
+def _state_cell(node: NodeStatus, gpu_state: str, now: datetime) -> str:
+    if node.live:
+        return gpu_state or "ok"
+    return f"not reporting for {describe_duration(now - node.last_seen)}" if node.last_seen else "no report yet"
+
+
+def _metric_cells(gpus: Sequence[GpuStatus]) -> Sequence[str]:
+    """Return the total memory, mean utilization and highest temperature of the GPUs that reported them."""
+    sizes = [(gpu.memory_used_bytes, gpu.memory_total_bytes) for gpu in gpus]
     known = [(used / GIB, total / GIB) for used, total in sizes if used is not None and total is not None]
-    busy = [gpu.utilization_percent for gpu in gpus if gpu.utilization_percent is not None]
-    heat = [gpu.temperature_celsius for gpu in gpus if gpu.temperature_celsius is not None]
+    utilizations = [gpu.utilization_percent for gpu in gpus if gpu.utilization_percent is not None]
+    temperatures = [gpu.temperature_celsius for gpu in gpus if gpu.temperature_celsius is not None]
     memory = f"{sum(used for used, _ in known):.1f} of {sum(total for _, total in known):.1f} GiB"
     return (
         memory if known else _UNKNOWN,
-        _figure(fmean(busy) if busy else None, "%"),
-        _figure(max(heat, default=None), " C"),
+        _format_number(fmean(utilizations) if utilizations else None, "%"),
+        _format_number(max(temperatures, default=None), " C"),
     )

@@ -1,4 +1,4 @@
-"""`gpulse up`: every role on one machine."""
+"""`gpulse up`: runs every server role, and an agent, on one machine."""
 
 import socket
 from collections.abc import Iterator, Sequence
@@ -14,12 +14,12 @@ from gpulse.cli.serve import listen, local_url, print_banner, serve
 from gpulse.common.errors import InputError, describe_validation_error
 from gpulse.server.startup import open_database_for_server
 
-_LOCAL_AGENT = "gpulse up"
+_TOKEN_NAME_PREFIX = "gpulse up"
 
 
 def run(host: str, port: int, config: Path | None, watch: Sequence[str], agent_flags: Sequence[str] | None) -> None:
-    """`agent_flags` is None for no agent."""
-    with _sole_server(host, port) as listener:
+    """Run the server until it is stopped. If `agent_flags` is None, start no agent."""
+    with _exclusive_server(host, port) as listener:
         from django.conf import settings
         from django.db import transaction
 
@@ -39,16 +39,17 @@ def run(host: str, port: int, config: Path | None, watch: Sequence[str], agent_f
         if agent_flags is not None:
             arguments = ["agent", f"--server={url}", f"--state-dir={settings.DATA_DIR / 'agent'}"]
             arguments += agent_flags
-            # In the environment, not in the command line that every user of the machine can read.
-            secrets = {"GPULSE_TOKEN": _fresh_token(Role.AGENT), "GPULSE_AGENT_BROKER_URL": settings.REDIS_URL or ""}
+            # Secrets go in the environment, since every user of the machine can read a command line.
+            secrets = {"GPULSE_TOKEN": _rotate_token(Role.AGENT), "GPULSE_AGENT_BROKER_URL": settings.REDIS_URL or ""}
             children.append(SupervisedProcess("agent", "gpulse", arguments, secrets))
         print_banner(url, create_first_admin())
-        _serve_with(listener, children)
+        _serve_with_children(listener, children)
 
 
 def run_demo(host: str, port: int) -> None:
+    """Clear the previous demo's data, and run the server with a simulated fleet."""
     environment.enter_demo()
-    with _sole_server(host, port) as listener:
+    with _exclusive_server(host, port) as listener:
         from endpoints.models import Endpoint
         from fleet.models import Node
         from gpulse.alerts.models import Incident, PendingAlert
@@ -63,14 +64,15 @@ def run_demo(host: str, port: int) -> None:
         url = local_url(host, port)
         print("This is a demo. Its fleet is simulated, and it sends no alerts.")
         print_banner(url, reset_admin_password())
-        _serve_with(
+        _serve_with_children(
             listener,
-            [SupervisedProcess("simulator", "gpulse.simulator", [url], {"GPULSE_TOKEN": _fresh_token(Role.ADMIN)})],
+            [SupervisedProcess("simulator", "gpulse.simulator", [url], {"GPULSE_TOKEN": _rotate_token(Role.ADMIN)})],
         )
 
 
 @contextmanager
-def _sole_server(host: str, port: int) -> Iterator[socket.socket]:
+def _exclusive_server(host: str, port: int) -> Iterator[socket.socket]:
+    """Open the socket and the database, and lock the data directory against a second `gpulse up`."""
     with listen(host, port) as listener:
         open_database_for_server()
         from gpulse.core.db.locks import file_lock
@@ -93,16 +95,17 @@ def _watch(urls: Sequence[str]) -> None:
                 raise InputError(f"--watch {describe_validation_error(error.errors()[0])}") from None
 
 
-def _fresh_token(role: str) -> str:
+def _rotate_token(role: str) -> str:
+    """Create a token for a child process, and revoke the one from the previous start."""
     from gpulse.core.auth.principals import create_token, revoke_tokens
     from gpulse.core.models import Role
 
-    name = f"{_LOCAL_AGENT} on {socket.gethostname()}"
+    name = f"{_TOKEN_NAME_PREFIX} on {socket.gethostname()}"
     revoke_tokens(name)
     return create_token(name, Role(role))
 
 
-def _serve_with(listener: socket.socket, children: Sequence[SupervisedProcess]) -> None:
+def _serve_with_children(listener: socket.socket, children: Sequence[SupervisedProcess]) -> None:
     try:
         for child in children:
             child.start()

@@ -1,4 +1,4 @@
-"""`gpulse user`."""
+"""`gpulse user`: creates and manages user accounts."""
 
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option, Typer
 
 from gpulse.cli.text import print_table
-from gpulse.cli.tokens import InDemo, open_data, user_named
+from gpulse.cli.tokens import InDemo, open_local_database, user_named
 
 if TYPE_CHECKING:
     from django.contrib.auth.models import User
@@ -24,11 +24,11 @@ class UserRole(StrEnum):
 def add(
     name: str,
     role: Annotated[UserRole, Option()],
-    sso: Annotated[bool, Option("--sso", help="They come by single sign-on, and get no password.")] = False,
+    sso: Annotated[bool, Option("--sso", help="The user signs in by SSO, and gets no password.")] = False,
     demo: InDemo = False,
 ) -> None:
     """Add a user, and print their password. It cannot be shown again."""
-    open_data(demo)
+    open_local_database(demo)
     from gpulse.core.audit import log
     from gpulse.core.auth import users
     from gpulse.core.models import Role
@@ -41,35 +41,38 @@ def add(
 @app.command("list")
 def list_users(demo: InDemo = False) -> None:
     """List the users."""
-    open_data(demo)
+    open_local_database(demo)
     from gpulse.core.api.accounts import all_users
 
-    rows = [(u.name, u.role, "disabled" if u.disabled else u.signs_in_by, u.last_sign_in) for u in all_users()]
+    rows = [
+        (user.name, user.role, "disabled" if user.disabled else user.signs_in_by, user.last_sign_in)
+        for user in all_users()
+    ]
     print_table(("NAME", "ROLE", "SIGNS IN BY", "LAST SIGN-IN"), rows)
 
 
 @app.command()
 def role(name: str, role: UserRole, demo: InDemo = False) -> None:
     """Give a user another role."""
-    _change("role", _find(name, demo), role=role)
+    _change("role", _find_user(name, demo), role=role)
 
 
 @app.command()
 def disable(name: str, demo: InDemo = False) -> None:
-    """Sign a user out, and keep them out."""
-    _change("disable", _find(name, demo), disabled=True)
+    """Sign a user out, and block their sign-ins."""
+    _change("disable", _find_user(name, demo), disabled=True)
 
 
 @app.command()
 def enable(name: str, demo: InDemo = False) -> None:
-    """Let a disabled user in again."""
-    _change("enable", _find(name, demo), disabled=False)
+    """Let a disabled user sign in again."""
+    _change("enable", _find_user(name, demo), disabled=False)
 
 
 @app.command()
 def reset_password(name: str, demo: InDemo = False) -> None:
     """Print a new password for a user, and sign them out."""
-    user = _find(name, demo)
+    user = _find_user(name, demo)
     from gpulse.core.audit import log
     from gpulse.core.auth import users
 
@@ -84,7 +87,7 @@ def remove(
     demo: InDemo = False,
 ) -> None:
     """Remove a user. Their tokens stop working, unless another admin takes them over."""
-    user, stopped = _find(name, demo), 0
+    user, stopped = _find_user(name, demo), 0
     from gpulse.core.audit import log
     from gpulse.core.auth import users
 
@@ -98,8 +101,8 @@ def remove(
         print(f"{stopped} token(s) of theirs no longer work. `gpulse token transfer` gives one to another admin.")
 
 
-def _find(name: str, demo: bool) -> "User":
-    open_data(demo)
+def _find_user(name: str, demo: bool) -> "User":
+    open_local_database(demo)
     return user_named(name)
 
 

@@ -29,18 +29,18 @@ def test_a_worker_must_both_take_reports_and_finish_tasks():
     assert health("worker") == (0, "ok")
 
 
-def test_a_beat_that_has_stopped_sending_is_unwell(tmp_path):
+def test_a_beat_that_has_stopped_sending_is_unhealthy(tmp_path):
     LivenessFile.TASK_SENT.note()
     assert health("beat") == (0, "ok")
-    (pulse,) = tmp_path.iterdir()
-    os.utime(pulse, (0, time.time() - 60))
+    (liveness_file,) = tmp_path.iterdir()
+    os.utime(liveness_file, (0, time.time() - 60))
     status, said = health("beat")
     assert (status, said.startswith("no beat has sent a task for 6")) == (1, True)
 
 
-def test_a_web_that_does_not_listen_is_unwell():
+def test_a_web_that_does_not_listen_is_unhealthy():
     port = free_port()
-    assert health("web", "--port", str(port)) == (1, f"web does not answer on port {port}: Connection refused")
+    assert health("web", "--port", str(port)) == (1, f"web does not respond on port {port}: Connection refused")
 
 
 def test_beat_says_once_a_minute_and_in_one_line_that_redis_is_away():

@@ -1,4 +1,4 @@
-from gpulse.cli.text import format_table
+from gpulse.common.tables import format_table
 
 
 def test_a_cell_is_never_read_as_markup_and_cannot_control_the_terminal(monkeypatch):
