@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpulse.diagnosis.launch_redaction import mask_text
+from gpulse.common.redaction import mask_text
 
 _RECORD = re.compile(r"\d+,(\d+),(\d+),[^;]*;(.*)")
 _MAX_READS = 50_000

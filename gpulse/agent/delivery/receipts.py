@@ -83,9 +83,8 @@ class ReceiptTracker:
             self._min_interval_seconds = 0
             # The next report then goes by HTTP(S) and is refused, which makes the agent enrol again.
             self._uplink.pause_broker(0)
-        elif isinstance(
-            result.outcome, MessageRejected
-        ):  # an older server that has no receipts, and will never confirm these reports
+        elif isinstance(result.outcome, MessageRejected):
+            # An older server has no receipts, and will never confirm these reports.
             self._min_interval_seconds = MAX_WAIT_SECONDS
             for number in result.numbers:
                 self._forget(number)

@@ -22,7 +22,7 @@ class ObservedEngine:
 
     engine: Engine
     facts: LaunchFacts | None
-    trace: ProcessLineage | None = None
+    lineage: ProcessLineage | None = None
 
 
 class LaunchProcess(BaseModel):

@@ -25,7 +25,7 @@ from gpulse.agent.process_table import ProcessTable
 from gpulse.agent.procfs import HostPaths, Process, ProcFs
 from gpulse.agent.state import SavedRecord
 from gpulse.agent.supervisors.lineage import ProcessLineage
-from gpulse.diagnosis.launch_redaction import mask_text
+from gpulse.common.redaction import mask_text
 from gpulse.protocol.report import Engine, Event, Gpu, GpuProcess, LaunchFacts, OomKillEvent
 
 if TYPE_CHECKING:
@@ -50,6 +50,8 @@ class EngineScan:
 
 
 class EngineTracker:
+    """Keeps a `TrackedLaunch` for each running engine, and saves them so that they survive an agent restart."""
+
     def __init__(
         self,
         proc: ProcFs,
@@ -155,11 +157,11 @@ class EngineTracker:
             engine = describe_launch(self._proc, tree)
             # Skip a process that exited while it was being read, because its description may be incomplete.
             if self._proc.is_alive(tree.anchor.pid, tree.anchor.start_ticks):
-                trace = ProcessLineage.of(self._proc, self._table, engine, now) if self._supervision else None
-                if self._supervision and trace and (listed := self._supervision.listed_id(trace)):
+                lineage = ProcessLineage.of(self._proc, self._table, engine, now) if self._supervision else None
+                if self._supervision and lineage and (listed := self._supervision.listed_id(lineage)):
                     engine = engine.model_copy(update={"id": listed})
                 self._launches[engine.id] = TrackedLaunch(
-                    trace=trace,
+                    trace=lineage,
                     engine=engine,
                     anchor_pid=tree.anchor.pid,
                     anchor_ticks=tree.anchor.start_ticks,

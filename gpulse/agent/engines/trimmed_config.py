@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from gpulse.diagnosis.launch_redaction import mask_text
+from gpulse.common.redaction import mask_text
 from gpulse.protocol.report import MAX_CONFIG_CHARACTERS
 
 _KEY = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)

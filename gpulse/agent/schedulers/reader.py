@@ -14,10 +14,8 @@ class SchedulerReader:
         self.schedulers: list[Scheduler] | None = None
 
     def with_allocations(self, gpus: list[Gpu], processes: Mapping[int, Process]) -> list[Gpu]:
-        found = [allocations for source in self._sources if gpus and (allocations := source.read(processes, gpus))]
-        self.schedulers = [
-            Scheduler(name=allocations.scheduler, doubt=allocations.doubt) for allocations in found
-        ] or None
+        found = [result for source in self._sources if gpus and (result := source.read(processes, gpus))]
+        self.schedulers = [Scheduler(name=result.scheduler, doubt=result.doubt) for result in found] or None
         if not found:
             return gpus
         per_gpu = [[allocation for result in found for allocation in result.by_gpu.get(gpu.uuid, [])] for gpu in gpus]

@@ -9,7 +9,7 @@ from pydantic.alias_generators import to_pascal
 
 from gpulse.agent.supervisors.recognise import engine_of_container
 from gpulse.agent.supervisors.runs import SupervisedRun
-from gpulse.diagnosis.launch_redaction import mask_text
+from gpulse.common.redaction import mask_text
 from gpulse.protocol.report import Count, Route
 
 ContainerId = Annotated[str, Field(pattern=r"^[0-9a-f]{12,64}$")]

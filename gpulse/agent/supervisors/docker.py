@@ -18,7 +18,7 @@ from gpulse.agent.supervisors.docker_api import DockerApi, DockerError, unix_tim
 from gpulse.agent.supervisors.docker_logs import DockerLogReader
 from gpulse.agent.supervisors.recognise import ENGINE_MENTION
 from gpulse.agent.supervisors.runs import RunRegistry, SourceHealth, SupervisedRun
-from gpulse.diagnosis.launch_redaction import mask_text
+from gpulse.common.redaction import mask_text
 
 logger = logging.getLogger(__name__)
 

@@ -41,7 +41,7 @@ def engine_of_container(
     if not found:
         return None
     definition = found[0].without_unresolved()
-    engine = _engine(run, definition.launch, flags_complete=not definition.unseen and not definition.notes)
+    engine = _engine(run, definition.launch, flags_complete=not definition.unresolved and not definition.notes)
     routes = engine.routes
     if own_addresses is not None and engine.port:
         inside = [Route(host=address, port=engine.port) for address in own_addresses]

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from gpulse.agent.engines.cgroup import OOM_EVIDENCE_SECONDS
 from gpulse.agent.supervisors.output import RunOutput
-from gpulse.diagnosis.launch_redaction import mask_text
+from gpulse.common.redaction import mask_text
 from gpulse.protocol.report import Engine, Route, SupervisorStatus
 
 logger = logging.getLogger(__name__)

@@ -41,6 +41,8 @@ class _SavedRuns(BaseModel):
 
 
 class Supervision:
+    """Adds Docker's and systemd's evidence to engines and their exit events."""
+
     def __init__(
         self,
         docker_host: str | None,
@@ -74,24 +76,24 @@ class Supervision:
     def statuses(self) -> list[SupervisorStatus]:
         return [source.health.status for source in self._sources]
 
-    def listed_id(self, trace: ProcessLineage) -> str | None:
+    def listed_id(self, lineage: ProcessLineage) -> str | None:
         """Return the id under which a newly found process's engine has already been reported, if any."""
         with self._registry.lock:
-            for run in trace.runs_among(self._registry.runs.values()):
+            for run in lineage.runs_among(self._registry.runs.values()):
                 if run.is_listed and not run.is_claimed:
                     run.is_claimed = True
                     return run.id
         return None
 
-    def note_exit(self, event: EngineExitEvent, trace: ProcessLineage) -> None:
-        self._pending_exits.append(_PendingExit(event=event, trace=trace))
+    def note_exit(self, event: EngineExitEvent, lineage: ProcessLineage) -> None:
+        self._pending_exits.append(_PendingExit(event=event, trace=lineage))
 
     def observe(self, found: Sequence[ObservedEngine]) -> list[ObservedEngine]:
         """Return the given engines plus those that only a supervisor knows, and emit the exit events that are ready."""
         with self._registry.lock:
-            traces = [observed.trace for observed in found if observed.trace]
-            self._claim([*traces, *(pending.trace for pending in self._pending_exits), *self._departed])
-            counts = Counter(run.id for trace in traces if (run := self._run_of(trace)))
+            lineages = [observed.lineage for observed in found if observed.lineage]
+            self._claim([*lineages, *(pending.trace for pending in self._pending_exits), *self._departed])
+            counts = Counter(run.id for lineage in lineages if (run := self._run_of(lineage)))
             self._shared = (self._shared & self._registry.runs.keys()) | {key for key in counts if counts[key] > 1}
             ending = self._newly_ended_runs()
         self._wait_until_settled(ending)
@@ -119,12 +121,12 @@ class Supervision:
             saved = self._snapshot(time.time())
         self._file.save(saved)
 
-    def _run_of(self, trace: ProcessLineage) -> SupervisedRun | None:
-        return next(iter(trace.runs_among(self._registry.runs.values())), None)
+    def _run_of(self, lineage: ProcessLineage) -> SupervisedRun | None:
+        return next(iter(lineage.runs_among(self._registry.runs.values())), None)
 
-    def _claim(self, traces: Iterable[ProcessLineage]) -> None:
-        for trace in traces:
-            for run in trace.runs_among(self._registry.runs.values()):
+    def _claim(self, lineages: Iterable[ProcessLineage]) -> None:
+        for lineage in lineages:
+            for run in lineage.runs_among(self._registry.runs.values()):
                 run.is_claimed = True
                 self._follow_output(run)
 
@@ -159,7 +161,7 @@ class Supervision:
         ] >= EXIT_WAIT_SECONDS
 
     def _with_run(self, observed: ObservedEngine) -> ObservedEngine:
-        if not observed.trace or not (run := self._run_of(observed.trace)):
+        if not observed.lineage or not (run := self._run_of(observed.lineage)):
             return observed
         engine, facts = self._with_run_details(observed.engine, run), observed.facts
         lines = [] if run.id in self._shared else run.output.startup(engine.started_at).lines
@@ -226,7 +228,7 @@ class Supervision:
             if is_old:
                 del self._end_seen_at[run_id]
                 self._registry.runs.pop(run_id, None)
-        self._departed = [trace for trace in self._departed if now - trace.alive_at < _STALE_AFTER_SECONDS]
+        self._departed = [lineage for lineage in self._departed if now - lineage.alive_at < _STALE_AFTER_SECONDS]
         self._last_engines = dict(list(self._last_engines.items())[-_MAX_REMEMBERED:])
 
     def _snapshot(self, now: float) -> _SavedRuns:
