@@ -12,9 +12,9 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only 
 
 FOUR_THREADS_ALLOCATE = """
 import ctypes, threading
-from gpulse.core.runtime import gc_tuning as collector
+from gpulse.core.runtime import gc_tuning
 
-collector.settle()
+gc_tuning.tune_memory()
 together = threading.Barrier(4)
 threads = [threading.Thread(target=lambda: (bytes(50_000), together.wait())) for _ in range(4)]
 for thread in threads:

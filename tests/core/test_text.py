@@ -20,6 +20,13 @@ def test_a_stray_byte_spoils_no_other_character():
     assert decode_text("█ é".encode() + b"\x81" + "你好".encode()) == "█ é\ufffd你好"
 
 
+@pytest.mark.parametrize("chunk_bytes", [1000, 2**20])
+def test_a_long_file_may_mix_utf_8_and_windows_1252(chunk_bytes):
+    data = ("é ".encode("cp1252") + "你好".encode()) * 20_001 + b"\xe9"
+    chunks = (data[start : start + chunk_bytes] for start in range(0, len(data), chunk_bytes))
+    assert decode_text(data) == "".join(decode_chunks(chunks)) == "é 你好" * 20_001 + "é"
+
+
 @pytest.mark.parametrize("data", [b"", b"a", b"abc"])
 def test_a_file_may_be_shorter_than_a_byte_order_mark(data):
     assert decode_text(data) == "".join(decode_chunks([data])) == data.decode()

@@ -52,7 +52,7 @@ def test_a_form_past_one_of_djangos_own_limits_gets_a_page_that_names_it(db):
     browser = Client()
     browser.force_login(users.add_user("ada", Role.ADMIN)[0])
     pasted = browser.post("/diagnose", {"log": "x" * 3 * 2**20})
-    assert pasted.status_code == 413 and "is over 2 MiB; where the page takes a file" in pasted.text
+    assert pasted.status_code == 413 and "is over 2 MiB; if the page accepts a file" in pasted.text
     crowded = browser.post("/diagnose", "a=1&" * 5001, content_type="application/x-www-form-urlencoded")
     assert crowded.status_code == 413 and "at most 5,000 fields" in crowded.text
 

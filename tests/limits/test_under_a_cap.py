@@ -27,7 +27,7 @@ def capped(mebibytes, cpu_seconds):
 def refused_bodies():
     yield "fleet.yaml", ALIAS_BOMB, 400, "over 500,000 names and values"
     yield "fleet.yaml", f"a: &a {'x' * MIB}\nb: [{'*a,' * 100_000}]", 400, "over 32,000,000 characters"
-    yield "fleet.yaml", "[" * 4 * MIB, 400, "more than 20 levels"
+    yield "fleet.yaml", "[" * 4 * MIB, 400, "nested more than 20 deep"
     yield "fleet.yaml", "endpoints: " + "${" * MIB, 400, "endpoints must be a list"
     yield "fleet.yaml", "endpoints: [{name: a, url: 'gpu-1:1'}]\n" + "#" * 16 * MIB, 413, "over 16 MiB"
     yield "benchmarks/upload", b"[" + b"{}," * 21 * MIB, 400, "over 4,000,000 names and values"
@@ -36,7 +36,7 @@ def refused_bodies():
     yield "endpoints", " " * 3 * MIB, 413, "over 2 MiB"
     yield "enrol", " " * 5000, 413, "over 4 KiB"
     yield "reports", "[" * 2 * MIB, 400, "malformed"
-    yield "fit", {"gpus": "H100", "model": "{}", "launch": ALIAS_BOMB}, 400, "over 500,000 characters"
+    yield "fit", {"gpus": "H100", "model": "{}", "launch": ALIAS_BOMB}, 400, "over 200,000 names and values"
     yield "fit", {"gpus": "H100", "model": '{"a":' * 100_000}, 400, "nested too deeply"
     yield "imported-history/a", "[" * MIB, 400, "more than 64 deep"
     yield "imported-history/a", "time" + "," * 100_000 + "\n1" * 900_000, 400, "over 200,000 points"
@@ -94,7 +94,7 @@ from gpulse.bench.datasets import read_dataset
 from gpulse.clients.platforms.kubernetes.kubeconfig import from_kubeconfig
 from gpulse.core.backup.archive import verify
 from gpulse.diagnosis.logs.decoding import decode
-from endpoints.named_files import read_ca
+from gpulse.clients.named_files import read_ca
 
 endless, now = Path("/dev/zero"), datetime.now(UTC)
 for read in (
@@ -120,7 +120,7 @@ def test_a_file_that_is_endless_or_unpacks_to_gigabytes_is_refused(tmp_path):
     (tmp_path / "backup.gz").write_bytes(gzip.compress(header) + gigabytes)
     command = [*capped(512, 15), "-c", READ_FILES]
     done = subprocess.run(command, cwd=tmp_path, env=FEW_RESERVATIONS, capture_output=True, text=True)
-    limits = ["4 MiB", "4,194,304 characters", "4 MiB", "16 MiB", "128 MiB", "64 MiB"]
+    limits = ["4 MiB", "200,000 names and values", "4 MiB", "16 MiB", "128 MiB", "64 MiB"]
     assert done.returncode == 0, done.stderr
     for said, limit in zip(done.stdout.splitlines(), limits, strict=True):
         assert f"over {limit}" in said
