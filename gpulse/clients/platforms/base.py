@@ -12,8 +12,8 @@ from typing import Annotated, Any, Generic, Protocol, TypeVar
 from pydantic import BaseModel, BeforeValidator
 
 from gpulse.clients.platforms.settings import PlatformSettings
+from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.changes import ConfigFormat
-from gpulse.diagnosis.launch_redaction import mask_text
 
 MAX_INSTANCES = 500
 MAX_LOG_LINES = 200

@@ -85,7 +85,9 @@ async def _analyse_exit(
     problem = None
     if never_ran and cause is None:
         problem = problems.could_not_run(container_exit.engine_pod.pod, container_exit.container, container_exit.state)
-    elif with_log and not container_exit.is_oom_kill and (cause is None or CAUSES[cause].rank != CausePriority.ROOT):
+    elif (
+        with_log and not container_exit.is_oom_kill and (cause is None or CAUSES[cause].priority != CausePriority.ROOT)
+    ):
         problem = await probe_kill(api, container_exit, excerpt.lines, was_ready)
     has_log = read is not None or never_ran or not with_log
     return _ExitAnalysis(container_exit, excerpt, has_log, was_ready, problem.cause if problem else cause, problem)

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from gpulse.clients.platforms.base import PlatformProblem
 from gpulse.clients.platforms.ray_serve.masking import filtered_lines
 from gpulse.clients.platforms.ray_serve.objects import ServeDeployment, ServeReplica
-from gpulse.diagnosis.launch_redaction import mask_text
+from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.logs.allow_list import GAP
 
 _ACTOR = re.compile(r"actor_id=([0-9a-f]{32})")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from gpulse.clients.platforms.base import MAX_LOG_LINES
 from gpulse.clients.platforms.ray_serve.objects import ServeDeployment
-from gpulse.diagnosis.launch_redaction import REMOVED
+from gpulse.common.redaction import REMOVED
 from gpulse.diagnosis.logs.allow_list import filter_log, filter_message
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]")

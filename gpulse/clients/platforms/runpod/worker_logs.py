@@ -9,7 +9,7 @@ from gpulse.clients.http import parse_object
 from gpulse.clients.platforms.base import MAX_LOG_LINES, Termination
 from gpulse.clients.platforms.runpod.details import WorkerCrash, WorkerLog
 from gpulse.clients.sse import SseParser
-from gpulse.diagnosis.launch_redaction import REMOVED, mask_text
+from gpulse.common.redaction import REMOVED, mask_text
 from gpulse.diagnosis.logs.allow_list import filter_log, filter_message
 
 LOOP_CRASHES = 2
