@@ -1,1 +1,1 @@
-"""Endpoints, their replicas and states, and their links to GPUs."""
+"""Endpoints and their replicas: their settings, their states, and their links to the GPUs that they run on."""

@@ -1,4 +1,4 @@
-"""Notices restarts and changes of flags, image, engine version and driver, which are often why something broke."""
+"""Records restarts and changes of flags, image, engine version and driver, which are often why something broke."""
 
 import json
 from collections.abc import Iterator
@@ -15,17 +15,20 @@ _TRAIT_NAMES = {"image": "The image", "version": "The engine's version", "driver
 
 
 def record_changes(endpoint: EndpointView, now: datetime) -> None:
-    """A value is news when no replica had it before, so a rollout is one change however many replicas it takes."""
+    """Store a `Change` for each new restart or trait (flags, image, version, driver) of the endpoint.
+
+    A value is new only if no replica had it before, so a rollout is one change however many replicas it updates.
+    """
     row, restarts = endpoint.row, dict(_restarts(endpoint))
-    found: dict[str, list[str]] = {"restart": sorted(restarts)}
+    current: dict[str, list[str]] = {"restart": sorted(restarts)}
     for replica in endpoint.replicas:
         for kind, value in _traits(replica).items():
-            found[kind] = sorted({*found.get(kind, []), value}) if value else found.get(kind, [])
+            current[kind] = sorted({*current.get(kind, []), value}) if value else current.get(kind, [])
     if serverless := endpoint.serverless:
-        found["flags"] = [json.dumps(_settings(serverless.launch), sort_keys=True)] if serverless.launch else []
-        found["image"] = [*filter(None, [serverless.details.setup.image])]
-    # What cannot be seen just now has not changed.
-    traits = row.traits | {kind: values for kind, values in found.items() if values or kind == "restart"}
+        current["flags"] = [json.dumps(_settings(serverless.launch), sort_keys=True)] if serverless.launch else []
+        current["image"] = [*filter(None, [serverless.details.setup.image])]
+    # A trait that cannot be read at the moment keeps its stored value.
+    traits = row.traits | {kind: values for kind, values in current.items() if values or kind == "restart"}
     if traits == row.traits:
         return
     changes = []
@@ -58,16 +61,17 @@ def _traits(replica: ReplicaView) -> dict[str, str | None]:
 
 
 def _settings(launch: Launch) -> dict[str, str]:
-    """Without those that only say where one replica runs."""
+    """Return a launch's settings, except those that only say where one replica runs (host, port, visible GPUs)."""
     flags = {f"--{name}": value for name, value in launch.flags.items() if name not in ("port", "host")}
     variables = {name: value for name, value in launch.environment.items() if "VISIBLE_DEVICES" not in name}
     return {"the model": launch.model or "unset", **flags, **variables}
 
 
 def _restarts(endpoint: EndpointView) -> Iterator[tuple[str, tuple[datetime, str]]]:
+    """Yield each known restart as (unique id, (time, summary))."""
     if snapshot := endpoint.row.platform.snapshot:
-        for one in snapshot.terminations:
-            yield one.id, (one.at, f"{one.how[:1].upper()}{one.how[1:]}")
+        for termination in snapshot.terminations:
+            yield termination.id, (termination.at, f"{termination.how[:1].upper()}{termination.how[1:]}")
         return
     for replica in endpoint.replicas:
         for launch in replica.launches:

@@ -1,4 +1,4 @@
-"""An endpoint's secrets. They are stored encrypted, never shown, and sent only where they were given for."""
+"""An endpoint's secrets. They are stored encrypted, never shown, and sent only to the servers they were entered for."""
 
 from pydantic import BaseModel, Field
 
@@ -9,14 +9,14 @@ from gpulse.clients.engines.metrics_url import resolve_metrics_url
 from gpulse.clients.hidden_queries import PLACEHOLDERS, query_of, with_query
 from gpulse.core.secrets import decrypt, encrypt
 
-# Stands for the pods of a Kubernetes endpoint, whose scheme and port are the cluster's to say.
+# Placeholder URLs for the pods of a Kubernetes endpoint, whose scheme and port the cluster decides.
 _ANY_POD = ["http://pod.invalid:1", "https://pod.invalid:1"]
 
 
 class Credentials(BaseModel):
     api_key: str = Field("", repr=False)
     headers: dict[str, str] = Field({}, repr=False)
-    queries: dict[str, str] = Field({}, repr=False)  # of `health_path` and `metrics_url`, by those names
+    queries: dict[str, str] = Field({}, repr=False)  # query strings of `health_path` and `metrics_url`
     platform: str = Field("", repr=False)
 
     @classmethod
@@ -45,6 +45,7 @@ class Credentials(BaseModel):
         return kept.model_copy(update={"platform": self.platform if same_platform else ""})
 
     def overridden_by(self, spec: EndpointSpec) -> "Credentials":
+        """Return these credentials with every secret that `spec` gives in place of the stored one."""
         given = {
             "api_key": spec.api_key,
             "headers": spec.headers,
@@ -54,7 +55,10 @@ class Credentials(BaseModel):
         return self.model_copy(update={name: value for name, value in given.items() if value is not None})
 
     def _queries_for(self, spec: EndpointSpec) -> dict[str, str]:
-        """A placeholder keeps the stored query, and anything else replaces it."""
+        """Return the query strings to store.
+
+        A placeholder in `spec` keeps the stored one; anything else replaces it.
+        """
         queries = {}
         for setting, placeholder in PLACEHOLDERS.items():
             written = query_of(getattr(spec, setting))
@@ -73,7 +77,7 @@ class Credentials(BaseModel):
 
 
 def _destinations(spec: EndpointSpec) -> set[Destination]:
-    """Where the engine's key, headers and queries are sent."""
+    """Return every destination to which the engine's key, headers and query strings are sent."""
     urls = [*(target.url for target in spec.targets), *(_ANY_POD if spec.kubernetes else [])]
     if spec.metrics_url and spec.metrics_url != NO_METRICS:
         urls += [resolve_metrics_url(url, spec.metrics_url) for url in urls]
@@ -81,11 +85,11 @@ def _destinations(spec: EndpointSpec) -> set[Destination]:
 
 
 def _pod_selection(spec: EndpointSpec) -> tuple[object, ...] | None:
-    """The settings that decide which pods, and which of their ports, get the engine's key."""
+    """Return the settings that decide which pods, and which of their ports, get the engine's key."""
     cluster = spec.kubernetes
     return (*cluster.scope, cluster.ca, cluster.container, cluster.port) if cluster else None
 
 
 def _virtual_hosts(headers: dict[str, str]) -> list[str]:
-    """A proxy chooses its backend by the Host header, so that header is part of the destination."""
+    """Return the Host headers. A proxy chooses its backend by them, so they are part of the destination."""
     return [value for name, value in headers.items() if name.lower() == "host"]

@@ -1,4 +1,4 @@
-"""Servers that agents have found and that nobody watches yet."""
+"""Lists the engines that agents have found and that no endpoint watches yet."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +17,7 @@ class Discovery:
 
     @cached_property
     def url(self) -> str | None:
-        """None where it listens only on an address that this server cannot reach, and no agent probes."""
+        """Return a URL for the engine, or None if neither this server nor the node's agent can probe it."""
         return _reachable_url(self.engine)
 
     @property
@@ -26,20 +26,25 @@ class Discovery:
         return names[0].rstrip("/").rpartition("/")[2] if names else self.engine.node.name
 
 
-def discoveries(picture: FleetSnapshot) -> list[Discovery]:
-    linked = {engine.launch_id for replica in picture.replicas for engine in replica.launches}
-    watched = {(replica.row.url, replica.row.node_name) for replica in picture.replicas}
+def discoveries(fleet: FleetSnapshot) -> list[Discovery]:
+    """Return the running engines on live nodes that are not linked to a replica."""
+    linked = {engine.launch_id for replica in fleet.replicas for engine in replica.launches}
+    watched = {(replica.row.url, replica.row.node_name) for replica in fleet.replicas}
     hosts = {name for _, name in watched}
-    found = [
+    unlinked = [
         Discovery(engine)
-        for engine in picture.engines
+        for engine in fleet.engines
         if engine.ended_at is None
         and engine.details.routes
         and engine.launch_id not in linked
-        and engine.node.is_live(picture.now)
+        and engine.node.is_live(fleet.now)
     ]
-    # One that was added a moment ago is not linked until the next evaluation.
-    return [one for one in found if (name := one.engine.node.name) not in hosts or (one.url, name) not in watched]
+    # A newly added endpoint is not linked until the next evaluation, so compare URLs too.
+    return [
+        discovery
+        for discovery in unlinked
+        if (name := discovery.engine.node.name) not in hosts or (discovery.url, name) not in watched
+    ]
 
 
 def _reachable_url(engine: Engine) -> str | None:
@@ -55,12 +60,13 @@ def _reachable_url(engine: Engine) -> str | None:
 
 
 def _is_route_of(probed: ProbedServer, engine: Engine) -> bool:
-    """The node's word for the address counts only if that is one of the engine's routes."""
+    """Return whether the agent probes this engine at one of its routes. Any other URL from a node is not trusted."""
     urls = (url_for(route.host, route.port) for route in engine.details.routes if route.host)
     return probed.engine_id == engine.launch_id and probed.url in urls
 
 
 def _address_of(engine: Engine) -> str:
+    """Return the node's address that this server is most likely to reach."""
     node = engine.node
     assert node.report is not None
     addresses = [address for address in node.report.host.addresses if not _is_private_to_node(address)]

@@ -1,4 +1,4 @@
-"""Which of a replica's figures are kept over time, and under what names. The column names are a stored format."""
+"""Defines which of a replica's readings are stored as time series. The column names are a stored format."""
 
 from datetime import datetime
 
@@ -15,7 +15,7 @@ from gpulse.clients.metrics import Metrics
 from gpulse.core.models import Sample
 from gpulse.core.timeseries import query, store
 
-# Name -> the unit in which it is stored as a whole number.
+# Column name -> the unit in which its value is stored as an integer.
 CHECK_FIELDS = {
     "up": 0.001,
     "waiting": 0.1,
@@ -48,27 +48,33 @@ def queue_series(endpoint: Endpoint) -> str:
 
 
 def imported_series(endpoint: Endpoint) -> str:
-    """Totals over its replicas. It has rollups only."""
+    """Return the name of the series that holds imported totals over all replicas. It has rollups only."""
     return f"imported:{endpoint.pk}"
 
 
-def check_sample(replica: Replica, earlier: Observation, seen: Observation, at: datetime) -> Sample:
-    is_unknown = not seen.is_answering and (seen.health == Health.OFFLINE or seen.silent_since is not None)
-    values: dict[str, float | None] = {"up": None if is_unknown else seen.is_answering}
-    if metrics := seen.current_metrics:
+def check_sample(replica: Replica, earlier: Observation, current: Observation, at: datetime) -> Sample:
+    """Return the sample for one health check, given the replica's observation before and after the check."""
+    is_unknown = not current.is_answering and (current.health == Health.OFFLINE or current.silent_since is not None)
+    values: dict[str, float | None] = {"up": None if is_unknown else current.is_answering}
+    if metrics := current.current_metrics:
         kv_percent = None if metrics.kv_usage is None else 100 * metrics.kv_usage
         values |= {"waiting": metrics.total("waiting"), "running": metrics.total("running")}
-        values |= {"kv_usage_percent": kv_percent, "tokens_per_second": seen.tokens_per_second}
-        has_restarted = seen.restarts and seen.restarts[-1].at == at
+        values |= {"kv_usage_percent": kv_percent, "tokens_per_second": current.tokens_per_second}
+        has_restarted = current.restarts and current.restarts[-1].at == at
         if earlier.metrics and not has_restarted and (seconds := earlier.seconds_since_reading(at)):
             values |= _served_between(earlier.metrics, metrics, seconds, earlier.own)
     return _sample(replica.check_series, at, values, CHECK_FIELDS)
 
 
-def _served_between(earlier: Metrics, later: Metrics, seconds: float, own: ProbeTraffic) -> dict[str, float | None]:
-    rises = {name: own.served(earlier, later, counter) for name, counter in _RATES.items()}
-    rates = {name: None if rise is None else rise / seconds for name, rise in rises.items()}
-    return rates | {f"served_{name}_ms": own.served_ms(earlier, later, name) for name in ("ttft", "itl", "request")}
+def _served_between(
+    earlier: Metrics, later: Metrics, seconds: float, probe_traffic: ProbeTraffic
+) -> dict[str, float | None]:
+    """Return the rates and mean latencies of users' requests between two readings of the metrics."""
+    increases = {name: probe_traffic.served(earlier, later, counter) for name, counter in _RATES.items()}
+    rates = {name: None if increase is None else increase / seconds for name, increase in increases.items()}
+    return rates | {
+        f"served_{name}_ms": probe_traffic.served_ms(earlier, later, name) for name in ("ttft", "itl", "request")
+    }
 
 
 def generation_sample(replica: Replica, result: Generation, at: datetime) -> Sample:
@@ -89,15 +95,16 @@ def _sample(series: str, at: datetime, values: dict[str, float | None], units: d
 
 
 def history_of(endpoint: Endpoint, start: datetime, end: datetime) -> query.History:
+    """Return the chart lines of the endpoint's replicas, and of its serverless queue if it has one."""
     timing, lines = endpoint.timing(Timing.load()), []
     for replica in endpoint.replicas.filter(Q(retired_at=None) | Q(retired_at__gt=start)):
         for series, interval, fields in (
             (replica.check_series, timing.interval, CHECK_FIELDS),
             (replica.generation_series, timing.probe_interval, GENERATION_FIELDS),
         ):
-            stretch = query.SeriesReader(series, start, end, interval)
-            lines += [stretch.line(name, metric=name, subject=replica.key, scale=unit) for name, unit in fields.items()]
+            reader = query.SeriesReader(series, start, end, interval)
+            lines += [reader.line(name, metric=name, subject=replica.key, scale=unit) for name, unit in fields.items()]
     if endpoint.platform.queue:
-        stretch = query.SeriesReader(queue_series(endpoint), start, end, timing.interval)
-        lines += [stretch.line(name, metric=name, subject="queue", scale=unit) for name, unit in QUEUE_FIELDS.items()]
+        reader = query.SeriesReader(queue_series(endpoint), start, end, timing.interval)
+        lines += [reader.line(name, metric=name, subject="queue", scale=unit) for name, unit in QUEUE_FIELDS.items()]
     return query.History(start_ms=store.to_ms(start), end_ms=store.to_ms(end), lines=lines)

@@ -1,3 +1,5 @@
+"""The models for endpoints, their replicas, their changes and their uptime."""
+
 from functools import cached_property
 
 from django.db import models
@@ -21,11 +23,13 @@ class State(models.TextChoices):
     DOWN = "down"
     SLEEPING = "sleeping"
     SCALED_TO_ZERO = "scaled-to-zero"
-    DRAINING = "draining"  # only ever of a replica
+    DRAINING = "draining"  # only a replica has this state
     UNKNOWN = "unknown"
 
 
 class StatefulModel(VersionedModel):
+    """The stored state that endpoints and replicas both have. `endpoints.state.refresh` writes it."""
+
     state = models.CharField(max_length=16, choices=State, default=State.UNKNOWN)
     state_reason = models.TextField(default="not checked yet")
     state_since = models.DateTimeField(auto_now_add=True)
@@ -37,16 +41,16 @@ class StatefulModel(VersionedModel):
 
 
 class Endpoint(StatefulModel):
+    """A named service that gpulse watches: one server, several replicas, or a deployment on a platform."""
+
     unversioned_fields = frozenset({"platform_due_at"})
 
     name = models.CharField(max_length=200, unique=True)
-    settings = (
-        models.JSONField()
-    )  # an EndpointSpec without its name and secrets, and without what was left at its default
+    settings = models.JSONField()  # an EndpointSpec without its name, its secrets and its default values
     encrypted_credentials = models.TextField(default="")
     platform_json = models.TextField(default="{}")
-    platform_due_at = models.DateTimeField(null=True, db_index=True)  # as a replica's are; None with no platform
-    traits = models.JSONField(default=dict)  # what its replicas were last seen to run, to tell when that changes
+    platform_due_at = models.DateTimeField(null=True, db_index=True)  # next platform poll; None with no platform
+    traits = models.JSONField(default=dict)  # last seen flags, image, version and driver; see `changes`
     load_tested_at = models.DateTimeField(null=True)  # when a benchmark run last had it under load
 
     class Meta:
@@ -62,14 +66,17 @@ class Endpoint(StatefulModel):
 
     @cached_property
     def instances(self) -> dict[str, Instance]:
-        """What its platform last said of each replica, by key."""
-        return {one.key: one for one in self.platform.snapshot.instances} if self.platform.snapshot else {}
+        """Return the platform's last description of each replica, by replica key."""
+        return (
+            {instance.key: instance for instance in self.platform.snapshot.instances} if self.platform.snapshot else {}
+        )
 
     @property
     def credentials(self) -> Credentials:
         return Credentials.unseal(self.encrypted_credentials)
 
     def timing(self, defaults: Timing) -> Timing:
+        """Return the fleet's default intervals, with this endpoint's overrides applied."""
         return defaults.model_copy(update=self._own_timing) if self._own_timing else defaults
 
     @cached_property
@@ -83,16 +90,17 @@ class Replica(StatefulModel):
     unversioned_fields = frozenset({"check_due_at", "generation_due_at"})
 
     endpoint = models.ForeignKey(Endpoint, models.CASCADE, related_name="replicas")
-    key = models.CharField(max_length=1000)  # its address, or its name on its platform
+    key = models.CharField(max_length=1000)  # its URL, or its name on its platform
     url = models.CharField(max_length=520)  # empty where it cannot be reached by itself
-    is_gateway = models.BooleanField(default=False)  # not a replica, but probed like one
-    hold = models.CharField(max_length=200, default="")  # why its platform's word is that it must not be probed now
+    is_gateway = models.BooleanField(default=False)  # the endpoint's gateway, which is probed like a replica
+    hold = models.CharField(max_length=200, default="")  # why its platform's state forbids probing it now
     retired_at = models.DateTimeField(null=True)
-    node_name = models.CharField(max_length=128, default="")  # where the user says it runs
-    engines = models.ManyToManyField(Engine, related_name="replicas")  # its present launch, and the last few
+    node_name = models.CharField(max_length=128, default="")  # the `node` setting
+    engines = models.ManyToManyField(Engine, related_name="replicas")  # its current launch and the last few
     observation_json = models.TextField(default="{}")
 
-    # When each kind of probe is next due. While one is in flight, this is when it may be given up as lost.
+    # When the next health check and generation probe are due. While one is in flight, the field holds the end of its
+    # lease, after which another worker may claim it.
     check_due_at = models.DateTimeField(db_index=True)
     generation_due_at = models.DateTimeField(db_index=True)
 
@@ -126,7 +134,7 @@ class Change(models.Model):
 
 
 class UptimeInterval(models.Model):
-    """A stretch in which an endpoint was seen to be up, down or starting. Time in no spell is unknown."""
+    """A period in which an endpoint was up, down or starting. Time that no interval covers is unknown."""
 
     endpoint = models.ForeignKey(Endpoint, models.CASCADE, related_name="uptime_intervals")
     kind = models.CharField(max_length=8)

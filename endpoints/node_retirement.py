@@ -1,4 +1,7 @@
-"""Retires the silent nodes that were meant to go. One keeps its row and key, so its next report brings it back."""
+"""Retires nodes that stopped reporting because they were removed on purpose: ephemeral, or deleted in Kubernetes.
+
+A retired node keeps its row and its key, so its next report brings it back.
+"""
 
 from datetime import datetime, timedelta
 
@@ -15,7 +18,7 @@ from fleet.models import Node
 from gpulse.core.clock_steps import retention_now
 from gpulse.core.models import Heartbeat
 
-# A machine that is taken away stops its engines first.
+# A machine that is shut down stops its engines first, so exits this close to its last report were planned.
 _SHUTDOWN = timedelta(minutes=2)
 
 
@@ -24,22 +27,24 @@ def retire_nodes() -> None:
 
 
 def retire_departed_nodes(now: datetime) -> None:
-    # Heartbeats first: one read after the nodes could vouch for reports that the nodes do not show yet.
+    # Read the heartbeats first. Read after the nodes, they could cover reports that the nodes do not show yet.
     heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
     nodes = NODES.read().values()
     for node in nodes:
         if node.retired_at and node.last_seen and node.retired_at < node.last_seen:
             _unretire(node)
-    overdue = [one for one in nodes if not one.retired_at and one.last_seen and now - one.last_seen > one.interval]
-    silent = [node for node in overdue if node.missed_its_reports(ingest_heartbeat_for(node, heartbeats))]
-    deleted = _deleted_in_kubernetes() if silent else set()
-    for node in silent:
+    overdue = [
+        node for node in nodes if not node.retired_at and node.last_seen and now - node.last_seen > node.interval
+    ]
+    not_reporting = [node for node in overdue if node.missed_its_reports(ingest_heartbeat_for(node, heartbeats))]
+    deleted = _deleted_in_kubernetes() if not_reporting else set()
+    for node in not_reporting:
         if node.pk in deleted or (node.report and node.report.ephemeral):
             _retire(node, now)
 
 
 def expire_retired_nodes() -> None:
-    """Once the last of its history has gone. One that was declared by its exporter is its owner's to remove."""
+    """Delete retired nodes whose history has expired. A dcgm-exporter node was added by hand, and is left alone."""
     oldest = retention_now() - settings.ROLLUP_RETENTION
     Node.objects.filter(retired_at__lt=oldest, last_seen__lt=oldest, exporter_url="").delete()
 

@@ -1,4 +1,4 @@
-"""What gpulse may send to an endpoint. Watching must cost its owner nothing unless they opt in."""
+"""Decides what gpulse may send to an endpoint. Watching must cost its owner nothing unless they opt in."""
 
 from endpoints.models import Replica
 from gpulse.clients.addresses import is_billed
@@ -6,6 +6,7 @@ from gpulse.clients.engines.plain import PlainHttp
 
 
 def why_not_checked(replica: Replica) -> str | None:
+    """Return why nothing at all may be sent to this replica, or None if it gets health checks."""
     spec, url = replica.endpoint.spec, replica.url
     if replica.hold:
         return replica.hold
@@ -17,14 +18,14 @@ def why_not_checked(replica: Replica) -> str | None:
 
 
 def is_timed_by_checks(replica: Replica) -> bool:
-    """A plain HTTP server has no tokens, so the response time of its check stands in for a probe."""
+    """Return whether this is a plain HTTP server, whose health check's response time stands in for a probe's."""
     spec, identity = replica.endpoint.spec, replica.observation.identity
     is_plain = identity is not None and identity.engine == PlainHttp.name
     return is_plain and not replica.is_gateway and not (spec.probe == "generate" and spec.model)
 
 
 def why_no_generation(replica: Replica) -> str | None:
-    """The lasting reasons for having no latency. See `model_to_probe` for the passing ones."""
+    """Return the lasting reason why the replica has no measured latency. `model_to_probe` has the temporary ones."""
     spec, observation = replica.endpoint.spec, replica.observation
     if is_timed_by_checks(replica):
         return why_not_checked(replica)
@@ -50,7 +51,7 @@ def why_no_generation(replica: Replica) -> str | None:
 
 
 def model_to_probe(replica: Replica) -> str | None:
-    """The model to ask for a few tokens now, if any."""
+    """Return the model to send a generation probe to now, or None if none should be sent."""
     spec, observation = replica.endpoint.spec, replica.observation
     if why_no_generation(replica) or is_timed_by_checks(replica) or not observation.is_answering:
         return None

@@ -1,4 +1,4 @@
-"""Creates and changes endpoints."""
+"""Creates and updates endpoints. The form, the API and fleet.yaml all save through this module."""
 
 import re
 from enum import StrEnum
@@ -43,13 +43,13 @@ def update_endpoint(endpoint: Endpoint, spec: EndpointSpec, *, from_file: bool =
     stored, credentials = endpoint.credentials, credentials_for(spec, endpoint, from_file=from_file)
     if (endpoint.name, endpoint.settings, stored) == (spec.name, _settings(spec, credentials), credentials):
         return SaveResult.UNCHANGED
-    change = SaveResult.KEY_DROPPED if drops_secrets(spec, endpoint) else SaveResult.UPDATED
+    result = SaveResult.KEY_DROPPED if drops_secrets(spec, endpoint) else SaveResult.UPDATED
     _write(endpoint, spec, credentials)
-    return change
+    return result
 
 
 def save_endpoint(spec: EndpointSpec, *, from_file: bool = True) -> SaveResult:
-    """For a fleet file. One that was sent to the API is not `from_file`."""
+    """Create or update an endpoint of a fleet file. `from_file` is False for a file that was sent to the API."""
     if endpoint := Endpoint.objects.filter(name=spec.name).first():
         return update_endpoint(endpoint, spec, from_file=from_file)
     create_endpoint(spec, from_file=from_file)
@@ -57,7 +57,7 @@ def save_endpoint(spec: EndpointSpec, *, from_file: bool = True) -> SaveResult:
 
 
 def credentials_for(spec: EndpointSpec, stored: Endpoint | None, *, from_file: bool = False) -> Credentials:
-    """Those that these settings may use. Only a fleet file may name a file on the server."""
+    """Return the credentials that `spec` may use. Only a local fleet file may name a file on the server."""
     earlier = stored.spec if stored else None
     if any(getattr(part, "ca_file", None) for part in (spec, spec.platform)):
         raise InputError(
@@ -75,7 +75,7 @@ def credentials_for(spec: EndpointSpec, stored: Endpoint | None, *, from_file: b
 
 
 def drops_secrets(spec: EndpointSpec, stored: Endpoint) -> bool:
-    """Whether `spec` relies on a stored secret that may not go to its destinations."""
+    """Return whether `spec` relies on a stored secret that may not be sent to its new destinations."""
     credentials = stored.credentials
     return credentials.carried_over(stored.spec, spec).overridden_by(spec) != credentials.overridden_by(spec)
 
@@ -100,37 +100,46 @@ def _kubeconfig(spec: EndpointSpec | None) -> tuple[str, str | None] | None:
 
 
 def _in_cluster_ca(spec: EndpointSpec | None) -> str | None:
-    """A CA that would decide who gets the token of gpulse's own service account."""
+    """Return the CA that would decide who gets the token of gpulse's own service account, if one is set."""
     cluster = spec.kubernetes if spec else None
     return cluster.ca if cluster and not cluster.api_url else None
 
 
 def watch_url(url: str) -> Endpoint:
-    """The endpoint that already has this address, or a new one named after it."""
+    """Return the endpoint that already has this URL, or create one that is named after it."""
     spec = EndpointSpec(name="new", url=url)
     assert spec.url is not None
-    if existing := next((e for e in Endpoint.objects.all() if e.spec.url == spec.url), None):
+    if existing := next((endpoint for endpoint in Endpoint.objects.all() if endpoint.spec.url == spec.url), None):
         return existing
     host, port = host_and_port(spec.url)
     return create_endpoint(spec.model_copy(update={"name": free_name(f"{host}-{port}")}))
 
 
 def watch_discovery(engine_id: int) -> Endpoint | None:
-    """None if that server has stopped, is already watched, or cannot be reached."""
-    found = next((d for d in discoveries(load_snapshot(timezone.now())) if d.engine.pk == engine_id and d.url), None)
+    """Add a discovered engine as an endpoint. Return None if it has stopped, is watched, or cannot be reached."""
+    found = next(
+        (
+            discovery
+            for discovery in discoveries(load_snapshot(timezone.now()))
+            if discovery.engine.pk == engine_id and discovery.url
+        ),
+        None,
+    )
     if found is None:
         return None
     return create_endpoint(EndpointSpec(name=free_name(found.name), url=found.url, node=found.engine.node.name))
 
 
-def free_name(wish: str) -> str:
-    stem = re.sub(r"[^\w.-]+", "-", wish).strip("-.")[:100] or "endpoint"
+def free_name(preferred: str) -> str:
+    """Return an unused endpoint name that is as close as possible to the preferred one."""
+    stem = re.sub(r"[^\w.-]+", "-", preferred).strip("-.")[:100] or "endpoint"
     taken = set(Endpoint.objects.filter(name__startswith=stem).values_list("name", flat=True))
     candidates = [stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2))]
     return next(name for name in candidates if name not in taken)
 
 
 def _settings(spec: EndpointSpec, credentials: Credentials) -> dict[str, object]:
+    """Return the settings to store: the spec without its name, its secrets and its default values."""
     secrets: dict[str, Any] = {"name": True, "api_key": True, "headers": True}
     if spec.platform_name and spec.platform:
         secrets[spec.platform_name] = {spec.platform.secret_field}
@@ -140,7 +149,7 @@ def _settings(spec: EndpointSpec, credentials: Credentials) -> dict[str, object]
 @transaction.atomic
 def _write(endpoint: Endpoint, spec: EndpointSpec, credentials: Credentials) -> None:
     earlier, now = endpoint.spec if endpoint.pk else spec, timezone.now()
-    if endpoint.pk:  # a reading may have been recorded since this row was loaded
+    if endpoint.pk:  # a platform poll may have been recorded since this row was loaded
         stored = Endpoint.objects.select_for_update().filter(pk=endpoint.pk).values_list("platform_json", "traits")
         endpoint.platform_json, endpoint.traits = stored.first() or ("{}", {})
     if (earlier.platform and earlier.platform.scope) != (spec.platform and spec.platform.scope):
@@ -150,7 +159,7 @@ def _write(endpoint: Endpoint, spec: EndpointSpec, credentials: Credentials) -> 
     endpoint.encrypted_credentials = credentials.seal()
     endpoint.platform_due_at = now if spec.platform else None
     try:
-        # Read back as every later reader will, since one row that cannot be read would stop all evaluation.
+        # Validate the stored form now, since one row that cannot be read would stop all evaluation.
         endpoint.spec = EndpointSpec.model_validate({"name": spec.name, **endpoint.settings})
         endpoint.save()
     except ValidationError as error:
@@ -164,11 +173,11 @@ def _write(endpoint: Endpoint, spec: EndpointSpec, credentials: Credentials) -> 
     sync_replicas(endpoint, now)
     for replica in endpoint.replicas.filter(retired_at=None):
         replica.check_due_at = replica.generation_due_at = now
-        seen = replica.observation
-        seen.identified_at = None
+        observation = replica.observation
+        observation.identified_at = None
         if earlier.engine != spec.engine:
-            seen.identity = None
+            observation.identity = None
         if (earlier.probe, earlier.model) != (spec.probe, spec.model):
-            seen.forget_generations()
-        replica.observation_json = seen.model_dump_json()
+            observation.forget_generations()
+        replica.observation_json = observation.model_dump_json()
         replica.save()

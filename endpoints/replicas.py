@@ -20,47 +20,58 @@ class _DesiredReplica:
 def _desired_replicas(endpoint: Endpoint) -> dict[str, _DesiredReplica]:
     spec, snapshot = endpoint.spec, endpoint.platform.snapshot
     node = spec.node or ""
-    wanted = {target.url: _DesiredReplica(target.url, target.node or node) for target in spec.targets}
-    for one in snapshot.instances if snapshot else []:
+    desired = {target.url: _DesiredReplica(target.url, target.node or node) for target in spec.targets}
+    for instance in snapshot.instances if snapshot else []:
         hold = (
             "it has no address of its own"
-            if not one.url
-            else f"it is {one.phase}" * (one.phase is not InstancePhase.READY)
+            if not instance.url
+            else f"it is {instance.phase}" * (instance.phase is not InstancePhase.READY)
         )
-        wanted[one.key] = _DesiredReplica(one.url or "", node, hold)
+        desired[instance.key] = _DesiredReplica(instance.url or "", node, hold)
     if spec.gateway_url:
-        wanted[GATEWAY] = _DesiredReplica(spec.gateway_url, hold=_GATEWAY_HOLD_REASON * _is_gateway_held(endpoint))
-    return wanted
+        desired[GATEWAY] = _DesiredReplica(spec.gateway_url, hold=_GATEWAY_HOLD_REASON * _is_gateway_held(endpoint))
+    return desired
 
 
 def _is_gateway_held(endpoint: Endpoint) -> bool:
+    """Return whether the gateway must not be probed, because a request to it might start a replica."""
     snapshot = endpoint.platform.snapshot
     if not (endpoint.spec.platform and _lacks_ready_replicas(snapshot)):
         return False
-    # While the platform cannot be read, only the gateway can show an outage. One known to scale to zero is left asleep.
+    # While the platform cannot be read, only the gateway can show an outage, so it is probed unless the endpoint is
+    # known to scale to zero.
     return not endpoint.platform.error or (snapshot is not None and (snapshot.scales_to_zero or snapshot.desired == 0))
 
 
 def _lacks_ready_replicas(snapshot: PlatformSnapshot | None) -> bool:
-    ready = {one.part for one in snapshot.instances if one.phase is InstancePhase.READY} if snapshot else set()
+    ready = (
+        {instance.part for instance in snapshot.instances if instance.phase is InstancePhase.READY}
+        if snapshot
+        else set()
+    )
     return snapshot is None or not ready or any(part.name not in ready for part in snapshot.parts)
 
 
 def sync_replicas(endpoint: Endpoint, now: datetime) -> None:
-    """One that is no longer listed is retired and not deleted, since its charts are the endpoint's past."""
-    wanted, rows = _desired_replicas(endpoint), endpoint.replicas.select_for_update()
+    """Create and update the replica rows. A replica that is gone is retired, not deleted, to keep its history."""
+    desired, rows = _desired_replicas(endpoint), endpoint.replicas.select_for_update()
     present = {row.key: row for row in rows.filter(retired_at=None)}
-    if gone := present.keys() - wanted.keys():
+    if gone := present.keys() - desired.keys():
         rows.filter(key__in=gone).update(retired_at=now)
-    for key, one in wanted.items():
+    for key, replica in desired.items():
         row = present.get(key) or rows.filter(key=key).first() or Replica(endpoint=endpoint, key=key)
-        if row.pk and (row.url, row.node_name, row.hold, row.retired_at) == (one.url, one.node_name, one.hold, None):
+        if row.pk and (row.url, row.node_name, row.hold, row.retired_at) == (
+            replica.url,
+            replica.node_name,
+            replica.hold,
+            None,
+        ):
             continue
-        if row.pk and row.url != one.url:
+        if row.pk and row.url != replica.url:
             row.observation_json = "{}"
-        elif row.pk and one.hold:
+        elif row.pk and replica.hold:
             row.observation.pause()
             row.observation_json = row.observation.model_dump_json(exclude_defaults=True)
-        row.url, row.node_name, row.hold, row.retired_at = one.url, one.node_name, one.hold, None
+        row.url, row.node_name, row.hold, row.retired_at = replica.url, replica.node_name, replica.hold, None
         row.is_gateway, row.check_due_at, row.generation_due_at = key == GATEWAY, now, now
         row.save()

@@ -1,4 +1,4 @@
-"""The whole fleet at one moment, loaded in a fixed number of queries. States, rules and pages all read this."""
+"""Loads the whole fleet at one moment, in a fixed number of queries. States, rules and pages all read this snapshot."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -31,11 +31,13 @@ Row = TypeVar("Row", Endpoint, Replica)
 
 @dataclass
 class ReplicaView:
+    """A replica's row, joined with its endpoint, its engines and its node."""
+
     row: Replica
     endpoint: "EndpointView" = field(repr=False)
     launches: list[Engine]  # oldest first, ended ones included
     named_node: Node | None
-    instance: Instance | None = None  # what its platform says of it
+    instance: Instance | None = None  # the platform's description of this replica
 
     @property
     def observation(self) -> Observation:
@@ -56,13 +58,13 @@ class ReplicaView:
 
     @property
     def nodes(self) -> list[Node]:
-        """Wherever it runs, has lately run, or is said to."""
+        """Return the nodes on which the replica runs, has recently run, or is configured to run."""
         found = [*(launch.node for launch in self.launches), *filter(None, [self.named_node])]
         return found if len(found) < 2 else list(dict.fromkeys(found))
 
     @property
     def runs_engine(self) -> bool:
-        """False for a part such as a router, to which the endpoint's engine and `launch` do not apply."""
+        """Return False for a part such as a router, to which the endpoint's `engine` and `launch` do not apply."""
         snapshot = self.endpoint.row.platform.snapshot if self.instance else None
         parts = snapshot.parts if snapshot else []
         if len(parts) == 1 and self.endpoint.row.spec.launch:
@@ -76,27 +78,27 @@ class ReplicaView:
 
     @property
     def engine_kind(self) -> str | None:
-        """What the endpoint is known to run, or else what its `launch` starts. None for a gateway or a service."""
+        """Return the GPU engine that the replica runs, as detected or as `launch` names it. None for other servers."""
         kind = self.endpoint.engine or (self.declared_launch or Launch()).engine
         return kind if kind in _GPU_ENGINES and self.runs_engine else None
 
     @property
     def gpus(self) -> list[Gpu]:
-        """Those that its processes hold; or, where no agent has seen them, those that its settings single out."""
+        """Return the GPUs that its processes hold or, if no agent has seen those, the GPUs that its settings select."""
         if self.launches and not self.has_detached_workers:
             return [gpu for engine in self.engines for gpu in engine.node.known_gpus if gpu.uuid in engine.gpu_uuids]
         return declared_gpus(self.node, self.declared_launch or Launch()) if self.node and self.runs_engine else []
 
     @property
     def has_detached_workers(self) -> bool:
-        """Under Ray Serve the processes on the cards are the raylet's children, and so outside the engine's tree."""
+        """Return whether Ray Serve runs the GPU workers, as the raylet's children outside the engine's process tree."""
         is_ray = bool(self.endpoint.row.spec.ray_serve and self.engines)
         return is_ray and not any(engine.gpu_uuids for engine in self.engines)
 
 
 @lru_cache(maxsize=1024)
 def _parsed(command: str) -> Launch | None:
-    """None for a platform's launch that its engine would refuse too."""
+    """Parse a launch command. Return None for one from a platform that the engine would reject too."""
     try:
         return parse_command(command)
     except LaunchError:
@@ -104,35 +106,40 @@ def _parsed(command: str) -> Launch | None:
 
 
 def declared_gpus(node: Node, launch: Launch) -> list[Gpu]:
+    """Return the node's GPUs that the launch would use, or none if that is uncertain."""
     gpus = node.known_gpus
     if (visible := launch.environment.get("CUDA_VISIBLE_DEVICES")) is not None:
-        words = [word.strip() for word in visible.split(",") if word.strip()]
-        by_uuid = [gpu for word in words for gpu in gpus if word.startswith("GPU-") and gpu.uuid.startswith(word)]
-        # CUDA numbers unlike cards fastest first, which need not be NVML's order.
+        devices = [device.strip() for device in visible.split(",") if device.strip()]
+        by_uuid = [
+            gpu for device in devices for gpu in gpus if device.startswith("GPU-") and gpu.uuid.startswith(device)
+        ]
+        # CUDA numbers GPUs of different models fastest first, which need not be NVML's order.
         same_order = len({gpu.name for gpu in gpus}) == 1 or launch.environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-        by_index = [gpu for word in words for gpu in gpus if same_order and word == str(gpu.index)]
+        by_index = [gpu for device in devices for gpu in gpus if same_order and device == str(gpu.index)]
         return (by_uuid or by_index)[: launch.gpu_count]
     return gpus if len(gpus) == launch.gpu_count else []
 
 
 @dataclass
 class EndpointView:
+    """An endpoint's row, joined with its replicas and its gateway."""
+
     row: Endpoint
     timing: Timing
     replicas: list[ReplicaView] = field(default_factory=list)
     gateway: ReplicaView | None = None
-    retired: list[ReplicaView] = field(default_factory=list)  # those that its platform has lately stopped listing
+    retired: list[ReplicaView] = field(default_factory=list)  # replicas that its platform recently stopped listing
     is_stale: bool = False  # evaluation has stopped, so neither its state nor its figures are current
 
     @property
     def servers(self) -> list[ReplicaView]:
-        """Its replicas, the retired ones and its gateway."""
+        """Return the current replicas, the retired ones and the gateway."""
         return [*self.replicas, *self.retired, *filter(None, [self.gateway])]
 
     @property
     def probed(self) -> list[ReplicaView]:
-        """The replicas, or the gateway where it is the only way to them."""
-        return [one for one in self.replicas if one.observation.healthy_at or not one.instance] or [
+        """Return the replicas that gpulse reaches directly, or else the gateway."""
+        return [replica for replica in self.replicas if replica.observation.healthy_at or not replica.instance] or [
             *filter(None, [self.gateway])
         ]
 
@@ -147,16 +154,20 @@ class EndpointView:
 
     @property
     def form(self) -> ConfigFormat | None:
-        """How its fixes are written. None leaves it to each log."""
+        """Return the format in which fixes are written for this endpoint. With None, each log decides."""
         snapshot = self.row.platform.snapshot
         return self.row.spec.fixes_as or (snapshot.form if snapshot else None)
 
     @property
     def engine(self) -> str | None:
-        detected = (r.observation.identity.engine for r in self.probed if r.observation.identity)
-        seen_by_agents = (engine.details.kind for r in self.replicas for engine in r.launches)
-        launches = (r.declared_launch for r in self.replicas if r.instance and r.instance.launch)
-        launched = next((one.engine for one in (*launches, self.serverless and self.serverless.launch) if one), None)
+        detected = (replica.observation.identity.engine for replica in self.probed if replica.observation.identity)
+        seen_by_agents = (engine.details.kind for replica in self.replicas for engine in replica.launches)
+        launches = (
+            replica.declared_launch for replica in self.replicas if replica.instance and replica.instance.launch
+        )
+        launched = next(
+            (launch.engine for launch in (*launches, self.serverless and self.serverless.launch) if launch), None
+        )
         return next(detected, None) or self.row.spec.engine or next(seen_by_agents, launched)
 
     @property
@@ -171,12 +182,17 @@ class EndpointView:
         return list({gpu.uuid: gpu for replica in self.replicas for gpu in replica.gpus}.values())
 
     def latency(self, field_name: str) -> float | None:
-        """Of the slowest replica's last probe. A probe that got no answer has no latency."""
-        probes = [r.observation.last_probe for r in self.probed if r.observation.is_answering and not self.is_stale]
+        """Return the highest of this latency among the replicas' last probes. An unanswered probe has no latency."""
+        probes = [
+            replica.observation.last_probe
+            for replica in self.probed
+            if replica.observation.is_answering and not self.is_stale
+        ]
         values: list[float | None] = [getattr(probe.result, field_name) for probe in probes if probe]
         return max((value for value in values if value is not None), default=None)
 
     def total(self, field_name: str) -> float | None:
+        """Return the sum of this metric over the replicas, or the count in a serverless endpoint's queue."""
         record = self.row.platform
         if record.queue and field_name in ("waiting", "running"):
             return None if record.error or self.is_stale else getattr(record.queue, field_name)
@@ -187,6 +203,8 @@ class EndpointView:
 
 @dataclass
 class FleetSnapshot:
+    """The nodes, engines and endpoints at one moment, joined to each other."""
+
     now: datetime
     nodes: list[Node]
     engines: list[Engine]  # oldest first: running, recently ended, or linked to a replica
@@ -198,13 +216,13 @@ class FleetSnapshot:
         return self.subset_of or self
 
     def subset(self, *, nodes: Sequence[Node] = (), endpoints: Sequence[EndpointView] = ()) -> "FleetSnapshot":
-        """Those nodes with their engines, and those endpoints. The links that it gives are still the whole fleet's."""
+        """Return a snapshot of these nodes, their engines and these endpoints. Link look-ups still cover the fleet."""
         node_ids = {node.id for node in nodes}
         engines = [engine for engine in self.full.engines if engine.node_id in node_ids] if nodes else []
         return FleetSnapshot(self.now, list(nodes), engines, list(endpoints), self.full)
 
     def release_references(self) -> None:
-        """When done with it. Views refer to each other, and would keep its rows until the garbage collector came."""
+        """Break the cycles between the views, so that their rows are freed without the garbage collector."""
         for view in self.endpoints:
             view.replicas, view.retired, view.gateway = [], [], None
 
@@ -215,11 +233,11 @@ class FleetSnapshot:
     def replicas_by_engine(self) -> dict[int, ReplicaView]:
         if self.subset_of:
             return self.subset_of._by_engine
-        everyone = [*self.replicas, *(replica for endpoint in self.endpoints for replica in endpoint.retired)]
-        return {engine.pk: replica for replica in reversed(everyone) for engine in replica.launches}
+        replicas = [*self.replicas, *(replica for endpoint in self.endpoints for replica in endpoint.retired)]
+        return {engine.pk: replica for replica in reversed(replicas) for engine in replica.launches}
 
     def replicas_on(self, node: Node) -> list[ReplicaView]:
-        """Those that have it among their `nodes`."""
+        """Return the replicas that have this node among their `nodes`."""
         return self.full._by_node.get(node.id, [])
 
     @cached_property
@@ -236,26 +254,29 @@ class FleetSnapshot:
 
 
 def _is_on_retired_node(instance: Instance, retired: NodesByName) -> bool:
-    """A platform goes on listing it for minutes. One that it still calls ready may have lost only its agent."""
+    """Return whether a failed instance was on a retired node, which a platform goes on listing for minutes.
+
+    An instance that the platform still calls ready does not count: its node may have lost only its agent.
+    """
     return instance.phase is InstancePhase.FAILED and any(retired.of_member(member) for member in instance.members)
 
 
 class _EngineCache:
-    """The mirrored rows, each tied to the newest copy of its node."""
+    """The cached engine rows, each attached to the newest copy of its node."""
 
     def __init__(self) -> None:
-        self._mirror = RowCache(Engine, attrgetter("started_at", "pk"), is_steady=True)
-        self._tied: dict[int, tuple[Engine, Node, Engine]] = {}
+        self._rows = RowCache(Engine, attrgetter("started_at", "pk"), is_steady=True)
+        self._attached: dict[int, tuple[Engine, Node, Engine]] = {}
 
     def read(self, wanted: Q, nodes: Mapping[int, Node]) -> dict[int, Engine]:
-        earlier, tied = self._tied, {}
-        for pk, row in self._mirror.read(Engine.objects.filter(wanted)).items():
+        earlier, attached = self._attached, {}
+        for pk, row in self._rows.read(Engine.objects.filter(wanted)).items():
             # Each query sees the database a moment later than the one before, so a row may name a parent that we lack.
             if node := nodes.get(row.node_id):
                 known = earlier.get(pk)
-                tied[pk] = known if known and known[0] is row and known[1] is node else (row, node, row.on(node))
-        self._tied = tied
-        return {pk: engine for pk, (_, _, engine) in tied.items()}
+                attached[pk] = known if known and known[0] is row and known[1] is node else (row, node, row.on(node))
+        self._attached = attached
+        return {pk: engine for pk, (_, _, engine) in attached.items()}
 
 
 _ENGINES = _EngineCache()
@@ -264,22 +285,22 @@ REPLICAS = RowCache(Replica, attrgetter("id"))
 
 
 def load_snapshot(now: datetime) -> FleetSnapshot:
-    """The fleet as it may be shown. Every state is `unknown` unless evaluation has lately confirmed it."""
-    # Read first, so that it vouches for nothing newer than itself.
+    """Load the fleet for display. Every state reads `unknown` if evaluation has not run recently."""
+    # Read the heartbeat first, so that the states are at least as new as it is.
     evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
-    picture = load_stored_snapshot(now)
+    fleet = load_stored_snapshot(now)
     if evaluated_at and not heartbeats.is_recent(evaluated_at, now):
-        for view in picture.endpoints:
+        for view in fleet.endpoints:
             view.row, view.is_stale = _as_stale(view.row, evaluated_at, now), True
             for server in view.servers:
                 server.row = _as_stale(server.row, evaluated_at, now)
                 server.row.observation = server.observation.model_copy(update={"metrics_at": None})
                 server.row._state.fields_cache["endpoint"] = view.row
-    return picture
+    return fleet
 
 
 def _as_stale(shared: Row, evaluated_at: datetime, now: datetime) -> Row:
-    """A copy that says what its state was, and that it is no longer known."""
+    """Return a copy of the row whose state is `unknown`, with the last known state in its reason."""
     row = shared.copy()
     why = "gpulse is not evaluating the fleet"
     if shared.state != State.UNKNOWN:
@@ -291,9 +312,9 @@ def _as_stale(shared: Row, evaluated_at: datetime, now: datetime) -> Row:
 
 
 def load_stored_snapshot(now: datetime) -> FleetSnapshot:
-    """The fleet with its states as they were last stored, however long ago. Only evaluation should want that.
+    """Load the fleet with its states as last stored, however old they are. Only evaluation should need this.
 
-    Its rows are shared with other pictures and threads, so change none. Its views are its own.
+    The rows are shared with other snapshots and threads, so do not change them. The views belong to this snapshot.
     """
     every_node = nodes_with_gpus()
     retired = NodesByName.of(node for node in every_node if node.retired_at and node.is_retired)
@@ -305,7 +326,7 @@ def load_stored_snapshot(now: datetime) -> FleetSnapshot:
     for replica_id, engine_id in links.values_list("replica_id", "engine_id"):
         if engine_id in engines:
             launches[replica_id].append(engines[engine_id])
-    for several in (of_one for of_one in launches.values() if len(of_one) > 1):
+    for several in (of_replica for of_replica in launches.values() if len(of_replica) > 1):
         several.sort(key=attrgetter("started_at", "id"))
 
     defaults, by_name = Timing.load(), NodesByName.of(nodes.values())
@@ -331,5 +352,5 @@ def _add_replica(
         view.gateway = None if stored.retired_at else replica
     elif not stored.retired_at and (instance or not platform):
         view.replicas.append(replica)
-    elif platform:  # one that the user took out is no longer ours to judge
+    elif platform:  # a replica that the user removed from the settings is left out
         view.retired.append(replica)

@@ -1,4 +1,4 @@
-"""An endpoint as a user describes it. The form, the API and fleet.yaml all go through this."""
+"""An endpoint's settings, and their validation. The form, the API and fleet.yaml all use this schema."""
 
 import re
 from datetime import timedelta
@@ -72,16 +72,17 @@ def _prompt(text: str) -> str:
 
 
 def _without_secrets(settings: str) -> str:
+    """Normalise a `launch` setting to a command line with its secrets removed."""
     if not settings.strip():
         return ""
     written = read_settings(settings)
-    # Left out, it would later be taken for the engine's default.
-    if (utilization := engine_flag_name(UTILIZATION, written.launch.engine)) in written.unseen:
+    # If the flag were dropped, the engine's default would later be assumed in its place.
+    if (utilization := engine_flag_name(UTILIZATION, written.launch.engine)) in written.unresolved:
         raise ValueError(f"takes --{utilization} from a variable that is not in it: write the value in")
     stored = format_command(safe_launch(written.launch))
     if len(stored) > _MAX_LAUNCH_LENGTH:
         raise ValueError(f"must be at most {_MAX_LAUNCH_LENGTH} characters")
-    # What is stored passes here and then through parse_command each time it is read, so it has to fail now or never.
+    # The stored command is parsed again at every read, so it must fail now if it would ever fail.
     read_back = (read_settings(stored).launch, parse_command(stored))
     if any(format_command(safe_launch(launch)) != stored for launch in read_back):
         raise ValueError("has a value that would not read back the same: check its quotes")
@@ -132,7 +133,7 @@ def _without_percent_sign(value: object) -> object:
     return value.removesuffix("%").strip() if isinstance(value, str) else value
 
 
-# Longer than a Line, to leave room for a signed query or for its placeholder.
+# Longer than a TextLine, to leave room for a signed query or for its placeholder.
 UrlText = Annotated[str, Field(max_length=1500), AfterValidator(check_printable)]
 Latency = Annotated[Duration, AfterValidator(_at_least_a_millisecond)]
 Version = Annotated[TextLine, AfterValidator(_version)]
@@ -144,7 +145,7 @@ ProbeMode = Annotated[Literal["auto", "generate", "passive", "off"], BeforeValid
 
 
 class Timing(StoredSettings):
-    """The `defaults` section. An endpoint may override any of it."""
+    """The `defaults` section of fleet.yaml. An endpoint may override any of these."""
 
     section: ClassVar[str] = "defaults"
 
@@ -155,7 +156,7 @@ class Timing(StoredSettings):
 
 
 class BuildSpec(StrictModel):
-    """What an engine is built from, as far as the user knows."""
+    """The versions and GPU targets that an engine was built with, as far as the user knows them."""
 
     vllm: Version | None = None
     torch: Version | None = None
@@ -168,7 +169,7 @@ class BuildSpec(StrictModel):
 
 
 class Objectives(StrictModel):
-    """What its users are promised. One that is left out follows the rule's threshold."""
+    """The endpoint's service level objectives (SLOs). One that is left out follows the rule's threshold."""
 
     ttft: Latency | None = None
     itl: Latency | None = None
@@ -181,14 +182,14 @@ class ReplicaSpec(StrictModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _bare_address(cls, value: object) -> object:
+    def _accept_bare_url(cls, value: object) -> object:
         return {"url": value} if isinstance(value, str) else value
 
 
 class EndpointSpec(StrictModel):
     name: Name
     url: Url | None = None
-    # For these two, None keeps what is stored and an empty one removes it.
+    # For `api_key` and `headers`, None keeps the stored value and an empty value removes it.
     api_key: Secret | None = Field(None, repr=False)
     headers: Annotated[dict[HeaderName, Secret], Field(max_length=20)] | None = Field(None, repr=False)
     ca: Ca | None = None
@@ -220,7 +221,7 @@ class EndpointSpec(StrictModel):
     start_timeout: Period | None = None
 
     @model_validator(mode="after")
-    def _replicas_make_sense(self) -> Self:
+    def _check_replicas(self) -> Self:
         urls = [replica.url for replica in self.targets]
         if len(sources := [name for name in (*PLATFORM_KEYS, "replicas") if getattr(self, name)]) > 1:
             raise ValueError(f"has both {sources[0]} and {sources[1]}, and can take its replicas from only one")
@@ -235,7 +236,7 @@ class EndpointSpec(StrictModel):
         return self
 
     @model_validator(mode="after")
-    def _metrics_are_on_its_host(self) -> Self:
+    def _check_metrics_host(self) -> Self:
         host = metrics_host(self.metrics_url) if self.metrics_url else None
         if host and {host_and_port(replica.url)[0] for replica in self.targets} != {host}:
             raise ValueError("has a metrics_url on another host: for each replica's own, write it as :8002/metrics")
@@ -243,12 +244,12 @@ class EndpointSpec(StrictModel):
 
     @property
     def targets(self) -> list[ReplicaSpec]:
-        """The replicas that the settings name: those that are listed, else the address itself."""
+        """Return the replicas that the settings name: those in `replicas`, or else `url` itself."""
         return self.replicas or ([ReplicaSpec(url=self.url)] if self.url and not self.platform else [])
 
     @property
     def gateway_url(self) -> str | None:
-        """The address in front of the replicas, where they are known apart from it."""
+        """Return `url` if it is a gateway in front of replicas that are listed separately, or by a platform."""
         is_in_front = (self.replicas or self.platform) and self.url not in [replica.url for replica in self.replicas]
         return self.url if is_in_front and not self.runpod else None
 
@@ -260,13 +261,13 @@ class EndpointSpec(StrictModel):
     def platform(self) -> PlatformSettings | None:
         return self.kubernetes or self.ray_serve or self.runpod
 
-    def with_files_read(self, folder: Path) -> Self:
-        """For a fleet file. A CA is taken in now; a kubeconfig is read at each use, since its token may rotate."""
-        spec = load_ca_file(self, folder)
+    def with_files_read(self, directory: Path) -> Self:
+        """Resolve a fleet file's paths. A CA is read now; a kubeconfig is read at each use, as its token may rotate."""
+        spec = load_ca_file(self, directory)
         if self.ray_serve:
-            spec = spec.model_copy(update={"ray_serve": load_ca_file(self.ray_serve, folder)})
+            spec = spec.model_copy(update={"ray_serve": load_ca_file(self.ray_serve, directory)})
         if self.kubernetes:
             spec = spec.model_copy(
-                update={"kubernetes": resolve_kubeconfig_path(load_ca_file(self.kubernetes, folder), folder)}
+                update={"kubernetes": resolve_kubeconfig_path(load_ca_file(self.kubernetes, directory), directory)}
             )
         return spec

@@ -1,1 +1,1 @@
-"""Nodes, GPUs and engine processes; enrolment and ingest."""
+"""Nodes, their GPUs and their engine processes: how nodes enrol, and how their reports are stored."""

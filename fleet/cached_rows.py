@@ -1,4 +1,4 @@
-"""The fleet's rows, from this process's mirrors of them, in a fixed number of queries."""
+"""Reads nodes and GPUs through this process's row caches, in a fixed number of queries."""
 
 import threading
 from collections import defaultdict
@@ -13,12 +13,12 @@ _GPUS = RowCache(Gpu, lambda gpu: (gpu.index is None, gpu.index or 0, gpu.uuid),
 
 
 class _GpusByNode:
-    """The rows of the GPUs, sorted by node once for each change among them."""
+    """The GPU rows, grouped by node. They are regrouped only when a row changes."""
 
     def __init__(self) -> None:
         self._rows: Mapping[int, Gpu] = {}
         self.by_node: dict[int, list[Gpu]] = {}
-        self.owners: dict[str, int] = {}
+        self.node_ids: dict[str, int] = {}
 
     def update(self) -> None:
         if (rows := _GPUS.read()) is self._rows:
@@ -26,19 +26,21 @@ class _GpusByNode:
         by_node = defaultdict(list)
         for gpu in rows.values():
             by_node[gpu.node_id].append(gpu)
-        stamps = attrgetter("row_version")
+        row_version = attrgetter("row_version")
         for pk, earlier in self.by_node.items():
-            if list(map(stamps, earlier)) == list(map(stamps, by_node.get(pk, ()))):
+            if list(map(row_version, earlier)) == list(map(row_version, by_node.get(pk, ()))):
                 by_node[pk] = earlier
         self._rows, self.by_node = rows, dict(by_node)
-        self.owners = {gpu.uuid: gpu.node_id for gpu in rows.values()}
+        self.node_ids = {gpu.uuid: gpu.node_id for gpu in rows.values()}
 
 
-_GPUS_BY_NODE, _NO_GPUS, _LOCK = _GpusByNode(), list[Gpu](), threading.Lock()
+_GPUS_BY_NODE = _GpusByNode()
+_NO_GPUS = list[Gpu]()
+_LOCK = threading.Lock()
 
 
 def nodes_with_gpus() -> list[Node]:
-    """By name. They are shared between threads, so change none."""
+    """Return all nodes, sorted by name, with their GPUs attached. Threads share the rows, so do not change them."""
     with _LOCK:
         nodes = NODES.read()
         _GPUS_BY_NODE.update()
@@ -50,8 +52,8 @@ def nodes_with_gpus() -> list[Node]:
 
 
 def node_id_of_gpu(uuid: str) -> int | None:
-    """The id of its node, when the nodes were last read."""
-    return _GPUS_BY_NODE.owners.get(uuid)
+    """Return the id of the GPU's node, as of the last call of `nodes_with_gpus`."""
+    return _GPUS_BY_NODE.node_ids.get(uuid)
 
 
 def current_nodes() -> list[Node]:

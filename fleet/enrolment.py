@@ -1,4 +1,7 @@
-"""Gives a node its own signing key, and keeps a second machine from taking its name unasked."""
+"""Gives each node its own signing key, and keeps a second machine from taking its name without approval.
+
+A machine identifies itself by its claim, a random secret that its agent made. Only the claim's digest is stored.
+"""
 
 import secrets
 from datetime import datetime
@@ -15,20 +18,23 @@ from gpulse.protocol.envelope import Enrolment, EnrolRequest
 
 
 class NameTaken(Exception):
+    """The machine may not enrol under this name until an admin approves it."""
+
     pass
 
 
 def enrol(request: EnrolRequest, *, may_replace: bool, address: str, now: datetime) -> Enrolment:
+    """Return the key for this node name, or raise NameTaken and record the request for an admin to approve."""
     claim = digest(request.claim)
     with transaction.atomic():
         revoked = RevokedClaim.objects.filter(claim_digest=claim).first()
-        standing = {"key_revoked_at": revoked.revoked_at} if revoked else {"claim_digest": claim}
+        initial = {"key_revoked_at": revoked.revoked_at} if revoked else {"claim_digest": claim}
         node, _ = Node.objects.select_for_update().get_or_create(
-            name=request.name, defaults={"enrolled_at": now, **standing}
+            name=request.name, defaults={"enrolled_at": now, **initial}
         )
         is_owner = node.claim_digest == claim
-        # A token that replaces nodes is for reinstalled agents. An exporter's node was put there by an admin.
-        # A name that `enrol_by_proof` has only asked for is still free.
+        # A token with `may_replace` is for reinstalled agents, so it does not replace an exporter's node, which an
+        # admin added. A name that `enrol_by_proof` has only asked for is still free.
         replaces = (may_replace or not node.claim_digest) and not (node.exporter_url or node.key_revoked_at or revoked)
         allowed = is_owner or replaces or (node.rival_approved and node.rival_digest == claim)
         if not allowed:
@@ -55,8 +61,8 @@ def enrol(request: EnrolRequest, *, may_replace: bool, address: str, now: dateti
 def enrol_by_proof(request: EnrolRequest, *, address: str, now: datetime) -> Enrolment | None:
     """Enrol a machine that has no usable token, if the name is still its own or an admin has approved it.
 
-    A node that the database no longer has is added without a key. It then pages as silent, and waits for approval.
-    None for any other machine, such as one whose key was revoked: it may not even ask.
+    A node that the database no longer has is added without a key. It then pages as not reporting, and waits for
+    approval. Return None for any other machine, such as one whose key was revoked, which may not even ask.
     """
     if not has_valid_proof(request):
         return None
@@ -76,7 +82,7 @@ def enrol_by_proof(request: EnrolRequest, *, address: str, now: datetime) -> Enr
 
 @transaction.atomic
 def revoke_key(node: Node, now: datetime) -> None:
-    """Its claim goes too, since with that and a token the agent would fetch a new key by itself."""
+    """Revoke the node's key and its claim. With the claim and a token, the agent would fetch a new key by itself."""
     if node.exporter_url:
         raise InputError(f"{node.name} is read from its dcgm-exporter, and has no key")
     if node.claim_digest:
@@ -104,7 +110,7 @@ def _record_takeover_request(node: Node, claim: str, address: str, now: datetime
     node.save(update_fields=["rival_digest", "rival_address", "rival_asked_at"])
 
 
-def approve_takeover(node: Node, rival_digest: str) -> bool:
+def approve_takeover(node: Node, claim_digest: str) -> bool:
     """Approve the request that the admin was shown, not one that has arrived since."""
-    waiting = Node.objects.filter(pk=node.pk, rival_digest=rival_digest).exclude(rival_digest="")
+    waiting = Node.objects.filter(pk=node.pk, rival_digest=claim_digest).exclude(rival_digest="")
     return bool(waiting.update(rival_approved=True))

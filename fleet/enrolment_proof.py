@@ -1,6 +1,7 @@
-"""Proof that a machine has enrolled here. The agent keeps it, so it outlasts both the token and the node's row.
+"""Makes and checks the proof that a machine has enrolled here before.
 
-It lets a node that a restore has dropped make itself known, where a stranger must not be able to cause a page.
+The agent keeps the proof, so it outlasts both the token and the node's row. With it, a node that a restore has dropped
+can make itself known, while a stranger cannot cause a page.
 """
 
 import hmac
@@ -22,6 +23,9 @@ def has_valid_proof(request: EnrolRequest) -> bool:
 
 
 def _key() -> str:
-    """Stored, so that a backup carries it to another install. Derived, so that an emptied database gets it back."""
+    """Return the signing key.
+
+    It is stored, so that backups carry it, and derived, so that an emptied database has it.
+    """
     derived = salted_hmac(_SETTING, "", algorithm="sha256").hexdigest()
     return str(Setting.objects.get_or_create(name=_SETTING, defaults={"value": derived})[0].value)

@@ -1,4 +1,4 @@
-"""Turns a dcgm-exporter's page into the report that an agent would send, with None for all that it lacks."""
+"""Converts a dcgm-exporter's metrics into the report that an agent would send, with None for whatever they lack."""
 
 from datetime import datetime, timedelta
 
@@ -20,7 +20,7 @@ _COUNTS = {
     "remapped_rows_correctable": DcgmField.ROWS_CORRECTABLE,
     "remapped_rows_uncorrectable": DcgmField.ROWS_UNCORRECTABLE,
 }
-# No running card reads 0 for these: it means that there is no sensor, as on a vGPU.
+# No running GPU reads 0 for these. A 0 means that there is no sensor, as on a vGPU.
 _SENSORS = {
     "temperature_celsius": DcgmField.TEMPERATURE,
     "power_watts": DcgmField.POWER,
@@ -30,9 +30,10 @@ _SENSORS = {
 
 def report_of(node: Node, page: ExporterPage, interval: timedelta, at: datetime) -> schema.Report:
     sequence = node.sequence + 1
-    # The series holds the last code for as long as DCGM runs. Only a change is news, and the first page has no past.
+    # DCGM reports the last Xid for as long as it runs, so only a changed code is an event. The first scrape has nothing
+    # to compare with.
     fresh = [(uuid, xid) for uuid, xid in last_xids(page).items() if node.report and node.last_xids.get(uuid) != xid]
-    schedulers = sorted({claim.scheduler for card in page.cards for claim in card.claims})
+    schedulers = sorted({claim.scheduler for gpu in page.gpus for claim in gpu.claims})
     return schema.Report(
         node=node.name,
         run_id=_RUN_ID,
@@ -41,7 +42,7 @@ def report_of(node: Node, page: ExporterPage, interval: timedelta, at: datetime)
         interval_seconds=interval.total_seconds(),
         driver=schema.Driver(version=page.driver_version),
         host=schema.Host(hostname=page.hostname),
-        gpus=[reading_of(card) for card in page.cards],
+        gpus=[reading_of(gpu) for gpu in page.gpus],
         schedulers=[schema.Scheduler(name=name) for name in schedulers] or None,
         events=[
             schema.XidEvent(id=f"dcgm-{sequence}-{number}", at=at.timestamp(), xid=xid, gpu_uuid=uuid)
@@ -51,56 +52,61 @@ def report_of(node: Node, page: ExporterPage, interval: timedelta, at: datetime)
 
 
 def last_xids(page: ExporterPage) -> dict[str, int]:
-    return {card.uuid: xid for card in page.cards if (xid := int(card.figures.get(DcgmField.LAST_XID, 0)))}
+    return {gpu.uuid: xid for gpu in page.gpus if (xid := int(gpu.figures.get(DcgmField.LAST_XID, 0)))}
 
 
-def reading_of(card: ExporterGpu) -> schema.Gpu:
-    figures = card.figures
-    identity = {"uuid": card.uuid, "index": card.index, "name": card.name, "pci_bus_id": card.pci_bus_id}
-    if figures.get(DcgmField.LAST_XID) == _FELL_OFF_THE_BUS:
+def reading_of(gpu: ExporterGpu) -> schema.Gpu:
+    values = gpu.figures
+    identity = {"uuid": gpu.uuid, "index": gpu.index, "name": gpu.name, "pci_bus_id": gpu.pci_bus_id}
+    if values.get(DcgmField.LAST_XID) == _FELL_OFF_THE_BUS:
         return schema.Gpu.model_validate(identity | {"status": "lost", "status_detail": "Its last Xid is 79."})
-    if not figures and not any(instance.figures for instance in card.instances.values()):
+    if not values and not any(instance.figures for instance in gpu.instances.values()):
         return schema.Gpu.model_validate(identity | {"status": "unreadable", "status_detail": "Every value is blank."})
     devices = [
-        # The page gives an instance no UUID of its own.
-        {"uuid": f"{card.uuid}/{number}", "name": one.profile, "gpu_instance_id": number, **_memory(one.figures)}
-        for number, one in card.instances.items()
+        # The exporter gives a MIG instance no UUID of its own.
+        {
+            "uuid": f"{gpu.uuid}/{number}",
+            "name": instance.profile,
+            "gpu_instance_id": number,
+            **_memory(instance.figures),
+        }
+        for number, instance in gpu.instances.items()
     ]
     return schema.Gpu.model_validate(
         {
             **identity,
-            **_memory(figures),
-            **{name: int(figures[figure]) for name, figure in _COUNTS.items() if figure in figures},
-            **{name: figures.get(figure) or None for name, figure in _SENSORS.items()},
-            "utilization_percent": figures.get(DcgmField.UTILIZATION_PERCENT),
-            "memory_bus_percent": figures.get(DcgmField.MEMORY_BUS_PERCENT),
-            "remap_failed": bool(figures[DcgmField.REMAP_FAILED]) if DcgmField.REMAP_FAILED in figures else None,
+            **_memory(values),
+            **{name: int(values[field]) for name, field in _COUNTS.items() if field in values},
+            **{name: values.get(field) or None for name, field in _SENSORS.items()},
+            "utilization_percent": values.get(DcgmField.UTILIZATION_PERCENT),
+            "memory_bus_percent": values.get(DcgmField.MEMORY_BUS_PERCENT),
+            "remap_failed": bool(values[DcgmField.REMAP_FAILED]) if DcgmField.REMAP_FAILED in values else None,
             "mig_enabled": True if devices else None,
             "mig_devices": devices,
-            "allocations": _allocations(card) or None,
+            "allocations": _allocations(gpu) or None,
         }
     )
 
 
-def _allocations(card: ExporterGpu) -> list[schema.Allocation]:
+def _allocations(gpu: ExporterGpu) -> list[schema.Allocation]:
     return [
         schema.Allocation(
             scheduler=claim.scheduler,
             holder=claim.holder,
-            mig_uuid=None if claim.instance is None else f"{card.uuid}/{claim.instance}",
+            mig_uuid=None if claim.instance is None else f"{gpu.uuid}/{claim.instance}",
         )
-        for claim in card.claims[: schema.MAX_ALLOCATIONS]
+        for claim in gpu.claims[: schema.MAX_ALLOCATIONS]
     ]
 
 
-def _memory(figures: DcgmValues) -> dict[str, int | None]:
-    """The default page has no total. It is the sum of the three parts, and unknown without any one of them."""
+def _memory(values: DcgmValues) -> dict[str, int | None]:
+    """Return the memory fields. By default the exporter has no total, which is then the sum of all three parts."""
     parts = {
-        "memory_free_bytes": figures.get(DcgmField.FREE_MIB),
-        "memory_used_bytes": figures.get(DcgmField.USED_MIB),
-        "memory_reserved_bytes": figures.get(DcgmField.RESERVED_MIB),
+        "memory_free_bytes": values.get(DcgmField.FREE_MIB),
+        "memory_used_bytes": values.get(DcgmField.USED_MIB),
+        "memory_reserved_bytes": values.get(DcgmField.RESERVED_MIB),
     }
     known = [size for size in parts.values() if size is not None]
-    total = figures.get(DcgmField.TOTAL_MIB) or (sum(known) if len(known) == len(parts) else None)
+    total = values.get(DcgmField.TOTAL_MIB) or (sum(known) if len(known) == len(parts) else None)
     sizes = parts | {"memory_total_bytes": total} if total != 0 else {}
     return {name: None if mib is None else round(mib * MIB) for name, mib in sizes.items()}

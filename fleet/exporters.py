@@ -1,4 +1,4 @@
-"""Nodes that are read from a dcgm-exporter: how a user describes one, and adding or changing it."""
+"""Validates, adds and updates the nodes that have no agent and are scraped from a dcgm-exporter."""
 
 import re
 from datetime import timedelta
@@ -66,30 +66,34 @@ def scrape_now(spec: ExporterSpec) -> ExporterPage:
 
 
 def refuse_duplicate(spec: ExporterSpec, node: Node | None = None) -> None:
+    """Raise NodeExists if another node is already scraped from this URL."""
     others = Node.objects.exclude(pk=node.pk) if node and node.pk else Node.objects.all()
-    if twin := others.filter(exporter_url=spec.dcgm).first():
-        raise NodeExists(f"that exporter is already read, as {twin.name}")
+    if duplicate := others.filter(exporter_url=spec.dcgm).first():
+        raise NodeExists(f"that exporter is already read, as {duplicate.name}")
 
 
 def add(spec: ExporterSpec) -> Node:
-    """For someone who waits for the answer: without a name, the page is read at once to learn it."""
+    """Add a node from the form or the API. If it has no name, its exporter is scraped at once to learn the hostname."""
     refuse_duplicate(spec)
     name = spec.name or scrape_now(spec).hostname or ""
     if not is_node_name(name):
-        raise InputError("the page has no usable hostname label, so give the node a name")
+        raise InputError("the exporter's metrics have no usable hostname label, so give the node a name")
     node = Node()
     save(node, spec.model_copy(update={"name": name}))
     return node
 
 
 def find(spec: ExporterSpec) -> Node | None:
-    """The node that has its name, or else its address."""
+    """Return the node that has the spec's name, or else the node that has its URL."""
     named = Node.objects.filter(name=spec.name).first() if spec.name else None
     return named or Node.objects.filter(exporter_url=spec.dcgm).first()
 
 
 def save(node: Node, spec: ExporterSpec) -> bool:
-    """Whether anything changed. A new node with no name is called after its address until its page is first read."""
+    """Store the spec, and return whether anything changed.
+
+    An unnamed node is named after its URL until it is scraped.
+    """
     if node.pk and not node.exporter_url:
         raise _in_use(node)
     wanted = {

@@ -1,4 +1,4 @@
-"""The fleet's cards and drivers, as compatibility checks need them."""
+"""Describes the fleet's GPUs and drivers for the compatibility checks."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ def hardware_of(gpu: Gpu) -> GpuHardware:
 
 
 def kinds_of_hardware(nodes: Iterable[Node]) -> dict[GpuHardware, list[Gpu]]:
-    """The commonest first."""
+    """Group the GPUs by model and driver, with the largest group first."""
     kinds = defaultdict(list)
     for gpu in (gpu for node in nodes for gpu in node.known_gpus if gpu.reading):
         kinds[hardware_of(gpu)].append(gpu)

@@ -1,4 +1,4 @@
-"""Which of a node's readings are kept over time, and under what names. The column names are a stored format."""
+"""Defines which of a node's readings are stored as time series. The column names are a stored format."""
 
 from collections.abc import Collection, Sequence
 from datetime import datetime
@@ -15,7 +15,7 @@ from gpulse.protocol.report import Report, XidEvent
 MIB = 2**20
 HOST = totals.HOST
 _MAX_MARKS = 50
-# Field of the report -> the unit in which it is stored as a whole number.
+# Field of the report -> the unit in which its value is stored as an integer.
 GPU_FIELDS = {
     "memory_used_bytes": MIB,
     "memory_total_bytes": MIB,
@@ -27,8 +27,10 @@ GPU_FIELDS = {
 }
 HOST_FIELDS = {"memory_available_bytes": MIB, "memory_total_bytes": MIB}
 METRICS = {*GPU_FIELDS, *(f"host_{field}" for field in HOST_FIELDS)}
-_GPU_NAMES, _HOST_NAMES = list(GPU_FIELDS), list(HOST_FIELDS)
-_read_gpu, _read_host = attrgetter(*GPU_FIELDS), attrgetter(*HOST_FIELDS)
+_GPU_NAMES = list(GPU_FIELDS)
+_HOST_NAMES = list(HOST_FIELDS)
+_read_gpu = attrgetter(*GPU_FIELDS)
+_read_host = attrgetter(*HOST_FIELDS)
 
 
 def sample_of(node: Node, report: Report, at: datetime) -> Sample:
@@ -44,7 +46,7 @@ def is_stored(node: Node, report: Report) -> bool:
 
 
 def are_stored(node: Node, reports: Sequence[ReportId]) -> list[bool]:
-    """A report's sample commits with its events and all else that it brought, so it stands for the whole report."""
+    """Return whether each report is stored. Its sample tells, since all parts of a report commit together."""
     return store.contains_each(node.series, [_empty_sample(node, report) for report in reports])
 
 
@@ -53,16 +55,19 @@ def _empty_sample(node: Node, report: Report | ReportId) -> Sample:
 
 
 def history_of(node: Node, start: datetime, end: datetime, metrics: Collection[str] = ()) -> query.History:
-    """With `metrics`, only those are worked out. If one of them is not known, all are, so that they can be named."""
+    """Return the node's chart lines, or only those of `metrics`.
+
+    If a metric is unknown, all lines are returned, so that the caller's error message can list the valid names.
+    """
     columns = {
         f"{gpu.uuid} {field}": (field, gpu.label, unit) for gpu in node.known_gpus for field, unit in GPU_FIELDS.items()
     }
     columns |= {f"{HOST} {field}": (f"host_{field}", HOST, unit) for field, unit in HOST_FIELDS.items()}
     if metrics and METRICS.issuperset(metrics):
         columns = {name: column for name, column in columns.items() if column[0] in metrics}
-    stretch = query.SeriesReader(node.series, start, end, node.interval, only=columns)
+    reader = query.SeriesReader(node.series, start, end, node.interval, only=columns)
     lines = [
-        stretch.line(name, metric=metric, subject=subject, scale=unit)
+        reader.line(name, metric=metric, subject=subject, scale=unit)
         for name, (metric, subject, unit) in columns.items()
     ]
     return query.History(start_ms=store.to_ms(start), end_ms=store.to_ms(end), lines=lines)

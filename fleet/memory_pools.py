@@ -1,4 +1,4 @@
-"""A GPU's memory as engines meet it: the whole card, each MIG instance, or the RAM of a machine that shares it."""
+"""Divides a GPU's memory into the pools that engines allocate from: the whole GPU, a MIG instance, or unified RAM."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -21,7 +21,7 @@ _MIN_UNATTRIBUTED_BYTES = 32 * MIB
 @dataclass(frozen=True)
 class MemoryPool:
     gpu: Gpu
-    slice_name: str  # empty for a whole card
+    slice_name: str  # the MIG instance's name; empty for a whole GPU
     total_bytes: int
     reserved_bytes: int | None
     used_bytes: int | None
@@ -34,15 +34,19 @@ class MemoryPool:
         return f"{self.gpu.node.name} {self.gpu.label} {self.slice_name}".strip()
 
     def may_host(self, engine_id: str) -> bool:
-        """An engine on a MIG card is on the one slice where its process is."""
+        """Return whether the engine can be in this pool.
+
+        On a MIG GPU it is only in the instance that has its process.
+        """
         return not self.slice_name or any(process.engine_id == engine_id for process in self.processes or [])
 
     def held_by(self, engine_id: str) -> int | None:
+        """Return the bytes that the engine's processes hold here, or None if that is unknown."""
         sizes = [process.memory_used_bytes for process in self.processes or [] if process.engine_id == engine_id]
         return sum(size or 0 for size in sizes) if sizes and None not in sizes else None
 
     def device(self, engine_names: Mapping[str, str], without: Collection[str] = ()) -> GpuDevice:
-        """With everything on it as a neighbour, apart from the engines in `without`."""
+        """Return the pool as `gpulse.diagnosis` takes it, with every holder listed except the engines in `without`."""
         held: dict[tuple[str, str | None, bool], int] = defaultdict(int)
         for process in self.processes or []:
             if process.engine_id not in without:
@@ -64,12 +68,12 @@ class MemoryPool:
             others=others,
             basis=FigureBasis.MEASURED,
             is_unified=self.is_unified,
-            doubt=None if self.used_bytes is not None else f"the memory in use on {self.name} cannot be read",
+            uncertainty=None if self.used_bytes is not None else f"the memory in use on {self.name} cannot be read",
         )
 
 
 def pools_of(gpu: Gpu) -> list[MemoryPool]:
-    """Those whose size is known."""
+    """Return the GPU's pools whose size is known."""
     reading, report = gpu.reading, gpu.node.report
     if reading is None or report is None:
         return []
@@ -86,14 +90,14 @@ def pools_of(gpu: Gpu) -> list[MemoryPool]:
 
 
 def size_of(reading: schema.Gpu | schema.MigDevice | GpuReadingSummary) -> int | None:
-    """Many exporters leave out the reserved part, and so the total. Used and free are still all that CUDA gets."""
+    """Return the total memory or, as many exporters give no total, used plus free, which is all that CUDA can get."""
     if reading.memory_total_bytes or reading.memory_used_bytes is None or reading.memory_free_bytes is None:
         return reading.memory_total_bytes
     return reading.memory_used_bytes + reading.memory_free_bytes
 
 
 def _mig_pools(gpu: Gpu, reading: schema.Gpu) -> list[MemoryPool]:
-    """Compute instances of one GPU instance share its memory."""
+    """Return one pool for each GPU instance, whose compute instances share its memory."""
     instances = defaultdict(list)
     for device in reading.mig_devices:
         instances[device.uuid if device.gpu_instance_id is None else device.gpu_instance_id].append(device)

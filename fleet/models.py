@@ -1,3 +1,5 @@
+"""The models for nodes, their GPUs, their engines and their events."""
+
 import zlib
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
@@ -22,6 +24,8 @@ class Transport(models.TextChoices):
 
 
 class Node(VersionedModel):
+    """A machine with GPUs, which runs an agent or is scraped from a dcgm-exporter."""
+
     unversioned_fields = frozenset({"scrape_due_at", "clone_seen_at"})
 
     name = models.CharField(max_length=128, unique=True)
@@ -29,18 +33,19 @@ class Node(VersionedModel):
     claim_digest = models.CharField(max_length=64)
     enrolled_at = models.DateTimeField()
     enrolled_from = models.CharField(max_length=64, default="")
-    key_revoked_at = models.DateTimeField(null=True)  # no machine gets the name then without an admin's approval
+    key_revoked_at = models.DateTimeField(null=True)  # while set, enrolling needs an admin's approval
     clone_seen_at = models.DateTimeField(null=True, db_index=True)  # when a second machine last signed with its key
 
-    # Another machine that asked for this name, and waits for an admin.
+    # A takeover request: another machine has asked for this name, and waits for an admin's approval.
     rival_digest = models.CharField(max_length=64, default="")
     rival_address = models.CharField(max_length=64, default="")
     rival_asked_at = models.DateTimeField(null=True)
     rival_approved = models.BooleanField(default=False)
 
-    # The newest report without its events and launch facts. Readings kept here cost one row a report, not one a GPU.
+    # The newest report, without its events and launch facts. Keeping the GPU readings here means that a report updates
+    # one row, and not one row for each GPU.
     packed_report = models.BinaryField(default=b"")  # JSON in zlib
-    relays_probes = models.BooleanField(default=False)  # that report holds the results of the agent's own
+    relays_probes = models.BooleanField(default=False)  # that report holds results of the agent's own probes
     run_id = models.CharField(max_length=40, default="")
     sequence = models.BigIntegerField(default=0)
     last_seen = models.DateTimeField(null=True)  # when that report was taken, by our clock
@@ -54,13 +59,13 @@ class Node(VersionedModel):
     # Only for a node that has no agent, and is read from its dcgm-exporter.
     exporter_url = models.CharField(max_length=520, default="")
     exporter_interval = models.DurationField(null=True)  # None follows the fleet's default
-    awaits_name = models.BooleanField(default=False)  # it is called after its address until its page names it
+    awaits_name = models.BooleanField(default=False)  # named after its URL until a scrape gives its hostname
     scrape_due_at = models.DateTimeField(null=True)
     scrape_trouble = models.CharField(max_length=32, default="")  # of the last scrape, if it failed
     scrape_detail = models.TextField(default="")
-    last_xids = models.JSONField(default=dict)  # UUID -> the code on the last page
+    last_xids = models.JSONField(default=dict)  # UUID -> the Xid in the last scrape
 
-    gpu_rows: "list[Gpu] | None" = None  # given by `fleet.cached_rows`, to spare `known_gpus` its query
+    gpu_rows: "list[Gpu] | None" = None  # set by `fleet.cached_rows`, to save `known_gpus` a query
 
     class Meta:
         ordering = ["name"]
@@ -70,7 +75,10 @@ class Node(VersionedModel):
         return schema.Report.model_validate_json(zlib.decompress(self.packed_report)) if self.packed_report else None
 
     def keep(self, report: schema.Report, text: str | None = None) -> None:
-        """`text` is the JSON that it was read from, which saves writing it again."""
+        """Set the node's newest report.
+
+        `text` is the JSON that it was parsed from, which saves serialising it again.
+        """
         if text is None or report.events or report.launch_facts:
             report = report.model_copy(update={"events": [], "launch_facts": []})
             text = report_json(report)
@@ -79,13 +87,13 @@ class Node(VersionedModel):
 
     @cached_property
     def known_gpus(self) -> list["Gpu"]:
-        """Its GPUs' rows, in order, each with this very object as its node."""
+        """Return the node's GPU rows in order, missing ones included, each with this same object as its `node`."""
         if self.gpu_rows is None:
             return list(self.gpus.all())
-        cards = [row.copy() for row in self.gpu_rows]
-        for card in cards:
-            card._state.fields_cache = {"node": self}
-        return cards
+        gpus = [row.copy() for row in self.gpu_rows]
+        for gpu in gpus:
+            gpu._state.fields_cache = {"node": self}
+        return gpus
 
     def release_references(self) -> None:
         vars(self).pop("known_gpus", None)
@@ -100,6 +108,7 @@ class Node(VersionedModel):
 
     @property
     def report_timeout(self) -> timedelta:
+        """Return how long after its last report the node counts as not reporting."""
         return max(3.5 * self.interval, _MIN_REPORT_TIMEOUT)
 
     def is_live(self, now: datetime) -> bool:
@@ -107,17 +116,17 @@ class Node(VersionedModel):
 
     @property
     def paused_until(self) -> datetime | None:
-        """If its last report says that the agent has let go of the driver."""
+        """Return the end of the agent's pause, if its last report says that it has released the driver."""
         return self.to_server_time(self.report.paused_until) if self.report and self.report.paused_until else None
 
     def missed_its_reports(self, listening: Heartbeat | None) -> bool:
-        """Only the time in which our own ingest was up, and had no backlog, counts against it."""
+        """Return whether the node is not reporting. Only time in which ingest was up and had no backlog counts."""
         heard_at = self.last_seen or self.enrolled_at
         return listening is not None and listening.at - max(heard_at, listening.since) > self.report_timeout
 
     @property
     def is_retired(self) -> bool:
-        """Until its next report, or until another machine asks for its name, which an admin has to see."""
+        """Return whether the node is retired. A new report ends that, and so does a takeover request for its name."""
         if self.retired_at is None or self.last_seen is None or self.last_seen > self.retired_at:
             return False
         return self.rival_asked_at is None or self.rival_asked_at < self.last_seen
@@ -127,6 +136,7 @@ class Node(VersionedModel):
 
     @property
     def listed_gpus(self) -> list[schema.Gpu]:
+        """Return the readings of the GPUs that the driver lists in the newest report."""
         return [gpu for gpu in self.report.gpus if gpu.status != "missing"] if self.report else []
 
     def reading(self, uuid: str) -> schema.Gpu | None:
@@ -137,14 +147,17 @@ class Node(VersionedModel):
 
 
 class RevokedClaim(models.Model):
-    """A machine whose key was revoked. It outlasts the node's row, so removing the node does not let it back in."""
+    """A machine whose key was revoked. This row outlasts the node's, so removing the node does not let it back in."""
 
     claim_digest = models.CharField(max_length=64, unique=True)
     revoked_at = models.DateTimeField()
 
 
 class Gpu(VersionedModel):
-    """A card that a node has had. It stays when the node stops listing it: that is how a lost GPU is noticed."""
+    """A GPU that a node has reported.
+
+    The row stays when the node stops listing it, which is how a lost GPU is noticed.
+    """
 
     uuid = models.CharField(max_length=128, unique=True)
     node = models.ForeignKey(Node, models.CASCADE, related_name="gpus")
@@ -176,7 +189,7 @@ class Engine(VersionedModel):
     started_at = models.DateTimeField()
     listening_since = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
-    was_stopped = models.BooleanField(default=False)  # on purpose, by its supervisor's word
+    was_stopped = models.BooleanField(default=False)  # on purpose, according to its supervisor
 
     class Meta:
         ordering = ["started_at"]
@@ -192,15 +205,15 @@ class Engine(VersionedModel):
 
     @cached_property
     def exit(self) -> schema.EngineExitEvent | None:
-        """It costs a query."""
+        """Return the event that describes this launch's exit, if one was reported. This costs a query."""
         rows = self.node.events.filter(launch_id=self.launch_id)
         return next((row.details for row in rows if isinstance(row.details, schema.EngineExitEvent)), None)
 
     def on(self, node: Node) -> "Engine":
-        """A copy that has this very object as its node, and shares our parsed details."""
-        twin = self.copy()
-        twin.details, twin._state.fields_cache = self.details, {"node": node}
-        return twin
+        """Return a copy that has this same object as its `node`, and shares the parsed details."""
+        copy = self.copy()
+        copy.details, copy._state.fields_cache = self.details, {"node": node}
+        return copy
 
     @property
     def launch(self) -> Launch:

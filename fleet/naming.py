@@ -1,4 +1,4 @@
-"""How processes and engines are named in sentences."""
+"""Names processes and engines for use in sentences."""
 
 from fleet.ingest.inventory import slot_of
 from gpulse.protocol import report as schema
@@ -17,6 +17,6 @@ def describe_process(process: schema.GpuProcess) -> str:
 
 
 def describe_engine(engine: schema.Engine) -> str:
-    """For an engine that no endpoint names."""
+    """Return a name for an engine that belongs to no endpoint: its model, and where it listens."""
     slot, name = slot_of(engine), engine.model or ENGINE_NAMES.get(engine.kind, engine.kind)
     return name if slot == name else f"{name} ({slot})"

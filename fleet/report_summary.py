@@ -1,4 +1,4 @@
-"""The few readings that are wanted of every node at once. They parse several times faster than a whole report."""
+"""Parses only the few readings that fleet-wide pages need, several times faster than parsing a whole report."""
 
 import zlib
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class DriverSummary:
 
 @dataclass(slots=True)
 class ReportSummary:
-    """Each field is named, and defaults, as in `gpulse.protocol.report.Report`, by which the text has already been checked."""
+    """A subset of `Report`, with the same field names and defaults. Ingest has already validated the JSON."""
 
     driver: DriverSummary
     simulated: bool = False
@@ -40,15 +40,15 @@ class ReportSummary:
 
     @property
     def readings(self) -> dict[str, GpuReadingSummary]:
-        """Of the cards that the driver lists, by UUID."""
-        return {one.uuid: one for one in self.gpus if one.status != "missing"}
+        """Return the readings of the GPUs that the driver lists, by UUID."""
+        return {gpu.uuid: gpu for gpu in self.gpus if gpu.status != "missing"}
 
 
 _SUMMARY = TypeAdapter(ReportSummary)
 
 
 def report_summary_of(node: Node) -> ReportSummary | None:
-    """None until its first report. Unlike `node.report` it is not kept."""
+    """Return the summary, or None before the node's first report. Unlike `node.report`, it is not cached."""
     return _SUMMARY.validate_json(stored_report_json(node)) if node.packed_report else None
 
 
@@ -57,10 +57,10 @@ def stored_report_json(node: Node) -> bytes:
 
 
 def gpu_rows_of(node: Node) -> Sequence[Gpu]:
-    """Only to read their own columns. `node.known_gpus` would copy each, to tie it to the node."""
+    """Return the shared GPU rows, for reading their own columns only. `node.known_gpus` would copy each row."""
     return node.known_gpus if node.gpu_rows is None else node.gpu_rows
 
 
 def gpus_with_readings(node: Node) -> list[tuple[Gpu, GpuReadingSummary | None]]:
-    readings = glance.readings if (glance := report_summary_of(node)) else {}
+    readings = summary.readings if (summary := report_summary_of(node)) else {}
     return [(gpu, readings.get(gpu.uuid)) for gpu in gpu_rows_of(node)]

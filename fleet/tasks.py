@@ -1,3 +1,5 @@
+"""Periodic jobs of the fleet app."""
+
 from datetime import timedelta
 
 from django.conf import settings
@@ -10,7 +12,7 @@ _ENDED_ENGINE_RETENTION = timedelta(days=7)
 
 
 def beat_for_http_ingest() -> None:
-    """Run by each web process, so that a node is not called silent while nothing was listening to it."""
+    """Record that this web process can receive reports. A node is not blamed for time in which none could."""
     http_ingest.beat()
 
 

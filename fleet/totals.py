@@ -1,4 +1,4 @@
-"""The whole fleet's history, from the totals that packing keeps. Its cost does not depend on the fleet's size."""
+"""Reads the whole fleet's history from the totals that packing stores, at a cost that is independent of its size."""
 
 from datetime import datetime
 
@@ -9,7 +9,8 @@ from gpulse.core.models import Block
 from gpulse.core.timeseries import blocks, packing, totals
 from gpulse.core.timeseries.codec import Table
 from gpulse.core.timeseries.query import MAX_POINTS, Downsampler, History
-from gpulse.core.timeseries.store import AT, DAY_MS, WINDOW_MS, to_ms
+from gpulse.core.timeseries.store import to_ms
+from gpulse.core.timeseries.units import AT, DAY_MS, WINDOW_MS
 
 _MEAN_FIELDS = ("utilization_percent",)
 
@@ -22,14 +23,14 @@ def fleet_history(start: datetime, end: datetime) -> History:
     table = Table.joined([blocks.read(data) for data in days.values_list("data", flat=True)])
     table = table.take((table.integers(AT) >= start_ms) & (table.integers(AT) < until_ms))
 
-    thinning = Downsampler(
+    downsampler = Downsampler(
         table.column(AT), -(-(end_ms - start_ms) // (MAX_POINTS * WINDOW_MS)) * WINDOW_MS or WINDOW_MS
     )
-    thinning.insert_gaps(np.diff(thinning.buckets) > 1)
-    lines = [thinning.line(table.column(totals.GPUS), metric="gpus_reporting", subject=totals.SERIES)]
+    downsampler.insert_gaps(np.diff(downsampler.buckets) > 1)
+    lines = [downsampler.line(table.column(totals.GPUS), metric="gpus_reporting", subject=totals.SERIES)]
     for field in totals.FIELDS:
         counts = table.column(field + totals.COUNT)
         sums = np.where(counts > 0, table.column(field), np.nan)
         values = sums / counts if field in _MEAN_FIELDS else sums
-        lines.append(thinning.line(values, metric=field, subject=totals.SERIES, scale=GPU_FIELDS[field]))
+        lines.append(downsampler.line(values, metric=field, subject=totals.SERIES, scale=GPU_FIELDS[field]))
     return History(start_ms=start_ms, end_ms=end_ms, lines=lines)

@@ -1,1 +1,1 @@
-"""Schedules checks of replicas and records what they observe."""
+"""Schedules, runs and records health checks, generation probes, platform polls and exporter scrapes."""

@@ -1,3 +1,5 @@
+"""The API route that tests an endpoint's settings before they are saved."""
+
 from asgiref.sync import async_to_sync
 from django.http import HttpRequest
 from ninja import Router
@@ -27,6 +29,7 @@ class ConnectionTestOut(BaseModel):
 
 
 def run_connection_test(spec: EndpointSpec, stored: Endpoint | None) -> ConnectionTestOut:
+    """Test the connection with these settings, and describe the test in the audit log."""
     changes.set_detail(f"connection test of {spec.name}: {', '.join(_urls_of(spec))}")
     credentials = credentials_for(spec, stored)
     attempts = async_to_sync(try_connection)(credentials.hide_queries(spec), credentials)
@@ -39,7 +42,7 @@ def run_connection_test(spec: EndpointSpec, stored: Endpoint | None) -> Connecti
 
 
 def _urls_of(spec: EndpointSpec) -> list[str]:
-    """Where these settings point a connection test, without any query."""
+    """Return the URLs that a connection test with these settings contacts, without their query strings."""
     urls = [spec.url, *(replica.url for replica in spec.replicas)]
     if spec.metrics_url and spec.metrics_url != NO_METRICS:
         urls.append(f"metrics at {with_query(spec.metrics_url, '')}")
@@ -54,6 +57,6 @@ def _urls_of(spec: EndpointSpec) -> list[str]:
 
 @router.post("/connection-tests", response=ConnectionTestOut)
 def test_connection(request: HttpRequest, spec: EndpointSpec) -> ConnectionTestOut:
-    """Takes an endpoint's settings, and saves nothing. An omitted secret is that of the endpoint with this name."""
+    """Test an endpoint's settings without saving them. An omitted secret is taken from the endpoint with this name."""
     require(request, Role.OPERATOR)
     return run_connection_test(spec, Endpoint.objects.filter(name=spec.name).first())

@@ -1,4 +1,4 @@
-"""The "test connection" button: one passive look with settings that are not saved yet. It generates nothing."""
+"""Runs "Test connection": one health check with settings that are not saved yet. It sends no generation probe."""
 
 import asyncio
 from collections import Counter
@@ -33,14 +33,14 @@ async def try_connection(spec: EndpointSpec, credentials: Credentials) -> list[C
         except PlatformError as error:
             return [ConnectionAttempt(target=title, ok=False, detail=str(error))]
         attempts.append(_of_platform(title, snapshot))
-        ready = [one for one in snapshot.instances if one.phase is InstancePhase.READY]
+        ready = [instance for instance in snapshot.instances if instance.phase is InstancePhase.READY]
         # With nothing ready, a request to the gateway might start a replica.
         urls = [*urls, *filter(None, [ready[0].url])] if ready else []
     return attempts + await asyncio.gather(*(_of_server(url, spec, credentials) for url in urls[:_MAX_URLS]))
 
 
 def _of_platform(title: str, snapshot: PlatformSnapshot) -> ConnectionAttempt:
-    counts = Counter(str(one.phase) for one in snapshot.instances)
+    counts = Counter(str(instance.phase) for instance in snapshot.instances)
     if queue := snapshot.queue:
         detail = f"{queue.waiting} jobs are waiting and {queue.running} running"
     elif counts:

@@ -1,6 +1,6 @@
 """Brings forward any due time that is further off than its interval or a lease can explain.
 
-Such a time was written by a clock that has since been set back without evaluation seeing it: on another machine, or
+Such a time was written by a clock that has since been set back without evaluation noticing: on another machine, or
 while evaluation was stopped.
 """
 
@@ -48,6 +48,6 @@ def release_distant_due_times(now: datetime) -> None:
 
 
 def _was_told_to_wait(endpoint: Endpoint, now: datetime) -> bool:
-    """Whether its due time may come from a Retry-After, in a response that is dated in the past."""
+    """Return whether the due time may come from the Retry-After of a failed poll that is dated in the past."""
     record = endpoint.platform
     return bool(record.error) and record.tried_at is not None and record.tried_at <= now + _SLACK

@@ -1,11 +1,11 @@
-"""Which kinds of work there are, in one statement. Most ticks of a small fleet need no other."""
+"""Finds in one query which kinds of probing are due. Most ticks of a small fleet need no other query."""
 
 from datetime import datetime
 from typing import NamedTuple
 
 from django.db import connection
 
-# Plain SQL, since the ORM takes ten times as long to write this as the database to answer it.
+# Plain SQL, since the ORM takes ten times as long to build this query as the database takes to run it.
 _QUERY = """SELECT
     EXISTS (SELECT 1 FROM endpoints_replica WHERE check_due_at <= %s AND retired_at IS NULL AND hold = ''),
     EXISTS (SELECT 1 FROM endpoints_replica WHERE generation_due_at <= %s AND retired_at IS NULL AND hold = ''),

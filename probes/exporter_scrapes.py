@@ -1,4 +1,4 @@
-"""Reads each dcgm-exporter that is due, on the outbound loop, and hands its page to ingest as a report."""
+"""Scrapes each dcgm-exporter that is due, on the outbound event loop, and hands the result to ingest as a report."""
 
 import asyncio
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class ScrapeJob:
     node_id: int
     url: str
     interval: timedelta
-    claimed_at: datetime  # the start that it was claimed for
+    claimed_at: datetime  # its planned start
     lease_until: datetime
 
 
@@ -46,8 +46,8 @@ def claim_scrapes(now: datetime, pace: Pacing = AT_ONCE) -> list[ScrapeJob]:
         locked = wanted.select_for_update(skip_locked=True, no_key=True)
         if not (due := list(locked.only("exporter_url", "exporter_interval", "scrape_due_at"))):
             return []
-        jobs, usual = [], min(Timing.load().interval, MAX_SCRAPE_INTERVAL)
-        times = [(node.scrape_due_at or now, node.exporter_interval or usual) for node in due]
+        jobs, default_interval = [], min(Timing.load().interval, MAX_SCRAPE_INTERVAL)
+        times = [(node.scrape_due_at or now, node.exporter_interval or default_interval) for node in due]
         for node, (_, interval), start in zip(due, times, pace.starts(times, now, _GAP), strict=True):
             node.scrape_due_at = start
             if start <= now + pace.ahead:
@@ -74,7 +74,7 @@ async def run_scrape(job: ScrapeJob, delay_seconds: float = 0) -> None:
 @transaction.atomic
 def record_scrape(job: ScrapeJob, result: ExporterPage | ScrapeFailed, at: datetime) -> None:
     node = Node.objects.select_for_update().filter(pk=job.node_id, scrape_due_at=job.lease_until).first()
-    if node is None:  # removed, changed, taken over or claimed again while its page was read
+    if node is None:  # it was removed, changed, taken over or claimed again during the scrape
         return
     if isinstance(result, ExporterPage) and _is_another_machine(node, result):
         result = ScrapeFailed(
@@ -102,14 +102,14 @@ def record_scrape(job: ScrapeJob, result: ExporterPage | ScrapeFailed, at: datet
 
 
 def _is_another_machine(node: Node, page: ExporterPage) -> bool:
-    """Behind a balancer, each machine's turn would read as the loss of the last one's cards.
+    """Return whether a different machine responded, as behind a load balancer, where it would look like lost GPUs.
 
-    The name alone does not tell: in Kubernetes it is often the exporter's pod's, and changes with it.
+    The hostname alone does not tell: in Kubernetes it is often the exporter pod's name, which changes with the pod.
     """
     known = {gpu.uuid for gpu in node.listed_gpus}
-    if not (node.report and known and page.cards):
+    if not (node.report and known and page.gpus):
         return False
-    return page.hostname != node.report.host.hostname and known.isdisjoint(card.uuid for card in page.cards)
+    return page.hostname != node.report.host.hostname and known.isdisjoint(gpu.uuid for gpu in page.gpus)
 
 
 def _take_name(node: Node, hostname: str) -> None:

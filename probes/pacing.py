@@ -1,4 +1,4 @@
-"""When claimed work starts: at its due time, or, if that has passed, one after another from now."""
+"""Decides when claimed work starts: at its due time or, if that has passed, staggered from now."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,19 +7,22 @@ from datetime import datetime, timedelta
 
 @dataclass(frozen=True)
 class Pacing:
-    ahead: timedelta  # what starts within this is claimed
+    ahead: timedelta  # work that starts within this time is claimed
     is_staggered: bool
 
     def starts(self, due: Sequence[tuple[datetime, timedelta]], now: datetime, gap: timedelta) -> list[datetime]:
-        """Of each due time and its interval. The next is due an interval after its start, so a stagger lasts."""
-        crowd, position, starts = sum(at < now for at, _ in due), 0, []
+        """Return a start for each (due time, interval).
+
+        The next run is due one interval later, so a stagger persists.
+        """
+        overdue, position, starts = sum(at < now for at, _ in due), 0, []
         for at, interval in due:
             if not self.is_staggered:
                 starts.append(now)
             elif at >= now:
                 starts.append(at)
             else:
-                starts.append(now + position * min(gap, interval / crowd))
+                starts.append(now + position * min(gap, interval / overdue))
                 position += 1
         return starts
 

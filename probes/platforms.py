@@ -1,4 +1,4 @@
-"""Claims the platform readings that are due, runs them on the outbound loop, and records what they saw."""
+"""Claims the platform polls that are due, runs them on the outbound event loop, and records their results."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from gpulse.core.timeseries import store
 
 logger = logging.getLogger(__name__)
 
-_DEADLINE = timedelta(seconds=40)  # for all the requests of one reading
+_DEADLINE = timedelta(seconds=40)  # for all the requests of one poll
 LEASE = _DEADLINE + timedelta(seconds=5)
 _EARLY = timedelta(milliseconds=500)
 
@@ -38,7 +38,7 @@ class PlatformJob:
 
 def claim_readings(now: datetime) -> list[PlatformJob]:
     due, until = Endpoint.objects.filter(platform_due_at__lte=now + _EARLY), now + LEASE
-    if not due.exists():  # without SQLite's one write lock
+    if not due.exists():  # checked first, to avoid taking SQLite's single write lock
         return []
     with transaction.atomic():
         rows, defaults = list(due.select_for_update(skip_locked=True, no_key=True)), Timing.load()
@@ -52,7 +52,7 @@ def claim_readings(now: datetime) -> list[PlatformJob]:
 async def read_platform(
     spec: EndpointSpec, secret: str, earlier: PlatformSnapshot | None, now: datetime
 ) -> PlatformSnapshot:
-    """Raises PlatformError, and nothing else."""
+    """Poll the endpoint's platform. Every failure is raised as a PlatformError."""
     assert spec.platform_name and spec.platform
     platform = PLATFORMS[spec.platform_name]
     try:
@@ -63,7 +63,7 @@ async def read_platform(
     except PlatformError:
         raise
     except Exception as error:
-        # Its message may quote the answer, and with it a secret.
+        # Log only the error's type: its message may quote the response, and with it a secret.
         logger.error("Reading %s for %s failed with %s", platform.title, spec.name, type(error).__name__)
         raise unexpected_response(platform.title) from None
 
@@ -81,7 +81,7 @@ async def run_reading(job: PlatformJob, delay_seconds: float = 0) -> None:
 @transaction.atomic
 def record_reading(job: PlatformJob, result: PlatformSnapshot | PlatformError, at: datetime) -> None:
     row = Endpoint.objects.select_for_update().filter(pk=job.endpoint_id, platform_due_at=job.lease_until).first()
-    if row is None or at > job.lease_until:  # it was changed meanwhile, or gpulse slept through the reading
+    if row is None or at > job.lease_until:  # the endpoint changed, or gpulse was suspended, meanwhile
         return
     row.platform_due_at = job.claimed_at + job.timing.interval
     if isinstance(result, PlatformError):

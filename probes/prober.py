@@ -18,14 +18,14 @@ from probes.schedule import CHECK_DEADLINE, CheckJob, GenerationJob, ReplicaJob,
 logger = logging.getLogger(__name__)
 
 _WAITING_UPDATES_PER_STUCK_AFTER = 12
-# A replica's check and its generation often fall due together, and the one would slow the other.
+# A replica's health check and generation probe often fall due together, and would slow each other.
 _AFTER_THE_CHECK_SECONDS = 0.4
-# Checks that start within this go together, which saves a fifth of their cost in turns of the loop.
+# Health checks that start within this time run together, which saves a fifth of their cost in loop iterations.
 _CHECK_ALIGNMENT_SECONDS = 0.1
 
 
 async def run_all(jobs: Sequence[CheckJob | GenerationJob]) -> None:
-    """Each at its start."""
+    """Run the jobs concurrently, each at its planned start."""
     now = timezone.now()
     await asyncio.gather(*(_run(job, min(job.claimed_at - now, ON_TICKS.ahead).total_seconds()) for job in jobs))
 
@@ -33,8 +33,8 @@ async def run_all(jobs: Sequence[CheckJob | GenerationJob]) -> None:
 async def _run(job: CheckJob | GenerationJob, delay_seconds: float) -> None:
     try:
         if isinstance(job, CheckJob):
-            to_next_grain = -job.claimed_at.timestamp() % _CHECK_ALIGNMENT_SECONDS
-            await run_check(job, delay_seconds + to_next_grain)
+            to_next_alignment = -job.claimed_at.timestamp() % _CHECK_ALIGNMENT_SECONDS
+            await run_check(job, delay_seconds + to_next_alignment)
         else:
             await run_generation(job, delay_seconds + _AFTER_THE_CHECK_SECONDS)
     except Exception:
@@ -43,7 +43,7 @@ async def _run(job: CheckJob | GenerationJob, delay_seconds: float) -> None:
 
 async def run_check(job: CheckJob, delay_seconds: float = 0) -> None:
     await asyncio.sleep(delay_seconds)
-    with SuspendDetector() as vigil:
+    with SuspendDetector() as detector:
         started_at = timezone.now()
         check = await check_server(
             job.url,
@@ -55,16 +55,17 @@ async def run_check(job: CheckJob, delay_seconds: float = 0) -> None:
             identify=job.identify,
             deadline_seconds=CHECK_DEADLINE.total_seconds(),
         )
-        note = _gap(job, vigil) or record.CheckFinished(job, check, timezone.now(), started_at)
-    await batches.write(note)
+        update = _gap(job, detector) or record.CheckFinished(job, check, timezone.now(), started_at)
+    await batches.write(update)
 
 
 async def run_generation(job: GenerationJob, delay_seconds: float = 0) -> None:
+    """Send one generation probe. While it waits for tokens, record that periodically, so that a stall shows early."""
     await asyncio.sleep(delay_seconds)
-    question = ProbePrompt(job.spec.probe_prompt, job.spec.expect, job.spec.probe_max_tokens)
-    batches.add(record.ProbeSent(job, question.token_limit))
+    prompt = ProbePrompt(job.spec.probe_prompt, job.spec.expect, job.spec.probe_max_tokens)
+    batches.add(record.ProbeSent(job, prompt.token_limit))
     pause = max(job.timing.stuck_after / _WAITING_UPDATES_PER_STUCK_AFTER, timedelta(seconds=1))
-    with SuspendDetector() as vigil:
+    with SuspendDetector() as detector:
         sent_at, text_came = timezone.now(), asyncio.Event()
         probe = asyncio.create_task(
             generate(
@@ -72,7 +73,7 @@ async def run_generation(job: GenerationJob, delay_seconds: float = 0) -> None:
                 job.model,
                 access=job.access,
                 path=job.path,
-                question=question,
+                question=prompt,
                 on_text=text_came.set,
                 deadline_seconds=generation_deadline(job.timing).total_seconds(),
             )
@@ -81,7 +82,7 @@ async def run_generation(job: GenerationJob, delay_seconds: float = 0) -> None:
             while True:
                 is_done = (await asyncio.wait([probe], timeout=pause.total_seconds()))[0]
                 at = timezone.now()
-                if (gap := _gap(job, vigil)) or is_done:
+                if (gap := _gap(job, detector)) or is_done:
                     break
                 if not text_came.is_set():
                     batches.add(record.ProbeStillWaiting(job, sent_at, at))
@@ -94,8 +95,9 @@ async def run_generation(job: GenerationJob, delay_seconds: float = 0) -> None:
         await batches.write(record.ProbeFinished(job, probe.result(), sent_at, at))
 
 
-def _gap(job: ReplicaJob, vigil: SuspendDetector) -> record.ProbeInterrupted | None:
-    suspended_at = vigil.suspended_at
+def _gap(job: ReplicaJob, detector: SuspendDetector) -> record.ProbeInterrupted | None:
+    """Return an interruption in place of the result if this process was suspended while the probe ran."""
+    suspended_at = detector.suspended_at
     return (
         record.ProbeInterrupted(job, datetime.fromtimestamp(suspended_at, UTC), timezone.now())
         if suspended_at

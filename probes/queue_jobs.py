@@ -1,4 +1,7 @@
-"""The probe job that a user opts in to with a daily budget. Each step is stored before its request goes."""
+"""Sends, polls and cancels a serverless endpoint's probe job, which the user opts in to with a daily budget.
+
+Each step is stored before its request is sent, so a crash cannot spend more than the budget.
+"""
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -19,8 +22,8 @@ from gpulse.core.runtime import background
 
 _LEASE = timedelta(seconds=20)
 _AFTER_A_FAULT = timedelta(seconds=30)
-_LAST_POLL_MARGIN = timedelta(seconds=5)  # before its ttl, after which RunPod no longer knows it
-_CANCEL_FOR = timedelta(hours=1)  # by then its ttl has long since ended it
+_LAST_POLL_MARGIN = timedelta(seconds=5)  # before the job's TTL ends, after which RunPod forgets it
+_CANCEL_FOR = timedelta(hours=1)  # by then the job's TTL has long since ended it
 Action = Literal["send", "poll", "cancel"]
 
 
@@ -45,14 +48,14 @@ async def _run(step: ProbeJobStep) -> None:
 
 
 def claim_steps(now: datetime) -> list[ProbeJobStep]:
-    # One that is out must be cancelled even if its budget has been taken away.
+    # An outstanding job must be cancelled even if its budget has been removed.
     has_job = Q(settings__has_key="runpod", platform_json__contains='"give_up_at"')
     rows = list(Endpoint.objects.filter(Q(settings__runpod__has_key="daily_probe_budget") | has_job))
     steps, defaults = [], Timing.load() if rows else Timing()
     for row in rows:
         endpoint = ServerlessView.of(row, row.timing(defaults))
         step = _next_step(endpoint, now) if endpoint else None
-        # Of two workers that read the same record, one finds it changed.
+        # Compare and swap: of two workers that read the same record, only one takes the step.
         unchanged = Endpoint.objects.filter(pk=row.pk, platform_json=row.platform_json)
         if step and unchanged.update(platform_json=row.platform.model_dump_json(exclude_defaults=True)):
             steps.append(step)
@@ -60,19 +63,19 @@ def claim_steps(now: datetime) -> list[ProbeJobStep]:
 
 
 def _next_step(endpoint: ServerlessView, now: datetime) -> ProbeJobStep | None:
-    """Changes the record to what it must say before the step is taken."""
-    probing, allowance, charge = endpoint.record.probing, endpoint.allowance, 0.0
+    """Return the step that is due, if any, and update the record in memory to what must be stored before it."""
+    probing, budget, charge = endpoint.record.probing, endpoint.allowance, 0.0
     if probing.due_at and now < probing.due_at:
         return None
     action: Action
     if (job := probing.outstanding) and job.id:
-        action = "cancel" if job.is_given_up or allowance is None else "poll"
-    elif allowance and job is None and _is_probe_job_due(endpoint, allowance.spacing, now):
-        action, charge = "send", allowance.worst_case
+        action = "cancel" if job.is_given_up or budget is None else "poll"
+    elif budget and job is None and _is_probe_job_due(endpoint, budget.spacing, now):
+        action, charge = "send", budget.worst_case
         charged = probing.charged_on(now.date()) + charge
-        if not allowance.jobs_per_day or round(charged, 6) > (endpoint.settings.daily_probe_budget or 0):
+        if not budget.jobs_per_day or round(charged, 6) > (endpoint.settings.daily_probe_budget or 0):
             return None
-        job = probing.job = ProbeJob(sent_at=now, give_up_at=now + allowance.ttl)
+        job = probing.job = ProbeJob(sent_at=now, give_up_at=now + budget.ttl)
         probing.day, probing.charged = now.date(), charged
     else:
         return None
@@ -87,11 +90,11 @@ def _is_probe_job_due(endpoint: ServerlessView, spacing: timedelta, now: datetim
     if platform.why_unknown(now, endpoint.timing.interval) or queue.waiting or queue.running or queue.max_workers == 0:
         return False
     last = record.probing.job
-    # Real jobs get the first chance to prove it.
+    # Users' jobs get the first chance to prove that the endpoint works.
     if now - (platform.watched_since or now) < endpoint.timing.stuck_after:
         return False
     tried_at = last.sent_at if last and not last.was_throttled else None
-    return all(now - moment >= spacing for moment in (record.proven_at, tried_at) if moment)
+    return all(now - at >= spacing for at in (record.proven_at, tried_at) if at)
 
 
 async def take_step(step: ProbeJobStep) -> JobResponse:
@@ -102,36 +105,36 @@ async def take_step(step: ProbeJobStep) -> JobResponse:
 
 
 @transaction.atomic
-def record_step(step: ProbeJobStep, answer: JobResponse, at: datetime) -> None:
+def record_step(step: ProbeJobStep, response: JobResponse, at: datetime) -> None:
     row = Endpoint.objects.select_for_update().filter(pk=step.endpoint_id).first()
     probing = row.platform.queue.probing if row and row.platform.queue else None
     if not (row and probing and (job := probing.outstanding) and job.sent_at == step.job.sent_at):
         return
-    wait = step.interval if answer.status else max(step.interval, _AFTER_A_FAULT)
-    probing.due_at = at + (timedelta(seconds=answer.retry_after_seconds or 0) or wait)
-    job.status, job.detail = answer.status or job.status, answer.problem
-    job.delay_ms, job.execution_ms = answer.delay_ms, answer.execution_ms
+    wait = step.interval if response.status else max(step.interval, _AFTER_A_FAULT)
+    probing.due_at = at + (timedelta(seconds=response.retry_after_seconds or 0) or wait)
+    job.status, job.detail = response.status or job.status, response.problem
+    job.delay_ms, job.execution_ms = response.delay_ms, response.execution_ms
     if step.action == "send":
-        _record_sending(probing, job, step, answer)
-    elif answer.status in ("COMPLETED", "FAILED", "TIMED_OUT"):
-        job.outcome = "completed" if answer.status == "COMPLETED" else "failed"
-    elif answer.status == "CANCELLED" or answer.is_gone or at > job.give_up_at + _CANCEL_FOR:
-        # A result is kept for only so long, so one that has gone may have completed while gpulse was away.
+        _record_sending(probing, job, step, response)
+    elif response.status in ("COMPLETED", "FAILED", "TIMED_OUT"):
+        job.outcome = "completed" if response.status == "COMPLETED" else "failed"
+    elif response.status == "CANCELLED" or response.is_gone or at > job.give_up_at + _CANCEL_FOR:
+        # RunPod keeps a result only briefly, so a job that is gone may have completed while gpulse was down.
         job.outcome, job.is_counted = "given-up" if job.is_given_up else "lost", True
-    elif step.action == "cancel" and answer.status:
+    elif step.action == "cancel" and response.status:
         job.outcome = "given-up" if job.is_given_up else "lost"
     elif at >= job.give_up_at - _LAST_POLL_MARGIN:
         job.is_given_up = True
-    if answer.status:
+    if response.status:
         probing.due_at = at if job.is_given_up else min(probing.due_at, job.give_up_at - _LAST_POLL_MARGIN)
     job.ended_at = at if job.outcome else None
     row.platform_json = row.platform.model_dump_json(exclude_defaults=True)
     row.save(update_fields=["platform_json"])
 
 
-def _record_sending(probing: ProbeJobState, job: ProbeJob, step: ProbeJobStep, answer: JobResponse) -> None:
-    """With no id and no refusal it may be queued, so it stays charged and out until its ttl has ended it."""
-    job.id = answer.job_id
-    if answer.was_rejected:
-        job.outcome, job.is_counted, job.was_throttled = "not-sent", True, bool(answer.retry_after_seconds)
+def _record_sending(probing: ProbeJobState, job: ProbeJob, step: ProbeJobStep, response: JobResponse) -> None:
+    """Record the response to sending a job. With no id and no refusal, the job may be queued, so it stays charged."""
+    job.id = response.job_id
+    if response.was_rejected:
+        job.outcome, job.is_counted, job.was_throttled = "not-sent", True, bool(response.retry_after_seconds)
         probing.charged = max(probing.charged - step.charge, 0)

@@ -1,4 +1,4 @@
-"""Writes what a probe saw into its replica, and schedules the next one."""
+"""Writes the results of health checks and generation probes into their replicas, and schedules the next ones."""
 
 import logging
 from collections import defaultdict
@@ -30,34 +30,36 @@ _OUTCOMES = {
 
 
 class ReplicaUpdate(Protocol):
+    """Something that a health check or a generation probe has to record."""
+
     @property
     def job(self) -> ReplicaJob: ...
 
     def add_to(self, replica: Replica) -> list[Sample]:
-        """Changes the replica in memory."""
+        """Apply the update to the replica in memory, and return the samples to store."""
 
 
 @transaction.atomic
-def write(notes: Sequence[ReplicaUpdate]) -> None:
-    """In their order, and in the same few statements however many there are."""
+def write(updates: Sequence[ReplicaUpdate]) -> None:
+    """Apply the updates in order, in the same few statements however many there are."""
     by_replica, changed, samples = defaultdict(list), [], []
-    for note in notes:
-        by_replica[note.job.replica_id].append(note)
+    for update in updates:
+        by_replica[update.job.replica_id].append(update)
     for replica in rows.locked(Replica.objects.filter(pk__in=list(by_replica))):
         try:
             draft = rows.editable_copy(replica)
-            added = [note.add_to(draft) for note in by_replica[replica.pk] if _is_still_claimed(draft, note.job)]
+            added = [update.add_to(draft) for update in by_replica[replica.pk] if _is_still_claimed(draft, update.job)]
             if added:
                 draft.observation_json = draft.observation.model_dump_json(exclude_defaults=True)
                 changed.append(draft)
-                samples += [sample for some in added for sample in some]
+                samples += [sample for new_samples in added for sample in new_samples]
         except Exception:
             logger.exception("A result for %s cannot be recorded", replica.endpoint.name)
     rows.save(changed, samples)
 
 
 def _is_still_claimed(replica: Replica, job: ReplicaJob) -> bool:
-    """If it was changed or claimed again while the probe ran, the result is stale."""
+    """Return False if the replica was changed or claimed again while the probe ran, which makes the result stale."""
     return bool(getattr(replica, job.due_field) == job.lease_until)
 
 
@@ -70,17 +72,17 @@ class CheckFinished:
 
     def add_to(self, replica: Replica) -> list[Sample]:
         at = self.at
-        seen = replica.observation = replica.observation.not_after(at)
-        if since := unwatched_since(seen.checked_at, self.job.timing, self.started_at):
-            seen.add_gap(since, self.started_at)
-        earlier, was_timed_by_checks = seen.model_copy(), is_timed_by_checks(replica)
-        seen.add_check(self.check, at, boot_id(), self.started_at)
+        observation = replica.observation = replica.observation.not_after(at)
+        if since := unwatched_since(observation.checked_at, self.job.timing, self.started_at):
+            observation.add_gap(since, self.started_at)
+        earlier, was_timed_by_checks = observation.model_copy(), is_timed_by_checks(replica)
+        observation.add_check(self.check, at, boot_id(), self.started_at)
         if why_no_generation(replica) or was_timed_by_checks != is_timed_by_checks(replica):
-            seen.forget_generations()
-        samples = [history.check_sample(replica, earlier, seen, at)]
+            observation.forget_generations()
+        samples = [history.check_sample(replica, earlier, observation, at)]
         if is_timed_by_checks(replica) and self.check.health != Health.OFFLINE:
             result = _as_probe(self.check)
-            seen.add_probe(ProbeResult(at=at, result=result))
+            observation.add_probe(ProbeResult(at=at, result=result))
             samples.append(history.generation_sample(replica, result, at))
         replica.check_due_at = self.job.claimed_at + self.job.timing.interval
         return samples
@@ -93,19 +95,19 @@ def _as_probe(check: HealthCheck) -> Generation:
 
 @dataclass(frozen=True)
 class ProbeInterrupted:
-    """In place of a result that our own sleep, or our own network, has spoilt."""
+    """Replaces a result that is invalid because gpulse was suspended or had lost its own network."""
 
     job: ReplicaJob
     start: datetime
     end: datetime
 
     def add_to(self, replica: Replica) -> list[Sample]:
-        seen = replica.observation
-        seen.add_gap(self.start, self.end)
+        observation = replica.observation
+        observation.add_gap(self.start, self.end)
         if isinstance(self.job, CheckJob):
             replica.check_due_at = self.end
         else:
-            seen.own = seen.own.ending(None, self.end)
+            observation.own = observation.own.ending(None, self.end)
             replica.generation_due_at = max(self.end, self.job.claimed_at + self.job.timing.probe_interval)
         return []
 

@@ -1,4 +1,4 @@
-"""Records the probes that agents have made on their own nodes, in place of this server's."""
+"""Records the health checks and generation probes that agents ran on their own nodes, in place of the server's."""
 
 import math
 from datetime import datetime, timedelta
@@ -22,14 +22,15 @@ from gpulse.core.runtime.machine import shares_loopback_with
 from gpulse.protocol.report import ProbedServer, RelayedGeneration
 from probes import rows
 
-# Longer than the gap between two ticks, and short enough that this server's probes soon take over again.
+# How far the server's own probes are postponed: longer than a tick, and short enough that they soon take over if the
+# agent stops.
 _HOLD = timedelta(seconds=10)
 _MAX_CHECK_DURATION = timedelta(seconds=40)
 _OWN_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
 def record_relayed_probes(now: datetime) -> None:
-    """Call it before claiming probes, so that none is started that the node has made."""
+    """Store agents' new probe results. Call this before claiming probes, so that the server does not repeat them."""
     relaying = Node.objects.filter(relays_probes=True)
     nodes = {node.pk: node for node in NODES.find(relaying.order_by().values_list("pk", "row_version"))}
     if not nodes:
@@ -41,10 +42,12 @@ def record_relayed_probes(now: datetime) -> None:
         for replica_id, node_id, launch_id in links.values_list("replica_id", "engine__node_id", "engine__launch_id")
         if node_id in nodes
     }
-    is_theirs = Q(pk__in=links.values("replica_id")) | Q(node_name__in=relaying.values("name"))
+    on_relaying_node = Q(pk__in=links.values("replica_id")) | Q(node_name__in=relaying.values("name"))
     to_hold: set[int] = set()
-    to_feed: dict[int, tuple[str, Node, ProbedServer]] = {}
-    for replica in rows.replicas(Replica.objects.filter(is_theirs, retired_at=None, is_gateway=False).exclude(url="")):
+    to_update: dict[int, tuple[str, Node, ProbedServer]] = {}
+    for replica in rows.replicas(
+        Replica.objects.filter(on_relaying_node, retired_at=None, is_gateway=False).exclude(url="")
+    ):
         node, launch_id = launches.get(replica.pk, (None, None))
         if replica.node_name and (node is None or node.name != replica.node_name):
             node, launch_id = by_name.get(replica.node_name), None
@@ -57,31 +60,32 @@ def record_relayed_probes(now: datetime) -> None:
                 and _may_have_new_results(replica, node, probed)
                 and _apply_results(rows.editable_copy(replica), node, probed, now) is not None
             ):
-                to_feed[replica.pk] = replica.url, node, probed
-    if to_hold or to_feed:
-        _record(to_hold, to_feed, now)
+                to_update[replica.pk] = replica.url, node, probed
+    if to_hold or to_update:
+        _record(to_hold, to_update, now)
 
 
 def _probed_for(replica: Replica, node: Node, launch_id: str | None) -> ProbedServer | None:
+    """Return the agent's results for this replica, matched by URL or else by its linked engine."""
     servers = node.report.probed if node.report else []
-    at_its_address = (one for one in servers if replica.node_name and _is_same_url(one.url, replica.url))
-    of_its_engine = (one for one in servers if launch_id and one.engine_id == launch_id)
-    return next(at_its_address, None) or next(of_its_engine, None)
+    at_its_url = (server for server in servers if replica.node_name and _is_same_url(server.url, replica.url))
+    of_its_engine = (server for server in servers if launch_id and server.engine_id == launch_id)
+    return next(at_its_url, None) or next(of_its_engine, None)
 
 
-def _is_same_url(relayed: str, ours: str) -> bool:
-    def spelt(url: str) -> str:
+def _is_same_url(relayed: str, configured: str) -> bool:
+    def normalised(url: str) -> str:
         host = host_and_port(url)[0]
         return url.replace(f"[{host}]" if ":" in host else host, "localhost", 1) if host in _OWN_LOOPBACK else url
 
     try:
-        return spelt(relayed) == spelt(ours)
+        return normalised(relayed) == normalised(configured)
     except ValueError:
         return False
 
 
 def _is_fresh(node: Node, probed: ProbedServer, now: datetime) -> bool:
-    # A check that has not finished yet will soon, and our own in between would be another view of it.
+    # An agent whose first health check has not finished counts as fresh, so that the server does not probe meanwhile.
     at = node.to_server_time(probed.check.at) if probed.check else node.last_seen
     return node.is_live(now) and at is not None and now - at <= node.report_timeout + _MAX_CHECK_DURATION
 
@@ -93,44 +97,50 @@ def _needs_holding(replica: Replica, now: datetime) -> bool:
 
 
 def _may_have_new_results(replica: Replica, node: Node, probed: ProbedServer) -> bool:
-    """A report is looked at on each tick until the next, so most looks end here."""
-    seen = replica.observation
-    times = [(probed.check.at, seen.checked_at)] if probed.check else []
-    times += [(one.at, seen.last_probe.at if seen.last_probe else None) for one in probed.generations]
+    """Check cheaply for results that are not stored yet. Each report is seen on every tick until the next one."""
+    observation = replica.observation
+    times = [(probed.check.at, observation.checked_at)] if probed.check else []
+    times += [
+        (generation.at, observation.last_probe.at if observation.last_probe else None)
+        for generation in probed.generations
+    ]
     return probed.waiting is not None or any(last is None or node.to_server_time(at) > last for at, last in times)
 
 
 def _is_out_of_reach(replica: Replica, node: Node) -> bool:
-    """Our own probe of another machine's loopback would find something else, or call it down."""
+    """Return whether the URL is another machine's loopback, where the server's own probe would reach the wrong host."""
     is_here = node.report is not None and shares_loopback_with(node.report.host.boot_id)
     return is_loopback(host_and_port(replica.url)[0]) and not is_here
 
 
 @transaction.atomic
-def _record(to_hold: set[int], to_feed: dict[int, tuple[str, Node, ProbedServer]], now: datetime) -> None:
-    """Fed again under the lock, since another worker may have been at the same result."""
-    held, fed, samples = [], [], []
-    for replica in map(rows.editable_copy, rows.locked(Replica.objects.filter(pk__in={*to_hold, *to_feed}))):
+def _record(to_hold: set[int], to_update: dict[int, tuple[str, Node, ProbedServer]], now: datetime) -> None:
+    """Store the results and postpone the server's probes.
+
+    Results are applied again under the lock, for other workers.
+    """
+    held, updated, samples = [], [], []
+    for replica in map(rows.editable_copy, rows.locked(Replica.objects.filter(pk__in={*to_hold, *to_update}))):
         if replica.pk in to_hold:  # this also voids the claim of any probe of ours that is in flight
             replica.check_due_at = replica.generation_due_at = now + _HOLD
             held.append(replica)
-        if replica.pk in to_feed:
-            url, node, probed = to_feed[replica.pk]
+        if replica.pk in to_update:
+            url, node, probed = to_update[replica.pk]
             if replica.url == url and (new_samples := _apply_results(replica, node, probed, now)) is not None:
                 replica.observation_json = replica.observation.model_dump_json(exclude_defaults=True)
-                fed.append(replica)
+                updated.append(replica)
                 samples += new_samples
     bulk.update(held, rows.DUE_FIELDS)
-    rows.save(fed, samples)
+    rows.save(updated, samples)
 
 
 def _apply_results(replica: Replica, node: Node, probed: ProbedServer, now: datetime) -> list[Sample] | None:
-    """Adds what is new to the observation, in memory. None if nothing is."""
-    seen, samples = replica.observation, []
+    """Add the new results to the observation in memory. Return their samples, or None if nothing is new."""
+    observation, samples = replica.observation, []
 
     def sent_at(node_time: float, at: datetime) -> datetime:
-        """Probes go one after another, so an earlier time is from before the node's clock stepped forward."""
-        return min(max([node.to_server_time(node_time), *(probe.at for probe in seen.probes[-1:])]), at)
+        """Clamp a send time. Probes run in sequence, so an earlier time predates a step of the node's clock."""
+        return min(max([node.to_server_time(node_time), *(probe.at for probe in observation.probes[-1:])]), at)
 
     def if_new(node_time: float, last: datetime | None) -> datetime | None:
         at = node.to_server_time(node_time)
@@ -139,32 +149,38 @@ def _apply_results(replica: Replica, node: Node, probed: ProbedServer, now: date
     try:
         check = probed.check and HealthCheck.model_validate(probed.check.model_dump(exclude_none=True))
         generations = _since_clock_step(probed)
-        results = [Generation.model_validate(one.model_dump(exclude_none=True)) for one in generations]
-    except ValidationError:  # a newer agent's word for an outcome
+        results = [Generation.model_validate(generation.model_dump(exclude_none=True)) for generation in generations]
+    except ValidationError:  # a newer agent sent an outcome that this server does not know
         return None
-    if probed.check and check and (at := if_new(probed.check.at, seen.checked_at)):
-        if seen.checked_at and at - seen.checked_at > node.report_timeout + _MAX_CHECK_DURATION:
-            seen.add_gap(seen.checked_at, at)
-        earlier = seen.model_copy()
-        seen.add_check(check, at, node.report.host.boot_id if node.report else None)
-        samples.append(history.check_sample(replica, earlier, seen, at))
-    # With an agent that sends none, an old probe's outcome would stand as the last word for ever.
+    if probed.check and check and (at := if_new(probed.check.at, observation.checked_at)):
+        if observation.checked_at and at - observation.checked_at > node.report_timeout + _MAX_CHECK_DURATION:
+            observation.add_gap(observation.checked_at, at)
+        earlier = observation.model_copy()
+        observation.add_check(check, at, node.report.host.boot_id if node.report else None)
+        samples.append(history.check_sample(replica, earlier, observation, at))
+    # If no generation probes are sent, forget the old ones, or the last outcome would stand for ever.
     if why_no_generation(replica) or not probed.generates:
-        seen.forget_generations()
+        observation.forget_generations()
         return samples or None
     for relayed, result in zip(generations, results, strict=True):
-        if at := if_new(relayed.at, seen.last_probe.at if seen.last_probe else None):
-            seen.add_generation(result, sent_at(relayed.sent_at, at), at)
+        if at := if_new(relayed.at, observation.last_probe.at if observation.last_probe else None):
+            observation.add_generation(result, sent_at(relayed.sent_at, at), at)
             samples.append(history.generation_sample(replica, result, at))
-    last_word = seen.unanswered.as_of if seen.unanswered else seen.last_probe.at if seen.last_probe else None
-    if probed.waiting and (at := if_new(probed.waiting.as_of, last_word)):
-        seen.add_waiting(sent_at(probed.waiting.sent_at, at), at)
+    last_update = (
+        observation.unanswered.as_of
+        if observation.unanswered
+        else observation.last_probe.at
+        if observation.last_probe
+        else None
+    )
+    if probed.waiting and (at := if_new(probed.waiting.as_of, last_update)):
+        observation.add_waiting(sent_at(probed.waiting.sent_at, at), at)
         return samples
     return samples or None
 
 
 def _since_clock_step(probed: ProbedServer) -> list[RelayedGeneration]:
-    """Without the results from before the node's clock was set back, which would be taken for new ones later."""
+    """Return the probes since the node's clock was last set back. Earlier ones would later be taken for new ones."""
     kept: list[RelayedGeneration] = []
     next_at = probed.waiting.sent_at if probed.waiting else math.inf
     for generation in reversed(probed.generations):

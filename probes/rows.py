@@ -1,4 +1,4 @@
-"""Replicas for the prober to change, without loading or parsing one that this process already has."""
+"""Loads, locks and saves replicas for the prober, without fetching or parsing a row that this process has cached."""
 
 from collections.abc import Iterable, Sequence
 
@@ -14,13 +14,13 @@ DUE_FIELDS = ["check_due_at", "generation_due_at"]
 
 
 def replicas(wanted: QuerySet[Replica]) -> list[Replica]:
-    """Copies with their endpoints and due times. Their observations are shared: see `draft`."""
-    # In one order, so that two processes that lock overlapping rows take turns instead of deadlocking.
+    """Return copies with their endpoints and current due times. Their observations are shared: see `editable_copy`."""
+    # Always lock in the same order, so that two processes with overlapping rows do not deadlock.
     found = list(
         wanted.order_by("pk").values_list("pk", "row_version", "endpoint_id", "endpoint__row_version", *DUE_FIELDS)
     )
-    known = {row.pk: row for row in REPLICAS.find(one[:2] for one in found)}
-    endpoints = {row.pk: row for row in ENDPOINTS.find({one[2:4] for one in found})}
+    known = {row.pk: row for row in REPLICAS.find(columns[:2] for columns in found)}
+    endpoints = {row.pk: row for row in ENDPOINTS.find({columns[2:4] for columns in found})}
     ENDPOINTS.offer(endpoints.values())
     rows = []
     for pk, _, endpoint_id, _, check_due_at, generation_due_at in found:
@@ -33,19 +33,19 @@ def replicas(wanted: QuerySet[Replica]) -> list[Replica]:
 
 
 def locked(wanted: QuerySet[Replica], *, skip_locked: bool = False) -> list[Replica]:
-    """Until the transaction ends."""
+    """Return the replicas, with their rows locked until the transaction ends."""
     return replicas(wanted.select_for_update(skip_locked=skip_locked, no_key=True, of=["self"]))
 
 
 def editable_copy(row: Replica) -> Replica:
-    """A copy whose observation may be changed. A shallow one is enough, since its methods replace whole fields."""
-    twin = row.copy()
-    twin.observation, twin._state.fields_cache = row.observation.model_copy(), {"endpoint": row.endpoint}
-    return twin
+    """Return a copy whose observation may be changed. A shallow copy is enough: its methods replace whole fields."""
+    copy = row.copy()
+    copy.observation, copy._state.fields_cache = row.observation.model_copy(), {"endpoint": row.endpoint}
+    return copy
 
 
 def save(rows: Sequence[Replica], samples: Iterable[Sample]) -> None:
-    """Locked rows whose `observation_json` has been set. This process's readers get them without a query."""
+    """Save locked rows whose `observation_json` is set, and put them in this process's row cache."""
     bulk.update(rows, ["observation_json", *DUE_FIELDS])
     store.add(samples)
     REPLICAS.offer(row.copy() for row in rows)

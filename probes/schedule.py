@@ -1,4 +1,7 @@
-"""Claims the probes that are due. The claim is a row update, so any number of workers can share the work."""
+"""Claims the health checks and generation probes that are due.
+
+A claim is a row update that moves the due time to the end of a lease, so any number of workers can share the work.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -22,11 +25,14 @@ from probes.pacing import AT_ONCE, Pacing
 
 CHECK_DEADLINE = timedelta(seconds=5)
 CHECK_LEASE = MAX_DEADLINES * CHECK_DEADLINE + timedelta(seconds=5)
-_MAX_LATENESS = timedelta(seconds=5)  # a check that starts any later than it should follows a gap
-_IDENTITY_TTL, _IDENTITY_TTL_IF_RESTARTS_SHOW = timedelta(minutes=1), timedelta(minutes=5)
-_MIN_GENERATION_DEADLINE, _MAX_GENERATION_DEADLINE = timedelta(seconds=5), timedelta(minutes=2)
-# Between the starts of probes that fall due together. With these, 500 fill their default intervals.
-_CHECK_GAP, _GENERATION_GAP = timedelta(milliseconds=20), timedelta(milliseconds=60)
+_MAX_LATENESS = timedelta(seconds=5)  # a health check that starts later than this follows a monitoring gap
+_IDENTITY_TTL = timedelta(minutes=1)
+_IDENTITY_TTL_IF_RESTARTS_SHOW = timedelta(minutes=5)
+_MIN_GENERATION_DEADLINE = timedelta(seconds=5)
+_MAX_GENERATION_DEADLINE = timedelta(minutes=2)
+# The time between the starts of probes that fall due together. At these, 500 replicas fill the default intervals.
+_CHECK_GAP = timedelta(milliseconds=20)
+_GENERATION_GAP = timedelta(milliseconds=60)
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class ReplicaJob:
     url: str
     spec: EndpointSpec
     timing: Timing
-    claimed_at: datetime  # the start that it was claimed for, from which its next is counted
+    claimed_at: datetime  # its planned start, from which the next one is counted
     lease_until: datetime
     access: Access
 
@@ -59,7 +65,7 @@ class GenerationJob(ReplicaJob):
 
 
 def generation_deadline(timing: Timing) -> timedelta:
-    """Long enough that a slow answer is an answer, and that a thawing engine is seen at once."""
+    """Return a probe's timeout: long enough for a slow response, and for a frozen engine's recovery to show at once."""
     return min(max(timing.stuck_after, _MIN_GENERATION_DEADLINE), _MAX_GENERATION_DEADLINE)
 
 
@@ -68,6 +74,7 @@ def generation_lease(timing: Timing) -> timedelta:
 
 
 def unwatched_since(checked_at: datetime | None, timing: Timing, now: datetime) -> datetime | None:
+    """Return when a health check was due, if it is so late that gpulse cannot have been watching since."""
     due_at = checked_at and checked_at + timing.interval
     return due_at if due_at and now - due_at > _MAX_LATENESS else None
 
@@ -76,15 +83,17 @@ def unwatched_since(checked_at: datetime | None, timing: Timing, now: datetime) 
 def claim_checks(now: datetime, pace: Pacing = AT_ONCE) -> list[CheckJob]:
     jobs, due = [], _due(CheckJob.due_field, "interval", now, pace, _CHECK_GAP)
     for replica, timing, start in due:
-        spec, seen = replica.endpoint.spec, replica.observation
+        spec, observation = replica.endpoint.spec, replica.observation
         if why_not_checked(replica):
             replica.check_due_at = start + timing.interval
         elif start > now + pace.ahead:  # its settings may yet change, and another worker may take it
             replica.check_due_at = start
         else:
             until = replica.check_due_at = start + CHECK_LEASE
-            access, identify = _access(replica.endpoint), _is_identity_stale(seen, start)
-            jobs.append(CheckJob(replica.pk, replica.url, spec, timing, start, until, access, seen.identity, identify))
+            access, identify = _access(replica.endpoint), _is_identity_stale(observation, start)
+            jobs.append(
+                CheckJob(replica.pk, replica.url, spec, timing, start, until, access, observation.identity, identify)
+            )
     bulk.update([replica for replica, _, _ in due], [CheckJob.due_field])
     return jobs
 
@@ -93,22 +102,22 @@ def claim_checks(now: datetime, pace: Pacing = AT_ONCE) -> list[CheckJob]:
 def claim_generations(now: datetime, pace: Pacing = AT_ONCE) -> list[GenerationJob]:
     jobs, due = [], _due(GenerationJob.due_field, "probe_interval", now, pace, _GENERATION_GAP)
     for replica, timing, start in due:
-        spec, seen, model = replica.endpoint.spec, replica.observation, model_to_probe(replica)
-        if model is None and (seen.checked_at or why_not_checked(replica)):
+        spec, observation, model = replica.endpoint.spec, replica.observation, model_to_probe(replica)
+        if model is None and (observation.checked_at or why_not_checked(replica)):
             replica.generation_due_at = start + min(timing.interval, timing.probe_interval)
-        # It follows the first check at once, or the first after a gap, in which it may have been put to sleep.
-        elif model is None or unwatched_since(seen.checked_at, timing, now) or start > now + pace.ahead:
+        # Stay due until the first health check, or the first after a gap, in which the engine may have gone to sleep.
+        elif model is None or unwatched_since(observation.checked_at, timing, now) or start > now + pace.ahead:
             replica.generation_due_at = start
         else:
             until = replica.generation_due_at = start + generation_lease(timing)
-            access, path = _access(replica.endpoint), seen.probe_path
+            access, path = _access(replica.endpoint), observation.probe_path
             jobs.append(GenerationJob(replica.pk, replica.url, spec, timing, start, until, access, model, path))
     bulk.update([replica for replica, _, _ in due], [GenerationJob.due_field])
     return jobs
 
 
 def make_all_due(now: datetime) -> None:
-    """For when the intervals change: the old ones may have put the next probe far off."""
+    """Make every probe and platform poll due now. Old intervals may have put the next ones far off."""
     Replica.objects.update(check_due_at=now, generation_due_at=now)
     Endpoint.objects.exclude(platform_due_at=None).update(platform_due_at=now)
 
@@ -116,21 +125,27 @@ def make_all_due(now: datetime) -> None:
 def _due(
     due_field: str, interval_field: str, now: datetime, pace: Pacing, gap: timedelta
 ) -> list[tuple[Replica, Timing, datetime]]:
-    """Each with its start, and locked. What another worker is claiming is passed over."""
+    """Lock the replicas that are due, and return each with its timing and start. Rows that are locked are skipped."""
     wanted = Replica.objects.filter(**{f"{due_field}__lte": now + pace.ahead}, retired_at=None, hold="")
     if not (due := sorted(rows.locked(wanted, skip_locked=True), key=attrgetter(due_field))):
         return []
     defaults = Timing.load()
     timings = [replica.endpoint.timing(defaults) for replica in due]
-    times = [(getattr(one, due_field), getattr(its, interval_field)) for one, its in zip(due, timings, strict=True)]
+    times = [
+        (getattr(row, due_field), getattr(timing, interval_field)) for row, timing in zip(due, timings, strict=True)
+    ]
     return list(zip(due, timings, pace.starts(times, now, gap), strict=True))
 
 
-def _is_identity_stale(seen: Observation, now: datetime) -> bool:
-    """Where the metrics say when the process started, a restart clears the identity, and little else changes it."""
-    shows_restarts = seen.metrics and seen.metrics.process_started_at and seen.metrics_at == seen.checked_at
-    life = _IDENTITY_TTL_IF_RESTARTS_SHOW if shows_restarts else _IDENTITY_TTL
-    return seen.identified_at is None or now - seen.identified_at > life
+def _is_identity_stale(observation: Observation, now: datetime) -> bool:
+    """Return whether to detect the engine and its models again. That is rarer where the metrics show restarts."""
+    shows_restarts = (
+        observation.metrics
+        and observation.metrics.process_started_at
+        and observation.metrics_at == observation.checked_at
+    )
+    ttl = _IDENTITY_TTL_IF_RESTARTS_SHOW if shows_restarts else _IDENTITY_TTL
+    return observation.identified_at is None or now - observation.identified_at > ttl
 
 
 def _access(endpoint: Endpoint) -> Access:

@@ -1,3 +1,5 @@
+"""The periodic job that starts the probes which are due."""
+
 from django.utils import timezone
 
 from gpulse.core.runtime import background
@@ -13,15 +15,15 @@ _READING_GAP_SECONDS = 0.005
 
 
 def dispatch_probes() -> None:
-    """Hands what is due to the outbound loop, and waits for none of it."""
+    """Hand the work that is due to the outbound event loop, without waiting for it."""
     now = timezone.now()
-    there_are = find_due_work(now + ON_TICKS.ahead)
-    if there_are.relays:
+    due = find_due_work(now + ON_TICKS.ahead)
+    if due.relays:
         record_relayed_probes(now)
-    for is_due, claim in ((there_are.checks, claim_checks), (there_are.generations, claim_generations)):
+    for is_due, claim in ((due.checks, claim_checks), (due.generations, claim_generations)):
         if is_due and (jobs := claim(now, ON_TICKS)):
             background.submit(run_all(jobs))
-    if there_are.platforms:
+    if due.platforms:
         for position, reading in enumerate(claim_readings(now)):
             background.submit(run_reading(reading, position * _READING_GAP_SECONDS))
         dispatch_queue_jobs(now)

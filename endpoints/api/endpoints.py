@@ -1,3 +1,5 @@
+"""API routes for endpoints, their generation probes and changes, and the engines that agents have discovered."""
+
 from datetime import datetime
 from typing import Any
 
@@ -33,7 +35,7 @@ _MAX_MARKS = 50
 
 
 class ReplicaOut(BaseModel):
-    name: str  # its address, or what its platform calls it
+    name: str  # its URL, or its name on its platform
     url: str | None
     state: State
     reason: str | None
@@ -53,7 +55,7 @@ class ReplicaOut(BaseModel):
 
 class ServerlessOut(BaseModel):
     queue: QueueCounts  # the platform's own counts
-    spent_today_usd: float | None  # this and the next are estimates, from the price that was set
+    spent_today_usd: float | None  # this and the next field are estimated from `price_per_hour`
     spent_waiting_usd: float | None
     probe_charges_today_usd: float
     workers: list[RunPodWorker]
@@ -125,7 +127,9 @@ class ChangeFilter(LabelQuery):
     def changes(self) -> QuerySet[Change]:
         rows = Change.objects.select_related("endpoint")
         if self.label:
-            rows = rows.filter(endpoint__in=[one.pk for one in Endpoint.objects.all() if self.fits(one.spec.labels)])
+            rows = rows.filter(
+                endpoint__in=[endpoint.pk for endpoint in Endpoint.objects.all() if self.fits(endpoint.spec.labels)]
+            )
         return rows.filter(endpoint__name=self.endpoint) if self.endpoint else rows
 
 
@@ -141,17 +145,17 @@ class DiscoveryOut(BaseModel):
 
 
 def _describe_replica(replica: ReplicaView) -> ReplicaOut:
-    seen, instance = replica.observation, replica.instance
-    metrics = seen.current_metrics
+    observation, instance = replica.observation, replica.instance
+    metrics = observation.current_metrics
     return ReplicaOut(
         name=instance.key if instance else replica.row.url,
         url=replica.row.url or None,
         state=State(replica.row.state),
         reason=replica.row.state_reason or None,
-        version=seen.identity.version if seen.identity else instance.version if instance else None,
+        version=observation.identity.version if observation.identity else instance.version if instance else None,
         node=replica.node.name if replica.node else instance.members[0].node if instance and instance.members else None,
         gpus=[gpu.uuid for gpu in replica.gpus],
-        checked_at=seen.checked_at,
+        checked_at=observation.checked_at,
         restarts=instance.restarts if instance else None,
         image=instance.image if instance else None,
         launch=instance.launch if instance else None,
@@ -159,7 +163,7 @@ def _describe_replica(replica: ReplicaView) -> ReplicaOut:
         running=metrics.total("running") if metrics else None,
         waiting=metrics.total("waiting") if metrics else None,
         kv_usage_percent=100 * metrics.kv_usage if metrics and metrics.kv_usage is not None else None,
-        tokens_per_second=seen.tokens_per_second if metrics else None,
+        tokens_per_second=observation.tokens_per_second if metrics else None,
     )
 
 
@@ -204,17 +208,17 @@ def _describe(view: EndpointView) -> EndpointOut:
     )
 
 
-def _describe_discovery(found: Discovery) -> DiscoveryOut:
-    details = found.engine.details
+def _describe_discovery(discovery: Discovery) -> DiscoveryOut:
+    details = discovery.engine.details
     return DiscoveryOut(
-        id=found.engine.pk,
-        name=found.name,
-        url=found.url,
-        node=found.engine.node.name,
+        id=discovery.engine.pk,
+        name=discovery.name,
+        url=discovery.url,
+        node=discovery.engine.node.name,
         engine=details.kind,
         version=details.version,
         model=details.model,
-        gpus=found.engine.gpu_uuids,
+        gpus=discovery.engine.gpu_uuids,
     )
 
 
@@ -246,7 +250,7 @@ def endpoints_as_csv(request: HttpRequest, wanted: Query[EndpointFilter]) -> Htt
 
 @router.get("/probes", response=Page[ProbeOut])
 def list_probes(request: HttpRequest, window: Query[Pagination], endpoint: TextLine | None = None) -> Page[ProbeOut]:
-    """The last 30 of each replica, the newest first."""
+    """List the last 30 generation probes of each replica, newest first."""
     views = [_view_by_name(endpoint)] if endpoint else load_snapshot(timezone.now()).endpoints
     probes = [
         ProbeOut(at=probe.at, endpoint=view.row.name, replica=replica.row.key, **dict(probe.result))
@@ -307,7 +311,7 @@ def list_discoveries(request: HttpRequest, window: Query[Pagination]) -> Page[Di
 
 @router.post("/discoveries/{int:id}/watch", response={201: EndpointOut})
 def watch(request: HttpRequest, id: int) -> Status[EndpointOut]:
-    """404 if that server has stopped, is already watched, or has no `url`."""
+    """Add a discovered engine as an endpoint. Returns 404 if it has stopped, is already watched, or has no `url`."""
     require(request, Role.OPERATOR)
     if (endpoint := watch_discovery(id)) is None:
         raise Http404

@@ -1,3 +1,5 @@
+"""API routes that import an endpoint's load history from another system, and delete it again."""
+
 from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest
 from django.shortcuts import get_object_or_404
@@ -19,13 +21,13 @@ _RAW_BODY = {"requestBody": {"content": {"text/csv": {"schema": {"type": "string
 
 @router.post("/imported-history/{path:name}", response=HistoryImportOut, openapi_extra=_RAW_BODY)
 def import_history(request: HttpRequest, name: str, metric: str | None = None) -> HistoryImportOut:
-    """The body is CSV, JSON points, or the answer to a Prometheus range query for `metric`."""
+    """Import load history. The body is CSV, JSON points, or the response to a Prometheus range query for `metric`."""
     require(request, Role.ADMIN)
     try:
-        past = parse_history(request.body, metric)
+        history = parse_history(request.body, metric)
     except RequestDataTooBig:
         raise HttpError(413, TOO_LARGE) from None
-    imported = store_history(get_object_or_404(Endpoint, name=name), past, timezone.now())
+    imported = store_history(get_object_or_404(Endpoint, name=name), history, timezone.now())
     period = f"{imported.start:%Y-%m-%d %H:%M} to {imported.end:%Y-%m-%d %H:%M} UTC"
     set_audit_detail(request, f"{imported.points} points of {', '.join(imported.columns)}, from {period}")
     return imported

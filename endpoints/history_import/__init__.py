@@ -1,0 +1,1 @@
+"""Imports an endpoint's load history from another system, for capacity planning."""

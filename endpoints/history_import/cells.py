@@ -22,8 +22,8 @@ _GROUP_SPACE = re.compile(r"(?<=\d)[ '\u00a0\u202f](?=\d{3}(?!\d))")
 _POINT = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _COMMA = re.compile(r"([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d+)?([eE][-+]?\d+)?")
 
-_MILLISECONDS_FROM = 1e11  # as seconds, the year 5138
-_SERIAL_DAYS = (30_000, 80_000)  # a spreadsheet's count of days: 1982 to 2119, or as Unix time one day of 1970
+_MILLISECONDS_FROM = 1e11  # a larger Unix time is in milliseconds; as seconds it would be after the year 5138
+_SERIAL_DAYS = (30_000, 80_000)  # spreadsheet day numbers, 1982 to 2119; as Unix times they are all in January 1970
 _SERIAL_START = datetime(1899, 12, 30, tzinfo=UTC)
 _MAX_DATE_LENGTH = 60
 _DATE_AND_CLOCK = re.compile(
@@ -35,6 +35,8 @@ _DEFAULTS = (datetime(2000, 1, 1, 0, tzinfo=UTC), datetime(2004, 3, 28, 1, tzinf
 
 
 class Cell(NamedTuple):
+    """One value of the file. `place` is its line or point number, for error messages."""
+
     place: str
     column: str
     text: str
@@ -45,16 +47,16 @@ def is_number(text: str) -> bool:
 
 
 def read_numbers(cells: Sequence[Cell]) -> list[float]:
-    """NaN is unknown."""
+    """Return each cell's number, with NaN for an unknown value. Raise InputError if a comma is ambiguous."""
     values = [_with_point(cell.text) for cell in cells]
     if any("," in cell.text for cell in cells):
-        others = [_with_comma(cell.text) for cell in cells]
-        if others.count(None) < values.count(None):
-            values = others
-        elif None not in others and None not in values:
+        comma_values = [_with_comma(cell.text) for cell in cells]
+        if comma_values.count(None) < values.count(None):
+            values = comma_values
+        elif None not in comma_values and None not in values:
             place, column, text = next(cell for cell in cells if "," in cell.text)
-            doubt = f"the comma in {text[:40]!r} may mark decimals or thousands"
-            raise InputError(f"{place}: {doubt}; write {column} with a point, or with no comma")
+            problem = f"the comma in {text[:40]!r} may mark decimals or thousands"
+            raise InputError(f"{place}: {problem}; write {column} with a point, or with no comma")
     for (place, column, text), value in zip(cells, values, strict=True):
         if value is None or value < 0 or value > MAX_VALUE:
             raise InputError(f"{place}: {column} must be a number from 0 to {MAX_VALUE:,.0f}, not {text[:40]!r}")
@@ -62,6 +64,7 @@ def read_numbers(cells: Sequence[Cell]) -> list[float]:
 
 
 def _with_point(text: str) -> float | None:
+    """Parse a number written like 1,250.5, or return None."""
     if text.lower() in _UNKNOWN:
         return math.nan
     text = _GROUP_SPACE.sub("", text)
@@ -72,6 +75,7 @@ def _with_point(text: str) -> float | None:
 
 
 def _with_comma(text: str) -> float | None:
+    """Parse a number written like 1.250,5, or return None."""
     if text.lower() in _UNKNOWN:
         return math.nan
     text = _GROUP_SPACE.sub("", text)

@@ -1,4 +1,4 @@
-"""Reads a file of an endpoint's past load: CSV, JSON points, or Prometheus's answer to a range query."""
+"""Parses a file of an endpoint's load history: CSV, JSON points, or the response to a Prometheus range query."""
 
 import csv
 import io
@@ -17,7 +17,7 @@ from gpulse.common.json_limits import JsonOverLimit, check_json_limits
 from gpulse.common.text import decode_text
 
 TIME = "time"
-# A column of the file -> the stored one.
+# Column name in the file -> column name in the stored series.
 COLUMNS = {
     "requests_per_second": "requests_per_second",
     "prompt_tokens_per_second": "prompt_tokens_per_second",
@@ -36,23 +36,23 @@ _Point = tuple[str, Mapping[str, object]]  # where it is in the file, and its ce
 
 
 @dataclass(frozen=True)
-class LoadHistory:
-    times_ms: NDArray[np.int64]  # rising
-    columns: dict[str, NDArray[np.float64]]  # by the file's names. NaN is unknown
+class ParsedHistory:
+    times_ms: NDArray[np.int64]  # ascending
+    columns: dict[str, NDArray[np.float64]]  # by the file's column names; NaN is unknown
 
 
-def parse_history(data: bytes, metric: str | None = None) -> LoadHistory:
-    """`metric` says what a Prometheus answer holds."""
+def parse_history(data: bytes, metric: str | None = None) -> ParsedHistory:
+    """Parse a history file, or raise InputError. `metric` names the column that a Prometheus response holds."""
     text = decode_text(data).strip()
     if "\0" in text:
         raise InputError("the history is not CSV or JSON text")
-    found = _json_points(text, metric) if text.startswith(("{", "[")) else _csv_points(text)
-    if len(points := list(islice(found, MAX_POINTS + 1))) > MAX_POINTS:
+    all_points = _json_points(text, metric) if text.startswith(("{", "[")) else _csv_points(text)
+    if len(points := list(islice(all_points, MAX_POINTS + 1))) > MAX_POINTS:
         raise InputError(f"the history has over {MAX_POINTS:,} points; send it in parts")
     names = {name for _, cells in points for name in cells}
     if len(points) < 2:
         raise InputError("the history needs at least two points")
-    # A column of remarks is passed over. One of figures is more likely misspelt.
+    # An unknown column of text is ignored. An unknown column of numbers is probably misspelt, so it is refused.
     unknown = (
         name
         for _, cells in points
@@ -74,7 +74,7 @@ def parse_history(data: bytes, metric: str | None = None) -> LoadHistory:
     columns = dict(zip(given, table.T, strict=True))
     if not any(np.isfinite(values).any() for values in columns.values()):
         raise InputError(f"the history has no values; give any of {', '.join(COLUMNS)}")
-    return LoadHistory(times_ms[order], columns)
+    return ParsedHistory(times_ms[order], columns)
 
 
 def _cells(points: list[_Point], names: list[str]) -> list[Cell]:
@@ -86,7 +86,7 @@ def _text_of(cell: object) -> str:
 
 
 def _csv_points(text: str) -> Iterator[_Point]:
-    """Whatever is above the header, such as a title or the `sep=` of Grafana's export for Excel, is passed over."""
+    """Yield the data rows. Lines above the header, such as a title or Grafana's `sep=` for Excel, are skipped."""
     lines = io.StringIO(text, newline=None).readlines()
     above = next((index for index, line in enumerate(lines[:_MAX_LINES_ABOVE_HEADER]) if _HEADER.search(line)), None)
     if above is None:
@@ -135,14 +135,15 @@ def _json_points(text: str, metric: str | None) -> Iterator[_Point]:
             pass
         case {"data": {"resultType": "matrix", "result": [{"values": list(pairs)}]}}:
             if metric not in COLUMNS:
-                raise InputError(f"say what this Prometheus answer holds, with metric= one of {', '.join(COLUMNS)}")
+                raise InputError(f"say what this Prometheus response holds, with metric= one of {', '.join(COLUMNS)}")
             points = [
-                {TIME: one[0], metric: one[1]} if isinstance(one, list) and len(one) == 2 else one for one in pairs
+                {TIME: pair[0], metric: pair[1]} if isinstance(pair, list) and len(pair) == 2 else pair
+                for pair in pairs
             ]
         case {"data": {"resultType": "matrix", "result": list(series)}}:
-            raise InputError(f"this Prometheus answer has {len(series)} series; it needs one, as sum(...) gives")
+            raise InputError(f"this Prometheus response has {len(series)} series; it needs one, as sum(...) gives")
         case _:
-            raise InputError('the JSON must be {"points": [...]}, or the answer to a Prometheus range query')
+            raise InputError('the JSON must be {"points": [...]}, or the response to a Prometheus range query')
     for number, point in enumerate(points, 1):
         if not isinstance(point, dict):
             raise InputError(f"point {number} must be a set of `name: value` pairs")

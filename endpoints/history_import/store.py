@@ -1,4 +1,4 @@
-"""Stores an endpoint's imported past. It has a series of its own, so it cannot replace what gpulse measured."""
+"""Stores imported load history. It goes in a series of its own, so it cannot overwrite what gpulse measured."""
 
 from datetime import UTC, datetime
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from endpoints.history import IMPORTED_FIELDS, imported_series
-from endpoints.history_import.file import COLUMNS, LoadHistory
+from endpoints.history_import.file import COLUMNS, ParsedHistory
 from endpoints.models import Endpoint
 from gpulse.common.errors import InputError
 from gpulse.core.models import Block
@@ -28,34 +28,41 @@ class HistoryImportOut(BaseModel):
     warnings: list[str]
 
 
-def store_history(endpoint: Endpoint, past: LoadHistory, now: datetime) -> HistoryImportOut:
-    """A point is the mean of the step that ends at its time, as Prometheus's `rate` is."""
-    step_ms = int(np.quantile(np.diff(past.times_ms), 0.25, method="lower"))  # longer spacings are gaps
+def store_history(endpoint: Endpoint, history: ParsedHistory, now: datetime) -> HistoryImportOut:
+    """Write the history as ten-minute rollups. A point is the mean of the step that ends at its time, like `rate`."""
+    step_ms = int(np.quantile(np.diff(history.times_ms), 0.25, method="lower"))  # longer spacings are gaps
     if step_ms > DAY_MS:
         raise InputError("the points are more than a day apart")
-    if past.times_ms[-1] > to_ms(now) + WINDOW_MS:
+    if history.times_ms[-1] > to_ms(now) + WINDOW_MS:
         raise InputError("the last point is in the future; a time with no zone is read as UTC")
-    kept = np.flatnonzero(past.times_ms >= to_ms(now - settings.ROLLUP_RETENTION))
+    kept = np.flatnonzero(history.times_ms >= to_ms(now - settings.ROLLUP_RETENTION))
     if not len(kept):
         raise InputError("every point is older than GPULSE_ROLLUP_RETENTION")
-    # Each point goes to the window of its middle, or of the middle of each ten minutes that it covers.
+    # A point goes to the window that holds its midpoint. A point that covers several windows goes to each of them.
     count = -(-step_ms // WINDOW_MS)
-    middles_ms = past.times_ms[kept, None] - ((np.arange(count) + 0.5) * step_ms / count).astype(np.int64)
+    middles_ms = history.times_ms[kept, None] - ((np.arange(count) + 0.5) * step_ms / count).astype(np.int64)
     windows, slots = np.unique(middles_ms.ravel() // WINDOW_MS, return_inverse=True)
     columns = {
         COLUMNS[name]: _means(slots, values[kept].repeat(count)) / IMPORTED_FIELDS[COLUMNS[name]]
-        for name, values in past.columns.items()
+        for name, values in history.columns.items()
     }
     rollups.write(imported_series(endpoint), windows * WINDOW_MS, columns)
 
     warnings = []
-    if old := len(past.times_ms) - len(kept):
-        warnings.append(f"Points older than GPULSE_ROLLUP_RETENTION were left out: {old}.")
+    if expired := len(history.times_ms) - len(kept):
+        warnings.append(f"Points older than GPULSE_ROLLUP_RETENTION were left out: {expired}.")
     if step_ms > _HOUR_MS:
         warnings.append("Points that are over an hour apart flatten the daily peak.")
-    start, end = (datetime.fromtimestamp(int(one) * WINDOW_MS / 1000, UTC) for one in (windows[0], windows[-1] + 1))
+    start, end = (
+        datetime.fromtimestamp(int(window) * WINDOW_MS / 1000, UTC) for window in (windows[0], windows[-1] + 1)
+    )
     return HistoryImportOut(
-        points=len(kept), step_seconds=step_ms / 1000, start=start, end=end, columns=[*past.columns], warnings=warnings
+        points=len(kept),
+        step_seconds=step_ms / 1000,
+        start=start,
+        end=end,
+        columns=[*history.columns],
+        warnings=warnings,
     )
 
 
@@ -64,5 +71,6 @@ def delete_imported_history(endpoint: Endpoint) -> None:
 
 
 def _means(slots: NDArray[np.intp], values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the mean of the finite values in each slot, or NaN for a slot that has none."""
     counts = np.bincount(slots, np.isfinite(values))
     return np.where(counts > 0, np.bincount(slots, np.nan_to_num(values)) / np.maximum(counts, 1), np.nan)

@@ -1,4 +1,4 @@
-"""The running engines by what a replica could know of them, so that linking one does not search the fleet."""
+"""An index of the running engines, so that linking one replica does not scan the whole fleet."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -8,28 +8,28 @@ from fleet.models import Engine
 
 
 class EngineIndex:
-    """It narrows the search and decides nothing: an answer may hold engines that do not fit."""
+    """Finds candidate engines by key or by start time. The caller must still check each candidate."""
 
     def __init__(self, running: list[Engine]) -> None:
         self._running = running
-        self._by_clue: dict[Hashable, list[int]] = defaultdict(list)
-        for place, engine in enumerate(running):
-            for clue in set(_index_keys(engine)):
-                self._by_clue[clue].append(place)
-        self._starts = sorted((engine.details.started_at, place) for place, engine in enumerate(running))
+        self._by_key: dict[Hashable, list[int]] = defaultdict(list)
+        for position, engine in enumerate(running):
+            for key in set(_index_keys(engine)):
+                self._by_key[key].append(position)
+        self._starts = sorted((engine.details.started_at, position) for position, engine in enumerate(running))
 
-    def near(self, clues: Iterable[str | None]) -> list[Engine]:
-        """Clues are a node's names, addresses and boot id, a route's host, and the start of a container's id."""
-        return self._at(place for clue in clues if clue for place in self._by_clue.get(clue, ()))
+    def find(self, keys: Iterable[str | None]) -> list[Engine]:
+        """Return the engines with any of these keys: a node's name, address or boot id, a host, or a container id."""
+        return self._at(position for key in keys if key for position in self._by_key.get(key, ()))
 
-    def started_around(self, moment: float, seconds: float) -> list[Engine]:
-        first = bisect_left(self._starts, (moment - seconds - 1, 0))
+    def started_around(self, timestamp: float, seconds: float) -> list[Engine]:
+        first = bisect_left(self._starts, (timestamp - seconds - 1, 0))
         return self._at(
-            place for _, place in self._starts[first : bisect_right(self._starts, (moment + seconds + 1, 0))]
+            position for _, position in self._starts[first : bisect_right(self._starts, (timestamp + seconds + 1, 0))]
         )
 
-    def _at(self, places: Iterable[int]) -> list[Engine]:
-        return [self._running[place] for place in sorted(set(places))]
+    def _at(self, positions: Iterable[int]) -> list[Engine]:
+        return [self._running[position] for position in sorted(set(positions))]
 
 
 def _index_keys(engine: Engine) -> Iterator[str | None]:

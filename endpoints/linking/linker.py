@@ -1,4 +1,4 @@
-"""Finds the engine process behind each replica's address. Where two fit equally well, it links neither."""
+"""Finds the engine process behind each replica's URL. If two processes fit equally well, neither is linked."""
 
 import ipaddress
 from collections.abc import Callable, Sequence
@@ -15,77 +15,94 @@ from gpulse.clients.addresses import as_ip, host_and_port, is_loopback
 from gpulse.core.db.row_locks import lock_against_deletion
 
 _KEPT_LAUNCHES = 10
-_RELINK_ALL_EVERY = timedelta(seconds=30)  # which notices a node's new address
+_RELINK_ALL_EVERY = timedelta(seconds=30)  # so that a node's new address is noticed
 # vLLM's `process_start_time_seconds` and the agent's start time come from the same kernel counter, in hundredths of
 # a second. Both add the boot time, which can shift by a second between two readings.
 _SAME_START_SECONDS = 0.02
 _NEAR_START_SECONDS = 1.5
-# Every Docker host hands out these same addresses.
+# Every Docker host hands out these same addresses, so they do not identify a container across nodes.
 DOCKER_BRIDGE = ipaddress.ip_network("172.17.0.0/16")
 
 
 class Linker:
-    """Looks again at a replica when what is known of it changes, and at all of them when any engine does."""
+    """Links a replica again when its link inputs change, and all replicas when any engine changes."""
 
     def __init__(self) -> None:
-        self._clues: dict[int, tuple[int, int, object]] = {}
-        self._engine_stamps, self._swept_at = 0, datetime.min.replace(tzinfo=UTC)
+        self._inputs: dict[int, tuple[int, int, object]] = {}  # by replica: two row versions, and the inputs
+        self._engine_versions, self._relinked_all_at = 0, datetime.min.replace(tzinfo=UTC)
 
-    def link(self, picture: FleetSnapshot) -> None:
-        stamps = sum(engine.row_version for engine in picture.engines)
-        is_sweep = stamps != self._engine_stamps or abs(picture.now - self._swept_at) >= _RELINK_ALL_EVERY
-        earlier, clues, changed = {} if is_sweep else self._clues, {}, []
-        for replica in picture.replicas:
+    def link(self, fleet: FleetSnapshot) -> None:
+        engine_versions = sum(engine.row_version for engine in fleet.engines)
+        relinks_all = (
+            engine_versions != self._engine_versions or abs(fleet.now - self._relinked_all_at) >= _RELINK_ALL_EVERY
+        )
+        earlier, inputs, changed = {} if relinks_all else self._inputs, {}, []
+        for replica in fleet.replicas:
             known = earlier.get(replica.row.id)
             if known is None or known[0] != replica.row.row_version or known[1] != replica.endpoint.row.row_version:
-                found = _link_inputs(replica)
-                if known is None or known[2] != found:
+                current = _link_inputs(replica)
+                if known is None or known[2] != current:
                     changed.append(replica)
-                known = (replica.row.row_version, replica.endpoint.row.row_version, found)
-            clues[replica.row.id] = known
-        _link_replicas(picture, changed)
-        self._clues, self._engine_stamps = clues, stamps
-        self._swept_at = picture.now if is_sweep else self._swept_at
+                known = (replica.row.row_version, replica.endpoint.row.row_version, current)
+            inputs[replica.row.id] = known
+        _link_replicas(fleet, changed)
+        self._inputs, self._engine_versions = inputs, engine_versions
+        self._relinked_all_at = fleet.now if relinks_all else self._relinked_all_at
 
 
 def _link_inputs(replica: ReplicaView) -> object:
-    row, seen, members = replica.row, replica.observation, replica.instance and replica.instance.members
-    started_at = seen.metrics and seen.metrics.process_started_at
-    return (row.url, row.node_name, members, seen.addresses, seen.prober_boot_id, seen.identity, started_at)
+    """Return everything about the replica that linking depends on."""
+    row, observation, members = replica.row, replica.observation, replica.instance and replica.instance.members
+    started_at = observation.metrics and observation.metrics.process_started_at
+    return (
+        row.url,
+        row.node_name,
+        members,
+        observation.addresses,
+        observation.prober_boot_id,
+        observation.identity,
+        started_at,
+    )
 
 
-def _link_replicas(picture: FleetSnapshot, replicas: list[ReplicaView]) -> None:
+def _link_replicas(fleet: FleetSnapshot, replicas: list[ReplicaView]) -> None:
     if not replicas:
         return
-    running = EngineIndex([engine for engine in picture.engines if engine.ended_at is None])
-    nodes, unplaced = NodesByName.of(picture.nodes), []
+    running = EngineIndex([engine for engine in fleet.engines if engine.ended_at is None])
+    nodes, unlinked = NodesByName.of(fleet.nodes), []
     for replica in replicas:
         if members := _engines_of_members(replica, running, nodes):
             _link(replica, *members)
             continue
         if not replica.row.url:
             continue
-        target = _ReplicaMatcher(replica)
-        if target.is_confirmed(picture.now):
+        matcher = _ReplicaMatcher(replica)
+        if matcher.is_confirmed(fleet.now):
             continue
-        on_port = (one for one in running.near(target.clues) if any(r.port == target.port for r in one.details.routes))
-        if found := target.pick(list(filter(target.is_route_to, on_port))) or target.by_start_time(running):
+        on_port = (
+            engine
+            for engine in running.find(matcher.index_keys)
+            if any(route.port == matcher.port for route in engine.details.routes)
+        )
+        if found := matcher.pick(list(filter(matcher.is_route_to, on_port))) or matcher.by_start_time(running):
             _link(replica, found)
         elif not (replica.engines or replica.instance):
-            unplaced.append(target)
-    taken = set(picture.replicas_by_engine()) if unplaced else set()
-    for target in unplaced:
-        if found := target.by_elimination([one for one in running.near(target.clues) if one.pk not in taken]):
-            _link(target.replica, found)
+            unlinked.append(matcher)
+    taken = set(fleet.replicas_by_engine()) if unlinked else set()
+    for matcher in unlinked:
+        if found := matcher.by_elimination(
+            [engine for engine in running.find(matcher.index_keys) if engine.pk not in taken]
+        ):
+            _link(matcher.replica, found)
             taken.add(found.pk)
 
 
 def _engines_of_members(replica: ReplicaView, running: EngineIndex, nodes: NodesByName) -> list[Engine]:
-    """A platform names the container or the process of each rank, which settles it."""
+    """Return the engines whose container or process the platform names as one of the replica's ranks."""
     found = []
     for member in replica.instance.members if replica.instance else []:
         node = nodes.of_member(member) if member.pid else None
-        for engine in running.near([node.name if node else None, (member.container_id or "")[:12]]):
+        for engine in running.find([node.name if node else None, (member.container_id or "")[:12]]):
             container = engine.details.container_id
             is_inside = container and member.container_id and container[:12] == member.container_id[:12]
             if (is_inside or (engine.node == node and engine.details.pid == member.pid)) and engine not in found:
@@ -94,6 +111,7 @@ def _engines_of_members(replica: ReplicaView, running: EngineIndex, nodes: Nodes
 
 
 def _link(replica: ReplicaView, *engines: Engine) -> None:
+    """Store these engines as the replica's running ones, and keep the links to its last few ended launches."""
     if set(replica.engines) == set(engines):
         return
     ended = [launch for launch in replica.launches if launch.ended_at is not None]
@@ -105,22 +123,24 @@ def _link(replica: ReplicaView, *engines: Engine) -> None:
 
 
 class _ReplicaMatcher:
+    """The ways to match one replica to an engine, from the strongest evidence to the weakest."""
+
     def __init__(self, replica: ReplicaView) -> None:
         self.replica = replica
-        self.seen = replica.observation
+        self.observation = replica.observation
         self.host, self.port = host_and_port(replica.row.url)
-        self.addresses = {self.host, *self.seen.addresses}
+        self.addresses = {self.host, *self.observation.addresses}
         self.is_local = any(map(is_loopback, self.addresses))
 
     @property
-    def clues(self) -> list[str | None]:
-        """Whatever `is_on`, `is_route_to` and `by_elimination` could match."""
+    def index_keys(self) -> list[str | None]:
+        """Return the `EngineIndex` keys of every engine that `is_on`, `is_route_to` or `by_elimination` could match."""
         last_node = self.replica.launches[-1].node.name if self.replica.launches else None
-        machine = self.seen.prober_boot_id if self.is_local else None
+        machine = self.observation.prober_boot_id if self.is_local else None
         return [self.replica.row.node_name, last_node, machine, self.host.partition(".")[0], *self.addresses]
 
     def is_confirmed(self, now: datetime) -> bool:
-        """The server vouches for the link that it has."""
+        """Return whether the process start time in the replica's metrics confirms its existing link."""
         return any(
             self._started_within(engine, _SAME_START_SECONDS)
             and self.is_route_to(engine)
@@ -130,6 +150,7 @@ class _ReplicaMatcher:
         )
 
     def is_on(self, node: Node) -> bool:
+        """Return whether the replica's `node` setting, host name or address points at this node."""
         if self.replica.row.node_name:
             return node.name == self.replica.row.node_name
         if node.report is None:
@@ -141,9 +162,12 @@ class _ReplicaMatcher:
         return is_named or not self.addresses.isdisjoint(node.report.host.addresses)
 
     def _shares_machine(self, node: Node) -> bool:
-        return bool(node.report and node.report.host.boot_id and node.report.host.boot_id == self.seen.prober_boot_id)
+        return bool(
+            node.report and node.report.host.boot_id and node.report.host.boot_id == self.observation.prober_boot_id
+        )
 
     def is_route_to(self, engine: Engine) -> bool:
+        """Return whether the replica's host and port lead to this engine."""
         hosts = [route.host for route in engine.details.routes if route.port == self.port]
         if self.is_on(engine.node):
             trusts_name = bool(self.replica.row.node_name) and not engine.details.own_network
@@ -155,8 +179,11 @@ class _ReplicaMatcher:
         return any(address not in DOCKER_BRIDGE or self._shares_machine(engine.node) for address in exact)
 
     def by_start_time(self, running: EngineIndex) -> Engine | None:
-        """Works through any port mapping or tunnel, since the server itself says when its process began."""
-        named, started = self.replica.row.node_name, self.seen.metrics.process_started_at if self.seen.metrics else None
+        """Match by the process start time in the replica's metrics, which works through any port mapping or tunnel."""
+        named, started = (
+            self.replica.row.node_name,
+            self.observation.metrics.process_started_at if self.observation.metrics else None,
+        )
         engines = [] if started is None else running.started_around(started, _NEAR_START_SECONDS)
         near = [engine for engine in engines if self._started_within(engine, _NEAR_START_SECONDS)]
         return self.pick([
@@ -167,11 +194,12 @@ class _ReplicaMatcher:
         ])  # fmt: skip
 
     def by_elimination(self, free: Sequence[Engine]) -> Engine | None:
+        """Match among unlinked engines: the successor of the last launch, or the node's only engine for the model."""
         if self.replica.launches:
             last = self.replica.launches[-1]
             alike = [engine for engine in free if _is_successor(engine, last)]
             return self.pick([engine for engine in alike if engine.slot == last.slot] or alike)
-        identity = self.seen.identity
+        identity = self.observation.identity
         return self.pick([
             engine
             for engine in free
@@ -179,11 +207,12 @@ class _ReplicaMatcher:
             and identity.engine == engine.details.kind
             and self.is_on(engine.node)
             and self._serves_our_model(engine)
-            # On the node's own network its port would have matched, unless the user knows of a proxy in between.
+            # On the host network its port would have matched, unless a proxy is in between and `node` is set.
             and (engine.details.own_network or self.replica.row.node_name)
         ])  # fmt: skip
 
     def pick(self, engines: Sequence[Engine]) -> Engine | None:
+        """Narrow the candidates by each tie-breaker in turn. Return the one that is left, or None if several are."""
         tests: list[Callable[[Engine], bool]] = [
             lambda engine: self._started_within(engine, _SAME_START_SECONDS),
             self._serves_our_model,
@@ -197,15 +226,19 @@ class _ReplicaMatcher:
         return engines[0] if len({engine.launch_id for engine in engines}) == 1 else None
 
     def _started_within(self, engine: Engine, seconds: float) -> bool:
-        started = self.seen.metrics.process_started_at if self.seen.metrics else None
+        started = self.observation.metrics.process_started_at if self.observation.metrics else None
         return started is not None and abs(started - engine.details.started_at) <= seconds
 
     def _serves_our_model(self, engine: Engine) -> bool:
-        ours, its = self.seen.identity.models if self.seen.identity else [], engine.launch.served_names
-        return not ours or not its or not set(ours).isdisjoint(its)
+        listed, launched = (
+            self.observation.identity.models if self.observation.identity else [],
+            engine.launch.served_names,
+        )
+        return not listed or not launched or not set(listed).isdisjoint(launched)
 
 
 def _is_successor(engine: Engine, last: Engine) -> bool:
+    """Return whether `engine` is a later launch of the same server as `last`."""
     if engine.node_id != last.node_id or engine.started_at <= last.started_at:
         return False
     same_container_settings = (engine.details.model, engine.details.port) == (last.details.model, last.details.port)

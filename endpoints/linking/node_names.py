@@ -1,4 +1,4 @@
-"""Finds the node that a platform means."""
+"""Maps the name or address by which a platform knows a machine to the gpulse node."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,12 +14,15 @@ class NodesByName(dict[str, Node]):
         return cls({node.name: node for node in nodes})
 
     def of_member(self, member: InstanceMember) -> Node | None:
-        """A platform may know a machine by its full name, its short name or only its address."""
+        """Return the node that runs this rank.
+
+        A platform may give its full name, its short name or only its address.
+        """
         name = (member.node or "").lower()
         if found := self.get(member.node or "") or self.get(name.partition(".")[0]):
             return found
-        alike = {node for alias in (name, member.node_address) if alias for node in self._by_alias.get(alias, ())}
-        return alike.pop() if len(alike) == 1 else None
+        matches = {node for alias in (name, member.node_address) if alias for node in self._by_alias.get(alias, ())}
+        return matches.pop() if len(matches) == 1 else None
 
     @cached_property
     def _by_alias(self) -> dict[str, list[Node]]:

@@ -1,0 +1,1 @@
+"""Joins live GPU readings with the engines that hold the memory, as input for `gpulse.diagnosis`."""

@@ -1,4 +1,4 @@
-"""The cards that a new launch would get on a live node, each with what is on it now."""
+"""Chooses the GPUs that a new launch would get on a live node, each with the memory that is in use on it now."""
 
 from endpoints.memory.breakdowns import FleetMemory
 from endpoints.snapshot import FleetSnapshot
@@ -11,33 +11,37 @@ from gpulse.diagnosis.memory.settings import Parallelism
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
-def devices_for(picture: FleetSnapshot, node_name: str, launch: Launch) -> tuple[list[GpuDevice], list[str]]:
-    """In the order of the ranks, with a note on how they were chosen."""
-    node = next((node for node in picture.nodes if node.name == node_name), None)
+def devices_for(fleet: FleetSnapshot, node_name: str, launch: Launch) -> tuple[list[GpuDevice], list[str]]:
+    """Return the GPUs in rank order, and notes on how they were chosen."""
+    node = next((node for node in fleet.nodes if node.name == node_name), None)
     if node is None:
         raise InputError(f"there is no node called {node_name[:60]}")
-    if not node.is_live(picture.now):
+    if not node.is_live(fleet.now):
         raise InputError(f"{node.name} is not reporting, so what is free on it is not known")
     pools = [pool for gpu in node.known_gpus for pool in pools_of(gpu)]
     if not pools:
         raise InputError(f"{node.name} has no GPU whose memory can be read")
     notes = []
     if visible := launch.environment.get(_VISIBLE_DEVICES):
-        pools = [_pool_named(pools, word.strip()) for word in visible.split(",") if word.strip()]
+        pools = [_pool_named(pools, device_id.strip()) for device_id in visible.split(",") if device_id.strip()]
     elif len(pools) > (needed := Parallelism.of(launch).size):
         pools.sort(key=lambda pool: (pool.used_bytes is None, (pool.used_bytes or 0) - pool.total_bytes))
         chosen = ", ".join(pool.name.removeprefix(f"{node.name} ") for pool in pools[:needed])
-        notes.append(f"It was placed where most is free: {chosen}. Set {_VISIBLE_DEVICES} in the settings to choose.")
-    names = FleetMemory(picture).engine_names(node)
+        notes.append(
+            f"It was placed on the GPUs with the most free memory: {chosen}. Set {_VISIBLE_DEVICES} in the settings to choose."
+        )
+    names = FleetMemory(fleet).engine_names(node)
     return [pool.device(names) for pool in pools], notes
 
 
-def _pool_named(pools: list[MemoryPool], word: str) -> MemoryPool:
-    def is_meant(pool: MemoryPool) -> bool:
+def _pool_named(pools: list[MemoryPool], device_id: str) -> MemoryPool:
+    def matches(pool: MemoryPool) -> bool:
         uuids = [pool.gpu.uuid, *pool.slice_uuids]
-        return word == str(pool.gpu.index) or (len(word) > 4 and any(uuid.startswith(word) for uuid in uuids))
+        return device_id == str(pool.gpu.index) or (
+            len(device_id) > 4 and any(uuid.startswith(device_id) for uuid in uuids)
+        )
 
-    found = next(filter(is_meant, pools), None)
+    found = next(filter(matches, pools), None)
     if found is None:
-        raise InputError(f"{_VISIBLE_DEVICES} names {word[:50]}, which {pools[0].gpu.node.name} does not have")
+        raise InputError(f"{_VISIBLE_DEVICES} names {device_id[:50]}, which {pools[0].gpu.node.name} does not have")
     return found

@@ -1,4 +1,4 @@
-"""Gathers each running engine's evidence from its agent and its metrics, and draws its ledger when asked."""
+"""Builds each running engine's memory breakdown on demand, from its agent's report and its metrics."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +25,8 @@ _BREAKDOWNS = VersionedCache(200)
 
 @dataclass(frozen=True)
 class EngineMemory:
+    """One engine, with the memory pools that it holds."""
+
     occupant: Occupant
     pools: Sequence[MemoryPool]
     engine_names: Mapping[str, str]
@@ -43,25 +45,32 @@ class EngineMemory:
 
     @property
     def ledger(self) -> MemoryBreakdown:
-        return self._drawn[1]
+        return self._evidence_and_breakdown[1]
 
     @cached_property
-    def _drawn(self) -> tuple[LaunchEvidence, MemoryBreakdown]:
-        """Most reports and checks leave the evidence as it was."""
+    def _evidence_and_breakdown(self) -> tuple[LaunchEvidence, MemoryBreakdown]:
+        """Build the breakdown, or reuse the last one: most reports and health checks leave the evidence unchanged."""
         evidence = self._evidence()
         return _BREAKDOWNS.get(self.occupant.subject, evidence, lambda: (evidence, build_breakdown(evidence)))
 
     def _evidence(self) -> LaunchEvidence:
         tenant, engine, metrics = self.occupant.tenant, self.occupant.engine, self.occupant.metrics
-        facts = engine.facts if engine else None
+        launch_facts = engine.facts if engine else None
         instance = self.occupant.replica.instance if self.occupant.replica else None
         is_listening = engine is None or engine.details.listening is not False
         return LaunchEvidence(
             launch=_with_metrics(tenant.launch, tenant.setting, metrics),
             version=tenant.version,
-            shape=_shape(facts.config_json, facts.weight_bytes) if facts and facts.config_json else None,
-            log=_log(tuple((facts.startup_lines if facts else None) or (instance.startup_lines if instance else ()))),
-            seats=self.seats,
+            shape=_shape(launch_facts.config_json, launch_facts.weight_bytes)
+            if launch_facts and launch_facts.config_json
+            else None,
+            log=_log(
+                tuple(
+                    (launch_facts.startup_lines if launch_facts else None)
+                    or (instance.startup_lines if instance else ())
+                )
+            ),
+            gpus=self.seats,
             kv_tokens=metrics.kv_tokens
             if metrics and (metrics.kv_tokens_are_stated or not metrics.kv_blocks)
             else None,
@@ -71,28 +80,33 @@ class EngineMemory:
 
     @cached_property
     def seats(self) -> list[AssignedGpu]:
-        return [self._seat(pool) for pool in self.pools]
+        return [self._assigned_gpu(pool) for pool in self.pools]
 
     def rank_on(self, pool: MemoryPool) -> RankBreakdown | None:
-        seats, name = self._drawn[0].seats, pool.name
-        devices = [seat.device for seat, ours in zip(seats, self.pools, strict=True) if ours.name == name]
+        """Return the breakdown of the engine's rank in this pool, if it has one there."""
+        assigned_gpus, name = self._evidence_and_breakdown[0].gpus, pool.name
+        devices = [
+            assigned.device
+            for assigned, own_pool in zip(assigned_gpus, self.pools, strict=True)
+            if own_pool.name == name
+        ]
         return next((rank for rank in self.ledger.ranks if devices and rank.device is devices[0]), None)
 
-    def _seat(self, pool: MemoryPool) -> AssignedGpu:
-        identity = self.occupant.tenant.id
-        titles = (position_of_title(process.name) for process in pool.processes or [] if process.engine_id == identity)
-        device, place = pool.device(self.engine_names, [identity]), next(filter(None, titles), None)
-        if (held := pool.held_by(identity)) is not None:
-            return AssignedGpu(device, held, place=place)
-        # Any process that is no other engine's may be this one's.
+    def _assigned_gpu(self, pool: MemoryPool) -> AssignedGpu:
+        tenant_id = self.occupant.tenant.id
+        titles = (position_of_title(process.name) for process in pool.processes or [] if process.engine_id == tenant_id)
+        device, position = pool.device(self.engine_names, [tenant_id]), next(filter(None, titles), None)
+        if (held := pool.held_by(tenant_id)) is not None:
+            return AssignedGpu(device, held, position=position)
+        # The engine's processes are not identified, so count all memory that no other engine or orphan holds.
         others = [holder for holder in device.others if holder.tenant_id or holder.is_orphan]
         device = replace(device, others=others)
         in_use = None if pool.used_bytes is None else max(0, pool.used_bytes - device.others_bytes)
-        return AssignedGpu(device, in_use, is_attributed=False, place=place)
+        return AssignedGpu(device, in_use, is_attributed=False, position=position)
 
 
 def _with_metrics(launch: Launch, fraction: float | None, metrics: Metrics | None) -> Launch:
-    """Of the cache's settings, those that the engine chose itself or that are out of the agent's sight."""
+    """Add to the launch the KV cache settings that the engine chose itself, or that the agent cannot see."""
     known: dict[str, object] = {UTILIZATION: fraction}
     if metrics and launch.engine == "vllm":
         known |= {name: value for name, value in metrics.cache_settings.items() if name not in launch.flags}
@@ -113,17 +127,17 @@ def _log(lines: tuple[str, ...]) -> ParsedStartupLog:
 
 
 class FleetMemory:
-    """The engines that hold a GPU of a live node. A node's are gathered when it is first asked about."""
+    """The engines that hold a GPU on a live node. A node's engines are gathered on first use."""
 
-    def __init__(self, picture: FleetSnapshot) -> None:
-        self._picture = picture
+    def __init__(self, fleet: FleetSnapshot) -> None:
+        self._fleet = fleet
         self._by_node: dict[int, list[EngineMemory]] = {}
         self._names: dict[int, dict[str, str]] = {}
 
     @cached_property
     def engines(self) -> list[EngineMemory]:
-        """All of them, oldest first."""
-        return self._gather(self._picture.nodes, occupants(self._picture))
+        """Return the engines of the whole fleet, oldest first."""
+        return self._gather(self._fleet.nodes, occupants(self._fleet))
 
     def engine_names(self, node: Node) -> Mapping[str, str]:
         self.engines_of(node)
@@ -131,29 +145,33 @@ class FleetMemory:
 
     def engines_of(self, node: Node) -> list[EngineMemory]:
         if node.pk not in self._by_node:
-            # Under Ray Serve an engine may run on another of its replica's nodes than the one whose cards it holds.
-            replicas = self._picture.replicas_on(node)
-            nodes = [node, *(other for one in replicas if one.has_detached_workers for other in one.nodes)]
-            views = [replace(one.endpoint, replicas=[one]) for one in replicas]
-            self._gather([node], occupants(self._picture.subset(nodes=nodes, endpoints=views)))
+            # Under Ray Serve, an engine's process and the GPUs that it holds may be on different nodes of its replica.
+            replicas = self._fleet.replicas_on(node)
+            nodes = [node, *(other for replica in replicas if replica.has_detached_workers for other in replica.nodes)]
+            views = [replace(replica.endpoint, replicas=[replica]) for replica in replicas]
+            self._gather([node], occupants(self._fleet.subset(nodes=nodes, endpoints=views)))
         return self._by_node[node.pk]
 
     def engines_on(self, gpu: Gpu) -> list[EngineMemory]:
-        return [one for one in self.engines_of(gpu.node) if any(pool.gpu.uuid == gpu.uuid for pool in one.pools)]
+        return [
+            engine for engine in self.engines_of(gpu.node) if any(pool.gpu.uuid == gpu.uuid for pool in engine.pools)
+        ]
 
     def of_replica(self, replica: ReplicaView) -> EngineMemory | None:
-        found = (one for node in replica.nodes for one in self.engines_of(node) if one.occupant.replica is replica)
+        found = (
+            engine for node in replica.nodes for engine in self.engines_of(node) if engine.occupant.replica is replica
+        )
         return next(found, None)
 
-    def _gather(self, nodes: Sequence[Node], everyone: Sequence[Occupant]) -> list[EngineMemory]:
-        """Those of `everyone` that hold a card of `nodes`."""
+    def _gather(self, nodes: Sequence[Node], candidates: Sequence[Occupant]) -> list[EngineMemory]:
+        """Return and cache those of the candidates that hold a GPU on one of `nodes`."""
         names: dict[int, dict[str, str]] = {node.pk: {} for node in nodes}
         by_node: dict[int, list[EngineMemory]] = {node.pk: [] for node in nodes}
         found = []
-        for occupant in everyone:
+        for occupant in candidates:
             if occupant.engine and occupant.engine.node_id in names:
                 names[occupant.engine.node_id][occupant.tenant.id] = occupant.tenant.name
-            gpus = [gpu for gpu in occupant.gpus if gpu.node_id in names and gpu.node.is_live(self._picture.now)]
+            gpus = [gpu for gpu in occupant.gpus if gpu.node_id in names and gpu.node.is_live(self._fleet.now)]
             if pools := [pool for gpu in gpus for pool in pools_of(gpu) if pool.may_host(occupant.tenant.id)]:
                 found.append(EngineMemory(occupant, pools, names[pools[0].gpu.node_id]))
                 for pk in {pool.gpu.node_id for pool in pools}:
@@ -163,10 +181,14 @@ class FleetMemory:
         return found
 
     def lines_of(self, pool: MemoryPool) -> list[BreakdownItem]:
-        """The card's whole ledger, with every engine on it broken down. Empty where its use cannot be read."""
+        """Return the pool's whole breakdown, with every engine on it itemised. Empty if its used memory is unknown."""
         if pool.used_bytes is None:
             return []
-        ranks = {e.occupant.tenant.id: (e, rank) for e in self.engines_on(pool.gpu) if (rank := e.rank_on(pool))}
+        ranks = {
+            memory.occupant.tenant.id: (memory, rank)
+            for memory in self.engines_on(pool.gpu)
+            if (rank := memory.rank_on(pool))
+        }
         if not ranks:
             return fill_to_gpu_total(pool.device(self.engine_names(pool.gpu.node)), [], is_held=True)
         first, first_rank = next(iter(ranks.values()))
@@ -174,7 +196,7 @@ class FleetMemory:
         for line in first_rank.lines:
             if line.owner in ranks and line.owner and pool.held_by(line.owner) == line.size_bytes:
                 engine, rank = ranks[line.owner]
-                lines += [_with_engine_name(own, engine) for own in rank.lines if own.kind not in _GPU_LEVEL_KINDS]
+                lines += [_with_engine_name(item, engine) for item in rank.lines if item.kind not in _GPU_LEVEL_KINDS]
             else:
                 is_shared = len(ranks) > 1 or line.kind == "engine"
                 lines.append(

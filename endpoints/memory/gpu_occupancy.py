@@ -1,4 +1,4 @@
-"""Joins each card's readings with the engines on it and their settings, as `gpulse.diagnosis.mismatch` needs them."""
+"""Joins each GPU's readings with the engines on it and their settings, for `gpulse.diagnosis.mismatch`."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from gpulse.protocol import report as schema
 
 @dataclass(frozen=True)
 class Occupant:
-    """An engine that an agent has seen, or a replica that only its settings place on a node."""
+    """An engine that an agent has seen, or a replica that only its `node` setting places on a node."""
 
     subject: str
     tenant: GpuTenant
@@ -41,6 +41,8 @@ class Occupant:
 
 @dataclass(frozen=True)
 class GpuOccupancy:
+    """One memory pool of a GPU, with the engines that share it."""
+
     gpu: Gpu
     card: GpuMemoryUsage
     occupants: list[Occupant]
@@ -54,32 +56,36 @@ def replica_subject(replica: ReplicaView) -> str:
     return f"replica:{replica.row.pk}"
 
 
-def occupants(picture: FleetSnapshot) -> list[Occupant]:
-    """Oldest first."""
-    replicas = picture.replicas_by_engine()
+def occupants(fleet: FleetSnapshot) -> list[Occupant]:
+    """Return the running engines, oldest first, and then the replicas that no agent has seen."""
+    replicas = fleet.replicas_by_engine()
     found = []
-    for engine in picture.engines:
+    for engine in fleet.engines:
         if engine.ended_at is None:
             owner = replicas.get(engine.pk)
             tenant = _tenant(engine.launch_id, owner.name if owner else describe_engine(engine.details), engine, owner)
             found.append(Occupant(engine_subject(engine.node_id, engine.slot), tenant, engine, owner))
-    for replica in picture.replicas:
+    for replica in fleet.replicas:
         if not replica.launches and replica.named_node and replica.engine_kind:
             subject = replica_subject(replica)
             found.append(Occupant(subject, _tenant(subject, replica.name, None, replica), None, replica))
     return found
 
 
-def gpu_occupancies(picture: FleetSnapshot, everyone: list[Occupant]) -> Iterator[GpuOccupancy]:
-    """The cards of live nodes that have an engine on them. Unified memory is not judged."""
+def gpu_occupancies(fleet: FleetSnapshot, all_occupants: list[Occupant]) -> Iterator[GpuOccupancy]:
+    """Yield each memory pool on a live node that has an engine in it. Unified memory is left out."""
     by_gpu = defaultdict(list)
-    for occupant in everyone:
+    for occupant in all_occupants:
         for gpu in occupant.gpus:
             by_gpu[gpu.uuid].append(occupant)
-    for node in picture.nodes:
-        for gpu in node.known_gpus if node.is_live(picture.now) else []:
+    for node in fleet.nodes:
+        for gpu in node.known_gpus if node.is_live(fleet.now) else []:
             for pool in pools_of(gpu) if gpu.uuid in by_gpu else []:
-                here = [_with_held_bytes(one, pool) for one in by_gpu[gpu.uuid] if pool.may_host(one.tenant.id)]
+                here = [
+                    _with_held_bytes(candidate, pool)
+                    for candidate in by_gpu[gpu.uuid]
+                    if pool.may_host(candidate.tenant.id)
+                ]
                 if here and not pool.is_unified:
                     yield GpuOccupancy(gpu, _gpu_usage(pool, [occupant.tenant for occupant in here]), here)
 
@@ -102,33 +108,37 @@ def _with_held_bytes(occupant: Occupant, pool: MemoryPool) -> Occupant:
 
 
 def _metrics_are_current(engine: Engine | None, replica: ReplicaView | None) -> bool:
-    """What was read before this launch began describes the one before it."""
+    """Return whether the replica's metrics were read after this launch began, and so do not describe an earlier one."""
     read_at = replica.observation.metrics_at if replica else None
     return bool(read_at and (engine is None or read_at > engine.started_at))
 
 
-def _tenant(identity: str, name: str, engine: Engine | None, replica: ReplicaView | None) -> GpuTenant:
-    """The running process is believed first, then its metrics, and last the command that the user wrote down."""
-    seen = replica.observation if replica else None
+def _tenant(tenant_id: str, name: str, engine: Engine | None, replica: ReplicaView | None) -> GpuTenant:
+    """Merge what is known of an engine's settings. The running process wins, then its metrics, then `launch`."""
+    observation = replica.observation if replica else None
     is_current = _metrics_are_current(engine, replica)
-    metrics = seen.metrics if seen and is_current else None
+    metrics = observation.metrics if observation and is_current else None
     is_complete = engine is not None and engine.details.flags_complete
     declared = replica.declared_launch if replica and not is_complete else None
     kind = engine.details.kind if engine else (replica and replica.engine_kind) or "vllm"
     if declared and declared.engine != kind:
         declared = None
-    own, written = engine.launch if engine else Launch(), declared or Launch()
-    flags, environment = {**written.flags, **own.flags}, {**written.environment, **own.environment}
-    launch = Launch(own.model or written.model, flags, environment, kind)
+    running, configured = engine.launch if engine else Launch(), declared or Launch()
+    flags, environment = {**configured.flags, **running.flags}, {**configured.environment, **running.environment}
+    launch = Launch(running.model or configured.model, flags, environment, kind)
 
     sources = [
-        (own.utilization, "its command line"),
+        (running.utilization, "its command line"),
         (metrics.memory_utilization if metrics else None, "its metrics"),
-        (written.utilization, "its launch setting"),
+        (configured.utilization, "its launch setting"),
     ]
     setting, source = next(((value, source) for value, source in sources if value is not None), (None, ""))
     is_unset = (is_complete or declared is not None) and launch.value(UTILIZATION) is None
-    served_version = seen.identity.version if seen and seen.identity and seen.identity.engine == kind else None
+    served_version = (
+        observation.identity.version
+        if observation and observation.identity and observation.identity.engine == kind
+        else None
+    )
     own_version = (
         (engine.details.version if engine else None)
         or (replica and replica.instance and replica.instance.version)
@@ -136,7 +146,7 @@ def _tenant(identity: str, name: str, engine: Engine | None, replica: ReplicaVie
     )
     version = (served_version or own_version) if is_current else (own_version or served_version)
     return GpuTenant(
-        id=identity,
+        id=tenant_id,
         name=name,
         setting=setting,
         setting_source=source,

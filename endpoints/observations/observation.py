@@ -1,4 +1,4 @@
-"""What the probes have seen of a replica. It is stored, so that no rule depends on one worker's memory."""
+"""What health checks and generation probes have seen of a replica. It is stored, so any worker can evaluate it."""
 
 from datetime import datetime
 
@@ -22,7 +22,7 @@ _FLAWS_IN_A_ROW = 2
 
 
 class SchedulerProgress(BaseModel):
-    """Of one scheduler."""
+    """When one of the engine's schedulers last made progress, and since when it has had work."""
 
     moved_at: datetime  # when a token or completion counter was last seen to have moved
     work_since: datetime | None = None
@@ -43,13 +43,18 @@ class ProbeResult(BaseModel):
 
 
 class UnansweredProbes(BaseModel):
-    """A run of probes with no text. `as_of` is renewed while one waits, so a probe lost in a crash adds nothing."""
+    """Consecutive generation probes that have got no tokens.
+
+    `as_of` is renewed while a probe waits, so a probe that is lost in a crash of gpulse adds no time.
+    """
 
     since: datetime
     as_of: datetime
 
 
 class Observation(BaseModel):
+    """The running summary of one replica's health checks, metrics and generation probes."""
+
     identity: ServerIdentity | None = None
     identified_at: datetime | None = None
 
@@ -61,10 +66,10 @@ class Observation(BaseModel):
     healthy_at: datetime | None = None
     addresses: list[str] = []
     prober_boot_id: str | None = None
-    silent_since: datetime | None = None  # see `HealthCheck.is_silent`
+    silent_since: datetime | None = None  # since when it has accepted connections without responding
     gaps: MonitoringGaps = MonitoringGaps()
 
-    metrics: Metrics | None = None  # as they were read
+    metrics: Metrics | None = None  # unadjusted; see `current_metrics`
     metrics_count_our_probe: bool = False
     metrics_at: datetime | None = None
     progress: dict[str, SchedulerProgress] = {}
@@ -76,28 +81,29 @@ class Observation(BaseModel):
     probes: list[ProbeResult] = []
     unanswered: UnansweredProbes | None = None
     probe_path: str = CHAT_PATH  # the route that last answered
-    flawed: list[ProbeResult] = []  # the last answers with a flaw, since the last sound one
+    flawed: list[ProbeResult] = []  # the latest flawed responses since the last good one
     own: ProbeTraffic = ProbeTraffic()
 
     @property
     def current_metrics(self) -> Metrics | None:
-        """None unless the last check read them. Our own probe is not among the running or the waiting."""
+        """Return the metrics without gpulse's own probe among the requests, or None if the last check read none."""
         if self.metrics is None or self.metrics_at != self.checked_at:
             return None
         return without_our_probe(self.metrics) if self.metrics_count_our_probe else self.metrics
 
     @property
     def setup(self) -> dict[str, str]:
-        """What the server itself shows of how it was launched."""
-        found: dict[str, str | None] = {}
+        """Return the version, model and cache settings that the server itself reports."""
+        values: dict[str, str | None] = {}
         if identity := self.identity:
-            found |= {"version": identity.version, "model": ", ".join(sorted(identity.models))}
+            values |= {"version": identity.version, "model": ", ".join(sorted(identity.models))}
         if (metrics := self.metrics) and (metrics.memory_utilization or metrics.cache_settings):
-            found["flags"] = repr((metrics.memory_utilization, sorted(metrics.cache_settings.items())))
-        return {name: value for name, value in found.items() if value}
+            values["flags"] = repr((metrics.memory_utilization, sorted(metrics.cache_settings.items())))
+        return {name: value for name, value in values.items() if value}
 
     @property
     def lasting_flaw(self) -> ProbeResult | None:
+        """Return the latest flawed response, if enough came in a row to rule out chance."""
         return self.flawed[-1] if len(self.flawed) >= _FLAWS_IN_A_ROW else None
 
     @property
@@ -113,7 +119,7 @@ class Observation(BaseModel):
         return self.health in (Health.OK, Health.UNCLEAR)
 
     def not_after(self, now: datetime) -> "Observation":
-        """Itself, or a copy with its times moved back if the clock of its last check has since been set back."""
+        """Return this observation, or a copy with its times moved back if the clock was set back since its check."""
         if self.checked_at is None or self.checked_at - now <= CLOCK_TOLERANCE:
             return self
         return Observation.model_validate_json(ClockStep(now - self.checked_at).moved_json(self.model_dump_json()))
@@ -127,7 +133,7 @@ class Observation(BaseModel):
         if self.checked_at and Health.OFFLINE in (check.health, self.health):
             self.add_gap(self.checked_at, at)
         if check.health != Health.OFFLINE:
-            self._add_silence(check, at)
+            self._track_unresponsive(check, at)
         setup_before = self.setup
         if check.identity:
             self.identity, self.identified_at = check.identity, at
@@ -145,10 +151,11 @@ class Observation(BaseModel):
             self._add_metrics(check.metrics, at, setup_before)
             self.metrics_count_our_probe = self.own.was_in_flight_since(started_at or at)
 
-    def _add_silence(self, check: HealthCheck, at: datetime) -> None:
+    def _track_unresponsive(self, check: HealthCheck, at: datetime) -> None:
+        """Track since when the server has accepted connections without responding."""
         if self.silent_since is None:
-            was_well = check.health == Health.OK or self.health in (Health.OK, Health.OFFLINE)
-            self.silent_since = at if check.is_silent and was_well else None
+            was_healthy = check.health == Health.OK or self.health in (Health.OK, Health.OFFLINE)
+            self.silent_since = at if check.is_silent and was_healthy else None
         # Once the backlog of a frozen process is full, connecting times out too.
         elif not check.is_silent and check.fault != Fault.TIMEOUT:
             self.silent_since, self.unanswered = None, None
@@ -181,13 +188,13 @@ class Observation(BaseModel):
         self.metrics, self.metrics_at = metrics, at
 
     def seconds_since_reading(self, at: datetime) -> float | None:
-        """None where no rate can be taken over that time."""
+        """Return the seconds since the metrics were last read, or None if no rate can be computed over that time."""
         if self.metrics_at is None or at <= self.metrics_at or self.gaps.unwatched(self.metrics_at, at):
             return None
         return (at - self.metrics_at).total_seconds()
 
     def _started_after_step_back(self, metrics: Metrics, read_at: datetime, at: datetime) -> bool:
-        """Whether its process began since the last reading, while an earlier process is dated in the future."""
+        """Return whether the process began since the last reading, while an earlier one is dated in the future."""
         started, slack = metrics.process_started_at, _LAUNCHED_TOGETHER_SECONDS
         is_new = started is not None and read_at.timestamp() - slack <= started <= at.timestamp() + slack
         return is_new and (self.newest_process_start or 0) > at.timestamp() + slack
@@ -195,7 +202,8 @@ class Observation(BaseModel):
     def _is_restart(self, earlier: Metrics, metrics: Metrics) -> bool:
         started, started_before = metrics.process_started_at, earlier.process_started_at
         if started and started_before and started != started_before:
-            # Behind a balancer the answers alternate between processes. Only one well after all others is a restart.
+            # Behind a load balancer, responses alternate between processes. Only a process that started well after all
+            # the others is a restart.
             return started > (self.newest_process_start or 0) + _LAUNCHED_TOGETHER_SECONDS
         return any(
             now is not None and before is not None and now < before
@@ -205,13 +213,13 @@ class Observation(BaseModel):
         )
 
     def add_waiting(self, sent_at: datetime, at: datetime) -> None:
-        """A probe sent at `sent_at` still has no text at `at`."""
+        """Record that a probe sent at `sent_at` still has no tokens at `at`."""
         earlier, last = self.unanswered, self.last_probe
         if earlier is None:
             since = sent_at
         elif earlier.as_of >= sent_at or (last and last.at == earlier.as_of):  # this probe, or one that timed out
             since = earlier.since
-        else:  # the one before was lost, and counts for as long as it was seen waiting
+        else:  # the previous probe was lost, and counts only for as long as it was seen waiting
             since = self.gaps.back_from(sent_at, self.gaps.watched(earlier.since, earlier.as_of))
         self.unanswered = UnansweredProbes(since=since, as_of=at)
 
@@ -233,13 +241,13 @@ class Observation(BaseModel):
         if probe.result.flaw:
             self.flawed = [*self.flawed, probe][-_FLAWS_IN_A_ROW:]
             return
-        # A model that is still thinking has shown that its output is sound, but not that its answer is right.
+        # Output that was cut short while the model was reasoning is not degenerate, but may still be wrong.
         still_open = self.lasting_flaw if probe.result.is_cut_short else None
         if still_open is None or still_open.result.flaw != OutputFlaw.WRONG_ANSWER:
             self.flawed = []
 
     def pause(self) -> None:
-        """It is not probed for now, and what was under way must not seem to have lasted all that time."""
+        """Forget what was in progress when probing stops, so that it does not seem to have lasted through the pause."""
         self.checked_at, self.unanswered, self.metrics, self.metrics_at, self.progress = None, None, None, None, {}
         self.silent_since = None
 
@@ -252,7 +260,7 @@ def _advance(
 ) -> SchedulerProgress:
     if progress is None or before is None:
         progress = SchedulerProgress(moved_at=at)
-    # Time asleep is no stall, so the clock starts again on waking.
+    # Time asleep is not a stall, so the timer restarts on waking.
     moved = before is None or before.progress != load.progress or before.asleep or load.asleep
     return SchedulerProgress(
         moved_at=at if moved else progress.moved_at,

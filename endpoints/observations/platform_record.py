@@ -1,4 +1,4 @@
-"""What has been read of an endpoint's platform. It is stored, so that no rule depends on one worker's memory."""
+"""What polls of an endpoint's platform have seen. It is stored, so any worker can evaluate it."""
 
 from datetime import datetime, timedelta
 
@@ -7,17 +7,18 @@ from pydantic import BaseModel
 from endpoints.serverless.queue_record import QueueRecord
 from gpulse.clients.platforms.base import MAX_INSTANCES, MAX_LOG_LINES, Instance, PlatformSnapshot, Termination
 
-_KEPT_TERMINATIONS, _KEPT_LOGS = 30, 5
+_KEPT_TERMINATIONS = 30
+_KEPT_LOGS = 5
 _SLACK = timedelta(seconds=45)
 _CLOCK_ERROR = timedelta(minutes=1)
 
 
 class PlatformRecord(BaseModel):
-    snapshot: PlatformSnapshot | None = None  # the last good one, with the terminations of those before it
+    snapshot: PlatformSnapshot | None = None  # the last successful poll, plus earlier terminations
     read_at: datetime | None = None
     tried_at: datetime | None = None
-    error: str = ""  # of the last try
-    watched_since: datetime | None = None  # without a gap. Nothing is known to have lasted for longer than this
+    error: str = ""  # of the last poll, if it failed
+    watched_since: datetime | None = None  # start of unbroken polling; nothing is known to be older
     has_had_instances: bool = False
     queue: QueueRecord | None = None
 
@@ -32,33 +33,46 @@ class PlatformRecord(BaseModel):
             seconds = None if is_gap else (at - (self.read_at or at)).total_seconds()
             self.queue = self.queue or QueueRecord()
             self.queue.add(self.snapshot.queue if self.snapshot else None, snapshot.queue, at, seconds)
-        before = {one.key: one for one in self.snapshot.instances} if self.snapshot else {}
-        unique = {one.key: one for one in snapshot.instances[:MAX_INSTANCES]}.values()
-        instances = [self._dated(one, before.get(one.key), at) for one in unique]
+        before = {instance.key: instance for instance in self.snapshot.instances} if self.snapshot else {}
+        unique = {instance.key: instance for instance in snapshot.instances[:MAX_INSTANCES]}.values()
+        instances = [self._dated(instance, before.get(instance.key), at) for instance in unique]
         terminations = self._with_earlier(snapshot.terminations, before, at)
         self.snapshot = snapshot.model_copy(update={"instances": instances, "terminations": terminations})
         self.read_at, self.tried_at, self.error = at, at, ""
         self.has_had_instances = self.has_had_instances or bool(instances)
 
     def _dated(self, instance: Instance, before: Instance | None, at: datetime) -> Instance:
+        """Return the instance with `since` set to when its current phase began."""
         is_same = before is not None and before.phase == instance.phase and self.watched_since != at
         given = instance.since if instance.since and instance.since <= at else None  # its clock may be ahead of ours
         since = given or (before.since if before and is_same else None) or at
         return instance.model_copy(update={"since": min(since, at)})
 
-    def _with_earlier(self, found: list[Termination], before: dict[str, Instance], at: datetime) -> list[Termination]:
-        kept = {one.id: one for one in self.snapshot.terminations} if self.snapshot else {}
-        for one in found:
-            # It is new since the last reading, whatever the platform's clock says.
-            is_misdated = one.instance in before and self.read_at and one.at < self.read_at - _CLOCK_ERROR
-            when = kept[one.id].at if one.id in kept else at if is_misdated else min(one.at, at)
-            lines = one.log_lines[-MAX_LOG_LINES:] or (kept[one.id].log_lines if one.id in kept else [])
-            kept[one.id] = one.model_copy(update={"at": when, "log_lines": lines})
-        ordered = sorted(kept.values(), key=lambda one: one.at)[-_KEPT_TERMINATIONS:]
-        with_logs = {one.id for one in [one for one in ordered if one.log_lines][-_KEPT_LOGS:]}
-        return [one if one.id in with_logs else one.model_copy(update={"log_lines": []}) for one in ordered]
+    def _with_earlier(self, polled: list[Termination], before: dict[str, Instance], at: datetime) -> list[Termination]:
+        """Merge newly polled terminations with the stored ones. Only the newest few keep their log lines."""
+        kept = {termination.id: termination for termination in self.snapshot.terminations} if self.snapshot else {}
+        for termination in polled:
+            # A termination of a known instance happened since the last poll, whatever the platform's clock says.
+            is_misdated = (
+                termination.instance in before and self.read_at and termination.at < self.read_at - _CLOCK_ERROR
+            )
+            when = kept[termination.id].at if termination.id in kept else at if is_misdated else min(termination.at, at)
+            lines = termination.log_lines[-MAX_LOG_LINES:] or (
+                kept[termination.id].log_lines if termination.id in kept else []
+            )
+            kept[termination.id] = termination.model_copy(update={"at": when, "log_lines": lines})
+        ordered = sorted(kept.values(), key=lambda termination: termination.at)[-_KEPT_TERMINATIONS:]
+        with_logs = {
+            termination.id
+            for termination in [termination for termination in ordered if termination.log_lines][-_KEPT_LOGS:]
+        }
+        return [
+            termination if termination.id in with_logs else termination.model_copy(update={"log_lines": []})
+            for termination in ordered
+        ]
 
     def why_unknown(self, now: datetime, interval: timedelta) -> str | None:
+        """Return why there is no current reading of the platform, or None if there is one."""
         if self.error:
             return self.error
         if self.read_at is None:

@@ -1,4 +1,4 @@
-"""What a server did for its users between two readings: its counters' rise, less the share of our own probes."""
+"""Works out users' traffic between two readings: the increase of the engine's counters, minus gpulse's own probes."""
 
 from datetime import datetime
 
@@ -7,60 +7,69 @@ from pydantic import BaseModel, ConfigDict
 from gpulse.clients.generation_probe import EMBEDDINGS_PATH, MAX_TOKENS, Generation, ProbeOutcome
 from gpulse.clients.metrics import Metrics
 
-_ASSUMED_PROMPT_TOKENS = 100  # more than a chat template usually makes of ours
+_ASSUMED_PROMPT_TOKENS = 100  # more than a chat template usually makes of the probe's prompt
 
 
 class ProbeTraffic(BaseModel):
-    """A reading may fall in the middle of a probe, so its likely share is booked as it is sent, and corrected after."""
+    """How much of the engine's counters is due to gpulse's generation probes.
+
+    The metrics may be read in the middle of a probe, so the probe's likely share is added when it is sent, and
+    corrected when it ends.
+    """
 
     model_config = ConfigDict(frozen=True)
 
-    owed: dict[str, float] = {}  # by counter: ours, and not yet taken out of a rise
-    booked: dict[str, float] = {}  # for the probe in flight
+    owed: dict[str, float] = {}  # by counter: probe traffic that has not yet been subtracted from an increase
+    booked: dict[str, float] = {}  # the estimate for the probe in flight
     in_flight_until: datetime | None = None
     ended_at: datetime | None = None
-    last: Generation | None = None  # that was answered
+    last: Generation | None = None  # the last probe that was answered
 
     def sending(self, token_limit: int, until: datetime) -> "ProbeTraffic":
+        """Return a copy that includes the estimated share of a probe which is being sent."""
         booked = _counter_increments(self.last or Generation(outcome=ProbeOutcome.ANSWERED, tokens=token_limit))
         return self.model_copy(update={"owed": _sum(self.owed, booked), "booked": booked, "in_flight_until": until})
 
     def ending(self, result: Generation | None, at: datetime) -> "ProbeTraffic":
-        """With no result, what was booked stands."""
+        """Return a copy with the estimate replaced by the probe's real share. With no result, the estimate stays."""
         owed = _sum(_sum(self.owed, _counter_increments(result)), self.booked, sign=-1) if result else self.owed
         is_answered = result is not None and result.outcome == ProbeOutcome.ANSWERED
         return ProbeTraffic(owed=owed, ended_at=at, last=result if is_answered else self.last)
 
-    def was_in_flight_since(self, moment: datetime) -> bool:
+    def was_in_flight_since(self, since: datetime) -> bool:
         end = self.in_flight_until or self.ended_at
-        return end is not None and end > moment
+        return end is not None and end > since
 
     def after_reading(self, earlier: Metrics | None, earlier_at: datetime | None, later: Metrics) -> "ProbeTraffic":
-        # What a whole interval has not shown will not come: it went to another process, or was overestimated.
+        """Return a copy without the probe traffic that this reading of the metrics has accounted for."""
+        # A share that has not appeared in a whole interval never will: it went to another process, or was too high.
         if earlier is None or earlier_at is None or not self.was_in_flight_since(earlier_at):
             return self.model_copy(update={"owed": self.booked if earlier is None else {}})
-        rises = {counter: _increase(earlier, later, counter) or 0 for counter in self.owed}
-        return self.model_copy(update={"owed": _sum(self.owed, rises, sign=-1)})
+        increases = {counter: _increase(earlier, later, counter) or 0 for counter in self.owed}
+        return self.model_copy(update={"owed": _sum(self.owed, increases, sign=-1)})
 
     def served(self, earlier: Metrics, later: Metrics, counter: str) -> float | None:
-        rise = _increase(earlier, later, counter)
-        ours = self.owed.get("request_count" if counter == "itl_count" and later.itl_counts_requests else counter, 0)
-        return None if rise is None else max(rise - ours, 0)
+        """Return the counter's increase without gpulse's probes, or None if the counter is missing or was reset."""
+        increase = _increase(earlier, later, counter)
+        from_probes = self.owed.get(
+            "request_count" if counter == "itl_count" and later.itl_counts_requests else counter, 0
+        )
+        return None if increase is None else max(increase - from_probes, 0)
 
     def served_ms(self, earlier: Metrics, later: Metrics, latency: str) -> float | None:
-        """The mean of `ttft`, `itl` or `request`. None where no user's request was timed."""
+        """Return the mean `ttft`, `itl` or `request` latency of users' requests, or None if none was timed."""
         seconds, count = (_increase(earlier, later, f"{latency}_{part}") for part in ("seconds_sum", "count"))
-        theirs = self.served(earlier, later, f"{latency}_count")
-        if seconds is None or not count or not theirs:
+        user_count = self.served(earlier, later, f"{latency}_count")
+        if seconds is None or not count or not user_count:
             return None
-        ours_ms = getattr(self.last, "total_ms" if latency == "request" else f"{latency}_ms", None)
-        rest_ms = 0 if ours_ms is None else 1000 * seconds - (count - theirs) * ours_ms
-        # Our timing includes the network, and so can be more than the server's own for all requests together.
-        return rest_ms / theirs if rest_ms > 0 else 1000 * seconds / count
+        probe_ms = getattr(self.last, "total_ms" if latency == "request" else f"{latency}_ms", None)
+        users_ms = 0 if probe_ms is None else 1000 * seconds - (count - user_count) * probe_ms
+        # The probe's timing includes the network, and so can exceed the server's own total for all requests.
+        return users_ms / user_count if users_ms > 0 else 1000 * seconds / count
 
 
 def without_our_probe(metrics: Metrics) -> Metrics:
-    """While anything waits, the newest request is taken to be among it."""
+    """Remove one request from the gauges: from `waiting` if any request waits, since the probe is the newest."""
     for gauge in ("waiting", "running"):
         for name, load in metrics.loads.items():
             if (value := getattr(load, gauge) or 0) >= 1:
@@ -70,6 +79,7 @@ def without_our_probe(metrics: Metrics) -> Metrics:
 
 
 def _counter_increments(result: Generation) -> dict[str, float]:
+    """Return how much one probe adds to each of the engine's counters."""
     is_answered = result.outcome == ProbeOutcome.ANSWERED
     is_error = result.outcome == ProbeOutcome.FAILED or (result.status or 0) >= 500
     errors = {"failed": 1.0, "server_errors": 1.0} if is_error else {}

@@ -1,4 +1,4 @@
-"""What a server did for its users in each of the last few minutes, which is what lasting trouble is judged by."""
+"""Sums users' traffic in one-minute buckets, over the window that the latency, error and KV cache rules look at."""
 
 from datetime import datetime, timedelta
 
@@ -12,7 +12,7 @@ LATENCIES = ("ttft", "itl")
 
 
 class TrafficBucket(BaseModel):
-    """Of the readings that fell in one minute, without our own probes. What the engine does not count is left out."""
+    """One minute of traffic, without gpulse's own probes. Counters that the engine lacks are left out."""
 
     minute: datetime
     seconds: float = 0
@@ -21,28 +21,40 @@ class TrafficBucket(BaseModel):
 
 
 def with_reading(
-    tallies: list[TrafficBucket], earlier: Metrics, later: Metrics, own: ProbeTraffic, seconds: float, at: datetime
+    buckets: list[TrafficBucket],
+    earlier: Metrics,
+    later: Metrics,
+    probe_traffic: ProbeTraffic,
+    seconds: float,
+    at: datetime,
 ) -> list[TrafficBucket]:
+    """Return the buckets with the traffic between two readings added, and with expired buckets dropped."""
     minute = at.replace(second=0, microsecond=0)
-    so_far = next((one for one in tallies if one.minute == minute), TrafficBucket(minute=minute))
-    rises = _increases(earlier, later, own)
-    tally = TrafficBucket(
+    current = next((bucket for bucket in buckets if bucket.minute == minute), TrafficBucket(minute=minute))
+    increases = _increases(earlier, later, probe_traffic)
+    updated = TrafficBucket(
         minute=minute,
-        seconds=so_far.seconds + seconds,
-        sums=so_far.sums | {name: round(so_far.sums.get(name, 0) + rise, 2) for name, rise in rises.items()},
-        peak_kv_usage=max((one for one in (so_far.peak_kv_usage, later.kv_usage) if one is not None), default=None),
+        seconds=current.seconds + seconds,
+        sums=current.sums
+        | {name: round(current.sums.get(name, 0) + increase, 2) for name, increase in increases.items()},
+        peak_kv_usage=max(
+            (usage for usage in (current.peak_kv_usage, later.kv_usage) if usage is not None), default=None
+        ),
     )
-    return [*(one for one in tallies if minute - WINDOW < one.minute < minute), tally]
+    return [*(bucket for bucket in buckets if minute - WINDOW < bucket.minute < minute), updated]
 
 
-def _increases(earlier: Metrics, later: Metrics, own: ProbeTraffic) -> dict[str, float]:
+def _increases(earlier: Metrics, later: Metrics, probe_traffic: ProbeTraffic) -> dict[str, float]:
     counters = ("completed", "preemptions", "prompt_tokens", "generation_tokens")
-    rises = {name: own.served(earlier, later, name) for name in counters}
+    increases = {name: probe_traffic.served(earlier, later, name) for name in counters}
     # One failure may show in either counter, or in both.
-    failures = (own.served(earlier, later, name) for name in ("failed", "server_errors"))
-    rises["failed"] = max((rise for rise in failures if rise is not None), default=None)
+    failures = (probe_traffic.served(earlier, later, name) for name in ("failed", "server_errors"))
+    increases["failed"] = max((increase for increase in failures if increase is not None), default=None)
     for name in LATENCIES:
-        mean_ms, count = own.served_ms(earlier, later, name), own.served(earlier, later, f"{name}_count")
+        mean_ms, count = (
+            probe_traffic.served_ms(earlier, later, name),
+            probe_traffic.served(earlier, later, f"{name}_count"),
+        )
         if mean_ms is not None and count:
-            rises |= {f"{name}_ms": mean_ms * count, f"{name}_count": count}
-    return {name: rise for name, rise in rises.items() if rise is not None}
+            increases |= {f"{name}_ms": mean_ms * count, f"{name}_count": count}
+    return {name: increase for name, increase in increases.items() if increase is not None}

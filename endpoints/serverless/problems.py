@@ -1,4 +1,4 @@
-"""What an incident says of a serverless endpoint that takes no job."""
+"""The cause, evidence and fix for each way in which a serverless endpoint can fail to take jobs."""
 
 from datetime import timedelta
 
@@ -21,38 +21,41 @@ _KEEP_WEIGHTS = Advice(
 )
 
 
-def from_log(shown: WorkerLogAnalysis) -> PlatformProblem | None:
-    if not (shown.error and shown.log):
+def from_log(analysis: WorkerLogAnalysis) -> PlatformProblem | None:
+    """Return the problem that a worker's log shows, or None if it shows no error."""
+    if not (analysis.error and analysis.log):
         return None
-    found = shown.error.finding
-    summary = found.summary.removesuffix(".")
+    finding = analysis.error.finding
+    summary = finding.summary.removesuffix(".")
     return PlatformProblem(
-        cause=found.cause,
+        cause=finding.cause,
         summary=summary[0].lower() + summary[1:] if summary[1].islower() or summary[1] == " " else summary,
-        fix=found.fix,
-        evidence=[f"The log of worker {shown.log.worker} says: {line}" for line in found.evidence],
-        snippet=shown.error.change,
-        figures=dict(found.figures),
+        fix=finding.fix,
+        evidence=[f"The log of worker {analysis.log.worker} says: {line}" for line in finding.evidence],
+        snippet=analysis.error.change,
+        figures=dict(finding.figures),
     )
 
 
-def _startup_activity(shown: WorkerLogAnalysis) -> str:
-    now = shown.timeline.now if shown.timeline and shown.phase != "ready" else None
+def _startup_activity(analysis: WorkerLogAnalysis) -> str:
+    now = analysis.timeline.now if analysis.timeline and analysis.phase != "ready" else None
     return now.removeprefix("It ").removesuffix(".") if now else "has not finished starting"
 
 
-def crash_loop(shown: WorkerLogAnalysis, crashes: int) -> PlatformProblem:
-    trouble = from_log(shown) or PlatformProblem(
+def crash_loop(analysis: WorkerLogAnalysis, crashes: int) -> PlatformProblem:
+    problem = from_log(analysis) or PlatformProblem(
         cause="unknown",
         summary="its workers exit as often as they are started",
         fix="Check that the image is built for linux/amd64, that its command starts the handler and stays up, and that"
         " the container disk holds the model. Run the image on a pod to see its first error.",
-        evidence=["Its container printed nothing."] if shown.log and not shown.log.lines else [],
+        evidence=["Its container printed nothing."] if analysis.log and not analysis.log.lines else [],
     )
-    seen = f"Its workers have crashed {crashes} times in a row." if crashes else "Its workers are marked unhealthy."
-    trouble.evidence = [f"{seen} RunPod still lists them, and bills each start.", *trouble.evidence]
-    trouble.figures["restarts"] = crashes or None
-    return trouble
+    crash_summary = (
+        f"Its workers have crashed {crashes} times in a row." if crashes else "Its workers are marked unhealthy."
+    )
+    problem.evidence = [f"{crash_summary} RunPod still lists them, and bills each start.", *problem.evidence]
+    problem.figures["restarts"] = crashes or None
+    return problem
 
 
 def no_workers_allowed() -> PlatformProblem:
@@ -67,7 +70,11 @@ def no_workers_allowed() -> PlatformProblem:
 
 def throttled(endpoint: ServerlessView) -> PlatformProblem:
     places = sorted(
-        {f"{one.gpu} in {one.data_center}" for one in endpoint.details.workers if one.gpu and one.data_center}
+        {
+            f"{worker.gpu} in {worker.data_center}"
+            for worker in endpoint.details.workers
+            if worker.gpu and worker.data_center
+        }
     )
     tied = " Its network volume ties it to one data centre: add one in another." * bool(
         endpoint.details.setup.has_volume
@@ -91,33 +98,33 @@ def no_worker(endpoint: ServerlessView) -> PlatformProblem:
     )
 
 
-def slow_start(endpoint: ServerlessView, shown: WorkerLogAnalysis) -> PlatformProblem:
+def slow_start(endpoint: ServerlessView, analysis: WorkerLogAnalysis) -> PlatformProblem:
     setup, evidence = endpoint.details.setup, []
     advice = Advice("If it only needs longer, raise start_timeout. A smaller image, or FlashBoot, shortens a start.")
-    if shown.log and shown.timeline and shown.timeline.now:
-        evidence.append(f"The log of worker {shown.log.worker} shows no error. {shown.timeline.now}")
-    if shown.phase in ("compile", "graphs"):
+    if analysis.log and analysis.timeline and analysis.timeline.now:
+        evidence.append(f"The log of worker {analysis.log.worker} shows no error. {analysis.timeline.now}")
+    if analysis.phase in ("compile", "graphs"):
         advice = Advice(f"{advice.text} Eager mode skips this step, at some cost in speed.", {"enforce-eager": True})
-    elif shown.phase in (None, "download") and setup.has_volume is False:
+    elif analysis.phase in (None, "download") and setup.has_volume is False:
         evidence.append("It has no network volume, so each new worker downloads whatever is not in its image.")
         advice = _KEEP_WEIGHTS
-    elif shown.phase == "download":
+    elif analysis.phase == "download":
         attached = "Check that the download goes to its network volume, and that the volume has room."
         advice = Advice(attached, environment=_KEEP_WEIGHTS.environment) if setup.has_volume else _KEEP_WEIGHTS
     return PlatformProblem(
         cause="slow-start",
-        summary=f"its worker {_startup_activity(shown)}",
+        summary=f"its worker {_startup_activity(analysis)}",
         fix=advice.fix(ConfigFormat.RUNPOD),
         snippet=advice.change(ConfigFormat.RUNPOD),
         evidence=evidence,
     )
 
 
-def takes_no_jobs(shown: WorkerLogAnalysis) -> PlatformProblem:
+def takes_no_jobs(analysis: WorkerLogAnalysis) -> PlatformProblem:
     evidence = ["A worker that RunPod calls ready is only scaled down, which does not show that it can start."]
-    if shown.log:
-        started = "that it finished starting, and no error" if shown.phase == "ready" else "no cause"
-        evidence.append(f"The log of worker {shown.log.worker} shows {started}.")
+    if analysis.log:
+        started = "that it finished starting, and no error" if analysis.phase == "ready" else "no cause"
+        evidence.append(f"The log of worker {analysis.log.worker} shows {started}.")
     return PlatformProblem(
         cause="engine-hang",
         summary="its workers look ready, but take no job",
@@ -144,21 +151,22 @@ def probe_not_taken(allowed: timedelta) -> PlatformProblem:
     )
 
 
-def with_workers(trouble: PlatformProblem, endpoint: ServerlessView, shown: WorkerLogAnalysis) -> PlatformProblem:
+def with_workers(problem: PlatformProblem, endpoint: ServerlessView, analysis: WorkerLogAnalysis) -> PlatformProblem:
+    """Add the worker counts and the worker's log lines to the problem."""
     counts = ", ".join(f"{number} {state}" for state, number in endpoint.worker_counts if number)
-    evidence = [*trouble.evidence, f"Its workers: {counts or 'none'}.", *endpoint.details.notes]
-    return trouble.model_copy(update={"evidence": evidence, "log_lines": shown.lines})
+    evidence = [*problem.evidence, f"Its workers: {counts or 'none'}.", *endpoint.details.notes]
+    return problem.model_copy(update={"evidence": evidence, "log_lines": analysis.lines})
 
 
 def with_wait(
-    trouble: PlatformProblem, endpoint: ServerlessView, wait: QueueWait, shown: WorkerLogAnalysis
+    problem: PlatformProblem, endpoint: ServerlessView, wait: QueueWait, analysis: WorkerLogAnalysis
 ) -> PlatformProblem:
-    """Adds since when, and what it has cost."""
-    trouble, record, length = with_workers(trouble, endpoint, shown), endpoint.record, wait.until - wait.since
+    """Add to the problem how long jobs have waited, and what the wait has cost."""
+    problem, record, length = with_workers(problem, endpoint, analysis), endpoint.record, wait.until - wait.since
     who = f"{count_with_noun(record.waiting, 'job')} waiting" if record.waiting else "Only our own probe job has waited"
     since = f"{wait.since:%Y-%m-%d %H:%M:%S} UTC"
     evidence = [f"{who}, and none taken or finished since {since} ({describe_duration(length)})."]
-    evidence += [*trouble.evidence, *billing(endpoint, wait)]
+    evidence += [*problem.evidence, *billing(endpoint, wait)]
     if (unwatched := length - wait.watched) > _UNWATCHED_SLACK:
         evidence.append(f"gpulse did not see {describe_duration(unwatched)} of that, and counts no cost for it.")
     figures = {
@@ -167,10 +175,11 @@ def with_wait(
         "running": record.running,
         "cost_so_far": endpoint.cost_of(wait),
     }
-    return trouble.model_copy(update={"evidence": evidence, "figures": trouble.figures | figures})
+    return problem.model_copy(update={"evidence": evidence, "figures": problem.figures | figures})
 
 
 def billing(endpoint: ServerlessView, usage: WorkerUsage) -> list[str]:
+    """Return evidence lines on the worker time and money that a period has used."""
     rule, cost = "Running workers are billed; queueing itself is not.", endpoint.cost_of(usage)
     worked = f"{describe_duration(timedelta(seconds=usage.billed_seconds))} of worker time"
     if not usage.is_counted:

@@ -1,4 +1,4 @@
-"""What the readings of a serverless queue add up to: how long jobs have waited, what was billed, and what failed."""
+"""Accumulates polls of a serverless queue: how long jobs have waited, what was billed, and how many jobs failed."""
 
 from datetime import date, datetime, timedelta
 from typing import Literal
@@ -9,14 +9,14 @@ from gpulse.clients.platforms.base import QueueCounts
 
 FAILURE_WINDOW = timedelta(minutes=15)
 _BUCKET_WIDTH = timedelta(minutes=1)
-_COUNTING_LAG = timedelta(minutes=1)  # by which a job's end shows in the counters
+_COUNTING_LAG = timedelta(minutes=1)  # the longest that a job's end takes to show in the counters
 
 
 class WorkerUsage(BaseModel):
-    """Summed only between readings with no gap."""
+    """Worker time, summed only between polls that have no gap between them."""
 
     watched_seconds: float = 0
-    billed_seconds: float = 0  # of one worker
+    billed_seconds: float = 0  # in worker-seconds
     initializing_seconds: float = 0
     is_counted: bool = True  # False if the platform left out how many workers ran
 
@@ -27,7 +27,9 @@ class WorkerUsage(BaseModel):
             self.is_counted = False
             return
         self.billed_seconds += seconds * (first + second) / 2
-        self.initializing_seconds += seconds * sum(one.workers.get("initializing", 0) for one in (before, after)) / 2
+        self.initializing_seconds += (
+            seconds * sum(queue.workers.get("initializing", 0) for queue in (before, after)) / 2
+        )
 
 
 class UsagePeriod(WorkerUsage):
@@ -40,7 +42,7 @@ class UsagePeriod(WorkerUsage):
 
 
 class QueueWait(UsagePeriod):
-    """Jobs have been in the queue all this while, and none was taken or finished."""
+    """A period in which jobs were queued and none was taken or finished."""
 
     is_cold_start: bool = False  # a worker was seen to be woken for them
     crashes: int = 0  # how often a worker was seen to turn unhealthy
@@ -53,25 +55,29 @@ class JobCountBucket(BaseModel):
 
 
 class ProbeJob(BaseModel):
+    """A job that gpulse submitted to prove that the endpoint can run one."""
+
     sent_at: datetime
     give_up_at: datetime
-    id: str | None = None  # None while the answer to sending it is awaited, or if that was lost
+    id: str | None = None  # None until RunPod's response arrives, and for good if the response was lost
     status: str | None = None
     outcome: Literal["completed", "failed", "given-up", "not-sent", "lost"] | None = None
     ended_at: datetime | None = None
     detail: str = ""
     delay_ms: int | None = None
     execution_ms: int | None = None
-    is_given_up: bool = False  # and so to be cancelled
-    was_throttled: bool = False  # it got a 429, and may be sent again when that allows
-    is_counted: bool = False  # its end has been taken out of the platform's counters
+    is_given_up: bool = False  # it has taken too long, and is to be cancelled
+    was_throttled: bool = False  # it got a 429, and may be sent again after the Retry-After
+    is_counted: bool = False  # its end has been subtracted from the platform's counters
 
 
 class ProbeJobState(BaseModel):
+    """The latest probe job, and what probe jobs have been charged to today's budget."""
+
     day: date | None = None
     charged: float = 0
-    job: ProbeJob | None = None  # the last
-    due_at: datetime | None = None  # while a request is in flight, when it may be given up as lost
+    job: ProbeJob | None = None  # the latest
+    due_at: datetime | None = None  # when the next step is due; while a request is in flight, its lease's end
 
     def charged_on(self, day: date) -> float:
         return self.charged if self.day == day else 0
@@ -82,7 +88,7 @@ class ProbeJobState(BaseModel):
 
 
 class QueueRecord(BaseModel):
-    waiting: int = 0  # this and the next are without our own job
+    waiting: int = 0  # this and `running` leave out gpulse's own probe job
     running: int = 0
     day: date | None = None  # in UTC
     today: WorkerUsage = WorkerUsage()
@@ -95,13 +101,13 @@ class QueueRecord(BaseModel):
     probing: ProbeJobState = ProbeJobState()
 
     def add(self, before: QueueCounts | None, queue: QueueCounts, at: datetime, seconds: float | None) -> None:
-        """`seconds` is the time since the reading before, or None across a gap."""
+        """Add one poll. `seconds` is the time since the previous poll, or None after a gap."""
         completed, failed = _increases(before, queue)
         has_moved = bool(completed or failed) or (before is not None and _was_taken(before, queue))
         self.moved_at = at if has_moved else self.moved_at
         completed, failed = self._without_own_job(queue, completed, failed, at)
         self.proven_at = at if completed and seconds is not None else self.proven_at
-        self._tally(at, *((completed, failed) if seconds is not None else (0, 0)))
+        self._count_jobs(at, *((completed, failed) if seconds is not None else (0, 0)))
         if self.day != at.date():
             self.day, self.today = at.date(), WorkerUsage()
 
@@ -112,15 +118,15 @@ class QueueRecord(BaseModel):
         if before and seconds is not None:
             since_midnight = at - at.replace(hour=0, minute=0, second=0, microsecond=0)
             self.today.add(before, queue, min(seconds, since_midnight.total_seconds()))
-            for spell in filter(None, (self.wait, self.idle)):
-                spell.add(before, queue, seconds)
+            for period in filter(None, (self.wait, self.idle)):
+                period.add(before, queue, seconds)
         if is_idle:
             self.idle = self.idle or UsagePeriod(since=at, until=at)
             self.idle.until = at
         if queue.waiting:
-            self._note_wait(before, queue, at)
+            self._extend_wait(before, queue, at)
 
-    def _note_wait(self, before: QueueCounts | None, queue: QueueCounts, at: datetime) -> None:
+    def _extend_wait(self, before: QueueCounts | None, queue: QueueCounts, at: datetime) -> None:
         wait = self.wait = self.wait or QueueWait(since=at, until=at)
         wait.until = at
         was_cold = before is not None and not before.workers.get("running")
@@ -128,6 +134,7 @@ class QueueRecord(BaseModel):
         wait.crashes += max(queue.workers.get("unhealthy", 0) - (before or queue).workers.get("unhealthy", 0), 0)
 
     def _without_own_job(self, queue: QueueCounts, completed: int, failed: int, at: datetime) -> tuple[int, int]:
+        """Subtract the probe job from the gauges, and return the users' completed and failed jobs."""
         self.waiting, self.running = queue.waiting, queue.running
         job = self.probing.job
         if job and not (job.id or job.outcome) and at > job.give_up_at + _COUNTING_LAG:  # its ttl has ended it
@@ -144,8 +151,8 @@ class QueueRecord(BaseModel):
             self.running -= 1
         return completed, failed
 
-    def _tally(self, at: datetime, completed: int, failed: int) -> None:
-        self.tallies = [one for one in self.tallies if at - one.at < FAILURE_WINDOW]
+    def _count_jobs(self, at: datetime, completed: int, failed: int) -> None:
+        self.tallies = [bucket for bucket in self.tallies if at - bucket.at < FAILURE_WINDOW]
         if not (completed or failed):
             return
         if not self.tallies or at - self.tallies[-1].at >= _BUCKET_WIDTH:
@@ -155,14 +162,14 @@ class QueueRecord(BaseModel):
 
 
 def billed_workers(queue: QueueCounts) -> int | None:
-    """Minimum workers are billed even while they show as idle."""
+    """Return how many workers are billed, or None if unknown. Minimum workers are billed even while idle."""
     if (running := queue.workers.get("running")) is None:
         return None
     return max(running, min(queue.min_workers or 0, running + queue.workers.get("idle", 0)))
 
 
 def _increases(before: QueueCounts | None, after: QueueCounts) -> tuple[int, int]:
-    """Nothing is known of a step in which a counter fell."""
+    """Return how many jobs completed and failed between two polls, or zeros if a counter was reset."""
     pairs = [(before.completed, after.completed), (before.failed, after.failed)] if before else [(None, None)] * 2
     completed, failed = (0 if old is None or new is None else new - old for old, new in pairs)
     return (completed, failed) if min(completed, failed) >= 0 else (0, 0)

@@ -1,9 +1,9 @@
-"""The state of a serverless endpoint, from its queue, its workers and their logs."""
+"""Works out the state of a serverless endpoint from its queue, its workers and their logs."""
 
 from datetime import datetime, timedelta
 
 from endpoints.models import State
-from endpoints.serverless import problems as troubles
+from endpoints.serverless import problems
 from endpoints.serverless.queue_record import QueueWait
 from endpoints.serverless.view import ServerlessView, count_with_noun
 from endpoints.serverless.worker_logs import WorkerLogAnalysis, analyse_logs, crashes_in
@@ -19,28 +19,28 @@ def queue_status(endpoint: ServerlessView) -> Status:
     wait = endpoint.record.wait
     if wait is None:
         return _with_no_wait(endpoint)
-    shown = analyse_logs(endpoint.logs_during(wait), endpoint)
+    analysis = analyse_logs(endpoint.logs_during(wait), endpoint)
     status = (
-        _behind_running_jobs(endpoint, wait, shown)
+        _behind_running_jobs(endpoint, wait, analysis)
         if endpoint.queue.running
-        else _with_no_job_running(endpoint, wait, shown)
+        else _with_no_job_running(endpoint, wait, analysis)
     )
     if status.trouble is None:
         return status
-    return _outage(status.state, troubles.with_wait(status.trouble, endpoint, wait, shown), wait.since)
+    return _outage(status.state, problems.with_wait(status.trouble, endpoint, wait, analysis), wait.since)
 
 
-def _outage(state: State, trouble: PlatformProblem, since: datetime | None = None) -> Status:
-    return Status(state, trouble.summary, trouble.cause, trouble=trouble, since=since)
+def _outage(state: State, problem: PlatformProblem, since: datetime | None = None) -> Status:
+    return Status(state, problem.summary, problem.cause, trouble=problem, since=since)
 
 
 def _with_no_wait(endpoint: ServerlessView) -> Status:
     record, queue = endpoint.record, endpoint.queue
     if queue.max_workers == 0 and not queue.running:
-        return _outage(State.DOWN, troubles.no_workers_allowed())
+        return _outage(State.DOWN, problems.no_workers_allowed())
     if endpoint.workers("unhealthy") and not (queue.running or endpoint.workers("running", "initializing", "idle")):
-        shown = analyse_logs(endpoint.details.logs, endpoint)
-        return _outage(State.CRASH_LOOPING, troubles.with_workers(troubles.crash_loop(shown, 0), endpoint, shown))
+        analysis = analyse_logs(endpoint.details.logs, endpoint)
+        return _outage(State.CRASH_LOOPING, problems.with_workers(problems.crash_loop(analysis, 0), endpoint, analysis))
     if status := _by_probe_job(endpoint) or _degraded(endpoint):
         return status
     if record.running:
@@ -55,7 +55,10 @@ def _with_no_wait(endpoint: ServerlessView) -> Status:
 
 
 def _by_probe_job(endpoint: ServerlessView) -> Status | None:
-    """Its verdict stands until a job completes. Cancelling it empties the queue, which mends nothing."""
+    """Return the state that a failed or abandoned probe job shows, if any.
+
+    That state lasts until some job completes: cancelling the probe job empties the queue, but fixes nothing.
+    """
     record, job = endpoint.record, endpoint.record.probing.job
     if job is None or endpoint.allowance is None or (record.proven_at and record.proven_at > job.sent_at):
         return None
@@ -64,9 +67,9 @@ def _by_probe_job(endpoint: ServerlessView) -> Status | None:
     wait = record.last_wait
     if not job.is_given_up or job.outcome == "completed" or wait is None or wait.until < job.sent_at or record.running:
         return None
-    shown = analyse_logs(endpoint.logs_during(wait), endpoint)
-    trouble = troubles.from_log(shown) or troubles.probe_not_taken(job.give_up_at - job.sent_at)
-    return _outage(State.STUCK, troubles.with_wait(trouble, endpoint, wait, shown), wait.since)
+    analysis = analyse_logs(endpoint.logs_during(wait), endpoint)
+    problem = problems.from_log(analysis) or problems.probe_not_taken(job.give_up_at - job.sent_at)
+    return _outage(State.STUCK, problems.with_wait(problem, endpoint, wait, analysis), wait.since)
 
 
 def _degraded(endpoint: ServerlessView) -> Status | None:
@@ -78,11 +81,11 @@ def _degraded(endpoint: ServerlessView) -> Status | None:
     return None
 
 
-def _behind_running_jobs(endpoint: ServerlessView, wait: QueueWait, shown: WorkerLogAnalysis) -> Status:
-    """A job may run for as long as RunPod lets it."""
+def _behind_running_jobs(endpoint: ServerlessView, wait: QueueWait, analysis: WorkerLogAnalysis) -> Status:
+    """Return the state while jobs wait behind running ones, which may run for the whole execution timeout."""
     limit = timedelta(seconds=endpoint.details.setup.execution_timeout_seconds or _DEFAULT_EXECUTION_TIMEOUT_SECONDS)
     if wait.watched >= limit + endpoint.timing.stuck_after:
-        return _outage(State.STUCK, troubles.from_log(shown) or troubles.jobs_never_end(limit))
+        return _outage(State.STUCK, problems.from_log(analysis) or problems.jobs_never_end(limit))
     return _degraded(endpoint) or _making_progress(endpoint)
 
 
@@ -92,34 +95,35 @@ def _making_progress(endpoint: ServerlessView) -> Status:
     return Status(State.SATURATED if record.waiting else State.SERVING, reason)
 
 
-def _with_no_job_running(endpoint: ServerlessView, wait: QueueWait, shown: WorkerLogAnalysis) -> Status:
+def _with_no_job_running(endpoint: ServerlessView, wait: QueueWait, analysis: WorkerLogAnalysis) -> Status:
+    """Return the state while jobs wait and none is running."""
     timing, is_overdue = endpoint.timing, wait.watched >= endpoint.timing.stuck_after
     is_awake = bool(endpoint.workers("running", "initializing"))
     logged = (crashes_in(log, wait.since, endpoint.record.moved_at) for log in endpoint.logs_during(wait))
     crashes = max(*logged, wait.crashes if wait.crashes >= LOOP_CRASHES else 0, 0)
     if endpoint.queue.max_workers == 0:
-        trouble = troubles.no_workers_allowed()
+        problem = problems.no_workers_allowed()
     elif crashes or (endpoint.workers("unhealthy") and not is_awake and (is_overdue or not endpoint.workers("idle"))):
-        return _outage(State.CRASH_LOOPING, troubles.crash_loop(shown, crashes))
+        return _outage(State.CRASH_LOOPING, problems.crash_loop(analysis, crashes))
     elif not is_overdue and endpoint.record.moved_at == (wait.since if endpoint.workers("running") else wait.until):
         return _degraded(endpoint) or _making_progress(endpoint)  # short jobs are rarely caught while they run
     else:
-        trouble = _why_not_taken(endpoint, wait, shown)
-    is_loading = is_awake and trouble.cause == "slow-start"
+        problem = _why_not_taken(endpoint, wait, analysis)
+    is_loading = is_awake and problem.cause == "slow-start"
     if wait.watched >= (timing.start_timeout if is_loading else timing.stuck_after):
-        return _outage(State.STUCK, trouble)
+        return _outage(State.STUCK, problem)
     waiting = f"{count_with_noun(endpoint.queue.waiting, 'job')} waiting for {describe_duration(wait.watched)}"
     if is_loading:
-        return Status(State.STARTING, f"a cold start, with {waiting}: {trouble.summary}")
-    return Status(State.STARTING, waiting if trouble.cause == "engine-hang" else f"{waiting}: {trouble.summary}")
+        return Status(State.STARTING, f"a cold start, with {waiting}: {problem.summary}")
+    return Status(State.STARTING, waiting if problem.cause == "engine-hang" else f"{waiting}: {problem.summary}")
 
 
-def _why_not_taken(endpoint: ServerlessView, wait: QueueWait, shown: WorkerLogAnalysis) -> PlatformProblem:
-    if trouble := troubles.from_log(shown):
-        return trouble
+def _why_not_taken(endpoint: ServerlessView, wait: QueueWait, analysis: WorkerLogAnalysis) -> PlatformProblem:
+    if problem := problems.from_log(analysis):
+        return problem
     if not endpoint.workers("running", "initializing", "idle"):
-        return troubles.throttled(endpoint) if endpoint.workers("throttled") else troubles.no_worker(endpoint)
-    is_woken = wait.is_cold_start and endpoint.workers("running") and shown.phase is None
-    if endpoint.workers("initializing") or is_woken or shown.phase not in (None, "ready"):
-        return troubles.slow_start(endpoint, shown)
-    return troubles.takes_no_jobs(shown)
+        return problems.throttled(endpoint) if endpoint.workers("throttled") else problems.no_worker(endpoint)
+    is_woken = wait.is_cold_start and endpoint.workers("running") and analysis.phase is None
+    if endpoint.workers("initializing") or is_woken or analysis.phase not in (None, "ready"):
+        return problems.slow_start(endpoint, analysis)
+    return problems.takes_no_jobs(analysis)

@@ -1,4 +1,4 @@
-"""A serverless endpoint as its judge, its rules and its page read it: counts, money and kept logs."""
+"""A read-only view of a serverless endpoint for its state, its rules and its page: counts, costs and worker logs."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,8 +14,9 @@ from gpulse.clients.platforms.runpod.health import WORKER_STATES
 from gpulse.clients.platforms.settings import RunPodSettings
 from gpulse.diagnosis.launch import Launch, LaunchError, parse_command
 
-_FAILING_SHARE, _MIN_FAILURES = 0.25, 3
-_LOG_SLACK = timedelta(seconds=40)  # a log is dated at the start of its reading, and a wait at the end
+_FAILING_SHARE = 0.25
+_MIN_FAILURES = 3
+_LOG_SLACK = timedelta(seconds=40)  # a log is dated at the start of its poll, and a wait at the end
 
 
 def format_usd(amount: float) -> str:
@@ -44,7 +45,7 @@ class ServerlessView:
 
     @classmethod
     def of(cls, row: Endpoint, timing: Timing) -> "ServerlessView | None":
-        """None for any other endpoint, and before the first reading."""
+        """Return the view, or None if the endpoint is not serverless or has not been polled yet."""
         snapshot, record = row.platform.snapshot, row.platform.queue
         if row.spec.runpod and snapshot and snapshot.queue and record:
             return cls(row, timing, row.spec.runpod, snapshot.queue, record)
@@ -57,7 +58,7 @@ class ServerlessView:
 
     @property
     def launch(self) -> Launch | None:
-        """Where its variables are those of RunPod's vLLM worker."""
+        """Return the engine's launch, if the endpoint's variables are those of RunPod's vLLM worker."""
         return _parsed(self.details.setup.launch) if self.details.setup.launch else None
 
     def workers(self, *states: str) -> int:
@@ -80,13 +81,13 @@ class ServerlessView:
 
     @property
     def spent_today(self) -> float | None:
-        """A lower bound, so it holds even if some readings gave no count of workers."""
+        """Return today's estimated cost. It is a lower bound, since a poll with no worker count adds nothing."""
         today = self.record.today
         return self.price_of(today.billed_seconds) if today.is_counted or today.billed_seconds else None
 
     @property
     def charged_today(self) -> float:
-        """For probe jobs."""
+        """Return what probe jobs have been charged to today's budget."""
         return self.record.probing.charged_on(self.record.day) if self.record.day else 0
 
     @property
@@ -99,20 +100,20 @@ class ServerlessView:
 
     @property
     def recent_jobs(self) -> tuple[int, int]:
-        """How many failed, of how many that ended."""
-        failed = sum(one.failed for one in self.record.tallies)
-        return failed, failed + sum(one.completed for one in self.record.tallies)
+        """Return how many of the users' jobs failed recently, and how many ended in all."""
+        failed = sum(bucket.failed for bucket in self.record.tallies)
+        return failed, failed + sum(bucket.completed for bucket in self.record.tallies)
 
     @property
     def is_failing(self) -> bool:
         failed, ended = self.recent_jobs
         return failed >= _MIN_FAILURES and failed >= _FAILING_SHARE * ended
 
-    def logs_during(self, spell: UsagePeriod) -> list[WorkerLog]:
-        return [log for log in self.details.logs if log.at >= spell.since - _LOG_SLACK]
+    def logs_during(self, period: UsagePeriod) -> list[WorkerLog]:
+        return [log for log in self.details.logs if log.at >= period.since - _LOG_SLACK]
 
     @property
     def allowance(self) -> ProbeBudget | None:
-        """None unless the user has opted in to probe jobs."""
+        """Return the budget for probe jobs, or None unless the user has opted in to them."""
         is_wanted = self.settings.daily_probe_budget and self.row.spec.probe not in ("off", "passive")
         return plan_probe_budget(self.settings, self.timing, self.details.setup) if is_wanted else None

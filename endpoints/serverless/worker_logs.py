@@ -1,4 +1,4 @@
-"""What the kept logs of a serverless endpoint's workers show: an error, a start in progress, or a crash loop."""
+"""Reads the stored logs of serverless workers for an error, a start in progress, or a crash loop."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from gpulse.diagnosis.logs.timeline import StartupTimeline
 
 @dataclass(frozen=True)
 class WorkerLogAnalysis:
-    log: WorkerLog | None = None  # the most telling
+    log: WorkerLog | None = None  # the most informative log
     error: ExitDiagnosis | None = None
     timeline: StartupTimeline | None = None
 
@@ -32,20 +32,23 @@ class WorkerLogAnalysis:
 
 
 def analyse_logs(logs: Sequence[WorkerLog], endpoint: ServerlessView) -> WorkerLogAnalysis:
-    form, launch = endpoint.row.spec.fixes_as or ConfigFormat.RUNPOD, endpoint.launch or Launch()
+    """Return the first error that any log shows, or else the start-up timeline of the first log that has lines."""
+    config_format, launch = endpoint.row.spec.fixes_as or ConfigFormat.RUNPOD, endpoint.launch or Launch()
     for log in logs:
         was_killed = bool(log.crashes and log.crashes[-1].is_oom_kill)
         for lines in filter(None, (log.lines, log.system_lines)):
-            error = explain_exit(lines, oom_killed=was_killed, was_ready=None, version=None, launch=launch, form=form)
+            error = explain_exit(
+                lines, oom_killed=was_killed, was_ready=None, version=None, launch=launch, form=config_format
+            )
             if error:
                 return WorkerLogAnalysis(log, error)
-    telling = next((log for log in logs if log.lines), next(iter(logs), None))
-    return WorkerLogAnalysis(telling, None, _timeline(tuple(telling.lines)) if telling and telling.lines else None)
+    best = next((log for log in logs if log.lines), next(iter(logs), None))
+    return WorkerLogAnalysis(best, None, _timeline(tuple(best.lines)) if best and best.lines else None)
 
 
 def crashes_in(log: WorkerLog, since: datetime, moved_at: datetime | None) -> int:
-    """0 unless they make a loop. Those before a job was last taken were got over."""
-    crashes = [one for one in log.crashes if not (one.at and moved_at and one.at < moved_at)]
+    """Return the number of crashes if they amount to a loop, or else 0. Crashes before the last job do not count."""
+    crashes = [crash for crash in log.crashes if not (crash.at and moved_at and crash.at < moved_at)]
     number = max(len(crashes), sum(start >= since for start in log.starts) - 1)
     return number if number >= LOOP_CRASHES else 0
 

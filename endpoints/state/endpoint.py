@@ -1,4 +1,4 @@
-"""One state and one reason for an endpoint: from its replicas, its platform and its gateway."""
+"""Works out one state and one reason for an endpoint, from its replicas, its platform and its gateway."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -37,6 +37,7 @@ class EndpointStatuses:
 
 
 def statuses_of(endpoint: EndpointView, now: datetime) -> EndpointStatuses:
+    """Return the status of the endpoint and of each of its replicas. Nothing is stored."""
     platform, on_platform = _unread_platform(endpoint, now), endpoint.row.spec.platform is not None
     gateway = _gateway_status(endpoint, now)
     replicas = [
@@ -56,6 +57,7 @@ def statuses_of(endpoint: EndpointView, now: datetime) -> EndpointStatuses:
 
 
 def _unread_platform(endpoint: EndpointView, now: datetime) -> Status | None:
+    """Return an `unknown` status if the endpoint's platform has no current reading, or else None."""
     record = endpoint.row.platform
     if not (endpoint.row.spec.platform and (reason := record.why_unknown(now, endpoint.timing.interval))):
         return None
@@ -72,7 +74,7 @@ def _replica_status(replica: ReplicaView, platform: Status | None, now: datetime
 def _without_platform(
     endpoint: EndpointView, replicas: ReplicaStatuses, gateway: Status | None, platform: Status
 ) -> Status:
-    """Judge it by its last known replicas and its gateway. Those replicas may have been replaced since."""
+    """Return the status from the last known replicas and the gateway. The replicas may have been replaced since."""
     status = _of_parts(endpoint, replicas) if replicas else platform
     if status.trouble or status.state == State.SCALED_TO_ZERO:  # only the old reading says so
         status = platform
@@ -90,7 +92,10 @@ def _without_platform(
 
 
 def _after_last_removal(status: Status, endpoint: EndpointView) -> Status:
-    """A replica may have failed long ago, while another that has now been taken away still served."""
+    """Date an outage no earlier than the removal of the last replica that still served.
+
+    The remaining replicas may have failed long before that, without causing an outage.
+    """
     if status.since is None or not status.is_outage:
         return status
     instances = [replica.instance for replica in endpoint.replicas if replica.instance]
@@ -103,12 +108,15 @@ def _gateway_status(endpoint: EndpointView, now: datetime) -> Status | None:
     if endpoint.gateway is None:
         return None
     status = replica_status(endpoint.gateway, now)
-    # Its counters are those of one replica after another, so only a probe that gets no text means anything.
-    is_misread = status.stall and not status.stall.unanswered_for and any(one.row.url for one in endpoint.replicas)
+    # A gateway's metrics come from a different replica each time, so only an unanswered probe shows a stall.
+    is_misread = (
+        status.stall and not status.stall.unanswered_for and any(replica.row.url for replica in endpoint.replicas)
+    )
     return Status(State.SERVING) if is_misread else with_impact_start(status, endpoint.gateway.row, now)
 
 
 def _behind_gateway(endpoint: EndpointView, status: Status, gateway: Status | None) -> Status:
+    """Combine the replicas' status with the gateway's. Users cannot reach healthy replicas behind a failed gateway."""
     if gateway is None or endpoint.gateway is None:
         return status
     if status.state == State.UNKNOWN and gateway.state in OUTAGE_STATES:
@@ -135,39 +143,40 @@ def _without_replicas(endpoint: EndpointView) -> Status:
         return Status(State.SCALED_TO_ZERO, "it is meant to have no replica now")
     if snapshot is None or not (snapshot.desired or record.has_had_instances):
         return Status(State.UNKNOWN, f"{endpoint.platform_title} lists no replica of it: check its settings")
-    trouble = PlatformProblem(
+    problem = PlatformProblem(
         cause="no-replicas",
         summary=f"{endpoint.platform_title} lists no replica of it",
         fix="See why none is made: a quota, a removed deployment, or changed labels. If it is retired, remove it here.",
         evidence=snapshot.notes,
     )
-    return Status(State.DOWN, trouble.summary, trouble.cause, trouble=trouble)
+    return Status(State.DOWN, problem.summary, problem.cause, trouble=problem)
 
 
 def _of_parts(endpoint: EndpointView, replicas: ReplicaStatuses) -> Status:
-    """That of its worst part, so that a healthy router does not hide a dead engine."""
+    """Return the status of the deployment's worst part, so that a healthy router does not hide a dead engine."""
     snapshot, needed = endpoint.row.platform.snapshot, endpoint.row.spec.min_ready
     if snapshot is None or len(snapshot.parts) < 2:
         return _of_replicas(endpoint, [status for _, status in replicas], needed)
     has_engines = any(part.runs_engine for part in snapshot.parts)
-    found = [_without_replicas(endpoint)] if snapshot.desired == 0 else []
+    part_statuses = [_without_replicas(endpoint)] if snapshot.desired == 0 else []
     for part in sorted((part for part in snapshot.parts if part.desired), key=lambda part: not part.runs_engine):
-        own = [status for one, status in replicas if one.instance and one.instance.part == part.name]
+        own = [status for replica, status in replicas if replica.instance and replica.instance.part == part.name]
         is_counted = part.runs_engine or (not has_engines and part.desired >= needed)
         status = _of_replicas(endpoint, own, needed if is_counted else 1) if own else _without_replicas(endpoint)
-        found.append(replace(status, reason=f"{part.name}: {status.reason}"))
-    return min(found, key=lambda status: (*_WORST_FIRST, status.state).index(status.state))
+        part_statuses.append(replace(status, reason=f"{part.name}: {status.reason}"))
+    return min(part_statuses, key=lambda status: (*_WORST_FIRST, status.state).index(status.state))
 
 
-def _of_replicas(endpoint: EndpointView, every: list[Status], needed: int) -> Status:
-    statuses = [status for status in every if status.state != State.DRAINING]
+def _of_replicas(endpoint: EndpointView, all_statuses: list[Status], needed: int) -> Status:
+    """Combine the statuses of replicas, of which `needed` must be ready."""
+    statuses = [status for status in all_statuses if status.state != State.DRAINING]
     snapshot = endpoint.row.platform.snapshot
     if not statuses:
         state = State.SCALED_TO_ZERO if snapshot and snapshot.desired == 0 else State.DEGRADED
         return Status(state, "its last replicas are draining")
     if len(statuses) == 1 == needed:
         return statuses[0]
-    counts = Counter(status.state for status in every)
+    counts = Counter(status.state for status in all_statuses)
     ready = sum(counts[state] for state in READY_STATES)
     others = "".join(f", {count} {state}" for state, count in counts.items() if state != State.SERVING)
     reason = f"{ready} of {len(statuses)} replicas ready{others}"
@@ -187,15 +196,15 @@ def _of_replicas(endpoint: EndpointView, every: list[Status], needed: int) -> St
         if ready >= needed:
             return Status(state, reason, since=since)
     state = State.CRASH_LOOPING if counts[State.CRASH_LOOPING] else State.DOWN
-    # Where they all have one trouble, that is the endpoint's.
-    troubles = [status.trouble for status in statuses if status.state == state]
-    if troubles and troubles[0] and all(one and one.cause == troubles[0].cause for one in troubles):
-        return Status(state, f"{troubles[0].summary} ({reason})", troubles[0].cause, trouble=troubles[0], since=since)
+    # If all the failed replicas have the same problem, it becomes the endpoint's problem.
+    problems = [status.trouble for status in statuses if status.state == state]
+    if problems and problems[0] and all(problem and problem.cause == problems[0].cause for problem in problems):
+        return Status(state, f"{problems[0].summary} ({reason})", problems[0].cause, trouble=problems[0], since=since)
     return Status(state, reason, "too-few-replicas", since=since)
 
 
 def _shortfall_since(statuses: list[Status], needed: int) -> datetime | None:
-    """When the failure that left fewer than `needed` replicas began. None unless failures alone leave too few."""
+    """Return the start of the failure that left fewer than `needed` replicas, or None if failures alone do not."""
     failures = sorted(status.since for status in statuses if status.is_outage and status.since)
     spare = max(len(statuses) - needed, 0)
     return failures[spare] if len(failures) > spare else None

@@ -1,4 +1,4 @@
-"""When the impact of a failure began. One outage may pass through several states, such as stuck, down and starting."""
+"""Works out when a failure's impact began. One outage may pass through several states: stuck, down, starting."""
 
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -14,9 +14,9 @@ _MAX_HANDOVER = timedelta(seconds=60)
 
 
 def with_impact_start(status: Status, row: StatefulModel, now: datetime, *, on_platform: bool = False) -> Status:
-    """Give a failing status its `since`, which is the start of the outage that `row` is already in, if any."""
+    """Return a failing status with `since` set. If `row` is already in an outage, that outage's start is kept."""
     earlier = row.outage_since
-    # A platform's new replica has no past of its own that would show it to be part of an outage.
+    # A platform's new replica has no history of its own that would show it to be part of an outage.
     follows_outage = on_platform and earlier and (row.state == State.STARTING or now - earlier > _MAX_HANDOVER)
     if status.is_outage or (status.state == State.STARTING and follows_outage):
         return replace(status, since=min(earlier or status.since or now, now))
@@ -26,41 +26,48 @@ def with_impact_start(status: Status, row: StatefulModel, now: datetime, *, on_p
 
 
 def outage_start(status: Status, row: StatefulModel, now: datetime) -> datetime | None:
-    """The value to store in `outage_since`. An `unknown` state does not end an outage."""
+    """Return the value to store in `outage_since`. An `unknown` state does not end an outage."""
     if status.state == State.UNKNOWN:
         return row.outage_since and min(row.outage_since, now)
     return status.since if status.is_outage else None
 
 
 def stopped_answering_at(replica: ReplicaView) -> datetime | None:
-    """Its engine's exit or its first failed check, whichever was first. None if it has never been healthy."""
-    seen = replica.observation
-    if seen.healthy_at is None or seen.health_since is None:
+    """Return the earlier of the engine's exit and the first failed health check. None if it was never healthy."""
+    observation = replica.observation
+    if observation.healthy_at is None or observation.health_since is None:
         return None
-    exits = [max(launch.ended_at, seen.healthy_at) for launch in ended_since_healthy(replica) if launch.ended_at]
-    return min([seen.health_since, *exits])
+    exits = [max(launch.ended_at, observation.healthy_at) for launch in ended_since_healthy(replica) if launch.ended_at]
+    return min([observation.health_since, *exits])
 
 
 def unplanned_restart_since(replica: ReplicaView) -> datetime | None:
-    """For a server that is loading: when it failed, or None if this is its first start or a planned restart."""
+    """Return when a loading server failed, or None if this is its first start or a planned restart."""
     ended, earlier = ended_since_healthy(replica), replica.row.outage_since
     if not ended or crashes_among([launch for launch in ended if not launch.was_stopped], replica.launches):
         return stopped_answering_at(replica)
-    # Somebody stopped it. That is still an outage if it was done to end one.
+    # The engine was stopped on purpose. That is still an outage if the restart was made to end one.
     stopped_at = min(launch.ended_at for launch in ended if launch.ended_at)
     return earlier if earlier and stopped_at - earlier > _MAX_HANDOVER else None
 
 
 def crashed_at(replica: ReplicaView, now: datetime) -> datetime | None:
-    """For a platform's replica that is starting: when the one that it replaces crashed, if one did."""
+    """Return when the predecessor of a platform's starting replica crashed, or None if it did not."""
     snapshot, instance = replica.endpoint.row.platform.snapshot, replica.instance
     earliest = ((instance.since if instance else None) or now) - _MAX_HANDOVER
     terminations = snapshot.terminations if snapshot else []
-    return max((one.at for one in terminations if one.at > earliest and one.was_ready is not False), default=None)
+    return max(
+        (
+            termination.at
+            for termination in terminations
+            if termination.at > earliest and termination.was_ready is not False
+        ),
+        default=None,
+    )
 
 
 def ended_since_healthy(replica: ReplicaView) -> list[Engine]:
-    """The launches of its engine that have exited since it last passed a health check."""
+    """Return the replica's launches that have exited since it last passed a health check."""
     if (healthy_at := replica.observation.healthy_at) is None:
         return []
     earliest = healthy_at - replica.endpoint.timing.interval  # an agent dates an exit only roughly

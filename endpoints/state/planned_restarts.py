@@ -1,4 +1,4 @@
-"""Tells a restart that somebody meant from a crash."""
+"""Tells a planned restart from a crash."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ _LAST_LINES = 20
 
 
 def shows_error(log_lines: Sequence[str], event: EngineExitEvent | None) -> bool:
-    """One that it went on serving after does not count."""
+    """Return whether the exit or the log shows an error. An error after which the engine kept serving is ignored."""
     if event and (
         event.kernel_lines or event.cgroup_oom_kills or event.exit_code not in (*_GRACEFUL_EXIT_CODES, _KILLED)
     ):
@@ -35,25 +35,26 @@ def shut_down_cleanly(log_lines: Sequence[str], event: EngineExitEvent | None) -
 
 
 def setup_of(engine: schema.Engine) -> dict[str, str]:
-    """Without the flags that a launcher may choose anew at each start."""
+    """Return the engine's model, image, version and flags, except ports and hosts, which may differ at each start."""
     flags = sorted((name, value) for name, value in engine.flags.items() if not name.endswith(("port", "host")))
-    found = {"model": engine.model, "image": engine.image, "version": engine.version}
-    found["flags"] = repr(flags) if engine.flags_complete else None
-    return {name: value for name, value in found.items() if value}
+    setup = {"model": engine.model, "image": engine.image, "version": engine.version}
+    setup["flags"] = repr(flags) if engine.flags_complete else None
+    return {name: value for name, value in setup.items() if value}
 
 
 def changed_keys(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    """What is not known of both has not changed."""
+    """Return the keys whose values differ. A key that either side lacks does not count as changed."""
     return [name for name in before if after.get(name, before[name]) != before[name]]
 
 
 def crashes_among(ended: Sequence[Engine], launches: Sequence[Engine]) -> list[Engine]:
-    """It loads each one's exit, so ask only of a replica that seems to be in a loop."""
-    return [one for one in ended if not _was_planned(one, launches)]
+    """Return the ended launches that crashed. This costs a query for each, so call it only for a suspected failure."""
+    return [launch for launch in ended if not _was_planned(launch, launches)]
 
 
 def _was_planned(ended: Engine, launches: Sequence[Engine]) -> bool:
+    """Return whether the launch shut down cleanly, or was replaced by one with other settings without an error."""
     lines = ended.exit.log_lines if ended.exit else []
-    successor = next((one for one in launches if one.started_at > ended.started_at), None)
+    successor = next((launch for launch in launches if launch.started_at > ended.started_at), None)
     is_changed = successor is not None and bool(changed_keys(setup_of(ended.details), setup_of(successor.details)))
     return shut_down_cleanly(lines, ended.exit) or (is_changed and not shows_error(lines, ended.exit))

@@ -1,4 +1,4 @@
-"""The state of a replica that a platform runs: the platform's word, and our own probes' once it is ready."""
+"""Works out the state of a platform's replica: from its phase on the platform and, once it is ready, from probes."""
 
 from datetime import datetime
 
@@ -14,7 +14,7 @@ from gpulse.clients.platforms.base import Instance, InstancePhase, PlatformProbl
 from gpulse.common.durations import describe_duration
 
 _SLOW_START = "Read its log for a slow download or a hang. If it only needs longer, raise start_timeout."
-_FAILED = "Read its log and its platform's events for why."
+_FAILED = "Read its log and its platform's events to see why."
 
 
 def instance_status(replica: ReplicaView, now: datetime) -> Status:
@@ -43,28 +43,28 @@ def instance_status(replica: ReplicaView, now: datetime) -> Status:
 
 
 def last_known_status(replica: ReplicaView, otherwise: Status, now: datetime) -> Status:
-    """The state of a replica while its platform cannot be read: what our probes find, if they ever reached it."""
+    """Return a replica's status while its platform cannot be read: from probes, if they ever reached the replica."""
     if why_not_checked(replica.row) or not has_been_healthy(replica.observation):
         return otherwise
     return replica_status(replica, now)
 
 
 def _outage(state: State, instance: Instance, otherwise: PlatformProblem) -> Status:
-    trouble = instance.trouble or otherwise
+    problem = instance.trouble or otherwise
     since = (
         None if instance.phase is InstancePhase.STARTING else instance.since
-    )  # loading was no failure until it was late
-    return Status(state, trouble.summary, trouble.cause, trouble=trouble, since=since)
+    )  # loading is no failure until it is late
+    return Status(state, problem.summary, problem.cause, trouble=problem, since=since)
 
 
 def _ready(replica: ReplicaView, now: datetime) -> Status:
-    seen, said = replica.observation, f"{replica.endpoint.platform_title} says that it is ready"
+    observation, ready_reason = replica.observation, f"{replica.endpoint.platform_title} says that it is ready"
     if why_not_checked(replica.row):
-        return Status(State.SERVING, said)
+        return Status(State.SERVING, ready_reason)
     status = replica_status(replica, now)
     # A pod's address often means nothing outside its cluster.
-    if seen.healthy_at is None and seen.health == Health.UNREACHABLE:
-        return Status(State.SERVING, f"{said}, but gpulse has never reached it, so a hang would not show")
-    if status.state == State.UNKNOWN and not (status.cause and has_been_healthy(seen)):
-        return Status(State.SERVING, f"{said}; {status.reason}")
+    if observation.healthy_at is None and observation.health == Health.UNREACHABLE:
+        return Status(State.SERVING, f"{ready_reason}, but gpulse has never reached it, so a hang would not show")
+    if status.state == State.UNKNOWN and not (status.cause and has_been_healthy(observation)):
+        return Status(State.SERVING, f"{ready_reason}; {status.reason}")
     return status

@@ -1,4 +1,4 @@
-"""Says since when a replica or an endpoint has been serving. An open port proves nothing, so it waits for a token."""
+"""Works out since when a replica or an endpoint has been serving. That takes a token: an open port proves nothing."""
 
 from datetime import datetime
 
@@ -13,29 +13,31 @@ _ANSWERING = (*READY_STATES, State.DEGRADED)
 
 
 def replica_serving_since(replica: ReplicaView, now: datetime) -> datetime | None:
-    """None unless it is ready, and its present process has shown that it generates."""
+    """Return since when the replica has served, or None unless it is ready and its current process has generated."""
     is_serving = replica.row.state in _ANSWERING and _has_generated(replica, now)
     return replica.row.state_since if is_serving else None
 
 
 def endpoint_serving_since(endpoint: EndpointView, now: datetime) -> datetime | None:
-    """None unless a request to it would be served."""
+    """Return since when the endpoint has served, or None unless a request to it would be served now."""
     if endpoint.row.state not in AVAILABLE_STATES:
         return None
     ready = [replica for replica in endpoint.probed if replica.row.state in _ANSWERING]
-    return endpoint.row.state_since if not ready or any(_has_generated(one, now) for one in ready) else None
+    return endpoint.row.state_since if not ready or any(_has_generated(replica, now) for replica in ready) else None
 
 
 def _has_generated(replica: ReplicaView, now: datetime) -> bool:
-    """Also true where gpulse has no way to find out."""
-    seen, timing = replica.observation, replica.endpoint.timing
-    if not seen.is_answering or seen.health_since is None or replica.row.state == State.SLEEPING:
+    """Return whether the current process has generated a token. Also True where gpulse has no way to find out."""
+    observation, timing = replica.observation, replica.endpoint.timing
+    if not observation.is_answering or observation.health_since is None or replica.row.state == State.SLEEPING:
         return True
-    up_since = max([seen.health_since, *(restart.at for restart in seen.restarts[-1:])])
+    up_since = max([observation.health_since, *(restart.at for restart in observation.restarts[-1:])])
     # A hang would have been found by now.
     if now - up_since > PREFILL_ALLOWANCE * timing.stuck_after + timing.probe_interval:
         return True
-    if any(progress.moved_at > up_since for progress in seen.progress.values()):
+    if any(progress.moved_at > up_since for progress in observation.progress.values()):
         return True
-    answers = (probe for probe in seen.probes if probe.result.outcome in (ProbeOutcome.ANSWERED, ProbeOutcome.REFUSED))
-    return any(probe.at >= up_since for probe in answers) or bool(why_no_generation(replica.row))
+    responses = (
+        probe for probe in observation.probes if probe.result.outcome in (ProbeOutcome.ANSWERED, ProbeOutcome.REFUSED)
+    )
+    return any(probe.at >= up_since for probe in responses) or bool(why_no_generation(replica.row))

@@ -25,6 +25,7 @@ def refresh_states(endpoint: EndpointView, now: datetime) -> EndpointStatuses:
 
 
 def _save_status(shared: Row, status: Status, now: datetime) -> Row:
+    """Store the status if it changed, and return the current row. The cached row is shared, so a copy is changed."""
     fields = {
         "state": status.state,
         "state_reason": status.reason,
@@ -37,6 +38,6 @@ def _save_status(shared: Row, status: Status, now: datetime) -> Row:
     row = shared.copy()
     row._state.fields_cache = dict(shared._state.fields_cache)
     vars(row).update(fields)
-    # An update, unlike a save, does not mind that the row was removed meanwhile.
+    # Unlike `save`, an update does not bring back a row that was deleted meanwhile.
     type(row).objects.filter(pk=row.pk).update(**fields)
     return row

@@ -1,4 +1,4 @@
-"""Tells a queue that does not move from one that is only long."""
+"""Tells a stalled engine, whose queue does not move, from a saturated one, whose queue is only long."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -7,14 +7,17 @@ from endpoints.observations.observation import Observation
 from gpulse.clients.engines import ADAPTERS
 from gpulse.clients.metrics import SchedulerMetrics
 
-# vLLM counts a prompt's tokens only with its first output token, so a long prefill looks like a hang. A busy GPU
-# earns it this many times `stuck_after`, and no more: a rank that spins in a dead collective is just as busy.
+# vLLM counts a prompt's tokens only with its first output token, so a long prefill looks like a hang. While GPU
+# utilization is high, a stall may last this many times `stuck_after`. It may not last longer, since a rank that spins
+# in a dead collective shows the same utilization.
 PREFILL_ALLOWANCE = 2.5
 UTILIZATION_PERCENT = 50
 
 
 @dataclass(frozen=True)
 class Stall:
+    """A period in which an engine had work and made no progress."""
+
     since: datetime
     length: timedelta  # as far as it has been observed
     load: SchedulerMetrics | None  # None where there are no counters to go by
@@ -24,20 +27,20 @@ class Stall:
 
 
 def find_stall(observation: Observation, stuck_after: timedelta) -> Stall | None:
-    """A stall that has lasted `stuck_after`, if there is one."""
+    """Return the longest stall that has lasted `stuck_after`, if there is one."""
     if observation.silent_since:
         return _while_unresponsive(observation, observation.silent_since, stuck_after)
     stalls = [*_with_work_present(observation), *_with_a_probe_unanswered(observation)]
-    return max((stall for stall in stalls if stall.length >= stuck_after), key=lambda s: s.length, default=None)
+    return max((stall for stall in stalls if stall.length >= stuck_after), key=lambda stall: stall.length, default=None)
 
 
 def is_saturated(observation: Observation, stuck_after: timedelta) -> bool:
-    """Requests have waited for half of `stuck_after`, and tokens came all the while."""
+    """Return whether requests have waited for half of `stuck_after` while tokens kept flowing."""
     if observation.metrics is None or observation.current_metrics is None:
         return False
     for name, progress in observation.progress.items():
         since = progress.waiting_since
-        # Where the queue is not shown, our own probe is the one request that we see wait.
+        # If the engine reports no queue length, the generation probe is the only request that can be seen waiting.
         if observation.metrics.loads[name].waiting is None and progress.work_since and observation.unanswered:
             since = max(observation.unanswered.since, progress.work_since)
         if since and observation.gaps.watched(since, progress.moved_at) >= stuck_after / 2:
@@ -46,7 +49,7 @@ def is_saturated(observation: Observation, stuck_after: timedelta) -> bool:
 
 
 def _while_unresponsive(observation: Observation, since: datetime, stuck_after: timedelta) -> Stall | None:
-    """Where a long batch or a burst of requests looks the same from outside, it gets a long prefill's allowance."""
+    """Return the stall of a server that does not respond. One that load can block gets a long prefill's allowance."""
     since = max(since, observation.last_answer.at) if observation.last_answer else since
     length = observation.gaps.watched(since, observation.checked_at or since)
     allowed = stuck_after * (PREFILL_ALLOWANCE if may_block_under_load(observation) else 1)
@@ -54,6 +57,7 @@ def _while_unresponsive(observation: Observation, since: datetime, stuck_after: 
 
 
 def may_block_under_load(observation: Observation) -> bool:
+    """Return whether a long batch or a burst of requests can keep this engine from responding to health checks."""
     adapter = ADAPTERS.get(observation.identity.engine) if observation.identity else None
     return adapter is None or adapter.may_time_out_under_load
 
@@ -64,15 +68,16 @@ def _counted_loads(observation: Observation) -> dict[str, SchedulerMetrics]:
 
 
 def _with_work_present(observation: Observation) -> list[Stall]:
-    loads, answer, stalls = _counted_loads(observation), observation.last_answer, []
+    """Return, for each scheduler that has work, the time for which its counters have not moved."""
+    loads, answered, stalls = _counted_loads(observation), observation.last_answer, []
     for name, load in loads.items():
         progress = observation.progress[name]
         if progress.work_since is None or observation.metrics_at is None:
             continue
         since = max(progress.moved_at, progress.work_since)
-        # An answer is progress too, unless it may have come from another scheduler of the same server.
-        if answer and len(loads) == 1:
-            since = max(since, answer.at)
+        # An answered probe is progress too, unless it may have come from another scheduler of the same server.
+        if answered and len(loads) == 1:
+            since = max(since, answered.at)
         scheduler = name if len(loads) > 1 else None
         length = observation.gaps.watched(since, observation.metrics_at)
         stalls.append(Stall(since, length, load, scheduler, _unanswered_for(observation, since)))
@@ -80,15 +85,16 @@ def _with_work_present(observation: Observation) -> list[Stall]:
 
 
 def _with_a_probe_unanswered(observation: Observation) -> list[Stall]:
+    """Return the time for which a generation probe has waited with no sign of progress, if one is waiting."""
     if observation.unanswered is None:
         return []
-    loads, answer = _counted_loads(observation), observation.last_answer
+    loads, answered = _counted_loads(observation), observation.last_answer
     signs_of_life = [observation.progress[name].moved_at for name in loads]
     if not (loads and observation.current_metrics and observation.metrics_at):
         since = max([observation.unanswered.since, *signs_of_life])
         length = observation.gaps.watched(since, observation.unanswered.as_of)
         return [Stall(since, length, None, None, _unanswered_for(observation, since))]
-    since = max(signs_of_life + ([answer.at] if answer else []))
+    since = max(signs_of_life + ([answered.at] if answered else []))
     waited = _unanswered_for(observation, since)
     if waited is None:
         return []

@@ -1,4 +1,4 @@
-"""A state, with its reason."""
+"""Defines `Status`, a state with its reason and cause, and the groups of states."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ AVAILABLE_STATES = (
     *READY_STATES,
     State.DEGRADED,
     State.SCALED_TO_ZERO,
-)  # of an endpoint: a request to it would be served
+)  # a request would be served
 
 
 class UnknownCause(StrEnum):
-    """The fault that makes a state `unknown`. One that is not probed, or not checked yet, has no cause."""
+    """The fault that makes a state `unknown`. A replica that is not probed, or not checked yet, has no cause."""
 
     PLATFORM_UNREADABLE = "platform-unreadable"
     NOT_CHECKED = "not-checked"
@@ -34,16 +34,16 @@ class Status:
     reason: str = ""
     cause: str = ""  # of an outage, or an UnknownCause
     stall: Stall | None = None
-    trouble: PlatformProblem | None = None  # where it is a platform that knows what is wrong
+    trouble: PlatformProblem | None = None  # set if the platform knows what is wrong
     since: datetime | None = None  # of a failing state: the best estimate of when its impact began
-    is_unverified: bool = False  # it answers, but neither a generation probe nor a token counter vouches for it
+    is_unverified: bool = False  # it responds, but no generation probe or token counter shows that it generates
 
     @property
     def is_outage(self) -> bool:
-        """Loading counts when it is the way back from a failure, and only then does it have a `since`."""
+        """Return whether this is an outage. `starting` counts only after a failure, and only then has a `since`."""
         return self.state in OUTAGE_STATES or (self.state == State.STARTING and self.since is not None)
 
 
 def earliest_since(statuses: Iterable[Status]) -> datetime | None:
-    """When the first of these failures began."""
+    """Return when the first of these failures began."""
     return min((status.since for status in statuses if status.since), default=None)

@@ -1,4 +1,7 @@
-"""Keeps each endpoint's judged state as spells, and adds them up. A check alone would call a frozen engine up."""
+"""Records each endpoint's state as intervals, and sums them into uptime.
+
+Uptime follows the state and not the health checks, which a frozen engine still passes.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -43,11 +46,12 @@ class Uptime:
 
     @property
     def percent(self) -> float | None:
-        """Of the time that it was up or down. Rounded down, so that no outage reads as 100."""
+        """Return up / (up + down) as a percentage, rounded down so that it is never 100 after an outage."""
         return 10_000 * self.up // self.judged / 100 if self.judged else None
 
     @property
     def is_partial(self) -> bool:
+        """Return whether up and down together cover less than 95% of the range."""
         return self.judged < 0.95 * self.range
 
 
@@ -58,12 +62,15 @@ def record_uptime() -> None:
 
 
 @transaction.atomic
-def extend_intervals(judged_at: datetime, judged_since: datetime) -> None:
-    """States have been kept up to date from `judged_since` to `judged_at`. No spell reaches over a break in that."""
+def extend_intervals(evaluated_at: datetime, evaluated_since: datetime) -> None:
+    """Extend each endpoint's newest interval to `evaluated_at`, or begin a new one if its state has changed.
+
+    Evaluation has run without a break since `evaluated_since`. No interval spans a break in evaluation.
+    """
     lock_against_deletion(Endpoint.objects.all())
-    at_ms = to_ms(judged_at)
-    recent = UptimeInterval.objects.filter(end_ms__gte=max(to_ms(judged_since), at_ms - _MAX_STEP_MS))
-    newest = {spell.endpoint_id: spell for spell in recent.order_by("end_ms", "pk")}
+    at_ms = to_ms(evaluated_at)
+    recent = UptimeInterval.objects.filter(end_ms__gte=max(to_ms(evaluated_since), at_ms - _MAX_STEP_MS))
+    newest = {interval.endpoint_id: interval for interval in recent.order_by("end_ms", "pk")}
     lasting, ended, begun, outages = [], [], [], {}
     for pk, state, since, outage_since in Endpoint.objects.values_list("pk", "state", "state_since", "outage_since"):
         kind, last, since_ms = _KINDS.get(state), newest.get(pk), to_ms(since)
@@ -71,7 +78,7 @@ def extend_intervals(judged_at: datetime, judged_since: datetime) -> None:
             kind, outages[pk] = "down", to_ms(outage_since)
         if kind is None or (last and last.end_ms >= at_ms):
             continue
-        # One that was last extended a while before this state began has an unknown stretch after it.
+        # If the last interval ended well before this state began, the time between the two is unknown.
         is_unbroken = last is not None and since_ms - last.end_ms <= _MAX_UNBROKEN_MS
         if last and last.kind == kind and is_unbroken:
             lasting.append(last.pk)
@@ -89,30 +96,30 @@ def extend_intervals(judged_at: datetime, judged_since: datetime) -> None:
 
 
 def _backdate(outages: dict[int, int]) -> None:
-    """Count as down what was recorded otherwise between an outage's start, in ms by endpoint id, and its detection."""
-    suspects = UptimeInterval.objects.filter(endpoint__in=list(outages), end_ms__gt=min(outages.values())).exclude(
+    """Count the time between an outage's start and its detection as down. `outages` maps endpoint id to start in ms."""
+    overlapping = UptimeInterval.objects.filter(endpoint__in=list(outages), end_ms__gt=min(outages.values())).exclude(
         kind="down"
     )
-    for spell in suspects:
-        if (start_ms := outages[spell.endpoint_id]) <= spell.start_ms:
-            UptimeInterval.objects.filter(pk=spell.pk).update(kind="down")
-        elif start_ms < spell.end_ms:
-            UptimeInterval.objects.filter(pk=spell.pk).update(end_ms=start_ms)
+    for interval in overlapping:
+        if (start_ms := outages[interval.endpoint_id]) <= interval.start_ms:
+            UptimeInterval.objects.filter(pk=interval.pk).update(kind="down")
+        elif start_ms < interval.end_ms:
+            UptimeInterval.objects.filter(pk=interval.pk).update(end_ms=start_ms)
             UptimeInterval.objects.create(
-                endpoint_id=spell.endpoint_id, kind="down", start_ms=start_ms, end_ms=spell.end_ms
+                endpoint_id=interval.endpoint_id, kind="down", start_ms=start_ms, end_ms=interval.end_ms
             )
 
 
 def uptimes(now: datetime, length: timedelta, only: Endpoint | None = None) -> defaultdict[int, Uptime]:
-    """Uptime over the `length` that ends at `now`, which may be in the past. By endpoint id, in one query."""
+    """Return each endpoint's uptime by id, in one query, over the `length` that ends at `now`, which may be past."""
     end_ms = to_ms(now)
     start_ms = end_ms - length // timedelta(milliseconds=1)
-    spells = (only.uptime_intervals if only else UptimeInterval.objects).filter(
+    intervals = (only.uptime_intervals if only else UptimeInterval.objects).filter(
         end_ms__gt=start_ms, start_ms__lt=end_ms
     )
     start, end = Value(start_ms, BigIntegerField()), Value(end_ms, BigIntegerField())
     inside = Sum(Least("end_ms", end) - Greatest("start_ms", start))
     totals: dict[int, dict[str, timedelta]] = defaultdict(dict)
-    for pk, kind, total_ms in spells.values_list("endpoint_id", "kind").annotate(total_ms=inside):
+    for pk, kind, total_ms in intervals.values_list("endpoint_id", "kind").annotate(total_ms=inside):
         totals[pk][kind] = timedelta(milliseconds=int(total_ms))
     return defaultdict(lambda: Uptime(length), {pk: Uptime(length, **kinds) for pk, kinds in totals.items()})

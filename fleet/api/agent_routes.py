@@ -1,4 +1,4 @@
-"""The routes that agents call. They take a token or a signature, never a browser's session."""
+"""The routes that agents call. They accept a token or a signature, never a browser's session."""
 
 from django.contrib.auth.decorators import login_not_required
 from django.core.exceptions import RequestDataTooBig
@@ -41,10 +41,12 @@ def enrol(request: HttpRequest) -> HttpResponse:
     if refusal := check_rate_limit(request, principal):
         return refusal
     try:
-        asked = EnrolRequest.model_validate_json(request.body)
-        set_audit_detail(request, asked.name)
+        enrol_request = EnrolRequest.model_validate_json(request.body)
+        set_audit_detail(request, enrol_request.name)
         address = request.META.get("REMOTE_ADDR", "")
-        answer = enrolment.enrol(asked, may_replace=principal.may_replace_nodes, address=address, now=timezone.now())
+        granted = enrolment.enrol(
+            enrol_request, may_replace=principal.may_replace_nodes, address=address, now=timezone.now()
+        )
     except ValidationError as error:
         problem = error.errors()[0]
         return JsonResponse(
@@ -52,13 +54,14 @@ def enrol(request: HttpRequest) -> HttpResponse:
         )
     except enrolment.NameTaken as error:
         return JsonResponse({"detail": str(error)}, status=409)
-    return JsonResponse(answer.model_dump())
+    return JsonResponse(granted.model_dump())
 
 
 @login_not_required
 @csrf_exempt
 @require_POST
 def receive_report(request: HttpRequest) -> JsonResponse:
+    """Handle a signed envelope, which holds a report, a request for a receipt, or a check of the node's key."""
     envelope: Envelope | ReportRefusal
     try:
         envelope = open_envelope(request.body)
@@ -93,22 +96,22 @@ def _refused(refusal: ReportRefusal) -> JsonResponse:
 
 
 def _enrol_by_proof(request: HttpRequest) -> JsonResponse | None:
-    """For a request with no usable token. None unless it proves an earlier enrolment that still counts."""
+    """Handle a request with no usable token. Return None unless it proves an earlier enrolment that is still valid."""
     try:
-        asked = EnrolRequest.model_validate_json(request.body)
+        enrol_request = EnrolRequest.model_validate_json(request.body)
     except ValidationError:
         return None
     address = request.META.get("REMOTE_ADDR", "")
-    actor = log.Actor(f"node {asked.name}", Via.TOKEN, address)
+    actor = log.Actor(f"node {enrol_request.name}", Via.TOKEN, address)
     try:
-        answer = enrolment.enrol_by_proof(asked, address=address, now=timezone.now())
+        granted = enrolment.enrol_by_proof(enrol_request, address=address, now=timezone.now())
     except enrolment.NameTaken as error:
-        log.record(actor, "enrol", asked.name, AuditOutcome.REFUSED)
+        log.record(actor, "enrol", enrol_request.name, AuditOutcome.REFUSED)
         return JsonResponse({"detail": str(error)}, status=409)
-    if answer is None:
+    if granted is None:
         return None
-    log.record(actor, "enrol", asked.name)
-    return JsonResponse(answer.model_dump())
+    log.record(actor, "enrol", enrol_request.name)
+    return JsonResponse(granted.model_dump())
 
 
 def _token_holder(request: HttpRequest) -> Principal | JsonResponse:

@@ -1,4 +1,4 @@
-"""Nodes' keys in /api/v1: handing out the command that gets one, revoking one, and approving a takeover."""
+"""API routes for nodes' keys: making the install commands, revoking a key, and approving a takeover of a name."""
 
 from datetime import datetime, timedelta
 from typing import Literal
@@ -76,14 +76,14 @@ def all_keys() -> list[NodeKeyOut]:
 
 @router.get("/node-keys", response=Page[NodeKeyOut])
 def list_node_keys(request: HttpRequest, window: Query[Pagination]) -> Page[NodeKeyOut]:
-    """Every node, retired ones too."""
+    """List the key of every node, including retired nodes."""
     require(request, Role.ADMIN)
     return window.paginate_rows(Node.objects.defer("packed_report"), describe_key)
 
 
 @router.delete("/node-keys/{name}", response={204: None})
 def revoke_node_key(request: HttpRequest, name: str) -> Status[None]:
-    """The node and its history stay. It cannot enrol again until an admin approves it."""
+    """Revoke a node's key. The node and its history stay, but it cannot enrol again until an admin approves it."""
     require(request, Role.ADMIN)
     enrolment.revoke_key(get_object_or_404(Node, name=name), timezone.now())
     return Status(204, None)
@@ -101,19 +101,19 @@ def approve_node_key(request: HttpRequest, name: str, approval: TakeoverApproval
 
 @router.post("/node-commands", response={201: InstallCommands})
 def add_node_commands(request: HttpRequest, invitation: InstallOptions | None = None) -> Status[InstallCommands]:
-    """Makes an agent token that lasts a week, and the commands that enrol machines with it."""
+    """Create an agent token that lasts a week, and return the commands that enrol machines with it."""
     require(request, Role.ADMIN)
     return Status(201, make_install_commands(request, invitation or InstallOptions()))
 
 
-def make_install_commands(request: HttpRequest, invitation: InstallOptions) -> InstallCommands:
+def make_install_commands(request: HttpRequest, options: InstallOptions) -> InstallCommands:
     name = f"add-node-{timezone.now():%Y%m%d-%H%M%S}"
-    spec = TokenSpec(name=name, role=Role.AGENT, expires_in=_TOKEN_LIFETIME, **dict(invitation))
-    made, server = new_token(request, spec), installer.server_url(request)
+    spec = TokenSpec(name=name, role=Role.AGENT, expires_in=_TOKEN_LIFETIME, **dict(options))
+    token, server = new_token(request, spec), installer.server_url(request)
     return InstallCommands(
         token_name=name,
-        expires_at=made.expires_at,
-        bare_machine=installer.install_command(server, made.token),
-        many_machines=installer.ssh_install_command(server, made.token),
-        installed=installer.run_command(server, made.token),
+        expires_at=token.expires_at,
+        bare_machine=installer.install_command(server, token.token),
+        many_machines=installer.ssh_install_command(server, token.token),
+        installed=installer.run_command(server, token.token),
     )

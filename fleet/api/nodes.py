@@ -1,3 +1,5 @@
+"""API routes for nodes, their GPUs, their events and their history."""
+
 from datetime import datetime
 from typing import Any
 
@@ -49,7 +51,11 @@ class EventFilter(NodeFilter):
     def events(self) -> QuerySet[Event]:
         given = {"node__name": self.node, "kind": self.kind}
         rows = Event.objects.select_related("node").filter(**{name: value for name, value in given.items() if value})
-        return rows.filter(node__in=[n.pk for n in Node.objects.all() if self.fits(n.labels)]) if self.label else rows
+        return (
+            rows.filter(node__in=[node.pk for node in Node.objects.all() if self.fits(node.labels)])
+            if self.label
+            else rows
+        )
 
 
 class NodeOut(BaseModel):
@@ -59,8 +65,8 @@ class NodeOut(BaseModel):
     driver_status: str | None
     last_seen: datetime | None
     live: bool
-    paused_until: datetime | None  # set while its agent has let go of the driver
-    retired: bool  # it is then left out of lists
+    paused_until: datetime | None  # set while its agent is paused and has released the driver
+    retired: bool  # a retired node is left out of lists
     labels: dict[str, str]
     transport: str | None
     agent_version: str | None
@@ -80,7 +86,7 @@ class ExporterOut(BaseModel):
 
 
 class GpuOut(schema.Gpu):
-    """The newest reading. `status` is `missing` for a card that its node no longer lists."""
+    """A GPU's newest reading. `status` is `missing` for a GPU that its node no longer lists."""
 
     node: str
     read_at: datetime | None
@@ -149,7 +155,7 @@ def add_node(request: HttpRequest, spec: ExporterSpec) -> Status[NodeOut]:
 def try_exporter(request: HttpRequest, spec: ExporterSpec) -> ExporterOut:
     require(request, Role.ADMIN)
     page = exporters.scrape_now(spec)
-    gpus = [reading_of(card) for card in page.cards]
+    gpus = [reading_of(gpu) for gpu in page.gpus]
     return ExporterOut(hostname=page.hostname, driver_version=page.driver_version, gpus=gpus)
 
 
@@ -176,14 +182,14 @@ def remove_node(request: HttpRequest, name: str) -> Status[None]:
 
 @router.delete("/nodes/{name}/missing-gpus", response=ForgottenGpusOut)
 def forget_missing_gpus(request: HttpRequest, name: str) -> ForgottenGpusOut:
-    """For cards that were taken out on purpose."""
+    """Delete the GPUs that the node no longer lists, after they were removed on purpose."""
     require(request, Role.OPERATOR)
     return ForgottenGpusOut(forgotten=inventory.forget_missing_gpus(get_object_or_404(Node, name=name)))
 
 
 @history_route(router, "/fleet/history", "fleet-history")
 def history_of_fleet(request: HttpRequest, query: Query[TimeRange], choice: Query[LineFilter]) -> History:
-    """Totals over every node, from their ten-minute means. Utilization is the mean over the GPUs that gave it."""
+    """Return totals over all nodes, from their ten-minute means. Utilization is the mean of the GPUs that report it."""
     return choice.of(fleet_history(*query.span(timezone.now())))
 
 

@@ -1,0 +1,1 @@
+"""Receives agents' reports by HTTP(S) or from the Celery queue, verifies them and stores them."""

@@ -1,4 +1,4 @@
-"""How far behind the taking in of reports is."""
+"""Measures how far ingest is behind the reports that agents have sent."""
 
 from datetime import datetime, timedelta
 from functools import lru_cache
@@ -19,33 +19,34 @@ _TIMEOUT_SECONDS = 1
 
 
 def ingest_lags(now: datetime) -> dict[str, timedelta]:
-    """Since each transport last had nothing left to take in. One that has never run is left out."""
+    """Return the time since each transport last had no report waiting. A transport that has never run is left out."""
     transports = {heartbeat_name(transport): transport for transport in Transport.values}
     beats = Heartbeat.objects.filter(name__in=transports).order_by("name")
     return {transports[beat.name]: max(now - beat.at, timedelta(0)) for beat in beats}
 
 
 def queue_depth() -> int | None:
-    """None while Redis is away. Without Redis nothing can wait, since a report is stored before it is answered."""
+    """Return the number of queued reports, or None if Redis is unreachable. Without Redis it is always 0."""
     return queue_state()[0]
 
 
 def queue_state() -> tuple[int | None, Outage | None]:
+    """Return the number of queued reports, and the outage if Redis is unreachable or full."""
     if not settings.REDIS_URL:
         return 0, None
     import redis
 
     try:
-        # Redis refuses any SET while it is full. This one sets nothing otherwise, since the key is never there.
-        asking = _client(settings.REDIS_URL).pipeline(transaction=False)
-        asking.llen(REPORT_QUEUE)
-        asking.set("gpulse.absent", "", xx=True)
-        waiting, answer = asking.execute(raise_on_error=False)
+        # Redis refuses any SET while it is full. Otherwise this SET does nothing, since its key never exists.
+        pipeline = _client(settings.REDIS_URL).pipeline(transaction=False)
+        pipeline.llen(REPORT_QUEUE)
+        pipeline.set("gpulse.absent", "", xx=True)
+        waiting, set_result = pipeline.execute(raise_on_error=False)
     except (redis.RedisError, OSError):
         return None, Outage.REDIS_AWAY
     if isinstance(waiting, Exception):
         return None, Outage.REDIS_AWAY
-    return waiting, classify_outage(answer)
+    return waiting, classify_outage(set_result)
 
 
 @lru_cache(maxsize=1)
@@ -54,5 +55,5 @@ def _client(url: str) -> "Redis":
     from redis.backoff import NoBackoff
     from redis.retry import Retry
 
-    patience = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
-    return Redis.from_url(url, retry=Retry(NoBackoff(), 1), **patience)
+    timeouts = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
+    return Redis.from_url(url, retry=Retry(NoBackoff(), 1), **timeouts)

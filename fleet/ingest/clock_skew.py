@@ -1,4 +1,4 @@
-"""Measures how wrong a node's clock is, from the times at which its reports were sent."""
+"""Measures the skew of a node's clock from the times at which its reports were sent."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -17,28 +17,29 @@ _unconfirmed_skews: dict[int, tuple[datetime, timedelta]] = {}
 
 
 def check_clock(node: Node, envelope: Envelope, now: datetime, queued_seconds: float) -> None:
-    """`queued_seconds` is the longest that the report can have waited in Redis."""
+    """Update the node's `clock_error`. `queued_seconds` is the longest that the report can have waited in Redis."""
     sent_at = datetime.fromtimestamp(envelope.sent_at_ms / 1000, UTC)
-    error, doubt = sent_at - now, _unconfirmed_skews.pop(node.pk, None)
-    # Kept steady, so that a repeated report gets the same time as its first copy.
+    error, unconfirmed = sent_at - now, _unconfirmed_skews.pop(node.pk, None)
+    # Ignore small changes, so that a repeated report gets the same time as its first copy.
     if abs(error - node.clock_error) <= TOLERANCE:
         return
     was_set_back = node.report is not None and sent_at.timestamp() < node.report.taken_at
-    # A report that we kept waiting looks like a slow clock too. But the next one does not wait just as long.
+    # A delayed report also looks like a slow clock, but two reports are not delayed by the same amount. So the skew is
+    # accepted only once a second report confirms it.
     if not was_set_back and 0 < (node.clock_error - error).total_seconds() < _MAX_DELAY_SECONDS + queued_seconds:
         if queued_seconds > _JUST_SENT_SECONDS:
             return
-        if doubt is None or abs(error - doubt[1]) > _AGREEMENT:
+        if unconfirmed is None or abs(error - unconfirmed[1]) > _AGREEMENT:
             _unconfirmed_skews[node.pk] = sent_at, error
             return
-        if sent_at - doubt[0] < TOLERANCE:
-            _unconfirmed_skews[node.pk] = doubt
+        if sent_at - unconfirmed[0] < TOLERANCE:
+            _unconfirmed_skews[node.pk] = unconfirmed
             return
     node.clock_error = error if abs(error) > TOLERANCE else timedelta(0)
 
 
 def with_events_redated(node: Node, report: Report) -> Report:
-    """Date by the node's new clock the events from just before it stepped forward, which would else seem long past."""
+    """Move the events from just before the node's clock stepped forward, which would otherwise seem long past."""
     last = node.report
     if last is None or not report.events or (report.run_id, report.sequence) != (last.run_id, last.sequence + 1):
         return report
@@ -53,6 +54,9 @@ def with_events_redated(node: Node, report: Report) -> Report:
 
 
 def start_time(node: Node, node_timestamp: float, stored: datetime | None) -> datetime:
-    """When an engine started, by our clock. An agent dates a launch once, and its clock may have stepped since."""
+    """Return when an engine started, by the server's clock.
+
+    An agent dates a launch only once, and its clock may have stepped since, so a very different time is ignored.
+    """
     started_at = node.to_server_time(node_timestamp)
     return stored if stored and abs(started_at - stored).total_seconds() > _MAX_DELAY_SECONDS else started_at

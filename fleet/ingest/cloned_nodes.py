@@ -1,4 +1,4 @@
-"""Notices a second machine that signs with a node's key, as one started from a copy of its disk does."""
+"""Detects a second machine that signs with a node's key, as happens when the node's disk is cloned."""
 
 from collections.abc import Collection
 from datetime import datetime, timedelta
@@ -11,20 +11,25 @@ _WARN_FOR = timedelta(minutes=5)
 
 
 def is_from_clone(node: Node, report: Report, now: datetime) -> bool:
-    """Another machine, and one that was already up when the node last reported. So it is not the node, rebooted."""
+    """Return whether the report is from another machine.
+
+    That machine must already have been up when the node last reported. Otherwise it may be the node, rebooted.
+    """
     if report.run_id == node.run_id or not node.is_live(now) or node.report is None or node.last_seen is None:
         return False
-    ours, theirs = node.report.host.boot_id, report.host.boot_id
-    cards, other_cards = ({gpu.uuid for gpu in one.gpus if gpu.status == "ok"} for one in (node.report, report))
-    # Machines that were resumed from one snapshot share a boot.
-    is_another = bool(ours and theirs and ours != theirs) or bool(cards and other_cards and not cards & other_cards)
+    boot_id, other_boot_id = node.report.host.boot_id, report.host.boot_id
+    gpus, other_gpus = ({gpu.uuid for gpu in source.gpus if gpu.status == "ok"} for source in (node.report, report))
+    # Machines that were resumed from one VM snapshot share a boot id, so compare their GPUs too.
+    is_another = bool(boot_id and other_boot_id and boot_id != other_boot_id) or bool(
+        gpus and other_gpus and not gpus & other_gpus
+    )
     return is_another and (report.host.uptime_seconds or 0) > (now - node.last_seen + _SLACK).total_seconds()
 
 
 def describe(name: str) -> str:
     return (
         f"two machines report as {name}: on the one that has a copy of its key, stop the agent, delete its state"
-        " folder, and start it with a token and a name of its own"
+        " directory, and start it with a token and a name of its own"
     )
 
 

@@ -14,7 +14,7 @@ from gpulse.protocol import report as schema
 
 
 def slot_of(engine: schema.Engine) -> str:
-    """Names the server that a launch belongs to, so that a restart is seen as the same one coming back."""
+    """Return a name that every launch of one server shares, so that a restart is seen as the same server."""
     if engine.routes:
         route = engine.routes[0]
         return f"{route.host}:{route.port}" if route.host else f"port {route.port}"
@@ -22,14 +22,14 @@ def slot_of(engine: schema.Engine) -> str:
 
 
 def sync_inventory(node: Node, report: schema.Report, at: datetime) -> bool:
-    """Whether there was anything to write."""
+    """Update the node's GPU and engine rows from the report, and return whether anything had to be written."""
     held: dict[str, list[str]] = {engine.id: [] for engine in report.engines}
     for gpu in report.gpus:
         for engine_id in held.keys() & [process.engine_id for process in gpu.processes or ()]:
             held[engine_id].append(gpu.uuid)
-    cards = [(gpu.uuid, gpu.index, gpu.name, gpu.pci_bus_id) for gpu in report.gpus]
-    digest = hashlib.sha256(to_json((cards, report.engines, held, node.clock_error))).hexdigest()
-    # A contest is looked at again each time, since it ends when the other node falls silent.
+    gpus = [(gpu.uuid, gpu.index, gpu.name, gpu.pci_bus_id) for gpu in report.gpus]
+    digest = hashlib.sha256(to_json((gpus, report.engines, held, node.clock_error))).hexdigest()
+    # A GPU that two nodes report is checked at every report, since the other node may stop reporting.
     if digest == node.inventory_digest and not node.contested_gpus:
         return False
     _sync_gpus(node, at)
@@ -40,12 +40,12 @@ def sync_inventory(node: Node, report: schema.Report, at: datetime) -> bool:
 
 def _sync_gpus(node: Node, at: datetime) -> None:
     node.contested_gpus = {}
-    # One with no index is only remembered by the agent, and may have been forgotten here on purpose.
+    # A GPU with no index is only remembered by the agent, and may have been forgotten here on purpose.
     present = [reading for reading in node.listed_gpus if reading.index is not None]
     rows = Gpu.objects.filter(uuid__in=[reading.uuid for reading in present])
     stored = {gpu.uuid: gpu for gpu in rows}
     if new := [_new_row(node, reading) for reading in present if reading.uuid not in stored]:
-        Gpu.objects.bulk_create(new, ignore_conflicts=True)  # another node may bring the same card just now
+        Gpu.objects.bulk_create(new, ignore_conflicts=True)  # another node may be adding the same GPU
         stored = {gpu.uuid: gpu for gpu in rows.all()}
     for reading in present:
         # Another node that had this GPU may be removed at any moment, and the GPU's row with it.
@@ -57,13 +57,13 @@ def _sync_gpus(node: Node, at: datetime) -> None:
             if owner and owner.is_live(at) and owner.reading(gpu.uuid):
                 node.contested_gpus[gpu.uuid] = owner.name
                 continue
-            # The former owner must look again at its next report, to find that it lost the card.
+            # Make the former owner sync again at its next report, so that it finds that it has lost the GPU.
             Node.objects.filter(pk=gpu.node_id).update(inventory_digest="")
         wanted = (node.pk, reading.index, reading.name or gpu.name, reading.pci_bus_id or gpu.pci_bus_id)
         if wanted != (gpu.node_id, gpu.index, gpu.name, gpu.pci_bus_id):
             gpu.node_id, gpu.index, gpu.name, gpu.pci_bus_id = wanted
             gpu.save()
-    # A card in a missing one's place is its replacement, or the same card now that it gives its UUID.
+    # A GPU in the place of a missing one is its replacement, or the same GPU now that its UUID is readable.
     same_address = Q(pci_bus_id__in=[reading.pci_bus_id for reading in present if reading.pci_bus_id])
     same_index = Q(pci_bus_id="", index__in=[reading.index for reading in present])
     _missing_gpus(node).filter(same_address | same_index).delete()
@@ -96,11 +96,11 @@ def _sync_engines(node: Node, report: schema.Report, held: dict[str, list[str]],
 
 @transaction.atomic
 def forget_missing_gpus(node: Node) -> int:
-    """Accept that the cards which the node no longer lists are gone for good."""
+    """Delete the GPUs that the node no longer lists, and return how many there were."""
     # Read again under the lock that ingest takes, since a report may just have brought a GPU back.
     current = Node.objects.select_for_update().filter(pk=node.pk).first()
     missing = _missing_gpus(current) if current else Gpu.objects.none()
     changes.set_detail(f"forgot {', '.join(missing.values_list('uuid', flat=True)) or 'no GPU'}")
     forgotten = missing.delete()[0]
-    Node.objects.filter(pk=node.pk).update(inventory_digest="")  # whose new stamp has its pages drawn again
+    Node.objects.filter(pk=node.pk).update(inventory_digest="")  # the new row version also refreshes its pages
     return forgotten

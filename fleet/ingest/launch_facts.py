@@ -1,4 +1,4 @@
-"""Stores what agents learn of each launch. Within a launch, knowledge only grows."""
+"""Stores what agents learn about each launch: its model config, the size of its weights, and its start-up log lines."""
 
 from collections.abc import Sequence
 
@@ -7,16 +7,16 @@ from gpulse.protocol.report import MAX_STARTUP_LINES, LaunchFacts
 
 
 def store(node: Node, reported: Sequence[LaunchFacts]) -> None:
-    by_launch = {facts.engine_id: facts for facts in reported}
+    by_launch = {launch_facts.engine_id: launch_facts for launch_facts in reported}
     for engine in node.engines.filter(launch_id__in=by_launch) if by_launch else ():
-        facts = _merged(engine.facts, by_launch[engine.launch_id])
-        if facts != engine.facts:
-            engine.facts_json = facts.model_dump_json(exclude_none=True)
+        launch_facts = _merged(engine.facts, by_launch[engine.launch_id])
+        if launch_facts != engine.facts:
+            engine.facts_json = launch_facts.model_dump_json(exclude_none=True)
             engine.save(update_fields=["facts_json"])
 
 
 def _merged(old: LaunchFacts | None, new: LaunchFacts) -> LaunchFacts:
-    """An agent that has restarted may no longer find a log that was rotated, or files that were replaced."""
+    """Merge new facts into the stored ones. A restarted agent may no longer find a rotated log or a replaced file."""
     if old is None:
         return new
     lines = new.startup_lines

@@ -1,4 +1,4 @@
-"""When gpulse was able to hear a node, so that its own outage is never held against one."""
+"""Tracks when ingest was able to receive reports, so that an outage of gpulse does not count against a node."""
 
 import time
 from collections.abc import Mapping
@@ -17,7 +17,11 @@ _REMEMBERED_SECONDS = 15
 
 
 class HttpIngestHeartbeat:
-    """One web process's part in the heartbeat. On a full disk a heartbeat may still fit where a report does not."""
+    """One web process's share of the HTTP ingest heartbeat.
+
+    It stops beating after a report fails to be stored, since on a full disk a heartbeat may fit where a report does
+    not.
+    """
 
     def __init__(self) -> None:
         self._failure: tuple[float, Outage] | None = None
@@ -39,7 +43,10 @@ http_ingest = HttpIngestHeartbeat()
 
 
 def ingest_heartbeat_for(node: Node, heartbeats: Mapping[str, Heartbeat]) -> Heartbeat | None:
-    """An agent that was last heard by HTTP(S) may have gone back to the broker since, and be waiting in its queue."""
+    """Return the period in which ingest could have received this node's reports.
+
+    Both transports must have been up: an agent that last used HTTP(S) may have gone back to the broker since.
+    """
     own = heartbeats.get(heartbeat_name(node.transport or Transport.HTTP))
     queue = heartbeats.get(heartbeat_name(Transport.CELERY))
     if own and queue and settings.REDIS_URL and node.transport != Transport.DCGM:

@@ -1,4 +1,4 @@
-"""Keeps one report that cannot be stored from holding up those behind it, in the queue or in an agent's spool."""
+"""Keeps a report that cannot be stored from blocking those behind it, in the queue or in an agent's spool."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -11,11 +11,13 @@ from gpulse.protocol.envelope import Envelope
 logger = logging.getLogger(__name__)
 ReportBatch = Sequence[Envelope | ReportRefusal]
 
-# What a report's content can cause. An outage, or a schema that has moved on, is not here: then everything must wait.
+# The errors that a report's content can cause. An outage or a newer schema is not among them, since every report must
+# then wait and none may be dropped.
 _CONTENT_ERRORS = (DataError, ValueError, ArithmeticError, LookupError)
 
 
 def store_or_bisect(store: Callable[[ReportBatch], list[ReportRefusal]], batch: ReportBatch) -> list[ReportRefusal]:
+    """Store the batch. If its content makes that fail, halve it until the bad report is found, and drop that one."""
     try:
         return store(batch)
     except _CONTENT_ERRORS:

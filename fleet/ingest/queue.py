@@ -26,8 +26,8 @@ _HEARTBEAT_SECONDS = 1
 _MAX_MESSAGE_BYTES = 2 * MAX_ENVELOPE_BYTES
 _BATCH_BYTES = 8 * 1024 * 1024
 
-# The length of the queue, then its oldest messages up to a count and a size. One that is too large never leaves Redis:
-# it is dropped once it is the oldest, and a 0 stands for it.
+# Returns the length of the queue, then its oldest messages up to a count and a size. A message that is too large never
+# leaves Redis: it is dropped once it is the oldest, and a 0 is returned in its place.
 _READ_OLDEST = """
 local found, size = {redis.call('LLEN', KEYS[1])}, 0
 for index = 1, math.min(found[1], tonumber(ARGV[1])) do
@@ -80,6 +80,7 @@ class ReportQueue:
 
 
 def unwrap(message: bytes | str) -> Envelope | ReportRefusal:
+    """Extract the envelope from a raw Celery message, or return why the message is refused."""
     if len(message) > _MAX_MESSAGE_BYTES:
         return oversized()
     try:

@@ -1,4 +1,4 @@
-"""Bounds the work that one node's reports may cause, so that a noisy node cannot starve the rest."""
+"""Rate-limits each node's reports, so that a noisy node cannot starve the rest."""
 
 import threading
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from gpulse.protocol.envelope import Envelope
 # An agent that replays its spool sends 51 reports an interval.
 REPORTS_PER_SECOND = 100
 BURST = 2000
-BYTES_PER_REPORT = 32 * 1024  # a larger one counts as several
+BYTES_PER_REPORT = 32 * 1024  # a larger report counts as several
 _IDLE_SECONDS = 3600
 
 
@@ -22,14 +22,17 @@ class _TokenBucket:
 
 
 class NodeRateLimiter:
-    """One process's count. A node also earns for the time that its reports waited in the queue."""
+    """A token bucket for each node, in this process. A node also earns tokens for the time its reports were queued."""
 
     def __init__(self) -> None:
         self._buckets: dict[str, _TokenBucket] = {}
         self._lock = threading.Lock()
 
     def admit(self, node: Node, envelope: Envelope, now: datetime) -> bool:
-        """Only for a report whose signature has passed, or anyone could spend a node's allowance."""
+        """Take a report's tokens, or return False.
+
+        Verify the signature first, or anyone could use up a node's tokens.
+        """
         clock = now.timestamp()
         sent_at = min(envelope.sent_at_ms / 1000 - node.clock_error.total_seconds(), clock)
         with self._lock:
@@ -46,10 +49,12 @@ class NodeRateLimiter:
             return True
 
     def charge(self, node: Node, reports: float) -> None:
-        """For work beyond the usual that an admitted report turned out to cause."""
+        """Take more tokens, counted in reports, for the extra work that an admitted report has caused."""
         with self._lock:
             self._buckets[node.encrypted_key].left -= reports
 
     def _forget_idle(self, clock: float) -> None:
         if len(self._buckets) % 1000 == 0:
-            self._buckets = {key: one for key, one in self._buckets.items() if clock - one.filled_at < _IDLE_SECONDS}
+            self._buckets = {
+                key: bucket for key, bucket in self._buckets.items() if clock - bucket.filled_at < _IDLE_SECONDS
+            }

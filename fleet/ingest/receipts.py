@@ -1,4 +1,4 @@
-"""Tells an agent on Celery which of its reports are stored. The answer comes from history, so ingest pays nothing."""
+"""Tells an agent on Celery which of its reports are stored. The history is the record, so ingest does no extra work."""
 
 from datetime import datetime
 from functools import lru_cache
@@ -12,13 +12,13 @@ from fleet.models import Node, Transport
 from gpulse.core import heartbeats
 from gpulse.protocol.envelope import Envelope, Receipt, ReceiptRequest
 
-MAX_RECEIPTS_PER_SECOND = 40  # for the whole fleet, which agents keep to by asking less often
-_COST_PER_REPORT = 0.2  # of the node's allowance, in which storing one report costs 1
+MAX_RECEIPTS_PER_SECOND = 40  # for the whole fleet; each receipt tells its agent how often to ask
+_COST_PER_REPORT = 0.2  # against the node's rate limit, where storing one report costs 1
 _FLEET_SIZE_CACHE_SECONDS = 300
 
 
 def receipt_for(envelope: Envelope, now: datetime) -> Receipt:
-    """Raises Refusal, as ingest would refuse a report with this signature."""
+    """Return the receipt for a signed request. Raise ReportRefusal where ingest would refuse a report."""
     node = admitted_signer(envelope, now)
     try:
         reports = ReceiptRequest.model_validate_json(envelope.report).receipt_for
@@ -43,5 +43,5 @@ def _queue_lag_seconds(now: datetime) -> float | None:
 
 @lru_cache(maxsize=1)
 def _fleet_size(period: float) -> int:
-    """Counted once in each period."""
+    """Count the nodes that report by Celery. `period` is the cache key, so they are counted once in each period."""
     return Node.objects.filter(transport=Transport.CELERY).count()

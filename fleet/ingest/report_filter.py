@@ -3,10 +3,10 @@
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from gpulse.common.redaction import mask_text
 from pydantic import BaseModel
 
 from gpulse.clients.generation_probe import filter_error
-from gpulse.diagnosis.launch_redaction import mask_text
 from gpulse.diagnosis.logs.allow_list import filter_log
 from gpulse.diagnosis.logs.startup_lines import filter_startup_line
 from gpulse.protocol.report import MAX_LOG_LINES, Engine, EngineExitEvent, Event, LaunchFacts, ProbedServer, Report
@@ -21,18 +21,18 @@ _filter_log = lru_cache(maxsize=128)(filter_log)
 
 
 def filter_report(report: Report) -> Report:
-    """The report without the text that may not be stored. It is the same object if it had none."""
+    """Return the report without the text that may not be stored. It is the same object if it had no such text."""
     return _updated(
         report,
         engines=[_filter_engine(engine) for engine in report.engines],
-        launch_facts=[_filter_facts(facts) for facts in report.launch_facts],
+        launch_facts=[_filter_facts(launch_facts) for launch_facts in report.launch_facts],
         events=[_filter_event(event) for event in report.events],
         probed=[_filter_probed(server) for server in report.probed],
     )
 
 
 def _updated(record: _Record, **fields: Any) -> _Record:
-    """The record with these values. A change is validated again, since `[removed]` can make a text too long."""
+    """Return the record with these values. A change is validated again, since `[removed]` can make a text too long."""
     if all(getattr(record, name) == value for name, value in fields.items()):
         return record
     return record.model_validate(dict(record) | fields)
@@ -43,8 +43,8 @@ def _filter_engine(engine: Engine) -> Engine:
     return _updated(engine, model=engine.model and _mask(engine.model), flags=flags)
 
 
-def _filter_facts(facts: LaunchFacts) -> LaunchFacts:
-    return _updated(facts, startup_lines=[_filter_startup_line(line) for line in facts.startup_lines])
+def _filter_facts(launch_facts: LaunchFacts) -> LaunchFacts:
+    return _updated(launch_facts, startup_lines=[_filter_startup_line(line) for line in launch_facts.startup_lines])
 
 
 def _filter_event(event: Event) -> Event:
@@ -62,8 +62,8 @@ def _filter_probed(server: ProbedServer) -> ProbedServer:
     generations = []
     for generation in server.generations:
         # With a status and no fault, what follows the colon is the engine's own error.
-        ours, colon, said = generation.detail.partition(": ")
-        if said and generation.status and not generation.fault:
-            said = _filter_error(said)
-        generations.append(_updated(generation, detail=ours + colon + said))
+        prefix, colon, engine_error = generation.detail.partition(": ")
+        if engine_error and generation.status and not generation.fault:
+            engine_error = _filter_error(engine_error)
+        generations.append(_updated(generation, detail=prefix + colon + engine_error))
     return _updated(server, generations=generations)

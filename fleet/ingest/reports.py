@@ -1,4 +1,4 @@
-"""Checks and stores reports, a batch at a time. Every transport ends here."""
+"""Verifies and stores reports, a batch at a time. Every transport ends here."""
 
 import json
 import logging
@@ -46,9 +46,10 @@ _CHANGED_FIELDS = [
     "contested_gpus",
 ]
 _RATE_LIMITER = NodeRateLimiter()
-_USUAL_BATCH = 100  # a larger one is part of a backlog, which must not starve the probes
-# What the rarer work that a report can bring costs, in plain reports.
-_EVENT_COST, _LAUNCH_COST = 0.1, 2
+_USUAL_BATCH = 100  # a larger batch is part of a backlog, which must not starve the probes
+# What an event and a launch cost against the node's rate limit, where a plain report costs 1.
+_EVENT_COST = 0.1
+_LAUNCH_COST = 2
 _REPORT_CPU_SECONDS = 0.0006  # of a plain report
 _key_of = lru_cache(maxsize=65_536)(decrypt)
 
@@ -89,9 +90,9 @@ def oversized() -> ReportRefusal:
 def ingest(
     batch: Sequence[Envelope | ReportRefusal], transport: Transport, now: datetime, *, queued_seconds: float = 0
 ) -> list[ReportRefusal]:
-    """Commit every good report of the batch, and count and return the rest.
+    """Commit every valid report of the batch. Count the refusals, and return them.
 
-    `queued_seconds` is the longest that the batch can have waited in a queue, which is not the fault of a clock.
+    `queued_seconds` is the longest that the batch can have waited in a queue. That delay is not clock skew.
     """
     refusals = [item for item in batch if isinstance(item, ReportRefusal)]
     envelopes = [item for item in batch if isinstance(item, Envelope)]
@@ -138,7 +139,7 @@ def ingest(
 
 
 def check_key(envelope: Envelope) -> list[ReportRefusal]:
-    """For `gpulse doctor`. It stores and counts nothing."""
+    """Verify an envelope's signature for `gpulse doctor`, without storing or counting anything."""
     try:
         _unlocked_signer(envelope)
     except ReportRefusal as refusal:
@@ -147,19 +148,19 @@ def check_key(envelope: Envelope) -> list[ReportRefusal]:
 
 
 def admitted_signer(envelope: Envelope, now: datetime) -> Node:
-    """The node that signed a request which stores nothing. The request counts against the node's allowance."""
+    """Return the node that signed a request which stores nothing. The request counts against its rate limit."""
     node = _unlocked_signer(envelope)
     _admit(node, envelope, now)
     return node
 
 
 def charge(node: Node, reports: float) -> None:
-    """Take the cost of an admitted request's extra work from the node's allowance."""
+    """Count an admitted request's extra work against the node's rate limit."""
     _RATE_LIMITER.charge(node, reports)
 
 
 def ingest_scraped(node: Node, report: Report, now: datetime) -> None:
-    """For a report that we made ourselves, from an exporter's page. The caller holds the node's row."""
+    """Store a report that was made from an exporter's metrics. The caller has locked the node's row."""
     node.keep(report)
     _make_current(node, report, Transport.DCGM, now)
     node.save(update_fields=_CHANGED_FIELDS)
@@ -176,6 +177,7 @@ def _mark_stopped_engines(events: list[Event]) -> None:
 
 
 def _signer(envelope: Envelope, nodes: dict[str, Node]) -> Node:
+    """Return the node whose key signed the envelope, or raise ReportRefusal."""
     if len(envelope.report) > MAX_REPORT_BYTES:
         raise oversized()
     node = nodes.get(envelope.node)
@@ -214,7 +216,7 @@ def _read(envelope: Envelope, node: Node, now: datetime) -> Report:
 
 
 def _filtered(node: Node, received: Report, text: str) -> tuple[Report, str | None]:
-    """The report without the log text that may not be stored, and its JSON if that is still true to it."""
+    """Return the report without the log text that may not be stored, and its JSON if the filter changed nothing."""
     started = time.thread_time()
     report = filter_report(received)
     if received.events or received.launch_facts or received.probed:
@@ -231,6 +233,7 @@ def malformed(error: ValidationError) -> ReportRefusal:
 
 
 def _is_newest(node: Node, report: Report, envelope: Envelope) -> bool:
+    """Return whether this report should become the node's current one, and is not a late or repeated one."""
     if report.run_id == node.run_id:
         return report.sequence > node.sequence
     if node.report is None:
@@ -246,7 +249,7 @@ def _is_newest(node: Node, report: Report, envelope: Envelope) -> bool:
 
 
 def _make_current(node: Node, report: Report, transport: Transport, now: datetime) -> bool:
-    """Whether its cards or engines have changed."""
+    """Make this the node's current report, and return whether its GPUs or engines have changed."""
     node.run_id, node.sequence, node.transport = report.run_id, report.sequence, transport
     node.interval = timedelta(seconds=report.interval_seconds)
     node.last_seen = min(node.to_server_time(report.taken_at), now)

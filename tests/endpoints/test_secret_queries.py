@@ -92,7 +92,7 @@ def test_a_failed_check_does_not_quote_the_query(admin, server):
     server.routes[HEALTH] = (503, f"cannot serve {HEALTH}")
     settings = {"name": "new", "url": server.url, "health_path": HEALTH}
     trial = admin.post("/api/v1/connection-tests", settings, **JSON)
-    assert "answered 503" in trial.text and "hunter2" not in trial.text
+    assert "returned 503" in trial.text and "hunter2" not in trial.text
 
 
 def test_real_probes_send_the_query_and_their_verdict_does_not_quote_it(gpulse, server, tmp_path):
@@ -100,4 +100,4 @@ def test_real_probes_send_the_query_and_their_verdict_does_not_quote_it(gpulse, 
     (tmp_path / "fleet.yaml").write_text(f"endpoints: [{{name: chat, url: '{server.url}', health_path: '{HEALTH}'}}]")
     result = gpulse.call("check", str(tmp_path / "fleet.yaml"))
     assert HEALTH in server.paths
-    assert "answered 503" in result.stdout and "hunter2" not in result.stdout + result.stderr
+    assert "returned 503" in result.stdout and "hunter2" not in result.stdout + result.stderr

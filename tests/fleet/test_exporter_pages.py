@@ -19,15 +19,15 @@ RECORDED = {
 
 
 def readings(*cards):
-    return [reading_of(card) for card in read_page(page(*cards)).cards]
+    return [reading_of(card) for card in read_page(page(*cards)).gpus]
 
 
 @pytest.mark.parametrize("path", shared_files("dcgm", "*.prom"))
 def test_a_real_page_gives_its_cards_and_nothing_that_it_lacks(path):
     found = read_page(path.read_text())
-    first = reading_of(found.cards[0])
+    first = reading_of(found.gpus[0])
     total = first.memory_total_bytes and first.memory_total_bytes / MIB
-    assert (len(found.cards), total, first.temperature_celsius) == RECORDED[path.stem]
+    assert (len(found.gpus), total, first.temperature_celsius) == RECORDED[path.stem]
     assert found.hostname and found.driver_version and first.name and first.pci_bus_id
     assert (first.status, first.index, first.processes, first.ecc_enabled) == ("ok", 0, None, None)
 

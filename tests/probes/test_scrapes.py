@@ -202,7 +202,7 @@ def test_the_form_tests_the_connection_without_saving_and_then_adds_the_node(as_
 
 
 @pytest.mark.parametrize(
-    ("answer", "said"), [(page(series()), ""), ((404, ""), "/metrics answered 404")], ids=["ok", "404"]
+    ("answer", "said"), [(page(series()), ""), ((404, ""), "/metrics returned 404")], ids=["ok", "404"]
 )
 def test_a_due_exporter_is_read_on_the_outbound_loop(close_background_connection, cleanup, answer, said):
     server = cleanup(ScriptedServer({"/metrics": answer}))

@@ -52,8 +52,8 @@ def test_ready_workers_are_the_idle_ones_and_a_missing_count_stays_missing(runpo
     [
         ((401, ""), "refuses the API key"),
         ((404, ""), "no endpoint"),
-        ("<html>", "not one that RunPod gives"),
-        ({"jobs": {"inQueue": "3", "inProgress": True}}, "not one that RunPod gives"),
+        ("<html>", "does not look like one from RunPod"),
+        ({"jobs": {"inQueue": "3", "inProgress": True}}, "does not look like one from RunPod"),
     ],
 )
 def test_a_bad_answer_about_health_is_an_error_with_its_reason(runpod, answer, reason):
