@@ -102,7 +102,7 @@ def test_an_exporters_pod_and_job_labels_are_allocations_of_gpus_and_of_slices(r
         exporter.series(3, empty, GPU_I_ID=1, pod="small"),
         exporter.series(3, empty, GPU_I_ID=2),
     )
-    rig.node().gpus = [reading_of(gpu) for gpu in read_page(page).cards]
+    rig.node().gpus = [reading_of(gpu) for gpu in read_page(page).gpus]
     rig.run(10, 10)
     assert [[slot.allocated_to for slot in gpu.slots] for gpu in classified(rig)] == [
         ["Kubernetes pod research/lab-0"],

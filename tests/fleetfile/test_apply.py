@@ -114,7 +114,7 @@ def test_a_file_as_people_save_it_means_the_same(read, saved):
         ("utilization 0.9", "utilization 90", "line 9: launch .*is 90, but must be a fraction"),
         ("min_ready: 2", "min_ready: 3", "line 13: .* has min_ready 3, but only 2"),
         ("min_ready: 2", "runpod: {endpoint_id: a}", "line 13: .* has both runpod and replicas"),
-        ("http://gpu-3:8000", "gpu-3:eighty", "line 15: url is not a valid address"),
+        ("http://gpu-3:8000", "gpu-3:eighty", "line 15: url is not a valid URL"),
         ("name: pool", "name: chat", "line 13: the name chat is already used on line 4"),
         ("- name: pool\n    url", "- url", "line 13: name is required"),
         ("receivers:", "---\nreceivers:", "line 18: a second document"),

@@ -53,7 +53,7 @@ def _restart_check_with_newcomer(engine: EngineMemory, takes_bytes: int) -> Rest
     record, newcomer = engine.ledger.reconstruction.record, MemoryHolder("the new replica", takes_bytes)
     ranks = [
         replace(rank, device=replace(rank.device, others=[*rank.device.others, newcomer]))
-        for rank in record.evidence.seats
+        for rank in record.evidence.gpus
     ]
     knows_settings = engine.occupant.tenant.settings_known or record.launch.utilization is not None
-    return check_restart(reconstruct(replace(record.evidence, seats=ranks)), None, knows_settings=knows_settings)
+    return check_restart(reconstruct(replace(record.evidence, gpus=ranks)), None, knows_settings=knows_settings)
