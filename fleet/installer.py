@@ -59,7 +59,7 @@ def _build_agent_wheel() -> tuple[str, bytes]:
     """Build gpulse-agent from the code that this server runs, and return the wheel's file name and content.
 
     The temporary project is laid out like an unpacked source distribution of packaging/agent. The build needs no
-    network, and takes under a second.
+    network, and takes about a second.
     """
     package = Path(gpulse.__file__).parent
     project = package / "agent-project"  # where the server's wheel keeps packaging/agent
@@ -73,6 +73,8 @@ def _build_agent_wheel() -> tuple[str, bytes]:
         (root / "PKG-INFO").write_text(f"Metadata-Version: 2.4\nName: gpulse-agent\nVersion: {gpulse_version()}\n")
         (root / "LICENSE").write_text(metadata.distribution("gpulse").read_text("licenses/LICENSE") or "")
         command = [sys.executable, "-P", "-m", "hatchling", "build", "--target", "wheel", "--directory", "dist"]
-        subprocess.run(command, cwd=root, check=True, stdout=subprocess.DEVNULL, timeout=_BUILD_TIMEOUT_SECONDS)
+        build = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=_BUILD_TIMEOUT_SECONDS)
+        if build.returncode:
+            raise RuntimeError(f"building the gpulse-agent wheel failed:\n{build.stderr}")
         (wheel,) = (root / "dist").iterdir()
         return wheel.name, wheel.read_bytes()
