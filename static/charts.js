@@ -2,7 +2,9 @@
 import { CONFIG, colour, fromLocal, layout, local } from "./plots.js";
 import { apiUrlWithSpan, zoomButtons, zoomed, zoomTo } from "./zoom.js";
 
-const [QUICKEST_MS, SLOWEST_MS, REFRESHES_A_SPAN] = [5000, 60_000, 240];
+const MIN_REFRESH_MS = 5000;
+const MAX_REFRESH_MS = 60_000;
+const REFRESHES_PER_SPAN = 240;
 const COLOURS = ["#4a86cf", "#c97f10", "#2f9663", "#cf5c8a", "#8f73c9", "#2597a6", "#a3873b", "#7f8b99"];
 // Incidents have the top row to themselves, since one often opens at the moment of a restart.
 const MARKS = {
@@ -14,27 +16,27 @@ const MARKS = {
   began: { sign: "▶", meaning: "began" },
   ended: { sign: "■", meaning: "ended" },
 };
-const lookOf = (mark) => ({ colour: "--muted", ...(MARKS[mark.kind] ?? { sign: "✎", meaning: "change" }) });
+const styleOf = (mark) => ({ colour: "--muted", ...(MARKS[mark.kind] ?? { sign: "✎", meaning: "change" }) });
 const element = (name, properties) => Object.assign(document.createElement(name), properties);
 
 let plotly = null;
-let askedMs = 0;
-let asks = 0;
+let lastRequestMs = 0;
+let requestCount = 0;
 let shown = null; // the history on the screen, with the span that is drawn of it
 
-// About as often as the lines move by a pixel or two.
-const refreshMs = () => Math.min(Math.max(shown ? (shown.endMs - shown.startMs) / REFRESHES_A_SPAN : 0, QUICKEST_MS), SLOWEST_MS);
+// Refresh about as often as the lines move by a pixel or two.
+const refreshMs = () => Math.min(Math.max(shown ? (shown.endMs - shown.startMs) / REFRESHES_PER_SPAN : 0, MIN_REFRESH_MS), MAX_REFRESH_MS);
 
 export async function drawCharts() {
   const container = document.querySelector("[data-history]");
-  if (!container || document.hidden || Date.now() - askedMs < refreshMs()) return;
-  askedMs = Date.now();
-  const [ask, span] = [++asks, zoomed()];
+  if (!container || document.hidden || Date.now() - lastRequestMs < refreshMs()) return;
+  lastRequestMs = Date.now();
+  const [requestNumber, span] = [++requestCount, zoomed()];
   try {
     plotly ??= loadScript(container.dataset.plotly);
-    const { history: address, marks } = container.dataset;
-    const [history, incidents] = await Promise.all([read(address, span), marks && read(marks, span), plotly]);
-    if (ask !== asks) return;
+    const { history: url, marks } = container.dataset;
+    const [history, incidents] = await Promise.all([read(url, span), marks && read(marks, span), plotly]);
+    if (requestNumber !== requestCount) return;
     // A history that is shorter than the range fills the chart, instead of being a sliver at its edge.
     const startMs = Math.min(history.end_ms - 120_000, ...history.lines.flatMap((line) => line.times_ms.slice(0, 1)));
     shown = { lines: history.lines, marks: [...history.marks, ...(incidents?.items ?? [])], ...(span ?? { startMs, endMs: history.end_ms }) };
@@ -44,10 +46,10 @@ export async function drawCharts() {
   }
 }
 
-async function read(address, span) {
-  const answer = await fetch(apiUrlWithSpan(address, span));
-  if (!answer.ok) throw new Error(`${address} answered ${answer.status}`);
-  return answer.json();
+async function read(url, span) {
+  const response = await fetch(apiUrlWithSpan(url, span));
+  if (!response.ok) throw new Error(`${url} returned ${response.status}`);
+  return response.json();
 }
 
 function loadScript(src) {
@@ -79,7 +81,7 @@ function describe(container, marks) {
   }
   const times = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
   const span = zoomed() ? `Zoomed to ${times.formatRange(shown.startMs, shown.endMs)}` : "Drag across a chart to zoom them all";
-  const key = new Set(marks.map(lookOf).map(({ sign, meaning }) => `${sign}\u00a0${meaning}`));
+  const key = new Set(marks.map(styleOf).map(({ sign, meaning }) => `${sign}\u00a0${meaning}`));
   container.querySelector(".chart-bar p").textContent = [span, ...key].join(" · ");
 }
 
@@ -96,12 +98,12 @@ function moveCursor({ currentTarget: container, target, clientX }) {
   }
 }
 
-// Plotly reads a few HTML tags in any text, and wraps none.
+// Plotly interprets some HTML tags in text, and does not wrap long lines.
 const escape = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 const wrapped = (text) => (text.slice(0, 240).match(/\S.{0,39}(?=\s|$)|\S{40}/g) ?? []).map(escape).join("<br>");
 const isAlone = (values, index) => values[index - 1] == null && values[index + 1] == null;
 
-// With a point on either side, so that a line reaches the edges.
+// Clips a line to the shown span, keeping a point on either side so that the line reaches the edges.
 function within({ times_ms: times, values, ...line }, scale) {
   const isKept = (_, index) => (times[index + 1] ?? times[index]) >= shown.startMs && (times[index - 1] ?? times[index]) <= shown.endMs;
   return { ...line, times: times.filter(isKept), values: values.filter(isKept).map((value) => (value === null ? null : value * scale)) };
@@ -109,7 +111,7 @@ function within({ times_ms: times, values, ...line }, scale) {
 
 function summary(lines, unit) {
   const known = lines.flatMap((line) => line.values).filter((value) => value !== null);
-  const figure = (pick) => known.reduce((one, other) => pick(one, other)).toLocaleString([], { maximumFractionDigits: 1 });
+  const figure = (pick) => known.reduce((best, value) => pick(best, value)).toLocaleString([], { maximumFractionDigits: 1 });
   return `between ${figure(Math.min)} and ${figure(Math.max)} ${unit}`;
 }
 
@@ -138,22 +140,22 @@ function draw(figure, marks) {
     marker: { size: line.values.map((_, index) => (isAlone(line.values, index) ? 4 : 0)), line: { width: 0 } },
     hovertemplate: `%{y:,.1f} ${unit}${lines.length > 1 ? "" : "<extra></extra>"}`,
   }));
-  const look = layout({
-    // The address says what is zoomed, so Plotly is to forget a drag, and remember only which lines were hidden.
+  const chartLayout = layout({
+    // The URL holds the zoom, so Plotly must forget a drag and remember only which lines were hidden.
     xaxis: { range: [local(shown.startMs), local(shown.endMs)], nticks: 5, uirevision: performance.now() },
     yaxis: { ticksuffix: unit && ` ${unit}`, nticks: 5 },
     uirevision: true,
     showlegend: all.length > 1,
     shapes: marks.map((mark) => ({
       type: "line", x0: local(mark.at_ms), x1: local(mark.at_ms), yref: "paper", y0: 0, y1: 1,
-      line: { width: 1, dash: "dot", color: colour(lookOf(mark).colour) },
+      line: { width: 1, dash: "dot", color: colour(styleOf(mark).colour) },
     })),
     annotations: marks.map((mark) => ({
-      x: local(mark.at_ms), yref: "paper", y: 1, yanchor: "top", yshift: -16 * (lookOf(mark).row ?? 1), showarrow: false, bgcolor: colour("--panel"),
-      text: lookOf(mark).sign, font: { color: colour(lookOf(mark).colour) }, hovertext: wrapped(mark.text),
+      x: local(mark.at_ms), yref: "paper", y: 1, yanchor: "top", yshift: -16 * (styleOf(mark).row ?? 1), showarrow: false, bgcolor: colour("--panel"),
+      text: styleOf(mark).sign, font: { color: colour(styleOf(mark).colour) }, hovertext: wrapped(mark.text),
     })),
   });
-  Plotly.react(plot, traces, look, { ...CONFIG, doubleClick: false, showAxisDragHandles: false });
+  Plotly.react(plot, traces, chartLayout, { ...CONFIG, doubleClick: false, showAxisDragHandles: false });
   if (!isNew) return;
   plot.on("plotly_doubleclick", () => zoomTo(null));
   plot.on("plotly_relayout", ({ "xaxis.range[0]": start, "xaxis.range[1]": end }) => {
@@ -164,6 +166,6 @@ function draw(figure, marks) {
 document.addEventListener("visibilitychange", drawCharts);
 document.addEventListener("themechange", drawShown);
 document.addEventListener("zoom", () => {
-  askedMs = 0;
+  lastRequestMs = 0;
   drawCharts();
 });

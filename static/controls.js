@@ -1,4 +1,4 @@
-// Buttons that copy, buttons that ask first, and long pastes.
+// Handles Copy buttons, buttons that ask for confirmation, and the upload of a pasted log.
 
 async function copy(button) {
   const code = button.parentElement.querySelector("code");
@@ -20,7 +20,7 @@ document.addEventListener("click", (event) => {
   if (button?.hasAttribute("data-copy")) copy(button);
 });
 
-// A form's text has a small limit and a file a large one, so a pasted log travels as a file.
+// The size limit is small for a form's text and large for a file, so a pasted log is sent as a file.
 document.querySelector("[data-paste]")?.addEventListener("formdata", ({ formData }) => {
   if (!formData.get("log").trim() || formData.get("file").size) return;
   formData.set("file", new Blob([formData.get("log")]), "pasted.log");

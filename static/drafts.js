@@ -27,7 +27,7 @@ function write(name, value) {
   }
 }
 
-// The server takes two requests with the same fields, this id among them, for one submission.
+// Returns a random id for this page visit. The server treats requests with the same fields and id as one submission.
 function newVisit() {
   return [...crypto.getRandomValues(new Uint8Array(8))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
 }
@@ -38,13 +38,13 @@ const actionOf = (form) => form.getAttribute("action") ?? "";
 const isSecret = (field) => field.matches("[type=password], [type=file], [data-secret]");
 const isTyped = (field) => field.matches("input:not([type=hidden]), textarea:not([data-draft]), select");
 const isKept = (field) => (isTyped(field) && !isSecret(field)) || field.name === VERSION_FIELD;
-// The URL of a page that answers a form may take nothing but that form.
+// A page that is the response to a form may not accept a GET, so return to the page before it.
 const returnUrl = () => (formResponse === undefined ? here() : (read("last page") ?? here()));
 
 export function restoreNote() {
   const box = document.querySelector("[data-draft]");
   if (!box) return;
-  box.autocomplete = "off"; // or Back would bring a note that has been added into the box again
+  box.autocomplete = "off"; // otherwise Back would refill the box with a note that was already added
   box.value ||= read(NOTE) ?? "";
 }
 

@@ -3,7 +3,7 @@
 const HEALTH = { c: "critical", w: "warning", u: "unknown", o: "ok" };
 
 function parse(line) {
-  const [address, health, marks = "", figures = "", numbers = ""] = line.split(" ");
+  const [encodedName, health, marks = "", figures = "", numbers = ""] = line.split(" ");
   const unit = document.getElementById("gpu-lines").dataset.unit;
   const values = figures.split(",");
   const labels = numbers ? numbers.split(",") : [];
@@ -12,7 +12,7 @@ function parse(line) {
     figure: values[index] ?? "",
     text: `GPU ${labels[index] ?? index}: ${HEALTH[mark] ?? values[index] + unit}`,
   }));
-  return { address, name: decodeURIComponent(address), health, gpus };
+  return { encodedName, name: decodeURIComponent(encodedName), health, gpus };
 }
 
 function describe(node) {
@@ -22,7 +22,7 @@ function describe(node) {
 function drawNode(link, line, isLabelled) {
   const node = parse(line);
   link.dataset.line = line;
-  link.href = `/nodes/${node.address}`;
+  link.href = `/nodes/${node.encodedName}`;
   link.className = `n${node.health}`;
   link.ariaLabel = describe(node);
   const parts = (node.gpus.length ? node.gpus : [{ mark: "none", figure: "" }]).map((gpu) => {
@@ -58,15 +58,15 @@ function drawMap() {
 
 let fittedFor = "";
 
-// Nobody scrolls a wall, so the grid shrinks until all of it shows.
+// Nobody scrolls a wall screen, so the grid shrinks until all of it shows.
 function fitWall() {
-  const grid = document.querySelector(".wall ~ #gpus :is(#gpu-map, .racks)");
+  const grid = document.querySelector(".wall ~ #gpus :is(#gpu-map, .node-groups)");
   const isBeside = grid && matchMedia("(min-width: 1200px)").matches;
   const shape = isBeside ? `${innerWidth} ${innerHeight} ${grid.querySelectorAll("i").length}` : "";
   if (shape === fittedFor) return;
   fittedFor = shape;
   for (let zoom = 1; zoom > 0.2; zoom *= 0.9) {
-    // On the root, which live updates leave alone.
+    // Set on the root element, which live updates do not touch.
     document.documentElement.style.setProperty("--grid-zoom", zoom);
     if (!isBeside || grid.getBoundingClientRect().bottom + scrollY < innerHeight - 20) break;
   }

@@ -10,7 +10,7 @@ document.addEventListener("keydown", (event) => {
 });
 
 function offerScrolling() {
-  for (const box of document.querySelectorAll(".scrolls:not([tabindex])")) {
+  for (const box of document.querySelectorAll(".scrollable:not([tabindex])")) {
     if (box.scrollWidth > box.clientWidth) box.tabIndex = 0;
   }
 }

@@ -4,26 +4,26 @@ import { restoreNote } from "./drafts.js";
 import { drawGrid } from "./grid.js";
 import { morph } from "./morph.js";
 
-const STALE_MS = 10_000; // the fleet is evaluated every second
-const SILENT_MS = 25_000; // a working socket sends at least every 10 s, even when nothing is evaluated
+const STALE_MS = 10_000; // the evaluation loop normally runs every second
+const SOCKET_TIMEOUT_MS = 25_000; // a working socket sends at least every 10 s, even when nothing is evaluated
 const content = document.getElementById("live");
 const indicator = document.getElementById("connection");
 const banner = document.getElementById("stale");
 
-let clockOffsetMs = Number(content.dataset.nowMs) - Date.now(); // ages are by the server's clock
+let clockOffsetMs = Number(content.dataset.nowMs) - Date.now(); // ages are measured on the server's clock
 let evaluatedMs = Number(content.dataset.evaluatedMs);
 let paceMs = Number(content.dataset.paceMs); // how much longer a page that is costly to render waits for a frame
-let heardMs = Date.now();
+let lastFrameMs = Date.now();
 let socket = null;
 let failures = 0;
 let isSignedOut = false;
-let troubles = ""; // what the server knows to be wrong with itself
+let problems = ""; // gpulse's own problems, as the server reports them
 
 function connect() {
-  const address = new URL("/ws/live", location.href.replace(/^http/, "ws"));
-  address.searchParams.set("page", location.pathname + location.search);
-  socket = new WebSocket(address);
-  heardMs = Date.now();
+  const url = new URL("/ws/live", location.href.replace(/^http/, "ws"));
+  url.searchParams.set("page", location.pathname + location.search);
+  socket = new WebSocket(url);
+  lastFrameMs = Date.now();
   socket.onmessage = (event) => show(JSON.parse(event.data));
   socket.onclose = reconnect;
 }
@@ -35,7 +35,7 @@ async function reconnect() {
   failures += 1;
   setTimeout(connect, Math.min(500 * failures, 4000) * (0.75 + Math.random() / 2));
   tick();
-  // A refused socket does not say why. A single sign-on proxy refuses a request, or redirects it.
+  // A refused socket gives no reason, so ask the API. A single sign-on proxy may redirect instead of refusing.
   const isRefusal = (response) => response.type === "opaqueredirect" || [401, 403].includes(response.status);
   isSignedOut = await fetch("/api/v1/me", { redirect: "manual" }).then(isRefusal, () => false);
 }
@@ -44,8 +44,8 @@ function show(frame) {
   clockOffsetMs = frame.now_ms - Date.now();
   evaluatedMs = frame.evaluated_ms;
   paceMs = frame.pace_ms;
-  troubles = (frame.troubles ?? []).join(" ");
-  heardMs = Date.now();
+  problems = (frame.problems ?? []).join(" ");
+  lastFrameMs = Date.now();
   failures = 0;
   isSignedOut = false;
   // A frame of a page that has not changed has only the times.
@@ -70,7 +70,7 @@ function whyStale(now) {
   const shown = evaluatedMs ? `What you see is ${describe(now - evaluatedMs)} old.` : "";
   if (isSignedOut) return `You are signed out. Reload to sign in. ${shown}`;
   if (failures) return `The connection to gpulse is lost. Reconnecting. ${shown}`;
-  if (now - evaluatedMs > STALE_MS + paceMs) return `${troubles || "gpulse is not evaluating the fleet."} ${shown}`;
+  if (now - evaluatedMs > STALE_MS + paceMs) return `${problems || "gpulse is not evaluating the fleet."} ${shown}`;
   return "";
 }
 
@@ -86,11 +86,11 @@ function tick() {
   indicator.textContent = state[0].toUpperCase() + state.slice(1);
   const age = document.getElementById("wall-age");
   if (age && evaluatedMs) age.textContent = `As of ${describe(now - evaluatedMs)} ago`;
-  banner.textContent = why ? `Stale. ${why}` : troubles;
+  banner.textContent = why ? `Stale. ${why}` : problems;
   banner.hidden = !banner.textContent;
 }
 
 connect();
 drawGrid();
 drawCharts();
-setInterval(() => (socket && Date.now() - heardMs > SILENT_MS + paceMs ? reconnect() : tick()), 1000);
+setInterval(() => (socket && Date.now() - lastFrameMs > SOCKET_TIMEOUT_MS + paceMs ? reconnect() : tick()), 1000);

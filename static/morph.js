@@ -5,18 +5,18 @@ export function morph(element, html) {
   const template = document.createElement("template");
   template.innerHTML = html;
   const focused = element.contains(document.activeElement) ? document.activeElement : null;
-  const purpose = focused && purposeOf(focused);
-  const place = focused && withPurpose(element, purpose).indexOf(focused);
+  const identity = focused && identityOf(focused);
+  const place = focused && withIdentity(element, identity).indexOf(focused);
   morphChildren(element, template.content);
-  if (!focused || (focused.isConnected && purposeOf(focused) === purpose)) return;
+  if (!focused || (focused.isConnected && identityOf(focused) === identity)) return;
   // Elements are matched by position, so a row that came or went above has moved the link that had the focus.
-  const alike = withPurpose(element, purpose);
-  (alike[place] ?? alike[0] ?? element.closest("main")).focus({ preventScroll: true });
+  const candidates = withIdentity(element, identity);
+  (candidates[place] ?? candidates[0] ?? element.closest("main")).focus({ preventScroll: true });
 }
 
-const purposeOf = (node) => [node.nodeName, ...["id", "name", "href", "formaction"].map((name) => node.getAttribute(name))].join();
-const withPurpose = (element, purpose) =>
-  [...element.querySelectorAll(purpose.split(",")[0])].filter((node) => purposeOf(node) === purpose);
+const identityOf = (node) => [node.nodeName, ...["id", "name", "href", "formaction"].map((name) => node.getAttribute(name))].join();
+const withIdentity = (element, identity) =>
+  [...element.querySelectorAll(identity.split(",")[0])].filter((node) => identityOf(node) === identity);
 
 function morphChildren(parent, wanted) {
   const present = [...parent.childNodes];

@@ -3,7 +3,7 @@
 export const CONFIG = { displayModeBar: false, responsive: true, showTips: false };
 export const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
 
-// Plotly knows no time zones, so it is given what a local clock would read.
+// Plotly has no time zones, so times are passed to it as local clock readings.
 export const local = (ms) => new Date(ms - new Date(ms).getTimezoneOffset() * 60_000).toISOString().slice(0, -1);
 export const fromLocal = (text) => new Date(text.includes(":") ? text.replace(" ", "T") : `${text}T00:00`).getTime();
 

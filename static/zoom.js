@@ -1,17 +1,17 @@
-// The span that a page's charts are zoomed to. It lives in the address, as `start` and `end`.
+// The span that a page's charts are zoomed to. It is kept in the URL, as `start` and `end`.
 
-const SHORTEST_MS = 10_000;
-const LONGEST_MS = 3650 * 86_400_000;
+const MIN_SPAN_MS = 10_000;
+const MAX_SPAN_MS = 3650 * 86_400_000;
 const iso = (ms) => new Date(ms).toISOString().replace(".000", "");
 
 export function zoomed() {
   const query = new URLSearchParams(location.search);
   const [startMs, endMs] = ["start", "end"].map((name) => Date.parse(query.get(name)));
-  return startMs > 0 && startMs < endMs && endMs - startMs <= LONGEST_MS ? { startMs, endMs } : null;
+  return startMs > 0 && startMs < endMs && endMs - startMs <= MAX_SPAN_MS ? { startMs, endMs } : null;
 }
 
-function withSpan(address, span) {
-  const url = new URL(address, location.href);
+function withSpan(href, span) {
+  const url = new URL(href, location.href);
   for (const [name, ms] of [["start", span?.startMs], ["end", span?.endMs]]) {
     if (span) url.searchParams.set(name, iso(ms));
     else url.searchParams.delete(name);
@@ -20,18 +20,18 @@ function withSpan(address, span) {
 }
 
 // The API takes at most two of `range`, `start` and `end`.
-export function apiUrlWithSpan(address, span) {
-  const url = new URL(address, location.href);
+export function apiUrlWithSpan(href, span) {
+  const url = new URL(href, location.href);
   if (span) url.searchParams.delete("range");
   return withSpan(url, span);
 }
 
 export function zoomTo(span) {
-  const lengthMs = span && Math.min(Math.max(span.endMs - span.startMs, SHORTEST_MS), LONGEST_MS);
+  const lengthMs = span && Math.min(Math.max(span.endMs - span.startMs, MIN_SPAN_MS), MAX_SPAN_MS);
   const startMs = span && Math.round((span.startMs + span.endMs - lengthMs) / 2000) * 1000;
-  const address = withSpan(location.href, span && { startMs, endMs: startMs + Math.floor(lengthMs / 1000) * 1000 });
-  if (address === location.href) return;
-  history.pushState(null, "", address);
+  const href = withSpan(location.href, span && { startMs, endMs: startMs + Math.floor(lengthMs / 1000) * 1000 });
+  if (href === location.href) return;
+  history.pushState(null, "", href);
   document.dispatchEvent(new Event("zoom"));
 }
 

@@ -39,18 +39,18 @@ class HardwareGroupOut(BaseModel):
     cuda_version: str | None
     gpus: int
     nodes: list[str]
-    verdict: Literal["runs", "may-fail", "fails", "unknown"] | None  # None where no build was asked about
+    verdict: Literal["runs", "may-fail", "fails", "unknown"] | None  # None if the query names no build
     problems: list[IncompatibilityOut]
 
 
-def _describe(hardware: GpuHardware, gpus: list[Gpu], question: CompatibilityQuery) -> HardwareGroupOut:
-    found = find_incompatibilities(
-        question.build(), ModelRequirements(question.dtype, question.quantization, question.architecture), hardware
+def _describe(hardware: GpuHardware, gpus: list[Gpu], query: CompatibilityQuery) -> HardwareGroupOut:
+    problems = find_incompatibilities(
+        query.build(), ModelRequirements(query.dtype, query.quantization, query.architecture), hardware
     )
     verdict: Literal["runs", "may-fail", "fails", "unknown"] | None = None
-    if found:
-        verdict = "fails" if found[0].is_fatal else "may-fail"
-    elif question.model_dump(exclude_none=True):
+    if problems:
+        verdict = "fails" if problems[0].is_fatal else "may-fail"
+    elif query.model_dump(exclude_none=True):
         verdict = "runs" if hardware.capability and hardware.highest_cuda else "unknown"
     return HardwareGroupOut(
         gpu_name=hardware.name,
@@ -61,17 +61,19 @@ def _describe(hardware: GpuHardware, gpus: list[Gpu], question: CompatibilityQue
         nodes=list(dict.fromkeys(gpu.node.name for gpu in gpus)),
         verdict=verdict,
         problems=[
-            IncompatibilityOut(cause=p.cause, summary=p.summary, fix=p.advice.fix(ConfigFormat.FLAGS)) for p in found
+            IncompatibilityOut(cause=problem.cause, summary=problem.summary, fix=problem.advice.fix(ConfigFormat.FLAGS))
+            for problem in problems
         ],
     )
 
 
-def hardware_groups(question: CompatibilityQuery) -> list[HardwareGroupOut]:
-    return [_describe(hardware, gpus, question) for hardware, gpus in kinds_of_hardware(current_nodes()).items()]
+def hardware_groups(query: CompatibilityQuery) -> list[HardwareGroupOut]:
+    return [_describe(hardware, gpus, query) for hardware, gpus in kinds_of_hardware(current_nodes()).items()]
 
 
 @router.get("/compatibility", response=Page[HardwareGroupOut])
 def list_kinds(
-    request: HttpRequest, window: Query[Pagination], question: Query[CompatibilityQuery]
+    request: HttpRequest, pagination: Query[Pagination], query: Query[CompatibilityQuery]
 ) -> Page[HardwareGroupOut]:
-    return window.of(hardware_groups(question), lambda kind: kind)
+    """List the fleet's GPUs by model and driver. Given a build, also say whether each group can run it."""
+    return pagination.of(hardware_groups(query), lambda group: group)

@@ -46,28 +46,32 @@ class FitRequestIn(BaseModel):
     fixes_as: ConfigFormat | None = None
 
 
-def answer_fit_request(question: FitRequestIn) -> FitOut:
+def answer_fit_request(fit_in: FitRequestIn) -> FitOut:
+    """Predict a launch on the named GPUs, or beside the processes that run on a node now."""
     try:
-        written = read_settings(question.launch) if question.launch.strip() else ParsedLaunch(Launch())
-        version = checked_version(question.engine_version) if question.engine_version else written.version
-        devices, notes = _devices(question, written.launch)
-        shape = shape_of(question.model, question.weight_bytes, written.launch)
-        form = question.fixes_as or written.form
-        return predict_fit(shape, written.launch, version, devices, form, [*written.notes, *notes])
+        parsed = read_settings(fit_in.launch) if fit_in.launch.strip() else ParsedLaunch(Launch())
+        version = checked_version(fit_in.engine_version) if fit_in.engine_version else parsed.version
+        devices, notes = _devices(fit_in, parsed.launch)
+        shape = shape_of(fit_in.model, fit_in.weight_bytes, parsed.launch)
+        config_format = fit_in.fixes_as or parsed.form
+        return predict_fit(shape, parsed.launch, version, devices, config_format, [*parsed.notes, *notes])
     except FIT_ERRORS as error:
         raise InputError(str(error)) from None
 
 
-def _devices(question: FitRequestIn, launch: Launch) -> tuple[list[GpuDevice], list[str]]:
-    if sum(map(bool, (question.gpus, question.cuda_total, question.node))) != 1:
+def _devices(fit_in: FitRequestIn, launch: Launch) -> tuple[list[GpuDevice], list[str]]:
+    if sum(map(bool, (fit_in.gpus, fit_in.cuda_total, fit_in.node))) != 1:
         raise InputError("give either the GPUs or a node")
-    if question.node:
-        return devices_for(load_snapshot(timezone.now()), question.node, launch)
-    return [sized_device(parse_size(question.cuda_total))] if question.cuda_total else named_devices(question.gpus), []
+    if fit_in.node:
+        return devices_for(load_snapshot(timezone.now()), fit_in.node, launch)
+    return [sized_device(parse_size(fit_in.cuda_total))] if fit_in.cuda_total else named_devices(fit_in.gpus), []
 
 
 def shape_of(given: str | dict[str, Any] | None, weight_bytes: int | None, launch: Launch) -> ModelShape:
-    """The server opens no file that a request names, and lends nobody a token of its own."""
+    """Return the model's shape from a config.json, given as an object or as text, or from a Hugging Face id.
+
+    The server never opens a file that a request names, and never uses its own Hugging Face token for a request.
+    """
     model = given or launch.model
     if isinstance(model, dict):
         return read_shape(model, weight_bytes)
@@ -75,13 +79,14 @@ def shape_of(given: str | dict[str, Any] | None, weight_bytes: int | None, launc
         raise InputError("give the model: a Hugging Face id, or its config.json")
     if "{" in model:
         return read_shape(parse_config(model), weight_bytes)
-    found = async_to_sync(fetch_model)(model.strip(), launch.value("revision"))
-    return read_shape(parse_config(found.config), weight_bytes or found.file_bytes)
+    hub_model = async_to_sync(fetch_model)(model.strip(), launch.value("revision"))
+    return read_shape(parse_config(hub_model.config), weight_bytes or hub_model.file_bytes)
 
 
 @router.post("/fit", response=FitOut)
-def predict_launch(request: HttpRequest, question: FitRequestIn) -> FitOut:
-    return answer_fit_request(question)
+def predict_launch(request: HttpRequest, fit_in: FitRequestIn) -> FitOut:
+    """Predict whether a launch fits, and where its GPU memory would go."""
+    return answer_fit_request(fit_in)
 
 
 class EngineBreakdownOut(MemoryOut):
@@ -103,11 +108,14 @@ def describe_breakdown(engine: EngineMemory) -> EngineBreakdownOut:
 
 @router.get("/ledgers", response=Page[EngineBreakdownOut])
 def list_ledgers(
-    request: HttpRequest, window: Query[Pagination], endpoint: str | None = None, node: str | None = None
+    request: HttpRequest, pagination: Query[Pagination], endpoint: str | None = None, node: str | None = None
 ) -> Page[EngineBreakdownOut]:
+    """List each running engine's memory breakdown, with the settings that would free memory."""
     engines = FleetMemory(load_snapshot(timezone.now())).engines
-    wanted = [one for one in engines if endpoint in (None, one.endpoint_name) and node in (None, one.node.name)]
-    return window.of(wanted, describe_breakdown)
+    matching = [
+        engine for engine in engines if endpoint in (None, engine.endpoint_name) and node in (None, engine.node.name)
+    ]
+    return pagination.of(matching, describe_breakdown)
 
 
 class RestartCheckOut(BaseModel):
@@ -122,7 +130,7 @@ class RestartCheckOut(BaseModel):
     fix: str | None
     change: str | None
     safe_utilization: float | None
-    kv_tokens: int | None  # now
+    kv_tokens: int | None  # before the restart
     kv_tokens_after: int | None
 
 
@@ -138,41 +146,42 @@ class OrphanOut(BaseModel):
 
 
 def _check_engine(engine: EngineMemory, version: str | None) -> RestartCheckOut:
-    tenant, past = engine.occupant.tenant, engine.ledger.reconstruction
-    knows_settings = tenant.settings_known or past.record.launch.utilization is not None
-    found = check_restart(past, version, knows_settings=knows_settings)
-    safe = found.advice.flags.get(UTILIZATION) if found.advice else None
+    occupant, reconstruction = engine.occupant.tenant, engine.ledger.reconstruction
+    knows_settings = occupant.settings_known or reconstruction.record.launch.utilization is not None
+    check = check_restart(reconstruction, version, knows_settings=knows_settings)
+    safe_utilization = check.advice.flags.get(UTILIZATION) if check.advice else None
     return RestartCheckOut(
-        name=tenant.name,
+        name=occupant.name,
         endpoint=engine.endpoint_name,
         node=engine.node.name,
-        engine=tenant.engine,
-        version=tenant.version,
-        verdict=found.verdict,
-        cause=found.cause,
-        reason=found.reason,
-        fix=found.advice.text if found.advice else None,
-        change=(found.advice.change(engine.form, tenant.engine) if found.advice else None) or None,
-        safe_utilization=safe if isinstance(safe, float) else None,
-        kv_tokens=past.reported_tokens,
-        kv_tokens_after=found.kv_tokens,
+        engine=occupant.engine,
+        version=occupant.version,
+        verdict=check.verdict,
+        cause=check.cause,
+        reason=check.reason,
+        fix=check.advice.text if check.advice else None,
+        change=(check.advice.change(engine.form, occupant.engine) if check.advice else None) or None,
+        safe_utilization=safe_utilization if isinstance(safe_utilization, float) else None,
+        kv_tokens=reconstruction.reported_tokens,
+        kv_tokens_after=check.kv_tokens,
     )
 
 
-def check_restarts(picture: FleetSnapshot, version_text: str) -> list[tuple[RestartCheckOut, EngineMemory]]:
+def check_restarts(snapshot: FleetSnapshot, version_text: str) -> list[tuple[RestartCheckOut, EngineMemory]]:
+    """Check whether each running engine would start again, worst first. `version_text` names a vLLM upgrade."""
     try:
         version = checked_version(version_text) or (NEWEST_VLLM if version_text.strip() else None)
     except LaunchError as error:
         raise InputError(str(error)) from None
-    judged = [(_check_engine(engine, version), engine) for engine in FleetMemory(picture).engines]
-    return sorted(judged, key=lambda pair: (_WORST_FIRST.index(pair[0].verdict), pair[0].name))
+    checks = [(_check_engine(engine, version), engine) for engine in FleetMemory(snapshot).engines]
+    return sorted(checks, key=lambda pair: (_WORST_FIRST.index(pair[0].verdict), pair[0].name))
 
 
-def find_orphans(picture: FleetSnapshot) -> list[OrphanOut]:
+def find_orphans(snapshot: FleetSnapshot) -> list[OrphanOut]:
     return [
         OrphanOut(node=node.name, gpu=gpu.uuid, gpu_index=gpu.index, **dict(process))
-        for node in picture.nodes
-        if node.is_live(picture.now)
+        for node in snapshot.nodes
+        if node.is_live(snapshot.now)
         for gpu in node.listed_gpus
         for process in gpu.processes or []
         if process.orphaned
@@ -180,11 +189,12 @@ def find_orphans(picture: FleetSnapshot) -> list[OrphanOut]:
 
 
 @router.get("/restart-check", response=Page[RestartCheckOut])
-def list_comebacks(request: HttpRequest, window: Query[Pagination], version: str = "") -> Page[RestartCheckOut]:
-    """Those that would not start come first. `version` is a vLLM release to upgrade to."""
-    return window.of(check_restarts(load_snapshot(timezone.now()), version), lambda pair: pair[0])
+def list_comebacks(request: HttpRequest, pagination: Query[Pagination], version: str = "") -> Page[RestartCheckOut]:
+    """List each running engine's restart check, failures first. `version` is a vLLM release to upgrade to."""
+    return pagination.of(check_restarts(load_snapshot(timezone.now()), version), lambda pair: pair[0])
 
 
 @router.get("/orphans", response=Page[OrphanOut])
-def list_orphans(request: HttpRequest, window: Query[Pagination]) -> Page[OrphanOut]:
-    return window.of(find_orphans(load_snapshot(timezone.now())), lambda orphan: orphan)
+def list_orphans(request: HttpRequest, pagination: Query[Pagination]) -> Page[OrphanOut]:
+    """List the workers that still hold a GPU after their server has exited."""
+    return pagination.of(find_orphans(load_snapshot(timezone.now())), lambda orphan: orphan)

@@ -25,7 +25,7 @@ class UptimeQuery(TimeRange):
 
 class UptimeOut(BaseModel):
     endpoint: str
-    uptime_percent: float | None  # of the time that it was up or down
+    uptime_percent: float | None  # up / (up + down)
     up_seconds: float
     down_seconds: float
     starting_seconds: float
@@ -40,10 +40,10 @@ def _describe_uptime(name: str, uptime: Uptime) -> UptimeOut:
 
 
 @router.get("/uptime", response=Page[UptimeOut])
-def list_uptimes(request: HttpRequest, window: Query[Pagination], wanted: Query[UptimeQuery]) -> Page[UptimeOut]:
-    """Time in which gpulse did not know an endpoint's state counts neither as up nor as down."""
-    only = get_object_or_404(Endpoint, name=wanted.endpoint) if wanted.endpoint else None
-    start, end = wanted.past_span(timezone.now())
-    found = uptimes(end, end - start, only)
-    rows = [only] if only else list(Endpoint.objects.only("name"))
-    return window.of(rows, lambda row: _describe_uptime(row.name, found[row.pk]))
+def list_uptimes(request: HttpRequest, pagination: Query[Pagination], query: Query[UptimeQuery]) -> Page[UptimeOut]:
+    """List each endpoint's uptime. Time in which its state was unknown counts neither as up nor as down."""
+    endpoint = get_object_or_404(Endpoint, name=query.endpoint) if query.endpoint else None
+    start, end = query.past_span(timezone.now())
+    by_endpoint = uptimes(end, end - start, endpoint)
+    rows = [endpoint] if endpoint else list(Endpoint.objects.only("name"))
+    return pagination.of(rows, lambda row: _describe_uptime(row.name, by_endpoint[row.pk]))

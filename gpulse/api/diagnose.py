@@ -18,10 +18,12 @@ router = Router(tags=["diagnose"])
 
 
 @router.post("/diagnose", response=Diagnosis, openapi_extra=file_body("log"))
-def diagnose_log(request: HttpRequest, form: Annotated[ConfigFormat | None, Query(alias="as")] = None) -> Diagnosis:
-    """The body is the log itself, plain or gzipped; or a form's `file`; or JSON with the log as `log`."""
+def diagnose_log(
+    request: HttpRequest, config_format: Annotated[ConfigFormat | None, Query(alias="as")] = None
+) -> Diagnosis:
+    """Diagnose a log. Send it as the body, plain or gzipped; as a form's `file`; or as `log` in a JSON object."""
     try:
-        return diagnose(log_chunks(request), form)
+        return diagnose(log_chunks(request), config_format)
     except RequestDataTooBig as error:
         raise HttpError(413, str(error)) from None
     except LogError as error:

@@ -1,4 +1,7 @@
-"""Any history as a CSV file. Its subject is in the query string, since a name may itself end in `.csv`."""
+"""The API route that exports any history as CSV.
+
+The subject goes in the query string, because a node's or endpoint's name may itself end in `.csv`.
+"""
 
 from django.http import HttpRequest, HttpResponse
 from ninja import Query, Router
@@ -18,24 +21,24 @@ router = Router(tags=["history"])
 def history_as_csv(
     request: HttpRequest,
     query: Query[TimeRange],
-    choice: Query[LineFilter],
+    line_filter: Query[LineFilter],
     node: TextLine | None = None,
     endpoint: TextLine | None = None,
     incident: int | None = None,
     fleet: bool = False,
 ) -> HttpResponse:
-    """Of one node, endpoint or incident, or of the fleet."""
+    """Export the history of one node, endpoint or incident, or of the whole fleet."""
     match node, endpoint, incident, fleet:
         case str(name), None, None, False:
-            return history_csv("node-history", node_history(request, name, query, choice))
+            return history_csv("node-history", node_history(request, name, query, line_filter))
         case None, str(name), None, False:
             return history_csv(
-                "endpoint-history", endpoints.api.endpoints.endpoint_history(request, name, query, choice)
+                "endpoint-history", endpoints.api.endpoints.endpoint_history(request, name, query, line_filter)
             )
         case None, None, int(number), False:
             return history_csv(
-                f"incident-{number}", gpulse.alerts.api.incidents.get_history(request, number, query, choice)
+                f"incident-{number}", gpulse.alerts.api.incidents.get_history(request, number, query, line_filter)
             )
         case None, None, None, True:
-            return history_csv("fleet-history", history_of_fleet(request, query, choice))
+            return history_csv("fleet-history", history_of_fleet(request, query, line_filter))
     raise InputError("give one of node, endpoint and incident, or fleet=true")

@@ -1,3 +1,5 @@
+"""The API route for the health of every endpoint, node and GPU."""
+
 from typing import Literal
 
 from django.http import HttpRequest
@@ -21,19 +23,21 @@ class HealthOut(BaseModel):
     gpus: dict[str, HealthLevel] | None  # of a node, by UUID
 
 
-def _describe_health(one: EndpointHealth | NodeHealth) -> HealthOut:
-    if isinstance(one, EndpointHealth):
-        row = one.view.row
-        return HealthOut(kind="endpoint", name=row.name, health=one.health, reason=row.state_reason or None, gpus=None)
-    gpus = {card.uuid: card.health for card in one.gpus}
-    return HealthOut(kind="node", name=one.name, health=one.health, reason=one.reason or None, gpus=gpus)
+def _describe_health(subject: EndpointHealth | NodeHealth) -> HealthOut:
+    if isinstance(subject, EndpointHealth):
+        row = subject.view.row
+        return HealthOut(
+            kind="endpoint", name=row.name, health=subject.level, reason=row.state_reason or None, gpus=None
+        )
+    gpus = {gpu.uuid: gpu.level for gpu in subject.gpus}
+    return HealthOut(kind="node", name=subject.name, health=subject.level, reason=subject.reason or None, gpus=gpus)
 
 
 @router.get("/overview", response=Page[HealthOut])
-def list_health(request: HttpRequest, window: Query[Pagination], wanted: Query[FleetParams]) -> Page[HealthOut]:
-    """The health of each endpoint, node and GPU as the overview shows it, the worst first."""
-    standings = Presenter(timezone.now()).standings
-    everything: list[EndpointHealth | NodeHealth] = [*standings.endpoints(wanted.labels)]
-    everything += standings.nodes(wanted.labels)
-    matching = [one for one in everything if one.health.fits(wanted.state)]
-    return window.of(sorted(matching, key=lambda one: one.health.rank), _describe_health)
+def list_health(request: HttpRequest, pagination: Query[Pagination], params: Query[FleetParams]) -> Page[HealthOut]:
+    """List the health of each endpoint, node and GPU as the overview page shows it, worst first."""
+    fleet_health = Presenter(timezone.now()).health
+    subjects: list[EndpointHealth | NodeHealth] = [*fleet_health.endpoints(params.labels)]
+    subjects += fleet_health.nodes(params.labels)
+    matching = [subject for subject in subjects if subject.level.matches(params.state)]
+    return pagination.of(sorted(matching, key=lambda subject: subject.level.rank), _describe_health)

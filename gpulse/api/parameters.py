@@ -15,11 +15,14 @@ from ninja.operation import Operation
 View = Callable[..., HttpResponseBase]
 _MULTIPART = "multipart/form-data"
 _MAX_NAME_CHARACTERS = 60
-_NAME_AND_VALUE = re.compile(rb"[:=]")  # in JSON, YAML or a form
+_NAME_AND_VALUE = re.compile(rb"[:=]")  # what joins a name to its value in JSON, YAML or a form
 
 
 def refuse_ignored_input(run: View) -> View:
-    """A django-ninja decorator for every operation, in the mode "view". The operation says what it takes."""
+    """Wrap an API operation so that it responds 422 to a parameter or body that it does not declare.
+
+    Register it with django-ninja in the mode "view", in which `run` is a bound method of the operation.
+    """
     operation: Operation = run.__self__  # type: ignore[attr-defined]
 
     @wraps(run)
@@ -31,7 +34,7 @@ def refuse_ignored_input(run: View) -> View:
 
 
 def without_parameters(view: View) -> View:
-    """For a route that programs call and django-ninja does not serve."""
+    """Wrap a plain Django view so that it responds 422 to any query parameter, as the API routes do."""
 
     @wraps(view)
     def checked(request: HttpRequest, **path_parameters: Any) -> HttpResponseBase:
@@ -47,7 +50,7 @@ def _unprocessable(problem: str) -> JsonResponse:
 
 @cache
 def _query_parameters(operation: Operation) -> tuple[list[str], list[str]]:
-    """The names of all its query parameters, and of those that may be repeated."""
+    """Return the names of the operation's query parameters, and the names of those that may be repeated."""
     names: list[str] = []
     repeatable: list[str] = []
     for model in operation.models:
@@ -74,7 +77,7 @@ def _body_problem(request: HttpRequest, operation: Operation) -> str | None:
 
 
 def _has_fields(request: HttpRequest) -> bool:
-    """Many clients send an empty form, `{}` or `null` where they have nothing to send."""
+    """Return whether the body holds any field. The empty form, `{}` or `null` that many clients send holds none."""
     try:
         if request.content_type == _MULTIPART:
             return bool(request.POST or request.FILES)

@@ -42,7 +42,7 @@ from gpulse.core.auth.sign_in_throttle import Throttled
 from gpulse.core.auth.users import UserConflict
 from gpulse.server.limits import LimitedJsonParser
 
-# core.gate signs every request in, and dashboard.api_docs is the documentation page.
+# The auth middleware authenticates every request, and gpulse.dashboard.views.api_docs serves the documentation page.
 api = DocumentedApi(
     title="gpulse",
     version="1",

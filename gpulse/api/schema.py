@@ -1,4 +1,4 @@
-"""Adds to the OpenAPI document what django-ninja cannot see: core.gate's sign-in, and the shape of an error."""
+"""Adds to the OpenAPI document what django-ninja cannot see: bearer authentication, and the shape of an error."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from ninja import NinjaAPI
 from ninja.openapi.schema import OpenAPISchema
 
 _DESCRIPTION = (
-    'Lists take `limit` and `offset`, and answer `{"items": [...], "count": N}`. What is unknown is `null`.'
+    'Lists take `limit` and `offset`, and return `{"items": [...], "count": N}`. What is unknown is `null`.'
     " A parameter or field that a route does not know is refused."
     " A viewer's token reads, an operator's also changes endpoints and handles incidents, and an admin's does the rest."
 )

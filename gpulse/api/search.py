@@ -10,6 +10,6 @@ router = Router(tags=["overview"])
 
 
 @router.get("/search", response=Page[SearchHit])
-def search(request: HttpRequest, window: Query[Pagination], wanted: Query[SearchQuery]) -> Page[SearchHit]:
-    """Nodes, endpoints, models, GPUs, users, pods, containers, Slurm jobs and processes, the closest first."""
-    return window.of(wanted.narrowed(wanted.of_any_kind()), Searchable.as_hit)
+def search(request: HttpRequest, pagination: Query[Pagination], query: Query[SearchQuery]) -> Page[SearchHit]:
+    """Find nodes, endpoints, models, GPUs, users, pods, containers, Slurm jobs and processes, best match first."""
+    return pagination.of(query.filter_by_kind(query.search_all()), Searchable.as_hit)

@@ -1,4 +1,4 @@
-"""Works out the fleet at a glance, for `gpulse status` and its route."""
+"""Summarizes the fleet's status, for `gpulse status` and its API route."""
 
 from datetime import datetime, timedelta
 
@@ -27,30 +27,31 @@ _MAX_INGEST_LAG = timedelta(seconds=30)
 
 @router.get("/status", response=FleetStatus)
 def get_status(request: HttpRequest) -> FleetStatus:
-    """Open incidents, endpoints and GPUs in one answer, and whether gpulse itself is up to date."""
+    """Return open incidents, endpoints and GPUs in one response, and whether gpulse itself is up to date."""
     return fleet_status(timezone.now())
 
 
 def fleet_status(now: datetime) -> FleetStatus:
     evaluated_at, fleet = heartbeats.last_beat(heartbeats.EVALUATION), Presenter(now)
     is_stale = not heartbeats.is_recent(evaluated_at, now)
-    is_unwell = any(incident.severity != Severity.INFO for incident in fleet.open_incidents)
+    is_unhealthy = any(incident.severity != Severity.INFO for incident in fleet.open_incidents)
     endpoints = [_endpoint(view) for view in fleet.snapshot.endpoints]
     nodes = [node for node in fleet.snapshot.nodes if not node.is_retired]
-    own_troubles = [] if is_stale else _own_troubles(nodes, now)
+    own_problems = [] if is_stale else _own_problems(nodes, now)
     return FleetStatus(
-        verdict="stale" if is_stale else "unwell" if is_unwell or own_troubles else "well",
+        verdict="stale" if is_stale else "unwell" if is_unhealthy or own_problems else "well",
         at=now,
         evaluated_at=evaluated_at,
         simulated=settings.DEMO,
-        own_troubles=own_troubles,
-        problems=[_problem(incident, now) for incident in fleet.open_incidents],
+        own_troubles=own_problems,
+        problems=[_incident(incident, now) for incident in fleet.open_incidents],
         endpoints=sorted(endpoints, key=lambda endpoint: endpoint.state == State.SERVING),
         nodes=[_node(node, now) for node in nodes],
     )
 
 
-def _own_troubles(nodes: list[Node], now: datetime) -> list[str]:
+def _own_problems(nodes: list[Node], now: datetime) -> list[str]:
+    """Return a line for each problem of gpulse itself: alerting, ingest lag and cloned nodes."""
     in_use = {node.transport for node in nodes}
     late = [
         f"reports by {transport} were last taken in {describe_duration(lag)} ago"
@@ -64,12 +65,12 @@ def _own_troubles(nodes: list[Node], now: datetime) -> list[str]:
     ]
 
 
-def _problem(incident: Incident, now: datetime) -> IncidentStatus:
-    same = ("id", "severity", "rule", "cause", "endpoint", "node", "summary", "fix")
+def _incident(incident: Incident, now: datetime) -> IncidentStatus:
+    copied = ("id", "severity", "rule", "cause", "endpoint", "node", "summary", "fix")
     times = ("opened_at", "began_at", "ended_at")
     impact = incident.impact_until(incident.ended_at or now)
     return IncidentStatus(
-        **{name: getattr(incident, name) for name in (*same, *times)},
+        **{name: getattr(incident, name) for name in (*copied, *times)},
         impact_seconds=None if incident.is_event_only else round(impact.total_seconds()),
         acknowledged_by=incident.acknowledged_by or None,
         is_silenced=incident.silenced_until is not None and incident.silenced_until > now,

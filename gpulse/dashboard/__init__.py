@@ -1,1 +1,1 @@
-"""Pages and the websocket that keeps them live."""
+"""The web pages, their forms, and the websocket that keeps them up to date."""

@@ -1,3 +1,5 @@
+"""Django's configuration of the dashboard app."""
+
 from django.apps import AppConfig
 
 

@@ -1,4 +1,4 @@
-"""What the frame around every page needs."""
+"""The template context of base.html, which every page extends."""
 
 from django.conf import settings
 from django.http import HttpRequest

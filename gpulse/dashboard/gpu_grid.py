@@ -1,4 +1,8 @@
-"""The GPU grid. Beyond a few dozen GPUs it is one line of text a node, which static/grid.js draws."""
+"""The overview's grid of GPUs.
+
+Up to MAX_TILES GPUs are rendered as HTML tiles. A larger fleet is sent as one line of text for each node, which
+static/grid.js draws.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -12,8 +16,9 @@ from gpulse.dashboard.health import GpuHealth, HealthLevel, NodeHealth
 from gpulse.dashboard.presenter import GpuTile, Presenter
 
 MAX_TILES = 48
-MAX_CELLS, MAX_NAMED_NODES = 1024, 150
-# A colouring -> its unit, and where each shade after the first begins.
+MAX_CELLS = 1024
+MAX_NAMED_NODES = 150
+# What the grid is coloured by -> its unit, and the value at which each shade after the first begins.
 _SCALES = {
     "memory": ("%", (20, 40, 60, 80)),
     "utilization": ("%", (20, 40, 60, 80)),
@@ -29,14 +34,15 @@ class GpuGrid:
 
     @cached_property
     def density(self) -> str:
-        places = sum(len(node.gpus) or 1 for node in self.nodes)
-        if places <= MAX_TILES:
+        """Return how each GPU is drawn: as a tile, a labelled cell, or a small mark on a map."""
+        cell_count = sum(len(node.gpus) or 1 for node in self.nodes)
+        if cell_count <= MAX_TILES:
             return "tiles"
-        return "cells" if places <= MAX_CELLS and len(self.nodes) <= MAX_NAMED_NODES else "map"
+        return "cells" if cell_count <= MAX_CELLS and len(self.nodes) <= MAX_NAMED_NODES else "map"
 
     @property
     def simulated_count(self) -> int:
-        return sum(len(one.gpus) for one in self.nodes if one.is_simulated)
+        return sum(len(node.gpus) for node in self.nodes if node.is_simulated)
 
     @property
     def unit(self) -> str:
@@ -44,46 +50,53 @@ class GpuGrid:
 
     @property
     def legend(self) -> list[tuple[str, str]]:
-        """Each mark, and what it means."""
+        """Return each mark with its meaning."""
         if self.colour not in _SCALES:
-            return [(health[0], health.value) for health in HealthLevel]
+            return [(level[0], level.value) for level in HealthLevel]
         unit, steps = _SCALES[self.colour]
         words = [f"under {steps[0]}", *(f"{low} to {high}" for low, high in pairwise(steps))]
-        shades = [*(f"{some}{unit}" for some in words), f"{steps[-1]}{unit} or more"]
-        return [*((str(shade), some) for shade, some in enumerate(shades)), ("u", "unknown")]
+        shades = [*(f"{text}{unit}" for text in words), f"{steps[-1]}{unit} or more"]
+        return [*((str(shade), text) for shade, text in enumerate(shades)), ("u", "unknown")]
 
     @property
     def tiles(self) -> list[tuple[NodeHealth, Node, list[tuple[GpuTile, str]]]]:
-        pairs = [(one, self.fleet.nodes[one.name]) for one in self.nodes]
-        return [(one, node, self._tiles_of(one, node)) for one, node in pairs]
+        """Return each node's health, its row, and a tile and a mark for each of its GPUs."""
+        pairs = [(health, self.fleet.nodes[health.name]) for health in self.nodes]
+        return [(health, node, self._tiles_of(health, node)) for health, node in pairs]
 
     @property
     def lines(self) -> str:
-        """For each node: its name, its health, a mark for each GPU, their figures, and their numbers if unusual."""
-        return "|".join([node.lines.get(self.colour) or self._line(node) for node in self.nodes])
+        """Return the text that static/grid.js draws: a line for each node, joined by `|`.
+
+        A line holds the node's name, its health, a mark for each GPU, the GPUs' values, and the GPUs' indexes unless
+        they are 0, 1, 2 and so on.
+        """
+        return "|".join([node.grid_lines.get(self.colour) or self._line(node) for node in self.nodes])
 
     def _line(self, node: NodeHealth) -> str:
-        painted, numbers = [self._paint(one) for one in node.gpus], [one.number for one in node.gpus]
+        marked, indexes = [self._mark_and_value(gpu) for gpu in node.gpus], [gpu.index for gpu in node.gpus]
         fields = (
             quote(node.name, safe=""),
-            node.health[0],
-            "".join(mark for mark, _ in painted),
-            ",".join(figure for _, figure in painted) if self.unit else "",
-            "" if numbers == list(range(len(numbers))) else ",".join("?" if n is None else str(n) for n in numbers),
+            node.level[0],
+            "".join(mark for mark, _ in marked),
+            ",".join(value for _, value in marked) if self.unit else "",
+            ""
+            if indexes == list(range(len(indexes)))
+            else ",".join("?" if index is None else str(index) for index in indexes),
         )
-        return node.lines.setdefault(self.colour, " ".join(fields).rstrip())
+        return node.grid_lines.setdefault(self.colour, " ".join(fields).rstrip())
 
-    def _paint(self, one: GpuHealth) -> tuple[str, str]:
-        """A health's first letter or a shade's number, and the figure behind it."""
+    def _mark_and_value(self, gpu: GpuHealth) -> tuple[str, str]:
+        """Return the GPU's mark (its health's first letter, or a shade's number) and the value behind the shade."""
         if self.colour not in _SCALES:
-            return one.health[0], ""
-        if (figure := getattr(one, self.colour)) is None:
+            return gpu.level[0], ""
+        if (value := getattr(gpu, self.colour)) is None:
             return "u", ""
-        return str(bisect_right(_SCALES[self.colour][1], round(figure))), str(round(figure))
+        return str(bisect_right(_SCALES[self.colour][1], round(value))), str(round(value))
 
-    def _tiles_of(self, standing: NodeHealth, node: Node) -> list[tuple[GpuTile, str]]:
-        marks, found = {one.uuid: self._paint(one)[0] for one in standing.gpus}, []
+    def _tiles_of(self, health: NodeHealth, node: Node) -> list[tuple[GpuTile, str]]:
+        marks, tiles = {gpu.uuid: self._mark_and_value(gpu)[0] for gpu in health.gpus}, []
         for tile in map(self.fleet.tile, node.known_gpus):
-            incident = self.fleet.standings.incidents_by_gpu.get(tile.gpu.uuid)
-            found.append((replace(tile, incident=incident) if incident else tile, marks.get(tile.gpu.uuid, "u")))
-        return found
+            incident = self.fleet.health.incidents_by_gpu.get(tile.gpu.uuid)
+            tiles.append((replace(tile, incident=incident) if incident else tile, marks.get(tile.gpu.uuid, "u")))
+        return tiles

@@ -1,4 +1,7 @@
-"""How each GPU, node and endpoint stands, from readings and open incidents alone. It works out no ledger."""
+"""Computes the health of each GPU, node and endpoint from its readings and the open incidents.
+
+It computes no memory breakdown, so it is cheap enough to run over the whole fleet.
+"""
 
 import re
 import threading
@@ -24,7 +27,7 @@ _MAX_LABELS = 100
 
 
 class HealthLevel(StrEnum):
-    """Worst first."""
+    """How healthy something is. The members are in order, worst first."""
 
     CRITICAL = "critical"
     WARNING = "warning"
@@ -35,13 +38,14 @@ class HealthLevel(StrEnum):
     def rank(self) -> int:
         return _RANKS[self]
 
-    def fits(self, wish: str | None) -> bool:
-        return wish is None or self == wish or (wish == "attention" and self != HealthLevel.OK)
+    def matches(self, state: str | None) -> bool:
+        """Return whether this level passes a `state` filter. "attention" means any level but ok."""
+        return state is None or self == state or (state == "attention" and self != HealthLevel.OK)
 
 
-_RANKS = {health: rank for rank, health in enumerate(HealthLevel)}
-_HEALTHS = {health.value: health for health in HealthLevel}
-_OF_STATE: dict[str, HealthLevel] = {
+_RANKS = {level: rank for rank, level in enumerate(HealthLevel)}
+_LEVELS = {level.value: level for level in HealthLevel}
+_LEVEL_OF_STATE: dict[str, HealthLevel] = {
     **dict.fromkeys(OUTAGE_STATES, HealthLevel.CRITICAL),
     State.DEGRADED: HealthLevel.WARNING,
     State.UNKNOWN: HealthLevel.UNKNOWN,
@@ -49,16 +53,16 @@ _OF_STATE: dict[str, HealthLevel] = {
 
 
 class HealthIssue(NamedTuple):
-    health: HealthLevel
+    level: HealthLevel
     reason: str
 
 
 class GpuHealth(NamedTuple):
-    """Its figures are None while its node is silent or paused: an old figure is not today's."""
+    """A GPU's health and main readings. The readings are None while its node is paused or not reporting."""
 
     uuid: str
-    number: int | None
-    health: HealthLevel
+    index: int | None
+    level: HealthLevel
     memory: float | None = None  # in percent
     utilization: float | None = None
     temperature: float | None = None
@@ -66,12 +70,12 @@ class GpuHealth(NamedTuple):
 
 @dataclass(frozen=True)
 class NodeHealth:
-    """It holds no row and no report, since it is kept for as long as its node stays the same."""
+    """A node's health and what lists show of the node. It is cached, so it refers to no row and no report."""
 
     pk: int
     name: str
-    order: str
-    health: HealthLevel
+    order: str  # the name's natural sort key
+    level: HealthLevel
     reason: str
     is_live: bool
     is_simulated: bool
@@ -79,11 +83,11 @@ class NodeHealth:
     driver: str | None
     gpus: list[GpuHealth]
     marks: str  # the first letter of each GPU's health
-    lines: dict[str, str] = field(default_factory=dict, compare=False)  # the grid's, by colouring
+    grid_lines: dict[str, str] = field(default_factory=dict, compare=False)  # GpuGrid's cache, by colouring
 
-    def figure(self, name: str) -> float | None:
-        """The hottest GPU's temperature; otherwise the mean over those that are known."""
-        known = [value for one in self.gpus if (value := getattr(one, name)) is not None]
+    def aggregate(self, name: str) -> float | None:
+        """Return a reading over the node's GPUs: the maximum for temperature, otherwise the mean of known values."""
+        known = [value for gpu in self.gpus if (value := getattr(gpu, name)) is not None]
         if not known:
             return None
         return float(max(known) if name == "temperature" else sum(known) / len(known))
@@ -92,11 +96,12 @@ class NodeHealth:
 @dataclass(frozen=True)
 class EndpointHealth:
     view: EndpointView
-    health: HealthLevel
+    level: HealthLevel
 
     @property
     def urgency(self) -> tuple[int, bool, bool]:
-        return self.health.rank, self.view.row.state not in OUTAGE_STATES, self.view.row.state == State.SERVING
+        """Return a sort key that puts the endpoints most in need of attention first."""
+        return self.level.rank, self.view.row.state not in OUTAGE_STATES, self.view.row.state == State.SERVING
 
     @property
     def nodes(self) -> list[Node]:
@@ -110,163 +115,178 @@ class EndpointHealth:
 
 class _CachedNodeHealth(NamedTuple):
     version: object
-    cards: Sequence[Gpu]  # the same list for as long as none of them changes
-    standing: NodeHealth
+    gpus: Sequence[Gpu]  # the row cache returns the same list until one of these GPUs changes
+    node_health: NodeHealth
 
 
 class _NodeHealthCache:
-    """Judges a node again only when it, its cards or its incidents have changed. It keeps the last fleet alone."""
+    """Recomputes a node's health only when the node, its GPUs or its incidents have changed."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._known: dict[int, _CachedNodeHealth] = {}
 
-    def judge(
-        self, picture: FleetSnapshot, by_node: Mapping[str, HealthIssue], by_gpu: Mapping[str, HealthIssue]
+    def refresh(
+        self, snapshot: FleetSnapshot, by_node: Mapping[str, HealthIssue], by_gpu: Mapping[str, HealthIssue]
     ) -> list[NodeHealth]:
-        on_cards = defaultdict(list)
-        for uuid, one in by_gpu.items():
-            on_cards[node_id_of_gpu(uuid)].append((uuid, one))
+        """Return the health of every node in the snapshot, by name, and drop the nodes that are no longer in it."""
+        gpu_issues_by_node = defaultdict(list)
+        for uuid, gpu_issue in by_gpu.items():
+            gpu_issues_by_node[node_id_of_gpu(uuid)].append((uuid, gpu_issue))
         with self._lock:
             known = {}
-            for node in picture.nodes:
-                is_live, trouble, cards = node.is_live(picture.now), by_node.get(node.name), gpu_rows_of(node)
-                version, entry = (node.row_version, is_live, trouble, on_cards.get(node.id)), self._known.get(node.id)
-                if entry is None or entry.version != version or entry.cards is not cards:
-                    entry = _CachedNodeHealth(version, cards, _node_health(node, is_live, trouble, by_gpu))
+            for node in snapshot.nodes:
+                is_live, issue, gpu_rows = node.is_live(snapshot.now), by_node.get(node.name), gpu_rows_of(node)
+                version, entry = (
+                    (node.row_version, is_live, issue, gpu_issues_by_node.get(node.id)),
+                    self._known.get(node.id),
+                )
+                if entry is None or entry.version != version or entry.gpus is not gpu_rows:
+                    entry = _CachedNodeHealth(version, gpu_rows, _node_health(node, is_live, issue, by_gpu))
                 known[node.id] = entry
             self._known = known
-        return sorted([entry.standing for entry in known.values()], key=attrgetter("order"))
+        return sorted([entry.node_health for entry in known.values()], key=attrgetter("order"))
 
 
 _NODE_HEALTH_CACHE = _NodeHealthCache()
 
 
 class FleetHealth:
-    def __init__(self, picture: FleetSnapshot, open_incidents: Sequence[Incident]) -> None:
-        """The incidents are in order of urgency."""
-        self._picture = picture
-        self._mildest_first = [one for one in reversed(open_incidents) if one.severity != "info" and one.is_ongoing]
+    """The health of every node and endpoint in one snapshot. `open_incidents` must be sorted most urgent first."""
+
+    def __init__(self, snapshot: FleetSnapshot, open_incidents: Sequence[Incident]) -> None:
+        self._snapshot = snapshot
+        self._incidents_mildest_first = [
+            incident for incident in reversed(open_incidents) if incident.severity != "info" and incident.is_ongoing
+        ]
 
     @cached_property
     def _endpoints(self) -> list[EndpointHealth]:
-        incidents = {incident.endpoint: incident for incident in self._mildest_first}
-        found = []
-        for view in sorted(self._picture.endpoints, key=lambda view: _order_of(view.row.name)):
-            health = _OF_STATE.get(view.row.state, HealthLevel.OK)
+        incidents = {incident.endpoint: incident for incident in self._incidents_mildest_first}
+        endpoints = []
+        for view in sorted(self._snapshot.endpoints, key=lambda view: _cached_natural_key(view.row.name)):
+            level = _LEVEL_OF_STATE.get(view.row.state, HealthLevel.OK)
             if incident := incidents.get(view.row.name):
-                health = min(health, _HEALTHS[incident.severity], key=_RANKS.__getitem__)
-            found.append(EndpointHealth(view, health))
-        return found
+                level = min(level, _LEVELS[incident.severity], key=_RANKS.__getitem__)
+            endpoints.append(EndpointHealth(view, level))
+        return endpoints
 
     @cached_property
     def _nodes(self) -> list[NodeHealth]:
-        by_node = {incident.node: _issue_of(incident) for incident in self._mildest_first if incident.node}
+        by_node = {incident.node: _issue_of(incident) for incident in self._incidents_mildest_first if incident.node}
         by_gpu = {uuid: _issue_of(incident) for uuid, incident in self.incidents_by_gpu.items()}
-        return _NODE_HEALTH_CACHE.judge(self._picture, by_node, by_gpu)
+        return _NODE_HEALTH_CACHE.refresh(self._snapshot, by_node, by_gpu)
 
     @cached_property
     def incidents_by_gpu(self) -> dict[str, Incident]:
-        """One that names an endpoint and no GPU marks that endpoint's GPUs."""
-        views, found = {view.row.name: view for view in self._picture.endpoints}, {}
-        for incident in self._mildest_first:
+        """Return each GPU's most urgent incident. An endpoint's incident that names no GPU applies to all its GPUs."""
+        views, by_gpu = {view.row.name: view for view in self._snapshot.endpoints}, {}
+        for incident in self._incidents_mildest_first:
             if incident.gpu:
-                found[incident.gpu] = incident
+                by_gpu[incident.gpu] = incident
             elif view := views.get(incident.endpoint or ""):
-                found |= {gpu.uuid: incident for gpu in view.gpus if incident.node in (None, gpu.node.name)}
-        return found
+                by_gpu |= {gpu.uuid: incident for gpu in view.gpus if incident.node in (None, gpu.node.name)}
+        return by_gpu
 
     def endpoints(self, labels: Mapping[str, str], state: str | None = None) -> list[EndpointHealth]:
-        """An endpoint also has the labels of a node that it runs on, as its incidents do."""
-        found = [one for one in self._endpoints if one.health.fits(state)] if state else self._endpoints
+        """Return the endpoints that match. Like an incident, an endpoint also has the labels of its nodes."""
+        matching = (
+            [endpoint for endpoint in self._endpoints if endpoint.level.matches(state)] if state else self._endpoints
+        )
         if not labels:
-            return found
-        return [one for one in found if has_labels(one.labels, labels) or self._hosts_with(one, labels)]
+            return matching
+        return [
+            endpoint
+            for endpoint in matching
+            if has_labels(endpoint.labels, labels) or self._matching_node_ids(endpoint, labels)
+        ]
 
     def nodes(self, labels: Mapping[str, str], state: str | None = None) -> list[NodeHealth]:
-        found = [one for one in self._nodes if one.health.fits(state)] if state else self._nodes
+        """Return the nodes that match, including those that host a matching endpoint."""
+        matching = [node for node in self._nodes if node.level.matches(state)] if state else self._nodes
         if not labels:
-            return found
-        hosts = {pk for one in self._endpoints for pk in self._hosts_with(one, labels)}
-        return [one for one in found if one.pk in hosts or has_labels(self._labels_by_node[one.pk], labels)]
+            return matching
+        node_ids = {pk for endpoint in self._endpoints for pk in self._matching_node_ids(endpoint, labels)}
+        return [node for node in matching if node.pk in node_ids or has_labels(self._labels_by_node[node.pk], labels)]
 
     @cached_property
     def _labels_by_node(self) -> dict[int, dict[str, str]]:
-        return {one.pk: {**one.labels, "node": one.name} for one in self._nodes}
+        return {node.pk: {**node.labels, "node": node.name} for node in self._nodes}
 
-    def _hosts_with(self, endpoint: EndpointHealth, labels: Mapping[str, str]) -> set[int]:
-        hosts, own = {node.id for node in endpoint.nodes}, endpoint.labels
-        return {pk for pk in hosts if has_labels(self._labels_by_node[pk] | own, labels)}
+    def _matching_node_ids(self, endpoint: EndpointHealth, labels: Mapping[str, str]) -> set[int]:
+        """Return the ids of the endpoint's nodes whose labels, together with the endpoint's, match `labels`."""
+        node_ids, endpoint_labels = {node.id for node in endpoint.nodes}, endpoint.labels
+        return {pk for pk in node_ids if has_labels(self._labels_by_node[pk] | endpoint_labels, labels)}
 
     @cached_property
     def known_labels(self) -> list[str]:
-        """The commonest, to be offered in a filter."""
-        sets = [*(node.labels for node in self._nodes), *(view.row.spec.labels for view in self._picture.endpoints)]
+        """Return the most common labels as name=value, for the filter's suggestions."""
+        sets = [*(node.labels for node in self._nodes), *(view.row.spec.labels for view in self._snapshot.endpoints)]
         counts = Counter(pair for labels in sets for pair in labels.items())
         return sorted(f"{name}={value}" for (name, value), _ in counts.most_common(_MAX_LABELS))
 
 
 def natural_key(name: str) -> str:
-    """A key by which gpu-2 comes before gpu-10."""
+    """Return a sort key by which gpu-2 comes before gpu-10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name.casefold())
 
 
-_order_of = lru_cache(maxsize=16_384)(natural_key)
+_cached_natural_key = lru_cache(maxsize=16_384)(natural_key)
 
 
 def count_levels(marks: str) -> dict[str, int]:
-    """`marks` has the first letter of each one's health."""
-    return {health.value: count for health in HealthLevel if (count := marks.count(health[0]))}
+    """Count each health level in `marks`, a string of the levels' first letters."""
+    return {level.value: count for level in HealthLevel if (count := marks.count(level[0]))}
 
 
 def _issue_of(incident: Incident) -> HealthIssue:
-    return HealthIssue(_HEALTHS[incident.severity], incident.summary)
+    return HealthIssue(_LEVELS[incident.severity], incident.summary)
 
 
 def _node_health(
-    node: Node, is_live: bool, trouble: HealthIssue | None, by_gpu: Mapping[str, HealthIssue]
+    node: Node, is_live: bool, node_issue: HealthIssue | None, by_gpu: Mapping[str, HealthIssue]
 ) -> NodeHealth:
-    report, cards, troubles = report_summary_of(node), gpu_rows_of(node), [trouble] if trouble else []
-    if is_read := is_live and not (report and report.paused_until):
+    report, gpu_rows, issues = report_summary_of(node), gpu_rows_of(node), [node_issue] if node_issue else []
+    if has_readings := is_live and not (report and report.paused_until):
         readings = report.readings if report else {}
-        judged = [_gpu_health(gpu, readings.get(gpu.uuid), by_gpu.get(gpu.uuid)) for gpu in cards]
-        gpus = [standing for standing, _ in judged]
-        troubles += [own for _, own in judged if own]
+        results = [_gpu_health(gpu, readings.get(gpu.uuid), by_gpu.get(gpu.uuid)) for gpu in gpu_rows]
+        gpus = [gpu_health for gpu_health, _ in results]
+        issues += [gpu_issue for _, gpu_issue in results if gpu_issue]
     else:
-        gpus = [GpuHealth(gpu.uuid, gpu.index, HealthLevel.UNKNOWN) for gpu in cards]
+        gpus = [GpuHealth(gpu.uuid, gpu.index, HealthLevel.UNKNOWN) for gpu in gpu_rows]
     if node.rival_asked_at and not node.rival_approved:
-        troubles.append(HealthIssue(HealthLevel.WARNING, "takeover requested"))
+        issues.append(HealthIssue(HealthLevel.WARNING, "takeover requested"))
     if node.contested_gpus:
-        troubles.append(HealthIssue(HealthLevel.WARNING, "GPU conflict"))
+        issues.append(HealthIssue(HealthLevel.WARNING, "GPU conflict"))
     if not is_live:
-        troubles.append(HealthIssue(HealthLevel.UNKNOWN, "silent" if report else "no report yet"))
-    elif not is_read:
-        troubles.append(HealthIssue(HealthLevel.UNKNOWN, "its agent is paused"))
-    health, reason = min(troubles, key=lambda one: one.health.rank, default=(HealthLevel.OK, ""))
+        issues.append(HealthIssue(HealthLevel.UNKNOWN, "not reporting" if report else "no report yet"))
+    elif not has_readings:
+        issues.append(HealthIssue(HealthLevel.UNKNOWN, "its agent is paused"))
+    level, reason = min(issues, key=lambda issue: issue.level.rank, default=(HealthLevel.OK, ""))
     return NodeHealth(
         pk=node.id,
         name=node.name,
-        order=_order_of(node.name),
-        health=health,
+        order=_cached_natural_key(node.name),
+        level=level,
         reason=reason,
         is_live=is_live,
         is_simulated=bool(report and report.simulated),
         labels=report.labels if report else {},
         driver=report.driver.version if report else None,
         gpus=gpus,
-        marks="".join([one.health[0] for one in gpus]),
+        marks="".join([gpu.level[0] for gpu in gpus]),
     )
 
 
 def _gpu_health(
-    gpu: Gpu, reading: GpuReadingSummary | None, trouble: HealthIssue | None
+    gpu: Gpu, reading: GpuReadingSummary | None, issue: HealthIssue | None
 ) -> tuple[GpuHealth, HealthIssue | None]:
     if reading is None or reading.status != "ok":
-        trouble = HealthIssue(HealthLevel.CRITICAL, f"{gpu.label} is {reading.status if reading else 'missing'}")
-    health = trouble.health if trouble else HealthLevel.OK
+        issue = HealthIssue(HealthLevel.CRITICAL, f"{gpu.label} is {reading.status if reading else 'missing'}")
+    level = issue.level if issue else HealthLevel.OK
     if reading is None:
-        return GpuHealth(gpu.uuid, gpu.index, health), trouble
+        return GpuHealth(gpu.uuid, gpu.index, level), issue
     total, used = size_of(reading), reading.memory_used_bytes
     memory = 100 * used / total if total and used is not None else None
-    figures = memory, reading.utilization_percent, reading.temperature_celsius
-    return GpuHealth(gpu.uuid, gpu.index, health, *figures), trouble
+    values = memory, reading.utilization_percent, reading.temperature_celsius
+    return GpuHealth(gpu.uuid, gpu.index, level, *values), issue

@@ -1,4 +1,4 @@
-"""Lists incidents as causes: one that an open incident inhibits goes under it."""
+"""Reads incidents for lists, and groups each inhibited incident under the open incident that inhibits it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from django.db.models import QuerySet
 
 from gpulse.alerts.models import Incident, Severity
 
-# The columns of an incident that a list of them shows.
+# The columns that a list of incidents shows.
 LIST_COLUMNS = (
     *("id", "rule", "cause", "severity", "endpoint", "node", "gpu", "labels", "summary", "fix", "parent_id"),
     *("opened_at", "resolved_at", "acknowledged_at", "acknowledged_by", "silenced_until", "is_flapping"),
@@ -20,10 +20,16 @@ list_values = attrgetter(*LIST_COLUMNS)
 SEVERITY_RANKS = {severity.value: severity.rank for severity in Severity}
 _PAGE_SIZE = 50
 _MAX_CHILDREN = 10
+# LIST_COLUMNS in the model's order, which `Incident.from_db` needs.
+_COLUMNS = [field.attname for field in Incident._meta.concrete_fields if field.attname in LIST_COLUMNS]
+
+_last_read: dict[int, tuple[object, Incident]] = {}  # an open incident's id -> its row and the model built from it
 
 
 @dataclass(frozen=True)
 class IncidentGroup:
+    """An incident, with the incidents that it inhibits directly or indirectly."""
+
     incident: Incident
     children: list[Incident] = field(default_factory=list)
 
@@ -32,8 +38,9 @@ class IncidentGroup:
         return self.children[:_MAX_CHILDREN]
 
     @property
-    def as_shown(self) -> object:
-        return [list_values(one) for one in (self.incident, *self.first_children)], len(self.children)
+    def version(self) -> object:
+        """Return a value that changes whenever the group's entry in a list would."""
+        return [list_values(incident) for incident in (self.incident, *self.first_children)], len(self.children)
 
     @property
     def is_minor(self) -> bool:
@@ -41,59 +48,67 @@ class IncidentGroup:
 
     @property
     def is_over(self) -> bool:
-        """Whether its impact has ended, and that of all that it inhibits."""
-        return not any(one.is_ongoing for one in (self.incident, *self.children))
+        """Return whether the impact of every incident in the group has ended."""
+        return not any(incident.is_ongoing for incident in (self.incident, *self.children))
 
     @property
     def severity(self) -> str:
-        """The worst among it and those that it inhibits."""
+        """Return the worst severity in the group."""
         if not self.children:
             return self.incident.severity
-        return max([one.severity for one in (self.incident, *self.children)], key=SEVERITY_RANKS.__getitem__)
+        return max([incident.severity for incident in (self.incident, *self.children)], key=SEVERITY_RANKS.__getitem__)
 
 
 def group_incidents(incidents: Iterable[Incident]) -> list[IncidentGroup]:
-    """One whose parent is not among them stands alone."""
-    listed = {incident.id: incident for incident in incidents}
-    roots = {pk: _root(incident, listed) if incident.parent_id else pk for pk, incident in listed.items()}
-    folds = {pk: IncidentGroup(incident) for pk, incident in listed.items() if roots[pk] == pk}
-    for pk, incident in listed.items():
-        if pk not in folds:
-            folds[roots[pk]].children.append(incident)
-    return list(folds.values())
+    """Group incidents under their root causes. An incident whose parent is not given forms its own group."""
+    by_id = {incident.id: incident for incident in incidents}
+    roots = {pk: _root(incident, by_id) if incident.parent_id else pk for pk, incident in by_id.items()}
+    groups = {pk: IncidentGroup(incident) for pk, incident in by_id.items() if roots[pk] == pk}
+    for pk, incident in by_id.items():
+        if pk not in groups:
+            groups[roots[pk]].children.append(incident)
+    return list(groups.values())
 
 
-def paginate_groups(incidents: QuerySet[Incident], number: str | None) -> tuple["Page[Incident]", list[IncidentGroup]]:
+def paginate_groups(
+    incidents: QuerySet[Incident], page_number: str | None
+) -> tuple["Page[Incident]", list[IncidentGroup]]:
+    """Return one page of the incidents that no listed incident inhibits, and the groups that they lead."""
     parents = incidents.filter(resolved_at=None).values("pk")
-    page = Paginator(incidents.exclude(parent__in=parents), _PAGE_SIZE).get_page(number)
-    shown = {incident.pk for incident in page}
+    page = Paginator(incidents.exclude(parent__in=parents), _PAGE_SIZE).get_page(page_number)
+    page_ids = {incident.pk for incident in page}
     return page, [
-        one for one in group_incidents([*page, *incidents.filter(parent__in=parents)]) if one.incident.pk in shown
+        group
+        for group in group_incidents([*page, *incidents.filter(parent__in=parents)])
+        if group.incident.pk in page_ids
     ]
 
 
-def _root(incident: Incident, listed: dict[int, Incident]) -> int:
+def _root(incident: Incident, by_id: dict[int, Incident]) -> int:
+    """Return the id of the incident's topmost open ancestor, or its own id if the parents form a cycle."""
     chain = [incident]
-    while (parent := listed.get(chain[-1].parent_id or 0)) and parent.resolved_at is None:
+    while (parent := by_id.get(chain[-1].parent_id or 0)) and parent.resolved_at is None:
         if parent in chain:
             return incident.pk
         chain.append(parent)
     return chain[-1].pk
 
 
-_COLUMNS = [field.attname for field in Incident._meta.concrete_fields if field.attname in LIST_COLUMNS]
-_last_read: dict[int, tuple[object, Incident]] = {}
-
-
 def read_open_incidents() -> list[Incident]:
-    """Those that are still happening first, by severity. They are shared between threads, so change none."""
+    """Return the open incidents: ongoing ones first, then by severity.
+
+    An unchanged row reuses the model from the last call, since few change from one second to the next. Threads
+    therefore share these models, and must not modify them.
+    """
     global _last_read
-    earlier, found = _last_read, {}
+    previous, current = _last_read, {}
     for row in Incident.objects.filter(resolved_at=None).values_list(*_COLUMNS):
-        known = earlier.get(row[0])
-        found[row[0]] = known if known and known[0] == row else (row, Incident.from_db(DEFAULT_DB_ALIAS, _COLUMNS, row))
-    _last_read = found
+        cached = previous.get(row[0])
+        current[row[0]] = (
+            cached if cached and cached[0] == row else (row, Incident.from_db(DEFAULT_DB_ALIAS, _COLUMNS, row))
+        )
+    _last_read = current
     return sorted(
-        (incident for _, incident in found.values()),
-        key=lambda one: (not one.is_ongoing, -SEVERITY_RANKS[one.severity]),
+        (incident for _, incident in current.values()),
+        key=lambda incident: (not incident.is_ongoing, -SEVERITY_RANKS[incident.severity]),
     )

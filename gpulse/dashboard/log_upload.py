@@ -1,6 +1,5 @@
-"""The paste page and its API route. A log is read and forgotten: nothing of it is stored."""
+"""Reads an uploaded log out of a request, for the Diagnose page and its API route."""
 
-import json
 from collections.abc import Iterable, Iterator
 
 from django.core.exceptions import RequestDataTooBig
@@ -8,6 +7,7 @@ from django.http import HttpRequest
 
 from gpulse.clients.http import parse_object
 from gpulse.common.json_limits import JsonOverLimit, check_json_limits
+from gpulse.common.text import decode_text
 from gpulse.diagnosis.logs.decoding import PIECE_BYTES, LogError
 
 MAX_UPLOAD_BYTES = 64 * 2**20
@@ -15,6 +15,7 @@ TOO_LARGE = f"the upload is over {MAX_UPLOAD_BYTES // 2**20} MiB; gzip it, or se
 
 
 def log_chunks(request: HttpRequest) -> Iterable[bytes]:
+    """Return the log in chunks, from a form's file or text, from a JSON object, or from the raw body."""
     if int(request.headers.get("Content-Length") or 0) > MAX_UPLOAD_BYTES:
         raise RequestDataTooBig(TOO_LARGE)
     if request.content_type == "multipart/form-data":
@@ -22,28 +23,28 @@ def log_chunks(request: HttpRequest) -> Iterable[bytes]:
             return upload.chunks(PIECE_BYTES)
         return [request.POST.get("log", "").encode()]
     if request.content_type == "application/json":
-        body = b"".join(_body(request))
-        return [_log_in(body)]
-    return _body(request)
+        body = b"".join(_body_chunks(request))
+        return [_log_from_json(body)]
+    return _body_chunks(request)
 
 
-def _log_in(body: bytes) -> bytes:
-    """JSON that is no `{"log": ...}` is itself the log."""
+def _log_from_json(body: bytes) -> bytes:
+    """Return the text in `{"log": ...}`. Any other JSON is itself the log."""
     try:
         check_json_limits(body)
     except JsonOverLimit:
         return body
-    fields = parse_object(body.decode(json.detect_encoding(body), "replace"))
+    fields = parse_object(decode_text(body))
     if not isinstance(log := fields.get("log"), str):
         return body
-    if "as" in fields:  # any other field may be a JSON log line's own
+    if "as" in fields:  # other fields are allowed, since the body may be one line of a JSON log
         raise LogError("give `as` in the query string, not in the body")
     return log.encode(errors="replace")
 
 
-def _body(request: HttpRequest) -> Iterator[bytes]:
+def _body_chunks(request: HttpRequest) -> Iterator[bytes]:
     size = 0
-    while piece := request.read(PIECE_BYTES):
-        if (size := size + len(piece)) > MAX_UPLOAD_BYTES:
+    while chunk := request.read(PIECE_BYTES):
+        if (size := size + len(chunk)) > MAX_UPLOAD_BYTES:
             raise RequestDataTooBig(TOO_LARGE)
-        yield piece
+        yield chunk

@@ -1,4 +1,4 @@
-"""The stacked bar that shows where a card's memory went."""
+"""Lays out a memory breakdown as a stacked bar."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _MIN_REMAINDER_BYTES = 32 * MIB
 
 @dataclass(frozen=True)
 class MemorySegment:
-    line: BreakdownItem
+    item: BreakdownItem
     start_percent: float
     percent: float
 
@@ -28,22 +28,24 @@ class MemoryBar:
     is_limit: bool = False
 
 
-def segments(lines: Sequence[BreakdownItem]) -> list[MemorySegment]:
-    result, start, total = [], 0, sum(one.size_bytes for one in lines)
-    for one in lines:
-        if one.size_bytes:
-            result.append(MemorySegment(one, round(100 * start / total, 2), round(100 * one.size_bytes / total, 2)))
-            start += one.size_bytes
+def segments(items: Sequence[BreakdownItem]) -> list[MemorySegment]:
+    """Return a segment for each item that is not empty, positioned in percent of the bar's length."""
+    result, start, total = [], 0, sum(item.size_bytes for item in items)
+    for item in items:
+        if item.size_bytes:
+            result.append(MemorySegment(item, round(100 * start / total, 2), round(100 * item.size_bytes / total, 2)))
+            start += item.size_bytes
     return result
 
 
 def rank_bars(ranks: Sequence[RankOut], limiting: int | None) -> list[MemoryBar]:
+    """Return a bar for each group of identical ranks. `limiting` is the rank that limits the KV cache."""
     return [
         MemoryBar(
             segments(
-                [make_item(one.name.partition(":")[0], one.gib * GIB, one.basis, one.label) for one in rank.lines]
+                [make_item(item.name.partition(":")[0], item.gib * GIB, item.basis, item.label) for item in rank.lines]
             ),
-            ": ".join(filter(None, (label, rank.gpu or "a card out of sight"))),
+            ": ".join(filter(None, (label, rank.gpu or "a GPU that no agent reports"))),
             is_limit,
         )
         for label, rank, is_limit in group_identical_ranks(ranks, limiting)
@@ -51,7 +53,10 @@ def rank_bars(ranks: Sequence[RankOut], limiting: int | None) -> list[MemoryBar]
 
 
 def usage_by_process(gpu: schema.Gpu, engine_names: Mapping[str, str]) -> list[BreakdownItem]:
-    """NVML's view alone, which is cheap enough for every card of the fleet. Empty where its memory is unknown."""
+    """Return a GPU's memory by process, or nothing if its memory is unknown.
+
+    This uses NVML's readings only, so unlike a full breakdown it is cheap enough for every GPU in the fleet.
+    """
     total, used = size_of(gpu), gpu.memory_used_bytes
     if not total or used is None:
         return []
@@ -67,9 +72,9 @@ def usage_by_process(gpu: schema.Gpu, engine_names: Mapping[str, str]) -> list[B
         parts.append(("unattributed", LABELS["unattributed"], remainder))
 
     reserved = min(gpu.memory_reserved_bytes or 0, total)
-    lines, start = [make_item("driver-reserved", reserved, FigureBasis.MEASURED)], reserved
-    # Processes and totals are read a moment apart, so the parts are cut to what the card says is in use.
-    for kind, label, wanted in parts:
-        lines.append(make_item(kind, min(wanted, min(reserved + used, total) - start), FigureBasis.MEASURED, label))
-        start += lines[-1].size_bytes
-    return [*lines, make_item("unused", total - start, FigureBasis.MEASURED)]
+    items, start = [make_item("driver-reserved", reserved, FigureBasis.MEASURED)], reserved
+    # Processes and totals are read a moment apart, so clip the parts to the memory that the GPU reports as used.
+    for kind, label, size_bytes in parts:
+        items.append(make_item(kind, min(size_bytes, min(reserved + used, total) - start), FigureBasis.MEASURED, label))
+        start += items[-1].size_bytes
+    return [*items, make_item("unused", total - start, FigureBasis.MEASURED)]

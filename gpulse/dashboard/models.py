@@ -1,8 +1,10 @@
+"""The dashboard's one table, which makes a form submission take effect only once."""
+
 from django.db import models
 
 
 class FormSubmission(models.Model):
-    """A form that has been carried out, or is being carried out. See `gpulse.dashboard.submissions.deduplication`."""
+    """A form submission that is in progress or finished. See `gpulse.dashboard.submissions.deduplication`."""
 
     fingerprint = models.CharField(max_length=64, primary_key=True)
     received_at = models.DateTimeField(db_index=True)

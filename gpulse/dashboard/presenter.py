@@ -1,4 +1,4 @@
-"""Shapes one Picture of the fleet for templates. Every page that is rendered from it shares the work."""
+"""Prepares one snapshot of the fleet for the templates."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
@@ -28,13 +28,16 @@ from gpulse.protocol import report as schema
 
 T = TypeVar("T")
 
-_SLOW_RESULTS, _SLOW_RESULT_SECONDS = VersionedCache(32), 5
+_SLOW_RESULTS = VersionedCache(32)
+_SLOW_RESULT_SECONDS = 5
 _PROBES_PER_TABLE_ROW = 20
-_STATUS_WORDS = {"lost": "lost", "hung": "not answering", "unreadable": "unreadable"}
+_STATUS_WORDS = {"lost": "lost", "hung": "not responding", "unreadable": "unreadable"}
 
 
 @dataclass(frozen=True)
 class GpuTile:
+    """One GPU as the pages show it."""
+
     gpu: Gpu
     reading: schema.Gpu | None
     is_live: bool
@@ -43,14 +46,15 @@ class GpuTile:
 
     @cached_property
     def segments(self) -> list[MemorySegment]:
+        """Return the GPU's memory by process, which is cheaper to compute than `bars`."""
         names = {engine.launch_id: self.fleet.engine_name(engine) for engine in self.fleet.engines_on(self.gpu.node)}
         return segments(usage_by_process(self.reading, names)) if self.reading else []
 
     @property
     def bars(self) -> list[MemoryBar]:
-        """The ledger of the card, or of each MIG slice."""
-        found = [MemoryBar(segments(self.fleet.memory.lines_of(pool)), pool.slice_name) for pool in pools_of(self.gpu)]
-        return found or [MemoryBar(self.segments)]
+        """Return the memory breakdown of the GPU, or of each of its MIG slices."""
+        bars = [MemoryBar(segments(self.fleet.memory.lines_of(pool)), pool.slice_name) for pool in pools_of(self.gpu)]
+        return bars or [MemoryBar(self.segments)]
 
     @property
     def engines(self) -> list[EngineMemory]:
@@ -65,8 +69,10 @@ class GpuTile:
         return sum(link.active for link in self.reading.nvlinks or []) if self.reading else 0
 
     @property
-    def tenants(self) -> str:
-        return ", ".join(part.line.label for part in self.segments if part.line.kind in ("engine", "other-process"))
+    def process_names(self) -> str:
+        return ", ".join(
+            segment.item.label for segment in self.segments if segment.item.kind in ("engine", "other-process")
+        )
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,7 @@ class ReplicaPanel:
 @dataclass(frozen=True)
 class EndpointTableRow:
     view: EndpointView
-    shown: ReplicaView | None  # the replica whose probes stand for the endpoint: one in trouble, if any is
+    probed_replica: ReplicaView | None  # the replica whose probes the row shows: an unhealthy one, if there is one
     model: str
     ttft_ms: float | None
     itl_ms: float | None
@@ -97,37 +103,50 @@ class EndpointTableRow:
     gpu_counts: list[tuple[str, int]]
 
     @property
-    def stamps(self) -> list[int]:
-        """Of the rows that its figures come from."""
-        return [one.row.row_version for one in (self.view, *self.view.replicas, self.view.gateway) if one]
+    def row_versions(self) -> list[int]:
+        """Return the versions of the database rows that this table row is computed from."""
+        return [view.row.row_version for view in (self.view, *self.view.replicas, self.view.gateway) if view]
 
     @property
     def recent_probes(self) -> list[ProbeResult]:
-        return self.shown.observation.probes[-_PROBES_PER_TABLE_ROW:] if self.shown else []
+        return self.probed_replica.observation.probes[-_PROBES_PER_TABLE_ROW:] if self.probed_replica else []
 
     @property
     def checked_at(self) -> datetime | None:
-        return self.view.row.platform.tried_at or (self.shown.observation.checked_at if self.shown else None)
+        return self.view.row.platform.tried_at or (
+            self.probed_replica.observation.checked_at if self.probed_replica else None
+        )
 
 
 class Presenter:
+    """Reads the fleet lazily and caches what it reads, so that all pages rendered from it share the work.
+
+    `is_for_updates` is true when it renders websocket updates, and false when it serves a request.
+    """
+
     def __init__(self, now: datetime, *, is_for_updates: bool = False) -> None:
         self.now, self._is_for_updates = now, is_for_updates
         self._incidents_by: dict[str, dict[object, list[Incident]]] = {}
 
-    def catch_up(self) -> None:
-        """Reads what most pages share. The time of the evaluation comes first, so that it vouches for nothing newer."""
-        _ = self.evaluated_at, self.standings.nodes({})
+    def preload(self) -> None:
+        """Read what most pages need. The evaluation time is read first, so it is never newer than the data."""
+        _ = self.evaluated_at, self.health.nodes({})
 
     def release_references(self) -> None:
-        if picture := vars(self).pop("picture", None):
-            picture.release_references()
+        """Release the snapshot, if one was loaded."""
+        if snapshot := vars(self).pop("snapshot", None):
+            snapshot.release_references()
 
-    def unhurried(self, key: Hashable, work: Callable[[], T]) -> T:
-        """For what is costly and changes slowly. Updates share it for a few seconds, and a request renews it."""
+    def briefly_cached(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return `compute()`, for a result that is expensive and changes slowly.
+
+        Websocket updates reuse the result for a few seconds. A request always computes it again.
+        """
         version = self.now.timestamp() // _SLOW_RESULT_SECONDS
         return (
-            _SLOW_RESULTS.get(key, version, work) if self._is_for_updates else _SLOW_RESULTS.put(key, version, work())
+            _SLOW_RESULTS.get(key, version, compute)
+            if self._is_for_updates
+            else _SLOW_RESULTS.put(key, version, compute())
         )
 
     @cached_property
@@ -155,40 +174,41 @@ class Presenter:
         return read_open_incidents()
 
     @cached_property
-    def open_incidents_as_shown(self) -> list[object]:
+    def open_incident_versions(self) -> list[object]:
         return [list_values(incident) for incident in self.open_incidents]
 
     def incidents_with(self, field: str, value: object) -> list[Incident]:
-        """Of the open ones, the most urgent first."""
+        """Return the open incidents whose `field` equals `value`, most urgent first."""
         if field not in self._incidents_by:
-            found = self._incidents_by[field] = defaultdict(list)
+            index = self._incidents_by[field] = defaultdict(list)
             for incident in self.open_incidents:
-                found[getattr(incident, field)].append(incident)
+                index[getattr(incident, field)].append(incident)
         return self._incidents_by[field].get(value, [])
 
-    def incidents_as_shown(self, field: str, value: object) -> list[object]:
+    def incident_versions(self, field: str, value: object) -> list[object]:
+        """Return the listed values of the matching open incidents, to detect a change."""
         return [list_values(incident) for incident in self.incidents_with(field, value)]
 
     @cached_property
     def active_runs(self) -> dict[int | None, object]:
-        """The benchmark under way, by its endpoint's id."""
+        """Return the queued or running benchmark of each endpoint, by the endpoint's id."""
         runs = Run.objects.filter(state__in=ACTIVE_STATES).values_list("endpoint_id", "pk", "state")
         return {run[0]: run for run in runs}
 
     @cached_property
-    def standings(self) -> FleetHealth:
+    def health(self) -> FleetHealth:
         return FleetHealth(self.snapshot, self.open_incidents)
 
     def uptimes(self, length: timedelta) -> Mapping[int, Uptime]:
-        return self.unhurried(("uptimes", length), lambda: uptimes(self.now, length))
+        return self.briefly_cached(("uptimes", length), lambda: uptimes(self.now, length))
 
     @cached_property
     def discoveries(self) -> list[Discovery]:
-        return self.unhurried("discoveries", lambda: discoveries(self.snapshot))
+        return self.briefly_cached("discoveries", lambda: discoveries(self.snapshot))
 
     @cached_property
     def known_labels(self) -> list[str]:
-        return self.unhurried("labels", lambda: self.standings.known_labels)
+        return self.briefly_cached("labels", lambda: self.health.known_labels)
 
     @cached_property
     def replicas_by_engine(self) -> dict[int, ReplicaView]:
@@ -203,7 +223,7 @@ class Presenter:
         return engines
 
     def engines_on(self, node: Node) -> list[Engine]:
-        """Those that run, oldest first."""
+        """Return the engines that run on the node, oldest first."""
         return self._engines_by_node.get(node.pk, [])
 
     def engine_name(self, engine: Engine) -> str:
@@ -215,10 +235,10 @@ class Presenter:
         incident = next(iter(self.incidents_with("gpu", gpu.uuid)), None)
         return GpuTile(gpu, gpu.reading, gpu.node.is_live(self.now), incident, self)
 
-    def node_card(self, node: Node) -> NodePanel:
+    def node_panel(self, node: Node) -> NodePanel:
         return NodePanel(node, node.is_live(self.now), [self.tile(gpu) for gpu in node.known_gpus])
 
-    def replica_card(self, replica: ReplicaView) -> ReplicaPanel:
+    def replica_panel(self, replica: ReplicaView) -> ReplicaPanel:
         reason = why_no_generation(replica.row)
         memory = self.memory.of_replica(replica)
         return ReplicaPanel(replica, [self.tile(gpu) for gpu in replica.gpus], reason, memory)
@@ -231,7 +251,7 @@ class Presenter:
             gpu_counts[gpu.node.name] += 1
         return EndpointTableRow(
             view=view,
-            shown=max(view.probed, key=lambda replica: replica.row.state in OUTAGE_STATES, default=None),
+            probed_replica=max(view.probed, key=lambda replica: replica.row.state in OUTAGE_STATES, default=None),
             model=view.row.spec.model or next(iter(view.models), ""),
             ttft_ms=view.latency("ttft_ms"),
             itl_ms=view.latency("itl_ms"),

@@ -1,4 +1,4 @@
-"""What a page's address asks for. A mistake in it is named and left out, and the rest still holds."""
+"""Parses the filters and options in a page's query string."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -35,29 +35,30 @@ class FleetParams(LabelParams):
 
 @dataclass(frozen=True)
 class ParsedParams(Generic[M]):
-    wanted: M
-    mistakes: list[str]
+    params: M
+    errors: list[str]
 
     @property
     def query(self) -> QueryDict:
-        """What links on the page carry on."""
-        return QueryDict(urlencode(self.wanted.model_dump(exclude_defaults=True)))
+        """Return the valid, non-default parameters, which the page's links carry along."""
+        return QueryDict(urlencode(self.params.model_dump(exclude_defaults=True)))
 
     @property
     def context(self) -> dict[str, object]:
         query = self.query
-        asked = (type(self.wanted), query.urlencode())  # the key of pieces that depend on nothing else
-        return {"wanted": self.wanted, "query": query, "asked": asked, "mistakes": self.mistakes}
+        params_key = (type(self.params), query.urlencode())  # the cache key of fragments that depend on nothing else
+        return {"params": self.params, "query": query, "params_key": params_key, "param_errors": self.errors}
 
 
 def parse_params(model: type[M], query: Mapping[str, str]) -> ParsedParams[M]:
+    """Validate the query against `model`. An invalid parameter is reported and ignored, and the others still apply."""
     given = {name: value for name, value in query.items() if value}
     try:
         return ParsedParams(model.model_validate(given), [])
     except ValidationError as error:
-        wrong = {str(problem["loc"][0]): describe_validation_error(problem) for problem in error.errors()}
-    rest = model.model_validate({name: value for name, value in given.items() if name not in wrong})
-    return ParsedParams(rest, [f"{name} {why}" for name, why in wrong.items()])
+        invalid = {str(problem["loc"][0]): describe_validation_error(problem) for problem in error.errors()}
+    valid = model.model_validate({name: value for name, value in given.items() if name not in invalid})
+    return ParsedParams(valid, [f"{name} {reason}" for name, reason in invalid.items()])
 
 
 def range_length(range_name: str) -> timedelta:

@@ -1,4 +1,4 @@
-"""Finds things in one Picture by a piece of their name, or by the start of their id."""
+"""Searches a snapshot of the fleet by part of a name, or by the start of an id."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from gpulse.dashboard.health import natural_key
 SearchKind = Literal["node", "endpoint", "model", "gpu", "user", "pod", "container", "job", "process"]
 KINDS: tuple[SearchKind, ...] = get_args(SearchKind)
 _MIN_ID_LENGTH = 4
-_BY_ALIAS = 4
+_BY_ALIAS = 4  # the match rank of an alias, which is the loosest
 _SHORT_CONTAINER_ID = 12
 
 
@@ -30,11 +30,13 @@ class SearchHit(BaseModel):
     node: str | None
     gpu: str | None
     endpoint: str | None
-    url: str  # of the page that shows it
+    url: str  # the page that shows the result
 
 
 @dataclass(slots=True)
 class Searchable:
+    """Something that a search can find, with the node, GPU or endpoint whose page shows it."""
+
     kind: SearchKind
     name: str | None
     detail: str
@@ -44,12 +46,12 @@ class Searchable:
     aliases: Sequence[str | None] = ()
     ids: Sequence[str] = ()
 
-    def closeness(self, text: str) -> int | None:
-        """0 for its very name, and more for a looser match. None for no match."""
+    def match_rank(self, text: str) -> int | None:
+        """Return 0 if `text` is the exact name, a higher number for a looser match, and None for no match."""
         name = (self.name or "").casefold()
         if text == name:
             return 0
-        if len(text) >= _MIN_ID_LENGTH and any(one.casefold().startswith(text) for one in self.ids):
+        if len(text) >= _MIN_ID_LENGTH and any(identifier.casefold().startswith(text) for identifier in self.ids):
             return 1
         if text in name and self.kind != "container":
             return 2 if name.startswith(text) else 3
@@ -67,27 +69,27 @@ class Searchable:
         return SearchHit(kind=self.kind, name=self.name or "", detail=self.detail, url=url, **place)
 
 
-def find(picture: FleetSnapshot, text: str) -> list[Searchable]:
-    """The closest first."""
+def find(snapshot: FleetSnapshot, text: str) -> list[Searchable]:
+    """Return everything that matches `text`, best match first."""
     text = " ".join(text.casefold().split())
-    found = {}
-    for thing in _candidates(picture, text) if text else ():
-        if thing.name and (closeness := thing.closeness(text)) is not None:
-            if closeness == _BY_ALIAS and (alias := thing.alias_with(text) or "") not in thing.detail:
-                thing.detail += f", {alias}"  # so that it shows why it was found
-            order = (closeness, KINDS.index(thing.kind), natural_key(thing.name), natural_key(thing.detail))
-            found[*order, thing.name, thing.endpoint or "", thing.gpu or ""] = thing
-    return [found[key] for key in sorted(found)]
+    matches = {}
+    for item in _candidates(snapshot, text) if text else ():
+        if item.name and (match_rank := item.match_rank(text)) is not None:
+            if match_rank == _BY_ALIAS and (alias := item.alias_with(text) or "") not in item.detail:
+                item.detail += f", {alias}"  # show why it matched
+            order = (match_rank, KINDS.index(item.kind), natural_key(item.name), natural_key(item.detail))
+            matches[*order, item.name, item.endpoint or "", item.gpu or ""] = item
+    return [matches[key] for key in sorted(matches)]
 
 
-def _candidates(picture: FleetSnapshot, text: str) -> Iterator[Searchable]:
-    for view in picture.endpoints:
+def _candidates(snapshot: FleetSnapshot, text: str) -> Iterator[Searchable]:
+    for view in snapshot.endpoints:
         yield from _of_endpoint(view)
-    for engine in picture.engines:
+    for engine in snapshot.engines:
         if engine.ended_at is None:
             yield from _of_engine(engine)
-    words = re.split("[ =]", text)  # at what this file puts between two texts to make a name
-    for node in picture.nodes:
+    words = re.split("[ =]", text)  # names that are built here join their parts with these
+    for node in snapshot.nodes:
         if _may_match(node, words):
             yield _node(node)
             for gpu in node.known_gpus:
@@ -95,19 +97,22 @@ def _candidates(picture: FleetSnapshot, text: str) -> Iterator[Searchable]:
 
 
 def _may_match(node: Node, words: Sequence[str]) -> bool:
-    """Spares the parsing of a report. One in which JSON has escaped something does not hold its texts as they are."""
-    cards = (f"{gpu.label} {gpu.uuid} {gpu.name}" for gpu in gpu_rows_of(node))
-    known = " ".join([stored_report_json(node).decode(), node.name, *cards]).casefold()
-    return "\\" in known or all(word in known for word in words)
+    """Return False if the node's raw report lacks one of the words, which saves parsing the report.
+
+    A report with a JSON escape may spell a word differently, so such a report is always parsed.
+    """
+    gpus = (f"{gpu.label} {gpu.uuid} {gpu.name}" for gpu in gpu_rows_of(node))
+    haystack = " ".join([stored_report_json(node).decode(), node.name, *gpus]).casefold()
+    return "\\" in haystack or all(word in haystack for word in words)
 
 
 def _pairs(labels: dict[str, str]) -> list[str]:
     return [f"{name}={value}" for name, value in labels.items()]
 
 
-def _container(identity: str | None, detail: str, image: str | None = None, **place: str | None) -> Searchable:
-    whole = identity or ""
-    return Searchable("container", whole[:_SHORT_CONTAINER_ID], detail, aliases=[image], ids=[whole], **place)
+def _container(container_id: str | None, detail: str, image: str | None = None, **place: str | None) -> Searchable:
+    full_id = container_id or ""
+    return Searchable("container", full_id[:_SHORT_CONTAINER_ID], detail, aliases=[image], ids=[full_id], **place)
 
 
 def _of_endpoint(view: EndpointView) -> Iterator[Searchable]:
@@ -127,7 +132,7 @@ def _of_engine(engine: Engine) -> Iterator[Searchable]:
     details, node = engine.details, engine.node.name
     detail = f"{details.kind} on {node}"
     yield Searchable("model", details.model, detail, node, aliases=engine.launch.served_names)
-    if not engine.gpu_uuids:  # otherwise its processes are found, with their GPUs
+    if not engine.gpu_uuids:  # otherwise _of_gpu yields its user and container
         yield Searchable("user", details.user, detail, node)
         yield _container(details.container_id, detail, details.image, node=node)
 
@@ -155,18 +160,20 @@ def _of_gpu(gpu: Gpu) -> Iterator[Searchable]:
             "process", process.name, f"pid {process.pid} on {place}", node, gpu.uuid, ids=[str(process.pid)]
         )
         yield _container(process.container_id, detail, node=node, gpu=gpu.uuid)
-    for given in reading.allocations or []:
-        detail = f"{given.scheduler} has given it {place}"
-        yield Searchable("pod" if given.scheduler == "kubernetes" else "job", given.holder, detail, node, gpu.uuid)
-        yield Searchable("user", given.user, detail, node, gpu.uuid)
+    for allocation in reading.allocations or []:
+        detail = f"{allocation.scheduler} has allocated {place} to it"
+        yield Searchable(
+            "pod" if allocation.scheduler == "kubernetes" else "job", allocation.holder, detail, node, gpu.uuid
+        )
+        yield Searchable("user", allocation.user, detail, node, gpu.uuid)
 
 
 class SearchQuery(BaseModel):
     q: TextLine = ""
     kind: SearchKind | None = None
 
-    def of_any_kind(self) -> list[Searchable]:
+    def search_all(self) -> list[Searchable]:
         return find(load_snapshot(timezone.now()), self.q) if self.q.strip() else []
 
-    def narrowed(self, things: list[Searchable]) -> list[Searchable]:
-        return [thing for thing in things if self.kind in (None, thing.kind)]
+    def filter_by_kind(self, items: list[Searchable]) -> list[Searchable]:
+        return [item for item in items if self.kind in (None, item.kind)]

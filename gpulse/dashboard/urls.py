@@ -1,3 +1,5 @@
+"""The URLs of the dashboard's pages."""
+
 from django.urls import include, path
 
 from gpulse.dashboard.submissions.versions import one_save_at_a_time
@@ -20,19 +22,19 @@ from gpulse.dashboard.views import (
     silences,
 )
 
-# An endpoint's name may hold slashes, so nothing follows it in a path.
+# An endpoint's name may contain slashes, so the name always comes last in a path.
 urlpatterns = [
-    path("", live_pages.show, {"screen": overview.OVERVIEW}, name="overview"),
-    path("endpoints", live_pages.show, {"screen": lists.ENDPOINTS}, name="endpoints"),
-    path("nodes", live_pages.show, {"screen": lists.NODES}, name="nodes"),
-    path("incidents", live_pages.show, {"screen": lists.INCIDENTS}, name="incidents"),
+    path("", live_pages.show, {"live_page": overview.OVERVIEW}, name="overview"),
+    path("endpoints", live_pages.show, {"live_page": lists.ENDPOINTS}, name="endpoints"),
+    path("nodes", live_pages.show, {"live_page": lists.NODES}, name="nodes"),
+    path("incidents", live_pages.show, {"live_page": lists.INCIDENTS}, name="incidents"),
     path("search", search.page, name="search"),
     path("history", fleet_history.page, name="history"),
-    path("nodes/<name>", live_pages.show, {"screen": live_pages.NODE}, name="node"),
-    path("endpoints/<path:name>", live_pages.show, {"screen": live_pages.ENDPOINT}, name="endpoint"),
-    path("incidents/<int:id>", live_pages.show, {"screen": live_pages.INCIDENT}, name="incident"),
+    path("nodes/<name>", live_pages.show, {"live_page": live_pages.NODE}, name="node"),
+    path("endpoints/<path:name>", live_pages.show, {"live_page": live_pages.ENDPOINT}, name="endpoint"),
+    path("incidents/<int:id>", live_pages.show, {"live_page": live_pages.INCIDENT}, name="incident"),
     path("acknowledge/<int:id>", incident_actions.act, {"action": incident_actions.acknowledge}, name="acknowledge"),
-    path("take-back/<int:id>", incident_actions.act, {"action": incident_actions.take_back}, name="take-back"),
+    path("take-back/<int:id>", incident_actions.act, {"action": incident_actions.unacknowledge}, name="take-back"),
     path(
         "add-note/<int:id>",
         incident_actions.act,
@@ -52,8 +54,8 @@ urlpatterns = [
     path("", include("gpulse.dashboard.views.tour")),
     path("diagnose", diagnose.page, name="diagnose"),
     path("fit", fit.page, name="fit"),
-    path("ledger", memory_breakdown.page, name="ledger"),
-    path("restart-check", restart_check.page, name="comeback"),
+    path("ledger", memory_breakdown.page, name="memory-breakdown"),
+    path("restart-check", restart_check.page, name="restart-check"),
     path("compatibility", compatibility.page, name="compatibility"),
     path("", include("gpulse.dashboard.views.capacity.urls")),
     path("add-endpoint", endpoints.edit_endpoint, name="add-endpoint"),

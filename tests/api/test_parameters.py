@@ -13,7 +13,7 @@ from endpoints.state.uptime import extend_intervals
 from gpulse.capacity.cost import holdings
 from gpulse.capacity.cost.prices import Prices
 from tests.capacity.benchmarks import samples
-from tests.capacity.supplied import node_with, serve
+from tests.capacity.fleets import node_with, serve
 from tests.dashboard.least_roles import LEAST_ROLES
 from tests.dashboard.test_access import every_route
 

@@ -85,7 +85,7 @@ def test_a_node_is_judged_again_only_when_it_or_its_incidents_change(fleet, monk
         monkeypatch.setattr(
             health, "report_summary_of", lambda node: names.append(node.name) or report_summary.report_summary_of(node)
         )
-        return names, {one.name: one.reason for one in Presenter(fleet.now).standings.nodes({})}
+        return names, {one.name: one.reason for one in Presenter(fleet.now).health.nodes({})}
 
     judged()
     assert judged()[0] == []
@@ -97,7 +97,7 @@ def test_a_node_is_judged_again_only_when_it_or_its_incidents_change(fleet, monk
     names, reasons = judged()
     assert (names, reasons["gpu-2"]) == (["gpu-2"], "worded anew")
     fleet.now += timedelta(hours=1)
-    assert {one.marks for one in Presenter(fleet.now).standings.nodes({})} == {"uu"}
+    assert {one.marks for one in Presenter(fleet.now).health.nodes({})} == {"uu"}
 
 
 def test_a_glance_reads_what_the_whole_report_does():

@@ -38,7 +38,7 @@ class Browsers:
 
     def out_of_date(self):
         fresh = render_frames(self.topics, Presenter(self.rig.now))
-        return [one.page for one in self.topics if ageless(fresh[one].html) != ageless(self.contents[one].html)]
+        return [one.page for one in self.topics if ageless(fresh[one].content.html) != ageless(self.contents[one].html)]
 
 
 def ageless(html):
@@ -129,7 +129,7 @@ def test_a_lane_rests_only_once_it_is_past_its_share_for_a_while():
 
     def round_of(seconds):
         now[0] += seconds
-        rest = budget.rest_after(RenderCost(seconds, seconds))
+        rest = budget.sleep_after(RenderCost(seconds, seconds))
         now[0] += max(rest, 1 - seconds)
         return rest
 

@@ -43,57 +43,69 @@ class PlacementIn(BaseModel):
     idle_after: IdleAfter = IDLE_AFTER
 
 
-def find_placement(question: PlacementIn, picture: FleetSnapshot) -> Placement:
-    if question.endpoint is None:
+def find_placement(placement_in: PlacementIn, snapshot: FleetSnapshot) -> Placement:
+    if placement_in.endpoint is None:
         try:
-            wish = _request_for(question)
-            return PlacementSearch(picture, question.idle_after).place(wish)
+            request = _request_for(placement_in)
+            return PlacementSearch(snapshot, placement_in.idle_after).place(request)
         except FIT_ERRORS as error:
             raise InputError(str(error)) from None
-    if question.model or question.launch.strip() or question.engine_version:
+    if placement_in.model or placement_in.launch.strip() or placement_in.engine_version:
         raise InputError("give either an endpoint, or a model and its settings")
-    if (view := next((view for view in picture.endpoints if view.row.name == question.endpoint), None)) is None:
-        raise InputError(f"there is no endpoint called {question.endpoint[:60]}")
-    return PlacementSearch(picture, question.idle_after).more_replicas(view)
+    if (view := next((view for view in snapshot.endpoints if view.row.name == placement_in.endpoint), None)) is None:
+        raise InputError(f"there is no endpoint called {placement_in.endpoint[:60]}")
+    return PlacementSearch(snapshot, placement_in.idle_after).more_replicas(view)
 
 
-def _request_for(question: PlacementIn) -> PlacementRequest:
-    written = read_settings(question.launch) if question.launch.strip() else ParsedLaunch(Launch())
-    version = checked_version(question.engine_version or question.build.vllm) or written.version
-    shape = shape_of(question.model, question.weight_bytes, written.launch)
-    wish = request_for_launch(shape, written.launch, version, question.build.build(), written.notes)
-    if isinstance(question.model, str) and "{" not in question.model:
-        wish.subject = question.model.strip()
-    return wish
+def _request_for(placement_in: PlacementIn) -> PlacementRequest:
+    parsed = read_settings(placement_in.launch) if placement_in.launch.strip() else ParsedLaunch(Launch())
+    version = checked_version(placement_in.engine_version or placement_in.build.vllm) or parsed.version
+    shape = shape_of(placement_in.model, placement_in.weight_bytes, parsed.launch)
+    request = request_for_launch(shape, parsed.launch, version, placement_in.build.build(), parsed.notes)
+    if isinstance(placement_in.model, str) and "{" not in placement_in.model:
+        request.subject = placement_in.model.strip()
+    return request
 
 
 def placement_csv(placement: Placement) -> HttpResponse:
-    """A row for each place, and one for each reason why other cards are none."""
+    """Return a CSV with a row for each place, and a row for each reason why a node's other GPUs do not qualify."""
     rows: list[list[Cell]] = [
-        [one.node, one.verdict, one.gpu_type, " ".join(one.gpus), one.kv_tokens, "; ".join(one.shares_with), one.reason]
-        for one in placement.places
+        [
+            place.node,
+            place.verdict,
+            place.gpu_type,
+            " ".join(place.gpus),
+            place.kv_tokens,
+            "; ".join(place.shares_with),
+            place.reason,
+        ]
+        for place in placement.places
     ]
-    rows += [[one.node, "no-place", None, None, None, None, why] for one in placement.nodes for why in one.why_not]
+    rows += [
+        [node.node, "no-place", None, None, None, None, reason] for node in placement.nodes for reason in node.why_not
+    ]
     return csv_response(
         "placement", ("node", "verdict", "gpu_type", "gpus", "kv_tokens", "shares_with", "reason"), rows
     )
 
 
 @router.post("/placement", response=Placement)
-def place_launch(request: HttpRequest, question: PlacementIn) -> Placement:
-    return find_placement(question, load_snapshot(timezone.now()))
+def place_launch(request: HttpRequest, placement_in: PlacementIn) -> Placement:
+    """Find where a model with the given launch settings, or one more replica of an endpoint, would fit."""
+    return find_placement(placement_in, load_snapshot(timezone.now()))
 
 
 @router.get("/placement", response=Placement)
-def place_replica(request: HttpRequest, like: Query[ReplicaPlacementQuery]) -> Placement:
-    return place_launch(request, PlacementIn(**dict(like)))
+def place_replica(request: HttpRequest, query: Query[ReplicaPlacementQuery]) -> Placement:
+    """Find where more replicas of an endpoint would fit."""
+    return place_launch(request, PlacementIn(**dict(query)))
 
 
 @router.post("/placement.csv")
-def place_launch_csv(request: HttpRequest, question: PlacementIn) -> HttpResponse:
-    return placement_csv(place_launch(request, question))
+def place_launch_csv(request: HttpRequest, placement_in: PlacementIn) -> HttpResponse:
+    return placement_csv(place_launch(request, placement_in))
 
 
 @router.get("/placement.csv")
-def place_replica_csv(request: HttpRequest, like: Query[ReplicaPlacementQuery]) -> HttpResponse:
-    return placement_csv(place_replica(request, like))
+def place_replica_csv(request: HttpRequest, query: Query[ReplicaPlacementQuery]) -> HttpResponse:
+    return placement_csv(place_replica(request, query))

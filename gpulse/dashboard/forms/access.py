@@ -13,7 +13,7 @@ _ROLE_CHOICES = [(role, role) for role in ROLES]
 class UserForm(SpecForm):
     name = text_field("Name")
     role = forms.ChoiceField(label="Role", choices=_ROLE_CHOICES)
-    sso = forms.BooleanField(label="Comes by single sign-on, with no password", required=False)
+    sso = forms.BooleanField(label="Signs in by single sign-on, with no password", required=False)
 
 
 class UserChangeForm(SpecForm):
@@ -41,7 +41,9 @@ class TokenForm(SpecForm):
     name = text_field("Name", placeholder="what it is for")
     role = forms.ChoiceField(label="Role", choices=[(role, role) for role in Role.values], initial=Role.VIEWER)
     expires_in = text_field("Expires in", "Empty for never.", "90d")
-    may_replace_nodes = forms.BooleanField(label="As an agent, it may take over a node's name unasked", required=False)
+    may_replace_nodes = forms.BooleanField(
+        label="An agent with this token may take over a node's name without approval", required=False
+    )
 
 
 def _time_field(label: str) -> forms.CharField:
@@ -50,7 +52,7 @@ def _time_field(label: str) -> forms.CharField:
 
 class AuditFilterForm(SpecForm):
     actor = text_field("Who", placeholder="a user or token")
-    text = text_field("Containing", placeholder="a name or address")
+    text = text_field("Containing", placeholder="a name or IP address")
     outcome = forms.ChoiceField(
         label="Outcome", choices=[("", "any"), *((o, o) for o in AuditOutcome.values)], required=False
     )

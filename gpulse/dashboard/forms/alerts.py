@@ -1,4 +1,4 @@
-"""The forms of silences, maintenance windows, a rule's tuning and the general alert settings."""
+"""The forms for silences, maintenance windows, rule overrides and the general alert settings."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -7,6 +7,7 @@ from django import forms
 from django.http import QueryDict
 
 from gpulse.alerts.api.rules import RuleOut
+from gpulse.alerts.incidents.figure_labels import figure_label
 from gpulse.alerts.matchers import MaintenanceWindow, Matcher
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rule_overrides import LabelOverride, RuleOptions, RuleOverrides
@@ -17,13 +18,13 @@ from gpulse.dashboard.submissions.versions import FormVersion
 
 _MAX_OVERRIDES = 200
 SETTING_LABELS = {
-    "pending": ("Wait", "How long a fault must last to be an incident, unless its rule has a wait of its own."),
-    "group_wait": ("Group for", "How long a message waits for others to join it."),
-    "repeat_interval": ("Repeat every", "While it is open and unacknowledged. 0s is never."),
-    "stable_after": ("Stable after", "How long a restarted engine, or an incident that flaps, must stay well."),
+    "pending": ("Pending period", "How long a fault must last to open an incident, unless its rule sets its own."),
+    "group_wait": ("Group wait", "How long a notification waits for others to join it."),
+    "repeat_interval": ("Repeat interval", "For an incident that is open and unacknowledged. 0s is never."),
+    "stable_after": ("Stable after", "How long a restarted engine, or a flapping incident, must stay healthy."),
     "idle_after": ("Idle after", "How long a billed worker may have nothing to do."),
-    "reserved_limit_percent": ("Reserved limit, %", "A card is flagged if its driver reserves more of it than this."),
-    "headroom_percent": ("Headroom, %", "How much more of such a card engines should leave unasked for."),
+    "reserved_limit_percent": ("Reserved limit, %", "A GPU is flagged if the driver reserves more of its memory."),
+    "headroom_percent": ("Headroom, %", "How much more of such a GPU's memory engines should leave free."),
 }
 
 
@@ -77,10 +78,10 @@ class MatcherForm(AlertForm):
 
 
 class SilenceForm(MatcherForm):
-    duration = text_field("For", "Such as 30m, 4h or 2d.")
+    duration = text_field("Duration", "Such as 30m, 4h or 2d.")
     starts_at = forms.CharField(
         label="From, in UTC",
-        help_text="Empty starts it at once.",
+        help_text="Empty starts the silence now.",
         required=False,
         widget=forms.TextInput({"type": "datetime-local"}),
     )
@@ -91,7 +92,7 @@ class MaintenanceWindowForm(MatcherForm):
     name = text_field("Name", placeholder="patching")
     days = text_field("Days", "Empty for every day.", "sat sun")
     start = text_field("Start", placeholder="02:00")
-    duration = text_field("For", placeholder="2h")
+    duration = text_field("Duration", placeholder="2h")
     timezone = text_field("Time zone", "Such as Europe/Berlin.", "UTC")
 
     def given(self) -> dict[str, Any]:
@@ -99,7 +100,7 @@ class MaintenanceWindowForm(MatcherForm):
 
     @classmethod
     def showing(cls, window: MaintenanceWindow) -> Self:
-        """The form that edits this window."""
+        """Return an unbound form that edits `window`."""
         values = window.model_dump(mode="json")
         values |= {"days": " ".join(window.days), "start": values["start"].removesuffix(":00")}
         values["all"] = not any(values[name] for name in Matcher.model_fields)
@@ -110,21 +111,24 @@ class MaintenanceWindowForm(MatcherForm):
 
 class AlertSettingsForm(AlertForm):
     def __init__(self, data: QueryDict | None, settings: AlertSettings) -> None:
-        written = settings.model_dump(mode="json", exclude_unset=True)
-        super().__init__(data, initial={name: _number(value) for name, value in written.items()})
-        self.version = FormVersion({name: written.get(name) for name in GENERAL}, data)
+        stored = settings.model_dump(mode="json", exclude_unset=True)
+        super().__init__(data, initial={name: _number(value) for name, value in stored.items()})
+        self.version = FormVersion({name: stored.get(name) for name in GENERAL}, data)
         defaults = AlertSettings().model_dump(mode="json")
         for name in sorted(GENERAL, key=lambda name: [*SETTING_LABELS, name].index(name)):
-            label, meaning = SETTING_LABELS.get(name, (name, ""))
-            self.fields[name] = text_field(label, meaning, str(_number(defaults[name])))
+            label, help_text = SETTING_LABELS.get(name, (figure_label(name), ""))
+            self.fields[name] = text_field(label, help_text, str(_number(defaults[name])))
 
 
 class RuleOptionsForm(AlertForm):
-    """An empty field is not stored, and so follows the default, or in an override the fleet's setting."""
+    """A rule's options, for the whole fleet or for one override.
 
-    def __init__(self, data: QueryDict | None, rule: RuleOut, written: Mapping[str, Any], prefix: str) -> None:
-        initial = {f"thresholds__{name}": _number(value) for name, value in written.get("thresholds", {}).items()}
-        initial |= {**written, "enabled": {True: "on", False: "off", None: ""}[written.get("enabled")]}
+    An empty field is not stored. It then follows the default, or in an override the fleet-wide value.
+    """
+
+    def __init__(self, data: QueryDict | None, rule: RuleOut, stored: Mapping[str, Any], prefix: str) -> None:
+        initial = {f"thresholds__{name}": _number(value) for name, value in stored.get("thresholds", {}).items()}
+        initial |= {**stored, "enabled": {True: "on", False: "off", None: ""}[stored.get("enabled")]}
         super().__init__(data, initial=initial, prefix=prefix)
         self.is_override = is_override = prefix != "fleet"
         self.place = f" of override {int(prefix.removeprefix('override')) + 1}" if is_override else ""
@@ -134,22 +138,26 @@ class RuleOptionsForm(AlertForm):
         switch = [inherited, ("on", "on")] if is_override else [("", "on")]
         self.fields["enabled"] = _choice("State", [*switch, ("off", "off")])
         severities = [(name, name) for name in Severity.values]
-        self.fields["severity"] = _choice("Severity", [inherited if is_override else ("", "as it judges"), *severities])
+        self.fields["severity"] = _choice(
+            "Severity", [inherited if is_override else ("", "as the rule decides"), *severities]
+        )
         self.fields["pending"] = text_field(
-            "Wait", "How long it must last first.", rule.pending if is_override else rule.default_pending
+            "Pending period",
+            "How long the fault must last first.",
+            rule.pending if is_override else rule.default_pending,
         )
         for name, threshold in rule.thresholds.items():
-            usual = threshold.value if is_override else threshold.default
-            placeholder = "off" if usual is None else str(_number(usual))
-            self.fields[f"thresholds__{name}"] = text_field(name, threshold.meaning, placeholder)
-        if is_override and written:
+            inherited_value = threshold.value if is_override else threshold.default
+            placeholder = "off" if inherited_value is None else str(_number(inherited_value))
+            self.fields[f"thresholds__{name}"] = text_field(figure_label(name), threshold.meaning, placeholder)
+        if is_override and stored:
             self.fields["remove"] = forms.BooleanField(label="Remove this override", required=False)
 
     @property
-    def is_wanted(self) -> bool:
+    def is_filled_in(self) -> bool:
         return any(field.data for field in self) and not self.data.get(self.add_prefix("remove"))
 
-    def tuning(self) -> RuleOptions | None:
+    def options(self) -> RuleOptions | None:
         if not self.is_valid():
             return None
         given = self.given()
@@ -159,19 +167,21 @@ class RuleOptionsForm(AlertForm):
 
 
 class RuleForms:
-    """The fleet's tuning, each override's, and an empty form for one more."""
+    """The forms of one rule: the fleet-wide options, each override, and an empty form for a new override."""
 
     def __init__(self, data: QueryDict | None, rule: RuleOut) -> None:
-        written: list[dict[str, Any]] = [*rule.tuning.get("overrides", []), {}]
-        if data:  # which may have been filled in when there were more, or fewer
+        stored: list[dict[str, Any]] = [*rule.tuning.get("overrides", []), {}]
+        if data:  # the number of overrides may have changed since the form was loaded
             count = sum(f"override{index}-labels" in data for index in range(_MAX_OVERRIDES))
-            written = [{"labels": {}}] * (count - 1) + [{}]
+            stored = [{"labels": {}}] * (count - 1) + [{}]
         self.version = FormVersion(rule.tuning, data)
         self.fleet = RuleOptionsForm(data, rule, rule.tuning, "fleet")
-        self.overrides = [RuleOptionsForm(data, rule, one, f"override{index}") for index, one in enumerate(written)]
+        self.overrides = [
+            RuleOptionsForm(data, rule, override, f"override{index}") for index, override in enumerate(stored)
+        ]
 
-    def tuning(self) -> RuleOverrides | None:
-        fleet, overrides = self.fleet.tuning(), [form.tuning() for form in self.overrides if form.is_wanted]
+    def rule_overrides(self) -> RuleOverrides | None:
+        fleet, overrides = self.fleet.options(), [form.options() for form in self.overrides if form.is_filled_in]
         if fleet is None or None in overrides:
             return None
         return RuleOverrides.model_validate(dict(fleet) | {"overrides": overrides})

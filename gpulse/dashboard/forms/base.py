@@ -1,4 +1,8 @@
-"""Forms only carry text to the same specs that the API and fleet.yaml use, and carry their errors back."""
+"""The base class and field helpers of the forms.
+
+A form has no validation rules of its own. It passes its text to the pydantic model that the API and fleet.yaml also
+use, and shows that model's errors.
+"""
 
 from typing import Any, TypeVar
 
@@ -26,9 +30,14 @@ def text_field(label: str, help_text: str = "", placeholder: str = "", rows: int
 
 
 class SpecForm(forms.Form):
-    def validated(self, kind: type[Spec], values: dict[str, Any]) -> Spec | None:
+    def filled_values(self) -> dict[str, Any]:
+        """Return the values of the fields that were filled in, or nothing if the form is not valid."""
+        return {name: value for name, value in self.cleaned_data.items() if value} if self.is_valid() else {}
+
+    def validated(self, model: type[Spec], values: dict[str, Any]) -> Spec | None:
+        """Return `values` as an instance of `model`, or add the model's errors to the form and return None."""
         try:
-            return kind.model_validate(values)
+            return model.model_validate(values)
         except ValidationError as error:
             for problem in error.errors():
                 parts = [str(part) for part in problem["loc"]]

@@ -1,4 +1,4 @@
-"""The forms that start a run and upload one."""
+"""The forms that start a benchmark run and upload a result."""
 
 from typing import Any
 
@@ -15,24 +15,24 @@ _BACKENDS = [("", "the one that probes use"), ("openai-chat", "chat completions"
 _GROUPS = {
     "Prompts": ("input_len", "output_len"),
     "Load": ("num_prompts", "request_rate", "start_rate", "max_rate", "step_seconds", "max_concurrency"),
-    "Objective": ("ttft_ms", "tpot_ms", "e2el_ms"),
+    "SLO": ("ttft_ms", "tpot_ms", "e2el_ms"),
 }
 
 
 class RunForm(SpecForm):
     replica = forms.ChoiceField(label="Send it to", required=False)
-    label = text_field("Label", "To know it by later.")
+    label = text_field("Label", "A name to find the run by later.")
     input_len = text_field("Prompt tokens")
     output_len = text_field("Output tokens")
     num_prompts = text_field("Requests")
-    request_rate = text_field("Requests a second", "Empty: as fast as they end.")
+    request_rate = text_field("Requests a second", "Empty: no rate limit.")
     start_rate = text_field("First rate", "Requests a second.")
     max_rate = text_field("Highest rate")
     step_seconds = text_field("Seconds at each rate")
-    max_concurrency = text_field("Most at once", "Empty: no limit, or 32 where there is no rate.")
-    ttft_ms = text_field("First token, ms")
-    tpot_ms = text_field("Per output token, ms")
-    e2el_ms = text_field("End to end, ms")
+    max_concurrency = text_field("Maximum concurrency", "Empty: no limit, or 32 where there is no rate.")
+    ttft_ms = text_field("TTFT, ms")
+    tpot_ms = text_field("TPOT, ms")
+    e2el_ms = text_field("End-to-end latency, ms")
     model = text_field("Model", "Default: the one that is probed.")
     backend = forms.ChoiceField(label="Route", choices=_BACKENDS, required=False)
     burstiness = text_field("Burstiness", "1 is a Poisson process, and less is burstier.")
@@ -45,7 +45,7 @@ class RunForm(SpecForm):
         self._given = {"endpoint": endpoint.row.name, "sweep": is_sweep}
         for name in SINGLE_RUN_FIELDS if is_sweep else SWEEP_FIELDS:
             del self.fields[name]
-        targets = [(one.row.key, f"the replica {one.row.key}") for one in reachable_replicas(endpoint)]
+        targets = [(replica.row.key, f"the replica {replica.row.key}") for replica in reachable_replicas(endpoint)]
         gateway = [("", f"the gateway {url}")] if (url := endpoint.row.spec.gateway_url) else []
         self.fields["replica"].choices = gateway + targets or [("", endpoint.row.spec.url)]  # type: ignore[attr-defined]
 
@@ -66,7 +66,9 @@ class RunForm(SpecForm):
 
 
 class UploadForm(SpecForm):
-    endpoint = forms.ChoiceField(label="Endpoint", required=False, help_text="Its last sweep is its capacity.")
+    endpoint = forms.ChoiceField(
+        label="Endpoint", required=False, help_text="An endpoint's latest sweep sets its capacity."
+    )
     replicas = text_field("Replicas", "How many took the load. A file does not say, and capacity is per replica.")
     label = text_field("Label", "Default: the file's.")
 

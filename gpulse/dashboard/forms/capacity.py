@@ -26,7 +26,7 @@ class PlacementForm(SpecForm):
     build__cuda = text_field("CUDA of the build", "To rule out old drivers.", "12.8")
     endpoint = forms.CharField(label="The endpoint", required=False)
 
-    def question(self) -> PlacementIn | None:
+    def spec(self) -> PlacementIn | None:
         given = {name: value for name, value in self.cleaned_data.items() if value}
         return self.validated(PlacementIn, {"build": {"cuda": given.pop("build__cuda", None)}, **given})
 
@@ -38,12 +38,12 @@ class CostRangeForm(SpecForm):
 
 
 class PriceSettingsForm(SpecForm):
-    currency = text_field("Currency", "Its code of three letters.", "USD")
-    owner_labels = text_field("Owner labels", "The first that an endpoint has names its owner.", "owner, team")
+    currency = text_field("Currency", "A three-letter code.", "USD")
+    owner_labels = text_field("Owner labels", "The first of these that an endpoint has names its owner.", "owner, team")
 
 
 class GpuPriceForm(SpecForm):
-    gpu = text_field("Card", placeholder="any")
+    gpu = text_field("GPU model", placeholder="any")
     labels = text_field("Labels", placeholder="any")
     per_hour = text_field("Price per GPU-hour", placeholder="no price")
 
@@ -52,7 +52,7 @@ class GpuPriceForm(SpecForm):
         return f" of row {int(str(self.prefix).removeprefix('form-')) + 1}"
 
     def rate(self) -> GpuPrice | None:
-        """A row with no price is left out."""
+        """Return the row as a price, or None if the row is invalid or has no price."""
         if not (self.is_valid() and self.cleaned_data.get("per_hour")):
             return None
         pairs = [part.partition("=") for part in self.cleaned_data["labels"].split(",") if part.strip()]

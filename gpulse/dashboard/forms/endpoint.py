@@ -1,4 +1,4 @@
-"""The form for an endpoint, by its address or on each platform. A platform's fields are named `PLATFORM__FIELD`."""
+"""The form for an endpoint, given by URL or by platform. A platform's fields are named `PLATFORM__FIELD`."""
 
 import re
 from typing import Any
@@ -13,7 +13,7 @@ from gpulse.clients.engines import ADAPTERS
 from gpulse.dashboard.forms.base import CONFIG_FORMAT_CHOICES, SpecForm, text_field
 
 BY_URL = "address"
-KINDS = {BY_URL: "By its address", "kubernetes": "Kubernetes", "ray_serve": "Ray Serve", "runpod": "RunPod"}
+KINDS = {BY_URL: "By URL", "kubernetes": "Kubernetes", "ray_serve": "Ray Serve", "runpod": "RunPod"}
 _PROBE_MODES = [
     ("auto", "auto: a few tokens, but only from a self-hosted engine"),
     ("generate", "generate: a few tokens from any server, even one that bills for them"),
@@ -23,12 +23,12 @@ _PROBE_MODES = [
 _BENCHMARKS = [
     ("", "no"),
     ("True", "yes: an admin may put it under load from here"),
-    ("billed", "billed: yes, even at a serverless address that bills for it"),
+    ("billed", "billed: yes, even at a serverless URL that bills for it"),
 ]
 _SECRET_HELP = "It is stored encrypted, and never shown again."
-_STORED_SECRET_HELP = "Leave it empty to keep what is stored, unless the address or CA changes."
+_STORED_SECRET_HELP = "Leave it empty to keep what is stored, unless the URL or CA changes."
 _QUERY_HELP = "A query is stored encrypted, and a placeholder keeps it."
-_CA_HELP = "If it is a private one. Paste it, from its BEGIN CERTIFICATE line."
+_CA_HELP = "Only for a private CA. Paste its certificate, from the BEGIN CERTIFICATE line."
 _ESSENTIAL = {
     BY_URL: ("url", "api_key"),
     "kubernetes": tuple(f"kubernetes__{name}" for name in ("namespace", "selector", "api_url", "token", "ca")),
@@ -47,7 +47,7 @@ def _secret_field(label: str, help_text: str) -> forms.CharField:
 class EndpointForm(SpecForm):
     name = text_field("Name", placeholder="chat")
     kubernetes__namespace = text_field("Namespace", placeholder="default")
-    kubernetes__selector = text_field("Selector", "Its pods, as for kubectl -l.", "app=chat")
+    kubernetes__selector = text_field("Selector", "A label selector for the pods, as for kubectl -l.", "app=chat")
     kubernetes__api_url = text_field("API server", "Leave it empty if gpulse runs in that cluster.")
     kubernetes__token = _secret_field("Token", "Of an account that may list pods and read their logs.")
     kubernetes__ca = text_field("The cluster's CA", _CA_HELP, rows=2)
@@ -64,44 +64,46 @@ class EndpointForm(SpecForm):
     runpod__daily_probe_budget = text_field(
         "Daily probe budget", "Allows test jobs, which are billed, up to this much."
     )
-    runpod__api_url = text_field("API address", "Default: RunPod's own.")
-    runpod__management_url = text_field("Management API address", "Default: RunPod's own.")
-    url = text_field("Address", "With or without /v1.", "http://gpu-1:8000")
+    runpod__api_url = text_field("API URL", "Default: RunPod's own.")
+    runpod__management_url = text_field("Management API URL", "Default: RunPod's own.")
+    url = text_field("URL", "With or without /v1.", "http://gpu-1:8000")
     api_key = _secret_field("API key", "If the engine needs one.")
     headers = text_field("Extra headers", f"One Name: value a line. {_SECRET_HELP}", rows=2)
     remove_secrets = forms.BooleanField(label="Remove the stored keys and headers", required=False)
     ca = text_field("The engine's CA", _CA_HELP, rows=2)
-    probe = forms.ChoiceField(label="Probe", choices=_PROBE_MODES, required=False)
+    probe = forms.ChoiceField(label="Generation probe", choices=_PROBE_MODES, required=False)
     replicas = text_field(
-        "Replicas", "One address a line, then its node if you like. The address above is then their gateway.", rows=3
+        "Replicas", "One URL a line, optionally followed by its node. The URL above is then the gateway.", rows=3
     )
-    min_ready = text_field("Replicas needed", "Fewer ready than this is an outage.", "1")
-    engine = forms.ChoiceField(label="Engine", choices=[("", "detect it"), *((n, n) for n in ADAPTERS)], required=False)
-    model = text_field("Model", "The one to probe. Default: the first that it lists.")
+    min_ready = text_field("Minimum ready replicas", "Fewer ready replicas than this is an outage.", "1")
+    engine = forms.ChoiceField(
+        label="Engine", choices=[("", "detect it"), *((name, name) for name in ADAPTERS)], required=False
+    )
+    model = text_field("Model", "The model to probe. Default: the first that the engine lists.")
     health_path = text_field("Health path", f"Default: the engine's own. {_QUERY_HELP}")
     metrics_url = text_field(
-        "Metrics address", f"If they are on another port, as Triton's are. {_QUERY_HELP}", ":8002/metrics"
+        "Metrics URL", f"If the metrics are on another port, as Triton's are. {_QUERY_HELP}", ":8002/metrics"
     )
-    probe_prompt = text_field("Probe prompt", "Default: it is asked to count.")
-    expect = text_field("Expected answer", "Text that the answer to that prompt must hold.")
-    probe_max_tokens = text_field("Probe tokens", "The most to ask for. A reasoning model needs more.")
+    probe_prompt = text_field("Probe prompt", "Default: the model is asked to count.")
+    expect = text_field("Expected output", "Text that the response to the probe prompt must contain.")
+    probe_max_tokens = text_field("Probe tokens", "The maximum to generate. A reasoning model needs more.")
     node = text_field("Node", "Where it runs, if gpulse cannot work that out.")
-    launch = text_field("Launch settings", "For when nothing else shows them. Keys in them are dropped.", rows=2)
+    launch = text_field("Launch settings", "Only if no agent or platform reports them. Secrets are removed.", rows=2)
     vllm = text_field("vLLM version", "This and the next four are for checking a launch before an agent can see it.")
     torch = text_field("PyTorch version", placeholder="2.8.0+cu128")
     cuda = text_field("CUDA of the build", placeholder="12.8")
     targets = text_field("Compiled for", "As torch.cuda.get_arch_list() gives it, for a build of your own.")
     architecture = text_field("Architecture", "From the model's config.json.")
     fixes_as = forms.ChoiceField(label="Write fixes as", choices=CONFIG_FORMAT_CHOICES, required=False)
-    ttft = text_field("Objective for the first token", "Alert when it takes longer than this, such as 2s.")
-    itl = text_field("Objective between tokens", "Alert when they are further apart than this, such as 100ms.")
-    error_percent = text_field("Objective for errors", "Alert when more than this percentage of requests fails.")
+    ttft = text_field("TTFT SLO", "Alert when the time to first token exceeds this, such as 2s.")
+    itl = text_field("ITL SLO", "Alert when the inter-token latency exceeds this, such as 100ms.")
+    error_percent = text_field("Error rate SLO, %", "Alert when more than this percentage of requests fails.")
     allow_benchmarks = forms.ChoiceField(label="Allow benchmarks", choices=_BENCHMARKS, required=False)
     labels = text_field("Labels", "One name=value a line.", rows=2)
-    interval = text_field("Check interval", "Between checks, such as 10s.")
-    probe_interval = text_field("Probe interval", "Between requests for tokens, such as 30s.")
+    interval = text_field("Health check interval", "Such as 10s.")
+    probe_interval = text_field("Generation probe interval", "Such as 30s.")
     stuck_after = text_field("Stuck after", "This long without progress is a stuck queue, such as 60s.")
-    start_timeout = text_field("Start timeout", "How long it may take to start, such as 20m.")
+    start_timeout = text_field("Start timeout", "How long a replica may take to start, such as 20m.")
 
     def __init__(self, data: Any = None, endpoint: Endpoint | None = None, kind: str | None = None) -> None:
         super().__init__(data, initial=_initial(endpoint) if endpoint else None, label_suffix="")
@@ -162,27 +164,30 @@ class EndpointForm(SpecForm):
             for entry in re.split(r"[\n,]|\s(?=https?://)", values.get("replicas", ""))
             if entry.strip()
         ]
-        # What only a fleet file or the API can set has no field, and stays as it is.
-        unshown = {name: value for name, value in self._stored.items() if name not in (*self.fields, *values)}
+        # Keep the settings that have no field here, which only fleet.yaml or the API can set.
+        without_field = {name: value for name, value in self._stored.items() if name not in (*self.fields, *values)}
         if self.kind != BY_URL:
             prefix = f"{self.kind}__"
-            own = {
-                name: value for name, value in unshown.get(self.kind, {}).items() if prefix + name not in self.fields
+            platform_settings = {
+                name: value
+                for name, value in without_field.get(self.kind, {}).items()
+                if prefix + name not in self.fields
             }
             nested = [name for name in values if name.startswith(prefix)]
-            values[self.kind] = own | {name.removeprefix(prefix): values.pop(name) for name in nested}
-        spec = self.validated(EndpointSpec, unshown | values)
+            values[self.kind] = platform_settings | {name.removeprefix(prefix): values.pop(name) for name in nested}
+        spec = self.validated(EndpointSpec, without_field | values)
         return None if self.errors else spec
 
-    def _pairs(self, name: str, joint: str, problem: str) -> dict[str, str]:
-        pairs = [line.partition(joint) for line in self.cleaned_data.get(name, "").splitlines() if line.strip()]
+    def _pairs(self, name: str, separator: str, problem: str) -> dict[str, str]:
+        """Parse a field of name and value pairs, one a line. Add `problem` as an error if a line has no `separator`."""
+        pairs = [line.partition(separator) for line in self.cleaned_data.get(name, "").splitlines() if line.strip()]
         if not all(found for _, found, _ in pairs):
             self.add_error(name, problem)
         return {key.strip(): value.strip() for key, _, value in pairs}
 
 
 def kind_of(sent: QueryDict) -> str:
-    """The kind of endpoint whose fields a form was sent with."""
+    """Return the kind of endpoint, judging by which platform's fields were sent."""
     return next((kind for kind in KINDS if any(name.startswith(f"{kind}__") for name in sent)), BY_URL)
 
 

@@ -4,5 +4,5 @@ from gpulse.dashboard.forms.base import SpecForm, text_field
 
 
 class ExporterForm(SpecForm):
-    dcgm = text_field("Exporter's address")
+    dcgm = text_field("Exporter URL")
     name = text_field("Name")

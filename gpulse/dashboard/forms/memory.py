@@ -15,7 +15,9 @@ class FitForm(SpecForm):
     node = forms.ChoiceField(label="Or a node", help_text="Beside what runs there now.", required=False)
     engine_version = text_field("Engine version", f"Default: the image's, or {NEWEST_VLLM}.", NEWEST_VLLM)
     fixes_as = forms.ChoiceField(
-        label="Write changes as", choices=[("", "the settings are"), *CONFIG_FORMAT_NAMES.items()], required=False
+        label="Write changes as",
+        choices=[("", "the format of the settings"), *CONFIG_FORMAT_NAMES.items()],
+        required=False,
     )
     launch = text_field(
         "Launch settings",
@@ -29,8 +31,8 @@ class FitForm(SpecForm):
         super().__init__(data, initial=initial, label_suffix="")
         node = self.fields["node"]
         assert isinstance(node, forms.ChoiceField)
-        node.choices = [("", "none"), *((one.name, one.name) for one in current_nodes())]
-        self.fields["gpus"].widget.attrs["list"] = "cards"
+        node.choices = [("", "none"), *((row.name, row.name) for row in current_nodes())]
+        self.fields["gpus"].widget.attrs["list"] = "gpu-models"
 
 
 class CompatibilityForm(SpecForm):

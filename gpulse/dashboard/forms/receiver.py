@@ -1,10 +1,11 @@
-"""The form for one kind of receiver, made from that kind's settings."""
+"""The form for a receiver. Its fields are generated from the settings of the receiver's kind."""
 
 from typing import Any, Literal, get_args, get_origin
 
 from django import forms
 from django.http import QueryDict
 
+from gpulse.alerts.incidents.figure_labels import figure_label
 from gpulse.alerts.models import Receiver, Severity
 from gpulse.alerts.receivers.base import ReceiverConfig
 from gpulse.alerts.receivers.heartbeat import HeartbeatReceiver
@@ -26,16 +27,16 @@ class ReceiverForm(SpecForm):
     def __init__(self, data: QueryDict | None, kind: type[ReceiverConfig], receiver: Receiver | None) -> None:
         super().__init__(data, label_suffix="")
         self.kind, self.kind_name = kind, kind.kind
-        for setting, about in kind.model_fields.items():
-            label, hint = about.title or setting, about.description or ""
-            if not about.repr:
-                hint += " Leave it empty to keep what is stored." if receiver else " It is never shown again."
-            field: forms.Field = text_field(label, hint.strip())
-            if get_origin(about.annotation) is Literal:
+        for setting, info in kind.model_fields.items():
+            label, help_text = info.title or figure_label(setting), info.description or ""
+            if not info.repr:
+                help_text += " Leave it empty to keep what is stored." if receiver else " It is never shown again."
+            field: forms.Field = text_field(label, help_text.strip())
+            if get_origin(info.annotation) is Literal:
                 field = forms.ChoiceField(
-                    label=label, required=False, choices=[(c, c) for c in get_args(about.annotation)]
+                    label=label, required=False, choices=[(choice, choice) for choice in get_args(info.annotation)]
                 )
-            elif not about.repr:
+            elif not info.repr:
                 field.widget = forms.PasswordInput({"autocomplete": "new-password"}, render_value=True)
             self.fields[self._field_for(setting)] = field
         if kind is not HeartbeatReceiver:
@@ -70,6 +71,7 @@ class ReceiverForm(SpecForm):
         return self.validated(ReceiverSpec, values)
 
     def _field_for(self, setting: str) -> str:
+        """Return the field name of a setting. The kind's main setting is named after the kind itself."""
         is_main = setting == (self.kind.short_form or self.kind.required[0])
         return self.kind.kind if is_main else f"{self.kind.kind}__{setting}"
 
@@ -79,5 +81,8 @@ class ReceiverForm(SpecForm):
             "name": receiver.name,
             "severity": receiver.min_severity,
             "labels": ", ".join(f"{name}={value}" for name, value in receiver.labels.items()),
-            **{self._field_for(name): ", ".join(v) if isinstance(v, list) else v for name, v in shown.items()},
+            **{
+                self._field_for(name): ", ".join(value) if isinstance(value, list) else value
+                for name, value in shown.items()
+            },
         }

@@ -1,0 +1,1 @@
+"""Sends live pages their updates over a websocket."""

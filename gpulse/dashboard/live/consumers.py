@@ -1,4 +1,4 @@
-"""The websocket of a live page: /ws/live?page=PATH. It only sends."""
+"""The websocket of a live page, /ws/live?page=PATH. The server sends frames, and ignores what it receives."""
 
 import asyncio
 from contextlib import suppress
@@ -15,8 +15,8 @@ from gpulse.dashboard.live.websocket_auth import authenticate, revocation_checke
 from gpulse.dashboard.live.websocket_limits import MESSAGES, socket_limiter
 
 PATH = "/ws/live"
-REVOKED = 4401  # the close code: connect again, if you still may
-POLICY_VIOLATION = 1008  # the standard code for breaking a policy
+REVOKED = 4401  # close code: the credential is no longer valid, so the browser must authenticate again
+POLICY_VIOLATION = 1008  # close code from the WebSocket standard
 
 
 class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
@@ -26,31 +26,27 @@ class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
 
     async def connect(self) -> None:
         page = parse_qs(self.scope["query_string"].decode(errors="replace")).get("page", ["/"])[0]
-        admission = await database_sync_to_async(authenticate)(self.scope)
-        if (
-            self.scope["path"] != PATH
-            or not is_live_page(page)
-            or not (admission and admission.principal.can(Role.VIEWER))
-        ):
+        login = await database_sync_to_async(authenticate)(self.scope)
+        if self.scope["path"] != PATH or not is_live_page(page) or not (login and login.principal.can(Role.VIEWER)):
             await self.close()
             return
-        if refusal := socket_limiter.take(self, admission.principal):
+        if refusal := socket_limiter.acquire(self, login.principal):
             await refusal.send(self.scope, self.base_send)
             raise StopConsumer
         await self.accept()
-        self.slot = FrameSlot(PageTopic(page, tuple(permissions(admission.principal).items())))
+        self.slot = FrameSlot(PageTopic(page, tuple(permissions(login.principal).items())))
         self.sender = asyncio.create_task(self._send_frames(self.slot))
         hub.add(self.slot)
-        revocation_checker.add(self._revoke, admission)
+        revocation_checker.add(self._revoke, login)
 
     async def __call__(self, scope: object, receive: object, send: object) -> None:
         try:
             await super().__call__(scope, receive, send)
         finally:
-            socket_limiter.give_up(self)
+            socket_limiter.release(self)
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
-        if MESSAGES.wait_for(self):
+        if MESSAGES.throttle(self):
             await self.disconnect(POLICY_VIOLATION)
             await self.close(POLICY_VIOLATION, f"too many messages: the limit is {MESSAGES}")
             raise StopConsumer
@@ -71,7 +67,7 @@ class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
             await self.close(REVOKED)
 
     async def _send_frames(self, slot: FrameSlot) -> None:
-        # The browser may go while a frame is on its way.
+        # The browser may disconnect while a frame is being sent.
         with suppress(OSError, RuntimeError):
             while True:
                 await self.send(await slot.take())

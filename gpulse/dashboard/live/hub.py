@@ -22,12 +22,12 @@ from gpulse.dashboard.views.healthz import SELF_CHECK_SECONDS, self_monitor
 
 logger = logging.getLogger(__name__)
 
-# Subscribing anew now and then outlives whatever the layer forgot: an expired group, or a Redis that restarted.
+# Subscribe again after this long without a message, in case the group has expired or Redis has restarted.
 _RESUBSCRIBE_SECONDS = 10
 
 
 class FrameSlot:
-    """The newest frame for one socket. A browser that reads slowly skips frames instead of queueing them."""
+    """Holds the newest frame for one socket, so that a slow browser skips frames instead of queueing them."""
 
     def __init__(self, topic: PageTopic) -> None:
         self.topic = topic
@@ -42,59 +42,70 @@ class FrameSlot:
         self._is_filled.set()
 
     async def take(self) -> str:
+        """Wait for a frame and return it as JSON, with gpulse's own problems if there are any."""
         await self._is_filled.wait()
         self._is_filled.clear()
         assert self._newest
         frame, pace_ms = self._newest
-        text, self._sent = frame.as_text(pace_ms, has=self._sent), frame.content
-        troubles = self_monitor.troubles
-        return f'{text[:-1]}, "troubles": {json.dumps(troubles)}}}' if troubles else text
+        text, self._sent = frame.as_text(pace_ms, already_sent=self._sent), frame.content
+        problems = self_monitor.problems
+        return f'{text[:-1]}, "problems": {json.dumps(problems)}}}' if problems else text
 
     def repeat(self) -> None:
+        """Send the newest frame again, with the current time."""
         if self._newest:
             self.put(replace(self._newest[0], now_ms=to_ms(timezone.now())), self._newest[1])
 
 
 class _RenderLane:
+    """The state of one rendering thread: its pending work, its last renderings and its CPU budget."""
+
     def __init__(self) -> None:
         self.has_work = asyncio.Event()
-        self.has_news = False  # otherwise only pages that have just been opened need a frame
+        self.has_changes = False  # otherwise only pages that have just been opened need a frame
         self.opened: set[PageTopic] = set()
         self.contents: dict[PageTopic, RenderedPage] = {}
         self.budget = CpuBudget()
 
-    def next_round(self, wanted: set[PageTopic]) -> set[PageTopic]:
-        """A page that has just been opened is rendered anew, so that its socket brings nothing older than it shows."""
-        self.contents = {topic: self.contents[topic] for topic in wanted - self.opened if topic in self.contents}
-        topics = wanted if self.has_news else wanted & self.opened
-        self.has_news, self.opened = False, set()
+    def next_round(self, subscribed: set[PageTopic]) -> set[PageTopic]:
+        """Return the pages to render now.
+
+        A page that was just opened is always rendered afresh, so that its socket never sends content older than the
+        browser already shows.
+        """
+        self.contents = {topic: self.contents[topic] for topic in subscribed - self.opened if topic in self.contents}
+        topics = subscribed if self.has_changes else subscribed & self.opened
+        self.has_changes, self.opened = False, set()
         self.has_work.clear()
         return topics
 
 
 def _render_round(
-    topics: Iterable[PageTopic], earlier: Mapping[PageTopic, RenderedPage]
+    topics: Iterable[PageTopic], previous: Mapping[PageTopic, RenderedPage]
 ) -> tuple[RenderCost, dict[PageTopic, LiveFrame]]:
-    """What reading the fleet cost, which is no one page's doing, and the frames."""
-    patience = RequestPriority()
-    patience.give_way()
+    """Render the pages. Return the cost of reading the fleet, which no single page is charged for, and the frames."""
+    priority = RequestPriority()
+    priority.yield_to_requests()
     stopwatch, fleet = Stopwatch(), Presenter(timezone.now(), is_for_updates=True)
-    fleet.catch_up()
-    reading, frames = stopwatch.read(), dict[PageTopic, LiveFrame]()
+    fleet.preload()
+    read_cost, frames = stopwatch.read(), dict[PageTopic, LiveFrame]()
     for topic in topics:
-        patience.give_way()
-        frames |= render_frames([topic], fleet, earlier)
+        priority.yield_to_requests()
+        frames |= render_frames([topic], fleet, previous)
     fleet.release_references()
-    return reading, frames
+    return read_cost, frames
 
 
 class LiveHub:
-    """Slow pages have a lane of their own, so that quick ones do not wait for them. Each lane has a budget."""
+    """Renders the open pages whenever the fleet changes, and hands the frames to their sockets.
+
+    Slow pages are rendered in a separate lane, so that fast pages do not wait for them. Each lane has a CPU budget.
+    """
 
     def __init__(self) -> None:
         self.slots: set[FrameSlot] = set()
         self._slow: set[PageTopic] = set()
-        self._lanes = {False: _RenderLane(), True: _RenderLane()}  # by whether it is the slow one
+        self._lanes = {False: _RenderLane(), True: _RenderLane()}  # keyed by is_slow
 
     def add(self, slot: FrameSlot) -> None:
         self.slots.add(slot)
@@ -104,24 +115,24 @@ class LiveHub:
 
     def _wake(self) -> None:
         for lane in self._lanes.values():
-            lane.has_news = True
+            lane.has_changes = True
             lane.has_work.set()
 
     async def run(self) -> None:
         live_updates.listen_on(asyncio.get_running_loop())
         try:
             lanes = (self._publish(is_slow=False), self._publish(is_slow=True))
-            await asyncio.gather(self._listen(), self._tell_troubles(), *lanes)
+            await asyncio.gather(self._listen(), self._broadcast_own_problems(), *lanes)
         finally:
             live_updates.listen_on(None)
 
-    async def _tell_troubles(self) -> None:
-        """While Redis or the database is away, no new frame comes to carry the news."""
-        told: tuple[str, ...] = ()
+    async def _broadcast_own_problems(self) -> None:
+        """Resend frames while gpulse has a problem, since none is rendered while Redis or the database is down."""
+        last_sent: tuple[str, ...] = ()
         while True:
             await asyncio.sleep(SELF_CHECK_SECONDS)
-            if told or self_monitor.troubles:
-                told = self_monitor.troubles
+            if last_sent or self_monitor.problems:
+                last_sent = self_monitor.problems
                 for slot in self.slots:
                     slot.repeat()
 
@@ -144,35 +155,37 @@ class LiveHub:
                 await asyncio.sleep(2)
 
     async def _publish(self, *, is_slow: bool) -> None:
-        # A thread of its own: the one that Channels shares also signs sockets in.
+        # Render on a separate thread, because Channels' shared thread also authenticates new sockets.
         thread = ThreadPoolExecutor(1, "live-pages")
         render = database_sync_to_async(_render_round, thread_sensitive=False, executor=thread)
         lane = self._lanes[is_slow]
         while await lane.has_work.wait():
-            wanted = {slot.topic for slot in self.slots}
-            self._slow &= wanted
-            topics = lane.next_round(wanted & self._slow if is_slow else wanted - self._slow)
-            # With no socket open it still follows the fleet for a while, so that the next page need not read it all.
-            if topics or (recent_viewers.is_near and not is_slow):
+            subscribed = {slot.topic for slot in self.slots}
+            self._slow &= subscribed
+            topics = lane.next_round(subscribed & self._slow if is_slow else subscribed - self._slow)
+            # Keep reading the fleet for a while with no socket open, so that the next page load finds warm caches.
+            if topics or (recent_viewers.any_recent and not is_slow):
                 try:
-                    reading, frames = await render(topics, lane.contents)
+                    read_cost, frames = await render(topics, lane.contents)
                 except Exception as error:
                     logger.warning("Live updates are interrupted: %s", error)
                     continue
                 lane.contents |= {topic: frame.content for topic, frame in frames.items()}
-                await asyncio.sleep(lane.budget.rest_after(self._hand_out(frames, reading, is_slow)))
+                await asyncio.sleep(lane.budget.sleep_after(self._distribute(frames, read_cost, is_slow)))
 
-    def _hand_out(self, frames: dict[PageTopic, LiveFrame], reading: RenderCost, is_slow: bool) -> RenderCost:
-        """Moves topics between the lanes, and gives the cost of those that stay in this one."""
-        whole = RenderCost.total([reading, *(frame.cost for frame in frames.values())])
+    def _distribute(self, frames: dict[PageTopic, LiveFrame], read_cost: RenderCost, is_slow: bool) -> RenderCost:
+        """Hand out the frames and move pages between the lanes. Return the cost to charge to this lane."""
+        total_cost = RenderCost.total([read_cost, *(frame.cost for frame in frames.values())])
         for slot in self.slots:
             if frame := frames.get(slot.topic):
-                slot.put(frame, whole.pace_ms)
+                slot.put(frame, total_cost.pace_ms)
         if is_slow:
             self._slow -= {topic for topic, frame in frames.items() if frame.is_new and frame.cost.slowness < 0.5}
-            return whole
+            return total_cost
         self._slow |= {topic for topic, frame in frames.items() if frame.cost.slowness > 1}
-        return RenderCost.total([reading, *(frame.cost for topic, frame in frames.items() if topic not in self._slow)])
+        return RenderCost.total(
+            [read_cost, *(frame.cost for topic, frame in frames.items() if topic not in self._slow)]
+        )
 
 
 hub = LiveHub()

@@ -1,4 +1,7 @@
-"""What a live page is drawn from, in a form that is cheap to compare. While it is the same, so is the page."""
+"""Computes a live page's version: the inputs of the page, in a form that is cheap to compare.
+
+While a page's version is unchanged, its last rendering is reused, for up to `rendering.MAX_REUSE`.
+"""
 
 from django.db.models import Count
 
@@ -9,17 +12,17 @@ from gpulse.dashboard.presenter import Presenter
 
 
 def of_node_page(fleet: Presenter, name: str) -> object:
-    """What probes add to its engines' ledgers waits for its next report."""
+    """Return the version of a node's page. What probes add to a memory breakdown shows with the next report."""
     if (node := fleet.nodes.get(name)) is None:
         return None
     engines = [(engine.row_version, fleet.engine_name(engine)) for engine in fleet.engines_on(node)]
-    return _of_node(fleet, node), engines, fleet.incidents_as_shown("node", name)
+    return _of_node(fleet, node), engines, fleet.incident_versions("node", name)
 
 
 def of_endpoint_page(fleet: Presenter, name: str) -> object:
     if (view := fleet.endpoints.get(name)) is None:
         return None
-    return _of_endpoint(fleet, view), fleet.incidents_as_shown("endpoint", name), fleet.active_runs.get(view.row.pk)
+    return _of_endpoint(fleet, view), fleet.incident_versions("endpoint", name), fleet.active_runs.get(view.row.pk)
 
 
 def of_incident_page(fleet: Presenter, id: int) -> object:
@@ -28,13 +31,13 @@ def of_incident_page(fleet: Presenter, id: int) -> object:
     if row is None:
         return None
     node, view = fleet.nodes.get(row["node"]), fleet.endpoints.get(row["endpoint"])
-    related = fleet.incidents_as_shown("parent_id", id), fleet.incidents_as_shown("id", row["parent_id"])
+    related = fleet.incident_versions("parent_id", id), fleet.incident_versions("id", row["parent_id"])
     return row, related, node and _of_node(fleet, node), view and _of_endpoint(fleet, view)
 
 
 def of_incident_list(fleet: Presenter) -> object:
-    """An incident changes only while it is open."""
-    return fleet.open_incidents_as_shown
+    """Return the version of the list. Only open incidents count, since a resolved one no longer changes."""
+    return fleet.open_incident_versions
 
 
 def _of_node(fleet: Presenter, node: Node) -> object:

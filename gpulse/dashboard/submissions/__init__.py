@@ -1,1 +1,1 @@
-"""What holds for every form: it takes effect once, overwrites nothing unseen, and survives signing in again."""
+"""Safeguards for every form: it takes effect once, overwrites no concurrent change, and survives a new sign-in."""

@@ -33,7 +33,7 @@ from gpulse.dashboard.submissions.requests import is_connection_test, is_form_po
 
 logger = logging.getLogger(__name__)
 
-# A browser shows only the response to a double click's second request, so that one must carry the new secret too.
+# A browser shows only the response to a double click's second request, so that response must show a new secret too.
 REPLAY_PERIOD = timedelta(minutes=1)
 RETENTION = timedelta(days=90)
 MAX_WAIT_SECONDS = 30
@@ -55,7 +55,11 @@ class _SubmissionKey:
 
 
 class DeduplicationMiddleware:
-    """It stands outside the audit log and the messages, so a repeat adds no entry and gets the first one's message."""
+    """Processes the first copy of a submission, and replays its response to each repeat.
+
+    It runs outside the audit and messages middleware, so a repeat adds no audit entry and shows the first copy's
+    message.
+    """
 
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponseBase]) -> None:
         self.get_response = get_response
@@ -69,23 +73,23 @@ class DeduplicationMiddleware:
                 fingerprint=identity.fingerprint, defaults={"received_at": timezone.now()}
             )
             if is_first:
-                return self._carry_out(request, submission, identity.cipher)
+                return self._process(request, submission, identity.cipher)
             if submission.is_finished:
                 return _replay(request, submission, identity.cipher)
             if time.monotonic() > deadline:
-                return _explain(request, *_UNFINISHED)
+                return _conflict_page(request, *_UNFINISHED)
             time.sleep(_POLL_SECONDS)
 
-    def _carry_out(self, request: HttpRequest, submission: FormSubmission, cipher: Fernet) -> HttpResponseBase:
+    def _process(self, request: HttpRequest, submission: FormSubmission, cipher: Fernet) -> HttpResponseBase:
         session_key = request.session.session_key
         response = self.get_response(request)
         try:
-            if response.status_code >= 400:  # it was refused, so it may be tried again
+            if response.status_code >= 400:  # a refused submission may be sent again
                 submission.delete()
                 return response
             if isinstance(response, HttpResponse):
                 new_session_key = request.session.session_key if request.session.session_key != session_key else None
-                if new_session_key:  # a repeat loads it, perhaps before the session middleware has saved it
+                if new_session_key:  # a repeat may load this session before the session middleware has saved it
                     request.session.save()
                 submission.sealed_response = cipher.encrypt(_serialize(response, new_session_key)).decode()
             submission.is_finished = True
@@ -97,7 +101,7 @@ class DeduplicationMiddleware:
 
 
 def _identify(request: HttpRequest) -> _SubmissionKey | None:
-    """None unless a signed-in browser sent a form that changes something."""
+    """Return the submission's key, or None unless a signed-in browser sent a form that changes something."""
     if not is_form_post(request) or request.path in READ_ONLY_POSTS:
         return None
     if (principal := principal_of(request)) is None or principal.via == Via.TOKEN:
@@ -128,12 +132,12 @@ def _serialize(response: HttpResponse, new_session_key: str | None) -> bytes:
 
 def _replay(request: HttpRequest, submission: FormSubmission, cipher: Fernet) -> HttpResponse:
     if not submission.sealed_response or abs(timezone.now() - submission.received_at) > REPLAY_PERIOD:
-        return _explain(request, *_ALREADY_DONE)
+        return _conflict_page(request, *_ALREADY_DONE)
     recorded = json.loads(cipher.decrypt(submission.sealed_response))
     content = base64.b64decode(recorded["content"])
     location = recorded["headers"].get("Location")
-    kind = partial(HttpResponseRedirect, location) if location else HttpResponse
-    response: HttpResponse = kind(content=content, status=recorded["status"], headers=recorded["headers"])
+    response_class = partial(HttpResponseRedirect, location) if location else HttpResponse
+    response: HttpResponse = response_class(content=content, status=recorded["status"], headers=recorded["headers"])
     for cookie in recorded["cookies"]:
         response.cookies.load(cookie)
     if recorded["new_session_key"]:  # changing one's password replaces the session
@@ -142,8 +146,10 @@ def _replay(request: HttpRequest, submission: FormSubmission, cipher: Fernet) ->
     return response
 
 
-def _explain(request: HttpRequest, title: str, detail: str) -> HttpResponse:
-    page = render_to_string("repeated.html", {"title": title, "detail": detail, "back": referring_page(request)})
+def _conflict_page(request: HttpRequest, title: str, detail: str) -> HttpResponse:
+    page = render_to_string(
+        "already_submitted.html", {"title": title, "detail": detail, "back": referring_page(request)}
+    )
     response = HttpResponse(page, status=409)
     add_never_cache_headers(response)
     return response

@@ -22,7 +22,7 @@ from gpulse.core.middleware.auth_middleware import known_principal
 from gpulse.core.middleware.rate_limit import is_safe_method
 from gpulse.dashboard.submissions.requests import is_form_post, is_page, referring_page
 
-# `static/drafts.js` knows these three too.
+# static/drafts.js uses these three values too.
 _VISIT_FIELD = "visit"
 _RECEIPT_COOKIE = "gpulse_received_"
 _RETURN_FRAGMENT = "#unsent"
@@ -48,11 +48,14 @@ class RecoveryMiddleware(MiddlewareMixin):
 
 
 def _wrong_method(request: HttpRequest, refusal: HttpResponseBase) -> HttpResponse:
-    """Signing in again, at gpulse or at a proxy, may end in a GET of the URL that a form was sent to."""
+    """Replace a bare 405 with a redirect or a page.
+
+    Signing in again, at gpulse or at a proxy, may end in a GET of the URL that a form was posted to.
+    """
     if is_safe_method(request.method):
         messages.warning(request, "Nothing was changed: that URL only takes a form. Send the form again from its page.")
         return redirect(reverse("overview") + _RETURN_FRAGMENT)
-    context = {"title": "Not understood", "detail": "this page does not take that kind of request"}
+    context = {"title": "Method not allowed", "detail": "this page does not take that kind of request"}
     response = render(request, "refused.html", context, status=405)
     response["Allow"] = refusal["Allow"]
     return response
@@ -61,20 +64,22 @@ def _wrong_method(request: HttpRequest, refusal: HttpResponseBase) -> HttpRespon
 def _sign_in_and_return(request: HttpRequest) -> HttpResponse:
     """Redirect to the sign-in page, and from there to the form's page instead of the URL that it was sent to."""
     response = redirect_to_login(referring_page(request) or request.get_full_path())
-    if request.content_type == "multipart/form-data":  # a stranger's upload is not worth parsing
+    if request.content_type == "multipart/form-data":  # do not parse an unauthenticated upload
         return response
     if _VISIT_FIELD not in request.POST and (note := request.POST.get("note")) and _has_csrf_token(request):
-        kept = signing.dumps(note[:MAX_NOTE_LENGTH], salt=_NOTE_COOKIE, compress=True)
-        response.set_cookie(_NOTE_COOKIE, kept, _COOKIE_LIFETIME, secure=settings.SESSION_COOKIE_SECURE, httponly=True)
+        signed_note = signing.dumps(note[:MAX_NOTE_LENGTH], salt=_NOTE_COOKIE, compress=True)
+        response.set_cookie(
+            _NOTE_COOKIE, signed_note, _COOKIE_LIFETIME, secure=settings.SESSION_COOKIE_SECURE, httponly=True
+        )
     return response
 
 
 def show_unsent_note(request: HttpRequest, response: HttpResponse) -> None:
     """After a sign-in, show the note that was turned away, if the browser runs no script that could have kept it."""
-    if kept := request.COOKIES.get(_NOTE_COOKIE):
+    if signed_note := request.COOKIES.get(_NOTE_COOKIE):
         response.delete_cookie(_NOTE_COOKIE)
         try:
-            note = signing.loads(kept, salt=_NOTE_COOKIE)
+            note = signing.loads(signed_note, salt=_NOTE_COOKIE)
         except signing.BadSignature:
             return
         messages.warning(request, f"You were signed out, so this note was not added: {note}")

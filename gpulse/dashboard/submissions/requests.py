@@ -18,12 +18,12 @@ def is_form_post(request: HttpRequest) -> bool:
 
 
 def is_connection_test(sent: QueryDict) -> bool:
-    """Whether the form was sent by its Test button, which saves nothing."""
+    """Return whether the form was sent by its Test button, which saves nothing."""
     return "test" in sent
 
 
 def referring_page(request: HttpRequest) -> str | None:
-    """The path and query of the page that sent the request. None if it is unknown, or on another site."""
+    """Return the path and query of the page that sent the request, or None if it is unknown or on another site."""
     referer, hosts = request.headers.get("Referer", ""), {request.get_host(), urlsplit(settings.PUBLIC_URL).netloc}
     if not url_has_allowed_host_and_scheme(referer, hosts):
         return None

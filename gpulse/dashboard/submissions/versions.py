@@ -26,23 +26,23 @@ _MAX_SHOWN_CHARACTERS = 120
 
 
 class FormVersion:
-    """The version of some stored settings, which are given as JSON values, and what a request says about it."""
+    """Compares the version of stored settings, given as JSON values, with the version that a form sent back."""
 
     def __init__(self, stored: object, sent: QueryDict | None) -> None:
         self._sent = sent or QueryDict()
         self.current = version_of(stored)
-        # A script that sends no version asks for no check, as a request with no If-Match does.
+        # A request without a version is not checked, like an HTTP request without If-Match.
         shown = self._sent.get(VERSION_FIELD, self.current)
         self.is_stale = shown != self.current and not is_connection_test(self._sent)
         self.to_send = self.current if self.is_stale else shown
 
     @property
     def input(self) -> SafeString:
-        """The hidden field for the form's template."""
+        """Return the hidden field for the form's template."""
         return format_html('<input type="hidden" name="{}" value="{}">', VERSION_FIELD, self.to_send)
 
     def conflict(self, what: str, stored_forms: Iterable[forms.Form]) -> str:
-        """The error for a stale form. `stored_forms` are unbound, and show what is stored now."""
+        """Return the error for a stale form. `stored_forms` are unbound forms that show what is stored now."""
         return (
             f"Not saved: {what} changed after you opened this form. {differences(stored_forms, self._sent)}"
             "What you typed is still here: save again to replace what is stored."
@@ -54,24 +54,24 @@ def version_of(stored: object) -> str:
 
 
 def differences(stored_forms: Iterable[forms.Form], sent: QueryDict) -> str:
-    """A sentence with each stored value that differs from the one sent. Secrets are left out.
+    """Return a sentence that lists each stored value that differs from the one sent, leaving out secrets.
 
     Where a page has several forms with the same labels, each form's `place`, such as " of row 2", tells them apart.
     """
-    found = []
+    changes = []
     for field in (field for form in stored_forms for field in form):
         stored, typed = _as_text(field.value()), _as_text(sent.get(field.html_name))
         is_secret = field.widget_type == "password" or "data-secret" in field.field.widget.attrs
         if is_secret or field.is_hidden or field.field.disabled or field.widget_type == "checkbox":
             continue
         choices = [(_as_text(value), str(label)) for value, label in getattr(field.field, "choices", [])]
-        if choices:  # a list with no value shows its first choice
+        if choices:  # a select with no value shows its first choice
             stored, typed = (dict(choices).get(value, choices[0][1]) for value in (stored, typed))
         if stored != typed:
             shown = f"“{stored[:_MAX_SHOWN_CHARACTERS]}”" if stored else "empty"
-            found.append(f"{field.label}{getattr(field.form, 'place', '')} is {shown}")
-    more = f"; and {len(found) - _MAX_DIFFERENCES} more" if len(found) > _MAX_DIFFERENCES else ""
-    return f"As it is stored now, {'; '.join(found[:_MAX_DIFFERENCES])}{more}. " if found else ""
+            changes.append(f"{field.label}{getattr(field.form, 'place', '')} is {shown}")
+    more = f"; and {len(changes) - _MAX_DIFFERENCES} more" if len(changes) > _MAX_DIFFERENCES else ""
+    return f"As it is stored now, {'; '.join(changes[:_MAX_DIFFERENCES])}{more}. " if changes else ""
 
 
 def _as_text(value: object) -> str:

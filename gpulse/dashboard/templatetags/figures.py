@@ -1,4 +1,4 @@
-"""Figures as pages show them. An unknown one is a dash, never a zero."""
+"""Filters that format figures. They are built into every template. An unknown figure is a dash, never a zero."""
 
 import re
 from datetime import datetime, timedelta
@@ -9,6 +9,7 @@ from django.utils.html import escape, format_html
 from django.utils.safestring import mark_safe
 
 from endpoints.serverless.view import format_usd
+from gpulse.alerts.incidents.figure_labels import figure_label
 from gpulse.common.durations import describe_duration, describe_precisely, format_duration
 from gpulse.common.sizes import GIB, describe_size
 from gpulse.core.timeseries.store import to_ms
@@ -16,6 +17,8 @@ from gpulse.core.timeseries.store import to_ms
 register = template.Library()
 _CODE_SPAN = re.compile(r"`([^`]+)`|(?<!\S)--[a-z][\w=-]*")
 UNKNOWN = "\u2013"
+
+register.filter(figure_label)
 
 
 @register.filter
@@ -52,13 +55,13 @@ def known(value: object) -> object:
 
 @register.filter
 def prose(text: str) -> str:
-    """Sets off what is to be typed: what advice puts in backticks, and any flag."""
+    """Escape the text, and wrap command-line flags and anything in backticks in <code>."""
     return mark_safe(_CODE_SPAN.sub(lambda match: f"<code>{match[1] or match[0]}</code>", escape(text)))
 
 
 @register.filter
 def sentence(problem: object) -> str:
-    """An error's one line. A name or a flag at its start keeps its case."""
+    """Turn a one-line error into a sentence. A name or flag at its start keeps its case."""
     first, space, rest = str(problem).removesuffix(".").partition(" ")
     return f"{first.capitalize() if first.isalpha() and first.islower() else first}{space}{rest}."
 
@@ -80,7 +83,7 @@ def seconds(value: int) -> str:
 
 @register.filter
 def age(moment: object, suffix: str = " ago") -> str:
-    """The browser keeps it counting, so that a figure is seen to grow old even when nothing arrives."""
+    """Render how long ago `moment` was. static/live.js keeps the age counting, even when no update arrives."""
     if not isinstance(moment, datetime):
         return "never"
     return format_html(

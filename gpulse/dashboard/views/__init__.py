@@ -1,0 +1,1 @@
+"""The views of the dashboard's pages, and of /healthz and /metrics."""

@@ -1,4 +1,7 @@
-"""Swagger UI, from django-ninja's own copy. Its stock page has an inline script, and asks an online validator."""
+"""The API's documentation page: Swagger UI, from django-ninja's copy.
+
+django-ninja's own page is not used, because it has an inline script and calls an online validator.
+"""
 
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render

@@ -1,4 +1,4 @@
-"""The page and the API route for driver drift, and for which nodes can run a build."""
+"""The Compatibility page: the drivers in the fleet, and which nodes can run a given build."""
 
 from collections import Counter
 
@@ -15,16 +15,17 @@ from gpulse.diagnosis.cuda import version_tuple
 
 def page(request: HttpRequest) -> HttpResponse:
     form = CompatibilityForm(request.GET, label_suffix="")
-    asked = {name: value for name, value in form.cleaned_data.items() if value} if form.is_valid() else {}
-    question = form.validated(CompatibilityQuery, asked) or CompatibilityQuery()
-    kinds = hardware_groups(question)
-    drivers = Counter(pair[1:] for pair in {(n, k.driver_version, k.cuda_version) for k in kinds for n in k.nodes})
+    values = form.filled_values()
+    query = form.validated(CompatibilityQuery, values) or CompatibilityQuery()
+    groups = hardware_groups(query)
+    node_drivers = {(node, group.driver_version, group.cuda_version) for group in groups for node in group.nodes}
+    drivers = Counter((driver, cuda) for _, driver, cuda in node_drivers)
     context = {
         "title": "Compatibility",
         "form": form,
-        "kinds": kinds,
-        "is_asked": any(kind.verdict for kind in kinds),
-        "lacks_cuda": not (question.build().cuda or question.targets),
+        "groups": groups,
+        "has_verdicts": any(group.verdict for group in groups),
+        "lacks_cuda": not (query.build().cuda or query.targets),
         "drivers": sorted(drivers.items(), key=lambda item: version_tuple(item[0][0]) or (), reverse=True),
     }
     return render(request, "compatibility.html", context, status=400 if form.errors else 200)

@@ -15,7 +15,7 @@ from gpulse.diagnosis.logs.decoding import LogError
 @never_cache
 def page(request: HttpRequest) -> HttpResponse:
     chosen = request.POST.get("as", "")
-    context: dict[str, object] = {"title": "Diagnose", "forms": CONFIG_FORMAT_CHOICES, "chosen": chosen}
+    context: dict[str, object] = {"title": "Diagnose", "config_formats": CONFIG_FORMAT_CHOICES, "chosen": chosen}
     if request.method != "POST":
         return render(request, "diagnose.html", context)
     try:
@@ -30,7 +30,9 @@ def page(request: HttpRequest) -> HttpResponse:
         )
         for finding in diagnosis.findings
     ]
-    longest = max((phase.seconds or 0 for phase in diagnosis.timeline.phases), default=0)
+    longest_phase_seconds = max((phase.seconds or 0 for phase in diagnosis.timeline.phases), default=0)
     return render(
-        request, "diagnose.html", context | {"diagnosis": diagnosis, "findings": findings, "longest": longest}
+        request,
+        "diagnose.html",
+        context | {"diagnosis": diagnosis, "findings": findings, "longest_phase_seconds": longest_phase_seconds},
     )

@@ -1,4 +1,4 @@
-"""The forms and buttons that change something."""
+"""The views that add, edit and remove endpoints."""
 
 from django.contrib import messages
 from django.http import Http404, HttpRequest, HttpResponse
@@ -36,13 +36,15 @@ def edit_endpoint(request: HttpRequest, name: str | None = None) -> HttpResponse
     elif spec:
         try:
             if "test" in request.POST:
-                return render(request, "endpoint_form.html", context | {"trial": run_connection_test(spec, endpoint)})
+                return render(
+                    request, "endpoint_form.html", context | {"connection_test": run_connection_test(spec, endpoint)}
+                )
             if endpoint is None:
                 create_endpoint(spec)
             elif update_endpoint(endpoint, spec) == SaveResult.KEY_DROPPED:
                 messages.warning(
                     request,
-                    "Its keys were dropped, because it has a new scheme, host, port or CA. Edit it to set them.",
+                    "The endpoint's keys were dropped, because its scheme, host, port or CA changed. Enter them again.",
                 )
         except InputError as error:
             form.add_error(None, f"Not saved: {error}.")

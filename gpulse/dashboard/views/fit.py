@@ -1,4 +1,4 @@
-"""The page and the API route that predict a launch, on named cards or beside a live node's present tenants."""
+"""The Fit page, which predicts a launch on named GPUs or on a node beside what runs there now."""
 
 from typing import Any
 
@@ -19,13 +19,11 @@ from gpulse.diagnosis.memory.gpus import KNOWN_GPUS
 @never_cache
 def page(request: HttpRequest) -> HttpResponse:
     form = FitForm(request.POST) if request.method == "POST" else FitForm(initial=request.GET.dict())
-    context: dict[str, Any] = {"title": "Fit", "form": form, "cards": KNOWN_GPUS}
-    if form.is_valid() and (
-        question := form.validated(FitRequestIn, {k: v for k, v in form.cleaned_data.items() if v})
-    ):
+    context: dict[str, Any] = {"title": "Fit", "form": form, "gpu_models": KNOWN_GPUS}
+    if form.is_valid() and (fit_in := form.validated(FitRequestIn, form.filled_values())):
         try:
-            found = answer_fit_request(question)
-            context |= {"answer": found, "ranks": rank_bars(found.ranks, found.limiting_rank)}
+            result = answer_fit_request(fit_in)
+            context |= {"result": result, "ranks": rank_bars(result.ranks, result.limiting_rank)}
         except InputError as error:
             context["error"] = error
-    return render(request, "fit.html", context, status=400 if form.is_bound and "answer" not in context else 200)
+    return render(request, "fit.html", context, status=400 if form.is_bound and "result" not in context else 200)

@@ -6,7 +6,7 @@ from django.views.decorators.http import require_safe
 
 from gpulse.dashboard.query_params import RANGES
 
-_RANGES = [name for name in RANGES if name != "15m"]  # which would hold one point at most
+_RANGES = [name for name in RANGES if name != "15m"]  # 15 minutes would hold one point at most
 
 
 @require_safe

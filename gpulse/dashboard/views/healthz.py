@@ -1,4 +1,4 @@
-"""/healthz, and what gpulse says when it fails or is behind."""
+"""gpulse's own health: /healthz, the response to a server error, and the problems shown in the banner."""
 
 import shutil
 import sys
@@ -36,35 +36,35 @@ _CONSEQUENCES = {
 
 
 class SelfMonitor:
-    """What is wrong with gpulse itself, for the banner. Kept in memory, since the database may be what is wrong."""
+    """Holds gpulse's own problems for the banner, in memory because the database may be the problem."""
 
-    _found: tuple[str, ...] = ()
-    _looking_since: float | None = None
+    _problems: tuple[str, ...] = ()
+    _check_started_at: float | None = None
 
     @property
-    def troubles(self) -> tuple[str, ...]:
-        since = self._looking_since
-        # Only the database can keep a look waiting.
+    def problems(self) -> tuple[str, ...]:
+        since = self._check_started_at
+        # Only a hung database can make a check take this long.
         is_stuck = since is not None and time.monotonic() - since > _MAX_LAG.total_seconds()
-        return (_sentence(Outage.DATABASE_AWAY),) if is_stuck else self._found
+        return (_sentence(Outage.DATABASE_AWAY),) if is_stuck else self._problems
 
     def check_own_health(self) -> None:
-        self._looking_since = time.monotonic()
+        self._check_started_at = time.monotonic()
         try:
-            self._found = tuple(own_problems(timezone.now()))
+            self._problems = tuple(own_problems(timezone.now()))
         finally:
-            self._looking_since = None
+            self._check_started_at = None
 
 
 self_monitor = SelfMonitor()
 
 
 def own_problems(now: datetime) -> Iterator[str]:
-    """Causes, and not also what follows from them."""
-    outage, evaluated_at, taken_at = _disk_outage(), None, None
+    """Yield a sentence for each of gpulse's own problems. Symptoms of an outage already named are left out."""
+    outage, evaluated_at, ingested_at = _disk_outage(), None, None
     try:
         evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
-        taken_at = heartbeats.last_beat(heartbeat_name(Transport.CELERY)) if settings.REDIS_URL else None
+        ingested_at = heartbeats.last_beat(heartbeat_name(Transport.CELERY)) if settings.REDIS_URL else None
     except AnyDatabaseError as error:
         connection.close()
         outage = outage or classify_outage(error) or Outage.DATABASE_AWAY
@@ -74,8 +74,8 @@ def own_problems(now: datetime) -> Iterator[str]:
         return
     if http_ingest.failure() == Outage.OVERLOADED:
         yield _sentence(Outage.OVERLOADED)
-    if waiting and taken_at and now - taken_at > _MAX_LAG:
-        lag = describe_duration(now - taken_at)
+    if waiting and ingested_at and now - ingested_at > _MAX_LAG:
+        lag = describe_duration(now - ingested_at)
         yield f"gpulse is behind: {waiting:,} report(s) wait in Redis, and no worker has emptied it for {lag}."
     if evaluated_at and not heartbeats.is_recent(evaluated_at, now, _MAX_LAG):
         yield f"gpulse is not evaluating the fleet: check its {'worker and beat' if settings.REDIS_URL else 'log'}."
@@ -102,12 +102,12 @@ def healthz(request: HttpRequest) -> HttpResponse:
     try:
         heartbeats.last_beat(heartbeats.EVALUATION)
     except DatabaseError:
-        return HttpResponse("the database does not answer\n", "text/plain", status=503)
+        return HttpResponse("the database is not responding\n", "text/plain", status=503)
     return HttpResponse("ok\n", "text/plain")
 
 
 def server_error(request: HttpRequest) -> HttpResponse:
-    """It touches no database, which may be the trouble."""
+    """Respond to an unhandled exception, without using the database, which may be the cause."""
     detail, status = "gpulse could not answer; its log says why, and /healthz whether its database is up", 500
     if outage := classify_outage(sys.exception()):
         detail, status = f"gpulse cannot do this now: {outage}", 503

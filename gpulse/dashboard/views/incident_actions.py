@@ -1,4 +1,4 @@
-"""The buttons of an incident's page."""
+"""The views behind the buttons on an incident's page."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,8 @@ Action = Callable[[HttpRequest, Incident, str], object]
 
 @require_http_methods(["GET", "POST"])
 def act(request: HttpRequest, id: int, action: Action, anchor: str = "") -> HttpResponse:
-    if request.method == "GET":  # signing in again leads here
+    """Run `action` on the incident, and redirect to its page with any error as a message."""
+    if request.method == "GET":  # a new sign-in redirects here
         return redirect(reverse("incident", args=[id]) + anchor)
     actor = require(request, Role.OPERATOR).name
     try:
@@ -41,7 +42,7 @@ def acknowledge(request: HttpRequest, incident: Incident, actor: str) -> None:
     acknowledgements.acknowledge(incident, actor, timezone.now())
 
 
-def take_back(request: HttpRequest, incident: Incident, actor: str) -> None:
+def unacknowledge(request: HttpRequest, incident: Incident, actor: str) -> None:
     acknowledgements.take_back(incident, actor, timezone.now())
 
 

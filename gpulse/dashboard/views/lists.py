@@ -1,4 +1,4 @@
-"""Every endpoint and every node: filtered, sorted and paged by the page's address."""
+"""The lists of endpoints, nodes and incidents, filtered, sorted and paginated by the query string."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, get_args
@@ -26,7 +26,10 @@ from gpulse.dashboard.query_params import (
 from gpulse.dashboard.views.live_pages import Context, LivePage, Query
 
 PAGE_SIZE = 50
-_ENDPOINT_STATES = [*get_args(HealthFilter), *(s for s in State.values if s not in (State.DRAINING, State.UNKNOWN))]
+_ENDPOINT_STATES = [
+    *get_args(HealthFilter),
+    *(state for state in State.values if state not in (State.DRAINING, State.UNKNOWN)),
+]
 T = TypeVar("T")
 
 
@@ -50,31 +53,37 @@ class NodeListParams(FleetParams):
 
 
 def _endpoints(fleet: Presenter, query: Query) -> Context:
-    chosen = parse_params(EndpointListParams, query)
-    wanted = chosen.wanted
-    uptime = fleet.uptimes(range_length(wanted.range))
+    parsed = parse_params(EndpointListParams, query)
+    params = parsed.params
+    uptime = fleet.uptimes(range_length(params.range))
     keys: dict[str, Callable[[EndpointHealth], Any]] = {
-        "state": lambda one: one.urgency,
-        "name": lambda one: natural_key(one.view.row.name),
-        "uptime": lambda one: uptime[one.view.row.pk].percent,
-        "ttft": lambda one: one.view.latency("ttft_ms"),
-        "itl": lambda one: one.view.latency("itl_ms"),
-        "running": lambda one: one.view.total("running"),
-        "waiting": lambda one: one.view.total("waiting"),
-        "kv": lambda one: fleet.endpoint_row(one.view).kv_percent,
-        "gpus": lambda one: len(one.view.gpus),
+        "state": lambda endpoint: endpoint.urgency,
+        "name": lambda endpoint: natural_key(endpoint.view.row.name),
+        "uptime": lambda endpoint: uptime[endpoint.view.row.pk].percent,
+        "ttft": lambda endpoint: endpoint.view.latency("ttft_ms"),
+        "itl": lambda endpoint: endpoint.view.latency("itl_ms"),
+        "running": lambda endpoint: endpoint.view.total("running"),
+        "waiting": lambda endpoint: endpoint.view.total("waiting"),
+        "kv": lambda endpoint: fleet.endpoint_row(endpoint.view).kv_percent,
+        "gpus": lambda endpoint: len(endpoint.view.gpus),
     }
-    labelled = fleet.standings.endpoints(wanted.labels)
-    matching = [one for one in labelled if one.health.fits(wanted.state) or one.view.row.state == wanted.state]
-    page, found = _page(matching, keys[wanted.sort], wanted.order, query), fleet.discoveries
+    labelled = fleet.health.endpoints(params.labels)
+    matching = [
+        endpoint
+        for endpoint in labelled
+        if endpoint.level.matches(params.state) or endpoint.view.row.state == params.state
+    ]
+    page, discoveries = _page(matching, keys[params.sort], params.order, query), fleet.discoveries
     return {
-        **chosen.context,
+        **parsed.context,
         "title": "Endpoints",
         "page": page,
-        "endpoints": [(fleet.endpoint_row(one.view), one.health, uptime[one.view.row.pk]) for one in page],
+        "endpoints": [
+            (fleet.endpoint_row(endpoint.view), endpoint.level, uptime[endpoint.view.row.pk]) for endpoint in page
+        ],
         "has_endpoints": bool(fleet.snapshot.endpoints),
-        "discoveries": found[:PAGE_SIZE],
-        "discovery_count": len(found),
+        "discoveries": discoveries[:PAGE_SIZE],
+        "discovery_count": len(discoveries),
         "states": _ENDPOINT_STATES,
         "ranges": RANGES,
         "known_labels": fleet.known_labels,
@@ -82,22 +91,22 @@ def _endpoints(fleet: Presenter, query: Query) -> Context:
 
 
 def _nodes(fleet: Presenter, query: Query) -> Context:
-    chosen = parse_params(NodeListParams, query)
-    wanted = chosen.wanted
+    parsed = parse_params(NodeListParams, query)
+    params = parsed.params
     keys: dict[str, Callable[[NodeHealth], Any]] = {
-        "state": lambda one: one.health.rank,
-        "name": lambda one: one.order,
-        "gpus": lambda one: len(one.gpus),
-        "driver": lambda one: natural_key(one.driver or "") or None,
-        "seen": lambda one: fleet.nodes[one.name].last_seen,
+        "state": lambda node: node.level.rank,
+        "name": lambda node: node.order,
+        "gpus": lambda node: len(node.gpus),
+        "driver": lambda node: natural_key(node.driver or "") or None,
+        "seen": lambda node: fleet.nodes[node.name].last_seen,
     }
-    matching = fleet.standings.nodes(wanted.labels, wanted.state)
-    page = _page(matching, keys.get(wanted.sort, lambda one: one.figure(wanted.sort)), wanted.order, query)
+    matching = fleet.health.nodes(params.labels, params.state)
+    page = _page(matching, keys.get(params.sort, lambda node: node.aggregate(params.sort)), params.order, query)
     return {
-        **chosen.context,
+        **parsed.context,
         "title": "Nodes",
         "page": page,
-        "nodes": [(one, fleet.nodes[one.name]) for one in page],
+        "nodes": [(node, fleet.nodes[node.name]) for node in page],
         "has_nodes": bool(fleet.snapshot.nodes),
         "states": get_args(HealthFilter),
         "known_labels": fleet.known_labels,
@@ -105,15 +114,15 @@ def _nodes(fleet: Presenter, query: Query) -> Context:
 
 
 def _page(items: Sequence[T], key: Callable[[T], Any], order: str, query: Query) -> "Page[T]":
-    """Unknown comes last in either order."""
+    """Sort and paginate the items. Items whose key is unknown come last in either order."""
     keyed = [(key(item), item) for item in items]
     known = sorted((pair for pair in keyed if pair[0] is not None), key=lambda pair: pair[0], reverse=order == "desc")
     ordered = [*(item for _, item in known), *(item for value, item in keyed if value is None)]
     return Paginator(ordered, PAGE_SIZE).get_page(query.get("page"))
 
 
-ENDPOINTS = LivePage("board/endpoints.html", _endpoints)
-NODES = LivePage("board/nodes.html", _nodes)
+ENDPOINTS = LivePage("live/endpoints.html", _endpoints)
+NODES = LivePage("live/nodes.html", _nodes)
 
 
 class IncidentListParams(LabelParams):
@@ -125,15 +134,21 @@ class IncidentListParams(LabelParams):
 
 
 def _incidents(fleet: Presenter, query: Query) -> Context:
-    chosen = parse_params(IncidentListParams, query)
-    wanted, labels = IncidentFilter(**chosen.wanted.model_dump(exclude={"label"})), chosen.wanted.labels
-    rows = wanted.incidents().only(*LIST_COLUMNS)
+    parsed = parse_params(IncidentListParams, query)
+    incident_filter, labels = IncidentFilter(**parsed.params.model_dump(exclude={"label"})), parsed.params.labels
+    rows = incident_filter.incidents().only(*LIST_COLUMNS)
     if labels:
-        # SQLite cannot look inside JSON as PostgreSQL can, and there are far fewer sets of labels than incidents.
-        sets = rows.order_by().values_list("labels", flat=True).distinct()
-        rows = rows.filter(labels__in=[one for one in sets if has_labels(one, labels)])
-    page, folds = paginate_groups(rows, query.get("page"))
-    return {**chosen.context, "title": "Incidents", "page": page, "incidents": folds, "subject": wanted.subject}
+        # Match the distinct label sets in Python: SQLite lacks PostgreSQL's JSON lookups, and the sets are few.
+        label_sets = rows.order_by().values_list("labels", flat=True).distinct()
+        rows = rows.filter(labels__in=[label_set for label_set in label_sets if has_labels(label_set, labels)])
+    page, groups = paginate_groups(rows, query.get("page"))
+    return {
+        **parsed.context,
+        "title": "Incidents",
+        "page": page,
+        "incidents": groups,
+        "subject": incident_filter.subject,
+    }
 
 
-INCIDENTS = LivePage("screens/incidents.html", _incidents, page_versions.of_incident_list)
+INCIDENTS = LivePage("live/incidents.html", _incidents, page_versions.of_incident_list)

@@ -1,4 +1,4 @@
-"""The live pages. Each is a function from the fleet to a template's context, used for the page and for its updates."""
+"""Serves live pages, and defines the pages of one node, one endpoint and one incident."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -37,32 +37,34 @@ from gpulse.diagnosis.launch import format_command
 Context = dict[str, Any]
 Query = Mapping[str, str]
 
-_RECENT = 8
+_MAX_RECENT = 8
 _MAX_TIMELINE = 300
-_BULKY = ("log_lines", "charts")
+_LARGE_FIELDS = ("log_lines", "charts")
 
 
 @dataclass(frozen=True)
 class LivePage:
+    """A template and the function that builds its context, used for both the page load and its websocket updates."""
+
     template: str
     context: Callable[..., Context]
-    basis: Callable[..., object] | None = (
-        None  # see `gpulse.dashboard.live.page_versions`. Without one it is rendered at every change
-    )
+    # See `gpulse.dashboard.live.page_versions`. A page without a version is rendered at every change in the fleet.
+    version: Callable[..., object] | None = None
 
     def render(
-        self, fleet: Presenter, query: Query, arguments: Mapping[str, Any], allowed: Mapping[str, bool]
+        self, fleet: Presenter, query: Query, arguments: Mapping[str, Any], user_permissions: Mapping[str, bool]
     ) -> tuple[str, SafeString]:
-        """The title and the content. It must hold nothing of one browser's, since many are sent the same."""
+        """Return the title and the content. Many browsers share the content, so it must hold no per-user data."""
         context = self.context(fleet, query, **arguments)
-        return context["title"], render_to_string(self.template, {**context, **allowed})
+        return context["title"], render_to_string(self.template, {**context, **user_permissions})
 
 
-def show(request: HttpRequest, screen: LivePage, **arguments: Any) -> HttpResponse:
-    fleet, allowed = Presenter(timezone.now()), permissions(principal_of(request))
+def show(request: HttpRequest, live_page: LivePage, **arguments: Any) -> HttpResponse:
+    """Serve a live page's first rendering inside live.html, whose script then opens the websocket."""
+    fleet, user_permissions = Presenter(timezone.now()), permissions(principal_of(request))
     evaluated_at, stopwatch = fleet.evaluated_at, Stopwatch()
-    recent_viewers.note()
-    title, content = screen.render(fleet, request.GET.dict(), arguments, allowed)
+    recent_viewers.record()
+    title, content = live_page.render(fleet, request.GET.dict(), arguments, user_permissions)
     fleet.release_references()
     context = {"title": title, "content": content, "evaluated_ms": to_ms(evaluated_at) if evaluated_at else 0}
     return render(request, "live.html", context | {"pace_ms": stopwatch.read().pace_ms})
@@ -71,17 +73,19 @@ def show(request: HttpRequest, screen: LivePage, **arguments: Any) -> HttpRespon
 def _node(fleet: Presenter, query: Query, name: str) -> Context:
     if (node := fleet.nodes.get(name)) is None:
         raise Http404
-    card = fleet.node_card(node)
+    panel = fleet.node_panel(node)
     running = fleet.engines_on(node)
     return {
         "title": name,
-        "card": card,
+        "panel": panel,
         "node": node,
-        "has_missing_gpus": any(tile.reading is None for tile in card.tiles),
-        "engines": [(e, format_command(e.launch), fleet.replicas_by_engine.get(e.pk)) for e in running],
-        "events": node.events.all()[:_RECENT],
+        "has_missing_gpus": any(tile.reading is None for tile in panel.tiles),
+        "engines": [
+            (engine, format_command(engine.launch), fleet.replicas_by_engine.get(engine.pk)) for engine in running
+        ],
+        "events": node.events.all()[:_MAX_RECENT],
         "incidents": _open_and_recent(fleet, "node", name),
-        "has_twin": name in cloned_nodes.cloned_node_names(fleet.now),
+        "is_cloned": name in cloned_nodes.cloned_node_names(fleet.now),
         "lacks_agent_broker": bool(settings.REDIS_URL and not settings.AGENT_BROKER_URL),
         **_range(query),
     }
@@ -95,11 +99,11 @@ def _endpoint(fleet: Presenter, query: Query, name: str) -> Context:
         "endpoint": view,
         "row": fleet.endpoint_row(view),
         "uptime": uptimes(fleet.now, range_length(_range(query)["range"]), view.row)[view.row.pk],
-        "replicas": [fleet.replica_card(replica) for replica in view.replicas],
-        "gateway": fleet.replica_card(view.gateway) if view.gateway else None,
-        "changes": view.row.changes.exclude(kind="benchmark")[:_RECENT],
+        "replicas": [fleet.replica_panel(replica) for replica in view.replicas],
+        "gateway": fleet.replica_panel(view.gateway) if view.gateway else None,
+        "changes": view.row.changes.exclude(kind="benchmark")[:_MAX_RECENT],
         "runs": latest_runs(view.row),
-        "why_no_runs": refusal_reason(view),
+        "benchmark_refusal": refusal_reason(view),
         "incidents": _open_and_recent(fleet, "endpoint", name),
         **_range(query),
     }
@@ -110,7 +114,7 @@ def _incident(fleet: Presenter, query: Query, id: int) -> Context:
     node, timeline = fleet.nodes.get(incident.node or ""), timeline_of(incident)
     node = node if node and incident.is_about_node(node.pk, node.name) else None
     endpoint = next(
-        (one for name, one in fleet.endpoints.items() if incident.is_about_endpoint(one.row.pk, name)), None
+        (view for name, view in fleet.endpoints.items() if incident.is_about_endpoint(view.row.pk, name)), None
     )
     gpus = [gpu for gpu in node.known_gpus if gpu.uuid == incident.gpu] if node else []
     return {
@@ -122,15 +126,17 @@ def _incident(fleet: Presenter, query: Query, id: int) -> Context:
         "figures": {name: value for name, value in incident.figures.items() if value is not None}.items(),
         "timeline": timeline[-_MAX_TIMELINE:],
         "earlier_entries": len(timeline[:-_MAX_TIMELINE]),
-        "longest_note": MAX_NOTE_LENGTH,
+        "max_note_length": MAX_NOTE_LENGTH,
         "charts": charts_in(copy_of(incident)),
-        "parent": Incident.objects.defer(*_BULKY).filter(pk=incident.parent_id).first() if incident.parent_id else None,
+        "parent": Incident.objects.defer(*_LARGE_FIELDS).filter(pk=incident.parent_id).first()
+        if incident.parent_id
+        else None,
         "children": incident.children.only(*LIST_COLUMNS).order_by("pk"),
-        **_silencing(incident, fleet.now),
+        **_silence_context(incident, fleet.now),
     }
 
 
-def _silencing(incident: Incident, now: datetime) -> Context:
+def _silence_context(incident: Incident, now: datetime) -> Context:
     alert_settings, matcher = AlertSettings.load(), matcher_for(incident)
     windows = [window for window in alert_settings.maintenance if window.matches(incident)]
     return {
@@ -152,6 +158,6 @@ def _range(query: Query) -> Context:
     return {"ranges": RANGES, "range": query["range"] if query.get("range") in RANGES else "1h"}
 
 
-NODE = LivePage("screens/node.html", _node, page_versions.of_node_page)
-ENDPOINT = LivePage("screens/endpoint.html", _endpoint, page_versions.of_endpoint_page)
-INCIDENT = LivePage("screens/incident.html", _incident, page_versions.of_incident_page)
+NODE = LivePage("live/node.html", _node, page_versions.of_node_page)
+ENDPOINT = LivePage("live/endpoint.html", _endpoint, page_versions.of_endpoint_page)
+INCIDENT = LivePage("live/incident.html", _incident, page_versions.of_incident_page)

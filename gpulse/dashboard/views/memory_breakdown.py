@@ -1,4 +1,4 @@
-"""Each running engine's ledger and advice, as a page and an API route."""
+"""The page with one running engine's memory breakdown, and the settings that would free memory."""
 
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
@@ -12,23 +12,25 @@ from fleet.models import Node
 from gpulse.dashboard.memory_bar import rank_bars
 
 
-def _nodes_of(picture: FleetSnapshot, subject: str | None) -> list[Node]:
-    """Those whose cards it may hold."""
-    engines = [one for one in picture.engines if engine_subject(one.node_id, one.slot) == subject]
-    replicas = [one for engine in engines for one in picture.replicas_on(engine.node)]
-    replicas += [one for one in picture.replicas if replica_subject(one) == subject]
+def _nodes_of(snapshot: FleetSnapshot, subject: str | None) -> list[Node]:
+    """Return the nodes on which the engine or replica named by `subject` may hold GPUs."""
+    engines = [engine for engine in snapshot.engines if engine_subject(engine.node_id, engine.slot) == subject]
+    replicas = [replica for engine in engines for replica in snapshot.replicas_on(engine.node)]
+    replicas += [replica for replica in snapshot.replicas if replica_subject(replica) == subject]
     return [*(engine.node for engine in engines), *(node for replica in replicas for node in replica.nodes)]
 
 
 def page(request: HttpRequest) -> HttpResponse:
-    picture, subject = load_snapshot(timezone.now()), request.GET.get("of")
-    memory = FleetMemory(picture)
-    engines = (one for node in _nodes_of(picture, subject) for one in memory.engines_of(node))
-    engine = next((one for one in engines if one.occupant.subject == subject), None)
+    snapshot, subject = load_snapshot(timezone.now()), request.GET.get("of")
+    memory = FleetMemory(snapshot)
+    engines = (candidate for node in _nodes_of(snapshot, subject) for candidate in memory.engines_of(node))
+    engine = next((candidate for candidate in engines if candidate.occupant.subject == subject), None)
     if engine is None:
         raise Http404
-    found = describe_breakdown(engine)
-    ranks = rank_bars(found.ranks, found.limiting_rank)
+    result = describe_breakdown(engine)
+    ranks = rank_bars(result.ranks, result.limiting_rank)
     return render(
-        request, "ledger.html", {"title": f"Memory of {found.name}", "engine": engine, "answer": found, "ranks": ranks}
+        request,
+        "memory_breakdown.html",
+        {"title": f"Memory breakdown of {result.name}", "engine": engine, "result": result, "ranks": ranks},
     )

@@ -1,4 +1,4 @@
-"""/metrics: the fleet and gpulse's own health, as Prometheus text."""
+"""/metrics: the fleet and gpulse's own health, in Prometheus's text format."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -23,14 +23,14 @@ from gpulse.core import heartbeats
 from gpulse.dashboard.presenter import Presenter
 
 _GPU_GAUGES = {
-    "memory_total_bytes": "The card's whole memory.",
+    "memory_total_bytes": "The GPU's total memory.",
     "memory_reserved_bytes": "Memory that the driver reserves.",
     "memory_used_bytes": "Memory in use, without the reserved part.",
     "utilization_percent": "Share of the time in which a kernel ran.",
     "temperature_celsius": "Core temperature.",
     "power_watts": "Power draw.",
 }
-_LATENCY_GAUGES = {"ttft": "Time to first text", "itl": "Time between tokens", "total": "Total time"}
+_LATENCY_GAUGES = {"ttft": "Time to first token", "itl": "Inter-token latency", "total": "Total time"}
 
 
 def metrics(request: HttpRequest) -> HttpResponse:
@@ -41,8 +41,11 @@ def metrics(request: HttpRequest) -> HttpResponse:
 
 
 def _gpu_gauges(fleet: Presenter) -> Iterator[bytes]:
-    """prometheus-client takes far longer over these, which are most of the page. No name needs escaping."""
-    cards = [
+    """Yield the per-GPU gauges, which are most of the response.
+
+    They are formatted here because prometheus-client is far slower. Node names and GPU UUIDs need no escaping.
+    """
+    readings = [
         (f'{{gpu="{gpu.uuid}",node="{node.name}"}}', reading)
         for node in fleet.snapshot.nodes
         if node.is_live(fleet.now)
@@ -51,12 +54,16 @@ def _gpu_gauges(fleet: Presenter) -> Iterator[bytes]:
     ]
     for field, description in _GPU_GAUGES.items():
         name = f"gpulse_gpu_{field}"
-        lines = [f"{name}{labels} {value}\n" for labels, one in cards if (value := getattr(one, field)) is not None]
+        lines = [
+            f"{name}{labels} {value}\n"
+            for labels, reading in readings
+            if (value := getattr(reading, field)) is not None
+        ]
         yield f"# HELP {name} {description}\n# TYPE {name} gauge\n{''.join(lines)}".encode()
 
 
 def _gauge(name: str, description: str, labels: list[str], values: Mapping[Any, float | None]) -> Metric:
-    """What is unknown has no series."""
+    """Return a gauge with a series for each value that is known."""
     family = GaugeMetricFamily(f"gpulse_{name}", description, labels=labels)
     for label_values, value in values.items():
         if value is not None:
@@ -85,14 +92,21 @@ class _FleetCollector(Collector):
 
     def _nodes(self, fleet: Presenter) -> Iterator[Metric]:
         nodes = fleet.snapshot.nodes
-        yield _gauge("node_up", "Whether it reports.", ["node"], {(n.name,): n.is_live(fleet.now) for n in nodes})
-        seen = {(node.name,): _timestamp(node.last_seen) for node in nodes}
-        yield _gauge("node_last_report_timestamp_seconds", "When its newest report was taken.", ["node"], seen)
+        yield _gauge(
+            "node_up",
+            "Whether the node is reporting.",
+            ["node"],
+            {(node.name,): node.is_live(fleet.now) for node in nodes},
+        )
+        last_seen = {(node.name,): _timestamp(node.last_seen) for node in nodes}
+        yield _gauge(
+            "node_last_report_timestamp_seconds", "When the node's newest report was taken.", ["node"], last_seen
+        )
 
     def _endpoints(self, fleet: Presenter) -> Iterator[Metric]:
         endpoints = {view.row.name: view for view in fleet.snapshot.endpoints}
         states = {(name, state): view.row.state == state for name, view in endpoints.items() for state in State.values}
-        yield _gauge("endpoint_state", "1 for the state that it is in.", ["endpoint", "state"], states)
+        yield _gauge("endpoint_state", "1 for the endpoint's current state.", ["endpoint", "state"], states)
         for kind, words in _LATENCY_GAUGES.items():
             times = {name: view.latency(f"{kind}_ms") for name, view in endpoints.items()}
             seconds = {(name,): value / 1000 for name, value in times.items() if value is not None}
@@ -107,7 +121,7 @@ class _FleetCollector(Collector):
         depth = queue_depth()
         yield _gauge("report_queue_depth", "Reports that wait in Redis.", [], {(): depth})
         if settings.REDIS_URL:
-            yield _gauge("redis_up", "Whether Redis answers.", [], {(): depth is not None})
+            yield _gauge("redis_up", "Whether Redis responds.", [], {(): depth is not None})
         refused = CounterMetricFamily("gpulse_reports_refused", "Reports that were refused.", labels=["reason"])
         counts = heartbeats.read_counters(REFUSED_COUNTERS)
         for reason in RefusalReason:
@@ -117,7 +131,7 @@ class _FleetCollector(Collector):
     def _delivery(self, now: datetime) -> Iterator[Metric]:
         receivers = list(receivers_with_backlog().values_list("name", "unsent", "refused"))  # type: ignore[misc]
         unsent = {(name,): count for name, count, _ in receivers}
-        yield _gauge("notifications_unsent", "Notifications that a receiver is still owed.", ["receiver"], unsent)
+        yield _gauge("notifications_unsent", "Notifications not yet sent to a receiver.", ["receiver"], unsent)
         refused = {(name,): count for name, _, count in receivers}
         yield _gauge("notifications_refused", "Notifications that were given up.", ["receiver"], refused)
         overdue = Notification.objects.filter(Notification.WAITING, due_at__lte=now)

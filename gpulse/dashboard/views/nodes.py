@@ -1,4 +1,4 @@
-"""The form that adds a node by its dcgm-exporter, and tests the connection first if asked."""
+"""The views that change nodes: add one by its dcgm-exporter, remove one, approve a takeover, forget lost GPUs."""
 
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
@@ -21,15 +21,15 @@ from gpulse.dashboard.forms.exporter import ExporterForm
 @never_cache
 @role_required(Role.ADMIN)
 def add_exporter(request: HttpRequest) -> HttpResponse:
+    """Add a node by its exporter, or with the Test button only show what the exporter reports."""
     form = ExporterForm(request.POST if request.method == "POST" else None)
     context = {"title": "Add a node", "form": form}
-    values = {name: value for name, value in form.cleaned_data.items() if value} if form.is_valid() else None
-    if values is not None and (spec := form.validated(ExporterSpec, values)):
+    if form.is_valid() and (spec := form.validated(ExporterSpec, form.filled_values())):
         try:
             if "test" not in request.POST:
                 return redirect("node", exporters.add(spec).name)
-            page = exporters.scrape_now(spec)
-            context |= {"found": page, "gpus": [reading_of(card) for card in page.cards]}
+            scrape = exporters.scrape_now(spec)
+            context |= {"scrape": scrape, "gpus": [reading_of(gpu) for gpu in scrape.cards]}
         except InputError as error:
             form.add_error(None, f"{'The test failed' if 'test' in request.POST else 'Not saved'}: {error}.")
     return render(request, "add_exporter.html", context, status=400 if form.errors else 200)
@@ -46,8 +46,8 @@ def remove_node(request: HttpRequest, name: str) -> HttpResponse:
 @require_POST
 @role_required(Role.ADMIN)
 def approve_takeover(request: HttpRequest, name: str) -> HttpResponse:
-    node, rival = get_object_or_404(Node, name=name), request.POST.get("rival", "")
-    if rival == node.rival_digest and enrolment.approve_takeover(node, rival):
+    node, takeover_id = get_object_or_404(Node, name=name), request.POST.get("takeover", "")
+    if takeover_id == node.rival_digest and enrolment.approve_takeover(node, takeover_id):
         set_audit_detail(request, f"for the machine at {node.rival_address}")
     else:
         set_audit_detail(request, "nothing was approved")

@@ -1,4 +1,4 @@
-"""The first page: problems, then endpoints, then the GPU grid. Each part is bounded, and has the worst first."""
+"""The overview page: incidents, then endpoints, then the GPU grid. Each list is capped, and has the worst first."""
 
 from typing import get_args
 
@@ -24,7 +24,10 @@ from gpulse.dashboard.query_params import (
 )
 from gpulse.dashboard.views.live_pages import Context, LivePage, Query
 
-MAX_INCIDENTS, MAX_ENDPOINTS, MAX_NODES, MAX_DISCOVERIES = 15, 15, 10, 3
+MAX_INCIDENTS = 15
+MAX_ENDPOINTS = 15
+MAX_NODES = 10
+MAX_DISCOVERIES = 3
 _MAX_ON_WALL = 6
 
 
@@ -35,59 +38,73 @@ class OverviewParams(FleetParams):
 
 
 def _overview(fleet: Presenter, query: Query) -> Context:
-    chosen = parse_params(OverviewParams, query)
-    wanted, standings = chosen.wanted, fleet.standings
-    endpoints, nodes = standings.endpoints(wanted.labels, wanted.state), standings.nodes(wanted.labels, wanted.state)
-    shown = sorted(endpoints, key=lambda one: one.urgency)[: _MAX_ON_WALL if wanted.wall else MAX_ENDPOINTS]
-    troubled = sorted((one for one in nodes if one.health != "ok"), key=lambda one: one.health.rank)
-    uptime, marks = fleet.uptimes(range_length(wanted.range)), "".join([one.marks for one in nodes])
-    receivers = fleet.unhurried("receivers", lambda: list(receivers_with_backlog()))
-    hosts = {one.pk for one in nodes}
-    found = [one for one in fleet.discoveries if one.engine.node_id in hosts]
+    parsed = parse_params(OverviewParams, query)
+    params, fleet_health = parsed.params, fleet.health
+    endpoints, nodes = (
+        fleet_health.endpoints(params.labels, params.state),
+        fleet_health.nodes(params.labels, params.state),
+    )
+    shown = sorted(endpoints, key=lambda endpoint: endpoint.urgency)[: _MAX_ON_WALL if params.wall else MAX_ENDPOINTS]
+    unhealthy = sorted((node for node in nodes if node.level != "ok"), key=lambda node: node.level.rank)
+    uptime, marks = fleet.uptimes(range_length(params.range)), "".join([node.marks for node in nodes])
+    receivers = fleet.briefly_cached("receivers", lambda: list(receivers_with_backlog()))
+    node_ids = {node.pk for node in nodes}
+    discoveries = [discovery for discovery in fleet.discoveries if discovery.engine.node_id in node_ids]
     return {
-        **chosen.context,
-        **_incidents(fleet, wanted),
-        "is_filtered": bool(wanted.label or wanted.state),
+        **parsed.context,
+        **_incidents(fleet, params),
+        "is_filtered": bool(params.label or params.state),
         "states": get_args(HealthFilter),
         "colours": get_args(Colour),
         "ranges": RANGES,
         "known_labels": fleet.known_labels,
-        "tallies": [
-            ("endpoint", "endpoints", len(endpoints), count_levels("".join([one.health[0] for one in endpoints]))),
-            ("node", "nodes", len(nodes), count_levels("".join([one.health[0] for one in nodes]))),
+        "health_counts": [
+            (
+                "endpoint",
+                "endpoints",
+                len(endpoints),
+                count_levels("".join([endpoint.level[0] for endpoint in endpoints])),
+            ),
+            ("node", "nodes", len(nodes), count_levels("".join([node.level[0] for node in nodes]))),
             ("GPU", "", len(marks), count_levels(marks)),
         ],
-        "endpoints": [(fleet.endpoint_row(one.view), one.health, uptime[one.view.row.pk]) for one in shown],
+        "endpoints": [
+            (fleet.endpoint_row(endpoint.view), endpoint.level, uptime[endpoint.view.row.pk]) for endpoint in shown
+        ],
         "endpoint_count": len(endpoints),
-        "are_the_rest_ok": bool(shown) and shown[-1].health == "ok",
+        "are_the_rest_ok": bool(shown) and shown[-1].level == "ok",
         "has_endpoints": bool(fleet.snapshot.endpoints),
         "has_nodes": bool(fleet.snapshot.nodes),
-        "discoveries": found[:MAX_DISCOVERIES],
-        "discovery_count": len(found),
-        "grid": GpuGrid(fleet, nodes, wanted.colour),
-        "troubled": troubled[:MAX_NODES],
-        "troubled_count": len(troubled),
+        "discoveries": discoveries[:MAX_DISCOVERIES],
+        "discovery_count": len(discoveries),
+        "grid": GpuGrid(fleet, nodes, params.colour),
+        "unhealthy_nodes": unhealthy[:MAX_NODES],
+        "unhealthy_node_count": len(unhealthy),
         "has_no_receiver": not receivers and not settings.DEMO,
         "failing_receivers": [receiver for receiver in receivers if receiver.last_error],
-        "refused": fleet.unhurried("refused", lambda: heartbeats.read_counters(REFUSED_COUNTERS)).items(),
+        "refused": fleet.briefly_cached("refused", lambda: heartbeats.read_counters(REFUSED_COUNTERS)).items(),
     }
 
 
-def _incidents(fleet: Presenter, wanted: OverviewParams) -> Context:
-    labels = wanted.labels
+def _incidents(fleet: Presenter, params: OverviewParams) -> Context:
+    labels = params.labels
     matching = fleet.open_incidents
-    if labels or wanted.state:
-        fitting = {
-            one for one in SEVERITY_RANKS if HealthLevel("ok" if one == Severity.INFO else one).fits(wanted.state)
+    if labels or params.state:
+        severities = {
+            severity
+            for severity in SEVERITY_RANKS
+            if HealthLevel("ok" if severity == Severity.INFO else severity).matches(params.state)
         }
-        matching = [one for one in matching if one.severity in fitting and has_labels(one.labels, labels)]
-    folds = sorted(group_incidents(matching), key=_urgency)
-    major, minor = [one for one in folds if not one.is_minor], [one for one in folds if one.is_minor]
+        matching = [
+            incident for incident in matching if incident.severity in severities and has_labels(incident.labels, labels)
+        ]
+    groups = sorted(group_incidents(matching), key=_urgency)
+    major, minor = [group for group in groups if not group.is_minor], [group for group in groups if group.is_minor]
     return {
         "title": f"({len(major)}) Overview" if major else "Overview",
-        "incidents": major[: _MAX_ON_WALL if wanted.wall else MAX_INCIDENTS],
+        "incidents": major[: _MAX_ON_WALL if params.wall else MAX_INCIDENTS],
         "incident_count": len(major),
-        "over_count": sum(one.is_over for one in major),
+        "ended_count": sum(group.is_over for group in major),
         "worst": major[0].severity if major and not major[0].is_over else None,
         "minor": minor[:MAX_INCIDENTS],
         "minor_count": len(minor),
@@ -96,13 +113,13 @@ def _incidents(fleet: Presenter, wanted: OverviewParams) -> Context:
 
 
 def _count_major(incidents: list[Incident]) -> int:
-    return sum(one.severity != "info" for one in incidents)
+    return sum(incident.severity != "info" for incident in incidents)
 
 
-def _urgency(one: IncidentGroup) -> tuple[bool, int, bool, int]:
-    """What is still happening comes first. Among equals, what nobody has seen to, and then what inhibits most."""
-    is_seen_to = bool(one.incident.acknowledged_at or one.incident.silenced_until)
-    return one.is_over, -SEVERITY_RANKS[one.severity], is_seen_to, -len(one.children)
+def _urgency(group: IncidentGroup) -> tuple[bool, int, bool, int]:
+    """Return a sort key: ongoing first, then by severity, then unhandled first, then by incidents inhibited."""
+    is_handled = bool(group.incident.acknowledged_at or group.incident.silenced_until)
+    return group.is_over, -SEVERITY_RANKS[group.severity], is_handled, -len(group.children)
 
 
-OVERVIEW = LivePage("screens/overview.html", _overview)
+OVERVIEW = LivePage("live/overview.html", _overview)

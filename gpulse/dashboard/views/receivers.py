@@ -34,19 +34,20 @@ def receivers(request: HttpRequest, name: str | None = None) -> HttpResponse:
                 raise InputError(f"there is already a receiver named {spec.name}")
             if register.save_receiver(spec) == SaveResult.KEY_DROPPED:
                 messages.warning(
-                    request, "Its secret was dropped, because it has a new scheme, host or port. Edit it to set one."
+                    request,
+                    "The receiver's secret was dropped, because its scheme, host or port changed. Enter it again.",
                 )
         except InputError as error:
             form.add_error(None, f"Not saved: {error}.")
         else:
             return redirect("receivers")
     listed = list(receivers_with_backlog().filter(name=name) if name else receivers_with_backlog())
-    has_heartbeat = not all(one.takes_incidents for one in listed)
+    has_heartbeat = not all(row.takes_incidents for row in listed)
     context = {
         "title": name or "Receivers",
         "name": name,
         "form": form,
-        "kinds": {word: target.title for word, target in KINDS.items()},
+        "kinds": {key: config.title for key, config in KINDS.items()},
         "receivers": listed,
         "attempts": attempts_of(name)[: 100 if name else 10],
         "lacks_heartbeat": not (name or has_heartbeat or settings.DEMO),

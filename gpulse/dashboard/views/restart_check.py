@@ -1,4 +1,4 @@
-"""Which running engines would not come back from a restart or an upgrade, and which dead ones still hold a card."""
+"""The Restart check page: which engines would not start after a restart or upgrade, and orphaned workers."""
 
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
@@ -15,19 +15,19 @@ from gpulse.diagnosis.memory.settings import NEWEST_VLLM
 
 
 def page(request: HttpRequest) -> HttpResponse:
-    picture, version = load_snapshot(timezone.now()), request.GET.get("version", "").strip()
+    snapshot, version = load_snapshot(timezone.now()), request.GET.get("version", "").strip()
     context: dict[str, object] = {
-        "title": "Would it come back?",
+        "title": "Restart check",
         "version": version,
         "newest": NEWEST_VLLM,
-        "orphans": find_orphans(picture),
-        "silent": [node for node in picture.nodes if not node.is_live(picture.now)],
+        "orphans": find_orphans(snapshot),
+        "nodes_not_reporting": [node for node in snapshot.nodes if not node.is_live(snapshot.now)],
     }
     try:
-        rows = check_restarts(picture, version)
+        rows = check_restarts(snapshot, version)
     except InputError as error:
-        return render(request, "comeback.html", context | {"error": error}, status=400)
+        return render(request, "restart_check.html", context | {"error": error}, status=400)
     context["count"] = len(rows)
-    context["troubled"] = [row for row in rows if row[0].verdict is not FitVerdict.STARTS]
-    context["fine"] = [row for row in rows if row[0].verdict is FitVerdict.STARTS]
-    return render(request, "comeback.html", context)
+    context["at_risk"] = [row for row in rows if row[0].verdict is not FitVerdict.STARTS]
+    context["passing"] = [row for row in rows if row[0].verdict is FitVerdict.STARTS]
+    return render(request, "restart_check.html", context)

@@ -1,4 +1,4 @@
-"""The pages that list the rules and tune them."""
+"""The pages that list the alert rules and override their options."""
 
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
@@ -44,18 +44,20 @@ def save_settings(request: HttpRequest) -> HttpResponse:
 def tune(request: HttpRequest, name: str) -> HttpResponse:
     rule = describe_rule(rule_named(name), AlertSettings.load())
     forms = RuleForms(request.POST or None, rule)
-    tuning = forms.tuning()
+    overrides = forms.rule_overrides()
     if forms.version.is_stale:
         stored = RuleForms(None, rule)
-        forms.fleet.add_error(None, forms.version.conflict("this rule's tuning", [stored.fleet, *stored.overrides]))
-    elif tuning:
+        forms.fleet.add_error(None, forms.version.conflict("this rule's options", [stored.fleet, *stored.overrides]))
+    elif overrides:
         try:
-            rule_settings.tune_rule(name, tuning)
+            rule_settings.tune_rule(name, overrides)
         except InputError as error:
             forms.fleet.add_error(None, f"Not saved: {error}.")
         else:
             messages.success(request, f"Saved {name}.")
-            for warning in (one for part in tuning.overrides for one in warnings_for(Matcher(labels=part.labels))):
+            for warning in (
+                text for override in overrides.overrides for text in warnings_for(Matcher(labels=override.labels))
+            ):
                 messages.warning(request, warning)
             return redirect("rules")
     context = {"title": f"Tune {name}", "rule": rule, "forms": forms}

@@ -12,16 +12,16 @@ _TITLES = {"gpu": "GPU", "job": "Slurm job"}
 
 
 def page(request: HttpRequest) -> HttpResponse:
-    chosen = parse_params(SearchQuery, request.GET.dict())
-    things = chosen.wanted.of_any_kind()
-    shown = Paginator(chosen.wanted.narrowed(things), PAGE_SIZE).get_page(request.GET.get("page"))
-    kinds = [thing.kind for thing in things]
+    parsed = parse_params(SearchQuery, request.GET.dict())
+    results = parsed.params.search_all()
+    shown = Paginator(parsed.params.filter_by_kind(results), PAGE_SIZE).get_page(request.GET.get("page"))
+    kinds = [result.kind for result in results]
     context = {
-        **chosen.context,
+        **parsed.context,
         "title": "Search",
-        "searched": chosen.wanted.q.strip(),
+        "searched": parsed.params.q.strip(),
         "page": shown,
-        "hits": [(_TITLES.get(thing.kind, thing.kind), thing.as_hit()) for thing in shown],
+        "hits": [(_TITLES.get(result.kind, result.kind), result.as_hit()) for result in shown],
         "kinds": [(kind, _TITLES.get(kind, kind), kinds.count(kind)) for kind in dict.fromkeys(kinds)],
     }
-    return render(request, "board/search.html", context, status=400 if chosen.mistakes else 200)
+    return render(request, "search.html", context, status=400 if parsed.errors else 200)

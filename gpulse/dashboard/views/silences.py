@@ -52,7 +52,7 @@ def end(request: HttpRequest, id: int, incident: int | None = None) -> HttpRespo
 @role_required(Role.ADMIN)
 @one_save_at_a_time
 def add_window(request: HttpRequest) -> HttpResponse:
-    """It replaces a window of the same name only if the form carries that window's present version."""
+    """Save a maintenance window. It replaces one of the same name only if the form has that window's version."""
     form, version = MaintenanceWindowForm(request.POST, prefix="window"), request.POST.get(VERSION_FIELD, "")
     if form.is_valid() and (window := form.validated(MaintenanceWindow, form.given())):
         stored = rule_settings.window_named(window.name)
@@ -82,12 +82,12 @@ def remove_window(request: HttpRequest, name: str) -> HttpResponse:
     return _done(request, f"The window {name} is removed.")
 
 
-def _done(request: HttpRequest, news: str, matcher: Matcher | None = None) -> HttpResponse:
-    set_audit_detail(request, news)
-    messages.success(request, news)
+def _done(request: HttpRequest, message: str, matcher: Matcher | None = None) -> HttpResponse:
+    set_audit_detail(request, message)
+    messages.success(request, message)
     for warning in warnings_for(matcher) if matcher else []:
         messages.warning(request, warning)
-    return redirect(reverse("silences") + "#")  # else the browser keeps the form's anchor, below the news
+    return redirect(reverse("silences") + "#")  # or the browser would keep the form's anchor, below the message
 
 
 def _version_of(window: MaintenanceWindow) -> str:
@@ -95,7 +95,7 @@ def _version_of(window: MaintenanceWindow) -> str:
 
 
 def _show(
-    request: HttpRequest, window_version: str = "", **refused: SilenceForm | MaintenanceWindowForm
+    request: HttpRequest, window_version: str = "", **invalid_forms: SilenceForm | MaintenanceWindowForm
 ) -> HttpResponse:
     now, edited = timezone.now(), rule_settings.window_named(request.GET.get("window", ""))
     context = {
@@ -111,4 +111,4 @@ def _show(
         else MaintenanceWindowForm(None, prefix="window"),
         "window_version": _version_of(edited) if edited else window_version,
     }
-    return render(request, "silences.html", context | refused, status=400 if refused else 200)
+    return render(request, "silences.html", context | invalid_forms, status=400 if invalid_forms else 200)

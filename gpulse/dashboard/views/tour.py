@@ -1,4 +1,4 @@
-"""The demo's tour: five incidents that really happened to someone, and where each plays in the simulated fleet."""
+"""The demo's tour: five publicly reported problems, each linked to its incident in the simulated fleet."""
 
 from django.conf import settings
 from django.urls import path
@@ -8,8 +8,8 @@ from gpulse.capacity.models import Run
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.views.live_pages import Context, LivePage, Query, show
 
-# Name in the template -> the incident that it links to.
-_SCENES: dict[str, dict[str, str | None]] = {
+# A name in the template -> the filters that find the incident to link to.
+_TOUR_INCIDENTS: dict[str, dict[str, str | None]] = {
     "stuck": {"endpoint": "burst", "rule": "stuck-queue"},
     "old_pytorch": {"endpoint": "burst-5090", "parent": None},
     "crash_loop": {"endpoint": "assistant", "rule": "crash-loop"},
@@ -24,9 +24,9 @@ def _tour(fleet: Presenter, query: Query) -> Context:
     return {
         "title": "Tour",
         "run": Run.objects.filter(endpoint__name="support").order_by("pk").values_list("pk", flat=True).first(),
-        **{name: newest.filter(**wanted).first() for name, wanted in _SCENES.items()},
+        **{name: newest.filter(**filters).first() for name, filters in _TOUR_INCIDENTS.items()},
     }
 
 
-TOUR = LivePage("screens/tour.html", _tour)
-urlpatterns = [path("tour", show, {"screen": TOUR}, name="tour")] if settings.DEMO else []
+TOUR = LivePage("live/tour.html", _tour)
+urlpatterns = [path("tour", show, {"live_page": TOUR}, name="tour")] if settings.DEMO else []

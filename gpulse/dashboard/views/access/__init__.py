@@ -1,1 +1,1 @@
-"""Signing in, the Settings pages, and who may hold a socket."""
+"""The sign-in page and the Settings pages."""

@@ -20,9 +20,9 @@ _PER_PAGE = 50
 @role_required(Role.ADMIN)
 def page(request: HttpRequest) -> HttpResponse:
     form = AuditFilterForm(request.GET, label_suffix="")
-    given = {name: value for name, value in form.cleaned_data.items() if value} if form.is_valid() else {}
-    only = form.validated(AuditFilter, given)
-    entries = only.entries() if only and not form.errors else AuditEntry.objects.none()
+    given = form.filled_values()
+    audit_filter = form.validated(AuditFilter, given)
+    entries = audit_filter.entries() if audit_filter and not form.errors else AuditEntry.objects.none()
     context = {
         "title": "Audit log",
         "form": form,

@@ -1,4 +1,4 @@
-"""Signing in with a password, and changing one's own."""
+"""The sign-in page, and the page where users change their own password."""
 
 from typing import Any
 
@@ -23,15 +23,15 @@ from gpulse.dashboard.submissions.recovery import show_unsent_note
 class SignInView(LoginView):
     template_name = "sign_in.html"
 
-    def get_context_data(self, **given: Any) -> dict[str, Any]:
-        principal_of(self.request)  # it notes why single sign-on did not let them in
-        context = super().get_context_data(**given)
+    def get_context_data(self, **kwargs: Any) -> dict[str, Any]:
+        principal_of(self.request)  # sets SSO_REFUSAL if single sign-on refused the user
+        context = super().get_context_data(**kwargs)
         return context | {"title": "Sign in", "sso_refusal": self.request.META.get(SSO_REFUSAL)}
 
     def post(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         form = self.get_form()
         name = form.fields["username"].to_python(request.POST.get("username", "")) or ""
-        # What is not a user's name may be their password, typed into the wrong box.
+        # Do not log an unknown name: it may be a password, typed into the wrong box.
         audit_middleware.set_audit_actor(
             request, user.username if (user := users.find_user(name)) else "an unknown name"
         )
@@ -48,10 +48,10 @@ class SignInView(LoginView):
         show_unsent_note(request, response)
         return response
 
-    def _refuse(self, name: str, why: str, status: int) -> HttpResponse:
-        audit_middleware.set_audit_detail(self.request, why.partition(":")[0])
-        blank = self.get_form_class()(self.request, initial={"username": name})  # a bound one would check the password
-        return self.render_to_response(self.get_context_data(form=blank, refusal=why), status=status)
+    def _refuse(self, name: str, reason: str, status: int) -> HttpResponse:
+        audit_middleware.set_audit_detail(self.request, reason.partition(":")[0])
+        blank = self.get_form_class()(self.request, initial={"username": name})  # a bound form would check the password
+        return self.render_to_response(self.get_context_data(form=blank, refusal=reason), status=status)
 
 
 @never_cache

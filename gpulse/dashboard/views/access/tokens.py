@@ -17,16 +17,16 @@ from gpulse.dashboard.forms.access import TokenForm
 @never_cache
 @role_required(Role.ADMIN)
 def page(request: HttpRequest) -> HttpResponse:
-    form, made = TokenForm(request.POST if request.method == "POST" else None, label_suffix=""), None
+    form, created = TokenForm(request.POST if request.method == "POST" else None, label_suffix=""), None
     if form.is_valid():
         given = form.cleaned_data | {"expires_in": form.cleaned_data["expires_in"] or None}
         try:
             if spec := form.validated(TokenSpec, given):
-                form, made = TokenForm(label_suffix=""), new_token(request, spec)
+                form, created = TokenForm(label_suffix=""), new_token(request, spec)
         except InputError as error:
             form.add_error(None, f"Not created: {error}.")
     tokens = [describe_token(token) for token in tokens_newest_first()]
-    context = {"title": "Tokens", "tokens": tokens, "form": form, "made": made}
+    context = {"title": "Tokens", "tokens": tokens, "form": form, "created": created}
     return render(request, "access/tokens.html", context, status=400 if form.errors else 200)
 
 

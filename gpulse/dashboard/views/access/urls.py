@@ -1,3 +1,5 @@
+"""The URLs of the sign-in page and the Settings pages."""
+
 from django.contrib.auth.views import LogoutView
 from django.urls import path
 

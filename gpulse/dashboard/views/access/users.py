@@ -30,7 +30,7 @@ def page(request: HttpRequest) -> HttpResponse:
             form.add_error(None, f"Not added: {error}.")
         else:
             set_audit_detail(request, f"{spec.name}, role {spec.role}")
-            return _show(request, whose=user.username, password=password)
+            return _show(request, username=user.username, password=password)
     return _show(request, 400, form=form)
 
 
@@ -38,14 +38,14 @@ def page(request: HttpRequest) -> HttpResponse:
 @role_required(Role.ADMIN)
 def change(request: HttpRequest, name: str) -> HttpResponse:
     user, form = user_or_404(name), UserChangeForm(request.POST)
-    if not form.is_valid() or (wanted := form.validated(UserChange, form.cleaned_data)) is None:
+    if not form.is_valid() or (spec := form.validated(UserChange, form.cleaned_data)) is None:
         return _show(request, 400, problem="choose viewer, operator or admin")
     try:
-        news = users.change_user(user, role=Role(wanted.role) if wanted.role else None, disabled=wanted.disabled)
+        summary = users.change_user(user, role=Role(spec.role) if spec.role else None, disabled=spec.disabled)
     except users.UserConflict as error:
         return _show(request, 409, problem=error)
-    set_audit_detail(request, news)
-    messages.success(request, f"{user.username}: {news}.")
+    set_audit_detail(request, summary)
+    messages.success(request, f"{user.username}: {summary}.")
     return redirect("account" if user == request.user else "users")
 
 
@@ -55,7 +55,7 @@ def change(request: HttpRequest, name: str) -> HttpResponse:
 def reset_password(request: HttpRequest, name: str) -> HttpResponse:
     user = user_or_404(name)
     try:
-        return _show(request, whose=user.username, password=users.reset_password(user))
+        return _show(request, username=user.username, password=users.reset_password(user))
     except users.UserConflict as error:
         return _show(request, 409, problem=error)
 
@@ -78,7 +78,7 @@ def remove(request: HttpRequest, name: str) -> HttpResponse:
     return redirect("users")
 
 
-def _show(request: HttpRequest, status: int = 200, **more: object) -> HttpResponse:
+def _show(request: HttpRequest, status: int = 200, **extra: object) -> HttpResponse:
     owners = set(Token.objects.values_list("owner__username", flat=True))
     context = {"title": "Users", "users": all_users(), "roles": ROLES, "sso": settings.SSO, "token_owners": owners}
-    return render(request, "access/users.html", context | {"form": UserForm(label_suffix="")} | more, status=status)
+    return render(request, "access/users.html", context | {"form": UserForm(label_suffix="")} | extra, status=status)

@@ -1,4 +1,4 @@
-"""The list of runs and a run's own page. Both are live."""
+"""The live pages of benchmarks: the list of runs, and one run."""
 
 from urllib.parse import urlencode
 
@@ -23,32 +23,32 @@ _PAGE_SIZE = 50
 
 def _runs(fleet: Presenter, query: Query) -> Context:
     try:
-        wanted = RunFilter(endpoint=query.get("endpoint", ""))
+        params = RunFilter(endpoint=query.get("endpoint", ""))
     except ValidationError:
-        wanted = RunFilter()
+        params = RunFilter()
     return {
         "title": "Benchmarks",
-        "page": Paginator(wanted.runs(), _PAGE_SIZE).get_page(query.get("page")),
-        "wanted": wanted,
-        "query": QueryDict(urlencode(wanted.model_dump(exclude_defaults=True))),
+        "page": Paginator(params.runs(), _PAGE_SIZE).get_page(query.get("page")),
+        "params": params,
+        "query": QueryDict(urlencode(params.model_dump(exclude_defaults=True))),
     }
 
 
 def _run(fleet: Presenter, query: Query, id: int) -> Context:
     measured = result_of(run := run_by_id(id))
     sweep = measured if isinstance(measured, Sweep) else None
-    shown = (measured.best and measured.best.result) if isinstance(measured, Sweep) else measured
+    result = (measured.best and measured.best.result) if isinstance(measured, Sweep) else measured
     return {
         "title": f"Run {run.pk}",
         "run": run,
-        "standing": status_reason(run, fleet.now),
+        "status_reason": status_reason(run, fleet.now),
         "sweep": sweep,
         "steps": sorted(sweep.steps, key=lambda step: step.rate) if sweep else [],
         "curves": curves_of(sweep) if sweep else [],
-        "result": shown,
-        "latencies": latency_table(shown) if shown else None,
+        "result": result,
+        "latencies": latency_table(result) if result else None,
         "load": load_settings(run, measured).items(),
-        "facts": {name: value for name, value in describe_setup(run).items() if value}.items(),
+        "setup": {name: value for name, value in describe_setup(run).items() if value}.items(),
         "charts": charts_of(run, measured),
         "command": command_for(run),
     }

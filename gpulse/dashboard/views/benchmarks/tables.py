@@ -1,22 +1,23 @@
-"""A result's figures as rows, and in words."""
+"""Turns a benchmark result into the labelled rows that its page shows."""
 
 import re
 from dataclasses import dataclass
 
+from gpulse.alerts.incidents.figure_labels import figure_label
 from gpulse.bench.result import Result, Sweep
 from gpulse.capacity.models import Run
 
 LATENCY_NAMES = {
-    "ttft": "Time to first token",
-    "tpot": "Time per output token",
-    "itl": "Time between chunks",
-    "e2el": "End to end",
+    "ttft": "TTFT",
+    "tpot": "TPOT",
+    "itl": "ITL",
+    "e2el": "End-to-end latency",
 }
 _METRIC_LABELS = {
-    "best_rate": "Highest rate that met the objective, a second",
-    "request_throughput": "Requests a second",
-    "request_goodput": "Requests a second within the objective",
-    "output_throughput": "Output tokens a second",
+    "best_rate": "Highest rate that met the SLO, requests/s",
+    "request_throughput": "Requests/s",
+    "request_goodput": "Goodput, requests/s",
+    "output_throughput": "Output tokens/s",
     "failed_percent": "Failed requests, %",
 }
 
@@ -28,37 +29,37 @@ class LatencyTable:
 
 
 def latency_table(result: Result) -> LatencyTable:
-    spreads = {LATENCY_NAMES[metric]: spread for metric, spread in result.latencies.items()}
-    if spreads and result.client_wait:
-        spreads["Waiting in the client, not counted above"] = result.client_wait
-    percentiles = sorted({name for spread in spreads.values() for name in spread.percentiles_ms}, key=float)
+    by_label = {LATENCY_NAMES[metric]: stats for metric, stats in result.latencies.items()}
+    if by_label and result.client_wait:
+        by_label["Waiting in the client, not counted above"] = result.client_wait
+    percentiles = sorted({name for stats in by_label.values() for name in stats.percentiles_ms}, key=float)
     rows = [
-        (name, [spread.mean_ms, spread.median_ms, *map(spread.percentiles_ms.get, percentiles)])
-        for name, spread in spreads.items()
+        (name, [stats.mean_ms, stats.median_ms, *map(stats.percentiles_ms.get, percentiles)])
+        for name, stats in by_label.items()
     ]
     return LatencyTable(percentiles, rows)
 
 
 def metric_label(key: str) -> str:
-    """For one of vLLM's result keys."""
-    if found := re.fullmatch(r"(.+)_(ttft|tpot|itl|e2el)_ms", key):
-        return f"{LATENCY_NAMES[found[2]]}, {found[1]}, ms"
-    return _METRIC_LABELS.get(key, key)
+    """Return the label for one of the keys in vLLM's benchmark results."""
+    if match := re.fullmatch(r"(.+)_(ttft|tpot|itl|e2el)_ms", key):
+        return f"{LATENCY_NAMES[match[2]]}, {match[1]}, ms"
+    return _METRIC_LABELS.get(key) or figure_label(key)
 
 
 def load_settings(run: Run, measured: Result | Sweep | None) -> dict[str, object]:
-    """What was asked of the endpoint, as far as is known."""
-    plan = run.wish.plan if run.wish else measured.plan if measured else None
+    """Return the known settings of the load that the run sent, by label."""
+    plan = run.spec.plan if run.spec else measured.plan if measured else None
     result = measured if isinstance(measured, Result) else None
-    facts: dict[str, object] = {}
-    if asked := result or plan:
-        facts = {"Backend": asked.backend, "Concurrency limit": asked.max_concurrency or "none"}
+    settings: dict[str, object] = {}
+    if source := result or plan:
+        settings = {"Backend": source.backend, "Concurrency limit": source.max_concurrency or "none"}
         if not run.is_sweep:
-            rate = f"{asked.request_rate:g} a second" if asked.request_rate else "unlimited"
-            facts |= {"Requests": asked.num_prompts, "Rate": "rising" if plan and plan.ramp_up else rate}
-    if run.wish:
-        facts["Random prompts"] = f"{run.wish.plan.input_len:,} tokens in, {run.wish.plan.output_len:,} out"
-    facts["Objective"] = measured.objective if isinstance(measured, Sweep) else plan and plan.goodput
+            rate = f"{source.request_rate:g} a second" if source.request_rate else "unlimited"
+            settings |= {"Requests": source.num_prompts, "Rate": "rising" if plan and plan.ramp_up else rate}
+    if run.spec:
+        settings["Random prompts"] = f"{run.spec.plan.input_len:,} tokens in, {run.spec.plan.output_len:,} out"
+    settings["SLO"] = measured.objective if isinstance(measured, Sweep) else plan and plan.goodput
     if result:
-        facts |= {"Dataset": result.dataset, "Measured by": "vllm bench serve" if result.tool == "vllm" else None}
-    return {name: value for name, value in facts.items() if value}
+        settings |= {"Dataset": result.dataset, "Measured by": "vllm bench serve" if result.tool == "vllm" else None}
+    return {name: value for name, value in settings.items() if value}

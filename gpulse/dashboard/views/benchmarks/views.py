@@ -1,3 +1,5 @@
+"""The views that start, upload, compare, cancel and delete benchmark runs."""
+
 from django.contrib import messages
 from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest, HttpResponse
@@ -27,13 +29,16 @@ def start(request: HttpRequest) -> HttpResponse:
     endpoints = [(view, refusal_reason(view)) for view in load_snapshot(now).endpoints]
     chosen = [pair for pair in endpoints if pair[0].row.name == request.GET.get("endpoint")]
     if not chosen or chosen[0][1]:
-        context = {"title": "Start a benchmark", "endpoints": chosen or sorted(endpoints, key=lambda one: bool(one[1]))}
+        context = {
+            "title": "Start a benchmark",
+            "endpoints": chosen or sorted(endpoints, key=lambda pair: bool(pair[1])),
+        }
         return render(request, "benchmarks/choose.html", context, status=409 if request.method == "POST" else 200)
     endpoint, is_sweep = chosen[0][0], request.GET.get("kind") == "sweep"
     form = RunForm(request.POST or None, endpoint, is_sweep)
-    if wish := form.spec():
+    if run_request := form.spec():
         try:
-            return redirect("benchmark", queue_run(wish, actor, now).pk)
+            return redirect("benchmark", queue_run(run_request, actor, now).pk)
         except InputError as error:
             form.add_error(None, f"Not started: {error}.")
     page = {"title": f"Benchmark {endpoint.row.name}", "form": form, "is_sweep": is_sweep}
@@ -45,40 +50,45 @@ def upload_file(request: HttpRequest) -> HttpResponse:
     form = UploadForm(request.POST if request.method == "POST" else None, request.GET.get("endpoint", ""))
     if spec := form.spec():
         try:
-            done = upload(read_uploaded_file(request), spec, actor, timezone.now())
+            uploaded = upload(read_uploaded_file(request), spec, actor, timezone.now())
         except (InputError, RequestDataTooBig) as error:
             form.add_error(None, sentence(error))
         else:
-            known = len(done.runs) - done.new_count
+            duplicates = len(uploaded.runs) - uploaded.new_count
             messages.success(
-                request, f"Added {done.new_count} run(s)." + f" {known} had been added before." * bool(known)
+                request,
+                f"Added {uploaded.new_count} run(s)." + f" {duplicates} had been added before." * bool(duplicates),
             )
-            return redirect("benchmark", done.runs[0].pk) if len(done.runs) == 1 else redirect("benchmarks")
-    context = {"title": "Upload a result", "form": form, "most_bytes": MAX_BYTES}
+            return redirect("benchmark", uploaded.runs[0].pk) if len(uploaded.runs) == 1 else redirect("benchmarks")
+    context = {"title": "Upload a result", "form": form, "max_bytes": MAX_BYTES}
     return render(request, "benchmarks/upload.html", context, status=400 if form.errors else 200)
 
 
 @require_safe
 def compare(request: HttpRequest) -> HttpResponse:
+    """Compare two runs. By default, the newest run with the previous one of the same kind and endpoint."""
     runs = Run.objects.exclude(summary_json={}).select_related("endpoint").defer(*LARGE_FIELDS)
     choices = list(runs[:_MAX_CHOICES])
-    before, after = (_asked_for(request, name) for name in ("before", "after"))
+    before, after = (_run_in_query(request, name) for name in ("before", "after"))
     after = after or next(iter(choices), None)
     if after and before is None:
-        alike = runs.filter(is_sweep=after.is_sweep).exclude(pk=after.pk)
-        before = alike.filter(endpoint=after.endpoint_id, dated_at__lte=after.dated_at).first() or alike.first()
+        same_kind = runs.filter(is_sweep=after.is_sweep).exclude(pk=after.pk)
+        before = same_kind.filter(endpoint=after.endpoint_id, dated_at__lte=after.dated_at).first() or same_kind.first()
     choices += [run for run in dict.fromkeys((before, after)) if run and run not in choices]
     context: dict[str, object] = {"title": "Compare runs", "choices": choices, "before": before, "after": after}
     try:
         if before and after:
             comparison = compare_runs(before, after)
-            context |= {"comparison": comparison, "rows": [(metric_label(one.name), one) for one in comparison.changes]}
+            context |= {
+                "comparison": comparison,
+                "rows": [(metric_label(change.name), change) for change in comparison.changes],
+            }
     except InputError as error:
         return render(request, "benchmarks/compare.html", context | {"error": error}, status=400)
     return render(request, "benchmarks/compare.html", context)
 
 
-def _asked_for(request: HttpRequest, name: str) -> Run | None:
+def _run_in_query(request: HttpRequest, name: str) -> Run | None:
     text = request.GET.get(name, "")
     return run_by_id(int(text[:30])) if text.isdecimal() else None
 

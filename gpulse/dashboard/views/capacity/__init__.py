@@ -1,1 +1,1 @@
-"""The pages of supply, placement and cost."""
+"""The Capacity pages: GPU allocation, Forecast, Placement, What if, Cost and Prices."""

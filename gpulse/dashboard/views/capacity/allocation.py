@@ -1,4 +1,4 @@
-"""The page of supply."""
+"""The GPU allocation page, which shows how many GPUs are serving, idle, free or unhealthy."""
 
 from urllib.parse import urlencode
 
@@ -22,29 +22,29 @@ def _bar(group: AllocationGroup, whole: int) -> list[BarSegment]:
 @require_safe
 def page(request: HttpRequest) -> HttpResponse:
     form = AllocationForm(request.GET)
-    asked = {name: value for name, value in form.cleaned_data.items() if value} if form.is_valid() else {}
-    choice = form.validated(AllocationFilter, asked) or AllocationFilter()
-    gpus = current_gpus(choice)
-    supply, listed = summarise(gpus, choice.by, choice.idle_after), choice.among(gpus)
-    total, largest = supply.total, max((group.gpus for group in supply.groups), default=0)
+    values = form.filled_values()
+    params = form.validated(AllocationFilter, values) or AllocationFilter()
+    gpus = current_gpus(params)
+    allocation, listed = summarise(gpus, params.by, params.idle_after), params.among(gpus)
+    total, largest = allocation.total, max((group.gpus for group in allocation.groups), default=0)
     context = {
-        "title": "Supply",
+        "title": "GPU allocation",
         "form": form,
-        "choice": choice,
-        "asked": QueryDict(urlencode(choice.model_dump(mode="json", exclude_defaults=True))),
-        "supply": supply,
+        "params": params,
+        "query": QueryDict(urlencode(params.model_dump(mode="json", exclude_defaults=True))),
+        "allocation": allocation,
         "bar": _bar(total, total.gpus),
         "classes": [(use, total.gpus_by_use[use], total.memory_bytes_by_use[use]) for use in GpuUse],
-        "groupings": list(dict.fromkeys([TYPE, NODE, ENDPOINT, *supply.label_names, choice.by])),
+        "groupings": list(dict.fromkeys([TYPE, NODE, ENDPOINT, *allocation.label_names, params.by])),
         "groups": [
             (
                 group,
                 _bar(group, largest),
                 [(use, group.gpus_by_use[use], group.memory_bytes_by_use[use]) for use in GpuUse],
             )
-            for group in supply.groups
+            for group in allocation.groups
         ],
         "gpus": listed[:_MAX_LISTED],
         "count": len(listed),
     }
-    return render(request, "supply/cards.html", context, status=400 if form.errors else 200)
+    return render(request, "capacity/allocation.html", context, status=400 if form.errors else 200)

@@ -1,4 +1,4 @@
-"""Stacked bars, as shares of a length that several of them have in common."""
+"""Lays out stacked bars on a common scale."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ class BarSegment:
 
     @property
     def rest_percent(self) -> float:
-        """What lies beyond it, which is where an upright bar's part begins."""
+        """Return the length beyond this segment, which is its SVG `y` in a vertical bar."""
         return round(100 - self.start_percent - self.percent, 3)
 
 
 def stacked(amounts: Iterable[tuple[str, str, float]], whole: float) -> list[BarSegment]:
-    """From each part's kind, caption and amount."""
+    """Return a segment for each (kind, caption, amount), as percentages of `whole`."""
     parts, start = [], 0.0
     for kind, caption, amount in amounts:
         if amount > 0 and whole > 0:

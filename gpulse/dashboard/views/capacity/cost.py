@@ -1,4 +1,4 @@
-"""The page of cost."""
+"""The Cost page."""
 
 from collections.abc import Sequence
 from urllib.parse import urlencode
@@ -19,24 +19,28 @@ from gpulse.dashboard.views.capacity.bars import BarSegment, stacked
 _RANGES = ("1h", "1d", "7d", "30d", "90d")
 
 
-def _with_bars(bills: Sequence[CostLine]) -> list[tuple[CostLine, list[BarSegment]]]:
-    whole = max((bill.hours for bill in bills), default=0)
-    return [(bill, stacked(_parts(bill), whole)) for bill in bills]
+def _with_bars(lines: Sequence[CostLine]) -> list[tuple[CostLine, list[BarSegment]]]:
+    whole = max((line.hours for line in lines), default=0)
+    return [(line, stacked(_parts(line), whole)) for line in lines]
 
 
-def _parts(bill: CostLine) -> list[tuple[str, str, float]]:
-    busy = round(bill.hours - bill.idle_hours - bill.unknown_hours, 4)
-    return [("serving", "Busy", busy), ("idle", "Idle", bill.idle_hours), ("unknown", "Unknown", bill.unknown_hours)]
+def _parts(line: CostLine) -> list[tuple[str, str, float]]:
+    active = round(line.hours - line.idle_hours - line.unknown_hours, 4)
+    return [
+        ("serving", "Active", active),
+        ("idle", "Idle", line.idle_hours),
+        ("unknown", "Unknown", line.unknown_hours),
+    ]
 
 
 def _chart(cost: CostReport) -> dict[str, object]:
-    """Of money only where every hour has a price."""
+    """Return the chart's columns: in money if every GPU-hour has a price, otherwise in GPU-hours."""
     is_money = cost.total.spend is not None and not cost.total.unpriced_hours
     amounts = [period.spend if is_money else period.hours for period in cost.periods]
-    highest = max((sum(one.values()) for one in amounts), default=0)
+    highest = max((sum(by_use.values()) for by_use in amounts), default=0)
     columns = [
-        (period.start, stacked(((use, use.caption, one.get(use, 0)) for use in GpuUse), highest))
-        for period, one in zip(cost.periods, amounts, strict=True)
+        (period.start, stacked(((use, use.caption, by_use.get(use, 0)) for use in GpuUse), highest))
+        for period, by_use in zip(cost.periods, amounts, strict=True)
     ]
     unit = cost.currency if is_money else "GPU-hours"
     step = {600: "ten minutes", 3600: "hour", 21_600: "six hours", 86_400: "day"}.get(cost.period_seconds, "week")
@@ -46,25 +50,25 @@ def _chart(cost: CostReport) -> dict[str, object]:
 @require_safe
 def page(request: HttpRequest) -> HttpResponse:
     form = CostRangeForm(request.GET)
-    asked = {name: value for name, value in form.cleaned_data.items() if value} if form.is_valid() else {}
-    if "start" in asked and "end" in asked:  # as in a link to zoomed charts
-        asked.pop("range", None)
-    question = form.validated(CostQuery, asked) or CostQuery()
+    values = form.filled_values()
+    if "start" in values and "end" in values:  # as in a link to zoomed charts
+        values.pop("range", None)
+    query = form.validated(CostQuery, values) or CostQuery()
     try:
-        cost = current_cost_report(question)
+        cost = current_cost_report(query)
     except InputError as error:
         form.add_error(None, sentence(error))
-        cost = current_cost_report(question := CostQuery())
+        cost = current_cost_report(query := CostQuery())
     context = {
         "title": "Cost",
         "form": form,
         "cost": cost,
-        "range": None if question.start or question.end else format_duration(question.range),
-        "query": urlencode({name: asked[name] for name in sorted(question.model_fields_set)}),
+        "range": None if query.start or query.end else format_duration(query.range),
+        "query": urlencode({name: values[name] for name in sorted(query.model_fields_set)}),
         "ranges": _RANGES,
         "chart": _chart(cost),
-        "classes": [(GpuUse(bill.name), bill) for bill in cost.classes],
+        "classes": [(GpuUse(line.name), line) for line in cost.classes],
         "endpoints": _with_bars(cost.endpoints),
         "owners": _with_bars(cost.owners),
     }
-    return render(request, "supply/cost.html", context, status=400 if form.errors else 200)
+    return render(request, "capacity/cost.html", context, status=400 if form.errors else 200)

@@ -1,4 +1,4 @@
-"""The pages of demand and of what-if. Their questions live in the address."""
+"""The Forecast and What if pages. Their parameters are in the query string."""
 
 from typing import TypeVar
 
@@ -18,9 +18,13 @@ from gpulse.capacity.what_if.planner import WhatIfPlanner
 from gpulse.capacity.what_if.schemas import WhatIfScenario
 from gpulse.common.errors import InputError, describe_validation_error
 
-Asked = TypeVar("Asked", bound=BaseModel)
-_METHOD = {"horizon_days": HORIZON_DAYS, "least_days": MIN_HISTORY_DAYS, "range_percent": RANGE_PERCENT}
-_CHARTED = {
+Params = TypeVar("Asked", bound=BaseModel)
+_FORECAST_CONSTANTS = {
+    "horizon_days": HORIZON_DAYS,
+    "min_history_days": MIN_HISTORY_DAYS,
+    "range_percent": RANGE_PERCENT,
+}
+_CHART_FIELDS = {
     "unit",
     "capacity",
     "capacity_per_replica",
@@ -34,48 +38,56 @@ _CHARTED = {
 
 @require_safe
 def fleet_page(request: HttpRequest) -> HttpResponse:
-    question, error = _asked(request, FleetForecastQuery)
-    demands = fleet_forecasts(load_snapshot(timezone.now()), question.headroom_percent)
-    return _page(request, "demand/fleet.html", question, error, title="Demand", demands=demands)
+    params, error = _parse_query(request, FleetForecastQuery)
+    forecasts = fleet_forecasts(load_snapshot(timezone.now()), params.headroom_percent)
+    return _page(request, "capacity/forecast_list.html", params, error, title="Forecast", forecasts=forecasts)
 
 
 @require_safe
 def endpoint_page(request: HttpRequest, name: str) -> HttpResponse:
-    question, error = _asked(request, ForecastQuery)
-    demand = forecast_by_name(name, question)
-    charted = demand.model_dump(mode="json", include=_CHARTED)
-    return _page(request, "demand/endpoint.html", question, error, title=f"Demand: {name}", one=demand, charted=charted)
+    params, error = _parse_query(request, ForecastQuery)
+    forecast = forecast_by_name(name, params)
+    chart_data = forecast.model_dump(mode="json", include=_CHART_FIELDS)
+    return _page(
+        request,
+        "capacity/forecast.html",
+        params,
+        error,
+        title=f"Forecast: {name}",
+        forecast=forecast,
+        chart_data=chart_data,
+    )
 
 
 @require_safe
 def what_if_page(request: HttpRequest) -> HttpResponse:
-    scenario, error = _asked(request, WhatIfScenario)
-    fleet = WhatIfPlanner(load_snapshot(timezone.now()))
+    scenario, error = _parse_query(request, WhatIfScenario)
+    planner = WhatIfPlanner(load_snapshot(timezone.now()))
     try:
-        answer = fleet.what_if(scenario)
+        result = planner.what_if(scenario)
     except InputError as problem:
         scenario, error = WhatIfScenario(), str(problem)
-        answer = fleet.what_if(scenario)
+        result = planner.what_if(scenario)
     of_each_node = WhatIfScenario(**scenario.model_dump(exclude={"node"}))
-    found = {
-        "answer": answer,
-        "nodes": fleet.nodes,
-        "losses": fleet.node_losses(of_each_node),
+    extra = {
+        "result": result,
+        "nodes": planner.nodes,
+        "losses": planner.node_losses(of_each_node),
         "losses_query": urlencode(of_each_node.model_dump(exclude_defaults=True)),
     }
-    return _page(request, "demand/what_if.html", scenario, error, title="What if", **found)
+    return _page(request, "capacity/what_if.html", scenario, error, title="What if", **extra)
 
 
-def _asked(request: HttpRequest, kind: type[Asked]) -> tuple[Asked, str | None]:
-    """An empty field is its default. With a bad one, the page shows the default question and says why."""
+def _parse_query(request: HttpRequest, model: type[Params]) -> tuple[Params, str | None]:
+    """Return the parsed query and any error. An empty field takes its default, and an error resets them all."""
     try:
-        return kind.model_validate({name: value for name, value in request.GET.dict().items() if value.strip()}), None
+        return model.model_validate({name: value for name, value in request.GET.dict().items() if value.strip()}), None
     except ValidationError as error:
         problem = error.errors()[0]
-        return kind(), f"{str(problem['loc'][0]).removesuffix('_percent')} {describe_validation_error(problem)}"
+        return model(), f"{str(problem['loc'][0]).removesuffix('_percent')} {describe_validation_error(problem)}"
 
 
-def _page(request: HttpRequest, template: str, asked: BaseModel, error: str | None, **found: object) -> HttpResponse:
-    query = urlencode(asked.model_dump(exclude_defaults=True))
-    context = {"asked": asked, "query": query, "error": error, **_METHOD, **found}
+def _page(request: HttpRequest, template: str, params: BaseModel, error: str | None, **extra: object) -> HttpResponse:
+    query = urlencode(params.model_dump(exclude_defaults=True))
+    context = {"params": params, "query": query, "error": error, **_FORECAST_CONSTANTS, **extra}
     return render(request, template, context, status=400 if error else 200)

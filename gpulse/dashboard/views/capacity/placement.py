@@ -1,4 +1,4 @@
-"""The page and the API routes that ask where a launch, or one more replica, fits."""
+"""The Placement page, which shows where a launch, or one more replica, would fit."""
 
 from typing import Any
 
@@ -19,39 +19,45 @@ from gpulse.dashboard.forms.capacity import PlacementForm
 from gpulse.dashboard.views.capacity.bars import BarSegment, stacked
 
 
-def _bar(room: NodePlacement | Placement, whole: int) -> list[BarSegment]:
+def _bar(placement: NodePlacement | Placement, whole: int) -> list[BarSegment]:
     parts = (
-        ("free", "Starts", room.starts or 0),
-        ("unknown", "Uncertain", room.uncertain or 0),
-        ("idle", "If idle holders let go", room.if_released or 0),
+        ("free", "Starts", placement.starts or 0),
+        ("unknown", "Uncertain", placement.uncertain or 0),
+        ("idle", "If idle GPUs are released", placement.if_released or 0),
     )
     return stacked(parts, whole)
 
 
 def _with_bars(
-    rooms: list[NodePlacement] | list[Placement],
+    placements: list[NodePlacement] | list[Placement],
 ) -> list[tuple[NodePlacement | Placement, list[BarSegment]]]:
-    whole = max(((one.starts or 0) + (one.uncertain or 0) + (one.if_released or 0) for one in rooms), default=0)
-    return [(one, _bar(one, whole)) for one in rooms]
+    whole = max(
+        (
+            (placement.starts or 0) + (placement.uncertain or 0) + (placement.if_released or 0)
+            for placement in placements
+        ),
+        default=0,
+    )
+    return [(placement, _bar(placement, whole)) for placement in placements]
 
 
 @never_cache
 def page(request: HttpRequest) -> HttpResponse:
-    picture = load_snapshot(timezone.now())
-    like = {"endpoint": request.GET["endpoint"]} if request.GET.get("endpoint") else None
-    form = PlacementForm(request.POST if request.method == "POST" else like, label_suffix="")
-    context: dict[str, Any] = {"title": "Placement", "form": form, "has_nodes": bool(picture.nodes)}
-    if form.is_valid() and (question := form.question()):
+    snapshot = load_snapshot(timezone.now())
+    query = {"endpoint": request.GET["endpoint"]} if request.GET.get("endpoint") else None
+    form = PlacementForm(request.POST if request.method == "POST" else query, label_suffix="")
+    context: dict[str, Any] = {"title": "Placement", "form": form, "has_nodes": bool(snapshot.nodes)}
+    if form.is_valid() and (placement_in := form.spec()):
         try:
-            found = find_placement(question, picture)
+            result = find_placement(placement_in, snapshot)
         except InputError as error:
             context["error"] = error
         else:
             if "csv" in request.POST:
-                return placement_csv(found)
-            context |= {"answer": found, "nodes": _with_bars(found.nodes), "endpoint": question.endpoint}
+                return placement_csv(result)
+            context |= {"result": result, "nodes": _with_bars(result.nodes), "endpoint": placement_in.endpoint}
     if not form.is_bound:
-        room = PlacementSearch(picture)
-        context["endpoints"] = _with_bars([room.more_replicas(view) for view in picture.endpoints])
-    status = 400 if form.is_bound and "answer" not in context else 200
-    return render(request, "supply/placement.html", context, status=status)
+        search = PlacementSearch(snapshot)
+        context["endpoints"] = _with_bars([search.more_replicas(view) for view in snapshot.endpoints])
+    status = 400 if form.is_bound and "result" not in context else 200
+    return render(request, "capacity/placement.html", context, status=status)

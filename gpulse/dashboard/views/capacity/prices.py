@@ -1,4 +1,4 @@
-"""The form that sets prices."""
+"""The page that sets GPU prices."""
 
 from collections import Counter
 from typing import Any
@@ -16,7 +16,7 @@ from gpulse.dashboard.submissions.versions import FormVersion, one_save_at_a_tim
 
 
 def _rows(prices: Prices) -> list[dict[str, Any]]:
-    """Those that are stored, then one to fill in for each type of card that has no price."""
+    """Return the stored prices, then a row to fill in for each GPU model that has no price."""
     stored = [
         {**dict(rate), "labels": ", ".join(f"{name}={value}" for name, value in rate.labels.items())}
         for rate in prices.rates
@@ -37,11 +37,11 @@ def page(request: HttpRequest) -> HttpResponse:
         stored_forms = [PriceSettingsForm(initial=initial), *GpuPriceFormSet(initial=_rows(stored))]
         general.add_error(None, version.conflict("the prices", stored_forms))
     if general.is_valid() and rows.is_valid():
-        given = {name: value for name, value in general.cleaned_data.items() if value}
+        given = general.filled_values()
         prices = general.validated(Prices, {**given, "rates": [rate for row in rows if (rate := row.rate())]})
         if prices and not any(row.errors for row in rows):
             prices.store()
             messages.success(request, "Saved the prices.")
             return redirect("cost")
     context = {"title": "Prices", "general": general, "rows": rows, "version": version}
-    return render(request, "supply/prices.html", context, status=200 if data is None else 400)
+    return render(request, "capacity/prices.html", context, status=200 if data is None else 400)

@@ -1,3 +1,5 @@
+"""The URLs of the Capacity pages."""
+
 from django.urls import path
 
 from gpulse.dashboard.views.capacity import allocation, cost, forecast, placement, prices
