@@ -146,21 +146,21 @@ class OrphanOut(BaseModel):
 
 
 def _check_engine(engine: EngineMemory, version: str | None) -> RestartCheckOut:
-    occupant, reconstruction = engine.occupant.tenant, engine.ledger.reconstruction
-    knows_settings = occupant.settings_known or reconstruction.record.launch.utilization is not None
+    tenant, reconstruction = engine.occupant.tenant, engine.ledger.reconstruction
+    knows_settings = tenant.settings_known or reconstruction.record.launch.utilization is not None
     check = check_restart(reconstruction, version, knows_settings=knows_settings)
     safe_utilization = check.advice.flags.get(UTILIZATION) if check.advice else None
     return RestartCheckOut(
-        name=occupant.name,
+        name=tenant.name,
         endpoint=engine.endpoint_name,
         node=engine.node.name,
-        engine=occupant.engine,
-        version=occupant.version,
+        engine=tenant.engine,
+        version=tenant.version,
         verdict=check.verdict,
         cause=check.cause,
         reason=check.reason,
         fix=check.advice.text if check.advice else None,
-        change=(check.advice.change(engine.form, occupant.engine) if check.advice else None) or None,
+        change=(check.advice.change(engine.form, tenant.engine) if check.advice else None) or None,
         safe_utilization=safe_utilization if isinstance(safe_utilization, float) else None,
         kv_tokens=reconstruction.reported_tokens,
         kv_tokens_after=check.kv_tokens,

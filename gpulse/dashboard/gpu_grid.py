@@ -74,7 +74,7 @@ class GpuGrid:
         return "|".join([node.grid_lines.get(self.colour) or self._line(node) for node in self.nodes])
 
     def _line(self, node: NodeHealth) -> str:
-        marked, indexes = [self._mark_and_value(gpu) for gpu in node.gpus], [gpu.index for gpu in node.gpus]
+        marked, indexes = [self._mark_and_value(gpu) for gpu in node.gpus], [gpu.gpu_index for gpu in node.gpus]
         fields = (
             quote(node.name, safe=""),
             node.level[0],

@@ -61,7 +61,7 @@ class GpuHealth(NamedTuple):
     """A GPU's health and main readings. The readings are None while its node is paused or not reporting."""
 
     uuid: str
-    index: int | None
+    gpu_index: int | None
     level: HealthLevel
     memory: float | None = None  # in percent
     utilization: float | None = None

@@ -12,7 +12,7 @@ from endpoints.spec import BuildSpec, EndpointSpec, Objectives
 from gpulse.clients.engines import ADAPTERS
 from gpulse.dashboard.forms.base import CONFIG_FORMAT_CHOICES, SpecForm, text_field
 
-BY_URL = "address"
+BY_URL = "url"
 KINDS = {BY_URL: "By URL", "kubernetes": "Kubernetes", "ray_serve": "Ray Serve", "runpod": "RunPod"}
 _PROBE_MODES = [
     ("auto", "auto: a few tokens, but only from a self-hosted engine"),

@@ -29,7 +29,7 @@ def add_exporter(request: HttpRequest) -> HttpResponse:
             if "test" not in request.POST:
                 return redirect("node", exporters.add(spec).name)
             scrape = exporters.scrape_now(spec)
-            context |= {"scrape": scrape, "gpus": [reading_of(gpu) for gpu in scrape.cards]}
+            context |= {"scrape": scrape, "gpus": [reading_of(gpu) for gpu in scrape.gpus]}
         except InputError as error:
             form.add_error(None, f"{'The test failed' if 'test' in request.POST else 'Not saved'}: {error}.")
     return render(request, "add_exporter.html", context, status=400 if form.errors else 200)

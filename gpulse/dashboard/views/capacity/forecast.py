@@ -18,7 +18,7 @@ from gpulse.capacity.what_if.planner import WhatIfPlanner
 from gpulse.capacity.what_if.schemas import WhatIfScenario
 from gpulse.common.errors import InputError, describe_validation_error
 
-Params = TypeVar("Asked", bound=BaseModel)
+Params = TypeVar("Params", bound=BaseModel)
 _FORECAST_CONSTANTS = {
     "horizon_days": HORIZON_DAYS,
     "min_history_days": MIN_HISTORY_DAYS,
