@@ -22,7 +22,7 @@ from gpulse.common.errors import InputError, describe_validation_error
 class SaveResult(StrEnum):
     CREATED = "created"
     UPDATED = "updated"
-    KEY_DROPPED = "updated, and its keys dropped because it has a new address or CA:"
+    KEY_DROPPED = "updated, and its keys dropped because it has a new URL or CA:"
     UNCHANGED = "unchanged"
     REMOVED = "removed"
 

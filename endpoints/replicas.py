@@ -23,7 +23,7 @@ def _desired_replicas(endpoint: Endpoint) -> dict[str, _DesiredReplica]:
     desired = {target.url: _DesiredReplica(target.url, target.node or node) for target in spec.targets}
     for instance in snapshot.instances if snapshot else []:
         hold = (
-            "it has no address of its own"
+            "it has no URL of its own"
             if not instance.url
             else f"it is {instance.phase}" * (instance.phase is not InstancePhase.READY)
         )

@@ -66,7 +66,7 @@ async def _of_server(url: str, spec: EndpointSpec, credentials: Credentials) -> 
     if check.health != Health.OK:
         return ConnectionAttempt(target=url, ok=False, detail=check.detail)
     if (identity := check.identity) is None:
-        return ConnectionAttempt(target=url, ok=True, detail="it answers")
+        return ConnectionAttempt(target=url, ok=True, detail="it responds")
     models = f", serving {', '.join(identity.models[:3])}" if identity.models else ", which lists no model"
     metrics = "Its metrics can be read" if check.metrics else "No metrics were found"
     return ConnectionAttempt(

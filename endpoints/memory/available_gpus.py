@@ -28,7 +28,8 @@ def devices_for(fleet: FleetSnapshot, node_name: str, launch: Launch) -> tuple[l
         pools.sort(key=lambda pool: (pool.used_bytes is None, (pool.used_bytes or 0) - pool.total_bytes))
         chosen = ", ".join(pool.name.removeprefix(f"{node.name} ") for pool in pools[:needed])
         notes.append(
-            f"It was placed on the GPUs with the most free memory: {chosen}. Set {_VISIBLE_DEVICES} in the settings to choose."
+            f"It was placed on the GPUs with the most free memory: {chosen}."
+            f" Set {_VISIBLE_DEVICES} in the settings to choose."
         )
     names = FleetMemory(fleet).engine_names(node)
     return [pool.device(names) for pool in pools], notes

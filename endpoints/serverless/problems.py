@@ -146,7 +146,7 @@ def jobs_never_end(limit: timedelta) -> PlatformProblem:
 def probe_not_taken(allowed: timedelta) -> PlatformProblem:
     return PlatformProblem(
         cause="slow-start",
-        summary=f"no worker took our probe job within {describe_duration(allowed)}",
+        summary=f"no worker took the probe job within {describe_duration(allowed)}",
         fix="Read its workers' logs. If it only needs longer, raise start_timeout and daily_probe_budget.",
     )
 
@@ -163,7 +163,9 @@ def with_wait(
 ) -> PlatformProblem:
     """Add to the problem how long jobs have waited, and what the wait has cost."""
     problem, record, length = with_workers(problem, endpoint, analysis), endpoint.record, wait.until - wait.since
-    who = f"{count_with_noun(record.waiting, 'job')} waiting" if record.waiting else "Only our own probe job has waited"
+    who = (
+        f"{count_with_noun(record.waiting, 'job')} waiting" if record.waiting else "Only gpulse's probe job has waited"
+    )
     since = f"{wait.since:%Y-%m-%d %H:%M:%S} UTC"
     evidence = [f"{who}, and none taken or finished since {since} ({describe_duration(length)})."]
     evidence += [*problem.evidence, *billing(endpoint, wait)]

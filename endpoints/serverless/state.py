@@ -63,7 +63,7 @@ def _by_probe_job(endpoint: ServerlessView) -> Status | None:
     if job is None or endpoint.allowance is None or (record.proven_at and record.proven_at > job.sent_at):
         return None
     if job.outcome == "failed":
-        return Status(State.DEGRADED, f"our probe job failed ({job.detail or job.status}): check probe_input")
+        return Status(State.DEGRADED, f"the probe job failed ({job.detail or job.status}): check probe_input")
     wait = record.last_wait
     if not job.is_given_up or job.outcome == "completed" or wait is None or wait.until < job.sent_at or record.running:
         return None

@@ -130,7 +130,7 @@ def _behind_gateway(endpoint: EndpointView, status: Status, gateway: Status | No
             State.DOWN, reason, GATEWAY_DOWN, since=gateway.since if endpoint.row.state in AVAILABLE_STATES else None
         )
     if gateway.state == State.UNKNOWN and gateway.cause and has_been_healthy(endpoint.gateway.observation):
-        return replace(gateway, reason=f"its replicas are ready, but the gateway cannot be judged: {gateway.reason}")
+        return replace(gateway, reason=f"its replicas are ready, but the gateway's state is unknown: {gateway.reason}")
     if status.state == State.SERVING and gateway.state in (State.STUCK, State.DEGRADED):
         return replace(gateway, reason=f"its replicas are ready, but through the gateway it is {gateway.reason}")
     return status

@@ -25,7 +25,7 @@ _MAX_CHECK_DURATION = timedelta(seconds=40)
 _INTERVALS_STILL_DOWN = 2.5
 UNVERIFIED = "generation is unverified"
 _FLAWS = {
-    OutputFlaw.WRONG_ANSWER: "giving a wrong answer to our probe",
+    OutputFlaw.WRONG_ANSWER: "giving a wrong answer to the generation probe",
     OutputFlaw.DEGENERATE: "giving degenerate output",
 }
 
@@ -63,10 +63,10 @@ def replica_status(replica: ReplicaView, now: datetime) -> Status:
     if is_saturated(observation, timing.stuck_after):
         return Status(State.SATURATED, "requests keep waiting, but tokens are flowing")
     if failing and _has_moved_since(observation, observation.probes[-_FAILED_PROBES_FOR_DOWN].at):
-        return Status(State.SERVING, f"tokens are flowing, but our probe fails: {recent[-1].detail}")
+        return Status(State.SERVING, f"tokens are flowing, but the generation probe fails: {recent[-1].detail}")
     if failing:
         reason, since = (
-            f"it answers, but generating fails: {recent[-1].detail}",
+            f"it passes health checks, but generation fails: {recent[-1].detail}",
             observation.probes[-_FAILED_PROBES_FOR_DOWN].at,
         )
         return Status(State.DOWN, reason, "generation-fails", since=since)
@@ -106,7 +106,7 @@ def _serving(replica: ReplicaView) -> Status:
     observation = replica.observation
     notes, is_unverified = [observation.detail if observation.health == Health.OK else ""], False
     if (probe := observation.last_probe) and probe.result.outcome == ProbeOutcome.REFUSED:
-        notes = [f"our probe is refused ({probe.result.detail}): check api_key and model"]
+        notes = [f"the generation probe is refused ({probe.result.detail}): check api_key and model"]
         is_unverified = not is_verified(observation)
     elif not is_verified(observation) and why_no_generation(replica.row):
         is_unverified = True
@@ -130,9 +130,9 @@ def _unresponsive(replica: ReplicaView) -> Status:
     """Return the status of a server that accepts connections but does not respond."""
     observation = replica.observation
     what = (
-        "its inference loop does not answer"
+        "its inference loop does not respond"
         if observation.is_answering
-        else "it takes connections, and answers nothing"
+        else "it accepts connections, but does not respond"
     )
     if stall := find_stall(observation, replica.endpoint.timing.stuck_after):
         return Status(State.STUCK, what, stall=stall, since=stall.since)
@@ -184,15 +184,15 @@ def _not_answering(replica: ReplicaView, now: datetime) -> Status:
 
 def _stalled(replica: ReplicaView, stall: Stall, now: datetime) -> Status:
     if stall.load is None:
-        reason = "stuck or overloaded: our probe gets no text, and no metrics tell which"
+        reason = "stuck or overloaded: the generation probe gets no tokens, and no metrics tell which"
         return Status(State.STUCK, reason, stall=stall, since=stall.since)
     if replica.observation.current_metrics is None:
         reason = "its counters had stopped, and now its metrics cannot be read"
         return Status(State.UNKNOWN, reason, UnknownCause.METRICS_UNREADABLE, since=stall.since)
     within_allowance = stall.length < PREFILL_ALLOWANCE * replica.endpoint.timing.stuck_after
     if within_allowance and replica.row.state != State.STUCK and gpus_are_busy(replica, now):
-        return Status(State.SERVING, "no tokens lately, but its GPU is busy: probably a long prefill")
-    waiting = "while it has work" if stall.load.has_work else "and our probe gets no text"
+        return Status(State.SERVING, "no tokens lately, but GPU utilization is high: probably a long prefill")
+    waiting = "while it has work" if stall.load.has_work else "and the generation probe gets no tokens"
     return Status(State.STUCK, f"no token counter moves, {waiting}", stall=stall, since=stall.since)
 
 

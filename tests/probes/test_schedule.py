@@ -45,7 +45,7 @@ def test_a_probe_in_flight_is_not_claimed_again_until_it_is_given_up_as_lost(rig
     [lost] = schedule.claim_checks(rig.now)
     assert schedule.claim_checks(rig.now + timedelta(seconds=10)) == []
     assert len(schedule.claim_checks(rig.now + timedelta(minutes=1))) == 1
-    record.record_check(lost, server.check(), rig.now)
+    record.write([record.CheckFinished(lost, server.check(), rig.now, lost.claimed_at)])
     assert Replica.objects.get().observation.checked_at is None
 
 
@@ -53,7 +53,7 @@ def test_a_result_for_a_removed_replica_is_dropped(rig):
     server = rig.endpoint()
     [job] = schedule.claim_checks(rig.now)
     rig.endpoint(url="gpu-2:8000")
-    record.record_check(job, server.check(), rig.now)
+    record.write([record.CheckFinished(job, server.check(), rig.now, job.claimed_at)])
     assert count("check") == 0
 
 
@@ -63,7 +63,7 @@ def test_what_a_server_is_gets_asked_less_often_where_a_restart_would_show(rig, 
         rig.now += timedelta(seconds=seconds)
         [job] = schedule.claim_checks(rig.now)
         check = server.check().model_copy(update={} if job.identify else {"identity": None})
-        record.record_check(job, check, rig.now)
+        record.write([record.CheckFinished(job, check, rig.now, job.claimed_at)])
         return job.identify
 
     server = rig.endpoint()
