@@ -22,9 +22,7 @@ _MAX_SHORTFALL_BYTES = 0.5 * GIB
 def with_implied_fraction(
     record: ObservedLaunch, scenario: LaunchScenario, blocks: float | None, notes: list[str]
 ) -> LaunchScenario:
-    """Return the scenario with the utilization that the log implies, if working memory cannot explain its KV cache
-    size.
-    """
+    """Switch to the utilization that the log implies, if working memory cannot explain the KV cache's size."""
     settings, rank = scenario.settings, _best_known(record)
     room = _room(record, scenario, rank, blocks)
     if room is None or rank.gpu is None or rank.gpu.device.basis is FigureBasis.MEASURED or settings.engine != "vllm":
