@@ -9,6 +9,7 @@ from datetime import datetime
 from statistics import fmean
 
 from gpulse.alerts.incidents.charts import CHARTS, copy_of
+from gpulse.alerts.incidents.figure_labels import figure_label
 from gpulse.alerts.incidents.markdown import block, bullets, cell, text
 from gpulse.alerts.incidents.timeline import TimelineEntryOut, timeline_of
 from gpulse.alerts.models import Incident
@@ -109,7 +110,8 @@ def _mean(line: HistoryLine, start_ms: int, end_ms: int, unit: str) -> str:
 
 
 def _figures(incident: Incident) -> str:
-    return bullets(f"{name}: {value}" for name, value in incident.figures.items() if value is not None)
+    known = {name: value for name, value in incident.figures.items() if value is not None}
+    return bullets(f"{figure_label(name)}: {value}" for name, value in known.items())
 
 
 def _entry(entry: TimelineEntryOut) -> str:

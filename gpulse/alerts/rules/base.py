@@ -10,7 +10,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Protocol
 
-from endpoints.load_tests import is_load_tested
+from endpoints.load_tests import has_recent_load_test
 from endpoints.snapshot import EndpointView, FleetSnapshot
 from endpoints.state.endpoint import EndpointStatuses, statuses_of
 from fleet.models import Event, Node
@@ -39,7 +39,7 @@ class RuleContext:
         return self._statuses[endpoint.row.pk]
 
     def is_load_tested(self, endpoint: EndpointView) -> bool:
-        return is_load_tested(endpoint, self.heartbeats, self.now)
+        return has_recent_load_test(endpoint, self.now)
 
     @property
     def now(self) -> datetime:
