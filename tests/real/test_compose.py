@@ -3,41 +3,22 @@
 import json
 import os
 import re
-import shutil
 import signal
-import subprocess
-import sys
 import time
 from functools import partial
 from pathlib import Path
 
 import psycopg
 import pytest
-from uv import find_uv_bin
 
+from tests.deploy.dockerfile import install_as_the_dockerfile_does
 from tests.support.browser import signed_in_page
-from tests.support.compose import ROOT, Project, check_health
+from tests.support.compose import Project, check_health
 from tests.support.installation import Installation
 from tests.support.nvml import FakeNvml
 from tests.support.services import postgres_server, running, wait_for
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
-
-
-def install_as_the_dockerfile_does(folder):
-    """Returns the folder of programs. The sources are then removed, as the last stage has none."""
-    source, target = folder / "src", folder / "opt"
-    source.mkdir()
-    admitted = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
-    env = os.environ | {"UV_PROJECT_ENVIRONMENT": str(target), "UV_PYTHON": sys.executable, "VIRTUAL_ENV": ""}
-    for step, *words in map(str.split, filter(None, (ROOT / "Dockerfile").read_text().splitlines())):
-        if step == "COPY" and not words[0].startswith("--from"):
-            names = admitted if words[0] == "." else words[:-1]
-            subprocess.run(["cp", "-r", *names, source], cwd=ROOT, check=True)
-        elif [step, words[0]] == ["RUN", "uv"]:
-            subprocess.run([find_uv_bin(), *words[1:], "--quiet"], cwd=source, env=env, check=True)
-    shutil.rmtree(source)
-    return target / "bin"
 
 
 def set_up_as_the_postgres_image_does(url, variables):
@@ -88,7 +69,9 @@ def test_the_services_come_up_take_an_agents_reports_and_fail_their_checks_when_
         return gpulse.call("token", "create", role, "--role", role, env=services["web"]["environment"]).stdout.strip()
 
     gpulse._token = token("viewer")
-    agent = start("agent", GPULSE_TOKEN=token("agent"), **FakeNvml(tmp_path / "nvml").env)
+    agent_token = token("agent")
+    gpulse.command = [install_as_the_dockerfile_does(tmp_path, "agent") / "gpulse"]
+    agent = start("agent", GPULSE_TOKEN=agent_token, **FakeNvml(tmp_path / "nvml").env)
     node = gpulse.wait_for_item("nodes", transport="celery")
     with signed_in_page(gpulse) as page:
         page.get_by_text(node["name"]).first.wait_for()

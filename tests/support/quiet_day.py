@@ -40,7 +40,8 @@ class WatchfulRig(Rig):
 
     def _probe(self):
         for job in schedule.claim_checks(self.now):
-            record.record_check(job, self.servers[job.url].check(), self.now, self._last_pass)
+            check = self.servers[job.url].check()
+            record.write([record.CheckFinished(job, check, self.now, self._last_pass or job.claimed_at)])
         super()._probe()
 
 

@@ -208,7 +208,8 @@ class Rig:
         for job in platforms.claim_readings(self.now):
             platforms.record_reading(job, self.platforms[job.spec.name].read(job, self.now), self.now)
         for job in schedule.claim_checks(self.now):
-            record.record_check(job, self.servers.setdefault(job.url, FakeServer()).check(), self.now)
+            check = self.servers.setdefault(job.url, FakeServer()).check()
+            record.write([record.CheckFinished(job, check, self.now, job.claimed_at)])
         jobs, self._in_flight = self._in_flight + schedule.claim_generations(self.now), []
         for job in jobs:
             server = self.servers[job.url]
@@ -217,12 +218,12 @@ class Rig:
             if not timedelta(0) <= age <= schedule.generation_deadline(job.timing) + timedelta(seconds=45):
                 continue  # the clock has stepped
             if outcome == ProbeOutcome.UNANSWERED and age < schedule.generation_deadline(job.timing):
-                record.record_waiting(job, job.claimed_at, self.now)
+                record.write([record.ProbeStillWaiting(job, job.claimed_at, self.now)])
                 self._in_flight.append(job)
                 continue
             server.tokens += 8 * (outcome == ProbeOutcome.ANSWERED)
             result = Generation(outcome=outcome, ttft_ms=50 if outcome == ProbeOutcome.ANSWERED else None)
-            record.record_generation(job, result, job.claimed_at, self.now)
+            record.write([record.ProbeFinished(job, result, job.claimed_at, self.now)])
 
     def lose_probes_in_flight(self):
         self._in_flight = []

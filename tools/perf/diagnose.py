@@ -24,7 +24,9 @@ def _each_line(change: Callable[[str], str]) -> str:
 
 def _near_misses() -> str:
     """Return text with the beginning of every pattern and never its end, the worst case for the scanner."""
-    notations = (sign if isinstance(sign, str) else sign.notation for cause in CAUSES.values() for sign in cause.signs)
+    notations = (
+        sign if isinstance(sign, str) else sign.notation for cause in CAUSES.values() for sign in cause.signatures
+    )
     return "".join(
         notation.partition("...")[0].partition("{")[0].partition("<")[0][:-1] + " \n" for notation in notations
     )

@@ -38,7 +38,7 @@ def check(data: bytes) -> None:
     for count in (stream.tokens, stream.prompt_tokens, stream.error_status):
         assert count is None or (type(count) is int and 0 <= count <= 10**6), f"{count!r} is not a count"
     assert all(value is None or value >= 0 for value in stream.timings().values())
-    reply = stream.reply()
+    reply = stream.output()
     reply.contains("1")
     for shown in (stream.error, reply.answer, reply.degenerate_part):
         one_line(shown).encode()
@@ -59,4 +59,4 @@ def _read(parts: list[bytes]) -> CompletionReader:
 def _seen(stream: CompletionReader) -> str:
     """Return the result as text, so that NaN compares equal to itself."""
     ending = (stream.finished, stream.finish_reason, stream.error, stream.error_status)
-    return repr((stream.reply(), len(stream.text_times), stream.prompt_tokens, stream.embedding, ending))
+    return repr((stream.output(), len(stream.text_times), stream.prompt_tokens, stream.embedding, ending))
