@@ -3,7 +3,7 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from gpulse.cli import main
+from gpulse.cli.main import main
 from tests.support.browser import signed_in_page
 from tests.support.services import free_port
 

@@ -28,7 +28,10 @@ from tools.perf.load.figures import Figure
 
 INTERVAL_SECONDS, SOAK_INTERVAL_SECONDS = 10, 0.1
 GOAL_MB, GOAL_PERCENT, FLAT_MB_AN_HOUR = 65, 0.5, 0.1
-IMPORTS = "gpulse.cli.main, agent.run, agent.nvml.child, agent.celery_transport, celery.app.amqp, kombu.transport.redis"
+IMPORTS = (
+    "gpulse.cli.main, gpulse.agent.run, gpulse.agent.nvml.child, gpulse.agent.delivery.celery_transport,"
+    " celery.app.amqp, kombu.transport.redis"
+)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ def main() -> None:
     from gpulse.core.auth.principals import create_token
     from gpulse.core.models import Block, Role
     from gpulse.core.timeseries import rollups
-    from gpulse.core.timeseries.store import PEAK, WINDOW_MS, to_ms
+    from gpulse.core.timeseries.store import to_ms
+    from gpulse.core.timeseries.units import PEAK, WINDOW_MS
     from gpulse.simulator.traffic import traffic_profiles
 
     client = Client(headers={"Authorization": f"Bearer {create_token('benchmark', Role.ADMIN)}"})

@@ -20,7 +20,7 @@ from fleet import models
 from fleet.history import sample_of
 from gpulse.core.auth.principals import create_token
 from gpulse.core.models import Block, Role, Sample
-from gpulse.core.timeseries import rollups, store, totals
+from gpulse.core.timeseries import rollups, store, totals, units
 from gpulse.core.timeseries.units import DAY_MS, WINDOW_MS
 from gpulse.simulator.node import H100
 from tools.perf.load.nodes import GPUS, INTERVAL_SECONDS, Node, endpoint_name, node_name
@@ -119,10 +119,10 @@ def ballast(number: int, copy_to: Sequence[int], window_end: float, windows: ran
     """Fill the table with copies of one node's block, given to other nodes and that many windows earlier."""
     series = {row.name: row.series for row in models.Node.objects.all()}
     start_ms = round(1000 * window_end) - WINDOW_MS
-    data = Block.objects.get(series=series[node_name(number)], step_ms=store.RAW, start_ms=start_ms).data
+    data = Block.objects.get(series=series[node_name(number)], step_ms=units.RAW, start_ms=start_ms).data
     for back in reversed(windows):
         Block.objects.bulk_create(
-            Block(series=series[node_name(other)], step_ms=store.RAW, start_ms=start_ms - back * WINDOW_MS, data=data)
+            Block(series=series[node_name(other)], step_ms=units.RAW, start_ms=start_ms - back * WINDOW_MS, data=data)
             for other in copy_to
         )
 

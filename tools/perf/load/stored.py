@@ -15,7 +15,7 @@ from gpulse.clients.generation_probe import ProbeOutcome
 from gpulse.core import heartbeats
 from gpulse.core.db.locks import exclusive
 from gpulse.core.models import Block, Sample
-from gpulse.core.timeseries import store
+from gpulse.core.timeseries import store, units
 from gpulse.core.timeseries.codec import decode
 from tools.perf.load.nodes import endpoint_name, node_name
 from tools.perf.load.seeding import moment
@@ -36,10 +36,10 @@ def copies_of_reports(run_ids: Sequence[str], since: float) -> tuple[int, int]:
     runs, copies = {store.sample("", moment(0), {}, run_id, 0).run for run_id in run_ids}, Counter[tuple[int, int]]()
     with exclusive("history", wait=True):
         copies.update(Sample.objects.values_list("run", "sequence").iterator())
-        blocks = Block.objects.filter(step_ms=store.RAW, start_ms__gt=1000 * since - store.WINDOW_MS)
+        blocks = Block.objects.filter(step_ms=units.RAW, start_ms__gt=1000 * since - units.WINDOW_MS)
         for data in blocks.filter(series__startswith="node:").values_list("data", flat=True).iterator():
-            rows = decode(bytes(data), {store.RUN, store.SEQUENCE}).rows()
-            copies.update((row[store.RUN], row[store.SEQUENCE]) for row in rows)
+            rows = decode(bytes(data), {units.RUN, units.SEQUENCE}).rows()
+            copies.update((row[units.RUN], row[units.SEQUENCE]) for row in rows)
     counts = [count for (run, _), count in copies.items() if run in runs]
     return len(counts), sum(counts) - len(counts)
 
@@ -54,7 +54,7 @@ def has_evaluated() -> bool:
 
 def packed_windows() -> int:
     """Return which windows of the nodes' history are packed."""
-    return Block.objects.filter(step_ms=store.RAW, series__startswith="node:").count()
+    return Block.objects.filter(step_ms=units.RAW, series__startswith="node:").count()
 
 
 def open_incidents() -> Counter[str]:
@@ -105,7 +105,7 @@ def drop_points() -> None:
 def block_bytes() -> tuple[int, int]:
     """Return the size of the raw blocks and of the rollups, without row and page overhead."""
     with connection.cursor() as cursor:
-        cursor.execute("SELECT step_ms = %s, sum(length(data)) FROM core_block GROUP BY 1", [store.RAW])
+        cursor.execute("SELECT step_ms = %s, sum(length(data)) FROM core_block GROUP BY 1", [units.RAW])
         sizes = dict(cursor.fetchall())
     return int(sizes[True]), int(sizes[False])
 
