@@ -132,6 +132,6 @@ def _settings(measured: Result | Sweep) -> dict[str, object]:
     if isinstance(measured, Result):
         settings |= {"request rate": measured.request_rate or "inf", "number of prompts": measured.num_prompts}
     if plan := measured.plan:
-        settings |= {"objective": plan.goodput or "none", "ramp-up": plan.ramp_up or "none"}
+        settings |= {"SLO": plan.goodput or "none", "ramp-up": plan.ramp_up or "none"}
         settings["shared prefix length"] = plan.prefix_len
     return {name: value for name, value in settings.items() if value is not None}

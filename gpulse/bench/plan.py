@@ -154,9 +154,9 @@ class Plan(_PlanModel):
         if self.sweep and (self.ramp_up or self.request_rate):
             raise ValueError("a sweep chooses the request rate itself, so it takes no rate or ramp-up")
         if self.sweep and not self.goodput:
-            raise ValueError("a sweep needs a latency objective, such as --goodput ttft:500 tpot:50")
+            raise ValueError("a sweep needs a latency SLO, such as --goodput ttft:500 tpot:50")
         if self.is_embedding and self.goodput and set(self.goodput.limits) != {"e2el"}:
-            raise ValueError("an embedding has no TTFT or TPOT, so its objective can only be e2el")
+            raise ValueError("an embedding has no TTFT or TPOT, so its SLO can only be e2el")
         return self
 
     @property

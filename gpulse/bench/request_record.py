@@ -60,7 +60,7 @@ class RequestRecord:
         return (self.chunk_times[-1] - self.chunk_times[0]) / max(self.output_tokens - 1, 1)
 
     def meets(self, objective: Objective, after_waiting_seconds: float = 0) -> bool:
-        """Return whether the request met the objective, with `after_waiting_seconds` added to TTFT and E2EL."""
+        """Return whether the request met the SLO, with `after_waiting_seconds` added to TTFT and E2EL."""
         if not self.succeeded:
             return False
         seconds = {

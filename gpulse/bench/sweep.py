@@ -23,7 +23,7 @@ def evaluate_step(
 ) -> SweepStep:
     """Decide whether a step passed. The client-side wait counts, because a real user would have waited too."""
     met = 100 * sum(record.meets(objective, record.wait_seconds) for record in records) / len(records)
-    passed, reason = False, f"{met:.1f}% of requests met the objective"
+    passed, reason = False, f"{met:.1f}% of requests met the SLO"
     if result.partial:
         reason = "stopped"
     elif met < settings.attainment_percent:

@@ -85,7 +85,7 @@ def test_a_files_prompts_are_sent_as_they_are(server, tmp_path, capsys):
         ("--metric-percentiles 50,101", "--metric-percentiles must be less"),
         ("--goodput itl:5", "--goodput takes"),
         ("--ramp-up-strategy linear --ramp-up-start-rps 1", "--ramp-up-end-rps is required"),
-        ("--sweep", "needs a latency objective"),
+        ("--sweep", "needs a latency SLO"),
         ("--header secret", "--header takes NAME=VALUE$"),
         ("--extra-body [1]", "must be a JSON object"),
         ("--dataset-name sharegpt --dataset-path gone.json", "cannot read gone.json"),

@@ -27,12 +27,12 @@ _NEVER_RAN = ("StartError", "ContainerCannotRun")
 class _ExitAnalysis:
     """What the status, log and events of one container exit show."""
 
-    end: ContainerExit
+    container_exit: ContainerExit
     excerpt: PodLogExcerpt
     has_log: bool  # also True if no log is needed
     was_ready: bool | None
     cause: str | None
-    trouble: PlatformProblem | None = None
+    problem: PlatformProblem | None = None
 
     @property
     def is_root_cause(self) -> bool:
@@ -63,9 +63,9 @@ async def new_termination(
     if all(analysis.has_log for analysis in analyses):
         failure.tries, failure.is_explained = _MAX_TRIES, best.is_root_cause
     # The rank that was reported earlier may have been deleted since. Do not replace it with a secondary exit.
-    if failure.named and not best.is_root_cause and failure.named != best.end.id:
+    if failure.named and not best.is_root_cause and failure.named != best.container_exit.id:
         return None
-    failure.named, failure.was_ready = best.end.id, best.was_ready
+    failure.named, failure.was_ready = best.container_exit.id, best.was_ready
     history.version = best.excerpt.version or history.version
     return _termination(failure, group, best)
 
@@ -99,7 +99,7 @@ def _cause_in(excerpt: PodLogExcerpt, was_ready: bool | None) -> str | None:
 
 
 def _termination(failure: ReplicaFailure, group: PodGroup, analysis: _ExitAnalysis) -> Termination:
-    container_exit = analysis.end
+    container_exit = analysis.container_exit
     how = container_exit.how(group.describe(container_exit.engine_pod))
     if followers := [name for name in failure.pods if name != container_exit.engine_pod.name]:
         how += f". It failed first, and took {', '.join(followers[:5])} with it"
@@ -111,5 +111,5 @@ def _termination(failure: ReplicaFailure, group: PodGroup, analysis: _ExitAnalys
         is_oom_kill=container_exit.is_oom_kill and not container_exit.is_pod_removal,
         was_ready=analysis.was_ready,
         log_lines=analysis.excerpt.lines,
-        trouble=analysis.trouble,
+        trouble=analysis.problem,
     )
