@@ -70,5 +70,5 @@ def _step(rate: float, share: float, server: SimulatedVllm, start: datetime) -> 
             },
         }
     )
-    reason = f"{attainment:.0f}% of requests met the objective"
+    reason = f"{attainment:.0f}% of requests met the SLO"
     return SweepStep(rate=rate, passed=passed, reason=reason, attainment_percent=attainment, result=result)
