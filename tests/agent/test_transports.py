@@ -14,7 +14,7 @@ import redis
 from gpulse.agent.delivery.celery_transport import CeleryTransport
 from gpulse.agent.delivery.credentials import NodeCredentials
 from gpulse.agent.delivery.http_transport import HttpTransport
-from gpulse.agent.delivery.uplink import DeliveryStatus, Uplink
+from gpulse.agent.delivery.uplink import DeliveryStatus, Uplink, has_celery_extra
 from gpulse.agent.errors import MessageRejected, NodeNameConflict, TransportError, Unauthorized
 from gpulse.protocol.envelope import REPORT_PATH, REPORT_QUEUE, REPORT_TASK, EnrolRequest, Envelope
 from gpulse.protocol.report import Driver, Report
@@ -92,6 +92,10 @@ def test_a_private_certificate_is_trusted_only_through_ssl_cert_file(tmp_path, m
             HttpTransport(server.url).enrol(TOKEN, REQUEST)
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
         assert HttpTransport(server.url).enrol(TOKEN, REQUEST).key == server.key
+
+
+def test_the_celery_extra_is_found_after_kombu_has_been_imported():
+    assert "kombu" in sys.modules and has_celery_extra()
 
 
 def test_without_the_celery_extra_reports_go_by_http_and_the_log_says_why_once(server, tmp_path, monkeypatch, caplog):

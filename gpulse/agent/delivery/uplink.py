@@ -1,7 +1,7 @@
 """Delivers one report: enrols if necessary, signs the report, and chooses between the broker and HTTP(S)."""
 
 import contextlib
-import importlib.util
+import importlib
 import logging
 import time
 from enum import Enum, auto
@@ -39,8 +39,13 @@ def is_broker_url(url: str) -> bool:
 
 
 def has_celery_extra() -> bool:
-    """Return whether the packages for reporting through a broker are installed, without importing them."""
-    return all(map(importlib.util.find_spec, ("celery", "kombu", "redis")))
+    """Return whether the packages for reporting through a broker are installed. It imports them, which costs memory."""
+    try:
+        for name in ("celery", "kombu", "redis"):
+            importlib.import_module(name)  # `find_spec` would raise ValueError for kombu once that is imported
+    except ModuleNotFoundError:
+        return False
+    return True
 
 
 class Uplink:
