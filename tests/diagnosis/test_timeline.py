@@ -51,7 +51,7 @@ def test_of_several_launches_the_last_is_shown():
     diagnosis = diagnose([(failed + START).encode()])
     assert diagnosis.timeline == timeline(START)
     assert diagnosis.findings[0].summary.endswith("A later start in this log succeeded.")
-    assert diagnosis.notes == ["The log holds 2 launches. The timeline is of the last."]
+    assert diagnosis.notes == ["The log holds 2 launches. The timeline shows the last one."]
 
 
 def test_each_load_of_ollamas_is_a_launch():

@@ -73,7 +73,7 @@ def check_tokens(record: ObservedLaunch, scenario: LaunchScenario) -> TokenCheck
     if is_close:
         return TokenCheck(scenario, tokens)
     note = (
-        f"The model's shape gives {tokens:,} tokens where the engine reported {reported:,}, so it was ignored."
+        f"The model's shape gives {tokens:,} tokens where the engine reported {reported:,}, so the config was ignored."
         " Is it the right config, and are all the engine's flags given?"
     )
     return TokenCheck(scenario, tokens, agrees=False, note=note)
