@@ -271,7 +271,7 @@ class _EngineCache:
     def read(self, wanted: Q, nodes: Mapping[int, Node]) -> dict[int, Engine]:
         earlier, attached = self._attached, {}
         for pk, row in self._rows.read(Engine.objects.filter(wanted)).items():
-            # Each query sees the database a moment later than the one before, so a row may name a parent that we lack.
+            # Each query sees the database a moment later than the one before, so an engine's node may not be loaded.
             if node := nodes.get(row.node_id):
                 known = earlier.get(pk)
                 attached[pk] = known if known and known[0] is row and known[1] is node else (row, node, row.on(node))

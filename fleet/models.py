@@ -48,10 +48,10 @@ class Node(VersionedModel):
     relays_probes = models.BooleanField(default=False)  # that report holds results of the agent's own probes
     run_id = models.CharField(max_length=40, default="")
     sequence = models.BigIntegerField(default=0)
-    last_seen = models.DateTimeField(null=True)  # when that report was taken, by our clock
+    last_seen = models.DateTimeField(null=True)  # when that report was taken, by the server's clock
     interval = models.DurationField(default=timedelta(seconds=10))
     transport = models.CharField(max_length=8, choices=Transport, default="")
-    clock_error = models.DurationField(default=timedelta(0))  # how far the node's clock is ahead of ours
+    clock_error = models.DurationField(default=timedelta(0))  # how far the node's clock is ahead of the server's
     inventory_digest = models.CharField(max_length=64, default="")
     contested_gpus = models.JSONField(default=dict)  # UUID -> the live node that reported it first
     retired_at = models.DateTimeField(null=True)  # see `endpoints.node_retirement`

@@ -44,7 +44,7 @@ class PlatformRecord(BaseModel):
     def _dated(self, instance: Instance, before: Instance | None, at: datetime) -> Instance:
         """Return the instance with `since` set to when its current phase began."""
         is_same = before is not None and before.phase == instance.phase and self.watched_since != at
-        given = instance.since if instance.since and instance.since <= at else None  # its clock may be ahead of ours
+        given = instance.since if instance.since and instance.since <= at else None  # the platform's clock may be ahead
         since = given or (before.since if before and is_same else None) or at
         return instance.model_copy(update={"since": min(since, at)})
 

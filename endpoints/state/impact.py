@@ -9,7 +9,7 @@ from endpoints.state.planned_restarts import crashes_among
 from endpoints.state.status import Status
 from fleet.models import Engine
 
-# A planned restart may look like an outage for this long, between the closing of a port and news of the new process.
+# A planned restart may look like an outage for this long, between the port closing and the new process being reported.
 _MAX_HANDOVER = timedelta(seconds=60)
 
 

@@ -165,7 +165,7 @@ def _not_answering(replica: ReplicaView, now: datetime) -> Status:
         # agent cannot see the port.
         is_unseen = engine.details.listening is None
         has_served = is_unseen and observation.healthy_at is not None and observation.healthy_at > engine.started_at
-        # The agent may see the port open before our next check does.
+        # The agent may see the port open before the next health check does.
         opened = engine.listening_since
         is_open = (
             opened is not None

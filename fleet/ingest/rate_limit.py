@@ -17,7 +17,7 @@ _IDLE_SECONDS = 3600
 @dataclass
 class _TokenBucket:
     left: float
-    filled_at: float  # by our clock
+    filled_at: float  # by the server's clock
     sent_until: float  # the latest send time that it has been filled for
 
 

@@ -61,7 +61,7 @@ def _filter_event(event: Event) -> Event:
 def _filter_probed(server: ProbedServer) -> ProbedServer:
     generations = []
     for generation in server.generations:
-        # With a status and no fault, what follows the colon is the engine's own error.
+        # With an HTTP status and no network fault, what follows the colon is the engine's own error.
         prefix, colon, engine_error = generation.detail.partition(": ")
         if engine_error and generation.status and not generation.fault:
             engine_error = _filter_error(engine_error)

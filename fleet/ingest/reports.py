@@ -244,7 +244,7 @@ def _is_newest(node: Node, report: Report, envelope: Envelope) -> bool:
     if report.taken_at > node.report.taken_at:
         return True
     # An older time from another run is a replay from the spool, unless the node restarted with its clock set back.
-    # Then the report was sent as soon as it was taken, and we have not stored it before.
+    # Then the report was sent as soon as it was taken, and has not been stored before.
     return waited_seconds <= report.interval_seconds and not history.is_stored(node, report)
 
 

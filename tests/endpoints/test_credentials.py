@@ -101,7 +101,7 @@ def test_each_form_tests_its_connection_and_then_saves(operator, cleanup, name):
     values = settings | dict.fromkeys(addresses[name], server.url) | {secret_field: SECRET}
     typed = {"name": "chat"} | {f"{name}__{field}": value for field, value in values.items()}
     page = operator.post(f"/add-endpoint?on={name}", typed | {"test": "1"}).text
-    assert ("No luck with" in page, "401" in page, Endpoint.objects.exists()) == (True, True, False)
+    assert ("Could not connect to" in page, "401" in page, Endpoint.objects.exists()) == (True, True, False)
     assert operator.post(f"/add-endpoint?on={name}", typed).status_code == 302
     assert (Endpoint.objects.get().spec.platform_name, stored().platform) == (name, SECRET)
     assert operator.get("/endpoints/chat").status_code == 200

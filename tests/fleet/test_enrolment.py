@@ -32,7 +32,7 @@ def test_taking_over_a_name_waits_for_an_admin_who_approves_one_machine(as_role)
     shown = Node.objects.get().rival_digest
     assert shown in admin.get("/nodes/gpu-1").text
 
-    admin.post("/approve-takeover/gpu-1", {"rival": shown})
+    admin.post("/approve-takeover/gpu-1", {"takeover": shown})
     assert enrol(agent, THIRD).status_code == 409
     assert enrol(agent, SECOND).json()["key"] != old_key
     assert enrol(agent, FIRST).status_code == 409
@@ -43,7 +43,7 @@ def test_an_approval_does_not_pass_to_a_machine_that_asked_later(as_role):
     enrol(agent, FIRST), enrol(agent, SECOND)
     shown = Node.objects.get().rival_digest
     enrol(agent, THIRD)
-    as_role(Role.ADMIN).post("/approve-takeover/gpu-1", {"rival": shown})
+    as_role(Role.ADMIN).post("/approve-takeover/gpu-1", {"takeover": shown})
     assert enrol(agent, THIRD).status_code == 409
 
 
