@@ -1,6 +1,7 @@
 """An engine whose version is neither on disk nor in a log is asked for it."""
 
 import time
+from http.client import HTTPConnection
 
 import pytest
 
@@ -10,16 +11,15 @@ from tests.support.services import wait_for
 
 pytestmark = pytest.mark.usefixtures("only_our_processes")
 
-# It notes each request's path, and answers with the bytes of the file `answer`. Without that file it never answers.
+# It answers with the bytes of the file `answer`. Without that file it never answers.
 ENGINE = """
 import pathlib, socket
 listener, unanswered = socket.create_server((HOST, PORT)), []
 ready()
 while True:
     connection = listener.accept()[0]
-    with open("asked", "a") as asked:
-        print(connection.recv(65536).split()[1].decode(), file=asked)
     try:
+        connection.recv(65536)
         connection.sendall(pathlib.Path("answer").read_bytes())
         connection.close()
     except OSError:
@@ -37,9 +37,16 @@ def answer(tmp_path):
 
 
 @pytest.fixture
-def asked(tmp_path):
-    (tmp_path / "asked").touch()
-    return lambda: (tmp_path / "asked").read_text().split()
+def asked(monkeypatch):
+    """The paths that this process has requested. The engine cannot count them, since other tests' agents ask it too."""
+    paths, putrequest = [], HTTPConnection.putrequest
+
+    def noting(connection, method, path, **options):
+        paths.append(path)
+        putrequest(connection, method, path, **options)
+
+    monkeypatch.setattr(HTTPConnection, "putrequest", noting)
+    return paths.copy
 
 
 @pytest.fixture
