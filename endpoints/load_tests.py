@@ -1,6 +1,5 @@
 """Records that a benchmark run is loading an endpoint, so that the load rules do not alert on gpulse's own traffic."""
 
-from collections.abc import Mapping
 from datetime import datetime
 
 from endpoints.models import Endpoint
@@ -20,7 +19,3 @@ def has_recent_load_test(endpoint: EndpointView, now: datetime) -> bool:
     tested_at, timing = endpoint.row.load_tested_at, endpoint.timing
     lookback = max(WINDOW + timing.interval, _PROBES_IN_LOOKBACK * timing.probe_interval)
     return tested_at is not None and now - tested_at <= lookback
-
-
-def is_load_tested(endpoint: EndpointView, heartbeats: Mapping[str, object], now: datetime) -> bool:
-    return has_recent_load_test(endpoint, now)

@@ -144,15 +144,3 @@ class ProbeFinished:
         replica.observation.add_generation(self.result, self.sent_at, self.at)
         replica.generation_due_at = self.job.claimed_at + self.job.timing.probe_interval
         return [history.generation_sample(replica, self.result, self.at)]
-
-
-def record_check(job: CheckJob, check: HealthCheck, at: datetime, started_at: datetime | None = None) -> None:
-    write([CheckFinished(job, check, at, started_at or job.claimed_at)])
-
-
-def record_waiting(job: GenerationJob, sent_at: datetime, at: datetime) -> None:
-    write([ProbeStillWaiting(job, sent_at, at)])
-
-
-def record_generation(job: GenerationJob, result: Generation, sent_at: datetime, at: datetime) -> None:
-    write([ProbeFinished(job, result, sent_at, at)])

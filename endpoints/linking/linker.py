@@ -180,10 +180,8 @@ class _ReplicaMatcher:
 
     def by_start_time(self, running: EngineIndex) -> Engine | None:
         """Match by the process start time in the replica's metrics, which works through any port mapping or tunnel."""
-        named, started = (
-            self.replica.row.node_name,
-            self.observation.metrics.process_started_at if self.observation.metrics else None,
-        )
+        named = self.replica.row.node_name
+        started = self.observation.metrics.process_started_at if self.observation.metrics else None
         engines = [] if started is None else running.started_around(started, _NEAR_START_SECONDS)
         near = [engine for engine in engines if self._started_within(engine, _NEAR_START_SECONDS)]
         return self.pick([
@@ -230,10 +228,8 @@ class _ReplicaMatcher:
         return started is not None and abs(started - engine.details.started_at) <= seconds
 
     def _serves_our_model(self, engine: Engine) -> bool:
-        listed, launched = (
-            self.observation.identity.models if self.observation.identity else [],
-            engine.launch.served_names,
-        )
+        listed = self.observation.identity.models if self.observation.identity else []
+        launched = engine.launch.served_names
         return not listed or not launched or not set(listed).isdisjoint(launched)
 
 

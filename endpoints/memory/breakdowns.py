@@ -55,21 +55,15 @@ class EngineMemory:
 
     def _evidence(self) -> LaunchEvidence:
         tenant, engine, metrics = self.occupant.tenant, self.occupant.engine, self.occupant.metrics
-        launch_facts = engine.facts if engine else None
+        reported = engine.facts if engine else None
         instance = self.occupant.replica.instance if self.occupant.replica else None
         is_listening = engine is None or engine.details.listening is not False
+        startup_lines = (reported.startup_lines if reported else None) or (instance.startup_lines if instance else ())
         return LaunchEvidence(
             launch=_with_metrics(tenant.launch, tenant.setting, metrics),
             version=tenant.version,
-            shape=_shape(launch_facts.config_json, launch_facts.weight_bytes)
-            if launch_facts and launch_facts.config_json
-            else None,
-            log=_log(
-                tuple(
-                    (launch_facts.startup_lines if launch_facts else None)
-                    or (instance.startup_lines if instance else ())
-                )
-            ),
+            shape=_shape(reported.config_json, reported.weight_bytes) if reported and reported.config_json else None,
+            log=_log(tuple(startup_lines)),
             gpus=self.seats,
             kv_tokens=metrics.kv_tokens
             if metrics and (metrics.kv_tokens_are_stated or not metrics.kv_blocks)

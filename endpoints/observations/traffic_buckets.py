@@ -51,10 +51,8 @@ def _increases(earlier: Metrics, later: Metrics, probe_traffic: ProbeTraffic) ->
     failures = (probe_traffic.served(earlier, later, name) for name in ("failed", "server_errors"))
     increases["failed"] = max((increase for increase in failures if increase is not None), default=None)
     for name in LATENCIES:
-        mean_ms, count = (
-            probe_traffic.served_ms(earlier, later, name),
-            probe_traffic.served(earlier, later, f"{name}_count"),
-        )
+        mean_ms = probe_traffic.served_ms(earlier, later, name)
+        count = probe_traffic.served(earlier, later, f"{name}_count")
         if mean_ms is not None and count:
             increases |= {f"{name}_ms": mean_ms * count, f"{name}_count": count}
     return {name: increase for name, increase in increases.items() if increase is not None}

@@ -65,10 +65,8 @@ def replica_status(replica: ReplicaView, now: datetime) -> Status:
     if failing and _has_moved_since(observation, observation.probes[-_FAILED_PROBES_FOR_DOWN].at):
         return Status(State.SERVING, f"tokens are flowing, but the generation probe fails: {recent[-1].detail}")
     if failing:
-        reason, since = (
-            f"it passes health checks, but generation fails: {recent[-1].detail}",
-            observation.probes[-_FAILED_PROBES_FOR_DOWN].at,
-        )
+        reason = f"it passes health checks, but generation fails: {recent[-1].detail}"
+        since = observation.probes[-_FAILED_PROBES_FOR_DOWN].at
         return Status(State.DOWN, reason, "generation-fails", since=since)
     if observation.health == Health.UNCLEAR and not (recent and recent[-1].outcome == ProbeOutcome.ANSWERED):
         return _inconclusive(replica, UnknownCause.HEALTH_UNCLEAR, now)

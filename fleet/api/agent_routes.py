@@ -75,10 +75,8 @@ def receive_report(request: HttpRequest) -> JsonResponse:
     if isinstance(envelope, Envelope) and envelope.report == KEY_CHECK:
         refusals, success = check_key(envelope), "the key is accepted"
     else:
-        refusals, success = (
-            store_or_bisect(lambda batch: ingest(batch, Transport.HTTP, timezone.now()), [envelope]),
-            "stored",
-        )
+        refusals = store_or_bisect(lambda batch: ingest(batch, Transport.HTTP, timezone.now()), [envelope])
+        success = "stored"
     return _refused(refusals[0]) if refusals else JsonResponse({"detail": success})
 
 

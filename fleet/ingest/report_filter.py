@@ -3,10 +3,10 @@
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from gpulse.common.redaction import mask_text
 from pydantic import BaseModel
 
 from gpulse.clients.generation_probe import filter_error
+from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.logs.allow_list import filter_log
 from gpulse.diagnosis.logs.startup_lines import filter_startup_line
 from gpulse.protocol.report import MAX_LOG_LINES, Engine, EngineExitEvent, Event, LaunchFacts, ProbedServer, Report
