@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 import redis
 
-from gpulse.agent.doctor.network import REDIS_ERRORS, connect_to_redis, explain_redis_error
+from gpulse.agent.doctor.redis_client import REDIS_ERRORS, connect_to_redis, explain_redis_error
 from gpulse.agent.doctor.results import CheckResult, ok, problem, warning
 from gpulse.protocol.envelope import REPORT_QUEUE
 
