@@ -22,7 +22,7 @@ def enrol(client, claim):
 def approve(admin):
     takeover = admin.get("/api/v1/node-keys").json()["items"][0]["takeover"]["id"]
     assert takeover in admin.get("/node-keys").text
-    admin.post("/approve-takeover/gpu-1?listed", {"rival": takeover})
+    admin.post("/approve-takeover/gpu-1?listed", {"takeover": takeover})
 
 
 def test_a_revoked_key_is_refused_by_both_transports_and_comes_back_only_by_approval(rig, as_role):
