@@ -96,3 +96,18 @@ def test_what_an_open_incident_explains_is_folded_under_it_and_not_counted(opera
 def test_flapping_is_said_in_words(operator):
     page = operator.get(f"/incidents/{incident(is_flapping=True, clear_since=timezone.now()).pk}").text
     assert "It is flapping" in page and "stayed clear for 10 min" in page
+
+
+@pytest.mark.parametrize(
+    ("key", "label"),
+    [
+        ("tried_gib", "Tried to allocate, GiB"),
+        ("min_ready", "Minimum ready"),
+        ("ttft_margin_ms", "TTFT margin, ms"),
+        ("objective_percent", "SLO, %"),
+        ("brand_new_seconds", "Brand new, s"),
+    ],
+)
+def test_a_figure_is_labelled_with_words_and_a_unit_in_place_of_its_key(operator, key, label):
+    page = operator.get(f"/incidents/{incident(figures={key: 2}).pk}").text
+    assert f"<dt>{label}</dt><dd>2</dd>" in page and key not in page

@@ -92,7 +92,7 @@ def test_a_page_that_is_not_rendered_again_is_still_true(fleet):
     wait(20)
     node.is_reporting = False
     wait(50)
-    assert "silent" in browsers.contents[browsers.topics[0]].html
+    assert "not reporting" in browsers.contents[browsers.topics[0]].html
     node.row.delete()
     assert "/nodes/gpu-1" in browsers.update() and browsers.out_of_date() == []
 

@@ -36,7 +36,7 @@ def lines(viewer):
     return {line["name"]: (round(line["gib"], 1), line["basis"]) for line in rank["lines"]}
 
 
-def comeback(viewer, version=""):
+def restart_check(viewer, version=""):
     return viewer.get("/api/v1/restart-check", {"version": version}).json()["items"][0]
 
 
@@ -96,10 +96,10 @@ def test_a_mig_slice_and_unified_memory_are_cards_of_their_own(rig, viewer):
 @pytest.mark.parametrize("facts", [{}, LOG_FACTS, LLAMA_FACTS, LOG_FACTS | LLAMA_FACTS])
 def test_an_engine_comes_back_alone_but_not_beside_a_neighbour_that_came_later(rig, viewer, facts):
     node, _ = serve(rig, facts, held=70)
-    assert comeback(viewer)["verdict"] == "starts"
+    assert restart_check(viewer)["verdict"] == "starts"
     node.gpus = [gpu(processes=[*node.gpus[0].processes, process(9, name="notebook", pid=7)])]
     rig.run(60)
-    found = comeback(viewer)
+    found = restart_check(viewer)
     assert (found["verdict"], found["cause"], "notebook" in found["reason"]) == (
         "will-not-start",
         "startup-free-memory",
@@ -107,12 +107,12 @@ def test_an_engine_comes_back_alone_but_not_beside_a_neighbour_that_came_later(r
     )
     assert found["safe_utilization"] == rig.open("memory-mismatch")[0].figures["safe_utilization"]
     assert f"--gpu-memory-utilization {found['safe_utilization']}" in viewer.get("/restart-check").text
-    assert comeback(viewer, "0.35.0")["verdict"] != "will-not-start"
+    assert restart_check(viewer, "0.35.0")["verdict"] != "will-not-start"
 
 
 def test_an_upgrade_that_raises_the_default_is_caught_before_it_is_made(rig, viewer):
     serve(rig, neighbours=[process(6.5, name="notebook", pid=7)], utilization=None, version="0.19.0")
-    assert [comeback(viewer, version)["cause"] for version in ("", "0.19.1", "v0.20")] == [
+    assert [restart_check(viewer, version)["cause"] for version in ("", "0.19.1", "v0.20")] == [
         None,
         None,
         "startup-free-memory",
@@ -122,14 +122,14 @@ def test_an_upgrade_that_raises_the_default_is_caught_before_it_is_made(rig, vie
 def test_an_upgrade_that_moves_graphs_into_the_budget_can_cost_the_context(rig, viewer):
     log = ["Model loading took 68.4 GiB", "Available KV cache memory: 2.0 GiB", "GPU KV cache size: 16,384 tokens"]
     serve(rig, {"startup_lines": log}, version="0.19.0")
-    assert comeback(viewer)["verdict"] == "starts"
-    found = comeback(viewer, "0.20.0")
+    assert restart_check(viewer)["verdict"] == "starts"
+    found = restart_check(viewer, "0.20.0")
     assert (found["cause"], found["safe_utilization"]) == ("kv-cache-too-small", 0.95)
 
 
 def test_an_upgrade_to_a_release_without_the_format_is_caught(rig, viewer):
     serve(rig, flags={"quantization": "bitsandbytes"})
-    assert [comeback(viewer, version)["cause"] for version in ("0.27.0", "0.28.0")] == [
+    assert [restart_check(viewer, version)["cause"] for version in ("0.27.0", "0.28.0")] == [
         None,
         "quantization-unsupported",
     ]
@@ -137,7 +137,7 @@ def test_an_upgrade_to_a_release_without_the_format_is_caught(rig, viewer):
 
 def test_an_engine_of_unknown_version_is_not_promised_to_come_back(rig, viewer):
     serve(rig, version=None)
-    assert comeback(viewer)["verdict"] == "uncertain"
+    assert restart_check(viewer)["verdict"] == "uncertain"
     assert viewer.get("/restart-check?version=newer").status_code == 400
 
 

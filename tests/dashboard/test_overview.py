@@ -111,8 +111,8 @@ def test_a_paused_node_is_unknown_and_not_broken(rig):
     node.send(
         node.report(gpus=[schema.Gpu(uuid="GPU-0", index=0, status="paused")], paused_until=rig.now.timestamp() + 60)
     )
-    [standing] = Presenter(rig.now).health.nodes({})
-    assert (standing.health, standing.reason, standing.gpus[0].health) == ("unknown", "its agent is paused", "unknown")
+    [health] = Presenter(rig.now).health.nodes({})
+    assert (health.level, health.reason, health.gpus[0].level) == ("unknown", "its agent is paused", "unknown")
 
 
 def test_search_finds_each_kind_of_thing(fleet, viewer):
@@ -139,4 +139,4 @@ def test_a_mark_of_the_strip_says_when_it_was_and_what_failed(fleet, viewer):
     fleet.servers["http://gpu-2:8000"].probe_outcome = "failed"
     fleet.run(40)
     marks = re.findall(r'<i class="(\w+)" title="\d\d \w+ [\d:]+ UTC: ([^"]*)"', viewer.get("/endpoints").text)
-    assert {("answered", "answered in 50 ms"), ("failed", "it failed")} <= set(marks)
+    assert {("answered", "passed, TTFT 50 ms"), ("failed", "the request failed")} <= set(marks)

@@ -24,7 +24,7 @@ def admin(as_role):
 
 
 def test_an_empty_overview_says_what_to_do_next(admin):
-    assert all(hint in admin.get("/").text for hint in ("Add one by its address", "Add a node", "Add a receiver"))
+    assert all(hint in admin.get("/").text for hint in ("Add one by its URL", "Add a node", "Add a receiver"))
 
 
 def test_pages_render_before_anything_is_known_and_with_nothing_readable(rig, admin):

@@ -68,7 +68,7 @@ def test_a_rule_turned_off_by_the_api_resolves_its_incident(rig, admin, as_role)
 
 def test_general_settings_are_replaced_and_leave_the_rules_alone(rig, admin):
     rig.configure(pending="5s", rules={"gpu-lost": {"severity": "info"}})
-    assert "Wait must be a duration" in admin.post("/alert-settings", {"pending": "soon"}).text
+    assert "Pending period must be a duration" in admin.post("/alert-settings", {"pending": "soon"}).text
     admin.post("/alert-settings", {"repeat_interval": "1h", "pending": ""})
     assert stored() == {"repeat_interval": "1h", "rules": {"gpu-lost": {"severity": "info"}}}
     answer = admin.put("/api/v1/alert-settings", {"group_wait": "0s", "rules": {}}, **JSON).json()

@@ -47,7 +47,9 @@ def test_a_silence_without_an_end_or_a_clear_subject_is_refused(admin, body):
 def test_the_form_schedules_a_silence_and_keeps_what_was_typed_when_it_is_wrong(admin):
     typed = {"node": "gpu-9", "duration": "soon", "starts_at": f"{timezone.now() + timedelta(days=1):%Y-%m-%dT%H:%M}"}
     refused = admin.post("/add-silence", typed)
-    assert refused.status_code == 400 and "For must be a duration" in refused.text and 'value="gpu-9"' in refused.text
+    assert (
+        refused.status_code == 400 and "Duration must be a duration" in refused.text and 'value="gpu-9"' in refused.text
+    )
     page = admin.post("/add-silence", typed | {"duration": "2h"}, follow=True).text
     assert ">scheduled<" in page and "No node is called gpu-9." in page
     assert "or else tick Everything" in admin.post("/add-silence", {"duration": "1h"}).text

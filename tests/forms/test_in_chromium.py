@@ -175,7 +175,7 @@ def test_what_was_typed_survives_a_sign_in_at_a_single_sign_on_proxy(page, serve
     assert notes(server, signs_in_at) == 1
 
     page.goto(f"{proxy.url}/rules")
-    page.get_by_label("Group for").fill("7m")
+    page.get_by_label("Group wait").fill("7m")
     send_while_signed_out("Save settings")
-    expect(page.get_by_label("Group for")).to_have_value("7m")
+    expect(page.get_by_label("Group wait")).to_have_value("7m")
     page.goto("about:blank")
