@@ -1,6 +1,7 @@
 """Every release's database and backup must open whole in this one. `make.py` adds a release."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,8 +24,8 @@ ADDED = {
     "core_block": {"series": "fleet"},
 }
 DROPPED_BY_A_RESTORE = {"core_heartbeat", "alerts_suspicion"}
-# Columns that a migration has moved. What they held is still compared, through the API's answers.
-MOVED = {"fleet_node": {"report_json"}, "core_sample": {"values"}}
+# Sentences that are written when they are requested, not stored. Any release may reword them.
+REWORDED = re.compile(r"/(cost/assumptions/\d+|ledgers/\S+/(label|text|cost)) was ['\"].*, and is ['\"][^'\"]")
 WAYS = {
     "SQLite database": ("sqlite", SECRET_KEY),
     "PostgreSQL dump": ("dump", SECRET_KEY),
@@ -65,7 +66,7 @@ def test_a_release_opens_whole_and_takes_its_agents_reports(release, way, tmp_pa
         audit = found["routes"]["audit"]
         assert audit["items"].pop(0)["action"] == "gpulse restore"
         audit["count"] -= 1
-    assert losses(recorded["routes"], found["routes"]) == []
+    assert [loss for loss in losses(recorded["routes"], found["routes"]) if not REWORDED.match(loss)] == []
     assert found["pages"] == recorded["pages"]
 
     sent = release.reports
@@ -78,8 +79,7 @@ def test_a_release_opens_whole_and_takes_its_agents_reports(release, way, tmp_pa
 def rows_to_compare(recorded, found, source):
     before, after = {}, {}
     for table in recorded.keys() - (DROPPED_BY_A_RESTORE if source == "backup" else set()):
-        moved = MOVED.get(table, ())
-        before[table] = [{name: value for name, value in row.items() if name not in moved} for row in recorded[table]]
+        before[table] = recorded[table]
         rows, count = found.get(table, []), len(before[table])
         unexplained = [row for row in rows[count:] if table not in ADDED or not ADDED[table].items() <= row.items()]
         after[table] = rows[:count] + unexplained
