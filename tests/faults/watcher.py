@@ -28,14 +28,14 @@ class Watcher:
         return message
 
     def hears_of(self, trouble):
-        self.wait_for(lambda message: any(trouble in one for one in message.get("troubles", ())))
+        self.wait_for(lambda message: any(trouble in one for one in message.get("problems", ())))
 
     def is_live_again(self):
         """Told of each evaluation, and not only looking for itself now and then."""
         since_ms, evaluations = time.time() * 1000, []
 
         def has_seen_two_in_a_row(message):
-            if message["evaluated_ms"] > max([since_ms, *evaluations]) and "troubles" not in message:
+            if message["evaluated_ms"] > max([since_ms, *evaluations]) and "problems" not in message:
                 evaluations.append(message["evaluated_ms"])
             return len(evaluations) > 1 and evaluations[-1] - evaluations[-2] < 3000
 
