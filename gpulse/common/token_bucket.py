@@ -36,8 +36,6 @@ class RateLimiter:
             self._full_at[key] = full_at
             return 0
 
-    wait_for = throttle
-
     def forget(self) -> None:
         """Refill every bucket."""
         with self._lock:

@@ -27,8 +27,8 @@ class Watcher:
             pass
         return message
 
-    def hears_of(self, trouble):
-        self.wait_for(lambda message: any(trouble in one for one in message.get("problems", ())))
+    def hears_of(self, problem):
+        self.wait_for(lambda message: any(problem in one for one in message.get("problems", ())))
 
     def is_live_again(self):
         """Told of each evaluation, and not only looking for itself now and then."""

@@ -10,15 +10,7 @@ from django.conf import settings
 from gpulse.core.db import bulk
 from gpulse.core.models import Block, Sample
 from gpulse.core.timeseries import blocks, packing, points
-from gpulse.core.timeseries.units import AT as AT
-from gpulse.core.timeseries.units import DAY_MS as DAY_MS
-from gpulse.core.timeseries.units import FIRST as FIRST
-from gpulse.core.timeseries.units import LAST as LAST
-from gpulse.core.timeseries.units import PEAK as PEAK
-from gpulse.core.timeseries.units import RAW as RAW
-from gpulse.core.timeseries.units import RUN as RUN
-from gpulse.core.timeseries.units import SEQUENCE as SEQUENCE
-from gpulse.core.timeseries.units import WINDOW_MS as WINDOW_MS
+from gpulse.core.timeseries.units import DAY_MS, RAW, WINDOW_MS
 
 BLOCKS_PER_DELETE = 250
 
