@@ -107,7 +107,7 @@ def test_with_no_metrics_our_probes_are_held_to_the_rules_threshold(rig):
     rig.configure(rules={"latency": {"ttft_ms": 40}})
     watch(rig).has_metrics = False
     minutes(rig, 10)
-    assert "our probes" in rig.open("latency")[0].evidence[1]
+    assert "generation probes" in rig.open("latency")[0].evidence[1]
 
 
 def test_errors_over_the_objective_open_and_resolve_once_its_users_have_left(rig):

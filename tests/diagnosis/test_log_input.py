@@ -147,3 +147,8 @@ def test_any_mixture_of_fragments_gets_an_answer(parts):
     diagnosis = diagnose([log.encode()])
     assert json.loads(diagnosis.model_dump_json())["findings"] == diagnosis.model_dump(mode="json")["findings"]
     assert len({finding.cause for finding in diagnosis.findings}) == len(diagnosis.findings)
+
+
+@pytest.mark.parametrize("zeros", [1, 4, 5000])
+def test_zeros_at_the_start_of_a_truncated_log_are_not_taken_for_utf_16(zeros):
+    assert "".join(decoding.decode([b"\0" * zeros + b"INFO starting\n"])) == "INFO starting\n"

@@ -94,7 +94,7 @@ def look_around(page):
 
 
 def audit_memory(page):
-    follow(page, "The two ledgers")
+    follow(page, "The two memory breakdowns")
     expect(page.get_by_text("is the first card's alone")).to_be_visible()
     page.get_by_role("link", name="What would free memory").click()
     expect(page.get_by_text("--language-model-only")).to_be_visible()
@@ -176,7 +176,7 @@ def answer_a_capacity_question(demo, page):
     outlooks = {one["endpoint"]: one["run_out"]["status"] for one in demo.items("demand")}
     told = [outlooks[name] for name in ("search", "chat", "code", "old-chat", "vision")]
     assert told == ["already", "expected", "not-within-horizon", "idle", "too-little-history"]
-    follow(page, "Capacity", "Demand", "chat")
+    follow(page, "Capacity", "Forecast", "chat")
     expect_text(page, "It runs out around")
     expect(page.locator("#backtest")).to_contain_text("Week before")
     page.goto("/what-if?node=sim-h100-1")

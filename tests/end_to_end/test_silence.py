@@ -44,7 +44,7 @@ def test_a_scripts_silence_shows_on_the_live_page_without_costing_a_half_typed_n
         expect(page.get_by_text("It is no longer silenced")).to_be_visible()
         page.keyboard.type("ght")
         page.get_by_role("button", name="Acknowledge").click()
-        expect(page.get_by_role("button", name="Take back")).to_be_visible()
+        expect(page.get_by_role("button", name="Unacknowledge")).to_be_visible()
         expect(page.get_by_label("Note")).to_have_value("half a thought")
         page.get_by_role("button", name="Add note").click()
         expect(page.locator(".timeline .note")).to_contain_text("admin: half a thought")

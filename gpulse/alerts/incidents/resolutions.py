@@ -41,7 +41,7 @@ def cleared(incident: Incident, context: RuleContext) -> Resolution:
     elif incident.rule == MASS_OUTAGE:
         text = f"All {incident.figures['incidents']} incidents of the mass outage have cleared, after {length}."
     elif incident.rule == ENDPOINT_UNKNOWN and endpoint:
-        text = f"gpulse can judge {incident.endpoint} again, after {length}{in_all}. It is {endpoint.row.state}."
+        text = f"{incident.endpoint}'s state is known again, after {length}{in_all}. It is {endpoint.row.state}."
     elif incident.rule not in (*EXIT_RULES, *OUTAGE_RULES):
         text = f"{_title(incident)} has cleared, after {length}{in_all}."
     elif endpoint is None:
@@ -73,7 +73,7 @@ def subject_removed(incident: Incident, context: RuleContext) -> Resolution:
 
 
 def settings_changed(incident: Incident) -> Resolution:
-    return Resolution(ClosedAs.SUPERSEDED, f"What {_title(incident)} rested on has changed, so it is judged afresh.")
+    return Resolution(ClosedAs.SUPERSEDED, f"What {_title(incident)} rested on has changed, so it is evaluated again.")
 
 
 def _unrecovered(incident: Incident, closed_as: ClosedAs, why: str) -> Resolution:

@@ -44,7 +44,9 @@ def _verdict(endpoint: EndpointView, context: RuleContext) -> RuleVerdict:
         healthy_at = replica.observation.healthy_at
         evidence.append(f"{replica.row.url or replica.row.key}: {own.reason}.")
         if replica.row.url and not replica.observation.is_answering:
-            evidence.append(f"It last answered at {utc_text(healthy_at)}." if healthy_at else "It has never answered.")
+            evidence.append(
+                f"It last responded at {utc_text(healthy_at)}." if healthy_at else "It has never responded."
+            )
         if replica.node and not replica.node.is_live(context.now):
             evidence.append(f"Its node, {replica.node.name}, is not reporting either.")
     if statuses.platform:

@@ -20,7 +20,7 @@ _FIXES: dict[str, str] = {
     " the agent that probes this endpoint.",
     UnknownCause.NO_ROUTE: "Check that its host name still exists (a stopped container's does not), then the name"
     " server and the network of the machine that gpulse runs on.",
-    UnknownCause.HEALTH_UNCLEAR: "Check what answers at its URL now: a route may have been removed, or its api_key"
+    UnknownCause.HEALTH_UNCLEAR: "Check what responds at its URL now: a route may have been removed, or its api_key"
     " changed.",
     UnknownCause.METRICS_UNREADABLE: "It was stuck when its metrics were last read. Read its log, and restart it.",
 }
@@ -56,11 +56,11 @@ def _verdict(endpoint: EndpointView, statuses: EndpointStatuses, now: datetime) 
 def _finding(endpoint: EndpointView, status: Status, platform: Status | None, unknown: LostReplicas) -> AlertFinding:
     name, first, is_serving = endpoint.row.name, platform or unknown[0][1], status.state in AVAILABLE_STATES
     if not is_serving:
-        summary = f"{name} can no longer be judged, and may be down: {first.reason}"
+        summary = f"{name}'s state is unknown, and it may be down: {first.reason}"
     elif platform:
         summary = f"{name} still serves, but its replicas can no longer be listed: {first.reason}"
     else:
-        summary = f"{name} still serves, but {unknown[0][0].row.key} can no longer be judged: {first.reason}"
+        summary = f"{name} still serves, but the state of {unknown[0][0].row.key} is unknown: {first.reason}"
     evidence = []
     if platform and (read_at := endpoint.row.platform.read_at):
         evidence.append(f"{endpoint.platform_title} was last read at {utc_text(read_at)}.")

@@ -39,7 +39,7 @@ class ErrorRate:
     pending = timedelta(minutes=3)
     thresholds = {
         "error_percent": Threshold(10, "The share that may fail, where an endpoint has no SLO", most=100),
-        "least_requests": Threshold(20, "How many requests it takes to judge", least=1),
+        "least_requests": Threshold(20, "The fewest requests to compute a rate from", least=1),
     }
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:

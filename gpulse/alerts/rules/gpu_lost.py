@@ -12,14 +12,14 @@ _GPU_FAULTS = {
     "lost": ("fell-off-bus", "is lost", f"{_REBOOT} If it happens again, have its power and seating checked."),
     "hung": (
         "gpu-hung",
-        "does not answer",
+        "does not respond",
         "Stop what runs on it and reset it with nvidia-smi -r, or reboot the node.",
     ),
     "unreadable": ("gpu-unreadable", "cannot be opened", f"It has usually fallen off the bus. {_REBOOT}"),
     "missing": ("not-listed", "is no longer listed", f"{_REBOOT} If it was taken out, forget it on the node's page."),
 }
 _DRIVER_FAULTS = {
-    "hung": ("nvml-hung", "does not answer", f"A failing GPU usually blocks it. {_REBOOT}"),
+    "hung": ("nvml-hung", "does not respond", f"A failing GPU usually blocks it. {_REBOOT}"),
     "not-loaded": (
         "driver-not-loaded",
         "is not loaded",
@@ -75,7 +75,7 @@ def _of_gpu(gpu: Gpu) -> RuleVerdict:
     if reading and reading.status_detail:
         evidence.append(f"The {'exporter' if gpu.node.exporter_url else 'agent'} says: {reading.status_detail}")
     elif gpu.node.exporter_url:
-        evidence.append("Its dcgm-exporter still answers, but has no series for this GPU.")
+        evidence.append("Its dcgm-exporter still responds, but has no series for this GPU.")
         fix = f"If nvidia-smi there lists it, restart dcgm-exporter and check which devices it watches. Else: {fix}"
     summary = f"{gpu.node.name} {gpu.label} {what}"
     return AlertFinding(cause, Severity.CRITICAL, summary, evidence, fix, KERNEL_LOG, node=gpu.node.name, gpu=gpu.uuid)

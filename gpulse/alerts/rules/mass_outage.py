@@ -16,7 +16,7 @@ _NEARLY_ALL = 0.9
 _STATES = {
     NODE_SILENT: "node{s} {are} not reporting",
     ENDPOINT_DOWN: "endpoint{s} {are} down",
-    ENDPOINT_UNKNOWN: "endpoint{s} cannot be judged",
+    ENDPOINT_UNKNOWN: "endpoint{s} {are} in an unknown state",
 }
 # A broken network shows as any mix of these.
 UNREACHABLE = tuple(_STATES)

@@ -53,7 +53,7 @@ def _verdict(node: Node, context: RuleContext) -> RuleVerdict:
     replicas = [replica for replica in context.snapshot.replicas_on(node) if replica.node == node]
     evidence += [f"{replica.name} runs there, and is {replica.row.state}." for replica in replicas]
     if any(replica.observation.is_answering for replica in replicas):
-        fix = "An endpoint on it still answers, so the machine is up: restart its agent and read the agent's log."
+        fix = "An endpoint on it still responds, so the machine is up: restart its agent and read the agent's log."
     if node.rival_asked_at and node.rival_asked_at > heard_at:
         evidence.append(_takeover_request(node))
         fix = f"If that is this node with its agent reinstalled, approve the takeover on the node's page. If not: {fix}"
@@ -106,6 +106,6 @@ def _of_exporter(node: Node, context: RuleContext) -> AlertFinding:
     ]
     fix = _EXPORTER_FIXES[trouble]
     if trouble == ScrapeProblem.UNREACHABLE and any(replica.observation.is_answering for replica in replicas):
-        fix = "An endpoint on it still answers, so the machine is up: restart dcgm-exporter and read its log."
+        fix = "An endpoint on it still responds, so the machine is up: restart dcgm-exporter and read its log."
     summary = f"{node.name}'s dcgm-exporter cannot be read"
     return AlertFinding(trouble.value, Severity.CRITICAL, summary, evidence, fix, node=node.name, since=node.last_seen)

@@ -64,11 +64,11 @@ def _finding(replica: ReplicaView, stall: Stall, context: RuleContext) -> AlertF
         if engine.details.pid and engine.started_at < stall.since + stall.length / 2
     ]
     if stall.is_unresponsive and not may_block_under_load(replica.observation):
-        cause, summary = "engine-hang", f"{name} is stuck: its scheduler has not answered for {length}"
+        cause, summary = "engine-hang", f"{name} is stuck: its scheduler has not responded for {length}"
         evidence = ["It takes connections, but its health route and the routes that its scheduler serves fail."]
         fix = "Restart the engine. To learn why it hung, first save its last log lines and a stack dump."
     elif stall.is_unresponsive:
-        cause, summary = "engine-hang", f"{name} is stuck: its inference loop has not answered for {length}"
+        cause, summary = "engine-hang", f"{name} is stuck: its inference loop has not responded for {length}"
         evidence = [
             "It takes connections. A long prompt or a burst of requests silences it too, but not for this long."
         ]
@@ -77,7 +77,7 @@ def _finding(replica: ReplicaView, stall: Stall, context: RuleContext) -> AlertF
             " If it follows bursts of requests, raise --threads-http."
         )
     elif load is None:
-        cause, summary = "unknown", f"{name} is stuck or overloaded: our probe has had no text for {length}"
+        cause, summary = "unknown", f"{name} is stuck or overloaded: a probe has had no token for {length}"
         evidence = ["It has no metrics that we can read, so a hang cannot be told from a long queue."]
         fix = (
             "Look at its log: if requests still finish, add a replica or shed load; if none does, restart it."
@@ -103,11 +103,11 @@ def _finding(replica: ReplicaView, stall: Stall, context: RuleContext) -> AlertF
                 " last log lines and a stack dump of its processes."
             )
     if stall.unanswered_for:
-        evidence.append(f"Our own request has had no text for {describe_duration(stall.unanswered_for)}.")
+        evidence.append(f"The generation probe has had no token for {describe_duration(stall.unanswered_for)}.")
     if replica.observation.is_answering and (not stall.is_unresponsive or may_block_under_load(replica.observation)):
-        evidence.append("Its health route still answers, which shows only that the web server is alive.")
+        evidence.append("Its health route still responds, which shows only that the web server is alive.")
     if load and gpus_are_busy(replica, context.now):
-        evidence.append("Its GPU is busy, as when a rank spins in a collective. A prefill would not take this long.")
+        evidence.append("GPU utilization is high, as when a rank spins in a collective. No prefill takes this long.")
     gpus = replica.gpus
     return AlertFinding(
         cause=cause,

@@ -56,7 +56,7 @@ def _finding(replica: ReplicaView, probe: ProbeResult) -> AlertFinding:
         f'At {utc_text(probe.at)} it answered "{result.excerpt}". The answer before that had a flaw too.',
     ]
     if result.flaw == OutputFlaw.WRONG_ANSWER:
-        summary, fix = f"{replica.name} gives a wrong answer to our probe", _WRONG_FIX
+        summary, fix = f"{replica.name} gives a wrong answer to the probe", _WRONG_FIX
         evidence.append(f'The answer must contain "{spec.expect}".')
         if result.is_cut_short:
             fix += " It was cut at the token limit: if the model thinks aloud first, raise probe_max_tokens."
