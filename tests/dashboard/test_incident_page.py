@@ -105,7 +105,7 @@ def test_flapping_is_said_in_words(operator):
         ("min_ready", "Minimum ready"),
         ("ttft_margin_ms", "TTFT margin, ms"),
         ("objective_percent", "SLO, %"),
-        ("brand_new_seconds", "Brand new, s"),
+        ("brand_new_seconds", "Brand new, seconds"),
     ],
 )
 def test_a_figure_is_labelled_with_words_and_a_unit_in_place_of_its_key(operator, key, label):
