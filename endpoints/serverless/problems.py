@@ -39,7 +39,7 @@ def from_log(analysis: WorkerLogAnalysis) -> PlatformProblem | None:
 
 def _startup_activity(analysis: WorkerLogAnalysis) -> str:
     now = analysis.timeline.now if analysis.timeline and analysis.phase != "ready" else None
-    return now.removeprefix("It ").removesuffix(".") if now else "has not finished starting"
+    return now.removeprefix("The engine ").removesuffix(".") if now else "has not finished starting"
 
 
 def crash_loop(analysis: WorkerLogAnalysis, crashes: int) -> PlatformProblem:

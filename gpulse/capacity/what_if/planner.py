@@ -165,8 +165,8 @@ def _assumptions(scenario: WhatIfScenario) -> list[str]:
         f"Each endpoint gets last week's peak, times {scenario.growth:g}, with the same request lengths.",
         "A replica's capacity is the one on the Forecast page. The load spreads evenly over the remaining replicas.",
         "A replica with any part on the lost node is lost whole. A gateway is assumed to survive.",
-        "Nothing restarts or scales by itself. A replica that is not ready counts for capacity, not for min_ready.",
-        f"The replicas to add restore min_ready, and keep {scenario.headroom_percent:g}% of capacity spare.",
+        "Nothing restarts or scales by itself. A replica that is not ready counts for capacity, but not as ready.",
+        f"The replicas to add restore the minimum ready, and keep {scenario.headroom_percent:g}% of capacity spare.",
         "Free GPUs are found as on the Placement page, counting only certain starts. Each goes to one endpoint, the"
         " worst affected first.",
         "In the table of nodes, only the endpoints on a node compete for GPUs.",

@@ -56,7 +56,9 @@ class _FreeSpace:
 
 def _thresholds(free_gib: float, minutes: float) -> dict[str, Threshold]:
     return {
-        "free_percent": Threshold(5, "It is low when less than this share is free, and less than free_gib", most=100),
+        "free_percent": Threshold(
+            5, "It is low when less than this share is free, and also less than the limit in GiB", most=100
+        ),
         "free_gib": Threshold(free_gib, "More than this is never low"),
         "critical_free_gib": Threshold(1, "Low and under this is critical"),
         "full_within_minutes": Threshold(minutes, "How soon a steady fall may use up what is left", most=1440),
