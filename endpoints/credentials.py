@@ -6,7 +6,7 @@ from endpoints.spec import EndpointSpec
 from gpulse.clients.access import Access, Destination, destinations
 from gpulse.clients.engines.fetcher import NO_METRICS
 from gpulse.clients.engines.metrics_url import resolve_metrics_url
-from gpulse.clients.hidden_queries import PLACEHOLDERS, query_of, with_query
+from gpulse.clients.query_masking import PLACEHOLDERS, query_of, with_query
 from gpulse.core.secrets import decrypt, encrypt
 
 # Placeholder URLs for the pods of a Kubernetes endpoint, whose scheme and port the cluster decides.

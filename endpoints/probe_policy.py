@@ -2,7 +2,7 @@
 
 from endpoints.models import Replica
 from gpulse.clients.addresses import is_billed
-from gpulse.clients.engines.plain import PlainHttp
+from gpulse.clients.engines.generic import PlainHttp
 
 
 def why_not_checked(replica: Replica) -> str | None:

@@ -15,7 +15,7 @@ from endpoints.replicas import sync_replicas
 from endpoints.snapshot import load_snapshot
 from endpoints.spec import EndpointSpec
 from gpulse.clients.addresses import host_and_port
-from gpulse.clients.hidden_queries import PLACEHOLDERS, query_of
+from gpulse.clients.query_masking import PLACEHOLDERS, query_of
 from gpulse.common.errors import InputError, describe_validation_error
 
 

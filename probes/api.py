@@ -9,7 +9,7 @@ from endpoints.models import Endpoint
 from endpoints.register import credentials_for, drops_secrets
 from endpoints.spec import EndpointSpec
 from gpulse.clients.engines.fetcher import NO_METRICS
-from gpulse.clients.hidden_queries import with_query
+from gpulse.clients.query_masking import with_query
 from gpulse.core.audit import changes
 from gpulse.core.middleware.auth_middleware import require
 from gpulse.core.models import Role

@@ -17,7 +17,7 @@ from gpulse.clients.generation_probe import Generation, ProbeOutcome
 from gpulse.clients.health_check import Health, HealthCheck
 from gpulse.core.models import Sample
 from gpulse.core.runtime.machine import boot_id
-from probes import rows
+from probes import replica_cache
 from probes.schedule import CheckJob, GenerationJob, ReplicaJob, unwatched_since
 
 logger = logging.getLogger(__name__)
@@ -45,9 +45,9 @@ def write(updates: Sequence[ReplicaUpdate]) -> None:
     by_replica, changed, samples = defaultdict(list), [], []
     for update in updates:
         by_replica[update.job.replica_id].append(update)
-    for replica in rows.locked(Replica.objects.filter(pk__in=list(by_replica))):
+    for replica in replica_cache.locked(Replica.objects.filter(pk__in=list(by_replica))):
         try:
-            draft = rows.editable_copy(replica)
+            draft = replica_cache.editable_copy(replica)
             added = [update.add_to(draft) for update in by_replica[replica.pk] if _is_still_claimed(draft, update.job)]
             if added:
                 draft.observation_json = draft.observation.model_dump_json(exclude_defaults=True)
@@ -55,7 +55,7 @@ def write(updates: Sequence[ReplicaUpdate]) -> None:
                 samples += [sample for new_samples in added for sample in new_samples]
         except Exception:
             logger.exception("A result for %s cannot be recorded", replica.endpoint.name)
-    rows.save(changed, samples)
+    replica_cache.save(changed, samples)
 
 
 def _is_still_claimed(replica: Replica, job: ReplicaJob) -> bool:

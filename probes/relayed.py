@@ -20,7 +20,7 @@ from gpulse.core.db import bulk
 from gpulse.core.models import Sample
 from gpulse.core.runtime.machine import shares_loopback_with
 from gpulse.protocol.report import ProbedServer, RelayedGeneration
-from probes import rows
+from probes import replica_cache
 
 # How far the server's own probes are postponed: longer than a tick, and short enough that they soon take over if the
 # agent stops.
@@ -45,7 +45,7 @@ def record_relayed_probes(now: datetime) -> None:
     on_relaying_node = Q(pk__in=links.values("replica_id")) | Q(node_name__in=relaying.values("name"))
     to_hold: set[int] = set()
     to_update: dict[int, tuple[str, Node, ProbedServer]] = {}
-    for replica in rows.replicas(
+    for replica in replica_cache.replicas(
         Replica.objects.filter(on_relaying_node, retired_at=None, is_gateway=False).exclude(url="")
     ):
         node, launch_id = launches.get(replica.pk, (None, None))
@@ -58,7 +58,7 @@ def record_relayed_probes(now: datetime) -> None:
             if (
                 is_fresh
                 and _may_have_new_results(replica, node, probed)
-                and _apply_results(rows.editable_copy(replica), node, probed, now) is not None
+                and _apply_results(replica_cache.editable_copy(replica), node, probed, now) is not None
             ):
                 to_update[replica.pk] = replica.url, node, probed
     if to_hold or to_update:
@@ -120,7 +120,9 @@ def _record(to_hold: set[int], to_update: dict[int, tuple[str, Node, ProbedServe
     Results are applied again under the lock, for other workers.
     """
     held, updated, samples = [], [], []
-    for replica in map(rows.editable_copy, rows.locked(Replica.objects.filter(pk__in={*to_hold, *to_update}))):
+    for replica in map(
+        replica_cache.editable_copy, replica_cache.locked(Replica.objects.filter(pk__in={*to_hold, *to_update}))
+    ):
         if replica.pk in to_hold:  # this also voids the claim of any probe of ours that is in flight
             replica.check_due_at = replica.generation_due_at = now + _HOLD
             held.append(replica)
@@ -130,8 +132,8 @@ def _record(to_hold: set[int], to_update: dict[int, tuple[str, Node, ProbedServe
                 replica.observation_json = replica.observation.model_dump_json(exclude_defaults=True)
                 updated.append(replica)
                 samples += new_samples
-    bulk.update(held, rows.DUE_FIELDS)
-    rows.save(updated, samples)
+    bulk.update(held, replica_cache.DUE_FIELDS)
+    replica_cache.save(updated, samples)
 
 
 def _apply_results(replica: Replica, node: Node, probed: ProbedServer, now: datetime) -> list[Sample] | None:

@@ -20,7 +20,7 @@ from gpulse.clients.access import Access
 from gpulse.clients.engines.fetcher import MAX_DEADLINES
 from gpulse.clients.health_check import ServerIdentity
 from gpulse.core.db import bulk
-from probes import rows
+from probes import replica_cache
 from probes.pacing import AT_ONCE, Pacing
 
 CHECK_DEADLINE = timedelta(seconds=5)
@@ -127,7 +127,7 @@ def _due(
 ) -> list[tuple[Replica, Timing, datetime]]:
     """Lock the replicas that are due, and return each with its timing and start. Rows that are locked are skipped."""
     wanted = Replica.objects.filter(**{f"{due_field}__lte": now + pace.ahead}, retired_at=None, hold="")
-    if not (due := sorted(rows.locked(wanted, skip_locked=True), key=attrgetter(due_field))):
+    if not (due := sorted(replica_cache.locked(wanted, skip_locked=True), key=attrgetter(due_field))):
         return []
     defaults = Timing.load()
     timings = [replica.endpoint.timing(defaults) for replica in due]

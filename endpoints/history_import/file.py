@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from endpoints.history_import.cells import Cell, is_number, read_numbers, read_times_ms
+from endpoints.history_import.csv_values import Cell, is_number, read_numbers, read_times_ms
 from gpulse.common.errors import InputError
 from gpulse.common.json_limits import JsonOverLimit, check_json_limits
 from gpulse.common.text import decode_text

@@ -10,8 +10,8 @@ from endpoints.state.impact import ended_since_healthy, stopped_answering_at, un
 from endpoints.state.planned_restarts import crashes_among
 from endpoints.state.stall import PREFILL_ALLOWANCE, UTILIZATION_PERCENT, Stall, find_stall, is_saturated
 from endpoints.state.status import Status, UnknownCause
+from gpulse.clients.engines.generic import PlainHttp
 from gpulse.clients.engines.openai import OpenAiCompatible
-from gpulse.clients.engines.plain import PlainHttp
 from gpulse.clients.generation_probe import ProbeOutcome
 from gpulse.clients.health_check import Health
 from gpulse.clients.http import Fault

@@ -20,7 +20,7 @@ from gpulse.agent.delivery.sender import ReportSender
 from gpulse.agent.delivery.spool import Spool
 from gpulse.agent.delivery.uplink import Uplink, is_broker_url
 from gpulse.agent.errors import AgentError
-from gpulse.agent.locate import AgentSetup, setup_file
+from gpulse.agent.find_running_agent import AgentSetup, setup_file
 from gpulse.agent.optional_features import OptionalFeatures
 from gpulse.agent.pause_file import PauseRequest, PauseStatus, current_pause, status_file
 from gpulse.agent.state import default_state_dir, locked

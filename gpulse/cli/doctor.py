@@ -76,7 +76,7 @@ def _setup_overrides(
 def _run_checks(
     side: DoctorTarget | None, state_dir: Path | None, name: str | None, overrides: dict[str, Any]
 ) -> dict[DoctorTarget, list["CheckResult"]]:
-    from gpulse.agent.locate import find_state_dir
+    from gpulse.agent.find_running_agent import find_state_dir
 
     results = {}
     if state_dir and not os.path.isdir(state_dir):  # noqa: PTH112 (Path.is_dir can raise PermissionError)
@@ -100,7 +100,7 @@ def _is_server() -> bool:
 
 def _run_node_checks(state_dir: Path | None, name: str | None, overrides: dict[str, Any]) -> list["CheckResult"]:
     from gpulse.agent.doctor.node import check_node
-    from gpulse.agent.locate import AgentSetup, setup_file
+    from gpulse.agent.find_running_agent import AgentSetup, setup_file
     from gpulse.agent.procfs import HostPaths
     from gpulse.agent.run import validate_node_name
 

@@ -53,7 +53,7 @@ def _seconds(flag: str, text: str) -> float:
 
 
 def _find_state_dir(context: typer.Context, state_dir: Path | None, name: str | None) -> Path:
-    from gpulse.agent.locate import find_state_dir, is_state_dir
+    from gpulse.agent.find_running_agent import find_state_dir, is_state_dir
 
     parent_flags = context.parent.params if context.parent else {}  # as in `gpulse agent --state-dir DIR pause`
     advice = "run this as the agent's user or with sudo"

@@ -23,7 +23,7 @@ class Access:
     headers: Mapping[str, str] = field(default_factory=dict)
     ca: str = ""  # PEM. If set, it replaces the system's CAs
     certificate: str = ""  # PEM of a client certificate and its key
-    queries: Mapping[str, str] = field(default_factory=dict)  # see `gpulse.clients.hidden_queries`
+    queries: Mapping[str, str] = field(default_factory=dict)  # see `gpulse.clients.query_masking`
 
     @property
     def secrets(self) -> list[str]:

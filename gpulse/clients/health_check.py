@@ -14,9 +14,9 @@ from gpulse.clients.engines import ADAPTERS, FALLBACKS
 from gpulse.clients.engines.base import EngineAdapter
 from gpulse.clients.engines.base import Health as Health
 from gpulse.clients.engines.fetcher import MODELS_PATH, RouteFetcher
+from gpulse.clients.engines.generic import PlainHttp
 from gpulse.clients.engines.litellm import LiteLlm
 from gpulse.clients.engines.metrics_url import resolve_metrics_url
-from gpulse.clients.engines.plain import PlainHttp
 from gpulse.clients.engines.trtllm import TrtllmServe
 from gpulse.clients.http import Client, Fault, RequestFailed, Response, one_line
 from gpulse.clients.limits import LimitExceeded

@@ -24,8 +24,8 @@ import httpx
 from gpulse.clients import sockets
 from gpulse.clients.access import NO_ACCESS, Access, tls_context
 from gpulse.clients.addresses import as_ip, is_blocked_address
-from gpulse.clients.hidden_queries import with_real_query
 from gpulse.clients.limits import MAX_BODY_BYTES, MAX_BODY_CHUNKS, LimitExceeded, format_limit
+from gpulse.clients.query_masking import with_real_query
 from gpulse.common.redaction import mask_text
 
 _CHUNKS_BETWEEN_YIELDS = 50

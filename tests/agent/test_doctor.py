@@ -13,7 +13,7 @@ from gpulse.agent.delivery.http_transport import HttpTransport, ServerResponse
 from gpulse.agent.doctor import host, network
 from gpulse.agent.doctor.driver import check_driver
 from gpulse.agent.doctor.results import ok, run_checks
-from gpulse.agent.locate import AgentSetup, setup_file
+from gpulse.agent.find_running_agent import AgentSetup, setup_file
 from gpulse.agent.pause_file import REQUEST_FILE, PauseRequest
 from gpulse.agent.procfs import HostPaths, ProcFs
 from gpulse.agent.state import locked

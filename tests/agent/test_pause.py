@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from gpulse.agent import locate, pause_client
+from gpulse.agent import find_running_agent, pause_client
 from gpulse.agent.errors import AgentError
 from gpulse.agent.nvml.pipe import NvmlChild
 from gpulse.agent.pause_file import REQUEST_FILE, PauseStatus, current_pause, status_file
@@ -18,7 +18,7 @@ from tests.support.services import running, wait_for
 @pytest.fixture
 def state(tmp_path, monkeypatch, only_our_processes):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(locate, "_SERVICE_STATE_DIR", tmp_path / "no-service")
+    monkeypatch.setattr(find_running_agent, "_SERVICE_STATE_DIR", tmp_path / "no-service")
     return tmp_path / "somewhere"
 
 
@@ -28,8 +28,8 @@ def test_a_running_agent_is_found_lets_go_stays_paused_when_restarted_and_loads_
     with running(command) as agent:
         wait_for(lambda: server.reports, "a report")
         assert psutil.Process(agent.pid).children()
-        assert locate.find_state_dir(None) == state
-        assert locate.find_state_dir("another") is None
+        assert find_running_agent.find_state_dir(None) == state
+        assert find_running_agent.find_state_dir("another") is None
         assert pause_client.pause(state, 600, 30).is_done
         assert psutil.Process(agent.pid).children() == []
         wait_for(lambda: sum(bool(report.paused_until) for report in server.reports) > 1, "heartbeats")

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from fleet.models import Event, Node
 from gpulse.agent.delivery.credentials import NodeCredentials
 from gpulse.agent.engines import tracker
-from gpulse.agent.locate import setup_file
+from gpulse.agent.find_running_agent import setup_file
 from gpulse.agent.nvml.gpu_inventory import GpuInventory
 from gpulse.agent.nvml.reader import NvmlReading
 from gpulse.agent.state import SavedRecord

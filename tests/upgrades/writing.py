@@ -18,7 +18,7 @@ from gpulse.agent.delivery.credentials import NodeCredentials
 from gpulse.agent.delivery.spool import Spool
 from gpulse.agent.engines import tracker
 from gpulse.agent.engines.launch import LaunchProcess, TrackedLaunch
-from gpulse.agent.locate import AgentSetup, setup_file
+from gpulse.agent.find_running_agent import AgentSetup, setup_file
 from gpulse.agent.nvml.gpu_inventory import GpuInventory
 from gpulse.agent.nvml.reader import NvmlReading
 from gpulse.agent.state import SavedRecord

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from gpulse.protocol.report import Report
-from tools.fuzz.pieces import with_odd_numbers
+from tools.fuzz.mutations import with_odd_numbers
 
 Edits = dict[str, Any]
 

@@ -8,7 +8,7 @@ from gpulse.agent.doctor import host, network
 from gpulse.agent.doctor.driver import check_driver
 from gpulse.agent.doctor.results import CheckResult, DoctorCheck, problem, run_checks, warning
 from gpulse.agent.errors import AgentError
-from gpulse.agent.locate import AgentSetup
+from gpulse.agent.find_running_agent import AgentSetup
 from gpulse.agent.procfs import HostPaths, ProcFs
 
 

@@ -9,7 +9,7 @@ from gpulse.agent.engines.cgroup import OOM_EVIDENCE_SECONDS, Cgroup
 from gpulse.agent.engines.model_files import ModelFiles
 from gpulse.agent.logs.files import LogPosition
 from gpulse.agent.oom_kills import KernelOomKill
-from gpulse.agent.supervisors.lineage import ProcessLineage
+from gpulse.agent.supervisors.process_ancestry import ProcessLineage
 from gpulse.protocol.report import Engine, EngineExitEvent, Gpu, GpuBeforeExit, LaunchFacts
 
 _MAX_KERNEL_LINES = 20

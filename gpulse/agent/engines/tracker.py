@@ -24,7 +24,7 @@ from gpulse.agent.process_owners import ProcessOwnerCache
 from gpulse.agent.process_table import ProcessTable
 from gpulse.agent.procfs import HostPaths, Process, ProcFs
 from gpulse.agent.state import SavedRecord
-from gpulse.agent.supervisors.lineage import ProcessLineage
+from gpulse.agent.supervisors.process_ancestry import ProcessLineage
 from gpulse.common.redaction import mask_text
 from gpulse.protocol.report import Engine, Event, Gpu, GpuProcess, LaunchFacts, OomKillEvent
 

@@ -11,7 +11,7 @@ from gpulse.agent.engines.launch import ObservedEngine
 from gpulse.agent.engines.network import MAX_ROUTES
 from gpulse.agent.state import SavedRecord
 from gpulse.agent.supervisors.docker import DockerSource
-from gpulse.agent.supervisors.lineage import ProcessLineage
+from gpulse.agent.supervisors.process_ancestry import ProcessLineage
 from gpulse.agent.supervisors.runs import RunRegistry, RunSource, SupervisedRun
 from gpulse.agent.supervisors.systemd import SystemdSource
 from gpulse.protocol.report import Engine, EngineExitEvent, Event, LaunchFacts, SupervisorStatus

@@ -6,7 +6,7 @@ from datetime import datetime
 from endpoints.models import State
 from endpoints.snapshot import EndpointView, FleetSnapshot, ReplicaView, load_snapshot
 from gpulse.clients.addresses import is_billed
-from gpulse.clients.engines.plain import PlainHttp
+from gpulse.clients.engines.generic import PlainHttp
 from gpulse.clients.generation_probe import EMBEDDINGS_PATH
 from gpulse.common.errors import InputError
 

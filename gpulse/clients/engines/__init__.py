@@ -4,12 +4,12 @@ To add an engine, write an EngineAdapter in this package, list it here, and add 
 """
 
 from gpulse.clients.engines.base import EngineAdapter
+from gpulse.clients.engines.generic import PlainHttp
 from gpulse.clients.engines.litellm import LiteLlm
 from gpulse.clients.engines.llama_cpp import LlamaCpp
 from gpulse.clients.engines.nim import Nim
 from gpulse.clients.engines.ollama import Ollama
 from gpulse.clients.engines.openai import OpenAiCompatible
-from gpulse.clients.engines.plain import PlainHttp
 from gpulse.clients.engines.sglang import SgLang
 from gpulse.clients.engines.tgi import Tgi
 from gpulse.clients.engines.triton import Triton

@@ -1,17 +1,17 @@
 """Filters log text before it is sent, stored or shown. All log text that gpulse collects passes through here.
 
 A line is kept only if diagnosis reads it, or if it is part of an error or a traceback. Within such a line, only the
-phrases that diagnosis looks for (`phrases`) and the parts that are known to be harmless (`harmless`) are kept.
+phrases that diagnosis looks for (`allowed_phrases`) and the parts that are known to be harmless (`harmless`) are kept.
 """
 
 import re
 from collections.abc import Iterable, Sequence
 
 from gpulse.common.redaction import REMOVED, mask_text
+from gpulse.diagnosis.logs.allowed_phrases import PhraseIndex
+from gpulse.diagnosis.logs.allowed_words import has_failure_word
 from gpulse.diagnosis.logs.harmless import EXCEPTION_TYPE, introduces_text, keep_harmless
 from gpulse.diagnosis.logs.lines import plain_lines, without_prefixes
-from gpulse.diagnosis.logs.phrases import PhraseIndex
-from gpulse.diagnosis.logs.vocabulary import has_failure_word
 
 GAP = "[...]"
 MAX_LINE_CHARACTERS = 1000

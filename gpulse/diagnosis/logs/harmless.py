@@ -1,7 +1,7 @@
 """Reduces one log message to the parts that are known to be harmless, and replaces the rest with `[removed]`.
 
-A term is kept if it is a small number, a time, or made of words from `vocabulary`. Two unknown words in one clause mark
-the clause as user text, so its known words are removed too, along with the rest of the line.
+A term is kept if it is a small number, a time, or made of words from `allowed_words`. Two unknown words in one clause
+mark the clause as user text, so its known words are removed too, along with the rest of the line.
 """
 
 import itertools
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from gpulse.common.redaction import REMOVED
-from gpulse.diagnosis.logs.vocabulary import has_failure_word, is_known_word
+from gpulse.diagnosis.logs.allowed_words import has_failure_word, is_known_word
 
 TextSpan = tuple[int, int]
 

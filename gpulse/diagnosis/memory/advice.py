@@ -7,9 +7,9 @@ from gpulse.common.sizes import GIB
 from gpulse.diagnosis.changes import Advice, SettingValue
 from gpulse.diagnosis.engine_flags import engine_flag_name
 from gpulse.diagnosis.launch import UTILIZATION
-from gpulse.diagnosis.memory.failures import FREE_MEMORY_CHECK, WARM_UP_OOM, WEIGHTS_OOM
+from gpulse.diagnosis.memory.config_errors import startup_refusal
 from gpulse.diagnosis.memory.fit import FitPrediction, FitVerdict, predict, uncertainties_of
-from gpulse.diagnosis.memory.refusals import startup_refusal
+from gpulse.diagnosis.memory.oom_causes import FREE_MEMORY_CHECK, WARM_UP_OOM, WEIGHTS_OOM
 from gpulse.diagnosis.memory.setting_effects import (
     SETTING_PROPOSERS,
     SETTINGS_NEEDING_CONFIG,

@@ -8,10 +8,10 @@ from gpulse.diagnosis.memory.breakdown_items import BreakdownItem, fill_to_gpu_t
 from gpulse.diagnosis.memory.estimate import FigureBasis
 from gpulse.diagnosis.memory.evidence import LaunchEvidence, ObservedRank
 from gpulse.diagnosis.memory.gpus import GpuDevice
+from gpulse.diagnosis.memory.kv_cross_check import is_on_smaller_gpu, logged_limiting_rank
 from gpulse.diagnosis.memory.reconstruction import Reconstruction, reconstruct
 from gpulse.diagnosis.memory.settings import RankPosition
 from gpulse.diagnosis.memory.sizing import RankPlan
-from gpulse.diagnosis.memory.token_check import is_on_smaller_gpu, logged_limiting_rank
 
 _TOLERANCE_BYTES = 0.012 * GIB  # covers the log's rounding to two decimals of GiB, plus one block
 _PARTS = {"context": "cuda-context", "activation": "activation-peak", "non_torch": "non-torch", "graphs": "cuda-graphs"}

@@ -7,8 +7,8 @@ from gpulse.diagnosis.launch import UTILIZATION
 from gpulse.diagnosis.memory.estimate import Bound, FigureBasis
 from gpulse.diagnosis.memory.evidence import ObservedLaunch, ObservedRank
 from gpulse.diagnosis.memory.gpus import sized_device
+from gpulse.diagnosis.memory.kv_cross_check import logged_limiting_rank
 from gpulse.diagnosis.memory.sizing import Calibration, LaunchScenario, RankPlan, plan_rank
-from gpulse.diagnosis.memory.token_check import logged_limiting_rank
 
 SCALED_PARTS = ("activation", "non_torch", "graphs")
 PLACEHOLDER_GPU = sized_device(24 * GIB)

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from gpulse.common.sizes import describe_size
+from gpulse.diagnosis.memory.config_errors import startup_refusal
 from gpulse.diagnosis.memory.estimate import Bound
-from gpulse.diagnosis.memory.failures import (
+from gpulse.diagnosis.memory.oom_causes import (
     WEIGHTS_OOM,
     StartupFailure,
     free_memory_failure,
     memory_failure,
     warm_up_failure,
 )
-from gpulse.diagnosis.memory.refusals import startup_refusal
 from gpulse.diagnosis.memory.sizing import LaunchScenario, SimulatedLaunch, simulate
 
 

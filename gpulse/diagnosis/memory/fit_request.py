@@ -7,9 +7,9 @@ from gpulse.diagnosis.accounting import parse_version
 from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch, LaunchError
 from gpulse.diagnosis.memory.estimate import FigureBasis
-from gpulse.diagnosis.memory.failures import WEIGHTS_OOM
 from gpulse.diagnosis.memory.fit import predict
 from gpulse.diagnosis.memory.gpus import MAX_DEVICES, GpuDevice, GpuSpecError
+from gpulse.diagnosis.memory.oom_causes import WEIGHTS_OOM
 from gpulse.diagnosis.memory.quantization import CONVERTED_ON_LOADING
 from gpulse.diagnosis.memory.results import FitOut, fit_out
 from gpulse.diagnosis.memory.settings import NEWEST_VLLM, Parallelism

@@ -9,9 +9,9 @@ from gpulse.diagnosis.memory.calibration import PLACEHOLDER_GPU, SCALED_PARTS, c
 from gpulse.diagnosis.memory.estimate import Bound
 from gpulse.diagnosis.memory.evidence import AssignedGpu, LaunchEvidence, ObservedLaunch, ObservedRank, combine_evidence
 from gpulse.diagnosis.memory.gpus import GpuDevice, sized_device
+from gpulse.diagnosis.memory.kv_cross_check import TokenCheck, check_tokens, logged_limiting_rank
 from gpulse.diagnosis.memory.shape import AttentionCache, Layer, ModelShape, Quantization
 from gpulse.diagnosis.memory.sizing import LaunchScenario, RankPlan, plan_rank
-from gpulse.diagnosis.memory.token_check import TokenCheck, check_tokens, logged_limiting_rank
 from gpulse.diagnosis.memory.weights import rank_weights
 
 # These count a hybrid model's tokens differently: with one batch in flight, and by blocks.

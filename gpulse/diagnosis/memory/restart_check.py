@@ -7,11 +7,11 @@ from gpulse.diagnosis.accounting import parse_version
 from gpulse.diagnosis.changes import Advice
 from gpulse.diagnosis.launch import UTILIZATION
 from gpulse.diagnosis.memory.advice import find_fix
+from gpulse.diagnosis.memory.config_errors import startup_refusal
 from gpulse.diagnosis.memory.estimate import Bound
-from gpulse.diagnosis.memory.failures import FREE_MEMORY_CHECK, free_memory_failure
 from gpulse.diagnosis.memory.fit import FitPrediction, FitVerdict, predict
+from gpulse.diagnosis.memory.oom_causes import FREE_MEMORY_CHECK, free_memory_failure
 from gpulse.diagnosis.memory.reconstruction import Reconstruction
-from gpulse.diagnosis.memory.refusals import startup_refusal
 from gpulse.diagnosis.memory.setting_effects import SETTING_PROPOSERS, SettingChange
 from gpulse.diagnosis.memory.shape import ModelShape
 from gpulse.diagnosis.memory.sizing import LaunchScenario, simulate

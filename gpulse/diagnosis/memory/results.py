@@ -15,9 +15,9 @@ from gpulse.diagnosis.memory.advice import SettingOption, find_fix, rank_options
 from gpulse.diagnosis.memory.breakdown import MemoryBreakdown
 from gpulse.diagnosis.memory.breakdown_items import BreakdownItem, predicted_items
 from gpulse.diagnosis.memory.estimate import FigureBasis
-from gpulse.diagnosis.memory.failures import KV_TOO_SMALL, WARM_UP_OOM
 from gpulse.diagnosis.memory.fit import FitPrediction, FitVerdict, predict
 from gpulse.diagnosis.memory.gpus import GpuDevice
+from gpulse.diagnosis.memory.oom_causes import KV_TOO_SMALL, WARM_UP_OOM
 from gpulse.diagnosis.memory.weights import disk_bytes
 
 

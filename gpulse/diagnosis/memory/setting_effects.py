@@ -14,10 +14,10 @@ from gpulse.diagnosis.budget import (
 from gpulse.diagnosis.changes import SettingValue
 from gpulse.diagnosis.cuda import version_tuple
 from gpulse.diagnosis.launch import UTILIZATION
-from gpulse.diagnosis.memory.failures import FREE_MEMORY_CHECK, KV_TOO_SMALL, NO_KV_MEMORY, WARM_UP_OOM
+from gpulse.diagnosis.memory.config_errors import splits_evenly
 from gpulse.diagnosis.memory.fit import FitPrediction
+from gpulse.diagnosis.memory.oom_causes import FREE_MEMORY_CHECK, KV_TOO_SMALL, NO_KV_MEMORY, WARM_UP_OOM
 from gpulse.diagnosis.memory.quantization import quantization_by_name
-from gpulse.diagnosis.memory.refusals import splits_evenly
 from gpulse.diagnosis.memory.settings import PARTITION
 from gpulse.diagnosis.memory.sizing import LaunchScenario, RankPlan, SimulatedLaunch, simulate
 

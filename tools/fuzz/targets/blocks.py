@@ -7,7 +7,7 @@ import numpy as np
 
 from gpulse.core.timeseries import points
 from gpulse.core.timeseries.codec import Row, Table, decode, encode
-from tools.fuzz.pieces import with_odd_numbers
+from tools.fuzz.mutations import with_odd_numbers
 
 
 def seeds() -> list[bytes]:

@@ -17,7 +17,7 @@ from gpulse.diagnosis.memory.fit_request import predict_fit
 from gpulse.diagnosis.memory.gpus import GpuSpecError, named_devices
 from tests.diagnosis.memory.models import LLAMA
 from tests.diagnosis.test_launch_files import SAMPLES
-from tools.fuzz.pieces import mutate_text
+from tools.fuzz.mutations import mutate_text
 
 COMMANDS = [
     "VLLM_USE_V1=0 vllm serve org/model -tp 2 --gpu-memory-utilization 0.9 --max-model-len 32k --swap-space 4"

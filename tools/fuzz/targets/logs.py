@@ -17,7 +17,7 @@ from gpulse.diagnosis.memory.results import memory_out
 from gpulse.diagnosis.memory.startup_log import read_log_file
 from tests.diagnosis import samples
 from tests.diagnosis.memory.models import FULL_LOG, PIPELINE_LOG
-from tools.fuzz.pieces import chunks, mutate_text
+from tools.fuzz.mutations import chunks, mutate_text
 from tools.fuzz.targets import FIXTURES
 
 

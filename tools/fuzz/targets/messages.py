@@ -14,7 +14,7 @@ from gpulse.protocol.envelope import MAX_COMPRESSED_BYTES, REPORT_TASK, Envelope
 from gpulse.protocol.report import Report
 from gpulse.protocol.report_size import report_json
 from tests.upgrades.reports import full_report, least_report
-from tools.fuzz.pieces import with_odd_numbers, with_odd_values
+from tools.fuzz.mutations import with_odd_numbers, with_odd_values
 
 _AT = 1_767_225_600
 _ZLIB = "application/x-gzip"  # as Celery names it

@@ -21,7 +21,7 @@ from gpulse.clients.limits import LimitExceeded
 from gpulse.clients.metrics import Metrics
 from gpulse.protocol.report import RelayedLoad, RelayedMetrics
 from tests.support import exporter
-from tools.fuzz.pieces import mutate_text
+from tools.fuzz.mutations import mutate_text
 from tools.fuzz.targets import FIXTURES
 
 _AT = datetime(2026, 1, 1, tzinfo=UTC)

@@ -21,7 +21,7 @@ from gpulse.diagnosis.memory.results import memory_out
 from gpulse.diagnosis.memory.shape import ShapeError
 from gpulse.diagnosis.memory.startup_log import read_log
 from tests.diagnosis.memory.models import FULL_LOG, PIPELINE_FLAGS, PIPELINE_LOG, SHAPES
-from tools.fuzz.pieces import with_odd_numbers, with_odd_values
+from tools.fuzz.mutations import with_odd_numbers, with_odd_values
 from tools.fuzz.targets.launches import COMMANDS
 
 _LAUNCHES = [(PIPELINE_FLAGS, PIPELINE_LOG), ("", FULL_LOG), *((command, "") for command in COMMANDS)]

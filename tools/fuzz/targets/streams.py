@@ -9,7 +9,7 @@ from functools import cache
 from gpulse.clients.completion_reader import CompletionReader
 from gpulse.clients.http import one_line
 from gpulse.clients.output_checks import is_degenerate_vector
-from tools.fuzz.pieces import chunks, mutate_text
+from tools.fuzz.mutations import chunks, mutate_text
 from tools.fuzz.targets import FIXTURES
 
 _PLAIN = [

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from tools.perf.load.apart import Loop
 from tools.perf.load.nodes import mark_of
+from tools.perf.load.subprocess_runner import Loop
 
 # The plain overview shows no reading, so a marked one is looked for where the grid is coloured by it.
 MARKED_OVERVIEW = "/?colour=temperature"

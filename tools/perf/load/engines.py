@@ -15,9 +15,9 @@ from pathlib import Path
 
 import psutil
 
-from tools.perf.load.apart import Loop
 from tools.perf.load.nodes import MODEL, STARTUP, Server
 from tools.perf.load.serving import answer, listen
+from tools.perf.load.subprocess_runner import Loop
 
 CHECK_PATH, GENERATION_PATH = "/metrics", "/v1/chat/completions"
 TTFT_SECONDS, ITL_SECONDS = 0.04, 0.01
@@ -120,7 +120,7 @@ class _Engine:
 
 
 class Engines:
-    """A set of simulated vLLM servers, to be run in their own process by `apart`."""
+    """A set of simulated vLLM servers, to be run in their own process."""
 
     def __init__(self, count: int) -> None:
         self._engines, loop = [_Engine(number) for number in range(count)], Loop()

@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tools.perf.load.apart import Loop
 from tools.perf.load.nodes import Node, Server
 from tools.perf.load.serving import answer, listen
+from tools.perf.load.subprocess_runner import Loop
 
 # What says which thing a value belongs to, and is no value itself.
 _LABELS = {
@@ -55,7 +55,7 @@ class _Exporter:
 
 
 class Exporters:
-    """A Prometheus target for each simulated node, to be run in their own process by `apart`."""
+    """A Prometheus target for each simulated node, to be run in their own process."""
 
     def __init__(self, servers: Sequence[Server | None]) -> None:
         self._scrapes: list[float] = []

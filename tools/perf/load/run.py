@@ -14,13 +14,13 @@ import redis
 from gpulse.agent.delivery.http_transport import HttpTransport
 from gpulse.protocol.envelope import REPORT_QUEUE
 from tools.perf.load import seeding, stored, usage
-from tools.perf.load.apart import apart
 from tools.perf.load.browsers import ENDPOINT_PAGE, MARKED_OVERVIEW, NODE_PAGE, Browser, Browsers, kinds_of_pages
 from tools.perf.load.engines import Engines
 from tools.perf.load.nodes import FAULTS, FAULTS_EVERY, INTERVAL_SECONDS, Node, endpoint_name
 from tools.perf.load.options import Options
 from tools.perf.load.reporters import Broker, Messages, Reporters, enrol
 from tools.perf.load.stack import Stack, say
+from tools.perf.load.subprocess_runner import run_in_subprocess
 
 _MARKED_NODES = 24
 _DRAIN_SECONDS = 60
@@ -49,7 +49,7 @@ class Run(Stack):
 
     def set_up(self, *, embedded: bool = False, webs: int = 1) -> None:
         """Start the installation, up to the point where nodes can enrol."""
-        self.engines = self.enter_context(apart(Engines, self.options.endpoints))
+        self.engines = self.enter_context(run_in_subprocess(Engines, self.options.endpoints))
         servers = dict(enumerate(self.engines.servers()))
         self.nodes = [Node(number, servers.get(number)) for number in range(self.options.nodes)]
         if embedded:

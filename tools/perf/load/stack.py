@@ -19,7 +19,7 @@ import httpx
 from gpulse.protocol.envelope import REPORT_QUEUE
 from gpulse.server.startup import load_django
 from tests.support.services import free_port, port_is_open, require_program, running, wait_for
-from tools.perf.load.apart import SPAWN
+from tools.perf.load.subprocess_runner import SPAWN
 
 P = ParamSpec("P")
 R = TypeVar("R")

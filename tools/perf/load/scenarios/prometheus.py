@@ -9,12 +9,12 @@ import httpx
 
 from tests.support.services import free_port, require_program
 from tools.perf.load import findings, seeding, stored
-from tools.perf.load.apart import apart
 from tools.perf.load.exporters import Exporters
 from tools.perf.load.figures import Figure, ratio
 from tools.perf.load.nodes import INTERVAL_SECONDS
 from tools.perf.load.options import Options
 from tools.perf.load.run import Run
+from tools.perf.load.subprocess_runner import run_in_subprocess
 
 _RULES = Path(__file__).parents[1] / "prometheus-rules.yml"
 
@@ -22,7 +22,7 @@ _RULES = Path(__file__).parents[1] / "prometheus-rules.yml"
 def prometheus(options: Options) -> Iterator[Figure]:
     with Run(replace(options, browsers=0)) as run:
         run.set_up()
-        exporters = run.enter_context(apart(Exporters, [node.server for node in run.nodes]))
+        exporters = run.enter_context(run_in_subprocess(Exporters, [node.server for node in run.nodes]))
         run.options = replace(run.options, endpoints=0)  # the nodes report their engines, and nothing probes them
         run.enrol(run.nodes)
         url = _start_prometheus(run, exporters.ports())

@@ -21,7 +21,7 @@ _Manager.register("call", operator.call)
 
 
 @contextmanager
-def apart(kind: Callable[..., T], *arguments: Any) -> Iterator[T]:
+def run_in_subprocess(kind: Callable[..., T], *arguments: Any) -> Iterator[T]:
     """Create the object in a new process, and yield a proxy with its public methods."""
     with _Manager(ctx=SPAWN) as manager:
         yield manager.call(kind, *arguments)  # type: ignore[attr-defined]
