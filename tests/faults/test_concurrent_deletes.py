@@ -55,7 +55,8 @@ def add_endpoint(stack):
     "then",
     [
         "UPDATE fleet_gpu SET name = 'renamed' WHERE node_id = {node}",
-        "INSERT INTO fleet_event (node_id, event_id, kind, at, details_json) VALUES ({node}, 'e', 'x', '2000-1-1', '')",
+        "INSERT INTO fleet_event (node_id, event_id, kind, at, details_json, launch_id)"
+        " VALUES ({node}, 'e', 'x', '2000-1-1', '', '')",
     ],
 )
 def test_a_node_is_removed_while_its_report_is_being_stored(stack, then):
