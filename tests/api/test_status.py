@@ -54,9 +54,9 @@ def test_alerts_that_reach_nobody_are_no_clean_bill_of_health(run, monkeypatch):
 def test_another_kind_of_server_is_not_taken_for_gpulse(monkeypatch):
     for command in (status, export):
         monkeypatch.setattr(command, "call_api", lambda *_, **__: Response(200, b"<html>"))
-    with pytest.raises(InputError, match="not as gpulse"):
+    with pytest.raises(InputError, match="not from gpulse"):
         status.run("proxy", each_gpu=False, as_json=False)
-    with pytest.raises(InputError, match="not as gpulse"):
+    with pytest.raises(InputError, match="not from gpulse"):
         export.run("proxy")
 
 

@@ -39,14 +39,14 @@ class OverviewParams(FleetParams):
 
 def _overview(fleet: Presenter, query: Query) -> Context:
     parsed = parse_params(OverviewParams, query)
-    params, fleet_health = parsed.params, fleet.health
-    endpoints, nodes = (
-        fleet_health.endpoints(params.labels, params.state),
-        fleet_health.nodes(params.labels, params.state),
-    )
+    params = parsed.params
+    endpoints = fleet.health.endpoints(params.labels, params.state)
+    nodes = fleet.health.nodes(params.labels, params.state)
     shown = sorted(endpoints, key=lambda endpoint: endpoint.urgency)[: _MAX_ON_WALL if params.wall else MAX_ENDPOINTS]
     unhealthy = sorted((node for node in nodes if node.level != "ok"), key=lambda node: node.level.rank)
-    uptime, marks = fleet.uptimes(range_length(params.range)), "".join([node.marks for node in nodes])
+    uptime = fleet.uptimes(range_length(params.range))
+    endpoint_marks = "".join([endpoint.level[0] for endpoint in endpoints])
+    gpu_marks = "".join([node.marks for node in nodes])
     receivers = fleet.briefly_cached("receivers", lambda: list(receivers_with_backlog()))
     node_ids = {node.pk for node in nodes}
     discoveries = [discovery for discovery in fleet.discoveries if discovery.engine.node_id in node_ids]
@@ -58,15 +58,11 @@ def _overview(fleet: Presenter, query: Query) -> Context:
         "colours": get_args(Colour),
         "ranges": RANGES,
         "known_labels": fleet.known_labels,
+        # Each entry: a noun, the URL name of its list, the total, and the count at each health level.
         "health_counts": [
-            (
-                "endpoint",
-                "endpoints",
-                len(endpoints),
-                count_levels("".join([endpoint.level[0] for endpoint in endpoints])),
-            ),
+            ("endpoint", "endpoints", len(endpoints), count_levels(endpoint_marks)),
             ("node", "nodes", len(nodes), count_levels("".join([node.level[0] for node in nodes]))),
-            ("GPU", "", len(marks), count_levels(marks)),
+            ("GPU", "", len(gpu_marks), count_levels(gpu_marks)),
         ],
         "endpoints": [
             (fleet.endpoint_row(endpoint.view), endpoint.level, uptime[endpoint.view.row.pk]) for endpoint in shown
