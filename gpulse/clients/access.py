@@ -23,7 +23,8 @@ class Access:
     headers: Mapping[str, str] = field(default_factory=dict)
     ca: str = ""  # PEM. If set, it replaces the system's CAs
     certificate: str = ""  # PEM of a client certificate and its key
-    queries: Mapping[str, str] = field(default_factory=dict)  # see `gpulse.clients.query_masking`
+    # The real query strings of `health_path` and `metrics_url`; see `gpulse.clients.query_masking`.
+    queries: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def secrets(self) -> list[str]:
@@ -38,9 +39,9 @@ class Access:
         return [*filter(None, [self.api_key]), *(word for word in words if len(word) >= 8)]
 
     def without_keys(self) -> "Access":
-        """Return a copy that is safe to use with a plain HTTP URL of an HTTPS server.
+        """Return a copy with no key, headers or certificates, for an HTTPS server whose `metrics_url` is plain HTTP.
 
-        Only the queries are kept, because the user wrote them into that URL.
+        Only the query strings are kept, because the user wrote them into the URL.
         """
         return Access(queries=self.queries)
 

@@ -66,7 +66,7 @@ class CompletionReader:
             if reason in _ERROR_FINISH_REASONS:
                 self.error = self.error or f"it ended with the reason {reason}"
         part = _object(choice.get("delta") or choice.get("message"))
-        # Some releases of vLLM send the same reasoning under both names.
+        # Some releases of vLLM send the same text in both `reasoning` and `reasoning_content`.
         text, reasoning = (
             choice.get("text") or part.get("content"),
             part.get("reasoning") or part.get("reasoning_content"),

@@ -72,7 +72,7 @@ class ScrapeProblem(StrEnum):
 
 @dataclass
 class ScrapeFailed(Exception):
-    trouble: ScrapeProblem | None  # None if gpulse's own network failed, so the exporter may be fine
+    trouble: ScrapeProblem | None  # None if gpulse's own network failed, in which case the exporter may be fine
     detail: str
 
 
@@ -154,7 +154,7 @@ def read_page(text: str) -> ExporterPage:
 
 
 def _require_exporter_page(text: str) -> None:
-    """Raise ScrapeFailed unless this page, which lists no GPU, does come from a dcgm-exporter."""
+    """Raise ScrapeFailed unless a page that lists no GPU is still a valid dcgm-exporter page."""
     if not text.strip():
         raise ScrapeFailed(
             ScrapeProblem.WRONG_PAGE, "the page is empty, as an exporter's is while it starts or sees no GPU"
@@ -196,10 +196,10 @@ def _claims(samples: Iterable[Sample]) -> list[ExporterClaim]:
 
 
 def _values(samples: Iterable[Sample]) -> DcgmValues:
-    """Return one value for each field.
+    """Return one value for each DCGM field.
 
-    A GPU that pods share is listed once for each pod. The series with no pod label wins, or else the largest value.
-    Values are never summed.
+    The exporter repeats a shared GPU's series for each pod that uses the GPU. The series with no pod label is used if
+    there is one, and otherwise the largest value. Values are never summed.
     """
     readings = [sample for sample in samples if 0 <= sample.value <= _MAX_READING]
     readings.sort(key=lambda sample: (not sample.labels.get("pod"), sample.value))

@@ -22,7 +22,7 @@ EMBEDDINGS_PATH = "/v1/embeddings"
 PROMPT = "Count from 1 to 20."
 MAX_TOKENS = 8
 MAX_TOKENS_WITH_EXPECT = 64
-_NO_SUCH_TASK = 501  # vLLM's status when its model embeds or transcribes instead
+_NO_SUCH_TASK = 501  # vLLM's status when the model lacks this task, such as chat on an embedding or speech model
 _WRONG_ROUTE = (400, 404, 405, 422, _NO_SUCH_TASK)
 _NO_LOGITS = re.compile(r"does not (support )?logits computation")  # llama.cpp's 500 for chat with an embedding model
 _NAN = re.compile(r"\bnan\b", re.IGNORECASE)
@@ -161,9 +161,9 @@ async def _request(
         return result(ProbeOutcome.UNANSWERED, f"no token within {deadline_seconds:g} s")
     error = filter_error(client.quote(reader.error)) if reader.error else ""
     message = f": {error}" if reader.error else ""
-    if path == EMBEDDINGS_PATH and _NAN.search(message):  # the server's JSON encoder rejected the vector
+    if path == EMBEDDINGS_PATH and _NAN.search(message):  # the server could not encode NaN in the vector as JSON
         return result(ProbeOutcome.ANSWERED, flaw=OutputFlaw.DEGENERATE, excerpt=error)
-    # Some releases send an error with status 200, and the real status inside.
+    # Some engine releases send an error with HTTP status 200, and put the real status in the body.
     status = reader.error_status if status < 300 and reader.error_status else status
     status = _NO_SUCH_TASK if _NO_LOGITS.search(message) else status
     if status in (408, 504):  # a proxy timed out before the probe did

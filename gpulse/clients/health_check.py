@@ -23,8 +23,8 @@ from gpulse.clients.limits import LimitExceeded
 from gpulse.clients.metrics import Metrics
 
 _MAX_MODELS = 20
-# The metrics request waits this long for the health request. After a fast one it reuses the connection, and a slow one
-# does not delay it further.
+# The metrics request waits up to this long for the health request to finish, so that it can reuse the connection. If
+# the health request is slower, the metrics request goes ahead without it.
 _HEAD_START_SECONDS = 0.25
 
 
@@ -50,8 +50,10 @@ class HealthCheck(BaseModel):
     fault: Fault | None = None
     identity: ServerIdentity | None = None  # set only if this check tried to identify the server, and succeeded
     metrics: Metrics | None = None
-    is_silent: bool = False  # the server accepted the connection but timed out, which this engine also does under load
-    response_ms: float | None = None  # of the health route
+    # The server accepted the connection, but a route that its inference loop serves timed out. Heavy load can also
+    # cause that.
+    is_silent: bool = False
+    response_ms: float | None = None  # how long the health route took to respond
     addresses: list[str] = []
 
 
@@ -138,7 +140,8 @@ async def _identify(
     is_generic = detected in FALLBACKS and (isinstance(detected, PlainHttp) or not fetcher.is_complete)
     if previous and is_generic and not isinstance(previous, PlainHttp):
         detected = None
-    # The configured engine wins, except over LiteLLM: calling an engine's routes on LiteLLM costs money.
+    # The configured engine overrides the detected one, unless LiteLLM was detected: calling an engine's routes on
+    # LiteLLM costs money.
     adapter = ADAPTERS[engine] if engine and not isinstance(detected, LiteLlm) else detected
     if adapter is None and previous is None and health_path:
         adapter = ADAPTERS[PlainHttp.name]
@@ -161,7 +164,7 @@ async def _detect(fetcher: RouteFetcher, previous: EngineAdapter | None, engine:
     The previous adapter is tried first, so that the server's log does not fill with requests for other engines' routes.
     """
     candidates = [*([previous] if previous and previous not in FALLBACKS else []), *ADAPTERS.values()]
-    if engine == TrtllmServe.name:  # the other adapters would drain its `/metrics`
+    if engine == TrtllmServe.name:  # the other adapters' detection would read `/metrics`, which clears its statistics
         candidates = [ADAPTERS[LiteLlm.name]]
     for adapter in candidates:
         try:
@@ -176,7 +179,7 @@ def _check_from_response(path: str, result: Response | RequestFailed) -> HealthC
     if isinstance(result, RequestFailed):
         if result.fault == Fault.OFFLINE:
             return HealthCheck(health=Health.OFFLINE, fault=result.fault, detail=result.detail)
-        # In these two cases gpulse itself declined the request or the response, so the server may be fine.
+        # With OFF_LIMITS or TOO_LARGE, gpulse itself refused the request or the response, so the server may be fine.
         health = Health.UNCLEAR if result.fault in (Fault.OFF_LIMITS, Fault.TOO_LARGE) else Health.UNREACHABLE
         return HealthCheck(health=health, fault=result.fault, detail=f"{path}: {result.detail}")
     if result.ok:

@@ -31,7 +31,7 @@ from gpulse.common.redaction import mask_text
 _CHUNKS_BETWEEN_YIELDS = 50
 _COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd", "compress")
 COMPRESSED = "the response is compressed, although gpulse asked for no compression"
-# Errors that mean a problem on gpulse's own machine. EHOSTUNREACH is not one: a powered-off target causes it.
+# Errors that mean a problem on gpulse's own machine. EHOSTUNREACH is left out, because a powered-off target causes it.
 _LOCAL_ERRNOS = (errno.ENETUNREACH, errno.ENETDOWN, errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
 _NO_RESOLVER = "gpulse's own name server does not respond"
 
@@ -135,7 +135,7 @@ class _GuardedNetwork(httpcore.AsyncNetworkBackend):
             if isinstance(error, OSError) and error.errno in (socket.EAI_AGAIN, *_LOCAL_ERRNOS):
                 raise RequestFailed(Fault.OFFLINE, _NO_RESOLVER) from None
             raise RequestFailed(Fault.NO_SUCH_HOST, "the host name does not resolve") from None
-        # IPv4 first: engines listen on it by default, and a dead IPv6 route would use up the deadline.
+        # Try IPv4 first, because engines listen on IPv4 by default and a dead IPv6 route would use up the deadline.
         self.addresses = sorted(
             (address for address in found if not is_blocked_address(address)), key=lambda a: ":" in a
         )
@@ -148,7 +148,7 @@ class _GuardedNetwork(httpcore.AsyncNetworkBackend):
             else:
                 self.connections.append(connection)
                 return connection
-        if failures:  # one address family may have no route while the other has
+        if failures:  # prefer any fault to OFFLINE, since this machine may lack a route for only one of IPv4 and IPv6
             raise min(failures, key=lambda failure: failure.fault == Fault.OFFLINE)
         raise RequestFailed(Fault.OFF_LIMITS, "gpulse does not call link-local or cloud metadata addresses")
 
@@ -195,7 +195,10 @@ def is_compressed(headers: Mapping[str, str]) -> bool:
 
 
 class Client:
-    """An HTTP client for one target. With a shared connection pool, a hung target would delay the others."""
+    """An HTTP client for one target.
+
+    Each target has its own connection pool, because in a shared pool a hung target would delay the others.
+    """
 
     def __init__(self, access: Access = NO_ACCESS, *, for_tokens: bool = False) -> None:
         """Set `for_tokens` to time the arrival of each chunk precisely, at the cost of a reader thread."""
@@ -203,8 +206,8 @@ class Client:
         self._queries = access.queries
         self._network = _GuardedNetwork(for_tokens=for_tokens)
         tls = tls_context(access.ca, access.certificate)
-        # Use the transport directly. httpx's client adds unwanted cookies and redirects, and a third of a request's CPU
-        # time.
+        # Use the transport directly. httpx's client would add unwanted cookies and redirects, and would take a third of
+        # a request's CPU time.
         self._transport = httpx.AsyncHTTPTransport(verify=tls, trust_env=False)
         # httpx offers no way to pass a network backend.
         self._transport._pool = httpcore.AsyncConnectionPool(ssl_context=tls, network_backend=self._network)
@@ -230,7 +233,7 @@ class Client:
         return bool(self._network.connections)
 
     def quote(self, value: object) -> str:
-        """Return text from the server as one line without this target's secrets, which some errors repeat."""
+        """Return text from the server as one line, with this target's secrets masked, since errors can repeat them."""
         text = str(value)
         for secret in self._secrets:
             text = text.replace(secret, "[removed]")

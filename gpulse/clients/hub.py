@@ -82,10 +82,10 @@ def _error_message(name: str, response: Response, has_token: bool) -> str:
 
 
 async def _file_bytes(client: Client, api: str, revision: str) -> int | None:
-    """Return the size of the model's weight files, or None if the Hub does not list them.
+    """Return the total size of the model's weight files, or None if the Hub does not list them.
 
-    The second route is a fallback for file lists that are longer than a page of the first, and for mirrors that lack
-    the first.
+    The Hub's `/tree` route is tried first. `/revision` is the fallback, for a file list that is longer than one page of
+    `/tree` and for mirrors that lack `/tree`.
     """
     for url in (f"{api}/tree/{revision}", f"{api}/revision/{revision}?blobs=true"):
         try:

@@ -1,4 +1,7 @@
-"""Size limits on other servers' responses. All probes share one event loop, so parsing must be bounded."""
+"""Size limits on other servers' responses.
+
+All probes share one event loop, so parsing one huge response would delay every other probe.
+"""
 
 import re
 
@@ -18,9 +21,9 @@ MAX_SERIES_CHARACTERS = 64 * _KIB
 MAX_TOTAL_SERIES_CHARACTERS = 4 * _MIB
 
 MAX_JSON_BYTES = 4 * _MIB
-MAX_JSON_PARTS = 500_000  # names and values
+MAX_JSON_PARTS = 500_000  # the number of keys and values in one document
 
-MAX_STREAM_LINE_BYTES = _MIB  # an embedding is one line
+MAX_STREAM_LINE_BYTES = _MIB  # large because a whole embedding arrives on one line
 MAX_STREAM_LINES = 50_000
 
 

@@ -30,7 +30,7 @@ class SchedulerMetrics(BaseModel):
     running: float | None = None
     kv_usage: float | None = None  # 0 to 1
     asleep: bool = False
-    activity: float | None = None  # changes at every step, for engines that count tokens only when a request ends
+    activity: float | None = None  # changes at every engine step; shows progress if tokens are counted only at the end
     # Counters:
     prompt_tokens: float | None = None
     generation_tokens: float | None = None
@@ -70,7 +70,7 @@ class Metrics(BaseModel):
     kv_tokens: int | None = None
     kv_tokens_are_stated: bool = False  # if False, `kv_tokens` is blocks x block size, which is wrong for hybrid models
     kv_blocks: int | None = None
-    cache_settings: dict[str, str] = {}  # by flag name
+    cache_settings: dict[str, str] = {}  # KV cache settings, by the name of the launch flag
 
     def total(self, field: str) -> float | None:
         values = [value for load in self.loads.values() if (value := getattr(load, field)) is not None]
@@ -104,7 +104,10 @@ def samples_named(page: str, names: Collection[str]) -> Iterator[Sample]:
 
 
 def _check_limits(lengths: list[int]) -> None:
-    """Reject a page that is over a limit. Sums over part of a page would be mistaken for the server's totals."""
+    """Raise LimitExceeded for a page that is over a limit.
+
+    The whole page is rejected, because sums over part of it would be mistaken for the server's totals.
+    """
     if len(lengths) > MAX_SERIES:
         raise LimitExceeded(f"the page has over {MAX_SERIES:,} of the series that gpulse reads")
     if max(lengths, default=0) > MAX_SERIES_CHARACTERS:

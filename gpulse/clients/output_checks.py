@@ -1,4 +1,4 @@
-"""Detects wrong or degenerate model output. Doubtful output is not flagged."""
+"""Detects wrong or degenerate model output. Output that might be legitimate is not flagged."""
 
 import math
 import re
@@ -60,7 +60,8 @@ class ModelOutput:
             unit = text[-size:]
             repeats = _repeats_at_end(text, unit)
             is_whole = repeats >= _REPEATS_AS_A_WHOLE and unit.endswith(text[: -repeats * size])
-            # A line of dashes is only one or two tokens, whereas each repeat from a stuck model is a token.
+            # Also require enough tokens: a legitimate line of dashes is only one or two tokens, whereas each repeat
+            # from a stuck model is a token.
             if is_whole and (self.tokens is None or self.tokens >= _REPEATS_AS_A_WHOLE):
                 return True
             if repeats >= _REPEATS_AT_THE_END and not _SEPARATORS_AND_DIGITS.fullmatch(unit):

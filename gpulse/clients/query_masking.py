@@ -1,6 +1,7 @@
-"""Replaces the query string of a `health_path` or `metrics_url` with a placeholder, because it may be a secret.
+"""Replaces the query string of a `health_path` or `metrics_url` with a fixed marker, since it may hold a secret.
 
-Only `gpulse.clients.http.Client` restores the real query, as it sends a request, so no page or error can quote it.
+Only `gpulse.clients.http.Client` restores the real query string, at the moment it sends a request, so no page or error
+message can quote the secret.
 """
 
 from collections.abc import Mapping
@@ -18,7 +19,10 @@ def with_query(url: str, query: str) -> str:
 
 
 def with_real_query(url: str, queries: Mapping[str, str]) -> str:
-    """Return `url` with its placeholder replaced by the real query. `queries` is keyed by setting name."""
+    """Return `url` with its marker replaced by the real query string.
+
+    `queries` holds the real query strings, under the keys `health_path` and `metrics_url`.
+    """
     query = query_of(url)
     for setting, placeholder in PLACEHOLDERS.items():
         if query == placeholder:

@@ -29,7 +29,7 @@ _MAX_QUEUED_READS = 16  # beyond this, reading pauses and TCP backpressure slows
 _DO_NOT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
 MAX_READER_THREADS = 32
 READER_IDLE_SECONDS = 2
-_GATHER_SECONDS = 0.05  # each read is already timestamped, so the event loop can take them in batches
+_GATHER_SECONDS = 0.05  # how long reads are batched for the event loop; each is already timestamped
 _READER_THREADS = ThreadPoolExecutor(MAX_READER_THREADS, "stream")
 _FREE_READERS = threading.Semaphore(MAX_READER_THREADS)
 
@@ -41,7 +41,7 @@ class TimedSocket(ByteStream):
     """
 
     def __init__(self, connected: socket.socket) -> None:
-        self.sent_at = self.arrived_at = time.perf_counter()  # of the last `send` and the last `receive`
+        self.sent_at = self.arrived_at = time.perf_counter()  # the times of the last `send` and the last `receive`
         self._socket = connected
         self._loop = asyncio.get_running_loop()
         self._unread: deque[tuple[bytes | OSError, float]] = deque()
@@ -80,7 +80,7 @@ class TimedSocket(ByteStream):
             raise
         except OSError as error:
             data, ancillary = error, []
-        # Kernel timestamps use the wall clock, which can be stepped, so clamp the arrival to after the request.
+        # Kernel timestamps use the wall clock, which can jump, so never let an arrival time precede the request.
         self._unread.append((data, max(time.perf_counter() - _age_seconds(ancillary), self.sent_at)))
         return isinstance(data, bytes) and bool(data) and len(self._unread) < _MAX_QUEUED_READS
 
@@ -128,7 +128,8 @@ class ThreadReadSocket(TimedSocket):
             return super()._start_reading()
         try:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMESPEC.pack(READER_IDLE_SECONDS, 0))
-            # Give the thread its own descriptor. After a close, another connection may reuse the original's number.
+            # Give the thread a duplicate file descriptor. Once the original is closed, another connection may reuse its
+            # number.
             duplicate = self._socket.dup()
             duplicate.setblocking(True)
             _READER_THREADS.submit(self._read_in_thread, duplicate)

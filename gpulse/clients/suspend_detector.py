@@ -26,7 +26,8 @@ class SuspendDetector:
     def suspended_at(self) -> float | None:
         """Return the Unix time at which the first suspension began, or None if there was none."""
         before, self._last_clocks = self._last_clocks, _clocks()
-        # On Linux and macOS, system sleep advances only the wall clock. That clock can also be set back.
+        # Compare both clocks, because on Linux and macOS system sleep advances only the wall clock. Use the absolute
+        # gap, because the wall clock can also be set back.
         gap = max(abs(now - then) for now, then in zip(self._last_clocks, before, strict=True))
         if gap > _MAX_GAP_SECONDS and self._suspended_at is None:
             self._suspended_at = before[0]

@@ -23,7 +23,8 @@ class EngineAdapter(Protocol):
     self_hosted: bool
     # A GET of this path must not generate tokens, load a model or cost money.
     health_path: str
-    # Whether a long batch or a burst of requests can keep `has_timed_out` true for longer than `stuck_after`.
+    # Whether a healthy engine, given a long batch or a burst of requests, can keep `has_timed_out` true for longer than
+    # the endpoint's `stuck_after` setting.
     may_time_out_under_load: bool = True
 
     async def detect(self, fetcher: RouteFetcher) -> bool:
@@ -45,9 +46,12 @@ class EngineAdapter(Protocol):
         return None
 
     async def interpret_health(self, fetcher: RouteFetcher, response: Response) -> tuple[Health, str] | None:
-        """Return the health and a reason for a health route response whose status alone would mislead."""
+        """Return the health and a reason if the health route's HTTP status alone would mislead, or else None."""
         return None
 
     async def has_timed_out(self, fetcher: RouteFetcher) -> bool:
-        """Return whether a route that the inference loop serves timed out. Load alone can cause that."""
+        """Return whether a request timed out on a route that the engine's inference loop serves.
+
+        Such a timeout can mean a hang, but heavy load can also cause it.
+        """
         return False

@@ -24,7 +24,7 @@ class RouteFetcher:
         self._metrics_source = metrics_source
         self._ends_at = time.monotonic() + MAX_DEADLINES * deadline_seconds
         self._results: dict[str, Response | RequestFailed] = {}
-        self.skipped_note = ""  # which response was the first to exceed a limit, and which limit
+        self.skipped_note = ""  # tells the user of the first response that was skipped for exceeding a limit
 
     @property
     def is_complete(self) -> bool:
@@ -51,7 +51,7 @@ class RouteFetcher:
         return self._results[url]
 
     def _within_limits(self, response: Response, what: str) -> Response:
-        """Return the response, with an empty body if the body exceeds a limit. The status still counts."""
+        """Return the response. If its body exceeds a limit, the body is emptied but the status is kept."""
         try:
             if is_compressed(response.headers):
                 raise LimitExceeded(COMPRESSED)
@@ -91,9 +91,9 @@ class RouteFetcher:
         return await self.json_list(MODELS_PATH, "data")
 
     async def is_owned_by(self, owner: str) -> bool:
-        """Return whether a listed model has this `owned_by`.
+        """Return whether a model in `/v1/models` has this `owned_by` value.
 
-        This alone does not identify an engine, because a gateway or a paid service can pass the field through.
+        That alone does not identify an engine, because a gateway or a paid service can pass the field through.
         """
         return any(model.get("owned_by") == owner for model in await self.models() or [])
 

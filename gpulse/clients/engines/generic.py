@@ -13,6 +13,7 @@ class PlainHttp(EngineAdapter):
     health_path = ""  # the URL exactly as the user gave it
 
     async def detect(self, fetcher: RouteFetcher) -> bool:
-        # A gateway that denies access to its model list, or whose engine is down, may still return 200 for `/`.
+        # Do not match if the model list is denied or fails. The server may then be a gateway with a wrong key or a dead
+        # engine, and its `/` could still return 200.
         response = await fetcher.get(MODELS_PATH)
         return isinstance(response, Response) and response.status < 500 and response.status not in _DENIED_STATUSES

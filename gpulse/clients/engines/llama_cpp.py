@@ -16,7 +16,7 @@ _FIELDS = {
     "llamacpp:n_decode_total": "activity",
 }
 _PROPS_PATH = "/props"
-_BATCH_DEADLINE_FACTOR = 4  # routes that wait for the current batch get this many times the usual deadline
+_BATCH_DEADLINE_FACTOR = 4  # routes that wait for the current batch get this multiple of the usual deadline
 _DISABLED_STATUSES = (404, 501)
 
 

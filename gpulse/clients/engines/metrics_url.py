@@ -1,6 +1,6 @@
-"""Validates and resolves the `metrics_url` setting.
+"""Validates and resolves an endpoint's `metrics_url` setting.
 
-The setting can select only another port or path on the replica's own host, so the API key goes to no other host.
+`metrics_url` can select only another port or path on the replica's own host, so the API key goes to no other host.
 """
 
 import re
@@ -28,7 +28,7 @@ def metrics_host(metrics_url: str) -> str | None:
 
 
 def resolve_metrics_url(url: str, metrics_url: str) -> str:
-    """Return the metrics URL of the replica at `url`. Any host in the setting is replaced by the replica's."""
+    """Return the metrics URL of the replica at `url`. A host in `metrics_url` is replaced by the replica's host."""
     if metrics_url == NO_METRICS:
         return NO_METRICS
     own, given = urlsplit(url), urlsplit(_with_host(metrics_url))

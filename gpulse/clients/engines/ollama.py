@@ -10,7 +10,7 @@ _LOADED_PATH = "/api/ps"
 
 class Ollama(EngineAdapter):
     name = "ollama"
-    self_hosted = False  # a probe would pin a model in memory that Ollama would otherwise free
+    self_hosted = False  # not free to probe: a probe would keep a model in memory that Ollama would otherwise unload
     health_path = _VERSION_PATH
 
     async def detect(self, fetcher: RouteFetcher) -> bool:

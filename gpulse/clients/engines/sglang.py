@@ -1,4 +1,7 @@
-"""The adapter for SGLang. Its `/health` generates a token, so it is called only when the scheduler seems hung."""
+"""The adapter for SGLang.
+
+SGLang's `/health` generates a token, so that route is called only when the scheduler seems hung.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -10,7 +13,7 @@ from gpulse.clients.engines.litellm import LiteLlm
 from gpulse.clients.http import Fault, RequestFailed, Response, one_line
 from gpulse.clients.metrics import Metrics, SchedulerMetrics, samples_named
 
-# Each rank of a scheduler may repeat these.
+# Several ranks of one scheduler may each export these metrics, so the values must not simply be summed.
 _SCHEDULER_FIELDS = {
     "num_queue_reqs": "waiting",
     "num_running_reqs": "running",
@@ -47,7 +50,8 @@ class SgLang(EngineAdapter):
     name = "sglang"
     self_hosted = True
     health_path = MODELS_PATH
-    may_time_out_under_load = False  # SGLang splits a long prompt into short batches
+    # SGLang splits a long prompt into short batches, so a timeout that lasts is not caused by load.
+    may_time_out_under_load = False
 
     async def detect(self, fetcher: RouteFetcher) -> bool:
         if parse_loads(await fetcher.metrics_page()):
@@ -78,7 +82,10 @@ class SgLang(EngineAdapter):
 
 
 async def _server_info(fetcher: RouteFetcher) -> Response | RequestFailed:
-    """Fetch `/server_info`. The scheduler serves it between batches, so unlike the model list it reveals a hang."""
+    """Fetch `/server_info`, which times out if the scheduler has hung.
+
+    The scheduler serves this route between batches, whereas the model list still responds during a hang.
+    """
     response = await fetcher.get("/server_info")
     return (
         await fetcher.get("/get_server_info") if isinstance(response, Response) and response.status == 404 else response
@@ -110,7 +117,8 @@ def parse_loads(page: str) -> dict[str, SchedulerMetrics]:
         name = sample.name[len(_PREFIXES[0]) :]
         if name in _SERVER_FIELDS:
             server[_SERVER_FIELDS[name]] += sample.value
-        elif not sample.labels.get("priority"):  # the empty priority is the total
+        # The series with an empty `priority` label is the total over all priorities.
+        elif not sample.labels.get("priority"):
             values, field = ranks[one_line(sample.labels.get("dp_rank", "0"), 20)], _SCHEDULER_FIELDS[name]
             values[field] = values[field] + sample.value if field == "activity" else max(values[field], sample.value)
     # The token counter rises only when a request ends, so a long request would look like a hang. The histogram counts
@@ -122,7 +130,7 @@ def parse_loads(page: str) -> dict[str, SchedulerMetrics]:
         merged = _merged(list(ranks.values())) | server
         return {"0": SchedulerMetrics.model_validate(merged)} if merged else {}
     ranks[min(ranks)].update(server)
-    # A rank's counter appears with its first token.
+    # A rank exports no activity counter until its first token, so a missing counter is 0.
     return {rank: SchedulerMetrics.model_validate({"activity": 0, **values}) for rank, values in ranks.items()}
 
 

@@ -1,4 +1,4 @@
-"""The adapter for Text Generation Inference. It never calls `/health`, which may run the model."""
+"""The adapter for Text Generation Inference. It never calls `/health`, because that route may run the model."""
 
 from gpulse.clients.engines.base import EngineAdapter
 from gpulse.clients.engines.fetcher import RouteFetcher
@@ -8,7 +8,7 @@ _FIELDS = {
     "tgi_queue_size": "waiting",
     "tgi_batch_current_size": "running",
     "tgi_batch_inference_success": "activity",
-    "tgi_batch_inference_success_total": "activity",  # how some relays spell a counter
+    "tgi_batch_inference_success_total": "activity",  # some metrics proxies add `_total` to a counter's name
     "tgi_request_input_length_sum": "prompt_tokens",
     "tgi_request_generated_tokens_sum": "generation_tokens",  # rises only when a request ends
     "tgi_request_success": "completed",
@@ -47,7 +47,8 @@ class Tgi(EngineAdapter):
             values["failed"] = sum(
                 sample.value for sample in failures if sample.labels.get("err") not in _CLIENT_ERRORS
             )
-        # Prompt tokens are counted when a request is accepted, so on a frozen shard they would look like progress.
+        # TGI counts prompt tokens when it accepts a request, so they rise even while a shard is frozen. Without the
+        # activity counter they would be mistaken for progress, so drop them.
         if "activity" not in values:
             values.pop("prompt_tokens", None)
         return (

@@ -7,18 +7,18 @@ from gpulse.clients.engines.fetcher import RouteFetcher
 from gpulse.clients.http import Response, one_line
 from gpulse.clients.metrics import Metrics, SchedulerMetrics, samples_named
 
-# Metric name -> the field, and the factor that converts to the field's unit.
+# Maps a metric's name to its SchedulerMetrics field, and to the factor that converts to that field's unit.
 _FIELDS = {
     "nv_inference_pending_request_count": ("waiting", 1),
     "nv_inference_request_success": ("completed", 1),
-    "nv_inference_request_success_total": ("completed", 1),  # how some relays spell a counter
+    "nv_inference_request_success_total": ("completed", 1),  # some metrics proxies add `_total` to a counter's name
     "nv_inference_request_failure": ("failed", 1),
     "nv_inference_request_failure_total": ("failed", 1),
     "nv_inference_request_duration_us": ("request_seconds_sum", 1e-6),
     "nv_inference_request_duration_us_total": ("request_seconds_sum", 1e-6),
     "nv_inference_first_response_histogram_ms_sum": ("ttft_seconds_sum", 1e-3),
     "nv_inference_first_response_histogram_ms_count": ("ttft_count", 1),
-    # From its vLLM backend:
+    # Metrics of Triton's vLLM backend:
     "vllm:prompt_tokens_total": ("prompt_tokens", 1),
     "vllm:generation_tokens_total": ("generation_tokens", 1),
     "vllm:time_per_output_token_seconds_sum": ("itl_seconds_sum", 1),

@@ -1,4 +1,7 @@
-"""The adapter for TensorRT-LLM's `trtllm-serve`. It never calls `/metrics`, because reading drains the statistics."""
+"""The adapter for TensorRT-LLM's `trtllm-serve`.
+
+The adapter never calls `/metrics`, because reading that route clears the engine's statistics.
+"""
 
 from gpulse.clients.engines.base import EngineAdapter
 from gpulse.clients.engines.fetcher import RouteFetcher

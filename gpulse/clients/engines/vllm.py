@@ -28,7 +28,7 @@ _NAMES = {
     "request_seconds_sum": ["e2e_request_latency_seconds_sum"],
     "request_count": ["e2e_request_latency_seconds_count"],
 }
-_SWAPPED = "num_requests_swapped"  # V0's preempted requests, which wait like any other
+_SWAPPED = "num_requests_swapped"  # requests that vLLM's V0 engine preempted; they count as waiting
 _SLEEP = "engine_sleep_state"
 _CACHE = "cache_config_info"
 _CACHE_SETTINGS = {
@@ -41,9 +41,9 @@ _CACHE_SETTINGS = {
 }
 _SETTING = re.compile(r"\w{1,30}", re.ASCII)
 _STARTED = "process_start_time_seconds"
-_PREFIXES = ("vllm:", "vllm_")  # some relays replace the colon
+_PREFIXES = ("vllm:", "vllm_")  # some metrics proxies replace the colon
 _WANTED = [name for names in (*_NAMES.values(), [_SWAPPED, _SLEEP, _CACHE]) for name in names]
-# These finish reasons are counted even while the engine is frozen, whenever a client or a probe disconnects.
+# Finish reasons that do not show progress: a frozen engine still counts them when a client or a probe disconnects.
 _NOT_PROGRESS = ("abort", "error")
 _HTTP = "http_requests_total"
 _FAILED = "failed"
@@ -57,7 +57,7 @@ class Vllm(EngineAdapter):
 
     async def detect(self, fetcher: RouteFetcher) -> bool:
         page = await fetcher.metrics_page()
-        with suppress(LimitExceeded):  # `metrics` reports the limit later
+        with suppress(LimitExceeded):  # `metrics()` hits the same limit later, and reports it
             if parse_metrics(page):
                 return "nv_inference_" not in page  # Triton's vLLM backend uses the same names
         if not await fetcher.is_owned_by("vllm") or await LiteLlm().detect(fetcher):
@@ -96,12 +96,12 @@ def parse_metrics(page: str, prefixes: tuple[str, ...] = _PREFIXES) -> Metrics |
             cache = sample.labels
         elif sample.labels.get("finished_reason") not in _NOT_PROGRESS:
             values = totals[_engine_name(sample.labels.get("engine", "0"))]
-            # A paused engine (sleep level 0) has every state at 0, so only the lack of `awake` shows it.
+            # A paused engine (sleep level 0) reports 0 for every sleep state, so `awake` being 0 counts as asleep.
             is_awake_series = name == _SLEEP and sample.labels.get("sleep_state") == "awake"
             values[name] = values.get(name, 0) + (sample.value == 0 if is_awake_series else sample.value)
     if not totals and not cache:
         return None
-    if totals and server_errors is not None:  # a server-wide count, so give it to the first engine
+    if totals and server_errors is not None:  # the 5xx count is server-wide, so record it under the first engine
         totals[min(totals)][_SERVER_ERRORS] = server_errors
     utilization = _number(cache.get("gpu_memory_utilization"))
     return Metrics(

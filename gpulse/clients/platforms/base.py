@@ -44,8 +44,8 @@ class PlatformError(Exception):
 
 class InstancePhase(StrEnum):
     READY = "ready"
-    STARTING = "starting"  # loading; allowed `start_timeout` to become ready
-    BLOCKED = "blocked"  # cannot begin loading (no GPU, no image); allowed `stuck_after` to begin
+    STARTING = "starting"  # loading; has `start_timeout` to become ready
+    BLOCKED = "blocked"  # cannot begin loading (no GPU, no image); has `stuck_after` to begin
     CRASH_LOOPING = "crash-looping"
     FAILED = "failed"  # was running, but is not ready now
     DRAINING = "draining"
@@ -77,18 +77,18 @@ class InstanceMember(BaseModel):
 class Instance(BaseModel):
     """A replica: a pod, the pods of one multi-node engine, or a Ray Serve replica."""
 
-    key: Text  # its name, which is the same in every snapshot
+    key: Text  # the instance's name, which is the same in every snapshot
     part: Text | None = None  # the name of its EndpointPart, if the endpoint has several
     phase: InstancePhase
     since: datetime | None = None  # when it entered this phase; if None, counted from when gpulse first saw the phase
     reason: Text = ""
-    trouble: PlatformProblem | None = None  # reported if it stays in this phase for too long
+    trouble: PlatformProblem | None = None  # reported if the instance stays in this phase for too long
     url: str | None = None  # for probing this replica directly
     members: list[InstanceMember] = []  # the leader first
     revision: Text | None = None  # shared by the instances of one pod template or config
     created_at: datetime | None = None
     restarts: int | None = None
-    launch: str | None = None  # `format_command(safe_launch(...))`
+    launch: str | None = None  # the launch command without secrets, from `format_command(safe_launch(...))`
     image: Text | None = None
     version: Text | None = None  # of the engine
     startup_lines: list[Text] = []  # startup log lines, for the memory breakdown
@@ -111,12 +111,12 @@ class Termination(BaseModel):
     id: Text  # stable across snapshots, so that the exit is counted and its log fetched only once
     instance: Text
     at: datetime
-    how: Text  # follows "At 03:12", as in "the container main of chat-0 exited with status 1"
+    how: Text  # A clause that completes "At 03:12 ...", such as "the container main of chat-0 exited with status 1".
     is_oom_kill: bool = False  # killed for exceeding host memory
     was_ready: bool | None = None
-    log_lines: list[Text] = []  # searched for the cause
+    log_lines: list[Text] = []  # the log before the exit, which is searched for the cause
     trouble: PlatformProblem | None = None  # a cause that the platform reports, which takes precedence over the log
-    otherwise: PlatformProblem | None = None  # the fallback if neither the log nor an agent shows a cause
+    otherwise: PlatformProblem | None = None  # the cause to report if neither the log nor an agent shows one
 
 
 class QueueCounts(BaseModel):
@@ -138,12 +138,13 @@ class PlatformSnapshot(BaseModel):
     instances: list[Instance] = []
     desired: int | None = None  # the desired number of replicas; 0 means scaled to zero
     parts: list[EndpointPart] = []
-    scales_to_zero: bool = False  # it scales to zero when idle, which generation probes would prevent
-    terminations: list[Termination] = []  # only new ones are needed, because the server keeps the last few
+    scales_to_zero: bool = False  # the endpoint scales to zero when idle, which generation probes would prevent
+    # An adapter need list only new terminations, because the gpulse server keeps the last few.
+    terminations: list[Termination] = []
     deleted_nodes: list[InstanceMember] = []  # nodes that hosted the endpoint and were deleted
     queue: QueueCounts | None = None
     form: ConfigFormat
-    notes: list[Text] = []  # what could not be read, and the consequence
+    notes: list[Text] = []  # messages on what could not be read, and what that means for monitoring
     memo: dict[str, Any] = {}  # the adapter's private state, passed back at the next poll; no secrets
 
 
@@ -160,7 +161,8 @@ class PollContext(Generic[Settings]):
 class Platform(Protocol[Settings]):
     name: str  # its key in fleet.yaml
     title: str
-    # Whether requests queue while no replica can start. If so, that state is a stuck queue rather than an outage.
+    # Whether the platform queues requests while no replica can start. If it does, an endpoint in that state is reported
+    # as a stuck queue rather than as an outage.
     holds_requests: bool
 
     async def read(self, poll: PollContext[Settings]) -> PlatformSnapshot:

@@ -30,7 +30,10 @@ def _money(value: object) -> object:
 
 
 def _json_object(value: object) -> object:
-    """Accept a small object, or its JSON text. In fleet.yaml, JSON text is the way to keep numbers as numbers."""
+    """Accept a small object, or its JSON text.
+
+    fleet.yaml is read with every scalar as a string, so JSON text is the way to keep numbers as numbers.
+    """
     try:
         value = json.loads(value) if isinstance(value, str) else value
         text = json.dumps(value, allow_nan=False, ensure_ascii=False).encode()

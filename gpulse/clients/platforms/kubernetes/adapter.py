@@ -24,7 +24,8 @@ from gpulse.clients.platforms.settings import KubernetesSettings
 from gpulse.diagnosis.changes import ConfigFormat
 
 _MAX_STARTUP_LOGS = 10  # per poll
-# A LeaderWorkerSet deletes and recreates a failed group, so a crash loop's history must outlive its pods.
+# How long a replica's history is kept after its pods are gone. A LeaderWorkerSet deletes and recreates a failed group,
+# so a crash loop can be seen only if the history outlives the pods.
 _HISTORY_RETENTION = timedelta(minutes=10)
 KubernetesPoll = PollContext[KubernetesSettings]
 
@@ -72,7 +73,7 @@ async def _groups(api: KubernetesApi, settings: KubernetesSettings) -> list[PodG
     pods = await asyncio.to_thread(engine_pods, await api.pods(settings.selector), settings)
     for selector in missing_rank_selectors(groups_of(pods)):
         pods = with_missing_ranks(pods, engine_pods(await api.pods(selector), settings, are_selected=False))
-    # Evicted pods can accumulate in thousands, so keep live groups first and then the newest.
+    # Evicted pods can accumulate in thousands, so cap the list: live groups first, then the newest of the others.
     return sorted(groups_of(pods), key=_precedence)[:MAX_INSTANCES]
 
 

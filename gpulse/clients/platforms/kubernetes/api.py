@@ -49,7 +49,10 @@ class KubernetesApi:
         self.pauses = {resource: pause for resource, pause in pauses.items() if now < pause.until}
 
     def may_request(self, resource: str) -> bool:
-        """Return whether an optional resource may be requested: it is not paused, and the poll has time left."""
+        """Return whether to request an optional resource.
+
+        The resource must not be paused after a failed request, and the poll must have time left.
+        """
         return resource not in self.pauses and time.monotonic() - self._started_at < _OPTIONAL_UNTIL_SECONDS
 
     async def pods(self, selector: str) -> list[Pod]:
@@ -81,7 +84,7 @@ class KubernetesApi:
             return None
         if response.status != 404:
             return False if response.ok else None
-        # A proxy that forwards only some routes also returns 404, but its response names no object.
+        # Check that the 404 names an object. A proxy that forwards only some routes also returns 404, but names none.
         details = response.json_object().get("details")
         return isinstance(details, dict) and details.get("name") == name
 
@@ -145,6 +148,7 @@ class KubernetesApi:
         return response
 
     def _pause(self, resource: str, length: timedelta, why: str, is_refusal: bool = False) -> None:
-        # Nodes get no note: few service accounts may read them, and the endpoint is fully monitored without them.
+        # Add no note when nodes cannot be read: few service accounts may read them, and the endpoint is fully monitored
+        # without them.
         note = f"{resource} {why}, so {_CONSEQUENCES[resource]}." if resource in _CONSEQUENCES else ""
         self.pauses[resource] = ResourcePause(until=self._now + length, note=note, is_refusal=is_refusal)

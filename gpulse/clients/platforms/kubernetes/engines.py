@@ -18,7 +18,7 @@ _SIDECAR_WORDS = re.compile(r"proxy|sidecar|envoy|exporter|fluent|autoscaler|rou
 _PORT_FLAG = re.compile(r"--(?:http[-_])?port[= ]+(\d{1,5})\b")
 _SERVING_PORTS = ("http", "serve", "api", "http1", "https")
 _OTHER_PORTS = re.compile(r"metrics|grpc|gcs|redis|dashboard|client|nccl|dist|zmq")
-_MESH_PORTS = (15020, 15021)  # Istio rewrites every probe to one of these
+_MESH_PORTS = (15020, 15021)  # Istio rewrites every container probe to use one of these ports
 _DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000, "tgi": 80}
 _VMWARE = re.compile(r"pais\.vmware\.com|(?:vmware|broadcom)\.com/(?:[\w.-]+/)*pais\b|(?:^|/)pais/")
 
@@ -42,7 +42,7 @@ class EnginePod:
 
     @property
     def has_readiness_check(self) -> bool:
-        """Return whether the container has a probe. Without one, Kubernetes marks it ready at once."""
+        """Return whether the container has a probe. Without a probe, Kubernetes marks a container ready at once."""
         return bool(self.container.readiness_probe or self.container.startup_probe)
 
     @property
@@ -63,7 +63,7 @@ class EnginePod:
 def is_model_endpoint(pod: Pod) -> bool:
     """Return whether the pod belongs to a VMware Private AI model endpoint.
 
-    VMware does not document these pods' labels, so any VMware marker counts.
+    VMware does not document these pods' labels, so any sign of VMware in a label, annotation, owner or image counts.
     """
     metadata = pod.metadata
     markers = [*metadata.labels, *metadata.labels.values(), *metadata.annotations]
@@ -109,7 +109,7 @@ def _engine_pod(pod: Pod, settings: KubernetesSettings) -> EnginePod:
 
 def _launch(container: PodContainer) -> Launch | None:
     spec = container.model_dump(include={"image", "command", "args", "env"})
-    # A vendor's build of vLLM has a different image name, and the engine as its entrypoint.
+    # A vendor's build of vLLM has its own image name but the engine as its entrypoint, so parse it as vLLM's image.
     is_vllm = "vllm" in container.image and not _SIDECAR_WORDS.search(container.image) and not container.command
     return launch_of_container(spec) or (launch_of_container(spec | {"image": "vllm"}) if is_vllm else None)
 
@@ -118,7 +118,7 @@ def _url(pod: Pod, container: PodContainer, launch: Launch | None, configured_po
     """Return the engine's URL. The port is the configured one, or else is inferred from flags, probes and ports."""
     probes = (container.readiness_probe, container.startup_probe, container.liveness_probe)
     targets = [target for probe in probes if probe and (target := probe.http_get or probe.tcp_socket)]
-    is_ray = RAY_CLUSTER in pod.metadata.labels  # its probes check Ray, not the engine that runs on Ray
+    is_ray = RAY_CLUSTER in pod.metadata.labels  # a Ray pod's probes check Ray, not the engine that runs on Ray
     flag = _PORT_FLAG.search(" ".join([*container.command, *container.args]))
     declared = [port for port in container.ports if not _OTHER_PORTS.search(port.name)]
     candidates = [

@@ -20,7 +20,7 @@ class ContainerExit:
     state: ContainerStateDetail
     count: int  # the container's number of exits, including this one
     at: datetime
-    is_previous: bool = False  # its log needs `previous=true`
+    is_previous: bool = False  # the container has restarted since, so its log must be requested with `previous=true`
     is_pod_removal: bool = False  # the kubelet ended the whole pod, as in an eviction
 
     @property
@@ -44,7 +44,7 @@ class ContainerExit:
     @property
     def run_seconds(self) -> float | None:
         started_at, finished = self.state.started_at, self.state.finished_at
-        # A container that never ran is dated 1970.
+        # Kubernetes gives a container that never ran a start time in 1970.
         return (
             max((finished - started_at).total_seconds(), 0)
             if started_at and finished and started_at.year > 1970
@@ -67,7 +67,7 @@ class ContainerExit:
 
 
 def last_exits(engine_pod: EnginePod, now: datetime) -> list[ContainerExit]:
-    """Return the latest exit of each essential container. Kubernetes keeps no earlier ones."""
+    """Return the latest exit of each container whose exit fails the replica. Kubernetes keeps no earlier exits."""
     pod = engine_pod.pod
     if pod.status.phase == "Succeeded":
         return []

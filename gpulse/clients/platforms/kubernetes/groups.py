@@ -30,7 +30,10 @@ class PodGroup:
 
     @property
     def is_elastic(self) -> bool:
-        """Return whether workers may come and go. That holds for Ray Serve, but `vllm serve` on Ray needs them all."""
+        """Return whether the replica can serve while some workers are missing.
+
+        Ray Serve can, but `vllm serve` on Ray needs every worker.
+        """
         return RAY_CLUSTER in self.leader.pod.metadata.labels and self.leader.launch is None
 
     @property
@@ -71,7 +74,7 @@ def _rank(member: EnginePod) -> int | None:
     rank = _number(member.flag("node-rank"))
     if rank is None and (
         position := _statefulset_ordinal(member)
-    ):  # a script often derives the flag from the pod's name
+    ):  # a start script often derives --node-rank from the pod's name
         rank = position[1] % _node_count(member)
     return rank or (None if member.flag("headless") == "true" else 0)
 
@@ -115,7 +118,8 @@ def _group(key: str, pods: list[EnginePod]) -> PodGroup:
         pods, key=lambda member: (_rank(member) != 0, member.pod.is_finished, _rank(member) or 0, member.name)
     )
     size = max(map(_node_count, pods))
-    # If all ranks share a script that adds --headless at run time, every pod looks like a worker.
+    # If all ranks share a script that adds --headless at run time, every pod looks like a worker. So in a complete
+    # StatefulSet, the first pod counts as the leader.
     is_whole_set = len(pods) == size > 1 and _statefulset_ordinal(ordered[0]) is not None
     return PodGroup(key, ordered, (_rank(ordered[0]) == 0 or is_whole_set) and not ordered[0].pod.is_finished, size)
 
@@ -125,15 +129,15 @@ def _leader_address(member: EnginePod) -> str | None:
 
 
 def _key_of_worker(worker: EnginePod, leaders: list[EnginePod]) -> str:
-    """Return the group key of a worker that has no group label, trying the strongest evidence first."""
+    """Return the group key for a worker pod that has no group label, by finding its most likely leader."""
     address, position = _leader_address(worker), _statefulset_ordinal(worker)
     first = f"{position[0]}-{position[1] - position[1] % _node_count(worker)}" if position else None
     live = [leader for leader in leaders if not leader.pod.is_finished]
     spanning = [
         leader for leader in live if _node_count(leader) > 1 or leader.flag("data-parallel-size-local", *_ADDRESS_FLAGS)
     ]
-    # During a rollout two leaders share an address. A worker belongs to the one that, like it, is or is not
-    # terminating.
+    # During a rollout the old and the new leader share an address. A terminating worker belongs to the terminating
+    # leader, and any other worker to the new leader.
     same_generation = [leader for leader in spanning if bool(leader.pod.deleted_at) == bool(worker.pod.deleted_at)]
     for candidates in (
         [

@@ -6,7 +6,7 @@ from gpulse.clients.platforms.base import InstanceMember, InstancePhase, Platfor
 from gpulse.clients.platforms.kubernetes.api import KubernetesApi
 from gpulse.clients.platforms.kubernetes.state import KnownHost, KubernetesState
 
-_HOST_RETENTION = timedelta(hours=6)  # an autoscaler removes a node well after its last pod
+_HOST_RETENTION = timedelta(hours=6)  # long, because an autoscaler removes a node well after its last pod ends
 _CHECK_INTERVAL = timedelta(seconds=15)
 _MAX_CHECKS_PER_POLL = 20
 _MAX_HOSTS = 1000
@@ -40,7 +40,7 @@ async def add_deleted_nodes(
 
 
 def _is_due(host: KnownHost, now: datetime) -> bool:
-    """Return whether to check a node now.
+    """Return whether to ask the API now if the node still exists.
 
     A deleted node is checked again only while a pod refers to it, because a new node may have taken its name.
     """

@@ -1,4 +1,4 @@
-"""Converts a pod group into the Instance that the server stores. Everything from a pod's spec is masked."""
+"""Converts a pod group into the Instance that the server stores, with secrets from the pods' specs masked."""
 
 from datetime import datetime, timedelta
 

@@ -21,7 +21,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 @dataclass(frozen=True)
 class PodLogExcerpt:
-    lines: list[str] = field(default_factory=list)  # masked
+    lines: list[str] = field(default_factory=list)  # with secrets masked
     version: str | None = None
     got_ready: bool | None = None
 
@@ -29,7 +29,8 @@ class PodLogExcerpt:
 async def read_exit_log(api: KubernetesApi, container_exit: ContainerExit) -> PodLogExcerpt | None:
     query = {"container": container_exit.container.name, **({"previous": "true"} if container_exit.is_previous else {})}
     text = await api.log(container_exit.engine_pod.name, {**query, "tailLines": _TAIL_LINES, "limitBytes": _TAIL_BYTES})
-    if text and len(text.encode()) >= _TAIL_BYTES:  # `limitBytes` cuts off the end, so fetch that again
+    # `limitBytes` cut off the log's end, so fetch the last lines separately.
+    if text and len(text.encode()) >= _TAIL_BYTES:
         last = await api.log(
             container_exit.engine_pod.name, {**query, "tailLines": MAX_LOG_LINES, "limitBytes": _TAIL_BYTES}
         )
@@ -43,16 +44,17 @@ async def read_startup_log(api: KubernetesApi, engine_pod: EnginePod) -> PodLogE
 
 
 def _lines(text: str) -> list[str]:
-    """Split a log into lines without terminal escapes.
+    """Split a log into lines at newlines only, and remove terminal escapes.
 
-    `splitlines` would also split inside a logged prompt, and the rest of the prompt would then escape masking.
+    `str.splitlines` is not used because it would also split inside a logged prompt, and the rest of the prompt would
+    then escape masking.
     """
     lines = (line if len(line) <= _MAX_LINE_LENGTH else _cut(line) for line in text.split("\n"))
     return [clean for line in lines if (clean := _ESCAPES.sub("", line).replace("\r", " ").rstrip())]
 
 
 def _cut(line: str) -> str:
-    """Shorten a long line. Of a progress bar, keep the last redraw, which an error may follow."""
+    """Shorten a long line. For a progress bar, keep the last redraw, because an error message may follow it."""
     is_bar = "%|" in line[:200] or "% Completed" in line[:200]
     return (line.rstrip().rpartition("\r")[2] if is_bar else line)[:_MAX_LINE_LENGTH]
 

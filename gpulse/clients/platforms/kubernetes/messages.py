@@ -1,4 +1,4 @@
-"""Filters the messages of statuses and events, which can quote a container's command or a probe's output."""
+"""Removes unsafe text from status and event messages, which can quote a container's command or a probe's output."""
 
 import re
 
@@ -6,7 +6,7 @@ from gpulse.clients.http import one_line
 from gpulse.diagnosis.logs.allow_list import filter_message
 
 _NAME = r"[a-z0-9][a-z0-9./_-]{0,252}"
-# The names of Kubernetes objects, which the operator needs for the fix.
+# Names of Kubernetes objects. They are kept in a message, because whoever fixes the problem needs them.
 _OBJECT_NAMES = re.compile(
     rf"""(?:[Ss]ecrets?|configmap|persistentvolumeclaim|serviceaccount|volume|pods)[ ]"{_NAME}"
       | image[ ]"{_NAME}(?::[\w./-]{{1,128}}){{0,2}}(?:@sha256:[0-9a-f]{{64}})?"

@@ -36,7 +36,10 @@ def _with_problem(phase: InstancePhase, problem: PlatformProblem, since: datetim
 
 
 def essential_containers(member: EnginePod) -> list[PodContainer]:
-    """Return the containers whose exit fails the replica. A sidecar init container counts until the engine runs."""
+    """Return the containers whose exit fails the replica: the engine's container and the init containers.
+
+    A sidecar init container is included only until the engine is running.
+    """
     is_running = member.status.state.running is not None
     init_containers = [
         init for init in member.pod.spec.init_containers if not (is_running and init.restart_policy == "Always")
@@ -52,11 +55,12 @@ def assess_group(group: PodGroup, was_ready: bool) -> PhaseAssessment:
     ranks = [(member, _assess_pod(member, was_ready and member is group.leader)) for member in live]
     if group.is_elastic and any(assessment.phase is InstancePhase.READY for _, assessment in ranks[1:]):
         ranks = ranks[:1]
-    # An unready leader is usually waiting for a worker, so on a tie the worker is reported.
+    # An unready leader is usually waiting for a worker, so if both are in the worst phase, report the worker.
     member, worst = min(reversed(ranks), key=lambda pair: _WORST_FIRST.index(pair[1].phase))
     lacks_ranks = not group.has_leader or (len(live) < group.size and worst.phase is not InstancePhase.READY)
     if lacks_ranks and worst.phase in (InstancePhase.STARTING, InstancePhase.READY):
-        # A leader that is loading may have workers that the selector does not match, so it is not blocked.
+        # A loading leader counts as starting rather than blocked, because its workers may exist without matching the
+        # selector.
         return _with_problem(
             InstancePhase.STARTING if group.has_leader else InstancePhase.BLOCKED, problems.missing_ranks(group)
         )

@@ -12,7 +12,8 @@ from gpulse.clients.platforms.kubernetes.messages import filter_status_message
 from gpulse.clients.platforms.kubernetes.objects import ContainerProbe, KubernetesEvent
 
 _KILLING = re.compile(r"Container (\S+ )?failed (liveness|startup) probe")
-# An engine that handles SIGTERM exits with 0. One that is still loading may raise KeyboardInterrupt and exit with 1.
+# Exit statuses after the kubelet kills a container. An engine that handles SIGTERM exits with 0. An engine that is
+# still loading may instead raise KeyboardInterrupt and exit with 1.
 _SIGNALLED = (0, 137, 143)
 _INTERRUPTED = "KeyboardInterrupt"
 _SLACK_SECONDS = 10
@@ -75,7 +76,7 @@ def _allowed_seconds(probe: ContainerProbe) -> int:
 
 
 def _outlived(container_exit: ContainerExit, probe: ContainerProbe | None) -> bool:
-    """Return whether the container ran for longer than it could have if the probe had never passed."""
+    """Return whether the probe must have passed, because the container ran longer than a failing probe allows."""
     if probe is None or container_exit.run_seconds is None:
         return False
     grace = (

@@ -24,7 +24,7 @@ class ReplicaHistory(BaseModel):
 
     seen_at: datetime
     ends: dict[str, int] = {}  # the number of exits of each container
-    failure: ReplicaFailure | None = None  # the latest one
+    failure: ReplicaFailure | None = None  # the latest failure
     streak: int = 0  # consecutive failures without a stable ready period
     is_looping: bool = False
     revision: str | None = None

@@ -62,7 +62,8 @@ async def new_termination(
     best = min(analyses, key=lambda analysis: (not analysis.is_root_cause, analysis.cause in _SECONDARY_CAUSES))
     if all(analysis.has_log for analysis in analyses):
         failure.tries, failure.is_explained = _MAX_TRIES, best.is_root_cause
-    # The rank that was reported earlier may have been deleted since. Do not replace it with a secondary exit.
+    # Keep the exit that was reported earlier as the cause. Its pod may have been deleted since, leaving only the exits
+    # that it caused in other ranks.
     if failure.named and not best.is_root_cause and failure.named != best.container_exit.id:
         return None
     failure.named, failure.was_ready = best.container_exit.id, best.was_ready

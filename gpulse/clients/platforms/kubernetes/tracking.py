@@ -13,12 +13,16 @@ _MAX_ATTEMPT_SECONDS = 1800
 _MIN_STABLE_SECONDS = 30
 _MAX_STABLE_SECONDS = 600  # the kubelet resets its back-off after this long
 _EVICTION_LAG = timedelta(minutes=1)
-_MAX_CASCADE_DELAY = timedelta(minutes=15)  # NCCL's timeout is 10 minutes
+_MAX_CASCADE_DELAY = timedelta(minutes=15)  # how long after one rank fails another may exit; NCCL's timeout is 10 min
 
 
 def count_failures(history: ReplicaHistory, group: PodGroup, exits: list[ContainerExit]) -> None:
-    """Add new exits to the history. Call it before `update_history`, which moves on to the current run."""
-    if history.revision != group.revision:  # a StatefulSet's updated pod reuses the failed pod's name
+    """Add new exits to the history.
+
+    Call this before `update_history`, which overwrites what the history knows of the run that exited.
+    """
+    # Reset the count for a new revision, since a StatefulSet's updated pod reuses the failed pod's name.
+    if history.revision != group.revision:
         history.revision, history.streak, history.is_looping = group.revision, 0, False
     for container_exit in sorted(exits, key=lambda container_exit: container_exit.at):
         counted = history.ends.get(container_exit.counter)
@@ -45,10 +49,10 @@ def count_failures(history: ReplicaHistory, group: PodGroup, exits: list[Contain
 
 
 def _is_part_of(failure: ReplicaFailure, container_exit: ContainerExit) -> bool:
-    """Return whether an exit belongs to an existing failure.
+    """Return whether an exit is part of a failure that was already counted.
 
-    That is so for another rank that was running when the first one failed, and for the eviction that stopped the
-    container.
+    Two kinds of exit are: that of another rank that was running when the first rank failed, and the eviction of the pod
+    whose container failed.
     """
     if container_exit.is_pod_removal and abs(container_exit.at - failure.at) < _EVICTION_LAG:
         return True
@@ -116,7 +120,8 @@ def _ready_since(group: PodGroup) -> datetime | None:
 def _stable_seconds(history: ReplicaHistory, group: PodGroup) -> float:
     """Return how long the replica must stay ready before its crash loop counts as over.
 
-    If it failed while loading, a short ready period is enough. Otherwise it must outlast its previous run.
+    If the replica last failed while loading, a short ready period is enough. Otherwise it must stay ready for longer
+    than its previous run lasted.
     """
     failure = history.failure
     if failure is None or (failure.was_ready is False and group.leader.has_readiness_check):

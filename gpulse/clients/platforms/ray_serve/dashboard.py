@@ -23,7 +23,7 @@ _STATUS_MESSAGES = {
 
 
 async def read_cluster(client: Client, url: str) -> ServeCluster:
-    response = await get(client, f"{url}/api/serve/applications/", TITLE)  # 404 without the last slash
+    response = await get(client, f"{url}/api/serve/applications/", TITLE)  # Ray returns 404 without the trailing slash
     if response.status in _STATUS_MESSAGES:
         raise PlatformError(_STATUS_MESSAGES[response.status])
     try:

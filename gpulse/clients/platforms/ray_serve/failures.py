@@ -109,7 +109,7 @@ def _lacks_replicas(deployment: ServeDeployment) -> bool:
 def failed_health_checks(deployment: ServeDeployment, previous: DeploymentState | None) -> list[ServeReplica]:
     """Return the replicas that Ray stopped because they failed its health check."""
     is_unhealthy = deployment.has_failed and deployment.status_trigger == _HEALTH_CHECK
-    # Only a recovery sets this trigger, so it reveals a failure that began and ended between two polls.
+    # Ray sets this trigger only on recovery, so it reveals a failure that began and ended between two polls.
     has_recovered = (deployment.status, deployment.status_trigger) == ("HEALTHY", "UNSPECIFIED")
     stopping = [replica for replica in deployment.replicas if replica.is_stopping and deployment.is_current(replica)]
     dead = [replica for replica in deployment.recent_dead_replicas if deployment.is_current(replica)]

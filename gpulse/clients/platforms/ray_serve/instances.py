@@ -155,26 +155,27 @@ class DeploymentPoll:
             return InstancePhase.DRAINING, "Ray is stopping it", None
         if replica.state in _TRANSIENT_STATES:
             return InstancePhase.STARTING, _TRANSIENT_STATES[replica.state], None
-        # The deployment's single message may now be about another replica, so keep the earlier phase.
+        # A deployment has one status message, which may now be about another replica. So a replica that was blocked,
+        # and still has no process, stays blocked.
         is_unplaced = replica.pid is None and "to be scheduled" not in deployment.message
         if is_unplaced and before and before.phase is InstancePhase.BLOCKED:
             return before.phase, before.reason, before.trouble
         phase, reason, problem = why_starting(deployment, replica)
         if deployment.has_failed:
             reason += ", in place of one that failed its health check"
-        # A stopping replica still holds its GPU, so its replacement is not blocked.
+        # A stopping replica still holds its GPU but will soon free it, so its replacement is starting, not blocked.
         is_waiting_for_gpu = any(other.is_stopping for other in deployment.replicas)
         return InstancePhase.STARTING if is_waiting_for_gpu else phase, reason, problem
 
     def _placeholder(self, phase: InstancePhase, reason: str, problem: PlatformProblem | None = None) -> Instance:
-        """Return an instance that represents the deployment when no replica does."""
+        """Return a stand-in instance that carries the deployment's phase when no real replica shows that phase."""
         name = self.deployment.name
         return Instance(key=name, part=name, phase=phase, reason=reason, trouble=problem, launch=self.launch)
 
     def _failing(self, attempts: list[ServeReplica]) -> Instance:
-        """Return one crash-looping instance for all start attempts.
+        """Return one crash-looping instance that stands for all of the deployment's attempts to start.
 
-        Ray creates a new replica for each attempt, and none is left after the last.
+        Ray creates a new replica for each attempt, and lists no replica once it has given up.
         """
         deployment = self.deployment
         outlook = "Ray has given up" if deployment.status == "DEPLOY_FAILED" and not attempts else "Ray tries again"

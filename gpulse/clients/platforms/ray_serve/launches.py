@@ -10,7 +10,7 @@ from gpulse.diagnosis.launch_files.ray import launch_of_engine_kwargs, launch_of
 from gpulse.diagnosis.launch_redaction import safe_launch
 
 _ENGINE_PREFIXES = ("LLMServer:", "LLMDeployment:", "DPServer:", "Prefill:", "Decode:", "SGLangServer:")
-_ROLES = {"prefill_config": "Prefill:", "decode_config": "Decode:"}  # these two serve the same model
+_ROLES = {"prefill_config": "Prefill:", "decode_config": "Decode:"}  # both roles serve the same model
 _MODEL_KEYS = ("engine_kwargs", "model_loading_config")
 
 

@@ -18,7 +18,10 @@ _MAX_SECRETS = 200
 
 
 class SecretMask:
-    """Removes the secrets in the application's config by exact value, since they may match no known pattern."""
+    """Masks the secret values of the application's config wherever they appear in a text.
+
+    The values are matched exactly, because they may fit no known pattern of a secret.
+    """
 
     def __init__(self, application: Mapping[str, object], token: str) -> None:
         found = {word for secret in (token, *_secrets_in(application)) for word in secret.splitlines()}

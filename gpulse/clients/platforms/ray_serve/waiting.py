@@ -49,7 +49,8 @@ def why_starting(deployment: ServeDeployment, replica: ServeReplica) -> tuple[In
     requested, free = _requested_and_free(deployment)
     missing = {resource: count for resource, count in requested.items() if free.get(resource, 0) < count}
     has_hidden_needs = runs_engine(deployment) and "GPU" not in requested and not _RESOURCES_IN_MESSAGE.search(message)
-    # Free resources are summed over all nodes, so there can seem to be enough GPUs when no single node has them.
+    # Treat any replica that requests a GPU as waiting for one. Ray sums free resources over all nodes, so there can
+    # seem to be enough GPUs when no single node has enough.
     if not (missing or has_hidden_needs or "GPU" in requested or "label selector" in message):
         summary = f"a replica of {name} lacks no resource that Ray shows, but its process has not begun"
         problem = PlatformProblem(cause="slow-start", summary=summary, fix=_SLOW_SETUP_FIX, evidence=evidence)

@@ -32,7 +32,7 @@ class RunPodWorker(BaseModel):
     gpu: Text | None = None
     gpu_count: int | None = None
     data_center: Text | None = None
-    is_stale: bool = False  # it still runs the previous release
+    is_stale: bool = False  # the worker still runs the endpoint's previous release
 
 
 class WorkerCrash(BaseModel):
@@ -68,9 +68,9 @@ class RunPodDetails(BaseModel):
     logs: list[WorkerLog] = []  # newest first
     looked_at: datetime | None = None  # when settings and workers were last requested
     logs_sought_at: datetime | None = None
-    wrong_since: datetime | None = None  # when the queue began to show a symptom
+    wrong_since: datetime | None = None  # when the queue began to show a QueueSymptom
     pauses: dict[str, RequestPause] = {}  # by "settings", "workers" or "logs"
-    asker: str = ""  # a hash of the URL and the key; the pauses are cleared when it changes
+    asker: str = ""  # a hash of the URL and the API key; the pauses are cleared when the hash changes
 
     @property
     def notes(self) -> list[str]:

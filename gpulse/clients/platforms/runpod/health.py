@@ -15,7 +15,7 @@ class QueueSymptom(Enum):
     """A sign of a problem in the queue's counts, which decides how often worker logs are fetched."""
 
     NONE = auto()
-    NO_JOB_FINISHING = auto()  # also normal behind a long job
+    NO_JOB_FINISHING = auto()  # also seen on a healthy endpoint during a long job
     FAILURES = auto()
     NO_JOB_STARTING = auto()
 

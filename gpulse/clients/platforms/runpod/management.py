@@ -71,7 +71,7 @@ class ManagementApi:
             details.logs_sought_at = now
         if wants_logs and details.workers_at == now:
             await self._attempt("logs", self._logs)
-        # If the settings can no longer be read, max workers may have been raised from 0 since, so forget them.
+        # Forget a stored max workers of 0 once the settings can no longer be read, since it may have been raised.
         if "settings" in details.pauses and details.setup.max_workers == 0:
             details.setup = RunPodConfig()
 

@@ -53,10 +53,10 @@ def _timestamp(ts: object) -> datetime | None:
 def build_worker_log(
     worker: str, container: list[WorkerLogEntry], system: list[WorkerLogEntry], now: datetime, wrong_since: datetime
 ) -> WorkerLog:
-    """Build a worker's log, with the crashes since it was last stopped on purpose.
+    """Build a worker's log, with the crashes since RunPod last stopped the worker on purpose.
 
-    RunPod starts and stops a healthy worker for each burst of jobs. Lines from runs that ended before the queue's
-    symptom began are irrelevant, and are dropped.
+    RunPod starts and stops a healthy worker for each burst of jobs. Lines from runs that were stopped before the
+    queue's problem began (`wrong_since`) are irrelevant, and are dropped.
     """
     crashes: list[WorkerCrash] = []
     starts, is_up, was_oom, stopped_at = [], False, False, None
@@ -88,8 +88,8 @@ def build_worker_log(
 def terminations(log: WorkerLog, *, is_queue_stuck: bool) -> list[Termination]:
     """Return the worker's crashes as terminations.
 
-    A single crash while the queue is stuck is not returned: the stuck-queue incident reports it as its cause, unless a
-    second crash makes it a crash loop.
+    While the queue is stuck, a single crash is left out, because the stuck-queue incident reports that crash as its
+    cause. A second crash makes a crash loop, and then the crashes are returned.
     """
     if is_queue_stuck and len(log.crashes) < LOOP_CRASHES:
         return []
