@@ -73,7 +73,8 @@ def _token_count_warnings(successful: list[RequestRecord], plan: Plan) -> Iterat
         yield f"Responses had {mean:.0f} tokens on average, not {target:.0f}: the server may not honour ignore_eos."
     cached = fmean(record.cached_tokens or 0 for record in successful)
     prompt = fmean(record.input_tokens for record in successful)
-    if cached - plan.prefix_len > max(_CACHED_SHARE * prompt, 64):  # a chat template is always cached
+    # Allow for the chat template, which is always in the prefix cache.
+    if cached - plan.prefix_len > max(_CACHED_SHARE * prompt, 64):
         yield f"The server took {100 * cached / prompt:.0f}% of the prompt tokens from its prefix cache."
 
 
@@ -90,7 +91,10 @@ def prompt_length_warnings(batch: Batch) -> Iterator[str]:
 
 
 def _sample_size_warnings(result: Result, plan: Plan) -> Iterator[str]:
-    """Warn about each percentile that no request lies beyond, which makes it little more than the extreme."""
+    """Warn about each percentile for which there are too few requests, such as P99 with under 100.
+
+    Such a percentile is little more than the slowest or the fastest request.
+    """
     for percentile in plan.percentiles:
         beyond = min(percentile, 100 - percentile)
         if beyond > 1e-6 and result.completed < (needed := math.ceil(round(100 / beyond, 6))):

@@ -1,6 +1,7 @@
-"""The child process that sends the load of a run that the server started.
+"""The child process that sends the requests of a benchmark that was started on the gpulse server.
 
-As a separate process, it does not slow the server's probes, and page requests do not slow it.
+It is a separate process so that the benchmark does not slow the server's probes, and the server's page requests do not
+slow the benchmark.
 """
 
 import asyncio

@@ -12,7 +12,7 @@ DEFAULT_THRESHOLD_PERCENT = 10.0
 _HIGHER_IS_BETTER = ("best_rate", "request_throughput", "request_goodput", "output_throughput")
 _FAILED = "failed_percent"
 _MAX_FAILURE_INCREASE_POINTS = 1.0
-_MIN_LATENCY_CHANGE_MS = 1.0  # the client's own timing error
+_MIN_LATENCY_CHANGE_MS = 1.0  # a smaller increase is within the client's own timing error
 _LENGTH_TOLERANCE = 0.05
 
 
@@ -22,7 +22,7 @@ class MetricChange:
     before: float
     after: float
     change_percent: float | None  # None if `before` is zero
-    threshold_percent: float | None  # None if the metric is only displayed
+    threshold_percent: float | None  # None if the metric is shown but cannot count as a regression
     regressed: bool
 
 
@@ -51,11 +51,13 @@ def compare(
     old, new, thresholds = _metrics(before), _metrics(after), thresholds or {}
     shared = [name for name in old if name in new]
     for name in thresholds:
-        # A run in which every request failed has no latencies. That is a regression, not a mistyped key.
+        # Accept a key that the second run lacks because all its requests failed, leaving it no latencies. That is a
+        # regression, not a mistyped key.
         if name not in shared and not (name in old and new.get(_FAILED) == 100):
             raise BadInput(f"{name!a} is not a metric of both results; they share {', '.join(shared)}")
     defaults = dict.fromkeys(shared, threshold_percent) | {_FAILED: _MAX_FAILURE_INCREASE_POINTS}
-    if isinstance(before, Sweep):  # the other metrics were measured at different rates
+    # Only `best_rate` can regress by default, because two sweeps' other metrics were measured at different rates.
+    if isinstance(before, Sweep):
         defaults = {"best_rate": threshold_percent}
     limits = defaults | dict(thresholds)
     changes = [_change(name, old[name], new[name], limits.get(name)) for name in shared]
@@ -78,7 +80,7 @@ def _change(name: str, before: float, after: float, threshold: float | None) -> 
     percent = 100 * (after - before) / before if before > 1e-9 else None
     if threshold is None:
         regressed = False
-    elif name == _FAILED:  # in percentage points, because the baseline is usually zero
+    elif name == _FAILED:  # the threshold is in percentage points, because the baseline is usually zero
         regressed = after - before > threshold
     elif name in _HIGHER_IS_BETTER:
         regressed = 100 * (before - after) > threshold * before

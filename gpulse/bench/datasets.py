@@ -102,7 +102,7 @@ def _from_sharegpt(entry: object, output_tokens: int | None, number: int) -> Pro
             prompt = Prompt(question, _estimated_tokens(question), output_tokens or _estimated_tokens(answer))
         case _:
             return None
-    # vLLM keeps a conversation only within these bounds.
+    # These are the length bounds within which `vllm bench serve` keeps a conversation.
     is_kept = 4 <= prompt.input_tokens <= 1024 and prompt.input_tokens + prompt.output_tokens <= 2048
     return prompt if is_kept and (output_tokens or prompt.output_tokens >= 4) else None
 

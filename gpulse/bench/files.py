@@ -64,7 +64,7 @@ def latency_keys(metric: str, stats: LatencyStats) -> dict[str, float | None]:
 def read_result(content: bytes) -> Result | Sweep:
     """Parse the last result in a file, since `--append-result` adds one per line.
 
-    Raises BadInput, with a message that is meant to follow the file's name.
+    Raises BadInput. The caller should put the file's name before the error's message.
     """
     document = _last_document(content)
     ours = document.get(GPULSE_KEY)

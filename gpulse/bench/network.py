@@ -14,7 +14,8 @@ from gpulse.clients import http
 from gpulse.clients.access import Access, tls_context
 from gpulse.clients.addresses import is_blocked_address
 
-# Below the idle limit of common servers, or a request could be written to a connection that is being closed.
+# How long an idle connection is kept. It is below the idle limit of common servers, so that no request is written to a
+# connection that the server is closing.
 _KEEP_ALIVE_SECONDS = 1.5
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 _BLOCKED = "gpulse does not call link-local or cloud metadata addresses"

@@ -87,7 +87,8 @@ class SweepSettings(_PlanModel):
     start_rate: Rate = 1
     max_rate: Rate = 256
     step_seconds: Annotated[float, Field(ge=0.1, le=3600)] = 30
-    least_prompts: Annotated[int, Field(ge=8, le=MAX_PROMPTS)] = 20  # the minimum per step, at any rate
+    # The minimum number of requests in a step, at any rate.
+    least_prompts: Annotated[int, Field(ge=8, le=MAX_PROMPTS)] = 20
     max_steps: Annotated[int, Field(ge=1, le=50)] = 14
     attainment_percent: Annotated[float, Field(gt=0, le=100)] = 95  # the share of requests that must meet the SLO
     precision_percent: Annotated[float, Field(ge=1, le=100)] = 10
@@ -170,8 +171,8 @@ class Plan(_PlanModel):
     def without_secrets(self) -> Self:
         """Return a copy that is safe to store in a result.
 
-        A gateway may take its key in the query or the body, so the query is dropped and only numbers are kept of
-        `extra_body`.
+        A gateway may take its API key in the query string or the body, so the query string is dropped, and `extra_body`
+        keeps only its numbers.
         """
         body = {name: value for name, value in self.extra_body.items() if isinstance(value, int | float)}
         return self.model_copy(update={"extra_body": body, "endpoint": self.endpoint and self.endpoint.split("?")[0]})

@@ -43,9 +43,10 @@ async def _model_id(plan: Plan, sender: RequestSender) -> str:
 
 
 async def calibrate(plan: Plan, sender: RequestSender) -> TokenCalibration | None:
-    """Measure the tokens per word and the template's tokens, from the server's usage for two prompts.
+    """Measure how many tokens the server counts per word, and how many it adds to each prompt.
 
-    Both prompts are short, so that they fit any context length. Returns None if the counts are missing or implausible.
+    Both come from the `usage` in the responses to two prompts, which are short so that they fit any context length.
+    Returns None if the counts are missing or implausible.
     """
     more_words = min(max((plan.input_len + plan.prefix_len) // 4, 16), 512)
     probes = (_prompt_tokens(sender, words) for words in (_FEW_WORDS, _FEW_WORDS + more_words))

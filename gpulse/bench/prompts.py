@@ -8,7 +8,8 @@ from random import Random
 
 from gpulse.bench.plan import Plan
 
-# These words are one token each in most vocabularies. Their equal length keeps prompts even in the others.
+# These words are one token each in most vocabularies. They all have the same length, so that prompts stay even in size
+# with other vocabularies too.
 _COMMON_WORDS = """
 able area army away baby back ball band bank base bill blue body book born call card care case cell city club cold come
 cost dark data date deal deep door down draw drop each east easy edge even face fact fall farm fast feel film find fine

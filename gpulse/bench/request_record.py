@@ -22,10 +22,11 @@ class RequestRecord:
     requested_input_tokens: int  # an estimate
     requested_output_tokens: int
     due_at: float = 0
-    began_at: float = 0  # when it got a concurrency slot, and began to acquire a connection
-    sent_at: float = 0  # when it was written to the connection
+    began_at: float = 0  # when the request got a concurrency slot, and began to acquire a connection
+    sent_at: float = 0  # when the request was written to the connection
     ended_at: float = 0
-    chunk_times: "array[float]" = field(default_factory=lambda: array("d"))  # from the first token on
+    # Each chunk's arrival time, from the first token on.
+    chunk_times: "array[float]" = field(default_factory=lambda: array("d"))
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
@@ -160,9 +161,9 @@ class TokenTimer:
         self._finish_reason = reason or self._finish_reason
 
     def _add_unprintable_tokens(self) -> None:
-        """Count empty chunks as tokens, as far as the server's usage shows tokens that had no text.
+        """Count empty chunks as tokens, up to the number of tokens in the server's usage that had no text.
 
-        A special token or part of a character arrives as an empty chunk, which otherwise looks like a keep-alive.
+        A special token, or part of a character, arrives as an empty chunk, which looks the same as a keep-alive.
         """
         record = self._exchange
         missing = record.output_tokens - len(record.chunk_times)

@@ -76,7 +76,7 @@ class _Benchmark:
         self._sender = sender
         self._local = local
         self._seed = secrets.randbits(48) if plan.seed is None else plan.seed
-        # Separate generators, so that a seed gives the same prompts at every rate.
+        # Prompts and arrival times have separate generators, so that a seed gives the same prompts at every rate.
         self._prompt_random = Random(self._seed)
         self._arrival_random = Random(self._seed + 1)
         self._model_id = ""

@@ -36,7 +36,7 @@ class RequestSender:
         self._plan = plan
         self._keep_text = keep_text
         self._url = request_url(base_url, plan.route)
-        # Skip a placeholder key such as "x", which would match ordinary text.
+        # Secrets to mask in errors. A dummy API key such as "x" is left out, because it would match ordinary text.
         self._secrets = sorted((secret for secret in access.secrets if len(secret) > 3), key=len, reverse=True)
         self._id_prefix = plan.request_id_prefix or f"bench-{secrets.token_hex(4)}-"
         self._numbers = count()

@@ -11,8 +11,8 @@ from gpulse.bench.result import Result, SweepOutcome, SweepStep
 _MAX_HALVINGS = 3
 _LATENCIES_PER_STEP = 4
 _MAX_STRETCH = 10
-# Thresholds for added delay, as fractions of a step's duration. A queue that is fed 5% too fast adds 3% between the
-# first and the last third of a step.
+# Thresholds for the growth of requests' delay, as fractions of a step's duration. If requests arrive 5% faster than
+# they are served, the delay grows by 3% of the step's duration between the step's first third and its last.
 _STANDING_SHARE = 0.01
 _GROWTH_SHARE = 0.03
 _BACKLOG_SHARE = 0.07
@@ -21,7 +21,10 @@ _BACKLOG_SHARE = 0.07
 def evaluate_step(
     rate: float, result: Result, records: Sequence[RequestRecord], objective: Objective, settings: SweepSettings
 ) -> SweepStep:
-    """Decide whether a step passed. The client-side wait counts, because a real user would have waited too."""
+    """Decide whether a sweep step passed.
+
+    Time that a request waited in the client counts as latency, because a real user would have waited too.
+    """
     met = 100 * sum(record.meets(objective, record.wait_seconds) for record in records) / len(records)
     passed, reason = False, f"{met:.1f}% of requests met the SLO"
     if result.partial:
@@ -36,9 +39,9 @@ def evaluate_step(
 
 
 def queue_growth_seconds(successful: Sequence[RequestRecord]) -> float | None:
-    """Return how much the delay grew during a step, or None if the queue was stable.
+    """Return how much the requests' delay grew during a step, or None if the queue was stable.
 
-    A short step can meet a lax SLO at a rate that the server could not sustain.
+    This is checked because a short step can meet a lax SLO at a rate that the server could not sustain.
     """
     third = len(successful) // 3
     if third < 2:
@@ -57,7 +60,8 @@ def queue_growth_seconds(successful: Sequence[RequestRecord]) -> float | None:
         growth, backlog = median(late) - median(early), median(late[-max(third // 6, 3) :]) - unqueued
         if growth > max(_GROWTH_SHARE * span, noise * median(early)):
             return growth
-        if backlog > max(_BACKLOG_SHARE * span, unqueued):  # an early burst hides the trend, but not this
+        # Also check the last requests' delay, because a burst early in the step can hide the growth of the median.
+        if backlog > max(_BACKLOG_SHARE * span, unqueued):
             return backlog
     return None
 
@@ -91,7 +95,10 @@ def next_rate(steps: Sequence[SweepStep], settings: SweepSettings) -> float | No
 
 
 def prompts_for_step(rate: float, steps: Sequence[SweepStep], settings: SweepSettings) -> int:
-    """Return how many requests a step sends. It must last several latencies, or the server never fills."""
+    """Return how many requests a step sends.
+
+    A step must last several times a request's latency, or the server never reaches its full load.
+    """
     best, _ = _bounds(steps)
     latency_seconds = (best.result.latencies["e2el"].median_ms or 0) / 1000 if best else 0
     seconds = min(

@@ -31,7 +31,8 @@ _UP = "up"
 _BILLED = "billed_workers"
 _READ_COLUMNS = [*_COLUMNS.values(), _UP, _BILLED, REPLICAS, FIRST, LAST]
 _UNITS = CHECK_FIELDS | QUEUE_FIELDS | IMPORTED_FIELDS
-# Health checks are staggered, so a replica that was present throughout spans a little less than the window.
+# A replica that spans this share of a window counts as present throughout. Health checks are staggered, so even a
+# replica that never left spans a little less than the whole window.
 _WHOLE_WINDOW_SHARE = 0.8
 
 
@@ -103,7 +104,7 @@ def _measured(
     if metered := [rollup for _, rollup in engines if _has_metrics(rollup)]:
         unmetered = [rollup for row, rollup in engines if not row.retired_at and not _has_metrics(rollup)]
         return _total(metered, length), sum(bool((rollup.columns[_UP] > 0).any()) for rollup in unmetered)
-    # A gateway counts only if no replica behind it has metrics. Otherwise requests would be counted twice.
+    # Use the gateway's load only if no replica behind it has metrics, so that no request is counted twice.
     fields = _total([rollup for row, rollup in histories if row.is_gateway], length)
     return fields | {"replicas_up": _total([rollup for _, rollup in engines], length)["replicas_up"]}, 0
 
@@ -124,7 +125,8 @@ def _total(rollups: list[Rollup], length: int, up: str = _UP) -> dict[str, Value
             weight = share if field == "replicas_up" else share * np.where(up_share > 0, np.minimum(up_share, 1), 1)
             total[rollup.windows] += np.where(known, values * weight, 0)
             is_known[rollup.windows] |= known
-            if known.any():  # a replica that was up but not scraped would make the sum too low
+            # A window in which a replica was up but not scraped becomes unknown, since its sum would be too low.
+            if known.any():
                 is_incomplete[rollup.windows] |= ~known & (share * up_share > 0.5)
         fields[field] = np.where(is_known & ~is_incomplete, total * _UNITS[column.removesuffix(PEAK)], np.nan)
     return fields

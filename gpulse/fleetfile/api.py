@@ -23,7 +23,7 @@ _CONTENT = {YAML: {"schema": {"type": "string", "examples": ["endpoints:\n  - {n
 class AppliedOut(BaseModel):
     what: str
     change: str
-    keys_dropped: bool  # stored keys were dropped, because the scheme, host, port or CA changed
+    keys_dropped: bool  # stored API keys were dropped, because the scheme, host, port or CA changed
 
 
 class ApplyOut(BaseModel):

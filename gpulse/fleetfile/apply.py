@@ -37,7 +37,7 @@ def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) 
         check_overrides(fleet.alerts or AlertSettings())
     except RuleOverrideError as error:
         raise file.error_at(("alerts", *error.place), error) from None
-    # Lock all rows up front: the file's order differs from the probes' lock order, which could deadlock.
+    # Lock all rows up front. Locking them in the file's order could deadlock with the probes, which use another order.
     lock_all(Node.objects.exclude(exporter_url=""), Endpoint.objects.all(), Replica.objects.filter(retired_at=None))
     for kind, given in ((Timing, fleet.defaults), (AlertSettings, fleet.alerts)):
         if given or prune:

@@ -76,7 +76,7 @@ def _receiver(pk: int) -> RowDescription | None:
 
 
 def _section(name: str) -> RowDescription | None:
-    """Describe a settings section, with its defaults, so that a first change shows the value that it replaced."""
+    """Describe a settings section, defaults included, so that its first change shows the value that was replaced."""
     if name not in _SECTIONS:
         return None
     settings = _SECTIONS[name].load().model_dump(mode="json")

@@ -145,7 +145,8 @@ class _FleetCheck:
     def report(self) -> FleetCheckReport:
         incidents = list(Incident.objects.filter(resolved_at=None))
         endpoints = [self._settled[name] for name in self._specs]
-        # Refresh this rule's findings: it also uses exporters and other endpoints, which may have responded later.
+        # Refresh the MemoryMismatch findings. That rule also uses exporters and other endpoints, which may have
+        # responded after this endpoint's state was recorded.
         for verdict in endpoints:
             own = [finding for finding in verdict.findings if finding.rule != MemoryMismatch.name]
             late = [

@@ -12,9 +12,9 @@ _FINAL_STATES = (*OUTAGE_STATES, State.SLEEPING, State.SATURATED)
 
 
 def pending_reason(endpoint: EndpointView, first_queue: QueueCounts | None) -> str | None:
-    """Return what the endpoint's state still depends on, or None if it is final.
+    """Return what the endpoint's state is still waiting for, or None if the state is final.
 
-    `first_queue` is the platform's queue at the first reading.
+    `first_queue` holds the platform's queue counts at the first poll.
     """
     record = endpoint.row.platform
     if endpoint.row.spec.platform and record.tried_at is None:
@@ -40,7 +40,7 @@ def _is_queue_undecided(endpoint: EndpointView, first: QueueCounts | None) -> bo
 
 def _replica_pending_reason(server: ReplicaView) -> str | None:
     observation, instance = server.observation, server.instance
-    # Saturated is temporary here: it becomes stuck or down if this lasts.
+    # A replica that times out is saturated only at first. If the timeouts last, it becomes stuck or down.
     if observation.silent_since and server.row.state == State.SATURATED:
         return "it accepts connections, but does not respond"
     if server.row.state in (*_FINAL_STATES, State.DEGRADED):
@@ -77,10 +77,10 @@ def _probe_pending_reason(observation: Observation) -> str | None:
 
 
 def needs_second_probe(observation: Observation) -> bool:
-    """Return whether the last generation probe must be repeated.
+    """Return whether the last generation probe must be repeated before the replica's state is final.
 
-    One failure or one flawed output does not change the state. Nor does a probe that cannot connect while health checks
-    can.
+    The state does not change after only one failed probe or one flawed output, nor when a probe cannot connect while
+    health checks can.
     """
     if observation.flawed and not observation.lasting_flaw:
         return True
@@ -91,9 +91,9 @@ def needs_second_probe(observation: Observation) -> bool:
 
 
 def _has_work_without_progress(observation: Observation) -> bool:
-    """Return whether some scheduler has work but no progress.
+    """Return whether one of the engine's schedulers has requests but shows no progress.
 
-    A successful probe proves progress only if there is one scheduler.
+    A successful generation probe proves progress only if the engine has a single scheduler.
     """
     loads = observation.current_metrics.loads if observation.current_metrics else {}
     if len(loads) == 1 and observation.last_probe and observation.last_probe.result.outcome == ProbeOutcome.ANSWERED:

@@ -41,7 +41,7 @@ class CheckedEndpoint(BaseModel):
     ttft_ms: float | None
     replicas: list[CheckedReplica]
     findings: list[CheckFinding]
-    skipped: bool  # the fleet file turns its probes off
+    skipped: bool  # the fleet file turns this endpoint's probes off
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -1,4 +1,4 @@
-"""Reads a YAML file as people save it, and records the line of every value.
+"""Reads a hand-edited YAML file, tolerating what editors add to it, and records the line of every value.
 
 Every scalar stays a string, and the schema decides its type. YAML's own type rules would turn `probe: off` into False
 and the key `0123` into 83.
@@ -130,7 +130,8 @@ class _NodeReader:
                 raise YamlError(line, "inside {...} a comma ends a value: write a number as 1250.5, or quote the text")
             elif key.value in own:
                 raise YamlError(line, f"{key.value} is given twice")
-            elif place or not (key.value.startswith("x-") or key.value in self._without):  # x- keys only hold anchors
+            # Skip top-level `x-` keys, which only hold YAML anchors, and the sections in `without`.
+            elif place or not (key.value.startswith("x-") or key.value in self._without):
                 self.lines.setdefault((*place, key.value), line)
                 own[key.value] = self.read(value, (*place, key.value))
         # A key with no value is treated as absent.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import yaml
 
 _TEXT = "tag:yaml.org,2002:str"
-# The reader removes or replaces these as word-processor artefacts, so they are written as escapes.
+# `yaml_reader` removes or replaces these characters as word-processor artefacts, so they are written as escapes.
 _NORMALISED_ON_READ = re.compile("[\u00a0\u2007\u202f\u200b]")
 _CURLY_QUOTES = ("\u201c", "\u2018")
 

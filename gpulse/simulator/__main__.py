@@ -26,7 +26,8 @@ from gpulse.simulator.node import SimulatedNode
 INTERVAL_SECONDS = 5
 _BACKFILL_SECONDS = 900
 _BACKFILL_STEP_SECONDS = 10
-# One report an hour for a day, for the fleet chart. They end before the hour that a node page shows by default.
+# The ages of past reports that fill the fleet chart: one an hour for a day. All are older than the last hour, which a
+# node's page shows by default.
 _HOURLY_BACKFILL_SECONDS = range(3900, 25 * 3600, 3600)
 
 
@@ -37,7 +38,8 @@ class ReportUploader:
         self._transport = HttpTransport(server_url, deadline_seconds=60)
         self._keys = {}
         for node in nodes:
-            # The claim is deterministic, so that a restarted simulator enrols as the same machine.
+            # The enrolment claim is derived from the token and the name, so a restarted simulator enrols as the same
+            # machine.
             claim = hashlib.sha256(f"{token} {node.name}".encode()).hexdigest()
             self._keys[node.name] = self._transport.enrol(token, EnrolRequest(name=node.name, claim=claim)).key
 

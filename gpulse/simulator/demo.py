@@ -65,7 +65,8 @@ class Demo:
         )
         self._popular = self._serve("search", "simulated/search-8b", [(shared, [1])], ttft=0.04, shape=MODEL_8B)
         self._crashing = self._serve("vision", "simulated/vision-7b", [(self._small, [0])], ttft=0.15)
-        # This engine holds less than its budget, so a notebook fits beside it. A restart would need the whole budget.
+        # This engine holds less GPU memory than its `gpu-memory-utilization` allows, so a notebook fits beside it. A
+        # restart would need the full amount.
         code = self._serve("code", "simulated/code-14b", [(shared, [0])], ttft=0.05, utilization=0.9, shape=MODEL_14B)
         code.held_share = 0.875
         shared.others[0] = [

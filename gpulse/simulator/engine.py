@@ -1,4 +1,4 @@
-"""A simulated vLLM server on loopback. Like the real one, it still responds with 200 while it is frozen."""
+"""A simulated vLLM server on loopback. Like real vLLM, it still responds with status 200 while it is frozen."""
 
 import json
 import random

@@ -48,7 +48,7 @@ class SimulatedEngineProcess:
     pid: int = field(default_factory=lambda: random.randrange(2000, 400_000))
     is_listening: bool = True
     is_working: bool = True
-    held_share: float | None = None  # of each GPU; default: its utilization setting
+    held_share: float | None = None  # share of each GPU's memory; defaults to `gpu-memory-utilization`
     startup: SimulatedStartup | None = None
     layer_split: str | None = None  # if set, the launch is pipeline-parallel
     traffic: TrafficProfile | None = None
@@ -89,7 +89,7 @@ class SimulatedEngineProcess:
 
     def process(self, gpu_model: SimulatedGpuModel, rank: int) -> schema.GpuProcess:
         share = (self.held_share or self.server.utilization or 0.92) if self.is_listening else 0.4
-        # A later stage has fewer layers, and leaves some of its budget unused.
+        # A later pipeline stage has fewer layers, and leaves some of its memory budget unused.
         axis, share = ("PP", share - 0.03 * rank) if self.layer_split else ("TP", share)
         return schema.GpuProcess(
             pid=self.pid + 1 + rank,
@@ -109,7 +109,8 @@ class SimulatedNode:
     driver: tuple[str, str] = ("580.65.06", "13.0")
     gpu_overrides: dict[int, SimulatedGpuModel] = field(default_factory=dict)  # by GPU index
     launches: list[SimulatedEngineProcess] = field(default_factory=list)
-    others: dict[int, list[schema.GpuProcess]] = field(default_factory=dict)  # by GPU index
+    # Processes that are not engines, by GPU index.
+    others: dict[int, list[schema.GpuProcess]] = field(default_factory=dict)
     events: list[schema.Event] = field(default_factory=list)
     addresses: list[str] = field(default_factory=list)
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)

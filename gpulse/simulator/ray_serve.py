@@ -58,7 +58,10 @@ _FAILURES = [
 
 
 class RayServeScenario:
-    """Plays each failure, waits for a larger GPU, and then serves on a vGPU whose driver reserves 12%."""
+    """Simulates each failure in turn, a wait for a larger GPU, and then serving on a vGPU.
+
+    The vGPU's driver reserves 12% of its memory.
+    """
 
     def __init__(self) -> None:
         self._small = SimulatedNode("sim-ray-t4", _T4, 1, addresses=["192.0.2.41"])

@@ -107,7 +107,11 @@ class SimulatedRunPod:
 
 
 class RunPodScenario:
-    """Plays a slow download, a tokenizer error and an old vLLM in turn, while an RTX 5090 fails on an old PyTorch."""
+    """Simulates two RunPod endpoints with faults.
+
+    One has a slow download, a tokenizer error and an old vLLM in turn. The other fails on an RTX 5090 because its
+    PyTorch is too old.
+    """
 
     def __init__(self) -> None:
         self._gemma, self._rtx = SimulatedEndpoint(), SimulatedEndpoint("NVIDIA GeForce RTX 5090")

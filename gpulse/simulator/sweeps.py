@@ -9,7 +9,7 @@ from gpulse.bench.result import LatencyStats, Result, Sweep, SweepStep
 from gpulse.simulator.engine import OUTPUT_TOKENS, PROMPT_TOKENS, SimulatedVllm
 from gpulse.simulator.traffic import DAY, TrafficProfile
 
-_SHARES = (0.15, 0.3, 0.6, 1.2, 0.9, 1.05, 0.98)  # of the capacity, in the order that a sweep would try them
+_SHARES = (0.15, 0.3, 0.6, 1.2, 0.9, 1.05, 0.98)  # shares of the capacity, in the order that a sweep would try them
 _STEP = timedelta(seconds=60)
 _LABEL = "simulated"
 

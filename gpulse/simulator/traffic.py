@@ -17,7 +17,7 @@ class TrafficProfile:
     name: str
     team: str
     began: float  # when the demo began
-    peak: float  # on a weekday, now
+    peak: float  # the weekday peak rate when the demo began
     capacity: float
     weekly_growth: float = 0
     weekend: float = 0.8
@@ -66,7 +66,8 @@ class TrafficProfile:
 
 
 def traffic_profiles(began: float) -> dict[str, TrafficProfile]:
-    # The daily queue of `search` is over when the demo begins, so the live faults play out the same at any hour.
+    # Put the busiest hour of `search` six hours before the demo begins. Its daily queue is then over, so the live
+    # faults behave the same at any time of day.
     earlier = (began % DAY / 3600 - 6) % 24
     profiles = [
         TrafficProfile(

@@ -84,7 +84,8 @@ async def _measure(
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     bar = progress_display(sys.stderr) if has_bar else None
-    gc.freeze()  # otherwise a full collection over all imported modules would add to some request's latency
+    # Exempt the imported modules from garbage collection, or a full collection would add to some request's latency.
+    gc.freeze()
     try:
         return await engine.run(plan, url, access, on_progress=bar.show if bar else None, stop=stop, local=local)
     finally:

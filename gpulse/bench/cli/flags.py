@@ -20,7 +20,7 @@ timed-trace-chunk-hash-size timed-trace-sec-multiplier timed-trace-label-timesta
 timed-trace-label-output-length timed-trace-label-hash-ids speed-bench-dataset-subset speed-bench-output-len
 speed-bench-category no-self-timed
 """
-# Flags that are accepted with a note, because ignoring them changes no measurement.
+# vLLM flags that gpulse accepts but ignores, with a note. Ignoring them changes no measurement.
 IGNORED = {
     **dict.fromkeys(
         ("tokenizer", "tokenizer-mode", "trust-remote-code", "skip-tokenizer-init"),
@@ -52,7 +52,7 @@ class BenchArgumentParser(argparse.ArgumentParser):
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         flags, unknown = self.parse_known_args([_with_dashes(argument) for argument in arguments])
-        # A stray value may be part of an API key, so errors repeat only flag names.
+        # Errors repeat only flag names, because an unrecognised argument may be part of an API key.
         if names := [argument.partition("=")[0] for argument in unknown if argument.startswith("--")]:
             raise InputError(f"gpulse bench does not know {', '.join(names)}")
         if unknown:

@@ -51,7 +51,7 @@ def access_of(flags: Namespace) -> Access:
 
 
 def with_dataset(flags: Namespace, plan: Plan) -> tuple[Plan, Dataset | None]:
-    """Read the dataset, if there is one. Return it with the plan, whose number of prompts it may change."""
+    """Read the dataset, if there is one, and return it with the plan. The plan's number of prompts may be changed."""
     if not flags.dataset_path:
         return plan, None
     limit = MAX_PROMPTS if wants_whole_file(flags) else _PROMPTS_FOR_A_SWEEP if plan.sweep else plan.num_prompts

@@ -21,7 +21,7 @@ class ProgressLog:
         self._pending: RunProgress | None = None
 
     def show(self, progress: RunProgress) -> None:
-        """Print the verdict of each sweep step that has just ended, and update the status."""
+        """Print whether each sweep step that has just ended passed, and update the status line."""
         for step in progress.steps[self._steps_shown :]:
             self._print(f"{step.rate:g} req/s {verdict(step)}")
         self._steps_shown = len(progress.steps)

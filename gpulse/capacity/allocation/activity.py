@@ -45,7 +45,8 @@ class ActivityHistory:
     @cached_property
     def _tables(self) -> dict[str, list[Table]]:
         tables: dict[str, list[Table]] = defaultdict(lambda: [blocks.EMPTY])
-        # Read samples before blocks, so that a sample packed between the two queries is read twice rather than missed.
+        # Read samples before packed blocks, so that a sample that is packed into a block between the two queries is
+        # read twice rather than missed.
         fresh = Sample.objects.filter(series__in=self._columns, at_ms__gte=self._start_ms).order_by("series")
         rows = fresh.values_list("series", *points.FIELDS).iterator(_CHUNK_ROWS)
         for series, series_rows in groupby(rows, itemgetter(0)):

@@ -1,4 +1,4 @@
-"""Gives every GPU of the fleet one usage class, with the reason and the GPU's holders."""
+"""Classifies the use of every GPU in the fleet (serving, idle, free and so on), with the reason and its holders."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta

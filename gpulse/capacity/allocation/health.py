@@ -10,7 +10,7 @@ _NODE_WIDE_RULES = ("sxid", "fabric-manager", "gpu-lost")
 
 class HardwareFaults:
     def __init__(self) -> None:
-        # Leave out info incidents, such as an Xid that an application caused.
+        # Incidents of severity `info`, such as an Xid that an application caused, do not make a GPU unhealthy.
         incidents = Incident.objects.filter(resolved_at=None, rule__in=HARDWARE_FAULT_RULES).exclude(
             severity=Severity.INFO
         )

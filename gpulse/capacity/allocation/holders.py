@@ -19,7 +19,7 @@ from gpulse.protocol import report as schema
 
 _NEGLIGIBLE_BYTES = 256 * MIB  # less than a CUDA context
 _USUAL_RESERVED_SHARE = 0.012
-_RESTART_WINDOW = timedelta(minutes=10)  # twice Kubernetes' longest back-off
+_RESTART_WINDOW = timedelta(minutes=10)  # how long a crashed replica keeps its GPU: twice Kubernetes' longest back-off
 
 
 class HolderFinder:
@@ -44,7 +44,10 @@ class HolderFinder:
         self._activity = activity_of(replicas, with_other_programs, snapshot.now, idle_after)
 
     def _record_without_engine(self, replica: ReplicaView) -> None:
-        """Record a replica with no engine process on its GPUs: it is only declared there, or crashed recently."""
+        """Record the GPUs of a replica that has no engine process on them.
+
+        Either the replica is only declared to run on those GPUs, or its engine crashed there recently.
+        """
         if not replica.launches or replica.has_detached_workers:
             for gpu in replica.gpus if replica.row.state != State.DOWN else ():
                 self._declared[gpu.uuid].append(replica)
@@ -57,7 +60,10 @@ class HolderFinder:
         return any(engine.launch_id == process.engine_id for engine in self._engines[node_id, reading.uuid])
 
     def slot_of(self, gpu: Gpu, reading: schema.Gpu, pool: MemoryPool | None, doubt: str | None) -> GpuSlot:
-        """Return the GPU or slice with its holders. `doubt` says why it may be allocated even if it is empty."""
+        """Return the GPU or MIG slice with its holders.
+
+        `doubt` is the reason, if any, why a scheduler may have allocated the GPU even though it is empty.
+        """
         processes = (pool.processes if pool else reading.processes) or []
         rest = [process for process in processes if not self._is_engine_process(gpu.node_id, reading, process)]
         background = [process for process in rest if is_background(process, processes)]
@@ -103,7 +109,7 @@ class HolderFinder:
         return GpuHolder(describe_process(process), use, reason, process.memory_used_bytes, user=process.user)
 
     def _crashed_holder(self, gpu: Gpu, pool: MemoryPool | None) -> Iterator[GpuHolder]:
-        """Yield the replica that crashed on this GPU, which stays reserved between the attempts of a crash loop."""
+        """Yield the replica that recently crashed on this GPU, so that the GPU does not look free in a crash loop."""
         if (replica := self._crashed.get(gpu.uuid)) and not (pool and pool.slice_name):
             ago = describe_duration(self._now - (replica.launches[-1].ended_at or self._now))
             yield GpuHolder(
@@ -130,6 +136,7 @@ def _unlisted_bytes(pool: MemoryPool | None, processes: Sequence[schema.GpuProce
     if pool is None or pool.used_bytes is None or pool.is_unified:
         return 0
     rest = pool.used_bytes - sum(process.memory_used_bytes or 0 for process in processes)
-    # Older drivers count their reserve as used, and much of a desktop's memory belongs to no process.
+    # Allow for memory that no program holds: older drivers count their own reserved memory as used, and much of a
+    # desktop's memory belongs to no process.
     usual = round(_USUAL_RESERVED_SHARE * pool.total_bytes) if pool.reserved_bytes is None else 0
     return rest if rest > usual + (GIB if processes else _NEGLIGIBLE_BYTES) else 0

@@ -28,7 +28,10 @@ _MAX_DESKTOP_APP_BYTES = GIB // 2
 def activity_of(
     replicas: Iterable[ReplicaView], gpus: Iterable[tuple[Node, schema.Gpu]], now: datetime, idle_after: timedelta
 ) -> ActivityHistory:
-    """Return the history for the replicas and GPUs whose latest reading shows no work. In a busy fleet they are few."""
+    """Return the activity history of the replicas and GPUs whose latest reading shows no work.
+
+    The others need no history, so little is read in a busy fleet.
+    """
     columns: dict[str, set[str]] = defaultdict(set)
     for replica in replicas:
         if not _just_served(replica, now, idle_after):
@@ -66,7 +69,10 @@ def _if_active(
 
 
 def classify_replica(replica: ReplicaView | None, activity: ActivityHistory) -> UseAndReason:
-    """Return the class of an engine that holds a GPU, and the reason. `replica` is None if no endpoint has it."""
+    """Return the GpuUse of an engine that holds a GPU, such as serving or idle, and the reason.
+
+    `replica` is None if the engine belongs to no endpoint.
+    """
     if replica is None:
         return GpuUse.UNKNOWN, "is not a monitored endpoint, so its tokens are not seen; add it as one"
     state = replica.row.state
@@ -90,7 +96,7 @@ def classify_replica(replica: ReplicaView | None, activity: ActivityHistory) -> 
 def classify_process(
     process: GpuProcess, gpu: Gpu, activity: ActivityHistory, *, is_beside_engine: bool
 ) -> UseAndReason:
-    """Return the class of a process that is not a known engine, and the reason."""
+    """Return the GpuUse of a process that is not a known engine, such as other work or idle, and the reason."""
     if process.orphaned:
         return GpuUse.IDLE, "is a worker that outlived its engine"
     if _MODEL_SERVER.search(process.name or ""):

@@ -54,7 +54,10 @@ class PodAllocations:
         return _UNSEEN_PODS if self._pods[node.pk] and not is_read else None
 
     def assign(self, node: Node, slots: Sequence[GpuSlot]) -> list[GpuSlot]:
-        """Return the slots with each pod assigned to the GPUs that it is seen on, plus empty ones up to its count."""
+        """Return the node's slots with each pod's GPUs marked as allocated.
+
+        A pod gets the GPUs that it is seen on, and then empty GPUs until it has as many as its spec requests.
+        """
         slots = list(slots)
         for replica, pod, count in self._pods[node.pk]:
             name, endpoint = f"Kubernetes pod {pod}", replica.endpoint.row.name
@@ -67,7 +70,8 @@ class PodAllocations:
                     for holder in slots[index].holders
                 ]
                 slots[index] = replace(slots[index], holders=holders, allocated_to=slots[index].allocated_to or name)
-            # GPUs held by an unidentified process may be the pod's own.
+            # A GPU that an unidentified process holds may be the pod's own, so the pod gets one empty GPU fewer for
+            # each.
             unidentified = sum(
                 any(_is_unidentified(holder) for holder in slot.holders) for slot in slots if not slot.allocated_to
             )

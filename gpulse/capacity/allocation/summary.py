@@ -48,7 +48,7 @@ class GpuAllocationOut(BaseModel):
 
 
 class AllocationGroup(BaseModel):
-    """The totals of one group. Each GPU is in exactly one group and one class, so the counts add up."""
+    """The totals of one group. Each GPU is in exactly one group and has exactly one use, so the counts add up."""
 
     name: str
     gpus: int

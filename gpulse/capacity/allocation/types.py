@@ -1,4 +1,4 @@
-"""The usage classes of a GPU, and the types that describe who holds it."""
+"""The possible uses of a GPU (serving, idle, free and so on), and the types that describe who holds a GPU."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ class GpuUse(StrEnum):
         return "Held but idle" if self is GpuUse.IDLE else self.replace("-", " ").capitalize()
 
 
-# A GPU is idle only if all its holders are known to be.
+# Unknown ranks above idle, so that a GPU is idle only if all its holders are known to be idle.
 _PRECEDENCE = (GpuUse.SERVING, GpuUse.OTHER_WORK, GpuUse.UNKNOWN, GpuUse.IDLE, GpuUse.FREE)
 
 
 def dominant_use(uses: Iterable[GpuUse]) -> GpuUse:
-    """Return the class that represents several holders: the most active one, or free if there are none."""
+    """Return the use of a GPU that has several holders: that of the most active holder, or free if there are none."""
     return min(uses, key=_PRECEDENCE.index, default=GpuUse.FREE)
 
 
@@ -49,7 +49,7 @@ class GpuSlot:
 
     pool: MemoryPool | None  # None if the memory size cannot be read
     holders: Sequence[GpuHolder]
-    allocated_to: str | None = None  # "Slurm job 12"
+    allocated_to: str | None = None  # the scheduler's allocation, such as "Slurm job 12"
     doubt: str | None = None  # why the slot may be unavailable even if it is empty
     desktop_bytes: int = 0
 

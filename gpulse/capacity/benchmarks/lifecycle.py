@@ -54,22 +54,26 @@ def lock_endpoint(endpoint: Endpoint) -> None:
 
 
 def _around(now: datetime, margin: timedelta) -> tuple[datetime, datetime]:
-    """Return the range within `margin` of now.
+    """Return the time range from `margin` before now to `margin` after now.
 
-    A stored time far in the future was written before the clock stepped back, so it is as stale as an old one.
+    The range has an upper end because a stored time far in the future was written before the clock was set back, and is
+    as stale as an old one.
     """
     return now - margin, now + margin
 
 
 def waiting_runs(now: datetime) -> QuerySet[Run]:
-    """Return the queued runs that may still start. An older run is left out, since nobody expects its load now."""
+    """Return the queued runs that may still start.
+
+    A run that has waited longer than MAX_QUEUE_WAIT is left out, since nobody expects its load any more.
+    """
     return Run.objects.filter(state=RunState.QUEUED, created_at__range=_around(now, MAX_QUEUE_WAIT))
 
 
 def claim_run(run_id: int, now: datetime) -> RunOrder | None:
-    """Mark a queued run as running, and return the order for its child process. Return None if the run cannot start.
+    """Mark a queued run as running, and return the RunOrder for its child process, or None if it cannot start.
 
-    The endpoint is read again, since its URL, key and `allow_benchmarks` may have changed while the run was queued.
+    The endpoint is read again, since its URL, API key and `allow_benchmarks` may have changed while the run was queued.
     """
     unclaimed = waiting_runs(now).filter(pk=run_id)
     if (run := unclaimed.first()) is None or (run_spec := run.spec) is None:
@@ -85,7 +89,7 @@ def claim_run(run_id: int, now: datetime) -> RunOrder | None:
     access = row.credentials.access(row.spec)
     with transaction.atomic():
         if not lock_against_deletion(Endpoint.objects.filter(pk=row.pk)):
-            return None  # the next attempt marks the run as failed, with the reason
+            return None  # the endpoint was deleted; the next attempt marks the run as failed, with the reason
         if not unclaimed.update(
             state=RunState.RUNNING,
             started_at=now,
@@ -126,7 +130,8 @@ def expire_stale_runs(now: datetime) -> None:
     """Fail the runs that no worker claimed in time, and mark those with no recent heartbeat as lost."""
     unclaimed = Run.objects.filter(state=RunState.QUEUED).exclude(created_at__range=_around(now, MAX_QUEUE_WAIT))
     lost = Run.objects.filter(state=RunState.RUNNING).exclude(heartbeat_at__range=_around(now, HEARTBEAT_TIMEOUT))
-    if unclaimed.exists():  # an update that matches nothing would still wait for SQLite's write lock
+    # Check first, because an update that matches nothing would still wait for SQLite's write lock.
+    if unclaimed.exists():
         unclaimed.update(
             state=RunState.FAILED, reason=f"No worker claimed it, so it never started. {_NO_WORKER}", ended_at=now
         )
@@ -136,7 +141,10 @@ def expire_stale_runs(now: datetime) -> None:
 
 
 def status_reason(run: Run, now: datetime) -> str:
-    """Return why the run ended, or why it seems stalled. This is computed on read, since no worker may be running."""
+    """Return why the run ended, or why it seems stalled.
+
+    The reason is computed on read rather than stored, since there may be no worker running to store it.
+    """
     if run.state == RunState.QUEUED and now - run.created_at > _WARN_AFTER:
         return f"No worker has taken it. {_NO_WORKER} It fails after two minutes in the queue."
     if run.state == RunState.RUNNING and run.heartbeat_at and now - run.heartbeat_at > _WARN_AFTER:

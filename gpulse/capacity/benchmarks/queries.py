@@ -10,7 +10,8 @@ from endpoints.models import Change, Endpoint
 from gpulse.capacity.benchmarks.schemas import RunSetup
 from gpulse.capacity.models import LARGE_FIELDS, Run, RunState
 
-CAPACITY_TRAITS = ("flags", "image", "version")  # the endpoint traits, and kinds of change, that affect capacity
+# The keys of `Endpoint.traits`, which are also kinds of recorded change, that affect an endpoint's capacity.
+CAPACITY_TRAITS = ("flags", "image", "version")
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class MeasuredSweep:
     output_tokens_per_second: float | None  # this and the mean lengths are measured at the best rate
     mean_prompt_tokens: float | None
     mean_output_tokens: float | None
-    replicas: int | None  # None for an upload that did not say, or a gateway with unknown replicas
-    settings_changed: bool | None  # None if unknown
+    replicas: int | None  # None for an upload that gave no count, or a gateway whose replicas are unknown
+    settings_changed: bool | None  # whether the flags, image or version changed since; None if unknown
 
 
 def last_sweeps(endpoints: Iterable[Endpoint]) -> dict[int, MeasuredSweep]:

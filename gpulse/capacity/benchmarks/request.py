@@ -92,7 +92,10 @@ class RunRequest(StrictModel):
 
 
 def slo_limits(endpoint: EndpointView) -> dict[str, float]:
-    """Return the endpoint's SLO as goodput limits in milliseconds. Its ITL limit is on the mean, so it maps to TPOT."""
+    """Return the endpoint's SLO as goodput limits in milliseconds.
+
+    The SLO's ITL limit applies to the mean, so it becomes the TPOT limit.
+    """
     slo = endpoint.row.spec.objectives
     limits = {"ttft_ms": slo.ttft, "tpot_ms": slo.itl} if slo else {}
     return {name: min(1000 * limit.total_seconds(), 3_600_000) for name, limit in limits.items() if limit}

@@ -29,7 +29,7 @@ class RunSetup(BaseModel):
     flags: dict[str, str] = {}  # launch flags and variables
     replica_keys: list[str] = []  # the replicas that could receive the load
     gpus: list[RunGpu] = []
-    traits: dict[str, list[str]] = {}  # the endpoint's traits, kept to detect a later change
+    traits: dict[str, list[str]] = {}  # a copy of `Endpoint.traits`, kept to detect a later change
 
 
 class RunSummary(BaseModel):

@@ -49,7 +49,10 @@ def _distinct(values: Iterable[str | None]) -> list[str]:
 
 
 def _launch(replica: ReplicaView) -> Launch | None:
-    """Return the replica's observed launch, or else its declared one. Both were stored with secrets removed."""
+    """Return the launch that an agent observed for the replica, or else the launch that is declared for it.
+
+    Both were stored with secrets removed.
+    """
     observed = next((engine.launch for engine in replica.engines if engine.details.flags_complete), None)
     return observed or replica.declared_launch
 

@@ -65,7 +65,7 @@ class RunSupervisor(threading.Thread):
     def _supervise(self) -> int:
         """Run the child process until it ends or must be stopped, and return its exit status."""
         variables = {name: value for name, value in os.environ.items() if not name.startswith("GPULSE_")}
-        # A new session shields the child from Ctrl-C, so that it has time to send its result when we stop it.
+        # A separate process session shields the child from Ctrl-C, so that it has time to send its result when stopped.
         process = subprocess.Popen(
             _COMMAND, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )

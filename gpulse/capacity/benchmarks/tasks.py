@@ -13,7 +13,10 @@ def waiting_run_ids() -> list[int]:
 
 
 def start_waiting_runs() -> None:
-    """Start every queued run in this process. Used in embedded mode; with Celery, runs have a queue of their own."""
+    """Start every queued run in this process.
+
+    This is used only when the server runs its background jobs itself. With Celery, runs have a queue of their own.
+    """
     for run_id in waiting_run_ids():
         start_run(run_id)
 

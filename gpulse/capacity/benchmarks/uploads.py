@@ -33,7 +33,8 @@ TOO_LARGE = f"the file is over {MAX_BYTES // 2**20} MiB; save it without --save-
 _MAX_STORED_BYTES = 4 * 2**20
 _RECENT = timedelta(minutes=15)
 _MAX_CLOCK_SKEW = timedelta(minutes=5)
-_MAX_PLAUSIBLE_DURATION = timedelta(days=2)  # a run's time is excluded from forecasts, so it must be bounded
+# Forecasts ignore the period in which a benchmark ran, so an upload must not claim an unlimited duration.
+_MAX_PLAUSIBLE_DURATION = timedelta(days=2)
 _NEXT_DOCUMENT = re.compile(r"\S")
 
 
@@ -166,9 +167,10 @@ def _local_date(measured: Result | Sweep) -> datetime | None:
 def _setup_if_unchanged(
     measured: Result | Sweep, endpoint: EndpointView, start: datetime, end: datetime, now: datetime
 ) -> RunSetup | None:
-    """Return the endpoint's current settings if they also applied to the result.
+    """Return the endpoint's current settings if they also applied to the uploaded run, or else None.
 
-    They do if the run has just ended, used one of the endpoint's models, and nothing has changed since it started.
+    The settings applied if the run has just ended, it used one of the endpoint's models, and the endpoint has not
+    changed since the run started.
     """
     models = {part.model_id for part in step_results(measured)}
     changes = endpoint.row.changes.filter(at__gte=start).exclude(kind="benchmark")

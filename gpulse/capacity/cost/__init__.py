@@ -1,1 +1,1 @@
-"""GPU-hours and their cost, by usage class, endpoint and owner."""
+"""GPU-hours and their cost, by use (serving, idle, free and so on), endpoint and owner."""

@@ -1,4 +1,7 @@
-"""Turns GPU holdings and endpoint history into charges: hours per window, with a class, an owner and a price."""
+"""Turns the record of who held each GPU, and endpoints' history, into charges.
+
+A charge is the hours in each ten-minute window, with a GpuUse, an owner and a price.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -79,7 +82,7 @@ def _by_use(load: LoadHistory, hours: Values) -> Sequence[tuple[GpuUse, Values]]
 def _gpus_per_replica(endpoint: EndpointView) -> Mapping[tuple[str, str], float]:
     """Return the mean number of GPUs per replica, by node and GPU type.
 
-    A shared GPU counts as the replica's share of the memory that engines hold on it.
+    A GPU that several engines share counts as a fraction: this replica's memory over that of all the engines on it.
     """
     placed = [replica for replica in endpoint.replicas if replica.gpus]
     shares: dict[tuple[str, str], float] = defaultdict(float)

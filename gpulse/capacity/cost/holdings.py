@@ -1,7 +1,7 @@
-"""Records who holds each GPU, as GPU-milliseconds per ten-minute window. The column names are a stored format.
+"""Records who holds each GPU, as GPU-milliseconds per ten-minute window.
 
-Each sample holds the running totals of its window. The window's maximum is therefore its sum, and two concurrent
-writers cannot double-count.
+Each sample holds the running totals of its window so far. A window's total is therefore its largest sample, and two
+concurrent writers cannot double-count. The column names are a stored format, and must not change.
 """
 
 import json
@@ -28,7 +28,8 @@ from gpulse.core.timeseries.units import AT, DAY_MS, PEAK, RAW, WINDOW_MS
 SERIES = "holdings"
 EVERY_SECONDS = 30
 MAX_GAP_SECONDS = 4 * EVERY_SECONDS
-# A sample classifies every GPU, so the interval grows by EVERY_SECONDS for each GPUS_PER_INTERVAL GPUs.
+# Each sample classifies every GPU, so a large fleet is sampled less often: the interval is EVERY_SECONDS for each
+# GPUS_PER_INTERVAL GPUs.
 GPUS_PER_INTERVAL = 1000
 _MAX_INTERVAL_SECONDS = 300
 
@@ -36,8 +37,8 @@ _MAX_INTERVAL_SECONDS = 300
 class Holding(NamedTuple):
     """The key under which GPU time is recorded.
 
-    A key with no node counts wall-clock time instead: the time for which its endpoint held any GPU or, with no endpoint
-    either, the time for which gpulse was recording.
+    Two kinds of key have no node, and count wall-clock time instead of GPU time. A key with only an endpoint counts the
+    time for which that endpoint held any GPU. The empty key counts the time for which gpulse was recording.
     """
 
     node: str = ""
@@ -66,9 +67,9 @@ def record_if_due(now: datetime) -> None:
 
 
 def _has_sample_between(since_ms: int, now_ms: int) -> bool:
-    """Return whether a sample exists in the range.
+    """Return whether a sample exists in the time range.
 
-    Samples after now predate a backward clock step, and do not count.
+    A sample dated after now was written before the clock was set back, and does not count.
     """
     if Sample.objects.filter(series=SERIES, at_ms__gt=since_ms, at_ms__lte=now_ms).exists():
         return True
@@ -78,11 +79,14 @@ def _has_sample_between(since_ms: int, now_ms: int) -> bool:
 
 
 def record(snapshot: FleetSnapshot, every_seconds: int = EVERY_SECONDS) -> None:
-    """Credit the time since the last sample to the current holders, unless that time is long enough to be a gap."""
+    """Add the time since the last sample to the GPUs' current holders.
+
+    If the last sample is too old, that time is a gap in the record and is added to nobody.
+    """
     now_ms = to_ms(snapshot.now)
     window_ms = now_ms // WINDOW_MS * WINDOW_MS
     since_ms, totals = _last_sample(now_ms) or (now_ms, {})
-    # A gap, which keeps the window's totals.
+    # After a gap, count from now. Keep the running totals only if the last sample is in the current window.
     if now_ms - since_ms > (every_seconds - EVERY_SECONDS + MAX_GAP_SECONDS) * 1000:
         since_ms, totals = now_ms, totals if since_ms >= window_ms else {}
     held: dict[Holding, float] = defaultdict(float)
@@ -119,13 +123,14 @@ def _added(totals: dict[str, int], shares: dict[str, float], elapsed_ms: int) ->
 
 
 def _shares(classified: ClassifiedGpu) -> Iterator[tuple[Holding, float]]:
-    """Yield each holding's share of the GPU.
+    """Yield each holding's share of the GPU. The shares add up to 1.
 
-    The shares add up to 1. MIG slices are weighted by size, and holders that share a slot by the memory that they hold.
+    MIG slices are weighted by their size. Holders that share a GPU or a slice are weighted by the memory that they
+    hold.
     """
     base = Holding(classified.gpu.node.name, classified.gpu.name)
     if not classified.slots:
-        if classified.use is GpuUse.UNHEALTHY:  # a node that is not reporting is a gap
+        if classified.use is GpuUse.UNHEALTHY:  # otherwise the node is not reporting, and nothing is recorded
             yield base._replace(use=classified.use), 1
         return
     sizes = [slot.pool.total_bytes if slot.pool else None for slot in classified.slots]
@@ -153,7 +158,8 @@ def read_holdings(start: datetime, end: datetime) -> dict[Holding, NDArray[np.fl
     """Return each holding's hours in every window that overlaps the range."""
     first, length = to_ms(start) // WINDOW_MS, -(-to_ms(end) // WINDOW_MS) - to_ms(start) // WINDOW_MS
     fresh = Sample.objects.filter(series=SERIES, at_ms__gte=first * WINDOW_MS)
-    # Read samples before blocks, so that a sample packed between the two queries is read twice rather than missed.
+    # Read samples before packed blocks, so that a sample that is packed into a block between the two queries is read
+    # twice rather than missed.
     newest = points.table_of(fresh.values_list(*points.FIELDS))
     days = Block.objects.filter(series=SERIES, step_ms=WINDOW_MS, start_ms__gt=first * WINDOW_MS - DAY_MS)
     tables = chain([(newest, "")], ((blocks.read(data), PEAK) for data in days.values_list("data", flat=True)))

@@ -53,9 +53,10 @@ class Prices(StoredSettings):
     rates: Annotated[list[GpuPrice], Field(max_length=200)] = []
 
     def per_hour(self, gpu_name: str, labels: Mapping[str, str]) -> float | None:
-        """Return the price of the most specific matching rate, or None.
+        """Return the hourly price of the most specific matching rate, or None if no rate matches.
 
-        The rate with the most labels wins, then the one with the longest GPU name, then the first.
+        The rate with the most labels is used. Ties go to the longest GPU name, and then to the rate that is listed
+        first.
         """
         matching = [rate for rate in self.rates if rate.matches(gpu_name, labels)]
         best = max(matching, key=lambda rate: (len(rate.labels), len(rate.gpu.replace("*", ""))), default=None)

@@ -1,4 +1,4 @@
-"""Sums charges into the cost report: by usage class, endpoint, owner and period."""
+"""Sums charges into the cost report: by use (serving, idle, free and so on), endpoint, owner and period."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -43,7 +43,7 @@ def cost_report(snapshot: FleetSnapshot, prices: Prices, span: timedelta, until:
             clock = np.where(watched > 0, watched, window_hours)
             own = list(builder.of_workers(views[row.pk], load, clock))
         else:
-            # A short newest window may simply have no sample yet, so it is not estimated.
+            # Estimate the windows with no sample, except a newest window so short that its first sample may still come.
             unrecorded = np.where((watched == 0) & (window_hours * 3600 > MAX_GAP_SECONDS), window_hours, 0)
             own = list(builder.estimated(views[row.pk], load, unrecorded))
             clock = holdings.get(Holding(endpoint=row.name), zeros) + unrecorded
@@ -120,7 +120,7 @@ def _endpoint_cost_line(
             _tokens(rate, clock, is_known) for rate in (load.prompt_tokens_per_second, load.output_tokens_per_second)
         )
         parts = [(float(charge.hours[is_known].sum()), charge.per_hour) for charge in charges]
-        # Replicas without token counts would inflate the cost per token.
+        # Give no cost per token if some replicas have no token counts, since their hours would inflate it.
         hours = 0 if load.unmetered_replicas else sum(part for part, _ in parts)
         spend = sum(part * (price or 0) for part, price in parts) if hours and not line.unpriced_hours else None
     owners = sorted({charge.owner for charge in charges if charge.owner and charge.owner != NO_OWNER})

@@ -17,12 +17,18 @@ _MIN_OBSERVED_SHARE = 0.7
 
 @dataclass(frozen=True)
 class DailyPeaks:
-    """One peak per day. Days are cut at the endpoint's quietest hour, so that no time zone's busy period is split."""
+    """One peak load per day.
+
+    Each day starts at the endpoint's quietest hour rather than at midnight, so that the busy period is not split in any
+    time zone.
+    """
 
     start_ms: int
     busiest_ms: int  # offset of the busiest hour within a day
     highest: Values  # the peak of each day, however little of the day was observed
-    peaks: Values  # NaN if a day's busy hours were not observed; ends at the last day whose busy hours are over
+    # Like `highest`, but NaN for a day whose busy hours were not observed. The last day is included only once its busy
+    # hours are over.
+    peaks: Values
 
     def at_ms(self, index: int) -> int:
         """Return the time of the busiest hour of day `index`, which may be in the future."""

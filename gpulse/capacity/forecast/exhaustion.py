@@ -8,7 +8,7 @@ from gpulse.capacity.forecast.schemas import Exhaustion, ExhaustionStatus, Repli
 from gpulse.capacity.forecast.trend import WEEK
 from gpulse.capacity.forecast.usage import EndpointUsage
 
-_FULL_DAYS = 2  # of the last seven; a single day may be a spike
+_FULL_DAYS = 2  # days at capacity, of the last seven, that count as full; a single day may be a spike
 _NEAR_CAPACITY_SHARE = 0.85
 _FLOOR_TOLERANCE = 1.05
 _SWEEP_ADVICE = "Run a sweep to find its limit."
@@ -41,7 +41,7 @@ def predict_exhaustion(
 
 def _why_full(usage: EndpointUsage, total: float) -> str | None:
     """Return the evidence that the endpoint is already out of capacity, or None."""
-    # Queues from before replicas were added formed at a lower load, so they are not counted.
+    # Count only queues at a load near today's capacity. Queues at a lower load formed before replicas were added.
     if (days := usage.saturated_days(above=_NEAR_CAPACITY_SHARE * total)) >= _FULL_DAYS:
         return f"requests queued on {days} of the last seven days"
     if (days := int((usage.days.highest[-WEEK:] >= total).sum())) >= _FULL_DAYS:

@@ -29,7 +29,9 @@ class PredictionBand:
 @dataclass(frozen=True)
 class Projection:
     trend: Trend
-    paths: Values  # one row per simulated future: its usual peak on each day, starting with the next
+    # One row per simulated future, and one column per day from the next day on. A value is that day's peak without
+    # outliers.
+    paths: Values
     band: PredictionBand
     weekly_growth: tuple[float, float, float]  # low, expected and high, as a share of today's level
 
@@ -118,7 +120,8 @@ def project(peaks: Values, days_ahead: int = HORIZON_DAYS) -> Projection:
     trend, random = fit(peaks), np.random.default_rng(0)
     future_days = len(peaks) + np.arange(days_ahead)
     models = trend.growing if trend.is_significant else [trend.level]
-    # A few weeks rarely distinguish linear from compound growth, so each model gets paths by its likelihood.
+    # A few weeks of data rarely distinguish linear from compound growth, so the simulated paths are divided between the
+    # growth models in proportion to their likelihood.
     odds = np.array(
         [(models[0].residual_squares / model.residual_squares) ** (model.degrees_of_freedom / 2) for model in models]
     )

@@ -13,7 +13,7 @@ from gpulse.capacity.forecast.schemas import CapacityBasis, LoadUnit, ReplicaCap
 from gpulse.capacity.forecast.usage import MIN_WINDOWS, EndpointUsage
 from gpulse.core.timeseries.store import to_ms
 
-_PROMPT_TOKEN_COST = 0.1  # relative to an output token
+_PROMPT_TOKEN_COST = 0.1  # the work of a prompt token, relative to an output token
 _MAX_LENGTH_RATIO = 1.25
 _NEWEST_WINDOWS = 144
 
@@ -71,7 +71,8 @@ def _from_sweep(usage: EndpointUsage, sweep: MeasuredSweep) -> CapacityEstimate:
     low = expected = high = 1.0
     if lengths := _lengths(usage, sweep):
         swept_prompt, swept_output, prompt, output = lengths
-        # The true scale lies between these two ratios, whatever the relative cost of a prompt token.
+        # The true scaling factor lies between the prompt-length ratio and the output-length ratio, whatever a prompt
+        # token costs relative to an output token.
         low, high = sorted((swept_prompt / prompt, swept_output / output))
         expected = (_PROMPT_TOKEN_COST * swept_prompt + swept_output) / (_PROMPT_TOKEN_COST * prompt + output)
         text += (

@@ -67,7 +67,7 @@ class ExhaustionStatus(StrEnum):
 class Exhaustion(BaseModel):
     status: ExhaustionStatus
     summary: str
-    # Set only when the status is `expected`. None then means beyond the forecast horizon.
+    # The dates are set only when the status is `expected`. With that status, None means beyond the forecast horizon.
     earliest: date | None = None
     likely: date | None = None
     latest: date | None = None
@@ -95,8 +95,8 @@ class EndpointForecast(BaseModel):
     unit: LoadUnit | None = None
     replicas: int | None = None
     peak: float | None = None  # the highest daily peak of the last seven days
-    usual_peak: float | None = None  # on the busiest day of the coming week, without outliers
-    saturated_days: int = 0  # of the last seven
+    usual_peak: float | None = None  # the expected peak on the coming week's busiest day, without outliers
+    saturated_days: int = 0  # of the last seven days
     growth: Growth | None = None
     capacity_per_replica: ReplicaCapacity | None = None
     capacity: float | None = None

@@ -20,7 +20,8 @@ _MIN_OUTLIER = np.log(1.25)
 _MAX_STEPS = 3
 _MIN_STEP = np.log(1.1)
 _MIN_DAYS_AROUND_STEP = 3
-# Likelihood-ratio thresholds (twice the log-likelihood gain). They are high because a step is the best of many tries.
+# Likelihood-ratio thresholds (twice the log-likelihood gain) for accepting a step change in the level. They are high
+# because the step's day is chosen as the best of many candidates.
 _STEP_BESIDE_GROWTH = 14
 _STEP_INSTEAD_OF_GROWTH = 3
 _SIGNIFICANT_SIGMAS = 3
@@ -117,14 +118,16 @@ def _weekday_terms(days: Indices, logs: Values) -> Values:
         above = logs - _running_median(logs - effects, WEEK)
         for weekday in range(WEEK):
             own = np.sort(above[days % WEEK == weekday])
-            if len(own):  # of two middle values, take the one nearer zero, since the other may be a spike
+            # Take the median. Of two middle values, take the one nearer zero, since the other may be a spike.
+            if len(own):
                 effects[days % WEEK == weekday] = min(own[(len(own) - 1) // 2], own[len(own) // 2], key=abs)
     return effects
 
 
 def _find_outliers(points: _Points, levels: Values) -> NDArray[np.bool_]:
-    """Return a mask of the outliers. An outlier lasts up to two days; three in a row are a new level."""
-    sigma = np.median(np.abs(np.diff(levels))) / 0.954  # the median difference of two normal draws
+    """Return a mask of the outlier days. An outlier lasts up to two days; three days in a row are a new level."""
+    # 0.954 sigma is the median absolute difference of two normal draws.
+    sigma = np.median(np.abs(np.diff(levels))) / 0.954
     away = np.abs(levels - _running_median(levels, 5)) * points.weights
     return np.asarray(away > max(_OUTLIER_SIGMAS * sigma, _MIN_OUTLIER))
 

@@ -12,8 +12,11 @@ from gpulse.capacity.forecast.trend import WEEK
 from gpulse.capacity.load import LoadHistory
 
 LAST_WEEK = slice(-WEEK * WINDOWS_PER_DAY, None)
-_STEADY_QUEUE_SHARE = 1 / 3  # of a window's peak queue; a lower mean indicates a burst
-_SATURATED_LOAD_SHARE = 0.7  # of a replica's highest load; a queue at a lower load is a hang or a cold start
+# A window's queue is steady if its mean is at least this share of its peak. A lower mean indicates a burst.
+_STEADY_QUEUE_SHARE = 1 / 3
+# A queue shows saturation only above this share of a replica's highest load. A queue at a lower load is a hang or a
+# cold start.
+_SATURATED_LOAD_SHARE = 0.7
 MIN_WINDOWS = 3
 
 
@@ -22,12 +25,16 @@ class EndpointUsage:
     load: LoadHistory
     unit: LoadUnit
     values: Values
-    replicas: int | None  # the current count
+    replicas: int | None  # the current number of replicas
     autoscales: bool  # if so, a queue shows saturation only while every replica is running
 
     @classmethod
     def of(cls, load: LoadHistory, replicas: int | None, *, autoscales: bool = False) -> "EndpointUsage | None":
-        """Return the usage in the first unit that has over half as many known windows as the best-covered unit."""
+        """Return the usage in the preferred unit that has enough data, or None if there is no data.
+
+        The order of preference is requests per second, output tokens per second, then concurrent requests. A unit has
+        enough data if it has over half as many known windows as the unit with the most.
+        """
         choices = {
             LoadUnit.REQUESTS: load.requests_per_second,
             LoadUnit.TOKENS: load.output_tokens_per_second,

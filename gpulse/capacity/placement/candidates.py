@@ -16,14 +16,14 @@ class PlacementCandidate:
     label: str
     held_by: str
     current: GpuConditions
-    released: GpuConditions | None  # the conditions without its holders; None unless all of them are idle
+    released: GpuConditions | None  # the conditions if the slot's holders left; None unless all of them are idle
 
     @classmethod
     def of(cls, slot: GpuSlot) -> "PlacementCandidate | None":
         """Return the slot as a candidate, or None if its memory cannot be read."""
         if (pool := slot.pool) is None or (used := pool.used_bytes) is None:
             return None
-        if pool.reserved_bytes is None and not slot.holders:  # an older driver counts its reserve as used
+        if pool.reserved_bytes is None and not slot.holders:  # An older driver counts its own reserved memory as used.
             pool, used = replace(pool, reserved_bytes=max(0, used - slot.desktop_bytes)), slot.desktop_bytes
         held, hardware = sum(holder.memory_bytes or 0 for holder in slot.holders), hardware_of(pool.gpu)
         left = max(0, used - held) if pool.is_unified else slot.desktop_bytes

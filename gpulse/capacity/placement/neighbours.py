@@ -18,9 +18,10 @@ class NeighbourCheck:
         self._restart_checks: dict[tuple[object, ...], RestartCheck] = {}
 
     def beside(self, slot: GpuSlot, pool: MemoryPool, conditions: GpuConditions, fit: GpuFit) -> GpuFit:
-        """Return `fit`, downgraded if a holder of the slot could grow, or could no longer restart.
+        """Return `fit`, downgraded if sharing the GPU with its current holders is a risk.
 
-        `fit` must be that of a launch that starts in the free memory.
+        The verdict becomes "uncertain" beside a process that could take more memory, and "will not start" beside an
+        engine that might then fail to restart. `fit` must be that of a launch that starts in the free memory.
         """
         assert fit.takes_bytes is not None
         engines = {engine.occupant.tenant.id: engine for engine in self._memory.engines_on(pool.gpu)}
@@ -49,7 +50,10 @@ class NeighbourCheck:
 
 
 def _restart_check_with_newcomer(engine: EngineMemory, takes_bytes: int) -> RestartCheck:
-    """Run the engine's restart check with a new replica on each of its GPUs, since any of them may be offered."""
+    """Run the engine's restart check as if the new replica were on every one of the engine's GPUs.
+
+    Any of those GPUs may be offered to the new replica.
+    """
     record, newcomer = engine.ledger.reconstruction.record, MemoryHolder("the new replica", takes_bytes)
     ranks = [
         replace(rank, device=replace(rank.device, others=[*rank.device.others, newcomer]))

@@ -91,9 +91,9 @@ class PlacementRequest:
     notes: list[str]
     runs_on: Sequence[GpuKind] = ()
     is_running: bool = False
-    proven: Sequence[GpuHardware] = ()  # hardware that it already runs on, which overrides the compatibility tables
+    proven: Sequence[GpuHardware] = ()  # hardware that the launch already runs on, so compatibility is not checked
     _fits: dict[GpuConditions, GpuFit] = field(default_factory=dict)
-    # For each kind of empty GPU, the least memory in use for which a prediction was not "starts".
+    # For each kind of GPU, the smallest amount of memory in use at which the launch was not predicted to start.
     _failing_bytes: dict[GpuConditions, int] = field(default_factory=dict)
 
     def fit(self, conditions: GpuConditions) -> GpuFit:
@@ -102,9 +102,9 @@ class PlacementRequest:
         return self._fits[conditions]
 
     def starts_beside(self, conditions: GpuConditions) -> bool:
-        """Return whether the launch is sure to start beside the memory in use.
+        """Return whether the launch is sure to start beside the memory that is already in use on the GPU.
 
-        A launch that fails with some memory in use also fails with more, so most predictions are skipped.
+        A launch that fails with some memory in use also fails with more, so most calls need no new prediction.
         """
         if conditions.taken_bytes >= self._failing_bytes.get(conditions.emptied, math.inf):
             return False
@@ -139,7 +139,10 @@ class PlacementRequest:
         return GpuFit(prediction.verdict, prediction.reason, tokens, round(peak_bytes))
 
     def _by_size(self, conditions: GpuConditions) -> GpuFit:
-        """Compare GPU sizes only, for a model whose size is unknown."""
+        """Compare the GPU's free memory with the size of the GPUs that the model runs on now.
+
+        This is the fallback for a model whose size is unknown.
+        """
         needed_bytes = max(kind.total_bytes for kind in self.runs_on)
         if conditions.kind.total_bytes - conditions.taken_bytes < 0.92 * needed_bytes:
             reason = f"It runs on GPUs of {describe_size(needed_bytes)}, and whether it fits in less is not known."

@@ -37,7 +37,10 @@ def request_for_launch(
 
 
 def request_for_endpoint(endpoint: EndpointView, memory: FleetMemory) -> PlacementRequest | None:
-    """Return a request modelled on the endpoint's best-known replica, or None if no replica's GPUs are known."""
+    """Return a request that copies one of the endpoint's replicas, or None if no replica's GPUs are known.
+
+    A ready replica is preferred, and then one whose engine an agent reports.
+    """
     replicas = sorted(
         endpoint.replicas, key=lambda replica: (replica.row.state not in READY_STATES, not replica.engines)
     )

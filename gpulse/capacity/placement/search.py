@@ -54,7 +54,8 @@ class PlacementSearch:
         self._nodes: dict[str, _NodeCandidates] = defaultdict(_NodeCandidates)
         for classified in classify_gpus(snapshot, idle_after):
             self._nodes[classified.gpu.node.name].add(classified)
-        # Candidates that no scheduler has allocated: empty ones by node, and held ones by kind, the emptiest first.
+        # Candidates that no scheduler has allocated. `_empty` has the empty ones by node. `_held` has those in use by
+        # kind of GPU, the emptiest first.
         self._empty: dict[str, list[PlacementCandidate]] = defaultdict(list)
         self._held: dict[GpuConditions, list[tuple[str, PlacementCandidate]]] = defaultdict(list)
         for name, node in self._nodes.items():
@@ -176,7 +177,7 @@ class PlacementSearch:
         if not slot.holders:
             fit = request.fit(candidate.current)
             return fit.as_uncertain(f"It would start, but {slot.doubt}.") if slot.doubt else fit
-        # A holder with no memory is between two launches, and will take an unknown amount.
+        # A holder that uses no memory is between two launches, and will take an unknown amount when it starts.
         is_expected = any(holder.memory_bytes == 0 for holder in slot.holders)
         if (
             is_expected
@@ -195,7 +196,10 @@ def _best_first(places: Iterable[ReplicaPlacement]) -> list[ReplicaPlacement]:
 
 
 def _released(request: PlacementRequest, option: _Option) -> _Option:
-    """Return the option as it would be if its idle holders left. An endpoint's own replicas are never released."""
+    """Return the option as it would be if the GPU's idle holders were stopped.
+
+    The replicas of the endpoint that is being placed are never assumed to stop.
+    """
     candidate = option.candidate
     if candidate.released is None or any(holder.endpoint == request.subject for holder in candidate.slot.holders):
         return option
@@ -207,7 +211,11 @@ def _all_start(group: Sequence[_Option]) -> bool:
 
 
 def _grouped(options: Sequence[_Option], size: int) -> list[list[_Option]]:
-    """Group usable GPUs of one kind into replicas. Certain and empty GPUs go first, to keep uncertain groups few."""
+    """Group usable GPUs into replicas of `size` GPUs, all of one kind.
+
+    GPUs on which the launch is sure to start go first, and empty ones before shared ones, so that few groups are
+    uncertain.
+    """
     alike: dict[GpuKind, list[_Option]] = defaultdict(list)
     for option in sorted(
         options, key=lambda option: (option.fit.verdict is not FitVerdict.STARTS, bool(option.candidate.held_by))

@@ -10,7 +10,7 @@ from gpulse.capacity.what_if.schemas import EndpointImpact, WhatIfScenario, What
 
 @dataclass(frozen=True)
 class ReplicaLocation:
-    """Where a replica runs. It may also be another part of an endpoint, such as a router."""
+    """The nodes that a replica runs on. The replica may be a model server or another part, such as a router."""
 
     nodes: frozenset[str]  # empty if unknown
     is_ready: bool = True
@@ -83,7 +83,10 @@ def impact_of(baseline: EndpointBaseline, scenario: WhatIfScenario) -> EndpointI
 
 
 def _lost_part_reason(baseline: EndpointBaseline, node: str) -> str | None:
-    """Return why the endpoint is down if the node has all its replicas, or all of one part. Otherwise return None."""
+    """Return why the endpoint would be down without the node, or None if it would not be.
+
+    The endpoint is down if the node has all its replicas, or all those of one part, such as the routers.
+    """
     parts = {location.part for location in baseline.locations}
     gone = parts - {location.part for location in baseline.locations if node not in location.nodes}
     if not gone:

@@ -72,7 +72,7 @@ class WhatIfPlanner:
         impacts = [impact_of(baseline, scenario) for baseline in baselines]
         impacts.sort(key=lambda impact: (impact.verdict.rank, not impact.peak))
         assigned: dict[str, str] = {}  # GPU UUID -> the endpoint that got it
-        # Meet every certain need before any possible one.
+        # First place every endpoint's certainly needed replicas, and only then those that may be needed.
         for impact in impacts:
             self._find_room(impact, impact.replicas_to_add, scenario.node, assigned)
         for impact in impacts:
@@ -114,7 +114,8 @@ class WhatIfPlanner:
             self._places[name] = self._placement_search.places(request)
         offered = [place for place in self._places[name] if place.node != lost_node]
         free = [place for place in offered if assigned.keys().isdisjoint(place.gpus)]
-        if len(_certain(free)) < wanted and len(free) < len(offered):  # the remaining GPUs may group differently
+        # Search again, because without the GPUs already assigned, the rest may form different groups.
+        if len(_certain(free)) < wanted and len(free) < len(offered):
             free = self._placement_search.places(request, [lost_node], assigned.keys())
         given = _certain(free)[:wanted]
         if len(given) < wanted:
@@ -153,7 +154,10 @@ def _baseline(view: EndpointView, inputs: ForecastInputs, nodes: NodesByName) ->
 
 
 def _nodes_of(replica: ReplicaView, nodes: NodesByName) -> frozenset[str]:
-    """Return the names of the replica's nodes. A node with no agent is named by the settings or the platform."""
+    """Return the names of the replica's nodes.
+
+    For a node with no agent, the name comes from the platform or from the endpoint's settings.
+    """
     names = {engine.node.name for engine in replica.engines}
     for member in replica.instance.members if replica.instance else []:
         names.add(node.name if (node := nodes.of_member(member)) else member.node or "")

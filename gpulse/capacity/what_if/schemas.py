@@ -44,7 +44,7 @@ class EndpointImpact(BaseModel):
     basis: CapacityBasis | None
     replicas_to_add: int  # the number that is certainly needed
     replicas_to_add_at_most: int | None  # higher if the capacity is a lower bound; None if it is unknown
-    room_for: int | None = None  # how many of those would start; None if none is needed, or if unknown
+    room_for: int | None = None  # how many replicas to add would start; None if none is needed, or if unknown
     might_fit: int = 0  # further replicas that might start
     places: list[str] = []
     notes: list[str] = []
@@ -55,7 +55,7 @@ class EndpointImpact(BaseModel):
         return self.replicas_to_add_at_most or self.replicas_to_add
 
     def has_room(self, replicas: int) -> bool | None:
-        """Return whether that many more replicas fit in the fleet, or None if that is uncertain."""
+        """Return whether `replicas` more replicas fit in the fleet, or None if that is uncertain."""
         if self.room_for is None or self.room_for < replicas <= self.room_for + self.might_fit:
             return None
         return self.room_for >= replicas
