@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 class Collector:
-    """Owns the node's readers. `deadline_seconds` is the longest that any one reader may delay a report."""
+    """Owns the reader of each data source. `deadline_seconds` is the longest that any one reader may delay a report."""
 
     def __init__(
         self,
@@ -96,8 +96,8 @@ class Collector:
             paused_until=paused_until,
             driver=driver,
             host=self._host.read(),
-            # Without a scan, GPU processes have no engine id and would look like foreign processes on the engines'
-            # GPUs, so they are left out.
+            # If the process scan gave no result, leave out the GPUs' processes. They have no engine id, so an engine's
+            # own processes would look like other programs on its GPUs.
             gpus=scan.gpus if scan else [gpu.model_copy(update={"processes": None}) for gpu in gpus],
             engines=self._engines,
             supervisors=self._supervision.statuses if self._supervision else [],

@@ -8,7 +8,7 @@ from gpulse.agent.procfs import Process
 
 _PYTHON = re.compile(r"(?i)(?:python|pypy)[\d.]*[dmt]?")
 _PYTHON_OPTION = re.compile(r"-[bBdEiIOPqRsSuvx]*([cmWX])(.*)", re.DOTALL)
-# Engine kind by program or module name. Those in the second table are servers only when `serve` follows.
+# Engine kind by program or module name. A program in the second table is a server only if `serve` follows its name.
 _SERVER_PROGRAMS = {
     "vllm.entrypoints.openai.api_server": "vllm",
     "vllm.entrypoints.api_server": "vllm",

@@ -36,7 +36,10 @@ class EventBuffer:
                 del self._buffered[least_important.event.id]
 
     def due(self) -> list[Event]:
-        """Return the events to report, least often sent first, so that any that do not fit lead the next report."""
+        """Return the events to report, least often sent first.
+
+        With this order, events that do not fit in one report come first in the next.
+        """
         with self._lock:
             recent = self._clock() - REPEAT_SECONDS
             self._buffered = {

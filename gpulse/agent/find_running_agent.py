@@ -65,13 +65,16 @@ def _is_state_dir_of(directory: Path, name: str | None) -> bool:
 
 def _default_state_dirs() -> Iterator[Path]:
     yield _SERVICE_STATE_DIR
-    with contextlib.suppress(AgentError):  # a user with no home
+    with contextlib.suppress(AgentError):  # the user may have no home directory
         parent = default_state_dir("any").parent
         yield from (parent / name for name in sorted(list_directory(parent)))
 
 
 def _running_agents_state_dirs(proc: ProcFs) -> Iterator[Path]:
-    """Yield the directories whose lock file a running agent has open. Only that agent's user and root can see them."""
+    """Yield the directories whose lock file a running agent has open.
+
+    Only root and the agent's own user can see which files an agent has open.
+    """
     for pid in sorted(proc.pids()):
         words = proc.text(pid, "cmdline").split("\0")
         if "agent" not in words or not any(word.rpartition("/")[2] == "gpulse" for word in words):

@@ -1,4 +1,4 @@
-"""Decides which reports carry an engine's launch facts.
+"""Decides which reports carry an engine's `LaunchFacts`: its model config, weight size and start-up lines.
 
 Facts are sent in a few reports after they change, in case one report is lost, and then periodically.
 """
@@ -32,7 +32,10 @@ class LaunchFactsSchedule:
         }
 
     def due(self) -> list[LaunchFacts]:
-        """Return the facts to report, least often sent first, so that any that do not fit lead the next report."""
+        """Return the facts to report, least often sent first.
+
+        With this order, facts that do not fit in one report come first in the next.
+        """
         stale = self._clock() - REFRESH_SECONDS
         due = [
             entry for entry in self._scheduled.values() if entry.reports < REPEAT_REPORTS or entry.reported_at <= stale

@@ -1,4 +1,7 @@
-"""Asks the agent on this machine to pause or resume, and waits for it to confirm. `pause_file` has the format."""
+"""Asks the agent on this machine to pause or resume, and waits for it to confirm.
+
+`pause_file` defines the files that carry the request and the confirmation.
+"""
 
 import contextlib
 import os
@@ -100,7 +103,7 @@ def _write_as_directory_owner(path: Path, content: bytes) -> None:
                     os.fchown(descriptor, owner.st_uid, owner.st_gid)
                 file.write(content)
                 file.flush()
-                os.fsync(descriptor)  # a driver upgrade often ends in a reboot
+                os.fsync(descriptor)  # the pause must survive the reboot that often ends a driver upgrade
             Path(draft).replace(path)
         finally:
             with contextlib.suppress(OSError):

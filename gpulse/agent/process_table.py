@@ -1,4 +1,4 @@
-"""A cache of the host's processes, refreshed at a cost that does not grow with their number."""
+"""Caches the host's processes, so that a scan does not have to reread every one of them."""
 
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
@@ -22,7 +22,7 @@ class ProcessTable:
         self._listed: set[int] = set()
         self._children: dict[int, list[int]] | None = None
         self.processes: dict[int, Process] = {}
-        self.changed: set[int] = set()  # new, different or gone in the last scan
+        self.changed: set[int] = set()  # the pids that appeared, changed or exited in the last scan
 
     def scan(self, watched: Collection[int]) -> None:
         """Refresh the table. The `watched` pids and their ancestors are always reread."""

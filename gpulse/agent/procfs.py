@@ -33,7 +33,7 @@ class Process:
     group: int
     start_ticks: int
     command: str  # the kernel's short name
-    forked: bool  # still runs its parent's program
+    forked: bool  # the process has forked but not called exec, so it runs its parent's program
     arguments: tuple[str, ...]
 
 

@@ -141,7 +141,7 @@ def _report_loop(
         if time.monotonic() >= due:
             try:
                 sender.submit(report_json(collector.collect(pause.until if pause else None)))
-            except Exception:  # keep going: reports matter most from a node that is short of memory or threads
+            except Exception:  # keep going, because reports matter most when the node is short of memory or threads
                 logger.exception("Could not collect a report")
             due = max(due + interval, time.monotonic())
         pause_status.save(PauseStatus(pause_id=pause.id if pause else None, readers=readers, driver=collector.driver))

@@ -49,7 +49,7 @@ def locked(directory: Path) -> Iterator[None]:
 def _acquire_lock(lock: int) -> None:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:  # `is_locked` holds it for an instant
+    except BlockingIOError:  # retry once, because `is_locked` takes the lock for an instant
         time.sleep(0.07)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 

@@ -43,7 +43,7 @@ class XidWatcher:
     ) -> list[XidEvent]:
         """Return the Xids not reported before. `from_nvml` holds the (GPU index, Xid) pairs from NVML."""
         by_index = {gpu.index: gpu.uuid for gpu in gpus if gpu.index is not None}
-        # Among duplicates the first is kept, so put those that name a process first.
+        # Only the first of several duplicate Xids is kept, so sort those that name a process to the front.
         candidates = sorted(self._logged(gpus, now), key=lambda event: event.owner is None)
         candidates += [
             XidEvent(

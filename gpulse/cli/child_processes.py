@@ -49,7 +49,7 @@ class SupervisedProcess(threading.Thread):
                     return
                 self._process = subprocess.Popen(self._command, env=self._variables, stdin=subprocess.PIPE)
             status = self._process.wait()
-            # Wait before restarting: Ctrl-C can end the child before the parent has begun to stop.
+            # Wait before restarting, because Ctrl-C can end the child before the parent has begun to stop.
             if self._stopping.wait(_RESTART_DELAY_SECONDS):
                 return
             logger.warning("The %s exited with status %d, and is being restarted", self.name, status)

@@ -42,7 +42,7 @@ def _web_problem(port: int) -> str | None:
 def _liveness_problem(role: ServerRole) -> str | None:
     from gpulse.server.liveness_files import LivenessFile
 
-    # Each file, the work after which it is touched, and what that work depends on.
+    # For each role: a file that it touches, the work after which it does so, and the services that the work needs.
     checks = {
         ServerRole.WORKER: [
             (LivenessFile.REPORTS_TAKEN, "read the report queue", "Redis and the database"),

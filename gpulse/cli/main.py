@@ -346,7 +346,7 @@ def main() -> None:
     except typer.TyperException as error:
         problem = error.format_message()
     except ModuleNotFoundError as error:
-        if find_spec("gpulse.server"):  # the server's distribution has every module, so this is a bug
+        if find_spec("gpulse.server"):  # a server install has every module, so a missing one is a bug
             raise
         problem = f"only the agent is installed here, without {error.name}; run this where the server is installed"
     except typer.Abort:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 # Matches gpulse's secret flags, and those of engines, which `fit` and `memory` take.
-# `hea` and `ext` match --header and --extra-body, which `bench` also accepts abbreviated.
+# The prefixes `hea` and `ext` match --header and --extra-body, because `bench` also accepts those flags abbreviated.
 _SECRET_FLAG = re.compile(rb"--(?:(?:.*[-_])?(?:keys?|token|secrets?|password|credentials?)|hea.*|ext.*)")
 _URL_USERINFO = re.compile(rb"://(.*)@", re.DOTALL)
 _URL_QUERY = re.compile(rb"://[^?]*\?(.*)", re.DOTALL)
@@ -16,7 +16,10 @@ _ARG_START_FIELD = 45
 
 
 def hide_secret_arguments() -> None:
-    """Overwrite secrets in the memory that Linux shows as the command line. `sys.argv` is a copy, and keeps them."""
+    """Overwrite secrets in the memory that Linux shows as the command line.
+
+    `sys.argv` is a copy, so the program can still read the secrets there.
+    """
     with contextlib.suppress(OSError, ValueError):  # there is no /proc, or it does not give the addresses
         original = Path("/proc/self/cmdline").read_bytes()
         redacted = b"\0".join(_masked(original.split(b"\0")))

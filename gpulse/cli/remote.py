@@ -12,7 +12,10 @@ _DEADLINE_SECONDS = 20
 
 
 def call_api(server: str, method: str, route: str, body: object = None, *, needs: str) -> Response:
-    """Send one request with the token in GPULSE_TOKEN. `needs` names the role for errors, as in "an operator's"."""
+    """Send one request with the token in GPULSE_TOKEN.
+
+    `needs` says whose token the request needs, such as "an operator's", and is used in error messages.
+    """
     token = os.environ.get("GPULSE_TOKEN", "").strip()
     if not (token and token.isascii() and token.isprintable()):
         raise InputError(f"--server needs {needs} token in GPULSE_TOKEN")

@@ -34,7 +34,7 @@ def worker(queue_names: Sequence[str]) -> None:
     app.steps["worker"].update(STEPS[queue] for queue in queues)
     raise_open_file_limit()
     gc_tuning.tune_memory()
-    # No pool, because the tasks only hand work to this process's own threads.
+    # Celery needs no worker pool here, because the tasks only hand work to this process's own threads.
     options = {"queues": queues, "without_gossip": True, "without_mingle": True, "without_heartbeat": True}
     app.Worker(pool_cls="solo", concurrency=1, loglevel="WARNING", quiet=True, **options).start()
 

@@ -27,7 +27,8 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0].lower()
         raise InputError(f"cannot listen on {host} port {port}: {reason}; choose another --host or --port") from None
-    # asyncio does not set TCP_NODELAY on such a socket. Without it, a response's body waits 40 ms for a delayed ACK.
+    # asyncio does not set TCP_NODELAY on a socket opened this way. Without the option, a response's body waits 40 ms
+    # for a delayed ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Without this limit, the kernel would queue megabytes of old frames for a browser that has stopped reading.
     with suppress(OSError):
@@ -88,7 +89,8 @@ def serve(listener: socket.socket) -> None:
 
     raise_open_file_limit()
     store_served_url(reachable_url(*listener.getsockname()[:2]))
-    # uvicorn raises the signal again after it shuts down. As a KeyboardInterrupt, it lets the caller stop its children.
+    # uvicorn raises the signal again after it shuts down. Turn the signal into a KeyboardInterrupt, so that the caller
+    # can still stop its child processes.
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signal_number, signal.default_int_handler)
     config = uvicorn.Config(
@@ -97,7 +99,7 @@ def serve(listener: socket.socket) -> None:
         lifespan="on",
         log_config=None,
         access_log=False,
-        ws_per_message_deflate=False,  # compression would be repeated for every socket
+        ws_per_message_deflate=False,  # each frame would be compressed again for every websocket
         timeout_graceful_shutdown=5,
         **connections.UVICORN_OPTIONS,
     )

@@ -86,7 +86,7 @@ def remove(
     tokens_to: Annotated[str | None, Option(metavar="USER", help="The admin who takes over their tokens.")] = None,
     demo: InDemo = False,
 ) -> None:
-    """Remove a user. Their tokens stop working, unless another admin takes them over."""
+    """Remove a user. Their tokens stop working, unless --tokens-to gives them to another admin."""
     user, stopped = _find_user(name, demo), 0
     from gpulse.core.audit import log
     from gpulse.core.auth import users

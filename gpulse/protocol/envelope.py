@@ -17,9 +17,10 @@ KEY_CHECK = '{"key_check":true}'  # sent in place of a report, to ask only wheth
 RECEIPT_REQUEST_PREFIX = '{"receipt_for":'  # the start of a ReceiptRequest, which is also sent in place of a report
 MAX_RECEIPT_REPORTS = 360
 MAX_REPORT_BYTES = 1024 * 1024
-# A report's JSON is a string inside the envelope, and escaping can double it.
+# A report's JSON is a string inside the envelope, and escaping can double its size.
 MAX_ENVELOPE_BYTES = 2 * MAX_REPORT_BYTES + 1024
-# Only Celery messages up to this size are compressed, which bounds the work that a small message can cause.
+# A Celery message is compressed only if it is at most this large. This limits how much work a small compressed message
+# can cause the server.
 MAX_COMPRESSED_BYTES = 128 * 1024
 
 HexDigest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -30,7 +31,8 @@ class EnrolRequest(Record):
     # A random secret that identifies the machine. Enrolling again with the same claim returns the same key, so a lost
     # response does not look like a second machine taking over the name.
     claim: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{16,128}$")]
-    # From an earlier enrolment; sent when the key is refused, in case the token is refused too.
+    # A secret from an earlier enrolment. It is sent when the server refuses the node's key, so that the node can enrol
+    # again even if its token is refused too.
     proof: HexDigest | None = None
 
 
@@ -41,7 +43,7 @@ class Enrolment(Record):
 
 
 class ReportId(Record):
-    """The fields of a report by which the server finds it in history."""
+    """The fields by which the server looks a report up in its stored history."""
 
     run_id: RunId
     sequence: Count
@@ -54,8 +56,10 @@ class ReceiptRequest(Record):
 
 class Receipt(Record):
     stored: list[bool]  # for each report of the request, in order
-    queue_lag_seconds: float | None = None  # since the workers last found the queue empty; None if they never have
-    min_interval_seconds: float = 0  # the least time between one agent's requests; it grows with the fleet
+    # Time since the workers last found the queue empty; None if they never have.
+    queue_lag_seconds: float | None = None
+    # How long an agent must wait between receipt requests. A larger fleet gets a longer interval.
+    min_interval_seconds: float = 0
 
 
 class Envelope(Record):

@@ -175,15 +175,16 @@ class Gpu(Record):
     index: Annotated[int, Field(ge=0, le=4096)] | None = None
     name: Name | None = None
     pci_bus_id: Name | None = None
-    # lost: the driver says so. hung: a call on this GPU did not return. unreadable: any other failure to open it.
-    # missing: the agent remembers it, but the driver no longer lists it. paused: it is not being read.
+    # lost: the driver reports the GPU as lost. hung: a call on this GPU did not return. unreadable: any other failure
+    # to open the GPU. missing: the agent remembers the GPU, but the driver no longer lists it. paused: the agent is
+    # paused, and is not reading the GPU.
     status: Literal["ok", "lost", "hung", "unreadable", "missing", "paused"] = "ok"
     status_detail: Text | None = None
     nvml_error: Count | None = None  # the NVML error code behind the status
     compute_capability: Name | None = None  # "9.0"
     memory_total_bytes: Count | None = None
     memory_reserved_bytes: Count | None = None
-    memory_used_bytes: Count | None = None  # without the reserved part, where the driver tells them apart
+    memory_used_bytes: Count | None = None  # excludes the driver's reserve, if the driver reports that separately
     memory_free_bytes: Count | None = None
     utilization_percent: Measurement | None = None
     memory_bus_percent: Measurement | None = None
@@ -266,8 +267,8 @@ class Engine(Record):
     """One launch of an inference engine: a tree of processes."""
 
     id: Id  # differs between launches, and stays the same across restarts of the agent
-    kind: Name = "vllm"  # or sglang or tgi
-    pid: Count  # 0 where only a supervisor knew of the launch, and no longer had its pid
+    kind: Name = "vllm"  # vllm, sglang or tgi
+    pid: Count  # 0 if only Docker or systemd knew of the launch, and no longer had its pid
     started_at: Timestamp
     user: Name | None = None
     container_id: Name | None = None
@@ -276,13 +277,13 @@ class Engine(Record):
     torch_version: Name | None = None
     cuda_version: Name | None = None  # the version that its PyTorch was built with
     model: Name | None = None
-    # From the model's config.json, where that is on the node already.
+    # From the model's config.json, if that file is already on the node.
     architecture: Name | None = None
     quantization: Name | None = None
     # Named as in gpulse.diagnosis.launch, with secrets redacted.
     flags: Annotated[dict[Name, Text], Field(max_length=200)] = {}
     flags_complete: bool = True  # False if some flags could not be read, so a missing flag does not imply its default
-    environment: Annotated[dict[Name, Text], Field(max_length=50)] = {}  # an allow-list
+    environment: Annotated[dict[Name, Text], Field(max_length=50)] = {}  # only variables on an allow-list
     port: Port | None = None  # inside its own network namespace
     listening: bool | None = None
     own_network: bool = False  # in another network namespace than the node's, as a container usually is
@@ -307,8 +308,9 @@ class XidEvent(Record):
     at: Timestamp
     xid: Count
     gpu_uuid: Id | None = None
-    # The rest is known only from the kernel log.
-    # True for an SXid, which has no `kind` of its own because an older server would reject the report.
+    # The remaining fields are known only from the kernel log.
+    # True for an SXid (an NVSwitch error). SXids share the `kind` of Xids, because an older server would reject a
+    # report with a new kind.
     nvswitch: bool | None = None
     pci_address: Name | None = None
     fatal: bool | None = None
@@ -490,7 +492,8 @@ class Report(Record):
     simulated: bool = False
     labels: Annotated[dict[Name, Name], Field(max_length=MAX_LABELS)] = {}
     ephemeral: bool = False  # the node may disappear without notice, as a spot instance does
-    paused_until: Timestamp | None = None  # the agent has released the driver until this time at the latest
+    # Set while the agent is paused: the latest time at which it reads the driver again.
+    paused_until: Timestamp | None = None
     driver: Driver
     host: Host = Host()
     gpus: Annotated[list[Gpu], Field(max_length=64)] = []

@@ -18,7 +18,10 @@ def report_json(record: BaseModel) -> str:
 
 
 def fit_report(report: Report, events: Sequence[Event], facts: Sequence[LaunchFacts] = ()) -> Report:
-    """Return the report, trimmed if necessary, with as many events and then launch facts as fit, in the order given."""
+    """Return the report, trimmed if necessary, with as many events and launch facts as fit.
+
+    Events are added before launch facts, each in the order given.
+    """
     for step in range(9):
         room = MAX_REPORT_BYTES - _size(report)
         if room >= _EVENTS_RESERVE_BYTES:

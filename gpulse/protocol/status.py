@@ -17,7 +17,7 @@ class IncidentStatus(BaseModel):
     fix: str
     opened_at: datetime
     began_at: datetime | None = None  # when the impact began; an older server omits this field and the next two
-    ended_at: datetime | None = None  # set once the impact is over, while the incident is still being watched
+    ended_at: datetime | None = None  # set once the impact is over, even if the incident is not yet resolved
     impact_seconds: int | None = None  # the total so far; None for an event whose impact cannot be tracked
     acknowledged_by: str | None
     is_silenced: bool

@@ -34,7 +34,7 @@ class CeleryTransport:
         self._queue_length = 0
 
     def send(self, envelope: Envelope) -> int:
-        """Queue one envelope, and return the queue's length including it."""
+        """Queue one envelope, and return the queue's length after the push."""
         is_small = len(json.dumps(envelope.report)) < MAX_COMPRESSED_BYTES - _ENVELOPE_OVERHEAD_BYTES
         try:
             self._producer = self._producer or self._connect()
@@ -70,8 +70,8 @@ class CeleryTransport:
             connect_timeout=self._timeout_seconds,
             transport_options={**timeouts, "max_retries": 0},
         )
-        # The reply to LPUSH is the only way for this Redis user to learn the queue's length. kombu discards the reply,
-        # so a callback records it.
+        # The agent's Redis user may only push, so the reply to LPUSH is its only way to learn the queue's length. kombu
+        # discards the reply, so a callback records it.
         channel = connection.default_channel
         client = channel.Client(connection_pool=channel.pool)
         client.set_response_callback("LPUSH", self._note_length)

@@ -1,4 +1,7 @@
-"""Stores the node's credentials: the random claim that identifies this machine, and the key from enrolment."""
+"""Stores the node's credentials.
+
+They are the claim, a random secret that identifies this machine, and the key that the server issues at enrolment.
+"""
 
 import logging
 import secrets

@@ -1,4 +1,7 @@
-"""Keeps each report sent through the broker until the server confirms that it is stored, and resends lost ones."""
+"""Keeps each report sent through the broker until the server confirms that it is stored, and resends lost ones.
+
+The agent asks for this confirmation, called a receipt, over HTTP(S).
+"""
 
 import logging
 import queue
@@ -17,11 +20,11 @@ logger = logging.getLogger(__name__)
 # A receipt is requested after this many reports or this many seconds, whichever comes first.
 REPORTS_PER_RECEIPT = 6
 RECEIPT_SECONDS = 60
-# Used at start-up and after a loss, so that the agent abandons a broker that no worker reads before the node is marked
-# as not reporting.
+# At start-up and after a lost report, a receipt is requested after only this many reports. If no worker reads the
+# broker, the agent then switches to HTTP(S) before the server marks the node as not reporting.
 REPORTS_PER_EARLY_RECEIPT = 2
 MAX_WAIT_SECONDS = 600
-_CLOCK_SLACK_SECONDS = 2  # the queue's lag is measured between the clocks of a worker and a web process
+_CLOCK_SLACK_SECONDS = 2  # allows for skew: the queue's lag compares a worker's clock with a web process's
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,8 @@ class ReceiptTracker:
         self._request: threading.Thread | None = None
         self._results: queue.SimpleQueue[_ReceiptResult] = queue.SimpleQueue()
         self._reports_since_request = 0
-        self._is_caught_up = False  # the broker is known to work, and one request covers all that is unconfirmed
+        # True once the broker is known to work, and one receipt request can cover all the unconfirmed reports.
+        self._is_caught_up = False
         self._min_interval_seconds: float = 0
         self._broker_pause_seconds: float = BROKER_RETRY_SECONDS
 
@@ -54,7 +58,7 @@ class ReceiptTracker:
         """Keep a copy of a report that the broker has accepted."""
         if (number := self._unconfirmed.add(report)) is not None:
             self._queued_at[number] = time.monotonic()
-        while len(self._queued_at) > len(self._unconfirmed):  # a full spool has dropped its oldest
+        while len(self._queued_at) > len(self._unconfirmed):  # the spool was full, and dropped its oldest reports
             del self._queued_at[next(iter(self._queued_at))]
 
     def request_if_due(self) -> None:
@@ -81,14 +85,15 @@ class ReceiptTracker:
             self._apply_receipt(result, result.outcome)
         elif isinstance(result.outcome, Unauthorized):
             self._min_interval_seconds = 0
-            # The next report then goes by HTTP(S) and is refused, which makes the agent enrol again.
+            # Send the next report by HTTP(S). The server will refuse it, which makes the agent enrol again.
             self._uplink.pause_broker(0)
         elif isinstance(result.outcome, MessageRejected):
             # An older server has no receipts, and will never confirm these reports.
             self._min_interval_seconds = MAX_WAIT_SECONDS
             for number in result.numbers:
                 self._forget(number)
-        if len(self._unconfirmed) == unconfirmed:  # in an outage each request names more reports, so ask less often
+        # Nothing was confirmed, as in an outage. Each request then lists more reports than the last, so ask less often.
+        if len(self._unconfirmed) == unconfirmed:
             backoff_seconds = RECEIPT_SECONDS * len(result.numbers) / MAX_RECEIPT_REPORTS
             self._min_interval_seconds = max(self._min_interval_seconds, backoff_seconds)
 

@@ -11,7 +11,8 @@ from gpulse.agent.errors import AgentError
 
 logger = logging.getLogger(__name__)
 
-# The most spooled reports sent after each new one. After an outage, every node returns with a backlog at once.
+# How many spooled reports may follow each new report. The limit protects the server after an outage, when every node
+# returns with a backlog at once.
 BACKLOG_PER_REPORT = 50
 _MAX_BACKLOG_DEFERRALS = 5
 _CLOSE_SECONDS = 1
@@ -42,9 +43,9 @@ class ReportSender:
             self._spool.add(superseded)
 
     def close(self) -> None:
-        """Stop the thread and spool undelivered reports.
+        """Stop the thread, and spool the undelivered reports.
 
-        If one was delivered after all, the server ignores the duplicate.
+        If a spooled report did reach the server, the server ignores the duplicate.
         """
         with self._changed:
             self._closing = True

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 MAX_SPOOL_BYTES = 64 * 1024 * 1024
 MAX_IN_MEMORY_BYTES = 2 * 1024 * 1024
-UNCONFIRMED_DIR = "unconfirmed"  # a second spool inside the first, for reports that the broker has accepted
+UNCONFIRMED_DIR = "unconfirmed"  # a subdirectory for reports that the broker accepted but the server has not confirmed
 _BLOCK_BYTES = 4096
 
 
@@ -32,7 +32,7 @@ class Spool:
         self.directory = directory
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
-        self._sizes: dict[int, int] = {}  # by number, oldest first
+        self._sizes: dict[int, int] = {}  # each report's size by its number, oldest first
         self._in_memory: dict[int, bytes] = {}
         self._in_memory_bytes = 0
         self._warned: set[str] = set()

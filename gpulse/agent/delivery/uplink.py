@@ -39,7 +39,10 @@ def is_broker_url(url: str) -> bool:
 
 
 def has_celery_extra() -> bool:
-    """Return whether the packages for reporting through a broker are installed. It imports them, which costs memory."""
+    """Return whether the packages for reporting through a broker are installed.
+
+    The check imports the packages, which costs memory.
+    """
     try:
         for name in ("celery", "kombu", "redis"):
             importlib.import_module(name)  # `find_spec` would raise ValueError for kombu once that is imported
@@ -61,10 +64,11 @@ class Uplink:
         self._broker: CeleryTransport | None = None
         self._broker_url: str | None = None
         self._broker_retry_at = 0.0
-        self._broker_pause_seconds: float | None = None  # set until HTTP(S) has taken a report
+        # Set while the broker is paused: how long the pause goes on once the server accepts a report by HTTP(S).
+        self._broker_pause_seconds: float | None = None
         self._is_key_refused = False
         self._failures: dict[str, type[Exception]] = {}
-        self.is_busy = False  # whether the last report met a long queue or a slow response
+        self.is_busy = False  # whether the last report found a long broker queue or a slow server
 
     def enrol_if_due(self) -> None:
         """Enrol if an attempt is due. Raises AgentError if the token is refused and there is no stored key."""
@@ -152,7 +156,7 @@ class Uplink:
             self.pause_broker(0)
             return DeliveryStatus.FAILED
         except TransportError as error:
-            # The broker may recover before the server does.
+            # HTTP(S) failed too, so let the next report try the broker, which may recover before the server does.
             self._broker_retry_at, self._broker_pause_seconds = 0.0, None
             self._log_failure("server", error, "Reports are kept on disk until the server takes them")
             return DeliveryStatus.FAILED

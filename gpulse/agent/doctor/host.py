@@ -17,7 +17,7 @@ from gpulse.agent.supervisors.docker_api import DockerApi, DockerError
 from gpulse.agent.supervisors.journalctl import Journalctl, JournalError
 
 _MAX_USUAL_UNCONFIRMED = 100
-_HOST_PID_NAMESPACE = "pid:[4026531836]"  # a fixed inode number in the kernel
+_HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the host's PID namespace this fixed inode number
 _HIDEPID = re.compile(r" - proc \S+ \S*hidepid=(?!0|off)")
 _MAX_FILES = 1000
 
@@ -34,7 +34,7 @@ def check_processes(proc: ProcFs) -> Iterator[CheckResult]:
             f"it {'is not' if namespace else 'may not be'} the host's, so GPU processes may not be matched to engines"
         )
         yield warning("pid namespace", detail, "Run the container with --pid=host, or the pod with hostPID: true.")
-    # Pid 1 stands for other users' processes: it always exists, and usually belongs to root.
+    # Use pid 1 to test access to other users' processes: it always exists, and usually belongs to root.
     if not proc.text(1, "stat"):
         cause = "hidepid" if _HIDEPID.search(read_text(proc.root / "self/mountinfo")) else "something"
         fix = "Add the agent's user to the group in /proc's gid= option, and take ProtectProc= out of its unit."

@@ -35,7 +35,7 @@ def check_reachable(check: str, url: str) -> tuple[CheckResult, float | None]:
     skew = None
     with contextlib.suppress(ValueError, OverflowError):
         server_time = parsedate_to_datetime(response.date or "").timestamp()
-        # The smallest skew consistent with the round trip.
+        # The server read its clock at some point during the request, so take the smallest skew that this allows.
         skew = min(max(server_time, requested_at), time.time()) - server_time
     if (response.status, response.body.strip()) == (200, b"ok"):
         return ok(check, f"{url} responds{', with a trusted certificate' * url.startswith('https')}"), skew

@@ -1,4 +1,4 @@
-"""Connects to Redis for the node's and the server's checks. On a node, importing it needs the `celery` extra."""
+"""Connects to Redis for the node's and the server's checks. On a node, this module needs the `celery` extra."""
 
 from urllib.parse import unquote, urlsplit
 

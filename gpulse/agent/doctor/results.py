@@ -44,7 +44,8 @@ def problem(check: str, detail: str, fix: str) -> CheckResult:
 def run_checks(checks: Mapping[str, DoctorCheck], deadline_seconds: float = DEADLINE_SECONDS) -> list[CheckResult]:
     """Run all checks concurrently, and return their results in order.
 
-    A check that misses the deadline is abandoned and reported as a problem. Its results up to then are kept.
+    A check that misses the deadline is abandoned and reported as a problem. The results that it had already produced
+    are kept.
     """
     results_by_check: dict[str, list[CheckResult]] = {name: [] for name in checks}
 

@@ -1,4 +1,7 @@
-"""Counts the OOM kills in an engine's cgroup, and attributes to the engine only those that must have been its own."""
+"""Counts the OOM kills in an engine's cgroup.
+
+A kill is attributed to the engine only if the victim must have been one of the engine's processes.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -13,8 +16,8 @@ from gpulse.agent.procfs import ProcFs, list_directory, read_counter, read_text
 # How long an OOM kill stays relevant. A server can take this long to notice that its engine core was killed, and exit.
 OOM_EVIDENCE_SECONDS = 180
 _MEMBERSHIP = re.compile(r"^\d+:([^:]*):(.*)$", re.MULTILINE)
-# Cgroups that never count as exclusive: people run anything in them, and the agent misses a process that lives only
-# between two scans.
+# Cgroups that never count as exclusive to an engine. People run anything in them, and the agent would not see a process
+# that starts and is killed between two scans.
 _ALWAYS_SHARED = re.compile(r"/|.*/(?:session-[^/]*\.scope|init\.scope|(?:sshd?|crond?)\.service)|/user\.slice")
 _HELPER_PROGRAMS = {"tee", "cat", "logger", "ts", "sleep", "tail", "tini", "dumb-init", "docker-init", "catatonit"}
 _NO_LIMIT_BYTES = 2**60  # cgroup v1 writes a huge number for "no limit"
@@ -30,12 +33,12 @@ class Cgroup(BaseModel):
     name: str  # as the kernel log spells it
     root: Path
     version: int
-    inode: int | None = None  # systemd makes a new cgroup of the same name when it restarts a service
+    inode: int | None = None  # tells this cgroup from the one of the same name that systemd makes on a restart
     kills: int | None = None
     limit_bytes: int | None = None
-    exclusive: bool = False  # it holds only the engine's processes, their ancestors and helper programs
+    exclusive: bool = False  # the cgroup holds only the engine's processes, their ancestors and helper programs
     siblings: dict[str, int] = {}  # the kill count of each sibling cgroup, and the parent's under "."
-    unclaimed: int = 0  # kills counted in the last scan, when no process had exited yet
+    unclaimed: int = 0  # kills counted in the last scan, before any of the engine's processes had exited
     own_kills: list[tuple[float, int]] = []  # the time and count of each of the engine's recent kills
 
     @classmethod
@@ -73,7 +76,8 @@ class Cgroup(BaseModel):
             increase = 0
         elif kills or not self.exclusive:
             increase = 0
-        # The counter rises before the victim exits, so a scan can fall between the two.
+        # The counter rises before the victim exits, and a scan can fall between the two. So a kill stays in `unclaimed`
+        # for one scan, in case one of the engine's processes then exits.
         if lost_process and increase + self.unclaimed:
             self.own_kills.append((now, increase + self.unclaimed))
         self.unclaimed = 0 if lost_process else increase
@@ -81,8 +85,9 @@ class Cgroup(BaseModel):
         self.exclusive = exclusive
 
     def kills_of_engine(self) -> int | None:
-        """Return the engine's recent OOM kills, or None if kills cannot be seen or told apart from other processes'
-        kills.
+        """Return the number of recent OOM kills of the engine's processes.
+
+        Return None if the counter cannot be read, or if the kills that it counts could be of other processes.
         """
         count = sum(number for _, number in self.own_kills)
         return count if count or (self.exclusive and self._own_count() is not None) else None
@@ -101,7 +106,7 @@ class Cgroup(BaseModel):
     def _limit(self) -> int | None:
         """Return the lowest memory limit of the cgroup and its ancestors.
 
-        A pod's limit is on its containers' parent.
+        Ancestors matter because Kubernetes sets a pod's limit on the parent of its containers' cgroups.
         """
         file = "memory.max" if self.version == 2 else "memory.limit_in_bytes"
         directories = [
@@ -139,6 +144,6 @@ class Cgroup(BaseModel):
         before = self.siblings
         after = self._read_siblings() if before else {}
         if not after or before.keys() - after.keys():
-            return 0  # a sibling was removed at the same time, and the kill may have been in that one
+            return 0  # a sibling cgroup was removed too, and the kill may have happened there
         elsewhere = sum(count - before.get(name, 0) for name, count in after.items() if name != ".")
         return max(0, after["."] - before["."] - elsewhere)

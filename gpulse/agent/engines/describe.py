@@ -57,7 +57,7 @@ def with_network(
 ) -> Engine:
     """Return the engine with its current port, listening state and routes.
 
-    `shares_port` means that another engine has the same port number, so an open port may belong to that engine.
+    `shares_port` means that another engine has the same port number, so an open port may belong to the other engine.
     """
     port = engine.port or (None if engine.flags_complete else _only_open_port(proc, engine.pid))
     open_ports = cache.on_port(port) if port else None

@@ -8,7 +8,7 @@ from gpulse.agent.procfs import ProcFs, read_text
 from gpulse.common.text import decode_text
 
 _MAX_LINKS = 40
-# Start times are counted from a boot time that is rounded to a second.
+# A process's start time is inexact, because it is counted from a boot time that is rounded to a second.
 _CLOCK_SLACK_SECONDS = 2
 
 
@@ -19,7 +19,8 @@ class ProcessFiles:
         self._root: Path | None = proc.path(pid, "root")
         # `effective_ids` makes the check count capabilities that a systemd unit grants to a non-root user.
         if not os.access(self._root, os.X_OK, effective_ids=True):
-            # The process belongs to another user. Its paths are valid for the agent only if both have the same mounts.
+            # The process belongs to another user, so its root is closed to the agent. The agent can use its own root
+            # instead only if both have the same mounts.
             mounts = proc.text(pid, "mountinfo")
             self._root = Path("/") if mounts and mounts == read_text(proc.root / "self/mountinfo") else None
 

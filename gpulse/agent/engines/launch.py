@@ -18,7 +18,7 @@ _MAX_GPUS = 64
 
 @dataclass(frozen=True)
 class ObservedEngine:
-    """One engine as found by a scan, with its launch facts."""
+    """One engine as found by a scan, with the `LaunchFacts` that explain its memory use."""
 
     engine: Engine
     facts: LaunchFacts | None
@@ -40,7 +40,9 @@ class TrackedLaunch(BaseModel):
     anchor_pid: int  # the launch ends when this process exits
     anchor_ticks: int
     members: dict[int, LaunchProcess] = {}  # by pid, including processes that exited recently
-    version_is_logged: bool = False  # an earlier launch's banner may be read before this one has printed its own
+    # True if the version came from the log. A later banner may then replace it, because the first banner read can be an
+    # earlier launch's.
+    version_is_logged: bool = False
     was_ready: bool | None = None
     cards: dict[str, GpuBeforeExit] = {}  # by GPU UUID
     cgroup: Cgroup | None = None
@@ -71,8 +73,8 @@ class TrackedLaunch(BaseModel):
     def note_kills(self, kills: Sequence[KernelOomKill], now: float) -> None:
         """Keep the kernel's log lines for OOM kills of this launch's processes.
 
-        A kill matches by pid or by an exclusive cgroup, because a worker may be killed before the agent has seen it, or
-        be known to the agent only by its pid in a container.
+        A kill matches by pid, or by cgroup if only this engine runs in the cgroup. The pid is not enough, because a
+        worker may be killed before the agent has seen it, or be known to the agent only by its pid in a container.
         """
         cgroup = self.cgroup.name if self.cgroup and self.cgroup.exclusive else None
         lost_process = any(member.gone_at == now for member in self.members.values())

@@ -25,7 +25,7 @@ def read_config(launch: Launch, environment: Mapping[str, str], files: ProcessFi
 
 
 def architecture_and_quantization(launch: Launch, config: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    # With overrides, the engine's effective config may differ from the file.
+    # If a flag overrides the model's config, the file may not describe the model that the engine loaded.
     if any(flag.startswith(_OVERRIDES) for flag in launch.flags):
         return None, None
     try:

@@ -25,7 +25,7 @@ class ModelFiles(BaseModel):
     is_final: bool = False
 
     def refresh(self, proc: ProcFs, root: Process, engine: Engine, now: float) -> None:
-        """Read the model's files again, until both facts are known or the download window has passed."""
+        """Read the model's files again, until its config and weight size are known or the download time is up."""
         if self.is_final or not engine.model:
             return
         is_starting = engine.listening is False

@@ -46,7 +46,7 @@ def listeners(proc: ProcFs, pid: int) -> list[Listener] | None:
             with proc.path(pid, f"net/{table}").open() as lines:
                 next(lines, None)
                 for fields in map(str.split, lines):
-                    # Listeners come first, and a busy host has a great many connections after them.
+                    # The file lists listening sockets first. Stop there, since a busy host has very many connections.
                     if fields[3] != _LISTEN:
                         break
                     address, _, port = fields[1].partition(":")

@@ -63,7 +63,7 @@ class OrphanFinder:
     def _is_detached(self, process: Process) -> bool:
         ancestors = list(self._table.ancestors(process.pid))
         if survivor := self.survivors.get(process.pid):
-            # The root is still an ancestor when a program hosts several engines and outlives one of them.
+            # The launch's root process is still an ancestor if it hosts several engines and outlives one of them.
             return all(ancestor.pid != survivor.root_pid for ancestor in ancestors)
         if not _is_worker(process) or any(ancestor.command == "raylet" for ancestor in ancestors):
             return False

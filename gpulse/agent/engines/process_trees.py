@@ -8,7 +8,7 @@ from gpulse.agent.process_table import ProcessTable
 from gpulse.agent.procfs import Process
 
 _CORE_TITLES = {"VLLM::EngineCore": "vllm", "sglang::scheduler": "sglang", "sglang::data_parallel_controller": "sglang"}
-# Process titles of Python programs that can host an engine, and have overwritten their command line.
+# Process titles of Python programs that can embed an engine, and that overwrite their command line with the title.
 _HOST_TITLES = ("VLLM::APIServer", "ray::")
 
 
@@ -62,12 +62,15 @@ class ProcessTreeFinder:
                     self._servers.add(pid)
 
     def _is_forked_worker(self, process: Process) -> bool:
-        """Return whether the process only inherited a server's command line, which it keeps even as an orphan."""
+        """Return whether the process is a worker that only inherited a server's command line.
+
+        Such a worker keeps that command line even after the server has exited.
+        """
         parent = self._table.processes.get(process.parent)
         return process.forked or (parent is not None and parent.arguments == process.arguments)
 
     def _is_host(self, host: Process, core: Process) -> bool:
         if any(ancestor.pid in self._servers for ancestor in self._table.ancestors(core.pid)):
             return False
-        # A Python supervisor may adopt an orphaned core, but the core does not join the supervisor's process group.
+        # Require the same process group. A Python supervisor that only adopted an orphaned core is in another group.
         return host.group == core.group and (is_python(host) or host.arguments[0].startswith(_HOST_TITLES))

@@ -1,4 +1,4 @@
-"""Requests the version from a listening engine when neither its files nor its log give it. No API key is sent."""
+"""Asks a listening engine for its version, if neither its files nor its log give the version. No API key is sent."""
 
 import contextlib
 import http.client
@@ -64,7 +64,7 @@ def _connection(engine: Engine) -> http.client.HTTPConnection:
     host, port = local_address(engine)
     if "ssl-certfile" not in engine.flags:
         return http.client.HTTPConnection(host, port, timeout=DEADLINE_SECONDS)
-    # The certificate is not verified: it will not name this address, and the request holds no secret.
+    # The certificate is not verified, because it would not match the local address and the request holds no secret.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname = False
     tls.verify_mode = ssl.CERT_NONE

@@ -92,7 +92,7 @@ class EngineTracker:
         # Read the kernel log after the scan, so that it already has the kill of any process that the scan found gone.
         for event in self._oom_kills.new_events(now):
             self._emit(self._with_owner(event))
-        # New kills are not found by time, because the clock can step.
+        # Find new kills by comparing with the known ones, not by timestamp, because the clock can jump.
         kills = [kill for kill in self._oom_kills.kills if kill not in self._known_kills]
         self._known_kills = set(self._oom_kills.kills)
         ended = [launch for launch in self._launches.values() if not self._is_running(launch)]

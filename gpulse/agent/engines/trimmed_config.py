@@ -12,7 +12,7 @@ _KEY = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
 _UNWANTED_KEY = re.compile(r"(?i)id2label|label2id|auto_map|task_specific_params|(?:^|_)(?:path|dir|file|url)s?$")
 _TEXT_KEY = re.compile(r"(?i)token$|key$|secret|password|prompt|template|name$")
 _IDENTIFIER = re.compile(r"(?:re:)?[\w.*+$-]{1,64}", re.ASCII)
-_LAYER_PATTERN = re.compile(r"[A-Z*-]{1,512}")  # a letter for each layer
+_LAYER_PATTERN = re.compile(r"[A-Z*-]{1,512}")  # a layer pattern, which has one letter for each layer
 _LAYER_LISTS = ("layer_types", "layers_block_type")
 _MAX_LAYERS = 512
 # Pairs of (maximum depth, maximum list length), tried in order until the JSON fits. A list is never truncated.

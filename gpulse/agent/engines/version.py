@@ -12,8 +12,8 @@ from gpulse.agent.procfs import Process, ProcFs, list_directory
 _DIST_INFO = {
     "vllm": re.compile(r"vllm(?:_cpu|_tpu)?-(\d[\w.+!]*)\.dist-info"),
     "sglang": re.compile(r"sglang-(\d[\w.+!]*)\.dist-info"),
-    # TGI's version is that of its router, which is not Python. The shards' package has its own numbering, so the
-    # pattern captures nothing.
+    # This pattern recognises TGI but captures no version. TGI's version is that of its router, which is not a Python
+    # package, and the shards' package is numbered differently.
     "tgi": re.compile(r"text_generation_server-()\d[\w.+!]*\.dist-info"),
 }
 _ASSIGNMENT = re.compile(r"""^(__version__|cuda)\b[^=\n]{0,40}= ['"]([\w.+]{1,60})['"]""", re.MULTILINE)

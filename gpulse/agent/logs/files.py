@@ -18,7 +18,7 @@ class LogPosition(NamedTuple):
     path: str
     file: FileId
     offset: int
-    # A CRC of the bytes before the offset, since a file can be truncated and grow past it between two polls.
+    # A CRC of the bytes before the offset. It reveals a file that was truncated and regrew between two polls.
     fingerprint: int
 
 

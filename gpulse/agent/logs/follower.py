@@ -26,8 +26,8 @@ _SERVER_PREFIX = re.compile(r"\(APIServer pid=(\d{1,9})\)")
 class LogFollower:
     """Reads one launch's lines from a log file.
 
-    Everything appended while the engine runs belongs to it. Earlier and later lines belong to it only if their content
-    shows that.
+    Everything appended while the engine runs belongs to the launch. A line from before or after that time is included
+    only if its content shows that it is from this launch.
     """
 
     def __init__(
@@ -48,9 +48,10 @@ class LogFollower:
         self._last_stat = (-1, -1)
         self._server_pids: set[int] = set()
         self._has_opened = False
-        # The earliest offset at which the launch may begin; None once it has been searched from.
+        # The earliest offset at which the launch may begin; None once the search for start-up lines has run.
         self._earliest: int | None = 0
-        # Once true, an engine's start-up banner belongs to the next launch.
+        # True once the launch is past its first lines. A start-up banner logged after its exit is then the next
+        # launch's.
         self._is_under_way = bool(identifiers.saved_marks)
 
     def begin(self, start: LogPosition | None, with_history: bool) -> None:
@@ -95,7 +96,7 @@ class LogFollower:
         offset = self.mark.offset
         if not self.file.holds(self.mark):
             if not alive or not self._is_alive():
-                self.finished = True  # the next launch has truncated it
+                self.finished = True  # the next launch has truncated the file
                 return
             offset, self._decoder = 0, LineDecoder()
         if size - offset > _MAX_READ_BYTES:
@@ -144,7 +145,7 @@ class LogFollower:
         self._has_opened = self._has_own_pid(line) and self.identifiers.has_unique_pids
 
     def _is_first_own_line(self, line: str) -> bool:
-        """Return whether this launch's lines start here, after those of a launch that no scan saw."""
+        """Return whether this is the launch's first line, after the lines of an earlier launch that no scan saw."""
         return (
             self.identifiers.has_unique_pids
             and self._has_own_pid(line)
@@ -159,7 +160,8 @@ class LogFollower:
         return self._is_under_way and bool(_OPENING.search(line))
 
     def _add_earlier_line(self, line: str) -> None:
-        # The engine was alive after this line, so an out-of-memory error without its pid may be from an earlier launch.
+        # The engine was still alive after this line. So an out-of-memory error that lacks the engine's pid may be from
+        # an earlier launch, and the lines up to it are discarded.
         if is_out_of_memory(line) and not (self.identifiers.has_unique_pids and self._has_own_pid(line)):
             self.digest = LogDigest(MAX_LOG_LINES)
         else:

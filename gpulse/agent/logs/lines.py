@@ -14,7 +14,8 @@ _PROGRESS_BAR = re.compile(r"\d%.{0,20}\||it/s\]|s/it\]")
 class LineDecoder:
     """Turns chunks of a log into lines.
 
-    A line whose start was missed is dropped, because without its start the log filter could not recognise a prompt.
+    A line whose start was missed is dropped. The filter that removes users' prompts from log text needs the start of a
+    line to recognise a prompt.
     """
 
     def __init__(self, mid_line: bool = False) -> None:

@@ -27,7 +27,10 @@ class EngineIdentifiers:
 
     @property
     def has_unique_pids(self) -> bool:
-        """Return whether the pids in the log identify this launch. In a container, every launch has the same pids."""
+        """Return whether the pids in the log identify this launch.
+
+        In a container they do not, because every launch there has the same pids.
+        """
         return self.pids == self.inner_pids
 
 
@@ -49,9 +52,9 @@ class LogHints:
 class MatchStrength(IntEnum):
     """The evidence that a file is an engine's log, weakest first."""
 
-    GREW = 1  # it is the only unclaimed file that grew while the engine ran
-    NAMED = 2  # it has the engine's container id, pids or port
-    OUTPUT = 3  # it is the engine's stdout or stderr
+    GREW = 1  # the file is the only unmatched one that grew while the engine ran
+    NAMED = 2  # the file has the engine's container id, pids or port
+    OUTPUT = 3  # the file is the engine's stdout or stderr
 
 
 @dataclass(frozen=True)

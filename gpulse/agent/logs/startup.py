@@ -20,15 +20,17 @@ _MAX_OPENINGS_TRIED = 200
 
 class StartupLineCollector:
     def __init__(self) -> None:
-        self._earlier: list[str] = []  # written before the agent looked, so possibly from another launch
+        # Lines from before the agent began to follow the file. They may be from another launch.
+        self._earlier: list[str] = []
         self._earlier_has_opening = self._earlier_is_complete = False
         self._followed: list[str] = []
         self._is_complete = False
 
     def look_back(self, file: LogFile, identifiers: EngineIdentifiers, floor: int, end: int) -> None:
-        """Search the file between `floor` and `end` for start-up lines that were written before the agent looked.
+        """Search between offsets `floor` and `end` for start-up lines written before the agent followed the file.
 
-        If no opening is within the search range, the launch's lines may still be at `floor`, so read from there.
+        The search covers only the last `SEARCH_BYTES`. If it finds no opening, the launch's start-up lines may be
+        further back, so they are read from `floor`.
         """
         opening = _last_opening(file, identifiers, max(floor, end - SEARCH_BYTES), end)
         self._earlier_has_opening = opening is not None
@@ -44,7 +46,7 @@ class StartupLineCollector:
             _keep_if_relevant(self._earlier, line)
 
     def add(self, line: str, identifiers: EngineIdentifiers) -> None:
-        """Take a line that was written while the engine was running."""
+        """Process a line that was written while the engine was running."""
         if self._is_complete:
             return
         if is_opening(line, identifiers.engine.kind) and not _is_from_other_process(line, identifiers):
@@ -62,7 +64,7 @@ class StartupLineCollector:
             for line in self._earlier
             if is_sure or (identifiers.has_unique_pids and _has_own_pid(line, identifiers))
         ]
-        # Pids are checked only now: a worker prints its first lines before the agent has seen it.
+        # Pids are checked here, not in `add`, because a worker prints its first lines before a scan has found it.
         return [
             line
             for line in (*earlier, *self._followed)

@@ -33,7 +33,8 @@ class _EngineLogs:
     # Where each file ended before this launch. A file that is not listed was created during the launch.
     starts: dict[FileId, LogPosition]
     has_history: bool  # the launch began before the agent's first scan, so `starts` lie partway through it
-    inherited: set[FileId] = field(default_factory=set)  # files in which this launch starts where another one ended
+    # Files in which this launch's lines start where an exited launch's lines ended.
+    inherited: set[FileId] = field(default_factory=set)
     strength: MatchStrength | None = None
     followers: list[LogFollower] = field(default_factory=list)
 
@@ -44,7 +45,7 @@ class LogWatcher:
         self._proc = proc
         self._logs: dict[str, _EngineLogs] = {}
         self._files: dict[str, os.stat_result] = {}
-        self._end_positions: dict[FileId, LogPosition] | None = None  # as of the previous scan
+        self._end_positions: dict[FileId, LogPosition] | None = None  # where each file ended at the last scan
         self._sizes_and_mtimes: dict[FileId, tuple[int, int]] = {}
         self._hints: dict[FileId, LogHints] = {}
         self._unreadable: set[str] = set()
@@ -63,7 +64,7 @@ class LogWatcher:
             known = set(self._logs)
             exited = [self._track(identifiers, ends) for identifiers in ended]
             logs = [self._track(identifiers, ends) for identifiers in living]
-            # An engine that has just ended is read first, so that its successor starts where it stopped.
+            # Read exited engines first, so that a restarted engine's lines start where the exited one's ended.
             if exited:
                 new_engines = [log for log in logs if log.identifiers.engine.id not in known]
                 self._bind_all([*exited, *(log for log in logs if log not in new_engines)], new_engines)
@@ -158,7 +159,10 @@ class LogWatcher:
         return log
 
     def _bind_all(self, logs: list[_EngineLogs], new_engines: list[_EngineLogs]) -> None:
-        """Match files to `logs`. `new_engines` get no files yet, but a file that may be theirs is not given away."""
+        """Match files to the engines in `logs`.
+
+        `new_engines` get no files yet, but a file that may belong to one of them is not matched to another engine.
+        """
         for log in logs:
             if log.strength != MatchStrength.OUTPUT and (paths := self._output_files(log.identifiers)):
                 self._bind(log, MatchStrength.OUTPUT, paths)
@@ -247,8 +251,9 @@ class LogWatcher:
         log.followers, log.strength = [], None
 
     def _pass_to_successors(self, exited: list[_EngineLogs], living: list[_EngineLogs]) -> None:
-        """Make the running engines start after the exited engines' last lines, whichever files they are matched to
-        later.
+        """Make each running engine skip the lines that the exited engines wrote.
+
+        The start positions are recorded for every running engine, because its files may be matched only later.
         """
         if not all(follower.finished for log in exited for follower in log.followers):
             time.sleep(GRACE_SECONDS)
@@ -271,5 +276,5 @@ class LogWatcher:
 
 def _poll(log: _EngineLogs) -> None:
     for follower in log.followers:
-        with contextlib.suppress(OSError):  # a network mount that has gone stale
+        with contextlib.suppress(OSError):  # a network mount may have gone stale
             follower.poll()

@@ -155,7 +155,8 @@ class NvmlDevice:
     def _remapped_rows(self) -> Fields:
         rows = self._get("RemappedRows")
         if rows is None:
-            # Before Ampere, a GPU retires pages instead of remapping rows. A pending retirement needs the same reset.
+            # Before Ampere, a GPU retires pages instead of remapping rows. A pending retirement needs a GPU reset, as a
+            # pending remap does.
             pending = self._get("RetiredPagesPendingStatus")
             return {"remap_pending": None if pending is None else bool(pending)}
         return {
@@ -187,7 +188,7 @@ class NvmlDevice:
         if compute is None:
             return None
         graphics = self._first(("GraphicsRunningProcesses_v3", "GraphicsRunningProcesses_v2")) or []
-        # A process in both lists has the same memory in each.
+        # A process that is in both the compute and the graphics list shows the same memory in each.
         computing = {process.pid for process in compute}
         return [
             {

@@ -65,7 +65,7 @@ class NvmlSession:
             yield {"identity": device.identity()}
             self._register_for_xids(index, handle)
             fields = device.memory()
-            # A GB10 has no memory figures, and a MIG parent may withhold them. Any other error is a fault.
+            # A GB10 has no memory figures, and a GPU in MIG mode may withhold them. Any other error is a fault.
             if call.last_error not in {*_UNSUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION}:
                 failure = call.last_error
             else:
@@ -107,9 +107,10 @@ def _address(handle: Any) -> int | None:
 
 def main() -> None:
     if sys.platform == "linux":
-        # A child that hangs in the driver would not notice that its input has closed.
+        # Have the kernel kill this process when the agent exits. If it hung in the driver, it would not notice that its
+        # input had closed.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # The library sometimes prints, so the responses get a descriptor of their own.
+    # NVML sometimes prints to stdout, so send the responses on a separate descriptor and point stdout at stderr.
     responses = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     session = NvmlSession()

@@ -44,8 +44,8 @@ class GpuInventory:
                 _KnownGpu(uuid=uuids[index]) if index in uuids else _pop_match(unseen, index, fields.get("pci_bus_id"))
             )
             identity = self._known.get(known.uuid, known).model_dump() if known else {}
-            # A GPU that has never reported its UUID is named after the node, so that two nodes never claim the same
-            # GPU.
+            # A GPU that has never reported its UUID gets an id that includes the node's name, so that the id cannot
+            # clash with one from another node.
             uuid = known.uuid if known else f"{self._node[:100]}:gpu-{index}"
             known_fields = {name: value for name, value in fields.items() if value is not None}
             gpus.append(gpu := _validate(identity | known_fields | {"uuid": uuid, "index": index}))

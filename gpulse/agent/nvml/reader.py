@@ -50,7 +50,7 @@ class NvmlReader:
             return reading
         has_failed_gpu = any("status" in gpu for gpu in reading.gpus.values())
         if has_failed_gpu and self._child and time.monotonic() > self._opened_at + _REOPEN_SECONDS:
-            # After a reset, or once a container has its devices back, only a new session can open the GPU.
+            # After a GPU reset, or once a container has its devices back, only a new NVML session can open the GPU.
             self._end_child()
             again = self.read()
             again.xids += reading.xids
@@ -83,7 +83,9 @@ class NvmlReader:
         reading.driver, reading.count = header["driver"], header["count"]
         reading.xids += [(index, xid) for index, xid in header["xids"]]
         for index in range(header["count"]):
-            if index in self._child.skipped:  # a late response belongs to an earlier request, which skipped other GPUs
+            # Use the skip list of the request that the child is responding to. A late response is to an earlier
+            # request, whose list may differ from the current one.
+            if index in self._child.skipped:
                 continue
             if not self._read_gpu(self._child, index, reading.gpus.setdefault(index, {})):
                 self._end_child()
@@ -127,7 +129,7 @@ class NvmlReader:
             header = _failure("error", "the NVML reader ended unexpectedly")
         self._awaiting_driver = self._driver_hung = False
         if header["driver"].get("status") in ("mismatch", "error"):
-            self._end_child()  # only a new process loads a library that has been replaced
+            self._end_child()  # only a new process can load an NVML library that has been replaced
         return header
 
     def _start_retry(self) -> None:

@@ -101,7 +101,8 @@ class _TargetProbes:
             self._identified_at = None  # the server may come back with another version or model
         self._model = _model_to_probe(check, self._identity)
         fields = check.model_copy(update={"identity": self._identity}).model_dump(mode="json")
-        if metrics := fields["metrics"]:  # the identity is sent every time, since the server may have missed a report
+        # Send the engine's identity with every result, since the gpulse server may have missed a report.
+        if metrics := fields["metrics"]:
             metrics["loads"] = dict(list(metrics["loads"].items())[:MAX_LOADS])
         self._check = RelayedCheck(at=time.time(), **fields)
 
@@ -128,7 +129,8 @@ class _TargetProbes:
 def _model_to_probe(check: HealthCheck, identity: ServerIdentity | None) -> str | None:
     """Return the model for a generation probe, or None if no probe should be sent.
 
-    The rules are those of `probe: auto`: a gateway's tokens may cost money, and a sleeping engine must not be woken.
+    As with an endpoint's `probe: auto` setting, a gateway is not probed because its tokens may cost money, and a
+    sleeping engine is not probed because it must not be woken.
     """
     if not (identity and identity.models and identity.is_free_to_probe):
         return None
@@ -138,7 +140,7 @@ def _model_to_probe(check: HealthCheck, identity: ServerIdentity | None) -> str 
 
 class LocalProber:
     def __init__(self, interval_seconds: float, generates: bool) -> None:
-        logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs each request
+        logging.getLogger("httpx").setLevel(logging.WARNING)  # httpx would log each request
         self._interval_seconds = min(interval_seconds, _MAX_INTERVAL_SECONDS)
         self._generates = generates
         self._probes: dict[LocalTarget, _TargetProbes] = {}

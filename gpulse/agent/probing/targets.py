@@ -54,7 +54,7 @@ class LocalTargetFinder:
             is_local = is_loopback(host_and_port(url)[0])
             if is_local:
                 self._last_used_at[url] = now
-            # Until the engine listens, its port may belong to another program, which must not receive the key.
+            # Until the engine listens, its port may belong to another program, which must not receive the API key.
             if engine.listening:
                 launch = (engine.id, engine.pid)
                 self._keys[launch] = keys[launch] if launch in keys else self._api_key(engine)
@@ -78,7 +78,7 @@ class LocalTargetFinder:
 def _url_of(engine: Engine) -> str | None:
     """Return the engine's local URL, or None if it has no route or serves TLS.
 
-    A TLS certificate would not name the local address.
+    An engine that serves TLS is not probed, because its certificate would not match the local address.
     """
     if not engine.routes or "ssl-certfile" in engine.flags:
         return None

@@ -19,7 +19,8 @@ _POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 class _PodDevices(BaseModel):
     pod: str = Field(alias="PodUID")
     resource: str = Field(alias="ResourceName")
-    devices: dict[str, list[str]] | list[str] | None = Field(None, alias="DeviceIDs")  # by NUMA node since 1.20
+    # Keyed by NUMA node since Kubernetes 1.20.
+    devices: dict[str, list[str]] | list[str] | None = Field(None, alias="DeviceIDs")
 
     @property
     def device_ids(self) -> list[str]:
@@ -70,7 +71,8 @@ class KubeletReader:
     def _living_pods(self, processes: Mapping[int, Process]) -> set[str]:
         """Return the UIDs of the pods that have a process.
 
-        A pod's sandbox process runs even while its containers wait or crash. Each process's cgroup is read only once.
+        This includes a pod whose containers are waiting or crashing, because its sandbox process still runs. Each
+        process's cgroup is read only once.
         """
         keys = [(process.pid, process.start_ticks) for process in processes.values() if process.parent != 2]
         self._pods = {key: self._pods[key] if key in self._pods else self._pod_of(key[0]) for key in keys}

@@ -25,6 +25,9 @@ class SchedulerReader:
         ]
 
     def unread(self) -> list[Scheduler] | None:
-        """Return the known schedulers marked as uncertain, for a report whose process scan timed out."""
+        """Return the known schedulers, with their allocations marked as uncertain.
+
+        This is for a report whose process scan timed out.
+        """
         doubt = "the agent could not read the node's processes in time"
         return [Scheduler(name=scheduler.name, doubt=doubt) for scheduler in self.schedulers or []] or None

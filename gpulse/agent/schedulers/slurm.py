@@ -66,7 +66,7 @@ class SlurmReader:
         return allocations
 
     def _indexes_agree(self, state: scontrol.SlurmNode, gpus: Sequence[Gpu]) -> bool:
-        """Return whether Slurm's GPU indexes mean the same GPUs under either numbering.
+        """Return whether the indexes that Slurm has allocated name the same GPUs in both possible numberings.
 
         Depending on gres.conf, Slurm numbers GPUs in NVML's order or in device file order, and the two can differ.
         """

@@ -109,9 +109,9 @@ class _NetworkSettings(_DockerModel):
 
 
 class DockerContainer(_DockerModel):
-    """An inspected container.
+    """Docker's response to inspecting a container.
 
-    Its command and environment hold secrets, so it is discarded once `run` has been called.
+    The command and the environment hold secrets, so this object is discarded once `run` has built a `SupervisedRun`.
     """
 
     id: ContainerId
@@ -148,7 +148,7 @@ class DockerContainer(_DockerModel):
 
 
 def minimal_run(container_id: str, name: str, image: str, started_at: float) -> SupervisedRun:
-    """Return a run with only the fields that a Docker event provides."""
+    """Return a `SupervisedRun` with only the fields that a Docker event provides."""
     return SupervisedRun(
         id=f"docker-{container_id[:12]}-{round(started_at * 1e6)}",
         supervisor="docker",

@@ -1,4 +1,4 @@
-"""Tracks container runs from Docker's event stream.
+"""Tracks each run of a container, from its start to its exit, through Docker's event stream.
 
 Polling would miss OOM kills, because a restart clears the container's OOM flag.
 """
@@ -27,7 +27,7 @@ _SOURCE = "docker"
 _FILTERS = json.dumps({"type": ["container"], "event": ["start", "die", "oom", "kill"]})
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGKILL, signal.SIGTERM)
 _KILLED = 128 + signal.SIGKILL
-_START_EVENT_SECONDS = 30  # how long after `StartedAt` its event may come
+_START_EVENT_SECONDS = 30  # how long after a container's `StartedAt` its `start` event may arrive
 _MAX_EVENT_BYTES = 256 * 1024
 _MAX_CONTAINERS = 500
 _MAX_READERS = 128
@@ -51,7 +51,8 @@ class DockerSource:
                 self._readers.pop(run_id).close()
             is_new = run.supervisor == "docker" and run.id not in self._readers
             if is_new and len(self._readers) < _MAX_READERS and not self._closed.is_set():
-                # A run known only by its start event may have printed a moment before it.
+                # A container can print just before its `start` event, so read from up to a second earlier, but not from
+                # before the previous run's end.
                 ends = [other.ended_at for other in self._registry.of(run.owner) if other.saw_end and other.ended_at]
                 since = max((end for end in ends if end <= run.started_at), default=run.started_at)
                 reader = self._readers[run.id] = DockerLogReader(self._host, run, max(since, run.started_at - 1))
@@ -183,8 +184,8 @@ class DockerSource:
                 return
             ended_at = None if state.is_alive else state.finished_at or time.time()
             if state.oom_killed and not run.oom_times:
-                # The flag has no timestamp, and stays set after any child process is killed. Assume the earliest
-                # possible time.
+                # Docker's OOM flag has no timestamp, and stays set after any child process is killed. Unless the
+                # container itself was killed, assume the earliest possible time.
                 run.note_oom(ended_at if ended_at and state.exit_code == _KILLED else max(since, started_at))
             if ended_at is not None:
                 self._end(run, ended_at, state.exit_code)
@@ -201,9 +202,10 @@ class DockerSource:
             reader.end_at(self._log_end_time(run))
 
     def _log_end_time(self, run: SupervisedRun) -> float:
-        """Return the latest time of a log line from this run.
+        """Return the latest time that a log line from this run can have.
 
-        `FinishedAt` can be slightly earlier than the last line, but the `die` event cannot.
+        A margin is added if the end time is Docker's `FinishedAt`, which can be slightly earlier than the last line.
+        The time of a `die` event needs no margin.
         """
         assert run.ended_at is not None
         return run.ended_at + (0 if run.saw_end or run.exit_code is None else 0.05)

@@ -75,7 +75,7 @@ class DockerLogReader:
     def end_at(self, until: float) -> None:
         self._until_ns = round(until * 1e9)
         self._wake.set()
-        # A stream that was opened after a restart belongs to the next run, and would not end with this one.
+        # Close the stream after a delay. If it was opened after a restart, it follows the next run and stays open.
         timer = threading.Timer(_DRAIN_SECONDS, self._stream.close)
         timer.daemon = True
         timer.start()
@@ -89,7 +89,7 @@ class DockerLogReader:
     def _read_all(self) -> None:
         while not self._is_closed:
             until_ns, pause = self._until_ns, _PAUSE_SECONDS
-            if until_ns is not None and self._next_ns > until_ns + 1:  # we followed it into the next run
+            if until_ns is not None and self._next_ns > until_ns + 1:  # we read into the next run, so start again
                 self._run.output.clear()
                 self._next_ns = self._first_ns
             was_behind = self._is_behind
@@ -105,7 +105,8 @@ class DockerLogReader:
     def _read(self, until_ns: int | None) -> None:
         query = {"stdout": "1", "stderr": "1", "timestamps": "1", "since": unix_time(self._next_ns)}
         query |= {"follow": "1"} if until_ns is None else {"until": unix_time(until_ns)}
-        # A tail may begin mid-line, where the log filter could not recognise a prompt, so its first line is skipped.
+        # A tail may begin mid-line, so its first line is skipped. The filter that removes users' prompts needs the
+        # start of a line.
         skip_line, self._is_behind = self._is_behind, False
         if skip_line:
             query["tail"] = str(_TAIL_LINES)

@@ -30,7 +30,9 @@ class JournalEntry:
     at_ns: int
     unit: str
     invocation: str
-    is_from_systemd: bool  # judged by _PID, because any program can log a field such as UNIT but cannot forge its _PID
+    # Whether systemd wrote the entry. This is taken from _PID, which a program cannot forge, unlike a field such as
+    # UNIT.
+    is_from_systemd: bool
     fields: dict[str, str] = field(repr=False)
 
     def number(self, name: str) -> int | None:

@@ -28,10 +28,10 @@ class StartupSummary:
 
 
 class RunOutput:
-    """The output of one run.
+    """The output of one run of a container or unit, with a section for each engine start.
 
-    The methods' `started_at` selects the section of the engine whose process started then. None selects the last
-    section.
+    A method's `started_at` is the start time of an engine's process, and selects that engine's section. None selects
+    the last section.
     """
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _UNIT = re.compile(r"/([^/\n]+\.(?:service|scope))(?=/|$)", re.MULTILINE)
 _SAME_START_SECONDS = 5
-_START_LAG_SECONDS = 1  # a supervisor notes a start a moment after the process has begun
+_START_LAG_SECONDS = 1  # Docker or systemd records a start slightly after the process has begun
 
 
 class ProcessLineage(BaseModel):

@@ -30,7 +30,7 @@ def engine_of_container(
         return None
     from gpulse.diagnosis.launch_files.script import read_container  # imported late, because it imports yaml
 
-    # Docker reports the image's default entry point too. TGI's is a wrapper script, so it is ignored.
+    # Docker reports the image's default entry point too. TGI's default is only a wrapper script, so it is ignored.
     is_script = len(entrypoint) == 1 and entrypoint[0].endswith("entrypoint.sh")
     if is_script and engine_of_image(image) == "tgi" and all(word.startswith("-") for word in command[:1]):
         entrypoint = []

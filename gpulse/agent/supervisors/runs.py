@@ -39,7 +39,7 @@ class SupervisedRun(BaseModel):
     memory_limit_bytes: int | None = None
     published: dict[int, list[Route]] = {}  # by container port
     has_tty: bool = False
-    engine: Engine | None = None  # as much as its command line reveals
+    engine: Engine | None = None  # the engine, as far as the run's command line describes it
     is_relay: bool = False  # a unit that only runs `docker run`, so the engine is not one of its processes
 
     oom_times: list[float] = []
@@ -48,8 +48,8 @@ class SupervisedRun(BaseModel):
     ended_at: float | None = None
     exit_code: int | None = None
 
-    is_listed: bool = False  # its engine has been reported under the run's id
-    # The run needs no exit event of its own: its engine's process is tracked, or the exit was reported.
+    is_listed: bool = False  # the run's engine has appeared in a report, with the run's id as its id
+    # True if the run needs no exit event of its own: its engine's process is tracked, or its exit was reported.
     is_claimed: bool = False
 
     @cached_property
@@ -75,7 +75,10 @@ class SupervisedRun(BaseModel):
 
 
 class RunRegistry:
-    """The runs and event cursors that all sources share. Hold `lock` to change them, and never during a request."""
+    """The runs and event cursors that the Docker and systemd sources share.
+
+    Hold `lock` while changing them, but never while waiting for Docker or the journal.
+    """
 
     def __init__(self, runs: Iterable[SupervisedRun] = (), cursors: dict[str, int] | None = None) -> None:
         self.lock = threading.RLock()
@@ -119,6 +122,6 @@ class RunSource(Protocol):
     health: SourceHealth
 
     def follow_output(self, run: SupervisedRun) -> None:
-        """Start reading the output of a run that holds an engine. The run may belong to another source."""
+        """Start reading the output of a run that holds an engine. This may be called with another source's run."""
 
     def close(self) -> None: ...

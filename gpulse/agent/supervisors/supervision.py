@@ -16,9 +16,9 @@ from gpulse.agent.supervisors.runs import RunRegistry, RunSource, SupervisedRun
 from gpulse.agent.supervisors.systemd import SystemdSource
 from gpulse.protocol.report import Engine, EngineExitEvent, Event, LaunchFacts, SupervisorStatus
 
-# A container can exit later than its engine, by the time that the driver takes to free the GPUs.
+# How long to wait for a container to exit after its engine has. The driver takes time to free the GPUs.
 EXIT_WAIT_SECONDS = 15
-# Docker's `oom` can follow its `die`, and a unit's last lines can follow its end.
+# How long to wait after a run ends: Docker's `oom` event can follow `die`, and a unit's last lines can arrive late.
 SETTLE_SECONDS = 0.5
 _FIRST_RESPONSE_SECONDS = 2
 _KEPT_SECONDS = 300
@@ -63,7 +63,7 @@ class Supervision:
         )
         self._pending_exits, self._departed = list(saved.waiting), list(saved.departed)
         self._shared: set[str] = set()  # runs that have had two engines at once, whose lines cannot be told apart
-        self._last_engines: dict[str, Engine] = {}  # by owner
+        self._last_engines: dict[str, Engine] = {}  # by container id or unit name
         self._end_seen_at: dict[str, float] = {}  # when the agent first saw that each run had ended
         self._sources: list[RunSource] = [SystemdSource(unit, self._registry) for unit in dict.fromkeys(units)]
         if docker_host:
@@ -89,7 +89,7 @@ class Supervision:
         self._pending_exits.append(_PendingExit(event=event, trace=lineage))
 
     def observe(self, found: Sequence[ObservedEngine]) -> list[ObservedEngine]:
-        """Return the given engines plus those that only a supervisor knows, and emit the exit events that are ready."""
+        """Return the given engines plus those that only Docker or systemd knows, and emit any ready exit events."""
         with self._registry.lock:
             lineages = [observed.lineage for observed in found if observed.lineage]
             self._claim([*lineages, *(pending.trace for pending in self._pending_exits), *self._departed])
@@ -179,7 +179,10 @@ class Supervision:
         return engine
 
     def _emit_if_ready(self, pending: _PendingExit, now: float) -> bool:
-        """Emit a pending exit once its run has settled or the wait has expired. Return whether it was emitted."""
+        """Emit a pending exit event once the run's last events and lines have arrived, or the wait has expired.
+
+        Return whether the event was emitted.
+        """
         event, run = pending.event, self._run_of(pending.trace)
         if run is not None:
             is_overdue = run.ended_at is None and now - event.at >= EXIT_WAIT_SECONDS

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 RETRY_SECONDS = 5
 HISTORY_ENTRIES = 1000
 _STARTUP_ENTRIES = 10_000
-# From systemd's message catalogue.
+# The MESSAGE_ID of each event, from systemd's message catalogue.
 _STOPPING = "de5b426a63be47a7b6ac3eaac82e2f6f"
 _PROCESS_EXITED = "98e322203f7a4ed290d09fe03c09fe15"
 _OUT_OF_MEMORY = ("fe6faa94e7774663a0da52717891d8ef", "d989611b15e44c9dbf31e3c81256e4ed")
@@ -142,8 +142,8 @@ class SystemdSource:
 
     def _note_line(self, run: SupervisedRun, entry: JournalEntry, at: float) -> None:
         fields = entry.fields
-        # The journal splits a long line into several entries. Only the first is kept, because the log filter could not
-        # recognise a prompt in the rest.
+        # The journal splits a long line into several entries. Only the first is kept, because the filter that removes
+        # users' prompts needs the start of a line to recognise one.
         stream = fields.get("_STREAM_ID", "")
         is_continuation = stream in self._mid_line
         self._mid_line.discard(stream)
