@@ -10,7 +10,7 @@ Version = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class MemoryAccounting:
-    """How one range of vLLM releases counts GPU memory against its budget."""
+    """How one range of vLLM releases counts GPU memory against its budget (utilization x total memory)."""
 
     default_utilization: float
     checks_free_memory: bool = False  # the engine refuses to start unless its whole budget is free

@@ -4,7 +4,7 @@ import re
 
 _CAUSAL = "ForCausalLM"
 _CONDITIONAL = "ForConditionalGeneration"
-# The first release whose registry has the architecture. A given checkpoint may need a later one.
+# The first vLLM release that supports each architecture. A given checkpoint may need a later release.
 _FIRST_RELEASE = {
     f"DeepseekV3{_CAUSAL}": "0.6.6",
     f"Qwen2_5_VL{_CONDITIONAL}": "0.7.2",
@@ -33,7 +33,7 @@ _FIRST_RELEASE = {
     f"DeepseekV4{_CAUSAL}": "0.20.0",
 }
 _LAST_RELEASE = {f"Mllama{_CONDITIONAL}": "0.10.2"}
-# The lowest compute capability that any release accepts, so a GPU below it is certain to fail.
+# For each quantization method, the lowest compute capability that any release accepts. A lower one is certain to fail.
 _MIN_CAPABILITY_BY_QUANTIZATION = {
     "mxfp4": "8.0",
     "gpt_oss_mxfp4": "8.0",

@@ -1,4 +1,7 @@
-"""Calculates one engine's memory budget on one GPU: what it asks for, what is left, and which utilization is safe."""
+"""Calculates one engine's memory budget on one GPU, what is left outside it, and which utilization is safe.
+
+The budget is `--gpu-memory-utilization` times the GPU's total memory. "Utilization" here always means that flag.
+"""
 
 import math
 from collections.abc import Sequence
@@ -28,16 +31,17 @@ class GpuTenant:
 
     id: str
     name: str
-    setting: float | None  # the utilization flag; None if it is unset or cannot be read
+    setting: float | None  # the value of the utilization flag; None if it is unset or cannot be read
     setting_source: str
-    settings_known: bool  # whether an absent setting means the default
+    settings_known: bool  # whether all flags were read, so that a missing flag means its default
     version: str | None
     accounting: MemoryAccounting | None
     explicit_kv: bool = False
     eager: bool = False
     asleep: bool = False
     held_bytes: int | None = None
-    engine: str = "vllm"  # for another engine, `setting` is that engine's memory fraction and `accounting` is None
+    # For an engine other than vLLM, `setting` is that engine's memory fraction and `accounting` is None.
+    engine: str = "vllm"
     launch: Launch = field(default_factory=Launch)
 
     @property
@@ -80,13 +84,19 @@ class GpuMemoryUsage:
 
     @property
     def usable_bytes(self) -> int:
-        """Return the total as CUDA reports it, without the driver's reserve. Utilization is a share of this."""
+        """Return the total memory as CUDA reports it, without the driver's reserve.
+
+        `--gpu-memory-utilization` is a share of this total.
+        """
         return self.total_bytes - (self.reserved_bytes or 0)
 
 
 @dataclass(frozen=True)
 class ReservedMemoryGuideline:
-    """If the driver reserves over `reserved_limit` of a GPU, engines should leave that share plus `headroom` unused."""
+    """A limit on utilization for GPUs of which the driver reserves a large share.
+
+    If the reserved share is over `reserved_limit`, engines should leave that share plus `headroom` unused.
+    """
 
     reserved_limit: float = 0.10
     headroom: float = 0.10
@@ -162,7 +172,7 @@ class MemoryBudget:
 
     @property
     def safe_utilization(self) -> float:
-        """Return a utilization that raises no finding on this GPU. It is zero or less if the GPU has no room."""
+        """Return a utilization that passes gpulse's checks on this GPU. It is zero or less if the GPU has no room."""
         room = self.outside_bytes + self.bytes - (self.unattributed_bytes or 0) - self.max_overhead_bytes
         default = self.tenant.accounting.default_utilization if self.tenant.accounting else 0.9
         limits = [round_down(room / self.gpu.usable_bytes - _MARGIN, 2), min(default, MAX_ADVISED_UTILIZATION)]

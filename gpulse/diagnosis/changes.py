@@ -1,4 +1,4 @@
-"""Writes a change of settings in the format that the user launches their engine with."""
+"""Formats a change of settings in the way that the user configures their engine, such as flags or Ray's config."""
 
 import json
 import re

@@ -1,4 +1,7 @@
-"""Checks before launch whether an engine build and a model can run on a GPU. An unknown value raises no problem."""
+"""Checks before launch whether an engine build and a model can run on a GPU.
+
+A check is skipped if a value that it needs is unknown.
+"""
 
 import re
 from collections.abc import Sequence
@@ -63,7 +66,7 @@ def find_incompatibilities(
 
 def _is_below(have: str | None, need: str | None) -> bool:
     actual, required = version_tuple(have), version_tuple(need)
-    # A driver given as 570.124 is not below 570.124.04.
+    # Compare only as many parts as `have` gives, so that a driver given as 570.124 is not below 570.124.04.
     return actual is not None and required is not None and actual < required[: len(actual)]
 
 
@@ -92,7 +95,7 @@ def _check_gpu_code(build: EngineBuild, hardware: GpuHardware) -> Incompatibilit
     capability, targets = hardware.capability, build.targets
     if targets is None and build.cuda and _OFFICIAL_WHEEL.fullmatch(build.torch or "0.0"):
         targets = cuda.pytorch_targets(build.torch, build.cuda)
-    # Wheels for the newest CUDA may carry PTX that serves GPUs which are newer still.
+    # Do not reject a GPU newer than our table: wheels for the newest CUDA may carry PTX that runs on it.
     is_beyond_our_table = build.targets is None and _is_below("12.9", capability) and not _is_below(build.cuda, "12.8")
     if capability is None or targets is None or is_beyond_our_table or cuda.runs_on(targets, capability):
         return None

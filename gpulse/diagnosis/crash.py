@@ -52,7 +52,7 @@ def explain_exit(
     return _explain(tuple(log_lines), stage, tuple((name, value) for name, value in known.items() if value), form)
 
 
-# Cached, because rules diagnose an exit again at every evaluation while its incident is open.
+# Cached, because alert rules diagnose an exit again at every evaluation while its incident is open.
 @lru_cache(maxsize=512)
 def _explain(
     lines: tuple[str, ...], stage: LaunchStage, known: tuple[tuple[str, float | str], ...], form: ConfigFormat | None

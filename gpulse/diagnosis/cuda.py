@@ -22,7 +22,8 @@ _PAIRED_DRIVER: dict[VersionTuple, str] = {
     (13, 2): "595.45.04",
     (13, 3): "610.43.02",
 }
-# Within one major release, any build runs from this driver on, as long as it needs no newer PTX compiled.
+# The oldest driver for each major CUDA version. It runs any build of that major version, unless the build needs the
+# driver to compile newer PTX.
 _MIN_DRIVER = {11: "450.80.02", 12: "525.60.13", 13: "580"}
 _FIRST_CUDA: dict[VersionTuple, str] = {
     (8, 9): "11.8",

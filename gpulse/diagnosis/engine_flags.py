@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-# Each engine's name for a vLLM setting. An engine does not have the settings that are missing from its map.
+# Each engine's name for a vLLM setting. If a setting is missing from an engine's map, the engine does not have it.
 ENGINE_FLAG_NAMES: dict[str, dict[str, str]] = {
     "sglang": {
         "gpu-memory-utilization": "mem-fraction-static",

@@ -35,8 +35,8 @@ def _sglang_headroom(budget: MemoryBudget) -> Headroom:
     free = max(1.0, budget.free_at_restart_bytes)
     chunk = tenant.launch.count("chunked-prefill-size") or next(size for top, size in _SGLANG_CHUNKS if usable < top)
     typical = max((512 + 1.5 * max(chunk, 2048)) * MIB, 10 * GIB if usable > 60 * GIB else 0)
-    # SGLang's own estimate is generous, and many deployments run well on half of it. If SGLang chose the fraction, only
-    # the floor is checked.
+    # SGLang's own estimate of the headroom is generous, and many deployments run well on half of it. If SGLang chose
+    # the fraction itself, only `_SGLANG_FLOOR` is required.
     is_chosen_by_user = tenant.launch.utilization is not None
     minimum = max(_SGLANG_FLOOR, min(typical, free / 6) / 4 if is_chosen_by_user else 0)
     return Headroom(

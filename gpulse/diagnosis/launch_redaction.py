@@ -9,7 +9,8 @@ from gpulse.diagnosis.launch import CHECKED_FLAGS, Launch
 
 _KEPT_FLAGS = frozenset(
     {
-        # A stored launch is validated again when it is read, so no validated value may be replaced.
+        # Flags that `validate_launch` checks must keep their values, because a stored launch is validated again on
+        # reading.
         *CHECKED_FLAGS,
         *(ENGINE_FLAG_NAMES[engine].get(flag, flag) for engine in ("sglang", "tgi") for flag in CHECKED_FLAGS),
         "attention-backend",
@@ -115,7 +116,10 @@ def _safe_value(flag: str, value: str) -> str:
 
 
 def _is_model_shape(key: str, text: str) -> bool:
-    """Return whether overrides of a model's config hold only numbers, and words under keys known to take words."""
+    """Return whether overrides of a model's config are safe to keep.
+
+    They are safe if no key looks like a secret, and every value is a number or a word under a key that takes words.
+    """
     try:
         pending = [(key, json.loads(text))]
     except (ValueError, RecursionError):

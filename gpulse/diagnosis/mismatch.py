@@ -1,4 +1,4 @@
-"""Checks whether an engine's utilization setting suits the GPU that it runs on."""
+"""Checks whether an engine's `--gpu-memory-utilization`, or its equivalent, suits the GPU that the engine runs on."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -71,7 +71,10 @@ def check_utilization(
 
 
 def _check_headroom(budget: MemoryBudget) -> Mismatch | MismatchStatus:
-    """Check SGLang or TGI, which claim no fixed share and do not check free memory, so can only lack headroom."""
+    """Check that SGLang or TGI leaves enough GPU memory unused.
+
+    The other checks do not apply, because these engines claim no fixed share and do not check free memory at start-up.
+    """
     tenant, margin = budget.tenant, headroom_of(budget)
     if tenant.explicit_kv:
         return MismatchStatus.FINE
@@ -109,8 +112,9 @@ def _fixed_share_engines(gpu: GpuMemoryUsage) -> list[GpuTenant]:
         if tenant.engine == "vllm"
         and tenant.utilization is not None
         and not (tenant.explicit_kv or tenant.asleep)
-        and not (tenant.is_elastic and tenant.utilization == 1)  # takes whatever the others leave
-        and not (tenant.accounting and tenant.accounting.charges_other_processes)  # its setting includes the others
+        and not (tenant.is_elastic and tenant.utilization == 1)  # such an engine takes whatever the others leave
+        # Such an engine counts other processes' memory against its own budget.
+        and not (tenant.accounting and tenant.accounting.charges_other_processes)
     ]
 
 
@@ -155,7 +159,7 @@ def _will_not_restart(budget: MemoryBudget) -> Mismatch | None:
     ):
         return None
     if budget.others_bytes < NEGLIGIBLE_BYTES and budget.utilization > MAX_ADVISED_UTILIZATION:
-        return None  # the setting is at fault, not the other processes
+        return None  # the utilization is too high, and the other processes are not at fault
     orphans = [holder for holder in budget.others if holder.is_orphan]
     freed = sum(holder.memory_bytes or 0 for holder in orphans)
     remedy = f"Stop or move {budget.others[0].name}"

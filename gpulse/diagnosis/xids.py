@@ -1,4 +1,7 @@
-"""Explains the NVIDIA driver's Xid errors. The fault source of each is our interpretation of NVIDIA's catalogue."""
+"""Explains the NVIDIA driver's Xid errors.
+
+Which side is at fault for each, such as the hardware or the application, is gpulse's reading of NVIDIA's catalogue.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum

@@ -44,7 +44,7 @@ class Signature:
     near: Sequence[str] = ()  # one of these patterns must occur within a few lines
     unless: Sequence[str] = ()  # none of these patterns may occur within a few lines
     when: Callable[[PatternMatch, LaunchStage], bool] | None = None
-    times: int = 1  # how often it must occur, with no progress in between
+    times: int = 1  # how often the message must occur, with no sign of progress from the engine in between
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,10 @@ class Cause:
     launch_values: Sequence[str] = ()  # launch values to include in the finding's figures
     derive: Callable[[Values], Mapping[str, float]] | None = None
     priority: CausePriority = CausePriority.ROOT
-    symptoms: Sequence[str] = ()  # other causes that this cause explains, when both are in the log
+    symptoms: Sequence[str] = ()  # causes that are only consequences of this one, when both are in the log
     ended_by: Sequence[str] = ()  # messages that show the problem is over
-    # Keywords that suggest this cause in an error that matches no signature. The first cause in the catalogue wins.
+    # Keywords that suggest this cause in an error that matches no signature. If the keywords of several causes occur,
+    # the first cause in the catalogue is chosen.
     hints: Sequence[str] = ()
     # Most errors are harmless when logged at warning level. Set this for a cause that is serious even then.
     applies_to_warnings: bool = False

@@ -1,4 +1,7 @@
-"""Lists the causes in which workers lose contact or hang. These rank below any cause that explains why."""
+"""Lists the causes in which workers lose contact or hang.
+
+These are often consequences, so a cause that explains them is shown first.
+"""
 
 from gpulse.diagnosis.causes.base import Cause, CauseContext, CausePriority, Certainty, LaunchStage, Signature
 from gpulse.diagnosis.changes import Advice

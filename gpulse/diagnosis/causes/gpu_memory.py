@@ -39,7 +39,7 @@ _FIGURE_PATTERNS = [
     "with {_dummy_requests:int} dummy requests",
     "to handle {_prefill_tokens:int} prefill tokens",
 ]
-# llama.cpp says what the buffer was for just after it fails to get it.
+# llama.cpp names a buffer's purpose just after failing to allocate it, and the purpose reveals the launch stage.
 _BUFFERS = [
     ("llama_kv_cache_update", LaunchStage.SERVING),
     ("failed to allocate buffer for <kv|rs> cache", None),
@@ -92,7 +92,7 @@ def oom_stage(hit: PatternMatch, stage: LaunchStage) -> LaunchStage | None:
     for notation, shown in _BUFFERS:
         if hit.nearby(notation, 120, 400):
             return shown
-    # The nearest traceback first, since an earlier launch's may stand further up.
+    # Search close to the error first, because a traceback further up may be from an earlier launch.
     for before, after in ((1200, 300), (MAX_LOOKBEHIND, 1500)):
         for notation, shown in _FRAMES:
             is_far_or_final = before == MAX_LOOKBEHIND or shown != LaunchStage.SERVING
@@ -181,7 +181,7 @@ def _warm_up_advice(context: CauseContext) -> Advice:
         )
         return Advice("Warm up with fewer tokens, or make the model smaller.", flags, other_settings=other_settings)
     if requests := context.number("_dummy_requests"):
-        # Only vLLM prints this, and only releases whose default is 0.9 or just above.
+        # Only vLLM logs dummy requests, and only in releases whose default utilization is 0.9 or just above.
         safe = _lowered_utilization(context, 0.1) if "utilization" in context.values else 0.8
         text = f"Warm-up's memory grows with its {requests:.0f} sequences: halve them, and leave more memory free."
         return _with_utilization(text, safe, {"max-num-seqs": max(1, int(requests // 2))}, other_settings)

@@ -148,7 +148,7 @@ CAUSES = [
             Signature("Available KV cache memory: {available_gib} GiB", Certainty.LIKELY, when=_is_negative),
             Signature("reserved for KV Cache is {available_gib} GiB", Certainty.LIKELY, when=_is_negative),
             Signature("is larger than the profiled value {_tokens:int}", Certainty.LIKELY, when=_is_negative),
-            # A model that needs no cache has no CPU blocks either.
+            # Zero GPU blocks is a failure only if there are CPU blocks. A model that needs no KV cache has neither.
             Signature(
                 "blocks: 0, # CPU blocks: {_cpu:int}",
                 Certainty.LIKELY,

@@ -70,7 +70,8 @@ def read_flags(arguments: Sequence[str], engine: str) -> Launch:
             expects_value = False
     flags = {name: " ".join(words) if words else "true" for name, words in values.items()}
     named = flags.pop("model", None)
-    # A later plain word may be the second value of a flag that we do not know to take several.
+    # If --model is given, a positional word overrides it only as the first argument. A later word may be the second
+    # value of a flag that gpulse does not know to take several.
     is_positional = bool(positional) and (named is None or arguments[0] == positional[0])
     return Launch((positional[0] if is_positional else named) or None, flags, engine=engine)
 

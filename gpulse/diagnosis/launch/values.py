@@ -28,7 +28,7 @@ class Launch:
     model: str | None = None
     flags: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
-    engine: str = "vllm"  # or sglang or tgi, whose flags keep their own names
+    engine: str = "vllm"  # vllm, sglang or tgi; `flags` uses that engine's own names
 
     def value(self, flag: str) -> str | None:
         return self.flags.get(engine_flag_name(flag, self.engine) or flag)

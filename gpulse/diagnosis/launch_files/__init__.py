@@ -18,7 +18,7 @@ __all__ = ["MAX_SETTINGS_CHARACTERS", "ParsedLaunch", "read_settings"]
 MAX_SETTINGS_CHARACTERS = 200_000  # characters
 _MAX_VARIABLES = 1000
 
-# The first reader that finds an engine in a document wins, so whole formats come before fragments and plain maps.
+# Readers are tried in order until one finds an engine, so those of whole formats come before fragments and plain maps.
 _READERS = (
     model_endpoint.read_document,
     ray.read_document,
@@ -86,7 +86,8 @@ def _engines(text: str) -> list[ParsedLaunch]:
     try:
         documents = load_documents(text)
     except LaunchError:
-        # A heading such as "Command:" makes a command look like YAML.
+        # The text is not valid YAML. It may be a command that only looked like YAML, under a heading such as
+        # "Command:".
         if _COMMAND_LINE.search(text):
             return script.read_script(text)
         raise

@@ -20,9 +20,10 @@ def read_document(document: object) -> list[ParsedLaunch]:
 
 
 def read_fragment(document: object) -> list[ParsedLaunch]:
-    """Read a service that was pasted without the rest of its file.
+    """Read a Compose service that was pasted without the rest of its file.
 
-    It is told from a Kubernetes container by keys that only Compose has, or by a command that is a single string.
+    What distinguishes a service from a Kubernetes container is a key that only Compose has, or a command that is a
+    single string.
     """
     return [
         engine

@@ -24,7 +24,7 @@ class ParsedLaunch:
     form: ConfigFormat = ConfigFormat.FLAGS
     version: str | None = None
     notes: list[str] = field(default_factory=list)
-    unresolved: frozenset[str] = frozenset()  # flags that are set, to a value that the file does not give
+    unresolved: frozenset[str] = frozenset()  # flags that are set, but whose value the file does not give
 
     def with_notes(self, *notes: str) -> "ParsedLaunch":
         return replace(self, notes=list(dict.fromkeys([*self.notes, *notes])))

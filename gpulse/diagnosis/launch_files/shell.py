@@ -55,7 +55,7 @@ class ShellParser:
                 continue
             self.variables |= {match[1]: match[2] for match in assignments}
             for name in (word.partition("=")[0] for word in declared):
-                # Engine variables count as exported, because people often leave `export` out of what they paste.
+                # An engine's variables count as exported, because people often leave `export` out of what they paste.
                 if name in self.variables and (words[0] in ("export", "set") or ENGINE_VARIABLE.match(name)):
                     self.environment[name] = self.variables[name]
 

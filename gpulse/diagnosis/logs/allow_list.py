@@ -37,9 +37,10 @@ _PLAIN_WORDS = re.compile(r"""(?=.*[A-Za-z]{3})(?!.*\d{4})[^"']*""")  # no quote
 _EXCEPTION_LINE = re.compile(rf"[ |]*{EXCEPTION_TYPE}(?::|$)")
 # An exception's message may go on for a few lines, as those of pydantic and CUDA do.
 _MAX_MESSAGE_LINES = 3
-# The last lines show what a program was doing when it ended, or why it gave up.
+# This many lines at the end of a log get a looser filter, because they show what the program was doing when it ended,
+# or why it gave up.
 _LAST_LINES = 5
-_LEVEL_CHARACTERS = 60  # how far past the prefix a line's level may stand
+_LEVEL_CHARACTERS = 60  # how far past the prefix to look for a line's log level
 
 
 def filter_log(lines: Iterable[str], max_lines: int) -> list[str]:
@@ -60,15 +61,16 @@ def _split(line: str) -> tuple[str, str]:
     """Split a line into its prefix (time, process and level) and its message."""
     message = without_prefixes(line)
     prefix = line[: len(line) - len(message)]
-    # A row of a table in a model's output looks like Compose's `service |` prefix, so keep only harmless names.
+    # A table row in a model's output looks like Compose's `service |` prefix, so keep such a prefix only if it is
+    # harmless.
     return _COLUMN.sub(lambda column: column[0] * (keep_harmless(column[0]) == column[0]), prefix), message
 
 
 def _filter_frame(frame: re.Match[str], *, may_be_quoted: bool) -> str:
-    """Filter a traceback frame, keeping the path within a library and the file and function names of other code.
+    """Filter a traceback frame. For library code keep the path within the library; otherwise keep file and function.
 
-    Those names are filtered too if the frame may be part of a prompt. Directories are always filtered, because they may
-    be named after a user, or after a URL with its token.
+    The file and function names are filtered too if the frame may be part of a prompt. Directories are always filtered,
+    because they may be named after a user, or after a URL with its token.
     """
     directory, slash, name = frame["path"].rpartition("/")
     directory, rest = directory + slash, frame["rest"]
@@ -143,7 +145,7 @@ class _LogFilter:
         if (has_failure_word(text) and (is_error or not level)) or (is_whole and (is_last or is_continuation)):
             self._message_lines_left = max(0, lines_left - 1)
             return text
-        if is_error:  # keep the fact of an error, which distinguishes a crash from a clean stop
+        if is_error:  # keep the line without its text, since a logged error distinguishes a crash from a clean stop
             self._free_text_prefix = prefix
             return f" {REMOVED}"
         return None

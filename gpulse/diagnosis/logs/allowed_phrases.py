@@ -42,7 +42,7 @@ class PhraseIndex:
             yield start, start + len(message[start:end].split()[0]) if piece.is_name else end
 
     def _add_signatures(self) -> list[Cause]:
-        """Index the phrases that keep a line, and return the causes whose signatures were found."""
+        """Index the phrases for which a line is kept, and return the causes whose signatures were found."""
         patterns, entries = _required_phrases()
         text, causes = self._window.text, {}
         for index, _ in patterns.candidates(text):
@@ -56,7 +56,10 @@ class PhraseIndex:
         return list(causes.values())
 
     def _add(self, notation: str, *, is_hint: bool = False) -> bool:
-        """Index a phrase, and return whether it occurs. A hint keeps no line, and is indexed only once in a line."""
+        """Index a phrase, and return whether it occurs.
+
+        A hint phrase is not a reason to keep a line, and only its first occurrence in each line is indexed.
+        """
         if notation not in self._found:
             line_indexes: set[int] = set()
             for piece in pattern(notation).pieces(self._window.text, self._window.offsets):

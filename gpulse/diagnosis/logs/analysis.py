@@ -64,7 +64,7 @@ def diagnose_launch(
 
 
 def _hinted_by(error: str) -> Cause | None:
-    """Return the first cause whose keywords occur in an error that matched no signature."""
+    """Return the first cause whose `hints` keywords occur in an error that matched no signature."""
     text = squeeze(without_prefixes(error))
     return next((cause for cause in CAUSES.values() if any(pattern(hint).search(text) for hint in cause.hints)), None)
 
@@ -97,7 +97,8 @@ class _LogAnalyzer:
         # The earliest error is the root cause, unless it is a known symptom of another cause in the log.
         ordered = sorted(groups, key=lambda code: (CAUSES[code].priority, groups[code][0].position))
         consequences = {other for code in ordered for other in CAUSES[code].symptoms}
-        # Each layer of the engine reports a failed allocation again, and only the first report reveals the stage.
+        # Each layer of the engine's code reports a failed allocation again, and only the first report reveals the
+        # launch stage. So the later reports count as consequences.
         gpu_memory_causes = [code for code in ordered if CAUSES[code].memory == "gpu"]
         for earlier, later in itertools.pairwise(gpu_memory_causes):
             if later.startswith("oom-") and groups[earlier][0].launch == groups[later][0].launch:

@@ -126,7 +126,7 @@ DIED = [
     "Shard {_:int} crashed",
     "ActorDiedError",
 ]
-# Ollama usually appends the real error to this message. The pattern matches the forms that have none.
+# Ollama's message that its runner died, in the forms that give no reason. Usually Ollama appends the real error.
 BARE_DEATH = "runner process has terminated: <exit status|signal|%!w>"
 RESTARTING = ["CrashLoopBackOff", "Back-off restarting failed container"]
 KILLED = ["Exit Code'<:|> 137", "exited with code 137", "exit status 137", "exit code<:|> -9"]
@@ -139,7 +139,7 @@ SHUT_DOWN = [
 # Container events in a platform's own log.
 CONTAINER_EVENTS = ["<create|start|stop|remove> container", "<exit|exited with> <code|status><:|> {_:int}"]
 
-# The allow-list keeps a line that contains one of these phrases.
+# The log filter in `allow_list` keeps a line that contains one of these phrases.
 KEPT_PHRASES = [
     *LAUNCH_VALUES,
     *SYSTEM_VALUES,

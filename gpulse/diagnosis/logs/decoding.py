@@ -15,7 +15,8 @@ _ARCHIVES = {b"PK\x03\x04": "a zip", b"\xfd7zXZ": "an xz", b"(\xb5/\xfd": "a zst
 _NOT_LOGS = {b"\x89PNG": "a picture", b"\xff\xd8\xff": "a picture", b"%PDF": "a PDF", b"\x7fELF": "a program"}
 _DOCKER_FRAME = re.compile(rb"[\x01\x02]\x00{5}..", re.DOTALL)  # precedes each line in Docker's raw log stream
 _FRAME_BYTES = 8
-_LEADING_ZEROS = re.compile(rb"\x00{4}|\x00[^\x00]{2}")  # and not the first bytes of big-endian UTF-16 or UTF-32
+# Zero bytes at the start of a file, other than those that begin big-endian UTF-16 or UTF-32 text.
+_LEADING_ZEROS = re.compile(rb"\x00{4}|\x00[^\x00]{2}")
 _BINARY_CATEGORIES = ("Cc", "Co", "Cn")  # control, private-use and unassigned characters
 _TERMINAL_CONTROLS = "\a\b\t\n\v\f\r\x1b"
 _MAX_BINARY_SHARE = 0.06

@@ -7,7 +7,7 @@ from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.logs.allow_list import GAP, MAX_LINE_CHARACTERS, filter_log
 
 MAX_CHARACTERS = 48_000
-# "If you are running out of memory" is advice that a healthy start prints.
+# The lookbehinds exclude "If you are running out of memory", which is advice that a healthy start prints.
 _OUT_OF_MEMORY = re.compile(
     r"(?<!running )(?<!run )[Oo]ut of [Mm]emory|OutOfMemory|MemoryError|OUT_OF_MEMORY|on startup is less than desired"
     r"|Free memory on device.{0,80} less than|No available memory for the cache blocks|KV cache is needed"
@@ -20,7 +20,8 @@ _STARTED = "Application startup complete"
 _TOKENS = re.compile(r"generation throughput: (?!0\.0 )\d")
 _SERVING = re.compile(rf'{_TOKENS.pattern}|"POST /\S{{0,200}} HTTP/[\d.]+" 200')
 _DYING = re.compile(r"EngineDeadError|encountered a fatal error|died unexpectedly|Shutting down|Background loop")
-# Requests that were in flight are still logged after a fatal error.
+# This many lines of serving show that the engine survived an error. Fewer do not, because requests that were in flight
+# are still logged after a fatal error.
 _SERVING_LINES_TO_SURVIVE = 3
 _LINES_BEFORE = 8
 _LINES_AFTER = 2
@@ -33,7 +34,8 @@ class LogDigest:
         self.version: str | None = None
         self._tail: deque[tuple[int, str]] = deque(maxlen=max_lines)
         self._count = 0
-        self._evidence: list[tuple[int, str]] = []  # the first unsurvived out-of-memory line, with its context
+        # The first out-of-memory line after which the engine did not serve again, with the lines around it.
+        self._evidence: list[tuple[int, str]] = []
         self._latest = (0, "")
         self._first_at = self._served = 0
         self._dying = False
@@ -62,7 +64,7 @@ class LogDigest:
         for number, line in [*evidence, *self._first_error, *reversed(self._tail)]:
             if number not in kept:
                 max_characters -= min(len(line), MAX_LINE_CHARACTERS)
-                if max_characters < 0 or len(kept) >= max_lines - 3:  # room for the gaps
+                if max_characters < 0 or len(kept) >= max_lines - 3:  # leave room for the `[...]` lines that mark gaps
                     break
                 kept[number] = line
         lines: list[str] = []
@@ -95,7 +97,7 @@ def _is_error(line: str) -> bool:
 def is_out_of_memory(line: str) -> bool:
     """Return whether a line reports running out of memory.
 
-    A prompt can contain the same words, so they count only if they are still there after masking.
+    A logged prompt can contain the same words, so the words count only if they remain after prompts are masked.
     """
     lowered = line.lower()
     is_likely = "memory" in lowered or "alloc" in lowered or "kv cache is" in lowered or "in kv cache" in lowered

@@ -28,7 +28,7 @@ _ALWAYS_KEPT = re.compile(
     """,
     re.VERBOSE,
 )
-# Identifiers, versions, times and sizes. These count as known words, so they are removed with a removed clause.
+# Identifiers, versions, times and sizes. These are kept like known words, unless their whole clause is removed.
 _PROGRAM_NAMES = re.compile(
     rf"""(?<![\w.-])(?:
           (?:has[ ]no[ ]attribute|No[ ]module[ ]named|cannot[ ]import[ ]name|keyword[ ]argument|positional[ ]arguments?:
@@ -70,7 +70,8 @@ _CLAUSE_END = re.compile(r"[:.;!?](?= |$)")
 _PATH_START = re.compile(r"[a-z0-9+]{1,12}://|[.~]{0,2}/")
 _SEGMENT = re.compile(r"[^/]+")
 _NUMBER = re.compile(r"[-+#]?(?:\d{1,6}(?:\.\d{1,12})?|\.\d{1,12})(?:e[-+]?\d{1,3}|[%xkKMGB])?")
-_CODE = re.compile(r"[_\d]|[a-z][A-Z]|\w[.:/]\w")  # an unknown identifier is no sign of prose
+# Marks a term as a code identifier. An unknown identifier does not count towards marking a clause as user text.
+_CODE = re.compile(r"[_\d]|[a-z][A-Z]|\w[.:/]\w")
 _LONG_NUMBER = re.compile(r"(?<![\d.])\d{4}")
 _PARTS = re.compile(r"[A-Z]{2,}s?(?![a-z])|[A-Z]?[a-z]+|[A-Z]|\d+")
 _IDENTIFIER = re.compile(r"[\w.+*-]{1,80}", re.ASCII)
@@ -191,7 +192,8 @@ def _is_name(text: str) -> bool:
     digits = sum(len(part) for part in short if part.isdigit())
     if not words:  # such as H100
         return len(short) <= 2 and digits <= 3
-    # A password of known words is likely to have several hyphens, or to end in several digits.
+    # Reject what may be a password made of known words, which is likely to have several hyphens or end in several
+    # digits.
     is_modest = len(short) <= _MAX_SHORT_PARTS and digits <= 3 and not _PASSWORD_LIKE.search(text)
     return is_modest and all(map(is_known_word, words))
 

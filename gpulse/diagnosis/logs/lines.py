@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Iterator
 
 BLOCK_CHARACTERS = 2**19
-# Patterns also match inside JSON, so unwrapping only makes evidence tidier. Lines outside these lengths are skipped.
+# JSON lines shorter or longer than these limits are not unwrapped. Patterns match inside JSON too, so unwrapping only
+# makes the quoted evidence tidier.
 _MIN_JSON_LINE_CHARACTERS = 48
 _MAX_JSON_LINE_CHARACTERS = 2**16
-# Colour codes, also as syslog, JSON and careless copying leave them.
+# ANSI colour codes, including the forms in which syslog, JSON and careless copying leave them.
 _COLOUR = re.compile(r"(?:\x1b|#033|\\u001[bB]|\\x1b|\\033|\^\[|[\u241b\ufffd])\[[0-9;?]{0,20}[A-Za-z]|\[[0-9;]{1,9}m")
 _COLOUR_HINT = re.compile(r"\[[0-9;?]{0,20}[mKAJhl]")
 _JSON_LINE = re.compile(
@@ -110,6 +111,6 @@ def _unwrap(match: re.Match[str]) -> str:
         return match[0]
     time = next((record[key] for key in _TIME_KEYS if isinstance(record.get(key), str)), "")
     level = next((record[key] for key in _LEVEL_KEYS if isinstance(record.get(key), str)), "")
-    # Keep only these levels. Any other level from a log collector just says which stream the line came from.
+    # Keep only these levels. A log collector's other levels only say whether the line came from stdout or stderr.
     head = f"{match[1]}{time[:40]} {level.upper() if level.lower() in ('warn', 'warning', 'debug') else ''}"
     return f"\n{head.strip()} {' '.join(texts)}".encode(errors="replace").decode()

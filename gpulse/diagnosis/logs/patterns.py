@@ -34,11 +34,11 @@ _SPACES = b" \t\v\f\\"
 
 
 class MatchedSpan(NamedTuple):
-    """A span of squeezed text that a pattern accounts for."""
+    """A span that a pattern matched, in text that `squeeze` has normalised."""
 
     start: int
     end: int
-    is_name: bool = False  # a `word` field, which can overrun because squeezed text has no spaces
+    is_name: bool = False  # a `word` field, which can match too much because `squeeze` removes the spaces
 
 
 def squeeze(text: str) -> bytes:
@@ -99,7 +99,10 @@ class LogPattern:
         return re2.compile("".join(parts).encode(), _options())
 
     def search(self, text: bytes, start: int = 0, end: int | None = None) -> Match | None:
-        """Return the first match in squeezed text, with its fields' values. A field named `_` is discarded."""
+        """Return the first match in the output of `squeeze`, with its fields' values.
+
+        A field named `_` is discarded.
+        """
         match = self._regex.search(text, start, end)
         if match is None:
             return None
@@ -108,7 +111,7 @@ class LogPattern:
         return match.start(), match.end(), values
 
     def pieces(self, text: bytes, line_starts: Sequence[int]) -> Iterator[MatchedSpan]:
-        """Yield the spans of every match in squeezed text, without the parts that `...` matched.
+        """Yield the spans of every match in the output of `squeeze`, without the parts that `...` matched.
 
         A field at the end of the pattern does not extend into the next line.
         """
@@ -138,7 +141,7 @@ def _read(kind: str, text: str) -> float | str:
 
 
 class PatternSet:
-    """Finds in one pass which of many patterns could match a text, by searching for their literal anchors."""
+    """Finds in one pass which of many patterns could match a text, by searching for a literal part of each."""
 
     def __init__(self, patterns: Sequence[LogPattern]) -> None:
         self._patterns = patterns

@@ -145,7 +145,8 @@ class LogScanner:
             self._mark_survived()
 
     def _on_launch(self, hit: PatternMatch) -> None:
-        # One launch logs several of these markers, so count a new launch only if the last one has progressed.
+        # One launch logs several launch markers, so count a new launch only if the current one has begun a phase or
+        # failed.
         if self.timeline.current or self.timeline.has_failed or not self.launches:
             self.launches += 1
             self.timeline, self.launch_values, self.stage = TimelineBuilder(), {}, LaunchStage.WEIGHTS

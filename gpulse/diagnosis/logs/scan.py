@@ -11,10 +11,11 @@ from gpulse.common.redaction import mask_text
 from gpulse.diagnosis.logs.lines import without_prefixes
 from gpulse.diagnosis.logs.patterns import LogPattern, Match, PatternSet, Values, pattern, squeeze
 
-# How far around a match other patterns are searched for, in squeezed characters. The lookbehind fits a traceback.
+# How far around a match other patterns are searched for, in characters after `squeeze`. The lookbehind is long enough
+# for a traceback.
 MAX_LOOKBEHIND = 12_000
 MAX_LOOKAHEAD = 5_000
-# After this many matches of one pattern in a block, only its last match in the block is reported.
+# A block reports this many matches of one pattern, and then only the pattern's last match in the block.
 _MAX_MATCHES_PER_BLOCK = 16
 _COMMON_TERMINAL_WIDTHS = {72, 76, 78, 79, 80, 100, 120, 132, 160}
 _MAX_QUOTE_CHARACTERS = 600
@@ -27,7 +28,7 @@ _USER_TEXT = re.compile(r"""Received request |Generated response |\bprompt["']?[
 
 
 class LogWindow:
-    """Some lines of a log, and the same lines squeezed and joined into one byte string."""
+    """Some lines of a log, and the same lines passed through `squeeze` and joined into one byte string."""
 
     def __init__(self, lines: list[str]) -> None:
         self.lines = lines
@@ -126,7 +127,7 @@ class PatternMatch:
 def scan(blocks: Iterable[list[str]], patterns: PatternSet) -> Iterator[PatternMatch]:
     """Yield the matches in log order. Each block is searched together with the end of the previous block."""
     carried: list[str] = []
-    done = 0  # how much of the carried text has been searched
+    done = 0  # how much of the text carried over from the previous block has been searched
     for block, following in itertools.pairwise(itertools.chain(blocks, [None])):
         assert block is not None
         if not (lines := carried + block):

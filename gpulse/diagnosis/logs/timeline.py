@@ -90,7 +90,8 @@ class StartupPhase(BaseModel):
     name: str
     status: Literal["done", "running", "failed"] = "running"
     seconds: float | None = None
-    basis: Literal["logged", "timestamps"] | None = None  # the engine's own figure, or calculated from timestamps
+    # Whether the engine logged the duration, or it was calculated from timestamps.
+    basis: Literal["logged", "timestamps"] | None = None
     percent: int | None = None
 
 
@@ -113,7 +114,10 @@ class TimelineBuilder:
         self.has_failed = False
 
     def note_time(self, hit: PatternMatch) -> float | None:
-        """Record and return the time of a matched line. Of nested prefixes use the outermost, which every line has."""
+        """Record and return the time of a matched line.
+
+        If the line has several prefixes with times, the outermost is used, because every line has that prefix.
+        """
         if not (match := _CLOCK.search(hit.line, 0, 300)):
             return None
         self._last_at = 3600 * int(match[1]) + 60 * int(match[2]) + float(match[3])
@@ -125,7 +129,7 @@ class TimelineBuilder:
             return
         previous_at, at = self._last_at, self.note_time(hit)
         if marker.phase == "download" and "weights" in self._phases and marker.notation in _MAY_DOWNLOAD:
-            return  # a slower rank, or a draft model
+            return  # the weights are already loading, so this line is from a slower rank or a draft model
         self._is_download_certain |= marker.phase == "download" and marker.notation not in _MAY_DOWNLOAD
         if marker.phase not in self._phases:
             self._begin(marker.phase, previous_at if marker.ends or at is None else at)
@@ -182,7 +186,7 @@ class TimelineBuilder:
 
 
 def _between(start: float | None, end: float | None) -> float | None:
-    """Return the seconds between two times of day, or None if over half a day, which would be a misreading.
+    """Return the seconds between two times of day, or None if the gap is over half a day and so must be misread.
 
     Dates are not used, because log lines have no year and often no time zone.
     """

@@ -31,7 +31,8 @@ class SettingOption:
     setting: str
     text: str
     change: SettingChange | None = None  # None if the setting does not help
-    freed_bytes: float = 0  # on the limiting GPU, at the same load; negative if a smaller budget is the fix
+    # Memory freed on the GPU that limits the KV cache, at the same load. Negative if the fix is a smaller budget.
+    freed_bytes: float = 0
     result: FitPrediction | None = None
 
 
@@ -72,7 +73,8 @@ def _try_setting(name: str, before: FitPrediction) -> SettingOption:
     if failure := startup_refusal(after.scenario):
         return SettingOption(name, failure.reason)
     requests, length = load_of(before.likely)
-    # A shorter context reduces the load only if one request of the longer context did not fit.
+    # Compare memory at the same load. A shorter context counts as less load only if the KV cache held no more than one
+    # full-length request.
     shorter = after.scenario.settings.context if requests == 1 else length
     freed = spare_bytes(after.likely, requests, shorter) - spare_bytes(before.likely, requests, length)
     fixes_failure = cause and (
@@ -118,7 +120,8 @@ def _next_step(prediction: FitPrediction) -> tuple[str, Advice] | None:
         for option in _in_order_of_cost(prediction)
         if option.change and option.result and option.change.scenario is None
     ]
-    # Shorten the context only as a last resort if it would be too short to use, or far shorter than what likely fits.
+    # If a shorter context would be too short to use, or far shorter than what likely fits, choose it only as a last
+    # resort.
     likely = prediction.likely
     shortest = min(likely.context, max(_MIN_USEFUL_CONTEXT, likely.longest_context // 2))
     acceptable = [item for item in usable if item[2].likely.context >= shortest]

@@ -1,4 +1,7 @@
-"""Builds the memory breakdown of each GPU in an observed launch. A line appears only if the evidence supports it."""
+"""Builds the memory breakdown of each GPU in an observed launch.
+
+Each line of a breakdown is one use of memory, such as the weights, and appears only if the evidence supports it.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ from gpulse.diagnosis.memory.reconstruction import Reconstruction, reconstruct
 from gpulse.diagnosis.memory.settings import RankPosition
 from gpulse.diagnosis.memory.sizing import RankPlan
 
-_TOLERANCE_BYTES = 0.012 * GIB  # covers the log's rounding to two decimals of GiB, plus one block
+_TOLERANCE_BYTES = 0.012 * GIB  # covers the log's rounding to two decimals of GiB, plus one KV cache block
 _PARTS = {"context": "cuda-context", "activation": "activation-peak", "non_torch": "non-torch", "graphs": "cuda-graphs"}
 
 
@@ -83,7 +86,7 @@ def _limiting_rank(reconstruction: Reconstruction) -> int | None:
     for rank in ranks:
         plan = reconstruction.plan(rank)
         possible_blocks = rank.logged.get("available", plan.available) / (plan.block_bytes or 1)
-        # If a rank logged its available memory, the pool's size shows for certain whether that rank is the limit.
+        # A rank that logged its available memory limits the KV cache exactly if that memory matches the pool's size.
         if "available" in rank.logged and reconstruction.blocks:
             possible_blocks = -1 if possible_blocks < 1.005 * reconstruction.blocks else float("inf")
         blocks.append(possible_blocks)
@@ -132,7 +135,7 @@ def _kv_cache(reconstruction: Reconstruction, rank: ObservedRank, plan: RankPlan
 
 
 def _kv_of_pool(reconstruction: Reconstruction, rank: ObservedRank, plan: RankPlan) -> float | None:
-    """Return a rank's KV cache size, as limited by the smallest rank in its block pool.
+    """Return a rank's KV cache size, which is limited by the rank with the least room in the same block pool.
 
     Each data-parallel engine has its own pool, and the reported block count is that of the smallest pool.
     """
@@ -205,7 +208,7 @@ def _split_held_memory(
     working: list[BreakdownItem],
     kv: BreakdownItem | None,
 ) -> list[BreakdownItem]:
-    """Return the engine's lines, adjusted to add up to the memory that NVML says the engine holds."""
+    """Return the engine's breakdown lines, adjusted to add up to the memory that NVML says the engine holds."""
     leftover = "engine" if is_attributed else "unattributed"
     large = [item for item in (weights, kv) if item]
     if not large or not reconstruction.record.evidence.is_settled or total_bytes_of(large) > 1.02 * held:

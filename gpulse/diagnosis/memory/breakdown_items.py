@@ -36,7 +36,7 @@ class BreakdownItem:
     size_bytes: int
     basis: FigureBasis
     label: str
-    owner: str | None = None  # the id of another engine that holds it
+    owner: str | None = None  # the id of the engine that holds this memory, if that is another engine
 
 
 def make_item(
@@ -50,7 +50,10 @@ def total_bytes_of(lines: Sequence[BreakdownItem]) -> int:
 
 
 def trim_to(lines: Sequence[BreakdownItem], limit: int) -> list[BreakdownItem]:
-    """Shrink the lines to fit `limit`, estimates before logged figures. A trimmed line becomes an estimate."""
+    """Shrink the lines to fit `limit`, taking from estimates before logged figures.
+
+    A line that was shrunk is marked as an estimate.
+    """
     result, excess = list(lines), total_bytes_of(lines) - max(0, limit)
     order = sorted(range(len(result)), key=lambda n: (_certainty(result[n]), _TRIM_ORDER.index(result[n].kind)))
     for index in order:

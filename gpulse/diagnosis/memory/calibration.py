@@ -14,7 +14,8 @@ SCALED_PARTS = ("activation", "non_torch", "graphs")
 PLACEHOLDER_GPU = sized_device(24 * GIB)
 _MIN_SCALE = 0.2
 _MAX_SCALE = 8
-# How far working memory may be above its estimate (keyed by whether the shape is a placeholder), and below it.
+# How far working memory (what the engine uses besides weights and KV cache) may be above and below its estimate. The
+# excess allowed is larger if the shape `is_placeholder`, that is, if the model's config is unknown.
 _MAX_EXCESS_BYTES = {False: 4 * GIB, True: 8 * GIB}
 _MAX_SHORTFALL_BYTES = 0.5 * GIB
 
@@ -22,7 +23,10 @@ _MAX_SHORTFALL_BYTES = 0.5 * GIB
 def with_implied_fraction(
     record: ObservedLaunch, scenario: LaunchScenario, blocks: float | None, notes: list[str]
 ) -> LaunchScenario:
-    """Switch to the utilization that the log implies, if working memory cannot explain the KV cache's size."""
+    """Return the scenario with the utilization that the log implies, if its own setting does not fit the log.
+
+    The setting does not fit if no plausible amount of working memory would explain the logged KV cache size.
+    """
     settings, rank = scenario.settings, _best_known(record)
     room = _room(record, scenario, rank, blocks)
     if room is None or rank.gpu is None or rank.gpu.device.basis is FigureBasis.MEASURED or settings.engine != "vllm":
@@ -73,14 +77,20 @@ def calibrate(record: ObservedLaunch, scenario: LaunchScenario, blocks: float | 
 
 
 def _best_known(record: ObservedLaunch) -> ObservedRank:
-    """Return the limiting rank, or else the rank that logged most figures, preferring the smallest GPU."""
+    """Return the rank that limits the KV cache, if the log shows it.
+
+    Otherwise return the rank that logged the most figures, and among equals the one with the smallest GPU.
+    """
     return logged_limiting_rank(record) or max(
         record.ranks, key=lambda rank: (len(rank.logged), -rank.gpu.device.usable_bytes if rank.gpu else -(2**62))
     )
 
 
 def _plan(scenario: LaunchScenario, rank: ObservedRank, calibration: Calibration) -> RankPlan:
-    """Plan a rank as it was at start-up. A running engine's current neighbours are ignored, as they may be newer."""
+    """Simulate a rank's allocation as it was at start-up.
+
+    The other processes now on a running engine's GPU are ignored, because they may have started after the engine.
+    """
     device = rank.gpu.device if rank.gpu else PLACEHOLDER_GPU
     if rank.gpu and rank.gpu.held_bytes is not None:
         device = replace(device, others=())
@@ -97,11 +107,11 @@ def _logged_scales(scenario: LaunchScenario, rank: ObservedRank) -> dict[str, fl
 
 
 def _room(record: ObservedLaunch, scenario: LaunchScenario, rank: ObservedRank, blocks: float | None) -> float | None:
-    """Return what a rank's budget left for the KV cache, or None if that is unknown or the size is explicit."""
+    """Return the bytes that a rank's budget left for the KV cache, or None if unknown or if a flag sets the size."""
     settings, own = scenario.settings, rank.logged.get("available")
     if rank.gpu is None or not scenario.shape.layers or settings.explicit_kv_bytes or settings.explicit_blocks:
         return None
-    # With one pipeline stage, the pool's size equals the limiting rank's room.
+    # With one pipeline stage, the KV cache is as large as the room on the rank that limits it.
     if blocks and settings.parallel.pipeline == 1 and (own is None or rank is logged_limiting_rank(record)):
         return (blocks + 0.01) * scenario.layout.block_bytes(0)
     return own

@@ -13,7 +13,7 @@ from gpulse.diagnosis.memory.shape import ModelShape, ShapeError
 
 MAX_CONFIG_BYTES = 8 * 2**20
 _MAX_LAYERS = 1024
-# Families whose keys are known to mean what `LayerReader` takes them for.
+# Model families whose config keys `LayerReader` is known to interpret correctly.
 _KNOWN_FAMILIES = re.compile(
     r"llama4?|mistral3?|ministral3?|mixtral|qwen[23](?:_5)?(?:_vl|_omni|_next|_audio)?(?:_moe)?|gemma[234]?"
     r"|phi3?|phimoe|deepseek_v[23]|kimi_k2\d?|glm4?v?(?:_moe)?(?:_lite)?|gpt_oss|minimax_m2|nemotron(?:_h)?|jamba"
@@ -31,7 +31,7 @@ _UNKNOWN_LAYOUTS = {
 _TIED_BY_DEFAULT = ("gemma", "cohere", "gpt2", "gpt_bigcode", "opt", "starcoder2", "lfm2")
 # Gemma 4 attends over a whole video at once: 32 frames of 78 tokens.
 _LARGEST_ITEM_TOKENS = {"gemma4": 2496}
-# What transformers assumes where a wrapper's text_config leaves a key out.
+# The defaults that transformers uses for keys missing from a multimodal model's `text_config`.
 _LLAMA_DEFAULTS = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32, "vocab_size": 32000}
 _TEXT_DEFAULTS: dict[str, dict[str, int]] = {
     "llama": _LLAMA_DEFAULTS | {"intermediate_size": 11008},
@@ -44,7 +44,7 @@ _TEXT_DEFAULTS: dict[str, dict[str, int]] = {
         "max_position_embeddings": 131072,
     },
 }
-# The architecture to assume when a text_config is given without its wrapper.
+# The architecture to assume when a multimodal model's `text_config` is given without the rest of its config.
 _DEFAULT_ARCHITECTURES = {
     "gemma4": "Gemma4ForConditionalGeneration",
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
@@ -104,7 +104,8 @@ def read_shape(values: Mapping[str, Any], file_bytes: int | None = None) -> Mode
     context = _max_context(text, family)
     quantization = read_quantization(_quantization_source(top, text).part("quantization_config"), count)
     dtype = text.text("dtype", "torch_dtype") or top.text("dtype", "torch_dtype") or None
-    if family == "gpt_oss" and not (quantization or dtype):  # only its 16-bit conversions name a dtype
+    # A gpt-oss checkpoint is MXFP4 unless converted to 16 bits, and only the converted ones name a dtype.
+    if family == "gpt_oss" and not (quantization or dtype):
         quantization = quantization_by_name("mxfp4")
     return ModelShape(
         layers=layers,

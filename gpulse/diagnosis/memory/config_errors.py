@@ -24,7 +24,7 @@ def _refusals(scenario: LaunchScenario) -> Iterator[StartupFailure]:
         reason = f"The parallel sizes need {parallel.size} GPUs, and there are {len(scenario.devices)}."
         yield StartupFailure("parallelism-mismatch", reason)
     yield from _incompatibilities(scenario)
-    # Skip these for an observed launch, whose version or settings may only be guesses.
+    # Skip these checks for an observed launch, whose version or settings may only be guesses.
     if settings.engine == "vllm" and not scenario.calibration.is_exact:
         yield from _settings_too_new(scenario)
         yield from _batch_too_small(scenario)

@@ -13,7 +13,7 @@ class FigureBasis(StrEnum):
 
 
 class Bound(Enum):
-    """Which end of every estimate a simulation uses."""
+    """Which value of every estimate a simulation uses: the best case, the likely one or the worst case."""
 
     BEST = "best"
     LIKELY = "likely"
@@ -37,7 +37,8 @@ class Estimate:
         return cls(size * (1 - share), size, size * (1 + share))
 
     def at(self, bound: Bound) -> float:
-        if bound is Bound.BEST:  # half-way, because a launch's parts are never all at their minimum together
+        # Go only half-way to the low end, because a launch's parts are never all at their minimum together.
+        if bound is Bound.BEST:
             return (self.low + self.expected) / 2
         return self.high if bound is Bound.WORST else self.expected
 

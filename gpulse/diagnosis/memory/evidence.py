@@ -16,8 +16,9 @@ from gpulse.diagnosis.memory.shape import ModelShape
 from gpulse.diagnosis.memory.startup_log import Figures, ParsedStartupLog
 
 _SAME_GPU_TOLERANCE = 0.03
-_MAX_CONTEXT_BYTES = {False: 0.75 * GIB, True: 2.2 * GIB}  # keyed by whether NCCL's buffers are included
-# Figures that only some releases log, each with one such release, newest first.
+# The most that a CUDA context can take, keyed by whether NCCL's buffers are included.
+_MAX_CONTEXT_BYTES = {False: 0.75 * GIB, True: 2.2 * GIB}
+# Figures that only some vLLM releases log, each with a release that logs it, newest first.
 _VERSION_BY_FIGURE = {"transient": "0.34.0", "consumed": "0.32.0", "graph_estimate": "0.23.0", "non_torch": "0.11.0"}
 
 
@@ -91,7 +92,8 @@ def combine_evidence(evidence: LaunchEvidence, assumed_version: str | None = Non
     parallel = Parallelism.of(launch)
     positions = parallel.positions
     logged, gpus = _figures_by_position(log, positions), _gpus_by_position(evidence.gpus, positions)
-    if len(positions) == 1 and "tightest" in log.figures:  # an excerpt may hold only the error
+    # An excerpt may hold only the error message, which also gives the memory available for the KV cache.
+    if len(positions) == 1 and "tightest" in log.figures:
         logged[positions[0]] = {"available": log.figures["tightest"], **logged.get(positions[0], {})}
     if len(evidence.gpus) > len(positions):
         notes.append(f"The launch has {len(positions)} of the {len(evidence.gpus)} GPUs given.")
@@ -116,7 +118,8 @@ def _version_by_wording(log: ParsedStartupLog) -> str:
     if log.is_v0:
         return "0.6.4" if "torch_peak" in printed else "0.7.3"
     if "non_torch" in printed and log.figures.get("wanted_context", 0) > log.figures.get("served_context", 0) > 0:
-        printed.add("graph_estimate")  # it auto-fitted its context, which the "non_torch" release cannot do
+        # The engine auto-fitted its context, so it is newer than the release listed for "non_torch".
+        printed.add("graph_estimate")
     before_elastic = "0.32.0" if log.has_figures else NEWEST_VLLM
     return next((version for name, version in _VERSION_BY_FIGURE.items() if name in printed), before_elastic)
 
@@ -152,7 +155,7 @@ def _with_parallel_sizes(launch: Launch, evidence: LaunchEvidence) -> Launch:
     for kind, axis in (("pipeline", "PP"), ("tensor", "TP"), ("data", "")):
         observed = max((getattr(position, kind) + 1 for position in positions), default=1)
         if launch.engine == "sglang" and kind == "data":
-            observed = 1  # with data-parallel attention, its DP ranks are its TP ranks
+            observed = 1  # with data-parallel attention, SGLang's DP ranks are the same as its TP ranks
         sizes[kind] = max(launch.count(f"{kind}-parallel-size") or 1, observed, 1 + (axis in named))
     workers = len({writer.worker_pid for writer in writers} - {None})
     ranks = max([len(evidence.gpus), workers + evidence.log.is_v0, *((w.rank or 0) + 1 for w in writers)])
@@ -180,7 +183,7 @@ def _gpus_by_position(
     gpus: Sequence[AssignedGpu], positions: Sequence[RankPosition]
 ) -> Mapping[RankPosition, AssignedGpu]:
     if len(gpus) == 1 and gpus[0].held_bytes is None and gpus[0].device.basis is not FigureBasis.MEASURED:
-        return dict.fromkeys(positions, gpus[0])  # a single named GPU describes every rank's
+        return dict.fromkeys(positions, gpus[0])  # if the user named one GPU, every rank has such a GPU
     placed = {gpu.position: gpu for gpu in gpus if gpu.position in positions and gpu.position}
     rest = [gpu for gpu in gpus if not any(gpu is other for other in placed.values())]
     return placed | dict(zip((position for position in positions if position not in placed), rest, strict=False))
@@ -193,7 +196,10 @@ def _in_bytes(figures: Figures) -> Figures:
 def _gpu_from_log(
     gpu: AssignedGpu | None, figures: Figures, parallel: Parallelism, notes: list[str]
 ) -> AssignedGpu | None:
-    """Correct a named GPU with the size and free memory in the log. A GPU that NVML measured is left as it is."""
+    """Correct a GPU that the user named, using the total and free memory in the log.
+
+    A GPU that NVML measured is left as it is.
+    """
     if gpu and gpu.device.basis is FigureBasis.MEASURED:
         return gpu
     device, total = gpu.device if gpu else None, round(figures.get("total", 0))
@@ -221,7 +227,7 @@ def _gpu_from_log(
 
 
 def _split_sums(figures: Figures, gpu: AssignedGpu | None) -> Figures:
-    """Derive the same set of figures for every release, since each release logs different sums of them."""
+    """Derive the same set of figures for every vLLM release, since releases log them added up in different ways."""
     found = dict(figures)
     if "pools" in found:
         found.setdefault("final", found["pools"])
@@ -238,7 +244,8 @@ def _split_sums(figures: Figures, gpu: AssignedGpu | None) -> Figures:
         found["activation"] = found["transient"]
     if "final" in found or "explicit" in found:
         found["available"] = found.get("final", found.get("explicit", 0))
-    if found.get("graphs", -1) < 0:  # a release that frees its cache during capture logs a negative size
+    # If vLLM frees its cache while capturing CUDA graphs, as some releases do, it logs a negative size.
+    if found.get("graphs", -1) < 0:
         found.pop("graphs", None)
     if gpu and "free" in found and "total" in found and not gpu.device.others:
         taken = found["total"] - found["free"]

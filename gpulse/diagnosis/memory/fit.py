@@ -1,6 +1,7 @@
 """Predicts whether a launch will start.
 
-The verdict is "starts" if it fits at the worst end of every estimate, and "will-not-start" if it fails at the best.
+The verdict is "starts" if the launch fits with every estimate at its worst case, and "will-not-start" if it fails even
+with every estimate at its best case.
 """
 
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ def uncertainties_of(scenario: LaunchScenario) -> list[str]:
         found.append("only vLLM's way of sharing memory between different kinds of layer is known to gpulse")
     if settings.parallel.size > settings.parallel.data and any("MIG " in d.name for d in scenario.devices):
         found.append("NCCL may be unable to join MIG slices")
-    # An observed launch's figures already include the effects of all these.
+    # A scenario calibrated to an observed launch has none of these uncertainties: the real figures include them.
     return [] if scenario.calibration.is_exact else found
 
 
@@ -68,7 +69,8 @@ def _decide(
 ) -> tuple[FitVerdict, str, StartupFailure | None]:
     if failure := startup_refusal(likely.scenario):
         return FitVerdict.WILL_NOT_START, failure.reason, failure
-    # Warm-up is not checked at the worst end: graphs reuse memory that activations freed, so both cannot peak at once.
+    # Warm-up is not checked in the worst case. CUDA graphs reuse the memory that activations freed, so the two cannot
+    # both be at their peak.
     failure = memory_failure(likely) or warm_up_failure(likely)
     at_best = memory_failure(best) or warm_up_failure(best)
     uncertainties = uncertainties_of(likely.scenario)

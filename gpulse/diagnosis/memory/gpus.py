@@ -33,7 +33,10 @@ class GpuDevice:
 
     @property
     def usable_bytes(self) -> int:
-        """Return the total as CUDA reports it, without the driver's reserve. Utilization is a share of this."""
+        """Return the total memory as CUDA reports it, without the driver's reserve.
+
+        `--gpu-memory-utilization` is a share of this total.
+        """
         return self.total_bytes - self.reserved_bytes
 
     @property
@@ -45,8 +48,8 @@ def _gpu(name: str, total_mib: int, reserved_mib: int, capability: str) -> GpuDe
     return GpuDevice(name, total_mib * MIB, reserved_mib * MIB, capability)
 
 
-# Each GPU's NVML total, and what a recent driver reserves of it, in MiB. Where we had no reading of the reserve, that
-# of the most similar GPU is used. If a name matches two GPUs, the first is chosen.
+# Each GPU's total memory in NVML, and how much of it a recent driver reserves, in MiB. A GPU with no reading of the
+# reserve has the reserve of the most similar GPU. If a name matches two GPUs, the first is chosen.
 KNOWN_GPUS = [
     _gpu("T4", 15360, 447, "7.5"),
     _gpu("V100 16GB", 16384, 240, "7.0"),
@@ -93,7 +96,8 @@ KNOWN_GPUS = [
     GpuDevice("GB10", 124610 * MIB, 0, "12.1", [_OPERATING_SYSTEM], is_unified=True),
 ]
 _MIG_MIB = {5: 4864, 10: 9984, 20: 20096, 40: 40448, 80: 80994}
-# Two vGPU readings, 2134 of 24576 MiB and 3220 of 40960, lie on this line.
+# A vGPU's reserve is a fixed part plus a share of its size, fitted to two readings: 2134 of 24576 MiB and 3220 of
+# 40960.
 _VGPU_FIXED_MIB = 505
 _VGPU_SHARE = 0.0663
 _FILLER = re.compile(

@@ -62,8 +62,8 @@ class KvCacheLayout:
             return 2 if _caches_prefixes(settings) else 1
         if cache.window is None:
             return ceil(length / group.block_tokens)
-        # A window holds its own tokens and those of the batches in flight. A sliding window can straddle one more
-        # block.
+        # A windowed layer stores the window's tokens and those of the batches in flight. A sliding window needs one
+        # more block, because it can start partway through a block.
         slides = not cache.is_chunked
         return ceil(min(cache.window - slides + settings.in_flight_tokens, length) / group.block_tokens) + slides
 
@@ -83,7 +83,8 @@ def build_kv_layout(shape: ModelShape, settings: ResolvedSettings) -> KvCacheLay
         pages = {index: sizes[kind] * block for kind in kinds for index in kinds[kind]}
         return KvCacheLayout([KvCacheGroup(replace(attention[0], window=None), block * spread, pages)], settings)
 
-    # All groups share one page size. A group with smaller tokens holds more of them, and pages grow to fit one state.
+    # All groups share one page size. A group that needs fewer bytes per token fits more tokens in a page, and the page
+    # is enlarged until it holds one sequence's state-space state.
     widest = max((sizes[kind] for kind in attention), default=1)
     state = max((size for kind, size in sizes.items() if isinstance(kind, SsmState)), default=0)
     block *= max(1, ceil(state / (block * widest)))

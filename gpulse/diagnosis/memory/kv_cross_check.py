@@ -19,7 +19,7 @@ _COMMON_BATCH_SIZES = (2048, 4096, 8192, 16384, 32768)
 @dataclass(frozen=True)
 class TokenCheck:
     scenario: LaunchScenario  # includes any inferred settings
-    tokens: int | None = None  # calculated from the shape and the limiting rank's memory
+    tokens: int | None = None  # calculated from the shape, and the memory of the rank that limits the KV cache
     agrees: bool = True
     note: str | None = None
 
@@ -49,9 +49,9 @@ def is_on_smaller_gpu(rank: ObservedRank, than: ObservedRank) -> bool:
 
 
 def check_tokens(record: ObservedLaunch, scenario: LaunchScenario) -> TokenCheck:
-    """Compare the tokens that the shape gives with those reported.
+    """Compare the KV tokens calculated from the model's shape with those that the engine reported.
 
-    If they differ, look for settings that explain it.
+    If the counts differ, look for settings that explain the difference.
     """
     rank = logged_limiting_rank(record)
     is_provisional = rank and scenario.settings.accounting.elastic and not {"final", "explicit"} & rank.logged.keys()
@@ -93,7 +93,7 @@ def _tokens(record: ObservedLaunch, scenario: LaunchScenario, rank: ObservedRank
 def _guesses(scenario: LaunchScenario) -> Iterator[list[LaunchScenario]]:
     """Yield lists of candidate scenarios, fewest assumptions first.
 
-    Those in one list differ only in their layer split.
+    The scenarios in one list differ only in how the layers are split between pipeline stages.
     """
     launch, count = scenario.launch, len(scenario.shape.layers)
     dtypes = [{}, {"kv-cache-dtype": "fp8"}] if (launch.value("kv-cache-dtype") or "auto") == "auto" else [{}]

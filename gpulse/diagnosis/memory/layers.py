@@ -46,7 +46,7 @@ class LayerReader:
             layer = self._mixer(kind)
             if index >= sharing_from or self._family in ENCODERS:
                 layer = replace(layer, cache=None)
-            # Nemotron-H's layers are each a mixer or a feed-forward, not both.
+            # Each Nemotron-H layer has either a mixer (attention or Mamba) or a feed-forward block, not both.
             if kind in ("mlp", "moe") or self._family != "nemotron_h":
                 layer = self._with_feed_forward(layer, kind == "moe" or (kind != "mlp" and self._is_sparse(index)))
             layers.append(layer)
@@ -92,7 +92,7 @@ class LayerReader:
         if kind == "full":
             head_dim = config.size("global_head_dim") or head_dim
             kv_heads = config.size("num_global_key_value_heads") or kv_heads
-        # A gated layer projects a gate beside each query.
+        # A layer with gated attention projects a gate as well as each query.
         is_gated = config.values.get("attn_output_gate", config.has("linear_num_value_heads"))
         return Layer(
             AttentionCache(kv_heads, 2 * head_dim, window, is_chunked=kind == "chunked"),

@@ -19,7 +19,8 @@ class StartupFailure:
     cause: str
     reason: str
     advice: Advice | None = None  # set if the fix is not one of the memory settings
-    lacks_state_blocks: bool = False  # it lacks a state block for each sequence, not room for one long request
+    # True if the KV cache is too small for one state-space block per sequence, rather than for one long request.
+    lacks_state_blocks: bool = False
 
 
 def free_memory_failure(outcome: SimulatedLaunch) -> StartupFailure | None:
@@ -95,7 +96,7 @@ def _needs_block_per_sequence(scenario: LaunchScenario) -> bool:
     if settings.engine != "vllm" or settings.version < (0, 20, 0) or not scenario.shape.has_state:
         return False
     if scenario.calibration.is_exact and not launch.count("max-num-seqs"):
-        return False  # the observed launch may have had a limit that we were not told about
+        return False  # the observed launch may have had a --max-num-seqs that gpulse does not know
     compilation = " ".join(f"{flag} {value}" for flag, value in launch.flags.items() if flag.startswith("compilation"))
     is_piecewise = "cudagraph_mode" in compilation.replace("-", "_") and "FULL" not in compilation.upper()
     return not (settings.eager or is_piecewise or launch.value("optimization-level") in ("0", "1"))

@@ -12,7 +12,7 @@ from gpulse.diagnosis.memory.shape import ModelShape
 _DATA_CENTRE_GPU_BYTES = 60 * GIB  # GPUs this large have NVLink, for which NCCL takes larger buffers
 _TYPICAL_LAYERS = 32
 _ENCODER_PEAK = Estimate(0, 0.3, 1.5) * GIB
-# Bytes per logit while the sampler is profiled. Until vLLM 0.17, most of that was for top-p sorting.
+# Bytes per logit while vLLM profiles the sampler. Until vLLM 0.17, most of this memory was for top-p sorting.
 _SORTING_SAMPLER = 38.3
 _FUSED_SAMPLER = 14.8
 _V2_RUNNER_SAMPLER = 6
@@ -21,7 +21,7 @@ _FIRST_ON_V2_RUNNER = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen3ForCausal
 
 @dataclass(frozen=True)
 class Overheads:
-    context: Estimate  # taken before the engine looks at free memory
+    context: Estimate  # the CUDA context, which is allocated before the engine measures free memory
     activation: Estimate
     non_torch: Estimate
     graphs: Estimate
@@ -85,10 +85,10 @@ def _activation(shape: ModelShape, settings: ResolvedSettings, pipeline_rank: in
         elif not settings.is_v0 and version < (0, 10, 2):
             bytes_per_logit = Estimate(
                 _FUSED_SAMPLER, bytes_per_logit.expected, bytes_per_logit.high
-            )  # FlashInfer samples, where it is installed
+            )  # the low end applies if FlashInfer is installed, and does the sampling
         sampler = bytes_per_logit * (min(settings.sequences, tokens) * shape.vocab) + Estimate.exactly(states)
 
-    # From vLLM 0.13 the experts' workspace stays allocated, so it adds to the peak.
+    # From vLLM 0.13 the workspace of the MoE experts stays allocated, so it adds to the peak.
     peak = _larger(forward, sampler)
     peak = peak + experts if version >= (0, 13, 0) else _larger(peak, experts)
     if settings.engine == "vllm" and version >= (0, 17, 0) and not settings.eager:

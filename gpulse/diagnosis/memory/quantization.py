@@ -10,7 +10,7 @@ CONVERTED_ON_LOADING = ("fp8", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes
 _TYPICAL_GROUP_SIZE = 128
 _NVFP4_BITS = 4.5
 _MXFP4_BITS = 4.25
-_NF4_BITS = 4.127  # an 8-bit scale for every 16, 32 and about 64 values
+_NF4_BITS = 4.127  # NVFP4, MXFP4 and NF4 add an 8-bit scale for every 16, 32 and about 64 values
 _TOWER = re.compile(r"vis(?:ion|ual)|audio|mtp|norm|indexer")
 _PARTS = {"attention": r"self_attn|\.attn\b", "state": r"linear_attn|mixer\.(?:in|out)_proj", "mlp": r"shared_expert"}
 
@@ -77,7 +77,8 @@ def _unquantized_modules(config: ConfigFields, layer_count: int) -> set[str]:
     names = [name[:200] for name in listed[:20_000] if isinstance(name, str) and not _TOWER.search(name[:200])]
     unquantized = set()
     for part, pattern in _PARTS.items():
-        # The small gates and convolutions of a module are often left out when its projections are not.
+        # Ignore a module's small gates and convolutions, which often stay unquantized when its projections are
+        # quantized.
         matching = [n for n in names if re.search(pattern, n) and not re.search(r"_(?:gate|a|b|ba)\$?$|conv1d", n)]
         layers = {match[0] if (match := re.search(r"\.\d+\.", name)) else "all" for name in matching}
         if "all" in layers or len(layers) >= max(1, layer_count // 5):

@@ -14,7 +14,8 @@ from gpulse.diagnosis.memory.shape import AttentionCache, Layer, ModelShape, Qua
 from gpulse.diagnosis.memory.sizing import LaunchScenario, RankPlan, plan_rank
 from gpulse.diagnosis.memory.weights import rank_weights
 
-# These count a hybrid model's tokens differently: with one batch in flight, and by blocks.
+# Releases to try if the version is unknown. They count a hybrid model's KV tokens differently from later releases: the
+# first assumes one batch in flight, and the second counts by blocks.
 _ALTERNATIVE_VERSIONS = ("0.23.0", "0.19.0")
 _PLAUSIBLE_WEIGHTS = (0.1, 2.2)  # as a share of the 16-bit size: from 2 bits to 32
 
@@ -24,7 +25,8 @@ class Reconstruction:
     """An observed launch, and a scenario that is calibrated to reproduce it."""
 
     record: ObservedLaunch
-    scenario: LaunchScenario  # without a usable config its shape is a placeholder, which may have no layers
+    # Without a usable config.json, the scenario's shape is built from the log's totals, and may have no layers.
+    scenario: LaunchScenario
     blocks: float | None  # blocks in each pool; None unless the model's shape gives the block size
     tokens_from_shape: int | None
     notes: Sequence[str]
@@ -46,7 +48,7 @@ class Reconstruction:
         """Return the launch as a scenario to try other settings on, or None if too little is known about it."""
         scenario, ranks = self.scenario, self.record.ranks
         if scenario.shape.is_placeholder and scenario.settings.parallel.pipeline > 1:
-            # Only the limiting pipeline stage is known, so use it for every stage.
+            # Without a config, only the pipeline stage that limits the KV cache is known, so use it for every stage.
             tightest = logged_limiting_rank(self.record)
             ranks = [tightest] * len(ranks) if tightest else []
         devices = [rank.gpu.device for rank in ranks if rank.gpu]
@@ -94,7 +96,10 @@ def _first_gpu(record: ObservedLaunch) -> list[GpuDevice]:
 def _with_logged_weights(
     record: ObservedLaunch, scenario: LaunchScenario, min_scale: float, max_scale: float
 ) -> LaunchScenario | None:
-    """Scale the shape to the logged weights, or return None if the scale would be outside the given range."""
+    """Scale the model's layers so that its weights have the size in the log.
+
+    Return None if the factor would be outside the given range.
+    """
     rank = next((rank for rank in record.ranks if "weights" in rank.logged), None)
     if rank is None:
         return scenario
@@ -104,7 +109,7 @@ def _with_logged_weights(
     if not min_scale < scale < max_scale:
         return None
     if scenario.settings.quantization is None and scale < 0.7 and not shape.is_placeholder:
-        # The config is that of the 16-bit model, and the launch was of a quantized one.
+        # The config describes the 16-bit model, but the launch loaded a quantized copy.
         return replace(scenario, shape=replace(shape, quantization=Quantization("unknown", 16 * scale)))
     return replace(scenario, shape=replace(shape, weight_scale=scale))
 

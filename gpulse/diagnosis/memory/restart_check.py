@@ -1,4 +1,7 @@
-"""Checks whether a running engine would start again, beside its current neighbours or as another vLLM release."""
+"""Checks whether a running engine would start again.
+
+The restart is predicted beside the other processes that are now on its GPUs, and optionally on another vLLM release.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -53,7 +56,9 @@ def check_restart(reconstruction: Reconstruction, target: str | None, *, knows_s
         return RestartCheck(FitVerdict.WILL_NOT_START, failure.reason, failure.cause, failure.advice)
     if reconstruction.replay and (reconstruction.replay.calibration.is_exact or not is_same):
         calibration = replace(reconstruction.replay.calibration, is_exact=is_same)
-        if not is_same:  # keep the measured gap, but use the new release's own estimates
+        # Use the new release's own estimates, corrected by how far the current release's estimates were from the
+        # observed room for the KV cache.
+        if not is_same:
             before = simulate(reconstruction.replay).ranks
             plain = simulate(
                 replace(reconstruction.replay, calibration=replace(calibration, scales={}, corrections={}))
@@ -91,7 +96,10 @@ def _lower_fraction(prediction: FitPrediction) -> Advice:
 
 
 def _by_the_budget(reconstruction: Reconstruction, after: LaunchScenario, is_same: bool) -> RestartCheck:
-    """Decide from the budget alone: an unknown model that started once starts again if it has as much room."""
+    """Predict the restart from the memory budget alone, without knowing the model's layers.
+
+    The engine started once, so it starts again if it has as much room for its KV cache as it had then.
+    """
     prediction = predict(after)
     if failure := free_memory_failure(prediction.likely):
         verdict = FitVerdict.WILL_NOT_START if free_memory_failure(prediction.best) else FitVerdict.UNCERTAIN
@@ -102,7 +110,8 @@ def _by_the_budget(reconstruction: Reconstruction, after: LaunchScenario, is_sam
     before = simulate(replace(after, version=reconstruction.record.version), Bound.LIKELY)
     for rank, old, new in zip(reconstruction.record.ranks, before.ranks, prediction.likely.ranks, strict=True):
         if rank.gpu and rank.gpu.held_bytes is not None:
-            # The engine may have started before its neighbours, and so found more room than there is now.
+            # The engine may have started before the other processes on its GPU, and so found more free memory than
+            # there is now.
             had = (
                 max(old.room, rank.gpu.held_bytes - old.context - old.non_kv_bytes)
                 if _takes_what_is_free(after)

@@ -42,7 +42,7 @@ class AdviceOut(BaseModel):
     text: str
     cost: str | None = None
     frees_gib: float = 0
-    change: str | None = None  # ready to paste, in the form asked for
+    change: str | None = None  # the change as a snippet to paste, in the requested format
     settings: dict[str, str | int | float | bool] = {}  # by vLLM's flag names
     environment: dict[str, str] = {}
     verdict: FitVerdict | None = None  # this and the next two fields assume that only this change is made
@@ -78,7 +78,7 @@ class FitOut(BaseModel):
     utilization: float
     ranks: list[RankOut]
     limiting_rank: int | None
-    fix: AdviceOut | None  # settings with which it starts
+    fix: AdviceOut | None  # settings with which the launch would start
     advice: list[AdviceOut]
     notes: list[str]
 
@@ -100,7 +100,8 @@ class MemoryOut(BaseModel):
 def rank_out(rank: int, label: str, device: GpuDevice | None, lines: Sequence[BreakdownItem]) -> RankOut:
     sizes = [round(line.size_bytes / GIB, 3) for line in lines]
     total = round(device.total_bytes / GIB, 3) if device else None
-    if total is not None:  # add the rounding error to the last line that it leaves non-negative
+    # Make the lines add up to the total: give the rounding error to the last line that would not become negative.
+    if total is not None:
         error = total - sum(sizes)
         index = max(n for n, size in enumerate(sizes) if size + error >= 0)
         sizes[index] = round(sizes[index] + error, 3)
@@ -119,7 +120,7 @@ def rank_out(rank: int, label: str, device: GpuDevice | None, lines: Sequence[Br
 def group_identical_ranks(ranks: Sequence[RankOut], limiting: int | None) -> list[tuple[str, RankOut, bool]]:
     """Merge adjacent ranks with the same breakdown.
 
-    Return each group's label, its rank, and whether it is the limit.
+    Return each group's label, one of its ranks, and whether the group limits the KV cache.
     """
     runs = [list(run) for _, run in groupby(ranks, lambda rank: (rank.gpu, rank.lines))]
     is_limit_of_note = any(line.name == "stranded" for rank in ranks for line in rank.lines) or not all(
@@ -216,7 +217,8 @@ def memory_out(breakdown: MemoryBreakdown, form: ConfigFormat, notes: Sequence[s
         else []
     )
     if reconstruction.scenario.shape.is_placeholder:
-        # A placeholder's bytes per token are an average over the whole cache, so they do not give the longest request.
+        # Without a config, bytes per token are only an average over the whole cache, and do not give the longest
+        # request.
         knows_tokens = bool(reconstruction.record.tokens or reconstruction.record.blocks)
         update = {"longest_context": None} | ({} if knows_tokens else {"kv_tokens": None, "verdict": None})
         advice = [item.model_copy(update=update) for item in advice]

@@ -28,7 +28,7 @@ _FEW_TOKENS = 2048
 _FEW_SEQUENCES = 32
 _MAX_SPLIT_STEPS = 24
 _SGLANG_SLACK = 5 * GIB
-_SGLANG_SLACK_SHARE = 0.08  # SGLang never measures its activations
+_SGLANG_SLACK_SHARE = 0.08  # a margin for SGLang, which never measures its activations
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,13 @@ SettingProposer = Callable[[FitPrediction], SettingChange | str]
 
 
 def spare_bytes(outcome: SimulatedLaunch, requests: float, length: int) -> float:
-    """Return the memory that the limiting rank has left while it holds this many requests of this length."""
+    """Return the memory left on the rank that limits the KV cache, with `requests` requests of `length` tokens."""
     blocks = requests * outcome.scenario.layout.blocks_for(length)
     return min(plan.room - blocks * plan.block_bytes for plan in outcome.ranks)
 
 
 def load_of(outcome: SimulatedLaunch) -> tuple[float, int]:
-    """Return how many full-length requests the KV cache holds (at least one), and that length."""
+    """Return how many full-length requests the KV cache holds (at least one), and the length of each in tokens."""
     length = outcome.scenario.settings.context
     return max(1.0, outcome.blocks / (outcome.scenario.layout.blocks_for(length) or 1)), length
 
@@ -273,9 +273,10 @@ def _split(scenario: LaunchScenario, split: list[int]) -> SimulatedLaunch:
 
 
 def _nearby_splits(scenario: LaunchScenario, split: list[int]) -> list[list[int]]:
-    """Return the splits that move one to eight layers from the tightest pipeline stage to the roomiest.
+    """Return the layer splits that move one to eight layers between two pipeline stages.
 
-    Several sizes are tried because a hybrid model gains only when a whole period of its layer pattern moves.
+    Layers move from the stage with room for the fewest KV cache blocks to the stage with room for the most. Several
+    counts are tried because a hybrid model gains only when a whole repeat of its layer pattern moves.
     """
     ranks = _split(scenario, split).ranks
     tightest, roomiest = (pick(ranks, key=lambda plan: plan.blocks).position.pipeline for pick in (min, max))

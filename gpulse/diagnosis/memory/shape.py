@@ -36,9 +36,9 @@ class Layer:
     """One layer's cache, and its parameter counts grouped by how they are split between ranks."""
 
     cache: AttentionCache | SsmState | None
-    mixer: int = 0  # the attention or state-space projections
-    kv_projection: int = 0  # split no further than the KV heads
-    replicated: int = 0  # whole on each tensor-parallel rank
+    mixer: int = 0  # parameters of the attention or state-space projections
+    kv_projection: int = 0  # split between no more ranks than there are KV heads
+    replicated: int = 0  # not split: each tensor-parallel rank has a copy
     mlp: int = 0
     experts: int = 0
 
@@ -65,7 +65,7 @@ class ModelShape:
     expert_width: int = 0
     experts_per_token: int = 0
     is_tied: bool = False
-    is_embedding_everywhere: bool = False  # every pipeline stage loads it
+    is_embedding_everywhere: bool = False  # every pipeline stage loads the embedding table
     rotary_elements: int = 0
     tower: int = 0  # parameters of the vision and audio encoders
     is_multimodal: bool = False
@@ -76,7 +76,7 @@ class ModelShape:
     quantization: Quantization | None = None
     file_bytes: int | None = None
     weight_scale: float | None = None  # correction to the layers' size, from the weights that a log reports
-    is_placeholder: bool = False  # built from a log's totals, so it has no real layers to move or split
+    is_placeholder: bool = False  # built from a log's totals, not a config, so it has no real layers to move or split
     uncertainties: Sequence[str] = ()  # reasons why the real KV layout may differ from these layers
 
     @property

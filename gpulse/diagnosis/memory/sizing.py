@@ -1,4 +1,4 @@
-"""Simulates a launch's memory allocation rank by rank, with every estimate at the same bound."""
+"""Simulates a launch's memory allocation rank by rank, with all estimates at their best, likely or worst case."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,7 +26,8 @@ class Calibration:
     scales: Mapping[str, float] = field(default_factory=dict)  # factors for activation, non_torch and graphs
     # Bytes added to the KV cache's room, by pipeline rank.
     corrections: Mapping[int, float] = field(default_factory=dict)
-    is_exact: bool = False  # the observed engine is being restarted, so only its neighbours can change the result
+    # True if the scenario restarts the observed engine, so only other processes on its GPUs can change the result.
+    is_exact: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,9 @@ class SimulatedLaunch:
 
     @property
     def blocks(self) -> int:
-        """Return the blocks in the smallest pool.
+        """Return the number of KV cache blocks in the smallest pool.
 
-        Each data-parallel engine has a pool, limited by its smallest rank.
+        Each data-parallel engine has its own pool, whose size is set by the engine's rank with the least room.
         """
         return min(self._blocks_by_pool.values(), default=0)
 

@@ -12,7 +12,7 @@ Figures = dict[str, float]
 _MAX_WRITERS = 2048
 _MAX_LINES_PER_BLOCK = 4096
 
-# `{name}` is a number. Sizes are GiB, whatever the engine calls them.
+# In these patterns, `{name}` captures a number. Sizes are in GiB, whatever unit the engine prints.
 _RANK_FIGURES = [
     "Loading model weights took {weights} G",
     "Model loading took {weights} G",
@@ -182,7 +182,7 @@ def _read_line(log: ParsedStartupLog, line: str) -> None:
     for pattern, flag in _SETTING_PATTERNS:
         if (match := pattern.search(line)) and match[1] != "None":
             value = {"True": "true", "False": "false", "eager": "true"}.get(match[1], match[1].rstrip("."))
-            # Keep a request to auto-fit the context, although the fitted length is logged later.
+            # Keep `--max-model-len` as -1 or auto, although the length that the engine chose is logged later.
             if log.flags.get(flag) not in ("-1", "auto") or flag != "max-model-len":
                 log.flags[flag] = value
     for pattern, is_of_rank in _FIGURES:

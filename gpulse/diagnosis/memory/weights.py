@@ -25,7 +25,8 @@ class RankWeights:
     @property
     def estimate(self) -> Estimate:
         total = self.layers + self.embeddings + self.tower
-        # Loading adds buffers and rounding more often than it saves any.
+        # The range extends further up than down, because loading usually adds buffers and padding, and seldom saves
+        # any.
         return Estimate(total - self.spread / 2, total, total + self.spread)
 
 
@@ -111,12 +112,13 @@ def _scale_to_files(shape: ModelShape, settings: ResolvedSettings) -> float:
     if not (shape.file_bytes and shape.layers):
         return 1
     if not (shape.quantization or shape.uncertainties or is_guess):
-        # Larger files only hold more bits or more copies than are loaded. Much smaller files must be quantized.
+        # Trust the config unless the files are much smaller, which means that they are quantized. Larger files only
+        # hold more bits or more copies than are loaded.
         layers, rest = _stored(replace(shape, dtype=None), None)
         is_smaller = shape.file_bytes < _SURELY_QUANTIZED * (layers + rest) and not settings.quantization
         return max(0.05, (shape.file_bytes - rest) / layers) if is_smaller else 1
     layers, rest = _stored(shape, settings.quantization if is_guess else shape.quantization)
-    # Some checkpoints store the output head even though it is tied.
+    # Some checkpoints store the output head even though it is tied to the embedding table.
     for expected in (layers + rest, layers + rest + 2 * shape.vocab * shape.hidden * shape.is_tied):
         if abs(shape.file_bytes / expected - 1) < _FILES_AGREE:
             return 1
