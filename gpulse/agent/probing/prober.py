@@ -100,8 +100,8 @@ class _TargetProbes:
         if check.health != Health.OK:
             self._identified_at = None  # the server may come back with another version or model
         self._model = _model_to_probe(check, self._identity)
-        fields = check.model_copy(update={"identity": self._identity}).model_dump(mode="json")
         # Send the engine's identity with every result, since the gpulse server may have missed a report.
+        fields = check.model_copy(update={"identity": self._identity}).model_dump(mode="json")
         if metrics := fields["metrics"]:
             metrics["loads"] = dict(list(metrics["loads"].items())[:MAX_LOADS])
         self._check = RelayedCheck(at=time.time(), **fields)
