@@ -9,7 +9,8 @@ from gpulse.clients.engines.metrics_url import resolve_metrics_url
 from gpulse.clients.query_masking import PLACEHOLDERS, query_of, with_query
 from gpulse.core.secrets import decrypt, encrypt
 
-# Placeholder URLs for the pods of a Kubernetes endpoint, whose scheme and port the cluster decides.
+# Stand-in URLs that represent the pods of a Kubernetes endpoint as destinations, since the cluster decides their scheme
+# and port.
 _ANY_POD = ["http://pod.invalid:1", "https://pod.invalid:1"]
 
 
@@ -30,7 +31,7 @@ class Credentials(BaseModel):
         return Access(self.api_key, self.headers, spec.ca or "", queries=self.queries)
 
     def carried_over(self, earlier: EndpointSpec, spec: EndpointSpec) -> "Credentials":
-        """Keep the secrets that `spec` would send to no new destination.
+        """Return only the stored secrets that `spec` would not send to a new destination.
 
         Otherwise anyone who may edit an endpoint could read its keys, by pointing it at a server of their own.
         """
@@ -57,7 +58,8 @@ class Credentials(BaseModel):
     def _queries_for(self, spec: EndpointSpec) -> dict[str, str]:
         """Return the query strings to store.
 
-        A placeholder in `spec` keeps the stored one; anything else replaces it.
+        Users are shown a marker from `PLACEHOLDERS` in place of a stored query string. If `spec` still has that marker,
+        the stored query string is kept. Anything else replaces it.
         """
         queries = {}
         for setting, placeholder in PLACEHOLDERS.items():
@@ -67,7 +69,7 @@ class Credentials(BaseModel):
         return queries
 
     def hide_queries(self, spec: EndpointSpec) -> EndpointSpec:
-        """Return `spec` with a placeholder for each query that these credentials hold, and with no other query."""
+        """Return `spec` with a marker in place of each stored query string, and with any other query string removed."""
         hidden = {
             setting: with_query(url, placeholder if setting in self.queries else "")
             for setting, placeholder in PLACEHOLDERS.items()

@@ -60,7 +60,10 @@ def _reachable_url(engine: Engine) -> str | None:
 
 
 def _is_route_of(probed: ProbedServer, engine: Engine) -> bool:
-    """Return whether the agent probes this engine at one of its routes. Any other URL from a node is not trusted."""
+    """Return whether the agent probes this engine at an address that it reports for the engine.
+
+    Any other URL from a node is not trusted.
+    """
     urls = (url_for(route.host, route.port) for route in engine.details.routes if route.host)
     return probed.engine_id == engine.launch_id and probed.url in urls
 

@@ -91,9 +91,10 @@ class Replica(StatefulModel):
 
     endpoint = models.ForeignKey(Endpoint, models.CASCADE, related_name="replicas")
     key = models.CharField(max_length=1000)  # its URL, or its name on its platform
-    url = models.CharField(max_length=520)  # empty where it cannot be reached by itself
+    url = models.CharField(max_length=520)  # empty if gpulse cannot reach the replica directly
     is_gateway = models.BooleanField(default=False)  # the endpoint's gateway, which is probed like a replica
-    hold = models.CharField(max_length=200, default="")  # why its platform's state forbids probing it now
+    # Why the replica must not be probed now, according to its platform.
+    hold = models.CharField(max_length=200, default="")
     retired_at = models.DateTimeField(null=True)
     node_name = models.CharField(max_length=128, default="")  # the `node` setting
     engines = models.ManyToManyField(Engine, related_name="replicas")  # its current launch and the last few

@@ -27,7 +27,7 @@ def retire_nodes() -> None:
 
 
 def retire_departed_nodes(now: datetime) -> None:
-    # Read the heartbeats first. Read after the nodes, they could cover reports that the nodes do not show yet.
+    # Read the heartbeats before the nodes. A later heartbeat could vouch for reports that the nodes do not show yet.
     heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
     nodes = NODES.read().values()
     for node in nodes:

@@ -25,7 +25,10 @@ def is_timed_by_checks(replica: Replica) -> bool:
 
 
 def why_no_generation(replica: Replica) -> str | None:
-    """Return the lasting reason why the replica has no measured latency. `model_to_probe` has the temporary ones."""
+    """Return the permanent reason why the replica's latency is not measured, or None.
+
+    `model_to_probe` handles the temporary reasons.
+    """
     spec, observation = replica.endpoint.spec, replica.observation
     if is_timed_by_checks(replica):
         return why_not_checked(replica)

@@ -100,7 +100,10 @@ def _kubeconfig(spec: EndpointSpec | None) -> tuple[str, str | None] | None:
 
 
 def _in_cluster_ca(spec: EndpointSpec | None) -> str | None:
-    """Return the CA that would decide who gets the token of gpulse's own service account, if one is set."""
+    """Return the CA set for the cluster that gpulse itself runs in, if any.
+
+    That CA decides which API server is trusted with the token of gpulse's own service account.
+    """
     cluster = spec.kubernetes if spec else None
     return cluster.ca if cluster and not cluster.api_url else None
 

@@ -98,7 +98,7 @@ class ReplicaView:
 
 @lru_cache(maxsize=1024)
 def _parsed(command: str) -> Launch | None:
-    """Parse a launch command. Return None for one from a platform that the engine would reject too."""
+    """Parse a launch command, or return None if it is invalid, as a command from a platform may be."""
     try:
         return parse_command(command)
     except LaunchError:
@@ -129,7 +129,7 @@ class EndpointView:
     replicas: list[ReplicaView] = field(default_factory=list)
     gateway: ReplicaView | None = None
     retired: list[ReplicaView] = field(default_factory=list)  # replicas that its platform recently stopped listing
-    is_stale: bool = False  # evaluation has stopped, so neither its state nor its figures are current
+    is_stale: bool = False  # evaluation has stopped, so the endpoint's state and figures are out of date
 
     @property
     def servers(self) -> list[ReplicaView]:
@@ -154,7 +154,7 @@ class EndpointView:
 
     @property
     def form(self) -> ConfigFormat | None:
-        """Return the format in which fixes are written for this endpoint. With None, each log decides."""
+        """Return the config format in which this endpoint's fixes are written, or None to infer it from each log."""
         snapshot = self.row.platform.snapshot
         return self.row.spec.fixes_as or (snapshot.form if snapshot else None)
 
@@ -307,7 +307,7 @@ def _as_stale(shared: Row, evaluated_at: datetime, now: datetime) -> Row:
         row.state_since = evaluated_at
         why += f"; it was {shared.state} at {evaluated_at:%Y-%m-%d %H:%M:%S} UTC"
     row.state, row.state_reason, row.state_since = State.UNKNOWN, why, min(row.state_since, now)
-    row.row_version = -shared.row_version  # so that nothing rendered from the stored row is reused for it
+    row.row_version = -shared.row_version  # so that nothing cached for the stored row is reused for this copy
     return row
 
 
@@ -352,5 +352,5 @@ def _add_replica(
         view.gateway = None if stored.retired_at else replica
     elif not stored.retired_at and (instance or not platform):
         view.replicas.append(replica)
-    elif platform:  # a replica that the user removed from the settings is left out
+    elif platform:  # only a platform's former replicas are listed, not those that a user removed
         view.retired.append(replica)

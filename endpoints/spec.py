@@ -76,7 +76,7 @@ def _without_secrets(settings: str) -> str:
     if not settings.strip():
         return ""
     written = read_settings(settings)
-    # If the flag were dropped, the engine's default would later be assumed in its place.
+    # Refuse an unresolved memory utilization. Dropping the flag would make gpulse assume the engine's default value.
     if (utilization := engine_flag_name(UTILIZATION, written.launch.engine)) in written.unresolved:
         raise ValueError(f"takes --{utilization} from a variable that is not in it: write the value in")
     stored = format_command(safe_launch(written.launch))
@@ -133,7 +133,7 @@ def _without_percent_sign(value: object) -> object:
     return value.removesuffix("%").strip() if isinstance(value, str) else value
 
 
-# Longer than a TextLine, to leave room for a signed query or for its placeholder.
+# Longer than a TextLine, to leave room for a signed query string or for the marker that masks it.
 UrlText = Annotated[str, Field(max_length=1500), AfterValidator(check_printable)]
 Latency = Annotated[Duration, AfterValidator(_at_least_a_millisecond)]
 Version = Annotated[TextLine, AfterValidator(_version)]

@@ -59,10 +59,11 @@ def enrol(request: EnrolRequest, *, may_replace: bool, address: str, now: dateti
 
 
 def enrol_by_proof(request: EnrolRequest, *, address: str, now: datetime) -> Enrolment | None:
-    """Enrol a machine that has no usable token, if the name is still its own or an admin has approved it.
+    """Enrol a machine that has no usable token, but has proof of an earlier enrolment (see `enrolment_proof`).
 
-    A node that the database no longer has is added without a key. It then pages as not reporting, and waits for
-    approval. Return None for any other machine, such as one whose key was revoked, which may not even ask.
+    This succeeds if the name is still the machine's own, or an admin has approved the machine. A node that the database
+    no longer has is added without a key. It then pages as not reporting, and waits for approval. Return None for any
+    other machine, such as one whose key was revoked: its request for approval is not even recorded.
     """
     if not has_valid_proof(request):
         return None
@@ -82,7 +83,7 @@ def enrol_by_proof(request: EnrolRequest, *, address: str, now: datetime) -> Enr
 
 @transaction.atomic
 def revoke_key(node: Node, now: datetime) -> None:
-    """Revoke the node's key and its claim. With the claim and a token, the agent would fetch a new key by itself."""
+    """Revoke the node's key and its claim. If the claim stayed valid, an agent with a token could fetch a new key."""
     if node.exporter_url:
         raise InputError(f"{node.name} is read from its dcgm-exporter, and has no key")
     if node.claim_digest:
@@ -104,13 +105,13 @@ def _stop_scraping(node: Node) -> None:
 
 
 def _record_takeover_request(node: Node, claim: str, address: str, now: datetime) -> None:
-    if node.rival_approved:  # the approved machine has yet to collect its key
+    if node.rival_approved:  # keep the approved request until that machine has collected its key
         return
     node.rival_digest, node.rival_address, node.rival_asked_at = claim, address[:64], now
     node.save(update_fields=["rival_digest", "rival_address", "rival_asked_at"])
 
 
 def approve_takeover(node: Node, claim_digest: str) -> bool:
-    """Approve the request that the admin was shown, not one that has arrived since."""
+    """Approve the takeover request with this claim, which the admin was shown, and not one that has arrived since."""
     waiting = Node.objects.filter(pk=node.pk, rival_digest=claim_digest).exclude(rival_digest="")
     return bool(waiting.update(rival_approved=True))

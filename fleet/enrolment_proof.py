@@ -1,7 +1,7 @@
-"""Makes and checks the proof that a machine has enrolled here before.
+"""Makes and checks the proof that a machine has enrolled with this server before.
 
-The agent keeps the proof, so it outlasts both the token and the node's row. With it, a node that a restore has dropped
-can make itself known, while a stranger cannot cause a page.
+The agent keeps the proof, so it outlasts both the enrolment token and the node's row. With the proof, a node that a
+restore has dropped can add itself again and raise an alert. A machine that never enrolled cannot.
 """
 
 import hmac
@@ -23,9 +23,10 @@ def has_valid_proof(request: EnrolRequest) -> bool:
 
 
 def _key() -> str:
-    """Return the signing key.
+    """Return the key that signs proofs.
 
-    It is stored, so that backups carry it, and derived, so that an emptied database has it.
+    It is derived from the secret key, so that an emptied database gets the same key again. It is also stored, so that a
+    backup carries it.
     """
     derived = salted_hmac(_SETTING, "", algorithm="sha256").hexdigest()
     return str(Setting.objects.get_or_create(name=_SETTING, defaults={"value": derived})[0].value)

@@ -100,7 +100,7 @@ def _allocations(gpu: ExporterGpu) -> list[schema.Allocation]:
 
 
 def _memory(values: DcgmValues) -> dict[str, int | None]:
-    """Return the memory fields. By default the exporter has no total, which is then the sum of all three parts."""
+    """Return the memory fields. The exporter gives no total by default, so free + used + reserved stands in for it."""
     parts = {
         "memory_free_bytes": values.get(DcgmField.FREE_MIB),
         "memory_used_bytes": values.get(DcgmField.USED_MIB),

@@ -44,7 +44,7 @@ def _exporter_url(text: str) -> str:
 def _interval(value: timedelta) -> timedelta:
     if not timedelta(seconds=1) <= value <= MAX_SCRAPE_INTERVAL:
         raise ValueError("must be from 1s to 1h")
-    return parse_duration(format_duration(value))  # as exact as an export can write it
+    return parse_duration(format_duration(value))  # round to the precision of an exported fleet.yaml
 
 
 class ExporterSpec(StrictModel):

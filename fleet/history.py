@@ -46,7 +46,10 @@ def is_stored(node: Node, report: Report) -> bool:
 
 
 def are_stored(node: Node, reports: Sequence[ReportId]) -> list[bool]:
-    """Return whether each report is stored. Its sample tells, since all parts of a report commit together."""
+    """Return whether each report is stored, by looking for its sample in the node's time series.
+
+    The sample is enough proof, since all parts of a report are committed together.
+    """
     return store.contains_each(node.series, [_empty_sample(node, report) for report in reports])
 
 

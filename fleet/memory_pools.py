@@ -36,7 +36,7 @@ class MemoryPool:
     def may_host(self, engine_id: str) -> bool:
         """Return whether the engine can be in this pool.
 
-        On a MIG GPU it is only in the instance that has its process.
+        On a MIG GPU, only the instance that has its process qualifies.
         """
         return not self.slice_name or any(process.engine_id == engine_id for process in self.processes or [])
 

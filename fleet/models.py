@@ -45,15 +45,16 @@ class Node(VersionedModel):
     # The newest report, without its events and launch facts. Keeping the GPU readings here means that a report updates
     # one row, and not one row for each GPU.
     packed_report = models.BinaryField(default=b"")  # JSON in zlib
-    relays_probes = models.BooleanField(default=False)  # that report holds results of the agent's own probes
+    # Whether the newest report holds results of the agent's own probes.
+    relays_probes = models.BooleanField(default=False)
     run_id = models.CharField(max_length=40, default="")
     sequence = models.BigIntegerField(default=0)
-    last_seen = models.DateTimeField(null=True)  # when that report was taken, by the server's clock
+    last_seen = models.DateTimeField(null=True)  # when the newest report was taken, by the server's clock
     interval = models.DurationField(default=timedelta(seconds=10))
     transport = models.CharField(max_length=8, choices=Transport, default="")
     clock_error = models.DurationField(default=timedelta(0))  # how far the node's clock is ahead of the server's
     inventory_digest = models.CharField(max_length=64, default="")
-    contested_gpus = models.JSONField(default=dict)  # UUID -> the live node that reported it first
+    contested_gpus = models.JSONField(default=dict)  # GPU UUID -> another live node that reported the same GPU first
     retired_at = models.DateTimeField(null=True)  # see `endpoints.node_retirement`
 
     # Only for a node that has no agent, and is read from its dcgm-exporter.

@@ -12,7 +12,10 @@ _ENDED_ENGINE_RETENTION = timedelta(days=7)
 
 
 def beat_for_http_ingest() -> None:
-    """Record that this web process can receive reports. A node is not blamed for time in which none could."""
+    """Record that this web process can receive reports.
+
+    Time in which no process could receive them does not count towards a node's report timeout.
+    """
     http_ingest.beat()
 
 

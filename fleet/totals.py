@@ -1,4 +1,7 @@
-"""Reads the whole fleet's history from the totals that packing stores, at a cost that is independent of its size."""
+"""Reads the whole fleet's history from totals that are stored when samples are packed into ten-minute rollups.
+
+The cost therefore does not depend on the size of the fleet.
+"""
 
 from datetime import datetime
 
@@ -17,7 +20,7 @@ _MEAN_FIELDS = ("utilization_percent",)
 
 def fleet_history(start: datetime, end: datetime) -> History:
     start_ms, end_ms = to_ms(start), to_ms(end)
-    # A window that is being packed has some of its nodes, and would look like a dip.
+    # Stop before the window that is still being packed. It holds only some of the nodes, and would look like a dip.
     until_ms = min(end_ms, packing.packed_until_ms() or end_ms)
     days = Block.objects.filter(series=totals.SERIES, step_ms=WINDOW_MS, start_ms__range=(start_ms - DAY_MS, end_ms))
     table = Table.joined([blocks.read(data) for data in days.values_list("data", flat=True)])

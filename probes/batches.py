@@ -10,7 +10,7 @@ from probes import record
 logger = logging.getLogger(__name__)
 
 _MAX_WAIT = timedelta(seconds=1)
-_WRITES_PER_INTERVAL = 10  # a probe cannot be claimed again until its result is written
+_WRITES_PER_INTERVAL = 10  # write often, since a probe cannot be claimed again until its result is written
 
 
 class _WriteBatch:

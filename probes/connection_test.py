@@ -34,7 +34,7 @@ async def try_connection(spec: EndpointSpec, credentials: Credentials) -> list[C
             return [ConnectionAttempt(target=title, ok=False, detail=str(error))]
         attempts.append(_of_platform(title, snapshot))
         ready = [instance for instance in snapshot.instances if instance.phase is InstancePhase.READY]
-        # With nothing ready, a request to the gateway might start a replica.
+        # With no replica ready, a request to the gateway might start one.
         urls = [*urls, *filter(None, [ready[0].url])] if ready else []
     return attempts + await asyncio.gather(*(_of_server(url, spec, credentials) for url in urls[:_MAX_URLS]))
 

@@ -1,7 +1,7 @@
 """Brings forward any due time that is further off than its interval or a lease can explain.
 
-Such a time was written by a clock that has since been set back without evaluation noticing: on another machine, or
-while evaluation was stopped.
+Such a time was written before a clock was set back. Evaluation normally corrects for that, but misses a jump that
+happens on another machine, or while evaluation is stopped.
 """
 
 from datetime import datetime, timedelta
@@ -48,6 +48,9 @@ def release_distant_due_times(now: datetime) -> None:
 
 
 def _was_told_to_wait(endpoint: Endpoint, now: datetime) -> bool:
-    """Return whether the due time may come from the Retry-After of a failed poll that is dated in the past."""
+    """Return whether a distant due time may be valid, because the last poll failed and may have had a Retry-After.
+
+    A failed poll that is dated in the future does not count, since it predates a clock jump.
+    """
     record = endpoint.platform
     return bool(record.error) and record.tried_at is not None and record.tried_at <= now + _SLACK

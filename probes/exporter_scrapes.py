@@ -74,7 +74,7 @@ async def run_scrape(job: ScrapeJob, delay_seconds: float = 0) -> None:
 @transaction.atomic
 def record_scrape(job: ScrapeJob, result: ExporterPage | ScrapeFailed, at: datetime) -> None:
     node = Node.objects.select_for_update().filter(pk=job.node_id, scrape_due_at=job.lease_until).first()
-    if node is None:  # it was removed, changed, taken over or claimed again during the scrape
+    if node is None:  # the node was removed, changed, taken over or claimed again during the scrape
         return
     if isinstance(result, ExporterPage) and _is_another_machine(node, result):
         result = ScrapeFailed(
@@ -102,9 +102,10 @@ def record_scrape(job: ScrapeJob, result: ExporterPage | ScrapeFailed, at: datet
 
 
 def _is_another_machine(node: Node, page: ExporterPage) -> bool:
-    """Return whether a different machine responded, as behind a load balancer, where it would look like lost GPUs.
+    """Return whether a different machine responded than last time, as can happen behind a load balancer.
 
-    The hostname alone does not tell: in Kubernetes it is often the exporter pod's name, which changes with the pod.
+    Storing its metrics would make the node's GPUs look lost. The hostname alone is no proof: in Kubernetes it is often
+    the exporter pod's name, which changes with the pod.
     """
     known = {gpu.uuid for gpu in node.listed_gpus}
     if not (node.report and known and page.gpus):

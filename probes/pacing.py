@@ -11,9 +11,9 @@ class Pacing:
     is_staggered: bool
 
     def starts(self, due: Sequence[tuple[datetime, timedelta]], now: datetime, gap: timedelta) -> list[datetime]:
-        """Return a start for each (due time, interval).
+        """Return a start time for each (due time, interval) pair. Overdue work is staggered, at most `gap` apart.
 
-        The next run is due one interval later, so a stagger persists.
+        The next run is due one interval after its start, so the stagger persists.
         """
         overdue, position, starts = sum(at < now for at, _ in due), 0, []
         for at, interval in due:

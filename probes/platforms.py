@@ -81,7 +81,7 @@ async def run_reading(job: PlatformJob, delay_seconds: float = 0) -> None:
 @transaction.atomic
 def record_reading(job: PlatformJob, result: PlatformSnapshot | PlatformError, at: datetime) -> None:
     row = Endpoint.objects.select_for_update().filter(pk=job.endpoint_id, platform_due_at=job.lease_until).first()
-    if row is None or at > job.lease_until:  # the endpoint changed, or gpulse was suspended, meanwhile
+    if row is None or at > job.lease_until:  # during the poll, the endpoint changed or gpulse was suspended
         return
     row.platform_due_at = job.claimed_at + job.timing.interval
     if isinstance(result, PlatformError):

@@ -90,7 +90,7 @@ def _is_probe_job_due(endpoint: ServerlessView, spacing: timedelta, now: datetim
     if platform.why_unknown(now, endpoint.timing.interval) or queue.waiting or queue.running or queue.max_workers == 0:
         return False
     last = record.probing.job
-    # Users' jobs get the first chance to prove that the endpoint works.
+    # Wait before sending a probe job, since a user's job may prove that the endpoint works.
     if now - (platform.watched_since or now) < endpoint.timing.stuck_after:
         return False
     tried_at = last.sent_at if last and not last.was_throttled else None

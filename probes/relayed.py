@@ -115,15 +115,15 @@ def _is_out_of_reach(replica: Replica, node: Node) -> bool:
 
 @transaction.atomic
 def _record(to_hold: set[int], to_update: dict[int, tuple[str, Node, ProbedServer]], now: datetime) -> None:
-    """Store the results and postpone the server's probes.
+    """Store the agents' results, and postpone the server's own probes.
 
-    Results are applied again under the lock, for other workers.
+    The results are applied again under the row lock, since another worker may have stored them meanwhile.
     """
     held, updated, samples = [], [], []
     for replica in map(
         replica_cache.editable_copy, replica_cache.locked(Replica.objects.filter(pk__in={*to_hold, *to_update}))
     ):
-        if replica.pk in to_hold:  # this also voids the claim of any probe of ours that is in flight
+        if replica.pk in to_hold:  # this also invalidates the lease of any server probe in flight
             replica.check_due_at = replica.generation_due_at = now + _HOLD
             held.append(replica)
         if replica.pk in to_update:
@@ -141,7 +141,10 @@ def _apply_results(replica: Replica, node: Node, probed: ProbedServer, now: date
     observation, samples = replica.observation, []
 
     def sent_at(node_time: float, at: datetime) -> datetime:
-        """Clamp a send time. Probes run in sequence, so an earlier time predates a step of the node's clock."""
+        """Return a probe's send time by the server's clock, clamped between the previous probe and `at`.
+
+        Probes run in sequence, so an earlier time can only be from before a jump of the node's clock.
+        """
         return min(max([node.to_server_time(node_time), *(probe.at for probe in observation.probes[-1:])]), at)
 
     def if_new(node_time: float, last: datetime | None) -> datetime | None:

@@ -14,7 +14,10 @@ DUE_FIELDS = ["check_due_at", "generation_due_at"]
 
 
 def replicas(wanted: QuerySet[Replica]) -> list[Replica]:
-    """Return copies with their endpoints and current due times. Their observations are shared: see `editable_copy`."""
+    """Return copies of the replicas, with their endpoints and current due times.
+
+    The copies share their observations with the cache, so use `editable_copy` before changing one.
+    """
     # Always lock in the same order, so that two processes with overlapping rows do not deadlock.
     found = list(
         wanted.order_by("pk").values_list("pk", "row_version", "endpoint_id", "endpoint__row_version", *DUE_FIELDS)

@@ -30,7 +30,8 @@ _IDENTITY_TTL = timedelta(minutes=1)
 _IDENTITY_TTL_IF_RESTARTS_SHOW = timedelta(minutes=5)
 _MIN_GENERATION_DEADLINE = timedelta(seconds=5)
 _MAX_GENERATION_DEADLINE = timedelta(minutes=2)
-# The time between the starts of probes that fall due together. At these, 500 replicas fill the default intervals.
+# The time between the starts of probes that fall due together. With these gaps, the probes of 500 replicas spread over
+# exactly the default intervals.
 _CHECK_GAP = timedelta(milliseconds=20)
 _GENERATION_GAP = timedelta(milliseconds=60)
 
@@ -86,7 +87,8 @@ def claim_checks(now: datetime, pace: Pacing = AT_ONCE) -> list[CheckJob]:
         spec, observation = replica.endpoint.spec, replica.observation
         if why_not_checked(replica):
             replica.check_due_at = start + timing.interval
-        elif start > now + pace.ahead:  # its settings may yet change, and another worker may take it
+        # Too early to claim: its settings may yet change, and another worker may take it.
+        elif start > now + pace.ahead:
             replica.check_due_at = start
         else:
             until = replica.check_due_at = start + CHECK_LEASE
@@ -105,7 +107,8 @@ def claim_generations(now: datetime, pace: Pacing = AT_ONCE) -> list[GenerationJ
         spec, observation, model = replica.endpoint.spec, replica.observation, model_to_probe(replica)
         if model is None and (observation.checked_at or why_not_checked(replica)):
             replica.generation_due_at = start + min(timing.interval, timing.probe_interval)
-        # Stay due until the first health check, or the first after a gap, in which the engine may have gone to sleep.
+        # Leave the generation probe due, but unsent, until a health check has run. That also applies after a monitoring
+        # gap, in which the engine may have gone to sleep.
         elif model is None or unwatched_since(observation.checked_at, timing, now) or start > now + pace.ahead:
             replica.generation_due_at = start
         else:

@@ -30,7 +30,8 @@ _DATE_AND_CLOCK = re.compile(
     r"(?P<date>[^:\d]*\d+[^:\d]+\d[^:]*?)(,?\s+(?P<clock>\d\d?:\d\d?(:\d\d?(\.\d+)?)?(\s*[AP]M)?))?", re.IGNORECASE
 )
 _YEAR_LAST = re.compile(r"\D*(?P<first>\d\d?)(?P<separator>\D)\D*\d\d?\D+\d+\D*")
-# dateutil takes what a text leaves out from a default. These two differ in every part of the date, and by an hour.
+# dateutil fills the parts that a text omits from a default. Parsing with both of these defaults reveals an omission,
+# since they differ in every part of the date, and by an hour.
 _DEFAULTS = (datetime(2000, 1, 1, 0, tzinfo=UTC), datetime(2004, 3, 28, 1, tzinfo=UTC))
 
 
@@ -123,7 +124,8 @@ def _parse_time(text: str, day_first: bool) -> datetime:
 def _parse_date(text: str, day_first: bool) -> date:
     """Parse a complete date. Raise ValueError where dateutil would fill in a part, or swap the day and the month."""
     year_last = _YEAR_LAST.fullmatch(text)
-    day_first = year_last is not None and (day_first or year_last["separator"] == ".")  # nobody writes 03.14.2025
+    # A date with dots is always day-first.
+    day_first = year_last is not None and (day_first or year_last["separator"] == ".")
     parsed, again = (parser.parse(text, default=default, dayfirst=day_first, ignoretz=True) for default in _DEFAULTS)
     if again - parsed != timedelta(hours=1):
         raise ValueError("not a complete date")

@@ -29,8 +29,12 @@ class HistoryImportOut(BaseModel):
 
 
 def store_history(endpoint: Endpoint, history: ParsedHistory, now: datetime) -> HistoryImportOut:
-    """Write the history as ten-minute rollups. A point is the mean of the step that ends at its time, like `rate`."""
-    step_ms = int(np.quantile(np.diff(history.times_ms), 0.25, method="lower"))  # longer spacings are gaps
+    """Write the history as ten-minute rollups.
+
+    Each point is taken as the mean over the step that ends at its time, as with Prometheus's `rate`.
+    """
+    # The step is the lower quartile of the spacings between points. Longer spacings are gaps in the data.
+    step_ms = int(np.quantile(np.diff(history.times_ms), 0.25, method="lower"))
     if step_ms > DAY_MS:
         raise InputError("the points are more than a day apart")
     if history.times_ms[-1] > to_ms(now) + WINDOW_MS:

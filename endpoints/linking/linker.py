@@ -25,7 +25,7 @@ DOCKER_BRIDGE = ipaddress.ip_network("172.17.0.0/16")
 
 
 class Linker:
-    """Links a replica again when its link inputs change, and all replicas when any engine changes."""
+    """Links a replica again when its `_link_inputs` change, and links all replicas again when any engine changes."""
 
     def __init__(self) -> None:
         self._inputs: dict[int, tuple[int, int, object]] = {}  # by replica: two row versions, and the inputs
@@ -192,7 +192,11 @@ class _ReplicaMatcher:
         ])  # fmt: skip
 
     def by_elimination(self, free: Sequence[Engine]) -> Engine | None:
-        """Match among unlinked engines: the successor of the last launch, or the node's only engine for the model."""
+        """Match the replica to an unlinked engine, as a last resort.
+
+        If the replica has had a launch, look for a restart of that launch. Otherwise look for the only engine on its
+        node that serves its model.
+        """
         if self.replica.launches:
             last = self.replica.launches[-1]
             alike = [engine for engine in free if _is_successor(engine, last)]
@@ -205,7 +209,8 @@ class _ReplicaMatcher:
             and identity.engine == engine.details.kind
             and self.is_on(engine.node)
             and self._serves_our_model(engine)
-            # On the host network its port would have matched, unless a proxy is in between and `node` is set.
+            # An engine on the host network would already have matched by port, so accept one here only if the `node`
+            # setting is given, as it is for a replica behind a proxy.
             and (engine.details.own_network or self.replica.row.node_name)
         ])  # fmt: skip
 
@@ -217,7 +222,8 @@ class _ReplicaMatcher:
             lambda engine: bool(engine.details.listening),
             lambda engine: any(gpu.uuid in engine.gpu_uuids for gpu in engine.node.known_gpus),
         ]
-        # The last two tests only choose between one server's old and new process, or two agents that see it.
+        # Use the last two tests only if all candidates are the same server: its old and new process, or one process
+        # that two agents report.
         one_server = len({(engine.node.report.host.boot_id, engine.slot) for engine in engines if engine.node.report})
         for test in tests if one_server == 1 else tests[:2]:
             engines = [engine for engine in engines if test(engine)] or engines

@@ -114,7 +114,11 @@ def _metrics_are_current(engine: Engine | None, replica: ReplicaView | None) -> 
 
 
 def _tenant(tenant_id: str, name: str, engine: Engine | None, replica: ReplicaView | None) -> GpuTenant:
-    """Merge what is known of an engine's settings. The running process wins, then its metrics, then `launch`."""
+    """Merge what is known of an engine's settings.
+
+    The order of precedence is the running process's command line, its metrics, and then the endpoint's `launch`
+    setting.
+    """
     observation = replica.observation if replica else None
     is_current = _metrics_are_current(engine, replica)
     metrics = observation.metrics if observation and is_current else None

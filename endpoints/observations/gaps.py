@@ -32,7 +32,7 @@ class MonitoringGaps(RootModel[list[tuple[datetime, datetime]]]):
         return end - start - self.unwatched(start, end)
 
     def back_from(self, end: datetime, watched: timedelta) -> datetime:
-        """Return the time that lies `watched` before `end`, not counting the gaps."""
+        """Return the time from which the period up to `end` holds `watched` of monitored time, skipping the gaps."""
         start = end - watched
         for first, last in reversed(self.root):
             if first < end and last > start:

@@ -24,7 +24,7 @@ _FLAWS_IN_A_ROW = 2
 class SchedulerProgress(BaseModel):
     """When one of the engine's schedulers last made progress, and since when it has had work."""
 
-    moved_at: datetime  # when a token or completion counter was last seen to have moved
+    moved_at: datetime  # when a token or completion counter was last seen to change
     work_since: datetime | None = None
     waiting_since: datetime | None = None
 
@@ -69,7 +69,7 @@ class Observation(BaseModel):
     silent_since: datetime | None = None  # since when it has accepted connections without responding
     gaps: MonitoringGaps = MonitoringGaps()
 
-    metrics: Metrics | None = None  # unadjusted; see `current_metrics`
+    metrics: Metrics | None = None  # as read, with gpulse's own probe still counted; see `current_metrics`
     metrics_count_our_probe: bool = False
     metrics_at: datetime | None = None
     progress: dict[str, SchedulerProgress] = {}
@@ -80,8 +80,8 @@ class Observation(BaseModel):
 
     probes: list[ProbeResult] = []
     unanswered: UnansweredProbes | None = None
-    probe_path: str = CHAT_PATH  # the route that last answered
-    flawed: list[ProbeResult] = []  # the latest flawed responses since the last good one
+    probe_path: str = CHAT_PATH  # the route that last answered a generation probe
+    flawed: list[ProbeResult] = []  # the latest wrong or degenerate responses since the last good one
     own: ProbeTraffic = ProbeTraffic()
 
     @property
@@ -103,7 +103,7 @@ class Observation(BaseModel):
 
     @property
     def lasting_flaw(self) -> ProbeResult | None:
-        """Return the latest flawed response, if enough came in a row to rule out chance."""
+        """Return the latest response with wrong or degenerate output, if enough came in a row to rule out chance."""
         return self.flawed[-1] if len(self.flawed) >= _FLAWS_IN_A_ROW else None
 
     @property
@@ -145,7 +145,7 @@ class Observation(BaseModel):
         if check.health == Health.OK:
             self.healthy_at = at
         else:
-            self.identified_at = None  # what comes back may be another version, or another model
+            self.identified_at = None  # the server may come back with another version or model
         self.tokens_per_second = None
         if check.metrics:
             self._add_metrics(check.metrics, at, setup_before)
@@ -156,7 +156,7 @@ class Observation(BaseModel):
         if self.silent_since is None:
             was_healthy = check.health == Health.OK or self.health in (Health.OK, Health.OFFLINE)
             self.silent_since = at if check.is_silent and was_healthy else None
-        # Once the backlog of a frozen process is full, connecting times out too.
+        # Once a frozen process's TCP accept backlog is full, connecting times out too.
         elif not check.is_silent and check.fault != Fault.TIMEOUT:
             self.silent_since, self.unanswered = None, None
 
@@ -194,7 +194,10 @@ class Observation(BaseModel):
         return (at - self.metrics_at).total_seconds()
 
     def _started_after_step_back(self, metrics: Metrics, read_at: datetime, at: datetime) -> bool:
-        """Return whether the process began since the last reading, while an earlier one is dated in the future."""
+        """Return whether the engine restarted since the last reading, in the case that the clock was set back.
+
+        The old process's start time then lies in the future, so the new process would not seem to be newer.
+        """
         started, slack = metrics.process_started_at, _LAUNCHED_TOGETHER_SECONDS
         is_new = started is not None and read_at.timestamp() - slack <= started <= at.timestamp() + slack
         return is_new and (self.newest_process_start or 0) > at.timestamp() + slack
@@ -217,7 +220,8 @@ class Observation(BaseModel):
         earlier, last = self.unanswered, self.last_probe
         if earlier is None:
             since = sent_at
-        elif earlier.as_of >= sent_at or (last and last.at == earlier.as_of):  # this probe, or one that timed out
+        # Still the same probe, or the next after a timeout.
+        elif earlier.as_of >= sent_at or (last and last.at == earlier.as_of):
             since = earlier.since
         else:  # the previous probe was lost, and counts only for as long as it was seen waiting
             since = self.gaps.back_from(sent_at, self.gaps.watched(earlier.since, earlier.as_of))

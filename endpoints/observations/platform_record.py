@@ -18,7 +18,7 @@ class PlatformRecord(BaseModel):
     read_at: datetime | None = None
     tried_at: datetime | None = None
     error: str = ""  # of the last poll, if it failed
-    watched_since: datetime | None = None  # start of unbroken polling; nothing is known to be older
+    watched_since: datetime | None = None  # when polling last began after a gap; nothing earlier was observed
     has_had_instances: bool = False
     queue: QueueRecord | None = None
 
@@ -52,7 +52,7 @@ class PlatformRecord(BaseModel):
         """Merge newly polled terminations with the stored ones. Only the newest few keep their log lines."""
         kept = {termination.id: termination for termination in self.snapshot.terminations} if self.snapshot else {}
         for termination in polled:
-            # A termination of a known instance happened since the last poll, whatever the platform's clock says.
+            # If the last poll listed the instance, it ended after that poll, whatever the platform's clock says.
             is_misdated = (
                 termination.instance in before and self.read_at and termination.at < self.read_at - _CLOCK_ERROR
             )

@@ -42,7 +42,8 @@ class ProbeTraffic(BaseModel):
 
     def after_reading(self, earlier: Metrics | None, earlier_at: datetime | None, later: Metrics) -> "ProbeTraffic":
         """Return a copy without the probe traffic that this reading of the metrics has accounted for."""
-        # A share that has not appeared in a whole interval never will: it went to another process, or was too high.
+        # Drop probe traffic that has not shown in the counters for a whole interval: the probe went to another process,
+        # or its share was overestimated.
         if earlier is None or earlier_at is None or not self.was_in_flight_since(earlier_at):
             return self.model_copy(update={"owed": self.booked if earlier is None else {}})
         increases = {counter: _increase(earlier, later, counter) or 0 for counter in self.owed}
@@ -69,7 +70,7 @@ class ProbeTraffic(BaseModel):
 
 
 def without_our_probe(metrics: Metrics) -> Metrics:
-    """Remove one request from the gauges: from `waiting` if any request waits, since the probe is the newest."""
+    """Subtract gpulse's probe from the gauges: from `waiting` if any request waits, since the probe is the newest."""
     for gauge in ("waiting", "running"):
         for name, load in metrics.loads.items():
             if (value := getattr(load, gauge) or 0) >= 1:

@@ -44,7 +44,7 @@ class UsagePeriod(WorkerUsage):
 class QueueWait(UsagePeriod):
     """A period in which jobs were queued and none was taken or finished."""
 
-    is_cold_start: bool = False  # a worker was seen to be woken for them
+    is_cold_start: bool = False  # a worker was seen to start for the queued jobs
     crashes: int = 0  # how often a worker was seen to turn unhealthy
 
 
@@ -66,9 +66,9 @@ class ProbeJob(BaseModel):
     detail: str = ""
     delay_ms: int | None = None
     execution_ms: int | None = None
-    is_given_up: bool = False  # it has taken too long, and is to be cancelled
+    is_given_up: bool = False  # the job has taken too long, and is to be cancelled
     was_throttled: bool = False  # it got a 429, and may be sent again after the Retry-After
-    is_counted: bool = False  # its end has been subtracted from the platform's counters
+    is_counted: bool = False  # the finished job has been subtracted from the platform's counters
 
 
 class ProbeJobState(BaseModel):
@@ -94,9 +94,9 @@ class QueueRecord(BaseModel):
     today: WorkerUsage = WorkerUsage()
     wait: QueueWait | None = None
     last_wait: QueueWait | None = None
-    idle: UsagePeriod | None = None  # workers are billed, and there is no job
-    moved_at: datetime | None = None  # a job was last taken or finished
-    proven_at: datetime | None = None  # one of the user's jobs last completed
+    idle: UsagePeriod | None = None  # the period in which workers have been billed with no job
+    moved_at: datetime | None = None  # when a job was last taken or finished
+    proven_at: datetime | None = None  # when one of the users' jobs last completed
     tallies: list[JobCountBucket] = []
     probing: ProbeJobState = ProbeJobState()
 
@@ -137,7 +137,8 @@ class QueueRecord(BaseModel):
         """Subtract the probe job from the gauges, and return the users' completed and failed jobs."""
         self.waiting, self.running = queue.waiting, queue.running
         job = self.probing.job
-        if job and not (job.id or job.outcome) and at > job.give_up_at + _COUNTING_LAG:  # its ttl has ended it
+        # RunPod never returned the job's id, and its TTL has expired by now.
+        if job and not (job.id or job.outcome) and at > job.give_up_at + _COUNTING_LAG:
             job.outcome, job.ended_at, job.is_counted = "lost", at, True
         if job is None or job.is_counted or at - (job.ended_at or at) > _COUNTING_LAG:
             return completed, failed
@@ -176,5 +177,5 @@ def _increases(before: QueueCounts | None, after: QueueCounts) -> tuple[int, int
 
 
 def _was_taken(before: QueueCounts, after: QueueCounts) -> bool:
-    # With none running, a shorter queue means only that jobs were cancelled or expired.
+    # With no job running, a shorter queue means only that jobs were cancelled or expired.
     return after.running > before.running or bool(after.running and after.waiting < before.waiting)

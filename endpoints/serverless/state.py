@@ -106,7 +106,8 @@ def _with_no_job_running(endpoint: ServerlessView, wait: QueueWait, analysis: Wo
     elif crashes or (endpoint.workers("unhealthy") and not is_awake and (is_overdue or not endpoint.workers("idle"))):
         return _outage(State.CRASH_LOOPING, problems.crash_loop(analysis, crashes))
     elif not is_overdue and endpoint.record.moved_at == (wait.since if endpoint.workers("running") else wait.until):
-        return _degraded(endpoint) or _making_progress(endpoint)  # short jobs are rarely caught while they run
+        # The queue has progressed although no job is running. Short jobs often start and finish between two polls.
+        return _degraded(endpoint) or _making_progress(endpoint)
     else:
         problem = _why_not_taken(endpoint, wait, analysis)
     is_loading = is_awake and problem.cause == "slow-start"

@@ -16,7 +16,7 @@ from gpulse.diagnosis.launch import Launch, LaunchError, parse_command
 
 _FAILING_SHARE = 0.25
 _MIN_FAILURES = 3
-_LOG_SLACK = timedelta(seconds=40)  # a log is dated at the start of its poll, and a wait at the end
+_LOG_SLACK = timedelta(seconds=40)  # a log has the time of its poll's start, and a wait that of its poll's end
 
 
 def format_usd(amount: float) -> str:

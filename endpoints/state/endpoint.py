@@ -74,9 +74,12 @@ def _replica_status(replica: ReplicaView, platform: Status | None, now: datetime
 def _without_platform(
     endpoint: EndpointView, replicas: ReplicaStatuses, gateway: Status | None, platform: Status
 ) -> Status:
-    """Return the status from the last known replicas and the gateway. The replicas may have been replaced since."""
+    """Return the endpoint's status while its platform cannot be read, from the last known replicas and the gateway.
+
+    The platform may have replaced those replicas since it was last read.
+    """
     status = _of_parts(endpoint, replicas) if replicas else platform
-    if status.trouble or status.state == State.SCALED_TO_ZERO:  # only the old reading says so
+    if status.trouble or status.state == State.SCALED_TO_ZERO:  # these come from the outdated platform reading
         status = platform
     if status.state in AVAILABLE_STATES:
         status = _behind_gateway(endpoint, status, gateway)
@@ -125,7 +128,7 @@ def _behind_gateway(endpoint: EndpointView, status: Status, gateway: Status | No
         return status
     if gateway.state == State.DOWN:
         reason = f"its replicas are ready, but the gateway is not: {gateway.reason}"
-        # A gateway also fails while its replicas load, and that time is not its own outage.
+        # A gateway also fails while its replicas are loading, so that time does not count towards the gateway's outage.
         return Status(
             State.DOWN, reason, GATEWAY_DOWN, since=gateway.since if endpoint.row.state in AVAILABLE_STATES else None
         )
@@ -153,7 +156,10 @@ def _without_replicas(endpoint: EndpointView) -> Status:
 
 
 def _of_parts(endpoint: EndpointView, replicas: ReplicaStatuses) -> Status:
-    """Return the status of the deployment's worst part, so that a healthy router does not hide a dead engine."""
+    """Return the status of the deployment's worst part, such as its router or its engines.
+
+    Parts are assessed separately, so that a healthy router does not hide a dead engine.
+    """
     snapshot, needed = endpoint.row.platform.snapshot, endpoint.row.spec.min_ready
     if snapshot is None or len(snapshot.parts) < 2:
         return _of_replicas(endpoint, [status for _, status in replicas], needed)
@@ -188,7 +194,8 @@ def _of_replicas(endpoint: EndpointView, all_statuses: list[Status], needed: int
         if counts[State.SERVING] == sum(status.is_unverified for status in statuses) > 0:
             return Status(State.SERVING, f"{reason}; {UNVERIFIED}", is_unverified=True)
         return Status(State.SERVING if counts[State.SERVING] else State.SLEEPING, reason)
-    # Too few are ready. The state is the mildest one that accounts for the shortfall.
+    # Too few replicas are ready. Add the unknown, starting and stuck ones, in that order, and report the state that
+    # makes up the number needed.
     reason += f"; it needs {needed}"
     since = _shortfall_since(statuses, needed)
     for state in (State.UNKNOWN, State.STARTING, State.STUCK):

@@ -16,7 +16,8 @@ _MAX_HANDOVER = timedelta(seconds=60)
 def with_impact_start(status: Status, row: StatefulModel, now: datetime, *, on_platform: bool = False) -> Status:
     """Return a failing status with `since` set. If `row` is already in an outage, that outage's start is kept."""
     earlier = row.outage_since
-    # A platform's new replica has no history of its own that would show it to be part of an outage.
+    # On a platform, a starting replica is new and has no failure of its own, so use the row's outage to tell whether it
+    # follows one.
     follows_outage = on_platform and earlier and (row.state == State.STARTING or now - earlier > _MAX_HANDOVER)
     if status.is_outage or (status.state == State.STARTING and follows_outage):
         return replace(status, since=min(earlier or status.since or now, now))
@@ -46,13 +47,13 @@ def unplanned_restart_since(replica: ReplicaView) -> datetime | None:
     ended, earlier = ended_since_healthy(replica), replica.row.outage_since
     if not ended or crashes_among([launch for launch in ended if not launch.was_stopped], replica.launches):
         return stopped_answering_at(replica)
-    # The engine was stopped on purpose. That is still an outage if the restart was made to end one.
+    # The engine was stopped on purpose. The restart still counts as an outage if one was already under way.
     stopped_at = min(launch.ended_at for launch in ended if launch.ended_at)
     return earlier if earlier and stopped_at - earlier > _MAX_HANDOVER else None
 
 
 def crashed_at(replica: ReplicaView, now: datetime) -> datetime | None:
-    """Return when the predecessor of a platform's starting replica crashed, or None if it did not."""
+    """Return when the replica that this starting one replaces on its platform crashed, or None if it did not crash."""
     snapshot, instance = replica.endpoint.row.platform.snapshot, replica.instance
     earliest = ((instance.since if instance else None) or now) - _MAX_HANDOVER
     terminations = snapshot.terminations if snapshot else []

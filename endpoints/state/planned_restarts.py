@@ -10,10 +10,10 @@ from gpulse.protocol import report as schema
 from gpulse.protocol.report import EngineExitEvent
 
 _CLEAN = re.compile("|".join(SHUT_DOWN))
-# vLLM's web server also shuts down in good order after its engine has died.
+# A graceful exit does not rule out a crash: vLLM's web server also shuts down cleanly after its engine has died.
 _ERROR = re.compile(r"Traceback|[a-z](?:Error|Exception)\b|\b(?:ERROR|CRITICAL|FATAL)\b|died unexpectedly")
 _GRACEFUL_EXIT_CODES = (None, 0, 130, 143)
-_KILLED = 137  # as `docker rm -f` leaves it
+_KILLED = 137  # the exit code after SIGKILL, as from `docker rm -f`
 _LAST_LINES = 20
 
 

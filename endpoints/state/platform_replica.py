@@ -43,7 +43,10 @@ def instance_status(replica: ReplicaView, now: datetime) -> Status:
 
 
 def last_known_status(replica: ReplicaView, otherwise: Status, now: datetime) -> Status:
-    """Return a replica's status while its platform cannot be read: from probes, if they ever reached the replica."""
+    """Return a replica's status while its platform cannot be read.
+
+    The status comes from probes if they have ever reached the replica. If they have not, `otherwise` is returned.
+    """
     if why_not_checked(replica.row) or not has_been_healthy(replica.observation):
         return otherwise
     return replica_status(replica, now)
@@ -53,7 +56,7 @@ def _outage(state: State, instance: Instance, otherwise: PlatformProblem) -> Sta
     problem = instance.trouble or otherwise
     since = (
         None if instance.phase is InstancePhase.STARTING else instance.since
-    )  # loading is no failure until it is late
+    )  # loading is not a failure until it takes too long
     return Status(state, problem.summary, problem.cause, trouble=problem, since=since)
 
 
@@ -62,7 +65,7 @@ def _ready(replica: ReplicaView, now: datetime) -> Status:
     if why_not_checked(replica.row):
         return Status(State.SERVING, ready_reason)
     status = replica_status(replica, now)
-    # A pod's address often means nothing outside its cluster.
+    # A pod's IP address is often unreachable from outside its cluster.
     if observation.healthy_at is None and observation.health == Health.UNREACHABLE:
         return Status(State.SERVING, f"{ready_reason}, but gpulse has never reached it, so a hang would not show")
     if status.state == State.UNKNOWN and not (status.cause and has_been_healthy(observation)):

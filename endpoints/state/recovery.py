@@ -1,4 +1,7 @@
-"""Works out since when a replica or an endpoint has been serving. That takes a token: an open port proves nothing."""
+"""Works out since when a replica or an endpoint has been serving.
+
+An open port is not enough: it must generate a token.
+"""
 
 from datetime import datetime
 
@@ -32,7 +35,7 @@ def _has_generated(replica: ReplicaView, now: datetime) -> bool:
     if not observation.is_answering or observation.health_since is None or replica.row.state == State.SLEEPING:
         return True
     up_since = max([observation.health_since, *(restart.at for restart in observation.restarts[-1:])])
-    # A hang would have been found by now.
+    # The process has been up long enough that a hang would have been detected by now.
     if now - up_since > PREFILL_ALLOWANCE * timing.stuck_after + timing.probe_interval:
         return True
     if any(progress.moved_at > up_since for progress in observation.progress.values()):

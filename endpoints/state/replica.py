@@ -90,7 +90,10 @@ def has_been_healthy(observation: Observation) -> bool:
 
 
 def is_verified(observation: Observation) -> bool:
-    """Return whether a hang would show: a probe got tokens, token counters are read, or it is a plain HTTP server."""
+    """Return whether gpulse could detect a hang of this server.
+
+    It could if a generation probe has got tokens, if token counters are read, or if this is a plain HTTP server.
+    """
     is_plain = observation.identity is not None and observation.identity.engine == PlainHttp.name
     has_answered = observation.last_probe is not None and observation.last_probe.result.outcome == ProbeOutcome.ANSWERED
     return (
@@ -116,7 +119,10 @@ def _serving(replica: ReplicaView) -> Status:
 
 
 def _inconclusive(replica: ReplicaView, cause: UnknownCause, now: datetime) -> Status:
-    """Return `unknown`, but stay `down` briefly, or checks that alternate between the two would never page."""
+    """Return `unknown` after an inconclusive health check, but keep a replica that was `down` in that state briefly.
+
+    Otherwise a replica whose checks alternate between failed and inconclusive would never be down long enough to page.
+    """
     observation, row = replica.observation, replica.row
     lasted = now - (observation.health_since or now)
     if row.state == State.DOWN and lasted < _INTERVALS_STILL_DOWN * replica.endpoint.timing.interval:
@@ -151,7 +157,8 @@ def _not_answering(replica: ReplicaView, now: datetime) -> Status:
         return Status(State.CRASH_LOOPING, reason, "crash-looping", since=stopped_answering_at(replica))
     if observation.health == Health.LOADING and observation.health_since:
         loading_for = observation.gaps.watched(observation.health_since, observation.checked_at or now)
-        # With no exit to explain the reload, no other rule would report that the server has stopped serving.
+        # A server that has been healthy and is loading again, with no exit, is marked down. Otherwise no rule would
+        # report that it has stopped serving.
         if observation.healthy_at and loading_for >= timing.stuck_after and not ended_since_healthy(replica):
             reason = f"it has stopped serving, and says that {observation.detail or 'it is loading'}"
             return Status(State.DOWN, reason, "reloading", since=observation.health_since)

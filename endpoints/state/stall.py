@@ -20,8 +20,8 @@ class Stall:
 
     since: datetime
     length: timedelta  # as far as it has been observed
-    load: SchedulerMetrics | None  # None where there are no counters to go by
-    scheduler: str | None = None  # which one, where a server has several
+    load: SchedulerMetrics | None  # None if the engine exposes no counters
+    scheduler: str | None = None  # which scheduler stalled, if the server has several
     unanswered_for: timedelta | None = None
     is_unresponsive: bool = False
 
@@ -49,7 +49,10 @@ def is_saturated(observation: Observation, stuck_after: timedelta) -> bool:
 
 
 def _while_unresponsive(observation: Observation, since: datetime, stuck_after: timedelta) -> Stall | None:
-    """Return the stall of a server that does not respond. One that load can block gets a long prefill's allowance."""
+    """Return the stall of a server that does not respond, if it has lasted long enough.
+
+    An engine that load alone can make unresponsive is allowed `PREFILL_ALLOWANCE` times `stuck_after`.
+    """
     since = max(since, observation.last_answer.at) if observation.last_answer else since
     length = observation.gaps.watched(since, observation.checked_at or since)
     allowed = stuck_after * (PREFILL_ALLOWANCE if may_block_under_load(observation) else 1)

@@ -32,7 +32,7 @@ class UnknownCause(StrEnum):
 class Status:
     state: State
     reason: str = ""
-    cause: str = ""  # of an outage, or an UnknownCause
+    cause: str = ""  # the cause code of an outage, or an UnknownCause
     stall: Stall | None = None
     trouble: PlatformProblem | None = None  # set if the platform knows what is wrong
     since: datetime | None = None  # of a failing state: the best estimate of when its impact began

@@ -21,7 +21,7 @@ from gpulse.core.timeseries.store import to_ms
 
 EVERY_SECONDS = 5
 _MAX_STEP_MS = 30_000
-_MAX_UNBROKEN_MS = 2000 * EVERY_SECONDS  # allows for one late run
+_MAX_UNBROKEN_MS = 2000 * EVERY_SECONDS  # twice the job's interval, to allow for one late run
 _KINDS: dict[str, str] = {
     **dict.fromkeys(AVAILABLE_STATES, "up"),
     **dict.fromkeys(OUTAGE_STATES, "down"),

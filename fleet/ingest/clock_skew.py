@@ -39,7 +39,10 @@ def check_clock(node: Node, envelope: Envelope, now: datetime, queued_seconds: f
 
 
 def with_events_redated(node: Node, report: Report) -> Report:
-    """Move the events from just before the node's clock stepped forward, which would otherwise seem long past."""
+    """Return the report, with its events shifted forward if the node's clock jumped forward just after them.
+
+    Otherwise those events would seem to be long past.
+    """
     last = node.report
     if last is None or not report.events or (report.run_id, report.sequence) != (last.run_id, last.sequence + 1):
         return report
@@ -56,7 +59,8 @@ def with_events_redated(node: Node, report: Report) -> Report:
 def start_time(node: Node, node_timestamp: float, stored: datetime | None) -> datetime:
     """Return when an engine started, by the server's clock.
 
-    An agent dates a launch only once, and its clock may have stepped since, so a very different time is ignored.
+    An agent dates a launch only once, and its clock may have jumped since, so `stored` is kept if the new result
+    differs greatly from it.
     """
     started_at = node.to_server_time(node_timestamp)
     return stored if stored and abs(started_at - stored).total_seconds() > _MAX_DELAY_SECONDS else started_at

@@ -11,9 +11,9 @@ _WARN_FOR = timedelta(minutes=5)
 
 
 def is_from_clone(node: Node, report: Report, now: datetime) -> bool:
-    """Return whether the report is from another machine.
+    """Return whether the report is from a second machine that signs with this node's key.
 
-    That machine must already have been up when the node last reported. Otherwise it may be the node, rebooted.
+    The sender must already have been up when the node last reported. Otherwise it may be the node itself, rebooted.
     """
     if report.run_id == node.run_id or not node.is_live(now) or node.report is None or node.last_seen is None:
         return False

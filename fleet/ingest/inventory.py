@@ -14,7 +14,7 @@ from gpulse.protocol import report as schema
 
 
 def slot_of(engine: schema.Engine) -> str:
-    """Return a name that every launch of one server shares, so that a restart is seen as the same server."""
+    """Return the engine's slot: a name that all launches of one server share, so that a restart is recognised."""
     if engine.routes:
         route = engine.routes[0]
         return f"{route.host}:{route.port}" if route.host else f"port {route.port}"
@@ -40,7 +40,8 @@ def sync_inventory(node: Node, report: schema.Report, at: datetime) -> bool:
 
 def _sync_gpus(node: Node, at: datetime) -> None:
     node.contested_gpus = {}
-    # A GPU with no index is only remembered by the agent, and may have been forgotten here on purpose.
+    # Skip GPUs with no index. The agent only remembers those from earlier, and a user may have deleted their rows on
+    # purpose.
     present = [reading for reading in node.listed_gpus if reading.index is not None]
     rows = Gpu.objects.filter(uuid__in=[reading.uuid for reading in present])
     stored = {gpu.uuid: gpu for gpu in rows}
@@ -63,7 +64,8 @@ def _sync_gpus(node: Node, at: datetime) -> None:
         if wanted != (gpu.node_id, gpu.index, gpu.name, gpu.pci_bus_id):
             gpu.node_id, gpu.index, gpu.name, gpu.pci_bus_id = wanted
             gpu.save()
-    # A GPU in the place of a missing one is its replacement, or the same GPU now that its UUID is readable.
+    # Delete a missing GPU whose PCI address or index another GPU now has. That GPU is its replacement, or the same GPU
+    # now that its UUID is readable.
     same_address = Q(pci_bus_id__in=[reading.pci_bus_id for reading in present if reading.pci_bus_id])
     same_index = Q(pci_bus_id="", index__in=[reading.index for reading in present])
     _missing_gpus(node).filter(same_address | same_index).delete()

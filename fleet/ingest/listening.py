@@ -19,8 +19,8 @@ _REMEMBERED_SECONDS = 15
 class HttpIngestHeartbeat:
     """One web process's share of the HTTP ingest heartbeat.
 
-    It stops beating after a report fails to be stored, since on a full disk a heartbeat may fit where a report does
-    not.
+    It stops beating after a report fails to be stored. On a full disk the small heartbeat might still be written, and
+    would wrongly show that reports can be received.
     """
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from datetime import datetime
 from fleet.models import Node
 from gpulse.protocol.envelope import Envelope
 
-# An agent that replays its spool sends 51 reports an interval.
+# The limit must allow for an agent that replays its spool of unsent reports, which sends 51 reports an interval.
 REPORTS_PER_SECOND = 100
 BURST = 2000
 BYTES_PER_REPORT = 32 * 1024  # a larger report counts as several
@@ -18,7 +18,7 @@ _IDLE_SECONDS = 3600
 class _TokenBucket:
     left: float
     filled_at: float  # by the server's clock
-    sent_until: float  # the latest send time that it has been filled for
+    sent_until: float  # the latest report send time up to which tokens have been granted
 
 
 class NodeRateLimiter:

@@ -1,4 +1,7 @@
-"""Tells an agent on Celery which of its reports are stored. The history is the record, so ingest does no extra work."""
+"""Tells an agent that reports through Celery which of its reports are stored.
+
+The answer is looked up in the node's time series, so ingest needs to record nothing extra.
+"""
 
 from datetime import datetime
 from functools import lru_cache
@@ -13,7 +16,7 @@ from gpulse.core import heartbeats
 from gpulse.protocol.envelope import Envelope, Receipt, ReceiptRequest
 
 MAX_RECEIPTS_PER_SECOND = 40  # for the whole fleet; each receipt tells its agent how often to ask
-_COST_PER_REPORT = 0.2  # against the node's rate limit, where storing one report costs 1
+_COST_PER_REPORT = 0.2  # for each report asked about, against a rate limit in which storing a report costs 1
 _FLEET_SIZE_CACHE_SECONDS = 300
 
 

@@ -1,4 +1,7 @@
-"""Applies the log allow-list to a report, since an older agent sends lines that it has only masked."""
+"""Removes from a report the log text that is not on the allow-list.
+
+An older agent does not apply that list: it only masks the secrets in the lines that it sends.
+"""
 
 from functools import lru_cache
 from typing import Any, TypeVar

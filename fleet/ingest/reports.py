@@ -1,4 +1,4 @@
-"""Verifies and stores reports, a batch at a time. Every transport ends here."""
+"""Verifies and stores reports, a batch at a time, whichever transport they arrived by."""
 
 import json
 import logging
@@ -46,11 +46,11 @@ _CHANGED_FIELDS = [
     "contested_gpus",
 ]
 _RATE_LIMITER = NodeRateLimiter()
-_USUAL_BATCH = 100  # a larger batch is part of a backlog, which must not starve the probes
+_USUAL_BATCH = 100  # beyond this many reports, a batch is a backlog and must yield to the probes
 # What an event and a launch cost against the node's rate limit, where a plain report costs 1.
 _EVENT_COST = 0.1
 _LAUNCH_COST = 2
-_REPORT_CPU_SECONDS = 0.0006  # of a plain report
+_REPORT_CPU_SECONDS = 0.0006  # the CPU time that a plain report takes
 _key_of = lru_cache(maxsize=65_536)(decrypt)
 
 

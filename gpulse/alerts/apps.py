@@ -1,4 +1,4 @@
-"""Registers the alerts app, and makes incidents follow an endpoint's rename."""
+"""Registers the alerts app, and updates the endpoint name on incidents when an endpoint is renamed."""
 
 from django.apps import AppConfig
 from django.db.models.signals import post_save

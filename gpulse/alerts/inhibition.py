@@ -1,6 +1,8 @@
-"""Inhibition: finds the incident whose notification already says what another's would, so that one cause is one page.
+"""Decides which incident inhibits another, so that one root cause sends one notification.
 
-An incident inhibits only what its own notification tells people. `covers` checks that at every pass.
+The inhibiting incident is called the source, and is stored as the inhibited incident's `parent`. A source inhibits an
+incident only while the source's notification tells people all that the incident's would. `covers` checks that at every
+pass.
 """
 
 from collections import defaultdict
@@ -27,14 +29,14 @@ from gpulse.alerts.rule_kinds import (
 )
 from gpulse.alerts.rules.base import RuleContext
 
-# How long an engine gets to follow, once its node or GPU is back or someone has stopped it to end a hang.
+# The time that an engine gets to recover, after its node or GPU is back or someone has stopped it to end a hang.
 RECOVERY = timedelta(minutes=5)
 _MAX_TIME_APART = timedelta(minutes=10)
 _MAX_WAIT = timedelta(seconds=30)
 # An agent and a health check learn of one event up to this far apart.
 _REPORT_LAG = timedelta(seconds=30)
 _NO_CAUSE = ("unknown", "deliberate")
-# For each rule about load, those whose fix includes its own.
+# Load rule -> the other load rules that may inhibit it, because their fix includes its fix.
 _LOAD_INHIBITORS = {
     "saturation": ("kv-pressure",),
     "latency": ("kv-pressure", "saturation", "latency-baseline"),
@@ -60,7 +62,7 @@ class InhibitionSources:
 
 
 def lineage(incident: Incident) -> Iterator[Incident]:
-    """Yield the incident, the one that inhibits it, and so on."""
+    """Yield the incident, then the incident that inhibits it, and so on up the chain."""
     link: Incident | None = incident
     while link:
         yield link
@@ -85,7 +87,7 @@ def find_parent(incident: Incident, sources: InhibitionSources, context: RuleCon
 
 
 def _is_related(source: Incident, incident: Incident, location: IncidentLocation, silent: set[str | None]) -> bool:
-    """Return whether the two are in places, and of kinds, that one fault can join."""
+    """Return whether the two incidents' rules, locations and times are consistent with a single fault."""
     apart = abs(incident.opened_at - (source.happened_at or source.opened_at))
     if incident.rule in HARDWARE_FAULT_RULES:
         is_same_gpu = incident.gpu is not None and incident.gpu == source.gpu and apart < _MAX_TIME_APART
@@ -110,7 +112,7 @@ def _is_related(source: Incident, incident: Incident, location: IncidentLocation
         )
     if incident.rule == "rollout-stalled":
         return source.rule == CRASH_LOOP
-    # An exit that an outage inhibits was never told of, so it adds nothing to that outage's notification.
+    # An exit incident that an outage inhibits was never sent itself, so it may not inhibit others.
     if source.rule in EXIT_RULES:
         return not (source.parent and source.parent.rule in OUTAGE_RULES)
     return source.rule in OUTAGE_RULES and source.rule not in (incident.rule, ENDPOINT_UNKNOWN)
@@ -118,7 +120,8 @@ def _is_related(source: Incident, incident: Incident, location: IncidentLocation
 
 def covers(source: Incident, incident: Incident, context: RuleContext) -> bool:
     """Return whether people who get the source's notification know all that the incident would now tell them."""
-    # What is only for information, such as an application's Xid, reaches nobody by default.
+    # A source must be at least a warning, and as severe as the incident. An `info` incident, such as an application's
+    # Xid, reaches nobody by default.
     if Severity(source.severity).rank < max(Severity(incident.severity).rank, Severity.WARNING.rank):
         return False
     if source.closed_as in (ClosedAs.DISABLED, ClosedAs.REMOVED) and incident.is_ongoing:
@@ -131,7 +134,7 @@ def covers(source: Incident, incident: Incident, context: RuleContext) -> bool:
         return is_within and set(incident.took_down) <= set(source.took_down)
     if incident.rule in LOAD_RULES:
         over_at = source.ended_at or source.resolved_at
-        # A rule about load goes by the last five minutes, so it lags behind the outage.
+        # Load rules look at the last five minutes, so they keep firing for a while after an outage has ended.
         return over_at is None or (source.rule not in LOAD_RULES and context.now - over_at < RECOVERY)
     if source.rule in (NODE_SILENT, *HARDWARE_FAULT_RULES):
         return _node_fault_covers(source, incident, context)
@@ -144,7 +147,7 @@ def _node_fault_covers(source: Incident, incident: Incident, context: RuleContex
     if incident.endpoint is None:  # an engine that was found gone when the node came back
         return source.resolved_at is None or incident.onset <= source.resolved_at + _REPORT_LAG
     told_at = next((ancestor.notified_at for ancestor in lineage(source) if ancestor.notified_at), context.now)
-    # The page about a GPU lists what runs on it, which may take a moment to die.
+    # A GPU fault's notification lists the endpoints on that GPU, which may fail shortly after it is sent.
     if incident.onset > told_at + (SAME_FAULT if source.rule in HARDWARE_FAULT_RULES else timedelta(0)):
         return False
     if source.rule in HARDWARE_FAULT_RULES and incident.resumed_at and incident.resumed_at > told_at:
@@ -154,7 +157,10 @@ def _node_fault_covers(source: Incident, incident: Incident, context: RuleContex
 
 
 def _is_within_impact(source: Incident, incident: Incident, context: RuleContext) -> bool:
-    """Return whether it began before the source's impact ended, and has ended too or has only just outlasted it."""
+    """Return whether the incident's impact falls within the source's.
+
+    It must have begun before the source's impact ended, and must have ended too or have outlasted it only briefly.
+    """
     if (over_at := source.ended_at or source.resolved_at) is None:
         return True
     is_late_news = incident.rule in EXIT_RULES and not incident.is_ongoing
@@ -168,7 +174,7 @@ def _endpoint_fault_covers(source: Incident, incident: Incident, context: RuleCo
     if not _endpoints_down(incident) <= _endpoints_down(source):
         return False
     if source.rule in EXIT_RULES:
-        # Once it has served again, the page about an exit no longer says that it is down.
+        # If the engine has served since the exit was sent, that notification does not cover a new outage.
         if source.notified_at and source.resumed_at:
             return False
         if incident.rule in EXIT_RULES:
@@ -178,9 +184,11 @@ def _endpoint_fault_covers(source: Incident, incident: Incident, context: RuleCo
     if source.notified_at and source.onset > source.notified_at:
         return False
     if source.rule == ENDPOINT_DOWN:
-        # The reconciler gives the outage the cause and the fix of such an exit, and sends it again.
+        # The outage may inhibit an exit because the reconciler copies the exit's diagnosis and fix into the outage, and
+        # sends the outage again.
         return incident.rule in (*EXIT_RULES, REPLICA_DOWN) and incident.onset > source.onset - SAME_FAULT
-    # What remains is the restart that the page about a hang, wrong output or a lost replica has asked for.
+    # The source is a hang, wrong output or a lost replica. Its notification asks for a restart, so it covers the exit
+    # and the downtime of that restart.
     if not _is_same_replica(source, incident):
         return False
     if incident.rule in EXIT_RULES:
@@ -207,7 +215,10 @@ def _is_starting(incident: Incident, context: RuleContext) -> bool:
 
 
 def must_wait(incident: Incident, context: RuleContext, silent: set[str | None]) -> bool:
-    """Return whether what would inhibit it, or what it would list, is about to be known. The wait is bounded."""
+    """Return whether to delay the incident's first notification, for a bounded time, until more is known.
+
+    It waits for a likely source of inhibition to open, or for health checks to show which endpoints are affected.
+    """
     waited = context.now - incident.opened_at
     if incident.rule == NODE_SILENT and (node := context.nodes.get(incident.node or "")):
         return waited < _MAX_WAIT and any(
@@ -233,7 +244,7 @@ def _stopped_reporting_with(node: Node, outage: Incident, context: RuleContext) 
 
 
 def _awaits_checks(exit: Incident, context: RuleContext) -> bool:
-    """Return whether the other replicas have yet to be checked, which shows if the exit has left the endpoint down."""
+    """Return whether any replica is unchecked since the exit, so that it is unknown if the whole endpoint is down."""
     endpoint = context.endpoints.get(exit.endpoint or "")
     if endpoint is None or len(endpoint.replicas) < 2 or not exit.replicas:
         return False

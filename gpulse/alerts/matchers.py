@@ -86,7 +86,8 @@ def _within_a_week(length: timedelta) -> timedelta:
 
 class MaintenanceWindow(Matcher):
     name: Name
-    days: Annotated[list[str], BeforeValidator(_days)] = []  # the days on which it starts; empty means every day
+    # The days on which the window starts; empty means every day.
+    days: Annotated[list[str], BeforeValidator(_days)] = []
     start: Annotated[time, BeforeValidator(_time_of_day), AfterValidator(_without_offset)]
     duration: Annotated[Duration, AfterValidator(_within_a_week)]
     timezone: Annotated[str, AfterValidator(_zone)] = "UTC"

@@ -25,18 +25,19 @@ class ClosedAs(models.TextChoices):
     """Why an incident closed. Only RECOVERED means that the problem is over."""
 
     RECOVERED = "recovered"
-    EXPIRED = "expired"  # its event has not happened again
-    SUPERSEDED = "superseded"  # its own part is over, but something else is still wrong
-    REMOVED = "removed"  # its subject is gone, or no longer watched
+    EXPIRED = "expired"  # it was about an event, such as an Xid, which has not recurred
+    SUPERSEDED = "superseded"  # it no longer describes the problem, but no full recovery was seen
+    REMOVED = "removed"  # its node, GPU or endpoint is gone, or no longer watched
     DISABLED = "rule-disabled"
     RESTORED = "restored"  # a backup replaced the database
-    RECEIVER_REMOVED = "receiver-removed"  # only ever in the last message to that receiver
+    RECEIVER_REMOVED = "receiver-removed"  # used only in the last message to a removed receiver
 
 
 class Incident(models.Model):
-    """One problem of one subject. It keeps the names of what it is about, so it still reads whole once they are gone.
+    """One problem of one subject, such as a node, a GPU or an endpoint.
 
-    Its impact lasts from `began_at` to `ended_at`. It is detected at `opened_at`, and closed at `resolved_at`.
+    It stores the names of what it is about, so it stays readable after they are removed. Its impact lasts from
+    `began_at` to `ended_at`. It is detected at `opened_at`, and closed at `resolved_at`.
     """
 
     rule = models.CharField(max_length=64)
@@ -47,7 +48,7 @@ class Incident(models.Model):
     began_at = models.DateTimeField()
     resumed_at = models.DateTimeField(null=True)  # when its impact last began again, after having ended
     ended_at = models.DateTimeField(null=True)
-    unaffected = models.DurationField(default=timedelta(0))  # the time between its impacts
+    unaffected = models.DurationField(default=timedelta(0))  # the total time between an impact ending and resuming
     opened_at = models.DateTimeField()
     happened_at = models.DateTimeField(null=True)  # the time of its latest event; None for an incident about a state
     resolved_at = models.DateTimeField(null=True, db_index=True)
@@ -56,7 +57,8 @@ class Incident(models.Model):
     endpoint = models.CharField(max_length=200, null=True)
     node = models.CharField(max_length=128, null=True)
     gpu = models.CharField(max_length=128, null=True)
-    # Names can be changed and used again. These are no foreign keys, since an incident outlives those rows.
+    # The ids are stored because names can be changed and reused. They are not foreign keys, since an incident outlives
+    # those rows.
     endpoint_pk = models.BigIntegerField(null=True, db_index=True)
     node_pk = models.BigIntegerField(null=True, db_index=True)
     replicas = models.JSONField(default=list)  # the keys of the listed replicas that it is about
@@ -71,11 +73,11 @@ class Incident(models.Model):
     labels = models.JSONField(default=dict)  # the labels of its node and its endpoint
     charts = models.JSONField(default=dict)  # a copy of the history around it, which outlives that history
 
-    # The incident that inhibits it.
+    # The incident that inhibits this one, or the `mass-outage` incident that it is grouped under.
     parent = models.ForeignKey("self", models.SET_NULL, null=True, related_name="children")
     took_down = models.JSONField(default=list)  # the names of the endpoints that it made fail
     told = models.JSONField(default=dict)  # receiver's id -> the cause, severity and time last sent to it as firing
-    # When it was last released to receivers as new or changed, even if no receiver matched it. A repeat does not count.
+    # When the incident was last routed to receivers as new or changed, even if none matched. Repeats do not count.
     notified_at = models.DateTimeField(null=True)
     has_news = models.BooleanField(default=False)  # it must be sent again, although its cause and severity are the same
     is_flapping = models.BooleanField(default=False)
@@ -129,7 +131,7 @@ class Incident(models.Model):
         return self.node == name and self.node_pk in (None, pk)
 
     def change(self, **fields: object) -> set[str]:
-        """Save those of the fields that differ, and return their names.
+        """Save those of the given fields whose values differ, and return their names.
 
         Other columns are not written, so that a concurrent acknowledgement is not lost.
         """
@@ -256,12 +258,12 @@ class Notification(models.Model):
     key = models.UUIDField(default=uuid.uuid4)  # the same at every attempt, so that receivers can drop duplicates
     kind = models.CharField(max_length=16, choices=Kind)
     receiver = models.ForeignKey(Receiver, models.CASCADE, related_name="notifications")
-    # None where it resolves an incident that a restore has discarded.
+    # None for a notification that resolves an incident which a restore has discarded.
     incident = models.ForeignKey(Incident, models.CASCADE, null=True, related_name="notifications")
     payload = models.JSONField()
     created_at = models.DateTimeField()
     due_at = models.DateTimeField()
-    is_claimed = models.BooleanField(default=False)  # a delivery has taken it up, so the receiver may have it
+    is_claimed = models.BooleanField(default=False)  # a delivery has claimed it, so the receiver may already have it
     sent_at = models.DateTimeField(null=True)
     refusals = models.IntegerField(default=0)
     refused_at = models.DateTimeField(null=True)  # when gpulse gave up, after repeated refusals

@@ -1,4 +1,4 @@
-"""The kinds of rule that inhibition, grouping and the wording of a resolution tell apart."""
+"""Groups of rule names that inhibition, grouping and the wording of resolutions treat differently."""
 
 NODE_SILENT = "node-silent"
 ENDPOINT_DOWN = "endpoint-down"
@@ -20,5 +20,5 @@ HARDWARE_FAULT_RULES = (
 )
 EXIT_RULES = ("oom-restart", "engine-restart", CRASH_LOOP)
 OUTAGE_RULES = (ENDPOINT_DOWN, STUCK_QUEUE, REPLICA_DOWN, "wrong-output", ENDPOINT_UNKNOWN)
-# What goes wrong with an endpoint under too much load, as when part of it is lost.
+# Rules that fire when an endpoint is overloaded, as it may be after losing some of its replicas.
 LOAD_RULES = ("saturation", "kv-pressure", "latency", "latency-baseline", "error-rate")

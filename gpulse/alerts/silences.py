@@ -139,11 +139,11 @@ class RecentSilences:
         self.active = sorted(active, key=lambda silence: silence.until, reverse=True)
 
     def in_force(self, incident: Incident) -> list[ActiveSilence]:
-        """Return those that match the incident now, with the one that ends last first."""
+        """Return the silences and windows that match the incident now, starting with the one that ends last."""
         return [silence for silence in self.active if silence.matcher.matches(incident)]
 
     def last_end(self, incident: Incident, start: datetime, end: datetime) -> datetime | None:
-        """Return the latest end among those that matched the incident at some time from `start` to `end`."""
+        """Return the latest end of the silences and windows that matched the incident between `start` and `end`."""
         ends = [
             silence.ends_at
             for silence, matcher in self._silences

@@ -1,7 +1,7 @@
-"""Moves the stored times when the server's clock has stepped, so that no due time or age notices the step.
+"""Shifts stored timestamps when the server's clock jumps, so that due times and ages stay as they were.
 
-Every DateTimeField of the fleet, endpoints and alerts apps moves, so a new one needs no entry here. History, the audit
-log, benchmark results, tokens and sessions keep the dates that they were given.
+Every DateTimeField of the fleet, endpoints and alerts apps is shifted, so a new field needs no entry here. History, the
+audit log, benchmark results, tokens and sessions keep their original dates.
 """
 
 import logging
@@ -28,13 +28,13 @@ logger = logging.getLogger(__name__)
 _APPS = ("fleet", "endpoints", "alerts")
 _SWEEP_SECONDS = 10
 _MAX_DELIVERY = timedelta(seconds=75)  # longer than the lease of any kind of receiver
-_MAX_SKEW = timedelta(seconds=15)  # between the clocks of gpulse's own machines
+_MAX_SKEW = timedelta(seconds=15)  # the allowed difference between the clocks of gpulse's own machines
 
 
 def follow_clock(now: datetime) -> None:
-    """Move the stored times if the clock has stepped. Call it before a pass reads anything.
+    """Shift the stored times if the clock has jumped. Call this before an evaluation pass reads anything.
 
-    Only evaluation may call it, since two machines with different clocks would undo each other's moves.
+    Only evaluation may call it, since two machines with different clocks would undo each other's shifts.
     """
     evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
     if evaluated_at is None:
@@ -49,7 +49,7 @@ def _follow_jump(evaluated_at: datetime, now: datetime) -> None:
     with transaction.atomic():
         if step := step_for(evaluated_at, now):
             _move_stored_times(step)
-            make_all_due(now)  # the move has voided the claims of the probes in flight
+            make_all_due(now)  # shifting the due times has invalidated the leases of the probes in flight
         record_jump(evaluated_at, now, step)
     if step:
         direction = "back" if now < evaluated_at else "forward again"
@@ -59,7 +59,7 @@ def _follow_jump(evaluated_at: datetime, now: datetime) -> None:
 
 
 def _move_stored_times(step: ClockStep) -> None:
-    # A batch of reports or of probe results is then stored wholly before the move, or wholly after it.
+    # Take the locks so that a batch of reports or probe results is stored wholly before or wholly after the shift.
     lock_all(Node.objects.all(), Endpoint.objects.all(), Replica.objects.all())
     step.rows_with(Node.objects.all(), "last_seen").update(clock_error=F("clock_error") - step.offset)
     step.move_json(Endpoint.objects.all(), "platform_json")
@@ -70,14 +70,14 @@ def _move_stored_times(step: ClockStep) -> None:
     models: list[type[Model]] = [model for label in _APPS for model in apps.get_app_config(label).get_models()]
     models += [Heartbeat, SignInAttempt]
     for model in models:
-        # Not the default manager, which may leave rows out.
+        # Avoid the default manager, which may leave rows out.
         step.move_columns(VersionedQuerySet(model) if issubclass(model, VersionedModel) else QuerySet(model))
 
 
 def _correct_future_times(now: datetime) -> None:
-    """Correct times left in the future by a step on another machine, or while evaluation was stopped."""
+    """Correct times left in the future by a clock jump on another machine, or while evaluation was stopped."""
     release_distant_due_times(now)
-    # A receiver that has failed may have asked for a long pause.
+    # Skip receivers whose last delivery failed, since they may really have asked for a long delay before the retry.
     if held := list(
         Receiver.with_retired.filter(last_error="", next_attempt_at__gt=now + _MAX_DELIVERY).values_list(
             "pk", flat=True
@@ -86,5 +86,6 @@ def _correct_future_times(now: datetime) -> None:
         Receiver.with_retired.filter(pk__in=held).update(next_attempt_at=now, next_ping_at=None)
     for model, column in ((Node, "last_seen"), (Engine, "ended_at"), (Event, "at")):
         future = model.objects.filter(**{f"{column}__gt": now + _MAX_SKEW})
-        for pk in list(future.values_list("pk", flat=True)):  # one at a time, so that no lock order is broken
+        # One row at a time, so that this cannot deadlock with other writers.
+        for pk in list(future.values_list("pk", flat=True)):
             future.filter(pk=pk).update(**{column: now})

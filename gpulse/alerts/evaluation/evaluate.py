@@ -89,7 +89,7 @@ def _run_rules(context: RuleContext, scope: EvaluationScope) -> ActiveSubjects:
     if not _commit(verdicts, context, scope, troubles):
         # Commit the rules one by one, so that a finding which cannot be stored does not block the other rules.
         stored = [_commit([of_rule], context, scope, troubles) for of_rule in verdicts]
-        if not any(stored):  # the pass then leaves no heartbeat, and the watchdog pages
+        if not any(stored):  # raising prevents the evaluation heartbeat, so the watchdog pages
             raise RuntimeError("no rule's verdicts could be stored")
     return troubles
 

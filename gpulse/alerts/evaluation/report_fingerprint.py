@@ -73,7 +73,8 @@ def _add_gpu(gpu: schema.Gpu, fingerprint: ReportFingerprint) -> None:
     links = gpu.nvlinks and (len(gpu.nvlinks), [link.index for link in gpu.nvlinks if not link.active])
     fingerprint.exact.extend((_OF_GPU(gpu), is_everyday or reasons, links, gpu.processes is None))
     is_narrow = (gpu.pcie_width or 0) < (gpu.pcie_width_max or 0)
-    fingerprint.exact.append(is_narrow and is_idle(gpu))  # `pcie-link` judges a narrow link only under load
+    # The `pcie-link` rule checks a link's width only while the GPU is under load.
+    fingerprint.exact.append(is_narrow and is_idle(gpu))
     if gpu.processes is not None and not any(process.engine_id or process.orphaned for process in gpu.processes):
         return  # no rule depends on the other processes of a GPU that has no engine
     fingerprint.exact.extend((*map(_OF_PROCESS, gpu.processes or ()), *map(_OF_SLICE, gpu.mig_devices)))

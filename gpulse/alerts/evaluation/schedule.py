@@ -50,7 +50,7 @@ class _NodeEntry(_ScheduleEntry):
 
 @dataclass(slots=True)
 class _EndpointEntry(_ScheduleEntry):
-    bearing: object = None  # the part of its state that rules about engines depend on
+    bearing: object = None  # the part of the endpoint's state that rules about engines depend on
     nodes: frozenset[int] = frozenset()
 
 
@@ -93,7 +93,7 @@ class EvaluationSchedule:
             ):
                 entry.due_at = _CHANGED
                 changed.append(node)
-            elif node.id in ended:  # a verdict on a recent exit changes with time alone
+            elif node.id in ended:  # an engine has just exited, and the verdict on that can change with time alone
                 entry.due_at = min(entry.due_at, entry.judged_at + ALERTING_SECONDS)
         for view in snapshot.endpoints:
             of_endpoint = self._endpoints.get(view.row.id) or self._endpoints.setdefault(view.row.id, _EndpointEntry())

@@ -55,17 +55,21 @@ CHARTS = [
     IncidentChart("host_memory_available_bytes", "Host RAM available", "GiB"),
 ]
 _CHARTED_METRICS = {chart.metric for chart in CHARTS}
-_copied_ms: dict[tuple[int, datetime], int | None] = {}  # by incident id and opening time: where its stored copy ends
+# (incident id, opening time) -> the time at which the incident's stored charts end.
+_copied_ms: dict[tuple[int, datetime], int | None] = {}
 
 
 def copy_of(incident: Incident) -> History:
-    """Return the history that the incident keeps. It has no lines until the first copy is made."""
+    """Return the chart history that is stored in the incident. It has no lines until the first copy is made."""
     began_ms = to_ms(incident.began_at)
     return History.model_validate(incident.charts or {"start_ms": began_ms, "end_ms": began_ms, "lines": []})
 
 
 def zoomed_copy(incident: Incident, start: datetime, end: datetime, now: datetime) -> History:
-    """Return the incident's lines over a span, each from the live history if that has more points there."""
+    """Return the incident's chart lines from `start` to `end`.
+
+    Each line comes from the live history or from the incident's stored copy, whichever has more points in that span.
+    """
     copy = copy_of(incident)
     fresh = {(line.metric, line.subject): line for line in _read(incident, load_snapshot(now), start, end)}
     start_ms, end_ms = to_ms(start), to_ms(end)
@@ -101,9 +105,10 @@ def copy_charts(now: datetime) -> None:
 
 
 def _due(now: datetime) -> list[int]:
-    """Return the ids of the incidents whose copy should be renewed now.
+    """Return the ids of the incidents whose stored charts should be copied again now.
 
-    Reading a copy's end out of its JSON is slow, so the end is cached, and read again only when the copy seems due.
+    Reading a copy's end time out of its JSON is slow, so that time is cached, and read again only when the copy seems
+    due.
     """
     global _copied_ms
     recent = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=now - _GIVE_UP_AFTER))

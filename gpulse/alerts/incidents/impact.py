@@ -18,13 +18,16 @@ from gpulse.alerts.rule_kinds import (
 )
 from gpulse.alerts.rules.base import AlertFinding, RuleContext
 
-# One fault shows in its several ways within this time.
+# The symptoms of one fault, such as an Xid and an engine's exit, are taken to appear within this time of each other.
 SAME_FAULT = timedelta(minutes=2)
 
 
 @dataclass(frozen=True)
 class IncidentLocation:
-    """The nodes and GPUs of the replicas that an incident is about. A replica on no known node adds None."""
+    """The nodes and GPUs of the replicas that an incident is about.
+
+    `nodes` includes None if any of those replicas is on no known node.
+    """
 
     nodes: frozenset[str | None]
     gpus: frozenset[str]
@@ -37,7 +40,7 @@ def locate(incident: Incident, context: RuleContext) -> IncidentLocation:
         troubled = [replica for replica in endpoint.replicas if incident.node in nodes_of(replica)]
     nodes: set[str | None] = {incident.node} if incident.node and not troubled else set()
     for replica in troubled:
-        # One dead rank takes the whole replica with it.
+        # If some of the replica's nodes are not reporting, list only those: losing one rank stops the whole replica.
         silent = [name for name in nodes_of(replica) if not context.nodes[name].is_live(context.now)]
         nodes |= {*silent} or {*nodes_of(replica)} or {None}
     return IncidentLocation(frozenset(nodes), frozenset(filter(None, [incident.gpu])).union(*map(_gpus_of, troubled)))
@@ -57,7 +60,10 @@ def failed_gpus(node: Node | None) -> set[str]:
 
 
 def replicas_of(rule: str, finding: AlertFinding, context: RuleContext) -> list[str]:
-    """Return the keys of the replicas that a finding is about. On a platform, replicas come and go, so none."""
+    """Return the keys of the replicas that a finding is about.
+
+    The list is empty for an endpoint on a platform, since its replicas are replaced too often to be tracked by key.
+    """
     endpoint = context.endpoints.get(finding.endpoint or "")
     if endpoint is None or endpoint.row.spec.platform:
         return []
@@ -82,7 +88,7 @@ def took_down(rule: str, finding: AlertFinding, began_at: datetime, context: Rul
         here = [replica for replica in here if replica.row.state not in READY_STATES]
         earliest = (node.last_seen or began_at) - node.interval
     else:
-        # GPUs that fail together are one page, which must list what ran on any of them.
+        # GPUs that fail together share one notification, which must list what ran on any of them.
         gpus = {finding.gpu, *failed_gpus(node)}
         here = [replica for replica in here if not finding.gpu or gpus & _gpus_of(replica)]
         earliest = began_at - SAME_FAULT

@@ -8,7 +8,7 @@ from gpulse.clients.addresses import is_loopback
 from gpulse.core.models import Setting
 
 _SETTING = "served-url"
-_served_url = ""  # a copy, so that a link can be made while the database is away
+_served_url = ""  # cached in this process, so that links can be made while the database is unreachable
 
 
 def store_served_url(url: str | None) -> None:

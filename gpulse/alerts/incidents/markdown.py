@@ -11,7 +11,7 @@ _MAX_LENGTH = 8000
 
 
 def text(value: object) -> str:
-    """Return the text as one escaped line. What it has in backticks stays code."""
+    """Return the text as one escaped line. Spans in backticks stay as code."""
     line, parts, position = " ".join(_printable(str(value)[:_MAX_LENGTH]).split()), [], 0
     for match in _AS_CODE.finditer(line):
         # Markdown would read two adjacent code spans as one span with a longer fence.

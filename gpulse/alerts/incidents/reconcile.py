@@ -44,7 +44,7 @@ RELAPSE = timedelta(seconds=90)
 
 
 class IncidentReconciler:
-    """Applies one pass's verdicts to the open incidents and pending alerts, and keeps those it resolved."""
+    """Applies one pass's verdicts to the open incidents and pending alerts, and lists the incidents it resolves."""
 
     def __init__(self, context: RuleContext, covers: Callable[[str], bool]) -> None:
         """Load what is open. `covers` says whether this pass evaluates a subject; other subjects are left alone."""
@@ -76,12 +76,12 @@ class IncidentReconciler:
 
     @property
     def pending_by_rule(self) -> Counter[str]:
-        """Return how many findings of each rule have yet to last long enough."""
+        """Return the number of pending alerts of each rule."""
         return Counter({rule: len(subjects) for rule, subjects in self._pending_alerts.items()})
 
     @property
     def active_subjects(self) -> dict[str, datetime | None]:
-        """Return each subject with an open or pending alert, with the time at which a pending one may fire."""
+        """Return each subject that has an open or pending alert, with the time at which a pending alert may fire."""
         subjects = chain(*self._open.values(), *self._pending_alerts.values())
         return dict.fromkeys(subjects) | self._ripe_at
 
@@ -131,7 +131,7 @@ class IncidentReconciler:
                 if is_stable:
                     self._clear(incident)
             case NoFinding.CLEAR:
-                # An event that has not happened again shows no time of recovery.
+                # Record no end of impact for an event, such as an Xid: that it has not recurred gives no recovery time.
                 if incident.happened_at is None:
                     record.end_impact(incident, self._now)
                 self._clear(incident)
@@ -181,7 +181,8 @@ class IncidentReconciler:
             finding = replace(finding, severity=Severity(severity))
         replicas = replicas_of(incident.rule, finding, context)
         is_news = finding.is_news or (incident.rule == REPLICA_DOWN and not set(replicas) <= set(incident.replicas))
-        # What it covers is settled when it is sent. Anything later has a page of its own.
+        # Once an incident is sent, its lists of affected endpoints and replicas are frozen until it must be sent again.
+        # Endpoints and replicas that fail later get their own notifications.
         if incident.notified_at and not (is_news or incident.has_news or incident.onset > incident.notified_at):
             lost, replicas = incident.took_down, incident.replicas
         else:
@@ -227,7 +228,10 @@ class IncidentReconciler:
             incident.change(acknowledged_at=None, acknowledged_by="")
 
     def _with_exit(self, outage: Incident, finding: AlertFinding) -> AlertFinding:
-        """Give an outage the fix of the crash behind it, which knows more than a closed port does."""
+        """Add to an outage's finding the diagnosis and fix of the crash behind it.
+
+        A health check alone shows only that the port is closed.
+        """
         crashes = (
             other for other in self._by_endpoint[finding.endpoint] if other.rule in EXIT_RULES and other.is_ongoing
         )
@@ -246,7 +250,7 @@ class IncidentReconciler:
         )
 
     def _has_relapsed(self, incident: Incident) -> bool:
-        """Return whether it has been happening again for RELAPSE, and nothing sent since then says so."""
+        """Return whether the impact resumed at least `RELAPSE` ago, and no notification since then has said so."""
         if incident.rule not in (NODE_SILENT, GpuLost.name, *EXIT_RULES, *OUTAGE_RULES) or not incident.is_ongoing:
             return False
         if not incident.notified_at or not incident.notified_at < incident.onset <= self._now - RELAPSE:
@@ -262,7 +266,7 @@ class IncidentReconciler:
         )
 
     def _make_news(self, incident: Incident, text: str) -> None:
-        """Have it sent again. An acknowledgement was of what people had been told before."""
+        """Mark the incident to be sent again, and clear its acknowledgement, which applied to the earlier message."""
         if "has_news" in incident.change(has_news=True, acknowledged_at=None, acknowledged_by=""):
             incident.record("changed", text, self._now, details=incident.evidence)
 

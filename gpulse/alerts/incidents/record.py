@@ -1,7 +1,7 @@
-"""Keeps an incident's record true: when its impact began and ended, what was found meanwhile, and every exit.
+"""Records when an incident's impact began and ended, what was diagnosed meanwhile, and every engine exit.
 
-While an incident lasts, it shows the latest reading. Readings change most as the impact fades, so when a later one
-gives another cause or fix, the first diagnosis is set aside, and put back once the impact has ended.
+While its impact lasts, an incident shows the latest diagnosis. Diagnoses change most as the impact fades, so when a
+later one gives another cause or fix, the first is saved in `first_diagnosis`, and restored once the impact has ended.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,8 @@ from gpulse.alerts.rules.base import ExitRecord
 
 DIAGNOSIS = ("cause", "severity", "summary", "evidence", "fix", "snippet", "figures", "log_lines", "node", "gpu")
 _ADVICE = ("cause", "fix", "snippet")
-# A fast crash loop has thousands of exits. After these, a log is kept only for an exit that differs from the last.
+# A fast crash loop has thousands of exits. Beyond this many, an exit keeps its log only if it differs from the previous
+# exit.
 _MAX_EXITS_WITH_LOG = 20
 
 
@@ -22,7 +23,10 @@ def diagnosis_of(incident: Incident) -> dict[str, Any]:
 
 
 def is_better(diagnosis: Mapping[str, Any], incident: Incident) -> bool:
-    """Return whether a diagnosis should take the place of the incident's first for good."""
+    """Return whether a new diagnosis should permanently replace the incident's first one.
+
+    It should if it is more severe, finds a cause that was unknown, or is the first to have log lines.
+    """
     first = incident.first_diagnosis or diagnosis_of(incident)
     return bool(
         Severity(diagnosis["severity"]).rank > Severity(first["severity"]).rank
@@ -32,7 +36,10 @@ def is_better(diagnosis: Mapping[str, Any], incident: Incident) -> bool:
 
 
 def first_diagnosis_after(diagnosis: Mapping[str, Any], incident: Incident) -> dict[str, Any]:
-    """Return what to set aside when the incident takes on this diagnosis. Nothing, while it gives the same advice."""
+    """Return the value of `first_diagnosis` once the incident shows this new diagnosis.
+
+    The value is empty if the new diagnosis has the same cause and fix as the first.
+    """
     first = incident.first_diagnosis or diagnosis_of(incident)
     return {} if all(diagnosis[name] == first[name] for name in _ADVICE) else first
 
@@ -53,7 +60,7 @@ def resume_impact(incident: Incident, at: datetime) -> None:
 
 
 def record_exits(incident: Incident, exits: Sequence[ExitRecord]) -> None:
-    """Give each exit an entry in the timeline, and complete an entry whose log came later."""
+    """Add a timeline entry for each exit, and update an existing entry whose log arrived later."""
     entries = incident.timeline_entries.filter(kind="exit")
     known = {entry.at: entry for entry in entries.filter(at__in=[exit.at for exit in exits])}
     for exit in exits:

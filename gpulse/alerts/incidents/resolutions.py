@@ -1,4 +1,4 @@
-"""Says why an incident closes. Only what has been seen to recover is called recovered."""
+"""Writes the reason for closing an incident. It says "recovered" only if gpulse has observed the recovery."""
 
 from typing import NamedTuple
 

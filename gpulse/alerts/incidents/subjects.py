@@ -8,7 +8,10 @@ from gpulse.alerts.models import Incident
 
 
 def about(endpoint: str | None = None, node: str | None = None) -> Q:
-    """Select the incidents of whatever has these names now. A name that nothing has selects those that once had it."""
+    """Return a filter for the incidents of the endpoint or node that now has this name.
+
+    If none has the name now, the filter selects the incidents that were recorded under it.
+    """
     wanted = Q()
     for field, model, name in (("endpoint", Endpoint, endpoint), ("node", Node, node)):
         if name is not None:

@@ -1,4 +1,4 @@
-"""Settles incidents and notifications after a restore, so that nothing from the backup's time is paged as new."""
+"""Cleans up incidents and notifications after a restore, so that nothing from the backup's time is paged as new."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,9 +55,10 @@ def held_alerts() -> list[HeldAlert]:
 
 
 def settle_after_restore(taken_at: datetime, now: datetime, held: Sequence[HeldAlert] = ()) -> int:
-    """Close or keep the backup's open incidents, by its age, and return how many were closed.
+    """Close the backup's open incidents unless the backup is recent, and return how many were closed.
 
-    `held` are the open alerts of the database that the backup replaced. Those that no incident continues are resolved.
+    `held` are the open alerts of the database that the backup replaced. Each is resolved at its receiver, unless one of
+    the backup's incidents continues it.
     """
     # Nothing was watched since the backup, so its heartbeats and pending alerts prove nothing.
     Heartbeat.objects.all().delete()
@@ -94,7 +95,10 @@ def _identity(alert: HeldAlert) -> tuple[object, str] | None:
 
 
 def _close(alerts: Sequence[HeldAlert], now: datetime) -> None:
-    """Resolve the alerts through retired receivers, which need not be among those that the backup has."""
+    """Queue a resolution for each alert.
+
+    Each goes through a retired receiver row that is created here, since the backup may not have the alert's receiver.
+    """
     receivers: dict[object, Receiver] = {}
     for identity, alert in {_identity(alert): alert for alert in alerts}.items():
         if identity is None:
@@ -113,5 +117,5 @@ def _close(alerts: Sequence[HeldAlert], now: datetime) -> None:
 def _forget_what_was_running(taken_at: datetime) -> None:
     """Mark the backup's engines as ended, so that those replaced since do not show up as new exits."""
     Engine.objects.filter(ended_at=None).update(ended_at=taken_at)
-    Node.objects.update(inventory_digest="")  # so that the next report brings back those that still run
+    Node.objects.update(inventory_digest="")  # so that the next report restores the engines that still run
     Replica.objects.update(observation_json="{}")

@@ -117,7 +117,7 @@ def _claim(receiver: Receiver, is_owed: bool, leaving: list[Receiver], now: date
 def _next_batch(receiver: Receiver, target: ReceiverConfig, now: datetime) -> list[Notification]:
     """Claim the oldest notifications. After a batch is refused, claim one at a time to find the one at fault."""
     waiting = receiver.notifications.filter(Notification.WAITING)
-    if target.is_stateful:  # a trigger would wake someone for an incident that is over
+    if target.is_stateful:  # drop triggers for resolved incidents, which would wake someone for nothing
         is_over = Q(incident__resolved_at__isnull=False) & ~Q(kind=Notification.Kind.RESOLVED)
         waiting.filter(is_over).update(dropped_at=now)
     oldest = waiting.filter(pk__in=list(waiting.values_list("pk", flat=True)[: target.batch_size]))

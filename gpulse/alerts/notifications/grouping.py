@@ -15,9 +15,10 @@ from gpulse.alerts.rules.mass_outage import UNREACHABLE, MassOutage, finding_for
 from gpulse.alerts.silences import RecentSilences
 
 _RULE = MassOutage()
-# No page waits longer than this for the others of its group.
+# The longest time that a notification is held back to wait for other incidents of its group.
 _MAX_WAIT = timedelta(seconds=40)
-# A group takes members for this long, and those that outlast the rest get as long to follow.
+# A group accepts new members for this long. Once most members have ended, the rest also get this long to end before
+# they are sent separately.
 _WINDOW = timedelta(minutes=2)
 
 
@@ -34,9 +35,10 @@ def group(
     silences: RecentSilences,
     context: RuleContext,
 ) -> Grouping:
-    """Open, extend and close `mass-outage` incidents, and return their members and what must wait.
+    """Open, extend and close `mass-outage` incidents, and return their members and the incidents to hold back.
 
-    `sendable` are neither silenced nor inhibited. `waiting` will be sendable shortly, unless they are inhibited.
+    The incidents in `sendable` are neither silenced nor inhibited. Those in `waiting` will be sendable shortly, unless
+    they turn out to be inhibited.
     """
     grouping, groups = (
         Grouping(),
@@ -65,7 +67,7 @@ def group(
             subject = existing.subject if existing else f"group:{kind}:{newcomers[0].pk}"
             earlier = list(existing.children.defer("charts").order_by("pk")) if existing else []
             finding = finding_for([*earlier, *newcomers], context)
-            # A silence on this rule must not hide the members, which are then sent one by one.
+            # If `mass-outage` is silenced, open no group, so that the would-be members are still sent one by one.
             prospect = Incident(rule=MASS_OUTAGE, endpoint=finding.endpoint, node=finding.node, labels=finding.labels)
             if not silences.in_force(prospect):
                 verdicts[subject], joining[subject] = finding, newcomers
@@ -98,12 +100,15 @@ def _kind(incident: Incident) -> str:
 
 
 def _still_coming(kind: str, coming: Counter[str]) -> int:
-    """Count the incidents of this kind that may open soon. A pending alert has no stored cause, so all count."""
+    """Count the incidents of this kind that may open soon.
+
+    A pending alert has no stored cause, so every pending alert of the same rule counts.
+    """
     return sum(coming[name] for name in {kind, kind.partition("/")[0]})
 
 
 def _may_join(incident: Incident, context: RuleContext) -> bool:
-    """Return whether it is about to be sent for the first time, or its first notification still waits for others."""
+    """Return whether the incident may join a group: it is unsent, or its first notification is within `group_wait`."""
     if incident.rule == MASS_OUTAGE or incident.severity == Severity.INFO:
         return False
     if incident.notified_at is None:
@@ -114,7 +119,10 @@ def _may_join(incident: Incident, context: RuleContext) -> bool:
 
 
 def _join(incident: Incident, parent: Incident, context: RuleContext) -> Incident:
-    """Take back its notifications that no delivery has claimed. A receiver that may have one is owed the resolution."""
+    """Add the incident to a group, and delete those of its notifications that no delivery has claimed.
+
+    A receiver that may already have a notification stays in `told`, so that it is sent the resolution.
+    """
     if incident.told:
         incident.notifications.filter(Notification.WAITING, is_claimed=False).delete()
         informed = {str(pk) for pk in incident.notifications.values_list("receiver_id", flat=True)}
@@ -135,7 +143,7 @@ def _is_gathering(parent: Incident, members: Sequence[Incident], coming: Counter
 def _close_if_over(
     parent: Incident, members: Sequence[Incident], incidents: IncidentReconciler, context: RuleContext
 ) -> None:
-    """Close a group once its members are over, or once the few that are left have had time to follow the rest."""
+    """Close a group once all its members have ended, or once the few that remain have had `_WINDOW` to end too."""
     if parent.notified_at is None and members:
         return
     ends = list(parent.children.values_list("ended_at", "resolved_at"))

@@ -1,4 +1,4 @@
-"""Decides what each receiver is owed. It runs in the transaction that changed the incidents."""
+"""Decides which notifications to queue for each receiver. It runs in the transaction that changed the incidents."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -18,7 +18,7 @@ from gpulse.alerts.rules.base import RuleContext, utc_text
 from gpulse.alerts.silences import RecentSilences
 
 Kind = Notification.Kind
-# An event that is this old when we first hear of it was replayed, and is history.
+# An event that is already this old when its incident opens was replayed, and is not sent.
 _STALE = timedelta(minutes=5)
 _MAX_RECHECK = timedelta(seconds=30)
 
@@ -40,7 +40,7 @@ def notify(incidents: IncidentReconciler, context: RuleContext) -> None:
     receivers = list(Receiver.objects.all())
     for incident in incidents.resolved:
         for receiver in receivers:
-            if str(receiver.pk) in incident.told:  # whatever has been silenced or rerouted since
+            if str(receiver.pk) in incident.told:  # even if the incident has been silenced or rerouted since
                 _enqueue(receiver, incident, Kind.RESOLVED, context)
 
     @cache
@@ -53,7 +53,7 @@ def notify(incidents: IncidentReconciler, context: RuleContext) -> None:
         sources = list(lineage(incident))[1:]
         if sources and sources[-1].rule == MASS_OUTAGE:
             continue
-        # An incident is inhibited only for the receivers that get the one which inhibits it.
+        # An incident is inhibited only for the receivers that are sent the inhibiting incident.
         uninformed = [receiver for receiver in receivers if not any(reaches(source, receiver) for source in sources)]
         _send(incident, uninformed, grouping, context)
 
@@ -61,7 +61,7 @@ def notify(incidents: IncidentReconciler, context: RuleContext) -> None:
 def _split_sendable(
     incidents: IncidentReconciler, silences: RecentSilences, context: RuleContext
 ) -> tuple[list[Incident], list[Incident]]:
-    """Return the incidents that only inhibition could hold back, and those waiting for their likely cause."""
+    """Return two lists: the incidents to send unless they are inhibited, and those that `must_wait` delays."""
     open_incidents = incidents.open
     _update_inhibition(open_incidents, incidents.resolved, silences, context)
     silent = {incident.node for incident in open_incidents if incident.rule == NODE_SILENT}
@@ -91,7 +91,7 @@ def _is_silenced(incident: Incident, silences: RecentSilences, context: RuleCont
 def _update_inhibition(
     open_incidents: Sequence[Incident], resolved: Sequence[Incident], silences: RecentSilences, context: RuleContext
 ) -> None:
-    """Find what inhibits each incident that has not been sent, and release those that have outgrown their parent."""
+    """Set the inhibiting `parent` of each unsent incident, and clear a parent that no longer covers its incident."""
     unsent = [incident for incident in open_incidents if incident.parent_id or not incident.notified_at]
     if not unsent:
         return
@@ -111,7 +111,8 @@ def _update_inhibition(
         return _may_inhibit(source, silences, context)
 
     sources = InhibitionSources([incident for incident in recent.values() if may_inhibit(incident)])
-    # Outages go first: of an outage and an exit that open together, the exit knows the cause.
+    # Handle outages before exits. If both open together, the exit then inhibits the outage, which is better since the
+    # exit has the diagnosis.
     for incident in sorted(unsent, key=lambda incident: incident.rule in EXIT_RULES):
         earlier = incident.parent
         if earlier and may_inhibit(earlier) and covers(earlier, incident, context):
@@ -126,7 +127,10 @@ def _update_inhibition(
 
 
 def _may_inhibit(source: Incident, silences: RecentSilences, context: RuleContext) -> bool:
-    """Return whether the incident has been or will be sent, or is under a silence that covers its effects too."""
+    """Return whether the source has been or will be sent, or is under a silence that names no rule.
+
+    A silence that names a rule is meant for that rule alone, so it must not hide the incidents that the source causes.
+    """
     if any(ancestor.notified_at for ancestor in lineage(source)):
         return True
     if in_force := silences.in_force(source):
@@ -135,12 +139,17 @@ def _may_inhibit(source: Incident, silences: RecentSilences, context: RuleContex
 
 
 def _is_past_event(incident: Incident, silences: RecentSilences, context: RuleContext) -> bool:
-    """Return whether it is still open only to be watched, and came at a time when nobody was to be told."""
+    """Return whether an open incident is not worth sending, because what it reports is in the past.
+
+    That holds if its impact has ended, if its event was replayed long after it happened, or if its event happened
+    during a silence and left nothing broken.
+    """
     if (happened_at := incident.happened_at) is None:
         return not incident.is_ongoing
     if incident.opened_at - happened_at > _STALE:
         return True
-    if incident.rule in HARDWARE_FAULT_RULES and incident.severity == Severity.CRITICAL:  # the GPU stays broken
+    # Sent even after a silence, since the GPU stays broken.
+    if incident.rule in HARDWARE_FAULT_RULES and incident.severity == Severity.CRITICAL:
         return False
     if not silences.last_end(
         incident, min(incident.onset, happened_at) if incident.rule in EXIT_RULES else happened_at, happened_at
@@ -153,7 +162,10 @@ def _is_past_event(incident: Incident, silences: RecentSilences, context: RuleCo
 
 
 def _awaits_recheck(incident: Incident, silences: RecentSilences, context: RuleContext) -> bool:
-    """Return whether a silence has just ended on an endpoint that may be back, as when a deploy script ends its own."""
+    """Return whether to hold the incident back because its silence has just ended and the endpoint may have recovered.
+
+    A deploy script may end its silence before the next health check has seen the endpoint come back.
+    """
     endpoint = context.endpoints.get(incident.endpoint or "")
     if endpoint is None or incident.rule not in (*EXIT_RULES, *OUTAGE_RULES):
         return False
@@ -206,7 +218,8 @@ def _kind_due(
     if (told := incident.told.get(str(receiver.pk))) is None:
         return Kind.FIRING if receiver.takes_incidents and _is_routed(incident, receiver, grouping, context) else None
     cause, severity, told_at = told
-    # Figures move all the time. Another cause or severity is news, but not while it flaps or once it is over.
+    # A changed figure sends no new notification. A higher severity always does. Any other change of cause or severity
+    # does too, unless the incident is flapping or its impact is over.
     is_worse = Severity(incident.severity).rank > Severity(severity).rank
     is_different = (cause, severity) != (incident.cause, incident.severity) and not incident.is_flapping
     is_new_event = incident.happened_at is not None and incident.happened_at > datetime.fromisoformat(told_at)
@@ -215,7 +228,7 @@ def _kind_due(
     every = context.settings.repeat_interval
     is_wanted = every and incident.acknowledged_at is None and incident.is_ongoing
     if is_wanted and context.now - datetime.fromisoformat(told_at) >= every:
-        # One that is still waiting to be sent says the same.
+        # Queue no repeat while an earlier notification of this incident is still waiting to be sent.
         return None if receiver.notifications.filter(Notification.WAITING, incident=incident).exists() else Kind.REPEAT
     return None
 

@@ -34,7 +34,7 @@ class Alertmanager(ReceiverConfig):
             lifetime = _TEST_LIFETIME if notice.kind == TEST else max(_LIFETIME, 4 * self.interval)
             incident = notice.incident
             ends_at = min(incident.resolved_at, now - _JUST_NOW) if incident.resolved_at else now + lifetime
-            # Labels are an alert's identity, so a new severity is a new alert, and the one before it must be ended.
+            # Labels identify an alert, so a new severity makes a new alert, and the earlier alert must be ended.
             for version, end in (*((before, now - _JUST_NOW) for before in notice.earlier), (incident, ends_at)):
                 alerts[frozenset(_labels(version).items())] = _alert(version, end)
         parts = urlsplit(self.url)

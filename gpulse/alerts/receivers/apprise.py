@@ -92,7 +92,7 @@ def _notify(service: Any, notices: Sequence[Notice]) -> bool:
     tone = {"critical": "failure"}.get(worst.severity, worst.severity)
     if worst.resolved_at:
         tone = "success" if worst.closed_as == ClosedAs.RECOVERED else "info"
-    # Apprise adds escapes and then truncates from the end, where the link is, so leave it room.
+    # Stay well under the limit: Apprise adds escapes, and then truncates from the end, where the link is.
     limit = min(service.body_maxlen * 3 // 4, _MAX_BYTES)
     is_markdown = service.notify_format == "markdown"
     text = _as_markdown(notices, limit) if is_markdown else message_text.body(notices, limit)
@@ -104,7 +104,7 @@ def _notify(service: Any, notices: Sequence[Notice]) -> bool:
 def _as_markdown(notices: Sequence[Notice], limit: int) -> str:
     """Return the message as Markdown. Apprise's own conversion would also escape the link to the incident.
 
-    Text from incidents is defused first, so only gpulse's own link can start a line with a scheme.
+    Text from incidents goes through `defuse` first, so only gpulse's own link can start a line with a URL scheme.
     """
     text = message_text.body(
         notices, limit, escape=lambda line: re.sub(r"[\\*_`\[\]]", r"\\\g<0>", message_text.defuse(line))

@@ -86,7 +86,7 @@ class ReceiverConfig(StrictModel):
     required: ClassVar[tuple[str, ...]] = ("url",)  # checked once the stored secrets are filled in
     batch_size: ClassVar[int] = 100
     deadline_seconds: ClassVar[float] = 10
-    is_stateful: ClassVar[bool] = False  # it keeps an alert open until it is sent a resolution
+    is_stateful: ClassVar[bool] = False  # True if the receiver keeps an alert open until it is sent a resolution
 
     @model_validator(mode="before")
     @classmethod

@@ -134,7 +134,10 @@ class Email(ReceiverConfig):
 
 
 class _SmtpSession(smtplib.SMTP):
-    """Connects to the very addresses that were checked, and verifies the certificate against the name."""
+    """An SMTP client that connects only to IP addresses that were already resolved and found to be allowed.
+
+    It still verifies the certificate against the host name.
+    """
 
     def __init__(self, addresses: Sequence[str], *, implicit_tls: bool) -> None:
         super().__init__(local_hostname=socket.gethostname(), timeout=_STEP_SECONDS)

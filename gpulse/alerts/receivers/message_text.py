@@ -1,4 +1,4 @@
-"""Words incidents for chat, email and pagers.
+"""Formats incidents for chat, email and pagers.
 
 Limits are in UTF-8 bytes, so they also hold when counted in characters.
 """
@@ -14,7 +14,8 @@ from gpulse.common.durations import describe_precisely
 Escape = Callable[[str], str]
 
 _ZERO_WIDTH_SPACE = "\u200b"
-# A mention, a tag, a Markdown link, a scheme, a host name, an IPv4 address.
+# Matches what a client could turn into a link or mention: a mention, tag, Markdown link, URL scheme, host name or IPv4
+# address.
 _MENTION_OR_LINK = re.compile(
     r"[@<](?=\S)|\](?=[(\[:])|:(?=//)|(?<=\w)\.(?=[^\W\d_]{2,}\b|\d+\.\d+\.\d)|(?<=www)\.", re.I
 )
@@ -105,7 +106,7 @@ def _entry(notice: Notice, limit: int, escape: Escape) -> str:
         lines.append(f"Fix: {incident.fix}")
     link = incident.url or (f"Incident {incident.id}" if incident.id else "Sent by gpulse")
     room, fitted = limit - size_bytes(link), {}
-    # Shortest first, so that what a short line leaves of its share goes to the long ones.
+    # Fit the shortest lines first, so that the bytes which they do not need go to the longer lines.
     for left, line in zip(range(len(lines), 0, -1), sorted(lines, key=len), strict=True):
         fitted[line] = truncate(line, room // left - 1, escape)
         room -= size_bytes(fitted[line]) + 1

@@ -121,7 +121,7 @@ def _close_held_alerts(receiver: Receiver, now: datetime) -> None:
         kind=receiver.kind,
         encrypted_target=receiver.encrypted_target,
         retired_at=now,
-        # Wait for any delivery that is in flight.
+        # Delay the first attempt until any delivery in flight to the old receiver has ended.
         next_attempt_at=min(receiver.next_attempt_at, now + timedelta(seconds=kind.deadline_seconds)),
     )
     why = "This receiver was removed from gpulse, or pointed elsewhere. No recovery was seen."

@@ -17,7 +17,8 @@ from gpulse.clients.access import Access
 from gpulse.clients.addresses import is_blocked_address
 
 R = TypeVar("R")
-# Statuses that reject the message itself. A 401, 403 or 404 means wrong settings, so the message waits for a fix.
+# HTTP statuses that reject the message itself. A 401, 403 or 404 is not among them: it means wrong receiver settings,
+# so the message stays queued until they are fixed.
 _ABOUT_THE_MESSAGE = (400, 413, 415, 422)
 
 
@@ -47,7 +48,10 @@ def _seconds_to_wait(header: str) -> float:
 
 
 async def addresses_of(host: str, port: int) -> list[str]:
-    """Resolve the host, IPv4 first. Refuse it if any address is off limits, since a library may pick that one."""
+    """Resolve the host, IPv4 first.
+
+    Refuse it if any of its addresses is forbidden, since a library may pick that one.
+    """
     try:
         found = await http.resolve(host, port)
     except (OSError, UnicodeError):
@@ -60,7 +64,8 @@ async def addresses_of(host: str, port: int) -> list[str]:
 async def in_thread(function: Callable[[], R]) -> R:
     """Run a blocking function in a new daemon thread.
 
-    If it hung in the event loop's pool, it would hold up name lookups and the process's exit.
+    The event loop's thread pool is not used, since a function that hung there would block DNS lookups and the process's
+    exit.
     """
     result: Future[R] = Future()
     result.set_running_or_notify_cancel()

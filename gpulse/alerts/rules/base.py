@@ -104,13 +104,13 @@ class AlertFinding:
     node: str | None = None
     gpu: str | None = None
     happened_at: datetime | None = None  # the time of the latest event; None for a finding about a state
-    since: datetime | None = None  # when its latest impact began, if that is known to be before it was found
+    since: datetime | None = None  # when the latest impact began, if that is known to be before its detection
     until: datetime | None = None  # when that impact ended, for an event that is still being watched
-    replica: str | None = None  # the key of the one replica that it is about
+    replica: str | None = None  # the replica's key, if the finding is about a single replica
     exits: Sequence[ExitRecord] = ()  # each gets an entry in the incident's timeline
     labels: Mapping[str, str] = field(default_factory=dict)  # added to the labels of its node and its endpoint
-    took_down: Sequence[str] = ()  # endpoint names, for a rule that knows them itself
-    is_news: bool = False  # it must be sent again, even with the same cause and severity
+    took_down: Sequence[str] = ()  # the endpoints that it made fail, if the rule works that out itself
+    is_news: bool = False  # send the incident again, even with the same cause and severity
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Recovered:
     """A verdict like CLEAR, from a rule that also knows when the impact ended."""
 
     at: datetime
-    is_stable: bool = True  # if False, the incident stays open and is watched
+    is_stable: bool = True  # if False, the incident stays open in case the problem recurs
 
 
 class NoFinding(Enum):
@@ -128,7 +128,7 @@ class NoFinding(Enum):
 
 @dataclass(frozen=True)
 class PartlyClear:
-    """The verdict of a rule that cannot tell in general, but can rule some incidents out.
+    """A verdict of "cannot tell" that still closes some incidents.
 
     It closes an incident whose cause is in `ruled_out`, or whose figures differ from `figures`.
     """

@@ -49,7 +49,7 @@ def _verdict(endpoint: EndpointView, statuses: EndpointStatuses, now: datetime) 
     platform = statuses.platform if statuses.platform and statuses.platform.cause and was_watched else None
     if not (unknown or platform):
         return NoFinding.CLEAR if endpoint_serving_since(endpoint, now) else NoFinding.CANNOT_TELL
-    # An outage that can be seen has its own incident.
+    # A known outage has its own incident.
     return NoFinding.CANNOT_TELL if state in OUTAGE_STATES else _finding(endpoint, statuses.endpoint, platform, unknown)
 
 

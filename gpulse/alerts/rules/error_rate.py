@@ -86,7 +86,10 @@ def _of_users(buckets: list[TrafficBucket]) -> _ErrorCount:
 
 
 def _of_probes(replicas: list[ReplicaView]) -> _ErrorCount:
-    """Count failed generation probes. Refused probes are a mistake in our settings, and hung ones have another rule."""
+    """Count failed generation probes, except refused and hung ones.
+
+    A refusal means a mistake in the endpoint's settings in gpulse, and a hang is reported by `stuck-queue`.
+    """
     probes = [probe for replica in replicas for probe in replica.observation.probes[-_PROBES:]]
     counted = [probe for probe in probes if probe.result.outcome in (ProbeOutcome.ANSWERED, ProbeOutcome.FAILED)]
     failed = sorted(

@@ -42,9 +42,10 @@ class EngineExit:
     node: Node | None = None
     launch: Launch = field(default_factory=Launch)
     version: str | None = None
-    # The settings that differ in its successor; None while a successor may still come.
+    # The settings that differ in the launch that replaced this one; None while a replacement may still start.
     changed: Sequence[str] | None = ()
-    last_seen_at: datetime | None = None  # when the old process was last seen, if only its successor revealed the exit
+    # When the old process was last seen, if the exit was noticed only because a new process appeared.
+    last_seen_at: datetime | None = None
 
     @property
     def why_deliberate(self) -> str | None:

@@ -25,16 +25,17 @@ from gpulse.protocol import report as schema
 from gpulse.protocol.report import EngineExitEvent
 
 _SAME_EXIT = timedelta(seconds=45)
-# An exit is dated by its node's clock, so a check from just before it may seem to come after it.
+# An exit is dated by its node's clock, so a health check from just before the exit may seem to come after it.
 _CLOCK_ERROR = timedelta(seconds=10)
-_SUCCESSOR_WITHIN = 4  # times `pending`
+_SUCCESSOR_WITHIN = 4  # how long to wait for a replacement launch, as a multiple of the `pending` setting
 
 
 @dataclass
 class ServerExits:
     """The recent exits of one server.
 
-    A server is a slot on a node across its launches, a replica that no agent sees, or an endpoint on a platform.
+    A server is one of: the successive launches that listen in one place on a node (a slot), a replica that no agent
+    sees, or an endpoint on a platform.
     """
 
     name: str
@@ -58,7 +59,7 @@ class ServerExits:
         return any(instance.phase is InstancePhase.CRASH_LOOPING for instance in instances)
 
     def back_at(self, context: RuleContext) -> datetime | None:
-        """Return when the server came back from its last exit, or None if it has not been seen to."""
+        """Return when the server came back after its last exit, or None if it has not been seen to come back."""
         if self.looping or self.was_looping_when_last_read:
             return None
         if self.endpoint and self.replica is None:
@@ -73,13 +74,14 @@ class ServerExits:
         exited_at = self.exits[-1].at if self.exits else None
         if since is None or exited_at is None:
             return since
-        # Only a check made since gpulse learnt of the exit shows its successor, whatever the node's clock says.
+        # Only a health check made since gpulse learnt of the exit is sure to be of the new process, whatever the node's
+        # clock says.
         ends = [launch.ended_at for launch in self.replica.launches if launch.ended_at] if self.replica else []
         if seen_at is None or seen_at < max([exited_at, *ends]):
             return None
         if since >= exited_at:
             return since
-        # Its state has not changed, so it was back before the next check.
+        # The stored state never showed the outage, so the server was back before the next health check.
         return seen_at if seen_at >= exited_at + _CLOCK_ERROR else None
 
     def is_stable(self, context: RuleContext) -> bool:
@@ -217,7 +219,7 @@ def _how(event: EngineExitEvent) -> str:
 
 
 def _on_platform(endpoint: EndpointView, context: RuleContext) -> ServerExits:
-    """Gather an endpoint's exits from its platform, which knows which of them were planned.
+    """Gather an endpoint's exits from its platform, which knows which exits were planned.
 
     An agent only adds what it saw of the GPUs and the kernel.
     """
@@ -274,7 +276,7 @@ def _is_left_to_the_agent(replica: ReplicaView, restart: ObservedRestart, contex
     if not replica.launches:
         return False
     node = replica.launches[-1].node
-    if node.enrolled_at > restart.after:  # another machine has taken over its address
+    if node.enrolled_at > restart.after:  # the replica's address now belongs to a machine that enrolled later
         return True
     if node.is_live(context.now) and not _has_reported_since(node, restart.at):
         return True

@@ -51,7 +51,8 @@ class _PlannedLaunch:
     def _as_described(self) -> tuple[EngineBuild, ModelRequirements]:
         """Return the build and workload as reported or declared.
 
-        A process that has opened its port has proved that both work, whatever the compatibility tables say.
+        A process that has opened its port has proved that its build and workload run, whatever the compatibility tables
+        say.
         """
         details = self.engine.details if self.engine else None
         identity = self.replica.observation.identity if self.replica else None
@@ -100,7 +101,7 @@ def _plans(context: RuleContext) -> Iterator[tuple[str, _PlannedLaunch]]:
             )
     for replica in context.snapshot.replicas:
         last = replica.launches[-1] if replica.launches else None
-        # A server that no agent sees has taken over the replica.
+        # The last launch has ended but the replica is ready, so a server that no agent sees must be serving it.
         if last and last.ended_at and replica.row.state in READY_STATES:
             last = None
         if replica.engine_kind:

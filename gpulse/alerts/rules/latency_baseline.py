@@ -45,7 +45,10 @@ class Baseline(BaseModel):
     usual: dict[str, UsualLatency] = {}  # by source and latency
 
     def follow(self, setup: str, now: datetime) -> None:
-        """Start a new baseline once a changed setup has lasted. A change that is soon rolled back keeps the old one."""
+        """Start a new baseline once a changed model or flags have lasted.
+
+        A change that is soon rolled back keeps the old one.
+        """
         if setup == self.setup:
             self.changed_at = None
         elif self.since is None or (self.changed_at and now - self.changed_at >= _SETTLED):
@@ -113,7 +116,7 @@ class LatencyBaseline:
 def _setup(endpoint: EndpointView) -> str:
     """Return a hash of the endpoint's models and flags.
 
-    The image and version are left out, so that an upgrade which slows the endpoint is judged by the old baseline.
+    The image and version are left out, so that an upgrade which slows the endpoint is compared with the old baseline.
     """
     return hashlib.sha256(repr((sorted(endpoint.models), endpoint.row.traits.get("flags"))).encode()).hexdigest()[:16]
 

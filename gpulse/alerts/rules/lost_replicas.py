@@ -28,7 +28,10 @@ LostReplicas = Sequence[tuple[ReplicaView, Status]]
 
 
 def endpoint_subject(endpoint: EndpointView) -> str:
-    """Return the subject for incidents about a whole endpoint. A platform's replicas come and go, so they share it."""
+    """Return the subject for incidents about a whole endpoint.
+
+    A platform's replicas also use this subject, since they are often replaced.
+    """
     return f"endpoint:{endpoint.row.pk}"
 
 
@@ -58,7 +61,7 @@ def finding_of(
 
 
 def _describe(replica: ReplicaView, status: Status) -> str:
-    # A health check found the failure, so the platform's phase would mislead.
+    # If a health check found the failure, give its reason, since the platform's phase would mislead.
     if status.trouble is None and status.reason:
         return f"{replica.row.key} is {status.state}: {status.reason}."
     instance = replica.instance

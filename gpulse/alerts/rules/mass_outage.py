@@ -18,7 +18,7 @@ _STATES = {
     ENDPOINT_DOWN: "endpoint{s} {are} down",
     ENDPOINT_UNKNOWN: "endpoint{s} {are} in an unknown state",
 }
-# A broken network shows as any mix of these.
+# The rules that a network failure can fire in any mix, so their incidents are grouped together.
 UNREACHABLE = tuple(_STATES)
 _OWN_NETWORK = (
     "Suspect gpulse's own network first. On the machine that runs it, check the link, DNS, firewall and proxy, and run"
@@ -103,14 +103,14 @@ def _traits(member: Incident, context: RuleContext) -> set[str]:
 
 
 def _everything(members: Sequence[Incident], context: RuleContext) -> str | None:
-    """Return what gpulse has lost all or nearly all of, in words."""
+    """Return a phrase such as "nearly every node that gpulse watches" if that much is unreachable, or else None."""
     if members[0].rule not in UNREACHABLE:
         return None
     nodes = sum(member.rule == NODE_SILENT for member in members)
     endpoints = {name for member in members for name in (member.endpoint, *member.took_down) if name}
     lost = {"node": (nodes, len(context.nodes)), "endpoint": (len(endpoints), len(context.endpoints))}
     kinds = [kind for kind, (count, total) in lost.items() if count > 1 and count >= _NEARLY_ALL * total]
-    if "node" not in kinds and nodes:  # the endpoints went with some of the nodes, and the others still report
+    if "node" not in kinds and nodes:  # other nodes still report, so the lost nodes explain the lost endpoints
         return None
     nearly = "nearly " * any(lost[kind][0] < lost[kind][1] for kind in kinds)
     return f"{nearly}every {' and '.join(kinds)} that gpulse watches" if kinds else None

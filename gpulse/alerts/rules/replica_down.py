@@ -53,7 +53,7 @@ def _awaits_platform(replica: ReplicaView, status: Status, now: datetime) -> boo
 
 
 def _is_unsettled(replica: ReplicaView, status: Status, now: datetime) -> bool:
-    """Return whether a replica that was down could be in this state without having recovered."""
+    """Return whether this status falls short of proving that a replica which was down has recovered."""
     if status.state in READY_STATES:
         return replica_serving_since(replica, now) is None
     return status.state in (*OUTAGE_STATES, State.STARTING) or (status.state == State.UNKNOWN and bool(status.cause))

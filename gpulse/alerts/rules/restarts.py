@@ -14,7 +14,8 @@ from gpulse.common.sizes import describe_size
 from gpulse.protocol.report import GpuBeforeExit, GpuProcess
 
 _MAX_HOLDERS = 5
-# With these causes the engine ran out of memory while running. They stay `oom-restart` however often they recur.
+# The causes that mean an engine ran out of memory while running. They are reported as `oom-restart`, however often they
+# recur.
 _OOM_KILLS = ("host-oom-kill", "oom-runtime")
 ExplainedExits = list[tuple[EngineExit, ExitReason | None]]
 
@@ -128,7 +129,7 @@ def _finding(server: ServerExits, explained: ExplainedExits, context: RuleContex
     if node and not gpus_before and reason and reason.memory == "gpu" and node.is_live(context.now):
         evidence += _who_holds_now(node, server)
     what = "is in a crash loop" if server.looping else "exited"
-    # A restart on purpose, such as the one that applies the fix, is no new impact of a crash.
+    # A planned restart, such as the one that applies the fix, does not count as the crash's impact resuming.
     latest = next(
         (candidate for candidate, its_reason in reversed(explained) if its_reason or not candidate.may_be_deliberate),
         exit,
@@ -193,7 +194,7 @@ def _holders(processes: list[GpuProcess]) -> str:
 
 
 def _who_holds_now(node: Node, server: ServerExits) -> list[str]:
-    """Name the processes on the node's GPUs, but not the engine's successor, which had no part in the crash."""
+    """Name the processes on the node's GPUs, except the restarted engine, which had no part in the crash."""
     successor = server.running.launch_id if server.running else None
     lines = []
     for gpu in node.listed_gpus:

@@ -26,7 +26,7 @@ class LatencyReading:
     ms: float
     source: str
     samples: float
-    latest_ms: float  # the higher of the last two
+    latest_ms: float  # the higher of the last two measurements
 
     @property
     def basis(self) -> str:
@@ -68,13 +68,16 @@ def is_lasting(minutes: Iterable[list[TrafficBucket]]) -> bool:
 
 
 def goes_on(troubled: Iterable[TrafficBucket], buckets: Iterable[TrafficBucket]) -> bool:
-    """Return whether the problem shows in the last two minutes. A burst that has ended is still in the window."""
+    """Return whether any of the `troubled` buckets is among the two latest minutes.
+
+    This tells a current problem from a burst that has ended but is still in the rule's window.
+    """
     latest = sorted({bucket.minute for bucket in buckets})[-2:]
     return any(bucket.minute in latest for bucket in troubled)
 
 
 def served_timing(replicas: list[ReplicaView], latency: str) -> LatencyReading | None:
-    """Return the median of the per-minute mean latencies, which a few long prompts do not move."""
+    """Return the median of the per-minute mean latencies, so that a few long prompts do not skew the result."""
     count = f"{latency}_count"
     minutes = by_minute(buckets_of(replicas), count)
     samples = sum(total(minute, count) for minute in minutes)

@@ -45,7 +45,7 @@ def _over_limit(endpoint: ServerlessView, limit: float, context: RuleContext) ->
 
 class IdleWorkers:
     name = "idle-workers"
-    waits_for_pending = False  # `idle_after` is its wait
+    waits_for_pending = False  # the rule already waits for `idle_after`
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {

@@ -1,4 +1,4 @@
-"""`stuck-queue`: a replica has requests, or gpulse's probe, and produces no tokens."""
+"""`stuck-queue`: a replica has requests, from users or from gpulse's generation probe, but produces no tokens."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ _FULL_KV = 0.95
 
 class StuckQueue:
     name = "stuck-queue"
-    waits_for_pending = False  # `stuck_after` is its wait
+    waits_for_pending = False  # the rule already waits for `stuck_after`
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         verdicts: dict[str, RuleVerdict] = {}
@@ -38,7 +38,10 @@ class StuckQueue:
 
 
 def _as_a_whole(endpoint: EndpointView, statuses: EndpointStatuses, context: RuleContext) -> RuleVerdict:
-    """Judge the endpoint as a whole: its platform may hold requests that no replica takes, or its gateway may hang."""
+    """Return the verdict on the endpoint as a whole.
+
+    Its platform may hold requests that no replica takes, or its gateway may hang.
+    """
     status = statuses.endpoint
     lost = [(replica, own) for replica, own in statuses.replicas if own.state == State.STUCK and own.trouble]
     if trouble := lost[0][1].trouble if lost else status.trouble if status.state == State.STUCK else None:
@@ -57,7 +60,8 @@ def _finding(replica: ReplicaView, stall: Stall, context: RuleContext) -> AlertF
     load, length = stall.load, describe_duration(stall.length)
     part = "engine" if (stall.scheduler or "").isdigit() else "model"
     name = replica.name + (f", {part} {stall.scheduler}," if stall.scheduler else "")
-    # The agent may report a successor before a health check has seen that the frozen process is gone.
+    # List only processes from early in the stall. The agent may report a restarted engine before a health check has
+    # seen that the frozen one is gone.
     pids = [
         engine.details.pid
         for engine in replica.engines

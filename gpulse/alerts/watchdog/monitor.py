@@ -1,7 +1,8 @@
-"""Opens and ends outages of evaluation. Every server process runs a `Watchdog`, so that any survivor can tell.
+"""Detects when rule evaluation stops and resumes, and tells the receivers.
 
-Whichever process holds the stores' locks does the sending, and writes down who was told. Any other process, or the
-same one after a restart, carries on from that record.
+Every server process runs a `Watchdog`, so that any surviving process can send the alert. The process that holds the
+locks in `stores.py` does the sending, and records who was told. Any other process, or the same one after a restart,
+carries on from that record.
 """
 
 import logging
@@ -27,7 +28,7 @@ from gpulse.core.runtime.background import PeriodicThread
 logger = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 5
-_RETENTION = timedelta(days=1)  # of an ended outage, and so how long its resolution is retried
+_RETENTION = timedelta(days=1)  # how long an ended outage is kept, and so how long its resolution is retried
 
 
 class Watchdog:
@@ -41,7 +42,7 @@ class Watchdog:
         self._checked_at = time.monotonic()
 
     def start(self) -> None:
-        with self._file.lock() as is_free:  # this takes the room that a full disk would not give
+        with self._file.lock() as is_free:  # allocate the file now, since the disk may be full when it is needed
             if is_free and self._file.read(OutageLog) is None:
                 self._file.write(self._log)
         PeriodicThread(self.reader.read_last_known, INTERVAL_SECONDS).start()
@@ -109,7 +110,8 @@ class Watchdog:
         for outage in self._log.outages.values():
             if receivers := self._sender.owed(outage, self.reader.last_known, now):
                 outage.tried |= receivers
-                self._save_outside_the_database()  # a process that dies in mid-send must leave the alert's key behind
+                # Save before sending, so that the alert's key survives a crash during the send.
+                self._save_outside_the_database()
                 self._sender.send(outage, receivers, now)
                 self._save_outside_the_database()
 

@@ -1,4 +1,4 @@
-"""An outage of evaluation as an incident, and as what the receivers are sent."""
+"""Describes an outage of rule evaluation as an incident, and as the notices that receivers are sent."""
 
 from uuid import uuid5
 
@@ -59,7 +59,7 @@ def incident_of(outage: EvaluationOutage) -> Incident:
 
 def notice_of(outage: EvaluationOutage, receiver_id: str) -> Notice:
     incident = incident_of(outage)
-    incident.id = 0  # it has no row, and so no page, until it is over
+    incident.id = 0  # the incident has no database row, and so no dashboard page, until the outage is over
     payload = IncidentOut.model_validate(incident).model_dump(mode="json") | {"url": None}
     kind = Notification.Kind.RESOLVED if outage.ended_at else Notification.Kind.FIRING
     return Notice(uuid5(outage.key, f"{receiver_id} {kind}"), kind.value, payload)

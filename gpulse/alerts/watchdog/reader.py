@@ -1,4 +1,4 @@
-"""Keeps the last known receivers and evaluation time. It has its own thread, since the database may hang it."""
+"""Caches the receivers and the last evaluation time. It runs in its own thread, since a database read may hang."""
 
 import time
 from contextlib import suppress
@@ -40,7 +40,7 @@ class LastKnownReader:
         except DatabaseError:
             self._has_read = False
             connection.close()
-            # If only this process is cut off from the database, the others' reads show that evaluation goes on.
+            # If only this process is cut off from the database, other processes' reads show that evaluation goes on.
             self.last_known = (self._redis and self._redis.read(LastKnown)) or self.last_known
         finally:
             self._reading_since = None

@@ -42,14 +42,17 @@ class EvaluationOutage(BaseModel):
     began_at: datetime
     opened_at: datetime
     ended_at: datetime | None = None
-    # By receiver id. One that was tried may have taken the alert although its response never came.
+    # All three are by receiver id. A receiver in `tried` may have accepted the alert even if its response never came.
     tried: dict[str, KnownReceiver] = {}
     fired_at: dict[str, datetime] = {}
     resolved: set[str] = set()
-    is_recorded: bool = False  # as an incident
+    is_recorded: bool = False  # whether the outage has been stored as an incident
 
     def merge(self, other: Self) -> None:
-        """Add what another copy knows. Nothing is ever taken back, so the order of merges does not matter."""
+        """Add what another copy of this record knows.
+
+        Nothing is ever removed, so the order of merges does not matter.
+        """
         self.ended_at = self.ended_at or other.ended_at
         self.tried |= other.tried
         self.fired_at |= {id: max(at, self.fired_at.get(id, at)) for id, at in other.fired_at.items()}

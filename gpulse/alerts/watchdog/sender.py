@@ -1,4 +1,4 @@
-"""Sends each receiver what it is owed about an outage of evaluation, and notes that in the outage's record."""
+"""Sends receivers the alert and the resolution for an outage of evaluation, and notes that in the outage's record."""
 
 import asyncio
 import logging
@@ -18,10 +18,14 @@ _MAX_RETRY_AFTER_SECONDS = 600
 class OutageSender:
     def __init__(self) -> None:
         self._failures: dict[str, int] = {}
-        self._pauses: dict[str, tuple[datetime, datetime]] = {}  # by receiver id: from its last failure to its retry
+        # Receiver id -> the time of its last failure, and of its next retry.
+        self._pauses: dict[str, tuple[datetime, datetime]] = {}
 
     def owed(self, outage: EvaluationOutage, known: LastKnown, now: datetime) -> dict[str, KnownReceiver]:
-        """Return the receivers to send to now, by id. Labels are ignored, since every team's fleet goes unwatched."""
+        """Return the receivers to send to now, by id.
+
+        Their label filters are ignored, since the outage affects every team.
+        """
         if outage.ended_at:
             told = {
                 id: tried for id, tried in outage.tried.items() if id in outage.fired_at or tried.target.is_stateful

@@ -1,7 +1,7 @@
-"""The places where processes share the watchdog's records. Any of them may be what is failing.
+"""The stores in which processes share the watchdog's records: a file, Redis and PostgreSQL. Any of them may fail.
 
-A store that fails reads as empty, takes no write and keeps nobody from the lock. So processes send one notification
-between them while they still share a store, and each sends its own when they share none.
+A failing store reads as empty, ignores writes, and grants its lock to everyone. So processes that still share a store
+send one notification between them, and processes that share none each send their own.
 """
 
 import hashlib
@@ -30,7 +30,7 @@ _REDIS_LOCK_SECONDS = 90  # longer than any receiver's deadline
 
 
 class WatchdogStore(ABC):
-    is_failing = False  # at its last use
+    is_failing = False  # whether the last use of this store failed
     _errors: tuple[type[Exception], ...]
 
     def read(self, model: type[Record]) -> Record | None:
@@ -110,7 +110,7 @@ class FileStore(WatchdogStore):
 
 class RedisStore(WatchdogStore):
     def __init__(self, url: str) -> None:
-        import redis  # which an embedded server does not load
+        import redis  # imported here, so that an embedded server never loads it
 
         self._errors = (redis.RedisError, UnicodeError)
         timeouts = {"socket_timeout": _REDIS_TIMEOUT_SECONDS, "socket_connect_timeout": _REDIS_TIMEOUT_SECONDS}

@@ -11,7 +11,7 @@ from gpulse.alerts.rules.hardware.throttled import GpuThrottled
 from gpulse.alerts.rules.hardware.vgpu import VgpuUnlicensed
 from gpulse.alerts.rules.hardware.xid import SxidRule, XidRule
 
-# Causes are listed before their effects, since the first of the incidents that open in one pass inhibits the rest.
+# Causes are listed before their effects: of the incidents that open in one pass, the first inhibits the rest.
 HARDWARE_RULES: list[Rule] = [
     SxidRule(),
     XidRule(),

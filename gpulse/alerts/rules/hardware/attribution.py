@@ -48,9 +48,9 @@ def by_owner(
     context: RuleContext,
     describe: Callable[[list[Event]], AlertFinding],
 ) -> dict[str, RuleVerdict]:
-    """Return a finding for each owner of events.
+    """Return a verdict for each job, container, engine or program that has caused events on the node.
 
-    It clears once the node, still reporting, has no more from that owner.
+    An owner's finding clears once the node is still reporting and has no more recent events from that owner.
     """
     groups = defaultdict(list)
     for event in events:

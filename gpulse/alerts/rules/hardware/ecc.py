@@ -17,7 +17,7 @@ class _ErrorCounter(BaseModel):
     rise: int = 0
 
     def note(self, count: int | None) -> bool:
-        """Record a reading, and return whether the counter rose. A first reading and a reset are no rise."""
+        """Record a reading, and return whether the counter rose. A first reading and a reset do not count as a rise."""
         if count is None:
             return False
         step, self.last = 0 if self.last is None else max(0, count - self.last), count

@@ -25,7 +25,10 @@ class _FreeSpaceTrend(BaseModel):
     marks: list[tuple[datetime, int]] = []
 
     def minutes_left(self, free: int, total: int, now: datetime) -> float | None:
-        """Return the minutes until it is full at the slowest of its recent rates, so that one download is no trend."""
+        """Return the minutes until the disk or RAM is full, or None if it is not steadily filling.
+
+        The slowest of the recent rates is used, so that a single download does not count as a trend.
+        """
         if free > total / 2:  # no trend is kept while half is free, so a healthy node causes no writes
             self.marks = []
         elif not self.marks or now - self.marks[-1][0] >= _SAMPLE_EVERY:

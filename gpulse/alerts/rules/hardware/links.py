@@ -23,7 +23,7 @@ from gpulse.alerts.rules.hardware.readings import (
 from gpulse.protocol import report as schema
 
 _ALLOWED_DOWN = Threshold(0, "How many may be down, as after one was unplugged on purpose", most=64)
-# Utilization is a mean over the last moments, so one report may show load on a link that has already gone to rest.
+# Utilization is a recent average, so one report may show load although the link has already narrowed to save power.
 _REPORTS_TO_CONFIRM = 3
 
 
@@ -127,7 +127,7 @@ class PcieLink:
         narrow: dict[str, _NarrowLink],
         context: RuleContext,
     ) -> RuleVerdict:
-        """Judge the link by its width under load, since an idle GPU may narrow its link to save power."""
+        """Return a verdict from the link's width under load, since an idle GPU may narrow its link to save power."""
         if reading is None or not reading.pcie_width:
             return NoFinding.CANNOT_TELL
         slot, width = _slot(gpu), reading.pcie_width

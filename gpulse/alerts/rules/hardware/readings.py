@@ -1,6 +1,6 @@
 """Gives hardware rules a node's current readings.
 
-A paused node, one that is not reporting, and a failed GPU have none.
+There are no readings for a node that is paused or not reporting, or for a failed GPU.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -17,7 +17,7 @@ _REASONS = {
     "power-brake": "power-brake",
     "hardware-thermal": "thermal",
     "software-thermal": "thermal",
-    "hardware-slowdown": "hardware-slowdown",  # also set with either hardware reason above
+    "hardware-slowdown": "hardware-slowdown",  # the driver also sets this along with power-brake or hardware-thermal
 }
 _CAUSES = {
     "power-brake": ("The power brake", "Check the power supplies, their feeds and the BMC's event log."),

@@ -11,7 +11,7 @@ from gpulse.alerts.rules.hardware.readings import faulty_parts, name_gpus, only_
 class VgpuUnlicensed:
     name = "vgpu-unlicensed"
     waits_for_pending = True
-    pending = timedelta(minutes=5)  # a guest fetches its lease after it has booted
+    pending = timedelta(minutes=5)  # a VM fetches its licence only after it has booted
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {f"node:{node.pk}": self._verdict(node, context) for node in context.snapshot.nodes}
