@@ -13,7 +13,7 @@ from django.utils import timezone
 from endpoints.linking.node_names import NodesByName
 from endpoints.models import Endpoint
 from fleet.cached_rows import NODES
-from fleet.ingest.listening import ingest_heartbeat_for
+from fleet.ingest.availability import ingest_heartbeat_for
 from fleet.models import Node
 from gpulse.core.clock_steps import retention_now
 from gpulse.core.models import Heartbeat

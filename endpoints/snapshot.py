@@ -153,7 +153,7 @@ class EndpointView:
         return PLATFORMS[name].title if name else None
 
     @property
-    def form(self) -> ConfigFormat | None:
+    def config_format(self) -> ConfigFormat | None:
         """Return the config format in which this endpoint's fixes are written, or None to infer it from each log."""
         snapshot = self.row.platform.snapshot
         return self.row.spec.fixes_as or (snapshot.form if snapshot else None)

@@ -8,9 +8,9 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gpulse.clients.addresses import base_url, host_and_port
+from gpulse.clients.credential_files import load_ca_file, resolve_kubeconfig_path
 from gpulse.clients.engines import ADAPTERS
 from gpulse.clients.engines.metrics_url import metrics_host, validate_metrics_url
-from gpulse.clients.named_files import load_ca_file, resolve_kubeconfig_path
 from gpulse.clients.platforms.settings import (
     Ca,
     KubernetesSettings,

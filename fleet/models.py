@@ -75,7 +75,7 @@ class Node(VersionedModel):
     def report(self) -> schema.Report | None:
         return schema.Report.model_validate_json(zlib.decompress(self.packed_report)) if self.packed_report else None
 
-    def keep(self, report: schema.Report, text: str | None = None) -> None:
+    def set_report(self, report: schema.Report, text: str | None = None) -> None:
         """Set the node's newest report.
 
         `text` is the JSON that it was parsed from, which saves serialising it again.

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from django.conf import settings
 
-from fleet.ingest.listening import http_ingest
+from fleet.ingest.availability import http_ingest
 from fleet.models import Engine, Event
 from gpulse.core.clock_steps import retention_now
 

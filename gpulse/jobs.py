@@ -9,7 +9,7 @@ from fleet.tasks import expire_events
 from gpulse.alerts.incidents.charts import keep_incident_charts
 from gpulse.alerts.tasks import dispatch_notifications, evaluate_fleet
 from gpulse.capacity.benchmarks.tasks import maintain_runs
-from gpulse.capacity.cost import holdings
+from gpulse.capacity.cost import gpu_time
 from gpulse.core.audit.log import expire_audit_log
 from gpulse.core.auth.sign_in_throttle import expire_sign_in_attempts
 from gpulse.core.tasks import expire_sessions, pack_history
@@ -26,7 +26,7 @@ JOBS: dict[Callable[[], None], float] = {
     retire_nodes: 5,
     uptime.record_uptime: uptime.EVERY_SECONDS,
     maintain_runs: 5,
-    holdings.record_holdings: holdings.EVERY_SECONDS,
+    gpu_time.record_holdings: gpu_time.EVERY_SECONDS,
     pack_history: 60,
     expire_retired_nodes: 3600,
     expire_events: 3600,

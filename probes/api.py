@@ -6,7 +6,7 @@ from ninja import Router
 from pydantic import BaseModel
 
 from endpoints.models import Endpoint
-from endpoints.register import credentials_for, drops_secrets
+from endpoints.service import credentials_for, drops_secrets
 from endpoints.spec import EndpointSpec
 from gpulse.clients.engines.fetcher import NO_METRICS
 from gpulse.clients.query_masking import with_query

@@ -64,7 +64,7 @@ def claim_steps(now: datetime) -> list[ProbeJobStep]:
 
 def _next_step(endpoint: ServerlessView, now: datetime) -> ProbeJobStep | None:
     """Return the step that is due, if any, and update the record in memory to what must be stored before it."""
-    probing, budget, charge = endpoint.record.probing, endpoint.allowance, 0.0
+    probing, budget, charge = endpoint.record.probing, endpoint.probe_budget, 0.0
     if probing.due_at and now < probing.due_at:
         return None
     action: Action

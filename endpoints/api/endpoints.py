@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from endpoints.discovery import Discovery, discoveries
 from endpoints.history import history_of
 from endpoints.models import Change, Endpoint, State
-from endpoints.register import create_endpoint, update_endpoint, watch_discovery
 from endpoints.serverless.view import ServerlessView
+from endpoints.service import create_endpoint, update_endpoint, watch_discovery
 from endpoints.snapshot import EndpointView, ReplicaView, load_snapshot
 from endpoints.spec import EndpointSpec
 from gpulse.clients.generation_probe import Generation

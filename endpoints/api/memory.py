@@ -102,7 +102,7 @@ def describe_breakdown(engine: EngineMemory) -> EngineBreakdownOut:
         endpoint=engine.endpoint_name,
         node=engine.node.name,
         gpus=list(dict.fromkeys(pool.gpu.uuid for pool in engine.pools)),
-        **dict(memory_out(engine.ledger, engine.form)),
+        **dict(memory_out(engine.breakdown, engine.config_format)),
     )
 
 
@@ -146,7 +146,7 @@ class OrphanOut(BaseModel):
 
 
 def _check_engine(engine: EngineMemory, version: str | None) -> RestartCheckOut:
-    tenant, reconstruction = engine.occupant.tenant, engine.ledger.reconstruction
+    tenant, reconstruction = engine.occupant.tenant, engine.breakdown.reconstruction
     knows_settings = tenant.settings_known or reconstruction.record.launch.utilization is not None
     check = check_restart(reconstruction, version, knows_settings=knows_settings)
     safe_utilization = check.advice.flags.get(UTILIZATION) if check.advice else None
@@ -160,7 +160,7 @@ def _check_engine(engine: EngineMemory, version: str | None) -> RestartCheckOut:
         cause=check.cause,
         reason=check.reason,
         fix=check.advice.text if check.advice else None,
-        change=(check.advice.change(engine.form, tenant.engine) if check.advice else None) or None,
+        change=(check.advice.change(engine.config_format, tenant.engine) if check.advice else None) or None,
         safe_utilization=safe_utilization if isinstance(safe_utilization, float) else None,
         kv_tokens=reconstruction.reported_tokens,
         kv_tokens_after=check.kv_tokens,

@@ -40,11 +40,11 @@ class EngineMemory:
         return self.occupant.replica.endpoint.row.name if self.occupant.replica else None
 
     @property
-    def form(self) -> ConfigFormat:
-        return (self.occupant.replica.endpoint.form if self.occupant.replica else None) or ConfigFormat.FLAGS
+    def config_format(self) -> ConfigFormat:
+        return (self.occupant.replica.endpoint.config_format if self.occupant.replica else None) or ConfigFormat.FLAGS
 
     @property
-    def ledger(self) -> MemoryBreakdown:
+    def breakdown(self) -> MemoryBreakdown:
         return self._evidence_and_breakdown[1]
 
     @cached_property
@@ -64,7 +64,7 @@ class EngineMemory:
             version=tenant.version,
             shape=_shape(reported.config_json, reported.weight_bytes) if reported and reported.config_json else None,
             log=_log(tuple(startup_lines)),
-            gpus=self.seats,
+            gpus=self.assigned_gpus,
             kv_tokens=metrics.kv_tokens
             if metrics and (metrics.kv_tokens_are_stated or not metrics.kv_blocks)
             else None,
@@ -73,7 +73,7 @@ class EngineMemory:
         )
 
     @cached_property
-    def seats(self) -> list[AssignedGpu]:
+    def assigned_gpus(self) -> list[AssignedGpu]:
         return [self._assigned_gpu(pool) for pool in self.pools]
 
     def rank_on(self, pool: MemoryPool) -> RankBreakdown | None:
@@ -84,7 +84,7 @@ class EngineMemory:
             for assigned, own_pool in zip(assigned_gpus, self.pools, strict=True)
             if own_pool.name == name
         ]
-        return next((rank for rank in self.ledger.ranks if devices and rank.device is devices[0]), None)
+        return next((rank for rank in self.breakdown.ranks if devices and rank.device is devices[0]), None)
 
     def _assigned_gpu(self, pool: MemoryPool) -> AssignedGpu:
         tenant_id = self.occupant.tenant.id

@@ -44,7 +44,7 @@ class GpuOccupancy:
     """One memory pool of a GPU, with the engines that share it."""
 
     gpu: Gpu
-    card: GpuMemoryUsage
+    usage: GpuMemoryUsage
     occupants: list[Occupant]
 
 

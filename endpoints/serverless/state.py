@@ -60,7 +60,7 @@ def _by_probe_job(endpoint: ServerlessView) -> Status | None:
     That state lasts until some job completes: cancelling the probe job empties the queue, but fixes nothing.
     """
     record, job = endpoint.record, endpoint.record.probing.job
-    if job is None or endpoint.allowance is None or (record.proven_at and record.proven_at > job.sent_at):
+    if job is None or endpoint.probe_budget is None or (record.proven_at and record.proven_at > job.sent_at):
         return None
     if job.outcome == "failed":
         return Status(State.DEGRADED, f"the probe job failed ({job.detail or job.status}): check probe_input")

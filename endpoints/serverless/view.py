@@ -113,7 +113,7 @@ class ServerlessView:
         return [log for log in self.details.logs if log.at >= period.since - _LOG_SLACK]
 
     @property
-    def allowance(self) -> ProbeBudget | None:
+    def probe_budget(self) -> ProbeBudget | None:
         """Return the budget for probe jobs, or None unless the user has opted in to them."""
         is_wanted = self.settings.daily_probe_budget and self.row.spec.probe not in ("off", "passive")
         return plan_probe_budget(self.settings, self.timing, self.details.setup) if is_wanted else None

@@ -37,22 +37,22 @@ class Uptime:
     starting: timedelta = timedelta(0)
 
     @property
-    def judged(self) -> timedelta:
+    def observed(self) -> timedelta:
         return self.up + self.down
 
     @property
     def unknown(self) -> timedelta:
-        return self.range - self.judged - self.starting
+        return self.range - self.observed - self.starting
 
     @property
     def percent(self) -> float | None:
         """Return up / (up + down) as a percentage, rounded down so that it is never 100 after an outage."""
-        return 10_000 * self.up // self.judged / 100 if self.judged else None
+        return 10_000 * self.up // self.observed / 100 if self.observed else None
 
     @property
     def is_partial(self) -> bool:
         """Return whether up and down together cover less than 95% of the range."""
-        return self.judged < 0.95 * self.range
+        return self.observed < 0.95 * self.range
 
 
 def record_uptime() -> None:

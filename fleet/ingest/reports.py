@@ -116,7 +116,7 @@ def ingest(
             if is_newest:
                 report = clock_skew.with_events_redated(node, report)
                 clock_skew.check_clock(node, envelope, now, queued_seconds)
-                node.keep(report, text)
+                node.set_report(report, text)
                 if _make_current(node, report, transport, now):
                     launches += 1 + len(report.engines)
                 changed[node.pk] = node
@@ -161,7 +161,7 @@ def charge(node: Node, reports: float) -> None:
 
 def ingest_scraped(node: Node, report: Report, now: datetime) -> None:
     """Store a report that was made from an exporter's metrics. The caller has locked the node's row."""
-    node.keep(report)
+    node.set_report(report)
     _make_current(node, report, Transport.DCGM, now)
     node.save(update_fields=_CHANGED_FIELDS)
     store.add([history.sample_of(node, report, now)])

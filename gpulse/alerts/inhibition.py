@@ -49,16 +49,14 @@ class InhibitionSources:
 
     def __init__(self, incidents: Sequence[Incident]) -> None:
         self.silent = {incident.node for incident in incidents if incident.rule == NODE_SILENT}
-        self._by_clue = defaultdict(list)
+        self._by_key = defaultdict(list)
         for incident in incidents:
-            for clue in (incident.node, incident.endpoint, incident.subject, *incident.took_down):
-                self._by_clue[clue].append(incident)
+            for key in (incident.node, incident.endpoint, incident.subject, *incident.took_down):
+                self._by_key[key].append(incident)
 
     def near(self, incident: Incident) -> set[Incident]:
-        clues = (incident.node, incident.endpoint, incident.subject)
-        return {
-            source for clue in clues if clue for source in self._by_clue.get(clue, ()) if source.rule != MASS_OUTAGE
-        }
+        keys = (incident.node, incident.endpoint, incident.subject)
+        return {source for key in keys if key for source in self._by_key.get(key, ()) if source.rule != MASS_OUTAGE}
 
 
 def lineage(incident: Incident) -> Iterator[Incident]:

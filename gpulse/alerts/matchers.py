@@ -35,7 +35,7 @@ class Matcher(StrictModel):
 
     def matches(self, incident: Matchable) -> bool:
         named = ((self.rule, incident.rule), (self.endpoint, incident.endpoint), (self.node, incident.node))
-        return all(matches_pattern(wish, value) for wish, value in named if wish) and has_labels(
+        return all(matches_pattern(pattern, value) for pattern, value in named if pattern) and has_labels(
             incident.labels, self.labels
         )
 

@@ -168,9 +168,9 @@ def known_names() -> dict[str, list[str]]:
 
 def warnings_for(matcher: Matcher) -> list[str]:
     warnings = [
-        f"No {kind} is called {wish}.{_guess(wish, known)}"
+        f"No {kind} is called {pattern}.{_guess(pattern, known)}"
         for kind, known in known_names().items()
-        if (wish := getattr(matcher, kind)) and not any(has_labels({kind: name}, {kind: wish}) for name in known)
+        if (pattern := getattr(matcher, kind)) and not any(has_labels({kind: name}, {kind: pattern}) for name in known)
     ]
     labelled = [
         *({**endpoint.spec.labels, "endpoint": endpoint.name} for endpoint in Endpoint.objects.all()),
@@ -178,11 +178,11 @@ def warnings_for(matcher: Matcher) -> list[str]:
     ]
     pairs = {f"{name}={value}" for labels in labelled for name, value in labels.items()}
     return warnings + [
-        f"No endpoint or node has the label {name}={wish}.{_guess(f'{name}={wish}', pairs)}"
-        for name, wish in matcher.labels.items()
-        if not any(has_labels(labels, {name: wish}) for labels in labelled)
+        f"No endpoint or node has the label {name}={pattern}.{_guess(f'{name}={pattern}', pairs)}"
+        for name, pattern in matcher.labels.items()
+        if not any(has_labels(labels, {name: pattern}) for labels in labelled)
     ]
 
 
-def _guess(wish: str, known: Collection[str]) -> str:
-    return "".join(f" Did you mean {guess}?" for guess in difflib.get_close_matches(wish, list(known), 1))
+def _guess(pattern: str, known: Collection[str]) -> str:
+    return "".join(f" Did you mean {guess}?" for guess in difflib.get_close_matches(pattern, list(known), 1))

@@ -16,7 +16,7 @@ def apply(path: Path, *, dry_run: bool, prune: bool) -> None:
 
 def apply_file(path: Path, *, dry_run: bool = False, prune: bool = False) -> list[str]:
     """Apply a fleet.yaml, record that in the audit log, and return a line for each item in the file."""
-    from endpoints.register import SaveResult
+    from endpoints.service import SaveResult
     from gpulse.core.audit import log
     from gpulse.fleetfile.apply import apply_fleet
     from gpulse.fleetfile.fleet_file import read_fleet_file
@@ -44,7 +44,7 @@ def forget_secrets() -> None:
 
     from endpoints.models import Endpoint
     from fleet.models import Node
-    from gpulse.alerts.receivers.register import forget_receivers
+    from gpulse.alerts.receivers.service import forget_receivers
     from gpulse.core.audit.log import record_command
     from gpulse.core.secrets import adopt_secret_key
 

@@ -84,7 +84,7 @@ def _exclusive_server(host: str, port: int) -> Iterator[socket.socket]:
 
 
 def _watch(urls: Sequence[str]) -> None:
-    from endpoints.register import watch_url
+    from endpoints.service import watch_url
     from gpulse.core.audit import log
 
     with log.command("up --watch", only_if_changed=True):

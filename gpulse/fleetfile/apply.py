@@ -6,12 +6,12 @@ from django.db import transaction
 from django.utils import timezone
 
 from endpoints.models import Endpoint, Replica
-from endpoints.register import SaveResult, save_endpoint
+from endpoints.service import SaveResult, save_endpoint
 from endpoints.spec import Timing
 from fleet import exporters
 from fleet.models import Node
 from gpulse.alerts.models import Receiver
-from gpulse.alerts.receivers.register import remove_receiver, save_receiver
+from gpulse.alerts.receivers.service import remove_receiver, save_receiver
 from gpulse.alerts.rule_settings import RuleOverrideError, check_overrides
 from gpulse.alerts.settings import AlertSettings
 from gpulse.capacity.cost.prices import Prices

@@ -11,7 +11,7 @@ from endpoints.models import Endpoint
 from endpoints.spec import Timing
 from fleet.models import Node
 from gpulse.alerts.models import Incident, Receiver, Silence, TimelineEntry
-from gpulse.alerts.receivers.register import config_of
+from gpulse.alerts.receivers.service import config_of
 from gpulse.alerts.settings import AlertSettings
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.models import LARGE_FIELDS, Run

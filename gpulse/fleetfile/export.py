@@ -9,7 +9,7 @@ from endpoints.spec import Timing
 from fleet.models import Node
 from gpulse.alerts.models import Receiver
 from gpulse.alerts.receivers.base import ReceiverConfig
-from gpulse.alerts.receivers.register import config_of
+from gpulse.alerts.receivers.service import config_of
 from gpulse.alerts.settings import AlertSettings
 from gpulse.capacity.cost.prices import Prices
 from gpulse.common.durations import format_duration

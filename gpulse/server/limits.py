@@ -14,7 +14,7 @@ from django.utils import timezone
 from ninja.parser import Parser
 
 from endpoints.api import history_import
-from fleet.ingest.listening import http_ingest
+from fleet.ingest.availability import http_ingest
 from fleet.ingest.reports import ingest, oversized
 from fleet.models import Transport
 from gpulse.capacity.benchmarks import uploads

@@ -10,7 +10,7 @@ from django.conf import settings
 from django.db import connection
 from django.utils import timezone
 
-from endpoints.register import encrypt_stored_queries
+from endpoints.service import encrypt_stored_queries
 from gpulse.alerts.incidents.links import load_served_url, store_served_url
 from gpulse.alerts.notifications.after_restore import HeldAlert, held_alerts, settle_after_restore
 from gpulse.capacity.models import ACTIVE_STATES, Run, RunState

@@ -116,7 +116,7 @@ def _migrate(*, needs_secrets: bool) -> None:
     from django.core.management import call_command
     from django.db import DatabaseError
 
-    from endpoints.register import encrypt_stored_queries
+    from endpoints.service import encrypt_stored_queries
     from gpulse.core.db.locks import exclusive
     from gpulse.core.secrets import check_secret_key
 

@@ -8,7 +8,7 @@ from django.utils import timezone
 from gpulse.alerts.models import DeliveryAttempt, Notification, Receiver
 from gpulse.alerts.notifications.claiming import claim_deliveries
 from gpulse.alerts.notifications.delivery import deliver, drain
-from gpulse.alerts.receivers.register import remove_receiver, save_receiver
+from gpulse.alerts.receivers.service import remove_receiver, save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from gpulse.alerts.tasks import dispatch_notifications
 from gpulse.core import heartbeats

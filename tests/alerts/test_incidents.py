@@ -7,7 +7,7 @@ from endpoints.models import Endpoint
 from endpoints.snapshot import load_snapshot
 from gpulse.alerts.models import Incident, Notification
 from gpulse.alerts.notifications import notify
-from gpulse.alerts.receivers.register import save_receiver
+from gpulse.alerts.receivers.service import save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from gpulse.alerts.rules import RULES
 from gpulse.alerts.rules.base import RuleContext, thresholds_of

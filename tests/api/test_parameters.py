@@ -10,7 +10,7 @@ import pytest
 
 from endpoints.snapshot import load_snapshot
 from endpoints.state.uptime import extend_intervals
-from gpulse.capacity.cost import holdings
+from gpulse.capacity.cost import gpu_time
 from gpulse.capacity.cost.prices import Prices
 from tests.capacity.benchmarks import samples
 from tests.capacity.fleets import node_with, serve
@@ -122,7 +122,7 @@ def past_span(rig, monkeypatch):
     serve(rig, node_with(rig, 1), [0], "chat", interval="30s", probe="passive")
     for _ in range(60):
         rig.run(30, 30)
-        holdings.record(load_snapshot(rig.now))
+        gpu_time.record(load_snapshot(rig.now))
         extend_intervals(rig.now, began)
     return {"start": (began + timedelta(minutes=10)).isoformat(), "end": (began + timedelta(minutes=20)).isoformat()}
 

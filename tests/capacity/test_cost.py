@@ -7,7 +7,7 @@ from django.utils import timezone
 from endpoints.history import queue_series
 from endpoints.models import Endpoint
 from endpoints.snapshot import load_snapshot
-from gpulse.capacity.cost import holdings
+from gpulse.capacity.cost import gpu_time
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.cost.report import cost_report
 from gpulse.common.errors import InputError
@@ -24,7 +24,7 @@ A_DOLLAR_A_SECOND = Prices(rates=[{"gpu": "H100", "per_hour": 3600}])
 def watch(rig, seconds):
     for _ in range(seconds // 30):
         rig.run(30, 30)
-        holdings.record(load_snapshot(rig.now))
+        gpu_time.record(load_snapshot(rig.now))
 
 
 def cost(rig, prices=A_DOLLAR_A_SECOND, hours=3):
@@ -149,12 +149,12 @@ def test_prices_are_set_by_the_file_the_api_and_the_form(db, as_role, tmp_path):
 
 
 def test_a_large_fleet_is_noted_less_often_and_billed_the_same(rig, monkeypatch):
-    monkeypatch.setattr(holdings, "GPUS_PER_INTERVAL", 1)
+    monkeypatch.setattr(gpu_time, "GPUS_PER_INTERVAL", 1)
     node_with(rig, 8)
     for _ in range(25):
         rig.run(30, 30)
-        holdings.record_if_due(rig.now)
+        gpu_time.record_if_due(rig.now)
         store.pack(rig.now)
     found = cost(rig)
     assert "every 240 s" in found.assumptions[0] and found.total.spend == pytest.approx(8 * 720)
-    assert Sample.objects.filter(series=holdings.SERIES).count() == 1
+    assert Sample.objects.filter(series=gpu_time.SERIES).count() == 1

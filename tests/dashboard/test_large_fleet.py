@@ -114,7 +114,7 @@ def test_a_glance_reads_what_the_whole_report_does():
 
     for fields in (least, least | most | {"driver": {"version": "580.65.06"}}):
         node, text = Node(), json.dumps(fields)
-        node.keep(schema.Report.model_validate_json(text), text)
+        node.set_report(schema.Report.model_validate_json(text), text)
         assert agree(report_summary.report_summary_of(node), node.report)
 
 

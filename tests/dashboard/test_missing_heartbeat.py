@@ -1,6 +1,6 @@
 from django.utils import timezone
 
-from gpulse.alerts.receivers.register import save_receiver
+from gpulse.alerts.receivers.service import save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from gpulse.server.doctor.progress import check_receivers
 

@@ -1,7 +1,7 @@
 import pytest
 
 from endpoints.models import Endpoint
-from endpoints.register import watch_url
+from endpoints.service import watch_url
 from gpulse.core.models import Role
 
 CHAT = {"name": "org/chat", "url": "gpu-1:8000/v1", "api_key": "hunter2", "launch": "vllm serve m --api-key hunter2"}

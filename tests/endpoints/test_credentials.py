@@ -1,7 +1,7 @@
 import pytest
 
 from endpoints.models import Endpoint
-from endpoints.register import save_endpoint
+from endpoints.service import save_endpoint
 from endpoints.spec import EndpointSpec
 from gpulse.core.models import Role
 from tests.support.scripted_server import ScriptedServer, recorded_vllm

@@ -7,11 +7,11 @@ from datetime import timedelta
 import pytest
 from django.db import OperationalError
 
-from fleet.ingest.listening import ingest_heartbeat_for
+from fleet.ingest.availability import ingest_heartbeat_for
 from fleet.ingest.reports import heartbeat_name, ingest
 from fleet.models import Transport
 from gpulse.common.log_filters import OncePerMinuteFilter
-from gpulse.core import heartbeats as vitals
+from gpulse.core import heartbeats
 from gpulse.core.db.outages import summarize_outage
 from gpulse.core.models import Heartbeat
 from gpulse.protocol.report import Host
@@ -62,11 +62,11 @@ def test_a_node_that_rebooted_is_not_its_own_twin(rig, uptime_seconds, is_refuse
 def test_a_short_pause_restarts_the_time_against_silent_nodes_only_if_it_was_a_failure(rig):
     def since_after(seconds):
         rig.now += timedelta(seconds=seconds)
-        vitals.beat("part", rig.now)
+        heartbeats.beat("part", rig.now)
         return rig.now - Heartbeat.objects.get(name="part").since
 
     assert [since_after(0), since_after(8)] == [timedelta(0), timedelta(seconds=8)]
-    vitals.record_interruption("part")
+    heartbeats.record_interruption("part")
     assert [since_after(8), since_after(8)] == [timedelta(0), timedelta(seconds=8)]
 
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from endpoints.models import Endpoint
-from endpoints.register import SaveResult
+from endpoints.service import SaveResult
 from gpulse.common.errors import InputError
 from gpulse.core.models import Role
 from gpulse.fleetfile.apply import apply_fleet

@@ -7,7 +7,7 @@ import pytest
 from endpoints.snapshot import EndpointView, FleetSnapshot
 from gpulse.alerts.evaluation.evaluate import evaluate
 from gpulse.alerts.incidents.charts import copy_charts
-from gpulse.capacity.cost.holdings import record_if_due
+from gpulse.capacity.cost.gpu_time import record_if_due
 from tests.support.rig import gpu
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gpulse.alerts.receivers.register import save_receiver
+from gpulse.alerts.receivers.service import save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from tests.support.engine_process import deploy
 

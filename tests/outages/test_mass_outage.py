@@ -1,6 +1,6 @@
 """Many incidents that open together are one page."""
 
-from gpulse.alerts.receivers.register import save_receiver
+from gpulse.alerts.receivers.service import save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from gpulse.clients.health_check import Health
 from tests.support.engine_process import deploy

@@ -5,7 +5,7 @@ from django.db import OperationalError
 from django.utils import timezone
 
 from endpoints.models import Replica
-from endpoints.register import save_endpoint
+from endpoints.service import save_endpoint
 from endpoints.spec import EndpointSpec
 from gpulse.clients.generation_probe import CHAT_PATH, ProbeOutcome
 from gpulse.core.models import Sample

@@ -38,7 +38,7 @@ def test_a_cold_start_is_starting_until_start_timeout_and_then_names_the_downloa
     assert (rig.state(), rig.ever()) == ("starting", [])
     run(rig, 30)
     incident, evidence = only(rig, "stuck-queue", "slow-start")
-    assert "downloading its weights, at 31%" in incident.summary
+    assert "its worker is still downloading its weights, at 31%" in incident.summary
     assert "no network volume" in evidence
     assert "45 s of initializing is not counted" in evidence
     assert incident.snippet.startswith("HF_HOME=/runpod-volume")

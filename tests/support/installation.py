@@ -1,4 +1,4 @@
-"""Runs the real `gpulse` command, with a data folder of its own."""
+"""Runs the real `gpulse` command, with a data directory of its own."""
 
 import contextlib
 import os

@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from endpoints.models import Endpoint
 from endpoints.node_retirement import retire_departed_nodes
-from endpoints.register import save_endpoint
+from endpoints.service import save_endpoint
 from endpoints.snapshot import load_snapshot
 from endpoints.spec import EndpointSpec
 from fleet import enrolment

@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from fleet import exporters
 from gpulse.alerts.matchers import MaintenanceWindow
-from gpulse.alerts.receivers.register import save_receiver
+from gpulse.alerts.receivers.service import save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from gpulse.alerts.rule_settings import save_window
 from gpulse.alerts.silences import SilenceSpec, add_silence

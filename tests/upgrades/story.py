@@ -12,7 +12,7 @@ from gpulse.alerts.incidents.charts import keep_incident_charts
 from gpulse.alerts.models import Incident
 from gpulse.alerts.tasks import evaluate_fleet
 from gpulse.capacity.benchmarks.charts import copy_charts
-from gpulse.capacity.cost.holdings import record_holdings
+from gpulse.capacity.cost.gpu_time import record_holdings
 from gpulse.clients.platforms.base import PlatformSnapshot, QueueCounts
 from gpulse.core import heartbeats
 from gpulse.core.auth.principals import create_token

@@ -31,7 +31,7 @@ def main() -> None:
 
     from endpoints.history import CHECK_FIELDS
     from endpoints.models import Replica
-    from endpoints.register import save_endpoint
+    from endpoints.service import save_endpoint
     from endpoints.spec import EndpointSpec
     from gpulse.core.auth.principals import create_token
     from gpulse.core.models import Block, Role

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from gpulse.alerts.models import DeliveryAttempt, Receiver
 from gpulse.alerts.notifications.delivery import send_test
-from gpulse.alerts.receivers import register
+from gpulse.alerts.receivers import service
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from gpulse.common.names import TextLine
 from gpulse.core.api.pagination import Page, Pagination
@@ -64,14 +64,14 @@ def list_receivers(request: HttpRequest, window: Query[Pagination]) -> Page[Rece
 @router.post("/receivers", response=ReceiverOut)
 def set_receiver(request: HttpRequest, spec: ReceiverSpec) -> ReceiverOut:
     require(request, Role.ADMIN)
-    register.save_receiver(spec)
+    service.save_receiver(spec)
     return ReceiverOut.model_validate(receivers_with_backlog().get(name=spec.name))
 
 
 @router.delete("/receivers/{path:name}", response={204: None})
 def remove_receiver(request: HttpRequest, name: str) -> Status[None]:
     require(request, Role.ADMIN)
-    register.remove_receiver(get_object_or_404(Receiver, name=name))
+    service.remove_receiver(get_object_or_404(Receiver, name=name))
     return Status(204, None)
 
 

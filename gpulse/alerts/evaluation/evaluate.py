@@ -25,7 +25,7 @@ from gpulse.alerts.rules import RULES
 from gpulse.alerts.rules.base import Rule, RuleContext, RuleVerdict
 from gpulse.alerts.rules.restarts import CrashLoop
 from gpulse.alerts.settings import AlertSettings
-from gpulse.core import heartbeats as vitals
+from gpulse.core.heartbeats import EVALUATION, MAX_PAUSE
 from gpulse.core.models import Heartbeat
 from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 
@@ -82,19 +82,19 @@ def _run_rules(context: RuleContext, scope: EvaluationScope) -> ActiveSubjects:
         except Exception:
             logger.exception("The rule %s failed; the others go on", rule.name)
     # After a pause of gpulse, pending alerts start again, since nothing shows that they held throughout the pause.
-    last = context.heartbeats.get(vitals.EVALUATION)
-    if last and context.now - last.at > vitals.MAX_PAUSE + context.settings.pending:
+    last = context.heartbeats.get(EVALUATION)
+    if last and context.now - last.at > MAX_PAUSE + context.settings.pending:
         PendingAlert.objects.all().delete()
-    troubles: ActiveSubjects = {}
-    if not _commit(verdicts, context, scope, troubles):
+    active_subjects: ActiveSubjects = {}
+    if not _commit(verdicts, context, scope, active_subjects):
         # Commit the rules one by one, so that a finding which cannot be stored does not block the other rules.
-        stored = [_commit([of_rule], context, scope, troubles) for of_rule in verdicts]
+        stored = [_commit([of_rule], context, scope, active_subjects) for of_rule in verdicts]
         if not any(stored):  # raising prevents the evaluation heartbeat, so the watchdog pages
             raise RuntimeError("no rule's verdicts could be stored")
-    return troubles
+    return active_subjects
 
 
-def _commit(verdicts: Verdicts, context: RuleContext, scope: EvaluationScope, troubles: ActiveSubjects) -> bool:
+def _commit(verdicts: Verdicts, context: RuleContext, scope: EvaluationScope, active_subjects: ActiveSubjects) -> bool:
     """Store the incidents and their notifications in one transaction, and return whether that succeeded."""
     try:
         with transaction.atomic():
@@ -109,7 +109,9 @@ def _commit(verdicts: Verdicts, context: RuleContext, scope: EvaluationScope, tr
         if len(verdicts) == 1:
             logger.exception("What the rule %s found could not be stored", verdicts[0][0].name)
         return False
-    troubles |= {subject: at for subject, at in incidents.active_subjects.items() if not troubles.get(subject)}
+    active_subjects |= {
+        subject: at for subject, at in incidents.active_subjects.items() if not active_subjects.get(subject)
+    }
     return True
 
 

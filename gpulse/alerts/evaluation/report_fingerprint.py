@@ -46,10 +46,10 @@ class ReportFingerprint:
     exact: list[object]
     levels: list[float]  # scaled so that a difference of 1 is worth a new evaluation
 
-    def differ_from(self, judged: "ReportFingerprint") -> bool:
-        if self.exact != judged.exact or len(self.levels) != len(judged.levels):
+    def differ_from(self, evaluated: "ReportFingerprint") -> bool:
+        if self.exact != evaluated.exact or len(self.levels) != len(evaluated.levels):
             return True
-        return any(abs(now - then) >= 1 for now, then in zip(self.levels, judged.levels, strict=True))
+        return any(abs(now - then) >= 1 for now, then in zip(self.levels, evaluated.levels, strict=True))
 
 
 def fingerprint_of(report: schema.Report | None) -> ReportFingerprint:

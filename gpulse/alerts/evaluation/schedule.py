@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from endpoints.snapshot import EndpointView, FleetSnapshot, ReplicaView
-from fleet.ingest.listening import ingest_heartbeat_for
+from fleet.ingest.availability import ingest_heartbeat_for
 from fleet.models import Node
 from gpulse.alerts.evaluation.report_fingerprint import ReportFingerprint, fingerprint_of
 from gpulse.alerts.evaluation.scope import SubjectOwner
@@ -31,7 +31,7 @@ _CHANGED = float("-inf")
 class _ScheduleEntry:
     marks: object = None  # the row versions and values that were last compared
     due_at: float = _CHANGED
-    judged_at: float = _CHANGED
+    evaluated_at: float = _CHANGED
 
     def compare(self, marks: object) -> bool:
         if marks == self.marks:
@@ -45,12 +45,12 @@ class _NodeEntry(_ScheduleEntry):
     row: Node | None = None
     live_until: float = 0
     own: object = None
-    signs: ReportFingerprint = field(default_factory=lambda: ReportFingerprint([], []))
+    fingerprint: ReportFingerprint = field(default_factory=lambda: ReportFingerprint([], []))
 
 
 @dataclass(slots=True)
 class _EndpointEntry(_ScheduleEntry):
-    bearing: object = None  # the part of the endpoint's state that rules about engines depend on
+    endpoint_state: object = None  # the part of the endpoint's state that rules about engines depend on
     nodes: frozenset[int] = frozenset()
 
 
@@ -85,16 +85,16 @@ class EvaluationSchedule:
         changed = []
         for node in yielding_to_outbound(snapshot.nodes):
             entry = self._nodes.get(node.id) or self._nodes.setdefault(node.id, _NodeEntry())
-            is_news = entry.row is not node and _read_report(entry, node)
+            has_changed = entry.row is not node and _read_report(entry, node)
             is_silent = None if self._now <= entry.live_until else _has_missed_reports(node, heartbeats)
             if (
                 entry.compare((entry.own, node.gpu_rows, stamps.get(node.id), events.get(node.id), is_silent))
-                or is_news
+                or has_changed
             ):
                 entry.due_at = _CHANGED
                 changed.append(node)
             elif node.id in ended:  # an engine has just exited, and the verdict on that can change with time alone
-                entry.due_at = min(entry.due_at, entry.judged_at + ALERTING_SECONDS)
+                entry.due_at = min(entry.due_at, entry.evaluated_at + ALERTING_SECONDS)
         for view in snapshot.endpoints:
             of_endpoint = self._endpoints.get(view.row.id) or self._endpoints.setdefault(view.row.id, _EndpointEntry())
             servers = [
@@ -116,14 +116,14 @@ class EvaluationSchedule:
         due.
         """
         for view in endpoints:
-            entry, bearing = (
+            entry, endpoint_state = (
                 self._endpoints[view.row.id],
                 [_state_seen_by_engine_rules(server) for server in view.servers],
             )
             nodes = frozenset(node.id for replica in view.servers for node in replica.nodes)
-            if (bearing, nodes) != (entry.bearing, entry.nodes):
+            if (endpoint_state, nodes) != (entry.endpoint_state, entry.nodes):
                 self._disturb(entry.nodes | nodes)
-                entry.bearing, entry.nodes = bearing, nodes
+                entry.endpoint_state, entry.nodes = endpoint_state, nodes
         node_ids, endpoint_ids = self._due(self._nodes, most), {view.row.id for view in endpoints}
         _add_colocated(snapshot, node_ids, endpoint_ids)
         return snapshot.subset(
@@ -144,26 +144,26 @@ class EvaluationSchedule:
         for node in part.nodes:
             entry = self._nodes[node.id]
             # Spread nodes over the interval by id. Otherwise nodes that enrolled together would always be due together.
-            entry.judged_at, entry.due_at = (
+            entry.evaluated_at, entry.due_at = (
                 self._now,
                 self._now + QUIET_NODE_SECONDS - (self._now - node.id) % QUIET_NODE_SECONDS,
             )
         for view in part.endpoints:
             of_endpoint = self._endpoints[view.row.id]
-            of_endpoint.judged_at, of_endpoint.due_at = self._now, self._now + QUIET_ENDPOINT_SECONDS
+            of_endpoint.evaluated_at, of_endpoint.due_at = self._now, self._now + QUIET_ENDPOINT_SECONDS
         for subject, ripe_at in active_subjects.items():
             if owner := owner_of(subject):
                 owner_entry: _ScheduleEntry = (self._nodes if owner[0] == "node" else self._endpoints)[owner[1]]
                 owner_entry.due_at = min(
                     owner_entry.due_at,
-                    owner_entry.judged_at + ALERTING_SECONDS,
+                    owner_entry.evaluated_at + ALERTING_SECONDS,
                     ripe_at.timestamp() if ripe_at else owner_entry.due_at,
                 )
         self.has_lost_owners = False
 
     def _due(self, entries: Mapping[int, _ScheduleEntry], most: int) -> set[int]:
         due = [pk for pk, entry in entries.items() if entry.due_at <= self._now + 0.001]
-        return set(heapq.nsmallest(most, due, key=lambda pk: entries[pk].judged_at))
+        return set(heapq.nsmallest(most, due, key=lambda pk: entries[pk].evaluated_at))
 
     def _disturb(self, node_ids: Iterable[int]) -> None:
         for pk in node_ids:
@@ -181,13 +181,13 @@ class EvaluationSchedule:
 
 def _read_report(entry: _NodeEntry, node: Node) -> bool:
     """Take the fingerprint of the node's newest report, and return whether it differs from the last one evaluated."""
-    entry.row, signs = node, fingerprint_of(node.report)
+    entry.row, fingerprint = node, fingerprint_of(node.report)
     entry.live_until = (node.last_seen + node.report_timeout).timestamp() if node.last_seen else 0
     key = (node.key_revoked_at, node.rival_digest, node.rival_approved)
     entry.own = (node.name, node.enrolled_at, node.contested_gpus, node.exporter_url, node.scrape_trouble, key)
-    if is_news := signs.differ_from(entry.signs):
-        entry.signs = signs
-    return is_news
+    if has_changed := fingerprint.differ_from(entry.fingerprint):
+        entry.fingerprint = fingerprint
+    return has_changed
 
 
 def _has_missed_reports(node: Node, heartbeats: Mapping[str, Heartbeat]) -> bool:
@@ -201,7 +201,7 @@ def _state_seen_by_engine_rules(replica: ReplicaView) -> object:
         for launch in replica.launches
     ]
     settings = metrics and (metrics.memory_utilization, metrics.kv_size_is_explicit, metrics.asleep)
-    described = (replica.name, replica.endpoint.row.settings, replica.declared_launch, replica.endpoint.form)
+    described = (replica.name, replica.endpoint.row.settings, replica.declared_launch, replica.endpoint.config_format)
     return (*described, replica.row.state, observation.identity, settings, launches)
 
 

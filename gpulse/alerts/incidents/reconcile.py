@@ -101,7 +101,7 @@ class IncidentReconciler:
             verdict = NoFinding.CANNOT_TELL if incident.node in paused else verdicts.get(subject)
             if verdict is None:
                 self.resolve(incident, resolutions.subject_removed(incident, self._context))
-            elif subject in turned_off or self._context.tuning(rule.name, incident.labels).enabled is False:
+            elif subject in turned_off or self._context.rule_options(rule.name, incident.labels).enabled is False:
                 self.resolve(incident, resolutions.rule_disabled(incident))
             else:
                 self._apply(verdict, incident)
@@ -140,16 +140,16 @@ class IncidentReconciler:
             case PartlyClear() if verdict.clears(incident.cause, incident.figures):
                 self.resolve(incident, resolutions.settings_changed(incident))
         if self._has_relapsed(incident):
-            self._make_news(incident, f"It has been happening again since {utc_text(incident.onset)}.")
+            self._resend(incident, f"It has been happening again since {utc_text(incident.onset)}.")
 
     def _is_enabled(self, rule: Rule, finding: AlertFinding) -> bool:
-        return self._context.tuning(rule.name, self._labels(finding)).enabled is not False
+        return self._context.rule_options(rule.name, self._labels(finding)).enabled is not False
 
     def _labels(self, finding: AlertFinding) -> dict[str, str]:
         return {**finding.labels, **self._context.labels_of(finding.node, finding.endpoint)}
 
     def _pending(self, rule: Rule, finding: AlertFinding) -> timedelta:
-        tuned = self._context.tuning(rule.name, self._labels(finding)).pending
+        tuned = self._context.rule_options(rule.name, self._labels(finding)).pending
         return pending_of(rule, self._context.settings) if tuned is None else tuned
 
     def _begin(self, rule: Rule, subject: str, finding: AlertFinding, since: datetime) -> Incident:
@@ -177,13 +177,15 @@ class IncidentReconciler:
 
     def _describe(self, incident: Incident, finding: AlertFinding) -> None:
         context, labels = self._context, self._labels(finding)
-        if severity := context.tuning(incident.rule, labels).severity:
+        if severity := context.rule_options(incident.rule, labels).severity:
             finding = replace(finding, severity=Severity(severity))
         replicas = replicas_of(incident.rule, finding, context)
-        is_news = finding.is_news or (incident.rule == REPLICA_DOWN and not set(replicas) <= set(incident.replicas))
+        must_resend = finding.must_resend or (
+            incident.rule == REPLICA_DOWN and not set(replicas) <= set(incident.replicas)
+        )
         # Once an incident is sent, its lists of affected endpoints and replicas are frozen until it must be sent again.
         # Endpoints and replicas that fail later get their own notifications.
-        if incident.notified_at and not (is_news or incident.has_news or incident.onset > incident.notified_at):
+        if incident.notified_at and not (must_resend or incident.has_news or incident.onset > incident.notified_at):
             lost, replicas = incident.took_down, incident.replicas
         else:
             lost = took_down(incident.rule, finding, incident.began_at, context)
@@ -198,7 +200,7 @@ class IncidentReconciler:
             "evidence": [*finding.evidence, *incident.changes],
             "figures": dict(finding.figures),
         }
-        is_better = not incident.pk or is_news or record.is_better(diagnosis, incident)
+        is_better = not incident.pk or must_resend or record.is_better(diagnosis, incident)
         if incident.ended_at and not is_better:
             incident.change(labels=labels, happened_at=finding.happened_at)
             return
@@ -222,8 +224,8 @@ class IncidentReconciler:
         if was_stored and changed & {"cause", "severity"}:
             text = f"It is now {incident.severity}, with the cause {incident.cause}: {incident.summary}"
             incident.record("changed", text, self._now, details=[*incident.evidence, f"Fix: {incident.fix}"])
-        if is_news and incident.notified_at:
-            self._make_news(incident, f"There is more to tell: {incident.summary}")
+        if must_resend and incident.notified_at:
+            self._resend(incident, f"There is more to tell: {incident.summary}")
         if is_worse:
             incident.change(acknowledged_at=None, acknowledged_by="")
 
@@ -246,7 +248,7 @@ class IncidentReconciler:
             snippet=crash.snippet,
             log_lines=crash.log_lines,
             figures={**finding.figures, "exit_cause": crash.cause},
-            is_news=crash.notified_at is None and outage.figures.get("exit_cause") != crash.cause,
+            must_resend=crash.notified_at is None and outage.figures.get("exit_cause") != crash.cause,
         )
 
     def _has_relapsed(self, incident: Incident) -> bool:
@@ -265,7 +267,7 @@ class IncidentReconciler:
             other.is_ongoing and other.notified_at and other.notified_at >= incident.onset for other in outages
         )
 
-    def _make_news(self, incident: Incident, text: str) -> None:
+    def _resend(self, incident: Incident, text: str) -> None:
         """Mark the incident to be sent again, and clear its acknowledgement, which applied to the earlier message."""
         if "has_news" in incident.change(has_news=True, acknowledged_at=None, acknowledged_by=""):
             incident.record("changed", text, self._now, details=incident.evidence)

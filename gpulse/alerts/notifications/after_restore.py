@@ -14,7 +14,7 @@ from fleet.models import Engine, Node
 from gpulse.alerts.models import ClosedAs, Incident, Notification, PendingAlert, Receiver
 from gpulse.alerts.notifications.closing import enqueue_closing
 from gpulse.alerts.receivers import KINDS
-from gpulse.alerts.receivers.register import config_of
+from gpulse.alerts.receivers.service import config_of
 from gpulse.core.models import Heartbeat
 
 # A backup up to this old is treated as a move to another database: its open incidents stay open, as after a restart.

@@ -12,7 +12,7 @@ from gpulse.alerts.models import Notification, Receiver
 from gpulse.alerts.notifications.liveness import why_not_alerting
 from gpulse.alerts.receivers import KINDS
 from gpulse.alerts.receivers.base import IncidentPayload, Notice, ReceiverConfig
-from gpulse.alerts.receivers.register import config_of, erase_config
+from gpulse.alerts.receivers.service import config_of, erase_config
 
 logger = logging.getLogger(__name__)
 
@@ -92,12 +92,12 @@ def _claim(receiver: Receiver, is_owed: bool, leaving: list[Receiver], now: date
     target = config_of(receiver)
     # After a receiver is renamed, wait for the old one's resolutions. Sent later, they would close the new one's
     # alerts.
-    twins = (
+    duplicates = (
         retired
         for retired in leaving
         if retired.kind == receiver.kind and not (retired.last_error or receiver.retired_at)
     )
-    if any(config_of(twin).destination == target.destination for twin in twins):
+    if any(config_of(duplicate).destination == target.destination for duplicate in duplicates):
         return None
     if not receiver.takes_incidents and why_not_alerting(now):
         return None

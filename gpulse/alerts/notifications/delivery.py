@@ -18,7 +18,7 @@ from gpulse.alerts.incidents.payload import IncidentOut
 from gpulse.alerts.models import DeliveryAttempt, Incident, Notification, Receiver
 from gpulse.alerts.notifications.claiming import Delivery, claim_deliveries
 from gpulse.alerts.receivers.base import TEST, DeliveryFailed, Notice, ReceiverConfig
-from gpulse.alerts.receivers.register import config_of
+from gpulse.alerts.receivers.service import config_of
 from gpulse.core.runtime import background
 
 logger = logging.getLogger(__name__)

@@ -88,7 +88,7 @@ def group(
 
 
 def _is_enabled(context: RuleContext) -> bool:
-    return context.tuning(MASS_OUTAGE, {}).enabled is not False
+    return context.rule_options(MASS_OUTAGE, {}).enabled is not False
 
 
 def _kind_of_rule(rule: str) -> str:

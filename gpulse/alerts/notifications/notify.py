@@ -188,8 +188,8 @@ def _send(incident: Incident, receivers: Sequence[Receiver], grouping: Grouping,
         _enqueue(receiver, incident, kind, context)
     told = {str(receiver.pk): [incident.cause, incident.severity, context.now.isoformat()] for receiver, _ in owed}
     incident.change(told=incident.told | told)
-    is_news = not incident.notified_at or incident.has_news or any(kind == Kind.CHANGED for _, kind in owed)
-    if is_news and incident.severity != Severity.INFO and not incident.parent_id:
+    must_resend = not incident.notified_at or incident.has_news or any(kind == Kind.CHANGED for _, kind in owed)
+    if must_resend and incident.severity != Severity.INFO and not incident.parent_id:
         incident.change(notified_at=context.now)
         for member in grouping.members.get(incident.pk, ()):
             member.change(notified_at=member.notified_at or context.now)

@@ -67,13 +67,13 @@ class RuleContext:
             **{label: name for label, name in names.items() if name},
         }
 
-    def tuning(self, rule_name: str, labels: Mapping[str, str]) -> RuleOptions:
+    def rule_options(self, rule_name: str, labels: Mapping[str, str]) -> RuleOptions:
         return self.settings.rules.get(rule_name, NO_OVERRIDES).for_labels(labels)
 
     def limit(self, rule: "Rule", name: str, *, node: str | None = None, endpoint: str | None = None) -> float | None:
         """Return one of the rule's thresholds, with any override that applies to that node or endpoint."""
         tuned = (
-            self.tuning(rule.name, self.labels_of(node, endpoint)).thresholds
+            self.rule_options(rule.name, self.labels_of(node, endpoint)).thresholds
             if rule.name in self.settings.rules
             else {}
         )
@@ -110,7 +110,7 @@ class AlertFinding:
     exits: Sequence[ExitRecord] = ()  # each gets an entry in the incident's timeline
     labels: Mapping[str, str] = field(default_factory=dict)  # added to the labels of its node and its endpoint
     took_down: Sequence[str] = ()  # the endpoints that it made fail, if the rule works that out itself
-    is_news: bool = False  # send the incident again, even with the same cause and severity
+    must_resend: bool = False  # send the incident again, even with the same cause and severity
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,8 @@ class ServerExits:
     running: Engine | None = None  # its present launch, as an agent sees it
 
     @property
-    def form(self) -> ConfigFormat | None:
-        return self.endpoint.form if self.endpoint else None
+    def config_format(self) -> ConfigFormat | None:
+        return self.endpoint.config_format if self.endpoint else None
 
     @property
     def was_looping_when_last_read(self) -> bool:

@@ -136,7 +136,7 @@ def _finding(
     plan: _PlannedLaunch, build: EngineBuild, hardware: GpuHardware, found: list[Incompatibility], gpu: Gpu | None
 ) -> AlertFinding:
     first, where = found[0], f" on {plan.node.name}" if plan.node else ""
-    form = (plan.replica.endpoint.form if plan.replica else None) or ConfigFormat.FLAGS
+    form = (plan.replica.endpoint.config_format if plan.replica else None) or ConfigFormat.FLAGS
     parts = [
         f"{label} {value}"
         for label, value in (("vLLM", build.vllm), ("PyTorch", build.torch), ("CUDA", build.cuda))

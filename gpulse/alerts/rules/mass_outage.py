@@ -69,7 +69,7 @@ def finding_for(members: Sequence[Incident], context: RuleContext) -> AlertFindi
         since=min(member.onset for member in members),
         labels=shared,
         took_down=sorted(took_down),
-        is_news=True,
+        must_resend=True,
     )
 
 

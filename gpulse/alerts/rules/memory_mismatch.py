@@ -23,12 +23,12 @@ class MemoryMismatch:
         verdicts: dict[str, RuleVerdict] = dict.fromkeys(_between_launches(context), NoFinding.CANNOT_TELL)
         verdicts |= dict.fromkeys((occupant.subject for occupant in everyone), NoFinding.CANNOT_TELL)
 
-        judged = defaultdict(list)
-        for tenancy in gpu_occupancies(context.snapshot, everyone):
-            for occupant in tenancy.occupants:
-                result = check_utilization(tenancy.card, occupant.tenant, context.settings.guideline)
-                judged[occupant.subject].append((result, tenancy, occupant))
-        for subject, results in judged.items():
+        by_subject = defaultdict(list)
+        for occupancy in gpu_occupancies(context.snapshot, everyone):
+            for occupant in occupancy.occupants:
+                result = check_utilization(occupancy.usage, occupant.tenant, context.settings.guideline)
+                by_subject[occupant.subject].append((result, occupancy, occupant))
+        for subject, results in by_subject.items():
             mismatches = [
                 (result, gpu_reading, who) for result, gpu_reading, who in results if isinstance(result, Mismatch)
             ]
@@ -58,11 +58,11 @@ def _between_launches(context: RuleContext) -> list[str]:
 
 def _finding(mismatches: list[tuple[Mismatch, GpuOccupancy, Occupant]]) -> AlertFinding:
     # One setting applies to all of an engine's GPUs, so the GPU with the least room decides.
-    mismatch, tenancy, occupant = min(
+    mismatch, occupancy, occupant = min(
         mismatches, key=lambda item: (item[0].safe_utilization or 0, CAUSES.index(item[0].cause))
     )
-    others = [f"Also on {other.card.name}: {found.cause}." for found, other, _ in mismatches if other is not tenancy]
-    form = (occupant.replica.endpoint.form if occupant.replica else None) or ConfigFormat.FLAGS
+    others = [f"Also on {other.usage.name}: {found.cause}." for found, other, _ in mismatches if other is not occupancy]
+    form = (occupant.replica.endpoint.config_format if occupant.replica else None) or ConfigFormat.FLAGS
     flags = {UTILIZATION: mismatch.safe_utilization} if mismatch.safe_utilization else {}
     change = Advice(respell_flags(mismatch.fix, form), flags)
     return AlertFinding(
@@ -74,6 +74,6 @@ def _finding(mismatches: list[tuple[Mismatch, GpuOccupancy, Occupant]]) -> Alert
         snippet=change.change(form, occupant.tenant.engine),
         figures=mismatch.figures,
         endpoint=occupant.replica.endpoint.row.name if occupant.replica else None,
-        node=tenancy.gpu.node.name,
-        gpu=tenancy.gpu.uuid,
+        node=occupancy.gpu.node.name,
+        gpu=occupancy.gpu.uuid,
     )

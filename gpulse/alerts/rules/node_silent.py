@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from fleet.ingest.listening import ingest_heartbeat_for
+from fleet.ingest.availability import ingest_heartbeat_for
 from fleet.models import Node
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict, utc_text

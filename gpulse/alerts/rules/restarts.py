@@ -59,7 +59,7 @@ class CrashLoop:
 
 
 def _explained(server: ServerExits) -> ExplainedExits:
-    return [(exit, exit.explain(server.form)) for exit in server.exits]
+    return [(exit, exit.explain(server.config_format)) for exit in server.exits]
 
 
 def _most_informative(explained: ExplainedExits) -> tuple[EngineExit, ExitReason | None] | None:

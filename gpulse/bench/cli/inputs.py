@@ -11,7 +11,7 @@ from gpulse.bench.datasets import Dataset, read_dataset
 from gpulse.bench.plan import MAX_PROMPTS, Plan
 from gpulse.clients.access import Access, validate_header_value
 from gpulse.clients.addresses import base_url, url_for
-from gpulse.clients.named_files import read_ca
+from gpulse.clients.credential_files import read_ca
 from gpulse.common.errors import InputError
 
 _PROMPTS_FOR_A_SWEEP = 20_000

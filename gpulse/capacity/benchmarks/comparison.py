@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from gpulse.bench.compare import MetricChange, compare
 from gpulse.bench.errors import BadInput
 from gpulse.capacity.benchmarks.results import result_of
-from gpulse.capacity.benchmarks.setups import SettingDifference, differences
+from gpulse.capacity.benchmarks.settings_diff import SettingDifference, differences
 from gpulse.capacity.models import Run
 from gpulse.common.errors import InputError
 

@@ -11,7 +11,7 @@ from endpoints.snapshot import load_snapshot
 from gpulse.bench.messages import RunOrder
 from gpulse.capacity.benchmarks.request import MAX_RUN_DURATION, RunRequest
 from gpulse.capacity.benchmarks.schemas import RunSpec
-from gpulse.capacity.benchmarks.setups import setup_of
+from gpulse.capacity.benchmarks.settings_diff import setup_of
 from gpulse.capacity.benchmarks.target import RunRefused, target_of, view_by_id, view_named
 from gpulse.capacity.models import Run, RunState
 from gpulse.common.errors import InputError

@@ -20,7 +20,7 @@ from gpulse.bench.result import Result, Sweep
 from gpulse.capacity.benchmarks.lifecycle import lock_endpoint
 from gpulse.capacity.benchmarks.results import digest_of, final_state_of, result_columns, step_results
 from gpulse.capacity.benchmarks.schemas import RunSetup
-from gpulse.capacity.benchmarks.setups import setup_of
+from gpulse.capacity.benchmarks.settings_diff import setup_of
 from gpulse.capacity.benchmarks.target import view_named, working_replicas
 from gpulse.capacity.models import Run
 from gpulse.common.errors import InputError

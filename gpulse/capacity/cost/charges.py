@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from endpoints.snapshot import EndpointView, FleetSnapshot
 from gpulse.capacity.allocation.types import GpuUse
-from gpulse.capacity.cost.holdings import Holding
+from gpulse.capacity.cost.gpu_time import Holding
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.load import LoadHistory, Values
 

@@ -11,7 +11,7 @@ from endpoints.snapshot import FleetSnapshot
 from gpulse.capacity.allocation.classify import IDLE_AFTER
 from gpulse.capacity.allocation.types import GpuUse
 from gpulse.capacity.cost.charges import NO_OWNER, Charge, ChargeBuilder, Hours
-from gpulse.capacity.cost.holdings import MAX_GAP_SECONDS, Holding, read_holdings, sample_interval_seconds
+from gpulse.capacity.cost.gpu_time import MAX_GAP_SECONDS, Holding, read_holdings, sample_interval_seconds
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.cost.schemas import CostLine, CostPeriod, CostReport, EndpointCostLine
 from gpulse.capacity.load import STEP_SECONDS, LoadHistory, Values, iter_loads

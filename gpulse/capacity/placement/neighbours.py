@@ -54,7 +54,7 @@ def _restart_check_with_newcomer(engine: EngineMemory, takes_bytes: int) -> Rest
 
     Any of those GPUs may be offered to the new replica.
     """
-    record, newcomer = engine.ledger.reconstruction.record, MemoryHolder("the new replica", takes_bytes)
+    record, newcomer = engine.breakdown.reconstruction.record, MemoryHolder("the new replica", takes_bytes)
     ranks = [
         replace(rank, device=replace(rank.device, others=[*rank.device.others, newcomer]))
         for rank in record.evidence.gpus

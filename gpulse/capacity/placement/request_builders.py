@@ -52,7 +52,7 @@ def _request_for_replica(replica: ReplicaView, memory: FleetMemory) -> Placement
     engines = [engine for engine in memory.engines if engine.occupant.replica is replica]
     if not (pools := [pool for engine in engines for pool in engine.pools] or _last_pools(replica)):
         return None
-    reconstruction = engines[0].ledger.reconstruction if engines else None
+    reconstruction = engines[0].breakdown.reconstruction if engines else None
     last = replica.launches[-1] if replica.launches else None
     launch = (
         reconstruction.record.launch if reconstruction else last.launch if last else replica.declared_launch or Launch()

@@ -9,7 +9,7 @@ from gpulse.alerts.incidents.figure_labels import figure_label
 from gpulse.alerts.models import Receiver, Severity
 from gpulse.alerts.receivers.base import ReceiverConfig
 from gpulse.alerts.receivers.heartbeat import HeartbeatReceiver
-from gpulse.alerts.receivers.register import config_of
+from gpulse.alerts.receivers.service import config_of
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from gpulse.dashboard.forms.base import SpecForm, text_field
 from gpulse.dashboard.submissions.versions import VERSION_FIELD, FormVersion

@@ -7,7 +7,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from endpoints.models import Endpoint
-from endpoints.register import SaveResult, create_endpoint, update_endpoint, watch_discovery
+from endpoints.service import SaveResult, create_endpoint, update_endpoint, watch_discovery
 from gpulse.common.errors import InputError
 from gpulse.core.middleware.auth_middleware import role_required
 from gpulse.core.models import Role

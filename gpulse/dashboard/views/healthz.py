@@ -14,8 +14,8 @@ from django.db import Error as AnyDatabaseError
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.utils import timezone
 
+from fleet.ingest.availability import http_ingest
 from fleet.ingest.backlog import queue_state
-from fleet.ingest.listening import http_ingest
 from fleet.ingest.reports import heartbeat_name
 from fleet.models import Transport
 from gpulse.common.durations import describe_duration

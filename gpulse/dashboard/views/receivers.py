@@ -8,13 +8,13 @@ from django.utils import timezone
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
-from endpoints.register import SaveResult
+from endpoints.service import SaveResult
 from gpulse.alerts.api.receivers import attempts_of, receivers_with_backlog
 from gpulse.alerts.incidents.links import load_served_url, usable_link
 from gpulse.alerts.models import DeliveryAttempt, Receiver
 from gpulse.alerts.notifications.delivery import send_test
 from gpulse.alerts.notifications.liveness import why_not_alerting
-from gpulse.alerts.receivers import KINDS, register
+from gpulse.alerts.receivers import KINDS, service
 from gpulse.alerts.receivers.webhook import Webhook
 from gpulse.common.errors import InputError
 from gpulse.core.middleware.auth_middleware import role_required
@@ -32,7 +32,7 @@ def receivers(request: HttpRequest, name: str | None = None) -> HttpResponse:
         try:
             if receiver is None and Receiver.objects.filter(name=spec.name).exists():
                 raise InputError(f"there is already a receiver named {spec.name}")
-            if register.save_receiver(spec) == SaveResult.KEY_DROPPED:
+            if service.save_receiver(spec) == SaveResult.KEY_DROPPED:
                 messages.warning(
                     request,
                     "The receiver's secret was dropped, because its scheme, host or port changed. Enter it again.",
@@ -71,6 +71,6 @@ def test_receiver(request: HttpRequest, name: str) -> HttpResponse:
 @require_POST
 @role_required(Role.ADMIN)
 def remove_receiver(request: HttpRequest, name: str) -> HttpResponse:
-    register.remove_receiver(get_object_or_404(Receiver, name=name))
+    service.remove_receiver(get_object_or_404(Receiver, name=name))
     messages.success(request, f"{name} is removed.")
     return redirect("receivers")

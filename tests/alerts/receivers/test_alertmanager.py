@@ -1,7 +1,7 @@
 from datetime import timedelta
 
 from gpulse.alerts.models import Incident, Notification, Receiver
-from gpulse.alerts.receivers.register import remove_receiver, save_receiver
+from gpulse.alerts.receivers.service import remove_receiver, save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from tests.support.receivers import alertmanager, dispatch
 from tests.support.scripted_server import ScriptedServer

@@ -4,7 +4,7 @@ import pytest
 
 from gpulse.alerts.models import Receiver
 from gpulse.alerts.receivers import KINDS
-from gpulse.alerts.receivers.register import config_of
+from gpulse.alerts.receivers.service import config_of
 from gpulse.common.errors import InputError
 from gpulse.core.models import Role
 from gpulse.fleetfile.apply import apply_fleet

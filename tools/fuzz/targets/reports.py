@@ -23,9 +23,9 @@ from fleet.models import Transport
 from gpulse.alerts.evaluation.evaluate import evaluate
 from gpulse.alerts.incidents.charts import copy_charts
 from gpulse.alerts.models import Incident
-from gpulse.alerts.receivers.register import save_receiver
+from gpulse.alerts.receivers.service import save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
-from gpulse.capacity.cost.holdings import record_holdings
+from gpulse.capacity.cost.gpu_time import record_holdings
 from gpulse.core.auth.principals import create_token
 from gpulse.core.models import Role
 from gpulse.core.timeseries import store

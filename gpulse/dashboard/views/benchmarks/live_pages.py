@@ -12,7 +12,7 @@ from gpulse.capacity.benchmarks.charts import charts_of
 from gpulse.capacity.benchmarks.command import command_for
 from gpulse.capacity.benchmarks.lifecycle import status_reason
 from gpulse.capacity.benchmarks.results import result_of
-from gpulse.capacity.benchmarks.setups import describe_setup
+from gpulse.capacity.benchmarks.settings_diff import describe_setup
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.views.benchmarks.curves import curves_of
 from gpulse.dashboard.views.benchmarks.tables import latency_table, load_settings

@@ -6,7 +6,7 @@ from django.conf import settings
 from django.db import transaction
 from django.utils import timezone
 
-from endpoints.register import SaveResult
+from endpoints.service import SaveResult
 from gpulse.alerts.incidents.payload import IncidentOut
 from gpulse.alerts.models import ClosedAs, Incident, Notification, Receiver
 from gpulse.alerts.notifications.closing import enqueue_closing

@@ -8,11 +8,11 @@ from django.utils import timezone
 
 from fleet.ingest.reports import heartbeat_name
 from fleet.models import Node, Transport
-from gpulse.core import heartbeats as vitals
+from gpulse.core import heartbeats
 from gpulse.core.db.outages import Outage
 from gpulse.core.models import Heartbeat
 
-_HEARTBEAT_PAUSE_SECONDS = vitals.MAX_PAUSE_AFTER_FAILURE.total_seconds() + 1
+_HEARTBEAT_PAUSE_SECONDS = heartbeats.MAX_PAUSE_AFTER_FAILURE.total_seconds() + 1
 _REMEMBERED_SECONDS = 15
 
 
@@ -25,18 +25,18 @@ class HttpIngestHeartbeat:
 
     def __init__(self) -> None:
         self._failure: tuple[float, Outage] | None = None
-        vitals.record_interruption(heartbeat_name(Transport.HTTP))
+        heartbeats.record_interruption(heartbeat_name(Transport.HTTP))
 
     def note_failure(self, outage: Outage) -> None:
         self._failure = (time.monotonic(), outage)
-        vitals.record_interruption(heartbeat_name(Transport.HTTP))
+        heartbeats.record_interruption(heartbeat_name(Transport.HTTP))
 
     def failure(self, within_seconds: float = _REMEMBERED_SECONDS) -> Outage | None:
         return self._failure[1] if self._failure and time.monotonic() - self._failure[0] < within_seconds else None
 
     def beat(self) -> None:
         if not self.failure(_HEARTBEAT_PAUSE_SECONDS):
-            vitals.beat(heartbeat_name(Transport.HTTP), timezone.now())
+            heartbeats.beat(heartbeat_name(Transport.HTTP), timezone.now())
 
 
 http_ingest = HttpIngestHeartbeat()
