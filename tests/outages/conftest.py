@@ -3,6 +3,7 @@ import pytest
 from gpulse.alerts.receivers.service import save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from tests.support.engine_process import deploy
+from tests.support.pods import Pods
 
 
 @pytest.fixture
@@ -14,8 +15,26 @@ def chat(rig, pager):
 
 
 @pytest.fixture
+def pods(rig, pager, cleanup):
+    """The pods of the Kubernetes endpoint `chat`, which starts with none."""
+    pods = Pods(rig)
+    rig.endpoint(url=None, kubernetes=cleanup(pods.cluster).settings | {"port": 8000})
+    return pods
+
+
+@pytest.fixture
 def operator(as_role):
     return as_role("operator")
+
+
+@pytest.fixture
+def acknowledge(operator, pager):
+    """Acknowledges the incident that was sent last."""
+
+    def acknowledge_last():
+        assert operator.post(f"/api/v1/incidents/{pager.last['id']}/acknowledgement").status_code == 200
+
+    return acknowledge_last
 
 
 @pytest.fixture
