@@ -22,3 +22,6 @@ EXIT_RULES = ("oom-restart", "engine-restart", CRASH_LOOP)
 OUTAGE_RULES = (ENDPOINT_DOWN, STUCK_QUEUE, REPLICA_DOWN, "wrong-output", ENDPOINT_UNKNOWN)
 # Rules that fire when an endpoint is overloaded, as it may be after losing some of its replicas.
 LOAD_RULES = ("saturation", "kv-pressure", "latency", "latency-baseline", "error-rate")
+
+# A figure of `replica-down` on a platform, whose replicas are counted because their names keep changing.
+MAX_FAILED_REPLICAS = "max_failed_replicas"

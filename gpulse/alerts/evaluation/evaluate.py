@@ -7,6 +7,7 @@ from datetime import datetime
 
 from django.db import InterfaceError, OperationalError, transaction
 from django.db.models import Max, Q
+from django.db.models.functions import Coalesce
 
 from endpoints.linking.linker import Linker
 from endpoints.snapshot import FleetSnapshot, load_stored_snapshot
@@ -134,7 +135,7 @@ def _recent_events(part: FleetSnapshot, settings: AlertSettings, newest_events: 
 
 def _loops_ended(recently: datetime) -> dict[str, datetime | None]:
     loops = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=recently), rule=CrashLoop.name)
-    return dict(loops.order_by("pk").values_list("subject", "resolved_at"))
+    return dict(loops.order_by("pk").values_list("subject", Coalesce("ended_at", "resolved_at")))
 
 
 def _load_rule_state(scope: EvaluationScope, *, with_orphans: bool) -> RuleStateStore:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from endpoints.memory.gpu_occupancy import replica_subject
 from endpoints.models import State
 from endpoints.snapshot import EndpointView, ReplicaView
+from endpoints.state.recovery import endpoint_serving_since
 from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES, READY_STATES
 from fleet.models import Node
 from gpulse.alerts.models import Incident, Severity
@@ -13,10 +15,11 @@ from gpulse.alerts.rule_kinds import (
     EXIT_RULES,
     HARDWARE_FAULT_RULES,
     NODE_SILENT,
+    OUTAGE_RULES,
     REPLICA_DOWN,
     STUCK_QUEUE,
 )
-from gpulse.alerts.rules.base import AlertFinding, RuleContext
+from gpulse.alerts.rules.base import AlertFinding, RuleContext, RuleVerdict, recovered
 
 # The symptoms of one fault, such as an Xid and an engine's exit, are taken to appear within this time of each other.
 SAME_FAULT = timedelta(minutes=2)
@@ -68,8 +71,24 @@ def replicas_of(rule: str, finding: AlertFinding, context: RuleContext) -> list[
     if endpoint is None or endpoint.row.spec.platform:
         return []
     if rule in (ENDPOINT_DOWN, REPLICA_DOWN):
-        return sorted(replica.row.key for replica in endpoint.replicas if replica.row.state in OUTAGE_STATES)
+        # A stuck replica has an incident of its own, but it is part of a whole endpoint's outage.
+        states = OUTAGE_STATES if rule == ENDPOINT_DOWN else set(OUTAGE_STATES) - {State.STUCK}
+        return sorted(replica.row.key for replica in endpoint.replicas if replica.row.state in states)
     return [finding.replica] if finding.replica else []
+
+
+def verdict_after_replacement(incident: Incident, context: RuleContext) -> RuleVerdict | None:
+    """Return the verdict on a replica's outage once its platform has removed the replica; None for any other incident.
+
+    Deleting a pod is how it is restarted, so the outage lasts until the endpoint serves.
+    """
+    endpoint = context.endpoints.get(incident.endpoint or "")
+    if incident.rule not in OUTAGE_RULES or endpoint is None or not endpoint.row.spec.platform:
+        return None
+    current = (replica_subject(replica) for replica in (*endpoint.replicas, endpoint.gateway) if replica)
+    if not incident.subject.startswith("replica:") or incident.subject in current:
+        return None
+    return recovered(endpoint_serving_since(endpoint, context.now))
 
 
 def took_down(rule: str, finding: AlertFinding, began_at: datetime, context: RuleContext) -> list[str]:

@@ -9,13 +9,14 @@ from typing import Any
 
 from endpoints.models import Change
 from gpulse.alerts.incidents import record, resolutions
-from gpulse.alerts.incidents.impact import replicas_of, took_down
+from gpulse.alerts.incidents.impact import replicas_of, took_down, verdict_after_replacement
 from gpulse.alerts.incidents.resolutions import Resolution
 from gpulse.alerts.models import Incident, PendingAlert, Severity
 from gpulse.alerts.rule_kinds import (
     ENDPOINT_DOWN,
     EXIT_RULES,
     HARDWARE_FAULT_RULES,
+    MAX_FAILED_REPLICAS,
     NODE_SILENT,
     OUTAGE_RULES,
     REPLICA_DOWN,
@@ -99,6 +100,7 @@ class IncidentReconciler:
         turned_off = {subject for subject, finding in findings.items() if not self._is_enabled(rule, finding)}
         for subject, incident in [pair for pair in incidents.items() if self._covers(pair[0])]:
             verdict = NoFinding.CANNOT_TELL if incident.node in paused else verdicts.get(subject)
+            verdict = verdict or verdict_after_replacement(incident, self._context)
             if verdict is None:
                 self.resolve(incident, resolutions.subject_removed(incident, self._context))
             elif subject in turned_off or self._context.rule_options(rule.name, incident.labels).enabled is False:
@@ -168,10 +170,15 @@ class IncidentReconciler:
             record.resume_impact(incident, min(finding.since or self._now, self._now))
         if incident.rule == ENDPOINT_DOWN:
             finding = self._with_exit(incident, finding)
+        if MAX_FAILED_REPLICAS in finding.figures:
+            finding = _with_worst_loss(incident, finding)
         before = (incident.evidence, incident.happened_at)
         self._describe(incident, finding)
         if finding.exits and before != (incident.evidence, incident.happened_at):
-            record.record_exits(incident, finding.exits)
+            # A crash loop's exits also belong to the incident that its first exit opened, which people were sent.
+            of_subject = (self._open[rule].get(incident.subject) for rule in EXIT_RULES)
+            for target in (incident, *(other for other in of_subject if other and other.pk == incident.parent_id)):
+                record.record_exits(target, finding.exits)
         if finding.until:
             record.end_impact(incident, min(finding.until, self._now))
 
@@ -283,6 +290,16 @@ class IncidentReconciler:
         incident.record("resolved", resolution.text, self._now)
         del self._open[incident.rule][incident.subject]
         self.resolved.append(incident)
+
+
+def _with_worst_loss(incident: Incident, finding: AlertFinding) -> AlertFinding:
+    """Keep the highest count of failed replicas that the incident has had, and send it again when that count rises."""
+    before, now = incident.figures.get(MAX_FAILED_REPLICAS), finding.figures[MAX_FAILED_REPLICAS]
+    if before is None:
+        return finding
+    return replace(
+        finding, figures={**finding.figures, MAX_FAILED_REPLICAS: max(before, now)}, must_resend=now > before
+    )
 
 
 def _is_new_impact(finding: AlertFinding, ended_at: datetime) -> bool:

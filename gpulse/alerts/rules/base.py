@@ -29,7 +29,7 @@ class RuleContext:
     events: Sequence[Event] = ()  # all other events of the last `stable_after`, oldest first
     rule_state: RuleStateStore = field(default_factory=RuleStateStore)
     heartbeats: Mapping[str, Heartbeat] = field(default_factory=dict)
-    # When each subject's crash loop resolved; None while it is open.
+    # When each subject's recent crash loop ended; None while it goes on.
     loops_ended: Mapping[str, datetime | None] = field(default_factory=dict)
     _statuses: dict[int, EndpointStatuses] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""`replica-down`: some of an endpoint's replicas are down, while the endpoint as a whole is not."""
+"""`replica-down`: some of an endpoint's replicas are down, while the others serve, are starting or are stuck."""
 
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -8,8 +8,9 @@ from endpoints.probe_policy import why_not_checked
 from endpoints.snapshot import EndpointView, ReplicaView
 from endpoints.state.endpoint import EndpointStatuses
 from endpoints.state.recovery import replica_serving_since
-from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES, READY_STATES, Status
+from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES, READY_STATES, Status, earliest_since
 from gpulse.alerts.models import Severity
+from gpulse.alerts.rule_kinds import MAX_FAILED_REPLICAS
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
 from gpulse.alerts.rules.lost_replicas import LostReplicas, endpoint_subject, failing_rollout, finding_of, fix_for
 from gpulse.clients.platforms.base import PlatformProblem
@@ -31,7 +32,7 @@ class ReplicaDown:
 
 
 def _verdict(endpoint: EndpointView, statuses: EndpointStatuses, now: datetime) -> RuleVerdict:
-    if statuses.endpoint.state in OUTAGE_STATES:
+    if statuses.endpoint.state in OUTAGE_STATES and not _was_lost_after_a_hang(statuses):
         return NoFinding.CANNOT_TELL
     in_rollout = {replica.row.pk for replica, _ in failing_rollout(statuses)}
     others = [(replica, status) for replica, status in statuses.replicas if replica.row.pk not in in_rollout]
@@ -45,6 +46,17 @@ def _verdict(endpoint: EndpointView, statuses: EndpointStatuses, now: datetime) 
     ):
         return NoFinding.CANNOT_TELL
     return NoFinding.CLEAR
+
+
+def _was_lost_after_a_hang(statuses: EndpointStatuses) -> bool:
+    """Return whether the endpoint is stuck because a replica went down after another had hung.
+
+    The hang's notification then spoke of one replica, and `endpoint-down` does not fire for a stuck endpoint.
+    """
+    hung_at = earliest_since(status for _, status in statuses.replicas if status.state == State.STUCK)
+    lost = (status.since for _, status in statuses.replicas if status.state == State.DOWN)
+    is_stuck = statuses.endpoint.state == State.STUCK
+    return is_stuck and hung_at is not None and any(lost_at is None or lost_at > hung_at for lost_at in lost)
 
 
 def _awaits_platform(replica: ReplicaView, status: Status, now: datetime) -> bool:
@@ -68,6 +80,9 @@ def _finding(endpoint: EndpointView, statuses: EndpointStatuses, lost: LostRepli
     else:
         what, severity = f"lacks {count}, and too few others are known to serve", Severity.CRITICAL
     finding = finding_of(endpoint, trouble, what, severity, lost)
+    if endpoint.row.spec.platform:
+        failed = sum(status.state in (State.DOWN, State.STUCK) for _, status in statuses.replicas)
+        finding = replace(finding, figures={**finding.figures, MAX_FAILED_REPLICAS: failed})
     if statuses.platform:
         doubt = f"Its platform may have replaced them: {statuses.platform.reason}."
         return replace(finding, evidence=[*finding.evidence, doubt])

@@ -73,6 +73,7 @@ def _is_in_loop(server: ServerExits) -> bool:
 
 
 def _restart(subject: str, server: ServerExits, context: RuleContext, *, of_memory: bool) -> RuleVerdict:
+    """Return the verdict on the exits that are no part of a crash loop, which has an incident of its own."""
     ended = context.loops_ended.get(subject)
     if _is_in_loop(server) or (subject in context.loops_ended and ended is None):
         return NoFinding.CANNOT_TELL
