@@ -23,6 +23,7 @@ from gpulse.alerts.rule_kinds import (
     HARDWARE_FAULT_RULES,
     LOAD_RULES,
     MASS_OUTAGE,
+    MAX_FAILED_REPLICAS,
     NODE_SILENT,
     OUTAGE_RULES,
     REPLICA_DOWN,
@@ -201,7 +202,11 @@ def _endpoints_down(incident: Incident) -> set[str | None]:
 
 
 def _is_same_replica(source: Incident, incident: Incident) -> bool:
-    return set(incident.replicas) <= set(source.replicas)
+    """Return whether the source is about every replica that the incident is about.
+
+    A platform's replicas are only counted, and a hang or an exit is taken to be about one of them.
+    """
+    return incident.figures.get(MAX_FAILED_REPLICAS, 0) <= 1 and set(incident.replicas) <= set(source.replicas)
 
 
 def _is_starting(incident: Incident, context: RuleContext) -> bool:
