@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from functools import cached_property
 
 from django.db import models
 from django.utils import timezone
@@ -120,6 +121,11 @@ class Incident(models.Model):
     def impact_seconds(self) -> int | None:
         """Return how long its impact lasted in all, or None if the impact was not seen to end."""
         return round(self.impact_until(self.ended_at).total_seconds()) if self.ended_at else None
+
+    @cached_property
+    def last_child_closed_at(self) -> datetime | None:
+        closed_at: datetime | None = self.children.aggregate(last=models.Max("resolved_at"))["last"]
+        return closed_at
 
     def impact_until(self, end: datetime) -> timedelta:
         return max(end - self.began_at - self.unaffected, timedelta(0))

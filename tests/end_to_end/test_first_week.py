@@ -95,7 +95,7 @@ def look_around(page):
 
 def audit_memory(page):
     follow(page, "The two memory breakdowns")
-    expect(page.get_by_text("is the first card's alone")).to_be_visible()
+    expect(page.get_by_text("the first GPU")).to_be_visible()
     page.get_by_role("link", name="What would free memory").click()
     expect(page.get_by_text("--language-model-only")).to_be_visible()
 
@@ -195,7 +195,7 @@ def baseline_latency(demo, page):
     page.get_by_label("Output tokens").fill("8")
     page.get_by_role("button", name="Start").click()
     expect(page.get_by_role("heading", level=1)).to_contain_text("finished")
-    expect_text(page, "Time to first token", "gpulse bench")
+    expect_text(page, "TTFT", "gpulse bench")
 
 
 def watch_an_engine_that_was_found(page):

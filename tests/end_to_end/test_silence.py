@@ -24,7 +24,7 @@ from tests.support.services import free_port
 def test_bad_usage_exits_2_with_one_line(monkeypatch, capsys, arguments, cause):
     monkeypatch.setattr(sys, "argv", ["gpulse", "silence", *arguments])
     with pytest.raises(SystemExit) as stopped:
-        main.main()
+        main()
     printed = capsys.readouterr()
     assert (stopped.value.code, printed.out, printed.err.count("\n")) == (2, "", 1)
     assert cause in printed.err

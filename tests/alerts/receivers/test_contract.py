@@ -77,7 +77,7 @@ def test_it_calls_no_address_that_is_off_limits(kind, peer, monkeypatch):
 
     monkeypatch.setattr(http, "resolve", resolve)
     for module in ("gpulse.clients.http", "gpulse.alerts.receivers.transport"):
-        monkeypatch.setattr(f"{module}.is_off_limits", lambda address: address == "127.0.0.1")
+        monkeypatch.setattr(f"{module}.is_blocked_address", lambda address: address == "127.0.0.1")
     with pytest.raises(DeliveryFailed, match="link-local or cloud metadata"):
         send(target_at(kind, "localhost", peer.server.port), notice())
     assert peer.heard == []
