@@ -95,7 +95,7 @@ def look_around(page):
 
 def audit_memory(page):
     follow(page, "The two memory breakdowns")
-    expect(page.get_by_text("the first GPU")).to_be_visible()
+    expect(page.get_by_text("is the first GPU's alone")).to_be_visible()
     page.get_by_role("link", name="What would free memory").click()
     expect(page.get_by_text("--language-model-only")).to_be_visible()
 
