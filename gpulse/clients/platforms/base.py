@@ -83,6 +83,8 @@ class Instance(BaseModel):
     since: datetime | None = None  # when it entered this phase; if None, counted from when gpulse first saw the phase
     reason: Text = ""
     trouble: PlatformProblem | None = None  # reported if the instance stays in this phase for too long
+    is_recovering: bool = False  # ready after a crash loop, but not yet for long enough to call the loop over
+    is_ready_while_loading: bool = False  # it has no readiness check, so `ready` says only that it runs
     url: str | None = None  # for probing this replica directly
     members: list[InstanceMember] = []  # the leader first
     revision: Text | None = None  # shared by the instances of one pod template or config
