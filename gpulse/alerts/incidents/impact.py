@@ -96,7 +96,8 @@ def took_down(rule: str, finding: AlertFinding, began_at: datetime, context: Rul
     endpoint, node = context.endpoints.get(finding.endpoint or ""), context.nodes.get(finding.node or "")
     if endpoint and rule in (*EXIT_RULES, STUCK_QUEUE):
         # An agent may report the exit of the only replica before a health check has noticed it.
-        is_down = endpoint.row.state not in AVAILABLE_STATES or len(endpoint.replicas) == 1
+        removed = [replica for replica in endpoint.retired if (replica.row.retired_at or began_at) >= began_at]
+        is_down = endpoint.row.state not in AVAILABLE_STATES or (len(endpoint.replicas) == 1 and not removed)
         return [endpoint.row.name] if is_down and finding.until is None else []
     if node is None or not (
         rule == NODE_SILENT or (rule in HARDWARE_FAULT_RULES and finding.severity == Severity.CRITICAL)

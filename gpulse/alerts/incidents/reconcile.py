@@ -10,6 +10,7 @@ from typing import Any
 from endpoints.models import Change
 from gpulse.alerts.incidents import record, resolutions
 from gpulse.alerts.incidents.impact import replicas_of, took_down, verdict_after_replacement
+from gpulse.alerts.incidents.platform_relapses import continues_known_loop, latest_onset
 from gpulse.alerts.incidents.resolutions import Resolution
 from gpulse.alerts.models import Incident, PendingAlert, Severity
 from gpulse.alerts.rule_kinds import (
@@ -142,7 +143,9 @@ class IncidentReconciler:
             case PartlyClear() if verdict.clears(incident.cause, incident.figures):
                 self.resolve(incident, resolutions.settings_changed(incident))
         if self._has_relapsed(incident):
-            self._resend(incident, f"It has been happening again since {utc_text(incident.onset)}.")
+            onset = latest_onset(incident, self._context)
+            what = "It has been happening again" if onset == incident.onset else "The whole endpoint has been out"
+            self._resend(incident, f"{what} since {utc_text(onset)}.")
 
     def _is_enabled(self, rule: Rule, finding: AlertFinding) -> bool:
         return self._context.rule_options(rule.name, self._labels(finding)).enabled is not False
@@ -167,7 +170,9 @@ class IncidentReconciler:
 
     def _update(self, incident: Incident, finding: AlertFinding) -> None:
         if incident.ended_at and _is_new_impact(finding, incident.ended_at):
-            record.resume_impact(incident, min(finding.since or self._now, self._now))
+            # An exit from before the impact ended does not say when a crash loop stopped serving again.
+            is_dated = not finding.exits or (finding.since or self._now) >= incident.ended_at
+            record.resume_impact(incident, min(finding.since or self._now, self._now) if is_dated else self._now)
         if incident.rule == ENDPOINT_DOWN:
             finding = self._with_exit(incident, finding)
         if MAX_FAILED_REPLICAS in finding.figures:
@@ -262,7 +267,10 @@ class IncidentReconciler:
         """Return whether the impact resumed at least `RELAPSE` ago, and no notification since then has said so."""
         if incident.rule not in (NODE_SILENT, GpuLost.name, *EXIT_RULES, *OUTAGE_RULES) or not incident.is_ongoing:
             return False
-        if not incident.notified_at or not incident.notified_at < incident.onset <= self._now - RELAPSE:
+        onset = latest_onset(incident, self._context)
+        if not incident.notified_at or not incident.notified_at < onset <= self._now - RELAPSE:
+            return False
+        if continues_known_loop(incident, self._context):
             return False
         others = self._by_endpoint[incident.endpoint] if incident.endpoint else []
         outages = (
@@ -270,9 +278,7 @@ class IncidentReconciler:
             for other in others
             if other.rule == ENDPOINT_DOWN or (other.rule in (*EXIT_RULES, *OUTAGE_RULES) and other.took_down)
         )
-        return not any(
-            other.is_ongoing and other.notified_at and other.notified_at >= incident.onset for other in outages
-        )
+        return not any(other.is_ongoing and other.notified_at and other.notified_at >= onset for other in outages)
 
     def _resend(self, incident: Incident, text: str) -> None:
         """Mark the incident to be sent again, and clear its acknowledgement, which applied to the earlier message."""
@@ -295,18 +301,19 @@ class IncidentReconciler:
 def _with_worst_loss(incident: Incident, finding: AlertFinding) -> AlertFinding:
     """Keep the highest count of failed replicas that the incident has had, and send it again when that count rises."""
     before, now = incident.figures.get(MAX_FAILED_REPLICAS), finding.figures[MAX_FAILED_REPLICAS]
-    if before is None:
+    if not (isinstance(before, int) and isinstance(now, int)):
         return finding
-    return replace(
-        finding, figures={**finding.figures, MAX_FAILED_REPLICAS: max(before, now)}, must_resend=now > before
-    )
+    figures = {**finding.figures, MAX_FAILED_REPLICAS: max(before, now)}
+    return replace(finding, figures=figures, must_resend=now > before)
 
 
 def _is_new_impact(finding: AlertFinding, ended_at: datetime) -> bool:
     """Return whether a finding means that an impact which had ended has begun again.
 
-    A finding about a state always does. A finding about an event does only if the event is new.
+    A finding about a state does while that state lasts. A finding about an event does only if the event is new.
     """
+    if finding.happened_at is None and finding.until:
+        return finding.since is not None and finding.since >= ended_at
     return finding.happened_at is None or (finding.since or finding.happened_at) >= ended_at
 
 

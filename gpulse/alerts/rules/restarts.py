@@ -150,7 +150,7 @@ def _finding(server: ServerExits, explained: ExplainedExits, context: RuleContex
             **(reason.figures if reason else {}),
         },
         log_lines=exit.log_lines if exit else (),
-        happened_at=explained[-1][0].at if explained and not server.looping else None,
+        happened_at=explained[-1][0].at if explained and (server.is_recovering or not server.looping) else None,
         endpoint=server.endpoint.row.name if server.endpoint else None,
         node=node.name if node else None,
         gpu=gpus_before[0].uuid if len(gpus_before) == 1 else None,
