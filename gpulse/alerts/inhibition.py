@@ -152,7 +152,12 @@ def _node_fault_covers(source: Incident, incident: Incident, context: RuleContex
     if source.rule in HARDWARE_FAULT_RULES and incident.resumed_at and incident.resumed_at > told_at:
         return False
     is_awaited = source.resolved_at is None or context.now - source.resolved_at <= RECOVERY
-    return is_awaited or not incident.is_ongoing or _is_starting(incident, context)
+    if is_awaited or not incident.is_ongoing or _is_starting(incident, context):
+        return True
+    # The nodes of a mass outage return one by one. Their outages share one deadline, so that they are grouped again.
+    group = source.parent if source.parent and source.parent.rule == MASS_OUTAGE else None
+    closed_at = group.last_child_closed_at if group else None
+    return closed_at is not None and context.now - closed_at <= RECOVERY
 
 
 def _is_within_impact(source: Incident, incident: Incident, context: RuleContext) -> bool:
@@ -174,7 +179,7 @@ def _endpoint_fault_covers(source: Incident, incident: Incident, context: RuleCo
         return False
     if source.rule in EXIT_RULES:
         # If the engine has served since the exit was sent, that notification does not cover a new outage.
-        if source.notified_at and source.resumed_at:
+        if source.notified_at and source.resumed_at and source.resumed_at > source.notified_at:
             return False
         if incident.rule in EXIT_RULES:
             is_one_outage = source.subject == incident.subject or bool(source.took_down) or source.notified_at is None

@@ -44,7 +44,12 @@ class IncidentGroup:
 
     @property
     def is_minor(self) -> bool:
-        return self.severity == "info"
+        """Return whether the group is only for information: it is `info`, or it was inhibited and is over."""
+        return self.severity == "info" or self.is_inhibited_and_over
+
+    @property
+    def is_inhibited_and_over(self) -> bool:
+        return self.incident.parent_id is not None and self.is_over
 
     @property
     def is_over(self) -> bool:

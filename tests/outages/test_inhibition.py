@@ -160,3 +160,13 @@ def test_one_outage_from_a_bad_flag_is_one_incident_that_says_what_to_change(rig
     assert len({page.incident["id"] for page in pager.pages}) == 1
     assert len(pager.pages) <= 2
     assert "max-model-len" in pager.last["fix"]
+
+
+def test_the_restart_that_was_asked_for_is_not_counted_on_the_overview_once_it_is_over(rig, chat, operator):
+    chat.freeze()
+    rig.run(120)
+    chat.restart(rig)
+    rig.run(60)
+    overview = operator.get("/").text
+    assert "Nothing needs attention" in overview
+    assert "If nobody restarted it on purpose" not in overview

@@ -1,9 +1,12 @@
 """Many incidents that open together are one page."""
 
+import pytest
+
 from gpulse.alerts.receivers.service import save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
-from gpulse.clients.health_check import Health
-from tests.support.engine_process import deploy
+from gpulse.clients.health_check import Health, HealthCheck
+from gpulse.clients.http import Fault
+from tests.support.engine_process import OOM_LOG, deploy
 
 
 def nodes(rig, count, prefix="gpu", **labels):
@@ -15,6 +18,25 @@ def nodes(rig, count, prefix="gpu", **labels):
 
 def endpoints(rig, count, prefix="model", **settings):
     return [rig.endpoint(f"{prefix}-{number}", f"{prefix}-{number}.test", **settings) for number in range(count)]
+
+
+def time_out(server):
+    server.check = lambda: HealthCheck(health=Health.UNREACHABLE, fault=Fault.TIMEOUT, detail="no response")
+
+
+@pytest.fixture
+def engines(rig, pager):
+    """Five serving endpoints, each on a node of its own."""
+    made = [deploy(rig, f"model-{number}", node) for number, node in enumerate(nodes(rig, 5))]
+    rig.run(40, step=10)
+    return made
+
+
+def lose_power(rig, engines):
+    for engine in engines:
+        engine.node.is_reporting = False
+        engine.exit(is_reported=False)
+    rig.run(200, step=10)
 
 
 def actions(events):
@@ -44,7 +66,7 @@ def test_losing_everything_is_one_page_that_suspects_our_own_network(rig, pager,
     for engine in engines:
         engine.node.is_reporting = False
     for server in (*unlinked, *(engine.server for engine in engines)):
-        server.close_port()
+        time_out(server)
     rig.run(120)
     assert (pager.heard(), actions(pagerduty())) == ([("mass-outage", "open")], ["trigger"])
     assert (pager.last["cause"], len(pager.last["took_down"])) == ("gpulse-network", 18)
@@ -124,3 +146,105 @@ def test_no_trigger_is_sent_for_an_incident_that_resolved_while_its_delivery_wai
     assert actions(pagerduty()[failed:]) == ["resolve"]
     timeline = operator.get(f"/api/v1/incidents/{pager.last['id']}/timeline").json()["items"]
     assert "Did not tell pagerduty that it opened, since it had resolved by then." in [one["text"] for one in timeline]
+
+
+def test_the_group_stays_open_until_the_endpoints_of_returned_nodes_serve(rig, pager, engines, operator):
+    lose_power(rig, engines)
+    for engine in engines:
+        engine.node.is_reporting = True
+        engine.start()
+    rig.run(400, step=20)
+    assert pager.heard() == [("mass-outage", "open")]
+    overview = operator.get("/").text
+    assert "Not serving yet: model-0" in overview
+    assert "nodes are not reporting" not in overview
+    for engine in engines:
+        engine.serve()
+    rig.run(60, step=10)
+    assert pager.heard() == [("mass-outage", "open"), ("mass-outage", "resolved")]
+    assert (pager.last["closed_as"], pager.last["impact_seconds"]) == ("recovered", pytest.approx(610, abs=30))
+    assert "5 nodes are not reporting" in pager.last["summary"]
+
+
+@pytest.mark.parametrize("apart", [0, 20])
+def test_engines_that_do_not_return_with_their_nodes_are_one_page_and_no_recovery(rig, pager, engines, apart):
+    lose_power(rig, engines)
+    for engine in engines:
+        engine.node.is_reporting = True
+        rig.run(apart, step=10)
+    rig.run(240, step=20)
+    assert pager.heard() == [("mass-outage", "open")]
+    rig.run(120, step=10)
+    closed, opened = sorted((page.incident for page in pager.pages[1:]), key=lambda incident: incident["id"])
+    assert (closed["closed_as"], "Not serving yet: model-0" in closed["resolution"]) == ("superseded", True)
+    assert (opened["state"], opened["cause"]) == ("open", "common-cause")
+    assert "5 endpoints are down" in opened["summary"]
+
+
+def test_the_summary_counts_only_the_nodes_that_have_not_returned(rig, pager, operator):
+    lost = nodes(rig, 8)
+    rig.run(20, step=10)
+    for node in lost:
+        node.is_reporting = False
+    rig.run(120, step=10)
+    for node in lost[:2]:
+        node.is_reporting = True
+    rig.run(30, step=10)
+    assert "6 nodes are not reporting" in operator.get("/").text
+    assert pager.heard() == [("mass-outage", "open")]
+
+
+def test_our_own_network_is_not_suspected_while_the_endpoints_serve(rig, pager, engines):
+    for engine in engines:
+        engine.node.is_reporting = False
+    rig.run(140, step=10)
+    assert (pager.last["rule"], pager.last["cause"]) == ("mass-outage", "common-cause")
+
+
+def test_our_own_network_is_not_suspected_while_the_nodes_report(rig, pager, engines):
+    for engine in engines:
+        time_out(engine.server)
+    rig.run(140, step=10)
+    assert (pager.last["rule"], pager.last["cause"]) == ("mass-outage", "common-cause")
+
+
+@pytest.mark.parametrize(
+    ("fail", "cause"), [(time_out, "gpulse-network"), (lambda server: server.close_port(), "common-cause")]
+)
+def test_our_own_network_is_suspected_for_timeouts_but_not_for_refused_connections(rig, pager, fail, cause):
+    servers = endpoints(rig, 5)
+    rig.run(20, step=10)
+    for server in servers:
+        fail(server)
+    rig.run(140, step=10)
+    assert (pager.last["rule"], pager.last["cause"]) == ("mass-outage", cause)
+
+
+def test_one_more_crash_after_a_mass_outage_is_one_page(rig, pager, engines):
+    for engine in engines:
+        engine.exit(OOM_LOG)
+        engine.start()
+    rig.run(60)
+    for engine in engines:
+        engine.serve()
+    rig.run(120, step=10)
+    before = len(pager.pages)
+    engines[0].exit(OOM_LOG)
+    rig.run(120, step=10)
+    assert pager.heard()[before:] == [("oom-restart", "open")]
+    engines[0].start()
+    engines[0].serve()
+    rig.run(60, step=10)
+    engines[0].exit()
+    rig.run(120, step=10)
+    assert [page.incident["took_down"] for page in pager.pages[before:]] == [["model-0"]] * 2
+
+
+def test_a_group_whose_members_rule_is_turned_off_says_so(rig, pager):
+    for server in endpoints(rig, 5):
+        server.close_port()
+    rig.run(100, step=10)
+    rig.configure(rules={"endpoint-down": "off"})
+    rig.run(40, step=10)
+    assert pager.last["closed_as"] == "rule-disabled"
+    assert "The rule endpoint-down was turned off." in pager.last["resolution"]

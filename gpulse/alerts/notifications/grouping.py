@@ -1,17 +1,19 @@
 """Gathers incidents that open together under one `mass-outage` incident, which is sent in their place."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
 
+from endpoints.state.recovery import endpoint_serving_since
 from gpulse.alerts.incidents import record, resolutions
 from gpulse.alerts.incidents.reconcile import IncidentReconciler
 from gpulse.alerts.incidents.resolutions import Resolution
+from gpulse.alerts.inhibition import lineage
 from gpulse.alerts.models import ClosedAs, Incident, Notification, Severity
-from gpulse.alerts.rule_kinds import MASS_OUTAGE
+from gpulse.alerts.rule_kinds import MASS_OUTAGE, OUTAGE_RULES
 from gpulse.alerts.rules.base import NoFinding, RuleContext, RuleVerdict
-from gpulse.alerts.rules.mass_outage import UNREACHABLE, MassOutage, finding_for
+from gpulse.alerts.rules.mass_outage import UNREACHABLE, MassOutage, finding_for, summary_of_rest
 from gpulse.alerts.silences import RecentSilences
 
 _RULE = MassOutage()
@@ -20,6 +22,7 @@ _MAX_WAIT = timedelta(seconds=40)
 # A group accepts new members for this long. Once most members have ended, the rest also get this long to end before
 # they are sent separately.
 _WINDOW = timedelta(minutes=2)
+_CHILD_COLUMNS = ("parent", "rule", "endpoint", "node", "took_down", "ended_at", "resolved_at", "closed_as")
 
 
 @dataclass
@@ -82,8 +85,8 @@ def group(
         members += [_join(incident, parent, context) for incident in joining.get(subject, ())]
         if _is_gathering(parent, members, coming, context):
             grouping.held.add(parent.pk)
-        elif sum(member.is_ongoing for member in members) < least:
-            _close_if_over(parent, members, incidents, context)
+        else:
+            _follow_recovery(parent, members, least, incidents, context)
     return grouping
 
 
@@ -140,27 +143,75 @@ def _is_gathering(parent: Incident, members: Sequence[Incident], coming: Counter
     return not is_quiet or _still_coming(_kind(untold[0]), coming) > 0
 
 
-def _close_if_over(
-    parent: Incident, members: Sequence[Incident], incidents: IncidentReconciler, context: RuleContext
+def _follow_recovery(
+    parent: Incident, members: Sequence[Incident], least: float, incidents: IncidentReconciler, context: RuleContext
 ) -> None:
-    """Close a group once all its members have ended, or once the few that remain have had `_WINDOW` to end too."""
+    """Close a group that is over. Until then, keep its summary to what is still wrong, which sends no notification."""
     if parent.notified_at is None and members:
         return
-    ends = list(parent.children.values_list("ended_at", "resolved_at"))
-    last_end = max((ended_at or resolved_at or parent.opened_at for ended_at, resolved_at in ends), default=context.now)
     left = [member for member in members if member.is_ongoing]
-    recovered = sum(ended_at is not None for ended_at, _ in ends)
-    total = parent.figures["incidents"]
-    if recovered == total:
-        record.end_impact(parent, last_end)
+    if len(left) >= max(least, parent.figures["incidents"]):
+        _show(parent, {})
+        return
+    children = list(parent.children.only(*_CHILD_COLUMNS).order_by("pk"))
+    serving_since = _serving_since(parent, children, context)
+    down = [name for name, since in serving_since.items() if since is None]
+    last_end = max((child.ended_at or child.resolved_at or parent.opened_at for child in children), default=context.now)
+    is_recent = context.now - last_end < _WINDOW
+    recovered = sum(child.ended_at is not None for child in children)
+
+    if recovered == parent.figures["incidents"] and not down:
+        record.end_impact(parent, max([last_end, *filter(None, serving_since.values())]))
         incidents.resolve(parent, resolutions.cleared(parent, context))
-    elif not left or context.now - last_end >= _WINDOW:
-        text = f"Of the {total} incidents of the mass outage, {recovered} cleared."
-        if closed := len(ends) - recovered - len(left):
-            text += f" {closed} closed with no recovery seen."
-        if gone := total - len(ends):
-            text += f" {gone} came back or got worse, and went on separately."
-        if left:
-            places = resolutions.join_names([member.endpoint or member.node or member.rule for member in left])
-            text += f" Still open, and now sent separately: {places}."
-        incidents.resolve(parent, Resolution(ClosedAs.SUPERSEDED, text))
+    elif len(left) >= least or (left and is_recent):
+        _show(parent, {"summary": summary_of_rest(left, parent.figures["incidents"])})
+    elif not left and recovered and down and ((outage := _inhibited_outage(parent, incidents)) or is_recent):
+        summary = f"The cause of a mass outage has cleared. Not serving yet: {resolutions.join_names(down)}"
+        _show(parent, {"summary": summary, "fix": f"The fix for one of them: {outage.fix}" if outage else parent.fix})
+    else:
+        _show(parent, {})
+        incidents.resolve(parent, _partial_resolution(parent, children, down))
+
+
+def _show(parent: Incident, current: Mapping[str, str]) -> None:
+    """Show the group's first diagnosis, with the given fields in place of its own."""
+    first = parent.first_diagnosis or record.diagnosis_of(parent)
+    parent.change(**{**first, **current}, first_diagnosis=first if current else {})
+
+
+def _serving_since(parent: Incident, children: Sequence[Incident], context: RuleContext) -> dict[str, datetime | None]:
+    """Return since when each endpoint that the group affected has served, or None for one that does not serve."""
+    names = {name for child in (parent, *children) for name in (child.endpoint, *child.took_down)}
+    return {
+        name: endpoint_serving_since(context.endpoints[name], context.now)
+        for name in sorted(context.endpoints.keys() & names)
+    }
+
+
+def _inhibited_outage(parent: Incident, incidents: IncidentReconciler) -> Incident | None:
+    """Return an ongoing outage that a member of the group inhibits, such as that of an endpoint on a returned node."""
+    outages = (incident for incident in incidents.open if incident.rule in OUTAGE_RULES and incident.is_ongoing)
+    return next((outage for outage in outages if parent in lineage(outage)), None)
+
+
+def _partial_resolution(parent: Incident, children: Sequence[Incident], down: Sequence[str]) -> Resolution:
+    """Say what became of the members of a group that closes without a full recovery."""
+    total = parent.figures["incidents"]
+    unrecovered = [child for child in children if child.ended_at is None]
+    left = [child.endpoint or child.node or child.rule for child in unrecovered if child.is_ongoing]
+    text = f"Of the {total} incidents of the mass outage, {len(children) - len(unrecovered)} cleared."
+    if closed := len(unrecovered) - len(left):
+        text += f" {closed} closed with no recovery seen."
+    for rule in sorted({child.rule for child in unrecovered if child.closed_as == ClosedAs.DISABLED}):
+        text += f" The rule {rule} was turned off."
+    if removed := sum(child.closed_as == ClosedAs.REMOVED for child in unrecovered):
+        text += f" The subjects of {removed} were removed, or are no longer watched."
+    if gone := total - len(children):
+        text += f" {gone} came back or got worse, and went on separately."
+    if left:
+        text += f" Still open, and now sent separately: {resolutions.join_names(left)}."
+    if others := [name for name in down if name not in left]:
+        text += f" Not serving yet: {resolutions.join_names(others)}."
+    reasons = {child.closed_as for child in unrecovered}
+    shared = next((reason for reason in (ClosedAs.DISABLED, ClosedAs.REMOVED) if reasons == {reason}), None)
+    return Resolution(shared or ClosedAs.SUPERSEDED, text)

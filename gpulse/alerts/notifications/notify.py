@@ -21,6 +21,8 @@ Kind = Notification.Kind
 # An event that is already this old when its incident opens was replayed, and is not sent.
 _STALE = timedelta(minutes=5)
 _MAX_RECHECK = timedelta(seconds=30)
+# An exit that is neither silenced nor inhibited is sent within this time.
+_MAX_SEND_DELAY = timedelta(minutes=2)
 
 
 def notify(incidents: IncidentReconciler, context: RuleContext) -> None:
@@ -142,7 +144,7 @@ def _is_past_event(incident: Incident, silences: RecentSilences, context: RuleCo
     """Return whether an open incident is not worth sending, because what it reports is in the past.
 
     That holds if its impact has ended, if its event was replayed long after it happened, or if its event happened
-    during a silence and left nothing broken.
+    during or just before a silence and left nothing broken.
     """
     if (happened_at := incident.happened_at) is None:
         return not incident.is_ongoing
@@ -151,9 +153,13 @@ def _is_past_event(incident: Incident, silences: RecentSilences, context: RuleCo
     # Sent even after a silence, since the GPU stays broken.
     if incident.rule in HARDWARE_FAULT_RULES and incident.severity == Severity.CRITICAL:
         return False
-    if not silences.last_end(
-        incident, min(incident.onset, happened_at) if incident.rule in EXIT_RULES else happened_at, happened_at
-    ):
+    start = end = happened_at
+    if incident.rule in EXIT_RULES:
+        start = min(incident.onset, happened_at)
+        # A silence also covers an exit that came just before it and had not been sent yet.
+        if incident.notified_at is None or incident.notified_at < happened_at:
+            end = max(happened_at, incident.opened_at) + _MAX_SEND_DELAY
+    if not silences.last_end(incident, start, max(happened_at, min(end, context.now))):
         return False
     endpoint = context.endpoints.get(incident.endpoint or "")
     return not (

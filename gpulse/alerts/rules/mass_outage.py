@@ -4,12 +4,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from urllib.parse import urlsplit
 
+from endpoints.snapshot import EndpointView
 from endpoints.state.status import AVAILABLE_STATES
 from gpulse.alerts.incidents.resolutions import join_names
 from gpulse.alerts.models import Incident, Severity
 from gpulse.alerts.rule_kinds import ENDPOINT_DOWN, ENDPOINT_UNKNOWN, MASS_OUTAGE, NODE_SILENT
 from gpulse.alerts.rule_overrides import Threshold
 from gpulse.alerts.rules.base import AlertFinding, RuleContext, RuleVerdict
+from gpulse.clients.health_check import Health
+from gpulse.clients.http import Fault
 
 _MAX_QUOTED = 10
 _NEARLY_ALL = 0.9
@@ -73,11 +76,16 @@ def finding_for(members: Sequence[Incident], context: RuleContext) -> AlertFindi
     )
 
 
+def summary_of_rest(ongoing: Sequence[Incident], total: int) -> str:
+    return f"{_counted(ongoing)}. That is what remains of a mass outage of {total} incidents"
+
+
 def _counted(members: Sequence[Incident]) -> str:
     if members[0].rule not in UNREACHABLE:
         places = sorted({member.endpoint or member.node or "" for member in members})
         kind = f"{members[0].rule} ({members[0].cause})"
-        return f"{len(members)} incidents of {kind} opened together, on {join_names(places)}"
+        opened = f"incidents of {kind} opened together," if len(members) > 1 else f"incident of {kind} opened"
+        return f"{len(members)} {opened} on {join_names(places)}"
     counts = Counter(member.rule for member in members)
     return " and ".join(
         f"{count} " + _STATES[rule].format(s="s" * (count > 1), are="are" if count > 1 else "is")
@@ -104,7 +112,7 @@ def _traits(member: Incident, context: RuleContext) -> set[str]:
 
 def _everything(members: Sequence[Incident], context: RuleContext) -> str | None:
     """Return a phrase such as "nearly every node that gpulse watches" if that much is unreachable, or else None."""
-    if members[0].rule not in UNREACHABLE:
+    if members[0].rule not in UNREACHABLE or _network_works(context):
         return None
     nodes = sum(member.rule == NODE_SILENT for member in members)
     endpoints = {name for member in members for name in (member.endpoint, *member.took_down) if name}
@@ -114,6 +122,21 @@ def _everything(members: Sequence[Incident], context: RuleContext) -> str | None
         return None
     nearly = "nearly " * any(lost[kind][0] < lost[kind][1] for kind in kinds)
     return f"{nearly}every {' and '.join(kinds)} that gpulse watches" if kinds else None
+
+
+def _network_works(context: RuleContext) -> bool:
+    """Return whether too many nodes report, or too many endpoints respond, for gpulse to be cut off."""
+    nodes = [node.is_live(context.now) for node in context.nodes.values()]
+    endpoints = [_is_reachable(endpoint) for endpoint in context.endpoints.values()]
+    return any(reached.count(False) < _NEARLY_ALL * len(reached) for reached in (nodes, endpoints))
+
+
+def _is_reachable(endpoint: EndpointView) -> bool:
+    """Return whether anything comes back from the endpoint. An error status or a refused connection counts."""
+    return endpoint.row.state in AVAILABLE_STATES or any(
+        seen.health not in (None, Health.UNREACHABLE, Health.OFFLINE) or seen.fault == Fault.REFUSED
+        for seen in (server.observation for server in endpoint.servers)
+    )
 
 
 def _still_well(members: Sequence[Incident], context: RuleContext) -> list[str]:
