@@ -20,6 +20,11 @@ _FAILED = "Read its log and its platform's events to see why."
 def instance_status(replica: ReplicaView, now: datetime) -> Status:
     instance, endpoint = replica.instance, replica.endpoint
     assert instance and endpoint.row.spec.platform_name
+    if instance.is_recovering and instance.is_ready_while_loading:
+        observation = replica.observation
+        if not (observation.is_answering and (observation.checked_at or now) >= (instance.since or now)):
+            reason = "it keeps exiting, and its latest attempt has not passed a health check"
+            return Status(State.CRASH_LOOPING, reason, "crash-looping", since=instance.since)
     if instance.phase is InstancePhase.READY:
         return _ready(replica, now)
     if instance.phase is InstancePhase.DRAINING:
