@@ -25,14 +25,14 @@ def test_a_server_that_served_and_then_stays_not_ready_pages(rig, pager):
     assert (pager.heard(), pager.last["cause"]) == ([("endpoint-down", "open")], "reloading")
 
 
-def test_a_server_that_loads_after_a_planned_restart_pages_nobody(rig, pager):
+def test_a_server_that_loads_briefly_after_a_planned_restart_pages_nobody(rig, pager):
     node = rig.node()
     engine, server = node.launch(), rig.endpoint()
     rig.run(20)
     node.end(engine, stopped_on_purpose=True)
     node.launch(age=0)
     server.health = Health.LOADING
-    rig.run(180)
+    rig.run(150)
     assert (rig.state(), pager.heard()) == ("starting", [])
 
 

@@ -13,7 +13,7 @@ FIRST_SEED, LAST_SEED = map(int, os.environ.get("GPULSE_TEST_SEEDS", "0-5").spli
 PAGED_WITHIN = 180
 # A failure this young may not have been noticed, so an earlier one may still be reported as over.
 NOTICED_WITHIN = 120
-ABOUT_FAILURE = ("endpoint-down", "stuck-queue", "oom-restart", "engine-restart", "crash-loop")
+ABOUT_FAILURE = ("endpoint-down", "replica-down", "stuck-queue", "oom-restart", "engine-restart", "crash-loop")
 
 
 class Judge:
@@ -29,7 +29,7 @@ class Judge:
             what = incident.get("resolution") or incident["summary"]
             title = f"{incident['notification_kind']} #{incident['id']} {incident['rule']}"
             self.world.story.append(f"{self.world.elapsed}:     {title}: {what[:130]}")
-            if incident["state"] == "open" and not incident.get("ended_at"):
+            if incident["state"] == "open" and not incident.get("ended_at") and incident["severity"] == "critical":
                 named = [incident["endpoint"]] if incident["rule"] in ABOUT_FAILURE else []
                 self.told_failing_at |= dict.fromkeys([*named, *incident["took_down"]], self.world.elapsed)
             elif incident["state"] == "resolved" and incident.get("closed_as", "recovered") == "recovered":
@@ -47,7 +47,7 @@ class Judge:
         if incident["rule"] == "node-silent":
             silent_for = world.elapsed - max(world.reported_at[incident["node"]], world.watched_since)
             self._require(silent_for <= 3 * STEP, f"{incident['node']} is not reporting")
-        elif incident["rule"] in (*ABOUT_FAILURE, "replica-down"):
+        elif incident["rule"] in ABOUT_FAILURE:
             failing_for = world.watched_for(since=world.endpoints[incident["endpoint"]].served_at)
             self._require(failing_for <= NOTICED_WITHIN, f"{incident['endpoint']} has not recovered")
 

@@ -3,6 +3,7 @@
 Its own time, `elapsed`, only ever goes forward, whatever happens to the server's clock.
 """
 
+import math
 import random
 from datetime import timedelta
 
@@ -82,7 +83,7 @@ class World:
             self.stop_agent: 1,
             self.acknowledge: 4,
             self.silence: 1,
-            self.deploy: 1,
+            self.deploy: 4,
             self.end_silence: 1,
             self.restart_gpulse: 1,
             self.step_clock: 1,
@@ -111,7 +112,7 @@ class World:
         name, engine = self._pick("serving", "loading", "frozen")
         if engine:
             logs = {"oom": OOM_LOG, "bad flag": BAD_FLAG_LOG, "no log": []}
-            why, loading = self.random.choice(list(logs)), self.random.choice([None, 0, 20, 60, 300])
+            why, loading = self.random.choice(list(logs)), self.random.choice([None, 0, 20, 60, 300, math.inf])
             engine.exit(logs[why])
             if loading is not None:
                 self._start(engine, loading)
@@ -194,13 +195,14 @@ class World:
         return name
 
     def deploy(self):
-        """A planned restart, which is no failure of gpulse's to page for, so it is over well within three minutes."""
+        """A planned restart, with or without a silence. It may load quickly, slowly or never."""
         name, engine = self._pick("serving")
-        if engine:
-            self.silence(name.partition("/")[0], 120)
-            engine.exit(CLEAN_LOG)
-            self._start(engine, 60)
-        return name
+        if engine is None:
+            return None
+        silence = self.silence(name.partition("/")[0], 120) if self.random.random() < 0.5 else None
+        engine.exit(CLEAN_LOG)
+        self._start(engine, loading := self.random.choice([60, 140, 400, math.inf]))
+        return f"{name}, loading {loading}, silence {silence}"
 
     def restart_gpulse(self):
         seconds = self.random.choice([0, 30, 120])

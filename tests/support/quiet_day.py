@@ -149,10 +149,11 @@ class Day:
             seat.open()
 
     def restart_in_place(self, seat):
+        """The only replica is back within 2.5 minutes, even where each wait is rounded up to a step of 30 s."""
         seat.stop(log_lines=_CLEAN, exit_code=0)
         yield 10
         seat.start()
-        yield self.random.randint(120, 300)
+        yield self.random.randint(60, 120)
         seat.open()
 
     def kubernetes_rollout(self):

@@ -1,18 +1,27 @@
-"""`endpoint-down`: too few replicas are ready, and the rest are not starting, stuck or in a crash loop."""
+"""`endpoint-down`: too few replicas are ready, and the rest are not stuck or in a crash loop.
+
+An endpoint that is starting counts as down only if it was serving before, and has now been out for minutes.
+"""
 
 from dataclasses import replace
+from datetime import datetime, timedelta
 
 from endpoints.models import State
 from endpoints.probe_policy import why_not_checked
 from endpoints.snapshot import EndpointView
 from endpoints.state.endpoint import GATEWAY_DOWN
+from endpoints.state.interruption import Interruption
 from endpoints.state.recovery import endpoint_serving_since
 from endpoints.state.status import READY_STATES, Status
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rules.base import AlertFinding, RuleContext, RuleVerdict, recovered, utc_text
 from gpulse.alerts.rules.lost_replicas import endpoint_subject, finding_of, fix_for
+from gpulse.common.durations import describe_precisely
 
+STILL_LOADING = "still-loading"
 _MAX_REPLICAS_NAMED = 10
+# With the default `pending` and `group_wait`, and one check's delay, the page arrives within three minutes.
+_RESTART_ALLOWANCE = timedelta(seconds=130)
 
 
 class EndpointDown:
@@ -30,6 +39,9 @@ class EndpointDown:
 def _verdict(endpoint: EndpointView, context: RuleContext) -> RuleVerdict:
     statuses = context.statuses_of(endpoint)
     status = statuses.endpoint
+    ended_at = _service_ended_at(endpoint, context)
+    if status.state == State.STARTING and ended_at and context.now - ended_at >= _RESTART_ALLOWANCE:
+        return _still_loading(endpoint, ended_at, context)
     if status.state != State.DOWN:
         return recovered(endpoint_serving_since(endpoint, context.now))
     lost = [(replica, own) for replica, own in statuses.replicas if own.state == State.DOWN]
@@ -65,6 +77,44 @@ def _verdict(endpoint: EndpointView, context: RuleContext) -> RuleVerdict:
         endpoint=endpoint.row.name,
         node=nodes.pop() if len(nodes) == 1 else None,
         since=status.since,
+    )
+
+
+def _service_ended_at(endpoint: EndpointView, context: RuleContext) -> datetime | None:
+    if endpoint.serverless:  # its workers stop whenever they are idle, so every start is a cold start
+        return None
+    interruption = context.rule_state.recall(EndpointDown.name, endpoint_subject(endpoint), Interruption)
+    interruption.update(context.statuses_of(endpoint), context.now)
+    return interruption.since
+
+
+def _still_loading(endpoint: EndpointView, ended_at: datetime, context: RuleContext) -> AlertFinding:
+    replicas = context.statuses_of(endpoint).replicas
+    unready = [(replica, own) for replica, own in replicas if own.state not in (*READY_STATES, State.DRAINING)]
+    nodes = {replica.node.name if replica.node else None for replica, _ in unready}
+    length = describe_precisely(context.now - ended_at)
+    return AlertFinding(
+        cause=STILL_LOADING,
+        severity=Severity.CRITICAL,
+        summary=f"{endpoint.row.name} is still loading, {length} after it last served",
+        evidence=[
+            f"No replica has been seen to serve since {utc_text(ended_at)}.",
+            *(
+                f"{replica.row.url or replica.row.key} is {own.state}{f': {own.reason}' if own.reason else ''}."
+                for replica, own in unready[:_MAX_REPLICAS_NAMED]
+            ),
+        ],
+        fix=(
+            "Read its log for a slow download or a hang. If this is a planned restart, a silence or a second replica"
+            " that keeps serving avoids this page."
+        ),
+        figures={
+            "ready": sum(own.state in READY_STATES for _, own in replicas),
+            "min_ready": endpoint.row.spec.min_ready,
+        },
+        endpoint=endpoint.row.name,
+        node=nodes.pop() if len(nodes) == 1 else None,
+        since=ended_at,
     )
 
 
