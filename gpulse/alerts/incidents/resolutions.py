@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from endpoints.models import State
+from endpoints.snapshot import EndpointView
 from endpoints.state.recovery import endpoint_serving_since
 from gpulse.alerts.models import ClosedAs, Incident
 from gpulse.alerts.rule_kinds import (
@@ -49,9 +51,12 @@ def cleared(incident: Incident, context: RuleContext) -> Resolution:
     elif endpoint_serving_since(endpoint, context.now) is None:
         text = f"{_title(incident)} ended after {length}{in_all}, but {incident.endpoint} is now {endpoint.row.state}."
         return Resolution(ClosedAs.SUPERSEDED, text)
+    elif incident.rule in EXIT_RULES and endpoint.row.spec.platform and not incident.took_down:
+        text = f"{incident.endpoint} has recovered, after {length}{in_all} with too few replicas."
     else:
         who = _subject_name(incident, len(endpoint.replicas))
-        text = f"{who} is {_present_state(endpoint.row.state)}, after {length}{in_all} {_what_was_missing(incident)}."
+        missing = _what_was_missing(incident, endpoint)
+        text = f"{who} is {_present_state(endpoint.row.state)}, after {length}{in_all} {missing}."
     views = (context.endpoints.get(name) for name in incident.took_down if name != incident.endpoint)
     if still_out := [view.row.name for view in views if view and not endpoint_serving_since(view, context.now)]:
         text += f" Not serving yet: {join_names(still_out)}."
@@ -96,6 +101,10 @@ def _present_state(state: str) -> str:
     return state if state in ("sleeping", "scaled-to-zero") else "serving again"
 
 
-def _what_was_missing(incident: Incident) -> str:
+def _what_was_missing(incident: Incident, endpoint: EndpointView) -> str:
+    # On a platform, an exit's impact lasts until the last replica is back, which may be long after the first.
+    engines = sum(replica.runs_engine and replica.row.state != State.DRAINING for replica in endpoint.replicas)
+    if incident.rule in EXIT_RULES and endpoint.row.spec.platform and engines > 1:
+        return "with some or all of its replicas down"
     lacks = {STUCK_QUEUE: "without tokens", "wrong-output": "of wrong output", REPLICA_DOWN: "with too few"}
     return lacks.get(incident.rule, "out of service")

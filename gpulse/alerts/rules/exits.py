@@ -18,6 +18,7 @@ from fleet.naming import describe_engine
 from gpulse.alerts.rules.base import RuleContext
 from gpulse.alerts.rules.exit_reasons import EngineExit
 from gpulse.alerts.rules.lost_replicas import endpoint_subject
+from gpulse.alerts.rules.platform_recovery import back_after, recovering_replicas, return_times
 from gpulse.clients.platforms.base import InstancePhase, PlatformProblem, Termination
 from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import Launch
@@ -25,8 +26,7 @@ from gpulse.protocol import report as schema
 from gpulse.protocol.report import EngineExitEvent
 
 _SAME_EXIT = timedelta(seconds=45)
-# An exit is dated by its node's clock, so a health check from just before the exit may seem to come after it.
-_CLOCK_ERROR = timedelta(seconds=10)
+_RECOVERING = "it keeps exiting, and its latest attempt has not been ready for long yet"
 _SUCCESSOR_WITHIN = 4  # how long to wait for a replacement launch, as a multiple of the `pending` setting
 
 
@@ -44,6 +44,7 @@ class ServerExits:
     endpoint: EndpointView | None = None
     exits: list[EngineExit] = field(default_factory=list)  # within `stable_after`, oldest first
     looping: str = ""  # the evidence that it is in a crash loop; empty if it is not
+    is_recovering: bool = False  # every replica in the loop is ready again, but has not yet proved stable
     restarts: int = 0  # as its platform counts them
     trouble: PlatformProblem | None = None  # the platform's own diagnosis of the crash loop, if it has one
     running: Engine | None = None  # its present launch, as an agent sees it
@@ -60,11 +61,12 @@ class ServerExits:
 
     def back_at(self, context: RuleContext) -> datetime | None:
         """Return when the server came back after its last exit, or None if it has not been seen to come back."""
-        if self.looping or self.was_looping_when_last_read:
-            return None
         if self.endpoint and self.replica is None:
-            since = endpoint_serving_since(self.endpoint, context.now)
+            times = [endpoint_serving_since(self.endpoint, context.now), *return_times(self.endpoint, context)]
+            since = max(filter(None, times)) if all(times) and not self.was_looping_when_last_read else None
             seen_at = self.endpoint.row.platform.read_at
+        elif self.looping:
+            return None
         elif self.replica and not why_not_checked(self.replica.row):
             since, seen_at = replica_serving_since(self.replica, context.now), self.replica.observation.checked_at
         elif self.running and self.running.details.listening is not False:
@@ -77,18 +79,15 @@ class ServerExits:
         # Only a health check made since gpulse learnt of the exit is sure to be of the new process, whatever the node's
         # clock says.
         ends = [launch.ended_at for launch in self.replica.launches if launch.ended_at] if self.replica else []
-        if seen_at is None or seen_at < max([exited_at, *ends]):
+        if seen_at is None or any(seen_at < end for end in ends):
             return None
-        if since >= exited_at:
-            return since
-        # The stored state never showed the outage, so the server was back before the next health check.
-        return seen_at if seen_at >= exited_at + _CLOCK_ERROR else None
+        return back_after(exited_at, since, seen_at)
 
     def is_stable(self, context: RuleContext) -> bool:
         if self.exits:
             return False
         if self.endpoint and self.replica is None:
-            return self.endpoint.row.state in AVAILABLE_STATES
+            return _has_its_replicas_back(self.endpoint, context)
         if self.replica is None or why_not_checked(self.replica.row):
             return self.node is None or self.node.is_live(context.now)
         up_since = self.replica.observation.health_since
@@ -98,8 +97,13 @@ class ServerExits:
     def is_out_of_loop(self, context: RuleContext) -> bool:
         """Return whether a crash loop is over: by the platform's state, or else after `stable_after` with no exit."""
         if self.endpoint and self.replica is None:
-            return self.endpoint.row.state in AVAILABLE_STATES and not (self.looping or self.was_looping_when_last_read)
+            is_looping = self.looping or self.was_looping_when_last_read
+            return not is_looping and _has_its_replicas_back(self.endpoint, context)
         return self.is_stable(context)
+
+
+def _has_its_replicas_back(endpoint: EndpointView, context: RuleContext) -> bool:
+    return endpoint.row.state in AVAILABLE_STATES and all(return_times(endpoint, context))
 
 
 def exits_by_server(context: RuleContext) -> dict[str, ServerExits]:
@@ -224,12 +228,16 @@ def _on_platform(endpoint: EndpointView, context: RuleContext) -> ServerExits:
     An agent only adds what it saw of the GPUs and the kernel.
     """
     snapshot, statuses = endpoint.row.platform.snapshot, context.statuses_of(endpoint)
-    looping = [(replica, status) for replica, status in statuses.replicas if status.state == State.CRASH_LOOPING]
+    reasons = {replica.row.key: _RECOVERING for replica in recovering_replicas(endpoint)} | {
+        replica.row.key: status.reason for replica, status in statuses.replicas if status.state == State.CRASH_LOOPING
+    }
+    looping = [(replica, reasons[replica.row.key]) for replica in endpoint.replicas if replica.row.key in reasons]
     server = ServerExits(endpoint.row.name, None, None, endpoint)
     if looping:
-        server.looping = "; ".join(f"replica {replica.row.key}: {status.reason}" for replica, status in looping[:3])
+        server.looping = "; ".join(f"replica {replica.row.key}: {reason}" for replica, reason in looping[:3])
         server.restarts = sum(replica.instance.restarts or 0 for replica, _ in looping if replica.instance)
         server.node = looping[0][0].node
+        server.is_recovering = all(reason == _RECOVERING for _, reason in looping)
     elif statuses.endpoint.state == State.CRASH_LOOPING:
         server.looping, server.trouble = statuses.endpoint.reason, statuses.endpoint.trouble
     replicas = {replica.row.key: replica for replica in (*endpoint.retired, *endpoint.replicas)}
@@ -239,6 +247,8 @@ def _on_platform(endpoint: EndpointView, context: RuleContext) -> ServerExits:
         for termination in terminations
         if any(termination.instance == replica.row.key for replica, _ in looping)
     ]
+    if own and server.is_recovering:  # a loop that serves again must not hide another replica's exit
+        own += [termination for termination in terminations if termination.at > own[-1].at]
     server.exits = [
         _exit_of(termination, replicas.get(termination.instance), context) for termination in own or terminations
     ]

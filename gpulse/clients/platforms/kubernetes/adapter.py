@@ -46,6 +46,8 @@ class Kubernetes:
             await add_deleted_nodes(snapshot, api, state, poll.now)
             if all(instance.phase is InstancePhase.DRAINING for instance in snapshot.instances):
                 await _add_desired(snapshot, api, groups, poll)
+            elif _may_lack_replicas(snapshot, state, poll):
+                snapshot.desired = await _desired_beside(api, groups, poll)
         state.pauses = api.pauses
         state.tracks = {
             key: history for key, history in state.tracks.items() if poll.now - history.seen_at < _HISTORY_RETENTION
@@ -120,7 +122,7 @@ async def _add_replicas(
 async def _add_desired(
     snapshot: PlatformSnapshot, api: KubernetesApi, groups: list[PodGroup], poll: KubernetesPoll
 ) -> None:
-    """Set the desired replica count, which is needed only when the endpoint has no replica left."""
+    """Set the desired replica count of an endpoint that has no replica left."""
     owners = await find_owners(api, poll.settings.selector)
     if owners:
         snapshot.desired = sum(owner.spec.replicas for owner in owners)
@@ -130,6 +132,32 @@ async def _add_desired(
         snapshot.notes.append("Only failed pods are left, and none has taken their place.")
     elif owners is None and poll.earlier and not ((pause := api.pauses.get("deployments")) and pause.is_refusal):
         snapshot.desired = poll.earlier.desired
+
+
+def _may_lack_replicas(snapshot: PlatformSnapshot, state: KubernetesState, poll: KubernetesPoll) -> bool:
+    """Return whether a replica that had failed has just gone, or the last poll found fewer than were wanted."""
+    if poll.earlier is None:
+        return False
+    before, now = _remaining(poll.earlier), _remaining(snapshot)
+    has_failed = (key in state.tracks and state.tracks[key].failure for key in before - now)
+    return any(has_failed) or (poll.earlier.desired or 0) > len(now)
+
+
+def _remaining(snapshot: PlatformSnapshot) -> set[str]:
+    return {instance.key for instance in snapshot.instances if instance.phase is not InstancePhase.DRAINING}
+
+
+async def _desired_beside(api: KubernetesApi, groups: list[PodGroup], poll: KubernetesPoll) -> int | None:
+    """Return how many replicas the workloads of these pods want. None for multi-node engines, whose pods are ranks."""
+    if any(group.size > 1 or len(group.live) > 1 for group in groups):
+        return None
+    labels = [group.leader.pod.metadata.labels.items() for group in groups]
+    counts = [
+        owner.spec.replicas
+        for owner in await find_owners(api, poll.settings.selector) or []
+        if any(owner.spec.template.metadata.labels.items() <= of_pod for of_pod in labels)
+    ]
+    return sum(counts) or None
 
 
 def _setup_notes(cluster: ClusterAccess, groups: list[PodGroup]) -> list[str]:

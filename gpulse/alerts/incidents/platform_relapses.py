@@ -1,0 +1,45 @@
+"""Decides when an exit's incident on a platform is news again. One such incident covers all the endpoint's replicas."""
+
+from datetime import datetime, timedelta
+from itertools import pairwise
+
+from endpoints.models import State
+from endpoints.snapshot import EndpointView
+from gpulse.alerts.models import Incident
+from gpulse.alerts.rule_kinds import CRASH_LOOP, EXIT_RULES
+from gpulse.alerts.rules.base import RuleContext
+from gpulse.clients.platforms.base import InstancePhase
+
+# A crash loop that serves for less than this between two crashes is still the outage that people were told of.
+_BRIEF_SERVICE = timedelta(minutes=1)
+
+
+def latest_onset(incident: Incident, context: RuleContext) -> datetime:
+    """Return when the impact last began or, for an exit on a platform, spread to the whole endpoint."""
+    endpoint = _platform_endpoint(incident, context)
+    return max(filter(None, [incident.onset, endpoint.row.outage_since if endpoint else None]))
+
+
+def continues_known_loop(incident: Incident, context: RuleContext) -> bool:
+    """Return whether this is a crash loop that was already sent, and that has served only briefly since."""
+    endpoint = _platform_endpoint(incident, context)
+    if endpoint is None or (told_at := incident.notified_at) is None:
+        return False
+    if endpoint.row.outage_since and not (incident.took_down and endpoint.row.state == State.CRASH_LOOPING):
+        return False
+    instances = endpoint.row.instances.values()
+    if not any(instance.is_recovering or instance.phase is InstancePhase.CRASH_LOOPING for instance in instances):
+        return False
+    entries = incident.timeline_entries
+    if incident.rule != CRASH_LOOP and entries.filter(kind="exit", at__lte=told_at).count() < 2:
+        return False
+    turns = entries.filter(kind__in=("ended", "resumed")).order_by("pk").values_list("kind", "at")
+    return not any(
+        kind == "ended" and until > told_at and until - since >= _BRIEF_SERVICE
+        for (kind, since), (_, until) in pairwise(turns)
+    )
+
+
+def _platform_endpoint(incident: Incident, context: RuleContext) -> EndpointView | None:
+    endpoint = context.endpoints.get(incident.endpoint or "")
+    return endpoint if endpoint and endpoint.row.spec.platform and incident.rule in EXIT_RULES else None
