@@ -29,6 +29,7 @@ from gpulse.alerts.rule_kinds import (
     REPLICA_DOWN,
 )
 from gpulse.alerts.rules.base import RuleContext
+from gpulse.alerts.rules.endpoint_down import STILL_LOADING
 
 # The time that an engine gets to recover, after its node or GPU is back or someone has stopped it to end a hang.
 RECOVERY = timedelta(minutes=5)
@@ -175,6 +176,11 @@ def _is_within_impact(source: Incident, incident: Incident, context: RuleContext
 def _endpoint_fault_covers(source: Incident, incident: Incident, context: RuleContext) -> bool:
     if incident.rule == ENDPOINT_UNKNOWN:
         return bool(_endpoints_down(source))
+    if incident.cause == STILL_LOADING and source.rule == REPLICA_DOWN:
+        # A critical `replica-down` says that too few replicas serve, but only about the outage in which it was sent.
+        return source.notified_at is None or source.notified_at >= incident.onset
+    if source.cause == STILL_LOADING and incident.cause == "slow-start":
+        return True  # the same load has now reached `start_timeout`, which on Ray Serve is a `stuck-queue`
     if not _endpoints_down(incident) <= _endpoints_down(source):
         return False
     if source.rule in EXIT_RULES:

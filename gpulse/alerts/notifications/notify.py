@@ -15,6 +15,7 @@ from gpulse.alerts.models import Incident, Notification, Receiver, Severity
 from gpulse.alerts.notifications.grouping import Grouping, group
 from gpulse.alerts.rule_kinds import EXIT_RULES, HARDWARE_FAULT_RULES, MASS_OUTAGE, NODE_SILENT, OUTAGE_RULES
 from gpulse.alerts.rules.base import RuleContext, utc_text
+from gpulse.alerts.rules.endpoint_down import STILL_LOADING
 from gpulse.alerts.silences import RecentSilences
 
 Kind = Notification.Kind
@@ -228,6 +229,7 @@ def _kind_due(
     # does too, unless the incident is flapping or its impact is over.
     is_worse = Severity(incident.severity).rank > Severity(severity).rank
     is_different = (cause, severity) != (incident.cause, incident.severity) and not incident.is_flapping
+    is_different &= incident.cause != STILL_LOADING  # that an endpoint which was down is now loading is no new failure
     is_new_event = incident.happened_at is not None and incident.happened_at > datetime.fromisoformat(told_at)
     if is_worse or incident.has_news or (is_different and (incident.is_ongoing or is_new_event or cause == "unknown")):
         return Kind.CHANGED
