@@ -121,3 +121,18 @@ def test_a_frozen_pod_that_is_deleted_recovers_when_its_successor_serves(rig, pa
     rig.run(60)
     assert pager.heard()[1:] == [("stuck-queue", "resolved")]
     assert pager.last["resolution"].startswith("chat is serving again, after 9 min")
+
+
+@pytest.mark.parametrize("seconds_after_page", [0, 4, 8])
+def test_a_death_just_after_the_page_about_a_quick_restart_pages_again(rig, pager, chat, seconds_after_page):
+    chat.exit(OOM_LOG)
+    chat.start()
+    chat.serve()
+    while not rig.open() or rig.open()[0].notified_at is None:
+        rig.run(1, 1)
+    rig.run(seconds_after_page, 1)
+    chat.exit(OOM_LOG)
+    rig.run(20)
+    before = len(pager.pages)
+    rig.run(150)
+    assert len(pager.pages) == before + 1, pager.heard()

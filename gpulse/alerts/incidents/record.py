@@ -5,7 +5,7 @@ later one gives another cause or fix, the first is saved in `first_diagnosis`, a
 """
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from gpulse.alerts.models import Incident, Severity, TimelineEntry
@@ -53,7 +53,9 @@ def end_impact(incident: Incident, at: datetime) -> None:
 
 def resume_impact(incident: Incident, at: datetime) -> None:
     if incident.ended_at is not None:
-        resumed_at = max(at, incident.ended_at)
+        # A notification sent while it seemed to be over did not tell of this impact, whatever the node's clock says.
+        after_told = incident.notified_at + timedelta(milliseconds=1) if incident.notified_at else at
+        resumed_at = max(at, incident.ended_at, after_told)
         unaffected = incident.unaffected + (resumed_at - incident.ended_at)
         incident.change(resumed_at=resumed_at, unaffected=unaffected, ended_at=None, clear_since=None)
         incident.record("resumed", "Its impact began again.", resumed_at)
