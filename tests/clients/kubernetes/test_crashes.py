@@ -57,6 +57,12 @@ def test_the_status_message_stands_in_for_a_log(cluster):
     assert "Free memory" in cluster.read().terminations[0].log_lines[-1]
 
 
+def is_recovering(cluster, after):
+    [instance] = cluster.read(after=after).instances
+    assert instance.phase == InstancePhase.READY
+    return instance.is_recovering
+
+
 def test_a_loop_lasts_through_its_attempts_until_one_has_been_ready_for_a_while(cluster):
     pod = cluster.pod(age=40).start(40).exit().wait()
     cluster.logs["chat-0/previous"] = NO_FREE_MEMORY
@@ -64,16 +70,16 @@ def test_a_loop_lasts_through_its_attempts_until_one_has_been_ready_for_a_while(
     pod.start()
     assert phase(cluster, after=200) == InstancePhase.CRASH_LOOPING
     pod.ready()
-    assert [phase(cluster, after=20), phase(cluster, after=20)] == [InstancePhase.CRASH_LOOPING, InstancePhase.READY]
+    assert [is_recovering(cluster, after=20), is_recovering(cluster, after=20)] == [True, False]
 
 
 def test_a_slow_loop_is_found_from_its_restart_count_though_it_always_shows_as_ready(cluster):
-    pod, phases = cluster.pod(age=0, readinessProbe=None), []
+    pod, readings = cluster.pod(age=0, readinessProbe=None), []
     for _ in range(4):
-        phases.append(phase(cluster, after=240))
+        readings.append(is_recovering(cluster, after=240))
         pod.restart().ready()
-    assert phases[-1] == InstancePhase.CRASH_LOOPING and phases[1] == InstancePhase.READY
-    assert phase(cluster, after=400) == InstancePhase.READY
+    assert readings == [False, False, False, True]
+    assert not is_recovering(cluster, after=400)
 
 
 def test_restarts_of_long_ago_make_no_loop(cluster):

@@ -27,6 +27,8 @@ def instance_of(
         since=assessment.since,
         reason=assessment.reason,
         trouble=assessment.trouble,
+        is_recovering=history.is_looping and assessment.phase is InstancePhase.READY,
+        is_ready_while_loading=not leader.has_readiness_check,
         url=leader.url if group.has_leader else None,
         members=[member.member for member in group.live],
         revision=group.revision,

@@ -79,7 +79,10 @@ def _was_seen_ready(history: ReplicaHistory, group: PodGroup, container_exit: Co
 
 
 def update_history(history: ReplicaHistory, group: PodGroup, now: datetime) -> PhaseAssessment:
-    """Record the replica's current run, and return its phase with crash loops taken into account."""
+    """Record the replica's current run, and return its phase with crash loops taken into account.
+
+    A ready replica is `ready` even in a loop. `history.is_looping` stays set until it has proved stable.
+    """
     running = group.leader.status.state.running
     if running and history.run != (run := _run_of(group, running.started_at)):
         history.run, history.was_ready, history.ready_since = run, False, None
@@ -98,13 +101,13 @@ def update_history(history: ReplicaHistory, group: PodGroup, now: datetime) -> P
         history.is_looping or assessment.phase is InstancePhase.CRASH_LOOPING or history.streak >= _LOOP_FAILURES
     )
     if not history.is_looping or assessment.phase in (
+        InstancePhase.READY,
         InstancePhase.CRASH_LOOPING,
         InstancePhase.DRAINING,
         InstancePhase.BLOCKED,
     ):
         return assessment
-    attempt = "has not been ready for long yet" if assessment.phase is InstancePhase.READY else "is not ready"
-    return PhaseAssessment(InstancePhase.CRASH_LOOPING, f"it keeps exiting, and its latest attempt {attempt}")
+    return PhaseAssessment(InstancePhase.CRASH_LOOPING, "it keeps exiting, and its latest attempt is not ready")
 
 
 def _max_attempt_seconds(history: ReplicaHistory) -> float:
