@@ -89,9 +89,27 @@ def test_losing_the_last_pod_pages_each_time_while_another_has_not_come_back(rig
         acknowledge()
         stop(pair[1].restart(*OOM))
         rig.run(240, 10)
-        assert len(pager.pages) == pages, pager.heard()
+        assert (len(pager.pages), pager.last["took_down"]) == (pages, ["chat"]), pager.heard()
         serve(pair[1])
         rig.run(120, 10)
+
+
+def test_an_outage_with_another_cause_is_sent_itself_while_a_pod_has_not_come_back(rig, pager, pair):
+    stop(pair[0].restart(*OOM))
+    rig.run(1300, 20)
+    stop(pair[1].ready(False))
+    rig.run(200, 10)
+    assert pager.heard() == [("oom-restart", "open"), ("endpoint-down", "open")]
+
+
+def test_a_loop_of_one_pod_is_sent_again_when_it_takes_the_whole_endpoint_down(rig, pager, acknowledge, pair):
+    back_off(rig, pair[0], (1, "Error"))
+    acknowledge()
+    rig.run(20)
+    for pod in pair:
+        stop(pod.exit().wait())
+    rig.run(200, 10)
+    assert [page.incident["took_down"] for page in pager.pages] == [[], ["chat"]]
 
 
 def test_a_pod_that_serves_after_a_back_off_is_not_counted_as_down(rig, pager, operator, only):

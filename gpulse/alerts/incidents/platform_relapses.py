@@ -17,7 +17,9 @@ _BRIEF_SERVICE = timedelta(minutes=1)
 def latest_onset(incident: Incident, context: RuleContext) -> datetime:
     """Return when the impact last began or, for an exit on a platform, spread to the whole endpoint."""
     endpoint = _platform_endpoint(incident, context)
-    return max(filter(None, [incident.onset, endpoint.row.outage_since if endpoint else None]))
+    if endpoint is None or sum(replica.runs_engine for replica in endpoint.replicas) < 2:
+        return incident.onset
+    return max(incident.onset, endpoint.row.outage_since or incident.onset)
 
 
 def continues_known_loop(incident: Incident, context: RuleContext) -> bool:
@@ -25,7 +27,7 @@ def continues_known_loop(incident: Incident, context: RuleContext) -> bool:
     endpoint = _platform_endpoint(incident, context)
     if endpoint is None or (told_at := incident.notified_at) is None:
         return False
-    if endpoint.row.outage_since and not (incident.took_down and endpoint.row.state == State.CRASH_LOOPING):
+    if endpoint.row.outage_since and not (endpoint.row.state == State.CRASH_LOOPING and _was_sent_as_outage(incident)):
         return False
     instances = endpoint.row.instances.values()
     if not any(instance.is_recovering or instance.phase is InstancePhase.CRASH_LOOPING for instance in instances):
@@ -38,6 +40,11 @@ def continues_known_loop(incident: Incident, context: RuleContext) -> bool:
         kind == "ended" and until > told_at and until - since >= _BRIEF_SERVICE
         for (kind, since), (_, until) in pairwise(turns)
     )
+
+
+def _was_sent_as_outage(incident: Incident) -> bool:
+    last = incident.notifications.last()
+    return last is not None and bool(last.payload["took_down"])
 
 
 def _platform_endpoint(incident: Incident, context: RuleContext) -> EndpointView | None:
