@@ -14,6 +14,7 @@ from endpoints.snapshot import ReplicaView
 from endpoints.state.status import READY_STATES
 from fleet.models import Node
 from gpulse.alerts.incidents.impact import SAME_FAULT, IncidentLocation, failed_gpus, locate, nodes_of
+from gpulse.alerts.incidents.platform_relapses import latest_onset
 from gpulse.alerts.models import ClosedAs, Incident, Severity
 from gpulse.alerts.rule_kinds import (
     CRASH_LOOP,
@@ -185,7 +186,8 @@ def _endpoint_fault_covers(source: Incident, incident: Incident, context: RuleCo
         return False
     if source.rule in EXIT_RULES:
         # If the engine has served since the exit was sent, that notification does not cover a new outage.
-        if source.notified_at and source.resumed_at and source.resumed_at > source.notified_at:
+        onset = latest_onset(source, context) if incident.rule == ENDPOINT_DOWN else source.onset
+        if source.notified_at and onset > source.notified_at:
             return False
         if incident.rule in EXIT_RULES:
             is_one_outage = source.subject == incident.subject or bool(source.took_down) or source.notified_at is None

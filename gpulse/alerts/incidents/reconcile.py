@@ -197,7 +197,8 @@ class IncidentReconciler:
         )
         # Once an incident is sent, its lists of affected endpoints and replicas are frozen until it must be sent again.
         # Endpoints and replicas that fail later get their own notifications.
-        if incident.notified_at and not (must_resend or incident.has_news or incident.onset > incident.notified_at):
+        onset = latest_onset(incident, context)
+        if incident.notified_at and not (must_resend or incident.has_news or onset > incident.notified_at):
             lost, replicas = incident.took_down, incident.replicas
         else:
             lost = took_down(incident.rule, finding, incident.began_at, context)
