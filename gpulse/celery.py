@@ -23,7 +23,8 @@ from gpulse.server.ticks import TickDispatcher
 
 WORK_QUEUE = "gpulse.work"  # never the report queue: see fleet/ingest/queue.py
 BENCH_QUEUE = "gpulse.bench"
-# Ticks are broadcast to every worker and never stored, so they do not pile up and a full Redis still delivers them.
+# A tick is beat's message that some periodic jobs are due. Ticks are broadcast to every worker and never stored, so
+# they do not pile up and a full Redis still delivers them.
 _EVERY_WORKER = Exchange("gpulse.ticks", type="fanout")  # type: ignore[no-untyped-call]
 
 assert settings.REDIS_URL is not None
@@ -39,7 +40,7 @@ app.conf.update(
     broker_channel_error_retry=True,  # lets a worker start on a full Redis and drain it, instead of exiting
     broker_transport_options={"ack_emulation": False, "socket_connect_timeout": 5, "socket_timeout": 10},
     broker_use_ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED} if settings.REDIS_URL.startswith("rediss://") else None,
-    # There are no such tasks, but Celery warns if this is unset.
+    # gpulse has no task that this setting affects, but Celery warns if it is unset.
     worker_cancel_long_running_tasks_on_connection_loss=True,
     worker_enable_remote_control=False,
     worker_hijack_root_logger=False,
@@ -59,7 +60,7 @@ def take_run(run_id: int) -> None:
 def offer_runs() -> None:
     """Queue each waiting benchmark run.
 
-    This repeats until a worker claims the run, so a lost message costs a second.
+    This job queues the run again every second until a worker claims it, so a lost message delays the run by a second.
     """
     for run_id in waiting_run_ids():
         _take_run.apply_async([run_id], queue=BENCH_QUEUE, expires=10)
@@ -72,7 +73,7 @@ def tick(seconds: float) -> None:
 _ticks = TickDispatcher(JOBS | {offer_runs: 1}, evaluate_fleet)
 _take_run = app.task(name="gpulse.take_run")(take_run)
 app.task(name="gpulse.tick")(tick)
-# Declaring the queue would write to Redis. Declaring the exchange does not.
+# Beat declares only the exchange. Declaring the queue would write to Redis, which fails when Redis is full.
 _to_workers = {"queue": Queue(WORK_QUEUE, _EVERY_WORKER, no_declare=True), "declare": [_EVERY_WORKER]}  # type: ignore[no-untyped-call]
 app.conf.beat_schedule = {
     f"every {seconds:g} s": {"task": "gpulse.tick", "args": [seconds], "schedule": seconds, "options": _to_workers}

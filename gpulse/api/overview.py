@@ -20,7 +20,7 @@ class HealthOut(BaseModel):
     name: str
     health: HealthLevel
     reason: str | None
-    gpus: dict[str, HealthLevel] | None  # of a node, by UUID
+    gpus: dict[str, HealthLevel] | None  # on a node's entry: the health of each of its GPUs, by UUID
 
 
 def _describe_health(subject: EndpointHealth | NodeHealth) -> HealthOut:

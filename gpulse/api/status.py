@@ -51,7 +51,11 @@ def fleet_status(now: datetime) -> FleetStatus:
 
 
 def _own_problems(nodes: list[Node], now: datetime) -> list[str]:
-    """Return a line for each problem of gpulse itself: alerting, ingest lag and cloned nodes."""
+    """Return a line for each problem of gpulse itself, as opposed to a problem in the fleet.
+
+    There are three kinds: alerting is not working, agents' reports are being stored late, or two machines report with
+    one node's key, as happens after the node's disk is cloned.
+    """
     in_use = {node.transport for node in nodes}
     late = [
         f"reports by {transport} were last taken in {describe_duration(lag)} ago"

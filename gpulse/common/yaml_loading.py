@@ -28,7 +28,8 @@ class YamlLimits:
     max_depth: int
     max_nodes: int  # keys, values, lists and maps
     max_characters: int
-    characters_per_variable: int = 0  # counted for each `$`, where the caller goes on to expand variables
+    # Extra characters to count for each `$`, if the caller will expand variables afterwards.
+    characters_per_variable: int = 0
 
 
 class YamlError(InputError):
@@ -93,7 +94,7 @@ def compose_documents(text: str, limits: YamlLimits) -> list[yaml.Node]:
                 measured = _scalar(event, limits)
             elif event.anchor in anchors:
                 measured = anchors[event.anchor]
-            elif any(start.anchor == event.anchor for start, _ in unclosed):  # it would contain itself
+            elif any(start.anchor == event.anchor for start, _ in unclosed):  # the alias is inside its own anchor
                 raise _too_deep(_line(event), limits)
             else:
                 problem = "this alias refers to no anchor above it; quote a value that starts with *"

@@ -1,8 +1,11 @@
-"""Detects steps of the server's clock, and computes how stored times must move so that their ages stay correct.
+"""Detects steps (sudden jumps) of the server's clock, and corrects stored timestamps for them.
 
-The reference is the time of the last evaluation, so a step is detected across a restart too. A step forward cannot be
-told from a period in which gpulse was not running, and is treated as one. `gpulse.alerts.evaluation.clock_steps` moves
-the times.
+To "move" a timestamp is to add the step's offset to it, so that its age by the new clock is still right. If the clock
+goes back an hour, an incident that opened 5 minutes ago is given an opening time one hour earlier.
+
+A step is detected by comparing the clock with the stored time of the last rule evaluation, which works across a restart
+too. A step forward looks the same as a period in which gpulse was not running, and is treated as one, unless it undoes
+an earlier step back. `gpulse.alerts.evaluation.clock_steps` applies the correction to the tables.
 """
 
 import json
@@ -31,7 +34,10 @@ _JSON_TIME = re.compile(r'(?<!\\)"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|
 
 @dataclass(frozen=True)
 class ClockStep:
-    """Moves the stored times between `start` and `end` by `offset`, which is negative if the clock went back."""
+    """A correction that adds `offset` to each stored timestamp between `start` and `end`.
+
+    The offset is negative if the clock went back.
+    """
 
     offset: timedelta
     start: datetime = _EARLIEST
@@ -42,30 +48,37 @@ class ClockStep:
         return (self.start, self.end) != (_EARLIEST, _LATEST)
 
     def rows_with(self, rows: QuerySet[Any], column: str) -> QuerySet[Any]:
-        """Return the rows whose time in this column must move."""
+        """Return the rows whose timestamp in this column is between `start` and `end`, and so needs correcting."""
         return rows.filter(**{f"{column}__range": (self.start, self.end)})
 
     def move_columns(self, rows: QuerySet[Any]) -> None:
-        """Move every DateTimeField of these rows."""
+        """Add the offset to every DateTimeField of these rows, where its value is between `start` and `end`."""
         for field in rows.model._meta.concrete_fields:
             if isinstance(field, DateTimeField):
                 self.rows_with(rows, field.name).update(**{field.name: F(field.name) + self.offset})
 
     def move_milliseconds(self, rows: QuerySet[Any], *columns: str) -> None:
-        """Move columns that hold Unix time in milliseconds."""
+        """Add the offset to columns that hold Unix time in milliseconds."""
         offset_ms, wanted = self.offset // timedelta(milliseconds=1), (to_ms(self.start), to_ms(self.end))
         for column in columns:
             rows.filter(**{f"{column}__range": wanted}).update(**{column: F(column) + offset_ms})
 
     def move_json(self, rows: QuerySet[Any], column: str) -> None:
-        """Move the ISO 8601 times in a column of JSON, or of JSON text. The caller holds a transaction."""
+        """Add the offset to the ISO 8601 timestamps in a column of JSON, or of JSON text.
+
+        Call this inside a transaction, because it locks the rows.
+        """
         for pk, value in list(rows.select_for_update(no_key=True).order_by("pk").values_list("pk", column)):
             text = value if isinstance(value, str) else json.dumps(value)
             if (moved := self.moved_json(text)) != text:
                 rows.filter(pk=pk).update(**{column: moved if isinstance(value, str) else json.loads(moved)})
 
     def moved_json(self, text: str) -> str:
-        """Return the JSON with each timestamp string moved. A time inside a log line or a name is left alone."""
+        """Return the JSON text with the offset added to each ISO 8601 timestamp between `start` and `end`.
+
+        Only a string that consists of a timestamp alone is changed. A timestamp inside a longer string, such as a log
+        line or a name, is left as it is.
+        """
         return _JSON_TIME.sub(self._moved_string, text)
 
     def _moved_string(self, match: re.Match[str]) -> str:
@@ -77,9 +90,10 @@ class ClockStep:
 
 
 def stored_now(now: datetime) -> datetime:
-    """Return the time to store for `now`.
+    """Return the timestamp to store for something that happens at `now`.
 
-    After a step back, the result stays at the last evaluation's time until evaluation has moved the stored times.
+    This is normally `now`. If the clock has gone back and evaluation has not yet corrected the stored timestamps, it is
+    the time of the last evaluation, so that the coming correction is right for the new timestamp too.
     """
     evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
     return evaluated_at if evaluated_at and evaluated_at - now > TOLERANCE else now
@@ -99,12 +113,15 @@ def retention_now() -> datetime:
 
 
 def has_jumped(evaluated_at: datetime, now: datetime) -> bool:
-    """Return whether the clock went back since that evaluation, or forward by more than a slow pass would explain."""
+    """Return whether the clock went back since `evaluated_at`, or further forward than a slow evaluation explains."""
     return not -TOLERANCE <= now - evaluated_at < _MIN_JUMP
 
 
 def step_for(evaluated_at: datetime, now: datetime) -> ClockStep | None:
-    """Return how stored times must move after a jump, or None. A jump that undoes the last one restores their dates."""
+    """Return the correction that stored timestamps need after a jump of the clock, or None if they need none.
+
+    If the jump undoes the previous jump, the correction covers only the timestamps that the wrong clock affected.
+    """
     jump, last = now - evaluated_at, Heartbeat.objects.filter(name=_LAST_JUMP).first()
     last_jump = last.at - last.since if last else timedelta()
     if jump < timedelta():
@@ -118,7 +135,7 @@ def step_for(evaluated_at: datetime, now: datetime) -> ClockStep | None:
 
 
 def record_jump(evaluated_at: datetime, now: datetime, step: ClockStep | None) -> None:
-    """Remember a long jump, in case it is undone. Call this after the stored times have been moved."""
+    """Remember a long jump, in case a later one undoes it. Call this after correcting the stored timestamps."""
     if abs(now - evaluated_at) < _MIN_JUMP:
         return
     if step and step.undoes_last_jump:

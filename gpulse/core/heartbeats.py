@@ -10,9 +10,11 @@ from gpulse.core.models import Counter, Heartbeat
 
 EVALUATION = "evaluation"
 MAX_PAUSE = timedelta(seconds=15)
-MAX_PAUSE_AFTER_FAILURE = timedelta(seconds=2)  # applies if the pause is known to be a failure, not just slow work
+# Replaces MAX_PAUSE after `record_interruption`, when the pause is known not to be just slow work.
+MAX_PAUSE_AFTER_FAILURE = timedelta(seconds=2)
 
-# These run every second, and the ORM takes ten times as long to build them as the database takes to run them.
+# These two queries are raw SQL because they run every second, and the ORM takes ten times as long to build them as the
+# database takes to run them.
 _BEAT = f"""
 INSERT INTO {Heartbeat._meta.db_table} AS old (name, since, at) VALUES (%(name)s, %(now)s, %(now)s)
 ON CONFLICT (name) DO UPDATE
@@ -25,7 +27,11 @@ _interrupted: set[str] = set()
 
 
 def beat(name: str, now: datetime) -> None:
-    """Record that the named work was done at `now`. After too long a pause, the heartbeat's `since` restarts too."""
+    """Record that the named work was done at `now`.
+
+    A heartbeat's `since` is when the work began to run without a break. It is reset to `now` if the previous beat is
+    too old.
+    """
     adapt = connection.ops.adapt_datetimefield_value
     max_pause = MAX_PAUSE_AFTER_FAILURE if name in _interrupted else MAX_PAUSE
     try:
@@ -41,7 +47,8 @@ def beat(name: str, now: datetime) -> None:
 def record_interruption(name: str) -> None:
     """Record that this process has failed at the named work, or has just started.
 
-    The next beat restarts `since`, unless another process kept the work going.
+    This process's next beat then resets the heartbeat's `since`, unless there was a beat within
+    MAX_PAUSE_AFTER_FAILURE, as when another process kept the work going.
     """
     _interrupted.add(name)
 
@@ -58,7 +65,10 @@ def last_beat(name: str) -> datetime | None:
 
 
 def is_recent(beat_at: datetime | None, now: datetime, within: timedelta = MAX_PAUSE) -> bool:
-    """Return whether a beat is close to `now`. One far in the future, from before the clock was set back, is not."""
+    """Return whether a beat is no further than `within` from `now`, in either direction.
+
+    A beat far in the future, recorded before the clock was set back, is therefore not recent.
+    """
     return beat_at is not None and abs(now - beat_at) <= within
 
 

@@ -27,7 +27,7 @@ class Token(models.Model):
     # server.
     is_personal = models.BooleanField(default=False)
     owner = models.ForeignKey(User, models.SET_NULL, null=True, related_name="tokens")
-    is_suspended = models.BooleanField(default=False)  # single sign-on last gave its owner no role
+    is_suspended = models.BooleanField(default=False)  # set while single sign-on gives the token's owner no role
 
     def __str__(self) -> str:
         return f"{self.name} (token {self.pk}, {self.role}{', replaces nodes' if self.may_replace_nodes else ''})"
@@ -63,7 +63,8 @@ class AuditEntry(models.Model):
     detail = models.TextField()
     changes = models.TextField(default="")  # one a line; see `gpulse.core.audit.changes`
     outcome = models.CharField(max_length=16, choices=AuditOutcome)
-    times = models.IntegerField(default=1)  # the same refusal within a few minutes is one entry
+    # How often it happened: repeats of a refusal or failure within a few minutes share one entry.
+    times = models.IntegerField(default=1)
 
     class Meta:
         ordering = ["-id"]

@@ -44,7 +44,7 @@ class IncidentGroup:
 
     @property
     def is_minor(self) -> bool:
-        """Return whether the group is only for information: it is `info`, or it was inhibited and is over."""
+        """Return whether the group needs no action: its severity is `info`, or it was inhibited and has ended."""
         return self.severity == "info" or self.is_inhibited_and_over
 
     @property

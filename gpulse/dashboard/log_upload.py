@@ -37,7 +37,7 @@ def _log_from_json(body: bytes) -> bytes:
     fields = parse_object(decode_text(body))
     if not isinstance(log := fields.get("log"), str):
         return body
-    if "as" in fields:  # other fields are allowed, since the body may be one line of a JSON log
+    if "as" in fields:  # only `as` is refused: other fields may mean that the body is itself one line of a JSON log
         raise LogError("give `as` in the query string, not in the body")
     return log.encode(errors="replace")
 

@@ -186,7 +186,7 @@ class Presenter:
         return self._incidents_by[field].get(value, [])
 
     def incident_versions(self, field: str, value: object) -> list[object]:
-        """Return the listed values of the matching open incidents, to detect a change."""
+        """Return the columns that lists show of each open incident whose `field` equals `value`, to detect a change."""
         return [list_values(incident) for incident in self.incidents_with(field, value)]
 
     @cached_property

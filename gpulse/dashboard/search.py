@@ -88,7 +88,9 @@ def _candidates(snapshot: FleetSnapshot, text: str) -> Iterator[Searchable]:
     for engine in snapshot.engines:
         if engine.ended_at is None:
             yield from _of_engine(engine)
-    words = re.split("[ =]", text)  # names that are built here join their parts with these
+    # Split at spaces and `=`: a searchable name may join several of a report's values with these, and so not appear
+    # whole in the raw report.
+    words = re.split("[ =]", text)
     for node in snapshot.nodes:
         if _may_match(node, words):
             yield _node(node)

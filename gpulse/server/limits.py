@@ -33,7 +33,8 @@ MAX_CONCURRENT_ENROLMENTS = 4
 MAX_CONCURRENT_UPLOADS = 2
 WAIT_SECONDS = 30
 ENROLMENT_WAIT_SECONDS = 120  # a whole fleet may enrol at once
-# An agent times out after 10 s. If reports queued for that long, each would be stored too late to be acknowledged.
+# Reports must wait much less than the 10 s after which an agent times out. Otherwise each report would be stored too
+# late for its agent to receive the acknowledgement.
 REPORT_WAIT_SECONDS = 5
 MAX_ENROLMENT_BYTES = 4 * 2**10
 _DEFAULT_MIB = settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20

@@ -48,7 +48,7 @@ class Principal:
 
 
 def digest(secret: str) -> str:
-    # Tokens and claims are long and random, so a slow password hash would add nothing.
+    # A fast hash is enough: the secrets hashed here are long and random, unlike passwords.
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
@@ -138,7 +138,8 @@ def is_bearer(authorization: str) -> bool:
 def is_own_token(authorization: str) -> bool:
     """Return whether an Authorization header holds a gpulse token.
 
-    Any other value was passed through by a proxy: its own password, or its identity provider's bearer token.
+    Any other value is taken to come from a proxy in front of gpulse: the password that the proxy asked for, or a bearer
+    token from the proxy's identity provider.
     """
     return is_bearer(authorization) and authorization.split()[-1].startswith(_TOKEN_PREFIX)
 

@@ -31,7 +31,7 @@ class UserConflict(InputError):
 
 
 def is_username(name: str) -> bool:
-    # Django's sign-in form normalises what is typed, so a name in another form could never sign in.
+    # Django's sign-in form normalises what is typed to Unicode NFKC, so a name that is not NFKC could never sign in.
     return bool(re.fullmatch(r"\w[\w.@+|-]{0,127}", name)) and unicodedata.is_normalized("NFKC", name)
 
 
@@ -69,7 +69,10 @@ def change_user(user: User, *, role: Role | None = None, disabled: bool | None =
 
 
 def remove_user(user: User) -> int:
-    """Remove a user, and return how many of their tokens stop working. An admin can still take those over."""
+    """Remove a user, and return how many of their tokens stop working.
+
+    An admin can make those tokens work again by becoming their owner.
+    """
     with _keeping_an_admin(user):
         tokens = list(user.tokens.all())
         for token in tokens:

@@ -22,7 +22,7 @@ FORMAT = "gpulse-backup"
 VERSION = 1
 _MAX_HEADER_BYTES = 1024 * 1024
 MAX_LINE_BYTES = 64 * 2**20
-_COMPRESSION = 1  # most of it is history, which is compressed already
+_COMPRESSION = 1  # the fastest gzip level, since most of a backup is history, which is compressed already
 
 Row = list[Any]
 

@@ -35,7 +35,7 @@ def back_up(path: Path, secret_key: str | None) -> int:
             yield archive.TableHeader(
                 table=name, columns=[column.name for column in columns], last_id=schema.last_id(model)
             )
-            # Not through a manager, which may hide rows.
+            # Bypass the model's manager, which may filter out some rows.
             all_rows: models.QuerySet[models.Model] = models.QuerySet(model)
             query = all_rows.order_by("pk").values_list(*(column.field.attname for column in columns))
             for row in query.iterator(_BATCH_SIZE):

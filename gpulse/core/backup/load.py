@@ -19,7 +19,8 @@ from gpulse.core.secrets import KEY_CHECK
 
 _BATCH_SIZE = 200
 _LOCK_SECONDS = 60
-# The locks of the jobs that read, compute and then write. None of those jobs may span a restore.
+# A restore holds the locks of these jobs. Each job reads, computes and then writes, so one that ran across a restore
+# would write results from the old data into the new.
 _JOB_LOCKS = ("migrate", "evaluation", "history", "incident-charts", "run-charts")
 _BOOKKEEPING = ("django_migrations", "django_content_type", "auth_permission", "core_heartbeat")
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from django.conf import settings
 from django.db import connection
 
-# A holder that freezes, or whose machine vanishes, closes no connection. So PostgreSQL is told to end an idle one.
+# A lock holder that freezes, or whose machine vanishes, never closes its connection and would keep the lock. So
+# PostgreSQL is told to end the holder's session once it has been idle for 60 s.
 _SET_IDLE_TIMEOUT = "set_config('idle_session_timeout', '60s', false)"
 _TRY_LOCK = f"SELECT {_SET_IDLE_TIMEOUT} WHERE pg_try_advisory_lock(%s)"
 _WAIT_FOR_LOCK = f"SELECT {_SET_IDLE_TIMEOUT}, pg_advisory_lock(%s)"

@@ -14,7 +14,9 @@ from django.dispatch import receiver
 from gpulse.common.log_filters import LogSummary
 
 _DISK_FULL = "53100"
-_FULL_FOR_SECONDS = 12  # just over the default interval of reports and health checks, each of which is a write
+# How long the disk counts as full after a failed write. This is just over the default interval of reports and health
+# checks, each of which is a write that would fail again.
+_FULL_FOR_SECONDS = 12
 # SQLSTATE prefixes: the connection failed or timed out as idle, or the server lacks resources, is shutting down, or has
 # become a standby.
 _UNAVAILABLE_STATES = ("08", "25P03", "53", "57P", "25006")

@@ -20,7 +20,11 @@ class RowCache(Generic[M]):
     """
 
     def __init__(self, model: type[M], order: Callable[[M], Any], *, is_steady: bool = False) -> None:
-        """Set `is_steady` for a table that rarely changes: a read then first compares only the sum of the versions."""
+        """Create an empty cache, whose rows are sorted by the key function `order`.
+
+        Set `is_steady` for a table that rarely changes. A read then first compares the row count and the sum of the row
+        versions, and fetches each row's version only if one of the two differs.
+        """
         self._model, self._order, self._is_steady = model, order, is_steady
         self._lock = threading.Lock()
         self._rows: Mapping[int, M] = {}
@@ -62,7 +66,10 @@ class RowCache(Generic[M]):
         transaction.on_commit(lambda: self._offered.update(offered))
 
     def find(self, versions: Iterable[tuple[int, int]]) -> list[M]:
-        """Return the shared rows for these (id, version) pairs. A row that has to be loaded may be newer."""
+        """Return the shared rows for these (id, version) pairs.
+
+        A row that is not cached at that version is loaded from the database, where it may by now have a newer version.
+        """
         found, missing = [], []
         for pk, version in versions:
             if ((row := self._rows.get(pk)) and row.row_version == version) or (

@@ -90,5 +90,5 @@ def _retry_on_conflict(work: Callable[[], T]) -> T:
             if getattr(error.__cause__, "sqlstate", None) not in _LOCK_CONFLICTS:
                 raise
         time.sleep(_RETRY_SECONDS)
-    with transaction.atomic():  # the rows are never free for long, so wait in line for them
+    with transaction.atomic():  # every attempt timed out, so wait for the locks without the short timeout
         return work()

@@ -81,7 +81,10 @@ def _result(
 
 
 def _error_message(request: HttpRequest) -> str:
-    """Return an error message that this request has queued for the next page. Django's public API would consume it."""
+    """Return an error message that this request has queued for the next page.
+
+    This reads a private attribute, because Django's public API would consume the message before the page showed it.
+    """
     queued = getattr(messages.get_messages(request), "_queued_messages", [])
     return next((str(message) for message in queued if message.level >= messages.ERROR), "")
 

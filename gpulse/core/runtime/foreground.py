@@ -1,4 +1,7 @@
-"""Lets background work pause while a page is being served. If they shared the GIL, both would take twice as long."""
+"""Lets background work pause while a page is being served.
+
+If the two ran at once they would compete for the GIL, and both would take twice as long.
+"""
 
 import threading
 import time
@@ -26,7 +29,7 @@ class Foreground:
                 self._is_idle.set()
 
     def wait(self, seconds: float) -> float:
-        """Block until no request is in progress, for at most `seconds`. Return the seconds that are left."""
+        """Block until no request is in progress, for at most `seconds`. Return how much of `seconds` was not used."""
         if seconds <= 0 or self._is_idle.is_set():
             return seconds
         began = time.monotonic()

@@ -42,7 +42,8 @@ def steps(now_ms: int) -> Iterator[None]:
         for _ in range(-(-count // POINTS_PER_BATCH)):
             _pack(series, until_ms)
             yield
-    if done_ms is not None and done_ms != until_ms:  # done_ms is the later one only if the clock was set back
+    # `!=` and not `<`, because done_ms is later than until_ms after the clock is set back.
+    if done_ms is not None and done_ms != until_ms:
         Counter.objects.filter(name=_PACKED_UNTIL).update(value=until_ms)
 
 
@@ -105,7 +106,8 @@ def _identities(table: Table) -> Iterator[tuple[int, int]]:
 def _roll_up(summaries: Mapping[Key, Table], packed: Mapping[Key, Data]) -> tuple[RollupUpdate, set[Key]]:
     """Return the update of the rollups and totals, and the windows to leave alone.
 
-    Those are the windows whose raw points have expired. Their rollup is kept, because one late point says less.
+    A window is left alone if its raw points have expired. Its rollup could then be recomputed only from the points that
+    arrived late, so the stored rollup, which summarises the whole window, is kept.
     """
     fleet_windows = {
         (totals.SERIES, start_ms) for series, start_ms in summaries if series.startswith(totals.NODE_SERIES)

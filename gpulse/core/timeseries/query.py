@@ -115,14 +115,14 @@ class Downsampler:
         self.insert_gaps(np.zeros(0, np.bool_))
 
     def insert_gaps(self, is_gap: NDArray[np.bool_]) -> None:
-        """Break the line after each bucket where `is_gap` is true. It has an entry for every bucket but the last."""
+        """Break the line after each bucket where `is_gap` is true. `is_gap` covers every bucket but the last."""
         self._gaps = np.flatnonzero(is_gap) + 1
         times = np.insert(self.times_ms, self._gaps, self.times_ms[self._gaps - 1] + 1)
         self._drawn_ms: list[int] = np.rint(times).astype(np.int64).tolist()
 
     def line(self, values: NDArray[np.float64], *, metric: str, subject: str, scale: float = 1) -> HistoryLine:
         means = np.insert(self._mean(values) * scale, self._gaps, np.nan)
-        # Rounding would distort a large integer.
+        # Round only the means that are not whole, because rounding to three decimals would distort a large integer.
         drawn = np.where(means == np.rint(means), means, means.round(3)).tolist()
         for index in np.flatnonzero(np.isnan(means)).tolist():
             drawn[index] = None

@@ -51,7 +51,8 @@ class RollupReader:
                 self._blocks[name].append(data)
 
     def of(self, series: str, names: Sequence[str]) -> Rollup:
-        # Packed windows go first so that they win, because one late point says less than the rest of its window.
+        # Packed windows go first, so that they win over unpacked points of the same window. Such points arrived late,
+        # and are only a small part of that window's data.
         tables = [blocks.read(data, names) for data in self._blocks.get(series, [])]
         if fresh := self._fresh.get(series):
             table = points.table_of(fresh, {name.removesuffix(PEAK) for name in names})

@@ -20,7 +20,11 @@ def to_ms(moment: datetime) -> int:
 
 
 def sample(series: str, at: datetime, values: Mapping[str, float | None], run: str = "", sequence: int = -1) -> Sample:
-    """Build an unsaved point. Its identity is its run and sequence if it has a run, and otherwise its time."""
+    """Build an unsaved point.
+
+    Duplicates are recognized by `run` and `sequence`, the id of the agent's run and the report's number within that
+    run. A point without a run is recognized by its time.
+    """
     cells = [math.nan if value is None or abs(value) >= points.MAX_VALUE else value for value in values.values()]
     return grouped_sample(series, at, [(None, list(values))], cells, run, sequence)
 

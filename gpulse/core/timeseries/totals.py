@@ -14,7 +14,7 @@ NODE_SERIES = "node:"
 HOST = "host"  # the only subject in a node's series that is not a GPU
 GPUS = "gpus"  # the number of GPUs that reported any reading
 FIELDS = ("memory_used_bytes", "memory_total_bytes", "utilization_percent", "power_watts")
-COUNT = ":count"  # a field's suffix for the number of GPUs that reported it
+COUNT = ":count"  # appended to a field's name, it names the column that counts the GPUs that reported the field
 COLUMNS = (GPUS, *FIELDS, *(field + COUNT for field in FIELDS))
 _FIELD_NUMBERS = {field: number for number, field in enumerate(FIELDS)}
 

@@ -171,7 +171,8 @@ class RuleForms:
 
     def __init__(self, data: QueryDict | None, rule: RuleOut) -> None:
         stored: list[dict[str, Any]] = [*rule.tuning.get("overrides", []), {}]
-        if data:  # the number of overrides may have changed since the form was loaded
+        # Count the overrides in the submitted form, since the stored number may have changed since it was loaded.
+        if data:
             count = sum(f"override{index}-labels" in data for index in range(_MAX_OVERRIDES))
             stored = [{"labels": {}}] * (count - 1) + [{}]
         self.version = FormVersion(rule.tuning, data)

@@ -71,7 +71,11 @@ class ReceiverForm(SpecForm):
         return self.validated(ReceiverSpec, values)
 
     def _field_for(self, setting: str) -> str:
-        """Return the field name of a setting. The kind's main setting is named after the kind itself."""
+        """Return the name of the form field for one of the receiver's settings.
+
+        The field is `KIND__SETTING`, or just `KIND` for the main setting: the one that the kind's short form sets, or
+        else its first required one.
+        """
         is_main = setting == (self.kind.short_form or self.kind.required[0])
         return self.kind.kind if is_main else f"{self.kind.kind}__{setting}"
 

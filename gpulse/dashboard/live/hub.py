@@ -58,7 +58,7 @@ class FrameSlot:
 
 
 class _RenderLane:
-    """The state of one rendering thread: its pending work, its last renderings and its CPU budget."""
+    """A lane: one rendering thread, with its pending work, its last renderings and its CPU budget."""
 
     def __init__(self) -> None:
         self.has_work = asyncio.Event()
@@ -127,7 +127,10 @@ class LiveHub:
             live_updates.listen_on(None)
 
     async def _broadcast_own_problems(self) -> None:
-        """Resend frames while gpulse has a problem, since none is rendered while Redis or the database is down."""
+        """Resend each socket's last frame while gpulse itself has a problem, so that the banner shows the problem.
+
+        A new frame cannot be relied on for this, since none is rendered while Redis or the database is down.
+        """
         last_sent: tuple[str, ...] = ()
         while True:
             await asyncio.sleep(SELF_CHECK_SECONDS)

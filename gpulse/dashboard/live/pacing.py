@@ -1,4 +1,7 @@
-"""Limits how often live pages are rendered, based on what their last rendering cost."""
+"""Limits how often live pages are rendered, based on what their last rendering cost.
+
+Pages are rendered in two lanes, each a thread with its own CPU budget: one for fast pages and one for slow pages.
+"""
 
 import math
 import time

@@ -12,7 +12,11 @@ from gpulse.dashboard.presenter import Presenter
 
 
 def of_node_page(fleet: Presenter, name: str) -> object:
-    """Return the version of a node's page. What probes add to a memory breakdown shows with the next report."""
+    """Return the version of a node's page.
+
+    The version does not cover probe results, so what they add to a memory breakdown appears only when the node's next
+    report changes the version.
+    """
     if (node := fleet.nodes.get(name)) is None:
         return None
     engines = [(engine.row_version, fleet.engine_name(engine)) for engine in fleet.engines_on(node)]

@@ -1,7 +1,9 @@
 """Carries out each form submission once, however often a double click or a reload sends it.
 
-Django masks the CSRF token anew for every page that it renders, and `static/drafts.js` adds an id for every visit to a
-page. Two requests with the same fields therefore come from one visit, and a form needs nothing else to be covered.
+A repeat is a request from the same user to the same URL with exactly the same fields. Filling in the form again on
+purpose does not count as one, because two hidden fields change: Django masks the CSRF token anew for every page that it
+renders, and `static/drafts.js` adds an id for every visit to a page. So a new form is deduplicated without any code or
+field of its own, as long as it has the usual CSRF token.
 """
 
 import base64
@@ -33,7 +35,8 @@ from gpulse.dashboard.submissions.requests import is_connection_test, is_form_po
 
 logger = logging.getLogger(__name__)
 
-# A browser shows only the response to a double click's second request, so that response must show a new secret too.
+# How long a repeat gets a copy of the first response. After a double click the browser shows only the second response,
+# so that one too must show any token or password that the form created.
 REPLAY_PERIOD = timedelta(minutes=1)
 RETENTION = timedelta(days=90)
 MAX_WAIT_SECONDS = 30
@@ -57,8 +60,8 @@ class _SubmissionKey:
 class DeduplicationMiddleware:
     """Processes the first copy of a submission, and replays its response to each repeat.
 
-    It runs outside the audit and messages middleware, so a repeat adds no audit entry and shows the first copy's
-    message.
+    This middleware wraps the audit and messages middleware, and a repeat never reaches them. So a repeat adds no audit
+    entry, and shows the first copy's message.
     """
 
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponseBase]) -> None:
@@ -106,7 +109,8 @@ def _identify(request: HttpRequest) -> _SubmissionKey | None:
         return None
     if (principal := principal_of(request)) is None or principal.via == Via.TOKEN:
         return None
-    # A script may send the cookie's unmasked token, which is the same in each of its requests.
+    # Skip requests without a masked CSRF token. A script may send the cookie's unmasked token, which is the same in
+    # each of its requests, so its deliberate repeats would look like double clicks.
     if len(request.POST.get("csrfmiddlewaretoken", "")) != CSRF_TOKEN_LENGTH or is_connection_test(request.POST):
         return None
     files = hashlib.sha256()

@@ -1,7 +1,8 @@
 """Leads a person back to a form that could not be carried out, usually because their sign-in had ended.
 
-The browser keeps what was typed (`static/drafts.js`), since a single sign-on proxy turns a form away before gpulse sees
-it. Nothing is sent again until the person sends it, so signing in cannot carry out a request that another site forged.
+What was typed is kept in the browser (`static/drafts.js`) and not on the server, since a single sign-on proxy may
+reject the form before gpulse sees it. The form is never sent again automatically, so signing in cannot carry out a
+request that another site forged.
 """
 
 import re
@@ -75,7 +76,10 @@ def _sign_in_and_return(request: HttpRequest) -> HttpResponse:
 
 
 def show_unsent_note(request: HttpRequest, response: HttpResponse) -> None:
-    """After a sign-in, show the note that was turned away, if the browser runs no script that could have kept it."""
+    """After a sign-in, show the text of an incident note that was refused because its author was signed out.
+
+    This is for browsers without JavaScript, where `static/drafts.js` cannot keep the text and a cookie does instead.
+    """
     if signed_note := request.COOKIES.get(_NOTE_COOKIE):
         response.delete_cookie(_NOTE_COOKIE)
         try:
@@ -93,7 +97,7 @@ def _has_csrf_token(request: HttpRequest) -> bool:
 
 
 def _add_receipt(request: HttpRequest, response: HttpResponseBase) -> None:
-    """Tell the browser that the form reached its view, so that it drops its copy."""
+    """Set a cookie that says the form reached its view, so that `static/drafts.js` discards its saved draft."""
     if re.fullmatch(r"[0-9a-f]{16}", visit := request.POST.get(_VISIT_FIELD, "")):
         response.set_cookie(_RECEIPT_COOKIE + visit, "1", _COOKIE_LIFETIME, samesite="Lax")
 

@@ -60,7 +60,11 @@ self_monitor = SelfMonitor()
 
 
 def own_problems(now: datetime) -> Iterator[str]:
-    """Yield a sentence for each of gpulse's own problems. Symptoms of an outage already named are left out."""
+    """Yield a sentence for each of gpulse's own problems.
+
+    If the database has an outage or Redis is unreachable, only the outages are yielded, since the other problems
+    (overload, late reports and stalled evaluation) would be their symptoms.
+    """
     outage, evaluated_at, ingested_at = _disk_outage(), None, None
     try:
         evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)

@@ -23,7 +23,7 @@ Action = Callable[[HttpRequest, Incident, str], object]
 @require_http_methods(["GET", "POST"])
 def act(request: HttpRequest, id: int, action: Action, anchor: str = "") -> HttpResponse:
     """Run `action` on the incident, and redirect to its page with any error as a message."""
-    if request.method == "GET":  # a new sign-in redirects here
+    if request.method == "GET":  # someone who had to sign in again is redirected here with a GET
         return redirect(reverse("incident", args=[id]) + anchor)
     actor = require(request, Role.OPERATOR).name
     try:

@@ -113,7 +113,11 @@ def _count_major(incidents: list[Incident]) -> int:
 
 
 def _urgency(group: IncidentGroup) -> tuple[bool, int, bool, int]:
-    """Return a sort key: ongoing first, then by severity, then unhandled first, then by incidents inhibited."""
+    """Return a sort key for a group of incidents.
+
+    Ongoing groups come first. Ties go to the worse severity, then to a group that is neither acknowledged nor silenced,
+    then to the group with more inhibited incidents.
+    """
     is_handled = bool(group.incident.acknowledged_at or group.incident.silenced_until)
     return group.is_over, -SEVERITY_RANKS[group.severity], is_handled, -len(group.children)
 

@@ -87,7 +87,8 @@ def _done(request: HttpRequest, message: str, matcher: Matcher | None = None) ->
     messages.success(request, message)
     for warning in warnings_for(matcher) if matcher else []:
         messages.warning(request, warning)
-    return redirect(reverse("silences") + "#")  # or the browser would keep the form's anchor, below the message
+    # End the URL with `#`, or the browser would keep the form's anchor and scroll past the message.
+    return redirect(reverse("silences") + "#")
 
 
 def _version_of(window: MaintenanceWindow) -> str:

@@ -75,7 +75,8 @@ def _check_agent_user(client: redis.Redis, url: str | None) -> CheckResult:
     if url is None:
         return ok("agent user", "GPULSE_AGENT_BROKER_URL is not set, so agents push by HTTP(S)")
     user, allowed, may_send = unquote(urlsplit(url).username or "default"), [], None
-    with contextlib.suppress(redis.ResponseError):  # Redis 6, a managed one, or no such user
+    # Skipped on Redis 6, on a managed Redis that refuses the command, or if the user does not exist.
+    with contextlib.suppress(redis.ResponseError):
         allowed = [command for command in _FORBIDDEN_COMMANDS if _is_allowed(client, user, command)]
         may_send = _is_allowed(client, user, f"LPUSH {REPORT_QUEUE} x")
     if allowed:

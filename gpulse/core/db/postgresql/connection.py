@@ -22,10 +22,11 @@ from gpulse.core.db import query_deadlines
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# A pid alone could name another session after a failover. A pooler also gives its clients a made-up one.
+# A session is identified by its pid and start time, since after a failover the pid alone could name another session.
+# The pid is read by a query, because a connection pooler gives its clients a made-up one.
 _OWN_SESSION = "SELECT pid, backend_start FROM pg_stat_activity WHERE pid = pg_backend_pid()"
 _OF_SESSION = "FROM pg_stat_activity WHERE pid = %s AND backend_start = %s"
-# A session that has only just finished may have its response on the way.
+# A session that finished its query within the last second also counts as working: its response may be on the way.
 _IS_WORKING = f"""
 SELECT 1 {_OF_SESSION} AND (
     state IN ('active', 'disabled') AND wait_event_type IS DISTINCT FROM 'Client'
@@ -33,7 +34,7 @@ SELECT 1 {_OF_SESSION} AND (
 )
 """
 _TERMINATE = f"SELECT pg_terminate_backend(pid) {_OF_SESSION}"
-# libpq gives no SQLSTATE for a refused connection.
+# Matched against the error's text, because libpq gives no SQLSTATE for a refused connection.
 _NO_FREE_SLOT = re.compile("too many (clients|connections)|connection slots|max_client_conn")
 
 
@@ -110,6 +111,7 @@ class DeadlineConnection(psycopg.Connection[Any]):
     def _terminate_abandoned(self) -> None:
         """Terminate the sessions that this process gave up on, which frees their advisory locks and row locks."""
         for session in list(_abandoned):
-            with suppress(psycopg.errors.InsufficientPrivilege):  # then the server's idle timeouts end it
+            # Without the privilege, the server's idle timeouts end the session.
+            with suppress(psycopg.errors.InsufficientPrivilege):
                 self.execute(_TERMINATE, [session.pid, session.started_at])
             _abandoned.discard(session)

@@ -51,7 +51,7 @@ def _chart(cost: CostReport) -> dict[str, object]:
 def page(request: HttpRequest) -> HttpResponse:
     form = CostRangeForm(request.GET)
     values = form.filled_values()
-    if "start" in values and "end" in values:  # as in a link to zoomed charts
+    if "start" in values and "end" in values:  # explicit times, as in a link to zoomed charts, override a named range
         values.pop("range", None)
     query = form.validated(CostQuery, values) or CostQuery()
     try:
