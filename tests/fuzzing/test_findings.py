@@ -1,4 +1,4 @@
-"""The right answers to what fuzzing has found. The inputs in `fuzz/found/` are also tried whole."""
+"""The right answers to what fuzzing has found. The inputs in `tools/fuzz/found/` are also tried whole."""
 
 import gzip
 
