@@ -49,7 +49,7 @@ def test_endpoints_that_hang_hold_up_no_other(cleanup, hang):
 
 
 def test_results_wait_out_a_database_outage_and_are_stored_once(cleanup, monkeypatch):
-    outage, save = [OperationalError("the server closed the connection")], record.rows.save
+    outage, save = [OperationalError("the server closed the connection")], record.replica_cache.save
 
     def failing_at_its_end(*arguments):
         save(*arguments)
@@ -57,7 +57,7 @@ def test_results_wait_out_a_database_outage_and_are_stored_once(cleanup, monkeyp
             raise outage.pop()
 
     watch("chat", cleanup(ScriptedServer()), 3)
-    monkeypatch.setattr(record.rows, "save", failing_at_its_end)
+    monkeypatch.setattr(record.replica_cache, "save", failing_at_its_end)
     run(schedule.claim_checks).result(60)
     assert not outage and all(one.checked_at for one in seen("chat")) and Sample.objects.count() == 3
 
