@@ -21,7 +21,10 @@ _RAW_BODY = {"requestBody": {"content": {"text/csv": {"schema": {"type": "string
 
 @router.post("/imported-history/{path:name}", response=HistoryImportOut, openapi_extra=_RAW_BODY)
 def import_history(request: HttpRequest, name: str, metric: str | None = None) -> HistoryImportOut:
-    """Import load history. The body is CSV, JSON points, or the response to a Prometheus range query for `metric`."""
+    """Import an endpoint's past traffic.
+
+    The body is CSV, JSON points, or the response to a Prometheus range query, whose values are stored as `metric`.
+    """
     require(request, Role.ADMIN)
     try:
         history = parse_history(request.body, metric)

@@ -32,7 +32,7 @@ class MonitoringGaps(RootModel[list[tuple[datetime, datetime]]]):
         return end - start - self.unwatched(start, end)
 
     def back_from(self, end: datetime, watched: timedelta) -> datetime:
-        """Return the time from which the period up to `end` holds `watched` of monitored time, skipping the gaps."""
+        """Count the duration `watched` back from `end`, skipping gaps in monitoring, and return that time."""
         start = end - watched
         for first, last in reversed(self.root):
             if first < end and last > start:

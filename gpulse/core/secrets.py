@@ -42,7 +42,7 @@ def check_secret_key() -> None:
 
 
 def adopt_secret_key() -> None:
-    """Record the current secret key as the database's key."""
+    """Store a known text encrypted with the current secret key, so that a later start can detect another key."""
     Setting.objects.update_or_create(name=KEY_CHECK, defaults={"value": encrypt(KEY_CHECK)})
 
 

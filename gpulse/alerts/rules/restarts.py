@@ -1,4 +1,8 @@
-"""The rules about an engine's exit: `oom-restart` (out of memory), `crash-loop` (it recurs) and `engine-restart`."""
+"""The rules about an engine's exit.
+
+`oom-restart` is for an engine that ran out of memory, `crash-loop` for one that keeps exiting, and `engine-restart` for
+any other exit.
+"""
 
 from dataclasses import replace
 

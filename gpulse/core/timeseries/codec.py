@@ -95,7 +95,7 @@ class Table:
 
 
 def _fullest_columns(tables: Sequence[Table], names: list[str], length: int) -> list[str]:
-    """Return as many column names as fit in a block, preferring the columns with the most known cells."""
+    """Return as many column names as one stored block can hold, preferring those with the fewest missing values."""
     room = MAX_HEADER_BYTES - 100
     if len(names) * length <= MAX_CELLS and len(json.dumps(names)) <= room:
         return names

@@ -49,7 +49,7 @@ def predict(scenario: LaunchScenario) -> FitPrediction:
 
 
 def uncertainties_of(scenario: LaunchScenario) -> list[str]:
-    """Return the reasons why this scenario cannot be predicted reliably."""
+    """Return the reasons why the memory use of this model, launch and GPUs cannot be predicted reliably."""
     shape, settings = scenario.shape, scenario.settings
     found = [
         *shape.uncertainties,
