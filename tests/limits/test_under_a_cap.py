@@ -94,7 +94,7 @@ from gpulse.bench.datasets import read_dataset
 from gpulse.clients.platforms.kubernetes.kubeconfig import from_kubeconfig
 from gpulse.core.backup.archive import verify
 from gpulse.diagnosis.logs.decoding import decode
-from gpulse.clients.named_files import read_ca
+from gpulse.clients.credential_files import read_ca
 
 endless, now = Path("/dev/zero"), datetime.now(UTC)
 for read in (
