@@ -6,6 +6,7 @@ import { morph } from "./morph.js";
 
 const STALE_MS = 10_000; // the evaluation loop normally runs every second
 const SOCKET_TIMEOUT_MS = 25_000; // a working socket sends at least every 10 s, even when nothing is evaluated
+const CLICK_MS = 500; // how long after a press the page holds still, so that no row moves under the click
 const content = document.getElementById("live");
 const indicator = document.getElementById("connection");
 const banner = document.getElementById("stale");
@@ -14,6 +15,8 @@ let clockOffsetMs = Number(content.dataset.nowMs) - Date.now(); // ages are meas
 let evaluatedMs = Number(content.dataset.evaluatedMs);
 let paceMs = Number(content.dataset.paceMs); // how much longer a page that is costly to render waits for a frame
 let lastFrameMs = Date.now();
+let pressedMs = -Infinity;
+const waitingFrames = [];
 let socket = null;
 let failures = 0;
 let isSignedOut = false;
@@ -24,7 +27,10 @@ function connect() {
   url.searchParams.set("page", location.pathname + location.search);
   socket = new WebSocket(url);
   lastFrameMs = Date.now();
-  socket.onmessage = (event) => show(JSON.parse(event.data));
+  socket.onmessage = (event) => {
+    waitingFrames.push(JSON.parse(event.data));
+    showWaitingFrames();
+  };
   socket.onclose = reconnect;
 }
 
@@ -38,6 +44,12 @@ async function reconnect() {
   // A refused socket gives no reason, so ask the API. A single sign-on proxy may redirect instead of refusing.
   const isRefusal = (response) => response.type === "opaqueredirect" || [401, 403].includes(response.status);
   isSignedOut = await fetch("/api/v1/me", { redirect: "manual" }).then(isRefusal, () => false);
+}
+
+function showWaitingFrames() {
+  const waitMs = pressedMs + CLICK_MS - performance.now();
+  if (waitMs > 0) setTimeout(showWaitingFrames, waitMs);
+  else waitingFrames.splice(0).forEach(show);
 }
 
 function show(frame) {
@@ -90,6 +102,7 @@ function tick() {
   banner.hidden = !banner.textContent;
 }
 
+content.addEventListener("pointerdown", () => (pressedMs = performance.now()));
 connect();
 drawGrid();
 drawCharts();

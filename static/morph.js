@@ -32,8 +32,9 @@ function morphNode(node, wanted) {
     return;
   }
   if (node.matches("[data-keep], [data-copy]") && node.cloneNode().isEqualNode(wanted.cloneNode())) return;
-  // A button that now does something else must not inherit a click that was meant for the old one.
-  if (node.getAttribute("formaction") !== wanted.getAttribute("formaction")) return node.replaceWith(wanted);
+  // A button or link that now leads somewhere else must not inherit a click that was meant for the old one.
+  const leadsElsewhere = ["formaction", "href"].some((name) => node.getAttribute(name) !== wanted.getAttribute(name));
+  if (leadsElsewhere) return node.replaceWith(wanted);
   for (const name of node.getAttributeNames()) {
     if (name !== "open" && name !== "tabindex" && !wanted.hasAttribute(name)) node.removeAttribute(name);
   }

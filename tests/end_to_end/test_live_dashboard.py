@@ -1,7 +1,9 @@
 """From a reading in NVML to a figure in Chromium, through real processes."""
 
+import json
 import re
 import signal
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -74,3 +76,27 @@ def test_separate_roles_share_the_work_and_the_page_says_when_they_stop(gpulse, 
 
         beat.terminate()
         expect(page.get_by_role("alert")).to_contain_text("not evaluating the fleet")
+
+
+def test_a_click_goes_to_the_link_that_was_pressed_although_a_row_arrives_above_it(gpulse):
+    def frame(*names):
+        rows = "".join(f'<p><a href="/search?q={name}">{name}</a></p>' for name in names)
+        now_ms = time.time() * 1000
+        return json.dumps({"now_ms": now_ms, "evaluated_ms": now_ms, "pace_ms": 0, "title": "Rows", "html": rows})
+
+    def connect(socket):
+        sockets.append(socket)
+        socket.send(frame("older"))
+
+    gpulse.serve("up", "--no-agent")
+    sockets = []
+    with signed_in_page(gpulse) as page:
+        page.route_web_socket(re.compile("/ws/live"), connect)
+        page.reload()
+        page.get_by_role("link", name="older").hover()
+        page.evaluate("performance.now = () => 1")  # however busy the machine is, the click takes no time
+        page.mouse.down()
+        sockets[-1].send(frame("newer", "older"))
+        page.wait_for_timeout(200)
+        page.mouse.up()
+        expect(page).to_have_url("/search?q=older")
