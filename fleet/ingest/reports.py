@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
-from itertools import chain
 
 from django.db import transaction
 from pydantic import ValidationError
@@ -24,7 +23,6 @@ from gpulse.common.errors import describe_validation_error
 from gpulse.core import heartbeats
 from gpulse.core.clock_steps import stored_now
 from gpulse.core.db import bulk
-from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 from gpulse.core.secrets import decrypt
 from gpulse.core.timeseries import store
 from gpulse.protocol.envelope import MAX_ENVELOPE_BYTES, MAX_REPORT_BYTES, Envelope
@@ -46,7 +44,6 @@ _CHANGED_FIELDS = [
     "contested_gpus",
 ]
 _RATE_LIMITER = NodeRateLimiter()
-_USUAL_BATCH = 100  # beyond this many reports, a batch is a backlog and must yield to the probes
 # What an event and a launch cost against the node's rate limit, where a plain report costs 1.
 _EVENT_COST = 0.1
 _LAUNCH_COST = 2
@@ -101,7 +98,7 @@ def ingest(
         now = stored_now(now)
         nodes = {node.name: node for node in rows}
         changed, samples, events, cloned = {}, [], [], set()
-        for envelope in chain(envelopes[:_USUAL_BATCH], yielding_to_outbound(envelopes[_USUAL_BATCH:])):
+        for envelope in envelopes:
             try:
                 node = _signer(envelope, nodes)
                 report = _read(envelope, node, now)

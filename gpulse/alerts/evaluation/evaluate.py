@@ -28,7 +28,6 @@ from gpulse.alerts.rules.restarts import CrashLoop
 from gpulse.alerts.settings import AlertSettings
 from gpulse.core.heartbeats import EVALUATION, MAX_PAUSE
 from gpulse.core.models import Heartbeat
-from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 
 logger = logging.getLogger(__name__)
 Verdicts = list[tuple[Rule, Mapping[str, RuleVerdict]]]
@@ -54,7 +53,7 @@ def evaluate(now: datetime, *, everything: bool = False) -> None:
     newest_events = dict(recent.values_list("node_id").annotate(Max("pk")))
     schedule.note(snapshot, settings, heartbeats, newest_events)
     endpoints = schedule.due_endpoints(snapshot, most)
-    statuses = {view.row.pk: refresh_states(view, now) for view in yielding_to_outbound(endpoints)}
+    statuses = {view.row.pk: refresh_states(view, now) for view in endpoints}
     part = schedule.due_part(snapshot, endpoints, most)
     scope = EvaluationScope(part)
 
@@ -75,9 +74,7 @@ def evaluate(now: datetime, *, everything: bool = False) -> None:
 
 def _run_rules(context: RuleContext, scope: EvaluationScope) -> ActiveSubjects:
     verdicts: Verdicts = []
-    for rule in yielding_to_outbound(
-        [rule for rule in RULES if rule.name != MASS_OUTAGE]
-    ):  # `notify` evaluates mass-outage
+    for rule in [rule for rule in RULES if rule.name != MASS_OUTAGE]:  # `notify` evaluates mass-outage
         try:
             verdicts.append((rule, rule.evaluate(context)))
         except Exception:
@@ -100,7 +97,7 @@ def _commit(verdicts: Verdicts, context: RuleContext, scope: EvaluationScope, ac
     try:
         with transaction.atomic():
             incidents = IncidentReconciler(context, scope.covers)
-            for rule, found in yielding_to_outbound(verdicts):
+            for rule, found in verdicts:
                 incidents.reconcile(rule, found)
             notify(incidents, context)
             context.rule_state.store({rule.name for rule, _ in verdicts})

@@ -17,7 +17,6 @@ from gpulse.alerts.evaluation.report_fingerprint import ReportFingerprint, finge
 from gpulse.alerts.evaluation.scope import SubjectOwner
 from gpulse.alerts.settings import AlertSettings
 from gpulse.core.models import Heartbeat
-from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 
 # The longest time between two evaluations of a quiet node, a quiet endpoint, and one with an open or pending alert.
 QUIET_NODE_SECONDS = 120
@@ -83,7 +82,7 @@ class EvaluationSchedule:
             if engine.ended_at and snapshot.now - engine.ended_at < settings.stable_after:
                 ended.add(engine.node_id)
         changed = []
-        for node in yielding_to_outbound(snapshot.nodes):
+        for node in snapshot.nodes:
             entry = self._nodes.get(node.id) or self._nodes.setdefault(node.id, _NodeEntry())
             has_changed = entry.row is not node and _read_report(entry, node)
             is_silent = None if self._now <= entry.live_until else _has_missed_reports(node, heartbeats)

@@ -15,7 +15,6 @@ from endpoints.snapshot import EndpointView, FleetSnapshot, load_snapshot
 from fleet import history as node_history
 from gpulse.alerts.models import Incident
 from gpulse.core.db.locks import exclusive
-from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 from gpulse.core.timeseries.query import History, HistoryLine, HistoryMark
 from gpulse.core.timeseries.store import to_ms
 
@@ -138,7 +137,7 @@ def _copy(incident: Incident, snapshot: FleetSnapshot) -> History:
     # Keep the lines of the earlier copy, since their replica, endpoint or history may have been removed since.
     lines = {(line.metric, line.subject): line for line in earlier.lines}
     subjects = Counter(metric for metric, _ in lines)
-    for line in yielding_to_outbound(_read(incident, snapshot, start, end)):
+    for line in _read(incident, snapshot, start, end):
         key = (line.metric, line.subject)
         if line.metric not in _CHARTED_METRICS or all(value is None for value in line.values):
             continue

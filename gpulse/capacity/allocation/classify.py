@@ -13,7 +13,6 @@ from gpulse.capacity.allocation.schedulers import PodAllocations
 from gpulse.capacity.allocation.types import ClassifiedGpu, GpuSlot, GpuUse, dominant_use
 from gpulse.common.durations import describe_duration
 from gpulse.common.sizes import describe_size
-from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 
 IDLE_AFTER = timedelta(minutes=10)
 _MAX_NAMED_HOLDERS = 4
@@ -23,9 +22,7 @@ def classify_gpus(snapshot: FleetSnapshot, idle_after: timedelta = IDLE_AFTER) -
     """Classify every GPU of every node that is not retired, in a fixed number of queries."""
     finder, pods, faults = HolderFinder(snapshot, idle_after), PodAllocations(snapshot), HardwareFaults()
     return [
-        classified
-        for node in yielding_to_outbound(snapshot.nodes)
-        for classified in _classify_node(node, snapshot.now, finder, pods, faults)
+        classified for node in snapshot.nodes for classified in _classify_node(node, snapshot.now, finder, pods, faults)
     ]
 
 

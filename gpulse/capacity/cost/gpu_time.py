@@ -20,7 +20,6 @@ from fleet.models import Gpu
 from gpulse.capacity.allocation.classify import classify_gpus
 from gpulse.capacity.allocation.types import ClassifiedGpu, GpuHolder, GpuUse
 from gpulse.core.models import Block, Sample
-from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 from gpulse.core.timeseries import blocks, points, store
 from gpulse.core.timeseries.store import to_ms
 from gpulse.core.timeseries.units import AT, DAY_MS, PEAK, RAW, WINDOW_MS
@@ -90,7 +89,7 @@ def record(snapshot: FleetSnapshot, every_seconds: int = EVERY_SECONDS) -> None:
     if now_ms - since_ms > (every_seconds - EVERY_SECONDS + MAX_GAP_SECONDS) * 1000:
         since_ms, totals = now_ms, totals if since_ms >= window_ms else {}
     held: dict[Holding, float] = defaultdict(float)
-    for classified in yielding_to_outbound(classify_gpus(snapshot)):
+    for classified in classify_gpus(snapshot):
         for holding, share in _shares(classified):
             held[holding] += share
     held |= dict.fromkeys({Holding(), *(Holding(endpoint=holding.endpoint) for holding in held)}, 1)

@@ -13,7 +13,6 @@ from django.db import Error as DatabaseError
 from django.db import InterfaceError, OperationalError, connection
 
 from gpulse.core.db import outages
-from gpulse.core.runtime import outbound_priority
 
 logger = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -33,7 +32,7 @@ def submit(work: Coroutine[Any, Any, None]) -> Future[None]:
     global _loop
     with _loop_lock:
         if _loop is None:
-            _loop = asyncio.SelectorEventLoop(outbound_priority.create_outbound_selector())
+            _loop = asyncio.new_event_loop()
             _loop.set_default_executor(ThreadPoolExecutor(_RESOLVER_THREADS, thread_name_prefix="resolver"))
             threading.Thread(target=_loop.run_forever, name="outbound", daemon=True).start()
     future = asyncio.run_coroutine_threadsafe(work, _loop)

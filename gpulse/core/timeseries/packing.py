@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from gpulse.core.db import bulk
 from gpulse.core.models import Block, Counter, Sample
-from gpulse.core.runtime.outbound_priority import yielding_to_outbound
 from gpulse.core.timeseries import blocks, points, totals
 from gpulse.core.timeseries.blocks import Data, Key
 from gpulse.core.timeseries.codec import MAX_ROWS, Table
@@ -70,7 +69,7 @@ def _pack(series: list[str], until_ms: int) -> None:
     packed = blocks.load(RAW, (near for key in fresh for near in adjacent_windows(key)))
     raw: list[Block] = []
     summaries: dict[Key, Table] = {}
-    for key, found in yielding_to_outbound(fresh.items()):
+    for key, found in fresh.items():
         packed_before = packed_identities(key, packed)  # of two copies of a point, the one stored first is kept
         if (new := points.table_of(point for point in found if point[1:3] not in packed_before)).length:
             table = Table.joined([blocks.read(packed[key]), new]) if key in packed else new
@@ -114,7 +113,7 @@ def _roll_up(summaries: Mapping[Key, Table], packed: Mapping[Key, Data]) -> tupl
     }
     update, expired = RollupUpdate([*summaries, *fleet_windows]), set()
     changes: dict[int, NDArray[np.int64]] = defaultdict(lambda: np.zeros(len(totals.COLUMNS), np.int64))
-    for day, starts in yielding_to_outbound(by_day(summaries).items()):
+    for day, starts in by_day(summaries).items():
         series, stored = day[0], update.stored(day)
         times = stored.integers(AT)
         expired |= {(series, at) for at in set(starts).intersection(times.tolist()) if (series, at) not in packed}
