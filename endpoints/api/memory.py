@@ -1,6 +1,6 @@
 """The API routes about GPU memory: launch predictions, memory breakdowns, restart checks and orphaned workers."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from asgiref.sync import async_to_sync
 from django.http import HttpRequest
@@ -21,7 +21,7 @@ from gpulse.diagnosis.memory.config import parse_config, read_shape
 from gpulse.diagnosis.memory.fit import FitVerdict
 from gpulse.diagnosis.memory.fit_request import checked_version, predict_fit
 from gpulse.diagnosis.memory.gpus import GpuDevice, GpuSpecError, named_devices, parse_size, sized_device
-from gpulse.diagnosis.memory.restart_check import check_restart
+from gpulse.diagnosis.memory.restart_check import RestartCheck, check_restart
 from gpulse.diagnosis.memory.results import FitOut, MemoryOut, memory_out
 from gpulse.diagnosis.memory.settings import NEWEST_VLLM
 from gpulse.diagnosis.memory.shape import ModelShape, ShapeError
@@ -145,10 +145,19 @@ class OrphanOut(BaseModel):
     memory_used_bytes: int | None
 
 
-def _check_engine(engine: EngineMemory, version: str | None) -> RestartCheckOut:
-    tenant, reconstruction = engine.occupant.tenant, engine.breakdown.reconstruction
-    knows_settings = tenant.settings_known or reconstruction.record.launch.utilization is not None
-    check = check_restart(reconstruction, version, knows_settings=knows_settings)
+class CheckedEngine(NamedTuple):
+    engine: EngineMemory
+    check: RestartCheck
+
+
+def _check_engine(engine: EngineMemory, version: str | None) -> CheckedEngine:
+    reconstruction = engine.reconstruction
+    knows_settings = engine.occupant.tenant.settings_known or reconstruction.record.launch.utilization is not None
+    return CheckedEngine(engine, check_restart(reconstruction, version, knows_settings=knows_settings))
+
+
+def describe_check(checked: CheckedEngine) -> RestartCheckOut:
+    (engine, check), tenant = checked, checked.engine.occupant.tenant
     safe_utilization = check.advice.flags.get(UTILIZATION) if check.advice else None
     return RestartCheckOut(
         name=tenant.name,
@@ -162,19 +171,19 @@ def _check_engine(engine: EngineMemory, version: str | None) -> RestartCheckOut:
         fix=check.advice.text if check.advice else None,
         change=(check.advice.change(engine.config_format, tenant.engine) if check.advice else None) or None,
         safe_utilization=safe_utilization if isinstance(safe_utilization, float) else None,
-        kv_tokens=reconstruction.reported_tokens,
+        kv_tokens=engine.reconstruction.reported_tokens,
         kv_tokens_after=check.kv_tokens,
     )
 
 
-def check_restarts(snapshot: FleetSnapshot, version_text: str) -> list[tuple[RestartCheckOut, EngineMemory]]:
+def check_restarts(snapshot: FleetSnapshot, version_text: str) -> list[CheckedEngine]:
     """Check whether each running engine would start again, worst first. `version_text` names a vLLM upgrade."""
     try:
         version = checked_version(version_text) or (NEWEST_VLLM if version_text.strip() else None)
     except LaunchError as error:
         raise InputError(str(error)) from None
-    checks = [(_check_engine(engine, version), engine) for engine in FleetMemory(snapshot).engines]
-    return sorted(checks, key=lambda pair: (_WORST_FIRST.index(pair[0].verdict), pair[0].name))
+    checks = [_check_engine(engine, version) for engine in FleetMemory(snapshot).engines]
+    return sorted(checks, key=lambda row: (_WORST_FIRST.index(row.check.verdict), row.engine.occupant.tenant.name))
 
 
 def find_orphans(snapshot: FleetSnapshot) -> list[OrphanOut]:
@@ -191,7 +200,7 @@ def find_orphans(snapshot: FleetSnapshot) -> list[OrphanOut]:
 @router.get("/restart-check", response=Page[RestartCheckOut])
 def list_comebacks(request: HttpRequest, pagination: Query[Pagination], version: str = "") -> Page[RestartCheckOut]:
     """List each running engine's restart check, failures first. `version` is a vLLM release to upgrade to."""
-    return pagination.of(check_restarts(load_snapshot(timezone.now()), version), lambda pair: pair[0])
+    return pagination.of(check_restarts(load_snapshot(timezone.now()), version), describe_check)
 
 
 @router.get("/orphans", response=Page[OrphanOut])

@@ -4,23 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from endpoints.memory.gpu_occupancy import Occupant, occupants
+from endpoints.memory.gpu_occupancy import Occupant, occupants, occupants_among
 from endpoints.snapshot import FleetSnapshot, ReplicaView
 from fleet.memory_pools import MemoryPool, pools_of
 from fleet.models import Gpu, Node
 from gpulse.clients.metrics import Metrics
-from gpulse.common.versioned_cache import VersionedCache
 from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.diagnosis.launch import UTILIZATION, Launch
-from gpulse.diagnosis.memory.breakdown import MemoryBreakdown, RankBreakdown, build_breakdown
+from gpulse.diagnosis.memory.breakdown import MemoryBreakdown, RankBreakdown, break_down
 from gpulse.diagnosis.memory.breakdown_items import BreakdownItem, fill_to_gpu_total
 from gpulse.diagnosis.memory.config import parse_config, read_shape
 from gpulse.diagnosis.memory.evidence import AssignedGpu, LaunchEvidence
+from gpulse.diagnosis.memory.reconstruction import Reconstruction, reconstruct
 from gpulse.diagnosis.memory.shape import ModelShape, ShapeError
 from gpulse.diagnosis.memory.startup_log import ParsedStartupLog, position_of_title, read_log
 
 _GPU_LEVEL_KINDS = ("driver-reserved", "other-process", "unattributed", "stranded", "unused")
-_BREAKDOWNS = VersionedCache(200)
 
 
 @dataclass(frozen=True)
@@ -43,15 +42,13 @@ class EngineMemory:
     def config_format(self) -> ConfigFormat:
         return (self.occupant.replica.endpoint.config_format if self.occupant.replica else None) or ConfigFormat.FLAGS
 
-    @property
-    def breakdown(self) -> MemoryBreakdown:
-        return self._evidence_and_breakdown[1]
+    @cached_property
+    def reconstruction(self) -> Reconstruction:
+        return reconstruct(self._evidence())
 
     @cached_property
-    def _evidence_and_breakdown(self) -> tuple[LaunchEvidence, MemoryBreakdown]:
-        """Build the breakdown, or reuse the last one: most reports and health checks leave the evidence unchanged."""
-        evidence = self._evidence()
-        return _BREAKDOWNS.get(self.occupant.subject, evidence, lambda: (evidence, build_breakdown(evidence)))
+    def breakdown(self) -> MemoryBreakdown:
+        return break_down(self.reconstruction)
 
     def _evidence(self) -> LaunchEvidence:
         tenant, engine, metrics = self.occupant.tenant, self.occupant.engine, self.occupant.metrics
@@ -78,12 +75,8 @@ class EngineMemory:
 
     def rank_on(self, pool: MemoryPool) -> RankBreakdown | None:
         """Return the breakdown of the engine's rank in this pool, if it has one there."""
-        assigned_gpus, name = self._evidence_and_breakdown[0].gpus, pool.name
-        devices = [
-            assigned.device
-            for assigned, own_pool in zip(assigned_gpus, self.pools, strict=True)
-            if own_pool.name == name
-        ]
+        pairs, name = zip(self.assigned_gpus, self.pools, strict=True), pool.name
+        devices = [assigned.device for assigned, own_pool in pairs if own_pool.name == name]
         return next((rank for rank in self.breakdown.ranks if devices and rank.device is devices[0]), None)
 
     def _assigned_gpu(self, pool: MemoryPool) -> AssignedGpu:
@@ -107,7 +100,7 @@ def _with_metrics(launch: Launch, fraction: float | None, metrics: Metrics | Non
     return launch.changed({name: value for name, value in known.items() if value is not None})
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def _shape(config_json: str, file_bytes: int | None) -> ModelShape | None:
     try:
         return read_shape(parse_config(config_json), file_bytes)
@@ -133,6 +126,10 @@ class FleetMemory:
         """Return the engines of the whole fleet, oldest first."""
         return self._gather(self._fleet.nodes, occupants(self._fleet))
 
+    @cached_property
+    def _replicas_by_engine(self) -> Mapping[int, ReplicaView]:
+        return self._fleet.replicas_by_engine()
+
     def engine_names(self, node: Node) -> Mapping[str, str]:
         self.engines_of(node)
         return self._names[node.pk]
@@ -142,8 +139,9 @@ class FleetMemory:
             # Under Ray Serve, an engine's process and the GPUs that it holds may be on different nodes of its replica.
             replicas = self._fleet.replicas_on(node)
             nodes = [node, *(other for replica in replicas if replica.has_detached_workers for other in replica.nodes)]
-            views = [replace(replica.endpoint, replicas=[replica]) for replica in replicas]
-            self._gather([node], occupants(self._fleet.subset(nodes=nodes, endpoints=views)))
+            node_ids = {other.pk for other in nodes}
+            engines = [engine for engine in self._fleet.engines if engine.node_id in node_ids]
+            self._gather([node], occupants_among(engines, replicas, self._replicas_by_engine))
         return self._by_node[node.pk]
 
     def engines_on(self, gpu: Gpu) -> list[EngineMemory]:

@@ -1,7 +1,7 @@
 """Joins each GPU's readings with the engines on it and their settings, for `gpulse.diagnosis.mismatch`."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from endpoints.snapshot import FleetSnapshot, ReplicaView
@@ -58,14 +58,20 @@ def replica_subject(replica: ReplicaView) -> str:
 
 def occupants(fleet: FleetSnapshot) -> list[Occupant]:
     """Return the running engines, oldest first, and then the replicas that no agent has seen."""
-    replicas = fleet.replicas_by_engine()
+    return occupants_among(fleet.engines, fleet.replicas, fleet.replicas_by_engine())
+
+
+def occupants_among(
+    engines: Iterable[Engine], replicas: Iterable[ReplicaView], owners: Mapping[int, ReplicaView]
+) -> list[Occupant]:
+    """Return the occupants among these engines and replicas. `owners` gives each engine's replica, by engine id."""
     found = []
-    for engine in fleet.engines:
+    for engine in engines:
         if engine.ended_at is None:
-            owner = replicas.get(engine.pk)
+            owner = owners.get(engine.pk)
             tenant = _tenant(engine.launch_id, owner.name if owner else describe_engine(engine.details), engine, owner)
             found.append(Occupant(engine_subject(engine.node_id, engine.slot), tenant, engine, owner))
-    for replica in fleet.replicas:
+    for replica in replicas:
         if not replica.launches and replica.named_node and replica.engine_kind:
             subject = replica_subject(replica)
             found.append(Occupant(subject, _tenant(subject, replica.name, None, replica), None, replica))

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from gpulse.diagnosis.launch import Launch
 
@@ -42,6 +43,7 @@ _KV_SIZE_FLAGS = {
 }
 
 
+@lru_cache(maxsize=256)
 def parse_version(text: str | None) -> Version | None:
     """Parse a vLLM version, or return None.
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 VersionTuple = tuple[int, ...]
 
@@ -38,6 +39,7 @@ _WITH_BLACKWELL = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
 _TARGET = re.compile(r"(sm|compute)_?(\d{1,2})(\d)([af]?)|(\d{1,2})\.(\d)([af]?)(\+ptx)?")
 
 
+@lru_cache(maxsize=1024, typed=True)
 def version_tuple(text: str | float | None) -> VersionTuple | None:
     """Parse a version or a compute capability for comparison: `2.8.0+cu128` gives (2, 8, 0)."""
     match = re.match(r"v?(\d{1,5}(?:\.\d{1,5}){0,2})", str(text).strip())

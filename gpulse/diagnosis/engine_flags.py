@@ -1,6 +1,7 @@
 """Maps flag abbreviations, aliases and other engines' flags to vLLM's flag names, which gpulse uses throughout."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 # Each engine's name for a vLLM setting. If a setting is missing from an engine's map, the engine does not have it.
 ENGINE_FLAG_NAMES: dict[str, dict[str, str]] = {
@@ -202,6 +203,7 @@ KV_CACHE_DTYPES = {
 }
 
 
+@lru_cache(maxsize=1024)
 def canonical_flag(written: str, engine: str = "vllm") -> str:
     """Return a flag's full name: `--gpu_memory_util` gives `gpu-memory-utilization`. A `.key` suffix is kept."""
     head, dot, key = written.partition(".")

@@ -1,17 +1,17 @@
 """The Restart check page: which engines would not start after a restart or upgrade, and orphaned workers."""
 
+from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.utils import timezone
 
-from endpoints.api.memory import (
-    check_restarts,
-    find_orphans,
-)
+from endpoints.api.memory import check_restarts, describe_check, find_orphans
 from endpoints.snapshot import load_snapshot
 from gpulse.common.errors import InputError
 from gpulse.diagnosis.memory.fit import FitVerdict
 from gpulse.diagnosis.memory.settings import NEWEST_VLLM
+
+_PAGE_SIZE = 100
 
 
 def page(request: HttpRequest) -> HttpResponse:
@@ -24,10 +24,13 @@ def page(request: HttpRequest) -> HttpResponse:
         "nodes_not_reporting": [node for node in snapshot.nodes if not node.is_live(snapshot.now)],
     }
     try:
-        rows = check_restarts(snapshot, version)
+        checks = check_restarts(snapshot, version)
     except InputError as error:
         return render(request, "restart_check.html", context | {"error": error}, status=400)
-    context["count"] = len(rows)
+    shown = Paginator(checks, _PAGE_SIZE).get_page(request.GET.get("page"))
+    rows = [(describe_check(checked), checked.engine) for checked in shown]
+    context |= {"page": shown, "query": request.GET}
+    context["at_risk_count"] = sum(checked.check.verdict is not FitVerdict.STARTS for checked in checks)
     context["at_risk"] = [row for row in rows if row[0].verdict is not FitVerdict.STARTS]
     context["passing"] = [row for row in rows if row[0].verdict is FitVerdict.STARTS]
     return render(request, "restart_check.html", context)

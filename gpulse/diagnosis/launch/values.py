@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 from gpulse.diagnosis.engine_flags import TGI_VARIABLES, canonical_flag, engine_flag_name
@@ -42,7 +42,11 @@ class Launch:
 
     def count(self, flag: str) -> int | None:
         """Return a flag as a whole number, where `32k` is 32,000 and `32K` is 32,768."""
-        match = _COUNT.fullmatch((self.value(flag) or "").strip())
+        if not (text := self.value(flag)):
+            return None
+        if len(text) < 20 and text.isascii() and text.isdigit():
+            return int(text)
+        match = _COUNT.fullmatch(text.strip())
         if match is None:
             return None
         whole, decimals, unit = match[1].replace("_", ""), match[2] or "", match[3]
@@ -60,7 +64,7 @@ class Launch:
             engine_flag_name(name, self.engine) or name: str(value).lower() if isinstance(value, bool) else str(value)
             for name, value in flags.items()
         }
-        return replace(self, flags={**self.flags, **renamed}, environment={**self.environment, **(environment or {})})
+        return Launch(self.model, {**self.flags, **renamed}, {**self.environment, **(environment or {})}, self.engine)
 
     @property
     def utilization(self) -> float | None:

@@ -7,7 +7,6 @@ from gpulse.common.sizes import GIB
 from gpulse.diagnosis.changes import Advice, SettingValue
 from gpulse.diagnosis.engine_flags import engine_flag_name
 from gpulse.diagnosis.launch import UTILIZATION
-from gpulse.diagnosis.memory.config_errors import startup_refusal
 from gpulse.diagnosis.memory.fit import FitPrediction, FitVerdict, predict, uncertainties_of
 from gpulse.diagnosis.memory.oom_causes import FREE_MEMORY_CHECK, WARM_UP_OOM, WEIGHTS_OOM
 from gpulse.diagnosis.memory.setting_effects import (
@@ -38,7 +37,7 @@ class SettingOption:
 
 def rank_options(prediction: FitPrediction) -> list[SettingOption]:
     """Return the settings that help, ordered by the memory that they free, followed by those that do not help."""
-    if startup_refusal(prediction.scenario) or not prediction.scenario.shape.layers:
+    if prediction.refusal or not prediction.scenario.shape.layers:
         return []
     return sorted(
         _in_order_of_cost(prediction),
@@ -70,8 +69,8 @@ def _try_setting(name: str, before: FitPrediction) -> SettingOption:
     if not all(engine_flag_name(flag, before.scenario.launch.engine) for flag in change.flags):
         return SettingOption(name, "This engine has no such setting.")
     after = predict(change.applied_to(before.scenario))
-    if failure := startup_refusal(after.scenario):
-        return SettingOption(name, failure.reason)
+    if after.refusal:
+        return SettingOption(name, after.refusal.reason)
     requests, length = load_of(before.likely)
     # Compare memory at the same load. A shorter context counts as less load only if the KV cache held no more than one
     # full-length request.
@@ -110,7 +109,7 @@ def _without_previous_value(text: str) -> str:
 
 
 def _next_step(prediction: FitPrediction) -> tuple[str, Advice] | None:
-    if failure := startup_refusal(prediction.scenario):
+    if failure := prediction.refusal:
         advice = failure.advice
         return (failure.cause, advice) if advice and (advice.flags or advice.environment) else None
     if uncertainties_of(prediction.scenario) or not prediction.scenario.shape.layers:

@@ -44,7 +44,10 @@ class MemoryBreakdown:
 
 
 def build_breakdown(evidence: LaunchEvidence) -> MemoryBreakdown:
-    reconstruction = reconstruct(evidence)
+    return break_down(reconstruct(evidence))
+
+
+def break_down(reconstruction: Reconstruction) -> MemoryBreakdown:
     ranks, parallel = reconstruction.record.ranks, reconstruction.scenario.settings.parallel
     limiting = _limiting_rank(reconstruction)
     breakdowns = [

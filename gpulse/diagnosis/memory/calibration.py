@@ -28,8 +28,9 @@ def with_implied_fraction(
     The setting does not fit if no plausible amount of working memory would explain the logged KV cache size.
     """
     settings, rank = scenario.settings, _best_known(record)
-    room = _room(record, scenario, rank, blocks)
-    if room is None or rank.gpu is None or rank.gpu.device.basis is FigureBasis.MEASURED or settings.engine != "vllm":
+    if rank.gpu is None or rank.gpu.device.basis is FigureBasis.MEASURED or settings.engine != "vllm":
+        return scenario
+    if (room := _room(record, scenario, rank, blocks)) is None:
         return scenario
     plan = _plan(scenario, rank, Calibration(_logged_scales(scenario, rank)))
     gap, working = plan.room - room, plan.non_kv_bytes - plan.weights
@@ -92,9 +93,9 @@ def _plan(scenario: LaunchScenario, rank: ObservedRank, calibration: Calibration
     The other processes now on a running engine's GPU are ignored, because they may have started after the engine.
     """
     device = rank.gpu.device if rank.gpu else PLACEHOLDER_GPU
-    if rank.gpu and rank.gpu.held_bytes is not None:
+    if device.others and rank.gpu and rank.gpu.held_bytes is not None:
         device = replace(device, others=())
-    return plan_rank(replace(scenario, calibration=calibration), rank.position, device, Bound.LIKELY)
+    return plan_rank(scenario.calibrated(calibration), rank.position, device, Bound.LIKELY)
 
 
 def _logged_scales(scenario: LaunchScenario, rank: ObservedRank) -> dict[str, float]:

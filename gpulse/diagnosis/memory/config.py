@@ -9,7 +9,7 @@ from gpulse.diagnosis.logs.decoding import LogError, decode
 from gpulse.diagnosis.memory.fields import ConfigFields
 from gpulse.diagnosis.memory.layers import HEADS, HIDDEN, LAYERS, LayerReader
 from gpulse.diagnosis.memory.quantization import quantization_by_name, read_quantization
-from gpulse.diagnosis.memory.shape import ModelShape, ShapeError
+from gpulse.diagnosis.memory.shape import Layers, ModelShape, ShapeError
 
 MAX_CONFIG_BYTES = 8 * 2**20
 _MAX_LAYERS = 1024
@@ -93,7 +93,7 @@ def read_shape(values: Mapping[str, Any], file_bytes: int | None = None) -> Mode
         raise ShapeError("this has no model_type and no num_hidden_layers, so it is not a model's config.json")
     if missing:
         return ModelShape(
-            (), 0, 0, 0, architecture, file_bytes=file_bytes, uncertainties=[f"its config lacks {missing[0]}"]
+            Layers(), 0, 0, 0, architecture, file_bytes=file_bytes, uncertainties=[f"its config lacks {missing[0]}"]
         )
 
     reader = LayerReader(text, family)
@@ -113,7 +113,7 @@ def read_shape(values: Mapping[str, Any], file_bytes: int | None = None) -> Mode
         heads=reader.heads,
         vocab=text.size("vocab_size"),
         architecture=architecture,
-        mlp_width=reader.mlp_width if any(layer.mlp and not layer.experts for layer in layers) else 0,
+        mlp_width=reader.mlp_width if any(layer.mlp and not layer.experts for layer in layers.indexes) else 0,
         expert_width=reader.expert_width,
         experts_per_token=reader.experts_per_token,
         is_tied=family.startswith(_TIED_BY_DEFAULT) if tied is None else bool(tied),

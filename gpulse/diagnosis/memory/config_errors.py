@@ -66,7 +66,7 @@ def _refusals(scenario: LaunchScenario) -> Iterator[StartupFailure]:
 
 
 def splits_evenly(scenario: LaunchScenario, ways: int) -> bool:
-    counts = {layer.cache.kv_heads for layer in scenario.shape.layers if isinstance(layer.cache, AttentionCache)}
+    counts = {cache.kv_heads for cache in scenario.shape.layers.indexes_by_cache if isinstance(cache, AttentionCache)}
     return scenario.shape.heads % ways == 0 and all(max(n, ways) % min(n, ways) == 0 for n in counts)
 
 
@@ -77,10 +77,10 @@ def _incompatibilities(scenario: LaunchScenario) -> Iterator[StartupFailure]:
     method = settings.quantization.method if settings.quantization else None
     build = EngineBuild(vllm=".".join(map(str, settings.version)))
     workload = ModelRequirements(scenario.launch.value("dtype"), method, scenario.shape.architecture)
-    for hardware in dict.fromkeys(
-        GpuHardware(d.name, d.capability) for d in scenario.devices[: settings.parallel.size]
-    ):
-        for problem in find_incompatibilities(build, workload, hardware):
+    devices = scenario.devices[: settings.parallel.size]
+    for capability in dict.fromkeys(device.capability for device in devices):
+        name = next(device.name for device in devices if device.capability == capability)
+        for problem in find_incompatibilities(build, workload, GpuHardware(name, capability)):
             yield StartupFailure(problem.cause, f"{problem.summary}.", problem.advice)
     method = "gguf" if (scenario.launch.model or "").lower().endswith(".gguf") else method
     if method in _REMOVED_FORMATS and settings.version >= _REMOVED_FORMATS[method]:

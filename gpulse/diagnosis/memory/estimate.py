@@ -20,7 +20,7 @@ class Bound(Enum):
     WORST = "worst"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would make each of the many that a simulation creates three times as slow
 class Estimate:
     """The estimated bytes that something takes. The low end is the best case."""
 

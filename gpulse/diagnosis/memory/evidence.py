@@ -45,6 +45,11 @@ class LaunchEvidence:
     kv_blocks: int | None = None
     is_settled: bool = True  # the engine has started and is awake, so it holds all the memory that it allocates
 
+    @property
+    def stated_version(self) -> str | None:
+        """Return the vLLM version in the log, or else the one given. None if neither can be parsed."""
+        return next(filter(parse_version, (self.log.version, self.version)), None)
+
 
 @dataclass(frozen=True)
 class ObservedRank:
@@ -82,8 +87,9 @@ class ObservedLaunch:
 def combine_evidence(evidence: LaunchEvidence, assumed_version: str | None = None) -> ObservedLaunch:
     log, notes = evidence.log, list[str]()
     launch = _with_parallel_sizes(_with_logged_settings(evidence, notes), evidence)
-    version = log.version if parse_version(log.version) else evidence.version
-    if launch.engine == "vllm" and not parse_version(version):
+    stated = evidence.stated_version
+    version = stated or evidence.version
+    if launch.engine == "vllm" and not stated:
         version = assumed_version or _version_by_wording(log)
         if log.has_figures:
             notes.append(f"The engine's version is not known, so vLLM {version}'s accounting was assumed.")
@@ -99,9 +105,9 @@ def combine_evidence(evidence: LaunchEvidence, assumed_version: str | None = Non
         notes.append(f"The launch has {len(positions)} of the {len(evidence.gpus)} GPUs given.")
     ranks = []
     for position in positions:
-        figures = _in_bytes(logged.get(position, {}))
+        figures = _in_bytes(logged[position]) if position in logged else {}
         gpu = _gpu_from_log(gpus.get(position), figures, parallel, notes)
-        ranks.append(ObservedRank(position, gpu, _split_sums(figures, gpu)))
+        ranks.append(ObservedRank(position, gpu, figures and _split_sums(figures, gpu)))
     # Assume that the ranks of one pipeline stage have identical GPUs, since a larger one would be wasted.
     gpu_by_stage = {
         rank.position.pipeline: rank.gpu for rank in reversed(ranks) if rank.gpu and rank.gpu.held_bytes is None
@@ -139,11 +145,11 @@ def _with_logged_settings(evidence: LaunchEvidence, notes: list[str]) -> Launch:
     elif (served or wanted) and given.value("max-model-len") not in ("auto", "-1"):
         flags.setdefault(length, str(served or wanted))
     logged_launch = Launch(None, flags, {}, given.engine)
-    for name in flags:
+    for name in [name for name, value in flags.items() if given.value(name) not in (None, value)]:
         given_value, logged_value = (launch.count(name) or launch.number(name) for launch in (given, logged_launch))
         if given_value and logged_value and given_value != logged_value and min(given_value, logged_value) > 0:
             notes.append(f"The log has --{name} {flags[name]}, not {given.flags[name]}, so the log's value was used.")
-    return replace(given, flags={**given.flags, **flags})
+    return Launch(given.model, {**given.flags, **flags}, given.environment, given.engine)
 
 
 def _with_parallel_sizes(launch: Launch, evidence: LaunchEvidence) -> Launch:
@@ -175,7 +181,7 @@ def _figures_by_position(log: ParsedStartupLog, positions: Sequence[RankPosition
     for writer, figures in log.ranks.items():
         rank = writer.rank if writer.worker_pid is None else pids.index(writer.worker_pid) + log.is_v0
         position = writer.position if rank is None else positions[rank % len(positions)]
-        found.setdefault(position if position in positions else replace(position, data=0), {}).update(figures)
+        found.setdefault(position if position in positions else position._replace(data=0), {}).update(figures)
     return found
 
 
@@ -185,7 +191,7 @@ def _gpus_by_position(
     if len(gpus) == 1 and gpus[0].held_bytes is None and gpus[0].device.basis is not FigureBasis.MEASURED:
         return dict.fromkeys(positions, gpus[0])  # if the user named one GPU, every rank has such a GPU
     placed = {gpu.position: gpu for gpu in gpus if gpu.position in positions and gpu.position}
-    rest = [gpu for gpu in gpus if not any(gpu is other for other in placed.values())]
+    rest = [gpu for gpu in gpus if gpu.position is None or placed.get(gpu.position) is not gpu]
     return placed | dict(zip((position for position in positions if position not in placed), rest, strict=False))
 
 

@@ -36,6 +36,7 @@ class FitPrediction:
     likely: SimulatedLaunch
     worst: SimulatedLaunch
     best: SimulatedLaunch
+    refusal: StartupFailure | None = None  # equal to `failure` if that has nothing to do with memory
 
     @property
     def scenario(self) -> LaunchScenario:
@@ -43,36 +44,39 @@ class FitPrediction:
 
 
 def predict(scenario: LaunchScenario) -> FitPrediction:
-    likely, worst, best = (simulate(scenario, bound) for bound in (Bound.LIKELY, Bound.WORST, Bound.BEST))
+    likely = worst = best = simulate(scenario)
+    if not scenario.calibration.is_exact:
+        worst, best = simulate(scenario, Bound.WORST), simulate(scenario, Bound.BEST)
+    if refusal := startup_refusal(scenario):
+        return FitPrediction(FitVerdict.WILL_NOT_START, refusal.reason, refusal, likely, worst, best, refusal)
     verdict, reason, failure = _decide(likely, worst, best)
     return FitPrediction(verdict, reason, failure, likely, worst, best)
 
 
 def uncertainties_of(scenario: LaunchScenario) -> list[str]:
     """Return the reasons why the memory use of this model, launch and GPUs cannot be predicted reliably."""
+    if scenario.calibration.is_exact:
+        return []  # the figures of the observed launch already include whatever is not modelled
     shape, settings = scenario.shape, scenario.settings
     found = [
         *shape.uncertainties,
         *settings.uncertainties,
         *dict.fromkeys(d.uncertainty for d in scenario.devices if d.uncertainty),
     ]
-    if settings.engine != "vllm" and len({layer.cache for layer in shape.layers if layer.cache}) > 1:
+    if settings.engine != "vllm" and len(shape.layers.indexes_by_cache) > 1:
         found.append("only vLLM's way of sharing memory between different kinds of layer is known to gpulse")
     if settings.parallel.size > settings.parallel.data and any("MIG " in d.name for d in scenario.devices):
         found.append("NCCL may be unable to join MIG slices")
-    # A scenario calibrated to an observed launch has none of these uncertainties: the real figures include them.
-    return [] if scenario.calibration.is_exact else found
+    return found
 
 
 def _decide(
     likely: SimulatedLaunch, worst: SimulatedLaunch, best: SimulatedLaunch
 ) -> tuple[FitVerdict, str, StartupFailure | None]:
-    if failure := startup_refusal(likely.scenario):
-        return FitVerdict.WILL_NOT_START, failure.reason, failure
     # Warm-up is not checked in the worst case. CUDA graphs reuse the memory that activations freed, so the two cannot
     # both be at their peak.
     failure = memory_failure(likely) or warm_up_failure(likely)
-    at_best = memory_failure(best) or warm_up_failure(best)
+    at_best = failure if best is likely else memory_failure(best) or warm_up_failure(best)
     uncertainties = uncertainties_of(likely.scenario)
     # Uncertainty about the KV cache does not affect the free-memory check or the size of the weights.
     is_certain = at_best and (not uncertainties or free_memory_failure(best) or at_best.cause == WEIGHTS_OOM)
@@ -88,7 +92,7 @@ def _decide(
             f"The launch will probably fail, by less than the estimates' margin. {failure.reason}",
             failure,
         )
-    if failure := memory_failure(worst):
+    if worst is not likely and (failure := memory_failure(worst)):
         settings = likely.scenario.settings
         compiles = settings.engine == "vllm" and settings.version >= (0, 17, 0) and not settings.eager
         reason = f"The launch will probably start, but may not{', especially with an empty compile cache' * compiles}."

@@ -41,7 +41,7 @@ class GpuDevice:
 
     @property
     def others_bytes(self) -> int:
-        return sum(holder.memory_bytes or 0 for holder in self.others)
+        return sum(holder.memory_bytes or 0 for holder in self.others) if self.others else 0
 
 
 def _gpu(name: str, total_mib: int, reserved_mib: int, capability: str) -> GpuDevice:

@@ -1,13 +1,12 @@
 """Models how vLLM lays out its KV cache: layers form groups, which draw equal-sized blocks from one pool."""
 
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import ceil
 
 from gpulse.diagnosis.memory.settings import ResolvedSettings
-from gpulse.diagnosis.memory.shape import AttentionCache, ModelShape, SsmState
+from gpulse.diagnosis.memory.shape import AttentionCache, ModelShape, SsmState, count_in
 
 _FP8_DS_MLA_BYTES = 656
 
@@ -16,7 +15,10 @@ _FP8_DS_MLA_BYTES = 656
 class KvCacheGroup:
     cache: AttentionCache | SsmState
     block_tokens: int
-    pages: Mapping[int, int]  # bytes of one block, by layer
+    pages: Sequence[tuple[int, Sequence[int]]]  # the bytes of one block in a layer, and the indexes of such layers
+
+    def block_bytes(self, stage: range) -> int:
+        return sum(page * count_in(stage, indexes) for page, indexes in self.pages)
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class KvCacheLayout:
     def block_bytes(self, pipeline_rank: int) -> int:
         """Return a block's size on a pipeline rank. A block must fit the group with the most layers on that rank."""
         stage = self.settings.stage(pipeline_rank)
-        return max((sum(page for n, page in group.pages.items() if n in stage) for group in self.groups), default=0)
+        return max((group.block_bytes(stage) for group in self.groups), default=0)
 
     def blocks_for(self, length: int) -> int:
         """Return the blocks that one request of this length needs."""
@@ -69,10 +71,7 @@ class KvCacheLayout:
 
 
 def build_kv_layout(shape: ModelShape, settings: ResolvedSettings) -> KvCacheLayout:
-    kinds: dict[AttentionCache | SsmState, list[int]] = defaultdict(list)
-    for index, layer in enumerate(shape.layers):
-        if layer.cache:
-            kinds[layer.cache].append(index)
+    kinds = shape.layers.indexes_by_cache
     sizes = {kind: _bytes(kind, settings) for kind in kinds}
     attention = [kind for kind in kinds if isinstance(kind, AttentionCache)]
     spread = max(1, settings.launch.count("decode-context-parallel-size") or 1)
@@ -80,8 +79,8 @@ def build_kv_layout(shape: ModelShape, settings: ResolvedSettings) -> KvCacheLay
     if not kinds:
         return KvCacheLayout([], settings)
     if len(attention) == len(kinds) and (not _has_groups(settings) or not any(kind.window for kind in attention)):
-        pages = {index: sizes[kind] * block for kind in kinds for index in kinds[kind]}
-        return KvCacheLayout([KvCacheGroup(replace(attention[0], window=None), block * spread, pages)], settings)
+        pages = [(sizes[kind] * block, indexes) for kind, indexes in kinds.items()]
+        return KvCacheLayout([KvCacheGroup(attention[0]._replace(window=None), block * spread, pages)], settings)
 
     # All groups share one page size. A group that needs fewer bytes per token fits more tokens in a page, and the page
     # is enlarged until it holds one sequence's state-space state.
@@ -95,7 +94,7 @@ def build_kv_layout(shape: ModelShape, settings: ResolvedSettings) -> KvCacheLay
     for kind, layers in kinds.items():
         tokens = block * spread * (widest // sizes[kind] if isinstance(kind, AttentionCache) else 1)
         count = ceil(len(layers) / group_size)
-        groups += [KvCacheGroup(kind, tokens, dict.fromkeys(layers[n::count], block * widest)) for n in range(count)]
+        groups += [KvCacheGroup(kind, tokens, [(block * widest, layers[n::count])]) for n in range(count)]
     return KvCacheLayout(groups, settings)
 
 

@@ -1,9 +1,9 @@
 """Derives each layer's cache type and parameter counts from the text model's part of a config.json."""
 
-from dataclasses import replace
+from functools import cache
 
 from gpulse.diagnosis.memory.fields import ConfigFields
-from gpulse.diagnosis.memory.shape import AttentionCache, Layer, SsmState
+from gpulse.diagnosis.memory.shape import AttentionCache, Layer, Layers, SsmState
 
 HIDDEN = ("hidden_size", "n_embd", "d_model", "dim")
 HEADS = ("num_attention_heads", "n_head", "n_heads")
@@ -39,18 +39,21 @@ class LayerReader:
     def experts_per_token(self) -> int:
         return (self._config.size("num_experts_per_tok", "top_k_experts") or 1) if self._config.size(*EXPERTS) else 0
 
-    def read(self, count: int) -> list[Layer]:
+    def read(self, count: int) -> Layers:
         sharing_from = count - self._config.size("num_kv_shared_layers")
-        layers = []
-        for index, kind in enumerate(self._kinds(count)):
-            layer = self._mixer(kind)
-            if index >= sharing_from or self._family in ENCODERS:
-                layer = replace(layer, cache=None)
-            # Each Nemotron-H layer has either a mixer (attention or Mamba) or a feed-forward block, not both.
-            if kind in ("mlp", "moe") or self._family != "nemotron_h":
-                layer = self._with_feed_forward(layer, kind == "moe" or (kind != "mlp" and self._is_sparse(index)))
-            layers.append(layer)
-        return layers
+        build, sparse = cache(self._layer), self._sparse_indexes(count)
+        return Layers(
+            build(kind, index in sparse, index >= sharing_from) for index, kind in enumerate(self._kinds(count))
+        )
+
+    def _layer(self, kind: str, is_sparse: bool, shares_cache: bool) -> Layer:
+        layer = self._mixer(kind)
+        if shares_cache or self._family in ENCODERS:
+            layer = layer._replace(cache=None)
+        # Each Nemotron-H layer has either a mixer (attention or Mamba) or a feed-forward block, not both.
+        if kind in ("mlp", "moe") or self._family != "nemotron_h":
+            layer = self._with_feed_forward(layer, kind == "moe" or (kind != "mlp" and is_sparse))
+        return layer
 
     def _kinds(self, count: int) -> list[str]:
         config = self._config
@@ -138,24 +141,26 @@ class LayerReader:
             SsmState(convolved * history, inner * depth, is_float32), mixer=self.hidden * (2 * inner + convolved)
         )
 
-    def _is_sparse(self, index: int) -> bool:
+    def _sparse_indexes(self, count: int) -> set[int]:
+        """Return the indexes of the layers whose feed-forward block is a mixture of experts."""
         size = self._config.size
-        if size(*EXPERTS) < 2 or index < size("first_k_dense_replace", "num_dense_layers"):
-            return False
+        if size(*EXPERTS) < 2:
+            return set()
+        indexes = range(size("first_k_dense_replace", "num_dense_layers"), count)
         if period := size("expert_layer_period"):
-            return index % period == size("expert_layer_offset")
+            return {index for index in indexes if index % period == size("expert_layer_offset")}
         step = size("decoder_sparse_step", "interleave_moe_layer_step") or 1
-        return (index + 1) % step == 0 and index not in self._config.items("mlp_only_layers")
+        dense = self._config.items("mlp_only_layers")
+        return {index for index in indexes if (index + 1) % step == 0 and index not in dense}
 
     def _with_feed_forward(self, layer: Layer, is_sparse: bool) -> Layer:
         size, per_width = self._config.size, self._matrices * self.hidden
         if not is_sparse:
-            return replace(layer, mlp=per_width * (size("shared_intermediate_size") or self.mlp_width))
+            return layer._replace(mlp=per_width * (size("shared_intermediate_size") or self.mlp_width))
         shared = size("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
         shared = shared or size("shared_intermediate_size") or size("n_shared_experts") * self.expert_width
         shared = shared or {"llama4": self.expert_width, "gemma4": self.mlp_width}.get(self._family, 0)
-        return replace(
-            layer,
+        return layer._replace(
             mlp=per_width * shared,
             experts=self._matrices * (size("moe_latent_size") or self.hidden) * self.expert_width * size(*EXPERTS),
             replicated=layer.replicated + self.hidden * size(*EXPERTS),

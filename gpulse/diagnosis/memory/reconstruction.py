@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from gpulse.common.sizes import GIB
 from gpulse.diagnosis.launch import UTILIZATION
@@ -10,7 +11,7 @@ from gpulse.diagnosis.memory.estimate import Bound
 from gpulse.diagnosis.memory.evidence import AssignedGpu, LaunchEvidence, ObservedLaunch, ObservedRank, combine_evidence
 from gpulse.diagnosis.memory.gpus import GpuDevice, sized_device
 from gpulse.diagnosis.memory.kv_cross_check import TokenCheck, check_tokens, logged_limiting_rank
-from gpulse.diagnosis.memory.shape import AttentionCache, Layer, ModelShape, Quantization
+from gpulse.diagnosis.memory.shape import AttentionCache, Layer, Layers, ModelShape, Quantization
 from gpulse.diagnosis.memory.sizing import LaunchScenario, RankPlan, plan_rank
 from gpulse.diagnosis.memory.weights import rank_weights
 
@@ -43,7 +44,7 @@ class Reconstruction:
             return record.blocks * self.scenario.settings.block_tokens
         return layout.tokens(record.blocks, record.served_context or self.scenario.settings.context)
 
-    @property
+    @cached_property
     def replay(self) -> LaunchScenario | None:
         """Return the launch as a scenario to try other settings on, or None if too little is known about it."""
         scenario, ranks = self.scenario, self.record.ranks
@@ -53,7 +54,7 @@ class Reconstruction:
             ranks = [tightest] * len(ranks) if tightest else []
         devices = [rank.gpu.device for rank in ranks if rank.gpu]
         is_whole = bool(scenario.shape.layers and devices) and len(devices) == len(ranks)
-        return replace(scenario, devices=devices) if is_whole else None
+        return scenario.on(devices) if is_whole else None
 
 
 def reconstruct(evidence: LaunchEvidence) -> Reconstruction:
@@ -71,7 +72,7 @@ def reconstruct(evidence: LaunchEvidence) -> Reconstruction:
     record = _with_derived_gpus(record, scenario, notes)
     blocks = _blocks(record, check)
     scenario = with_implied_fraction(record, scenario, blocks, notes)
-    scenario = replace(scenario, calibration=calibrate(record, scenario, blocks))
+    scenario = scenario.calibrated(calibrate(record, scenario, blocks))
     return Reconstruction(record, scenario, blocks, tokens_from_shape, notes)
 
 
@@ -79,14 +80,13 @@ def _checked(evidence: LaunchEvidence) -> tuple[ObservedLaunch, TokenCheck | Non
     """Combine the evidence and check its token count. If the version is unknown, pick one that explains the count."""
     if not (evidence.shape and evidence.shape.layers):
         return combine_evidence(evidence), None
-    tries: dict[str | None, tuple[ObservedLaunch, TokenCheck]] = {}
-    for version in (None, *_ALTERNATIVE_VERSIONS):
-        if (record := combine_evidence(evidence, version)).version not in tries:
-            check = check_tokens(
-                record, LaunchScenario(evidence.shape, record.launch, record.version, _first_gpu(record))
-            )
-            tries[record.version] = record, check
-    return min(tries.values(), key=lambda pair: (not pair[1].agrees, pair[1].agrees and pair[1].note is not None))
+    tries = []
+    is_version_open = evidence.launch.engine == evidence.log.engine == "vllm" and not evidence.stated_version
+    for version in (None, *(_ALTERNATIVE_VERSIONS if is_version_open else ())):
+        record = combine_evidence(evidence, version)
+        scenario = LaunchScenario(evidence.shape, record.launch, record.version, _first_gpu(record))
+        tries.append((record, check_tokens(record, scenario)))
+    return min(tries, key=lambda pair: (not pair[1].agrees, pair[1].agrees and pair[1].note is not None))
 
 
 def _first_gpu(record: ObservedLaunch) -> list[GpuDevice]:
@@ -118,7 +118,7 @@ def _placeholder_scenario(record: ObservedLaunch) -> LaunchScenario:
     """Build a scenario without a config: one layer per stage, with the log's weights and bytes per token."""
     figures, rank = record.evidence.log.figures, logged_limiting_rank(record)
     context = round(figures.get("wanted_context", 0)) or record.served_context
-    shape = ModelShape((), 0, 0, 0, max_context=context, is_placeholder=True)
+    shape = ModelShape(Layers(), 0, 0, 0, max_context=context, is_placeholder=True)
     scenario = LaunchScenario(shape, record.launch, record.version, _first_gpu(record))
     if rank is None or "weights" not in rank.logged:
         return scenario
@@ -128,7 +128,7 @@ def _placeholder_scenario(record: ObservedLaunch) -> LaunchScenario:
     tokens = tokens or (record.blocks or 0) * scenario.settings.block_tokens
     bytes_per_token = rank.logged["available"] / tokens if tokens else figures.get("needed", 0) * GIB / (context or 1)
     layer = Layer(AttentionCache(1, max(1, round(bytes_per_token / scenario.settings.kv_bytes))), replicated=GIB)
-    scenario = replace(scenario, shape=replace(shape, layers=[layer] * scenario.settings.parallel.pipeline))
+    scenario = replace(scenario, shape=replace(shape, layers=Layers([layer] * scenario.settings.parallel.pipeline)))
     return _with_logged_weights(replace(record, ranks=[rank]), scenario, 0, float("inf")) or replace(
         scenario, shape=shape
     )
@@ -137,6 +137,8 @@ def _placeholder_scenario(record: ObservedLaunch) -> LaunchScenario:
 def _with_derived_gpus(record: ObservedLaunch, scenario: LaunchScenario, notes: list[str]) -> ObservedLaunch:
     """Estimate the size of each unknown GPU from the logged budget and the utilization setting."""
     settings, ranks = scenario.settings, list(record.ranks)
+    if all(rank.gpu for rank in ranks):
+        return record
     if record.launch.value(UTILIZATION) is None or settings.engine != "vllm" or settings.explicit_kv_bytes:
         return record
     for index, rank in enumerate(ranks):

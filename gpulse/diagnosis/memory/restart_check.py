@@ -3,7 +3,9 @@
 The restart is predicted beside the other processes that are now on its GPUs, and optionally on another vLLM release.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from gpulse.common.sizes import GIB, describe_size
 from gpulse.diagnosis.accounting import parse_version
@@ -11,13 +13,13 @@ from gpulse.diagnosis.changes import Advice
 from gpulse.diagnosis.launch import UTILIZATION
 from gpulse.diagnosis.memory.advice import find_fix
 from gpulse.diagnosis.memory.config_errors import startup_refusal
-from gpulse.diagnosis.memory.estimate import Bound
+from gpulse.diagnosis.memory.evidence import ObservedLaunch
 from gpulse.diagnosis.memory.fit import FitPrediction, FitVerdict, predict
 from gpulse.diagnosis.memory.oom_causes import FREE_MEMORY_CHECK, free_memory_failure
 from gpulse.diagnosis.memory.reconstruction import Reconstruction
 from gpulse.diagnosis.memory.setting_effects import SETTING_PROPOSERS, SettingChange
-from gpulse.diagnosis.memory.shape import ModelShape
-from gpulse.diagnosis.memory.sizing import LaunchScenario, simulate
+from gpulse.diagnosis.memory.shape import Layers, ModelShape
+from gpulse.diagnosis.memory.sizing import Calibration, LaunchScenario, simulate
 
 _NEGLIGIBLE_BYTES = 0.25 * GIB
 _AMPLE_CONCURRENCY = 4
@@ -28,16 +30,20 @@ class RestartCheck:
     verdict: FitVerdict
     reason: str
     cause: str | None = None
-    advice: Advice | None = None
+    find_advice: Callable[[], Advice | None] = field(default=lambda: None, compare=False)
     kv_tokens: int | None = None
+
+    @cached_property
+    def advice(self) -> Advice | None:
+        """Return what to change before the restart. Finding that takes many simulations, so it waits until asked."""
+        return self.find_advice()
 
 
 def check_restart(reconstruction: Reconstruction, target: str | None, *, knows_settings: bool = True) -> RestartCheck:
     """Predict a restart, or an upgrade to vLLM version `target`. `target` is ignored for other engines."""
     record, is_vllm = reconstruction.record, reconstruction.record.launch.engine == "vllm"
-    gpus = [rank.gpu for rank in record.ranks if rank.gpu]
     has_version = parse_version(record.evidence.version or record.evidence.log.version) is not None
-    if not gpus:
+    if not any(rank.gpu for rank in record.ranks):
         return RestartCheck(FitVerdict.UNCERTAIN, "The memory of the engine's GPUs cannot be read.")
     if is_vllm and not (has_version or target):
         return RestartCheck(
@@ -48,40 +54,53 @@ def check_restart(reconstruction: Reconstruction, target: str | None, *, knows_s
     version = target if target and is_vllm else record.version
     is_same = (has_version and parse_version(version) == parse_version(record.version)) or not is_vllm
 
-    # GPUs on other nodes are unknown, so assume that they match the first local GPU.
-    devices = [(rank.gpu or gpus[0]).device for rank in record.ranks]
-    shape = record.evidence.shape or ModelShape((), 0, 0, 0)
-    bare = LaunchScenario(replace(shape, layers=(), is_placeholder=True), record.launch, version, devices)
-    if not is_same and (failure := startup_refusal(bare)):
-        return RestartCheck(FitVerdict.WILL_NOT_START, failure.reason, failure.cause, failure.advice)
-    if reconstruction.replay and (reconstruction.replay.calibration.is_exact or not is_same):
-        calibration = replace(reconstruction.replay.calibration, is_exact=is_same)
-        # Use the new release's own estimates, corrected by how far the current release's estimates were from the
-        # observed room for the KV cache.
-        if not is_same:
-            before = simulate(reconstruction.replay).ranks
-            plain = simulate(
-                replace(reconstruction.replay, calibration=replace(calibration, scales={}, corrections={}))
-            ).ranks
-            gaps = {old.position.pipeline: old.room - new.room for old, new in zip(before, plain, strict=True)}
-            calibration = replace(calibration, scales={}, corrections=gaps)
-        prediction = predict(replace(reconstruction.replay, version=version, calibration=calibration))
-        if free_memory_failure(simulate(bare)) is None or (
-            prediction.failure and prediction.failure.cause == FREE_MEMORY_CHECK
-        ):
+    if not is_same and (refusal := startup_refusal(_without_layers(record, version))):
+        return RestartCheck(FitVerdict.WILL_NOT_START, refusal.reason, refusal.cause, lambda: refusal.advice)
+    replay = reconstruction.replay
+    if replay and (replay.calibration.is_exact or not is_same):
+        prediction = predict(replay if is_same else _upgraded(replay, version))
+        lacks_free_memory = prediction.failure and prediction.failure.cause == FREE_MEMORY_CHECK
+        if lacks_free_memory or free_memory_failure(simulate(_without_layers(record, version))) is None:
             return _unless_unattributed(reconstruction, _from_prediction(reconstruction, prediction))
-    return _unless_unattributed(reconstruction, _by_the_budget(reconstruction, bare, is_same))
+    after = _without_layers(record, version)
+    return _unless_unattributed(reconstruction, _by_the_budget(reconstruction, after, is_same))
+
+
+def _without_layers(record: ObservedLaunch, version: str | None) -> LaunchScenario:
+    """Return the launch with a model of no size, which is enough to check its settings and its budget."""
+    # GPUs on other nodes are unknown, so assume that they match the first local GPU.
+    first = next(rank.gpu for rank in record.ranks if rank.gpu)
+    shape = replace(record.evidence.shape or ModelShape(Layers(), 0, 0, 0), layers=Layers(), is_placeholder=True)
+    return LaunchScenario(shape, record.launch, version, [(rank.gpu or first).device for rank in record.ranks])
+
+
+def _upgraded(replay: LaunchScenario, version: str | None) -> LaunchScenario:
+    """Return the launch on another release.
+
+    It uses that release's own estimates, corrected by how far the current release's estimates were from the observed
+    room for the KV cache.
+    """
+    observed, estimated = simulate(replay).ranks, simulate(replay.calibrated(Calibration())).ranks
+    gaps = {old.position.pipeline: old.room - new.room for old, new in zip(observed, estimated, strict=True)}
+    return replace(replay, version=version, calibration=Calibration(corrections=gaps))
 
 
 def _from_prediction(reconstruction: Reconstruction, prediction: FitPrediction) -> RestartCheck:
-    failure, found = prediction.failure, find_fix(prediction)
-    advice = found[0] if found else failure.advice if failure else None
-    if advice is None and failure and failure.cause == FREE_MEMORY_CHECK:
-        advice = _lower_fraction(prediction)
+    failure = prediction.failure
     knows_tokens = reconstruction.record.tokens or not prediction.scenario.shape.is_placeholder
     tokens = prediction.likely.tokens if knows_tokens and prediction.verdict is FitVerdict.STARTS else None
     reason = prediction.reason if failure or knows_tokens else "The weights and a KV cache would fit."
-    return RestartCheck(prediction.verdict, reason, failure.cause if failure else None, advice, tokens)
+    return RestartCheck(
+        prediction.verdict, reason, failure.cause if failure else None, lambda: _advice(prediction), tokens
+    )
+
+
+def _advice(prediction: FitPrediction) -> Advice | None:
+    failure, found = prediction.failure, find_fix(prediction)
+    advice = found[0] if found else failure.advice if failure else None
+    if advice is None and failure and failure.cause == FREE_MEMORY_CHECK:
+        return _lower_fraction(prediction)
+    return advice
 
 
 def _lower_fraction(prediction: FitPrediction) -> Advice:
@@ -104,10 +123,10 @@ def _by_the_budget(reconstruction: Reconstruction, after: LaunchScenario, is_sam
     if failure := free_memory_failure(prediction.likely):
         verdict = FitVerdict.WILL_NOT_START if free_memory_failure(prediction.best) else FitVerdict.UNCERTAIN
         return RestartCheck(
-            verdict, failure.reason, FREE_MEMORY_CHECK, _lower_fraction(replace(prediction, failure=failure))
+            verdict, failure.reason, FREE_MEMORY_CHECK, lambda: _lower_fraction(replace(prediction, failure=failure))
         )
     settings, lost = after.settings, 0.0
-    before = simulate(replace(after, version=reconstruction.record.version), Bound.LIKELY)
+    before = prediction.likely if is_same else simulate(replace(after, version=reconstruction.record.version))
     for rank, old, new in zip(reconstruction.record.ranks, before.ranks, prediction.likely.ranks, strict=True):
         if rank.gpu and rank.gpu.held_bytes is not None:
             # The engine may have started before the other processes on its GPU, and so found more free memory than

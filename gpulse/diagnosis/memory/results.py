@@ -169,7 +169,7 @@ def _fix(prediction: FitPrediction, form: ConfigFormat) -> AdviceOut | None:
     if advice and is_plain:
         return AdviceOut(lever="fix", helps=True, text=advice.text)
     scenario = prediction.scenario
-    vacated = replace(scenario, devices=[replace(device, others=()) for device in scenario.devices])
+    vacated = scenario.on([replace(device, others=()) for device in scenario.devices])
     is_crowded = any(device.others and not device.is_unified for device in scenario.devices)
     if prediction.verdict is FitVerdict.WILL_NOT_START and is_crowded and predict(vacated).verdict is FitVerdict.STARTS:
         return AdviceOut(

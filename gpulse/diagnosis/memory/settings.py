@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
 
 from gpulse.common.sizes import GIB
 from gpulse.diagnosis.accounting import MemoryAccounting, Version, accounting_for, parse_version
@@ -18,6 +20,7 @@ _LARGE_GPU_BYTES = 70 * GIB
 _VERY_LARGE_GPU_BYTES = 160 * GIB
 _KV_BYTES = {"bfloat16": 2, "bf16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_ds_mla": 1}
 _TOKEN_LIMITS = {"sglang": "max-total-tokens", "tgi": "max-batch-total-tokens"}
+_OFF = ("false", "1", "{}")
 _UNMODELLED = {
     "speculative-": "speculative decoding loads a draft model and caches for it",
     "enable-lora": "LoRA adapters take memory that depends on their rank and number",
@@ -28,8 +31,7 @@ _UNMODELLED = {
 }
 
 
-@dataclass(frozen=True)
-class RankPosition:
+class RankPosition(NamedTuple):
     """A rank's index along each parallel axis. In rank order, tensor varies fastest, then pipeline, then data."""
 
     data: int = 0
@@ -52,10 +54,8 @@ class Parallelism:
         return self.data * self.pipeline * self.tensor
 
     @property
-    def positions(self) -> list[RankPosition]:
-        return [
-            RankPosition(d, p, t) for d in range(self.data) for p in range(self.pipeline) for t in range(self.tensor)
-        ]
+    def positions(self) -> Sequence[RankPosition]:
+        return _positions(self.data, self.pipeline, self.tensor)
 
     def label(self, position: RankPosition) -> str:
         parts = [
@@ -64,6 +64,27 @@ class Parallelism:
             ("TP", self.tensor, position.tensor),
         ]
         return " ".join(f"{name}{index}" for name, size, index in parts if size > 1)
+
+
+@lru_cache(maxsize=64)
+def _positions(*sizes: int) -> Sequence[RankPosition]:
+    return tuple(RankPosition(*indexes) for indexes in product(*map(range, sizes)))
+
+
+class GpuClass(NamedTuple):
+    """What an engine's default settings depend on, of the first of its GPUs."""
+
+    usable_bytes: int = 0  # 0 if the GPU is unknown
+    is_unified: bool = False
+    is_a100: bool = False
+    is_hopper: bool = False
+
+    @classmethod
+    def of(cls, devices: Sequence[GpuDevice]) -> "GpuClass":
+        if not devices:
+            return cls()
+        first, name = devices[0], devices[0].name.lower()
+        return cls(first.usable_bytes, first.is_unified, "a100" in name, "h100" in name or "h200" in name)
 
 
 @dataclass(frozen=True)
@@ -98,13 +119,11 @@ class ResolvedSettings:
 
     def stage(self, pipeline_rank: int) -> range:
         """Return the indexes of the layers in a pipeline stage."""
-        ends = [0, *accumulate(self.partition)]
-        return range(ends[pipeline_rank], ends[pipeline_rank + 1])
+        start = sum(self.partition[:pipeline_rank])
+        return range(start, start + self.partition[pipeline_rank])
 
 
-def resolve_settings(
-    launch: Launch, version_text: str | None, shape: ModelShape, device: GpuDevice | None
-) -> ResolvedSettings:
+def resolve_settings(launch: Launch, version_text: str | None, shape: ModelShape, gpu: GpuClass) -> ResolvedSettings:
     """Fill in a launch's defaults. Without a version, assume the newest vLLM that gpulse knows."""
     is_vllm = launch.engine == "vllm"
     version_text = version_text if is_vllm and parse_version(version_text) else NEWEST_VLLM
@@ -118,7 +137,7 @@ def resolve_settings(
     is_chunked = launch.switch("enable-chunked-prefill")
     if is_chunked is None:
         is_chunked = not is_v0 or context > 32768
-    batched, sequences = _batch_limits(launch, version, is_v0, 0 if is_chunked else context, device)
+    batched, sequences = _batch_limits(launch, version, is_v0, 0 if is_chunked else context, gpu)
     if not text_only and not launch.count("max-num-batched-tokens"):
         batched = max(batched, shape.largest_item_tokens)
     batches = parallel.pipeline + (launch.switch("async-scheduling") is not False) if version >= (0, 26, 0) else 1
@@ -128,9 +147,7 @@ def resolve_settings(
     kv_dtype = (launch.value("kv-cache-dtype") or "auto").lower()
     if kv_dtype == "auto" and quantization and quantization.has_fp8_kv:
         kv_dtype = "fp8"
-    uncertainties = [
-        why for start, why in _UNMODELLED.items() if any(_is_set(launch, flag, start) for flag in launch.flags)
-    ]
+    uncertainties = _unmodelled(launch)
     if kv_dtype not in ("auto", *_KV_BYTES):
         uncertainties.append(f"gpulse does not know the size of a {kv_dtype[:30]} KV cache, and assumed 8 bits")
     if quantization and quantization.is_guess and not (shape.quantization or shape.file_bytes):
@@ -140,7 +157,7 @@ def resolve_settings(
         version=version,
         accounting=accounting,
         is_v0=is_v0,
-        utilization=launch.utilization or _default_fraction(launch, accounting, batched, parallel, device),
+        utilization=launch.utilization or _default_fraction(launch, accounting, batched, parallel, gpu),
         parallel=parallel,
         partition=given_partition(launch, len(shape.layers)) or even_partition(len(shape.layers), parallel.pipeline),
         context=context,
@@ -164,8 +181,11 @@ def resolve_settings(
     )
 
 
-def _is_set(launch: Launch, flag: str, start: str) -> bool:
-    return flag.startswith(start) and launch.flags[flag] not in ("false", "1", "{}")
+def _unmodelled(launch: Launch) -> list[str]:
+    """Return a reason for each of the launch's settings whose use of memory gpulse cannot predict."""
+    starts = tuple(_UNMODELLED)
+    flags = [flag for flag, value in launch.flags.items() if flag.startswith(starts) and value not in _OFF]
+    return [why for start, why in _UNMODELLED.items() if flags and any(flag.startswith(start) for flag in flags)]
 
 
 def _takes_any_context(launch: Launch) -> bool:
@@ -178,11 +198,9 @@ def _is_text_only(launch: Launch) -> bool:
     return bool(launch.switch("language-model-only") or ("image" in limits and counts and not counts.strip("0")))
 
 
-def _batch_limits(
-    launch: Launch, version: Version, is_v0: bool, min_tokens: int, device: GpuDevice | None
-) -> tuple[int, int]:
-    size, name = (device.usable_bytes, device.name.lower()) if device else (0, "")
-    is_large = size >= _LARGE_GPU_BYTES and "a100" not in name and not (device and device.is_unified)
+def _batch_limits(launch: Launch, version: Version, is_v0: bool, min_tokens: int, gpu: GpuClass) -> tuple[int, int]:
+    size = gpu.usable_bytes
+    is_large = size >= _LARGE_GPU_BYTES and not gpu.is_a100 and not gpu.is_unified
     if launch.engine == "sglang":
         tokens, sequences = (2048 if size < 20 * GIB else 4096 if size < 60 * GIB else 8192), 256
     elif launch.engine == "tgi":
@@ -190,7 +208,7 @@ def _batch_limits(
     elif is_v0:
         tokens, sequences = 2048, 256
     elif version < (0, 8, 3):
-        tokens, sequences = (8192 if "h100" in name or "h200" in name else 2048), 1024
+        tokens, sequences = (8192 if gpu.is_hopper else 2048), 1024
     elif size >= _VERY_LARGE_GPU_BYTES and version >= (0, 28, 0):
         tokens, sequences = 16384, 1024
     else:
@@ -200,23 +218,25 @@ def _batch_limits(
 
 
 def _default_fraction(
-    launch: Launch, accounting: MemoryAccounting, batched_tokens: int, parallel: Parallelism, device: GpuDevice | None
+    launch: Launch, accounting: MemoryAccounting, batched_tokens: int, parallel: Parallelism, gpu: GpuClass
 ) -> float:
     if launch.engine == "tgi":
         return 1.0
     if launch.engine == "vllm":
         return accounting.default_utilization
-    if device is None:
+    if not gpu.usable_bytes:
         return 0.88
     # SGLang sets aside an amount for activations, graphs and communication, and at least 10 GiB on a large GPU.
     reserved = (1.25 + 1.5 * batched_tokens / 1024 + parallel.tensor * parallel.pipeline / 8) * GIB
-    reserved = max(reserved, 10 * GIB) if device.usable_bytes > 60 * GIB else reserved
-    return max(0.05, round(1 - reserved / device.usable_bytes, 3))
+    reserved = max(reserved, 10 * GIB) if gpu.usable_bytes > 60 * GIB else reserved
+    return max(0.05, round(1 - reserved / gpu.usable_bytes, 3))
 
 
 def given_partition(launch: Launch, layer_count: int) -> list[int] | None:
     """Return the split in VLLM_PP_LAYER_PARTITION, or None if it is unset or does not suit the model and pipeline."""
-    words = [word.strip() for word in launch.environment.get(PARTITION, "").split(",")]
+    if PARTITION not in launch.environment:
+        return None
+    words = [word.strip() for word in launch.environment[PARTITION].split(",")]
     sizes = [int(word) for word in words if word.isascii() and word.isdigit() and len(word) < 6]
     suits = len(sizes) == len(words) == Parallelism.of(launch).pipeline and sum(sizes) == layer_count
     return sizes if suits else None

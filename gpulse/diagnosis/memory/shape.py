@@ -1,15 +1,18 @@
 """Describes the parts of a model that determine its memory use."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 
 class ShapeError(ValueError):
     """Raised for input that is not a model's config.json. The message says why."""
 
 
-@dataclass(frozen=True)
-class AttentionCache:
+class AttentionCache(NamedTuple):
     """The keys and values that a layer keeps for each token.
 
     Tensor parallelism splits the heads, down to one per rank.
@@ -22,8 +25,7 @@ class AttentionCache:
     is_latent: bool = False
 
 
-@dataclass(frozen=True)
-class SsmState:
+class SsmState(NamedTuple):
     """The state that a Mamba or linear-attention layer keeps for each sequence, whatever its length."""
 
     conv_elements: int
@@ -31,8 +33,7 @@ class SsmState:
     ssm_is_float32: bool = False
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     """One layer's cache, and its parameter counts grouped by how they are split between ranks."""
 
     cache: AttentionCache | SsmState | None
@@ -41,6 +42,32 @@ class Layer:
     replicated: int = 0  # not split: each tensor-parallel rank has a copy
     mlp: int = 0
     experts: int = 0
+
+
+class Layers(tuple[Layer, ...]):
+    """A model's layers in order. Most are alike, so sizes are worked out once for each distinct layer."""
+
+    @cached_property
+    def indexes(self) -> Mapping[Layer, Sequence[int]]:
+        """Return the indexes at which each distinct layer occurs, in order."""
+        found = defaultdict(list)
+        for index, layer in enumerate(self):
+            found[layer].append(index)
+        return dict(found)
+
+    @cached_property
+    def indexes_by_cache(self) -> Mapping[AttentionCache | SsmState, Sequence[int]]:
+        """Return the indexes of the layers that keep each kind of cache, in order."""
+        found: dict[AttentionCache | SsmState, list[int]] = {}
+        for layer, indexes in self.indexes.items():
+            if layer.cache:
+                found[layer.cache] = sorted([*found.get(layer.cache, ()), *indexes])
+        return found
+
+
+def count_in(stage: range, indexes: Sequence[int]) -> int:
+    """Return how many of these sorted layer indexes are in a pipeline stage."""
+    return bisect_left(indexes, stage.stop) - bisect_left(indexes, stage.start)
 
 
 @dataclass(frozen=True)
@@ -56,7 +83,7 @@ class Quantization:
 class ModelShape:
     """A model's layers and dimensions, read from its config.json."""
 
-    layers: Sequence[Layer]
+    layers: Layers
     hidden: int
     heads: int
     vocab: int
@@ -81,12 +108,12 @@ class ModelShape:
 
     @property
     def has_state(self) -> bool:
-        return any(isinstance(layer.cache, SsmState) for layer in self.layers)
+        return any(isinstance(cache, SsmState) for cache in self.layers.indexes_by_cache)
 
     @property
     def has_cache(self) -> bool:
-        return any(layer.cache for layer in self.layers)
+        return bool(self.layers.indexes_by_cache)
 
     @property
     def is_moe(self) -> bool:
-        return any(layer.experts for layer in self.layers)
+        return any(layer.experts for layer in self.layers.indexes)

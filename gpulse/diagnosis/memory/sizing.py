@@ -1,16 +1,17 @@
 """Simulates a launch's memory allocation rank by rank, with all estimates at their best, likely or worst case."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from gpulse.common.sizes import GIB
 from gpulse.diagnosis.launch import Launch
-from gpulse.diagnosis.memory.estimate import Bound
+from gpulse.diagnosis.memory.estimate import Bound, Estimate
 from gpulse.diagnosis.memory.gpus import GpuDevice
 from gpulse.diagnosis.memory.kv import KvCacheLayout, build_kv_layout
-from gpulse.diagnosis.memory.overheads import overheads
-from gpulse.diagnosis.memory.settings import RankPosition, ResolvedSettings, resolve_settings
+from gpulse.diagnosis.memory.overheads import Overheads, overheads
+from gpulse.diagnosis.memory.settings import GpuClass, RankPosition, ResolvedSettings, resolve_settings
 from gpulse.diagnosis.memory.shape import ModelShape
 from gpulse.diagnosis.memory.weights import rank_weights
 
@@ -41,19 +42,60 @@ class LaunchScenario:
     calibration: Calibration = Calibration()
 
     @cached_property
+    def _footprint(self) -> "_Footprint":
+        return _Footprint(
+            self.shape, resolve_settings(self.launch, self.version, self.shape, GpuClass.of(self.devices))
+        )
+
+    @property
     def settings(self) -> ResolvedSettings:
-        return resolve_settings(self.launch, self.version, self.shape, self.devices[0] if self.devices else None)
+        return self._footprint.settings
+
+    @property
+    def layout(self) -> KvCacheLayout:
+        return self._footprint.layout
+
+    def changed(self, flags: Mapping[str, object], environment: Mapping[str, str] | None = None) -> "LaunchScenario":
+        launch = self.launch.changed(flags, environment)
+        return LaunchScenario(self.shape, launch, self.version, self.devices, self.calibration)
+
+    def calibrated(self, calibration: Calibration) -> "LaunchScenario":
+        """Return a copy with this calibration. It shares the estimates made so far."""
+        copy = LaunchScenario(self.shape, self.launch, self.version, self.devices, calibration)
+        vars(copy)["_footprint"] = self._footprint
+        return copy
+
+    def on(self, devices: Sequence[GpuDevice]) -> "LaunchScenario":
+        """Return a copy on these GPUs. It shares the estimates made so far, if its default settings are the same."""
+        copy = LaunchScenario(self.shape, self.launch, self.version, devices, self.calibration)
+        if GpuClass.of(devices) == GpuClass.of(self.devices):
+            vars(copy)["_footprint"] = self._footprint
+        return copy
+
+
+class _Footprint:
+    """What a model needs with given settings, before calibration. Each estimate is made once, on first use."""
+
+    def __init__(self, shape: ModelShape, settings: ResolvedSettings) -> None:
+        self._shape, self.settings = shape, settings
+        self._by_rank: dict[tuple[int, int, str | None], tuple[Estimate, Overheads, int]] = {}
 
     @cached_property
     def layout(self) -> KvCacheLayout:
-        return build_kv_layout(self.shape, self.settings)
+        return build_kv_layout(self._shape, self.settings)
 
-    def changed(self, flags: Mapping[str, object], environment: Mapping[str, str] | None = None) -> "LaunchScenario":
-        return replace(self, launch=self.launch.changed(flags, environment))
+    def of_rank(self, pipeline_rank: int, device: GpuDevice) -> tuple[Estimate, Overheads, int]:
+        """Return a rank's weights, its overheads, and the bytes of one KV cache block."""
+        if (key := (pipeline_rank, device.usable_bytes, device.capability)) not in self._by_rank:
+            self._by_rank[key] = (
+                rank_weights(self._shape, self.settings, pipeline_rank).estimate,
+                overheads(self._shape, self.settings, device, pipeline_rank),
+                self.layout.block_bytes(pipeline_rank),
+            )
+        return self._by_rank[key]
 
 
-@dataclass(frozen=True)
-class RankPlan:
+class RankPlan(NamedTuple):
     """How one rank would allocate its GPU's memory. All sizes are in bytes."""
 
     position: RankPosition
@@ -65,13 +107,9 @@ class RankPlan:
     graphs: float
     are_graphs_inside: bool
     block_bytes: int
+    free: float  # the free memory that the engine finds at start-up
     room: float = 0  # what the engine's accounting leaves for the KV cache; may be negative
     available: float = 0  # equal to `room`, unless a setting fixes or caps the KV cache's size
-
-    @property
-    def free(self) -> float:
-        """Return the free memory that the engine finds at start-up."""
-        return self.device.usable_bytes - self.device.others_bytes - self.context
 
     @property
     def non_kv_bytes(self) -> float:
@@ -139,37 +177,39 @@ class SimulatedLaunch:
 def simulate(scenario: LaunchScenario, bound: Bound = Bound.LIKELY) -> SimulatedLaunch:
     """Simulate each rank that has a GPU."""
     bound = Bound.LIKELY if scenario.calibration.is_exact else bound
-    plans: dict[tuple[int, int], RankPlan] = {}
+    plans: dict[tuple[object, ...], RankPlan] = {}
     ranks = []
     for position, device in zip(scenario.settings.parallel.positions, scenario.devices, strict=False):
-        if (key := (position.pipeline, id(device))) not in plans:
+        if (key := (position.pipeline, device.usable_bytes, device.capability, device.others_bytes)) not in plans:
             plans[key] = plan_rank(scenario, position, device, bound)
-        ranks.append(replace(plans[key], position=position))
+        ranks.append(RankPlan(position, device, *plans[key][2:]))
     return SimulatedLaunch(scenario, ranks)
 
 
 def plan_rank(scenario: LaunchScenario, position: RankPosition, device: GpuDevice, bound: Bound) -> RankPlan:
-    shape, settings, scales = scenario.shape, scenario.settings, scenario.calibration.scales
-    extra = overheads(shape, settings, device, position.pipeline)
+    settings, scales = scenario.settings, scenario.calibration.scales
+    weights, extra, block_bytes = scenario._footprint.of_rank(position.pipeline, device)
+    context = extra.context.at(bound)
     plan = RankPlan(
         position=position,
         device=device,
-        context=extra.context.at(bound),
-        weights=rank_weights(shape, settings, position.pipeline).estimate.at(bound),
+        context=context,
+        weights=weights.at(bound),
         activation=extra.activation.at(bound) * scales.get("activation", 1),
         non_torch=extra.non_torch.at(bound) * scales.get("non_torch", 1),
         graphs=extra.graphs.at(bound) * scales.get("graphs", 1),
         are_graphs_inside=extra.are_graphs_inside,
-        block_bytes=scenario.layout.block_bytes(position.pipeline),
+        block_bytes=block_bytes,
+        free=device.usable_bytes - device.others_bytes - context,
     )
     explicit = settings.explicit_kv_bytes
     if settings.explicit_blocks:
         explicit = settings.explicit_blocks * plan.block_bytes
     if explicit is not None:
-        return replace(plan, room=plan.free - plan.non_kv_bytes, available=explicit)
+        return plan._replace(room=plan.free - plan.non_kv_bytes, available=explicit)
     room = _room(plan, settings) + scenario.calibration.corrections.get(position.pipeline, 0)
     cap = settings.max_kv_tokens / settings.block_tokens * plan.block_bytes if settings.max_kv_tokens else room
-    return replace(plan, room=room, available=min(room, cap))
+    return plan._replace(room=room, available=min(room, cap))
 
 
 def _room(plan: RankPlan, settings: ResolvedSettings) -> float:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
 
 from gpulse.diagnosis.logs.decoding import decode
 from gpulse.diagnosis.logs.lines import blocks
@@ -88,7 +90,7 @@ _RELEVANT = re.compile(
     r"GiB|GB|tokens|blocks|_size|_len|model len|ager|fp8|version |LLM engine|args|utilization|_seqs|Load weight"
 )
 _HAS_HEAD = re.compile(r"pid=\d|INFO|WARN|ERROR|DEBUG|^\[")
-_AXES = re.compile(r"(?<![A-Za-z])(DP|PP|TP)(\d{1,4})\b|(?<=_)(DP|PP|TP)(\d{1,4})(?=_)")
+_AXES = re.compile(r"([DPT]P)(?<![A-Za-z]..)(\d{1,4})\b|([DPT]P)(?<=_..)(\d{1,4})(?=_)")
 _GLOBAL_RANK = re.compile(r"rank=(\d{1,4}) pid|\[rank(\d{1,4})\]")
 _WORKER_PID = re.compile(r"Worker\w{0,20} pid=(\d{1,9})")
 
@@ -100,13 +102,18 @@ def _compile(notation: str) -> re.Pattern[str]:
     )
 
 
-_FIGURES = [(_compile(n), True) for n in _RANK_FIGURES] + [(_compile(n), False) for n in _LAUNCH_FIGURES]
-_SETTING_PATTERNS = [(re.compile(rf"(?<![a-z_]){notation}"), flag) for notation, flag in _SETTINGS.items()]
-READ_PHRASES = [_VERSION, *(pattern for pattern, _ in _FIGURES), *(pattern for pattern, _ in _SETTING_PATTERNS)]
+def _keyword(notation: str) -> str:
+    """Return the longest word that every match of the pattern holds. Looking for it is much faster than a search."""
+    outside_groups = re.sub(r"\([^()]*\)|\[.*?\]|\{.*?\}|.[?*]", " ", re.sub(r"\\.", " ", notation))
+    return max(re.findall(r"[A-Za-z_]+", outside_groups), key=len)
 
 
-@dataclass(frozen=True)
-class LogWriter:
+_FIGURES = [(_keyword(n), _compile(n), n in _RANK_FIGURES) for n in (*_RANK_FIGURES, *_LAUNCH_FIGURES)]
+_SETTING_PATTERNS = [(_keyword(n), re.compile(rf"(?<![a-z_]){n}"), flag) for n, flag in _SETTINGS.items()]
+READ_PHRASES = [_VERSION, *(pattern for _, pattern, _ in (*_FIGURES, *_SETTING_PATTERNS))]
+
+
+class LogWriter(NamedTuple):
     """The process that wrote a log line, as far as the line's prefix identifies it."""
 
     axes: frozenset[tuple[str, int]] = frozenset()
@@ -176,17 +183,15 @@ def _read_line(log: ParsedStartupLog, line: str) -> None:
         log.version = version[1]
     log.lists_settings |= "non-default args:" in line
     log.engine = next((engine for phrase, engine in _ENGINES.items() if phrase in line), log.engine)
-    log.is_v0 = log.is_v0 or any(
-        phrase in line for phrase in ("total_gpu_memory", "a V0 LLM engine", "be stored in KV")
-    )
-    for pattern, flag in _SETTING_PATTERNS:
-        if (match := pattern.search(line)) and match[1] != "None":
+    log.is_v0 |= "total_gpu_memory" in line or "a V0 LLM engine" in line or "be stored in KV" in line
+    for keyword, pattern, flag in _SETTING_PATTERNS:
+        if keyword in line and (match := pattern.search(line)) and match[1] != "None":
             value = {"True": "true", "False": "false", "eager": "true"}.get(match[1], match[1].rstrip("."))
             # Keep `--max-model-len` as -1 or auto, although the length that the engine chose is logged later.
             if log.flags.get(flag) not in ("-1", "auto") or flag != "max-model-len":
                 log.flags[flag] = value
-    for pattern, is_of_rank in _FIGURES:
-        if match := pattern.search(line):
+    for keyword, pattern, is_of_rank in _FIGURES:
+        if keyword in line and (match := pattern.search(line)):
             found = {name: float(text.replace(",", "")) for name, text in match.groupdict().items()}
             if not is_of_rank:
                 _add_launch_figures(log.figures, found)
@@ -210,13 +215,14 @@ def _add_rank_figures(figures: Figures, found: Figures) -> None:
 def _writer(head: str) -> LogWriter:
     head = head[:300]
     axes = frozenset((a or b, int(m or n)) for a, m, b, n in _AXES.findall(head))
-    if rank := _GLOBAL_RANK.search(head):
+    if "rank" in head and (rank := _GLOBAL_RANK.search(head)):
         return LogWriter(axes, int(rank[1] or rank[2]))
     is_placed = any(name != "DP" for name, _ in axes)
     pid = None if is_placed else _WORKER_PID.search(head)
     return LogWriter(axes, None, int(pid[1]) if pid else None)
 
 
+@lru_cache(maxsize=1024)
 def position_of_title(title: str | None) -> RankPosition | None:
     """Return the rank position in a process title such as VLLM::Worker_PP1_TP0, or None."""
     writer = _writer(title or "")

@@ -6,7 +6,7 @@ from gpulse.common.sizes import GIB
 from gpulse.diagnosis.memory.estimate import Estimate
 from gpulse.diagnosis.memory.quantization import CONVERTED_ON_LOADING
 from gpulse.diagnosis.memory.settings import ResolvedSettings
-from gpulse.diagnosis.memory.shape import AttentionCache, Layer, ModelShape, Quantization, SsmState
+from gpulse.diagnosis.memory.shape import AttentionCache, Layer, ModelShape, Quantization, SsmState, count_in
 
 # The size assumed for an encoder that the config does not describe. Current ones have 0.3 to 0.7 billion parameters.
 _TYPICAL_TOWER_PARAMETERS = 500_000_000
@@ -38,8 +38,11 @@ def rank_weights(shape: ModelShape, settings: ResolvedSettings, pipeline_rank: i
         padding = -(-shape.hidden // _MXFP4_TILE) * _MXFP4_TILE / shape.hidden
     # Experts are spread over the data-parallel ranks too, with expert parallelism or without.
     expert_share = padding / (parallel.tensor * (parallel.data if settings.engine == "vllm" else 1))
-    stage = [shape.layers[index] for index in settings.stage(pipeline_rank)]
-    layers = sum(sizes.layer_bytes(layer, parallel.tensor, expert_share) for layer in stage)
+    stage = settings.stage(pipeline_rank)
+    layers = sum(
+        count_in(stage, indexes) * sizes.layer_bytes(layer, parallel.tensor, expert_share)
+        for layer, indexes in shape.layers.indexes.items()
+    )
     layers *= shape.weight_scale or _scale_to_files(shape, settings)
 
     is_first, is_last = pipeline_rank == 0, pipeline_rank == parallel.pipeline - 1
@@ -96,9 +99,8 @@ def _tower(shape: ModelShape) -> int:
 def _stored(shape: ModelShape, quantization: Quantization | None) -> tuple[float, float]:
     """Return the on-disk bytes of the checkpoint's layers, and of everything else in it."""
     sizes = _Sizes(4 if shape.dtype == "float32" else 2, quantization)
-    layers = sum(
-        sizes.layer_bytes(layer) for layer in [*shape.layers, *list(shape.layers[-1:]) * min(shape.draft_layers, 8)]
-    )
+    layers = sum(len(indexes) * sizes.layer_bytes(layer) for layer, indexes in shape.layers.indexes.items())
+    layers += min(shape.draft_layers, 8) * sizes.layer_bytes(shape.layers[-1])
     tables = 1 if shape.is_tied or not shape.has_cache else 2
     return layers, sizes.dtype_bytes * (tables * shape.vocab * shape.hidden + _tower(shape))
 
