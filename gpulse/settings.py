@@ -1,6 +1,8 @@
 """Django's settings. Operators configure gpulse through the variables that `gpulse.environment` reads."""
 
+import hashlib
 from datetime import timedelta
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -55,7 +57,8 @@ MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "gpulse.core.middleware.content_security_policy.ContentSecurityPolicyMiddleware",
     "gpulse.core.middleware.no_nul.NoNulMiddleware",
-    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "gpulse.core.middleware.compression.StaticFilesMiddleware",
+    "gpulse.core.middleware.compression.CompressionMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "gpulse.dashboard.submissions.deduplication.DeduplicationMiddleware",
@@ -79,18 +82,14 @@ if _database["ENGINE"].endswith("sqlite3"):
     # IMMEDIATE makes writers queue for the one write lock, instead of failing when they come to need it.
     _options = {"transaction_mode": "IMMEDIATE", "timeout": 30, "init_command": "PRAGMA journal_mode=WAL"}
 else:
-    _database["ENGINE"] = "gpulse.core.db.postgresql"
+    _database |= {"ENGINE": "gpulse.core.db.postgresql", "CONN_HEALTH_CHECKS": True}
     # A worker that freezes in the middle of a transaction must not keep its rows locked.
     _options = {"connect_timeout": 10, "options": "-c idle_in_transaction_session_timeout=30s"}
     # A database host that vanishes closes no connection, so without keepalives a query would wait for hours.
     _options |= {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3, "tcp_user_timeout": 25_000}
 DATABASES = {"default": _database | {"OPTIONS": _options | _database.get("OPTIONS", {})}}
 
-CHANNEL_LAYERS: dict[str, Any] = {
-    "default": {"BACKEND": "channels_redis.pubsub.RedisPubSubChannelLayer", "CONFIG": {"hosts": [REDIS_URL]}}
-    if REDIS_URL
-    else {"BACKEND": "channels.layers.InMemoryChannelLayer"}
-}
+CHANNEL_LAYERS = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
 
 # A wheel carries templates/ and static/ inside this package. A checkout has them beside it.
 _package = Path(__file__).parent
@@ -108,11 +107,19 @@ TEMPLATES = [
                 "django.contrib.messages.context_processors.messages",
                 "gpulse.dashboard.context_processors.base_context",
             ],
-            "builtins": ["django.templatetags.static", "gpulse.dashboard.templatetags.figures"],
+            "builtins": [
+                "django.templatetags.static",
+                "gpulse.dashboard.templatetags.cached_include",
+                "gpulse.dashboard.templatetags.figures",
+            ],
         },
     }
 ]
-STATIC_URL = "/static/"
+# The URL changes whenever a static file does, so that browsers can cache the files for good.
+_static_hash = hashlib.sha256(f"{version('plotly')} {version('django-ninja')}".encode())
+for _file in sorted((_assets / "static").rglob("*.*")):
+    _static_hash.update(_file.read_bytes())
+STATIC_URL = f"/static/{_static_hash.hexdigest()[:12]}/"
 STATICFILES_DIRS = [
     _assets / "static",
     ("plotly", Path(_plotly.origin).parent / "package_data"),
@@ -135,7 +142,7 @@ LOGGING = {
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
         "django": {"handlers": [], "level": "ERROR"},
-        # channels_redis logs a traceback every second while Redis is down. The live hub logs one line instead.
-        "channels_redis": {"level": "CRITICAL"},
+        # The pool warns at every attempt to connect. The requests that fail log an outage in one line a minute.
+        "psycopg.pool": {"level": "ERROR"},
     },
 }

@@ -5,7 +5,7 @@ import { drawGrid } from "./grid.js";
 import { morph } from "./morph.js";
 
 const STALE_MS = 10_000; // the evaluation loop normally runs every second
-const SOCKET_TIMEOUT_MS = 25_000; // a working socket sends at least every 10 s, even when nothing is evaluated
+const SOCKET_TIMEOUT_MS = 25_000; // a working socket sends a frame every round, even when nothing has changed
 const CLICK_MS = 500; // how long after a press the page holds still, so that no row moves under the click
 const content = document.getElementById("live");
 const indicator = document.getElementById("connection");
@@ -13,7 +13,7 @@ const banner = document.getElementById("stale");
 
 let clockOffsetMs = Number(content.dataset.nowMs) - Date.now(); // ages are measured on the server's clock
 let evaluatedMs = Number(content.dataset.evaluatedMs);
-let paceMs = Number(content.dataset.paceMs); // how much longer a page that is costly to render waits for a frame
+let paceMs = 5000; // how old a frame gets before the next arrives, which is longer when pages are costly to render
 let lastFrameMs = Date.now();
 let pressedMs = -Infinity;
 const waitingFrames = [];
@@ -53,10 +53,12 @@ function showWaitingFrames() {
 }
 
 function show(frame) {
+  // The server has been upgraded, and its HTML may need its own scripts and styles.
+  if (!import.meta.url.includes(frame.static_url)) return location.reload();
   clockOffsetMs = frame.now_ms - Date.now();
   evaluatedMs = frame.evaluated_ms;
   paceMs = frame.pace_ms;
-  problems = (frame.problems ?? []).join(" ");
+  problems = frame.problems.join(" ");
   lastFrameMs = Date.now();
   failures = 0;
   isSignedOut = false;

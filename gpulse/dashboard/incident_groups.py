@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from django.core.paginator import Page, Paginator
 from django.db import DEFAULT_DB_ALIAS
@@ -16,7 +15,6 @@ LIST_COLUMNS = (
     *("opened_at", "resolved_at", "acknowledged_at", "acknowledged_by", "silenced_until", "is_flapping"),
     *("began_at", "resumed_at", "ended_at", "unaffected", "closed_as", "happened_at"),
 )
-list_values = attrgetter(*LIST_COLUMNS)
 SEVERITY_RANKS = {severity.value: severity.rank for severity in Severity}
 _PAGE_SIZE = 50
 _MAX_CHILDREN = 10
@@ -36,11 +34,6 @@ class IncidentGroup:
     @property
     def first_children(self) -> list[Incident]:
         return self.children[:_MAX_CHILDREN]
-
-    @property
-    def version(self) -> object:
-        """Return a value that changes whenever the group's entry in a list would."""
-        return [list_values(incident) for incident in (self.incident, *self.first_children)], len(self.children)
 
     @property
     def is_minor(self) -> bool:

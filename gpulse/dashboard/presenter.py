@@ -18,11 +18,11 @@ from fleet.memory_pools import pools_of
 from fleet.models import Engine, Gpu, Node
 from fleet.naming import ENGINE_NAMES
 from gpulse.alerts.models import Incident
-from gpulse.capacity.models import ACTIVE_STATES, Run
 from gpulse.common.versioned_cache import VersionedCache
 from gpulse.core import heartbeats
+from gpulse.core.timeseries.store import to_ms
 from gpulse.dashboard.health import FleetHealth
-from gpulse.dashboard.incident_groups import list_values, read_open_incidents
+from gpulse.dashboard.incident_groups import read_open_incidents
 from gpulse.dashboard.memory_bar import MemoryBar, MemorySegment, segments, usage_by_process
 from gpulse.protocol import report as schema
 
@@ -103,11 +103,6 @@ class EndpointTableRow:
     gpu_counts: list[tuple[str, int]]
 
     @property
-    def row_versions(self) -> list[int]:
-        """Return the versions of the database rows that this table row is computed from."""
-        return [view.row.row_version for view in (self.view, *self.view.replicas, self.view.gateway) if view]
-
-    @property
     def recent_probes(self) -> list[ProbeResult]:
         return self.probed_replica.observation.probes[-_PROBES_PER_TABLE_ROW:] if self.probed_replica else []
 
@@ -128,10 +123,6 @@ class Presenter:
         self.now, self._is_for_updates = now, is_for_updates
         self._incidents_by: dict[str, dict[object, list[Incident]]] = {}
 
-    def preload(self) -> None:
-        """Read what most pages need. The evaluation time is read first, so it is never newer than the data."""
-        _ = self.evaluated_at, self.health.nodes({})
-
     def release_references(self) -> None:
         """Release the snapshot, if one was loaded."""
         if snapshot := vars(self).pop("snapshot", None):
@@ -150,8 +141,10 @@ class Presenter:
         )
 
     @cached_property
-    def evaluated_at(self) -> datetime | None:
-        return heartbeats.last_beat(heartbeats.EVALUATION)
+    def evaluated_ms(self) -> int:
+        """Return when the fleet was last evaluated, or 0. Read this first, so that it is never newer than the data."""
+        evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
+        return to_ms(evaluated_at) if evaluated_at else 0
 
     @cached_property
     def snapshot(self) -> FleetSnapshot:
@@ -173,10 +166,6 @@ class Presenter:
     def open_incidents(self) -> list[Incident]:
         return read_open_incidents()
 
-    @cached_property
-    def open_incident_versions(self) -> list[object]:
-        return [list_values(incident) for incident in self.open_incidents]
-
     def incidents_with(self, field: str, value: object) -> list[Incident]:
         """Return the open incidents whose `field` equals `value`, most urgent first."""
         if field not in self._incidents_by:
@@ -184,16 +173,6 @@ class Presenter:
             for incident in self.open_incidents:
                 index[getattr(incident, field)].append(incident)
         return self._incidents_by[field].get(value, [])
-
-    def incident_versions(self, field: str, value: object) -> list[object]:
-        """Return the columns that lists show of each open incident whose `field` equals `value`, to detect a change."""
-        return [list_values(incident) for incident in self.incidents_with(field, value)]
-
-    @cached_property
-    def active_runs(self) -> dict[int | None, object]:
-        """Return the queued or running benchmark of each endpoint, by the endpoint's id."""
-        runs = Run.objects.filter(state__in=ACTIVE_STATES).values_list("endpoint_id", "pk", "state")
-        return {run[0]: run for run in runs}
 
     @cached_property
     def health(self) -> FleetHealth:

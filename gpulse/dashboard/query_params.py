@@ -45,9 +45,7 @@ class ParsedParams(Generic[M]):
 
     @property
     def context(self) -> dict[str, object]:
-        query = self.query
-        params_key = (type(self.params), query.urlencode())  # the cache key of fragments that depend on nothing else
-        return {"params": self.params, "query": query, "params_key": params_key, "param_errors": self.errors}
+        return {"params": self.params, "query": self.query, "param_errors": self.errors}
 
 
 def parse_params(model: type[M], query: Mapping[str, str]) -> ParsedParams[M]:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
-from channels.db import database_sync_to_async
 from django.conf import settings
 from django.core.exceptions import RequestDataTooBig, TooManyFieldsSent, TooManyFilesSent
 from django.db import DatabaseError
@@ -20,6 +19,7 @@ from fleet.models import Transport
 from gpulse.capacity.benchmarks import uploads
 from gpulse.common.json_limits import check_json_limits
 from gpulse.core.db.outages import Outage
+from gpulse.core.db.pool import in_thread
 from gpulse.core.middleware.body_limit import Application, BodyLimit, limit_body
 from gpulse.core.middleware.concurrency_limit import ConcurrencyLimit, limit_concurrency
 from gpulse.core.middleware.limit_responses import LimitResponse
@@ -43,7 +43,7 @@ DEFAULT_BODY_LIMIT = BodyLimit(settings.DATA_UPLOAD_MAX_MEMORY_SIZE, f"the body 
 
 async def _count_oversized_report() -> None:
     with suppress(DatabaseError):
-        await database_sync_to_async(ingest)([oversized()], Transport.HTTP, timezone.now())
+        await in_thread(ingest)([oversized()], Transport.HTTP, timezone.now())
 
 
 def _record_overload() -> None:

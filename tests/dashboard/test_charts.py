@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 import pytest
+from django.templatetags.static import static
 
 from gpulse.alerts.incidents import charts
 from gpulse.alerts.models import Incident
@@ -63,7 +64,7 @@ def test_a_zoom_gets_its_own_span_and_marks_and_an_incidents_copy_outlives_the_h
 
 
 def test_every_answer_forbids_inline_code_other_origins_and_framing(client, db):
-    for address in ("/login", "/api/v1/nodes", "/static/icon.svg", "/nowhere"):
+    for address in ("/login", "/api/v1/nodes", static("icon.svg"), "/nowhere"):
         policy = client.get(address)["Content-Security-Policy"]
         assert "default-src 'self';" in policy and "frame-ancestors 'none'" in policy
         assert "unsafe" not in policy and "script-src" not in policy

@@ -12,7 +12,7 @@ from fleet import report_summary
 from fleet.models import Node
 from gpulse.core.models import Role
 from gpulse.dashboard import health
-from gpulse.dashboard.live.rendering import PageTopic, render_frames
+from gpulse.dashboard.live.rendering import PageTopic, render_pages
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.search import find
 from gpulse.protocol import report as schema
@@ -61,7 +61,7 @@ def test_no_page_and_no_round_of_updates_makes_more_queries_in_a_larger_fleet(fl
         assert viewer.get(page).status_code == 200
 
     def update():
-        assert len(render_frames([PageTopic(page, ()) for page in live_pages])) == len(live_pages)
+        assert len(render_pages([PageTopic(page, ()) for page in live_pages], Presenter(fleet.now))) == len(live_pages)
 
     def counts():
         return {"updates": queries_of(update)} | {page: queries_of(get, page) for page in (*live_pages, *OTHER_PAGES)}

@@ -1,49 +1,27 @@
+"""What the hub renders, and what a socket is sent."""
+
 import asyncio
 import json
-import re
-import threading
 import weakref
 from datetime import timedelta
 
 import pytest
+from django.template import Context, Template
 
 from gpulse.alerts.incidents import acknowledgements
 from gpulse.common.versioned_cache import VersionedCache
 from gpulse.dashboard.live import hub as live_hub
 from gpulse.dashboard.live.hub import FrameSlot, LiveHub
-from gpulse.dashboard.live.pacing import CpuBudget, RenderCost
-from gpulse.dashboard.live.rendering import MAX_REUSE, LiveFrame, PageTopic, RenderedPage, render_frames
+from gpulse.dashboard.live.rendering import PageTopic, RenderedPage, render_pages
 from gpulse.dashboard.presenter import Presenter
 from tests.support.rig import gpu, process
 
-FREE = RenderCost(0, 0)
+HOME = PageTopic("/", ())
 
 
-def frame_of(html, cost=FREE):
-    return LiveFrame(RenderedPage("a title", html, None, None), 0, 0, cost, is_new=True)
-
-
-class Browsers:
-    """Pages that stay open on the rig's fleet."""
-
-    def __init__(self, rig, *pages):
-        self.rig, self.topics, self.contents = rig, [PageTopic(page, ()) for page in pages], {}
-        self.update()
-
-    def update(self):
-        """The pages that were rendered."""
-        frames = render_frames(self.topics, Presenter(self.rig.now, is_for_updates=True), self.contents)
-        self.contents = {topic: frames[topic].content for topic in self.topics}
-        return {topic.page for topic, frame in frames.items() if frame.is_new}
-
-    def out_of_date(self):
-        fresh = render_frames(self.topics, Presenter(self.rig.now))
-        return [one.page for one in self.topics if ageless(fresh[one].content.html) != ageless(self.contents[one].html)]
-
-
-def ageless(html):
-    """Browsers keep ages counting, and "Unknown for" is one too."""
-    return re.sub(r"(<time [^>]*>|Unknown for</dt><dd>)[^<]*", r"\1", html)
+def put(slot, html):
+    slot.put(page := RenderedPage("a title", html), evaluated_ms=0, pace_ms=7)
+    return page
 
 
 @pytest.fixture
@@ -56,94 +34,94 @@ def fleet(rig):
     return rig
 
 
-def test_a_report_renders_only_the_pages_that_show_its_node(fleet):
-    pages = ("/nodes/gpu-1", "/nodes/gpu-2", "/endpoints/chat-1", "/endpoints/chat-2", "/incidents")
-    browsers = Browsers(fleet, *pages)
-    fleet.now += timedelta(seconds=1)
-    assert browsers.update() == set()
-    fleet.nodes[0].send()
-    assert browsers.update() == {"/nodes/gpu-1", "/endpoints/chat-1"}
-    fleet.now += MAX_REUSE
-    assert browsers.update() == set(pages)
-
-
-def test_a_page_that_is_not_rendered_again_is_still_true(fleet):
+def test_a_page_differs_when_what_it_shows_changes_and_not_when_only_its_ages_do(fleet, monkeypatch):
+    monkeypatch.setattr("django.utils.timezone.now", lambda: fleet.now)
     fleet.configure(pending=timedelta(0))
-    node, server = fleet.nodes[0], fleet.servers["http://gpu-1:8000"]
+    node = fleet.nodes[0]
     node.gpus[0] = node.gpus[0].model_copy(update={"status": "lost"})
     fleet.run(10)
     [incident] = fleet.open("gpu-lost")
-    browsers = Browsers(fleet, "/nodes/gpu-1", "/endpoints/chat-1", "/incidents", f"/incidents/{incident.pk}")
+    topics = [PageTopic(page, ()) for page in ("/nodes/gpu-1", "/nodes/gpu-2", "/nodes", "/incidents")]
 
-    def wait(seconds):
-        for _ in range(0, seconds, 5):
-            fleet.run(5)
-            browsers.update()
-            assert browsers.out_of_date() == []
+    def changed_by(change):
+        before = render_pages(topics, Presenter(fleet.now))
+        change()
+        fleet.now += timedelta(seconds=1)
+        after = render_pages(topics, Presenter(fleet.now))
+        return {topic.page for topic in topics if before[topic].digest != after[topic].digest}
 
-    for act in (
-        lambda: acknowledgements.add_note(incident, acknowledgements.IncidentNote(text="looking"), "ada", fleet.now),
-        lambda: acknowledgements.acknowledge(incident, "ada", fleet.now),
-        lambda: fleet.endpoint("chat-1", "gpu-1:8000", labels={"team": "search"}),
-    ):
-        act()
-        assert browsers.update() and browsers.out_of_date() == []
-    server.close_port()
-    wait(20)
-    node.is_reporting = False
-    wait(50)
-    assert "not reporting" in browsers.contents[browsers.topics[0]].html
-    node.row.delete()
-    assert "/nodes/gpu-1" in browsers.update() and browsers.out_of_date() == []
+    assert changed_by(lambda: None) == set()
+    assert changed_by(fleet.nodes[1].send) == {"/nodes/gpu-2", "/nodes"}
+    assert changed_by(lambda: acknowledgements.acknowledge(incident, "ada", fleet.now)) == {
+        "/nodes/gpu-1",
+        "/incidents",
+    }
+    assert changed_by(fleet.nodes[1].row.delete) == {"/nodes/gpu-2", "/nodes"}
+
+
+def test_a_cached_include_sees_only_the_values_that_are_its_key():
+    template = Template('{% cached_include "parts/param_errors.html" param_errors=errors %}')
+    errors = ["first"]
+    assert "first" in template.render(Context({"errors": errors}))
+    errors[0] = "<second>"
+    assert "&lt;second&gt;" in template.render(Context({"errors": errors}))
+    assert "first" not in Template('{% cached_include "parts/param_errors.html" %}').render(
+        Context({"param_errors": ["first"]})
+    )
 
 
 def test_a_socket_is_sent_a_page_once_and_then_only_the_times():
     async def read():
-        slot, first, second = FrameSlot(PageTopic("/", ())), frame_of("first"), frame_of("second")
-        messages = []
-        for frames in ([first], [first], [second, second], [second]):
-            for frame in frames:
-                slot.put(frame, 7)
+        slot, messages = FrameSlot(HOME), []
+        for renderings in (["first"], ["first"], ["skipped", "second"], ["second"], ["first"]):
+            for html in renderings:
+                put(slot, html)
             messages.append(json.loads(await slot.take()))
         return messages
 
     messages = asyncio.run(read())
-    assert [message.get("html") for message in messages] == ["first", None, "second", None]
-    assert [message["pace_ms"] for message in messages] == [7] * 4
+    assert [message.get("html") for message in messages] == ["first", None, "second", None, "first"]
+    assert {message["pace_ms"] for message in messages} == {7}
 
 
 def test_a_socket_that_does_not_read_holds_only_its_newest_frame():
-    slot, held = FrameSlot(PageTopic("/", ())), weakref.WeakSet()
-    slot.put(frame_of("read"), 0)
-    asyncio.run(slot.take())
+    slot, held = FrameSlot(HOME), weakref.WeakSet()
     for number in range(50):
-        frame = frame_of(str(number))
-        held.add(frame.content)
-        slot.put(frame, 0)
-    assert [content.html for content in held] == ["49"]
+        held.add(put(slot, str(number)))
+    assert [page.html for page in held] == ["49"]
 
 
-def test_a_lane_rests_only_once_it_is_past_its_share_for_a_while():
-    now = [100.0]
-    budget = CpuBudget(lambda: now[0])
-
-    def round_of(seconds):
-        now[0] += seconds
-        rest = budget.sleep_after(RenderCost(seconds, seconds))
-        now[0] += max(rest, 1 - seconds)
-        return rest
-
-    assert [round_of(seconds) for seconds in (0.2, 0.6, 0.1, 0.1, 0.2, 0.2)] == [0] * 6
-    assert [round_of(0.5) for _ in range(9)][-1] == pytest.approx(1.5)
+def test_the_pace_slows_only_while_rounds_are_costly(monkeypatch):
+    costs = [0.1, 2, 0.1, 1, 1, 0.1]
+    monkeypatch.setattr(live_hub, "_render_round", lambda topics: ({}, 0, costs.pop(0)))
+    hub = LiveHub()
+    assert [asyncio.run(hub.publish_round()) for _ in range(6)] == [1, 1, 1, 1, 5, 1]
 
 
-def test_a_quick_page_on_a_busy_machine_is_not_slow():
-    costs = (
-        RenderCost(seconds=1, cpu_seconds=0.02),
-        RenderCost(seconds=0.4, cpu_seconds=0.4),
-        RenderCost(seconds=5, cpu_seconds=0.02),
-    )
-    assert [cost.slowness > 1 for cost in costs] == [False, True, True]
+def test_a_page_is_rendered_once_for_all_its_sockets_and_nothing_is_rendered_without_one(monkeypatch):
+    rounds = []
+
+    def render(topics):
+        rounds.append(list(topics))
+        return {topic: RenderedPage("a title", "the page") for topic in topics}, 0, 0
+
+    async def watch():
+        hub, slots = LiveHub(), [FrameSlot(HOME), FrameSlot(HOME)]
+        running = asyncio.create_task(hub.run())
+        await asyncio.sleep(0.02)
+        assert rounds == []
+        for slot in slots:
+            hub.add(slot)
+        for slot in slots:
+            assert "the page" in await slot.take()
+            hub.discard(slot)
+        await asyncio.sleep(0.02)
+        running.cancel()
+
+    monkeypatch.setattr(live_hub, "INTERVAL_SECONDS", 0.005)
+    monkeypatch.setattr(live_hub, "_render_round", render)
+    asyncio.run(asyncio.wait_for(watch(), 30))
+    assert rounds[0] == [HOME] and [] not in rounds
 
 
 def test_a_memo_keeps_one_version_of_a_key_and_a_bounded_number_of_keys():
@@ -151,35 +129,3 @@ def test_a_memo_keeps_one_version_of_a_key_and_a_bounded_number_of_keys():
     asked = [("a", 1, "first"), ("a", 1, "unused"), ("a", 2, "second"), ("b", 1, "b"), ("c", 1, "c"), ("a", 2, "anew")]
     found = [memo.get(key, version, lambda value=value: value) for key, version, value in asked]
     assert (found, len(memo)) == (["first", "first", "second", "b", "c", "anew"], 2)
-
-
-@pytest.mark.django_db(transaction=True)
-def test_a_quick_page_does_not_wait_for_a_slow_one(monkeypatch):
-    quick, slow = FrameSlot(PageTopic("/quick", ())), FrameSlot(PageTopic("/slow", ()))
-    may_finish, has_begun = threading.Event(), threading.Event()
-
-    def render(topics, earlier):
-        if slow.topic in topics:
-            has_begun.set()
-            may_finish.wait()
-        return FREE, {one: frame_of(one.page, RenderCost(9 if one == slow.topic else 0, 0)) for one in topics}
-
-    async def watch():
-        hub = LiveHub()
-        running = asyncio.create_task(hub.run())
-        may_finish.set()
-        hub.add(slow)
-        assert '"pace_ms": 18000' in await slow.take()
-        may_finish.clear()
-        has_begun.clear()
-        try:
-            hub.add(slow)
-            await asyncio.to_thread(has_begun.wait, 20)
-            hub.add(quick)
-            return await quick.take()
-        finally:
-            may_finish.set()
-            running.cancel()
-
-    monkeypatch.setattr(live_hub, "_render_round", render)
-    assert "/quick" in asyncio.run(asyncio.wait_for(watch(), 30))

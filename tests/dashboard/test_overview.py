@@ -2,13 +2,14 @@ import re
 from datetime import timedelta
 
 import pytest
+from django.utils import timezone
 
 from endpoints.snapshot import load_snapshot
 from gpulse.alerts.models import Incident
 from gpulse.core.api.label_filter import parse_labels
 from gpulse.core.models import Role
 from gpulse.dashboard import gpu_grid
-from gpulse.dashboard.live.rendering import PageTopic, render_frames
+from gpulse.dashboard.live.rendering import PageTopic, render_pages
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.search import find
 from gpulse.dashboard.views import lists, overview
@@ -59,8 +60,8 @@ def test_filters_and_sorting_come_from_the_address_and_unknown_sorts_last(fleet,
     assert {query: listed(viewer.get(f"/nodes?{query}"), "node") for query in nodes} == nodes
     endpoints = {"": ["code", "chat"], "state=down": ["code"], "label=zone=eu-*": ["chat"], "label=no": []}
     assert {query: listed(viewer.get(f"/endpoints?{query}"), "endpoint") for query in endpoints} == endpoints
-    [frame] = render_frames([PageTopic("/?label=team%3Dsearch", ())]).values()
-    assert (listed(frame.content.html, "endpoint"), listed(frame.content.html, "gpu")) == (["chat"], ["GPU-abcdef-0"])
+    [page] = render_pages([PageTopic("/?label=team%3Dsearch", ())], Presenter(timezone.now())).values()
+    assert (listed(page.html, "endpoint"), listed(page.html, "gpu")) == (["chat"], ["GPU-abcdef-0"])
     health = viewer.get("/api/v1/overview?state=critical").json()["items"]
     assert [(one["name"], one["gpus"]) for one in health] == [
         ("code", None),

@@ -82,7 +82,8 @@ def test_a_click_goes_to_the_link_that_was_pressed_although_a_row_arrives_above_
     def frame(*names):
         rows = "".join(f'<p><a href="/search?q={name}">{name}</a></p>' for name in names)
         now_ms = time.time() * 1000
-        return json.dumps({"now_ms": now_ms, "evaluated_ms": now_ms, "pace_ms": 0, "title": "Rows", "html": rows})
+        status = {"now_ms": now_ms, "evaluated_ms": now_ms, "pace_ms": 0, "problems": [], "static_url": "/static/"}
+        return json.dumps({**status, "title": "Rows", "html": rows})
 
     def connect(socket):
         sockets.append(socket)

@@ -17,12 +17,11 @@ from gpulse.core.middleware.limit_responses import Send
 from gpulse.core.runtime.foreground import foreground
 
 MAX_IDLE_THREADS = 4
-_CONNECTION_SECONDS = 600
 
 
 def keep_connections() -> None:
     """Make this server process's database connections persistent. A dead one is replaced before a request uses it."""
-    connections.settings["default"].update(CONN_MAX_AGE=_CONNECTION_SECONDS, CONN_HEALTH_CHECKS=True)
+    connections.settings["default"].update(CONN_HEALTH_CHECKS=True)
 
 
 def with_reused_threads(application: Application) -> Application:

@@ -4,13 +4,14 @@ import asyncio
 from contextlib import suppress
 from urllib.parse import parse_qs
 
-from channels.db import database_sync_to_async
 from channels.exceptions import StopConsumer
 from channels.generic.websocket import AsyncWebsocketConsumer
 
+from gpulse.core.db.pool import in_thread
 from gpulse.core.models import Role
 from gpulse.dashboard.context_processors import permissions
-from gpulse.dashboard.live.hub import FrameSlot, PageTopic, hub, is_live_page
+from gpulse.dashboard.live.hub import FrameSlot, hub
+from gpulse.dashboard.live.rendering import PageTopic, is_live_page
 from gpulse.dashboard.live.websocket_auth import authenticate, revocation_checker
 from gpulse.dashboard.live.websocket_limits import MESSAGES, socket_limiter
 
@@ -20,13 +21,12 @@ POLICY_VIOLATION = 1008  # close code from the WebSocket standard
 
 
 class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
-    # The hub holds this process's one subscription, so a socket needs no channel of its own.
     channel_layer_alias = "none"
     slot: FrameSlot | None = None
 
     async def connect(self) -> None:
         page = parse_qs(self.scope["query_string"].decode(errors="replace")).get("page", ["/"])[0]
-        login = await database_sync_to_async(authenticate)(self.scope)
+        login = await in_thread(authenticate)(self.scope)
         if self.scope["path"] != PATH or not is_live_page(page) or not (login and login.principal.can(Role.VIEWER)):
             await self.close()
             return
@@ -54,7 +54,7 @@ class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
     async def disconnect(self, code: int) -> None:
         revocation_checker.discard(self._revoke)
         if self.slot:
-            hub.slots.discard(self.slot)
+            hub.discard(self.slot)
             self.sender.cancel()
 
     async def _revoke(self) -> None:

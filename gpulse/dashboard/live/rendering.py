@@ -1,29 +1,25 @@
-"""Renders the live pages that may have changed, all from one snapshot of the fleet."""
+"""Renders live pages by their paths, all from one snapshot of the fleet."""
 
+import hashlib
 import json
 import logging
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from django.http import Http404
 from django.template.loader import render_to_string
 from django.urls import Resolver404, resolve
-from django.utils import timezone
 
-from gpulse.core.timeseries.store import to_ms
-from gpulse.dashboard.live.pacing import RenderCost, Stopwatch
+from gpulse.core.db.outages import classify_outage
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.views.live_pages import LivePage
 
 logger = logging.getLogger(__name__)
 
-# Render a page at least this often, for what its version does not cover, such as uptime. This is longer than the usual
-# time between reports, each of which renders the page anyway.
-MAX_REUSE = timedelta(seconds=15)
+_AGE_TEXT = re.compile(r' data-suffix="[^"]*">[^<]*')  # see the `age` filter
 
 
 @dataclass(frozen=True)
@@ -32,12 +28,6 @@ class PageTopic:
 
     page: str  # a path and its query string
     permissions: tuple[tuple[str, bool], ...]
-
-    @cached_property
-    def route(self) -> tuple[LivePage, dict[str, Any]]:
-        """Return the live page at this path, and the arguments in the path."""
-        arguments = dict(resolve(unquote(urlsplit(self.page).path)).kwargs)
-        return arguments.pop("live_page"), arguments
 
 
 def is_live_page(page: str) -> bool:
@@ -51,8 +41,11 @@ def is_live_page(page: str) -> bool:
 class RenderedPage:
     title: str
     html: str
-    version: object
-    rendered_at: datetime
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Return a hash of the page without the text of its ages, which the browser keeps counting by itself."""
+        return hashlib.sha256(f"{self.title}\n{_AGE_TEXT.sub('', self.html)}".encode(errors="replace")).digest()
 
     @cached_property
     def json_members(self) -> str:
@@ -60,49 +53,24 @@ class RenderedPage:
         return json.dumps({"title": self.title, "html": self.html})[1:-1]
 
 
-@dataclass(frozen=True)
-class LiveFrame:
-    content: RenderedPage
-    now_ms: int
-    evaluated_ms: int
-    cost: RenderCost
-    is_new: bool  # False if the content is a reused rendering
-
-    def as_text(self, pace_ms: int, already_sent: RenderedPage | None = None) -> str:
-        """Return the frame as JSON. If the browser already has the content, include only the times."""
-        times = json.dumps({"now_ms": self.now_ms, "evaluated_ms": self.evaluated_ms, "pace_ms": pace_ms})
-        return times if already_sent is self.content else f"{times[:-1]}, {self.content.json_members}}}"
-
-
-def render_frames(
-    topics: Iterable[PageTopic],
-    fleet: Presenter | None = None,
-    previous: Mapping[PageTopic, RenderedPage] | None = None,
-) -> dict[PageTopic, LiveFrame]:
-    fleet, frames = fleet or Presenter(timezone.now()), {}
-    evaluated_ms = to_ms(fleet.evaluated_at) if fleet.evaluated_at else 0
+def render_pages(topics: Iterable[PageTopic], fleet: Presenter) -> dict[PageTopic, RenderedPage]:
+    """Render the pages, leaving out any that fails. An outage of the database is raised, since all would fail."""
+    pages = {}
     for topic in topics:
-        stopwatch, last_content = Stopwatch(), previous.get(topic) if previous else None
         try:
-            content = _content(topic, fleet, last_content)
-        except Exception:
+            pages[topic] = _render(topic, fleet)
+        except Exception as error:
+            if classify_outage(error):
+                raise
             logger.exception("Rendering %r failed; its browsers will say that they are stale", topic.page)
-            continue
-        frames[topic] = LiveFrame(
-            content, to_ms(timezone.now()), evaluated_ms, stopwatch.read(), content is not last_content
-        )
-    return frames
+    return pages
 
 
-def _content(topic: PageTopic, fleet: Presenter, previous: RenderedPage | None) -> RenderedPage:
-    live_page, arguments = topic.route
-    version = live_page.version(fleet, **arguments) if live_page.version else object()
-    if previous and previous.version == version and abs(fleet.now - previous.rendered_at) < MAX_REUSE:
-        return previous
+def _render(topic: PageTopic, fleet: Presenter) -> RenderedPage:
+    url = urlsplit(topic.page)
+    arguments = dict(resolve(unquote(url.path)).kwargs)
+    live_page = arguments.pop("live_page")
     try:
-        title, html = live_page.render(
-            fleet, dict(parse_qsl(urlsplit(topic.page).query)), arguments, dict(topic.permissions)
-        )
+        return RenderedPage(*live_page.render(fleet, dict(parse_qsl(url.query)), arguments, dict(topic.permissions)))
     except Http404:
-        title, html = "Not found", render_to_string("parts/not_found.html")
-    return RenderedPage(title, html, version, fleet.now)
+        return RenderedPage("Not found", render_to_string("parts/not_found.html"))

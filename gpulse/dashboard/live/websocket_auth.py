@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from channels.db import database_sync_to_async
 from django.conf import settings
 from django.contrib.auth import get_user
 from django.contrib.auth.models import User
@@ -19,6 +18,7 @@ from django.utils import timezone
 
 from gpulse.core.auth import sso, users
 from gpulse.core.auth.principals import Principal, Via, is_own_token, principal_for_header, principal_for_user
+from gpulse.core.db.pool import in_thread
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ class RevocationChecker:
         self._sockets.pop(close, None)
 
     async def _run(self) -> None:
-        read = database_sync_to_async(_PrincipalCache().look_up)
+        read = in_thread(_PrincipalCache().look_up)
         while self._sockets:
             await asyncio.sleep(RECHECK_SECONDS)
             sockets = dict(self._sockets)

@@ -12,7 +12,6 @@ from gpulse.alerts.matchers import has_labels
 from gpulse.common.names import TextLine
 from gpulse.dashboard.health import EndpointHealth, NodeHealth, natural_key
 from gpulse.dashboard.incident_groups import LIST_COLUMNS, paginate_groups
-from gpulse.dashboard.live import page_versions
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.query_params import (
     RANGES,
@@ -151,4 +150,4 @@ def _incidents(fleet: Presenter, query: Query) -> Context:
     }
 
 
-INCIDENTS = LivePage("live/incidents.html", _incidents, page_versions.of_incident_list)
+INCIDENTS = LivePage("live/incidents.html", _incidents)

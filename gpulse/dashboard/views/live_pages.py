@@ -25,11 +25,8 @@ from gpulse.alerts.silences import matcher_for, silences_that_are
 from gpulse.capacity.benchmarks.results import latest_runs
 from gpulse.capacity.benchmarks.target import refusal_reason
 from gpulse.core.middleware.auth_middleware import principal_of
-from gpulse.core.timeseries.store import to_ms
 from gpulse.dashboard.context_processors import permissions
 from gpulse.dashboard.incident_groups import LIST_COLUMNS, IncidentGroup, group_incidents
-from gpulse.dashboard.live import page_versions
-from gpulse.dashboard.live.pacing import Stopwatch, recent_viewers
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.query_params import RANGES, range_length
 from gpulse.diagnosis.launch import format_command
@@ -48,8 +45,6 @@ class LivePage:
 
     template: str
     context: Callable[..., Context]
-    # See `gpulse.dashboard.live.page_versions`. A page without a version is rendered at every change in the fleet.
-    version: Callable[..., object] | None = None
 
     def render(
         self, fleet: Presenter, query: Query, arguments: Mapping[str, Any], user_permissions: Mapping[str, bool]
@@ -62,12 +57,10 @@ class LivePage:
 def show(request: HttpRequest, live_page: LivePage, **arguments: Any) -> HttpResponse:
     """Serve a live page's first rendering inside live.html, whose script then opens the websocket."""
     fleet, user_permissions = Presenter(timezone.now()), permissions(principal_of(request))
-    evaluated_at, stopwatch = fleet.evaluated_at, Stopwatch()
-    recent_viewers.record()
+    evaluated_ms = fleet.evaluated_ms
     title, content = live_page.render(fleet, request.GET.dict(), arguments, user_permissions)
     fleet.release_references()
-    context = {"title": title, "content": content, "evaluated_ms": to_ms(evaluated_at) if evaluated_at else 0}
-    return render(request, "live.html", context | {"pace_ms": stopwatch.read().pace_ms})
+    return render(request, "live.html", {"title": title, "content": content, "evaluated_ms": evaluated_ms})
 
 
 def _node(fleet: Presenter, query: Query, name: str) -> Context:
@@ -158,6 +151,6 @@ def _range(query: Query) -> Context:
     return {"ranges": RANGES, "range": query["range"] if query.get("range") in RANGES else "1h"}
 
 
-NODE = LivePage("live/node.html", _node, page_versions.of_node_page)
-ENDPOINT = LivePage("live/endpoint.html", _endpoint, page_versions.of_endpoint_page)
-INCIDENT = LivePage("live/incident.html", _incident, page_versions.of_incident_page)
+NODE = LivePage("live/node.html", _node)
+ENDPOINT = LivePage("live/endpoint.html", _endpoint)
+INCIDENT = LivePage("live/incident.html", _incident)

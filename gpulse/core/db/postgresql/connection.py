@@ -53,13 +53,13 @@ class DeadlineConnection(psycopg.Connection[Any]):
     _session: _BackendSession | None = None  # None while opening, and on a connection that checks on another
 
     @classmethod
-    def open(cls, **parameters: Any) -> Self:
-        connection = cls.connect(autocommit=True, **parameters)
+    def connect(cls, conninfo: str = "", *, autocommit: bool = False, **parameters: Any) -> Self:  # type: ignore[override]
+        connection = super().connect(conninfo, autocommit=True, **parameters)
         try:
             connection._terminate_abandoned()
             if row := connection.execute(_OWN_SESSION).fetchone():
                 connection._parameters, connection._session = parameters, _BackendSession(*row)
-            connection.autocommit = False
+            connection.autocommit = autocommit
         except BaseException:
             connection.close()
             raise
@@ -103,7 +103,7 @@ class DeadlineConnection(psycopg.Connection[Any]):
         if self._session is None:
             return False
         try:
-            with type(self).connect(autocommit=True, **self._parameters) as second:
+            with super().connect(autocommit=True, **self._parameters) as second:
                 return second.execute(_IS_WORKING, [self._session.pid, self._session.started_at]).fetchone() is not None
         except psycopg.Error as error:
             return bool(_NO_FREE_SLOT.search(str(error)))  # the server is up, but has no free connection
