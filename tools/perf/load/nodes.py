@@ -13,8 +13,8 @@ from gpulse.agent.launch_fact_schedule import REFRESH_SECONDS, REPEAT_REPORTS
 from gpulse.common.sizes import GIB, MIB
 from gpulse.protocol import report as schema
 from gpulse.protocol.report_size import report_json
-from gpulse.simulator.models import MODEL_70B
-from gpulse.simulator.node import H100
+from gpulse.simulator.models import MODEL_70B, SimulatedStartup
+from gpulse.simulator.node import H100, SimulatedGpuModel
 
 GPUS = 8
 INTERVAL_SECONDS = 10
@@ -66,17 +66,35 @@ class Server:
     started_at: float
 
 
+@dataclass(frozen=True)
+class Deployment:
+    """What a node's engine serves, and on which of its GPUs. A Slurm job has the others."""
+
+    model: str = MODEL
+    startup: SimulatedStartup = STARTUP
+    gpu_model: SimulatedGpuModel = H100
+    ranks: int = GPUS
+    utilization: float = 0.92
+
+
+_CHAT_70B = Deployment()
+
+
 class Node:
     """A simulated node that serves a model or trains under Slurm. One in six of those that serve nothing is idle."""
 
-    def __init__(self, number: int, server: Server | None = None, run: str = "live") -> None:
+    def __init__(
+        self, number: int, server: Server | None = None, run: str = "live", deployment: Deployment = _CHAT_70B
+    ) -> None:
         self.number, self.name, self.server = number, node_name(number), server
+        self.deployment, self._gpu_model = deployment, deployment.gpu_model
         self.run_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{self.name} {run}"))
         self.sequence, self.is_marked = -1, False
         self._is_idle = server is None and number % 6 == 5
         self._chance = random.Random(number)
         self._load, self._heat = self._chance.uniform(0.5, 1), [self._chance.uniform(28, 36) for _ in range(GPUS)]
-        self._held_mib = round(0.92 * H100.usable_bytes / MIB) + 350 if server else self._chance.randrange(40000, 76000)
+        engine_mib = round(deployment.utilization * self._gpu_model.usable_bytes / MIB) + 350
+        self._held_mib = engine_mib if server else self._chance.randrange(40000, 76000)
         self._available_kib = self._chance.randrange(1200, 1700) * MIB
         self._free_bytes = (20 if number % FAULTS_EVERY == _DISK_FULL else 9000) * GIB
 
@@ -98,7 +116,7 @@ class Node:
             "disk": self._free_bytes,
             "held": self._held_mib * MIB,
             "used": used,
-            "free": H100.usable_bytes - used,
+            "free": self._gpu_model.usable_bytes - used,
         }
         for index, heat in enumerate(self._heat):
             busy = 0.0 if self._is_idle else min(1.0, self._load + 0.2 * (noise() - 0.5))
@@ -160,8 +178,9 @@ class Node:
     def _facts(self) -> str:
         if not self.server:
             return "[]"
+        startup = self.deployment.startup
         facts = schema.LaunchFacts(
-            engine_id=self._engine_id, config_json=STARTUP.config_json, startup_lines=STARTUP.lines
+            engine_id=self._engine_id, config_json=startup.config_json, startup_lines=startup.lines
         )
         return f"[{report_json(facts)}]"
 
@@ -208,40 +227,41 @@ class Node:
             ),
             gpus=[self._gpu(index) for index in range(GPUS)],
             engines=list(self._engines()),
-            schedulers=[] if self.server else [schema.Scheduler(name="slurm")],
+            schedulers=[] if self.server and self.deployment.ranks == GPUS else [schema.Scheduler(name="slurm")],
         )
 
     def _gpu(self, index: int) -> schema.Gpu:
         identity = {
             "uuid": f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self.name} {index}')}",
             "index": index,
-            "name": H100.name,
+            "name": self._gpu_model.name,
             "pci_bus_id": f"00000000:{0x18 + 0x10 * index:02X}:00.0",
         }
         fault = self.number % FAULTS_EVERY if index == 3 else None
         if fault == _LOST:
             return schema.Gpu(**identity, status="lost", status_detail="NVML error 15: GPU is lost", nvml_error=15)
-        job = None if self.server or self._is_idle else str(880_000 + self.number // 16)
+        is_worker = self.server is not None and index < self.deployment.ranks
+        job = None if is_worker or self._is_idle else str(880_000 + self.number // 16)
         process = schema.GpuProcess(
             pid=self._pid + 1 + index,
-            name=f"VLLM::Worker_TP{index}" if self.server else "python train.py",
-            user="vllm" if self.server else "research",
+            name=f"VLLM::Worker_TP{index}" if is_worker else "python train.py",
+            user="vllm" if is_worker else "research",
             memory_used_bytes=0,
-            engine_id=self._engine_id if self.server else None,
+            engine_id=self._engine_id if is_worker else None,
             slurm_job=job,
         )
         return schema.Gpu(
             **identity,
-            compute_capability=H100.capability,
-            memory_total_bytes=H100.total_mib * MIB,
-            memory_reserved_bytes=H100.reserved_mib * MIB,
+            compute_capability=self._gpu_model.capability,
+            memory_total_bytes=self._gpu_model.total_mib * MIB,
+            memory_reserved_bytes=self._gpu_model.reserved_mib * MIB,
             memory_used_bytes=0,
             memory_free_bytes=0,
             utilization_percent=0,
             memory_bus_percent=0,
             temperature_celsius=0,
             power_watts=0,
-            power_limit_watts=H100.power_limit_watts,
+            power_limit_watts=self._gpu_model.power_limit_watts,
             sm_clock_mhz=0,
             sm_clock_max_mhz=1980,
             memory_clock_mhz=2619,
@@ -269,6 +289,7 @@ class Node:
 
     def _engines(self) -> Iterator[schema.Engine]:
         if self.server:
+            ranks, flags = self.deployment.ranks, self.deployment.startup.flags
             yield schema.Engine(
                 id=self._engine_id,
                 pid=self._pid,
@@ -277,10 +298,10 @@ class Node:
                 version="0.32.0",
                 torch_version="2.11.0",
                 cuda_version="13.0",
-                model=MODEL,
+                model=self.deployment.model,
                 architecture="LlamaForCausalLM",
-                flags={"port": str(self.server.port), "tensor-parallel-size": str(GPUS), **STARTUP.flags},
-                environment={"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(GPUS)))},
+                flags={"port": str(self.server.port), "tensor-parallel-size": str(ranks), **flags},
+                environment={"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(ranks)))},
                 port=self.server.port,
                 listening=True,
                 routes=[schema.Route(port=self.server.port)],
