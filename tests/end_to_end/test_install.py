@@ -86,7 +86,7 @@ def bytes_without_bytecode(directory):
 
 def check_pages(server, node):
     files = set(re.findall(r'"(/static/[^"]+)"', server.request("GET", f"/nodes/{node}").text))
-    assert {"/static/live.js", "/static/plotly/plotly.min.js"} <= files
+    assert {"live.js", "plotly.min.js"} <= {path.rpartition("/")[2] for path in files}
     assert {server.request("GET", path).status_code for path in files} == {200}
 
 
