@@ -26,7 +26,10 @@ import pytest
 from tools.perf.load.figures import Figure
 from tools.perf.load.options import Options
 
-SCENARIOS = ("full", "hang", "ceiling", "prometheus", "disk", "embedded", "agent", "scaling", "shared")
+SCENARIOS = (
+    *("full", "hang", "ceiling", "large", "prometheus", "disk"),
+    *("embedded", "idle", "transfer", "agent", "scaling", "shared"),
+)
 
 
 def measure(names: Sequence[str], options: Options) -> Iterator[tuple[str, Figure]]:

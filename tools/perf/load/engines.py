@@ -76,7 +76,7 @@ class _Engine:
         self.started_at = round(time.time() - 3 * 86400 - 7 * number, 2)
         self.is_hung = False
         self.arrivals: dict[str, list[float]] = {CHECK_PATH: [], GENERATION_PATH: []}
-        self.suspects: list[psutil.Process] = []
+        self.suspects: list[tuple[int, psutil.Process]] = []  # each with the process that its probes count for
         self.callers = Counter[int]()
         self._load, self._requests, self._counted_at = random.uniform(0.3, 0.9), 1e5, time.time()
 
@@ -86,8 +86,8 @@ class _Engine:
         if path in self.arrivals:
             self.arrivals[path].append(time.time())
             peer = transport.get_extra_info("peername")
-            for process in self.suspects:
-                self.callers[process.pid] += any(opened.laddr == peer for opened in process.net_connections("tcp4"))
+            for pid, process in self.suspects:
+                self.callers[pid] += any(opened.laddr == peer for opened in process.net_connections("tcp4"))
         if path == GENERATION_PATH:
             transport.write(_STREAM_HEAD)
             asyncio.get_running_loop().call_later(TTFT_SECONDS, self._stream, transport, 0)
@@ -142,9 +142,10 @@ class Engines:
         return [list(engine.arrivals[path]) for engine in self._engines]
 
     def count_callers(self, pids: Collection[int]) -> None:
-        """Start counting which of these processes makes each probe. Each look-up takes milliseconds."""
+        """Start counting which of these processes' children makes each probe. Each look-up takes milliseconds."""
+        suspects = [(pid, child) for pid in pids for child in psutil.Process(pid).children(recursive=True)]
         for engine in self._engines:
-            engine.suspects = [psutil.Process(pid) for pid in pids]
+            engine.suspects = suspects
 
     def callers(self) -> Counter[int]:
         return sum((engine.callers for engine in self._engines), Counter[int]())

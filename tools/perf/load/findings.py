@@ -8,10 +8,10 @@ from itertools import pairwise
 from endpoints.spec import Timing
 from tools.perf.load import seeding, stored, usage
 from tools.perf.load.browsers import MARKED_OVERVIEW, Browser, delays
-from tools.perf.load.engines import CHECK_PATH, GENERATION_PATH
+from tools.perf.load.engines import CHECK_PATH, GENERATION_PATH, TTFT_SECONDS
 from tools.perf.load.figures import Figure, percentile, ratio, spread
 from tools.perf.load.nodes import INTERVAL_SECONDS, Node
-from tools.perf.load.run import Period, Run
+from tools.perf.load.run import ROLES, Period, Run
 
 PROBE_SECONDS = {
     CHECK_PATH: Timing().interval.total_seconds(),
@@ -70,6 +70,13 @@ def work_done(run: Run, period: Period) -> Iterator[Figure]:
     yield Figure("open incidents", incidents.total(), note=", ".join(f"{n} {rule}" for rule, n in incidents.items()))
 
 
+def probe_timing_error(run: Run, endpoints: Sequence[int], period: Period) -> Figure:
+    """Return how far the probes' TTFTs are above the stand-ins' own. It includes any lateness of the stand-ins."""
+    ttfts_ms = run.ask(stored.probe_ttfts_ms, endpoints, period.start, period.end)
+    errors = [ttft_ms - 1000 * TTFT_SECONDS for ttft_ms in ttfts_ms]
+    return Figure("error of the probes' TTFT, p95", percentile(errors, 95), "ms", ("under", 5), spread(errors))
+
+
 def update_delays(run: Run, browsers: Sequence[Browser], period: Period) -> list[float]:
     found, now = [], time.time()
     for browser in browsers:
@@ -100,7 +107,8 @@ def nothing_lost(run: Run) -> Iterator[Figure]:
     yield Figure("reports stored", kept, "", ("exactly", sent), "the target is the number sent")
     yield Figure("reports stored twice", copies, "", ("exactly", 0))
     yield Figure("reports refused", len(refusals), "", ("exactly", 0), "".join(refusals[:1]))
-    errors = [error for name in run.roles for error in _ERROR.findall(run.log_of(name))]
+    logs = [path.read_text(errors="replace") for path in run.logs.glob("*.log") if path.name.startswith(ROLES)]
+    errors = [error for log in logs for error in _ERROR.findall(log)]
     yield Figure("errors in gpulse's logs", len(errors), "", ("exactly", 0), "".join(errors[:1])[:200])
 
 

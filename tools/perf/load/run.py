@@ -4,7 +4,8 @@ import json
 import os
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -22,8 +23,10 @@ from tools.perf.load.reporters import Broker, Messages, Reporters, enrol
 from tools.perf.load.stack import Stack, say
 from tools.perf.load.subprocess_runner import run_in_subprocess
 
+ROLES = ("web", "worker", "beat", "server")
 _MARKED_NODES = 24
 _DRAIN_SECONDS = 60
+_NODES_A_TOKEN = 2500  # well within the limit on one token's enrolments
 _MAX_TILED_NODES = 6  # up to which the overview has no grid
 
 
@@ -68,7 +71,9 @@ class Run(Stack):
 
     def enrol(self, nodes: Sequence[Node]) -> None:
         self.note(f"enrolling {len(nodes):,} nodes")
-        self.reporters.add(nodes, enrol(self.urls[0], self.ask(seeding.token, "agent"), nodes))
+        for start in range(0, len(nodes), _NODES_A_TOKEN):
+            token, some = self.ask(seeding.token, "agent", f"from {start}"), nodes[start : start + _NODES_A_TOKEN]
+            self.reporters.add(some, enrol(self.urls[0], token, some))
 
     def add_endpoints(self, nodes: Sequence[Node]) -> None:
         endpoints = [
@@ -108,8 +113,15 @@ class Run(Stack):
         self.browsers = Browsers(browsers)
         return sorted(open_nodes), sorted(open_endpoints)
 
+    @contextmanager
+    def packing_held(self) -> Iterator[None]:
+        """Keep the server from packing history during the block."""
+        with self.inside() as holder:
+            holder(stored.hold_packing)
+            yield
+
     def start_reports(self, *, workers: int = 1) -> None:
-        """Start the nodes reporting. Beat is not running yet, so nothing is probed, evaluated or packed."""
+        """Start the workers, and the nodes reporting."""
         for name in _numbered("worker", workers) if self.broker else ():
             self.start_role(name, "worker")
         self.reports_began = time.time()
@@ -168,7 +180,7 @@ class Run(Stack):
     @property
     def roles(self) -> list[str]:
         """Return gpulse's own processes."""
-        return [name for name in self.processes if name.startswith(("web", "worker", "beat", "server"))]
+        return [name for name in self.processes if name.startswith(ROLES)]
 
     def _load_cpu_seconds(self) -> float:
         return sum(usage.cpu_seconds(pid, descendants=False) for pid in (os.getpid(), self.engines.pid()))

@@ -38,8 +38,8 @@ def moment(at: float) -> datetime:
     return datetime.fromtimestamp(at, UTC)
 
 
-def token(role: str) -> str:
-    return create_token("benchmark", Role(role))
+def token(role: str, name: str = "benchmark") -> str:
+    return create_token(name, Role(role))
 
 
 def cookies(count: int) -> list[str]:
@@ -140,6 +140,12 @@ def vacuum() -> None:
     if connection.vendor == "postgresql":
         with connection.cursor() as cursor:
             cursor.execute("VACUUM ANALYZE core_sample, core_block")
+
+
+def vacuum_everything() -> None:
+    """Vacuum what the migrations left, which autovacuum would otherwise do once during a measurement."""
+    with connection.cursor() as cursor:
+        cursor.execute("VACUUM ANALYZE")
 
 
 def checkpoint() -> None:

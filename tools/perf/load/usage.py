@@ -28,6 +28,15 @@ def cpu_seconds(pid: int, *, descendants: bool = True) -> float:
         time.sleep(0.01)
 
 
+def written_bytes(pid: int) -> int:
+    """Return the bytes that the processes have caused to be written to disk, including children that have ended."""
+    root, total = psutil.Process(pid), 0
+    for process in [root, *root.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            total += process.io_counters().write_bytes
+    return total
+
+
 def memory_mb(pid: int) -> tuple[float, float]:
     """Return the PSS and the RSS of the processes."""
     root, pss, rss = psutil.Process(pid), 0, 0

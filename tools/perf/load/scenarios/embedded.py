@@ -25,8 +25,7 @@ def embedded(options: Options) -> Iterator[Figure]:
         with pages.client_of(run) as client:
             for routes in pages.find_views(run).values():
                 pages.load_ms(client, routes)
-        with run.inside() as holder:
-            holder(stored.hold_packing)
+        with run.packing_held():
             period = run.measure(options.seconds or 60)
             packing_ms = findings.packing_ms_a_report(run, run.nodes, end - seeding.WINDOW_SECONDS)
 
@@ -36,6 +35,8 @@ def embedded(options: Options) -> Iterator[Figure]:
         yield Figure("CPU of the server", period.usage.cores() + packing, "cores", ("under", 0.25), note)
         # PSS would divide its libraries with the benchmark's own Python processes.
         note = f"PSS {period.usage.total_pss_mb()[-1][1]:.0f} MB"
-        yield Figure("RSS of the server, at most", period.usage.peak_rss_mb["server"], "MB", ("under", 250), note)
+        yield Figure(
+            "RSS of all its processes, at most", period.usage.peak_rss_mb["server"], "MB", ("under", 250), note
+        )
         yield from findings.work_done(run, period)
         yield from findings.nothing_lost(run)

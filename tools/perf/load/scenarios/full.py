@@ -19,11 +19,12 @@ def phases(options: Options, wanted: Collection[str]) -> Iterator[tuple[str, Fig
         run.set_up()
         run.enrol(run.nodes)
         watched = run.choose_pages()
-        run.start_reports()
-        run.add_endpoints(run.nodes)
-        if "full" in wanted:
-            pages.seed(run, *watched)
-            run.fill_window()
+        with run.packing_held():
+            run.start_reports()
+            run.add_endpoints(run.nodes)
+            if "full" in wanted:
+                pages.seed(run, *watched)
+                run.fill_window()
         run.start_the_rest()
         run.warm_up()
         if "full" in wanted or "ceiling" in wanted:
@@ -52,6 +53,7 @@ def _steady(run: Run) -> Iterator[Figure]:
     # PostgreSQL fills its buffers up to a fixed size, and Redis forks to rewrite its log.
     yield from findings.memory(period, run.roles)
     yield from findings.browser_updates(run, period)
+    yield findings.probe_timing_error(run, range(run.options.endpoints), period)
     yield from findings.work_done(run, period)
     share = 100 * packed / (len(run.nodes) * period.usage.seconds / seeding.WINDOW_SECONDS)
     note = f"{packed:,} windows of a node; packing comes every ten minutes, so a shorter run has none or too much"

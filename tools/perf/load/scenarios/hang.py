@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 
 from tools.perf.load import findings, stored
-from tools.perf.load.engines import TTFT_SECONDS
 from tools.perf.load.figures import Figure, percentile, spread
 from tools.perf.load.run import Run
 
@@ -38,7 +37,6 @@ def hang(run: Run) -> Iterator[Figure]:
         earlier, later = (percentile(times, percent) for times in ttfts)
         shift = None if earlier is None or later is None else abs(later - earlier)
         note = "" if shift is None else f"from {earlier:.1f} to {later:.1f} ms, of {len(ttfts[0])} and {len(ttfts[1])}"
-        yield Figure(f"move of the others' measured time to first token, {name}", shift, "ms", target, note)
-    errors = [ttft - 1000 * TTFT_SECONDS for ttft in ttfts[1]]
-    yield Figure("error of their measured time to first token, p95", percentile(errors, 95), "ms", note=spread(errors))
+        yield Figure(f"move of the others' measured TTFT, {name}", shift, "ms", target, note)
+    yield findings.probe_timing_error(run, others, during)
     yield Figure("CPU of the server meanwhile", during.usage.cores(), "cores")

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tools.perf.load import findings, pages, seeding, stored
+from tools.perf.load import findings, pages, seeding
 from tools.perf.load.figures import Figure
 from tools.perf.load.nodes import Node
 from tools.perf.load.options import Options
@@ -24,7 +24,7 @@ def scaling(options: Options) -> Iterator[Figure]:
         tenth, rest = run.nodes[::10], [node for node in run.nodes if node.number % 10]
         run.enrol(tenth)
         run.add_endpoints(tenth)
-        run.enter_context(run.inside())(stored.hold_packing)  # or it could fall into one period and not another
+        run.enter_context(run.packing_held())  # or it could fall into one period and not another
         end = seeding.window_start(run.began) - 2 * WINDOW_SECONDS  # the two that follow are for timing packing
         _seed(run, tenth, end)
         run.start_reports()
