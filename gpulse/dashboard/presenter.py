@@ -1,11 +1,10 @@
 """Prepares one snapshot of the fleet for the templates."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
-from typing import TypeVar
 
 from endpoints.discovery import Discovery, discoveries
 from endpoints.memory.breakdowns import EngineMemory, FleetMemory
@@ -14,11 +13,11 @@ from endpoints.probe_policy import why_no_generation
 from endpoints.snapshot import EndpointView, FleetSnapshot, ReplicaView, load_snapshot
 from endpoints.state.status import OUTAGE_STATES
 from endpoints.state.uptime import Uptime, uptimes
+from fleet.ingest.cloned_nodes import cloned_node_names
 from fleet.memory_pools import pools_of
 from fleet.models import Engine, Gpu, Node
 from fleet.naming import ENGINE_NAMES
 from gpulse.alerts.models import Incident
-from gpulse.common.versioned_cache import VersionedCache
 from gpulse.core import heartbeats
 from gpulse.core.timeseries.store import to_ms
 from gpulse.dashboard.health import FleetHealth
@@ -26,10 +25,6 @@ from gpulse.dashboard.incident_groups import read_open_incidents
 from gpulse.dashboard.memory_bar import MemoryBar, MemorySegment, segments, usage_by_process
 from gpulse.protocol import report as schema
 
-T = TypeVar("T")
-
-_SLOW_RESULTS = VersionedCache(32)
-_SLOW_RESULT_SECONDS = 5
 _PROBES_PER_TABLE_ROW = 20
 _STATUS_WORDS = {"lost": "lost", "hung": "not responding", "unreadable": "unreadable"}
 
@@ -57,8 +52,10 @@ class GpuTile:
         return bars or [MemoryBar(self.segments)]
 
     @property
-    def engines(self) -> list[EngineMemory]:
-        return self.fleet.memory.engines_on(self.gpu)
+    def engines(self) -> list[tuple[str, str]]:
+        """Return the subject and name of each engine on the GPU."""
+        occupants = [engine.occupant for engine in self.fleet.memory.engines_on(self.gpu)]
+        return [(occupant.subject, occupant.tenant.name) for occupant in occupants]
 
     @property
     def fault(self) -> str | None:
@@ -114,31 +111,17 @@ class EndpointTableRow:
 
 
 class Presenter:
-    """Reads the fleet lazily and caches what it reads, so that all pages rendered from it share the work.
+    """Reads the fleet lazily and keeps what it reads, so that all pages rendered from it share the work."""
 
-    `is_for_updates` is true when it renders websocket updates, and false when it serves a request.
-    """
-
-    def __init__(self, now: datetime, *, is_for_updates: bool = False) -> None:
-        self.now, self._is_for_updates = now, is_for_updates
+    def __init__(self, now: datetime) -> None:
+        self.now = now
+        self._uptimes: dict[timedelta, Mapping[int, Uptime]] = {}
         self._incidents_by: dict[str, dict[object, list[Incident]]] = {}
 
     def release_references(self) -> None:
         """Release the snapshot, if one was loaded."""
         if snapshot := vars(self).pop("snapshot", None):
             snapshot.release_references()
-
-    def briefly_cached(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Return `compute()`, for a result that is expensive and changes slowly.
-
-        Websocket updates reuse the result for a few seconds. A request always computes it again.
-        """
-        version = self.now.timestamp() // _SLOW_RESULT_SECONDS
-        return (
-            _SLOW_RESULTS.get(key, version, compute)
-            if self._is_for_updates
-            else _SLOW_RESULTS.put(key, version, compute())
-        )
 
     @cached_property
     def evaluated_ms(self) -> int:
@@ -179,15 +162,17 @@ class Presenter:
         return FleetHealth(self.snapshot, self.open_incidents)
 
     def uptimes(self, length: timedelta) -> Mapping[int, Uptime]:
-        return self.briefly_cached(("uptimes", length), lambda: uptimes(self.now, length))
+        if length not in self._uptimes:
+            self._uptimes[length] = uptimes(self.now, length)
+        return self._uptimes[length]
 
     @cached_property
     def discoveries(self) -> list[Discovery]:
-        return self.briefly_cached("discoveries", lambda: discoveries(self.snapshot))
+        return discoveries(self.snapshot)
 
     @cached_property
-    def known_labels(self) -> list[str]:
-        return self.briefly_cached("labels", lambda: self.health.known_labels)
+    def cloned_node_names(self) -> list[str]:
+        return cloned_node_names(self.now)
 
     @cached_property
     def replicas_by_engine(self) -> dict[int, ReplicaView]:

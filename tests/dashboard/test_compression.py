@@ -29,10 +29,10 @@ def test_a_static_url_of_another_version_is_served_but_not_cached(client):
     assert response.getvalue() and response["Cache-Control"] == "no-store"
 
 
-@pytest.mark.parametrize("path", ["/", "/api/v1/nodes", "/api/v1/history.csv?node=gpu-1&range=1h"])
+@pytest.mark.parametrize("path", ["/", "/api/v1/nodes", "/api/v1/gpus.csv"])
 def test_pages_json_and_csv_are_compressed(rig, as_role, path):
-    rig.node("gpu-1").gpus = [gpu("GPU-1", [])]
-    rig.run(100, step=10)
+    rig.node("gpu-1").gpus = [gpu(f"GPU-{index}", [], index=index) for index in range(8)]
+    rig.run(10, step=10)
     response = as_role(Role.VIEWER).get(path, headers=GZIP)
     assert response.status_code == 200 and len(gzip.decompress(response.content)) > len(response.content)
 

@@ -9,7 +9,6 @@ import pytest
 from django.template import Context, Template
 
 from gpulse.alerts.incidents import acknowledgements
-from gpulse.common.versioned_cache import VersionedCache
 from gpulse.dashboard.live import hub as live_hub
 from gpulse.dashboard.live.hub import FrameSlot, LiveHub
 from gpulse.dashboard.live.rendering import PageTopic, RenderedPage, render_pages
@@ -122,10 +121,3 @@ def test_a_page_is_rendered_once_for_all_its_sockets_and_nothing_is_rendered_wit
     monkeypatch.setattr(live_hub, "_render_round", render)
     asyncio.run(asyncio.wait_for(watch(), 30))
     assert rounds[0] == [HOME] and [] not in rounds
-
-
-def test_a_memo_keeps_one_version_of_a_key_and_a_bounded_number_of_keys():
-    memo = VersionedCache(2)
-    asked = [("a", 1, "first"), ("a", 1, "unused"), ("a", 2, "second"), ("b", 1, "b"), ("c", 1, "c"), ("a", 2, "anew")]
-    found = [memo.get(key, version, lambda value=value: value) for key, version, value in asked]
-    assert (found, len(memo)) == (["first", "first", "second", "b", "c", "anew"], 2)

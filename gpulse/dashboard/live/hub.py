@@ -55,7 +55,7 @@ class FrameSlot:
 @pooled_connection()
 def _render_round(topics: set[PageTopic]) -> tuple[dict[PageTopic, RenderedPage], int, float]:
     """Return the pages, the time of the evaluation that they show, and the CPU seconds that rendering took."""
-    began, fleet = time.thread_time(), Presenter(timezone.now(), is_for_updates=True)
+    began, fleet = time.thread_time(), Presenter(timezone.now())
     evaluated_ms, pages = fleet.evaluated_ms, render_pages(topics, fleet)
     fleet.release_references()
     return pages, evaluated_ms, time.thread_time() - began

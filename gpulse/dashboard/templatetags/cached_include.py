@@ -18,6 +18,6 @@ def cached_include(template_name: str, **values: object) -> str:
     return _render(template_name, pickle.dumps(values))
 
 
-@lru_cache(maxsize=2000)
+@lru_cache(maxsize=1000)
 def _render(template_name: str, pickled_values: bytes) -> str:
     return render_to_string(template_name, pickle.loads(pickled_values))

@@ -1,11 +1,12 @@
 """Filters that format figures. They are built into every template. An unknown figure is a dash, never a zero."""
 
+import html
 import re
 from datetime import datetime, timedelta
 
 from django import template
 from django.utils import timezone
-from django.utils.html import escape, format_html
+from django.utils.html import escape
 from django.utils.safestring import mark_safe
 
 from endpoints.serverless.view import format_usd
@@ -86,11 +87,8 @@ def age(moment: object, suffix: str = " ago") -> str:
     """Render how long ago `moment` was. static/live.js keeps the age counting, even when no update arrives."""
     if not isinstance(moment, datetime):
         return "never"
-    return format_html(
-        '<time datetime="{}" title="{}" data-ms="{}" data-suffix="{}">{}</time>',
-        moment.isoformat(timespec="seconds"),
-        f"{moment:%Y-%m-%d %H:%M:%S} UTC",
-        to_ms(moment),
-        suffix,
-        describe_duration(timezone.now() - moment) + suffix,
+    iso, suffix = moment.isoformat(timespec="seconds"), html.escape(suffix)
+    return mark_safe(
+        f'<time datetime="{iso}" title="{iso[:10]} {iso[11:19]} UTC" data-ms="{to_ms(moment)}" data-suffix="{suffix}">'
+        f"{describe_duration(timezone.now() - moment)}{suffix}</time>"
     )

@@ -1,10 +1,12 @@
 """Tags and filters for the endpoint and node tables: probe strips, GPU summaries and sortable column headers."""
 
+import html
 from collections import Counter
 from collections.abc import Sequence
 
 from django import template
-from django.utils.html import format_html, format_html_join
+from django.utils.html import format_html
+from django.utils.safestring import mark_safe
 
 from endpoints.observations.observation import ProbeResult
 from fleet.models import Node
@@ -48,11 +50,13 @@ def probe_strip(probes: Sequence[ProbeResult]) -> str:
     failures = failed(probes)
     summary = f"{len(probes) - len(failures)} of the last {len(probes)} probes passed"
     summary += f". Latest failure: {_describe_probe(failures[0])}" if failures else ""
-    marks = (
-        ("flawed" if probe.result.flaw else probe.result.outcome.value, _describe_probe(probe)) for probe in probes
-    )
-    bars = format_html_join("", '<i class="{}" title="{}"></i>', marks)
+    bars = mark_safe("".join(map(_probe_bar, probes)))
     return format_html('<span class="probe-strip" role="img" aria-label="{}">{}</span>', summary, bars)
+
+
+def _probe_bar(probe: ProbeResult) -> str:
+    style = "flawed" if probe.result.flaw else probe.result.outcome.value
+    return f'<i class="{style}" title="{html.escape(_describe_probe(probe))}"></i>'
 
 
 def _describe_probe(probe: ProbeResult) -> str:

@@ -85,7 +85,7 @@ def _endpoints(fleet: Presenter, query: Query) -> Context:
         "discovery_count": len(discoveries),
         "states": _ENDPOINT_STATES,
         "ranges": RANGES,
-        "known_labels": fleet.known_labels,
+        "known_labels": fleet.health.known_labels,
     }
 
 
@@ -108,7 +108,7 @@ def _nodes(fleet: Presenter, query: Query) -> Context:
         "nodes": [(node, fleet.nodes[node.name]) for node in page],
         "has_nodes": bool(fleet.snapshot.nodes),
         "states": get_args(HealthFilter),
-        "known_labels": fleet.known_labels,
+        "known_labels": fleet.health.known_labels,
     }
 
 

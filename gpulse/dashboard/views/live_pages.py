@@ -14,7 +14,6 @@ from django.utils import timezone
 from django.utils.safestring import SafeString
 
 from endpoints.state.uptime import uptimes
-from fleet.ingest import cloned_nodes
 from gpulse.alerts.incidents.acknowledgements import MAX_NOTE_LENGTH
 from gpulse.alerts.incidents.charts import charts_in, copy_of
 from gpulse.alerts.incidents.subjects import about
@@ -78,7 +77,7 @@ def _node(fleet: Presenter, query: Query, name: str) -> Context:
         ],
         "events": node.events.all()[:_MAX_RECENT],
         "incidents": _open_and_recent(fleet, "node", name),
-        "is_cloned": name in cloned_nodes.cloned_node_names(fleet.now),
+        "is_cloned": name in fleet.cloned_node_names,
         "lacks_agent_broker": bool(settings.REDIS_URL and not settings.AGENT_BROKER_URL),
         **_range(query),
     }

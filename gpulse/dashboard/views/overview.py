@@ -47,7 +47,7 @@ def _overview(fleet: Presenter, query: Query) -> Context:
     uptime = fleet.uptimes(range_length(params.range))
     endpoint_marks = "".join([endpoint.level[0] for endpoint in endpoints])
     gpu_marks = "".join([node.marks for node in nodes])
-    receivers = fleet.briefly_cached("receivers", lambda: list(receivers_with_backlog()))
+    receivers = list(receivers_with_backlog())
     node_ids = {node.pk for node in nodes}
     discoveries = [discovery for discovery in fleet.discoveries if discovery.engine.node_id in node_ids]
     return {
@@ -57,7 +57,7 @@ def _overview(fleet: Presenter, query: Query) -> Context:
         "states": get_args(HealthFilter),
         "colours": get_args(Colour),
         "ranges": RANGES,
-        "known_labels": fleet.known_labels,
+        "known_labels": fleet.health.known_labels,
         # Each entry: a noun, the URL name of its list, the total, and the count at each health level.
         "health_counts": [
             ("endpoint", "endpoints", len(endpoints), count_levels(endpoint_marks)),
@@ -78,7 +78,7 @@ def _overview(fleet: Presenter, query: Query) -> Context:
         "unhealthy_node_count": len(unhealthy),
         "has_no_receiver": not receivers and not settings.DEMO,
         "failing_receivers": [receiver for receiver in receivers if receiver.last_error],
-        "refused": fleet.briefly_cached("refused", lambda: heartbeats.read_counters(REFUSED_COUNTERS)).items(),
+        "refused": heartbeats.read_counters(REFUSED_COUNTERS).items(),
     }
 
 
