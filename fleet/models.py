@@ -2,12 +2,12 @@
 
 import zlib
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from django.db import models
 from pydantic import TypeAdapter
 
-from gpulse.core.db.row_version import VersionedModel
+from gpulse.core.db.row_version import VersionedModel, stored_state
 from gpulse.core.models import Heartbeat
 from gpulse.diagnosis.launch import Launch
 from gpulse.protocol import report as schema
@@ -15,6 +15,11 @@ from gpulse.protocol.report_size import report_json
 
 _EVENT: TypeAdapter[schema.Event] = TypeAdapter(schema.Event)
 _MIN_REPORT_TIMEOUT = timedelta(seconds=5)
+
+
+@lru_cache(maxsize=256)  # multiplying a timedelta by a float is slow, and this runs for every node every second
+def _report_timeout(interval: timedelta) -> timedelta:
+    return max(3.5 * interval, _MIN_REPORT_TIMEOUT)
 
 
 class Transport(models.TextChoices):
@@ -85,19 +90,27 @@ class Node(VersionedModel):
             text = report_json(report)
         self.report, self.relays_probes = report, bool(report.probed)
         self.packed_report = zlib.compress(text.encode(), level=1)
+        self.release_references()
 
     @cached_property
     def known_gpus(self) -> list["Gpu"]:
         """Return the node's GPU rows in order, missing ones included, each with this same object as its `node`."""
         if self.gpu_rows is None:
             return list(self.gpus.all())
-        gpus = [row.copy() for row in self.gpu_rows]
-        for gpu in gpus:
-            gpu._state.fields_cache = {"node": self}
-        return gpus
+        state = stored_state(self._state.db, node=self)
+        return [row.copy(state) for row in self.gpu_rows]
+
+    @cached_property
+    def readings(self) -> dict[str, schema.Gpu]:
+        """Return the readings of the GPUs that the driver lists, by UUID. Of two with one UUID, the first counts."""
+        readings: dict[str, schema.Gpu] = {}
+        for gpu in self.listed_gpus:
+            readings.setdefault(gpu.uuid, gpu)
+        return readings
 
     def release_references(self) -> None:
         vars(self).pop("known_gpus", None)
+        vars(self).pop("readings", None)
 
     @property
     def labels(self) -> dict[str, str]:
@@ -110,10 +123,10 @@ class Node(VersionedModel):
     @property
     def report_timeout(self) -> timedelta:
         """Return how long after its last report the node counts as not reporting."""
-        return max(3.5 * self.interval, _MIN_REPORT_TIMEOUT)
+        return _report_timeout(self.interval)
 
     def is_live(self, now: datetime) -> bool:
-        return self.last_seen is not None and now - self.last_seen <= self.report_timeout
+        return self.last_seen is not None and now - self.last_seen <= _report_timeout(self.interval)
 
     @property
     def paused_until(self) -> datetime | None:
@@ -141,10 +154,7 @@ class Node(VersionedModel):
         return [gpu for gpu in self.report.gpus if gpu.status != "missing"] if self.report else []
 
     def reading(self, uuid: str) -> schema.Gpu | None:
-        for gpu in self.report.gpus if self.report else ():
-            if gpu.uuid == uuid and gpu.status != "missing":
-                return gpu
-        return None
+        return self.readings.get(uuid)
 
 
 class RevokedClaim(models.Model):
@@ -171,7 +181,7 @@ class Gpu(VersionedModel):
 
     @property
     def reading(self) -> schema.Gpu | None:
-        return self.node.reading(self.uuid)
+        return self.node.readings.get(self.uuid)
 
     @property
     def label(self) -> str:
@@ -212,8 +222,8 @@ class Engine(VersionedModel):
 
     def on(self, node: Node) -> "Engine":
         """Return a copy that has this same object as its `node`, and shares the parsed details."""
-        copy = self.copy()
-        copy.details, copy._state.fields_cache = self.details, {"node": node}
+        copy = self.copy(stored_state(self._state.db, node=node))
+        copy.details = self.details
         return copy
 
     @property

@@ -1,10 +1,11 @@
 """Reads and writes many rows in one statement. The ORM's `bulk_create` and `bulk_update` cost several times as much."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
+from django.core.exceptions import EmptyResultSet
 from django.db import connection, connections, models, transaction
 from django.db.backends.utils import CursorWrapper
 
@@ -12,6 +13,26 @@ from gpulse.core.db.row_version import VersionedModel, new_row_version
 
 _UNCONVERTED_FIELDS = ("BigAutoField", "BigIntegerField", "IntegerField", "BinaryField", "CharField", "TextField")
 _BINARY_TYPES = ("bytea", "text", "varchar")  # as text, psycopg would escape each quote in Python
+
+
+class AnyOf(models.Lookup):  # type: ignore[type-arg]  # it is generic only in the stubs
+    """A filter like `__in`, for integers or text, that sends any number of values as one parameter.
+
+    For example, `Node.objects.filter(AnyOf("pk", ids))`.
+    """
+
+    prepare_rhs = False
+
+    def __init__(self, field_name: str, values: Iterable[int] | Iterable[str]) -> None:
+        super().__init__(models.F(field_name), list(values))
+
+    def as_postgresql(self, compiler: Any, connection: Any) -> tuple[str, tuple[Any, ...]]:
+        column, parameters = self.process_lhs(compiler, connection)
+        return f"{column} = ANY(%s)", (*parameters, _array(self.rhs))
+
+    def as_sqlite(self, compiler: Any, connection: Any) -> tuple[str, tuple[Any, ...]]:
+        column, parameters = self.process_lhs(compiler, connection)
+        return f"{column} IN (SELECT value FROM json_each(%s))", (*parameters, json.dumps(self.rhs))
 
 
 def insert_new(rows: Sequence[models.Model]) -> None:
@@ -57,7 +78,10 @@ def delete(model: type[models.Model], ids: list[int]) -> None:
 
 def read(rows: "models.QuerySet[Any, tuple[Any, ...]]") -> list[tuple[Any, ...]]:
     """Run a `values_list` query without the ORM's conversions. It may select only numbers, text and bytes."""
-    sql, parameters = rows.query.sql_with_params()
+    try:
+        sql, parameters = rows.query.sql_with_params()
+    except EmptyResultSet:
+        return []
     with _cursor() as cursor:
         cursor.execute(sql, parameters)
         return list(cursor.fetchall())

@@ -7,9 +7,8 @@ from typing import Any, Generic
 from django.db import transaction
 from django.db.models import Count, QuerySet, Sum
 
+from gpulse.core.db import bulk
 from gpulse.core.db.row_version import M
-
-_ROWS_PER_QUERY = 10_000
 
 
 class RowCache(Generic[M]):
@@ -27,7 +26,8 @@ class RowCache(Generic[M]):
         """
         self._model, self._order, self._is_steady = model, order, is_steady
         self._lock = threading.Lock()
-        self._rows: Mapping[int, M] = {}
+        self._rows: dict[int, M] = {}
+        self._versions: set[tuple[int, int]] = set()  # the id and version of each of `_rows`
         self._total = 0
         self._offered: dict[int, M] = {}
 
@@ -39,23 +39,35 @@ class RowCache(Generic[M]):
                 found = rows.aggregate(count=Count("*"), total=Sum("row_version", default=0))
                 if (found["count"], found["total"]) == (len(self._rows), self._total):
                     return self._rows
-            versions = dict(rows.values_list("pk", "row_version"))
-            stale = [row for pk, row in self._rows.items() if versions.get(pk) != row.row_version]
-            if stale or len(versions) != len(self._rows):
-                self._rows = {row.pk: row for row in sorted(self.find(versions.items()), key=self._order)}
-                self._total = sum(row.row_version for row in self._rows.values())
-                for row in stale:
-                    row.release_references()
-            for pk in list(self._offered):
-                if pk not in versions or self._offered[pk].row_version == versions[pk]:
+            versions = set(bulk.read(rows.values_list("pk", "row_version")))
+            if versions != self._versions:
+                self._replace(self._versions - versions, self.find(versions - self._versions))
+            for pk, offered in self._offered.copy().items():
+                if pk not in self._rows or (pk, offered.row_version) in versions:
                     del self._offered[pk]
             return self._rows
+
+    def _replace(self, stale_versions: set[tuple[int, int]], fresh_rows: list[M]) -> None:
+        """Swap the stale rows for the fresh ones. The rows are sorted again only if their order may have changed."""
+        stale = {pk: self._rows[pk] for pk, _ in stale_versions}
+        fresh = {row.pk: row for row in fresh_rows}
+        rows, order = self._rows | fresh, self._order
+        if stale.keys() != fresh.keys() or any(order(row) != order(stale[pk]) for pk, row in fresh.items()):
+            for pk in stale.keys() - fresh.keys():
+                del rows[pk]
+            rows = dict(sorted(rows.items(), key=lambda item: (order(item[1]), item[0])))
+        self._rows = rows
+        self._versions -= stale_versions
+        self._versions |= {(pk, row.row_version) for pk, row in fresh.items()}
+        self._total += sum(row.row_version for row in fresh_rows) - sum(version for _, version in stale_versions)
+        for row in stale.values():
+            row.release_references()
 
     def locked(self, wanted: QuerySet[M]) -> list[M]:
         """Lock the rows until the transaction ends, and return copies that the caller may modify."""
         # Lock in id order, so that two processes with overlapping rows cannot deadlock.
         versions = wanted.select_for_update().order_by("pk").values_list("pk", "row_version")
-        return [row.copy() for row in self.find(versions)]
+        return [row.copy() for row in self.find(bulk.read(versions))]
 
     def offer(self, rows: Iterable[M]) -> None:
         """Cache rows that the caller has just written, once its transaction commits.
@@ -78,6 +90,6 @@ class RowCache(Generic[M]):
                 found.append(row)
             else:
                 missing.append(pk)
-        for start in range(0, len(missing), _ROWS_PER_QUERY):
-            found += QuerySet(self._model).filter(pk__in=missing[start : start + _ROWS_PER_QUERY]).order_by()
+        if missing:
+            found += QuerySet(self._model).filter(bulk.AnyOf("pk", missing)).order_by()
         return found

@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -24,6 +24,13 @@ def new_row_version() -> int:
     fits in 64 bits.
     """
     return _RANDOM.getrandbits(40)
+
+
+def stored_state(db: str | None, **related: models.Model) -> ModelState:
+    """Return the `_state` of a row that is in the database, with the rows that its foreign keys refer to."""
+    state = ModelState()
+    state.adding, state.db, state.fields_cache = False, db, related
+    return state
 
 
 class VersionedQuerySet(models.QuerySet[M]):
@@ -60,14 +67,20 @@ class VersionedModel(models.Model):
         """Return whether a write to these fields gives the row a new version."""
         return not cls.unversioned_fields.issuperset(fields)
 
-    def copy(self) -> Self:
-        """Return a copy with the cached properties, but no related rows.
+    @classmethod
+    def from_db(cls, db: str | None, field_names: Collection[str], values: Collection[Any]) -> Self:
+        """Build a loaded row without `Model.__init__`, which takes most of the time of loading it."""
+        row = object.__new__(cls)
+        row.__dict__ = dict(zip(field_names, values, strict=False), _state=stored_state(db))
+        return row
+
+    def copy(self, state: ModelState | None = None) -> Self:
+        """Return a copy with the cached properties, but only the related rows of `state`.
 
         This is several times as fast as `copy.copy`.
         """
-        duplicate, state = object.__new__(type(self)), ModelState()
-        state.adding, state.db = False, self._state.db
-        vars(duplicate).update(vars(self), _state=state)
+        duplicate = object.__new__(type(self))
+        duplicate.__dict__ = dict(self.__dict__, _state=state or stored_state(self._state.db))
         duplicate.release_references()
         return duplicate
 
