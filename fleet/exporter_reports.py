@@ -1,6 +1,7 @@
 """Converts a dcgm-exporter's metrics into the report that an agent would send, with None for whatever they lack."""
 
 from datetime import datetime, timedelta
+from typing import Any
 
 from fleet.models import Node
 from gpulse.clients.dcgm import DcgmField, DcgmValues, ExporterGpu, ExporterPage
@@ -57,11 +58,11 @@ def last_xids(page: ExporterPage) -> dict[str, int]:
 
 def reading_of(gpu: ExporterGpu) -> schema.Gpu:
     values = gpu.figures
-    identity = {"uuid": gpu.uuid, "index": gpu.index, "name": gpu.name, "pci_bus_id": gpu.pci_bus_id}
+    identity: dict[str, Any] = {"uuid": gpu.uuid, "index": gpu.index, "name": gpu.name, "pci_bus_id": gpu.pci_bus_id}
     if values.get(DcgmField.LAST_XID) == _FELL_OFF_THE_BUS:
-        return schema.Gpu.model_validate(identity | {"status": "lost", "status_detail": "Its last Xid is 79."})
+        return schema.Gpu(**identity, status="lost", status_detail="Its last Xid is 79.")
     if not values and not any(instance.figures for instance in gpu.instances.values()):
-        return schema.Gpu.model_validate(identity | {"status": "unreadable", "status_detail": "Every value is blank."})
+        return schema.Gpu(**identity, status="unreadable", status_detail="Every value is blank.")
     devices = [
         # The exporter gives a MIG instance no UUID of its own.
         {
@@ -72,8 +73,8 @@ def reading_of(gpu: ExporterGpu) -> schema.Gpu:
         }
         for number, instance in gpu.instances.items()
     ]
-    return schema.Gpu.model_validate(
-        {
+    return schema.Gpu(
+        **{
             **identity,
             **_memory(values),
             **{name: int(values[field]) for name, field in _COUNTS.items() if field in values},

@@ -9,6 +9,7 @@ from django.shortcuts import get_object_or_404
 from django.utils import timezone
 from ninja import Query, Router, Status
 from pydantic import BaseModel
+from pydantic.dataclasses import dataclass
 
 from fleet import exporters
 from fleet.cached_rows import current_nodes
@@ -85,6 +86,7 @@ class ExporterOut(BaseModel):
     gpus: list[schema.Gpu]
 
 
+@dataclass(frozen=True, slots=True, kw_only=True, config=schema.RECORD_CONFIG)
 class GpuOut(schema.Gpu):
     """A GPU's newest reading. `status` is `missing` for a GPU that its node no longer lists."""
 
@@ -125,9 +127,10 @@ def describe_node(node: Node) -> NodeOut:
 
 
 def describe_gpu(gpu: Gpu) -> GpuOut:
-    fields: dict[str, Any] = dict(gpu.reading) if gpu.reading else {"status": "missing"}
-    fields |= {"uuid": gpu.uuid, "index": gpu.index, "name": gpu.name or None}
-    return GpuOut(node=gpu.node.name, read_at=gpu.node.last_seen, **fields)
+    reading = gpu.reading or schema.Gpu(uuid=gpu.uuid, status="missing")
+    values = {name: getattr(reading, name) for name in fields_of(schema.Gpu)}
+    values |= {"index": gpu.index, "name": gpu.name or None}
+    return GpuOut(node=gpu.node.name, read_at=gpu.node.last_seen, **values)
 
 
 def describe_event(event: Event) -> EventOut:

@@ -98,7 +98,7 @@ class Collector:
             host=self._host.read(),
             # If the process scan gave no result, leave out the GPUs' processes. They have no engine id, so an engine's
             # own processes would look like other programs on its GPUs.
-            gpus=scan.gpus if scan else [gpu.model_copy(update={"processes": None}) for gpu in gpus],
+            gpus=scan.gpus if scan else [replace(gpu, processes=None) for gpu in gpus],
             engines=self._engines,
             supervisors=self._supervision.statuses if self._supervision else [],
             probed=self._prober.results() if self._prober else [],

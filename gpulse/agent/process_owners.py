@@ -1,6 +1,7 @@
 """Remembers who owns each GPU process, because a process that faults or is killed is gone before its event is read."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from gpulse.agent.procfs import Process, ProcFs
 from gpulse.protocol.report import Gpu, GpuProcess, ProcessOwner
@@ -33,4 +34,5 @@ class ProcessOwnerCache:
         """Return the owner with the user, container, job and engine that were recorded for its pid."""
         if (entry := self._recent.get(owner.pid)) is None:
             return owner
-        return ProcessOwner.model_validate(owner.model_dump() | entry[1].model_dump(exclude_none=True))
+        recorded = {name: value for name, value in asdict(entry[1]).items() if value is not None}
+        return ProcessOwner.model_validate(owner.model_dump() | recorded)

@@ -1,23 +1,28 @@
 """The report that an agent sends. This is a released format: add optional fields, never rename or remove one.
 
 A reading that the node cannot give is None, never 0. Times are Unix seconds on the node's clock.
+
+The server holds every node's newest report in memory. So a record that a report has many of is a slotted dataclass,
+which takes a third of a pydantic model's memory and is faster to read. It is validated just as a model is.
 """
 
+import dataclasses
 import re
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     GetPydanticSchema,
     SerializationInfo,
     SerializerFunctionWrapHandler,
+    ValidatorFunctionWrapHandler,
     WrapSerializer,
+    WrapValidator,
 )
+from pydantic.dataclasses import dataclass
 from pydantic_core import core_schema
 
 from gpulse.diagnosis import xids
@@ -69,12 +74,37 @@ Metric = Annotated[float, Field(gt=-(2**62), lt=2**62)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
+# Unknown fields are ignored so that a newer agent can report to an older server.
+RECORD_CONFIG = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+
 class Record(BaseModel):
-    # Unknown fields are ignored so that a newer agent can report to an older server.
-    model_config = ConfigDict(extra="ignore", allow_inf_nan=False, frozen=True)
+    model_config = ConfigDict(**RECORD_CONFIG, frozen=True)
 
 
-class GpuProcess(Record):
+class _ModelFields:
+    def __get__(self, _: object, owner: Any) -> Any:
+        return owner.__pydantic_fields__
+
+
+class _ModelMethods:
+    """A model's methods, for callers that do not use `dataclasses.replace` and `dataclasses.asdict` yet."""
+
+    __slots__ = ()
+    model_fields = _ModelFields()
+
+    def model_copy(self: Any, update: dict[str, Any]) -> Any:
+        return dataclasses.replace(self, **update)
+
+    def model_dump(self: Any) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __iter__(self) -> Any:
+        return ((name, getattr(self, name)) for name in self.model_fields)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, config=RECORD_CONFIG)
+class GpuProcess(_ModelMethods):
     pid: Count
     name: Name | None = None  # the program and its script or module; never its arguments
     user: Name | None = None
@@ -105,7 +135,8 @@ class ProcessOwner(Record):
         )
 
 
-class MigDevice(Record):
+@dataclass(frozen=True, slots=True, kw_only=True, config=RECORD_CONFIG)
+class MigDevice(_ModelMethods):
     uuid: Id
     name: Name | None = None
     gpu_instance_id: Count | None = None  # devices with one instance id share one pool of memory
@@ -116,7 +147,7 @@ class MigDevice(Record):
     memory_free_bytes: Count | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class NvLink:
     index: Count
     active: bool
@@ -138,6 +169,11 @@ def _parse_links(text: str) -> list[NvLink]:
     return [NvLink(int(index), state == "up", int(errors[0]) if errors else None) for index, state, *errors in links]
 
 
+def _read_links(value: Any, as_list: ValidatorFunctionWrapHandler) -> Any:
+    """Validate a GPU's links. GPUs whose links have the same text share one list."""
+    return _parse_links(value) if isinstance(value, str) else as_list(value)
+
+
 def _dump_links(links: list[NvLink], as_list: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
     if not links or info.context != COMPACT_NVLINKS:
         return as_list(links)
@@ -148,13 +184,14 @@ def _dump_links(links: list[NvLink], as_list: SerializerFunctionWrapHandler, inf
 NvLinks = Annotated[
     list[NvLink],
     Field(max_length=64),
-    BeforeValidator(lambda value: _parse_links(value) if isinstance(value, str) else value),
+    WrapValidator(_read_links),
     WrapSerializer(_dump_links),
     GetPydanticSchema(get_pydantic_json_schema=lambda schema, describe: describe(schema["schema"])),
 ]
 
 
-class Allocation(Record):
+@dataclass(frozen=True, slots=True, kw_only=True, config=RECORD_CONFIG)
+class Allocation(_ModelMethods):
     """A scheduler's allocation of a GPU, or of one MIG device, to a pod or a job."""
 
     scheduler: Name  # kubernetes or slurm
@@ -170,7 +207,8 @@ class Scheduler(Record):
     doubt: Text | None = None  # why a GPU with no allocation may still be unavailable
 
 
-class Gpu(Record):
+@dataclass(frozen=True, slots=True, kw_only=True, config=RECORD_CONFIG)
+class Gpu(_ModelMethods):
     uuid: Id
     index: Annotated[int, Field(ge=0, le=4096)] | None = None
     name: Name | None = None
@@ -213,7 +251,7 @@ class Gpu(Record):
     fabric_state: Name | None = None  # not-started, in-progress, failed or ready. None also where there is no fabric
     vgpu_licensed: bool | None = None  # only in a vGPU guest
     mig_enabled: bool | None = None
-    mig_devices: Annotated[list[MigDevice], Field(max_length=64)] = []
+    mig_devices: Annotated[list[MigDevice], Field(max_length=64)] = dataclasses.field(default_factory=list)
     processes: Annotated[list[GpuProcess], Field(max_length=256)] | None = None  # None: the list cannot be read
     allocations: Annotated[list[Allocation], Field(max_length=MAX_ALLOCATIONS)] | None = None
 
@@ -227,14 +265,16 @@ class Driver(Record):
     cuda_version: Name | None = None  # the highest that the driver supports, "12.8"
 
 
-class Disk(Record):
+@dataclass(frozen=True, slots=True, kw_only=True, config=RECORD_CONFIG)
+class Disk(_ModelMethods):
     path: Name
     total_bytes: Count
     free_bytes: Count
     read_only: bool | None = None  # true if the file system itself is read-only, not just the agent's mount of it
 
 
-class InfinibandPort(Record):
+@dataclass(frozen=True, slots=True, kw_only=True, config=RECORD_CONFIG)
+class InfinibandPort(_ModelMethods):
     name: Name  # "mlx5_0/1"
     state: Name | None = None  # as the kernel spells it: ACTIVE, INIT, DOWN
     physical_state: Name | None = None  # LinkUp, Polling, Disabled

@@ -1,6 +1,7 @@
 """Keeps a report within the size that the server accepts."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from pydantic import BaseModel
 
@@ -32,9 +33,7 @@ def fit_report(report: Report, events: Sequence[Event], facts: Sequence[LaunchFa
         report = report.model_copy(update={"gpus": gpus, "engines": engines, "probed": probed})
     else:
         gpus = [
-            gpu.model_copy(
-                update={"mig_devices": [], "nvlinks": None, "allocations": (gpu.allocations or [])[:1] or None}
-            )
+            replace(gpu, mig_devices=[], nvlinks=None, allocations=(gpu.allocations or [])[:1] or None)
             for gpu in report.gpus
         ]
         report = report.model_copy(update={"gpus": gpus, "engines": []})
@@ -61,7 +60,7 @@ def _with_largest_processes(gpu: Gpu, count: int) -> Gpu:
     if not gpu.processes or len(gpu.processes) <= count:
         return gpu
     largest_first = sorted(gpu.processes, key=lambda process: -(process.memory_used_bytes or 0))
-    return gpu.model_copy(update={"processes": largest_first[:count] or None})
+    return replace(gpu, processes=largest_first[:count] or None)
 
 
 def _with_short_flags(engine: Engine) -> Engine:

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ def test_every_field_of_a_gpu_is_read(nvml, collector):
     nvml.set_gpus([card("GPU-a", used_mib=1000, utilization=87, memory_bus=40, power_watts=432.21, **readings)])
     report = collector().collect()
     assert (report.driver.status, report.driver.version, report.driver.cuda_version) == ("ok", "590.48.01", "13.1")
-    assert report.gpus[0].model_dump() == {
+    assert asdict(report.gpus[0]) == {
         "allocations": None,
         "uuid": "GPU-a",
         "index": 0,

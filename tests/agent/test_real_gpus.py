@@ -1,4 +1,5 @@
 import re
+from dataclasses import asdict
 
 import pytest
 
@@ -90,7 +91,7 @@ def test_a_real_gpu_is_reported_as_nvidia_smi_shows_it(node, path):
     assert reported.status == "ok"
     if shown["uuid"] is None:
         del shown["uuid"]
-    assert reported.model_dump(include=set(shown)) == shown
+    assert {name: asdict(reported)[name] for name in shown} == shown
     assert reported_memory(reported) == [total, reserved, used, free]
     assert total or "trimmed" in path.name
     assert [

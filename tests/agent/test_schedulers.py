@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -73,7 +74,7 @@ def test_the_checkpoint_gives_gpus_slices_and_shares_to_living_pods_only(machine
         (LIVING, "rdma/hca", {"-1": ["7"]}),
         (ENDED, "nvidia.com/gpu", {"0": ["GPU-2"]}),
     )
-    gpus = [*GPUS[:3], GPUS[3].model_copy(update={"mig_devices": [MigDevice(uuid="MIG-a")]})]
+    gpus = [*GPUS[:3], replace(GPUS[3], mig_devices=[MigDevice(uuid="MIG-a")])]
     pod = "lab/notebook-0"
     assert (machine.holders(gpus), machine.doubt) == ({0: [(pod, None)], 1: [(pod, None)], 3: [(pod, "MIG-a")]}, None)
     machine.holders()

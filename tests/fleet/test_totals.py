@@ -9,6 +9,7 @@ from fleet.totals import fleet_history
 from gpulse.common.sizes import MIB
 from gpulse.core.models import Role
 from gpulse.core.timeseries import packing, store
+from gpulse.protocol import report as schema
 from tests.support.rig import gpu
 
 WINDOW = timedelta(minutes=10)
@@ -34,7 +35,7 @@ def chart(rig):
 def test_totals_add_up_each_nodes_means_and_what_is_unknown_is_not_zero(rig):
     big = node_with(rig, "a", {"utilization_percent": 90, "memory_used_bytes": 600 * MIB}, {"power_watts": 300})
     small = node_with(rig, "b", {"utilization_percent": None})
-    small.gpus.append(gpu("GPU-b-1").model_construct(uuid="GPU-b-1", index=1, status="lost"))
+    small.gpus.append(schema.Gpu(uuid="GPU-b-1", index=1, status="lost"))
     for node in (big, big, big, small):
         node.send()
     rig.now += 2 * WINDOW

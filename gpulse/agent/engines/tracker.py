@@ -3,7 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -228,12 +228,9 @@ class EngineTracker:
                 }
 
         def with_details(process: GpuProcess) -> GpuProcess:
-            return GpuProcess.model_validate(process.model_dump() | details.get(process.pid, {}))
+            return replace(process, **details.get(process.pid, {}))
 
-        return [
-            gpu.model_copy(update={"processes": gpu.processes and list(map(with_details, gpu.processes))})
-            for gpu in gpus
-        ]
+        return [replace(gpu, processes=gpu.processes and list(map(with_details, gpu.processes))) for gpu in gpus]
 
     def _restore(self) -> None:
         saved = self._file.load()

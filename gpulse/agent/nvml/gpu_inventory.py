@@ -90,7 +90,7 @@ def _validate(fields: Fields) -> Gpu:
         largest_first = sorted(fields["processes"], key=lambda process: -(process["memory_used_bytes"] or 0))
         fields["processes"] = largest_first[:_MAX_PROCESSES]
     try:
-        return Gpu.model_validate(fields)
+        return Gpu(**fields)
     except ValidationError as error:
         invalid = {problem["loc"][0] for problem in error.errors()}
-        return Gpu.model_validate({name: value for name, value in fields.items() if name not in invalid})
+        return Gpu(**{name: value for name, value in fields.items() if name not in invalid})

@@ -1,6 +1,7 @@
 """Adds the Kubernetes and Slurm allocations to a report's GPUs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from gpulse.agent.procfs import HostPaths, Process, ProcFs
 from gpulse.agent.schedulers.kubelet import KubeletReader
@@ -20,7 +21,7 @@ class SchedulerReader:
             return gpus
         per_gpu = [[allocation for result in found for allocation in result.by_gpu.get(gpu.uuid, [])] for gpu in gpus]
         return [
-            gpu.model_copy(update={"allocations": allocations[:MAX_ALLOCATIONS] or None})
+            replace(gpu, allocations=allocations[:MAX_ALLOCATIONS] or None)
             for gpu, allocations in zip(gpus, per_gpu, strict=True)
         ]
 

@@ -3,19 +3,20 @@
 import json
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from typing import Any
 
 from django.http import HttpResponse
-from pydantic import BaseModel
 
 from gpulse.core.api.csv_response import Cell, csv_response
 
 
-def records_csv(name: str, fields: Sequence[str], records: Iterable[BaseModel]) -> HttpResponse:
+def records_csv(name: str, fields: Sequence[str], records: Iterable[object]) -> HttpResponse:
     return csv_response(name, fields, ([_cell(getattr(record, field)) for field in fields] for record in records))
 
 
-def fields_of(kind: type[BaseModel], without: Sequence[str] = ()) -> list[str]:
-    return [name for name in kind.model_fields if name not in without]
+def fields_of(kind: type[Any], without: Sequence[str] = ()) -> list[str]:
+    """Return the field names of a pydantic model or dataclass."""
+    return [name for name in kind.__pydantic_fields__ if name not in without]
 
 
 def _cell(value: object) -> Cell:
