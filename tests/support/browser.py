@@ -14,13 +14,17 @@ _RUN_AXE = """async (options) => (await axe.run(options)).violations.map(
     ({ id, nodes }) => `${id} x${nodes.length}: ${nodes[0].html.slice(0, 200)} ${nodes[0].failureSummary}`)"""
 
 
+def launch_chromium(playwright):
+    program = require_program("chromium", "chromium-browser", "google-chrome", package="chromium")
+    return playwright.chromium.launch(executable_path=program, args=_OFFLINE)
+
+
 @contextlib.contextmanager
 def signed_in_page(gpulse, strict=False, **options):
     """Fails the test if a script on any page throws; if strict, on any console error or request to another origin."""
-    program = require_program("chromium", "chromium-browser", "google-chrome", package="chromium")
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=_OFFLINE)
+        browser = launch_chromium(playwright)
         page, errors = browser.new_page(base_url=gpulse.url, **options), []
         page.on("pageerror", errors.append)
         if strict:
