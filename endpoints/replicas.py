@@ -1,12 +1,25 @@
 """Keeps an endpoint's replica rows in step with its settings and with what its platform last listed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+
+from django.db.models import Q
 
 from endpoints.models import Endpoint, Replica
 from gpulse.clients.platforms.base import InstancePhase, PlatformSnapshot
 
 GATEWAY = "(gateway)"
+RECONCILED_FIELDS = (
+    "url",
+    "node_name",
+    "hold",
+    "retired_at",
+    "is_gateway",
+    "check_due_at",
+    "generation_due_at",
+    "observation_json",
+)
 _GATEWAY_HOLD_REASON = "no replica is ready behind it, and a request might start one"
 
 
@@ -53,19 +66,24 @@ def _lacks_ready_replicas(snapshot: PlatformSnapshot | None) -> bool:
 
 
 def sync_replicas(endpoint: Endpoint, now: datetime) -> None:
-    """Create and update the replica rows. A replica that is gone is retired, not deleted, to keep its history."""
-    desired, rows = _desired_replicas(endpoint), endpoint.replicas.select_for_update()
-    present = {row.key: row for row in rows.filter(retired_at=None)}
-    if gone := present.keys() - desired.keys():
-        rows.filter(key__in=gone).update(retired_at=now)
+    """Create, update and retire the endpoint's replica rows."""
+    rows = endpoint.replicas.select_for_update().filter(Q(retired_at=None) | Q(key__in=_desired_replicas(endpoint)))
+    for row in reconcile_replicas(endpoint, list(rows), now):
+        row.save()
+
+
+def reconcile_replicas(endpoint: Endpoint, rows: Sequence[Replica], now: datetime) -> list[Replica]:
+    """Change the endpoint's replica rows to what it should have, and return the changed and new ones, unsaved.
+
+    A replica that is gone is retired, not deleted, to keep its history.
+    """
+    desired, by_key = _desired_replicas(endpoint), {row.key: row for row in rows}
+    changed = [row for row in rows if row.retired_at is None and row.key not in desired]
+    for row in changed:
+        row.retired_at = now
     for key, replica in desired.items():
-        row = present.get(key) or rows.filter(key=key).first() or Replica(endpoint=endpoint, key=key)
-        if row.pk and (row.url, row.node_name, row.hold, row.retired_at) == (
-            replica.url,
-            replica.node_name,
-            replica.hold,
-            None,
-        ):
+        row = by_key.get(key) or Replica(endpoint_id=endpoint.pk, key=key, state_since=now)
+        if row.pk and row.retired_at is None and _DesiredReplica(row.url, row.node_name, row.hold) == replica:
             continue
         if row.pk and row.url != replica.url:
             row.observation_json = "{}"
@@ -74,4 +92,5 @@ def sync_replicas(endpoint: Endpoint, now: datetime) -> None:
             row.observation_json = row.observation.model_dump_json(exclude_defaults=True)
         row.url, row.node_name, row.hold, row.retired_at = replica.url, replica.node_name, replica.hold, None
         row.is_gateway, row.check_due_at, row.generation_due_at = key == GATEWAY, now, now
-        row.save()
+        changed.append(row)
+    return changed

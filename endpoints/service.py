@@ -4,14 +4,14 @@ import re
 from enum import StrEnum
 from typing import Any
 
-from django.db import IntegrityError, transaction
+from django.db import transaction
 from django.utils import timezone
 from pydantic import ValidationError
 
 from endpoints.credentials import Credentials
 from endpoints.discovery import discoveries
+from endpoints.edits import EndpointEdit, edited_rows, write_rows
 from endpoints.models import Endpoint
-from endpoints.replicas import sync_replicas
 from endpoints.snapshot import load_snapshot
 from endpoints.spec import EndpointSpec
 from gpulse.clients.addresses import host_and_port
@@ -27,25 +27,53 @@ class SaveResult(StrEnum):
     REMOVED = "removed"
 
 
-class NameInUse(InputError):
-    def __init__(self, name: str) -> None:
-        super().__init__(f"there is already an endpoint named {name}")
-
-
 def create_endpoint(spec: EndpointSpec, *, from_file: bool = False) -> Endpoint:
-    endpoint = Endpoint(name=spec.name)
-    _write(endpoint, spec, credentials_for(spec, None, from_file=from_file))
-    return endpoint
+    _, edit = plan_edit(spec, None, from_file=from_file)
+    assert edit is not None
+    rows = edited_rows(edit, None, [], timezone.now())
+    with transaction.atomic():
+        write_rows([rows])
+    return rows.endpoint
 
 
 @transaction.atomic
 def update_endpoint(endpoint: Endpoint, spec: EndpointSpec, *, from_file: bool = False) -> SaveResult:
-    stored, credentials = endpoint.credentials, credentials_for(spec, endpoint, from_file=from_file)
-    if (endpoint.name, endpoint.settings, stored) == (spec.name, _settings(spec, credentials), credentials):
-        return SaveResult.UNCHANGED
-    result = SaveResult.KEY_DROPPED if drops_secrets(spec, endpoint) else SaveResult.UPDATED
-    _write(endpoint, spec, credentials)
+    # Load the row again, since a platform poll or another edit may have been stored meanwhile.
+    if (stored := Endpoint.objects.select_for_update().filter(pk=endpoint.pk).first()) is None:
+        raise InputError(f"the endpoint {endpoint.name} has just been removed")
+    result, edit = plan_edit(spec, stored, from_file=from_file)
+    if edit:
+        write_rows([edited_rows(edit, stored, list(stored.replicas.select_for_update()), timezone.now())])
     return result
+
+
+def plan_edit(
+    spec: EndpointSpec, stored: Endpoint | None, *, from_file: bool
+) -> tuple[SaveResult, EndpointEdit | None]:
+    """Return what saving `spec` over the stored endpoint would do, and what to store. This makes no query."""
+    if stored and _is_stored(spec, stored):
+        return SaveResult.UNCHANGED, None
+    credentials = credentials_for(spec, stored, from_file=from_file)
+    settings = _settings(spec, credentials)
+    try:
+        # Validate the stored form now, since one row that cannot be read would stop all evaluation.
+        read_back = EndpointSpec.model_validate({"name": spec.name, **settings})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(
+            f"{spec.name} cannot be stored: {'.'.join(map(str, problem['loc']))} {describe_validation_error(problem)}"
+        ) from None
+    edit = EndpointEdit(read_back, settings, credentials.seal())
+    if stored is None:
+        return SaveResult.CREATED, edit
+    return SaveResult.KEY_DROPPED if drops_secrets(spec, stored) else SaveResult.UPDATED, edit
+
+
+def _is_stored(spec: EndpointSpec, stored: Endpoint) -> bool:
+    """Return whether the endpoint already has these settings, and every secret that they give."""
+    credentials = stored.credentials
+    is_same = (stored.name, stored.settings) == (spec.name, _settings(spec, credentials))
+    return is_same and credentials.overridden_by(spec) == credentials
 
 
 def save_endpoint(spec: EndpointSpec, *, from_file: bool = True) -> SaveResult:
@@ -70,12 +98,15 @@ def credentials_for(spec: EndpointSpec, stored: Endpoint | None, *, from_file: b
             "a ca for the cluster that gpulse runs in is taken only from a fleet file, by `gpulse apply`;"
             " leave it out, or give api_url and token with it"
         )
-    kept = stored.credentials.carried_over(stored.spec, spec) if stored else Credentials()
-    return kept.overridden_by(spec)
+    if stored is None or not stored.encrypted_credentials:
+        return Credentials().overridden_by(spec)
+    return stored.credentials.carried_over(stored.spec, spec).overridden_by(spec)
 
 
 def drops_secrets(spec: EndpointSpec, stored: Endpoint) -> bool:
     """Return whether `spec` relies on a stored secret that may not be sent to its new destinations."""
+    if not stored.encrypted_credentials:
+        return False
     credentials = stored.credentials
     return credentials.carried_over(stored.spec, spec).overridden_by(spec) != credentials.overridden_by(spec)
 
@@ -147,40 +178,3 @@ def _settings(spec: EndpointSpec, credentials: Credentials) -> dict[str, object]
     if spec.platform_name and spec.platform:
         secrets[spec.platform_name] = {spec.platform.secret_field}
     return credentials.hide_queries(spec).model_dump(mode="json", exclude=secrets, exclude_defaults=True)
-
-
-@transaction.atomic
-def _write(endpoint: Endpoint, spec: EndpointSpec, credentials: Credentials) -> None:
-    earlier, now = endpoint.spec if endpoint.pk else spec, timezone.now()
-    if endpoint.pk:  # a platform poll may have been recorded since this row was loaded
-        stored = Endpoint.objects.select_for_update().filter(pk=endpoint.pk).values_list("platform_json", "traits")
-        endpoint.platform_json, endpoint.traits = stored.first() or ("{}", {})
-    if (earlier.platform and earlier.platform.scope) != (spec.platform and spec.platform.scope):
-        endpoint.platform_json, endpoint.traits = "{}", {}
-    endpoint.__dict__.pop("platform", None)
-    endpoint.name, endpoint.settings = spec.name, _settings(spec, credentials)
-    endpoint.encrypted_credentials = credentials.seal()
-    endpoint.platform_due_at = now if spec.platform else None
-    try:
-        # Validate the stored form now, since one row that cannot be read would stop all evaluation.
-        endpoint.spec = EndpointSpec.model_validate({"name": spec.name, **endpoint.settings})
-        endpoint.save()
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(
-            f"{spec.name} cannot be stored: {'.'.join(map(str, problem['loc']))} {describe_validation_error(problem)}"
-        ) from None
-    except IntegrityError:
-        raise NameInUse(spec.name) from None
-
-    sync_replicas(endpoint, now)
-    for replica in endpoint.replicas.filter(retired_at=None):
-        replica.check_due_at = replica.generation_due_at = now
-        observation = replica.observation
-        observation.identified_at = None
-        if earlier.engine != spec.engine:
-            observation.identity = None
-        if (earlier.probe, earlier.model) != (spec.probe, spec.model):
-            observation.forget_generations()
-        replica.observation_json = observation.model_dump_json()
-        replica.save()

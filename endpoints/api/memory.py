@@ -1,5 +1,6 @@
 """The API routes about GPU memory: launch predictions, memory breakdowns, restart checks and orphaned workers."""
 
+from dataclasses import asdict
 from typing import Annotated, Any, NamedTuple
 
 from asgiref.sync import async_to_sync
@@ -188,7 +189,7 @@ def check_restarts(snapshot: FleetSnapshot, version_text: str) -> list[CheckedEn
 
 def find_orphans(snapshot: FleetSnapshot) -> list[OrphanOut]:
     return [
-        OrphanOut(node=node.name, gpu=gpu.uuid, gpu_index=gpu.index, **dict(process))
+        OrphanOut(node=node.name, gpu=gpu.uuid, gpu_index=gpu.index, **asdict(process))
         for node in snapshot.nodes
         if node.is_live(snapshot.now)
         for gpu in node.listed_gpus

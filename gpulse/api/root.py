@@ -31,7 +31,7 @@ import gpulse.core.api.accounts
 import gpulse.core.api.audit
 import gpulse.fleetfile.api
 import probes.api
-from endpoints.service import NameInUse
+from endpoints.edits import NameInUse
 from fleet.exporters import NodeExists
 from gpulse.api.parameters import refuse_ignored_input, without_parameters
 from gpulse.api.schema import DocumentedApi

@@ -1,12 +1,13 @@
 """Updates the database to match a fleet file, in one transaction."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from django.db import transaction
 from django.utils import timezone
 
 from endpoints.models import Endpoint, Replica
-from endpoints.service import SaveResult, save_endpoint
+from endpoints.service import SaveResult
 from endpoints.spec import Timing
 from fleet import exporters
 from fleet.models import Node
@@ -16,8 +17,10 @@ from gpulse.alerts.rule_settings import RuleOverrideError, check_overrides
 from gpulse.alerts.settings import AlertSettings
 from gpulse.capacity.cost.prices import Prices
 from gpulse.common.errors import InputError
+from gpulse.core.audit import changes
 from gpulse.core.db.row_locks import lock_all
 from gpulse.core.stored_settings import StoredSettings
+from gpulse.fleetfile.endpoint_plan import EndpointPlan
 from gpulse.fleetfile.fleet_file import FleetFile
 from probes.exporter_scrapes import make_scrapes_due
 from probes.schedule import make_all_due
@@ -29,14 +32,24 @@ class AppliedChange:
     change: SaveResult
 
 
-@transaction.atomic
 def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) -> list[AppliedChange]:
     """Apply the file and return its changes. Whatever the file omits is kept, unless `prune` is set."""
-    fleet, applied = file.fleet, []
     try:
-        check_overrides(fleet.alerts or AlertSettings())
+        check_overrides(file.fleet.alerts or AlertSettings())
     except RuleOverrideError as error:
         raise file.error_at(("alerts", *error.place), error) from None
+    # Plan the endpoints before the transaction, which on SQLite holds up every other writer.
+    plan = EndpointPlan(file)
+    if not dry_run:
+        plan.build_rows()
+    with transaction.atomic():
+        applied = _write(file, plan, dry_run=dry_run, prune=prune)
+        transaction.set_rollback(dry_run)
+    return applied
+
+
+def _write(file: FleetFile, plan: EndpointPlan, *, dry_run: bool, prune: bool) -> list[AppliedChange]:
+    fleet, applied = file.fleet, []
     # Lock all rows up front. Locking them in the file's order could deadlock with the probes, which use another order.
     lock_all(Node.objects.exclude(exporter_url=""), Endpoint.objects.all(), Replica.objects.filter(retired_at=None))
     for kind, given in ((Timing, fleet.defaults), (AlertSettings, fleet.alerts)):
@@ -44,54 +57,73 @@ def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) 
             applied.append(AppliedChange(kind.section, _store(given or kind(), prune)))
     if fleet.prices or (prune and Prices.load() != Prices()):
         applied.append(AppliedChange(Prices.section, _store(fleet.prices or Prices(), prune)))
-    nodes = []
-    for index, exporter in enumerate(fleet.nodes):
-        try:
-            node, change = _save_node(exporter)
-        except InputError as error:
-            raise file.error_at(("nodes", index), error) from None
-        nodes.append(node)
-        applied.append(AppliedChange(f"node {node.name}", change))
-    for index, endpoint in enumerate(fleet.endpoints):
-        try:
-            change = save_endpoint(endpoint, from_file=file.path is not None)
-        except InputError as error:
-            raise file.error_at(("endpoints", index), error) from None
-        applied.append(AppliedChange(f"endpoint {endpoint.name}", change))
+    saved = _save_nodes(file)
+    nodes = [node for node, _ in saved]
+    applied += [change for _, change in saved]
+    if not dry_run:
+        plan.write()
+    applied += [AppliedChange(f"endpoint {name}", result) for name, result in plan.results.items()]
     for index, spec in enumerate(fleet.receivers):
         try:
             applied.append(AppliedChange(f"receiver {spec.name}", save_receiver(spec)))
         except InputError as error:
             raise file.error_at(("receivers", index), error) from None
     if prune:
-        for noun, rows in (
-            ("node", Node.objects.exclude(exporter_url="").exclude(pk__in=[node.pk for node in nodes])),
-            ("endpoint", Endpoint.objects.exclude(name__in=[spec.name for spec in fleet.endpoints])),
-        ):
-            applied += [
-                AppliedChange(f"{noun} {name}", SaveResult.REMOVED) for name in rows.values_list("name", flat=True)
-            ]
-            rows.delete()
-        for receiver in Receiver.objects.exclude(name__in=[spec.name for spec in fleet.receivers]):
-            applied.append(AppliedChange(f"receiver {receiver.name}", SaveResult.REMOVED))
-            remove_receiver(receiver)
-    # Check for duplicate exporters last, since a file may swap two nodes' URLs.
-    for index, (exporter, node) in enumerate(zip(fleet.nodes, nodes, strict=True)):
-        try:
-            exporters.refuse_duplicate(exporter, node)
-        except InputError as error:
-            raise file.error_at(("nodes", index), error) from None
-    if AppliedChange(Timing.section, SaveResult.UPDATED) in applied:
+        applied += _prune(file, nodes, dry_run=dry_run)
+    _refuse_duplicate_exporters(file, nodes)  # last, since a file may swap two nodes' URLs
+    if AppliedChange(Timing.section, SaveResult.UPDATED) in applied and not dry_run:
         make_all_due(timezone.now())
         make_scrapes_due(timezone.now())
-    transaction.set_rollback(dry_run)
     return applied
 
 
-def _save_node(spec: exporters.ExporterSpec) -> tuple[Node, SaveResult]:
-    node = exporters.find(spec) or Node()
-    change = SaveResult.UPDATED if node.pk else SaveResult.CREATED
-    return node, change if exporters.save(node, spec) else SaveResult.UNCHANGED
+def _save_nodes(file: FleetFile) -> list[tuple[Node, AppliedChange]]:
+    """Save each of the file's exporters over the node that has its name, or else its URL, or as a new node."""
+    stored = list(Node.objects.defer("packed_report")) if file.fleet.nodes else []
+    by_name, by_url = {node.name: node for node in stored}, {node.exporter_url: node for node in reversed(stored)}
+    saved = []
+    for index, spec in enumerate(file.fleet.nodes):
+        node = by_name.get(spec.name or "") or by_url.get(spec.dcgm) or Node()
+        by_name.pop(node.name, None)
+        if by_url.get(node.exporter_url) is node:
+            del by_url[node.exporter_url]
+        result = SaveResult.UPDATED if node.pk else SaveResult.CREATED
+        try:
+            result = result if exporters.save(node, spec) else SaveResult.UNCHANGED
+        except InputError as error:
+            raise file.error_at(("nodes", index), error) from None
+        by_name[node.name] = node
+        saved.append((node, AppliedChange(f"node {node.name}", result)))
+    return saved
+
+
+def _refuse_duplicate_exporters(file: FleetFile, nodes: list[Node]) -> None:
+    readers = Counter(Node.objects.values_list("exporter_url", flat=True) if nodes else [])
+    for index, (spec, node) in enumerate(zip(file.fleet.nodes, nodes, strict=True)):
+        try:
+            if readers[spec.dcgm] > (node.exporter_url == spec.dcgm):
+                exporters.refuse_duplicate(spec, node)
+        except InputError as error:
+            raise file.error_at(("nodes", index), error) from None
+
+
+def _prune(file: FleetFile, listed_nodes: list[Node], *, dry_run: bool) -> list[AppliedChange]:
+    """Remove the exporters, endpoints and receivers that the file does not list."""
+    nodes = Node.objects.exclude(exporter_url="").exclude(pk__in=[node.pk for node in listed_nodes])
+    endpoints = Endpoint.objects.exclude(name__in=[spec.name for spec in file.fleet.endpoints])
+    receivers = Receiver.objects.exclude(name__in=[spec.name for spec in file.fleet.receivers])
+    removed = [
+        AppliedChange(f"{noun} {name}", SaveResult.REMOVED)
+        for noun, rows in (("node", nodes), ("endpoint", endpoints), ("receiver", receivers))
+        for name in rows.values_list("name", flat=True)
+    ]
+    nodes.delete()  # in a dry run too, since that frees their URLs
+    if not dry_run:
+        changes.watch_all(endpoints)  # in one query, where deleting would take one for each
+        endpoints.delete()
+        for receiver in receivers:
+            remove_receiver(receiver)
+    return removed
 
 
 def _store(section: StoredSettings, prune: bool) -> SaveResult:

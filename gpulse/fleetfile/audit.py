@@ -26,20 +26,18 @@ _SECTIONS: dict[str, type[StoredSettings]] = {kind.section: kind for kind in (Ti
 
 def track_audited_models() -> None:
     track(Endpoint, _endpoint)
-    track(Receiver, _receiver)
-    track(Setting, _section)
-    track(Node, _node)
+    track(Receiver, _receiver, Receiver.objects.in_bulk)
+    track(Setting, _section, lambda names: {name: Setting(name=name) for name in names})
+    track(Node, _node, Node.objects.defer("packed_report").in_bulk)
     track(User, _user)
-    track(Token, _token)
+    track(Token, _token, Token.objects.select_related("owner").in_bulk)
     track(Silence, _silence)
-    track(Incident, _incident)
+    track(Incident, _incident, Incident.objects.only("acknowledged_by").in_bulk)
     track(TimelineEntry, _note)
-    track(Run, _benchmark_run)
+    track(Run, _benchmark_run, Run.objects.defer(*LARGE_FIELDS).in_bulk)
 
 
-def _endpoint(pk: int) -> RowDescription | None:
-    if (endpoint := Endpoint.objects.filter(pk=pk).first()) is None:
-        return None
+def _endpoint(endpoint: Endpoint) -> RowDescription:
     settings = _with_ca_fingerprints(endpoint.settings)
     try:
         credentials = endpoint.credentials
@@ -61,9 +59,7 @@ def _with_ca_fingerprints(settings: dict[str, Any]) -> dict[str, Any]:
     return copy
 
 
-def _receiver(pk: int) -> RowDescription | None:
-    if (receiver := Receiver.objects.filter(pk=pk).first()) is None:
-        return None
+def _receiver(receiver: Receiver) -> RowDescription:
     settings: dict[str, object] = {"severity": receiver.min_severity, "labels": receiver.labels}
     try:
         target = config_of(receiver)
@@ -75,9 +71,9 @@ def _receiver(pk: int) -> RowDescription | None:
     return RowDescription(f"receiver {receiver.name}", settings)
 
 
-def _section(name: str) -> RowDescription | None:
+def _section(row: Setting) -> RowDescription | None:
     """Describe a settings section, defaults included, so that its first change shows the value that was replaced."""
-    if name not in _SECTIONS:
+    if (name := row.name) not in _SECTIONS:
         return None
     settings = _SECTIONS[name].load().model_dump(mode="json")
     if "maintenance" in settings:
@@ -85,9 +81,7 @@ def _section(name: str) -> RowDescription | None:
     return RowDescription(name, settings)
 
 
-def _node(pk: int) -> RowDescription | None:
-    if (node := Node.objects.filter(pk=pk).defer("packed_report").first()) is None:
-        return None
+def _node(node: Node) -> RowDescription:
     settings = {
         "dcgm": node.exporter_url,
         "interval": format_duration(node.exporter_interval) if node.exporter_interval else None,
@@ -99,17 +93,13 @@ def _node(pk: int) -> RowDescription | None:
     return RowDescription(f"node {node.name}", settings)
 
 
-def _user(pk: int) -> RowDescription | None:
-    if (user := User.objects.filter(pk=pk).first()) is None:
-        return None
+def _user(user: User) -> RowDescription:
     password = Secret(user.password if user.has_usable_password() else None)
     settings = {"role": role_of(user), "disabled": not user.is_active, "password": password}
     return RowDescription(f"user {user.username}", settings)
 
 
-def _token(pk: int) -> RowDescription | None:
-    if (token := Token.objects.select_related("owner").filter(pk=pk).first()) is None:
-        return None
+def _token(token: Token) -> RowDescription:
     settings = {
         "role": token.role,
         "owner": token.owner.username if token.owner else None if token.is_personal else "(the server)",
@@ -117,36 +107,31 @@ def _token(pk: int) -> RowDescription | None:
         "may_replace_nodes": token.may_replace_nodes or None,
         "suspended": token.is_suspended or None,
     }
-    return RowDescription(f"token {pk} ({token.name})", settings)
+    return RowDescription(f"token {token.pk} ({token.name})", settings)
 
 
-def _silence(pk: int) -> RowDescription | None:
-    if (silence := Silence.objects.filter(pk=pk).first()) is None:
-        return None
+def _silence(silence: Silence) -> RowDescription:
     period = {"starts_at": _time(silence.starts_at), "ends_at": _time(silence.ends_at)}
-    return RowDescription(f"silence {pk}", {**silence.matcher_json, **period, "comment": silence.comment})
+    return RowDescription(f"silence {silence.pk}", {**silence.matcher_json, **period, "comment": silence.comment})
 
 
-def _incident(pk: int) -> RowDescription | None:
-    settings = Incident.objects.filter(pk=pk).values("acknowledged_by").first()
-    return RowDescription(f"incident {pk}", settings) if settings else None
+def _incident(incident: Incident) -> RowDescription:
+    return RowDescription(f"incident {incident.pk}", {"acknowledged_by": incident.acknowledged_by})
 
 
-def _note(pk: int) -> RowDescription | None:
-    note = TimelineEntry.objects.filter(pk=pk, kind="note").first()
-    return RowDescription(f"note on incident {note.incident_id}", {"text": note.text}) if note else None
+def _note(entry: TimelineEntry) -> RowDescription | None:
+    is_note = entry.kind == "note"
+    return RowDescription(f"note on incident {entry.incident_id}", {"text": entry.text}) if is_note else None
 
 
-def _benchmark_run(pk: int) -> RowDescription | None:
-    if (run := Run.objects.filter(pk=pk).defer(*LARGE_FIELDS).first()) is None:
-        return None
+def _benchmark_run(run: Run) -> RowDescription:
     settings = {
         "endpoint": run.endpoint_name,
         "label": run.label,
         "target_url": run.target_url,
         "cancelled_by": run.cancelled_by,
     }
-    return RowDescription(f"benchmark run {pk}", settings)
+    return RowDescription(f"benchmark run {run.pk}", settings)
 
 
 def _time(at: datetime | None) -> str | None:

@@ -1,14 +1,21 @@
 from datetime import timedelta
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
-from endpoints.models import Endpoint
-from endpoints.spec import Timing
+from endpoints.models import Endpoint, Replica
+from endpoints.observations.observation import Observation
+from endpoints.service import create_endpoint, update_endpoint
+from endpoints.spec import EndpointSpec, Timing
 from gpulse.alerts.models import Receiver
 from gpulse.alerts.settings import AlertSettings
 from gpulse.common.errors import InputError
+from gpulse.core.audit import changes
 from gpulse.core.models import Setting
 from gpulse.fleetfile.apply import apply_fleet
+from gpulse.fleetfile.endpoint_plan import EndpointPlan
 from gpulse.fleetfile.fleet_file import read_fleet_file
 
 FLEET = """\
@@ -163,3 +170,69 @@ def test_what_a_file_leaves_out_stays_secrets_included_unless_it_is_pruned(apply
     assert (Endpoint.objects.count(), Timing.load().interval.seconds) == (2, 5)
     assert apply(smaller, prune=True)["endpoint pool"] == "removed"
     assert (Endpoint.objects.get().credentials.api_key, Timing.load()) == ("0123: #x", Timing())
+
+
+def many(count, port):
+    return "endpoints:\n" + "".join(f"  - {{name: e{n}, replicas: ['a{n}:{port}', 'b{n}:1']}}\n" for n in range(count))
+
+
+def test_the_queries_of_an_audited_apply_do_not_grow_with_the_endpoints(apply):
+    def queries(count):
+        Endpoint.objects.all().delete()
+        with CaptureQueriesContext(connection) as captured:
+            for port in (1, 2):
+                with changes.recording() as recording:
+                    apply(many(count, port))
+                assert len(recording.changes()) == count
+        return len(captured)
+
+    assert queries(20) == queries(2)
+
+
+def test_a_replica_that_is_listed_again_gets_its_old_row_back(apply):
+    apply(many(1, 1))
+    first = set(Replica.objects.values_list("pk", "url"))
+    apply(many(1, 2))
+    assert Replica.objects.exclude(retired_at=None).get().url == "http://a0:1"
+    apply(many(1, 1))
+    assert set(Replica.objects.filter(retired_at=None).values_list("pk", "url")) == first
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Run a function after `apply` has made its plan, and before it writes."""
+
+    def schedule(interfere):
+        write = EndpointPlan.write
+        monkeypatch.setattr(EndpointPlan, "write", lambda plan: (interfere(), write(plan)))
+
+    return schedule
+
+
+def test_a_key_that_is_stored_during_an_apply_is_not_sent_to_the_files_host(apply, meanwhile):
+    apply("endpoints: [{name: chat, url: 'gpu-1:8000'}]")
+    meanwhile(lambda: update_endpoint(Endpoint.objects.get(), EndpointSpec(name="chat", url="gpu-2:1", api_key="k")))
+    assert "keys dropped" in apply("endpoints: [{name: chat, url: 'gpu-1:8000'}]")["endpoint chat"]
+    assert Endpoint.objects.get().credentials.api_key == ""
+    assert Replica.objects.get(retired_at=None).url == "http://gpu-1:8000"
+
+
+def test_endpoints_that_are_added_and_removed_during_an_apply_end_up_as_the_file_says(apply, meanwhile):
+    apply(many(1, 1))
+    meanwhile(lambda: (Endpoint.objects.get().delete(), create_endpoint(EndpointSpec(name="e1", url="other:1"))))
+    assert apply(many(2, 2)) == {"endpoint e0": "created", "endpoint e1": "updated"}
+    assert Replica.objects.filter(retired_at=None).count() == 4
+
+
+def test_what_is_recorded_during_an_apply_is_kept(apply, meanwhile):
+    apply(many(1, 1))
+    observation = Observation(healthy_at=timezone.now())
+
+    def record():
+        Replica.objects.update(observation_json=observation.model_dump_json())
+        Endpoint.objects.update(traits={"version": "1"})
+
+    meanwhile(record)
+    apply(many(1, 2))
+    assert Replica.objects.get(url="http://b0:1").observation == observation
+    assert Endpoint.objects.get().traits == {"version": "1"}

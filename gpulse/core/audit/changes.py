@@ -5,7 +5,7 @@ from the database at the end, so a change that was rolled back is not reported. 
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -28,8 +28,9 @@ class RowDescription:
     settings: Mapping[str, object]  # may be nested; a secret's value is wrapped in `Secret`
 
 
-Describer = Callable[[Any], RowDescription | None]  # takes a primary key; None if there is no such row to audit
-_DESCRIBERS: dict[type[Model], Describer] = {}
+Describer = Callable[[Any], RowDescription | None]  # takes a row; None if it is not one to audit
+Loader = Callable[[list[Any]], Mapping[Any, Model]]  # takes primary keys, and gives the stored rows that have them
+_TRACKED: dict[type[Model], tuple[Describer, Loader]] = {}
 
 
 @dataclass
@@ -38,10 +39,24 @@ class AuditRecording:
 
     detail: str = ""
     has_failed: bool = False
-    before: dict[tuple[type[Model], object], RowDescription | None] = field(default_factory=dict)
+    # What each written row was before: its description, the row itself if that can wait, or None if it is new.
+    before: dict[tuple[type[Model], object], RowDescription | Model | None] = field(default_factory=dict)
 
     def changes(self) -> list[str]:
-        return [line for (model, pk), old in self.before.items() for line in _compare(old, _DESCRIBERS[model](pk))]
+        after = {
+            model: _describe_stored(model, [pk for kind, pk in self.before if kind is model])
+            for model in {model for model, _ in self.before}
+        }
+        return [
+            line
+            for (model, pk), old in self.before.items()
+            for line in _compare(_TRACKED[model][0](old) if isinstance(old, Model) else old, after[model].get(pk))
+        ]
+
+
+def _describe_stored(model: type[Model], pks: list[Any]) -> dict[object, RowDescription | None]:
+    describe, load = _TRACKED[model]
+    return {pk: describe(row) for pk, row in load(pks).items()}
 
 
 _CURRENT: ContextVar[AuditRecording | None] = ContextVar("audit_recording", default=None)
@@ -78,9 +93,9 @@ def mark_failed(reason: str) -> None:
         current.detail = "; ".join(filter(None, [current.detail, reason]))
 
 
-def track(model: type[Model], describer: Describer) -> None:
+def track(model: type[Model], describer: Describer, loader: Loader | None = None) -> None:
     """Record the changes to a model's rows, using `describer` to describe a row before and after."""
-    _DESCRIBERS[model] = describer
+    _TRACKED[model] = describer, loader or model._default_manager.in_bulk
     pre_save.connect(_before_write, model)
     pre_delete.connect(_before_write, model)
     post_save.connect(_after_save, model)
@@ -89,19 +104,25 @@ def track(model: type[Model], describer: Describer) -> None:
 def watch(row: Model) -> None:
     """Describe a row as it is stored now. Call this before `QuerySet.update`, which sends no signal."""
     if row.pk is not None:
-        _remember(row._meta.model, row.pk)
+        _remember(row._meta.model, [row.pk])
 
 
 def watch_all(rows: QuerySet[Any]) -> None:
     """Watch each of the rows. This costs no query unless a recording is open and their model is tracked."""
-    if _CURRENT.get() and rows.model in _DESCRIBERS:
-        for pk in rows.values_list("pk", flat=True):
-            _remember(rows.model, pk)
+    if _CURRENT.get() and rows.model in _TRACKED:
+        _remember(rows.model, rows.values_list("pk", flat=True))
 
 
-def _remember(model: type[Model], pk: object) -> None:
-    if (current := _CURRENT.get()) and (model, pk) not in current.before:
-        current.before[model, pk] = _DESCRIBERS[model](pk)
+def note_bulk_write(row: Model, earlier: Model | None) -> None:
+    """Record a write that sent no signal. `earlier` is an untouched copy of the row, or None if the row is new."""
+    if current := _CURRENT.get():
+        current.before.setdefault((row._meta.model, row.pk), earlier)
+
+
+def _remember(model: type[Model], pks: Iterable[object]) -> None:
+    if (current := _CURRENT.get()) and (new := [pk for pk in pks if (model, pk) not in current.before]):
+        described = _describe_stored(model, new)
+        current.before |= {(model, pk): described.get(pk) for pk in new}
 
 
 def _before_write(instance: Model, **_: object) -> None:

@@ -106,5 +106,6 @@ def expire_audit_log() -> None:
 
 def _sanitize(text: str, max_length: int) -> str:
     """Replace unprintable characters, and truncate the text."""
-    shown = "".join(character if character.isprintable() else "?" for character in text[:max_length])
+    if not (shown := text[:max_length]).isprintable():
+        shown = "".join(character if character.isprintable() else "?" for character in shown)
     return shown if len(text) <= max_length else shown[:-1] + "…"
