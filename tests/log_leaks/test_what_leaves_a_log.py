@@ -117,6 +117,7 @@ def test_an_unknown_error_keeps_its_frames_its_type_and_the_harmless_part_of_its
         "RuntimeError: mat1 and mat2 shapes cannot be multiplied (4096x1024 and 2048x512)",
         "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling a kernel",
         "AssertionError: Tried to load weights of size torch.Size([151936, 896])",
+        "KeyError: ''",
         "OSError: [Errno 24] Too many open files",
         "panic: runtime error: index out of range [5] with length 3",
         "Fatal Python error: Segmentation fault",

@@ -62,7 +62,8 @@ _KEY_VALUE = re.compile(r"(?i)(?<![a-z])(?:key|token|auth|login|account)[ ](?:(?
 _IDENTIFYING_NUMBER = re.compile(r"(?i)(?<![a-z])(?:code|id|user|order|number)(?: is)?[ =:#]{1,3}(\d{4,})")
 # A credit card number, a telephone number, or a list of token IDs. A tensor's shape is shorter than these.
 _NUMBER_RUN = re.compile(r"(?<![\w.:])(?:\d{2,6}(?: \d{2,6}){2,}|\d{1,9}(?:, ?\d{1,9}){5,})")
-_QUOTED = re.compile(r"""(?<![A-Za-z0-9])[bfru]?(?:"((?:\\.|[^"\\])*+)"?|'((?:\\.|[^'\\]|(?<=\w)'(?=\w))*+)'?)""")
+# The repeats never backtrack. They must not be possessive: Python 3.11.2 then raises SystemError on empty quotes.
+_QUOTED = re.compile(r"""(?<![A-Za-z0-9])[bfru]?(?:"((?:\\.|[^"\\])*)"?|'((?:\\.|[^'\\]|(?<=\w)'(?=\w))*)'?)""")
 _LOGFMT_MESSAGE = ("msg=", "err=", "error=")
 _REQUEST_LINE = re.compile(r"(?:GET|POST) /")
 _TERM = re.compile(r"""\[removed\]|[^\s"'`()\[\]{}<>,;=|\u2500-\u259f]++(?:(?<=[a-z])'(?:t|s|re|ll|ve)\b)?""")
