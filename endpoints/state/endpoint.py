@@ -178,7 +178,7 @@ def _of_replicas(endpoint: EndpointView, all_statuses: list[Status], needed: int
     statuses = [status for status in all_statuses if status.state != State.DRAINING]
     snapshot = endpoint.row.platform.snapshot
     if not statuses:
-        state = State.SCALED_TO_ZERO if snapshot and snapshot.desired == 0 else State.DEGRADED
+        state = State.SCALED_TO_ZERO if snapshot and snapshot.desired == 0 else State.STARTING
         return Status(state, "its last replicas are draining")
     if len(statuses) == 1 == needed:
         return statuses[0]

@@ -49,7 +49,7 @@ def settle(rig, cluster, *instances, seconds=120, **fields):
     [
         ([pod()], None, "serving", []),
         ([pod(), pod("b", InstancePhase.DRAINING)], None, "serving", []),
-        ([pod(phase=InstancePhase.DRAINING)], 1, "degraded", []),
+        ([pod(phase=InstancePhase.DRAINING)], 1, "starting", []),
         ([pod(phase=InstancePhase.STARTING)], None, "starting", []),
         ([], 0, "scaled-to-zero", []),
         ([], None, "unknown", []),

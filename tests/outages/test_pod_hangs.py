@@ -1,0 +1,83 @@
+"""A pod that hangs and is then replaced: its outage counts from the hang, and lasts until another pod serves."""
+
+import pytest
+
+from tests.support.pods import serve, stop
+
+
+@pytest.fixture
+def only(rig, pods):
+    pod = pods.add()
+    rig.run(60)
+    return pod
+
+
+def drain(rig, pods, pod):
+    pod.delete()
+    pods.add(is_new=True)
+
+
+def force_delete(rig, pods, pod):
+    pods.remove(pod)
+    pods.add(is_new=True)
+
+
+def kill_container(rig, pods, pod):
+    stop(pod.restart(137))
+
+
+def stay_terminating(rig, pods, pod):
+    pod.delete()
+
+
+def critical(pager):
+    return [page.incident["cause"] for page in pager.pages if page.incident["severity"] == "critical"]
+
+
+@pytest.mark.parametrize("replace", [drain, force_delete, kill_container, stay_terminating])
+def test_a_hang_that_ends_before_it_is_detected_pages_within_three_minutes_of_its_start(
+    rig, pager, pods, only, replace
+):
+    only.server.freeze()
+    rig.run(50)
+    replace(rig, pods, only)
+    rig.run(130)
+    assert critical(pager) == ["still-loading"]
+
+
+def test_a_stall_that_passed_does_not_count_towards_a_later_restart(rig, pager, pods, only):
+    only.server.freeze()
+    rig.run(40)
+    only.server.thaw()
+    rig.run(20)
+    pods.remove(only)
+    successor = pods.add(is_new=True)
+    rig.run(150)
+    serve(successor)
+    rig.run(40)
+    assert pager.heard() == []
+
+
+def test_a_hang_does_not_count_while_another_pod_serves(rig, pager, pods, only):
+    other = pods.add()
+    rig.run(20)
+    only.server.freeze()
+    rig.run(40)
+    pods.remove(other)
+    rig.run(10)
+    pods.remove(only)
+    successor = pods.add(is_new=True)
+    rig.run(130)
+    serve(successor)
+    rig.run(40)
+    assert pager.heard() == []
+
+
+def test_deleting_a_failed_pod_is_no_recovery_and_its_slow_replacement_is_no_second_page(rig, pager, pods, only):
+    stop(only.ready(False))
+    rig.run(90)
+    only.delete()
+    rig.run(30)
+    force_delete(rig, pods, only)
+    rig.run(200)
+    assert pager.heard() == [("endpoint-down", "open")]
