@@ -140,6 +140,34 @@ def test_a_loop_that_is_ready_briefly_between_crashes_is_not_sent_each_time(rig,
     assert pager.heard() == before and len(before) <= 2 and len(rig.ever()) == 1
 
 
+@pytest.mark.parametrize("how", [OOM, (1, "Error")])
+def test_a_loop_that_served_briefly_and_then_dies_for_good_pages_once_within_three_minutes(
+    rig, pager, acknowledge, only, how
+):
+    for _ in range(2):
+        back_off(rig, only, how)
+        rig.run(20)
+    acknowledge()
+    before = len(pager.pages)
+    stop(only.exit(*how).wait())
+    rig.run(180)
+    assert (len(pager.pages), pager.last["acknowledged_at"]) == (before + 1, None)
+    rig.run(700, 20)
+    assert len(pager.pages) == before + 1
+
+
+def test_a_loop_with_long_back_offs_is_sent_for_the_first_of_them_and_when_it_stays_down(rig, pager, only):
+    back_off(rig, only, (1, "Error"))
+    for _ in range(3):
+        rig.run(20)
+        back_off(rig, only, (1, "Error"), seconds=320)
+    assert pager.heard() == [("crash-loop", "open")] * 2
+    rig.run(20)
+    stop(only.exit().wait())
+    rig.run(640, 20)
+    assert pager.heard() == [("crash-loop", "open")] * 3
+
+
 def test_a_loop_that_served_for_minutes_and_then_dies_for_good_pages_once(rig, pager, acknowledge, only):
     back_off(rig, only, (1, "Error"))
     acknowledge()

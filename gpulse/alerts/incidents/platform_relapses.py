@@ -12,6 +12,11 @@ from gpulse.clients.platforms.base import InstancePhase
 
 # A crash loop that serves for less than this between two crashes is still the outage that people were told of.
 _BRIEF_SERVICE = timedelta(minutes=1)
+# A loop that then stays out this long may have died for good. With the default `group_wait`, and one check's delay, the
+# page arrives within three minutes.
+_LONG_OUTAGE = timedelta(seconds=160)
+# The longest outage that a loop is expected to come back from: the kubelet's back-off of 5 min, and loading the model.
+_MAX_CYCLE = timedelta(minutes=10)
 
 
 def latest_onset(incident: Incident, context: RuleContext) -> datetime:
@@ -23,7 +28,10 @@ def latest_onset(incident: Incident, context: RuleContext) -> datetime:
 
 
 def continues_known_loop(incident: Incident, context: RuleContext) -> bool:
-    """Return whether this is a crash loop that was already sent, and that has served only briefly since."""
+    """Return whether this is a crash loop that was already sent, and that has gone on as before since.
+
+    It has not if it served for a while in between, or has now stayed out for longer than usual.
+    """
     endpoint = _platform_endpoint(incident, context)
     if endpoint is None or (told_at := incident.notified_at) is None:
         return False
@@ -36,10 +44,14 @@ def continues_known_loop(incident: Incident, context: RuleContext) -> bool:
     if incident.rule != CRASH_LOOP and entries.filter(kind="exit", at__lte=told_at).count() < 2:
         return False
     turns = entries.filter(kind__in=("ended", "resumed")).order_by("pk").values_list("kind", "at")
-    return not any(
-        kind == "ended" and until > told_at and until - since >= _BRIEF_SERVICE
-        for (kind, since), (_, until) in pairwise(turns)
-    )
+    periods = [(kind, until, until - since) for (kind, since), (_, until) in pairwise(turns)]
+    if any(kind == "ended" and until > told_at and length >= _BRIEF_SERVICE for kind, until, length in periods):
+        return False
+    onset = latest_onset(incident, context)
+    relapses = [length for kind, _, length in periods if kind == "resumed"]
+    # If the loop came back from a long outage last time, people need not be told of each further one.
+    is_slow = onset == incident.onset and any(_LONG_OUTAGE <= length < _MAX_CYCLE for length in relapses[-1:])
+    return context.now - onset < (_MAX_CYCLE if is_slow else _LONG_OUTAGE)
 
 
 def _was_sent_as_outage(incident: Incident) -> bool:
