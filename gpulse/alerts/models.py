@@ -81,6 +81,8 @@ class Incident(models.Model):
     # When the incident was last routed to receivers as new or changed, even if none matched. Repeats do not count.
     notified_at = models.DateTimeField(null=True)
     has_news = models.BooleanField(default=False)  # it must be sent again, although its cause and severity are the same
+    # How often it was sent again as worse than before, or as a relapse. Each time must alert people anew.
+    escalations = models.IntegerField(default=0)
     is_flapping = models.BooleanField(default=False)
     clear_since = models.DateTimeField(null=True)
     silenced_until = models.DateTimeField(null=True)

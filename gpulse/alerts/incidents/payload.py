@@ -40,6 +40,7 @@ class IncidentOut(BaseModel):
     impact_seconds: int | None = Field(description="How long its impact lasted in all, once that has ended.")
     closed_as: ClosedAs | None = Field(description="Why it closed. Only `recovered` says that the problem is over.")
     resolution: str = Field(description="The same, as a sentence.")
+    escalations: int = Field(description="How often it was sent again because it got worse or came back.")
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -72,6 +72,7 @@ def settle_after_restore(taken_at: datetime, now: datetime, held: Sequence[HeldA
         waiting.filter(is_over).exclude(kind=Notification.Kind.RESOLVED).delete()
         still_sent = {_identity(alert) for alert in held_alerts()}
         _close([alert for alert in held if _identity(alert) not in still_sent], now)
+        _keep_escalations(held)
         return 0
     held = [*held_alerts(), *held]
     waiting.delete()
@@ -92,6 +93,13 @@ def _identity(alert: HeldAlert) -> tuple[object, str] | None:
     except InvalidToken:
         return None
     return (alert.kind, target.destination), alert.payload["key"]
+
+
+def _keep_escalations(held: Sequence[HeldAlert]) -> None:
+    """Count the escalations since the backup too, so that each incident's resolution closes the alerts they opened."""
+    for alert in held:
+        if count := alert.payload.get("escalations", 0):
+            Incident.objects.filter(key=alert.payload["key"], escalations__lt=count).update(escalations=count)
 
 
 def _close(alerts: Sequence[HeldAlert], now: datetime) -> None:

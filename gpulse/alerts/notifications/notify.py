@@ -8,12 +8,20 @@ from endpoints.models import State
 from endpoints.state.status import AVAILABLE_STATES
 from gpulse.alerts.incidents.impact import unready_replicas
 from gpulse.alerts.incidents.payload import IncidentOut
+from gpulse.alerts.incidents.platform_relapses import latest_onset
 from gpulse.alerts.incidents.reconcile import RELAPSE, IncidentReconciler
 from gpulse.alerts.inhibition import RECOVERY, InhibitionSources, covers, find_parent, lineage, must_wait
 from gpulse.alerts.matchers import has_labels
 from gpulse.alerts.models import Incident, Notification, Receiver, Severity
 from gpulse.alerts.notifications.grouping import Grouping, group
-from gpulse.alerts.rule_kinds import EXIT_RULES, HARDWARE_FAULT_RULES, MASS_OUTAGE, NODE_SILENT, OUTAGE_RULES
+from gpulse.alerts.rule_kinds import (
+    EXIT_RULES,
+    HARDWARE_FAULT_RULES,
+    MASS_OUTAGE,
+    NODE_SILENT,
+    OUTAGE_RULES,
+    REPLICA_DOWN,
+)
 from gpulse.alerts.rules.base import RuleContext, utc_text
 from gpulse.alerts.rules.endpoint_down import STILL_LOADING
 from gpulse.alerts.silences import RecentSilences
@@ -191,6 +199,8 @@ def _awaits_recheck(incident: Incident, silences: RecentSilences, context: RuleC
 
 def _send(incident: Incident, receivers: Sequence[Receiver], grouping: Grouping, context: RuleContext) -> None:
     owed = [(receiver, kind) for receiver in receivers if (kind := _kind_due(incident, receiver, grouping, context))]
+    if any(kind == Kind.CHANGED and _has_escalated(incident, receiver, context) for receiver, kind in owed):
+        _count_escalation(incident)
     for receiver, kind in owed:
         _enqueue(receiver, incident, kind, context)
     told = {str(receiver.pk): [incident.cause, incident.severity, context.now.isoformat()] for receiver, _ in owed}
@@ -201,6 +211,26 @@ def _send(incident: Incident, receivers: Sequence[Receiver], grouping: Grouping,
         for member in grouping.members.get(incident.pk, ()):
             member.change(notified_at=member.notified_at or context.now)
     incident.change(has_news=False)
+
+
+def _has_escalated(incident: Incident, receiver: Receiver, context: RuleContext) -> bool:
+    """Return whether the incident is worse than the receiver was told: more severe, back again or on more replicas.
+
+    Another cause or a better diagnosis of the same failure is no escalation.
+    """
+    _, severity, told_at = incident.told[str(receiver.pk)]
+    return (
+        Severity(incident.severity).rank > Severity(severity).rank
+        or latest_onset(incident, context) > (incident.notified_at or datetime.fromisoformat(told_at))
+        or (incident.rule == REPLICA_DOWN and incident.has_news)
+    )
+
+
+def _count_escalation(incident: Incident) -> None:
+    """Count an escalation, unless the previous alert is still queued, in which case the two alert people once."""
+    last_sent = incident.notifications.exclude(is_claimed=False, sent_at=None).last()
+    if last_sent and last_sent.payload.get("escalations", 0) == incident.escalations:
+        incident.change(escalations=incident.escalations + 1)
 
 
 def _is_routed(incident: Incident, receiver: Receiver, grouping: Grouping, context: RuleContext) -> bool:

@@ -63,6 +63,7 @@ class IncidentPayload(BaseModel):
     impact_seconds: int | None = None
     closed_as: str | None = None
     resolution: str = ""
+    escalations: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
-"""Triggers and resolves PagerDuty alerts through its Events API v2."""
+"""Triggers and resolves PagerDuty alerts through its Events API v2.
 
-from collections.abc import Sequence
+PagerDuty alerts nobody for a trigger whose `dedup_key` it holds open, so each escalation takes another key.
+"""
+
+from collections.abc import Mapping, Sequence
 
 from pydantic import Field
 
@@ -9,13 +12,17 @@ from gpulse.alerts.receivers.base import TEST, IncidentPayload, Notice, Receiver
 from gpulse.alerts.receivers.transport import call, encode
 from gpulse.common.names import TextLine
 
+# An incident takes this many keys in turn, so that its resolution can close them all within one delivery's deadline.
+_KEYS = 5
+_RESOLVE = {"event_action": "resolve"}
+
 
 class PagerDuty(ReceiverConfig):
     kind = "pagerduty"
     title = "PagerDuty"
     short_form = "routing_key"
     required = ("routing_key",)
-    batch_size = 1  # the API takes one event a request, and each is recorded before the next is sent
+    batch_size = 1  # the API takes one event a request, and each notice is recorded before the next is sent
     is_stateful = True
 
     routing_key: TextLine = Field("", repr=False, title="Routing key", description="Of an Events API v2 integration.")
@@ -33,11 +40,19 @@ class PagerDuty(ReceiverConfig):
     async def send(self, notices: Sequence[Notice]) -> None:
         for notice in notices:
             incident = notice.incident
-            keys = {"routing_key": self.routing_key, "dedup_key": str(incident.key)}
+            count = incident.escalations
             if not incident.resolved_at:
-                await call(self.url, encode(keys | _trigger(incident)))
+                await self._enqueue(incident, count, _trigger(incident))
             if incident.resolved_at or notice.kind == TEST:
-                await call(self.url, encode(keys | {"event_action": "resolve"}))
+                for escalation in range(min(count + 1, _KEYS)):
+                    await self._enqueue(incident, escalation, _RESOLVE)
+            elif count + 1 >= _KEYS:  # free the oldest key for the next escalation
+                await self._enqueue(incident, count + 1, _RESOLVE)
+
+    async def _enqueue(self, incident: IncidentPayload, escalation: int, event: Mapping[str, object]) -> None:
+        number = escalation % _KEYS
+        dedup_key = f"{incident.key}-{number}" if number else str(incident.key)
+        await call(self.url, encode({"routing_key": self.routing_key, "dedup_key": dedup_key, **event}))
 
 
 def _trigger(incident: IncidentPayload) -> dict[str, object]:
