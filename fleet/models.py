@@ -1,10 +1,10 @@
 """The models for nodes, their GPUs, their engines and their events."""
 
-import zlib
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, lru_cache
 
 from django.db import models
+from isal import isal_zlib
 from pydantic import TypeAdapter
 
 from gpulse.core.db.row_version import VersionedModel, stored_state
@@ -78,7 +78,10 @@ class Node(VersionedModel):
 
     @cached_property
     def report(self) -> schema.Report | None:
-        return schema.Report.model_validate_json(zlib.decompress(self.packed_report)) if self.packed_report else None
+        return schema.Report.model_validate_json(self.stored_report_json()) if self.packed_report else None
+
+    def stored_report_json(self) -> bytes:
+        return isal_zlib.decompress(self.packed_report) if self.packed_report else b""
 
     def set_report(self, report: schema.Report, text: str | None = None) -> None:
         """Set the node's newest report.
@@ -89,7 +92,7 @@ class Node(VersionedModel):
             report = report.model_copy(update={"events": [], "launch_facts": []})
             text = report_json(report)
         self.report, self.relays_probes = report, bool(report.probed)
-        self.packed_report = zlib.compress(text.encode(), level=1)
+        self.packed_report = isal_zlib.compress(text.encode(), level=1)
         self.release_references()
 
     @cached_property

@@ -1,6 +1,5 @@
 """Parses only the few readings that fleet-wide pages need, several times faster than parsing a whole report."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -49,11 +48,11 @@ _SUMMARY = TypeAdapter(ReportSummary)
 
 def report_summary_of(node: Node) -> ReportSummary | None:
     """Return the summary, or None before the node's first report. Unlike `node.report`, it is not cached."""
-    return _SUMMARY.validate_json(stored_report_json(node)) if node.packed_report else None
+    return _SUMMARY.validate_json(node.stored_report_json()) if node.packed_report else None
 
 
 def stored_report_json(node: Node) -> bytes:
-    return zlib.decompress(node.packed_report) if node.packed_report else b""
+    return node.stored_report_json()
 
 
 def gpu_rows_of(node: Node) -> Sequence[Gpu]:

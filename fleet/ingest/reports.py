@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
+from operator import attrgetter
 
 from django.db import transaction
 from pydantic import ValidationError
@@ -31,18 +32,18 @@ from gpulse.protocol.report import REPORT_VERSION, EngineExitEvent, Report
 logger = logging.getLogger(__name__)
 
 REFUSED_COUNTERS = "refused:"
-_CHANGED_FIELDS = [
-    "packed_report",
+# The fields of a node that every report changes, and those that few reports do.
+_REPORT_FIELDS = ["packed_report", "sequence", "last_seen"]
+_STEADY_FIELDS = [
     "relays_probes",
     "run_id",
-    "sequence",
-    "last_seen",
     "interval",
     "transport",
     "clock_error",
     "inventory_digest",
     "contested_gpus",
 ]
+_read_steady_fields = attrgetter(*_STEADY_FIELDS)
 _RATE_LIMITER = NodeRateLimiter()
 # What an event and a launch cost against the node's rate limit, where a plain report costs 1.
 _EVENT_COST = 0.1
@@ -94,9 +95,10 @@ def ingest(
     refusals = [item for item in batch if isinstance(item, ReportRefusal)]
     envelopes = [item for item in batch if isinstance(item, Envelope)]
     with transaction.atomic():
-        rows = NODES.locked(Node.objects.filter(name__in={envelope.node for envelope in envelopes}))
+        rows = NODES.locked(Node.objects.filter(bulk.AnyOf("name", {envelope.node for envelope in envelopes})))
         now = stored_now(now)
         nodes = {node.name: node for node in rows}
+        steady_values = list(map(_read_steady_fields, rows))
         changed, samples, events, cloned = {}, [], [], set()
         for envelope in envelopes:
             try:
@@ -122,7 +124,8 @@ def ingest(
             events += _events_of(node, report, now)
             if launches or report.events:
                 charge(node, launches * _LAUNCH_COST + len(report.events) * _EVENT_COST)
-        bulk.update(list(changed.values()), _CHANGED_FIELDS)
+        is_steady = steady_values == list(map(_read_steady_fields, rows))
+        bulk.update(list(changed.values()), _REPORT_FIELDS if is_steady else _REPORT_FIELDS + _STEADY_FIELDS)
         NODES.offer(changed.values())
         store.add(samples)
         Event.objects.bulk_create(events, ignore_conflicts=True)
@@ -160,7 +163,7 @@ def ingest_scraped(node: Node, report: Report, now: datetime) -> None:
     """Store a report that was made from an exporter's metrics. The caller has locked the node's row."""
     node.set_report(report)
     _make_current(node, report, Transport.DCGM, now)
-    node.save(update_fields=_CHANGED_FIELDS)
+    node.save(update_fields=_REPORT_FIELDS + _STEADY_FIELDS)
     store.add([history.sample_of(node, report, now)])
     Event.objects.bulk_create(_events_of(node, report, now), ignore_conflicts=True)
 

@@ -37,13 +37,22 @@ class AnyOf(models.Lookup):  # type: ignore[type-arg]  # it is generic only in t
 
 def insert_new(rows: Sequence[models.Model]) -> None:
     """Insert the rows, skipping those that would violate a unique index. Their `pk` attributes are not set."""
+    _insert(rows, "DO NOTHING")
+
+
+def upsert(rows: Sequence[models.Model], unique_columns: Sequence[str], column: str) -> None:
+    """Insert the rows. Where a stored row has the same unique columns, only its `column` is overwritten."""
+    _insert(rows, f"({', '.join(unique_columns)}) DO UPDATE SET {column} = excluded.{column}")
+
+
+def _insert(rows: Sequence[models.Model], on_conflict: str) -> None:
     if not rows:
         return
     meta, quote = rows[0]._meta, connection.ops.quote_name
     fields = [field for field in meta.concrete_fields if not field.primary_key]
     names = ", ".join(quote(str(field.column)) for field in fields)
     source = f"SELECT * FROM {_unnest(fields)}" if _is_postgresql() else f"VALUES ({', '.join(['%s'] * len(fields))})"
-    _run(f"INSERT INTO {quote(meta.db_table)} ({names}) {source} ON CONFLICT DO NOTHING", fields, rows)
+    _run(f"INSERT INTO {quote(meta.db_table)} ({names}) {source} ON CONFLICT {on_conflict}", fields, rows)
 
 
 def update(rows: Sequence[models.Model], field_names: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
+from gpulse.core.db import bulk
 from gpulse.core.models import Block
 from gpulse.core.timeseries.codec import Table, decode, encode
 from gpulse.core.timeseries.units import AT
@@ -13,7 +14,6 @@ logger = logging.getLogger(__name__)
 Key = tuple[str, int]  # (series, start_ms)
 Data = bytes | memoryview
 EMPTY = Table.from_rows([])
-_ROWS_PER_STATEMENT = 200
 
 
 def read(data: Data, only: Collection[str] | None = None) -> Table:
@@ -37,7 +37,8 @@ def load(step_ms: int, keys: Iterable[Key]) -> dict[Key, Data]:
     found: dict[Key, Data] = {}
     for shared, names in series_by_starts.items():
         rows = Block.objects.filter(series__in=names, step_ms=step_ms, start_ms__in=shared)
-        found |= {(name, start_ms): data for name, start_ms, data in rows.values_list("series", "start_ms", "data")}
+        for name, start_ms, data in bulk.read(rows.values_list("series", "start_ms", "data")):
+            found[name, start_ms] = data
     return found
 
 
@@ -46,10 +47,7 @@ def block(step_ms: int, key: Key, table: Table) -> Block:
 
 
 def save(blocks: Iterable[Block]) -> None:
-    unique = ["series", "step_ms", "start_ms"]
-    Block.objects.bulk_create(
-        blocks, _ROWS_PER_STATEMENT, update_conflicts=True, update_fields=["data"], unique_fields=unique
-    )
+    bulk.upsert(list(blocks), ["series", "step_ms", "start_ms"], "data")
 
 
 def delete(step_ms: int, series_by_start: Mapping[int, Collection[str]]) -> None:

@@ -41,9 +41,13 @@ def steps(now_ms: int) -> Iterator[None]:
         for _ in range(-(-count // POINTS_PER_BATCH)):
             _pack(series, until_ms)
             yield
-    # `!=` and not `<`, because done_ms is later than until_ms after the clock is set back.
-    if done_ms is not None and done_ms != until_ms:
+    # The mark moves only past packed windows, so that an idle server writes nothing. It moves back with the clock.
+    if done_ms is not None and (done_ms > until_ms or _has_raw_blocks(done_ms, until_ms)):
         Counter.objects.filter(name=_PACKED_UNTIL).update(value=until_ms)
+
+
+def _has_raw_blocks(start_ms: int, end_ms: int) -> bool:
+    return Block.objects.filter(step_ms=RAW, start_ms__gte=start_ms, start_ms__lt=end_ms).exists()
 
 
 def _batches(until_ms: int) -> list[tuple[list[str], int]]:
