@@ -11,8 +11,8 @@ from endpoints.spec import EndpointSpec
 from gpulse.clients.addresses import is_billed
 from gpulse.clients.health_check import Health, check_server
 from gpulse.clients.platforms import PLATFORMS
-from gpulse.clients.platforms.base import InstancePhase, PlatformError, PlatformSnapshot
-from probes.platforms import read_platform
+from gpulse.clients.platforms.base import InstancePhase, PlatformError, PlatformSnapshot, PollContext
+from gpulse.clients.platforms.poll import read_platform
 from probes.schedule import CHECK_DEADLINE
 
 _MAX_URLS = 10
@@ -26,13 +26,13 @@ class ConnectionAttempt(BaseModel):
 
 async def try_connection(spec: EndpointSpec, credentials: Credentials) -> list[ConnectionAttempt]:
     attempts, urls = [], [*filter(None, [spec.gateway_url]), *(target.url for target in spec.targets)]
-    if spec.platform_name:
-        title = PLATFORMS[spec.platform_name].title
+    if spec.platform_name and spec.platform:
+        platform = PLATFORMS[spec.platform_name]
         try:
-            snapshot = await read_platform(spec, credentials.platform, None, timezone.now())
+            snapshot = await read_platform(platform, PollContext(spec.platform, credentials.platform, timezone.now()))
         except PlatformError as error:
-            return [ConnectionAttempt(target=title, ok=False, detail=str(error))]
-        attempts.append(_of_platform(title, snapshot))
+            return [ConnectionAttempt(target=platform.title, ok=False, detail=str(error))]
+        attempts.append(_of_platform(platform.title, snapshot))
         ready = [instance for instance in snapshot.instances if instance.phase is InstancePhase.READY]
         # With no replica ready, a request to the gateway might start one.
         urls = [*urls, *filter(None, [ready[0].url])] if ready else []

@@ -1,8 +1,9 @@
-"""Scrapes each dcgm-exporter that is due, on the outbound event loop, and hands the result to ingest as a report."""
+"""Scrapes each dcgm-exporter that is due, in the probe process, and hands the result to ingest as a report."""
 
-import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 
 from django.db import transaction
 from django.utils import timezone
@@ -15,9 +16,11 @@ from fleet.models import Node, Transport
 from gpulse.clients.dcgm import DEADLINE_SECONDS, ExporterPage, ScrapeFailed, ScrapeProblem, scrape
 from gpulse.core import heartbeats
 from gpulse.core.db import bulk
-from gpulse.core.runtime import background
+from probes.child.messages import Call, Event, Finished, Lost
+from probes.child.requests import run_poll
 from probes.due_work import has_exporters
 from probes.pacing import AT_ONCE, ON_TICKS, Pacing
+from probes.process import JobRunner
 
 LEASE = timedelta(seconds=3 * DEADLINE_SECONDS)
 _GAP = timedelta(milliseconds=20)
@@ -31,10 +34,26 @@ class ScrapeJob:
     claimed_at: datetime  # its planned start
     lease_until: datetime
 
+    def call(self) -> Call:
+        request = partial(run_poll, partial(scrape, self.url), ScrapeFailed)
+        return Call(f"scrape of {self.url}", self.claimed_at, request)
+
+
+def _record_events(events: Sequence[tuple[ScrapeJob, Event]]) -> None:
+    for job, event in events:
+        if isinstance(event, Finished):
+            record_scrape(job, event.result, event.at)
+        elif isinstance(event, Lost):
+            Node.objects.filter(pk=job.node_id, scrape_due_at=job.lease_until).update(scrape_due_at=event.retry_at)
+
+
+_SCRAPES = JobRunner(_record_events)
+
 
 def dispatch_scrapes() -> None:
-    for job in claim_scrapes(now := timezone.now(), ON_TICKS):
-        background.submit(run_scrape(job, (job.claimed_at - now).total_seconds()))
+    """Record the scrapes that have finished, and start those that are due."""
+    _SCRAPES.record_events()
+    _SCRAPES.start(claim_scrapes(timezone.now(), ON_TICKS))
 
 
 def claim_scrapes(now: datetime, pace: Pacing = AT_ONCE) -> list[ScrapeJob]:
@@ -59,16 +78,6 @@ def claim_scrapes(now: datetime, pace: Pacing = AT_ONCE) -> list[ScrapeJob]:
 
 def make_scrapes_due(now: datetime) -> None:
     Node.objects.exclude(exporter_url="").update(scrape_due_at=now)
-
-
-async def run_scrape(job: ScrapeJob, delay_seconds: float = 0) -> None:
-    await asyncio.sleep(delay_seconds)
-    result: ExporterPage | ScrapeFailed
-    try:
-        result = await scrape(job.url)
-    except ScrapeFailed as failure:
-        result = failure
-    await background.run_in_database_thread(record_scrape, job, result, timezone.now())
 
 
 @transaction.atomic

@@ -1,12 +1,12 @@
-"""Claims the platform polls that are due, runs them on the outbound event loop, and records their results."""
+"""Claims the platform polls that are due, and records their results."""
 
-import asyncio
-import logging
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
 
 from django.db import transaction
-from django.utils import timezone
 
 from endpoints import history
 from endpoints.models import Endpoint
@@ -14,15 +14,15 @@ from endpoints.replicas import sync_replicas
 from endpoints.spec import EndpointSpec, Timing
 from gpulse.clients.platforms import PLATFORMS
 from gpulse.clients.platforms.base import PlatformError, PlatformSnapshot, PollContext
-from gpulse.clients.platforms.fetch import unexpected_response
-from gpulse.core.runtime.background import run_in_database_thread
+from gpulse.clients.platforms.poll import DEADLINE_SECONDS
+from gpulse.clients.platforms.poll import read_platform as _read_platform
 from gpulse.core.timeseries import store
+from probes.child.messages import Call, Event, Finished, Lost
+from probes.child.requests import run_poll
 
-logger = logging.getLogger(__name__)
-
-_DEADLINE = timedelta(seconds=40)  # for all the requests of one poll
-LEASE = _DEADLINE + timedelta(seconds=5)
+LEASE = timedelta(seconds=DEADLINE_SECONDS + 5)
 _EARLY = timedelta(milliseconds=500)
+_GAP = timedelta(milliseconds=5)  # between the starts of polls that are claimed together
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,23 @@ class PlatformJob:
     endpoint_id: int
     spec: EndpointSpec
     timing: Timing
-    earlier: PlatformSnapshot | None
+    poll: PollContext[Any]
     claimed_at: datetime
     lease_until: datetime
-    secret: str = field(repr=False)
+
+    secret = property(lambda self: self.poll.secret)  # SHIM
+    earlier = property(lambda self: self.poll.earlier)  # SHIM
+
+    @property
+    def request(self) -> partial[Any]:
+        return partial(_read_platform, PLATFORMS[self.spec.platform_name or ""], self.poll)
+
+    def call(self) -> Call:
+        return Call(f"platform poll of {self.spec.name}", self.poll.now, partial(run_poll, self.request, PlatformError))
+
+
+def read_platform(spec, secret, earlier, now):  # SHIM
+    return _read_platform(PLATFORMS[spec.platform_name], PollContext(spec.platform, secret, now, earlier))  # SHIM
 
 
 def claim_readings(now: datetime) -> list[PlatformJob]:
@@ -43,39 +56,21 @@ def claim_readings(now: datetime) -> list[PlatformJob]:
     with transaction.atomic():
         rows, defaults = list(due.select_for_update(skip_locked=True, no_key=True)), Timing.load()
         Endpoint.objects.filter(pk__in=[row.pk for row in rows]).update(platform_due_at=until)
-    return [
-        PlatformJob(row.pk, row.spec, row.timing(defaults), row.platform.snapshot, now, until, row.credentials.platform)
-        for row in rows
-    ]
+    jobs = []
+    for position, row in enumerate(rows):
+        assert row.spec.platform
+        poll = PollContext(row.spec.platform, row.credentials.platform, now + position * _GAP, row.platform.snapshot)
+        jobs.append(PlatformJob(row.pk, row.spec, row.timing(defaults), poll, now, until))
+    return jobs
 
 
-async def read_platform(
-    spec: EndpointSpec, secret: str, earlier: PlatformSnapshot | None, now: datetime
-) -> PlatformSnapshot:
-    """Poll the endpoint's platform. Every failure is raised as a PlatformError."""
-    assert spec.platform_name and spec.platform
-    platform = PLATFORMS[spec.platform_name]
-    try:
-        async with asyncio.timeout(_DEADLINE.total_seconds()):
-            return await platform.read(PollContext(spec.platform, secret, now, earlier))
-    except TimeoutError:
-        raise PlatformError(f"{platform.title} was not read within {_DEADLINE.total_seconds():g} s") from None
-    except PlatformError:
-        raise
-    except Exception as error:
-        # Log only the error's type: its message may quote the response, and with it a secret.
-        logger.error("Reading %s for %s failed with %s", platform.title, spec.name, type(error).__name__)
-        raise unexpected_response(platform.title) from None
-
-
-async def run_reading(job: PlatformJob, delay_seconds: float = 0) -> None:
-    await asyncio.sleep(delay_seconds)
-    result: PlatformSnapshot | PlatformError
-    try:
-        result = await read_platform(job.spec, job.secret, job.earlier, timezone.now())
-    except PlatformError as error:
-        result = error
-    await run_in_database_thread(record_reading, job, result, timezone.now())
+def record_events(events: Sequence[tuple[PlatformJob, Event]]) -> None:
+    for job, event in events:
+        if isinstance(event, Finished):
+            record_reading(job, event.result, event.at)
+        elif isinstance(event, Lost):
+            claimed = Endpoint.objects.filter(pk=job.endpoint_id, platform_due_at=job.lease_until)
+            claimed.update(platform_due_at=event.retry_at)
 
 
 @transaction.atomic

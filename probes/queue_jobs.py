@@ -3,9 +3,11 @@
 Each step is stored before its request is sent, so a crash cannot spend more than the budget.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from django.db import transaction
 from django.db.models import Q
@@ -18,7 +20,8 @@ from endpoints.spec import Timing
 from gpulse.clients.platforms.runpod import jobs
 from gpulse.clients.platforms.runpod.jobs import JobResponse
 from gpulse.clients.platforms.settings import RunPodSettings
-from gpulse.core.runtime import background
+from probes.child.messages import Call, Event, Finished
+from probes.child.requests import run_poll
 
 _LEASE = timedelta(seconds=20)
 _AFTER_A_FAULT = timedelta(seconds=30)
@@ -37,14 +40,15 @@ class ProbeJobStep:
     interval: timedelta
     secret: str = field(repr=False)
 
+    @property
+    def request(self) -> partial[Any]:
+        if self.action == "send":
+            return partial(jobs.send, self.settings, self.secret, self.job.give_up_at - self.job.sent_at)
+        assert self.job.id
+        return partial(jobs.poll if self.action == "poll" else jobs.cancel, self.settings, self.secret, self.job.id)
 
-def dispatch_queue_jobs(now: datetime) -> None:
-    for step in claim_steps(now):
-        background.submit(_run(step))
-
-
-async def _run(step: ProbeJobStep) -> None:
-    await background.run_in_database_thread(record_step, step, await take_step(step), timezone.now())
+    def call(self) -> Call:
+        return Call(f"request to {self.action} a RunPod job", timezone.now(), partial(run_poll, self.request))
 
 
 def claim_steps(now: datetime) -> list[ProbeJobStep]:
@@ -97,11 +101,11 @@ def _is_probe_job_due(endpoint: ServerlessView, spacing: timedelta, now: datetim
     return all(now - at >= spacing for at in (record.proven_at, tried_at) if at)
 
 
-async def take_step(step: ProbeJobStep) -> JobResponse:
-    if step.action == "send":
-        return await jobs.send(step.settings, step.secret, step.job.give_up_at - step.job.sent_at)
-    assert step.job.id
-    return await (jobs.poll if step.action == "poll" else jobs.cancel)(step.settings, step.secret, step.job.id)
+def record_events(events: Sequence[tuple[ProbeJobStep, Event]]) -> None:
+    """Record the steps that finished. A lost step may have reached RunPod, so it waits for its short lease to end."""
+    for step, event in events:
+        if isinstance(event, Finished):
+            record_step(step, event.result, event.at)
 
 
 @transaction.atomic

@@ -3,9 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime
-from typing import Protocol
 
 from django.db import transaction
 
@@ -18,7 +16,8 @@ from gpulse.clients.health_check import Health, HealthCheck
 from gpulse.core.models import Sample
 from gpulse.core.runtime.machine import boot_id
 from probes import replica_cache
-from probes.schedule import CheckJob, GenerationJob, ReplicaJob, unwatched_since
+from probes.child.messages import Event, Finished, Interrupted, Lost, Sent, StillWaiting
+from probes.schedule import CheckJob, GenerationJob, unwatched_since
 
 logger = logging.getLogger(__name__)
 
@@ -29,26 +28,21 @@ _OUTCOMES = {
 }
 
 
-class ReplicaUpdate(Protocol):
-    """Something that a health check or a generation probe has to record."""
-
-    @property
-    def job(self) -> ReplicaJob: ...
-
-    def add_to(self, replica: Replica) -> list[Sample]:
-        """Apply the update to the replica in memory, and return the samples to store."""
-
-
 @transaction.atomic
-def write(updates: Sequence[ReplicaUpdate]) -> None:
-    """Apply the updates in order, in the same few statements however many there are."""
+def write(events: Sequence[tuple[CheckJob | GenerationJob, Event]]) -> None:
+    """Apply the events in order, in the same few statements however many there are."""
     by_replica, changed, samples = defaultdict(list), [], []
-    for update in updates:
-        by_replica[update.job.replica_id].append(update)
+    for job, event in events:
+        by_replica[job.replica_id].append((job, event))
     for replica in replica_cache.locked(Replica.objects.filter(pk__in=list(by_replica))):
         try:
             draft = replica_cache.editable_copy(replica)
-            added = [update.add_to(draft) for update in by_replica[replica.pk] if _is_still_claimed(draft, update.job)]
+            added = [
+                _apply_check(draft, job, event) if isinstance(job, CheckJob) else _apply_generation(draft, job, event)
+                for job, event in by_replica[replica.pk]
+                # Otherwise the replica was changed or claimed again while the probe ran, and the event is stale.
+                if getattr(draft, job.due_field) == job.lease_until
+            ]
             if added:
                 draft.observation_json = draft.observation.model_dump_json(exclude_defaults=True)
                 changed.append(draft)
@@ -58,34 +52,34 @@ def write(updates: Sequence[ReplicaUpdate]) -> None:
     replica_cache.save(changed, samples)
 
 
-def _is_still_claimed(replica: Replica, job: ReplicaJob) -> bool:
-    """Return False if the replica was changed or claimed again while the probe ran, which makes the result stale."""
-    return bool(getattr(replica, job.due_field) == job.lease_until)
+def _apply_check(replica: Replica, job: CheckJob, event: Event) -> list[Sample]:
+    """Apply a health check's event to the replica in memory, and return the samples to store."""
+    match event:
+        case Finished(check, started_at, at):
+            replica.check_due_at = job.claimed_at + job.timing.interval
+            return _add_check(replica, job, check, started_at, at)
+        case Interrupted(start, end):
+            replica.observation.add_gap(start, end)
+            replica.check_due_at = end
+        case Lost(retry_at=retry_at):
+            replica.check_due_at = retry_at
+    return []
 
 
-@dataclass(frozen=True)
-class CheckFinished:
-    job: CheckJob
-    check: HealthCheck
-    at: datetime
-    started_at: datetime
-
-    def add_to(self, replica: Replica) -> list[Sample]:
-        at = self.at
-        observation = replica.observation = replica.observation.not_after(at)
-        if since := unwatched_since(observation.checked_at, self.job.timing, self.started_at):
-            observation.add_gap(since, self.started_at)
-        earlier, was_timed_by_checks = observation.model_copy(), is_timed_by_checks(replica)
-        observation.add_check(self.check, at, boot_id(), self.started_at)
-        if why_no_generation(replica) or was_timed_by_checks != is_timed_by_checks(replica):
-            observation.forget_generations()
-        samples = [history.check_sample(replica, earlier, observation, at)]
-        if is_timed_by_checks(replica) and self.check.health != Health.OFFLINE:
-            result = _as_probe(self.check)
-            observation.add_probe(ProbeResult(at=at, result=result))
-            samples.append(history.generation_sample(replica, result, at))
-        replica.check_due_at = self.job.claimed_at + self.job.timing.interval
-        return samples
+def _add_check(replica: Replica, job: CheckJob, check: HealthCheck, started_at: datetime, at: datetime) -> list[Sample]:
+    observation = replica.observation = replica.observation.not_after(at)
+    if since := unwatched_since(observation.checked_at, job.timing, started_at):
+        observation.add_gap(since, started_at)
+    earlier, was_timed_by_checks = observation.model_copy(), is_timed_by_checks(replica)
+    observation.add_check(check, at, boot_id(), started_at)
+    if why_no_generation(replica) or was_timed_by_checks != is_timed_by_checks(replica):
+        observation.forget_generations()
+    samples = [history.check_sample(replica, earlier, observation, at)]
+    if is_timed_by_checks(replica) and check.health != Health.OFFLINE:
+        result = _as_probe(check)
+        observation.add_probe(ProbeResult(at=at, result=result))
+        samples.append(history.generation_sample(replica, result, at))
+    return samples
 
 
 def _as_probe(check: HealthCheck) -> Generation:
@@ -93,54 +87,26 @@ def _as_probe(check: HealthCheck) -> Generation:
     return Generation(outcome=outcome, detail=check.detail, ttft_ms=check.response_ms, total_ms=check.response_ms)
 
 
-@dataclass(frozen=True)
-class ProbeInterrupted:
-    """Replaces a result that is invalid because gpulse was suspended or had lost its own network."""
-
-    job: ReplicaJob
-    start: datetime
-    end: datetime
-
-    def add_to(self, replica: Replica) -> list[Sample]:
-        observation = replica.observation
-        observation.add_gap(self.start, self.end)
-        if isinstance(self.job, CheckJob):
-            replica.check_due_at = self.end
-        else:
-            observation.own = observation.own.ending(None, self.end)
-            replica.generation_due_at = max(self.end, self.job.claimed_at + self.job.timing.probe_interval)
-        return []
-
-
-@dataclass(frozen=True)
-class ProbeSent:
-    job: GenerationJob
-    token_limit: int
-
-    def add_to(self, replica: Replica) -> list[Sample]:
-        replica.observation.own = replica.observation.own.sending(self.token_limit, self.job.lease_until)
-        return []
+def _apply_generation(replica: Replica, job: GenerationJob, event: Event) -> list[Sample]:
+    """Apply a generation probe's event to the replica in memory, and return the samples to store."""
+    observation, next_at = replica.observation, job.claimed_at + job.timing.probe_interval
+    match event:
+        case Sent():
+            observation.own = observation.own.sending(job.prompt.token_limit, job.lease_until)
+        case StillWaiting(sent_at, at):
+            observation.add_waiting(sent_at, at)
+        case Finished(result, sent_at, at):
+            observation.add_generation(result, sent_at, at)
+            replica.generation_due_at = next_at
+            return [history.generation_sample(replica, result, at)]
+        case Interrupted(start, end):
+            observation.add_gap(start, end)
+            observation.own, replica.generation_due_at = observation.own.ending(None, end), max(end, next_at)
+        case Lost(at, retry_at):
+            observation.own, replica.generation_due_at = observation.own.ending(None, at), retry_at
+    return []
 
 
-@dataclass(frozen=True)
-class ProbeStillWaiting:
-    job: GenerationJob
-    sent_at: datetime
-    at: datetime
-
-    def add_to(self, replica: Replica) -> list[Sample]:
-        replica.observation.add_waiting(self.sent_at, self.at)
-        return []
-
-
-@dataclass(frozen=True)
-class ProbeFinished:
-    job: GenerationJob
-    result: Generation
-    sent_at: datetime
-    at: datetime
-
-    def add_to(self, replica: Replica) -> list[Sample]:
-        replica.observation.add_generation(self.result, self.sent_at, self.at)
-        replica.generation_due_at = self.job.claimed_at + self.job.timing.probe_interval
-        return [history.generation_sample(replica, self.result, self.at)]
+CheckFinished = lambda job, check, at, started_at: (job, Finished(check, started_at, at))  # noqa: E731  # SHIM
+ProbeStillWaiting = lambda job, sent_at, at: (job, StillWaiting(sent_at, at))  # noqa: E731  # SHIM
+ProbeFinished = lambda job, result, sent_at, at: (job, Finished(result, sent_at, at))  # noqa: E731  # SHIM

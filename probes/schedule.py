@@ -5,7 +5,7 @@ A claim is a row update that moves the due time to the end of a lease, so any nu
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import ClassVar
 
@@ -18,9 +18,12 @@ from endpoints.probe_policy import model_to_probe, why_not_checked
 from endpoints.spec import EndpointSpec, Timing
 from gpulse.clients.access import Access
 from gpulse.clients.engines.fetcher import MAX_DEADLINES
-from gpulse.clients.health_check import ServerIdentity
+from gpulse.clients.generation_probe import ProbePrompt, generate
+from gpulse.clients.health_check import ServerIdentity, check_server
 from gpulse.core.db import bulk
 from probes import replica_cache
+from probes.child.messages import Call
+from probes.child.requests import run_check, run_generation
 from probes.pacing import AT_ONCE, Pacing
 
 CHECK_DEADLINE = timedelta(seconds=5)
@@ -34,6 +37,11 @@ _MAX_GENERATION_DEADLINE = timedelta(minutes=2)
 # exactly the default intervals.
 _CHECK_GAP = timedelta(milliseconds=20)
 _GENERATION_GAP = timedelta(milliseconds=60)
+# Health checks that start within this time run together, which saves a fifth of their cost in loop iterations.
+_CHECK_ALIGNMENT_SECONDS = 0.1
+# A replica's health check and generation probe often fall due together, and would slow each other.
+_AFTER_THE_CHECK = timedelta(milliseconds=400)
+_WAITING_EVENTS_PER_STUCK_AFTER = 12
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,21 @@ class CheckJob(ReplicaJob):
     known: ServerIdentity | None
     identify: bool
 
+    def call(self) -> Call:
+        check = partial(
+            check_server,
+            self.url,
+            access=self.access,
+            engine=self.spec.engine,
+            health_path=self.spec.health_path,
+            metrics_url=None if self.url == self.spec.gateway_url else self.spec.metrics_url,
+            known=self.known,
+            identify=self.identify,
+            deadline_seconds=CHECK_DEADLINE.total_seconds(),
+        )
+        start_at = self.claimed_at + timedelta(seconds=-self.claimed_at.timestamp() % _CHECK_ALIGNMENT_SECONDS)
+        return Call(f"health check of {self.spec.name}", start_at, partial(run_check, check))
+
 
 @dataclass(frozen=True)
 class GenerationJob(ReplicaJob):
@@ -63,6 +86,24 @@ class GenerationJob(ReplicaJob):
 
     model: str
     path: str
+
+    @property
+    def prompt(self) -> ProbePrompt:
+        return ProbePrompt(self.spec.probe_prompt, self.spec.expect, self.spec.probe_max_tokens)
+
+    def call(self) -> Call:
+        probe = partial(
+            generate,
+            self.url,
+            self.model,
+            access=self.access,
+            path=self.path,
+            question=self.prompt,
+            deadline_seconds=generation_deadline(self.timing).total_seconds(),
+        )
+        pause = max(self.timing.stuck_after / _WAITING_EVENTS_PER_STUCK_AFTER, timedelta(seconds=1))
+        start_at, run = self.claimed_at + _AFTER_THE_CHECK, partial(run_generation, probe, pause)
+        return Call(f"generation probe of {self.spec.name}", start_at, run, times_tokens=True)
 
 
 def generation_deadline(timing: Timing) -> timedelta:

@@ -1,29 +1,32 @@
-"""The periodic job that starts the probes which are due."""
+"""The periodic job that records the results of probes, and starts those that are due."""
 
 from django.utils import timezone
 
-from gpulse.core.runtime import background
+from probes import platforms, queue_jobs, record
 from probes.due_work import find_due_work
 from probes.pacing import ON_TICKS
-from probes.platforms import claim_readings, run_reading
-from probes.prober import run_all
-from probes.queue_jobs import dispatch_queue_jobs
+from probes.process import JobRunner
 from probes.relayed import record_relayed_probes
 from probes.schedule import claim_checks, claim_generations
 
-_READING_GAP_SECONDS = 0.005
+_PROBES = JobRunner(record.write, batch_size=1000)
+_PLATFORM_POLLS = JobRunner(platforms.record_events)
+_QUEUE_JOBS = JobRunner(queue_jobs.record_events)
 
 
 def dispatch_probes() -> None:
-    """Hand the work that is due to the outbound event loop, without waiting for it."""
+    """Record what the probe process has reported, and hand it the work that is due, without waiting for that work."""
+    _PROBES.record_events()
+    _PLATFORM_POLLS.record_events()
+    _QUEUE_JOBS.record_events()
     now = timezone.now()
     due = find_due_work(now + ON_TICKS.ahead)
     if due.relays:
         record_relayed_probes(now)
-    for is_due, claim in ((due.checks, claim_checks), (due.generations, claim_generations)):
-        if is_due and (jobs := claim(now, ON_TICKS)):
-            background.submit(run_all(jobs))
+    if due.checks:
+        _PROBES.start(claim_checks(now, ON_TICKS))
+    if due.generations:
+        _PROBES.start(claim_generations(now, ON_TICKS))
     if due.platforms:
-        for position, reading in enumerate(claim_readings(now)):
-            background.submit(run_reading(reading, position * _READING_GAP_SECONDS))
-        dispatch_queue_jobs(now)
+        _PLATFORM_POLLS.start(platforms.claim_readings(now))
+        _QUEUE_JOBS.start(queue_jobs.claim_steps(now))

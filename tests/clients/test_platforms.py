@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from endpoints.spec import PLATFORM_KEYS, EndpointSpec
 from gpulse.clients.platforms import PLATFORMS
-from gpulse.clients.platforms.base import PlatformError, PlatformSnapshot
-from probes.platforms import read_platform
+from gpulse.clients.platforms.base import PlatformError, PlatformSnapshot, PollContext
+from gpulse.clients.platforms.poll import read_platform
 from tests.support.scripted_server import FIXTURES, ScriptedServer
 from tests.support.services import free_port
 
@@ -65,7 +65,7 @@ def read(name, server, answer=None, earlier=None, url=None):
     describe, ending, recorded = RECORDED[name]
     server.routes = Routes(ending, recorded if answer is None else answer)
     spec = EndpointSpec(name="chat", **{name: describe(url or server.url)})
-    return asyncio.run(read_platform(spec, KEY, earlier, NOW))
+    return asyncio.run(read_platform(PLATFORMS[name], PollContext(spec.platform, KEY, NOW, earlier)))
 
 
 def with_secrets(value):

@@ -4,28 +4,16 @@ import pytest
 
 from endpoints.spec import EndpointSpec
 from gpulse.clients.platforms import PLATFORMS
-from gpulse.clients.platforms.base import Instance, InstancePhase, PlatformError, PlatformProblem, PlatformSnapshot
+from gpulse.clients.platforms.base import Instance, InstancePhase, PlatformError, PlatformProblem
 from gpulse.common.errors import InputError
-from gpulse.diagnosis.changes import ConfigFormat
 from gpulse.fleetfile.check import check_fleet, without_billed_probes
 from gpulse.fleetfile.fleet_file import read_fleet_file
+from tests.support.platform_stand_in import StandIn
 from tests.support.scripted_server import HANG, ScriptedServer, recorded_vllm
 
 NOWHERE = "http://127.0.0.1:1"  # never called: the platform is a stand-in
 RAY = f"ray_serve: {{dashboard_url: '{NOWHERE}'}}"
 NO_GPU = PlatformProblem(cause="no-capacity", summary="no node has a free GPU", fix="Add one.")
-
-
-class StandIn:
-    title, holds_requests = "The platform", True
-
-    def __init__(self, answer):
-        self.answer = answer
-
-    async def read(self, reading):
-        if isinstance(self.answer, Exception):
-            raise self.answer
-        return PlatformSnapshot(form=ConfigFormat.FLAGS, **self.answer)
 
 
 @pytest.fixture

@@ -7,13 +7,11 @@ from datetime import timedelta
 import pytest
 
 from endpoints.models import Replica
-from gpulse.clients import suspend_detector
 from gpulse.clients.generation_probe import CHAT_PATH, ProbeOutcome
 from gpulse.clients.health_check import Health, HealthCheck
 from gpulse.clients.http import Fault
-from gpulse.core.runtime import background
-from probes import prober, schedule
-from tests.support.rig import Rig
+from probes import record, schedule
+from probes.child import suspend_detector
 from tests.support.scripted_server import HANG, ScriptedServer
 
 OFFLINE = HealthCheck(health=Health.OFFLINE, fault=Fault.OFFLINE, detail="gpulse's own network failed")
@@ -70,15 +68,17 @@ def test_a_suspension_is_noticed_whichever_clock_moves(monkeypatch, lapse):
     assert asyncio.run(watch()) == (None, 1000)
 
 
-@pytest.mark.usefixtures("close_background_connection")
-def test_a_probe_in_flight_through_a_suspension_is_discarded(cleanup, monkeypatch):
-    rig, server = Rig(), cleanup(ScriptedServer({CHAT_PATH: HANG}))
+def test_a_probe_in_flight_through_a_suspension_is_discarded(rig, cleanup, monkeypatch):
+    async def events_of(job):
+        return [(job, event) async for event in job.call().run()]
+
+    server = cleanup(ScriptedServer({CHAT_PATH: HANG}))
     rig.endpoint(url=server.url, stuck_after="12s")
     rig.run(5)
     schedule.make_all_due(rig.now)
     [job] = schedule.claim_generations(rig.now)
     monkeypatch.setattr(suspend_detector, "_clocks", lambda: (time.time(), 3600 * len(server.requests)))
-    background.submit(prober.run_generation(job)).result(60)
+    record.write(asyncio.run(events_of(job)))
     seen = Replica.objects.get().observation
     assert ([probe.result.outcome for probe in seen.probes], seen.unanswered) == ([ProbeOutcome.ANSWERED], None)
     assert seen.gaps.root and seen.own.in_flight_until is None

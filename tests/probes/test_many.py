@@ -18,6 +18,7 @@ from fleet.models import Node
 from gpulse.clients.generation_probe import Generation, ProbeOutcome
 from gpulse.core.models import Sample
 from probes import exporter_scrapes, record, schedule
+from probes.child.messages import Finished, Sent
 from probes.pacing import ON_TICKS
 from probes.tasks import dispatch_probes
 from tests.support.rig import FakeServer
@@ -34,11 +35,11 @@ def add_replicas(count, name="chat", **settings):
 
 
 def checked(job):
-    return record.CheckFinished(job, FakeServer().check(), job.claimed_at, job.claimed_at)
+    return job, Finished(FakeServer().check(), job.claimed_at, job.claimed_at)
 
 
 def generated(job):
-    return record.ProbeFinished(job, ANSWER, job.claimed_at, job.claimed_at)
+    return job, Finished(ANSWER, job.claimed_at, job.claimed_at)
 
 
 def count_statements(function):
@@ -53,7 +54,7 @@ def test_a_round_of_probes_takes_as_many_statements_for_forty_as_for_two(db):
         checks = schedule.claim_checks(now)
         record.write([checked(job) for job in checks])
         generations = schedule.claim_generations(now)
-        record.write([note for job in generations for note in (record.ProbeSent(job, 8), generated(job))])
+        record.write([note for job in generations for note in ((job, Sent()), generated(job))])
         assert len(checks) == len(generations) == Replica.objects.count()
 
     now = add_replicas(2)
@@ -77,8 +78,9 @@ def test_claiming_forty_exporters_takes_as_many_statements_as_two(db):
 
 
 def test_a_tick_with_nothing_due_is_one_statement(db):
-    now = add_replicas(3, probe="off")
-    assert schedule.claim_checks(now) == schedule.claim_generations(now) == []
+    add_replicas(3, probe="off")
+    dispatch_probes()
+    exporter_scrapes.dispatch_scrapes()
     assert (count_statements(dispatch_probes), count_statements(exporter_scrapes.dispatch_scrapes)) == (1, 1)
 
 
@@ -137,7 +139,7 @@ def test_probes_lost_with_their_worker_are_claimed_again_and_its_late_results_ar
 def test_a_result_that_cannot_be_recorded_costs_no_other(db, caplog):
     bad, *good = schedule.claim_checks(add_replicas(3))
     spoilt = checked(bad)
-    spoilt.check.detail = "\ud800"
+    spoilt[1].result.detail = "\ud800"
     record.write([spoilt, *map(checked, good)])
     assert [bool(row.observation.checked_at) for row in Replica.objects.all()] == [False, True, True]
     assert Sample.objects.count() == 2 and "cannot be recorded" in caplog.text

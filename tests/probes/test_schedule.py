@@ -6,6 +6,7 @@ from endpoints.models import Replica
 from gpulse.clients.health_check import ServerIdentity
 from gpulse.core.models import Sample
 from probes import record, schedule
+from probes.child.messages import Finished
 
 RUNPOD = "https://api.runpod.ai/v2/abc/openai/v1"
 
@@ -45,7 +46,7 @@ def test_a_probe_in_flight_is_not_claimed_again_until_it_is_given_up_as_lost(rig
     [lost] = schedule.claim_checks(rig.now)
     assert schedule.claim_checks(rig.now + timedelta(seconds=10)) == []
     assert len(schedule.claim_checks(rig.now + timedelta(minutes=1))) == 1
-    record.write([record.CheckFinished(lost, server.check(), rig.now, lost.claimed_at)])
+    record.write([(lost, Finished(server.check(), lost.claimed_at, rig.now))])
     assert Replica.objects.get().observation.checked_at is None
 
 
@@ -53,7 +54,7 @@ def test_a_result_for_a_removed_replica_is_dropped(rig):
     server = rig.endpoint()
     [job] = schedule.claim_checks(rig.now)
     rig.endpoint(url="gpu-2:8000")
-    record.write([record.CheckFinished(job, server.check(), rig.now, job.claimed_at)])
+    record.write([(job, Finished(server.check(), job.claimed_at, rig.now))])
     assert count("check") == 0
 
 
@@ -63,7 +64,7 @@ def test_what_a_server_is_gets_asked_less_often_where_a_restart_would_show(rig, 
         rig.now += timedelta(seconds=seconds)
         [job] = schedule.claim_checks(rig.now)
         check = server.check().model_copy(update={} if job.identify else {"identity": None})
-        record.write([record.CheckFinished(job, check, rig.now, job.claimed_at)])
+        record.write([(job, Finished(check, job.claimed_at, rig.now))])
         return job.identify
 
     server = rig.endpoint()

@@ -11,13 +11,13 @@ from gpulse.clients.dcgm import ScrapeFailed, ScrapeProblem, read_page, scrape
 from gpulse.clients.http import Client, Fault, RequestFailed
 from gpulse.common.errors import InputError
 from gpulse.core.models import Role
-from gpulse.core.runtime import background
 from gpulse.fleetfile.apply import apply_fleet
 from gpulse.fleetfile.fleet_file import read_fleet_file
 from gpulse.protocol.envelope import EnrolRequest
 from probes import exporter_scrapes
 from tests.support.exporter import IDLE, page, series
 from tests.support.scripted_server import ScriptedServer
+from tests.support.services import wait_for
 
 REFUSED = ScrapeFailed(ScrapeProblem.UNREACHABLE, "the connection was refused")
 
@@ -204,11 +204,10 @@ def test_the_form_tests_the_connection_without_saving_and_then_adds_the_node(as_
 @pytest.mark.parametrize(
     ("answer", "said"), [(page(series()), ""), ((404, ""), "/metrics returned 404")], ids=["ok", "404"]
 )
-def test_a_due_exporter_is_read_on_the_outbound_loop(close_background_connection, cleanup, answer, said):
+def test_a_due_exporter_is_read_in_the_probe_process(probe_process, cleanup, answer, said):
     server = cleanup(ScriptedServer({"/metrics": answer}))
     node = exporters.add(ExporterSpec(name="gpu-7", dcgm=f"{server.url}/metrics"))
-    (job,) = exporter_scrapes.claim_scrapes(node.scrape_due_at)
-    background.submit(exporter_scrapes.run_scrape(job)).result()
+    wait_for(lambda: exporter_scrapes.dispatch_scrapes() or Node.objects.get().scrape_detail or node.gpus.count(), "it")
     assert (Node.objects.get().scrape_detail, node.gpus.count()) == (said, int(not said))
 
 

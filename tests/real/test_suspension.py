@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 
+import psutil
 import pytest
 
 from probes.schedule import CHECK_DEADLINE
@@ -40,9 +41,12 @@ def test_a_server_that_is_stopped_with_requests_in_flight_pages_nobody_on_waking
     wait_for(lambda: gpulse.items("endpoints")[0]["ttft_ms"], "the first latency", 60)
     routes.gate.clear()
     wait_for(lambda: {"/health", "/v1/chat/completions"} <= routes.held, "a check and a probe to be in flight")
-    process.send_signal(signal.SIGSTOP)
+    processes = [process, *psutil.Process(process.pid).children()]  # the server and its probe process
+    for each in processes:
+        each.send_signal(signal.SIGSTOP)
     time.sleep(CHECK_DEADLINE.total_seconds() + 0.5)
-    process.send_signal(signal.SIGCONT)
+    for each in processes:
+        each.send_signal(signal.SIGCONT)
     asked = len(engine.requests)
     wait_for(lambda: len(engine.requests) > asked, "its deadlines to pass, and its next request")
     routes.gate.set()

@@ -21,7 +21,7 @@ def run(rig, seconds):
     for _ in range(0, seconds, 30):
         rig.run(30, step=30)
         for step in queue_jobs.claim_steps(rig.now):
-            queue_jobs.record_step(step, asyncio.run(queue_jobs.take_step(step)), rig.now)
+            queue_jobs.record_step(step, asyncio.run(step.request()), rig.now)
 
 
 def probing(rig):
