@@ -83,7 +83,7 @@ def _without_secrets(settings: str) -> str:
     if len(stored) > _MAX_LAUNCH_LENGTH:
         raise ValueError(f"must be at most {_MAX_LAUNCH_LENGTH} characters")
     # The stored command is parsed again at every read, so it must fail now if it would ever fail.
-    read_back = (read_settings(stored).launch, parse_command(stored))
+    read_back = ((written if stored == settings else read_settings(stored)).launch, parse_command(stored))
     if any(format_command(safe_launch(launch)) != stored for launch in read_back):
         raise ValueError("has a value that would not read back the same: check its quotes")
     return stored
@@ -245,7 +245,7 @@ class EndpointSpec(StrictModel):
     @property
     def targets(self) -> list[ReplicaSpec]:
         """Return the replicas that the settings name: those in `replicas`, or else `url` itself."""
-        return self.replicas or ([ReplicaSpec(url=self.url)] if self.url and not self.platform else [])
+        return self.replicas or ([ReplicaSpec.model_construct(url=self.url)] if self.url and not self.platform else [])
 
     @property
     def gateway_url(self) -> str | None:
