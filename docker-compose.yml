@@ -25,8 +25,8 @@ x-server: &server
     GPULSE_AGENT_BROKER_URL: ${BROKER_ADDRESS:+redis://gpulse-agent:${REDIS_AGENT_PASSWORD}@${BROKER_ADDRESS}:${BROKER_PORT:-8471}/0}
     GPULSE_OWN_LOOPBACK: "1"
   depends_on:
+    # Not Redis: alerting does not need it, and every role waits for it by itself.
     postgres: {condition: service_healthy}
-    redis: {condition: service_healthy}
   stop_grace_period: 30s
 
 x-check: &check
@@ -108,7 +108,7 @@ services:
     volumes: ["redis:/data"]
     healthcheck:
       <<: *check
-      # PING, not a write: the workers must be able to start when Redis is full, since they drain it.
+      # PING, not a write: a full Redis is healthy, since the workers drain it.
       test: [CMD-SHELL, "redis-cli -h 127.0.0.1 -p 6379 ping | grep -qx PONG"]
 
   # This machine's own GPUs. Needs the NVIDIA Container Toolkit, and AGENT_TOKEN in .env at its first start.

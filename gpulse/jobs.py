@@ -1,4 +1,7 @@
-"""The periodic jobs. In embedded mode the web process runs them in threads; in distributed mode Celery workers do."""
+"""The periodic jobs, each with the seconds between its runs. In embedded mode the web process acts as the worker.
+
+Every job must be safe to skip, and to run twice at once.
+"""
 
 from collections.abc import Callable
 
@@ -16,17 +19,26 @@ from gpulse.core.tasks import expire_sessions, pack_history
 from probes.exporter_scrapes import dispatch_scrapes
 from probes.tasks import dispatch_probes
 
-# Maps each job to the seconds between its runs. Every job must be safe to skip, and to run twice at once.
-JOBS: dict[Callable[[], None], float] = {
+# Every worker runs these jobs, and claims its share of their work.
+WORKER_JOBS: dict[Callable[[], None], float] = {
     dispatch_probes: 1,
     dispatch_scrapes: 1,
-    evaluate_fleet: 1,
     dispatch_notifications: 1,
-    keep_incident_charts: 10,
+}
+
+# Only the leader runs these, because it has the fleet in its cache.
+LEADER_JOBS: dict[Callable[[], None], float] = {
+    evaluate_fleet: 1,
     retire_nodes: 5,
     uptime.record_uptime: uptime.EVERY_SECONDS,
     maintain_runs: 5,
     gpu_time.record_holdings: gpu_time.EVERY_SECONDS,
+}
+
+# The leader also runs these, on which no alert depends. In distributed mode beat schedules them. `gpulse health beat`
+# and `gpulse doctor` rely on the shortest interval being at most 10 s.
+HOUSEKEEPING_JOBS: dict[Callable[[], None], float] = {
+    keep_incident_charts: 10,
     pack_history: 60,
     expire_retired_nodes: 3600,
     expire_events: 3600,

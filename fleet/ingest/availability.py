@@ -12,6 +12,8 @@ from gpulse.core import heartbeats
 from gpulse.core.db.outages import Outage
 from gpulse.core.models import Heartbeat
 
+# The heartbeat of workers that are running but cannot use Redis. Agents then report by HTTP(S).
+QUEUE_UNAVAILABLE = "queue-unavailable"
 _HEARTBEAT_PAUSE_SECONDS = heartbeats.MAX_PAUSE_AFTER_FAILURE.total_seconds() + 1
 _REMEMBERED_SECONDS = 15
 
@@ -45,10 +47,13 @@ http_ingest = HttpIngestHeartbeat()
 def ingest_heartbeat_for(node: Node, heartbeats: Mapping[str, Heartbeat]) -> Heartbeat | None:
     """Return the period in which ingest could have received this node's reports.
 
-    Both transports must have been up: an agent that last used HTTP(S) may have gone back to the broker since.
+    Both transports must have been up: an agent that last used HTTP(S) may have gone back to the broker since. While
+    Redis is down, HTTP(S) alone counts.
     """
     own = heartbeats.get(heartbeat_name(node.transport or Transport.HTTP))
-    queue = heartbeats.get(heartbeat_name(Transport.CELERY))
+    queue, unavailable = heartbeats.get(heartbeat_name(Transport.CELERY)), heartbeats.get(QUEUE_UNAVAILABLE)
+    if unavailable and node.transport != Transport.DCGM and (queue is None or unavailable.at > queue.at):
+        own, queue = heartbeats.get(heartbeat_name(Transport.HTTP)), unavailable
     if own and queue and settings.REDIS_URL and node.transport != Transport.DCGM:
         return Heartbeat(since=max(own.since, queue.since), at=min(own.at, queue.at))
     return own

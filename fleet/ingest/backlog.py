@@ -8,8 +8,8 @@ from django.conf import settings
 
 from fleet.ingest.reports import heartbeat_name
 from fleet.models import Transport
+from gpulse.core import heartbeats
 from gpulse.core.db.outages import Outage, classify_outage
-from gpulse.core.models import Heartbeat
 from gpulse.protocol.envelope import REPORT_QUEUE
 
 if TYPE_CHECKING:
@@ -20,9 +20,12 @@ _TIMEOUT_SECONDS = 1
 
 def ingest_lags(now: datetime) -> dict[str, timedelta]:
     """Return the time since each transport last had no report waiting. A transport that has never run is left out."""
-    transports = {heartbeat_name(transport): transport for transport in Transport.values}
-    beats = Heartbeat.objects.filter(name__in=transports).order_by("name")
-    return {transports[beat.name]: max(now - beat.at, timedelta(0)) for beat in beats}
+    beats = heartbeats.read_all()
+    return {
+        transport: max(now - beat.at, timedelta(0))
+        for transport in sorted(Transport.values)
+        if (beat := beats.get(heartbeat_name(transport)))
+    }
 
 
 def queue_depth() -> int | None:

@@ -42,15 +42,17 @@ def _web_problem(port: int) -> str | None:
 def _liveness_problem(role: ServerRole) -> str | None:
     from gpulse.server.liveness_files import LivenessFile
 
-    # For each role: a file that it touches, the work after which it does so, and the services that the work needs.
-    checks = {
-        ServerRole.WORKER: [
+    # Each check is a file that the role touches, the work after which it does so, and what that work needs.
+    if role is ServerRole.BEAT:
+        checks = [(LivenessFile.TASK_SENT, "sent a task", "Redis")]
+    elif LivenessFile.JOBS_RUN.age_seconds() is None and LivenessFile.BENCH_READY.age_seconds() is not None:
+        checks = [(LivenessFile.BENCH_READY, "been ready for a benchmark run", "Redis and the database")]
+    else:
+        checks = [
+            (LivenessFile.JOBS_RUN, "run its jobs", "the database"),
             (LivenessFile.REPORTS_TAKEN, "read the report queue", "Redis and the database"),
-            (LivenessFile.TASK_DONE, "finished a task", "Redis, the database and beat"),
-        ],
-        ServerRole.BEAT: [(LivenessFile.TASK_SENT, "sent a task", "Redis")],
-    }
-    for file, work, dependencies in checks[role]:
+        ]
+    for file, work, dependencies in checks:
         age = file.age_seconds()
         if age is None or age > MAX_LIVENESS_AGE_SECONDS:
             since = "with this GPULSE_DATA_DIR" if age is None else f"for {age:.0f} s"

@@ -1,13 +1,16 @@
 """`gpulse web`, `worker` and `beat`: each runs one role of a distributed server."""
 
 import logging
+import ssl
 from collections.abc import Sequence
 
 from gpulse import environment
 from gpulse.common.errors import InputError
-from gpulse.server.beat_log import beat_log_filter
+from gpulse.common.log_filters import OncePerMinuteFilter
 from gpulse.server.liveness_files import LivenessFile
 from gpulse.server.startup import open_database_for_server, raise_open_file_limit
+
+logger = logging.getLogger(__name__)
 
 
 def web(host: str, port: int) -> None:
@@ -25,18 +28,18 @@ def web(host: str, port: int) -> None:
 
 def worker(queue_names: Sequence[str]) -> None:
     _prepare_celery()
-    from gpulse.celery import STEPS, app
+    from gpulse.celery import BENCH_QUEUE, WORK_QUEUE, app, worker_jobs
     from gpulse.core.runtime import gc_tuning
 
-    queues = [f"gpulse.{name.removeprefix('gpulse.')}" for name in queue_names] or list(STEPS)
-    if not set(queues) <= set(STEPS):
+    queues = [f"gpulse.{name.removeprefix('gpulse.')}" for name in queue_names] or [WORK_QUEUE, BENCH_QUEUE]
+    if not set(queues) <= {WORK_QUEUE, BENCH_QUEUE}:
         raise InputError("--queue must be work or bench")
-    app.steps["worker"].update(STEPS[queue] for queue in queues)
     raise_open_file_limit()
     gc_tuning.tune_memory()
     # Celery needs no worker pool here, because the tasks only hand work to this process's own threads.
     options = {"queues": queues, "without_gossip": True, "without_mingle": True, "without_heartbeat": True}
-    app.Worker(pool_cls="solo", concurrency=1, loglevel="WARNING", quiet=True, **options).start()
+    with worker_jobs(queues):
+        app.Worker(pool_cls="solo", concurrency=1, loglevel="WARNING", quiet=True, **options).start()
 
 
 def beat() -> None:
@@ -44,9 +47,10 @@ def beat() -> None:
     from celery.signals import after_task_publish
 
     from gpulse.celery import app
+    from gpulse.server.beat import summarize_failure
 
     after_task_publish.connect(lambda **_: LivenessFile.TASK_SENT.note(), weak=False)
-    logging.getLogger("celery.beat").addFilter(beat_log_filter())
+    logging.getLogger("celery.beat").addFilter(OncePerMinuteFilter(summarize_failure))
     app.Beat(loglevel="WARNING", quiet=True).run()
 
 
@@ -57,10 +61,13 @@ def _prepare_celery() -> None:
 
 
 def check_redis() -> None:
+    """Raise InputError if Redis's URL, password or certificate is wrong. Only warn if Redis is down."""
     import redis
 
     try:
         with redis.Redis.from_url(environment.redis_url() or "", socket_timeout=5, socket_connect_timeout=5) as client:
             client.ping()
     except (redis.RedisError, ValueError) as error:
-        raise InputError(f"cannot use the Redis of GPULSE_REDIS_URL: {error}") from None
+        if isinstance(error, ValueError | redis.AuthenticationError) or isinstance(error.__context__, ssl.SSLError):
+            raise InputError(f"cannot use the Redis of GPULSE_REDIS_URL: {error}") from None
+        logger.warning("Starting without the Redis of GPULSE_REDIS_URL, and trying it again: %s", error)

@@ -81,7 +81,6 @@ def serve(listener: socket.socket) -> None:
     from gpulse.alerts.incidents.links import store_served_url
     from gpulse.asgi import application
     from gpulse.core.middleware.proxies import with_trusted_proxies
-    from gpulse.core.middleware.request_threads import keep_connections
     from gpulse.core.runtime import gc_tuning
     from gpulse.core.runtime.background import PeriodicThread
     from gpulse.dashboard.views.healthz import SELF_CHECK_SECONDS, self_monitor
@@ -103,7 +102,6 @@ def serve(listener: socket.socket) -> None:
         timeout_graceful_shutdown=5,
         **connections.UVICORN_OPTIONS,
     )
-    keep_connections()
     get_resolver().check()  # imports every view now, not at the first request
     gc_tuning.tune_memory()
     PeriodicThread(self_monitor.check_own_health, SELF_CHECK_SECONDS).start()

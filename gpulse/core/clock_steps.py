@@ -73,6 +73,14 @@ class ClockStep:
             if (moved := self.moved_json(text)) != text:
                 rows.filter(pk=pk).update(**{column: moved if isinstance(value, str) else json.loads(moved)})
 
+    def move_heartbeats(self) -> None:
+        """Add the offset to the heartbeats. Call this last in its transaction, since a rollback does not undo it."""
+        for heartbeat in heartbeats.read_all().values():
+            heartbeats.store(heartbeat.name, self._moved(heartbeat.since), self._moved(heartbeat.at))
+
+    def _moved(self, moment: datetime) -> datetime:
+        return moment + self.offset if self.start <= moment <= self.end else moment
+
     def moved_json(self, text: str) -> str:
         """Return the JSON text with the offset added to each ISO 8601 timestamp between `start` and `end`.
 

@@ -61,4 +61,4 @@ def _is_server_running() -> bool:
     """Return whether a gpulse process has recently written a heartbeat to this database."""
     if Heartbeat._meta.db_table not in connection.introspection.table_names():
         return False
-    return any(heartbeats.is_recent(at, timezone.now()) for at in Heartbeat.objects.values_list("at", flat=True))
+    return any(heartbeats.is_recent(heartbeat.at, timezone.now()) for heartbeat in heartbeats.read_all().values())

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 from django.db import OperationalError
 
-from fleet.ingest.availability import ingest_heartbeat_for
+from fleet.ingest.availability import QUEUE_UNAVAILABLE, ingest_heartbeat_for
 from fleet.ingest.reports import heartbeat_name, ingest
 from fleet.models import Transport
 from gpulse.common.log_filters import OncePerMinuteFilter
@@ -63,7 +63,7 @@ def test_a_short_pause_restarts_the_time_against_silent_nodes_only_if_it_was_a_f
     def since_after(seconds):
         rig.now += timedelta(seconds=seconds)
         heartbeats.beat("part", rig.now)
-        return rig.now - Heartbeat.objects.get(name="part").since
+        return rig.now - heartbeats.read_all()["part"].since
 
     assert [since_after(0), since_after(8)] == [timedelta(0), timedelta(seconds=8)]
     heartbeats.record_interruption("part")
@@ -80,6 +80,20 @@ def test_a_node_last_heard_by_http_may_be_waiting_in_the_queue(rig, settings):
     assert node.row.missed_its_reports(ingest_heartbeat_for(node.row, heartbeats))
     settings.REDIS_URL = "redis://127.0.0.1:1"
     assert not node.row.missed_its_reports(ingest_heartbeat_for(node.row, heartbeats))
+
+
+@pytest.mark.parametrize(("web_seconds", "is_silent"), [(300, True), (20, False)])
+def test_while_redis_is_down_a_node_on_celery_is_judged_by_the_time_that_http_was_up(
+    rig, settings, web_seconds, is_silent
+):
+    settings.REDIS_URL, node, start = "redis://127.0.0.1:1", rig.node(), rig.now
+    assert not ingest([node.seal(node.report())], Transport.CELERY, start)
+    heartbeats = {
+        HTTP: Heartbeat(since=start, at=start + timedelta(seconds=web_seconds)),
+        CELERY: Heartbeat(since=start, at=start),
+        QUEUE_UNAVAILABLE: Heartbeat(since=start, at=start + timedelta(minutes=5)),
+    }
+    assert node.row.missed_its_reports(ingest_heartbeat_for(node.row, heartbeats)) == is_silent
 
 
 def test_an_outage_is_one_line_a_minute_and_a_bug_keeps_its_traceback():

@@ -8,6 +8,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from fleet.enrolment import revoke_key
+from fleet.ingest.availability import QUEUE_UNAVAILABLE
 from fleet.ingest.reports import heartbeat_name
 from fleet.models import Node, Transport
 from gpulse import environment
@@ -74,6 +75,7 @@ def test_a_bad_setting_is_named_without_its_value(monkeypatch):
         ([heartbeat_name(Transport.CELERY), heartbeats.EVALUATION], "problem web", "gpulse web"),
         ([heartbeat_name(Transport.HTTP)], "problem workers", "gpulse worker"),
         ([heartbeat_name(Transport.HTTP), heartbeat_name(Transport.CELERY)], "problem beat", "gpulse beat"),
+        ([heartbeat_name(Transport.HTTP), QUEUE_UNAVAILABLE], "problem workers", "Check that Redis runs"),
     ],
 )
 def test_the_part_that_has_stopped_is_named(db, settings, moving, stopped, fix):

@@ -100,11 +100,7 @@ class Watchdog:
     def _cause(self) -> str:
         if outages.is_disk_full():
             return notices.DISK_FULL
-        if not self.reader.is_database_up:
-            return notices.DATABASE_AWAY
-        if self._redis and self._redis.read(OutageLog) is None and self._redis.is_failing:
-            return notices.REDIS_AWAY
-        return notices.UNKNOWN
+        return notices.UNKNOWN if self.reader.is_database_up else notices.DATABASE_AWAY
 
     def _send(self, now: datetime) -> None:
         for outage in self._log.outages.values():

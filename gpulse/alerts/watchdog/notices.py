@@ -13,7 +13,6 @@ from gpulse.common.durations import describe_duration
 RULE = "evaluation-stopped"
 DATABASE_AWAY = "database-away"
 DISK_FULL = "disk-full"
-REDIS_AWAY = "redis-away"
 UNKNOWN = "unknown"
 
 # Cause -> what was seen, and the fix.
@@ -23,17 +22,16 @@ _TEXTS = {
         "Check that the database is running, and that gpulse can reach it.",
     ),
     DISK_FULL: ("its database's disk is full or failing", "Make room on the database's disk."),
-    REDIS_AWAY: ("its Redis does not respond", "Check that Redis is running, and that gpulse can reach it."),
     UNKNOWN: (
         "its rules are not running, although its database responds",
-        "Run `gpulse doctor`, and read gpulse's log. In distributed mode, evaluation needs beat and a worker.",
+        "Run `gpulse doctor`, and read gpulse's log. In distributed mode, evaluation needs a worker.",
     ),
 }
 
 
 def incident_of(outage: EvaluationOutage) -> Incident:
     """Return an unsaved incident that describes the outage."""
-    reason, fix = _TEXTS[outage.cause]
+    reason, fix = _TEXTS.get(outage.cause, _TEXTS[UNKNOWN])  # another release may have recorded the cause
     incident = Incident(
         key=outage.key,
         rule=RULE,

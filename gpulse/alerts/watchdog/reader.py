@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from datetime import timedelta
 
 from cryptography.fernet import InvalidToken
 from django.db import Error as DatabaseError
@@ -18,6 +19,8 @@ from gpulse.core import heartbeats
 from gpulse.core.secrets import decrypt
 
 _MAX_READ_SECONDS = 5
+# How far the evaluation time in Redis may lag. Each write to Redis is also a write to its append-only file.
+_MAX_REDIS_LAG = timedelta(seconds=15)
 
 
 class LastKnownReader:
@@ -44,11 +47,17 @@ class LastKnownReader:
             self.last_known = (self._redis and self._redis.read(LastKnown)) or self.last_known
         finally:
             self._reading_since = None
-        if self._redis and self._has_read:
+        if self._redis and self._has_read and _is_outdated(self._redis.read(LastKnown), self.last_known):
             self._redis.write(self.last_known)
         lasting = self.last_known.model_copy(update={"evaluated_at": None})
         if lasting != self._in_file and self._file.write(lasting):
             self._in_file = lasting
+
+
+def _is_outdated(copy: LastKnown | None, current: LastKnown) -> bool:
+    if copy and current.evaluated_at and heartbeats.is_recent(copy.evaluated_at, current.evaluated_at, _MAX_REDIS_LAG):
+        copy.evaluated_at = current.evaluated_at
+    return copy != current
 
 
 def _from_database() -> LastKnown:

@@ -30,7 +30,6 @@ _REDIS_LOCK_SECONDS = 90  # longer than any receiver's deadline
 
 
 class WatchdogStore(ABC):
-    is_failing = False  # whether the last use of this store failed
     _errors: tuple[type[Exception], ...]
 
     def read(self, model: type[Record]) -> Record | None:
@@ -62,10 +61,7 @@ class WatchdogStore(ABC):
         try:
             yield
         except self._errors:
-            self.is_failing = True
             self._reset()
-        else:
-            self.is_failing = False
 
     def _reset(self) -> None:  # noqa: B027
         """Prepare for the next use after a failure."""
@@ -137,7 +133,7 @@ class RedisStore(WatchdogStore):
 
 
 class DatabaseStore(WatchdogStore):
-    """A store in PostgreSQL, for when evaluation has stopped because Redis is unreachable."""
+    """A store in PostgreSQL, for machines that share no Redis, or cannot reach it."""
 
     _errors = (DatabaseError,)
 

@@ -21,17 +21,21 @@ _UNLOCK = "SELECT set_config('idle_session_timeout', NULL, false), pg_advisory_u
 def exclusive(name: str, *, wait: bool = False) -> Iterator[bool]:
     """Take a named lock among all the processes that share the database, and yield whether it was acquired."""
     if connection.vendor == "postgresql":
-        with _advisory_lock(zlib.crc32(f"gpulse {name}".encode()), wait) as held:
+        with _advisory_lock(advisory_key(name), wait) as held:
             yield held
     else:
         with file_lock(settings.DATA_DIR / "locks" / name, wait=wait) as held:
             yield held
 
 
+def advisory_key(name: str) -> int:
+    return zlib.crc32(f"gpulse {name}".encode())
+
+
 @contextmanager
 def file_lock(path: Path, *, wait: bool = False) -> Iterator[bool]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w") as file:
+    with path.open("a") as file:  # truncating the file would write to the disk each time
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:

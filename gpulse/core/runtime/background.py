@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
@@ -25,6 +25,9 @@ _database_thread = ThreadPoolExecutor(1, thread_name_prefix="database")
 # Each lookup holds a thread for as long as a DNS server does not respond.
 _RESOLVER_THREADS = 64
 _OUTAGE_SECONDS = 60
+_KEEP_CONNECTION_SECONDS = 30  # a job with a longer interval holds no database connection between its runs
+_HUNG_SECONDS = 180  # longer than the deadline of a query
+_STOP_SECONDS = 5
 
 
 def submit(work: Coroutine[Any, Any, None]) -> Future[None]:
@@ -96,22 +99,52 @@ class RetriedJob:
 
 
 class PeriodicThread(threading.Thread):
-    """Calls a function at a fixed interval, whether or not it fails."""
+    """Calls a function at once and then at a fixed interval, whether or not it fails.
 
-    def __init__(self, function: Callable[[], object], every_seconds: float) -> None:
+    If `only_while` is given, a call that is due waits until that event is set.
+    """
+
+    def __init__(
+        self, function: Callable[[], object], every_seconds: float, only_while: threading.Event | None = None
+    ) -> None:
         super().__init__(name=function.__name__, daemon=True)
-        self._job = RetriedJob(function)
-        self._every_seconds = every_seconds
-        self._stopping = threading.Event()
+        self.has_succeeded = False  # whether the last call did
+        self._job, self._every_seconds, self._only_while = RetriedJob(function), every_seconds, only_while
+        self._woken = threading.Event()
+        self._is_stopping = False
+        self._called_at: float | None = None
 
     def run(self) -> None:
-        pause = 0.0
-        while not self._stopping.wait(pause):
-            started = time.monotonic()
-            self._job.attempt()
-            pause = max(0.0, started + self._every_seconds - time.monotonic())
+        while not self._is_stopping:
+            if self._only_while and not self._only_while.is_set():
+                connection.close()
+                self._only_while.wait(1)
+                continue
+            self._called_at = started = time.monotonic()
+            self.has_succeeded, self._called_at = self._job.attempt(), None
+            if self._every_seconds > _KEEP_CONNECTION_SECONDS:
+                connection.close()
+            self._woken.wait(started + self._every_seconds - time.monotonic())
+            self._woken.clear()
         connection.close()
 
+    @property
+    def has_hung(self) -> bool:
+        called_at = self._called_at
+        return called_at is not None and time.monotonic() - called_at > self._every_seconds + _HUNG_SECONDS
+
+    def run_now(self) -> None:
+        self._woken.set()
+
     def stop(self) -> None:
-        self._stopping.set()
-        self.join(5)
+        self.stop_all([self])
+
+    @staticmethod
+    def stop_all(threads: Collection["PeriodicThread"]) -> None:
+        """Stop the threads, and wait a few seconds for the calls that are under way."""
+        for thread in threads:
+            thread._is_stopping = True
+            thread._woken.set()
+        deadline = time.monotonic() + _STOP_SECONDS
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))

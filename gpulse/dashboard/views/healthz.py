@@ -26,10 +26,11 @@ from gpulse.protocol.envelope import REPORT_PATH
 SELF_CHECK_SECONDS = 2
 _MAX_LAG = timedelta(seconds=10)
 _MIN_FREE_BYTES = 1024 * 1024
+_STARTED_AT = timezone.now()
 _CONSEQUENCES = {
     Outage.DATABASE_AWAY: "nothing is stored or evaluated, and no alert is sent. Reports are kept until it is back",
     Outage.DISK_FULL: "nothing new is stored, and no alert is sent. Reports are kept until there is room",
-    Outage.REDIS_AWAY: "the fleet is not evaluated, and no alert is sent. Agents report by HTTP(S) meanwhile",
+    Outage.REDIS_AWAY: "agents report by HTTP(S), and no benchmark can start. Alerting does not need Redis",
     Outage.REDIS_FULL: "agents report by HTTP(S), and no benchmark can start",
     Outage.OVERLOADED: "some are turned away. Their agents keep them, and send them later",
 }
@@ -62,8 +63,8 @@ self_monitor = SelfMonitor()
 def own_problems(now: datetime) -> Iterator[str]:
     """Yield a sentence for each of gpulse's own problems.
 
-    If the database has an outage or Redis is unreachable, only the outages are yielded, since the other problems
-    (overload, late reports and stalled evaluation) would be their symptoms.
+    If the database has an outage, only the outages are yielded, since the other problems (overload, late reports and
+    stalled evaluation) would be its symptoms.
     """
     outage, evaluated_at, ingested_at = _disk_outage(), None, None
     try:
@@ -74,15 +75,19 @@ def own_problems(now: datetime) -> Iterator[str]:
         outage = outage or classify_outage(error) or Outage.DATABASE_AWAY
     waiting, redis_outage = queue_state()
     yield from map(_sentence, filter(None, (outage, redis_outage)))
-    if outage or redis_outage == Outage.REDIS_AWAY:
+    if outage:
         return
     if http_ingest.failure() == Outage.OVERLOADED:
         yield _sentence(Outage.OVERLOADED)
     if waiting and ingested_at and now - ingested_at > _MAX_LAG:
         lag = describe_duration(now - ingested_at)
         yield f"gpulse is behind: {waiting:,} report(s) wait in Redis, and no worker has emptied it for {lag}."
-    if evaluated_at and not heartbeats.is_recent(evaluated_at, now, _MAX_LAG):
-        yield f"gpulse is not evaluating the fleet: check its {'worker and beat' if settings.REDIS_URL else 'log'}."
+    if not heartbeats.is_recent(evaluated_at or _STARTED_AT, now, _MAX_LAG):
+        yield _not_evaluating()
+
+
+def _not_evaluating() -> str:
+    return f"gpulse is not evaluating the fleet: check its {'workers' if settings.REDIS_URL else 'log'}."
 
 
 def _sentence(outage: Outage) -> str:
@@ -103,10 +108,16 @@ def _disk_outage() -> Outage | None:
 
 @login_not_required
 def healthz(request: HttpRequest) -> HttpResponse:
+    """Say whether this process can serve pages, and with `?check=evaluation` also whether the rules are running.
+
+    By default a stopped evaluation gives 200, or a load balancer would drop every process that could show the banner.
+    """
     try:
-        heartbeats.last_beat(heartbeats.EVALUATION)
+        evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
     except DatabaseError:
         return HttpResponse("the database is not responding\n", "text/plain", status=503)
+    if request.GET.get("check") == "evaluation" and not heartbeats.is_recent(evaluated_at, timezone.now()):
+        return HttpResponse(f"{_not_evaluating()}\n", "text/plain", status=503)
     return HttpResponse("ok\n", "text/plain")
 
 

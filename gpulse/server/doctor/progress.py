@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 
+from fleet.ingest.availability import QUEUE_UNAVAILABLE
 from fleet.ingest.reports import heartbeat_name
 from fleet.models import Node, Transport
 from gpulse.agent.doctor.results import CheckResult, ok, problem, warning
@@ -19,25 +20,23 @@ def check_heartbeats(now: datetime) -> Iterator[CheckResult]:
     yield _check_heartbeat(
         "web", heartbeat_name(Transport.HTTP), now, "Start `gpulse up` or `gpulse web`, or read its log."
     )
+    start = "Start `gpulse worker`" if settings.REDIS_URL else "Start gpulse"
+    yield _check_heartbeat(
+        "evaluation", heartbeats.EVALUATION, now, f"No rules are evaluated. {start}, or read its log."
+    )
     if not settings.REDIS_URL:
-        yield _check_heartbeat(
-            "evaluation", heartbeats.EVALUATION, now, "No rules are evaluated. Start gpulse, or read its log."
-        )
         return
-    workers = _check_heartbeat(
-        "workers", heartbeat_name(Transport.CELERY), now, "Start `gpulse worker`, or read its log."
-    )
-    evaluation = _check_heartbeat(
-        "evaluation", heartbeats.EVALUATION, now, "Rule evaluation needs both beat and a worker."
-    )
-    yield from (workers, evaluation)
-    if evaluation.fix is None:
-        yield ok("beat", "its ticks are reaching a worker")
-    elif workers.fix is None:
-        fix = "Start `gpulse beat`. If it runs, read its log and the workers'."
-        yield problem("beat", "a worker runs, but evaluates nothing", fix)
+    if heartbeats.is_recent(heartbeats.last_beat(QUEUE_UNAVAILABLE), now):
+        fix = "Check that Redis runs, and read the workers' logs. Agents report by HTTP(S) meanwhile."
+        workers = problem("workers", "a worker runs, but cannot use Redis", fix)
     else:
-        yield warning("beat", "cannot tell while no worker runs", "Start a worker, and run this again.")
+        workers = _check_heartbeat("workers", heartbeat_name(Transport.CELERY), now, f"{start}, or read its log.")
+    yield workers
+    if workers.fix is None:
+        fix = "Start `gpulse beat`, or read its log. Alerts are not affected, and a worker does beat's work meanwhile."
+        yield _check_heartbeat("beat", heartbeats.CELERY_BEAT, now, fix)
+    else:
+        yield warning("beat", "cannot tell until a worker reads Redis", "Fix the workers, and run this again.")
 
 
 def _check_heartbeat(check: str, heartbeat: str, now: datetime, fix: str) -> CheckResult:
@@ -67,7 +66,7 @@ def check_receivers(now: datetime) -> Iterator[CheckResult]:
             fix = "Correct it on the Receivers page, and send a test from there."
             yield problem(check, f"its last delivery failed: {receiver.last_error}", fix)
         elif receiver.pk in behind:
-            yield problem(check, "alerts for it are overdue", "Deliveries need the server, or beat and a worker.")
+            yield problem(check, "alerts for it are overdue", "Deliveries need the server, or a worker.")
         elif receiver.last_delivery_at:
             yield ok(check, f"it accepted a notification {describe_duration(now - receiver.last_delivery_at)} ago")
         else:
