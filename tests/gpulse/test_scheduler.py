@@ -24,10 +24,12 @@ class Candidate:
     """Stands in for a process: it has a thread, and so a connection, for the election and another for its jobs."""
 
     def __init__(self, request):
-        self._election, self._thread, self.jobs = LeaderElection(), ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._thread, self.jobs = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        own_settings = connection.settings_dict | {"OPTIONS": dict(connection.settings_dict["OPTIONS"])}
         for thread in (self._thread, self.jobs):
-            thread.submit(heartbeats.read_all).result()
+            thread.submit(setattr, connection, "settings_dict", own_settings).result()
             request.addfinalizer(lambda thread=thread: thread.submit(lambda: connection.close()).result())
+        self._election = self._thread.submit(LeaderElection).result()
 
     def leads(self):
         def elect():
