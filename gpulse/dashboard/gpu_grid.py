@@ -40,7 +40,7 @@ class GpuGrid:
             return "tiles"
         return "cells" if cell_count <= MAX_CELLS and len(self.nodes) <= MAX_NAMED_NODES else "map"
 
-    @property
+    @cached_property
     def simulated_count(self) -> int:
         return sum(len(node.gpus) for node in self.nodes if node.is_simulated)
 

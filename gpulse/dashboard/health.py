@@ -24,6 +24,7 @@ from gpulse.alerts.matchers import has_labels
 from gpulse.alerts.models import Incident
 
 _MAX_LABELS = 100
+_DIGITS = re.compile(r"(\d+)")
 
 
 class HealthLevel(StrEnum):
@@ -164,7 +165,7 @@ class FleetHealth:
     def _endpoints(self) -> list[EndpointHealth]:
         incidents = {incident.endpoint: incident for incident in self._incidents_mildest_first}
         endpoints = []
-        for view in sorted(self._snapshot.endpoints, key=lambda view: _cached_natural_key(view.row.name)):
+        for view in sorted(self._snapshot.endpoints, key=lambda view: natural_key(view.row.name)):
             level = _LEVEL_OF_STATE.get(view.row.state, HealthLevel.OK)
             if incident := incidents.get(view.row.name):
                 level = min(level, _LEVELS[incident.severity], key=_RANKS.__getitem__)
@@ -226,12 +227,12 @@ class FleetHealth:
         return sorted(f"{name}={value}" for (name, value), _ in counts.most_common(_MAX_LABELS))
 
 
+@lru_cache(maxsize=16_384)
 def natural_key(name: str) -> str:
     """Return a sort key by which gpu-2 comes before gpu-10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name.casefold())
-
-
-_cached_natural_key = lru_cache(maxsize=16_384)(natural_key)
+    parts = _DIGITS.split(name.casefold())
+    parts[1::2] = [digits.zfill(12) for digits in parts[1::2]]
+    return "".join(parts)
 
 
 def count_levels(marks: str) -> dict[str, int]:
@@ -266,7 +267,7 @@ def _node_health(
     return NodeHealth(
         pk=node.id,
         name=node.name,
-        order=_cached_natural_key(node.name),
+        order=natural_key(node.name),
         level=level,
         reason=reason,
         is_live=is_live,

@@ -1,6 +1,7 @@
 """Searches a snapshot of the fleet by part of a name, or by the start of an id."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -51,14 +52,18 @@ class Searchable:
         name = (self.name or "").casefold()
         if text == name:
             return 0
-        if len(text) >= _MIN_ID_LENGTH and any(identifier.casefold().startswith(text) for identifier in self.ids):
-            return 1
+        for identifier in self.ids if len(text) >= _MIN_ID_LENGTH else ():
+            if identifier.casefold().startswith(text):
+                return 1
         if text in name and self.kind != "container":
             return 2 if name.startswith(text) else 3
-        return _BY_ALIAS if self.alias_with(text) else None
+        return _BY_ALIAS if self.aliases and self.alias_with(text) else None
 
     def alias_with(self, text: str) -> str | None:
-        return next((alias for alias in self.aliases if alias and text in alias.casefold()), None)
+        for alias in self.aliases:
+            if alias and text in alias.casefold():
+                return alias
+        return None
 
     def as_hit(self) -> SearchHit:
         if self.endpoint:
@@ -72,14 +77,23 @@ class Searchable:
 def find(snapshot: FleetSnapshot, text: str) -> list[Searchable]:
     """Return everything that matches `text`, best match first."""
     text = " ".join(text.casefold().split())
-    matches = {}
+    # The matches, grouped by how well they match, their kind and their name. The inner key drops duplicates.
+    groups: dict[tuple[int, int, str], dict[object, Searchable]] = defaultdict(dict)
     for item in _candidates(snapshot, text) if text else ():
         if item.name and (match_rank := item.match_rank(text)) is not None:
             if match_rank == _BY_ALIAS and (alias := item.alias_with(text) or "") not in item.detail:
                 item.detail += f", {alias}"  # show why it matched
-            order = (match_rank, KINDS.index(item.kind), natural_key(item.name), natural_key(item.detail))
-            matches[*order, item.name, item.endpoint or "", item.gpu or ""] = item
-    return [matches[key] for key in sorted(matches)]
+            group = groups[match_rank, KINDS.index(item.kind), natural_key(item.name)]
+            group[item.detail, item.name, item.endpoint, item.gpu] = item
+    found: list[Searchable] = []
+    for key in sorted(groups):
+        items = groups[key].values()
+        found += sorted(items, key=_tie_breaker) if len(items) > 1 else items
+    return found
+
+
+def _tie_breaker(item: Searchable) -> tuple[str, ...]:
+    return natural_key(item.detail), item.name or "", item.endpoint or "", item.gpu or ""
 
 
 def _candidates(snapshot: FleetSnapshot, text: str) -> Iterator[Searchable]:
@@ -103,9 +117,11 @@ def _may_match(node: Node, words: Sequence[str]) -> bool:
 
     A report with a JSON escape may spell a word differently, so such a report is always parsed.
     """
-    gpus = (f"{gpu.label} {gpu.uuid} {gpu.name}" for gpu in gpu_rows_of(node))
-    haystack = " ".join([stored_report_json(node).decode(), node.name, *gpus]).casefold()
-    return "\\" in haystack or all(word in haystack for word in words)
+    columns = " ".join([node.name, *[f"{gpu.label} {gpu.uuid} {gpu.name}" for gpu in gpu_rows_of(node)]]).casefold()
+    if not (missing := [word for word in words if word not in columns]):
+        return True
+    report = stored_report_json(node).decode().casefold()
+    return "\\" in report or all(word in report for word in missing)
 
 
 def _pairs(labels: dict[str, str]) -> list[str]:
@@ -149,8 +165,8 @@ def _node(node: Node) -> Searchable:
 def _of_gpu(gpu: Gpu) -> Iterator[Searchable]:
     node, reading = gpu.node.name, gpu.reading
     place = f"{node} {gpu.label}"
-    uuids = [gpu.uuid, *(device.uuid for device in (reading.mig_devices if reading else []))]
-    ids = [*uuids, *(uuid[4:] for uuid in uuids if uuid.startswith(("GPU-", "MIG-")))]
+    ids = [gpu.uuid, *[device.uuid for device in reading.mig_devices]] if reading else [gpu.uuid]
+    ids += [uuid[4:] for uuid in ids if uuid.startswith(("GPU-", "MIG-"))]
     yield Searchable("gpu", place, f"{gpu.name} {gpu.uuid}".strip(), node, gpu.uuid, aliases=[gpu.name], ids=ids)
     if reading is None:
         return

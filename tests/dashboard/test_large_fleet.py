@@ -1,6 +1,7 @@
 """What keeps a page's cost apart from the fleet's size."""
 
 import json
+from dataclasses import asdict
 from datetime import timedelta
 
 import pytest
@@ -102,7 +103,7 @@ def test_a_node_is_judged_again_only_when_it_or_its_incidents_change(fleet, monk
 
 def test_a_glance_reads_what_the_whole_report_does():
     figures = {"temperature_celsius": 61.5, "power_watts": 400, "memory_free_bytes": 5}
-    gpus = [gpu("GPU-0", [process(3)], **figures).model_dump(), {"uuid": "GPU-1"}]
+    gpus = [asdict(gpu("GPU-0", [process(3)], **figures)), {"uuid": "GPU-1"}]
     least = {"node": "n", "run_id": "r", "sequence": 1, "taken_at": 1, "interval_seconds": 10, "driver": {}}
     most = {"gpus": gpus, "labels": {"a\0": "b" * 300}, "simulated": True, "paused_until": 5}
 

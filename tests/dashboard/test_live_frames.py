@@ -3,6 +3,7 @@
 import asyncio
 import json
 import weakref
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -37,7 +38,7 @@ def test_a_page_differs_when_what_it_shows_changes_and_not_when_only_its_ages_do
     monkeypatch.setattr("django.utils.timezone.now", lambda: fleet.now)
     fleet.configure(pending=timedelta(0))
     node = fleet.nodes[0]
-    node.gpus[0] = node.gpus[0].model_copy(update={"status": "lost"})
+    node.gpus[0] = replace(node.gpus[0], status="lost")
     fleet.run(10)
     [incident] = fleet.open("gpu-lost")
     topics = [PageTopic(page, ()) for page in ("/nodes/gpu-1", "/nodes/gpu-2", "/nodes", "/incidents")]
