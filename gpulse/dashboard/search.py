@@ -1,9 +1,10 @@
 """Searches a snapshot of the fleet by part of a name, or by the start of an id."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal, get_args
 from urllib.parse import quote
 
@@ -46,6 +47,7 @@ class Searchable:
     endpoint: str | None = None
     aliases: Sequence[str | None] = ()
     ids: Sequence[str] = ()
+    order: str = field(default="", repr=False)  # set by `find`
 
     def match_rank(self, text: str) -> int | None:
         """Return 0 if `text` is the exact name, a higher number for a looser match, and None for no match."""
@@ -77,23 +79,23 @@ class Searchable:
 def find(snapshot: FleetSnapshot, text: str) -> list[Searchable]:
     """Return everything that matches `text`, best match first."""
     text = " ".join(text.casefold().split())
-    # The matches, grouped by how well they match, their kind and their name. The inner key drops duplicates.
-    groups: dict[tuple[int, int, str], dict[object, Searchable]] = defaultdict(dict)
+    matches = []
     for item in _candidates(snapshot, text) if text else ():
         if item.name and (match_rank := item.match_rank(text)) is not None:
             if match_rank == _BY_ALIAS and (alias := item.alias_with(text) or "") not in item.detail:
                 item.detail += f", {alias}"  # show why it matched
-            group = groups[match_rank, KINDS.index(item.kind), natural_key(item.name)]
-            group[item.detail, item.name, item.endpoint, item.gpu] = item
-    found: list[Searchable] = []
-    for key in sorted(groups):
-        items = groups[key].values()
-        found += sorted(items, key=_tie_breaker) if len(items) > 1 else items
-    return found
+            item.order = f"{match_rank} {KINDS.index(item.kind):02} {natural_key(item.name)}"
+            matches.append(item)
+    ties = groupby(sorted(matches, key=attrgetter("order")), attrgetter("order"))
+    return [item for _, items in ties for item in _break_tie(list(items))]
 
 
-def _tie_breaker(item: Searchable) -> tuple[str, ...]:
-    return natural_key(item.detail), item.name or "", item.endpoint or "", item.gpu or ""
+def _break_tie(items: list[Searchable]) -> list[Searchable]:
+    """Sort items of one kind and name by their details, and drop duplicates."""
+    if len(items) == 1:
+        return items
+    unique = {(natural_key(item.detail), item.name, item.endpoint or "", item.gpu or ""): item for item in items}
+    return [unique[key] for key in sorted(unique)]
 
 
 def _candidates(snapshot: FleetSnapshot, text: str) -> Iterator[Searchable]:
@@ -167,17 +169,21 @@ def _of_gpu(gpu: Gpu) -> Iterator[Searchable]:
     place = f"{node} {gpu.label}"
     ids = [gpu.uuid, *[device.uuid for device in reading.mig_devices]] if reading else [gpu.uuid]
     ids += [uuid[4:] for uuid in ids if uuid.startswith(("GPU-", "MIG-"))]
-    yield Searchable("gpu", place, f"{gpu.name} {gpu.uuid}".strip(), node, gpu.uuid, aliases=[gpu.name], ids=ids)
+    yield Searchable(
+        "gpu", place, f"{gpu.name} {gpu.uuid}".strip(), node, gpu.uuid, aliases=(gpu.name,), ids=tuple(ids)
+    )
     if reading is None:
         return
     for process in reading.processes or []:
         detail = f"{process.name or 'a process'} (pid {process.pid}) on {place}"
         yield Searchable("user", process.user, detail, node, gpu.uuid)
-        yield Searchable("job", process.slurm_job, detail, node, gpu.uuid)
+        if process.slurm_job:
+            yield Searchable("job", process.slurm_job, detail, node, gpu.uuid)
         yield Searchable(
-            "process", process.name, f"pid {process.pid} on {place}", node, gpu.uuid, ids=[str(process.pid)]
+            "process", process.name, f"pid {process.pid} on {place}", node, gpu.uuid, ids=(str(process.pid),)
         )
-        yield _container(process.container_id, detail, node=node, gpu=gpu.uuid)
+        if process.container_id:
+            yield _container(process.container_id, detail, node=node, gpu=gpu.uuid)
     for allocation in reading.allocations or []:
         detail = f"{allocation.scheduler} has allocated {place} to it"
         yield Searchable(
