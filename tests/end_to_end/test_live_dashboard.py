@@ -11,6 +11,8 @@ from playwright.sync_api import expect
 from tests.support.browser import signed_in_page
 from tests.support.nvml import FakeNvml, card, default_uuid
 
+BYTES_LOADED = "performance.getEntries().reduce((sum, entry) => sum + (entry.transferSize ?? 0), 0)"
+
 
 @pytest.mark.parametrize("transport", ["http", "celery"])
 def test_a_browser_sees_an_agents_reading_change_without_a_reload(gpulse, tmp_path, transport):
@@ -23,6 +25,7 @@ def test_a_browser_sees_an_agents_reading_change_without_a_reload(gpulse, tmp_pa
 
     with signed_in_page(gpulse) as page:
         page.evaluate("window.sameDocument = true")
+        overview_bytes = page.evaluate(BYTES_LOADED)
         tile = page.locator(f'[data-gpu="{default_uuid(0)}"]')
         expect(tile).to_contain_text("10.0/79.6 GiB")
         nvml.set_gpus([card(used_mib=61440, temperature=77)])
@@ -36,6 +39,11 @@ def test_a_browser_sees_an_agents_reading_change_without_a_reload(gpulse, tmp_pa
         nvml.set_gpus([card(temperature=55)])
         expect(page.locator("article.gpu")).to_contain_text("55°C")
         expect(page.get_by_text("Compute capability")).to_be_visible()
+
+        assert 1_000_000 < overview_bytes + page.evaluate(BYTES_LOADED) < 1_550_000  # sign-in loaded the styles
+        page.reload()
+        expect(page.locator('[data-metric="temperature_celsius"] .scatterlayer .trace')).to_have_count(1)
+        assert page.evaluate(BYTES_LOADED) < 100_000
 
     node = gpulse.wait_for_item("nodes", name="gpu-1")
     assert (node["transport"], node["driver_version"], node["cuda_version"]) == (transport, "590.48.01", "13.1")
@@ -78,11 +86,11 @@ def test_separate_roles_share_the_work_and_the_page_says_when_they_stop(gpulse, 
         expect(page.get_by_role("alert")).to_contain_text("not evaluating the fleet")
 
 
-def test_a_click_goes_to_the_link_that_was_pressed_although_a_row_arrives_above_it(gpulse):
-    def frame(*names):
+def test_a_row_that_arrives_does_not_take_a_click_and_an_upgrade_reloads_the_page(gpulse):
+    def frame(*names, static_url="/static/"):
         rows = "".join(f'<p><a href="/search?q={name}">{name}</a></p>' for name in names)
         now_ms = time.time() * 1000
-        status = {"now_ms": now_ms, "evaluated_ms": now_ms, "pace_ms": 0, "problems": [], "static_url": "/static/"}
+        status = {"now_ms": now_ms, "evaluated_ms": now_ms, "pace_ms": 0, "problems": [], "static_url": static_url}
         return json.dumps({**status, "title": "Rows", "html": rows})
 
     def connect(socket):
@@ -101,3 +109,8 @@ def test_a_click_goes_to_the_link_that_was_pressed_although_a_row_arrives_above_
         page.wait_for_timeout(200)
         page.mouse.up()
         expect(page).to_have_url("/search?q=older")
+
+        page.goto("/")
+        expect(page.get_by_role("link", name="older")).to_be_visible()
+        with page.expect_event("load"):
+            sockets[-1].send(frame("upgraded", static_url="/static/0123456789ab/"))

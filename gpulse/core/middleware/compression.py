@@ -46,7 +46,6 @@ class StaticFilesMiddleware(WhiteNoiseMiddleware):  # type: ignore[misc]
         if accepts_gzip and request.method == "GET" and response.status_code == HTTPStatus.OK:
             response.streaming_content = [content := _compress(match[1])]
             response["Content-Encoding"], response["Content-Length"] = "gzip", len(content)
-            response["ETag"] = f"W/{response['ETag']}"
         return response
 
 
