@@ -146,7 +146,7 @@ class Demo:
         node, launch = self._small, self._crashing
         if second >= _CRASH and cycle > self._crashed_in_cycle and launch in node.launches:
             self._crashed_in_cycle = cycle
-            before = schema.GpuBeforeExit.model_validate(node.gpu(0, now).model_dump())
+            before = schema.GpuBeforeExit.model_validate(node.gpu(0, now), from_attributes=True)
             node.events.append(
                 schema.EngineExitEvent(
                     id=f"exit-{launch.id}",

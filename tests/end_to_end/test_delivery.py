@@ -130,7 +130,6 @@ def test_on_celery_two_workers_open_one_incident_and_neither_kills_nor_a_flush_l
     scene = Scene(gpulse, cleanup)
     broker = cleanup(redis.Redis.from_url(gpulse.env["GPULSE_REDIS_URL"]))
     rivals = [gpulse.start("worker") for _ in range(2)]
-    gpulse.start("beat")
 
     def takers():
         return sum(client["cmd"] == "brpop" for client in broker.client_list())

@@ -53,7 +53,12 @@ def _or_failure(name: str, figures: Iterator[tuple[str, Figure]]) -> Iterator[tu
         yield from figures
     except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:  # the last two from tests.support
         traceback.print_exc()
-        yield name, Figure("failures of the scenario itself", 1, target=("exactly", 0), note=str(error)[:200])
+        yield (
+            name,
+            Figure(
+                "failures of the scenario itself", 1, target=("exactly", 0), note=str(error).partition("\n")[0][:200]
+            ),
+        )
 
 
 def read_arguments() -> tuple[list[str], Options, bool]:

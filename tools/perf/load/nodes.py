@@ -5,7 +5,7 @@ import random
 import re
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -146,7 +146,8 @@ class Node:
         readings, first = self.read(at), self._lasting_part
 
         def filled(record: Any, names: dict[str, str]) -> Any:
-            return record.model_copy(update={field: readings[name] for field, name in names.items()})
+            values = {field: readings[name] for field, name in names.items()}
+            return replace(record, **values) if is_dataclass(record) else record.model_copy(update=values)
 
         gpus = [filled(gpu, _GPU_GAUGES[gpu.index]) if gpu.status == "ok" else gpu for gpu in first.gpus]
         return filled(first, _OWN_READINGS).model_copy(update={"gpus": gpus, "host": filled(first.host, _HOST_GAUGES)})
@@ -154,7 +155,7 @@ class Node:
     @cached_property
     def _lasting_part(self) -> schema.Report:
         report = self._first_report()
-        return report.model_copy(update={"gpus": [gpu.model_copy(update={"nvlinks": None}) for gpu in report.gpus]})
+        return report.model_copy(update={"gpus": [replace(gpu, nvlinks=None) for gpu in report.gpus]})
 
     @cached_property
     def template(self) -> str:

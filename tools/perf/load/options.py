@@ -13,7 +13,7 @@ def _flag(default: Any, meaning: str) -> Any:
 class Options:
     nodes: int = _flag(
         1250,
-        "of eight GPUs; embedded has a tenth of these and of the endpoints, shared a fifth; large has five times these",
+        "of eight GPUs; embedded has a tenth of these, shared a fifth, large five times as many",
     )
     endpoints: int = _flag(500, "each is served by one of the nodes")
     browsers: int = _flag(50, "in full, hang, ceiling and shared")

@@ -1,4 +1,4 @@
-"""Starts the monitoring systems that gpulse is compared with, each scraping the simulated nodes and running the rules."""
+"""Starts the monitoring systems that gpulse is compared with. Each scrapes the simulated nodes and runs the rules."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -61,11 +61,12 @@ def _prometheus_dropping_the_rest(stack: Stack, ports: Sequence[int]) -> Peer:
 def _victoria_metrics(stack: Stack, ports: Sequence[int]) -> Peer:
     address, rules_address = (f"127.0.0.1:{free_port()}" for _ in range(2))
     (path := stack.folder / "victoria-metrics.yml").write_text(json.dumps(_scrape_config(ports)))
+    (notifiers := stack.folder / "notifiers.yml").write_text("static_configs: []")  # none, as for Prometheus
     storage = stack.folder / "victoria-metrics"
     commands = {
         "victoria-metrics": [f"-promscrape.config={path}", f"-storageDataPath={storage}", f"-httpListenAddr={address}"],
         "vmalert": [
-            *(f"-rule={_RULES}", f"-evaluationInterval={_INTERVAL}", "-notifier.config=/dev/null"),
+            *(f"-rule={_RULES}", f"-evaluationInterval={_INTERVAL}", f"-notifier.config={notifiers}"),
             *(f"-datasource.url=http://{address}", f"-httpListenAddr={rules_address}"),
         ],
     }

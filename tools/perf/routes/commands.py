@@ -1,6 +1,6 @@
 """Runs each of the command line's commands in a process of its own, start-up included, and measures it.
 
-A command that is missing from `_ARGUMENTS` is run with no arguments, and is reported if it fails.
+A command that is missing from `ARGUMENTS` is run with no arguments, and is reported if it fails.
 """
 
 import json
@@ -25,7 +25,7 @@ from tools.perf.routes.cost import Cost
 # These run until they are stopped, or talk to a running agent. tools/perf/fleet.py and bench.py measure them.
 LONG_RUNNING = {"up", "web", "worker", "beat", "agent pause", "agent resume", "bench"}
 # The commands run in this order, and some depend on those before them. Files are in a scratch directory.
-_ARGUMENTS = {
+ARGUMENTS = {
     "apply": "fleet.yaml",
     "check": "check.yaml",
     "diagnose": "engine.log",
@@ -58,8 +58,8 @@ def measure_commands(stack: Stack, now: datetime, engine_url: str, only: str) ->
     (stack.folder / "engine.log").write_text("\n".join(startup.lines))
     (stack.folder / "config.json").write_text(startup.config_json)
     (stack.folder / "check.yaml").write_text(json.dumps({"endpoints": [{"name": "chat", "url": engine_url}]}))
-    names = [name for name in every_command() if name not in LONG_RUNNING and name not in _ARGUMENTS]
-    for name in [*names, *_ARGUMENTS]:
+    names = [name for name in every_command() if name not in LONG_RUNNING and name not in ARGUMENTS]
+    for name in [*names, *ARGUMENTS]:
         if re.search(only, f"gpulse {name}") or (name == "export" and re.search(only, "gpulse apply")):
             cost, output = _run(stack, now, name)
             if name == "export":
@@ -72,7 +72,7 @@ def _run(stack: Stack, now: datetime, name: str) -> tuple[Cost, bytes]:
         database = usage.cpu_seconds(stack.pids["postgres"]) if "postgres" in stack.pids else 0
         return database + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
-    words = f"{name} {_ARGUMENTS.get(name, '')}".split()
+    words = f"{name} {ARGUMENTS.get(name, '')}".split()
     command = [sys.executable, "-m", "tools.perf.routes.clock", now.isoformat(), *words]
     began = cpu_seconds()
     done = subprocess.run(command, env=stack.env | {"PYTHONPATH": str(ROOT)}, cwd=stack.folder, capture_output=True)

@@ -35,8 +35,6 @@ def embedded(options: Options) -> Iterator[Figure]:
         yield Figure("CPU of the server", period.usage.cores() + packing, "cores", ("under", 0.25), note)
         # PSS would divide its libraries with the benchmark's own Python processes.
         note = f"PSS {period.usage.total_pss_mb()[-1][1]:.0f} MB"
-        yield Figure(
-            "RSS of all its processes, at most", period.usage.peak_rss_mb["server"], "MB", ("under", 250), note
-        )
+        yield Figure("peak RSS of all its processes", period.usage.peak_rss_mb["server"], "MB", ("under", 250), note)
         yield from findings.work_done(run, period)
         yield from findings.nothing_lost(run)
