@@ -1,9 +1,12 @@
 """Stores imported load history. It goes in a series of its own, so it cannot overwrite what gpulse measured."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import numpy as np
 from django.conf import settings
+from django.db import transaction
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
@@ -11,12 +14,14 @@ from endpoints.history import IMPORTED_FIELDS, imported_series
 from endpoints.history_import.file import COLUMNS, ParsedHistory
 from endpoints.models import Endpoint
 from gpulse.common.errors import InputError
-from gpulse.core.models import Block
+from gpulse.core.db.row_version import new_row_version
+from gpulse.core.models import Block, Counter
 from gpulse.core.timeseries import rollups
 from gpulse.core.timeseries.store import to_ms
 from gpulse.core.timeseries.units import DAY_MS, WINDOW_MS
 
 _HOUR_MS = 3_600_000
+_VERSION_PREFIX = "import-version:"
 
 
 class HistoryImportOut(BaseModel):
@@ -50,7 +55,9 @@ def store_history(endpoint: Endpoint, history: ParsedHistory, now: datetime) -> 
         COLUMNS[name]: _means(slots, values[kept].repeat(count)) / IMPORTED_FIELDS[COLUMNS[name]]
         for name, values in history.columns.items()
     }
-    rollups.write(imported_series(endpoint), windows * WINDOW_MS, columns)
+    with transaction.atomic():
+        rollups.write(imported_series(endpoint), windows * WINDOW_MS, columns)
+        _change_versions(endpoint, (windows * WINDOW_MS).tolist())
 
     warnings = []
     if expired := len(history.times_ms) - len(kept):
@@ -70,8 +77,43 @@ def store_history(endpoint: Endpoint, history: ParsedHistory, now: datetime) -> 
     )
 
 
+@transaction.atomic
 def delete_imported_history(endpoint: Endpoint) -> None:
-    Block.objects.filter(series=imported_series(endpoint)).delete()
+    blocks = Block.objects.filter(series=imported_series(endpoint))
+    starts_ms = list(blocks.values_list("start_ms", flat=True))
+    blocks.delete()
+    _change_versions(endpoint, starts_ms)
+
+
+@dataclass(frozen=True)
+class ImportVersions:
+    """The versions of imported history, which change with each import or deletion. None means that there was none."""
+
+    _by_name: dict[str, int]
+
+    @classmethod
+    def load(cls) -> "ImportVersions":
+        return cls(dict(Counter.objects.filter(name__startswith=_VERSION_PREFIX).values_list("name", "value")))
+
+    def of_endpoint(self, endpoint: Endpoint) -> int | None:
+        return self._by_name.get(_endpoint_counter(endpoint))
+
+    def of_day(self, time_ms: int) -> int | None:
+        return self._by_name.get(_day_counter(time_ms))
+
+
+def _change_versions(endpoint: Endpoint, times_ms: Iterable[int]) -> None:
+    names, version = sorted({_endpoint_counter(endpoint), *map(_day_counter, times_ms)}), new_row_version()
+    counters = [Counter(name, version) for name in names]
+    Counter.objects.bulk_create(counters, update_conflicts=True, update_fields=["value"], unique_fields=["name"])
+
+
+def _endpoint_counter(endpoint: Endpoint) -> str:
+    return f"{_VERSION_PREFIX}endpoint:{endpoint.pk}"
+
+
+def _day_counter(time_ms: int) -> str:
+    return f"{_VERSION_PREFIX}day:{time_ms // DAY_MS}"
 
 
 def _means(slots: NDArray[np.intp], values: NDArray[np.float64]) -> NDArray[np.float64]:

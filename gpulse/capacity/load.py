@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from endpoints.history import CHECK_FIELDS, IMPORTED_FIELDS, QUEUE_FIELDS, REPLICAS, imported_series, queue_series
 from endpoints.models import Endpoint, Replica
 from gpulse.capacity.benchmarks.queries import benchmark_periods
-from gpulse.capacity.models import Run
 from gpulse.core.timeseries.rollups import Rollup, RollupReader
 from gpulse.core.timeseries.store import to_ms
 from gpulse.core.timeseries.units import FIRST, LAST, PEAK, WINDOW_MS
@@ -57,6 +56,10 @@ class LoadHistory:
     unmetered_replicas: int = 0  # replicas without metrics, while others had them; left out of every sum
 
     @property
+    def end(self) -> datetime:
+        return datetime.fromtimestamp(self.start_ms / 1000 + STEP_SECONDS * len(self.running), UTC)
+
+    @property
     def times_ms(self) -> NDArray[np.int64]:
         """Return the start time of each window."""
         return self.start_ms + WINDOW_MS * np.arange(len(self.running), dtype=np.int64)
@@ -65,8 +68,7 @@ class LoadHistory:
 def iter_loads(endpoints: Sequence[Endpoint], start: datetime, end: datetime) -> Iterator[tuple[Endpoint, LoadHistory]]:
     """Yield each endpoint with its load, for every window that overlaps the range.
 
-    This is a generator because weeks of a large fleet take many megabytes. The number of queries is fixed, plus one for
-    each endpoint that was benchmarked.
+    This is a generator because weeks of a large fleet take many megabytes. The number of queries is fixed.
     """
     start_ms, end_ms = to_ms(start) // WINDOW_MS * WINDOW_MS, -(-to_ms(end) // WINDOW_MS) * WINDOW_MS
     replicas = defaultdict(list)
@@ -76,13 +78,15 @@ def iter_loads(endpoints: Sequence[Endpoint], start: datetime, end: datetime) ->
     series = [row.check_series for own in replicas.values() for row in own]
     series += [name(endpoint) for endpoint in endpoints for name in (queue_series, imported_series)]
     rollups, length = RollupReader(series, start_ms, end_ms), max(0, (end_ms - start_ms) // WINDOW_MS)
-    benchmarked = set(Run.objects.exclude(ended_at__lt=start).order_by().values_list("endpoint_id", flat=True))
+    benchmarks = benchmark_periods(endpoints, start)
     for endpoint in endpoints:
         fields, unmetered = _measured(endpoint, replicas[endpoint.pk], rollups, length)
-        imported = _total([rollups.of(imported_series(endpoint), _READ_COLUMNS)], length, up=REPLICAS)
-        is_imported, is_benchmark = _fill_from_imported(fields, imported), np.zeros(length, np.bool_)
-        for began, ended in benchmark_periods(endpoint, start, end) if endpoint.pk in benchmarked else []:
-            is_benchmark[(to_ms(began) - start_ms) // WINDOW_MS : (to_ms(ended) - start_ms) // WINDOW_MS + 1] = True
+        is_imported, is_benchmark = np.zeros(length, np.bool_), np.zeros(length, np.bool_)
+        if len((imported := rollups.of(imported_series(endpoint), _READ_COLUMNS)).windows):
+            is_imported = _fill_from_imported(fields, _total([imported], length, up=REPLICAS))
+        for began, ended in benchmarks[endpoint.pk]:
+            first, last = ((to_ms(moment) - start_ms) // WINDOW_MS for moment in (max(began, start), ended or end))
+            is_benchmark[first : last + 1] = True
         for name in _COLUMNS:
             fields[name][is_benchmark] = np.nan
         yield (
@@ -115,21 +119,23 @@ def _has_metrics(rollup: Rollup) -> bool:
 
 def _total(rollups: list[Rollup], length: int, up: str = _UP) -> dict[str, Values]:
     """Sum the rollups into the fields of a LoadHistory. `up` names the column that counts replicas."""
-    shares, fields = _presence_shares(rollups, length), {}
-    for field, column in (_COLUMNS | {"replicas_up": up}).items():
-        total, is_known, is_incomplete = np.zeros(length), np.zeros(length, np.bool_), np.zeros(length, np.bool_)
-        for rollup, share in zip(rollups, shares, strict=True):
-            values, up_share = rollup.columns[column], np.nan_to_num(rollup.columns[_UP] * _UNITS[_UP], nan=1)
-            known = np.isfinite(values)
-            # A mean covers only successful health checks, so scale it by the replica's uptime in the window.
-            weight = share if field == "replicas_up" else share * np.where(up_share > 0, np.minimum(up_share, 1), 1)
-            total[rollup.windows] += np.where(known, values * weight, 0)
-            is_known[rollup.windows] |= known
-            # A window in which a replica was up but not scraped becomes unknown, since its sum would be too low.
-            if known.any():
-                is_incomplete[rollup.windows] |= ~known & (share * up_share > 0.5)
-        fields[field] = np.where(is_known & ~is_incomplete, total * _UNITS[column.removesuffix(PEAK)], np.nan)
-    return fields
+    columns = [*_COLUMNS.values(), up]
+    shape = (len(columns), length)
+    total, is_known, is_incomplete = np.zeros(shape), np.zeros(shape, np.bool_), np.zeros(shape, np.bool_)
+    for rollup, share in zip(rollups, _presence_shares(rollups, length), strict=True):
+        values = np.array([rollup.columns[column] for column in columns])
+        known, up_share = np.isfinite(values), np.nan_to_num(rollup.columns[_UP] * _UNITS[_UP], nan=1)
+        # A mean of load covers only successful health checks, so scale it by the replica's uptime in the window.
+        values[:-1] *= share * np.where(up_share > 0, np.minimum(up_share, 1), 1)
+        values[-1] *= share
+        total[:, rollup.windows] += np.where(known, values, 0)
+        is_known[:, rollup.windows] |= known
+        # A window in which a replica was up but not scraped becomes unknown, since its sum would be too low.
+        is_incomplete[:, rollup.windows] |= ~known & (share * up_share > 0.5) & known.any(axis=1, keepdims=True)
+    units = np.array([[_UNITS[column.removesuffix(PEAK)]] for column in columns])
+    return dict(
+        zip([*_COLUMNS, "replicas_up"], np.where(is_known & ~is_incomplete, total * units, np.nan), strict=True)
+    )
 
 
 def _presence_shares(rollups: list[Rollup], length: int) -> list[Values]:

@@ -1,4 +1,4 @@
-"""The database model of a benchmark run."""
+"""The database models of benchmark runs and precomputed results."""
 
 from functools import cached_property
 
@@ -84,3 +84,12 @@ class Run(models.Model):
     def name(self) -> str:
         """Return the endpoint's current name, or its last known name if it was deleted."""
         return self.endpoint.name if self.endpoint else self.endpoint_name
+
+
+class PrecomputedResult(models.Model):
+    """A result that is slow to compute from history. See `gpulse.capacity.precomputed`."""
+
+    key = models.CharField(max_length=64, primary_key=True)
+    input_hash = models.CharField(max_length=32)
+    computed_at = models.DateTimeField()
+    data = models.BinaryField()

@@ -1,10 +1,12 @@
 """Queries over stored runs for capacity planning: each endpoint's latest sweep, and when benchmarks loaded it."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
-from django.db.models import Exists, OuterRef, Q, Subquery
+from django.db.models import Exists, OuterRef, Subquery
 
 from endpoints.models import Change, Endpoint
 from gpulse.capacity.benchmarks.schemas import RunSetup
@@ -12,6 +14,11 @@ from gpulse.capacity.models import LARGE_FIELDS, Run, RunState
 
 # The keys of `Endpoint.traits`, which are also kinds of recorded change, that affect an endpoint's capacity.
 CAPACITY_TRAITS = ("flags", "image", "version")
+
+
+class BenchmarkPeriod(NamedTuple):
+    began: datetime
+    ended: datetime | None  # None while the benchmark runs
 
 
 @dataclass(frozen=True)
@@ -68,8 +75,11 @@ def _sweep_of(run: Run, endpoint: Endpoint, saw_change: bool) -> MeasuredSweep:
     )
 
 
-def benchmark_periods(endpoint: Endpoint, start: datetime, end: datetime) -> list[tuple[datetime, datetime]]:
-    """Return the periods in which benchmarks loaded the endpoint, oldest first and clipped to the range."""
-    runs = Run.objects.filter(Q(ended_at=None) | Q(ended_at__gte=start), endpoint=endpoint, started_at__lte=end)
-    spans = runs.order_by("started_at").values_list("started_at", "ended_at")
-    return [(max(began, start), min(ended or end, end)) for began, ended in spans if began]
+def benchmark_periods(endpoints: Iterable[Endpoint], since: datetime) -> dict[int, list[BenchmarkPeriod]]:
+    """Return the periods in which benchmarks have loaded each endpoint since that time, by endpoint id."""
+    runs = Run.objects.filter(endpoint__in=endpoints).exclude(started_at=None).exclude(ended_at__lt=since)
+    periods = defaultdict(list)
+    for endpoint_id, began, ended in runs.order_by("pk").values_list("endpoint_id", "started_at", "ended_at"):
+        if began:
+            periods[endpoint_id].append(BenchmarkPeriod(began, ended))
+    return periods

@@ -1,28 +1,22 @@
-"""Turns the record of who held each GPU, and endpoints' history, into charges.
-
-A charge is the hours in each ten-minute window, with a GpuUse, an owner and a price.
-"""
+"""Turns usage into charges. A charge is the hours in each period, with a GpuUse, an owner and a price."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from endpoints.snapshot import EndpointView, FleetSnapshot
 from gpulse.capacity.allocation.types import GpuUse
 from gpulse.capacity.cost.gpu_time import Holding
 from gpulse.capacity.cost.prices import Prices
-from gpulse.capacity.load import LoadHistory, Values
+from gpulse.capacity.cost.usage import UsageBasis, UsageKey
+from gpulse.capacity.load import Values
 
 NO_OWNER = "(no owner)"
-Hours = NDArray[np.floating]
 
 
-@dataclass(frozen=True)
-class Charge:
-    hours: Hours
+class Charge(NamedTuple):
+    hours_by_period: Values
+    hours: float
     use: GpuUse
     gpu_type: str
     per_hour: float | None
@@ -36,47 +30,40 @@ class ChargeBuilder:
 
     def __init__(self, snapshot: FleetSnapshot, prices: Prices) -> None:
         self._prices = prices
-        self._node_labels = {node.name: node.labels for node in snapshot.nodes}
+        self._node_labels = {node.name: {**node.labels, "node": node.name} for node in snapshot.nodes}
         self._endpoint_labels = {view.row.name: view.row.spec.labels for view in snapshot.endpoints}
+        self._replica_gpus: dict[str, Mapping[tuple[str, str], float]] = {}
 
-    def of(self, holding: Holding, hours: Hours, *, is_estimated: bool = False) -> Charge:
-        node_labels = {**self._node_labels.get(holding.node, {}), "node": holding.node}
+    def of(self, holding: Holding, hours: Values, *, is_estimated: bool = False) -> Charge:
+        node_labels = self._node_labels.get(holding.node) or {"node": holding.node}
         endpoint_labels = self._endpoint_labels.get(holding.endpoint, {})
-        owner = self._prices.owner_in(endpoint_labels) or holding.user or self._prices.owner_in(node_labels) or NO_OWNER
+        owner = None
+        if holding.is_held:
+            owner = (
+                self._prices.owner_in(endpoint_labels) or holding.user or self._prices.owner_in(node_labels) or NO_OWNER
+            )
         # The node's labels take precedence, so that a GPU's price does not depend on who holds it.
-        per_hour = self._prices.per_hour(holding.gpu_type, {**endpoint_labels, **node_labels})
-        payer = (holding.endpoint or None, owner if holding.is_held else None)
-        return Charge(hours, GpuUse(holding.use), holding.gpu_type, per_hour, *payer, is_estimated)
+        per_hour = self._prices.per_hour(holding.gpu_type, endpoint_labels | node_labels)
+        use, endpoint = GpuUse(holding.use), holding.endpoint or None
+        return Charge(hours, float(hours.sum()), use, holding.gpu_type, per_hour, endpoint, owner, is_estimated)
 
-    def estimated(self, endpoint: EndpointView, load: LoadHistory, unrecorded_hours: Values) -> Iterator[Charge]:
-        """Yield estimated charges for windows with no recorded holdings.
-
-        Each replica that was up is assumed to have had the GPUs that a replica has now.
-        """
-        replicas = np.nan_to_num(
-            np.where(load.is_imported & np.isnan(load.replicas_up), len(endpoint.replicas), load.replicas_up)
-        )
-        for (node, gpu_type), count in _gpus_per_replica(endpoint).items():
-            for use, hours in _by_use(load, replicas * count * unrecorded_hours):
-                yield self.of(Holding(node, gpu_type, use, endpoint.row.name, is_held=True), hours, is_estimated=True)
-
-    def of_workers(self, endpoint: EndpointView, load: LoadHistory, window_hours: Hours) -> Iterator[Charge]:
-        """Yield the idle and serving charges of a RunPod endpoint's billed workers."""
-        spec = endpoint.row.spec
-        owner, price = (
-            self._prices.owner_in(spec.labels) or NO_OWNER,
-            spec.runpod.price_per_hour if spec.runpod else None,
-        )
-        billed = np.nan_to_num(load.replicas_up) * window_hours
-        is_idle = (load.running == 0) & (load.waiting_peak == 0)
-        for use, hours in ((GpuUse.IDLE, billed * is_idle), (GpuUse.SERVING, billed * ~is_idle)):
-            yield Charge(hours, use, f"RunPod workers of {spec.name}", price, spec.name, owner)
-
-
-def _by_use(load: LoadHistory, hours: Values) -> Sequence[tuple[GpuUse, Values]]:
-    traffic = np.fmax.reduce([load.output_tokens_per_second, load.prompt_tokens_per_second, load.requests_per_second])
-    masks = {GpuUse.SERVING: traffic > 0, GpuUse.IDLE: traffic == 0, GpuUse.UNKNOWN: np.isnan(traffic)}
-    return [(use, hours * mask) for use, mask in masks.items() if (hours * mask).any()]
+    def of_endpoint(self, endpoint: EndpointView, key: UsageKey, hours: Values) -> list[Charge]:
+        """Return the charges for hours of the endpoint's usage, on any basis."""
+        spec, use = endpoint.row.spec, GpuUse(key.holding.use)
+        if key.basis == UsageBasis.RECORDED:
+            # Hours that were recorded under an earlier name are listed under that name.
+            return [self.of(key.holding, hours)] if key.holding.endpoint == endpoint.row.name else []
+        if key.basis == UsageBasis.WORKERS:
+            price, owner = spec.runpod and spec.runpod.price_per_hour, self._prices.owner_in(spec.labels) or NO_OWNER
+            return [Charge(hours, float(hours.sum()), use, f"RunPod workers of {spec.name}", price, spec.name, owner)]
+        # Each replica that was up is assumed to have had the GPUs that a replica has now.
+        if (name := endpoint.row.name) not in self._replica_gpus:
+            self._replica_gpus[name] = _gpus_per_replica(endpoint)
+        replicas = len(endpoint.replicas) if key.basis == UsageBasis.ENDPOINT else 1
+        return [
+            self.of(Holding(node, gpu_type, use, name, is_held=True), hours * replicas * count, is_estimated=True)
+            for (node, gpu_type), count in self._replica_gpus[name].items()
+        ]
 
 
 def _gpus_per_replica(endpoint: EndpointView) -> Mapping[tuple[str, str], float]:

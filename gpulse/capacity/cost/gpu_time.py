@@ -15,6 +15,7 @@ import numpy as np
 from django.utils import timezone
 from numpy.typing import NDArray
 
+from endpoints.models import Endpoint
 from endpoints.snapshot import FleetSnapshot, load_snapshot
 from fleet.models import Gpu
 from gpulse.capacity.allocation.classify import classify_gpus
@@ -30,7 +31,7 @@ MAX_GAP_SECONDS = 4 * EVERY_SECONDS
 # Each sample classifies every GPU, so a large fleet is sampled less often: the interval is EVERY_SECONDS for each
 # GPUS_PER_INTERVAL GPUs.
 GPUS_PER_INTERVAL = 1000
-_MAX_INTERVAL_SECONDS = 300
+MAX_INTERVAL_SECONDS = 300
 
 
 class Holding(NamedTuple):
@@ -54,10 +55,13 @@ def record_holdings() -> None:
 
 def sample_interval_seconds(now: datetime) -> int:
     gpu_count = Gpu.objects.filter(node__last_seen__gte=now - timedelta(days=1)).count()
-    return min(EVERY_SECONDS * max(1, gpu_count // GPUS_PER_INTERVAL), _MAX_INTERVAL_SECONDS)
+    return min(EVERY_SECONDS * max(1, gpu_count // GPUS_PER_INTERVAL), MAX_INTERVAL_SECONDS)
 
 
 def record_if_due(now: datetime) -> None:
+    """Sample the holdings, unless the last sample is too recent, or the server has nothing to watch."""
+    if not (Gpu.objects.exists() or Endpoint.objects.exists()):
+        return
     every_seconds = sample_interval_seconds(now)
     since_ms = to_ms(now) - (every_seconds - EVERY_SECONDS // 2) * 1000
     if every_seconds == EVERY_SECONDS or not _has_sample_between(since_ms, to_ms(now)):
@@ -156,20 +160,23 @@ def _split(sizes: list[int | None]) -> list[float]:
 def read_holdings(start: datetime, end: datetime) -> dict[Holding, NDArray[np.float32]]:
     """Return each holding's hours in every window that overlaps the range."""
     first, length = to_ms(start) // WINDOW_MS, -(-to_ms(end) // WINDOW_MS) - to_ms(start) // WINDOW_MS
-    fresh = Sample.objects.filter(series=SERIES, at_ms__gte=first * WINDOW_MS)
+    start_ms, end_ms = first * WINDOW_MS, (first + length) * WINDOW_MS
+    fresh = Sample.objects.filter(series=SERIES, at_ms__gte=start_ms, at_ms__lt=end_ms)
     # Read samples before packed blocks, so that a sample that is packed into a block between the two queries is read
     # twice rather than missed.
     newest = points.table_of(fresh.values_list(*points.FIELDS))
-    days = Block.objects.filter(series=SERIES, step_ms=WINDOW_MS, start_ms__gt=first * WINDOW_MS - DAY_MS)
+    days = Block.objects.filter(
+        series=SERIES, step_ms=WINDOW_MS, start_ms__gte=start_ms // DAY_MS * DAY_MS, start_ms__lt=end_ms
+    )
     tables = chain([(newest, "")], ((blocks.read(data), PEAK) for data in days.values_list("data", flat=True)))
-    hours_by_key: dict[str, NDArray[np.float32]] = {}
+    hours_by_key: dict[str, NDArray[np.float32]] = defaultdict(lambda: np.zeros(length, np.float32))
     for table, suffix in tables:
-        windows = (table.column(AT) // WINDOW_MS - first).astype(np.int64)
-        inside = (windows >= 0) & (windows < length)
-        for name, cells in zip(table.names, table.cells, strict=True):
-            if name.endswith(f"]{suffix}"):
-                key = name.removesuffix(suffix)
-                if key not in hours_by_key:
-                    hours_by_key[key] = np.zeros(length, np.float32)
-                np.maximum.at(hours_by_key[key], windows[inside], (cells[inside] / 3_600_000).astype(np.float32))
+        windows = table.integers(AT) // WINDOW_MS - first
+        if len(inside := np.flatnonzero((windows >= 0) & (windows < length))):
+            keys = {
+                row: name.removesuffix(suffix) for row, name in enumerate(table.names) if name.endswith(f"]{suffix}")
+            }
+            totals = (table.cells[np.ix_([*keys], inside)] / 3_600_000).astype(np.float32)
+            for key, hours in zip(keys.values(), totals, strict=True):
+                np.maximum.at(hours_by_key[key], windows[inside], hours)
     return {Holding(*json.loads(key)): hours for key, hours in hours_by_key.items() if hours.any()}

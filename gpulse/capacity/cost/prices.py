@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -36,13 +37,9 @@ class GpuPrice(StrictModel):
     labels: Annotated[dict[TextLine, TextLine], Field(max_length=20)] = {}
     per_hour: Annotated[float, BeforeValidator(_amount), Field(ge=0, le=1_000_000)]
 
-    def matches(self, gpu_name: str, labels: Mapping[str, str]) -> bool:
-        """Return whether this price applies.
-
-        Names match by whole words, so a price for the A10 does not match the A100.
-        """
-        is_named = fnmatchcase(f" {_words(gpu_name)} ", f"* {_words(self.gpu or '*')} *")
-        return is_named and all(labels.get(name) == value for name, value in self.labels.items())
+    def is_for(self, gpu_name: str) -> bool:
+        """Return whether the GPU's name matches. It matches by whole words, so the A10's price is not the A100's."""
+        return fnmatchcase(f" {_words(gpu_name)} ", f"* {_words(self.gpu or '*')} *")
 
 
 class Prices(StoredSettings):
@@ -58,9 +55,20 @@ class Prices(StoredSettings):
         The rate with the most labels is used. Ties go to the longest GPU name, and then to the rate that is listed
         first.
         """
-        matching = [rate for rate in self.rates if rate.matches(gpu_name, labels)]
-        best = max(matching, key=lambda rate: (len(rate.labels), len(rate.gpu.replace("*", ""))), default=None)
-        return best.per_hour if best else None
+        if gpu_name not in self._rates_by_gpu:
+            self._rates_by_gpu[gpu_name] = sorted(
+                (rate for rate in self.rates if rate.is_for(gpu_name)),
+                key=lambda rate: (-len(rate.labels), -len(rate.gpu.replace("*", ""))),
+            )
+        for rate in self._rates_by_gpu[gpu_name]:
+            if rate.labels.items() <= labels.items():
+                return rate.per_hour
+        return None
+
+    @cached_property
+    def _rates_by_gpu(self) -> dict[str, list[GpuPrice]]:
+        """Return a cache of the rates for each GPU name, the most specific first."""
+        return {}
 
     def owner_in(self, labels: Mapping[str, str]) -> str | None:
         """Return the value of the first owner label that is set."""

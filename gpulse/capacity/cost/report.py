@@ -1,25 +1,29 @@
 """Sums charges into the cost report: by use (serving, idle, free and so on), endpoint, owner and period."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
+from math import isfinite
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from endpoints.snapshot import FleetSnapshot
+from endpoints.snapshot import EndpointView, FleetSnapshot
 from gpulse.capacity.allocation.classify import IDLE_AFTER
 from gpulse.capacity.allocation.types import GpuUse
-from gpulse.capacity.cost.charges import NO_OWNER, Charge, ChargeBuilder, Hours
-from gpulse.capacity.cost.gpu_time import MAX_GAP_SECONDS, Holding, read_holdings, sample_interval_seconds
+from gpulse.capacity.cost.charges import NO_OWNER, Charge, ChargeBuilder
+from gpulse.capacity.cost.daily_usage import usage_between
+from gpulse.capacity.cost.gpu_time import sample_interval_seconds
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.cost.schemas import CostLine, CostPeriod, CostReport, EndpointCostLine
-from gpulse.capacity.load import STEP_SECONDS, LoadHistory, Values, iter_loads
+from gpulse.capacity.cost.usage import Measure, UsageKey
+from gpulse.capacity.load import STEP_SECONDS, Values
 from gpulse.common.durations import describe_duration
 
 _RUNPOD_CURRENCY = "USD"
 _PERIOD_SECONDS = (600, 3600, 6 * 3600, 86_400, 7 * 86_400)
 _MAX_PERIODS = 93
+_TOKEN_MEASURES = (Measure.PROMPT_TOKENS, Measure.OUTPUT_TOKENS)
 
 
 def cost_report(snapshot: FleetSnapshot, prices: Prices, span: timedelta, until: datetime | None = None) -> CostReport:
@@ -27,42 +31,40 @@ def cost_report(snapshot: FleetSnapshot, prices: Prices, span: timedelta, until:
     until = until or snapshot.now
     start = datetime.fromtimestamp((until - span).timestamp() // STEP_SECONDS * STEP_SECONDS, UTC)
     end = min(datetime.fromtimestamp(-(-until.timestamp() // STEP_SECONDS) * STEP_SECONDS, UTC), snapshot.now)
-    starts = np.arange(start.timestamp(), round(end.timestamp(), 3), STEP_SECONDS)
-    window_hours = np.minimum(end.timestamp() - starts, STEP_SECONDS) / 3600
-    holdings, builder, zeros = read_holdings(start, end), ChargeBuilder(snapshot, prices), np.zeros(len(starts))
-    watched = holdings.get(Holding(), zeros)
-    charges = [builder.of(holding, hours) for holding, hours in holdings.items() if holding.node]
-    recorded, views = (
-        _group_by(charges, lambda charge: charge.endpoint),
-        {view.row.pk: view for view in snapshot.endpoints},
-    )
-    endpoints = []
-    clock: Hours
-    for row, load in iter_loads([view.row for view in snapshot.endpoints], start, end):
-        if row.spec.runpod:
-            clock = np.where(watched > 0, watched, window_hours)
-            own = list(builder.of_workers(views[row.pk], load, clock))
-        else:
-            # Estimate the windows with no sample, except a newest window so short that its first sample may still come.
-            unrecorded = np.where((watched == 0) & (window_hours * 3600 > MAX_GAP_SECONDS), window_hours, 0)
-            own = list(builder.estimated(views[row.pk], load, unrecorded))
-            clock = holdings.get(Holding(endpoint=row.name), zeros) + unrecorded
-        currency = _RUNPOD_CURRENCY if row.spec.runpod else prices.currency
-        charges += own if currency == prices.currency else []
-        endpoints.append(
-            _endpoint_cost_line(row.name, [*recorded.pop(row.name, []), *own], prices, currency, (load, clock))
-        )
-    endpoints += [_endpoint_cost_line(name, own, prices, prices.currency) for name, own in recorded.items()]
-    classes = _group_by(charges, lambda charge: charge.use)
     seconds = next(
         (period for period in _PERIOD_SECONDS if span.total_seconds() <= _MAX_PERIODS * period), _PERIOD_SECONDS[-1]
     )
+    usage, builder = usage_between(snapshot, start, end, seconds), ChargeBuilder(snapshot, prices)
+    watched_hours, charges, by_endpoint = 0.0, [], defaultdict[int, dict[UsageKey, Values]](dict)
+    for key, amounts in usage.by_period.items():
+        if key.endpoint_id is not None:
+            by_endpoint[key.endpoint_id][key] = amounts
+        elif key.holding.node:
+            charges.append(builder.of(key.holding, amounts))
+        else:
+            watched_hours = amounts.sum()
+    recorded, endpoints = _group_by(charges, lambda charge: charge.endpoint), []
+    for view in snapshot.endpoints:
+        name, own_usage = view.row.name, by_endpoint[view.row.pk]
+        own = [
+            charge
+            for key, hours in own_usage.items()
+            if key.measure == Measure.HOURS
+            for charge in builder.of_endpoint(view, key, hours)
+        ]
+        currency = _RUNPOD_CURRENCY if view.row.spec.runpod else prices.currency
+        charges += own if currency == prices.currency else []
+        metered = _metered(view, own_usage, builder)
+        endpoints.append(_endpoint_cost_line(name, [*recorded.pop(name, []), *own], prices, currency, metered))
+    endpoints += [_endpoint_cost_line(name, own, prices, prices.currency, _Metered()) for name, own in recorded.items()]
+    classes = _group_by(charges, lambda charge: charge.use)
     return CostReport(
         start=start,
         end=end,
+        history_until=usage.history_until,
         currency=prices.currency,
         has_prices=bool(prices.rates),
-        watched_hours=_rounded(watched.sum()),
+        watched_hours=_rounded(watched_hours),
         total=_cost_line("total", charges),
         classes=[_cost_line(use, classes[use]) for use in GpuUse if use in classes],
         endpoints=sorted((line for line in endpoints if line.hours), key=_most_idle_first),
@@ -70,11 +72,9 @@ def cost_report(snapshot: FleetSnapshot, prices: Prices, span: timedelta, until:
             (_cost_line(*pair) for pair in _group_by(charges, lambda charge: charge.owner).items()),
             key=_most_idle_first,
         ),
-        unpriced_types=sorted(
-            {charge.gpu_type for charge in charges if charge.per_hour is None and charge.hours.any()}
-        ),
+        unpriced_types=sorted({charge.gpu_type for charge in charges if charge.per_hour is None}),
         period_seconds=seconds,
-        periods=_periods(charges, starts, seconds),
+        periods=_periods(classes, start, end, seconds),
         assumptions=_assumptions(prices, charges, endpoints, sample_interval_seconds(snapshot.now)),
     )
 
@@ -82,7 +82,7 @@ def cost_report(snapshot: FleetSnapshot, prices: Prices, span: timedelta, until:
 def _group_by(charges: Sequence[Charge], key: Callable[[Charge], str | None]) -> dict[str, list[Charge]]:
     groups = defaultdict(list)
     for charge in charges:
-        if (name := key(charge)) and charge.hours.any():
+        if name := key(charge):
             groups[name].append(charge)
     return dict(groups)
 
@@ -92,37 +92,66 @@ def _rounded(number: float | np.floating) -> float:
 
 
 def _cost_line(name: str, charges: Sequence[Charge]) -> CostLine:
-    sums = [(charge, float(charge.hours.sum())) for charge in charges]
-    priced = [(charge.use, hours * charge.per_hour) for charge, hours in sums if charge.per_hour is not None and hours]
-    idle_hours = sum(hours for charge, hours in sums if charge.use is GpuUse.IDLE)
-    idle_priced = [money for use, money in priced if use is GpuUse.IDLE]
+    priced = [charge for charge in charges if charge.per_hour is not None]
+    idle = [charge for charge in charges if charge.use is GpuUse.IDLE]
+    has_idle_spend = any(charge.per_hour is not None for charge in idle) if idle else bool(priced)
     return CostLine(
         name=name,
-        hours=_rounded(sum(hours for _, hours in sums)),
-        idle_hours=_rounded(idle_hours),
-        unknown_hours=_rounded(sum(hours for charge, hours in sums if charge.use is GpuUse.UNKNOWN)),
-        unpriced_hours=_rounded(sum(hours for charge, hours in sums if charge.per_hour is None)),
-        estimated_hours=_rounded(sum(hours for charge, hours in sums if charge.is_estimated)),
-        spend=round(sum(money for _, money in priced), 4) if priced else None,
-        idle_spend=round(sum(idle_priced), 4) if idle_priced or (priced and not idle_hours) else None,
+        hours=_rounded(_hours(charges)),
+        idle_hours=_rounded(_hours(idle)),
+        unknown_hours=_rounded(_hours([charge for charge in charges if charge.use is GpuUse.UNKNOWN])),
+        unpriced_hours=_rounded(_hours([charge for charge in charges if charge.per_hour is None])),
+        estimated_hours=_rounded(_hours([charge for charge in charges if charge.is_estimated])),
+        spend=round(_spend(priced), 4) if priced else None,
+        idle_spend=round(_spend(idle), 4) if has_idle_spend else None,
     )
 
 
+def _hours(charges: Sequence[Charge]) -> float:
+    return sum([charge.hours for charge in charges])
+
+
+def _spend(charges: Sequence[Charge]) -> float:
+    return sum([charge.hours * (charge.per_hour or 0) for charge in charges])
+
+
+class _Metered(NamedTuple):
+    """An endpoint's charges and tokens in the windows in which both are known."""
+
+    charges: Sequence[Charge] = ()
+    prompt_tokens: float | None = None
+    output_tokens: float | None = None
+
+
+def _metered(endpoint: EndpointView, usage: Mapping[UsageKey, Values], builder: ChargeBuilder) -> _Metered:
+    """Return what the endpoint's cost per token is computed from.
+
+    Days on which some replicas had no token counts are left out, since those replicas' hours would inflate the cost.
+    If there are only such days, their tokens are returned with no charges.
+    """
+    for is_partial in (False, True):
+        rows = [(key, amounts) for key, amounts in usage.items() if key.has_unmetered_replicas is is_partial]
+        charges = [
+            (key, charge)
+            for key, hours in rows
+            if key.measure == Measure.METERED_HOURS
+            for charge in builder.of_endpoint(endpoint, key, hours)
+        ]
+        if charges:
+            charged, tokens = {(key.basis, key.holding.endpoint) for key, _ in charges}, defaultdict[str, float](float)
+            for key, amounts in rows:
+                if key.measure in _TOKEN_MEASURES and (key.basis, key.holding.endpoint) in charged:
+                    tokens[key.measure] += float(amounts.sum())
+            counts = (round(tokens[measure]) if isfinite(tokens[measure]) else None for measure in _TOKEN_MEASURES)
+            return _Metered([] if is_partial else [charge for _, charge in charges], *counts)
+    return _Metered()
+
+
 def _endpoint_cost_line(
-    name: str, charges: Sequence[Charge], prices: Prices, currency: str, served: tuple[LoadHistory, Hours] | None = None
+    name: str, charges: Sequence[Charge], prices: Prices, currency: str, metered: _Metered
 ) -> EndpointCostLine:
-    """Return an endpoint's cost line. Cost per token uses only the windows in which both hours and tokens are known."""
-    line, prompt, output, hours, spend = _cost_line(name, charges), None, None, 0.0, None
-    if served and line.hours:
-        load, clock = served
-        is_known = np.isfinite(load.output_tokens_per_second) & (sum(charge.hours for charge in charges) > 0)
-        prompt, output = (
-            _tokens(rate, clock, is_known) for rate in (load.prompt_tokens_per_second, load.output_tokens_per_second)
-        )
-        parts = [(float(charge.hours[is_known].sum()), charge.per_hour) for charge in charges]
-        # Give no cost per token if some replicas have no token counts, since their hours would inflate it.
-        hours = 0 if load.unmetered_replicas else sum(part for part, _ in parts)
-        spend = sum(part * (price or 0) for part, price in parts) if hours and not line.unpriced_hours else None
+    line, prompt, output = _cost_line(name, charges), metered.prompt_tokens, metered.output_tokens
+    spend = _spend(metered.charges) if metered.charges and not line.unpriced_hours else None
     owners = sorted({charge.owner for charge in charges if charge.owner and charge.owner != NO_OWNER})
     return EndpointCostLine(
         **dict(line),
@@ -133,13 +162,8 @@ def _endpoint_cost_line(
         output_tokens=output,
         per_million_output_tokens=_per_million(spend, output),
         per_million_tokens=_per_million(spend, None if prompt is None or output is None else prompt + output),
-        hours_per_million_output_tokens=_per_million(hours or None, output),
+        hours_per_million_output_tokens=_per_million(_hours(metered.charges) or None, output),
     )
-
-
-def _tokens(per_second: Values, clock_hours: Hours, is_known: NDArray[np.bool_]) -> float | None:
-    total = float((per_second * clock_hours)[is_known].sum()) * 3600
-    return round(total) if is_known.any() and np.isfinite(total) else None
 
 
 def _per_million(amount: float | None, tokens: float | None) -> float | None:
@@ -150,12 +174,12 @@ def _most_idle_first(line: CostLine) -> tuple[float, float, float, str]:
     return (-(line.idle_spend or 0), -line.idle_hours, -(line.spend or 0), line.name)
 
 
-def _periods(charges: Sequence[Charge], starts: Values, seconds: int) -> list[CostPeriod]:
-    edges, numbers = np.unique(starts // seconds * seconds, return_inverse=True)
+def _periods(classes: Mapping[str, Sequence[Charge]], start: datetime, end: datetime, seconds: int) -> list[CostPeriod]:
+    edges = np.arange(start.timestamp() // seconds * seconds, round(end.timestamp(), 3), seconds)
     periods = [CostPeriod(start=datetime.fromtimestamp(edge, UTC), hours={}, spend={}) for edge in edges]
-    for use, group in _group_by(charges, lambda charge: charge.use).items():
-        hours = np.bincount(numbers, sum(charge.hours for charge in group))
-        spend = np.bincount(numbers, sum(charge.hours * (charge.per_hour or 0) for charge in group))
+    for use, group in classes.items():
+        table = np.array([charge.hours_by_period for charge in group])
+        hours, spend = table.sum(axis=0), (table * [[charge.per_hour or 0] for charge in group]).sum(axis=0)
         for number in np.flatnonzero(hours):
             periods[number].hours[use] = _rounded(hours[number])
             periods[number].spend |= {use: _rounded(spend[number])} if spend[number] else {}
@@ -181,7 +205,7 @@ def _assumptions(
             "Where only an endpoint's history is known, each replica that was up is assumed to have had the GPUs that"
             " a replica has now. Ten minutes with no tokens are idle. Free GPUs and other work are not counted there."
         )
-    if any(charge.gpu_type.startswith("RunPod") and charge.hours.any() for charge in charges):
+    if any(charge.gpu_type.startswith("RunPod") for charge in charges):
         lines.append("RunPod counts in worker-hours at its `price_per_hour`. Ten minutes with no job are idle.")
     if not all(line.is_in_total for line in endpoints if line.hours):
         lines.append(f"RunPod bills in {_RUNPOD_CURRENCY}, so it is listed by endpoint and left out of the totals.")

@@ -8,7 +8,8 @@ from pydantic import BaseModel
 from endpoints.snapshot import load_snapshot
 from gpulse.capacity.forecast import csv_export
 from gpulse.capacity.forecast.detail import forecast_detail
-from gpulse.capacity.forecast.inputs import fleet_forecasts, load_inputs
+from gpulse.capacity.forecast.fleet import fleet_forecasts
+from gpulse.capacity.forecast.inputs import load_inputs, load_subjects
 from gpulse.capacity.forecast.schemas import (
     DEFAULT_HEADROOM_PERCENT,
     EndpointForecast,
@@ -29,7 +30,7 @@ def forecast_by_name(name: str, query: ForecastQuery) -> EndpointForecastDetail:
     snapshot = load_snapshot(timezone.now())
     if not (views := [view for view in snapshot.endpoints if view.row.name == name]):
         raise Http404
-    return forecast_detail(next(load_inputs(views, snapshot.now)), query)
+    return forecast_detail(next(load_inputs(load_subjects(views, snapshot.now), snapshot.now)), query)
 
 
 @router.get("/demand", response=Page[EndpointForecast])

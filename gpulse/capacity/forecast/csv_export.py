@@ -17,7 +17,7 @@ _FLEET_COLUMNS = [
     *("run_out.status", "run_out.earliest", "run_out.likely", "run_out.latest", "run_out.summary"),
     *("days_watched", "days_missing"),
     *("backtest.error_percent", "backtest.naive_error_percent", "backtest.days_in_range", "backtest.days"),
-    *("warnings", "assumptions"),
+    *("warnings", "assumptions", "history_until"),
 ]
 _DAY_COLUMNS = ["at", "peak", "is_one_off", "low", "expected", "high", "week_before"]
 

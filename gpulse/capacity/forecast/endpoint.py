@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 
 import numpy as np
+from pydantic import BaseModel
 
 from gpulse.capacity.benchmarks.queries import MeasuredSweep
 from gpulse.capacity.forecast import projection
@@ -13,6 +14,7 @@ from gpulse.capacity.forecast.exhaustion import predict_exhaustion
 from gpulse.capacity.forecast.formatting import format_amount, format_count, format_day
 from gpulse.capacity.forecast.replica_capacity import CapacityEstimate, estimate_capacity, replicas_for
 from gpulse.capacity.forecast.schemas import (
+    DEFAULT_HEADROOM_PERCENT,
     BacktestScore,
     EndpointForecast,
     Exhaustion,
@@ -62,13 +64,37 @@ class ForecastInputs:
         return projection.backtest(self.peaks) if self.projected else None
 
 
+class BaseForecast(BaseModel):
+    """The part of an endpoint's forecast that is slow to compute, and is the same for every query."""
+
+    forecast: EndpointForecast
+    capacity_warnings: list[str]  # those of the forecast's warnings that are about a replica's capacity
+
+    def for_query(self, query: ForecastQuery, min_ready: int) -> EndpointForecast:
+        """Return the forecast, with the replicas that are needed for the query's target and headroom."""
+        target, capacity, needed = query.target or self.forecast.peak, self.forecast.capacity_per_replica, None
+        if capacity and target is not None:
+            needed = max(replicas_for(target, capacity, query.headroom_percent), min_ready)
+        return self.forecast.model_copy(
+            update={"target": target, "headroom_percent": query.headroom_percent, "replicas_needed": needed}
+        )
+
+
 def forecast_endpoint(inputs: ForecastInputs, query: ForecastQuery) -> EndpointForecast:
+    return base_forecast(inputs).for_query(query, inputs.min_ready)
+
+
+def base_forecast(inputs: ForecastInputs) -> BaseForecast:
+    return BaseForecast(forecast=_forecast(inputs), capacity_warnings=inputs.capacity_estimate.warnings)
+
+
+def _forecast(inputs: ForecastInputs) -> EndpointForecast:
     usage, capacity, projected = inputs.usage, inputs.capacity_estimate.capacity, inputs.projected
     forecast = EndpointForecast(
         endpoint=inputs.name,
         replicas=inputs.replicas,
-        target=query.target,
-        headroom_percent=query.headroom_percent,
+        history_until=inputs.load.end,
+        headroom_percent=DEFAULT_HEADROOM_PERCENT,
         run_out=Exhaustion(status=ExhaustionStatus.NO_DATA, summary=_NO_LOAD),
     )
     if usage is None:
@@ -77,15 +103,12 @@ def forecast_endpoint(inputs: ForecastInputs, query: ForecastQuery) -> EndpointF
     forecast.days_watched = int(np.isfinite(usage.days.peaks).sum())
     forecast.days_missing = projection.days_missing(inputs.peaks)
     forecast.run_out = predict_exhaustion(usage, capacity, projected, forecast.days_missing)
-    forecast.target, forecast.capacity_per_replica = query.target or usage.peak, capacity
+    forecast.capacity_per_replica = capacity
     if capacity and inputs.replicas:
         forecast.capacity = capacity.expected * inputs.replicas
         forecast.used_percent = (
             None if usage.peak is None or capacity.is_floor else 100 * usage.peak / forecast.capacity
         )
-    if capacity and forecast.target is not None:
-        needed = replicas_for(forecast.target, capacity, query.headroom_percent)
-        forecast.replicas_needed = max(needed, inputs.min_ready)
     if projected and inputs.backtest and forecast.run_out.status is not ExhaustionStatus.IDLE:
         forecast.usual_peak, forecast.growth, forecast.backtest = (
             projected.usual_peak,

@@ -1,15 +1,22 @@
 """Loads the inputs of each endpoint's forecast from the database."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from django.db.models import Max
 
-from endpoints.models import Change, State
-from endpoints.snapshot import EndpointView, FleetSnapshot, ReplicaView
-from gpulse.capacity.benchmarks.queries import CAPACITY_TRAITS, last_sweeps
-from gpulse.capacity.forecast.endpoint import ForecastInputs, forecast_endpoint
-from gpulse.capacity.forecast.schemas import EndpointForecast, ExhaustionStatus, ForecastQuery
+from endpoints.history_import.store import ImportVersions
+from endpoints.models import Change, Endpoint, State
+from endpoints.snapshot import EndpointView, ReplicaView
+from gpulse.capacity.benchmarks.queries import (
+    CAPACITY_TRAITS,
+    BenchmarkPeriod,
+    MeasuredSweep,
+    benchmark_periods,
+    last_sweeps,
+)
+from gpulse.capacity.forecast.endpoint import ForecastInputs
 from gpulse.capacity.load import STEP_SECONDS, iter_loads
 
 LOOKBACK = timedelta(weeks=8)
@@ -24,36 +31,65 @@ def serving_replicas(view: EndpointView) -> list[ReplicaView]:
     return [replica for replica in replicas if replica.runs_engine] or replicas
 
 
-def load_inputs(views: Sequence[EndpointView], now: datetime) -> Iterator[ForecastInputs]:
-    """Yield the inputs of each endpoint, in order.
+@dataclass(frozen=True)
+class ForecastSubject:
+    """An endpoint, with everything that its forecast depends on except the load that was measured.
+
+    A precomputed forecast is used only while the `repr` of its subject stays the same.
+    """
+
+    endpoint: Endpoint = field(repr=False)
+    name: str
+    replicas: int | None
+    is_serverless: bool
+    sweep: MeasuredSweep | None
+    changed_at: datetime | None
+    benchmarks: list[BenchmarkPeriod]
+    import_version: int | None
+
+
+def load_subjects(views: Sequence[EndpointView], now: datetime) -> list[ForecastSubject]:
+    """Return the subject of each endpoint's forecast, in order, without reading history."""
+    rows, start = [view.row for view in views], _window_start(now) - LOOKBACK
+    sweeps, benchmarks, imports = last_sweeps(rows), benchmark_periods(rows, start), ImportVersions.load()
+    changes = Change.objects.filter(endpoint__in=rows, kind__in=CAPACITY_TRAITS, at__gte=start).order_by()
+    changed_at = dict(changes.values_list("endpoint_id").annotate(Max("at")))
+    subjects = []
+    for view, row in zip(views, rows, strict=True):
+        queue = row.platform.snapshot.queue if row.platform.snapshot else None
+        subjects.append(
+            ForecastSubject(
+                endpoint=row,
+                name=row.name,
+                replicas=queue.max_workers if queue else len(serving_replicas(view)),
+                is_serverless=queue is not None,
+                sweep=sweeps.get(row.pk),
+                changed_at=changed_at.get(row.pk),
+                benchmarks=benchmarks[row.pk],
+                import_version=imports.of_endpoint(row),
+            )
+        )
+    return subjects
+
+
+def load_inputs(subjects: Sequence[ForecastSubject], now: datetime) -> Iterator[ForecastInputs]:
+    """Yield the inputs of each subject's forecast, in order.
 
     The current window is left out, since its few samples could make a false peak.
     """
-    rows, end = (
-        [view.row for view in views],
-        datetime.fromtimestamp(now.timestamp() // STEP_SECONDS * STEP_SECONDS, UTC),
-    )
-    sweeps = last_sweeps(rows)
-    changes = Change.objects.filter(endpoint__in=rows, kind__in=CAPACITY_TRAITS, at__gte=end - LOOKBACK).order_by()
-    changed_at = dict(changes.values_list("endpoint_id").annotate(Max("at")))
-    for view, (row, load) in zip(views, iter_loads(rows, end - LOOKBACK, end), strict=True):
-        queue = row.platform.snapshot.queue if row.platform.snapshot else None
+    end = _window_start(now)
+    loads = iter_loads([subject.endpoint for subject in subjects], end - LOOKBACK, end)
+    for subject, (row, load) in zip(subjects, loads, strict=True):
         yield ForecastInputs(
-            name=row.name,
+            name=subject.name,
             load=load,
-            replicas=queue.max_workers if queue else len(serving_replicas(view)),
+            replicas=subject.replicas,
             min_ready=row.spec.min_ready,
-            is_serverless=queue is not None,
-            sweep=sweeps.get(row.pk),
-            changed_at=changed_at.get(row.pk),
+            is_serverless=subject.is_serverless,
+            sweep=subject.sweep,
+            changed_at=subject.changed_at,
         )
 
 
-def fleet_forecasts(snapshot: FleetSnapshot, headroom_percent: float) -> list[EndpointForecast]:
-    """Return every endpoint's forecast, the most urgent first."""
-    query = ForecastQuery(headroom_percent=headroom_percent)
-    forecasts = [forecast_endpoint(inputs, query) for inputs in load_inputs(snapshot.endpoints, snapshot.now)]
-    return sorted(
-        forecasts,
-        key=lambda forecast: ([*ExhaustionStatus].index(forecast.run_out.status), str(forecast.run_out.earliest)),
-    )
+def _window_start(now: datetime) -> datetime:
+    return datetime.fromtimestamp(now.timestamp() // STEP_SECONDS * STEP_SECONDS, UTC)

@@ -110,6 +110,7 @@ class EndpointForecast(BaseModel):
     backtest: BacktestScore | None = None
     warnings: list[str] = []
     assumptions: list[str] = []
+    history_until: datetime = Field(description="The forecast is based on the load up to this time.")
 
 
 class LoadSeries(BaseModel):

@@ -104,7 +104,7 @@ def test_a_run_whose_process_died_is_lost_and_keeps_its_steps(rig, chat, admin):
     expire_stale_runs(later := beat + timedelta(minutes=1))
     run = Run.objects.get()
     assert (run.state, run.summary.best_rate, last_sweep(run.endpoint)) == ("lost", 4, None)
-    assert benchmark_periods(run.endpoint, began - timedelta(days=1), later) == [(began, beat)]
+    assert benchmark_periods([run.endpoint], began - timedelta(days=1)) == {run.endpoint_id: [(began, beat)]}
     assert claim_run(run_id, later) is None and record_progress(run_id, None, None, later)
 
 

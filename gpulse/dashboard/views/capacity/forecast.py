@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from endpoints.snapshot import load_snapshot
 from gpulse.capacity.forecast.api import FleetForecastQuery, forecast_by_name
-from gpulse.capacity.forecast.inputs import fleet_forecasts
+from gpulse.capacity.forecast.fleet import fleet_forecasts
 from gpulse.capacity.forecast.projection import HORIZON_DAYS, MIN_HISTORY_DAYS, RANGE_PERCENT
 from gpulse.capacity.forecast.schemas import ForecastQuery
 from gpulse.capacity.what_if.planner import WhatIfPlanner

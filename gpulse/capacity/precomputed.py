@@ -1,0 +1,70 @@
+"""Stores results that take too long to compute for each request: a large fleet's forecasts and daily usage.
+
+A result is stored with a hash of its inputs, and is used only while that hash is the same. So nothing invalidates a
+result, and deleting one loses nothing: the next request or job that needs it computes it again.
+"""
+
+import hashlib
+import logging
+from collections.abc import Collection, Iterable
+from datetime import datetime
+
+from django.db import DatabaseError, transaction
+
+from endpoints.models import Endpoint, Replica
+from fleet.models import Node
+from gpulse.capacity.models import PrecomputedResult
+from gpulse.common.version import gpulse_version
+
+logger = logging.getLogger(__name__)
+
+SMALL_FLEET_ENDPOINTS = 10
+_SMALL_FLEET_REPLICAS = 30
+_SMALL_FLEET_NODES = 100
+_RELEASE = gpulse_version()
+
+
+def is_fleet_small() -> bool:
+    """Return whether the fleet is small enough for each request to compute everything, so that nothing is stored."""
+    return (
+        Endpoint.objects.count() <= SMALL_FLEET_ENDPOINTS
+        and Replica.objects.filter(retired_at=None).count() <= _SMALL_FLEET_REPLICAS
+        and Node.objects.filter(retired_at=None).count() <= _SMALL_FLEET_NODES
+    )
+
+
+def hash_inputs(*inputs: object) -> str:
+    """Hash the inputs of a result. The release is one of them, since another release may compute another result."""
+    return hashlib.blake2b(repr((_RELEASE, inputs)).encode(), digest_size=16).hexdigest()
+
+
+def load(input_hashes: dict[str, str], now: datetime, *, with_data: bool = True) -> dict[str, PrecomputedResult]:
+    """Return the stored results that have the given input hashes, by key.
+
+    A result that is dated after `now` was computed before the clock was set back, and is left out.
+    """
+    rows = PrecomputedResult.objects.filter(key__in=input_hashes, computed_at__lte=now)
+    return {
+        row.key: row for row in (rows if with_data else rows.defer("data")) if row.input_hash == input_hashes[row.key]
+    }
+
+
+def save(results: Iterable[PrecomputedResult]) -> None:
+    """Store the results. A failure is only logged, so that pages still work when the database cannot be written."""
+    try:
+        with transaction.atomic():
+            PrecomputedResult.objects.bulk_create(
+                sorted(results, key=lambda result: result.key),  # one order of locking, so that writers cannot deadlock
+                update_conflicts=True,
+                update_fields=["input_hash", "computed_at", "data"],
+                unique_fields=["key"],
+            )
+    except DatabaseError as error:
+        logger.warning("Could not store capacity results: %s", error)
+
+
+def delete_others(prefix: str, kept: Collection[str]) -> None:
+    """Delete the results whose keys have the prefix, except those in `kept`."""
+    keys = PrecomputedResult.objects.filter(key__startswith=prefix).values_list("key", flat=True)
+    if unused := set(keys).difference(kept):
+        PrecomputedResult.objects.filter(key__in=unused).delete()
