@@ -1,5 +1,6 @@
 """A fleet of empty GPUs and endpoints on them, for the tests of allocation, placement and cost."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 from endpoints.snapshot import load_snapshot
@@ -18,7 +19,7 @@ def put(node, index, *processes, **fields):
     before = node.gpus[index]
     everyone = [*(before.processes or []), *processes]
     used = sum(one.memory_used_bytes for one in everyone)
-    node.gpus[index] = before.model_copy(update={"processes": everyone, "memory_used_bytes": used} | fields)
+    node.gpus[index] = replace(before, **{"processes": everyone, "memory_used_bytes": used} | fields)
 
 
 def serve(rig, node, indexes, name="chat", *, gib=72, utilization=0.9, flags=None, facts=None, rate=0, **settings):

@@ -94,8 +94,6 @@ def test_more_replicas_of_an_endpoint_go_by_its_model_or_else_by_its_gpus(rig):
     search, (known, opaque, remote) = PlacementSearch(snapshot), snapshot.endpoints
     assert [place.node for place in search.more_replicas(known).places] == ["gpu-1"] * 3 + ["l40s"]
     assert [place.node for place in search.more_replicas(opaque).places] == ["gpu-1"] * 3
-    assert len(search.places(search.request_like(known), without_nodes=["gpu-1"])) == 1
-    assert len(search.places(search.request_like(opaque), without_gpus=["GPU-gpu-1-2"])) == 2
     assert search.more_replicas(remote).starts is None
 
 
@@ -123,9 +121,10 @@ def test_the_quick_searches_find_what_the_full_one_does(rig, monkeypatch, cards,
     room = PlacementSearch(snapshot := load_snapshot(rig.now))
     calls, predict = [], request.predict
     monkeypatch.setattr(request, "predict", lambda scenario: calls.append(1) or predict(scenario))
-    full = room.more_replicas(snapshot.endpoints[0]).places
+    full = room.more_replicas(view := snapshot.endpoints[0])
     assert len(calls) <= 6  # of ten situations: none is tried that is fuller than one that failed
-    assert sum(place.node == "gpu-2" for place in full) == shared
-    assert room.places(room.request_like(snapshot.endpoints[0])) == full
-    assert list(room.empty_placements(room.request_like(snapshot.endpoints[0]))) == full[:empty]
-    assert {place.node for place in full[:empty]} == {"gpu-3"}
+    assert sum(place.node == "gpu-2" for place in full.places) == shared
+    assert room.count_more_replicas(view) == full.model_copy(update={"places": [], "nodes": []})
+    groups = room.empty_groups(room.request_like(view), "", set())
+    assert [[room.candidates[i].uuid for i in group] for group in groups] == [one.gpus for one in full.places[:empty]]
+    assert {place.node for place in full.places[:empty]} == {"gpu-3"}

@@ -1,6 +1,7 @@
 """The two ends of the report's format: only what is required, and every field. All of it is made up."""
 
 import json
+from dataclasses import replace
 
 from gpulse.common.sizes import GIB, MIB
 from gpulse.protocol import report as schema
@@ -52,7 +53,7 @@ def full_report(node, at, sequence=0, began=None):
         paused_until=began - 60,
         driver=schema.Driver(status="ok", status_detail="", nvml_error=0, version="580.65.06", cuda_version="13.0"),
         host=_host(node),
-        gpus=[_gpu(node, 0, sequence), _gpu(node, 1, sequence).model_copy(update=_sliced(node))],
+        gpus=[_gpu(node, 0, sequence), replace(_gpu(node, 1, sequence), **_sliced(node))],
         engines=[engine],
         launch_facts=[
             schema.LaunchFacts(

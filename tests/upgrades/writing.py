@@ -1,6 +1,7 @@
 """Writes a release's fixtures from the story."""
 
 import contextlib
+import dataclasses
 import gzip
 import json
 import sqlite3
@@ -88,7 +89,7 @@ def _write_agent_state(folder, story):
     spool = Spool(folder / "spool")
     for report in (story.next_report(), story.next_report()):
         spool.add(report_json(report))
-    gpus = {gpu.index: gpu.model_dump() for gpu in report.gpus}
+    gpus = {gpu.index: dataclasses.asdict(gpu) for gpu in report.gpus}
     GpuInventory(NODE, folder / "gpus.json").identify(NvmlReading({"status": "ok"}, len(gpus), gpus), report.taken_at)
     engine, members = report.engines[0], {101: LaunchProcess(start_ticks=7, inner_pid=1)}
     launch = TrackedLaunch(engine=engine, anchor_pid=engine.pid, anchor_ticks=5, members=members, was_ready=True)

@@ -10,8 +10,8 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from endpoints.snapshot import load_snapshot
 from gpulse.capacity.allocation.classify import IDLE_AFTER
-from gpulse.capacity.allocation.summary import TYPE, AllocationSummary, GpuAllocationOut, list_gpus, summarise
-from gpulse.capacity.allocation.types import GpuUse
+from gpulse.capacity.allocation.summary import TYPE, AllocationSummary, FleetAllocation, GpuAllocationOut
+from gpulse.capacity.allocation.types import ClassifiedGpu, GpuUse
 from gpulse.common.durations import Duration
 from gpulse.common.names import TextLine
 from gpulse.core.api.csv_response import Cell, csv_response
@@ -38,17 +38,18 @@ class AllocationFilter(AllocationQuery):
     use: GpuUse | None = None
     group: TextLine | None = Field(None, description="Only the GPUs with this value of `by`.")
 
-    def among(self, gpus: list[GpuAllocationOut]) -> list[GpuAllocationOut]:
-        return [gpu for gpu in gpus if self.use in (None, gpu.use) and self.group in (None, gpu.value_of(self.by))]
+    def among(self, allocation: FleetAllocation) -> list[ClassifiedGpu]:
+        gpus = [gpu for gpu in allocation.gpus if self.use in (None, gpu.use)]
+        return gpus if self.group is None else [gpu for gpu in gpus if allocation.group_of(gpu, self.by) == self.group]
 
 
-def current_gpus(query: AllocationQuery) -> list[GpuAllocationOut]:
-    return list_gpus(load_snapshot(timezone.now()), query.idle_after)
+def current_allocation(query: AllocationQuery) -> FleetAllocation:
+    return FleetAllocation(load_snapshot(timezone.now()), query.idle_after)
 
 
 @router.get("/supply", response=AllocationSummary)
 def get_supply(request: HttpRequest, query: Query[AllocationQuery]) -> AllocationSummary:
-    return summarise(current_gpus(query), query.by, query.idle_after)
+    return current_allocation(query).summary(query.by)
 
 
 @router.get("/supply.csv")
@@ -66,12 +67,14 @@ def get_supply_csv(request: HttpRequest, query: Query[AllocationQuery]) -> HttpR
 def list_supply_gpus(
     request: HttpRequest, window: Query[Pagination], filters: Query[AllocationFilter]
 ) -> Page[GpuAllocationOut]:
-    return window.of(filters.among(current_gpus(filters)), lambda gpu: gpu)
+    allocation = current_allocation(filters)
+    return window.of(filters.among(allocation), allocation.describe)
 
 
 @router.get("/supply/gpus.csv")
 def list_supply_gpus_csv(request: HttpRequest, filters: Query[AllocationFilter]) -> HttpResponse:
     plain = ("uuid", "node", "label", "type", "use", "reason", "memory_total_bytes", "memory_used_bytes")
+    allocation = current_allocation(filters)
     rows = (
         (
             *(getattr(gpu, name) for name in plain),
@@ -79,6 +82,6 @@ def list_supply_gpus_csv(request: HttpRequest, filters: Query[AllocationFilter])
             "; ".join(gpu.allocated_to),
             "; ".join(f"{name}={value}" for name, value in gpu.labels.items()),
         )
-        for gpu in filters.among(current_gpus(filters))
+        for gpu in map(allocation.describe, filters.among(allocation))
     )
     return csv_response("gpus", (*plain, "holders", "allocated_to", "labels"), rows)

@@ -1,6 +1,6 @@
 """Finds unhealthy GPUs, from their readings and from open hardware incidents."""
 
-from fleet.models import Gpu
+from fleet.models import Node
 from gpulse.alerts.models import Incident, Severity
 from gpulse.alerts.rule_kinds import HARDWARE_FAULT_RULES
 from gpulse.protocol import report as schema
@@ -20,22 +20,23 @@ class HardwareFaults:
             if gpu or rule in _NODE_WIDE_RULES
         }
 
-    def of(self, gpu: Gpu, *, is_live: bool) -> str | None:
+    def of(self, node: Node, uuid: str, *, is_live: bool) -> str | None:
         """Return why the GPU is unhealthy, or None. Its reading is used only if its node is reporting."""
-        name = gpu.node.name
-        if summary := self._summaries.get((name, gpu.uuid)) or self._summaries.get((name, None)):
+        name = node.name
+        if summary := self._summaries.get((name, uuid)) or self._summaries.get((name, None)):
             return f"{summary.removesuffix('.')}."
-        return _fault_in_reading(gpu.reading) if is_live else None
+        return _fault_in_reading(node.readings.get(uuid)) if is_live else None
 
 
 def _fault_in_reading(reading: schema.Gpu | None) -> str | None:
     if reading is None:
         return "The driver no longer lists it."
-    faults = {
-        f"It is {reading.status}.": reading.status != "ok",
-        "A memory row could not be remapped.": reading.remap_failed,
-        "A memory row waits for a reset to be remapped.": reading.remap_pending,
-        "Its NVLink fabric has failed.": reading.fabric_state == "failed",
-        "Its vGPU has no licence.": reading.vgpu_licensed is False,
-    }
-    return next((text for text, applies in faults.items() if applies), None)
+    if reading.status != "ok":
+        return f"It is {reading.status}."
+    if reading.remap_failed:
+        return "A memory row could not be remapped."
+    if reading.remap_pending:
+        return "A memory row waits for a reset to be remapped."
+    if reading.fabric_state == "failed":
+        return "Its NVLink fabric has failed."
+    return "Its vGPU has no licence." if reading.vgpu_licensed is False else None

@@ -4,11 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
+from functools import lru_cache
 
 from endpoints.models import State
 from endpoints.snapshot import ReplicaView
 from endpoints.state.status import OUTAGE_STATES
-from fleet.models import Gpu, Node
+from fleet.models import Node
 from gpulse.capacity.allocation.activity import ActivityHistory, RecentActivity
 from gpulse.capacity.allocation.types import GpuUse
 from gpulse.common.durations import describe_duration
@@ -94,15 +95,15 @@ def classify_replica(replica: ReplicaView | None, activity: ActivityHistory) -> 
 
 
 def classify_process(
-    process: GpuProcess, gpu: Gpu, activity: ActivityHistory, *, is_beside_engine: bool
+    process: GpuProcess, node: Node, reading: schema.Gpu, activity: ActivityHistory, *, is_beside_engine: bool
 ) -> UseAndReason:
     """Return the GpuUse of a process that is not a known engine, such as other work or idle, and the reason."""
     if process.orphaned:
         return GpuUse.IDLE, "is a worker that outlived its engine"
-    if _MODEL_SERVER.search(process.name or ""):
+    if _is_model_server(process.name or ""):
         return GpuUse.UNKNOWN, "looks like a model server, but is not linked to any endpoint"
-    recent = _just_computed(gpu.node, gpu.reading, activity.now, activity.idle_after) or activity.recent(
-        gpu.node.series, (_utilization_of(gpu.uuid),), gpu.node.interval
+    recent = _just_computed(node, reading, activity.now, activity.idle_after) or activity.recent(
+        node.series, (_utilization_of(reading.uuid),), node.interval
     )
     if not recent.observed:
         return GpuUse.UNKNOWN, "is on a GPU that reports no utilization"
@@ -123,6 +124,11 @@ def _idle_or_unknown(recent: RecentActivity, what: str, idle_after: timedelta) -
     return GpuUse.UNKNOWN, f"has {what}, but was monitored for only {observed}"
 
 
+@lru_cache(maxsize=1024)  # the search is slow, and a fleet's processes have few names
+def _is_model_server(process_name: str) -> bool:
+    return bool(_MODEL_SERVER.search(process_name))
+
+
 def is_background(process: GpuProcess, processes: Sequence[GpuProcess]) -> bool:
     """Return whether the process is too minor to count as a holder: a desktop, its small apps or an NVIDIA service."""
     name = process.name or ""
@@ -130,6 +136,7 @@ def is_background(process: GpuProcess, processes: Sequence[GpuProcess]) -> bool:
         return False
     if _DISPLAY.match(name) or _SERVICE.search(name):
         return True
-    is_small = process.memory_used_bytes is not None and process.memory_used_bytes < _MAX_DESKTOP_APP_BYTES
-    is_work = "python" in name or _MODEL_SERVER.search(name)
-    return is_small and not is_work and any(_DISPLAY.match(other.name or "") for other in processes)
+    if process.memory_used_bytes is None or process.memory_used_bytes >= _MAX_DESKTOP_APP_BYTES:
+        return False
+    is_work = "python" in name or _is_model_server(name)
+    return not is_work and any(_DISPLAY.match(other.name or "") for other in processes)

@@ -1,8 +1,8 @@
 """Finds the GPUs that Kubernetes and Slurm have allocated, from nodes' reports and from monitored endpoints' pods."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 from endpoints.linking.node_names import NodesByName
 from endpoints.snapshot import FleetSnapshot, ReplicaView
@@ -22,15 +22,13 @@ def describe_allocation(allocation: schema.Allocation) -> str:
 
 def allocations_on(reading: schema.Gpu, pool: MemoryPool | None) -> list[schema.Allocation]:
     """Return the allocations of a GPU or slice. If the node reports none, a Slurm job's process counts as one."""
-    slices = pool.slice_uuids if pool else ()
-    listed = [
-        allocation
-        for allocation in reading.allocations or []
-        if not (slices and allocation.mig_uuid) or allocation.mig_uuid in slices
-    ]
-    processes = (pool.processes if pool else reading.processes) or []
+    listed = reading.allocations or []
+    if listed and pool and (slices := pool.slice_uuids):
+        listed = [allocation for allocation in listed if not allocation.mig_uuid or allocation.mig_uuid in slices]
+    if listed or not (processes := pool.processes if pool else reading.processes):
+        return listed
     jobs = {process.slurm_job: process.user for process in processes if process.slurm_job}
-    return listed or [schema.Allocation(scheduler="slurm", holder=job, user=user) for job, user in jobs.items()]
+    return [schema.Allocation(scheduler="slurm", holder=job, user=user) for job, user in jobs.items()]
 
 
 class PodAllocations:
@@ -53,12 +51,14 @@ class PodAllocations:
         is_read = any(scheduler.name == KUBERNETES for scheduler in schedulers)
         return _UNSEEN_PODS if self._pods[node.pk] and not is_read else None
 
-    def assign(self, node: Node, slots: Sequence[GpuSlot]) -> list[GpuSlot]:
-        """Return the node's slots with each pod's GPUs marked as allocated.
+    def assign(self, node: Node, slots_by_gpu: list[list[GpuSlot]]) -> list[list[GpuSlot]]:
+        """Return the slots of each of the node's GPUs, with each pod's GPUs marked as allocated.
 
         A pod gets the GPUs that it is seen on, and then empty GPUs until it has as many as its spec requests.
         """
-        slots = list(slots)
+        if not self._pods[node.pk]:
+            return slots_by_gpu
+        slots = [slot for of_gpu in slots_by_gpu for slot in of_gpu]
         for replica, pod, count in self._pods[node.pk]:
             name, endpoint = f"Kubernetes pod {pod}", replica.endpoint.row.name
             own = [index for index, slot in enumerate(slots) if _is_on(replica, pod, slot)]
@@ -81,7 +81,8 @@ class PodAllocations:
                 slots[index] = replace(
                     slots[index], holders=[GpuHolder(name, GpuUse.IDLE, reason, 0, endpoint)], allocated_to=name
                 )
-        return slots
+        assigned = iter(slots)
+        return [list(islice(assigned, len(of_gpu))) for of_gpu in slots_by_gpu]
 
 
 def _is_unidentified(holder: GpuHolder) -> bool:

@@ -21,7 +21,7 @@ from gpulse.core.db.row_locks import lock_against_deletion
 MAX_QUEUE_WAIT = timedelta(minutes=2)
 HEARTBEAT_TIMEOUT = timedelta(seconds=45)
 _WARN_AFTER = timedelta(seconds=10)
-_NO_WORKER = "Is a `gpulse worker` serving the queue gpulse.bench, and `gpulse beat` running?"
+_NO_WORKER = "Is a `gpulse worker` serving the queue gpulse.bench, and is Redis running?"
 
 
 def queue_run(request: RunRequest, actor: str, now: datetime) -> Run:

@@ -131,7 +131,7 @@ def _shares(classified: ClassifiedGpu) -> Iterator[tuple[Holding, float]]:
     MIG slices are weighted by their size. Holders that share a GPU or a slice are weighted by the memory that they
     hold.
     """
-    base = Holding(classified.gpu.node.name, classified.gpu.name)
+    base = Holding(classified.node.name, classified.gpu.name)
     if not classified.slots:
         if classified.use is GpuUse.UNHEALTHY:  # otherwise the node is not reporting, and nothing is recorded
             yield base._replace(use=classified.use), 1

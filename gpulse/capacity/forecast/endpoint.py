@@ -69,6 +69,7 @@ class BaseForecast(BaseModel):
 
     forecast: EndpointForecast
     capacity_warnings: list[str]  # those of the forecast's warnings that are about a replica's capacity
+    is_serverless: bool
 
     def for_query(self, query: ForecastQuery, min_ready: int) -> EndpointForecast:
         """Return the forecast, with the replicas that are needed for the query's target and headroom."""
@@ -85,7 +86,11 @@ def forecast_endpoint(inputs: ForecastInputs, query: ForecastQuery) -> EndpointF
 
 
 def base_forecast(inputs: ForecastInputs) -> BaseForecast:
-    return BaseForecast(forecast=_forecast(inputs), capacity_warnings=inputs.capacity_estimate.warnings)
+    return BaseForecast(
+        forecast=_forecast(inputs),
+        capacity_warnings=inputs.capacity_estimate.warnings,
+        is_serverless=inputs.is_serverless,
+    )
 
 
 def _forecast(inputs: ForecastInputs) -> EndpointForecast:

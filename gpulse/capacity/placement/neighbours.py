@@ -24,7 +24,8 @@ class NeighbourCheck:
         engine that might then fail to restart. `fit` must be that of a launch that starts in the free memory.
         """
         assert fit.takes_bytes is not None
-        engines = {engine.occupant.tenant.id: engine for engine in self._memory.engines_on(pool.gpu)}
+        on_gpu = self._memory.engines_on(pool.gpu) if any(holder.engine_id for holder in slot.holders) else []
+        engines = {engine.occupant.tenant.id: engine for engine in on_gpu}
         result = fit
         for holder in slot.holders:
             if (engine := engines.get(holder.engine_id or "")) is None:
@@ -54,7 +55,7 @@ def _restart_check_with_newcomer(engine: EngineMemory, takes_bytes: int) -> Rest
 
     Any of those GPUs may be offered to the new replica.
     """
-    record, newcomer = engine.breakdown.reconstruction.record, MemoryHolder("the new replica", takes_bytes)
+    record, newcomer = engine.reconstruction.record, MemoryHolder("the new replica", takes_bytes)
     ranks = [
         replace(rank, device=replace(rank.device, others=[*rank.device.others, newcomer]))
         for rank in record.evidence.gpus

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from typing import NamedTuple
 
 from fleet.memory_pools import MemoryPool
 from gpulse.common.sizes import MIB, describe_size
@@ -16,8 +16,7 @@ from gpulse.diagnosis.memory.sizing import LaunchScenario
 _ROUNDING_BYTES = 64 * MIB
 
 
-@dataclass(frozen=True)
-class GpuKind:
+class GpuKind(NamedTuple):
     """A GPU model and size. All ranks of a replica must be on the same kind."""
 
     name: str
@@ -26,47 +25,44 @@ class GpuKind:
     @classmethod
     def of(cls, pool: MemoryPool) -> "GpuKind":
         name = pool.gpu.name.removeprefix("NVIDIA ") or "GPU"
-        sliced = f"{name} MIG slice of {describe_size(pool.total_bytes)}"
-        return cls(sliced if pool.slice_name else name, pool.total_bytes)
+        return cls(
+            f"{name} MIG slice of {describe_size(pool.total_bytes)}" if pool.slice_name else name, pool.total_bytes
+        )
 
     def is_like(self, other: "GpuKind") -> bool:
         return self.name == other.name and self.total_bytes >= 0.995 * other.total_bytes
 
 
-@dataclass(frozen=True)
-class GpuConditions:
-    """Everything that a prediction depends on. Identical GPUs have equal conditions, and so share one prediction."""
+@dataclass(frozen=True, eq=False)
+class GpuProfile:
+    """What a prediction needs to know of an empty GPU. Identical GPUs share one object, and so one prediction."""
 
     kind: GpuKind
     hardware: GpuHardware
     reserved_bytes: int
-    taken_bytes: int
     is_unified: bool
 
-    @classmethod
-    def of(cls, pool: MemoryPool, hardware: GpuHardware, taken_bytes: int) -> "GpuConditions":
-        reserved = min(pool.reserved_bytes or 0, pool.total_bytes - 1)
-        return cls(
-            GpuKind.of(pool),
-            hardware,
-            reserved,
-            round(taken_bytes / _ROUNDING_BYTES) * _ROUNDING_BYTES,
-            pool.is_unified,
-        )
 
-    @cached_property
-    def emptied(self) -> "GpuConditions":
-        return replace(self, taken_bytes=0)
+class GpuConditions(NamedTuple):
+    """Everything that a prediction depends on."""
+
+    profile: GpuProfile
+    taken_bytes: int
+
+    @classmethod
+    def of(cls, profile: GpuProfile, taken_bytes: int) -> "GpuConditions":
+        return cls(profile, round(taken_bytes / _ROUNDING_BYTES) * _ROUNDING_BYTES)
 
     @property
     def device(self) -> GpuDevice:
         others = [MemoryHolder("what is on it now", self.taken_bytes)] if self.taken_bytes else []
-        name, total = self.kind.name, self.kind.total_bytes
-        return GpuDevice(name, total, self.reserved_bytes, self.hardware.capability, others, is_unified=self.is_unified)
+        profile, (name, total) = self.profile, self.profile.kind
+        return GpuDevice(
+            name, total, profile.reserved_bytes, profile.hardware.capability, others, is_unified=profile.is_unified
+        )
 
 
-@dataclass(frozen=True)
-class GpuFit:
+class GpuFit(NamedTuple):
     """Whether a launch starts under some conditions, and why."""
 
     verdict: FitVerdict
@@ -76,7 +72,7 @@ class GpuFit:
 
     def as_uncertain(self, why: str) -> "GpuFit":
         """Return this fit with "starts" downgraded to "uncertain". Other verdicts are unchanged."""
-        return replace(self, verdict=FitVerdict.UNCERTAIN, reason=why) if self.verdict is FitVerdict.STARTS else self
+        return self._replace(verdict=FitVerdict.UNCERTAIN, reason=why) if self.verdict is FitVerdict.STARTS else self
 
 
 @dataclass
@@ -93,8 +89,8 @@ class PlacementRequest:
     is_running: bool = False
     proven: Sequence[GpuHardware] = ()  # hardware that the launch already runs on, so compatibility is not checked
     _fits: dict[GpuConditions, GpuFit] = field(default_factory=dict)
-    # For each kind of GPU, the smallest amount of memory in use at which the launch was not predicted to start.
-    _failing_bytes: dict[GpuConditions, int] = field(default_factory=dict)
+    # For each profile, the smallest amount of memory in use at which the launch was not predicted to start.
+    _failing_bytes: dict[GpuProfile, int] = field(default_factory=dict)
 
     def fit(self, conditions: GpuConditions) -> GpuFit:
         if conditions not in self._fits:
@@ -106,29 +102,31 @@ class PlacementRequest:
 
         A launch that fails with some memory in use also fails with more, so most calls need no new prediction.
         """
-        if conditions.taken_bytes >= self._failing_bytes.get(conditions.emptied, math.inf):
+        if conditions.taken_bytes >= self._failing_bytes.get(conditions.profile, math.inf):
             return False
         if not (starts := self.fit(conditions).verdict is FitVerdict.STARTS):
-            self._failing_bytes[conditions.emptied] = conditions.taken_bytes
+            self._failing_bytes[conditions.profile] = conditions.taken_bytes
         return starts
 
     def _fit(self, conditions: GpuConditions) -> GpuFit:
         incompatibilities = (
             []
-            if conditions.hardware in self.proven
-            else find_incompatibilities(self.build, self.workload, conditions.hardware)
+            if conditions.profile.hardware in self.proven
+            else find_incompatibilities(self.build, self.workload, conditions.profile.hardware)
         )
         if incompatibilities and incompatibilities[0].is_fatal:
             return GpuFit(FitVerdict.WILL_NOT_START, f"{incompatibilities[0].summary}.")
-        is_like = bool(self.runs_on) and all(conditions.kind.is_like(kind) for kind in self.runs_on)
+        is_like = bool(self.runs_on) and all(conditions.profile.kind.is_like(kind) for kind in self.runs_on)
         fit = self._predict(self.scenario, conditions, is_like) if self.scenario else self._by_size(conditions)
         if is_like and self.is_running and not conditions.taken_bytes and fit.verdict is not FitVerdict.STARTS:
             fit = GpuFit(FitVerdict.STARTS, "It runs on the same kind of GPU now.")
         return fit.as_uncertain(f"{incompatibilities[0].summary}.") if incompatibilities else fit
 
     def _predict(self, scenario: LaunchScenario, conditions: GpuConditions, is_like: bool) -> GpuFit:
-        calibration = replace(scenario.calibration, is_exact=scenario.calibration.is_exact and is_like)
-        prediction = predict(replace(scenario, devices=[conditions.device] * self.gpu_count, calibration=calibration))
+        scenario = scenario.on([conditions.device] * self.gpu_count)
+        if scenario.calibration.is_exact and not is_like:
+            scenario = scenario.calibrated(replace(scenario.calibration, is_exact=False))
+        prediction = predict(scenario)
         if prediction.verdict is FitVerdict.WILL_NOT_START:
             return GpuFit(prediction.verdict, prediction.reason)
         outcomes = (prediction.likely, prediction.worst, prediction.best)
@@ -144,7 +142,7 @@ class PlacementRequest:
         This is the fallback for a model whose size is unknown.
         """
         needed_bytes = max(kind.total_bytes for kind in self.runs_on)
-        if conditions.kind.total_bytes - conditions.taken_bytes < 0.92 * needed_bytes:
+        if conditions.profile.kind.total_bytes - conditions.taken_bytes < 0.92 * needed_bytes:
             reason = f"It runs on GPUs of {describe_size(needed_bytes)}, and whether it fits in less is not known."
             return GpuFit(FitVerdict.WILL_NOT_START, reason)
         return GpuFit(

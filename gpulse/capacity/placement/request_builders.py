@@ -49,10 +49,11 @@ def request_for_endpoint(endpoint: EndpointView, memory: FleetMemory) -> Placeme
 
 
 def _request_for_replica(replica: ReplicaView, memory: FleetMemory) -> PlacementRequest | None:
-    engines = [engine for engine in memory.engines if engine.occupant.replica is replica]
+    on_its_nodes = (engine for node in replica.nodes for engine in memory.engines_of(node))
+    engines = [engine for engine in on_its_nodes if engine.occupant.replica is replica]
     if not (pools := [pool for engine in engines for pool in engine.pools] or _last_pools(replica)):
         return None
-    reconstruction = engines[0].breakdown.reconstruction if engines else None
+    reconstruction = engines[0].reconstruction if engines else None
     last = replica.launches[-1] if replica.launches else None
     launch = (
         reconstruction.record.launch if reconstruction else last.launch if last else replica.declared_launch or Launch()

@@ -1,47 +1,42 @@
 """Tries a placement request on every GPU of the fleet, and groups the GPUs that fit into replicas."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence, Set
 from datetime import timedelta
-from itertools import takewhile
+from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
+
+import numpy as np
 
 from endpoints.memory.breakdowns import FleetMemory
 from endpoints.snapshot import EndpointView, FleetSnapshot
 from gpulse.capacity.allocation.classify import IDLE_AFTER, classify_gpus
-from gpulse.capacity.allocation.types import ClassifiedGpu, GpuUse
-from gpulse.capacity.placement.candidates import PlacementCandidate
+from gpulse.capacity.placement.candidates import (
+    STARTS,
+    UNCERTAIN,
+    UNUSABLE,
+    FleetCandidates,
+    Indices,
+    PlacementCandidate,
+    Ranks,
+)
 from gpulse.capacity.placement.neighbours import NeighbourCheck
-from gpulse.capacity.placement.request import GpuConditions, GpuFit, GpuKind, PlacementRequest
+from gpulse.capacity.placement.request import GpuConditions, GpuFit, GpuProfile, PlacementRequest
 from gpulse.capacity.placement.request_builders import request_for_endpoint
 from gpulse.capacity.placement.schemas import NodePlacement, Placement, ReplicaPlacement
 from gpulse.common.durations import describe_duration
 from gpulse.diagnosis.memory.fit import FitVerdict
 
-
-class _Option(NamedTuple):
-    candidate: PlacementCandidate
-    fit: GpuFit
+_RANKS = {FitVerdict.STARTS: STARTS, FitVerdict.UNCERTAIN: UNCERTAIN, FitVerdict.WILL_NOT_START: UNUSABLE}
 
 
-@dataclass
-class _NodeCandidates:
-    gpus: int = 0
-    candidates: list[PlacementCandidate] = field(default_factory=list)
-    ruled_out: Counter[str] = field(default_factory=Counter)  # GPUs that no request can use, counted by reason
+class Groups(NamedTuple):
+    """Groups of candidates, with a row for each replica. In each array, the groups of empty GPUs are first."""
 
-    def add(self, classified: ClassifiedGpu) -> None:
-        self.gpus += 1
-        if classified.use is GpuUse.UNHEALTHY or not classified.slots:
-            prefix = "Unhealthy. " if classified.use is GpuUse.UNHEALTHY else ""
-            self.ruled_out[prefix + classified.reason] += 1
-            return
-        for slot in classified.slots:
-            if candidate := PlacementCandidate.of(slot):
-                self.candidates.append(candidate)
-            else:
-                self.ruled_out["Its memory cannot be read."] += 1
+    certain: Indices
+    uncertain: Indices
 
 
 class PlacementSearch:
@@ -51,26 +46,20 @@ class PlacementSearch:
         self._idle_after = idle_after
         self._memory = FleetMemory(snapshot)
         self._neighbours = NeighbourCheck(self._memory)
-        self._nodes: dict[str, _NodeCandidates] = defaultdict(_NodeCandidates)
-        for classified in classify_gpus(snapshot, idle_after):
-            self._nodes[classified.gpu.node.name].add(classified)
-        # Candidates that no scheduler has allocated. `_empty` has the empty ones by node. `_held` has those in use by
-        # kind of GPU, the emptiest first.
-        self._empty: dict[str, list[PlacementCandidate]] = defaultdict(list)
-        self._held: dict[GpuConditions, list[tuple[str, PlacementCandidate]]] = defaultdict(list)
-        for name, node in self._nodes.items():
-            for candidate in (candidate for candidate in node.candidates if not candidate.slot.allocated_to):
-                if candidate.slot.holders:
-                    self._held[candidate.current.emptied].append((name, candidate))
-                else:
-                    self._empty[name].append(candidate)
-        for alike in self._held.values():
-            alike.sort(key=lambda pair: pair[1].current.taken_bytes)
+        self._fleet = FleetCandidates(classify_gpus(snapshot, idle_after))
+        self.candidates = self._fleet.all
 
     def more_replicas(self, endpoint: EndpointView) -> Placement:
         """Return how many more replicas of the endpoint fit, and where."""
         request = self.request_like(endpoint)
         return self.place(request) if isinstance(request, PlacementRequest) else request
+
+    def count_more_replicas(self, endpoint: EndpointView) -> Placement:
+        """Return the counts of `more_replicas`, without its places and nodes. This is much faster."""
+        if not isinstance(request := self.request_like(endpoint), PlacementRequest):
+            return request
+        ranks = self.ranks(request)
+        return self._counted(request, self.groups(ranks, request.gpu_count), self._if_released(request, ranks))
 
     def request_like(self, endpoint: EndpointView) -> PlacementRequest | Placement:
         """Return a request for another replica of the endpoint, or else a Placement that says why there is none."""
@@ -82,47 +71,159 @@ class PlacementSearch:
             return Placement.unknown(name, why)
         return request
 
-    def empty_placements(self, request: PlacementRequest) -> Iterator[ReplicaPlacement]:
-        """Lazily yield the placements that `place` lists first: those that are sure to start, on empty GPUs."""
-        for name, candidates in self._empty.items():
-            if len(candidates) >= request.gpu_count:
-                groups = _grouped(
-                    [_Option(candidate, self._fit(request, candidate)) for candidate in candidates], request.gpu_count
-                )
-                yield from (_replica_placement(name, group) for group in groups if _all_start(group))
-
-    def places(
-        self, request: PlacementRequest, without_nodes: Collection[str] = (), without_gpus: Collection[str] = ()
-    ) -> list[ReplicaPlacement]:
-        """Return the placements that `place` would, leaving out the given nodes and GPU UUIDs.
-
-        This is faster than `place`, because it skips nodes with too few usable GPUs.
-        """
-        counts = Counter({name: len(candidates) for name, candidates in self._empty.items()})
-        for alike in self._held.values():
-            counts.update(name for name, _ in takewhile(lambda pair: request.starts_beside(pair[1].current), alike))
-        return _best_first(
-            placement
-            for name in sorted(name for name, count in counts.items() if count >= request.gpu_count)
-            if name not in without_nodes
-            for placement in self._on_node(request, name, self._nodes[name], without_gpus)[1]
-        )
-
     def place(self, request: PlacementRequest) -> Placement:
         """Return every placement for the request, with a summary for each node."""
-        results = [self._on_node(request, name, node) for name, node in self._nodes.items()]
-        nodes = sorted(
-            (summary for summary, _ in results),
-            key=lambda summary: (-summary.starts, -summary.uncertain, -summary.if_released),
+        fits = [self._fit(request, candidate) for candidate in self.candidates]
+        ranks = np.array([_RANKS[fit.verdict] for fit in fits], np.int8) + self._fleet.is_held
+        groups = self.groups(ranks, request.gpu_count)
+        released = self._if_released(request, ranks)
+        placement = self._counted(request, groups, released)
+        placement.places = [self._replica_placement(group, fits) for group in np.concatenate(groups).tolist()]
+        placement.nodes = sorted(
+            self._node_placements(request, fits, groups, released),
+            key=lambda node: (-node.starts, -node.uncertain, -node.if_released),
         )
+        return placement
+
+    def empty_groups(self, request: PlacementRequest, without_node: str, taken: Set[int]) -> Iterator[list[int]]:
+        """Lazily yield the groups that `place` lists first: those that are sure to start, on empty GPUs.
+
+        Groups that are on the node, or have a candidate that is taken, are left out.
+        """
+        size = request.gpu_count
+        for indices, index_set in self._empty_sets:
+            if len(indices) >= size and not taken >= index_set and self.candidates[indices[0]].node != without_node:
+                fitting = [i for i in indices if request.fit(self.candidates[i].current).verdict is FitVerdict.STARTS]
+                groups = (fitting[at : at + size] for at in range(0, len(fitting) - size + 1, size))
+                yield from filter(taken.isdisjoint, groups)
+
+    def ranks(self, request: PlacementRequest) -> Ranks:
+        """Return every candidate's rank, with far fewer predictions than `place` makes."""
+        ranks = np.full(len(self.candidates), UNUSABLE, np.int8)
+
+        def rank(index: int) -> int:
+            return _RANKS[self._fit(request, self.candidates[index]).verdict]
+
+        def has_no_room(index: int) -> bool:
+            return not request.starts_beside(self.candidates[index].current)
+
+        for alike in self._empty_by_conditions:
+            ranks[alike] = rank(alike[0])
+        for (_, has_engine), indices in self._sharable.items():
+            # A launch that fails with some memory in use also fails with more.
+            if has_no_room(indices[0]):
+                continue
+            if has_engine:
+                with_room = indices[: bisect(indices, False, key=has_no_room)]
+                ranks[with_room] = [rank(index) for index in with_room]
+            else:  # beside other programs, room is all that matters, and a start is never certain
+                ranks[indices[: bisect(indices, UNCERTAIN, key=rank)]] = UNCERTAIN
+        return ranks + self._fleet.is_held
+
+    def groups(self, ranks: Ranks, size: int, without_node: str = "", taken: Collection[int] = ()) -> Groups:
+        """Group the candidates into replicas, leaving out the node and the candidates that are taken."""
+        if without_node or taken:
+            ranks = ranks.copy()
+            ranks[[*self._by_node.get(without_node, ()), *taken]] = UNUSABLE
+        groups = self._fleet.grouped(ranks, size)
+        groups = groups[np.argsort(self._fleet.is_held[groups].any(axis=1), kind="stable")]
+        is_certain = (ranks[groups] < UNCERTAIN).all(axis=1)
+        return Groups(groups[is_certain], groups[~is_certain])
+
+    @cached_property
+    def _by_node(self) -> dict[str, list[int]]:
+        by_node = defaultdict(list)
+        for index, candidate in enumerate(self.candidates):
+            by_node[candidate.node].append(index)
+        return by_node
+
+    @cached_property
+    def _empty(self) -> list[int]:
+        """Return the candidates that have no holder, and that no scheduler has allocated."""
+        return [i for i in np.flatnonzero(~self._fleet.is_held).tolist() if not self.candidates[i].slot.allocated_to]
+
+    @cached_property
+    def _empty_sets(self) -> list[tuple[list[int], set[int]]]:
+        """Return the candidates that are certainly empty, by node and kind, each as a list and as a set."""
+        sets = defaultdict(list)
+        for index, number in zip(self._empty, self._fleet.set_numbers[self._empty].tolist(), strict=True):
+            if not self.candidates[index].slot.doubt:
+                sets[number].append(index)
+        return [(indices, set(indices)) for indices in sets.values()]
+
+    @cached_property
+    def _empty_by_conditions(self) -> list[Indices]:
+        alike = defaultdict(list)
+        for index in self._empty:
+            alike[self.candidates[index].current, bool(self.candidates[index].slot.doubt)].append(index)
+        return list(map(np.array, alike.values()))
+
+    @cached_property
+    def _sharable(self) -> dict[tuple[GpuProfile, bool], list[int]]:
+        """Return the sharable candidates, the emptiest first, by their profile and by whether they have an engine."""
+        alike = defaultdict(list)
+        for index, candidate in enumerate(self.candidates):
+            if candidate.is_sharable:
+                has_engine = any(holder.engine_id for holder in candidate.slot.holders)
+                alike[candidate.current.profile, has_engine].append(index)
+        for indices in alike.values():
+            indices.sort(key=lambda index: self.candidates[index].current.taken_bytes)
+        return alike
+
+    @cached_property
+    def _idle(self) -> tuple[dict[GpuConditions, list[int]], dict[str | None, list[int]]]:
+        """Return the candidates whose holders are all idle: by their conditions if released, and by endpoint."""
+        by_conditions, by_endpoint = defaultdict(list), defaultdict(list)
+        for index, candidate in enumerate(self.candidates):
+            if candidate.released:
+                by_conditions[candidate.released].append(index)
+                for holder in candidate.slot.holders:
+                    by_endpoint[holder.endpoint].append(index)
+        return by_conditions, by_endpoint
+
+    def _fit(self, request: PlacementRequest, candidate: PlacementCandidate) -> GpuFit:
+        slot = candidate.slot
+        if slot.allocated_to:
+            return GpuFit(FitVerdict.WILL_NOT_START, f"Allocated to {slot.allocated_to}.")
+        if not slot.holders:
+            fit = request.fit(candidate.current)
+            return fit.as_uncertain(f"It would start, but {slot.doubt}.") if slot.doubt else fit
+        if (
+            not candidate.is_sharable
+            or not request.starts_beside(candidate.current)
+            or (fit := request.fit(candidate.current)).takes_bytes is None
+        ):
+            return GpuFit(FitVerdict.WILL_NOT_START, f"Held by {candidate.held_by}.")
+        return self._neighbours.beside(slot, candidate.pool, candidate.current, fit)
+
+    def _if_released(self, request: PlacementRequest, ranks: Ranks) -> Indices:
+        """Return the groups that would be sure to start if idle holders were stopped.
+
+        The replicas of the endpoint that is being placed are never assumed to stop.
+        """
+        (by_conditions, by_endpoint), released = self._idle, ranks.copy()
+        for conditions, indices in by_conditions.items():
+            released[indices] = _RANKS[request.fit(conditions).verdict] + 1
+        own = by_endpoint.get(request.subject, [])
+        released[own] = ranks[own]
+        groups = self._fleet.grouped(released, request.gpu_count)
+        return groups[(released[groups] < UNCERTAIN).all(axis=1)]
+
+    def _count_by_node(self, groups: Indices) -> Indices:
+        return np.bincount(self._fleet.node_numbers[groups[:, 0]], minlength=len(self._fleet.gpus_by_node))
+
+    def _more_if_released(self, groups: Groups, released: Indices) -> Indices:
+        return np.maximum(0, self._count_by_node(released) - self._count_by_node(groups.certain))
+
+    def _counted(self, request: PlacementRequest, groups: Groups, released: Indices) -> Placement:
         return Placement(
             subject=request.subject,
             gpus_per_replica=request.gpu_count,
-            starts=sum(summary.starts for summary in nodes),
-            uncertain=sum(summary.uncertain for summary in nodes),
-            if_released=sum(summary.if_released for summary in nodes),
-            places=_best_first(placement for _, on_node in results for placement in on_node),
-            nodes=nodes,
+            starts=len(groups.certain),
+            uncertain=len(groups.uncertain),
+            if_released=int(self._more_if_released(groups, released).sum()),
+            places=[],
+            nodes=[],
             assumptions=[
                 *request.notes,
                 "A replica stays on one node and one kind of GPU. A GPU or MIG slice takes at most one new replica.",
@@ -132,110 +233,46 @@ class PlacementSearch:
             ],
         )
 
-    def _on_node(
-        self, request: PlacementRequest, name: str, node: _NodeCandidates, taken: Collection[str] = ()
-    ) -> tuple[NodePlacement, list[ReplicaPlacement]]:
-        options = [
-            _Option(candidate, self._fit(request, candidate))
-            for candidate in node.candidates
-            if candidate.uuid not in taken
-        ]
-        groups = _grouped(options, request.gpu_count)
-        placed = {candidate.uuid for group in groups for candidate, _ in group}
+    def _node_placements(
+        self, request: PlacementRequest, fits: Sequence[GpuFit], groups: Groups, released: Indices
+    ) -> Iterator[NodePlacement]:
+        why_not = {name: dict(self._fleet.ruled_out.get(name, ())) for name in self._fleet.gpus_by_node}
         too_few = f"It fits, but a replica needs {request.gpu_count} identical GPUs on one node."
-        why_not = node.ruled_out + Counter(
-            fit.reason if fit.verdict is FitVerdict.WILL_NOT_START else too_few
-            for candidate, fit in options
-            if candidate.uuid not in placed
+        placed = set(np.concatenate(groups).ravel().tolist())
+        for index, (candidate, fit) in enumerate(zip(self.candidates, fits, strict=True)):
+            if index not in placed:
+                counts, why = (
+                    why_not[candidate.node],
+                    fit.reason if fit.verdict is FitVerdict.WILL_NOT_START else too_few,
+                )
+                counts[why] = counts.get(why, 0) + 1
+        idle_holders: dict[str, list[str]] = defaultdict(list)
+        for candidate in map(self.candidates.__getitem__, released.ravel().tolist()):
+            if candidate.released:
+                idle_holders[candidate.node] += [holder.name for holder in candidate.slot.holders]
+        columns = (*map(self._count_by_node, groups), self._more_if_released(groups, released))
+        for name, (starts, uncertain, if_released) in zip(why_not, np.column_stack(columns).tolist(), strict=True):
+            reasons = sorted(why_not[name].items(), key=itemgetter(1), reverse=True)
+            yield NodePlacement(
+                node=name,
+                gpus=self._fleet.gpus_by_node[name],
+                starts=starts,
+                uncertain=uncertain,
+                if_released=if_released,
+                idle_holders=list(dict.fromkeys(idle_holders[name])) if if_released else [],
+                why_not=[f"{count} GPU{'s' * (count > 1)}: {why}" for why, count in reasons],
+            )
+
+    def _replica_placement(self, group: Sequence[int], fits: Sequence[GpuFit]) -> ReplicaPlacement:
+        worst = min((fits[i] for i in group), key=lambda fit: (fit.verdict is FitVerdict.STARTS, fit.kv_tokens or 0))
+        members = [self.candidates[index] for index in group]
+        return ReplicaPlacement(
+            node=members[0].node,
+            gpu_type=members[0].current.profile.kind.name,
+            gpus=[candidate.uuid for candidate in members],
+            labels=[candidate.label for candidate in members],
+            verdict=worst.verdict,
+            reason=worst.reason,
+            kv_tokens=worst.kv_tokens,
+            shares_with=list({holder.name: None for candidate in members for holder in candidate.slot.holders}),
         )
-        starts = sum(map(_all_start, groups))
-        freed = list(
-            filter(_all_start, _grouped([_released(request, option) for option in options], request.gpu_count))
-        )
-        idle = [
-            holder.name
-            for group in freed
-            for candidate, _ in group
-            if candidate.released
-            for holder in candidate.slot.holders
-        ]
-        summary = NodePlacement(
-            node=name,
-            gpus=node.gpus,
-            starts=starts,
-            uncertain=len(groups) - starts,
-            if_released=max(0, len(freed) - starts),
-            idle_holders=list(dict.fromkeys(idle)) if len(freed) > starts else [],
-            why_not=[f"{count} GPU{'s' * (count > 1)}: {why}" for why, count in why_not.most_common()],
-        )
-        return summary, [_replica_placement(name, group) for group in groups]
-
-    def _fit(self, request: PlacementRequest, candidate: PlacementCandidate) -> GpuFit:
-        slot = candidate.slot
-        if slot.allocated_to:
-            return GpuFit(FitVerdict.WILL_NOT_START, f"Allocated to {slot.allocated_to}.")
-        if not slot.holders:
-            fit = request.fit(candidate.current)
-            return fit.as_uncertain(f"It would start, but {slot.doubt}.") if slot.doubt else fit
-        # A holder that uses no memory is between two launches, and will take an unknown amount when it starts.
-        is_expected = any(holder.memory_bytes == 0 for holder in slot.holders)
-        if (
-            is_expected
-            or slot.doubt
-            or not request.starts_beside(candidate.current)
-            or (fit := request.fit(candidate.current)).takes_bytes is None
-        ):
-            return GpuFit(FitVerdict.WILL_NOT_START, f"Held by {candidate.held_by}.")
-        return self._neighbours.beside(slot, candidate.pool, candidate.current, fit)
-
-
-def _best_first(places: Iterable[ReplicaPlacement]) -> list[ReplicaPlacement]:
-    return sorted(
-        places, key=lambda placement: (placement.verdict is not FitVerdict.STARTS, bool(placement.shares_with))
-    )
-
-
-def _released(request: PlacementRequest, option: _Option) -> _Option:
-    """Return the option as it would be if the GPU's idle holders were stopped.
-
-    The replicas of the endpoint that is being placed are never assumed to stop.
-    """
-    candidate = option.candidate
-    if candidate.released is None or any(holder.endpoint == request.subject for holder in candidate.slot.holders):
-        return option
-    return _Option(candidate, request.fit(candidate.released))
-
-
-def _all_start(group: Sequence[_Option]) -> bool:
-    return all(option.fit.verdict is FitVerdict.STARTS for option in group)
-
-
-def _grouped(options: Sequence[_Option], size: int) -> list[list[_Option]]:
-    """Group usable GPUs into replicas of `size` GPUs, all of one kind.
-
-    GPUs on which the launch is sure to start go first, and empty ones before shared ones, so that few groups are
-    uncertain.
-    """
-    alike: dict[GpuKind, list[_Option]] = defaultdict(list)
-    for option in sorted(
-        options, key=lambda option: (option.fit.verdict is not FitVerdict.STARTS, bool(option.candidate.held_by))
-    ):
-        if option.fit.verdict is not FitVerdict.WILL_NOT_START:
-            alike[option.candidate.current.kind].append(option)
-    return [row[at : at + size] for row in alike.values() for at in range(0, len(row) - size + 1, size)]
-
-
-def _replica_placement(node: str, group: Sequence[_Option]) -> ReplicaPlacement:
-    worst = min(
-        (option.fit for option in group), key=lambda fit: (fit.verdict is FitVerdict.STARTS, fit.kv_tokens or 0)
-    )
-    return ReplicaPlacement(
-        node=node,
-        gpu_type=group[0].candidate.current.kind.name,
-        gpus=[candidate.uuid for candidate, _ in group],
-        labels=[candidate.label for candidate, _ in group],
-        verdict=worst.verdict,
-        reason=worst.reason,
-        kv_tokens=worst.kv_tokens,
-        shares_with=list(dict.fromkeys(holder.name for candidate, _ in group for holder in candidate.slot.holders)),
-    )

@@ -7,9 +7,9 @@ from ninja import Query, Router
 from endpoints.snapshot import load_snapshot
 from gpulse.capacity.forecast.csv_export import csv_cells
 from gpulse.capacity.what_if.planner import WhatIfPlanner
-from gpulse.capacity.what_if.schemas import EndpointImpact, NodeLoss, WhatIf, WhatIfScenario
+from gpulse.capacity.what_if.schemas import EndpointImpact, NodeLosses, WhatIf, WhatIfScenario
 from gpulse.core.api.csv_response import csv_response
-from gpulse.core.api.pagination import Page, Pagination
+from gpulse.core.api.pagination import Pagination
 
 router = Router(tags=["what if"])
 _COLUMNS = [*EndpointImpact.model_fields]
@@ -21,8 +21,7 @@ def _planner() -> WhatIfPlanner:
 
 @router.get("/what-if", response=WhatIf)
 def what_if(request: HttpRequest, window: Query[Pagination], scenario: Query[WhatIfScenario]) -> WhatIf:
-    result = _planner().what_if(scenario)
-    return result.model_copy(update={"items": window.of(result.items, lambda impact: impact).items})
+    return _planner().what_if(scenario, slice(window.offset, window.offset + window.limit))
 
 
 @router.get("/what-if.csv", url_name="what-if-csv")
@@ -35,15 +34,15 @@ def what_if_csv(request: HttpRequest, scenario: Query[WhatIfScenario]) -> HttpRe
     return csv_response("what-if", [*parameters, *_COLUMNS, "assumptions"], rows)
 
 
-@router.get("/node-losses", response=Page[NodeLoss])
-def node_losses(request: HttpRequest, window: Query[Pagination], scenario: Query[WhatIfScenario]) -> Page[NodeLoss]:
-    return window.of(_planner().node_losses(scenario), lambda loss: loss)
+@router.get("/node-losses", response=NodeLosses)
+def node_losses(request: HttpRequest, window: Query[Pagination], scenario: Query[WhatIfScenario]) -> NodeLosses:
+    return _planner().node_losses(scenario, slice(window.offset, window.offset + window.limit))
 
 
 @router.get("/node-losses.csv", url_name="node-losses-csv")
 def node_losses_csv(request: HttpRequest, scenario: Query[WhatIfScenario]) -> HttpResponse:
     """Download one row for each endpoint on each node."""
     parameters = csv_cells(scenario, ["growth", "headroom_percent"])
-    losses = _planner().node_losses(scenario)
+    losses = _planner().node_losses(scenario).items
     rows = ([loss.node, *parameters, *csv_cells(impact, _COLUMNS)] for loss in losses for impact in loss.endpoints)
     return csv_response("node-losses", [*WhatIfScenario.model_fields, *_COLUMNS], rows)

@@ -31,9 +31,6 @@ class EndpointBaseline:
     capacity: ReplicaCapacity | None = None
     warnings: list[str] = field(default_factory=list)
 
-    def is_on(self, node: str) -> bool:
-        return any(node in location.nodes for location in self.locations)
-
 
 def impact_of(baseline: EndpointBaseline, scenario: WhatIfScenario) -> EndpointImpact:
     capacity, locations = baseline.capacity, [location for location in baseline.locations if location.serves]
@@ -78,6 +75,7 @@ def impact_of(baseline: EndpointBaseline, scenario: WhatIfScenario) -> EndpointI
         basis=capacity.basis if capacity else None,
         replicas_to_add=min_to_add,
         replicas_to_add_at_most=max_to_add,
+        places=[],
         notes=notes + baseline.warnings,
     )
 

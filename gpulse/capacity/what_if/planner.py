@@ -1,136 +1,105 @@
 """Applies a scenario to every endpoint, and assigns the free GPUs to the endpoints that need more replicas."""
 
+from collections import defaultdict
 from collections.abc import Iterable
-from functools import cached_property
-from itertools import islice
 
 from endpoints.linking.node_names import NodesByName
 from endpoints.models import State
 from endpoints.snapshot import EndpointView, FleetSnapshot, ReplicaView
 from endpoints.state.status import READY_STATES
-from gpulse.capacity.forecast.endpoint import ForecastInputs
-from gpulse.capacity.forecast.inputs import load_inputs, serving_replicas
-from gpulse.capacity.placement.request import PlacementRequest
-from gpulse.capacity.placement.schemas import Placement, ReplicaPlacement
-from gpulse.capacity.placement.search import PlacementSearch
+from gpulse.capacity.forecast.endpoint import BaseForecast
+from gpulse.capacity.forecast.fleet import base_forecasts
+from gpulse.capacity.forecast.inputs import serving_replicas
+from gpulse.capacity.what_if.assignment import GpuAssigner, has_room
 from gpulse.capacity.what_if.impact import EndpointBaseline, ReplicaLocation, impact_of
-from gpulse.capacity.what_if.schemas import EndpointImpact, NodeLoss, WhatIf, WhatIfScenario, WhatIfVerdict
+from gpulse.capacity.what_if.schemas import EndpointImpact, NodeLoss, NodeLosses, WhatIf, WhatIfScenario, WhatIfVerdict
 from gpulse.common.errors import InputError
-from gpulse.diagnosis.memory import fit
 
+_ALL = slice(None)
 _SATURATED = "Requests queued last week, so its real peak is higher than the one that it served."
 
 
 class WhatIfPlanner:
-    """Evaluates scenarios on one snapshot of the fleet. Building it reads all load history, so reuse it."""
+    """Evaluates scenarios on one snapshot of the fleet.
+
+    Finding GPUs is the costly part, so each method takes the slice of its result that will be shown.
+    """
 
     def __init__(self, snapshot: FleetSnapshot) -> None:
-        self._snapshot = snapshot
-        self._views = {view.row.name: view for view in snapshot.endpoints}
-        self._requests: dict[str, PlacementRequest | Placement] = {}
-        self._places: dict[str, list[ReplicaPlacement]] = {}
-        nodes, all_inputs = NodesByName.of(snapshot.nodes), load_inputs(snapshot.endpoints, snapshot.now)
+        self._assigner = GpuAssigner(snapshot)
+        nodes, forecasts = NodesByName.of(snapshot.nodes), base_forecasts(snapshot)
+        self._history_until = min((base.forecast.history_until for base in forecasts), default=snapshot.now)
         self._baselines = [
-            _baseline(view, inputs, nodes) for view, inputs in zip(snapshot.endpoints, all_inputs, strict=True)
+            _baseline(view, base, nodes) for view, base in zip(snapshot.endpoints, forecasts, strict=True)
         ]
-        named = {node for baseline in self._baselines for location in baseline.locations for node in location.nodes}
-        self.nodes = sorted(named | nodes.keys())
+        self._baselines_by_node: dict[str, list[EndpointBaseline]] = defaultdict(list)
+        for baseline in self._baselines:
+            for node in {node for location in baseline.locations for node in location.nodes}:
+                self._baselines_by_node[node].append(baseline)
+        self.nodes = sorted(self._baselines_by_node.keys() | nodes.keys())
 
-    def what_if(self, scenario: WhatIfScenario) -> WhatIf:
+    def what_if(self, scenario: WhatIfScenario, shown: slice = _ALL) -> WhatIf:
+        """Return the impact on each endpoint, the worst first."""
         self._check_node(scenario)
-        impacts = self._evaluate(self._baselines, scenario)
-        return WhatIf(items=impacts, count=len(impacts), scenario=scenario, assumptions=_assumptions(scenario))
+        impacts = _impacts(self._baselines, scenario)
+        self._assigner.assign(impacts, scenario.node, shown)
+        return WhatIf(
+            items=impacts[shown],
+            count=len(impacts),
+            scenario=scenario,
+            assumptions=_assumptions(scenario),
+            history_until=self._history_until,
+        )
 
-    def node_losses(self, scenario: WhatIfScenario) -> list[NodeLoss]:
+    def node_losses(self, scenario: WhatIfScenario, shown: slice = _ALL) -> NodeLosses:
         """Return the impact of losing the scenario's node or, if it names none, each node in turn.
 
         The worst is first.
         """
         self._check_node(scenario)
-        nodes = [scenario.node] if scenario.node else self.nodes
-        losses = [self._loss(scenario.model_copy(update={"node": node})) for node in nodes]
-        return sorted(losses, key=lambda loss: (loss.verdict.rank, loss.has_room is not False, -loss.replicas_lost))
+        losses = [self._loss(scenario, node) for node in ([scenario.node] if scenario.node else self.nodes)]
+        losses.sort(key=lambda loss: (loss.verdict.rank, -loss.replicas_lost))
+        # Among the nodes with one verdict, those that lack room go first. That matters only for the verdicts shown.
+        verdicts = {loss.verdict for loss in losses[shown]}
+        crowded = {
+            loss.node
+            for loss in losses
+            if loss.verdict in verdicts
+            and loss.replicas_to_add
+            and self._assigner.lacks_room(loss.endpoints, loss.node)
+        }
+        losses.sort(key=lambda loss: (loss.verdict.rank, loss.node not in crowded))
+        for loss in losses[shown]:
+            self._assigner.assign(loss.endpoints, loss.node)
+            loss.has_room = has_room(loss.endpoints)
+        return NodeLosses(items=losses[shown], count=len(losses), history_until=self._history_until)
 
     def _check_node(self, scenario: WhatIfScenario) -> None:
         if scenario.node and scenario.node not in self.nodes:
             raise InputError(f"there is no node called {scenario.node}")
 
-    def _loss(self, scenario: WhatIfScenario) -> NodeLoss:
-        impacts = self._evaluate((baseline for baseline in self._baselines if baseline.is_on(scenario.node)), scenario)
-        rooms = {impact.has_room(impact.replicas_to_add) for impact in impacts if impact.replicas_to_add}
+    def _loss(self, scenario: WhatIfScenario, node: str) -> NodeLoss:
+        """Return the loss of the node, before any GPUs are assigned."""
+        baselines = self._baselines_by_node.get(node)
+        impacts = _impacts(baselines, scenario.model_copy(update={"node": node})) if baselines else []
         return NodeLoss(
-            node=scenario.node,
+            node=node,
             verdict=impacts[0].verdict if impacts else WhatIfVerdict.FINE,
             replicas_lost=sum((impact.replicas or 0) - (impact.replicas_left or 0) for impact in impacts),
             replicas_to_add=sum(impact.replicas_to_add for impact in impacts),
-            has_room=False if False in rooms else True if rooms == {True} else None,
+            has_room=None,
             endpoints=impacts,
         )
 
-    def _evaluate(self, baselines: Iterable[EndpointBaseline], scenario: WhatIfScenario) -> list[EndpointImpact]:
-        """Return each endpoint's impact, the worst first, with GPUs assigned in that order."""
-        impacts = [impact_of(baseline, scenario) for baseline in baselines]
-        impacts.sort(key=lambda impact: (impact.verdict.rank, not impact.peak))
-        assigned: dict[str, str] = {}  # GPU UUID -> the endpoint that got it
-        # First place every endpoint's certainly needed replicas, and only then those that may be needed.
-        for impact in impacts:
-            self._find_room(impact, impact.replicas_to_add, scenario.node, assigned)
-        for impact in impacts:
-            if impact.wanted > impact.replicas_to_add == len(impact.places):
-                self._find_room(impact, impact.wanted - impact.replicas_to_add, scenario.node, assigned)
-        return impacts
 
-    @cached_property
-    def _placement_search(self) -> PlacementSearch:
-        return PlacementSearch(self._snapshot)
-
-    def _find_room(self, impact: EndpointImpact, wanted: int, lost_node: str, assigned: dict[str, str]) -> None:
-        """Assign GPUs for up to `wanted` more replicas, and record them in `impact` and `assigned`."""
-        if not wanted:
-            return
-        name = impact.endpoint
-        if name not in self._requests:
-            self._requests[name] = self._placement_search.request_like(self._views[name])
-        if isinstance(request := self._requests[name], Placement):
-            impact.notes += [note for note in request.assumptions if note not in impact.notes]
-            return
-        empty = (
-            place
-            for place in self._placement_search.empty_placements(request)
-            if place.node != lost_node and assigned.keys().isdisjoint(place.gpus)
-        )
-        if len(given := list(islice(empty, wanted))) < wanted:
-            given = self._search(impact, request, wanted, lost_node, assigned)
-        assigned |= {gpu: name for place in given for gpu in place.gpus}
-        impact.places += [f"{place.node} {', '.join(place.labels)}" for place in given]
-        impact.room_for = len(impact.places)
-
-    def _search(
-        self, impact: EndpointImpact, request: PlacementRequest, wanted: int, lost_node: str, assigned: dict[str, str]
-    ) -> list[ReplicaPlacement]:
-        """Return placements for up to `wanted` replicas, including those on GPUs that are partly in use."""
-        name = impact.endpoint
-        if name not in self._places:
-            self._places[name] = self._placement_search.places(request)
-        offered = [place for place in self._places[name] if place.node != lost_node]
-        free = [place for place in offered if assigned.keys().isdisjoint(place.gpus)]
-        # Search again, because without the GPUs already assigned, the rest may form different groups.
-        if len(_certain(free)) < wanted and len(free) < len(offered):
-            free = self._placement_search.places(request, [lost_node], assigned.keys())
-        given = _certain(free)[:wanted]
-        if len(given) < wanted:
-            competitors = {assigned.get(gpu, name) for place in _certain(offered) for gpu in place.gpus} - {name}
-            impact.notes += [f"GPUs that would fit it went to {', '.join(sorted(competitors))}."] * bool(competitors)
-            impact.might_fit = min(len(free), wanted) - len(given)
-        return given
+def _impacts(baselines: Iterable[EndpointBaseline], scenario: WhatIfScenario) -> list[EndpointImpact]:
+    """Return each endpoint's impact, the worst first."""
+    impacts = (impact_of(baseline, scenario) for baseline in baselines)
+    return sorted(impacts, key=lambda impact: (impact.verdict.rank, not impact.peak))
 
 
-def _certain(places: list[ReplicaPlacement]) -> list[ReplicaPlacement]:
-    return [place for place in places if place.verdict is fit.FitVerdict.STARTS]
-
-
-def _baseline(view: EndpointView, inputs: ForecastInputs, nodes: NodesByName) -> EndpointBaseline:
-    serving, usage = {replica.row.pk for replica in serving_replicas(view)}, inputs.usage
+def _baseline(view: EndpointView, base: BaseForecast, nodes: NodesByName) -> EndpointBaseline:
+    serving, forecast = {replica.row.pk for replica in serving_replicas(view)}, base.forecast
     locations = [
         ReplicaLocation(
             nodes=_nodes_of(replica, nodes),
@@ -139,17 +108,17 @@ def _baseline(view: EndpointView, inputs: ForecastInputs, nodes: NodesByName) ->
             part=replica.instance.part if replica.instance else None,
         )
         for replica in view.replicas
-        if replica.row.state != State.DRAINING and not inputs.is_serverless
+        if replica.row.state != State.DRAINING and not base.is_serverless
     ]
     return EndpointBaseline(
-        name=inputs.name,
-        replicas=inputs.replicas,
+        name=forecast.endpoint,
+        replicas=forecast.replicas,
         locations=locations,
-        min_ready=inputs.min_ready,
-        unit=usage.unit if usage else None,
-        peak=usage.peak if usage else None,
-        capacity=inputs.capacity_estimate.capacity,
-        warnings=inputs.capacity_estimate.warnings + [_SATURATED] * bool(usage and usage.saturated_days()),
+        min_ready=view.row.spec.min_ready,
+        unit=forecast.unit,
+        peak=forecast.peak,
+        capacity=forecast.capacity_per_replica,
+        warnings=base.capacity_warnings + [_SATURATED] * bool(forecast.saturated_days),
     )
 
 

@@ -1,5 +1,6 @@
 """Query and response schemas of what-if scenarios."""
 
+from datetime import datetime
 from enum import StrEnum
 from typing import Annotated
 
@@ -7,6 +8,9 @@ from pydantic import BaseModel, Field
 
 from gpulse.capacity.forecast.schemas import DEFAULT_HEADROOM_PERCENT, CapacityBasis, Headroom, LoadUnit
 from gpulse.common.names import TextLine
+from gpulse.core.api.pagination import Page
+
+HistoryUntil = Annotated[datetime, Field(description="Every peak and capacity is based on the load up to this time.")]
 
 
 class WhatIfScenario(BaseModel):
@@ -27,7 +31,10 @@ class WhatIfVerdict(StrEnum):
 
     @property
     def rank(self) -> int:
-        return [*WhatIfVerdict].index(self)
+        return _RANKS[self]
+
+
+_RANKS = {verdict: rank for rank, verdict in enumerate(WhatIfVerdict)}
 
 
 class EndpointImpact(BaseModel):
@@ -66,6 +73,7 @@ class WhatIf(BaseModel):
     count: int
     scenario: WhatIfScenario
     assumptions: list[str]
+    history_until: HistoryUntil
 
 
 class NodeLoss(BaseModel):
@@ -75,3 +83,7 @@ class NodeLoss(BaseModel):
     replicas_to_add: int
     has_room: bool | None  # for the replicas to add; None if none is needed, or if unknown
     endpoints: list[EndpointImpact]  # the endpoints with a replica on the node
+
+
+class NodeLosses(Page[NodeLoss]):
+    history_until: HistoryUntil

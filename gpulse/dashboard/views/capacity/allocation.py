@@ -6,13 +6,12 @@ from django.http import HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import render
 from django.views.decorators.http import require_safe
 
-from gpulse.capacity.allocation.api import AllocationFilter, current_gpus
-from gpulse.capacity.allocation.summary import ENDPOINT, NODE, TYPE, AllocationGroup, summarise
+from gpulse.capacity.allocation.api import AllocationFilter, current_allocation
+from gpulse.capacity.allocation.summary import ENDPOINT, NODE, TYPE, AllocationGroup
 from gpulse.capacity.allocation.types import GpuUse
 from gpulse.dashboard.forms.capacity import AllocationForm
 from gpulse.dashboard.views.capacity.bars import BarSegment, stacked
-
-_MAX_LISTED = 300
+from gpulse.dashboard.views.capacity.pages import table_page
 
 
 def _bar(group: AllocationGroup, whole: int) -> list[BarSegment]:
@@ -24,8 +23,9 @@ def page(request: HttpRequest) -> HttpResponse:
     form = AllocationForm(request.GET)
     values = form.filled_values()
     params = form.validated(AllocationFilter, values) or AllocationFilter()
-    gpus = current_gpus(params)
-    allocation, listed = summarise(gpus, params.by, params.idle_after), params.among(gpus)
+    fleet = current_allocation(params)
+    allocation, listed = fleet.summary(params.by), params.among(fleet)
+    group_page, gpu_page = table_page(request, len(allocation.groups)), table_page(request, len(listed), "gpus")
     total, largest = allocation.total, max((group.gpus for group in allocation.groups), default=0)
     context = {
         "title": "GPU allocation",
@@ -42,9 +42,11 @@ def page(request: HttpRequest) -> HttpResponse:
                 _bar(group, largest),
                 [(use, group.gpus_by_use[use], group.memory_bytes_by_use[use]) for use in GpuUse],
             )
-            for group in allocation.groups
+            for group in allocation.groups[group_page.rows]
         ],
-        "gpus": listed[:_MAX_LISTED],
+        "group_page": group_page,
+        "gpus": [fleet.describe(gpu) for gpu in listed[gpu_page.rows]],
+        "gpu_page": gpu_page,
         "count": len(listed),
     }
     return render(request, "capacity/allocation.html", context, status=400 if form.errors else 200)

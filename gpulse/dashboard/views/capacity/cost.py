@@ -15,13 +15,14 @@ from gpulse.common.errors import InputError
 from gpulse.dashboard.forms.capacity import CostRangeForm
 from gpulse.dashboard.templatetags.figures import sentence
 from gpulse.dashboard.views.capacity.bars import BarSegment, stacked
+from gpulse.dashboard.views.capacity.pages import table_page
 
 _RANGES = ("1h", "1d", "7d", "30d", "90d")
 
 
-def _with_bars(lines: Sequence[CostLine]) -> list[tuple[CostLine, list[BarSegment]]]:
+def _with_bars(lines: Sequence[CostLine], rows: slice) -> list[tuple[CostLine, list[BarSegment]]]:
     whole = max((line.hours for line in lines), default=0)
-    return [(line, stacked(_parts(line), whole)) for line in lines]
+    return [(line, stacked(_parts(line), whole)) for line in lines[rows]]
 
 
 def _parts(line: CostLine) -> list[tuple[str, str, float]]:
@@ -59,6 +60,10 @@ def page(request: HttpRequest) -> HttpResponse:
     except InputError as error:
         form.add_error(None, sentence(error))
         cost = current_cost_report(query := CostQuery())
+    endpoint_page, owner_page = (
+        table_page(request, len(cost.endpoints)),
+        table_page(request, len(cost.owners), "owners"),
+    )
     context = {
         "title": "Cost",
         "form": form,
@@ -68,7 +73,9 @@ def page(request: HttpRequest) -> HttpResponse:
         "ranges": _RANGES,
         "chart": _chart(cost),
         "classes": [(GpuUse(line.name), line) for line in cost.classes],
-        "endpoints": _with_bars(cost.endpoints),
-        "owners": _with_bars(cost.owners),
+        "endpoints": _with_bars(cost.endpoints, endpoint_page.rows),
+        "endpoint_page": endpoint_page,
+        "owners": _with_bars(cost.owners, owner_page.rows),
+        "owner_page": owner_page,
     }
     return render(request, "capacity/cost.html", context, status=400 if form.errors else 200)

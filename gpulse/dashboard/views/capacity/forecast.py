@@ -17,6 +17,7 @@ from gpulse.capacity.forecast.schemas import ForecastQuery
 from gpulse.capacity.what_if.planner import WhatIfPlanner
 from gpulse.capacity.what_if.schemas import WhatIfScenario
 from gpulse.common.errors import InputError, describe_validation_error
+from gpulse.dashboard.views.capacity.pages import table_page
 
 Params = TypeVar("Params", bound=BaseModel)
 _FORECAST_CONSTANTS = {
@@ -24,6 +25,7 @@ _FORECAST_CONSTANTS = {
     "min_history_days": MIN_HISTORY_DAYS,
     "range_percent": RANGE_PERCENT,
 }
+_WHAT_IF_PAGE_SIZE = 50
 _CHART_FIELDS = {
     "unit",
     "capacity",
@@ -40,7 +42,13 @@ _CHART_FIELDS = {
 def fleet_page(request: HttpRequest) -> HttpResponse:
     params, error = _parse_query(request, FleetForecastQuery)
     forecasts = fleet_forecasts(load_snapshot(timezone.now()), params.headroom_percent)
-    return _page(request, "capacity/forecast_list.html", params, error, title="Forecast", forecasts=forecasts)
+    table = table_page(request, len(forecasts))
+    extra = {
+        "forecasts": forecasts[table.rows],
+        "table": table,
+        "history_until": min((forecast.history_until for forecast in forecasts), default=None),
+    }
+    return _page(request, "capacity/forecast_list.html", params, error, title="Forecast", **extra)
 
 
 @require_safe
@@ -62,17 +70,21 @@ def endpoint_page(request: HttpRequest, name: str) -> HttpResponse:
 @require_safe
 def what_if_page(request: HttpRequest) -> HttpResponse:
     scenario, error = _parse_query(request, WhatIfScenario)
-    planner = WhatIfPlanner(load_snapshot(timezone.now()))
+    planner = WhatIfPlanner(snapshot := load_snapshot(timezone.now()))
+    impact_page = table_page(request, len(snapshot.endpoints), size=_WHAT_IF_PAGE_SIZE)
+    node_page = table_page(request, len(planner.nodes), "nodes", _WHAT_IF_PAGE_SIZE)
     try:
-        result = planner.what_if(scenario)
+        result = planner.what_if(scenario, impact_page.rows)
     except InputError as problem:
         scenario, error = WhatIfScenario(), str(problem)
-        result = planner.what_if(scenario)
+        result = planner.what_if(scenario, impact_page.rows)
     of_each_node = WhatIfScenario(**scenario.model_dump(exclude={"node"}))
     extra = {
         "result": result,
         "nodes": planner.nodes,
-        "losses": planner.node_losses(of_each_node),
+        "losses": planner.node_losses(of_each_node, node_page.rows).items,
+        "impact_page": impact_page,
+        "node_page": node_page,
         "losses_query": urlencode(of_each_node.model_dump(exclude_defaults=True)),
     }
     return _page(request, "capacity/what_if.html", scenario, error, title="What if", **extra)

@@ -17,6 +17,9 @@ from gpulse.capacity.placement.search import PlacementSearch
 from gpulse.common.errors import InputError
 from gpulse.dashboard.forms.capacity import PlacementForm
 from gpulse.dashboard.views.capacity.bars import BarSegment, stacked
+from gpulse.dashboard.views.capacity.pages import table_page
+
+_ENDPOINTS_PER_PAGE = 20  # each takes a search of the whole fleet
 
 
 def _bar(placement: NodePlacement | Placement, whole: int) -> list[BarSegment]:
@@ -55,9 +58,24 @@ def page(request: HttpRequest) -> HttpResponse:
         else:
             if "csv" in request.POST:
                 return placement_csv(result)
-            context |= {"result": result, "nodes": _with_bars(result.nodes), "endpoint": placement_in.endpoint}
+            place_page, node_page = (
+                table_page(request, len(result.places)),
+                table_page(request, len(result.nodes), "nodes"),
+            )
+            context |= {
+                "result": result,
+                "endpoint": placement_in.endpoint,
+                "places": result.places[place_page.rows],
+                "place_page": place_page,
+                "nodes": _with_bars(result.nodes[node_page.rows]),
+                "node_page": node_page,
+            }
     if not form.is_bound:
-        search = PlacementSearch(snapshot)
-        context["endpoints"] = _with_bars([search.more_replicas(view) for view in snapshot.endpoints])
+        search, table = (
+            PlacementSearch(snapshot),
+            table_page(request, len(snapshot.endpoints), size=_ENDPOINTS_PER_PAGE),
+        )
+        counts = [search.count_more_replicas(view) for view in snapshot.endpoints[table.rows]]
+        context |= {"endpoints": _with_bars(counts), "endpoint_page": table}
     status = 400 if form.is_bound and "result" not in context else 200
     return render(request, "capacity/placement.html", context, status=status)
