@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from endpoints.discovery import Discovery, discoveries
 from endpoints.history import history_of
 from endpoints.models import Change, Endpoint, State
+from endpoints.observations.observation import ProbeResult
 from endpoints.serverless.view import ServerlessView
 from endpoints.service import create_endpoint, update_endpoint, watch_discovery
 from endpoints.snapshot import EndpointView, ReplicaView, load_snapshot
@@ -112,24 +113,23 @@ class EndpointFilter(LabelQuery):
             for view in load_snapshot(timezone.now()).endpoints
             if self.fits(view.row.spec.labels)
             and self.state in (None, view.row.state)
-            and self.node
-            in (
-                None,
-                *(replica.node.name for replica in view.replicas if replica.node),
-                *(gpu.node.name for gpu in view.gpus),
-            )
+            and (self.node is None or self.node in _node_names(view))
         ]
+
+
+def _node_names(view: EndpointView) -> list[str]:
+    nodes = [*(replica.node for replica in view.replicas), *(gpu.node for gpu in view.gpus)]
+    return [node.name for node in nodes if node]
 
 
 class ChangeFilter(LabelQuery):
     endpoint: TextLine | None = None
 
     def changes(self) -> QuerySet[Change]:
-        rows = Change.objects.select_related("endpoint")
+        rows = Change.objects.select_related("endpoint").only("at", "kind", "summary", "endpoint__name")
         if self.label:
-            rows = rows.filter(
-                endpoint__in=[endpoint.pk for endpoint in Endpoint.objects.all() if self.fits(endpoint.spec.labels)]
-            )
+            labels = {pk: settings.get("labels", {}) for pk, settings in Endpoint.objects.values_list("pk", "settings")}
+            rows = rows.filter(endpoint__in=[pk for pk in labels if self.fits(labels[pk])])
         return rows.filter(endpoint__name=self.endpoint) if self.endpoint else rows
 
 
@@ -222,6 +222,10 @@ def _describe_discovery(discovery: Discovery) -> DiscoveryOut:
     )
 
 
+def _describe_probe(probe: ProbeResult, replica: ReplicaView) -> ProbeOut:
+    return ProbeOut(at=probe.at, endpoint=replica.endpoint.row.name, replica=replica.row.key, **dict(probe.result))
+
+
 def _describe_change(change: Change) -> ChangeOut:
     return ChangeOut(at=change.at, endpoint=change.endpoint.name, kind=change.kind, summary=change.summary)
 
@@ -253,12 +257,12 @@ def list_probes(request: HttpRequest, window: Query[Pagination], endpoint: TextL
     """List the last 30 generation probes of each replica, newest first."""
     views = [_view_by_name(endpoint)] if endpoint else load_snapshot(timezone.now()).endpoints
     probes = [
-        ProbeOut(at=probe.at, endpoint=view.row.name, replica=replica.row.key, **dict(probe.result))
+        (probe, replica)
         for view in views
         for replica in filter(None, [view.gateway, *view.replicas])
         for probe in replica.observation.probes
     ]
-    return window.of(sorted(probes, key=lambda probe: probe.at, reverse=True), lambda probe: probe)
+    return window.of(sorted(probes, key=lambda pair: pair[0].at, reverse=True), lambda pair: _describe_probe(*pair))
 
 
 @router.post("/endpoints", response={201: EndpointOut})

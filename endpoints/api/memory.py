@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from endpoints.memory.available_gpus import devices_for
 from endpoints.memory.breakdowns import EngineMemory, FleetMemory
 from endpoints.snapshot import FleetSnapshot, load_snapshot
+from fleet.report_summary import stored_report_json
 from gpulse.clients.hub import HubError, fetch_model
 from gpulse.common.errors import InputError
 from gpulse.core.api.pagination import Page, Pagination
@@ -22,6 +23,7 @@ from gpulse.diagnosis.memory.config import parse_config, read_shape
 from gpulse.diagnosis.memory.fit import FitVerdict
 from gpulse.diagnosis.memory.fit_request import checked_version, predict_fit
 from gpulse.diagnosis.memory.gpus import GpuDevice, GpuSpecError, named_devices, parse_size, sized_device
+from gpulse.diagnosis.memory.reconstruction import reconstruct
 from gpulse.diagnosis.memory.restart_check import RestartCheck, check_restart
 from gpulse.diagnosis.memory.results import FitOut, MemoryOut, memory_out
 from gpulse.diagnosis.memory.settings import NEWEST_VLLM
@@ -149,16 +151,19 @@ class OrphanOut(BaseModel):
 class CheckedEngine(NamedTuple):
     engine: EngineMemory
     check: RestartCheck
+    kv_tokens: int | None  # before the restart
 
 
 def _check_engine(engine: EngineMemory, version: str | None) -> CheckedEngine:
-    reconstruction = engine.reconstruction
+    # `engine.reconstruction` would keep every engine's until the end, for the garbage collector to scan.
+    reconstruction = reconstruct(engine.evidence())
     knows_settings = engine.occupant.tenant.settings_known or reconstruction.record.launch.utilization is not None
-    return CheckedEngine(engine, check_restart(reconstruction, version, knows_settings=knows_settings))
+    check = check_restart(reconstruction, version, knows_settings=knows_settings)
+    return CheckedEngine(engine, check, reconstruction.reported_tokens)
 
 
 def describe_check(checked: CheckedEngine) -> RestartCheckOut:
-    (engine, check), tenant = checked, checked.engine.occupant.tenant
+    engine, check, tenant = checked.engine, checked.check, checked.engine.occupant.tenant
     safe_utilization = check.advice.flags.get(UTILIZATION) if check.advice else None
     return RestartCheckOut(
         name=tenant.name,
@@ -172,7 +177,7 @@ def describe_check(checked: CheckedEngine) -> RestartCheckOut:
         fix=check.advice.text if check.advice else None,
         change=(check.advice.change(engine.config_format, tenant.engine) if check.advice else None) or None,
         safe_utilization=safe_utilization if isinstance(safe_utilization, float) else None,
-        kv_tokens=engine.reconstruction.reported_tokens,
+        kv_tokens=checked.kv_tokens,
         kv_tokens_after=check.kv_tokens,
     )
 
@@ -191,7 +196,7 @@ def find_orphans(snapshot: FleetSnapshot) -> list[OrphanOut]:
     return [
         OrphanOut(node=node.name, gpu=gpu.uuid, gpu_index=gpu.index, **asdict(process))
         for node in snapshot.nodes
-        if node.is_live(snapshot.now)
+        if node.is_live(snapshot.now) and b"orphaned" in stored_report_json(node)  # which saves parsing most reports
         for gpu in node.listed_gpus
         for process in gpu.processes or []
         if process.orphaned

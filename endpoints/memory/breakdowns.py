@@ -44,13 +44,13 @@ class EngineMemory:
 
     @cached_property
     def reconstruction(self) -> Reconstruction:
-        return reconstruct(self._evidence())
+        return reconstruct(self.evidence())
 
     @cached_property
     def breakdown(self) -> MemoryBreakdown:
         return break_down(self.reconstruction)
 
-    def _evidence(self) -> LaunchEvidence:
+    def evidence(self) -> LaunchEvidence:
         tenant, engine, metrics = self.occupant.tenant, self.occupant.engine, self.occupant.metrics
         reported = engine.facts if engine else None
         instance = self.occupant.replica.instance if self.occupant.replica else None

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from pydantic.dataclasses import dataclass
 
 from fleet import exporters
-from fleet.cached_rows import current_nodes
+from fleet.cached_rows import current_nodes, nodes_with_gpus
 from fleet.exporter_reports import reading_of
 from fleet.exporters import ExporterSpec
 from fleet.history import history_of, marks_of
@@ -40,7 +40,8 @@ class NodeFilter(LabelQuery):
     node: TextLine | None = None
 
     def nodes(self) -> list[Node]:
-        return [node for node in current_nodes() if self.node in (None, node.name) and self.fits(node.labels)]
+        nodes = [node for node in current_nodes() if self.node in (None, node.name)]
+        return [node for node in nodes if self.fits(node.labels)] if self.label else nodes
 
     def gpus(self) -> list[Gpu]:
         return [gpu for node in self.nodes() for gpu in node.known_gpus]
@@ -51,9 +52,10 @@ class EventFilter(NodeFilter):
 
     def events(self) -> QuerySet[Event]:
         given = {"node__name": self.node, "kind": self.kind}
-        rows = Event.objects.select_related("node").filter(**{name: value for name, value in given.items() if value})
+        rows = Event.objects.select_related("node").only("kind", "at", "details_json", "node__name")
+        rows = rows.filter(**{name: value for name, value in given.items() if value})
         return (
-            rows.filter(node__in=[node.pk for node in Node.objects.all() if self.fits(node.labels)])
+            rows.filter(node__in=[node.pk for node in nodes_with_gpus() if self.fits(node.labels)])
             if self.label
             else rows
         )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, Field
@@ -41,4 +42,8 @@ class LabelQuery(BaseModel):
     label: LabelFilter | None = Field(None, description="Such as `team=search,zone=eu-*`")
 
     def fits(self, labels: Mapping[str, str]) -> bool:
-        return has_labels(labels, parse_labels(self.label or ""))
+        return has_labels(labels, self._patterns)
+
+    @cached_property
+    def _patterns(self) -> dict[str, str]:
+        return parse_labels(self.label or "")

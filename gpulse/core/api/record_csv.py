@@ -3,11 +3,15 @@
 import json
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from types import NoneType
 from typing import Any
 
 from django.http import HttpResponse
 
 from gpulse.core.api.csv_response import Cell, csv_response
+
+_PLAIN_TYPES = (int, float, NoneType, datetime)
+_to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 def records_csv(name: str, fields: Sequence[str], records: Iterable[object]) -> HttpResponse:
@@ -21,11 +25,11 @@ def fields_of(kind: type[Any], without: Sequence[str] = ()) -> list[str]:
 
 def _cell(value: object) -> Cell:
     if isinstance(value, bool):
-        return str(value).lower()
-    if value is None or isinstance(value, int | float | datetime):
+        return "true" if value else "false"
+    if isinstance(value, _PLAIN_TYPES):
         return value
     if isinstance(value, list):
         return "; ".join(map(str, value))
     if isinstance(value, dict):
-        return json.dumps(value, ensure_ascii=False, default=str) if value else None
+        return _to_json(value) if value else None
     return str(value)

@@ -10,6 +10,7 @@ from gpulse.diagnosis.engine_flags import TGI_VARIABLES, canonical_flag, engine_
 
 UTILIZATION = "gpu-memory-utilization"
 LAYER_PARTITION = "VLLM_PP_LAYER_PARTITION"
+_SWITCHES = {"true": True, "false": False}
 _COUNT = re.compile(r"(\d[\d_]{0,20})(\.\d{1,9})?([kmgtKMGT]?)", re.ASCII)
 
 
@@ -31,7 +32,7 @@ class Launch:
     engine: str = "vllm"  # vllm, sglang or tgi; `flags` uses that engine's own names
 
     def value(self, flag: str) -> str | None:
-        return self.flags.get(engine_flag_name(flag, self.engine) or flag)
+        return self.flags.get(flag if self.engine == "vllm" else engine_flag_name(flag, self.engine) or flag)
 
     def number(self, flag: str) -> float | None:
         try:
@@ -56,7 +57,7 @@ class Launch:
         return int(scaled) if unit or scaled == int(scaled) else None
 
     def switch(self, flag: str) -> bool | None:
-        return {"true": True, "false": False}.get((self.value(flag) or "").lower())
+        return _SWITCHES.get(text.lower()) if (text := self.value(flag)) else None
 
     def changed(self, flags: Mapping[str, object], environment: Mapping[str, str] | None = None) -> "Launch":
         """Return a copy with these flags, given by their vLLM names, and these variables overridden."""

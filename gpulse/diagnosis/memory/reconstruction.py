@@ -103,15 +103,15 @@ def _with_logged_weights(
     rank = next((rank for rank in record.ranks if "weights" in rank.logged), None)
     if rank is None:
         return scenario
-    shape = replace(scenario.shape, weight_scale=1)
+    shape = scenario.shape._replace(weight_scale=1)
     parts = rank_weights(shape, scenario.settings, rank.position.pipeline)
     scale = (rank.logged["weights"] - parts.embeddings - parts.tower) / (parts.layers or 1)
     if not min_scale < scale < max_scale:
         return None
     if scenario.settings.quantization is None and scale < 0.7 and not shape.is_placeholder:
         # The config describes the 16-bit model, but the launch loaded a quantized copy.
-        return replace(scenario, shape=replace(shape, quantization=Quantization("unknown", 16 * scale)))
-    return replace(scenario, shape=replace(shape, weight_scale=scale))
+        return replace(scenario, shape=shape._replace(quantization=Quantization("unknown", 16 * scale)))
+    return scenario.with_weight_scale(scale)
 
 
 def _placeholder_scenario(record: ObservedLaunch) -> LaunchScenario:
@@ -128,7 +128,7 @@ def _placeholder_scenario(record: ObservedLaunch) -> LaunchScenario:
     tokens = tokens or (record.blocks or 0) * scenario.settings.block_tokens
     bytes_per_token = rank.logged["available"] / tokens if tokens else figures.get("needed", 0) * GIB / (context or 1)
     layer = Layer(AttentionCache(1, max(1, round(bytes_per_token / scenario.settings.kv_bytes))), replicated=GIB)
-    scenario = replace(scenario, shape=replace(shape, layers=Layers([layer] * scenario.settings.parallel.pipeline)))
+    scenario = replace(scenario, shape=shape._replace(layers=Layers([layer] * scenario.settings.parallel.pipeline)))
     return _with_logged_weights(replace(record, ranks=[rank]), scenario, 0, float("inf")) or replace(
         scenario, shape=shape
     )

@@ -13,16 +13,18 @@ from gpulse.diagnosis.changes import Advice
 from gpulse.diagnosis.launch import UTILIZATION
 from gpulse.diagnosis.memory.advice import find_fix
 from gpulse.diagnosis.memory.config_errors import startup_refusal
+from gpulse.diagnosis.memory.estimate import Bound
 from gpulse.diagnosis.memory.evidence import ObservedLaunch
 from gpulse.diagnosis.memory.fit import FitPrediction, FitVerdict, predict
 from gpulse.diagnosis.memory.oom_causes import FREE_MEMORY_CHECK, free_memory_failure
 from gpulse.diagnosis.memory.reconstruction import Reconstruction
 from gpulse.diagnosis.memory.setting_effects import SETTING_PROPOSERS, SettingChange
 from gpulse.diagnosis.memory.shape import Layers, ModelShape
-from gpulse.diagnosis.memory.sizing import Calibration, LaunchScenario, simulate
+from gpulse.diagnosis.memory.sizing import Calibration, LaunchScenario, plan_rank, simulate
 
 _NEGLIGIBLE_BYTES = 0.25 * GIB
 _AMPLE_CONCURRENCY = 4
+_NO_LAYERS = Layers()
 
 
 @dataclass(frozen=True)
@@ -59,18 +61,26 @@ def check_restart(reconstruction: Reconstruction, target: str | None, *, knows_s
     replay = reconstruction.replay
     if replay and (replay.calibration.is_exact or not is_same):
         prediction = predict(replay if is_same else _upgraded(replay, version))
-        lacks_free_memory = prediction.failure and prediction.failure.cause == FREE_MEMORY_CHECK
-        if lacks_free_memory or free_memory_failure(simulate(_without_layers(record, version))) is None:
+        is_settled = _settles_free_memory(prediction, record)
+        if is_settled or free_memory_failure(simulate(_without_layers(record, version))) is None:
             return _unless_unattributed(reconstruction, _from_prediction(reconstruction, prediction))
     after = _without_layers(record, version)
     return _unless_unattributed(reconstruction, _by_the_budget(reconstruction, after, is_same))
+
+
+def _settles_free_memory(prediction: FitPrediction, record: ObservedLaunch) -> bool:
+    """Return whether the prediction failed the start-up check of free memory, or passed it on the real GPUs."""
+    if prediction.failure:
+        return prediction.failure.cause == FREE_MEMORY_CHECK
+    scenario, devices = prediction.scenario, [rank.gpu and rank.gpu.device for rank in record.ranks]
+    return scenario.devices == devices and scenario.launch.utilization == record.launch.utilization
 
 
 def _without_layers(record: ObservedLaunch, version: str | None) -> LaunchScenario:
     """Return the launch with a model of no size, which is enough to check its settings and its budget."""
     # GPUs on other nodes are unknown, so assume that they match the first local GPU.
     first = next(rank.gpu for rank in record.ranks if rank.gpu)
-    shape = replace(record.evidence.shape or ModelShape(Layers(), 0, 0, 0), layers=Layers(), is_placeholder=True)
+    shape = (record.evidence.shape or ModelShape(_NO_LAYERS, 0, 0, 0))._replace(layers=_NO_LAYERS, is_placeholder=True)
     return LaunchScenario(shape, record.launch, version, [(rank.gpu or first).device for rank in record.ranks])
 
 
@@ -80,19 +90,23 @@ def _upgraded(replay: LaunchScenario, version: str | None) -> LaunchScenario:
     It uses that release's own estimates, corrected by how far the current release's estimates were from the observed
     room for the KV cache.
     """
-    observed, estimated = simulate(replay).ranks, simulate(replay.calibrated(Calibration())).ranks
-    gaps = {old.position.pipeline: old.room - new.room for old, new in zip(observed, estimated, strict=True)}
-    return replace(replay, version=version, calibration=Calibration(corrections=gaps))
+    ranks = zip(replay.settings.parallel.positions, replay.devices, strict=False)
+    last_ranks = {position.pipeline: (position, device) for position, device in ranks}
+    estimated = replay.calibrated(Calibration())
+    gaps = {
+        stage: plan_rank(replay, *rank, Bound.LIKELY).room - plan_rank(estimated, *rank, Bound.LIKELY).room
+        for stage, rank in last_ranks.items()
+    }
+    return LaunchScenario(replay.shape, replay.launch, version, replay.devices, Calibration(corrections=gaps))
 
 
 def _from_prediction(reconstruction: Reconstruction, prediction: FitPrediction) -> RestartCheck:
     failure = prediction.failure
     knows_tokens = reconstruction.record.tokens or not prediction.scenario.shape.is_placeholder
-    tokens = prediction.likely.tokens if knows_tokens and prediction.verdict is FitVerdict.STARTS else None
     reason = prediction.reason if failure or knows_tokens else "The weights and a KV cache would fit."
-    return RestartCheck(
-        prediction.verdict, reason, failure.cause if failure else None, lambda: _advice(prediction), tokens
-    )
+    if prediction.verdict is FitVerdict.STARTS:
+        return RestartCheck(prediction.verdict, reason, kv_tokens=prediction.likely.tokens if knows_tokens else None)
+    return RestartCheck(prediction.verdict, reason, failure.cause if failure else None, lambda: _advice(prediction))
 
 
 def _advice(prediction: FitPrediction) -> Advice | None:

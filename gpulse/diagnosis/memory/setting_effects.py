@@ -215,7 +215,7 @@ def _quantization(prediction: FitPrediction) -> SettingChange | str:
         return "The weights are already 4-bit."
     if not current and not _is_older_than(scenario, (8, 0)):
         return SettingChange("Load the weights in fp8.", "A small loss of accuracy; check it.", {"quantization": "fp8"})
-    shape = replace(scenario.shape, quantization=quantization_by_name("awq"), file_bytes=None, weight_scale=None)
+    shape = scenario.shape._replace(quantization=quantization_by_name("awq"), file_bytes=None, weight_scale=None)
     return SettingChange(
         "Use a 4-bit checkpoint (AWQ or GPTQ) of the model.",
         "Another download, and some loss of accuracy.",

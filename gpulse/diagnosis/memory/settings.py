@@ -47,7 +47,11 @@ class Parallelism:
 
     @classmethod
     def of(cls, launch: Launch) -> "Parallelism":
-        return cls(*(max(1, launch.count(f"{kind}-parallel-size") or 1) for kind in ("data", "pipeline", "tensor")))
+        return cls(
+            launch.count("data-parallel-size") or 1,
+            launch.count("pipeline-parallel-size") or 1,
+            launch.count("tensor-parallel-size") or 1,
+        )
 
     @property
     def size(self) -> int:
@@ -87,8 +91,7 @@ class GpuClass(NamedTuple):
         return cls(first.usable_bytes, first.is_unified, "a100" in name, "h100" in name or "h200" in name)
 
 
-@dataclass(frozen=True)
-class ResolvedSettings:
+class ResolvedSettings(NamedTuple):
     """A launch's memory settings, with every default filled in."""
 
     engine: str
@@ -185,7 +188,7 @@ def _unmodelled(launch: Launch) -> list[str]:
     """Return a reason for each of the launch's settings whose use of memory gpulse cannot predict."""
     starts = tuple(_UNMODELLED)
     flags = [flag for flag, value in launch.flags.items() if flag.startswith(starts) and value not in _OFF]
-    return [why for start, why in _UNMODELLED.items() if flags and any(flag.startswith(start) for flag in flags)]
+    return [why for start, why in _UNMODELLED.items() if any(flag.startswith(start) for flag in flags)] if flags else []
 
 
 def _takes_any_context(launch: Launch) -> bool:
@@ -193,8 +196,8 @@ def _takes_any_context(launch: Launch) -> bool:
 
 
 def _is_text_only(launch: Launch) -> bool:
-    limits = "".join(f"{flag}={value}," for flag, value in launch.flags.items() if flag.startswith("limit-mm-per-pr"))
-    counts = "".join(character for character in limits if character.isdigit())
+    limits = "".join([f"{flag}={value}," for flag, value in launch.flags.items() if flag.startswith("limit-mm-per-pr")])
+    counts = "".join(filter(str.isdigit, limits))
     return bool(launch.switch("language-model-only") or ("image" in limits and counts and not counts.strip("0")))
 
 

@@ -79,8 +79,7 @@ class Quantization:
     is_guess: bool = False
 
 
-@dataclass(frozen=True)
-class ModelShape:
+class ModelShape(NamedTuple):
     """A model's layers and dimensions, read from its config.json."""
 
     layers: Layers

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpulse.common.sizes import GIB
 from gpulse.diagnosis.launch import Launch
@@ -43,9 +43,8 @@ class LaunchScenario:
 
     @cached_property
     def _footprint(self) -> "_Footprint":
-        return _Footprint(
-            self.shape, resolve_settings(self.launch, self.version, self.shape, GpuClass.of(self.devices))
-        )
+        settings = resolve_settings(self.launch, self.version, self.shape, GpuClass.of(self.devices))
+        return _Footprint(self.shape, settings, build_kv_layout(self.shape, settings))
 
     @property
     def settings(self) -> ResolvedSettings:
@@ -62,27 +61,30 @@ class LaunchScenario:
     def calibrated(self, calibration: Calibration) -> "LaunchScenario":
         """Return a copy with this calibration. It shares the estimates made so far."""
         copy = LaunchScenario(self.shape, self.launch, self.version, self.devices, calibration)
-        vars(copy)["_footprint"] = self._footprint
-        return copy
+        return copy._using(self._footprint)
 
     def on(self, devices: Sequence[GpuDevice]) -> "LaunchScenario":
         """Return a copy on these GPUs. It shares the estimates made so far, if its default settings are the same."""
         copy = LaunchScenario(self.shape, self.launch, self.version, devices, self.calibration)
-        if GpuClass.of(devices) == GpuClass.of(self.devices):
-            vars(copy)["_footprint"] = self._footprint
-        return copy
+        return copy._using(self._footprint) if GpuClass.of(devices) == GpuClass.of(self.devices) else copy
+
+    def with_weight_scale(self, scale: float) -> "LaunchScenario":
+        """Return a copy whose layers' weights are scaled. It shares the settings and the KV cache's layout."""
+        shape = self.shape._replace(weight_scale=scale)
+        copy = LaunchScenario(shape, self.launch, self.version, self.devices, self.calibration)
+        return copy._using(_Footprint(shape, self.settings, self.layout))
+
+    def _using(self, footprint: "_Footprint") -> Self:
+        vars(self)["_footprint"] = footprint
+        return self
 
 
 class _Footprint:
     """What a model needs with given settings, before calibration. Each estimate is made once, on first use."""
 
-    def __init__(self, shape: ModelShape, settings: ResolvedSettings) -> None:
-        self._shape, self.settings = shape, settings
+    def __init__(self, shape: ModelShape, settings: ResolvedSettings, layout: KvCacheLayout) -> None:
+        self._shape, self.settings, self.layout = shape, settings, layout
         self._by_rank: dict[tuple[int, int, str | None], tuple[Estimate, Overheads, int]] = {}
-
-    @cached_property
-    def layout(self) -> KvCacheLayout:
-        return build_kv_layout(self._shape, self.settings)
 
     def of_rank(self, pipeline_rank: int, device: GpuDevice) -> tuple[Estimate, Overheads, int]:
         """Return a rank's weights, its overheads, and the bytes of one KV cache block."""

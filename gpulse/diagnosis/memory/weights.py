@@ -1,6 +1,6 @@
 """Estimates the size of a model's weights, on one rank and on disk."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gpulse.common.sizes import GIB
 from gpulse.diagnosis.memory.estimate import Estimate
@@ -116,7 +116,7 @@ def _scale_to_files(shape: ModelShape, settings: ResolvedSettings) -> float:
     if not (shape.quantization or shape.uncertainties or is_guess):
         # Trust the config unless the files are much smaller, which means that they are quantized. Larger files only
         # hold more bits or more copies than are loaded.
-        layers, rest = _stored(replace(shape, dtype=None), None)
+        layers, rest = _stored(shape._replace(dtype=None), None)
         is_smaller = shape.file_bytes < _SURELY_QUANTIZED * (layers + rest) and not settings.quantization
         return max(0.05, (shape.file_bytes - rest) / layers) if is_smaller else 1
     layers, rest = _stored(shape, settings.quantization if is_guess else shape.quantization)
