@@ -22,14 +22,14 @@ _PROMPT = re.compile(
     ).+""",
     re.VERBOSE,
 )
-_QUOTED = r"""\\"[^"\n]*+"? | "(?:\\.|[^"\n])*+"? | '(?:\\.|[^'\n])*+'?"""
+_QUOTED = r"""\\"[^"\n]*+"? | "(?>(?:\\.|[^"\n])*)"? | '(?>(?:\\.|[^'\n])*)'?"""
 _HEADER = re.compile(r"""(?i)((?:authorization|cookie)\\?["']?[ ]?[:=][ ]?).+""")
 _ASSIGNED = re.compile(
     rf"""(
         (?: api[-_]?keys? | [-_]key | \bkey(?==) | secrets? | password | passwd | passphrase | credentials? | token
           | [-_](?:pass|pwd?|auth) | signature | \bsig(?==) )
         \\?["']? [ ]{{0,8}}[:=][ ]{{0,8}}
-    )( \[removed\] | \[(?:{_QUOTED}|[^\]\n])*+\]? | {_QUOTED} | \S+ )""",
+    )( \[removed\] | \[(?>(?:{_QUOTED}|[^\]\n])*)\]? | {_QUOTED} | \S+ )""",
     re.VERBOSE | re.IGNORECASE,
 )
 _NOT_A_SECRET = re.compile(r"(?:None|True|False|null|true|false)(?:[,;)}\]].*)?")

@@ -27,7 +27,7 @@ _FLAGS = {
 _SWITCH_VALUES = dict.fromkeys(("true", "1", "yes", "on"), "true") | dict.fromkeys(("false", "0", "no", "off"), "false")
 _TGI_ONLY = ("MODEL_ID", "NUM_SHARD", "CUDA_MEMORY_FRACTION", "MAX_TOTAL_TOKENS", "MAX_BATCH_PREFILL_TOKENS")
 _LINE = re.compile(r"(?:export[ ]++)?([A-Za-z_]\w*+)[ \t]*+=[ \t]*+(.*)")
-_QUOTED = re.compile(r"""(?:"((?:[^"\\]|\\.)*+)"|'([^']*+)')[ \t]*+(?:#.*)?""")
+_QUOTED = re.compile(r"""(?:"((?>(?:[^"\\]|\\.)*))"|'([^']*+)')[ \t]*+(?:#.*)?""")
 
 
 def is_worker_image(image: str) -> bool:

@@ -17,10 +17,10 @@ _TOKEN = re.compile(
       (?P<blank> [ \t]++ | [\\`^][ \t]*+(?:\n(?:>[ ])?|\Z) | \\[ \t]++(?=[-\#\u2013\u2014]) | `\#[^`\n]*+` )
     | (?P<comment> (?<![^\s;])\#[^\n]*+ )
     | (?P<redirect> (?:(?<!\S)[0-9]|&)?>>?&?[ \t]*+[^\s;|&]*+ | <[ \t]++[^\s;|&]*+ )
-    | (?P<array> (?<==)\( (?:\s\#[^\n]*+|\$\([^()]*+\)|[^()])*+ \)? )
+    | (?P<array> (?<==)\( (?>(?:\s\#[^\n]*+|\$\([^()]*+\)|[^()])*) \)? )
     | (?P<end> [\n;&|()] )
     | '(?P<single> [^']*+ )'
-    | "(?P<double> (?:[^"\\]|\\.)*+ )"
+    | "(?P<double> (?>(?:[^"\\]|\\.)*) )"
     | (?P<unclosed> ["'] )
     | (?P<reference> {_REFERENCE} | `[^`\n]*+` | <[\w -]{{1,60}}> )
     | \\(?P<escaped> [\W_] )
@@ -30,7 +30,7 @@ _TOKEN = re.compile(
 )
 _IN_QUOTES = re.compile(rf'\\([\\"$`\n])|{_REFERENCE}')
 _PARTS = re.compile(r"\$\{?(\w++)(?:(:?)[-=]([^}]*+)|:?\?[^}]*+)?\}?", re.DOTALL)
-_NEXT_IS_FLAG = re.compile(r"(?:[ \t]*+(?:#[^\n]*+)?\n){0,20}+[ \t]*+[-\u2013\u2014]{1,2}[a-z]")
+_NEXT_IS_FLAG = re.compile(r"(?>(?:[ \t]*+(?:#[^\n]*+)?\n){0,20})[ \t]*+[-\u2013\u2014]{1,2}[a-z]")
 _DECLARATIONS = ("export", "set", "declare", "local", "readonly")
 
 

@@ -37,7 +37,7 @@ _REPLACEMENTS = {
 }
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 _PREFIXES = re.compile(
-    r"\n(?:[ \t>]{0,40}+(?:"
+    r"\n(?>(?:[ \t>]{0,40}+(?:"
     rf"\[?\d{{4}}[-/]\d\d[-/]\d\d[T ]{_TIME}(?:Z|[+-]\d\d:?\d\d)?"
     r"(?: [A-Z0-9 ]{3,20}(?=\]))?\]?(?: \|| std(?:out|err) [FP])?"
     r"|\([^\n]{1,80}? pid=\d{1,9}(?:, ip=[\d.]{7,15})?\)"  # vLLM's and Ray's processes
@@ -45,7 +45,7 @@ _PREFIXES = re.compile(
     r"|\[rank\d{1,4}\]:|\[pod/[^\]\n]{1,200}\]|\[ *\d{1,9}\.\d{6}\]"
     rf"|[A-Z][a-z][a-z] [ \d]\d {_TIME} \S{{1,80}} [^\s:]{{1,80}}:"  # syslog and journalctl
     r"|[\w.-]{1,80}+ {1,40}+\|(?= |\n)"  # compose
-    r")){1,8}+"
+    r")){1,8})"
 )
 
 
