@@ -37,6 +37,19 @@ SECRET_PLACES = [
     "fatal: authentication failed\n%s",
     "%s",
 ]
+# Each is made only of words that the filter knows.
+TECHNICAL_SECRETS = [
+    "tensor-master",
+    "tensor_master",
+    "tensor.master",
+    "TensorMaster",
+    "TENSOR_MASTER",
+    "master42",
+    "Llama3Master!",
+    "root:docker",
+    "_master_",
+    "gpu+master",
+]
 TEXT_PLACES = [
     f"{WARNING}Failed to parse tool call from model output: %s",
     f"{WARNING}Error in extracting tool call from response '%s'",

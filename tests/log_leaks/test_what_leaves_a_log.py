@@ -12,7 +12,18 @@ from gpulse.diagnosis.logs.digest import LogDigest
 from gpulse.diagnosis.logs.startup_lines import select_startup_line
 from tests.diagnosis.samples import SAMPLES, SERVING, START, WRAPPER
 from tests.log_leaks import planted
-from tests.log_leaks.planted import ERROR, FRAME, OOM, SECRET, SECRET_PLACES, SENTENCES, TEXT_PLACES, WARNING, leaked
+from tests.log_leaks.planted import (
+    ERROR,
+    FRAME,
+    OOM,
+    SECRET,
+    SECRET_PLACES,
+    SENTENCES,
+    TECHNICAL_SECRETS,
+    TEXT_PLACES,
+    WARNING,
+    leaked,
+)
 
 
 def last_lines(lines):
@@ -35,6 +46,28 @@ def cause_of(lines):
 @pytest.mark.parametrize("place", SECRET_PLACES)
 def test_a_secret_does_not_leave_wherever_it_stands(place):
     assert leaked(sent((place % SECRET).split("\n")), [SECRET]) == []
+
+
+@pytest.mark.parametrize("place", SECRET_PLACES)
+def test_a_secret_made_of_technical_words_does_not_leave(place):
+    assert [secret for secret in TECHNICAL_SECRETS if secret in sent((place % secret).split("\n"))] == []
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "RuntimeError: login failed with %s",
+        "RuntimeError: authentication as default with %s was refused",
+        "ConnectionError: invalid API key %s",
+        "ConnectionError: Error connecting to host=db dsn=%s",
+        "ValueError: bad option cache=%s",
+        "ValueError: bad option cache='%s'",
+        "PermissionError: [Errno 13] Permission denied: '/run/keys/%s'",
+    ],
+)
+@pytest.mark.parametrize("secret", ["docker", "Master"])
+def test_a_secret_of_one_known_word_does_not_leave_as_a_value_or_near_talk_of_credentials(place, secret):
+    assert secret not in sent([place % secret])
 
 
 @pytest.mark.parametrize("place", TEXT_PLACES)
@@ -73,8 +106,11 @@ def test_nothing_planted_in_a_random_log_leaves_and_its_crash_is_still_explained
         ("ValueError: cannot read 'please stop the server now'", "please"),
         ("ValueError: wrong password open", "open"),
         ("ValueError: rejected key 482913", "482913"),
+        ("RuntimeError: login failed with 482913", "482913"),
         ("ValueError: wrong verification code 482913", "482913"),
         ("ValueError: rejected open-the-gate", "gate"),
+        ("ValueError: rejected tensor/master", "master"),
+        ("ConnectError: cannot reach https://hooks.example/services/master", "master"),
         ("ValueError: rejected root123", "root"),
         ("ValueError: rejected passcode\n4821", "4821"),
         ("ValueError: bad ids [9906, 11, 856, 836, 374, 8566, 13]", "8566"),
@@ -117,6 +153,9 @@ def test_an_unknown_error_keeps_its_frames_its_type_and_the_harmless_part_of_its
         "RuntimeError: mat1 and mat2 shapes cannot be multiplied (4096x1024 and 2048x512)",
         "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling a kernel",
         "AssertionError: Tried to load weights of size torch.Size([151936, 896])",
+        "ValueError: max_num_batched_tokens (2048) is smaller than max_model_len (4096) with enforce_eager=True",
+        "RuntimeError: expected torch.bfloat16 on cuda:0 in load_weights() of linear.py",
+        "RuntimeError: authentication failed with 401",
         "KeyError: ''",
         "OSError: [Errno 24] Too many open files",
         "panic: runtime error: index out of range [5] with length 3",
@@ -149,6 +188,6 @@ def test_a_kept_flag_and_the_quotes_of_a_pasted_log_lose_these_too(template):
     assert SECRET not in f"{mask_text(value)} {launch}"
 
 
-@pytest.mark.parametrize("unit", ["'", '"a ', "a.", "Error: ", "1 ", "Killed", "/a", "--a", "key ", "A"])
+@pytest.mark.parametrize("unit", ["'", '"a ', "a.", "Error: ", "1 ", "Killed", "/a", "--a", "key ", "A", "a=", "a-"])
 def test_a_log_of_long_repetitive_lines_is_filtered_at_all(unit):
     assert last_lines([*["ValueError: " + unit * 4000] * 10, OOM])[-1] == OOM

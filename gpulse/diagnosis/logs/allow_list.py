@@ -19,7 +19,7 @@ _MAX_READ_CHARACTERS = 4000
 
 _FRAME = re.compile(r'(?P<indent>[ |]*)File "(?P<path>[^"]{1,400})", line (?P<rest>\d{1,7}(?:,? in [\w<>.]{1,100})?)')
 _LIBRARY_PATH = re.compile(r"(?:(?:site|dist)-packages|lib/python[\d.]{1,5})/[\w/.-]{1,200}$|^<[\w. ]{1,40}>$")
-_COLUMN = re.compile(r"(?<![\w.:+-])[\w.-]{1,80} {1,40}\|")
+_COLUMN = re.compile(r"(?<![\w.:+-])([\w.-]{1,80}?)(?:[-_]\d{1,3})? {1,40}\|")
 _FILE_NAME = re.compile(r"\w{1,60}\.(?:py|pyx|pxi)")
 _ERROR = re.compile(
     rf"""(?<![\w.])(?:{EXCEPTION_TYPE})(?:[:(]|$) | Traceback[ ]\(most | ^[ |]*assert[ ]
@@ -63,7 +63,7 @@ def _split(line: str) -> tuple[str, str]:
     prefix = line[: len(line) - len(message)]
     # A table row in a model's output looks like Compose's `service |` prefix, so keep such a prefix only if it is
     # harmless.
-    return _COLUMN.sub(lambda column: column[0] * (keep_harmless(column[0]) == column[0]), prefix), message
+    return _COLUMN.sub(lambda column: column[0] * (keep_harmless(column[1]) == column[1]), prefix), message
 
 
 def _filter_frame(frame: re.Match[str], *, may_be_quoted: bool) -> str:

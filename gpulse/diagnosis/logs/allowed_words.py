@@ -134,6 +134,7 @@ venv vllm vm vram xformers xgrammar xid xml yaml zmq
 """
 _WORDS = frozenset(f"{_GRAMMAR} {_FAILURES} {_ACTIONS} {_QUALITIES} {_THINGS} {_NAMES}".split())
 _FAILURE_WORDS = frozenset([*_FAILURES.split(), "cannot", "not", "no"])
+_GRAMMAR_AND_FAILURES = _FAILURE_WORDS.union(_GRAMMAR.split())
 _ENDINGS = {"s": [""], "es": [""], "ies": ["y"], "ied": ["y"], "ly": [""], "ed": ["", "e"], "ing": ["", "e"]}
 _ADJECTIVE_ENDINGS = {"er": ["", "e"], "est": ["", "e"]}
 _QUALITY_WORDS = frozenset(_QUALITIES.split())
@@ -150,6 +151,11 @@ def is_known_word(word: str) -> bool:
 
 def has_failure_word(text: str) -> bool:
     return any(_is_form_of(word, _FAILURE_WORDS, _ENDINGS) for word in re.findall(r"[a-z]+", text.lower()))
+
+
+def is_grammar_or_failure(word: str) -> bool:
+    """Return whether the word is one of grammar or of failure, which names no thing."""
+    return _is_form_of(word.lower(), _GRAMMAR_AND_FAILURES, _ENDINGS)
 
 
 def _is_form_of(word: str, words: frozenset[str], endings: dict[str, list[str]]) -> bool:

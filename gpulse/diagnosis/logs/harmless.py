@@ -1,7 +1,8 @@
 """Reduces one log message to the parts that are known to be harmless, and replaces the rest with `[removed]`.
 
-A term is kept if it is a small number, a time, or made of words from `allowed_words`. Two unknown words in one clause
-mark the clause as user text, so its known words are removed too, along with the rest of the line.
+A term is kept if it is a small number, a time, a word from `allowed_words` or an identifier from `allowed_identifiers`.
+Other known words that are joined into one term may be a password, and are kept only where code has a name. Two unknown
+words in one clause mark the clause as user text, so its known words are removed too, along with the rest of the line.
 """
 
 import itertools
@@ -10,7 +11,8 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from gpulse.common.redaction import REMOVED
-from gpulse.diagnosis.logs.allowed_words import has_failure_word, is_known_word
+from gpulse.diagnosis.logs.allowed_identifiers import is_known_identifier
+from gpulse.diagnosis.logs.allowed_words import has_failure_word, is_grammar_or_failure, is_known_word
 
 TextSpan = tuple[int, int]
 
@@ -58,17 +60,24 @@ _INTRODUCTION = re.compile(
       | (?<![a-z])(?:prompt|output|response|completion|text|content|input|message|query|body|payload|delta|chunk|call
                     |answer|reply|reasoning|user|assistant|said|generated|data)s?(?:[ ](?:is|was))?[ ]?[:=]"""
 )
+# After one of these, even a known word or a short number may be the secret.
+_CREDENTIALS = re.compile(
+    r"(?i)(?<![a-z])(?:log(?:ged|ging)?[ -]?in(?![a-z])|authenticat[a-z]+|dsn(?![a-z])"
+    r"|(?:api|access|secret|license)[ _-](?:key|token)s?(?![a-z])|(?<=/)keys?(?=/))"
+)
+_STATUS_CODE = re.compile(r"[1-5]\d\d")
+_ASSIGNED_WORD = re.compile(r"""(?<![\w-])-{0,2}+([\w-]++)=["']?([A-Za-z]{2,})(?![\w(/:]|[.-]\w)""")
+_CONSTANTS = ("true", "false", "none", "null", "auto", "default", "info")
 _KEY_VALUE = re.compile(r"(?i)(?<![a-z])(?:key|token|auth|login|account)[ ](?:(?:is|was|id)[ ])?(\S*[\d_-]\S*)")
 _IDENTIFYING_NUMBER = re.compile(r"(?i)(?<![a-z])(?:code|id|user|order|number)(?: is)?[ =:#]{1,3}(\d{4,})")
 # A credit card number, a telephone number, or a list of token IDs. A tensor's shape is shorter than these.
 _NUMBER_RUN = re.compile(r"(?<![\w.:])(?:\d{2,6}(?: \d{2,6}){2,}|\d{1,9}(?:, ?\d{1,9}){5,})")
-# The repeats never backtrack. They must not be possessive: Python 3.11.2 then raises SystemError on empty quotes.
 _QUOTED = re.compile(r"""(?<![A-Za-z0-9])[bfru]?(?:"((?:\\.|[^"\\])*)"?|'((?:\\.|[^'\\]|(?<=\w)'(?=\w))*)'?)""")
 _LOGFMT_MESSAGE = ("msg=", "err=", "error=")
 _REQUEST_LINE = re.compile(r"(?:GET|POST) /")
 _TERM = re.compile(r"""\[removed\]|[^\s"'`()\[\]{}<>,;=|\u2500-\u259f]++(?:(?<=[a-z])'(?:t|s|re|ll|ve)\b)?""")
 _CLAUSE_END = re.compile(r"[:.;!?](?= |$)")
-_PATH_START = re.compile(r"[a-z0-9+]{1,12}://|[.~]{0,2}/")
+_PATH = re.compile(r"[a-z0-9+]{1,12}://|[.~]{0,2}/|(?:site|dist)-packages/")
 _SEGMENT = re.compile(r"[^/]+")
 _NUMBER = re.compile(r"[-+#]?(?:\d{1,6}(?:\.\d{1,12})?|\.\d{1,12})(?:e[-+]?\d{1,3}|[%xkKMGB])?")
 # Marks a term as a code identifier. An unknown identifier does not count towards marking a clause as user text.
@@ -77,7 +86,13 @@ _LONG_NUMBER = re.compile(r"(?<![\d.])\d{4}")
 _PARTS = re.compile(r"[A-Z]{2,}s?(?![a-z])|[A-Z]?[a-z]+|[A-Z]|\d+")
 _IDENTIFIER = re.compile(r"[\w.+*-]{1,80}", re.ASCII)
 _REMOVED_RUN = re.compile(rf"{re.escape(REMOVED)}(?: ?{re.escape(REMOVED)})+")
-_PASSWORD_LIKE = re.compile(r"(?i)\w-\w+-|\d{3}|(?:key|token|user|root)[_-]?\d")
+_MODEL_NUMBER = re.compile(r"-?[A-Za-z]\d{0,3}|\d{1,3}[A-Za-z]")  # such as H100, or a flag of one letter
+# A file's name, an attribute, a model's architecture or a CUDA error.
+_SHAPE_OF_CODE = re.compile(
+    r"[\w-]+\.(?:py|cuh?|cpp|c|h|sh|so|json|yaml|html|bin|pt|gguf|safetensors)|self\.[\w.]+|\w+ForCausalLM"
+    r"|cudaError\w+"
+)
+_C_FUNCTION = re.compile(r"(?:llama|ggml|gguf)_\w+: ")  # llama.cpp starts each message with its function's name
 _MAX_SHORT_PARTS = 5
 
 
@@ -113,6 +128,9 @@ def _unsafe_spans(text: str, trusted: bytearray) -> Iterator[TextSpan]:
         yield introduction.end(), len(text)
         text = text[: introduction.end()]
     yield from (found.span(1) for regex in (_KEY_VALUE, _IDENTIFYING_NUMBER) for found in regex.finditer(text))
+    for found in _ASSIGNED_WORD.finditer(text):
+        if not (is_known_identifier(found[1]) or found[2].lower() in _CONSTANTS):
+            yield found.span(2)
     yield from _spans(_NUMBER_RUN, text)
 
     decided = bytearray(trusted)
@@ -122,6 +140,16 @@ def _unsafe_spans(text: str, trusted: bytearray) -> Iterator[TextSpan]:
         yield start, end
         decided[start:end] = b"\1" * (end - start)
     yield from _unknown_terms(text, decided)
+    yield from _near_credentials(text, decided)
+
+
+def _near_credentials(text: str, decided: bytearray) -> Iterator[TextSpan]:
+    """Yield the terms after a mention of credentials, except those that say how their use failed."""
+    if mention := _CREDENTIALS.search(text):
+        for start, end in map(_core, _TERM.finditer(text, mention.end())):
+            term = text[start:end]
+            if not (all(decided[start:end]) or is_grammar_or_failure(term) or _STATUS_CODE.fullmatch(term)):
+                yield start, end
 
 
 def _free_quotes(text: str, decided: bytearray) -> list[TextSpan]:
@@ -144,9 +172,9 @@ def _unknown_terms(text: str, decided: bytearray) -> Iterator[TextSpan]:
         unknown = []
         for term in terms:
             first, last = _core(term)
-            if _PATH_START.match(term[0]):
+            if _PATH.match(term[0]):
                 yield from _unknown_in_path(text, first, last, decided)
-            elif not _is_harmless(text[first:last]):
+            elif not (_is_harmless(text[first:last]) or _is_named_by_code(text, first, last)):
                 unknown.append((first, last))
         yield from unknown
         if has_unknown := has_unknown or bool(unknown):
@@ -164,39 +192,51 @@ def _core(term: re.Match[str]) -> TextSpan:
 
 
 def _unknown_in_path(text: str, start: int, end: int, decided: bytearray) -> Iterator[TextSpan]:
-    """Yield the span from the first to the last segment of a path or URL that is not harmless."""
+    """Yield the span from the first to the last segment of a path or URL that is not harmless.
+
+    In a URL the span runs to the end, since the path on an unknown host may be a webhook's secret.
+    """
     segments = [found.span() for found in _SEGMENT.finditer(text, start, end)]
     unknown = [(a, b) for a, b in segments if not (all(decided[a:b]) or _is_harmless(text[a:b]))]
     if unknown:
-        yield unknown[0][0], unknown[-1][1]
+        yield unknown[0][0], end if "://" in text[start:end] else unknown[-1][1]
 
 
 @lru_cache(maxsize=8192)
 def _is_harmless(term: str) -> bool:
-    segments = re.split(r"[/:]+", term.partition("'")[0])
-    digits = sum(map(str.isdigit, term))
-    is_few = len(segments) <= 2 or digits <= 7
-    return term == REMOVED or (is_few and all(_NUMBER.fullmatch(part) or _is_name(part) for part in segments))
+    """Return whether the term may stay wherever it stands: one word or name, with at most some numbers, as `cuda:0`."""
+    term = term.partition("'")[0]
+    if term == REMOVED or is_known_identifier(term):
+        return True
+    if "::" in term:  # a name in C++ or Rust
+        return all(map(_has_only_known_words, term.split("::")))
+    segments = [segment for segment in re.split(r"[/:]+", term) if segment]
+    names = [segment for segment in segments if not _NUMBER.fullmatch(segment)]
+    is_few = len(segments) <= 2 or sum(map(str.isdigit, term)) <= 7
+    return is_few and len(names) <= 1 and all(map(_is_name, names))
 
 
 def _is_name(text: str) -> bool:
-    """Return whether the text is a known word, or known words joined with a few short numbers, as in `fp8_e5m2`."""
     if len(text) <= 1 or not text.strip("-+*=.^~#&!_"):
         return text.isascii() and text != "I"
-    if not _IDENTIFIER.fullmatch(text):
-        return False
-    if is_known_word(text):
+    if is_known_word(text) or is_known_identifier(text) or _MODEL_NUMBER.fullmatch(text):
         return True
+    return bool(_SHAPE_OF_CODE.fullmatch(text)) and _has_only_known_words(text)
+
+
+def _is_named_by_code(text: str, start: int, end: int) -> bool:
+    """Return whether the term is made of known words, and stands as a setting's name or a function's."""
+    is_name = text.startswith(("=", "("), end) or _C_FUNCTION.match(text, start)
+    return bool(is_name) and _has_only_known_words(text[start:end])
+
+
+def _has_only_known_words(text: str) -> bool:
+    """Return whether the text is known words joined with a few short numbers, as in `qwen3_moe_v2`."""
     parts = _PARTS.findall(text)
     short = [part for part in parts if len(part) == 1 or part.isdigit()]
-    words = [part for part in parts if part not in short]
-    digits = sum(len(part) for part in short if part.isdigit())
-    if not words:  # such as H100
-        return len(short) <= 2 and digits <= 3
-    # Reject what may be a password made of known words, which is likely to have several hyphens or end in several
-    # digits.
-    is_modest = len(short) <= _MAX_SHORT_PARTS and digits <= 3 and not _PASSWORD_LIKE.search(text)
-    return is_modest and all(map(is_known_word, words))
+    is_modest = len(short) <= _MAX_SHORT_PARTS and sum(map(str.isdigit, text)) <= 3
+    words = (part for part in parts if part not in short)
+    return is_modest and bool(_IDENTIFIER.fullmatch(text)) and all(map(is_known_word, words))
 
 
 def _spans(regex: re.Pattern[str], text: str) -> list[TextSpan]:
