@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from django.db import IntegrityError
+from django.db.models.signals import post_save
 
 from endpoints.models import Endpoint, Replica
 from endpoints.replicas import RECONCILED_FIELDS, reconcile_replicas
@@ -79,6 +80,8 @@ def write_rows(edits: Sequence[EditedRows]) -> None:
         raise NameInUse(updated[0].name) from None
     for edit in edits:
         changes.note_bulk_write(edit.endpoint, edit.stored)
+        if edit.stored and edit.stored.name != edit.endpoint.name:  # for the apps that keep a copy of the name
+            post_save.send(Endpoint, instance=edit.endpoint, created=False)
         for replica in edit.replicas:
             vars(replica)["endpoint_id"] = edit.endpoint.pk
     replicas = [replica for edit in edits for replica in edit.replicas]
