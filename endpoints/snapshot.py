@@ -1,7 +1,7 @@
 """Loads the whole fleet at one moment, in a fixed number of queries. States, rules and pages all read this snapshot."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property, lru_cache
@@ -209,17 +209,6 @@ class FleetSnapshot:
     nodes: list[Node]
     engines: list[Engine]  # oldest first: running, recently ended, or linked to a replica
     endpoints: list[EndpointView]
-    subset_of: "FleetSnapshot | None" = field(default=None, repr=False)
-
-    @property
-    def full(self) -> "FleetSnapshot":
-        return self.subset_of or self
-
-    def subset(self, *, nodes: Sequence[Node] = (), endpoints: Sequence[EndpointView] = ()) -> "FleetSnapshot":
-        """Return a snapshot of these nodes, their engines and these endpoints. Link look-ups still cover the fleet."""
-        node_ids = {node.id for node in nodes}
-        engines = [engine for engine in self.full.engines if engine.node_id in node_ids] if nodes else []
-        return FleetSnapshot(self.now, list(nodes), engines, list(endpoints), self.full)
 
     def release_references(self) -> None:
         """Break the cycles between the views, so that their rows are freed without the garbage collector."""
@@ -231,18 +220,27 @@ class FleetSnapshot:
         return [replica for endpoint in self.endpoints for replica in endpoint.replicas]
 
     def replicas_by_engine(self) -> dict[int, ReplicaView]:
-        if self.subset_of:
-            return self.subset_of._by_engine
-        replicas = [*self.replicas, *(replica for endpoint in self.endpoints for replica in endpoint.retired)]
-        return {engine.pk: replica for replica in reversed(replicas) for engine in replica.launches}
+        """Return the replica that each linked engine serves or served, by the engine's id."""
+        return self._by_engine
 
     def replicas_on(self, node: Node) -> list[ReplicaView]:
         """Return the replicas that have this node among their `nodes`."""
-        return self.full._by_node.get(node.id, [])
+        return self._by_node.get(node.id, [])
+
+    def engines_on(self, node: Node) -> list[Engine]:
+        return self._engines_by_node.get(node.id, [])
 
     @cached_property
     def _by_engine(self) -> dict[int, ReplicaView]:
-        return self.replicas_by_engine()
+        replicas = [*self.replicas, *(replica for endpoint in self.endpoints for replica in endpoint.retired)]
+        return {engine.id: replica for replica in reversed(replicas) for engine in replica.launches}
+
+    @cached_property
+    def _engines_by_node(self) -> dict[int, list[Engine]]:
+        found = defaultdict(list)
+        for engine in self.engines:
+            found[engine.node_id].append(engine)
+        return found
 
     @cached_property
     def _by_node(self) -> dict[int, list[ReplicaView]]:

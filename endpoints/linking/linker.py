@@ -88,7 +88,9 @@ def _link_replicas(fleet: FleetSnapshot, replicas: list[ReplicaView]) -> None:
             _link(replica, found)
         elif not (replica.engines or replica.instance):
             unlinked.append(matcher)
-    taken = set(fleet.replicas_by_engine()) if unlinked else set()
+    # The snapshot's own index is cached, and so must not be built before linking is done.
+    servers = (server for view in fleet.endpoints for server in view.servers) if unlinked else ()
+    taken = {launch.pk for server in servers for launch in server.launches}
     for matcher in unlinked:
         if found := matcher.by_elimination(
             [engine for engine in running.find(matcher.index_keys) if engine.pk not in taken]

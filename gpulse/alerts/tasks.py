@@ -2,25 +2,27 @@
 
 from django.utils import timezone
 
-from gpulse.alerts.evaluation.evaluate import evaluate
+from gpulse.alerts.evaluation.evaluate import Evaluator
 from gpulse.alerts.notifications.claiming import claim_deliveries
 from gpulse.alerts.notifications.delivery import drain
 from gpulse.core import heartbeats
 from gpulse.core.db import outages
 from gpulse.core.db.locks import exclusive
-from gpulse.core.runtime import background, live_updates
+from gpulse.core.runtime import background
+
+_EVALUATOR = Evaluator()
 
 
 def evaluate_fleet() -> None:
+    """Refresh the endpoints' states and run the rules that are due. Call this every second."""
     with exclusive("evaluation") as held:
         if held:
             now = timezone.now()
-            evaluate(now)
+            _EVALUATOR.run(now)
             # Skip the heartbeat while the disk is full. It might still fit, although the rules get no new reports or
             # probe results.
             if not outages.is_disk_full():
                 heartbeats.beat(heartbeats.EVALUATION, now)
-            live_updates.announce()
 
 
 def dispatch_notifications() -> None:

@@ -102,7 +102,7 @@ class _FleetCheck:
     def poll(self, now: datetime) -> bool:
         """Evaluate the rules, record each endpoint whose state is final, and return whether the check is over."""
         is_late = time.monotonic() >= self._ends_at
-        evaluate(now, everything=True)
+        evaluate(now)
         snapshot, incidents = load_snapshot(now), list(Incident.objects.filter(resolved_at=None))
         for view in snapshot.endpoints:
             if (name := view.row.name) in self._settled:

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 from django.db import IntegrityError
 
+from endpoints.linking.linker import Linker
 from endpoints.models import Endpoint
-from endpoints.snapshot import load_snapshot
+from endpoints.tasks import refresh_endpoint_states
 from gpulse.alerts.models import Incident, Notification
 from gpulse.alerts.notifications import notify
 from gpulse.alerts.receivers.service import save_receiver
@@ -37,7 +38,8 @@ def test_every_rule_reads_only_the_facts_it_is_given(rig, django_assert_num_quer
         queue=QueueCounts(waiting=0, running=0), form="runpod"
     )
     rig.run(100)
-    facts = RuleContext(load_snapshot(rig.now), AlertSettings())
+    snapshot, statuses = refresh_endpoint_states(rig.now, Linker())
+    facts = RuleContext(snapshot, AlertSettings(), statuses=statuses)
     for rule in RULES:
         with django_assert_num_queries(0, info=rule.name):
             assert all(isinstance(subject, str) for subject in rule.evaluate(facts))
@@ -59,7 +61,7 @@ def test_opening_a_new_cause_and_resolving_are_news_but_moving_figures_are_not(r
     assert Incident.objects.get().figures["others_gib"] == 14
     node.is_reporting = False
     node.row.delete()
-    rig.run(5)
+    rig.run(10)
     assert news() == [("open", "low-headroom"), ("open", "will-not-restart"), ("resolved", "will-not-restart")]
 
 

@@ -46,7 +46,7 @@ def test_an_endpoint_that_is_only_written_down_is_checked_against_its_node(rig, 
     rig.run(5)
     assert [(i.rule, i.cause, i.endpoint) for i in rig.open()] == [("incompatible", cause, "chat")]
     rig.endpoint(node="gpu-1", probe="off", build={"cuda": "cu128"})
-    rig.run(5)
+    rig.run(10)
     assert rig.open() == []
 
 

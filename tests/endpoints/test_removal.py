@@ -22,6 +22,6 @@ def test_evaluation_links_nothing_to_what_has_just_been_removed(rig, monkeypatch
         link(linker, snapshot)
 
     monkeypatch.setattr(Linker, "link", remove_and_link)
-    evaluate.evaluate(rig.now, everything=True)
+    evaluate.evaluate(rig.now)
     connection.check_constraints()
     assert not Replica.engines.through.objects.exists()

@@ -4,8 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from gpulse.alerts.evaluation import evaluate
-from gpulse.alerts.evaluation.schedule import EvaluationSchedule
+from gpulse.alerts.evaluation.evaluate import Evaluator
 from gpulse.clients.platforms.base import EndpointPart, Instance, InstancePhase, PlatformSnapshot
 from gpulse.diagnosis.changes import ConfigFormat
 from tests.support.engine_process import CLEAN_LOG, OOM_LOG, EngineProcess, deploy
@@ -62,12 +61,12 @@ def test_restarts_that_are_each_back_in_two_and_a_half_minutes_page_nobody(rig, 
     assert pager.heard() == []
 
 
-def test_the_wait_goes_on_through_a_second_restart_a_clock_step_and_a_restart_of_gpulse(rig, pager, chat, monkeypatch):
+def test_the_wait_goes_on_through_a_second_restart_a_clock_step_and_a_restart_of_gpulse(rig, pager, chat):
     restart(chat)
     rig.run(80)
     restart(chat)
     rig.now -= timedelta(hours=1)
-    monkeypatch.setattr(evaluate, "_SCHEDULE", EvaluationSchedule())
+    rig.evaluator = Evaluator()
     rig.run(100)
     assert critical(pager) == [STILL_LOADING]
 

@@ -7,9 +7,7 @@ import math
 import random
 from datetime import timedelta
 
-from endpoints.linking.linker import Linker
-from gpulse.alerts.evaluation import evaluate
-from gpulse.alerts.evaluation.schedule import EvaluationSchedule
+from gpulse.alerts.evaluation.evaluate import Evaluator
 from gpulse.clients.health_check import Health
 from tests.support.engine_process import BAD_FLAG_LOG, CLEAN_LOG, OOM_LOG, EngineProcess, deploy
 
@@ -206,8 +204,7 @@ class World:
 
     def restart_gpulse(self):
         seconds = self.random.choice([0, 30, 120])
-        self.monkeypatch.setattr(evaluate, "_SCHEDULE", EvaluationSchedule())
-        self.monkeypatch.setattr(evaluate, "_LINKER", Linker())
+        self.rig.evaluator = Evaluator()
         self.rig.lose_probes_in_flight()
         self.rig.now += timedelta(seconds=seconds)
         self.elapsed += seconds

@@ -14,7 +14,7 @@ from endpoints.spec import EndpointSpec
 from fleet import enrolment
 from fleet.ingest.reports import heartbeat_name, ingest
 from fleet.models import Node, Transport
-from gpulse.alerts.evaluation.evaluate import evaluate
+from gpulse.alerts.evaluation.evaluate import Evaluator
 from gpulse.alerts.models import Incident
 from gpulse.alerts.settings import AlertSettings
 from gpulse.clients.generation_probe import Generation, ProbeOutcome
@@ -152,6 +152,7 @@ class Rig:
         self.numbers = itertools.count(1)
         self.nodes, self.servers, self.platforms = [], {}, {}
         self.is_ingest_up = True
+        self.evaluator = Evaluator()  # replace it to restart gpulse
         self.after_step = []  # functions to call at the end of each step
         self._in_flight = []
         self._reported_at = self.now - timedelta(seconds=10)
@@ -186,7 +187,7 @@ class Rig:
                 self._report()
             self._probe()
             retire_departed_nodes(self.now)
-            evaluate(self.now)
+            self.evaluator.run(self.now)
             for function in self.after_step:
                 function()
 

@@ -31,18 +31,21 @@ _MAX_DELIVERY = timedelta(seconds=75)  # longer than the lease of any kind of re
 _MAX_SKEW = timedelta(seconds=15)  # the allowed difference between the clocks of gpulse's own machines
 
 
-def follow_clock(now: datetime) -> None:
-    """Shift the stored times if the clock has jumped. Call this before an evaluation pass reads anything.
+def follow_clock(now: datetime) -> bool:
+    """Shift the stored times if the clock has jumped, and return whether it has.
 
-    Only evaluation may call it, since two machines with different clocks would undo each other's shifts.
+    Call this before an evaluation pass reads anything. Only evaluation may call it, since two machines with different
+    clocks would undo each other's shifts.
     """
     evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
     if evaluated_at is None:
-        return
+        return False
     if has_jumped(evaluated_at, now):
         _follow_jump(evaluated_at, now)
-    elif evaluated_at.timestamp() // _SWEEP_SECONDS != now.timestamp() // _SWEEP_SECONDS:
+        return True
+    if evaluated_at.timestamp() // _SWEEP_SECONDS != now.timestamp() // _SWEEP_SECONDS:
         _correct_future_times(now)
+    return False
 
 
 def _follow_jump(evaluated_at: datetime, now: datetime) -> None:

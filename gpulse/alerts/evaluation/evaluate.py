@@ -1,141 +1,152 @@
-"""One evaluation pass: link replicas to engines, refresh states, run the rules, and queue the notifications."""
+"""An evaluation pass: refresh the endpoints' states, run the rules that are due, and queue the notifications.
+
+A pass runs every second. Urgent rules run in every pass, and the others in a full pass every `EVALUATION_INTERVAL`. A
+rule always sees the whole fleet.
+"""
 
 import logging
-import sys
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 
-from django.db import InterfaceError, OperationalError, transaction
-from django.db.models import Max, Q
+from django.db import InterfaceError, OperationalError
+from django.db.models import Q
 from django.db.models.functions import Coalesce
 
 from endpoints.linking.linker import Linker
-from endpoints.snapshot import FleetSnapshot, load_stored_snapshot
-from endpoints.state.refresh import refresh_states
+from endpoints.snapshot import FleetSnapshot
+from endpoints.tasks import refresh_endpoint_states
 from fleet.models import Event
 from gpulse.alerts.evaluation.clock_steps import follow_clock
 from gpulse.alerts.evaluation.rule_state import RuleStateStore
-from gpulse.alerts.evaluation.schedule import MAX_PER_PASS, EvaluationSchedule
-from gpulse.alerts.evaluation.scope import EvaluationScope
 from gpulse.alerts.incidents.links import load_served_url
 from gpulse.alerts.incidents.reconcile import IncidentReconciler
-from gpulse.alerts.models import Incident, PendingAlert, RuleState
+from gpulse.alerts.models import Incident, PendingAlert
 from gpulse.alerts.notifications.notify import notify
-from gpulse.alerts.rule_kinds import MASS_OUTAGE
+from gpulse.alerts.rule_kinds import CRASH_LOOP, MASS_OUTAGE
 from gpulse.alerts.rules import RULES
-from gpulse.alerts.rules.base import Rule, RuleContext, RuleVerdict
-from gpulse.alerts.rules.restarts import CrashLoop
+from gpulse.alerts.rules.base import EVALUATION_INTERVAL, OpenIncident, Rule, RuleContext, RuleVerdict, is_urgent
 from gpulse.alerts.settings import AlertSettings
 from gpulse.core.heartbeats import EVALUATION, MAX_PAUSE
 from gpulse.core.models import Heartbeat
 
 logger = logging.getLogger(__name__)
 Verdicts = list[tuple[Rule, Mapping[str, RuleVerdict]]]
-ActiveSubjects = dict[str, datetime | None]
 
-_SCHEDULE = EvaluationSchedule()
-_LINKER = Linker()
+_BETWEEN_PASSES = timedelta(seconds=1)
 
 
-def evaluate(now: datetime, *, everything: bool = False) -> None:
-    """Evaluate the nodes and endpoints that are due, or with `everything` the whole fleet. Not thread-safe."""
-    follow_clock(now)
-    load_served_url()
-    schedule, linker, most = (
-        (EvaluationSchedule(), Linker(), sys.maxsize) if everything else (_SCHEDULE, _LINKER, MAX_PER_PASS)
-    )
-    # Read heartbeats before nodes. A later heartbeat could claim that reports were ingested which the nodes do not show
-    # yet.
-    heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
-    settings, snapshot = AlertSettings.load(), load_stored_snapshot(now)
-    linker.link(snapshot)
-    recent = Event.objects.filter(at__gte=now - settings.stable_after).order_by()
-    newest_events = dict(recent.values_list("node_id").annotate(Max("pk")))
-    schedule.note(snapshot, settings, heartbeats, newest_events)
-    endpoints = schedule.due_endpoints(snapshot, most)
-    statuses = {view.row.pk: refresh_states(view, now) for view in endpoints}
-    part = schedule.due_part(snapshot, endpoints, most)
-    scope = EvaluationScope(part)
+class Evaluator:
+    """Runs one pass after another. Not thread-safe.
 
-    events = _recent_events(part, settings, newest_events)
-    context = RuleContext(
-        part,
-        settings,
-        exits=[event for event in events if event.kind == "engine-exit"],
-        events=[event for event in events if event.kind != "engine-exit"],
-        heartbeats=heartbeats,
-        loops_ended=_loops_ended(now - settings.stable_after),
-        rule_state=_load_rule_state(scope, with_orphans=schedule.has_lost_owners),
-        _statuses=statuses,
-    )
-    schedule.mark_evaluated(part, _run_rules(context, scope), scope.owner_of)
-    snapshot.release_references()
+    Every full pass reads the events and the rules' state from the database again. The first pass is a full one, and so
+    is the pass after a failure or a step of the clock.
+    """
 
+    def __init__(self) -> None:
+        self._linker = Linker()
+        self._rule_state = RuleStateStore()
+        self._events: dict[int, Event] = {}
+        self._full_pass_at: datetime | None = None
+        self._fires_at: dict[str, datetime | None] = {}  # by rule: when its next pending alert may fire
 
-def _run_rules(context: RuleContext, scope: EvaluationScope) -> ActiveSubjects:
-    verdicts: Verdicts = []
-    for rule in [rule for rule in RULES if rule.name != MASS_OUTAGE]:  # `notify` evaluates mass-outage
+    def run(self, now: datetime) -> None:
+        """Run a pass. If it raises, the caller must not record the evaluation heartbeat, so that the watchdog pages."""
+        full_pass_at, self._full_pass_at = self._full_pass_at, None
+        has_jumped = follow_clock(now)
+        is_full = has_jumped or _is_full_pass_due(full_pass_at, now)
+        if is_full:
+            load_served_url()
+            self._rule_state.load()
+            self._events = {}
+        context = self._load_context(now)
+        self._run_rules([rule for rule in RULES if is_full or self._is_due(rule, now)], context)
+        context.snapshot.release_references()
+        self._full_pass_at = now if is_full else full_pass_at
+
+    def _is_due(self, rule: Rule, now: datetime) -> bool:
+        """Return whether the rule must run before the next full pass."""
+        fires_at = self._fires_at.get(rule.name)
+        return is_urgent(rule) or (fires_at is not None and fires_at <= now)
+
+    def _load_context(self, now: datetime) -> RuleContext:
+        # Read heartbeats before nodes. A later heartbeat could claim that reports were ingested which the nodes do not
+        # show yet.
+        heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
+        snapshot, statuses = refresh_endpoint_states(now, self._linker)
+        settings = AlertSettings.load()
+        events = self._load_events(snapshot, now - settings.stable_after)
+        open_incidents = Incident.objects.filter(resolved_at=None).order_by().values_list(*OpenIncident._fields)
+        return RuleContext(
+            snapshot,
+            settings,
+            exits=[event for event in events if event.kind == "engine-exit"],
+            events=[event for event in events if event.kind != "engine-exit"],
+            rule_state=self._rule_state,
+            heartbeats=heartbeats,
+            open_incidents=list(map(OpenIncident._make, open_incidents)),
+            loops_ended=_loops_ended(now - settings.stable_after),
+            statuses=statuses,
+        )
+
+    def _load_events(self, snapshot: FleetSnapshot, since: datetime) -> list[Event]:
+        """Return the events since that time, oldest first. Only those that the last pass did not have are fetched."""
+        wanted = Q(at__gte=since)
+        # An engine's `ended_at` is later than its exit event. Load the event for as long as the engine counts as
+        # recently ended.
+        if ended := [engine for engine in snapshot.engines if engine.ended_at and engine.ended_at > since]:
+            nodes, launches = {engine.node_id for engine in ended}, {engine.launch_id for engine in ended}
+            wanted |= Q(node__in=nodes, launch_id__in=launches)
+        ids = list(Event.objects.filter(wanted).order_by("at", "pk").values_list("pk", flat=True))
+        known = self._events | Event.objects.in_bulk([pk for pk in ids if pk not in self._events])
+        self._events = {pk: known[pk] for pk in ids if pk in known}
+        return list(self._events.values())
+
+    def _run_rules(self, rules: list[Rule], context: RuleContext) -> None:
+        self._rule_state.begin_pass()
+        verdicts: Verdicts = []
+        for rule in [rule for rule in rules if rule.name != MASS_OUTAGE]:  # `notify` evaluates mass-outage
+            self._fires_at[rule.name] = None
+            try:
+                verdicts.append((rule, rule.evaluate(context)))
+            except Exception:
+                logger.exception("The rule %s failed; the others go on", rule.name)
+        # After a pause of gpulse, pending alerts start again, since nothing shows that they held throughout the pause.
+        last = context.heartbeats.get(EVALUATION)
+        if last and context.now - last.at > MAX_PAUSE + context.settings.pending:
+            PendingAlert.objects.all().delete()
+        if not self._commit(verdicts, context):
+            # Commit the rules one by one, so that a finding which cannot be stored does not block the other rules.
+            stored = [self._commit([of_rule], context) for of_rule in verdicts]
+            if not any(stored):
+                raise RuntimeError("no rule's verdicts could be stored")
+
+    def _commit(self, verdicts: Verdicts, context: RuleContext) -> bool:
+        """Store the incidents and their notifications in one transaction, and return whether that succeeded."""
         try:
-            verdicts.append((rule, rule.evaluate(context)))
+            with self._rule_state.saving([rule.name for rule, _ in verdicts]):
+                incidents = IncidentReconciler(context)
+                fires_at = {rule.name: incidents.reconcile(rule, found) for rule, found in verdicts}
+                notify(incidents, context)
+        except (OperationalError, InterfaceError):
+            raise
         except Exception:
-            logger.exception("The rule %s failed; the others go on", rule.name)
-    # After a pause of gpulse, pending alerts start again, since nothing shows that they held throughout the pause.
-    last = context.heartbeats.get(EVALUATION)
-    if last and context.now - last.at > MAX_PAUSE + context.settings.pending:
-        PendingAlert.objects.all().delete()
-    active_subjects: ActiveSubjects = {}
-    if not _commit(verdicts, context, scope, active_subjects):
-        # Commit the rules one by one, so that a finding which cannot be stored does not block the other rules.
-        stored = [_commit([of_rule], context, scope, active_subjects) for of_rule in verdicts]
-        if not any(stored):  # raising prevents the evaluation heartbeat, so the watchdog pages
-            raise RuntimeError("no rule's verdicts could be stored")
-    return active_subjects
+            if len(verdicts) == 1:
+                logger.exception("What the rule %s found could not be stored", verdicts[0][0].name)
+            return False
+        self._fires_at |= fires_at
+        return True
 
 
-def _commit(verdicts: Verdicts, context: RuleContext, scope: EvaluationScope, active_subjects: ActiveSubjects) -> bool:
-    """Store the incidents and their notifications in one transaction, and return whether that succeeded."""
-    try:
-        with transaction.atomic():
-            incidents = IncidentReconciler(context, scope.covers)
-            for rule, found in verdicts:
-                incidents.reconcile(rule, found)
-            notify(incidents, context)
-            context.rule_state.store({rule.name for rule, _ in verdicts})
-    except (OperationalError, InterfaceError):
-        raise
-    except Exception:
-        if len(verdicts) == 1:
-            logger.exception("What the rule %s found could not be stored", verdicts[0][0].name)
-        return False
-    active_subjects |= {
-        subject: at for subject, at in incidents.active_subjects.items() if not active_subjects.get(subject)
-    }
-    return True
+def evaluate(now: datetime) -> None:
+    """Run a single full pass."""
+    Evaluator().run(now)
 
 
-def _recent_events(part: FleetSnapshot, settings: AlertSettings, newest_events: Mapping[int, int]) -> list[Event]:
-    recently = part.now - settings.stable_after
-    engines = [
-        *part.engines,
-        *(launch for view in part.endpoints for replica in view.servers for launch in replica.launches),
-    ]
-    nodes = newest_events.keys() & {*(node.id for node in part.nodes), *(engine.node_id for engine in engines)}
-    # An engine's `ended_at` is later than its exit event. Load the event for as long as the engine counts as recently
-    # ended.
-    ended = [engine for engine in engines if engine.ended_at and engine.ended_at > recently]
-    if not (nodes or ended):
-        return []
-    since = min([recently, *(engine.started_at for engine in ended)])
-    of_ended = Q(node__in={engine.node_id for engine in ended}, at__gte=since, kind="engine-exit")
-    return list(Event.objects.filter(Q(node__in=nodes, at__gte=recently) | of_ended).order_by("at"))
+def _is_full_pass_due(last_at: datetime | None, now: datetime) -> bool:
+    """Return whether the next pass would be too late for a full one, or the clock has gone back."""
+    return last_at is None or not last_at <= now <= last_at + EVALUATION_INTERVAL - _BETWEEN_PASSES
 
 
 def _loops_ended(recently: datetime) -> dict[str, datetime | None]:
-    loops = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=recently), rule=CrashLoop.name)
+    loops = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=recently), rule=CRASH_LOOP)
     return dict(loops.order_by("pk").values_list("subject", Coalesce("ended_at", "resolved_at")))
-
-
-def _load_rule_state(scope: EvaluationScope, *, with_orphans: bool) -> RuleStateStore:
-    if with_orphans:
-        return RuleStateStore(row for row in RuleState.objects.all() if scope.covers(row.subject))
-    return RuleStateStore(RuleState.objects.filter(subject__in=scope.state_subjects))

@@ -1,46 +1,93 @@
 """Stores what a rule must remember between passes, such as a counter's last value or a latency baseline."""
 
-from collections.abc import Iterable
-from typing import TypeVar
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar, cast
 
+from django.db import transaction
 from pydantic import BaseModel, ValidationError
 
 from gpulse.alerts.models import RuleState
 
 StateModel = TypeVar("StateModel", bound=BaseModel)
+_EMPTY = "{}"
 
 
 class RuleStateStore:
-    """The rules' stored state for one pass. Rules read and change it without queries.
+    """The rules' stored state, by rule and subject. Rules read and change it without queries.
 
-    State that a rule does not ask for during a pass is deleted afterwards.
+    State that a rule does not ask for when it runs is deleted afterwards.
     """
 
-    def __init__(self, rows: Iterable[RuleState] = ()) -> None:
-        self._rows = {(row.rule, row.subject): row for row in rows}
-        self._asked: dict[tuple[str, str], BaseModel] = {}
+    def __init__(self) -> None:
+        self._stored: dict[str, dict[str, str]] = defaultdict(dict)  # the JSON in the database
+        self._parsed: dict[str, dict[str, tuple[str, Any]]] = defaultdict(dict)  # JSON, and the model that it gives
+        self.begin_pass()
+
+    def load(self) -> None:
+        self._stored = defaultdict(dict)
+        for rule, subject, text in RuleState.objects.values_list("rule", "subject", "value_json"):
+            self._stored[rule][subject] = text
+
+    def begin_pass(self) -> None:
+        self._asked: dict[str, set[str]] = defaultdict(set)
+        self._recalled: dict[str, dict[str, BaseModel]] = defaultdict(dict)
+
+    def peek(self, rule: str, subject: str, kind: type[StateModel]) -> StateModel:
+        """Return a rule's stored state for a subject, which must not be changed. This is far cheaper than `recall`."""
+        self._asked[rule].add(subject)
+        if (text := self._stored[rule].get(subject)) is None:
+            return cast(StateModel, _shared_default(kind))
+        parsed = self._parsed[rule].get(subject)
+        if parsed is None or parsed[0] != text:
+            parsed = self._parsed[rule][subject] = text, _parse(text, kind)
+        state: StateModel = parsed[1]
+        return state
 
     def recall(self, rule: str, subject: str, kind: type[StateModel]) -> StateModel:
         """Return a rule's state for a subject, to be changed in place.
 
         Every field of `kind` needs a default. Each change costs a database write, so change it seldom.
         """
-        if not isinstance(kept := self._asked.get((rule, subject)), kind):
-            row = self._rows.get((rule, subject))
-            try:
-                kept = kind.model_validate_json(row.value_json if row else "{}")
-            except ValidationError:
-                kept = kind()
-            self._asked[rule, subject] = kept
-        return kept
+        if not isinstance(state := self._recalled[rule].get(subject), kind):
+            self._asked[rule].add(subject)
+            state = self._recalled[rule][subject] = _parse(self._stored[rule].get(subject, _EMPTY), kind)
+        return state
 
-    def store(self, rules: set[str]) -> None:
-        """Write the changed state of `rules`, which are the rules that finished without an error."""
-        for (rule, subject), kept in self._asked.items():
-            row, value = self._rows.get((rule, subject)), kept.model_dump_json(exclude_defaults=True)
-            if rule in rules and value != (row.value_json if row else "{}"):
-                row = row or RuleState(rule=rule, subject=subject)
-                row.value_json = value
-                row.save()
-        if gone := [row.pk for key, row in self._rows.items() if key[0] in rules and key not in self._asked]:
-            RuleState.objects.filter(pk__in=gone).delete()
+    @contextmanager
+    def saving(self, rules: Sequence[str]) -> Iterator[None]:
+        """Run the block in a transaction that also writes the changed state of these rules."""
+        changed = [
+            RuleState(rule=rule, subject=subject, value_json=text)
+            for rule in rules
+            for subject, state in self._recalled[rule].items()
+            if (text := state.model_dump_json(exclude_defaults=True)) != self._stored[rule].get(subject, _EMPTY)
+        ]
+        gone = {rule: subjects for rule in rules if (subjects := self._stored[rule].keys() - self._asked[rule])}
+        with transaction.atomic():
+            yield
+            RuleState.objects.bulk_create(
+                changed, update_conflicts=True, unique_fields=["rule", "subject"], update_fields=["value_json"]
+            )
+            for rule, subjects in gone.items():
+                RuleState.objects.filter(rule=rule, subject__in=subjects).delete()
+        for row in changed:
+            self._stored[row.rule][row.subject] = row.value_json
+        for rule, subjects in gone.items():
+            for subject in subjects:
+                del self._stored[rule][subject]
+                self._parsed[rule].pop(subject, None)
+
+
+def _parse(text: str, kind: type[StateModel]) -> StateModel:
+    try:
+        return kind.model_validate_json(text)
+    except ValidationError:
+        return kind()
+
+
+@cache
+def _shared_default(kind: type[BaseModel]) -> BaseModel:
+    return kind()

@@ -1,10 +1,9 @@
 """Turns the rules' verdicts into opened, updated and resolved incidents. The caller holds one transaction."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
-from itertools import chain
 from typing import Any
 
 from endpoints.models import Change
@@ -23,6 +22,7 @@ from gpulse.alerts.rule_kinds import (
     REPLICA_DOWN,
 )
 from gpulse.alerts.rules.base import (
+    EVALUATION_INTERVAL,
     AlertFinding,
     NoFinding,
     PartlyClear,
@@ -30,6 +30,7 @@ from gpulse.alerts.rules.base import (
     Rule,
     RuleContext,
     RuleVerdict,
+    is_urgent,
     pending_of,
     utc_text,
 )
@@ -48,14 +49,11 @@ RELAPSE = timedelta(seconds=90)
 class IncidentReconciler:
     """Applies one pass's verdicts to the open incidents and pending alerts, and lists the incidents it resolves."""
 
-    def __init__(self, context: RuleContext, covers: Callable[[str], bool]) -> None:
-        """Load what is open. `covers` says whether this pass evaluates a subject; other subjects are left alone."""
-        self._context, self._now, self._covers = context, context.now, covers
-        self._ripe_at: dict[str, datetime] = {}
+    def __init__(self, context: RuleContext) -> None:
+        self._context, self._now = context, context.now
         self._open: dict[str, dict[str, Incident]] = defaultdict(dict)
         self._by_endpoint: dict[str | None, list[Incident]] = defaultdict(list)
         self._pending_alerts: dict[str, dict[str, PendingAlert]] = defaultdict(dict)
-        self._paused = {node.name for node in context.snapshot.nodes if node.paused_until}
         self.resolved: list[Incident] = []
         for incident in Incident.objects.filter(resolved_at=None).defer("charts"):
             if name := context.endpoint_names.get(incident.endpoint_pk or 0):
@@ -81,26 +79,20 @@ class IncidentReconciler:
         """Return the number of pending alerts of each rule."""
         return Counter({rule: len(subjects) for rule, subjects in self._pending_alerts.items()})
 
-    @property
-    def active_subjects(self) -> dict[str, datetime | None]:
-        """Return each subject that has an open or pending alert, with the time at which a pending alert may fire."""
-        subjects = chain(*self._open.values(), *self._pending_alerts.values())
-        return dict.fromkeys(subjects) | self._ripe_at
-
     def find(self, rule: Rule, subject: str) -> Incident | None:
         return self._open[rule.name].get(subject)
 
-    def reconcile(self, rule: Rule, verdicts: Mapping[str, RuleVerdict]) -> None:
+    def reconcile(self, rule: Rule, verdicts: Mapping[str, RuleVerdict]) -> datetime | None:
+        """Apply the rule's verdicts, and return when the first of its pending alerts may fire, if it has any."""
         incidents, pending_alerts = self._open[rule.name], self._pending_alerts[rule.name]
-        paused = self._paused if rule.name in _RULES_HELD_IN_A_PAUSE else ()
         findings = {
             subject: verdict
             for subject, verdict in verdicts.items()
-            if type(verdict) is AlertFinding and verdict.node not in paused and self._covers(subject)
+            if type(verdict) is AlertFinding and not self._is_paused(rule, verdict.node)
         }
         turned_off = {subject for subject, finding in findings.items() if not self._is_enabled(rule, finding)}
-        for subject, incident in [pair for pair in incidents.items() if self._covers(pair[0])]:
-            verdict = NoFinding.CANNOT_TELL if incident.node in paused else verdicts.get(subject)
+        for subject, incident in list(incidents.items()):
+            verdict = NoFinding.CANNOT_TELL if self._is_paused(rule, incident.node) else verdicts.get(subject)
             verdict = verdict or verdict_after_replacement(incident, self._context)
             if verdict is None:
                 self.resolve(incident, resolutions.subject_removed(incident, self._context))
@@ -109,21 +101,34 @@ class IncidentReconciler:
             else:
                 self._apply(verdict, incident)
 
-        still_pending = set()
+        still_pending: dict[str, datetime] = {}
         for subject, finding in findings.items():
             if subject in incidents or subject in turned_off:
                 continue
-            since = pending_alerts[subject].since if subject in pending_alerts else self._now
-            if self._now >= (ripe_at := since + self._pending(rule, finding)):
+            since = pending_alerts[subject].since if subject in pending_alerts else self._first_seen(rule, finding)
+            if self._now >= (fires_at := since + self._pending(rule, finding)):
                 self._add(self._begin(rule, subject, finding, since))
                 continue
-            self._ripe_at[subject] = min(ripe_at, self._ripe_at.get(subject, ripe_at))
-            still_pending.add(subject)
+            still_pending[subject] = fires_at
             if subject not in pending_alerts:
-                pending_alerts[subject] = PendingAlert.objects.create(rule=rule.name, subject=subject, since=self._now)
-        over = [subject for subject in pending_alerts if subject not in still_pending and self._covers(subject)]
-        if over:
+                pending_alerts[subject] = PendingAlert.objects.create(rule=rule.name, subject=subject, since=since)
+        if over := pending_alerts.keys() - still_pending.keys():
             PendingAlert.objects.filter(pk__in=[pending_alerts.pop(subject).pk for subject in over]).delete()
+        return min(still_pending.values(), default=None)
+
+    def _is_paused(self, rule: Rule, node_name: str | None) -> bool:
+        node = self._context.nodes.get(node_name or "") if rule.name in _RULES_HELD_IN_A_PAUSE else None
+        return node is not None and node.paused_until is not None
+
+    def _first_seen(self, rule: Rule, finding: AlertFinding) -> datetime:
+        """Return the time from which a new finding is pending.
+
+        If the node's report had to wait for a full pass, that wait counts, so that the incident opens no later for it.
+        """
+        node = None if is_urgent(rule) else self._context.nodes.get(finding.node or "")
+        if node is None or node.last_seen is None:
+            return self._now
+        return min(max(node.last_seen, self._now - EVALUATION_INTERVAL), self._now)
 
     def _apply(self, verdict: RuleVerdict, incident: Incident) -> None:
         match verdict:

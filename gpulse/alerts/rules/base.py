@@ -3,16 +3,18 @@
 A rule makes no queries. It may keep state between passes in `context.rule_state`.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum
 from functools import cached_property
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from endpoints.load_tests import has_recent_load_test
 from endpoints.snapshot import EndpointView, FleetSnapshot
-from endpoints.state.endpoint import EndpointStatuses, statuses_of
+from endpoints.state.endpoint import EndpointStatuses
+from endpoints.state.status import READY_STATES
+from fleet.cached_rows import node_id_of_gpu
 from fleet.models import Event, Node
 from gpulse.alerts.evaluation.rule_state import RuleStateStore
 from gpulse.alerts.models import Severity
@@ -20,23 +22,73 @@ from gpulse.alerts.rule_overrides import NO_OVERRIDES, RuleOptions, Threshold
 from gpulse.alerts.settings import AlertSettings
 from gpulse.core.models import Heartbeat
 
+Derived = TypeVar("Derived")
+EVALUATION_INTERVAL = timedelta(seconds=10)  # the longest time between two runs of a rule
+
+
+class OpenIncident(NamedTuple):
+    """What an open incident is about."""
+
+    rule: str
+    subject: str
+    endpoint_pk: int | None
+    node_pk: int | None
+    gpu: str | None
+
 
 @dataclass(frozen=True)
 class RuleContext:
-    snapshot: FleetSnapshot  # the nodes and endpoints that this pass evaluates
+    snapshot: FleetSnapshot
     settings: AlertSettings
     exits: Sequence[Event] = ()  # recent engine exits, oldest first
     events: Sequence[Event] = ()  # all other events of the last `stable_after`, oldest first
     rule_state: RuleStateStore = field(default_factory=RuleStateStore)
     heartbeats: Mapping[str, Heartbeat] = field(default_factory=dict)
+    open_incidents: Sequence[OpenIncident] = ()
     # When each subject's recent crash loop ended; None while it goes on.
     loops_ended: Mapping[str, datetime | None] = field(default_factory=dict)
-    _statuses: dict[int, EndpointStatuses] = field(default_factory=dict)
+    statuses: Mapping[int, EndpointStatuses] = field(default_factory=dict)  # by endpoint id
+    _shared: dict[object, Any] = field(default_factory=dict)
+
+    def shared(self, derive: "Callable[[RuleContext], Derived]") -> Derived:
+        """Return `derive(self)`, which is computed once in a pass however many rules ask for it."""
+        if derive not in self._shared:
+            self._shared[derive] = derive(self)
+        return cast(Derived, self._shared[derive])
 
     def statuses_of(self, endpoint: EndpointView) -> EndpointStatuses:
-        if endpoint.row.pk not in self._statuses:
-            self._statuses[endpoint.row.pk] = statuses_of(endpoint, self.now)
-        return self._statuses[endpoint.row.pk]
+        return self.statuses[endpoint.row.id]
+
+    def incidents_of(self, rule: "Rule") -> list[OpenIncident]:
+        return [incident for incident in self.open_incidents if incident.rule == rule.name]
+
+    def nodes_to_check(self, rule: "Rule", may_be_faulty: Callable[[Node], object]) -> list[Node]:
+        """Return the nodes that pass a cheap first test, and those that have an open incident of this rule.
+
+        The other nodes need no verdict, so a rule that uses this costs little on a healthy fleet.
+        """
+        incidents = self.incidents_of(rule)
+        ids = {incident.node_pk for incident in incidents}
+        ids |= {node_id_of_gpu(incident.gpu) for incident in incidents if incident.gpu}  # it may be in another node now
+        return [node for node in self.snapshot.nodes if node.id in ids or may_be_faulty(node)]
+
+    def endpoints_to_check(self, rule: "Rule", may_be_faulty: Callable[[EndpointView], object]) -> list[EndpointView]:
+        """Return the endpoints that pass a cheap first test, and those that have an open incident of this rule."""
+        ids = {incident.endpoint_pk for incident in self.incidents_of(rule)}
+        return [view for view in self.snapshot.endpoints if view.row.id in ids or may_be_faulty(view)]
+
+    def is_impaired(self, endpoint: EndpointView) -> bool:
+        """Return whether the endpoint, a replica or the gateway is not ready, or the platform cannot be read."""
+        return endpoint.row.id in self._impaired
+
+    @cached_property
+    def _impaired(self) -> set[int]:
+        return {
+            pk
+            for pk, found in self.statuses.items()
+            for status in (found.endpoint, found.gateway, found.platform, *[own for _, own in found.replicas])
+            if status and status.state not in READY_STATES
+        }
 
     def is_load_tested(self, endpoint: EndpointView) -> bool:
         return has_recent_load_test(endpoint, self.now)
@@ -47,11 +99,11 @@ class RuleContext:
 
     @cached_property
     def nodes(self) -> Mapping[str, Node]:
-        return {node.name: node for node in self.snapshot.full.nodes}
+        return {node.name: node for node in self.snapshot.nodes}
 
     @cached_property
     def endpoints(self) -> Mapping[str, EndpointView]:
-        return {endpoint.row.name: endpoint for endpoint in self.snapshot.full.endpoints}
+        return {endpoint.row.name: endpoint for endpoint in self.snapshot.endpoints}
 
     @cached_property
     def endpoint_names(self) -> Mapping[int, str]:
@@ -144,23 +196,32 @@ RuleVerdict = AlertFinding | NoFinding | PartlyClear | Recovered
 
 
 class Rule(Protocol):
-    """An alert rule. It may also have `thresholds`, a mapping of names to Threshold, and its own `pending` time."""
+    """An alert rule.
+
+    It may also have `thresholds`, a mapping of names to Threshold, and its own `pending` time. It runs every
+    `EVALUATION_INTERVAL`, or every second if it sets `is_urgent`, as the rules about outages and their causes do.
+    """
 
     name: str
     # False for a rule that does its own waiting, or that reports an event which has already happened.
     waits_for_pending: bool
 
     def evaluate(self, context: RuleContext) -> Mapping[str, RuleVerdict]:
-        """Return a verdict for each subject in the context.
+        """Return a verdict for each subject.
 
-        A subject that is left out is taken to be gone, and its incident is closed. `gpulse.alerts.evaluation.scope`
-        says how subjects are named.
+        A subject is any string that stays the same for the thing it names, such as `node:ID`, `gpu:UUID`,
+        `engine:NODE_ID:SLOT`, `endpoint:ID` or `replica:ID`. A subject that is left out is taken to be gone, and its
+        incident is closed. So a healthy subject may be left out only if it has no open incident.
         """
         ...
 
 
 def recovered(at: datetime | None) -> RuleVerdict:
     return Recovered(at) if at else NoFinding.CANNOT_TELL
+
+
+def is_urgent(rule: Rule) -> bool:
+    return getattr(rule, "is_urgent", False)
 
 
 def thresholds_of(rule: Rule) -> Mapping[str, Threshold]:

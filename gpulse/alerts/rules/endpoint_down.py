@@ -27,6 +27,7 @@ _RESTART_ALLOWANCE = timedelta(seconds=130)
 class EndpointDown:
     name = "endpoint-down"
     waits_for_pending = True
+    is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {

@@ -29,13 +29,14 @@ _FIXES: dict[str, str] = {
 class EndpointUnknown:
     name = "endpoint-unknown"
     waits_for_pending = True
+    is_urgent = True
     # Longer than gpulse takes to check everything after its own restart, and than a platform's usual pause after a 429.
     pending = timedelta(seconds=45)
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
             endpoint_subject(endpoint): _verdict(endpoint, context.statuses_of(endpoint), context.now)
-            for endpoint in context.snapshot.endpoints
+            for endpoint in context.endpoints_to_check(self, context.is_impaired)
             if endpoint.row.spec.platform or not all(why_not_checked(server.row) for server in endpoint.servers)
         }
 

@@ -15,6 +15,7 @@ from endpoints.state.status import AVAILABLE_STATES, READY_STATES
 from fleet.ingest.inventory import slot_of
 from fleet.models import Engine, Node
 from fleet.naming import describe_engine
+from gpulse.alerts.rule_kinds import EXIT_RULES
 from gpulse.alerts.rules.base import RuleContext
 from gpulse.alerts.rules.exit_reasons import EngineExit
 from gpulse.alerts.rules.lost_replicas import endpoint_subject
@@ -107,19 +108,25 @@ def _has_its_replicas_back(endpoint: EndpointView, context: RuleContext) -> bool
 
 
 def exits_by_server(context: RuleContext) -> dict[str, ServerExits]:
-    found = _seen_by_agents(context)
-    for subject, server in list(found.items()):
-        if server.endpoint and server.endpoint.row.spec.platform:
-            del found[subject]
+    """Return the servers that may have exited lately or have an open incident about an exit, by subject."""
+    watched = {incident.subject for incident in context.open_incidents if incident.rule in EXIT_RULES}
+    found = {
+        subject: server
+        for subject, server in _seen_by_agents(_nodes_with_exits(watched, context), context).items()
+        if not (server.endpoint and server.endpoint.row.spec.platform)
+    }
     for endpoint in context.snapshot.endpoints:
         if endpoint.row.spec.platform:
-            found[endpoint_subject(endpoint)] = _on_platform(endpoint, context)
+            if (subject := endpoint_subject(endpoint)) in watched or _may_have_exited(endpoint, context):
+                found[subject] = _on_platform(endpoint, context)
             continue
         for replica in endpoint.replicas:
-            server = found[replica_subject(replica)] = ServerExits(replica.name, replica.node, replica, endpoint)
-            for restart in replica.observation.restarts:
-                if not _is_left_to_the_agent(replica, restart, context):
-                    server.exits.append(_seen_by_probes(replica, restart, context))
+            restarts = replica.observation.restarts
+            is_recent = restarts and context.now - restarts[-1].at < context.settings.stable_after
+            if is_recent or (watched and replica_subject(replica) in watched):
+                server = found[replica_subject(replica)] = ServerExits(replica.name, replica.node, replica, endpoint)
+                own = (restart for restart in restarts if not _is_left_to_the_agent(replica, restart, context))
+                server.exits = [_seen_by_probes(replica, restart, context) for restart in own]
     for server in found.values():
         ordered = sorted(server.exits, key=lambda exit: exit.at)
         server.exits = [exit for exit in ordered if context.now - exit.at < context.settings.stable_after]
@@ -128,6 +135,21 @@ def exits_by_server(context: RuleContext) -> dict[str, ServerExits]:
         elif server.exits and _keeps_exiting(server):
             server.looping = "it exits as often as it is started"
     return found
+
+
+def _nodes_with_exits(watched: set[str], context: RuleContext) -> dict[int, Node]:
+    """Return, by id, the nodes on which an engine has exited lately, or is one of the `watched` subjects."""
+    recently = context.now - context.settings.stable_after
+    ids = {event.node_id for event in context.exits}
+    ids |= {engine.node_id for engine in context.snapshot.engines if engine.ended_at and engine.ended_at > recently}
+    ids |= {int(subject.split(":")[1]) for subject in watched if subject.startswith("engine:")}
+    return {node.id: node for node in context.snapshot.nodes if node.id in ids} if ids else {}
+
+
+def _may_have_exited(endpoint: EndpointView, context: RuleContext) -> bool:
+    snapshot, recently = endpoint.row.platform.snapshot, context.now - context.settings.stable_after
+    has_exits = snapshot is not None and any(termination.at > recently for termination in snapshot.terminations)
+    return has_exits or context.is_impaired(endpoint) or bool(recovering_replicas(endpoint))
 
 
 def _keeps_exiting(server: ServerExits) -> bool:
@@ -160,14 +182,16 @@ def _changed_since(
     return changed_keys(setup_of(ended), setup_of(successor.details))
 
 
-def _seen_by_agents(context: RuleContext) -> dict[str, ServerExits]:
-    nodes = {node.pk: node for node in context.snapshot.nodes}
+def _seen_by_agents(nodes: dict[int, Node], context: RuleContext) -> dict[str, ServerExits]:
+    if not nodes:
+        return {}
+    engines = [engine for engine in context.snapshot.engines if engine.node_id in nodes]
     replicas = context.snapshot.replicas_by_engine()
     found: dict[str, ServerExits] = {}
     subjects: dict[tuple[int, str], str] = {}
     launches: dict[str, list[Engine]] = {}
-    stopped = {(engine.node_id, engine.launch_id) for engine in context.snapshot.engines if engine.was_stopped}
-    for engine in context.snapshot.engines:
+    stopped = {(engine.node_id, engine.launch_id) for engine in engines if engine.was_stopped}
+    for engine in engines:
         subject = subjects[engine.node_id, engine.launch_id] = engine_subject(engine.node_id, engine.slot)
         launches.setdefault(subject, []).append(engine)
         server = found.setdefault(subject, ServerExits(describe_engine(engine.details), engine.node, None))
@@ -188,7 +212,7 @@ def _seen_by_agents(context: RuleContext) -> dict[str, ServerExits]:
                 server.exits.append(
                     EngineExit(event.at, _how(details), details, None, node, settings, engine_details.version, changed)
                 )
-    for engine in context.snapshot.engines:
+    for engine in engines:
         launch = (engine.node_id, engine.launch_id)
         is_unexplained = launch not in explained and not engine.was_stopped
         if engine.ended_at and is_unexplained and _has_reported_since(engine.node, engine.ended_at):

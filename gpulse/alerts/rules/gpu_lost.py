@@ -37,10 +37,11 @@ _DRIVER_FAULTS = {
 class GpuLost:
     name = "gpu-lost"
     waits_for_pending = True
+    is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         verdicts: dict[str, RuleVerdict] = {}
-        for node in context.snapshot.nodes:
+        for node in context.nodes_to_check(self, _may_have_lost_a_gpu):
             report = report_of(node, context)
             driver = report.driver if report else None
             gpus = node.known_gpus
@@ -51,6 +52,13 @@ class GpuLost:
             for gpu in gpus:
                 verdicts[f"gpu:{gpu.uuid}"] = _of_gpu(gpu) if can_see else NoFinding.CANNOT_TELL
         return verdicts
+
+
+def _may_have_lost_a_gpu(node: Node) -> bool:
+    if (report := node.report) is None:
+        return False
+    working = [gpu.uuid for gpu in report.gpus if gpu.status == "ok"]
+    return report.driver.status != "ok" or bool({gpu.uuid for gpu in node.gpu_rows or ()}.difference(working))
 
 
 def _of_driver(node: Node, driver: Driver | None) -> RuleVerdict:

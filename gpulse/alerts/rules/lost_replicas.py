@@ -94,11 +94,12 @@ def _failing_template(replicas: LostReplicas) -> LostReplicas:
 class RolloutStalled:
     name = "rollout-stalled"
     waits_for_pending = True
+    is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
             endpoint_subject(endpoint): self._verdict(endpoint, context)
-            for endpoint in context.snapshot.endpoints
+            for endpoint in context.endpoints_to_check(self, context.is_impaired)
             if endpoint.row.spec.platform
         }
 

@@ -22,9 +22,12 @@ _EXPORTER_FIXES = {
 class NodeSilent:
     name = "node-silent"
     waits_for_pending = True
+    is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
-        return {f"node:{node.pk}": _verdict(node, context) for node in context.snapshot.nodes}
+        now = context.now
+        nodes = context.nodes_to_check(self, lambda node: not node.is_live(now))
+        return {f"node:{node.pk}": _verdict(node, context) for node in nodes}
 
 
 def _verdict(node: Node, context: RuleContext) -> RuleVerdict:

@@ -6,6 +6,7 @@ from fleet.models import Node
 from fleet.naming import describe_process
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
+from gpulse.alerts.rules.hardware.readings import reported_gpus
 from gpulse.common.sizes import describe_size, gib
 from gpulse.protocol.report import Gpu, GpuProcess
 
@@ -18,7 +19,11 @@ class OrphanedEngine:
     waits_for_pending = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
-        return {f"node:{node.pk}": _verdict(node, context) for node in context.snapshot.nodes}
+        return {f"node:{node.pk}": _verdict(node, context) for node in context.nodes_to_check(self, _has_orphans)}
+
+
+def _has_orphans(node: Node) -> bool:
+    return any(process.orphaned for gpu in reported_gpus(node) for process in gpu.processes or ())
 
 
 def _verdict(node: Node, context: RuleContext) -> RuleVerdict:

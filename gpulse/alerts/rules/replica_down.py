@@ -22,11 +22,12 @@ _PLATFORM_LAG = timedelta(seconds=45)
 class ReplicaDown:
     name = "replica-down"
     waits_for_pending = True
+    is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
             endpoint_subject(endpoint): _verdict(endpoint, context.statuses_of(endpoint), context.now)
-            for endpoint in context.snapshot.endpoints
+            for endpoint in context.endpoints_to_check(self, context.is_impaired)
             if endpoint.row.spec.platform or not all(why_not_checked(replica.row) for replica in endpoint.replicas)
         }
 

@@ -27,32 +27,35 @@ ExplainedExits = list[tuple[EngineExit, ExitReason | None]]
 class OomRestart:
     name = "oom-restart"
     waits_for_pending = False
+    is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
             subject: _restart(subject, server, context, of_memory=True)
-            for subject, server in exits_by_server(context).items()
+            for subject, server in context.shared(exits_by_server).items()
         }
 
 
 class EngineRestart:
     name = "engine-restart"
     waits_for_pending = False
+    is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         return {
             subject: _restart(subject, server, context, of_memory=False)
-            for subject, server in exits_by_server(context).items()
+            for subject, server in context.shared(exits_by_server).items()
         }
 
 
 class CrashLoop:
     name = "crash-loop"
     waits_for_pending = False
+    is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         verdicts: dict[str, RuleVerdict] = {}
-        for subject, server in exits_by_server(context).items():
+        for subject, server in context.shared(exits_by_server).items():
             if server.endpoint and server.trouble and _is_in_loop(server):
                 verdicts[subject] = finding_of(server.endpoint, server.trouble, "is in a crash loop", Severity.CRITICAL)
             elif _is_in_loop(server):

@@ -22,10 +22,11 @@ _FULL_KV = 0.95
 class StuckQueue:
     name = "stuck-queue"
     waits_for_pending = False  # the rule already waits for `stuck_after`
+    is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         verdicts: dict[str, RuleVerdict] = {}
-        for endpoint in context.snapshot.endpoints:
+        for endpoint in context.endpoints_to_check(self, context.is_impaired):
             statuses = context.statuses_of(endpoint)
             if endpoint.row.spec.platform or endpoint.gateway:
                 verdicts[endpoint_subject(endpoint)] = _as_a_whole(endpoint, statuses, context)

@@ -3,7 +3,7 @@
 from endpoints.memory.gpu_occupancy import replica_subject
 from endpoints.observations.observation import ProbeResult
 from endpoints.probe_policy import why_no_generation
-from endpoints.snapshot import ReplicaView
+from endpoints.snapshot import EndpointView, ReplicaView
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict, utc_text
 from gpulse.clients.generation_probe import EMBEDDINGS_PATH, PROMPT
@@ -23,10 +23,11 @@ _WRONG_FIX = (
 class WrongOutput:
     name = "wrong-output"
     waits_for_pending = False  # it already waits for a second bad probe
+    is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         verdicts: dict[str, RuleVerdict] = {}
-        for endpoint in context.snapshot.endpoints:
+        for endpoint in context.endpoints_to_check(self, _has_flawed_output):
             probed = [
                 replica for replica in endpoint.replicas if replica.row.hold or not why_no_generation(replica.row)
             ]
@@ -40,6 +41,10 @@ class WrongOutput:
                 )
                 verdicts[replica_subject(gateway)] = NoFinding.CANNOT_TELL if is_explained else verdict
         return verdicts
+
+
+def _has_flawed_output(endpoint: EndpointView) -> bool:
+    return any(server.observation.flawed for server in endpoint.servers)
 
 
 def _verdict(replica: ReplicaView) -> RuleVerdict:

@@ -22,7 +22,8 @@ class AgentBlind:
     waits_for_pending = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
-        return {f"node:{node.pk}": _verdict(node, report_of(node, context)) for node in context.snapshot.nodes}
+        nodes = context.nodes_to_check(self, lambda node: node.report and why_gpus_unreadable(node.report))
+        return {f"node:{node.pk}": _verdict(node, report_of(node, context)) for node in nodes}
 
 
 def why_gpus_unreadable(report: Report) -> str | None:

@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from pydantic import BaseModel
-
 from fleet.models import Event, Node
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, Rule, RuleContext, RuleVerdict
 from gpulse.alerts.rules.hardware.readings import report_of
@@ -12,10 +10,6 @@ from gpulse.protocol.report import ProcessOwner
 
 _MAX_OWNERS = 20
 MAX_LISTED = 8
-
-
-class _OwnedEvent(BaseModel):
-    subjects: list[str] = []
 
 
 def events_by_node(context: RuleContext, kind: str) -> defaultdict[int, list[Event]]:
@@ -34,8 +28,8 @@ def endpoint_of(owner: ProcessOwner | None, node: Node, context: RuleContext) ->
     """Return the name of the endpoint whose engine's process tree contained the process, or None."""
     if owner is None or owner.engine_id is None:
         return None
-    for engine in context.snapshot.engines:
-        if (engine.node_id, engine.launch_id) == (node.pk, owner.engine_id):
+    for engine in context.snapshot.engines_on(node):
+        if engine.launch_id == owner.engine_id:
             replica = context.snapshot.replicas_by_engine().get(engine.pk)
             return replica.endpoint.row.name if replica else None
     return None
@@ -52,17 +46,12 @@ def by_owner(
 
     An owner's finding clears once the node is still reporting and has no more recent events from that owner.
     """
-    groups = defaultdict(list)
+    groups, prefix = defaultdict(list), f"node:{node.pk}:"
     for event in events:
-        groups[f"node:{node.pk}:{_identity(owner_of(event))[:150]}"].append(event)
+        groups[prefix + _identity(owner_of(event))[:150]].append(event)
     found = {subject: describe(group) for subject, group in list(groups.items())[:_MAX_OWNERS]}
-    state, is_live = (
-        context.rule_state.recall(rule.name, f"node:{node.pk}", _OwnedEvent),
-        report_of(node, context) is not None,
-    )
-    earlier = dict.fromkeys(state.subjects, NoFinding.CLEAR if is_live else NoFinding.CANNOT_TELL)
-    state.subjects = sorted(found if is_live else {*found, *earlier})
-    return {**earlier, **found}
+    earlier = [incident.subject for incident in context.incidents_of(rule) if incident.subject.startswith(prefix)]
+    return {**dict.fromkeys(earlier, NoFinding.CLEAR if report_of(node, context) else NoFinding.CANNOT_TELL), **found}
 
 
 def _identity(owner: ProcessOwner | None) -> str:

@@ -1,18 +1,20 @@
 """`ecc-errors` and `row-remap`: a GPU has new uncorrectable ECC errors, or a row remap is pending or has failed."""
 
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from pydantic import BaseModel
 
-from fleet.models import Gpu
+from fleet.models import Gpu, Node
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rule_overrides import Threshold
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict, utc_text
-from gpulse.alerts.rules.hardware.readings import identify, readable_gpus
+from gpulse.alerts.rules.hardware.readings import identify, readable_gpus, reported_gpus
 from gpulse.protocol import report as schema
 
 
-class _ErrorCounter(BaseModel):
+@dataclass(slots=True)
+class _ErrorCounter:
     last: int | None = None
     rise: int = 0
 
@@ -25,9 +27,11 @@ class _ErrorCounter(BaseModel):
         return step > 0
 
 
-class _GpuErrors(BaseModel):
-    volatile: _ErrorCounter = _ErrorCounter()
-    lifetime: _ErrorCounter = _ErrorCounter()  # also catches an error that a reboot cleared before it was reported
+@dataclass(slots=True)
+class _GpuErrors:
+    volatile: _ErrorCounter = field(default_factory=_ErrorCounter)
+    # This counter also catches an error that a reboot cleared before it was reported.
+    lifetime: _ErrorCounter = field(default_factory=_ErrorCounter)
     rose_at: datetime | None = None
 
 
@@ -38,16 +42,29 @@ class _NodeErrors(BaseModel):
 class EccErrors:
     name = "ecc-errors"
     waits_for_pending = False
+    is_urgent = True
     thresholds = {"new_errors": Threshold(1, "How many new uncorrected errors open it", least=1)}
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         verdicts: dict[str, RuleVerdict] = {}
-        for node in context.snapshot.nodes:
+        for node in context.nodes_to_check(self, lambda node: self._has_news(node, context)):
             state = context.rule_state.recall(self.name, f"node:{node.pk}", _NodeErrors)
             state.cards = {gpu.uuid: state.cards.get(gpu.uuid) or _GpuErrors() for gpu in node.known_gpus}
             for gpu, reading in readable_gpus(node, context):
                 verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, state.cards[gpu.uuid], context)
         return verdicts
+
+    def _has_news(self, node: Node, context: RuleContext) -> bool:
+        """Return whether a counter differs from its last recorded value, or has risen lately."""
+        cards = context.rule_state.peek(self.name, f"node:{node.id}", _NodeErrors).cards
+        for gpu in reported_gpus(node):
+            if (known := cards.get(gpu.uuid)) is None or known.rose_at:
+                return True
+            if gpu.ecc_uncorrected_volatile not in (known.volatile.last, None):
+                return True
+            if gpu.ecc_uncorrected_lifetime not in (known.lifetime.last, None):
+                return True
+        return len(cards) != len(node.gpu_rows or ())
 
     def _verdict(self, gpu: Gpu, reading: schema.Gpu | None, state: _GpuErrors, context: RuleContext) -> RuleVerdict:
         if reading is None or (reading.ecc_uncorrected_volatile, reading.ecc_uncorrected_lifetime) == (None, None):
@@ -82,8 +99,13 @@ class RowRemap:
     waits_for_pending = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
-        readings = (gpu_reading for node in context.snapshot.nodes for gpu_reading in readable_gpus(node, context))
+        nodes = context.nodes_to_check(self, _has_bad_rows)
+        readings = (gpu_reading for node in nodes for gpu_reading in readable_gpus(node, context))
         return {f"gpu:{gpu.uuid}": _of_rows(gpu, reading) for gpu, reading in readings}
+
+
+def _has_bad_rows(node: Node) -> bool:
+    return any(gpu.remap_failed or gpu.remap_pending for gpu in reported_gpus(node))
 
 
 def _of_rows(gpu: Gpu, reading: schema.Gpu | None) -> RuleVerdict:

@@ -12,6 +12,7 @@ from gpulse.alerts.rules.hardware.readings import (
     name_gpus,
     only_uuid,
     readable_gpus,
+    reported_gpus,
 )
 
 _START = "Start nvidia-fabricmanager. If it will not, read its log: its version must be exactly the driver's."
@@ -31,7 +32,10 @@ class FabricManager:
     thresholds = {"boot_minutes": BOOT_MINUTES}
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
-        return {f"node:{node.pk}": self._verdict(node, context) for node in context.snapshot.nodes}
+        nodes = context.nodes_to_check(
+            self, lambda node: any(gpu.fabric_state in _STATES for gpu in reported_gpus(node))
+        )
+        return {f"node:{node.pk}": self._verdict(node, context) for node in nodes}
 
     def _verdict(self, node: Node, context: RuleContext) -> RuleVerdict:
         states = {gpu.uuid: reading.fabric_state if reading else None for gpu, reading in readable_gpus(node, context)}

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import pairwise
@@ -14,6 +15,7 @@ from gpulse.alerts.rule_overrides import Threshold
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, Rule, RuleContext, RuleVerdict
 from gpulse.alerts.rules.hardware.readings import readable_gpus, report_of
 from gpulse.common.sizes import GIB, describe_size, gib
+from gpulse.protocol import report as schema
 
 _SAMPLE_EVERY = timedelta(minutes=2)
 _SAMPLES = 3
@@ -68,12 +70,22 @@ def _thresholds(free_gib: float, minutes: float) -> dict[str, Threshold]:
     }
 
 
+def _is_low(rule: Rule, node: Node, free: int, total: int, context: RuleContext) -> bool:
+    if free >= total * (context.limit(rule, "free_percent", node=node.name) or 0) / 100:
+        return False
+    return free < (context.limit(rule, "free_gib", node=node.name) or 0) * GIB
+
+
+def _may_run_out(rule: Rule, node: Node, free: int, total: int, context: RuleContext) -> bool:
+    return free <= total / 2 or _is_low(rule, node, free, total, context)
+
+
 def _judge_free_space(rule: Rule, room: _FreeSpace, trend: _FreeSpaceTrend, context: RuleContext) -> RuleVerdict:
     def limit(name: str) -> float:
         return context.limit(rule, name, node=room.node.name) or 0
 
     minutes = trend.minutes_left(room.free, room.total, context.now)
-    is_low = room.free < min(room.total * limit("free_percent") / 100, limit("free_gib") * GIB)
+    is_low = _is_low(rule, room.node, room.free, room.total, context)
     if not is_low and (minutes is None or minutes >= limit("full_within_minutes")):
         return NoFinding.CLEAR
     evidence = [f"{describe_size(room.free)} of {describe_size(room.total)} is free."]
@@ -100,7 +112,7 @@ class DiskSpace:
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         verdicts: dict[str, RuleVerdict] = {}
         fix = "Delete what is not needed. Model caches, container images and logs are the usual bulk."
-        for node in context.snapshot.nodes:
+        for node in context.nodes_to_check(self, lambda node: self._may_fill_a_disk(node, context)):
             report, state = report_of(node, context), context.rule_state.recall(self.name, f"node:{node.pk}", _Disks)
             if report is None or not report.host.disks:
                 verdicts |= {f"node:{node.pk}:{path}": NoFinding.CANNOT_TELL for path in state.trends}
@@ -119,6 +131,10 @@ class DiskSpace:
                 )
         return verdicts
 
+    def _may_fill_a_disk(self, node: Node, context: RuleContext) -> bool:
+        disks = node.report.host.disks if node.report else ()
+        return any(_may_run_out(self, node, disk.free_bytes, disk.total_bytes, context) for disk in disks)
+
 
 class HostMemory:
     name = "host-memory"
@@ -127,20 +143,25 @@ class HostMemory:
     thresholds = _thresholds(free_gib=16, minutes=10)
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
-        return {f"node:{node.pk}": self._verdict(node, context) for node in context.snapshot.nodes}
+        nodes = context.nodes_to_check(self, lambda node: self._may_fill_its_ram(node, context))
+        return {f"node:{node.pk}": self._verdict(node, context) for node in nodes}
+
+    def _may_fill_its_ram(self, node: Node, context: RuleContext) -> bool:
+        if (report := node.report) is None:
+            return False
+        state = context.rule_state.peek(self.name, f"node:{node.id}", _Ram)
+        # Unified memory is recorded while the GPUs can be read, in case they cannot be when the RAM runs low.
+        if state.marks or state.is_unified or _has_unified_memory(report.gpus):
+            return True
+        free, total = report.host.memory_available_bytes or 0, report.host.memory_total_bytes or 0
+        return _may_run_out(self, node, free, total, context)
 
     def _verdict(self, node: Node, context: RuleContext) -> RuleVerdict:
         report, state = report_of(node, context), context.rule_state.recall(self.name, f"node:{node.pk}", _Ram)
         if report is None or report.host.memory_available_bytes is None or not report.host.memory_total_bytes:
             return NoFinding.CANNOT_TELL
         if gpu_readings := [reading for _, reading in readable_gpus(node, context) if reading]:
-            # A GPU with unified memory reports no memory size. A MIG parent may also report none, but it has its own
-            # memory.
-            state.is_unified = any(
-                _UNIFIED.search(gpu_reading.name or "")
-                or (gpu_reading.memory_total_bytes is None and not gpu_reading.mig_enabled)
-                for gpu_reading in gpu_readings
-            )
+            state.is_unified = _has_unified_memory(gpu_readings)
         if state.is_unified:
             return NoFinding.CLEAR
         fix = "Stop or limit what is growing, before the kernel kills something. An engine's CPU offload counts too."
@@ -149,3 +170,12 @@ class HostMemory:
             node, "The RAM", report.host.memory_available_bytes, report.host.memory_total_bytes, fix, snippet
         )
         return _judge_free_space(self, room, state, context)
+
+
+def _has_unified_memory(gpus: Sequence[schema.Gpu]) -> bool:
+    """Return whether a GPU shares the host's RAM.
+
+    Such a GPU reports no memory size. A MIG parent may also report none, but it has its own memory.
+    """
+    has_no_size = any(gpu.memory_total_bytes is None and not gpu.mig_enabled for gpu in gpus)
+    return has_no_size or any(map(_UNIFIED.search, {gpu.name or "" for gpu in gpus}))

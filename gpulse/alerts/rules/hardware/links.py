@@ -3,6 +3,7 @@
 A link that was never up, or was always narrow, is taken to be part of the machine's design.
 """
 
+from collections.abc import Callable
 from datetime import timedelta
 
 from pydantic import BaseModel
@@ -10,7 +11,7 @@ from pydantic import BaseModel
 from fleet.models import Gpu, Node
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rule_overrides import Threshold
-from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
+from gpulse.alerts.rules.base import AlertFinding, NoFinding, Rule, RuleContext, RuleVerdict
 from gpulse.alerts.rules.hardware.readings import (
     BOOT_MINUTES,
     faulty_parts,
@@ -19,6 +20,7 @@ from gpulse.alerts.rules.hardware.readings import (
     is_idle,
     readable_gpus,
     report_of,
+    reported_gpus,
 )
 from gpulse.protocol import report as schema
 
@@ -48,8 +50,36 @@ class _PortsUp(BaseModel):
     names: list[str] = []
 
 
-def _slot(gpu: Gpu) -> str:
-    return f"{gpu.uuid} {gpu.pci_bus_id}"
+def _slot(gpu: Gpu | schema.Gpu) -> str:
+    return f"{gpu.uuid} {gpu.pci_bus_id or ''}"
+
+
+def _nodes_with_changed_links(
+    rule: Rule, context: RuleContext, state_of: Callable[[schema.Gpu], int | None]
+) -> list[Node]:
+    """Return the nodes to check, leaving out those whose links are all in the best state that was seen."""
+
+    def has_changed(node: Node) -> bool:
+        states = {_slot(gpu): state for gpu in reported_gpus(node) if (state := state_of(gpu)) is not None}
+        return states != context.rule_state.peek(rule.name, f"node:{node.id}", _BestSeen).seen
+
+    return context.nodes_to_check(rule, has_changed)
+
+
+def _nvlinks_up(gpu: schema.Gpu) -> int | None:
+    """Return a bit for each NVLink that is up, or None if the GPU has none in use."""
+    if gpu.mig_enabled or not gpu.nvlinks:
+        return None
+    bits = 0
+    for link in gpu.nvlinks:
+        if link.active and link.index < 64:
+            bits |= 1 << link.index
+    return bits
+
+
+def _ports_up(report: schema.Report | None) -> set[str]:
+    ports = report.host.infiniband if report else None
+    return {port.name for port in ports or () if port.state in ("ACTIVE", "ACTIVE_DEFER")}
 
 
 def _recall_best(rule_name: str, node: Node, context: RuleContext) -> dict[str, int]:
@@ -66,7 +96,7 @@ class NvlinkDown:
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         verdicts: dict[str, RuleVerdict] = {}
-        for node in context.snapshot.nodes:
+        for node in _nodes_with_changed_links(self, context, _nvlinks_up):
             observation = _recall_best(self.name, node, context)
             for gpu, reading in readable_gpus(node, context):
                 verdicts[f"gpu:{gpu.uuid}"] = self._verdict(gpu, reading, observation, context)
@@ -81,9 +111,7 @@ class NvlinkDown:
         if reading is None or not reading.nvlinks:
             return NoFinding.CANNOT_TELL
         links = {link.index: link.active for link in reading.nvlinks if link.index < 64}
-        were_up = observation[_slot(gpu)] = observation.get(_slot(gpu), 0) | sum(
-            1 << index for index, up in links.items() if up
-        )
+        were_up = observation[_slot(gpu)] = observation.get(_slot(gpu), 0) | (_nvlinks_up(reading) or 0)
         down = [index for index, up in links.items() if not up and were_up >> index & 1]
         if not down or len(down) <= (context.limit(self, "allowed_down", node=gpu.node.name) or 0):
             is_each_read = not were_up & ~sum(1 << index for index in links)
@@ -111,7 +139,7 @@ class PcieLink:
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         verdicts: dict[str, RuleVerdict] = {}
-        for node in context.snapshot.nodes:
+        for node in _nodes_with_changed_links(self, context, lambda gpu: gpu.pcie_width or None):
             observation = _recall_best(self.name, node, context)
             narrow = context.rule_state.recall(self.name, f"faulty:node:{node.pk}", _NarrowLinks)
             narrow.by_slot = {slot: link for slot, link in narrow.by_slot.items() if slot in observation}
@@ -167,12 +195,16 @@ class InfinibandDown:
     thresholds = {"allowed_down": _ALLOWED_DOWN, "boot_minutes": BOOT_MINUTES}
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
-        return {f"node:{node.pk}": self._verdict(node, context) for node in context.snapshot.nodes}
+        nodes = context.nodes_to_check(self, lambda node: self._have_ports_changed(node, context))
+        return {f"node:{node.pk}": self._verdict(node, context) for node in nodes}
+
+    def _have_ports_changed(self, node: Node, context: RuleContext) -> bool:
+        return _ports_up(node.report) != set(context.rule_state.peek(self.name, f"node:{node.id}", _PortsUp).names)
 
     def _verdict(self, node: Node, context: RuleContext) -> RuleVerdict:
         report, state = report_of(node, context), context.rule_state.recall(self.name, f"node:{node.pk}", _PortsUp)
         ports = {port.name: port for port in (report.host.infiniband if report else None) or () if port.state}
-        up = {name for name, port in ports.items() if port.state in ("ACTIVE", "ACTIVE_DEFER")}
+        up = _ports_up(report)
         state.names = sorted({*state.names, *up})[: 2 * schema.MAX_INFINIBAND_PORTS]
         faults = {name: name not in up if name in ports else None for name in state.names}
         if isinstance(down := faulty_parts(self, f"node:{node.pk}", faults, context), NoFinding):

@@ -25,6 +25,11 @@ def report_of(node: Node, context: RuleContext) -> schema.Report | None:
     return node.report if node.is_live(context.now) and not node.paused_until else None
 
 
+def reported_gpus(node: Node) -> Sequence[schema.Gpu]:
+    """Return every GPU in the node's last report, however old that is. Use it only for a cheap first test."""
+    return report.gpus if (report := node.report) else ()
+
+
 def readable_gpus(node: Node, context: RuleContext) -> Iterator[tuple[Gpu, schema.Gpu | None]]:
     report = report_of(node, context)
     readings = {gpu.uuid: gpu for gpu in report.gpus if gpu.status == "ok"} if report else {}

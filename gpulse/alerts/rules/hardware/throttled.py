@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from fleet.models import Node
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
-from gpulse.alerts.rules.hardware.readings import faulty_parts, name_gpus, only_uuid, readable_gpus
+from gpulse.alerts.rules.hardware.readings import faulty_parts, name_gpus, only_uuid, readable_gpus, reported_gpus
 from gpulse.protocol import report as schema
 
 # A hot GPU goes in and out of throttling between readings, so a short gap does not end the period.
@@ -41,7 +41,13 @@ class GpuThrottled:
     pending = timedelta(minutes=5)
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
-        return {f"node:{node.pk}": self._verdict(node, context) for node in context.snapshot.nodes}
+        nodes = context.nodes_to_check(self, lambda node: self._was_throttled(node, context))
+        return {f"node:{node.pk}": self._verdict(node, context) for node in nodes}
+
+    def _was_throttled(self, node: Node, context: RuleContext) -> bool:
+        if context.rule_state.peek(self.name, f"node:{node.id}", _ThrottlePeriods).cards:
+            return True
+        return any(reason in _REASONS for gpu in reported_gpus(node) for reason in gpu.throttle_reasons or ())
 
     def _verdict(self, node: Node, context: RuleContext) -> RuleVerdict:
         state, readings = (

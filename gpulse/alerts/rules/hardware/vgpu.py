@@ -5,7 +5,7 @@ from datetime import timedelta
 from fleet.models import Node
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, RuleContext, RuleVerdict
-from gpulse.alerts.rules.hardware.readings import faulty_parts, name_gpus, only_uuid, readable_gpus
+from gpulse.alerts.rules.hardware.readings import faulty_parts, name_gpus, only_uuid, readable_gpus, reported_gpus
 
 
 class VgpuUnlicensed:
@@ -14,7 +14,8 @@ class VgpuUnlicensed:
     pending = timedelta(minutes=5)  # a VM fetches its licence only after it has booted
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
-        return {f"node:{node.pk}": self._verdict(node, context) for node in context.snapshot.nodes}
+        nodes = context.nodes_to_check(self, lambda node: False in [gpu.vgpu_licensed for gpu in reported_gpus(node)])
+        return {f"node:{node.pk}": self._verdict(node, context) for node in nodes}
 
     def _verdict(self, node: Node, context: RuleContext) -> RuleVerdict:
         faults = {

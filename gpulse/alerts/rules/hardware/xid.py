@@ -21,11 +21,12 @@ _CAUSE_AND_SEVERITY = {
 class XidRule:
     name = "xid"
     waits_for_pending = False
+    is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         verdicts: dict[str, RuleVerdict] = {}
         by_node = events_by_node(context, "xid")
-        for node in context.snapshot.nodes:
+        for node in context.nodes_to_check(self, lambda node: node.id in by_node):
             events = [event for event in by_node[node.pk] if not _xid(event).nvswitch]
             on_card = defaultdict(list)
             for event in events:
@@ -44,12 +45,13 @@ class XidRule:
 class SxidRule:
     name = "sxid"
     waits_for_pending = False
+    is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         by_node = events_by_node(context, "xid")
         return {
             f"node:{node.pk}": _of_switch(node, by_node[node.pk]) or _quiet(node, context)
-            for node in context.snapshot.nodes
+            for node in context.nodes_to_check(self, lambda node: node.id in by_node)
         }
 
 
