@@ -15,6 +15,7 @@ from endpoints.models import Endpoint, Replica
 from fleet.models import Node
 from gpulse.capacity.models import PrecomputedResult
 from gpulse.common.version import gpulse_version
+from gpulse.core.db.bulk import AnyOf
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def load(input_hashes: dict[str, str], now: datetime, *, with_data: bool = True)
 
     A result that is dated after `now` was computed before the clock was set back, and is left out.
     """
-    rows = PrecomputedResult.objects.filter(key__in=input_hashes, computed_at__lte=now)
+    rows = PrecomputedResult.objects.filter(AnyOf("key", input_hashes), computed_at__lte=now)
     return {
         row.key: row for row in (rows if with_data else rows.defer("data")) if row.input_hash == input_hashes[row.key]
     }
@@ -67,4 +68,4 @@ def delete_others(prefix: str, kept: Collection[str]) -> None:
     """Delete the results whose keys have the prefix, except those in `kept`."""
     keys = PrecomputedResult.objects.filter(key__startswith=prefix).values_list("key", flat=True)
     if unused := set(keys).difference(kept):
-        PrecomputedResult.objects.filter(key__in=unused).delete()
+        PrecomputedResult.objects.filter(AnyOf("key", unused)).delete()

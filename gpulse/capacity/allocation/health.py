@@ -22,8 +22,7 @@ class HardwareFaults:
 
     def of(self, node: Node, uuid: str, *, is_live: bool) -> str | None:
         """Return why the GPU is unhealthy, or None. Its reading is used only if its node is reporting."""
-        name = node.name
-        if summary := self._summaries.get((name, uuid)) or self._summaries.get((name, None)):
+        if summary := self._summaries.get((node.name, uuid)) or self._summaries.get((node.name, None)):
             return f"{summary.removesuffix('.')}."
         return _fault_in_reading(node.readings.get(uuid)) if is_live else None
 

@@ -10,7 +10,8 @@ from django.db.models import Exists, OuterRef, Subquery
 
 from endpoints.models import Change, Endpoint
 from gpulse.capacity.benchmarks.schemas import RunSetup
-from gpulse.capacity.models import LARGE_FIELDS, Run, RunState
+from gpulse.capacity.models import Run, RunState
+from gpulse.core.db.bulk import AnyOf
 
 # The keys of `Endpoint.traits`, which are also kinds of recorded change, that affect an endpoint's capacity.
 CAPACITY_TRAITS = ("flags", "image", "version")
@@ -49,8 +50,8 @@ def last_sweeps(endpoints: Iterable[Endpoint]) -> dict[int, MeasuredSweep]:
         endpoint=OuterRef("endpoint"), kind__in=CAPACITY_TRAITS, at__gt=OuterRef("dated_at")
     )
     runs = (
-        finished.filter(endpoint__in=by_id, pk=Subquery(newest))
-        .defer(*LARGE_FIELDS)
+        finished.filter(AnyOf("endpoint_id", by_id), pk=Subquery(newest))
+        .only("endpoint_id", "dated_at", "replicas", "summary_json", "setup_json")
         .annotate(saw_change=Exists(changes))
     )
     return {run.endpoint_id: _sweep_of(run, by_id[run.endpoint_id], run.saw_change) for run in runs if run.endpoint_id}
@@ -77,7 +78,11 @@ def _sweep_of(run: Run, endpoint: Endpoint, saw_change: bool) -> MeasuredSweep:
 
 def benchmark_periods(endpoints: Iterable[Endpoint], since: datetime) -> dict[int, list[BenchmarkPeriod]]:
     """Return the periods in which benchmarks have loaded each endpoint since that time, by endpoint id."""
-    runs = Run.objects.filter(endpoint__in=endpoints).exclude(started_at=None).exclude(ended_at__lt=since)
+    runs = (
+        Run.objects.filter(AnyOf("endpoint_id", [endpoint.pk for endpoint in endpoints]))
+        .exclude(started_at=None)
+        .exclude(ended_at__lt=since)
+    )
     periods = defaultdict(list)
     for endpoint_id, began, ended in runs.order_by("pk").values_list("endpoint_id", "started_at", "ended_at"):
         if began:

@@ -18,6 +18,7 @@ from gpulse.capacity.benchmarks.queries import (
 )
 from gpulse.capacity.forecast.endpoint import ForecastInputs
 from gpulse.capacity.load import STEP_SECONDS, iter_loads
+from gpulse.core.db.bulk import AnyOf
 
 LOOKBACK = timedelta(weeks=8)
 
@@ -52,7 +53,9 @@ def load_subjects(views: Sequence[EndpointView], now: datetime) -> list[Forecast
     """Return the subject of each endpoint's forecast, in order, without reading history."""
     rows, start = [view.row for view in views], _window_start(now) - LOOKBACK
     sweeps, benchmarks, imports = last_sweeps(rows), benchmark_periods(rows, start), ImportVersions.load()
-    changes = Change.objects.filter(endpoint__in=rows, kind__in=CAPACITY_TRAITS, at__gte=start).order_by()
+    changes = Change.objects.filter(
+        AnyOf("endpoint_id", [row.pk for row in rows]), kind__in=CAPACITY_TRAITS, at__gte=start
+    ).order_by()
     changed_at = dict(changes.values_list("endpoint_id").annotate(Max("at")))
     subjects = []
     for view, row in zip(views, rows, strict=True):

@@ -8,6 +8,7 @@ from endpoints.snapshot import EndpointView, ReplicaView
 from endpoints.state.status import READY_STATES
 from fleet.hardware import hardware_of
 from fleet.memory_pools import MemoryPool, pools_of
+from fleet.models import Engine
 from gpulse.capacity.placement.request import GpuKind, PlacementRequest
 from gpulse.diagnosis.compatibility import EngineBuild, ModelRequirements
 from gpulse.diagnosis.launch import Launch
@@ -41,11 +42,22 @@ def request_for_endpoint(endpoint: EndpointView, memory: FleetMemory) -> Placeme
 
     A ready replica is preferred, and then one whose engine an agent reports.
     """
-    replicas = sorted(
-        endpoint.replicas, key=lambda replica: (replica.row.state not in READY_STATES, not replica.engines)
-    )
+    replicas = sorted(endpoint.replicas, key=_preference)
     requests = (request for replica in replicas if (request := _request_for_replica(replica, memory)))
     return next(requests, None)
+
+
+def running_engine(endpoint: EndpointView) -> Engine | None:
+    """Return the engine that `request_for_endpoint` would copy, if it is ready and is known to be a whole replica."""
+    replica = min(endpoint.replicas, key=_preference, default=None)
+    if replica is None or replica.row.state not in READY_STATES or len(engines := replica.engines) != 1:
+        return None
+    is_whole = engines[0].details.flags_complete and Parallelism.of(engines[0].launch).size == len(engines[0].gpu_uuids)
+    return engines[0] if is_whole else None
+
+
+def _preference(replica: ReplicaView) -> tuple[bool, bool]:
+    return replica.row.state not in READY_STATES, not replica.engines
 
 
 def _request_for_replica(replica: ReplicaView, memory: FleetMemory) -> PlacementRequest | None:

@@ -1,7 +1,7 @@
 """Tries a placement request on every GPU of the fleet, and groups the GPUs that fit into replicas."""
 
 from bisect import bisect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence, Set
 from datetime import timedelta
 from functools import cached_property
@@ -24,7 +24,7 @@ from gpulse.capacity.placement.candidates import (
 )
 from gpulse.capacity.placement.neighbours import NeighbourCheck
 from gpulse.capacity.placement.request import GpuConditions, GpuFit, GpuProfile, PlacementRequest
-from gpulse.capacity.placement.request_builders import request_for_endpoint
+from gpulse.capacity.placement.request_builders import request_for_endpoint, running_engine
 from gpulse.capacity.placement.schemas import NodePlacement, Placement, ReplicaPlacement
 from gpulse.common.durations import describe_duration
 from gpulse.diagnosis.memory.fit import FitVerdict
@@ -48,6 +48,7 @@ class PlacementSearch:
         self._neighbours = NeighbourCheck(self._memory)
         self._fleet = FleetCandidates(classify_gpus(snapshot, idle_after))
         self.candidates = self._fleet.all
+        self._empty_group_counts: dict[tuple[GpuProfile, int], int] = {}
 
     def more_replicas(self, endpoint: EndpointView) -> Placement:
         """Return how many more replicas of the endpoint fit, and where."""
@@ -96,6 +97,22 @@ class PlacementSearch:
                 fitting = [i for i in indices if request.fit(self.candidates[i].current).verdict is FitVerdict.STARTS]
                 groups = (fitting[at : at + size] for at in range(0, len(fitting) - size + 1, size))
                 yield from filter(taken.isdisjoint, groups)
+
+    def room_on_same_gpus(self, endpoint: EndpointView, without_node: str) -> tuple[int, int] | None:
+        """Return the GPUs per replica, and how many replicas fit on empty GPUs identical to those that one runs on now.
+
+        Those are sure to start, so this lower bound needs no prediction. Return None if no replica is known to run.
+        """
+        if (engine := running_engine(endpoint)) is None:
+            return None
+        on_node = (self.candidates[index] for index in self._by_node.get(engine.node.name, ()))
+        profiles = [candidate.current.profile for candidate in on_node if candidate.pool.gpu.uuid in engine.gpu_uuids]
+        if (size := len(profiles)) != len(engine.gpu_uuids) or len(set(profiles)) != 1:
+            return None
+        counts = self._empty_counts[GpuConditions(profiles[0], 0)]
+        if (key := (profiles[0], size)) not in self._empty_group_counts:
+            self._empty_group_counts[key] = sum(count // size for count in counts.values())
+        return size, self._empty_group_counts[key] - counts[without_node] // size
 
     def ranks(self, request: PlacementRequest) -> Ranks:
         """Return every candidate's rank, with far fewer predictions than `place` makes."""
@@ -150,6 +167,14 @@ class PlacementSearch:
             if not self.candidates[index].slot.doubt:
                 sets[number].append(index)
         return [(indices, set(indices)) for indices in sets.values()]
+
+    @cached_property
+    def _empty_counts(self) -> dict[GpuConditions, Counter[str]]:
+        """Return the number of candidates that are certainly empty, by conditions and node."""
+        counts: dict[GpuConditions, Counter[str]] = defaultdict(Counter)
+        for candidate in (self.candidates[index] for indices, _ in self._empty_sets for index in indices):
+            counts[candidate.current][candidate.node] += 1
+        return counts
 
     @cached_property
     def _empty_by_conditions(self) -> list[Indices]:

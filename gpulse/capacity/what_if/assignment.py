@@ -49,11 +49,26 @@ class GpuAssigner:
 
     def lacks_room(self, impacts: Sequence[EndpointImpact], lost_node: str) -> bool:
         """Return whether some certainly needed replica would get no GPUs. The impacts are not changed."""
+        needy = [impact for impact in impacts if impact.replicas_to_add]
+        if self._has_ample_room(needy, lost_node):
+            return False
         assigned: Assigned = {}
-        trials = [impact.model_copy(update={"places": [], "notes": []}) for impact in impacts if impact.replicas_to_add]
+        trials = [impact.model_copy(update={"places": [], "notes": []}) for impact in needy]
         for impact in trials:
             self._find_room(impact, impact.replicas_to_add, lost_node, assigned)
         return has_room(trials) is False
+
+    def _has_ample_room(self, impacts: Sequence[EndpointImpact], lost_node: str) -> bool:
+        """Return whether each endpoint has room on GPUs like its own, even if each earlier GPU spoils a group."""
+        gpus_taken = 0
+        for impact in impacts:
+            if (room := self._search.room_on_same_gpus(self._views[impact.endpoint], lost_node)) is None:
+                return False
+            gpus_per_replica, replicas = room
+            if replicas - gpus_taken < impact.replicas_to_add:
+                return False
+            gpus_taken += gpus_per_replica * impact.replicas_to_add
+        return True
 
     @cached_property
     def _search(self) -> PlacementSearch:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import islice
 
 from endpoints.linking.node_names import NodesByName
 from endpoints.models import State
@@ -59,15 +60,12 @@ class WhatIfPlanner:
         self._check_node(scenario)
         losses = [self._loss(scenario, node) for node in ([scenario.node] if scenario.node else self.nodes)]
         losses.sort(key=lambda loss: (loss.verdict.rank, -loss.replicas_lost))
-        # Among the nodes with one verdict, those that lack room go first. That matters only for the verdicts shown.
-        verdicts = {loss.verdict for loss in losses[shown]}
-        crowded = {
-            loss.node
-            for loss in losses
-            if loss.verdict in verdicts
-            and loss.replicas_to_add
-            and self._assigner.lacks_room(loss.endpoints, loss.node)
-        }
+        # Among the nodes with one verdict, those that lack room go first. Find only enough of them to fill the page.
+        crowded: set[str] = set()
+        for verdict in {loss.verdict for loss in losses[shown]}:
+            needy = (loss for loss in losses if loss.verdict is verdict and loss.replicas_to_add)
+            lacking = (loss.node for loss in needy if self._assigner.lacks_room(loss.endpoints, loss.node))
+            crowded.update(islice(lacking, shown.stop))
         losses.sort(key=lambda loss: (loss.verdict.rank, loss.node not in crowded))
         for loss in losses[shown]:
             self._assigner.assign(loss.endpoints, loss.node)
