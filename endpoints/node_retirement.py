@@ -16,7 +16,7 @@ from fleet.cached_rows import NODES
 from fleet.ingest.availability import ingest_heartbeat_for
 from fleet.models import Node
 from gpulse.core.clock_steps import retention_now
-from gpulse.core.models import Heartbeat
+from gpulse.core.heartbeats import read_all
 
 # A machine that is shut down stops its engines first, so exits this close to its last report were planned.
 _SHUTDOWN = timedelta(minutes=2)
@@ -28,7 +28,7 @@ def retire_nodes() -> None:
 
 def retire_departed_nodes(now: datetime) -> None:
     # Read the heartbeats before the nodes. A later heartbeat could vouch for reports that the nodes do not show yet.
-    heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
+    heartbeats = read_all()
     nodes = NODES.read().values()
     for node in nodes:
         if node.retired_at and node.last_seen and node.retired_at < node.last_seen:

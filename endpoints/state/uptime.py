@@ -16,7 +16,6 @@ from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES
 from gpulse.core import heartbeats
 from gpulse.core.db.locks import exclusive
 from gpulse.core.db.row_locks import lock_against_deletion
-from gpulse.core.models import Heartbeat
 from gpulse.core.timeseries.store import to_ms
 
 EVERY_SECONDS = 5
@@ -57,7 +56,7 @@ class Uptime:
 
 def record_uptime() -> None:
     with exclusive("uptime") as held:
-        if held and (evaluation := Heartbeat.objects.filter(name=heartbeats.EVALUATION).first()):
+        if held and (evaluation := heartbeats.read_all().get(heartbeats.EVALUATION)):
             extend_intervals(evaluation.at, evaluation.since)
 
 

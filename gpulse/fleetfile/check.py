@@ -3,7 +3,6 @@
 It needs an empty database.
 """
 
-import asyncio
 import time
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -24,12 +23,12 @@ from gpulse.clients.addresses import is_billed
 from gpulse.clients.platforms.base import QueueCounts
 from gpulse.common.durations import describe_duration
 from gpulse.common.errors import InputError
-from gpulse.core.runtime import background
 from gpulse.fleetfile.apply import apply_fleet
 from gpulse.fleetfile.check_progress import needs_second_probe, pending_reason
 from gpulse.fleetfile.check_report import HEALTHY, CheckedEndpoint, CheckedNode, FleetCheckReport, describe, findings_of
 from gpulse.fleetfile.fleet_file import FleetFile
 from probes.exporter_scrapes import dispatch_scrapes
+from probes.process import PROBE_PROCESS
 from probes.tasks import dispatch_probes
 
 _TICK_SECONDS = 0.2
@@ -58,7 +57,7 @@ def check_fleet(file: FleetFile, timeout: timedelta | None) -> FleetCheckReport:
             time.sleep(_TICK_SECONDS)
         return check.report()
     finally:
-        background.submit(_stop_probing()).result()
+        PROBE_PROCESS.stop()
         connections.close_all()
 
 
@@ -78,15 +77,6 @@ def _with_short_intervals(spec: EndpointSpec, defaults: Timing) -> EndpointSpec:
     interval = min(spec.interval or defaults.interval, _INTERVAL)
     probe_interval = max(min(spec.probe_interval or defaults.probe_interval, stuck_after / 2), _SECOND)
     return spec.model_copy(update={"interval": interval, "probe_interval": probe_interval})
-
-
-async def _stop_probing() -> None:
-    """Cancel the background tasks, so that none writes to the database after its directory is removed."""
-    others = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in others:
-        task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)
-    await background.run_in_database_thread(connections.close_all)
 
 
 class _FleetCheck:

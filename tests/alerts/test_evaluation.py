@@ -1,6 +1,7 @@
 """When rules run, and what a new rule needs."""
 
 import random
+from dataclasses import replace
 from datetime import timedelta
 from itertools import pairwise
 
@@ -206,7 +207,7 @@ def _upset(rig, servers, chance):
                 ("throttle_reasons", [["software-power-cap"], ["hardware-thermal"]]),
                 ("ecc_uncorrected_volatile", range(5)),
             ])  # fmt: skip
-            node.gpus = [node.gpus[0].model_copy(update={field: chance.choice(values)})]
+            node.gpus = [replace(node.gpus[0], **{field: chance.choice(values)})]
         case 4:
             node.events.append(schema.XidEvent(id=f"x{next(rig.numbers)}", at=rig.now.timestamp(), xid=48))
         case 5:

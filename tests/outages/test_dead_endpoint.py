@@ -1,5 +1,7 @@
 """The tests in this directory work from outside: reports and HTTP go in, and notifications come out."""
 
+from dataclasses import replace
+
 
 def test_an_endpoint_that_dies_pages_within_two_minutes_and_resolves_when_it_is_back(rig, pager):
     server = rig.endpoint()
@@ -13,7 +15,7 @@ def test_an_endpoint_that_dies_pages_within_two_minutes_and_resolves_when_it_is_
 
 
 def test_a_hang_that_keeps_its_gpu_busy_pages_within_three_minutes(rig, pager, chat):
-    chat.node.gpus[0] = chat.node.gpus[0].model_copy(update={"utilization_percent": 100})
+    chat.node.gpus[0] = replace(chat.node.gpus[0], utilization_percent=100)
     chat.freeze()
     rig.run(120)
     assert pager.heard() == []  # it could be a long prefill

@@ -17,6 +17,7 @@ from gpulse.clients.generation_probe import ProbeOutcome
 from gpulse.clients.health_check import Health
 from gpulse.core.models import Heartbeat
 from probes import record, schedule
+from probes.child.messages import Finished
 from tests.support.busy_server import BusyServer
 from tests.support.kubernetes import STARTED, workload
 from tests.support.rig import FakeNode, Rig, gpu, process
@@ -41,7 +42,7 @@ class WatchfulRig(Rig):
     def _probe(self):
         for job in schedule.claim_checks(self.now):
             check = self.servers[job.url].check()
-            record.write([record.CheckFinished(job, check, self.now, self._last_pass or job.claimed_at)])
+            record.write([(job, Finished(check, self._last_pass or job.claimed_at, self.now))])
         super()._probe()
 
 

@@ -27,6 +27,7 @@ from gpulse.core import heartbeats
 from gpulse.protocol import report as schema
 from gpulse.protocol.envelope import EnrolRequest, Envelope
 from probes import platforms, record, schedule
+from probes.child.messages import Finished, StillWaiting
 
 
 def gpu(uuid="GPU-0", processes=(), *, total_mib=81559, reserved_mib=479, **fields):
@@ -86,9 +87,9 @@ class FakePlatform:
 
     answer = None
 
-    def read(self, job, now):
+    def read(self, job):
         try:
-            return self.answer or asyncio.run(platforms.read_platform(job.spec, job.secret, job.earlier, now))
+            return self.answer or asyncio.run(job.request())
         except PlatformError as error:
             return error
 
@@ -207,10 +208,10 @@ class Rig:
 
     def _probe(self):
         for job in platforms.claim_readings(self.now):
-            platforms.record_reading(job, self.platforms[job.spec.name].read(job, self.now), self.now)
+            platforms.record_reading(job, self.platforms[job.spec.name].read(job), self.now)
         for job in schedule.claim_checks(self.now):
             check = self.servers.setdefault(job.url, FakeServer()).check()
-            record.write([record.CheckFinished(job, check, self.now, job.claimed_at)])
+            record.write([(job, Finished(check, job.claimed_at, self.now))])
         jobs, self._in_flight = self._in_flight + schedule.claim_generations(self.now), []
         for job in jobs:
             server = self.servers[job.url]
@@ -219,12 +220,12 @@ class Rig:
             if not timedelta(0) <= age <= schedule.generation_deadline(job.timing) + timedelta(seconds=45):
                 continue  # the clock has stepped
             if outcome == ProbeOutcome.UNANSWERED and age < schedule.generation_deadline(job.timing):
-                record.write([record.ProbeStillWaiting(job, job.claimed_at, self.now)])
+                record.write([(job, StillWaiting(job.claimed_at, self.now))])
                 self._in_flight.append(job)
                 continue
             server.tokens += 8 * (outcome == ProbeOutcome.ANSWERED)
             result = Generation(outcome=outcome, ttft_ms=50 if outcome == ProbeOutcome.ANSWERED else None)
-            record.write([record.ProbeFinished(job, result, job.claimed_at, self.now)])
+            record.write([(job, Finished(result, job.claimed_at, self.now))])
 
     def lose_probes_in_flight(self):
         self._in_flight = []

@@ -19,7 +19,7 @@ from gpulse.core import heartbeats
 from gpulse.core.clock_steps import ClockStep, has_jumped, record_jump, step_for
 from gpulse.core.db.row_locks import lock_all
 from gpulse.core.db.row_version import VersionedModel, VersionedQuerySet
-from gpulse.core.models import Heartbeat, SignInAttempt
+from gpulse.core.models import SignInAttempt
 from probes.due_times import release_distant_due_times
 from probes.schedule import make_all_due
 
@@ -71,10 +71,11 @@ def _move_stored_times(step: ClockStep) -> None:
     step.move_json(Incident.objects.filter(resolved_at=None), "told")
     step.move_milliseconds(UptimeInterval.objects.all(), "start_ms", "end_ms")
     models: list[type[Model]] = [model for label in _APPS for model in apps.get_app_config(label).get_models()]
-    models += [Heartbeat, SignInAttempt]
+    models.append(SignInAttempt)
     for model in models:
         # Avoid the default manager, which may leave rows out.
         step.move_columns(VersionedQuerySet(model) if issubclass(model, VersionedModel) else QuerySet(model))
+    step.move_heartbeats()
 
 
 def _correct_future_times(now: datetime) -> None:

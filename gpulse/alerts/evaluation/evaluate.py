@@ -26,8 +26,7 @@ from gpulse.alerts.rule_kinds import CRASH_LOOP, MASS_OUTAGE
 from gpulse.alerts.rules import RULES
 from gpulse.alerts.rules.base import EVALUATION_INTERVAL, OpenIncident, Rule, RuleContext, RuleVerdict, is_urgent
 from gpulse.alerts.settings import AlertSettings
-from gpulse.core.heartbeats import EVALUATION, MAX_PAUSE
-from gpulse.core.models import Heartbeat
+from gpulse.core.heartbeats import EVALUATION, MAX_PAUSE, read_all
 
 logger = logging.getLogger(__name__)
 Verdicts = list[tuple[Rule, Mapping[str, RuleVerdict]]]
@@ -71,7 +70,7 @@ class Evaluator:
     def _load_context(self, now: datetime) -> RuleContext:
         # Read heartbeats before nodes. A later heartbeat could claim that reports were ingested which the nodes do not
         # show yet.
-        heartbeats = {heartbeat.name: heartbeat for heartbeat in Heartbeat.objects.all()}
+        heartbeats = read_all()
         snapshot, statuses = refresh_endpoint_states(now, self._linker)
         settings = AlertSettings.load()
         events = self._load_events(snapshot, now - settings.stable_after)
