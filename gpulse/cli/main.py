@@ -1,5 +1,7 @@
 """Declares the commands. Each imports what it needs when it runs, so that an agent never loads Django."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -337,6 +339,7 @@ app.command()(restore)
 def main() -> None:
     hide_secret_arguments()
     follow_parent()
+    atexit.register(gc.freeze)  # or Python searches all that a command has loaded for garbage, just before it exits
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name or a log line may not be encodable in this locale
     try:

@@ -13,6 +13,7 @@ import django
 
 from gpulse import environment
 from gpulse.common.errors import InputError
+from gpulse.core.runtime.gc_tuning import collect_less_often
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,9 @@ def load_django() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "gpulse.settings"
     # WhiteNoise serves files synchronously. That works under ASGI, but Django warns about it each time.
     warnings.filterwarnings("ignore", "StreamingHttpResponse must consume synchronous iterators")
+    # NumPy would otherwise start a thread for each core, which gpulse's small arrays never need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    collect_less_often()
     django.setup()
 
 
@@ -114,7 +118,8 @@ def open_database_for_server(*, generate_key: bool = True) -> None:
 
 def _migrate(*, needs_secrets: bool) -> None:
     from django.core.management import call_command
-    from django.db import DatabaseError
+    from django.db import DatabaseError, connection
+    from django.db.migrations.executor import MigrationExecutor
 
     from endpoints.service import encrypt_stored_queries
     from gpulse.core.db.locks import exclusive
@@ -122,7 +127,9 @@ def _migrate(*, needs_secrets: bool) -> None:
 
     try:
         with exclusive("migrate", wait=True):
-            call_command("migrate", verbosity=0, skip_checks=True)
+            executor = MigrationExecutor(connection)
+            if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+                call_command("migrate", verbosity=0, skip_checks=True)
             if needs_secrets:
                 check_secret_key()
                 encrypt_stored_queries()

@@ -4,16 +4,15 @@ The file is gzipped JSON Lines. A BackupHeader comes first. Each table follows a
 lists. The last line holds the SHA-256 of all the lines before it.
 """
 
-import gzip
 import hashlib
 import json
 import os
 import tempfile
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from isal import igzip, isal_zlib
 from pydantic import AwareDatetime, BaseModel, Field
 
 from gpulse.common.errors import InputError
@@ -22,7 +21,9 @@ FORMAT = "gpulse-backup"
 VERSION = 1
 _MAX_HEADER_BYTES = 1024 * 1024
 MAX_LINE_BYTES = 64 * 2**20
-_COMPRESSION = 1  # the fastest gzip level, since most of a backup is history, which is compressed already
+_COMPRESSION = 1  # a fast level, since most of a backup is history, which is compressed already
+
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 Row = list[Any]
 
@@ -49,7 +50,7 @@ def write(path: Path, records: Iterable[BackupHeader | TableHeader | Row]) -> No
         descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".gpulse-backup-")
         try:
             with os.fdopen(descriptor, "wb") as file:
-                with gzip.GzipFile("", "wb", _COMPRESSION, file) as packed:
+                with igzip.GzipFile("", "wb", _COMPRESSION, file) as packed:
                     packed.writelines(_lines(records))
                 file.flush()
                 os.fsync(descriptor)
@@ -69,7 +70,7 @@ def _lines(records: Iterable[BackupHeader | TableHeader | Row]) -> Iterator[byte
     digest = hashlib.sha256()
     for record in records:
         value = record if isinstance(record, list) else record.model_dump(mode="json")
-        line = json.dumps(value, separators=(",", ":")).encode() + b"\n"
+        line = _to_json(value).encode() + b"\n"
         digest.update(line)
         yield line
     yield json.dumps({"sha256": digest.hexdigest()}).encode() + b"\n"
@@ -88,7 +89,7 @@ def verify(path: Path) -> BackupHeader:
 def read(path: Path) -> Iterator[BackupHeader | TableHeader | Row]:
     """Yield the file's records, header first. Damage may raise InputError only after the last record."""
     try:
-        with gzip.open(path) as file:
+        with igzip.open(path) as file:
             first = file.readline(_MAX_HEADER_BYTES)
             yield _header(path, first)
             digest = hashlib.sha256(first)
@@ -99,13 +100,13 @@ def read(path: Path) -> Iterator[BackupHeader | TableHeader | Row]:
                 raise InputError(f"{path} is damaged: its checksum does not match")
     except InputError:
         raise
-    except (gzip.BadGzipFile, zlib.error, EOFError, ValueError, TypeError, RecursionError):
+    except (igzip.BadGzipFile, isal_zlib.error, EOFError, ValueError, TypeError, RecursionError):
         raise InputError(f"{path} is damaged, cut short, or not a gpulse backup") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _next_line(path: Path, file: gzip.GzipFile) -> bytes:
+def _next_line(path: Path, file: igzip.GzipFile) -> bytes:
     if len(line := file.readline(MAX_LINE_BYTES + 1)) > MAX_LINE_BYTES:
         raise InputError(f"{path} has a row over {MAX_LINE_BYTES // 2**20} MiB, so it is not a backup")
     return line

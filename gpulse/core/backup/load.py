@@ -21,7 +21,7 @@ _BATCH_SIZE = 200
 _LOCK_SECONDS = 60
 # A restore holds the locks of these jobs. Each job reads, computes and then writes, so one that ran across a restore
 # would write results from the old data into the new.
-_JOB_LOCKS = ("migrate", "evaluation", "history", "incident-charts", "run-charts")
+_JOB_LOCKS = ("migrate", "evaluation", "history", "incident-charts", "run-charts", "capacity")
 _BOOKKEEPING = ("django_migrations", "django_content_type", "auth_permission", "core_heartbeat")
 
 

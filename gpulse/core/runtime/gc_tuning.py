@@ -16,6 +16,11 @@ def tune_memory() -> None:
     _share_one_heap()
     gc.collect()
     gc.freeze()
+    collect_less_often()
+
+
+def collect_less_often() -> None:
+    """Raise the collector's threshold. At the default, collections also take a fifth of a command's start-up."""
     gc.set_threshold(_GC_THRESHOLD, 2, 2)
 
 
