@@ -20,7 +20,7 @@ _CHUNK_ROWS = 1000
 _MIN_OBSERVED_SHARE = 0.8
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class RecentActivity:
     """The activity of one series during the last `idle_after`."""
 

@@ -1,6 +1,6 @@
 """Classifies the use of every GPU in the fleet (serving, idle, free and so on), with the reason and its holders."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 
 from endpoints.snapshot import FleetSnapshot
@@ -14,12 +14,13 @@ from gpulse.common.durations import describe_duration
 IDLE_AFTER = timedelta(minutes=10)
 
 
-def classify_gpus(snapshot: FleetSnapshot, idle_after: timedelta = IDLE_AFTER) -> list[ClassifiedGpu]:
-    """Classify every GPU of every node that is not retired, in a fixed number of queries."""
-    finder, pods, faults = HolderFinder(snapshot, idle_after), PodAllocations(snapshot), HardwareFaults()
-    return [
-        classified for node in snapshot.nodes for classified in _classify_node(node, snapshot.now, finder, pods, faults)
-    ]
+def classify_gpus(
+    snapshot: FleetSnapshot, idle_after: timedelta = IDLE_AFTER, nodes: Sequence[Node] | None = None
+) -> list[ClassifiedGpu]:
+    """Classify the GPUs of these nodes, or of every node that is not retired, in a fixed number of queries."""
+    nodes = snapshot.nodes if nodes is None else nodes
+    finder, pods, faults = HolderFinder(snapshot, nodes, idle_after), PodAllocations(snapshot), HardwareFaults()
+    return [classified for node in nodes for classified in _classify_node(node, snapshot.now, finder, pods, faults)]
 
 
 def _classify_node(

@@ -28,7 +28,7 @@ _RESTART_WINDOW = timedelta(minutes=10)  # how long a crashed replica keeps its 
 
 
 class HolderFinder:
-    def __init__(self, snapshot: FleetSnapshot, idle_after: timedelta) -> None:
+    def __init__(self, snapshot: FleetSnapshot, nodes: Sequence[Node], idle_after: timedelta) -> None:
         self._now = snapshot.now
         self._replicas = snapshot.replicas_by_engine()
         self._engines: dict[int, list[Engine]] = defaultdict(list)  # the running engines, by node id
@@ -41,7 +41,7 @@ class HolderFinder:
         for replica in snapshot.replicas:
             self._record_without_engine(replica)
         replicas = (*snapshot.replicas, *self._replicas.values())
-        self._activity = activity_of(replicas, self._with_other_programs(snapshot.nodes), snapshot.now, idle_after)
+        self._activity = activity_of(replicas, self._with_other_programs(nodes), snapshot.now, idle_after)
 
     def _with_other_programs(self, nodes: Sequence[Node]) -> Iterator[tuple[Node, schema.Gpu]]:
         """Yield the readings of the GPUs that have a process that belongs to no engine on them."""

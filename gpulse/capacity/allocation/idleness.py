@@ -38,7 +38,7 @@ def activity_of(
         if not _just_served(replica, now, idle_after):
             columns[replica.row.check_series].update(_TRAFFIC)
     for node, reading in gpus:
-        if not _just_computed(node, reading, now, idle_after):
+        if not _if_active(reading.utilization_percent, node.last_seen, now, idle_after):
             columns[node.series].add(_utilization_of(reading.uuid))
     return ActivityHistory(columns, now, idle_after)
 
@@ -47,26 +47,16 @@ def _utilization_of(uuid: str) -> str:
     return f"{uuid} utilization_percent"
 
 
-def _just_served(replica: ReplicaView, now: datetime, idle_after: timedelta) -> RecentActivity | None:
+def _just_served(replica: ReplicaView, now: datetime, idle_after: timedelta) -> datetime | None:
     observation = replica.observation
     return _if_active(
         observation.tokens_per_second if observation.current_metrics else None, observation.checked_at, now, idle_after
     )
 
 
-def _just_computed(
-    node: Node, reading: schema.Gpu | None, now: datetime, idle_after: timedelta
-) -> RecentActivity | None:
-    return _if_active(reading.utilization_percent if reading else None, node.last_seen, now, idle_after)
-
-
-def _if_active(
-    newest: float | None, at: datetime | None, now: datetime, idle_after: timedelta
-) -> RecentActivity | None:
-    """Return the latest reading as recent activity if it shows work, so that history need not be read."""
-    if newest is None or newest < 1 or at is None or not now - idle_after < at <= now:
-        return None
-    return RecentActivity(at, observed=idle_after, is_quiet=False)
+def _if_active(newest: float | None, at: datetime | None, now: datetime, idle_after: timedelta) -> datetime | None:
+    """Return the time of the latest reading if it is recent and shows work, so that history need not be read."""
+    return at if newest is not None and newest >= 1 and at and at <= now and now - at < idle_after else None
 
 
 def classify_replica(replica: ReplicaView | None, activity: ActivityHistory) -> UseAndReason:
@@ -81,17 +71,21 @@ def classify_replica(replica: ReplicaView | None, activity: ActivityHistory) -> 
         return GpuUse.IDLE, f"is {state}, and serves nothing"
     if state == State.STARTING:
         return GpuUse.OTHER_WORK, "is starting"
-    recent = _just_served(replica, activity.now, activity.idle_after) or activity.recent(
-        replica.row.check_series, _TRAFFIC, replica.endpoint.timing.interval
-    )
+    if served_at := _just_served(replica, activity.now, activity.idle_after):
+        return _serving(activity.now - served_at)
+    recent = activity.recent(replica.row.check_series, _TRAFFIC, replica.endpoint.timing.interval)
     if recent.active_at:
-        return GpuUse.SERVING, f"served tokens {describe_duration(activity.now - recent.active_at)} ago"
+        return _serving(activity.now - recent.active_at)
     # Some engines count a request's tokens only when the request ends.
     if recent.observed and (metrics := replica.observation.current_metrics) and metrics.total("running"):
         return GpuUse.SERVING, "is running a request"
     if not recent.observed:
         return GpuUse.UNKNOWN, "shows no token counts, so whether it is serving is unknown"
     return _idle_or_unknown(recent, "served no tokens", activity.idle_after)
+
+
+def _serving(since_tokens: timedelta) -> UseAndReason:
+    return GpuUse.SERVING, f"served tokens {describe_duration(since_tokens)} ago"
 
 
 def classify_process(
@@ -102,19 +96,20 @@ def classify_process(
         return GpuUse.IDLE, "is a worker that outlived its engine"
     if _is_model_server(process.name or ""):
         return GpuUse.UNKNOWN, "looks like a model server, but is not linked to any endpoint"
-    recent = _just_computed(node, reading, activity.now, activity.idle_after) or activity.recent(
-        node.series, (_utilization_of(reading.uuid),), node.interval
-    )
-    if not recent.observed:
-        return GpuUse.UNKNOWN, "is on a GPU that reports no utilization"
-    if recent.active_at and is_beside_engine:
+    if not (active_at := _if_active(reading.utilization_percent, node.last_seen, activity.now, activity.idle_after)):
+        recent = activity.recent(node.series, (_utilization_of(reading.uuid),), node.interval)
+        if not recent.observed:
+            return GpuUse.UNKNOWN, "is on a GPU that reports no utilization"
+        if not (active_at := recent.active_at):
+            return _idle_or_unknown(recent, "shown no GPU utilization", activity.idle_after)
+    if is_beside_engine:
         return GpuUse.UNKNOWN, "shares the GPU with an engine, so its own utilization is unknown"
-    if recent.active_at:
-        return (
-            GpuUse.OTHER_WORK,
-            f"is not an engine, and the GPU was active {describe_duration(activity.now - recent.active_at)} ago",
-        )
-    return _idle_or_unknown(recent, "shown no GPU utilization", activity.idle_after)
+    return _other_work(activity.now - active_at)
+
+
+@lru_cache(maxsize=1)  # a node's GPUs are classified in turn, and were read at the same time
+def _other_work(since_active: timedelta) -> UseAndReason:
+    return GpuUse.OTHER_WORK, f"is not an engine, and the GPU was active {describe_duration(since_active)} ago"
 
 
 def _idle_or_unknown(recent: RecentActivity, what: str, idle_after: timedelta) -> UseAndReason:

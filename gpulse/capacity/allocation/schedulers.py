@@ -31,6 +31,11 @@ def allocations_on(reading: schema.Gpu, pool: MemoryPool | None) -> list[schema.
     return [schema.Allocation(scheduler="slurm", holder=job, user=user) for job, user in jobs.items()]
 
 
+def is_fully_allocated(node: Node) -> bool:
+    """Return whether the node reports that a scheduler has allocated each of its GPUs whole."""
+    return all(reading.allocations and not reading.mig_enabled for reading in node.readings.values())
+
+
 class PodAllocations:
     """Assigns GPUs to monitored endpoints' pods. A pod's spec gives the number of its GPUs, but not which they are."""
 

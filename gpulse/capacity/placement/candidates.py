@@ -85,13 +85,14 @@ class FleetCandidates:
             reserved = pool.reserved_bytes
             if reserved is None and not slot.holders:  # An older driver counts its own reserved memory as used.
                 reserved, used = max(0, used - slot.desktop_bytes), slot.desktop_bytes
-            profile, released = self._profile(node, pool, reserved or 0), None
+            profile, released = self.profile(node, pool, reserved or 0), None
             if slot.use is GpuUse.IDLE:
                 held = sum(holder.memory_bytes or 0 for holder in slot.holders)
                 released = GpuConditions.of(profile, max(0, used - held) if pool.is_unified else slot.desktop_bytes)
             self.all.append(PlacementCandidate(node.name, slot, pool, GpuConditions.of(profile, used), released))
 
-    def _profile(self, node: Node, pool: MemoryPool, reserved_bytes: int) -> GpuProfile:
+    def profile(self, node: Node, pool: MemoryPool, reserved_bytes: int) -> GpuProfile:
+        """Return the pool's profile, which is the same object for all identical pools."""
         gpu, driver = pool.gpu, node.report and node.report.driver
         key = (
             gpu.name,

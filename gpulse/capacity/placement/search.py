@@ -12,6 +12,8 @@ import numpy as np
 
 from endpoints.memory.breakdowns import FleetMemory
 from endpoints.snapshot import EndpointView, FleetSnapshot
+from fleet.memory_pools import pools_of
+from fleet.models import Node
 from gpulse.capacity.allocation.classify import IDLE_AFTER, classify_gpus
 from gpulse.capacity.placement.candidates import (
     STARTS,
@@ -42,11 +44,14 @@ class Groups(NamedTuple):
 class PlacementSearch:
     """Searches one snapshot of the fleet. Building it is the costly part, so reuse it for several requests."""
 
-    def __init__(self, snapshot: FleetSnapshot, idle_after: timedelta = IDLE_AFTER) -> None:
-        self._idle_after = idle_after
+    def __init__(
+        self, snapshot: FleetSnapshot, idle_after: timedelta = IDLE_AFTER, nodes: Sequence[Node] | None = None
+    ) -> None:
+        """Prepare to search these nodes, or every node."""
+        self._now, self._idle_after = snapshot.now, idle_after
         self._memory = FleetMemory(snapshot)
         self._neighbours = NeighbourCheck(self._memory)
-        self._fleet = FleetCandidates(classify_gpus(snapshot, idle_after))
+        self._fleet = FleetCandidates(classify_gpus(snapshot, idle_after, nodes))
         self.candidates = self._fleet.all
         self._empty_group_counts: dict[tuple[GpuProfile, int], int] = {}
 
@@ -105,8 +110,10 @@ class PlacementSearch:
         """
         if (engine := running_engine(endpoint)) is None:
             return None
-        on_node = (self.candidates[index] for index in self._by_node.get(engine.node.name, ()))
-        profiles = [candidate.current.profile for candidate in on_node if candidate.pool.gpu.uuid in engine.gpu_uuids]
+        if not (node := engine.node).is_live(self._now):
+            return None
+        pools = [pool for gpu in node.known_gpus if gpu.uuid in engine.gpu_uuids for pool in pools_of(gpu)]
+        profiles = [self._fleet.profile(node, pool, pool.reserved_bytes or 0) for pool in pools]
         if (size := len(profiles)) != len(engine.gpu_uuids) or len(set(profiles)) != 1:
             return None
         counts = self._empty_counts[GpuConditions(profiles[0], 0)]

@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 
 from endpoints.snapshot import FleetSnapshot
+from gpulse.capacity.allocation.schedulers import is_fully_allocated
 from gpulse.capacity.placement.candidates import Ranks
 from gpulse.capacity.placement.request import PlacementRequest
 from gpulse.capacity.placement.schemas import Placement
@@ -72,7 +73,8 @@ class GpuAssigner:
 
     @cached_property
     def _search(self) -> PlacementSearch:
-        return PlacementSearch(self._snapshot)
+        nodes = [node for node in self._snapshot.nodes if not is_fully_allocated(node)]
+        return PlacementSearch(self._snapshot, nodes=nodes)
 
     def _find_room(self, impact: EndpointImpact, wanted: int, lost_node: str, assigned: Assigned) -> None:
         """Assign GPUs for up to `wanted` more replicas, and record them in `impact` and `assigned`."""
