@@ -126,10 +126,6 @@ class FleetMemory:
         """Return the engines of the whole fleet, oldest first."""
         return self._gather(self._fleet.nodes, occupants(self._fleet))
 
-    @cached_property
-    def _replicas_by_engine(self) -> Mapping[int, ReplicaView]:
-        return self._fleet.replicas_by_engine()
-
     def engine_names(self, node: Node) -> Mapping[str, str]:
         self.engines_of(node)
         return self._names[node.pk]
@@ -139,9 +135,8 @@ class FleetMemory:
             # Under Ray Serve, an engine's process and the GPUs that it holds may be on different nodes of its replica.
             replicas = self._fleet.replicas_on(node)
             nodes = [node, *(other for replica in replicas if replica.has_detached_workers for other in replica.nodes)]
-            node_ids = {other.pk for other in nodes}
-            engines = [engine for engine in self._fleet.engines if engine.node_id in node_ids]
-            self._gather([node], occupants_among(engines, replicas, self._replicas_by_engine))
+            engines = [engine for other in dict.fromkeys(nodes) for engine in self._fleet.engines_on(other)]
+            self._gather([node], occupants_among(engines, replicas, self._fleet.replicas_by_engine()))
         return self._by_node[node.pk]
 
     def engines_on(self, gpu: Gpu) -> list[EngineMemory]:

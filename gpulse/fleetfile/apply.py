@@ -41,7 +41,7 @@ def apply_fleet(file: FleetFile, *, dry_run: bool = False, prune: bool = False) 
     # Plan the endpoints before the transaction, which on SQLite holds up every other writer.
     plan = EndpointPlan(file)
     if not dry_run:
-        plan.build_rows()
+        plan.prepare()
     with transaction.atomic():
         applied = _write(file, plan, dry_run=dry_run, prune=prune)
         transaction.set_rollback(dry_run)

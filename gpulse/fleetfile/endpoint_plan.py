@@ -28,7 +28,24 @@ class EndpointPlan:
         self._replica_versions: dict[str, set[int]] = {}
         self._plan_edits(self._indexes)
 
-    def build_rows(self) -> None:
+    def prepare(self) -> None:
+        """Build the rows to write. This takes no lock, and leaves `write` little to do."""
+        self._refresh()
+        self._refresh()  # the first may have taken seconds, in which probes have written many replicas
+
+    def write(self) -> None:
+        """Write the changes. Call this in a transaction that has locked the endpoints and their replicas."""
+        self._refresh()
+        write_rows([self._rows[name] for name in self._edits])
+
+    def _refresh(self) -> None:
+        versions = dict(Endpoint.objects.order_by().values_list("name", "row_version"))
+        self._plan_edits(
+            [name for name, row in self._stored.items() if versions.get(name) != (row.row_version if row else None)]
+        )
+        self._build_rows()
+
+    def _build_rows(self) -> None:
         """Build the rows of each edit, unless they were built from the rows that are stored now."""
         edited = {row.pk: name for name in self._edits if (row := self._stored[name])}
         versions = defaultdict(set)
@@ -43,15 +60,6 @@ class EndpointPlan:
         for name in stale:
             self._replica_versions[name] = {replica.row_version for replica in replicas[name]}
             self._rows[name] = edited_rows(self._edits[name], self._stored[name], replicas[name], now)
-
-    def write(self) -> None:
-        """Write the changes. Call this in a transaction that has locked the endpoints and their replicas."""
-        versions = dict(Endpoint.objects.order_by().values_list("name", "row_version"))
-        self._plan_edits(
-            [name for name, row in self._stored.items() if versions.get(name) != (row.row_version if row else None)]
-        )
-        self.build_rows()
-        write_rows([self._rows[name] for name in self._edits])
 
     def _plan_edits(self, names: Collection[str]) -> None:
         rows = {row.name: row for row in Endpoint.objects.filter(name__in=names).order_by()}
