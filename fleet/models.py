@@ -111,9 +111,21 @@ class Node(VersionedModel):
             readings.setdefault(gpu.uuid, gpu)
         return readings
 
+    @cached_property
+    def failed_gpus(self) -> set[str]:
+        """Return the UUIDs of the node's GPUs that its newest report leaves out, or gives as failed."""
+        working = [uuid for uuid, gpu in self.readings.items() if gpu.status in ("ok", "paused")]
+        return {gpu.uuid for gpu in self.gpu_rows or self.known_gpus}.difference(working)
+
+    @cached_property
+    def uncorrected_errors(self) -> dict[str, tuple[int | None, int | None]]:
+        """Return each listed GPU's volatile and lifetime counts of uncorrected ECC errors, by UUID."""
+        readings = self.readings.items()
+        return {uuid: (gpu.ecc_uncorrected_volatile, gpu.ecc_uncorrected_lifetime) for uuid, gpu in readings}
+
     def release_references(self) -> None:
-        vars(self).pop("known_gpus", None)
-        vars(self).pop("readings", None)
+        for name in ("known_gpus", "readings", "failed_gpus", "uncorrected_errors"):
+            vars(self).pop(name, None)
 
     @property
     def labels(self) -> dict[str, str]:
