@@ -1,8 +1,13 @@
+from itertools import islice
+
 import pytest
 
+from endpoints.snapshot import load_snapshot
 from gpulse.capacity.forecast.schemas import ReplicaCapacity
 from gpulse.capacity.what_if.impact import EndpointBaseline, ReplicaLocation, impact_of
+from gpulse.capacity.what_if.planner import WhatIfPlanner
 from gpulse.capacity.what_if.schemas import WhatIfScenario
+from tests.capacity.fleets import node_with, serve
 
 SWEPT = ReplicaCapacity(basis="sweep", low=10, expected=10, high=10, explanation="")
 FLOOR = SWEPT.model_copy(update={"basis": type(SWEPT.basis).AT_LEAST})
@@ -35,3 +40,21 @@ def test_an_endpoint_in_a_scenario(placed, known, asked, expected):
         EndpointBaseline("chat", sum(seat.serves for seat in placed), placed, **known), WhatIfScenario(**asked)
     )
     assert (found.verdict, found.replicas_left, found.replicas_to_add, found.replicas_to_add_at_most) == expected
+
+
+@pytest.mark.parametrize("spare", [0, 3, 8])
+def test_a_page_is_a_part_of_the_whole_answer(rig, spare):
+    for number, sizes in enumerate(([1], [2, 2], [4, 1], [2], [1, 1])):
+        node, indexes = node_with(rig, sum(sizes), f"gpu-{number}"), iter(range(8))
+        for size in sizes:
+            serve(rig, node, list(islice(indexes, size)), f"model-{len(rig.servers)}", probe="passive")
+    node_with(rig, spare, "spare")
+    rig.run(20, 10)
+    planner, scenario = WhatIfPlanner(load_snapshot(rig.now)), WhatIfScenario(node="gpu-1")
+    losses, impacts = planner.node_losses(WhatIfScenario()).items, planner.what_if(scenario).items
+    crowded = {0: ["gpu-1", "gpu-2", "gpu-4", "gpu-0", "gpu-3"], 3: ["gpu-1", "gpu-2"], 8: []}[spare]
+    assert [loss.node for loss in losses if loss.has_room is False] == crowded
+    assert [loss.node for loss in losses[: len(crowded)]] == crowded
+    for shown in (slice(0, 1), slice(1, 3), slice(4, 9)):
+        assert planner.node_losses(WhatIfScenario(), shown).items == losses[shown]
+        assert planner.what_if(scenario, shown).items == impacts[shown]

@@ -5,6 +5,7 @@ from urllib.parse import quote
 import pytest
 
 from gpulse.core.models import Role
+from gpulse.dashboard.views.capacity import forecast
 from gpulse.simulator.engine import SimulatedVllm
 from gpulse.simulator.sweeps import sweep_file
 from gpulse.simulator.traffic import traffic_profiles
@@ -76,3 +77,13 @@ def test_empty_pages_say_what_to_do(as_role):
     operator = as_role(Role.OPERATOR)
     assert all(b"Add one" in operator.get(address).content for address in ("/demand", "/what-if"))
     assert operator.get("/demand/nothing").status_code == 404
+
+
+def test_a_long_table_has_pages_that_keep_the_scenario(rig, as_role, monkeypatch):
+    monkeypatch.setattr(forecast, "_WHAT_IF_PAGE_SIZE", 1)
+    for name in ("chat", "code"):
+        rig.endpoint(name, f"http://{name}:8000", node=f"node-of-{name}")
+    page = as_role(Role.VIEWER).get("/what-if?growth=2&page=2").text
+    assert ('href="/demand/code"' in page, 'href="/demand/chat"' in page) == (True, False)
+    assert 'href="?growth=2&amp;page=1#page">Previous' in page
+    assert 'href="?growth=2&amp;page=2&amp;nodes=2#nodes">Next' in page

@@ -1,6 +1,7 @@
 """Three days of a simulated fleet, which leave rows in every table. All enters by routes or the product's functions."""
 
 from datetime import timedelta
+from unittest import mock
 
 from django.contrib.auth.models import User
 from django.test import Client
@@ -11,8 +12,10 @@ from fleet.models import Transport
 from gpulse.alerts.incidents.charts import keep_incident_charts
 from gpulse.alerts.models import Incident
 from gpulse.alerts.tasks import evaluate_fleet
+from gpulse.capacity import precomputed
 from gpulse.capacity.benchmarks.charts import copy_charts
 from gpulse.capacity.cost.gpu_time import record_holdings
+from gpulse.capacity.tasks import precompute_steps
 from gpulse.clients.platforms.base import PlatformSnapshot, QueueCounts
 from gpulse.core import heartbeats
 from gpulse.core.auth.principals import create_token
@@ -55,6 +58,8 @@ class Story:
         self._add_runs()
         self._add_troubles()
         keep_incident_charts()
+        with mock.patch.object(precomputed, "SMALL_FLEET_ENDPOINTS", 0):
+            list(precompute_steps(self.rig.now))
 
     def next_report(self):
         self.rig.now += timedelta(seconds=10)
