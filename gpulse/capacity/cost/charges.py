@@ -54,7 +54,8 @@ class ChargeBuilder:
             # Hours that were recorded under an earlier name are listed under that name.
             return [self.of(key.holding, hours)] if key.holding.endpoint == endpoint.row.name else []
         if key.basis == UsageBasis.WORKERS:
-            price, owner = spec.runpod and spec.runpod.price_per_hour, self._prices.owner_in(spec.labels) or NO_OWNER
+            price = spec.runpod.price_per_hour if spec.runpod else None
+            owner = self._prices.owner_in(spec.labels) or NO_OWNER
             return [Charge(hours, float(hours.sum()), use, f"RunPod workers of {spec.name}", price, spec.name, owner)]
         # Each replica that was up is assumed to have had the GPUs that a replica has now.
         if (name := endpoint.row.name) not in self._replica_gpus:

@@ -176,7 +176,7 @@ def read_holdings(start: datetime, end: datetime) -> dict[Holding, NDArray[np.fl
             keys = {
                 row: name.removesuffix(suffix) for row, name in enumerate(table.names) if name.endswith(f"]{suffix}")
             }
-            totals = (table.cells[np.ix_([*keys], inside)] / 3_600_000).astype(np.float32)
+            totals = (table.cells[list(keys)][:, inside] / 3_600_000).astype(np.float32)
             for key, hours in zip(keys.values(), totals, strict=True):
                 np.maximum.at(hours_by_key[key], windows[inside], hours)
     return {Holding(*json.loads(key)): hours for key, hours in hours_by_key.items() if hours.any()}

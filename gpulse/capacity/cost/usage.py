@@ -96,8 +96,8 @@ def add_up(parts: Iterable[Usage], start_ms: int, end_ms: int, period_ms: int) -
     keys = json.loads(f"[{','.join(rows)}]")
     return {
         UsageKey(measure, basis, Holding(*holding), *rest): row
-        for (measure, basis, holding, *rest), row, is_used in zip(keys, cells, cells.any(axis=1), strict=True)
-        if is_used
+        for (measure, basis, holding, *rest), row in zip(keys, cells, strict=True)
+        if row.any()
     }
 
 

@@ -245,7 +245,7 @@ class PlacementSearch:
         return np.bincount(self._fleet.node_numbers[groups[:, 0]], minlength=len(self._fleet.gpus_by_node))
 
     def _more_if_released(self, groups: Groups, released: Indices) -> Indices:
-        return np.maximum(0, self._count_by_node(released) - self._count_by_node(groups.certain))
+        return (self._count_by_node(released) - self._count_by_node(groups.certain)).clip(min=0)
 
     def _counted(self, request: PlacementRequest, groups: Groups, released: Indices) -> Placement:
         return Placement(
