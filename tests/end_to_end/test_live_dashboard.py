@@ -71,9 +71,7 @@ def test_separate_roles_share_the_work_and_the_page_says_when_they_stop(gpulse, 
     gpulse.use_redis_and_postgres()
     gpulse.env["GPULSE_SECRET_KEY"] = "shared by every role"
     gpulse.serve("web")
-    beat = gpulse.start("beat")
-    first_worker = gpulse.start("worker")
-    gpulse.start("worker")
+    first_worker, second_worker = gpulse.start("worker"), gpulse.start("worker")
     nvml = FakeNvml(tmp_path / "nvml")
     gpulse.start_agent(nvml)
     with signed_in_page(gpulse) as page:
@@ -82,7 +80,7 @@ def test_separate_roles_share_the_work_and_the_page_says_when_they_stop(gpulse, 
         nvml.set_gpus([card(temperature=66)])
         expect(page.locator("[data-gpu]")).to_contain_text("66°C")
 
-        beat.terminate()
+        second_worker.terminate()
         expect(page.get_by_role("alert")).to_contain_text("not evaluating the fleet")
 
 

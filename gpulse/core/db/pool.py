@@ -19,10 +19,13 @@ R = TypeVar("R")
 def pooled_connection() -> Iterator[None]:
     """Take a connection from PostgreSQL's pool at the block's first query, and return it when the block ends.
 
-    SQLite has no pool, so its file is opened and closed.
+    SQLite has no pool, so its file is opened and closed. A thread that already has a connection keeps that one.
     """
     connection: Any = connections[DEFAULT_DB_ALIAS]
-    connection.uses_pool = connection.connection is None
+    if connection.connection is not None:
+        yield
+        return
+    connection.uses_pool = True
     try:
         yield
     finally:
