@@ -16,6 +16,7 @@ from fleet.ingest.reports import ingest
 from fleet.models import Transport
 from gpulse.alerts.incidents.charts import keep_incident_charts
 from gpulse.capacity.cost.gpu_time import record_holdings
+from gpulse.capacity.tasks import precompute_steps
 from gpulse.core.auth.principals import create_token
 from gpulse.core.middleware.rate_limit import UPLOADS
 from gpulse.core.models import Role
@@ -115,6 +116,7 @@ def seed(node_count: int, endpoints: int, servers: Sequence[Server], closed_url:
         assert response.status_code < 300, response.text
     keep_incident_charts()
     past.add(rig.now)
+    list(precompute_steps(rig.now))  # as the running server's job would have
     return rig.now
 
 
