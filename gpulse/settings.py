@@ -89,8 +89,6 @@ else:
     _options |= {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3, "tcp_user_timeout": 25_000}
 DATABASES = {"default": _database | {"OPTIONS": _options | _database.get("OPTIONS", {})}}
 
-CHANNEL_LAYERS = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
-
 # A wheel carries templates/ and static/ inside this package. A checkout has them beside it.
 _package = Path(__file__).parent
 _assets = _package if (_package / "templates").is_dir() else _package.parent

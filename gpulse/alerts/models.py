@@ -60,8 +60,8 @@ class Incident(models.Model):
     gpu = models.CharField(max_length=128, null=True)
     # The ids are stored because names can be changed and reused. They are not foreign keys, since an incident outlives
     # those rows.
-    endpoint_pk = models.BigIntegerField(null=True, db_index=True)
-    node_pk = models.BigIntegerField(null=True, db_index=True)
+    endpoint_pk = models.BigIntegerField(null=True)
+    node_pk = models.BigIntegerField(null=True)
     replicas = models.JSONField(default=list)  # the keys of the listed replicas that it is about
     summary = models.TextField()
     evidence = models.JSONField(default=list)
@@ -91,6 +91,11 @@ class Incident(models.Model):
 
     class Meta:
         ordering = ["-opened_at", "-pk"]
+        indexes = [
+            models.Index(fields=["opened_at", "id"], name="incident_by_age"),
+            models.Index(fields=["endpoint_pk", "endpoint"], name="incident_by_endpoint"),
+            models.Index(fields=["node_pk", "node"], name="incident_by_node"),
+        ]
         constraints = [
             models.UniqueConstraint(
                 fields=["rule", "subject"], condition=models.Q(resolved_at=None), name="one_open_incident_per_subject"

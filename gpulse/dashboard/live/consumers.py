@@ -21,7 +21,6 @@ POLICY_VIOLATION = 1008  # close code from the WebSocket standard
 
 
 class LiveConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
-    channel_layer_alias = "none"
     slot: FrameSlot | None = None
 
     async def connect(self) -> None:
