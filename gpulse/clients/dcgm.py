@@ -6,11 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from prometheus_client.samples import Sample
-
 from gpulse.clients.http import Client, Fault, RequestFailed, one_line
 from gpulse.clients.limits import LimitExceeded
-from gpulse.clients.metrics import samples_named
+from gpulse.clients.metrics import Sample, samples_named
 
 DEADLINE_SECONDS = 5
 _MAX_GPUS = 64
@@ -145,7 +143,8 @@ def read_page(text: str) -> ExporterPage:
     if not by_uuid:
         _require_exporter_page(text)
     samples = [sample for group in by_uuid.values() for sample in group]
-    hostnames = {_label([sample], "hostname", "Hostname") for sample in samples} - {None}
+    by_host = {(sample.labels.get("hostname"), sample.labels.get("Hostname")): sample for sample in samples}
+    hostnames = {_label([sample], "hostname", "Hostname") for sample in by_host.values()} - {None}
     if len(hostnames) > 1 or len(by_uuid) > _MAX_GPUS:
         raise ScrapeFailed(ScrapeProblem.SEVERAL_MACHINES, "the page holds the GPUs of several machines")
     gpus = [_gpu(uuid, group) for uuid, group in by_uuid.items()]

@@ -22,6 +22,7 @@ EMBEDDINGS_PATH = "/v1/embeddings"
 PROMPT = "Count from 1 to 20."
 MAX_TOKENS = 8
 MAX_TOKENS_WITH_EXPECT = 64
+_BATCH_SECONDS = 0.1
 _NO_SUCH_TASK = 501  # vLLM's status when the model lacks this task, such as chat on an embedding or speech model
 _WRONG_ROUTE = (400, 404, 405, 422, _NO_SUCH_TASK)
 _NO_LOGITS = re.compile(r"does not (support )?logits computation")  # llama.cpp's 500 for chat with an embedding model
@@ -88,7 +89,7 @@ async def generate(
     """
     ends_at = time.monotonic() + deadline_seconds
     rejections: list[Generation] = []
-    async with Client(access, for_tokens=True) as client:
+    async with Client(access) as client:
         for route in dict.fromkeys((path, CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH)):
             body: dict[str, Any] | None = _body(route, model, question)
             while body:
@@ -149,6 +150,7 @@ async def _request(
             if response.is_compressed and status < 300:
                 raise LimitExceeded(COMPRESSED)
             reader.sent_at, reader.clock = response.sent_at, response.arrived_at
+            response.read_in_batches(_BATCH_SECONDS)
             await reader.read(response)
     except RequestFailed as failure:
         if failure.fault != Fault.TIMEOUT:

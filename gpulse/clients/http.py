@@ -11,14 +11,13 @@ import json
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import lru_cache
 from typing import Any, Self
 
-import httpcore
 import httpx
 
 from gpulse.clients import sockets
@@ -26,6 +25,7 @@ from gpulse.clients.access import NO_ACCESS, Access, tls_context
 from gpulse.clients.addresses import as_ip, is_blocked_address
 from gpulse.clients.limits import MAX_BODY_BYTES, MAX_BODY_CHUNKS, LimitExceeded, format_limit
 from gpulse.clients.query_masking import with_real_query
+from gpulse.clients.transport import CONNECTION_ERRORS, Connection, Transport
 from gpulse.common.redaction import mask_text
 
 _CHUNKS_BETWEEN_YIELDS = 50
@@ -106,26 +106,18 @@ async def resolve(host: str, port: int) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
-class _GuardedNetwork(httpcore.AsyncNetworkBackend):
-    """An httpcore backend that refuses blocked addresses.
+class _GuardedNetwork:
+    """Opens connections, and refuses blocked addresses.
 
     It connects to the same IP address that it checked, so DNS rebinding cannot bypass the check.
     """
 
-    def __init__(self, *, for_tokens: bool = False) -> None:
-        self._for_tokens = for_tokens
+    def __init__(self) -> None:
         self.addresses: list[str] = []
-        self.connections: list[sockets.TimedConnection] = []
+        self.has_connected = False
         self.unanswered_lookups = 0
 
-    async def connect_tcp(
-        self,
-        host: str,
-        port: int,
-        timeout: float | None = None,
-        local_address: str | None = None,
-        socket_options: Iterable[Any] | None = None,
-    ) -> httpcore.AsyncNetworkStream:
+    async def connect(self, host: str, port: int) -> sockets.TimedSocket:
         try:
             found = await resolve(host, port)
         except asyncio.CancelledError:
@@ -142,11 +134,11 @@ class _GuardedNetwork(httpcore.AsyncNetworkBackend):
         failures = []
         for address in self.addresses:
             try:
-                connection = await sockets.connect(address, port, for_tokens=self._for_tokens)
+                connection = await sockets.connect(address, port)
             except OSError as error:
                 failures.append(_as_request_failure(error))
             else:
-                self.connections.append(connection)
+                self.has_connected = True
                 return connection
         if failures:  # prefer any fault to OFFLINE, since this machine may lack a route for only one of IPv4 and IPv6
             raise min(failures, key=lambda failure: failure.fault == Fault.OFFLINE)
@@ -158,15 +150,18 @@ class ResponseBody:
 
     def __init__(self, response: httpx.Response) -> None:
         self._response = response
-        connection: sockets.TimedConnection = response.extensions["network_stream"]
-        connection.begin_body()
-        self._timed = connection.timed
-        self.sent_at = connection.timed.sent_at
-        self._arrived_at = self._timed.arrived_at
+        assert isinstance(response.stream, Connection)
+        self._connection = response.stream
+        self.sent_at = self._connection.socket.sent_at
+        self._arrived_at = self._connection.socket.arrived_at
 
     def arrived_at(self) -> float:
         """Return when the last yielded chunk arrived, or the headers if none has been yielded."""
         return self._arrived_at
+
+    def read_in_batches(self, seconds: float) -> None:
+        """Yield chunks up to `seconds` late, several at a time, which takes less CPU. Each keeps its arrival time."""
+        self._connection.socket.batch_seconds = seconds
 
     @property
     def is_compressed(self) -> bool:
@@ -174,9 +169,8 @@ class ResponseBody:
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         received = chunks = 0
-        assert isinstance(self._response.stream, httpx.AsyncByteStream)
-        async for chunk in self._response.stream:
-            received, chunks, self._arrived_at = received + len(chunk), chunks + 1, self._timed.arrived_at
+        async for chunk in self._connection:
+            received, chunks, self._arrived_at = received + len(chunk), chunks + 1, self._connection.socket.arrived_at
             if received > MAX_BODY_BYTES:
                 raise LimitExceeded(f"the response is over {format_limit(MAX_BODY_BYTES)}")
             if chunks > MAX_BODY_CHUNKS:
@@ -200,17 +194,13 @@ class Client:
     Each target has its own connection pool, because in a shared pool a hung target would delay the others.
     """
 
-    def __init__(self, access: Access = NO_ACCESS, *, for_tokens: bool = False) -> None:
-        """Set `for_tokens` to time the arrival of each chunk precisely, at the cost of a reader thread."""
+    def __init__(self, access: Access = NO_ACCESS) -> None:
         self._secrets = access.secrets
         self._queries = access.queries
-        self._network = _GuardedNetwork(for_tokens=for_tokens)
-        tls = tls_context(access.ca, access.certificate)
+        self._network = _GuardedNetwork()
         # Use the transport directly. httpx's client would add unwanted cookies and redirects, and would take a third of
         # a request's CPU time.
-        self._transport = httpx.AsyncHTTPTransport(verify=tls, trust_env=False)
-        # httpx offers no way to pass a network backend.
-        self._transport._pool = httpcore.AsyncConnectionPool(ssl_context=tls, network_backend=self._network)
+        self._transport = Transport(self._network.connect, tls_context(access.ca, access.certificate))
         self._headers = httpx.Headers({"Accept": "*/*", "User-Agent": "gpulse"})
         if access.api_key:
             self._headers["Authorization"] = f"Bearer {access.api_key}"
@@ -220,8 +210,7 @@ class Client:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        for connection in self._network.connections:
-            connection.timed.close()
+        await self._transport.aclose()
 
     @property
     def addresses(self) -> list[str]:
@@ -230,7 +219,7 @@ class Client:
 
     @property
     def has_connected(self) -> bool:
-        return bool(self._network.connections)
+        return self._network.has_connected
 
     def quote(self, value: object) -> str:
         """Return text from the server as one line, with this target's secrets masked, since errors can repeat them."""
@@ -277,7 +266,7 @@ class Client:
             raise RequestFailed(Fault.TIMEOUT, f"no response within {deadline_seconds:g} s") from None
         except LimitExceeded as error:
             raise RequestFailed(Fault.TOO_LARGE, str(error)) from None
-        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, *CONNECTION_ERRORS) as error:
             raise _as_request_failure(error) from None
 
     def _request(self, method: str, url: str, body: object) -> httpx.Request:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from itertools import groupby, islice
+from typing import NamedTuple
 
-from prometheus_client.samples import Sample
 from pydantic import BaseModel
 
 from gpulse.clients.limits import (
@@ -18,9 +18,16 @@ from gpulse.clients.limits import (
 )
 
 # prometheus_client's parser is ten times slower than these patterns, and took a quarter of a health check's CPU.
-_LABEL = re.compile(r'\s*+([^\s=,{}"]++|"[^"]*+")\s*+=\s*+"((?:[^"\\]++|\\.)*+)"\s*+')
-_AFTER_THE_NAME = re.compile(rf"\s*+(?:\{{(?P<labels>(?:{_LABEL.pattern}(?:,|(?=\}})))*+)\s*+\}})?\s*+(?P<value>\S+)")
+_LABEL = re.compile(r'\s*+([^\s=,{}"]++|"[^"]*+")\s*+=\s*+"((?>(?:[^"\\]++|\\.)*))"\s*+')
+_LABELS = rf"(?>(?:{_LABEL.pattern}(?:,|(?=\}})))*)"
+_AFTER_THE_NAME = re.compile(rf"\s*+(?:\{{(?P<labels>{_LABELS})\s*+\}})?\s*+(?P<value>\S+)")
 _ESCAPE = re.compile(r'\\([\\"n])')
+
+
+class Sample(NamedTuple):
+    name: str
+    labels: dict[str, str]
+    value: float
 
 
 class SchedulerMetrics(BaseModel):
@@ -73,8 +80,12 @@ class Metrics(BaseModel):
     cache_settings: dict[str, str] = {}  # KV cache settings, by the name of the launch flag
 
     def total(self, field: str) -> float | None:
-        values = [value for load in self.loads.values() if (value := getattr(load, field)) is not None]
-        return sum(values) if values else None
+        """Return the field's sum over the schedulers, or None if none of them has it."""
+        total = None
+        for load in self.loads.values():
+            if (value := getattr(load, field)) is not None:
+                total = value if total is None else total + value
+        return total
 
     @property
     def kv_usage(self) -> float | None:

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import errno
 import socket
 import ssl
@@ -142,4 +143,55 @@ def test_no_socket_stays_open_after_a_request_that_hung_or_was_cancelled(monkeyp
     monkeypatch.setattr(sockets, "connect", noting)
     with ScriptedServer({"/late": ["begun", HANG]}) as server:
         assert [type(end) for end in asyncio.run(give_up(server))] == [asyncio.CancelledError, RequestFailed]
-    assert {connection.timed._socket.fileno() for connection in opened} == {-1}
+    assert {connection._socket.fileno() for connection in opened} == {-1}
+
+
+OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
+
+
+@pytest.mark.parametrize(
+    ("answer", "closes", "connections"),
+    [
+        (OK, False, 1),
+        (b"HTTP/1.1 103 Early Hints\r\n\r\n" + OK, False, 1),
+        (OK, True, 2),
+        (OK + b"left over", False, 2),
+        (OK.replace(b"OK", b"OK\r\nConnection: close"), False, 2),
+    ],
+    ids=["kept alive", "after an interim answer", "closed while idle", "too long", "asked to close"],
+)
+def test_a_connection_is_used_again_only_if_it_can_take_another_request(answer, closes, connections):
+    accepted = []
+
+    async def serve(reader, writer):
+        accepted.append(writer)
+        with contextlib.suppress(asyncio.IncompleteReadError, OSError), contextlib.closing(writer):
+            while await reader.readuntil(b"\r\n\r\n"):
+                writer.write(answer)
+                if closes:
+                    return
+
+    async def fetch_twice():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, Client() as client:
+            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            first = await client.request("GET", url, 10)
+            await asyncio.sleep(0.01)
+            return first.text, (await client.request("GET", url, 10)).text
+
+    assert (asyncio.run(fetch_twice()), len(accepted)) == (("ok", "ok"), connections)
+
+
+@pytest.mark.parametrize("answer", [b"", b"SSH-2.0-OpenSSH\r\n\r\n", OK[:-1]], ids=["nothing", "not HTTP", "cut short"])
+def test_an_answer_that_is_not_a_whole_response_is_a_broken_connection(answer):
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(answer)
+        writer.close()
+
+    async def fetch():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, Client() as client:
+            await client.request("GET", f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", 10)
+
+    with pytest.raises(RequestFailed) as raised:
+        asyncio.run(fetch())
+    assert raised.value.fault == Fault.BROKEN

@@ -3,12 +3,11 @@
 import asyncio
 import socket
 import sys
-import threading
 import time
 
 import pytest
 
-from gpulse.clients import sockets
+from gpulse.clients import generation_probe, sockets
 from gpulse.clients.generation_probe import ProbePrompt, generate
 from tests.support.services import wait_for
 
@@ -66,54 +65,32 @@ async def asked(listener, **options):
     return result, connection, request
 
 
-def test_tokens_that_come_while_the_loop_is_busy_keep_their_own_times(listener):
+def test_tokens_that_are_parsed_together_keep_their_own_times(listener, monkeypatch):
+    monkeypatch.setattr(generation_probe, "_BATCH_SECONDS", 0.5)
+
     async def probe():
         result, connection, _ = await asked(listener)
         with connection:
-            connection.send(HEAD + TOKEN)
-            time.sleep(0.5)  # holds up the whole loop
-            connection.send(EVENT)
+            for piece in (HEAD, TOKEN, EVENT):
+                connection.send(piece)
+                await asyncio.sleep(0.1)
         return await result
 
-    result = asyncio.run(probe())
-    assert result.total_ms - result.ttft_ms >= 499
+    assert asyncio.run(probe()).itl_ms >= 99
 
 
-@pytest.mark.parametrize("why", ["silence", "no thread is free", "too much is unread"])
-def test_the_loop_reads_what_the_thread_does_not(listener, monkeypatch, why):
-    free = threading.Semaphore(why != "no thread is free")
-    monkeypatch.setattr(sockets, "_FREE_READERS", free)
-    monkeypatch.setattr(sockets, "READER_IDLE_SECONDS", 1 if why == "silence" else 60)
+def test_tokens_that_arrive_faster_than_they_are_taken_are_all_read(listener, monkeypatch):
+    monkeypatch.setattr(sockets, "READ_BYTES", len(TOKEN))
+    monkeypatch.setattr(sockets, "_MAX_UNREAD_BYTES", 20 * len(TOKEN))
 
     async def probe():
         result, connection, _ = await asked(listener)
         with connection:
-            connection.send(HEAD)
-            if why == "silence":
-                assert await asyncio.to_thread(free.acquire, timeout=20)
-            for _ in range(40):
-                connection.send(TOKEN)
-                time.sleep(0.002)
-            connection.send(EVENT)
+            connection.send(HEAD + 40 * TOKEN + EVENT)
         return await result
 
     result = asyncio.run(probe())
     assert (result.outcome, result.tokens) == ("answered", 41)
-
-
-def test_a_probe_that_is_given_up_frees_its_thread_and_its_connection(listener, monkeypatch):
-    monkeypatch.setattr(sockets, "_FREE_READERS", free := threading.Semaphore(1))
-    monkeypatch.setattr(sockets, "READER_IDLE_SECONDS", 600)
-
-    async def give_up():
-        result, connection, _ = await asked(listener)
-        with connection:
-            assert not free.acquire(blocking=False)
-            result.cancel()
-            return await asyncio.get_running_loop().sock_recv(connection, 1)
-
-    assert asyncio.run(give_up()) == b""
-    assert free.acquire(timeout=20)
 
 
 def test_a_request_larger_than_the_sockets_buffers_does_not_block_the_loop(listener):

@@ -1,5 +1,6 @@
 """The adapter for vLLM, with the metric names of every release."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -82,23 +83,23 @@ def parse_metrics(page: str, prefixes: tuple[str, ...] = _PREFIXES) -> Metrics |
     totals: dict[str, dict[str, float]] = defaultdict(dict)
     cache: Mapping[str, str] = {}
     started_at, server_errors = None, None
-    for sample in samples_named(page, {_STARTED, _HTTP, *(prefix + name for prefix in prefixes for name in _WANTED)}):
-        name = sample.name[len(prefixes[0]) :]
-        if sample.name == _STARTED:
-            started_at = sample.value
-        elif sample.name == _HTTP:
-            if sample.labels.get("method") == "POST":
-                server_errors = (server_errors or 0) + sample.value * sample.labels.get("status", "").startswith("5")
-        elif sample.labels.get("finished_reason") == "error":
-            values = totals[_engine_name(sample.labels.get("engine", "0"))]
-            values[_FAILED] = values.get(_FAILED, 0) + sample.value
+    for series, labels, value in samples_named(page, _series_names(prefixes)):
+        name, reason = series[len(prefixes[0]) :], labels.get("finished_reason")
+        if series == _STARTED:
+            started_at = value
+        elif series == _HTTP:
+            if labels.get("method") == "POST":
+                server_errors = (server_errors or 0) + value * labels.get("status", "").startswith("5")
+        elif reason == "error":
+            values = totals[_engine_name(labels.get("engine", "0"))]
+            values[_FAILED] = values.get(_FAILED, 0) + value
         elif name == _CACHE:
-            cache = sample.labels
-        elif sample.labels.get("finished_reason") not in _NOT_PROGRESS:
-            values = totals[_engine_name(sample.labels.get("engine", "0"))]
+            cache = labels
+        elif reason not in _NOT_PROGRESS:
+            values = totals[_engine_name(labels.get("engine", "0"))]
             # A paused engine (sleep level 0) reports 0 for every sleep state, so `awake` being 0 counts as asleep.
-            is_awake_series = name == _SLEEP and sample.labels.get("sleep_state") == "awake"
-            values[name] = values.get(name, 0) + (sample.value == 0 if is_awake_series else sample.value)
+            is_awake_series = name == _SLEEP and labels.get("sleep_state") == "awake"
+            values[name] = values.get(name, 0) + (value == 0 if is_awake_series else value)
     if not totals and not cache:
         return None
     if totals and server_errors is not None:  # the 5xx count is server-wide, so record it under the first engine
@@ -118,6 +119,11 @@ def parse_metrics(page: str, prefixes: tuple[str, ...] = _PREFIXES) -> Metrics |
             if _SETTING.fullmatch(value := cache.get(label, "")) and value not in ("None", "auto")
         },
     )
+
+
+@functools.cache
+def _series_names(prefixes: tuple[str, ...]) -> frozenset[str]:
+    return frozenset([_STARTED, _HTTP, *(prefix + name for prefix in prefixes for name in _WANTED)])
 
 
 def _engine_name(label: str) -> str:
