@@ -71,6 +71,11 @@ class Endpoint(StatefulModel):
             {instance.key: instance for instance in self.platform.snapshot.instances} if self.platform.snapshot else {}
         )
 
+    def reset_platform(self) -> None:
+        """Drop the parsed platform record, so that the next use parses `platform_json` again."""
+        for name in ("platform", "instances"):
+            vars(self).pop(name, None)
+
     @property
     def credentials(self) -> Credentials:
         return Credentials.unseal(self.encrypted_credentials)
@@ -101,9 +106,9 @@ class Replica(StatefulModel):
     observation_json = models.TextField(default="{}")
 
     # When the next health check and generation probe are due. While one is in flight, the field holds the end of its
-    # lease, after which another worker may claim it.
-    check_due_at = models.DateTimeField(db_index=True)
-    generation_due_at = models.DateTimeField(db_index=True)
+    # lease, after which another worker may claim it. It is None while the endpoint's settings forbid any request.
+    check_due_at = models.DateTimeField(null=True, db_index=True)
+    generation_due_at = models.DateTimeField(null=True, db_index=True)
 
     class Meta:
         ordering = ["pk"]

@@ -24,8 +24,8 @@ def release_distant_due_times(now: datetime) -> None:
     )
     for pk, endpoint_id, check_at, generation_at in replicas:
         if (timing := timings.get(endpoint_id)) and (
-            check_at > soon + max(timing.interval, schedule.CHECK_LEASE)
-            or generation_at > soon + max(timing.probe_interval, schedule.generation_lease(timing))
+            (check_at or now) > soon + max(timing.interval, schedule.CHECK_LEASE)
+            or (generation_at or now) > soon + max(timing.probe_interval, schedule.generation_lease(timing))
         ):
             Replica.objects.filter(pk=pk).update(check_due_at=now, generation_due_at=now)
 

@@ -11,11 +11,11 @@ from django.db import transaction
 from endpoints import history
 from endpoints.models import Endpoint
 from endpoints.replicas import sync_replicas
+from endpoints.snapshot import ENDPOINTS
 from endpoints.spec import EndpointSpec, Timing
 from gpulse.clients.platforms import PLATFORMS
 from gpulse.clients.platforms.base import PlatformError, PlatformSnapshot, PollContext
-from gpulse.clients.platforms.poll import DEADLINE_SECONDS
-from gpulse.clients.platforms.poll import read_platform as _read_platform
+from gpulse.clients.platforms.poll import DEADLINE_SECONDS, read_platform
 from gpulse.core.timeseries import store
 from probes.child.messages import Call, Event, Finished, Lost
 from probes.child.requests import run_poll
@@ -34,19 +34,12 @@ class PlatformJob:
     claimed_at: datetime
     lease_until: datetime
 
-    secret = property(lambda self: self.poll.secret)  # SHIM
-    earlier = property(lambda self: self.poll.earlier)  # SHIM
-
     @property
     def request(self) -> partial[Any]:
-        return partial(_read_platform, PLATFORMS[self.spec.platform_name or ""], self.poll)
+        return partial(read_platform, PLATFORMS[self.spec.platform_name or ""], self.poll)
 
     def call(self) -> Call:
         return Call(f"platform poll of {self.spec.name}", self.poll.now, partial(run_poll, self.request, PlatformError))
-
-
-def read_platform(spec, secret, earlier, now):  # SHIM
-    return _read_platform(PLATFORMS[spec.platform_name], PollContext(spec.platform, secret, now, earlier))  # SHIM
 
 
 def claim_readings(now: datetime) -> list[PlatformJob]:
@@ -54,7 +47,8 @@ def claim_readings(now: datetime) -> list[PlatformJob]:
     if not due.exists():  # checked first, to avoid taking SQLite's single write lock
         return []
     with transaction.atomic():
-        rows, defaults = list(due.select_for_update(skip_locked=True, no_key=True)), Timing.load()
+        versions = due.select_for_update(skip_locked=True, no_key=True).values_list("pk", "row_version")
+        rows, defaults = ENDPOINTS.find(versions), Timing.load()
         Endpoint.objects.filter(pk__in=[row.pk for row in rows]).update(platform_due_at=until)
     jobs = []
     for position, row in enumerate(rows):
@@ -75,9 +69,11 @@ def record_events(events: Sequence[tuple[PlatformJob, Event]]) -> None:
 
 @transaction.atomic
 def record_reading(job: PlatformJob, result: PlatformSnapshot | PlatformError, at: datetime) -> None:
-    row = Endpoint.objects.select_for_update().filter(pk=job.endpoint_id, platform_due_at=job.lease_until).first()
-    if row is None or at > job.lease_until:  # during the poll, the endpoint changed or gpulse was suspended
+    rows = ENDPOINTS.locked(Endpoint.objects.filter(pk=job.endpoint_id, platform_due_at=job.lease_until))
+    if not rows or at > job.lease_until:  # during the poll, the endpoint changed or gpulse was suspended
         return
+    [row] = rows
+    row.reset_platform()  # the parsed record is shared with the row cache, and must not be changed
     row.platform_due_at = job.claimed_at + job.timing.interval
     if isinstance(result, PlatformError):
         row.platform.add_error(str(result), at)
@@ -92,3 +88,5 @@ def record_reading(job: PlatformJob, result: PlatformSnapshot | PlatformError, a
         store.add(history.queue_samples(row, at))
     row.platform_json = row.platform.model_dump_json(exclude_defaults=True)
     row.save(update_fields=["platform_json", "platform_due_at"])
+    row.reset_platform()  # readers must get the stored form, since parsing it masks the platform's text
+    ENDPOINTS.offer([row])

@@ -105,8 +105,3 @@ def _apply_generation(replica: Replica, job: GenerationJob, event: Event) -> lis
         case Lost(at, retry_at):
             observation.own, replica.generation_due_at = observation.own.ending(None, at), retry_at
     return []
-
-
-CheckFinished = lambda job, check, at, started_at: (job, Finished(check, started_at, at))  # noqa: E731  # SHIM
-ProbeStillWaiting = lambda job, sent_at, at: (job, StillWaiting(sent_at, at))  # noqa: E731  # SHIM
-ProbeFinished = lambda job, result, sent_at, at: (job, Finished(result, sent_at, at))  # noqa: E731  # SHIM

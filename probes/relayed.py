@@ -91,7 +91,7 @@ def _is_fresh(node: Node, probed: ProbedServer, now: datetime) -> bool:
 
 
 def _needs_holding(replica: Replica, now: datetime) -> bool:
-    soonest, latest = sorted((replica.check_due_at, replica.generation_due_at))
+    soonest, latest = sorted((replica.check_due_at or now, replica.generation_due_at or now))
     is_claimed = latest > now + 1.5 * _HOLD
     return soonest < now + _HOLD / 2 or is_claimed
 

@@ -1,4 +1,4 @@
-"""Loads, locks and saves replicas for the prober, without fetching or parsing a row that this process has cached."""
+"""Loads, locks and saves replicas for probing, without fetching or parsing a row that this process has cached."""
 
 from collections.abc import Iterable, Sequence
 
@@ -19,18 +19,16 @@ def replicas(wanted: QuerySet[Replica]) -> list[Replica]:
     The copies share their observations with the cache, so use `editable_copy` before changing one.
     """
     # Always lock in the same order, so that two processes with overlapping rows do not deadlock.
-    found = list(
-        wanted.order_by("pk").values_list("pk", "row_version", "endpoint_id", "endpoint__row_version", *DUE_FIELDS)
-    )
+    found = list(wanted.order_by("pk").values_list("pk", "row_version", *DUE_FIELDS))
     known = {row.pk: row for row in REPLICAS.find(columns[:2] for columns in found)}
-    endpoints = {row.pk: row for row in ENDPOINTS.find({columns[2:4] for columns in found})}
-    ENDPOINTS.offer(endpoints.values())
+    # Read after the replicas, so that a replica which an edit has made due is never seen with the earlier settings.
+    endpoints = ENDPOINTS.read() if found else {}
     rows = []
-    for pk, _, endpoint_id, _, check_due_at, generation_due_at in found:
-        if pk in known and endpoint_id in endpoints:
+    for pk, _, check_due_at, generation_due_at in found:
+        if pk in known and known[pk].endpoint_id in endpoints:
             row = known[pk].copy()
             row.check_due_at, row.generation_due_at = check_due_at, generation_due_at
-            row._state.fields_cache = {"endpoint": endpoints[endpoint_id]}
+            row._state.fields_cache = {"endpoint": endpoints[row.endpoint_id]}
             rows.append(row)
     return rows
 

@@ -35,7 +35,6 @@ _TICK_SECONDS = 0.2
 _INTERVAL = timedelta(seconds=2)
 _SECOND = timedelta(seconds=1)
 _GRACE = timedelta(seconds=30)  # added to `stuck_after`, to allow for the first and last readings
-_NEVER = timedelta(days=36500)
 _BILLED_PROBE_SKIPPED = "not probed: a request to RunPod can wake a billed worker, and `gpulse check` never sends one"
 
 
@@ -104,7 +103,7 @@ class _FleetCheck:
                 self._retry_failed_probes(view, now)
             else:
                 self._settled[name] = self._verdict(view, incidents, pending)
-                _stop_checking(view.row, now)
+                _stop_checking(view.row)
         are_nodes_read = all(node.report or node.scrape_trouble for node in snapshot.nodes)
         return is_late or (len(self._settled) == len(self._specs) and are_nodes_read)
 
@@ -158,6 +157,6 @@ class _FleetCheck:
         return FleetCheckReport(endpoints=endpoints, nodes=nodes)
 
 
-def _stop_checking(endpoint: Endpoint, now: datetime) -> None:
+def _stop_checking(endpoint: Endpoint) -> None:
     Endpoint.objects.filter(pk=endpoint.pk).update(platform_due_at=None)
-    Replica.objects.filter(endpoint=endpoint).update(check_due_at=now + _NEVER, generation_due_at=now + _NEVER)
+    Replica.objects.filter(endpoint=endpoint).update(check_due_at=None, generation_due_at=None)

@@ -77,10 +77,12 @@ def test_claiming_forty_exporters_takes_as_many_statements_as_two(db):
     assert claim(2) == claim(40)
 
 
-def test_a_tick_with_nothing_due_is_one_statement(db):
+def test_a_tick_with_nothing_to_probe_is_one_read_however_much_later_it_comes(db, monkeypatch):
     add_replicas(3, probe="off")
     dispatch_probes()
     exporter_scrapes.dispatch_scrapes()
+    later = timezone.now() + timedelta(days=1)
+    monkeypatch.setattr(timezone, "now", lambda: later)
     assert (count_statements(dispatch_probes), count_statements(exporter_scrapes.dispatch_scrapes)) == (1, 1)
 
 

@@ -3,6 +3,8 @@ from datetime import timedelta
 import pytest
 
 from endpoints.models import Replica
+from endpoints.service import save_endpoint
+from endpoints.spec import EndpointSpec
 from gpulse.clients.health_check import ServerIdentity
 from gpulse.core.models import Sample
 from probes import record, schedule
@@ -39,6 +41,14 @@ def test_nothing_that_could_cost_money_is_sent_unasked(rig, settings, engine, ch
     rig.endpoint(**settings).identity = ServerIdentity(engine=engine, models=["m"])
     rig.run(60)
     assert (count("check") > 0, count("generation") > 0) == (checks, generates)
+
+
+def test_probing_resumes_when_it_is_turned_on_again(rig):
+    rig.endpoint(probe="off")
+    rig.run(20)
+    save_endpoint(EndpointSpec(name="chat", url="http://gpu-1:8000"))
+    rig.run(10)
+    assert count("check") and count("generation")
 
 
 def test_a_probe_in_flight_is_not_claimed_again_until_it_is_given_up_as_lost(rig):
