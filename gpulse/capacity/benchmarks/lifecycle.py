@@ -86,6 +86,10 @@ def claim_run(run_id: int, now: datetime) -> RunOrder | None:
         unclaimed.update(state=RunState.FAILED, reason=f"It could not start: {error}.", ended_at=now)
         return None
     row, setup = endpoint.row, setup_of(endpoint, target.replicas)
+    # A snapshot reads endpoints before replicas, so an edit in between would pair the old API key with the new URL.
+    stored = Endpoint.objects.filter(pk=row.pk).values_list("settings", "encrypted_credentials").first()
+    if stored != (row.settings, row.encrypted_credentials):
+        return claim_run(run_id, now)
     access = row.credentials.access(row.spec)
     with transaction.atomic():
         if not lock_against_deletion(Endpoint.objects.filter(pk=row.pk)):

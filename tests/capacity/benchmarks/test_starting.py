@@ -4,6 +4,7 @@ import pytest
 from django.forms.models import model_to_dict
 
 from endpoints.models import Endpoint
+from endpoints.snapshot import REPLICAS
 from gpulse.bench.messages import RunUpdate
 from gpulse.bench.progress import RunProgress
 from gpulse.capacity.benchmarks.charts import copy_charts
@@ -83,6 +84,18 @@ def test_the_permission_goes_through_the_form_and_is_read_again_at_the_start_and
     rig.endpoint(), rig.endpoint("other")
     assert claim_run(queued, rig.now) is None and "does not allow" in Run.objects.get(pk=queued).reason
     assert "no longer allows" in record_progress(running, None, None, rig.now)
+
+
+def test_an_edit_while_a_run_is_claimed_does_not_send_the_old_key_to_the_new_url(rig, chat, admin, monkeypatch):
+    run_id, read_replicas = start(admin).json()["id"], REPLICAS.read
+
+    def edit_and_read(*arguments):
+        rig.endpoint(url="http://elsewhere:8000", allow_benchmarks=True, api_key="another-key")
+        return read_replicas(*arguments)
+
+    monkeypatch.setattr(REPLICAS, "read", edit_and_read)
+    order = claim_run(run_id, rig.now)
+    assert (order.url, order.access.api_key) == ("http://elsewhere:8000", "another-key")
 
 
 def test_a_run_that_nothing_takes_says_so_and_never_starts_late(rig, chat, admin):
