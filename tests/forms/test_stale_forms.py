@@ -7,6 +7,7 @@ from html import unescape
 import pytest
 from django.db import connections
 
+from gpulse.alerts.models import Receiver
 from gpulse.capacity.cost.prices import Prices
 from tests.support.html_forms import form_in, open_form, signed_in_admin
 
@@ -114,6 +115,23 @@ def test_the_form_of_a_removed_endpoint_keeps_what_was_typed(ada, as_role):
     assert "removed or renamed" in refused.text and ada.get("/api/v1/endpoints").json()["count"] == 0
     form_in(refused).send()
     assert ada.get("/api/v1/endpoints/chat").json()["settings"]["model"] == "qwen"
+
+
+def test_the_form_of_a_removed_receiver_keeps_what_was_typed(ada, as_role):
+    as_role("admin").post("/api/v1/receivers", {"name": "pager", "pagerduty": "first-key"}, JSON)
+    stale = open_form(ada, "/receivers/pager")
+    as_role("admin").delete("/api/v1/receivers/pager")
+
+    refused = stale.filled(labels="team=a", pagerduty="second-key").send()
+
+    assert "pager has been removed" in refused.text and ada.get("/receivers/pager").status_code == 404
+    form_in(refused).send()
+    assert Receiver.objects.get(name="pager").labels == {"team": "a"}
+
+
+@pytest.mark.parametrize("button", ["test-receiver", "remove-receiver"])
+def test_a_button_of_a_removed_receiver_leads_back_to_the_list(as_role, button):
+    assert "ops has been removed" in as_role("admin").post(f"/{button}/ops", follow=True).text
 
 
 def test_of_two_forms_that_are_saved_at_once_only_one_is_stored(transactional_db, monkeypatch):

@@ -2,8 +2,8 @@
 
 from django.conf import settings
 from django.contrib import messages
-from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, redirect, render
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
 from django.utils import timezone
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
@@ -20,14 +20,18 @@ from gpulse.common.errors import InputError
 from gpulse.core.middleware.auth_middleware import role_required
 from gpulse.core.models import Role
 from gpulse.dashboard.forms.receiver import ReceiverForm
+from gpulse.dashboard.submissions.versions import VERSION_FIELD
 
 
 @never_cache
 @role_required(Role.ADMIN)
 def receivers(request: HttpRequest, name: str | None = None) -> HttpResponse:
-    receiver = get_object_or_404(Receiver, name=name) if name else None
-    kind = KINDS.get(receiver.kind if receiver else request.GET.get("kind", ""), Webhook)
-    form = ReceiverForm(request.POST or None, kind, receiver)
+    receiver = Receiver.objects.filter(name=name).first() if name else None
+    if name and receiver is None:
+        form = _form_of_removed(request, name)
+    else:
+        kind = KINDS.get(receiver.kind if receiver else request.GET.get("kind", ""), Webhook)
+        form = ReceiverForm(request.POST or None, kind, receiver)
     if spec := form.spec():
         try:
             if receiver is None and Receiver.objects.filter(name=spec.name).exists():
@@ -57,10 +61,29 @@ def receivers(request: HttpRequest, name: str | None = None) -> HttpResponse:
     return render(request, "receivers.html", context, status=400 if form.errors else 200)
 
 
+def _form_of_removed(request: HttpRequest, name: str) -> ReceiverForm:
+    """Return what was typed into the form of a receiver that has since been removed, as a form that adds it."""
+    if (kind := next((kind for field, kind in KINDS.items() if field in request.POST), None)) is None:
+        raise Http404
+    data = request.POST.copy()
+    data.setdefault("name", name)
+    form = ReceiverForm(data, kind, None)
+    if VERSION_FIELD in data:
+        form.add_error(None, f"Not saved: {name} has been removed. Enter its secrets and save to add it again.")
+    return form
+
+
+def _already_removed(request: HttpRequest, name: str) -> HttpResponse:
+    messages.error(request, f"{name} has been removed already.")
+    return redirect("receivers")
+
+
 @require_POST
 @role_required(Role.ADMIN)
 def test_receiver(request: HttpRequest, name: str) -> HttpResponse:
-    attempt = send_test(get_object_or_404(Receiver, name=name))
+    if (receiver := Receiver.objects.filter(name=name).first()) is None:
+        return _already_removed(request, name)
+    attempt = send_test(receiver)
     if attempt.outcome == DeliveryAttempt.Outcome.ACCEPTED:
         messages.success(request, f"{name} accepted the test{', but ' + attempt.error if attempt.error else ''}.")
     else:
@@ -71,6 +94,8 @@ def test_receiver(request: HttpRequest, name: str) -> HttpResponse:
 @require_POST
 @role_required(Role.ADMIN)
 def remove_receiver(request: HttpRequest, name: str) -> HttpResponse:
-    service.remove_receiver(get_object_or_404(Receiver, name=name))
+    if (receiver := Receiver.objects.filter(name=name).first()) is None:
+        return _already_removed(request, name)
+    service.remove_receiver(receiver)
     messages.success(request, f"{name} is removed.")
     return redirect("receivers")
