@@ -142,10 +142,15 @@ class MemoryBudget:
         return self.gpu.usable_bytes - self.others_bytes - MIN_CONTEXT_BYTES
 
     @property
+    def _room_bytes(self) -> float:
+        """Return the memory for the budget and what lies outside it. Some releases' budget includes other processes."""
+        charged = self.tenant.accounting and self.tenant.accounting.charges_other_processes
+        return self.gpu.usable_bytes - (0 if charged else self.others_bytes)
+
+    @property
     def outside_bytes(self) -> float:
         """Return the memory left outside the budget for the CUDA context and, in some releases, CUDA graphs."""
-        charged = self.tenant.accounting and self.tenant.accounting.charges_other_processes
-        return self.gpu.usable_bytes - self.bytes - (0 if charged else self.others_bytes)
+        return self._room_bytes - self.bytes
 
     @property
     def typical_overhead_bytes(self) -> float:
@@ -167,13 +172,13 @@ class MemoryBudget:
 
     @property
     def max_utilization(self) -> float:
-        """Return the highest utilization whose whole budget would be free at start-up."""
-        return max(0.0, round_down(self.free_at_restart_bytes / self.gpu.usable_bytes, 3))
+        """Return the highest utilization whose budget would fit at start-up, beside the smallest CUDA context."""
+        return max(0.0, round_down((self._room_bytes - MIN_CONTEXT_BYTES) / self.gpu.usable_bytes, 3))
 
     @property
     def safe_utilization(self) -> float:
         """Return a utilization that passes gpulse's checks on this GPU. It is zero or less if the GPU has no room."""
-        room = self.outside_bytes + self.bytes - (self.unattributed_bytes or 0) - self.max_overhead_bytes
+        room = self._room_bytes - (self.unattributed_bytes or 0) - self.max_overhead_bytes
         default = self.tenant.accounting.default_utilization if self.tenant.accounting else 0.9
         limits = [round_down(room / self.gpu.usable_bytes - _MARGIN, 2), min(default, MAX_ADVISED_UTILIZATION)]
         if (guideline := self.guideline_utilization) is not None:

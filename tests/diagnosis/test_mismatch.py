@@ -103,6 +103,11 @@ def test_reserved_memory_is_not_subtracted_twice():
     assert cause((24576, 2134), tenant(0.9, held_gib=20), others_gib=1.5) is MismatchStatus.FINE
 
 
+def test_a_release_whose_budget_includes_its_neighbours_has_a_ceiling_that_includes_them_too():
+    figures = verdict(H100, tenant(0.99, "0.8.5", held_gib=30), others_gib=40).figures
+    assert (figures["safe_utilization"], figures["max_utilization"]) == (0.9, 0.996)
+
+
 def test_a_gpu_with_no_room_gets_no_safe_value():
     found = verdict(A10G, tenant(0.5, held_gib=0.5), others_gib=21.4)
     assert (found.cause, found.figures["safe_utilization"]) == ("will-not-restart", None)
@@ -187,8 +192,5 @@ def test_the_safe_value_clears_the_finding_and_is_under_the_ceiling(size, versio
     found = verdict(size, tenant(setting / 100, version, held_gib=0.3), others_gib=others)
     assume(isinstance(found, Mismatch) and found.safe_utilization)
     assert found.safe_utilization < setting / 100
-    accounting = tenant(setting / 100, version).accounting
-    # A release that counts other processes inside its budget does not need the whole budget to be free.
-    if not (accounting and accounting.charges_other_processes):
-        assert found.safe_utilization <= found.figures["max_utilization"]
+    assert found.safe_utilization <= found.figures["max_utilization"]
     assert cause(size, tenant(found.safe_utilization, version, held_gib=0.3), others_gib=others) is MismatchStatus.FINE
