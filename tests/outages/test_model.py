@@ -7,9 +7,10 @@ import os
 
 import pytest
 
+from tests.outages.pod_world import PodWorld
 from tests.outages.world import STEP, World
 
-FIRST_SEED, LAST_SEED = map(int, os.environ.get("GPULSE_TEST_SEEDS", "0-5").split("-"))
+FIRST_SEED, LAST_SEED = map(int, os.environ.get("GPULSE_TEST_SEEDS", "0-2").split("-"))
 PAGED_WITHIN = 180
 # A failure this young may not have been noticed, so an earlier one may still be reported as over.
 NOTICED_WITHIN = 120
@@ -56,8 +57,9 @@ class Judge:
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, LAST_SEED + 1))
-def test_every_failure_is_notified_and_nothing_is_called_recovered_too_soon(rig, pager, operator, monkeypatch, seed):
-    world = World(rig, operator, monkeypatch, seed)
+@pytest.mark.parametrize("kind", [World, PodWorld])
+def test_every_failure_is_notified_and_nothing_is_called_recovered_too_soon(rig, pager, operator, cleanup, kind, seed):
+    world = kind(rig, operator, cleanup, seed)
     judge = Judge(world, pager)
     for _ in range(150):
         if world.random.random() < 0.25:

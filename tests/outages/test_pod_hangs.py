@@ -73,6 +73,18 @@ def test_a_hang_does_not_count_while_another_pod_serves(rig, pager, pods, only):
     assert pager.heard() == []
 
 
+def test_a_hung_pod_that_stays_terminating_does_not_hide_the_next_outage(rig, pager, pods, only):
+    only.server.freeze()
+    rig.run(90)
+    only.delete()
+    serve(successor := pods.add(is_new=True))
+    rig.run(60)
+    assert pager.heard() == [("stuck-queue", "open"), ("stuck-queue", "resolved")]
+    drain(rig, pods, successor)
+    rig.run(180)
+    assert critical(pager)[-1] == "still-loading"
+
+
 def test_deleting_a_failed_pod_is_no_recovery_and_its_slow_replacement_is_no_second_page(rig, pager, pods, only):
     stop(only.ready(False))
     rig.run(90)

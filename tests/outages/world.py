@@ -35,19 +35,12 @@ class Truth:
 
 
 class World:
-    def __init__(self, rig, operator, monkeypatch, seed):
-        self.rig, self.operator, self.monkeypatch, self.random = rig, operator, monkeypatch, random.Random(seed)
+    def __init__(self, rig, operator, cleanup, seed):
+        self.rig, self.operator, self.cleanup, self.random = rig, operator, cleanup, random.Random(seed)
         self.elapsed = self.watched_since = 0
         self._pauses = []
         self.story, self._later, self._silences, self._powered_off = [], [], [], set()
-        first, second = rig.node("gpu-1"), rig.node("gpu-2")
-        pair = rig.endpoint("pair", url=None, replicas=["gpu-2:8000", "pair.test:8000"])
-        self.endpoints = {
-            "chat": Truth([deploy(rig, "chat", first)]),
-            "code": Truth([deploy(rig, "code", first, port=8001)]),
-            "remote": Truth([deploy(rig, "remote")]),
-            "pair": Truth([EngineProcess(pair[0], second), EngineProcess(pair[1])]),
-        }
+        self.endpoints = self.deploy_fleet()
         self.engines = {
             f"{name}/{number}": engine
             for name, truth in self.endpoints.items()
@@ -55,6 +48,17 @@ class World:
         }
         self.reported_at = {node.name: 0 for node in rig.nodes}
         rig.run(60)
+
+    def deploy_fleet(self):
+        rig = self.rig
+        first, second = rig.node("gpu-1"), rig.node("gpu-2")
+        pair = rig.endpoint("pair", url=None, replicas=["gpu-2:8000", "pair.test:8000"])
+        return {
+            "chat": Truth([deploy(rig, "chat", first)]),
+            "code": Truth([deploy(rig, "code", first, port=8001)]),
+            "remote": Truth([deploy(rig, "remote")]),
+            "pair": Truth([EngineProcess(pair[0], second), EngineProcess(pair[1])]),
+        }
 
     def step(self):
         due = [one for one in self._later if one[0] <= self.elapsed]
@@ -71,8 +75,8 @@ class World:
         """The seconds since then in which gpulse was running."""
         return self.elapsed - since - sum(seconds for ended, seconds in self._pauses if ended > since)
 
-    def have_something_happen(self):
-        weights = {
+    def weights(self):
+        return {
             self.crash: 6,
             self.freeze: 3,
             self.block_port: 2,
@@ -86,59 +90,62 @@ class World:
             self.restart_gpulse: 1,
             self.step_clock: 1,
         }
+
+    def have_something_happen(self):
+        weights = self.weights()
         (action,) = self.random.choices(list(weights), list(weights.values()))
         if (what := action()) is not None:
             self.story.append(f"{self.elapsed}: {action.__name__} {what}")
 
-    def _after(self, seconds, action):
+    def after(self, seconds, action):
         self._later.append((self.elapsed + seconds, action))
 
-    def _pick(self, *phases):
+    def pick(self, *phases):
         wanted = [
             name for name, one in self.engines.items() if one.phase in phases and one.node not in self._powered_off
         ]
         name = self.random.choice(wanted) if wanted else None
         return name, self.engines.get(name)
 
-    def _start(self, engine, loading):
+    def start(self, engine, loading):
         if engine.phase == "dead" and engine.node not in self._powered_off:
             engine.start()
             launch = engine.launches
-            self._after(loading, lambda: engine.phase == "loading" and engine.launches == launch and engine.serve())
+            self.after(loading, lambda: engine.phase == "loading" and engine.launches == launch and engine.serve())
 
     def crash(self):
-        name, engine = self._pick("serving", "loading", "frozen")
+        name, engine = self.pick("serving", "loading", "frozen")
         if engine:
             logs = {"oom": OOM_LOG, "bad flag": BAD_FLAG_LOG, "no log": []}
             why, loading = self.random.choice(list(logs)), self.random.choice([None, 0, 20, 60, 300, math.inf])
             engine.exit(logs[why])
             if loading is not None:
-                self._start(engine, loading)
+                self.start(engine, loading)
             return f"{name}, {why}, loading {loading}"
         return None
 
     def freeze(self):
-        name, engine = self._pick("serving")
+        name, engine = self.pick("serving")
         if engine:
             engine.freeze()
         return name
 
     def block_port(self):
-        name, engine = self._pick("serving")
+        name, engine = self.pick("serving")
         if engine:
             engine.server.close_port()
             engine.phase = "blocked"
         return name
 
     def recover(self):
-        name, engine = self._pick("frozen", "blocked", "dead")
+        name, engine = self.pick("frozen", "blocked", "dead")
         if engine is None:
             return None
         if engine.phase == "blocked" or (engine.phase == "frozen" and self.random.random() < 0.5):
             engine.serve()
             return name
         engine.exit()
-        self._start(engine, loading := self.random.choice([10, 60, 240]))
+        self.start(engine, loading := self.random.choice([10, 60, 240]))
         return f"{name} by a restart, loading {loading}"
 
     def power_off(self):
@@ -155,9 +162,9 @@ class World:
             node.is_reporting = True
             self._powered_off.discard(node)
             for engine in engines:
-                self._start(engine, self.random.choice([20, 120]))
+                self.start(engine, self.random.choice([20, 120]))
 
-        self._after(seconds := self.random.choice([60, 150, 400]), power_on)
+        self.after(seconds := self.random.choice([60, 150, 400]), power_on)
         return f"{node.name} for {seconds}"
 
     def stop_agent(self):
@@ -165,7 +172,7 @@ class World:
         if not node.is_reporting:
             return None
         node.is_reporting = False
-        self._after(seconds := self.random.choice([40, 200, 500]), lambda: setattr(node, "is_reporting", True))
+        self.after(seconds := self.random.choice([40, 200, 500]), lambda: setattr(node, "is_reporting", True))
         return f"{node.name} for {seconds}"
 
     def acknowledge(self):
@@ -194,12 +201,12 @@ class World:
 
     def deploy(self):
         """A planned restart, with or without a silence. It may load quickly, slowly or never."""
-        name, engine = self._pick("serving")
+        name, engine = self.pick("serving")
         if engine is None:
             return None
         silence = self.silence(name.partition("/")[0], 120) if self.random.random() < 0.5 else None
         engine.exit(CLEAN_LOG)
-        self._start(engine, loading := self.random.choice([60, 140, 400, math.inf]))
+        self.start(engine, loading := self.random.choice([60, 140, 400, math.inf]))
         return f"{name}, loading {loading}, silence {silence}"
 
     def restart_gpulse(self):

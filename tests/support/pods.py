@@ -6,16 +6,16 @@ from tests.support.rig import FakeServer
 
 
 class Pods:
-    def __init__(self, rig):
-        self._rig, self._added = rig, 0
+    def __init__(self, rig, name="chat", subnet=0):
+        self._rig, self._name, self._subnet, self._added = rig, name, subnet, 0
         self.cluster = FakeCluster(rig)
 
     def add(self, is_new=False):
         """Add a pod that has served for an hour, or a new one that is loading its model."""
         number, self._added = self._added, self._added + 1
-        pod = self.cluster.pod(f"chat-{number}", age=0 if is_new else 3600)
-        pod["status"]["podIP"] = f"127.0.0.{number + 2}"
-        pod.server = self._rig.servers.setdefault(f"http://127.0.0.{number + 2}:8000", FakeServer())
+        pod = self.cluster.pod(f"{self._name}-{number}", age=0 if is_new else 3600)
+        pod["status"]["podIP"] = address = f"127.0.{self._subnet}.{number + 2}"
+        pod.server = self._rig.servers.setdefault(f"http://{address}:8000", FakeServer())
         pod.server.running = 2
         pod.server.thaw()
         self.cluster.lists["deployments"] = [workload(len(self.cluster.pods))]

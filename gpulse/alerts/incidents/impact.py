@@ -78,14 +78,15 @@ def replicas_of(rule: str, finding: AlertFinding, context: RuleContext) -> list[
 
 
 def verdict_after_replacement(incident: Incident, context: RuleContext) -> RuleVerdict | None:
-    """Return the verdict on a replica's outage once its platform has removed the replica; None for any other incident.
+    """Return the verdict on a replica's outage once its platform drains or removes the replica; otherwise None.
 
     Deleting a pod is how it is restarted, so the outage lasts until the endpoint serves.
     """
     endpoint = context.endpoints.get(incident.endpoint or "")
     if incident.rule not in OUTAGE_RULES or endpoint is None or not endpoint.row.spec.platform:
         return None
-    current = (replica_subject(replica) for replica in (*endpoint.replicas, endpoint.gateway) if replica)
+    servers = filter(None, (*endpoint.replicas, endpoint.gateway))
+    current = (replica_subject(replica) for replica in servers if replica.row.state != State.DRAINING)
     if not incident.subject.startswith("replica:") or incident.subject in current:
         return None
     return recovered(endpoint_serving_since(endpoint, context.now))
