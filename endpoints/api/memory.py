@@ -12,7 +12,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from endpoints.memory.available_gpus import devices_for
 from endpoints.memory.breakdowns import EngineMemory, FleetMemory
 from endpoints.snapshot import FleetSnapshot, load_snapshot
-from fleet.report_summary import stored_report_json
 from gpulse.clients.hub import HubError, fetch_model
 from gpulse.common.errors import InputError
 from gpulse.core.api.pagination import Page, Pagination
@@ -196,7 +195,7 @@ def find_orphans(snapshot: FleetSnapshot) -> list[OrphanOut]:
     return [
         OrphanOut(node=node.name, gpu=gpu.uuid, gpu_index=gpu.index, **asdict(process))
         for node in snapshot.nodes
-        if node.is_live(snapshot.now) and b"orphaned" in stored_report_json(node)  # which saves parsing most reports
+        if node.is_live(snapshot.now) and b"orphaned" in node.stored_report_json()  # which saves parsing most reports
         for gpu in node.listed_gpus
         for process in gpu.processes or []
         if process.orphaned

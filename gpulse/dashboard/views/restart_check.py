@@ -11,7 +11,7 @@ from gpulse.common.errors import InputError
 from gpulse.diagnosis.memory.fit import FitVerdict
 from gpulse.diagnosis.memory.settings import NEWEST_VLLM
 
-_PAGE_SIZE = 100
+_PAGE_SIZE = 50
 
 
 def page(request: HttpRequest) -> HttpResponse:

@@ -6,6 +6,7 @@ with every estimate at its best case.
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 from gpulse.common.sizes import describe_size
 from gpulse.diagnosis.memory.config_errors import startup_refusal
@@ -35,22 +36,23 @@ class FitPrediction:
     failure: StartupFailure | None  # what stops the launch, or may stop it
     likely: SimulatedLaunch
     worst: SimulatedLaunch
-    best: SimulatedLaunch
     refusal: StartupFailure | None = None  # equal to `failure` if that has nothing to do with memory
 
     @property
     def scenario(self) -> LaunchScenario:
         return self.likely.scenario
 
+    @cached_property
+    def best(self) -> SimulatedLaunch:
+        return simulate(self.scenario, Bound.BEST)
+
 
 def predict(scenario: LaunchScenario) -> FitPrediction:
-    likely = worst = best = simulate(scenario)
-    if not scenario.calibration.is_exact:
-        worst, best = simulate(scenario, Bound.WORST), simulate(scenario, Bound.BEST)
+    likely = simulate(scenario)
+    worst = likely if scenario.calibration.is_exact else simulate(scenario, Bound.WORST)
     if refusal := startup_refusal(scenario):
-        return FitPrediction(FitVerdict.WILL_NOT_START, refusal.reason, refusal, likely, worst, best, refusal)
-    verdict, reason, failure = _decide(likely, worst, best)
-    return FitPrediction(verdict, reason, failure, likely, worst, best)
+        return FitPrediction(FitVerdict.WILL_NOT_START, refusal.reason, refusal, likely, worst, refusal)
+    return FitPrediction(*_decide(likely, worst), likely, worst)
 
 
 def uncertainties_of(scenario: LaunchScenario) -> list[str]:
@@ -70,19 +72,17 @@ def uncertainties_of(scenario: LaunchScenario) -> list[str]:
     return found
 
 
-def _decide(
-    likely: SimulatedLaunch, worst: SimulatedLaunch, best: SimulatedLaunch
-) -> tuple[FitVerdict, str, StartupFailure | None]:
+def _decide(likely: SimulatedLaunch, worst: SimulatedLaunch) -> tuple[FitVerdict, str, StartupFailure | None]:
     # Warm-up is not checked in the worst case. CUDA graphs reuse the memory that activations freed, so the two cannot
     # both be at their peak.
-    failure = memory_failure(likely) or warm_up_failure(likely)
-    at_best = failure if best is likely else memory_failure(best) or warm_up_failure(best)
-    uncertainties = uncertainties_of(likely.scenario)
-    # Uncertainty about the KV cache does not affect the free-memory check or the size of the weights.
-    is_certain = at_best and (not uncertainties or free_memory_failure(best) or at_best.cause == WEIGHTS_OOM)
-    if failure and at_best and is_certain:
-        failure = failure if failure.cause == at_best.cause else at_best
-        return FitVerdict.WILL_NOT_START, failure.reason, failure
+    failure, uncertainties = memory_failure(likely) or warm_up_failure(likely), uncertainties_of(likely.scenario)
+    if failure:
+        best = simulate(likely.scenario, Bound.BEST)
+        at_best = memory_failure(best) or warm_up_failure(best)
+        # Uncertainty about the KV cache does not affect the free-memory check or the size of the weights.
+        if at_best and (not uncertainties or free_memory_failure(best) or at_best.cause == WEIGHTS_OOM):
+            failure = failure if failure.cause == at_best.cause else at_best
+            return FitVerdict.WILL_NOT_START, failure.reason, failure
     if uncertainties:
         reason = f"The launch cannot be predicted, since {uncertainties[0]}."
         return FitVerdict.UNCERTAIN, f"{reason} On that assumption: {failure.reason}" if failure else reason, failure

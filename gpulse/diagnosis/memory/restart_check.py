@@ -56,24 +56,21 @@ def check_restart(reconstruction: Reconstruction, target: str | None, *, knows_s
     version = target if target and is_vllm else record.version
     is_same = (has_version and parse_version(version) == parse_version(record.version)) or not is_vllm
 
-    if not is_same and (refusal := startup_refusal(_without_layers(record, version))):
-        return RestartCheck(FitVerdict.WILL_NOT_START, refusal.reason, refusal.cause, lambda: refusal.advice)
-    replay = reconstruction.replay
+    replay, prediction = reconstruction.replay, None
     if replay and (replay.calibration.is_exact or not is_same):
         prediction = predict(replay if is_same else _upgraded(replay, version))
-        is_settled = _settles_free_memory(prediction, record)
-        if is_settled or free_memory_failure(simulate(_without_layers(record, version))) is None:
+        # A launch that starts as it was observed has also passed the checks below, which need no model.
+        if prediction.failure is None and replay.launch is record.launch and not replay.shape.is_placeholder:
             return _unless_unattributed(reconstruction, _from_prediction(reconstruction, prediction))
-    after = _without_layers(record, version)
-    return _unless_unattributed(reconstruction, _by_the_budget(reconstruction, after, is_same))
-
-
-def _settles_free_memory(prediction: FitPrediction, record: ObservedLaunch) -> bool:
-    """Return whether the prediction failed the start-up check of free memory, or passed it on the real GPUs."""
-    if prediction.failure:
-        return prediction.failure.cause == FREE_MEMORY_CHECK
-    scenario, devices = prediction.scenario, [rank.gpu and rank.gpu.device for rank in record.ranks]
-    return scenario.devices == devices and scenario.launch.utilization == record.launch.utilization
+    bare = _without_layers(record, version)
+    if not is_same and (refusal := startup_refusal(bare)):
+        return RestartCheck(FitVerdict.WILL_NOT_START, refusal.reason, refusal.cause, lambda: refusal.advice)
+    if prediction and (
+        (prediction.failure and prediction.failure.cause == FREE_MEMORY_CHECK)
+        or free_memory_failure(simulate(bare)) is None
+    ):
+        return _unless_unattributed(reconstruction, _from_prediction(reconstruction, prediction))
+    return _unless_unattributed(reconstruction, _by_the_budget(reconstruction, bare, is_same))
 
 
 def _without_layers(record: ObservedLaunch, version: str | None) -> LaunchScenario:
