@@ -83,12 +83,6 @@ def add(spec: ExporterSpec) -> Node:
     return node
 
 
-def find(spec: ExporterSpec) -> Node | None:
-    """Return the node that has the spec's name, or else the node that has its URL."""
-    named = Node.objects.filter(name=spec.name).first() if spec.name else None
-    return named or Node.objects.filter(exporter_url=spec.dcgm).first()
-
-
 def save(node: Node, spec: ExporterSpec) -> bool:
     """Store the spec, and return whether anything changed.
 

@@ -53,7 +53,8 @@ end
 
 class ReportQueue:
     def __init__(self, redis_url: str) -> None:
-        self._redis = redis.Redis.from_url(redis_url, socket_timeout=30, socket_connect_timeout=5)
+        # A hung Redis must fail a read well within `heartbeats.MAX_PAUSE`, so that workers can record the outage.
+        self._redis = redis.Redis.from_url(redis_url, socket_timeout=5, socket_connect_timeout=5)
         self._read = self._redis.register_script(_READ_OLDEST)
         self._pop = self._redis.register_script(_POP_IF_OLDEST)
         self._emptied_at = self._beat_at = float("-inf")

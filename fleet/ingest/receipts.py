@@ -10,6 +10,7 @@ from django.conf import settings
 from pydantic import ValidationError
 
 from fleet import history
+from fleet.ingest.availability import QUEUE_UNAVAILABLE
 from fleet.ingest.reports import admitted_signer, charge, heartbeat_name, malformed
 from fleet.models import Node, Transport
 from gpulse.core import heartbeats
@@ -40,7 +41,10 @@ def receipt_for(envelope: Envelope, now: datetime) -> Receipt:
 def _queue_lag_seconds(now: datetime) -> float | None:
     if not settings.REDIS_URL:  # no worker will ever read the agent's broker
         return 0
-    emptied_at = heartbeats.last_beat(heartbeat_name(Transport.CELERY))
+    # If the workers cannot reach Redis but the agent can, this makes the agent resend its reports by HTTP(S).
+    beats = heartbeats.read_all()
+    names = (heartbeat_name(Transport.CELERY), QUEUE_UNAVAILABLE)
+    emptied_at = max((beats[name].at for name in names if name in beats), default=None)
     return max((now - emptied_at).total_seconds(), 0) if emptied_at else None
 
 
