@@ -20,11 +20,15 @@ def pytest_addoption(parser):
     parser.addoption("--postgres", action="store_true", help="run only the database tests, on PostgreSQL")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "mostly_waits: takes minutes but little CPU, so it starts first")
+
+
 def pytest_xdist_auto_num_workers(config):
     """Real servers need every core, and a few named tests are quicker without workers."""
     if config.getoption("--real") or config.option.keyword or any(".py" in name for name in config.args):
         return 0
-    return min(len(os.sched_getaffinity(0)) + 1, 8)  # many tests wait for a server
+    return min(len(os.sched_getaffinity(0)) + 2, 9)  # many tests wait for a server, and one for five minutes
 
 
 def pytest_collection_modifyitems(config, items):
@@ -34,7 +38,7 @@ def pytest_collection_modifyitems(config, items):
         return bool(item.get_closest_marker("real")) == config.getoption("--real")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    items[:] = sorted(filter(is_wanted, items), key=lambda item: not item.get_closest_marker("mostly_waits"))
 
 
 @pytest.fixture(scope="session")

@@ -41,6 +41,7 @@ class Stack(Installation):
         self.hook = self.enter_context(ScriptedServer({"/hook": ""}))
         (folder / "fleet.yaml").write_text(FLEET.format(url=self.hook.url))
         self.agents, self.broken_cards, self.silent_nodes, self.roles = [], [], [], {}
+        self.stuck_endpoints = []
         self.began_at = time.time()
         self._client = self.enter_context(httpx.Client(trust_env=False, timeout=30))
 
@@ -54,7 +55,8 @@ class Stack(Installation):
         self.env["GPULSE_DATABASE_URL"] = self.postgres.url
         self.open_embedded()
 
-    def open_distributed(self):
+    def open_distributed(self, *roles):
+        """Start `web 1` and these roles, which by default are beat, two workers and a second web process."""
         self.use_redis_and_postgres()
         self.queue = self.enter_context(redis.Redis.from_url(self.redis.url))
         # Agents are handed no broker, so that each one's transport is the test's choice.
@@ -62,8 +64,7 @@ class Stack(Installation):
         assert self.call("apply", "fleet.yaml").returncode == 0
         self.second_port = free_port()
         self.second_url = f"http://127.0.0.1:{self.second_port}"
-        for role in ("beat", "worker 1", "worker 2", "web 2"):
-            self.revive(role)
+        self.revive(*roles or ("beat", "worker 1", "worker 2", "web 2"))
         self.roles["web 1"] = self.serve("web")
         self._agent_token = self.token("agent")
 
@@ -153,14 +154,16 @@ class Stack(Installation):
             }.items():
                 found += [f"{agent.name}: {kind}: {sorted(wrong)}"] if wrong else []
         wanted = Counter(
-            [("xid", card) for card in self.broken_cards] + [("node-silent", n) for n in self.silent_nodes]
+            [("xid", card) for card in self.broken_cards]
+            + [("node-silent", node) for node in self.silent_nodes]
+            + [("stuck-queue", endpoint) for endpoint in self.stuck_endpoints]
         )
         firing = [one for one in self.notifications() if one["notification_kind"] != "resolved"]
         for kind, listed in {
             "incidents": _of_the_fleet(self.items("incidents?limit=1000")),
             "notifications": firing,
         }.items():
-            counted = Counter((one["rule"], one["gpu"] or one["node"]) for one in listed)
+            counted = Counter((one["rule"], one["gpu"] or one["node"] or one["endpoint"]) for one in listed)
             found += [f"{kind} missing: {list(wanted - counted)}"] if wanted - counted else []
             found += [f"{kind} too many: {list((counted - wanted).elements())}"] if counted - wanted else []
         return found

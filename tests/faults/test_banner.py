@@ -24,16 +24,15 @@ def clears(page):
 
 def test_a_backlog_no_evaluation_no_redis_and_no_database(tmp_path, cleanup):
     stack = cleanup(Stack(tmp_path))
-    stack.open_distributed()
+    stack.open_distributed("worker 1")
     stack.add_agent("gpu-1", "celery").start()
-    stack.kill("web 2", "worker 2")
     stack.settle()
     with signed_in_page(stack) as page:
-        for role, text in {"worker 1": "gpulse is behind", "beat": "check its worker and beat"}.items():
-            stack.kill(role)
-            shows(page, text, tmp_path / f"{role}.png")
-            stack.revive(role)
-            clears(page)
+        stack.kill("worker 1")
+        for text in ("gpulse is behind", "check its workers"):
+            shows(page, text, tmp_path / "worker.png")
+        stack.revive("worker 1")
+        clears(page)
         for service, text in {
             stack.redis: "Redis is not responding",
             stack.postgres: "database is not responding",

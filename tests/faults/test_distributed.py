@@ -4,14 +4,14 @@ import contextlib
 import itertools
 import shutil
 import signal
-import time
-import zlib
+import sys
 
 import psutil
 import psycopg
 import pytest
 
 from gpulse.agent.delivery.uplink import BUSY_QUEUE_LENGTH
+from gpulse.core.db.locks import advisory_key
 from gpulse.server.limits import MAX_CONCURRENT_REQUESTS
 from tests.faults.agents import FIRST_SERIAL
 from tests.faults.stack import HAS_FAILED, Stack, StackKeeper
@@ -20,6 +20,15 @@ from tests.support.services import port_is_open, wait_for
 
 WORKERS = ("worker 1", "worker 2")
 HOUR = 3600
+HANGS_IN_EVALUATION = """
+import runpy, threading
+from gpulse.server.startup import load_django
+load_django()
+from gpulse.core import heartbeats
+beat = heartbeats.beat
+heartbeats.beat = lambda name, now: threading.Event().wait() if name == heartbeats.EVALUATION else beat(name, now)
+runpy.run_module("gpulse", run_name="__main__")
+"""
 _numbers = itertools.count()
 
 
@@ -64,6 +73,21 @@ def frozen(stack, *roles):
             stack.roles[role].send_signal(signal.SIGCONT)
 
 
+def leader(stack):
+    """Return the worker whose connection holds the leader's lock."""
+
+    def find():
+        holder = "SELECT client_port FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE objid = %s"
+        ports = {port for (port,) in database.execute(holder, [advisory_key("leader")])}
+        for worker in (worker for worker in WORKERS if stack.roles[worker].poll() is None):
+            if ports & {socket.laddr.port for socket in psutil.Process(stack.roles[worker].pid).net_connections()}:
+                return worker
+        return None
+
+    with psycopg.connect(stack.postgres.url, autocommit=True) as database:
+        return wait_for(find, "a leader", 90)
+
+
 def node_of(stack, agent):
     return stack.wait_for_item("nodes", name=agent.name)
 
@@ -79,25 +103,67 @@ def test_two_workers_and_two_webs_share_the_load(stack):
     assert [node_of(stack, agent)["transport"] for agent in stack.agents] == ["celery", "http", "http"]
 
 
-def test_the_other_worker_goes_on_when_one_is_killed(stack):
-    """Both in turn, since only one of them evaluates."""
-    for worker, agent in zip(WORKERS, stack.agents, strict=False):
-        wait_for(lambda: stack.listening_workers() == 2, "both workers", 90)
-        stack.kill(worker)
-        stack.break_a_card(agent)
-        stack.settle()
-        stack.revive(worker)
+def test_the_standby_takes_over_when_the_leader_is_killed(stack):
+    killed = leader(stack)
+    stack.kill(killed)
+    stack.break_a_card(stack.agents[0])
+    stack.settle()
+    assert leader(stack) != killed
+    stack.revive(killed)
 
 
-def test_reports_are_stored_while_beat_is_dead_and_their_incident_follows(stack):
-    with Watcher(stack) as watcher:
-        stack.kill("beat")
+def test_the_standby_takes_over_when_the_leader_freezes_in_mid_evaluation(stack, cleanup):
+    stopped, database = leader(stack), cleanup(psycopg.connect(stack.postgres.url))
+    database.execute("LOCK TABLE alerts_incident")
+    is_evaluation_blocked = "SELECT 1 FROM pg_locks WHERE objid = %s AND cardinality(pg_blocking_pids(pid)) > 0"
+    wait_for(lambda: database.execute(is_evaluation_blocked, [advisory_key("evaluation")]).fetchone(), "a pass")
+    with frozen(stack, stopped):
+        database.rollback()
+        stack.break_a_card(stack.agents[1])
+        stack.settle(timeout=45)  # an idle session would lose the evaluation's lock by itself only after 60 s
+        assert leader(stack) != stopped
+    stack.break_a_card(stack.agents[2])
+    stack.settle()
+
+
+@pytest.mark.real
+def test_the_standby_takes_over_when_the_leaders_evaluation_hangs(stack):
+    stack.kill(*WORKERS)
+    command, stack.command = stack.command, [sys.executable, "-P", "-c", HANGS_IN_EVALUATION]
+    stack.revive("worker 1")
+    stack.command = command
+    assert leader(stack) == "worker 1"
+    stack.revive("worker 2")
+    stack.break_a_card(stack.agents[1])
+    stack.settle(timeout=45)
+    assert leader(stack) == "worker 2"
+    stack.kill("worker 1")
+    stack.revive("worker 1")
+
+
+def test_paging_goes_on_while_beat_is_dead(stack):
+    stack.kill("beat")
+    stack.break_a_card(stack.agents[0])
+    stack.settle()
+    stack.revive("beat")
+
+
+@pytest.mark.real
+def test_while_redis_hangs_only_the_node_that_died_is_called_silent(stack):
+    gone = stack.add_agent(new_name(), "celery").start()
+    stack.settle()
+    stack.redis.process.send_signal(signal.SIGSTOP)
+    try:
+        gone.stop()
+        stack.agents.remove(gone)
+        stack.silent_nodes.append(gone.name)
         stack.break_a_card(stack.agents[0])
-        watcher.hears_of("not evaluating the fleet")
-        assert all(node["live"] for node in stack.items("nodes"))
-        stack.revive("beat")
         stack.settle()
-        watcher.is_live_again()
+    finally:
+        stack.redis.process.send_signal(signal.SIGCONT)
+    stack.outlast_the_silence()
+    stack.settle()
+    stack.agents.append(gone)
 
 
 def test_nodes_are_not_called_silent_when_the_web_is_killed_but_one_that_stopped_is(stack):
@@ -268,30 +334,3 @@ def test_a_worker_starts_on_a_full_redis_and_empties_it(stack):
     stack.queue.config_set("maxmemory", 0)
     stack.settle()
     assert [stack.roles[worker].poll() for worker in WORKERS] == [None, None]
-
-
-@pytest.mark.real
-@pytest.mark.timeout(400)
-def test_a_worker_that_freezes_in_mid_evaluation_loses_its_lock(stack, cleanup):
-    database = cleanup(psycopg.connect(stack.postgres.url, autocommit=True))
-    holders = "SELECT client_port FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE objid = %s"
-
-    def freeze_the_holder():
-        for worker in WORKERS:
-            process = psutil.Process(stack.roles[worker].pid)
-            process.suspend()
-            time.sleep(0.05)
-            ports = {(one.laddr.port,) for one in process.net_connections()}
-            if ports & set(database.execute(holders, [zlib.crc32(b"gpulse evaluation")])):
-                return process
-            process.resume()
-        return None
-
-    holder = wait_for(freeze_the_holder, "a worker to be caught evaluating", 200)
-    stack.break_a_card(stack.agents[1])
-    try:
-        stack.settle(timeout=120)
-    finally:
-        holder.resume()
-    stack.break_a_card(stack.agents[2])
-    stack.settle()

@@ -43,13 +43,21 @@ def test_five_processes_page_once_when_postgresql_stops(stack):
     is_told_once_and_resolved_once(stack, "database-away", stack.postgres.start)
 
 
-def test_workers_on_two_machines_page_once_when_redis_stops(stack):
-    stack.open_distributed()
-    stack.kill("worker 2")
-    stack.start("worker", env={"GPULSE_DATA_DIR": str(stack.folder / "another machine")})
+def test_two_machines_without_redis_page_once_when_no_worker_is_left(stack):
+    stack.open_distributed("worker 1")
+    stack.start("beat", env={"GPULSE_DATA_DIR": str(stack.folder / "another machine")})
     start_agent(stack)
     stack.redis.stop(signal.SIGKILL)
-    is_told_once_and_resolved_once(stack, "redis-away", stack.redis.start)
+    stack.kill("worker 1")
+    is_told_once_and_resolved_once(stack, "unknown", lambda: stack.revive("worker 1"))
+
+
+def test_up_starts_and_pages_while_redis_is_down(stack):
+    stack.use_redis_and_postgres()
+    stack.redis.stop(signal.SIGKILL)
+    stack.open_embedded()  # which, given Redis, starts a worker and beat
+    stack.break_a_card(start_agent(stack))
+    stack.settle()
 
 
 def test_a_server_that_restarts_without_its_database_pages_and_then_starts(stack):

@@ -31,11 +31,11 @@ class Watcher:
         self.wait_for(lambda message: any(problem in one for one in message.get("problems", ())))
 
     def is_live_again(self):
-        """Told of each evaluation, and not only looking for itself now and then."""
+        """Wait until the page shows no problem, and hears of evaluations as they happen."""
         since_ms, evaluations = time.time() * 1000, []
 
         def has_seen_two_in_a_row(message):
-            if message["evaluated_ms"] > max([since_ms, *evaluations]) and "problems" not in message:
+            if message["evaluated_ms"] > max([since_ms, *evaluations]) and not message["problems"]:
                 evaluations.append(message["evaluated_ms"])
             return len(evaluations) > 1 and evaluations[-1] - evaluations[-2] < 3000
 
