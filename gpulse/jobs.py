@@ -13,6 +13,7 @@ from gpulse.alerts.incidents.charts import keep_incident_charts
 from gpulse.alerts.tasks import dispatch_notifications, evaluate_fleet
 from gpulse.capacity.benchmarks.tasks import maintain_runs
 from gpulse.capacity.cost import gpu_time
+from gpulse.capacity.tasks import precompute_capacity
 from gpulse.core.audit.log import expire_audit_log
 from gpulse.core.auth.sign_in_throttle import expire_sign_in_attempts
 from gpulse.core.tasks import expire_sessions, pack_history
@@ -40,6 +41,7 @@ LEADER_JOBS: dict[Callable[[], None], float] = {
 HOUSEKEEPING_JOBS: dict[Callable[[], None], float] = {
     keep_incident_charts: 10,
     pack_history: 60,
+    precompute_capacity: 60,
     expire_retired_nodes: 3600,
     expire_events: 3600,
     expire_endpoint_history: 3600,

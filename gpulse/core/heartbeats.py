@@ -22,7 +22,7 @@ MAX_PAUSE = timedelta(seconds=15)
 # Replaces MAX_PAUSE after `record_interruption`, when the pause is known not to be just slow work.
 MAX_PAUSE_AFTER_FAILURE = timedelta(seconds=2)
 
-_ROW_INTERVAL = timedelta(minutes=0)
+_ROW_INTERVAL = timedelta(minutes=10)
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _SEQUENCE_VALUE = "pg_sequence_last_value(to_regclass(quote_ident('heartbeat-' || name)))"

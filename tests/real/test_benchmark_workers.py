@@ -16,7 +16,7 @@ def test_a_run_waits_for_its_own_worker_and_ends_with_it(gpulse, request):
     gpulse.use_redis_and_postgres()
     gpulse.env["GPULSE_SECRET_KEY"] = "a long secret that every role shares, for this test only"
     gpulse.serve("web")
-    gpulse.start("beat"), gpulse.start("worker", "--queue", "work")
+    gpulse.start("worker", "--queue", "work")
     endpoint = {"name": "chat", "url": engine.url, "allow_benchmarks": True}
     gpulse.request("POST", "/api/v1/endpoints", json=endpoint).raise_for_status()
     gpulse.wait_for_item("endpoints", state="serving")
@@ -28,8 +28,10 @@ def test_a_run_waits_for_its_own_worker_and_ends_with_it(gpulse, request):
 
     run = start()
     wait_for(lambda: "No worker has taken it" in (run()["reason"] or ""), "it to say that it waits")
-    worker = gpulse.start("worker", "--queue", "bench")
+    own_machine = {"GPULSE_DATA_DIR": str(gpulse.folder / "bench")}
+    worker = gpulse.start("worker", "--queue", "bench", env=own_machine)
     wait_for(lambda: has_measured(run()), "the run to make progress", 60)
+    assert gpulse.call("health", "worker", env=own_machine).stdout == "ok\n"
     worker.terminate()
     assert gpulse.wait_for_item("benchmarks", state="cancelled")["completed"] >= 3
 

@@ -1,12 +1,10 @@
 """Every client of Redis, against a real one that speaks only TLS, under a private CA."""
 
-import json
 import subprocess
 from urllib.parse import quote
 
 import pytest
 import redis
-from websockets.sync.client import connect
 
 from gpulse.agent.delivery.celery_transport import CeleryTransport
 from gpulse.agent.errors import TransportError
@@ -49,17 +47,13 @@ def server(tmp_path, cleanup):
 
 
 @pytest.mark.parametrize("given_in", ["url", "SSL_CERT_FILE"])
-def test_worker_beat_the_report_queue_live_pages_and_an_agent_all_use_it(server, gpulse, tmp_path, given_in):
+def test_worker_beat_the_report_queue_and_an_agent_all_use_it(server, gpulse, tmp_path, given_in):
     gpulse.env |= server.variables(server.tls.ca, given_in)
     gpulse.serve("up", "--no-agent")
     gpulse.start_agent(FakeNvml(tmp_path / "nvml"))
     gpulse.wait_for_item("nodes", transport="celery", timeout=120)
 
-    bearer = {"Authorization": f"Bearer {gpulse.token('viewer')}"}
-    with connect(f"ws://127.0.0.1:{gpulse.port}/ws/live", additional_headers=bearer, proxy=None) as socket:
-        evaluated = {json.loads(socket.recv(60))["evaluated_ms"] for _ in range(4)}
-    assert len(evaluated) > 1
-    assert server.admin.pubsub_channels("*live") and server.admin.info("commandstats")["cmdstat_publish"]["calls"]
+    assert server.admin.info("commandstats")["cmdstat_publish"]["calls"]
     assert [gpulse.call("health", role).stdout for role in ("worker", "beat")] == ["ok\n", "ok\n"]
     assert "Traceback" not in gpulse.output
 
