@@ -1,4 +1,4 @@
-"""Reads from history, in two queries, when each replica last served a token and each GPU was last utilized."""
+"""Reads from history when each replica last served a token and each GPU was last utilized."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -10,13 +10,14 @@ from operator import itemgetter
 
 import numpy as np
 
+from gpulse.core.db import bulk
 from gpulse.core.models import Block, Sample
 from gpulse.core.timeseries import blocks, points
 from gpulse.core.timeseries.codec import Table
 from gpulse.core.timeseries.store import to_ms
 from gpulse.core.timeseries.units import AT, RAW, WINDOW_MS
 
-_CHUNK_ROWS = 1000
+_SERIES_PER_QUERY = 100  # limits the rows in memory at once
 _MIN_OBSERVED_SHARE = 0.8
 
 
@@ -45,15 +46,17 @@ class ActivityHistory:
     @cached_property
     def _tables(self) -> dict[str, list[Table]]:
         tables: dict[str, list[Table]] = defaultdict(lambda: [blocks.EMPTY])
-        # Read samples before packed blocks, so that a sample that is packed into a block between the two queries is
-        # read twice rather than missed.
-        fresh = Sample.objects.filter(series__in=self._columns, at_ms__gte=self._start_ms).order_by("series")
-        rows = fresh.values_list("series", *points.FIELDS).iterator(_CHUNK_ROWS)
-        for series, series_rows in groupby(rows, itemgetter(0)):
-            tables[series].append(points.table_of((row[1:] for row in series_rows), self._columns[series]))
-        packed = Block.objects.filter(series__in=self._columns, step_ms=RAW, start_ms__gt=self._start_ms - WINDOW_MS)
-        for series, data in packed.values_list("series", "data").iterator(_CHUNK_ROWS):
-            tables[series].append(blocks.read(data, self._columns[series]))
+        names = list(self._columns)
+        for at in range(0, len(names), _SERIES_PER_QUERY):
+            batch = bulk.AnyOf("series", names[at : at + _SERIES_PER_QUERY])
+            # Read samples before packed blocks, so that a sample that is packed into a block between the two queries
+            # is read twice rather than missed.
+            fresh = Sample.objects.filter(batch, at_ms__gte=self._start_ms).order_by("series")
+            for series, rows in groupby(bulk.read(fresh.values_list("series", *points.FIELDS)), itemgetter(0)):
+                tables[series].append(points.table_of([row[1:] for row in rows], self._columns[series]))
+            packed = Block.objects.filter(batch, step_ms=RAW, start_ms__gt=self._start_ms - WINDOW_MS)
+            for series, data in bulk.read(packed.values_list("series", "data")):
+                tables[series].append(blocks.read(data, self._columns[series]))
         return tables
 
     def _summarise(self, tables: list[Table], columns: Collection[str], interval: timedelta) -> RecentActivity:

@@ -17,7 +17,7 @@ IDLE_AFTER = timedelta(minutes=10)
 def classify_gpus(
     snapshot: FleetSnapshot, idle_after: timedelta = IDLE_AFTER, nodes: Sequence[Node] | None = None
 ) -> list[ClassifiedGpu]:
-    """Classify the GPUs of these nodes, or of every node that is not retired, in a fixed number of queries."""
+    """Classify the GPUs of these nodes, or of every node that is not retired."""
     nodes = snapshot.nodes if nodes is None else nodes
     finder, pods, faults = HolderFinder(snapshot, nodes, idle_after), PodAllocations(snapshot), HardwareFaults()
     return [classified for node in nodes for classified in _classify_node(node, snapshot.now, finder, pods, faults)]

@@ -28,10 +28,15 @@ def what_if(request: HttpRequest, window: Query[Pagination], scenario: Query[Wha
 def what_if_csv(request: HttpRequest, scenario: Query[WhatIfScenario]) -> HttpResponse:
     result, parameters = _planner().what_if(scenario), [*WhatIfScenario.model_fields]
     rows = (
-        [*csv_cells(scenario, parameters), *csv_cells(impact, _COLUMNS), " | ".join(result.assumptions)]
+        [
+            *csv_cells(scenario, parameters),
+            *csv_cells(impact, _COLUMNS),
+            " | ".join(result.assumptions),
+            result.history_until,
+        ]
         for impact in result.items
     )
-    return csv_response("what-if", [*parameters, *_COLUMNS, "assumptions"], rows)
+    return csv_response("what-if", [*parameters, *_COLUMNS, "assumptions", "history_until"], rows)
 
 
 @router.get("/node-losses", response=NodeLosses)
@@ -43,6 +48,10 @@ def node_losses(request: HttpRequest, window: Query[Pagination], scenario: Query
 def node_losses_csv(request: HttpRequest, scenario: Query[WhatIfScenario]) -> HttpResponse:
     """Download one row for each endpoint on each node."""
     parameters = csv_cells(scenario, ["growth", "headroom_percent"])
-    losses = _planner().node_losses(scenario).items
-    rows = ([loss.node, *parameters, *csv_cells(impact, _COLUMNS)] for loss in losses for impact in loss.endpoints)
-    return csv_response("node-losses", [*WhatIfScenario.model_fields, *_COLUMNS], rows)
+    losses = _planner().node_losses(scenario)
+    rows = (
+        [loss.node, *parameters, *csv_cells(impact, _COLUMNS), losses.history_until]
+        for loss in losses.items
+        for impact in loss.endpoints
+    )
+    return csv_response("node-losses", [*WhatIfScenario.model_fields, *_COLUMNS, "history_until"], rows)
