@@ -47,7 +47,7 @@ class _Child:
         with its_end:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "probes.child"],
-                stdin=its_end,
+                stdin=its_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 env={name: value for name, value in os.environ.items() if not name.startswith("GPULSE_")},
                 process_group=0,  # Ctrl-C goes only to the parent, whose exit ends the child

@@ -114,9 +114,9 @@ def parse_metrics(page: str, prefixes: tuple[str, ...] = _PREFIXES) -> Metrics |
         kv_tokens_are_stated=bool(_number(cache.get("kv_cache_size_tokens"))),
         kv_blocks=round(_number(cache.get("num_gpu_blocks")) or 0) or None,
         cache_settings={
-            flag: value.lower()
+            flag: text.lower()
             for label, flag in _CACHE_SETTINGS.items()
-            if _SETTING.fullmatch(value := cache.get(label, "")) and value not in ("None", "auto")
+            if _SETTING.fullmatch(text := cache.get(label, "")) and text not in ("None", "auto")
         },
     )
 
