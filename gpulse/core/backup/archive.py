@@ -10,7 +10,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from isal import igzip, isal_zlib
 from pydantic import AwareDatetime, BaseModel, Field
@@ -23,6 +23,7 @@ _MAX_HEADER_BYTES = 1024 * 1024
 MAX_LINE_BYTES = 64 * 2**20
 _COMPRESSION = 1  # a fast level, since most of a backup is history, which is compressed already
 
+_DAMAGE: tuple[Any, ...] = (igzip.BadGzipFile, isal_zlib.error, EOFError, ValueError, TypeError, RecursionError)
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 Row = list[Any]
@@ -50,7 +51,7 @@ def write(path: Path, records: Iterable[BackupHeader | TableHeader | Row]) -> No
         descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".gpulse-backup-")
         try:
             with os.fdopen(descriptor, "wb") as file:
-                with igzip.GzipFile("", "wb", _COMPRESSION, file) as packed:
+                with igzip.GzipFile("", "wb", _COMPRESSION, file) as packed:  # type: ignore[no-untyped-call]
                     packed.writelines(_lines(records))
                 file.flush()
                 os.fsync(descriptor)
@@ -89,7 +90,7 @@ def verify(path: Path) -> BackupHeader:
 def read(path: Path) -> Iterator[BackupHeader | TableHeader | Row]:
     """Yield the file's records, header first. Damage may raise InputError only after the last record."""
     try:
-        with igzip.open(path) as file:
+        with igzip.open(path) as file:  # type: ignore[no-untyped-call]
             first = file.readline(_MAX_HEADER_BYTES)
             yield _header(path, first)
             digest = hashlib.sha256(first)
@@ -100,13 +101,13 @@ def read(path: Path) -> Iterator[BackupHeader | TableHeader | Row]:
                 raise InputError(f"{path} is damaged: its checksum does not match")
     except InputError:
         raise
-    except (igzip.BadGzipFile, isal_zlib.error, EOFError, ValueError, TypeError, RecursionError):
+    except _DAMAGE:
         raise InputError(f"{path} is damaged, cut short, or not a gpulse backup") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _next_line(path: Path, file: igzip.GzipFile) -> bytes:
+def _next_line(path: Path, file: BinaryIO) -> bytes:
     if len(line := file.readline(MAX_LINE_BYTES + 1)) > MAX_LINE_BYTES:
         raise InputError(f"{path} has a row over {MAX_LINE_BYTES // 2**20} MiB, so it is not a backup")
     return line

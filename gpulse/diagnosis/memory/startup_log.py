@@ -105,7 +105,8 @@ def _compile(notation: str) -> re.Pattern[str]:
 def _keyword(notation: str) -> str:
     """Return the longest word that every match of the pattern holds. Looking for it is much faster than a search."""
     outside_groups = re.sub(r"\([^()]*\)|\[.*?\]|\{.*?\}|.[?*]", " ", re.sub(r"\\.", " ", notation))
-    return max(re.findall(r"[A-Za-z_]+", outside_groups), key=len)
+    words: list[str] = re.findall(r"[A-Za-z_]+", outside_groups)
+    return max(words, key=len)
 
 
 _FIGURES = [(_keyword(n), _compile(n), n in _RANK_FIGURES) for n in (*_RANK_FIGURES, *_LAUNCH_FIGURES)]
