@@ -1,7 +1,7 @@
 """Loads the whole fleet at one moment, in a fixed number of queries. States, rules and pages all read this snapshot."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property, lru_cache
@@ -59,8 +59,10 @@ class ReplicaView:
     @property
     def nodes(self) -> list[Node]:
         """Return the nodes on which the replica runs, has recently run, or is configured to run."""
-        found = [*(launch.node for launch in self.launches), *filter(None, [self.named_node])]
-        return found if len(found) < 2 else list(dict.fromkeys(found))
+        found = {launch.node_id: launch.node for launch in self.launches}
+        if self.named_node:
+            found.setdefault(self.named_node.id, self.named_node)
+        return list(found.values())
 
     @property
     def runs_engine(self) -> bool:
@@ -134,7 +136,7 @@ class EndpointView:
     @property
     def servers(self) -> list[ReplicaView]:
         """Return the current replicas, the retired ones and the gateway."""
-        return [*self.replicas, *self.retired, *filter(None, [self.gateway])]
+        return [*self.replicas, *self.retired, self.gateway] if self.gateway else self.replicas + self.retired
 
     @property
     def probed(self) -> list[ReplicaView]:
@@ -206,9 +208,18 @@ class FleetSnapshot:
     """The nodes, engines and endpoints at one moment, joined to each other."""
 
     now: datetime
-    nodes: list[Node]
+    nodes_by_id: Mapping[int, Node]  # in order of name
+    nodes_by_name: NodesByName
     engines: list[Engine]  # oldest first: running, recently ended, or linked to a replica
     endpoints: list[EndpointView]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return list(self.nodes_by_id.values())
+
+    def nodes_with_ids(self, ids: Set[int | None]) -> list[Node]:
+        """Return those of the nodes that exist, in order of name."""
+        return sorted(filter(None, (self.nodes_by_id.get(pk or 0) for pk in ids)), key=attrgetter("name"))
 
     def release_references(self) -> None:
         """Break the cycles between the views, so that their rows are freed without the garbage collector."""
@@ -332,7 +343,7 @@ def load_stored_snapshot(now: datetime) -> FleetSnapshot:
     for pk, stored in REPLICAS.read(current).items():
         if view := views.get(stored.endpoint_id):
             _add_replica(stored, view, launches[pk], by_name, retired)
-    return FleetSnapshot(now, list(nodes.values()), list(engines.values()), list(views.values()))
+    return FleetSnapshot(now, nodes, by_name, list(engines.values()), list(views.values()))
 
 
 def _add_replica(

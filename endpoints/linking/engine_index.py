@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from functools import cached_property
 
 from fleet.models import Engine
 
@@ -12,11 +13,18 @@ class EngineIndex:
 
     def __init__(self, running: list[Engine]) -> None:
         self._running = running
-        self._by_key: dict[Hashable, list[int]] = defaultdict(list)
-        for position, engine in enumerate(running):
+
+    @cached_property
+    def _by_key(self) -> dict[Hashable, list[int]]:
+        positions: dict[Hashable, list[int]] = defaultdict(list)
+        for position, engine in enumerate(self._running):
             for key in set(_index_keys(engine)):
-                self._by_key[key].append(position)
-        self._starts = sorted((engine.details.started_at, position) for position, engine in enumerate(running))
+                positions[key].append(position)
+        return positions
+
+    @cached_property
+    def _starts(self) -> list[tuple[float, int]]:
+        return sorted((engine.details.started_at, position) for position, engine in enumerate(self._running))
 
     def find(self, keys: Iterable[str | None]) -> list[Engine]:
         """Return the engines with any of these keys: a node's name, address or boot id, a host, or a container id."""

@@ -69,7 +69,7 @@ def _link_replicas(fleet: FleetSnapshot, replicas: list[ReplicaView]) -> None:
     if not replicas:
         return
     running = EngineIndex([engine for engine in fleet.engines if engine.ended_at is None])
-    nodes, unlinked = NodesByName.of(fleet.nodes), []
+    nodes, unlinked = fleet.nodes_by_name, []
     for replica in replicas:
         if members := _engines_of_members(replica, running, nodes):
             _link(replica, *members)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from endpoints.snapshot import FleetSnapshot, ReplicaView
 from fleet.memory_pools import MemoryPool, pools_of
-from fleet.models import Engine, Gpu
+from fleet.models import Engine, Gpu, Node
 from fleet.naming import describe_engine, describe_process
 from gpulse.clients.metrics import Metrics
 from gpulse.diagnosis.accounting import accounting_for, has_explicit_kv_size
@@ -48,6 +48,9 @@ class GpuOccupancy:
     occupants: list[Occupant]
 
 
+OccupiedPools = list[tuple[MemoryPool, list[Occupant]]]
+
+
 def engine_subject(node_id: int, slot: str) -> str:
     return f"engine:{node_id}:{slot}"
 
@@ -78,22 +81,30 @@ def occupants_among(
     return found
 
 
-def gpu_occupancies(fleet: FleetSnapshot, all_occupants: list[Occupant]) -> Iterator[GpuOccupancy]:
-    """Yield each memory pool on a live node that has an engine in it. Unified memory is left out."""
-    by_gpu = defaultdict(list)
+def occupied_pools(fleet: FleetSnapshot, all_occupants: list[Occupant]) -> Iterator[tuple[Node, OccupiedPools]]:
+    """Yield each live node with its memory pools that have an engine in them. Unified memory is left out."""
+    by_node: dict[int, dict[str, list[Occupant]]] = defaultdict(lambda: defaultdict(list))
     for occupant in all_occupants:
         for gpu in occupant.gpus:
-            by_gpu[gpu.uuid].append(occupant)
+            by_node[gpu.node_id][gpu.uuid].append(occupant)
     for node in fleet.nodes:
-        for gpu in node.known_gpus if node.is_live(fleet.now) else []:
-            for pool in pools_of(gpu) if gpu.uuid in by_gpu else []:
-                here = [
-                    _with_held_bytes(candidate, pool)
-                    for candidate in by_gpu[gpu.uuid]
-                    if pool.may_host(candidate.tenant.id)
-                ]
-                if here and not pool.is_unified:
-                    yield GpuOccupancy(gpu, _gpu_usage(pool, [occupant.tenant for occupant in here]), here)
+        if (by_gpu := by_node.get(node.id)) and node.is_live(fleet.now):
+            yield (
+                node,
+                [
+                    (pool, here)
+                    for gpu in node.known_gpus
+                    if gpu.uuid in by_gpu
+                    for pool in pools_of(gpu)
+                    if not pool.is_unified
+                    and (here := [occupant for occupant in by_gpu[gpu.uuid] if pool.may_host(occupant.tenant.id)])
+                ],
+            )
+
+
+def occupancy_of(pool: MemoryPool, here: list[Occupant]) -> GpuOccupancy:
+    measured = [_with_held_bytes(occupant, pool) for occupant in here]
+    return GpuOccupancy(pool.gpu, _gpu_usage(pool, [occupant.tenant for occupant in measured]), measured)
 
 
 def _gpu_usage(pool: MemoryPool, tenants: list[GpuTenant]) -> GpuMemoryUsage:

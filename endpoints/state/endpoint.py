@@ -1,8 +1,9 @@
 """Works out one state and one reason for an endpoint, from its replicas, its platform and its gateway."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
+from typing import NamedTuple
 
 from endpoints.models import State
 from endpoints.serverless.state import queue_status
@@ -28,12 +29,18 @@ _WORST_FIRST = (
 ReplicaStatuses = list[tuple[ReplicaView, Status]]
 
 
-@dataclass(frozen=True)
-class EndpointStatuses:
+class EndpointStatuses(NamedTuple):
     endpoint: Status
     replicas: ReplicaStatuses
     gateway: Status | None
     platform: Status | None = None  # `unknown`, with the reason, while there is no current reading of its platform
+    is_unchanged: bool = False  # all was ready when these statuses were worked out, and no row has changed since
+
+    @property
+    def is_impaired(self) -> bool:
+        """Return whether the endpoint, a replica or the gateway is not ready, or the platform cannot be read."""
+        statuses = (self.endpoint, self.gateway, self.platform, *[status for _, status in self.replicas])
+        return any(status and status.state not in READY_STATES for status in statuses)
 
 
 def statuses_of(endpoint: EndpointView, now: datetime) -> EndpointStatuses:

@@ -30,6 +30,12 @@ def find_stall(observation: Observation, stuck_after: timedelta) -> Stall | None
     """Return the longest stall that has lasted `stuck_after`, if there is one."""
     if observation.silent_since:
         return _while_unresponsive(observation, observation.silent_since, stuck_after)
+    is_held_up = (
+        progress.work_since and progress.moved_at != observation.metrics_at
+        for progress in observation.progress.values()
+    )
+    if observation.unanswered is None and not any(is_held_up):
+        return None
     stalls = [*_with_work_present(observation), *_with_a_probe_unanswered(observation)]
     return max((stall for stall in stalls if stall.length >= stuck_after), key=lambda stall: stall.length, default=None)
 

@@ -13,7 +13,7 @@ from endpoints.models import State
 from endpoints.snapshot import ReplicaView
 from endpoints.state.status import READY_STATES
 from fleet.models import Node
-from gpulse.alerts.incidents.impact import SAME_FAULT, IncidentLocation, failed_gpus, locate, nodes_of
+from gpulse.alerts.incidents.impact import SAME_FAULT, IncidentLocation, locate, nodes_of
 from gpulse.alerts.incidents.platform_relapses import latest_onset
 from gpulse.alerts.models import ClosedAs, Incident, Severity
 from gpulse.alerts.rule_kinds import (
@@ -247,7 +247,7 @@ def must_wait(incident: Incident, context: RuleContext, silent: set[str | None])
     location = locate(incident, context)
     for node in (context.nodes[name] for name in location.nodes - silent if name and name in context.nodes):
         is_overdue = incident.rule in OUTAGE_RULES and _stopped_reporting_with(node, incident, context)
-        has_bad_gpu = bool(location.gpus & failed_gpus(node))
+        has_bad_gpu = bool(location.gpus & node.failed_gpus)
         if (is_overdue or has_bad_gpu) and waited < node.report_timeout + context.settings.pending + _MAX_WAIT:
             return True
     return False

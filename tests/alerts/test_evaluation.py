@@ -239,7 +239,7 @@ def test_checking_every_subject_finds_nothing_that_the_cheap_first_tests_left_ou
         rig.run(10, step=10)
         found = _judgements()
         with monkeypatch.context() as patch:
-            patch.setattr(RuleContext, "nodes_to_check", lambda context, *_: context.snapshot.nodes)
+            patch.setattr(RuleContext, "nodes_among", lambda context, *_: context.snapshot.nodes)
             patch.setattr(RuleContext, "endpoints_to_check", lambda context, *_: context.snapshot.endpoints)
             evaluate(rig.now)
         assert _judgements() == found

@@ -3,9 +3,8 @@ from pathlib import Path
 import pytest
 from django.db import IntegrityError
 
-from endpoints.linking.linker import Linker
 from endpoints.models import Endpoint
-from endpoints.tasks import refresh_endpoint_states
+from endpoints.tasks import EndpointStateJob
 from gpulse.alerts.models import Incident, Notification
 from gpulse.alerts.notifications import notify
 from gpulse.alerts.receivers.service import save_receiver
@@ -38,7 +37,7 @@ def test_every_rule_reads_only_the_facts_it_is_given(rig, django_assert_num_quer
         queue=QueueCounts(waiting=0, running=0), form="runpod"
     )
     rig.run(100)
-    snapshot, statuses = refresh_endpoint_states(rig.now, Linker())
+    snapshot, statuses = EndpointStateJob().run(rig.now)
     facts = RuleContext(snapshot, AlertSettings(), statuses=statuses)
     for rule in RULES:
         with django_assert_num_queries(0, info=rule.name):

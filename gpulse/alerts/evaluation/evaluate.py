@@ -12,9 +12,8 @@ from django.db import InterfaceError, OperationalError
 from django.db.models import Q
 from django.db.models.functions import Coalesce
 
-from endpoints.linking.linker import Linker
 from endpoints.snapshot import FleetSnapshot
-from endpoints.tasks import refresh_endpoint_states
+from endpoints.tasks import EndpointStateJob
 from fleet.models import Event
 from gpulse.alerts.evaluation.clock_steps import follow_clock
 from gpulse.alerts.evaluation.rule_state import RuleStateStore
@@ -42,7 +41,7 @@ class Evaluator:
     """
 
     def __init__(self) -> None:
-        self._linker = Linker()
+        self._state_job = EndpointStateJob()
         self._rule_state = RuleStateStore()
         self._events: dict[int, Event] = {}
         self._full_pass_at: datetime | None = None
@@ -53,11 +52,11 @@ class Evaluator:
         full_pass_at, self._full_pass_at = self._full_pass_at, None
         has_jumped = follow_clock(now)
         is_full = has_jumped or _is_full_pass_due(full_pass_at, now)
+        self._rule_state.begin_pass(is_full=is_full)
         if is_full:
             load_served_url()
-            self._rule_state.load()
             self._events = {}
-        context = self._load_context(now)
+        context = self._load_context(now, is_full=is_full)
         self._run_rules([rule for rule in RULES if is_full or self._is_due(rule, now)], context)
         context.snapshot.release_references()
         self._full_pass_at = now if is_full else full_pass_at
@@ -67,11 +66,11 @@ class Evaluator:
         fires_at = self._fires_at.get(rule.name)
         return is_urgent(rule) or (fires_at is not None and fires_at <= now)
 
-    def _load_context(self, now: datetime) -> RuleContext:
+    def _load_context(self, now: datetime, *, is_full: bool) -> RuleContext:
         # Read heartbeats before nodes. A later heartbeat could claim that reports were ingested which the nodes do not
         # show yet.
         heartbeats = read_all()
-        snapshot, statuses = refresh_endpoint_states(now, self._linker)
+        snapshot, statuses = self._state_job.run(now, is_full=is_full)
         settings = AlertSettings.load()
         events = self._load_events(snapshot, now - settings.stable_after)
         open_incidents = Incident.objects.filter(resolved_at=None).order_by().values_list(*OpenIncident._fields)
@@ -101,7 +100,6 @@ class Evaluator:
         return list(self._events.values())
 
     def _run_rules(self, rules: list[Rule], context: RuleContext) -> None:
-        self._rule_state.begin_pass()
         verdicts: Verdicts = []
         for rule in [rule for rule in rules if rule.name != MASS_OUTAGE]:  # `notify` evaluates mass-outage
             self._fires_at[rule.name] = None
@@ -147,5 +145,7 @@ def _is_full_pass_due(last_at: datetime | None, now: datetime) -> bool:
 
 
 def _loops_ended(recently: datetime) -> dict[str, datetime | None]:
-    loops = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=recently), rule=CRASH_LOOP)
-    return dict(loops.order_by("pk").values_list("subject", Coalesce("ended_at", "resolved_at")))
+    # Sorted here, since SQLite would read every past incident to return them in order.
+    loops = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=recently), rule=CRASH_LOOP).order_by()
+    rows = sorted(loops.values_list("pk", "subject", Coalesce("ended_at", "resolved_at")))
+    return {subject: ended_at for _, subject, ended_at in rows}

@@ -10,6 +10,7 @@ from django.db import transaction
 from pydantic import BaseModel, ValidationError
 
 from gpulse.alerts.models import RuleState
+from gpulse.core.db import bulk
 
 StateModel = TypeVar("StateModel", bound=BaseModel)
 _EMPTY = "{}"
@@ -18,26 +19,28 @@ _EMPTY = "{}"
 class RuleStateStore:
     """The rules' stored state, by rule and subject. Rules read and change it without queries.
 
-    State that a rule does not ask for when it runs is deleted afterwards.
+    State that a rule does not ask for in a full pass is deleted afterwards.
     """
 
     def __init__(self) -> None:
         self._stored: dict[str, dict[str, str]] = defaultdict(dict)  # the JSON in the database
         self._parsed: dict[str, dict[str, tuple[str, Any]]] = defaultdict(dict)  # JSON, and the model that it gives
-        self.begin_pass()
-
-    def load(self) -> None:
-        self._stored = defaultdict(dict)
-        for rule, subject, text in RuleState.objects.values_list("rule", "subject", "value_json"):
-            self._stored[rule][subject] = text
-
-    def begin_pass(self) -> None:
-        self._asked: dict[str, set[str]] = defaultdict(set)
+        self._unasked: dict[str, set[str]] = defaultdict(set)
         self._recalled: dict[str, dict[str, BaseModel]] = defaultdict(dict)
+
+    def begin_pass(self, *, is_full: bool) -> None:
+        """Drop the changes that the last pass did not save. For a full pass, also read the database again."""
+        self._recalled.clear()
+        self._unasked.clear()
+        if is_full:
+            self._stored.clear()
+            for rule, subject, text in bulk.read(RuleState.objects.values_list("rule", "subject", "value_json")):
+                self._stored[rule][subject] = text
+                self._unasked[rule].add(subject)
 
     def peek(self, rule: str, subject: str, kind: type[StateModel]) -> StateModel:
         """Return a rule's stored state for a subject, which must not be changed. This is far cheaper than `recall`."""
-        self._asked[rule].add(subject)
+        self._unasked[rule].discard(subject)
         if (text := self._stored[rule].get(subject)) is None:
             return cast(StateModel, _shared_default(kind))
         parsed = self._parsed[rule].get(subject)
@@ -52,7 +55,7 @@ class RuleStateStore:
         Every field of `kind` needs a default. Each change costs a database write, so change it seldom.
         """
         if not isinstance(state := self._recalled[rule].get(subject), kind):
-            self._asked[rule].add(subject)
+            self._unasked[rule].discard(subject)
             state = self._recalled[rule][subject] = _parse(self._stored[rule].get(subject, _EMPTY), kind)
         return state
 
@@ -65,14 +68,12 @@ class RuleStateStore:
             for subject, state in self._recalled[rule].items()
             if (text := state.model_dump_json(exclude_defaults=True)) != self._stored[rule].get(subject, _EMPTY)
         ]
-        gone = {rule: subjects for rule in rules if (subjects := self._stored[rule].keys() - self._asked[rule])}
+        gone = {rule: subjects for rule in rules if (subjects := self._unasked[rule])}
         with transaction.atomic():
             yield
-            RuleState.objects.bulk_create(
-                changed, update_conflicts=True, unique_fields=["rule", "subject"], update_fields=["value_json"]
-            )
+            bulk.upsert(changed, ["rule", "subject"], "value_json")
             for rule, subjects in gone.items():
-                RuleState.objects.filter(rule=rule, subject__in=subjects).delete()
+                RuleState.objects.filter(bulk.AnyOf("subject", subjects), rule=rule).delete()
         for row in changed:
             self._stored[row.rule][row.subject] = row.value_json
         for rule, subjects in gone.items():

@@ -159,8 +159,9 @@ def _read(incident: Incident, snapshot: FleetSnapshot, start: datetime, end: dat
     gpu_keys = [(gpu.node.name, gpu.uuid) for gpu in view.gpus] if view else []
     gpu_keys = [gpu_key for gpu_key in gpu_keys if incident.node in (None, gpu_key[0])][:MAX_SUBJECTS]
     uuids = {incident.gpu} if incident.gpu else {uuid for _, uuid in gpu_keys}
-    for node in snapshot.nodes:
-        if incident.is_about_node(node.pk, node.name) or node.name in dict(gpu_keys):
+    gpu_nodes = {name for name, _ in gpu_keys}
+    for node in filter(None, map(snapshot.nodes_by_name.get, sorted({*gpu_nodes, incident.node or ""}))):
+        if incident.is_about_node(node.pk, node.name) or node.name in gpu_nodes:
             wanted = {node_history.HOST, *(gpu.label for gpu in node.known_gpus if not uuids or gpu.uuid in uuids)}
             for line in node_history.history_of(node, start, end, _CHARTED_METRICS & node_history.METRICS).lines:
                 if line.subject in wanted:

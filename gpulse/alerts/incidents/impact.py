@@ -8,7 +8,6 @@ from endpoints.models import State
 from endpoints.snapshot import EndpointView, ReplicaView
 from endpoints.state.recovery import endpoint_serving_since
 from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES, READY_STATES
-from fleet.models import Node
 from gpulse.alerts.models import Incident, Severity
 from gpulse.alerts.rule_kinds import (
     ENDPOINT_DOWN,
@@ -55,11 +54,6 @@ def unready_replicas(endpoint: EndpointView) -> list[ReplicaView]:
 
 def nodes_of(replica: ReplicaView) -> set[str]:
     return {engine.node.name for engine in replica.engines} | ({replica.node.name} if replica.node else set())
-
-
-def failed_gpus(node: Node | None) -> set[str]:
-    gpus = node.known_gpus if node else []
-    return {gpu.uuid for gpu in gpus if not (gpu.reading and gpu.reading.status in ("ok", "paused"))}
 
 
 def replicas_of(rule: str, finding: AlertFinding, context: RuleContext) -> list[str]:
@@ -110,7 +104,7 @@ def took_down(rule: str, finding: AlertFinding, began_at: datetime, context: Rul
         earliest = (node.last_seen or began_at) - node.interval
     else:
         # GPUs that fail together share one notification, which must list what ran on any of them.
-        gpus = {finding.gpu, *failed_gpus(node)}
+        gpus = {finding.gpu, *node.failed_gpus}
         here = [replica for replica in here if not finding.gpu or gpus & _gpus_of(replica)]
         earliest = began_at - SAME_FAULT
     return sorted({replica.endpoint.row.name for replica in here if not _failed_before(replica, earliest, context)})

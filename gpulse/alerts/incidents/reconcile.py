@@ -55,7 +55,9 @@ class IncidentReconciler:
         self._by_endpoint: dict[str | None, list[Incident]] = defaultdict(list)
         self._pending_alerts: dict[str, dict[str, PendingAlert]] = defaultdict(dict)
         self.resolved: list[Incident] = []
-        for incident in Incident.objects.filter(resolved_at=None).defer("charts"):
+        # Sorted here, since SQLite might read every past incident to return these in order.
+        stored = Incident.objects.filter(resolved_at=None).defer("charts").order_by()
+        for incident in sorted(stored, key=lambda incident: (incident.opened_at, incident.pk), reverse=True):
             if name := context.endpoint_names.get(incident.endpoint_pk or 0):
                 incident.change(endpoint=name)
             self._add(incident)

@@ -106,7 +106,7 @@ def _update_inhibition(
     unsent = [incident for incident in open_incidents if incident.parent_id or not incident.notified_at]
     if not unsent:
         return
-    stored = Incident.objects.defer("log_lines", "charts")
+    stored = Incident.objects.defer("log_lines", "charts").order_by()
     recent = {
         incident.pk: incident
         for incident in (*stored.filter(resolved_at__gte=context.now - RECOVERY), *resolved, *open_incidents)

@@ -3,7 +3,7 @@
 A rule makes no queries. It may keep state between passes in `context.rule_state`.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from endpoints.load_tests import has_recent_load_test
 from endpoints.snapshot import EndpointView, FleetSnapshot
 from endpoints.state.endpoint import EndpointStatuses
-from endpoints.state.status import READY_STATES
 from fleet.cached_rows import node_id_of_gpu
 from fleet.models import Event, Node
 from gpulse.alerts.evaluation.rule_state import RuleStateStore
@@ -67,10 +66,14 @@ class RuleContext:
 
         The other nodes need no verdict, so a rule that uses this costs little on a healthy fleet.
         """
+        return self.nodes_among(rule, [node.id for node in self.snapshot.nodes if may_be_faulty(node)])
+
+    def nodes_among(self, rule: "Rule", node_ids: Iterable[int]) -> list[Node]:
+        """Return the nodes with these ids, and those that have an open incident of this rule."""
         incidents = self.incidents_of(rule)
-        ids = {incident.node_pk for incident in incidents}
-        ids |= {node_id_of_gpu(incident.gpu) for incident in incidents if incident.gpu}  # it may be in another node now
-        return [node for node in self.snapshot.nodes if node.id in ids or may_be_faulty(node)]
+        # A GPU may have been moved to another node since its incident opened.
+        of_gpus = [node_id_of_gpu(incident.gpu) for incident in incidents if incident.gpu]
+        return self.snapshot.nodes_with_ids({*node_ids, *of_gpus, *(incident.node_pk for incident in incidents)})
 
     def endpoints_to_check(self, rule: "Rule", may_be_faulty: Callable[[EndpointView], object]) -> list[EndpointView]:
         """Return the endpoints that pass a cheap first test, and those that have an open incident of this rule."""
@@ -83,12 +86,7 @@ class RuleContext:
 
     @cached_property
     def _impaired(self) -> set[int]:
-        return {
-            pk
-            for pk, found in self.statuses.items()
-            for status in (found.endpoint, found.gateway, found.platform, *[own for _, own in found.replicas])
-            if status and status.state not in READY_STATES
-        }
+        return {pk for pk, found in self.statuses.items() if not found.is_unchanged and found.is_impaired}
 
     def is_load_tested(self, endpoint: EndpointView) -> bool:
         return has_recent_load_test(endpoint, self.now)
@@ -99,7 +97,7 @@ class RuleContext:
 
     @cached_property
     def nodes(self) -> Mapping[str, Node]:
-        return {node.name: node for node in self.snapshot.nodes}
+        return self.snapshot.nodes_by_name
 
     @cached_property
     def endpoints(self) -> Mapping[str, EndpointView]:

@@ -30,9 +30,11 @@ class EndpointDown:
     is_urgent = True
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
+        # A serving endpoint is checked too whenever it changes, so that its `Interruption` is kept up to date.
+        endpoints = context.endpoints_to_check(self, lambda endpoint: not context.statuses_of(endpoint).is_unchanged)
         return {
             endpoint_subject(endpoint): _verdict(endpoint, context)
-            for endpoint in context.snapshot.endpoints
+            for endpoint in endpoints
             if endpoint.row.spec.platform or not all(why_not_checked(replica.row) for replica in endpoint.replicas)
         }
 

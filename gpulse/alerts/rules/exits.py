@@ -143,7 +143,7 @@ def _nodes_with_exits(watched: set[str], context: RuleContext) -> dict[int, Node
     ids = {event.node_id for event in context.exits}
     ids |= {engine.node_id for engine in context.snapshot.engines if engine.ended_at and engine.ended_at > recently}
     ids |= {int(subject.split(":")[1]) for subject in watched if subject.startswith("engine:")}
-    return {node.id: node for node in context.snapshot.nodes if node.id in ids} if ids else {}
+    return {node.id: node for node in context.snapshot.nodes_with_ids(ids)}
 
 
 def _may_have_exited(endpoint: EndpointView, context: RuleContext) -> bool:

@@ -55,10 +55,7 @@ class GpuLost:
 
 
 def _may_have_lost_a_gpu(node: Node) -> bool:
-    if (report := node.report) is None:
-        return False
-    working = [gpu.uuid for gpu in report.gpus if gpu.status == "ok"]
-    return report.driver.status != "ok" or bool({gpu.uuid for gpu in node.gpu_rows or ()}.difference(working))
+    return bool(node.failed_gpus) or (node.report is not None and node.report.driver.status != "ok")
 
 
 def _of_driver(node: Node, driver: Driver | None) -> RuleVerdict:

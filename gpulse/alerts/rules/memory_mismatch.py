@@ -4,11 +4,21 @@ It reports each engine's worst GPU.
 """
 
 from collections import defaultdict
+from itertools import starmap
 
-from endpoints.memory.gpu_occupancy import GpuOccupancy, Occupant, engine_subject, gpu_occupancies, occupants
+from endpoints.memory.gpu_occupancy import (
+    GpuOccupancy,
+    Occupant,
+    OccupiedPools,
+    engine_subject,
+    occupancy_of,
+    occupants,
+    occupied_pools,
+)
 from endpoints.state.status import READY_STATES
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, PartlyClear, RuleContext, RuleVerdict
+from gpulse.diagnosis.budget import ReservedMemoryGuideline
 from gpulse.diagnosis.changes import Advice, ConfigFormat, respell_flags
 from gpulse.diagnosis.launch import UTILIZATION
 from gpulse.diagnosis.mismatch import CAUSES, NEED_NO_ATTRIBUTION, Mismatch, MismatchStatus, check_utilization
@@ -18,35 +28,54 @@ class MemoryMismatch:
     name = "memory-mismatch"
     waits_for_pending = True
 
+    def __init__(self) -> None:
+        # By node id: the inputs of its last check, if that found nothing. An engine's memory seldom changes.
+        self._unremarkable: dict[int, tuple[object, dict[str, RuleVerdict]]] = {}
+
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
-        everyone = occupants(context.snapshot)
+        everyone, guideline = occupants(context.snapshot), context.settings.guideline
         verdicts: dict[str, RuleVerdict] = dict.fromkeys(_between_launches(context), NoFinding.CANNOT_TELL)
         verdicts |= dict.fromkeys((occupant.subject for occupant in everyone), NoFinding.CANNOT_TELL)
-
-        by_subject = defaultdict(list)
-        for occupancy in gpu_occupancies(context.snapshot, everyone):
-            for occupant in occupancy.occupants:
-                result = check_utilization(occupancy.usage, occupant.tenant, context.settings.guideline)
-                by_subject[occupant.subject].append((result, occupancy, occupant))
-        for subject, results in by_subject.items():
-            mismatches = [
-                (result, gpu_reading, who) for result, gpu_reading, who in results if isinstance(result, Mismatch)
-            ]
-            if mismatches:
-                verdicts[subject] = _finding(mismatches)
-            elif all(result is MismatchStatus.FINE for result, _, _ in results):
-                verdicts[subject] = NoFinding.CLEAR
-            elif (utilization := results[-1][2].tenant.utilization) is not None:
-                verdicts[subject] = PartlyClear(NEED_NO_ATTRIBUTION, {"utilization": utilization})
+        earlier, self._unremarkable = self._unremarkable, {}
+        for node, pools in occupied_pools(context.snapshot, everyone):
+            inputs, known = (guideline, _comparable(pools)), earlier.get(node.id)
+            found = known[1] if known and known[0] == inputs else _check(pools, guideline)
+            if not any(isinstance(verdict, AlertFinding) for verdict in found.values()):
+                self._unremarkable[node.id] = inputs, found
+            verdicts |= found
         return verdicts
+
+
+def _comparable(pools: OccupiedPools) -> object:
+    """Return all that `_check` reads, without the rows, which every report replaces."""
+    return [
+        (vars(pool) | {"gpu": pool.gpu.uuid}, [(occupant.subject, occupant.tenant) for occupant in here])
+        for pool, here in pools
+    ]
+
+
+def _check(pools: OccupiedPools, guideline: ReservedMemoryGuideline) -> dict[str, RuleVerdict]:
+    by_subject = defaultdict(list)
+    for occupancy in starmap(occupancy_of, pools):
+        for occupant in occupancy.occupants:
+            result = check_utilization(occupancy.usage, occupant.tenant, guideline)
+            by_subject[occupant.subject].append((result, occupancy, occupant))
+    verdicts: dict[str, RuleVerdict] = {}
+    for subject, results in by_subject.items():
+        if mismatches := [(result, where, who) for result, where, who in results if isinstance(result, Mismatch)]:
+            verdicts[subject] = _finding(mismatches)
+        elif all(result is MismatchStatus.FINE for result, _, _ in results):
+            verdicts[subject] = NoFinding.CLEAR
+        elif (utilization := results[-1][2].tenant.utilization) is not None:
+            verdicts[subject] = PartlyClear(NEED_NO_ATTRIBUTION, {"utilization": utilization})
+    return verdicts
 
 
 def _between_launches(context: RuleContext) -> list[str]:
     """Return the subjects of engines that have exited and are expected back, whose incidents must stay open."""
     awaited = {
         replica.launches[-1].pk
-        for node in context.snapshot.nodes
-        for replica in context.snapshot.replicas_on(node)
+        for replica in context.snapshot.replicas
         if replica.launches and replica.row.state not in READY_STATES
     }
     return [

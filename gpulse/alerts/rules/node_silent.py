@@ -26,7 +26,7 @@ class NodeSilent:
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         now = context.now
-        nodes = context.nodes_to_check(self, lambda node: not node.is_live(now))
+        nodes = context.nodes_among(self, [node.id for node in context.snapshot.nodes if not node.is_live(now)])
         return {f"node:{node.pk}": _verdict(node, context) for node in nodes}
 
 

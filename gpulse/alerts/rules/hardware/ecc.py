@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 
 from pydantic import BaseModel
 
@@ -38,6 +39,11 @@ class _GpuErrors:
 class _NodeErrors(BaseModel):
     cards: dict[str, _GpuErrors] = {}
 
+    @cached_property
+    def settled(self) -> dict[str, tuple[int | None, int | None]]:
+        """Return the last counts of the GPUs whose counts have not risen lately, by UUID."""
+        return {uuid: (gpu.volatile.last, gpu.lifetime.last) for uuid, gpu in self.cards.items() if not gpu.rose_at}
+
 
 class EccErrors:
     name = "ecc-errors"
@@ -56,15 +62,7 @@ class EccErrors:
 
     def _has_news(self, node: Node, context: RuleContext) -> bool:
         """Return whether a counter differs from its last recorded value, or has risen lately."""
-        cards = context.rule_state.peek(self.name, f"node:{node.id}", _NodeErrors).cards
-        for gpu in reported_gpus(node):
-            if (known := cards.get(gpu.uuid)) is None or known.rose_at:
-                return True
-            if gpu.ecc_uncorrected_volatile not in (known.volatile.last, None):
-                return True
-            if gpu.ecc_uncorrected_lifetime not in (known.lifetime.last, None):
-                return True
-        return len(cards) != len(node.gpu_rows or ())
+        return node.uncorrected_errors != context.rule_state.peek(self.name, f"node:{node.id}", _NodeErrors).settled
 
     def _verdict(self, gpu: Gpu, reading: schema.Gpu | None, state: _GpuErrors, context: RuleContext) -> RuleVerdict:
         if reading is None or (reading.ecc_uncorrected_volatile, reading.ecc_uncorrected_lifetime) == (None, None):

@@ -23,7 +23,7 @@ class OomKill:
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         verdicts: dict[str, RuleVerdict] = {}
         by_node = events_by_node(context, "oom-kill")
-        for node in context.nodes_to_check(self, lambda node: node.id in by_node):
+        for node in context.nodes_among(self, by_node):
             verdicts |= by_owner(self, node, by_node[node.pk], context, partial(_finding, node, context))
         return verdicts
 

@@ -26,7 +26,7 @@ class XidRule:
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         verdicts: dict[str, RuleVerdict] = {}
         by_node = events_by_node(context, "xid")
-        for node in context.nodes_to_check(self, lambda node: node.id in by_node):
+        for node in context.nodes_among(self, by_node):
             events = [event for event in by_node[node.pk] if not _xid(event).nvswitch]
             on_card = defaultdict(list)
             for event in events:
@@ -51,7 +51,7 @@ class SxidRule:
         by_node = events_by_node(context, "xid")
         return {
             f"node:{node.pk}": _of_switch(node, by_node[node.pk]) or _quiet(node, context)
-            for node in context.nodes_to_check(self, lambda node: node.id in by_node)
+            for node in context.nodes_among(self, by_node)
         }
 
 
