@@ -35,7 +35,7 @@ class EndpointStateJob:
     def run(self, now: datetime, *, is_full: bool = True) -> tuple[FleetSnapshot, dict[int, EndpointStatuses]]:
         """Return the fleet and each endpoint's statuses by id, so that the rules see the rows that the states are of.
 
-        Unless `is_full`, an endpoint that was wholly ready keeps its statuses while none of its rows changes.
+        Unless `is_full`, an endpoint that was not impaired keeps its statuses while none of its rows changes.
         """
         snapshot = load_stored_snapshot(now)
         self._linker.link(snapshot)

@@ -15,6 +15,7 @@ from endpoints.state.status import AVAILABLE_STATES, OUTAGE_STATES, READY_STATES
 from gpulse.clients.platforms.base import InstancePhase, PlatformProblem
 
 GATEWAY_DOWN = "gateway-down"
+_UNIMPAIRED = (*READY_STATES, State.SCALED_TO_ZERO)
 _WORST_FIRST = (
     State.CRASH_LOOPING,
     State.DOWN,
@@ -34,13 +35,13 @@ class EndpointStatuses(NamedTuple):
     replicas: ReplicaStatuses
     gateway: Status | None
     platform: Status | None = None  # `unknown`, with the reason, while there is no current reading of its platform
-    is_unchanged: bool = False  # all was ready when these statuses were worked out, and no row has changed since
+    is_unchanged: bool = False  # nothing was impaired when these were worked out, and no row has changed since
 
     @property
     def is_impaired(self) -> bool:
-        """Return whether the endpoint, a replica or the gateway is not ready, or the platform cannot be read."""
+        """Return whether any part of the endpoint is neither ready nor scaled to zero, or its platform is unread."""
         statuses = (self.endpoint, self.gateway, self.platform, *[status for _, status in self.replicas])
-        return any(status and status.state not in READY_STATES for status in statuses)
+        return any(status and status.state not in _UNIMPAIRED for status in statuses)
 
 
 def statuses_of(endpoint: EndpointView, now: datetime) -> EndpointStatuses:

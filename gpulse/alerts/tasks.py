@@ -21,7 +21,9 @@ def evaluate_fleet() -> None:
             _EVALUATOR.run(now)
             # Skip the heartbeat while the disk is full. It might still fit, although the rules get no new reports or
             # probe results.
-            if not outages.is_disk_full():
+            if outages.is_disk_full():
+                heartbeats.record_interruption(heartbeats.EVALUATION)  # so that the next beat has to write its row
+            else:
                 heartbeats.beat(heartbeats.EVALUATION, now)
 
 

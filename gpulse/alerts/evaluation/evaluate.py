@@ -46,6 +46,7 @@ class Evaluator:
         self._events: dict[int, Event] = {}
         self._full_pass_at: datetime | None = None
         self._fires_at: dict[str, datetime | None] = {}  # by rule: when its next pending alert may fire
+        self._has_failed: dict[Rule, bool] = {}  # whether each rule's last run raised, or could not be stored
 
     def run(self, now: datetime) -> None:
         """Run a pass. If it raises, the caller must not record the evaluation heartbeat, so that the watchdog pages."""
@@ -84,6 +85,7 @@ class Evaluator:
             open_incidents=list(map(OpenIncident._make, open_incidents)),
             loops_ended=_loops_ended(now - settings.stable_after),
             statuses=statuses,
+            failed_rules=[rule for rule, failed in self._has_failed.items() if failed] if self._has_failed else None,
         )
 
     def _load_events(self, snapshot: FleetSnapshot, since: datetime) -> list[Event]:
@@ -102,7 +104,7 @@ class Evaluator:
     def _run_rules(self, rules: list[Rule], context: RuleContext) -> None:
         verdicts: Verdicts = []
         for rule in [rule for rule in rules if rule.name != MASS_OUTAGE]:  # `notify` evaluates mass-outage
-            self._fires_at[rule.name] = None
+            self._fires_at[rule.name], self._has_failed[rule] = None, True
             try:
                 verdicts.append((rule, rule.evaluate(context)))
             except Exception:
@@ -131,6 +133,7 @@ class Evaluator:
                 logger.exception("What the rule %s found could not be stored", verdicts[0][0].name)
             return False
         self._fires_at |= fires_at
+        self._has_failed |= {rule: False for rule, _ in verdicts}
         return True
 
 

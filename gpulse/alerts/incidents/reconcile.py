@@ -95,7 +95,7 @@ class IncidentReconciler:
         turned_off = {subject for subject, finding in findings.items() if not self._is_enabled(rule, finding)}
         for subject, incident in list(incidents.items()):
             verdict = NoFinding.CANNOT_TELL if self._is_paused(rule, incident.node) else verdicts.get(subject)
-            verdict = verdict or verdict_after_replacement(incident, self._context)
+            verdict = verdict_after_replacement(incident, self._context) or verdict
             if verdict is None:
                 self.resolve(incident, resolutions.subject_removed(incident, self._context))
             elif subject in turned_off or self._context.rule_options(rule.name, incident.labels).enabled is False:

@@ -21,6 +21,7 @@ from gpulse.alerts.rules.node_silent import NodeSilent
 from gpulse.alerts.rules.orphaned_engine import OrphanedEngine
 from gpulse.alerts.rules.replica_down import ReplicaDown
 from gpulse.alerts.rules.restarts import CrashLoop, EngineRestart, OomRestart
+from gpulse.alerts.rules.rule_failing import RuleFailing
 from gpulse.alerts.rules.saturation import Saturation
 from gpulse.alerts.rules.spend import DailySpend, IdleWorkers
 from gpulse.alerts.rules.stuck_queue import StuckQueue
@@ -50,5 +51,6 @@ RULES: list[Rule] = [
     FailingJobs(),
     DailySpend(),
     IdleWorkers(),
+    RuleFailing(),
     MassOutage(),
 ]

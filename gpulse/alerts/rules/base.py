@@ -47,6 +47,7 @@ class RuleContext:
     # When each subject's recent crash loop ended; None while it goes on.
     loops_ended: Mapping[str, datetime | None] = field(default_factory=dict)
     statuses: Mapping[int, EndpointStatuses] = field(default_factory=dict)  # by endpoint id
+    failed_rules: "Sequence[Rule] | None" = None  # those whose last run failed; None in a process's first pass
     _shared: dict[object, Any] = field(default_factory=dict)
 
     def shared(self, derive: "Callable[[RuleContext], Derived]") -> Derived:
@@ -81,7 +82,6 @@ class RuleContext:
         return [view for view in self.snapshot.endpoints if view.row.id in ids or may_be_faulty(view)]
 
     def is_impaired(self, endpoint: EndpointView) -> bool:
-        """Return whether the endpoint, a replica or the gateway is not ready, or the platform cannot be read."""
         return endpoint.row.id in self._impaired
 
     @cached_property
