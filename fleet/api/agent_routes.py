@@ -9,9 +9,9 @@ from django.views.decorators.http import require_POST, require_safe
 from pydantic import ValidationError
 
 from fleet import enrolment, installer
-from fleet.ingest.poison_messages import store_or_bisect
+from fleet.ingest.poison_messages import ReportBatch, store_or_bisect
 from fleet.ingest.receipts import receipt_for
-from fleet.ingest.reports import RefusalReason, ReportRefusal, check_key, ingest, open_envelope, oversized
+from fleet.ingest.reports import RefusalReason, ReportRefusal, ingest, open_envelope, oversized, signer_of
 from fleet.models import Transport
 from gpulse.common.errors import describe_validation_error
 from gpulse.core.audit import log
@@ -61,23 +61,36 @@ def enrol(request: HttpRequest) -> HttpResponse:
 @csrf_exempt
 @require_POST
 def receive_report(request: HttpRequest) -> JsonResponse:
-    """Handle a signed envelope, which holds a report, a request for a receipt, or a check of the node's key."""
-    envelope: Envelope | ReportRefusal
+    """Handle one signed envelope. A server process handles most of them through `ReportBatcher` instead."""
     try:
-        envelope = open_envelope(request.body)
+        return respond_to_envelopes([open_envelope(request.body)])[0]
     except RequestDataTooBig:
-        envelope = oversized()
-    if isinstance(envelope, Envelope) and envelope.report.startswith(RECEIPT_REQUEST_PREFIX):
-        try:
+        return respond_to_envelopes([oversized()])[0]
+
+
+def respond_to_envelopes(envelopes: ReportBatch) -> list[JsonResponse]:
+    """Return the response to each envelope, which holds a report, a request for a receipt, or a check of a key.
+
+    The reports are stored in one transaction.
+    """
+    responses = {id(envelope): _respond_to_query(envelope) for envelope in envelopes if isinstance(envelope, Envelope)}
+    if reports := [envelope for envelope in envelopes if not responses.get(id(envelope))]:
+        refusals = store_or_bisect(lambda batch: ingest(batch, Transport.HTTP, timezone.now()), reports)
+        responses |= {id(refusal.envelope or refusal): _refused(refusal) for refusal in refusals}
+    return [responses.get(id(envelope)) or JsonResponse({"detail": "stored"}) for envelope in envelopes]
+
+
+def _respond_to_query(envelope: Envelope) -> JsonResponse | None:
+    """Respond to a request for a receipt or a check of a key. Return None if the envelope holds a report."""
+    try:
+        if envelope.report.startswith(RECEIPT_REQUEST_PREFIX):
             return JsonResponse(receipt_for(envelope, timezone.now()).model_dump())
-        except ReportRefusal as refusal:
-            return _refused(refusal)
-    if isinstance(envelope, Envelope) and envelope.report == KEY_CHECK:
-        refusals, success = check_key(envelope), "the key is accepted"
-    else:
-        refusals = store_or_bisect(lambda batch: ingest(batch, Transport.HTTP, timezone.now()), [envelope])
-        success = "stored"
-    return _refused(refusals[0]) if refusals else JsonResponse({"detail": success})
+        if envelope.report == KEY_CHECK:
+            signer_of(envelope)
+            return JsonResponse({"detail": "the key is accepted"})
+    except ReportRefusal as refusal:
+        return _refused(refusal)
+    return None
 
 
 @login_not_required

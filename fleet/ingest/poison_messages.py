@@ -24,4 +24,7 @@ def store_or_bisect(store: Callable[[ReportBatch], list[ReportRefusal]], batch: 
         if len(batch) > 1:
             return store_or_bisect(store, batch[: len(batch) // 2]) + store_or_bisect(store, batch[len(batch) // 2 :])
         logger.exception("A report could not be stored, and is dropped")
-        return store([ReportRefusal(RefusalReason.MALFORMED, "the report could not be stored")])
+        dropped = batch[0]
+        if isinstance(dropped, Envelope):
+            dropped = ReportRefusal(RefusalReason.MALFORMED, "the report could not be stored", dropped)
+        return store([dropped])

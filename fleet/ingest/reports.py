@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
@@ -44,6 +44,7 @@ _STEADY_FIELDS = [
     "contested_gpus",
 ]
 _read_steady_fields = attrgetter(*_STEADY_FIELDS)
+_SIGNER_FIELDS = ["name", "encrypted_key", "key_revoked_at", "enrolled_at", "last_seen", "clock_error"]
 _RATE_LIMITER = NodeRateLimiter()
 # What an event and a launch cost against the node's rate limit, where a plain report costs 1.
 _EVENT_COST = 0.1
@@ -66,6 +67,7 @@ class RefusalReason(StrEnum):
 class ReportRefusal(Exception):
     reason: RefusalReason
     detail: str
+    envelope: Envelope | None = field(default=None, repr=False)  # which of a batch was refused, if it could be opened
 
 
 def heartbeat_name(transport: str) -> str:
@@ -108,7 +110,7 @@ def ingest(
                     cloned.add(node.pk)
                     raise ReportRefusal(RefusalReason.COPIED_KEY, cloned_nodes.describe(node.name))
             except ReportRefusal as refusal:
-                refusals.append(refusal.with_traceback(None))
+                refusals.append(ReportRefusal(refusal.reason, refusal.detail, envelope))
                 continue
             report, text = _filtered(node, report, envelope.report)
             launches = len(report.launch_facts)
@@ -138,18 +140,16 @@ def ingest(
     return refusals
 
 
-def check_key(envelope: Envelope) -> list[ReportRefusal]:
-    """Verify an envelope's signature for `gpulse doctor`, without storing or counting anything."""
-    try:
-        _unlocked_signer(envelope)
-    except ReportRefusal as refusal:
-        return [refusal]
-    return []
+def signer_of(envelope: Envelope) -> Node:
+    """Return the node whose key signed the envelope, or raise ReportRefusal. Nothing is locked, stored or counted."""
+    return _signer(
+        envelope, {node.name: node for node in Node.objects.filter(name=envelope.node).only(*_SIGNER_FIELDS)}
+    )
 
 
 def admitted_signer(envelope: Envelope, now: datetime) -> Node:
     """Return the node that signed a request which stores nothing. The request counts against its rate limit."""
-    node = _unlocked_signer(envelope)
+    node = signer_of(envelope)
     _admit(node, envelope, now)
     return node
 
@@ -188,10 +188,6 @@ def _signer(envelope: Envelope, nodes: dict[str, Node]) -> Node:
     if not envelope.is_signed_with(_key_of(node.encrypted_key)):
         raise ReportRefusal(RefusalReason.BAD_SIGNATURE, f"the report is not signed with {node.name}'s key")
     return node
-
-
-def _unlocked_signer(envelope: Envelope) -> Node:
-    return _signer(envelope, {node.name: node for node in Node.objects.filter(name=envelope.node)})
 
 
 def _admit(node: Node, envelope: Envelope, now: datetime) -> None:

@@ -76,3 +76,23 @@ def test_only_the_given_rows_are_deleted():
     bulk.delete(Block, [])
     bulk.delete(Block, list(Block.objects.exclude(series="b").values_list("pk", flat=True)))
     assert stored() == [("b", b"")]
+
+
+def test_an_upsert_overwrites_the_stored_row_and_adds_the_new_one():
+    bulk.insert_new(blocks(("a", b"old")))
+    bulk.upsert(blocks(("a", b"new"), ("b", b"added")), ["series", "step_ms", "start_ms"], "data")
+    assert stored() == [("a", b"new"), ("b", b"added")]
+
+
+def test_any_of_selects_by_any_text_and_by_more_ids_than_a_statement_has_parameters():
+    names = ['a",{%s}\\', "NULL", "é"]
+    bulk.insert_new(blocks(*((name, b"") for name in [*names, "other"])))
+    ids = list(Block.objects.filter(series__in=names).values_list("pk", flat=True))
+    for condition, expected in (
+        (bulk.AnyOf("series", names), names),
+        (bulk.AnyOf("pk", [*range(-70_000, 0), *ids]), names),
+        (bulk.AnyOf("series", []), []),
+        (bulk.AnyOf("pk", []), []),
+    ):
+        rows = Block.objects.filter(condition).order_by("pk").values_list("series")
+        assert list(rows) == bulk.read(rows) == [(name,) for name in expected]

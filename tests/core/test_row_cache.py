@@ -99,3 +99,9 @@ def test_a_report_that_was_overtaken_is_freed_without_the_garbage_collector(rig)
         assert old() is None
     finally:
         gc.enable()
+
+
+def test_a_renamed_row_moves_to_its_new_place(cache):
+    cache.read()
+    Node.objects.filter(name="a").update(name="c")
+    assert [row.name for row in cache.read().values()] == ["b", "c"]

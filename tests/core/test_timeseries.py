@@ -223,3 +223,20 @@ class TestStoredSeries:
         store.add(store.sample("s", NOON + step * TEN_SECONDS, {"v": step, f"a{step}": 1}) for step in range(20))
         store.pack(NOON + timedelta(hours=1))
         assert values() == list(range(20))
+
+
+def test_packing_and_expiry_write_nothing_while_no_points_arrive(db):
+    add((0, 1))
+    store.pack(NOON + timedelta(minutes=10))
+    with CaptureQueriesContext(connection) as queries:
+        store.pack(NOON + timedelta(hours=1))
+        store.expire(NOON + timedelta(hours=1))
+    assert {query["sql"].split()[0] for query in queries} == {"SELECT"}
+
+
+def test_a_window_counts_as_packed_even_if_packing_stopped_after_its_last_batch(db):
+    add((0, 1))
+    end = NOON + timedelta(minutes=10)
+    next(packing.steps(store.to_ms(end)))
+    store.pack(end)
+    assert packing.packed_until_ms() == store.to_ms(end)

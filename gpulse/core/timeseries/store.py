@@ -48,9 +48,9 @@ def contains(point: Sample) -> bool:
 
 def contains_each(series: str, wanted: Sequence[Sample]) -> list[bool]:
     """Return whether each point of one series is stored. Samples are read first, since packing moves them to blocks."""
-    runs, sequences = {point.run for point in wanted}, {point.sequence for point in wanted}
-    rows = Sample.objects.filter(series=series, run__in=runs, sequence__in=sequences)
-    stored = set(rows.values_list("run", "sequence"))
+    runs = bulk.AnyOf("run", {point.run for point in wanted})
+    rows = Sample.objects.filter(runs, bulk.AnyOf("sequence", {point.sequence for point in wanted}), series=series)
+    stored = set(bulk.read(rows.values_list("run", "sequence")))
     missing = [point for point in wanted if (point.run, point.sequence) not in stored]
     windows = {(series, point.at_ms // WINDOW_MS * WINDOW_MS) for point in missing}
     packed = blocks.load(RAW, (near for window in windows for near in packing.adjacent_windows(window)))
