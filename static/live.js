@@ -58,7 +58,7 @@ function show(frame) {
   clockOffsetMs = frame.now_ms - Date.now();
   evaluatedMs = frame.evaluated_ms;
   paceMs = frame.pace_ms;
-  problems = (frame.problems ?? []).join(" ");
+  problems = frame.problems.join(" ");
   lastFrameMs = Date.now();
   failures = 0;
   isSignedOut = false;

@@ -36,9 +36,8 @@ def _describe_health(subject: EndpointHealth | NodeHealth) -> HealthOut:
 @router.get("/overview", response=Page[HealthOut])
 def list_health(request: HttpRequest, pagination: Query[Pagination], params: Query[FleetParams]) -> Page[HealthOut]:
     """List the health of each endpoint, node and GPU as the overview page shows it, worst first."""
-    fleet = Presenter(timezone.now())
-    subjects: list[EndpointHealth | NodeHealth] = [*fleet.health.endpoints(params.labels)]
-    subjects += fleet.health.nodes(params.labels)
+    fleet_health = Presenter(timezone.now()).health
+    subjects: list[EndpointHealth | NodeHealth] = [*fleet_health.endpoints(params.labels)]
+    subjects += fleet_health.nodes(params.labels)
     matching = [subject for subject in subjects if subject.level.matches(params.state)]
-    fleet.release_references()
     return pagination.of(sorted(matching, key=lambda subject: subject.level.rank), _describe_health)

@@ -197,11 +197,7 @@ class SearchQuery(BaseModel):
     kind: SearchKind | None = None
 
     def search_all(self) -> list[Searchable]:
-        if not self.q.strip():
-            return []
-        found = find(snapshot := load_snapshot(timezone.now()), self.q)
-        snapshot.release_references()
-        return found
+        return find(load_snapshot(timezone.now()), self.q) if self.q.strip() else []
 
     def filter_by_kind(self, items: list[Searchable]) -> list[Searchable]:
         return [item for item in items if self.kind in (None, item.kind)]

@@ -88,7 +88,7 @@ def test_a_row_that_arrives_does_not_take_a_click_and_an_upgrade_reloads_the_pag
     def frame(*names, static_url="/static/"):
         rows = "".join(f'<p><a href="/search?q={name}">{name}</a></p>' for name in names)
         now_ms = time.time() * 1000
-        status = {"now_ms": now_ms, "evaluated_ms": now_ms, "pace_ms": 0, "static_url": static_url}
+        status = {"now_ms": now_ms, "evaluated_ms": now_ms, "pace_ms": 0, "problems": [], "static_url": static_url}
         return json.dumps({**status, "title": "Rows", "html": rows})
 
     def connect(socket):

@@ -45,10 +45,7 @@ class FrameSlot:
         await self._is_filled.wait()
         self._is_filled.clear()
         assert self._page
-        problems = self_monitor.problems
-        status = json.dumps(
-            {**self._times, "static_url": settings.STATIC_URL} | ({"problems": problems} if problems else {})
-        )
+        status = json.dumps({**self._times, "problems": self_monitor.problems, "static_url": settings.STATIC_URL})
         if self._page.digest == self._sent_digest:
             return status
         self._sent_digest = self._page.digest

@@ -138,7 +138,7 @@ class RevocationChecker:
             try:
                 principals = await read({login.credential for login in sockets.values()})
             except Exception as error:  # leave the sockets open: without the database, no frame is rendered
-                logger.warning("Cannot check who holds the open sockets: %s", error)
+                logger.warning("Cannot check who holds the open sockets", exc_info=error)
                 continue
             for close, login in sockets.items():
                 if principals[login.credential] != login.principal or login.is_expired:

@@ -58,7 +58,6 @@ def show(request: HttpRequest, live_page: LivePage, **arguments: Any) -> HttpRes
     fleet, user_permissions = Presenter(timezone.now()), permissions(principal_of(request))
     evaluated_ms = fleet.evaluated_ms
     title, content = live_page.render(fleet, request.GET.dict(), arguments, user_permissions)
-    fleet.release_references()
     return render(request, "live.html", {"title": title, "content": content, "evaluated_ms": evaluated_ms})
 
 
