@@ -7,15 +7,16 @@ from django.db import connection
 
 # Plain SQL, since the ORM takes ten times as long to build this query as the database takes to run it.
 _QUERY = """SELECT
-    EXISTS (SELECT 1 FROM endpoints_replica WHERE check_due_at <= %s AND retired_at IS NULL AND hold = ''),
-    EXISTS (SELECT 1 FROM endpoints_replica WHERE generation_due_at <= %s AND retired_at IS NULL AND hold = ''),
+    EXISTS (
+        SELECT 1 FROM endpoints_replica
+        WHERE (check_due_at <= %s OR generation_due_at <= %s) AND retired_at IS NULL AND hold = ''
+    ),
     EXISTS (SELECT 1 FROM endpoints_endpoint WHERE platform_due_at IS NOT NULL),
     EXISTS (SELECT 1 FROM fleet_node WHERE relays_probes)"""
 
 
 class DueWork(NamedTuple):
-    checks: bool
-    generations: bool
+    probes: bool
     platforms: bool
     relays: bool
 

@@ -7,7 +7,7 @@ from probes.due_work import find_due_work
 from probes.pacing import ON_TICKS
 from probes.process import JobRunner
 from probes.relayed import record_relayed_probes
-from probes.schedule import claim_checks, claim_generations
+from probes.schedule import claim_probes
 
 _PROBES = JobRunner(record.write, batch_size=1000)
 _PLATFORM_POLLS = JobRunner(platforms.record_events)
@@ -23,10 +23,8 @@ def dispatch_probes() -> None:
     due = find_due_work(now + ON_TICKS.ahead)
     if due.relays:
         record_relayed_probes(now)
-    if due.checks:
-        _PROBES.start(claim_checks(now, ON_TICKS))
-    if due.generations:
-        _PROBES.start(claim_generations(now, ON_TICKS))
+    if due.probes:
+        _PROBES.start(claim_probes(now, ON_TICKS))
     if due.platforms:
         _PLATFORM_POLLS.start(platforms.claim_readings(now))
         _QUEUE_JOBS.start(queue_jobs.claim_steps(now))
