@@ -82,29 +82,8 @@ class Record(BaseModel):
     model_config = ConfigDict(**RECORD_CONFIG, frozen=True)
 
 
-class _ModelFields:
-    def __get__(self, _: object, owner: Any) -> Any:
-        return owner.__pydantic_fields__
-
-
-class _ModelMethods:
-    """A model's methods, for callers that do not use `dataclasses.replace` and `dataclasses.asdict` yet."""
-
-    __slots__ = ()
-    model_fields = _ModelFields()
-
-    def model_copy(self: Any, update: dict[str, Any]) -> Any:
-        return dataclasses.replace(self, **update)
-
-    def model_dump(self: Any) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    def __iter__(self) -> Any:
-        return ((name, getattr(self, name)) for name in self.model_fields)
-
-
 @dataclass(frozen=True, slots=True, kw_only=True, config=RECORD_CONFIG)
-class GpuProcess(_ModelMethods):
+class GpuProcess:
     pid: Count
     name: Name | None = None  # the program and its script or module; never its arguments
     user: Name | None = None
@@ -136,7 +115,7 @@ class ProcessOwner(Record):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, config=RECORD_CONFIG)
-class MigDevice(_ModelMethods):
+class MigDevice:
     uuid: Id
     name: Name | None = None
     gpu_instance_id: Count | None = None  # devices with one instance id share one pool of memory
@@ -191,7 +170,7 @@ NvLinks = Annotated[
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, config=RECORD_CONFIG)
-class Allocation(_ModelMethods):
+class Allocation:
     """A scheduler's allocation of a GPU, or of one MIG device, to a pod or a job."""
 
     scheduler: Name  # kubernetes or slurm
@@ -208,7 +187,7 @@ class Scheduler(Record):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, config=RECORD_CONFIG)
-class Gpu(_ModelMethods):
+class Gpu:
     uuid: Id
     index: Annotated[int, Field(ge=0, le=4096)] | None = None
     name: Name | None = None
@@ -266,7 +245,7 @@ class Driver(Record):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, config=RECORD_CONFIG)
-class Disk(_ModelMethods):
+class Disk:
     path: Name
     total_bytes: Count
     free_bytes: Count
@@ -274,7 +253,7 @@ class Disk(_ModelMethods):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, config=RECORD_CONFIG)
-class InfinibandPort(_ModelMethods):
+class InfinibandPort:
     name: Name  # "mlx5_0/1"
     state: Name | None = None  # as the kernel spells it: ACTIVE, INIT, DOWN
     physical_state: Name | None = None  # LinkUp, Polling, Disabled

@@ -10,8 +10,11 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 from numpy.typing import NDArray
 
 logger = logging.getLogger(__name__)
@@ -22,6 +25,7 @@ _COMPRESSION = 3  # half the time of the default, and 4% larger
 MAX_CELLS = 2**23
 MAX_ROWS = 2**17
 MAX_HEADER_BYTES = 2**23
+_MAX_CACHED_HEADER_BYTES = 2**14
 _NAMES_THAT_SURELY_FIT = 500
 Row = Mapping[str, int | None]
 
@@ -125,40 +129,53 @@ def decode(data: bytes, only: Collection[str] | None = None) -> Table:
     """
     if data[:1] != _LAYOUT:
         raise ValueError("this history block is damaged, or was written by a newer gpulse")
-    names, length, body = _inflate(data[1:])
-    shape = (len(names), length)
-    size = len(names) * length
-    raw = np.frombuffer(body, np.uint8)
-    mask_bytes = (size + 7) // 8
-    known = np.unpackbits(raw[:mask_bytes], count=size).astype(np.bool_).reshape(shape)
-    planes = raw[mask_bytes:].reshape(8, *shape)
-    if only is not None:
-        kept = [index for index, name in enumerate(names) if name in only]
-        names, known, planes = [names[index] for index in kept], known[kept], planes[:, kept]
-    zigzag = np.ascontiguousarray(planes.reshape(8, known.size).T).view("<u8").reshape(known.shape)
-    deltas = (zigzag >> np.uint64(1)).astype(np.int64) ^ -(zigzag & np.uint64(1)).astype(np.int64)
-    return Table(names, np.cumsum(deltas, axis=1, dtype=np.int64), known)
-
-
-def _inflate(data: bytes) -> tuple[list[str], int, bytes]:
-    """Return a block's column names, row count and body. No more is decompressed than the header declares."""
-    stream = zlib.decompressobj()
-    try:
-        header, newline, body = stream.decompress(data, MAX_HEADER_BYTES).partition(b"\n")
-        names, length = json.loads(header)
-    except (zlib.error, ValueError, TypeError, RecursionError):
-        raise ValueError("this history block is damaged") from None
-    is_valid = isinstance(names, list) and set(map(type, names)) <= {str} and len(set(names)) == len(names)
-    if not (newline and is_valid and type(length) is int and length >= 0):
+    stream = isal_zlib.decompressobj()
+    text, newline, body = _inflate(stream, data[1:], MAX_HEADER_BYTES).partition(b"\n")
+    if not newline:
         raise ValueError("this history block's header is damaged")
-    if length > MAX_ROWS or (size := len(names) * length) > MAX_CELLS:
-        raise ValueError(f"this history block has more than {MAX_ROWS} rows or {MAX_CELLS} cells")
-    expected = (size + 7) // 8 + 8 * size
-    try:
-        if not stream.eof and len(body) <= expected:
-            body += stream.decompress(stream.unconsumed_tail, expected - len(body) + 1)
-    except zlib.error:
-        raise ValueError("this history block is damaged") from None
+    read_header = _read_short_header if len(text) <= _MAX_CACHED_HEADER_BYTES else _read_header
+    shape, names, kept = read_header(text, None if only is None else frozenset(only))
+    size = shape[0] * shape[1]
+    mask_bytes = (size + 7) // 8
+    # No more is decompressed than the header declares.
+    expected = mask_bytes + 8 * size
+    if not stream.eof and len(body) <= expected:
+        body += _inflate(stream, stream.unconsumed_tail, expected - len(body) + 1)
     if len(body) != expected or not stream.eof or stream.unused_data:
         raise ValueError("this history block is not as long as its header says")
-    return names, length, body
+
+    raw = np.frombuffer(body, np.uint8)
+    known = np.unpackbits(raw[:mask_bytes], count=size).view(np.bool_).reshape(shape)
+    planes = raw[mask_bytes:].reshape(8, *shape)
+    if only is not None:
+        known, planes = known.take(kept, axis=0), planes.take(kept, axis=1)
+    zigzag = np.ascontiguousarray(planes.reshape(8, known.size).T).view("<u8").reshape(known.shape)
+    deltas = ((zigzag >> 1) ^ -(zigzag & 1)).view(np.int64)
+    return Table(names, deltas.cumsum(axis=1), known)
+
+
+def _inflate(stream: Any, data: bytes, max_bytes: int) -> bytes:
+    try:
+        inflated: bytes = stream.decompress(data, max_bytes)
+    except isal_zlib.error:
+        raise ValueError("this history block is damaged") from None
+    return inflated
+
+
+def _read_header(text: bytes, only: frozenset[str] | None) -> tuple[tuple[int, int], list[str], NDArray[np.intp]]:
+    """Return the shape of a block's cells, and the names and positions of the wanted columns."""
+    try:
+        names, length = json.loads(text)
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError("this history block is damaged") from None
+    is_valid = isinstance(names, list) and set(map(type, names)) <= {str} and len(set(names)) == len(names)
+    if not (is_valid and type(length) is int and length >= 0):
+        raise ValueError("this history block's header is damaged")
+    if length > MAX_ROWS or len(names) * length > MAX_CELLS:
+        raise ValueError(f"this history block has more than {MAX_ROWS} rows or {MAX_CELLS} cells")
+    kept = [index for index, name in enumerate(names) if only is None or name in only]
+    return (len(names), length), [names[index] for index in kept], np.array(kept, np.intp)
+
+
+# Most blocks of a series have the same header.
+_read_short_header = lru_cache(maxsize=32)(_read_header)

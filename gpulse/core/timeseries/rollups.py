@@ -7,6 +7,7 @@ import numpy as np
 from django.db import transaction
 from numpy.typing import NDArray
 
+from gpulse.core.db import bulk
 from gpulse.core.models import Block, Sample
 from gpulse.core.timeseries import blocks, points
 from gpulse.core.timeseries.codec import Table
@@ -44,10 +45,10 @@ class RollupReader:
         for batch in _batches(series):
             # Read samples before blocks, so that a window packed between the two queries is not missed.
             fresh = Sample.objects.filter(series__in=batch, at_ms__gte=start_ms, at_ms__lt=end_ms)
-            for row in fresh.values_list("series", *points.FIELDS):
+            for row in bulk.read(fresh.values_list("series", *points.FIELDS)):
                 self._fresh[row[0]].append(row[1:])
             days = Block.objects.filter(step_ms=WINDOW_MS, start_ms__gt=start_ms - DAY_MS, start_ms__lt=end_ms)
-            for name, data in days.filter(series__in=batch).values_list("series", "data"):
+            for name, data in bulk.read(days.filter(series__in=batch).values_list("series", "data")):
                 self._blocks[name].append(data)
 
     def of(self, series: str, names: Sequence[str]) -> Rollup:
