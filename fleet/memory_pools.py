@@ -18,7 +18,7 @@ _UNIFIED_MEMORY_GPUS = ("GB10", "Thor", "Orin")
 _MIN_UNATTRIBUTED_BYTES = 32 * MIB
 
 
-@dataclass(slots=True)  # one is built for each GPU, and a frozen one takes four times as long
+@dataclass  # one is built for each GPU, and a frozen one takes four times as long
 class MemoryPool:
     gpu: Gpu
     slice_name: str  # the MIG instance's name; empty for a whole GPU

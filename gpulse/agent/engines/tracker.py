@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
@@ -215,7 +215,7 @@ class EngineTracker:
         owners = {pid: launch.engine.id for launch in self._launches.values() for pid in launch.living}
         pids = {process.pid for gpu in gpus for process in gpu.processes or ()}
         orphaned = self._orphans.classify(pids - owners.keys(), now)
-        details: dict[int, dict[str, object]] = {}
+        details: dict[int, dict[str, Any]] = {}
         for pid in pids:
             if process := self._table.processes.get(pid):
                 details[pid] = {

@@ -15,7 +15,7 @@ _UNCONVERTED_FIELDS = ("BigAutoField", "BigIntegerField", "IntegerField", "Binar
 _BINARY_TYPES = ("bytea", "text", "varchar")  # as text, psycopg would escape each quote in Python
 
 
-class AnyOf(models.Lookup):  # type: ignore[type-arg]  # it is generic only in the stubs
+class AnyOf(models.Lookup):
     """A filter like `__in`, for integers or text, that sends any number of values as one parameter.
 
     For example, `Node.objects.filter(AnyOf("pk", ids))`.

@@ -68,7 +68,7 @@ class VersionedModel(models.Model):
         return not cls.unversioned_fields.issuperset(fields)
 
     @classmethod
-    def from_db(cls, db: str | None, field_names: Collection[str], values: Collection[Any]) -> Self:
+    def from_db(cls, db: str | None, field_names: Collection[str], values: Collection[Any], **_: Any) -> Self:
         """Build a loaded row without `Model.__init__`, which takes most of the time of loading it."""
         row = object.__new__(cls)
         row.__dict__ = dict(zip(field_names, values, strict=False), _state=stored_state(db))

@@ -157,7 +157,7 @@ def decode(data: bytes, only: Collection[str] | None = None) -> Table:
 def _inflate(stream: Any, data: bytes, max_bytes: int) -> bytes:
     try:
         inflated: bytes = stream.decompress(data, max_bytes)
-    except isal_zlib.error:
+    except isal_zlib.error:  # type: ignore[misc]  # its stub declares the class as an instance
         raise ValueError("this history block is damaged") from None
     return inflated
 
