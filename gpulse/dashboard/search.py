@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from endpoints.snapshot import EndpointView, FleetSnapshot, load_snapshot
 from fleet.models import Engine, Gpu, Node
-from fleet.report_summary import gpu_rows_of, stored_report_json
+from fleet.report_summary import gpu_rows_of
 from gpulse.common.names import TextLine
 from gpulse.dashboard.health import natural_key
 
@@ -47,7 +47,7 @@ class Searchable:
     endpoint: str | None = None
     aliases: Sequence[str | None] = ()
     ids: Sequence[str] = ()
-    order: str = field(default="", repr=False)  # set by `find`
+    order: str = field(default="", init=False)  # set by `find`
 
     def match_rank(self, text: str) -> int | None:
         """Return 0 if `text` is the exact name, a higher number for a looser match, and None for no match."""
@@ -122,7 +122,7 @@ def _may_match(node: Node, words: Sequence[str]) -> bool:
     columns = " ".join([node.name, *[f"{gpu.label} {gpu.uuid} {gpu.name}" for gpu in gpu_rows_of(node)]]).casefold()
     if not (missing := [word for word in words if word not in columns]):
         return True
-    report = stored_report_json(node).decode().casefold()
+    report = node.stored_report_json().decode().casefold()
     return "\\" in report or all(word in report for word in missing)
 
 

@@ -8,9 +8,10 @@ import pytest
 from django.db import OperationalError
 from django.db.utils import ConnectionHandler
 
-from gpulse.core.db import pool
+from gpulse.core.db import pool, query_deadlines
 from gpulse.core.db.postgresql import base
 from tests.support.services import PostgresServer, wait_for
+from tests.support.tcp_proxy import TcpProxy
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +21,13 @@ def postgres():
 
 
 @pytest.fixture
-def connections(postgres, monkeypatch, django_db_blocker):
-    address = {"HOST": "127.0.0.1", "PORT": postgres.port, "NAME": "postgres", "USER": "gpulse"}
+def proxy(postgres, cleanup):
+    return cleanup(TcpProxy(postgres.port))
+
+
+@pytest.fixture
+def connections(proxy, monkeypatch, django_db_blocker):
+    address = {"HOST": "127.0.0.1", "PORT": proxy.port, "NAME": "postgres", "USER": "gpulse"}
     handler = ConnectionHandler(
         {"default": {"ENGINE": "gpulse.core.db.postgresql", "CONN_HEALTH_CHECKS": True, **address}}
     )
@@ -51,11 +57,18 @@ def wait_for_reuse(connections):
 def test_a_request_says_that_postgresql_is_down_and_the_first_one_after_succeeds(connections, postgres):
     wait_for_reuse(connections)
     postgres.stop(signal.SIGINT)
-    with pytest.raises(OperationalError, match="refused"):
+    with pytest.raises(OperationalError, match="connection failed"):
         request(connections)
     postgres.start()
     assert request(connections)
     wait_for_reuse(connections)
+
+
+def test_a_request_does_not_use_a_pooled_connection_that_has_gone_silent(connections, proxy, monkeypatch):
+    monkeypatch.setattr(query_deadlines, "MAX_SILENCE_SECONDS", 0.3)
+    wait_for_reuse(connections)
+    proxy.silence_open_connections()
+    assert request(connections)
 
 
 def test_more_requests_than_the_pool_holds_run_at_once_and_their_extra_connections_are_closed(connections):

@@ -10,7 +10,7 @@ from typing import Any
 from django.conf import settings
 from django.contrib.staticfiles import finders
 from django.http import HttpRequest, HttpResponseBase
-from django.middleware.gzip import GZipMiddleware, re_accepts_gzip  # type: ignore[attr-defined]
+from django.middleware.gzip import GZipMiddleware, re_accepts_gzip
 from whitenoise.middleware import WhiteNoiseMiddleware
 
 _STATIC_PATH = re.compile(r"/static/[0-9a-f]+/(.+)")

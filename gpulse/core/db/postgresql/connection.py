@@ -53,7 +53,7 @@ class DeadlineConnection(psycopg.Connection[Any]):
     _session: _BackendSession | None = None  # None while opening, and on a connection that checks on another
 
     @classmethod
-    def connect(cls, conninfo: str = "", *, autocommit: bool = False, **parameters: Any) -> Self:  # type: ignore[override]
+    def connect(cls, conninfo: str = "", *, autocommit: bool = False, **parameters: Any) -> Self:
         connection = super().connect(conninfo, autocommit=True, **parameters)
         try:
             connection._terminate_abandoned()
