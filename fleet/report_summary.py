@@ -51,10 +51,6 @@ def report_summary_of(node: Node) -> ReportSummary | None:
     return _SUMMARY.validate_json(node.stored_report_json()) if node.packed_report else None
 
 
-def stored_report_json(node: Node) -> bytes:
-    return node.stored_report_json()
-
-
 def gpu_rows_of(node: Node) -> Sequence[Gpu]:
     """Return the shared GPU rows, for reading their own columns only. `node.known_gpus` would copy each row."""
     return node.known_gpus if node.gpu_rows is None else node.gpu_rows
