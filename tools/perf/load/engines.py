@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from tools.perf.load.nodes import MODEL, STARTUP, Server
-from tools.perf.load.serving import answer, listen
+from tools.perf.load.serving import Request, answer, listen
 from tools.perf.load.subprocess_runner import Loop
 
 CHECK_PATH, GENERATION_PATH = "/metrics", "/v1/chat/completions"
@@ -76,30 +76,36 @@ class _Engine:
         self.started_at = round(time.time() - 3 * 86400 - 7 * number, 2)
         self.is_hung = False
         self.arrivals: dict[str, list[float]] = {CHECK_PATH: [], GENERATION_PATH: []}
+        self.ttfts_ms: list[tuple[float, float]] = []  # when each probe arrived, and how long its first token took
         self.suspects: list[tuple[int, psutil.Process]] = []  # each with the process that its probes count for
         self.callers = Counter[int]()
         self._load, self._requests, self._counted_at = random.uniform(0.3, 0.9), 1e5, time.time()
 
-    def handle(self, path: str, transport: asyncio.Transport) -> None:
+    def handle(self, request: Request) -> None:
+        path = request.path
         if self.is_hung:
             return
         if path in self.arrivals:
             self.arrivals[path].append(time.time())
-            peer = transport.get_extra_info("peername")
+            peer = request.connection.getpeername()
             for pid, process in self.suspects:
                 self.callers[pid] += any(opened.laddr == peer for opened in process.net_connections("tcp4"))
         if path == GENERATION_PATH:
-            transport.write(_STREAM_HEAD)
-            asyncio.get_running_loop().call_later(TTFT_SECONDS, self._stream, transport, 0)
+            request.respond(_STREAM_HEAD)
+            asyncio.get_running_loop().call_later(TTFT_SECONDS, self._start_stream, request)
         elif path == CHECK_PATH:
-            transport.write(answer(self._metrics(), b"text/plain; version=0.0.4; charset=utf-8"))
+            request.respond(answer(self._metrics(), b"text/plain; version=0.0.4; charset=utf-8"))
         else:
-            transport.write(_PAGES.get(path, _NOT_FOUND))
+            request.respond(_PAGES.get(path, _NOT_FOUND))
 
-    def _stream(self, transport: asyncio.Transport, position: int) -> None:
-        if position < len(_CHUNKS) and not transport.is_closing():
-            transport.write(_CHUNKS[position])
-            asyncio.get_running_loop().call_later(ITL_SECONDS, self._stream, transport, position + 1)
+    def _start_stream(self, request: Request) -> None:
+        self.ttfts_ms.append((request.arrived_at, 1000 * (time.time() - request.arrived_at)))
+        self._stream(request, 0)
+
+    def _stream(self, request: Request, position: int) -> None:
+        if position < len(_CHUNKS):
+            request.respond(_CHUNKS[position])
+            asyncio.get_running_loop().call_later(ITL_SECONDS, self._stream, request, position + 1)
 
     def _metrics(self) -> bytes:
         now, self._load = time.time(), min(1.0, max(0.2, self._load + random.uniform(-0.05, 0.05)))
@@ -140,6 +146,10 @@ class Engines:
     def arrivals(self, path: str) -> list[list[float]]:
         """Return, for each engine, the times at which CHECK_PATH or GENERATION_PATH was requested."""
         return [list(engine.arrivals[path]) for engine in self._engines]
+
+    def ttfts_ms(self) -> list[list[tuple[float, float]]]:
+        """Return, for each engine, when each probe arrived and its true TTFT, which is longer on a busy machine."""
+        return [list(engine.ttfts_ms) for engine in self._engines]
 
     def count_callers(self, pids: Collection[int]) -> None:
         """Start counting which of these processes' children makes each probe. Each look-up takes milliseconds."""

@@ -1,12 +1,11 @@
 """The same simulated nodes as Prometheus targets: a series for every number, flag and state that a report carries."""
 
-import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tools.perf.load.nodes import Node, Server
-from tools.perf.load.serving import answer, listen
+from tools.perf.load.serving import Request, answer, listen
 from tools.perf.load.subprocess_runner import Loop
 
 # What says which thing a value belongs to, and is no value itself.
@@ -49,9 +48,9 @@ class _Exporter:
         self._node, self._scrapes = node, scrapes
         self._template = "".join(f"{series} {value}\n" for series, value in sorted(series_of(node.form(as_sent=False))))
 
-    def handle(self, path: str, transport: asyncio.Transport) -> None:
+    def handle(self, request: Request) -> None:
         self._scrapes.append(now := time.time())
-        transport.write(answer((self._template % self._node.read(now)).encode(), b"text/plain; version=0.0.4"))
+        request.respond(answer((self._template % self._node.read(now)).encode(), b"text/plain; version=0.0.4"))
 
 
 class Exporters:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from endpoints.spec import Timing
 from tools.perf.load import seeding, stored, usage
 from tools.perf.load.browsers import MARKED_OVERVIEW, Browser, delays
-from tools.perf.load.engines import CHECK_PATH, GENERATION_PATH, TTFT_SECONDS
+from tools.perf.load.engines import CHECK_PATH, GENERATION_PATH
 from tools.perf.load.figures import Figure, percentile, ratio, spread
 from tools.perf.load.nodes import INTERVAL_SECONDS, Node
 from tools.perf.load.run import ROLES, Period, Run
@@ -71,9 +71,11 @@ def work_done(run: Run, period: Period) -> Iterator[Figure]:
 
 
 def probe_timing_error(run: Run, endpoints: Sequence[int], period: Period) -> Figure:
-    """Return how far the probes' TTFTs are above the stand-ins' own. It includes any lateness of the stand-ins."""
-    ttfts_ms = run.ask(stored.probe_ttfts_ms, endpoints, period.start, period.end)
-    errors = [ttft_ms - 1000 * TTFT_SECONDS for ttft_ms in ttfts_ms]
+    """Return how far the TTFTs that gpulse stored are from the stand-in engines' own times for those probes."""
+    truths, errors = run.engines.ttfts_ms(), []
+    for number, at, ttft_ms in run.ask(stored.probe_ttfts_ms, endpoints, period.start, period.end):
+        _, true_ms = min((abs(arrived_at - at), true_ms) for arrived_at, true_ms in truths[number])
+        errors.append(abs(ttft_ms - true_ms))
     return Figure("error of the probes' TTFT, p95", percentile(errors, 95), "ms", ("under", 5), spread(errors))
 
 

@@ -65,11 +65,12 @@ def serving_and_linked() -> int:
     return Replica.objects.filter(state="serving", engines__isnull=False).distinct().count()
 
 
-def probe_ttfts_ms(numbers: Sequence[int], start: float, end: float) -> list[float]:
-    """Return the TTFTs that gpulse measured for these endpoints."""
+def probe_ttfts_ms(numbers: Sequence[int], start: float, end: float) -> list[tuple[int, float, float]]:
+    """Return the endpoint's number, the time and the TTFT of each probe that gpulse stored for these endpoints."""
+    number_of = {endpoint_name(number): number for number in numbers}
     return [
-        probe.result.ttft_ms
-        for replica in Replica.objects.filter(endpoint__name__in=map(endpoint_name, numbers))
+        (number_of[replica.endpoint.name], probe.at.timestamp(), probe.result.ttft_ms)
+        for replica in Replica.objects.filter(endpoint__name__in=number_of).select_related("endpoint")
         for probe in replica.observation.probes
         if start <= probe.at.timestamp() < end and probe.result.outcome == ProbeOutcome.ANSWERED
     ]

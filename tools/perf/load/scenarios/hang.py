@@ -32,7 +32,7 @@ def hang(run: Run) -> Iterator[Figure]:
             target = ("at most", interval + _TICK_SECONDS) if when == "during" else None
             name = f"interval of the others' {findings.PROBE_NAMES[path]} {when}, p95"
             yield Figure(name, percentile(gaps, 95), "s", target, spread(gaps))
-    ttfts = [run.ask(stored.probe_ttfts_ms, others, *span) for span in spans.values()]
+    ttfts = [[ms for *_, ms in run.ask(stored.probe_ttfts_ms, others, *span)] for span in spans.values()]
     for name, percent, target in (("median", 50, ("under", 5)), ("p95", 95, None)):
         earlier, later = (percentile(times, percent) for times in ttfts)
         shift = None if earlier is None or later is None else abs(later - earlier)
