@@ -7,8 +7,9 @@ pass.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
+from endpoints.memory.gpu_occupancy import replica_subject
 from endpoints.models import State
 from endpoints.snapshot import ReplicaView
 from endpoints.state.status import READY_STATES
@@ -68,6 +69,11 @@ def lineage(incident: Incident) -> Iterator[Incident]:
     while link:
         yield link
         link = link.parent
+
+
+def _told_at(incident: Incident) -> datetime | None:
+    """Return when the incident was last sent, or else the incident that is sent in its place."""
+    return next((ancestor.notified_at for ancestor in lineage(incident) if ancestor.notified_at), None)
 
 
 def find_parent(incident: Incident, sources: InhibitionSources, context: RuleContext) -> Incident | None:
@@ -147,7 +153,7 @@ def covers(source: Incident, incident: Incident, context: RuleContext) -> bool:
 def _node_fault_covers(source: Incident, incident: Incident, context: RuleContext) -> bool:
     if incident.endpoint is None:  # an engine that was found gone when the node came back
         return source.resolved_at is None or incident.onset <= source.resolved_at + _REPORT_LAG
-    told_at = next((ancestor.notified_at for ancestor in lineage(source) if ancestor.notified_at), context.now)
+    told_at = _told_at(source) or context.now
     # A GPU fault's notification lists the endpoints on that GPU, which may fail shortly after it is sent.
     if incident.onset > told_at + (SAME_FAULT if source.rule in HARDWARE_FAULT_RULES else timedelta(0)):
         return False
@@ -179,10 +185,10 @@ def _endpoint_fault_covers(source: Incident, incident: Incident, context: RuleCo
         return bool(_endpoints_down(source))
     if incident.cause == STILL_LOADING and source.rule == REPLICA_DOWN:
         # A critical `replica-down` says that too few replicas serve, but only about the outage in which it was sent.
-        return source.notified_at is None or source.notified_at >= incident.onset
+        return (_told_at(source) or context.now) >= incident.onset
     if source.cause == STILL_LOADING and incident.cause == "slow-start":
         return True  # the same load has now reached `start_timeout`, which on Ray Serve is a `stuck-queue`
-    if not _endpoints_down(incident) <= _endpoints_down(source):
+    if not _endpoints_down(incident) <= _endpoints_down(source) or _is_later_outage(incident, source):
         return False
     if source.rule in EXIT_RULES:
         # If the engine has served since the exit was sent, that notification does not cover a new outage.
@@ -201,13 +207,23 @@ def _endpoint_fault_covers(source: Incident, incident: Incident, context: RuleCo
         return incident.rule in (*EXIT_RULES, REPLICA_DOWN) and incident.onset > source.onset - SAME_FAULT
     # The source is a hang, wrong output or a lost replica. Its notification asks for a restart, so it covers the exit
     # and the downtime of that restart.
-    if not _is_same_replica(source, incident):
+    if not _is_same_replica(source, incident) or _is_another_replica_down(source, incident, context):
         return False
     if incident.rule in EXIT_RULES:
         is_plain_restart = incident.rule != CRASH_LOOP and incident.cause in (source.cause, *_NO_CAUSE)
         return is_plain_restart and incident.onset > source.onset - _REPORT_LAG
     is_awaited = context.now - incident.opened_at <= RECOVERY or _is_starting(incident, context)
     return incident.rule in (ENDPOINT_DOWN, REPLICA_DOWN) and (is_awaited or not incident.is_ongoing)
+
+
+def _is_later_outage(incident: Incident, source: Incident) -> bool:
+    """Return whether the endpoint has served since the source was sent, although the source's replica never came back.
+
+    An exit's own onset shows any later outage but a planned restart's, which is `still-loading`.
+    """
+    if incident.rule != ENDPOINT_DOWN or (source.rule in EXIT_RULES and incident.cause != STILL_LOADING):
+        return False
+    return source.notified_at is not None and incident.onset > source.notified_at + _REPORT_LAG
 
 
 def _endpoints_down(incident: Incident) -> set[str | None]:
@@ -220,6 +236,15 @@ def _is_same_replica(source: Incident, incident: Incident) -> bool:
     A platform's replicas are only counted, and a hang or an exit is taken to be about one of them.
     """
     return incident.figures.get(MAX_FAILED_REPLICAS, 0) <= 1 and set(incident.replicas) <= set(source.replicas)
+
+
+def _is_another_replica_down(source: Incident, incident: Incident, context: RuleContext) -> bool:
+    """Return whether a lost replica cannot be the source's, because that one is loading again."""
+    endpoint = context.endpoints.get(incident.endpoint or "")
+    if incident.rule != REPLICA_DOWN or endpoint is None:
+        return False
+    states = {replica_subject(replica): replica.row.state for replica in endpoint.replicas}
+    return states.get(source.subject) == State.STARTING and State.DOWN in states.values()
 
 
 def _is_starting(incident: Incident, context: RuleContext) -> bool:

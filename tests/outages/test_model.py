@@ -53,7 +53,13 @@ class Judge:
             self._require(failing_for <= NOTICED_WITHIN, f"{incident['endpoint']} has not recovered")
 
     def _require(self, condition, complaint):
-        assert condition, "\n".join([f"At {self.world.elapsed}, {complaint}:", *self.world.story])
+        assert condition, "\n".join([f"At {self.world.elapsed}, {complaint}:", *self.world.story, *self._open()])
+
+    def _open(self):
+        for incident in self.world.rig.open():
+            age = (self.world.rig.now - incident.onset).total_seconds()
+            what = f"#{incident.pk} {incident.rule} ({incident.cause}, {incident.severity}) on {incident.endpoint}"
+            yield f"Open: {what}, for {age:.0f} s, took down {incident.took_down}, inhibited by {incident.parent_id}"
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, LAST_SEED + 1))

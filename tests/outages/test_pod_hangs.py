@@ -85,6 +85,38 @@ def test_a_hung_pod_that_stays_terminating_does_not_hide_the_next_outage(rig, pa
     assert critical(pager)[-1] == "still-loading"
 
 
+def hang(rig, pod):
+    pod.server.freeze()
+    rig.run(90)
+    stop(pod.restart(137))
+
+
+def run_out_of_memory(rig, pod):
+    stop(pod.restart(137, "OOMKilled"))
+    rig.run(40)
+
+
+@pytest.mark.parametrize("fail", [hang, run_out_of_memory])
+def test_a_pod_that_never_came_back_does_not_hide_an_outage_after_another_has_served(rig, pager, pods, only, fail):
+    other = pods.add(is_new=True)
+    fail(rig, only)
+    serve(other)
+    rig.run(90)
+    before = len(critical(pager))
+    drain(rig, pods, other)
+    rig.run(180)
+    assert critical(pager)[before:] == ["still-loading"]
+
+
+def test_a_hung_pod_that_is_restarting_does_not_hide_the_loss_of_another(rig, pager, pods, only):
+    other = pods.add()
+    hang(rig, only)
+    rig.run(20)
+    stop(other.ready(False))
+    rig.run(60)
+    assert critical(pager) == ["engine-hang", "unhealthy"]
+
+
 def test_deleting_a_failed_pod_is_no_recovery_and_its_slow_replacement_is_no_second_page(rig, pager, pods, only):
     stop(only.ready(False))
     rig.run(90)
