@@ -1,9 +1,10 @@
 """Reads each endpoint's served load, summed over its replicas, in ten-minute windows."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,7 @@ _COLUMNS = {
     "waiting": "waiting",
     "waiting_peak": "waiting" + PEAK,
 }
+_FIELDS = (*_COLUMNS, "replicas_up")
 _UP = "up"
 _BILLED = "billed_workers"
 _READ_COLUMNS = [*_COLUMNS.values(), _UP, _BILLED, REPLICAS, FIRST, LAST]
@@ -54,6 +56,7 @@ class LoadHistory:
     is_imported: NDArray[np.bool_]
     is_benchmark: NDArray[np.bool_]  # a benchmark ran, so users' load is unknown
     unmetered_replicas: int = 0  # replicas without metrics, while others had them; left out of every sum
+    partial_sums: dict[str, Values] | None = None  # each field summed over the replicas that have it
 
     @property
     def end(self) -> datetime:
@@ -65,11 +68,37 @@ class LoadHistory:
         return self.start_ms + WINDOW_MS * np.arange(len(self.running), dtype=np.int64)
 
 
+class _Measured(NamedTuple):
+    fields: dict[str, Values]
+    unmetered_replicas: int = 0
+    partial_sums: dict[str, Values] | None = None
+
+
 def iter_loads(endpoints: Sequence[Endpoint], start: datetime, end: datetime) -> Iterator[tuple[Endpoint, LoadHistory]]:
     """Yield each endpoint with its load, for every window that overlaps the range.
 
-    This is a generator because weeks of a large fleet take many megabytes. The number of queries is fixed.
+    A replica with no metrics in the whole range is left out, so that the others still give a trend.
     """
+    return _iter_loads(endpoints, start, end, _measured_over_range)
+
+
+def iter_window_loads(
+    endpoints: Sequence[Endpoint], start: datetime, end: datetime
+) -> Iterator[tuple[Endpoint, LoadHistory]]:
+    """Yield each endpoint with a load in which no window depends on another, so that ranges can be added up.
+
+    Every replica that was up counts. A window's load is unknown if one of them had no metrics in it.
+    """
+    return _iter_loads(endpoints, start, end, _measured_by_window)
+
+
+def _iter_loads(
+    endpoints: Sequence[Endpoint],
+    start: datetime,
+    end: datetime,
+    measure: Callable[[Rollup, list[tuple[Replica, Rollup]], int], _Measured],
+) -> Iterator[tuple[Endpoint, LoadHistory]]:
+    """Yield one load at a time, since weeks of a large fleet take many megabytes. The number of queries is fixed."""
     start_ms, end_ms = to_ms(start) // WINDOW_MS * WINDOW_MS, -(-to_ms(end) // WINDOW_MS) * WINDOW_MS
     replicas = defaultdict(list)
     rows = Replica.objects.filter(endpoint__in=endpoints).exclude(retired_at__lt=start)
@@ -80,62 +109,94 @@ def iter_loads(endpoints: Sequence[Endpoint], start: datetime, end: datetime) ->
     rollups, length = RollupReader(series, start_ms, end_ms), max(0, (end_ms - start_ms) // WINDOW_MS)
     benchmarks = benchmark_periods(endpoints, start)
     for endpoint in endpoints:
-        fields, unmetered = _measured(endpoint, replicas[endpoint.pk], rollups, length)
+        checks = [(row, rollups.of(row.check_series, _READ_COLUMNS)) for row in replicas[endpoint.pk]]
+        fields, unmetered, partial_sums = measure(rollups.of(queue_series(endpoint), _READ_COLUMNS), checks, length)
         is_imported, is_benchmark = np.zeros(length, np.bool_), np.zeros(length, np.bool_)
         if len((imported := rollups.of(imported_series(endpoint), _READ_COLUMNS)).windows):
             is_imported = _fill_from_imported(fields, _total([imported], length, up=REPLICAS))
         for began, ended in benchmarks[endpoint.pk]:
             first, last = ((to_ms(moment) - start_ms) // WINDOW_MS for moment in (max(began, start), ended or end))
             is_benchmark[first : last + 1] = True
-        for name in _COLUMNS:
-            fields[name][is_benchmark] = np.nan
-        yield (
-            endpoint,
-            LoadHistory(
-                start_ms, **fields, is_imported=is_imported, is_benchmark=is_benchmark, unmetered_replicas=unmetered
-            ),
+            for name in _COLUMNS:
+                fields[name][first : last + 1] = np.nan
+        load = LoadHistory(
+            start_ms,
+            **fields,
+            is_imported=is_imported,
+            is_benchmark=is_benchmark,
+            unmetered_replicas=unmetered,
+            partial_sums=partial_sums,
         )
+        yield endpoint, load
 
 
-def _measured(
-    endpoint: Endpoint, rows: list[Replica], rollups: RollupReader, length: int
-) -> tuple[dict[str, Values], int]:
-    """Return the load that gpulse measured, and how many replicas were up but had no metrics."""
-    if len((queue := rollups.of(queue_series(endpoint), _READ_COLUMNS)).windows):
-        return _total([queue], length, up=_BILLED), 0
-    histories = [(row, rollups.of(row.check_series, _READ_COLUMNS)) for row in rows]
-    engines = [(row, rollup) for row, rollup in histories if not row.is_gateway]
+def _measured_over_range(queue: Rollup, checks: list[tuple[Replica, Rollup]], length: int) -> _Measured:
+    """Return the load from the queue, or else from the replicas that have metrics, or else from the gateway."""
+    if len(queue.windows):
+        return _Measured(_total([queue], length, up=_BILLED))
+    engines = [(row, rollup) for row, rollup in checks if not row.is_gateway]
     if metered := [rollup for _, rollup in engines if _has_metrics(rollup)]:
         unmetered = [rollup for row, rollup in engines if not row.retired_at and not _has_metrics(rollup)]
-        return _total(metered, length), sum(bool((rollup.columns[_UP] > 0).any()) for rollup in unmetered)
+        return _Measured(_total(metered, length), sum(bool((rollup.columns[_UP] > 0).any()) for rollup in unmetered))
     # Use the gateway's load only if no replica behind it has metrics, so that no request is counted twice.
-    fields = _total([rollup for row, rollup in histories if row.is_gateway], length)
-    return fields | {"replicas_up": _total([rollup for _, rollup in engines], length)["replicas_up"]}, 0
+    fields = _total([rollup for row, rollup in checks if row.is_gateway], length)
+    return _Measured(fields | {"replicas_up": _total([rollup for _, rollup in engines], length)["replicas_up"]})
+
+
+def _measured_by_window(queue: Rollup, checks: list[tuple[Replica, Rollup]], length: int) -> _Measured:
+    """Return the load from the same sources as `_measured_over_range`, but choose among them for each window."""
+    sums = _sum([rollup for row, rollup in checks if not row.is_gateway], length)
+    if gateways := [rollup for row, rollup in checks if row.is_gateway]:
+        has_no_metrics = np.isnan(sums.values[:-1]).all(axis=0)
+        np.copyto(sums.values[:-1], _sum(gateways, length).values[:-1], where=has_no_metrics)
+        sums.is_partial[:, has_no_metrics] = False
+    if len(queue.windows):
+        sums.values[:, queue.windows] = _sum([queue], length, up=_BILLED).values[:, queue.windows]
+        sums.is_partial[:, queue.windows] = False
+    return _Measured(_by_field(np.where(sums.is_partial, np.nan, sums.values)), partial_sums=_by_field(sums.values))
 
 
 def _has_metrics(rollup: Rollup) -> bool:
     return any(np.isfinite(rollup.columns[column]).any() for column in _COLUMNS.values())
 
 
+class _Sums(NamedTuple):
+    """Sums over replicas, with a row for each of `_FIELDS` and a column for each window."""
+
+    values: Values
+    is_partial: NDArray[np.bool_]  # a replica was up but lacks the value
+    has_gap: NDArray[np.bool_]  # and that replica has such values in other windows
+
+
 def _total(rollups: list[Rollup], length: int, up: str = _UP) -> dict[str, Values]:
-    """Sum the rollups into the fields of a LoadHistory. `up` names the column that counts replicas."""
+    """Sum the rollups into the fields of a LoadHistory. A window in which a replica was not scraped is unknown."""
+    sums = _sum(rollups, length, up)
+    return _by_field(np.where(sums.has_gap, np.nan, sums.values))
+
+
+def _by_field(table: Values) -> dict[str, Values]:
+    return dict(zip(_FIELDS, table, strict=True))
+
+
+def _sum(rollups: list[Rollup], length: int, up: str = _UP) -> _Sums:
+    """Sum the rollups. `up` names the column that counts replicas."""
     columns = [*_COLUMNS.values(), up]
-    shape = (len(columns), length)
-    total, is_known, is_incomplete = np.zeros(shape), np.zeros(shape, np.bool_), np.zeros(shape, np.bool_)
+    total = np.zeros((len(columns), length))
+    is_known, is_partial, has_gap = np.zeros((3, *total.shape), np.bool_)
     for rollup, share in zip(rollups, _presence_shares(rollups, length), strict=True):
         values = np.array([rollup.columns[column] for column in columns])
-        known, up_share = np.isfinite(values), np.nan_to_num(rollup.columns[_UP] * _UNITS[_UP], nan=1)
+        known, up_share = np.isfinite(values), rollup.columns[_UP] * _UNITS[_UP]
+        up_share[np.isnan(up_share)] = 1
         # A mean of load covers only successful health checks, so scale it by the replica's uptime in the window.
         values[:-1] *= share * np.where(up_share > 0, np.minimum(up_share, 1), 1)
         values[-1] *= share
         total[:, rollup.windows] += np.where(known, values, 0)
         is_known[:, rollup.windows] |= known
-        # A window in which a replica was up but not scraped becomes unknown, since its sum would be too low.
-        is_incomplete[:, rollup.windows] |= ~known & (share * up_share > 0.5) & known.any(axis=1, keepdims=True)
+        is_lacking = ~known & (share * up_share > 0.5)
+        is_partial[:, rollup.windows] |= is_lacking
+        has_gap[:, rollup.windows] |= is_lacking & known.any(axis=1, keepdims=True)
     units = np.array([[_UNITS[column.removesuffix(PEAK)]] for column in columns])
-    return dict(
-        zip([*_COLUMNS, "replicas_up"], np.where(is_known & ~is_incomplete, total * units, np.nan), strict=True)
-    )
+    return _Sums(np.where(is_known, total * units, np.nan), is_partial, has_gap)
 
 
 def _presence_shares(rollups: list[Rollup], length: int) -> list[Values]:
@@ -143,6 +204,8 @@ def _presence_shares(rollups: list[Rollup], length: int) -> list[Values]:
 
     This keeps a replica and its replacement from being counted as two.
     """
+    if len(rollups) == 1:
+        return [np.ones(len(rollups[0].windows))]
     first, last = np.full(length, np.inf), np.full(length, -np.inf)
     for rollup in rollups:
         first[rollup.windows] = np.fmin(first[rollup.windows], rollup.columns[FIRST])

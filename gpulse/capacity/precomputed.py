@@ -1,23 +1,18 @@
 """Stores results that take too long to compute for each request: a large fleet's forecasts and daily usage.
 
 A result is stored with a hash of its inputs, and is used only while that hash is the same. So nothing invalidates a
-result, and deleting one loses nothing: the next request or job that needs it computes it again.
+result, and deleting one loses nothing: a request computes whatever is missing. Only the job writes results.
 """
 
 import hashlib
-import logging
 from collections.abc import Collection, Iterable
 from datetime import datetime
-
-from django.db import DatabaseError, transaction
 
 from endpoints.models import Endpoint, Replica
 from fleet.models import Node
 from gpulse.capacity.models import PrecomputedResult
 from gpulse.common.version import gpulse_version
 from gpulse.core.db.bulk import AnyOf
-
-logger = logging.getLogger(__name__)
 
 SMALL_FLEET_ENDPOINTS = 10
 _SMALL_FLEET_REPLICAS = 30
@@ -51,17 +46,9 @@ def load(input_hashes: dict[str, str], now: datetime, *, with_data: bool = True)
 
 
 def save(results: Iterable[PrecomputedResult]) -> None:
-    """Store the results. A failure is only logged, so that pages still work when the database cannot be written."""
-    try:
-        with transaction.atomic():
-            PrecomputedResult.objects.bulk_create(
-                sorted(results, key=lambda result: result.key),  # one order of locking, so that writers cannot deadlock
-                update_conflicts=True,
-                update_fields=["input_hash", "computed_at", "data"],
-                unique_fields=["key"],
-            )
-    except DatabaseError as error:
-        logger.warning("Could not store capacity results: %s", error)
+    PrecomputedResult.objects.bulk_create(
+        results, update_conflicts=True, update_fields=["input_hash", "computed_at", "data"], unique_fields=["key"]
+    )
 
 
 def delete_others(prefix: str, kept: Collection[str]) -> None:

@@ -25,6 +25,7 @@ def precompute_capacity() -> None:
 def precompute_steps(now: datetime) -> Iterator[None]:
     """Compute every result that is missing or due, yielding after each batch."""
     if precomputed.is_fleet_small():
+        precomputed.delete_others("", ())
         return
     snapshot = load_snapshot(now)
     try:

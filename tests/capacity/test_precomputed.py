@@ -1,23 +1,26 @@
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
+from unittest import mock
 
 import numpy as np
 import pytest
-from django.db import OperationalError
+from django.db import transaction
 from django.utils import timezone
 
+from endpoints.history import queue_series
 from endpoints.history_import.file import parse_history
 from endpoints.history_import.store import delete_imported_history, store_history
-from endpoints.models import Endpoint
+from endpoints.models import Endpoint, Replica
+from endpoints.service import update_endpoint
 from endpoints.snapshot import load_snapshot
-from gpulse.capacity import load, precomputed
+from gpulse.capacity import precomputed
 from gpulse.capacity.cost import gpu_time
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.cost.report import cost_report
 from gpulse.capacity.forecast.fleet import fleet_forecasts
 from gpulse.capacity.models import PrecomputedResult, Run, RunState
 from gpulse.capacity.tasks import precompute_steps
-from gpulse.core.models import Role, Sample
-from gpulse.core.timeseries import rollups
+from gpulse.core.models import Block, Role, Sample
+from gpulse.core.timeseries import rollups, store
 from gpulse.core.timeseries.store import to_ms
 from gpulse.core.timeseries.units import WINDOW_MS
 from tests.capacity.fleets import node_with, serve
@@ -64,32 +67,122 @@ def import_load(rig, name, requests_per_second):
     store_history(Endpoint.objects.get(name=name), parse_history("\n".join(lines).encode()), rig.now)
 
 
-def test_stored_results_equal_computed_ones_and_read_no_history(fleet, monkeypatch):
-    settled = fleet.now.replace(minute=10)
-
-    def results():
-        spans = ((0.2, settled), (5, settled), (48, settled), (30 * 24, settled), (24, settled - timedelta(hours=30)))
-        return forecasts(fleet), [cost(fleet, *span) for span in spans]
-
-    with monkeypatch.context() as small:
-        small.setattr(precomputed, "SMALL_FLEET_ENDPOINTS", 10)
-        computed = results()
-        assert (precompute(fleet), PrecomputedResult.objects.count()) == (0, 0)
-    assert computed[0]["chat"].peak == 2 and computed[1][3].endpoints[0].per_million_output_tokens
-    assert precompute(fleet) and not precompute(fleet)
-    monkeypatch.setattr(load, "RollupReader", None)
-    assert results() == computed
+def write_history(rig, series, from_hours_ago, to_hours_ago, **columns):
+    times_ms = (to_ms(rig.now) // WINDOW_MS - np.arange(6 * from_hours_ago, 6 * to_hours_ago, -1)) * WINDOW_MS
+    rollups.write(
+        series, times_ms, {name: np.resize(1.0 * np.array(of), len(times_ms)) for name, of in columns.items()}
+    )
 
 
-def test_a_request_computes_and_stores_what_the_job_has_not_even_if_it_cannot_write(fleet, monkeypatch):
-    def fail(*args, **options):
-        raise OperationalError("database or disk is full")
+def add_pair(rig):
+    """Add an endpoint with two replicas of one GPU each, and return the series of their health checks."""
+    node = node_with(rig, 2, "gpu-2")
+    for index in range(2):
+        serve(rig, node, [index], f"part-{index}")
+    urls = [endpoint.spec.url for endpoint in Endpoint.objects.filter(name__startswith="part-")]
+    Endpoint.objects.filter(name__startswith="part-").delete()
+    rig.endpoint("pair", None, replicas=urls, probe="passive")
+    rig.run(30, 30)
+    return [replica.check_series for replica in Replica.objects.filter(endpoint__name="pair")]
 
-    with monkeypatch.context() as full:
-        full.setattr(PrecomputedResult.objects, "bulk_create", fail)
-        unstored = forecasts(fleet), cost(fleet, 30 * 24)
-    assert (forecasts(fleet), cost(fleet, 30 * 24)) == unstored
-    assert precompute(fleet) == 0
+
+@pytest.fixture
+def varied_fleet(fleet):
+    """The fleet, with gaps, a replica whose metrics come and go, a retired replica, RunPod, an import and fresh load."""
+    first, second = add_pair(fleet)
+    write_history(fleet, first, 100, 1, up=[1000, 1000, 500, np.nan], tokens_per_second=[300, 0, 700])
+    write_history(fleet, second, 100, 70, up=1000, tokens_per_second=200)
+    write_history(fleet, second, 70, 10, up=1000)
+    retired_at = fleet.now - timedelta(hours=45)
+    retired = Replica.objects.create(endpoint=Endpoint.objects.get(name="pair"), key="old", retired_at=retired_at)
+    write_history(fleet, retired.check_series, 90, 46, up=1000, tokens_per_second=[50, np.nan])
+    fleet.endpoint("burst", None, runpod={"endpoint_id": "abc", "api_key": "k", "price_per_hour": 6})
+    queue = queue_series(Endpoint.objects.get(name="burst"))
+    write_history(fleet, queue, 60, 20, billed_workers=[20, 0, 10], running=[10, 0], waiting=0)
+    import_load(fleet, "code", 5)
+    for _ in range(3):
+        fleet.run(30, 30)
+        gpu_time.record(load_snapshot(fleet.now))
+        store.add([store.sample(queue, fleet.now, {"billed_workers": 20, "running": 10, "waiting": 0})])
+    return fleet
+
+
+def costs(rig):
+    spans = ((0.2, 0), (5, 0), (48, 0), (30 * 24, 0), (24, 30), (53.5, 17.3), (20 * 24, 41))
+    return [cost(rig, hours, rig.now - timedelta(hours=ago)) for hours, ago in spans]
+
+
+def as_a_small_fleet(compute, rig):
+    with transaction.atomic(), mock.patch.object(precomputed, "SMALL_FLEET_ENDPOINTS", 10):
+        PrecomputedResult.objects.all().delete()
+        result = compute(rig)
+        transaction.set_rollback(True)
+    return result
+
+
+def test_a_large_fleet_gets_the_figures_of_a_small_one_without_reading_old_history(varied_fleet):
+    direct = as_a_small_fleet(lambda rig: (forecasts(rig), costs(rig)), varied_fleet)
+    assert direct[0]["chat"].peak == 2
+    assert {line.name for line in direct[1][2].endpoints if line.per_million_output_tokens} == {"chat", "pair"}
+    assert precompute(varied_fleet) and not precompute(varied_fleet)
+    Block.objects.filter(start_ms__lt=to_ms(varied_fleet.now - timedelta(days=1))).update(data=b"")
+    assert (forecasts(varied_fleet), costs(varied_fleet)) == direct
+
+
+def rename(rig):
+    endpoint = Endpoint.objects.get(name="chat")
+    update_endpoint(endpoint, endpoint.spec.model_copy(update={"name": "talk"}))
+
+
+def expire_two_days(rig):
+    Block.objects.filter(start_ms__lt=to_ms(rig.now - timedelta(days=3))).delete()
+
+
+def test_stored_results_are_not_used_once_they_are_wrong(varied_fleet):
+    def results(rig):
+        return forecasts(rig), cost(rig, 20 * 24)
+
+    def delete(rig):
+        Endpoint.objects.get(name="pair").delete()
+
+    def set_the_clock_back(rig):
+        rig.now -= timedelta(hours=20)
+
+    def stop_the_job(rig):
+        rig.now += timedelta(days=2)
+
+    for change in (rename, delete, set_the_clock_back, stop_the_job):
+        precompute(varied_fleet)
+        change(varied_fleet)
+        assert results(varied_fleet) == as_a_small_fleet(results, varied_fleet), change.__name__
+    precompute(varied_fleet)
+    expire_two_days(varied_fleet)
+    assert costs(varied_fleet) == as_a_small_fleet(costs, varied_fleet)
+
+
+def test_a_replica_without_metrics_is_charged_and_only_its_windows_are_left_out_of_cost_per_token(fleet):
+    first, second = add_pair(fleet)
+    write_history(fleet, first, 6, 2, up=1000, tokens_per_second=1000)
+    write_history(fleet, second, 6, 4, up=1000)
+
+    def pair(hours, hours_ago):
+        report = cost(fleet, hours, fleet.now - timedelta(hours=hours_ago))
+        [line] = [line for line in report.endpoints if line.name == "pair"]
+        return line.hours, line.output_tokens, line.hours_per_million_output_tokens
+
+    assert pair(7, 1) == (6, 720_000, pytest.approx(2 / 0.72, 1e-5))
+    assert pair(3, 4.2) == (4, 720_000, None)
+
+
+def test_a_request_writes_nothing(fleet):
+    forecasts(fleet), cost(fleet, 30 * 24)
+    assert not PrecomputedResult.objects.exists()
+
+
+def test_a_fleet_that_becomes_small_keeps_no_results(fleet):
+    precompute(fleet)
+    Endpoint.objects.get(name="code").delete()
+    assert (precompute(fleet), PrecomputedResult.objects.count()) == (0, 0)
 
 
 def test_a_change_shows_at_once(fleet):
@@ -118,35 +211,21 @@ def test_a_change_shows_at_once(fleet):
     assert (after["chat"].replicas, after["chat"].replicas_needed, after["new"].run_out.status) == (2, 2, "no-data")
 
 
-def test_results_show_their_age_and_the_job_renews_them(fleet, as_role):
+def test_forecasts_show_their_age_and_the_job_renews_them(fleet, as_role):
     viewer, first = as_role(Role.VIEWER), fleet.now.replace(minute=10)
     precompute(fleet)
     fleet.now += timedelta(minutes=30)
-    for route in ("what-if", "node-losses", "cost"):
+    for route in ("what-if", "node-losses"):
         assert datetime.fromisoformat(viewer.get(f"/api/v1/{route}").json()["history_until"]) == first
-    for page in ("/demand", "/what-if", "/cost"):
+    for page in ("/demand", "/what-if"):
         assert "37 min ago" in viewer.get(page).text
-    assert cost(fleet, 0.2).total.hours == 0
 
     Endpoint.objects.get(name="code").delete()
     fleet.endpoint("new", "far:8000")
     fleet.now += timedelta(minutes=30)
     precompute(fleet)
-    assert forecasts(fleet)["chat"].history_until == cost(fleet).history_until == first + timedelta(hours=1)
+    assert forecasts(fleet)["chat"].history_until == first + timedelta(hours=1)
     assert PrecomputedResult.objects.filter(key__startswith="forecast").count() == 2
-
-
-def test_gpu_hours_count_until_now_when_the_job_is_behind(fleet):
-    fleet.now = fleet.now.replace(hour=23, minute=50)
-    precompute(fleet)
-    hours = cost(fleet, 30 * 24).total.hours
-    fleet.now += timedelta(minutes=30)
-    for _ in range(3):
-        fleet.run(30, 30)
-        gpu_time.record(load_snapshot(fleet.now))
-    found = cost(fleet, 30 * 24)
-    assert found.history_until.astimezone(UTC).strftime("%H:%M") == "23:40"
-    assert found.total.hours == pytest.approx(hours + 3 / 60, abs=0.001)
 
 
 def test_an_empty_server_writes_nothing(db):

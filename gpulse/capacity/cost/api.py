@@ -54,7 +54,7 @@ def get_cost(request: HttpRequest, query: Query[CostQuery]) -> CostReport:
 def get_cost_csv(request: HttpRequest, query: Query[CostCsvQuery]) -> HttpResponse:
     cost = current_cost_report(query)
     tables: dict[str, Sequence[CostLine]] = {"endpoint": cost.endpoints, "owner": cost.owners, "class": cost.classes}
-    common: dict[str, Cell] = {name: getattr(cost, name) for name in ("currency", "start", "end", "history_until")}
+    common: dict[str, Cell] = {name: getattr(cost, name) for name in ("currency", "start", "end")}
     names = list(dict.fromkeys([*(EndpointCostLine if query.by == "endpoint" else CostLine).model_fields, *common]))
     rows = ([(common | dict(line))[name] for name in names] for line in tables[query.by])
     return csv_response(f"cost-by-{query.by}", [query.by, *names[1:]], rows)

@@ -1,4 +1,4 @@
-"""Gives the fleet's usage over a range. A large fleet's is precomputed by the day, so that no history is read.
+"""Gives the fleet's usage over a range. Precomputed days are used as far as they go, and the rest is computed.
 
 Each day is stored twice: by the window, and in sums of six hours, which are all that a long range needs of most days.
 """
@@ -7,7 +7,6 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
 
 from django.db.models import Min
 
@@ -28,56 +27,42 @@ _LONG_STEP_MS = DAY_MS // 4
 _DAYS_PER_BATCH = 7
 # The next sample of the holdings completes a window, so a window is stored only this long after its end.
 _SETTLING = timedelta(seconds=MAX_INTERVAL_SECONDS + 60)
-# A request computes a day again if the job has left more than this much of it uncovered.
-_MAX_LAG_MS = 3_600_000
 # History can arrive late, so a finished day is computed again each time that its age has grown by this factor.
 _BACKOFF = 12
 
 
-class RangeUsage(NamedTuple):
-    by_period: dict[UsageKey, Values]
-    history_until: datetime  # after this time, only the recorded holdings are counted
-
-
-def usage_between(snapshot: FleetSnapshot, start: datetime, end: datetime, period_seconds: int) -> RangeUsage:
+def usage_between(
+    snapshot: FleetSnapshot, start: datetime, end: datetime, period_seconds: int
+) -> dict[UsageKey, Values]:
     """Return the usage in each period. `start` must be the start of a window, and `end` the end of one, or now."""
     start_ms, end_ms, period_ms = to_ms(start), to_ms(end), 1000 * period_seconds
-    if precomputed.is_fleet_small():
-        usage = compute_usage([view.row for view in snapshot.endpoints], start, end)
-        return RangeUsage(add_up([usage], start_ms, end_ms, period_ms), end)
+    return add_up(_parts(snapshot, start_ms, end_ms, period_ms), start_ms, end_ms, period_ms)
 
-    days = [day_ms for day_ms in _days_with_history(snapshot.now) if start_ms - DAY_MS < day_ms < end_ms]
-    input_hashes, wanted_until_ms = _input_hashes(snapshot, days), min(end_ms, _settled_until_ms(snapshot.now))
-    keys = {}
+
+def _parts(snapshot: FleetSnapshot, start_ms: int, end_ms: int, period_ms: int) -> Iterator[Usage]:
+    """Yield tables of usage that cover the range once."""
+    days = range(max(start_ms // DAY_MS * DAY_MS, _days_with_history(snapshot.now).start), end_ms, DAY_MS)
+    input_hashes, keys = _input_hashes(snapshot, days), {}
     for day_ms in days:
         is_whole = start_ms <= day_ms <= end_ms - DAY_MS
         keys[day_ms] = _key(day_ms, _LONG_STEP_MS if is_whole and period_ms >= _LONG_STEP_MS else WINDOW_MS)
     stored = precomputed.load({keys[day_ms]: input_hashes[day_ms] for day_ms in days}, snapshot.now)
-    results = {
-        day_ms: result
-        for day_ms in days
-        if (result := stored.get(keys[day_ms]))
-        and _settled_until_ms(result.computed_at) >= min(day_ms + DAY_MS, wanted_until_ms - _MAX_LAG_MS)
-    }
-    for batch in _batches([day_ms for day_ms in days if day_ms not in results]):
-        computed = _compute_and_save(snapshot, batch, input_hashes)
-        results |= {day_ms: computed[keys[day_ms]] for day_ms in batch}
+    covered_ms = max(start_ms, days.start)
+    for day_ms in days:
+        if result := stored.get(keys[day_ms]):
+            until_ms = min(day_ms + DAY_MS, _settled_until_ms(result.computed_at))
+            if until_ms > covered_ms:
+                yield from _computed(snapshot, covered_ms, day_ms)
+                yield Usage.decode(result.data).between(start_ms, end_ms)
+                covered_ms = until_ms
+    yield from _computed(snapshot, covered_ms, end_ms)
 
-    # The stored days are used up to the first window that one of them lacks.
-    ends_ms = {day_ms: _settled_until_ms(result.computed_at) for day_ms, result in results.items()}
-    lacking = [time_ms for day_ms, time_ms in ends_ms.items() if time_ms < day_ms + DAY_MS]
-    until_ms = max(start_ms, min([wanted_until_ms, *lacking]))
 
-    def parts() -> Iterator[Usage]:
-        for day_ms in days:
-            if day_ms < until_ms:
-                # The step that holds `until_ms`, if it is a long one, has nothing in it after that time.
-                usage = Usage.decode(results[day_ms].data)
-                yield usage.between(start_ms, until_ms + usage.step_ms - WINDOW_MS)
-        if until_ms < end_ms:
-            yield compute_usage([], _moment(until_ms), end)
-
-    return RangeUsage(add_up(parts(), start_ms, end_ms, period_ms), _moment(until_ms))
+def _computed(snapshot: FleetSnapshot, start_ms: int, end_ms: int) -> Iterator[Usage]:
+    """Compute the usage in the range, a few days at a time to limit the memory that it takes."""
+    endpoints, batch_ms = [view.row for view in snapshot.endpoints], _DAYS_PER_BATCH * DAY_MS
+    for time_ms in range(start_ms, end_ms, batch_ms):
+        yield compute_usage(endpoints, _moment(time_ms), _moment(min(time_ms + batch_ms, end_ms)))
 
 
 def refresh_steps(snapshot: FleetSnapshot) -> Iterator[None]:
@@ -100,20 +85,16 @@ def _is_due(day_ms: int, result: PrecomputedResult | None, now: datetime) -> boo
     return age_now_ms >= _BACKOFF * (age_then_ms + WINDOW_MS)
 
 
-def _compute_and_save(
-    snapshot: FleetSnapshot, days: Sequence[int], input_hashes: Mapping[int, str]
-) -> dict[str, PrecomputedResult]:
-    """Compute consecutive days in one reading of history, and return their results by key."""
-    end_ms = min(max(days) + DAY_MS, _settled_until_ms(snapshot.now))
-    usage = compute_usage([view.row for view in snapshot.endpoints], _moment(min(days)), _moment(end_ms))
-    results = {}
+def _compute_and_save(snapshot: FleetSnapshot, days: Sequence[int], input_hashes: Mapping[int, str]) -> None:
+    """Compute and store a batch of consecutive days, in one reading of history."""
+    [usage] = _computed(snapshot, min(days), min(max(days) + DAY_MS, _settled_until_ms(snapshot.now)))
+    results = []
     for day_ms in days:
         windows = usage.between(day_ms, day_ms + DAY_MS)
         for table in (windows, windows.summed(_LONG_STEP_MS)):
             key = _key(day_ms, table.step_ms)
-            results[key] = PrecomputedResult(key, input_hashes[day_ms], snapshot.now, table.encode())
-    precomputed.save(results.values())
-    return results
+            results.append(PrecomputedResult(key, input_hashes[day_ms], snapshot.now, table.encode()))
+    precomputed.save(results)
 
 
 def _days_with_history(now: datetime) -> range:

@@ -36,7 +36,7 @@ def cost_report(snapshot: FleetSnapshot, prices: Prices, span: timedelta, until:
     )
     usage, builder = usage_between(snapshot, start, end, seconds), ChargeBuilder(snapshot, prices)
     watched_hours, charges, by_endpoint = 0.0, [], defaultdict[int, dict[UsageKey, Values]](dict)
-    for key, amounts in usage.by_period.items():
+    for key, amounts in usage.items():
         if key.endpoint_id is not None:
             by_endpoint[key.endpoint_id][key] = amounts
         elif key.holding.node:
@@ -61,7 +61,6 @@ def cost_report(snapshot: FleetSnapshot, prices: Prices, span: timedelta, until:
     return CostReport(
         start=start,
         end=end,
-        history_until=usage.history_until,
         currency=prices.currency,
         has_prices=bool(prices.rates),
         watched_hours=_rounded(watched_hours),
@@ -126,11 +125,11 @@ class _Metered(NamedTuple):
 def _metered(endpoint: EndpointView, usage: Mapping[UsageKey, Values], builder: ChargeBuilder) -> _Metered:
     """Return what the endpoint's cost per token is computed from.
 
-    Days on which some replicas had no token counts are left out, since those replicas' hours would inflate the cost.
-    If there are only such days, their tokens are returned with no charges.
+    Windows in which some replicas had no token counts are left out, since those replicas' hours would inflate the cost.
+    If there are only such windows, their tokens are returned with no charges.
     """
     for is_partial in (False, True):
-        rows = [(key, amounts) for key, amounts in usage.items() if key.has_unmetered_replicas is is_partial]
+        rows = [(key, amounts) for key, amounts in usage.items() if key.is_partial is is_partial]
         charges = [
             (key, charge)
             for key, hours in rows

@@ -38,7 +38,6 @@ class CostPeriod(BaseModel):
 class CostReport(BaseModel):
     start: datetime
     end: datetime
-    history_until: datetime = Field(description="Tokens, estimated hours and RunPod's workers are counted up to here.")
     currency: str
     has_prices: bool
     watched_hours: float = Field(description="Wall-clock hours in which GPU holders were recorded.")

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from endpoints.models import Endpoint
 from gpulse.capacity.allocation.types import GpuUse
 from gpulse.capacity.cost.gpu_time import MAX_GAP_SECONDS, Holding, read_holdings
-from gpulse.capacity.load import LoadHistory, Values, iter_loads
+from gpulse.capacity.load import LoadHistory, Values, iter_window_loads
 from gpulse.core.timeseries.store import to_ms
 from gpulse.core.timeseries.units import WINDOW_MS
 
@@ -45,7 +45,7 @@ class UsageKey(NamedTuple):
     basis: str  # a UsageBasis
     holding: Holding  # only recorded usage has a node or an endpoint's name, and only hours have a use
     endpoint_id: int | None = None  # None for recorded hours, which do not depend on an endpoint's history
-    has_unmetered_replicas: bool = False
+    is_partial: bool = False  # some of the replicas that were up had no token counts
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,10 @@ def add_up(parts: Iterable[Usage], start_ms: int, end_ms: int, period_ms: int) -
 
 
 def compute_usage(endpoints: Sequence[Endpoint], start: datetime, end: datetime) -> Usage:
-    """Return the usage from `start`, which must be the start of a window. The last window may be incomplete."""
+    """Return the usage from `start`, which must be the start of a window. The last window may be incomplete.
+
+    A window's usage does not depend on the range, so the usage of a range is the sum of that of its parts.
+    """
     starts_ms = np.arange(to_ms(start), to_ms(end), WINDOW_MS)
     window_hours = np.minimum(to_ms(end) - starts_ms, WINDOW_MS) / _HOUR_MS
     holdings, zeros = read_holdings(start, end), np.zeros(len(starts_ms))
@@ -114,7 +117,7 @@ def compute_usage(endpoints: Sequence[Endpoint], start: datetime, end: datetime)
     for holding, hours in holdings.items():
         if holding.node:
             rows[UsageKey(Measure.HOURS, UsageBasis.RECORDED, holding)] = by_endpoint[holding.endpoint][holding] = hours
-    for endpoint, load in iter_loads(endpoints, start, end) if endpoints else ():
+    for endpoint, load in iter_window_loads(endpoints, start, end):
         if endpoint.spec.runpod:
             sources = [_billed_workers(load, np.where(watched > 0, watched, window_hours))]
         else:
@@ -134,22 +137,28 @@ class _Source(NamedTuple):
 
 
 def _rows_of(source: _Source, endpoint: Endpoint, load: LoadHistory) -> Iterator[tuple[UsageKey, Hours]]:
-    def key(measure: Measure, holding: Holding) -> UsageKey:
-        return UsageKey(measure, source.basis, holding, endpoint.pk, bool(load.unmetered_replicas))
+    def key(measure: Measure, holding: Holding, is_partial: bool = False) -> UsageKey:
+        return UsageKey(measure, source.basis, holding, endpoint.pk, is_partial)
 
     is_recorded = source.basis is UsageBasis.RECORDED
     if not is_recorded:
         yield from ((key(Measure.HOURS, holding), hours) for holding, hours in source.hours.items())
-    is_metered = np.isfinite(load.output_tokens_per_second) & (sum(source.hours.values()) > 0)
-    if is_metered.any():
-        for holding, hours in source.hours.items():
-            yield key(Measure.METERED_HOURS, holding), hours * is_metered
-        whole = Holding(endpoint=endpoint.name if is_recorded else "")
-        for measure, per_second in (
-            (Measure.PROMPT_TOKENS, load.prompt_tokens_per_second),
-            (Measure.OUTPUT_TOKENS, load.output_tokens_per_second),
-        ):
-            yield key(measure, whole), np.where(is_metered, per_second * source.clock_hours * 3600, 0)
+    is_charged = (sum(source.hours.values()) > 0) & ~load.is_benchmark
+    whole = Holding(endpoint=endpoint.name if is_recorded else "")
+    for is_partial, prompt, output in _token_rates(load):
+        if (is_metered := is_charged & np.isfinite(output)).any():
+            for holding, hours in source.hours.items():
+                yield key(Measure.METERED_HOURS, holding, is_partial), hours * is_metered
+            for measure, rate in ((Measure.PROMPT_TOKENS, prompt), (Measure.OUTPUT_TOKENS, output)):
+                yield key(measure, whole, is_partial), np.where(is_metered, rate * source.clock_hours * 3600, 0)
+
+
+def _token_rates(load: LoadHistory) -> Iterator[tuple[bool, Values, Values]]:
+    """Yield the prompt and output tokens per second where all replicas have counts, then where only some have."""
+    yield False, load.prompt_tokens_per_second, load.output_tokens_per_second
+    if sums := load.partial_sums:
+        output = np.where(np.isnan(load.output_tokens_per_second), sums["output_tokens_per_second"], np.nan)
+        yield True, sums["prompt_tokens_per_second"], output
 
 
 def _billed_workers(load: LoadHistory, clock_hours: Hours) -> _Source:

@@ -12,6 +12,7 @@ from gpulse.capacity.load import STEP_SECONDS
 from gpulse.capacity.models import PrecomputedResult
 
 REFRESH_EVERY = timedelta(hours=1)
+_MAX_AGE = 2 * REFRESH_EVERY  # an older forecast means that the job has stopped
 _KEY_PREFIX = "forecast:"
 _ENDPOINTS_PER_BATCH = 10
 _URGENCY = {status: rank for rank, status in enumerate(ExhaustionStatus)}
@@ -30,12 +31,11 @@ def fleet_forecasts(snapshot: FleetSnapshot, headroom_percent: float) -> list[En
 def base_forecasts(snapshot: FleetSnapshot) -> list[BaseForecast]:
     """Return the base forecast of each endpoint, in order. Those that are not stored are computed at once."""
     subjects, now = load_subjects(snapshot.endpoints, snapshot.now), snapshot.now
-    if precomputed.is_fleet_small():
-        return [base_forecast(inputs) for inputs in load_inputs(subjects, now)]
     results = precomputed.load(_input_hashes(subjects), now)
-    for batch in _batches([subject for subject in subjects if _key(subject) not in results]):
-        results |= _compute_and_save(batch, now)
-    return [_parsed(results[_key(subject)]) for subject in subjects]
+    forecasts = {key: _parsed(result) for key, result in results.items() if now - result.computed_at <= _MAX_AGE}
+    for batch in _batches([subject for subject in subjects if _key(subject) not in forecasts]):
+        forecasts |= _computed(batch, now)
+    return [forecasts[_key(subject)] for subject in subjects]
 
 
 def refresh_steps(snapshot: FleetSnapshot) -> Iterator[None]:
@@ -48,7 +48,10 @@ def refresh_steps(snapshot: FleetSnapshot) -> Iterator[None]:
     due = [subject for subject in subjects if (result := results.get(_key(subject))) and _is_due(subject, result, now)]
     due.sort(key=lambda subject: results[_key(subject)].computed_at)
     for batch in _batches([*missing, *due]):
-        _compute_and_save(batch, now)
+        precomputed.save(
+            PrecomputedResult(key, input_hashes[key], now, forecast.model_dump_json().encode())
+            for key, forecast in _computed(batch, now).items()
+        )
         yield
 
 
@@ -63,13 +66,8 @@ def _is_due(subject: ForecastSubject, result: PrecomputedResult, now: datetime) 
     return (result.computed_at.timestamp() + offset) // period != (now.timestamp() + offset) // period
 
 
-def _compute_and_save(subjects: Sequence[ForecastSubject], now: datetime) -> dict[str, PrecomputedResult]:
-    results = {
-        key: PrecomputedResult(key, input_hash, now, base_forecast(inputs).model_dump_json().encode())
-        for (key, input_hash), inputs in zip(_input_hashes(subjects).items(), load_inputs(subjects, now), strict=True)
-    }
-    precomputed.save(results.values())
-    return results
+def _computed(subjects: Sequence[ForecastSubject], now: datetime) -> dict[str, BaseForecast]:
+    return dict(zip(map(_key, subjects), map(base_forecast, load_inputs(subjects, now)), strict=True))
 
 
 def _parsed(result: PrecomputedResult) -> BaseForecast:
