@@ -88,7 +88,7 @@ def add_pair(rig):
 
 @pytest.fixture
 def varied_fleet(fleet):
-    """The fleet, with gaps, a replica whose metrics come and go, a retired replica, RunPod, an import and fresh load."""
+    """The fleet, with gaps, metrics that come and go, a retired replica, RunPod, an import and fresh load."""
     first, second = add_pair(fleet)
     write_history(fleet, first, 100, 1, up=[1000, 1000, 500, np.nan], tokens_per_second=[300, 0, 700])
     write_history(fleet, second, 100, 70, up=1000, tokens_per_second=200)

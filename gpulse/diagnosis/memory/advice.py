@@ -1,7 +1,9 @@
 """Ranks settings by how much memory each would free, and finds a combination with which a launch starts."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpulse.common.sizes import GIB
 from gpulse.diagnosis.changes import Advice, SettingValue
@@ -45,18 +47,15 @@ def rank_options(prediction: FitPrediction) -> list[SettingOption]:
     )
 
 
-def _in_order_of_cost(prediction: FitPrediction) -> list[SettingOption]:
+def _in_order_of_cost(prediction: FitPrediction) -> Iterator[SettingOption]:
+    """Try each setting in turn, the least costly first."""
     if prediction.failure and prediction.failure.cause == FREE_MEMORY_CHECK:
-        others = SettingOption(
-            "every-other", "The start-up check looks only at the memory fraction and at what is free."
-        )
-        return [_try_setting(UTILIZATION, prediction), others]
-    is_placeholder = prediction.scenario.shape.is_placeholder
-    return [
-        _try_setting(name, prediction)
-        for name in SETTING_PROPOSERS
-        if not (is_placeholder and name in SETTINGS_NEEDING_CONFIG)
-    ]
+        yield _try_setting(UTILIZATION, prediction)
+        yield SettingOption("every-other", "The start-up check looks only at the memory fraction and at what is free.")
+        return
+    for name in SETTING_PROPOSERS:
+        if not (prediction.scenario.shape.is_placeholder and name in SETTINGS_NEEDING_CONFIG):
+            yield _try_setting(name, prediction)
 
 
 def _try_setting(name: str, before: FitPrediction) -> SettingOption:
@@ -95,11 +94,10 @@ def find_fix(prediction: FitPrediction) -> tuple[Advice, FitPrediction] | None:
         step = _next_step(prediction)
         if step is None:
             return None
-        name, advice = step
+        name, advice, prediction = step
         texts[name] = _without_previous_value(advice.text) if name in texts else advice.text
         flags |= advice.flags
         environment |= advice.environment
-        prediction = predict(prediction.scenario.changed(advice.flags, advice.environment))
     return None
 
 
@@ -108,23 +106,29 @@ def _without_previous_value(text: str) -> str:
     return re.sub(r"^(?:Raise|Lower)", "Set", re.sub(r" (?:from|instead of) [\d,./]*\d", "", text))
 
 
-def _next_step(prediction: FitPrediction) -> tuple[str, Advice] | None:
+class _Step(NamedTuple):
+    name: str
+    advice: Advice
+    result: FitPrediction
+
+
+def _next_step(prediction: FitPrediction) -> _Step | None:
+    """Return the least costly change that starts the launch, or else the least costly one that helps."""
     if failure := prediction.refusal:
-        advice = failure.advice
-        return (failure.cause, advice) if advice and (advice.flags or advice.environment) else None
+        if not ((advice := failure.advice) and (advice.flags or advice.environment)):
+            return None
+        return _Step(failure.cause, advice, predict(prediction.scenario.changed(advice.flags, advice.environment)))
     if uncertainties_of(prediction.scenario) or not prediction.scenario.shape.layers:
         return None
-    usable = [
-        (option.setting, option.change, option.result)
-        for option in _in_order_of_cost(prediction)
-        if option.change and option.result and option.change.scenario is None
-    ]
     # If a shorter context would be too short to use, or far shorter than what likely fits, choose it only as a last
     # resort.
     likely = prediction.likely
     shortest = min(likely.context, max(_MIN_USEFUL_CONTEXT, likely.longest_context // 2))
-    acceptable = [item for item in usable if item[2].likely.context >= shortest]
-    enough = [item for item in acceptable if item[2].verdict is FitVerdict.STARTS]
-    for name, change, _ in enough or acceptable or usable:
-        return name, Advice(change.text, change.flags, change.environment)
-    return None
+    helpful = []
+    for option in _in_order_of_cost(prediction):
+        if (change := option.change) and option.result and change.scenario is None:
+            step = _Step(option.setting, Advice(change.text, change.flags, change.environment), option.result)
+            if step.result.verdict is FitVerdict.STARTS and step.result.likely.context >= shortest:
+                return step
+            helpful.append(step)
+    return min(helpful, key=lambda step: step.result.likely.context < shortest, default=None)
