@@ -1,5 +1,6 @@
 """Loads the whole fleet at one moment, in a fixed number of queries. States, rules and pages all read this snapshot."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
@@ -8,7 +9,9 @@ from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import TypeVar
 
+from django.core.signals import request_finished, request_started
 from django.db.models import Q
+from django.dispatch import receiver
 
 from endpoints.linking.node_names import NodesByName
 from endpoints.models import Endpoint, Replica, State
@@ -291,6 +294,19 @@ class _EngineCache:
 _ENGINES = _EngineCache()
 ENDPOINTS = RowCache(Endpoint, attrgetter("name"), is_steady=True)
 REPLICAS = RowCache(Replica, attrgetter("id"))
+_request = threading.local()
+
+
+@receiver(request_started)
+def _track_snapshots(**_: object) -> None:
+    _request.snapshots = []
+
+
+@receiver(request_finished)
+def _release_snapshots(**_: object) -> None:
+    """Release the snapshots that this thread's request loaded, so that no view has to."""
+    for snapshot in vars(_request).pop("snapshots", []):
+        snapshot.release_references()
 
 
 def load_snapshot(now: datetime) -> FleetSnapshot:
@@ -298,6 +314,7 @@ def load_snapshot(now: datetime) -> FleetSnapshot:
     # Read the heartbeat first, so that the states are at least as new as it is.
     evaluated_at = heartbeats.last_beat(heartbeats.EVALUATION)
     fleet = load_stored_snapshot(now)
+    getattr(_request, "snapshots", []).append(fleet)
     if evaluated_at and not heartbeats.is_recent(evaluated_at, now):
         for view in fleet.endpoints:
             view.row, view.is_stale = _as_stale(view.row, evaluated_at, now), True
