@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
 
 from endpoints.memory.gpu_occupancy import engine_subject, replica_subject
 from endpoints.snapshot import ReplicaView, declared_gpus
@@ -119,7 +118,10 @@ def _verdict(plan: _PlannedLaunch, context: RuleContext) -> RuleVerdict:
     gpus_by_hardware: dict[GpuHardware, Gpu | None] = {hardware_of(gpu): gpu for gpu in reversed(gpus)} or {
         GpuHardware(): None
     }
-    fatal = {hardware: _fatal_problems(build, workload, hardware) for hardware in gpus_by_hardware}
+    fatal = {
+        hardware: [problem for problem in find_incompatibilities(build, workload, hardware) if problem.is_fatal]
+        for hardware in gpus_by_hardware
+    }
     if (any if uses_all else all)(fatal.values()):
         hardware = next(hardware for hardware, found in fatal.items() if found)
         return _finding(plan, build, hardware, fatal[hardware], gpus_by_hardware[hardware] if uses_all else None)
@@ -128,11 +130,6 @@ def _verdict(plan: _PlannedLaunch, context: RuleContext) -> RuleVerdict:
         or any(not hardware.capability for hardware in gpus_by_hardware if hardware.name)
     )
     return NoFinding.CANNOT_TELL if is_blind else NoFinding.CLEAR
-
-
-@lru_cache(maxsize=4096)  # a fleet has far fewer combinations of these than it has engines
-def _fatal_problems(build: EngineBuild, workload: ModelRequirements, hardware: GpuHardware) -> list[Incompatibility]:
-    return [problem for problem in find_incompatibilities(build, workload, hardware) if problem.is_fatal]
 
 
 def _finding(

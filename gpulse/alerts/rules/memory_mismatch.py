@@ -4,7 +4,9 @@ It reports each engine's worst GPU.
 """
 
 from collections import defaultdict
+from dataclasses import fields
 from itertools import starmap
+from operator import attrgetter
 
 from endpoints.memory.gpu_occupancy import (
     GpuOccupancy,
@@ -16,12 +18,15 @@ from endpoints.memory.gpu_occupancy import (
     occupied_pools,
 )
 from endpoints.state.status import READY_STATES
+from fleet.memory_pools import MemoryPool
 from gpulse.alerts.models import Severity
 from gpulse.alerts.rules.base import AlertFinding, NoFinding, PartlyClear, RuleContext, RuleVerdict
 from gpulse.diagnosis.budget import ReservedMemoryGuideline
 from gpulse.diagnosis.changes import Advice, ConfigFormat, respell_flags
 from gpulse.diagnosis.launch import UTILIZATION
 from gpulse.diagnosis.mismatch import CAUSES, NEED_NO_ATTRIBUTION, Mismatch, MismatchStatus, check_utilization
+
+_POOL_FIGURES = attrgetter(*(field.name for field in fields(MemoryPool) if field.name != "gpu"))
 
 
 class MemoryMismatch:
@@ -49,7 +54,7 @@ class MemoryMismatch:
 def _comparable(pools: OccupiedPools) -> object:
     """Return all that `_check` reads, without the rows, which every report replaces."""
     return [
-        (vars(pool) | {"gpu": pool.gpu.uuid}, [(occupant.subject, occupant.tenant) for occupant in here])
+        (pool.gpu.uuid, _POOL_FIGURES(pool), [(occupant.subject, occupant.tenant) for occupant in here])
         for pool, here in pools
     ]
 
