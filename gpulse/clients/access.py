@@ -73,9 +73,11 @@ def destinations(urls: Iterable[str], ca: str | None = None) -> set[Destination]
 
 
 @lru_cache(maxsize=64)
-def tls_context(ca: str = "", certificate: str = "") -> ssl.SSLContext:
-    """Return a TLS context. It is cached, because building one reads all of the system's certificates."""
+def tls_context(ca: str = "", certificate: str = "", alpn: str = "") -> ssl.SSLContext:
+    """Return a TLS context that threads share, so do not change it. Building one reads all the system's CAs."""
     context = ssl.create_default_context(cadata=ca or None)
+    if alpn:
+        context.set_alpn_protocols([alpn])
     if ca:
         # A private CA is often an intermediate, or lacks the extensions that strict checking asks for.
         context.verify_flags = (context.verify_flags | ssl.VERIFY_X509_PARTIAL_CHAIN) & ~ssl.VERIFY_X509_STRICT

@@ -148,8 +148,9 @@ class _GuardedNetwork:
 class ResponseBody:
     """A response body that is read chunk by chunk, within the size limits. Times are `time.perf_counter()`."""
 
-    def __init__(self, response: httpx.Response) -> None:
+    def __init__(self, response: httpx.Response, max_bytes: int = MAX_BODY_BYTES) -> None:
         self._response = response
+        self._max_bytes = max_bytes
         assert isinstance(response.stream, Connection)
         self._connection = response.stream
         self.sent_at = self._connection.socket.sent_at
@@ -171,8 +172,8 @@ class ResponseBody:
         received = chunks = 0
         async for chunk in self._connection:
             received, chunks, self._arrived_at = received + len(chunk), chunks + 1, self._connection.socket.arrived_at
-            if received > MAX_BODY_BYTES:
-                raise LimitExceeded(f"the response is over {format_limit(MAX_BODY_BYTES)}")
+            if received > self._max_bytes:
+                raise LimitExceeded(f"the response is over {format_limit(self._max_bytes)}")
             if chunks > MAX_BODY_CHUNKS:
                 raise LimitExceeded(f"the response has over {MAX_BODY_CHUNKS:,} chunks")
             if chunks % _CHUNKS_BETWEEN_YIELDS == 0:  # one read can hold thousands of chunks; let other requests run
@@ -183,7 +184,7 @@ class ResponseBody:
 def is_compressed(headers: Mapping[str, str]) -> bool:
     """Return whether the server compressed the response despite `Accept-Encoding: identity`.
 
-    gpulse never decompresses, so that the cap on bytes is also a cap on memory.
+    This client never decompresses, so that the cap on bytes is also a cap on memory.
     """
     return headers.get("content-encoding", "").lower().startswith(_COMPRESSIONS)
 
@@ -194,17 +195,17 @@ class Client:
     Each target has its own connection pool, because in a shared pool a hung target would delay the others.
     """
 
-    def __init__(self, access: Access = NO_ACCESS) -> None:
+    def __init__(self, access: Access = NO_ACCESS, *, accept_encoding: str = "identity") -> None:
         self._secrets = access.secrets
         self._queries = access.queries
         self._network = _GuardedNetwork()
         # Use the transport directly. httpx's client would add unwanted cookies and redirects, and would take a third of
         # a request's CPU time.
-        self._transport = Transport(self._network.connect, tls_context(access.ca, access.certificate))
+        self._transport = Transport(self._network.connect, tls_context(access.ca, access.certificate, "http/1.1"))
         self._headers = httpx.Headers({"Accept": "*/*", "User-Agent": "gpulse"})
         if access.api_key:
             self._headers["Authorization"] = f"Bearer {access.api_key}"
-        self._headers.update({**access.headers, "Accept-Encoding": "identity"})
+        self._headers.update({**access.headers, "Accept-Encoding": accept_encoding})
 
     async def __aenter__(self) -> Self:
         return self
@@ -228,9 +229,11 @@ class Client:
             text = text.replace(secret, "[removed]")
         return one_line(text)
 
-    async def request(self, method: str, url: str, deadline_seconds: float, body: object = None) -> Response:
+    async def request(
+        self, method: str, url: str, deadline_seconds: float, body: object = None, *, max_bytes: int = MAX_BODY_BYTES
+    ) -> Response:
         async with self._exchange(method, url, deadline_seconds, body) as response:
-            chunks = ResponseBody(response)
+            chunks = ResponseBody(response, max_bytes)
             content = b"".join([chunk async for chunk in chunks])
             seconds = chunks.arrived_at() - chunks.sent_at
             return Response(response.status_code, content, dict(response.headers.items()), seconds)

@@ -18,6 +18,7 @@ READ_BYTES = 64 * 1024
 _SO_TIMESTAMPNS = 35  # a Linux option that the `socket` module has no constant for
 _TIMESPEC = struct.Struct("ll")
 _MAX_UNREAD_BYTES = 2**20  # beyond this, reading pauses and TCP backpressure slows the sender
+_BYTES_PER_READ = 256  # what a queued read takes beside its data
 
 
 class TimedSocket(ByteStream):
@@ -60,7 +61,7 @@ class TimedSocket(ByteStream):
         self._unread.append((data, max(time.perf_counter() - _age_seconds(ancillary), self.sent_at)))
         size = len(data) if isinstance(data, bytes) else 0
         self._unread_bytes += size
-        self._listen(size > 0 and self._unread_bytes < _MAX_UNREAD_BYTES)
+        self._listen(size > 0 and self._unread_bytes + len(self._unread) * _BYTES_PER_READ < _MAX_UNREAD_BYTES)
         self._has_unread.set()
 
     async def receive(self, max_bytes: int = READ_BYTES) -> bytes:

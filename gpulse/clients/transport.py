@@ -102,7 +102,6 @@ class Transport(httpx.AsyncBaseTransport):
         stream: ByteStream
         stream = socket = await self._connect(host, port)
         if scheme == "https":
-            self._tls.set_alpn_protocols(["http/1.1"])
             try:
                 stream = await TLSStream.wrap(socket, ssl_context=self._tls, hostname=host, standard_compatible=False)
             except BaseException:

@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from gpulse.clients.access import Access, validate_ca
+from gpulse.clients.access import Access, tls_context, validate_ca
 from gpulse.clients.generation_probe import CHAT_PATH, ProbeOutcome, generate
 from gpulse.clients.health_check import Health, check_server
 from gpulse.clients.http import Fault
@@ -87,3 +87,8 @@ def test_a_key_given_for_https_does_not_go_to_a_plain_metrics_port(serve, cleanu
     plain = cleanup(ScriptedServer(recorded_vllm()))
     assert check(serve(), Access("key", ca=ROOT.pem), metrics_url=plain.url).metrics
     assert (plain.paths, "Authorization" in plain.requests[0].headers) == (["/metrics"], False)
+
+
+def test_connecting_does_not_change_the_tls_context_that_threads_share(serve, monkeypatch):
+    monkeypatch.setattr(tls_context(ROOT.pem, "", "http/1.1"), "set_alpn_protocols", None)
+    assert check(serve(), Access(ca=ROOT.pem)).health == Health.OK

@@ -81,7 +81,7 @@ def test_tokens_that_are_parsed_together_keep_their_own_times(listener, monkeypa
 
 def test_tokens_that_arrive_faster_than_they_are_taken_are_all_read(listener, monkeypatch):
     monkeypatch.setattr(sockets, "READ_BYTES", len(TOKEN))
-    monkeypatch.setattr(sockets, "_MAX_UNREAD_BYTES", 20 * len(TOKEN))
+    monkeypatch.setattr(sockets, "_MAX_UNREAD_BYTES", 20 * (len(TOKEN) + sockets._BYTES_PER_READ))
 
     async def probe():
         result, connection, _ = await asked(listener)
@@ -91,6 +91,21 @@ def test_tokens_that_arrive_faster_than_they_are_taken_are_all_read(listener, mo
 
     result = asyncio.run(probe())
     assert (result.outcome, result.tokens) == ("answered", 41)
+
+
+def test_a_flood_of_tiny_reads_that_nothing_takes_is_left_in_the_kernel(listener, monkeypatch):
+    monkeypatch.setattr(sockets, "READ_BYTES", 1)
+
+    async def flood():
+        client = await sockets.connect(*listener.getsockname())
+        with (await asyncio.get_running_loop().sock_accept(listener))[0] as connection:
+            connection.send(b"x" * 10_000)
+            for _ in range(10_000):
+                await asyncio.sleep(0)
+        client.close()
+        return len(client._unread)
+
+    assert asyncio.run(flood()) < 5_000
 
 
 def test_a_request_larger_than_the_sockets_buffers_does_not_block_the_loop(listener):
