@@ -20,6 +20,7 @@ from gpulse.clients.access import Access
 from gpulse.clients.engines.fetcher import MAX_DEADLINES
 from gpulse.clients.generation_probe import ProbePrompt, generate
 from gpulse.clients.health_check import ServerIdentity, check_server
+from gpulse.core import heartbeats
 from gpulse.core.db import bulk
 from probes import replica_cache
 from probes.child.messages import Call
@@ -28,7 +29,7 @@ from probes.pacing import AT_ONCE, Pacing
 
 CHECK_DEADLINE = timedelta(seconds=5)
 CHECK_LEASE = MAX_DEADLINES * CHECK_DEADLINE + timedelta(seconds=5)
-_MAX_LATENESS = timedelta(seconds=5)  # a health check that starts later than this follows a monitoring gap
+_MAX_LATENESS = timedelta(seconds=5)  # of a health check, while gpulse runs normally
 _IDENTITY_TTL = timedelta(minutes=1)
 _IDENTITY_TTL_IF_RESTARTS_SHOW = timedelta(minutes=5)
 _MIN_GENERATION_DEADLINE = timedelta(seconds=5)
@@ -116,9 +117,13 @@ def generation_lease(timing: Timing) -> timedelta:
 
 
 def unwatched_since(checked_at: datetime | None, timing: Timing, now: datetime) -> datetime | None:
-    """Return when a health check was due, if it is so late that gpulse cannot have been watching since."""
-    due_at = checked_at and checked_at + timing.interval
-    return due_at if due_at and now - due_at > _MAX_LATENESS else None
+    """Return when a health check was due, if it is so late that gpulse cannot have been watching since.
+
+    Slow ticks on a busy machine are no gap, since a gap delays a hang's incident. Only a small part of `stuck_after` is
+    forgiven, so that a real gap cannot pass for a hang.
+    """
+    allowance = min(max(timing.stuck_after / 4, _MAX_LATENESS), heartbeats.MAX_PAUSE)
+    return checked_at + timing.interval if checked_at and now - checked_at > timing.interval + allowance else None
 
 
 @transaction.atomic
@@ -152,13 +157,14 @@ def claim_generations(now: datetime, pace: Pacing = AT_ONCE) -> list[GenerationJ
     jobs, due = [], _due(GenerationJob.due_field, "probe_interval", now, pace, _GENERATION_GAP)
     for replica, timing, start in due:
         spec, observation, model = replica.endpoint.spec, replica.observation, model_to_probe(replica)
+        is_check_late = observation.checked_at and now - observation.checked_at > timing.interval + _MAX_LATENESS
         if why_not_checked(replica):
             replica.generation_due_at = None
         elif model is None and observation.checked_at:
             replica.generation_due_at = start + min(timing.interval, timing.probe_interval)
-        # Leave the generation probe due, but unsent, until a health check has run. That also applies after a monitoring
-        # gap, in which the engine may have gone to sleep.
-        elif model is None or unwatched_since(observation.checked_at, timing, now) or start > now + pace.ahead:
+        # Leave the generation probe due, but unsent, until a health check has run. That also applies if the check is
+        # late, since the engine may have gone to sleep meanwhile.
+        elif model is None or is_check_late or start > now + pace.ahead:
             replica.generation_due_at = start
         else:
             until = replica.generation_due_at = start + generation_lease(timing)

@@ -31,6 +31,14 @@ def test_a_stall_clock_stands_still_while_gpulse_sleeps(rig, has_metrics):
     assert rig.state() == "stuck"
 
 
+def test_ticks_that_come_seconds_late_do_not_delay_a_hangs_incident(rig):
+    server = rig.endpoint()
+    server.running = 1
+    rig.run(20)
+    server.freeze()
+    assert rig.seconds_until(lambda: rig.state() == "stuck", step=18) <= 18 + 60
+
+
 def test_a_hang_that_only_our_probe_shows_is_still_one_incident_after_a_sleep(rig):
     server = rig.endpoint()
     server.has_metrics = False
