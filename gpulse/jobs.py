@@ -17,13 +17,12 @@ from gpulse.capacity.tasks import precompute_capacity
 from gpulse.core.audit.log import expire_audit_log
 from gpulse.core.auth.sign_in_throttle import expire_sign_in_attempts
 from gpulse.core.tasks import expire_sessions, pack_history
-from probes.exporter_scrapes import dispatch_scrapes
-from probes.tasks import dispatch_probes
+from probes.tasks import dispatch_probes, record_polls
 
 # Every worker runs these jobs, and claims its share of their work.
 WORKER_JOBS: dict[Callable[[], None], float] = {
     dispatch_probes: 1,
-    dispatch_scrapes: 1,
+    record_polls: 0.2,
     dispatch_notifications: 1,
 }
 

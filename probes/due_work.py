@@ -12,22 +12,18 @@ _QUERY = """SELECT
         WHERE (check_due_at <= %s OR generation_due_at <= %s) AND retired_at IS NULL AND hold = ''
     ),
     EXISTS (SELECT 1 FROM endpoints_endpoint WHERE platform_due_at IS NOT NULL),
-    EXISTS (SELECT 1 FROM fleet_node WHERE relays_probes)"""
+    EXISTS (SELECT 1 FROM fleet_node WHERE relays_probes),
+    EXISTS (SELECT 1 FROM fleet_node WHERE scrape_due_at IS NOT NULL)"""
 
 
 class DueWork(NamedTuple):
     probes: bool
     platforms: bool
     relays: bool
+    exporters: bool
 
 
 def find_due_work(until: datetime) -> DueWork:
     with connection.cursor() as cursor:
         cursor.execute(_QUERY, [connection.ops.adapt_datetimefield_value(until)] * 2)
         return DueWork(*map(bool, cursor.fetchone()))
-
-
-def has_exporters() -> bool:
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT 1 FROM fleet_node WHERE scrape_due_at IS NOT NULL LIMIT 1")
-        return cursor.fetchone() is not None

@@ -1,12 +1,10 @@
 """Scrapes each dcgm-exporter that is due, in the probe process, and hands the result to ingest as a report."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
 
 from django.db import transaction
-from django.utils import timezone
 
 from endpoints.spec import Timing
 from fleet.exporter_reports import last_xids, report_of
@@ -18,9 +16,7 @@ from gpulse.core import heartbeats
 from gpulse.core.db import bulk
 from probes.child.messages import Call, Event, Finished, Lost
 from probes.child.requests import run_poll
-from probes.due_work import has_exporters
-from probes.pacing import AT_ONCE, ON_TICKS, Pacing
-from probes.process import JobRunner
+from probes.pacing import AT_ONCE, Pacing
 
 LEASE = timedelta(seconds=3 * DEADLINE_SECONDS)
 _GAP = timedelta(milliseconds=20)
@@ -38,27 +34,14 @@ class ScrapeJob:
         request = partial(run_poll, partial(scrape, self.url), ScrapeFailed)
         return Call(f"scrape of {self.url}", self.claimed_at, request)
 
-
-def _record_events(events: Sequence[tuple[ScrapeJob, Event]]) -> None:
-    for job, event in events:
+    def record(self, event: Event) -> None:
         if isinstance(event, Finished):
-            record_scrape(job, event.result, event.at)
+            record_scrape(self, event.result, event.at)
         elif isinstance(event, Lost):
-            Node.objects.filter(pk=job.node_id, scrape_due_at=job.lease_until).update(scrape_due_at=event.retry_at)
-
-
-_SCRAPES = JobRunner(_record_events)
-
-
-def dispatch_scrapes() -> None:
-    """Record the scrapes that have finished, and start those that are due."""
-    _SCRAPES.record_events()
-    _SCRAPES.start(claim_scrapes(timezone.now(), ON_TICKS))
+            Node.objects.filter(pk=self.node_id, scrape_due_at=self.lease_until).update(scrape_due_at=event.retry_at)
 
 
 def claim_scrapes(now: datetime, pace: Pacing = AT_ONCE) -> list[ScrapeJob]:
-    if not has_exporters():
-        return []
     heartbeats.beat(heartbeat_name(Transport.DCGM), now)
     wanted = Node.objects.filter(scrape_due_at__lte=now + pace.ahead).exclude(exporter_url="").order_by("scrape_due_at")
     with transaction.atomic():

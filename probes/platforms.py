@@ -1,6 +1,5 @@
 """Claims the platform polls that are due, and records their results."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
@@ -41,6 +40,13 @@ class PlatformJob:
     def call(self) -> Call:
         return Call(f"platform poll of {self.spec.name}", self.poll.now, partial(run_poll, self.request, PlatformError))
 
+    def record(self, event: Event) -> None:
+        if isinstance(event, Finished):
+            record_reading(self, event.result, event.at)
+        elif isinstance(event, Lost):
+            claimed = Endpoint.objects.filter(pk=self.endpoint_id, platform_due_at=self.lease_until)
+            claimed.update(platform_due_at=event.retry_at)
+
 
 def claim_readings(now: datetime) -> list[PlatformJob]:
     due, until = Endpoint.objects.filter(platform_due_at__lte=now + _EARLY), now + LEASE
@@ -56,15 +62,6 @@ def claim_readings(now: datetime) -> list[PlatformJob]:
         poll = PollContext(row.spec.platform, row.credentials.platform, now + position * _GAP, row.platform.snapshot)
         jobs.append(PlatformJob(row.pk, row.spec, row.timing(defaults), poll, now, until))
     return jobs
-
-
-def record_events(events: Sequence[tuple[PlatformJob, Event]]) -> None:
-    for job, event in events:
-        if isinstance(event, Finished):
-            record_reading(job, event.result, event.at)
-        elif isinstance(event, Lost):
-            claimed = Endpoint.objects.filter(pk=job.endpoint_id, platform_due_at=job.lease_until)
-            claimed.update(platform_due_at=event.retry_at)
 
 
 @transaction.atomic

@@ -1,6 +1,6 @@
 """The server's end of the probe process: starts it on demand, hands it jobs, and records the events that it reports.
 
-No thread waits for the probe process. Each tick sends it the new calls, and gets back the events since the last tick.
+No thread waits for the probe process. Each exchange sends it the new calls, and gets back the events since the last.
 """
 
 import itertools
@@ -13,13 +13,15 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Generic, Protocol, TypeVar
 
 from django.db import InterfaceError, OperationalError
 from django.utils import timezone
 
+from gpulse.core import heartbeats
 from probes.child.messages import Call, Calls, Event, Events, Lost
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,8 @@ _START_SECONDS = 30
 _REPLY_SECONDS = 10  # a probe process that takes longer to reply is hung or stopped
 _STABLE_SECONDS = 60  # a probe process that ends sooner may be in a crash loop
 _MAX_RETRY_SECONDS = 30
+_CRASH_LOOP_RETRY_SECONDS = 7  # the delay after the third failure in a row
+CRASH_LOOP = "probe-crash-loop"  # the heartbeat of a probe process's failures, from that one on
 OUTAGE_SECONDS = 60  # how long events are kept while the database cannot store them
 
 
@@ -37,6 +41,14 @@ class Job(Protocol):
 
 
 J = TypeVar("J", bound=Job)
+
+
+@contextmanager
+def _logging_errors(message: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        logger.exception(message)
 
 
 class _Child:
@@ -82,11 +94,14 @@ class _ProbeProcess:
     def exchange(self, runner: "JobRunner[Any]", jobs: Iterable[Job]) -> None:
         """Send the jobs to the probe process, and collect its events. This does nothing if the runner has no job."""
         numbered = {next(self._numbers): job for job in jobs}
-        calls = {number: job.call() for number, job in numbered.items()}
+        calls: Calls = {}
+        for number, job in numbered.items():
+            with _logging_errors("A call cannot be sent to the probe process"):
+                calls[number] = pickle.dumps(job.call())
         with self._lock:
             if self._child and (status := self._child.process.poll()) is not None:
                 self._give_up(f"exited with status {status}")
-            self._in_flight |= {number: (runner, job) for number, job in numbered.items()}
+            self._in_flight |= {number: (runner, numbered[number]) for number in calls}
             if not any(owner is runner for owner, _ in self._in_flight.values()):
                 return
             try:
@@ -99,8 +114,9 @@ class _ProbeProcess:
                 owner, job = self._in_flight[number]
                 if event is None:
                     del self._in_flight[number]
-                else:
-                    owner.events.append((job, event))
+                    continue
+                with _logging_errors("An event of the probe process cannot be read"):
+                    owner.events.append((job, pickle.loads(event)))
 
     def _give_up(self, reason: str) -> None:
         """End the probe process, and report its jobs as lost. Their retries back off during a crash loop."""
@@ -112,6 +128,8 @@ class _ProbeProcess:
             owner.events.append((job, Lost(now, now + timedelta(seconds=self._retry_seconds))))
         self._retry_seconds = min(2 * self._retry_seconds + 1, _MAX_RETRY_SECONDS)
         self._end_child()
+        if self._retry_seconds >= _CRASH_LOOP_RETRY_SECONDS:
+            heartbeats.beat(CRASH_LOOP, now)
 
     def stop(self) -> None:
         """End the probe process, and forget its jobs."""

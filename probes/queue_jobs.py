@@ -3,7 +3,6 @@
 Each step is stored before its request is sent, so a crash cannot spend more than the budget.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
@@ -49,6 +48,10 @@ class ProbeJobStep:
 
     def call(self) -> Call:
         return Call(f"request to {self.action} a RunPod job", timezone.now(), partial(run_poll, self.request))
+
+    def record(self, event: Event) -> None:
+        if isinstance(event, Finished):  # a lost step may have reached RunPod, so it waits for its short lease to end
+            record_step(self, event.result, event.at)
 
 
 def claim_steps(now: datetime) -> list[ProbeJobStep]:
@@ -99,13 +102,6 @@ def _is_probe_job_due(endpoint: ServerlessView, spacing: timedelta, now: datetim
         return False
     tried_at = last.sent_at if last and not last.was_throttled else None
     return all(now - at >= spacing for at in (record.proven_at, tried_at) if at)
-
-
-def record_events(events: Sequence[tuple[ProbeJobStep, Event]]) -> None:
-    """Record the steps that finished. A lost step may have reached RunPod, so it waits for its short lease to end."""
-    for step, event in events:
-        if isinstance(event, Finished):
-            record_step(step, event.result, event.at)
 
 
 @transaction.atomic

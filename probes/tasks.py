@@ -1,24 +1,33 @@
-"""The periodic job that records the results of probes, and starts those that are due."""
+"""The periodic jobs that start the probes, platform polls and scrapes that are due, and record their results."""
+
+from collections.abc import Sequence
 
 from django.utils import timezone
 
-from probes import platforms, queue_jobs, record
+from probes import record
+from probes.child.messages import Event
 from probes.due_work import find_due_work
+from probes.exporter_scrapes import ScrapeJob, claim_scrapes
 from probes.pacing import ON_TICKS
+from probes.platforms import PlatformJob, claim_readings
 from probes.process import JobRunner
+from probes.queue_jobs import ProbeJobStep, claim_steps
 from probes.relayed import record_relayed_probes
 from probes.schedule import claim_probes
 
+
+def _record_each(events: Sequence[tuple[PlatformJob | ProbeJobStep | ScrapeJob, Event]]) -> None:
+    for job, event in events:
+        job.record(event)
+
+
 _PROBES = JobRunner(record.write, batch_size=1000)
-_PLATFORM_POLLS = JobRunner(platforms.record_events)
-_QUEUE_JOBS = JobRunner(queue_jobs.record_events)
+_POLLS = JobRunner(_record_each)
 
 
 def dispatch_probes() -> None:
-    """Record what the probe process has reported, and hand it the work that is due, without waiting for that work."""
+    """Record the probes' results, and hand the probe process the work that is due, without waiting for that work."""
     _PROBES.record_events()
-    _PLATFORM_POLLS.record_events()
-    _QUEUE_JOBS.record_events()
     now = timezone.now()
     due = find_due_work(now + ON_TICKS.ahead)
     if due.relays:
@@ -26,5 +35,15 @@ def dispatch_probes() -> None:
     if due.probes:
         _PROBES.start(claim_probes(now, ON_TICKS))
     if due.platforms:
-        _PLATFORM_POLLS.start(platforms.claim_readings(now))
-        _QUEUE_JOBS.start(queue_jobs.claim_steps(now))
+        _POLLS.start(claim_readings(now))
+        _POLLS.start(claim_steps(now))
+    if due.exporters:
+        _POLLS.start(claim_scrapes(now, ON_TICKS))
+
+
+def record_polls() -> None:
+    """Record the platform polls and scrapes that have ended.
+
+    Each takes a transaction of its own, so waiting for a tick would save nothing, and would make the tick slow.
+    """
+    _POLLS.record_events()

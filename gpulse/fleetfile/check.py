@@ -27,9 +27,8 @@ from gpulse.fleetfile.apply import apply_fleet
 from gpulse.fleetfile.check_progress import needs_second_probe, pending_reason
 from gpulse.fleetfile.check_report import HEALTHY, CheckedEndpoint, CheckedNode, FleetCheckReport, describe, findings_of
 from gpulse.fleetfile.fleet_file import FleetFile
-from probes.exporter_scrapes import dispatch_scrapes
 from probes.process import PROBE_PROCESS
-from probes.tasks import dispatch_probes
+from probes.tasks import dispatch_probes, record_polls
 
 _TICK_SECONDS = 0.2
 _INTERVAL = timedelta(seconds=2)
@@ -51,8 +50,8 @@ def check_fleet(file: FleetFile, timeout: timedelta | None) -> FleetCheckReport:
     check = _FleetCheck(given.endpoints, limit)
     try:
         while not check.poll(timezone.now()):
+            record_polls()
             dispatch_probes()
-            dispatch_scrapes()
             time.sleep(_TICK_SECONDS)
         return check.report()
     finally:

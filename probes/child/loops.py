@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import probes.child.requests  # noqa: F401  # loaded now, since an import during a probe would delay it
-from probes.child.messages import Call, Calls, Event, Events
+from probes.child.messages import Call, Calls, Events
 
 logger = logging.getLogger(__name__)
 
@@ -22,14 +22,14 @@ _HUNG_SECONDS = 60  # the parent gives up sooner, so this matters only if the pa
 class _Loop:
     """An event loop in a thread of its own."""
 
-    def __init__(self, events: deque[tuple[int, Event | None]]) -> None:
+    def __init__(self, events: deque[tuple[int, bytes | None]]) -> None:
         self._events = events
         self._tasks: dict[int, asyncio.Task[None]] = {}  # asyncio itself keeps only weak references to tasks
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(ThreadPoolExecutor(_RESOLVER_THREADS))
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    def start(self, calls: Calls) -> None:
+    def start(self, calls: dict[int, Call]) -> None:
         """Schedule the calls. This waits for the loop, so the parent gets no reply while the loop is hung."""
 
         async def create_tasks() -> None:
@@ -41,7 +41,7 @@ class _Loop:
         try:
             await asyncio.sleep(min((call.start_at - datetime.now(UTC)).total_seconds(), _MAX_DELAY_SECONDS))
             async for event in call.run():
-                self._events.append((number, event))
+                self._events.append((number, pickle.dumps(event)))
         except Exception:
             logger.exception("The %s failed", call.description)
         finally:
@@ -54,10 +54,17 @@ def serve(parent: socket.socket) -> None:
 
     Generation probes have a loop to themselves, so no token waits while a metrics page or a list of pods is parsed.
     """
-    events: deque[tuple[int, Event | None]] = deque()
+    events: deque[tuple[int, bytes | None]] = deque()
     token_loop, other_loop, requests = _Loop(events), _Loop(events), parent.makefile("rb")
     while True:
-        calls: Calls = pickle.load(requests)
+        pickled_calls: Calls = pickle.load(requests)
+        calls: dict[int, Call] = {}
+        for number, pickled in pickled_calls.items():
+            try:
+                calls[number] = pickle.loads(pickled)
+            except Exception:
+                logger.exception("A call cannot be read")
+                events.append((number, None))
         token_loop.start({number: call for number, call in calls.items() if call.times_tokens})
         other_loop.start({number: call for number, call in calls.items() if not call.times_tokens})
         reply: Events = [events.popleft() for _ in range(len(events))]

@@ -55,6 +55,6 @@ class Call:
     times_tokens: bool = False
 
 
-# The server numbers its calls. The event None says that a call has ended.
-Calls = dict[int, Call]
-Events = list[tuple[int, Event | None]]
+# The server numbers its calls. Each call and event is pickled alone, so one that cannot be affects no other.
+Calls = dict[int, bytes]
+Events = list[tuple[int, bytes | None]]  # None says that the call has ended

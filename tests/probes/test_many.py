@@ -20,7 +20,7 @@ from gpulse.core.models import Sample
 from probes import exporter_scrapes, record, schedule
 from probes.child.messages import Finished, Sent
 from probes.pacing import ON_TICKS
-from probes.tasks import dispatch_probes
+from probes.tasks import dispatch_probes, record_polls
 from tests.support.rig import FakeServer
 
 SECOND = timedelta(seconds=1)
@@ -80,10 +80,9 @@ def test_claiming_forty_exporters_takes_as_many_statements_as_two(db):
 def test_a_tick_with_nothing_to_probe_is_one_read_however_much_later_it_comes(db, monkeypatch):
     add_replicas(3, probe="off")
     dispatch_probes()
-    exporter_scrapes.dispatch_scrapes()
     later = timezone.now() + timedelta(days=1)
     monkeypatch.setattr(timezone, "now", lambda: later)
-    assert (count_statements(dispatch_probes), count_statements(exporter_scrapes.dispatch_scrapes)) == (1, 1)
+    assert (count_statements(dispatch_probes), count_statements(record_polls)) == (1, 0)
 
 
 def test_probes_that_fall_due_together_are_spread_and_keep_their_interval_however_the_ticks_come(db):

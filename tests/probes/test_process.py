@@ -3,6 +3,8 @@
 import signal
 import subprocess
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -18,8 +20,9 @@ from fleet.models import Node
 from gpulse.clients.generation_probe import CHAT_PATH, ProbeOutcome
 from gpulse.core.models import Sample
 from probes import process, record, schedule
-from probes.exporter_scrapes import dispatch_scrapes
-from probes.tasks import dispatch_probes
+from probes.child.messages import Call
+from probes.tasks import dispatch_probes, record_polls
+from tests.support.calls import Unloadable, reports, unpicklable
 from tests.support.exporter import page, series
 from tests.support.ray_serve import PATH, recorded_ray
 from tests.support.scripted_server import HANG, ScriptedServer, recorded, recorded_vllm
@@ -34,8 +37,13 @@ def watch(name, server, count=1, **settings):
     save_endpoint(EndpointSpec(name=name, replicas=[f"{server.url}/{n}" for n in range(count)], **settings))
 
 
+def tick():
+    dispatch_probes()
+    record_polls()
+
+
 def tick_until(condition, what):
-    return wait_for(lambda: dispatch_probes() or dispatch_scrapes() or condition(), what, 60)
+    return wait_for(lambda: tick() or condition(), what, 60)
 
 
 def seen(name="chat"):
@@ -116,6 +124,29 @@ def test_retries_back_off_while_the_process_cannot_start(cleanup, monkeypatch, c
         [(_, lost)] = runner.events
         waits.append((lost.retry_at - lost.at).total_seconds())
     assert waits == [0, 1, 3, 7, 15, 30, 30] and "is being restarted" in caplog.text
+
+
+def test_a_process_that_cannot_start_pages_although_no_target_is_to_blame(rig, pager, monkeypatch):
+    exporters.add(ExporterSpec(name="gpu-7", dcgm="http://127.0.0.1:9"))
+    rig.after_step.append(tick)
+    with monkeypatch.context() as broken:
+        broken.setattr(sys, "executable", "/bin/false")
+        rig.run(200)
+    assert (pager.heard(), pager.last["severity"]) == ([("probes-failing", "open")], "critical")
+    rig.after_step.remove(tick)
+    rig.run(200)
+    assert pager.heard() == [("probes-failing", "open"), ("probes-failing", "resolved")]
+
+
+def test_a_call_that_fails_or_cannot_be_sent_either_way_affects_no_other():
+    def job(*run):
+        return SimpleNamespace(call=lambda: Call("test", timezone.now(), partial(reports, *run)))
+
+    faulty = [job(int, "raises"), job(unpicklable), job(Unloadable), job(str, unpicklable()), job(str, Unloadable())]
+    recorded, runner = [], process.JobRunner(lambda events: recorded.extend(event for _, event in events))
+    runner.start([*faulty, SimpleNamespace(call=lambda: 1 / 0), job(str, "the result")])
+    wait_for(lambda: runner.record_events() or not process.PROBE_PROCESS._in_flight, "the calls to end")
+    assert recorded == ["the result"]
 
 
 def test_results_wait_out_a_database_outage_and_are_stored_once(cleanup, monkeypatch):

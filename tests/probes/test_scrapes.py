@@ -15,6 +15,7 @@ from gpulse.fleetfile.apply import apply_fleet
 from gpulse.fleetfile.fleet_file import read_fleet_file
 from gpulse.protocol.envelope import EnrolRequest
 from probes import exporter_scrapes
+from probes.tasks import dispatch_probes, record_polls
 from tests.support.exporter import IDLE, page, series
 from tests.support.scripted_server import ScriptedServer
 from tests.support.services import wait_for
@@ -204,10 +205,11 @@ def test_the_form_tests_the_connection_without_saving_and_then_adds_the_node(as_
 @pytest.mark.parametrize(
     ("answer", "said"), [(page(series()), ""), ((404, ""), "/metrics returned 404")], ids=["ok", "404"]
 )
-def test_a_due_exporter_is_read_in_the_probe_process(probe_process, cleanup, answer, said):
+def test_a_due_exporter_is_read_and_recorded_before_the_next_tick(probe_process, cleanup, answer, said):
     server = cleanup(ScriptedServer({"/metrics": answer}))
     node = exporters.add(ExporterSpec(name="gpu-7", dcgm=f"{server.url}/metrics"))
-    wait_for(lambda: exporter_scrapes.dispatch_scrapes() or Node.objects.get().scrape_detail or node.gpus.count(), "it")
+    dispatch_probes()
+    wait_for(lambda: record_polls() or Node.objects.get().scrape_detail or node.gpus.count(), "it")
     assert (Node.objects.get().scrape_detail, node.gpus.count()) == (said, int(not said))
 
 

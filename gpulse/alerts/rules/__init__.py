@@ -19,6 +19,7 @@ from gpulse.alerts.rules.mass_outage import MassOutage
 from gpulse.alerts.rules.memory_mismatch import MemoryMismatch
 from gpulse.alerts.rules.node_silent import NodeSilent
 from gpulse.alerts.rules.orphaned_engine import OrphanedEngine
+from gpulse.alerts.rules.probes_failing import ProbesFailing
 from gpulse.alerts.rules.replica_down import ReplicaDown
 from gpulse.alerts.rules.restarts import CrashLoop, EngineRestart, OomRestart
 from gpulse.alerts.rules.rule_failing import RuleFailing
@@ -52,5 +53,6 @@ RULES: list[Rule] = [
     DailySpend(),
     IdleWorkers(),
     RuleFailing(),
+    ProbesFailing(),
     MassOutage(),
 ]
