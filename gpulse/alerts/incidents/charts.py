@@ -111,10 +111,11 @@ def _due(now: datetime) -> list[int]:
     """
     global _copied_ms
     recent = Incident.objects.filter(Q(resolved_at=None) | Q(resolved_at__gte=now - _GIVE_UP_AFTER))
-    rows = list(recent.values_list("pk", "opened_at", "resolved_at"))
+    # Sorted here, since SQLite would read every past incident to return these in order.
+    rows = sorted(recent.order_by().values_list("pk", "opened_at", "resolved_at"))
     _copied_ms = known = {(pk, opened_at): _copied_ms.get((pk, opened_at)) for pk, opened_at, _ in rows}
     due: list[int] = []
-    for pk, opened_at, resolved_at in reversed(rows):
+    for pk, opened_at, resolved_at in rows:
         if len(due) < _MAX_PER_RUN and _is_due(opened_at, resolved_at, known[pk, opened_at], now):
             known[pk, opened_at] = Incident.objects.filter(pk=pk).values_list(_COPIED_UNTIL, flat=True).first()
             due += [pk] * _is_due(opened_at, resolved_at, known[pk, opened_at], now)
