@@ -7,6 +7,7 @@ from typing import Any
 from channels.routing import ProtocolTypeRouter
 from django.conf import settings
 
+from fleet.api.report_batches import ReportBatcher
 from fleet.tasks import beat_for_http_ingest
 from gpulse.capacity.benchmarks.supervisor import end_runs
 from gpulse.capacity.benchmarks.tasks import start_waiting_runs
@@ -43,7 +44,7 @@ async def lifespan(
 
 application = ProtocolTypeRouter(
     {
-        "http": with_request_limits(RequestHandler()),
+        "http": with_request_limits(ReportBatcher(RequestHandler())),
         "websocket": LiveConsumer.as_asgi(),
         "lifespan": lifespan,
     }

@@ -59,14 +59,11 @@ def store(name: str, since: datetime, at: datetime) -> None:
     # The register must not advance yet. A reader could pair it with the old row, and so miss a break.
     register = min(last_beat(name) or at, at)
     row = Heartbeat(name=name, since=since, at=at)
-    Heartbeat.objects.bulk_create([row], update_conflicts=True, unique_fields=["name"], update_fields=["since", "at"])
-    if connection.vendor == "postgresql":
-        with connection.cursor() as cursor:
-            unlogged = "UNLOGGED" if connection.get_database_version() >= (15,) else ""
-            cursor.execute(f'CREATE {unlogged} SEQUENCE IF NOT EXISTS "heartbeat-{name}"')
-    else:
-        _register_file(name).parent.mkdir(exist_ok=True)
-        _register_file(name).open("a").close()
+    with transaction.atomic(savepoint=False):  # the row's lock keeps two processes from both creating the register
+        Heartbeat.objects.bulk_create(
+            [row], update_conflicts=True, unique_fields=["name"], update_fields=["since", "at"]
+        )
+        _create_register(name)
     _write_register(name, register)
 
 
@@ -102,6 +99,16 @@ def _read(only: str | None = None) -> list[tuple[Heartbeat, datetime | None]]:
             at = row_at
         found.append((Heartbeat(name=name, since=since.replace(tzinfo=UTC), at=at), row_at if register else None))
     return found
+
+
+def _create_register(name: str) -> None:
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            unlogged = "UNLOGGED" if connection.get_database_version() >= (15,) else ""
+            cursor.execute(f'CREATE {unlogged} SEQUENCE IF NOT EXISTS "heartbeat-{name}"')
+    else:
+        _register_file(name).parent.mkdir(exist_ok=True)
+        _register_file(name).open("a").close()
 
 
 def _write_register(name: str, at: datetime) -> None:

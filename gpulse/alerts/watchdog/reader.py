@@ -20,7 +20,7 @@ from gpulse.core.secrets import decrypt
 
 _MAX_READ_SECONDS = 5
 # How far the evaluation time in Redis may lag. Each write to Redis is also a write to its append-only file.
-_MAX_REDIS_LAG = timedelta(seconds=15)
+_MAX_REDIS_LAG = timedelta(seconds=20)
 
 
 class LastKnownReader:

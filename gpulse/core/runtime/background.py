@@ -1,4 +1,4 @@
-"""Runs background work: periodic jobs in threads, and all outbound requests on one event loop."""
+"""Runs background work: periodic jobs in threads, and notifications on one event loop."""
 
 import asyncio
 import logging
