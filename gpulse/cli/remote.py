@@ -2,13 +2,18 @@
 
 import asyncio
 import os
+import zlib
+from dataclasses import replace
 
 from gpulse.clients.access import Access
 from gpulse.clients.addresses import base_url
-from gpulse.clients.http import Client, RequestFailed, Response, one_line
+from gpulse.clients.http import Client, RequestFailed, Response, is_compressed, one_line
+from gpulse.clients.limits import format_limit
 from gpulse.common.errors import InputError
 
-_DEADLINE_SECONDS = 20
+_DEADLINE_SECONDS = 60
+_MAX_RESPONSE_BYTES = 256 * 2**20  # the status of 100,000 GPUs takes 26 MB
+_GZIP_WBITS = 16 + zlib.MAX_WBITS
 
 
 def call_api(server: str, method: str, route: str, body: object = None, *, needs: str) -> Response:
@@ -25,13 +30,27 @@ def call_api(server: str, method: str, route: str, body: object = None, *, needs
         raise InputError(f"--server {error}") from None
 
     async def request() -> Response:
-        async with Client(Access(api_key=token)) as client:
-            return await client.request(method, url, _DEADLINE_SECONDS, body)
+        async with Client(Access(api_key=token), accept_encoding="gzip") as client:
+            return await client.request(method, url, _DEADLINE_SECONDS, body, max_bytes=_MAX_RESPONSE_BYTES)
 
     try:
-        return asyncio.run(request())
+        response = asyncio.run(request())
     except RequestFailed as failure:
         raise InputError(f"cannot reach the server: {failure.detail}") from None
+    return replace(response, body=_decompressed(response.body)) if is_compressed(response.headers) else response
+
+
+def _decompressed(body: bytes) -> bytes:
+    decompressor = zlib.decompressobj(_GZIP_WBITS)
+    try:
+        content = decompressor.decompress(body, _MAX_RESPONSE_BYTES + 1)
+    except zlib.error:
+        raise InputError("the response is compressed, but is not valid gzip") from None
+    if len(content) > _MAX_RESPONSE_BYTES:
+        raise InputError(f"the response is over {format_limit(_MAX_RESPONSE_BYTES)}")
+    if body and not decompressor.eof:
+        raise InputError("the response is incomplete")
+    return content
 
 
 def api_error(response: Response) -> InputError:

@@ -1,12 +1,14 @@
+import gzip
 import json
 from datetime import timedelta
 
 import pytest
 
 from gpulse.alerts.models import Incident
-from gpulse.cli import export, status
+from gpulse.cli import export, remote, status
 from gpulse.clients.http import Response
 from gpulse.common.errors import InputError
+from tests.support.scripted_server import ScriptedServer
 
 
 @pytest.fixture
@@ -65,3 +67,25 @@ def test_a_problems_first_line_says_whether_it_is_still_happening(run, rig):
     Incident.objects.update(began_at=rig.now - timedelta(seconds=20), ended_at=rig.now - timedelta(seconds=5))
     [incident] = rig.open("endpoint-down")
     assert f"OVER #{incident.pk} endpoint-down on broken (critical, lasted 15 s, being watched)" in run()[1]
+
+
+def export_from(body, encoding, monkeypatch):
+    monkeypatch.setenv("GPULSE_TOKEN", "token")
+    headers = {"Content-Type": "application/yaml", "Content-Encoding": encoding}
+    with ScriptedServer({"/api/v1/fleet.yaml": (200, body, headers)}) as server:
+        export.run(server.url)
+
+
+@pytest.mark.parametrize("encoding", ["identity", "gzip"])
+def test_a_response_as_large_as_the_status_of_100_000_gpus_is_read_whole(encoding, monkeypatch, capsysbinary):
+    content = b"# one of the GPUs\n" * 1_500_000
+    export_from(gzip.compress(content, 1) if encoding == "gzip" else content, encoding, monkeypatch)
+    assert len(capsysbinary.readouterr().out) == len(content)
+
+
+def test_a_compressed_response_that_is_damaged_or_too_large_is_an_error(monkeypatch):
+    monkeypatch.setattr(remote, "_MAX_RESPONSE_BYTES", 2048)
+    bodies = {"valid gzip": b"plain", "incomplete": gzip.compress(b"a: 1")[:-4], "2 KiB": gzip.compress(bytes(4096))}
+    for message, body in bodies.items():
+        with pytest.raises(InputError, match=message):
+            export_from(body, "gzip", monkeypatch)

@@ -36,7 +36,6 @@ _LATENCY_GAUGES = {"ttft": "Time to first token", "itl": "Inter-token latency", 
 def metrics(request: HttpRequest) -> HttpResponse:
     fleet = Presenter(timezone.now())
     page = b"".join([generate_latest(_FleetCollector(fleet)), *_gpu_gauges(fleet)])
-    fleet.release_references()
     return HttpResponse(page, CONTENT_TYPE_PLAIN_0_0_4)
 
 
