@@ -30,22 +30,26 @@ class ChargeBuilder:
 
     def __init__(self, snapshot: FleetSnapshot, prices: Prices) -> None:
         self._prices = prices
-        self._node_labels = {node.name: {**node.labels, "node": node.name} for node in snapshot.nodes}
+        self._nodes = {node.name: node for node in snapshot.nodes}
+        self._has_label_rates = any(rate.labels for rate in prices.rates)
         self._endpoint_labels = {view.row.name: view.row.spec.labels for view in snapshot.endpoints}
         self._replica_gpus: dict[str, Mapping[tuple[str, str], float]] = {}
 
     def of(self, holding: Holding, hours: Values, *, is_estimated: bool = False) -> Charge:
-        node_labels = self._node_labels.get(holding.node) or {"node": holding.node}
-        endpoint_labels = self._endpoint_labels.get(holding.endpoint, {})
-        owner = None
+        endpoint_labels, owner = self._endpoint_labels.get(holding.endpoint, {}), None
         if holding.is_held:
-            owner = (
-                self._prices.owner_in(endpoint_labels) or holding.user or self._prices.owner_in(node_labels) or NO_OWNER
-            )
+            owner_in = self._prices.owner_in
+            owner = owner_in(endpoint_labels) or holding.user or owner_in(self._node_labels(holding.node)) or NO_OWNER
         # The node's labels take precedence, so that a GPU's price does not depend on who holds it.
-        per_hour = self._prices.per_hour(holding.gpu_type, endpoint_labels | node_labels)
+        labels = endpoint_labels | self._node_labels(holding.node) if self._has_label_rates else {}
+        per_hour = self._prices.per_hour(holding.gpu_type, labels)
         use, endpoint = GpuUse(holding.use), holding.endpoint or None
         return Charge(hours, float(hours.sum()), use, holding.gpu_type, per_hour, endpoint, owner, is_estimated)
+
+    def _node_labels(self, name: str) -> dict[str, str]:
+        """Return the node's labels. Reading them parses its report, so call this only when they matter."""
+        node = self._nodes.get(name)
+        return (node.labels if node else {}) | {"node": name}
 
     def of_endpoint(self, endpoint: EndpointView, key: UsageKey, hours: Values) -> list[Charge]:
         """Return the charges for hours of the endpoint's usage, on any basis."""
