@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from endpoints.observations.gaps import MonitoringGaps
 from endpoints.observations.traffic import ProbeTraffic, without_our_probe
@@ -67,7 +67,7 @@ class Observation(BaseModel):
     addresses: list[str] = []
     prober_boot_id: str | None = None
     silent_since: datetime | None = None  # since when it has accepted connections without responding
-    gaps: MonitoringGaps = MonitoringGaps()
+    gaps: MonitoringGaps = Field(default_factory=MonitoringGaps)
 
     metrics: Metrics | None = None  # as read, with gpulse's own probe still counted; see `current_metrics`
     metrics_count_our_probe: bool = False
@@ -82,7 +82,7 @@ class Observation(BaseModel):
     unanswered: UnansweredProbes | None = None
     probe_path: str = CHAT_PATH  # the route that last answered a generation probe
     flawed: list[ProbeResult] = []  # the latest wrong or degenerate responses since the last good one
-    own: ProbeTraffic = ProbeTraffic()
+    own: ProbeTraffic = Field(default_factory=ProbeTraffic)
 
     @property
     def current_metrics(self) -> Metrics | None:
