@@ -148,13 +148,11 @@ class _GuardedNetwork:
 class ResponseBody:
     """A response body that is read chunk by chunk, within the size limits. Times are `time.perf_counter()`."""
 
-    def __init__(self, response: httpx.Response, max_bytes: int = MAX_BODY_BYTES) -> None:
-        self._response = response
+    def __init__(self, connection: Connection, max_bytes: int = MAX_BODY_BYTES) -> None:
+        self._connection = connection
         self._max_bytes = max_bytes
-        assert isinstance(response.stream, Connection)
-        self._connection = response.stream
-        self.sent_at = self._connection.socket.sent_at
-        self._arrived_at = self._connection.socket.arrived_at
+        self.is_compressed = is_compressed(connection.headers)
+        self.sent_at, self._arrived_at = connection.socket.sent_at, connection.socket.arrived_at
 
     def arrived_at(self) -> float:
         """Return when the last yielded chunk arrived, or the headers if none has been yielded."""
@@ -163,10 +161,6 @@ class ResponseBody:
     def read_in_batches(self, seconds: float) -> None:
         """Yield chunks up to `seconds` late, several at a time, which takes less CPU. Each keeps its arrival time."""
         self._connection.socket.batch_seconds = seconds
-
-    @property
-    def is_compressed(self) -> bool:
-        return is_compressed(self._response.headers)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         received = chunks = 0
@@ -199,8 +193,6 @@ class Client:
         self._secrets = access.secrets
         self._queries = access.queries
         self._network = _GuardedNetwork()
-        # Use the transport directly. httpx's client would add unwanted cookies and redirects, and would take a third of
-        # a request's CPU time.
         self._transport = Transport(self._network.connect, tls_context(access.ca, access.certificate, "http/1.1"))
         self._headers = httpx.Headers({"Accept": "*/*", "User-Agent": "gpulse"})
         if access.api_key:
@@ -211,7 +203,7 @@ class Client:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._transport.aclose()
+        self._transport.close()
 
     @property
     def addresses(self) -> list[str]:
@@ -236,33 +228,33 @@ class Client:
             chunks = ResponseBody(response, max_bytes)
             content = b"".join([chunk async for chunk in chunks])
             seconds = chunks.arrived_at() - chunks.sent_at
-            return Response(response.status_code, content, dict(response.headers.items()), seconds)
+            return Response(response.status, content, response.headers, seconds)
 
     @asynccontextmanager
     async def stream(
         self, method: str, url: str, deadline_seconds: float, body: object = None
     ) -> AsyncIterator[tuple[int, ResponseBody]]:
         async with self._exchange(method, url, deadline_seconds, body) as response:
-            yield response.status_code, ResponseBody(response)
+            yield response.status, ResponseBody(response)
 
     @asynccontextmanager
     async def listen(self, url: str, deadline_seconds: float) -> AsyncIterator[tuple[Response, AsyncIterator[bytes]]]:
         """Stream a GET. Yield a Response with only the status and headers, and the chunks of the body."""
         async with self._exchange("GET", url, deadline_seconds, None) as response:
-            yield Response(response.status_code, b"", dict(response.headers.items())), aiter(ResponseBody(response))
+            yield Response(response.status, b"", response.headers), aiter(ResponseBody(response))
 
     @asynccontextmanager
     async def _exchange(
         self, method: str, url: str, deadline_seconds: float, body: object
-    ) -> AsyncIterator[httpx.Response]:
+    ) -> AsyncIterator[Connection]:
         unanswered_lookups = self._network.unanswered_lookups
         try:
             async with asyncio.timeout(deadline_seconds):
-                response = await self._transport.handle_async_request(self._request(method, url, body))
+                response = await self._transport.send(self._request(method, url, body))
                 try:
                     yield response
                 finally:
-                    await response.aclose()
+                    response.end_response()
         except TimeoutError:
             if self._network.unanswered_lookups > unanswered_lookups:
                 raise RequestFailed(Fault.OFFLINE, _NO_RESOLVER) from None

@@ -1,4 +1,4 @@
-"""An httpx transport for HTTP/1.1 over sockets that the caller opens, which lets the caller check each address.
+"""Sends httpx's requests by HTTP/1.1, over sockets that the caller opens and so can check the address of.
 
 httpx's own transport takes no such sockets, and its pool, locks and tracing cost more than the rest of a health check.
 """
@@ -20,8 +20,11 @@ CONNECTION_ERRORS = (OSError, h11.ProtocolError, anyio.BrokenResourceError, anyi
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
-class Connection(httpx.AsyncByteStream):
-    """One connection, which also serves as the stream of its current response's body."""
+class Connection:
+    """One connection, with the status and headers of its current response. Iterate over it to read the body."""
+
+    status: int
+    headers: dict[str, str]  # by lower-case name
 
     def __init__(self, socket: TimedSocket, stream: ByteStream, origin: tuple[str, str, int]) -> None:
         self.socket = socket
@@ -30,7 +33,7 @@ class Connection(httpx.AsyncByteStream):
         self._stream = stream  # the socket, or TLS over it
         self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEADER_BYTES)
 
-    async def send(self, request: httpx.Request) -> httpx.Response:
+    async def send(self, request: httpx.Request) -> None:
         """Send the request, and return as soon as the response's headers have arrived."""
         head = h11.Request(method=request.method, target=request.url.raw_path, headers=request.headers.raw)
         body = [h11.Data(request.content)] if request.content else []
@@ -43,7 +46,7 @@ class Connection(httpx.AsyncByteStream):
                 if room <= 0:
                     raise LimitExceeded(f"the response's headers are over {format_limit(MAX_HEADER_BYTES)}")
                 room -= await self._receive(room)
-        return httpx.Response(event.status_code, headers=list(event.headers), stream=self)
+        self.status, self.headers = event.status_code, dict(httpx.Headers(list(event.headers)).items())
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while (event := self._http.next_event()) is h11.NEED_DATA or type(event) is h11.Data:
@@ -60,8 +63,8 @@ class Connection(httpx.AsyncByteStream):
         self._http.receive_data(data)
         return len(data)
 
-    async def aclose(self) -> None:
-        """End the response. The connection stays open only if it can take another request."""
+    def end_response(self) -> None:
+        """Make the connection idle if it can take another request, and otherwise close it."""
         if self._http.our_state is self._http.their_state is h11.DONE and not self._http.trailing_data[0]:
             self._http.start_next_cycle()
             self.is_idle, self.socket.batch_seconds = True, 0
@@ -69,7 +72,7 @@ class Connection(httpx.AsyncByteStream):
             self.socket.close()
 
 
-class Transport(httpx.AsyncBaseTransport):
+class Transport:
     """Reuses an idle connection, or else opens another. It raises CONNECTION_ERRORS, and has no timeouts."""
 
     def __init__(self, connect: Callable[[str, int], Awaitable[TimedSocket]], tls: ssl.SSLContext) -> None:
@@ -77,17 +80,23 @@ class Transport(httpx.AsyncBaseTransport):
         self._tls = tls
         self._connections: list[Connection] = []
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+    async def send(self, request: httpx.Request) -> Connection:
         url = request.url
         if url.scheme not in _DEFAULT_PORTS:
             raise httpx.UnsupportedProtocol("the URL is not an HTTP(S) one")
         origin = (url.scheme, url.raw_host.decode(), url.port or _DEFAULT_PORTS[url.scheme])
-        connection = self._take_idle(origin) or await self._open(origin)
+        idle = self._take_idle(origin)
+        connection = idle or await self._open(origin)
         try:
-            return await connection.send(request)
-        except BaseException:
+            await connection.send(request)
+        except BaseException as error:
             connection.socket.close()
-            raise
+            # A server may close an idle connection at any moment. Only a GET is safe to send twice.
+            if not (idle and request.method == "GET" and isinstance(error, CONNECTION_ERRORS)):
+                raise
+        else:
+            return connection
+        return await self.send(request)
 
     def _take_idle(self, origin: tuple[str, str, int]) -> Connection | None:
         for connection in self._connections:
@@ -110,6 +119,6 @@ class Transport(httpx.AsyncBaseTransport):
         self._connections.append(Connection(socket, stream, origin))
         return self._connections[-1]
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         for connection in self._connections:
             connection.socket.close()

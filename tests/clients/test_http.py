@@ -181,6 +181,26 @@ def test_a_connection_is_used_again_only_if_it_can_take_another_request(answer, 
     assert (asyncio.run(fetch_twice()), len(accepted)) == (("ok", "ok"), connections)
 
 
+@pytest.mark.parametrize(("method", "second"), [("GET", "ok"), ("POST", Fault.BROKEN)])
+def test_only_a_get_is_sent_again_if_the_server_closes_an_idle_connection_just_then(method, second):
+    async def serve(reader, writer):
+        with contextlib.closing(writer):
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(OK)
+            await reader.read(1)
+
+    async def fetch_twice():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, Client() as client:
+            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            await client.request("GET", url, 10)
+            try:
+                return (await client.request(method, url, 10)).text
+            except RequestFailed as failure:
+                return failure.fault
+
+    assert asyncio.run(fetch_twice()) == second
+
+
 @pytest.mark.parametrize("answer", [b"", b"SSH-2.0-OpenSSH\r\n\r\n", OK[:-1]], ids=["nothing", "not HTTP", "cut short"])
 def test_an_answer_that_is_not_a_whole_response_is_a_broken_connection(answer):
     async def serve(reader, writer):

@@ -89,3 +89,14 @@ def test_after_an_outage_each_report_is_tried_again_and_acknowledged_only_if_sto
     monkeypatch.setattr(HttpIngestHeartbeat, "note_failure", lambda *_: None)
     assert [response.status_code for response in post_together(*map(report_of, nodes[:2]))] == statuses
     assert Sample.objects.count() == statuses.count(200)
+
+
+def test_a_client_that_disconnects_in_mid_body_stores_nothing_and_gets_no_response(nodes):
+    messages = [{"type": "http.request", "body": report_of(nodes[0]).encode(), "more_body": True}]
+
+    async def receive():
+        return messages.pop() if messages else {"type": "http.disconnect"}
+
+    scope = {"path": REPORT_PATH, "method": "POST", "query_string": b""}
+    asyncio.run(ReportBatcher(RequestHandler())(scope, receive, pytest.fail))
+    assert not Sample.objects.exists()
