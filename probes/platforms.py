@@ -16,7 +16,7 @@ from gpulse.clients.platforms import PLATFORMS
 from gpulse.clients.platforms.base import PlatformError, PlatformSnapshot, PollContext
 from gpulse.clients.platforms.poll import DEADLINE_SECONDS, read_platform
 from gpulse.core.timeseries import store
-from probes.child.messages import Call, Event, Finished, Lost
+from probes.child.messages import MAX_DELAY, Call, Event, Finished, Lost
 from probes.child.requests import run_poll
 
 LEASE = timedelta(seconds=DEADLINE_SECONDS + 5)
@@ -56,10 +56,10 @@ def claim_readings(now: datetime) -> list[PlatformJob]:
         versions = due.select_for_update(skip_locked=True, no_key=True).values_list("pk", "row_version")
         rows, defaults = ENDPOINTS.find(versions), Timing.load()
         Endpoint.objects.filter(pk__in=[row.pk for row in rows]).update(platform_due_at=until)
-    jobs = []
+    jobs, gap = [], min(_GAP, MAX_DELAY / max(len(rows), 1))
     for position, row in enumerate(rows):
         assert row.spec.platform
-        poll = PollContext(row.spec.platform, row.credentials.platform, now + position * _GAP, row.platform.snapshot)
+        poll = PollContext(row.spec.platform, row.credentials.platform, now + position * gap, row.platform.snapshot)
         jobs.append(PlatformJob(row.pk, row.spec, row.timing(defaults), poll, now, until))
     return jobs
 

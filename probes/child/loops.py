@@ -10,12 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import probes.child.requests  # noqa: F401  # loaded now, since an import during a probe would delay it
-from probes.child.messages import Call, Calls, Events
+from probes.child.messages import MAX_DELAY, Call, Calls, Events
 
 logger = logging.getLogger(__name__)
 
 _RESOLVER_THREADS = 64  # each lookup holds a thread for as long as a DNS server does not respond
-_MAX_DELAY_SECONDS = 5  # a call is never planned further ahead, unless the clock has been set back
 _HUNG_SECONDS = 60  # the parent gives up sooner, so this matters only if the parent has died
 
 
@@ -39,7 +38,7 @@ class _Loop:
 
     async def _run(self, number: int, call: Call) -> None:
         try:
-            await asyncio.sleep(min((call.start_at - datetime.now(UTC)).total_seconds(), _MAX_DELAY_SECONDS))
+            await asyncio.sleep(min(call.start_at - datetime.now(UTC), MAX_DELAY).total_seconds())
             async for event in call.run():
                 self._events.append((number, pickle.dumps(event)))
         except Exception:

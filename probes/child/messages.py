@@ -2,8 +2,10 @@
 
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
+
+MAX_DELAY = timedelta(seconds=5)  # no call waits longer for its start, which matters if the clock is set back
 
 
 @dataclass(frozen=True)

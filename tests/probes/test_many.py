@@ -17,8 +17,8 @@ from endpoints.spec import EndpointSpec
 from fleet.models import Node
 from gpulse.clients.generation_probe import Generation, ProbeOutcome
 from gpulse.core.models import Sample
-from probes import exporter_scrapes, record, schedule
-from probes.child.messages import Finished, Sent
+from probes import exporter_scrapes, platforms, record, schedule
+from probes.child.messages import MAX_DELAY, Finished, Sent
 from probes.pacing import ON_TICKS
 from probes.tasks import dispatch_probes, record_polls
 from tests.support.rig import FakeServer
@@ -154,3 +154,11 @@ def test_a_write_that_is_rolled_back_changes_nothing_that_readers_share(db):
         record.write([checked(job)])
         raise RuntimeError
     assert shared.observation.model_dump() == load_snapshot(now).replicas[0].observation.model_dump() == before
+
+
+def test_no_poll_is_planned_later_than_the_probe_process_will_wait(db, monkeypatch):
+    monkeypatch.setattr(platforms, "_GAP", timedelta(seconds=4))
+    for number in range(3):
+        save_endpoint(EndpointSpec(name=f"ray-{number}", ray_serve={"dashboard_url": "http://ray:8265"}))
+    now = timezone.now()
+    assert max(job.call().start_at for job in platforms.claim_readings(now)) <= now + MAX_DELAY

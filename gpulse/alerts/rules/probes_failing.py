@@ -18,7 +18,7 @@ class ProbesFailing:
 
     def evaluate(self, context: RuleContext) -> dict[str, RuleVerdict]:
         failure = context.heartbeats.get(CRASH_LOOP)
-        if not is_recent(failure and failure.at, context.now, _MAX_PAUSE):
+        if failure is None or not is_recent(failure.at, context.now, _MAX_PAUSE):
             return {_SUBJECT: NoFinding.CLEAR}
         finding = AlertFinding(
             cause="probe-process",
