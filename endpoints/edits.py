@@ -49,7 +49,7 @@ def edited_rows(edit: EndpointEdit, stored: Endpoint | None, replicas: Sequence[
     endpoint = stored.copy() if stored else Endpoint(state_since=now)
     if (earlier.platform and earlier.platform.scope) != (spec.platform and spec.platform.scope):
         endpoint.platform_json, endpoint.traits = "{}", {}
-        vars(endpoint).pop("platform", None)
+        endpoint.reset_platform()
     endpoint.name, endpoint.spec, endpoint.settings = spec.name, spec, edit.settings
     endpoint.encrypted_credentials = edit.encrypted_credentials
     endpoint.platform_due_at = now if spec.platform else None
