@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpulse import environment
 from gpulse.common.errors import InputError
-from gpulse.common.log_filters import OncePerMinuteFilter
+from gpulse.common.log_filters import LogSummary, OncePerMinuteFilter
 from gpulse.server.liveness_files import LivenessFile
 from gpulse.server.startup import open_database_for_server, raise_open_file_limit
 
@@ -34,6 +34,9 @@ def worker(queue_names: Sequence[str]) -> None:
     queues = [f"gpulse.{name.removeprefix('gpulse.')}" for name in queue_names] or [WORK_QUEUE, BENCH_QUEUE]
     if not set(queues) <= {WORK_QUEUE, BENCH_QUEUE}:
         raise InputError("--queue must be work or bench")
+    # On a full Redis, Celery's consumer reconnects several times a second, and logs each time.
+    once_per_minute = OncePerMinuteFilter(lambda record: LogSummary(record.msg, record.getMessage().split("\n")[0]))
+    logging.getLogger("celery.worker.consumer.consumer").addFilter(once_per_minute)
     raise_open_file_limit()
     gc_tuning.tune_memory()
     # Celery needs no worker pool here, because the tasks only hand work to this process's own threads.
@@ -68,6 +71,7 @@ def check_redis() -> None:
         with redis.Redis.from_url(environment.redis_url() or "", socket_timeout=5, socket_connect_timeout=5) as client:
             client.ping()
     except (redis.RedisError, ValueError) as error:
-        if isinstance(error, ValueError | redis.AuthenticationError) or isinstance(error.__context__, ssl.SSLError):
+        is_untrusted = isinstance(error.__context__, ssl.SSLCertVerificationError)
+        if is_untrusted or isinstance(error, ValueError | redis.AuthenticationError):
             raise InputError(f"cannot use the Redis of GPULSE_REDIS_URL: {error}") from None
         logger.warning("Starting without the Redis of GPULSE_REDIS_URL, and trying it again: %s", error)
