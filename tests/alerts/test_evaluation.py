@@ -116,6 +116,16 @@ def test_an_alert_fires_its_pending_time_after_the_report_wherever_that_falls_be
     assert rig.seconds_until(rig.open) == 13
 
 
+@pytest.mark.parametrize("phase", [2, 7])
+def test_an_alert_about_load_fires_its_pending_time_after_the_check_that_showed_it(rig, phase):
+    rig.configure(rules={"saturation": {"pending": "13s"}})
+    rig.run(phase, step=1)
+    server = rig.endpoint(stuck_after="30s")
+    server.running, server.waiting, server.tokens_per_second = 1, 40, 10
+    rig.seconds_until(lambda: rig.state() == "saturated")
+    assert rig.seconds_until(rig.open) == 13
+
+
 def test_a_lost_gpu_is_seen_with_its_report_and_opens_when_it_has_lasted(rig):
     node = fleet(rig, 2)[0]
     rig.run(10)

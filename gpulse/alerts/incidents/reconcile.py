@@ -125,12 +125,20 @@ class IncidentReconciler:
     def _first_seen(self, rule: Rule, finding: AlertFinding) -> datetime:
         """Return the time from which a new finding is pending.
 
-        If the node's report had to wait for a full pass, that wait counts, so that the incident opens no later for it.
+        If its evidence had to wait for a full pass, that wait counts, so that the incident opens no later for it.
         """
-        node = None if is_urgent(rule) else self._context.nodes.get(finding.node or "")
-        if node is None or node.last_seen is None:
+        if is_urgent(rule) or (read_at := self._last_read_at(finding)) is None:
             return self._now
-        return min(max(node.last_seen, self._now - EVALUATION_INTERVAL), self._now)
+        return min(max(read_at, self._now - EVALUATION_INTERVAL), self._now)
+
+    def _last_read_at(self, finding: AlertFinding) -> datetime | None:
+        """Return when the finding's node last reported, or else when its endpoint was last checked or polled."""
+        if node := self._context.nodes.get(finding.node or ""):
+            return node.last_seen
+        if endpoint := self._context.endpoints.get(finding.endpoint or ""):
+            checks = [server.observation.checked_at for server in endpoint.servers]
+            return max(filter(None, [*checks, endpoint.row.platform.read_at]), default=None)
+        return None
 
     def _apply(self, verdict: RuleVerdict, incident: Incident) -> None:
         match verdict:
