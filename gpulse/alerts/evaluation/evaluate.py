@@ -104,10 +104,11 @@ class Evaluator:
     def _run_rules(self, rules: list[Rule], context: RuleContext) -> None:
         verdicts: Verdicts = []
         for rule in [rule for rule in rules if rule.name != MASS_OUTAGE]:  # `notify` evaluates mass-outage
-            self._fires_at[rule.name], self._has_failed[rule] = None, True
+            self._fires_at[rule.name] = None
             try:
                 verdicts.append((rule, rule.evaluate(context)))
             except Exception:
+                self._has_failed[rule] = True
                 logger.exception("The rule %s failed; the others go on", rule.name)
         # After a pause of gpulse, pending alerts start again, since nothing shows that they held throughout the pause.
         last = context.heartbeats.get(EVALUATION)
@@ -130,6 +131,7 @@ class Evaluator:
             raise
         except Exception:
             if len(verdicts) == 1:
+                self._has_failed[verdicts[0][0]] = True
                 logger.exception("What the rule %s found could not be stored", verdicts[0][0].name)
             return False
         self._fires_at |= fires_at
