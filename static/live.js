@@ -7,6 +7,7 @@ import { morph } from "./morph.js";
 const STALE_MS = 10_000; // the evaluation loop normally runs every second
 const SOCKET_TIMEOUT_MS = 25_000; // a working socket sends a frame every round, even when nothing has changed
 const CLICK_MS = 500; // how long after a press the page holds still, so that no row moves under the click
+const RELOAD_MS = 30_000; // the least time between two reloads for an upgrade
 const content = document.getElementById("live");
 const indicator = document.getElementById("connection");
 const banner = document.getElementById("stale");
@@ -16,6 +17,7 @@ let evaluatedMs = Number(content.dataset.evaluatedMs);
 let paceMs = 5000; // how old a frame gets before the next arrives, which is longer when pages are costly to render
 let lastFrameMs = Date.now();
 let pressedMs = -Infinity;
+let reloadedMs = performance.getEntriesByType("navigation")[0]?.type === "reload" ? 0 : -Infinity;
 const waitingFrames = [];
 let socket = null;
 let failures = 0;
@@ -53,8 +55,12 @@ function showWaitingFrames() {
 }
 
 function show(frame) {
-  // The server has been upgraded, and its HTML may need its own scripts and styles.
-  if (!import.meta.url.includes(frame.static_url)) return location.reload();
+  // The server has been upgraded, and its HTML may need its own scripts and styles. While old and new servers run side
+  // by side, a reload may reach an old one again.
+  if (!import.meta.url.includes(frame.static_url) && performance.now() - reloadedMs > RELOAD_MS) {
+    reloadedMs = performance.now();
+    location.reload();
+  }
   clockOffsetMs = frame.now_ms - Date.now();
   evaluatedMs = frame.evaluated_ms;
   paceMs = frame.pace_ms;

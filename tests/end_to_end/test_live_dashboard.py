@@ -84,7 +84,7 @@ def test_separate_roles_share_the_work_and_the_page_says_when_they_stop(gpulse, 
         expect(page.get_by_role("alert")).to_contain_text("not evaluating the fleet")
 
 
-def test_a_row_that_arrives_does_not_take_a_click_and_an_upgrade_reloads_the_page(gpulse):
+def test_a_row_that_arrives_does_not_take_a_click_and_an_upgrade_reloads_the_page_once(gpulse):
     def frame(*names, static_url="/static/"):
         rows = "".join(f'<p><a href="/search?q={name}">{name}</a></p>' for name in names)
         now_ms = time.time() * 1000
@@ -112,3 +112,7 @@ def test_a_row_that_arrives_does_not_take_a_click_and_an_upgrade_reloads_the_pag
         expect(page.get_by_role("link", name="older")).to_be_visible()
         with page.expect_event("load"):
             sockets[-1].send(frame("upgraded", static_url="/static/0123456789ab/"))
+        expect(page.get_by_role("link", name="older")).to_be_visible()
+        page.evaluate("performance.now = () => 1")
+        sockets[-1].send(frame("upgraded", static_url="/static/0123456789ab/"))  # an old server answered the reload
+        expect(page.get_by_role("link", name="upgraded")).to_be_visible()
