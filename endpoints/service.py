@@ -27,8 +27,8 @@ class SaveResult(StrEnum):
     REMOVED = "removed"
 
 
-def create_endpoint(spec: EndpointSpec, *, from_file: bool = False) -> Endpoint:
-    _, edit = plan_edit(spec, None, from_file=from_file)
+def create_endpoint(spec: EndpointSpec) -> Endpoint:
+    _, edit = plan_edit(spec, None, from_file=False)
     assert edit is not None
     rows = edited_rows(edit, None, [], timezone.now())
     with transaction.atomic():
@@ -37,11 +37,11 @@ def create_endpoint(spec: EndpointSpec, *, from_file: bool = False) -> Endpoint:
 
 
 @transaction.atomic
-def update_endpoint(endpoint: Endpoint, spec: EndpointSpec, *, from_file: bool = False) -> SaveResult:
+def update_endpoint(endpoint: Endpoint, spec: EndpointSpec) -> SaveResult:
     # Load the row again, since a platform poll or another edit may have been stored meanwhile.
     if (stored := Endpoint.objects.select_for_update().filter(pk=endpoint.pk).first()) is None:
         raise InputError(f"the endpoint {endpoint.name} has just been removed")
-    result, edit = plan_edit(spec, stored, from_file=from_file)
+    result, edit = plan_edit(spec, stored, from_file=False)
     if edit:
         write_rows([edited_rows(edit, stored, list(stored.replicas.select_for_update()), timezone.now())])
     return result
@@ -74,14 +74,6 @@ def _is_stored(spec: EndpointSpec, stored: Endpoint) -> bool:
     credentials = stored.credentials
     is_same = (stored.name, stored.settings) == (spec.name, _settings(spec, credentials))
     return is_same and credentials.overridden_by(spec) == credentials
-
-
-def save_endpoint(spec: EndpointSpec, *, from_file: bool = True) -> SaveResult:
-    """Create or update an endpoint of a fleet file. `from_file` is False for a file that was sent to the API."""
-    if endpoint := Endpoint.objects.filter(name=spec.name).first():
-        return update_endpoint(endpoint, spec, from_file=from_file)
-    create_endpoint(spec, from_file=from_file)
-    return SaveResult.CREATED
 
 
 def credentials_for(spec: EndpointSpec, stored: Endpoint | None, *, from_file: bool = False) -> Credentials:

@@ -1,9 +1,9 @@
 import pytest
 
 from endpoints.models import Endpoint
-from endpoints.service import save_endpoint
 from endpoints.spec import EndpointSpec
 from gpulse.core.models import Role
+from tests.support.endpoints import save_endpoint
 from tests.support.scripted_server import ScriptedServer, recorded_vllm
 
 SECRET = "hunter2-hunter2"

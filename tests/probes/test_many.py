@@ -11,7 +11,6 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from endpoints.models import Replica
-from endpoints.service import save_endpoint
 from endpoints.snapshot import load_snapshot
 from endpoints.spec import EndpointSpec
 from fleet.models import Node
@@ -21,6 +20,7 @@ from probes import exporter_scrapes, platforms, record, schedule
 from probes.child.messages import MAX_DELAY, Finished, Sent
 from probes.pacing import ON_TICKS
 from probes.tasks import dispatch_probes, record_polls
+from tests.support.endpoints import save_endpoint
 from tests.support.rig import FakeServer
 
 SECOND = timedelta(seconds=1)

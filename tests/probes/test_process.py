@@ -12,7 +12,6 @@ from django.db import OperationalError
 from django.utils import timezone
 
 from endpoints.models import Endpoint, Replica
-from endpoints.service import save_endpoint
 from endpoints.spec import EndpointSpec
 from fleet import exporters
 from fleet.exporters import ExporterSpec
@@ -23,6 +22,7 @@ from probes import process, record, schedule
 from probes.child.messages import Call
 from probes.tasks import dispatch_probes, record_polls
 from tests.support.calls import Unloadable, reports, unpicklable
+from tests.support.endpoints import save_endpoint
 from tests.support.exporter import page, series
 from tests.support.ray_serve import PATH, recorded_ray
 from tests.support.scripted_server import HANG, ScriptedServer, recorded, recorded_vllm

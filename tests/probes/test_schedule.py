@@ -3,12 +3,12 @@ from datetime import timedelta
 import pytest
 
 from endpoints.models import Replica
-from endpoints.service import save_endpoint
 from endpoints.spec import EndpointSpec
 from gpulse.clients.health_check import ServerIdentity
 from gpulse.core.models import Sample
 from probes import record, schedule
 from probes.child.messages import Finished
+from tests.support.endpoints import save_endpoint
 
 RUNPOD = "https://api.runpod.ai/v2/abc/openai/v1"
 

@@ -8,7 +8,6 @@ from django.utils import timezone
 
 from endpoints.models import Endpoint
 from endpoints.node_retirement import retire_departed_nodes
-from endpoints.service import save_endpoint
 from endpoints.snapshot import load_snapshot
 from endpoints.spec import EndpointSpec
 from fleet import enrolment
@@ -28,6 +27,7 @@ from gpulse.protocol import report as schema
 from gpulse.protocol.envelope import EnrolRequest, Envelope
 from probes import platforms, record, schedule
 from probes.child.messages import Finished, StillWaiting
+from tests.support.endpoints import save_endpoint
 
 
 def gpu(uuid="GPU-0", processes=(), *, total_mib=81559, reserved_mib=479, **fields):
