@@ -1,5 +1,6 @@
 """Measures how far ingest is behind the reports that agents have sent."""
 
+import logging
 from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -14,6 +15,8 @@ from gpulse.protocol.envelope import REPORT_QUEUE
 
 if TYPE_CHECKING:
     from redis import Redis
+
+logger = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 1
 
@@ -45,7 +48,9 @@ def queue_state() -> tuple[int | None, Outage | None]:
         pipeline.llen(REPORT_QUEUE)
         pipeline.set("gpulse.absent", "", xx=True)
         waiting, set_result = pipeline.execute(raise_on_error=False)
-    except (redis.RedisError, OSError):
+    except (redis.RedisError, OSError) as error:
+        if classify_outage(error):  # which the log shows once a minute
+            logger.warning("The report queue cannot be measured", exc_info=error)
         return None, Outage.REDIS_AWAY
     if isinstance(waiting, Exception):
         return None, Outage.REDIS_AWAY

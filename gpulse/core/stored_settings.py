@@ -1,7 +1,9 @@
 """Groups of settings that are stored in the database, and read and written as pydantic models."""
 
+import json
 from typing import ClassVar, Self
 
+from django.db import connection
 from pydantic import BaseModel, ConfigDict
 
 from gpulse.core.models import Setting
@@ -20,9 +22,12 @@ class StoredSettings(StrictModel):
 
     @classmethod
     def load(cls) -> Self:
-        return cls.model_validate(
-            Setting.objects.filter(name=cls.section).values_list("value", flat=True).first() or {}
-        )
+        # This is raw SQL because it runs several times a second, and the ORM is slower to build it than it is to run.
+        with connection.cursor() as cursor:
+            row = cursor.execute(
+                f"SELECT value FROM {Setting._meta.db_table} WHERE name = %s", [cls.section]
+            ).fetchone()
+        return cls.model_validate(json.loads(row[0]) if row else {})
 
     def store(self) -> None:
         # Store only what the user set, so that the rest follows the defaults of later releases.

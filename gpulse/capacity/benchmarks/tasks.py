@@ -1,14 +1,20 @@
 """Periodic jobs that start queued runs, expire stale ones, and store finished runs' charts."""
 
+from django.db import connection
 from django.utils import timezone
 
 from gpulse.capacity.benchmarks.charts import copy_charts
 from gpulse.capacity.benchmarks.lifecycle import expire_stale_runs, waiting_runs
 from gpulse.capacity.benchmarks.supervisor import start_run
+from gpulse.capacity.models import Run, RunState
 from gpulse.core.db.locks import exclusive
 
 
 def waiting_run_ids() -> list[int]:
+    # This runs every second and nearly always finds nothing, so a raw query first spares building the ORM's.
+    with connection.cursor() as cursor:
+        if not cursor.execute(f"SELECT 1 FROM {Run._meta.db_table} WHERE state = %s", [RunState.QUEUED]).fetchone():
+            return []
     return list(waiting_runs(timezone.now()).values_list("pk", flat=True))
 
 
