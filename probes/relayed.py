@@ -132,7 +132,8 @@ def _record(to_hold: set[int], to_update: dict[int, tuple[str, Node, ProbedServe
                 replica.observation_json = replica.observation.model_dump_json(exclude_defaults=True)
                 updated.append(replica)
                 samples += new_samples
-    bulk.update(held, replica_cache.DUE_FIELDS)
+    # No row is updated twice, which would make PostgreSQL wait for any lock on its endpoint.
+    bulk.update(list(set(held).difference(updated)), replica_cache.DUE_FIELDS)
     replica_cache.save(updated, samples)
 
 

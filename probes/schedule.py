@@ -127,12 +127,6 @@ def unwatched_since(checked_at: datetime | None, timing: Timing, now: datetime) 
 
 
 @transaction.atomic
-def claim_probes(now: datetime, pace: Pacing = AT_ONCE) -> list[CheckJob | GenerationJob]:
-    """Claim the health checks and generation probes that are due, with one commit."""
-    return [*claim_checks(now, pace), *claim_generations(now, pace)]
-
-
-@transaction.atomic(savepoint=False)
 def claim_checks(now: datetime, pace: Pacing = AT_ONCE) -> list[CheckJob]:
     jobs, due = [], _due(CheckJob.due_field, "interval", now, pace, _CHECK_GAP)
     for replica, timing, start in due:
@@ -152,7 +146,7 @@ def claim_checks(now: datetime, pace: Pacing = AT_ONCE) -> list[CheckJob]:
     return jobs
 
 
-@transaction.atomic(savepoint=False)
+@transaction.atomic
 def claim_generations(now: datetime, pace: Pacing = AT_ONCE) -> list[GenerationJob]:
     jobs, due = [], _due(GenerationJob.due_field, "probe_interval", now, pace, _GENERATION_GAP)
     for replica, timing, start in due:

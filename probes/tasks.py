@@ -13,7 +13,7 @@ from probes.platforms import PlatformJob, claim_readings
 from probes.process import JobRunner
 from probes.queue_jobs import ProbeJobStep, claim_steps
 from probes.relayed import record_relayed_probes
-from probes.schedule import claim_probes
+from probes.schedule import claim_checks, claim_generations
 
 
 def _record_each(events: Sequence[tuple[PlatformJob | ProbeJobStep | ScrapeJob, Event]]) -> None:
@@ -33,7 +33,10 @@ def dispatch_probes() -> None:
     if due.relays:
         record_relayed_probes(now)
     if due.probes:
-        _PROBES.start(claim_probes(now, ON_TICKS))
+        # Each claim has its own transaction. If one updated a replica twice, PostgreSQL would check the foreign key
+        # again, and could deadlock with whoever has locked the endpoint.
+        for claim in (claim_checks, claim_generations):
+            _PROBES.start(claim(now, ON_TICKS))
     if due.platforms:
         _POLLS.start(claim_readings(now))
         _POLLS.start(claim_steps(now))

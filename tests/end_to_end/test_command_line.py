@@ -24,7 +24,7 @@ CLOSED = "127.0.0.1:{port}"  # a free one, filled in by the test
         ("up --port {port} --config missing.yaml", {}, "missing.yaml: no such file"),
         ("up --demo --watch x", {}, "--demo watches nothing real"),
         ("up --port {port}", {"GPULSE_REDIS_URL": "localhost"}, "GPULSE_REDIS_URL must start with redis://"),
-        ("up --port {port}", {"GPULSE_REDIS_URL": "redis://:hunter2@127.0.0.1:x"}, "cannot use the Redis"),
+        ("up --port {port}", {"GPULSE_REDIS_URL": "redis://:hunter2@127.0.0.1:x"}, "is not a valid URL"),
         ("up --port {port}", {"GPULSE_DATABASE_URL": f"postgres://a:hunter2@{CLOSED}/a"}, "cannot use the database"),
         ("web --port {port}", {}, "set GPULSE_SECRET_KEY"),
         ("worker", {"GPULSE_SECRET_KEY": "key"}, "set GPULSE_REDIS_URL"),

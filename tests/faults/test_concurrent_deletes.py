@@ -102,6 +102,19 @@ def test_an_endpoint_is_removed_while_something_is_written_about_it(stack, first
     assert name not in [endpoint["name"] for endpoint in stack.items("endpoints")]
 
 
+def test_probes_are_claimed_without_waiting_for_a_lock_on_their_endpoint(stack):
+    """Whoever holds that lock may lock the replicas next, so waiting for it could deadlock."""
+    _, endpoint = add_endpoint(stack)
+    of_endpoint = f"WHERE endpoint_id = {endpoint}"
+    claimed = f"SELECT 1 FROM endpoints_replica {of_endpoint} AND check_due_at > '2001-1-1'"
+    with psycopg.connect(stack.postgres.url) as holder, psycopg.connect(stack.postgres.url, autocommit=True) as other:
+        holder.execute(f"SELECT 1 FROM endpoints_endpoint WHERE id = {endpoint} FOR UPDATE")
+        other.execute(
+            f"UPDATE endpoints_replica SET check_due_at = '2000-1-1', generation_due_at = now() {of_endpoint}"
+        )
+        wait_for(lambda: other.execute(claimed).fetchone(), "the health check to be claimed", 20)
+
+
 def test_a_fleet_file_changes_and_prunes_endpoints_while_their_probes_are_recorded(stack):
     (kept, earlier), (changed, later), _ = (add_endpoint(stack) for _ in range(3))
     endpoints = [{"name": name, "url": f"http://127.0.0.1:{free_port()}"} for name in (changed, kept)]
