@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from datetime import timedelta
 
 from cryptography.fernet import InvalidToken
 from django.db import Error as DatabaseError
@@ -13,14 +12,12 @@ from gpulse.alerts.models import Incident, Receiver
 from gpulse.alerts.settings import AlertSettings
 from gpulse.alerts.silences import active_silences, silence_for
 from gpulse.alerts.watchdog.notices import RULE
-from gpulse.alerts.watchdog.records import KnownReceiver, LastKnown
+from gpulse.alerts.watchdog.records import KnownReceiver, LastKnown, RefreshRequest
 from gpulse.alerts.watchdog.stores import WatchdogStore
 from gpulse.core import heartbeats
 from gpulse.core.secrets import decrypt
 
 _MAX_READ_SECONDS = 5
-# How far the evaluation time in Redis may lag. Each write to Redis is also a write to its append-only file.
-_MAX_REDIS_LAG = timedelta(seconds=20)
 
 
 class LastKnownReader:
@@ -28,6 +25,7 @@ class LastKnownReader:
         self._file, self._redis = file, redis
         self._in_file = file.read(LastKnown)
         self.last_known = (redis and redis.read(LastKnown)) or self._in_file or LastKnown()
+        self._answered = redis.read(RefreshRequest) if redis else None
         self._has_read = False
         self._reading_since: float | None = None
 
@@ -44,20 +42,29 @@ class LastKnownReader:
             self._has_read = False
             connection.close()
             # If only this process is cut off from the database, other processes' reads show that evaluation goes on.
-            self.last_known = (self._redis and self._redis.read(LastKnown)) or self.last_known
+            if self._redis:
+                self.last_known = self._redis.read(LastKnown) or self.last_known
+                self._redis.write(RefreshRequest())
         finally:
             self._reading_since = None
-        if self._redis and self._has_read and _is_outdated(self._redis.read(LastKnown), self.last_known):
-            self._redis.write(self.last_known)
-        lasting = self.last_known.model_copy(update={"evaluated_at": None})
+        lasting = _without_time(self.last_known)
+        if self._redis and self._has_read:
+            self._share(self._redis, lasting)
         if lasting != self._in_file and self._file.write(lasting):
             self._in_file = lasting
 
+    def _share(self, redis: WatchdogStore, lasting: LastKnown) -> None:
+        """Update the copy in Redis. The evaluation time is written only on request, since Redis logs writes to disk."""
+        request, copy = redis.read(RefreshRequest), redis.read(LastKnown)
+        if request != self._answered:
+            self._answered = request
+            redis.write(self.last_known)
+        elif copy is None or _without_time(copy) != lasting:
+            redis.write(lasting)
 
-def _is_outdated(copy: LastKnown | None, current: LastKnown) -> bool:
-    if copy and current.evaluated_at and heartbeats.is_recent(copy.evaluated_at, current.evaluated_at, _MAX_REDIS_LAG):
-        copy.evaluated_at = current.evaluated_at
-    return copy != current
+
+def _without_time(known: LastKnown) -> LastKnown:
+    return known.model_copy(update={"evaluated_at": None})
 
 
 def _from_database() -> LastKnown:

@@ -34,6 +34,12 @@ class LastKnown(BaseModel):
     evaluated_at: datetime | None = None
 
 
+class RefreshRequest(BaseModel):
+    """A process that cannot reach the database asks the others to write their `LastKnown` to Redis."""
+
+    id: UUID = Field(default_factory=uuid4)
+
+
 class EvaluationOutage(BaseModel):
     """One stretch in which the rules were not evaluated, and who has been told of it."""
 
