@@ -27,8 +27,8 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _SEQUENCE_VALUE = "pg_sequence_last_value(to_regclass(quote_ident('heartbeat-' || name)))"
 _interrupted: set[str] = set()
-# A crash of PostgreSQL empties its registers. This process then goes by the values that it last wrote to them.
-_written: dict[str, int] = {}
+# A crash of PostgreSQL empties its registers. This process then goes by the values that it last wrote or read.
+_last_values: dict[str, int] = {}
 
 
 def beat(name: str, now: datetime) -> None:
@@ -94,7 +94,8 @@ def _read(only: str | None = None) -> list[tuple[Heartbeat, datetime | None]]:
     found = []
     for name, since, stored_at, sequence_value in rows:
         register = sequence_value if is_postgresql else _file_time(name)
-        row_at, at = stored_at.replace(tzinfo=UTC), _EPOCH + (register or _written.get(name, 0)) * _MICROSECOND
+        _last_values[name] = register or _last_values.get(name, 0)
+        row_at, at = stored_at.replace(tzinfo=UTC), _EPOCH + _last_values[name] * _MICROSECOND
         if not row_at <= at <= row_at + _ROW_INTERVAL:  # the register is not this row's, as after a restore
             at = row_at
         found.append((Heartbeat(name=name, since=since.replace(tzinfo=UTC), at=at), row_at if register else None))
@@ -118,7 +119,7 @@ def _write_register(name: str, at: datetime) -> None:
             cursor.execute("SELECT setval(%s, %s)", [f'"heartbeat-{name}"', microseconds])
     else:
         os.utime(_register_file(name), ns=(1000 * microseconds, 1000 * microseconds))
-    _written[name] = microseconds
+    _last_values[name] = microseconds
 
 
 def _file_time(name: str) -> int | None:

@@ -56,7 +56,11 @@ def test_a_step_of_the_clock_moves_the_last_beat(seconds):
     assert read() == (after(seconds), after(60 + seconds))
 
 
-def test_a_lost_register_is_no_break_for_the_process_that_beats():
+@pytest.mark.parametrize("is_standby", [False, True])
+def test_a_lost_register_is_no_break_for_a_process_that_has_written_or_read_it(is_standby):
+    if is_standby:
+        heartbeats._last_values.clear()
+        read()
     if connection.vendor == "postgresql":
         with connection.cursor() as cursor:
             cursor.execute('ALTER SEQUENCE "heartbeat-part" RESTART')
