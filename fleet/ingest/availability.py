@@ -54,6 +54,7 @@ def ingest_heartbeat_for(node: Node, heartbeats: Mapping[str, Heartbeat]) -> Hea
     queue, unavailable = heartbeats.get(heartbeat_name(Transport.CELERY)), heartbeats.get(QUEUE_UNAVAILABLE)
     if unavailable and node.transport != Transport.DCGM and (queue is None or unavailable.at > queue.at):
         own, queue = heartbeats.get(heartbeat_name(Transport.HTTP)), unavailable
-    if own and queue and settings.REDIS_URL and node.transport != Transport.DCGM:
-        return Heartbeat(since=max(own.since, queue.since), at=min(own.at, queue.at))
-    return own
+    if not settings.REDIS_URL or node.transport == Transport.DCGM:
+        return own
+    # The queue has no heartbeat until it has first been emptied, and the node's reports may be waiting in it.
+    return own and queue and Heartbeat(since=max(own.since, queue.since), at=min(own.at, queue.at))

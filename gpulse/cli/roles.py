@@ -29,7 +29,7 @@ def web(host: str, port: int) -> None:
 def worker(queue_names: Sequence[str]) -> None:
     _prepare_celery()
     from gpulse.celery import BENCH_QUEUE, WORK_QUEUE, app, worker_jobs
-    from gpulse.core.runtime import gc_tuning
+    from gpulse.core.runtime import interpreter
 
     queues = [f"gpulse.{name.removeprefix('gpulse.')}" for name in queue_names] or [WORK_QUEUE, BENCH_QUEUE]
     if not set(queues) <= {WORK_QUEUE, BENCH_QUEUE}:
@@ -38,7 +38,7 @@ def worker(queue_names: Sequence[str]) -> None:
     once_per_minute = OncePerMinuteFilter(lambda record: LogSummary(record.msg, record.getMessage().split("\n")[0]))
     logging.getLogger("celery.worker.consumer.consumer").addFilter(once_per_minute)
     raise_open_file_limit()
-    gc_tuning.tune_memory()
+    interpreter.tune_for_server()
     # Celery needs no worker pool here, because the tasks only hand work to this process's own threads.
     options = {"queues": queues, "without_gossip": True, "without_mingle": True, "without_heartbeat": True}
     with worker_jobs(queues):

@@ -81,7 +81,7 @@ def serve(listener: socket.socket) -> None:
     from gpulse.alerts.incidents.links import store_served_url
     from gpulse.asgi import application
     from gpulse.core.middleware.proxies import with_trusted_proxies
-    from gpulse.core.runtime import gc_tuning
+    from gpulse.core.runtime import interpreter
     from gpulse.core.runtime.background import PeriodicThread
     from gpulse.dashboard.views.healthz import SELF_CHECK_SECONDS, self_monitor
     from gpulse.server import connections
@@ -103,7 +103,7 @@ def serve(listener: socket.socket) -> None:
         **connections.UVICORN_OPTIONS,
     )
     get_resolver().check()  # imports every view now, not at the first request
-    gc_tuning.tune_memory()
+    interpreter.tune_for_server()
     PeriodicThread(self_monitor.check_own_health, SELF_CHECK_SECONDS).start()
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])

@@ -13,7 +13,7 @@ import django
 
 from gpulse import environment
 from gpulse.common.errors import InputError
-from gpulse.core.runtime.gc_tuning import collect_less_often
+from gpulse.core.runtime.interpreter import collect_less_often
 
 logger = logging.getLogger(__name__)
 

@@ -101,7 +101,9 @@ class RetriedJob:
 class PeriodicThread(threading.Thread):
     """Calls a function at once and then at a fixed interval, whether or not it fails.
 
-    If `only_while` is given, a call that is due waits until that event is set.
+    If `only_while` is given, a call that is due waits until that event is set. Such a job, a leader's, also rests for
+    as long as it has computed. Otherwise passes that overran their interval would starve ingest, whose backlog would
+    then make them slower still.
     """
 
     def __init__(
@@ -121,10 +123,12 @@ class PeriodicThread(threading.Thread):
                 self._only_while.wait(1)
                 continue
             self._called_at = started = time.monotonic()
+            cpu_started = time.thread_time()
             self.has_succeeded, self._called_at = self._job.attempt(), None
+            rest_seconds = time.thread_time() - cpu_started if self._only_while else 0
             if self._every_seconds > _KEEP_CONNECTION_SECONDS:
                 connection.close()
-            self._woken.wait(started + self._every_seconds - time.monotonic())
+            self._woken.wait(max(started + self._every_seconds - time.monotonic(), rest_seconds))
             self._woken.clear()
         connection.close()
 

@@ -24,7 +24,7 @@ from fleet.models import Node
 from gpulse.core.auth.principals import create_token
 from gpulse.core.db.row_version import new_row_version
 from gpulse.core.models import Role
-from gpulse.core.runtime.gc_tuning import tune_memory
+from gpulse.core.runtime.interpreter import tune_for_server
 from tests.dashboard.least_roles import LEAST_ROLES
 from tests.support.html_forms import form_in
 from tools.perf.load import usage
@@ -41,7 +41,7 @@ def measure_requests(
     hold_clock(lambda: now)
     calls = [call for call in every_call(closed_url) if re.search(only, call.name)]
     _signed_in_client().get("/")
-    tune_memory()
+    tune_for_server()
 
     def cpu_seconds() -> float:
         return time.process_time() + (usage.cpu_seconds(postgres_pid) if postgres_pid else 0)

@@ -25,7 +25,6 @@ def large(options: Options) -> Iterator[Figure]:
             run.note("seeding ten minutes of history")
             run.ask(seeding.node_points, range(len(run.nodes)), end - seeding.WINDOW_SECONDS, end)
             run.start_reports()
-            run.take_in_first_reports()
             run.add_endpoints(run.nodes)
             run.start_the_rest()
             run.warm_up()
