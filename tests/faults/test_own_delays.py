@@ -82,6 +82,13 @@ def test_a_node_last_heard_by_http_may_be_waiting_in_the_queue(rig, settings):
     assert not node.row.missed_its_reports(ingest_heartbeat_for(node.row, heartbeats))
 
 
+def test_a_new_node_is_not_silent_while_the_queue_has_never_been_emptied(rig, settings):
+    settings.REDIS_URL, node = "redis://127.0.0.1:1", rig.node().row
+    running = Heartbeat(since=rig.now, at=rig.now + timedelta(minutes=5))
+    assert not node.missed_its_reports(ingest_heartbeat_for(node, {HTTP: running}))
+    assert node.missed_its_reports(ingest_heartbeat_for(node, {HTTP: running, CELERY: running}))
+
+
 @pytest.mark.parametrize(("web_seconds", "is_silent"), [(300, True), (20, False)])
 def test_while_redis_is_down_a_node_on_celery_is_judged_by_the_time_that_http_was_up(
     rig, settings, web_seconds, is_silent

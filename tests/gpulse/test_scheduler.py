@@ -1,4 +1,5 @@
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ from django.utils import timezone
 
 from gpulse.core import heartbeats
 from gpulse.core.db.locks import exclusive
+from gpulse.core.runtime.background import PeriodicThread
 from gpulse.server.leader_election import STALLED_ROUNDS, LeaderElection
 from gpulse.server.scheduler import Scheduler
 from tests.support.services import wait_for
@@ -70,6 +72,23 @@ def test_an_evicted_leader_loses_the_lock_that_its_hung_evaluation_holds(request
         assert held
     with suppress(DatabaseError):
         first.jobs.submit(lock.__exit__, None, None, None).result()
+
+
+def test_a_leaders_job_that_overruns_its_interval_rests_for_as_long_as_it_computed():
+    is_leader, times = threading.Event(), []
+
+    def compute():
+        times.append(time.monotonic())
+        until = time.thread_time() + 0.05
+        while time.thread_time() < until:
+            pass
+        times.append(time.monotonic())
+
+    is_leader.set()
+    (thread := PeriodicThread(compute, 0.001, only_while=is_leader)).start()
+    wait_for(lambda: len(times) > 2, "a second run")
+    thread.stop()
+    assert times[2] - times[1] >= 0.05
 
 
 def test_a_standby_runs_only_the_jobs_of_every_worker_and_a_hung_job_holds_up_no_other(request):

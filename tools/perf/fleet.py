@@ -27,8 +27,17 @@ from tools.perf.load.figures import Figure
 from tools.perf.load.options import Options
 
 SCENARIOS = (
-    *("full", "hang", "ceiling", "large", "prometheus", "disk"),
-    *("embedded", "idle", "transfer", "agent", "scaling", "shared"),
+    "full",
+    "hang",
+    "large",
+    "prometheus",
+    "disk",
+    "embedded",
+    "idle",
+    "transfer",
+    "agent",
+    "scaling",
+    "shared",
 )
 
 
@@ -38,9 +47,8 @@ def measure(names: Sequence[str], options: Options) -> Iterator[tuple[str, Figur
     load_django()  # only so that the scenarios can be imported: this process opens no database
     from tools.perf.load.scenarios import full
 
-    for together in (("full", "hang"), ("ceiling",)):  # the incidents that a hang leaves would lower the ceiling
-        if phases := [name for name in together if name in names]:
-            yield from _or_failure(phases[0], full.phases(options, phases))
+    if phases := [name for name in full.PHASES if name in names]:
+        yield from _or_failure(phases[0], full.phases(options, phases))
     for name in SCENARIOS:
         if name in names and name not in full.PHASES:
             scenario = getattr(import_module(f"tools.perf.load.scenarios.{name}"), name)

@@ -20,7 +20,7 @@ PROBE_SECONDS = {
 PROBE_NAMES = {CHECK_PATH: "checks", GENERATION_PATH: "generation probes"}
 FLAT_MB_A_MINUTE = 1
 BROWSER_SECONDS = 2
-_ERROR = re.compile(r"^\S+ \S+ (?:ERROR|CRITICAL) (.*)", re.MULTILINE)
+_ERROR = re.compile(r"^(\S+ \S+) (?:ERROR|CRITICAL) (.*)", re.MULTILINE)
 
 
 def cores(period: Period) -> Iterator[Figure]:
@@ -110,7 +110,9 @@ def nothing_lost(run: Run) -> Iterator[Figure]:
     yield Figure("reports stored twice", copies, "", ("exactly", 0))
     yield Figure("reports refused", len(refusals), "", ("exactly", 0), "".join(refusals[:1]))
     logs = [path.read_text(errors="replace") for path in run.logs.glob("*.log") if path.name.startswith(ROLES)]
-    errors = [error for log in logs for error in _ERROR.findall(log)]
+    # Before the reports began there was no worker, which the watchdog rightly calls an error.
+    began = f"{seeding.moment(run.reports_began):%Y-%m-%d %H:%M:%S}"
+    errors = [error for log in logs for at, error in _ERROR.findall(log) if at >= began]
     yield Figure("errors in gpulse's logs", len(errors), "", ("exactly", 0), "".join(errors[:1])[:200])
 
 

@@ -90,7 +90,6 @@ class Broker:
 
 class Reporters:
     def __init__(self, send: Callable[[Envelope], None], *, waits_for_commit: bool) -> None:
-        self.interval_seconds: float = INTERVAL_SECONDS
         self.sent: list[float] = []  # when each report that was accepted was sent
         self.refusals: list[str] = []
         self.marks: dict[str, list[tuple[float, int]]] = {}  # for a marked node: when it sent which sequence
@@ -120,7 +119,7 @@ class Reporters:
             for node, key in (nodes := self._nodes):
                 if self._stopping.wait(max(0, due - time.monotonic())):
                     return
-                due += self.interval_seconds / len(nodes)
+                due += INTERVAL_SECONDS / len(nodes)
                 envelope = Envelope.seal(node.name, key, node.report(at := time.time()))
                 if node.is_marked:
                     self.marks.setdefault(node.name, []).append((at, node.sequence))

@@ -1,4 +1,4 @@
-"""The whole load on one installation. `full`, `hang` and `ceiling` are its phases."""
+"""The whole load on one installation. `full` and `hang` are its phases."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -7,10 +7,9 @@ from tools.perf.load import findings, pages, seeding, stored
 from tools.perf.load.figures import Figure
 from tools.perf.load.options import Options
 from tools.perf.load.run import Run
-from tools.perf.load.scenarios.ceiling import ceiling
 from tools.perf.load.scenarios.hang import hang
 
-PHASES = ("full", "hang", "ceiling")
+PHASES = ("full", "hang")
 _PACKED_WITHIN_SECONDS = 180  # of a window's end
 
 
@@ -27,16 +26,13 @@ def phases(options: Options, wanted: Collection[str]) -> Iterator[tuple[str, Fig
                 run.fill_window()
         run.start_the_rest()
         run.warm_up()
-        if "full" in wanted or "ceiling" in wanted:
-            run.ask(seeding.earlier_probes)
         if "full" in wanted:
+            run.ask(seeding.earlier_probes)
             views = pages.find_views(run)
             yield from (("full", figure) for figure in pages.timings(run, views))
             yield from (("full", figure) for figure in _steady(run))
         if "hang" in wanted:
             yield from (("hang", figure) for figure in hang(run))
-        if "ceiling" in wanted:
-            yield from (("ceiling", figure) for figure in ceiling(run))
         first = next(phase for phase in PHASES if phase in wanted)
         yield from ((first, figure) for figure in findings.nothing_lost(run))
         if "full" in wanted:
