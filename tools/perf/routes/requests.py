@@ -18,6 +18,7 @@ from django.contrib.auth.models import User
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection, transaction
 from django.test import Client
+from django.urls import get_resolver
 
 from endpoints.models import Replica
 from fleet.models import Node
@@ -39,9 +40,10 @@ def measure_requests(
     now: datetime, closed_url: str, only: str, postgres_pid: int | None, profile: bool = False
 ) -> list[Cost]:
     hold_clock(lambda: now)
+    get_resolver().check()  # a server, too, imports every view and then tunes the interpreter
+    tune_for_server()
     calls = [call for call in every_call(closed_url) if re.search(only, call.name)]
     _signed_in_client().get("/")
-    tune_for_server()
 
     def cpu_seconds() -> float:
         return time.process_time() + (usage.cpu_seconds(postgres_pid) if postgres_pid else 0)
