@@ -96,10 +96,10 @@ def as_role(db):
 
 @pytest.fixture
 def close_background_connection(transactional_db):
-    from gpulse.core.runtime import background
+    from gpulse.alerts.notifications import event_loop
 
     yield
-    background.submit(background.run_in_database_thread(connections.close_all)).result()
+    event_loop.submit(event_loop.run_in_database_thread(connections.close_all)).result()
 
 
 @pytest.fixture

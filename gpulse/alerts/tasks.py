@@ -3,12 +3,12 @@
 from django.utils import timezone
 
 from gpulse.alerts.evaluation.evaluate import Evaluator
+from gpulse.alerts.notifications import event_loop
 from gpulse.alerts.notifications.claiming import claim_deliveries
 from gpulse.alerts.notifications.delivery import drain
 from gpulse.core import heartbeats
 from gpulse.core.db import outages
 from gpulse.core.db.locks import exclusive
-from gpulse.core.runtime import background
 
 _EVALUATOR = Evaluator()
 
@@ -28,6 +28,6 @@ def evaluate_fleet() -> None:
 
 
 def dispatch_notifications() -> None:
-    """Start each due delivery on the outbound event loop, so that a hung receiver delays no other."""
+    """Start each due delivery on an event loop, so that a hung receiver delays no other."""
     for delivery in claim_deliveries(timezone.now()):
-        background.submit(drain(delivery))
+        event_loop.submit(drain(delivery))

@@ -6,13 +6,13 @@ from django.db import OperationalError
 from django.utils import timezone
 
 from gpulse.alerts.models import DeliveryAttempt, Notification, Receiver
+from gpulse.alerts.notifications import event_loop
 from gpulse.alerts.notifications.claiming import claim_deliveries
 from gpulse.alerts.notifications.delivery import deliver, drain
 from gpulse.alerts.receivers.service import remove_receiver, save_receiver
 from gpulse.alerts.receivers.spec import ReceiverSpec
 from gpulse.alerts.tasks import dispatch_notifications
 from gpulse.core import heartbeats
-from gpulse.core.runtime import background
 from tests.support.receivers import dispatch
 from tests.support.scripted_server import HANG, ScriptedServer
 from tests.support.services import wait_for
@@ -67,7 +67,7 @@ def test_a_result_waits_out_a_database_outage():
             raise answer
         return answer
 
-    assert asyncio.run(background.run_in_database_thread(write)) == "written"
+    assert asyncio.run(event_loop.run_in_database_thread(write)) == "written"
 
 
 def test_a_delivery_lost_with_its_worker_is_claimed_again(rig, hook):
@@ -135,7 +135,7 @@ def test_an_acceptance_by_an_address_that_has_just_been_replaced_does_not_count(
     fail(rig, "a")
     (delivery,) = claim_deliveries(later(rig))
     save_receiver(ReceiverSpec(name="ops", webhook=hook.url + "/new"))
-    background.submit(deliver(delivery)).result()
+    event_loop.submit(deliver(delivery)).result()
     dispatch(later(rig))
     assert hook.paths == [SECRET_PATH, "/new"]
 
@@ -161,7 +161,7 @@ def test_a_partly_accepted_burst_goes_on_where_it_stopped(rig, pagerduty):
     rig.now -= timedelta(minutes=1)
     fail(rig, *"abc")
     for _ in range(2):
-        background.submit(drain(*claim_deliveries(later(rig)))).result()
+        event_loop.submit(drain(*claim_deliveries(later(rig)))).result()
     assert [request.body["payload"]["component"] for request in pagerduty.requests] == list("abbc")
 
 

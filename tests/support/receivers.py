@@ -12,10 +12,10 @@ import httpx
 from aiosmtpd.controller import Controller
 from django.utils import timezone
 
+from gpulse.alerts.notifications import event_loop
 from gpulse.alerts.notifications.claiming import claim_deliveries
 from gpulse.alerts.notifications.delivery import deliver
 from gpulse.alerts.receivers.base import Notice
-from gpulse.core.runtime import background
 from tests.support.services import free_port, port_is_open, require_program, running, wait_for
 
 
@@ -49,7 +49,7 @@ def send(target, *notices):
 def dispatch(now):
     """One tick, waited for."""
     for delivery in claim_deliveries(now):
-        background.submit(deliver(delivery)).result()
+        event_loop.submit(deliver(delivery)).result()
 
 
 class Mailbox:

@@ -16,10 +16,10 @@ from django.utils import timezone
 from gpulse.alerts.incidents.links import link_to, usable_link
 from gpulse.alerts.incidents.payload import IncidentOut
 from gpulse.alerts.models import DeliveryAttempt, Incident, Notification, Receiver
+from gpulse.alerts.notifications import event_loop
 from gpulse.alerts.notifications.claiming import Delivery, claim_deliveries
 from gpulse.alerts.receivers.base import TEST, DeliveryFailed, Notice, ReceiverConfig
 from gpulse.alerts.receivers.service import config_of
-from gpulse.core.runtime import background
 
 logger = logging.getLogger(__name__)
 AttemptOutcome = DeliveryAttempt.Outcome
@@ -34,7 +34,7 @@ async def drain(delivery: Delivery) -> None:
     """Send a delivery, and then the receiver's next ones without waiting for the scheduler."""
     while await deliver(delivery) and delivery.notifications:
         if not (
-            claimed := await background.run_in_database_thread(claim_deliveries, timezone.now(), delivery.receiver)
+            claimed := await event_loop.run_in_database_thread(claim_deliveries, timezone.now(), delivery.receiver)
         ):
             return
         delivery = claimed[0]
@@ -44,9 +44,9 @@ async def deliver(delivery: Delivery) -> bool:
     result = await send_notices(delivery.target, delivery.notices)
     if isinstance(result, DeliveryFailed):
         logger.warning("Delivery to %s failed: %s", delivery.receiver.name, result)
-        await background.run_in_database_thread(_record_failure, delivery, result, timezone.now())
+        await event_loop.run_in_database_thread(_record_failure, delivery, result, timezone.now())
         return False
-    await background.run_in_database_thread(_record_success, delivery, result, timezone.now())
+    await event_loop.run_in_database_thread(_record_success, delivery, result, timezone.now())
     return True
 
 
