@@ -1,1 +1,1 @@
-"""Per-process machinery: background threads, the outbound event loop and interpreter tuning."""
+"""Per-process machinery: background threads, interpreter tuning and the identity of the machine."""
