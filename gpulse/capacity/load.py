@@ -106,13 +106,14 @@ def _iter_loads(
         replicas[row.endpoint_id].append(row)
     series = [row.check_series for own in replicas.values() for row in own]
     series += [name(endpoint) for endpoint in endpoints for name in (queue_series, imported_series)]
-    rollups, length = RollupReader(series, start_ms, end_ms), max(0, (end_ms - start_ms) // WINDOW_MS)
+    rollups = RollupReader(series, _READ_COLUMNS, start_ms, end_ms)
+    length = max(0, (end_ms - start_ms) // WINDOW_MS)
     benchmarks = benchmark_periods(endpoints, start)
     for endpoint in endpoints:
-        checks = [(row, rollups.of(row.check_series, _READ_COLUMNS)) for row in replicas[endpoint.pk]]
-        fields, unmetered, partial_sums = measure(rollups.of(queue_series(endpoint), _READ_COLUMNS), checks, length)
+        checks = [(row, rollups.of(row.check_series)) for row in replicas[endpoint.pk]]
+        fields, unmetered, partial_sums = measure(rollups.of(queue_series(endpoint)), checks, length)
         is_imported, is_benchmark = np.zeros(length, np.bool_), np.zeros(length, np.bool_)
-        if len((imported := rollups.of(imported_series(endpoint), _READ_COLUMNS)).windows):
+        if len((imported := rollups.of(imported_series(endpoint))).windows):
             is_imported = _fill_from_imported(fields, _total([imported], length, up=REPLICAS))
         for began, ended in benchmarks[endpoint.pk]:
             first, last = ((to_ms(moment) - start_ms) // WINDOW_MS for moment in (max(began, start), ended or end))

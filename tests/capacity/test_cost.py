@@ -112,6 +112,18 @@ def test_history_from_before_any_note_is_estimated_and_its_gaps_are_left_out(rig
     assert (bill.output_tokens, bill.per_million_output_tokens) == (60_000, 40_000)
 
 
+def test_an_estimate_splits_a_shared_gpu_by_memory_and_keeps_each_endpoints_tokens_apart(rig):
+    node = node_with(rig, 1)
+    serve(rig, node, [0], "large", gib=45)
+    serve(rig, node, [0], "small", gib=15)
+    rig.run(10, 10)
+    for view, tenths in zip(load_snapshot(rig.now).endpoints, (1000, 10), strict=True):
+        values = {"up": 1000, "tokens_per_second": tenths}
+        store.add([store.sample(view.replicas[0].row.check_series, rig.now - timedelta(minutes=40), values)])
+    found = cost_report(load_snapshot(rig.now - timedelta(minutes=15)), A_DOLLAR_A_SECOND, timedelta(hours=1))
+    assert by_name(found.endpoints, "spend", "output_tokens") == {"large": (450, 60_000), "small": (150, 600)}
+
+
 def test_runpod_is_billed_by_its_workers_and_not_added_to_another_currency(rig):
     rig.endpoint("burst", None, runpod={"endpoint_id": "abc", "api_key": "k", "price_per_hour": 6})
     series = queue_series(Endpoint.objects.get())

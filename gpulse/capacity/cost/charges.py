@@ -1,10 +1,11 @@
 """Turns usage into charges. A charge is the hours in each period, with a GpuUse, an owner and a price."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from endpoints.snapshot import EndpointView, FleetSnapshot
+from fleet.models import Gpu
 from gpulse.capacity.allocation.types import GpuUse
 from gpulse.capacity.cost.gpu_time import Holding
 from gpulse.capacity.cost.prices import Prices
@@ -30,6 +31,7 @@ class ChargeBuilder:
 
     def __init__(self, snapshot: FleetSnapshot, prices: Prices) -> None:
         self._prices = prices
+        self._snapshot = snapshot
         self._nodes = {node.name: node for node in snapshot.nodes}
         self._has_label_rates = any(rate.labels for rate in prices.rates)
         self._endpoint_labels = {view.row.name: view.row.spec.labels for view in snapshot.endpoints}
@@ -63,7 +65,7 @@ class ChargeBuilder:
             return [Charge(hours, float(hours.sum()), use, f"RunPod workers of {spec.name}", price, spec.name, owner)]
         # Each replica that was up is assumed to have had the GPUs that a replica has now.
         if (name := endpoint.row.name) not in self._replica_gpus:
-            self._replica_gpus[name] = _gpus_per_replica(endpoint)
+            self._replica_gpus[name] = _gpus_per_replica(endpoint, self._snapshot)
         replicas = len(endpoint.replicas) if key.basis == UsageBasis.ENDPOINT else 1
         return [
             self.of(Holding(node, gpu_type, use, name, is_held=True), hours * replicas * count, is_estimated=True)
@@ -71,18 +73,28 @@ class ChargeBuilder:
         ]
 
 
-def _gpus_per_replica(endpoint: EndpointView) -> Mapping[tuple[str, str], float]:
-    """Return the mean number of GPUs per replica, by node and GPU type.
-
-    A GPU that several engines share counts as a fraction: this replica's memory over that of all the engines on it.
-    """
-    placed = [replica for replica in endpoint.replicas if replica.gpus]
+def _gpus_per_replica(endpoint: EndpointView, snapshot: FleetSnapshot) -> Mapping[tuple[str, str], float]:
+    """Return the mean number of GPUs per replica, by node and GPU type."""
+    placed = [(replica, gpus) for replica in endpoint.replicas if (gpus := replica.gpus)]
     shares: dict[tuple[str, str], float] = defaultdict(float)
-    for replica in placed:
+    for replica, gpus in placed:
         launch_ids = {engine.launch_id for engine in replica.engines}
-        for gpu in replica.gpus:
-            processes = [process for process in (gpu.reading and gpu.reading.processes) or [] if process.engine_id]
-            held = sum(process.memory_used_bytes or 1 for process in processes if process.engine_id in launch_ids)
-            share = held / sum(process.memory_used_bytes or 1 for process in processes) if held else 1
+        # Reading a GPU's processes parses its node's report, so do that only where another engine holds the GPU.
+        shared = {
+            uuid
+            for node in replica.nodes
+            for engine in snapshot.engines_on(node)
+            if engine.ended_at is None and engine.launch_id not in launch_ids
+            for uuid in engine.gpu_uuids
+        }
+        for gpu in gpus:
+            share = _memory_share(gpu, launch_ids) if gpu.uuid in shared else 1
             shares[gpu.node.name, gpu.name] += share / len(placed)
     return shares
+
+
+def _memory_share(gpu: Gpu, launch_ids: Set[str]) -> float:
+    """Return these engines' memory on the GPU over that of all the engines on it, or 1 if they hold none."""
+    processes = [process for process in (gpu.reading and gpu.reading.processes) or [] if process.engine_id]
+    held = sum(process.memory_used_bytes or 1 for process in processes if process.engine_id in launch_ids)
+    return held / sum(process.memory_used_bytes or 1 for process in processes) if held else 1

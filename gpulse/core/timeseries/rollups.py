@@ -16,6 +16,7 @@ from gpulse.core.timeseries.summary import summarise
 from gpulse.core.timeseries.units import AT, DAY_MS, PEAK, WINDOW_MS
 
 _SERIES_PER_QUERY = 500
+_POINTS_PER_TABLE = 50_000  # limits memory, and keeps a table far below the size at which it drops columns
 
 
 class Rollup:
@@ -37,32 +38,51 @@ class Rollup:
 class RollupReader:
     """Loads the rollups of many series, in two queries per 500. A series is decompressed only when it is asked for."""
 
-    def __init__(self, series: Sequence[str], start_ms: int, end_ms: int) -> None:
-        """Load the range, whose start and end must be multiples of ten minutes."""
-        self._start_ms, self._end_ms = start_ms, end_ms
-        self._fresh: dict[str, list[points.Point]] = defaultdict(list)
+    def __init__(self, series: Sequence[str], names: Sequence[str], start_ms: int, end_ms: int) -> None:
+        """Load the named columns in the range, whose start and end must be multiples of ten minutes."""
+        self._names, self._start_ms, self._end_ms = names, start_ms, end_ms
+        self._empty = Rollup([], names, start_ms, end_ms)
+        self._fresh: dict[str, Table] = {}
         self._blocks: dict[str, list[blocks.Data]] = defaultdict(list)
+        days = Block.objects.filter(step_ms=WINDOW_MS, start_ms__gte=start_ms // DAY_MS * DAY_MS, start_ms__lt=end_ms)
         for batch in _batches(series):
             # Read samples before blocks, so that a window packed between the two queries is not missed.
             fresh = Sample.objects.filter(series__in=batch, at_ms__gte=start_ms, at_ms__lt=end_ms)
+            by_series: dict[str, list[points.Point]] = defaultdict(list)
             for row in bulk.read(fresh.values_list("series", *points.FIELDS)):
-                self._fresh[row[0]].append(row[1:])
-            days = Block.objects.filter(step_ms=WINDOW_MS, start_ms__gt=start_ms - DAY_MS, start_ms__lt=end_ms)
+                by_series[row[0]].append(row[1:])
             for name, data in bulk.read(days.filter(series__in=batch).values_list("series", "data")):
                 self._blocks[name].append(data)
+            longest = max(map(len, by_series.values()), default=1)
+            for group in _batches(list(by_series), max(1, _POINTS_PER_TABLE // longest)):
+                self._fresh.update(zip(group, self._summarise([by_series[name] for name in group]), strict=True))
 
-    def of(self, series: str, names: Sequence[str]) -> Rollup:
+    def _summarise(self, series: list[list[points.Point]]) -> list[Table]:
+        """Return the rollup of each series' points. They are summarised as one series, with the ranges end to end."""
+        span_ms = self._end_ms - self._start_ms
+        shifted = (
+            (at_ms + number * span_ms, run, sequence, data)
+            for number, own in enumerate(series)
+            for at_ms, run, sequence, data in own
+        )
+        table = points.table_of(shifted, {name.removesuffix(PEAK) for name in self._names})
+        table = summarise(table).only({AT, *self._names})
+        times_ms = table.integers(AT)
+        numbers = (times_ms - self._start_ms) // span_ms
+        times_ms -= numbers * span_ms  # in the table, too
+        return [table.take(numbers == number) for number in range(len(series))]
+
+    def of(self, series: str) -> Rollup:
         # Packed windows go first, so that they win over unpacked points of the same window. Such points arrived late,
         # and are only a small part of that window's data.
-        tables = [blocks.read(data, names) for data in self._blocks.get(series, [])]
-        if fresh := self._fresh.get(series):
-            table = points.table_of(fresh, {name.removesuffix(PEAK) for name in names})
-            tables.append(summarise(table).only({AT, *names}))
-        return Rollup(tables, names, self._start_ms, self._end_ms)
+        tables = [blocks.read(data, self._names) for data in self._blocks.get(series, [])]
+        if series in self._fresh:
+            tables.append(self._fresh[series])
+        return Rollup(tables, self._names, self._start_ms, self._end_ms) if tables else self._empty
 
 
-def _batches(series: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (series[index : index + _SERIES_PER_QUERY] for index in range(0, len(series), _SERIES_PER_QUERY))
+def _batches(series: Sequence[str], size: int = _SERIES_PER_QUERY) -> Iterator[Sequence[str]]:
+    return (series[index : index + size] for index in range(0, len(series), size))
 
 
 @transaction.atomic
