@@ -94,15 +94,15 @@ class HolderFinder:
                 desktop_bytes += process.memory_used_bytes or 0
             else:
                 programs.append(process)
-        unlisted_bytes = _unlisted_bytes(pool, processes)
         holders = [self._of_engine(engine, pool) for engine in engines if not pool or pool.may_host(engine.launch_id)]
-        if (declared := self._declared.get(reading.uuid)) and (programs or unlisted_bytes) and not is_slice:
+        declared = None if is_slice else self._declared.get(reading.uuid)
+        if declared and (programs or _unlisted_bytes(pool, processes)):
             holders += [self._of_replica(replica, None) for replica in declared]
         elif programs:
             holders += [
                 self._of_process(process, node, reading, is_beside_engine=bool(holders)) for process in programs
             ]
-        if unlisted_bytes and not holders:
+        if not holders and (unlisted_bytes := _unlisted_bytes(pool, processes)):
             reason = f"holds {describe_size(unlisted_bytes)}, and the node does not list it"
             holders.append(GpuHolder("an unnamed program", GpuUse.UNKNOWN, reason, unlisted_bytes))
         allocations = allocations_on(reading, pool)
