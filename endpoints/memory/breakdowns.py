@@ -61,7 +61,7 @@ class EngineMemory:
             version=tenant.version,
             shape=_shape(reported.config_json, reported.weight_bytes) if reported and reported.config_json else None,
             log=_log(tuple(startup_lines)),
-            gpus=self.assigned_gpus,
+            gpus=[self._assigned_gpu(pool) for pool in self.pools],
             kv_tokens=metrics.kv_tokens
             if metrics and (metrics.kv_tokens_are_stated or not metrics.kv_blocks)
             else None,
@@ -69,13 +69,9 @@ class EngineMemory:
             is_settled=is_listening and not tenant.asleep,
         )
 
-    @cached_property
-    def assigned_gpus(self) -> list[AssignedGpu]:
-        return [self._assigned_gpu(pool) for pool in self.pools]
-
     def rank_on(self, pool: MemoryPool) -> RankBreakdown | None:
         """Return the breakdown of the engine's rank in this pool, if it has one there."""
-        pairs, name = zip(self.assigned_gpus, self.pools, strict=True), pool.name
+        pairs, name = zip(self.reconstruction.record.evidence.gpus, self.pools, strict=True), pool.name
         devices = [assigned.device for assigned, own_pool in pairs if own_pool.name == name]
         return next((rank for rank in self.breakdown.ranks if devices and rank.device is devices[0]), None)
 

@@ -11,7 +11,6 @@ from gpulse.diagnosis.memory.breakdown_items import BreakdownItem, fill_to_gpu_t
 from gpulse.diagnosis.memory.estimate import FigureBasis
 from gpulse.diagnosis.memory.evidence import LaunchEvidence, ObservedRank
 from gpulse.diagnosis.memory.gpus import GpuDevice
-from gpulse.diagnosis.memory.kv_cross_check import is_on_smaller_gpu, logged_limiting_rank
 from gpulse.diagnosis.memory.reconstruction import Reconstruction, reconstruct
 from gpulse.diagnosis.memory.settings import RankPosition
 from gpulse.diagnosis.memory.sizing import RankPlan
@@ -72,7 +71,7 @@ def _limiting_rank(reconstruction: Reconstruction) -> int | None:
     ranks = list(reconstruction.record.ranks)
     if len(ranks) == 1:
         return 0
-    tightest = logged_limiting_rank(reconstruction.record)
+    tightest = reconstruction.record.logged_limiting_rank
     if tightest and (
         "tightest" in reconstruction.record.evidence.log.figures or all("available" in r.logged for r in ranks)
     ):
@@ -82,7 +81,7 @@ def _limiting_rank(reconstruction: Reconstruction) -> int | None:
     if reconstruction.scenario.shape.is_placeholder:
         smallest = min(ranks, key=lambda rank: rank.gpu.device.usable_bytes if rank.gpu else 0)
         is_plain = reconstruction.scenario.settings.parallel.pipeline == 1 and any(
-            is_on_smaller_gpu(smallest, r) for r in ranks
+            smallest.has_smaller_gpu(r) for r in ranks
         )
         return ranks.index(smallest) if is_plain else None
     blocks = []
@@ -128,7 +127,7 @@ def _kv_cache(reconstruction: Reconstruction, rank: ObservedRank, plan: RankPlan
     is_certain = (
         reconstruction.blocks is not None
         or settings.parallel.pipeline == 1
-        or logged_limiting_rank(reconstruction.record) is rank
+        or reconstruction.record.logged_limiting_rank is rank
     )
     return (
         make_item("kv-cache", own, FigureBasis.LOGGED)
@@ -142,7 +141,7 @@ def _kv_of_pool(reconstruction: Reconstruction, rank: ObservedRank, plan: RankPl
 
     Each data-parallel engine has its own pool, and the reported block count is that of the smallest pool.
     """
-    settings, tightest = reconstruction.scenario.settings, logged_limiting_rank(reconstruction.record)
+    settings, tightest = reconstruction.scenario.settings, reconstruction.record.logged_limiting_rank
     stage = [other for other in reconstruction.record.ranks if other.position.pipeline == rank.position.pipeline]
     pool = [other for other in stage if other.position.data == rank.position.data]
     logged_ranks = [other for other in pool if "available" in other.logged]
@@ -157,7 +156,7 @@ def _kv_of_pool(reconstruction: Reconstruction, rank: ObservedRank, plan: RankPl
     shortfalls = [
         settings.utilization * (smallest.gpu.device.usable_bytes - other.gpu.device.usable_bytes)
         for other in pool
-        if smallest.gpu and other.gpu and "available" not in other.logged and is_on_smaller_gpu(other, smallest)
+        if smallest.gpu and other.gpu and "available" not in other.logged and other.has_smaller_gpu(smallest)
     ]
     return smallest.logged["available"] - max(shortfalls, default=0)
 

@@ -7,7 +7,6 @@ from gpulse.diagnosis.launch import UTILIZATION
 from gpulse.diagnosis.memory.estimate import Bound, FigureBasis
 from gpulse.diagnosis.memory.evidence import ObservedLaunch, ObservedRank
 from gpulse.diagnosis.memory.gpus import sized_device
-from gpulse.diagnosis.memory.kv_cross_check import logged_limiting_rank
 from gpulse.diagnosis.memory.sizing import Calibration, LaunchScenario, RankPlan, plan_rank
 
 SCALED_PARTS = ("activation", "non_torch", "graphs")
@@ -82,7 +81,7 @@ def _best_known(record: ObservedLaunch) -> ObservedRank:
 
     Otherwise return the rank that logged the most figures, and among equals the one with the smallest GPU.
     """
-    return logged_limiting_rank(record) or max(
+    return record.logged_limiting_rank or max(
         record.ranks, key=lambda rank: (len(rank.logged), -rank.gpu.device.usable_bytes if rank.gpu else -(2**62))
     )
 
@@ -99,6 +98,8 @@ def _plan(scenario: LaunchScenario, rank: ObservedRank, calibration: Calibration
 
 
 def _logged_scales(scenario: LaunchScenario, rank: ObservedRank) -> dict[str, float]:
+    if rank.logged.keys().isdisjoint((*SCALED_PARTS, "graph_estimate")):
+        return {}
     plan, logged = _plan(scenario, rank, Calibration()), dict(rank.logged)
     if plan.are_graphs_inside and "graph_estimate" in logged and not scenario.settings.accounting.elastic:
         logged["graphs"] = logged["graph_estimate"]
@@ -113,6 +114,6 @@ def _room(record: ObservedLaunch, scenario: LaunchScenario, rank: ObservedRank, 
     if rank.gpu is None or not scenario.shape.layers or settings.explicit_kv_bytes or settings.explicit_blocks:
         return None
     # With one pipeline stage, the KV cache is as large as the room on the rank that limits it.
-    if blocks and settings.parallel.pipeline == 1 and (own is None or rank is logged_limiting_rank(record)):
+    if blocks and settings.parallel.pipeline == 1 and (own is None or rank is record.logged_limiting_rank):
         return (blocks + 0.01) * scenario.layout.block_bytes(0)
     return own

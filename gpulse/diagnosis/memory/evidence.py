@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from gpulse.common.sizes import GIB
 from gpulse.diagnosis.accounting import parse_version
@@ -15,6 +16,7 @@ from gpulse.diagnosis.memory.settings import NEWEST_VLLM, Parallelism, RankPosit
 from gpulse.diagnosis.memory.shape import ModelShape
 from gpulse.diagnosis.memory.startup_log import Figures, ParsedStartupLog
 
+LOG_ROUNDING_BYTES = 0.006 * GIB
 _SAME_GPU_TOLERANCE = 0.03
 # The most that a CUDA context can take, keyed by whether NCCL's buffers are included.
 _MAX_CONTEXT_BYTES = {False: 0.75 * GIB, True: 2.2 * GIB}
@@ -59,6 +61,9 @@ class ObservedRank:
     gpu: AssignedGpu | None
     logged: Figures  # in bytes
 
+    def has_smaller_gpu(self, than: "ObservedRank") -> bool:
+        return bool(self.gpu and than.gpu and self.gpu.device.usable_bytes < 0.97 * than.gpu.device.usable_bytes)
+
 
 @dataclass(frozen=True)
 class ObservedLaunch:
@@ -82,6 +87,24 @@ class ObservedLaunch:
     @property
     def served_context(self) -> int | None:
         return round(self.evidence.log.figures.get("served_context", 0)) or self.launch.count("max-model-len")
+
+    @cached_property
+    def logged_limiting_rank(self) -> ObservedRank | None:
+        """Return the rank that limits the KV cache according to the log, or None if the log does not show it.
+
+        With one pipeline stage, ranks on equal GPUs are assumed to have equal room.
+        """
+        logged_limit = self.evidence.log.figures.get("tightest")
+        ranks = [rank for rank in self.ranks if "available" in rank.logged]
+        if logged_limit is not None and len(self.ranks) > 1:
+            limit, tolerance = logged_limit * GIB, 2 * LOG_ROUNDING_BYTES
+            return next((rank for rank in ranks if abs(rank.logged["available"] - limit) < tolerance), None)
+        smallest = min(ranks, key=lambda rank: rank.logged["available"], default=None)
+        if smallest is None or any(rank.position.pipeline for rank in self.ranks):
+            return None
+        pool = smallest.position.data
+        unlogged = [rank for rank in self.ranks if "available" not in rank.logged and rank.position.data == pool]
+        return None if any(rank.has_smaller_gpu(smallest) for rank in unlogged) else smallest
 
 
 def combine_evidence(evidence: LaunchEvidence, assumed_version: str | None = None) -> ObservedLaunch:

@@ -45,6 +45,8 @@ class KvCacheLayout:
 
     def longest(self, blocks: int, limit: int) -> int:
         """Return the longest request, up to `limit` tokens, that fits in these blocks."""
+        if self.blocks_for(limit) <= blocks:
+            return limit
         return bisect_right(range(1, limit + 1), blocks, key=self.blocks_for)
 
     def tokens(self, blocks: int, length: int) -> int:

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from gpulse.common.sizes import GIB
-from gpulse.diagnosis.memory.evidence import ObservedLaunch, ObservedRank
+from gpulse.diagnosis.memory.evidence import LOG_ROUNDING_BYTES, ObservedLaunch, ObservedRank
 from gpulse.diagnosis.memory.settings import PARTITION
 from gpulse.diagnosis.memory.sizing import LaunchScenario
 from gpulse.diagnosis.memory.weights import rank_weights
 
-_ROUNDING = 0.006 * GIB
 _EXACT = 0.001
 _CLOSE = 0.03
 _COMMON_BATCH_SIZES = (2048, 4096, 8192, 16384, 32768)
@@ -24,36 +22,12 @@ class TokenCheck:
     note: str | None = None
 
 
-def logged_limiting_rank(record: ObservedLaunch) -> ObservedRank | None:
-    """Return the rank that limits the KV cache according to the log, or None if the log does not show it.
-
-    With one pipeline stage, ranks on equal GPUs are assumed to have equal room.
-    """
-    logged_limit = record.evidence.log.figures.get("tightest")
-    ranks = [rank for rank in record.ranks if "available" in rank.logged]
-    if logged_limit is not None and len(record.ranks) > 1:
-        return next(
-            (rank for rank in ranks if abs(rank.logged["available"] - logged_limit * GIB) < 2 * _ROUNDING), None
-        )
-    smallest = min(ranks, key=lambda rank: rank.logged["available"], default=None)
-    if smallest is None or any(rank.position.pipeline for rank in record.ranks):
-        return None
-    unlogged = [
-        rank for rank in record.ranks if "available" not in rank.logged and rank.position.data == smallest.position.data
-    ]
-    return None if any(is_on_smaller_gpu(rank, smallest) for rank in unlogged) else smallest
-
-
-def is_on_smaller_gpu(rank: ObservedRank, than: ObservedRank) -> bool:
-    return bool(rank.gpu and than.gpu and rank.gpu.device.usable_bytes < 0.97 * than.gpu.device.usable_bytes)
-
-
 def check_tokens(record: ObservedLaunch, scenario: LaunchScenario) -> TokenCheck:
     """Compare the KV tokens calculated from the model's shape with those that the engine reported.
 
     If the counts differ, look for settings that explain the difference.
     """
-    rank = logged_limiting_rank(record)
+    rank = record.logged_limiting_rank
     is_provisional = rank and scenario.settings.accounting.elastic and not {"final", "explicit"} & rank.logged.keys()
     if rank is None or (is_provisional and scenario.settings.engine == "vllm") or not scenario.layout.groups:
         return TokenCheck(scenario)
@@ -61,7 +35,7 @@ def check_tokens(record: ObservedLaunch, scenario: LaunchScenario) -> TokenCheck
     reported = record.tokens or (record.blocks and scenario.layout.tokens(record.blocks, _length(record, scenario)))
     if not reported or rank.logged["available"] <= 0:
         return TokenCheck(scenario, tokens)
-    exact = _EXACT + 3 * _ROUNDING / rank.logged["available"]
+    exact = _EXACT + 3 * LOG_ROUNDING_BYTES / rank.logged["available"]
     if abs(tokens / reported - 1) <= exact:
         return TokenCheck(scenario, tokens)
     is_close = abs(tokens / reported - 1) <= _CLOSE

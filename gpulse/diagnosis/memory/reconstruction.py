@@ -10,7 +10,7 @@ from gpulse.diagnosis.memory.calibration import PLACEHOLDER_GPU, SCALED_PARTS, c
 from gpulse.diagnosis.memory.estimate import Bound
 from gpulse.diagnosis.memory.evidence import AssignedGpu, LaunchEvidence, ObservedLaunch, ObservedRank, combine_evidence
 from gpulse.diagnosis.memory.gpus import GpuDevice, sized_device
-from gpulse.diagnosis.memory.kv_cross_check import TokenCheck, check_tokens, logged_limiting_rank
+from gpulse.diagnosis.memory.kv_cross_check import TokenCheck, check_tokens
 from gpulse.diagnosis.memory.shape import AttentionCache, Layer, Layers, ModelShape, Quantization
 from gpulse.diagnosis.memory.sizing import LaunchScenario, RankPlan, plan_rank
 from gpulse.diagnosis.memory.weights import rank_weights
@@ -50,7 +50,7 @@ class Reconstruction:
         scenario, ranks = self.scenario, self.record.ranks
         if scenario.shape.is_placeholder and scenario.settings.parallel.pipeline > 1:
             # Without a config, only the pipeline stage that limits the KV cache is known, so use it for every stage.
-            tightest = logged_limiting_rank(self.record)
+            tightest = self.record.logged_limiting_rank
             ranks = [tightest] * len(ranks) if tightest else []
         devices = [rank.gpu.device for rank in ranks if rank.gpu]
         is_whole = bool(scenario.shape.layers and devices) and len(devices) == len(ranks)
@@ -116,7 +116,7 @@ def _with_logged_weights(
 
 def _placeholder_scenario(record: ObservedLaunch) -> LaunchScenario:
     """Build a scenario without a config: one layer per stage, with the log's weights and bytes per token."""
-    figures, rank = record.evidence.log.figures, logged_limiting_rank(record)
+    figures, rank = record.evidence.log.figures, record.logged_limiting_rank
     context = round(figures.get("wanted_context", 0)) or record.served_context
     shape = ModelShape(Layers(), 0, 0, 0, max_context=context, is_placeholder=True)
     scenario = LaunchScenario(shape, record.launch, record.version, _first_gpu(record))

@@ -192,26 +192,21 @@ def plan_rank(scenario: LaunchScenario, position: RankPosition, device: GpuDevic
     settings, scales = scenario.settings, scenario.calibration.scales
     weights, extra, block_bytes = scenario._footprint.of_rank(position.pipeline, device)
     context = extra.context.at(bound)
-    plan = RankPlan(
-        position=position,
-        device=device,
-        context=context,
-        weights=weights.at(bound),
-        activation=extra.activation.at(bound) * scales.get("activation", 1),
-        non_torch=extra.non_torch.at(bound) * scales.get("non_torch", 1),
-        graphs=extra.graphs.at(bound) * scales.get("graphs", 1),
-        are_graphs_inside=extra.are_graphs_inside,
-        block_bytes=block_bytes,
-        free=device.usable_bytes - device.others_bytes - context,
+    free = device.usable_bytes - device.others_bytes - context
+    parts = (
+        weights.at(bound),
+        extra.activation.at(bound) * scales.get("activation", 1),
+        extra.non_torch.at(bound) * scales.get("non_torch", 1),
+        extra.graphs.at(bound) * scales.get("graphs", 1),
     )
-    explicit = settings.explicit_kv_bytes
-    if settings.explicit_blocks:
-        explicit = settings.explicit_blocks * plan.block_bytes
+    known = (position, device, context, *parts, extra.are_graphs_inside, block_bytes, free)
+    plan = RankPlan(*known)
+    explicit = settings.explicit_blocks * block_bytes if settings.explicit_blocks else settings.explicit_kv_bytes
     if explicit is not None:
-        return plan._replace(room=plan.free - plan.non_kv_bytes, available=explicit)
+        return RankPlan(*known, free - plan.non_kv_bytes, explicit)
     room = _room(plan, settings) + scenario.calibration.corrections.get(position.pipeline, 0)
-    cap = settings.max_kv_tokens / settings.block_tokens * plan.block_bytes if settings.max_kv_tokens else room
-    return plan._replace(room=room, available=min(room, cap))
+    cap = settings.max_kv_tokens / settings.block_tokens * block_bytes if settings.max_kv_tokens else room
+    return RankPlan(*known, room, min(room, cap))
 
 
 def _room(plan: RankPlan, settings: ResolvedSettings) -> float:
