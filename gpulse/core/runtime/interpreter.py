@@ -34,7 +34,7 @@ def collect_less_often() -> None:
 def _scale_threshold(blocks_at_start: int, phase: str, _: object) -> None:
     """Let the threshold grow with the heap, so that loading a large fleet's reports again starts no collection."""
     if phase == "stop":
-        gc.set_threshold(max(_GC_THRESHOLD, (sys.getallocatedblocks() - blocks_at_start) // 2), 2, 2)
+        gc.set_threshold(max(_GC_THRESHOLD, (sys.getallocatedblocks() - blocks_at_start) * 2 // 3), 2, 2)
 
 
 def _share_one_heap() -> None:
