@@ -16,8 +16,13 @@ def about(endpoint: str | None = None, node: str | None = None) -> Q:
     for field, model, name in (("endpoint", Endpoint, endpoint), ("node", Node, node)):
         if name is not None:
             pk = model.objects.filter(name=name).values_list("pk", flat=True).first()
-            wanted &= Q(**{f"{field}_pk": pk}) | Q(**{f"{field}_pk": None, field: name}) if pk else Q(**{field: name})
+            wanted &= about_row(field, pk, name) if pk else Q(**{field: name})
     return wanted
+
+
+def about_row(field: str, pk: int, name: str) -> Q:
+    """Return a filter for the incidents of an existing endpoint or node. `field` is "endpoint" or "node"."""
+    return Q(**{f"{field}_pk": pk}) | Q(**{f"{field}_pk": None, field: name})
 
 
 def follow_rename(instance: Endpoint, created: bool, **_: object) -> None:

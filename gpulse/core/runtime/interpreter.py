@@ -2,14 +2,17 @@
 
 import ctypes
 import gc
+import itertools
 import os
 import platform
 import sys
-from functools import partial
+import threading
+import time
 
-# Reference counting frees each report when the next replaces it. At the default threshold, that turnover alone would
-# start a full collection every few seconds.
-_GC_THRESHOLD = 50_000
+_COMMAND_GC_THRESHOLD = 50_000
+_SERVER_GC_THRESHOLD = 1_000_000  # only a backstop; see `_collect_periodically`
+_COLLECTION_SECONDS = 20
+_COLLECTIONS_PER_FULL_ONE = 15
 # Beside a thread that computes, a query takes this much longer to return. At Python's 5 ms, a fleet's first reports,
 # which need several queries each, pile up behind evaluation.
 _SWITCH_INTERVAL_SECONDS = 0.001
@@ -21,20 +24,25 @@ def tune_for_server() -> None:
     _share_one_heap()
     gc.collect()
     gc.freeze()
-    collect_less_often()
-    gc.callbacks.append(partial(_scale_threshold, sys.getallocatedblocks()))
+    gc.set_threshold(_SERVER_GC_THRESHOLD, 2, 2)
+    threading.Thread(target=_collect_periodically, name="gc", daemon=True).start()
     sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
 
 
 def collect_less_often() -> None:
-    """Raise the collector's threshold. At the default, collections also take a fifth of a command's start-up."""
-    gc.set_threshold(_GC_THRESHOLD, 2, 2)
+    """Raise the collector's threshold. At the default, collections take a fifth of a command's start-up."""
+    gc.set_threshold(_COMMAND_GC_THRESHOLD, 2, 2)
 
 
-def _scale_threshold(blocks_at_start: int, phase: str, _: object) -> None:
-    """Let the threshold grow with the heap, so that loading a large fleet's reports again starts no collection."""
-    if phase == "stop":
-        gc.set_threshold(max(_GC_THRESHOLD, (sys.getallocatedblocks() - blocks_at_start) * 2 // 3), 2, 2)
+def _collect_periodically() -> None:
+    """Collect the young generations at a fixed interval, and now and then the whole heap.
+
+    Counting allocations suits a server badly. Loading the fleet's reports again makes many objects and no garbage,
+    whereas the few cycles that each request leaves would pile up for minutes.
+    """
+    for number in itertools.count(1):
+        time.sleep(_COLLECTION_SECONDS)
+        gc.collect(1 if number % _COLLECTIONS_PER_FULL_ONE else 2)
 
 
 def _share_one_heap() -> None:

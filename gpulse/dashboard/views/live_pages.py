@@ -16,7 +16,7 @@ from django.utils.safestring import SafeString
 from endpoints.state.uptime import uptimes
 from gpulse.alerts.incidents.acknowledgements import MAX_NOTE_LENGTH
 from gpulse.alerts.incidents.charts import charts_in, copy_of
-from gpulse.alerts.incidents.subjects import about
+from gpulse.alerts.incidents.subjects import about_row
 from gpulse.alerts.incidents.timeline import timeline_of
 from gpulse.alerts.models import Incident
 from gpulse.alerts.settings import AlertSettings
@@ -75,7 +75,7 @@ def _node(fleet: Presenter, query: Query, name: str) -> Context:
             (engine, format_command(engine.launch), fleet.replicas_by_engine.get(engine.pk)) for engine in running
         ],
         "events": node.events.all()[:_MAX_RECENT],
-        "incidents": _open_and_recent(fleet, "node", name),
+        "incidents": _open_and_recent(fleet, "node", node.pk, name),
         "is_cloned": name in fleet.cloned_node_names,
         "lacks_agent_broker": bool(settings.REDIS_URL and not settings.AGENT_BROKER_URL),
         **_range(query),
@@ -95,7 +95,7 @@ def _endpoint(fleet: Presenter, query: Query, name: str) -> Context:
         "changes": view.row.changes.exclude(kind="benchmark")[:_MAX_RECENT],
         "runs": latest_runs(view.row),
         "benchmark_refusal": refusal_reason(view),
-        "incidents": _open_and_recent(fleet, "endpoint", name),
+        "incidents": _open_and_recent(fleet, "endpoint", view.row.pk, name),
         **_range(query),
     }
 
@@ -140,8 +140,8 @@ def _silence_context(incident: Incident, now: datetime) -> Context:
     }
 
 
-def _open_and_recent(fleet: Presenter, field: str, name: str) -> list[IncidentGroup]:
-    resolved = Incident.objects.filter(about(**{field: name})).exclude(resolved_at=None).only(*LIST_COLUMNS)
+def _open_and_recent(fleet: Presenter, field: str, pk: int, name: str) -> list[IncidentGroup]:
+    resolved = Incident.objects.filter(about_row(field, pk, name)).exclude(resolved_at=None).only(*LIST_COLUMNS)
     return group_incidents([*fleet.incidents_with(field, name), *resolved[:3]])
 
 

@@ -142,12 +142,6 @@ def vacuum() -> None:
             cursor.execute("VACUUM ANALYZE core_sample, core_block")
 
 
-def vacuum_everything() -> None:
-    """Vacuum what the migrations left, which autovacuum would otherwise do once during a measurement."""
-    with connection.cursor() as cursor:
-        cursor.execute("VACUUM ANALYZE")
-
-
 def checkpoint() -> None:
     """Force a checkpoint, so that seeded data is not written out during a measurement."""
     with connection.cursor() as cursor:

@@ -12,6 +12,7 @@ from tools.perf.load.run import Run
 _DAY_SECONDS = 86400
 _MAX_MB_A_DAY = 100
 _SECONDS = 300  # PostgreSQL's interval between checkpoints, so that the period holds one
+_AUTOVACUUM_SECONDS = 240  # in which a new PostgreSQL vacuums what initdb and the migrations left, a few MB once
 _SETTLING_SECONDS = 40  # longer than the kernel holds back written pages
 
 
@@ -26,7 +27,7 @@ def idle(options: Options) -> Iterator[Figure]:
         runs = {"embedded": embedded, "distributed": distributed}
         for run in runs.values():
             run.wait_until(lambda run=run: run.ask(stored.has_evaluated), "a first evaluation")
-        distributed.ask(seeding.vacuum_everything)
+        time.sleep(_AUTOVACUUM_SECONDS)
         distributed.ask(seeding.checkpoint)
         time.sleep(_SETTLING_SECONDS)
         pids = {f"{mode} {name}": pid for mode, run in runs.items() for name, pid in run.pids.items()}
