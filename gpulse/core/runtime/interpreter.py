@@ -11,8 +11,8 @@ import time
 
 _COMMAND_GC_THRESHOLD = 50_000
 _SERVER_GC_THRESHOLD = 1_000_000  # only a backstop; see `_collect_periodically`
-_COLLECTION_SECONDS = 20
-_COLLECTIONS_PER_FULL_ONE = 15
+_COLLECTION_SECONDS = 60
+_COLLECTIONS_PER_FULL_ONE = 10
 # Beside a thread that computes, a query takes this much longer to return. At Python's 5 ms, a fleet's first reports,
 # which need several queries each, pile up behind evaluation.
 _SWITCH_INTERVAL_SECONDS = 0.001

@@ -17,7 +17,7 @@ from gpulse.dashboard.views.healthz import SELF_CHECK_SECONDS, self_monitor
 logger = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 1.0
-MAX_CPU_SHARE = 0.18  # of a core; the interval is stretched if rendering would take more
+MAX_CPU_SHARE = 0.2  # of a core; the interval is stretched if rendering would take more
 
 
 class FrameSlot:
