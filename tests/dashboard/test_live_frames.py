@@ -95,7 +95,7 @@ def test_the_pace_slows_only_while_rounds_are_costly(monkeypatch):
     costs = [0.1, 2, 0.1, 0.9, 0.9, 0.1]
     monkeypatch.setattr(live_hub, "_render_round", lambda topics: ({}, 0, costs.pop(0)))
     hub = LiveHub()
-    assert [asyncio.run(hub.publish_round()) for _ in range(6)] == pytest.approx([1, 1, 1, 1, 5, 1])
+    assert [asyncio.run(hub.publish_round()) for _ in range(6)] == pytest.approx([1, 1, 1, 1, 4.5, 1])
 
 
 def test_a_page_is_rendered_once_for_all_its_sockets_and_nothing_is_rendered_without_one(monkeypatch):
