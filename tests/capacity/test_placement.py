@@ -126,5 +126,7 @@ def test_the_quick_searches_find_what_the_full_one_does(rig, monkeypatch, cards,
     assert sum(place.node == "gpu-2" for place in full.places) == shared
     assert room.count_more_replicas(view) == full.model_copy(update={"places": [], "nodes": []})
     groups = room.empty_groups(room.request_like(view), "", set())
-    assert [[room.candidates[i].uuid for i in group] for group in groups] == [one.gpus for one in full.places[:empty]]
+    assert [[room.candidates[i].uuid for i in group] for group in groups] == [
+        place.gpus for place in full.places[:empty]
+    ]
     assert {place.node for place in full.places[:empty]} == {"gpu-3"}

@@ -29,7 +29,7 @@ def test_a_crash_loop_names_its_cause_the_holder_and_the_new_model_endpoint(gpul
     gpulse.start_agent(nvml)
 
     def with_holder():
-        loops = (one for one in gpulse.items("incidents") if one["rule"] == "crash-loop")
+        loops = (incident for incident in gpulse.items("incidents") if incident["rule"] == "crash-loop")
         return next((one for one in loops if f"pid {holder.pid}" in " ".join(one["evidence"])), None)
 
     incident = wait_for(with_holder, "the crash loop to name who holds the memory", 90)

@@ -163,7 +163,9 @@ class Stack(Installation):
             "incidents": _of_the_fleet(self.items("incidents?limit=1000")),
             "notifications": firing,
         }.items():
-            counted = Counter((one["rule"], one["gpu"] or one["node"] or one["endpoint"]) for one in listed)
+            counted = Counter(
+                (incident["rule"], incident["gpu"] or incident["node"] or incident["endpoint"]) for incident in listed
+            )
             found += [f"{kind} missing: {list(wanted - counted)}"] if wanted - counted else []
             found += [f"{kind} too many: {list((counted - wanted).elements())}"] if counted - wanted else []
         return found

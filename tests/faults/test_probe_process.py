@@ -55,7 +55,10 @@ def test_a_probe_process_that_is_killed_in_mid_probe_pages_nobody_and_a_later_fr
     wait_for(lambda: probes_sent() >= before + 6, "probing to go on for longer than stuck_after", 60)
     lines = gpulse.request("GET", "/api/v1/history/endpoints/chat").json()["lines"]
     outcomes = {value for line in lines if line["metric"] in ("up", "answered") for value in line["values"]}
-    assert (outcomes - {None}, [one for one in gpulse.items("incidents") if one["endpoint"]]) == ({1}, [])
+    assert (outcomes - {None}, [incident for incident in gpulse.items("incidents") if incident["endpoint"]]) == (
+        {1},
+        [],
+    )
 
     engine.routes[CHAT_PATH] = HANG
     assert wait_for(paged, "the freeze to be paged", 60) == ["stuck-queue"]

@@ -82,10 +82,10 @@ def test_endpoints_that_hang_hold_up_no_other(cleanup):
             hung.routes[f"/{number}{CHAT_PATH}"] = hang
         tick_until(lambda: probes_sent(hung) == 4, "the hung ones to be asked")
         watch("well", cleanup(ScriptedServer()), 2)
-        tick_until(lambda: all(one.last_answer for one in seen("well")), "the others' answers")
-        assert not any(one.probes for one in seen("hung"))
-    tick_until(lambda: all(one.probes for one in seen("hung")), "the hung probes to end")
-    assert all(one.last_probe.result.outcome != ProbeOutcome.ANSWERED for one in seen("hung"))
+        tick_until(lambda: all(observation.last_answer for observation in seen("well")), "the others' answers")
+        assert not any(observation.probes for observation in seen("hung"))
+    tick_until(lambda: all(observation.probes for observation in seen("hung")), "the hung probes to end")
+    assert all(observation.last_probe.result.outcome != ProbeOutcome.ANSWERED for observation in seen("hung"))
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
@@ -161,7 +161,7 @@ def test_results_wait_out_a_database_outage_and_are_stored_once(cleanup, monkeyp
     monkeypatch.setattr(record.replica_cache, "save", failing_at_its_end)
     with pytest.raises(OperationalError):
         tick_until(lambda: False, "the outage")
-    tick_until(lambda: all(one.checked_at for one in seen()), "the health checks")
+    tick_until(lambda: all(observation.checked_at for observation in seen()), "the health checks")
     assert Sample.objects.count() == 3
 
 

@@ -109,5 +109,7 @@ def test_a_running_system_is_examined_paused_backed_up_and_restored(tmp_path, cl
     seen = gpulse.wait_for_item("nodes", name="gpu-1")["last_seen"]
     wait_for(lambda: gpulse.items("nodes")[0]["last_seen"] > seen, "a report after the restore")
     # The agent also sees any other engine on this machine come and go.
-    assert [one for one in gpulse.items("incidents") if one["rule"].startswith(("node", "gpu", "agent"))] == []
+    assert [
+        incident for incident in gpulse.items("incidents") if incident["rule"].startswith(("node", "gpu", "agent"))
+    ] == []
     assert "Traceback" not in gpulse.output

@@ -58,7 +58,9 @@ def incident(gpulse, name, rule, cause, **fields):
 
 
 def history(gpulse, name):
-    return [(one["rule"], one["cause"]) for one in gpulse.items("incidents") if one["endpoint"] == name]
+    return [
+        (incident["rule"], incident["cause"]) for incident in gpulse.items("incidents") if incident["endpoint"] == name
+    ]
 
 
 def test_a_missing_token_a_wrong_one_and_a_missing_application_are_told_apart(gpulse, watch):
