@@ -13,7 +13,7 @@ from endpoints.discovery.sync import name_stem
 from endpoints.discovery.unwatched import discoveries
 from endpoints.edits import EndpointEdit, edited_rows, write_rows
 from endpoints.models import Endpoint
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from endpoints.spec import EndpointSpec
 from gpulse.clients.addresses import host_and_port
 from gpulse.clients.platforms.settings import ClusterSettings

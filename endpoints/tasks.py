@@ -8,7 +8,8 @@ from django.conf import settings
 from endpoints.discovery.retirement import REMOVED_BY_HAND
 from endpoints.linking.linker import Linker
 from endpoints.models import Change, Deploy, Endpoint, Replica, UptimeInterval
-from endpoints.snapshot import EndpointView, FleetSnapshot, load_stored_snapshot
+from endpoints.snapshot import EndpointView, FleetSnapshot
+from endpoints.snapshot_loader import load_stored_snapshot
 from endpoints.state.endpoint import EndpointStatuses
 from endpoints.state.refresh import refresh_states
 from endpoints.state.status import Status

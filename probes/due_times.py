@@ -7,7 +7,7 @@ happens on another machine, or while evaluation is stopped.
 from datetime import datetime, timedelta
 
 from endpoints.models import Endpoint, Replica
-from endpoints.snapshot import ENDPOINTS
+from endpoints.snapshot_loader import ENDPOINTS
 from endpoints.spec import Timing
 from fleet.models import Node
 from probes import exporter_scrapes, platforms, schedule

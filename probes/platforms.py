@@ -10,7 +10,7 @@ from django.db import transaction
 from endpoints import history
 from endpoints.models import Endpoint
 from endpoints.replicas import sync_replicas
-from endpoints.snapshot import ENDPOINTS
+from endpoints.snapshot_loader import ENDPOINTS
 from endpoints.spec import EndpointSpec, Timing
 from gpulse.clients.platforms import PLATFORMS
 from gpulse.clients.platforms.base import PlatformError, PlatformSnapshot, PollContext

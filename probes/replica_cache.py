@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from django.db.models import QuerySet
 
 from endpoints.models import Replica
-from endpoints.snapshot import ENDPOINTS, REPLICAS
+from endpoints.snapshot_loader import ENDPOINTS, REPLICAS
 from gpulse.core.db import bulk
 from gpulse.core.models import Sample
 from gpulse.core.timeseries import store

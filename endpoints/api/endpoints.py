@@ -17,7 +17,8 @@ from endpoints.models import Endpoint, State
 from endpoints.observations.observation import ProbeResult
 from endpoints.serverless.view import ServerlessView
 from endpoints.service import create_endpoint, update_endpoint, watch_discovery
-from endpoints.snapshot import EndpointView, ReplicaView, load_snapshot, retired_view
+from endpoints.snapshot import EndpointView, ReplicaView
+from endpoints.snapshot_loader import load_snapshot, retired_view
 from endpoints.spec import EndpointSpec
 from gpulse.clients.generation_probe import Generation
 from gpulse.clients.metrics import HistogramName

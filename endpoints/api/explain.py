@@ -10,7 +10,7 @@ from pydantic import Field
 
 from endpoints.latency.explain.load import explain_span
 from endpoints.latency.explain.result import Explanation
-from endpoints.snapshot import load_snapshot, retired_view
+from endpoints.snapshot_loader import load_snapshot, retired_view
 from gpulse.common.durations import Duration
 from gpulse.common.errors import InputError
 from gpulse.common.names import TextLine

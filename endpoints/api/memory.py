@@ -13,7 +13,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from endpoints.memory.available_gpus import devices_for
 from endpoints.memory.breakdowns import EngineMemory, FleetMemory
 from endpoints.memory.restart_checks import check_restarts
-from endpoints.snapshot import FleetSnapshot, load_snapshot
+from endpoints.snapshot import FleetSnapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.clients.hub import HubError, fetch_model
 from gpulse.common.errors import InputError
 from gpulse.core.api.pagination import Page, Pagination

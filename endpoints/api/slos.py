@@ -11,7 +11,7 @@ from pydantic import Field
 from endpoints.latency.slo.budgets import Slo, slos_of
 from endpoints.latency.slo.objectives import ObjectiveName
 from endpoints.models import Endpoint
-from endpoints.snapshot import ENDPOINTS
+from endpoints.snapshot_loader import ENDPOINTS
 from gpulse.common.durations import Duration
 from gpulse.common.names import TextLine
 from gpulse.core.api.label_filter import LabelQuery

@@ -14,7 +14,8 @@ from endpoints.changes.result import REGRESSIONS, Regression, Verdict
 from endpoints.changes.rollout import MARKER, RESTART, Rollout, is_marker_only
 from endpoints.changes.verdict import PLANNED_LOOK, look_interval
 from endpoints.models import Change, Deploy, Endpoint
-from endpoints.snapshot import EndpointView, load_snapshot
+from endpoints.snapshot import EndpointView
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.common.durations import describe_duration
 from gpulse.core.db.locks import exclusive
 from gpulse.core.db.row_locks import lock_against_deletion

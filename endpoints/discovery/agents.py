@@ -8,7 +8,8 @@ from endpoints.discovery.findings import Findings
 from endpoints.discovery.sync import Listing, Target, name_stem, read_every_endpoint, sync_endpoints
 from endpoints.discovery.unwatched import Discovery
 from endpoints.models import DiscoveryRule, Endpoint
-from endpoints.snapshot import EndpointView, FleetSnapshot, load_stored_snapshot
+from endpoints.snapshot import EndpointView, FleetSnapshot
+from endpoints.snapshot_loader import load_stored_snapshot
 from fleet.models import Engine, Node
 
 RETIRE_AFTER = timedelta(minutes=10)  # since a stop on purpose, which may be the start of a restart

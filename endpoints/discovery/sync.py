@@ -15,7 +15,7 @@ from endpoints.discovery.findings import MAX_LISTED, Findings, Skipped
 from endpoints.discovery.retirement import REMOVED_BY_HAND, retire_endpoints
 from endpoints.edits import EndpointEdit, edited_rows, write_rows
 from endpoints.models import DiscoveryRule, Endpoint, Replica
-from endpoints.snapshot import ENDPOINTS
+from endpoints.snapshot_loader import ENDPOINTS
 from endpoints.spec import EndpointSpec
 from gpulse.common.errors import describe_validation_error
 from gpulse.core.db.row_cache import RowCache

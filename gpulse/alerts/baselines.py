@@ -13,7 +13,8 @@ from endpoints.latency.model.baseline import UsualLatency
 from endpoints.latency.model.samples import LoadSamples, load_samples
 from endpoints.latency.slo.objectives import LATENCIES, Source
 from endpoints.load_tests import has_recent_load_test
-from endpoints.snapshot import EndpointView, load_stored_snapshot
+from endpoints.snapshot import EndpointView
+from endpoints.snapshot_loader import load_stored_snapshot
 from gpulse.alerts.evaluation.rule_state import RuleStateStore
 from gpulse.alerts.models import Incident, PendingAlert, RuleState
 from gpulse.alerts.rules import service_level

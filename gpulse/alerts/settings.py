@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from endpoints.snapshot import RECENT
+from endpoints.snapshot_loader import RECENT
 from gpulse.alerts.matchers import MaintenanceWindow
 from gpulse.alerts.rule_overrides import RuleOverrides
 from gpulse.common.durations import Duration

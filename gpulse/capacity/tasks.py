@@ -5,7 +5,7 @@ from datetime import datetime
 
 from django.utils import timezone
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity import precomputed
 from gpulse.capacity.cost import daily_usage
 from gpulse.capacity.forecast import fleet

@@ -50,7 +50,7 @@ def _local(version: str) -> list[RestartCheckOut]:
     from django.utils import timezone
 
     from endpoints.memory.restart_checks import check_restarts
-    from endpoints.snapshot import load_snapshot
+    from endpoints.snapshot_loader import load_snapshot
 
     return [row.describe() for row in check_restarts(load_snapshot(timezone.now()), version)]
 

@@ -12,7 +12,8 @@ from endpoints.memory.breakdowns import EngineMemory, FleetMemory
 from endpoints.memory.gpu_occupancy import replica_subject
 from endpoints.observations.observation import ProbeResult
 from endpoints.probe_policy import why_no_generation
-from endpoints.snapshot import EndpointView, FleetSnapshot, ReplicaView, load_snapshot
+from endpoints.snapshot import EndpointView, FleetSnapshot, ReplicaView
+from endpoints.snapshot_loader import load_snapshot
 from endpoints.state.status import OUTAGE_STATES
 from endpoints.state.uptime import Uptime, uptimes
 from fleet.ingest.cloned_nodes import cloned_node_names

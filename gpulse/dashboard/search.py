@@ -12,7 +12,8 @@ from django.urls import reverse
 from django.utils import timezone
 from pydantic import BaseModel
 
-from endpoints.snapshot import EndpointView, FleetSnapshot, load_snapshot
+from endpoints.snapshot import EndpointView, FleetSnapshot
+from endpoints.snapshot_loader import load_snapshot
 from fleet.models import Engine, Gpu, Node
 from fleet.report_summary import gpu_rows_of
 from gpulse.common.names import TextLine

@@ -13,7 +13,8 @@ from django.utils import timezone
 
 from endpoints.models import DiscoveryRule, Endpoint, Replica, State
 from endpoints.probe_policy import why_not_checked
-from endpoints.snapshot import EndpointView, load_snapshot
+from endpoints.snapshot import EndpointView
+from endpoints.snapshot_loader import load_snapshot
 from endpoints.spec import EndpointSpec, Timing
 from fleet.models import Node
 from gpulse.alerts.evaluation.evaluate import evaluate

@@ -4,7 +4,7 @@ import pytest
 
 from endpoints.discovery.unwatched import discoveries
 from endpoints.models import Replica
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.core.models import Sample
 from gpulse.protocol import report as schema
 from gpulse.protocol.relayed import PendingGeneration, ProbedServer, RelayedCheck, RelayedGeneration

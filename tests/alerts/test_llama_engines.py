@@ -3,7 +3,7 @@
 import pytest
 
 from endpoints.memory.restart_checks import check_restarts
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.clients.health_check import ServerIdentity
 from gpulse.protocol.report import EngineExitEvent, RunnerCrash
 from tests.support.rig import gpu, process

@@ -1,7 +1,7 @@
 """The day of tools/perf/quiet_day.py, with one busy spell and longer steps."""
 
 from endpoints.models import Endpoint
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.alerts.models import Incident
 from tests.support.kubernetes import FakeCluster
 from tests.support.quiet_day import NODES, SHARED_ENDPOINTS, Day, WatchfulRig

@@ -1,6 +1,6 @@
 import pytest
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from fleet import enrolment
 from fleet.cached_rows import all_gpus
 from gpulse.alerts.models import Notification, Receiver

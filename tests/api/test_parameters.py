@@ -8,7 +8,7 @@ from html import unescape
 
 import pytest
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from endpoints.state.uptime import extend_intervals
 from gpulse.capacity.cost import gpu_time
 from gpulse.capacity.cost.prices import Prices

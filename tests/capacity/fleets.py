@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import timedelta
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity.allocation.classify import classify_gpus
 from gpulse.protocol import report as schema
 from tests.support.rig import gpu, process

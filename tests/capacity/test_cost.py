@@ -8,7 +8,7 @@ from django.utils.html import escape
 from endpoints.discovery.retirement import retire_endpoints
 from endpoints.history import queue_series
 from endpoints.models import Endpoint
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity.cost import gpu_time
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.cost.report import cost_report

@@ -3,7 +3,7 @@ import json
 import pytest
 from django.utils import timezone
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity.placement import request
 from gpulse.capacity.placement.search import PlacementSearch
 from gpulse.core.models import Role

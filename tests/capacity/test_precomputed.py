@@ -11,7 +11,7 @@ from endpoints.history_import.file import parse_history
 from endpoints.history_import.store import delete_imported_history, store_history
 from endpoints.models import Endpoint, Replica
 from endpoints.service import update_endpoint
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity import precomputed
 from gpulse.capacity.cost import gpu_time
 from gpulse.capacity.cost.prices import Prices

@@ -6,7 +6,7 @@ import pytest
 
 from endpoints.latency.explain.inputs import Comparison, ReplicaHistory
 from endpoints.latency.served import ServedTraffic
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from endpoints.spec import Objectives
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.forecast.endpoint import ForecastInputs, base_forecast

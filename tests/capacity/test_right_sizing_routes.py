@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.bench.cli.flags import parse_flags
 from gpulse.bench.cli.plan import plan_of
 from gpulse.capacity.cost.prices import Prices

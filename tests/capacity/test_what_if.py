@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity.forecast.fleet import base_forecasts
 from gpulse.capacity.forecast.schemas import ReplicaCapacity
 from gpulse.capacity.what_if.impact import EndpointBaseline, ReplicaLocation, impact_of

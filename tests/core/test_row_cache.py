@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from django.db import transaction
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from fleet.cached_rows import nodes_with_gpus
 from fleet.ingest.inventory import forget_missing_gpus
 from fleet.models import Node

@@ -8,7 +8,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from fleet import report_summary
 from fleet.models import Node
 from gpulse.capacity.right_sizing.fleet import recent_sizings

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.alerts.models import Incident
 from gpulse.core.api.label_filter import parse_label_filter
 from gpulse.core.models import Role

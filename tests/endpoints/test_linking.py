@@ -1,7 +1,7 @@
 import pytest
 
 from endpoints.discovery.unwatched import discoveries
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.core.runtime.machine import boot_id
 from gpulse.protocol.report import Route
 from tests.support.rig import gpu, process

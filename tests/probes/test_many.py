@@ -11,7 +11,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from endpoints.models import Replica
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from endpoints.spec import EndpointSpec
 from fleet.models import Node
 from gpulse.clients.generation_probe import Generation, ProbeOutcome

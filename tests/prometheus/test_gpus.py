@@ -8,7 +8,7 @@ import pytest
 
 from endpoints.discovery.service import remove_rule
 from endpoints.models import DiscoveryRule
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from fleet import enrolment, exporters
 from fleet.cached_rows import current_nodes
 from fleet.models import Node

@@ -10,7 +10,7 @@ from endpoints.changes.job import judge_due
 from endpoints.latency.outliers import job as outliers
 from endpoints.models import Endpoint
 from endpoints.node_retirement import retire_departed_nodes
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from endpoints.spec import EndpointSpec
 from fleet import enrolment
 from fleet.ingest.reports import heartbeat_name, ingest

@@ -15,7 +15,8 @@ from endpoints.latency.outliers.verdict import DECAY_MEASURES, SlowReplicaFindin
 from endpoints.latency.recent import WINDOW
 from endpoints.load_tests import has_recent_load_test
 from endpoints.models import Replica, ReplicaStart
-from endpoints.snapshot import FleetSnapshot, ReplicaView, load_stored_snapshot
+from endpoints.snapshot import FleetSnapshot, ReplicaView
+from endpoints.snapshot_loader import load_stored_snapshot
 from gpulse.core.db.locks import exclusive
 from gpulse.core.db.row_locks import lock_against_deletion
 

@@ -13,7 +13,8 @@ from django.utils import timezone
 from endpoints import history as endpoint_history
 from endpoints.gpu_history import node_lines
 from endpoints.latency.chart_lines import PERCENTILE_METRICS, PHASE_METRICS, ServedCharts
-from endpoints.snapshot import EndpointView, FleetSnapshot, load_snapshot
+from endpoints.snapshot import EndpointView, FleetSnapshot
+from endpoints.snapshot_loader import load_snapshot
 from fleet import history as node_history
 from gpulse.alerts.models import Incident
 from gpulse.alerts.rule_kinds import LOAD_RULES

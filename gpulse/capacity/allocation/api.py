@@ -8,7 +8,7 @@ from django.utils import timezone
 from ninja import Query, Router
 from pydantic import AfterValidator, BaseModel, Field
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity.allocation.classify import IDLE_AFTER
 from gpulse.capacity.allocation.summary import TYPE, AllocationSummary, FleetAllocation, GpuAllocationOut
 from gpulse.capacity.allocation.types import ClassifiedGpu, GpuUse

@@ -7,7 +7,7 @@ from django.db.models import F, QuerySet
 
 from endpoints.load_tests import record_load_test
 from endpoints.models import Change, Endpoint
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.bench.messages import RunOrder
 from gpulse.capacity.benchmarks.request import MAX_RUN_DURATION, RunRequest
 from gpulse.capacity.benchmarks.schemas import RunSpec

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from endpoints.load_tests import record_load_test
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.bench.messages import RunUpdate
 from gpulse.bench.progress import RunProgress
 from gpulse.bench.result import Result, Sweep

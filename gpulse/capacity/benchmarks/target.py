@@ -5,7 +5,8 @@ from datetime import datetime
 
 from endpoints.models import State
 from endpoints.probe_policy import needs_router
-from endpoints.snapshot import EndpointView, FleetSnapshot, ReplicaView, load_snapshot
+from endpoints.snapshot import EndpointView, FleetSnapshot, ReplicaView
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.clients.addresses import is_billed
 from gpulse.clients.engines.generic import PlainHttp
 from gpulse.clients.generation_probe import EMBEDDINGS_PATH

@@ -9,7 +9,7 @@ from django.utils import timezone
 from ninja import Query, Router
 from pydantic import AfterValidator, BaseModel
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.alerts.known_names import KnownNames
 from gpulse.capacity.cost.price_warnings import price_warnings
 from gpulse.capacity.cost.prices import Prices

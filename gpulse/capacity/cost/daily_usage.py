@@ -11,7 +11,8 @@ from datetime import UTC, datetime, timedelta
 from django.db.models import Min
 
 from endpoints.history_import.store import ImportVersions
-from endpoints.snapshot import FleetSnapshot, retired_since
+from endpoints.snapshot import FleetSnapshot
+from endpoints.snapshot_loader import retired_since
 from gpulse.capacity import precomputed
 from gpulse.capacity.benchmarks.queries import benchmark_periods
 from gpulse.capacity.cost.gpu_time import MAX_INTERVAL_SECONDS

@@ -16,7 +16,8 @@ from django.utils import timezone
 from numpy.typing import NDArray
 
 from endpoints.models import Endpoint
-from endpoints.snapshot import FleetSnapshot, load_snapshot
+from endpoints.snapshot import FleetSnapshot
+from endpoints.snapshot_loader import load_snapshot
 from fleet.models import Gpu
 from gpulse.capacity.allocation.classify import classify_gpus
 from gpulse.capacity.allocation.types import ClassifiedGpu, GpuHolder, GpuUse

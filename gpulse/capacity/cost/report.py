@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from endpoints.snapshot import EndpointView, FleetSnapshot, retired_since
+from endpoints.snapshot import EndpointView, FleetSnapshot
+from endpoints.snapshot_loader import retired_since
 from endpoints.spec import Timing
 from gpulse.capacity.allocation.classify import IDLE_AFTER
 from gpulse.capacity.allocation.types import GpuUse

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from django.utils import timezone
 
 from endpoints.models import Endpoint
-from endpoints.snapshot import FleetSnapshot, load_snapshot
+from endpoints.snapshot import FleetSnapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity.figures.sizings import refresh_sizings
 from gpulse.capacity.figures.slos import BUDGET_WINDOW, BURN_WINDOWS
 from gpulse.capacity.figures.traffic import refresh_traffic

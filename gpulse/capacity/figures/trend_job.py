@@ -6,7 +6,8 @@ from django.utils import timezone
 
 from endpoints.latency.summary import endpoint_latency
 from endpoints.models import Endpoint
-from endpoints.snapshot import EndpointView, FleetSnapshot, load_snapshot
+from endpoints.snapshot import EndpointView, FleetSnapshot
+from endpoints.snapshot_loader import load_snapshot
 from fleet.models import Gpu
 from gpulse.capacity.allocation.types import GpuUse
 from gpulse.capacity.cost.charges import ChargeBuilder

@@ -5,7 +5,7 @@ from django.utils import timezone
 from ninja import Query, Router
 from pydantic import BaseModel
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity.forecast import csv_export
 from gpulse.capacity.forecast.detail import forecast_detail
 from gpulse.capacity.forecast.fleet import fleet_forecasts

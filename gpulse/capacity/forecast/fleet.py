@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from endpoints.snapshot import FleetSnapshot, load_snapshot
+from endpoints.snapshot import FleetSnapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity import precomputed
 from gpulse.capacity.forecast.endpoint import BaseForecast, base_forecast
 from gpulse.capacity.forecast.inputs import ForecastSubject, load_inputs, load_subjects

@@ -8,7 +8,8 @@ from ninja import Query, Router
 from pydantic import BaseModel, ConfigDict, Field
 
 from endpoints.api.memory import FIT_ERRORS, shape_of
-from endpoints.snapshot import FleetSnapshot, load_snapshot
+from endpoints.snapshot import FleetSnapshot
+from endpoints.snapshot_loader import load_snapshot
 from endpoints.spec import BuildSpec
 from gpulse.capacity.allocation.api import IdleAfter
 from gpulse.capacity.allocation.classify import IDLE_AFTER

@@ -4,7 +4,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.utils import timezone
 from ninja import Query, Router
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity.cost.prices import Prices
 from gpulse.capacity.forecast.api import FleetForecastQuery
 from gpulse.capacity.forecast.csv_export import csv_cells

@@ -4,7 +4,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from ninja import Query, Router
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity.forecast.csv_export import csv_cells
 from gpulse.capacity.what_if.planner import WhatIfPlanner
 from gpulse.capacity.what_if.schemas import EndpointImpact, NodeLosses, WhatIf, WhatIfScenario

@@ -18,7 +18,7 @@ from endpoints.changes.schemas import ChangeDetail
 from endpoints.latency.slo.budgets import Slo, slos_of
 from endpoints.latency.summary import endpoint_latency
 from endpoints.models import Endpoint
-from endpoints.snapshot import retired_view
+from endpoints.snapshot_loader import retired_view
 from endpoints.state.uptime import uptimes
 from gpulse.alerts.incidents.acknowledgements import MAX_NOTE_LENGTH
 from gpulse.alerts.incidents.charts import charts_in, copy_of, has_percentiles, is_about_slowness

@@ -7,7 +7,8 @@ from django.utils import timezone
 from endpoints.api.memory import describe_breakdown
 from endpoints.memory.breakdowns import FleetMemory
 from endpoints.memory.gpu_occupancy import engine_subject, replica_subject
-from endpoints.snapshot import FleetSnapshot, load_snapshot
+from endpoints.snapshot import FleetSnapshot
+from endpoints.snapshot_loader import load_snapshot
 from fleet.models import Node
 from gpulse.dashboard.memory_bar import rank_bars
 

@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from endpoints.api.memory import find_orphans
 from endpoints.memory.restart_checks import CheckedEngine, UncheckedEngine, check_restarts
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.common.errors import InputError
 from gpulse.diagnosis.memory.fit import FitVerdict
 from gpulse.diagnosis.memory.settings import NEWEST_VLLM

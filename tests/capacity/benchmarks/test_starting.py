@@ -4,7 +4,7 @@ import pytest
 from django.forms.models import model_to_dict
 
 from endpoints.models import Endpoint
-from endpoints.snapshot import REPLICAS
+from endpoints.snapshot_loader import REPLICAS
 from gpulse.bench.messages import RunUpdate
 from gpulse.bench.progress import RunProgress
 from gpulse.capacity.benchmarks.charts import copy_charts

@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from endpoints.discovery.retirement import REMOVED_BY_HAND
 from endpoints.models import Endpoint
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from endpoints.state.uptime import record_uptime
 from fleet import enrolment
 from fleet.ingest.reports import ingest

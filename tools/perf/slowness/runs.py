@@ -10,7 +10,8 @@ from datetime import UTC, datetime, timedelta
 from endpoints.latency.explain.load import explain_span
 from endpoints.latency.explain.result import Explanation
 from endpoints.latency.history import TrafficHistory
-from endpoints.snapshot import EndpointView, load_snapshot
+from endpoints.snapshot import EndpointView
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.common.histogram import Percentile
 from gpulse.core.timeseries import store
 from tests.support.replay import Replay

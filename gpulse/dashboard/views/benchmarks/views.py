@@ -7,7 +7,7 @@ from django.shortcuts import redirect, render
 from django.utils import timezone
 from django.views.decorators.http import require_POST, require_safe
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity.benchmarks.api import run_by_id
 from gpulse.capacity.benchmarks.comparison import compare_runs
 from gpulse.capacity.benchmarks.lifecycle import cancel_run, delete_run, queue_run

@@ -10,7 +10,7 @@ from django.views.decorators.http import require_safe
 from pydantic import BaseModel, ValidationError
 
 from endpoints.backfill.service import backfill_of
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.capacity.forecast.api import FleetForecastQuery, forecast_by_name
 from gpulse.capacity.forecast.fleet import fleet_forecasts
 from gpulse.capacity.forecast.projection import HORIZON_DAYS, MIN_HISTORY_DAYS, RANGE_PERCENT

@@ -6,7 +6,7 @@ from django.utils import timezone
 from django.utils.cache import patch_vary_headers
 from isal import igzip
 
-from endpoints.snapshot import load_snapshot
+from endpoints.snapshot_loader import load_snapshot
 from gpulse.core import heartbeats
 from gpulse.dashboard.views.metrics.endpoints import endpoint_metrics
 from gpulse.dashboard.views.metrics.gpus import gpu_metrics, node_metrics
