@@ -12,7 +12,7 @@ class MemoryLogForm(SpecForm):
     engine_version = text_field("Engine version", "Optional. Default: the log's.")
     fixes_as = forms.ChoiceField(
         label="Write changes as",
-        choices=[("", "the format of the settings"), *CONFIG_FORMAT_NAMES.items()],
+        choices=[("", "the same format"), *CONFIG_FORMAT_NAMES.items()],
         required=False,
     )
     model = text_field(
