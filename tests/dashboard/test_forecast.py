@@ -81,7 +81,7 @@ def test_empty_pages_say_what_to_do(as_role):
 
 
 def test_a_long_table_has_pages_that_keep_the_scenario(rig, as_role, monkeypatch):
-    monkeypatch.setattr(forecast, "_WHAT_IF_PAGE_SIZE", 1)
+    monkeypatch.setattr(forecast, "SHORT_PAGE_SIZE", 1)
     for name in ("chat", "code"):
         rig.endpoint(name, f"http://{name}:8000", node=f"node-of-{name}")
     page = as_role(Role.VIEWER).get("/what-if?growth=2&page=2").text

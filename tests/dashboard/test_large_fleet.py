@@ -14,6 +14,7 @@ from fleet.models import Node
 from gpulse.capacity.right_sizing.fleet import recent_sizings
 from gpulse.core.models import Role
 from gpulse.dashboard import health
+from gpulse.dashboard.forms.name_select import NameSelect
 from gpulse.dashboard.live.rendering import PageTopic, render_pages
 from gpulse.dashboard.presenter import Presenter
 from gpulse.dashboard.search import find
@@ -138,3 +139,25 @@ def test_a_list_shows_only_the_first_few_that_an_incident_explains(fleet, as_rol
     page = as_role(Role.VIEWER).get("/incidents").text
     assert [f'href="/incidents/{incident.pk}"' in page for incident in others].count(True) == 1
     assert "It inhibits 2 more" in page and "See them all" in page
+
+
+@pytest.mark.parametrize(("page", "name"), [("/node-keys", "gpu"), ("/benchmarks/new", "chat")])
+def test_a_long_list_is_paginated_and_filtered_by_name(fleet, as_role, monkeypatch, page, name):
+    monkeypatch.setattr("gpulse.dashboard.name_filter.PAGE_SIZE", 2)
+    admin = as_role(Role.ADMIN)
+
+    def listed(query):
+        text = admin.get(page + query).text
+        return [number for number in range(3) if f's/{name}-{number}"' in text]
+
+    assert [listed(""), listed("?page=2"), listed(f"?name={name.upper()}-1")] == [[0, 1], [2], [1]]
+    assert "No name contains “nothing”" in admin.get(f"{page}?name=nothing").text
+
+
+def test_too_many_names_for_a_drop_down_list_are_suggested_in_a_text_box(monkeypatch):
+    select = NameSelect(choices=[("", "none"), ("gpu-1", "gpu-1"), ('a"b', 'a"b')])
+    assert select.render("node", "gpu-1").startswith("<select")
+    monkeypatch.setattr("gpulse.dashboard.forms.name_select.MAX_OPTIONS", 1)
+    box, suggestions = select.render("node", "gpu-1").split("<datalist ")
+    assert 'name="node" value="gpu-1" list="node-names"' in box
+    assert suggestions == 'id="node-names"><option value="gpu-1"><option value="a&quot;b"></datalist>'

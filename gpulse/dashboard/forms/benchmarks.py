@@ -10,6 +10,7 @@ from gpulse.capacity.benchmarks.request import SINGLE_RUN_FIELDS, SWEEP_FIELDS, 
 from gpulse.capacity.benchmarks.target import reachable_replicas
 from gpulse.capacity.benchmarks.uploads import UploadSpec
 from gpulse.dashboard.forms.base import SpecForm, text_field
+from gpulse.dashboard.forms.name_select import NameSelect
 
 _BACKENDS = [("", "the one that probes use"), ("openai-chat", "chat completions"), ("openai", "completions")]
 _GROUPS = {
@@ -67,7 +68,11 @@ class RunForm(SpecForm):
 
 class UploadForm(SpecForm):
     endpoint = forms.ChoiceField(
-        label="Endpoint", required=False, help_text="An endpoint's latest sweep sets its capacity."
+        label="Endpoint",
+        required=False,
+        help_text="An endpoint's latest sweep sets its capacity.",
+        widget=NameSelect,
+        error_messages={"invalid_choice": "There is no endpoint of that name."},
     )
     replicas = text_field("Replicas", "How many took the load. A file does not say, and capacity is per replica.")
     label = text_field("Label", "Default: the file's.")

@@ -6,6 +6,7 @@ from django import forms
 
 from endpoints.history_import.file import COLUMNS
 from endpoints.models import Endpoint
+from gpulse.dashboard.forms.name_select import NameSelect
 
 
 class HistoryImportForm(forms.Form):
@@ -14,6 +15,7 @@ class HistoryImportForm(forms.Form):
         to_field_name="name",
         label="Endpoint",
         empty_label="choose one",
+        widget=NameSelect,
         error_messages={"required": "Choose an endpoint.", "invalid_choice": "There is no endpoint of that name."},
     )
     metric = forms.ChoiceField(

@@ -6,13 +6,20 @@ from django import forms
 
 from fleet.cached_rows import current_nodes
 from gpulse.dashboard.forms.base import CONFIG_FORMAT_NAMES, SpecForm, text_field
+from gpulse.dashboard.forms.name_select import NameSelect
 from gpulse.diagnosis.memory.settings import NEWEST_VLLM
 
 
 class FitForm(SpecForm):
     model = text_field("Model", "A Hugging Face id, or paste its config.json.", "Qwen/Qwen3-8B", rows=2)
     gpus = text_field("GPUs", "By name or size, in rank order.", "2x H100")
-    node = forms.ChoiceField(label="Or a node", help_text="Beside what runs there now.", required=False)
+    node = forms.ChoiceField(
+        label="Or a node",
+        help_text="Beside what runs there now.",
+        required=False,
+        widget=NameSelect,
+        error_messages={"invalid_choice": "There is no node of that name."},
+    )
     engine_version = text_field("Engine version", f"Default: the image's, or {NEWEST_VLLM}.", NEWEST_VLLM)
     fixes_as = forms.ChoiceField(
         label="Write changes as",

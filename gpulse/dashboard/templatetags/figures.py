@@ -29,7 +29,7 @@ def size(value: object) -> str:
 
 @register.filter
 def gib(value: object, decimals: int = 1) -> str:
-    return f"{value / GIB:.{decimals}f}" if isinstance(value, int | float) else UNKNOWN
+    return f"{value / GIB:,.{decimals}f}" if isinstance(value, int | float) else UNKNOWN
 
 
 @register.filter

@@ -22,7 +22,7 @@ def page(request: HttpRequest) -> HttpResponse:
         "version": version,
         "newest": NEWEST_VLLM,
         "orphans": find_orphans(snapshot),
-        "nodes_not_reporting": [node for node in snapshot.nodes if not node.is_live(snapshot.now)],
+        "nodes_not_reporting": [node.name for node in snapshot.nodes if not node.is_live(snapshot.now)],
     }
     try:
         checks = check_restarts(snapshot, version)

@@ -16,6 +16,7 @@ from gpulse.clients.addresses import is_loopback
 from gpulse.common.errors import InputError
 from gpulse.core.middleware.auth_middleware import role_required
 from gpulse.core.models import Role
+from gpulse.dashboard.name_filter import filtered_page
 
 
 @never_cache
@@ -49,5 +50,5 @@ def revoke(request: HttpRequest, name: str) -> HttpResponse:
 
 def _show(request: HttpRequest, problem: InputError | None = None) -> HttpResponse:
     keys = sorted(all_keys(), key=lambda key: (key.takeover is None, key.state != "revoked"))
-    context = {"title": "Node keys", "keys": keys, "problem": problem}
+    context = {"title": "Node keys", "problem": problem, **filtered_page(request, keys, lambda key: key.name)}
     return render(request, "access/node_keys.html", context, status=400 if problem else 200)

@@ -18,6 +18,7 @@ from gpulse.common.errors import InputError
 from gpulse.core.middleware.auth_middleware import require, role_required
 from gpulse.core.models import Role
 from gpulse.dashboard.forms.benchmarks import RunForm, UploadForm
+from gpulse.dashboard.name_filter import filtered_page
 from gpulse.dashboard.templatetags.figures import sentence
 from gpulse.dashboard.views.benchmarks.tables import metric_label
 
@@ -29,10 +30,8 @@ def start(request: HttpRequest) -> HttpResponse:
     endpoints = [(view, refusal_reason(view)) for view in load_snapshot(now).endpoints]
     chosen = [pair for pair in endpoints if pair[0].row.name == request.GET.get("endpoint")]
     if not chosen or chosen[0][1]:
-        context = {
-            "title": "Start a benchmark",
-            "endpoints": chosen or sorted(endpoints, key=lambda pair: bool(pair[1])),
-        }
+        listed = chosen or sorted(endpoints, key=lambda pair: bool(pair[1]))
+        context = {"title": "Start a benchmark", **filtered_page(request, listed, lambda pair: pair[0].row.name)}
         return render(request, "benchmarks/choose.html", context, status=409 if request.method == "POST" else 200)
     endpoint, is_sweep = chosen[0][0], request.GET.get("kind") == "sweep"
     form = RunForm(request.POST or None, endpoint, is_sweep)

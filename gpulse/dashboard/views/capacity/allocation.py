@@ -11,7 +11,7 @@ from gpulse.capacity.allocation.summary import ENDPOINT, NODE, TYPE, AllocationG
 from gpulse.capacity.allocation.types import GpuUse
 from gpulse.dashboard.forms.capacity import AllocationForm
 from gpulse.dashboard.views.capacity.bars import BarSegment, stacked
-from gpulse.dashboard.views.capacity.pages import table_page
+from gpulse.dashboard.views.capacity.pages import SHORT_PAGE_SIZE, table_page
 
 
 def _bar(group: AllocationGroup, whole: int) -> list[BarSegment]:
@@ -25,7 +25,8 @@ def page(request: HttpRequest) -> HttpResponse:
     params = form.validated(AllocationFilter, values) or AllocationFilter()
     fleet = current_allocation(params)
     allocation, listed = fleet.summary(params.by), params.among(fleet)
-    group_page, gpu_page = table_page(request, len(allocation.groups)), table_page(request, len(listed), "gpus")
+    group_page = table_page(request, len(allocation.groups), size=SHORT_PAGE_SIZE)
+    gpu_page = table_page(request, len(listed), "gpus")
     total, largest = allocation.total, max((group.gpus for group in allocation.groups), default=0)
     context = {
         "title": "GPU allocation",

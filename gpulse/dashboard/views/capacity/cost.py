@@ -16,7 +16,7 @@ from gpulse.common.errors import InputError
 from gpulse.dashboard.forms.spans import SpanForm
 from gpulse.dashboard.templatetags.figures import sentence
 from gpulse.dashboard.views.capacity.bars import BarSegment, stacked
-from gpulse.dashboard.views.capacity.pages import table_page
+from gpulse.dashboard.views.capacity.pages import SHORT_PAGE_SIZE, table_page
 
 _RANGES = ("1h", "1d", "7d", "30d", "90d")
 _SPARE_PAGE_SIZE = 10
@@ -62,8 +62,8 @@ def page(request: HttpRequest) -> HttpResponse:
         form.add_error(None, sentence(error))
         cost = current_cost_report(query := CostQuery())
     endpoint_page, owner_page = (
-        table_page(request, len(cost.endpoints)),
-        table_page(request, len(cost.owners), "owners"),
+        table_page(request, len(cost.endpoints), size=SHORT_PAGE_SIZE),
+        table_page(request, len(cost.owners), "owners", SHORT_PAGE_SIZE),
     )
     spare_page = table_page(request, len(cost.spare), "spare", _SPARE_PAGE_SIZE)
     context = {

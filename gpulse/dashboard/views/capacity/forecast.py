@@ -18,7 +18,8 @@ from gpulse.capacity.forecast.schemas import ForecastQuery
 from gpulse.capacity.what_if.planner import WhatIfPlanner
 from gpulse.capacity.what_if.schemas import WhatIfScenario
 from gpulse.common.errors import InputError, describe_validation_error
-from gpulse.dashboard.views.capacity.pages import table_page
+from gpulse.dashboard.forms.name_select import NameSelect
+from gpulse.dashboard.views.capacity.pages import SHORT_PAGE_SIZE, table_page
 
 Params = TypeVar("Params", bound=BaseModel)
 _FORECAST_CONSTANTS = {
@@ -26,7 +27,6 @@ _FORECAST_CONSTANTS = {
     "min_history_days": MIN_HISTORY_DAYS,
     "range_percent": RANGE_PERCENT,
 }
-_WHAT_IF_PAGE_SIZE = 50
 _CHART_FIELDS = {
     "unit",
     "capacity",
@@ -73,17 +73,18 @@ def endpoint_page(request: HttpRequest, name: str) -> HttpResponse:
 def what_if_page(request: HttpRequest) -> HttpResponse:
     scenario, error = parse_query(request, WhatIfScenario)
     planner = WhatIfPlanner(snapshot := load_snapshot(timezone.now()))
-    impact_page = table_page(request, len(snapshot.endpoints), size=_WHAT_IF_PAGE_SIZE)
-    node_page = table_page(request, len(planner.nodes), "nodes", _WHAT_IF_PAGE_SIZE)
+    impact_page = table_page(request, len(snapshot.endpoints), size=SHORT_PAGE_SIZE)
+    node_page = table_page(request, len(planner.nodes), "nodes", SHORT_PAGE_SIZE)
     try:
         result = planner.what_if(scenario, impact_page.rows)
     except InputError as problem:
         scenario, error = WhatIfScenario(), str(problem)
         result = planner.what_if(scenario, impact_page.rows)
     of_each_node = WhatIfScenario(**scenario.model_dump(exclude={"node"}))
+    node_select = NameSelect(choices=[("", "none"), *((name, name) for name in planner.nodes)])
     extra = {
         "result": result,
-        "nodes": planner.nodes,
+        "node_select": node_select.render("node", scenario.node, {"id": "node"}),
         "losses": planner.node_losses(of_each_node, node_page.rows).items,
         "impact_page": impact_page,
         "node_page": node_page,

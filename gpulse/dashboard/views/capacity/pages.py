@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from django.core.paginator import Page, Paginator
 from django.http import HttpRequest
 
-PAGE_SIZE = 100
+PAGE_SIZE = 50
+SHORT_PAGE_SIZE = 20  # for a table that has another table or a form below it
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from gpulse.capacity.placement.search import PlacementSearch
 from gpulse.common.errors import InputError
 from gpulse.dashboard.forms.capacity import PlacementForm
 from gpulse.dashboard.views.capacity.bars import BarSegment, stacked
-from gpulse.dashboard.views.capacity.pages import table_page
+from gpulse.dashboard.views.capacity.pages import SHORT_PAGE_SIZE, table_page
 
 _ENDPOINTS_PER_PAGE = 20  # each takes a search of the whole fleet
 
@@ -61,8 +61,8 @@ def page(request: HttpRequest) -> HttpResponse:
             if "csv" in request.POST:
                 return placement_csv(result)
             place_page, node_page = (
-                table_page(request, len(result.places)),
-                table_page(request, len(result.nodes), "nodes"),
+                table_page(request, len(result.places), size=SHORT_PAGE_SIZE),
+                table_page(request, len(result.nodes), "nodes", SHORT_PAGE_SIZE),
             )
             context |= {
                 "result": result,
